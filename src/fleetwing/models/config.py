@@ -1,0 +1,65 @@
+"""Typed access to config.json, where every failure names the key."""
+
+import json
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NoReturn
+
+from fleetwing.errors import ModelError
+
+
+class Config:
+    """A null counts as absent, and a key with no default is required."""
+
+    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._values = {key: value for key, value in values.items() if value is not None}
+        self._prefix = prefix
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self._get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+            self.refuse(key, "it must be a whole number above 0")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._get(key, default)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            self.refuse(key, "it must be a number above 0")
+        return float(value)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self._get(key, default)
+        if not isinstance(value, bool):
+            self.refuse(key, "it must be true or false")
+        return value
+
+    def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
+        value = self._get(key, default)
+        if not isinstance(value, str) or value not in supported:
+            self.refuse(key, f"supported: {', '.join(supported)}")
+        return value
+
+    def names(self, key: str) -> list[str]:
+        value = self._get(key, [])
+        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+            self.refuse(key, "it must be a list of strings")
+        return value
+
+    def section(self, key: str) -> "Config":
+        value = self._get(key, {})
+        if not isinstance(value, dict):
+            self.refuse(key, "it must be an object")
+        return Config(value, f"{self._prefix}{key}.")
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        value = json.dumps(self._values.get(key))[:80]
+        raise ModelError(f"config.json has {self._prefix}{key} = {value}, which is not supported; {reason}")
+
+    def _get(self, key: str, default: object) -> object:
+        value = self._values.get(key, default)
+        if value is None:
+            raise ModelError(f"config.json has no {self._prefix}{key}")
+        return value

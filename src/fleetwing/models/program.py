@@ -1,0 +1,92 @@
+"""A model's forward pass as data: a short list of coarse ops that every back end can run."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Value(NamedTuple):
+    """A matrix of activations: a row for each token of the step or, if `selected`, for each draw."""
+
+    id: int
+    width: int
+    selected: bool = False
+
+
+class Embed(NamedTuple):
+    output: Value
+    table: str
+
+
+class Norm(NamedTuple):
+    """RMS normalization."""
+
+    output: Value
+    input: Value
+    weight: str
+    epsilon: float
+
+
+class Linear(NamedTuple):
+    """`input` times the stacked `weights`, plus `biases`, plus `residual`.
+
+    If `gated`, the two weights are gate and up, and the result is silu(gate) * up.
+    """
+
+    output: Value
+    input: Value
+    weights: tuple[str, ...]
+    biases: tuple[str, ...] = ()
+    residual: Value | None = None
+    gated: bool = False
+
+
+class Heads(NamedTuple):
+    query: int
+    kv: int
+    size: int
+
+
+class Attention(NamedTuple):
+    """Rotates the queries and keys in `input` (laid out q, k, v), stores keys and values, then attends."""
+
+    output: Value
+    input: Value
+    heads: Heads
+    frequencies: tuple[float, ...]
+    window: int | None
+    sink_tokens: int
+
+
+class SelectRows(NamedTuple):
+    """Keeps the rows that the step's draws name."""
+
+    output: Value
+    input: Value
+
+
+Op = Embed | Norm | Linear | Attention | SelectRows
+
+
+@dataclass(frozen=True)
+class Program:
+    """`head` stands apart because logits are large: back ends run it over a few rows at a time."""
+
+    body: tuple[Op, ...]
+    head: Linear
+
+    @property
+    def attention_groups(self) -> list[list[Attention]]:
+        """The attention ops, grouped by window."""
+        groups: dict[int | None, list[Attention]] = {}
+        for op in self.body:
+            if isinstance(op, Attention):
+                groups.setdefault(op.window, []).append(op)
+        return list(groups.values())
+
+
+def inputs_of(op: Op) -> list[Value]:
+    if isinstance(op, Embed):
+        return []
+    if isinstance(op, Linear) and op.residual is not None:
+        return [op.input, op.residual]
+    return [op.input]

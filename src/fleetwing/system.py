@@ -1,0 +1,133 @@
+"""The one place that asks the operating system about processors, memory and folders."""
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+HUGE_PAGE = 2 << 20
+
+
+def usable_cpus(root: Path = Path("/")) -> int:
+    """How many threads can really compute at once: physical cores in the affinity mask, within the quota."""
+    if sys.platform == "linux":
+        topology = root / "sys/devices/system/cpu"
+        cores = {
+            _read(topology / f"cpu{cpu}/topology/thread_siblings_list") or cpu
+            for cpu in os.sched_getaffinity(0)
+        }
+        return max(1, min([len(cores), *(math.floor(quota) for quota in _cpu_quotas(root))]))
+    if sys.platform == "darwin":
+        return _sysctl("hw.perflevel0.physicalcpu") or _sysctl("hw.physicalcpu") or 1
+    return os.cpu_count() or 1
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Bytes that this process can take without swapping or reaching its container's limit."""
+    if sys.platform == "win32":
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own length
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[2])
+    if sys.platform == "darwin":
+        return _sysctl("hw.memsize") * 3 // 4  # macOS keeps no honest count of what is free
+    return min([_field(root / "proc/meminfo", "MemAvailable:") * 1024, *_memory_headroom(root)])
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident."""
+    if sys.platform == "win32":
+        counters = (ctypes.c_uint64 * 9)(72)  # PROCESS_MEMORY_COUNTERS
+        ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, 72)
+        return int(counters[1])
+    if sys.platform == "linux":
+        # getrusage would include the peak of the process that started this one.
+        return _field(Path("/proc/self/status"), "VmHWM:") * 1024
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def cache_folder() -> Path:
+    """Where Fleetwing keeps what it can rebuild."""
+    if chosen := os.environ.get("FLEETWING_CACHE"):
+        return Path(chosen).expanduser()
+    if sys.platform == "win32":
+        base = Path(os.environ.get("LOCALAPPDATA") or Path.home())
+    elif sys.platform == "darwin":
+        base = Path.home() / "Library/Caches"
+    else:
+        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return base / "fleetwing"
+
+
+def reserve_memory(size: int) -> memoryview:
+    """Zeroed, page-aligned memory that costs nothing until it is touched."""
+    if sys.platform == "win32":
+        return memoryview(mmap.mmap(-1, max(size, 1)))[:size]
+    region = mmap.mmap(-1, -(-max(size, 1) // HUGE_PAGE) * HUGE_PAGE, flags=mmap.MAP_PRIVATE)
+    _ask_for_huge_pages(region)
+    return memoryview(region)[:size]
+
+
+def map_file(file: BinaryIO) -> memoryview:
+    """The whole file, read-only, shared with every other process that maps it."""
+    region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    _ask_for_huge_pages(region)
+    return memoryview(region)
+
+
+def _ask_for_huge_pages(region: mmap.mmap) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            region.madvise(mmap.MADV_HUGEPAGE)
+
+
+def _cpu_quotas(root: Path) -> Iterator[float]:
+    for folder in _cgroup_folders(root, "cpu"):
+        quota, _, period = _read(folder / "cpu.max").partition(" ")
+        quota = quota or _read(folder / "cpu.cfs_quota_us")
+        period = period or _read(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            yield int(quota) / int(period)
+
+
+def _memory_headroom(root: Path) -> Iterator[int]:
+    for folder in _cgroup_folders(root, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            # File pages are given up on demand, so only anonymous memory counts as taken.
+            stat = folder / "memory.stat"
+            yield max(0, int(limit) - (_field(stat, "anon") or _field(stat, "total_rss")))
+
+
+def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, in both versions of the hierarchy. Any may set a limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            relative = Path(path.lstrip("/"))
+            yield from (mount / part for part in (relative, *relative.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
+
+
+def _field(path: Path, name: str) -> int:
+    rows = (line.split() for line in _read(path).splitlines())
+    return next((int(row[1]) for row in rows if row[:1] == [name]), 0)
+
+
+def _sysctl(name: str) -> int:
+    answer = subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True, check=False)
+    return int(answer.stdout.strip() or 0)

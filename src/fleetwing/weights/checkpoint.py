@@ -1,0 +1,84 @@
+"""The tensors of a model folder, read a slice at a time so that no whole copy is ever held."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from fleetwing.errors import ModelError
+from fleetwing.weights.json_files import read_json
+
+FLOAT_TYPES = ("BF16", "F16", "F32")
+
+
+class TensorInfo(NamedTuple):
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files = _weight_files(folder)
+        self.tensors: dict[str, TensorInfo] = {}
+        for file in self.files:
+            with _open(file) as tensors:
+                for name in tensors.keys():  # noqa: SIM118 - not a dict
+                    if name in self.tensors:
+                        raise ModelError(f"Tensor {name} is in both {self.tensors[name].file} and {file}")
+                    view = tensors.get_slice(name)
+                    self.tensors[name] = TensorInfo(file, view.get_dtype(), tuple(view.get_shape()))
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        found = self.tensors.get(name)
+        if found is None:
+            raise ModelError(f"Tensor {name} is missing from the weights in {self.folder}")
+        if found.shape != shape:
+            raise ModelError(
+                f"Tensor {name} has shape {list(found.shape)}, but config.json implies {list(shape)}"
+            )
+        if found.dtype not in FLOAT_TYPES:
+            raise ModelError(f"Tensor {name} has type {found.dtype}; supported: {', '.join(FLOAT_TYPES)}")
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
+
+        # Opened afresh each time: an open file keeps every page that was read resident.
+        with _open(self.tensors[name].file) as tensors:
+            values: NDArray[np.float32] = tensors.get_slice(name)[rows].astype(np.float32, copy=False)
+        if not np.isfinite(values).all():
+            raise ModelError(f"Tensor {name} holds NaN or infinity; {self.tensors[name].file} is damaged")
+        return values
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
+    if single.exists():
+        return [single]
+    if not index.exists():
+        raise ModelError(f"{folder} has neither {single.name} nor {index.name}")
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ModelError(f"{index} has no weight_map")
+    for name in shards.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ModelError(f"{index} names {name!r}, which is not a file in its folder")
+    return [folder / name for name in sorted(set(shards.values()))]
+
+
+@contextmanager
+def _open(file: Path) -> Iterator[Any]:
+    try:
+        with safe_open(file, framework="numpy") as tensors:
+            yield tensors
+    except FileNotFoundError as error:
+        raise ModelError(f"Weight file {file} is missing") from error
+    except OSError as error:
+        raise ModelError(f"Cannot read {file}: {error}") from error
+    except SafetensorError as error:
+        raise ModelError(f"{file} is truncated or damaged ({error}); download it again") from error
