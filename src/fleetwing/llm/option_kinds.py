@@ -1,0 +1,85 @@
+"""The kinds of value that an `LLM` keyword can take: how each is checked, and how it reads as a flag."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?")
+
+
+@dataclass(frozen=True)
+class Kind:
+    wanted: str  # completes "<keyword> must be ..."
+    convert: Callable[[Any], Any]  # gives the value in its plain form, or None if it is not of this kind
+    flag_type: type = str  # what a command line should parse before handing the value over
+    metavar: str = "TEXT"
+
+
+def count(least: int) -> Kind:
+    return Kind(f"an integer of at least {least}", lambda value: _integer(value, least), int, "N")
+
+
+def choice(*names: str) -> Kind:
+    def convert(value: object) -> str | None:
+        return value if isinstance(value, str) and value in names else None
+
+    return Kind("one of " + ", ".join(map(repr, names)), convert, str, "|".join(names))
+
+
+def size(least: int) -> Kind:
+    def convert(value: object) -> int | None:
+        return _integer(_parse_size(value) if isinstance(value, str) else value, least)
+
+    bytes_wanted = "a positive number of bytes" if least else "a number of bytes"
+    return Kind(f"{bytes_wanted} or a size such as '2GiB' or '500MB'", convert, str, "SIZE")
+
+
+def _integer(value: object, least: int) -> int | None:
+    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
+        return int(value)
+    return None
+
+
+def _parse_size(text: str) -> int | None:
+    match = _SIZE.fullmatch(text.strip().lower())
+    if match is None:
+        return None
+    number, prefix, binary = match.groups()
+    if prefix is None:
+        return int(number) if number.isdigit() else None
+    unit: int = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1)
+    return round(float(number) * unit)
+
+
+def _text(value: object) -> str | None:
+    return value if isinstance(value, str) and value else None
+
+
+def _text_or_file(value: object) -> str | Path | None:
+    return Path(value) if isinstance(value, os.PathLike) else _text(value)
+
+
+def _folder(value: object) -> Path | None:
+    path = _text_or_file(value)
+    return None if path is None else Path(path).expanduser()
+
+
+def _windows(value: object) -> list[int | None] | None:
+    if isinstance(value, str):
+        value = [int(part) if part.strip().isdecimal() else part for part in value.split(",")]
+    entries = value if isinstance(value, Sequence) else [value]
+    windows = [0 if entry is None else _integer(entry, 0) for entry in entries]
+    if not windows or None in windows:
+        return None
+    return [window or None for window in windows]
+
+
+SWITCH = Kind("True or False", lambda value: value if isinstance(value, bool) else None, bool, "")
+TEXT = Kind("a string that is not empty", _text)
+TEXT_OR_FILE = Kind("a string or a path", _text_or_file, str, "TEXT|FILE")
+FOLDER = Kind("the path of a folder", _folder, Path, "DIR")
+WINDOWS = Kind("a number of tokens, or a list of them with 0 for no window", _windows, str, "N[,N...]")

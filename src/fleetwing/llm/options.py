@@ -1,0 +1,129 @@
+"""The keywords of `LLM`, declared once. The command line makes its flags from `OPTIONS`."""
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Annotated, Any, TypedDict
+
+from fleetwing.errors import ConfigError
+from fleetwing.llm.option_kinds import FOLDER, SWITCH, TEXT, TEXT_OR_FILE, WINDOWS, Kind, choice, count, size
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+@dataclass(frozen=True)
+class Option:
+    group: str
+    kind: Kind
+    help: str
+    default: Any = None
+
+
+class LLMOptions(TypedDict, total=False):
+    """Leaving a keyword out, or passing None, takes its default."""
+
+    revision: Annotated[str | None, Option("Model", TEXT, "Branch, tag or commit of a hub model.")]
+    chat_template: Annotated[
+        str | PathLike[str] | None,
+        Option("Model", TEXT_OR_FILE, "Jinja text, a file of it, or the name of one of the model's own."),
+    ]
+    quantization: Annotated[
+        str,
+        Option("Model", choice("auto", "none", "int8", "int4"), "Weight format, made at load.", "auto"),
+    ]
+
+    device: Annotated[str, Option("Machine", choice("auto", "cpu"), "Where the model runs.", "auto")]
+    threads: Annotated[
+        int | None, Option("Machine", count(1), "Compute threads. Unset: the cores this process may use.")
+    ]
+    memory: Annotated[
+        int | str | None,
+        Option("Machine", size(1), "One budget for weights, KV cache and scratch, such as 2GiB."),
+    ]
+    max_model_len: Annotated[
+        int | None,
+        Option("Machine", count(2), "Most tokens in a prompt and its reply. Unset: as many as fit."),
+    ]
+    max_batch_size: Annotated[int, Option("Machine", count(1), "Most requests that run at once.", 64)]
+    max_step_tokens: Annotated[
+        int, Option("Machine", count(1), "Most tokens in one step; longer prompts go in chunks.", 512)
+    ]
+
+    prefix_caching: Annotated[
+        bool, Option("Cache", SWITCH, "Reuse what earlier requests computed for the same prefix.", True)
+    ]
+    kv_dtype: Annotated[
+        str,
+        Option("Cache", choice("auto", "fp16", "int8", "int4"), "Format of cached keys and values.", "auto"),
+    ]
+    kv_cache_tokens: Annotated[
+        int | None, Option("Cache", count(1), "Size of the KV cache in tokens. Unset: from the budget.")
+    ]
+    kv_host_memory: Annotated[
+        int | str, Option("Cache", size(0), "Size of a second tier in memory for evicted blocks.", 0)
+    ]
+    kv_cache_dir: Annotated[
+        str | PathLike[str] | None,
+        Option("Cache", FOLDER, "Folder for a tier on disk, which later processes reuse."),
+    ]
+    kv_disk_size: Annotated[int | str | None, Option("Cache", size(1), "Most that the disk tier may hold.")]
+    attention_window: Annotated[
+        int | Sequence[int | None] | None,
+        Option("Cache", WINDOWS, "Tokens a layer attends to. A list repeats over the layers; 0 is all."),
+    ]
+    sink_tokens: Annotated[
+        int, Option("Cache", count(0), "First tokens that stay in every attention window.", 0)
+    ]
+    admission: Annotated[
+        str,
+        Option(
+            "Cache",
+            choice("fill", "reserve"),
+            "fill: use the whole cache and preempt if it runs out. reserve: never preempt.",
+            "fill",
+        ),
+    ]
+    cache_event_capacity: Annotated[
+        int, Option("Cache", count(0), "How many unread cache events to keep; 0 records none.", 0)
+    ]
+
+
+OPTIONS: dict[str, Option] = {name: hint.__metadata__[0] for name, hint in LLMOptions.__annotations__.items()}
+
+
+def resolve_options(given: Mapping[str, object]) -> dict[str, Any]:
+    """A checked value for every keyword, with sizes in bytes and `attention_window` as a list."""
+    values = {name: option.default for name, option in OPTIONS.items()}
+    for name, value in given.items():
+        if name not in OPTIONS:
+            raise ConfigError(_describe_unknown(name))
+        if value is not None:
+            kind = OPTIONS[name].kind
+            values[name] = kind.convert(value)
+            if values[name] is None:
+                raise ConfigError(f"{name} must be {kind.wanted}, not {reprlib.repr(value)}")
+    _check_combinations(values)
+    return values
+
+
+def _check_combinations(values: Mapping[str, Any]) -> None:
+    if sinks := values["sink_tokens"]:
+        windows = [window for window in values["attention_window"] or () if window]
+        if not windows:
+            raise ConfigError("sink_tokens are part of an attention window, so set attention_window too")
+        if sinks >= min(windows):
+            raise ConfigError(f"sink_tokens ({sinks}) must be less than attention_window ({min(windows)})")
+    if values["kv_disk_size"] and not values["kv_cache_dir"]:
+        raise ConfigError("kv_disk_size limits the tier on disk, so set kv_cache_dir too")
+    for tier in ("kv_host_memory", "kv_cache_dir"):
+        if values[tier] and not values["prefix_caching"]:
+            raise ConfigError(f"{tier} keeps prefixes for reuse, so it needs prefix_caching")
+
+
+def _describe_unknown(name: str) -> str:
+    import difflib
+
+    near = difflib.get_close_matches(name.lower(), OPTIONS, n=1, cutoff=0.7)
+    hint = f"Did you mean {near[0]!r}?" if near else f"The keywords are: {', '.join(OPTIONS)}."
+    return f"Unknown keyword {name!r}. {hint}"
