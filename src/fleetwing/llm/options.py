@@ -108,12 +108,6 @@ def resolve_options(given: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _check_combinations(values: Mapping[str, Any]) -> None:
-    if sinks := values["sink_tokens"]:
-        windows = [window for window in values["attention_window"] or () if window]
-        if not windows:
-            raise ConfigError("sink_tokens are part of an attention window, so set attention_window too")
-        if sinks >= min(windows):
-            raise ConfigError(f"sink_tokens ({sinks}) must be less than attention_window ({min(windows)})")
     if values["kv_disk_size"] and not values["kv_cache_dir"]:
         raise ConfigError("kv_disk_size limits the tier on disk, so set kv_cache_dir too")
     for tier in ("kv_host_memory", "kv_cache_dir"):

@@ -1,0 +1,58 @@
+"""Fleetwing: a fast, repeatable LLM inference engine.
+
+The names in `__all__` are public; every module below this one is internal. Each name is imported when it
+is first used, so that a command or a script pays only for what it needs.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from fleetwing.errors import ConfigError, EngineError, FleetwingError, ModelError, RequestError
+    from fleetwing.llm.asynchronous import AsyncLLM
+    from fleetwing.llm.blocking import LLM
+    from fleetwing.llm.pinned import PinnedPrefix
+    from fleetwing.params import Retention, RetentionRange, SamplingParams
+    from fleetwing.results import Delta, Metrics, Output, Result
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "ConfigError",
+    "Delta",
+    "EngineError",
+    "FleetwingError",
+    "Metrics",
+    "ModelError",
+    "Output",
+    "PinnedPrefix",
+    "RequestError",
+    "Result",
+    "Retention",
+    "RetentionRange",
+    "SamplingParams",
+]
+
+_NAMES_BY_MODULE = {
+    "errors": ("ConfigError", "EngineError", "FleetwingError", "ModelError", "RequestError"),
+    "llm.asynchronous": ("AsyncLLM",),
+    "llm.blocking": ("LLM",),
+    "llm.pinned": ("PinnedPrefix",),
+    "params": ("Retention", "RetentionRange", "SamplingParams"),
+    "results": ("Delta", "Metrics", "Output", "Result"),
+}
+
+if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        for module, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                globals()[name] = value = getattr(import_module(f"{__name__}.{module}"), name)
+                return value
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,120 @@
+"""`AsyncLLM`: the API for asyncio."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
+from os import PathLike
+from typing import Any, Self, Unpack
+
+from fleetwing.cache.events import CacheEvent
+from fleetwing.cache.stats import CacheStats
+from fleetwing.llm.batch import Batch
+from fleetwing.llm.inputs import ChatOptions, Conversation, Params, Prompt, check_timeout, params_for_each
+from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions
+from fleetwing.llm.pinned import PinnedPrefix, released_if_interrupted
+from fleetwing.llm.runtime import Runtime
+from fleetwing.params import SamplingParams
+from fleetwing.results import Delta, Result
+
+_EVENT_POLL_SECONDS = 0.05
+
+
+class AsyncLLM:
+    """`LLM` with methods to await. Cancelling a task cancels its requests.
+
+    The constructor blocks while the model loads. After that, rendering and tokenizing happen on worker
+    threads, so a long prompt does not hold up the event loop.
+    """
+
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
+        self._runtime = Runtime(model, **options)
+
+    async def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
+        """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
+        return await self._run(await asyncio.to_thread(Batch.of_prompts, self._runtime, prompts, params))
+
+    async def chat(
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]:
+        """Like `generate`, for lists of OpenAI-style messages."""
+        batch = await asyncio.to_thread(Batch.of_chats, self._runtime, conversations, params, options)
+        return await self._run(batch)
+
+    async def stream(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Delta, None]:
+        """Yields one reply in pieces. Closing the iterator cancels it."""
+        [params] = params_for_each(params, 1)
+        job = await asyncio.to_thread(self._runtime.prepare_either, prompt_or_messages, params, **options)
+        loop = asyncio.get_running_loop()
+        deltas: asyncio.Queue[Delta] = asyncio.Queue()
+
+        def deliver(delta: Delta) -> None:
+            with suppress(RuntimeError):  # The loop may have closed since the stream was abandoned.
+                loop.call_soon_threadsafe(deltas.put_nowait, delta)
+
+        job.on_delta = deliver
+        try:
+            self._runtime.submit([job])
+            while (delta := await deltas.get()).result is None:
+                yield delta
+            yield delta
+        finally:
+            self._runtime.cancel([job])
+
+    async def pin_prefix(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        *,
+        cache_salt: str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> PinnedPrefix:
+        """Computes a prefix now, and holds it in the cache until the handle is closed."""
+        ids = await asyncio.to_thread(self._runtime.prefix_ids, prompt_or_messages, **options)
+        pending = self._runtime.pin(ids, cache_salt)
+        with released_if_interrupted(pending):
+            # Shielded, because the future is the engine's to finish.
+            return PinnedPrefix(await asyncio.shield(asyncio.wrap_future(pending)))
+
+    async def profile(self) -> dict[str, Any]:
+        """Token counts, speeds and step times so far."""
+        return await asyncio.to_thread(self._runtime.engine.profile)
+
+    async def cache_stats(self) -> CacheStats:
+        return await asyncio.to_thread(self._runtime.engine.cache_stats)
+
+    async def cache_events(self, timeout: float | None = 0) -> list[CacheEvent]:
+        """The events since the last call. If there are none, waits up to `timeout` seconds (None: no limit)."""
+        now = asyncio.get_running_loop().time
+        timeout = check_timeout(timeout)
+        deadline = math.inf if timeout is None else now() + timeout
+        # A thread left waiting by a cancelled task would take events and drop them, so this polls.
+        while not (events := self._runtime.engine.cache_events(0)) and now() < deadline:
+            await asyncio.sleep(min(_EVENT_POLL_SECONDS, deadline - now()))
+        return events
+
+    async def close(self) -> None:
+        """Cancels what is running and frees the model. Closing again does nothing."""
+        await asyncio.to_thread(self._runtime.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def _run(self, batch: Batch) -> list[Result]:
+        try:
+            self._runtime.submit(batch.jobs)
+            for job in batch.jobs:
+                await asyncio.wrap_future(job.future)
+        finally:
+            self._runtime.cancel(batch.jobs)
+        return batch.results()

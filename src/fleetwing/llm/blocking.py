@@ -1,0 +1,119 @@
+"""`LLM`: the API for ordinary, blocking code."""
+
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from os import PathLike
+from queue import Empty, SimpleQueue
+from typing import Any, Self, Unpack
+
+from fleetwing.cache.events import CacheEvent
+from fleetwing.cache.stats import CacheStats
+from fleetwing.llm.batch import Batch
+from fleetwing.llm.inputs import ChatOptions, Conversation, Params, Prompt, check_timeout, params_for_each
+from fleetwing.llm.job import Job
+from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions
+from fleetwing.llm.pinned import PinnedPrefix, released_if_interrupted
+from fleetwing.llm.runtime import Runtime
+from fleetwing.params import SamplingParams
+from fleetwing.results import Delta, Result
+
+# On Windows, Ctrl-C is noticed only between waits.
+_WAIT_SECONDS = 0.5
+
+
+class LLM:
+    """A model from a hub id or a folder, ready to answer.
+
+    Any number of threads may call it at once, and their requests run in the same batches.
+    """
+
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
+        self._runtime = Runtime(model, **options)
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
+        """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
+        return self._run(Batch.of_prompts(self._runtime, prompts, params))
+
+    def chat(
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]:
+        """Like `generate`, for lists of OpenAI-style messages."""
+        return self._run(Batch.of_chats(self._runtime, conversations, params, options))
+
+    def stream(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Delta, None, None]:
+        """Yields one reply in pieces. Work starts at the first `next`; closing the iterator cancels it."""
+        [params] = params_for_each(params, 1)
+        return self._deltas(self._runtime.prepare_either(prompt_or_messages, params, **options))
+
+    def pin_prefix(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        *,
+        cache_salt: str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> PinnedPrefix:
+        """Computes a prefix now, and holds it in the cache until the handle is closed."""
+        pending = self._runtime.pin(self._runtime.prefix_ids(prompt_or_messages, **options), cache_salt)
+        with released_if_interrupted(pending):
+            _wait_for([pending])
+            return PinnedPrefix(pending.result())
+
+    def profile(self) -> dict[str, Any]:
+        """Token counts, speeds and step times so far."""
+        return self._runtime.engine.profile()
+
+    def cache_stats(self) -> CacheStats:
+        return self._runtime.engine.cache_stats()
+
+    def cache_events(self, timeout: float | None = 0) -> list[CacheEvent]:
+        """The events since the last call. If there are none, waits up to `timeout` seconds (None: no limit)."""
+        return self._runtime.engine.cache_events(check_timeout(timeout))
+
+    def close(self) -> None:
+        """Cancels what is running and frees the model. Closing again does nothing."""
+        self._runtime.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    def _run(self, batch: Batch) -> list[Result]:
+        try:
+            self._runtime.submit(batch.jobs)
+            _wait_for([job.future for job in batch.jobs])
+        finally:
+            self._runtime.cancel(batch.jobs)
+        return batch.results()
+
+    def _deltas(self, job: Job) -> Generator[Delta, None, None]:
+        deltas: SimpleQueue[Delta] = SimpleQueue()
+        job.on_delta = deltas.put
+        try:
+            self._runtime.submit([job])
+            while (delta := _take(deltas)).result is None:
+                yield delta
+            yield delta
+        finally:
+            self._runtime.cancel([job])
+
+
+def _wait_for(futures: Iterable[Future[Any]]) -> None:
+    while futures := wait(futures, _WAIT_SECONDS).not_done:
+        pass
+
+
+def _take(deltas: SimpleQueue[Delta]) -> Delta:
+    while True:
+        with suppress(Empty):
+            return deltas.get(timeout=_WAIT_SECONDS)

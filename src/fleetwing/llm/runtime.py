@@ -1,0 +1,184 @@
+"""A loaded model with its engine. `LLM`, `AsyncLLM` and the commands are thin layers over this.
+
+A request is prepared on the caller's thread, where all that can be wrong with it is found, and then
+submitted. Nothing here waits for the engine.
+"""
+
+import dataclasses
+import logging
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from itertools import takewhile
+from typing import Any, TypeVar, Unpack
+
+from fleetwing.backends import open_backend
+from fleetwing.backends.base import BackendOptions
+from fleetwing.engine.engine import Engine
+from fleetwing.engine.options import EngineOptions
+from fleetwing.engine.pins import Pin
+from fleetwing.engine.request import TokenRequest
+from fleetwing.errors import RequestError
+from fleetwing.llm.inputs import ChatOptions, as_token_ids, check_chat_options, is_conversation
+from fleetwing.llm.job import Job
+from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, resolve_options
+from fleetwing.models import load_model
+from fleetwing.params import SamplingParams, check_cache_salt
+from fleetwing.text.chat_template import ChatTemplate
+from fleetwing.text.detokenizer import Detokenizer
+from fleetwing.text.generation_config import GenerationConfig
+from fleetwing.text.messages import clean_messages
+from fleetwing.text.stops import StopScanner
+from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.weights.hub import locate_model
+
+logger = logging.getLogger("fleetwing")
+
+# Tokenizing takes about a second a megabyte, so beyond this a text is first judged by its length.
+_LONG_TEXT_CHARS = 1_000_000
+
+_Options = TypeVar("_Options", BackendOptions, EngineOptions)
+
+
+class Runtime:
+    """Safe to share between threads. `engine` has the profile, cache statistics and cache events."""
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
+        values = resolve_options(options)
+        engine_options = _pick(EngineOptions, values)
+        folder = locate_model(model, values["revision"])
+        # The small files go first, so that a fault in one shows before the weights are read.
+        loaded = load_model(folder, values["attention_window"], values["sink_tokens"])
+        self.vocab_size = loaded.vocab_size
+        self.generation = GenerationConfig.load(folder)
+        self.template = ChatTemplate(folder, values["chat_template"])
+        # This holds the GIL throughout, so nothing is gained by loading it on another thread.
+        self.tokenizer = Tokenizer(folder)
+
+        backend = open_backend(loaded, _pick(BackendOptions, values))
+        try:
+            self.engine = Engine(backend, engine_options, loaded.trained_context)
+        except BaseException:
+            backend.close()
+            raise
+        # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
+        self._finalizer = weakref.finalize(self, self.engine.close)
+        settings = {**backend.settings, "max_model_len": self.engine.max_model_len}
+        logger.info("Loaded %s: %s", model, ", ".join(f"{name}={value}" for name, value in settings.items()))
+
+    def render(self, messages: object, **options: Unpack[ChatOptions]) -> str:
+        """The prompt for some messages. Encode it with `add_special_tokens=False`."""
+        check_chat_options(options)
+        return self.template.render(messages, **options)
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        if len(text) > _LONG_TEXT_CHARS:
+            fewest_tokens = len(text) // self.tokenizer.longest_token_chars
+            if fewest_tokens >= self.engine.max_model_len:
+                raise self._too_long(f"at least {fewest_tokens}")
+        return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+
+    def prepare(self, prompt: object, params: SamplingParams, *, starts_text: bool = False) -> Job:
+        """A job for text or token ids. `starts_text`: the reply is a new message, not more of the prompt."""
+        ids = self._prompt_ids(prompt)
+        room = self.engine.max_model_len - len(ids)
+        if params.max_tokens is not None and params.max_tokens > room:
+            logger.warning(
+                "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d",
+                *(len(ids), room, params.max_tokens, self.engine.max_model_len),
+            )
+        sampling = self.generation.sampling_for(params)
+        request = TokenRequest(
+            prompt=ids,
+            max_tokens=min(params.max_tokens or room, room),
+            temperature=sampling.temperature,
+            top_k=sampling.top_k if sampling.top_k < self.vocab_size else 0,
+            top_p=sampling.top_p,
+            seed=int.from_bytes(os.urandom(8)) if params.seed is None else params.seed % 2**64,
+            stop_token_ids=frozenset() if params.ignore_eos else self.generation.eos_token_ids,
+            logprobs=params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            retention=params.retention,
+            cache_salt=params.cache_salt,
+        )
+        starts_text = starts_text or self.tokenizer.special_ids.issuperset(ids)
+        return Job(
+            request, Detokenizer(self.tokenizer, starts_text=starts_text), StopScanner(params.stop_strings)
+        )
+
+    def prepare_chat(self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
+        ids = self._chat_ids(messages, options)
+        return self.prepare(ids, params, starts_text=not options.get("continue_final_message"))
+
+    def prepare_either(self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
+        if is_conversation(source):
+            return self.prepare_chat(source, params, **options)
+        _refuse_chat_options(options)
+        return self.prepare(source, params)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Jobs given together reach the scheduler together. Each ends by setting its `future`."""
+        request_ids = self.engine.submit([(job.request, job) for job in jobs])
+        for job, request_id in zip(jobs, request_ids, strict=True):
+            job.request_id = request_id
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        """Unfinished jobs end within a step, with what they have so far."""
+        for job in jobs:
+            job.cancelled = True
+            if job.request_id is not None and not job.future.done():
+                self.engine.cancel(job.request_id)
+
+    def prefix_ids(self, source: object, **options: Unpack[ChatOptions]) -> list[int]:
+        """A prompt's tokens, or for messages those that any chat starting with them would start with."""
+        if not is_conversation(source):
+            _refuse_chat_options(options)
+            return self._prompt_ids(source)
+        if options.keys() & {"add_generation_prompt", "continue_final_message"}:
+            return self._prompt_ids(self._chat_ids(source, options))
+        # A template may move a system message or close the last turn differently, so ask it: let the chat
+        # go on in two ways, and keep what they share.
+        messages = clean_messages(source)
+        if messages[-1]["role"] in ("user", "tool"):
+            endings = [[], [{"role": "assistant", "content": "A"}, {"role": "user", "content": "A"}]]
+        else:
+            endings = [[{"role": "user", "content": text}] for text in ("A", "\u4e00")]
+        one, other = (self._chat_ids(messages + ending, options) for ending in endings)
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+        return self._prompt_ids([token for token, _ in shared])
+
+    def pin(self, prefix_ids: list[int], cache_salt: str | None = None) -> Future[Pin]:
+        check_cache_salt(cache_salt)
+        return self.engine.pin(prefix_ids, cache_salt)
+
+    def close(self) -> None:
+        self._finalizer()
+
+    def _chat_ids(self, messages: object, options: ChatOptions) -> list[int]:
+        return self.encode(self.render(messages, **options), add_special_tokens=False)
+
+    def _prompt_ids(self, prompt: object) -> list[int]:
+        # Text is checked too: a tokenizer can have added tokens that the model has no row for.
+        ids = as_token_ids(self.encode(prompt) if isinstance(prompt, str) else prompt, self.vocab_size)
+        if not ids:
+            raise RequestError("The prompt is empty")
+        if len(ids) >= self.engine.max_model_len:
+            raise self._too_long(str(len(ids)))
+        return ids
+
+    def _too_long(self, tokens: str) -> RequestError:
+        return RequestError(
+            f"The prompt has {tokens} tokens, but max_model_len is {self.engine.max_model_len}, "
+            "which must hold it and at least one more"
+        )
+
+
+def _pick(kind: type[_Options], values: Mapping[str, Any]) -> _Options:
+    return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})
+
+
+def _refuse_chat_options(options: ChatOptions) -> None:
+    check_chat_options(options)
+    if options:
+        raise RequestError(f"{', '.join(options)} can be used with messages, but not with a plain prompt")

@@ -1,0 +1,177 @@
+"""Messages to prompt text, by the model's own template."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fleetwing.errors import ConfigError, FleetwingError, ModelError, RequestError
+from fleetwing.text.messages import clean_messages, plain_data
+from fleetwing.weights.json_files import read_json
+
+if TYPE_CHECKING:
+    from jinja2 import Template
+
+# Put where the final message ends, to find that place again. The space shows if the template trims.
+_END_MARK = "FLEETWING_FINAL_MESSAGE_ENDS_HERE "
+
+
+class ChatTemplate:
+    """Jinja is imported, and a template compiled, only when first needed: plain prompts never pay for it."""
+
+    def __init__(self, folder: Path, override: str | Path | None = None) -> None:
+        config = _read_optional_json(folder / "tokenizer_config.json")
+        self._special_tokens = _special_tokens(folder, config)
+        self._sources = _model_templates(folder, config)
+        self._compiled: dict[str, Template] = {}
+        if override is not None:
+            self._sources = {"default": _resolve_override(override, self._sources)}
+            try:
+                self._template("default")
+            except ModelError as error:
+                raise ConfigError(f"chat_template: {error}") from None
+
+    def render(
+        self,
+        messages: object,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text holds every special token that it needs, so encode it without adding any."""
+        if add_generation_prompt is None:
+            add_generation_prompt = not continue_final_message
+        elif add_generation_prompt and continue_final_message:
+            raise RequestError("add_generation_prompt and continue_final_message cannot both be true")
+        variables = self._variables(chat_template_kwargs) | {"add_generation_prompt": add_generation_prompt}
+        uses_tools = variables["tools"] is not None and "tool_use" in self._sources
+        template = self._template("tool_use" if uses_tools else "default")
+
+        chat = clean_messages(messages)
+        with_parts = [message for message in chat if isinstance(message.get("content"), list)]
+        if with_parts and not _understands_parts(template, variables):
+            for message in with_parts:
+                message["content"] = "".join(part["text"] for part in message["content"])
+        if not continue_final_message:
+            return _run(template, chat, variables)
+        _mark_end(chat[-1])
+        return _cut_at_mark(_run(template, chat, variables))
+
+    def _variables(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
+        if not isinstance(extra, Mapping | None):
+            raise RequestError(f"chat_template_kwargs must be a dict, not a {type(extra).__name__}")
+        given: dict[str, Any] = plain_data(extra or {}, "chat_template_kwargs")
+        for name in ("messages", "add_generation_prompt", "continue_final_message"):
+            if name in given:
+                raise RequestError(f"{name} is an argument of its own, not a key of chat_template_kwargs")
+        return {"tools": None, "documents": None, **self._special_tokens, **given}
+
+    def _template(self, name: str) -> "Template":
+        if name in self._compiled:
+            return self._compiled[name]
+        if not self._sources:
+            raise RequestError("This model has no chat template. Set chat_template, or send plain prompts.")
+        if name not in self._sources:
+            names = ", ".join(sorted(self._sources))
+            raise RequestError(
+                f"This model has no default chat template. Set chat_template to one of: {names}"
+            )
+
+        from fleetwing.text.sandbox import compile_template
+
+        try:
+            self._compiled[name] = compile_template(self._sources[name])
+        except Exception as error:  # Besides Jinja's errors, deep nesting overflows Python's compiler.
+            line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise ModelError(f"The chat template is not valid{line}: {error}") from error
+        return self._compiled[name]
+
+
+def _run(template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    from fleetwing.text.sandbox import render_template
+
+    try:
+        return render_template(template, {**variables, "messages": chat})
+    except Exception as error:  # A template is a program, and can fail in any way.
+        if all("content" in message for message in chat):
+            raise RequestError(f"The chat template failed on these messages: {error}") from error
+    # Templates that know about tool calls expect content to be missing; the others need a string.
+    return _run(template, [{"content": ""} | message for message in chat], variables)
+
+
+def _understands_parts(template: "Template", variables: Mapping[str, Any]) -> bool:
+    """Whether it prints the text in a list of parts. Most fail on a list, or print its brackets."""
+    part = {"type": "text", "text": "fleetwing-probe"}
+    try:
+        text = _run(template, [{"role": "user", "content": [part]}], variables)
+    except RequestError:
+        return False
+    return "fleetwing-probe" in text and "'fleetwing-probe'" not in text and '"fleetwing-probe"' not in text
+
+
+def _mark_end(message: dict[str, Any]) -> None:
+    content = message.get("content")
+    if isinstance(content, str):
+        message["content"] += _END_MARK
+    elif content:
+        content[-1]["text"] += _END_MARK
+    else:
+        raise RequestError("continue_final_message is set, but the final message has no content")
+
+
+def _cut_at_mark(text: str) -> str:
+    at = text.rfind(_END_MARK.rstrip())
+    if at < 0:
+        raise RequestError("continue_final_message is set, but the chat template leaves that message out")
+    return text[:at] if text.startswith(_END_MARK, at) else text[:at].rstrip()
+
+
+def _special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """The variables such as `bos_token`. Only older tokenizers keep theirs in a separate file."""
+    if "added_tokens_decoder" not in config:
+        config = config | _read_optional_json(folder / "special_tokens_map.json")
+    tokens = {}
+    for name, value in config.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(text, str):
+            tokens[name] = text
+    return tokens
+
+
+def _model_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
+    """By name. Template files take the place of any in tokenizer_config.json."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: _read_template(path, ModelError) for name, path in files.items()}
+
+    entries = config.get("chat_template") or []
+    if isinstance(entries, str):
+        return {"default": entries}
+    try:
+        return {entry["name"]: entry["template"] for entry in entries}
+    except (KeyError, TypeError):
+        raise ModelError(
+            f"{folder / 'tokenizer_config.json'}: chat_template must be a string or a list of named templates"
+        ) from None
+
+
+def _resolve_override(override: str | Path, named: dict[str, str]) -> str:
+    if isinstance(override, str):
+        if override in named:
+            return named[override]
+        if "{{" in override or "{%" in override:
+            return override
+    return _read_template(Path(override).expanduser(), ConfigError)
+
+
+def _read_template(path: Path, error_type: type[FleetwingError]) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise error_type(f"Cannot read the chat template {path}: {error}") from error
+
+
+def _read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}

@@ -1,0 +1,42 @@
+"""Stop strings, found in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+
+class StopScanner:
+    """Passes text on up to the first stop string, holding back any ending that could grow into one.
+
+    The first is the one that is complete first, so the cut does not depend on how the text was split.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.matched: str | None = None
+
+    def add(self, piece: str) -> str:
+        """The text that is now safe to show."""
+        if not self._stops:
+            return piece
+        if self.matched is not None:
+            return ""
+        text = self._held + piece
+        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if matches:
+            _, start, self.matched = min(matches)
+            self._held = ""
+            return text[:start]
+        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def finish(self) -> str:
+        """What was held back for a stop string that never came."""
+        return self._held
+
+
+def _start_of_partial_match(text: str, stop: str) -> int:
+    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    while at >= 0 and not stop.startswith(text[at:]):
+        at = text.find(stop[0], at + 1)
+    return len(text) if at < 0 else at

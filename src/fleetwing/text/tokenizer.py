@@ -1,0 +1,127 @@
+"""A model's `tokenizer.json`: text to ids, and each id to the bytes that it stands for."""
+
+import codecs
+import json
+import os
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from fleetwing.errors import ModelError
+from fleetwing.params import check_unicode
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, folder: Path) -> None:
+        # We encode one text at a time, so the library's pool would only compete with the kernels.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise ModelError(
+                f"{folder} has no tokenizer.json. Loading the tokenizer in transformers and calling "
+                "save_pretrained writes one."
+            )
+        try:
+            self._inner = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+        except Exception as error:  # The library raises plain Exception.
+            raise ModelError(f"Cannot read {path}: {error}") from error
+        # Some files keep these from training; they would cut or pad a prompt without a word.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+
+        decoder = self._inner.decoder
+        steps = _flatten(json.loads(decoder.__getstate__())) if decoder else [{"type": "none"}]
+        self._spell = _speller(steps, path)
+        self._bytes: dict[int, bytes] = {}
+        added = self._inner.get_added_tokens_decoder()
+        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        # SentencePiece puts a space before the first word of a text, and takes it off when decoding.
+        self.pads_first_word = any(map(_strips_first_space, steps))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """With `add_special_tokens`, adds what the model expects around a text, but never a second BOS."""
+        check_unicode("The prompt", text)
+        # Unlike `encode`, this call lets go of the GIL, so a long prompt does not stall running requests.
+        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
+            del ids[0]
+        return ids
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Possibly part of a character. Empty for the ids that only pad a model's vocabulary."""
+        spelled = self._bytes.get(token_id)
+        if spelled is None:
+            spelled = self._bytes[token_id] = self._spell(self._inner.id_to_token(token_id) or "")
+        return spelled
+
+    def token_text(self, token_id: int) -> str:
+        """For display: part of a character shows as U+FFFD, and special tokens are spelled out."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+    @cached_property
+    def longest_token_chars(self) -> int:
+        return max(map(len, self._inner.get_vocab()))
+
+
+def _flatten(decoder: dict[str, Any]) -> list[dict[str, Any]]:
+    if decoder["type"] == "Sequence":
+        return [step for inner in decoder["decoders"] for step in _flatten(inner)]
+    return [decoder]
+
+
+def _strips_first_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step["prepend_scheme"] != "never")
+    return bool(step["type"] == "Strip" and step["start"])
+
+
+def _speller(steps: list[dict[str, Any]], path: Path) -> Callable[[str], bytes]:
+    """Restates the file's decoder for a single token, which is what makes detokenizing O(1) per token."""
+    replacements: list[tuple[str, str]] = []
+    byte_fallback = False
+    alphabet: dict[str, int] = {}
+    for step in steps:
+        match step:
+            case {"type": "ByteLevel"}:
+                alphabet = _byte_alphabet()
+            case {"type": "ByteFallback"}:
+                byte_fallback = True
+            case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                replacements.append((old, new))
+            case {"type": "Metaspace", "replacement": old}:
+                replacements.append((old, " "))
+            case {"type": "Fuse"} | {"type": "Strip", "content": " ", "start": 0 | 1, "stop": 0}:
+                pass  # These act on the whole text.
+            case _:
+                raise ModelError(
+                    f"{path} has the decoder {json.dumps(step)}. Only byte-level and SentencePiece "
+                    "tokenizers are supported."
+                )
+
+    def spell(token: str) -> bytes:
+        if byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        for old, new in replacements:
+            token = token.replace(old, new)
+        try:
+            return bytes([alphabet[char] for char in token])
+        except KeyError:  # Not byte-level, or an added token, which is stored as plain text.
+            return token.encode()
+
+    return spell
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies write a visible Latin-1 byte as itself, and the others from U+0100 up."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
+    hidden = sorted(set(range(256)) - visible)
+    return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}

@@ -1,0 +1,168 @@
+"""Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it there.
+
+Importing `huggingface_hub` takes longer than the rest of start-up, so a cached model is found from the
+cache's documented layout: `models--<owner>--<name>/refs/<revision>` names a folder in `snapshots/`.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Collection
+from pathlib import Path
+
+from fleetwing.errors import ConfigError, ModelError
+from fleetwing.weights.json_files import read_json
+
+logger = logging.getLogger("fleetwing")
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_REQUIRED = ("config.json", "tokenizer.json")
+_OPTIONAL = re.compile(
+    r"(generation_config|tokenizer_config|special_tokens_map)\.json"
+    r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
+)
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+_TIMEOUT_SECONDS = 30
+
+_USE_ORIGINAL = "Pass the Hugging Face model that it was made from, as a hub id or a folder of safetensors."
+_OTHER_FORMATS = {
+    (".engine", ".plan"): f"a TensorRT engine, which Fleetwing does not run. {_USE_ORIGINAL}",
+    (".gguf",): f"GGUF weights, which Fleetwing does not read. {_USE_ORIGINAL}",
+    (".bin", ".pt", ".pth"): (
+        "pickled PyTorch weights, which are not safe to load. Convert them to safetensors: load the model "
+        "in transformers and call save_pretrained."
+    ),
+}
+
+
+def locate_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """An existing folder wins over a hub id of the same name. A cached model needs no network."""
+    if not isinstance(model, str | os.PathLike) or model == "":
+        raise ConfigError(f"model must be a hub id or a folder, not {model!r}")
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    try:
+        if path.is_dir():
+            if revision is not None:
+                raise ModelError(f"revision={revision!r} applies to a hub id, but {path} is a folder")
+            _check_contents(str(path), {entry.name for entry in path.iterdir()})
+            return path
+        if path.exists():
+            advice = _other_format([path.name]) or "not a model. Pass the folder that holds config.json."
+            raise ModelError(f"The file {path} is {advice}")
+        if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
+            raise ModelError(f"The model folder {path} does not exist")
+        return _locate_on_hub(model, "main" if revision is None else revision)
+    except OSError as error:
+        raise ModelError(f"Cannot read the model {model}: {error}") from error
+
+
+def _locate_on_hub(repo: str, revision: str) -> Path:
+    if {"", ".", ".."} & set(re.split(r"[/\\]", revision)):
+        raise ModelError(f"revision={revision!r} is not a branch, tag or commit")
+    storage = _cache_folder() / f"models--{repo.replace('/', '--')}"
+    ref = storage / "refs" / revision
+    commit = ref.read_text().strip() if ref.is_file() else revision
+    snapshot = storage / "snapshots" / commit
+    if _COMMIT.fullmatch(commit) and _is_complete(snapshot):
+        return snapshot
+
+    try:
+        commit = _download(repo, revision, storage)
+    except ModelError:
+        raise
+    except Exception as error:  # Network errors belong to whichever HTTP library the hub client uses.
+        raise ModelError(_describe_failure(error, repo, revision)) from error
+    if commit != revision:
+        ref.parent.mkdir(parents=True, exist_ok=True)
+        ref.write_text(commit)  # A torn write is no commit, and only costs another look at the hub.
+    return storage / "snapshots" / commit
+
+
+def _cache_folder() -> Path:
+    env = os.environ.get
+    home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folder = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
+    return Path(os.path.expandvars(folder)).expanduser()
+
+
+def _is_complete(snapshot: Path) -> bool:
+    def has(name: str) -> bool:
+        return (snapshot / name).is_file()
+
+    return all(map(has, _REQUIRED)) and all(map(has, _weight_files(snapshot, has)))
+
+
+def _weight_files(snapshot: Path, has: Callable[[str], bool]) -> list[str]:
+    if has(_WEIGHTS) or not has(_INDEX):
+        return [_WEIGHTS]
+    shards = read_json(snapshot / _INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+        raise ModelError(f"{snapshot / _INDEX} has no weight_map from tensor names to files")
+    return sorted(set(shards.values()))
+
+
+def _download(repo: str, revision: str, storage: Path) -> str:
+    """Fetches what is missing, with the hub client's progress bars, and gives the commit."""
+    from huggingface_hub import HfApi
+
+    api = HfApi(library_name="fleetwing")
+    info = api.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+    commit = str(info.sha)
+    listed = {sibling.rfilename for sibling in info.siblings or ()}
+    _check_contents(repo, listed)
+    if "tokenizer.json" not in listed:
+        raise ModelError(f"{repo} has no tokenizer.json")
+    logger.info("Downloading %s to %s", repo, storage)
+
+    def fetch(name: str) -> None:
+        if name not in listed:
+            raise ModelError(f"{_INDEX} of {repo} names the file {name}, which is not in the repository")
+        api.hf_hub_download(repo, name, revision=commit, cache_dir=storage.parent)
+
+    # Optional files go first. A snapshot with all the required ones is then known to be whole, offline.
+    for name in (*sorted(filter(_OPTIONAL.fullmatch, listed)), *_REQUIRED):
+        fetch(name)
+    if _WEIGHTS not in listed:
+        fetch(_INDEX)
+    for name in _weight_files(storage / "snapshots" / commit, listed.__contains__):
+        fetch(name)
+    return commit
+
+
+def _check_contents(model: str, names: Collection[str]) -> None:
+    if _WEIGHTS not in names and _INDEX not in names:
+        advice = _other_format(names)
+        raise ModelError(
+            f"{model} holds only {advice}" if advice else f"{model} has no {_WEIGHTS} or {_INDEX}"
+        )
+    if "config.json" not in names:
+        raise ModelError(f"{model} has no config.json")
+
+
+def _other_format(names: Collection[str]) -> str | None:
+    for suffixes, advice in _OTHER_FORMATS.items():
+        if any(name.endswith(suffixes) and name != "training_args.bin" for name in names):
+            return advice
+    return None
+
+
+def _describe_failure(error: Exception, repo: str, revision: str) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return (
+            f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN to a "
+            "token of that account."
+        )
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{repo} has no revision {revision!r}"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"{repo} is neither a folder here nor a model on the hub. If it is private, set HF_TOKEN."
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return f"{repo} is not fully in the cache, and HF_HUB_OFFLINE forbids downloading it"
+    return (
+        f"{repo} is not fully in the cache, and downloading it failed. Check the network and the disk, then "
+        f"try again: finished files are kept. {type(error).__name__}: {error}"
+    )
