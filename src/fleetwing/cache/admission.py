@@ -1,0 +1,85 @@
+"""Turning a match into held blocks: first the proof that there is room, then the moves."""
+
+from collections import Counter
+from collections.abc import Collection
+
+from fleetwing.cache.block import PRIMARY, SECONDARY
+from fleetwing.cache.lease import Lease, OutOfBlocks
+from fleetwing.cache.matching import Match
+from fleetwing.cache.persistence import DiskTier
+
+
+def require_room(lease: Lease, match: Match, others: Collection[Lease]) -> None:
+    """Raises unless the newcomer and all the others can reach their limits, in any order of steps.
+
+    There are two upper bounds on the blocks held from now on, and either will do. What is held now plus
+    what each sequence adds gives credit for sharing. The sum of the peaks gives credit for sliding.
+    """
+    for table, matched, peak in zip(lease.tables, match.blocks, lease.peaks, strict=True):
+        pool = table.pool
+        claimed = sum(block is None or not block.holders for block in matched.values())
+        added = pool.geometry.blocks(lease.limit) - match.tokens // pool.geometry.block_tokens
+        need = claimed + min(added, peak)
+        outlooks = [other.outlook(pool.group) for other in others]
+        spare = pool.free - sum(more for more, _ in outlooks)
+        if need > spare and peak + sum(most for _, most in outlooks) > pool.size:
+            raise OutOfBlocks(f"{min(need, peak)} KV blocks are needed, and {max(spare, 0)} are to spare")
+
+
+def take_match(lease: Lease, match: Match, disk: DiskTier | None) -> Counter[str] | None:
+    """Fills an empty lease, and counts its hits by tier. If a file is bad, leaves it empty and gives None."""
+    # Everything is held before anything moves, so that making room for one block cannot evict another.
+    held = [
+        (table.pool, block)
+        for table, matched in zip(lease.tables, match.blocks, strict=True)
+        for block in matched.values()
+        if block
+    ]
+    held += [(table.pool, source) for table, source in zip(lease.tables, match.partial, strict=False)]
+    hits = Counter("primary" if block.level == PRIMARY else "secondary" for _, block in held)
+    for pool, block in held:
+        pool.hold(block)
+    complete = _gather(lease, match, disk, hits)
+    for pool, block in reversed(held):
+        pool.release(block)
+    if not complete:
+        for table in lease.tables:
+            table.truncate(0)
+        return None
+
+    full, tail = divmod(match.tokens, lease.tables[0].pool.geometry.block_tokens)
+    for table, source in zip(lease.tables, match.partial, strict=False):
+        lease.stats.allocated_blocks += 1
+        lease.stats.new_blocks += table.pool.blank > 0
+        table.put(full, table.pool.allocate_copy(source, tail))
+    for table in lease.tables:
+        table.pad(full)
+        blocks = table.pool.geometry.blocks
+        lease.stats.missed_blocks += blocks(len(lease.history.tokens)) - blocks(match.tokens)
+    lease.stats.reused_blocks = hits.total()
+    lease.reused = lease.length = lease.computed = match.tokens
+    return hits
+
+
+def _gather(lease: Lease, match: Match, disk: DiskTier | None, hits: Counter[str]) -> bool:
+    """Brings the matched full blocks into the primary pool and the tables, the secondary tier's first."""
+    history = lease.history
+    for table, matched in zip(lease.tables, match.blocks, strict=True):
+        pool = table.pool
+        for block in matched.values():
+            if block and block.level == SECONDARY:
+                pool.onboard(block)
+        loaded = []
+        for index, block in matched.items():
+            if block:
+                pool.hold(block)
+                pool.set_worth(block, lease.worth(index))
+                table.put(index, block)
+                continue
+            table.put(index, pool.allocate())
+            if not (disk and disk.load(pool.group, history.hash(index), table.slots[index])):
+                return False
+            loaded.append((index, history.key(index, match.tokens)))
+        table.store(history, loaded, lease.worth)
+        hits["disk"] += len(loaded)
+    return True

@@ -1,0 +1,92 @@
+"""The event stream, from which a reader such as a router can mirror the tree. Hashes are in hex."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True, kw_only=True)
+class CacheCreated:
+    id: int
+    kind: Literal["created"] = field(default="created", init=False)
+    block_tokens: int
+    blocks: tuple[tuple[int, int], ...]  # for each group: primary, secondary
+
+
+@dataclass(frozen=True)
+class StoredBlock:
+    hash: str
+    tokens: tuple[int, ...]
+    level: int
+    priority: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlocksStored:
+    id: int
+    kind: Literal["stored"] = field(default="stored", init=False)
+    group: int
+    parent: str | None  # of the first block; each of the others follows the one before it
+    adapter: str | None
+    blocks: tuple[StoredBlock, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockUpdated:
+    id: int
+    kind: Literal["updated"] = field(default="updated", init=False)
+    group: int
+    hash: str
+    level: tuple[int, int] | None = None  # old, new
+    priority: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlocksRemoved:
+    id: int
+    kind: Literal["removed"] = field(default="removed", init=False)
+    group: int
+    hashes: tuple[str, ...]
+
+
+CacheEvent = CacheCreated | BlocksStored | BlockUpdated | BlocksRemoved
+
+
+class EventStream:
+    """One thread emits and flushes; any may read. When it overflows, the oldest events are lost."""
+
+    def __init__(self, capacity: int) -> None:
+        self.enabled = capacity > 0
+        self._next_id = 0
+        self._unflushed: deque[CacheEvent] = deque(maxlen=capacity)
+        self._readable: deque[CacheEvent] = deque(maxlen=capacity)
+        self._changed = threading.Condition()
+        self._closed = not self.enabled
+
+    def emit(self, kind: Callable[..., CacheEvent], **contents: object) -> None:
+        if self.enabled:
+            self._unflushed.append(kind(id=self._next_id, **contents))
+            self._next_id += 1
+
+    def flush(self) -> None:
+        if self._unflushed:
+            with self._changed:
+                self._readable.extend(self._unflushed)
+                self._changed.notify_all()
+            self._unflushed.clear()
+
+    def read(self, timeout: float | None) -> list[CacheEvent]:
+        """Takes all that is waiting. If nothing is, waits for an event, the timeout or the stream's end."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._readable or self._closed, timeout)
+            events = list(self._readable)
+            self._readable.clear()
+        return events
+
+    def close(self) -> None:
+        self.flush()
+        with self._changed:
+            self._closed = True
+            self._changed.notify_all()

@@ -1,0 +1,60 @@
+"""How much of a prompt need not be computed. Looking changes nothing."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fleetwing.cache.block import Block
+from fleetwing.cache.keys import History
+from fleetwing.cache.pool import BlockPool
+
+
+class Match(NamedTuple):
+    tokens: int
+    # For each group: the full blocks that the next token attends to, by index. None is one that is on disk.
+    blocks: list[dict[int, Block | None]]
+    # For each group: the block to copy the last tokens from. Empty if the match ends on a block's edge.
+    partial: list[Block]
+
+
+def find_match(
+    pools: Sequence[BlockPool], history: History, most: int, on_disk: Callable[[int, bytes], bool]
+) -> Match:
+    """The longest prefix, of at most `most` tokens, from which every group can carry on.
+
+    A group with a window needs only its sinks and the blocks in the window, so a long prefix can match
+    where a shorter one does not. The search therefore runs downwards, jumping below each gap it meets.
+    """
+    block_tokens = pools[0].geometry.block_tokens
+
+    def exists(pool: BlockPool, index: int) -> bool:
+        block_hash = history.hash(index)
+        return block_hash in pool.tree.by_hash or on_disk(pool.group, block_hash)
+
+    full = most // block_tokens
+    for pool in pools:  # Blocks that are never passed must be there whatever the length.
+        geometry = pool.geometry
+        kept = full if geometry.window is None else min(geometry.blocks(geometry.sink_tokens), full)
+        full = next((index for index in range(kept) if not exists(pool, index)), full)
+
+    while True:
+        key = history.key(full, most)
+        siblings = [pool.tree.longest_match(key) for pool in pools]
+        tail = min(tokens for tokens, _ in siblings)
+        tokens = full * block_tokens + tail
+        gaps = (
+            index
+            for pool in pools
+            if pool.geometry.window is not None
+            for index in range(pool.geometry.passed(tokens).stop, full)
+            if not exists(pool, index)
+        )
+        gap = next(gaps, None)
+        if gap is None:
+            break
+        full = gap
+
+    blocks = [
+        {index: pool.tree.by_hash.get(history.hash(index)) for index in pool.geometry.attended(tokens, full)}
+        for pool in pools
+    ]
+    return Match(tokens, blocks, [block for _, block in siblings if block and tail])

@@ -1,0 +1,157 @@
+"""Divides one memory budget, and settles the context length that it allows."""
+
+import logging
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from fleetwing import system
+from fleetwing.backends.base import BLOCK_TOKENS, Backend
+from fleetwing.cache.capacity import Geometry, apportion
+from fleetwing.cache.disk import QUEUE_BYTES
+from fleetwing.cache.manager import GroupPlan
+from fleetwing.engine.options import EngineOptions
+from fleetwing.errors import ConfigError
+
+logger = logging.getLogger("fleetwing")
+
+INTERPRETER_BYTES = 160 << 20  # Python, its libraries and the tokenizer
+RECORD_BYTES = 1536  # the cache's own record of one block
+ENDLESS_CONTEXT = 1 << 30  # positions stay within 32 bits
+_MODEST_KV_BYTES = 1 << 30  # unasked, the cache takes this, or one whole context if that is more
+_MOST_CONTEXTS = 64  # beyond room for this many whole contexts, or one per batch row, more is not taken
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    max_model_len: int
+    groups: list[GroupPlan]
+
+
+def _size(count: int) -> str:
+    return f"{count / (1 << 20):,.1f} MiB"
+
+
+class _Planner:
+    def __init__(self, backend: Backend, options: EngineOptions) -> None:
+        self.options = options
+        self.groups = backend.kv_groups
+        self.geometries = [Geometry(BLOCK_TOKENS, group.window, group.sink_tokens) for group in self.groups]
+        self.block_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
+        self.fixed = {
+            "weights": backend.weight_bytes,
+            "scratch": backend.scratch_bytes,
+            "interpreter": INTERPRETER_BYTES,
+            "kv_host_memory": options.kv_host_memory,
+            "disk queue": QUEUE_BYTES + 2 * sum(self.block_costs) if options.kv_cache_dir is not None else 0,
+        }
+        if options.memory is None:  # The weights and the interpreter are in memory already.
+            self.budget = system.available_memory() * 9 // 10 + backend.weight_bytes + INTERPRETER_BYTES
+        else:
+            self.budget = options.memory
+        self.room = self.budget - sum(self.fixed.values())
+
+    def need(self, length: int) -> list[int]:
+        """Blocks for one request. After a preemption all its tokens are prefilled, so size for that."""
+        return [geometry.beam_blocks(length, self.options.max_step_tokens) for geometry in self.geometries]
+
+    def cost(self, blocks: list[int]) -> int:
+        return sum(count * cost for count, cost in zip(blocks, self.block_costs, strict=True))
+
+    def split(self, total: int, need: list[int]) -> list[int]:
+        """Blocks for each group, from its share of `total` bytes. Shares follow window times layers."""
+        shares = apportion(total, [count * cost for count, cost in zip(need, self.block_costs, strict=True)])
+        return [share // cost for share, cost in zip(shares, self.block_costs, strict=True)]
+
+    def too_small(self, what: str, needed: int, advice: str = "") -> ConfigError:
+        budget = "the memory available" if self.options.memory is None else "memory"
+        parts = ", ".join(f"{name} {_size(size)}" for name, size in self.fixed.items() if size)
+        return ConfigError(
+            f"{what} needs {_size(needed)} of KV cache, but {budget} ({_size(self.budget)}) leaves "
+            f"{_size(max(self.room, 0))} after {parts}.{advice}"
+        )
+
+    def fit_tokens(self, tokens: int, wanted: int) -> tuple[int, list[int]]:
+        """The context length and the pools, when the pools' size is given."""
+        blocks = [geometry.blocks(tokens) for geometry in self.geometries]
+        if self.cost(blocks) > self.room:
+            raise self.too_small(f"kv_cache_tokens={tokens}", self.cost(blocks))
+        if max(self.need(wanted)) <= blocks[0]:
+            return wanted, blocks
+        if self.options.max_model_len is not None:
+            raise ConfigError(
+                f"max_model_len={wanted} needs kv_cache_tokens of at least "
+                f"{max(self.need(wanted)) * BLOCK_TOKENS}, not {tokens}"
+            )
+        return blocks[0] * BLOCK_TOKENS, blocks
+
+    def fit_budget(self, wanted: int) -> tuple[int, list[int]]:
+        """The context length and the pools, when they follow from the budget."""
+        options = self.options
+
+        def longest(room: int) -> int:
+            return bisect_right(range(1, wanted + 1), room, key=lambda length: self.cost(self.need(length)))
+
+        if not longest(self.room):
+            raise self.too_small("The shortest context", self.cost(self.need(1)))
+        if options.max_model_len is not None and longest(self.room) < wanted:
+            advice = f" At most max_model_len={longest(self.room)} fits"
+            capacity = self.room // sum(self.block_costs)
+            window = self.geometries[0].largest_window(capacity, wanted, 0, options.max_step_tokens, beams=1)
+            advice += f", or this length with attention_window={window}." if window else "."
+            raise self.too_small(f"max_model_len={wanted}", self.cost(self.need(wanted)), advice)
+
+        room = self.room if options.memory is not None else self.room // 2  # Leave some to other programs.
+        length = options.max_model_len or longest(room) or longest(self.room)
+        need = self.need(length)
+        if options.memory is None:
+            room = min(room, _MODEST_KV_BYTES)
+        room = min(room, self.cost(need) * max(options.max_batch_size, _MOST_CONTEXTS))
+        extra = self.split(max(room - self.cost(need), 0), need)
+        return length, [least + more for least, more in zip(need, extra, strict=True)]
+
+
+def _wanted_length(backend: Backend, asked: int | None, trained_context: int) -> int:
+    groups = backend.kv_groups
+    # Under windows no token looks further back than the model was trained to, however long the text.
+    unbounded = all(group.window is not None and group.window <= trained_context for group in groups)
+    if asked is None:
+        endless = unbounded and all(group.sink_tokens for group in groups)
+        return ENDLESS_CONTEXT if endless else trained_context
+    if asked > trained_context and not unbounded:
+        raise ConfigError(
+            f"max_model_len={asked} exceeds the model's trained context of {trained_context} tokens. "
+            "Going further needs an attention_window within it."
+        )
+    if asked > ENDLESS_CONTEXT:
+        raise ConfigError(f"max_model_len={asked} exceeds the limit of {ENDLESS_CONTEXT}")
+    return asked
+
+
+def plan_memory(backend: Backend, options: EngineOptions, trained_context: int) -> MemoryPlan:
+    """Each pool holds at least one request of the longest length, so a request on its own always finishes."""
+    planner = _Planner(backend, options)
+    wanted = _wanted_length(backend, options.max_model_len, trained_context)
+    if options.kv_cache_tokens is None:
+        length, blocks = planner.fit_budget(wanted)
+    else:
+        length, blocks = planner.fit_tokens(options.kv_cache_tokens, wanted)
+    secondary = planner.split(options.kv_host_memory, blocks)
+    if options.kv_host_memory and not all(secondary):
+        least = -(-planner.cost(blocks) // min(blocks))
+        raise ConfigError(f"kv_host_memory={options.kv_host_memory} holds no block: it needs {least} bytes")
+
+    shrunk = length < wanted and options.kv_cache_tokens is None
+    logger.log(
+        logging.WARNING if shrunk else logging.INFO,
+        "max_model_len=%d%s; KV cache of %s tokens in %s; memory budget %s",
+        length,
+        f" (shrunk from {wanted} to fit)" if length < wanted else "",
+        " + ".join(f"{count * BLOCK_TOKENS:,}" for count in blocks),
+        _size(planner.cost(blocks)),
+        _size(planner.budget),
+    )
+    groups = [
+        GroupPlan(primary, host, group.window, group.sink_tokens)
+        for primary, host, group in zip(blocks, secondary, backend.kv_groups, strict=True)
+    ]
+    return MemoryPlan(length, groups)

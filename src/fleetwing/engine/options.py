@@ -1,0 +1,49 @@
+"""The engine's settings. Sizes are in bytes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fleetwing.errors import ConfigError
+
+_LEAST = {
+    "max_model_len": 2,
+    "max_batch_size": 1,
+    "max_step_tokens": 1,
+    "memory": 1,
+    "kv_cache_tokens": 2,
+    "kv_host_memory": 0,
+    "kv_disk_size": 1,
+    "cache_event_capacity": 0,
+}
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    max_model_len: int | None = None
+    max_batch_size: int = 64
+    max_step_tokens: int = 512
+    memory: int | None = None
+    prefix_caching: bool = True
+    kv_cache_tokens: int | None = None
+    kv_host_memory: int = 0
+    kv_cache_dir: Path | None = None
+    kv_disk_size: int | None = None
+    # "fill" admits a request when its prompt fits, and preempts if answers outgrow the cache.
+    # "reserve" admits it when its longest answer fits too, and so never preempts.
+    admission: Literal["fill", "reserve"] = "fill"
+    cache_event_capacity: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in _LEAST.items():
+            value = getattr(self, name)
+            if value is None and getattr(EngineOptions, name) is None:
+                continue
+            if isinstance(value, bool) or not isinstance(value, int) or value < least:
+                raise ConfigError(f"{name} must be an integer of at least {least}, not {value!r}")
+        if self.admission not in ("fill", "reserve"):
+            raise ConfigError(f'admission must be "fill" or "reserve", not {self.admission!r}')
+        if self.kv_disk_size is not None and self.kv_cache_dir is None:
+            raise ConfigError("kv_disk_size needs kv_cache_dir")
+        if not self.prefix_caching and (self.kv_host_memory or self.kv_cache_dir is not None):
+            raise ConfigError("kv_host_memory and kv_cache_dir hold prefixes, so they need prefix_caching")

@@ -1,0 +1,121 @@
+"""Where the time went, in the layout of TensorRT Edge-LLM's profile."""
+
+import math
+import threading
+from collections import defaultdict
+from typing import Any
+
+from fleetwing import system
+
+_BINS_PER_E = 200  # Percentiles come from a histogram of logarithms: within 0.25%, in bounded memory.
+
+
+class _Timings:
+    def __init__(self) -> None:
+        self.count = 0
+        self.total = 0.0
+        self._squares = 0.0
+        self._least = math.inf
+        self._most = 0.0
+        self._bins: defaultdict[int, int] = defaultdict(int)
+
+    def add(self, ms: float) -> None:
+        self.count += 1
+        self.total += ms
+        self._squares += ms * ms
+        if ms < self._least:
+            self._least = ms
+        if ms > self._most:
+            self._most = ms
+        self._bins[round(math.log(ms + 1e-9) * _BINS_PER_E)] += 1
+
+    def stage(self, stage_id: str) -> dict[str, Any]:
+        mean = self.total / self.count
+        return {
+            "stage_id": stage_id,
+            "total_runs": self.count,
+            "total_gpu_time_ms": self.total,
+            "average_time_per_run_ms": mean,
+            "gpu_time_stats": {
+                "count": self.count,
+                "min_ms": self._least,
+                "max_ms": self._most,
+                "mean_ms": mean,
+                "median_ms": self._percentile(50),
+                "p95_ms": self._percentile(95),
+                "p99_ms": self._percentile(99),
+                "stddev_ms": math.sqrt(max(self._squares / self.count - mean * mean, 0.0)),
+            },
+        }
+
+    def _percentile(self, percent: int) -> float:
+        remaining = self.count * percent / 100
+        for index in sorted(self._bins):
+            remaining -= self._bins[index]
+            if remaining <= 0:
+                break
+        return min(max(math.exp(index / _BINS_PER_E), self._least), self._most)
+
+
+def _rates(tokens: int, runs: int, ms: float) -> dict[str, float]:
+    return {
+        "average_tokens_per_run": tokens / runs,
+        "tokens_per_second": 1000 * tokens / ms if ms else 0.0,
+        "average_time_per_token_ms": ms / tokens if tokens else 0.0,
+    }
+
+
+class Profile:
+    """A run of `prefill` or `generation` is a request; a run of a stage is a step.
+
+    The engine's thread adds to it, and any may read it.
+    """
+
+    def __init__(self) -> None:
+        self.prefill_runs = self.reused_tokens = 0
+        self.generation_runs = self.generated_tokens = 0
+        self._computed_tokens = 0
+        self._prefill = _Timings()
+        self._generation = _Timings()
+        self._lock = threading.Lock()
+
+    def add_step(self, seconds: float, rows: int, decode_rows: int) -> None:
+        """A mixed step's time is split by rows."""
+        ms_per_row = 1000 * seconds / rows
+        with self._lock:
+            if decode_rows:
+                self._generation.add(ms_per_row * decode_rows)
+            if rows > decode_rows:
+                self._prefill.add(ms_per_row * (rows - decode_rows))
+                self._computed_tokens += rows - decode_rows
+
+    def report(self) -> dict[str, Any]:
+        report: dict[str, Any] = {}
+        stages = []
+        with self._lock:
+            # After a reset, a request that was already under way still counts as a run.
+            if self._prefill.count:
+                runs, ms = max(self.prefill_runs, 1), self._prefill.total
+                report["prefill"] = {
+                    "total_runs": runs,
+                    "reused_tokens": self.reused_tokens,
+                    "computed_tokens": self._computed_tokens,
+                    "average_time_per_run_ms": ms / runs,
+                    # The format counts reused tokens in these rates.
+                    **_rates(self.reused_tokens + self._computed_tokens, runs, ms),
+                }
+                stages.append(self._prefill.stage("llm_prefill"))
+            if self._generation.count:
+                runs = max(self.generation_runs, 1)
+                report["generation"] = {
+                    "total_runs": runs,
+                    "generated_tokens": self.generated_tokens,
+                    **_rates(self.generated_tokens, runs, self._generation.total),
+                }
+                stages.append(self._generation.stage("llm_generation"))
+        if stages:
+            report["stages"] = stages
+        for device, peak in (("cpu", system.peak_memory()), ("gpu", 0)):  # No back end uses a GPU's memory.
+            report[f"peak_{device}_memory_bytes"] = peak
+            report[f"peak_{device}_memory_mb"] = peak / (1 << 20)
+        return report
