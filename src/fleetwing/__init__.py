@@ -8,10 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from fleetwing.cache.events import CacheEvent
+    from fleetwing.cache.stats import CacheStats
+    from fleetwing.engine.pins import Pin
     from fleetwing.errors import ConfigError, EngineError, FleetwingError, ModelError, RequestError
     from fleetwing.llm.asynchronous import AsyncLLM
     from fleetwing.llm.blocking import LLM
-    from fleetwing.llm.pinned import PinnedPrefix
     from fleetwing.params import Retention, RetentionRange, SamplingParams
     from fleetwing.results import Delta, Metrics, Output, Result
 
@@ -20,6 +22,8 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "CacheEvent",
+    "CacheStats",
     "ConfigError",
     "Delta",
     "EngineError",
@@ -27,7 +31,7 @@ __all__ = [
     "Metrics",
     "ModelError",
     "Output",
-    "PinnedPrefix",
+    "Pin",
     "RequestError",
     "Result",
     "Retention",
@@ -36,10 +40,12 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
+    "cache.events": ("CacheEvent",),
+    "cache.stats": ("CacheStats",),
+    "engine.pins": ("Pin",),
     "errors": ("ConfigError", "EngineError", "FleetwingError", "ModelError", "RequestError"),
     "llm.asynchronous": ("AsyncLLM",),
     "llm.blocking": ("LLM",),
-    "llm.pinned": ("PinnedPrefix",),
     "params": ("Retention", "RetentionRange", "SamplingParams"),
     "results": ("Delta", "Metrics", "Output", "Result"),
 }

@@ -9,10 +9,10 @@ from typing import Any, Self, Unpack
 
 from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.stats import CacheStats
+from fleetwing.engine.pins import Pin
 from fleetwing.llm.batch import Batch
 from fleetwing.llm.inputs import ChatOptions, Conversation, Params, Prompt, check_timeout, params_for_each
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions
-from fleetwing.llm.pinned import PinnedPrefix, released_if_interrupted
 from fleetwing.llm.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Result
@@ -75,13 +75,11 @@ class AsyncLLM:
         *,
         cache_salt: str | None = None,
         **options: Unpack[ChatOptions],
-    ) -> PinnedPrefix:
+    ) -> Pin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
         ids = await asyncio.to_thread(self._runtime.prefix_ids, prompt_or_messages, **options)
-        pending = self._runtime.pin(ids, cache_salt)
-        with released_if_interrupted(pending):
-            # Shielded, because the future is the engine's to finish.
-            return PinnedPrefix(await asyncio.shield(asyncio.wrap_future(pending)))
+        with self._runtime.pinning(ids, cache_salt) as pending:
+            return await asyncio.wrap_future(pending)
 
     async def profile(self) -> dict[str, Any]:
         """Token counts, speeds and step times so far."""
@@ -91,12 +89,14 @@ class AsyncLLM:
         return await asyncio.to_thread(self._runtime.engine.cache_stats)
 
     async def cache_events(self, timeout: float | None = 0) -> list[CacheEvent]:
-        """The events since the last call. If there are none, waits up to `timeout` seconds (None: no limit)."""
+        """The events since the last call. If none, waits up to `timeout` seconds (None: no limit)."""
         now = asyncio.get_running_loop().time
         timeout = check_timeout(timeout)
         deadline = math.inf if timeout is None else now() + timeout
         # A thread left waiting by a cancelled task would take events and drop them, so this polls.
-        while not (events := self._runtime.engine.cache_events(0)) and now() < deadline:
+        while not (events := self._runtime.engine.cache_events(0)):
+            if now() >= deadline or not self._runtime.records_events:
+                break
             await asyncio.sleep(min(_EVENT_POLL_SECONDS, deadline - now()))
         return events
 

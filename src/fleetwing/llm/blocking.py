@@ -9,11 +9,11 @@ from typing import Any, Self, Unpack
 
 from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.stats import CacheStats
+from fleetwing.engine.pins import Pin
 from fleetwing.llm.batch import Batch
 from fleetwing.llm.inputs import ChatOptions, Conversation, Params, Prompt, check_timeout, params_for_each
 from fleetwing.llm.job import Job
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions
-from fleetwing.llm.pinned import PinnedPrefix, released_if_interrupted
 from fleetwing.llm.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Result
@@ -60,12 +60,12 @@ class LLM:
         *,
         cache_salt: str | None = None,
         **options: Unpack[ChatOptions],
-    ) -> PinnedPrefix:
+    ) -> Pin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
-        pending = self._runtime.pin(self._runtime.prefix_ids(prompt_or_messages, **options), cache_salt)
-        with released_if_interrupted(pending):
-            _wait_for([pending])
-            return PinnedPrefix(pending.result())
+        ids = self._runtime.prefix_ids(prompt_or_messages, **options)
+        with self._runtime.pinning(ids, cache_salt) as pending:
+            _wait_for(pending)
+            return pending.result()
 
     def profile(self) -> dict[str, Any]:
         """Token counts, speeds and step times so far."""
@@ -75,7 +75,7 @@ class LLM:
         return self._runtime.engine.cache_stats()
 
     def cache_events(self, timeout: float | None = 0) -> list[CacheEvent]:
-        """The events since the last call. If there are none, waits up to `timeout` seconds (None: no limit)."""
+        """The events since the last call. If none, waits up to `timeout` seconds (None: no limit)."""
         return self._runtime.engine.cache_events(check_timeout(timeout))
 
     def close(self) -> None:
@@ -91,7 +91,8 @@ class LLM:
     def _run(self, batch: Batch) -> list[Result]:
         try:
             self._runtime.submit(batch.jobs)
-            _wait_for([job.future for job in batch.jobs])
+            for job in batch.jobs:
+                _wait_for(job.future)
         finally:
             self._runtime.cancel(batch.jobs)
         return batch.results()
@@ -108,8 +109,8 @@ class LLM:
             self._runtime.cancel([job])
 
 
-def _wait_for(futures: Iterable[Future[Any]]) -> None:
-    while futures := wait(futures, _WAIT_SECONDS).not_done:
+def _wait_for(future: Future[Any]) -> None:
+    while not wait([future], _WAIT_SECONDS).done:
         pass
 
 

@@ -58,7 +58,7 @@ class LLMOptions(TypedDict, total=False):
         Option("Cache", choice("auto", "fp16", "int8", "int4"), "Format of cached keys and values.", "auto"),
     ]
     kv_cache_tokens: Annotated[
-        int | None, Option("Cache", count(1), "Size of the KV cache in tokens. Unset: from the budget.")
+        int | None, Option("Cache", count(2), "Size of the KV cache in tokens. Unset: from the budget.")
     ]
     kv_host_memory: Annotated[
         int | str, Option("Cache", size(0), "Size of a second tier in memory for evicted blocks.", 0)
@@ -103,16 +103,7 @@ def resolve_options(given: Mapping[str, object]) -> dict[str, Any]:
             values[name] = kind.convert(value)
             if values[name] is None:
                 raise ConfigError(f"{name} must be {kind.wanted}, not {reprlib.repr(value)}")
-    _check_combinations(values)
     return values
-
-
-def _check_combinations(values: Mapping[str, Any]) -> None:
-    if values["kv_disk_size"] and not values["kv_cache_dir"]:
-        raise ConfigError("kv_disk_size limits the tier on disk, so set kv_cache_dir too")
-    for tier in ("kv_host_memory", "kv_cache_dir"):
-        if values[tier] and not values["prefix_caching"]:
-            raise ConfigError(f"{tier} keeps prefixes for reuse, so it needs prefix_caching")
 
 
 def _describe_unknown(name: str) -> str:

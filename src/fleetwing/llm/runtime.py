@@ -7,9 +7,11 @@ submitted. Nothing here waits for the engine.
 import dataclasses
 import logging
 import os
+import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any, TypeVar, Unpack
 
@@ -62,8 +64,9 @@ class Runtime:
         except BaseException:
             backend.close()
             raise
+        self._events_enabled = engine_options.cache_event_capacity > 0
         # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
-        self._finalizer = weakref.finalize(self, self.engine.close)
+        self._finalizer = weakref.finalize(self, _close_abandoned, self.engine)
         settings = {**backend.settings, "max_model_len": self.engine.max_model_len}
         logger.info("Loaded %s: %s", model, ", ".join(f"{name}={value}" for name, value in settings.items()))
 
@@ -152,8 +155,24 @@ class Runtime:
         check_cache_salt(cache_salt)
         return self.engine.pin(prefix_ids, cache_salt)
 
+    @contextmanager
+    def pinning(self, prefix_ids: list[int], cache_salt: str | None) -> Iterator[Future[Pin]]:
+        """`pin`, for a caller who may be interrupted while waiting, and so never get the handle to close."""
+        pending = self.pin(prefix_ids, cache_salt)
+        try:
+            yield pending
+        except BaseException:
+            if not pending.cancel() and pending.exception() is None:
+                pending.result().close()
+            raise
+
+    @property
+    def records_events(self) -> bool:
+        return self._events_enabled and self._finalizer.alive
+
     def close(self) -> None:
-        self._finalizer()
+        self._finalizer.detach()
+        self.engine.close()
 
     def _chat_ids(self, messages: object, options: ChatOptions) -> list[int]:
         return self.encode(self.render(messages, **options), add_special_tokens=False)
@@ -172,6 +191,14 @@ class Runtime:
             f"The prompt has {tokens} tokens, but max_model_len is {self.engine.max_model_len}, "
             "which must hold it and at least one more"
         )
+
+
+def _close_abandoned(engine: Engine) -> None:
+    """The collector can run on any thread, even one that `close` would wait for, such as the disk tier's."""
+    if threading.current_thread() is threading.main_thread():
+        engine.close()
+    else:
+        threading.Thread(target=engine.close, name="fleetwing-close", daemon=False).start()
 
 
 def _pick(kind: type[_Options], values: Mapping[str, Any]) -> _Options:

@@ -61,8 +61,9 @@ class GenerationConfig:
             settings = read_json(path)
             eos_token_ids |= _eos_token_ids(settings, path)
 
+        sampling: dict[str, Any] = {name: settings.get(name) for name in Sampling._fields}
         try:
-            defaults = SamplingParams(**{name: settings.get(name) for name in Sampling._fields})
+            defaults = SamplingParams(**sampling)
         except RequestError as error:
             raise ModelError(f"{path}: {error}") from None
         skipped = [

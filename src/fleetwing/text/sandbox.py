@@ -14,10 +14,11 @@ from functools import wraps
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
 MAX_TEMPLATE_CHARS = 256 * 1024
@@ -132,7 +133,7 @@ class _AddChecks(NodeTransformer):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"+", "*", "**", "%"})
-    concat = staticmethod(_checked_join)  # type: ignore[assignment]
+    concat = staticmethod(_checked_join)
 
     def __init__(self) -> None:
         # The optimizer would run parts of the template while compiling it, before the deadline is set.
@@ -160,7 +161,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
             _check_arguments("format", [left])
         return _checked(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         name = getattr(function, "__name__", "")
         if name == "format":
             _check_arguments(name, [getattr(getattr(function, "__wrapped__", None), "__self__", None)])

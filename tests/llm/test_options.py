@@ -1,0 +1,62 @@
+import dataclasses
+from pathlib import Path
+
+import pytest
+
+from fleetwing import LLM, ConfigError
+from fleetwing.backends.base import BackendOptions
+from fleetwing.engine.options import EngineOptions
+from fleetwing.llm.options import OPTIONS, resolve_options
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "expected"),
+    [
+        ("memory", 1000, 1000),
+        ("memory", "1000", 1000),
+        ("memory", "2GiB", 2 << 30),
+        ("memory", "1.5 gb", 1_500_000_000),
+        ("kv_host_memory", "0", 0),
+        ("max_batch_size", None, 64),
+        ("prefix_caching", False, False),
+        ("attention_window", 128, [128]),
+        ("attention_window", (128, None, 0), [128, None, None]),
+        ("attention_window", "128, 0", [128, None]),
+        ("kv_cache_dir", "~/kv", Path.home() / "kv"),
+    ],
+)
+def test_values_are_made_plain(name, given, expected):
+    assert resolve_options({name: given})[name] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"quantisation": "int8"}, "Did you mean 'quantization'"),
+        ({"draft_model": "x"}, "Unknown keyword 'draft_model'"),
+        ({"quantization": "q4"}, "quantization must be one of .*'int4'"),
+        ({"device": "cuda"}, "device .* not 'cuda'"),
+        ({"threads": 0}, "threads"),
+        ({"threads": True}, "threads"),
+        ({"memory": "lots"}, "memory .*2GiB"),
+        ({"memory": 0.9}, "memory"),
+        ({"memory": "0.9"}, "memory"),
+        ({"prefix_caching": "no"}, "prefix_caching"),
+        ({"attention_window": []}, "attention_window"),
+        ({"attention_window": [64, -1]}, "attention_window"),
+        ({"kv_disk_size": "1GB"}, "kv_cache_dir"),
+    ],
+)
+def test_bad_keywords_are_refused_before_the_model_is_looked_for(tmp_path, options, message):
+    with pytest.raises(ConfigError, match=message):
+        LLM(tmp_path / "absent", **options)
+
+
+def test_defaults_agree_with_the_layers_below():
+    for field in (*dataclasses.fields(BackendOptions), *dataclasses.fields(EngineOptions)):
+        assert OPTIONS[field.name].default == field.default
+
+
+def test_every_keyword_is_documented():
+    page = (Path(__file__).parents[2] / "docs" / "python-api.md").read_text(encoding="utf-8")
+    assert [name for name in OPTIONS if f"`{name}`" not in page] == []

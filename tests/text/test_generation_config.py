@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+from fleetwing import ModelError, SamplingParams
+from fleetwing.text.generation_config import GenerationConfig
+
+GREEDY = (0.0, 0, 1.0)
+TUNED = {"temperature": 0.6, "top_k": 20, "top_p": 0.9}
+
+
+def load(folder, generation, config=None):
+    (folder / "config.json").write_text(json.dumps(config or {}))
+    if generation is not None:
+        (folder / "generation_config.json").write_text(json.dumps(generation))
+    return GenerationConfig.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("generation", "asked", "expected"),
+    [
+        ({}, {}, GREEDY),
+        ({}, {"seed": 1}, GREEDY),
+        (TUNED, {}, GREEDY),
+        (TUNED | {"do_sample": False}, {"temperature": 1.5}, (1.5, 20, 0.9)),
+        ({}, {"top_p": 0.5}, (1.0, 0, 0.5)),
+        ({"do_sample": True}, {}, (1.0, 0, 1.0)),
+        (TUNED | {"do_sample": True}, {}, (0.6, 20, 0.9)),
+        (TUNED | {"do_sample": True}, {"temperature": 0}, GREEDY),
+        (TUNED | {"do_sample": True}, {"temperature": 1e-40}, GREEDY),
+        (TUNED | {"do_sample": True}, {"top_k": 0, "top_p": 1}, (0.6, 0, 1.0)),
+        (TUNED | {"do_sample": True}, {"top_k": -1}, (0.6, 0, 0.9)),
+    ],
+)
+def test_unset_fields_take_the_models_values(tmp_path, generation, asked, expected):
+    assert load(tmp_path, generation).sampling_for(SamplingParams(**asked)) == expected
+
+
+def test_config_json_stands_in_for_a_missing_file(tmp_path):
+    loaded = load(tmp_path, None, TUNED | {"do_sample": True})
+    assert loaded.sampling_for(SamplingParams()) == (0.6, 20, 0.9)
+
+
+def test_eos_ids_come_from_both_files(tmp_path):
+    assert load(tmp_path, {"eos_token_id": [5, 7]}, {"eos_token_id": 0}).eos_token_ids == {0, 5, 7}
+
+
+def test_settings_that_are_not_applied_are_reported(tmp_path, caplog):
+    load(tmp_path, {"repetition_penalty": 1.0, "num_beams": 1, "min_p": None})
+    assert not caplog.records
+    load(tmp_path, {"repetition_penalty": 1.1})
+    assert "repetition_penalty=1.1" in caplog.text
+
+
+@pytest.mark.parametrize("generation", [{"top_p": 7}, {"temperature": "hot"}, {"eos_token_id": ["</s>"]}])
+def test_a_bad_value_names_the_file_and_key(tmp_path, generation):
+    with pytest.raises(ModelError, match=rf"generation_config\.json: {next(iter(generation))}"):
+        load(tmp_path, generation)

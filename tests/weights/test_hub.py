@@ -1,0 +1,222 @@
+import hashlib
+import json
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants, try_to_load_from_cache
+
+from fleetwing import ConfigError, ModelError
+from fleetwing.weights.hub import locate_model
+
+REPO = "acme/tiny"
+COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40}
+NEEDED = {
+    "config.json": "{}",
+    "generation_config.json": "{}",
+    "tokenizer.json": "{}",
+    "tokenizer_config.json": "{}",
+    "chat_template.jinja": "hello",
+    "model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}),
+    "1.safetensors": "first",
+    "2.safetensors": "second",
+}
+UNNEEDED = [
+    "consolidated.safetensors",
+    "original/config.json",
+    "onnx/model.onnx",
+    "pytorch_model.bin",
+    "run.py",
+]
+
+
+class Hub(BaseHTTPRequestHandler):
+    """As much of the hub's HTTP interface as one model needs."""
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests.append((self.command, path))
+        if path.startswith(f"/api/models/{REPO}/revision/"):
+            self.describe(path.partition("/revision/")[2])
+        elif not path.startswith(f"/{REPO}/resolve/"):
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            self.reply(401, {"X-Error-Code": "GatedRepo"})
+        else:
+            self.send_file(*path.partition("/resolve/")[2].split("/", 1))
+
+    do_HEAD = do_GET
+
+    def describe(self, revision):
+        commit = COMMITS.get(revision, revision)
+        if commit not in COMMITS.values():
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        siblings = [{"rfilename": name} for name in self.server.files]
+        return self.reply(200, {}, json.dumps({"id": REPO, "sha": commit, "siblings": siblings}).encode())
+
+    def send_file(self, commit, name):
+        if name == self.server.failing and self.command == "GET":
+            return self.reply(400, {})
+        body = self.server.files[name].encode()
+        etag = hashlib.sha1(name.encode() + body).hexdigest()
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, body)
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+def allow_only(address, monkeypatch):
+    """If a new client version finds its way around the mock, the test fails and nothing is sent."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, port, *args, **kwargs):
+        if (host, port) != address:
+            pytest.fail(f"The hub client tried to reach {host}:{port}")
+        return look_up(host, port, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = NEEDED | dict.fromkeys(UNNEEDED, "unneeded")
+        server.requests, server.token, server.failing = [], None, None
+        # The client works out both of these from HF_ENDPOINT when it is imported.
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        file_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
+        allow_only(server.server_address, monkeypatch)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("HF_TOKEN", "hf_stranger")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_only_needed_files_are_downloaded_and_only_once(hub, tmp_path):
+    folder = locate_model(REPO)
+    assert contents(folder) == NEEDED
+    assert try_to_load_from_cache(REPO, "config.json", tmp_path / "cache") == str(folder / "config.json")
+    hub.requests.clear()
+    assert locate_model(REPO) == locate_model(REPO, COMMITS["main"]) == folder
+    assert hub.requests == []
+
+
+def test_revisions_are_kept_apart(hub):
+    assert locate_model(REPO, "refs/pr/1").name == COMMITS["refs/pr/1"]
+    assert locate_model(REPO).name == COMMITS["main"]
+    hub.requests.clear()
+    assert locate_model(REPO, "refs/pr/1").name == COMMITS["refs/pr/1"]
+    assert hub.requests == []
+
+
+def test_hf_home_places_the_cache(hub, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_CACHE")
+    monkeypatch.delenv("HUGGINGFACE_HUB_CACHE", raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    assert locate_model(REPO).is_relative_to(tmp_path / "home" / "hub")
+
+
+@pytest.mark.parametrize("failing", ["chat_template.jinja", "2.safetensors"])
+def test_an_interrupted_download_is_completed(hub, failing):
+    hub.failing = failing
+    with pytest.raises(ModelError, match="try again"):
+        locate_model(REPO, COMMITS["main"])
+    hub.failing = None
+    assert contents(locate_model(REPO, COMMITS["main"])) == NEEDED
+    fetched = [
+        path.rpartition("/")[2] for verb, path in hub.requests if verb == "GET" and "/resolve/" in path
+    ]
+    assert sorted(fetched) == sorted([*NEEDED, failing])
+
+
+def test_a_gated_model_needs_the_token(hub, monkeypatch):
+    hub.token = "hf_member"
+    with pytest.raises(ModelError, match=r"gated.*HF_TOKEN"):
+        locate_model(REPO)
+    monkeypatch.setenv("HF_TOKEN", "hf_member")
+    assert contents(locate_model(REPO)) == NEEDED
+
+
+def test_unknown_ids_and_revisions_are_named(hub):
+    with pytest.raises(ModelError, match="acme/typo is neither a folder here nor a model on the hub"):
+        locate_model("acme/typo")
+    with pytest.raises(ModelError, match="no revision 'v9'"):
+        locate_model(REPO, "v9")
+    with pytest.raises(ModelError, match="not a branch"):
+        locate_model(REPO, "../main")
+
+
+def test_a_lost_connection_is_explained(hub, monkeypatch):
+    monkeypatch.setattr(Hub, "do_GET", lambda handler: None)
+    with pytest.raises(ModelError, match="Check the network"):
+        locate_model(REPO)
+
+
+def test_offline_mode_is_explained(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE forbids"):
+        locate_model(REPO)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["q4.gguf"], "GGUF.*Pass the Hugging Face model"),
+        (["config.json", "pytorch_model.bin"], "Convert them to safetensors"),
+        (
+            ["config.json", "llm.engine", "embedding.safetensors"],
+            "TensorRT engine.*Pass the Hugging Face model",
+        ),
+        (["model.safetensors"], r"no config\.json"),
+        (["config.json", "training_args.bin"], r"no model\.safetensors"),
+    ],
+)
+def test_other_formats_are_refused_before_any_download(hub, tmp_path, names, message):
+    hub.files = dict.fromkeys(names, "")
+    for name in names:
+        (tmp_path / name).touch()
+    for model in (REPO, tmp_path):
+        with pytest.raises(ModelError, match=message):
+            locate_model(model)
+    assert not any("/resolve/" in path for _, path in hub.requests)
+
+
+def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
+    folder = tmp_path / REPO
+    folder.mkdir(parents=True)
+    for name in ("config.json", "model.safetensors", "q4.gguf"):
+        (folder / name).touch()
+    monkeypatch.chdir(tmp_path)
+    assert locate_model(REPO).resolve() == locate_model(folder).resolve() == folder.resolve()
+    for model, revision, message in [
+        (folder, "main", "is a folder"),
+        (folder / "q4.gguf", None, "GGUF"),
+        (folder / "model.safetensors", None, "Pass the folder"),
+        (tmp_path / "absent", None, "does not exist"),
+        ("./absent", None, "does not exist"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            locate_model(model, revision)
+    with pytest.raises(ConfigError, match="hub id or a folder"):
+        locate_model("")
+    assert hub.requests == []
