@@ -1,0 +1,78 @@
+"""Reads a text file the same way whichever editor or shell saved it."""
+
+import codecs
+import re
+from pathlib import Path
+
+from fleetwing.batch.errors import FileError
+
+MAX_FILE_BYTES = 256 * 2**20
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+# With no mark, the zero bytes around a first character in ASCII give the encoding away.
+_ZERO_PATTERNS = (
+    (re.compile(rb"[^\0]\0\0\0"), "utf-32-le"),
+    (re.compile(rb"\0\0\0[^\0]"), "utf-32-be"),
+    (re.compile(rb"[^\0]\0"), "utf-16-le"),
+    (re.compile(rb"\0[^\0]"), "utf-16-be"),
+)
+
+
+def read_text(path: Path, *, escape_bad_bytes: bool = False) -> str:
+    """The text of a UTF-8, UTF-16 or UTF-32 file, with no byte-order mark and with "\\n" line ends.
+
+    With `escape_bad_bytes`, a byte that is not UTF-8 becomes a lone surrogate and not an error, so that
+    the caller can fail only the line that holds it.
+    """
+    data = _read_bytes(path)
+    encoding = _detect_encoding(data)
+    try:
+        text = data.decode(
+            encoding, "surrogateescape" if escape_bad_bytes and encoding == "utf-8" else "strict"
+        )
+    except UnicodeDecodeError as error:
+        before = _normalize(data[: error.start].decode(encoding))
+        raise FileError(
+            f"{path}: {position(before, len(before))}: not valid {encoding.upper()}; save the file as UTF-8"
+        ) from None
+    return _normalize(text)
+
+
+def position(text: str, offset: int, first_line: int = 1) -> str:
+    """Where `offset` lies, as an editor counts."""
+    line = first_line + text.count("\n", 0, offset)
+    column = offset - text.rfind("\n", 0, offset)
+    return f"line {line}, column {column}"
+
+
+def _read_bytes(path: Path) -> bytes:
+    try:
+        # A pipe has no size to ask for, so the read is capped as well.
+        if path.stat().st_size <= MAX_FILE_BYTES:
+            with path.open("rb") as file:
+                data = file.read(MAX_FILE_BYTES + 1)
+            if len(data) <= MAX_FILE_BYTES:
+                return data
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}; check the path") from None
+    raise FileError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it into smaller files")
+
+
+def _detect_encoding(data: bytes) -> str:
+    for mark, encoding in _BYTE_ORDER_MARKS:
+        if data.startswith(mark):
+            return encoding
+    for pattern, encoding in _ZERO_PATTERNS:
+        if pattern.match(data):
+            return encoding
+    return "utf-8"
+
+
+def _normalize(text: str) -> str:
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,86 @@
+"""Names for "this request, under this model and these settings", which say when an answer can be kept."""
+
+import dataclasses
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from hashlib import blake2b
+from pathlib import Path
+from typing import Any
+
+from fleetwing.batch.jobs import Job, Rejected
+from fleetwing.batch.journal import Setup
+from fleetwing.errors import ModelError
+
+# Threads, budgets, batch sizes and cache tiers are absent because they never change an answer.
+_SETTINGS = ("quantization", "kv_dtype", "max_model_len", "attention_window", "sink_tokens")
+_PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt")
+
+_MODEL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "model*.safetensors",
+)
+# Reading gigabytes would delay every start. Training changes weights all over, so samples are enough.
+_SAMPLES = 512
+_SAMPLE_BYTES = 8192
+
+
+def describe_setup(model_folder: Path, options: Mapping[str, Any]) -> Setup:
+    """Goes by content, so a model that was moved is the same and one that was overwritten is not."""
+    model_files = [path for pattern in _MODEL_FILES for path in sorted(model_folder.glob(pattern))]
+    template = options["chat_template"]
+    if template is not None:
+        path = os.path.expanduser(template)  # noqa: PTH111 - pathlib raises on some texts that are no path
+        template = _digest_files([Path(path)]) if os.path.isfile(path) else _digest(template)  # noqa: PTH113
+    settings = {name: options[name] for name in _SETTINGS}
+    return {"model": _digest_files(model_files), "chat_template": template, **settings}
+
+
+def fingerprint_entries(entries: Iterable[Job | Rejected], setup: Setup) -> list[str]:
+    """Equal requests are numbered, since each is a sample of its own. Position plays no other part."""
+    setup_digest = _digest(setup)
+    seen: Counter[str] = Counter()
+    fingerprints = []
+    for entry in entries:
+        content = _digest(_content(entry))
+        fingerprints.append(_digest([setup_digest, content, seen[content]]))
+        seen[content] += 1
+    return fingerprints
+
+
+def _content(entry: Job | Rejected) -> Any:
+    if isinstance(entry, Rejected):
+        return entry.error
+    # Defaults are left out, so that a parameter added in a later release changes no fingerprint.
+    params = {
+        field.name: value
+        for field in dataclasses.fields(entry.params)
+        if (value := getattr(entry.params, field.name)) != field.default
+        and field.name not in _PARAMS_WITHOUT_EFFECT
+    }
+    return [entry.prompt, params]
+
+
+def _digest(value: Any) -> str:
+    return blake2b(json.dumps(value, sort_keys=True, default=vars).encode(), digest_size=12).hexdigest()
+
+
+def _digest_files(paths: Iterable[Path]) -> str:
+    hasher = blake2b(digest_size=12)
+    for path in paths:
+        try:
+            size = path.stat().st_size
+            hasher.update(size.to_bytes(8))
+            with path.open("rb", buffering=0) as file:
+                for offset in [*range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)), size - _SAMPLE_BYTES]:
+                    file.seek(max(offset, 0))
+                    hasher.update(file.read(_SAMPLE_BYTES))
+        except OSError as error:
+            raise ModelError(f"cannot read {path}: {error.strerror}") from None
+    return hasher.hexdigest()

@@ -1,0 +1,67 @@
+"""Opens a request file, telling its format from its content."""
+
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from fleetwing.batch.decoding import read_text
+from fleetwing.batch.edge_llm import EdgeLlmFile
+from fleetwing.batch.errors import FileError
+from fleetwing.batch.jobs import MAX_REQUESTS, RequestFile
+from fleetwing.batch.openai_batch import OpenAiBatchFile
+from fleetwing.batch.strict_json import JsonError, parse_json
+
+_EXPECTED = 'write {"requests": [...]}, or OpenAI batch lines with "custom_id", "url" and "body"'
+_LINES_SNIFFED = 100
+# Joining files that each begin with a byte-order mark leaves marks at the starts of lines.
+_FILLED_LINE = re.compile(r"^\ufeff*+([^\S\n]*+\S.*)", re.MULTILINE)
+
+
+def read_request_file(name: str) -> RequestFile:
+    """Raises `FileError` for a fault of the whole file; a faulty request becomes a `Rejected` entry."""
+    text = read_text(Path(name), escape_bad_bytes=True)
+    if not text or text.isspace():
+        raise FileError(f"{name} is empty; {_EXPECTED}")
+    try:
+        document = parse_json(text)
+    except JsonError as error:
+        return _read_lines(name, text, error)
+    if _is_batch_line(document):
+        return OpenAiBatchFile([(text.count("\n", 0, text.index("{")) + 1, text.lstrip("\n"))])
+    if not isinstance(document, dict) or ("messages" in document and "requests" not in document):
+        raise FileError(f"{name} is not a request file; {_EXPECTED}")
+    return EdgeLlmFile(name, document)
+
+
+def _read_lines(name: str, text: str, error_as_one_document: JsonError) -> RequestFile:
+    sample = [_parse_or_none(line) for _, line in islice(_filled_lines(text), _LINES_SNIFFED)]
+    if not any(map(_is_batch_line, sample)):
+        if len(sample) > 1 and all(isinstance(value, dict) for value in sample):
+            raise FileError(f"{name} holds JSON lines of another kind; {_EXPECTED}")
+        raise FileError(f"{name}: {error_as_one_document}")
+    if next(islice(_FILLED_LINE.finditer(text), MAX_REQUESTS, None), None):
+        raise FileError(f"{name} is over the limit of {MAX_REQUESTS:,} requests; split it")
+    return OpenAiBatchFile(_filled_lines(text))
+
+
+def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    number, counted_to = 1, 0
+    for line in _FILLED_LINE.finditer(text):
+        number += text.count("\n", counted_to, line.start())
+        counted_to = line.start()
+        yield number, line[1]
+
+
+def _parse_or_none(line: str) -> Any:
+    try:
+        return parse_json(line)
+    except JsonError:
+        return None
+
+
+def _is_batch_line(value: Any) -> bool:
+    if not isinstance(value, dict) or "requests" in value or "messages" in value:
+        return False
+    return len(value.keys() & {"custom_id", "method", "url", "body"}) >= 2

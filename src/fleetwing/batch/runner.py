@@ -1,0 +1,151 @@
+"""Feeds jobs to a loaded model, and hands back each answer as it ends."""
+
+import dataclasses
+import logging
+import secrets
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import suppress
+from itertools import takewhile
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from fleetwing.batch.jobs import Answer, Chat, Job, Rejected
+from fleetwing.errors import RequestError
+from fleetwing.llm.job import Job as EngineJob
+from fleetwing.llm.runtime import Runtime
+from fleetwing.params import Retention, RetentionRange, SamplingParams
+
+log = logging.getLogger("fleetwing")
+
+_WAIT_SECONDS = 0.5  # On Windows, Ctrl-C is noticed only between waits.
+_EVICT_FIRST = Retention(ranges=[RetentionRange(0, None, 0)], decode_priority=0)
+
+
+class _Prepared(NamedTuple):
+    engine_job: EngineJob
+    prompt_text: str
+    system_prompt_text: str
+
+
+class Runner:
+    def __init__(self, runtime: Runtime, model_name: str, concurrency: int) -> None:
+        self._runtime = runtime
+        self._model_name = model_name
+        self._concurrency = concurrency
+        self._pinned: set[tuple[str, str | None]] = set()  # The pins end when the runtime closes.
+
+    def warm_up(self, jobs: Sequence[Job], times: int) -> None:
+        """Runs the jobs without leaving anything that later ones could reuse, or any trace in the profile."""
+        private = [dataclasses.replace(job, bypass_cache=True) for job in jobs]
+        for _ in range(times):
+            for _outcome in self.answer(enumerate(private)):
+                pass
+        self._runtime.engine.reset_profile()
+
+    def answer(self, jobs: Iterable[tuple[int, Job]]) -> Generator[tuple[int, Answer | Rejected], None, None]:
+        """Gives each job's index with its outcome, in order of ending.
+
+        Only `concurrency` jobs are tokenized and in the engine at a time, whatever the size of the file.
+        """
+        waiting = iter(jobs)
+        running: dict[int, _Prepared] = {}
+        ended: SimpleQueue[int] = SimpleQueue()
+        try:
+            while True:
+                fresh = []
+                while len(running) < self._concurrency and (entry := next(waiting, None)):
+                    index, job = entry
+                    try:
+                        running[index] = self._prepare(job)
+                    except RequestError as error:
+                        yield index, Rejected(str(error))
+                        continue
+                    fresh.append(running[index].engine_job)
+                    _announce_end(fresh[-1], ended, index)
+                if not running:
+                    return
+                self._runtime.submit(fresh)
+                for index in _take_all(ended):
+                    yield index, self._outcome(running.pop(index))
+        finally:
+            self._runtime.cancel(prepared.engine_job for prepared in running.values())
+
+    def _prepare(self, job: Job) -> _Prepared:
+        runtime, prompt = self._runtime, job.prompt
+        params = _private(job.params) if job.bypass_cache else job.params
+        if not isinstance(prompt, Chat):
+            engine_job = runtime.prepare(prompt, params)
+            text = prompt if isinstance(prompt, str) else "".join(map(runtime.tokenizer.token_text, prompt))
+            return _Prepared(engine_job, text, "")
+
+        text = self._render(prompt)
+        # A template writes the special tokens itself.
+        ids = runtime.encode(text, add_special_tokens=not prompt.apply_template)
+        engine_job = runtime.prepare(ids, params, starts_text=prompt.apply_template)
+        system_text = self._system_prompt_text(prompt, text)
+        if job.pin_system_prompt and not job.bypass_cache:
+            self._pin(system_text, prompt, ids, params.cache_salt)
+        return _Prepared(engine_job, text, system_text)
+
+    def _render(self, chat: Chat) -> str:
+        if not chat.apply_template:
+            return "".join(message["content"] for message in chat.messages)
+        return self._runtime.render(chat.messages, add_generation_prompt=chat.add_generation_prompt)
+
+    def _system_prompt_text(self, chat: Chat, whole_text: str) -> str:
+        first = chat.messages[0]
+        if first["role"] != "system":
+            return ""
+        content = first["content"].strip()
+        with suppress(RequestError):
+            alone = self._render(Chat([first], chat.apply_template, add_generation_prompt=False))
+            if whole_text.startswith(alone) and content in alone:
+                return alone
+        # Some templates refuse a system message on its own, or fold it into the first user turn.
+        start = whole_text.find(content)
+        return whole_text[: start + len(content)] if start >= 0 else ""
+
+    def _pin(self, system_text: str, chat: Chat, prompt_ids: list[int], salt: str | None) -> None:
+        if (system_text, salt) in self._pinned:
+            return
+        self._pinned.add((system_text, salt))
+        # The last token of the text alone may merge with what follows it in the whole prompt.
+        alone = self._runtime.encode(system_text, add_special_tokens=not chat.apply_template)
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(alone, prompt_ids, strict=False))
+        prefix = [token for token, _ in pairs]
+        if system_text and prefix:
+            self._runtime.pin(prefix, salt).result()
+        else:
+            log.warning(
+                "save_system_prompt_kv_cache holds nothing for a request with no leading system message"
+            )
+
+    def _outcome(self, prepared: _Prepared) -> Answer | Rejected:
+        result = prepared.engine_job.future.result()
+        if result.outputs[0].finish_reason in ("error", "cancelled"):
+            return Rejected(result.error or "the request was cancelled")
+        return Answer(
+            result,
+            prepared.prompt_text,
+            prepared.system_prompt_text,
+            self._model_name,
+            self._runtime.tokenizer,
+        )
+
+
+def _private(params: SamplingParams) -> SamplingParams:
+    """No other request has this salt, so its blocks match nothing, and they are the first to be evicted."""
+    return dataclasses.replace(params, cache_salt=secrets.token_hex(16), retention=_EVICT_FIRST)
+
+
+def _announce_end(job: EngineJob, ended: SimpleQueue[int], index: int) -> None:
+    job.future.add_done_callback(lambda _: ended.put(index))
+
+
+def _take_all(ended: SimpleQueue[int]) -> list[int]:
+    """Waits for one, then takes any others that are there, so that their successors start together."""
+    indices: list[int] = []
+    while not indices or not ended.empty():
+        with suppress(Empty):
+            indices.append(ended.get(timeout=_WAIT_SECONDS))
+    return indices

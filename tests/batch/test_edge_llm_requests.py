@@ -1,0 +1,148 @@
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from fleetwing.batch import edge_llm, unsupported
+from fleetwing.batch.errors import FileError
+from fleetwing.batch.jobs import Chat, Job, Rejected, RequestFile
+from fleetwing.batch.request_file import read_request_file
+from fleetwing.params import Retention, RetentionRange, SamplingParams
+
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+Read = Callable[..., RequestFile]
+
+
+@pytest.fixture
+def read(tmp_path: Path) -> Read:
+    def read(*requests: Any, **top: Any) -> RequestFile:
+        path = tmp_path / "requests.jsonl"  # The extension misleads on purpose.
+        path.write_text(json.dumps({**top, "requests": requests}, indent=1))
+        return read_request_file(str(path))
+
+    return read
+
+
+def test_the_defaults_are_edge_llms(read: Read) -> None:
+    file = read(HELLO)
+    params = SamplingParams(max_tokens=256, temperature=1.0, top_k=50, top_p=0.8)
+    assert file.entries == [Job(Chat(HELLO["messages"]), params)]
+    assert file.batch_size == 1
+
+
+def test_a_request_inherits_and_overrides(read: Read) -> None:
+    own = {
+        "sampling_seed": 0,
+        "num_logprobs": 0,
+        "context_cache_lookup_policy": "use_cache",
+        "stop": "END",
+        "retention": {"ranges": [{"end": 8, "priority": 90, "seconds": 5}]},
+    }
+    shared = {"sampling_seed": 7, "num_logprobs": 2, "context_cache_lookup_policy": "bypass"}
+    first, second = read(HELLO, HELLO | own, **shared, cache_salt="a", temperature=0.0009).entries
+    assert (first.params.seed, first.params.logprobs, first.bypass_cache) == (7, 2, True)
+    assert (second.params.seed, second.params.logprobs, second.bypass_cache) == (0, None, False)
+    assert list(second.params.stop) == ["END"]
+    assert second.params.retention == Retention(ranges=[RetentionRange(0, 8, 90, 5)])
+    assert (second.params.cache_salt, second.params.temperature) == ("a", 0)
+
+
+def test_nulls_and_whole_floats_read_like_clean_values(read: Read) -> None:
+    untidy = read(HELLO | {"stop": None}, top_k=None, max_generate_length=256.0)
+    assert untidy.entries == read(HELLO).entries
+
+
+def test_keys_of_the_users_own_pass_and_are_listed(read: Read) -> None:
+    own = dict.fromkeys(["reference", "id", "request_id", "topic", "step", "type", "text", "category"], "x")
+    file = read(HELLO | own, description="mine")
+    assert file.entries == read(HELLO).entries
+    assert file.ignored_keys == {*own, "description"}
+
+
+@pytest.mark.parametrize(
+    ("key", "advice"),
+    [
+        ("Temperature", "did you mean 'temperature'"),
+        ("max_generate_lenght", "did you mean 'max_generate_length'"),
+        ("topK", "did you mean 'top_k'"),
+        ("top_p ", "did you mean 'top_p'"),
+        ("max_tokens", "did you mean 'max_generate_length'"),
+        ("seed", "did you mean 'sampling_seed'"),
+        ("stop", "move it to a request"),
+        ("stpo", "did you mean 'stop', in a request"),
+    ],
+)
+def test_a_near_miss_at_the_top_refuses_the_file(read: Read, key: str, advice: str) -> None:
+    with pytest.raises(FileError, match=f"{key}: .*{advice}"):
+        read(HELLO, **{key: 1})
+
+
+def said(**message: Any) -> dict[str, Any]:
+    return {"messages": [{"role": "user", **message}]}
+
+
+@pytest.mark.parametrize(
+    ("request_", "error"),
+    [
+        ("Hello", "should be an object in braces, not 'Hello'"),
+        ({}, "messages: missing"),
+        ({"messages": []}, "messages: should not be empty"),
+        ({"message": []}, "message: unknown key; did you mean 'messages'?"),
+        (HELLO | {"temperature": 0}, "temperature: has no effect here; move it to the top level"),
+        (HELLO | {"sampling_seed": True}, "sampling_seed: should be a valid integer, not true"),
+        (HELLO | {"stop": [1]}, "stop[0]: should be a valid string, not 1"),
+        (HELLO | {"retention": {"forever": True}}, "retention.forever: unknown key; use ranges"),
+        (HELLO | {"lora_name": "french"}, "lora_name: this release does not support LoRA"),
+        (said(), "messages[0].content: missing"),
+        (said(content=7), "messages[0].content: should be a string or a list of parts, not 7"),
+        (said(Content="Hi"), "messages[0].Content: unknown key; did you mean 'content'?"),
+        (said(content="Hi", role="User"), "messages[0].role: should be 'system'"),
+        (said(content=[{"type": "image", "image": "cat.png"}]), "does not support images"),
+    ],
+)
+def test_a_bad_request_is_rejected_alone(read: Read, request_: Any, error: str) -> None:
+    before, bad, after = read(HELLO, request_, HELLO).entries
+    assert isinstance(bad, Rejected)
+    assert error in bad.error
+    assert isinstance(before, Job)
+    assert after == before
+
+
+@pytest.mark.parametrize("key", unsupported.KEYS)
+def test_an_unsupported_key_is_refused_by_name_unless_neutral(read: Read, key: str) -> None:
+    neutral = [None, False, "", [], {}, *unsupported.KEYS[key].neutral]
+    *accepted, refused = read(*(HELLO | {key: value} for value in [*neutral, 2])).entries
+    assert accepted == read(HELLO).entries * len(neutral)
+    assert refused.error.startswith(f"{key}: this release does not support")
+
+
+def test_zero_is_not_taken_for_false(read: Read) -> None:
+    with pytest.raises(FileError, match="repetition_penalty"):
+        read(HELLO, repetition_penalty=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (" \n", "is empty"),
+        ("[]", "is not a request file"),
+        (json.dumps(HELLO), "is not a request file"),
+        (f"{json.dumps(HELLO)}\n{json.dumps(HELLO)}", "JSON lines of another kind"),
+        ('{"requests": []}', "requests: should not be empty"),
+        ('{"requests": [\n{"custom_id": "a", "url": "b", "messages": []}\n}', "line 3, column 1"),
+    ],
+)
+def test_a_file_of_the_wrong_shape_is_explained(tmp_path: Path, text: str, message: str) -> None:
+    path = tmp_path / "requests.json"
+    path.write_text(text)
+    with pytest.raises(FileError, match=message):
+        read_request_file(str(path))
+
+
+def test_too_many_requests_are_refused(read: Read, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(edge_llm, "MAX_REQUESTS", 2)
+    assert len(read(HELLO, HELLO).entries) == 2
+    with pytest.raises(FileError, match="limit of 2 requests"):
+        read(HELLO, HELLO, HELLO)
