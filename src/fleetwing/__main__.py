@@ -1,0 +1,3 @@
+from fleetwing.cli.main import main
+
+raise SystemExit(main())

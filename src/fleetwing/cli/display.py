@@ -1,0 +1,83 @@
+"""What a run of a file shows on the console."""
+
+import sys
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from fleetwing.cli.launch import log
+
+_SECONDS_BETWEEN_LOG_LINES = 10
+
+
+@contextmanager
+def progress(total: int, done: int) -> Iterator[Callable[[], None]]:
+    """Gives the function to call as each request ends. Logs get a line now and then in place of a bar."""
+    if not sys.stderr.isatty():
+        yield _progress_lines(total, done)
+        return
+    from rich import progress as bars
+    from rich.console import Console
+
+    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), "left:")
+    with bars.Progress(
+        bars.SpinnerColumn(),
+        *columns,
+        bars.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,  # Drawing takes a core from the kernels.
+    ) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda: bar.advance(task)
+
+
+def _progress_lines(total: int, done: int) -> Callable[[], None]:
+    logged_at = time.monotonic()
+
+    def advance() -> None:
+        nonlocal done, logged_at
+        done += 1
+        if time.monotonic() - logged_at >= _SECONDS_BETWEEN_LOG_LINES:
+            logged_at = time.monotonic()
+            log.info("%d of %d requests done", done, total)
+
+    return advance
+
+
+def print_speeds(profile: Mapping[str, Any], out: TextIO) -> None:
+    if prefill := profile.get("prefill"):
+        # The profile's own rate counts reused tokens, which would pass the cache off as speed.
+        computed, reused = prefill["computed_tokens"], prefill["reused_tokens"]
+        rate = prefill["tokens_per_second"] * computed / (computed + reused)
+        line = f"Prefill      {computed:,} tokens at {_speed(rate)}"
+        if reused:
+            line += f"; {reused:,} more reused, making {prefill['tokens_per_second']:,.1f} tokens/s"
+        print(line, file=out)
+    if generation := profile.get("generation"):
+        tokens, rate = generation["generated_tokens"], generation["tokens_per_second"]
+        print(f"Generation   {tokens:,} tokens at {_speed(rate)}", file=out)
+    print(f"Peak memory  {profile['peak_cpu_memory_mb']:,.0f} MiB", file=out)
+
+
+def print_stages(stages: Iterable[Mapping[str, Any]], out: TextIO) -> None:
+    statistics = ("min", "mean", "median", "p95", "p99", "max", "stddev")
+    _print_row("Stage (ms)", ["runs", "total", *statistics], out)
+    for stage in stages:
+        times = [stage["total_gpu_time_ms"], *(stage["gpu_time_stats"][f"{s}_ms"] for s in statistics)]
+        _print_row(stage["stage_id"], [str(stage["total_runs"]), *(f"{ms:.1f}" for ms in times)], out)
+
+
+def listing(names: Collection[str], most: int = 8) -> str:
+    shown = ", ".join(repr(name[:64]) for name in sorted(names)[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+def _speed(rate: float) -> str:
+    return f"{rate:,.1f} tokens/s ({1000 / rate if rate else 0:.2f} ms each)"
+
+
+def _print_row(name: str, cells: list[str], out: TextIO) -> None:
+    print(name.ljust(15) + "".join(f" {cell:>6}" for cell in cells), file=out)

@@ -1,0 +1,165 @@
+"""The run of one request file, as both `fleetwing run` and `llm_inference` do it."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, TextIO
+
+from fleetwing.batch.destination import Destination
+from fleetwing.batch.fingerprints import describe_setup
+from fleetwing.batch.jobs import Answer, Job, Rejected, RequestFile
+from fleetwing.batch.ledger import Ledger
+from fleetwing.batch.request_file import read_request_file
+from fleetwing.cli import display
+from fleetwing.cli.launch import Terminated, log
+from fleetwing.llm.options import resolve_options
+from fleetwing.weights.hub import locate_model
+
+PROFILE_VERSION = 1
+_MOST_FAILURES_SHOWN = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileRun:
+    input: str
+    output: str
+    profile_output: str | None
+    model: str
+    engine: Mapping[str, Any]
+    resume: bool
+    restart: bool
+    print_answers: bool
+    print_speeds: bool
+    print_stages: bool = False
+    batch_size: int | None = None
+    max_tokens: int | None = None
+    batch_size_is_concurrency: bool = False
+    warmups: int = 0
+
+
+def run_file(run: FileRun) -> int:
+    """Gives the exit code. Whatever can be found wrong without the model is found before it loads."""
+    started = time.monotonic()
+    options = resolve_options(run.engine)
+    output, profile_output = _destinations(run)
+    file = read_request_file(run.input)
+    _apply_overrides(run, file)
+    ledger = Ledger(file, output, resume=run.resume, restart=run.restart)
+    if ledger.journal_path:
+        Destination(str(ledger.journal_path)).refuse_if_same(Path(run.input), "input")
+    _note_what_is_unread(file, run.model)
+
+    jobs = ledger.plan(describe_setup(locate_model(run.model, options["revision"]), options))
+    kept = len(ledger.answers)
+    for index, entry in enumerate(file.entries):
+        if isinstance(entry, Rejected):
+            _settle(file, ledger, index, entry)
+    try:
+        profile = _answer(run, file, ledger, jobs) if jobs else {}
+        ledger.finish()
+    except (KeyboardInterrupt, Terminated):
+        if ledger.answers and ledger.journal_path:
+            log.info(
+                "Stopped with %d of %d answered; add --resume to go on",
+                len(ledger.answers),
+                len(file.entries),
+            )
+        raise
+    if profile_output and not profile:
+        log.info("No request had to run, so %s was left as it is", profile_output.name)
+    elif profile_output:
+        profile_output.write([json.dumps({"version": PROFILE_VERSION, **profile}, indent=2), "\n"])
+
+    # When the answers go down a pipe, nothing else may.
+    console = sys.stderr if output.is_stream and output.path != Path(os.devnull) else sys.stdout
+    if run.print_answers:
+        for index, record in sorted(ledger.answers.items()):
+            print(f"--- {file.label(index)}\n{file.text_of(record)}\n", file=console)
+    if run.print_speeds and profile:
+        display.print_speeds(profile, console)
+    if run.print_stages and "stages" in profile:
+        display.print_stages(profile["stages"], console)
+    _print_totals(run, ledger, kept, time.monotonic() - started, console)
+    return 1 if ledger.failures else 0
+
+
+def _destinations(run: FileRun) -> tuple[Destination, Destination | None]:
+    output = Destination(run.output)
+    output.refuse_if_same(Path(run.input), "input")
+    if run.profile_output is None:
+        return output, None
+    profile = Destination(run.profile_output)
+    profile.refuse_if_same(Path(run.input), "input")
+    profile.refuse_if_same(output.path, "output")
+    return output, profile
+
+
+def _apply_overrides(run: FileRun, file: RequestFile) -> None:
+    file.batch_size = run.batch_size or file.batch_size
+    if run.max_tokens is not None:
+        for index, entry in enumerate(file.entries):
+            if isinstance(entry, Job):
+                file.entries[index] = replace(entry, params=replace(entry.params, max_tokens=run.max_tokens))
+
+
+def _note_what_is_unread(file: RequestFile, model: str) -> None:
+    if file.ignored_keys:
+        log.info("Keys with no effect on the answers: %s", display.listing(file.ignored_keys))
+    if others := file.models_named - {model}:
+        log.warning("the file asks for %s, but %s answers; --model chooses", display.listing(others), model)
+
+
+def _answer(run: FileRun, file: RequestFile, ledger: Ledger, jobs: list[tuple[int, Job]]) -> dict[str, Any]:
+    """Settles every job, and gives the profile."""
+    from fleetwing.batch.runner import Runner
+    from fleetwing.llm.runtime import Runtime
+
+    # With as many again in its queue, the engine never waits for this thread to tokenize.
+    concurrency = file.batch_size if run.batch_size_is_concurrency else 2 * run.engine["max_batch_size"]
+    first_batch = [job for _, job in jobs[: file.batch_size]]
+    warmups = run.warmups
+    if warmups and run.engine["kv_cache_dir"]:
+        # A disk tier takes every block, and the warm-up's, which nothing can reuse, would push out others.
+        without_disk: dict[str, Any] = {**run.engine, "kv_cache_dir": None, "kv_disk_size": None}
+        with closing(Runtime(run.model, **without_disk)) as runtime:
+            Runner(runtime, run.model, concurrency).warm_up(first_batch, warmups)
+        warmups = 0
+    with closing(Runtime(run.model, **run.engine)) as runtime:
+        runner = Runner(runtime, run.model, concurrency)
+        runner.warm_up(first_batch, warmups)
+        ledger.begin()
+        total = len(file.entries)
+        with display.progress(total, total - len(jobs)) as advance, closing(runner.answer(jobs)) as outcomes:
+            for index, outcome in outcomes:
+                _settle(file, ledger, index, outcome)
+                advance()
+        return runtime.engine.profile()
+
+
+def _settle(file: RequestFile, ledger: Ledger, index: int, outcome: Answer | Rejected) -> None:
+    ledger.settle(index, outcome)
+    label = file.label(index)
+    if isinstance(outcome, Answer):
+        result = outcome.result
+        sizes = len(result.prompt_token_ids), result.num_cached_tokens, len(result.outputs[0].token_ids)
+        log.debug("%s: %d prompt tokens, %d of them cached, and %d generated", label, *sizes)
+    elif len(ledger.failures) <= _MOST_FAILURES_SHOWN:
+        is_labelled = outcome.error.startswith((f"{label}:", f"{label},"))
+        log.error("%s", outcome.error if is_labelled else f"{label}: {outcome.error}")
+
+
+def _print_totals(run: FileRun, ledger: Ledger, kept: int, seconds: float, console: TextIO) -> None:
+    answered, failed = len(ledger.answers), len(ledger.failures)
+    totals = f"Answered {answered:,} of {answered + failed:,} in {seconds:.1f} s"
+    if kept:
+        totals += f", {kept:,} of them kept from the earlier run"
+    print(f"{totals}. Wrote {run.output}", file=console)
+    if failed:
+        print(
+            f"{failed:,} failed, each with its cause in the output; --resume redoes only those.", file=console
+        )

@@ -1,0 +1,55 @@
+"""Flags that several commands share. Those of the engine are made from the keywords of `LLM`."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from fleetwing.cli.launch import enable_debug
+from fleetwing.llm.options import OPTIONS, Option
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+Model = Annotated[
+    str,
+    typer.Option(
+        "--model", "-m", metavar="ID|DIR", help="Hugging Face id or folder.", rich_help_panel="Model"
+    ),
+]
+Resume = Annotated[bool, typer.Option("--resume", help="Keep an earlier run's answers and do only the rest.")]
+Restart = Annotated[bool, typer.Option("--restart", help="Discard the answers of an interrupted run.")]
+# The callback does all the work, so a command only has to list this parameter.
+Debug = Annotated[
+    bool, typer.Option("--debug", callback=enable_debug, help="Log details, and tracebacks of errors.")
+]
+
+
+def with_engine_flags(command: Command) -> Command:
+    """Gives a command a flag for each keyword of `LLM`. They arrive in its `**` parameter."""
+    return add_flags(command, (_engine_flag(name, option) for name, option in OPTIONS.items()))
+
+
+def add_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
+    """Typer reads a function's signature, so flags that are not written out in it are added to it."""
+    signature = inspect.signature(command)
+    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    command.__signature__ = signature.replace(parameters=[*named, *flags])  # type: ignore[attr-defined]
+    return command
+
+
+def flag(name: str, value_type: Any, default: Any, option: Any) -> inspect.Parameter:
+    annotation = Annotated[value_type, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _engine_flag(name: str, option: Option) -> inspect.Parameter:
+    kebab = name.replace("_", "-")
+    is_switch = option.kind.flag_type is bool
+    declaration = typer.Option(
+        f"--{kebab}/--no-{kebab}" if is_switch else f"--{kebab}",
+        metavar=option.kind.metavar or None,
+        help=option.help,
+        rich_help_panel=option.group,
+    )
+    return flag(name, option.kind.flag_type | None, option.default, declaration)

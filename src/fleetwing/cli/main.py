@@ -1,0 +1,38 @@
+"""The `fleetwing` command."""
+
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from fleetwing.cli.chat import chat
+from fleetwing.cli.launch import launch, new_app
+from fleetwing.cli.run import run
+
+app = new_app()
+app.command()(run)
+app.command()(chat)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from fleetwing import __version__
+
+        print(f"fleetwing {__version__}")
+        raise typer.Exit
+
+
+@app.callback(invoke_without_command=True)
+def _fleetwing(
+    context: typer.Context,
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Runs language models on the machine you already have."""
+    if context.invoked_subcommand is None:
+        print(context.get_help())
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    return launch(app, "fleetwing", args)

@@ -1,0 +1,78 @@
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from fleetwing.cli import llm_inference as llm_inference_module
+from fleetwing.cli import main
+from fleetwing.llm.runtime import Runtime
+
+
+class Ran(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+    @property
+    def error(self) -> str:
+        """The one line that a refused command leaves."""
+        assert self.code == 1
+        [line] = [line for line in self.err.splitlines() if line.startswith("error: ")]
+        assert "Traceback" not in self.err
+        return line
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.chdir(tmp_path)
+
+
+def _command(
+    entry_point: Callable[[list[str]], int], capsys: pytest.CaptureFixture[str]
+) -> Callable[..., Ran]:
+    return lambda *args: Ran(entry_point([str(arg) for arg in args]), *capsys.readouterr())
+
+
+@pytest.fixture
+def fleetwing(capsys: pytest.CaptureFixture[str]) -> Callable[..., Ran]:
+    return _command(main.main, capsys)
+
+
+@pytest.fixture
+def llm_inference(capsys: pytest.CaptureFixture[str], tiny_folder: Path) -> Callable[..., Ran]:
+    """Answers in.json into out.json with the tiny model."""
+    command = _command(llm_inference_module.main, capsys)
+    files = (f"--engineDir={tiny_folder}", "--inputFile", "in.json", "--outputFile", "out.json")
+    return lambda *args: command(*files, *args)
+
+
+@pytest.fixture
+def run(fleetwing: Callable[..., Ran], tiny_folder: Path) -> Callable[..., Ran]:
+    """The same through `fleetwing run`."""
+    return lambda *args: fleetwing("run", "in.json", "-o", "out.json", "--model", tiny_folder, *args)
+
+
+@pytest.fixture
+def write_requests() -> Callable[..., None]:
+    """Writes in.json. A string stands for a request with that one user message."""
+
+    def write(*requests: Any, **top: Any) -> None:
+        listed = [
+            {"messages": [{"role": "user", "content": r}]} if isinstance(r, str) else r for r in requests
+        ]
+        document = {"temperature": 0, "max_generate_length": 4, **top, "requests": listed}
+        Path("in.json").write_text(json.dumps(document))
+
+    return write
+
+
+@pytest.fixture
+def responses() -> Callable[[], list[dict[str, Any]]]:
+    return lambda: json.loads(Path("out.json").read_bytes())["responses"]
+
+
+@pytest.fixture
+def no_model(monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr(Runtime, "__init__", lambda *args, **kwargs: pytest.fail("The model was loaded"))
