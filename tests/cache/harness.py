@@ -1,0 +1,197 @@
+"""A back end whose slots hold a hash of the token history, and a driver that checks every slot it reads.
+
+A wrong table entry, a missed copy, a block overwritten while shared or a bad tier all show as a wrong hash.
+"""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+
+from fleetwing.backends.base import NO_BLOCK, KVGroup
+from fleetwing.cache.block import PRIMARY, SECONDARY
+from fleetwing.cache.disk import BlockFolder
+from fleetwing.cache.keys import History
+from fleetwing.cache.manager import GroupPlan, KVCache
+from fleetwing.cache.persistence import DiskTier
+
+MODULUS = (1 << 61) - 1
+
+
+def chain(previous: int, token: int) -> int:
+    return (previous * 1_000_003 + token + 1) % MODULUS
+
+
+def span(first: int, last: int) -> list[int]:
+    return list(range(first, last + 1))
+
+
+def attended_positions(group: KVGroup, position: int) -> list[int]:
+    if group.window is None:
+        return list(range(position + 1))
+    sinks = min(group.sink_tokens, position + 1)
+    return [
+        *range(sinks),
+        *range(max(position - (group.window - group.sink_tokens) + 1, sinks), position + 1),
+    ]
+
+
+class SlotStore:
+    """The block-moving half of a back end, with one integer a slot."""
+
+    fingerprint = "slots"
+
+    def __init__(self, block_tokens: int, windows: Sequence[tuple[int | None, int]]) -> None:
+        self.block_tokens = block_tokens
+        self.kv_groups = [KVGroup(window, sinks, 1, 8 * block_tokens) for window, sinks in windows]
+
+    def allocate_kv(self, blocks):
+        self.pools = [np.zeros((count, self.block_tokens), np.int64) for count in blocks]
+
+    def copy_block(self, group, source, target, tokens):
+        assert source != target
+        self.pools[group][target, :tokens] = self.pools[group][source, :tokens]
+
+    def export_blocks(self, group, blocks):
+        return self.pools[group][list(blocks)].view(np.uint8)
+
+    def import_blocks(self, group, blocks, data):
+        self.pools[group][list(blocks)] = data.view(np.int64)
+
+    def read(self, group: int, table: list[int], position: int) -> int:
+        block = table[position // self.block_tokens]
+        assert block != NO_BLOCK
+        return int(self.pools[group][block, position % self.block_tokens])
+
+    def write(self, group: int, table: list[int], position: int, value: int) -> None:
+        block = table[position // self.block_tokens]
+        assert block != NO_BLOCK
+        self.pools[group][block, position % self.block_tokens] = value
+
+
+class Driver:
+    """Plays the engine's part, in the scenarios' words: admit, publish, gen, release and run."""
+
+    def __init__(self, *groups: GroupPlan | int, block=4, step=1 << 20, folder=None, **options) -> None:
+        plans = [GroupPlan(group) if isinstance(group, int) else group for group in groups]
+        self.store = SlotStore(block, [(plan.window, plan.sink_tokens) for plan in plans])
+        self.store.allocate_kv([plan.blocks for plan in plans])
+        self.now = 0.0
+        self.disk = DiskTier(BlockFolder(folder, 1 << 30), self.store) if folder else None
+        self.cache = KVCache(
+            plans,
+            self.store,
+            block_tokens=block,
+            step_tokens=step,
+            disk=self.disk,
+            clock=lambda: self.now,
+            **options,
+        )
+        self._ids = itertools.count()
+        self._scopes = {}
+
+    @property
+    def held(self) -> int:
+        return self.cache.stats().held_blocks
+
+    @property
+    def free(self) -> int:
+        return self.cache.stats().free_blocks
+
+    def lease(self, id):
+        return self.cache.leases[id]
+
+    def reused(self, id) -> int:
+        return self.lease(id).reused
+
+    def events(self):
+        self.cache.refresh()
+        return self.cache.events.read(0)
+
+    def admit(self, tokens, *, adapter=None, salt=None, extra=(), **options) -> int:
+        id = next(self._ids)
+        history = History(list(tokens), self.cache.block_tokens, adapter=adapter, salt=salt, extra_ids=extra)
+        lease = self.cache.admit(id, history, **options)
+        self._scopes[id] = (hash((adapter, salt)), extra)
+        self.compute(id, lease.reused)
+        return id
+
+    def fork(self, id) -> int:
+        self.cache.commit(id, self.lease(id).length)
+        twin = next(self._ids)
+        self.cache.fork(id, twin)
+        self._scopes[twin] = self._scopes[id]
+        return twin
+
+    def grow(self, id, count) -> None:
+        start = self.lease(id).length
+        self.cache.grow(id, count)
+        self.compute(id, start)
+
+    def gen(self, id, *tokens) -> None:
+        """Appends each token and grows by one. What came before it is computed by then."""
+        for token in tokens:
+            lease = self.lease(id)
+            self.cache.commit(id, lease.length)
+            lease.history.tokens.append(token)
+            self.grow(id, 1)
+
+    def publish(self, id) -> None:
+        lease = self.lease(id)
+        self.cache.commit(id, max(lease.length - 1, lease.computed))
+
+    def release(self, *ids) -> None:
+        for id in ids:
+            self.publish(id)
+            self.cache.release(id)
+        if not self.cache.leases:
+            assert self.held == 0
+
+    def run(self, tokens, *generated, **options) -> tuple[int, int]:
+        """Gives the tokens reused, and the blocks held just before the release."""
+        id = self.admit(tokens, **options)
+        self.gen(id, *generated)
+        result = self.reused(id), self.held
+        self.release(id)
+        return result
+
+    def expected(self, id) -> list[int]:
+        scope, extra = self._scopes[id]
+        cells = itertools.zip_longest(self.lease(id).history.tokens, extra, fillvalue=0)
+        return list(itertools.accumulate(map(hash, cells), chain, initial=scope))[1:]
+
+    def compute(self, id, start) -> None:
+        """Fills the slots from `start` on, as a step would, after checking those that it reads."""
+        lease, values = self.lease(id), self.expected(id)
+        self.verify(id, start)
+        for group, table in enumerate(lease.tables):
+            for position in range(start, lease.length):
+                block = table.blocks[position // self.cache.block_tokens]
+                assert block.holders == 1 and not block.hash, "a shared block is about to be written"
+                self.store.write(group, table.slots, position, values[position])
+
+    def verify(self, id, next_position) -> None:
+        lease, values = self.lease(id), self.expected(id)
+        for group, table in enumerate(lease.tables):
+            for position in attended_positions(self.store.kv_groups[group], next_position)[:-1]:
+                assert self.store.read(group, table.slots, position) == values[position]
+
+    def audit(self) -> None:
+        """Every slot has exactly one owner, and every count agrees with the blocks themselves."""
+        for group, pool in enumerate(self.cache.pools):
+            tables = [lease.tables[group] for lease in self.cache.leases.values()]
+            holds = [block for table in tables for block in table.blocks.values()]
+            stored = list(pool.tree.by_hash.values())
+            primary = {block for block in holds + stored if block.level == PRIMARY}
+            assert all(block.holders == holds.count(block) for block in holds + stored)
+            assert all(block.level == PRIMARY for block in holds)
+            assert sorted([block.slot for block in primary] + pool._blank) == list(range(pool.size))
+            assert pool.cached == len(primary) - len(set(holds))
+            assert (
+                pool.secondary_used
+                == sum(block.level == SECONDARY for block in stored)
+                <= pool.secondary_size
+            )
+            for table in tables:
+                live = {index: slot for index, slot in enumerate(table.slots) if slot != NO_BLOCK}
+                assert list(live.items()) == [(index, block.slot) for index, block in table.blocks.items()]

@@ -1,0 +1,139 @@
+"""Random calls on small caches. The driver checks every slot read, and that no shared block is written."""
+
+import random
+
+import pytest
+from cache.harness import Driver
+
+from fleetwing.cache.keys import key_tokens
+from fleetwing.cache.lease import OutOfBlocks
+from fleetwing.cache.manager import GroupPlan
+from fleetwing.params import Retention, RetentionRange
+
+LAYOUTS = {
+    "plain": [GroupPlan(12)],
+    "secondary": [GroupPlan(10, 5)],
+    "one secondary block": [GroupPlan(8, 1)],
+    "sinks": [GroupPlan(10, 3, 9, 2)],
+    "mixed": [GroupPlan(8, 2, 6), GroupPlan(14, 3)],
+}
+STEP = 6
+
+
+class Walk:
+    def __init__(self, groups, seed, folder, reserve):
+        self.d = Driver(*groups, step=STEP, folder=folder, event_capacity=1 << 16)
+        self.rng = random.Random(seed)
+        self.reserve = reserve
+        self.seen = [[]]
+        self.mirror = {}
+        self.next_event = 0
+
+    def tokens(self, most):
+        return self.rng.choices(range(3), k=self.rng.randint(1, most))
+
+    def admit(self, _):
+        rng = self.rng
+        old = rng.choice(self.seen[-12:])
+        prompt = old[: rng.choice([rng.randint(0, 24), 24])] + self.tokens(8)
+        ranges = [RetentionRange(rng.randrange(8), None, rng.choice([10, 90]), rng.choice([None, 3]))]
+        self.d.admit(
+            prompt,
+            salt=rng.choice([None, None, "other"]),
+            budget=rng.randint(1, STEP),
+            limit=len(prompt) + rng.randrange(12) if self.reserve else 0,
+            retention=rng.choice([None, Retention(ranges=ranges, decode_priority=rng.choice([None, 60]))]),
+        )
+
+    def step(self, id):
+        lease = self.d.lease(id)
+        if lease.computed < lease.length:
+            self.d.cache.commit(id, lease.length)
+        elif gap := len(lease.history.tokens) - lease.length:
+            self.d.grow(id, self.rng.randint(1, min(gap, STEP)))
+        elif not self.reserve:
+            lease.history.tokens += self.tokens(3)
+        elif lease.length < lease.limit:
+            lease.history.tokens += self.tokens(1)
+
+    def fork(self, id):
+        self.d.fork(id)
+
+    def rewind(self, id):
+        lease = self.d.lease(id)
+        self.d.cache.rewind(id, self.rng.randint(0, 6))
+        lease.history.tokens[lease.length :] = self.tokens(3)
+
+    def seal(self, id):
+        self.d.cache.seal(id)
+
+    def release(self, id):
+        self.seen.append(self.d.lease(id).history.tokens)
+        self.d.cache.release(id)
+
+    def tree(self):
+        return {
+            (pool.group, block.hash.hex()): [key_tokens(block.key), block.level, block.worth.priority]
+            for pool in self.d.cache.pools
+            for block in pool.tree.by_hash.values()
+        }
+
+    def state(self):
+        cache = self.d.cache
+        leases = {
+            id: (lease.length, lease.computed, [table.slots.copy() for table in lease.tables])
+            for id, lease in cache.leases.items()
+        }
+        order = [[block.released for block in pool.tree.by_hash.values()] for pool in cache.pools]
+        return self.tree(), leases, order, cache.stats(), [pool.tobytes() for pool in self.d.store.pools]
+
+    def follow_events(self):
+        for event in self.d.events():
+            assert event.id == self.next_event
+            self.next_event += 1
+            if event.kind == "stored":
+                for block in event.blocks:
+                    assert (event.group, block.hash) not in self.mirror
+                    self.mirror[event.group, block.hash] = [block.tokens, block.level, block.priority]
+            elif event.kind == "removed":
+                for block_hash in event.hashes:
+                    del self.mirror[event.group, block_hash]
+            elif event.kind == "updated":
+                field, (old, new) = (1, event.level) if event.level else (2, event.priority)
+                assert self.mirror[event.group, event.hash][field] == old
+                self.mirror[event.group, event.hash][field] = new
+
+    def move(self):
+        d, rng = self.d, self.rng
+        moves = [self.admit] * 2 + [self.step] * 12 + [self.release] * 2
+        if not self.reserve:
+            moves += [self.fork, self.rewind, self.seal]
+        move = rng.choice(moves) if d.cache.leases else self.admit
+        before = self.state()
+        try:
+            move(rng.choice(list(d.cache.leases) or [None]))
+        except (OutOfBlocks, ValueError):
+            assert not self.reserve or move == self.admit, "a promise was broken"
+            assert self.state() == before
+        d.now += 1
+        self.follow_events()
+        assert self.mirror == self.tree()
+        d.audit()
+        for id, lease in d.cache.leases.items():
+            d.verify(id, lease.computed)
+        if d.disk:
+            d.disk.flush()
+
+
+@pytest.mark.parametrize("mode", ["fill", "reserve", "disk"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("seed", range(2))
+def test_random_calls_keep_every_invariant(seed, layout, mode, tmp_path):
+    walk = Walk(LAYOUTS[layout], seed, tmp_path if mode == "disk" else None, reserve=mode == "reserve")
+    for _ in range(500):
+        walk.move()
+    walk.d.release(*walk.d.cache.leases)
+    stats = walk.d.cache.stats()
+    assert stats.held_blocks == 0 and stats.primary_hits and stats.evictions
+    if walk.d.disk:
+        walk.d.disk.close()

@@ -1,0 +1,21 @@
+from contextlib import ExitStack
+
+import pytest
+from engine.history_backend import HistoryBackend
+
+from fleetwing.engine.engine import Engine
+from fleetwing.engine.options import EngineOptions
+
+
+@pytest.fixture
+def start():
+    """Starts an engine on a back end of its own, and closes it after the test."""
+    with ExitStack() as cleanup:
+
+        def start(windows=((None, 0),), trained_context=1024, **options):
+            backend = HistoryBackend(windows)
+            engine = Engine(backend, EngineOptions(**options), trained_context)
+            cleanup.callback(engine.close)
+            return engine, backend
+
+        yield start

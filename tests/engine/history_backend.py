@@ -1,0 +1,133 @@
+"""A model whose every token depends on every slot it attends to, and the answers it must give."""
+
+import itertools
+import threading
+
+from cache.harness import SlotStore, attended_positions, chain
+
+from fleetwing.backends.base import BLOCK_TOKENS, Drawn, FinishedStep, KVGroup
+from fleetwing.engine.randomness import stream_key, uniform
+from fleetwing.engine.request import TokenRequest
+
+VOCABULARY = 1000
+POISON = VOCABULARY  # The logits that follow this token are not finite.
+PATIENCE = 60
+
+
+def _logprob(state: int, token: int) -> float:
+    return -float((state + token) % 997)
+
+
+def _sample(state: int, random: float) -> int:
+    return (state + int(random * VOCABULARY)) % VOCABULARY
+
+
+class HistoryBackend(SlotStore):
+    weight_bytes = 100 << 20
+    scratch_bytes = 10 << 20
+
+    def __init__(self, windows=((None, 0),)) -> None:
+        super().__init__(BLOCK_TOKENS, windows)
+        self.steps: list[list[int]] = []  # the rows of each sequence in each step
+        self.before_step = lambda: None
+        self.closed = 0
+
+    @property
+    def rows(self) -> int:
+        return sum(map(sum, self.steps))
+
+    def step(self, step):
+        self.before_step()
+        spans = list(itertools.pairwise(step.query_offsets))
+        self.steps.append([end - start for start, end in spans])
+        rows = [
+            (sequence, step.context_lengths[sequence] - (end - row))
+            for sequence, (start, end) in enumerate(spans)
+            for row in range(start, end)
+        ]
+        for (sequence, position), token in zip(rows, step.token_ids, strict=True):
+            for group, tables in enumerate(step.block_tables):
+                previous = self.read(group, tables[sequence], position - 1) if position else 0
+                self.write(group, tables[sequence], position, chain(previous, token))
+
+        assert [draw.row for draw in step.draws] == sorted({draw.row for draw in step.draws})
+        results = []
+        for draw in step.draws:
+            sequence, position = rows[draw.row]
+            state = sum(
+                self.read(group, tables[sequence], attended)
+                for group, tables in enumerate(step.block_tables)
+                for attended in attended_positions(self.kv_groups[group], position)
+            )
+            token = draw.token if draw.token >= 0 else _sample(state, draw.uniform)
+            logprob = _logprob(state, token) if draw.logprobs >= 0 else float("nan")
+            results.append(Drawn(-1 if step.token_ids[draw.row] == POISON else token, logprob, []))
+        return FinishedStep(results)
+
+    def close(self) -> None:
+        self.closed += 1
+
+
+def _state(groups: list[KVGroup], values: list[int], position: int) -> int:
+    return sum(values[attended] for group in groups for attended in attended_positions(group, position))
+
+
+def _values(tokens: list[int]) -> list[int]:
+    return list(itertools.accumulate(tokens, chain, initial=0))[1:]
+
+
+def right_answer(backend: HistoryBackend, request: TokenRequest) -> list[int]:
+    """Worked out with no cache at all."""
+    values, answer = _values(request.prompt), []
+    for position in range(len(values), len(values) + request.max_tokens):
+        random = uniform(stream_key(request.seed, 0), position) if request.temperature else 0.0
+        answer.append(_sample(_state(backend.kv_groups, values, position - 1), random))
+        values.append(chain(values[-1], answer[-1]))
+    return answer
+
+
+def right_scores(backend: HistoryBackend, prompt: list[int]) -> list[tuple[int, float]]:
+    values = _values(prompt)
+    return [
+        (token, _logprob(_state(backend.kv_groups, values, position), token))
+        for position, token in enumerate(prompt[1:])
+    ]
+
+
+class Collector:
+    def __init__(self, on_token=lambda collector: False) -> None:
+        self.tokens: list[int] = []
+        self.outcomes = []
+        self._on_token = on_token
+        self._done = threading.Event()
+
+    def on_token(self, drawn):
+        assert not self.outcomes
+        self.tokens.append(drawn.token)
+        return self._on_token(self)
+
+    def on_finish(self, outcome):
+        self.outcomes.append(outcome)
+        self._done.set()
+
+    @property
+    def outcome(self):
+        assert self._done.wait(PATIENCE)
+        [outcome] = self.outcomes
+        return outcome
+
+
+def ask(prompt, max_tokens=4, **fields) -> TokenRequest:
+    return TokenRequest(prompt=list(prompt), max_tokens=max_tokens, **fields)
+
+
+def answer(engine, backend, *requests) -> list[Collector]:
+    """Submits the requests together, and checks each one's tokens and scores."""
+    collectors = [Collector() for _ in requests]
+    engine.submit(list(zip(requests, collectors, strict=True)))
+    for request, collector in zip(requests, collectors, strict=True):
+        assert (collector.outcome.finish_reason, collector.outcome.error) == ("length", None)
+        assert collector.tokens == right_answer(backend, request)
+        scores = [] if request.prompt_logprobs is None else right_scores(backend, request.prompt)
+        assert [(score.token, score.logprob) for score in collector.outcome.prompt_scores] == scores
+    return collectors

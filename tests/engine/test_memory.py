@@ -1,0 +1,94 @@
+"""One budget, and the context length that follows from it."""
+
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from fleetwing import system
+from fleetwing.backends.base import KVGroup
+from fleetwing.engine.memory import ENDLESS_CONTEXT, INTERPRETER_BYTES, plan_memory
+from fleetwing.engine.options import EngineOptions
+from fleetwing.errors import ConfigError
+
+MIB = 1 << 20
+FIXED = 420 * MIB + INTERPRETER_BYTES
+
+
+@pytest.fixture
+def plan(monkeypatch):
+    """Plans for a model whose blocks are 1 MiB, so that its 8,192 tokens take 256 MiB."""
+
+    def plan(windows=((None, 0),), available=64 << 30, **options):
+        monkeypatch.setattr(system, "available_memory", lambda: available)
+        groups = [KVGroup(window, sinks, 1, MIB) for window, sinks in windows]
+        backend = SimpleNamespace(kv_groups=groups, weight_bytes=400 * MIB, scratch_bytes=20 * MIB)
+        return plan_memory(backend, EngineOptions(**options), 8192)
+
+    return plan
+
+
+def test_the_default_is_modest_on_a_large_machine(plan):
+    result = plan()
+    assert result.max_model_len == 8192 and 1000 <= result.groups[0].blocks <= 1024
+
+
+def test_the_default_shrinks_under_a_small_limit(plan, caplog):
+    result = plan(available=300 * MIB)
+    assert 100 <= result.groups[0].blocks <= 150
+    assert result.max_model_len == result.groups[0].blocks * 32
+    assert "shrunk from 8192" in caplog.text
+    assert plan(available=400 * MIB, max_model_len=8192).groups[0].blocks == 256
+
+
+@pytest.mark.parametrize("windows", [[(None, 0)], [(512, 0), (None, 0)]])
+@pytest.mark.parametrize("room", [100, 2000])
+def test_the_budget_covers_everything(plan, windows, room):
+    groups = plan(windows, memory=FIXED + (room + 50) * MIB, kv_host_memory=50 * MIB).groups
+    assert 0.97 * room <= sum(group.blocks for group in groups) <= room
+    assert 48 <= sum(group.secondary_blocks for group in groups) <= 50
+
+
+def test_an_explicit_length_that_cannot_fit_is_refused_with_advice_that_works(plan):
+    memory = FIXED + 100 * MIB
+    with pytest.raises(
+        ConfigError, match=r"8192 needs 256\.4 MiB.*leaves 100\.0 MiB.*weights 400"
+    ) as refusal:
+        plan(memory=memory, max_model_len=8192)
+    length, window = map(int, re.search(r"=(\d+) fits.*window=(\d+)", str(refusal.value)).groups())
+    assert plan(memory=memory, max_model_len=length).max_model_len == length
+    assert plan([(window, 0)], memory=memory, max_model_len=8192).max_model_len == 8192
+
+
+def test_only_windows_allow_more_than_the_trained_context(plan):
+    assert plan([(512, 0)]).max_model_len == 8192
+    assert plan([(512, 0)], max_model_len=100_000).max_model_len == 100_000
+    assert plan([(512, 4)]).max_model_len == ENDLESS_CONTEXT
+    with pytest.raises(ConfigError, match="trained context of 8192"):
+        plan([(512, 4), (None, 0)], max_model_len=8193)
+
+
+def test_kv_cache_tokens_sets_the_pool(plan):
+    result = plan(kv_cache_tokens=100)
+    assert (result.max_model_len, result.groups[0].blocks) == (128, 4)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory": 100 * MIB}, "shortest context"),
+        ({"memory": FIXED + MIB, "kv_cache_tokens": 4096}, "kv_cache_tokens=4096 needs"),
+        ({"max_model_len": 200, "kv_cache_tokens": 100}, "at least 224"),
+        ({"kv_host_memory": 1000}, "holds no block"),
+        ({"max_batch_size": 0}, "max_batch_size"),
+        ({"max_step_tokens": None}, "max_step_tokens"),
+        ({"max_model_len": 1.5}, "max_model_len"),
+        ({"admission": "greedy"}, "admission"),
+        ({"kv_disk_size": 5}, "needs kv_cache_dir"),
+        ({"kv_cache_dir": Path("kv"), "prefix_caching": False}, "need prefix_caching"),
+    ],
+)
+def test_bad_settings_are_refused_by_name(plan, options, message):
+    with pytest.raises(ConfigError, match=message):
+        plan(**options)
