@@ -128,6 +128,9 @@ def test_zero_is_not_taken_for_false(read: Read) -> None:
     [
         (" \n", "is empty"),
         ("[]", "is not a request file"),
+        ('[{"custom_id": "a", "body": {}}]', "put each request on a line of its own"),
+        ("```json\n{}\n```", "line 1, column 1: remove this Markdown fence"),
+        ('{"top_k": "4", "requests": [{}]}', "top_k: should be a valid integer without quotes"),
         (json.dumps(HELLO), "is not a request file"),
         (f"{json.dumps(HELLO)}\n{json.dumps(HELLO)}", "JSON lines of another kind"),
         ('{"requests": []}', "requests: should not be empty"),

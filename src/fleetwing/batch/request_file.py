@@ -30,6 +30,8 @@ def read_request_file(name: str) -> RequestFile:
         return _read_lines(name, text, error)
     if _is_batch_line(document):
         return OpenAiBatchFile([(text.count("\n", 0, text.index("{")) + 1, text.lstrip("\n"))])
+    if isinstance(document, list) and any(map(_is_batch_line, document[:_LINES_SNIFFED])):
+        raise FileError(f"{name} is a JSON list; put each request on a line of its own, with no list around")
     if not isinstance(document, dict) or ("messages" in document and "requests" not in document):
         raise FileError(f"{name} is not a request file; {_EXPECTED}")
     return EdgeLlmFile(name, document)

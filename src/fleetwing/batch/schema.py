@@ -109,7 +109,9 @@ def _describe(error: ValidationError, path: str) -> str:
     if cause is not None:
         problem = str(cause)
     elif fault["type"] == "missing":
-        problem = "missing; add it"
+        problem = "missing or null; give it a value"
+    elif fault["type"] in ("int_type", "float_type", "bool_type") and isinstance(fault["input"], str):
+        problem = f"{fault['msg'].removeprefix('Input ')} without quotes, not {_excerpt(fault['input'])}"
     elif fault["type"] == "too_short":
         problem = "should not be empty"
     else:

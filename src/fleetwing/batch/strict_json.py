@@ -93,6 +93,8 @@ def _explain_syntax_error(error: json.JSONDecodeError) -> tuple[int, str]:
         return len(before) - 1, "remove this comma, as JSON allows none before a closing bracket"
     if after.startswith(("//", "/*", "#")):
         return error.pos, "remove this comment, as JSON allows none"
+    if after.startswith("```"):
+        return error.pos, "remove this Markdown fence"
     return error.pos, _ADVICE.get(error.msg, error.msg)
 
 

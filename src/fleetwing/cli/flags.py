@@ -9,6 +9,9 @@ import typer
 from fleetwing.cli.launch import enable_debug
 from fleetwing.llm.options import OPTIONS, Option
 
+# No command reads cache events, so a flag to record them would do nothing.
+ENGINE_KEYWORDS = [name for name in OPTIONS if name != "cache_event_capacity"]
+
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 Model = Annotated[
@@ -27,7 +30,7 @@ Debug = Annotated[
 
 def with_engine_flags(command: Command) -> Command:
     """Gives a command a flag for each keyword of `LLM`. They arrive in its `**` parameter."""
-    return add_flags(command, (_engine_flag(name, option) for name, option in OPTIONS.items()))
+    return add_flags(command, (_engine_flag(name, OPTIONS[name]) for name in ENGINE_KEYWORDS))
 
 
 def add_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:

@@ -12,14 +12,14 @@ from fleetwing.llm.options import DEFAULT_MODEL
 def run(
     file: Annotated[str, typer.Argument(metavar="FILE", help="Edge-LLM request file or OpenAI batch JSONL.")],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE", help="Where the answers go, in FILE's format.")
+        str, typer.Option("--output", "-o", metavar="OUT", help="Where the answers go, in FILE's format.")
     ],
     model: Model = DEFAULT_MODEL,
     resume: Resume = False,
     restart: Restart = False,
     show: Annotated[bool, typer.Option("--show", help="Also print the answers.")] = False,
     profile: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Write timings and memory use as JSON.")
+        str | None, typer.Option(metavar="OUT", help="Write timings and memory use as JSON.")
     ] = None,
     debug: Debug = False,
     **engine: Any,
