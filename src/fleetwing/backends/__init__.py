@@ -5,6 +5,6 @@ from fleetwing.models import Model
 
 
 def open_backend(model: Model, options: BackendOptions) -> Backend:
-    from fleetwing.backends.reference import ReferenceBackend
+    from fleetwing.backends.cpu.backend import CPUBackend
 
-    return ReferenceBackend(model)
+    return CPUBackend(model, options)

@@ -1,0 +1,108 @@
+// Rotary positions, the KV write and attention: how their work is split into tasks.
+#pragma once
+
+#include <atomic>
+
+#include "op.h"
+
+namespace fleetwing {
+
+struct Heads {
+  int query, kv, size;
+
+  int chunks() const { return ceil_div(size, kTile); }
+  int per_kv() const { return query / kv; }
+};
+
+// The blocks of the layers that share a window. A window of 0 is none.
+struct KVPool {
+  int index;
+  KVType type;
+  int window, sinks;
+  size_t block_bytes = 0;  // grows as layers are added
+  uint8_t* data = nullptr;
+  size_t stride = 0;
+  int blocks = 0;
+
+  // The first position after the sinks that the token at `position` sees.
+  int first_recent(int position) const { return window ? std::max(sinks, position + 1 - (window - sinks)) : 0; }
+  void check(const Step& step) const;
+};
+
+// Each row's cosines and sines, worked out once a step for all the layers that share them.
+class Rotary {
+ public:
+  Rotary(std::vector<double> frequencies, int max_rows, int last_in_window);
+
+  bool matches(const std::vector<double>& frequencies, int last_in_window) const {
+    return frequencies == frequencies_ && last_in_window == last_in_window_;
+  }
+  void update(const Step& step, ThreadPool& pool);
+  const float* turn(int row) const { return &turns_[row * 2 * frequencies_.size()]; }
+  // Sinks are scored as if the window had never moved, so no distance exceeds those seen in training.
+  const float* turn_for_sinks(int row, int position) const { return turn(position < last_in_window_ ? row : max_rows_); }
+
+ private:
+  void fill(int row, int position);
+
+  std::vector<double> frequencies_;
+  int max_rows_, last_in_window_;
+  std::vector<float> turns_;
+  std::vector<int> positions_;
+};
+
+// The task lists, which all layers use in turn.
+struct AttentionWork {
+  // Consecutive rows of one sequence and one KV head. To write, they are tokens in one block; to attend,
+  // they are (token, query head) pairs, as many as the kernel holds in registers.
+  struct Piece {
+    int sequence, head, first, count;
+  };
+
+  // Some spans of a piece. A piece that is split keeps its partials from `slot` on; else `slot` is -1.
+  struct Task {
+    Piece piece;
+    int first_span, spans;
+    int slot, part, parts;
+  };
+
+  static constexpr int kSlots = 4096;
+
+  std::vector<Piece> writes;
+  std::vector<Task> tasks;
+  std::atomic<int> parts_done[kSlots] = {};
+  Scratch partials, queries;
+};
+
+class Attention final : public Op {
+ public:
+  Attention(Machine& machine, AttentionWork& work, KVPool& pool, const Rotary& rotary, Buffer output, Buffer input,
+            Heads heads);
+  void run(const Step& step) override;
+
+ private:
+  using Piece = AttentionWork::Piece;
+  using Task = AttentionWork::Task;
+  static constexpr int kSinkSpan = -1;
+
+  void list_work(const Step& step);
+  void write(const Step& step, Piece piece);
+  void attend(const Step& step, const Task& task, const Task& next);
+  void attend_span(const Step& step, Piece piece, int span, const uint8_t* next, Partial* partials);
+  int position(const Step& step, Piece piece, int row) const;
+  HeadCache cache(const Step& step, Piece piece) const;
+  const uint8_t* first_tile(const Step& step, Piece piece, int span) const;
+  float* queries(const Step& step, Piece piece, int row, bool for_sinks) const;
+  size_t chunk_stride(const Step& step) const { return size_t(step.tokens()) * heads_.per_kv() * kTile; }
+
+  Machine& machine_;
+  const AttentionKernels& kernels_;
+  AttentionWork& work_;
+  const KVPool& pool_;
+  const Rotary& rotary_;
+  Buffer output_, input_;
+  Heads heads_;
+  size_t head_bytes_, layer_offset_;
+};
+
+}  // namespace fleetwing

@@ -1,0 +1,125 @@
+// The data layouts, and the table of kernels that each instruction set provides.
+//
+// Kernels are compiled once for each instruction set. Keep functions out of this header: the linker
+// would keep one copy of each, perhaps one with instructions that the CPU lacks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fleetwing {
+
+// A matrix is a run of panels of 32 output rows. A panel is a run of groups of 64 input channels.
+// Lanes are always outputs, so no product ends in a horizontal sum.
+constexpr int kPanel = 32;
+constexpr int kGroup = 64;
+
+// Within a group, where "low" is outputs 0-15 and "high" is 16-31:
+//   f32, f16  [channel][output]
+//   bf16      [channel][16] words, each a low output under the high one
+//   int8      [4 channels][output][channel], offset by 128, then 32 fp16 scales
+//   int4      [4 channels][16][channel], a low output's nibble under the high one's, offset by 8; scales
+// Integer formats hold the weights in a rotated basis; see docs/architecture.md.
+enum class Format { f32, f16, bf16, int8, int4 };
+constexpr int kFormats = 5;
+constexpr size_t kGroupBytes[kFormats] = {8192, 4096, 4096, 2048 + 64, 1024 + 64};
+
+struct Matrix {
+  const uint8_t* data;
+  Format format;
+  int panels;
+  int groups;
+  const float* input_scales;  // integer formats: applied to each input channel before the rotation
+};
+
+// KV is stored in tiles of 32 positions by 32 channels: keys as [channel][position], so that lanes
+// are positions, and values as [position][channel]. Integer tiles are rotated, pack column c + 16
+// over column c at 4 bits, and end with an fp16 scale for each position. A head is a run of
+// (key tile, value tile) pairs, and a block is the heads of its layers.
+constexpr int kTile = 32;
+enum class KVType { f16, int8, int4 };
+constexpr int kKVTypes = 3;
+constexpr size_t kTileBytes[kKVTypes] = {2048, 1024 + 64, 512 + 64};
+constexpr int kMaxHeadSize = 256;
+
+// Attention is reduced over spans that start at multiples of this, whoever computes them.
+constexpr int kSpan = 256;
+
+// Rows of activations. The stride is a multiple of kGroup, and columns past the width stay zero.
+struct Rows {
+  float* data;
+  size_t stride;
+};
+
+// What a linear kernel does with each finished sum.
+struct Epilogue {
+  Rows output;
+  Rows residual;      // data may be null
+  const float* bias;  // in panel order; may be null
+  bool gated;         // a panel is 16 gates then 16 ups, and gives 16 outputs
+};
+
+struct LinearKernels {
+  int tile_rows;
+  size_t prepared_group_bytes;  // of one row
+  // Lays out up to `tile_rows` rows of input as one tile, quantized if the format is.
+  void (*prepare)(const Matrix&, Rows input, int first_row, int rows, uint8_t* tile);
+  // One panel times the consecutive tiles that hold `rows` rows.
+  void (*multiply)(const Matrix&, int panel, const uint8_t* tiles, int first_row, int rows, const Epilogue&);
+  void (*unpack_row)(const Matrix&, int row, float* output);
+  // Packs kPanel rows of `groups * kGroup` weights, which are divided by the input scales.
+  void (*pack)(const float* weights, int groups, const float* input_scales, uint8_t* panel);
+  // Runs the inner instructions on registers alone, and returns how many multiply-adds that was.
+  double (*spin)(int rounds);
+};
+
+// One KV head of one sequence in one layer.
+struct HeadCache {
+  uint8_t* base;  // this head in block 0
+  size_t block_stride;
+  const int32_t* table;
+  int chunks;  // tiles across a head
+};
+
+// Up to `attention_rows` queries of one KV head, against positions that lie within one span.
+struct SpanJob {
+  HeadCache cache;
+  const float* queries;  // [chunk][row][kTile]
+  size_t chunk_stride;
+  int rows;
+  const int* begins;  // row r sees begins[r] <= position < ends[r], perhaps nothing
+  const int* ends;
+  const uint8_t* next;  // the tiles likely to be read after these
+};
+
+// One row's softmax so far: the top score, then sums of weights and weighted values relative to it.
+struct Partial {
+  float values[kMaxHeadSize];
+  float top;
+  float weight;
+  float padding[14];
+};
+
+struct AttentionKernels {
+  // `turn` holds the cosines, then the sines, of the position.
+  void (*store)(const HeadCache&, int position, const float* key, const float* value, const float* turn, int size);
+  void (*prepare_query)(const float* query, const float* turn, int size, float* output, size_t chunk_stride);
+  void (*attend)(const SpanJob&, Partial* partials);
+  void (*merge)(Partial& total, const Partial& next, int chunks);
+  void (*finish)(const Partial& total, int size, float* output);
+};
+
+struct Kernels {
+  LinearKernels linear[kFormats];
+  AttentionKernels attention[kKVTypes];
+  int attention_rows;
+  void (*norm)(const float* input, const float* weight, int width, float epsilon, float* output);
+  // The largest of each kGroup logits. False if any is NaN or infinite.
+  bool (*group_maxima)(const float* logits, int count, float* maxima);
+  // The sum over each kGroup logits of exp((logit - top) * scale); `weights`, if given, gets the terms.
+  void (*exp_sums)(const float* logits, int count, float top, float scale, float* weights, float* sums);
+  // Reads memory as fast as one thread can.
+  void (*stream)(const uint8_t* data, size_t bytes);
+};
+
+}  // namespace fleetwing

@@ -1,0 +1,249 @@
+// Attention over the paged cache. Scores and weighted values are both products with 32 by 32 tiles.
+#pragma once
+
+// Reads an integer tile. A scale belongs to a position: a lane of a key tile, a depth of a value tile.
+template <int Bits, bool IsKeys>
+struct IntegerColumns {
+  static constexpr int kStepBytes = kTile * Bits / 8;
+  const uint8_t* data;
+  const float* scales;
+
+  FW_INLINE Pair at(int depth, int lane) const {
+    const uint8_t* from = data + depth * kStepBytes + lane;
+    const Ints first = load_bytes(from);
+    const Floats low = to_floats(Bits == 8 ? first : (Ints)((Words)first << 28) >> 28);
+    const Floats high = to_floats(Bits == 8 ? load_bytes(from + kHalf) : first >> 4);
+    if constexpr (IsKeys) return {low * load<Floats>(scales + lane), high * load<Floats>(scales + lane + kHalf)};
+    else return {low * scales[depth], high * scales[depth]};
+  }
+};
+
+struct HalfTiles {
+  static constexpr size_t kBytes = kTileBytes[int(KVType::f16)];
+  static constexpr bool kRotated = false;
+
+  template <bool IsKeys>
+  static FW_INLINE F16Columns columns(const uint8_t* tile, float*) {
+    return {tile};
+  }
+
+  template <bool IsKeys>
+  static FW_INLINE void put(uint8_t* tile, int slot, Channels<kTile> channels) {
+    uint16_t halves[kTile];
+    for (int i = 0; i < channels.kVectors; ++i) {
+      store_halves(halves + i * kLanes, clamp(channels.parts[i], -kLargestHalf, kLargestHalf));
+    }
+    for (int c = 0; c < kTile; ++c) store(tile + 2 * (IsKeys ? c * kTile + slot : slot * kTile + c), halves[c]);
+  }
+};
+
+template <KVType Type, int Bits>
+struct IntegerTiles {
+  static constexpr size_t kBytes = kTileBytes[int(Type)], kScalesAt = kBytes - 2 * kTile;
+  static constexpr bool kRotated = true;
+  // With few levels, clipping the largest value a little costs less than a coarser step for all.
+  static constexpr float kHighest = (1 << (Bits - 1)) - 1, kReach = Bits == 4 ? 7.5f : kHighest;
+
+  template <bool IsKeys>
+  static FW_INLINE IntegerColumns<Bits, IsKeys> columns(const uint8_t* tile, float* scales) {
+    FW_UNROLL for (int i = 0; i < kTile; i += kLanes) store(scales + i, load_halves(tile + kScalesAt + 2 * i));
+    return {tile, scales};
+  }
+
+  template <bool IsKeys>
+  static FW_INLINE void put(uint8_t* tile, int slot, Channels<kTile> channels) {
+    channels.rotate();
+    const Floats scale = round_to_half(splat(max(channels.largest_magnitude() / kReach, 0x1p-24f)));
+    uint16_t halves[kLanes];
+    store_halves(halves, scale);
+    store(tile + kScalesAt + 2 * slot, halves[0]);
+    uint8_t levels[kTile];
+    for (int i = 0; i < channels.kVectors; ++i) {
+      store_bytes(levels + i * kLanes, round_to_ints(clamp(channels.parts[i] / scale, -kHighest - 1, kHighest)));
+    }
+    for (int c = 0; c < kTile; ++c) {
+      const int depth = IsKeys ? c : slot, column = IsKeys ? slot : c;
+      if constexpr (Bits == 8) {
+        tile[depth * kTile + column] = levels[c];
+      } else {
+        uint8_t& both = tile[depth * kHalf + column % kHalf];
+        both = column < kHalf ? (both & 0xf0) | (levels[c] & 0x0f) : (both & 0x0f) | levels[c] << 4;
+      }
+    }
+  }
+};
+
+// A head's channels, padded with zeros to whole tiles.
+struct HeadVector {
+  float channels[kMaxHeadSize];
+
+  FW_INLINE void pad(int size) {
+    for (int c = size; c % kTile; ++c) channels[c] = 0;
+  }
+  FW_INLINE Channels<kTile> chunk(int index) const { return load<Channels<kTile>>(channels + index * kTile); }
+
+  FW_INLINE void set_turned(const float* __restrict from, const float* __restrict turn, int size, float scale) {
+    const int half = size / 2;
+    for (int c = 0; c < half; ++c) {
+      channels[c] = (from[c] * turn[c] - from[half + c] * turn[half + c]) * scale;
+      channels[half + c] = (from[half + c] * turn[c] + from[c] * turn[half + c]) * scale;
+    }
+    pad(size);
+  }
+};
+
+template <class Tiles>
+FW_INLINE uint8_t* key_tile(const HeadCache& cache, int block, int chunk) {
+  return cache.base + cache.table[block] * cache.block_stride + chunk * 2 * Tiles::kBytes;
+}
+
+template <class Tiles>
+void store_position(const HeadCache& cache, int position, const float* key, const float* value, const float* turn,
+                    int size) {
+  HeadVector keys, values;
+  keys.set_turned(key, turn, size, 1);
+  __builtin_memcpy(values.channels, value, size * sizeof(float));
+  values.pad(size);
+  for (int chunk = 0; chunk < cache.chunks; ++chunk) {
+    uint8_t* tile = key_tile<Tiles>(cache, position / kTile, chunk);
+    Tiles::template put<true>(tile, position % kTile, keys.chunk(chunk));
+    Tiles::template put<false>(tile + Tiles::kBytes, position % kTile, values.chunk(chunk));
+  }
+}
+
+// Queries carry the softmax's scale, and scores come out as powers of two.
+template <class Tiles>
+void prepare_query(const float* query, const float* turn, int size, float* output, size_t chunk_stride) {
+  HeadVector turned;
+  turned.set_turned(query, turn, size, kLog2E / __builtin_sqrtf(size));
+  for (int chunk = 0; chunk * kTile < size; ++chunk) {
+    Channels<kTile> channels = turned.chunk(chunk);
+    if (Tiles::kRotated) channels.rotate();
+    store(output + chunk * chunk_stride, channels);
+  }
+}
+
+// Turns one row's scores into weights in place. Positions it does not see get exactly 0, so the
+// sums are the same whichever blocks the other rows of its tile brought in.
+FW_INLINE void soften(float* scores, int block_stride, int first_block, int blocks, int begin, int end,
+                      Partial& partial) {
+  Floats tops = splat(-kInfinity), weights{};
+  for (int block = 0; block < blocks; ++block) {
+    const int start = (first_block + block) * kTile;
+    const bool whole = begin <= start && start + kTile <= end;
+    FW_UNROLL for (int slot = 0; slot < kTile; slot += kLanes) {
+      float* at = scores + block * block_stride + slot;
+      const Ints positions = start + slot + kLaneNumbers;
+      if (!whole) store(at, (Words)(positions - begin) < uint32_t(end - begin) ? load<Floats>(at) : splat(-kInfinity));
+      tops = max(tops, load<Floats>(at));
+    }
+  }
+  partial.top = max_lanes(tops);
+  const float top = begin < end ? partial.top : 0;
+  for (int block = 0; block < blocks; ++block) {
+    FW_UNROLL for (int slot = 0; slot < kTile; slot += kLanes) {
+      float* at = scores + block * block_stride + slot;
+      const Floats weight = exp2(load<Floats>(at) - top);
+      store(at, weight);
+      weights += weight;
+    }
+  }
+  partial.weight = sum_lanes(weights);
+}
+
+template <class Tiles, int Rows>
+__attribute__((noinline)) void attend_rows(const SpanJob& job, int begin, int end, Partial* partials) {
+  constexpr int kMostBlocks = kSpan / kTile, kLookAhead = 2;
+  const int first = begin / kTile, blocks = (end - 1) / kTile - first + 1, chunks = job.cache.chunks;
+  alignas(64) float scores[kMostBlocks][Rows][kTile], scales[kTile];
+
+  // The tiles in the order they are read. Blocks lie far apart, so the hardware cannot guess the next.
+  const uint8_t* tiles[2 * kMostBlocks * kMaxHeadSize / kTile + kLookAhead];
+  const uint8_t** keys = tiles;
+  const uint8_t** values = tiles + blocks * chunks;
+  for (int block = 0; block < blocks; ++block) {
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      keys[block * chunks + chunk] = key_tile<Tiles>(job.cache, first + block, chunk);
+      values[chunk * blocks + block] = keys[block * chunks + chunk] + Tiles::kBytes;
+    }
+  }
+  for (int i = 0; i < kLookAhead; ++i) values[blocks * chunks + i] = job.next + min(i, chunks - 1) * 2 * Tiles::kBytes;
+  const auto ahead_of = [](const uint8_t** tile, int lane) {
+    constexpr size_t kShare = Tiles::kBytes / kSlices;
+    return Prefetcher{reinterpret_cast<uintptr_t>(tile[kLookAhead]) + lane / kLanes * kShare, kShare / kTile};
+  };
+
+  for (int block = 0; block < blocks; ++block) {
+    for (int lane = 0; lane < kHalf; lane += kLanes) {
+      Pair sums[Rows] = {};
+      for (int chunk = 0; chunk < chunks; ++chunk) {
+        const uint8_t** tile = keys + block * chunks + chunk;
+        Prefetcher prefetcher = ahead_of(tile, lane);
+        const auto columns = Tiles::template columns<true>(*tile, scales);
+        accumulate<kTile>(sums, job.queries + chunk * job.chunk_stride, columns, lane, kTile, prefetcher);
+      }
+      FW_UNROLL for (int row = 0; row < Rows; ++row) {
+        F32Columns::put(reinterpret_cast<uint8_t*>(scores[block][row]), lane, sums[row]);
+      }
+    }
+  }
+
+  for (int row = 0; row < Rows; ++row) {
+    soften(&scores[0][0][0] + row * kTile, Rows * kTile, first, blocks, job.begins[row], job.ends[row], partials[row]);
+  }
+
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    for (int lane = 0; lane < kHalf; lane += kLanes) {
+      Pair sums[Rows] = {};
+      for (int block = 0; block < blocks; ++block) {
+        const uint8_t** tile = values + chunk * blocks + block;
+        Prefetcher prefetcher = ahead_of(tile, lane);
+        const auto columns = Tiles::template columns<false>(*tile, scales);
+        accumulate<kTile>(sums, scores[block][0], columns, lane, min(kTile, end - (first + block) * kTile), prefetcher);
+      }
+      FW_UNROLL for (int row = 0; row < Rows; ++row) {
+        F32Columns::put(reinterpret_cast<uint8_t*>(partials[row].values + chunk * kTile), lane, sums[row]);
+      }
+    }
+  }
+}
+
+template <class Tiles>
+void attend(const SpanJob& job, Partial* partials) {
+  int begin = INT32_MAX, end = 0;
+  for (int row = 0; row < job.rows; ++row) {
+    partials[row].weight = 0;
+    if (job.begins[row] < job.ends[row]) begin = min(begin, job.begins[row]), end = max(end, job.ends[row]);
+  }
+  if (begin >= end) return;
+  with_constant<kFloatTileRows>(job.rows, [&]<int Rows>() { attend_rows<Tiles, Rows>(job, begin, end, partials); });
+}
+
+// A weight of 0 marks a partial that saw nothing. Skipping those keeps the result exact.
+void merge(Partial& total, const Partial& next, int chunks) {
+  if (next.weight == 0) return;
+  if (total.weight == 0) {
+    __builtin_memcpy(total.values, next.values, chunks * kTile * sizeof(float));
+    total.top = next.top;
+    total.weight = next.weight;
+    return;
+  }
+  const float top = max(total.top, next.top);
+  const Floats kept = exp2(splat(total.top - top)), added = exp2(splat(next.top - top));
+  for (int c = 0; c < chunks * kTile; c += kLanes) {
+    store(total.values + c, fma(load<Floats>(next.values + c), added, load<Floats>(total.values + c) * kept));
+  }
+  total.top = top;
+  total.weight = total.weight * kept[0] + next.weight * added[0];
+}
+
+template <class Tiles>
+void finish(const Partial& total, int size, float* output) {
+  for (int start = 0; start < size; start += kTile) {
+    auto channels = load<Channels<kTile>>(total.values + start);
+    if (Tiles::kRotated) channels.rotate();
+    for (Floats& part : channels.parts) part *= 1 / total.weight;
+    if (start + kTile <= size) store(output + start, channels);
+    else __builtin_memcpy(output + start, &channels, (size - start) * sizeof(float));
+  }
+}

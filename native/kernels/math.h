@@ -1,0 +1,122 @@
+// Lane arithmetic that every instruction set shares.
+#pragma once
+
+constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504f;
+constexpr float kLargestHalf = 65504.0f;
+
+template <class T>
+FW_INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+FW_INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+FW_INLINE Floats abs(Floats x) { return (Floats)((Ints)x & 0x7fffffff); }
+FW_INLINE Floats clamp(Floats x, float low, float high) { return min(max(x, splat(low)), splat(high)); }
+
+// Adding 1.5 * 2^23 leaves a small number's nearest integer in the low bits.
+constexpr float kRounder = 12582912.0f;
+FW_INLINE Floats round(Floats x) { return (x + kRounder) - kRounder; }
+FW_INLINE Ints round_to_ints(Floats x) { return (Ints)((Words)(x + kRounder) - (Words)splat(kRounder)); }
+
+// The value that survives being stored as fp16.
+FW_INLINE Floats round_to_half(Floats x) {
+  uint16_t halves[kLanes];
+  store_halves(halves, clamp(x, -kLargestHalf, kLargestHalf));
+  return load_halves(halves);
+}
+
+template <int... Lane>
+constexpr Ints lane_numbers(std::integer_sequence<int, Lane...>) {
+  return Ints{Lane...};
+}
+constexpr auto kEachLane = std::make_integer_sequence<int, kLanes>();
+constexpr Ints kLaneNumbers = lane_numbers(kEachLane);
+
+// Exchanges each lane with the one whose number differs in the bit `Distance`.
+template <int Distance, int... Lane>
+FW_INLINE Floats exchange(Floats x, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(x, x, (Lane ^ Distance)...);
+#else
+  return __builtin_shuffle(x, Ints{(Lane ^ Distance)...});
+#endif
+}
+
+template <int Distance = kLanes / 2>
+FW_INLINE float sum_lanes(Floats x) {
+  if constexpr (Distance == 0) return x[0];
+  else return sum_lanes<Distance / 2>(x + exchange<Distance>(x, kEachLane));
+}
+
+template <int Distance = kLanes / 2>
+FW_INLINE float max_lanes(Floats x) {
+  if constexpr (Distance == 0) return x[0];
+  else return max_lanes<Distance / 2>(max(x, exchange<Distance>(x, kEachLane)));
+}
+
+// 2^x within 2e-7, for x up to 127. Exactly 1 at 0, and exactly 0 below -100, which keeps masked
+// positions out of sums and subnormals, which are slow, out of products.
+FW_INLINE Floats exp2(Floats x) {
+  const Floats bounded = max(splat(-101.0f), x), shifted = bounded + kRounder;
+  const Floats fraction = bounded - (shifted - kRounder);
+  Floats power = splat(1.3264722e-3f);
+  for (float term : {9.6715129e-3f, 5.5507336e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.0f}) {
+    power = fma(power, fraction, splat(term));
+  }
+  return x < -100.0f ? Floats{} : power * (Floats)(((Words)shifted + 127) << 23);
+}
+
+FW_INLINE Floats silu(Floats x) { return x / (1.0f + exp2(min(splat(100.0f), x * -kLog2E))); }
+
+template <int Distance = 1>
+FW_INLINE Floats butterflies(Floats x) {
+  if constexpr (Distance == kLanes) {
+    return x;
+  } else {
+    const Floats signs = (kLaneNumbers & Distance) != 0 ? splat(-1.0f) : splat(1.0f);
+    return butterflies<Distance * 2>(fma(x, signs, exchange<Distance>(x, kEachLane)));
+  }
+}
+
+// A run of channels held in registers.
+template <int Width>
+struct Channels {
+  static constexpr int kVectors = Width / kLanes;
+  Floats parts[kVectors];
+
+  FW_INLINE void scale(const float* factors) {
+    FW_UNROLL for (int i = 0; i < kVectors; ++i) parts[i] *= load<Floats>(factors + i * kLanes);
+  }
+
+  // The orthonormal Hadamard transform, which is its own inverse. It spreads an outlier over all the
+  // channels, so that one scale serves them well, and it leaves dot products as they were.
+  FW_INLINE void rotate() {
+    FW_UNROLL for (Floats& part : parts) part = butterflies(part * (1 / __builtin_sqrtf(Width)));
+    FW_UNROLL for (int distance = 1; distance < kVectors; distance *= 2) {
+      FW_UNROLL for (int i = 0; i < kVectors; ++i) {
+        if (i & distance) continue;
+        const Floats a = parts[i], b = parts[i + distance];
+        parts[i] = a + b;
+        parts[i + distance] = a - b;
+      }
+    }
+  }
+
+  FW_INLINE float largest_magnitude() const {
+    Floats largest = abs(parts[0]);
+    FW_UNROLL for (int i = 1; i < kVectors; ++i) largest = max(largest, abs(parts[i]));
+    return max_lanes(largest);
+  }
+};
+
+// Calls `body.template operator()<count>()`, for a count from 1 to Most that is known only at run time.
+template <int Most, class Body>
+FW_INLINE void with_constant(int count, Body&& body) {
+  if (count == Most) body.template operator()<Most>();
+  else if constexpr (Most > 1) with_constant<Most - 1>(count, body);
+}

@@ -1,0 +1,82 @@
+// The floating-point inner loop, shared by unquantized weights, attention scores and attention values.
+//
+// Everything is 32 columns wide. A register tile is some rows by a slice of those columns: one vector
+// from the low 16, and the same lanes of the high 16. Each output adds its terms in order of depth
+// whatever the tile's shape, which is why a row's result never depends on its neighbours.
+#pragma once
+
+constexpr int kHalf = 16;
+constexpr int kSlices = kHalf / kLanes;
+constexpr int kFloatTileRows = kRegisters == 32 ? 12 : 6;
+
+struct Pair {
+  Floats low, high;
+};
+
+// Walks ahead of the reader at a steady pace, so that memory stays busy while sums are computed.
+struct Prefetcher {
+  uintptr_t next;  // not a pointer, since it may run past the end of the data
+  size_t stride;
+
+  template <int Lines>
+  FW_INLINE void advance() {
+    FW_UNROLL for (int line = 0; line < Lines; ++line) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next));
+      next += stride;
+    }
+  }
+};
+
+struct F32Columns {
+  static constexpr int kStepBytes = 128;
+  const uint8_t* data;
+  FW_INLINE Pair at(int depth, int lane) const {
+    const uint8_t* from = data + depth * kStepBytes + lane * 4;
+    return {load<Floats>(from), load<Floats>(from + 64)};
+  }
+  static FW_INLINE void put(uint8_t* step, int lane, Pair value) {
+    store(step + lane * 4, value.low);
+    store(step + lane * 4 + 64, value.high);
+  }
+};
+
+struct F16Columns {
+  static constexpr int kStepBytes = 64;
+  const uint8_t* data;
+  FW_INLINE Pair at(int depth, int lane) const {
+    const uint8_t* from = data + depth * kStepBytes + lane * 2;
+    return {load_halves(from), load_halves(from + 32)};
+  }
+  static FW_INLINE void put(uint8_t* step, int lane, Pair value) {
+    store_halves(step + lane * 2, value.low);
+    store_halves(step + lane * 2 + 32, value.high);
+  }
+};
+
+struct BF16Columns {
+  static constexpr int kStepBytes = 64;
+  const uint8_t* data;
+  FW_INLINE Pair at(int depth, int lane) const {
+    const Words both = load<Words>(data + depth * kStepBytes + lane * 4);
+    return {(Floats)(both << 16), (Floats)(both & 0xffff0000)};
+  }
+  // The values came from bf16, so dropping their low bits loses nothing.
+  static FW_INLINE void put(uint8_t* step, int lane, Pair value) {
+    store(step + lane * 4, (Words)value.low >> 16 | ((Words)value.high & 0xffff0000));
+  }
+};
+
+// sums[row] += inputs[row * Stride + d] * columns.at(d), for each d below `depth`.
+template <int Stride, int Rows, class Columns>
+FW_INLINE void accumulate(Pair (&sums)[Rows], const float* inputs, Columns columns, int lane, int depth,
+                          Prefetcher& prefetcher) {
+  _Pragma("GCC unroll 2") for (int d = 0; d < depth; ++d) {
+    prefetcher.advance<(Columns::kStepBytes + 63) / 64>();
+    const Pair column = columns.at(d, lane);
+    FW_UNROLL for (int row = 0; row < Rows; ++row) {
+      const Floats input = splat(inputs[row * Stride + d]);
+      sums[row].low = fma(input, column.low, sums[row].low);
+      sums[row].high = fma(input, column.high, sums[row].high);
+    }
+  }
+}

@@ -1,0 +1,67 @@
+// What an op sees of a step, and what it must provide.
+#pragma once
+
+#include <memory>
+#include <new>
+#include <vector>
+
+#include "machine.h"
+#include "sampler.h"
+
+namespace fleetwing {
+
+// Mirrors the class of the same name in backends/base.py.
+struct Step {
+  std::vector<int32_t> token_ids;
+  std::vector<int32_t> query_offsets;
+  std::vector<int32_t> context_lengths;
+  std::vector<std::vector<std::vector<int32_t>>> block_tables;
+  std::vector<Draw> draws;
+
+  int tokens() const { return int(token_ids.size()); }
+  int sequences() const { return int(context_lengths.size()); }
+  int first_position(int sequence) const {
+    return context_lengths[sequence] - (query_offsets[sequence + 1] - query_offsets[sequence]);
+  }
+};
+
+// Activations that Python owns. They have a row for each token or, if `selected`, for each draw.
+struct Buffer : Rows {
+  int capacity;
+  bool selected;
+
+  int rows_in(const Step& step) const { return selected ? int(step.draws.size()) : step.tokens(); }
+  float* row(size_t index) const { return data + index * stride; }
+  bool holds(int width) const { return stride % kGroup == 0 && stride >= size_t(width); }
+};
+
+// Working memory that ops use in turn. It grows while a plan is built, never during a step.
+class Scratch {
+ public:
+  void reserve(size_t bytes) {
+    if (bytes <= bytes_) return;
+    data_.reset(static_cast<uint8_t*>(::operator new(bytes, kAlignment)));
+    bytes_ = bytes;
+  }
+  template <class T>
+  T* as() const {
+    return reinterpret_cast<T*>(data_.get());
+  }
+  size_t bytes() const { return bytes_; }
+
+ private:
+  static constexpr std::align_val_t kAlignment{64};
+  struct Free {
+    void operator()(uint8_t* data) const { ::operator delete(data, kAlignment); }
+  };
+  std::unique_ptr<uint8_t, Free> data_;
+  size_t bytes_ = 0;
+};
+
+class Op {
+ public:
+  virtual ~Op() = default;
+  virtual void run(const Step& step) = 0;
+};
+
+}  // namespace fleetwing

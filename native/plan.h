@@ -1,0 +1,57 @@
+// A Program bound to memory, which is replayed for each step. It owns none of the weights or buffers.
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "attention_op.h"
+#include "row_ops.h"
+
+namespace fleetwing {
+
+class Plan {
+ public:
+  Plan(Machine& machine, int max_rows);
+
+  int add_pool(KVType type, int window, int sinks);
+  void add_embed(Buffer output, Matrix table, int width);
+  void add_norm(Buffer output, Buffer input, const float* weight, int width, float epsilon);
+  void add_linear(Buffer output, Buffer input, Matrix matrix, const float* bias, std::optional<Buffer> residual,
+                  bool gated);
+  void add_attention(Buffer output, Buffer input, Heads heads, std::vector<double> frequencies, int pool);
+  void add_select(Buffer output, Buffer input);
+  // The head runs over as many rows at a time as `logits` holds.
+  void set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size);
+
+  size_t block_bytes(int pool) const { return pools_.at(pool).block_bytes; }
+  size_t scratch_bytes() const;
+  void bind_pool(int pool, uint8_t* data, int blocks, size_t stride);
+
+  // Runs the body and, if there is a head, makes the step's draws.
+  std::vector<Drawn> run(const Step& step);
+
+  // While timing is on, these add up the seconds of each op, then of the head, then of sampling.
+  void start_timing() { seconds_.assign(ops_.size() + 2, 0); }
+  std::vector<double> stop_timing() { return std::exchange(seconds_, {}); }
+
+ private:
+  void check(const Step& step) const;
+  Buffer checked(Buffer buffer) const;
+  template <class Body>
+  void timed(size_t index, const Body& body);
+
+  Machine& machine_;
+  const int max_rows_;
+  Scratch scratch_;
+  AttentionWork attention_work_;
+  std::deque<KVPool> pools_;
+  std::deque<Rotary> rotaries_;
+  std::vector<std::unique_ptr<Op>> ops_;
+  std::optional<Linear> head_;
+  Buffer logits_{};
+  int vocab_size_ = 0;
+  std::vector<Sampler> samplers_;  // one for each thread
+  std::vector<double> seconds_;
+};
+
+}  // namespace fleetwing

@@ -1,0 +1,45 @@
+// Whatever the compiler's baseline offers. It runs on any little-endian CPU.
+#pragma once
+
+#define FLEETWING_LANES 4
+#include "vectors.h"
+
+constexpr int kRegisters = 16;
+
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+FW_INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// Finite values only. The exponent biases differ by 112; subnormals are whole multiples of 2^-24.
+FW_INLINE Floats load_halves(const void* from) {
+  const Words half = __builtin_convertvector(load<Halves>(from), Words), size = half & 0x7fff;
+  const Floats value = size < 0x400 ? to_floats((Ints)size) * 0x1p-24f : (Floats)((size << 13) + (112 << 23));
+  return (Floats)((Words)value | (half & 0x8000) << 16);
+}
+
+// Rounds to nearest even. Adding 0.5 leaves a subnormal's multiple of 2^-24 in the low bits.
+FW_INLINE void store_halves(void* to, Floats value) {
+  const Words size = (Words)value & 0x7fffffff;
+  const Words subnormal = (Words)((Floats)size + 0.5f) - (126 << 23);
+  const Words normal = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Words half = (size < 113 << 23 ? subnormal : normal) | ((Words)value >> 16 & 0x8000);
+  store(to, __builtin_convertvector(half, Halves));
+}
+
+FW_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
+FW_INLINE void store_bytes(void* to, Ints value) { store(to, __builtin_convertvector(value, Bytes)); }
+
+// A stored weight times an activation fits 16 bits, which every baseline can multiply in vectors.
+template <int Bits>
+struct Dot : WideDot<1 << (Bits - 1)> {
+  static FW_INLINE Ints widen_pairs(Shorts pairs) { return ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16); }
+  static FW_INLINE void add(Ints& sum, Ints weights, Ints activations) {
+    const UnsignedShorts stored = (UnsignedShorts)weights;
+    const Shorts even = (Shorts)(stored & 0xff) * ((Shorts)((UnsignedShorts)activations << 8) >> 8);
+    const Shorts odd = (Shorts)(stored >> 8) * ((Shorts)activations >> 8);
+    sum += widen_pairs(even) + widen_pairs(odd);
+  }
+};

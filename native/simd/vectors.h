@@ -1,0 +1,43 @@
+// Vector types of FLEETWING_LANES lanes. Arithmetic and comparisons come from the compiler, so an
+// instruction set adds only what the compiler cannot spell. It is included inside that set's namespace.
+#pragma once
+
+#define FW_INLINE inline __attribute__((always_inline))
+#define FW_UNROLL _Pragma("GCC unroll 16")
+
+constexpr int kLanes = FLEETWING_LANES;
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+template <class T>
+FW_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+FW_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+// Subtracting zero is the one way to broadcast that is exact for -0, so it compiles to nothing more.
+FW_INLINE Floats splat(float value) { return value - Floats{}; }
+FW_INLINE Ints splat(int32_t value) { return value - Ints{}; }
+FW_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+
+// Each set defines Dot<8> and Dot<4>, which sum the products of four stored weights in each lane
+// with four broadcast activations. Where the instruction multiplies weights as stored, `kOffset` says
+// by how much they are too high, and the caller starts the sum at the correction.
+// This is all that a set with a native dot product needs to add `add` to.
+template <int Offset>
+struct WideDot {
+  static constexpr int kOffset = Offset;
+  using Weights = Ints;
+  using Sum = Ints;
+  static FW_INLINE Weights prepare(Ints stored) { return stored; }
+  static FW_INLINE Sum start(int32_t correction) { return splat(correction); }
+  static FW_INLINE void settle(Sum&) {}
+  static FW_INLINE Ints total(Sum sum) { return sum; }
+};

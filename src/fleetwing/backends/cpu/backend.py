@@ -1,0 +1,94 @@
+"""The Backend verbs over a native Plan."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from fleetwing.backends.base import BackendOptions, Drawn, FinishedStep, KVGroup, Step
+from fleetwing.backends.cpu._native import BUILD, KVType, Machine, instruction_sets
+from fleetwing.backends.cpu.kv_pool import KVPool
+from fleetwing.backends.cpu.layout import Layout
+from fleetwing.backends.cpu.loading import load_weights
+from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LoweredProgram
+from fleetwing.errors import ConfigError
+from fleetwing.models import Model
+from fleetwing.system import usable_cpus
+
+
+class CPUBackend:
+    def __init__(self, model: Model, options: BackendOptions) -> None:
+        quantization = "int8" if options.quantization == "auto" else options.quantization
+        self._kv_type = KVType["fp16" if options.kv_dtype == "auto" else options.kv_dtype]
+        instruction_set, threads = _instruction_set(), options.threads or usable_cpus()
+        self.program = model.program
+        self.machine = Machine(instruction_set, threads)
+        self.layout = Layout(model, quantization)
+        weights = load_weights(self.machine, instruction_set, model, self.layout, quantization)
+        self._lowered = LoweredProgram(
+            self.machine,
+            model.program,
+            self.layout,
+            weights.memory,
+            max_rows=options.max_step_tokens,
+            kv_type=self._kv_type,
+        )
+        self.plan = self._lowered.plan
+        self._pools: list[KVPool] = []
+
+        self.kv_groups: Sequence[KVGroup] = self._lowered.kv_groups
+        self.weight_bytes = self.layout.size
+        self.scratch_bytes = self._lowered.scratch_bytes
+        arithmetic = (BUILD, instruction_set, weights.checksum, self._kv_type.name, model.program)
+        self.settings: dict[str, str | int] = {
+            "device": "cpu",
+            "instruction_set": instruction_set,
+            "threads": threads,
+            "quantization": quantization,
+            "kv_dtype": self._kv_type.name,
+        }
+        self.fingerprint = xxhash.xxh3_128_hexdigest(repr(arithmetic).encode())
+
+    def allocate_kv(self, blocks: Sequence[int]) -> None:
+        groups = zip(self.kv_groups, blocks, strict=True)
+        self._pools = [KVPool(self._kv_type, group.block_bytes, count) for group, count in groups]
+        for index, pool in enumerate(self._pools):
+            self.plan.bind_pool(index, pool.padded)
+
+    def step(self, step: Step) -> FinishedStep:
+        drawn = self.plan.run(
+            step.token_ids, step.query_offsets, step.context_lengths, step.block_tables, step.draws
+        )
+        return FinishedStep([Drawn(*fields) for fields in drawn])
+
+    def logits(self, step: Step) -> NDArray[np.float32]:
+        """Runs the step, and gives the whole row of logits of each of its draws."""
+        if len(step.draws) > LOGIT_ROWS:
+            raise ValueError(f"logits are kept for at most {LOGIT_ROWS} draws")
+        self.step(step)
+        logits = self.program.head.output
+        return self._lowered.arrays[logits][: len(step.draws), : logits.width].copy()
+
+    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
+        self._pools[group].copy_slots(source, target, tokens)
+
+    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
+        return self._pools[group].blocks[list(blocks)]
+
+    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+        self._pools[group].blocks[list(blocks)] = data
+
+    def close(self) -> None:
+        """Gives back the memory and ends the threads, even if someone still holds this object."""
+        for name in ("plan", "_lowered", "_pools", "machine"):
+            vars(self).pop(name, None)
+
+
+def _instruction_set() -> str:
+    usable = instruction_sets()
+    chosen = os.environ.get("FLEETWING_ISA") or usable[0]
+    if chosen not in usable:
+        raise ConfigError(f"FLEETWING_ISA is {chosen!r}, but this CPU can run only {', '.join(usable)}")
+    return chosen

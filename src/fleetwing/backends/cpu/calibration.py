@@ -1,0 +1,73 @@
+"""Finds which input channels matter, from text that the model writes itself.
+
+It needs no data set and no tokenizer, suits any language, and comes out the same every time.
+"""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetwing.backends.base import BLOCK_TOKENS, Draw
+from fleetwing.backends.cpu._native import KVType, Machine
+from fleetwing.backends.cpu.kv_pool import KVPool
+from fleetwing.backends.cpu.layout import Layout
+from fleetwing.backends.cpu.lowering import LoweredProgram
+from fleetwing.backends.cpu.packing import Energies
+from fleetwing.models.program import Attention, Linear, Program
+
+_STREAMS = 8
+_BLOCKS = 2
+_ROUNDS = 2
+# Keeps a channel that the sample happened not to use from being given no precision at all.
+_FLOOR = 0.01
+
+
+def activation_energies(
+    machine: Machine, program: Program, layout: Layout, weights: NDArray[np.uint8]
+) -> Energies:
+    # Windows are a setting of the run, and must not change the packed weights.
+    body = (
+        op._replace(window=None, sink_tokens=0) if isinstance(op, Attention) else op for op in program.body
+    )
+    program = replace(program, body=tuple(body))
+    lowered = LoweredProgram(
+        machine, program, layout, weights, max_rows=_STREAMS, kv_type=KVType.int8, keep_values=True
+    )
+    lowered.plan.bind_pool(
+        0, KVPool(KVType.int8, lowered.kv_groups[0].block_bytes, _STREAMS * _BLOCKS).padded
+    )
+    linears = [op for op in (*program.body, program.head) if isinstance(op, Linear)]
+    energies = {op.weights: np.zeros(op.input.width) for op in linears}
+    streams = range(_STREAMS)
+    tables = [[list(range(stream * _BLOCKS, (stream + 1) * _BLOCKS)) for stream in streams]]
+    uniform = random.Random(0).random
+    for _ in range(_ROUNDS):
+        # Tokenizers give common words low ids.
+        tokens = [int(program.head.output.width * (0.01 + 0.1 * uniform())) for _ in streams]
+        for context in range(1, _BLOCKS * BLOCK_TOKENS + 1):
+            draws = [Draw(stream, temperature=1.0, top_p=0.98, uniform=uniform()) for stream in streams]
+            drawn = lowered.plan.run(tokens, [*streams, _STREAMS], [context] * _STREAMS, tables, draws)
+            tokens = [max(token, 0) for token, _, _ in drawn]
+            for op in linears:
+                energies[op.weights] += np.square(lowered.arrays[op.input][:, : op.input.width]).sum(axis=0)
+    return energies
+
+
+def balancing_scales(activations: Energies, weights: Energies) -> Energies:
+    """What to multiply each input channel by, and to divide its weights by.
+
+    After the rotation, a group's rounding noise is proportional to the energy of its inputs times that
+    of its weights. That product is least when each channel's energy is the same on both sides.
+    """
+    scales = {}
+    for names, energy in activations.items():
+        ratio = _floored(weights[names]) / _floored(energy)
+        if np.isfinite(ratio).all():
+            scales[names] = np.sqrt(np.sqrt(ratio))
+    return scales
+
+
+def _floored(energy: NDArray[np.float64]) -> NDArray[np.float64]:
+    return energy / (float(np.median(energy)) + 1e-6 * float(energy.mean()) + 1e-30) + _FLOOR
