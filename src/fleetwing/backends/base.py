@@ -7,8 +7,14 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.weights.adapters import Adapter
+
 BLOCK_TOKENS = 32
 NO_BLOCK = -1
+NO_ADAPTER = -1
+# What `Drawn.token` is when no token could be drawn.
+NOT_FINITE = -1
+NOTHING_ALLOWED = -2
 
 
 @dataclass(frozen=True)
@@ -18,6 +24,7 @@ class BackendOptions:
     threads: int | None = None
     kv_dtype: str = "auto"
     max_step_tokens: int = 512
+    vocab_map: tuple[int, ...] | None = None  # the only ids that can be drawn, ascending
 
 
 @dataclass(frozen=True)
@@ -34,8 +41,18 @@ class KVGroup:
     block_bytes: int
 
 
+class Edits(NamedTuple):
+    """Changes to a row's logits before a token is chosen, in this order. Log-probabilities ignore them."""
+
+    repeated: NDArray[np.int32] | None = None  # distinct ids: divided by `penalty` if positive, else multiplied
+    penalty: float = 1.0
+    offset_ids: NDArray[np.int32] | None = None  # an id may come more than once
+    offsets: NDArray[np.float32] | None = None  # added; minus infinity forbids
+    allowed: NDArray[np.int32] | None = None  # bit i % 32 of word i // 32; ids past its end are forbidden
+
+
 class Draw(NamedTuple):
-    """What to do with the logits of one row of a step."""
+    """What to do with the logits of one row of a step. Ids are always those of the full vocabulary."""
 
     row: int
     temperature: float = 0.0  # 0 is greedy
@@ -44,12 +61,18 @@ class Draw(NamedTuple):
     uniform: float = 0.0  # the random number, in [0, 1)
     token: int = -1  # when not negative, this token is scored and nothing is sampled
     logprobs: int = -1  # how many alternatives to list; negative skips log-probabilities altogether
+    min_p: float = 0.0
+    candidates: int = 0  # how many of the best tokens after the edits to list, for beam search
+    in_prompt: bool = False  # scored over the full vocabulary even under a `vocab_map`
+    edits: Edits | None = None
 
 
 class Drawn(NamedTuple):
-    token: int  # negative when the logits were not finite
+    token: int  # or NOT_FINITE, or NOTHING_ALLOWED
     logprob: float  # NaN unless asked for
     top: list[tuple[int, float]]  # best first
+    # Best first, without forbidden ids: the id, its log-probability, and that plus what the edits changed.
+    candidates: Sequence[tuple[int, float, float]] = ()
 
 
 @dataclass(slots=True)
@@ -57,8 +80,9 @@ class Step:
     """One forward pass over the next uncomputed tokens of some sequences.
 
     Sequence s owns rows `query_offsets[s]:query_offsets[s + 1]` of `token_ids`. They are the last of
-    its `context_lengths[s]` tokens. Position p is stored in block `block_tables[group][s][p // BLOCK_TOKENS]`;
-    an entry that no row of this step attends to may be NO_BLOCK. `draws` are in rising order of row.
+    its `context_lengths[s]` tokens. Position p is in block `block_tables[group][s][p // BLOCK_TOKENS]`; an
+    entry that no row of this step attends to may be NO_BLOCK. `draws` are in order of row, and several
+    may share one. `adapters` has a slot or NO_ADAPTER for each sequence, or is empty if none has one.
     """
 
     token_ids: list[int]
@@ -66,6 +90,7 @@ class Step:
     context_lengths: list[int]
     block_tables: list[list[list[int]]]
     draws: list[Draw] = field(default_factory=list)
+    adapters: list[int] = field(default_factory=list)
 
 
 class StepHandle(Protocol):
@@ -104,5 +129,10 @@ class Backend(Protocol):
         """A copy of the blocks, of shape [len(blocks), block_bytes], in a layout private to the back end."""
 
     def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None: ...
+
+    def load_adapter(self, adapter: Adapter) -> int:
+        """Gives the slot by which steps name it."""
+
+    def unload_adapter(self, slot: int) -> None: ...
 
     def close(self) -> None: ...

@@ -59,7 +59,7 @@ class CPUBackend:
 
     def step(self, step: Step) -> FinishedStep:
         drawn = self.plan.run(
-            step.token_ids, step.query_offsets, step.context_lengths, step.block_tables, step.draws
+            step.token_ids, step.query_offsets, step.context_lengths, step.block_tables, [draw[:7] for draw in step.draws]
         )
         return FinishedStep([Drawn(*fields) for fields in drawn])
 
