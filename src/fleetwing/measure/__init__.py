@@ -1,0 +1,1 @@
+"""Measurements of quality and speed, taken on the machine at hand."""
