@@ -101,10 +101,13 @@ class Collector:
         self._on_token = on_token
         self._done = threading.Event()
 
-    def on_token(self, drawn):
+    def on_token(self, choice, drawn):
         assert not self.outcomes
         self.tokens.append(drawn.token)
         return self._on_token(self)
+
+    def on_choice_end(self, choice, reason):
+        assert not self.outcomes
 
     def on_finish(self, outcome):
         self.outcomes.append(outcome)

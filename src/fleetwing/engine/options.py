@@ -1,10 +1,13 @@
-"""The engine's settings. Sizes are in bytes."""
+"""The engine's settings. Sizes are in bytes, and times in seconds."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from fleetwing.errors import ConfigError
+
+StagePolicy = Literal["prefill-first", "throughput-first", "latency-first"]
 
 _LEAST = {
     "max_model_len": 2,
@@ -33,6 +36,9 @@ class EngineOptions:
     # "reserve" admits it when its longest answer fits too, and so never preempts.
     admission: Literal["fill", "reserve"] = "fill"
     cache_event_capacity: int = 0
+    ttft_target: float | None = None  # from submission to the first token
+    tpot_target: float | None = None  # between two tokens of a running request
+    stage_policy: StagePolicy | None = None  # unset: "latency-first" with a target, else "prefill-first"
 
     def __post_init__(self) -> None:
         for name, least in _LEAST.items():
@@ -43,6 +49,16 @@ class EngineOptions:
                 raise ConfigError(f"{name} must be an integer of at least {least}, not {value!r}")
         if self.admission not in ("fill", "reserve"):
             raise ConfigError(f'admission must be "fill" or "reserve", not {self.admission!r}')
+        for name in ("ttft_target", "tpot_target"):
+            value = getattr(self, name)
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            if value is not None and not (is_number and 0 < value < math.inf):
+                raise ConfigError(f"{name} must be a positive number of seconds, not {value!r}")
+        if self.stage_policy not in (None, *get_args(StagePolicy)):
+            names = ", ".join(map(repr, get_args(StagePolicy)))
+            raise ConfigError(f"stage_policy must be one of {names}, not {self.stage_policy!r}")
+        if self.stage_policy == "latency-first" and not (self.ttft_target or self.tpot_target):
+            raise ConfigError('stage_policy="latency-first" needs ttft_target or tpot_target')
         if self.kv_disk_size is not None and self.kv_cache_dir is None:
             raise ConfigError("kv_disk_size needs kv_cache_dir")
         if not self.prefix_caching and (self.kv_host_memory or self.kv_cache_dir is not None):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Self
 
 from fleetwing.backends.base import Drawn
-from fleetwing.engine.request import Outcome
+from fleetwing.engine.request import FinishReason, Outcome
 from fleetwing.errors import EngineError
 
 logger = logging.getLogger("fleetwing")
@@ -46,8 +46,11 @@ class PinListener:
         self._pin = pin
         self._why_stopped = why_stopped
 
-    def on_token(self, drawn: Drawn) -> bool:
+    def on_token(self, choice: int, drawn: Drawn) -> bool:
         raise AssertionError("A pin draws no token")
+
+    def on_choice_end(self, choice: int, reason: FinishReason) -> None:
+        """Only the outcome matters."""
 
     def on_finish(self, outcome: Outcome) -> None:
         if stopped := self._why_stopped():

@@ -1,12 +1,46 @@
 """What goes into the engine and what comes out of it: token ids, never text."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fleetwing.backends.base import Drawn
 from fleetwing.params import Retention
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+
+
+@dataclass(frozen=True, eq=False)
+class AdapterHandle:
+    """One load of an adapter. A request that names it after its slot is freed ends with an error."""
+
+    slot: int
+    digest: bytes
+
+
+class Guide(Protocol):
+    """Steers one choice or beam. The engine works on forks, so the request's own guide never changes.
+
+    It is called on the engine's thread. If it raises, its request fails and no other.
+    """
+
+    def forced(self) -> Sequence[int]:
+        """Tokens that must come next, whatever the model thinks. Asking changes nothing.
+
+        Each is then passed to `accept`, and the guide is asked nothing else until it has had them all.
+        """
+
+    def allowed(self) -> NDArray[np.int32] | None:
+        """What may be drawn next, as in `Edits.allowed`. The array is read until this guide's next call."""
+
+    def accept(self, token: int) -> bool:
+        """Takes each generated token but a final stop token. True ends the choice with "stop"."""
+
+    def fork(self) -> "Guide":
+        """An independent copy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,13 +49,25 @@ class TokenRequest:
 
     prompt: list[int]
     max_tokens: int
+    min_tokens: int = 0  # no stop token is drawn until so many tokens are generated
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float = 0.0
     seed: int = 0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    presence_penalty: float = 0.0  # this and the next count generated tokens
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
     stop_token_ids: frozenset[int] = frozenset()
+    choices: int = 1  # independent samples or, in beam search, how many hypotheses to return
+    beam_width: int = 0  # 0 is off
+    length_penalty: float = 1.0
+    guide: Guide | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    adapter: AdapterHandle | None = None
+    priority: int = 0  # higher is sooner
     retention: Retention | None = None
     cache_salt: str | None = None
 
@@ -30,7 +76,7 @@ class TokenRequest:
 class Outcome:
     """How a request ended."""
 
-    finish_reason: FinishReason
+    finish_reason: FinishReason  # "cancelled" or "error" if it was cut short, else that of its last choice
     error: str | None
     prompt_scores: list[Drawn]  # for the prompt's second token onwards, if asked for
     num_cached_tokens: int
@@ -42,10 +88,30 @@ class Outcome:
 
 
 class Listener(Protocol):
-    """Follows one request. It is called on the engine's thread, so it must be quick and never block."""
+    """Follows one request. It is called on the engine's thread, so it must be quick and never block.
 
-    def on_token(self, drawn: Drawn) -> bool:
-        """Takes each generated token, a final stop token included. True ends the request with "stop"."""
+    Beam search makes no call until it is over. Then it replays its hypotheses, the best as choice 0, and
+    their tokens always carry a log-probability.
+    """
+
+    def on_token(self, choice: int, drawn: Drawn) -> bool:
+        """Takes each generated token, a final stop token included. True ends the choice with "stop"."""
+
+    def on_choice_end(self, choice: int, reason: FinishReason) -> None:
+        """Called exactly once for each choice, however the request ends.
+
+        The exception is a beam search whose guide leaves fewer hypotheses than were asked for.
+        """
 
     def on_finish(self, outcome: Outcome) -> None:
         """Called exactly once, last."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineStatus:
+    waiting: int  # requests, preempted ones included
+    running: int
+    failure: str | None  # why the engine stopped, unless it was closed
+    steps: int
+    batch_sizes: Mapping[int, int]  # how many steps had each number of sequences
+    predictor_error: float  # the mean of |predicted - actual| / actual over recent steps

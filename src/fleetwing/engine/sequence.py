@@ -104,7 +104,7 @@ class Sequence:
         self._last_token_at = now
         self.generated += 1
         try:
-            stop = self.listener.on_token(drawn)
+            stop = self.listener.on_token(0, drawn)
         except BaseException as error:  # No signal reaches this thread, so it is the listener's own.
             logger.debug("A listener failed", exc_info=True)
             return self._fail(f"{type(error).__name__}: {error}")
@@ -126,6 +126,7 @@ class Sequence:
             tokens_per_step=1.0 if self.generated else 0.0,
         )
         try:
+            self.listener.on_choice_end(0, reason)
             self.listener.on_finish(outcome)
         except BaseException:
             logger.exception("A listener failed at the end of its request")
