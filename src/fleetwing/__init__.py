@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fleetwing.llm.asynchronous import AsyncLLM
     from fleetwing.llm.blocking import LLM
     from fleetwing.params import Retention, RetentionRange, SamplingParams
-    from fleetwing.results import Delta, Metrics, Output, Result
+    from fleetwing.results import Delta, Metrics, Output, Result, ToolCall
 
 __version__ = "0.1.0"
 
@@ -37,6 +37,7 @@ __all__ = [
     "Retention",
     "RetentionRange",
     "SamplingParams",
+    "ToolCall",
 ]
 
 _NAMES_BY_MODULE = {
@@ -47,7 +48,7 @@ _NAMES_BY_MODULE = {
     "llm.asynchronous": ("AsyncLLM",),
     "llm.blocking": ("LLM",),
     "params": ("Retention", "RetentionRange", "SamplingParams"),
-    "results": ("Delta", "Metrics", "Output", "Result"),
+    "results": ("Delta", "Metrics", "Output", "Result", "ToolCall"),
 }
 
 if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt name.

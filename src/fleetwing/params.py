@@ -1,9 +1,10 @@
 """What a caller can ask of one request. Every value is checked when its object is made."""
 
+import json
 import math
 import reprlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from numbers import Integral, Real
 from typing import Any, NoReturn
@@ -13,7 +14,16 @@ from fleetwing.errors import RequestError
 MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
+MAX_STOP_IDS = 256
 MAX_PRIORITY = 100
+MAX_REQUEST_PRIORITY = 1000
+MAX_BIAS = 100
+MAX_BIASED_TOKENS = 4096
+MAX_CHOICES = 128
+MAX_BEAM_WIDTH = 32
+MAX_CONSTRAINT_CHARS = 256 * 1024
+
+CONSTRAINT_FIELDS = ("json_schema", "regex", "choice", "grammar")
 
 
 @dataclass(frozen=True)
@@ -56,40 +66,86 @@ class Retention:
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to continue one prompt. An unset temperature, top_k or top_p takes the model's own default."""
+    """How to continue one prompt. A sampling field left unset takes the model's own default."""
 
     max_tokens: int | None = None  # unset: until the context ends
+    min_tokens: int = 0
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None  # 0 or -1 is off
     top_p: float | None = None  # 1 is off
+    min_p: float | None = None  # 0 is off
     seed: int | None = None  # unset: a fresh one for each request
+    logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None  # 1 is off
     stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
+
+    n: int = 1  # how many outputs to return
+    best_of: int | None = None  # how many to sample, of which the best `n` are returned
+    beam_width: int | None = None  # above 1, a beam search that returns its best `n`
+    length_penalty: float = 1.0  # beams and `best_of` rank by log-probability over length to this power
     logprobs: int | None = None  # how many alternatives to list; 0 gives only the token's own
     prompt_logprobs: int | None = None
+
+    thinking_budget: int | None = None  # most tokens of reasoning
+    json_schema: Mapping[str, Any] | str | type | None = None  # or a Pydantic class; kept as JSON text
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+
+    adapter: str | None = None
+    priority: int = 0  # higher is sooner
     retention: Retention | None = None
     cache_salt: str | None = None  # requests share cached prefixes only if their salts are equal
 
     def __post_init__(self) -> None:
-        _check_integer(self, "max_tokens", 1)
-        _check_number(self, "temperature", zero_allowed=True)
-        _check_integer(self, "top_k", -1)
-        _check_number(self, "top_p", most=1)
-        _check_integer(self, "seed", -(2**63), 2**64 - 1)
-        _check_integer(self, "logprobs", 0, MAX_LOGPROBS)
-        _check_integer(self, "prompt_logprobs", 0, MAX_LOGPROBS)
-        self._check_stop()
-        if not isinstance(self.ignore_eos, bool):
-            _refuse("ignore_eos", "True or False", self.ignore_eos)
+        self._check_sampling()
+        self._check_ending()
+        self._check_outputs()
+        self._check_constraint()
+        _check_integer(self, "thinking_budget", 0)
+        _check_integer(self, "priority", -MAX_REQUEST_PRIORITY, MAX_REQUEST_PRIORITY, required=True)
         if not isinstance(self.retention, Retention | None):
             _refuse("retention", "a Retention", self.retention)
-        check_cache_salt(self.cache_salt)
+        check_name("adapter", self.adapter)
+        check_name("cache_salt", self.cache_salt)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
-    def _check_stop(self) -> None:
+    @property
+    def searches_beams(self) -> bool:
+        return (self.beam_width or 1) > 1
+
+    def _check_sampling(self) -> None:
+        _check_number(self, "temperature", least=0)
+        _check_integer(self, "top_k", -1)
+        _check_number(self, "top_p", most=1)
+        _check_number(self, "min_p", least=0, most=1)
+        _check_integer(self, "seed", -(2**63), 2**64 - 1)
+        _check_number(self, "presence_penalty", least=-2, most=2, required=True)
+        _check_number(self, "frequency_penalty", least=-2, most=2, required=True)
+        _check_number(self, "repetition_penalty", least=0.01, most=100)
+        if self.logit_bias is None:
+            return
+        if not isinstance(self.logit_bias, Mapping) or len(self.logit_bias) > MAX_BIASED_TOKENS:
+            _refuse("logit_bias", f"a dict of at most {MAX_BIASED_TOKENS} token ids", self.logit_bias)
+        for token, bias in self.logit_bias.items():
+            if not _is_token_id(token) or not abs(_as_float(bias)) <= MAX_BIAS:
+                wanted = f"a dict of token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}"
+                _refuse("logit_bias", wanted, {token: bias})
+        biases = {int(token): float(bias) for token, bias in self.logit_bias.items()}
+        object.__setattr__(self, "logit_bias", biases)
+
+    def _check_ending(self) -> None:
+        _check_integer(self, "max_tokens", 1)
+        _check_integer(self, "min_tokens", 0, self.max_tokens, required=True)
+        if not isinstance(self.ignore_eos, bool):
+            _refuse("ignore_eos", "True or False", self.ignore_eos)
         if not isinstance(self.stop, str | None):
             if not _is_list_of(self.stop, str):
                 _refuse("stop", "a string or a list of strings", self.stop)
@@ -100,14 +156,69 @@ class SamplingParams:
             if not 1 <= len(text) <= MAX_STOP_CHARS:
                 _refuse("stop", f"made of strings of 1 to {MAX_STOP_CHARS} characters", text)
             check_unicode("stop", text)
+        if (ids := self.stop_token_ids) is not None:
+            if not _is_list_of(ids, Integral) or len(ids) > MAX_STOP_IDS or not all(map(_is_token_id, ids)):
+                _refuse("stop_token_ids", f"a list of at most {MAX_STOP_IDS} token ids", ids)
+            object.__setattr__(self, "stop_token_ids", tuple(map(int, ids)))
+
+    def _check_outputs(self) -> None:
+        _check_integer(self, "n", 1, MAX_CHOICES, required=True)
+        _check_integer(self, "beam_width", 1, MAX_BEAM_WIDTH)
+        _check_integer(self, "best_of", self.n, MAX_CHOICES)
+        _check_number(self, "length_penalty", least=-10, most=10, required=True)
+        _check_integer(self, "logprobs", 0, MAX_LOGPROBS)
+        _check_integer(self, "prompt_logprobs", 0, MAX_LOGPROBS)
+        if self.beam_width is None or self.beam_width == 1:
+            return
+        for name in ("n", "best_of"):
+            if (getattr(self, name) or 1) > self.beam_width:
+                _refuse(name, f"at most beam_width, which is {self.beam_width}", getattr(self, name))
+        narrows = (self.top_k or 0) > 0 or (self.top_p or 1) < 1 or bool(self.min_p)
+        if self.temperature or (self.temperature is None and narrows):
+            raise RequestError("beam_width cannot be combined with sampling: set temperature to 0")
+
+    def _check_constraint(self) -> None:
+        given = [name for name in CONSTRAINT_FIELDS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise RequestError(f"{' and '.join(given)} each describe the whole answer, so set only one")
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", schema_text("json_schema", self.json_schema))
+        for name in ("regex", "grammar"):
+            check_name(name, getattr(self, name))
+            _check_size(name, getattr(self, name) or "")
+        if self.choice is not None:
+            if not _is_list_of(self.choice, str) or not self.choice or not all(self.choice):
+                _refuse("choice", "a list of one or more strings that are not empty", self.choice)
+            object.__setattr__(self, "choice", tuple(self.choice))
+            _check_size("choice", "".join(self.choice))
 
 
-def check_cache_salt(salt: object) -> None:
-    if salt is None:
+def schema_text(name: str, schema: Any) -> str:
+    """A JSON Schema given as a dict, as JSON text or as a Pydantic class, as checked JSON text."""
+    wanted = "a JSON Schema: a dict, the JSON text of one, or a Pydantic class"
+    try:
+        if isinstance(schema, str):
+            _check_size(name, schema)
+            schema = json.loads(schema)
+        elif isinstance(schema, type) and hasattr(schema, "model_json_schema"):
+            schema = schema.model_json_schema()
+        if not isinstance(schema, Mapping):
+            _refuse(name, wanted, schema)
+        text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except RequestError:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise RequestError(f"{name} must be {wanted}: {error}") from None
+    _check_size(name, text)
+    return text
+
+
+def check_name(name: str, value: object) -> None:
+    if value is None:
         return
-    if not isinstance(salt, str) or not salt:
-        _refuse("cache_salt", "a string that is not empty", salt)
-    check_unicode("cache_salt", salt)
+    if not isinstance(value, str) or not value:
+        _refuse(name, "a string that is not empty", value)
+    check_unicode(name, value)
 
 
 def check_unicode(name: str, text: str) -> None:
@@ -135,20 +246,36 @@ def _check_integer(
     object.__setattr__(owner, name, int(value))
 
 
-def _check_number(owner: object, name: str, *, zero_allowed: bool = False, most: float = math.inf) -> None:
-    """Also turns any real number into a plain float."""
+def _check_number(
+    owner: object, name: str, *, least: float | None = None, most: float = math.inf, required: bool = False
+) -> None:
+    """Without `least`, it must be above 0. Also turns any real number into a plain float."""
     value = getattr(owner, name)
-    if value is None:
+    if value is None and not required:
         return
-    try:
-        number = float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    except OverflowError:
-        number = math.inf
-    if not math.isfinite(number) or not 0 <= number <= most or (number == 0 and not zero_allowed):
-        lower = "of at least 0" if zero_allowed else "above 0"
+    number = _as_float(value)
+    if not math.isfinite(number) or number > most or (number <= 0 if least is None else number < least):
+        lower = "above 0" if least is None else f"of at least {least}"
         upper = "" if most == math.inf else f" and at most {most}"
         _refuse(name, f"a finite number {lower}{upper}", value)
     object.__setattr__(owner, name, number)
+
+
+def _check_size(name: str, text: str) -> None:
+    if len(text) > MAX_CONSTRAINT_CHARS:
+        _refuse(name, f"at most {MAX_CONSTRAINT_CHARS} characters long", len(text))
+    check_unicode(name, text)
+
+
+def _as_float(value: object) -> float:
+    try:
+        return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        return math.inf
+
+
+def _is_token_id(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
 
 
 def _is_list_of(value: Any, kind: type) -> bool:

@@ -3,20 +3,32 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that the model asks for. In a `Delta` it is a fragment, and only the first has id and name."""
+
+    index: int  # its place among the output's calls
+    id: str = ""
+    name: str = ""
+    arguments: str = ""  # JSON text
 
 
 @dataclass(frozen=True, kw_only=True)
 class Output:
     """One continuation of a prompt. The log-probability fields are None unless `logprobs` was set."""
 
-    text: str  # without special tokens, and cut before a stop string
+    text: str  # the answer: without reasoning, tool calls and special tokens, and cut before a stop string
+    reasoning: str | None = None  # what came between the thinking tags, if anything did
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int]  # all that were generated, a final EOS included
     finish_reason: FinishReason
-    stop_reason: str | None = None  # the stop string that ended it; None after an EOS
+    stop_reason: str | int | None = None  # the string or id of `stop` or `stop_token_ids` that ended it
     logprobs: list[float] | None = None
     top_logprobs: list[dict[int, float]] | None = None  # for each position, best first
-    cumulative_logprob: float | None = None
+    cumulative_logprob: float | None = None  # also given for beams and `best_of`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +55,15 @@ class Result:
 
 @dataclass(frozen=True, kw_only=True)
 class Delta:
-    """A piece of a streamed reply. Only the last has `finish_reason` and `result`."""
+    """A piece of a streamed reply. Each output's last has `finish_reason`, and the last of all `result`."""
 
     index: int = 0  # which of the result's outputs this belongs to
     text: str  # empty while a character or a possible stop string is incomplete
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int]
     logprobs: list[float] | None = None
+    top_logprobs: list[dict[int, float]] | None = None
+    cumulative_logprob: float | None = None  # of this output's tokens so far
     finish_reason: FinishReason | None = None
     result: Result | None = None

@@ -23,6 +23,13 @@ class ChatOptions(TypedDict, total=False):
     add_generation_prompt: bool | None  # open the assistant's turn; by default, unless continuing
     continue_final_message: bool  # leave the last message open, for the model to go on with
     chat_template_kwargs: Mapping[str, Any] | None  # more variables for the template
+    enable_thinking: bool | None  # unset: as the template likes
+    tools: Sequence[Mapping[str, Any]] | None  # in OpenAI's form
+    tool_choice: str | Mapping[str, Any] | None  # "auto", "none", "required", or OpenAI's form for a name
+    parallel_tool_calls: bool | None  # False: at most one call
+
+
+_SWITCHES = ("add_generation_prompt", "continue_final_message", "enable_thinking", "parallel_tool_calls")
 
 
 def check_chat_options(options: Mapping[str, object]) -> None:
@@ -30,7 +37,7 @@ def check_chat_options(options: Mapping[str, object]) -> None:
         if name not in ChatOptions.__annotations__:
             known = ", ".join(ChatOptions.__annotations__)
             raise RequestError(f"Unknown keyword {name!r}. The keywords for messages are: {known}.")
-        if name != "chat_template_kwargs" and not isinstance(value, bool | None):
+        if name in _SWITCHES and not isinstance(value, bool | None):
             raise RequestError(f"{name} must be True or False, not {reprlib.repr(value)}")
 
 

@@ -1,10 +1,11 @@
 """The kinds of value that an `LLM` keyword can take: how each is checked, and how it reads as a flag."""
 
+import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -63,9 +64,35 @@ def _text_or_file(value: object) -> str | Path | None:
     return Path(value) if isinstance(value, os.PathLike) else _text(value)
 
 
-def _folder(value: object) -> Path | None:
+def _path(value: object) -> Path | None:
     path = _text_or_file(value)
     return None if path is None else Path(path).expanduser()
+
+
+def _named_paths(value: Any) -> dict[str, Path] | None:
+    """A dict, or the "NAME=PATH" strings of a flag that was given several times."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    elif isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
+        pairs = [item.partition("=")[::2] for item in value]
+    else:
+        return None
+    paths = {name: path for name, given in pairs if _text(name) and (path := _path(given))}
+    return paths if len(paths) == len(pairs) else None
+
+
+def _tag_pair(value: object) -> tuple[str, str] | None:
+    tags = value.split(",") if isinstance(value, str) else value
+    if not isinstance(tags, list | tuple) or len(tags) != 2 or not all(map(_text, tags)):
+        return None
+    opening, closing = (tag.strip() for tag in tags)
+    return (opening, closing) if opening and closing and opening != closing else None
+
+
+def _seconds(value: object) -> float | None:
+    if isinstance(value, Real) and not isinstance(value, bool) and 0 < float(value) < math.inf:
+        return float(value)
+    return None
 
 
 def _windows(value: object) -> list[int | None] | None:
@@ -81,5 +108,9 @@ def _windows(value: object) -> list[int | None] | None:
 SWITCH = Kind("True or False", lambda value: value if isinstance(value, bool) else None, bool, "")
 TEXT = Kind("a string that is not empty", _text)
 TEXT_OR_FILE = Kind("a string or a path", _text_or_file, str, "TEXT|FILE")
-FOLDER = Kind("the path of a folder", _folder, Path, "DIR")
+FOLDER = Kind("the path of a folder", _path, Path, "DIR")
+FILE = Kind("the path of a file", _path, Path, "FILE")
+NAMED_PATHS = Kind("a dict of distinct names to paths, or NAME=PATH", _named_paths, list[str], "NAME=PATH")
+TAG_PAIR = Kind("an opening and a different closing tag", _tag_pair, str, "OPEN,CLOSE")
+SECONDS = Kind("a number of seconds above 0", _seconds, float, "SECONDS")
 WINDOWS = Kind("a number of tokens, or a list of them with 0 for no window", _windows, str, "N[,N...]")

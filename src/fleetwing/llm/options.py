@@ -7,7 +7,21 @@ from os import PathLike
 from typing import Annotated, Any, TypedDict
 
 from fleetwing.errors import ConfigError
-from fleetwing.llm.option_kinds import FOLDER, SWITCH, TEXT, TEXT_OR_FILE, WINDOWS, Kind, choice, count, size
+from fleetwing.llm.option_kinds import (
+    FILE,
+    FOLDER,
+    NAMED_PATHS,
+    SECONDS,
+    SWITCH,
+    TAG_PAIR,
+    TEXT,
+    TEXT_OR_FILE,
+    WINDOWS,
+    Kind,
+    choice,
+    count,
+    size,
+)
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -27,6 +41,23 @@ class LLMOptions(TypedDict, total=False):
     chat_template: Annotated[
         str | PathLike[str] | None,
         Option("Model", TEXT_OR_FILE, "Jinja text, a file of it, or the name of one of the model's own."),
+    ]
+    thinking_tags: Annotated[
+        str | Sequence[str] | None,
+        Option(
+            "Model", TAG_PAIR, "The tags around reasoning. Unset: <think>,</think> if the model has them."
+        ),
+    ]
+    thinking_closing: Annotated[
+        str | None, Option("Model", TEXT, "Text forced at a thinking budget. Unset: the closing tag.")
+    ]
+    adapters: Annotated[
+        Mapping[str, str | PathLike[str]] | None,
+        Option("Model", NAMED_PATHS, "LoRA adapters that requests may name. Repeat the flag for several."),
+    ]
+    vocab_map: Annotated[
+        str | PathLike[str] | None,
+        Option("Model", FILE, "A reduced vocabulary. Unset: the model's vocab_map.safetensors, if any."),
     ]
     quantization: Annotated[
         str,
@@ -48,6 +79,19 @@ class LLMOptions(TypedDict, total=False):
     max_batch_size: Annotated[int, Option("Machine", count(1), "Most requests that run at once.", 64)]
     max_step_tokens: Annotated[
         int, Option("Machine", count(1), "Most tokens in one step; longer prompts go in chunks.", 512)
+    ]
+
+    ttft_target: Annotated[
+        float | None, Option("Latency", SECONDS, "Time to a request's first token to aim for.")
+    ]
+    tpot_target: Annotated[float | None, Option("Latency", SECONDS, "Time between tokens to aim for.")]
+    stage_policy: Annotated[
+        str | None,
+        Option(
+            "Latency",
+            choice("prefill-first", "throughput-first", "latency-first"),
+            "How prompts and replies share a step. Unset: latency-first with a target, else prefill-first.",
+        ),
     ]
 
     prefix_caching: Annotated[

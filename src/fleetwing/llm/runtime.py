@@ -26,7 +26,7 @@ from fleetwing.llm.inputs import ChatOptions, as_token_ids, check_chat_options, 
 from fleetwing.llm.job import Job
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, resolve_options
 from fleetwing.models import load_model
-from fleetwing.params import SamplingParams, check_cache_salt
+from fleetwing.params import SamplingParams, check_name
 from fleetwing.text.chat_template import ChatTemplate
 from fleetwing.text.detokenizer import Detokenizer
 from fleetwing.text.generation_config import GenerationConfig
@@ -152,7 +152,7 @@ class Runtime:
         return self._prompt_ids([token for token, _ in shared])
 
     def pin(self, prefix_ids: list[int], cache_salt: str | None = None) -> Future[Pin]:
-        check_cache_salt(cache_salt)
+        check_name("cache_salt", cache_salt)
         return self.engine.pin(prefix_ids, cache_salt)
 
     @contextmanager
