@@ -39,8 +39,8 @@ def brake(monkeypatch):
     brake = Brake()
     on_token = Job.on_token
 
-    def hold(job, drawn):
-        stop = on_token(job, drawn)
+    def hold(job, choice, drawn):
+        stop = on_token(job, choice, drawn)
         brake.reached.set()
         brake.released.wait(60)
         return stop

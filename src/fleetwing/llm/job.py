@@ -28,7 +28,7 @@ class Job:
         self._drawn: list[Drawn] = []
         self._pieces: list[str] = []
 
-    def on_token(self, drawn: Drawn) -> bool:
+    def on_token(self, choice: int, drawn: Drawn) -> bool:
         self._drawn.append(drawn)
         is_eos = drawn.token in self.request.stop_token_ids
         text = "" if is_eos else self._stops.add(self._detokenizer.add(drawn.token))
@@ -38,6 +38,9 @@ class Job:
             self.on_delta(Delta(text=text, token_ids=[drawn.token], logprobs=logprobs))
         # Ctrl-C can land between submitting and learning the id; then this is the only way to stop.
         return self._stops.matched is not None or (self.cancelled and self.request_id is None)
+
+    def on_choice_end(self, choice: int, reason: str) -> None:
+        """With one choice, `on_finish` says the same."""
 
     def on_finish(self, outcome: Outcome) -> None:
         tail = self._stops.add(self._detokenizer.finish()) + self._stops.finish()

@@ -58,7 +58,7 @@ class Runtime:
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
         self.tokenizer = Tokenizer(folder)
 
-        backend = open_backend(loaded, _pick(BackendOptions, values))
+        backend = open_backend(loaded, _pick(BackendOptions, values | {"vocab_map": None}))
         try:
             self.engine = Engine(backend, engine_options, loaded.trained_context)
         except BaseException:
