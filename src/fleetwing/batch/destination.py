@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TextIO
 
 from fleetwing.batch.errors import FileError
 
@@ -45,14 +44,18 @@ class Destination:
                 raise FileError(f"cannot write {self.name}: it is also the {role}; choose another path")
 
     def write(self, pieces: Iterable[str]) -> None:
+        # A request may hold half of a surrogate pair. UTF-8 cannot, but its backslash form is valid JSON.
+        self.write_bytes(piece.encode(errors="backslashreplace") for piece in pieces)
+
+    def write_bytes(self, pieces: Iterable[bytes]) -> None:
         with self._explained():
             if self.is_stream:
-                with _open(self.path, "a") as stream:
+                with self.path.open("ab") as stream:
                     stream.writelines(pieces)
                 return
             scratch = self._scratch_path()
             try:
-                with _open(scratch, "x") as file:
+                with scratch.open("xb") as file:
                     if self.path.exists():
                         shutil.copymode(self.path, scratch)
                     file.writelines(pieces)
@@ -74,8 +77,3 @@ class Destination:
             raise FileError(
                 f"cannot write {self.name}: {error.strerror}; fix that or choose another path"
             ) from None
-
-
-def _open(path: Path, mode: Literal["a", "x"]) -> TextIO:
-    # A request may hold half of a surrogate pair. UTF-8 cannot, but its backslash form is valid JSON.
-    return path.open(mode, encoding="utf-8", errors="backslashreplace", newline="\n")

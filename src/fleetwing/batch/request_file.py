@@ -38,17 +38,17 @@ def read_request_file(name: str) -> RequestFile:
 
 
 def _read_lines(name: str, text: str, error_as_one_document: JsonError) -> RequestFile:
-    sample = [_parse_or_none(line) for _, line in islice(_filled_lines(text), _LINES_SNIFFED)]
+    sample = [_parse_or_none(line) for _, line in islice(filled_lines(text), _LINES_SNIFFED)]
     if not any(map(_is_batch_line, sample)):
         if len(sample) > 1 and all(isinstance(value, dict) for value in sample):
             raise FileError(f"{name} holds JSON lines of another kind; {_EXPECTED}")
         raise FileError(f"{name}: {error_as_one_document}")
     if next(islice(_FILLED_LINE.finditer(text), MAX_REQUESTS, None), None):
         raise FileError(f"{name} is over the limit of {MAX_REQUESTS:,} requests; split it")
-    return OpenAiBatchFile(_filled_lines(text))
+    return OpenAiBatchFile(filled_lines(text))
 
 
-def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
+def filled_lines(text: str) -> Iterator[tuple[int, str]]:
     number, counted_to = 1, 0
     for line in _FILLED_LINE.finditer(text):
         number += text.count("\n", counted_to, line.start())

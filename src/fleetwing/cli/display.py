@@ -1,21 +1,29 @@
-"""What a run of a file shows on the console."""
+"""What commands show on the console."""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, TextIO
 
+from fleetwing.batch.destination import Destination
 from fleetwing.cli.launch import log
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 
 
+def console_beside(output: Destination | None) -> TextIO:
+    """When a command's output goes down a pipe, nothing else may."""
+    return sys.stderr if output and output.is_stream and output.path != Path(os.devnull) else sys.stdout
+
+
 @contextmanager
-def progress(total: int, done: int) -> Iterator[Callable[[], None]]:
-    """Gives the function to call as each request ends. Logs get a line now and then in place of a bar."""
+def progress(total: int, done: int, things: str) -> Iterator[Callable[[], None]]:
+    """Gives the function to call as each thing ends. Logs get a line now and then in place of a bar."""
     if not sys.stderr.isatty():
-        yield _progress_lines(total, done)
+        yield _progress_lines(total, done, things)
         return
     from rich import progress as bars
     from rich.console import Console
@@ -34,7 +42,7 @@ def progress(total: int, done: int) -> Iterator[Callable[[], None]]:
         yield lambda: bar.advance(task)
 
 
-def _progress_lines(total: int, done: int) -> Callable[[], None]:
+def _progress_lines(total: int, done: int, things: str) -> Callable[[], None]:
     logged_at = time.monotonic()
 
     def advance() -> None:
@@ -42,7 +50,7 @@ def _progress_lines(total: int, done: int) -> Callable[[], None]:
         done += 1
         if time.monotonic() - logged_at >= _SECONDS_BETWEEN_LOG_LINES:
             logged_at = time.monotonic()
-            log.info("%d of %d requests done", done, total)
+            log.info("%d of %d %s done", done, total, things)
 
     return advance
 

@@ -1,8 +1,6 @@
 """The run of one request file, as both `fleetwing run` and `llm_inference` do it."""
 
 import json
-import os
-import sys
 import time
 from collections.abc import Mapping
 from contextlib import closing
@@ -14,6 +12,7 @@ from fleetwing.batch.destination import Destination
 from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.batch.jobs import Answer, Job, Rejected, RequestFile
 from fleetwing.batch.ledger import Ledger
+from fleetwing.batch.lock import sole_writer
 from fleetwing.batch.request_file import read_request_file
 from fleetwing.cli import display
 from fleetwing.cli.launch import Terminated, log
@@ -44,9 +43,16 @@ class FileRun:
 
 def run_file(run: FileRun) -> int:
     """Gives the exit code. Whatever can be found wrong without the model is found before it loads."""
-    started = time.monotonic()
     options = resolve_options(run.engine)
     output, profile_output = _destinations(run)
+    with sole_writer(output):
+        return _run_alone(run, options, output, profile_output)
+
+
+def _run_alone(
+    run: FileRun, options: Mapping[str, Any], output: Destination, profile_output: Destination | None
+) -> int:
+    started = time.monotonic()
     file = read_request_file(run.input)
     _apply_overrides(run, file)
     ledger = Ledger(file, output, resume=run.resume, restart=run.restart)
@@ -75,8 +81,7 @@ def run_file(run: FileRun) -> int:
     elif profile_output:
         profile_output.write([json.dumps({"version": PROFILE_VERSION, **profile}, indent=2), "\n"])
 
-    # When the answers go down a pipe, nothing else may.
-    console = sys.stderr if output.is_stream and output.path != Path(os.devnull) else sys.stdout
+    console = display.console_beside(output)
     if run.print_answers:
         for index, record in sorted(ledger.answers.items()):
             print(f"--- {file.label(index)}\n{file.text_of(record)}\n", file=console)
@@ -134,7 +139,10 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, jobs: list[tuple[in
         runner.warm_up(first_batch, warmups)
         ledger.begin()
         total = len(file.entries)
-        with display.progress(total, total - len(jobs)) as advance, closing(runner.answer(jobs)) as outcomes:
+        with (
+            display.progress(total, total - len(jobs), "requests") as advance,
+            closing(runner.answer(jobs)) as outcomes,
+        ):
             for index, outcome in outcomes:
                 _settle(file, ledger, index, outcome)
                 advance()

@@ -30,7 +30,17 @@ Debug = Annotated[
 
 def with_engine_flags(command: Command) -> Command:
     """Gives a command a flag for each keyword of `LLM`. They arrive in its `**` parameter."""
-    return add_flags(command, (_engine_flag(name, OPTIONS[name]) for name in ENGINE_KEYWORDS))
+    return with_engine_flags_for(*ENGINE_KEYWORDS)(command)
+
+
+def with_engine_flags_for(*keywords: str) -> Callable[[Command], Command]:
+    """The same, for a command on which only these have a bearing."""
+    return lambda command: add_flags(command, (_engine_flag(name, OPTIONS[name]) for name in keywords))
+
+
+def listed(values: Iterable[str]) -> list[str]:
+    """The items of a flag that may be repeated, or hold several with commas between."""
+    return [item.strip() for value in values for item in value.split(",")]
 
 
 def add_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:

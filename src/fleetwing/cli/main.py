@@ -5,13 +5,19 @@ from typing import Annotated
 
 import typer
 
+from fleetwing.cli.bench import bench
 from fleetwing.cli.chat import chat
+from fleetwing.cli.evaluate import evaluate
 from fleetwing.cli.launch import launch, new_app
+from fleetwing.cli.reduce_vocab import reduce_vocab
 from fleetwing.cli.run import run
 
 app = new_app()
 app.command()(run)
 app.command()(chat)
+app.command()(bench)
+app.command("eval")(evaluate)
+app.command()(reduce_vocab)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,0 +1,103 @@
+"""`fleetwing bench`"""
+
+import dataclasses
+from typing import TYPE_CHECKING, Annotated, Any, TextIO
+
+import typer
+
+from fleetwing.batch.destination import Destination
+from fleetwing.cli import display
+from fleetwing.cli.flags import Debug, Model, listed, with_engine_flags_for
+from fleetwing.cli.report import JsonPath, print_table, write_json
+from fleetwing.errors import ConfigError
+from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+
+if TYPE_CHECKING:
+    from fleetwing.measure.speed import Benchmark, OpSpeed, Speed
+
+BENCH_VERSION = 1
+_MOST_STREAMS = 256
+
+
+@with_engine_flags_for("revision", "quantization", "kv_dtype", "threads")
+def bench(
+    model: Model = DEFAULT_MODEL,
+    seconds: Annotated[
+        int, typer.Option(min=0, metavar="N", help="About how long to measure; always one round at least.")
+    ] = 20,
+    prompt_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="Length of the prefill.")] = 512,
+    context_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Context of the long decode.", show_default="4096")
+    ] = None,
+    batch_sizes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="N[,N...]", help="Streams to decode at once.", show_default="2,4,8,16"),
+    ] = None,
+    json_path: JsonPath = None,
+    debug: Debug = False,
+    **engine: Any,
+) -> int:
+    """Measure speed on this machine, against the best that the machine allows."""
+    resolve_options(engine)
+    sizes = [_batch_size(text) for text in listed(batch_sizes or ["2,4,8,16"])]
+    output = None if json_path is None else Destination(json_path)
+
+    from fleetwing.measure.speed import benchmark
+
+    result = benchmark(
+        model,
+        engine,
+        prompt_tokens=prompt_tokens,
+        context_tokens=context_tokens,
+        batch_sizes=sizes,
+        seconds=seconds,
+    )
+    _print(model, result, display.console_beside(output))
+    if output:
+        write_json(output, "fleetwing-bench", BENCH_VERSION, {"model": model, **dataclasses.asdict(result)})
+    return 0
+
+
+def _batch_size(text: str) -> int:
+    if not (text.isdecimal() and len(text) < 9 and 1 <= int(text) <= _MOST_STREAMS):
+        raise ConfigError(f"--batch-sizes must list integers from 1 to {_MOST_STREAMS}, not {text[:20]!r}")
+    return int(text)
+
+
+def _print(model: str, result: "Benchmark", out: TextIO) -> None:
+    settings = ", ".join(f"{name}={value}" for name, value in result.settings.items())
+    print(f"{model}: {result.weight_bytes / 1e6:,.0f} MB, {settings}", file=out)
+    rates = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in result.multiply_adds_per_second.items())
+    print(f"Ceilings: memory {result.memory_bytes_per_second / 1e9:,.1f} GB/s; GMAC/s {rates}", file=out)
+
+    rounds = len(result.workloads[0].rounds_tokens_per_second)
+    heading = [f"Median of {rounds}", "Tokens/s", "Range", "Ceiling", "Share", "Bound by", "In Python"]
+    print_table([heading, *map(_row, result.workloads)], out)
+
+    shown = [*result.workloads[:3], *result.workloads[3:][-1:]]  # Of the batches, only the largest.
+    by_op = zip(*(speed.ops for speed in shown), strict=True)
+    rows = [[ops[0].op, *map(_op_cell, ops)] for ops in by_op]
+    print_table([["ms, share of ceiling", *map(_label, shown)], *rows], out)
+
+
+def _label(speed: "Speed") -> str:
+    if speed.name == "prefill":
+        return f"Prefill {speed.context_tokens}"
+    return f"Decode {speed.streams} x {speed.context_tokens}"
+
+
+def _row(speed: "Speed") -> list[str]:
+    return [
+        _label(speed),
+        f"{speed.tokens_per_second:,.1f}",
+        f"{min(speed.rounds_tokens_per_second):,.0f}-{max(speed.rounds_tokens_per_second):,.0f}",
+        f"{speed.ceiling_tokens_per_second:,.1f}",
+        f"{speed.share_of_ceiling:.0%}",
+        speed.bound_by,
+        f"{speed.python_share:.1%}",
+    ]
+
+
+def _op_cell(op: "OpSpeed") -> str:
+    share = "" if op.share_of_ceiling is None else f"{op.share_of_ceiling:.0%}"
+    return f"{1000 * op.seconds:,.2f} {share:>4}"

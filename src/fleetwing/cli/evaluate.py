@@ -1,0 +1,110 @@
+"""`fleetwing eval`"""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from fleetwing.batch.destination import Destination
+from fleetwing.batch.errors import FileError
+from fleetwing.cli import display
+from fleetwing.cli.flags import Debug, Model, listed, with_engine_flags_for
+from fleetwing.cli.launch import log
+from fleetwing.cli.report import JsonPath, print_table, write_json
+from fleetwing.errors import ConfigError
+from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+
+if TYPE_CHECKING:
+    from fleetwing.measure.quality import Quality
+
+EVAL_VERSION = 1
+
+
+@with_engine_flags_for("revision", "threads")
+def evaluate(
+    file: Annotated[Path, typer.Argument(metavar="TEXTFILE", help="Text like what the model will read.")],
+    model: Model = DEFAULT_MODEL,
+    quantization: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FORMAT[,...]", help="Weight formats to score.", show_default="int8,int4"),
+    ] = None,
+    kv_dtype: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPE[,...]", help="KV types to score each with.", show_default="fp16"),
+    ] = None,
+    chunks: Annotated[int, typer.Option(min=1, metavar="N", help="Most chunks to read.")] = 8,
+    chunk_tokens: Annotated[
+        int, typer.Option(min=4, metavar="N", help="Length of a chunk, whose second half is scored.")
+    ] = 512,
+    json_path: JsonPath = None,
+    debug: Debug = False,
+    **engine: Any,
+) -> int:
+    """Measure what each number format costs in quality, on your own text."""
+    from fleetwing.batch.corpus import read_plain_text
+    from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks, scored_per_chunk
+    from fleetwing.models import load_model
+    from fleetwing.text.tokenizer import Tokenizer
+    from fleetwing.weights.hub import locate_model
+
+    options = resolve_options(engine)
+    formats = [
+        NumberFormat(weights, kv)
+        for weights in _named_formats("quantization", quantization or ["int8", "int4"])
+        for kv in _named_formats("kv_dtype", kv_dtype or ["fp16"])
+    ]
+    output = None if json_path is None else Destination(json_path)
+    if output:
+        output.refuse_if_same(file, "input")
+    text = read_plain_text(file)
+    folder = locate_model(model, options["revision"])
+    loaded = load_model(folder)
+    if chunk_tokens > loaded.trained_context:
+        raise ConfigError(f"--chunk-tokens exceeds the model's context of {loaded.trained_context} tokens")
+    cut = cut_chunks(text, Tokenizer(folder), chunk_tokens, chunks)
+    if not cut:
+        raise FileError(f"{file} is shorter than one chunk of {chunk_tokens} tokens; lower --chunk-tokens")
+    if len(cut) < chunks:
+        log.warning("%s has only %d of the %d chunks asked for", file, len(cut), chunks)
+
+    with display.progress(len(cut), 0, "chunks") as advance:
+        results = compare_formats(loaded, cut, formats, options["threads"], advance)
+    scored = len(cut) * scored_per_chunk(chunk_tokens)
+    console = display.console_beside(output)
+    print(f"{model} on {file}: {scored:,} tokens scored, in {len(cut)} x {chunk_tokens}", file=console)
+    heading = ["Weights", "KV", "MB", "Perplexity", "Mean KL", "Std. error", "99% KL", "Same top token"]
+    print_table([heading, *map(_row, results)], console)
+    if output:
+        reference, *others = map(dataclasses.asdict, results)
+        figures = {
+            "model": model,
+            "text_file": str(file),
+            "chunks": len(cut),
+            "chunk_tokens": chunk_tokens,
+            "scored_tokens": scored,
+            "reference": reference,
+            "formats": others,
+        }
+        write_json(output, "fleetwing-eval", EVAL_VERSION, figures)
+    return 0
+
+
+def _named_formats(keyword: str, values: list[str]) -> list[str]:
+    names = listed(values)
+    if "auto" in names:
+        raise ConfigError(f"{keyword} must name each format to score, so it cannot be 'auto'")
+    return [resolve_options({keyword: name})[keyword] for name in names]
+
+
+def _row(result: "Quality") -> list[str]:
+    return [
+        result.quantization,
+        result.kv_dtype,
+        f"{result.weight_bytes / 1e6:,.1f}",
+        f"{result.perplexity:,.3f}",
+        f"{result.mean_kl:.5f}",
+        f"{result.mean_kl_standard_error:.5f}",
+        f"{result.p99_kl:.4f}",
+        f"{result.same_top_token:.1%}",
+    ]

@@ -1,0 +1,74 @@
+"""`fleetwing reduce-vocab`"""
+
+import os
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fleetwing.batch.destination import Destination
+from fleetwing.batch.errors import FileError
+from fleetwing.cli import display
+from fleetwing.cli.flags import Debug, Model, with_engine_flags_for
+from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+
+
+class Method(StrEnum):
+    FREQUENCY = "frequency"
+    INPUT_AWARE = "input-aware"
+
+
+@with_engine_flags_for("revision")
+def reduce_vocab(
+    corpus: Annotated[
+        list[Path], typer.Argument(metavar="CORPUS...", help="Text, JSON, JSONL, request or response files.")
+    ],
+    size: Annotated[int, typer.Option(min=1, metavar="N", help="How many tokens to keep.")],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE|DIR", help="Where the map goes.")
+    ] = ".",
+    model: Model = DEFAULT_MODEL,
+    method: Annotated[
+        Method,
+        typer.Option(help="Rank by all the text, or by outputs with a bonus for what inputs also hold."),
+    ] = Method.FREQUENCY,
+    debug: Debug = False,
+    **engine: Any,
+) -> int:
+    """Choose the tokens that a model may write, which shrinks its output head."""
+    from fleetwing.batch.corpus import read_passages
+    from fleetwing.measure.token_usage import TokenUsage
+    from fleetwing.weights.hub import locate_model
+    from fleetwing.weights.vocab_map import VOCAB_MAP_FILE, write_vocab_map
+
+    is_folder = os.path.isdir(output) or output.endswith(("/", os.sep))  # noqa: PTH112 - it never raises
+    destination = Destination(str(Path(output, VOCAB_MAP_FILE)) if is_folder else output)
+    for path in corpus:
+        destination.refuse_if_same(path, "corpus")
+    usage = TokenUsage(locate_model(model, resolve_options(engine)["revision"]), size)
+    with display.progress(len(corpus), 0, "files") as advance:
+        for path in corpus:
+            for passage in read_passages(path):
+                usage.count(passage.text, is_output=passage.is_output)
+            advance()
+    counts = usage.in_inputs + usage.in_outputs
+    if not counts.any():
+        raise FileError("the corpus has no text that this model's tokenizer can read")
+    reduction = usage.reduce(input_aware=method is Method.INPUT_AWARE)
+    destination.write_bytes([write_vocab_map(reduction.ids)])
+
+    of_outputs = (
+        "" if reduction.output_coverage is None else f", {reduction.output_coverage:.2%} of its outputs"
+    )
+    print(
+        f"Corpus    {counts.sum():,} tokens, {(counts > 0).sum():,} distinct",
+        f"Kept      {size:,} of {usage.vocab_size:,}: {reduction.always_kept:,} special or single-byte, "
+        f"{reduction.from_corpus:,} from the corpus, {reduction.filled:,} to fill up",
+        f"Coverage  {reduction.coverage:.2%} of the corpus{of_outputs}; "
+        f"expect {reduction.expected_coverage:.1%} on new text like it",
+        f"Wrote {destination.name}; pass it as --vocab-map, or put it in the model's folder",
+        sep="\n",
+        file=display.console_beside(destination),
+    )
+    return 0

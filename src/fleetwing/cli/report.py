@@ -1,0 +1,28 @@
+"""What `bench` and `eval` show and write: tables for people, and the same figures as JSON."""
+
+import json
+from collections.abc import Sequence
+from typing import Annotated, Any, TextIO
+
+import typer
+
+from fleetwing.batch.destination import Destination
+
+JsonPath = Annotated[
+    str | None, typer.Option("--json", metavar="OUT", help="Also write the figures as JSON.")
+]
+
+
+def write_json(output: Destination, format: str, version: int, figures: dict[str, Any]) -> None:
+    from fleetwing import __version__
+
+    document = {"format": format, "version": version, "fleetwing": __version__, **figures}
+    output.write([json.dumps(document, indent=2), "\n"])
+
+
+def print_table(rows: Sequence[Sequence[str]], out: TextIO) -> None:
+    """Names on the left and figures on the right, never wrapped, so that it pastes as it looks."""
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    print(file=out)
+    for name, *cells in rows:
+        print("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip(), file=out)

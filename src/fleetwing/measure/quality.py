@@ -1,0 +1,162 @@
+"""How far a number format moves a model's predictions from those of its own weights.
+
+The method is that of llama.cpp's perplexity tool, so that figures compare: the text is cut into chunks, each
+is read from an empty cache, and only predictions with at least half a chunk of context are scored.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetwing.backends.base import BLOCK_TOKENS, BackendOptions, Draw, Step
+from fleetwing.backends.cpu.backend import CPUBackend
+from fleetwing.backends.cpu.layout import Layout
+from fleetwing.backends.cpu.lowering import LOGIT_ROWS
+from fleetwing.errors import ConfigError, ModelError
+from fleetwing.models import Model
+from fleetwing.system import available_memory
+from fleetwing.text.tokenizer import Tokenizer
+
+_STEP_TOKENS = 256
+_CHARS_PER_TOKEN = 6  # a generous first guess
+_SPARE_TOKENS = 64  # Cutting a text can change its last few tokens.
+
+
+class NumberFormat(NamedTuple):
+    quantization: str
+    kv_dtype: str
+
+
+REFERENCE = NumberFormat("none", "fp16")
+
+
+@dataclass(frozen=True)
+class Quality:
+    quantization: str
+    kv_dtype: str
+    weight_bytes: int
+    perplexity: float
+    mean_kl: float  # in nats
+    mean_kl_standard_error: float
+    p99_kl: float
+    same_top_token: float
+
+
+def scored_per_chunk(chunk_tokens: int) -> int:
+    return chunk_tokens - 1 - chunk_tokens // 2
+
+
+def cut_chunks(text: str, tokenizer: Tokenizer, chunk_tokens: int, most: int) -> list[list[int]]:
+    """The text's first whole chunks. If the model expects a BOS, it replaces the first token of each."""
+    wanted, chars = most * chunk_tokens, most * chunk_tokens * _CHARS_PER_TOKEN
+    while len(ids := tokenizer.encode(text[:chars])) < wanted + _SPARE_TOKENS and chars < len(text):
+        chars *= 2
+    marked, plain = (tokenizer.encode("a", add_special_tokens=added) for added in (True, False))
+    bos = marked[:1] if marked[:1] != plain[:1] else []
+    starts = range(0, min(wanted, len(ids) - chunk_tokens + 1), chunk_tokens)
+    return [bos + ids[start + len(bos) : start + chunk_tokens] for start in starts]
+
+
+def compare_formats(
+    model: Model,
+    chunks: Sequence[list[int]],
+    formats: Sequence[NumberFormat],
+    threads: int | None,
+    chunk_done: Callable[[], None],
+) -> list[Quality]:
+    """The reference first, then each format.
+
+    All of them read each chunk side by side, a few rows at a time, so no logits pile up however long the text.
+    """
+    formats = list(dict.fromkeys([REFERENCE, *formats]))
+    _check_fit(model, chunks, formats)
+    with ExitStack() as stack:
+        readers = [
+            stack.enter_context(closing(_Reader(model, each, threads, len(chunks[0])))) for each in formats
+        ]
+        for chunk in chunks:
+            for predictions in zip(*(reader.predict(chunk) for reader in readers), strict=True):
+                for reader, prediction in zip(readers, predictions, strict=True):
+                    reader.score(prediction, reference=predictions[0])
+            chunk_done()
+        return [reader.quality() for reader in readers]
+
+
+def _check_fit(model: Model, chunks: Sequence[list[int]], formats: Sequence[NumberFormat]) -> None:
+    if (highest := max(map(max, chunks))) >= model.vocab_size:
+        raise ModelError(f"The text holds token {highest}, but the model has only {model.vocab_size} tokens")
+    needed = sum(Layout(model, name).size for name in {each.quantization for each in formats})
+    if needed > (available := available_memory()):
+        raise ConfigError(
+            f"The reference and these formats take {needed / 1e6:,.0f} MB together, but only "
+            f"{available / 1e6:,.0f} MB of memory is available; compare fewer at a time"
+        )
+
+
+class _Prediction(NamedTuple):
+    logprobs: NDArray[np.float32]  # a row for each position
+    following: list[int]  # the token that the text has next
+
+
+class _Reader:
+    """The model in one format, and its scores so far."""
+
+    def __init__(self, model: Model, format: NumberFormat, threads: int | None, chunk_tokens: int) -> None:
+        self._format = format
+        options = BackendOptions(
+            quantization=format.quantization,
+            kv_dtype=format.kv_dtype,
+            threads=threads,
+            max_step_tokens=_STEP_TOKENS,
+        )
+        self._backend = CPUBackend(model, options)
+        blocks = math.ceil(chunk_tokens / BLOCK_TOKENS)
+        self._backend.allocate_kv([blocks for _ in self._backend.kv_groups])
+        self._tables = [[list(range(blocks))] for _ in self._backend.kv_groups]
+        self._surprises: list[NDArray[np.float32]] = []
+        self._divergences: list[NDArray[np.float64]] = []
+        self._agreements = 0
+
+    def predict(self, chunk: list[int]) -> Iterator[_Prediction]:
+        half, last = len(chunk) // 2, len(chunk) - 1
+        for start in range(0, half, _STEP_TOKENS):
+            self._backend.step(self._step(chunk, start, min(start + _STEP_TOKENS, half)))
+        for start in range(half, last, LOGIT_ROWS):
+            end = min(start + LOGIT_ROWS, last)
+            step = self._step(chunk, start, end)
+            step.draws = [Draw(row) for row in range(end - start)]
+            logits = self._backend.logits(step)
+            if not np.isfinite(logits).all():
+                raise ModelError("With {} weights and {} KV the logits are not finite".format(*self._format))
+            logits -= logits.max(axis=1, keepdims=True)
+            logits -= np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            yield _Prediction(logits, chunk[start + 1 : end + 1])
+
+    def score(self, own: _Prediction, reference: _Prediction) -> None:
+        self._surprises.append(-own.logprobs[np.arange(len(own.following)), own.following])
+        terms = np.exp(reference.logprobs) * (reference.logprobs - own.logprobs)
+        self._divergences.append(terms.sum(axis=1, dtype=np.float64))
+        self._agreements += int((own.logprobs.argmax(axis=1) == reference.logprobs.argmax(axis=1)).sum())
+
+    def quality(self) -> Quality:
+        divergences = np.concatenate(self._divergences)
+        return Quality(
+            *self._format,
+            weight_bytes=self._backend.weight_bytes,
+            perplexity=math.exp(np.concatenate(self._surprises).mean(dtype=np.float64)),
+            mean_kl=float(divergences.mean()),
+            mean_kl_standard_error=float(divergences.std()) / math.sqrt(divergences.size),
+            p99_kl=float(np.percentile(divergences, 99)),
+            same_top_token=self._agreements / divergences.size,
+        )
+
+    def close(self) -> None:
+        self._backend.close()
+
+    def _step(self, chunk: list[int], start: int, end: int) -> Step:
+        return Step(chunk[start:end], [0, end - start], [end], self._tables)

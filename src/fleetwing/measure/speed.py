@@ -1,0 +1,202 @@
+"""Times prefill and decoding through the public API, and sets each against what the machine allows."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, islice
+from statistics import median_low
+from time import monotonic
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from fleetwing.backends.base import BLOCK_TOKENS
+from fleetwing.backends.cpu.backend import CPUBackend
+from fleetwing.backends.cpu.profiling import Ceilings, Work, seconds_by_op, work_by_op
+from fleetwing.errors import ConfigError, EngineError
+from fleetwing.llm.blocking import LLM
+from fleetwing.measure.probe import Probe, TimedStep
+from fleetwing.models import load_model
+from fleetwing.params import SamplingParams
+from fleetwing.weights.hub import locate_model
+
+STREAM_CONTEXT = 128
+_LONG_CONTEXT = 4096
+_DECODE_STEPS = 20
+_SAMPLING = SamplingParams(max_tokens=1, temperature=0.8, top_k=0, top_p=0.9, ignore_eos=True)
+# Real prose, since what top-p sampling costs depends on how sure the model is.
+_TEXT = (
+    "The harbour town wakes before dawn, when the first boats come back with the night's catch. Porters haul "
+    "crates up the wet stone steps, and buyers from the inland villages argue over prices by lamplight. By "
+    "seven the bakery on the corner has sold its first loaves, the ferry has sounded its horn twice, and "
+    "children are dawdling along the sea wall on their way to school. Visitors who arrive at noon see little "
+    "of this. They find shuttered stalls, sleeping cats and nets spread out to dry, and conclude that nothing "
+    "ever happens here. The people who live in the town rarely trouble to correct them, partly out of "
+    "politeness and partly because they have learned, over many summers, that a quiet reputation keeps the "
+)
+
+
+class Workload(NamedTuple):
+    name: Literal["prefill", "decode", "long_decode", "batch_decode"]
+    streams: int
+    context_tokens: int
+
+    @property
+    def new_tokens(self) -> int:
+        """With some to spare, since the first streams decode while the last are still being admitted."""
+        return 1 if self.name == "prefill" else _DECODE_STEPS + 1 + self.streams
+
+    @property
+    def length(self) -> int:
+        return self.context_tokens + self.new_tokens
+
+
+@dataclass(frozen=True)
+class OpSpeed:
+    op: str
+    seconds: float  # for each prompt, or each decode step
+    share_of_ceiling: float | None
+
+
+@dataclass(frozen=True)
+class Speed:
+    name: str
+    streams: int
+    context_tokens: int
+    tokens_per_second: float  # the median of the rounds, which the figures below also come from
+    rounds_tokens_per_second: list[float]
+    ceiling_tokens_per_second: float
+    share_of_ceiling: float
+    bound_by: Literal["memory", "compute"]
+    python_share: float
+    ops: list[OpSpeed]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    settings: dict[str, str | int]
+    weight_bytes: int
+    memory_bytes_per_second: float
+    multiply_adds_per_second: dict[str, float]
+    workloads: list[Speed]
+
+
+def benchmark(
+    model: str,
+    options: Mapping[str, Any],
+    *,
+    prompt_tokens: int,
+    context_tokens: int | None,
+    batch_sizes: Sequence[int],
+    seconds: float,
+) -> Benchmark:
+    """Runs all workloads in turn, round after round, so that a machine whose speed drifts favours none."""
+    trained_context = load_model(locate_model(model, options.get("revision"))).trained_context
+    workloads = _workloads(prompt_tokens, context_tokens, batch_sizes, trained_context)
+    sizes: dict[str, Any] = {
+        "max_model_len": max(each.length for each in workloads),
+        "max_batch_size": max(each.streams for each in workloads),
+        "kv_cache_tokens": max(each.streams * (each.length + 2 * BLOCK_TOKENS) for each in workloads),
+    }
+    with LLM(model, prefix_caching=False, **sizes, **options) as llm:
+        bench = _Bench(llm)
+        rounds: list[list[list[TimedStep]]] = []
+        started = monotonic()
+        # Another round begins if it would end nearer to the time asked for than stopping now does.
+        while not rounds or (monotonic() - started) * (1 + 0.5 / len(rounds)) < seconds:
+            bench.ceilings.measure()
+            rounds.append([bench.run(workload, seed=len(rounds)) for workload in workloads])
+        return Benchmark(
+            bench.backend.settings,
+            bench.backend.weight_bytes,
+            bench.ceilings.bytes_per_second,
+            bench.ceilings.multiply_adds_per_second,
+            [bench.summarize(each, runs) for each, *runs in zip(workloads, *rounds, strict=True)],
+        )
+
+
+def _workloads(prompt: int, context: int | None, batch_sizes: Sequence[int], limit: int) -> list[Workload]:
+    decode = Workload("decode", 1, STREAM_CONTEXT)
+    workloads = [
+        Workload("prefill", 1, prompt),
+        decode,
+        Workload("long_decode", 1, context or min(_LONG_CONTEXT, limit - decode.new_tokens)),
+        *(Workload("batch_decode", size, STREAM_CONTEXT) for size in sorted(set(batch_sizes) - {1})),
+    ]
+    for each in workloads:
+        if each.length > limit:
+            raise ConfigError(
+                f"The {each.name.replace('_', ' ')} of {each.context_tokens} tokens and {each.new_tokens} new "
+                f"ones does not fit the model's context of {limit}"
+            )
+    return workloads
+
+
+class _Bench:
+    def __init__(self, llm: LLM) -> None:
+        # Requests go in through the public API, but ops are timed where it does not reach.
+        backend = llm._runtime.engine._backend
+        assert isinstance(backend, CPUBackend)
+        self.backend = backend
+        self.ceilings = Ceilings(backend)
+        self._llm = llm
+        self._probe = Probe(backend)
+        self._text_ids = llm._runtime.encode(_TEXT)
+        with self._probe.keeping_blocks():  # This is the warm-up as well.
+            self._generate(Workload("prefill", 1, STREAM_CONTEXT), seed=0)
+
+    def run(self, workload: Workload, seed: int) -> list[TimedStep]:
+        if workload.name == "prefill":
+            timing = self._probe.timing_all()
+        else:
+            timing = self._probe.timing_decode(workload.streams, _DECODE_STEPS)
+        with timing as steps:
+            self._generate(workload, seed)
+        return steps
+
+    def summarize(self, workload: Workload, runs: Sequence[list[TimedStep]]) -> Speed:
+        rates = [_tokens(steps) / sum(each.seconds for each in steps) for steps in runs]
+        steps = runs[rates.index(median_low(rates))]
+        seconds = sum(each.seconds for each in steps)
+        op_seconds = seconds_by_op(self.backend, np.sum([each.op_seconds for each in steps], axis=0).tolist())
+        op_least: defaultdict[str, float] = defaultdict(float)
+        memory = compute = least = 0.0
+        for each in steps:
+            whole = Work()
+            for op, work in work_by_op(self.backend, each.step).items():
+                op_least[op] += self.ceilings.least_seconds(work)
+                whole.add(work)
+            memory += self.ceilings.memory_seconds(whole)
+            compute += self.ceilings.compute_seconds(whole)
+            least += self.ceilings.least_seconds(whole)
+        repeats = 1 if workload.name == "prefill" else len(steps)
+        return Speed(
+            *workload,
+            tokens_per_second=_tokens(steps) / seconds,
+            rounds_tokens_per_second=rates,
+            ceiling_tokens_per_second=_tokens(steps) / least,
+            share_of_ceiling=least / seconds,
+            bound_by="memory" if memory > compute else "compute",
+            python_share=1 - sum(op_seconds.values()) / seconds,
+            ops=[
+                OpSpeed(op, taken / repeats, op_least[op] / taken if op in op_least else None)
+                for op, taken in op_seconds.items()
+            ],
+        )
+
+    def _generate(self, workload: Workload, seed: int) -> None:
+        prompt = list(islice(cycle(self._text_ids), workload.context_tokens))
+        params = [
+            replace(_SAMPLING, max_tokens=workload.new_tokens, seed=seed * workload.streams + stream)
+            for stream in range(workload.streams)
+        ]
+        if workload.streams == 1:  # A lone reply is streamed, which costs Python the most.
+            results = [delta.result for delta in self._llm.stream(prompt, params[0]) if delta.result]
+        else:
+            results = self._llm.generate([prompt] * workload.streams, params)
+        if error := next((result.error for result in results if result.error), None):
+            raise EngineError(f"The benchmark's {workload.name} failed: {error}")
+
+
+def _tokens(steps: Sequence[TimedStep]) -> int:
+    return sum(len(each.step.token_ids) for each in steps)

@@ -1,0 +1,57 @@
+"""What is counted and which steps are timed. Nothing here depends on how long they take."""
+
+from contextlib import closing
+
+import pytest
+from support.random_models import save_random_llama
+
+from fleetwing import LLM, SamplingParams
+from fleetwing.backends.base import BackendOptions, Draw, Step
+from fleetwing.backends.cpu.backend import CPUBackend
+from fleetwing.backends.cpu.profiling import Ceilings, Work, work_by_op
+from fleetwing.measure.probe import Probe
+from fleetwing.models import load_model
+
+
+@pytest.fixture
+def backend(tmp_path):
+    model = load_model(save_random_llama(tmp_path, vocab_size=320))
+    with closing(CPUBackend(model, BackendOptions(quantization="none"))) as backend:
+        yield backend
+
+
+def test_work_is_counted_from_the_shape_of_a_step(backend):
+    # Two layers of width 64, with 4 heads of 16 over 2 KV heads. One sequence adds 3 tokens, and one adds 1.
+    work = work_by_op(backend, Step([5] * 4, [0, 3, 4], [10, 40], [], [Draw(2), Draw(3)]))
+    assert work["attention"] == Work(2 * 50 * (2 * 32 * 2), {"f32": 2 * (8 + 9 + 10 + 40) * 2 * 64})
+    assert work["q+k+v"] == Work(2 * 128 * 64 * 2, {"f16": 2 * 4 * 128 * 64})
+    # Past the last attention, only the rows that are drawn from go on.
+    assert work["gate+up"].multiply_adds == {"f16": (4 + 2) * 256 * 64}
+    assert work["head"] == Work(320 * 64 * 2, {"f16": 2 * 320 * 64})
+    assert work_by_op(backend, Step([5], [0, 1], [1], []))["head"] == Work()
+
+
+def test_the_ceiling_is_the_slower_of_memory_and_arithmetic(backend):
+    ceilings = Ceilings(backend)
+    ceilings.bytes_per_second, ceilings.multiply_adds_per_second = 10, {"f16": 100, "f32": 50}
+    assert ceilings.least_seconds(Work(50, {"f16": 100, "f32": 100})) == 5
+    assert ceilings.least_seconds(Work(20, {"f16": 100, "f32": 100})) == 3
+
+
+def test_only_full_decode_steps_are_computed_and_their_contexts_are_real(tiny_folder):
+    prompt = list(range(100, 164))
+    params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
+    with LLM(tiny_folder, prefix_caching=False, max_step_tokens=70) as llm:
+        probe = Probe(llm._runtime.engine._backend)
+        with probe.keeping_blocks():
+            llm.generate(prompt, SamplingParams(max_tokens=1))
+        llm.generate([list(range(500, 600))] * 4, params)  # leaves other keys and values in the blocks
+
+        with probe.timing_decode(streams=1, steps=11):
+            [pretended] = llm.generate(prompt, params)
+        first, *decoded = pretended.outputs[0].token_ids
+        assert decoded == llm.generate([*prompt, first], params)[0].outputs[0].token_ids[:11]
+
+        with probe.timing_decode(streams=3, steps=5) as timed:
+            llm.generate([prompt] * 3, params)
+    assert [each.step.query_offsets for each in timed] == [[0, 1, 2, 3]] * 5
