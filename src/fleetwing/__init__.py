@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from fleetwing.cache.stats import CacheStats
     from fleetwing.engine.pins import Pin
     from fleetwing.errors import ConfigError, EngineError, FleetwingError, ModelError, RequestError
-    from fleetwing.llm.asynchronous import AsyncLLM
+    from fleetwing.llm.asynchronous import AsyncLLM, AsyncPin
     from fleetwing.llm.blocking import LLM
     from fleetwing.params import Retention, RetentionRange, SamplingParams
     from fleetwing.results import Delta, Metrics, Output, Result, ToolCall
@@ -22,6 +22,7 @@ __version__ = "0.1.0"
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "AsyncPin",
     "CacheEvent",
     "CacheStats",
     "ConfigError",
@@ -45,7 +46,7 @@ _NAMES_BY_MODULE = {
     "cache.stats": ("CacheStats",),
     "engine.pins": ("Pin",),
     "errors": ("ConfigError", "EngineError", "FleetwingError", "ModelError", "RequestError"),
-    "llm.asynchronous": ("AsyncLLM",),
+    "llm.asynchronous": ("AsyncLLM", "AsyncPin"),
     "llm.blocking": ("LLM",),
     "params": ("Retention", "RetentionRange", "SamplingParams"),
     "results": ("Delta", "Metrics", "Output", "Result", "ToolCall"),

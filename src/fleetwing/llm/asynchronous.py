@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Iterable
 from contextlib import suppress
 from os import PathLike
 from typing import Any, Self, Unpack
@@ -11,13 +11,53 @@ from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.stats import CacheStats
 from fleetwing.engine.pins import Pin
 from fleetwing.llm.batch import Batch
-from fleetwing.llm.inputs import ChatOptions, Conversation, Params, Prompt, check_timeout, params_for_each
+from fleetwing.llm.inputs import (
+    ChatOptions,
+    Conversation,
+    Params,
+    Prompt,
+    check_streamable,
+    check_timeout,
+    params_for_each,
+)
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions
 from fleetwing.llm.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Result
 
 _EVENT_POLL_SECONDS = 0.05
+
+
+class AsyncPin:
+    """A `Pin` for asyncio. Closing one waits for the step under way, so that is done on a worker thread."""
+
+    def __init__(self, pin: Pin) -> None:
+        self._pin = pin
+        self._loop = asyncio.get_running_loop()
+        self._closed: asyncio.Future[None] | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        """How many tokens it holds now: all of the prefix, or none."""
+        return self._pin.num_tokens if self._closed is None else 0
+
+    def close(self) -> Awaitable[None]:
+        """Starts to give the blocks back. Await the result to know that they are free."""
+        if self._closed is None:
+            self._closed = self._loop.run_in_executor(None, self._pin.close)
+        return asyncio.shield(self._closed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
 
 
 class AsyncLLM:
@@ -52,6 +92,7 @@ class AsyncLLM:
     ) -> AsyncGenerator[Delta, None]:
         """Yields one reply in pieces. Closing the iterator cancels it."""
         [params] = params_for_each(params, 1)
+        check_streamable(params)
         job = await asyncio.to_thread(self._runtime.prepare_either, prompt_or_messages, params, **options)
         loop = asyncio.get_running_loop()
         deltas: asyncio.Queue[Delta] = asyncio.Queue()
@@ -73,13 +114,27 @@ class AsyncLLM:
         self,
         prompt_or_messages: Prompt | Conversation,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         **options: Unpack[ChatOptions],
-    ) -> Pin:
+    ) -> AsyncPin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
         ids = await asyncio.to_thread(self._runtime.prefix_ids, prompt_or_messages, **options)
-        with self._runtime.pinning(ids, cache_salt) as pending:
-            return await asyncio.wrap_future(pending)
+        pending = self._runtime.pin(ids, cache_salt, adapter)
+        try:
+            return AsyncPin(await asyncio.wrap_future(pending))
+        except BaseException:  # A cancelled caller never gets the handle to close.
+            if not pending.cancel() and pending.exception() is None:
+                AsyncPin(pending.result()).close()
+            raise
+
+    async def load_adapter(self, name: str, path: str | PathLike[str]) -> None:
+        """Reads a LoRA adapter, which requests can then ask for by name."""
+        await asyncio.to_thread(self._runtime.adapters.load, name, path)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Requests that already use the adapter finish with it."""
+        await asyncio.to_thread(self._runtime.adapters.unload, name)
 
     async def profile(self) -> dict[str, Any]:
         """Token counts, speeds and step times so far."""

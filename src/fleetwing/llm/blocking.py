@@ -11,7 +11,15 @@ from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.stats import CacheStats
 from fleetwing.engine.pins import Pin
 from fleetwing.llm.batch import Batch
-from fleetwing.llm.inputs import ChatOptions, Conversation, Params, Prompt, check_timeout, params_for_each
+from fleetwing.llm.inputs import (
+    ChatOptions,
+    Conversation,
+    Params,
+    Prompt,
+    check_streamable,
+    check_timeout,
+    params_for_each,
+)
 from fleetwing.llm.job import Job
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions
 from fleetwing.llm.runtime import Runtime
@@ -52,20 +60,35 @@ class LLM:
     ) -> Generator[Delta, None, None]:
         """Yields one reply in pieces. Work starts at the first `next`; closing the iterator cancels it."""
         [params] = params_for_each(params, 1)
+        check_streamable(params)
         return self._deltas(self._runtime.prepare_either(prompt_or_messages, params, **options))
 
     def pin_prefix(
         self,
         prompt_or_messages: Prompt | Conversation,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> Pin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
         ids = self._runtime.prefix_ids(prompt_or_messages, **options)
-        with self._runtime.pinning(ids, cache_salt) as pending:
+        pending = self._runtime.pin(ids, cache_salt, adapter)
+        try:
             _wait_for(pending)
             return pending.result()
+        except BaseException:  # An interrupted caller never gets the handle to close.
+            if not pending.cancel() and pending.exception() is None:
+                pending.result().close()
+            raise
+
+    def load_adapter(self, name: str, path: str | PathLike[str]) -> None:
+        """Reads a LoRA adapter, which requests can then ask for by name."""
+        self._runtime.adapters.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that already use the adapter finish with it."""
+        self._runtime.adapters.unload(name)
 
     def profile(self) -> dict[str, Any]:
         """Token counts, speeds and step times so far."""

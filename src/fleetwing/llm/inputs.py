@@ -41,6 +41,14 @@ def check_chat_options(options: Mapping[str, object]) -> None:
             raise RequestError(f"{name} must be True or False, not {reprlib.repr(value)}")
 
 
+def check_streamable(params: SamplingParams) -> None:
+    """Which outputs win is known only at the end, and a stream takes nothing back."""
+    if params.searches_beams:
+        raise RequestError("beam_width cannot be combined with streaming")
+    if (params.best_of or params.n) > params.n:
+        raise RequestError("best_of above n cannot be combined with streaming")
+
+
 def check_timeout(timeout: Any) -> float | None:
     """In seconds, with None for no limit."""
     if timeout is None:

@@ -1,20 +1,21 @@
-"""One request on its way through the engine, turning its tokens into text."""
+"""One request on its way through the engine, turning its tokens into deltas and a result."""
 
-import math
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 
 from fleetwing.backends.base import Drawn
-from fleetwing.engine.request import Outcome, TokenRequest
+from fleetwing.engine.request import FinishReason, Outcome, TokenRequest
+from fleetwing.llm.choice import Choice
+from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Metrics, Output, Result
-from fleetwing.text.detokenizer import Detokenizer
-from fleetwing.text.stops import StopScanner
+from fleetwing.text.reply import ReplyReader
 
 
 class Job:
     """The engine's listener for a request. Whoever waits on `future` is woken once, at the end."""
 
-    def __init__(self, request: TokenRequest, detokenizer: Detokenizer, stops: StopScanner) -> None:
+    def __init__(self, request: TokenRequest, params: SamplingParams, reader: ReplyReader) -> None:
         self.request = request
         self.request_id: int | None = None  # the engine's, once submitted
         self.cancelled = False
@@ -23,42 +24,38 @@ class Job:
         self.future: Future[Result] = Future()
         # Only the engine ends a job, even a cancelled one; asyncio must not cancel the future under it.
         self.future.set_running_or_notify_cancel()
-        self._detokenizer = detokenizer
-        self._stops = stops
-        self._drawn: list[Drawn] = []
-        self._pieces: list[str] = []
+        self._params = params
+        self._choices = [Choice(index, request, params, reader.fork()) for index in range(request.choices)]
+        self._last_delta: Delta | None = None  # of the choice that ended last, kept to carry the result
 
     def on_token(self, choice: int, drawn: Drawn) -> bool:
-        self._drawn.append(drawn)
-        is_eos = drawn.token in self.request.stop_token_ids
-        text = "" if is_eos else self._stops.add(self._detokenizer.add(drawn.token))
-        self._pieces.append(text)
+        growing = self._choices[choice]
+        piece = growing.add(drawn)
         if self.on_delta is not None:
-            logprobs = None if self.request.logprobs is None else [drawn.logprob]
-            self.on_delta(Delta(text=text, token_ids=[drawn.token], logprobs=logprobs))
+            self.on_delta(growing.delta(piece, [drawn]))
         # Ctrl-C can land between submitting and learning the id; then this is the only way to stop.
-        return self._stops.matched is not None or (self.cancelled and self.request_id is None)
+        return growing.reader.is_over or (self.cancelled and self.request_id is None)
 
-    def on_choice_end(self, choice: int, reason: str) -> None:
-        """With one choice, `on_finish` says the same."""
+    def on_choice_end(self, choice: int, reason: FinishReason) -> None:
+        ended = self._choices[choice]
+        delta = ended.delta(ended.end(reason), [])
+        if all(each.finish_reason for each in self._choices):
+            self._last_delta = delta
+        elif self.on_delta is not None:
+            self.on_delta(delta)
 
     def on_finish(self, outcome: Outcome) -> None:
-        tail = self._stops.add(self._detokenizer.finish()) + self._stops.finish()
-        self._pieces.append(tail)
         result = self._result(outcome)
         self.future.set_result(result)
         if self.on_delta is not None:
-            logprobs: list[float] | None = None if self.request.logprobs is None else []
-            reason = result.outputs[0].finish_reason
-            self.on_delta(
-                Delta(text=tail, token_ids=[], logprobs=logprobs, finish_reason=reason, result=result)
-            )
+            delta = self._last_delta or Delta(text="", token_ids=[], finish_reason=outcome.finish_reason)
+            self.on_delta(replace(delta, result=result))
 
     def _result(self, outcome: Outcome) -> Result:
         scores = outcome.prompt_scores
         scored = self.request.prompt_logprobs is not None
         return Result(
-            outputs=[self._output(outcome)],
+            outputs=self._outputs() or [Output(text="", token_ids=[], finish_reason=outcome.finish_reason)],
             prompt_token_ids=self.request.prompt,
             prompt_logprobs=[None, *(drawn.logprob for drawn in scores)] if scored else None,
             prompt_top_logprobs=[None, *(dict(drawn.top) for drawn in scores)] if scored else None,
@@ -73,18 +70,12 @@ class Job:
             ),
         )
 
-    def _output(self, outcome: Outcome) -> Output:
-        scored = self.request.logprobs is not None
-        logprobs = [drawn.logprob for drawn in self._drawn]
-        return Output(
-            text="".join(self._pieces),
-            token_ids=[drawn.token for drawn in self._drawn],
-            finish_reason=outcome.finish_reason,
-            stop_reason=self._stops.matched,
-            logprobs=logprobs if scored else None,
-            top_logprobs=[dict(drawn.top) for drawn in self._drawn] if scored else None,
-            cumulative_logprob=math.fsum(logprobs) if scored else None,
-        )
+    def _outputs(self) -> list[Output]:
+        # A constraint may leave a beam search fewer hypotheses than were asked for.
+        ended = [choice for choice in self._choices if choice.finish_reason]
+        if len(ended) > self._params.n:
+            ended = sorted(ended, key=Choice.score, reverse=True)[: self._params.n]
+        return [choice.output() for choice in ended]
 
 
 def refused(error: Exception) -> Result:

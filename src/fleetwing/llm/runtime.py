@@ -9,31 +9,34 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager
 from itertools import takewhile
-from typing import Any, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 from fleetwing.backends import open_backend
 from fleetwing.backends.base import BackendOptions
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin
-from fleetwing.engine.request import TokenRequest
 from fleetwing.errors import RequestError
+from fleetwing.llm.adapters import AdapterNames
 from fleetwing.llm.inputs import ChatOptions, as_token_ids, check_chat_options, is_conversation
 from fleetwing.llm.job import Job
+from fleetwing.llm.job_maker import JobMaker, Turn
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, resolve_options
 from fleetwing.models import load_model
 from fleetwing.params import SamplingParams, check_name
 from fleetwing.text.chat_template import ChatTemplate
-from fleetwing.text.detokenizer import Detokenizer
 from fleetwing.text.generation_config import GenerationConfig
+from fleetwing.text.markers import THINKING_TAGS, TOOL_CALL_TAGS, Tags
 from fleetwing.text.messages import clean_messages
-from fleetwing.text.stops import StopScanner
 from fleetwing.text.tokenizer import Tokenizer
 from fleetwing.weights.hub import locate_model
+from fleetwing.weights.vocab_map import find_vocab_map
+
+if TYPE_CHECKING:
+    from fleetwing.text.tools import Toolset
 
 logger = logging.getLogger("fleetwing")
 
@@ -55,10 +58,19 @@ class Runtime:
         self.vocab_size = loaded.vocab_size
         self.generation = GenerationConfig.load(folder)
         self.template = ChatTemplate(folder, values["chat_template"])
+        tags = values["thinking_tags"] and Tags(*values["thinking_tags"])
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
-        self.tokenizer = Tokenizer(folder)
+        self.tokenizer = Tokenizer(folder, (*(tags or THINKING_TAGS), *TOOL_CALL_TAGS))
+        self._jobs = JobMaker(
+            self.tokenizer,
+            self.generation,
+            self.vocab_size,
+            tags or self._own_tags(),
+            values["thinking_closing"],
+        )
+        values["vocab_map"] = find_vocab_map(folder, values["vocab_map"], self.vocab_size)
 
-        backend = open_backend(loaded, _pick(BackendOptions, values | {"vocab_map": None}))
+        backend = open_backend(loaded, _pick(BackendOptions, values))
         try:
             self.engine = Engine(backend, engine_options, loaded.trained_context)
         except BaseException:
@@ -67,13 +79,23 @@ class Runtime:
         self._events_enabled = engine_options.cache_event_capacity > 0
         # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine)
+        self.adapters = AdapterNames(self.engine, loaded)
+        try:
+            for name, path in (values["adapters"] or {}).items():
+                self.adapters.load(name, path)
+        except BaseException:
+            self.close()
+            raise
         settings = {**backend.settings, "max_model_len": self.engine.max_model_len}
         logger.info("Loaded %s: %s", model, ", ".join(f"{name}={value}" for name, value in settings.items()))
 
+    @property
+    def adapter_names(self) -> list[str]:
+        return self.adapters.names()
+
     def render(self, messages: object, **options: Unpack[ChatOptions]) -> str:
         """The prompt for some messages. Encode it with `add_special_tokens=False`."""
-        check_chat_options(options)
-        return self.template.render(messages, **options)
+        return self._render(messages, options, self._toolset(options))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if len(text) > _LONG_TEXT_CHARS:
@@ -84,35 +106,17 @@ class Runtime:
 
     def prepare(self, prompt: object, params: SamplingParams, *, starts_text: bool = False) -> Job:
         """A job for text or token ids. `starts_text`: the reply is a new message, not more of the prompt."""
-        ids = self._prompt_ids(prompt)
-        room = self.engine.max_model_len - len(ids)
-        if params.max_tokens is not None and params.max_tokens > room:
-            logger.warning(
-                "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d",
-                *(len(ids), room, params.max_tokens, self.engine.max_model_len),
-            )
-        sampling = self.generation.sampling_for(params)
-        request = TokenRequest(
-            prompt=ids,
-            max_tokens=min(params.max_tokens or room, room),
-            temperature=sampling.temperature,
-            top_k=sampling.top_k if sampling.top_k < self.vocab_size else 0,
-            top_p=sampling.top_p,
-            seed=int.from_bytes(os.urandom(8)) if params.seed is None else params.seed % 2**64,
-            stop_token_ids=frozenset() if params.ignore_eos else self.generation.eos_token_ids,
-            logprobs=params.logprobs,
-            prompt_logprobs=params.prompt_logprobs,
-            retention=params.retention,
-            cache_salt=params.cache_salt,
-        )
-        starts_text = starts_text or self.tokenizer.special_ids.issuperset(ids)
-        return Job(
-            request, Detokenizer(self.tokenizer, starts_text=starts_text), StopScanner(params.stop_strings)
-        )
+        return self._job(prompt, params, Turn(starts_text))
 
     def prepare_chat(self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
-        ids = self._chat_ids(messages, options)
-        return self.prepare(ids, params, starts_text=not options.get("continue_final_message"))
+        toolset = self._toolset(options)
+        ids = self.encode(self._render(messages, options, toolset), add_special_tokens=False)
+        thinking = options.get("enable_thinking")
+        if thinking is None:
+            thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
+        return self._job(
+            ids, params, Turn(not options.get("continue_final_message"), thinking is not False, toolset)
+        )
 
     def prepare_either(self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
         if is_conversation(source):
@@ -151,28 +155,56 @@ class Runtime:
         shared = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
         return self._prompt_ids([token for token, _ in shared])
 
-    def pin(self, prefix_ids: list[int], cache_salt: str | None = None) -> Future[Pin]:
+    def pin(
+        self, prefix_ids: list[int], cache_salt: str | None = None, adapter: str | None = None
+    ) -> Future[Pin]:
         check_name("cache_salt", cache_salt)
-        return self.engine.pin(prefix_ids, cache_salt)
-
-    @contextmanager
-    def pinning(self, prefix_ids: list[int], cache_salt: str | None) -> Iterator[Future[Pin]]:
-        """`pin`, for a caller who may be interrupted while waiting, and so never get the handle to close."""
-        pending = self.pin(prefix_ids, cache_salt)
-        try:
-            yield pending
-        except BaseException:
-            if not pending.cancel() and pending.exception() is None:
-                pending.result().close()
-            raise
+        handle = self.adapters.find(adapter)
+        return self.engine.pin(prefix_ids, cache_salt, *([handle] if handle else []))
 
     @property
     def records_events(self) -> bool:
-        return self._events_enabled and self._finalizer.alive
+        """False once no more can come."""
+        return self._events_enabled and self._finalizer.alive and self.engine.status().failure is None
 
     def close(self) -> None:
         self._finalizer.detach()
         self.engine.close()
+
+    def _own_tags(self) -> Tags | None:
+        closing = THINKING_TAGS.closing
+        return THINKING_TAGS if self.tokenizer.has_token(closing) or self.template.mentions(closing) else None
+
+    def _job(self, prompt: object, params: SamplingParams, turn: Turn) -> Job:
+        ids = self._prompt_ids(prompt)
+        room = self.engine.max_model_len - len(ids)
+        if params.max_tokens is not None and params.max_tokens > room:
+            logger.warning(
+                "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d",
+                *(len(ids), room, params.max_tokens, self.engine.max_model_len),
+            )
+        if not turn.starts_text and self.tokenizer.special_ids.issuperset(ids):
+            turn = dataclasses.replace(turn, starts_text=True)
+        return self._jobs.make(ids, params, turn, room, self.adapters.find(params.adapter))
+
+    def _toolset(self, options: ChatOptions) -> "Toolset | None":
+        check_chat_options(options)
+        tools, choice = options.get("tools"), options.get("tool_choice")
+        if tools is None and choice is None:
+            return None
+        from fleetwing.text.tools import read_tools
+
+        return read_tools(tools, choice, options.get("parallel_tool_calls"), self.template.call_format)
+
+    def _render(self, messages: object, options: ChatOptions, toolset: "Toolset | None") -> str:
+        return self.template.render(
+            messages,
+            add_generation_prompt=options.get("add_generation_prompt"),
+            continue_final_message=bool(options.get("continue_final_message")),
+            chat_template_kwargs=options.get("chat_template_kwargs"),
+            enable_thinking=options.get("enable_thinking"),
+            toolset=toolset,
+        )
 
     def _chat_ids(self, messages: object, options: ChatOptions) -> list[int]:
         return self.encode(self.render(messages, **options), add_special_tokens=False)

@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizer, chat template, detokenizing and stop strings."""
+"""Between text and token ids: tokenizer, chat template, and reading a reply as it arrives."""

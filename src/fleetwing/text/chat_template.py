@@ -1,6 +1,7 @@
 """Messages to prompt text, by the model's own template."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,8 +12,11 @@ from fleetwing.weights.json_files import read_json
 if TYPE_CHECKING:
     from jinja2 import Template
 
+    from fleetwing.text.tools import CallFormat, Toolset
+
 # Put where the final message ends, to find that place again. The space shows if the template trims.
 _END_MARK = "FLEETWING_FINAL_MESSAGE_ENDS_HERE "
+_PROBE = "fleetwing_probe"
 
 
 class ChatTemplate:
@@ -30,6 +34,15 @@ class ChatTemplate:
             except ModelError as error:
                 raise ConfigError(f"chat_template: {error}") from None
 
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
+
+    @cached_property
+    def call_format(self) -> "CallFormat":
+        from fleetwing.text.tools import format_of
+
+        return format_of(self._sources.get("tool_use") or self._sources.get("default", ""))
+
     def render(
         self,
         messages: object,
@@ -37,6 +50,8 @@ class ChatTemplate:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        toolset: "Toolset | None" = None,
     ) -> str:
         """The text holds every special token that it needs, so encode it without adding any."""
         if add_generation_prompt is None:
@@ -44,10 +59,20 @@ class ChatTemplate:
         elif add_generation_prompt and continue_final_message:
             raise RequestError("add_generation_prompt and continue_final_message cannot both be true")
         variables = self._variables(chat_template_kwargs) | {"add_generation_prompt": add_generation_prompt}
+        if enable_thinking is not None:
+            variables["enable_thinking"] = enable_thinking
+        if toolset is not None:
+            variables["tools"] = toolset.definitions
         uses_tools = variables["tools"] is not None and "tool_use" in self._sources
         template = self._template("tool_use" if uses_tools else "default")
 
         chat = clean_messages(messages)
+        if any("tool_calls" in message or message["role"] == "tool" for message in chat):
+            chat = self._with_past_calls(template, chat, variables)
+        if toolset is not None and not _prints_tools(template, variables):
+            from fleetwing.text.tool_prompts import describe_tools
+
+            chat = describe_tools(chat, toolset.definitions, toolset.format)
         with_parts = [message for message in chat if isinstance(message.get("content"), list)]
         if with_parts and not _understands_parts(template, variables):
             for message in with_parts:
@@ -56,6 +81,14 @@ class ChatTemplate:
             return _run(template, chat, variables)
         _mark_end(chat[-1])
         return _cut_at_mark(_run(template, chat, variables))
+
+    def _with_past_calls(
+        self, template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]
+    ) -> list[dict[str, Any]]:
+        from fleetwing.text.tool_prompts import parse_past_arguments, spell_out_calls
+
+        parse_past_arguments(chat)
+        return chat if _prints_calls(template, variables) else spell_out_calls(chat, self.call_format)
 
     def _variables(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
         if not isinstance(extra, Mapping | None):
@@ -99,14 +132,33 @@ def _run(template: "Template", chat: list[dict[str, Any]], variables: Mapping[st
     return _run(template, [{"content": ""} | message for message in chat], variables)
 
 
+def _probe(template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    try:
+        return _run(template, chat, variables)
+    except RequestError:
+        return ""
+
+
 def _understands_parts(template: "Template", variables: Mapping[str, Any]) -> bool:
     """Whether it prints the text in a list of parts. Most fail on a list, or print its brackets."""
-    part = {"type": "text", "text": "fleetwing-probe"}
-    try:
-        text = _run(template, [{"role": "user", "content": [part]}], variables)
-    except RequestError:
-        return False
-    return "fleetwing-probe" in text and "'fleetwing-probe'" not in text and '"fleetwing-probe"' not in text
+    text = _probe(template, [{"role": "user", "content": [{"type": "text", "text": _PROBE}]}], variables)
+    return _PROBE in text and f"'{_PROBE}'" not in text and f'"{_PROBE}"' not in text
+
+
+def _prints_tools(template: "Template", variables: Mapping[str, Any]) -> bool:
+    function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
+    tools = [{"type": "function", "function": function}]
+    return _PROBE in _probe(template, [{"role": "user", "content": "A"}], {**variables, "tools": tools})
+
+
+def _prints_calls(template: "Template", variables: Mapping[str, Any]) -> bool:
+    # Some templates insist on an id of nine characters.
+    call = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+    chat: list[dict[str, Any]] = [
+        {"role": "user", "content": "A"},
+        {"role": "assistant", "tool_calls": [call]},
+    ]
+    return _PROBE in _probe(template, chat, variables)
 
 
 def _mark_end(message: dict[str, Any]) -> None:

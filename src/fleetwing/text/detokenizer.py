@@ -4,8 +4,6 @@ import codecs
 
 from fleetwing.text.tokenizer import Tokenizer
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class Detokenizer:
     """Gives out each character once its last byte has come. Special tokens have no text."""
@@ -13,7 +11,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, *, starts_text: bool) -> None:
         """`starts_text`: the tokens begin a text of their own, and do not continue the prompt's."""
         self._tokenizer = tokenizer
-        self._utf8 = _Utf8Decoder(errors="replace")
+        self._incomplete = b""
         self._drop_space = starts_text and tokenizer.pads_first_word
 
     def add(self, token_id: int) -> str:
@@ -23,8 +21,11 @@ class Detokenizer:
         if self._drop_space and spelled:
             spelled = spelled.removeprefix(b" ")
             self._drop_space = False
-        return self._utf8.decode(spelled)
+        spelled = self._incomplete + spelled
+        text, used = codecs.utf_8_decode(spelled, "replace", False)
+        self._incomplete = spelled[used:]
+        return text
 
     def finish(self) -> str:
         """U+FFFD if the tokens ended inside a character."""
-        return self._utf8.decode(b"", final=True)
+        return self._incomplete.decode(errors="replace")

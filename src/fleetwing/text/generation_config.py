@@ -25,12 +25,10 @@ _NOT_APPLIED: dict[str, object] = {
     "frequency_penalty": 0,
     "min_length": 0,
     "min_new_tokens": 0,
-    "min_p": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "penalty_alpha": 0,
     "presence_penalty": 0,
-    "repetition_penalty": 1,
     "sequence_bias": [],
     "stop_strings": [],
     "suppress_tokens": [],
@@ -42,6 +40,7 @@ class Sampling(NamedTuple):
     temperature: float  # 0 is greedy
     top_k: int  # 0 is off
     top_p: float
+    min_p: float
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,9 @@ class GenerationConfig:
             settings = read_json(path)
             eos_token_ids |= _eos_token_ids(settings, path)
 
-        sampling: dict[str, Any] = {name: settings.get(name) for name in Sampling._fields}
+        sampling: dict[str, Any] = {
+            name: settings.get(name) for name in (*Sampling._fields, "repetition_penalty")
+        }
         try:
             defaults = SamplingParams(**sampling)
         except RequestError as error:
@@ -77,12 +78,20 @@ class GenerationConfig:
 
     def sampling_for(self, params: SamplingParams) -> Sampling:
         """Fills what the request left unset. Without `do_sample`, a request that sets nothing is greedy."""
-        asks_to_sample = any(getattr(params, name) is not None for name in Sampling._fields)
+        asks_to_sample = any(getattr(params, name) is not None for name in ("temperature", "top_k", "top_p"))
+        samples = (self.do_sample or asks_to_sample or bool(params.min_p)) and not params.searches_beams
         temperature = _first_set(params.temperature, self.defaults.temperature, 1.0)
-        if temperature < _GREEDY_BELOW or not (self.do_sample or asks_to_sample):
-            return Sampling(0.0, 0, 1.0)
-        top_k = max(0, _first_set(params.top_k, self.defaults.top_k, 0))
-        return Sampling(temperature, top_k, _first_set(params.top_p, self.defaults.top_p, 1.0))
+        if temperature < _GREEDY_BELOW or not samples:
+            return Sampling(0.0, 0, 1.0, 0.0)
+        return Sampling(
+            temperature,
+            max(0, _first_set(params.top_k, self.defaults.top_k, 0)),
+            _first_set(params.top_p, self.defaults.top_p, 1.0),
+            _first_set(params.min_p, self.defaults.min_p, 0.0),
+        )
+
+    def repetition_penalty_for(self, params: SamplingParams) -> float:
+        return float(_first_set(params.repetition_penalty, self.defaults.repetition_penalty, 1.0))
 
 
 def _first_set(*values: Any) -> Any:

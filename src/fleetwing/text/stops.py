@@ -14,19 +14,23 @@ class StopScanner:
         self._held = ""
         self.matched: str | None = None
 
-    def add(self, piece: str) -> str:
-        """The text that is now safe to show."""
+    def add(self, piece: str, *, may_stop: bool = True) -> str:
+        """The text that is now safe to show. Unless it `may_stop`, a stop string that ends here is text."""
         if not self._stops:
             return piece
         if self.matched is not None:
             return ""
         text = self._held + piece
-        matches = [(at + len(stop), at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
-        if matches:
+        matches = [
+            (at + len(stop), at, stop)
+            for stop in self._stops
+            if (at := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
+        ]
+        if matches and may_stop:
             _, start, self.matched = min(matches)
             self._held = ""
             return text[:start]
-        safe = min(_start_of_partial_match(text, stop) for stop in self._stops)
+        safe = min(start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
@@ -35,7 +39,8 @@ class StopScanner:
         return self._held
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
+    """Where the longest ending that could grow into `stop` begins, or the length of the text."""
     at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

@@ -4,7 +4,7 @@ import codecs
 import json
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, markers: Sequence[str] = ()) -> None:
+        """A token within one of the `markers` counts as text, even if the file calls it special."""
         # We encode one text at a time, so the library's pool would only compete with the kernels.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         path = folder / "tokenizer.json"
@@ -42,7 +43,11 @@ class Tokenizer:
         self._spell = _speller(steps, path)
         self._bytes: dict[int, bytes] = {}
         added = self._inner.get_added_tokens_decoder()
-        self.special_ids = frozenset(token_id for token_id, token in added.items() if token.special)
+        self.special_ids = frozenset(
+            token_id
+            for token_id, token in added.items()
+            if token.special and not any(token.content in marker for marker in markers)
+        )
         # SentencePiece puts a space before the first word of a text, and takes it off when decoding.
         self.pads_first_word = any(map(_strips_first_space, steps))
 
@@ -55,6 +60,24 @@ class Tokenizer:
         if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
             del ids[0]
         return ids
+
+    def encode_continuation(self, text: str) -> list[int] | None:
+        """Tokens that spell exactly this text in the middle of another, or None if there are none."""
+        wanted = text.encode()
+        # After a newline, a tokenizer that pads the first word of a text leaves this one alone.
+        for lead in ("", "\n"):
+            ids = self.encode(lead + text, add_special_tokens=False)
+            pieces = [self.token_bytes(token) for token in ids]
+            start, surplus = 0, sum(map(len, pieces)) - len(wanted)
+            while lead and surplus > 0:
+                surplus -= len(pieces[start])
+                start += 1
+            if b"".join(pieces[start:]) == wanted:
+                return ids[start:]
+        return None
+
+    def has_token(self, text: str) -> bool:
+        return self._inner.token_to_id(text) is not None
 
     def token_bytes(self, token_id: int) -> bytes:
         """Possibly part of a character. Empty for the ids that only pad a model's vocabulary."""

@@ -1,0 +1,114 @@
+"""What a request demands of its reply, written as one llguidance grammar."""
+
+import json
+from typing import TYPE_CHECKING, Any
+
+from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from fleetwing.errors import RequestError
+from fleetwing.params import SamplingParams
+from fleetwing.text.markers import Tags
+
+if TYPE_CHECKING:
+    from fleetwing.text.tools import Toolset
+
+# One layout of JSON: no run of white space to get lost in, and more tokens that need no step of their own.
+# This replaces a schema's own options, which could otherwise turn enforcement off.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MAY_ADD_PROPERTIES = {
+    "additionalProperties",
+    "patternProperties",
+    "minProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "$ref",
+}
+
+
+class AnswerGrammar:
+    """The answer alone: the request's constraint, or calls to its tools, or either."""
+
+    def __init__(self, params: SamplingParams, toolset: "Toolset | None") -> None:
+        self._parts: list[dict[str, Any]] = []
+        self._rules: list[str] = []
+        self.fields: list[str] = []  # of the request, to name in an error
+        alternatives = []
+        if toolset is None or not toolset.required:
+            alternatives.append(self._constraint(params))
+        if toolset is not None:
+            alternatives.append(self._calls(toolset))
+        self._rules.append(f"answer: {' | '.join(alternatives)}")
+
+    def alone(self) -> str:
+        return self._starting_with("answer")
+
+    def after_reasoning(self, tags: Tags, *, opened: bool) -> str:
+        """Reasoning is free. Unless the prompt has opened it, the model may also go without."""
+        reasoning = (
+            "reasoning BLANK_LINES?" if opened else f"({_literal(tags.opening)} reasoning BLANK_LINES?)?"
+        )
+        return self._starting_with(
+            f"{reasoning} answer",
+            f"reasoning[lazy]: /(?s:.*)/ {_literal(tags.closing)}",
+            r"BLANK_LINES: /\n{1,2}/",
+        )
+
+    def _starting_with(self, start: str, *rules: str) -> str:
+        lark = "\n".join([f"start: {start}", *rules, *self._rules])
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._parts]})
+
+    def _constraint(self, params: SamplingParams) -> str:
+        if isinstance(params.json_schema, str):
+            self.fields.append("json_schema")
+            return self._schema(json.loads(params.json_schema))
+        if params.regex is not None:
+            self.fields.append("regex")
+            return self._part(lark_grammar=f"start: /{regex_to_lark(params.regex, 'd')}/")
+        if params.choice is not None:
+            self.fields.append("choice")
+            return self._part(
+                lark_grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, params.choice))}"
+            )
+        assert params.grammar is not None
+        self.fields.append("grammar")
+        try:
+            return self._part(lark_grammar=any_to_lark(params.grammar))
+        except Exception as error:  # The converter raises plain Exception.
+            raise RequestError(f"grammar is neither Lark with a start rule nor valid GBNF: {error}") from None
+
+    def _calls(self, toolset: "Toolset") -> str:
+        self.fields.append("tools")
+        format = toolset.format
+        calls = [
+            f"{_literal(format.head(name))} {self._schema(_closed(parameters))}"
+            for name, parameters in toolset.callable.items()
+        ]
+        self._rules.append(f"call: ({' | '.join(calls)}) {_literal(format.tail)}")
+        return f"call ({_literal(format.separator)} call)*" if toolset.parallel else "call"
+
+    def _schema(self, schema: dict[str, Any]) -> str:
+        return self._part(json_schema=schema | {"x-guidance": _JSON_OPTIONS})
+
+    def _part(self, **definition: object) -> str:
+        name = f"part_{len(self._parts)}"
+        self._parts.append({"name": name, **definition})
+        return f"@{name}"
+
+
+def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A function has no use for arguments that it does not declare, though its schema rarely forbids them."""
+    declared, required = parameters.get("properties"), parameters.get("required", [])
+    lists_all = (
+        isinstance(declared, dict)
+        and isinstance(required, list)
+        and all(str(name) in declared for name in required)
+    )
+    if lists_all and not _MAY_ADD_PROPERTIES & parameters.keys():
+        return parameters | {"type": "object", "additionalProperties": False}
+    return parameters | {"type": "object"}
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

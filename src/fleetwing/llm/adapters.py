@@ -1,0 +1,58 @@
+"""The names by which requests choose a LoRA adapter."""
+
+import os
+import reprlib
+import threading
+from pathlib import Path
+
+from fleetwing.engine.engine import Engine
+from fleetwing.engine.request import AdapterHandle
+from fleetwing.errors import RequestError
+from fleetwing.models import Model
+from fleetwing.params import check_name
+
+
+class AdapterNames:
+    """Safe to share between threads. Loading and unloading wait for the step under way."""
+
+    def __init__(self, engine: Engine, model: Model) -> None:
+        self._engine = engine
+        self._model = model
+        self._handles: dict[str, AdapterHandle] = {}
+        self._lock = threading.Lock()
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return list(self._handles)
+
+    def find(self, name: str | None) -> AdapterHandle | None:
+        check_name("adapter", name)
+        with self._lock:
+            return None if name is None else self._handle(name)
+
+    def load(self, name: str, path: str | os.PathLike[str]) -> None:
+        """A name that is taken moves to the new weights. Requests under way keep the old ones."""
+        from fleetwing.models.adapters import read_adapter
+
+        check_name("name", "" if name is None else name)
+        if not isinstance(path, str | os.PathLike):
+            raise RequestError(f"path must be a string or a path, not {reprlib.repr(path)}")
+        handle = self._engine.load_adapter(read_adapter(Path(path).expanduser(), self._model))
+        with self._lock:
+            replaced = self._handles.get(name)
+            self._handles[name] = handle
+        if replaced is not None:
+            self._engine.unload_adapter(replaced)
+
+    def unload(self, name: str) -> None:
+        check_name("name", name)
+        with self._lock:
+            handle = self._handle(name)
+            del self._handles[name]
+        self._engine.unload_adapter(handle)
+
+    def _handle(self, name: str) -> AdapterHandle:
+        if name not in self._handles:
+            loaded = ", ".join(map(repr, self._handles)) or "none"
+            raise RequestError(f"No adapter is named {reprlib.repr(name)}. Loaded: {loaded}")
+        return self._handles[name]

@@ -1,0 +1,186 @@
+"""From checked token ids and `SamplingParams` to a job: defaults, the reader of the reply, and guides.
+
+Each feature is imported when a request first uses it, so that plain requests start no later for it.
+"""
+
+import os
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from fleetwing.engine.request import AdapterHandle, Guide, TokenRequest
+from fleetwing.errors import ConfigError, RequestError
+from fleetwing.llm.job import Job
+from fleetwing.params import CONSTRAINT_FIELDS, SamplingParams
+from fleetwing.text.detokenizer import Detokenizer
+from fleetwing.text.generation_config import GenerationConfig
+from fleetwing.text.markers import Tags
+from fleetwing.text.reply import ReplyReader
+from fleetwing.text.stops import StopScanner
+from fleetwing.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from fleetwing.decoding.constraint import GrammarCompiler
+    from fleetwing.text.thinking import ThinkingSplitter
+    from fleetwing.text.tools import Toolset
+
+
+@dataclass(frozen=True)
+class Turn:
+    """What is known of a reply beyond its prompt's tokens."""
+
+    starts_text: bool = False  # it is a new message, not more of the prompt
+    may_think: bool = True
+    toolset: "Toolset | None" = None
+
+
+class JobMaker:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        generation: GenerationConfig,
+        vocab_size: int,
+        thinking_tags: Tags | None,
+        thinking_closing: str | None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._generation = generation
+        self._vocab_size = vocab_size
+        self._tags = thinking_tags
+        self._closing_ids = _closing_ids(tokenizer, thinking_tags, thinking_closing)
+        self._compiler: GrammarCompiler | None = None
+        self._compiler_lock = threading.Lock()
+
+    def make(
+        self, prompt: list[int], params: SamplingParams, turn: Turn, room: int, adapter: AdapterHandle | None
+    ) -> Job:
+        """`room`: how many tokens fit after the prompt."""
+        self._check_ids("logit_bias", params.logit_bias or ())
+        self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        reader = self._reader(prompt, params, turn)
+        sampling = self._generation.sampling_for(params)
+        eos = frozenset() if params.ignore_eos else self._generation.eos_token_ids
+        choices = params.n if params.searches_beams else params.best_of or params.n
+        needs_scores = params.best_of is not None and params.logprobs is None
+        request = TokenRequest(
+            prompt=prompt,
+            max_tokens=min(params.max_tokens or room, room),
+            min_tokens=min(params.min_tokens, room),
+            temperature=sampling.temperature,
+            top_k=sampling.top_k if sampling.top_k < self._vocab_size else 0,
+            top_p=sampling.top_p,
+            min_p=sampling.min_p,
+            seed=int.from_bytes(os.urandom(8)) if params.seed is None else params.seed % 2**64,
+            logit_bias=dict(params.logit_bias or {}),
+            presence_penalty=params.presence_penalty,
+            frequency_penalty=params.frequency_penalty,
+            repetition_penalty=self._generation.repetition_penalty_for(params),
+            stop_token_ids=eos.union(params.stop_token_ids or ()),
+            choices=choices,
+            beam_width=params.beam_width or 0 if params.searches_beams else 0,
+            length_penalty=params.length_penalty,
+            guide=self._guide(params, turn, reader),
+            logprobs=0 if needs_scores else params.logprobs,
+            prompt_logprobs=params.prompt_logprobs,
+            adapter=adapter,
+            priority=params.priority,
+            retention=params.retention,
+            cache_salt=params.cache_salt,
+        )
+        return Job(request, params, reader)
+
+    def _check_ids(self, name: str, ids: Iterable[int]) -> None:
+        if (largest := max(ids, default=0)) >= self._vocab_size:
+            raise RequestError(
+                f"{name} has the id {largest}, but this model's ids run from 0 to {self._vocab_size - 1}"
+            )
+
+    def _reader(self, prompt: list[int], params: SamplingParams, turn: Turn) -> ReplyReader:
+        tools = None
+        if turn.toolset is not None:
+            from fleetwing.text.tool_parser import ToolCallParser
+
+            tools = ToolCallParser(turn.toolset)
+        # A grammar has judged every byte, a first space included.
+        drops_space = turn.starts_text and not _is_constrained(params, turn)
+        return ReplyReader(
+            Detokenizer(self._tokenizer, starts_text=drops_space),
+            self._splitter(prompt, params, turn),
+            StopScanner(params.stop_strings),
+            tools,
+            params.min_tokens,
+        )
+
+    def _splitter(self, prompt: list[int], params: SamplingParams, turn: Turn) -> "ThinkingSplitter | None":
+        """None if the reply is all answer."""
+        if self._tags is None:
+            if params.thinking_budget is not None:
+                raise RequestError(
+                    "thinking_budget needs thinking tags, and this model has none: set thinking_tags"
+                )
+            return None
+        from fleetwing.text.thinking import Phase, ThinkingSplitter, phase_after_prompt
+
+        phase = phase_after_prompt(prompt, self._tokenizer, self._tags, starts_text=turn.starts_text)
+        answers_at_once = phase is Phase.UNDECIDED and not turn.may_think and _is_constrained(params, turn)
+        return None if answers_at_once or phase is Phase.ANSWERING else ThinkingSplitter(self._tags, phase)
+
+    def _guide(self, params: SamplingParams, turn: Turn, reader: ReplyReader) -> Guide | None:
+        guide: Guide | None = None
+        answer_guide: Guide | None = None
+        if _is_constrained(params, turn):
+            guide, answer_guide = self._constraints(params, turn, reader.thinking)
+        if params.thinking_budget is not None and reader.thinking is not None:
+            from fleetwing.decoding.budget import BudgetGuide
+
+            counter = replace(reader, stops=StopScanner(()), tools=None).fork()
+            guide = BudgetGuide(counter, params.thinking_budget, self._closing_ids, guide, answer_guide)
+        if params.searches_beams and (params.stop_strings or reader.tools is not None):
+            from fleetwing.decoding.endings import EndingGuide
+
+            guide = EndingGuide(reader.fork(), guide)
+        return guide
+
+    def _constraints(
+        self, params: SamplingParams, turn: Turn, thinking: "ThinkingSplitter | None"
+    ) -> tuple[Guide, Guide]:
+        """For the whole reply, and for its answer alone."""
+        from fleetwing.decoding.constraint import GrammarCompiler
+        from fleetwing.decoding.grammars import AnswerGrammar
+        from fleetwing.text.thinking import Phase
+
+        with self._compiler_lock:
+            if self._compiler is None:
+                self._compiler = GrammarCompiler(
+                    self._tokenizer, self._vocab_size, self._generation.eos_token_ids
+                )
+        grammar = AnswerGrammar(params, turn.toolset)
+        answer = self._compiler.compile(grammar.alone(), grammar.fields)
+        if thinking is None or self._tags is None:
+            return answer, answer
+        whole = grammar.after_reasoning(self._tags, opened=thinking.phase is Phase.THINKING)
+        return self._compiler.compile(whole, grammar.fields), answer
+
+
+def _is_constrained(params: SamplingParams, turn: Turn) -> bool:
+    must_call = turn.toolset is not None and turn.toolset.required
+    return must_call or any(getattr(params, name) is not None for name in CONSTRAINT_FIELDS)
+
+
+def _closing_ids(tokenizer: Tokenizer, tags: Tags | None, text: str | None) -> list[int]:
+    if tags is None:
+        if text is not None:
+            raise ConfigError(
+                "thinking_closing needs thinking tags, and this model has none: set thinking_tags"
+            )
+        return []
+    before, _, after = (text or "").partition(tags.closing)
+    if after.strip("\n"):
+        raise ConfigError(f"thinking_closing may have only newlines after {tags.closing}, not {after!r}")
+    ids = tokenizer.encode_continuation(before + tags.closing + after)
+    if ids is None:
+        raise ConfigError(f"This model's tokenizer cannot spell {before + tags.closing + after!r}")
+    return ids

@@ -1,0 +1,12 @@
+"""The texts by which models set reasoning and tool calls apart from their answer."""
+
+from typing import NamedTuple
+
+
+class Tags(NamedTuple):
+    opening: str
+    closing: str
+
+
+THINKING_TAGS = Tags("<think>", "</think>")
+TOOL_CALL_TAGS = Tags("<tool_call>", "</tool_call>")

@@ -1,0 +1,67 @@
+"""Tools and past calls as plain messages, for the templates that know nothing of them."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from fleetwing.errors import RequestError
+from fleetwing.text.tools import CallFormat
+
+Chat = list[dict[str, Any]]
+
+
+def parse_past_arguments(chat: Chat) -> None:
+    """OpenAI's messages hold arguments as JSON text, which a template would quote a second time."""
+    for index, message in enumerate(chat):
+        calls = message.get("tool_calls", [])
+        for function in map(_function_of, calls) if isinstance(calls, list) else [None]:
+            if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+                raise RequestError(
+                    f"messages[{index}].tool_calls must be a list of calls that name a function"
+                )
+            arguments = function["arguments"] = function.get("arguments") or {}
+            if isinstance(arguments, str):
+                with suppress(ValueError, RecursionError):
+                    function["arguments"] = json.loads(arguments)
+
+
+def describe_tools(chat: Chat, definitions: list[dict[str, Any]], format: CallFormat) -> Chat:
+    listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
+    example = format.head("NAME") + '{"PARAMETER": VALUE}' + format.tail
+    description = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
+    if chat[0]["role"] != "system":
+        return [{"role": "system", "content": description}, *chat]
+    return [chat[0] | {"content": f"{_text_of(chat[0])}\n\n{description}"}, *chat[1:]]
+
+
+def spell_out_calls(chat: Chat, format: CallFormat) -> Chat:
+    """Calls join the assistant's text, and each run of results becomes one turn of the user's."""
+    spelled: Chat = []
+    previous_role = None
+    for message in chat:
+        if message["role"] == "tool":
+            result = f"<tool_response>\n{_text_of(message)}\n</tool_response>"
+            if previous_role == "tool":
+                result = f"{spelled.pop()['content']}\n{result}"
+            spelled.append({"role": "user", "content": result})
+        elif message.get("tool_calls"):
+            calls = format.separator.join(_spell(call, format) for call in message["tool_calls"])
+            spelled.append({"role": message["role"], "content": f"{_text_of(message)}\n{calls}".lstrip()})
+        else:
+            spelled.append(message)
+        previous_role = message["role"]
+    return spelled
+
+
+def _function_of(call: Any) -> Any:
+    return call.get("function", call) if isinstance(call, dict) else None
+
+
+def _spell(call: dict[str, Any], format: CallFormat) -> str:
+    function = _function_of(call)
+    return format.head(function["name"]) + json.dumps(function["arguments"], ensure_ascii=False) + format.tail
+
+
+def _text_of(message: dict[str, Any]) -> str:
+    content = message.get("content", "")
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)

@@ -1,0 +1,105 @@
+"""The tools of a request, checked, and the formats in which models call them."""
+
+import json
+import re
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fleetwing.errors import RequestError
+from fleetwing.params import schema_text
+from fleetwing.text.markers import TOOL_CALL_TAGS, Tags
+from fleetwing.text.messages import plain_data
+
+MAX_TOOLS = 128
+
+_NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """A call is a JSON object with a name and arguments. Without tags, calls can only begin a reply."""
+
+    tags: Tags | None
+    arguments_key: str
+    separator: str
+
+    def head(self, name: str) -> str:
+        """All of a call that comes before its arguments."""
+        opening = f"{self.tags.opening}\n" if self.tags else ""
+        return f'{opening}{{"name": {json.dumps(name)}, "{self.arguments_key}": '
+
+    @property
+    def tail(self) -> str:
+        return f"}}\n{self.tags.closing}" if self.tags else "}"
+
+
+HERMES = CallFormat(TOOL_CALL_TAGS, "arguments", "\n")
+LLAMA_3 = CallFormat(None, "parameters", "; ")
+
+
+def format_of(template_source: str) -> CallFormat:
+    """Hermes, unless the template writes calls as Llama 3 does. A model with no format is taught Hermes."""
+    writes_llama_calls = re.search(r'"parameters\\?": |<\|python_tag\|>', template_source)
+    return LLAMA_3 if writes_llama_calls and TOOL_CALL_TAGS.opening not in template_source else HERMES
+
+
+@dataclass(frozen=True)
+class Toolset:
+    definitions: list[dict[str, Any]]  # as given, for the template
+    callable: dict[str, dict[str, Any]]  # by name, the parameters of those that this reply may call
+    required: bool
+    parallel: bool
+    format: CallFormat
+
+
+def read_tools(tools: object, choice: object, parallel: bool | None, format: CallFormat) -> Toolset | None:
+    """None if the reply can call nothing."""
+    if isinstance(tools, str) or not isinstance(tools, Sequence | None) or len(tools or ()) > MAX_TOOLS:
+        raise RequestError(f"tools must be a list of at most {MAX_TOOLS} tools, not {reprlib.repr(tools)}")
+    definitions = plain_data(list(tools or ()), "tools")
+    parameters: dict[str, dict[str, Any]] = {}
+    for index, definition in enumerate(definitions):
+        name, schema = _read_function(definition, f"tools[{index}]")
+        if name in parameters:
+            raise RequestError(f"tools[{index}] repeats the name {name!r}")
+        parameters[name] = schema
+
+    if choice in (None, "auto", "none", "required"):
+        if choice == "required" and not parameters:
+            raise RequestError('tool_choice is "required", but there are no tools')
+        if choice == "none" or not parameters:
+            return None
+        return Toolset(definitions, parameters, choice == "required", parallel is not False, format)
+    name = _chosen_name(choice)
+    if name not in parameters:
+        raise RequestError(f"tool_choice names {reprlib.repr(name)}, which is not among the tools")
+    return Toolset(definitions, {name: parameters[name]}, True, False, format)
+
+
+def _read_function(definition: Any, where: str) -> tuple[str, dict[str, Any]]:
+    is_function = isinstance(definition, dict) and definition.get("type", "function") == "function"
+    function = definition.get("function", definition) if is_function else None
+    if not isinstance(function, dict):
+        raise RequestError(f'{where} must be like {{"type": "function", "function": {{"name": ...}}}}')
+    name, schema = function.get("name"), function.get("parameters")
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise RequestError(
+            f"{where} needs a name of 1 to 128 letters, digits or any of _.:/-, not {reprlib.repr(name)}"
+        )
+    if schema is not None and (not isinstance(schema, dict) or schema.get("type", "object") != "object"):
+        raise RequestError(f"{where}: parameters must be the JSON Schema of an object")
+    schema_text(f"{where}: parameters", schema or {})
+    return name, schema or {"properties": {}}
+
+
+def _chosen_name(choice: object) -> str:
+    if isinstance(choice, Mapping) and choice.get("type", "function") == "function":
+        function = choice.get("function")
+        if isinstance(function, Mapping) and isinstance(name := function.get("name"), str):
+            return name
+    raise RequestError(
+        'tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}, '
+        f"not {reprlib.repr(choice)}"
+    )
