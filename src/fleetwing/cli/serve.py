@@ -1,0 +1,70 @@
+"""`fleetwing serve`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fleetwing.cli.flags import Debug, Model, with_engine_flags
+from fleetwing.llm.options import DEFAULT_MODEL
+from fleetwing.server.settings import ServerSettings
+
+_DEFAULTS = ServerSettings()
+
+
+def _flag(*names: str, help: str, **details: Any) -> Any:
+    return typer.Option(*names, help=help, rich_help_panel="Server", **details)
+
+
+@with_engine_flags
+def serve(
+    model: Model = DEFAULT_MODEL,
+    host: Annotated[str, _flag(metavar="ADDRESS", help="Where to listen.")] = _DEFAULTS.host,
+    port: Annotated[int, _flag(metavar="N", min=0, max=65535, help="0 takes a free one.")] = _DEFAULTS.port,
+    served_name: Annotated[
+        str | None, _flag(metavar="NAME", help="What requests call the model. Unset: as given to --model.")
+    ] = None,
+    api_key: Annotated[
+        str | None, _flag(metavar="KEY", envvar="FLEETWING_API_KEY", help="The key that clients must send.")
+    ] = None,
+    allow_host: Annotated[
+        list[str] | None, _flag(metavar="NAME", help="Another name that clients reach the server by.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, _flag(metavar="URL", help="A web origin whose pages may call the server.")
+    ] = None,
+    max_queue: Annotated[
+        int, _flag(metavar="N", min=0, help="Requests that may wait beyond a full batch; more get 429.")
+    ] = _DEFAULTS.max_queue,
+    max_body_mib: Annotated[
+        int, _flag(metavar="N", min=1, help="Largest request body.")
+    ] = _DEFAULTS.max_body_bytes >> 20,
+    drain_seconds: Annotated[
+        int, _flag(metavar="N", min=0, help="How long open requests may go on after SIGTERM.")
+    ] = _DEFAULTS.drain_seconds,
+    pace: Annotated[bool, _flag("--pace", help="Smooth bursts of tokens to --tpot-target.")] = False,
+    management: Annotated[bool, _flag("--management", help="Turn on the routes under /admin.")] = False,
+    adapter_dir: Annotated[
+        Path | None, _flag(metavar="DIR", help="The only folder that /admin may load adapters from.")
+    ] = None,
+    debug: Debug = False,
+    **engine: Any,
+) -> int:
+    """Serve OpenAI's API and a chat page."""
+    settings = ServerSettings(
+        host=host,
+        port=port,
+        served_name=served_name,
+        api_key=api_key,
+        allowed_hosts=allow_host or (),
+        allowed_origins=allow_origin or (),
+        max_queue=max_queue,
+        max_body_bytes=max_body_mib << 20,
+        drain_seconds=drain_seconds,
+        pace=pace,
+        management=management,
+        adapter_dir=adapter_dir,
+    )
+    from fleetwing.server import running
+
+    return 0 if running.serve(model, settings, **engine) else 1

@@ -1,0 +1,178 @@
+"""Checks JSON objects against a schema, with rules for the keys that it does not list."""
+
+from collections.abc import Mapping
+from functools import cache
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    model_validator,
+)
+
+from fleetwing.errors import RequestError
+from fleetwing.openai_api.keys import KeyGuide
+from fleetwing.openai_api.unsupported import Unsupported
+from fleetwing.params import MAX_LOGPROBS, Retention, RetentionRange
+
+# Judging a key takes a search, so one request may not ask for any number of them.
+_MOST_UNLISTED_KEYS = 256
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one number type, and some writers spell every number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Positive = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
+Temperature = Annotated[float, Field(ge=0)]
+TopK = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_whole)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Stops = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class FieldError(RequestError):
+    """A fault in one field. `field` is its path, such as `messages[0].role`."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}" if field else problem)
+        self.field = field
+        self.problem = problem
+
+
+class _KeyFault(ValueError):
+    """Raised by an object about one of its keys."""
+
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(problem)
+        self.key = repr(key[:64])[1:-1]
+
+
+class Section(BaseModel):
+    """One JSON object of a request. A null counts as a missing key."""
+
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
+    allows_own_keys: ClassVar[bool] = True
+
+    @classmethod
+    @cache
+    def listed_keys(cls) -> dict[str, None]:
+        """As they are spelled in JSON, in order."""
+        return dict.fromkeys(field.alias or name for name, field in cls.model_fields.items())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_keys(cls, fields: Any, info: ValidationInfo) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError(f"should be an object in braces, not {excerpt(fields)}")
+        assert isinstance(info.context, Validator)
+        known = cls.listed_keys()
+        for key, value in fields.items():
+            if key not in known:
+                info.context.check_unlisted_key(cls, key, value)
+        return {key: value for key, value in fields.items() if key in known and value is not None}
+
+
+SectionType = TypeVar("SectionType", bound=Section)
+
+
+class Validator:
+    """Checks the objects of one file or body, and remembers which keys it let pass unread."""
+
+    def __init__(self, places: Mapping[type[Section], str], unsupported: Mapping[str, Unsupported]) -> None:
+        """`places` names the levels between which users tend to misplace a setting."""
+        self.ignored_keys: set[str] = set()
+        self._unsupported = unsupported
+        self._elsewhere = {key: place for section, place in places.items() for key in section.listed_keys()}
+        self._guides: dict[type[Section], KeyGuide] = {}
+        self._unlisted: set[str] = set()  # in the value being checked
+
+    def validate(self, section: type[SectionType], value: Any, path: str = "") -> SectionType:
+        self._unlisted.clear()
+        try:
+            return section.model_validate(value, context=self)
+        except ValidationError as error:
+            raise _first_fault(error, path) from None
+
+    def check_unlisted_key(self, section: type[Section], key: str, value: Any) -> None:
+        if row := self._unsupported.get(key):
+            if not row.allows(value):
+                raise _KeyFault(key, row.problem)
+            return
+        self._unlisted.add(key)
+        if len(self._unlisted) > _MOST_UNLISTED_KEYS:
+            raise _KeyFault(key, f"unknown key, and over the limit of {_MOST_UNLISTED_KEYS} of those")
+        if section not in self._guides:
+            self._guides[section] = KeyGuide([*section.listed_keys(), *self._unsupported], self._elsewhere)
+        advice = self._guides[section].advice(key)
+        if advice is None and not section.allows_own_keys:
+            advice = f"unknown key; use {', '.join(section.listed_keys())}"
+        if advice is not None:
+            raise _KeyFault(key, advice)
+        self.ignored_keys.add(key)
+
+
+def _first_fault(error: ValidationError, path: str) -> FieldError:
+    fault = error.errors(include_url=False)[0]
+    cause = fault.get("ctx", {}).get("error")
+    for step in (*fault["loc"], cause.key) if isinstance(cause, _KeyFault) else fault["loc"]:
+        path += f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
+    if cause is not None:
+        problem = str(cause)
+    elif fault["type"] == "missing":
+        problem = "missing or null; give it a value"
+    elif fault["type"] in ("int_type", "float_type", "bool_type") and isinstance(fault["input"], str):
+        problem = f"{fault['msg'].removeprefix('Input ')} without quotes, not {excerpt(fault['input'])}"
+    elif fault["type"] == "too_short":
+        problem = "should not be empty"
+    elif fault["type"] == "too_long":
+        problem = f"should have at most {fault['ctx']['max_length']} items"
+    else:
+        problem = f"{fault['msg'].removeprefix('Input ')}, not {excerpt(fault['input'])}"
+    return FieldError(path.lstrip("."), problem)
+
+
+def excerpt(value: Any) -> str:
+    if isinstance(value, dict | list):
+        return "an object" if isinstance(value, dict) else "a list"
+    if value is None or isinstance(value, bool):
+        return {None: "null", True: "true", False: "false"}[value]
+    text = repr(value)
+    return text if len(text) <= 40 else text[:40] + "..."
+
+
+class _RetentionRange(Section):
+    allows_own_keys = False
+
+    start: Count = 0
+    end: Count | None = None
+    priority: Count
+    seconds: float | None = None
+
+
+class RetentionSection(Section):
+    allows_own_keys = False
+
+    ranges: list[_RetentionRange] = Field(default_factory=list)
+    decode_priority: Count | None = None
+    decode_seconds: float | None = None
+
+    def build(self) -> Retention:
+        return Retention(
+            ranges=[
+                RetentionRange(each.start, each.end, each.priority, each.seconds) for each in self.ranges
+            ],
+            decode_priority=self.decode_priority,
+            decode_seconds=self.decode_seconds,
+        )

@@ -1,0 +1,52 @@
+"""Which status each fault gets. Every one is answered with OpenAI's error body."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from fleetwing.errors import EngineError, FleetwingError
+from fleetwing.openai_api.chunks import to_json
+from fleetwing.openai_api.responses import error_body
+from fleetwing.openai_api.sections import FieldError
+
+
+class HttpError(FleetwingError):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = error_body(status, message, param=param, code=code)
+        self.headers = headers
+
+    def response(self) -> Response:
+        return json_response(self.body, self.status, self.headers)
+
+
+def as_http_error(error: Exception) -> HttpError:
+    """For our own exceptions and the router's."""
+    match error:
+        case HttpError():
+            return error
+        case HTTPException():
+            message = f"{error.detail}. /openapi.json lists the routes."
+            return HttpError(error.status_code, message, headers=error.headers)
+        case EngineError():
+            return HttpError(503, str(error), code="engine_stopped")
+        case FieldError():
+            return HttpError(400, str(error), param=error.field or None)
+    # Agents shorten their history when they see this code.
+    too_long = str(error).startswith("The prompt has") and "max_model_len" in str(error)
+    return HttpError(400, str(error), code="context_length_exceeded" if too_long else None)
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(body), status, headers, media_type="application/json")

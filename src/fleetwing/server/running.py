@@ -1,0 +1,111 @@
+"""Runs the application under Uvicorn, from taking the port to draining."""
+
+import asyncio
+import gc
+import ipaddress
+import logging
+import os
+import socket
+import sys
+from contextlib import closing
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from fleetwing.errors import ConfigError
+from fleetwing.server.app import create_app
+from fleetwing.server.service import Service
+from fleetwing.server.settings import ServerSettings
+
+log = logging.getLogger("fleetwing")
+
+_LAST_WORDS_SECONDS = 5  # after the drain, for cancelled requests to be sent their errors
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so they close it first
+# After each step the engine needs the GIL back. By default a thread that is rendering could keep it for 5 ms.
+_SWITCH_SECONDS = 0.0005
+
+
+def serve(model: str, settings: ServerSettings, **options: Any) -> bool:
+    """Returns after a signal, with whether the engine was still well."""
+    # The port is taken first, so that a clash shows before the model loads.
+    with bind(settings) as listener, closing(Service(model, settings, **options)) as service:
+        server = Server(service)
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.collect()
+        gc.freeze()  # A full collection pauses the engine, and need not walk all that was just loaded.
+        server.run([listener])
+        return service.runtime.engine.status().failure is None
+
+
+def bind(settings: ServerSettings) -> socket.socket:
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            settings.host, settings.port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP
+        )[0]
+        # asyncio turns Nagle's delay off only for sockets whose protocol is spelled out.
+        listener = socket.socket(family, kind, protocol)
+        if os.name == "posix":  # On Windows this would let two servers share the port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        cause = getattr(error, "strerror", error)
+        where = f"{settings.host} port {settings.port}"
+        raise ConfigError(f"Cannot listen on {where}: {cause}; change --host or --port") from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    """The first signal lets open requests finish. A second one, or the time limit, cancels them."""
+
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._service = service
+        self._impatient = False
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            if not ipaddress.ip_address(host).is_loopback and self._service.settings.api_key is None:
+                log.warning("Other machines can reach this server, and it has no --api-key")
+            log.info(
+                "Serving %s at http://%s:%d", self._service.name, f"[{host}]" if ":" in host else host, port
+            )
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._impatient = self.should_exit
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Finishing open requests; signal again to cancel them")
+        self._service.draining = True
+        deadline = asyncio.create_task(self._cut_short())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+
+    async def _cut_short(self) -> None:
+        now = asyncio.get_running_loop().time
+        deadline = now() + self._service.settings.drain_seconds
+        while now() < deadline and not self._impatient:
+            await asyncio.sleep(0.05)
+        self._service.cancel_all()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -1,0 +1,130 @@
+"""The model as the routes see it: a bounded queue in front of a `Runtime`, used from one event loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager, contextmanager
+from functools import cached_property
+from typing import Any, TypeVar
+
+from fleetwing.errors import ConfigError
+from fleetwing.llm.job import Job
+from fleetwing.llm.options import resolve_options
+from fleetwing.llm.runtime import Runtime
+from fleetwing.openai_api.requests import Query
+from fleetwing.results import Result
+from fleetwing.server.errors import HttpError
+from fleetwing.server.feed import Feed, Waker
+from fleetwing.server.metrics import ServerMetrics
+from fleetwing.server.settings import ServerSettings
+
+_WORKERS = 4  # enough that one slow grammar holds up no one, and few enough to leave the kernels their cores
+_CACHE_EVENTS_KEPT = 16_384
+_PACE_SHARE = 0.95  # of the between-token target, so that timer jitter does not push a gap over it
+
+T = TypeVar("T")
+
+
+class Service:
+    def __init__(self, model: str, settings: ServerSettings, **options: Any) -> None:
+        """Blocks while the model loads. `options` are the keywords of `LLM`."""
+        if settings.management:
+            options = {"cache_event_capacity": _CACHE_EVENTS_KEPT} | options
+        values = resolve_options(options)
+        if settings.pace and values["tpot_target"] is None:
+            raise ConfigError("--pace keeps to the between-token target, so it needs tpot_target")
+        self.settings = settings
+        self.name = settings.served_name or model
+        if self.name in (values["adapters"] or ()):
+            raise ConfigError(f"An adapter has the model's own name, {self.name!r}; give it another")
+        self.pace: float | None = _PACE_SHARE * values["tpot_target"] if settings.pace else None
+        self.runtime = Runtime(model, **options)
+        self.metrics = ServerMetrics(self.runtime.engine)
+        self.started = int(time.time())
+        self.draining = False
+        self._capacity: int = values["max_batch_size"] + settings.max_queue
+        self._preparing = 0
+        # A job leaves when the engine ends it, so a client that is slow to read it takes no one's place.
+        self._open: dict[Future[Result], Job] = {}
+        self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="fleetwing-prepare")
+
+    @property
+    def model_names(self) -> list[str]:
+        return [self.name, *self.runtime.adapters.names()]
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.model_names:
+            message = f"The model {name[:200]!r} is not served here; use {' or '.join(self.model_names)}"
+            raise HttpError(404, message, code="model_not_found", param="model")
+
+    def check_health(self) -> None:
+        if failure := self.runtime.engine.status().failure:
+            raise HttpError(503, failure, code="engine_stopped")
+        if self.draining:
+            raise HttpError(503, "The server is shutting down", code="shutting_down")
+
+    def check_result(self, result: Result) -> None:
+        if result.error or any(output.finish_reason == "cancelled" for output in result.outputs):
+            self.check_health()
+            # The engine is well, so the request failed by itself, as one can through its grammar.
+            raise HttpError(400, result.error or "The request was cancelled")
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        """Holds a place in the queue while a body is checked and tokenized."""
+        self.check_health()
+        if self._preparing + len(self._open) >= self._capacity:
+            message = "The server's queue is full; try again shortly"
+            raise HttpError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
+
+    async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
+
+    def prepare(self, query: Query) -> tuple[Query, list[Job]]:
+        """Renders, tokenizes and compiles, so call it off the loop."""
+        self.check_model(query.model)
+        if query.model and query.model != self.name:
+            query = query.with_adapter(query.model)
+        if query.messages:
+            return query, [self.runtime.prepare_chat(query.messages, query.params, **query.chat_options)]
+        return query, [self.runtime.prepare(prompt, query.params) for prompt in query.prompts]
+
+    @asynccontextmanager
+    async def running(
+        self, jobs: list[Job], *, stream: bool, on_end: Callable[[list[Result]], None]
+    ) -> AsyncIterator[Feed]:
+        """Submits the jobs. However the block is left, they have all ended by the time it returns."""
+        feed = Feed(jobs, self._waker)
+        if stream:
+            feed.record_deltas(self.metrics.between_tokens.observe)
+        self.runtime.submit(jobs)
+        for job in jobs:
+            self._open[job.future] = job
+            job.future.add_done_callback(self._on_job_end)
+        try:
+            yield feed
+        finally:
+            self.runtime.cancel(jobs)
+            on_end(await feed.results())
+            feed.close()
+
+    def cancel_all(self) -> None:
+        self.runtime.cancel(list(self._open.values()))
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+        self.runtime.close()
+
+    @cached_property
+    def _waker(self) -> Waker:
+        return Waker()
+
+    def _on_job_end(self, future: Future[Result]) -> None:
+        self.metrics.add_result(future.result())
+        del self._open[future]

@@ -1,0 +1,48 @@
+"""The server's own settings. Those of the model and the engine are the keywords of `LLM`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from fleetwing.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerSettings:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    served_name: str | None = None
+    api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    max_queue: int = 256
+    max_body_bytes: int = 8 << 20
+    drain_seconds: int = 30
+    stall_seconds: float = 60.0  # how long a client may take to send a body, or go without reading
+    pace: bool = False
+    management: bool = False
+    adapter_dir: Path | None = None
+
+    def __post_init__(self) -> None:
+        key = self.api_key
+        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+            raise ConfigError("--api-key must be printable ASCII, not empty, with no space at either end")
+        for origin in self.allowed_origins:
+            if origin != "*" and not _is_origin(origin):
+                raise ConfigError(f"--allow-origin takes a form such as https://example.com, not {origin!r}")
+        for host in self.allowed_hosts:
+            if ":" in host or "/" in host:
+                raise ConfigError(f"--allow-host takes a name with no scheme or port, not {host!r}")
+        if self.adapter_dir is not None and not self.management:
+            raise ConfigError("--adapter-dir is read by the management routes, so it needs --management")
+        if self.adapter_dir is not None and not self.adapter_dir.is_dir():
+            raise ConfigError(f"--adapter-dir must be a folder, and {self.adapter_dir} is not one")
+
+
+def _is_origin(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+    except ValueError:
+        return False
+    return bool(parts.netloc) and text == f"{parts.scheme}://{parts.netloc}"
