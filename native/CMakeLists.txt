@@ -7,7 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
-add_library(fleetwing_core STATIC attention_op.cpp machine.cpp plan.cpp sampler.cpp thread_pool.cpp)
+add_library(fleetwing_core STATIC attention_op.cpp linear_op.cpp machine.cpp plan.cpp sampler.cpp thread_pool.cpp)
 target_compile_features(fleetwing_core PUBLIC cxx_std_20)
 target_include_directories(fleetwing_core PUBLIC .)
 target_link_libraries(fleetwing_core PUBLIC Threads::Threads)

@@ -51,12 +51,29 @@ struct Rows {
   size_t stride;
 };
 
+// One adapter's change to one matrix, in fp16. The ranks of stacked layers are stacked too.
+constexpr int kRankStep = 4;
+struct LowRank {
+  // A panel adds `depth` ranks, from `low` on to its low half and from `high` on to its high half.
+  struct Panel {
+    int32_t low, high, depth, first_step;
+  };
+
+  int ranks;             // a multiple of kRankStep
+  const uint16_t* down;  // [rank][input channel], padded to whole groups
+  const float* scales;   // for each rank; they keep both factors in fp16's best range
+  const uint16_t* up;    // [step][kPanel]
+  const Panel* panels;
+};
+
 // What a linear kernel does with each finished sum.
 struct Epilogue {
   Rows output;
   Rows residual;      // data may be null
   const float* bias;  // in panel order; may be null
   bool gated;         // a panel is 16 gates then 16 ups, and gives 16 outputs
+  const LowRank* const* adapters = nullptr;  // for each row, perhaps null
+  Rows reduced = {};                         // each adapted row's input, reduced to the ranks
 };
 
 struct LinearKernels {
@@ -114,10 +131,17 @@ struct Kernels {
   AttentionKernels attention[kKVTypes];
   int attention_rows;
   void (*norm)(const float* input, const float* weight, int width, float epsilon, float* output);
+  // kRankStep ranks, from `first_rank` on, of up to `reduce_rows` rows.
+  void (*reduce)(const LowRank&, int first_rank, int channels, const float* const* inputs, float* const* outputs,
+                 int rows);
+  int reduce_rows;
   // The largest of each kGroup logits. False if any is NaN or infinite.
   bool (*group_maxima)(const float* logits, int count, float* maxima);
   // The sum over each kGroup logits of exp((logit - top) * scale); `weights`, if given, gets the terms.
   void (*exp_sums)(const float* logits, int count, float top, float scale, float* weights, float* sums);
+  // The sum over each kGroup of the weights whose logits reach `lowest`.
+  void (*sums_from)(const float* logits, const float* weights, const float* maxima, int groups, float lowest,
+                    float* sums);
   // Reads memory as fast as one thread can.
   void (*stream)(const uint8_t* data, size_t bytes);
 };

@@ -7,6 +7,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <map>
+
 #include "plan.h"
 
 namespace nb = nanobind;
@@ -18,34 +20,30 @@ namespace {
 template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Vector = Array<const float, 1>;
+using Ids = Array<const int32_t, 1>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-using DrawFields = std::tuple<int, double, int, double, double, int, int>;
-using DrawnFields = std::tuple<int, float, std::vector<std::pair<int, float>>>;
+using Keepsakes = std::vector<nb::ndarray<nb::ro>>;
 
-// Each of these keeps the arrays that its pointers lead into.
-struct OwnedBuffer : Buffer {
-  Array<float, 2> array;
-};
-
-struct OwnedMatrix : Matrix {
-  Array<const uint8_t, 3> array;
-  std::optional<Vector> scales;
+// A view, with the arrays that its pointers lead into.
+template <class View>
+struct Owned {
+  View view;
+  Keepsakes arrays;
 };
 
 struct OwningPlan : Plan {
   using Plan::Plan;
-  std::vector<nb::ndarray<nb::ro>> arrays;
+  Keepsakes arrays;
+  std::map<int, Keepsakes> adapter_arrays;
 
-  template <class Owner>
-  const Owner& keep(const Owner& owner) {
-    arrays.emplace_back(owner.array);
-    if constexpr (requires { owner.scales; }) {
-      if (owner.scales) arrays.emplace_back(*owner.scales);
-    }
-    return owner;
+  template <class View>
+  View keep(const Owned<View>& owned) {
+    arrays.insert(arrays.end(), owned.arrays.begin(), owned.arrays.end());
+    return owned.view;
   }
 
-  const float* keep_vector(const Vector& vector, size_t size) {
+  template <class T>
+  T* keep(const Array<T, 1>& vector, size_t size) {
     require(vector.size() >= size, "a vector is too short");
     arrays.emplace_back(vector);
     return vector.data();
@@ -58,17 +56,105 @@ const float* input_scales(Format format, const std::optional<Vector>& scales, si
   return scales ? scales->data() : nullptr;
 }
 
-Draw to_draw(const DrawFields& fields) {
-  return std::apply([](auto... field) { return Draw{field...}; }, fields);
+using EditFields = std::tuple<std::optional<Ids>, float, std::optional<Ids>, std::optional<Vector>, std::optional<Ids>>;
+using DrawFields = std::tuple<int, double, int, double, double, int, int, double, int, bool, std::optional<EditFields>>;
+using DrawnFields = std::tuple<int, float, decltype(Drawn::top), decltype(Drawn::candidates)>;
+
+template <class T>
+std::span<T> span_of(const std::optional<Array<T, 1>>& array) {
+  return array ? std::span(array->data(), array->size()) : std::span<T>();
 }
 
-DrawnFields to_fields(Drawn&& drawn) { return {drawn.token, drawn.logprob, std::move(drawn.top)}; }
+Edits to_edits(const EditFields& fields) {
+  const auto& [repeated, penalty, offset_ids, offsets, allowed] = fields;
+  require(span_of(offset_ids).size() == span_of(offsets).size(), "each offset needs an id");
+  return {span_of(repeated), penalty, span_of(offset_ids), span_of(offsets),
+          allowed ? std::optional(span_of(allowed)) : std::nullopt};
+}
 
-void bind_data(nb::module_& m) {
+Draw to_draw(const DrawFields& fields) {
+  const auto& [row, temperature, top_k, top_p, uniform, token, logprobs, min_p, candidates, in_prompt, edits] = fields;
+  Draw draw{row, temperature, top_k, top_p, uniform, token, logprobs, min_p, candidates, in_prompt};
+  if (edits) draw.edits = to_edits(*edits);
+  return draw;
+}
+
+DrawnFields to_fields(Drawn&& drawn) {
+  return {drawn.token, drawn.logprob, std::move(drawn.top), std::move(drawn.candidates)};
+}
+
+void make_buffer(Owned<Buffer>* self, Array<float, 2> rows, bool selected) {
+  new (self) Owned<Buffer>{{{rows.data(), rows.shape(1)}, int(rows.shape(0)), selected}, {}};
+  self->arrays.emplace_back(rows);
+}
+
+void make_matrix(Owned<Matrix>* self, Array<const uint8_t, 3> data, Format format, std::optional<Vector> scales) {
+  require(data.size() > 0 && data.shape(2) == kGroupBytes[int(format)], "wrong shape for this format");
+  const float* factors = input_scales(format, scales, data.shape(1));
+  new (self) Owned<Matrix>{{data.data(), format, int(data.shape(0)), int(data.shape(1)), factors}, {}};
+  self->arrays.emplace_back(data);
+  if (scales) self->arrays.emplace_back(*scales);
+}
+
+void pack(Machine& machine, Format format, Array<const float, 2> weights, std::optional<Vector> scales,
+          Array<uint8_t, 3> panels) {
+  require(weights.shape(0) == panels.shape(0) * kPanel && weights.shape(1) == panels.shape(1) * kGroup &&
+              panels.shape(2) == kGroupBytes[int(format)],
+          "the weights do not fit the panels");
+  const float* factors = input_scales(format, scales, panels.shape(1));
+  nb::gil_scoped_release unlocked;
+  machine.pack(format, weights.data(), int(panels.shape(0)), int(panels.shape(1)), factors, panels.data());
+}
+
+DrawnFields draw_one(Machine& machine, Vector logits, const DrawFields& fields) {
+  const Draw draw = to_draw(fields);
+  require(logits.size() > 0 && draw.token < int(logits.size()), "a draw's token is out of range");
+  std::vector<float> padded(logits.data(), logits.data() + logits.size());
+  padded.resize(padded.size() + kGroup);
+  return to_fields(Sampler(machine.kernels, {int(logits.size())}).draw(padded.data(), draw));
+}
+
+void add_low_rank(OwningPlan& plan, int slot, int index, Array<const uint16_t, 2> down, Vector scales,
+                  Array<const uint16_t, 2> up, Array<const int32_t, 2> panels) {
+  Linear& linear = plan.linear(index);
+  const LowRank adapter{int(down.shape(0)), down.data(), scales.data(), up.data(),
+                        reinterpret_cast<const LowRank::Panel*>(panels.data())};
+  require(adapter.ranks % kRankStep == 0 && int(down.shape(1)) == linear.matrix().groups * kGroup &&
+              scales.size() == down.shape(0) && up.shape(1) == kPanel &&
+              int(panels.shape(0)) == linear.matrix().panels && panels.shape(1) == 4,
+          "the adapter does not fit the matrix");
+  for (const LowRank::Panel& panel : std::span(adapter.panels, panels.shape(0))) {
+    const auto fits = [&](int start, size_t size) { return start >= 0 && size_t(start) + panel.depth <= size; };
+    require(panel.depth >= 0 && panel.depth % 2 == 0 && fits(panel.low, adapter.ranks) &&
+                fits(panel.high, adapter.ranks) && fits(panel.first_step, up.shape(0)),
+            "an adapter's panel is out of range");
+  }
+  linear.set_adapter(slot, adapter);
+  [&](const auto&... array) { (plan.adapter_arrays[slot].emplace_back(array), ...); }(down, scales, up, panels);
+}
+
+std::vector<DrawnFields> run(OwningPlan& plan, std::vector<int32_t> token_ids, std::vector<int32_t> query_offsets,
+                             std::vector<int32_t> context_lengths, decltype(Step::block_tables) block_tables,
+                             const std::vector<DrawFields>& draws, std::vector<int32_t> adapters) {
+  nb::gil_scoped_release unlocked;
+  Step step;
+  step.token_ids = std::move(token_ids);
+  step.query_offsets = std::move(query_offsets);
+  step.context_lengths = std::move(context_lengths);
+  step.block_tables = std::move(block_tables);
+  step.adapters = std::move(adapters);
+  for (const DrawFields& fields : draws) step.draws.push_back(to_draw(fields));
+  std::vector<DrawnFields> results;
+  for (Drawn& drawn : plan.run(std::move(step))) results.push_back(to_fields(std::move(drawn)));
+  return results;
+}
+
+void bind_layouts(nb::module_& m) {
   m.attr("BUILD") = FLEETWING_BUILD;
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
   m.attr("TILE") = kTile;
+  m.attr("RANK_STEP") = kRankStep;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
   nb::enum_<Format>(m, "Format")
       .value("f32", Format::f32)
@@ -79,22 +165,8 @@ void bind_data(nb::module_& m) {
   nb::enum_<KVType>(m, "KVType").value("fp16", KVType::f16).value("int8", KVType::int8).value("int4", KVType::int4);
   m.def("group_bytes", [](Format format) { return kGroupBytes[int(format)]; });
   m.def("tile_bytes", [](KVType type) { return kTileBytes[int(type)]; });
-
-  nb::class_<OwnedBuffer>(m, "Buffer").def(
-      "__init__",
-      [](OwnedBuffer* self, Array<float, 2> rows, bool selected) {
-        new (self) OwnedBuffer{{{rows.data(), rows.shape(1)}, int(rows.shape(0)), selected}, rows};
-      },
-      "rows"_a.noconvert(), "selected"_a);
-
-  nb::class_<OwnedMatrix>(m, "Matrix").def(
-      "__init__",
-      [](OwnedMatrix* self, Array<const uint8_t, 3> data, Format format, std::optional<Vector> scales) {
-        require(data.size() > 0 && data.shape(2) == kGroupBytes[int(format)], "wrong shape for this format");
-        const float* factors = input_scales(format, scales, data.shape(1));
-        new (self) OwnedMatrix{{data.data(), format, int(data.shape(0)), int(data.shape(1)), factors}, data, scales};
-      },
-      "panels"_a, "format"_a, "input_scales"_a.none());
+  nb::class_<Owned<Buffer>>(m, "Buffer").def("__init__", make_buffer, "rows"_a.noconvert(), "selected"_a);
+  nb::class_<Owned<Matrix>>(m, "Matrix").def("__init__", make_matrix, "panels"_a, "format"_a, "input_scales"_a.none());
 }
 
 void bind_machine(nb::module_& m) {
@@ -102,69 +174,53 @@ void bind_machine(nb::module_& m) {
   nb::class_<Machine>(m, "Machine")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def("spin", &Machine::spin, Unlocked())
-      .def("stream", [](Machine& self, Array<const uint8_t, 1> data) { self.stream(data.data(), data.size()); }, Unlocked())
       .def(
-          "pack",
-          [](Machine& self, Format format, Array<const float, 2> weights, std::optional<Vector> scales,
-             Array<uint8_t, 3> panels) {
-            require(weights.shape(0) == panels.shape(0) * kPanel && weights.shape(1) == panels.shape(1) * kGroup &&
-                        panels.shape(2) == kGroupBytes[int(format)],
-                    "the weights do not fit the panels");
-            const float* factors = input_scales(format, scales, panels.shape(1));
-            nb::gil_scoped_release unlocked;
-            self.pack(format, weights.data(), int(panels.shape(0)), int(panels.shape(1)), factors, panels.data());
-          },
-          "format"_a, "weights"_a, "input_scales"_a.none(), "panels"_a.noconvert())
-      .def("draw", [](Machine& self, Vector logits, const DrawFields& fields) {
-        const Draw draw = to_draw(fields);
-        require(logits.size() > 0 && draw.token < int(logits.size()), "a draw's token is out of range");
-        std::vector<float> padded(logits.data(), logits.data() + logits.size());
-        padded.resize(padded.size() + kGroup);
-        return to_fields(Sampler(self.kernels, int(logits.size())).draw(padded.data(), draw));
-      });
-}
-
-std::vector<DrawnFields> run(OwningPlan& plan, std::vector<int32_t> token_ids, std::vector<int32_t> query_offsets,
-                             std::vector<int32_t> context_lengths, decltype(Step::block_tables) block_tables,
-                             const std::vector<DrawFields>& draws) {
-  Step step{std::move(token_ids), std::move(query_offsets), std::move(context_lengths), std::move(block_tables), {}};
-  for (const DrawFields& fields : draws) step.draws.push_back(to_draw(fields));
-  std::vector<DrawnFields> results;
-  for (Drawn& drawn : plan.run(step)) results.push_back(to_fields(std::move(drawn)));
-  return results;
+          "stream", [](Machine& self, const Array<const uint8_t, 1>& data) { self.stream(data.data(), data.size()); },
+          Unlocked())
+      .def("pack", pack, "format"_a, "weights"_a, "input_scales"_a.none(), "panels"_a.noconvert())
+      .def("draw", draw_one);
 }
 
 void bind_plan(nb::module_& m) {
-  using Out = const OwnedBuffer&;
-  using In = const OwnedBuffer&;
+  using Rows = const Owned<Buffer>&;
+  using Weights = const Owned<Matrix>&;
   nb::class_<OwningPlan>(m, "Plan")
       .def(nb::init<Machine&, int>(), "machine"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("add_pool", &Plan::add_pool)
-      .def("add_embed", [](OwningPlan& p, Out output, const OwnedMatrix& table,
-                           int width) { p.add_embed(p.keep(output), p.keep(table), width); })
+      .def("add_embed",
+           [](OwningPlan& p, Rows output, Weights table, int width) { p.add_embed(p.keep(output), p.keep(table), width); })
       .def("add_norm",
-           [](OwningPlan& p, Out output, In input, Vector weight, int width, float epsilon) {
-             const float* factors = p.keep_vector(weight, ceil_div(width, kGroup) * kGroup);
-             p.add_norm(p.keep(output), p.keep(input), factors, width, epsilon);
+           [](OwningPlan& p, Rows output, Rows input, Vector weight, int width, float epsilon) {
+             p.add_norm(p.keep(output), p.keep(input), p.keep(weight, ceil_div(width, kGroup) * kGroup), width, epsilon);
            })
       .def(
           "add_linear",
-          [](OwningPlan& p, Out output, In input, const OwnedMatrix& matrix, std::optional<Vector> bias,
-             const OwnedBuffer* residual, bool gated) {
+          [](OwningPlan& p, Rows output, Rows input, Weights matrix, std::optional<Vector> bias,
+             const Owned<Buffer>* residual, bool gated) {
             p.add_linear(p.keep(output), p.keep(input), p.keep(matrix),
-                         bias ? p.keep_vector(*bias, matrix.panels * kPanel) : nullptr,
-                         residual ? std::optional<Buffer>(p.keep(*residual)) : std::nullopt, gated);
+                         bias ? p.keep(*bias, matrix.view.panels * kPanel) : nullptr,
+                         residual ? std::optional(p.keep(*residual)) : std::nullopt, gated);
           },
           "output"_a, "input"_a, "matrix"_a, "bias"_a.none(), "residual"_a.none(), "gated"_a)
       .def("add_attention",
-           [](OwningPlan& p, Out output, In input, std::tuple<int, int, int> heads, std::vector<double> frequencies,
+           [](OwningPlan& p, Rows output, Rows input, std::tuple<int, int, int> heads, std::vector<double> frequencies,
               int pool) {
              const auto [query, kv, size] = heads;
              p.add_attention(p.keep(output), p.keep(input), {query, kv, size}, std::move(frequencies), pool);
            })
-      .def("add_select", [](OwningPlan& p, Out output, In input) { p.add_select(p.keep(output), p.keep(input)); })
-      .def("set_head", [](OwningPlan& p, Out logits, In input, const OwnedMatrix& matrix,
+      .def("add_select", [](OwningPlan& p, Rows output, Rows input) { p.add_select(p.keep(output), p.keep(input)); })
+      .def("set_head", [](OwningPlan& p, Rows logits, Rows input, Weights matrix,
                           int vocab_size) { p.set_head(p.keep(logits), p.keep(input), p.keep(matrix), vocab_size); })
+      .def("set_reduced_head",
+           [](OwningPlan& p, Rows logits, Rows input, Weights matrix, Ids ids) {
+             p.set_reduced_head(p.keep(logits), p.keep(input), p.keep(matrix), {int(ids.size()), p.keep(ids, 1)});
+           })
+      .def("add_low_rank", add_low_rank)
+      .def("remove_adapter",
+           [](OwningPlan& p, int slot) {
+             p.remove_adapter(slot);
+             p.adapter_arrays.erase(slot);
+           })
       .def("block_bytes", &Plan::block_bytes)
       .def("scratch_bytes", &Plan::scratch_bytes)
       .def(
@@ -174,7 +230,7 @@ void bind_plan(nb::module_& m) {
             p.bind_pool(pool, blocks.data(), int(blocks.shape(0)), blocks.shape(1));
           },
           "pool"_a, "blocks"_a.noconvert())
-      .def("run", run, Unlocked())
+      .def("run", run)
       .def("start_timing", &Plan::start_timing)
       .def("stop_timing", &Plan::stop_timing);
 }
@@ -184,7 +240,7 @@ void bind_plan(nb::module_& m) {
 NB_MODULE(_native, m) {
   // An engine that is still open at exit holds these objects on purpose.
   nb::set_leak_warnings(false);
-  bind_data(m);
+  bind_layouts(m);
   bind_machine(m);
   bind_plan(m);
 }

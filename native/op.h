@@ -10,6 +10,11 @@
 
 namespace fleetwing {
 
+struct RowAdapters {
+  std::vector<int32_t> slots;    // for each row; negative for none
+  std::vector<int32_t> adapted;  // the rows that have one, grouped by slot
+};
+
 // Mirrors the class of the same name in backends/base.py.
 struct Step {
   std::vector<int32_t> token_ids;
@@ -17,6 +22,11 @@ struct Step {
   std::vector<int32_t> context_lengths;
   std::vector<std::vector<std::vector<int32_t>>> block_tables;
   std::vector<Draw> draws;
+  std::vector<int32_t> adapters;
+
+  // The plan works these out from the rest.
+  std::vector<int32_t> selected_rows;  // the rows that draws name, once for each head that they need
+  RowAdapters token_adapters, selected_adapters;
 
   int tokens() const { return int(token_ids.size()); }
   int sequences() const { return int(context_lengths.size()); }
@@ -25,17 +35,18 @@ struct Step {
   }
 };
 
-// Activations that Python owns. They have a row for each token or, if `selected`, for each draw.
+// Activations that Python owns. They have a row for each token or, if `selected`, for each selected row.
 struct Buffer : Rows {
   int capacity;
   bool selected;
 
-  int rows_in(const Step& step) const { return selected ? int(step.draws.size()) : step.tokens(); }
+  int rows_in(const Step& step) const { return selected ? int(step.selected_rows.size()) : step.tokens(); }
+  const RowAdapters& adapters_in(const Step& step) const { return selected ? step.selected_adapters : step.token_adapters; }
   float* row(size_t index) const { return data + index * stride; }
   bool holds(int width) const { return stride % kGroup == 0 && stride >= size_t(width); }
 };
 
-// Working memory that ops use in turn. It grows while a plan is built, never during a step.
+// Working memory that ops use in turn. It grows when ops or adapters are added, never during a step.
 class Scratch {
  public:
   void reserve(size_t bytes) {

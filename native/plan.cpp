@@ -3,6 +3,25 @@
 #include <chrono>
 
 namespace fleetwing {
+namespace {
+
+void group_by_slot(RowAdapters& rows) {
+  for (int row = 0; row < int(rows.slots.size()); ++row) {
+    if (rows.slots[row] >= 0) rows.adapted.push_back(row);
+  }
+  std::ranges::stable_sort(rows.adapted, {}, [&](int row) { return rows.slots[row]; });
+}
+
+void assign_adapters(Step& step) {
+  if (step.adapters.empty()) return;
+  std::vector<int32_t>& slots = step.token_adapters.slots;
+  for (int s = 0; s < step.sequences(); ++s) slots.resize(step.query_offsets[s + 1], step.adapters[s]);
+  for (int row : step.selected_rows) step.selected_adapters.slots.push_back(slots[row]);
+  group_by_slot(step.token_adapters);
+  group_by_slot(step.selected_adapters);
+}
+
+}  // namespace
 
 Plan::Plan(Machine& machine, int max_rows) : machine_(machine), max_rows_(max_rows) {
   require(max_rows > 0, "a plan needs at least one row");
@@ -29,7 +48,9 @@ void Plan::add_norm(Buffer output, Buffer input, const float* weight, int width,
 void Plan::add_linear(Buffer output, Buffer input, Matrix matrix, const float* bias, std::optional<Buffer> residual,
                       bool gated) {
   const Epilogue epilogue{output, residual ? checked(*residual) : Rows{}, bias, gated};
-  ops_.push_back(std::make_unique<Linear>(machine_, scratch_, checked(output), checked(input), matrix, epilogue));
+  auto linear = std::make_unique<Linear>(machine_, linear_work_, checked(output), checked(input), matrix, epilogue);
+  linears_.push_back(linear.get());
+  ops_.push_back(std::move(linear));
 }
 
 void Plan::add_attention(Buffer output, Buffer input, Heads heads, std::vector<double> frequencies, int pool_index) {
@@ -48,15 +69,29 @@ void Plan::add_select(Buffer output, Buffer input) {
 }
 
 void Plan::set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size) {
-  require(!head_ && logits.capacity > 0 && vocab_size > 0 && vocab_size <= matrix.panels * kPanel, "head: wrong size");
-  head_.emplace(machine_, scratch_, logits, checked(input), matrix, Epilogue{logits, {}, nullptr, false});
-  logits_ = logits;
-  vocab_size_ = vocab_size;
-  for (int thread = 0; thread < machine_.pool.size(); ++thread) samplers_.emplace_back(machine_.kernels, vocab_size);
+  require(heads_.empty(), "the head is already set");
+  add_head(logits, input, matrix, {vocab_size});
+}
+
+void Plan::set_reduced_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary) {
+  require(heads_.size() == 1, "a reduced head follows the full one");
+  add_head(logits, input, matrix, vocabulary);
+}
+
+void Plan::add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary) {
+  require(logits.capacity > 0 && vocabulary.size > 0 && vocabulary.size <= matrix.panels * kPanel, "head: wrong size");
+  Linear linear(machine_, linear_work_, logits, checked(input), matrix, {logits, {}, nullptr, false});
+  Head& head = heads_.emplace_back(Head{std::move(linear), logits, vocabulary, {}});
+  for (int thread = 0; thread < machine_.pool.size(); ++thread) head.samplers.emplace_back(machine_.kernels, vocabulary);
+  linears_.push_back(&head.linear);
+}
+
+void Plan::remove_adapter(int slot) {
+  for (Linear* linear : linears_) linear->set_adapter(slot, std::nullopt);
 }
 
 size_t Plan::scratch_bytes() const {
-  return scratch_.bytes() + attention_work_.queries.bytes() + attention_work_.partials.bytes();
+  return linear_work_.prepared.bytes() + attention_work_.queries.bytes() + attention_work_.partials.bytes();
 }
 
 void Plan::bind_pool(int index, uint8_t* data, int blocks, size_t stride) {
@@ -80,10 +115,10 @@ void Plan::check(const Step& step) const {
   }
   require(step.block_tables.size() == pools_.size(), "each group needs its block tables");
   for (const KVPool& pool : pools_) pool.check(step);
-  require(int(step.draws.size()) <= max_rows_, "a step has too many draws");
+  require(step.adapters.empty() || int(step.adapters.size()) == step.sequences(), "each sequence needs an adapter slot");
   for (const Draw& draw : step.draws) {
     require(draw.row >= 0 && draw.row < step.tokens(), "a draw's row is out of range");
-    require(!head_ || draw.token < vocab_size_, "a draw's token is out of range");
+    require(!heads_.empty() && draw.token < heads_.front().vocabulary.size, "a draw's token is out of range");
   }
 }
 
@@ -95,22 +130,46 @@ void Plan::timed(size_t index, const Body& body) {
   seconds_[index] += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-std::vector<Drawn> Plan::run(const Step& step) {
-  check(step);
-  for (Rotary& rotary : rotaries_) rotary.update(step, machine_.pool);
-  for (size_t index = 0; index < ops_.size(); ++index) timed(index, [&] { ops_[index]->run(step); });
+std::vector<Plan::Selection> Plan::select_rows(Step& step) {
+  std::vector<Selection> selections;
+  for (int index = 0; index < int(step.draws.size()); ++index) {
+    const Draw& draw = step.draws[index];
+    const bool reduced = !draw.in_prompt && (draw.token < 0 || heads_.back().vocabulary.index_of(draw.token) >= 0);
+    Head* head = reduced ? &heads_.back() : &heads_.front();
+    if (selections.empty() || selections.back().head != head || step.selected_rows.back() != draw.row) {
+      selections.push_back({head, index, index});
+      step.selected_rows.push_back(draw.row);
+    }
+    ++selections.back().end_draw;
+  }
+  require(int(selections.size()) <= max_rows_, "a step has too many draws");
+  return selections;
+}
 
-  std::vector<Drawn> drawn(head_ ? step.draws.size() : 0);
-  for (int first = 0; first < int(drawn.size()); first += logits_.capacity) {
-    const int rows = std::min(logits_.capacity, int(drawn.size()) - first);
-    timed(ops_.size(), [&] { head_->run_rows(first, rows); });
+std::vector<Drawn> Plan::draw(const Step& step, const std::vector<Selection>& selections) {
+  std::vector<Drawn> drawn(step.draws.size());
+  for (int first = 0, end = 0; first < int(selections.size()); first = end) {
+    Head& head = *selections[first].head;
+    while (end < int(selections.size()) && end - first < head.logits.capacity && selections[end].head == &head) ++end;
+    timed(ops_.size(), [&] { head.linear.run_rows(step, first, end - first); });
     timed(ops_.size() + 1, [&] {
-      machine_.pool.for_each(rows, [&](int row, int thread) {
-        drawn[first + row] = samplers_[thread].draw(logits_.row(row), step.draws[first + row]);
+      machine_.pool.for_each(end - first, [&](int row, int thread) {
+        for (int index = selections[first + row].first_draw; index < selections[first + row].end_draw; ++index) {
+          drawn[index] = head.samplers[thread].draw(head.logits.row(row), step.draws[index]);
+        }
       });
     });
   }
   return drawn;
+}
+
+std::vector<Drawn> Plan::run(Step step) {
+  check(step);
+  const std::vector<Selection> selections = select_rows(step);
+  assign_adapters(step);
+  for (Rotary& rotary : rotaries_) rotary.update(step, machine_.pool);
+  for (size_t index = 0; index < ops_.size(); ++index) timed(index, [&] { ops_[index]->run(step); });
+  return draw(step, selections);
 }
 
 }  // namespace fleetwing

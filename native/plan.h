@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "attention_op.h"
+#include "linear_op.h"
 #include "row_ops.h"
 
 namespace fleetwing {
@@ -22,19 +23,41 @@ class Plan {
   void add_select(Buffer output, Buffer input);
   // The head runs over as many rows at a time as `logits` holds.
   void set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size);
+  // Takes over every draw that is not in a prompt and does not score a token outside it.
+  void set_reduced_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary);
+
+  // Linear ops are numbered in the order they were added, heads included.
+  Linear& linear(int index) { return *linears_.at(index); }
+  void remove_adapter(int slot);
 
   size_t block_bytes(int pool) const { return pools_.at(pool).block_bytes; }
   size_t scratch_bytes() const;
   void bind_pool(int pool, uint8_t* data, int blocks, size_t stride);
 
-  // Runs the body and, if there is a head, makes the step's draws.
-  std::vector<Drawn> run(const Step& step);
+  // Runs the body, and makes the step's draws.
+  std::vector<Drawn> run(Step step);
 
   // While timing is on, these add up the seconds of each op, then of the head, then of sampling.
   void start_timing() { seconds_.assign(ops_.size() + 2, 0); }
   std::vector<double> stop_timing() { return std::exchange(seconds_, {}); }
 
  private:
+  struct Head {
+    Linear linear;
+    Buffer logits;
+    Vocabulary vocabulary;
+    std::vector<Sampler> samplers;  // one for each thread
+  };
+
+  // A row that needs logits, and the run of draws that read them.
+  struct Selection {
+    Head* head;
+    int first_draw, end_draw;
+  };
+
+  void add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary);
+  std::vector<Selection> select_rows(Step& step);
+  std::vector<Drawn> draw(const Step& step, const std::vector<Selection>& selections);
   void check(const Step& step) const;
   Buffer checked(Buffer buffer) const;
   template <class Body>
@@ -42,15 +65,13 @@ class Plan {
 
   Machine& machine_;
   const int max_rows_;
-  Scratch scratch_;
+  LinearWork linear_work_;
   AttentionWork attention_work_;
   std::deque<KVPool> pools_;
   std::deque<Rotary> rotaries_;
   std::vector<std::unique_ptr<Op>> ops_;
-  std::optional<Linear> head_;
-  Buffer logits_{};
-  int vocab_size_ = 0;
-  std::vector<Sampler> samplers_;  // one for each thread
+  std::deque<Head> heads_;  // the full one, then perhaps a reduced one
+  std::vector<Linear*> linears_;
   std::vector<double> seconds_;
 };
 

@@ -1,137 +1,198 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <functional>
 
 #include "machine.h"
 
 namespace fleetwing {
+namespace {
 
-Sampler::Sampler(const Kernels& kernels, int vocab_size)
+// Edited logits stay finite, so that the same kernels read them.
+constexpr float kForbidden = -FLT_MAX, kLargestEdited = 1e37f;
+// The kernels give a weight of exactly 0 to a scaled logit this far below the top.
+constexpr float kDeepest = 70;
+constexpr int kBisections = 12;
+
+float above(float value) { return std::nextafter(value, INFINITY); }
+
+}  // namespace
+
+int Vocabulary::index_of(int id) const {
+  if (!ids) return id >= 0 && id < size ? id : -1;
+  const int32_t* found = std::lower_bound(ids, ids + size, id);
+  return found != ids + size && *found == id ? int(found - ids) : -1;
+}
+
+Sampler::Sampler(const Kernels& kernels, Vocabulary vocabulary)
     : kernels_(kernels),
-      vocab_size_(vocab_size),
-      maxima_(ceil_div(vocab_size, kGroup)),
+      vocabulary_(vocabulary),
+      maxima_(ceil_div(vocabulary.size, kGroup)),
       sums_(maxima_.size()),
-      weights_(maxima_.size() * kGroup) {
-  ranked_maxima_.reserve(maxima_.size());
-  candidates_.reserve(vocab_size);
-  ranked_.reserve(vocab_size);
+      weights_(maxima_.size() * kGroup),
+      edited_(weights_.size()) {
+  ranked_.reserve(vocabulary.size);
 }
 
 Drawn Sampler::draw(const float* logits, const Draw& draw) {
-  logits_ = logits;
-  if (!kernels_.group_maxima(logits, vocab_size_, maxima_.data())) return {-1, NAN, {}};
-  const auto best_group = std::ranges::max_element(maxima_);
-  top_ = *best_group;
-
-  Drawn drawn{draw.token, NAN, {}};
-  if (drawn.token < 0 && draw.temperature > 0) drawn.token = sample(draw);
-  if (drawn.token < 0) {
-    drawn.token = int(std::find(logits + (best_group - maxima_.begin()) * kGroup, logits + vocab_size_, top_) - logits);
+  if (!look_at(logits)) return {kNotFinite, NAN};
+  Drawn drawn{draw.token, NAN};
+  double log_total = NAN;
+  if (draw.logprobs >= 0 || draw.candidates > 0) {
+    kernels_.exp_sums(logits, vocabulary_.size, top_, 1, nullptr, sums_.data());
+    log_total = top_ + std::log(total());
   }
-  if (draw.logprobs < 0) return drawn;
+  rank_best(draw.logprobs);
+  for (Rank rank : ranked_) drawn.top.emplace_back(vocabulary_.id_at(rank.index), float(rank.logit - log_total));
 
-  const double log_total = top_ + std::log(weigh_all(1, nullptr));
-  drawn.logprob = float(logits[drawn.token] - log_total);
-  if (draw.logprobs > 0) {
-    collect_best(std::min(draw.logprobs, vocab_size_));
-    std::ranges::sort(candidates_, ranks_before);
-    for (const Candidate& c : candidates_) drawn.top.emplace_back(c.id, float(c.logit - log_total));
+  if (draw.token < 0) {
+    if (draw.edits) edit(*draw.edits);
+    if (top_ == kForbidden) return {kNothingAllowed, NAN};
+    rank_best(draw.candidates);
+    for (Rank rank : ranked_) {
+      drawn.candidates.emplace_back(vocabulary_.id_at(rank.index), float(logits[rank.index] - log_total),
+                                    float(rank.logit - log_total));
+    }
+    drawn.token = vocabulary_.id_at(draw.temperature > 0 ? sample(draw) : best());
   }
+  if (draw.logprobs >= 0) drawn.logprob = float(logits[vocabulary_.index_of(drawn.token)] - log_total);
   return drawn;
 }
 
-bool Sampler::ranks_before(const Candidate& a, const Candidate& b) {
-  return a.logit != b.logit ? a.logit > b.logit : a.id < b.id;
+bool Sampler::look_at(const float* logits) {
+  logits_ = logits;
+  const bool finite = kernels_.group_maxima(logits, vocabulary_.size, maxima_.data());
+  top_ = *std::ranges::max_element(maxima_);
+  return finite;
 }
 
-double Sampler::weigh_all(float scale, float* weights) {
-  kernels_.exp_sums(logits_, vocab_size_, top_, scale, weights, sums_.data());
-  double total = 0;
-  for (float sum : sums_) total += sum;
-  return total;
+void Sampler::edit(const Edits& edits) {
+  std::copy_n(logits_, vocabulary_.size, edited_.begin());
+  const auto change = [&](int id, const auto& changed) {
+    const int index = vocabulary_.index_of(id);
+    if (index >= 0 && edited_[index] != kForbidden) edited_[index] = changed(edited_[index]);
+  };
+  const auto bounded = [](float logit) { return logit > -kLargestEdited ? std::min(logit, kLargestEdited) : -kLargestEdited; };
+  for (int id : edits.repeated) {
+    change(id, [&](float logit) { return logit == 0 ? 0 : bounded(logit > 0 ? logit / edits.penalty : logit * edits.penalty); });
+  }
+  for (size_t i = 0; i < edits.offsets.size(); ++i) {
+    const float offset = edits.offsets[i];
+    change(edits.offset_ids[i], [&](float logit) { return offset == -INFINITY ? kForbidden : bounded(logit + offset); });
+  }
+  if (edits.allowed) {
+    const std::span<const int32_t> words = *edits.allowed;
+    for (int index = 0; index < vocabulary_.size; ++index) {
+      const size_t id = vocabulary_.id_at(index);
+      const bool allowed = id / 32 < words.size() && (words[id / 32] >> id % 32 & 1);
+      edited_[index] = allowed ? edited_[index] : kForbidden;
+    }
+  }
+  look_at(edited_.data());
 }
 
-void Sampler::collect(float lowest_logit) {
-  candidates_.clear();
+void Sampler::collect(float lowest, float beyond) {
+  ranked_.clear();
   for (int group = 0; group < int(maxima_.size()); ++group) {
-    if (maxima_[group] < lowest_logit) continue;
-    for (int id = group * kGroup; id < std::min(vocab_size_, (group + 1) * kGroup); ++id) {
-      if (logits_[id] >= lowest_logit) candidates_.push_back({id, logits_[id], weights_[id]});
+    if (maxima_[group] < lowest) continue;
+    for (int index = group * kGroup; index < std::min(vocabulary_.size, (group + 1) * kGroup); ++index) {
+      // One test, which is rarely true, where either half would be a coin toss for the branch predictor.
+      if ((logits_[index] >= lowest) != (logits_[index] >= beyond)) ranked_.push_back({logits_[index], index});
     }
   }
 }
 
-// At least `count` logits reach the count-th largest maximum.
-void Sampler::collect_best(int count) {
-  float lowest = -INFINITY;
+void Sampler::rank_best(int count) {
+  ranked_.clear();
+  if (count <= 0) return;
+  float lowest = above(kForbidden);
   if (count <= int(maxima_.size())) {
-    ranked_maxima_ = maxima_;
-    std::ranges::nth_element(ranked_maxima_, ranked_maxima_.begin() + count - 1, std::greater());
-    lowest = ranked_maxima_[count - 1];
+    // At least `count` logits reach the count-th largest maximum.
+    sums_ = maxima_;
+    std::ranges::nth_element(sums_, sums_.begin() + count - 1, std::greater());
+    lowest = std::max(lowest, sums_[count - 1]);
   }
-  collect(lowest);
-  ranked_ = candidates_;
-  std::ranges::nth_element(ranked_, ranked_.begin() + count - 1, ranks_before);
-  keep_through(ranked_[count - 1]);
+  collect(lowest, INFINITY);
+  count = std::min(count, int(ranked_.size()));
+  std::partial_sort(ranked_.begin(), ranked_.begin() + count, ranked_.end());
+  ranked_.resize(count);
 }
 
-void Sampler::keep_through(Candidate last) {
-  std::erase_if(candidates_, [&](const Candidate& c) { return ranks_before(last, c); });
+int Sampler::best() const {
+  const auto group = std::ranges::find(maxima_, top_) - maxima_.begin();
+  return int(std::find(logits_ + group * kGroup, logits_ + vocabulary_.size, top_) - logits_);
 }
 
-// Keeps the fewest best candidates that reach `mass`, found by halving rather than sorting.
-void Sampler::keep_nucleus(double mass) {
-  ranked_ = candidates_;
-  auto begin = ranked_.begin(), end = ranked_.end();
-  while (end - begin > 1) {
-    const auto middle = begin + (end - begin) / 2;
-    std::nth_element(begin, middle, end, ranks_before);
-    double better = 0;
-    for (auto c = begin; c != middle; ++c) better += c->weight;
-    if (better >= mass) end = middle;
-    else mass -= better, begin = middle;
+double Sampler::total() const {
+  double parts[4] = {};  // four chains, since one would take longer than the kernel did
+  for (size_t group = 0; group < sums_.size(); ++group) parts[group % 4] += sums_[group];
+  return parts[0] + parts[1] + parts[2] + parts[3];
+}
+
+double Sampler::mass_from(float lowest) {
+  kernels_.sums_from(logits_, weights_.data(), maxima_.data(), int(maxima_.size()), lowest, sums_.data());
+  return total();
+}
+
+// The last of the fewest best tokens that reach `mass`. Bisection leaves only a few to sort.
+Sampler::Rank Sampler::nucleus_end(double mass, float scale) {
+  float lowest = std::max(top_ - kDeepest / scale, above(kForbidden)), beyond = above(top_);
+  double mass_beyond = 0;
+  for (int round = 0; round < kBisections; ++round) {
+    const float middle = lowest / 2 + beyond / 2;
+    const double found = mass_from(middle);
+    if (found >= mass) lowest = middle;
+    else beyond = middle, mass_beyond = found;
   }
-  keep_through(*begin);
+  collect(lowest, beyond);
+  std::sort(ranked_.begin(), ranked_.end());
+  for (Rank rank : ranked_) {
+    if ((mass_beyond += weights_[rank.index]) >= mass) return rank;
+  }
+  return {std::min(lowest, top_), vocabulary_.size};
 }
 
-double Sampler::candidate_mass() const {
-  double mass = 0;
-  for (const Candidate& c : candidates_) mass += c.weight;
-  return mass;
-}
-
+// Both ways of sampling walk the kept tokens in order of id. If rounding leaves mass over, the best gets it.
 int Sampler::sample(const Draw& draw) {
   const float scale = float(std::clamp(1 / draw.temperature, 1e-30, 1e30));
-  if (draw.top_k > 0 && draw.top_k < vocab_size_) {
-    collect_best(draw.top_k);
-    for (Candidate& c : candidates_) c.weight = std::exp((c.logit - top_) * scale);
-    if (draw.top_p < 1) keep_nucleus(draw.top_p * candidate_mass());
-  } else {
-    const double total = weigh_all(scale, weights_.data());
-    if (!(draw.top_p < 1)) return sample_from_all(draw.uniform * total);
-    // Reach down from the top until the candidates hold the nucleus. Past 70, weights are 0.
-    for (float depth = 4; depth < 140; depth *= 1.5f) {
-      collect(top_ - depth / scale);
-      if (candidate_mass() >= draw.top_p * total) break;
-    }
-    keep_nucleus(draw.top_p * total);
-  }
-  double mass = draw.uniform * candidate_mass();
-  for (const Candidate& c : candidates_) {
-    if ((mass -= c.weight) < 0) return c.id;
-  }
-  return -1;  // rounding left some mass over, and the caller takes the best token
-}
+  const float lowest = std::max(above(kForbidden), top_ + float(std::log(std::clamp(draw.min_p, 0.0, 1.0))) / scale);
+  if (draw.top_k > 0 && draw.top_k < vocabulary_.size) return sample_ranked(draw, scale, lowest);
 
-int Sampler::sample_from_all(double mass) const {
+  kernels_.exp_sums(logits_, vocabulary_.size, top_, scale, weights_.data(), sums_.data());
+  Rank last{lowest, vocabulary_.size};
+  if (draw.top_p < 1) last = std::min(last, nucleus_end(draw.top_p * total(), scale));
+  mass_from(last.logit);
+  if (last.index < vocabulary_.size) {
+    for (Rank rank : ranked_) {
+      if (rank.logit == last.logit && last < rank) sums_[rank.index / kGroup] -= weights_[rank.index];
+    }
+  }
+  double mass = draw.uniform * total();
   int group = 0;
   while (group + 1 < int(sums_.size()) && mass >= sums_[group]) mass -= sums_[group++];
-  for (int id = group * kGroup; id < vocab_size_; ++id) {
-    if ((mass -= weights_[id]) < 0) return id;
+  for (int index = group * kGroup; index < vocabulary_.size; ++index) {
+    if (!(last < Rank{logits_[index], index}) && (mass -= weights_[index]) < 0) return index;
   }
-  return -1;
+  return best();
+}
+
+int Sampler::sample_ranked(const Draw& draw, float scale, float lowest) {
+  rank_best(draw.top_k);
+  double mass = 0, kept_mass = 0;
+  for (Rank rank : ranked_) mass += weights_[rank.index] = std::exp((rank.logit - top_) * scale);
+  size_t kept = 0;
+  while (kept < ranked_.size() && kept_mass < draw.top_p * mass && ranked_[kept].logit >= lowest) {
+    kept_mass += weights_[ranked_[kept++].index];
+  }
+  ranked_.resize(kept);
+  std::ranges::sort(ranked_, {}, &Rank::index);
+  mass = draw.uniform * kept_mass;
+  for (Rank rank : ranked_) {
+    if ((mass -= weights_[rank.index]) < 0) return rank.index;
+  }
+  return best();
 }
 
 }  // namespace fleetwing

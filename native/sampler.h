@@ -1,6 +1,9 @@
 // From one row of logits to a token. The random number comes from the caller.
 #pragma once
 
+#include <optional>
+#include <span>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -8,54 +11,81 @@
 
 namespace fleetwing {
 
-// These two mirror the classes of the same names in backends/base.py.
+// These mirror the names in backends/base.py, which says what the fields mean.
+constexpr int kNotFinite = -1, kNothingAllowed = -2;
+
+struct Edits {
+  std::span<const int32_t> repeated;
+  float penalty = 1;
+  std::span<const int32_t> offset_ids;
+  std::span<const float> offsets;
+  std::optional<std::span<const int32_t>> allowed;
+};
+
 struct Draw {
-  int row;
-  double temperature;
-  int top_k;
-  double top_p;
-  double uniform;
-  int token;
-  int logprobs;
+  int row = 0;
+  double temperature = 0;
+  int top_k = 0;
+  double top_p = 1;
+  double uniform = 0;
+  int token = -1;
+  int logprobs = -1;
+  double min_p = 0;
+  int candidates = 0;
+  bool in_prompt = false;
+  std::optional<Edits> edits = {};
 };
 
 struct Drawn {
   int token;
   float logprob;
-  std::vector<std::pair<int, float>> top;
+  std::vector<std::pair<int, float>> top = {};
+  std::vector<std::tuple<int, float, float>> candidates = {};
+};
+
+// Which token each logit stands for: those in `ids`, ascending, or with none the first `size`.
+struct Vocabulary {
+  int size;
+  const int32_t* ids = nullptr;
+
+  int id_at(int index) const { return ids ? ids[index] : index; }
+  int index_of(int id) const;  // -1 if absent
 };
 
 // Never sorts the vocabulary: the maximum of each group of logits shows which groups can be skipped.
 class Sampler {
  public:
-  Sampler(const Kernels& kernels, int vocab_size);
+  Sampler(const Kernels& kernels, Vocabulary vocabulary);
 
-  // `logits` is readable up to a whole number of groups.
+  // `logits` is readable up to a whole number of groups. A token to score must be in the vocabulary.
   Drawn draw(const float* logits, const Draw& draw);
 
  private:
-  struct Candidate {
-    int id;
-    float logit, weight;
+  // A place in the ranking, where ties go to the lower index.
+  struct Rank {
+    float logit;
+    int index;
+
+    bool operator<(const Rank& other) const { return logit != other.logit ? logit > other.logit : index < other.index; }
   };
 
-  static bool ranks_before(const Candidate& a, const Candidate& b);
-  double weigh_all(float scale, float* weights);
-  void collect(float lowest_logit);
-  void collect_best(int count);
-  void keep_through(Candidate last);
-  void keep_nucleus(double mass);
-  double candidate_mass() const;
+  bool look_at(const float* logits);
+  void edit(const Edits& edits);
+  void collect(float lowest, float beyond);
+  void rank_best(int count);
+  int best() const;
   int sample(const Draw& draw);
-  int sample_from_all(double mass) const;
+  int sample_ranked(const Draw& draw, float scale, float lowest);
+  Rank nucleus_end(double mass, float scale);
+  double total() const;
+  double mass_from(float lowest);
 
   const Kernels& kernels_;
-  const int vocab_size_;
+  const Vocabulary vocabulary_;
   const float* logits_ = nullptr;
   float top_ = 0;
-  std::vector<float> maxima_, sums_, weights_, ranked_maxima_;
-  std::vector<Candidate> candidates_;  // in order of id
-  std::vector<Candidate> ranked_;
+  std::vector<float> maxima_, sums_, weights_, edited_;
+  std::vector<Rank> ranked_;
 };
 
 }  // namespace fleetwing

@@ -100,9 +100,12 @@ void prepare_tile(const Matrix& matrix, Rows source, int first_row, int rows, ui
   }
 }
 
-FW_INLINE void write_output(Pair sum, const Epilogue& to, size_t row, int panel, int lane) {
+__attribute__((noinline)) void write_output(Pair sum, const Epilogue& to, size_t row, int panel, int lane) {
   const int column = panel * kPanel + lane;
   if (to.bias) sum = {sum.low + load<Floats>(to.bias + column), sum.high + load<Floats>(to.bias + column + kHalf)};
+  if (to.adapters && to.adapters[row]) {
+    sum = add_low_rank(sum, *to.adapters[row], to.reduced.data + row * to.reduced.stride, panel, lane);
+  }
   float* output = to.output.data + row * to.output.stride;
   if (to.gated) return store(output + panel * kHalf + lane, silu(sum.low) * sum.high);
   if (to.residual.data) {

@@ -47,3 +47,16 @@ void exp_sums(const float* logits, int count, float top, float scale, float* wei
     *sums++ = sum_lanes(sum);
   }
 }
+
+void sums_from(const float* logits, const float* weights, const float* maxima, int groups, float lowest, float* sums) {
+  for (int group = 0; group < groups; ++group) {
+    sums[group] = 0;
+    if (maxima[group] < lowest) continue;
+    Floats sum{};
+    FW_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const int at = group * kGroup + i;
+      sum += load<Floats>(logits + at) >= lowest ? load<Floats>(weights + at) : Floats{};
+    }
+    sums[group] = sum_lanes(sum);
+  }
+}

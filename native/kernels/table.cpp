@@ -19,6 +19,7 @@ namespace {  // nothing built with this set's flags may be shared with the rest 
 #include FLEETWING_SIMD
 #include "math.h"
 #include "tile.h"
+#include "low_rank.h"
 #include "linear.h"
 #include "packing.h"
 #include "attention.h"
@@ -53,8 +54,11 @@ extern constexpr Kernels kKernels = {
                   kAttention<IntegerTiles<KVType::int4, 4>>},
     .attention_rows = kFloatTileRows,
     .norm = norm,
+    .reduce = reduce,
+    .reduce_rows = kReduceRows,
     .group_maxima = group_maxima,
     .exp_sums = exp_sums,
+    .sums_from = sums_from,
     .stream = stream,
 };
 

@@ -44,7 +44,9 @@ class KVGroup:
 class Edits(NamedTuple):
     """Changes to a row's logits before a token is chosen, in this order. Log-probabilities ignore them."""
 
-    repeated: NDArray[np.int32] | None = None  # distinct ids: divided by `penalty` if positive, else multiplied
+    repeated: NDArray[np.int32] | None = (
+        None  # distinct ids: divided by `penalty` if positive, else multiplied
+    )
     penalty: float = 1.0
     offset_ids: NDArray[np.int32] | None = None  # an id may come more than once
     offsets: NDArray[np.float32] | None = None  # added; minus infinity forbids

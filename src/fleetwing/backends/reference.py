@@ -1,4 +1,4 @@
-"""The meaning of each op, in plain NumPy. It is slow, and exists to be read and to test the others against."""
+"""The meaning of each op, in plain NumPy. It is slow: it is there to be read, and tested against."""
 
 import functools
 from collections.abc import Sequence
@@ -6,9 +6,21 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS, Draw, Drawn, FinishedStep, KVGroup, Step
+from fleetwing.backends.base import (
+    BLOCK_TOKENS,
+    NO_ADAPTER,
+    NOT_FINITE,
+    NOTHING_ALLOWED,
+    Draw,
+    Drawn,
+    Edits,
+    FinishedStep,
+    KVGroup,
+    Step,
+)
 from fleetwing.models import Model
 from fleetwing.models.program import Attention, Embed, Linear, Norm, Op, SelectRows, Value
+from fleetwing.weights.adapters import Adapter
 
 Floats = NDArray[np.float32]
 
@@ -16,7 +28,9 @@ Floats = NDArray[np.float32]
 class ReferenceBackend:
     """Full-precision weights and fp16 KV. A block is [slot, channel], with its layers side by side."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, vocab_map: Sequence[int] | None = None) -> None:
+        self._vocab_map = vocab_map
+        self._adapters: list[Adapter | None] = []
         self._program = model.program
         self._tensor = functools.cache(model.checkpoint.read)
         self._pools: list[NDArray[np.float16]] = []
@@ -42,7 +56,8 @@ class ReferenceBackend:
         ]
 
     def step(self, step: Step) -> FinishedStep:
-        return FinishedStep([sample(*pair) for pair in zip(self.logits(step), step.draws, strict=True)])
+        rows = zip(self.logits(step), step.draws, strict=True)
+        return FinishedStep([sample(logits, draw, self._vocab_map) for logits, draw in rows])
 
     def logits(self, step: Step) -> Floats:
         values: dict[Value, Floats] = {}
@@ -59,6 +74,13 @@ class ReferenceBackend:
     def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
         self._pools[group][list(blocks)] = data.view(np.float16).reshape(len(blocks), BLOCK_TOKENS, -1)
 
+    def load_adapter(self, adapter: Adapter) -> int:
+        self._adapters.append(adapter)
+        return len(self._adapters) - 1
+
+    def unload_adapter(self, slot: int) -> None:
+        self._adapters[slot] = None
+
     def close(self) -> None:
         self._pools = []
         self._tensor.cache_clear()
@@ -74,7 +96,10 @@ class ReferenceBackend:
                 normed: Floats = x / np.sqrt(np.mean(x * x, axis=1, keepdims=True) + op.epsilon)
                 return normed * self._tensor(op.weight)
             case Linear():
-                y = np.concatenate([values[op.input] @ self._tensor(name).T for name in op.weights], axis=1)
+                x = values[op.input]
+                parts = [x @ self._tensor(name).T for name in op.weights]
+                self._adapt(op, x, parts, step)
+                y = np.concatenate(parts, axis=1)
                 if op.biases:
                     y += np.concatenate([self._tensor(name) for name in op.biases])
                 if op.gated:
@@ -86,6 +111,17 @@ class ReferenceBackend:
                 chunks = np.split(values[op.input], step.query_offsets[1:-1])
                 sequences = zip(chunks, step.context_lengths, tables, strict=True)
                 return np.concatenate([self._attend(op, *sequence) for sequence in sequences])
+
+    def _adapt(self, op: Linear, x: Floats, outputs: list[Floats], step: Step) -> None:
+        slots = np.repeat(
+            step.adapters or [NO_ADAPTER] * len(step.context_lengths), np.diff(step.query_offsets)
+        )
+        if op.output.selected:
+            slots = slots[[draw.row for draw in step.draws]]
+        for slot, adapter in enumerate(self._adapters):
+            for layer, output in zip(op.layers, outputs, strict=False):
+                if adapter and (factors := adapter.layers.get(layer)):
+                    output[slots == slot] += x[slots == slot] @ factors.down.T @ factors.up.T
 
     def _attend(self, op: Attention, qkv: Floats, context: int, table: list[int]) -> Floats:
         group, channels = self._places[op.output]
@@ -124,22 +160,48 @@ def _rotate(x: Floats, positions: NDArray[np.int64], frequencies: tuple[float, .
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
 
 
-def sample(logits: Floats, draw: Draw) -> Drawn:
-    """Temperature, then top-k, then top-p. Ties go to the lower id, and the draw walks ids in rising order."""
+def sample(logits: Floats, draw: Draw, vocab_map: Sequence[int] | None = None) -> Drawn:
+    """Edits, temperature, top-k, top-p, then min-p. Ties go to the lower id; the draw walks ids upwards."""
     if not np.isfinite(logits).all():
-        return Drawn(-1, np.nan, [])
-    shifted = logits.astype(np.float64) - logits.max()
-    ranked = np.argsort(-shifted, kind="stable")
-    token = draw.token if draw.token >= 0 else int(ranked[0])
-    if draw.token < 0 and draw.temperature > 0:
-        kept = ranked[: draw.top_k or None]
-        mass = np.cumsum(np.exp(shifted[kept] / draw.temperature))
-        kept = np.sort(kept[: np.searchsorted(mass, draw.top_p * mass[-1]) + 1])
-        mass = np.cumsum(np.exp(shifted[kept] / draw.temperature))
-        token = int(kept[np.searchsorted(mass, draw.uniform * mass[-1], side="right")])
-    if draw.logprobs < 0:
-        return Drawn(token, np.nan, [])
-    logprobs = shifted - np.log(np.exp(shifted).sum())
-    return Drawn(
-        token, float(logprobs[token]), [(int(i), float(logprobs[i])) for i in ranked[: draw.logprobs]]
-    )
+        return Drawn(NOT_FINITE, np.nan, [])
+    if vocab_map and not draw.in_prompt and (draw.token < 0 or draw.token in vocab_map):
+        logits = np.where(np.isin(np.arange(len(logits)), vocab_map), logits, np.float32(-np.inf))
+    log_total = np.logaddexp.reduce(logits.astype(np.float64))
+    logprobs = logits - log_total
+    top = [(int(i), float(logprobs[i])) for i in _ranked(logits)[: max(draw.logprobs, 0)]]
+    token, candidates = draw.token, []
+    if token < 0:
+        edited = _edited(logits, draw.edits or Edits())
+        ranked = _ranked(edited)
+        if not len(ranked):
+            return Drawn(NOTHING_ALLOWED, np.nan, [])
+        best = ranked[: draw.candidates]
+        candidates = [(int(i), float(logprobs[i]), float(edited[i] - log_total)) for i in best]
+        token = int(ranked[0])
+        if draw.temperature > 0:
+            weights = np.exp((edited.astype(np.float64) - edited.max()) / draw.temperature)
+            kept = ranked[: draw.top_k or None]
+            mass = np.cumsum(weights[kept])
+            kept = kept[: np.searchsorted(mass, draw.top_p * mass[-1]) + 1]
+            kept = np.sort(kept[weights[kept] >= draw.min_p])
+            mass = np.cumsum(weights[kept])
+            token = int(kept[np.searchsorted(mass, draw.uniform * mass[-1], side="right")])
+    return Drawn(token, float(logprobs[token]) if draw.logprobs >= 0 else np.nan, top, candidates)
+
+
+def _ranked(logits: Floats) -> NDArray[np.intp]:
+    return np.argsort(-logits, kind="stable")[: np.isfinite(logits).sum()]
+
+
+def _edited(logits: Floats, edits: Edits) -> Floats:
+    logits = logits.copy()
+    if edits.repeated is not None:
+        repeated = logits[edits.repeated]
+        logits[edits.repeated] = np.where(repeated > 0, repeated / edits.penalty, repeated * edits.penalty)
+    if edits.offset_ids is not None and edits.offsets is not None:
+        np.add.at(logits, edits.offset_ids, edits.offsets)
+    if edits.allowed is not None:
+        logits[
+            np.unpackbits(edits.allowed.view(np.uint8), count=len(logits), bitorder="little") == 0
+        ] = -np.inf
+    return logits

@@ -31,8 +31,9 @@ def llama(config: Config, model: Tracer) -> Program:
         h = model.gated_linear(h, gate, up, config.count("intermediate_size"), bias=mlp_bias)
         x = model.linear(h, {f"{layer}.mlp.down_proj": width}, bias=mlp_bias, residual=x)
 
-    head = "model.embed_tokens" if config.flag("tie_word_embeddings", False) else "lm_head"
-    return model.finish(model.norm(x, "model.norm", epsilon), head, vocab_size, _is_spare)
+    x = model.norm(x, "model.norm", epsilon)
+    tied_to = "model.embed_tokens" if config.flag("tie_word_embeddings", False) else None
+    return model.finish(x, "lm_head", vocab_size, tied_to=tied_to, spare=_is_spare)
 
 
 def _heads(config: Config) -> Heads:

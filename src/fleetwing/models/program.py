@@ -27,7 +27,7 @@ class Norm(NamedTuple):
 
 
 class Linear(NamedTuple):
-    """`input` times the stacked `weights`, plus `biases`, plus `residual`.
+    """`input` times the stacked `weights`, plus `biases` and each row's adapter, plus `residual`.
 
     If `gated`, the two weights are gate and up, and the result is silu(gate) * up.
     """
@@ -38,6 +38,7 @@ class Linear(NamedTuple):
     biases: tuple[str, ...] = ()
     residual: Value | None = None
     gated: bool = False
+    layers: tuple[str, ...] = ()  # what adapters call each of the weights
 
 
 class Heads(NamedTuple):

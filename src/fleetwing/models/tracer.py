@@ -41,15 +41,19 @@ class Tracer:
             Attention(output, qkv, heads, frequencies, window, self._sink_tokens if window else 0)
         )
 
-    def finish(self, x: Value, head: str, vocab_size: int, spare: Callable[[str], bool]) -> Program:
+    def finish(
+        self, x: Value, head: str, vocab_size: int, *, tied_to: str | None, spare: Callable[[str], bool]
+    ) -> Program:
         """Ends the model with its output head. `spare` tells which unused tensors are harmless."""
         hidden = self._select_rows(x, {})
-        logits = self._linear(hidden, {head: vocab_size}, vocab_size, bias=False)
+        logits = self._linear(hidden, {tied_to or head: vocab_size}, vocab_size, bias=False)
         extra = sorted(name for name in self._checkpoint.tensors.keys() - self._used if not spare(name))
         if extra:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
             raise ModelError(f"The weights hold tensor {extra[0]}{more}, which config.json has no place for")
-        return Program(tuple(self._ops), logits._replace(output=logits.output._replace(selected=True)))
+        return Program(
+            tuple(self._ops), logits._replace(output=logits.output._replace(selected=True), layers=(head,))
+        )
 
     def _select_rows(self, value: Value, selected: dict[Value, Value]) -> Value:
         """Moves the choice of rows as early as it can go: past the last attention, only they matter."""
@@ -70,7 +74,7 @@ class Tracer:
     def _linear(self, x: Value, layers: Mapping[str, int], width: int, bias: bool) -> Linear:
         weights = tuple(self._tensor(f"{layer}.weight", rows, x.width) for layer, rows in layers.items())
         biases = tuple(self._tensor(f"{layer}.bias", rows) for layer, rows in layers.items() if bias)
-        return Linear(self._value(width), x, weights, biases)
+        return Linear(self._value(width), x, weights, biases, layers=tuple(layers))
 
     def _tensor(self, name: str, *shape: int) -> str:
         self._checkpoint.require(name, shape)

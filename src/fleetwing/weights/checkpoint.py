@@ -27,7 +27,7 @@ class Checkpoint:
         self.files = _weight_files(folder)
         self.tensors: dict[str, TensorInfo] = {}
         for file in self.files:
-            with _open(file) as tensors:
+            with open_tensors(file) as tensors:
                 for name in tensors.keys():  # noqa: SIM118 - not a dict
                     if name in self.tensors:
                         raise ModelError(f"Tensor {name} is in both {self.tensors[name].file} and {file}")
@@ -49,7 +49,7 @@ class Checkpoint:
         import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
 
         # Opened afresh each time: an open file keeps every page that was read resident.
-        with _open(self.tensors[name].file) as tensors:
+        with open_tensors(self.tensors[name].file) as tensors:
             values: NDArray[np.float32] = tensors.get_slice(name)[rows].astype(np.float32, copy=False)
         if not np.isfinite(values).all():
             raise ModelError(f"Tensor {name} holds NaN or infinity; {self.tensors[name].file} is damaged")
@@ -72,12 +72,12 @@ def _weight_files(folder: Path) -> list[Path]:
 
 
 @contextmanager
-def _open(file: Path) -> Iterator[Any]:
+def open_tensors(file: Path) -> Iterator[Any]:
     try:
         with safe_open(file, framework="numpy") as tensors:
             yield tensors
     except FileNotFoundError as error:
-        raise ModelError(f"Weight file {file} is missing") from error
+        raise ModelError(f"{file} is missing") from error
     except OSError as error:
         raise ModelError(f"Cannot read {file}: {error}") from error
     except SafetensorError as error:

@@ -8,12 +8,13 @@ from fleetwing.backends.base import Draw
 
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]
-_Drawn = tuple[int, float, list[tuple[int, float]]]
+_Drawn = tuple[int, float, list[tuple[int, float]], list[tuple[int, float, float]]]
 
 BUILD: str
 PANEL: int
 GROUP: int
 TILE: int
+RANK_STEP: int
 MAX_HEAD_SIZE: int
 
 class Format(enum.Enum):
@@ -74,6 +75,20 @@ class Plan:
     ) -> None: ...
     def add_select(self, output: Buffer, input: Buffer, /) -> None: ...
     def set_head(self, logits: Buffer, input: Buffer, matrix: Matrix, vocab_size: int, /) -> None: ...
+    def set_reduced_head(
+        self, logits: Buffer, input: Buffer, matrix: Matrix, ids: NDArray[np.int32], /
+    ) -> None: ...
+    def add_low_rank(
+        self,
+        slot: int,
+        linear: int,
+        down: NDArray[np.uint16],
+        scales: _Floats,
+        up: NDArray[np.uint16],
+        panels: NDArray[np.int32],
+        /,
+    ) -> None: ...
+    def remove_adapter(self, slot: int, /) -> None: ...
     def block_bytes(self, pool: int, /) -> int: ...
     def scratch_bytes(self) -> int: ...
     def bind_pool(self, pool: int, blocks: _Bytes) -> None: ...
@@ -84,6 +99,7 @@ class Plan:
         context_lengths: list[int],
         block_tables: list[list[list[int]]],
         draws: list[Draw],
+        adapters: list[int],
         /,
     ) -> list[_Drawn]: ...
     def start_timing(self) -> None: ...

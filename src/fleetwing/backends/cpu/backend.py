@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import xxhash
@@ -12,10 +13,13 @@ from fleetwing.backends.cpu._native import BUILD, KVType, Machine, instruction_s
 from fleetwing.backends.cpu.kv_pool import KVPool
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.loading import load_weights
+from fleetwing.backends.cpu.low_rank import pack_low_rank
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LoweredProgram
 from fleetwing.errors import ConfigError
 from fleetwing.models import Model
+from fleetwing.models.program import Linear
 from fleetwing.system import usable_cpus
+from fleetwing.weights.adapters import Adapter, LowRank
 
 
 class CPUBackend:
@@ -34,9 +38,13 @@ class CPUBackend:
             weights.memory,
             max_rows=options.max_step_tokens,
             kv_type=self._kv_type,
+            vocab_map=options.vocab_map,
         )
         self.plan = self._lowered.plan
         self._pools: list[KVPool] = []
+        self._tensors = model.checkpoint.tensors
+        self._vocab_map = options.vocab_map
+        self._adapter_slots: set[int] = set()
 
         self.kv_groups: Sequence[KVGroup] = self._lowered.kv_groups
         self.weight_bytes = self.layout.size
@@ -59,17 +67,23 @@ class CPUBackend:
 
     def step(self, step: Step) -> FinishedStep:
         drawn = self.plan.run(
-            step.token_ids, step.query_offsets, step.context_lengths, step.block_tables, [draw[:7] for draw in step.draws]
+            step.token_ids,
+            step.query_offsets,
+            step.context_lengths,
+            step.block_tables,
+            step.draws,
+            step.adapters,
         )
         return FinishedStep([Drawn(*fields) for fields in drawn])
 
     def logits(self, step: Step) -> NDArray[np.float32]:
-        """Runs the step, and gives the whole row of logits of each of its draws."""
-        if len(step.draws) > LOGIT_ROWS:
+        """Runs the step, and gives the whole row of logits of each row that its draws name."""
+        rows = len({draw.row for draw in step.draws})
+        if rows > LOGIT_ROWS:
             raise ValueError(f"logits are kept for at most {LOGIT_ROWS} draws")
-        self.step(step)
+        self.step(replace(step, draws=[draw._replace(in_prompt=True) for draw in step.draws]))
         logits = self.program.head.output
-        return self._lowered.arrays[logits][: len(step.draws), : logits.width].copy()
+        return self._lowered.arrays[logits][:rows, : logits.width].copy()
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
         self._pools[group].copy_slots(source, target, tokens)
@@ -79,6 +93,27 @@ class CPUBackend:
 
     def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
         self._pools[group].blocks[list(blocks)] = data
+
+    def load_adapter(self, adapter: Adapter) -> int:
+        slot = min(set(range(len(self._adapter_slots) + 1)) - self._adapter_slots)
+        self._adapter_slots.add(slot)
+        linears = [op for op in (*self.program.body, self.program.head) if isinstance(op, Linear)]
+        for index, op in enumerate(linears):
+            parts = [adapter.layers.get(layer) for layer in op.layers]
+            if not any(parts):
+                continue
+            heights = [self._tensors[name].shape[0] for name in op.weights]
+            self.plan.add_low_rank(slot, index, *pack_low_rank(parts, heights, op.gated))
+            if op is self.program.head and self._vocab_map:
+                reduced = [LowRank(part.down, part.up[list(self._vocab_map)]) for part in parts if part]
+                self.plan.add_low_rank(
+                    slot, index + 1, *pack_low_rank(reduced, [len(self._vocab_map)], False)
+                )
+        return slot
+
+    def unload_adapter(self, slot: int) -> None:
+        self.plan.remove_adapter(slot)
+        self._adapter_slots.remove(slot)
 
     def close(self) -> None:
         """Gives back the memory and ends the threads, even if someone still holds this object."""

@@ -27,7 +27,7 @@ class KVPool:
     def _mask(self, tokens: int) -> NDArray[np.uint8]:
         """The bits of a key tile and a value tile that belong to the first `tokens` positions."""
         chosen = np.where(np.arange(TILE) < tokens, 0xFF, 0).astype(np.uint8)
-        keys = np.tile(chosen, (TILE, 1))
+        keys: NDArray[np.uint8] = np.tile(chosen, (TILE, 1))
         parts = []
         for tile in (keys, keys.T):
             if self._type is KVType.fp16:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.cpu._native import GROUP, PANEL, Format, Matrix, group_bytes
 from fleetwing.models import Model
 from fleetwing.models.program import Embed, Linear, Norm
+from fleetwing.system import reserve_memory
 
 Names = tuple[str, ...]
 _STORED_FORMATS = {"BF16": Format.bf16, "F16": Format.f16, "F32": Format.f32}
@@ -38,8 +39,37 @@ class MatrixSlot(NamedTuple):
         return memory[self.offset : self.offset + math.prod(self.shape)].reshape(self.shape)
 
     def native(self, memory: NDArray[np.uint8]) -> Matrix:
-        scales = self.input_scales.within(memory) if self.input_scales else None
-        return Matrix(self.within(memory), self.format, scales)
+        return Matrix(self.within(memory), self.format, self._scales(memory))
+
+    def native_rows(self, memory: NDArray[np.uint8], rows: NDArray[np.int32]) -> tuple[Matrix, int]:
+        """A matrix of just these rows of a head, bit for bit, and its size. See native/kernels.h."""
+        source = self.within(memory)
+        outputs = np.arange(PANEL)
+        if self.format is Format.bf16:
+            outputs = outputs % (PANEL // 2) * 2 + outputs // (PANEL // 2)
+        # Each section of a group is steps of one cell for each output: (first byte, steps, bytes of a cell).
+        sections = {
+            Format.int8: [(0, GROUP // 4, 4), (GROUP * PANEL, 1, 2)],
+            Format.f32: [(0, GROUP, 4)],
+        }.get(self.format, [(0, GROUP, 2)])
+        rows = np.resize(rows, round_up(len(rows), PANEL))
+        places = np.arange(len(rows))
+        target = np.frombuffer(reserve_memory(len(rows) // PANEL * source[0].size), np.uint8)
+        target = target.reshape(-1, *source.shape[1:])
+        for start, steps, size in sections:
+            into, out_of = (
+                panels[..., start : start + steps * PANEL * size]
+                .view(f"u{size}")
+                .reshape(len(panels), -1, steps, PANEL)
+                for panels in (target, source)
+            )
+            into[places // PANEL, ..., outputs[places % PANEL]] = out_of[
+                rows // PANEL, ..., outputs[rows % PANEL]
+            ]
+        return Matrix(target, self.format, self._scales(memory)), target.nbytes
+
+    def _scales(self, memory: NDArray[np.uint8]) -> NDArray[np.float32] | None:
+        return self.input_scales.within(memory) if self.input_scales else None
 
 
 class Layout:

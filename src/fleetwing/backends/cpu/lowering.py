@@ -27,6 +27,7 @@ class LoweredProgram:
         *,
         max_rows: int,
         kv_type: KVType,
+        vocab_map: tuple[int, ...] | None = None,
         keep_values: bool = False,
     ) -> None:
         self.plan = Plan(machine, max_rows)
@@ -40,8 +41,17 @@ class LoweredProgram:
         for op in program.body:
             self._add(op)
         head = program.head
-        matrix = layout.matrices[head.weights].native(weights)
-        self.plan.set_head(self._buffer(head.output), self._buffer(head.input), matrix, head.output.width)
+        slot, logits, hidden = (
+            layout.matrices[head.weights],
+            self._buffer(head.output),
+            self._buffer(head.input),
+        )
+        self.plan.set_head(logits, hidden, slot.native(weights), head.output.width)
+        if vocab_map:
+            ids = np.array(vocab_map, np.int32)
+            matrix, matrix_bytes = slot.native_rows(weights, ids)
+            self.plan.set_reduced_head(logits, hidden, matrix, ids)
+            buffer_bytes += matrix_bytes
         self.kv_groups = [
             KVGroup(ops[0].window, ops[0].sink_tokens, len(ops), self.plan.block_bytes(pool))
             for pool, ops in enumerate(groups)
@@ -79,7 +89,7 @@ class LoweredProgram:
 def _allocate(
     program: Program, max_rows: int, keep_values: bool
 ) -> tuple[dict[Value, NDArray[np.float32]], int]:
-    """An array for each value, and their total size. Every op may write over an input that it was last to read."""
+    """An array for each value, and their total size. An op may write over an input that it reads last."""
     ops = (*program.body, program.head)
     last_reader = {value: op for op in ops for value in inputs_of(op)}
     shapes: list[tuple[int, int]] = []

@@ -56,7 +56,7 @@ def _chunks(
 
 
 def _rows(checkpoint: Checkpoint, names: Names, gated: bool, start: int, count: int) -> NDArray[np.float32]:
-    """Up to `count` rows of the named tensors in panel order: stacked or, if gated, by turns of half a panel."""
+    """Up to `count` rows of the tensors in panel order: stacked or, if gated, by turns of half a panel."""
     pieces = []
     for name in names:
         height = checkpoint.tensors[name].shape[0]

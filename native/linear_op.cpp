@@ -1,0 +1,115 @@
+#include "linear_op.h"
+
+#include <algorithm>
+
+namespace fleetwing {
+namespace {
+
+// A band of inputs stays in a core's own cache while the panels stream past it.
+constexpr size_t kBandBytes = 300 << 10;
+// With fewer rows than this, reading the weights again would cost more than the cache saves.
+constexpr int kLeastBandRows = 48;
+constexpr int kRowsPerReduction = 16;
+
+}  // namespace
+
+Linear::Linear(Machine& machine, LinearWork& work, Buffer output, Buffer input, Matrix matrix, Epilogue epilogue)
+    : machine_(machine),
+      kernels_(machine.linear(matrix.format)),
+      work_(work),
+      input_(input),
+      matrix_(matrix),
+      epilogue_(epilogue),
+      capacity_(output.capacity),
+      row_bytes_(matrix.groups * kernels_.prepared_group_bytes) {
+  const int width = matrix.panels * (epilogue.gated ? kPanel / 2 : kPanel);
+  require(input.holds(matrix.groups * kGroup) && output.holds(width), "linear: wrong width");
+  require(!epilogue.residual.data || (!epilogue.gated && epilogue.residual.stride >= size_t(width)),
+          "linear: wrong residual");
+  work.prepared.reserve(capacity_ * row_bytes_);
+}
+
+void Linear::set_adapter(int slot, std::optional<LowRank> adapter) {
+  require(slot >= 0, "an adapter's slot cannot be negative");
+  if (adapter) {
+    most_ranks_ = std::max(most_ranks_, adapter->ranks);
+    work_.reduced.reserve(size_t(capacity_) * most_ranks_ * sizeof(float));
+  }
+  adapters_.resize(std::max(adapters_.size(), size_t(slot) + 1));
+  adapters_[slot] = adapter;
+}
+
+void Linear::run_rows(const Step& step, int first, int rows) {
+  if (rows == 0) return;
+  const RowAdapters& adapters = input_.adapters_in(step);
+  list_reductions(adapters, first, rows);
+  Epilogue epilogue = epilogue_;
+  if (!work_.in_use.empty()) {
+    epilogue.adapters = work_.row_adapters.data();
+    epilogue.reduced = {work_.reduced.as<float>(), size_t(most_ranks_)};
+  }
+
+  uint8_t* const prepared = work_.prepared.as<uint8_t>();
+  const int tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
+  machine_.pool.for_each(tiles + int(work_.reductions.size()), [&](int task, int) {
+    if (task >= tiles) return reduce(adapters, work_.reductions[task - tiles], first, epilogue.reduced);
+    const int row = task * tile;
+    kernels_.prepare(matrix_, input_, first + row, std::min(tile, rows - row), prepared + row * row_bytes_);
+  });
+
+  const int most_tiles = std::max(kLeastBandRows / tile, int(kBandBytes / (tile * row_bytes_)));
+  const int band = ceil_div(tiles, ceil_div(tiles, most_tiles)) * tile;
+  machine_.pool.for_each(ceil_div(rows, band) * matrix_.panels, [&](int task, int) {
+    const int row = task / matrix_.panels * band, panel = task % matrix_.panels;
+    prefetch_adapters(panel);
+    kernels_.multiply(matrix_, panel, prepared + row * row_bytes_, row, std::min(band, rows - row), epilogue);
+  });
+}
+
+void Linear::list_reductions(const RowAdapters& adapters, int first, int rows) {
+  work_.reductions.clear();
+  work_.in_use.clear();
+  if (adapters.adapted.empty()) return;
+  work_.row_adapters.assign(rows, nullptr);
+  const auto adapter_at = [&](int index) -> const LowRank* {
+    const int row = adapters.adapted[index];
+    const size_t slot = adapters.slots[row];
+    return row >= first && row < first + rows && slot < adapters_.size() && adapters_[slot] ? &*adapters_[slot] : nullptr;
+  };
+  for (int index = 0, count = int(adapters.adapted.size()); index < count;) {
+    const int start = index;
+    const LowRank* adapter = adapter_at(index++);
+    if (!adapter) continue;
+    while (index < count && index - start < kRowsPerReduction && adapter_at(index) == adapter) ++index;
+    for (int i = start; i < index; ++i) work_.row_adapters[adapters.adapted[i] - first] = adapter;
+    for (int rank = 0; rank < adapter->ranks; rank += kRankStep) {
+      work_.reductions.push_back({adapter, start, index - start, rank});
+    }
+    if (work_.in_use.empty() || work_.in_use.back() != adapter) work_.in_use.push_back(adapter);
+  }
+}
+
+void Linear::reduce(const RowAdapters& adapters, LinearWork::Reduction task, int first, Rows reduced) const {
+  const float* inputs[kRowsPerReduction];
+  float* outputs[kRowsPerReduction];
+  for (int i = 0; i < task.count; ++i) {
+    const int row = adapters.adapted[task.first + i];
+    inputs[i] = input_.row(row);
+    outputs[i] = reduced.data + (row - first) * reduced.stride;
+  }
+  const Kernels& kernels = machine_.kernels;
+  for (int i = 0; i < task.count; i += kernels.reduce_rows) {
+    kernels.reduce(*task.adapter, task.first_rank, matrix_.groups * kGroup, inputs + i, outputs + i,
+                   std::min(kernels.reduce_rows, task.count - i));
+  }
+}
+
+// They are needed only at the panel's end, by when they have arrived.
+void Linear::prefetch_adapters(int panel) const {
+  for (const LowRank* adapter : work_.in_use) {
+    const LowRank::Panel part = adapter->panels[panel];
+    for (int d = 0; d < part.depth; ++d) __builtin_prefetch(adapter->up + size_t(part.first_step + d) * kPanel);
+  }
+}
+
+}  // namespace fleetwing

@@ -1,0 +1,72 @@
+"""Lays an adapter's factors out for one packed matrix. The layout is `LowRank` in native/kernels.h."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetwing.backends.cpu._native import GROUP, PANEL, RANK_STEP
+from fleetwing.backends.cpu.layout import round_up
+from fleetwing.weights.adapters import LowRank
+
+_HALF = PANEL // 2
+
+
+class PackedLowRank(NamedTuple):
+    down: NDArray[np.uint16]
+    scales: NDArray[np.float32]
+    up: NDArray[np.uint16]
+    panels: NDArray[np.int32]
+
+
+def pack_low_rank(parts: Sequence[LowRank | None], heights: Sequence[int], gated: bool) -> PackedLowRank:
+    """`parts` go with the layers that the matrix stacks, whose numbers of outputs are `heights`."""
+    present = [part for part in parts if part]
+    ranks = round_up(sum(len(part.down) for part in present), RANK_STEP)
+    inputs = present[0].down.shape[1]
+    down = np.zeros((ranks, round_up(inputs, GROUP)), np.float32)
+    if gated:
+        heights = [round_up(height, _HALF) for height in heights]
+    up = np.zeros((round_up(sum(heights), PANEL), ranks), np.float32)
+    row = rank = 0
+    for part, height in zip(parts, heights, strict=True):
+        if part:
+            down[rank : rank + len(part.down), :inputs] = part.down
+            up[row : row + len(part.up), rank : rank + len(part.down)] = part.up
+            rank += len(part.down)
+        row += height
+
+    down_peaks, up_peaks = _peaks(down), _peaks(up.T)
+    halves = (up / up_peaks).reshape(-1, _HALF, ranks)
+    halves = (
+        halves.reshape(2, -1, _HALF, ranks).swapaxes(0, 1) if gated else halves.reshape(-1, 2, _HALF, ranks)
+    )
+    steps, panels = _without_zeros(halves)
+    return PackedLowRank(
+        _as_halves(down / down_peaks[:, None]), down_peaks * up_peaks, _as_halves(steps), panels
+    )
+
+
+def _without_zeros(halves: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
+    """From [panel][half][output][rank], keeps only the run of ranks that each half uses."""
+    ranks = halves.shape[-1]
+    used = (halves != 0).any(axis=2)
+    begins = used.argmax(axis=2)
+    lengths = np.where(used.any(axis=2), ranks - used[..., ::-1].argmax(axis=2) - begins, 0)
+    depths = (lengths.max(axis=1) + 1) // 2 * 2
+    begins = np.minimum(begins, ranks - depths[:, None])
+    offsets = np.arange(depths.max())
+    chosen = np.minimum(begins[:, :, None, None] + offsets, ranks - 1)
+    steps = np.take_along_axis(halves, chosen, axis=3).transpose(0, 3, 1, 2)[offsets < depths[:, None]]
+    panels = np.column_stack([begins, depths, depths.cumsum() - depths])
+    return steps.reshape(-1, PANEL), panels.astype(np.int32)
+
+
+def _peaks(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """A power of two near each row's largest magnitude, so that dividing by it rounds nothing."""
+    return np.ldexp(np.float32(1), np.frexp(np.abs(rows).max(axis=1))[1], dtype=np.float32)  # type: ignore[no-any-return]
+
+
+def _as_halves(values: NDArray[np.float32]) -> NDArray[np.uint16]:
+    return np.ascontiguousarray(values, np.float16).view(np.uint16)

@@ -1,0 +1,85 @@
+"""A reduced head computes some rows of the full one, and nothing else changes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support.random_models import save_random_llama
+
+from fleetwing.backends.base import NOTHING_ALLOWED, BackendOptions, Draw, Edits, Step
+from fleetwing.backends.cpu.backend import CPUBackend
+from fleetwing.backends.reference import sample
+from fleetwing.errors import ModelError
+from fleetwing.models import load_model
+from fleetwing.weights.adapters import Adapter, LowRank
+from fleetwing.weights.vocab_map import VOCAB_MAP_FILE, find_vocab_map, write_vocab_map
+
+VOCAB_MAP = tuple(range(3, 300, 4))
+OFFSETS = Edits(offset_ids=np.array([7, 8, 11], np.int32), offsets=np.array([9, 50, -np.inf], np.float32))
+DRAWS = [
+    Draw(0, logprobs=3),
+    Draw(1, token=8, logprobs=2, in_prompt=True),
+    Draw(1, token=7, logprobs=2, in_prompt=True),
+    Draw(2, temperature=1.5, top_p=0.9, uniform=0.7, logprobs=0, candidates=4),
+    Draw(2, token=7, logprobs=1),
+    Draw(2, token=8, logprobs=1),  # forced, and outside the map
+    Draw(3, logprobs=0, edits=OFFSETS),
+    Draw(4, logprobs=0, edits=Edits(allowed=np.array([0, 0b11001], np.int32))),
+    Draw(4, edits=Edits(allowed=np.array([1], np.int32))),
+]
+
+
+@pytest.mark.parametrize(
+    ("quantization", "dtype"),
+    [
+        ("none", np.float32),
+        ("none", np.float16),
+        ("none", ml_dtypes.bfloat16),
+        ("int8", np.float16),
+        ("int4", np.float16),
+    ],
+)
+@pytest.mark.parametrize("adapted", [False, True])
+def test_draws_are_those_of_the_full_logits_within_the_map(tmp_path, quantization, dtype, adapted):
+    model = load_model(save_random_llama(tmp_path, dtype=dtype, hidden_size=128))
+    backend = CPUBackend(model, BackendOptions(quantization=quantization, vocab_map=VOCAB_MAP))
+    backend.allocate_kv([1])
+    factors = (
+        np.random.default_rng(0).normal(0, 0.2, shape).astype(np.float32) for shape in ((4, 128), (300, 4))
+    )
+    slots = [backend.load_adapter(Adapter({"lm_head": LowRank(*factors)}, b""))] if adapted else []
+    step = Step([5, 6, 7, 8, 9], [0, 5], [5], [[[0]]], DRAWS, slots)
+
+    logits, results = backend.logits(step), backend.step(step).result()
+
+    for draw, drawn in zip(DRAWS, results, strict=True):
+        expected = sample(logits[draw.row], draw, VOCAB_MAP)
+        assert drawn.token == expected.token
+        for field in ("logprob", "top", "candidates"):
+            np.testing.assert_allclose(getattr(drawn, field), getattr(expected, field), atol=1e-5)
+    assert [drawn.token for drawn in results[-2:]] == [35, NOTHING_ALLOWED]
+
+
+def test_the_file_is_found_and_read_back(tmp_path):
+    assert find_vocab_map(tmp_path, None, 300) is None
+    (tmp_path / VOCAB_MAP_FILE).write_bytes(write_vocab_map([9, 2, 5]))
+    for path in (None, tmp_path, str(tmp_path / VOCAB_MAP_FILE)):
+        assert find_vocab_map(tmp_path, path, 300) == (2, 5, 9)
+    with pytest.raises(ModelError, match="missing"):
+        find_vocab_map(tmp_path, tmp_path / "absent.safetensors", 300)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "metadata", "cause"),
+    [
+        ({"vocab_map": np.array([2, 2], np.int32)}, None, "ascending"),
+        ({"vocab_map": np.array([2, 300], np.int32)}, None, "outside"),
+        ({"vocab_map": np.array([2.0], np.float32)}, None, "integers"),
+        ({"other": np.array([2], np.int32)}, None, "no tensor named"),
+        ({"vocab_map": np.array([2], np.int32)}, {"fleetwing_format_version": "2"}, "version 2"),
+    ],
+)
+def test_a_bad_file_names_the_cause(tmp_path, tensors, metadata, cause):
+    save_file(tensors, tmp_path / VOCAB_MAP_FILE, metadata=metadata)
+    with pytest.raises(ModelError, match=cause):
+        find_vocab_map(tmp_path, None, 300)

@@ -1,0 +1,21 @@
+"""LoRA adapters that PEFT builds and saves, with both factors random: a zero B would hide every fault."""
+
+ALL_LAYERS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+def save_peft_adapter(model_folder, folder, *, seed=0, spread=0.1, **config):
+    """Returns the adapted PyTorch model, as the oracle."""
+    import peft
+    import torch
+    import transformers
+
+    torch.manual_seed(seed)
+    base = transformers.AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    model = peft.get_peft_model(
+        base, peft.LoraConfig(**{"r": 8, "lora_alpha": 16, "target_modules": ALL_LAYERS} | config)
+    )
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            torch.nn.init.normal_(parameter, std=spread)
+    model.save_pretrained(folder)
+    return model.eval()
