@@ -119,7 +119,7 @@ class Driver:
     def fork(self, id) -> int:
         self.cache.commit(id, self.lease(id).length)
         twin = next(self._ids)
-        self.cache.fork(id, twin)
+        self.cache.fork(id, twin, self.lease(id).history.copy())
         self._scopes[twin] = self._scopes[id]
         return twin
 

@@ -57,7 +57,9 @@ class Walk:
             lease.history.tokens += self.tokens(1)
 
     def fork(self, id):
-        self.d.fork(id)
+        lease = self.d.lease(id)
+        if lease.computed == lease.length:
+            self.d.fork(id)
 
     def rewind(self, id):
         lease = self.d.lease(id)
@@ -105,15 +107,15 @@ class Walk:
 
     def move(self):
         d, rng = self.d, self.rng
-        moves = [self.admit] * 2 + [self.step] * 12 + [self.release] * 2
+        moves = [self.admit] * 2 + [self.step] * 12 + [self.release] * 2 + [self.fork]
         if not self.reserve:
-            moves += [self.fork, self.rewind, self.seal]
+            moves += [self.rewind, self.seal]
         move = rng.choice(moves) if d.cache.leases else self.admit
         before = self.state()
         try:
             move(rng.choice(list(d.cache.leases) or [None]))
         except (OutOfBlocks, ValueError):
-            assert not self.reserve or move == self.admit, "a promise was broken"
+            assert not self.reserve or move in (self.admit, self.fork), "a promise was broken"
             assert self.state() == before
         d.now += 1
         self.follow_events()

@@ -221,7 +221,7 @@ def test_bad_calls_raise():
         with pytest.raises(ValueError, match="Cannot"):
             call(id, 7)
     with pytest.raises(ValueError, match="fork"):
-        d.cache.fork(id, 99)
+        d.cache.fork(id, 99, d.lease(id).history.copy())
     with pytest.raises(KeyError):
         d.cache.release(99)
 

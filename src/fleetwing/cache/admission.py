@@ -7,6 +7,7 @@ from fleetwing.cache.block import PRIMARY, SECONDARY
 from fleetwing.cache.lease import Lease, OutOfBlocks
 from fleetwing.cache.matching import Match
 from fleetwing.cache.persistence import DiskTier
+from fleetwing.cache.pool import BlockPool
 
 
 def require_room(lease: Lease, match: Match, others: Collection[Lease]) -> None:
@@ -24,6 +25,15 @@ def require_room(lease: Lease, match: Match, others: Collection[Lease]) -> None:
         spare = pool.free - sum(more for more, _ in outlooks)
         if need > spare and peak + sum(most for _, most in outlooks) > pool.size:
             raise OutOfBlocks(f"{min(need, peak)} KV blocks are needed, and {max(spare, 0)} are to spare")
+
+
+def can_all_finish(pools: Collection[BlockPool], leases: Collection[Lease]) -> bool:
+    """The same two bounds, for sequences that all hold their blocks already."""
+    for pool in pools:
+        outlooks = [lease.outlook(pool.group) for lease in leases]
+        if sum(more for more, _ in outlooks) > pool.free and sum(most for _, most in outlooks) > pool.size:
+            return False
+    return True
 
 
 def take_match(lease: Lease, match: Match, disk: DiskTier | None) -> Counter[str] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fleetwing.cache.admission import require_room, take_match
+from fleetwing.cache.admission import can_all_finish, require_room, take_match
 from fleetwing.cache.block import PRIMARY
 from fleetwing.cache.capacity import Geometry
 from fleetwing.cache.events import CacheCreated, EventStream
@@ -72,6 +72,7 @@ class KVCache:
         *,
         budget: int | None = None,
         limit: int = 0,
+        in_chunks: bool = False,
         max_reuse: int | None = None,
         prompt_length: int | None = None,
         retention: Retention | None = None,
@@ -80,11 +81,15 @@ class KVCache:
 
         It succeeds only if every live sequence can still reach its limit, and this one the greater of
         `limit` and its present length. `prompt_length` says where generated tokens start, if it has any.
+        Past its present length it grows by one token a step, unless `in_chunks`.
         """
         self._require_unused(id)
         known = len(history.tokens)
         limit = max(limit, known)
-        peaks = [pool.geometry.request_blocks(known, limit - known, self._step_tokens) for pool in self.pools]
+        chunked = limit if in_chunks else known
+        peaks = [
+            pool.geometry.request_blocks(chunked, limit - chunked, self._step_tokens) for pool in self.pools
+        ]
         # The last token is always computed, for its logits.
         most = min(known - 1, known if max_reuse is None else max_reuse) if self.reuse else 0
         while True:
@@ -97,7 +102,7 @@ class KVCache:
                 break
         self._counts.update(hits, queried=known, reused=match.tokens, missed=lease.stats.missed_blocks)
         self.leases[id] = lease
-        self.grow(id, min(known - match.tokens, budget or known, self._step_tokens))
+        self.grow(id, min(known - match.tokens, known if budget is None else budget, self._step_tokens))
         return lease
 
     def grow(self, id: int, tokens: int) -> None:
@@ -156,16 +161,22 @@ class KVCache:
         lease.length, lease.computed = length, min(lease.computed, length)
         lease.writable = lease.quiet_until = 0
 
-    def fork(self, id: int, new_id: int) -> Lease:
-        """A second sequence with the same computed tokens and limit. It takes no block until it grows."""
+    def fork(self, id: int, new_id: int, history: History) -> Lease:
+        """A second sequence with the same computed tokens and limit, and `history`, a copy of the first's.
+
+        It takes no block until it grows, but succeeds only if every live sequence can still reach its limit.
+        """
         self._require_unused(new_id)
         lease = self.leases[id]
         if lease.computed < lease.length:
             raise ValueError("Cannot fork a sequence that has slots still to be filled")
         lease.writable = 0
         tables = [table.fork() for table in lease.tables]
-        twin = replace(lease, history=lease.history.copy(), tables=tables, stats=RequestStats())
+        twin = replace(lease, history=history, tables=tables, stats=RequestStats())
         self.leases[new_id] = twin
+        if twin.limit > twin.length and not can_all_finish(self.pools, self.leases.values()):
+            self.discard(new_id)
+            raise OutOfBlocks("The blocks that a fork would need are promised to other sequences")
         return twin
 
     def seal(self, id: int) -> None:
@@ -187,6 +198,10 @@ class KVCache:
 
     def release(self, id: int) -> None:
         self.seal(id)
+        self.discard(id)
+
+    def discard(self, id: int) -> None:
+        """Releases a sequence without storing its partly filled block."""
         for table in self.leases.pop(id).tables:
             table.truncate(0)
 

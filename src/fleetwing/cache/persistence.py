@@ -1,4 +1,4 @@
-"""The disk tier: every full block is written behind the engine's back, and read when memory lacks it."""
+"""The disk tier: full blocks are written behind the engine's back, and read when memory lacks them."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -33,9 +33,12 @@ class DiskTier:
         return True
 
     def keep(self, group: int, blocks: Iterable[Block]) -> None:
-        """Queues full blocks to be written or, if they are on disk, to be marked as used, in this order."""
+        """Queues full blocks to be written or, if they are on disk, to be marked as used, in this order.
+
+        A request gives priority 0 to what no one will ask for again, so those are not worth a file.
+        """
         for block in blocks:
-            if block.hash:
+            if block.hash and block.worth.priority:
                 self.backlog[group, block.hash] = block
                 self.backlog.move_to_end((group, block.hash))
 

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -12,23 +13,49 @@ from typing import Any
 from fleetwing.backends.base import BLOCK_TOKENS, Backend
 from fleetwing.cache.disk import BlockFolder
 from fleetwing.cache.events import CacheEvent
+from fleetwing.cache.keys import History
 from fleetwing.cache.manager import KVCache
 from fleetwing.cache.persistence import DiskTier
 from fleetwing.cache.stats import CacheStats
+from fleetwing.engine.adapters import AdapterSlots
+from fleetwing.engine.beams import BeamSearch
+from fleetwing.engine.choices import Choice, NoAnswer
 from fleetwing.engine.memory import plan_memory
 from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin, PinListener
+from fleetwing.engine.policy import choose_policy
+from fleetwing.engine.predictor import StepPredictor
 from fleetwing.engine.profile import Profile
-from fleetwing.engine.request import Listener, TokenRequest
+from fleetwing.engine.request import AdapterHandle, EngineStatus, Listener, TokenRequest
+from fleetwing.engine.rules import Rules
 from fleetwing.engine.scheduler import Scheduler
-from fleetwing.engine.sequence import Sequence
-from fleetwing.engine.stepping import run_step
+from fleetwing.engine.sequence import Decoder, Sequence
+from fleetwing.engine.stepping import Stepper
+from fleetwing.engine.task import Task
 from fleetwing.errors import EngineError
+from fleetwing.weights.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
 
 DEFAULT_DISK_BYTES = 4 << 30
 _DISK_POLL_SECONDS = 0.005  # how often an otherwise idle engine feeds the disk, while blocks wait for it
+
+
+def _first_sequence(task: Task) -> Sequence:
+    request = task.request
+    decoder: Decoder
+    if not request.max_tokens:
+        decoder = NoAnswer()
+    elif request.beam_width:
+        decoder = BeamSearch(request).first_beam()
+    else:
+        decoder = Choice(request, Rules(request))
+    adapter = request.adapter.digest.hex() if request.adapter else None
+    history = History(list(request.prompt), BLOCK_TOKENS, adapter=adapter, salt=request.cache_salt)
+    sequence = Sequence(task.id, task, history, decoder)
+    if request.prompt_logprobs is not None:
+        sequence.unscored = len(request.prompt) - 1
+    return sequence
 
 
 class Engine:
@@ -38,7 +65,13 @@ class Engine:
     commands, which it runs between steps.
     """
 
-    def __init__(self, backend: Backend, options: EngineOptions, trained_context: int) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        options: EngineOptions,
+        trained_context: int,
+        clock: Callable[[], float] = time.perf_counter,
+    ) -> None:
         plan = plan_memory(backend, options, trained_context)
         backend.allocate_kv([group.blocks for group in plan.groups])
         disk = None
@@ -57,29 +90,38 @@ class Engine:
             event_capacity=options.cache_event_capacity,
         )
         self._cache.events.flush()
-        self._scheduler = Scheduler(self._cache, options)
-        self._profile = Profile()
+        self._clock = clock
         self._ids = itertools.count()
+        self._adapters = AdapterSlots(backend)
+        self._predictor = StepPredictor(backend.kv_groups)
+        policy = choose_policy(options, self._predictor, clock)
+        self._scheduler = Scheduler(self._cache, options, policy, self._ids, clock, self._release_adapter)
+        self._stepper = Stepper(self._scheduler, self._cache, backend, self._predictor, clock)
+        self._submitted = self._received = 0  # requests; the difference is still among the commands
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         # Once `_stopped` is set, under this lock, no command that needs an answer is posted.
         # It is reentrant because a finalizer may call `close` on a thread that is inside `submit`.
         self._gate = threading.RLock()
         self._stopped: str | None = None
+        self._failure: str | None = None
         self._thread = threading.Thread(target=self._run, name="fleetwing-engine", daemon=True)
         self._thread.start()
 
     def submit(self, requests: list[tuple[TokenRequest, Listener]]) -> list[int]:
         """Queues the requests together and gives their ids. The caller has checked tokens and lengths."""
-        sequences = [Sequence(next(self._ids), request, listener) for request, listener in requests]
-        self._enqueue(sequences)
-        return [sequence.id for sequence in sequences]
+        now = self._clock()
+        tasks = [Task(next(self._ids), request, listener, now) for request, listener in requests]
+        self._enqueue(tasks)
+        return [task.id for task in tasks]
 
     def cancel(self, id: int) -> None:
         """Ends a request before the next step. One that has already ended is left alone."""
         if not self._stopped:
             self._commands.put(lambda: self._scheduler.cancel(id))
 
-    def pin(self, prompt: list[int], cache_salt: str | None) -> Future[Pin]:
+    def pin(
+        self, prompt: list[int], cache_salt: str | None, adapter: AdapterHandle | None = None
+    ) -> Future[Pin]:
         """Computes a prefix and holds it. One that cannot be held logs a warning and has no tokens."""
         id = next(self._ids)
         pin = Pin(len(prompt), lambda: id in self._scheduler.pinned, lambda: self._unpin(id))
@@ -89,15 +131,50 @@ class Engine:
         elif not 0 < len(prompt) <= self.max_model_len:
             listener.settle(f"it has {len(prompt)} tokens, and max_model_len is {self.max_model_len}")
         else:
-            request = TokenRequest(prompt=prompt, max_tokens=0, cache_salt=cache_salt)
-            self._enqueue([Sequence(id, request, listener, is_pin=True)])
+            request = TokenRequest(prompt=prompt, max_tokens=0, cache_salt=cache_salt, adapter=adapter)
+            self._enqueue([Task(id, request, listener, self._clock(), is_pin=True)])
         return listener.future
 
+    def load_adapter(self, adapter: Adapter) -> AdapterHandle:
+        """Waits for the step under way. If the back end refuses the adapter, that is raised here."""
+        loaded: Future[AdapterHandle] = Future()
+
+        def load() -> None:
+            try:
+                if self._stopped:
+                    raise EngineError(self._stopped)
+                loaded.set_result(self._adapters.load(adapter))
+            except Exception as error:
+                loaded.set_exception(error)
+
+        if threading.current_thread() is self._thread:
+            load()
+        elif not self._post(load):
+            raise EngineError(self._stopped)
+        return loaded.result()
+
+    def unload_adapter(self, handle: AdapterHandle) -> None:
+        """Frees its slot once no request or pin uses it. It does not wait for that."""
+        self._post(lambda: None if self._failure else self._adapters.unload(handle))
+
+    def status(self) -> EngineStatus:
+        scheduler = self._scheduler
+        running = len({sequence.task for sequence in scheduler.running.copy()})
+        batch_sizes = dict(self._stepper.batch_sizes)
+        return EngineStatus(
+            waiting=max(self._submitted - self._received + len(scheduler.tasks) - running, 0),
+            running=running,
+            failure=self._failure,
+            steps=sum(batch_sizes.values()),
+            batch_sizes=batch_sizes,
+            predictor_error=self._predictor.error,
+        )
+
     def profile(self) -> dict[str, Any]:
-        return self._profile.report()
+        return self._stepper.profile.report()
 
     def reset_profile(self) -> None:
-        self._profile = Profile()
+        self._stepper.profile = Profile()
 
     def cache_stats(self) -> CacheStats:
         return self._cache.stats(self._scheduler.preemptions)
@@ -120,10 +197,31 @@ class Engine:
             self._commands.put(command)
             return True
 
-    def _enqueue(self, sequences: list[Sequence]) -> None:
-        by_id = {sequence.id: sequence for sequence in sequences}
-        if not self._post(lambda: self._scheduler.waiting.update(by_id)):
-            raise EngineError(self._stopped)
+    def _enqueue(self, tasks: list[Task]) -> None:
+        sequences = [_first_sequence(task) for task in tasks]
+        with self._gate:
+            if not self._post(lambda: self._receive(sequences)):
+                raise EngineError(self._stopped)
+            self._submitted += len(sequences)
+
+    def _receive(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            task, adapter = sequence.task, sequence.task.request.adapter
+            self._received += 1
+            if self._failure:
+                self._refuse(task, self._failure)
+            elif adapter and not self._adapters.acquire(adapter):
+                self._refuse(task, "The request's adapter has been unloaded")
+            else:
+                self._scheduler.add(sequence)
+
+    def _refuse(self, task: Task, error: str) -> None:
+        task.error = error
+        task.report("error", self._clock())
+
+    def _release_adapter(self, task: Task) -> None:
+        if task.request.adapter:
+            self._adapters.release(task.request.adapter)
 
     def _unpin(self, id: int) -> None:
         self.cancel(id)
@@ -153,8 +251,8 @@ class Engine:
                 commands.get()()
                 continue
             cache.refresh()
-            if scheduler.running or scheduler.waiting:
-                run_step(scheduler, cache, self._backend, self._profile)
+            if scheduler.tasks:
+                self._stepper.step()
             else:
                 self._sleep()
 
@@ -170,22 +268,18 @@ class Engine:
         while not self._commands.empty():
             self._commands.get()()
         scheduler = self._scheduler
-        for id in [*scheduler.running, *scheduler.waiting, *scheduler.pinned]:
+        for id in [*scheduler.tasks, *scheduler.pinned]:
             scheduler.cancel(id)
 
     def _fail_all(self, message: str) -> None:
         """Answers every open request without touching the cache, whose state is now unknown."""
         with self._gate:
-            self._stopped = message
+            self._stopped = self._failure = message
         scheduler = self._scheduler
-        scheduler.pinned.clear()
-        while True:  # Commands run only with nothing running, so that they cannot reach the cache either.
-            sequences = [*scheduler.running.values(), *scheduler.waiting.values()]
-            scheduler.running.clear()
-            scheduler.waiting.clear()
-            for sequence in sequences:
-                sequence.error = message
-                sequence.report("error")
-            if self._commands.empty():
-                return
+        tasks = list(scheduler.tasks.values())
+        for held in (scheduler.tasks, scheduler.running, scheduler.pinned):
+            held.clear()  # so that the commands still to run cannot reach the cache either
+        for task in tasks:
+            self._refuse(task, message)
+        while not self._commands.empty():
             self._commands.get()()

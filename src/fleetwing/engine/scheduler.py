@@ -1,125 +1,211 @@
 """One loop, no phases: each step spends a token budget on the gaps between known and computed tokens."""
 
 import logging
-from collections import OrderedDict
-from time import perf_counter
+from bisect import insort
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from operator import attrgetter
 
 from fleetwing.cache.lease import OutOfBlocks
 from fleetwing.cache.manager import KVCache
 from fleetwing.engine.options import EngineOptions
+from fleetwing.engine.policy import Budget, PrefillFirst
 from fleetwing.engine.request import FinishReason
-from fleetwing.engine.sequence import Sequence
+from fleetwing.engine.sequence import Decoder, Sequence
+from fleetwing.engine.task import Task
+from fleetwing.engine.waiting import WaitingQueue
 
 logger = logging.getLogger("fleetwing")
 
+_SHORT_GAP = 8  # Up to this it is an answer's next step, and is served before any prompt.
+_RANK = attrgetter("rank")
+
 
 class Scheduler:
-    """First come, first served. The newest gives way when blocks run out, so the oldest always advances."""
+    """The newest sequence gives way when blocks run out, so the oldest always advances.
 
-    def __init__(self, cache: KVCache, options: EngineOptions) -> None:
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
-        self.running: dict[int, Sequence] = {}  # oldest first
+    A sequence is running if it has a lease. One that has none is waiting, unless it has no gap either.
+    `on_leave` hears of each request once it holds nothing any more.
+    """
+
+    def __init__(
+        self,
+        cache: KVCache,
+        options: EngineOptions,
+        policy: PrefillFirst,
+        ids: Iterator[int],
+        clock: Callable[[], float],
+        on_leave: Callable[[Task], None],
+    ) -> None:
+        self.tasks: dict[int, Task] = {}  # every request that has not ended
+        self.running: list[Sequence] = []  # by rank
         self.pinned: dict[int, Sequence] = {}  # computed, and still holding their blocks
         self.preemptions = 0
+        self._waiting = WaitingQueue()
         self._cache = cache
         self._options = options
-        # How many blocks were free when the head of the queue last failed to fit. It is not matched against
+        self._policy = policy
+        self._ids = ids
+        self._clock = clock
+        self._on_leave = on_leave
+        # The last sequence that failed to fit, and how many blocks were free then. It is not matched against
         # the cache again until more are, or until a sequence ends.
-        self._too_few = -1
+        self._stuck: Sequence | None = None
+        self._too_few = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.tasks[sequence.task.id] = sequence.task
+        self._waiting.add(sequence)
 
     def schedule(self) -> list[Sequence]:
         """The next step's sequences. Each one's rows run from its lease's `computed` to its `length`."""
-        batch = []
-        budget = self._options.max_step_tokens
-        # A sequence is admitted only out of budget that all before it left over. So only the newest can have
-        # a gap of several tokens, and a long prompt never starves a running answer.
-        for sequence in list(self.running.values()):
-            tokens = min(len(sequence.tokens) - sequence.lease.computed, budget)
-            if not self._grow(sequence, tokens):
-                break
-            batch.append(sequence)
-            budget -= tokens
-
-        while self.waiting and budget and len(batch) < self._options.max_batch_size:
-            sequence = next(iter(self.waiting.values()))
-            if batch and (self._cache.free_blocks <= self._too_few or self._is_worth_waiting(sequence)):
-                break
-            try:
-                self._admit(sequence, budget)
-            except OutOfBlocks as shortage:
-                self._too_few = self._cache.free_blocks
-                if not batch:
-                    self._break_deadlock(sequence, shortage)
-            else:
-                batch.append(sequence)
-                budget -= sequence.lease.length - sequence.lease.computed
+        batch, prompts = [], []
+        tokens, seats = self._options.max_step_tokens, self._options.max_batch_size
+        for sequence in self.running:  # Preemption shortens the list only from its end.
+            if gap := len(sequence.tokens) - sequence.lease.computed:
+                seats -= sequence.decoder.seats
+                if gap > _SHORT_GAP:
+                    prompts.append(sequence)
+                elif self._grow(sequence, rows := min(gap, tokens)):
+                    batch.append(sequence)
+                    tokens -= rows
+                if seats <= 0 or not tokens:
+                    break
+        if tokens and (prompts or (seats > 0 and self._waiting.size)):
+            first = prompts[0] if prompts else self._waiting.head()
+            budget = self._policy.budget(batch, tokens, first, len(prompts) + self._waiting.size)
+            for sequence in prompts:
+                if budget.tokens and self._add_chunk(sequence, budget):
+                    batch.append(sequence)
+            batch = [sequence for sequence in batch if sequence.id in self._cache.leases]
+            self._admit_into(batch, budget, seats)
         return batch
 
-    def finish(self, sequence: Sequence, reason: FinishReason) -> None:
-        if sequence.id not in self.running:
-            del self.waiting[sequence.id]
+    def fork(self, parent: Sequence, decoder: Decoder) -> Sequence:
+        child = Sequence(next(self._ids), parent.task, parent.history.copy(), decoder)
+        if parent.id in self._cache.leases:
+            with suppress(OutOfBlocks):
+                child.lease = self._cache.fork(parent.id, child.id, child.history)
+                insort(self.running, child, key=_RANK)
+        self.wake(child)
+        return child
+
+    def wake(self, sequence: Sequence) -> None:
+        if sequence.id not in self._cache.leases:
+            self._waiting.add(sequence)
+
+    def end(self, sequence: Sequence) -> None:
+        if sequence.task.is_pin:
+            self.pinned[sequence.task.id] = sequence
+            self._remove(sequence, self._cache.seal)
         else:
-            if sequence.is_pin and reason == "length":
-                self._cache.seal(sequence.id)
-                self.pinned[sequence.id] = sequence
-            else:
-                self._cache.release(sequence.id)
-            del self.running[sequence.id]
-            self._cache.events.flush()  # Whoever hears of the end finds the cache up to date.
-        self._too_few = -1
-        sequence.report(reason)
+            self._remove(sequence, self._cache.release)
+
+    def prune(self, sequence: Sequence) -> None:
+        self._remove(sequence, self._cache.discard)
+
+    def finish(self, task: Task, reason: FinishReason) -> None:
+        for sequence in list(task.sequences.values()):
+            self._remove(sequence, self._cache.release)
+        self._cache.events.flush()  # Whoever hears of the end finds the cache up to date.
+        if task.id not in self.pinned:
+            self._on_leave(task)
+        del self.tasks[task.id]
+        task.report(reason, self._clock())
 
     def cancel(self, id: int) -> None:
-        if sequence := self.running.get(id) or self.waiting.get(id):
-            self.finish(sequence, "cancelled")
-        elif self.pinned.pop(id, None):
-            self._cache.release(id)
-            self._too_few = -1
+        if task := self.tasks.get(id):
+            self.finish(task, "cancelled")
+        elif pin := self.pinned.pop(id, None):
+            self._cache.release(pin.id)
+            self._on_leave(pin.task)
+            self._stuck = None
+
+    def _remove(self, sequence: Sequence, let_go: Callable[[int], None]) -> None:
+        if sequence.id in self._cache.leases:
+            let_go(sequence.id)
+            self.running.remove(sequence)
+        else:
+            self._waiting.discard(sequence)
+        del sequence.task.sequences[sequence.id]
+        self._stuck = None
+
+    def _add_chunk(self, sequence: Sequence, budget: Budget) -> bool:
+        return self._grow(sequence, budget.take(sequence.lease.computed, len(sequence.tokens)))
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         """Finds slots, preempting from the newest. False if that reached this sequence."""
-        while sequence.id in self.running:
+        while sequence.id in self._cache.leases:
             try:
                 self._cache.grow(sequence.id, tokens)
                 return True
             except OutOfBlocks:
-                # Releasing stores the victim's blocks, so it resumes from whatever of them survives.
-                id, victim = self.running.popitem()
-                self.waiting[id] = victim
-                self.waiting.move_to_end(id, last=False)
-                self._cache.release(id)
-                self.preemptions += 1
-                self._too_few = self._cache.free_blocks
+                self._preempt_newest()
         return False
 
-    def _is_worth_waiting(self, sequence: Sequence) -> bool:
-        """Requests that arrive together compute their common prefix once, at the price of one step."""
+    def _preempt_newest(self) -> None:
+        """Releasing stores the victim's blocks, so it resumes from whatever of them survives."""
+        victim = self.running.pop()
+        self._cache.release(victim.id)
+        self.preemptions += 1
+        if victim.lease.computed < len(victim.tokens):
+            self._waiting.add(victim)
+            self._stuck, self._too_few = victim, self._cache.free_blocks
+
+    def _admit_into(self, batch: list[Sequence], budget: Budget, seats: int) -> None:
+        while self._waiting.size and budget.tokens and seats > 0:
+            sequence = self._waiting.head()
+            if batch and self._must_wait(sequence, batch, seats):
+                return
+            try:
+                self._admit(sequence)
+            except OutOfBlocks as shortage:
+                self._stuck, self._too_few = sequence, self._cache.free_blocks
+                if not batch:
+                    self._break_deadlock(sequence.task, shortage)
+            else:
+                # Admission has proved that there is room, so this preempts no one.
+                self._cache.grow(sequence.id, budget.take(sequence.lease.computed, len(sequence.tokens)))
+                batch.append(sequence)
+                seats -= sequence.decoder.seats
+
+    def _must_wait(self, sequence: Sequence, batch: list[Sequence], seats: int) -> bool:
+        if sequence is self._stuck and self._cache.free_blocks <= self._too_few:
+            return True
+        if not self._policy.admits(sequence, batch, min(seats, self._waiting.size)):
+            return True
+        # Requests that arrive together compute their common prefix once, at the price of one step.
         return not sequence.unscored and self._cache.is_being_computed(sequence.history)
 
-    def _admit(self, sequence: Sequence, budget: int) -> None:
-        request = sequence.request
-        longest = len(request.prompt) + request.max_tokens - 1  # The last token is never computed.
+    def _admit(self, sequence: Sequence) -> None:
+        task, request = sequence.task, sequence.task.request
+        # An answer grows by one token a step, and its last is never computed, unless tokens are forced.
+        is_guided = request.guide is not None
+        longest = len(request.prompt) + request.max_tokens - (not is_guided)
         sequence.lease = self._cache.admit(
             sequence.id,
             sequence.history,
-            budget=budget,
+            budget=0,
             limit=longest if self._options.admission == "reserve" else 0,
+            in_chunks=is_guided,
             max_reuse=sequence.max_reuse,
             prompt_length=len(request.prompt),
             retention=request.retention,
         )
-        self.running[sequence.id] = self.waiting.pop(sequence.id)
-        self._too_few = -1
-        if sequence.admitted_at is None:
-            sequence.admitted_at = perf_counter()
-            sequence.cached_tokens = sequence.lease.reused
+        self._waiting.pop()
+        if task.turn is None:
+            task.turn, task.admitted_at = next(self._ids), self._clock()
+            task.cached_tokens = sequence.lease.reused
+        insort(self.running, sequence, key=_RANK)
 
-    def _break_deadlock(self, sequence: Sequence, shortage: OutOfBlocks) -> None:
-        """Nothing is running, so waiting cannot help. A request outranks a pin, and a pin a later pin."""
-        if self.pinned and not sequence.is_pin:
+    def _break_deadlock(self, task: Task, shortage: OutOfBlocks) -> None:
+        """Nothing can run, so waiting cannot help. Idle beams give way, then pins, but not to a later pin."""
+        if self.running:
+            self._preempt_newest()
+        elif self.pinned and not task.is_pin:
             pin = self.pinned[next(reversed(self.pinned))]
             logger.warning("Unpinned a prefix of %d tokens, as a request needs its blocks", len(pin.tokens))
-            self.cancel(pin.id)
+            self.cancel(pin.task.id)
         else:
-            sequence.error = str(shortage)
-            self.finish(sequence, "error")
+            task.error = str(shortage)
+            self.finish(task, "error")

@@ -1,0 +1,101 @@
+"""Greedy and sampled decoding, of one answer or of several from one prefill."""
+
+import math
+
+from fleetwing.backends.base import Draw, Drawn
+from fleetwing.engine.randomness import stream_key, uniform
+from fleetwing.engine.request import FinishReason, TokenRequest
+from fleetwing.engine.rules import Rules
+from fleetwing.engine.sequence import Branches, Sequence
+from fleetwing.engine.task import RequestFailure, guarded
+
+
+class NoAnswer:
+    """For a request that only computes its prompt."""
+
+    seats = 1
+
+    def draws(self, sequence: Sequence, row: int) -> list[Draw]:
+        return []
+
+    def advance(self, sequence: Sequence, results: list[Drawn], branches: Branches) -> None:
+        branches.end(sequence)
+        for choice in range(sequence.task.request.choices):
+            sequence.task.end_choice(choice, "length")
+
+
+class Choice:
+    """Choice 0 computes the prompt, and draws the first token of every other choice from the same row."""
+
+    __slots__ = ("_ending", "_index", "_key", "_request", "_rules", "seats")
+
+    def __init__(self, request: TokenRequest, rules: Rules, index: int = 0) -> None:
+        self.seats = 1 if index else request.choices
+        self._request = request
+        self._rules = rules
+        self._index = index
+        self._key = stream_key(request.seed, index)
+        self._ending: FinishReason | None = None  # set while only its last forced tokens' scores are awaited
+
+    def draws(self, sequence: Sequence, row: int) -> list[Draw]:
+        if self._ending:
+            return []
+        request, rules = self._request, self._rules
+        listed = -1 if request.logprobs is None else request.logprobs
+        if not rules.generated and (forced := rules.forced()) >= 0:  # Later ones never wait for a row.
+            return [Draw(row, token=forced, logprobs=listed)] * self.seats
+        position = len(sequence.tokens)
+        random = uniform(self._key, position) if request.temperature else 0.0
+        temperature, top_k, top_p, min_p = request.temperature, request.top_k, request.top_p, request.min_p
+        draws = [Draw(row, temperature, top_k, top_p, random, -1, listed, min_p, 0, False, rules.edits())]
+        if self.seats > 1:
+            keys = (stream_key(request.seed, index) for index in range(1, self.seats))
+            draws += [
+                draws[0]._replace(uniform=uniform(key, position) if temperature else 0.0) for key in keys
+            ]
+        return draws
+
+    def advance(self, sequence: Sequence, results: list[Drawn], branches: Branches) -> None:
+        if self.seats > 1:
+            self._fan_out(sequence, results, branches)
+            return
+        reason = self._release_scores(sequence) if sequence.scores else None
+        if reason := reason or self._take(sequence, results[0]):
+            branches.end(sequence)
+            sequence.task.end_choice(self._index, reason)
+
+    def _fan_out(self, sequence: Sequence, results: list[Drawn], branches: Branches) -> None:
+        others = [Choice(self._request, self._rules.fork(), index) for index in range(1, self.seats)]
+        sequences = [sequence, *(branches.fork(sequence, choice) for choice in others)]
+        self.seats = 1
+        for branch, drawn in zip(sequences, results, strict=True):
+            branch.decoder.advance(branch, [drawn], branches)
+
+    def _release_scores(self, sequence: Sequence) -> FinishReason | None:
+        scores, sequence.scores = sequence.scores, []
+        stopped = any(guarded(sequence.task.listener.on_token, self._index, score) for score in scores)
+        return "stop" if stopped else self._ending
+
+    def _take(self, sequence: Sequence, drawn: Drawn) -> FinishReason | None:
+        if drawn.token < 0:
+            raise RequestFailure.of(drawn)
+        sequence.tokens.append(drawn.token)
+        if guarded(sequence.task.listener.on_token, self._index, drawn):
+            return "stop"
+        reason = self._rules.accept(drawn.token)
+        return reason if reason or self._rules.guide is None else self._take_forced(sequence)
+
+    def _take_forced(self, sequence: Sequence) -> FinishReason | None:
+        """Forced tokens widen the gap. The listener has them at once, unless it wants their scores."""
+        reason = None
+        while not reason and (token := self._rules.forced()) >= 0:
+            sequence.tokens.append(token)
+            sequence.task.free_tokens += 1
+            if self._request.logprobs is not None:
+                sequence.unscored += 1
+            elif guarded(sequence.task.listener.on_token, self._index, Drawn(token, math.nan, [])):
+                return "stop"
+            reason = self._rules.accept(token)
+        if sequence.unscored:
+            self._ending, reason = reason, None
+        return reason

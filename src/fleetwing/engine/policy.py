@@ -1,0 +1,120 @@
+"""The stage policies. Running answers always get their rows; a policy decides what prompts get too."""
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable
+
+from fleetwing.engine.options import EngineOptions
+from fleetwing.engine.predictor import StepPredictor
+from fleetwing.engine.sequence import Sequence
+
+_LEAST_STRETCH = 1.15  # Whatever the target, prompts may lengthen a step this much, so they always advance.
+_DEFAULT_STRETCH = 3.0  # and this much, when only first tokens have a target
+_DEADLINE_MARGIN = 1.25  # on the predicted time to finish a prompt
+_MOST_CAUTION = 0.25  # Steps aim short of the target by the predictor's error, up to this.
+
+
+class Budget:
+    """The tokens and the seconds that one step has left for prompts."""
+
+    def __init__(self, predictor: StepPredictor, tokens: int, seconds: float = math.inf) -> None:
+        self.tokens = tokens
+        self._seconds = seconds
+        self._predictor = predictor
+
+    def take(self, start: int, end: int) -> int:
+        """How many of these positions to compute now. At least one, as long as `tokens` is not 0."""
+        taken = min(end - start, self.tokens)
+        if self._seconds < math.inf:
+            ends, span = range(start + 1, start + taken + 1), self._predictor.span
+            taken = max(bisect_right(ends, self._seconds, key=lambda end: span(start, end)), 1)
+            self._seconds -= span(start, start + taken)
+        self.tokens = self.tokens - taken if start + taken == end and self._seconds > 0 else 0
+        return taken
+
+
+class PrefillFirst:
+    """Prompts get every token that is left. The other policies refine this one."""
+
+    def __init__(self, options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float]) -> None:
+        self._options = options
+        self._predictor = predictor
+        self._clock = clock
+
+    def budget(self, answers: list[Sequence], tokens: int, prompt: Sequence, prompts: int) -> Budget:
+        """For a step that already has `answers`, while `prompt` is the first of so many with work to do."""
+        return Budget(self._predictor, tokens)
+
+    def admits(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
+        """Whether it may join a batch that is not empty, in which the queue could fill so many seats."""
+        target = self._options.tpot_target
+        if target is None:
+            return True
+        # A target that one answer alone would miss is no reason to give up the rows that are nearly free.
+        allowed = max(target / _LEAST_STRETCH, self._decode_seconds([sequence]) * _LEAST_STRETCH)
+        return self._decode_seconds([*batch, sequence]) <= allowed
+
+    def _decode_seconds(self, sequences: list[Sequence]) -> float:
+        span = self._predictor.span
+        return self._predictor.overhead + sum(
+            span(len(sequence.tokens) - 1, len(sequence.tokens)) * sequence.decoder.seats
+            for sequence in sequences
+        )
+
+    def _prefill_seconds(self, prompt: Sequence) -> float:
+        """Until its first token, in full steps. What is cached of it is known only once it is admitted."""
+        start, end = 0 if prompt.task.turn is None else prompt.lease.computed, len(prompt.tokens)
+        steps = math.ceil((end - start) / self._options.max_step_tokens)
+        return steps * self._predictor.overhead + self._predictor.span(start, end)
+
+
+class ThroughputFirst(PrefillFirst):
+    """New prompts wait until their empty seats have lost as much time as a prefill would cost the others."""
+
+    def admits(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
+        return self._is_due(sequence, batch, fillable) and super().admits(sequence, batch, fillable)
+
+    def _is_due(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
+        if sequence.task.turn is not None or any(other.task.first_token_at is None for other in batch):
+            return True  # The step is held up by a prompt already.
+        waited, needed = self._clock() - sequence.task.submitted_at, self._prefill_seconds(sequence)
+        deadline = self._options.ttft_target or math.inf
+        ready_in = (needed + self._decode_seconds(batch)) * _DEADLINE_MARGIN
+        return waited * fillable >= needed * len(batch) or waited + ready_in >= deadline
+
+
+class LatencyFirst(PrefillFirst):
+    """Chunks keep steps within `tpot_target`, until a first token has less slack than the next token has."""
+
+    def budget(self, answers: list[Sequence], tokens: int, prompt: Sequence, prompts: int) -> Budget:
+        predictor, target = self._predictor, self._options.tpot_target
+        if all(answer.task.first_token_at is None for answer in answers):
+            return Budget(predictor, tokens)
+        spans = (predictor.span(answer.lease.computed, answer.lease.length) for answer in answers)
+        base = predictor.overhead + sum(spans)
+        aim = (
+            base * _DEFAULT_STRETCH if target is None else target / (1 + min(predictor.error, _MOST_CAUTION))
+        )
+        aim = max(aim, base * _LEAST_STRETCH)
+        return Budget(predictor, tokens, math.inf if self._is_urgent(prompt, prompts, aim) else aim - base)
+
+    def _is_urgent(self, prompt: Sequence, prompts: int, step_seconds: float) -> bool:
+        target = self._options.ttft_target
+        if target is None or prompt.task.first_token_at is not None:
+            return False
+        left, needed = prompt.task.submitted_at + target - self._clock(), self._prefill_seconds(prompt)
+        if left * _DEADLINE_MARGIN < needed and self._options.tpot_target:
+            return False  # This target is lost, which is no reason to miss the other.
+        return left - step_seconds < needed * prompts * _DEADLINE_MARGIN  # Those behind it are as pressed.
+
+
+def choose_policy(
+    options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float]
+) -> PrefillFirst:
+    policies = {
+        "prefill-first": PrefillFirst,
+        "throughput-first": ThroughputFirst,
+        "latency-first": LatencyFirst,
+    }
+    default = "latency-first" if options.ttft_target or options.tpot_target else "prefill-first"
+    return policies[options.stage_policy or default](options, predictor, clock)
