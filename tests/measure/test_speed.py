@@ -15,13 +15,15 @@ from fleetwing.models import load_model
 
 @pytest.fixture
 def backend(tmp_path):
-    model = load_model(save_random_llama(tmp_path, vocab_size=320))
+    model = load_model(
+        save_random_llama(tmp_path, vocab_size=320, num_attention_heads=2, num_key_value_heads=1)
+    )
     with closing(CPUBackend(model, BackendOptions(quantization="none"))) as backend:
         yield backend
 
 
 def test_work_is_counted_from_the_shape_of_a_step(backend):
-    # Two layers of width 64, with 4 heads of 16 over 2 KV heads. One sequence adds 3 tokens, and one adds 1.
+    # Two layers of width 64, with 2 heads of 32 over 1 KV head. One sequence adds 3 tokens, and one adds 1.
     work = work_by_op(backend, Step([5] * 4, [0, 3, 4], [10, 40], [], [Draw(2), Draw(3)]))
     assert work["attention"] == Work(2 * 50 * (2 * 32 * 2), {"f32": 2 * (8 + 9 + 10 + 40) * 2 * 64})
     assert work["q+k+v"] == Work(2 * 128 * 64 * 2, {"f16": 2 * 4 * 128 * 64})

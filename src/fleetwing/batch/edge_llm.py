@@ -2,73 +2,35 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Any, Literal
+from pathlib import Path
+from typing import Any
 
-from pydantic import Field
-
+from fleetwing.batch.adapters import resolve_path
+from fleetwing.batch.edge_llm_schema import FOREIGN_KEYS, Request, TopLevel, sampling_params
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.jobs import MAX_REQUESTS, Answer, Chat, Job, Record, Rejected
-from fleetwing.batch.schema import (
-    Alternatives,
-    Integer,
-    Messages,
-    Positive,
-    RetentionSection,
-    Section,
-    Stops,
-    Temperature,
-    TopK,
-    TopP,
-    Validator,
-    content_parts,
-)
 from fleetwing.errors import RequestError
-from fleetwing.params import SamplingParams
+from fleetwing.llm.inputs import ChatOptions
+from fleetwing.openai_api.messages import content_parts
+from fleetwing.openai_api.sections import Validator
 from fleetwing.results import Output
 
 RESPONSE_VERSION = 1
-_GREEDY_BELOW = 0.001
-
-
-class _Inherited(Section):
-    """Keys that the top level sets for all requests, and a request for itself."""
-
-    sampling_seed: Integer | None = None
-    num_logprobs: Alternatives = 0
-    context_cache_lookup_policy: Literal["use_cache", "bypass"] = "use_cache"
-    retention: RetentionSection | None = None
-    cache_salt: str | None = None
-
-
-class _TopLevel(_Inherited):
-    requests: Annotated[list[Any], Field(min_length=1)]
-    batch_size: Positive = 1
-    temperature: Temperature = 1.0
-    top_p: TopP = 0.8
-    top_k: TopK = 50
-    max_generate_length: Positive = 256
-    apply_chat_template: bool = True
-    add_generation_prompt: bool = True
-
-
-class _Request(_Inherited):
-    messages: Messages
-    save_system_prompt_kv_cache: bool = False
-    stop: Stops | None = None
-    disable_spec_decode: bool = False  # Honoured either way, since nothing speculates.
 
 
 class EdgeLlmFile:
     def __init__(self, name: str, document: Any) -> None:
-        validator = Validator({_Request: "a request", _TopLevel: "the top level of the file"})
+        validator = Validator({Request: "a request", TopLevel: "the top level of the file"}, FOREIGN_KEYS)
         try:
-            self._top = validator.validate(_TopLevel, document)
-            _params(self._top, self._top, None)  # A fault in a shared setting is reported once.
+            self._top = validator.validate(TopLevel, document)
+            sampling_params(self._top, self._top)  # A fault in a shared setting is reported once.
         except RequestError as error:
             raise FileError(f"{name}: {error}") from None
         if len(self._top.requests) > MAX_REQUESTS:
             raise FileError(f"{name} is over the limit of {MAX_REQUESTS:,} requests; split it")
         self._name = name
+        listed = self._top.available_lora_weights.items()
+        self._adapter_paths = {adapter: resolve_path(path, Path(name)) for adapter, path in listed}
         self.entries = [self._read_request(validator, request) for request in self._top.requests]
         self.batch_size = self._top.batch_size
         self.ignored_keys = validator.ignored_keys
@@ -77,34 +39,34 @@ class EdgeLlmFile:
     def _read_request(self, validator: Validator, fields: Any) -> Job | Rejected:
         top = self._top
         try:
-            request = validator.validate(_Request, fields)
-            inherited = _Inherited.model_fields.keys() - request.model_fields_set
-            request = request.model_copy(update={key: getattr(top, key) for key in inherited})
-            params = _params(top, request, request.stop)
+            request = validator.validate(Request, fields).inheriting(top)
+            params = sampling_params(top, request)
         except RequestError as error:
             return Rejected(str(error))
-        messages = [message.flattened() for message in request.messages]
+        options = ChatOptions(
+            add_generation_prompt=top.add_generation_prompt, enable_thinking=request.enable_thinking
+        )
         return Job(
-            Chat(messages, top.apply_chat_template, top.add_generation_prompt),
+            Chat([message.flattened() for message in request.messages], options, top.apply_chat_template),
             params,
             pin_system_prompt=request.save_system_prompt_kv_cache,
             bypass_cache=request.context_cache_lookup_policy == "bypass",
+            adapter_path=self._adapter_paths.get(request.lora_name),
         )
 
     def label(self, index: int) -> str:
         return f"requests[{index}]"
 
     def answered(self, index: int, answer: Answer, fingerprint: str) -> Record:
-        [output] = answer.result.outputs
-        record: Record = {
-            "output_text": output.text,
+        choices = [_choice(answer, output) for output in answer.result.outputs]
+        return {
+            **choices[0],
+            **({"choices": choices} if len(choices) > 1 else {}),
             "formatted_system_prompt": answer.system_prompt_text,
             "formatted_complete_request": answer.prompt_text,
-            "finish_reason": _finish_reason(output),
+            "error": None,
+            "fingerprint": fingerprint,
         }
-        if output.top_logprobs is not None:
-            record["logprobs"] = [_alternatives(answer, position) for position in output.top_logprobs]
-        return record | {"error": None, "fingerprint": fingerprint}
 
     def failed(self, error: str, fingerprint: str) -> Record:
         return {
@@ -117,7 +79,7 @@ class EdgeLlmFile:
         }
 
     def text_of(self, record: Record) -> str:
-        return str(record["output_text"])
+        return "\n- - -\n".join(choice["output_text"] for choice in record.get("choices", [record]))
 
     def write(self, records: Sequence[Record]) -> Iterator[str]:
         name = json.dumps(self._name, ensure_ascii=False)
@@ -138,24 +100,21 @@ class EdgeLlmFile:
         return {record["fingerprint"]: record for record in document["responses"] if record["error"] is None}
 
 
-def _params(top: _TopLevel, own: _Inherited, stop: list[str] | None) -> SamplingParams:
-    return SamplingParams(
-        max_tokens=top.max_generate_length,
-        temperature=0.0 if top.temperature < _GREEDY_BELOW else top.temperature,
-        top_k=top.top_k,
-        top_p=top.top_p,
-        seed=own.sampling_seed,
-        stop=[text for text in stop or () if text] or None,
-        logprobs=own.num_logprobs or None,
-        retention=own.retention.build() if own.retention else None,
-        cache_salt=own.cache_salt or None,
-    )
+def _choice(answer: Answer, output: Output) -> Record:
+    choice: Record = {"output_text": output.text, "finish_reason": _finish_reason(output)}
+    if output.reasoning is not None:
+        choice["reasoning"] = output.reasoning
+    if output.cumulative_logprob is not None:
+        choice["cumulative_logprob"] = output.cumulative_logprob
+    if output.top_logprobs and any(output.top_logprobs):
+        choice["logprobs"] = [_alternatives(answer, position) for position in output.top_logprobs]
+    return choice
 
 
 def _finish_reason(output: Output) -> str:
     if output.finish_reason == "length":
         return "max-length"
-    return "stop-words" if isinstance(output.stop_reason, str) else "end-of-sequence"
+    return "end-of-sequence" if output.stop_reason is None else "stop-words"
 
 
 def _alternatives(answer: Answer, logprobs: dict[int, float]) -> list[Record]:

@@ -4,7 +4,8 @@ import dataclasses
 import json
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,18 @@ from typing import Any
 from fleetwing.batch.jobs import Job, Rejected
 from fleetwing.batch.journal import Setup
 from fleetwing.errors import ModelError
+from fleetwing.weights.vocab_map import VOCAB_MAP_FILE
 
 # Threads, budgets, batch sizes and cache tiers are absent because they never change an answer.
-_SETTINGS = ("quantization", "kv_dtype", "max_model_len", "attention_window", "sink_tokens")
-_PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt")
+_SETTINGS = (
+    "quantization",
+    "kv_dtype",
+    "max_model_len",
+    "attention_window",
+    "sink_tokens",
+    "thinking_closing",
+)
+_PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "priority")
 
 _MODEL_FILES = (
     "config.json",
@@ -38,23 +47,29 @@ def describe_setup(model_folder: Path, options: Mapping[str, Any]) -> Setup:
     if template is not None:
         path = os.path.expanduser(template)  # noqa: PTH111 - pathlib raises on some texts that are no path
         template = _digest_files([Path(path)]) if os.path.isfile(path) else _digest(template)  # noqa: PTH113
-    settings = {name: options[name] for name in _SETTINGS}
-    return {"model": _digest_files(model_files), "chat_template": template, **settings}
+    return {
+        "model": _digest_files(model_files),
+        "chat_template": template,
+        "vocab_map": _digest_vocab_map(model_folder, options["vocab_map"]),
+        "thinking_tags": ",".join(options["thinking_tags"] or ()) or None,
+        **{name: options[name] for name in _SETTINGS},
+    }
 
 
 def fingerprint_entries(entries: Iterable[Job | Rejected], setup: Setup) -> list[str]:
     """Equal requests are numbered, since each is a sample of its own. Position plays no other part."""
     setup_digest = _digest(setup)
     seen: Counter[str] = Counter()
+    digest_adapter = cache(_digest_adapter)
     fingerprints = []
     for entry in entries:
-        content = _digest(_content(entry))
+        content = _digest(_content(entry, digest_adapter))
         fingerprints.append(_digest([setup_digest, content, seen[content]]))
         seen[content] += 1
     return fingerprints
 
 
-def _content(entry: Job | Rejected) -> Any:
+def _content(entry: Job | Rejected, digest_adapter: Callable[[Path], str]) -> Any:
     if isinstance(entry, Rejected):
         return entry.error
     # Defaults are left out, so that a parameter added in a later release changes no fingerprint.
@@ -64,7 +79,25 @@ def _content(entry: Job | Rejected) -> Any:
         if (value := getattr(entry.params, field.name)) != field.default
         and field.name not in _PARAMS_WITHOUT_EFFECT
     }
+    if entry.adapter_path is not None:
+        params["adapter"] = digest_adapter(entry.adapter_path)  # Its name plays no part.
     return [entry.prompt, params]
+
+
+def _digest_vocab_map(model_folder: Path, given: Path | None) -> str | None:
+    path = given or model_folder
+    if os.path.isdir(path):  # noqa: PTH112 - it never raises
+        path /= VOCAB_MAP_FILE
+    return _digest_files([path]) if given or path.exists() else None
+
+
+def _digest_adapter(path: Path) -> str:
+    try:
+        folder = path if path.is_dir() else path.parent
+        weights = sorted(path.glob("*adapter_model.safetensors")) if path.is_dir() else [path]
+        return _digest_files([*weights, *folder.glob("adapter_config.json")])
+    except (OSError, ModelError):
+        return "unreadable"  # Its requests will fail, and no failure is kept.
 
 
 def _digest(value: Any) -> str:

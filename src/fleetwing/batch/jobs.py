@@ -1,9 +1,11 @@
 """What the runner needs of a request file, whatever its format."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Protocol
 
+from fleetwing.llm.inputs import ChatOptions
 from fleetwing.params import SamplingParams
 from fleetwing.results import Result
 
@@ -15,9 +17,9 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[dict[str, str]]
+    messages: list[dict[str, Any]]
+    options: ChatOptions = field(default_factory=ChatOptions)
     apply_template: bool = True
-    add_generation_prompt: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +30,7 @@ class Job:
     params: SamplingParams
     pin_system_prompt: bool = False
     bypass_cache: bool = False
+    adapter_path: Path | None = None  # where `params.adapter` is
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,11 +6,13 @@ import secrets
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
 from itertools import takewhile
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from fleetwing.batch.jobs import Answer, Chat, Job, Rejected
-from fleetwing.errors import RequestError
+from fleetwing.errors import ConfigError, ModelError, RequestError
+from fleetwing.llm.inputs import ChatOptions
 from fleetwing.llm.job import Job as EngineJob
 from fleetwing.llm.runtime import Runtime
 from fleetwing.params import Retention, RetentionRange, SamplingParams
@@ -32,7 +34,9 @@ class Runner:
         self._runtime = runtime
         self._model_name = model_name
         self._concurrency = concurrency
-        self._pinned: set[tuple[str, str | None]] = set()  # The pins end when the runtime closes.
+        # The text, salt and adapter of each pin. The pins end when the runtime closes.
+        self._pinned: set[tuple[str, str | None, str | None]] = set()
+        self._adapter_faults: dict[str, str | None] = {}  # for each one that has been tried
 
     def warm_up(self, jobs: Sequence[Job], times: int) -> None:
         """Runs the jobs without leaving anything that later ones could reuse, or any trace in the profile."""
@@ -73,24 +77,38 @@ class Runner:
     def _prepare(self, job: Job) -> _Prepared:
         runtime, prompt = self._runtime, job.prompt
         params = _private(job.params) if job.bypass_cache else job.params
+        if params.adapter is not None and job.adapter_path is not None:
+            self._load_adapter(params.adapter, job.adapter_path)
         if not isinstance(prompt, Chat):
             engine_job = runtime.prepare(prompt, params)
             text = prompt if isinstance(prompt, str) else "".join(map(runtime.tokenizer.token_text, prompt))
             return _Prepared(engine_job, text, "")
 
         text = self._render(prompt)
-        # A template writes the special tokens itself.
-        ids = runtime.encode(text, add_special_tokens=not prompt.apply_template)
-        engine_job = runtime.prepare(ids, params, starts_text=prompt.apply_template)
+        if prompt.apply_template:
+            engine_job = runtime.prepare_chat(prompt.messages, params, **prompt.options)
+        else:
+            engine_job = runtime.prepare(text, params)
         system_text = self._system_prompt_text(prompt, text)
         if job.pin_system_prompt and not job.bypass_cache:
-            self._pin(system_text, prompt, ids, params.cache_salt)
+            self._pin(system_text, prompt, engine_job.request.prompt, params)
         return _Prepared(engine_job, text, system_text)
+
+    def _load_adapter(self, name: str, path: Path) -> None:
+        """On first use, so that an adapter costs and breaks only the requests that name it."""
+        if name not in self._adapter_faults:
+            try:
+                self._runtime.adapters.load(name, path)
+                self._adapter_faults[name] = None
+            except (ModelError, ConfigError, OSError) as error:
+                self._adapter_faults[name] = f"adapter {name[:64]!r}: {error}"
+        if fault := self._adapter_faults[name]:
+            raise RequestError(fault)
 
     def _render(self, chat: Chat) -> str:
         if not chat.apply_template:
             return "".join(message["content"] for message in chat.messages)
-        return self._runtime.render(chat.messages, add_generation_prompt=chat.add_generation_prompt)
+        return self._runtime.render(chat.messages, **chat.options)
 
     def _system_prompt_text(self, chat: Chat, whole_text: str) -> str:
         first = chat.messages[0]
@@ -98,23 +116,24 @@ class Runner:
             return ""
         content = first["content"].strip()
         with suppress(RequestError):
-            alone = self._render(Chat([first], chat.apply_template, add_generation_prompt=False))
+            options = chat.options | ChatOptions(add_generation_prompt=False, continue_final_message=False)
+            alone = self._render(Chat([first], options, chat.apply_template))
             if whole_text.startswith(alone) and content in alone:
                 return alone
         # Some templates refuse a system message on its own, or fold it into the first user turn.
         start = whole_text.find(content)
         return whole_text[: start + len(content)] if start >= 0 else ""
 
-    def _pin(self, system_text: str, chat: Chat, prompt_ids: list[int], salt: str | None) -> None:
-        if (system_text, salt) in self._pinned:
+    def _pin(self, system_text: str, chat: Chat, prompt_ids: list[int], params: SamplingParams) -> None:
+        if (key := (system_text, params.cache_salt, params.adapter)) in self._pinned:
             return
-        self._pinned.add((system_text, salt))
+        self._pinned.add(key)
         # The last token of the text alone may merge with what follows it in the whole prompt.
         alone = self._runtime.encode(system_text, add_special_tokens=not chat.apply_template)
         pairs = takewhile(lambda pair: pair[0] == pair[1], zip(alone, prompt_ids, strict=False))
         prefix = [token for token, _ in pairs]
         if system_text and prefix:
-            self._runtime.pin(prefix, salt).result()
+            self._runtime.pin(prefix, cache_salt=params.cache_salt, adapter=params.adapter).result()
         else:
             log.warning(
                 "save_system_prompt_kv_cache holds nothing for a request with no leading system message"
@@ -122,7 +141,7 @@ class Runner:
 
     def _outcome(self, prepared: _Prepared) -> Answer | Rejected:
         result = prepared.engine_job.future.result()
-        if result.outputs[0].finish_reason in ("error", "cancelled"):
+        if any(output.finish_reason in ("error", "cancelled") for output in result.outputs):
             return Rejected(result.error or "the request was cancelled")
         return Answer(
             result,

@@ -3,20 +3,20 @@
 import contextlib
 import dataclasses
 import io
+import os
 import sys
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from collections.abc import Generator, Iterator
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
 from fleetwing.cli.flags import Debug, Model, with_engine_flags
 from fleetwing.cli.launch import as_flags, log
-from fleetwing.errors import RequestError
-from fleetwing.llm.options import DEFAULT_MODEL
+from fleetwing.errors import ConfigError, RequestError
+from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
 from fleetwing.params import SamplingParams
-
-if TYPE_CHECKING:
-    from fleetwing import LLM
+from fleetwing.results import Delta
 
 _CLEAR = "/clear"
 
@@ -29,10 +29,21 @@ def _sampling(metavar: str, help: str) -> Any:
 def chat(
     model: Model = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System prompt.")] = None,
+    adapter: Annotated[
+        str | None, typer.Option(metavar="PATH|NAME", help="A LoRA adapter, or one that --adapters names.")
+    ] = None,
+    thinking: Annotated[
+        bool | None, typer.Option(help="Whether the model reasons first. Unset: as its template likes.")
+    ] = None,
+    thinking_budget: Annotated[
+        int | None, typer.Option(metavar="N", help="Most tokens of reasoning in a reply.")
+    ] = None,
     max_tokens: Annotated[int | None, _sampling("N", "Most tokens in a reply.")] = None,
     temperature: Annotated[float | None, _sampling("X", "0 is greedy.")] = None,
     top_k: Annotated[int | None, _sampling("N", "Draw from the N likeliest tokens; 0 is off.")] = None,
     top_p: Annotated[float | None, _sampling("X", "Draw from this much probability; 1 is off.")] = None,
+    min_p: Annotated[float | None, _sampling("X", "Skip tokens below this share of the likeliest.")] = None,
+    repetition_penalty: Annotated[float | None, _sampling("X", "Above 1, discourages repeats.")] = None,
     seed: Annotated[int | None, _sampling("N", "Makes the replies repeatable.")] = None,
     stop: Annotated[list[str] | None, _sampling("TEXT", "End a reply before this. Repeatable.")] = None,
     debug: Debug = False,
@@ -41,11 +52,21 @@ def chat(
     """Talk with a model. With piped input, each line is a turn."""
     try:
         params = SamplingParams(
-            max_tokens=max_tokens, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed, stop=stop
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            seed=seed,
+            stop=stop,
+            thinking_budget=thinking_budget,
+            adapter=adapter,
         )
     except RequestError as error:
         keywords = (field.name for field in dataclasses.fields(SamplingParams))
         raise RequestError(as_flags(str(error), keywords)) from error
+    engine["adapters"] = _only_adapter(adapter, resolve_options(engine)["adapters"] or {})
 
     from fleetwing import LLM
 
@@ -59,18 +80,36 @@ def chat(
                 continue
             asked = [*messages, {"role": "user", "content": turn}]
             try:
-                messages = [*asked, {"role": "assistant", "content": _stream_reply(llm, asked, params)}]
+                reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking))
+                messages = [*asked, {"role": "assistant", "content": reply}]
             except RequestError as error:
                 log.error("%s (that turn is dropped; %s starts a new conversation)", error, _CLEAR)
                 failed = True
     return int(failed and not interactive)
 
 
-def _stream_reply(llm: "LLM", messages: list[dict[str, str]], params: SamplingParams) -> str:
-    """Prints the reply as it comes, and returns as much of it as was shown."""
-    reply, result = "", None
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(llm.stream(messages, params)) as deltas:
+def _only_adapter(chosen: str | None, named: dict[str, Path]) -> dict[str, Path]:
+    if chosen is None:
+        if named:
+            raise ConfigError("--adapters only names adapters; choose one with --adapter")
+        return {}
+    return {chosen: named.get(chosen, Path(chosen))}
+
+
+def _show_reply(deltas: Generator[Delta, None, None]) -> str:
+    """Prints the reply as it comes, and returns as much of its answer as was shown.
+
+    Reasoning goes to standard error, so that piped output holds only answers.
+    """
+    reply, result, is_reasoning = "", None, False
+    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(deltas):
         for delta in deltas:
+            if delta.reasoning:
+                _print_dimmed(delta.reasoning if is_reasoning else f"Thinking: {delta.reasoning}")
+                is_reasoning = True
+            if delta.text and is_reasoning:
+                _print_dimmed("\n\n")
+                is_reasoning = False
             reply += delta.text
             print(delta.text, end="", flush=True)
             result = delta.result
@@ -78,6 +117,10 @@ def _stream_reply(llm: "LLM", messages: list[dict[str, str]], params: SamplingPa
     if result is not None and result.error is not None:
         raise RequestError(result.error)
     return reply
+
+
+def _print_dimmed(text: str) -> None:
+    typer.secho(text, nl=False, err=True, dim=None if os.environ.get("NO_COLOR") else True)
 
 
 def _typed_turns() -> Iterator[str]:

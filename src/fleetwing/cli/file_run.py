@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TextIO
 
+from fleetwing.batch.adapters import bind_adapter
 from fleetwing.batch.destination import Destination
 from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.batch.jobs import Answer, Job, Rejected, RequestFile
@@ -54,7 +55,7 @@ def _run_alone(
 ) -> int:
     started = time.monotonic()
     file = read_request_file(run.input)
-    _apply_overrides(run, file)
+    _apply_overrides(run, file, options["adapters"] or {})
     ledger = Ledger(file, output, resume=run.resume, restart=run.restart)
     if ledger.journal_path:
         Destination(str(ledger.journal_path)).refuse_if_same(Path(run.input), "input")
@@ -104,12 +105,15 @@ def _destinations(run: FileRun) -> tuple[Destination, Destination | None]:
     return output, profile
 
 
-def _apply_overrides(run: FileRun, file: RequestFile) -> None:
+def _apply_overrides(run: FileRun, file: RequestFile, adapters: Mapping[str, Path]) -> None:
     file.batch_size = run.batch_size or file.batch_size
-    if run.max_tokens is not None:
-        for index, entry in enumerate(file.entries):
-            if isinstance(entry, Job):
-                file.entries[index] = replace(entry, params=replace(entry.params, max_tokens=run.max_tokens))
+    for index, entry in enumerate(file.entries):
+        if isinstance(entry, Rejected):
+            continue
+        if run.max_tokens is not None:
+            least = min(entry.params.min_tokens, run.max_tokens)
+            entry = replace(entry, params=replace(entry.params, max_tokens=run.max_tokens, min_tokens=least))
+        file.entries[index] = bind_adapter(entry, adapters)
 
 
 def _note_what_is_unread(file: RequestFile, model: str) -> None:
@@ -127,14 +131,20 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, jobs: list[tuple[in
     # With as many again in its queue, the engine never waits for this thread to tokenize.
     concurrency = file.batch_size if run.batch_size_is_concurrency else 2 * run.engine["max_batch_size"]
     first_batch = [job for _, job in jobs[: file.batch_size]]
+    # The engine sees only a window of the file, so its own ordering is not enough.
+    jobs = sorted(jobs, key=lambda entry: -entry[1].params.priority)
+    options: dict[str, Any] = {
+        **run.engine,
+        "adapters": None,
+    }  # The runner loads each when it is first named.
     warmups = run.warmups
     if warmups and run.engine["kv_cache_dir"]:
         # A disk tier takes every block, and the warm-up's, which nothing can reuse, would push out others.
-        without_disk: dict[str, Any] = {**run.engine, "kv_cache_dir": None, "kv_disk_size": None}
+        without_disk: dict[str, Any] = {**options, "kv_cache_dir": None, "kv_disk_size": None}
         with closing(Runtime(run.model, **without_disk)) as runtime:
             Runner(runtime, run.model, concurrency).warm_up(first_batch, warmups)
         warmups = 0
-    with closing(Runtime(run.model, **run.engine)) as runtime:
+    with closing(Runtime(run.model, **options)) as runtime:
         runner = Runner(runtime, run.model, concurrency)
         runner.warm_up(first_batch, warmups)
         ledger.begin()
@@ -154,7 +164,8 @@ def _settle(file: RequestFile, ledger: Ledger, index: int, outcome: Answer | Rej
     label = file.label(index)
     if isinstance(outcome, Answer):
         result = outcome.result
-        sizes = len(result.prompt_token_ids), result.num_cached_tokens, len(result.outputs[0].token_ids)
+        generated = sum(len(output.token_ids) for output in result.outputs)
+        sizes = len(result.prompt_token_ids), result.num_cached_tokens, generated
         log.debug("%s: %d prompt tokens, %d of them cached, and %d generated", label, *sizes)
     elif len(ledger.failures) <= _MOST_FAILURES_SHOWN:
         is_labelled = outcome.error.startswith((f"{label}:", f"{label},"))

@@ -85,7 +85,7 @@ class Probe:
         return finished
 
     def _pretend(self, step: Step) -> FinishedStep:
-        """Fills the step's new blocks with real keys and values, so that reading them costs what it should."""
+        """Fills the step's new blocks with real keys and values, so that reading them costs in full."""
         for sequence, (start, end) in enumerate(pairwise(step.query_offsets)):
             length = step.context_lengths[sequence]
             new = range(ceil((length - (end - start)) / BLOCK_TOKENS), ceil(length / BLOCK_TOKENS))

@@ -71,7 +71,7 @@ def compare_formats(
 ) -> list[Quality]:
     """The reference first, then each format.
 
-    All of them read each chunk side by side, a few rows at a time, so no logits pile up however long the text.
+    All of them read each chunk side by side, a few rows at a time, so that no logits pile up.
     """
     formats = list(dict.fromkeys([REFERENCE, *formats]))
     _check_fit(model, chunks, formats)

@@ -30,8 +30,8 @@ _TEXT = (
     "crates up the wet stone steps, and buyers from the inland villages argue over prices by lamplight. By "
     "seven the bakery on the corner has sold its first loaves, the ferry has sounded its horn twice, and "
     "children are dawdling along the sea wall on their way to school. Visitors who arrive at noon see little "
-    "of this. They find shuttered stalls, sleeping cats and nets spread out to dry, and conclude that nothing "
-    "ever happens here. The people who live in the town rarely trouble to correct them, partly out of "
+    "of this. They find shuttered stalls, sleeping cats and nets spread out to dry, and conclude that "
+    "nothing ever happens here. The people who live in the town rarely trouble to correct them, partly out of "
     "politeness and partly because they have learned, over many summers, that a quiet reputation keeps the "
 )
 
@@ -126,8 +126,8 @@ def _workloads(prompt: int, context: int | None, batch_sizes: Sequence[int], lim
     for each in workloads:
         if each.length > limit:
             raise ConfigError(
-                f"The {each.name.replace('_', ' ')} of {each.context_tokens} tokens and {each.new_tokens} new "
-                f"ones does not fit the model's context of {limit}"
+                f"The {each.name.replace('_', ' ')} of {each.context_tokens} tokens and {each.new_tokens} "
+                f"new ones does not fit the model's context of {limit}"
             )
     return workloads
 
