@@ -5,7 +5,8 @@ from typing import Any
 
 import pytest
 
-from fleetwing.batch import edge_llm, unsupported
+from fleetwing.batch import edge_llm
+from fleetwing.batch.edge_llm_schema import FOREIGN_KEYS
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.jobs import Chat, Job, Rejected, RequestFile
 from fleetwing.batch.request_file import read_request_file
@@ -27,8 +28,11 @@ def read(tmp_path: Path) -> Read:
 
 def test_the_defaults_are_edge_llms(read: Read) -> None:
     file = read(HELLO)
-    params = SamplingParams(max_tokens=256, temperature=1.0, top_k=50, top_p=0.8)
-    assert file.entries == [Job(Chat(HELLO["messages"]), params)]
+    params = SamplingParams(
+        max_tokens=256, temperature=1.0, top_k=50, top_p=0.8, min_p=0, repetition_penalty=1
+    )
+    options = {"add_generation_prompt": True, "enable_thinking": False}
+    assert file.entries == [Job(Chat(HELLO["messages"], options), params)]
     assert file.batch_size == 1
 
 
@@ -94,8 +98,12 @@ def said(**message: Any) -> dict[str, Any]:
         (HELLO | {"sampling_seed": True}, "sampling_seed: should be a valid integer, not true"),
         (HELLO | {"stop": [1]}, "stop[0]: should be a valid string, not 1"),
         (HELLO | {"retention": {"forever": True}}, "retention.forever: unknown key; use ranges"),
-        (HELLO | {"lora_name": "french"}, "lora_name: this release does not support LoRA"),
-        (said(), "messages[0].content: missing"),
+        (HELLO | {"adapter": "french"}, "did you mean 'lora_name'?"),
+        (HELLO | {"logit_bias": {"the": 1}}, "logit_bias: keys should be token ids, not 'the'"),
+        (HELLO | {"guided_decoding": {"regex": "a", "choice": ["a"]}}, "has regex and choice; keep one"),
+        (HELLO | {"guided_decoding": {"json": {}}}, "guided_decoding.json: unknown key; use json_object"),
+        (HELLO | {"n": 3, "beam_width": 2}, "n must be at most beam_width"),
+        (said(), "messages[0]: content is missing"),
         (said(content=7), "messages[0].content: should be a string or a list of parts, not 7"),
         (said(Content="Hi"), "messages[0].Content: unknown key; did you mean 'content'?"),
         (said(content="Hi", role="User"), "messages[0].role: should be 'system'"),
@@ -110,17 +118,51 @@ def test_a_bad_request_is_rejected_alone(read: Read, request_: Any, error: str) 
     assert after == before
 
 
-@pytest.mark.parametrize("key", unsupported.KEYS)
-def test_an_unsupported_key_is_refused_by_name_unless_neutral(read: Read, key: str) -> None:
-    neutral = [None, False, "", [], {}, *unsupported.KEYS[key].neutral]
+@pytest.mark.parametrize("key", FOREIGN_KEYS)
+def test_another_formats_key_is_refused_by_name_unless_neutral(read: Read, key: str) -> None:
+    neutral = [None, False, "", [], {}, *FOREIGN_KEYS[key].neutral]
     *accepted, refused = read(*(HELLO | {key: value} for value in [*neutral, 2])).entries
     assert accepted == read(HELLO).entries * len(neutral)
     assert refused.error.startswith(f"{key}: this release does not support")
 
 
-def test_zero_is_not_taken_for_false(read: Read) -> None:
-    with pytest.raises(FileError, match="repetition_penalty"):
-        read(HELLO, repetition_penalty=0)
+def test_our_own_keys_reach_the_parameters_from_either_level(read: Read) -> None:
+    keys = {
+        "n": 2,
+        "best_of": 3,
+        "length_penalty": 0.5,
+        "min_p": 0.1,
+        "min_tokens": 4,
+        "ignore_eos": True,
+        "presence_penalty": 1,
+        "frequency_penalty": -1,
+        "repetition_penalty": 1.1,
+        "stop_token_ids": (7,),
+        "thinking_budget": 0,
+        "priority": -5,
+    }
+    [inherited], [own] = read(HELLO, **keys).entries, read(HELLO | keys, n=5, min_p=0.9).entries
+    assert inherited == own
+    assert {name: getattr(own.params, name) for name in keys} == keys
+
+
+def test_beams_leave_the_files_sampling_unless_one_level_asks_for_both(read: Read) -> None:
+    sampled, searched = read(HELLO, HELLO | {"beam_width": 2}, temperature=0.7).entries
+    assert (sampled.params.temperature, searched.params.temperature) == (0.7, 0)
+    assert read(HELLO, beam_width=2).entries == [searched]
+    with pytest.raises(FileError, match="beam_width cannot be combined with sampling"):
+        read(HELLO, beam_width=2, temperature=0.7)
+
+
+def test_adapter_paths_start_from_the_working_directory_then_the_file(
+    read: Read, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    for folder in ("work/both", "both", "lora/beside"):
+        (tmp_path / folder).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "work")
+    paths = {"a": "both", "b": "lora/beside", "c": "lora\\beside"}
+    entries = read(*(HELLO | {"lora_name": name} for name in paths), available_lora_weights=paths).entries
+    assert [job.adapter_path for job in entries] == [Path("both"), *[tmp_path / "lora/beside"] * 2]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
 from fleetwing.cli import llm_inference as llm_inference_module
 from fleetwing.cli import main
@@ -76,3 +78,27 @@ def responses() -> Callable[[], list[dict[str, Any]]]:
 @pytest.fixture
 def no_model(monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(Runtime, "__init__", lambda *args, **kwargs: pytest.fail("The model was loaded"))
+
+
+@pytest.fixture
+def save_adapter() -> Callable[..., str]:
+    """Writes a PEFT folder for the tiny model, strong enough to change its greedy answers."""
+
+    def save(folder: str, seed: int = 0, alpha: int = 4) -> str:
+        rng, layer = np.random.default_rng(seed), "base_model.model.model.layers.1.mlp.down_proj"
+        factors = {"lora_A": rng.normal(size=(4, 128)), "lora_B": rng.normal(size=(64, 4))}
+        Path(folder).mkdir(exist_ok=True)
+        tensors = {f"{layer}.{name}.weight": values.astype(np.float32) for name, values in factors.items()}
+        save_file(tensors, Path(folder, "adapter_model.safetensors"))
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": alpha}
+        Path(folder, "adapter_config.json").write_text(json.dumps(config))
+        return folder
+
+    return save
+
+
+@pytest.fixture
+def thinking_flags() -> tuple[str, ...]:
+    """A template that opens the reasoning when asked to, and closes it at once when not."""
+    template = "{{ messages[-1].content }}<r>{% if not enable_thinking %}</r>{% endif %}"
+    return "--thinking-tags", "<r>,</r>", "--chat-template", template

@@ -32,9 +32,9 @@ def test_turns_build_on_each_other_until_cleared(chat, tiny_folder):
 def test_ctrl_c_keeps_the_reply_so_far_and_the_chat_goes_on(chat, monkeypatch):
     stream, conversations, shown = LLM.stream, [], []
 
-    def interrupted_stream(llm, messages, params):
+    def interrupted_stream(llm, messages, params, **options):
         conversations.append(messages)
-        for delta in stream(llm, messages, params):
+        for delta in stream(llm, messages, params, **options):
             shown.append(delta.text)
             yield delta
             raise KeyboardInterrupt
@@ -53,3 +53,24 @@ def test_a_turn_that_does_not_fit_is_dropped(chat):
 
 def test_a_bad_sampling_flag_is_named_before_the_model_loads(chat, no_model):
     assert "--top-p must be" in chat("", "--top-p", 2).error
+
+
+def test_an_adapter_is_chosen_by_path_or_by_name(chat, save_adapter):
+    def reply(*args):
+        return chat("Hello\n", "--temperature", 0, *args).out
+
+    folder = save_adapter("folder")
+    assert reply("--adapter", folder) == reply("--adapters", f"mine={folder}", "--adapter", "mine") != reply()
+    assert "no adapter at missing" in chat("", "--adapter", "missing").error
+    assert "choose one with --adapter" in chat("", "--adapters", f"mine={folder}").error
+
+
+def test_reasoning_goes_to_standard_error(chat, thinking_flags, tiny_folder):
+    with LLM(tiny_folder, thinking_tags=thinking_flags[1], chat_template=thinking_flags[3]) as llm:
+        params = SamplingParams(max_tokens=12, temperature=0, thinking_budget=3)
+        [result] = llm.chat([{"role": "user", "content": "Hello"}], params, enable_thinking=True)
+    args = (*thinking_flags, "--max-tokens", 12, "--temperature", 0, "--thinking-budget", 3)
+    ran = chat("Hello\n", *args, "--thinking")
+    assert ran.out == f"{result.outputs[0].text}\n"
+    assert ran.err.endswith(f"Thinking: {result.outputs[0].reasoning}\n\n")
+    assert "Thinking:" not in chat("Hello\n", *args, "--no-thinking").err

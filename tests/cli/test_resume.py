@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from fleetwing.batch.destination import Destination
+from fleetwing.batch.lock import sole_writer
 
 JOURNAL = Path("out.json.journal")
 
@@ -139,3 +140,16 @@ def test_answers_taken_from_the_output_survive_another_interruption(run, write_r
     write_requests("One", "Two")
     interrupted_run("--resume")
     assert "2 of them kept" in run("--resume").out
+
+
+def test_a_second_run_on_one_output_is_refused(run, interrupted_run, write_requests):
+    write_requests("Hello")
+    interrupted_run()
+    before = JOURNAL.read_bytes()
+    with sole_writer(Destination(str(Path("out.json").resolve()))):
+        for flag in ("--resume", "--restart"):
+            assert "another run is writing out.json" in run(flag).error
+        assert run("-o", "other.json").code == 0
+    assert JOURNAL.read_bytes() == before
+    assert run("--resume").code == 0
+    assert {path.name for path in Path().iterdir()} == {"in.json", "out.json", "other.json"}

@@ -24,13 +24,15 @@ def backend(tmp_path):
 
 def test_work_is_counted_from_the_shape_of_a_step(backend):
     # Two layers of width 64, with 2 heads of 32 over 1 KV head. One sequence adds 3 tokens, and one adds 1.
-    work = work_by_op(backend, Step([5] * 4, [0, 3, 4], [10, 40], [], [Draw(2), Draw(3)]))
+    work = work_by_op(backend, Step([5] * 4, [0, 3, 4], [10, 40], [], [Draw(2), Draw(3)]), 320)
     assert work["attention"] == Work(2 * 50 * (2 * 32 * 2), {"f32": 2 * (8 + 9 + 10 + 40) * 2 * 64})
     assert work["q+k+v"] == Work(2 * 128 * 64 * 2, {"f16": 2 * 4 * 128 * 64})
     # Past the last attention, only the rows that are drawn from go on.
     assert work["gate+up"].multiply_adds == {"f16": (4 + 2) * 256 * 64}
     assert work["head"] == Work(320 * 64 * 2, {"f16": 2 * 320 * 64})
-    assert work_by_op(backend, Step([5], [0, 1], [1], []))["head"] == Work()
+    assert work_by_op(backend, Step([5], [0, 1], [1], []), 320)["head"] == Work()
+    reduced = work_by_op(backend, Step([5], [0, 1], [1], [], [Draw(0)]), head_rows=32)
+    assert reduced["head"] == Work(32 * 64 * 2, {"f16": 32 * 64})
 
 
 def test_the_ceiling_is_the_slower_of_memory_and_arithmetic(backend):

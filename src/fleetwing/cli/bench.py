@@ -19,7 +19,7 @@ BENCH_VERSION = 1
 _MOST_STREAMS = 256
 
 
-@with_engine_flags_for("revision", "quantization", "kv_dtype", "threads")
+@with_engine_flags_for("revision", "vocab_map", "quantization", "kv_dtype", "threads")
 def bench(
     model: Model = DEFAULT_MODEL,
     seconds: Annotated[

@@ -11,10 +11,12 @@ from fleetwing.cli.evaluate import evaluate
 from fleetwing.cli.launch import launch, new_app
 from fleetwing.cli.reduce_vocab import reduce_vocab
 from fleetwing.cli.run import run
+from fleetwing.cli.serve import serve
 
 app = new_app()
 app.command()(run)
 app.command()(chat)
+app.command()(serve)
 app.command()(bench)
 app.command("eval")(evaluate)
 app.command()(reduce_vocab)

@@ -19,6 +19,7 @@ from fleetwing.measure.probe import Probe, TimedStep
 from fleetwing.models import load_model
 from fleetwing.params import SamplingParams
 from fleetwing.weights.hub import locate_model
+from fleetwing.weights.vocab_map import find_vocab_map
 
 STREAM_CONTEXT = 128
 _LONG_CONTEXT = 4096
@@ -31,8 +32,9 @@ _TEXT = (
     "seven the bakery on the corner has sold its first loaves, the ferry has sounded its horn twice, and "
     "children are dawdling along the sea wall on their way to school. Visitors who arrive at noon see little "
     "of this. They find shuttered stalls, sleeping cats and nets spread out to dry, and conclude that "
-    "nothing ever happens here. The people who live in the town rarely trouble to correct them, partly out of "
-    "politeness and partly because they have learned, over many summers, that a quiet reputation keeps the "
+    "nothing ever happens here. The people who live in the town rarely trouble to correct them, partly "
+    "out of politeness and partly because they have learned, over many summers, that a quiet reputation "
+    "keeps the rents low. "
 )
 
 
@@ -63,7 +65,7 @@ class Speed:
     name: str
     streams: int
     context_tokens: int
-    tokens_per_second: float  # the median of the rounds, which the figures below also come from
+    tokens_per_second: float  # of the median round, as are the ceiling and the ops
     rounds_tokens_per_second: list[float]
     ceiling_tokens_per_second: float
     share_of_ceiling: float
@@ -76,6 +78,7 @@ class Speed:
 class Benchmark:
     settings: dict[str, str | int]
     weight_bytes: int
+    head_rows: int
     memory_bytes_per_second: float
     multiply_adds_per_second: dict[str, float]
     workloads: list[Speed]
@@ -91,15 +94,18 @@ def benchmark(
     seconds: float,
 ) -> Benchmark:
     """Runs all workloads in turn, round after round, so that a machine whose speed drifts favours none."""
-    trained_context = load_model(locate_model(model, options.get("revision"))).trained_context
-    workloads = _workloads(prompt_tokens, context_tokens, batch_sizes, trained_context)
+    folder = locate_model(model, options.get("revision"))
+    loaded = load_model(folder)
+    vocab_map = find_vocab_map(folder, options.get("vocab_map"), loaded.vocab_size)
+    head_rows = len(vocab_map) if vocab_map else loaded.vocab_size
+    workloads = _workloads(prompt_tokens, context_tokens, batch_sizes, loaded.trained_context)
     sizes: dict[str, Any] = {
         "max_model_len": max(each.length for each in workloads),
         "max_batch_size": max(each.streams for each in workloads),
         "kv_cache_tokens": max(each.streams * (each.length + 2 * BLOCK_TOKENS) for each in workloads),
     }
     with LLM(model, prefix_caching=False, **sizes, **options) as llm:
-        bench = _Bench(llm)
+        bench = _Bench(llm, head_rows)
         rounds: list[list[list[TimedStep]]] = []
         started = monotonic()
         # Another round begins if it would end nearer to the time asked for than stopping now does.
@@ -109,6 +115,7 @@ def benchmark(
         return Benchmark(
             bench.backend.settings,
             bench.backend.weight_bytes,
+            head_rows,
             bench.ceilings.bytes_per_second,
             bench.ceilings.multiply_adds_per_second,
             [bench.summarize(each, runs) for each, *runs in zip(workloads, *rounds, strict=True)],
@@ -133,13 +140,14 @@ def _workloads(prompt: int, context: int | None, batch_sizes: Sequence[int], lim
 
 
 class _Bench:
-    def __init__(self, llm: LLM) -> None:
+    def __init__(self, llm: LLM, head_rows: int) -> None:
         # Requests go in through the public API, but ops are timed where it does not reach.
         backend = llm._runtime.engine._backend
         assert isinstance(backend, CPUBackend)
         self.backend = backend
         self.ceilings = Ceilings(backend)
         self._llm = llm
+        self._head_rows = head_rows
         self._probe = Probe(backend)
         self._text_ids = llm._runtime.encode(_TEXT)
         with self._probe.keeping_blocks():  # This is the warm-up as well.
@@ -163,7 +171,7 @@ class _Bench:
         memory = compute = least = 0.0
         for each in steps:
             whole = Work()
-            for op, work in work_by_op(self.backend, each.step).items():
+            for op, work in work_by_op(self.backend, each.step, self._head_rows).items():
                 op_least[op] += self.ceilings.least_seconds(work)
                 whole.add(work)
             memory += self.ceilings.memory_seconds(whole)
@@ -177,7 +185,7 @@ class _Bench:
             ceiling_tokens_per_second=_tokens(steps) / least,
             share_of_ceiling=least / seconds,
             bound_by="memory" if memory > compute else "compute",
-            python_share=1 - sum(op_seconds.values()) / seconds,
+            python_share=median_low(map(_python_share, runs)),
             ops=[
                 OpSpeed(op, taken / repeats, op_least[op] / taken if op in op_least else None)
                 for op, taken in op_seconds.items()
@@ -196,6 +204,11 @@ class _Bench:
             results = self._llm.generate([prompt] * workload.streams, params)
         if error := next((result.error for result in results if result.error), None):
             raise EngineError(f"The benchmark's {workload.name} failed: {error}")
+
+
+def _python_share(steps: Sequence[TimedStep]) -> float:
+    """All the time outside the kernels, which includes waiting for the GIL on the way back from them."""
+    return 1 - sum(sum(each.op_seconds) for each in steps) / sum(each.seconds for each in steps)
 
 
 def _tokens(steps: Sequence[TimedStep]) -> int:

@@ -74,8 +74,11 @@ def seconds_by_op(backend: CPUBackend, timings: Sequence[float]) -> dict[str, fl
     return seconds
 
 
-def work_by_op(backend: CPUBackend, step: Step) -> dict[str, Work]:
-    """For the ops that have a ceiling: matrix products, and attention over whole contexts."""
+def work_by_op(backend: CPUBackend, step: Step, head_rows: int) -> dict[str, Work]:
+    """For the ops that have a ceiling: matrix products, and attention over whole contexts.
+
+    `head_rows` is the size of the vocabulary, or of the reduced one.
+    """
     rows = [end - start for start, end in pairwise(step.query_offsets)]
     # The last row of a sequence attends to all its context, and each earlier one to a position less.
     pairs = sum(n * length - n * (n - 1) // 2 for n, length in zip(rows, step.context_lengths, strict=True))
@@ -85,22 +88,22 @@ def work_by_op(backend: CPUBackend, step: Step) -> dict[str, Work]:
     work: defaultdict[str, Work] = defaultdict(Work, attention=Work(kv_bytes))
     for op in backend.program.body:
         if isinstance(op, Linear):
-            work[_name(op)].add(_product(backend, op, step))
+            work[_name(op)].add(_product(backend, op, step, op.output.width))
         elif isinstance(op, Attention):
             work["attention"].multiply_adds[_ATTENTION_FORMAT.name] += (
                 2 * pairs * op.heads.query * op.heads.size
             )
-    work["head"] = _product(backend, backend.program.head, step)
+    work["head"] = _product(backend, backend.program.head, step, head_rows)
     return work
 
 
-def _product(backend: CPUBackend, op: Linear, step: Step) -> Work:
+def _product(backend: CPUBackend, op: Linear, step: Step, width: int) -> Work:
     rows = len(step.draws if op.input.selected else step.token_ids)
     if not rows:
         return Work()
     slot = backend.layout.matrices[op.weights]
-    outputs = op.output.width * (2 if op.gated else 1)
-    return Work(prod(slot.shape), Counter({slot.format.name: rows * op.input.width * outputs}))
+    multiply_adds = rows * op.input.width * width * (2 if op.gated else 1)
+    return Work(prod(slot.shape) * width // op.output.width, Counter({slot.format.name: multiply_adds}))
 
 
 def _name(op: Op) -> str:
