@@ -15,6 +15,7 @@ from fleetwing.cache import disk
 from fleetwing.cache.disk import HEADER, BlockFolder
 from fleetwing.cache.manager import GroupPlan
 from fleetwing.errors import ConfigError
+from fleetwing.params import Retention, RetentionRange
 
 PROMPT = span(0, 17)
 
@@ -168,3 +169,9 @@ def test_two_processes_share_a_folder_and_may_be_killed_in_mid_write(tmp_path):
     for number in present:
         assert folder.read(name(number), buffer) and (buffer == number).all()
     folder.close()
+
+
+def test_blocks_of_priority_zero_are_not_written(tmp_path):
+    session(tmp_path, PROMPT, retention=Retention(ranges=[RetentionRange(8, None, 0)]))
+    assert len(files(tmp_path)) == 2
+    assert session(tmp_path, PROMPT) == [8]

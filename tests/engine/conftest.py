@@ -12,9 +12,9 @@ def start():
     """Starts an engine on a back end of its own, and closes it after the test."""
     with ExitStack() as cleanup:
 
-        def start(windows=((None, 0),), trained_context=1024, **options):
-            backend = HistoryBackend(windows)
-            engine = Engine(backend, EngineOptions(**options), trained_context)
+        def start(windows=((None, 0),), trained_context=1024, model=HistoryBackend, **options):
+            backend = model(windows)
+            engine = Engine(backend, EngineOptions(**options), trained_context, backend.clock)
             cleanup.callback(engine.close)
             return engine, backend
 

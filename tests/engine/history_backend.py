@@ -2,10 +2,11 @@
 
 import itertools
 import threading
+import time
 
 from cache.harness import SlotStore, attended_positions, chain
 
-from fleetwing.backends.base import BLOCK_TOKENS, Drawn, FinishedStep, KVGroup
+from fleetwing.backends.base import BLOCK_TOKENS, NO_ADAPTER, Drawn, FinishedStep, KVGroup
 from fleetwing.engine.randomness import stream_key, uniform
 from fleetwing.engine.request import TokenRequest
 
@@ -31,6 +32,7 @@ class HistoryBackend(SlotStore):
         self.steps: list[list[int]] = []  # the rows of each sequence in each step
         self.before_step = lambda: None
         self.closed = 0
+        self.adapters: dict[int, int] = {}  # by slot: what it makes every history start from
 
     @property
     def rows(self) -> int:
@@ -45,12 +47,14 @@ class HistoryBackend(SlotStore):
             for sequence, (start, end) in enumerate(spans)
             for row in range(start, end)
         ]
+        slots = step.adapters or [NO_ADAPTER] * len(spans)
+        origins = [0 if slot == NO_ADAPTER else self.adapters[slot] for slot in slots]
         for (sequence, position), token in zip(rows, step.token_ids, strict=True):
             for group, tables in enumerate(step.block_tables):
-                previous = self.read(group, tables[sequence], position - 1) if position else 0
+                previous = self.read(group, tables[sequence], position - 1) if position else origins[sequence]
                 self.write(group, tables[sequence], position, chain(previous, token))
 
-        assert [draw.row for draw in step.draws] == sorted({draw.row for draw in step.draws})
+        assert [draw.row for draw in step.draws] == sorted(draw.row for draw in step.draws)
         results = []
         for draw in step.draws:
             sequence, position = rows[draw.row]
@@ -59,10 +63,24 @@ class HistoryBackend(SlotStore):
                 for group, tables in enumerate(step.block_tables)
                 for attended in attended_positions(self.kv_groups[group], position)
             )
-            token = draw.token if draw.token >= 0 else _sample(state, draw.uniform)
-            logprob = _logprob(state, token) if draw.logprobs >= 0 else float("nan")
-            results.append(Drawn(-1 if step.token_ids[draw.row] == POISON else token, logprob, []))
+            poisoned = step.token_ids[draw.row] == POISON
+            results.append(Drawn(-1, float("nan"), []) if poisoned else self.decide(state, draw))
         return FinishedStep(results)
+
+    def clock(self) -> float:
+        return time.perf_counter()
+
+    def decide(self, state, draw):
+        token = draw.token if draw.token >= 0 else _sample(state, draw.uniform)
+        return Drawn(token, _logprob(state, token) if draw.logprobs >= 0 else float("nan"), [])
+
+    def load_adapter(self, adapter) -> int:
+        slot = next(slot for slot in itertools.count() if slot not in self.adapters)
+        self.adapters[slot] = int(adapter.digest)
+        return slot
+
+    def unload_adapter(self, slot) -> None:
+        del self.adapters[slot]
 
     def close(self) -> None:
         self.closed += 1
@@ -72,13 +90,17 @@ def _state(groups: list[KVGroup], values: list[int], position: int) -> int:
     return sum(values[attended] for group in groups for attended in attended_positions(group, position))
 
 
-def _values(tokens: list[int]) -> list[int]:
-    return list(itertools.accumulate(tokens, chain, initial=0))[1:]
+def _values(tokens: list[int], adapter=None) -> list[int]:
+    return list(itertools.accumulate(tokens, chain, initial=int(adapter.digest) if adapter else 0))[1:]
+
+
+def state_after(backend: HistoryBackend, tokens: list[int], adapter=None) -> int:
+    return _state(backend.kv_groups, _values(tokens, adapter), len(tokens) - 1)
 
 
 def right_answer(backend: HistoryBackend, request: TokenRequest) -> list[int]:
     """Worked out with no cache at all."""
-    values, answer = _values(request.prompt), []
+    values, answer = _values(request.prompt, request.adapter), []
     for position in range(len(values), len(values) + request.max_tokens):
         random = uniform(stream_key(request.seed, 0), position) if request.temperature else 0.0
         answer.append(_sample(_state(backend.kv_groups, values, position - 1), random))

@@ -86,6 +86,7 @@ def test_when_the_back_end_fails_nothing_hangs(start):
         futures[0].result(PATIENCE)
     with pytest.raises(EngineError, match="no room"):
         engine.submit([(ask([1]), Collector())])
+    assert "no room" in engine.status().failure
     pin.close()
     engine.cache_events(None)
     assert engine.cache_events(None) == []

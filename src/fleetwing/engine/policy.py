@@ -11,6 +11,7 @@ from fleetwing.engine.sequence import Sequence
 _LEAST_STRETCH = 1.15  # Whatever the target, prompts may lengthen a step this much, so they always advance.
 _DEFAULT_STRETCH = 3.0  # and this much, when only first tokens have a target
 _DEADLINE_MARGIN = 1.25  # on the predicted time to finish a prompt
+_FIRST_BATCH = 4  # admitted under a target before any step has been timed
 _MOST_CAUTION = 0.25  # Steps aim short of the target by the predictor's error, up to this.
 
 
@@ -50,6 +51,8 @@ class PrefillFirst:
         target = self._options.tpot_target
         if target is None:
             return True
+        if len(batch) >= max(2 * self._predictor.widest, _FIRST_BATCH):
+            return False  # An admission cannot be taken back, so it must not rest on a far extrapolation.
         # A target that one answer alone would miss is no reason to give up the rows that are nearly free.
         allowed = max(target / _LEAST_STRETCH, self._decode_seconds([sequence]) * _LEAST_STRETCH)
         return self._decode_seconds([*batch, sequence]) <= allowed
@@ -84,7 +87,7 @@ class ThroughputFirst(PrefillFirst):
 
 
 class LatencyFirst(PrefillFirst):
-    """Chunks keep steps within `tpot_target`, until a first token has less slack than the next token has."""
+    """Chunks keep steps within `tpot_target`, unless at that pace a first token would be late."""
 
     def budget(self, answers: list[Sequence], tokens: int, prompt: Sequence, prompts: int) -> Budget:
         predictor, target = self._predictor, self._options.tpot_target
@@ -96,16 +99,18 @@ class LatencyFirst(PrefillFirst):
             base * _DEFAULT_STRETCH if target is None else target / (1 + min(predictor.error, _MOST_CAUTION))
         )
         aim = max(aim, base * _LEAST_STRETCH)
-        return Budget(predictor, tokens, math.inf if self._is_urgent(prompt, prompts, aim) else aim - base)
+        is_urgent = self._is_urgent(prompt, prompts, share=1 - base / aim)
+        return Budget(predictor, tokens, math.inf if is_urgent else aim - base)
 
-    def _is_urgent(self, prompt: Sequence, prompts: int, step_seconds: float) -> bool:
+    def _is_urgent(self, prompt: Sequence, prompts: int, share: float) -> bool:
+        """Whether prompts need more than this share of the time. Hurrying early leaves room to correct."""
         target = self._options.ttft_target
         if target is None or prompt.task.first_token_at is not None:
             return False
         left, needed = prompt.task.submitted_at + target - self._clock(), self._prefill_seconds(prompt)
         if left * _DEADLINE_MARGIN < needed and self._options.tpot_target:
             return False  # This target is lost, which is no reason to miss the other.
-        return left - step_seconds < needed * prompts * _DEADLINE_MARGIN  # Those behind it are as pressed.
+        return left * share < needed * prompts * _DEADLINE_MARGIN  # Those behind it are nearly as pressed.
 
 
 def choose_policy(

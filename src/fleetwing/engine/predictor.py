@@ -6,7 +6,7 @@ moves all five alike: the filter expects that, and need not learn their proporti
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from operator import mul
 
 from fleetwing.backends.base import KVGroup
@@ -27,6 +27,7 @@ _ERROR_MEMORY = 100  # observations
 class StepPredictor:
     def __init__(self, groups: Sequence[KVGroup]) -> None:
         self.error = 0.0  # the recent mean of |predicted - actual| / actual
+        self.widest = 0  # the most sequences seen in one step
         self._reach = max(group.window or math.inf for group in groups)
         self._weights = list(_GUESSES)
         self._logs = [0.0] * len(_GUESSES)  # of each weight over its guess
@@ -45,7 +46,8 @@ class StepPredictor:
         pairs, keys = self._attention(start, end)
         return row * (end - start) + pair * pairs + key * keys + draw
 
-    def observe(self, spans: Iterable[tuple[int, int]], draws: int, seconds: float) -> None:
+    def observe(self, spans: Sequence[tuple[int, int]], draws: int, seconds: float) -> None:
+        self.widest = max(self.widest, len(spans))
         counts = [1.0, 0.0, 0.0, 0.0, draws]
         for start, end in spans:
             pairs, keys = self._attention(start, end)

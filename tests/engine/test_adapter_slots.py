@@ -1,0 +1,61 @@
+"""An adapter's slot outlives everything that uses it, and cached blocks follow its content."""
+
+import pytest
+from engine.history_backend import PATIENCE, Collector, answer, ask, right_answer
+
+from fleetwing.errors import EngineError
+from fleetwing.weights.adapters import Adapter
+
+ONE, TWO = Adapter({}, b"1"), Adapter({}, b"2")
+
+
+def test_adapters_share_a_step_and_their_blocks_follow_content(start):
+    engine, backend = start()
+    one, two = engine.load_adapter(ONE), engine.load_adapter(TWO)
+    answer(engine, backend, *(ask(range(40), adapter=adapter) for adapter in (None, one, two)))
+    assert backend.steps[0] == [40, 40, 40]
+    engine.unload_adapter(one)
+    for adapter, cached in ((Adapter({}, b"3"), 0), (ONE, 39)):
+        [reply] = answer(engine, backend, ask(range(40), adapter=engine.load_adapter(adapter)))
+        assert reply.outcome.num_cached_tokens == cached
+
+
+def test_unloading_waits_for_running_and_queued_requests(start):
+    engine, backend = start(max_batch_size=1)
+    one = engine.load_adapter(ONE)
+    backend.before_step = lambda: engine.unload_adapter(one)
+    answer(engine, backend, ask([1], adapter=one), ask([2], adapter=one))
+    assert backend.adapters == {}
+
+
+def test_unloading_waits_for_a_pin(start):
+    engine, backend = start()
+    one = engine.load_adapter(ONE)
+    with engine.pin(list(range(40)), None, one).result(PATIENCE):
+        engine.unload_adapter(one)
+        [reply] = answer(engine, backend, ask(range(50), adapter=one))
+        assert (reply.outcome.num_cached_tokens, len(backend.adapters)) == (40, 1)
+    assert backend.adapters == {}
+
+
+def test_a_request_that_comes_too_late_never_gets_the_slots_next_adapter(start):
+    engine, backend = start()
+    one = engine.load_adapter(ONE)
+    engine.unload_adapter(one)
+    two = engine.load_adapter(TWO)
+    assert two.slot == one.slot
+    late, current = Collector(), Collector()
+    engine.submit([(ask([1], adapter=one), late), (ask([1], adapter=two), current)])
+    assert "unloaded" in late.outcome.error and late.tokens == []
+    assert current.outcome.error is None and current.tokens == right_answer(backend, ask([1], adapter=two))
+    assert engine.pin([1], None, one).result(PATIENCE).num_tokens == 0
+
+
+def test_a_refused_adapter_raises_in_the_caller_only(start):
+    engine, backend = start()
+    with pytest.raises(ValueError, match="invalid literal"):
+        engine.load_adapter(Adapter({}, b"not a number"))
+    answer(engine, backend, ask([1]))
+    engine.close()
+    with pytest.raises(EngineError, match="closed"):
+        engine.load_adapter(ONE)
