@@ -1,0 +1,110 @@
+"""Times Fleetwing beside its peers, by turns, and prints each row's median rates and median ratio.
+
+    python benchmarks/peers.py 360M
+    python benchmarks/compare.py 360M --formats int8 int4 none --openvino --q4-k-m
+
+A machine's speed drifts, so a ratio is always taken between runs of the same round.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from contestants import ROWS
+from peers import OPENVINO_PYTHON, SIZES
+
+from fleetwing.system import usable_cpus
+
+EQUIVALENTS = {"int8": "Q8_0", "int4": "Q4_0", "none": "f16"}
+ENGINES = {
+    "fleetwing": (sys.executable, "ours"),
+    "llama.cpp": (sys.executable, "llama"),
+    "openvino": (str(OPENVINO_PYTHON), "openvino_peer"),
+}
+
+
+class Contestant:
+    def __init__(self, name: str, size: str, threads: int, stack: ExitStack) -> None:
+        engine, format = name.split()
+        python, module = ENGINES[engine]
+        self._name = name
+        self._log = Path(f"out/{engine}-{format}.log").resolve()
+        self._log.parent.mkdir(exist_ok=True)
+        process = subprocess.Popen(
+            [python, "-m", f"contestants.{module}", size, format, str(threads)],
+            cwd=Path(__file__).parent,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=stack.enter_context(self._log.open("w")),
+            text=True,
+        )
+        self._process = stack.enter_context(process)
+
+    def rate(self, row: str) -> float:
+        time.sleep(0.05)  # The last contestant's threads spin for a moment.
+        print(row, file=self._process.stdin, flush=True)
+        for line in self._process.stdout or ():
+            if line.startswith("rate "):
+                return float(line.split()[1])
+        raise SystemExit(f"{self._name} stopped; see {self._log}")
+
+
+def pairings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
+    pairs = []
+    for format in arguments.formats:
+        peers = [f"llama.cpp {EQUIVALENTS[format]}"]
+        if format != "none":
+            peers += [f"openvino {EQUIVALENTS[format]}"] * arguments.openvino + [
+                "llama.cpp Q4_K_M"
+            ] * arguments.q4_k_m
+        pairs += [(f"fleetwing {format}", peer) for peer in peers]
+    return pairs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("--formats", nargs="+", choices=EQUIVALENTS, default=["int8", "int4"])
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=usable_cpus())
+    parser.add_argument("--openvino", action="store_true", help="add OpenVINO GenAI")
+    parser.add_argument("--q4-k-m", action="store_true", help="add llama.cpp's most used format")
+    parser.add_argument("--json", type=Path, help="write every run here")
+    arguments = parser.parse_args()
+
+    pairs = pairings(arguments)
+    names = list(dict.fromkeys(name for pair in pairs for name in pair))
+    results = []
+    with ExitStack() as stack:
+        contestants = {}
+        for name in names:  # One at a time, so that none is still loading while another is timed.
+            contestants[name] = Contestant(name, arguments.size, arguments.threads, stack)
+            contestants[name].rate("decode")
+        print("| Row | Ours | Tokens/s | Peer | Tokens/s | Ratio | Range |\n|---|---|--:|---|--:|--:|---|")
+        for row in arguments.rows:
+            rates: dict[str, list[float]] = {name: [] for name in names}
+            for round in range(arguments.rounds):
+                for name in reversed(names) if round % 2 else names:
+                    rates[name].append(contestants[name].rate(row))
+            for ours, peer in pairs:
+                ratios = [a / b for a, b in zip(rates[ours], rates[peer], strict=True)]
+                runs = {"ours": rates[ours], "peer": rates[peer]}
+                results.append(
+                    {"row": row, "ours": ours, "peer": peer, "ratio": median(ratios), "rates": runs}
+                )
+                speeds = " | ".join(f"{name} | {median(rates[name]):.1f}" for name in (ours, peer))
+                spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+                print(f"| {ROWS[row].title} | {speeds} | {median(ratios):.2f} | {spread} |", flush=True)
+    if arguments.json:
+        report = {"version": 1, "size": arguments.size, "threads": arguments.threads, "results": results}
+        arguments.json.write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""The work that every engine is timed on. Each engine runs in a process of its own, which `serve` drives."""
+
+import random
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Row(NamedTuple):
+    """With `steps`, that many decode steps are timed, and the prompts before them are not."""
+
+    title: str
+    streams: int
+    prompt_tokens: int
+    steps: int
+
+    def prompts(self, seed: int = 0) -> list[list[int]]:
+        rng = random.Random(f"{self.title} {seed}")
+        return [[rng.randrange(100, 40_000) for _ in range(self.prompt_tokens)] for _ in range(self.streams)]
+
+
+ROWS = {
+    "prefill": Row("Prefill, 512 tokens", 1, 512, 0),
+    "decode": Row("Decode, one stream", 1, 8, 64),
+    "streams": Row("Decode, 16 streams", 16, 128, 16),
+    "long": Row("Decode at 4,096 tokens", 1, 4096, 16),
+}
+
+
+def serve(seconds_for: Callable[[Row], float]) -> None:
+    """Answers each row name on standard input with its tokens a second."""
+    for line in sys.stdin:
+        row = ROWS[line.strip()]
+        # An engine that sat idle while the others ran may have lost its pages and its threads' cores.
+        seconds_for(Row("Warm-up", 1, 8, 2))
+        print("rate", row.streams * (row.steps or row.prompt_tokens) / seconds_for(row), flush=True)

@@ -1,0 +1,39 @@
+"""Fleetwing through its public API, with scheduling, top-p sampling and detokenizing included."""
+
+import itertools
+import sys
+from time import perf_counter
+
+from peers import model_id
+
+from contestants import Row, serve
+from fleetwing import LLM, SamplingParams
+
+size, quantization, threads = sys.argv[1:]
+llm = LLM(
+    model_id(size), quantization=quantization, threads=int(threads), kv_dtype="fp16", kv_cache_tokens=16384
+)
+seeds = itertools.count()
+prepared: set[Row] = set()
+
+
+def seconds_for(row: Row) -> float:
+    params = SamplingParams(max_tokens=row.steps + 1, temperature=0.8, top_p=0.9, ignore_eos=True, seed=0)
+    if not row.steps:
+        prompts = row.prompts(next(seeds))
+        start = perf_counter()
+        [result] = llm.generate(prompts, params)
+        assert result.num_cached_tokens == 0
+        return perf_counter() - start
+    # With their prompts already computed, all the streams start to decode in the same step.
+    if row not in prepared:
+        prepared.add(row)
+        for prompt in row.prompts():
+            llm.pin_prefix(prompt)
+    results = llm.generate(row.prompts(), params)
+    assert all(result.metrics.mean_batch_size == row.streams for result in results)
+    assert all(result.metrics.tokens_per_step == 1 for result in results)
+    return max(result.metrics.decode_seconds for result in results)
+
+
+serve(seconds_for)

@@ -1,0 +1,122 @@
+"""What adapters, a reduced vocabulary and each KV type do to decode speed, by alternating runs.
+
+python benchmarks/features.py adapters
+python benchmarks/features.py vocabulary --vocab-map vocab_map.safetensors --prompts PROMPTS.txt
+python benchmarks/features.py kv
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from contestants import ROWS, Row
+from peers import model_id
+from safetensors.numpy import load_file, save_file
+
+from fleetwing import LLM, SamplingParams
+from fleetwing.models import load_model
+from fleetwing.models.adapters import PROCESSED_WEIGHTS
+from fleetwing.weights.hub import locate_model
+
+RANK = 16
+
+
+def decode_rate(llm: LLM, row: Row, adapters: tuple[str | None, ...] = (None,)) -> float:
+    params = SamplingParams(max_tokens=2 * row.steps + 1, temperature=0.8, top_p=0.9, ignore_eos=True, seed=0)
+    each = [replace(params, adapter=adapters[stream % len(adapters)]) for stream in range(row.streams)]
+    results = llm.generate(row.prompts(), each)
+    return row.streams * 2 * row.steps / max(result.metrics.decode_seconds for result in results)
+
+
+def alternate(title: str, rounds: int, contestants: dict[str, Callable[[], float]]) -> None:
+    """Compares each with the first. A first round, not counted, caches the prompts."""
+    rates = [[rate() for rate in contestants.values()] for _ in range(rounds + 1)][1:]
+    for index, name in enumerate(contestants):
+        rate, ratio = median(run[index] for run in rates), median(run[index] / run[0] for run in rates)
+        print(f"{title}, {name}: {rate:.1f} tokens/s, {ratio:.3f}x", flush=True)
+
+
+def save_random_adapter(model: str, folder: Path, seed: int) -> None:
+    rng, tensors = np.random.default_rng(seed), {}
+    for name, info in load_model(locate_model(model, None)).checkpoint.tensors.items():
+        if name.endswith("_proj.weight"):
+            for factor, shape in (("A", (info.shape[1], RANK)), ("B", (RANK, info.shape[0]))):
+                tensors[name.replace(".weight", f".lora_{factor}.weight")] = rng.normal(
+                    0, 0.01, shape
+                ).astype("f2")
+    folder.mkdir()
+    save_file(tensors, folder / PROCESSED_WEIGHTS)
+
+
+def adapters(arguments: argparse.Namespace) -> None:
+    model, names = model_id("360M"), tuple("abcd")
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {name: Path(folder, name) for name in names}
+        for seed, path in enumerate(paths.values()):
+            save_random_adapter(model, path, seed)
+        for quantization in ("int8", "int4"):
+            with LLM(model, quantization=quantization, adapters=paths) as llm:
+                for row in (ROWS["decode"], ROWS["streams"]):
+                    runs = {
+                        "base": partial(decode_rate, llm, row),
+                        "adapted": partial(decode_rate, llm, row, names),
+                    }
+                    alternate(f"{quantization}, {row.title}", arguments.rounds, runs)
+
+
+def vocabulary(arguments: argparse.Namespace) -> None:
+    kept = set(load_file(arguments.vocab_map)["vocab_map"].tolist())
+    with LLM(model_id("135M")) as full, LLM(model_id("135M"), vocab_map=arguments.vocab_map) as reduced:
+        runs = {"full": full, f"{len(kept)} tokens": reduced}
+        runs = {name: partial(decode_rate, llm, ROWS["decode"]) for name, llm in runs.items()}
+        alternate("Decode, one stream", arguments.rounds, runs)
+        chats = [[{"role": "user", "content": line}] for line in arguments.prompts.read_text().splitlines()]
+        answers = (llm.chat(chats, SamplingParams(max_tokens=64, temperature=0)) for llm in (full, reduced))
+        first_changes = [
+            next(
+                (
+                    a
+                    for a, b in zip(one.outputs[0].token_ids, other.outputs[0].token_ids, strict=False)
+                    if a != b
+                ),
+                None,
+            )
+            for one, other in zip(*answers, strict=True)
+        ]
+    changed = [token for token in first_changes if token is not None]
+    outside = sum(token not in kept for token in changed)
+    print(
+        f"{len(changed)} of {len(chats)} greedy answers changed; {outside} at a token outside the map"
+    )
+
+
+def kv(arguments: argparse.Namespace) -> None:
+    engines = {kind: LLM(model_id("360M"), kv_dtype=kind) for kind in ("fp16", "int8", "int4")}
+    for row in (ROWS["long"], ROWS["streams"]):
+        alternate(
+            row.title,
+            arguments.rounds,
+            {kind: partial(decode_rate, llm, row) for kind, llm in engines.items()},
+        )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=7)
+    commands = parser.add_subparsers(required=True)
+    for measure in (adapters, kv, vocabulary):
+        command = commands.add_parser(measure.__name__)
+        command.set_defaults(measure=measure)
+    command.add_argument("--vocab-map", type=Path, required=True)
+    command.add_argument("--prompts", type=Path, required=True, help="one prompt on each line")
+    arguments = parser.parse_args()
+    arguments.measure(arguments)
+
+
+if __name__ == "__main__":
+    main()

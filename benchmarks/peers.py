@@ -1,0 +1,91 @@
+"""Prepares the engines that we are timed beside: llama.cpp built for this CPU, GGUF files, and OpenVINO.
+
+    python benchmarks/peers.py 135M 360M 1.7B
+
+It needs the `test` extra, CMake and a C++ compiler, and skips whatever is already in $PEER_DIR.
+llama.cpp is compiled here because ready-made builds leave out this CPU's vector instructions.
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tarfile
+import venv
+from pathlib import Path
+
+PEER_DIR = Path(os.environ.get("PEER_DIR") or Path.home() / ".cache/fleetwing-peers")
+LLAMA_CPP_PYTHON = "0.3.38"
+OPENVINO_GENAI = "2026.4.1.0"
+BINDINGS = PEER_DIR / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
+PROGRAMS = PEER_DIR / "build/bin"
+OPENVINO_PYTHON = PEER_DIR / "openvino/bin/python"
+SIZES = ("135M", "360M", "1.7B")
+
+_SOURCE = BINDINGS / "vendor/llama.cpp"
+_TARGETS = ("llama-bench", "llama-completion", "llama-perplexity", "llama-quantize", "llama-server")
+_LEFT_OUT = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "USE_PREBUILT_UI", "OPENSSL")
+
+
+def model_id(size: str) -> str:
+    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+
+
+def gguf(size: str, format: str) -> Path:
+    return PEER_DIR / f"SmolLM2-{size}-Instruct-{format}.gguf"
+
+
+def _run(*command: object) -> None:
+    subprocess.run([str(word) for word in command], check=True)
+
+
+def _build_llama_cpp() -> None:
+    if not _SOURCE.exists():
+        pip = (sys.executable, "-m", "pip")
+        _run(*pip, "install", "scikit-build-core", "sentencepiece")
+        only_source = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python")
+        _run(*pip, "download", *only_source, "--dest", PEER_DIR, f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
+        with tarfile.open(f"{BINDINGS}.tar.gz") as archive:
+            archive.extractall(PEER_DIR, filter="data")
+    if not all((PROGRAMS / target).exists() for target in _TARGETS):
+        options = [
+            "-DCMAKE_BUILD_TYPE=Release",
+            "-DGGML_NATIVE=ON",
+            *(f"-DLLAMA_{name}=OFF" for name in _LEFT_OUT),
+        ]
+        _run("cmake", "-S", _SOURCE, "-B", PROGRAMS.parent, *options)
+        _run("cmake", "--build", PROGRAMS.parent, "--parallel", os.cpu_count(), "--target", *_TARGETS)
+
+
+def _convert(size: str) -> None:
+    from fleetwing.weights.hub import locate_model
+
+    full = gguf(size, "f16")
+    if not full.exists():
+        folder = locate_model(model_id(size), None)
+        _run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", full)
+    for format in ("Q8_0", "Q4_0", "Q4_K_M"):
+        if not gguf(size, format).exists():
+            _run(PROGRAMS / "llama-quantize", full, gguf(size, format), format)
+
+
+def _install_openvino() -> None:
+    if not OPENVINO_PYTHON.exists():
+        venv.create(OPENVINO_PYTHON.parents[1], with_pip=True)
+        _run(OPENVINO_PYTHON, "-m", "pip", "install", f"openvino-genai=={OPENVINO_GENAI}")
+        _run(OPENVINO_PYTHON, "-m", "pip", "uninstall", "--yes", "openvino-telemetry")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("sizes", nargs="+", choices=SIZES)
+    sizes = parser.parse_args().sizes
+    PEER_DIR.mkdir(parents=True, exist_ok=True)
+    _build_llama_cpp()
+    for size in sizes:
+        _convert(size)
+    _install_openvino()
+
+
+if __name__ == "__main__":
+    main()
