@@ -3,11 +3,13 @@ from pathlib import Path
 from typing import Any
 
 import pytest
+from openai.types.chat import ChatCompletion
 
 from fleetwing.batch import request_file
 from fleetwing.batch.errors import FileError
-from fleetwing.batch.jobs import Chat, Job, Rejected, RequestFile
+from fleetwing.batch.jobs import Answer, Chat, Job, Rejected, RequestFile
 from fleetwing.params import SamplingParams
+from fleetwing.results import Output, Result, ToolCall
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
@@ -48,6 +50,22 @@ def test_both_endpoints_become_jobs(tmp_path: Path) -> None:
     assert (file.ignored_keys, file.models_named) == ({"user"}, {"any"})
 
 
+def test_a_line_is_answered_as_the_server_would(tmp_path: Path) -> None:
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    file = read(tmp_path, b"{", chat(tools=tools, tool_choice="required", n=2, adapter="poet"))
+    options = {"tools": tools, "tool_choice": "required"}
+    assert file.entries[1] == Job(Chat(HELLO, options), SamplingParams(n=2, adapter="poet"))
+
+    call = ToolCall(index=0, id="call_1", name="now", arguments="{}")
+    output = Output(text="", tool_calls=[call], token_ids=[7], finish_reason="tool_calls")
+    result = Result(outputs=[output, output], prompt_token_ids=[1, 2, 3])
+    record = file.answered(1, Answer(result, "", "", "base", vocabulary=None), "abc")
+    body = ChatCompletion.model_validate(record["response"]["body"])
+    assert (body.model, body.usage.total_tokens) == ("poet", 5)
+    assert body.choices[1].message.tool_calls[0].id == "call_1"
+    assert file.text_of(record) == "now({})\n- - -\nnow({})"
+
+
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_single_request_is_a_batch(tmp_path: Path, indent: int | None) -> None:
     file = read(tmp_path, b"", json.dumps(chat(), indent=indent).encode())
@@ -77,8 +95,9 @@ def test_only_a_line_feed_ends_a_line_and_joined_files_read_as_one(tmp_path: Pat
         (chat(max_tokens=1, max_completion_tokens=2), "keep one"),
         (chat(top_logprobs=2), 'add "logprobs": true'),
         (chat(top_p=1.5), "body.top_p: should be less than or equal to 1, not 1.5"),
-        (chat(n=2), "body.n: this release does not support"),
-        (chat(response_format={"type": "json_object"}), "body.response_format: this release does not"),
+        (chat(stream=True), "body.stream: a file cannot be streamed to"),
+        (completion(prompt="a", echo=True), "body.echo: works only on the server"),
+        (completion(prompt="a", max_tokens=0), "body.max_tokens: should be greater than 0"),
         (completion(prompt=["a", "b"]), "body.prompt: holds several prompts"),
         (completion(prompt=[1, "b"]), "body.prompt: should be a string or a list of token ids"),
     ],

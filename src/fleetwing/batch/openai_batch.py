@@ -2,27 +2,39 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
 
 from fleetwing.batch.jobs import Answer, Chat, Job, Record, Rejected
-from fleetwing.batch.openai_requests import LineReader
-from fleetwing.batch.openai_responses import chat_completion, text_completion
-from fleetwing.batch.strict_json import JsonError, parse_json
 from fleetwing.errors import RequestError
+from fleetwing.openai_api.requests import ChatBody, CompletionBody, Query, body_validator
+from fleetwing.openai_api.responses import Responder, error_body
+from fleetwing.openai_api.sections import FieldError, Section
+from fleetwing.openai_api.strict_json import JsonError, parse_json
 
 _ID_PREFIX = "batch_req_"
+
+
+class _Line(Section):
+    custom_id: Annotated[str, Field(min_length=1)]
+    method: Literal["POST"] = "POST"
+    url: Literal["/v1/chat/completions", "/v1/completions"]
+    body: Any
 
 
 class OpenAiBatchFile:
     def __init__(self, lines: Iterable[tuple[int, str]]) -> None:
         """Takes the lines that are not blank, each with its number."""
-        self._reader = LineReader()
+        self._validator = body_validator({_Line: "the top of the line"})
         self._line_numbers: list[int] = []
         self._custom_ids: list[str | None] = []
         self._line_of_id: dict[str, int] = {}
+        self._query_of_line: dict[int, Query] = {}
         self.entries = [self._read_line(number, line) for number, line in lines]
         self.batch_size = 1
-        self.ignored_keys = self._reader.validator.ignored_keys
-        self.models_named = self._reader.models_named
+        self.ignored_keys = self._validator.ignored_keys
+        self.models_named = {query.model for query in self._query_of_line.values() if query.model}
 
     def _read_line(self, number: int, line: str) -> Job | Rejected:
         custom_id = None
@@ -32,7 +44,10 @@ class OpenAiBatchFile:
                 custom_id = fields["custom_id"]
                 if (first := self._line_of_id.setdefault(custom_id, number)) != number:
                     raise RequestError(f"custom_id: already used on line {first}; give each line its own")
-            return self._reader.read(fields)
+            query = self._query_of_line[number] = self._read_query(fields)
+            return Job(
+                Chat(query.messages, query.chat_options) if query.messages else query.prompts[0], query.params
+            )
         except JsonError as error:
             return Rejected(str(error))
         except RequestError as error:
@@ -41,23 +56,36 @@ class OpenAiBatchFile:
             self._line_numbers.append(number)
             self._custom_ids.append(custom_id)
 
+    def _read_query(self, fields: Any) -> Query:
+        line = self._validator.validate(_Line, fields)
+        body: ChatBody | CompletionBody
+        if line.url == "/v1/chat/completions":
+            body = self._validator.validate(ChatBody, line.body, "body")
+        elif isinstance(line.body, dict) and "messages" in line.body:
+            raise RequestError('body.messages: needs "url": "/v1/chat/completions"')
+        else:
+            body = self._validator.validate(CompletionBody, line.body, "body")
+        try:
+            return _fit_for_a_file(body.query())
+        except FieldError as error:
+            raise FieldError(f"body.{error.field}", error.problem) from None
+
     def label(self, index: int) -> str:
         return f"line {self._line_numbers[index]}"
 
     def answered(self, index: int, answer: Answer, fingerprint: str) -> Record:
-        job = self.entries[index]
-        assert isinstance(job, Job)
-        respond = chat_completion if isinstance(job.prompt, Chat) else text_completion
-        return _record(fingerprint, 200, respond(answer, fingerprint), None)
+        query = self._query_of_line[self._line_numbers[index]]
+        responder = Responder(query, fingerprint, answer.model, answer.vocabulary)
+        return _record(fingerprint, 200, responder.response([answer.result]), None)
 
     def failed(self, error: str, fingerprint: str) -> Record:
         # Readers of these files look for a failure in one place or the other, so it is in both.
-        body = {"error": {"message": error, "type": "invalid_request_error", "param": None, "code": None}}
-        return _record(fingerprint, 400, body, {"code": "invalid_request", "message": error})
+        return _record(
+            fingerprint, 400, error_body(400, error), {"code": "invalid_request", "message": error}
+        )
 
     def text_of(self, record: Record) -> str:
-        [choice] = record["response"]["body"]["choices"]
-        return str(choice["message"]["content"] if "message" in choice else choice["text"])
+        return "\n- - -\n".join(map(_choice_text, record["response"]["body"]["choices"]))
 
     def write(self, records: Sequence[Record]) -> Iterator[str]:
         for record, custom_id in zip(records, self._custom_ids, strict=True):
@@ -67,6 +95,28 @@ class OpenAiBatchFile:
     def read_answered(self, output: str) -> dict[str, Record]:
         records = (json.loads(line) for line in output.split("\n") if line.strip())
         return {record["id"].removeprefix(_ID_PREFIX): record for record in records if not record["error"]}
+
+
+def _fit_for_a_file(query: Query) -> Query:
+    """A line is one job, and `--resume` knows it by its prompt and parameters alone."""
+    if query.stream:
+        raise FieldError("stream", "a file cannot be streamed to; remove it")
+    if len(query.prompts) > 1:
+        raise FieldError("prompt", "holds several prompts; give each a line of its own")
+    if query.echo:
+        raise FieldError("echo", "works only on the server; to score a prompt, use prompt_logprobs")
+    if query.prompt_only:
+        raise FieldError("max_tokens", "should be greater than 0")
+    return query
+
+
+def _choice_text(choice: Record) -> str:
+    if "message" not in choice:
+        return str(choice["text"])
+    calls = (
+        "{name}({arguments})".format(**call["function"]) for call in choice["message"].get("tool_calls", ())
+    )
+    return "\n".join(filter(None, (choice["message"]["content"], *calls)))
 
 
 def _record(fingerprint: str, status: int, body: Record, error: Record | None) -> Record:
