@@ -1,0 +1,168 @@
+"""Real servers on loopback. They run on a thread of the test's process, so a test can hold their engine."""
+
+import http.client
+import json
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import fields
+
+import numpy as np
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+from safetensors.numpy import save_file
+
+from fleetwing import LLM
+from fleetwing.server.running import Server, bind
+from fleetwing.server.service import Service
+from fleetwing.server.settings import ServerSettings
+
+PATIENCE = 60
+THINKING_TAGS = ("<think>", "</think>")
+
+
+def pytest_configure(config):
+    # The client marks /v1/completions so, and evaluation harnesses depend on it all the same.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+class Gate:
+    """Stands before the back end's steps, so that what a test does next cannot come too late."""
+
+    def __init__(self, backend):
+        self.steps = 0
+        self.holding = threading.Event()
+        self.failure = None
+        self._hold_at = None
+        self._opened = threading.Event()
+        self._step = backend.step
+        backend.step = self._pass
+
+    def hold_after(self, steps):
+        self._opened.clear()
+        self._hold_at = self.steps + steps
+
+    def open(self):
+        self._hold_at = None
+        self._opened.set()
+
+    def _pass(self, step):
+        if self.steps == self._hold_at:
+            self.holding.set()
+            self._opened.wait(PATIENCE)
+            self.holding.clear()
+        if self.failure:
+            raise self.failure
+        self.steps += 1
+        return self._step(step)
+
+
+class LiveServer:
+    wait_until = staticmethod(wait_until)
+
+    def __init__(self, service, server, port):
+        self.service, self.uvicorn, self.port = service, server, port
+        self.engine = service.runtime.engine
+        self.gate = Gate(self.engine._backend)
+        self.url = f"http://127.0.0.1:{port}"
+        key = service.settings.api_key or "unused"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
+
+    def send(self, method, path, body=None, headers=None):
+        """Gives the connection, with the response still to be read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=PATIENCE)
+        connection.request(method, path, json.dumps(body) if isinstance(body, dict) else body, headers or {})
+        return connection
+
+    def call(self, *request, **options):
+        """Gives the response, with its whole body as `text`, and parsed as `body` if it is JSON."""
+        with closing(self.send(*request, **options)) as connection:
+            response = connection.getresponse()
+            response.text = response.read().decode()
+        if response.getheader("content-type") == "application/json":
+            response.body = json.loads(response.text, parse_constant=pytest.fail)
+        return response
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.call("GET", "/metrics").text)
+        samples = [each for family in families for each in family.samples if each.name == f"fleetwing_{name}"]
+        return sum(each.value for each in samples if labels.items() <= each.labels.items())
+
+    def wait_until_idle(self):
+        wait_until(lambda: not self.uvicorn.server_state.tasks)
+        wait_until(lambda: self.engine.cache_stats().held_blocks == 0)
+
+
+@contextmanager
+def live_server(folder, **keywords):
+    own = {field.name: keywords.pop(field.name) for field in fields(ServerSettings) if field.name in keywords}
+    settings = ServerSettings(port=0, served_name="tiny", **own)
+    with (
+        bind(settings) as listener,
+        closing(Service(str(folder), settings, threads=1, **keywords)) as service,
+    ):
+        server = Server(service)
+        live = LiveServer(service, server, listener.getsockname()[1])
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            yield live
+        finally:
+            live.gate.open()
+            live.client.close()
+            service.cancel_all()
+            server.should_exit = True
+            thread.join(PATIENCE)
+
+
+@pytest.fixture(scope="session")
+def adapter_dir(tmp_path_factory):
+    """Two PEFT folders for the tiny model, `pirate` and `poet`."""
+    folder = tmp_path_factory.mktemp("adapters")
+    for seed, name in enumerate(("pirate", "poet")):
+        rng, layer = np.random.default_rng(seed), "base_model.model.model.layers.0.self_attn.o_proj"
+        factors = {f"{layer}.lora_A.weight": (4, 64), f"{layer}.lora_B.weight": (64, 4)}
+        (folder / name).mkdir()
+        config = {"peft_type": "LORA", "r": 4, "lora_alpha": 8, "target_modules": ["o_proj"]}
+        (folder / name / "adapter_config.json").write_text(json.dumps(config))
+        tensors = {key: rng.normal(0, 0.5, shape).astype(np.float32) for key, shape in factors.items()}
+        save_file(tensors, folder / name / "adapter_model.safetensors")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def engine_options(adapter_dir):
+    return {
+        "adapters": {"pirate": adapter_dir / "pirate"},
+        "thinking_tags": THINKING_TAGS,
+        "max_model_len": 256,
+    }
+
+
+@pytest.fixture(scope="module")
+def server(tiny_folder, engine_options):
+    with live_server(tiny_folder, **engine_options) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_folder, engine_options):
+    """The same model and options as `server`, through the Python API."""
+    with LLM(tiny_folder, threads=1, **engine_options) as llm:
+        yield llm
+
+
+@pytest.fixture
+def start(tiny_folder):
+    """Starts a server for this test alone. It takes server settings and the keywords of `LLM` together."""
+    with ExitStack() as stack:
+        yield lambda **keywords: stack.enter_context(live_server(tiny_folder, **keywords))

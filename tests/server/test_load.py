@@ -1,0 +1,173 @@
+"""Clients that leave, lag or crowd in, and a server that fails or is told to stop."""
+
+import json
+import logging
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import openai
+import pytest
+
+TEXT = "/v1/completions"
+LONG = {"prompt": "Once", "max_tokens": 1500, "ignore_eos": True}
+SHORT = {"prompt": "Once", "max_tokens": 2}
+
+
+def events(connection):
+    with closing(connection):
+        lines = connection.getresponse().read().decode().split("\n\n")[:-1]
+    return [line.removeprefix("data: ") for line in lines]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("prompt", [[5], [5] * 400], ids=["decode", "prefill"])
+def test_work_stops_within_a_step_of_the_client_leaving(start, monkeypatch, prompt, stream):
+    server, cancelled = start(max_step_tokens=16), []
+    cancel = server.engine.cancel
+    monkeypatch.setattr(server.engine, "cancel", lambda id: cancelled.append(cancel(id)))
+    server.gate.hold_after(3)
+    with closing(server.send("POST", TEXT, LONG | {"prompt": prompt, "stream": stream})):
+        server.wait_until(server.gate.holding.is_set)
+        assert server.call("GET", "/health").status == 200
+    server.wait_until(lambda: cancelled)
+    server.gate.open()
+    server.wait_until_idle()
+    assert server.gate.steps == 4
+    assert server.metric("http_requests_total", status="499") == 1
+
+
+def test_a_full_queue_answers_429_until_it_has_room(start):
+    server = start(max_batch_size=1, max_queue=1)
+    server.gate.hold_after(0)
+    streams = [server.client.completions.create(model="tiny", stream=True, **SHORT) for _ in range(2)]
+    with pytest.raises(openai.RateLimitError) as caught:
+        server.client.completions.create(model="tiny", **SHORT)
+    assert caught.value.response.headers["Retry-After"] == "1"
+    server.gate.open()
+    assert all(list(stream)[-1].choices[0].finish_reason for stream in streams)
+    assert server.call("POST", TEXT, SHORT).status == 200
+
+
+def clogged_stream(server):
+    """A stream that no one reads, with far more in it than the buffers on its way can hold."""
+    server.gate.hold_after(0)
+    connection = server.send("POST", TEXT, LONG | {"stream": True, "logprobs": 20, "max_tokens": 800})
+    server.wait_until(server.gate.holding.is_set)
+    for accepted in list(server.uvicorn.server_state.connections):
+        accepted.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    server.gate.open()
+    return connection
+
+
+def test_a_slow_reader_holds_no_place_and_loses_nothing(start):
+    server = start(max_batch_size=1, max_queue=0)
+    connection = clogged_stream(server)
+    server.wait_until(lambda: server.metric("generated_tokens_total") == 800)
+    assert server.call("POST", TEXT, SHORT).status == 200
+    assert server.metric("http_requests_total", route=TEXT) == 1  # The first is still being sent.
+    *chunks, last = events(connection)
+    assert (len(chunks), last) == (801, "[DONE]")
+
+
+def test_a_reader_that_stalls_is_dropped(start):
+    server = start(stall_seconds=0.1)
+    with closing(clogged_stream(server)):
+        server.wait_until(lambda: server.metric("http_requests_total", status="499") == 1)
+    server.wait_until_idle()
+
+
+def test_a_failed_engine_answers_everyone_and_turns_health_red(start):
+    server = start()
+    server.gate.hold_after(2)
+    stream = server.client.completions.create(model="tiny", prompt="Once", max_tokens=99, stream=True)
+    server.wait_until(server.gate.holding.is_set)
+    with closing(server.send("POST", TEXT, LONG)) as unstreamed:
+        server.wait_until(lambda: len(server.service._open) == 2)
+        server.gate.failure = OSError("the device is gone")
+        server.gate.open()
+        with pytest.raises(openai.APIError, match="the device is gone"):
+            list(stream)
+        assert unstreamed.getresponse().status == 503
+    assert server.call("GET", "/health").status == server.call("POST", TEXT, SHORT).status == 503
+    assert server.metric("engine_up") == 0
+
+
+def test_a_bug_in_a_route_is_a_500_with_an_error_body(server, monkeypatch):
+    monkeypatch.setattr(server.service, "prepare", lambda query: 1 / 0)
+    response = server.call("POST", TEXT, SHORT)
+    assert (response.status, response.body["error"]["type"]) == (500, "server_error")
+    assert response.getheader("X-Request-Id") in response.body["error"]["message"]
+
+
+def test_a_drain_that_runs_out_of_time_ends_streams_with_an_error(start, monkeypatch):
+    server = start(drain_seconds=0)
+    cancel = server.engine.cancel
+    monkeypatch.setattr(server.engine, "cancel", lambda id: (cancel(id), server.gate.open()))
+    server.gate.hold_after(2)
+    connection = server.send("POST", TEXT, LONG | {"stream": True})
+    server.wait_until(server.gate.holding.is_set)
+    server.uvicorn.handle_exit(signal.SIGTERM, None)
+    assert json.loads(events(connection)[-1])["error"]["code"] == "shutting_down"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM to catch")
+def test_the_command_drains_on_sigterm(tiny_folder):
+    command = [sys.executable, "-m", "fleetwing", "serve", "-m", tiny_folder, "--port", "0", "--threads", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            url = next(
+                found[0] for line in process.stderr if (found := re.search(r"http://127.0.0.1:\d+", line))
+            )
+            with openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0) as client:
+                stream = client.completions.create(
+                    model=str(tiny_folder), prompt="", extra_body=LONG, stream=True
+                )
+                process.terminate()
+                assert list(stream)[-1].choices[0].finish_reason == "length"
+            assert process.wait(60) == 0
+            assert "generated=1500" in process.stderr.read()
+        finally:
+            process.kill()
+
+
+def test_a_request_leaves_metrics_and_one_log_line_without_its_text(start, caplog):
+    server = start()
+    body = {"prompt": "zebra " * 40, "max_tokens": 5, "ignore_eos": True, "stream": True, "user": "me"}
+    with caplog.at_level(logging.INFO, "fleetwing"):
+        caplog.clear()
+        ids = [server.call("POST", TEXT, body).getheader("X-Request-Id") for _ in range(2)]
+        server.wait_until_idle()
+    first, second = caplog.messages
+    assert re.fullmatch(
+        rf"POST {TEXT} 200 \S+ id={ids[0]} ignored=user model=tiny prompt=\d+ cached=0 generated=5 .*", first
+    )
+    assert "cached=0" not in second
+    assert "zebra" not in caplog.text
+    for name, value in {
+        "generated_tokens_total": 10,
+        "queue_seconds_count": 2,
+        "first_token_seconds_count": 2,
+        "between_tokens_seconds_count": 8,
+        "batch_size_count": server.gate.steps,
+    }.items():
+        assert server.metric(name) == value, name
+    assert server.metric("cache_reused_tokens_total") >= 32
+    assert server.metric("cache_blocks", state="cached") > 0
+
+
+def test_a_short_soak(tiny_folder):
+    script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+    # A run this short is all warm-up, so only a gross leak could show.
+    flags = ["--requests", "200", "--clients", "16", "--threads", "1", "--most-growth-mib", "64"]
+    run = subprocess.run(
+        [sys.executable, script, "--model", tiny_folder, *flags], capture_output=True, text=True
+    )
+    assert run.returncode == 0, run.stdout + run.stderr
+    report = json.loads(run.stdout)
+    assert len(report["outcomes"]) == 9
+    assert report["cancelled_outputs"] > 0
