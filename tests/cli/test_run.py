@@ -85,10 +85,10 @@ def test_bad_requests_fail_alone(run, write_requests, responses):
     first, adapter, too_long, surrogate, number, last = responses()
     assert first["output_text"] == last["output_text"] != ""
     assert [r["finish_reason"] for r in (adapter, too_long, surrogate, number)] == ["error"] * 4
-    assert "lora_name" in adapter["error"]
+    assert "no adapter is named 'x'" in adapter["error"]
     assert "64" in too_long["error"]
     assert surrogate["messages"][0]["content"][0]["text"] == "\ud800"
-    assert "requests[1]: lora_name" in ran.err
+    assert "requests[1]: no adapter" in ran.err
 
 
 def test_a_reply_cut_by_the_context_is_warned_of(run, write_requests, responses):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from fleetwing.batch.decoding import read_text
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.request_file import filled_lines
-from fleetwing.batch.strict_json import parse_json
+from fleetwing.openai_api.strict_json import JsonError, parse_json
 
 _INPUT_KEYS = ("prompt", "input", "instruction", "question", "context", "article", "document", "system")
 _OUTPUT_KEYS = (
@@ -56,7 +56,7 @@ def read_passages(path: Path) -> Iterator[Passage]:
             for passage in _passages(record):
                 found = True
                 yield passage
-    except FileError as error:
+    except JsonError as error:
         raise FileError(f"{path}: {error}") from None
     if not found:
         raise FileError(f'{path} has no text under a key such as "text", "messages", "prompt" or "output"')

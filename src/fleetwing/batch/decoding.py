@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from fleetwing.batch.errors import FileError
+from fleetwing.openai_api.strict_json import position
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -42,13 +43,6 @@ def read_text(path: Path, *, escape_bad_bytes: bool = False) -> str:
             f"{path}: {position(before, len(before))}: not valid {encoding.upper()}; save the file as UTF-8"
         ) from None
     return _normalize(text)
-
-
-def position(text: str, offset: int, first_line: int = 1) -> str:
-    """Where `offset` lies, as an editor counts."""
-    line = first_line + text.count("\n", 0, offset)
-    column = offset - text.rfind("\n", 0, offset)
-    return f"line {line}, column {column}"
 
 
 def _read_bytes(path: Path) -> bytes:

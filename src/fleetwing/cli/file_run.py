@@ -133,20 +133,11 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, jobs: list[tuple[in
     first_batch = [job for _, job in jobs[: file.batch_size]]
     # The engine sees only a window of the file, so its own ordering is not enough.
     jobs = sorted(jobs, key=lambda entry: -entry[1].params.priority)
-    options: dict[str, Any] = {
-        **run.engine,
-        "adapters": None,
-    }  # The runner loads each when it is first named.
-    warmups = run.warmups
-    if warmups and run.engine["kv_cache_dir"]:
-        # A disk tier takes every block, and the warm-up's, which nothing can reuse, would push out others.
-        without_disk: dict[str, Any] = {**options, "kv_cache_dir": None, "kv_disk_size": None}
-        with closing(Runtime(run.model, **without_disk)) as runtime:
-            Runner(runtime, run.model, concurrency).warm_up(first_batch, warmups)
-        warmups = 0
+    # The runner loads each adapter when it is first named.
+    options: dict[str, Any] = {**run.engine, "adapters": None}
     with closing(Runtime(run.model, **options)) as runtime:
         runner = Runner(runtime, run.model, concurrency)
-        runner.warm_up(first_batch, warmups)
+        runner.warm_up(first_batch, run.warmups)
         ledger.begin()
         total = len(file.entries)
         with (
