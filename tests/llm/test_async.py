@@ -4,6 +4,7 @@ from contextlib import aclosing
 import pytest
 
 from fleetwing import AsyncLLM, EngineError, RequestError, SamplingParams
+from fleetwing.backends.cpu.backend import CPUBackend
 
 SAMPLED = SamplingParams(max_tokens=6, temperature=1.0, seed=1)
 ENDLESS = SamplingParams(ignore_eos=True)
@@ -73,6 +74,32 @@ def test_a_pin_that_nobody_waits_for_is_not_held(run, brake):
             return pin.num_tokens, (await llm.cache_stats()).held_blocks
 
     assert run(scenario) == (20, 1)
+
+
+def test_closing_a_pin_leaves_the_event_loop_free(run, brake):
+    async def scenario(llm):
+        async with await llm.pin_prefix([8] * 20) as pin:
+            blocker = asyncio.create_task(llm.generate("a", SAMPLED))
+            await asyncio.to_thread(brake.reached.wait, 60)
+            closing = asyncio.ensure_future(pin.close())
+            await asyncio.sleep(0)
+            assert not closing.done()
+            brake.released.set()
+        await blocker
+        return pin.num_tokens, (await llm.cache_stats()).held_blocks
+
+    assert run(scenario) == (0, 0)
+
+
+def test_waiting_for_events_ends_when_the_engine_fails(run, monkeypatch):
+    async def scenario(llm):
+        await llm.cache_events()
+        monkeypatch.setattr(CPUBackend, "step", lambda *_: 1 / 0)
+        [result] = await llm.generate("a")
+        return result.error, await llm.cache_events(None)
+
+    error, events = run(scenario, cache_event_capacity=16)
+    assert ("ZeroDivisionError" in error, events) == (True, [])
 
 
 def test_waiting_for_events_ends_with_one_or_with_the_engine(run):

@@ -112,7 +112,7 @@ def test_a_bad_conversation_fails_alone(llm):
         (lambda llm: llm.generate("a", {"max_tokens": 1}), "SamplingParams"),
         (lambda llm: llm.generate(None), "must be a list"),
         (lambda llm: llm.chat("Hi"), "must be a list"),
-        (lambda llm: llm.chat(HI, FEW, tools=[]), "Unknown keyword 'tools'"),
+        (lambda llm: llm.chat(HI, FEW, tool=[]), "Unknown keyword 'tool'"),
         (lambda llm: llm.chat(HI, FEW, add_generation_prompt="no"), "True or False"),
         (lambda llm: llm.stream("", FEW), "empty"),
         (lambda llm: llm.stream("a", FEW, continue_final_message=True), "not with a plain prompt"),

@@ -108,6 +108,8 @@ fleetwing.LLM(sys.argv[1]).generate("a", fleetwing.SamplingParams(max_tokens=1))
 print(*sys.modules)
 """
     heavy = {"asyncio", "huggingface_hub", "jinja2", "pydantic", "rich", "torch", "transformers", "typer"}
+    heavy |= {"llguidance", "fleetwing.decoding", "fleetwing.models.adapters"}
+    heavy |= {"fleetwing.text.thinking", "fleetwing.text.tools"}
     assert heavy & set(run_python(code, tiny_folder).split()) == set()
 
 

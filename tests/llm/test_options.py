@@ -22,6 +22,10 @@ from fleetwing.llm.options import OPTIONS, resolve_options
         ("attention_window", 128, [128]),
         ("attention_window", (128, None, 0), [128, None, None]),
         ("attention_window", "128, 0", [128, None]),
+        ("adapters", ["a=x=y"], {"a": Path("x=y")}),
+        ("adapters", {"a": "~/x"}, {"a": Path.home() / "x"}),
+        ("thinking_tags", "<a>, </a>", ("<a>", "</a>")),
+        ("tpot_target", 1, 1.0),
         ("kv_cache_dir", "~/kv", Path.home() / "kv"),
     ],
 )
@@ -44,6 +48,11 @@ def test_values_are_made_plain(name, given, expected):
         ({"prefix_caching": "no"}, "prefix_caching"),
         ({"attention_window": []}, "attention_window"),
         ({"attention_window": [64, -1]}, "attention_window"),
+        ({"adapters": ["a=x", "a=y"]}, "adapters"),
+        ({"adapters": ["x"]}, "NAME=PATH"),
+        ({"thinking_tags": ["<a>"]}, "thinking_tags"),
+        ({"ttft_target": 0}, "ttft_target"),
+        ({"stage_policy": "fast"}, "stage_policy .*'latency-first'"),
         ({"kv_disk_size": "1GB"}, "kv_cache_dir"),
     ],
 )

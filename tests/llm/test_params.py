@@ -15,6 +15,33 @@ BAD = {
     "ignore_eos": [1, None, "false"],
     "logprobs": [-1, 21, True],
     "prompt_logprobs": [-1, 21, True],
+    "min_tokens": [-1, None, 1.5],
+    "min_p": [-0.1, 1.1],
+    "logit_bias": [[1], {"1": 1}, {-1: 1}, {1: 101}, {1: math.nan}, {1: True}, dict.fromkeys(range(5000), 1)],
+    "presence_penalty": [2.1, None],
+    "frequency_penalty": [-2.1, math.nan],
+    "repetition_penalty": [0, math.inf],
+    "stop_token_ids": [1, [-1], [True], ["1"], range(300)],
+    "n": [0, 129, None],
+    "best_of": [0, 129],
+    "beam_width": [0, 33],
+    "length_penalty": [11, None],
+    "thinking_budget": [-1],
+    "json_schema": [
+        "{",
+        "[]",
+        7,
+        int,
+        {"const": math.nan},
+        {"const": {1}},
+        "[" * 10**5,
+        {"title": "x" * 2**18},
+    ],
+    "regex": ["", 1, "x" * 2**19],
+    "choice": ["yes", [], [""], [1], ["\ud800"]],
+    "grammar": ["", b"x"],
+    "adapter": ["", 1],
+    "priority": [1001, None, 0.5],
     "retention": [50, {}],
     "cache_salt": ["", 7, "\ud800"],
 }
@@ -25,6 +52,22 @@ def test_a_bad_value_names_its_field(field):
     for value in BAD[field]:
         with pytest.raises(RequestError, match=f"^{field} "):
             SamplingParams(**{field: value})
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+        ({"n": 3, "best_of": 2}, "best_of"),
+        ({"n": 3, "beam_width": 2}, "n must be at most beam_width"),
+        ({"beam_width": 2, "temperature": 0.5}, "sampling"),
+        ({"beam_width": 2, "top_p": 0.5}, "sampling"),
+        ({"regex": "a", "choice": ["a"]}, "regex and choice"),
+    ],
+)
+def test_fields_that_contradict_each_other_are_refused(fields, message):
+    with pytest.raises(RequestError, match=message):
+        SamplingParams(**fields)
 
 
 def test_values_become_plain_and_cannot_change_afterwards():

@@ -45,7 +45,11 @@ Year {{ strftime_now('%Y') }}
 USER = {"role": "user", "content": "Héllo <b> & 'you'\n🦜"}
 CHAT = [{"role": "system", "content": " be brief "}, USER, {"role": "assistant", "content": "the answer is "}]
 PARTS = [{"role": "user", "content": [{"type": "text", "text": "one "}, {"type": "text", "text": "two"}]}]
-CALL = {"role": "assistant", "content": None, "tool_calls": [{"function": {"z": "<é>", "a": None}}]}
+CALL = {
+    "role": "assistant",
+    "content": None,
+    "tool_calls": [{"function": {"name": "f", "arguments": {"z": "<é>", "a": None}}}],
+}
 
 
 def set_templates(folder, value):
@@ -156,7 +160,7 @@ def nested(depth):
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "'image_url'"),
         ([USER | {"extra": object()}], {}, "not JSON data"),
         ([USER | {"extra": nested(100)}], {}, "nested"),
-        ([CALL], {"continue_final_message": True}, "no content"),
+        ([{"role": "user", "content": None}], {"continue_final_message": True}, "no content"),
         (CHAT, {"continue_final_message": True, "add_generation_prompt": True}, "both"),
         (CHAT, {"chat_template_kwargs": {"messages": []}}, "argument of its own"),
         (CHAT, {"chat_template_kwargs": "x"}, "must be a dict"),

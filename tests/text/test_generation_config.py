@@ -5,7 +5,7 @@ import pytest
 from fleetwing import ModelError, SamplingParams
 from fleetwing.text.generation_config import GenerationConfig
 
-GREEDY = (0.0, 0, 1.0)
+GREEDY = (0.0, 0, 1.0, 0.0)
 TUNED = {"temperature": 0.6, "top_k": 20, "top_p": 0.9}
 
 
@@ -20,16 +20,20 @@ def load(folder, generation, config=None):
     ("generation", "asked", "expected"),
     [
         ({}, {}, GREEDY),
+        ({}, {"min_p": 0}, GREEDY),
+        ({}, {"min_p": 0.1}, (1.0, 0, 1.0, 0.1)),
+        ({"do_sample": True, "min_p": 0.2}, {}, (1.0, 0, 1.0, 0.2)),
+        (TUNED | {"do_sample": True}, {"beam_width": 2}, GREEDY),
         ({}, {"seed": 1}, GREEDY),
         (TUNED, {}, GREEDY),
-        (TUNED | {"do_sample": False}, {"temperature": 1.5}, (1.5, 20, 0.9)),
-        ({}, {"top_p": 0.5}, (1.0, 0, 0.5)),
-        ({"do_sample": True}, {}, (1.0, 0, 1.0)),
-        (TUNED | {"do_sample": True}, {}, (0.6, 20, 0.9)),
+        (TUNED | {"do_sample": False}, {"temperature": 1.5}, (1.5, 20, 0.9, 0.0)),
+        ({}, {"top_p": 0.5}, (1.0, 0, 0.5, 0.0)),
+        ({"do_sample": True}, {}, (1.0, 0, 1.0, 0.0)),
+        (TUNED | {"do_sample": True}, {}, (0.6, 20, 0.9, 0.0)),
         (TUNED | {"do_sample": True}, {"temperature": 0}, GREEDY),
         (TUNED | {"do_sample": True}, {"temperature": 1e-40}, GREEDY),
-        (TUNED | {"do_sample": True}, {"top_k": 0, "top_p": 1}, (0.6, 0, 1.0)),
-        (TUNED | {"do_sample": True}, {"top_k": -1}, (0.6, 0, 0.9)),
+        (TUNED | {"do_sample": True}, {"top_k": 0, "top_p": 1}, (0.6, 0, 1.0, 0.0)),
+        (TUNED | {"do_sample": True}, {"top_k": -1}, (0.6, 0, 0.9, 0.0)),
     ],
 )
 def test_unset_fields_take_the_models_values(tmp_path, generation, asked, expected):
@@ -38,7 +42,12 @@ def test_unset_fields_take_the_models_values(tmp_path, generation, asked, expect
 
 def test_config_json_stands_in_for_a_missing_file(tmp_path):
     loaded = load(tmp_path, None, TUNED | {"do_sample": True})
-    assert loaded.sampling_for(SamplingParams()) == (0.6, 20, 0.9)
+    assert loaded.sampling_for(SamplingParams()) == (0.6, 20, 0.9, 0.0)
+
+
+def test_the_models_repetition_penalty_holds_until_a_request_sets_its_own(tmp_path):
+    penalty_for = load(tmp_path, {"repetition_penalty": 1.1}).repetition_penalty_for
+    assert [penalty_for(SamplingParams()), penalty_for(SamplingParams(repetition_penalty=1))] == [1.1, 1]
 
 
 def test_eos_ids_come_from_both_files(tmp_path):
@@ -46,10 +55,10 @@ def test_eos_ids_come_from_both_files(tmp_path):
 
 
 def test_settings_that_are_not_applied_are_reported(tmp_path, caplog):
-    load(tmp_path, {"repetition_penalty": 1.0, "num_beams": 1, "min_p": None})
+    load(tmp_path, {"repetition_penalty": 1.1, "num_beams": 1, "typical_p": None})
     assert not caplog.records
-    load(tmp_path, {"repetition_penalty": 1.1})
-    assert "repetition_penalty=1.1" in caplog.text
+    load(tmp_path, {"typical_p": 0.9})
+    assert "typical_p=0.9" in caplog.text
 
 
 @pytest.mark.parametrize("generation", [{"top_p": 7}, {"temperature": "hot"}, {"eos_token_id": ["</s>"]}])

@@ -13,7 +13,7 @@ from fleetwing.params import check_name
 
 
 class AdapterNames:
-    """Safe to share between threads. Loading and unloading wait for the step under way."""
+    """Safe to share between threads. Loading waits for the step under way."""
 
     def __init__(self, engine: Engine, model: Model) -> None:
         self._engine = engine

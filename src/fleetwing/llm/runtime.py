@@ -159,8 +159,7 @@ class Runtime:
         self, prefix_ids: list[int], cache_salt: str | None = None, adapter: str | None = None
     ) -> Future[Pin]:
         check_name("cache_salt", cache_salt)
-        handle = self.adapters.find(adapter)
-        return self.engine.pin(prefix_ids, cache_salt, *([handle] if handle else []))
+        return self.engine.pin(prefix_ids, cache_salt, self.adapters.find(adapter))
 
     @property
     def records_events(self) -> bool:

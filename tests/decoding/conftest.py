@@ -1,0 +1,22 @@
+import pytest
+
+from fleetwing import LLM
+
+# ChatML that opens the reasoning on request, as the templates of thinking models do.
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "<|im_start|>assistant{{ '\n' }}{% if enable_thinking %}<plan>{{ '\n' }}{% endif %}"
+)
+
+
+@pytest.fixture(scope="package")
+def smol(smol_folder):
+    with LLM(smol_folder, chat_template=TEMPLATE, thinking_tags=("<plan>", "</plan>")) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="package")
+def tiny(tiny_folder):
+    """A random model does all that a constraint lets it, so it finds the gaps that a trained one avoids."""
+    with LLM(tiny_folder, threads=1) as llm:
+        yield llm

@@ -1,0 +1,129 @@
+import json
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+
+import jsonschema
+import pydantic
+import pytest
+from support.random_models import save_random_llama
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+from fleetwing import LLM, RequestError, SamplingParams
+
+SCHEMAS = json.loads(Path(__file__).with_name("schemas.json").read_text(encoding="utf-8"))
+WILD = SamplingParams(max_tokens=64, temperature=1.0, seed=0)
+
+
+def outputs_of(llm, params, prompt="a"):
+    [result] = llm.generate(prompt, params)
+    assert result.error is None
+    return result.outputs
+
+
+@pytest.mark.parametrize("model", ["smol", "tiny"])
+def test_every_finished_output_fits_its_schema(request, model):
+    results = request.getfixturevalue(model).chat(
+        [[{"role": "user", "content": f"Write {subject} as JSON."}] for subject in SCHEMAS],
+        [replace(WILD, max_tokens=56, temperature=0.7, json_schema=schema) for schema in SCHEMAS.values()],
+    )
+    assert [result.error for result in results] == [None] * 50
+    outputs = [result.outputs[0] for result in results]
+    assert sum(output.finish_reason == "stop" for output in outputs) >= 35
+    for output, schema in zip(outputs, SCHEMAS.values(), strict=True):
+        if output.finish_reason == "stop":
+            jsonschema.validate(json.loads(output.text), schema)
+
+
+def test_a_schema_may_be_a_pydantic_class_or_text(tiny):
+    class Pet(pydantic.BaseModel, extra="forbid"):
+        kind: Literal["cat", "dog"]
+        legs: int = pydantic.Field(ge=0, le=4)
+
+    [output] = outputs_of(tiny, replace(WILD, json_schema=Pet))
+    assert Pet.model_validate_json(output.text).legs <= 4
+    assert [output] == outputs_of(tiny, replace(WILD, json_schema=json.dumps(Pet.model_json_schema())))
+
+
+@pytest.mark.parametrize(
+    ("constraint", "pattern"),
+    [
+        ({"regex": r" \d{2}/[a-c]{1,4}é"}, r" [0-9]{2}/[a-c]{1,4}é"),
+        ({"choice": ["yes", "yes indeed", 'n"o\n', "🦜"]}, 'yes|yes indeed|n"o\n|🦜'),
+        ({"grammar": 'start: "(" item item? ")"\nitem: /[x-z]/ | "[]"'}, r"\(([x-z]|\[]){1,2}\)"),
+        ({"grammar": 'root ::= digit ("+" digit){1,2}\ndigit ::= [0-9]'}, r"\d(\+\d){1,2}"),
+    ],
+)
+@pytest.mark.parametrize("search", [{"n": 6}, {"beam_width": 3, "n": 2, "temperature": 0}])
+def test_each_kind_of_constraint_binds_every_choice_and_beam(tiny, constraint, pattern, search):
+    finished = [
+        each
+        for each in outputs_of(tiny, replace(WILD, **constraint, **search))
+        if each.finish_reason == "stop"
+    ]
+    assert len({output.text for output in finished}) > 1
+    assert all(re.fullmatch(pattern, output.text) for output in finished)
+
+
+def test_forced_tokens_are_the_usual_ones_and_take_no_steps_of_their_own(tiny, tiny_folder):
+    text = "The only answer that there is: forty-two"
+    params = SamplingParams(choice=[text], logprobs=0)
+    [result] = tiny.generate([7], params)
+    [output] = result.outputs
+    assert output.token_ids == Tokenizer.from_file(str(tiny_folder / "tokenizer.json")).encode(text).ids
+    assert result.metrics.tokens_per_step > 3
+    [scored] = tiny.generate([7, *output.token_ids], SamplingParams(max_tokens=1, prompt_logprobs=0))
+    assert output.logprobs == scored.prompt_logprobs[1:]
+    [cut] = outputs_of(tiny, replace(params, max_tokens=3), [7])
+    assert (cut.token_ids, cut.finish_reason) == (output.token_ids[:3], "length")
+
+
+def test_a_model_that_loves_white_space_gets_none(tiny, tiny_folder):
+    vocab = Tokenizer.from_file(str(tiny_folder / "tokenizer.json")).get_vocab()
+    blanks = {token: 100 for text, token in vocab.items() if not text.strip("ĠĊĉč")}
+    schema = SCHEMAS["a matrix"] | {"x-guidance": {"whitespace_pattern": " +"}}
+    [output] = outputs_of(tiny, replace(WILD, json_schema=schema, logit_bias=blanks))
+    assert output.text == json.dumps(json.loads(output.text))
+
+
+@pytest.mark.parametrize(
+    ("constraint", "message"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema .*uniqueItems"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, 'json_schema .*"not"'),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
+        ({"json_schema": {"type": "string", "format": "isbn"}}, "format: isbn"),
+        ({"json_schema": {"$ref": "#/absent"}}, "absent"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": '{"items":' * 200 + "{}" + "}" * 200}, "json_schema"),
+        ({"regex": "(a"}, "regex cannot be enforced"),
+        ({"regex": r"(a)\1"}, "backreference"),
+        ({"grammar": "start: absent"}, "absent"),
+        ({"grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "grammar"),
+        ({"grammar": "root ::= ("}, "GBNF"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_name_and_alone(tiny, constraint, message):
+    params = SamplingParams(**constraint)
+    bad, good = tiny.generate(["a", "a"], [params, SamplingParams(choice=["ok"])])
+    assert re.search(message, bad.error, re.DOTALL)
+    assert good.outputs[0].text == "ok"
+    with pytest.raises(RequestError):
+        tiny.stream("a", params)
+
+
+def test_a_sentencepiece_model_gains_and_loses_no_space(tmp_path):
+    tokens = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    tokenizer = Tokenizer(models.BPE(vocab, [("▁", "a")], unk_token="<unk>", byte_fallback=True))
+    tokenizer.add_special_tokens(tokens[:3])
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Metaspace(prepend_scheme="first"), decoders.ByteFallback()]
+    )
+    tokenizer.save(str(save_random_llama(tmp_path) / "tokenizer.json"))
+    with LLM(tmp_path, threads=1) as llm:
+        for text in ("ab a", " a é", "a</s>b"):
+            assert outputs_of(llm, SamplingParams(choice=[text]), [1])[0].text == text
+        assert outputs_of(llm, SamplingParams(choice=["ab a"]), [1])[0].token_ids == [4, 5, 6]
