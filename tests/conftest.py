@@ -2,9 +2,15 @@ import os
 from pathlib import Path
 
 import pytest
-from support.random_models import save_random_llama
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# On the tests' small matrices BLAS threads only spin, and take cores from the engine's.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "emulated: builds C++, or needs an emulator; see docs/development.md")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -25,4 +31,6 @@ def smol_folder() -> Path:
 @pytest.fixture(scope="session")
 def tiny_folder(tmp_path_factory, smol_folder) -> Path:
     """A two-layer random Llama with SmolLM2's tokenizer."""
+    from support.random_models import save_random_llama  # NumPy must load after the setting above.
+
     return save_random_llama(tmp_path_factory.mktemp("tiny"), tokenizer_from=smol_folder, vocab_size=49152)

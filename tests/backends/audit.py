@@ -1,0 +1,177 @@
+"""Checks a native run op by op, each on the inputs that the kernel really had.
+
+Across a whole model, quantization noise would hide a kernel that rounds wrongly or saturates now and
+then. Here nothing accumulates, and the rounding is modelled, so even 4-bit kernels are held to fp32's error.
+"""
+
+from dataclasses import dataclass, replace
+from types import SimpleNamespace
+
+import numpy as np
+from backends.layouts import BITS, GROUP, PANEL, TILE, Packed, in_panel_order, padded, read_layers, rotated
+from backends.running import log_softmax, logits_of
+from scipy.special import expit, softmax
+
+from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.models.program import Embed, Linear, Norm, SelectRows, Value
+
+# What fp32 may lose in a sum, as a share of the sum of its terms' sizes.
+ROUNDING = 2e-6
+# How close to half a step a value must be for fp32 to round it either way.
+TIE = 1e-3
+# Rounding 64 normal values with the best scale leaves 0.57% of their size at 8 bits, and 9.0% at 4.
+WEIGHT_NOISE = {"int8": 0.0065, "int4": 0.1}
+# The mean error of logits that each step of the model adds up to, as a share of their spread.
+ACTIVATION_NOISE = 0.03
+KV_NOISE = {"fp16": 0.001, "int8": 0.025, "int4": 0.3}
+
+
+@dataclass
+class Recording:
+    """One sequence's run. Values have a row for each token, and blocks are in order of position."""
+
+    ids: list[int]
+    kv_type: str
+    values: dict[Value, np.ndarray]
+    matrices: dict[tuple[str, ...], Packed]
+    blocks: list[np.ndarray]
+    best_logprobs: np.ndarray
+
+
+def audit(model, run):
+    program = model.program
+    cache = {}
+    for layers, blocks in zip(program.attention_groups, run.blocks, strict=True):
+        cache |= zip(layers, read_layers(blocks, run.kv_type, layers), strict=True)
+    values = {value: rows[:, : value.width].astype(np.float64) for value, rows in run.values.items()}
+
+    for op in (*program.body, program.head):
+        match op:
+            case Embed():
+                _check_packing(run.matrices[(op.table,)], [model.checkpoint.read(op.table)], gated=False)
+                expected = run.matrices[(op.table,)].dequantized()[run.ids, : op.output.width]
+                slack = ROUNDING * np.abs(expected).sum(axis=1, keepdims=True)
+            case SelectRows():
+                expected, slack = values[op.input], 0
+            case Norm():
+                x = values[op.input]
+                size = np.sqrt(np.mean(x * x, axis=1, keepdims=True) + op.epsilon)
+                expected = x / size * model.checkpoint.read(op.weight)
+                slack = ROUNDING * np.abs(expected)
+            case Linear():
+                parts = [model.checkpoint.read(name) for name in op.weights]
+                _check_packing(run.matrices[op.weights], parts, op.gated)
+                expected, slack = _linear(op, values, run.matrices[op.weights], model.checkpoint)
+            case _:
+                expected, slack = _attention(op, values[op.input], run.kv_type, *cache[op])
+        _assert_within(values[op.output], expected, slack, f"{type(op).__name__} giving {op.output}")
+        assert not run.values[op.output][:, op.output.width :].any(), f"{op.output} has dirty padding"
+
+    logits = values[program.head.output]
+    _assert_within(run.best_logprobs, log_softmax(logits).max(axis=1), 1e-5, "the log-probability")
+    _check_against_reference(model, run, logits)
+
+
+def _assert_within(actual, expected, slack, what):
+    excess = np.abs(actual - expected) - slack
+    at = np.unravel_index(np.argmax(excess), excess.shape)
+    assert excess[at] <= 1e-12, f"{what}: {actual[at]} at {at}, but {expected[at]} was expected"
+
+
+def _check_packing(matrix, parts, gated):
+    weights = padded(in_panel_order(parts, gated), GROUP).astype(np.float64)
+    if matrix.steps is None:
+        np.testing.assert_array_equal(matrix.stored, weights)
+        return
+    target, half_range = rotated(weights / matrix.input_scales, GROUP), 2 ** (BITS[matrix.format] - 1)
+    ends = -half_range * matrix.steps, (half_range - 1) * matrix.steps
+    reachable = np.clip(target, np.minimum(*ends), np.maximum(*ends))
+    _assert_within(matrix.stored, reachable, (0.5 + TIE) * np.abs(matrix.steps), "a weight's level")
+    used = target.any(axis=1)
+    noise = np.linalg.norm((matrix.stored - target)[used], axis=1) / np.linalg.norm(target[used], axis=1)
+    assert np.median(noise) < WEIGHT_NOISE[matrix.format]
+
+
+def _linear(op, values, matrix, checkpoint):
+    x, doubt = padded(values[op.input], GROUP), 0
+    if matrix.steps is not None:
+        groups = rotated(x * matrix.input_scales, GROUP).reshape(len(x), -1, GROUP)
+        steps = np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30) / 127
+        levels = np.rint(groups / steps)
+        doubt = (steps * (np.abs(groups / steps - levels) > 0.5 - TIE)).reshape(x.shape)
+        x = (levels * steps).reshape(x.shape)
+    bias = in_panel_order([checkpoint.read(name) for name in op.biases], op.gated) if op.biases else 0
+    y = x @ matrix.stored.T + bias
+    slack = (ROUNDING * np.abs(x) + doubt) @ np.abs(matrix.stored.T) + ROUNDING * np.abs(bias)
+    if op.gated:
+        (gate, up), (gate_slack, up_slack) = (_halves(rows, axis=1) for rows in (y, slack))
+        y = gate * expit(gate) * up
+        # The slope of silu never exceeds 1.1.
+        slack = 1.1 * gate_slack * (np.abs(up) + up_slack) + np.abs(gate * expit(gate)) * up_slack
+    residual = values[op.residual] if op.residual else 0
+    return y[:, : op.output.width] + residual, slack[:, : op.output.width] + ROUNDING * np.abs(residual)
+
+
+def _halves(array, axis):
+    """Gates and ups, which take turns along an axis."""
+    is_gate = np.arange(array.shape[axis]) % PANEL < PANEL // 2
+    return array.compress(is_gate, axis), array.compress(~is_gate, axis)
+
+
+def _attention(op, qkv, kv_type, levels, steps):
+    """Checks what was stored, and attends to that."""
+    heads, at = op.heads, np.arange(len(qkv))
+    q, k, v = np.split(qkv.reshape(len(at), -1, heads.size), [heads.query, heads.query + heads.kv], axis=1)
+    levels, steps = levels[:, at], steps[:, at]
+    _check_stored(padded(np.stack([_turned(k, at, op), v]), TILE), kv_type, levels, steps)
+    stored = levels if kv_type == "fp16" else rotated(levels * steps, TILE)
+    keys, values = padded(stored, TILE).repeat(heads.query // heads.kv, axis=2).swapaxes(1, 2)
+
+    def scores(positions):
+        queries = padded(_turned(q, positions, op), TILE).swapaxes(0, 1)
+        return queries @ keys.swapaxes(1, 2) / np.sqrt(heads.size)
+
+    window, age, is_sink = op.window or len(at), at[:, None] - at, at < op.sink_tokens
+    seen = (age >= 0) & (is_sink | (age < window - op.sink_tokens))
+    both = np.where(is_sink, scores(np.minimum(at, window - 1)), scores(at))
+    weights = softmax(np.where(seen, both, -np.inf), axis=2)
+    # An error in a score is a relative error in its weight.
+    spread = 1 + np.abs(both * seen).max(axis=2, keepdims=True)
+    slack = ROUNDING * spread * (weights @ np.abs(values).max(axis=2, keepdims=True))
+    mixed = np.broadcast_arrays(weights @ values, slack)
+    return (part[..., : heads.size].swapaxes(0, 1).reshape(len(at), -1) for part in mixed)
+
+
+def _turned(x, positions, op):
+    first, second = np.split(x, 2, axis=2)
+    turned = (first + 1j * second) * np.exp(1j * positions[:, None, None] * np.array(op.frequencies))
+    return np.concatenate([turned.real, turned.imag], axis=2)
+
+
+def _check_stored(exact, kv_type, levels, steps):
+    if kv_type == "fp16":
+        half_step = np.spacing(np.abs(exact).astype(np.float16)).astype(np.float64) / 2
+        slack = half_step + ROUNDING / 4 * np.abs(exact).max(axis=3, keepdims=True)
+        _assert_within(levels, exact, slack, "a stored key or value")
+        return
+    highest, in_steps = 2 ** (BITS[kv_type] - 1) - 1, rotated(exact, TILE) / steps
+    _assert_within(levels, np.clip(in_steps, -highest - 1, highest), 0.5 + TIE, "a stored level")
+    reach = np.abs(in_steps).reshape(-1, TILE).max(axis=1)
+    _assert_within(reach, np.full_like(reach, highest + 0.25), 0.5, "the largest level of a tile")
+
+
+def _check_against_reference(model, run, logits):
+    """End to end against the reference back end, which is given the same rounded weights."""
+    tensors = {name: model.checkpoint.read(name) for name in model.checkpoint.tensors}
+    gated = {op.weights for op in model.program.body if isinstance(op, Linear) and op.gated}
+    for names, matrix in run.matrices.items():
+        edges = np.cumsum([len(tensors[name]) for name in names[:-1]], dtype=int)
+        weights = matrix.dequantized().astype(np.float32)
+        parts = _halves(weights, axis=0) if names in gated else np.split(weights, edges)
+        for name, part in zip(names, parts, strict=True):
+            tensors[name] = part[: tensors[name].shape[0], : tensors[name].shape[1]]
+    rounded = SimpleNamespace(**vars(model.checkpoint), read=tensors.get)
+    expected = logits_of(ReferenceBackend(replace(model, checkpoint=rounded)), run.ids, [len(run.ids)])
+    quantized = any(matrix.steps is not None for matrix in run.matrices.values())
+    noise = np.abs(logits - expected).mean() / expected.std()
+    assert noise < KV_NOISE[run.kv_type] + quantized * ACTIVATION_NOISE

@@ -1,0 +1,87 @@
+"""Reads packed weights and KV blocks from their description in native/kernels.h, without the kernels."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import hadamard
+
+PANEL, GROUP, TILE = 32, 64, 32
+TILE_BYTES = {"fp16": 2048, "int8": 1088, "int4": 576}
+BITS = {"int8": 8, "int4": 4}
+
+
+def padded(values, multiple, axis=-1):
+    widths = [(0, 0)] * values.ndim
+    widths[axis] = (0, -values.shape[axis] % multiple)
+    return np.pad(values, widths)
+
+
+def rotated(values, width):
+    """The Hadamard transform of each run of `width` channels. It is its own inverse."""
+    return (values.reshape(-1, width) @ hadamard(width) / np.sqrt(width)).reshape(values.shape)
+
+
+def in_panel_order(parts, gated):
+    """Stacks a linear op's weights or biases, and pads them to whole panels."""
+    if not gated:
+        return padded(np.concatenate(parts), PANEL, axis=0)
+    halves = [padded(part, PANEL // 2, axis=0).reshape(-1, PANEL // 2, *part.shape[1:]) for part in parts]
+    return np.stack(halves, axis=1).reshape(-1, *parts[0].shape[1:])
+
+
+class Packed(NamedTuple):
+    """A matrix as [output, channel]. In an integer format, `stored` is rotated, and a multiple of `steps`."""
+
+    format: str
+    stored: np.ndarray
+    steps: np.ndarray | None = None
+    input_scales: np.ndarray | None = None
+
+    def dequantized(self):
+        return self.stored if self.steps is None else rotated(self.stored, GROUP) * self.input_scales
+
+
+def read_matrix(data, format, input_scales):
+    """`data` is [panel, group, byte]."""
+    grid = data.shape[:2]
+
+    def as_matrix(by_output):  # from [panel, group, output, channel]
+        return by_output.swapaxes(1, 2).reshape(grid[0] * PANEL, grid[1] * GROUP).astype(np.float64)
+
+    if format == "bf16":
+        words = data.view(np.uint32).reshape(*grid, GROUP, PANEL // 2)
+        both = np.concatenate([words << 16, words & 0xFFFF0000], axis=3).view(np.float32)
+        return Packed(format, as_matrix(both.swapaxes(2, 3)))
+    if format not in BITS:
+        values = data.view(np.float16 if format == "f16" else np.float32).reshape(*grid, GROUP, PANEL)
+        return Packed(format, as_matrix(values.swapaxes(2, 3)))
+    stored = data[..., : -2 * PANEL].reshape(*grid, GROUP // 4, -1, 4).astype(int)
+    levels = stored - 128 if format == "int8" else np.concatenate([stored & 15, stored >> 4], axis=3) - 8
+    steps = as_matrix(data[..., -2 * PANEL :].copy().view(np.float16)[..., None].repeat(GROUP, axis=3))
+    return Packed(format, as_matrix(levels.swapaxes(2, 3)) * steps, steps, input_scales.astype(np.float64))
+
+
+def read_tiles(blocks, kv_type):
+    """Levels and steps, each as [block, slot, tile pair, key or value, channel]. fp16 has steps of 1."""
+    tiles = np.ascontiguousarray(blocks).reshape(len(blocks), -1, 2, TILE_BYTES[kv_type])
+    if kv_type == "fp16":
+        levels, steps = tiles.view(np.float16), np.ones((*tiles.shape[:3], TILE))
+    else:
+        levels, steps = tiles[..., : -2 * TILE].view(np.int8), tiles[..., -2 * TILE :].copy().view(np.float16)
+    levels = levels.reshape(*tiles.shape[:3], TILE, -1)
+    if kv_type == "int4":
+        levels = np.concatenate([levels << 4 >> 4, levels >> 4], axis=4)
+    levels = np.stack([levels[:, :, 0].swapaxes(2, 3), levels[:, :, 1]], axis=2)
+    steps = np.broadcast_to(steps[..., None], levels.shape)
+    return tuple(np.moveaxis(part, 3, 1).astype(np.float64) for part in (levels, steps))
+
+
+def read_layers(blocks, kv_type, layers):
+    """For each attention op, its levels and steps as [key or value, position, head, padded channel]."""
+    parts = [part.reshape(-1, *part.shape[2:]) for part in read_tiles(blocks, kv_type)]
+    first = 0
+    for op in layers:
+        pairs = op.heads.kv * -(-op.heads.size // TILE)
+        own = (np.moveaxis(part[:, first : first + pairs], 2, 0) for part in parts)
+        yield tuple(part.reshape(2, len(blocks) * TILE, op.heads.kv, -1) for part in own)
+        first += pairs

@@ -1,0 +1,78 @@
+"""A model traced by hand to be awkward for the kernels: odd sizes, unlike layers, and extreme values."""
+
+import ml_dtypes
+import numpy as np
+from safetensors.numpy import save_file
+from support.random_models import CONFIG, random_tensors
+
+from fleetwing.models import Model
+from fleetwing.models.program import Heads
+from fleetwing.models.tracer import Tracer
+from fleetwing.weights.checkpoint import Checkpoint
+
+WIDTH, INNER, VOCAB = 72, 88, 150
+# Attention's rows are tokens times query heads for each KV head, so only the last reaches every tile height.
+HEADS = (Heads(6, 2, 40), Heads(4, 1, 16), Heads(1, 1, 128))
+
+# For each weight format: the checkpoint's type, and the quantization that then leads to it.
+FORMATS = {
+    "f32": (np.float32, "none"),
+    "f16": (np.float16, "none"),
+    "bf16": (ml_dtypes.bfloat16, "none"),
+    "int8": (np.float32, "int8"),
+    "int4": (np.float32, "int4"),
+}
+KV_TYPES = ("fp16", "int8", "int4")
+
+
+def probe_model(folder, format="f32", heads=HEADS, windows=(None, 70), sink_tokens=3):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "vocab_size": VOCAB}
+    config = CONFIG | sizes | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
+    tensors = {}
+    for index, (query, kv, size) in enumerate(heads):
+        layer = {"num_hidden_layers": 1, "num_attention_heads": query, "num_key_value_heads": kv}
+        for name, values in random_tensors(config | layer | {"head_dim": size}, seed=index).items():
+            tensors[name.replace("layers.0", f"layers.{index}")] = values
+    _add_extremes(tensors)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text("{}")
+    save_file({k: v.astype(FORMATS[format][0]) for k, v in tensors.items()}, folder / "model.safetensors")
+    checkpoint = Checkpoint(folder)
+    return Model(_trace(Tracer(checkpoint, windows, sink_tokens), heads), checkpoint, VOCAB, 2048)
+
+
+def _add_extremes(tensors):
+    """The rotation turns a lone channel into 64 of equal size. Where a token and a weight row have the same
+    one, every product is as large as it can be, and all have one sign: the worst case for a narrow sum."""
+    lone = np.eye(WIDTH)[[0, 1, 37, 63, 64]]
+    rows = np.concatenate([lone, -lone, np.zeros((1, WIDTH))])
+    tensors["model.embed_tokens.weight"][: 2 * len(rows)] = np.concatenate([rows, 1000 * rows])
+    tensors["model.embed_tokens.weight"][-1] *= 1e-4  # subnormal in fp16
+    for projection in "qkv":
+        weight = tensors[f"model.layers.0.self_attn.{projection}_proj.weight"]
+        weight[np.linspace(0, len(weight) - 1, len(rows), dtype=int)] = rows  # in both halves of a panel
+    tensors["model.layers.0.mlp.gate_proj.bias"][:2] = (-200, 200)  # beyond the range of exp
+    tensors["model.layers.0.mlp.down_proj.weight"][:, 1] /= 200
+
+
+def _trace(model, layers):
+    x = model.embed("model.embed_tokens", VOCAB, WIDTH)
+    for index, heads in enumerate(layers):
+        layer = f"model.layers.{index}"
+        counts = {"q": heads.query, "k": heads.kv, "v": heads.kv}
+        qkv = {f"{layer}.self_attn.{name}_proj": count * heads.size for name, count in counts.items()}
+        frequencies = tuple(10_000 ** (-channel / heads.size) for channel in range(0, heads.size, 2))
+        h = model.norm(x, f"{layer}.input_layernorm", 1e-5)
+        h = model.attention(model.linear(h, qkv, bias=True), heads, frequencies)
+        x = model.linear(h, {f"{layer}.self_attn.o_proj": WIDTH}, bias=True, residual=x)
+        h = model.norm(x, f"{layer}.post_attention_layernorm", 1e-5)
+        h = model.gated_linear(h, f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj", INNER, bias=True)
+        x = model.linear(h, {f"{layer}.mlp.down_proj": WIDTH}, bias=True, residual=x)
+    return model.finish(
+        model.norm(x, "model.norm", 1e-5), "lm_head", VOCAB, tied_to=None, spare=lambda _: False
+    )
+
+
+def probe_ids(count):
+    """Every token in turn, so that each extreme one comes up."""
+    return np.resize(np.random.default_rng(0).permutation(VOCAB), count).tolist()

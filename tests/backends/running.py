@@ -1,0 +1,60 @@
+"""Feeds one sequence to a back end, in chunks."""
+
+import itertools
+
+import numpy as np
+
+from fleetwing.backends import BackendOptions, open_backend
+from fleetwing.backends.base import BLOCK_TOKENS, Draw, Step
+
+# Tiles are up to 12 rows high, so these sizes reach every height, alone and after whole tiles.
+EVERY_HEIGHT = (*range(1, 14), 31)
+
+
+def cpu_backend(model, **options):
+    return open_backend(model, BackendOptions(**{"quantization": "none", "threads": 2} | options))
+
+
+def random_ids(model, count, seed=0):
+    return np.random.default_rng(seed).integers(0, model.vocab_size, count).tolist()
+
+
+def scattered_table(tokens):
+    """A block table out of order, so that nothing can rely on neighbouring blocks."""
+    return np.random.default_rng(0).permutation(-(-tokens // BLOCK_TOKENS)).tolist()
+
+
+def chunks(ids, sizes, start=0):
+    """Runs of `ids` from `start` on, with the sizes taken in turn, each with the context it reaches."""
+    for size in itertools.cycle(sizes):
+        if start >= len(ids):
+            return
+        chunk = ids[start : start + size]
+        start += len(chunk)
+        yield chunk, start
+
+
+def step_for(backend, chunk, context, table):
+    draws = [Draw(row, logprobs=0) for row in range(len(chunk))]
+    return Step(chunk, [0, len(chunk)], [context], [[table]] * len(backend.kv_groups), draws)
+
+
+def feed(backend, ids, table, sizes=(32,), start=0):
+    """The logits of each token from `start` on."""
+    return np.concatenate([backend.logits(step_for(backend, *c, table)) for c in chunks(ids, sizes, start)])
+
+
+def logits_of(backend, ids, sizes=(32,)):
+    """The logits of each token, from an empty cache."""
+    table = scattered_table(len(ids))
+    backend.allocate_kv([len(table)] * len(backend.kv_groups))
+    return feed(backend, ids, table, sizes)
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def assert_same_bits(actual, expected):
+    np.testing.assert_array_equal(actual.view(np.uint32), expected.view(np.uint32))

@@ -1,0 +1,92 @@
+"""A malformed step is an exception, never a stray access, and the back end works afterwards."""
+
+import contextlib
+import random
+from dataclasses import replace
+
+import pytest
+from backends.probe import VOCAB
+from backends.running import assert_same_bits, cpu_backend
+
+from fleetwing.backends.base import NO_BLOCK, Draw, Step
+
+GOOD = Step([5, 6, 7], [0, 2, 3], [2, 1], [[[0], [1]]] * 2, [Draw(1), Draw(2)])
+LARGEST = 2**31 - 1
+
+
+@pytest.fixture
+def backend(probe):
+    backend = cpu_backend(probe(), max_step_tokens=8)
+    backend.allocate_kv([4, 4])
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        ({"token_ids": []}, "no tokens"),
+        ({"token_ids": [5] * 9, "query_offsets": [0, 8, 9], "context_lengths": [8, 1]}, "too many"),
+        ({"token_ids": [5, -1, 7]}, "token id"),
+        ({"token_ids": [5, 6, LARGEST]}, "token id"),
+        ({"query_offsets": []}, "offsets"),
+        ({"query_offsets": [1, 2, 3]}, "offsets"),
+        ({"query_offsets": [0, 2, 4]}, "offsets"),
+        ({"query_offsets": [0, 0, 3]}, "offsets"),
+        ({"query_offsets": [0, -LARGEST, 3]}, "offsets"),
+        ({"context_lengths": [2]}, "offsets"),
+        ({"context_lengths": [1, 1]}, "context length"),
+        ({"context_lengths": [2, -1]}, "context length"),
+        ({"context_lengths": [2, LARGEST]}, "context length"),
+        ({"context_lengths": [33, 1]}, "shorter than its context"),
+        ({"block_tables": [[[0], [1]]]}, "each group"),
+        ({"block_tables": [[[0], [1]], [[0]]]}, "each sequence"),
+        ({"block_tables": [[[0], [1]], [[0], [4]]]}, "block id"),
+        ({"block_tables": [[[NO_BLOCK], [1]]] * 2}, "block id"),
+        # The window has left the first block, but the sinks are still in it.
+        (
+            {"context_lengths": [128, 1], "block_tables": [[[0] * 4, [1]], [[NO_BLOCK, 0, 2, 3], [1]]]},
+            "block id",
+        ),
+        ({"draws": [Draw(3)]}, "row"),
+        ({"draws": [Draw(-1)]}, "row"),
+        ({"draws": [Draw(0, token=VOCAB)]}, "token"),
+        ({"draws": [Draw(0), Draw(1)] * 500}, "too many draws"),
+    ],
+)
+def test_a_malformed_step_is_refused(backend, fault, complaint):
+    expected = backend.logits(GOOD)
+    with pytest.raises(ValueError, match=complaint):
+        backend.step(replace(GOOD, **fault)).result()
+    assert_same_bits(backend.logits(GOOD), expected)
+
+
+def test_a_number_beyond_32_bits_is_not_cut_down(backend):
+    with pytest.raises((TypeError, ValueError)):
+        backend.step(replace(GOOD, token_ids=[5, 6, 2**32 + 7])).result()
+
+
+def test_a_step_needs_its_pools(probe):
+    with pytest.raises(ValueError, match="block id"):
+        cpu_backend(probe()).step(GOOD).result()
+
+
+def test_a_step_may_draw_nothing(backend):
+    assert backend.step(replace(GOOD, draws=[])).result() == []
+
+
+def test_steps_with_random_faults_leave_the_back_end_sound(backend):
+    expected, rng = backend.logits(GOOD), random.Random(0)
+
+    def spoiled(value):
+        if isinstance(value, list):
+            return [spoiled(item) for item in value for _ in range(rng.choices([0, 1, 2], [1, 60, 1])[0])]
+        return rng.choice([-LARGEST - 1, -1, 0, 1, 3, 32, 33, LARGEST]) if rng.random() < 0.1 else value
+
+    accepted = 0
+    for _ in range(3000):
+        fields = (GOOD.token_ids, GOOD.query_offsets, GOOD.context_lengths, GOOD.block_tables)
+        with contextlib.suppress(ValueError):
+            backend.step(Step(*map(spoiled, fields), [Draw(row) for row in spoiled([1, 2])])).result()
+            accepted += 1
+    assert 100 < accepted < 2900
+    assert_same_bits(backend.logits(GOOD), expected)

@@ -1,0 +1,89 @@
+"""Each instruction set computes what it should, in each weight format and KV type."""
+
+from collections import defaultdict
+
+import numpy as np
+import pytest
+from backends.audit import Recording, audit
+from backends.layouts import read_matrix
+from backends.probe import FORMATS, KV_TYPES, probe_ids, probe_model
+from backends.running import EVERY_HEIGHT, chunks, cpu_backend, logits_of, scattered_table, step_for
+from safetensors.numpy import load_file, save_file
+from support.random_models import save_random_llama
+
+from fleetwing import ConfigError, ModelError
+from fleetwing.backends.cpu.lowering import LoweredProgram
+from fleetwing.models import load_model
+from fleetwing.models.program import Heads
+
+
+def record(model, ids, quantization="none", kv_dtype="fp16"):
+    lowered = []
+
+    def lower(*arguments, **options):
+        lowered.append(LoweredProgram(*arguments, **options, keep_values=True))
+        return lowered[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("fleetwing.backends.cpu.backend.LoweredProgram", lower)
+        backend = cpu_backend(model, quantization=quantization, kv_dtype=kv_dtype, max_step_tokens=32)
+    table, groups = scattered_table(len(ids)), range(len(backend.kv_groups))
+    backend.allocate_kv([len(table) for _ in groups])
+    rows, logprobs = defaultdict(list), []
+    for chunk, context in chunks(ids, EVERY_HEIGHT):
+        drawn = backend.step(step_for(backend, chunk, context, table)).result()
+        logprobs += [draw.logprob for draw in drawn]
+        for value, array in lowered[0].arrays.items():
+            rows[value].append(array[: len(chunk)].copy())
+
+    memory = lowered[0]._weights
+    matrices = {
+        names: read_matrix(
+            slot.within(memory), slot.format.name, slot.input_scales and slot.input_scales.within(memory)
+        )
+        for names, slot in backend.layout.matrices.items()
+    }
+    values = {value: np.concatenate(parts) for value, parts in rows.items()}
+    blocks = [backend.export_blocks(group, table) for group in groups]
+    return Recording(ids, kv_dtype, values, matrices, blocks, np.array(logprobs))
+
+
+@pytest.mark.parametrize("kv_type", KV_TYPES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_every_op_is_exact_but_for_its_rounding(probe, instruction_set, format, kv_type):
+    run = record(probe(format), probe_ids(280), FORMATS[format][1], kv_type)
+    assert format in {matrix.format for matrix in run.matrices.values()}
+    audit(probe(format), run)
+
+
+@pytest.mark.parametrize(
+    ("windows", "sink_tokens", "kv_type"),
+    [([None, 1], 0, "fp16"), ([32, 256], 0, "int8"), ([33, 520], 32, "int4"), ([300, 600], 290, "fp16")],
+)
+def test_long_contexts_windows_and_sinks(tmp_path, instruction_set, windows, sink_tokens, kv_type):
+    model = probe_model(tmp_path, "f32", [Heads(2, 1, 24), Heads(1, 1, 256)], windows, sink_tokens)
+    audit(model, record(model, probe_ids(800), kv_dtype=kv_type))
+
+
+@pytest.mark.parametrize("kv_type", KV_TYPES)
+def test_keys_and_values_beyond_fp16_saturate(tmp_path, instruction_set, kv_type):
+    tensors = load_file(save_random_llama(tmp_path, dtype=np.float32) / "model.safetensors")
+    for projection in "kv":
+        tensors[f"model.layers.0.self_attn.{projection}_proj.weight"] *= 1e8
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert np.isfinite(logits_of(cpu_backend(load_model(tmp_path), kv_dtype=kv_type), probe_ids(40))).all()
+
+
+def test_the_chosen_instruction_set_is_the_one_used(probe, instruction_set):
+    assert cpu_backend(probe()).settings["instruction_set"] == instruction_set
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused(probe, monkeypatch):
+    monkeypatch.setenv("FLEETWING_ISA", "altivec")
+    with pytest.raises(ConfigError, match=r"'altivec'.*portable"):
+        cpu_backend(probe())
+
+
+def test_heads_too_large_for_the_kernels_are_refused(tmp_path):
+    with pytest.raises(ModelError, match="head_dim is 258"):
+        cpu_backend(load_model(save_random_llama(tmp_path, head_dim=258)))

@@ -1,0 +1,81 @@
+"""A row's logits depend on its own sequence alone: not on chunks, threads, neighbours or stale memory."""
+
+import itertools
+
+import numpy as np
+import pytest
+from backends.probe import FORMATS, KV_TYPES, probe_ids, probe_model
+from backends.running import EVERY_HEIGHT, assert_same_bits, cpu_backend, feed, logits_of, random_ids
+
+from fleetwing.backends.base import BLOCK_TOKENS, NO_BLOCK, Draw, Step
+from fleetwing.models.program import Heads
+
+
+def last_logits_of_one_step(backend, ids):
+    table = list(range(-(-len(ids) // BLOCK_TOKENS)))
+    backend.allocate_kv([len(table)] * len(backend.kv_groups))
+    draws = [Draw(row) for row in range(len(ids) - 32, len(ids))]
+    return backend.logits(Step(ids, [0, len(ids)], [len(ids)], [[table]] * len(backend.kv_groups), draws))
+
+
+def assert_same_however_run(model, ids, **options):
+    expected = logits_of(cpu_backend(model, threads=1, **options), ids)
+    for threads, sizes in ((2, [1]), (3, EVERY_HEIGHT), (5, EVERY_HEIGHT[::-1])):
+        assert_same_bits(logits_of(cpu_backend(model, threads=threads, **options), ids, sizes), expected)
+    at_once = cpu_backend(model, max_step_tokens=len(ids), **options)
+    assert_same_bits(last_logits_of_one_step(at_once, ids), expected[-32:])
+
+
+@pytest.mark.parametrize("kv_type", KV_TYPES)
+@pytest.mark.parametrize("format", FORMATS)
+def test_any_chunks_and_threads(probe, instruction_set, format, kv_type):
+    assert_same_however_run(probe(format), probe_ids(300), quantization=FORMATS[format][1], kv_dtype=kv_type)
+
+
+@pytest.mark.parametrize("kv_type", KV_TYPES)
+@pytest.mark.parametrize(("windows", "sink_tokens"), [([None, 257], 0), ([40, 700], 5), ([300, 600], 290)])
+def test_contexts_of_several_spans(tmp_path, instruction_set, kv_type, windows, sink_tokens):
+    model = probe_model(tmp_path, "f16", [Heads(3, 1, 16), Heads(2, 2, 32)], windows, sink_tokens)
+    assert_same_however_run(model, probe_ids(1100), kv_dtype=kv_type)
+
+
+@pytest.mark.parametrize(("format", "kv_type"), [("bf16", "fp16"), ("int8", "int4"), ("int4", "int8")])
+def test_neighbours_in_a_step_change_nothing(probe, instruction_set, format, kv_type):
+    model, rng = probe(format), np.random.default_rng(0)
+    backend = cpu_backend(model, quantization=FORMATS[format][1], kv_dtype=kv_type)
+    prompts = [random_ids(model, length, seed=length) for length in (1, 31, 33, 290, 530)]
+    alone = [logits_of(backend, ids) for ids in prompts]
+
+    backend.allocate_kv([100, 100])
+    tables, done = rng.permutation(100).reshape(5, 20).tolist(), [0] * 5
+    while running := [s for s in rng.permutation(5) if done[s] < len(prompts[s])]:
+        pieces = [prompts[s][done[s] : done[s] + rng.choice([1, 1, 2, 7, 45])] for s in running]
+        offsets = [0, *itertools.accumulate(map(len, pieces))]
+        for s, piece in zip(running, pieces, strict=True):
+            done[s] += len(piece)
+        step = Step(
+            list(itertools.chain(*pieces)),
+            offsets,
+            [done[s] for s in running],
+            [[tables[s] for s in running]] * 2,
+            [Draw(end - 1) for end in offsets[1:]],
+        )
+        assert_same_bits(backend.logits(step), np.stack([alone[s][done[s] - 1] for s in running]))
+
+
+@pytest.mark.parametrize("kv_type", KV_TYPES)
+def test_what_a_block_held_before_is_never_seen(probe, instruction_set, kv_type):
+    backend, ids, table = cpu_backend(probe(), kv_dtype=kv_type), probe_ids(110), [0, 1, 2, 3]
+    expected = logits_of(backend, ids)
+    for index, group in enumerate(backend.kv_groups):
+        backend.import_blocks(index, table, np.full((4, group.block_bytes), 0xFF, np.uint8))  # all NaN
+    assert_same_bits(feed(backend, ids, table, EVERY_HEIGHT), expected)
+
+
+def test_blocks_behind_the_window_may_be_gone(tmp_path, instruction_set):
+    backend = cpu_backend(probe_model(tmp_path, windows=[70], sink_tokens=3))
+    ids, table = probe_ids(330), list(range(11))
+    expected = logits_of(backend, ids)
+    feed(backend, ids[:322], table)
+    # Position 322 sees 0 to 2, and 256 onwards.
+    assert_same_bits(feed(backend, ids, [0, *[NO_BLOCK] * 7, 8, 9, 10], [1, 7], start=322), expected[322:])

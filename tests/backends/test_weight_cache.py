@@ -1,0 +1,147 @@
+"""Packed weights are kept on disk, and trusted only while they are right."""
+
+import errno
+import logging
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from backends.running import assert_same_bits, cpu_backend, logits_of
+from support.random_models import save_random_llama
+
+from fleetwing.models import load_model
+
+HEADER_BYTES = 4096
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save_random_llama(tmp_path / "model")
+
+
+def answer(folder, windows=None, **options):
+    return logits_of(
+        cpu_backend(load_model(folder, windows), **{"quantization": "int8"} | options), [5, 6, 7]
+    )
+
+
+def files_in(cache):
+    return sorted(path for path in cache.rglob("*") if path.is_file())
+
+
+def flipped(content, index):
+    changed = bytearray(content)
+    changed[index] ^= 1
+    return changed
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_a_second_start_maps_the_file_and_reads_no_tensor(cache, folder, monkeypatch, quantization):
+    first = answer(folder, quantization=quantization)
+    [file] = files_in(cache)
+    monkeypatch.delattr("fleetwing.weights.checkpoint.Checkpoint.read")
+    backend = cpu_backend(load_model(folder), quantization=quantization)
+    assert_same_bits(logits_of(backend, [5, 6, 7]), first)
+    assert file.stat().st_size == HEADER_BYTES + backend.weight_bytes
+    if sys.platform == "linux":
+        assert str(file) in Path("/proc/self/maps").read_text()
+        backend.close()
+        assert str(file) not in Path("/proc/self/maps").read_text()
+
+
+DAMAGE = {
+    "empty": lambda content: b"",
+    "half a header": lambda content: content[:20],
+    "truncated": lambda content: content[:-1],
+    "extended": lambda content: content + b"\0",
+    "not ours": lambda content: b"GGUF" + content[4:],
+    "another version": lambda content: flipped(content, 8),
+    "a bit of the checksum": lambda content: flipped(content, 30),
+    "the first bit of the weights": lambda content: flipped(content, HEADER_BYTES),
+    "the last bit of the weights": lambda content: flipped(content, -1),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_file_is_rebuilt(cache, folder, damage):
+    expected = answer(folder)
+    [file] = files_in(cache)
+    content = file.read_bytes()
+    file.write_bytes(DAMAGE[damage](content))
+    assert_same_bits(answer(folder), expected)
+    assert (files_in(cache), file.read_bytes()) == ([file], content)
+
+
+def test_the_sound_file_of_another_model_is_not_used(cache, folder, tmp_path):
+    expected = answer(folder)
+    [ours] = files_in(cache)
+    answer(save_random_llama(tmp_path / "other", seed=1, rope_theta=500.0))
+    [theirs] = set(files_in(cache)) - {ours}
+    theirs.replace(ours)
+    assert_same_bits(answer(folder), expected)
+
+
+@pytest.mark.parametrize("change", [{"seed": 1}, {"rope_theta": 500.0}])
+def test_a_changed_model_is_packed_again(cache, folder, tmp_path, change):
+    answer(folder)
+    changed = save_random_llama(tmp_path / "changed", **change)
+    name = "model.safetensors" if "seed" in change else "config.json"
+    (folder / name).write_bytes((changed / name).read_bytes())
+    assert_same_bits(answer(folder), answer(changed))
+
+
+def test_another_build_packs_again(cache, folder, monkeypatch):
+    answer(folder)
+    [file] = files_in(cache)
+    before = file.read_bytes()
+    monkeypatch.setattr("fleetwing.backends.cpu.loading.BUILD", "a later release")
+    answer(folder)
+    assert file.read_bytes()[:HEADER_BYTES] != before[:HEADER_BYTES]
+
+
+def test_an_unusable_folder_only_warns(cache, folder, caplog):
+    cache.write_text("a file where the folder should be")  # Permissions would not stop root.
+    with caplog.at_level(logging.WARNING, "fleetwing"):
+        uncached = answer(folder)
+    [warning] = caplog.messages
+    assert str(cache) in warning and "FLEETWING_CACHE" in warning
+    cache.unlink()
+    assert_same_bits(uncached, answer(folder))
+
+
+def test_a_failed_write_leaves_nothing_behind(cache, folder, monkeypatch, caplog):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "replace", fail)
+    answer(folder)
+    assert os.strerror(errno.ENOSPC) in caplog.text
+    assert files_in(cache) == []
+
+
+def test_what_a_killed_writer_left_is_removed_but_not_a_running_ones_file(cache, folder):
+    (cache / "weights").mkdir(parents=True)
+    old, fresh = cache / "weights/a.partial", cache / "weights/b.partial"
+    old.touch()
+    fresh.touch()
+    os.utime(old, (0, 0))
+    answer(folder)
+    assert (old.exists(), fresh.exists()) == (False, True)
+
+
+@pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
+def test_packing_ignores_threads_and_run_settings(cache, folder, instruction_set, quantization):
+    contents = []
+    for options in ({"threads": 1}, {"threads": 2}, {"windows": [16], "kv_dtype": "int4"}):
+        answer(folder, quantization=quantization, **options)
+        [file] = files_in(cache)
+        contents.append(file.read_bytes())
+        file.unlink()
+    assert len(set(contents)) == 1

@@ -1,0 +1,67 @@
+"""A real model, unquantized and through the public interface, against `transformers` in fp32."""
+
+import numpy as np
+import transformers
+from models.oracle import TOLERANCE, load_oracle, oracle_logprobs
+
+from fleetwing import LLM, SamplingParams
+
+CARGO = ("timber", "salted cod", "roof tiles", "wool", "lamp oil", "barley", "copper wire")
+LOGBOOK = "".join(
+    f"Day {day}: we unloaded {day * 37 % 91} crates of {CARGO[day * day % 7]} at berth {day % 9}.\n"
+    for day in range(1, 106)
+)
+TEXTS = [
+    "A",
+    "The lighthouse keeper counted the ships, and then",
+    "def median(values):\n    ordered = sorted(values)\n",
+    '{"station": "Tromsø", "readings": [-3.5, -4.25,',
+    "17 * 23 = 391, 18 * 23 = 414, 19 * 23 =",
+    "Le boulanger ouvre à six heures, mais aujourd'hui",
+    "山の上に小さな村がありました。",
+    "Поезд опоздал на два часа, потому что",
+    "Packing list: 🧦🧦, 🪥, ☂️ and",
+    "   \t\n\n  indented   oddly \r\n",
+    "la " * 40,
+    "SELECT name, COUNT(*) FROM orders WHERE",
+    "<|im_start|>user\nA special token, typed as text<|im_end|>",
+    LOGBOOK,
+]
+CHATS = [
+    [("user", "Why do bridges have expansion joints?")],
+    [("system", "Answer in one word."), ("user", "What colour is a ripe lemon?")],
+    [("user", "My cat is called Pixel."), ("assistant", "A fine name!"), ("user", "What is my cat called?")],
+    [("user", "Translate into German: the kettle is boiling.")],
+    [("user", "Fix this:\n```c\nint main() { return 0 }\n```")],
+    [("user", "")],
+]
+
+
+def test_prompt_ids_logprobs_and_greedy_tokens_match(smol_folder, capsys):
+    chats = [[{"role": role, "content": text} for role, text in chat] for chat in CHATS]
+    params = SamplingParams(max_tokens=12, temperature=0, logprobs=5, prompt_logprobs=0)
+    with LLM(smol_folder, quantization="none") as llm:
+        results = llm.generate(TEXTS, params) + llm.chat(chats, params)
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(smol_folder)
+    prompts = [tokenizer(text)["input_ids"] for text in TEXTS]
+    prompts += tokenizer.apply_chat_template(chats, add_generation_prompt=True, return_dict=True)["input_ids"]
+    assert [result.prompt_token_ids for result in results] == prompts
+    assert len(prompts) == 20 and max(map(len, prompts)) > 2000
+
+    oracle, differences = load_oracle(smol_folder), []
+    for prompt, result in zip(prompts, results, strict=True):
+        [output] = result.outputs
+        ids = prompt + output.token_ids
+        # Fed our tokens, the oracle shows at each step what it would have chosen, even after a near-tie.
+        expected = oracle_logprobs(oracle, ids[:-1])
+        scores = expected[np.arange(len(expected)), ids[1:]]
+        differences += list(np.abs(scores - (result.prompt_logprobs[1:] + output.logprobs)))
+        for row, token, top in zip(
+            expected[len(prompt) - 1 :], output.token_ids, output.top_logprobs, strict=True
+        ):
+            assert row.max() - row[token] <= TOLERANCE
+            differences += [abs(row[other] - logprob) for other, logprob in top.items()]
+    with capsys.disabled():
+        print(f"\nLargest of {len(differences)} differences from transformers: {np.max(differences):.4f}")
+    assert np.max(differences) <= TOLERANCE

@@ -1,0 +1,63 @@
+"""Builds the programs of this folder, once for each configuration."""
+
+import os
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+SOURCES = Path(__file__).parent
+ON_X86 = platform.machine() == "x86_64"
+
+
+@dataclass(frozen=True)
+class Configuration:
+    flags: str
+    definitions: tuple[str, ...] = ()
+    compiler: str = "g++"
+
+
+# Optimizing a table of kernels takes far longer than running it on a tiny model.
+CONFIGURATIONS = {
+    "arm": Configuration(
+        "-Og -static", ("CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64"), "aarch64-linux-gnu-g++"
+    ),
+    "simde": Configuration("-O0", ("FLEETWING_EMULATED=ON",)),
+    "address": Configuration("-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"),
+    "thread": Configuration("-O0 -g1 -fsanitize=thread"),
+}
+
+
+def require(present, what):
+    """A developer may lack a tool. CI installs them all, so there a skip would hide lost coverage."""
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing; see docs/development.md")
+
+
+def tool(name):
+    require(shutil.which(name), name)
+    return name
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=900, **options)
+    assert done.returncode == 0, (
+        f"{command} gave {done.returncode}:\n{done.stdout[-4000:]}{done.stderr[:8000]}"
+    )
+    return done.stdout
+
+
+def build(name, folder):
+    """Brings `folder` up to date with the sources."""
+    configuration = CONFIGURATIONS[name]
+    definitions = (
+        f"CMAKE_CXX_COMPILER={tool(configuration.compiler)}",
+        f"CMAKE_CXX_FLAGS={configuration.flags}",
+        *configuration.definitions,
+    )
+    run(tool("cmake"), "-S", SOURCES, "-B", folder, *(f"-D{item}" for item in definitions))
+    run("cmake", "--build", folder, "--parallel", os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL", "2"))
+    return folder

@@ -1,0 +1,187 @@
+// Runs an op list without Python, and writes down every value. script.py describes the files.
+//
+//   driver                            lists the instruction sets that this CPU can run
+//   driver FOLDER INSTRUCTION_SET N   runs FOLDER/script on N threads
+#include <filesystem>
+#include <fstream>
+#include <iostream>
+#include <map>
+
+#include "plan.h"
+
+namespace {
+
+using namespace fleetwing;
+using Floats = std::vector<float>;
+using Bytes = std::vector<uint8_t>;
+
+constexpr int kMaxRows = 32;
+
+Floats read_floats(const std::string& name) {
+  Floats values(std::filesystem::file_size(name) / sizeof(float));
+  std::ifstream(name, std::ios::binary).read(reinterpret_cast<char*>(values.data()), values.size() * sizeof(float));
+  return values;
+}
+
+template <class T>
+void append(const std::string& name, const T* data, size_t count) {
+  std::ofstream(name, std::ios::binary | std::ios::app).write(reinterpret_cast<const char*>(data), count * sizeof(T));
+}
+
+// Each tensor has an allocation of its own and of its exact size, so that a sanitizer sees any overrun.
+class Interpreter {
+ public:
+  Interpreter(const std::string& instruction_set, int threads) : machine_(instruction_set, threads) {}
+
+  void run() {
+    const std::map<std::string, void (Interpreter::*)()> commands = {
+        {"buffer", &Interpreter::add_buffer}, {"matrix", &Interpreter::add_matrix},
+        {"pool", &Interpreter::add_pool},     {"embed", &Interpreter::add_embed},
+        {"norm", &Interpreter::add_norm},     {"linear", &Interpreter::add_linear},
+        {"select", &Interpreter::add_select}, {"attention", &Interpreter::add_attention},
+        {"head", &Interpreter::set_head},     {"allocate", &Interpreter::allocate},
+        {"step", &Interpreter::step},
+    };
+    for (std::string command; script_ >> command;) (this->*commands.at(command))();
+    for (size_t pool = 0; pool < pools_.size(); ++pool) {
+      append("out/pool" + std::to_string(pool), pools_[pool].data(), pools_[pool].size());
+    }
+  }
+
+ private:
+  template <class T = int>
+  T next() {
+    T value;
+    require(bool(script_ >> value), "the script is malformed");
+    return value;
+  }
+
+  template <class T>
+  std::vector<T> next_list() {
+    std::vector<T> values(next());
+    for (T& value : values) value = next<T>();
+    return values;
+  }
+
+  Buffer next_buffer() { return buffers_.at(next<std::string>()); }
+  Matrix next_matrix() { return matrices_.at(next<std::string>()); }
+
+  const float* next_vector() {
+    const auto name = next<std::string>();
+    return name == "-" ? nullptr : floats_.emplace_back(read_floats(name)).data();
+  }
+
+  void add_buffer() {
+    Buffer& buffer = buffers_[next<std::string>()];
+    buffer.stride = next();
+    buffer.selected = next();
+    buffer.capacity = kMaxRows;
+    buffer.data = floats_.emplace_back(kMaxRows * buffer.stride).data();
+  }
+
+  void add_matrix() {
+    const auto name = next<std::string>();
+    const auto format = Format(next());
+    const int panels = next(), groups = next();
+    const float* scales = next_vector();
+    Bytes& packed = packed_.emplace_back(panels * groups * kGroupBytes[int(format)]);
+    machine_.pack(format, read_floats(name).data(), panels, groups, scales, packed.data());
+    append("out/" + name, packed.data(), packed.size());
+    matrices_[name] = {packed.data(), format, panels, groups, scales};
+  }
+
+  void add_pool() {
+    const int type = next(), window = next(), sinks = next();
+    plan_.add_pool(KVType(type), window, sinks);
+    pools_.emplace_back();
+  }
+
+  void add_embed() {
+    const Buffer output = next_buffer();
+    const Matrix table = next_matrix();
+    plan_.add_embed(output, table, next());
+  }
+
+  void add_norm() {
+    const Buffer output = next_buffer(), input = next_buffer();
+    const float* weight = next_vector();
+    const int width = next();
+    plan_.add_norm(output, input, weight, width, next<float>());
+  }
+
+  void add_linear() {
+    const Buffer output = next_buffer(), input = next_buffer();
+    const Matrix matrix = next_matrix();
+    const float* bias = next_vector();
+    std::optional<Buffer> residual;
+    if (const auto name = next<std::string>(); name != "-") residual = buffers_.at(name);
+    plan_.add_linear(output, input, matrix, bias, residual, next());
+  }
+
+  void add_select() {
+    const Buffer output = next_buffer(), input = next_buffer();
+    plan_.add_select(output, input);
+  }
+
+  void add_attention() {
+    const Buffer output = next_buffer(), input = next_buffer();
+    const Heads heads{next(), next(), next()};
+    const auto frequencies = next_list<double>();
+    plan_.add_attention(output, input, heads, frequencies, next());
+  }
+
+  void set_head() {
+    const Buffer logits = next_buffer(), input = next_buffer();
+    const Matrix matrix = next_matrix();
+    plan_.set_head(logits, input, matrix, next());
+  }
+
+  void allocate() {
+    table_ = next_list<int32_t>();
+    for (size_t pool = 0; pool < pools_.size(); ++pool) {
+      pools_[pool].resize(table_.size() * plan_.block_bytes(pool));
+      plan_.bind_pool(pool, pools_[pool].data(), table_.size(), plan_.block_bytes(pool));
+    }
+  }
+
+  void step() {
+    Step step;
+    step.token_ids = next_list<int32_t>();
+    step.query_offsets = {0, step.tokens()};
+    step.context_lengths = {context_ += step.tokens()};
+    step.block_tables.assign(pools_.size(), {table_});
+    // Every way of sampling is taken, for the sanitizers' sake.
+    for (int row = 0; row < step.tokens(); ++row) {
+      step.draws.push_back({.row = row,
+                            .temperature = row % 5 / 2.0,
+                            .top_k = row % 3 * 7,
+                            .top_p = row % 2 ? 1 : 0.8,
+                            .uniform = 0.6,
+                            .logprobs = 1});
+    }
+    for (const Drawn& drawn : plan_.run(step)) append("out/best_logprobs", &drawn.top.at(0).second, 1);
+    for (const auto& [name, buffer] : buffers_) append("out/" + name, buffer.data, step.tokens() * buffer.stride);
+  }
+
+  std::ifstream script_{"script"};
+  Machine machine_;
+  Plan plan_{machine_, kMaxRows};
+  std::map<std::string, Buffer> buffers_;
+  std::map<std::string, Matrix> matrices_;
+  std::deque<Floats> floats_;
+  std::deque<Bytes> packed_, pools_;
+  std::vector<int32_t> table_;
+  int context_ = 0;
+};
+
+}  // namespace
+
+int main(int count, char** arguments) {
+  if (count == 4) {
+    std::filesystem::current_path(arguments[1]);
+    std::filesystem::create_directory("out");
+    Interpreter(arguments[2], std::stoi(arguments[3])).run();
+  } else {
+    for (const std::string& name : instruction_sets()) std::cout << name << '\n';
+  }
+}

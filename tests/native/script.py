@@ -1,0 +1,88 @@
+"""Runs a Program through driver.cpp.
+
+A folder holds `script`, with one command on each line, and the fp32 tensors that it names. A list is
+its length and then its items. The driver leaves each packed matrix, value and pool in `out`.
+"""
+
+import numpy as np
+from backends.audit import Recording
+from backends.layouts import BITS, GROUP, PANEL, in_panel_order, padded, read_matrix
+from backends.running import chunks, scattered_table
+from native.builds import run
+
+from fleetwing.backends.cpu._native import Format, KVType
+from fleetwing.models.program import Attention, Embed, Linear, Norm, SelectRows
+
+
+class Script:
+    def __init__(self, folder, model, format, kv_type):
+        folder.mkdir()
+        self._folder, self._read, self._format, self._kv_type = folder, model.checkpoint.read, format, kv_type
+        self._lines, self._matrices = [], {}
+        self._ops = (*model.program.body, model.program.head)
+        self._windows = [layers[0].window for layers in model.program.attention_groups]
+        for op, *_ in model.program.attention_groups:
+            self._say("pool", KVType[kv_type].value, op.window or 0, op.sink_tokens)
+        for op in self._ops:
+            self._say("buffer", op.output.id, -(-op.output.width // GROUP) * GROUP, int(op.output.selected))
+            self._add(op)
+
+    def record(self, driver, instruction_set, ids, sizes, threads):
+        table = scattered_table(len(ids))
+        self._say("allocate", len(table), *table)
+        for chunk, _ in chunks(ids, sizes):
+            self._say("step", len(chunk), *chunk)
+        (self._folder / "script").write_text("".join(self._lines))
+        run(*driver, self._folder, instruction_set, str(threads))
+
+        values = {op.output: self._output(op.output.id, np.float32, len(ids)) for op in self._ops}
+        matrices = {
+            names: read_matrix(self._output(names[0], np.uint8, *grid), self._format, scales)
+            for names, (grid, scales) in self._matrices.items()
+        }
+        blocks = [self._output(f"pool{i}", np.uint8, len(table))[table] for i in range(len(self._windows))]
+        return Recording(
+            ids, self._kv_type, values, matrices, blocks, self._output("best_logprobs", np.float32)
+        )
+
+    def _add(self, op):
+        output = op.output.id
+        match op:
+            case Embed():
+                self._say("embed", output, self._matrix((op.table,), gated=False), op.output.width)
+            case Norm():
+                weight = self._save(op.weight, padded(self._read(op.weight), GROUP))
+                self._say("norm", output, op.input.id, weight, op.input.width, op.epsilon)
+            case Linear() if op is self._ops[-1]:
+                self._say("head", output, op.input.id, self._matrix(op.weights, gated=False), op.output.width)
+            case Linear():
+                bias = self._save(op.biases[0], self._stacked(op.biases, op.gated)) if op.biases else "-"
+                matrix, residual = self._matrix(op.weights, op.gated), op.residual.id if op.residual else "-"
+                self._say("linear", output, op.input.id, matrix, bias, residual, int(op.gated))
+            case Attention():
+                frequencies, pool = (len(op.frequencies), *op.frequencies), self._windows.index(op.window)
+                self._say("attention", output, op.input.id, *op.heads, *frequencies, pool)
+            case SelectRows():
+                self._say("select", output, op.input.id)
+
+    def _matrix(self, names, gated):
+        weights = padded(self._stacked(names, gated), GROUP)
+        grid = weights.shape[0] // PANEL, weights.shape[1] // GROUP
+        scales = np.random.default_rng(0).uniform(0.7, 1.4, weights.shape[1]).astype(np.float32)
+        scales_file = self._save(f"{names[0]}.scales", scales) if self._format in BITS else "-"
+        self._say("matrix", self._save(names[0], weights), Format[self._format].value, *grid, scales_file)
+        self._matrices[names] = grid, scales
+        return names[0]
+
+    def _stacked(self, names, gated):
+        return in_panel_order([self._read(name) for name in names], gated)
+
+    def _save(self, name, values):
+        values.tofile(self._folder / name)
+        return name
+
+    def _output(self, name, dtype, *leading):
+        return np.fromfile(self._folder / "out" / str(name), dtype).reshape(*leading, -1)
+
+    def _say(self, *words):
+        self._lines.append(" ".join(map(str, words)) + "\n")

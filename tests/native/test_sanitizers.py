@@ -1,0 +1,23 @@
+"""The native code under sanitizers. A finding makes the program exit with an error."""
+
+import pytest
+from native.builds import run
+from native.checks import FORMAT_PAIRS, check_kernels
+
+from fleetwing.backends.cpu._native import instruction_sets
+
+pytestmark = pytest.mark.emulated
+
+
+@pytest.mark.parametrize(("format", "kv_type"), FORMAT_PAIRS)
+@pytest.mark.parametrize("instruction_set", [instruction_sets()[0], "portable"], ids=["best", "portable"])
+def test_no_stray_access_or_undefined_behaviour(built, tmp_path, instruction_set, format, kv_type):
+    check_kernels(tmp_path, [built("address") / "driver"], instruction_set, format, kv_type)
+
+
+def test_the_thread_pool_runs_each_task_once_without_a_race(built):
+    assert run(built("thread") / "pool_stress").split() == ["0"]
+
+
+def test_the_tasks_of_a_step_do_not_race(built, tmp_path):
+    check_kernels(tmp_path, [built("thread") / "driver"], instruction_sets()[0], "int8", "int4")
