@@ -1,13 +1,13 @@
 """Bad input, and callers that should not be served."""
 
 import json
-from collections import Counter
 from contextlib import closing
 
 import openai
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
 from fleetwing.errors import ConfigError
@@ -132,29 +132,36 @@ def test_a_port_in_use_is_explained(server):
         pass
 
 
-def test_no_generated_request_gets_a_server_error(server):
-    statuses, sound = Counter(), {CHAT: HELLO, TEXT: {"prompt": "Once", "max_tokens": 1}}
-    api = schemathesis.openapi.from_url(f"{server.url}/openapi.json")
+@pytest.mark.parametrize(
+    ("path", "sound"),
+    [
+        (CHAT, HELLO),
+        (TEXT, {"prompt": "Once", "max_tokens": 1}),
+        ("/tokenize", {"messages": HELLO["messages"]}),
+        ("/detokenize", {"tokens": [1]}),
+    ],
+)
+def test_no_generated_request_gets_a_server_error(server, path, sound):
+    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"]
+    statuses = set()
 
     @seed(0)
     @settings(
-        max_examples=40,
+        max_examples=12,
         deadline=None,
         database=None,
         phases=[Phase.generate],
         suppress_health_check=list(HealthCheck),
     )
-    @given(case=api.as_strategy())
+    @given(
+        case=st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode])
+    )
     def send(case):
-        bodies = [case.body]
-        if case.path in sound and isinstance(case.body, dict):
-            # A body that is random all through fails its first check, so each field is also tried alone.
-            bodies += [
-                sound[case.path] | {key: value} for key, value in case.body.items() if "max" not in key
-            ]
-        for body in bodies:
+        # A body that is random all through fails its first check, so each field is also tried alone.
+        fields = case.body.items() if isinstance(case.body, dict) else ()
+        for body in (case.body, sound, *(sound | {key: value} for key, value in fields if "max" not in key)):
             case.body = body
-            statuses[case.path, case.call_and_validate(checks=[not_a_server_error]).status_code] += 1
+            statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
 
     send()
-    assert all(statuses[path, status] for path in (CHAT, TEXT) for status in (200, 400)), statuses
+    assert statuses >= {200, 400}

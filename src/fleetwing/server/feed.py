@@ -86,8 +86,6 @@ class Feed:
 
     def close(self) -> None:
         """Breaks the cycles through the jobs, so that a reply is freed now and not at some collection."""
-        for job in self._jobs:
-            job.on_delta = None
         self._jobs = ()
 
     async def _next_change(self) -> None:
