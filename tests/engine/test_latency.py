@@ -77,12 +77,13 @@ def test_a_first_token_that_is_lost_or_safe_disturbs_no_one(timed, ttft_target):
 
 
 def test_throughput_first_holds_a_prompt_until_its_empty_seat_has_cost_more(timed):
-    def queued(arrivals, **options):
-        _, _, prompts = disturb(timed, arrivals, length=200, stage_policy="throughput-first", **options)
+    def queued(arrivals, length=200, **options):
+        _, _, prompts = disturb(timed, arrivals, length=length, stage_policy="throughput-first", **options)
         return prompts[0].outcome.queue_seconds
 
     prefill = step_seconds([(0, 200)], 1)
     assert 3 * prefill < queued([1]) < 5.5 * prefill
+    assert queued([1], length=600) < 2 * UNDISTURBED
     assert queued([1] * 4) < 1.5 * prefill
     assert queued([1], ttft_target=2 * prefill) < prefill
 

@@ -80,6 +80,8 @@ class ThroughputFirst(PrefillFirst):
     def _is_due(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
         if sequence.task.turn is not None or any(other.task.first_token_at is None for other in batch):
             return True  # The step is held up by a prompt already.
+        if len(sequence.tokens) >= self._options.max_step_tokens:
+            return True  # It fills a step alone, so no company is worth waiting for.
         waited, needed = self._clock() - sequence.task.submitted_at, self._prefill_seconds(sequence)
         deadline = self._options.ttft_target or math.inf
         ready_in = (needed + self._decode_seconds(batch)) * _DEADLINE_MARGIN
