@@ -8,7 +8,7 @@ DEV := .venv-dev
 SOURCES := pyproject.toml CMakeLists.txt $(shell find native src -name __pycache__ -prune -o -print)
 
 .PHONY: run test lint clean
-# The environments share one build folder, so that the kernels are compiled once.
+# The environments share one build folder.
 .NOTPARALLEL:
 
 run: $(RUN)/installed
