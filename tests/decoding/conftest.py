@@ -11,7 +11,7 @@ TEMPLATE = (
 
 @pytest.fixture(scope="package")
 def smol(smol_folder):
-    with LLM(smol_folder, chat_template=TEMPLATE, thinking_tags=("<plan>", "</plan>")) as llm:
+    with LLM(smol_folder, threads=1, chat_template=TEMPLATE, thinking_tags=("<plan>", "</plan>")) as llm:
         yield llm
 
 

@@ -68,8 +68,8 @@ def test_a_constraint_binds_the_answer_whether_or_not_the_model_thinks(smol, thi
 def test_a_constraint_follows_tags_that_the_model_writes(tiny_folder, tokenizer):
     # The closing tag is one letter, so that it comes soon, and mostly in the middle of a token.
     with LLM(tiny_folder, threads=1, thinking_tags=("<", "e")) as llm:
-        bias = {tokenizer.token_to_id("<"): 3, tokenizer.token_to_id("<|im_end|>"): 100}
-        params = SamplingParams(max_tokens=40, temperature=1.0, seed=0, n=16, regex="d|s|r", logit_bias=bias)
+        bias = {tokenizer.token_to_id("<|im_end|>"): 100}
+        params = SamplingParams(max_tokens=99, temperature=50, seed=0, n=16, regex="d|s|r", logit_bias=bias)
         for each in (params, replace(params, thinking_budget=2)):
             outputs = llm.chat(STORY, each)[0].outputs
             assert all(output.text in ("d", "s", "r") for output in outputs)

@@ -36,11 +36,19 @@ def llm(folder):
         yield llm
 
 
-@torch.no_grad()
-def next_token_odds(model, params, generated):
+@pytest.fixture(scope="module")
+def logits(folder):
+    """transformers' own, after the prompt and after each token that may follow it."""
+    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        rows = model(torch.tensor([[*PROMPT, token] for token in range(VOCAB)])).logits
+    return {(): rows[0, -2]} | {(token,): rows[token, -1] for token in range(VOCAB)}
+
+
+def next_token_odds(logits, params, generated):
     ids = torch.tensor([PROMPT + generated])
     scores = processors.RepetitionPenaltyLogitsProcessor(params.repetition_penalty or 1.0)(
-        ids, model(ids).logits[:, -1]
+        ids, logits[tuple(generated)][None].clone()
     )
     for token, count in Counter(generated).items():  # transformers has no such penalties.
         scores[0, token] -= params.presence_penalty + count * params.frequency_penalty
@@ -77,11 +85,10 @@ def next_token_odds(model, params, generated):
         },
     ],
 )
-def test_pairs_of_tokens_follow_the_exact_distribution(llm, folder, fields):
+def test_pairs_of_tokens_follow_the_exact_distribution(llm, logits, fields):
     params = SamplingParams(max_tokens=2, n=CHOICES, ignore_eos=True, **fields)
-    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    first = next_token_odds(model, params, [])
-    odds = np.stack([first[token] * next_token_odds(model, params, [token]) for token in range(VOCAB)])
+    first = next_token_odds(logits, params, [])
+    odds = np.stack([first[token] * next_token_odds(logits, params, [token]) for token in range(VOCAB)])
 
     seen = np.zeros_like(odds)
     for result in llm.generate([PROMPT] * REQUESTS, [replace(params, seed=seed) for seed in range(REQUESTS)]):

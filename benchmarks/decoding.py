@@ -1,0 +1,91 @@
+"""What holding a reply to a JSON Schema costs in decode speed.
+
+For each of the tests' 50 schemas, one stream decodes with the schema and one without, from the same prompt
+and for the same number of steps. Each round swaps their order. Steps a second is the fair measure of the
+cost: it charges the schema for its masks and for feeding forced tokens, and gives it nothing for them.
+Tokens a second is what a user sees.
+"""
+
+import argparse
+import json
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from fleetwing import LLM, SamplingParams
+
+SCHEMAS = Path(__file__).parents[1] / "tests" / "decoding" / "schemas.json"
+
+
+@dataclass
+class Total:
+    """Of the steps after the prompt's own."""
+
+    seconds: float = 0.0
+    steps: int = 0
+    tokens: int = 0
+
+    def add(self, other: "Total") -> None:
+        self.seconds += other.seconds
+        self.steps += other.steps
+        self.tokens += other.tokens
+
+
+def decode(llm: LLM, subject: str, params: SamplingParams) -> Total:
+    """Watches from the engine's thread, since a stream's reader would compete with it for the cores."""
+    runtime = llm._runtime
+    job = runtime.prepare_chat([{"role": "user", "content": f"Write {subject} as JSON."}], params)
+    arrivals: list[tuple[int, float]] = []  # for each token, its step and its time
+
+    def watch(delta):
+        if delta.token_ids:
+            arrivals.append((runtime.engine.status().steps, time.perf_counter()))
+
+    job.on_delta = watch
+    runtime.submit([job])
+    if error := job.future.result().error:
+        raise SystemExit(f"{subject}: {error}")
+    (first_step, start), (last_step, end) = arrivals[0], arrivals[-1]
+    if first_step == last_step:
+        return Total()
+    return Total(end - start, last_step - first_step, sum(step > first_step for step, _ in arrivals))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--max-tokens", type=int, default=48)
+    parser.add_argument("--rounds", type=int, default=2, help="the second is in the opposite order")
+    arguments = parser.parse_args()
+    schemas = json.loads(SCHEMAS.read_text(encoding="utf-8"))
+    greedy = SamplingParams(max_tokens=arguments.max_tokens, temperature=0)
+
+    plain, constrained = Total(), Total()
+    steps: dict[str, int] = {}
+    with LLM(arguments.model) as llm:
+        decode(llm, "anything", replace(greedy, json_schema={"type": "object"}, max_tokens=8))
+        for round in range(arguments.rounds):
+            for subject, schema in schemas.items():
+                for with_schema in (False, True) if round % 2 else (True, False):
+                    if with_schema:
+                        run = decode(llm, subject, replace(greedy, json_schema=schema))
+                        steps[subject] = run.steps
+                        constrained.add(run)
+                    else:
+                        plain.add(
+                            decode(
+                                llm, subject, replace(greedy, max_tokens=steps[subject] + 1, ignore_eos=True)
+                            )
+                        )
+
+    print(f"{'':8}{'steps':>8}{'tokens':>8}{'steps/s':>10}{'tokens/s':>10}")
+    for name, total in (("plain", plain), ("schema", constrained)):
+        speeds = f"{total.steps / total.seconds:10.1f}{total.tokens / total.seconds:10.1f}"
+        print(f"{name:8}{total.steps:8}{total.tokens:8}{speeds}")
+    time_ratio = plain.seconds / constrained.seconds
+    print(f"Speed with a schema, sampled steps only: {time_ratio * constrained.steps / plain.steps:.3f}x")
+    print(f"Speed with a schema, forced tokens too:  {time_ratio * constrained.tokens / plain.tokens:.3f}x")
+
+
+if __name__ == "__main__":
+    main()
