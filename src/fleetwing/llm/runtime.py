@@ -47,7 +47,7 @@ _Options = TypeVar("_Options", BackendOptions, EngineOptions)
 
 
 class Runtime:
-    """Safe to share between threads. `engine` has the profile, cache statistics and cache events."""
+    """Safe to share between threads. `engine` has the profile and the cache's figures; `adapters` the names."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
         values = resolve_options(options)
@@ -88,10 +88,6 @@ class Runtime:
             raise
         settings = {**backend.settings, "max_model_len": self.engine.max_model_len}
         logger.info("Loaded %s: %s", model, ", ".join(f"{name}={value}" for name, value in settings.items()))
-
-    @property
-    def adapter_names(self) -> list[str]:
-        return self.adapters.names()
 
     def render(self, messages: object, **options: Unpack[ChatOptions]) -> str:
         """The prompt for some messages. Encode it with `add_special_tokens=False`."""
