@@ -47,7 +47,7 @@ _Options = TypeVar("_Options", BackendOptions, EngineOptions)
 
 
 class Runtime:
-    """Safe to share between threads. `engine` has the profile and the cache's figures; `adapters` the names."""
+    """Safe to share between threads. `engine` has the profile, cache statistics and cache events."""
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
         values = resolve_options(options)
