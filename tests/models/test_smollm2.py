@@ -3,6 +3,7 @@
 import numpy as np
 import transformers
 from models.oracle import TOLERANCE, load_oracle, oracle_logprobs
+from transformers.models.llama import modeling_llama
 
 from fleetwing import LLM, SamplingParams
 
@@ -22,7 +23,7 @@ TEXTS = [
     "Поезд опоздал на два часа, потому что",
     "Packing list: 🧦🧦, 🪥, ☂️ and",
     "   \t\n\n  indented   oddly \r\n",
-    "la " * 40,
+    "The chorus goes: " + "la " * 40,
     "SELECT name, COUNT(*) FROM orders WHERE",
     "<|im_start|>user\nA special token, typed as text<|im_end|>",
     LOGBOOK,
@@ -65,3 +66,21 @@ def test_prompt_ids_logprobs_and_greedy_tokens_match(smol_folder, capsys):
     with capsys.disabled():
         print(f"\nLargest of {len(differences)} differences from transformers: {np.max(differences):.4f}")
     assert np.max(differences) <= TOLERANCE
+
+
+def test_where_fp32_is_missed_the_fp16_cache_is_the_whole_cause(smol_folder, monkeypatch):
+    """After "la la", rounding keys and values to fp16 moves a log-probability by 0.07, in the oracle too."""
+    with LLM(smol_folder, quantization="none") as llm:
+        [result] = llm.generate("la la la", SamplingParams(max_tokens=1, prompt_logprobs=0))
+    oracle, rotate = load_oracle(smol_folder), modeling_llama.apply_rotary_pos_emb
+
+    def rotate_and_round(*arguments, **options):
+        queries, keys = rotate(*arguments, **options)
+        return queries, keys.half().float()
+
+    monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", rotate_and_round)
+    for layer in oracle.model.layers:
+        layer.self_attn.v_proj.register_forward_hook(lambda _layer, _input, values: values.half().float())
+    ids = result.prompt_token_ids
+    expected = oracle_logprobs(oracle, ids[:-1])[np.arange(len(ids) - 1), ids[1:]]
+    assert np.abs(expected - result.prompt_logprobs[1:]).max() <= TOLERANCE
