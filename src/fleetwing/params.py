@@ -193,6 +193,10 @@ class SamplingParams:
             _check_size("choice", "".join(self.choice))
 
 
+def has_constraint(params: SamplingParams) -> bool:
+    return any(getattr(params, name) is not None for name in CONSTRAINT_FIELDS)
+
+
 def schema_text(name: str, schema: Any) -> str:
     """A JSON Schema given as a dict, as JSON text or as a Pydantic class, as checked JSON text."""
     wanted = "a JSON Schema: a dict, the JSON text of one, or a Pydantic class"

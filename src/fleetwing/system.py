@@ -1,7 +1,8 @@
-"""The one place that asks the operating system about processors, memory and folders."""
+"""The one place that asks the operating system about processors, memory, folders and locks."""
 
 import contextlib
 import ctypes
+import errno
 import math
 import mmap
 import os
@@ -10,8 +11,11 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+from weakref import WeakKeyDictionary
 
 HUGE_PAGE = 2 << 20
+
+_mapped_files: WeakKeyDictionary[mmap.mmap, tuple[int, int, int]] = WeakKeyDictionary()  # device, inode, size
 
 
 def usable_cpus(root: Path = Path("/")) -> int:
@@ -79,7 +83,53 @@ def map_file(file: BinaryIO) -> memoryview:
     """The whole file, read-only, shared with every other process that maps it."""
     region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     _ask_for_huge_pages(region)
+    status = os.fstat(file.fileno())
+    _mapped_files[region] = status.st_dev, status.st_ino, len(region)
     return memoryview(region)
+
+
+def mapped_memory() -> int:
+    """Bytes that `map_file` has mapped now. They count as available, but taking them would mean thrashing."""
+    return sum(size for _, _, size in set(_mapped_files.values()))
+
+
+def lock_file(path: Path) -> int | None:
+    """Creates and locks the file, until `unlock_file` or this process's end. None if someone else has it."""
+    while True:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        if not _try_lock(descriptor):
+            os.close(descriptor)
+            return None
+        with contextlib.suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(descriptor), path.stat()):
+                return descriptor
+        os.close(descriptor)  # The last holder removed the file just after we opened it.
+
+
+def unlock_file(path: Path, descriptor: int) -> None:
+    """Removes the file too."""
+    if sys.platform == "win32":  # An open file cannot be removed there.
+        os.close(descriptor)
+    with contextlib.suppress(OSError):
+        path.unlink()
+    if sys.platform != "win32":
+        os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    """False only if someone else holds it. On a file system without locks, the caller goes on unguarded."""
+    try:
+        if sys.platform == "win32":
+            import msvcrt
+
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        else:
+            import fcntl
+
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
 
 
 def _ask_for_huge_pages(region: mmap.mmap) -> None:

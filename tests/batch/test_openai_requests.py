@@ -8,6 +8,7 @@ from openai.types.chat import ChatCompletion
 from fleetwing.batch import request_file
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.jobs import Answer, Chat, Job, Rejected, RequestFile
+from fleetwing.batch.openai_batch import OpenAiBatchFile
 from fleetwing.params import SamplingParams
 from fleetwing.results import Output, Result, ToolCall
 
@@ -64,6 +65,14 @@ def test_a_line_is_answered_as_the_server_would(tmp_path: Path) -> None:
     assert (body.model, body.usage.total_tokens) == ("poet", 5)
     assert body.choices[1].message.tool_calls[0].id == "call_1"
     assert file.text_of(record) == "now({})\n- - -\nnow({})"
+
+
+def test_model_chooses_an_adapter_if_it_names_one() -> None:
+    lines = [chat("a", model="poet"), chat("b"), chat("c", model="poet", adapter="pirate")]
+    file = OpenAiBatchFile(enumerate(map(json.dumps, lines), start=1), ["poet", "pirate"])
+    adapted, plain, torn = file.entries
+    assert (adapted.params.adapter, plain.params.adapter, file.models_named) == ("poet", None, {"any"})
+    assert torn.error.startswith("line 3: body.adapter: differs")
 
 
 @pytest.mark.parametrize("indent", [None, 2])

@@ -6,10 +6,12 @@ import threading
 import time
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
+from functools import partial
 
 import numpy as np
 import openai
 import pytest
+from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 from safetensors.numpy import save_file
 
@@ -32,6 +34,14 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+def summary(choice):
+    message = choice.message
+    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
+    scores = choice.logprobs and [entry.model_dump() for entry in choice.logprobs.content]
+    reasoning = getattr(message, "reasoning_content", None)
+    return choice.index, message.role, message.content or "", reasoning, calls, scores, choice.finish_reason
 
 
 class Gate:
@@ -91,6 +101,19 @@ class LiveServer:
             response.body = json.loads(response.text, parse_constant=pytest.fail)
         return response
 
+    def chat_both_ways(self, messages, model="tiny", **fields):
+        """The unstreamed completion, having checked that the client's own joining of the stream equals it."""
+        create = partial(
+            self.client.chat.completions.create, model=model, messages=messages, extra_body=fields
+        )
+        plain, state = create(), ChatCompletionStreamState()
+        for chunk in create(stream=True, stream_options={"include_usage": True}):
+            state.handle_chunk(chunk)
+        streamed = state.current_completion_snapshot
+        assert list(map(summary, streamed.choices)) == list(map(summary, plain.choices))
+        assert (streamed.model, streamed.usage.total_tokens) == (plain.model, plain.usage.total_tokens)
+        return plain
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.call("GET", "/metrics").text)
         samples = [each for family in families for each in family.samples if each.name == f"fleetwing_{name}"]
@@ -148,9 +171,14 @@ def engine_options(adapter_dir):
     }
 
 
+@pytest.fixture(scope="session")
+def serve(tiny_folder):
+    return partial(live_server, tiny_folder)
+
+
 @pytest.fixture(scope="module")
-def server(tiny_folder, engine_options):
-    with live_server(tiny_folder, **engine_options) as server:
+def server(serve, engine_options):
+    with serve(**engine_options) as server:
         yield server
 
 
@@ -162,7 +190,7 @@ def llm(tiny_folder, engine_options):
 
 
 @pytest.fixture
-def start(tiny_folder):
+def start(serve):
     """Starts a server for this test alone. It takes server settings and the keywords of `LLM` together."""
     with ExitStack() as stack:
-        yield lambda **keywords: stack.enter_context(live_server(tiny_folder, **keywords))
+        yield lambda **keywords: stack.enter_context(serve(**keywords))

@@ -6,7 +6,6 @@ from typing import Literal
 import openai
 import pydantic
 import pytest
-from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from fleetwing import SamplingParams
 
@@ -18,29 +17,6 @@ CITY = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
-
-
-def both_ways(server, model="tiny", messages=HELLO, **fields):
-    """The unstreamed completion, having checked that the client's own joining of the stream equals it."""
-    create = server.client.chat.completions.create
-    plain = create(model=model, messages=messages, extra_body=fields)
-    state = ChatCompletionStreamState()
-    for chunk in create(
-        model=model, messages=messages, extra_body=fields, stream=True, stream_options={"include_usage": True}
-    ):
-        state.handle_chunk(chunk)
-    streamed = state.current_completion_snapshot
-    assert list(map(summary, streamed.choices)) == list(map(summary, plain.choices))
-    assert (streamed.model, streamed.usage.total_tokens) == (plain.model, plain.usage.total_tokens)
-    return plain
-
-
-def summary(choice):
-    message = choice.message
-    calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
-    scores = choice.logprobs and [entry.model_dump() for entry in choice.logprobs.content]
-    reasoning = getattr(message, "reasoning_content", None)
-    return choice.index, message.role, message.content or "", reasoning, calls, scores, choice.finish_reason
 
 
 @pytest.mark.parametrize(
@@ -57,7 +33,7 @@ def summary(choice):
     ],
 )
 def test_every_way_gives_the_same_reply(server, llm, fields):
-    completion = both_ways(server, max_tokens=12, logprobs=True, top_logprobs=2, **fields)
+    completion = server.chat_both_ways(HELLO, max_tokens=12, logprobs=True, top_logprobs=2, **fields)
     [result] = llm.chat(HELLO, SamplingParams(max_tokens=12, logprobs=2, **fields))
     for choice, output in zip(completion.choices, result.outputs, strict=True):
         assert (choice.message.content, choice.finish_reason) == (output.text, output.finish_reason)
@@ -96,12 +72,14 @@ def test_usage_counts_cached_tokens_and_a_salt_keeps_them_apart(server):
 def test_model_chooses_an_adapter(server, llm):
     assert [model.id for model in server.client.models.list()] == ["tiny", "pirate"]
     assert server.client.models.retrieve("pirate").parent == "tiny"
-    adapted, base = (both_ways(server, model, max_tokens=8, temperature=0) for model in ("pirate", "tiny"))
+    adapted, base = (
+        server.chat_both_ways(HELLO, model, max_tokens=8, temperature=0) for model in ("pirate", "tiny")
+    )
     [result] = llm.chat(HELLO, SamplingParams(max_tokens=8, temperature=0, adapter="pirate"))
     assert adapted.model == "pirate"
     assert adapted.choices[0].message.content == result.outputs[0].text != base.choices[0].message.content
     with pytest.raises(openai.NotFoundError, match="use tiny or pirate") as caught:
-        both_ways(server, "pirat")
+        server.chat_both_ways(HELLO, "pirat")
     assert caught.value.code == "model_not_found"
 
 
@@ -119,7 +97,7 @@ def test_the_client_parses_a_response_format(server):
 def test_reasoning_is_kept_apart_from_the_answer(server, llm):
     messages = [*HELLO, {"role": "assistant", "content": "<think>"}]
     fields = {"max_tokens": 16, "thinking_budget": 5, "seed": 0, "temperature": 1}
-    [choice] = both_ways(server, messages=messages, continue_final_message=True, **fields).choices
+    [choice] = server.chat_both_ways(messages, continue_final_message=True, **fields).choices
     [result] = llm.chat(messages, SamplingParams(**fields), continue_final_message=True)
     assert choice.message.reasoning_content == result.outputs[0].reasoning != ""
     assert choice.message.content == result.outputs[0].text != ""
@@ -128,8 +106,8 @@ def test_reasoning_is_kept_apart_from_the_answer(server, llm):
 @pytest.mark.parametrize("tool_choice", ["required", {"type": "function", "function": {"name": "time"}}])
 def test_a_forced_tool_call_and_the_turn_after_it(start, tool_choice):
     server = start()
-    [choice] = both_ways(
-        server, tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False, seed=0
+    [choice] = server.chat_both_ways(
+        HELLO, tools=TOOLS, tool_choice=tool_choice, parallel_tool_calls=False, seed=0
     ).choices
     [call] = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
@@ -137,7 +115,7 @@ def test_a_forced_tool_call_and_the_turn_after_it(start, tool_choice):
     assert json.loads(call.function.arguments)["city"] in ("Oslo", "Lima")
 
     messages = [*HELLO, choice.message, {"role": "tool", "tool_call_id": call.id, "content": "Raining"}]
-    assert both_ways(server, messages=messages, tools=TOOLS, max_tokens=3, seed=0).choices[0].message.content
+    assert server.chat_both_ways(messages, tools=TOOLS, max_tokens=3, seed=0).choices[0].message.content
     sent = [*HELLO, choice.message.model_dump(), messages[-1]]
     tokens = server.call("POST", "/tokenize", {"messages": sent, "tools": TOOLS}).body["tokens"]
     prompt = server.call("POST", "/detokenize", {"tokens": tokens}).body["prompt"]

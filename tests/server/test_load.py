@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -51,6 +52,21 @@ def test_a_full_queue_answers_429_until_it_has_room(start):
     server.gate.open()
     assert all(list(stream)[-1].choices[0].finish_reason for stream in streams)
     assert server.call("POST", TEXT, SHORT).status == 200
+
+
+def test_bodies_read_together_cannot_overfill_the_queue_with_their_prompts(start, monkeypatch):
+    server, both_read = start(max_batch_size=1, max_queue=1), threading.Barrier(2, timeout=60)
+    prepare = server.service.prepare
+
+    def prepare_together(query):
+        both_read.wait()
+        return prepare(query)
+
+    monkeypatch.setattr(server.service, "prepare", prepare_together)
+    server.gate.hold_after(0)
+    body = SHORT | {"prompt": ["Once"] * 3, "stream": True}
+    with closing(server.send("POST", TEXT, body)) as one, closing(server.send("POST", TEXT, body)) as other:
+        assert sorted(each.getresponse().status for each in (one, other)) == [200, 429]
 
 
 def clogged_stream(server):

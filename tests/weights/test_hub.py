@@ -1,5 +1,6 @@
 import hashlib
 import json
+import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -118,6 +119,39 @@ def test_only_needed_files_are_downloaded_and_only_once(hub, tmp_path):
     hub.requests.clear()
     assert locate_model(REPO) == locate_model(REPO, COMMITS["main"]) == folder
     assert hub.requests == []
+
+
+@pytest.fixture
+def bare_snapshot(hub):
+    """As a tool that needs neither file would leave it."""
+    folder = locate_model(REPO)
+    shutil.rmtree(folder.parents[1] / ".no_exist")
+    for name in ("generation_config.json", "chat_template.jinja"):
+        (folder / name).unlink()
+    hub.requests.clear()
+    return folder
+
+
+def test_another_tools_snapshot_is_filled_in_once(hub, bare_snapshot):
+    assert contents(locate_model(REPO)) == NEEDED
+    assert not any("safetensors" in path or "main" in path for _, path in hub.requests)
+    hub.requests.clear()
+    assert locate_model(REPO) == bare_snapshot and hub.requests == []
+
+
+def test_offline_it_runs_with_a_warning(bare_snapshot, monkeypatch, caplog):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate_model(REPO) == bare_snapshot
+    assert "has no generation_config.json or" in caplog.text
+
+
+def test_a_cached_listing_saves_asking(hub, bare_snapshot):
+    listing = bare_snapshot.parents[1] / "trees" / f"{bare_snapshot.name}.json"
+    listing.parent.mkdir(exist_ok=True)
+    listing.write_text(json.dumps({"files": {name: {} for name in contents(bare_snapshot)}}))
+    assert locate_model(REPO) == bare_snapshot and hub.requests == []
+    listing.write_text(json.dumps({"files": {name: {} for name in NEEDED}}))
+    assert contents(locate_model(REPO)) == NEEDED
 
 
 def test_revisions_are_kept_apart(hub):

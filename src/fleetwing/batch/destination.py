@@ -3,11 +3,11 @@
 import os
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from fleetwing.batch.errors import FileError
+from fleetwing.batch.errors import FileError, explained
 
 # These may lead to a regular file, but that file is the shell's to open.
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
@@ -69,11 +69,5 @@ class Destination:
         """Beside the target, because a rename is atomic only within one file system."""
         return self.path.with_name(f".fleetwing-{secrets.token_hex(6)}.tmp")
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise FileError(
-                f"cannot write {self.name}: {error.strerror}; fix that or choose another path"
-            ) from None
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(f"cannot write {self.name}", "fix that or choose another path")

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fleetwing.llm.inputs import ChatOptions
+from fleetwing.openai_api.logprobs import Vocabulary
 from fleetwing.params import SamplingParams
 from fleetwing.results import Result
 
@@ -38,12 +39,6 @@ class Rejected:
     """A request that did not."""
 
     error: str
-
-
-class Vocabulary(Protocol):
-    def token_text(self, token_id: int) -> str: ...
-
-    def token_bytes(self, token_id: int) -> bytes: ...
 
 
 @dataclass(frozen=True, slots=True)

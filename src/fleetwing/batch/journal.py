@@ -7,12 +7,12 @@ is one record. Lines are only appended, so a kill can damage nothing but the las
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from fleetwing.batch.errors import FileError
+from fleetwing.batch.errors import FileError, explained
 from fleetwing.batch.jobs import Record
 
 JOURNAL_VERSION = 1
@@ -90,14 +90,8 @@ class Journal:
                 os.fsync(file.fileno())
                 self._synced_at = time.monotonic()
 
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise FileError(
-                f"cannot use {self.path}: {error.strerror}; fix that, then pass --resume"
-            ) from None
+    def _explained(self) -> AbstractContextManager[None]:
+        return explained(f"cannot use {self.path}", "fix that, then pass --resume")
 
 
 def _header(setup: Setup) -> bytes:

@@ -1,7 +1,7 @@
 """OpenAI's batch input and output files: one JSON object a line."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -24,8 +24,9 @@ class _Line(Section):
 
 
 class OpenAiBatchFile:
-    def __init__(self, lines: Iterable[tuple[int, str]]) -> None:
-        """Takes the lines that are not blank, each with its number."""
+    def __init__(self, lines: Iterable[tuple[int, str]], adapter_names: Collection[str] = ()) -> None:
+        """Takes the lines that are not blank, each with its number, and the adapters for `model` to name."""
+        self._adapter_names = adapter_names
         self._validator = body_validator({_Line: "the top of the line"})
         self._line_numbers: list[int] = []
         self._custom_ids: list[str | None] = []
@@ -34,7 +35,8 @@ class OpenAiBatchFile:
         self.entries = [self._read_line(number, line) for number, line in lines]
         self.batch_size = 1
         self.ignored_keys = self._validator.ignored_keys
-        self.models_named = {query.model for query in self._query_of_line.values() if query.model}
+        named = {query.model for query in self._query_of_line.values() if query.model}
+        self.models_named = named.difference(adapter_names)
 
     def _read_line(self, number: int, line: str) -> Job | Rejected:
         custom_id = None
@@ -66,7 +68,8 @@ class OpenAiBatchFile:
         else:
             body = self._validator.validate(CompletionBody, line.body, "body")
         try:
-            return _fit_for_a_file(body.query())
+            query = _fit_for_a_file(body.query())
+            return query.with_adapter(query.model) if query.model in self._adapter_names else query
         except FieldError as error:
             raise FieldError(f"body.{error.field}", error.problem) from None
 

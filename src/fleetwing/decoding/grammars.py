@@ -1,13 +1,14 @@
 """What a request demands of its reply, written as one llguidance grammar."""
 
 import json
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from fleetwing.errors import RequestError
-from fleetwing.params import SamplingParams
+from fleetwing.params import SamplingParams, has_constraint
 from fleetwing.text.markers import Tags
 
 if TYPE_CHECKING:
@@ -28,24 +29,30 @@ _MAY_ADD_PROPERTIES = {
 
 
 class AnswerGrammar:
-    """The answer alone: the request's constraint, or calls to its tools, or either."""
+    """The answer alone: the request's constraint, or calls to its tools, or either, or text with calls."""
 
-    def __init__(self, params: SamplingParams, toolset: "Toolset | None") -> None:
+    def __init__(self, params: SamplingParams, toolset: "Toolset | None", thinking: Tags | None) -> None:
+        self._thinking = thinking
         self._parts: list[dict[str, Any]] = []
         self._rules: list[str] = []
         self.fields: list[str] = []  # of the request, to name in an error
-        alternatives = []
-        if toolset is None or not toolset.required:
-            alternatives.append(self._constraint(params))
-        if toolset is not None:
-            alternatives.append(self._calls(toolset))
-        self._rules.append(f"answer: {' | '.join(alternatives)}")
+        if toolset is None:
+            answer = self._constraint(params)
+        elif toolset.required:
+            answer = self._calls(toolset, toolset.callable)
+        elif has_constraint(params):
+            answer = f"{self._constraint(params)} | {self._calls(toolset, toolset.callable)}"
+        else:
+            answer = self._text_with_calls(toolset)
+        self._rules.append(f"answer: {answer}")
 
     def alone(self) -> str:
         return self._starting_with("answer")
 
-    def after_reasoning(self, tags: Tags, *, opened: bool) -> str:
+    def after_reasoning(self, *, opened: bool) -> str:
         """Reasoning is free. Unless the prompt has opened it, the model may also go without."""
+        tags = self._thinking
+        assert tags is not None
         reasoning = (
             "reasoning BLANK_LINES?" if opened else f"({_literal(tags.opening)} reasoning BLANK_LINES?)?"
         )
@@ -78,15 +85,32 @@ class AnswerGrammar:
         except Exception as error:  # The converter raises plain Exception.
             raise RequestError(f"grammar is neither Lark with a start rule nor valid GBNF: {error}") from None
 
-    def _calls(self, toolset: "Toolset") -> str:
+    def _calls(self, toolset: "Toolset", bound: Collection[str]) -> str:
+        self._define_call(toolset, bound)
+        return f"call ({_literal(toolset.format.separator)} call)*" if toolset.parallel else "call"
+
+    def _text_with_calls(self, toolset: "Toolset") -> str:
+        """The model writes freely until it begins a call, and the grammar sees that call through."""
+        if (tags := toolset.format.tags) is None:
+            # Keys come in any order and may be escaped, so no opening of an object is safe to leave free.
+            prose = r"PROSE: /\s*[^\s{](?s:.*)/"
+            if self._thinking is not None:  # Or prose would swallow the reasoning, and a call after it.
+                prose += rf" & ~(/\s*/ {_literal(self._thinking.opening)} /(?s:.*)/)"
+            self._rules.append(prose)
+            return f"PROSE | {self._calls(toolset, toolset.strict)}"
+        self._define_call(toolset, toolset.strict, already_written=tags.opening)
+        self._rules += ["PROSE: /(?s:.*)/", f"opening[lazy]: PROSE {_literal(tags.opening)}"]
+        return "(opening call)* PROSE"
+
+    def _define_call(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> None:
+        """The tools that are not `bound` take any object."""
         self.fields.append("tools")
-        format = toolset.format
         calls = [
-            f"{_literal(format.head(name))} {self._schema(_closed(parameters))}"
+            f"{_literal(toolset.format.head(name).removeprefix(already_written))} "
+            + self._schema(_closed(parameters if name in bound else {}))
             for name, parameters in toolset.callable.items()
         ]
-        self._rules.append(f"call: ({' | '.join(calls)}) {_literal(format.tail)}")
-        return f"call ({_literal(format.separator)} call)*" if toolset.parallel else "call"
+        self._rules.append(f"call: ({' | '.join(calls)}) {_literal(toolset.format.tail)}")
 
     def _schema(self, schema: dict[str, Any]) -> str:
         return self._part(json_schema=schema | {"x-guidance": _JSON_OPTIONS})

@@ -47,6 +47,8 @@ class ChunkWriter:
         if self._sends_whole:
             return ""
         index = number * self._query.params.n + delta.index
+        if delta.text and not (delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason):
+            return self._text_only_chunk(index, delta.text)
         choice = self._message_part(delta) if self._query.messages else self._text_part(index, delta)
         if delta.finish_reason:
             choice["finish_reason"] = delta.finish_reason
@@ -69,6 +71,12 @@ class ChunkWriter:
         whole = {"index": index, **blank, "logprobs": None, "finish_reason": None, **choice}
         return f"{self._start}{to_json(whole)}]}}\n\n"
 
+    def _text_only_chunk(self, index: int, text: str) -> str:
+        """Nearly every chunk is one of these, and a string is far quicker to serialize than an object."""
+        quoted = to_json(text)
+        part = f'"delta":{{"content":{quoted}}}' if self._query.messages else f'"text":{quoted}'
+        return f'{self._start}{{"index":{index},{part},"logprobs":null,"finish_reason":null}}]}}\n\n'
+
     def _message_part(self, delta: Delta) -> Json:
         part: Json = {}
         if delta.text:
@@ -85,8 +93,6 @@ class ChunkWriter:
 
     def _text_part(self, index: int, delta: Delta) -> Json:
         choice: Json = {"text": delta.text} if delta.text else {}
-        if delta.reasoning:
-            choice["reasoning_content"] = delta.reasoning
         if delta.logprobs:
             layout = text_layout(generated_scores(delta), self._responder.vocabulary, self._offsets[index])
             self._offsets[index] += sum(map(len, layout["tokens"]))

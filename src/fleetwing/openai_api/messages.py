@@ -6,9 +6,9 @@ from pydantic import Field, field_validator, model_validator
 
 from fleetwing.openai_api.sections import Section, excerpt
 from fleetwing.openai_api.unsupported import CONTENT_TYPES
+from fleetwing.text.tools import MAX_TOOLS
 
 MAX_MESSAGES = 16_384
-MAX_TOOLS = 128
 
 
 class TextPart(Section):

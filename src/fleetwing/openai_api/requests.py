@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field, field_validator
 
-from fleetwing.llm.inputs import ChatOptions
+from fleetwing.llm.inputs import ChatOptions, unstreamable_field
 from fleetwing.openai_api import unsupported
 from fleetwing.openai_api.messages import Messages, Tools
 from fleetwing.openai_api.sections import (
@@ -127,10 +127,8 @@ class GenerationBody(Section):
             "grammar": self.grammar or None,
         }
         params = SamplingParams(**(passed_on | converted | own))
-        if self.stream and params.searches_beams:
-            raise FieldError("beam_width", "cannot be streamed, since the best beam is known only at the end")
-        if self.stream and (params.best_of or 1) > params.n:
-            raise FieldError("best_of", "cannot be streamed above n, since the best is known only at the end")
+        if self.stream and (name := unstreamable_field(params)):
+            raise FieldError(name, "cannot be streamed, since the best is known only at the end")
         return params
 
     def _query(self, params: SamplingParams, **own: Any) -> Query:

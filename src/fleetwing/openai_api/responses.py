@@ -83,8 +83,6 @@ class Responder:
         if not query.prompt_only:
             choice["text"] += output.text
             scores += generated_scores(output)
-            if output.reasoning:
-                choice["reasoning_content"] = output.reasoning
         if query.params.logprobs is not None:
             choice["logprobs"] = text_layout(scores, self.vocabulary, 0 if query.echo else len(prompt))
         return choice

@@ -7,6 +7,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from fleetwing.errors import EngineError, FleetwingError
+from fleetwing.llm.inputs import PromptTooLongError
 from fleetwing.openai_api.chunks import to_json
 from fleetwing.openai_api.responses import error_body
 from fleetwing.openai_api.sections import FieldError
@@ -43,9 +44,9 @@ def as_http_error(error: Exception) -> HttpError:
             return HttpError(503, str(error), code="engine_stopped")
         case FieldError():
             return HttpError(400, str(error), param=error.field or None)
-    # Agents shorten their history when they see this code.
-    too_long = str(error).startswith("The prompt has") and "max_model_len" in str(error)
-    return HttpError(400, str(error), code="context_length_exceeded" if too_long else None)
+        case PromptTooLongError():  # Agents shorten their history when they see this code.
+            return HttpError(400, str(error), code="context_length_exceeded")
+    return HttpError(400, str(error))
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

@@ -73,10 +73,7 @@ class Service:
     @contextmanager
     def place(self) -> Iterator[None]:
         """Holds a place in the queue while a body is checked and tokenized."""
-        self.check_health()
-        if self._preparing + len(self._open) >= self._capacity:
-            message = "The server's queue is full; try again shortly"
-            raise HttpError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self._check_room(taken=self._preparing + len(self._open))
         self._preparing += 1
         try:
             yield
@@ -100,6 +97,8 @@ class Service:
         self, jobs: list[Job], *, stream: bool, on_end: Callable[[list[Result]], None]
     ) -> AsyncIterator[Feed]:
         """Submits the jobs. However the block is left, they have all ended by the time it returns."""
+        # A body holds one place until it is read, so others may since have turned out to need many.
+        self._check_room(taken=len(self._open))
         feed = Feed(jobs, self._waker)
         if stream:
             feed.record_deltas(self.metrics.between_tokens.observe)
@@ -124,6 +123,12 @@ class Service:
     @cached_property
     def _waker(self) -> Waker:
         return Waker()
+
+    def _check_room(self, taken: int) -> None:
+        self.check_health()
+        if taken >= self._capacity:
+            message = "The server's queue is full; try again shortly"
+            raise HttpError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
     def _on_job_end(self, future: Future[Result]) -> None:
         self.metrics.add_result(future.result())

@@ -52,6 +52,7 @@ class Toolset:
     required: bool
     parallel: bool
     format: CallFormat
+    strict: frozenset[str] = frozenset()  # the tools whose schemas bind even a call that is not required
 
 
 def read_tools(tools: object, choice: object, parallel: bool | None, format: CallFormat) -> Toolset | None:
@@ -60,18 +61,22 @@ def read_tools(tools: object, choice: object, parallel: bool | None, format: Cal
         raise RequestError(f"tools must be a list of at most {MAX_TOOLS} tools, not {reprlib.repr(tools)}")
     definitions = plain_data(list(tools or ()), "tools")
     parameters: dict[str, dict[str, Any]] = {}
+    strict: set[str] = set()
     for index, definition in enumerate(definitions):
         name, schema = _read_function(definition, f"tools[{index}]")
         if name in parameters:
             raise RequestError(f"tools[{index}] repeats the name {name!r}")
         parameters[name] = schema
+        if definition.get("function", definition).get("strict") is True:
+            strict.add(name)
 
     if choice in (None, "auto", "none", "required"):
         if choice == "required" and not parameters:
             raise RequestError('tool_choice is "required", but there are no tools')
         if choice == "none" or not parameters:
             return None
-        return Toolset(definitions, parameters, choice == "required", parallel is not False, format)
+        required = choice == "required"
+        return Toolset(definitions, parameters, required, parallel is not False, format, frozenset(strict))
     name = _chosen_name(choice)
     if name not in parameters:
         raise RequestError(f"tool_choice names {reprlib.repr(name)}, which is not among the tools")

@@ -1,13 +1,15 @@
 """Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it there.
 
 Importing `huggingface_hub` takes longer than the rest of start-up, so a cached model is found from the
-cache's documented layout: `models--<owner>--<name>/refs/<revision>` names a folder in `snapshots/`.
+cache's documented layout: `models--<owner>--<name>/refs/<revision>` names a folder in `snapshots/`, and
+`.no_exist/` marks the files that a commit does not have.
 """
 
 import logging
 import os
 import re
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from pathlib import Path
 
 from fleetwing.errors import ConfigError, ModelError
@@ -18,13 +20,17 @@ logger = logging.getLogger("fleetwing")
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _REQUIRED = ("config.json", "tokenizer.json")
-_OPTIONAL = re.compile(
-    r"(generation_config|tokenizer_config|special_tokens_map)\.json"
-    r"|(chat_template|additional_chat_templates/[\w.-]+)\.jinja"
+_OPTIONAL = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
 )
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 30
+_CHECK_TIMEOUT_SECONDS = 5  # when the model could run without an answer
 
 _USE_ORIGINAL = "Pass the Hugging Face model that it was made from, as a hub id or a folder of safetensors."
 _OTHER_FORMATS = {
@@ -65,11 +71,12 @@ def _locate_on_hub(repo: str, revision: str) -> Path:
     ref = storage / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = storage / "snapshots" / commit
-    if _COMMIT.fullmatch(commit) and _is_complete(snapshot):
+    if _COMMIT.fullmatch(commit) and _can_run(snapshot):
+        _fill_in(repo, commit, storage)
         return snapshot
 
     try:
-        commit = _download(repo, revision, storage)
+        commit = _download(repo, revision, storage, _TIMEOUT_SECONDS)
     except ModelError:
         raise
     except Exception as error:  # Network errors belong to whichever HTTP library the hub client uses.
@@ -87,7 +94,30 @@ def _cache_folder() -> Path:
     return Path(os.path.expandvars(folder)).expanduser()
 
 
-def _is_complete(snapshot: Path) -> bool:
+def _fill_in(repo: str, commit: str, storage: Path) -> None:
+    """Another tool may have fetched only what it needed, and a skipped file can hold the EOS ids."""
+    missing = [
+        name
+        for name in _OPTIONAL
+        if not any((storage / part / commit / name).exists() for part in ("snapshots", ".no_exist"))
+    ]
+    if missing:
+        with suppress(ModelError, KeyError, TypeError):  # Newer hub clients keep the commit's list of files.
+            listed = read_json(storage / "trees" / f"{commit}.json")["files"]
+            missing = [name for name in missing if name in listed]
+    if not missing:
+        return
+    try:
+        _download(repo, commit, storage, _CHECK_TIMEOUT_SECONDS)
+    except Exception as error:
+        logger.warning(
+            "The cached %s has no %s, and the hub could not be asked for any (%s). If the model has such a "
+            "file, it may now stop or format chats wrongly; start it once online",
+            *(repo, " or ".join(missing), type(error).__name__),
+        )
+
+
+def _can_run(snapshot: Path) -> bool:
     def has(name: str) -> bool:
         return (snapshot / name).is_file()
 
@@ -103,26 +133,30 @@ def _weight_files(snapshot: Path, has: Callable[[str], bool]) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _download(repo: str, revision: str, storage: Path) -> str:
+def _download(repo: str, revision: str, storage: Path, timeout: float) -> str:
     """Fetches what is missing, with the hub client's progress bars, and gives the commit."""
     from huggingface_hub import HfApi
 
     api = HfApi(library_name="fleetwing")
-    info = api.model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+    info = api.model_info(repo, revision=revision, timeout=timeout)
     commit = str(info.sha)
     listed = {sibling.rfilename for sibling in info.siblings or ()}
     _check_contents(repo, listed)
     if "tokenizer.json" not in listed:
         raise ModelError(f"{repo} has no tokenizer.json")
-    logger.info("Downloading %s to %s", repo, storage)
+    logger.info("Fetching what is missing of %s into %s", repo, storage)
 
     def fetch(name: str) -> None:
         if name not in listed:
             raise ModelError(f"{_INDEX} of {repo} names the file {name}, which is not in the repository")
         api.hf_hub_download(repo, name, revision=commit, cache_dir=storage.parent)
 
-    # Optional files go first. A snapshot with all the required ones is then known to be whole, offline.
-    for name in (*sorted(filter(_OPTIONAL.fullmatch, listed)), *_REQUIRED):
+    for name in set(_OPTIONAL) - listed:
+        (storage / ".no_exist" / commit).mkdir(parents=True, exist_ok=True)
+        (storage / ".no_exist" / commit / name).touch()
+    # Optional files go first, so that a download that breaks off leaves nothing that could run without them.
+    optional = (name for name in listed if name in _OPTIONAL or _NAMED_TEMPLATE.fullmatch(name))
+    for name in (*sorted(optional), *_REQUIRED):
         fetch(name)
     if _WEIGHTS not in listed:
         fetch(_INDEX)

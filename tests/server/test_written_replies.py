@@ -1,0 +1,150 @@
+"""Replies that only a trained model would write, put into a random one's mouth: tool calls and reasoning."""
+
+import json
+from dataclasses import dataclass, replace
+
+import openai
+import pytest
+
+from fleetwing.llm.job_maker import JobMaker
+
+HELLO = [{"role": "user", "content": "Hello"}]
+CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
+TOOLS = [{"type": "function", "function": {"name": name, "parameters": CITY}} for name in ("weather", "time")]
+STRICT = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}, TOOLS[1]]
+OSLO, ZURICH = '{"city": "Oslo"}', '{"city": "Zürich"}'
+BOTH = [("weather", OSLO), ("time", ZURICH)]
+END = "<|im_end|>"
+FORMATS = {
+    "hermes": ('<tool_call>\n{{"name": "{}", "arguments": {}}}\n</tool_call>', "\n"),
+    "llama": ('{{"name": "{}", "parameters": {}}}', "; "),
+}
+
+
+@dataclass
+class Script:
+    """Writes its tokens, which the request's own guide must allow, and leaves the rest to the model."""
+
+    tokens: list
+    inner: object
+
+    def forced(self):
+        return self.tokens[:1] or (self.inner.forced() if self.inner else ())
+
+    def allowed(self):
+        return self.inner and self.inner.allowed()
+
+    def accept(self, token):
+        self.tokens = self.tokens[1:]
+        return bool(self.inner and self.inner.accept(token))
+
+    def fork(self):
+        return replace(self, inner=self.inner and self.inner.fork())
+
+
+@pytest.fixture
+def writes(monkeypatch):
+    guide = JobMaker._guide
+
+    def begin_every_reply_with(text):
+        def scripted(maker, *args):
+            return Script(maker._tokenizer.encode(text), guide(maker, *args))
+
+        monkeypatch.setattr(JobMaker, "_guide", scripted)
+
+    return begin_every_reply_with
+
+
+@pytest.fixture(scope="module", params=FORMATS)
+def caller(request, serve):
+    """A server for each format of calls, with a function that spells calls in it."""
+    call, separator = FORMATS[request.param]
+    template = "{{ tools | tojson }}{{ messages[-1].content }}" + "{# " + call + " #}"
+    with serve(chat_template=template, thinking_tags=("<think>", "</think>")) as server:
+        yield server, lambda *calls: separator.join(call.format(*each) for each in calls)
+
+
+def replies(server, **fields):
+    choices = server.chat_both_ways(**{"messages": HELLO, "tools": TOOLS, "seed": 0} | fields).choices
+    ids = [call.id for choice in choices for call in choice.message.tool_calls or ()]
+    assert len(set(ids)) == len(ids)
+    return [
+        (
+            choice.message.content,
+            [(call.function.name, call.function.arguments) for call in choice.message.tool_calls or ()],
+            choice.finish_reason,
+        )
+        for choice in choices
+    ]
+
+
+@pytest.mark.parametrize("tools", [TOOLS, STRICT], ids=["free", "strict"])
+def test_a_model_may_answer_or_make_parallel_calls_in_each_choice(caller, writes, tools):
+    server, spell = caller
+    writes(f"<think>Both.</think>\n{spell(*BOTH)}{END}")
+    assert replies(server, tools=tools, n=2) == [(None, BOTH, "tool_calls")] * 2
+    assert replies(server, tools=tools, parallel_tool_calls=False) == [(None, BOTH[:1], "tool_calls")]
+    writes(f"No need, 1 < 2.{END}")
+    assert replies(server, tools=tools) == [("No need, 1 < 2.", [], "stop")]
+
+
+def test_required_calls_may_be_parallel(caller, writes):
+    server, spell = caller
+    writes(spell(*BOTH) + END)
+    assert replies(server, tool_choice="required", n=2) == [(None, BOTH, "tool_calls")] * 2
+
+
+def test_what_is_no_call_stays_text(caller, writes):
+    server, spell = caller
+    for text in (spell(("weather", "{city}")), spell(("unknown", OSLO)), spell(BOTH[0])[:25]):
+        writes(text + END)
+        assert replies(server) == [(text, [], "stop")]
+    writes(spell(*BOTH) + END)
+    assert replies(server, tool_choice="none") == [(spell(*BOTH), [], "stop")]
+
+
+@pytest.mark.parametrize("lead", ["", "<think>Hm.</think>"])
+def test_a_strict_tool_binds_a_call_that_the_model_begins_by_itself(caller, writes, lead):
+    server, spell = caller
+    writes(lead + spell(("weather", "@")).partition(" @")[0])
+    wild = {"tools": STRICT, "parallel_tool_calls": False, "temperature": 1, "max_tokens": 60}
+    for text, [(name, arguments)], reason in replies(server, n=3, **wild):
+        assert (text, name, reason) == (None, "weather", "tool_calls")
+        assert json.loads(arguments) in ({"city": "Oslo"}, {"city": "Zürich"})
+    writes(lead + spell(("time", '{"any": 1}')))
+    assert replies(server, **wild) == [(None, [("time", '{"any": 1}')], "tool_calls")]
+
+
+def test_a_strict_schema_that_cannot_be_enforced_is_refused(caller):
+    function = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"not": {}}}}}
+    with pytest.raises(openai.BadRequestError, match="tools cannot be enforced"):
+        replies(caller[0], tools=[{"type": "function", "function": function}])
+
+
+@pytest.mark.parametrize(("prompt", "opening"), [("Q", " <think>"), ("What is <think> for?", "")])
+def test_a_completion_keeps_all_that_the_model_wrote(server, llm, writes, prompt, opening):
+    def text(**fields):
+        create = server.client.completions.create
+        plain = create(model="tiny", prompt=prompt, **fields).choices[0].text
+        chunks = create(model="tiny", prompt=prompt, stream=True, **fields)
+        assert "".join(chunk.choices[0].text for chunk in chunks) == plain
+        return plain
+
+    writes(f"{opening} Hm. </think>\n\nYes{END}")
+    assert text() == f"{opening} Hm. </think>\n\nYes"
+    assert text(stop="</think>") == f"{opening} Hm. "
+    [output] = llm.generate(prompt)[0].outputs
+    assert (output.reasoning, output.text) == ("Hm.", "Yes")
+
+
+def test_a_completion_obeys_a_budget_and_a_constraint(server):
+    def texts(prompt, **fields):
+        fields = {"regex": "[0-9]", "logit_bias": {44: 5}} | fields
+        completion = server.client.completions.create(model="tiny", prompt=prompt, n=2, extra_body=fields)
+        return [choice.text for choice in completion.choices]
+
+    for text in texts("Q<think>", thinking_budget=2, beam_width=2):
+        reasoning, _, answer = text.partition("</think>")
+        assert reasoning
+        assert answer.isdigit()
+    assert all(map(str.isdigit, texts("Q", temperature=1, seed=0)))
