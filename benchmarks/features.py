@@ -90,9 +90,7 @@ def vocabulary(arguments: argparse.Namespace) -> None:
         ]
     changed = [token for token in first_changes if token is not None]
     outside = sum(token not in kept for token in changed)
-    print(
-        f"{len(changed)} of {len(chats)} greedy answers changed; {outside} at a token outside the map"
-    )
+    print(f"{len(changed)} of {len(chats)} greedy answers changed; {outside} at a token outside the map")
 
 
 def kv(arguments: argparse.Namespace) -> None:

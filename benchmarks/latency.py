@@ -79,9 +79,8 @@ def main() -> None:
     print(f"tpot_target {tpot * 1000:.1f} ms, ttft_target {ttft:.2f} s\n")
     print("policy            p95/target  worst/target  mean first token  predictor error  met both")
     for policy in POLICIES:
-        with LLM(
-            args.model, threads=args.threads, tpot_target=tpot, ttft_target=ttft, stage_policy=policy
-        ) as llm:
+        targets = {"tpot_target": tpot, "ttft_target": None if policy == "prefill-first" else ttft}
+        with LLM(args.model, threads=args.threads, stage_policy=policy, **targets) as llm:
             streams, arrivals = disturb(llm, args.prompts, args.prompt_tokens, lead=30 * step)
             error = llm._runtime.engine.status().predictor_error
         # Only gaps that overlap a prompt's wait count, or quiet stretches would hide the stalls.

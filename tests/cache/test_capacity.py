@@ -40,6 +40,23 @@ def test_k31_samples():
     geometry = Geometry(8, 46)
     assert [geometry.request_blocks(prompt, 20, 64, 4) for prompt in (9, 16)] == [13, 14]
     assert geometry.request_blocks(4, 20, 64) == 3
+    assert geometry.request_blocks(64, 0, 64, 4) == 8  # A prompt beyond the window does not grow here.
+
+
+@pytest.mark.parametrize("beams", [1, 2, 4])
+def test_k31_estimates_cover_beams_that_outgrow_the_window(beams):
+    for prompt in range(27, 65):
+        d = Driver(GroupPlan(80, window=46), block=8, reuse=False)
+        first = d.admit(range(prompt))
+        peak = d.held
+        ids = [first, *(d.fork(first) for _ in range(beams - 1))]
+        for _ in range(20):
+            for id in ids:
+                d.cache.commit(id, d.lease(id).length)
+            for id in ids:
+                d.gen(id, id)
+            peak = max(peak, d.held)
+        assert peak <= Geometry(8, 46).request_blocks(prompt, 20, prompt, beams) <= peak + 1
 
 
 @pytest.mark.parametrize("sinks", [0, 3, 4, 5])
@@ -104,7 +121,8 @@ FILLS = [
 @pytest.mark.parametrize("together", [False, True], ids=["k39", "k40"])
 @pytest.mark.parametrize(("block", "window", "reuse", "prompt", "new_tokens", "estimate"), FILLS)
 def test_k39_k40_filling_the_cache(block, window, reuse, prompt, new_tokens, estimate, together):
-    size = 512  # Smaller than the scenarios' pools, which would only repeat the same for minutes.
+    # The scenarios' pools of 65,536 blocks and more would only repeat the same for minutes.
+    size = 512 if reuse else 4096
     store = SlotStore(block, [(window, 0)])
     cache = KVCache(
         [GroupPlan(size, window=window)], store, block_tokens=block, step_tokens=16384, reuse=reuse

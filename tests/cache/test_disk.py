@@ -12,7 +12,7 @@ import pytest
 from cache.harness import Driver, span
 
 from fleetwing.cache import disk
-from fleetwing.cache.disk import HEADER, BlockFolder
+from fleetwing.cache.disk import HEADER, BlockFolder, least_size_cap
 from fleetwing.cache.manager import GroupPlan
 from fleetwing.errors import ConfigError
 from fleetwing.params import Retention, RetentionRange
@@ -50,10 +50,11 @@ def test_a_later_cache_reuses_full_blocks(tmp_path, groups):
     assert session(tmp_path, PROMPT, [*span(0, 8), 99], groups=groups) == [16, 9 if len(groups) == 1 else 8]
 
 
-def test_another_model_or_salt_shares_nothing(tmp_path):
+def test_another_model_adapter_or_salt_shares_nothing(tmp_path):
     session(tmp_path, PROMPT)
     assert session(tmp_path, PROMPT, fingerprint="other") == [0]
-    assert session(tmp_path, PROMPT, salt="other") == [0]
+    for scope in ({"salt": "other"}, {"adapter": "other"}, {"adapter": "other", "salt": "other"}):
+        assert [session(tmp_path, PROMPT, **scope) for _ in range(2)] == [[0], [16]]
     assert session(tmp_path, PROMPT) == [16]
 
 
@@ -121,6 +122,15 @@ def test_the_cap_removes_the_least_recently_used_and_only_our_files(tmp_path):
     kept = [number for number in range(100) if name(number) in folder]
     assert kept == [0, *range(101 - len(kept), 100)] and len(kept) >= 15
     assert (tmp_path / "notes.kv").exists() and not abandoned.exists()
+
+
+@pytest.mark.parametrize("sizes", [[1000], [100, 5000], [5000, 100], [1000] * 20])
+def test_the_least_cap_keeps_a_block_of_each_group(tmp_path, sizes):
+    folder = BlockFolder(tmp_path, least_size_cap(sizes))
+    for number, size in enumerate(sizes):
+        folder.write(name(number), payload(number, size))
+    folder.close()
+    assert len(files(tmp_path)) == len(sizes)
 
 
 def test_a_stalled_disk_stalls_nothing_and_takes_bounded_memory(tmp_path, monkeypatch):

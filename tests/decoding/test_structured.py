@@ -11,6 +11,7 @@ from support.random_models import save_random_llama
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fleetwing import LLM, RequestError, SamplingParams
+from fleetwing.weights.vocab_map import write_vocab_map
 
 SCHEMAS = json.loads(Path(__file__).with_name("schemas.json").read_text(encoding="utf-8"))
 WILD = SamplingParams(max_tokens=64, temperature=1.0, seed=0)
@@ -22,18 +23,45 @@ def outputs_of(llm, params, prompt="a"):
     return result.outputs
 
 
-@pytest.mark.parametrize("model", ["smol", "tiny"])
-def test_every_finished_output_fits_its_schema(request, model):
+@pytest.fixture(scope="module")
+def reduced(tiny_folder, tmp_path_factory):
+    """It can draw little but single bytes."""
+    path = tmp_path_factory.mktemp("map") / "map.safetensors"
+    path.write_bytes(write_vocab_map(range(300)))
+    with LLM(tiny_folder, threads=1, vocab_map=path) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize("model", ["smol", "tiny", "reduced"])
+def test_the_output_for_each_of_fifty_schemas_finishes_and_fits(request, model):
     results = request.getfixturevalue(model).chat(
         [[{"role": "user", "content": f"Write {subject} as JSON."}] for subject in SCHEMAS],
-        [replace(WILD, max_tokens=56, temperature=0.7, json_schema=schema) for schema in SCHEMAS.values()],
+        [replace(WILD, max_tokens=400, temperature=0.7, json_schema=schema) for schema in SCHEMAS.values()],
     )
-    assert [result.error for result in results] == [None] * 50
-    outputs = [result.outputs[0] for result in results]
-    assert sum(output.finish_reason == "stop" for output in outputs) >= 35
-    for output, schema in zip(outputs, SCHEMAS.values(), strict=True):
-        if output.finish_reason == "stop":
-            jsonschema.validate(json.loads(output.text), schema)
+    endings = {subject: each.outputs[0].finish_reason for subject, each in zip(SCHEMAS, results, strict=True)}
+    assert len(endings) == 50
+    assert endings == dict.fromkeys(SCHEMAS, "stop")
+    for result, schema in zip(results, SCHEMAS.values(), strict=True):
+        jsonschema.validate(json.loads(result.outputs[0].text), schema)
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "object"},
+        {"type": "array", "items": {"type": "number", "minimum": 0, "maximum": 1}, "minItems": 1},
+        {"type": "object", "additionalProperties": {"type": "string"}, "minProperties": 1},
+    ],
+)
+def test_a_schema_with_no_bound_on_length_holds_too(tiny, tiny_folder, schema):
+    vocab = Tokenizer.from_file(str(tiny_folder / "tokenizer.json")).get_vocab()
+    # A random model would hardly ever close a string by itself.
+    closers = {vocab['"']: 10, vocab["}"]: 4, vocab["]"]: 4}
+    outputs = outputs_of(tiny, replace(WILD, max_tokens=400, n=8, json_schema=schema, logit_bias=closers))
+    assert {output.finish_reason for output in outputs} == {"stop"}
+    assert len({output.text for output in outputs}) > 2
+    for output in outputs:
+        jsonschema.validate(json.loads(output.text), schema)
 
 
 def test_a_schema_may_be_a_pydantic_class_or_text(tiny):

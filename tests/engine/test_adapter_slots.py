@@ -1,10 +1,11 @@
 """An adapter's slot outlives everything that uses it, and cached blocks follow its content."""
 
+import numpy as np
 import pytest
 from engine.history_backend import PATIENCE, Collector, answer, ask, right_answer
 
 from fleetwing.errors import EngineError
-from fleetwing.weights.adapters import Adapter
+from fleetwing.weights.adapters import Adapter, LowRank
 
 ONE, TWO = Adapter({}, b"1"), Adapter({}, b"2")
 
@@ -59,3 +60,12 @@ def test_a_refused_adapter_raises_in_the_caller_only(start):
     engine.close()
     with pytest.raises(EngineError, match="closed"):
         engine.load_adapter(ONE)
+
+
+@pytest.mark.parametrize(("kv_cache_tokens", "warnings"), [(None, 1), (1024, 0)])
+def test_adapters_beyond_the_budget_are_reported_once(start, caplog, kv_cache_tokens, warnings):
+    engine, _ = start(memory=272 << 20, kv_cache_tokens=kv_cache_tokens)
+    factor = np.zeros((16, 4096), np.float32)
+    for digest in (b"1", b"2"):
+        engine.load_adapter(Adapter({"layer": LowRank(factor, factor.T)}, digest))
+    assert caplog.text.count("Adapters take") == warnings

@@ -70,6 +70,13 @@ def test_a_first_token_with_less_slack_goes_first(timed, tpot_target):
     assert prompt.outcome.first_token_seconds <= ttft_target
 
 
+def test_a_first_token_that_short_steps_bring_in_time_stalls_no_one(timed):
+    ttft_target = 1.5 * FULL_SPEED_PREFILL
+    _, gaps, [prompt] = disturb(timed, [1], tpot_target=TARGET, ttft_target=ttft_target)
+    assert prompt.outcome.first_token_seconds <= ttft_target
+    assert max(gaps) <= 1.2 * TARGET
+
+
 @pytest.mark.parametrize("ttft_target", [FULL_SPEED_PREFILL / 4, FULL_SPEED_PREFILL * 4])
 def test_a_first_token_that_is_lost_or_safe_disturbs_no_one(timed, ttft_target):
     _, gaps, _ = disturb(timed, [1], tpot_target=TARGET, ttft_target=ttft_target)
@@ -159,6 +166,7 @@ def test_status_counts_requests_and_steps(start):
         ({"ttft_target": math.nan}, "ttft_target"),
         ({"stage_policy": "fastest"}, "one of"),
         ({"stage_policy": "latency-first"}, "needs ttft_target or tpot_target"),
+        ({"stage_policy": "prefill-first", "ttft_target": 1}, "ttft_target changes nothing"),
     ],
 )
 def test_bad_targets_are_refused_by_name(options, message):

@@ -1,5 +1,6 @@
 """One budget, and the context length that follows from it."""
 
+import gc
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,8 +21,9 @@ FIXED = 420 * MIB + INTERPRETER_BYTES
 def plan(monkeypatch):
     """Plans for a model whose blocks are 1 MiB, so that its 8,192 tokens take 256 MiB."""
 
-    def plan(windows=((None, 0),), available=64 << 30, **options):
+    def plan(windows=((None, 0),), available=64 << 30, mapped=0, **options):
         monkeypatch.setattr(system, "available_memory", lambda: available)
+        monkeypatch.setattr(system, "mapped_memory", lambda: mapped)
         groups = [KVGroup(window, sinks, 1, MIB) for window, sinks in windows]
         backend = SimpleNamespace(kv_groups=groups, weight_bytes=400 * MIB, scratch_bytes=20 * MIB)
         return plan_memory(backend, EngineOptions(**options), 8192)
@@ -40,6 +42,32 @@ def test_the_default_shrinks_under_a_small_limit(plan, caplog):
     assert result.max_model_len == result.groups[0].blocks * 32
     assert "shrunk from 8192" in caplog.text
     assert plan(available=400 * MIB, max_model_len=8192).groups[0].blocks == 256
+
+
+def test_mapped_weights_are_not_counted_as_free_too(plan):
+    assert plan(available=700 * MIB, mapped=400 * MIB) == plan(available=300 * MIB)
+    with pytest.raises(ConfigError, match=r"8192 needs .* the memory available"):
+        plan(available=600 * MIB, mapped=400 * MIB, max_model_len=8192)
+
+
+def test_a_file_counts_once_and_only_while_it_is_mapped(tmp_path):
+    (tmp_path / "weights").write_bytes(bytes(5000))
+    gc.collect()
+    before = system.mapped_memory()
+    with (tmp_path / "weights").open("rb") as file:
+        views = [system.map_file(file), system.map_file(file)]
+    assert system.mapped_memory() == before + 5000
+    views.pop()
+    assert system.mapped_memory() == before + 5000
+    views.pop()
+    assert system.mapped_memory() == before
+
+
+def test_a_budget_beyond_the_containers_limit_shrinks_to_it(plan, caplog):
+    [group] = plan(available=500 * MIB, memory=8 << 30).groups
+    assert 400 <= group.blocks <= 450
+    assert "memory is 8,192.0 MiB, but only 1,010.0 MiB is available" in caplog.text
+    assert plan(available=0, memory=8 << 30) == plan(memory=8 << 30)
 
 
 @pytest.mark.parametrize("windows", [[(None, 0)], [(512, 0), (None, 0)]])
@@ -86,6 +114,7 @@ def test_kv_cache_tokens_sets_the_pool(plan):
         ({"max_model_len": 1.5}, "max_model_len"),
         ({"admission": "greedy"}, "admission"),
         ({"kv_disk_size": 5}, "needs kv_cache_dir"),
+        ({"kv_cache_dir": Path("kv"), "kv_disk_size": MIB}, "kv_disk_size=1048576 holds no block"),
         ({"kv_cache_dir": Path("kv"), "prefix_caching": False}, "need prefix_caching"),
     ],
 )

@@ -70,18 +70,18 @@ def test_pressure_changes_no_bit(folder, params):
     assert outputs[0] == outputs[1] == outputs[2]
 
 
-def test_eight_choices_prefill_once_and_hold_under_half_as_many_blocks_again(folder, monkeypatch):
+def test_eight_choices_prefill_once_and_hold_under_half_as_many_blocks_again(folder):
     def most_blocks(n):
         with LLM(folder, threads=1) as llm:
-            held, step = [], llm._runtime.engine._backend.step
+            held, engine = [], llm._runtime.engine
 
             def counting(batch):
                 held.append(llm.cache_stats().held_blocks)
-                return step(batch)
+                return engine.backend.step(batch)
 
-            monkeypatch.setattr(llm._runtime.engine._backend, "step", counting)
             params = SamplingParams(n=n, temperature=1.0, seed=0, max_tokens=32, ignore_eos=True)
-            llm.generate([[index % 300 for index in range(1000)]], params)
+            with engine.steps_through(counting):
+                llm.generate([[index % 300 for index in range(1000)]], params)
             assert llm.profile()["prefill"]["computed_tokens"] == 1000
             return max(held)
 

@@ -5,6 +5,7 @@ import random
 import pytest
 from engine.history_backend import Collector, answer, ask
 
+from fleetwing.cache.stats import RequestStats
 from fleetwing.engine.randomness import stream_key, uniform
 
 WINDOWS = {
@@ -132,3 +133,10 @@ def test_random_numbers_are_uniform_and_keyed_by_seed_choice_and_position():
     counts = [sum(int(draw * 10) == tenth for draw in draws) for tenth in range(10)]
     assert sum(counts) == len(draws)
     assert sum((count - 1000) ** 2 / 1000 for count in counts) < 27.9  # chi-square, 9 degrees, p = 0.001
+
+
+def test_a_request_reports_its_blocks(start):
+    engine, backend = start()
+    cold, warm = (answer(engine, backend, ask(range(65), 40))[0].outcome.blocks for _ in range(2))
+    assert cold == RequestStats(reused_blocks=0, missed_blocks=3, allocated_blocks=4, new_blocks=4)
+    assert warm == RequestStats(reused_blocks=2, missed_blocks=1, allocated_blocks=2, new_blocks=2)

@@ -16,7 +16,7 @@ from fleetwing import LLM, SamplingParams
 
 VOCAB = 16
 PROMPT = [3, 4, 5, 6, 7, 3]
-REQUESTS, CHOICES = 16, 128
+REQUESTS, CHOICES = 200, 128
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,9 @@
 """Adapters and a reduced vocabulary through the API, and every feature in one batch."""
 
+import json
 from dataclasses import replace
 
+import jsonschema
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -117,3 +119,28 @@ def test_a_reduced_vocabulary_limits_what_is_drawn_but_not_what_is_forced(tiny_f
     assert max(drawn.outputs[0].token_ids) < 300
     assert (forced.error, forced.outputs[0].text) == (None, "Elephants remember")
     assert np.isfinite(forced.outputs[0].logprobs).all()
+
+
+def test_a_request_that_is_not_yet_submitted_follows_its_adapters_name(tiny_folder, adapters):
+    with LLM(tiny_folder, threads=1, adapters=adapters) as llm:
+        stream = llm.stream("a", replace(BASE, adapter="one"))
+        llm.load_adapter("one", adapters["two"])
+        assert list(stream)[-1].result.outputs == llm.generate("a", replace(BASE, adapter="two"))[0].outputs
+
+
+@pytest.mark.parametrize("search", [{"n": 3}, {"n": 2, "beam_width": 3, "temperature": 0}])
+def test_a_schema_a_budget_and_an_adapter_work_together_under_a_reduced_vocabulary(
+    tiny_folder, tmp_path, adapters, search
+):
+    (path := tmp_path / "map.safetensors").write_bytes(write_vocab_map(range(300)))
+    schema = {"properties": {"animal": {"enum": ["elephant", "elk", "猫"]}}, "required": ["animal"]}
+    schema |= {"type": "object", "additionalProperties": False}
+    params = replace(BASE, max_tokens=40, json_schema=schema, thinking_budget=3, **search)
+    with LLM(tiny_folder, threads=1, vocab_map=path, adapters=adapters, thinking_tags="<r>,</r>") as llm:
+        adapted, plain = llm.generate(["a<r>"] * 2, [replace(params, adapter="one"), params])
+    assert len(adapted.outputs) == search["n"]
+    assert adapted.outputs != plain.outputs
+    for output in adapted.outputs:
+        jsonschema.validate(json.loads(output.text), schema)
+        assert max(output.token_ids[:3]) < 300
+        assert np.isfinite(output.logprobs).all()

@@ -46,7 +46,7 @@ def test_only_full_decode_steps_are_computed_and_their_contexts_are_real(tiny_fo
     prompt = list(range(100, 164))
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
     with LLM(tiny_folder, prefix_caching=False, max_step_tokens=70) as llm:
-        probe = Probe(llm._runtime.engine._backend)
+        probe = Probe(llm._runtime.engine)
         with probe.keeping_blocks():
             llm.generate(prompt, SamplingParams(max_tokens=1))
         llm.generate([list(range(500, 600))] * 4, params)  # leaves other keys and values in the blocks

@@ -28,6 +28,13 @@ QUEUE_BYTES = 32 << 20  # payloads waiting for the writer, plus at most one more
 _QUEUE_ENTRIES = 4096
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.(kv|[0-9a-f]{16}\.tmp)")  # nothing else is counted or deleted
 _ABANDONED_SECONDS = 600
+_SLICES = 16
+
+
+def least_size_cap(payloads: list[int]) -> int:
+    """The cap below which a file of each of these sizes cannot be kept at once."""
+    size = sum(HEADER.size + payload for payload in payloads)
+    return -(-size * _SLICES // (_SLICES - 2))
 
 
 def _header(name: bytes, data: NDArray[np.uint8]) -> bytes:
@@ -120,12 +127,10 @@ class BlockFolder:
 
     def _write_file(self, name: bytes, data: NDArray[np.uint8]) -> None:
         size = HEADER.size + data.nbytes
-        if size > self._size_cap:
-            return
         if size > self._allowance:
             # Measuring is a scan, so it is done once for each slice of the cap. A second slice is kept clear
             # for another process, whose writes show only in the next scan.
-            share = self._size_cap // 16
+            share = self._size_cap // _SLICES
             self._trim(self._size_cap - max(share, size) - share)
             self._allowance = max(share, size)
         self._allowance -= size

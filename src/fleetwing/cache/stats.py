@@ -10,6 +10,12 @@ class RequestStats:
     allocated_blocks: int = 0
     new_blocks: int = 0  # those of the allocated that were blank, and so evicted nothing
 
+    def add(self, other: "RequestStats") -> None:
+        self.reused_blocks += other.reused_blocks
+        self.missed_blocks += other.missed_blocks
+        self.allocated_blocks += other.allocated_blocks
+        self.new_blocks += other.new_blocks
+
     @property
     def hit_rate(self) -> float:
         return self.reused_blocks / max(self.reused_blocks + self.missed_blocks, 1)

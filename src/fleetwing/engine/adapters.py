@@ -1,17 +1,25 @@
 """Keeps an adapter in the back end for as long as any request or pin names it."""
 
+import logging
 from collections import Counter
 
 from fleetwing.backends.base import Backend
+from fleetwing.engine.memory import format_size
 from fleetwing.engine.request import AdapterHandle
 from fleetwing.weights.adapters import Adapter
+
+logger = logging.getLogger("fleetwing")
+
+_BYTES_PER_WEIGHT = 2  # as back ends hold an adapter
 
 
 class AdapterSlots:
     """Counts references, of which the load itself is one. Only the engine's thread calls it."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, spare_bytes: int) -> None:
         self._backend = backend
+        self._spare_bytes = spare_bytes
+        self._sizes: dict[AdapterHandle, int] = {}
         self._references: Counter[AdapterHandle] = Counter()
         self._loaded: set[AdapterHandle] = set()
 
@@ -19,6 +27,15 @@ class AdapterSlots:
         handle = AdapterHandle(self._backend.load_adapter(adapter), adapter.digest)
         self._references[handle] = 1
         self._loaded.add(handle)
+        before = sum(self._sizes.values())
+        weights = sum(layer.down.size + layer.up.size for layer in adapter.layers.values())
+        self._sizes[handle] = weights * _BYTES_PER_WEIGHT
+        if before <= self._spare_bytes < (total := before + self._sizes[handle]):
+            logger.warning(
+                "Adapters take %s, but the memory budget leaves %s beside the KV cache. "
+                "To stay within it, make room with kv_cache_tokens",
+                *map(format_size, (total, self._spare_bytes)),
+            )
         return handle
 
     def unload(self, handle: AdapterHandle) -> None:
@@ -36,5 +53,5 @@ class AdapterSlots:
     def release(self, handle: AdapterHandle) -> None:
         self._references[handle] -= 1
         if not self._references[handle]:
-            del self._references[handle]
+            del self._references[handle], self._sizes[handle]
             self._backend.unload_adapter(handle.slot)

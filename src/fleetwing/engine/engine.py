@@ -4,13 +4,13 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from fleetwing.backends.base import BLOCK_TOKENS, Backend
+from fleetwing.backends.base import BLOCK_TOKENS, Backend, Step, StepHandle
 from fleetwing.cache.disk import BlockFolder
 from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.keys import History
@@ -92,7 +92,7 @@ class Engine:
         self._cache.events.flush()
         self._clock = clock
         self._ids = itertools.count()
-        self._adapters = AdapterSlots(backend)
+        self._adapters = AdapterSlots(backend, plan.spare_bytes)
         self._predictor = StepPredictor(backend.kv_groups)
         policy = choose_policy(options, self._predictor, clock)
         self._scheduler = Scheduler(self._cache, options, policy, self._ids, clock, self._release_adapter)
@@ -156,6 +156,20 @@ class Engine:
     def unload_adapter(self, handle: AdapterHandle) -> None:
         """Frees its slot once no request or pin uses it. It does not wait for that."""
         self._post(lambda: None if self._failure else self._adapters.unload(handle))
+
+    @property
+    def backend(self) -> Backend:
+        """For measuring. Call it only while the engine is idle, or from a stand-in."""
+        return self._backend
+
+    @contextmanager
+    def steps_through(self, stand_in: Callable[[Step], StepHandle]) -> Iterator[None]:
+        """Meanwhile steps go to `stand_in`, on the engine's thread, and not to the back end."""
+        self._stepper.stand_in = stand_in
+        try:
+            yield
+        finally:
+            self._stepper.stand_in = None
 
     def status(self) -> EngineStatus:
         scheduler = self._scheduler

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from fleetwing import system
 from fleetwing.backends.base import BLOCK_TOKENS, Backend
 from fleetwing.cache.capacity import Geometry, apportion
-from fleetwing.cache.disk import QUEUE_BYTES
+from fleetwing.cache.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.cache.manager import GroupPlan
 from fleetwing.engine.options import EngineOptions
 from fleetwing.errors import ConfigError
@@ -25,9 +25,10 @@ _MOST_CONTEXTS = 64  # beyond room for this many whole contexts, or one per batc
 class MemoryPlan:
     max_model_len: int
     groups: list[GroupPlan]
+    spare_bytes: int  # what the budget leaves for adapters
 
 
-def _size(count: int) -> str:
+def format_size(count: int) -> str:
     return f"{count / (1 << 20):,.1f} MiB"
 
 
@@ -44,10 +45,11 @@ class _Planner:
             "kv_host_memory": options.kv_host_memory,
             "disk queue": QUEUE_BYTES + 2 * sum(self.block_costs) if options.kv_cache_dir is not None else 0,
         }
-        if options.memory is None:  # The weights and the interpreter are in memory already.
-            self.budget = system.available_memory() * 9 // 10 + backend.weight_bytes + INTERPRETER_BYTES
-        else:
-            self.budget = options.memory
+        # The weights and the interpreter are in memory already.
+        free = system.available_memory()
+        self.budget = (free - system.mapped_memory()) * 9 // 10 + backend.weight_bytes + INTERPRETER_BYTES
+        if options.memory is not None:  # Where the system tells nothing, the user's word is all there is.
+            self.budget = min(options.memory, self.budget) if free else options.memory
         self.room = self.budget - sum(self.fixed.values())
 
     def need(self, length: int) -> list[int]:
@@ -63,11 +65,11 @@ class _Planner:
         return [share // cost for share, cost in zip(shares, self.block_costs, strict=True)]
 
     def too_small(self, what: str, needed: int, advice: str = "") -> ConfigError:
-        budget = "the memory available" if self.options.memory is None else "memory"
-        parts = ", ".join(f"{name} {_size(size)}" for name, size in self.fixed.items() if size)
+        budget = "memory" if self.budget == self.options.memory else "the memory available"
+        parts = ", ".join(f"{name} {format_size(size)}" for name, size in self.fixed.items() if size)
         return ConfigError(
-            f"{what} needs {_size(needed)} of KV cache, but {budget} ({_size(self.budget)}) leaves "
-            f"{_size(max(self.room, 0))} after {parts}.{advice}"
+            f"{what} needs {format_size(needed)} of KV cache, but {budget} ({format_size(self.budget)}) "
+            f"leaves {format_size(max(self.room, 0))} after {parts}.{advice}"
         )
 
     def fit_tokens(self, tokens: int, wanted: int) -> tuple[int, list[int]]:
@@ -130,11 +132,19 @@ def _wanted_length(backend: Backend, asked: int | None, trained_context: int) ->
 def plan_memory(backend: Backend, options: EngineOptions, trained_context: int) -> MemoryPlan:
     """Each pool holds at least one request of the longest length, so a request on its own always finishes."""
     planner = _Planner(backend, options)
+    if options.memory is not None and planner.budget < options.memory:
+        # Pages are taken as blocks fill, so a budget beyond the machine's would end in a kill much later.
+        logger.warning(
+            "memory is %s, but only %s is available", format_size(options.memory), format_size(planner.budget)
+        )
     wanted = _wanted_length(backend, options.max_model_len, trained_context)
     if options.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted)
     else:
         length, blocks = planner.fit_tokens(options.kv_cache_tokens, wanted)
+    least = least_size_cap([group.block_bytes for group in backend.kv_groups])
+    if options.kv_disk_size is not None and options.kv_disk_size < least:
+        raise ConfigError(f"kv_disk_size={options.kv_disk_size} holds no block: it needs {least} bytes")
     secondary = planner.split(options.kv_host_memory, blocks)
     if options.kv_host_memory and not all(secondary):
         least = -(-planner.cost(blocks) // min(blocks))
@@ -147,11 +157,11 @@ def plan_memory(backend: Backend, options: EngineOptions, trained_context: int) 
         length,
         f" (shrunk from {wanted} to fit)" if length < wanted else "",
         " + ".join(f"{count * BLOCK_TOKENS:,}" for count in blocks),
-        _size(planner.cost(blocks)),
-        _size(planner.budget),
+        format_size(planner.cost(blocks)),
+        format_size(planner.budget),
     )
     groups = [
         GroupPlan(primary, host, group.window, group.sink_tokens)
         for primary, host, group in zip(blocks, secondary, backend.kv_groups, strict=True)
     ]
-    return MemoryPlan(length, groups)
+    return MemoryPlan(length, groups, planner.room - planner.cost(blocks))

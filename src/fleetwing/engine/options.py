@@ -59,6 +59,8 @@ class EngineOptions:
             raise ConfigError(f"stage_policy must be one of {names}, not {self.stage_policy!r}")
         if self.stage_policy == "latency-first" and not (self.ttft_target or self.tpot_target):
             raise ConfigError('stage_policy="latency-first" needs ttft_target or tpot_target')
+        if self.stage_policy == "prefill-first" and self.ttft_target:
+            raise ConfigError('ttft_target changes nothing under stage_policy="prefill-first"; drop either')
         if self.kv_disk_size is not None and self.kv_cache_dir is None:
             raise ConfigError("kv_disk_size needs kv_cache_dir")
         if not self.prefix_caching and (self.kv_host_memory or self.kv_cache_dir is not None):

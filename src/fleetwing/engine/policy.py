@@ -12,7 +12,9 @@ _LEAST_STRETCH = 1.15  # Whatever the target, prompts may lengthen a step this m
 _DEFAULT_STRETCH = 3.0  # and this much, when only first tokens have a target
 _DEADLINE_MARGIN = 1.25  # on the predicted time to finish a prompt
 _FIRST_BATCH = 4  # admitted under a target before any step has been timed
-_MOST_CAUTION = 0.25  # Steps aim short of the target by the predictor's error, up to this.
+# Steps aim short of the target by the predictor's mean error times this, which 1 normal error in 20 exceeds.
+_ERRORS_OF_CAUTION = 2.0
+_MOST_CAUTION = 0.35
 
 
 class Budget:
@@ -89,7 +91,7 @@ class ThroughputFirst(PrefillFirst):
 
 
 class LatencyFirst(PrefillFirst):
-    """Chunks keep steps within `tpot_target`, unless at that pace a first token would be late."""
+    """Chunks keep steps within `tpot_target`, until a first token has no slack left."""
 
     def budget(self, answers: list[Sequence], tokens: int, prompt: Sequence, prompts: int) -> Budget:
         predictor, target = self._predictor, self._options.tpot_target
@@ -97,22 +99,24 @@ class LatencyFirst(PrefillFirst):
             return Budget(predictor, tokens)
         spans = (predictor.span(answer.lease.computed, answer.lease.length) for answer in answers)
         base = predictor.overhead + sum(spans)
-        aim = (
-            base * _DEFAULT_STRETCH if target is None else target / (1 + min(predictor.error, _MOST_CAUTION))
-        )
+        caution = min(_ERRORS_OF_CAUTION * predictor.error, _MOST_CAUTION)
+        aim = base * _DEFAULT_STRETCH if target is None else target / (1 + caution)
         aim = max(aim, base * _LEAST_STRETCH)
-        is_urgent = self._is_urgent(prompt, prompts, share=1 - base / aim)
-        return Budget(predictor, tokens, math.inf if is_urgent else aim - base)
+        return Budget(predictor, tokens, math.inf if self._is_urgent(prompt, prompts, aim) else aim - base)
 
-    def _is_urgent(self, prompt: Sequence, prompts: int, share: float) -> bool:
-        """Whether prompts need more than this share of the time. Hurrying early leaves room to correct."""
+    def _is_urgent(self, prompt: Sequence, prompts: int, step_seconds: float) -> bool:
+        """Whether one more short step would use up the first token's slack.
+
+        Hurrying any earlier would stall answers for prompts that were to be in time anyway.
+        """
         target = self._options.ttft_target
         if target is None or prompt.task.first_token_at is not None:
             return False
         left, needed = prompt.task.submitted_at + target - self._clock(), self._prefill_seconds(prompt)
         if left * _DEADLINE_MARGIN < needed and self._options.tpot_target:
             return False  # This target is lost, which is no reason to miss the other.
-        return left * share < needed * prompts * _DEADLINE_MARGIN  # Those behind it are nearly as pressed.
+        # Those behind it are nearly as pressed.
+        return left < (step_seconds + needed * prompts) * _DEADLINE_MARGIN
 
 
 def choose_policy(

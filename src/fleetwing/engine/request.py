@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import Drawn
+from fleetwing.cache.stats import RequestStats
 from fleetwing.params import Retention
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -80,6 +81,7 @@ class Outcome:
     error: str | None
     prompt_scores: list[Drawn]  # for the prompt's second token onwards, if asked for
     num_cached_tokens: int
+    blocks: RequestStats  # over all its sequences; one that resumes after a preemption is looked up again
     queue_seconds: float
     first_token_seconds: float  # from submission
     decode_seconds: float  # from the first token to the last

@@ -124,6 +124,7 @@ class Scheduler:
     def _remove(self, sequence: Sequence, let_go: Callable[[int], None]) -> None:
         if sequence.id in self._cache.leases:
             let_go(sequence.id)
+            sequence.task.blocks.add(sequence.lease.stats)
             self.running.remove(sequence)
         else:
             self._waiting.discard(sequence)
@@ -147,6 +148,7 @@ class Scheduler:
         """Releasing stores the victim's blocks, so it resumes from whatever of them survives."""
         victim = self.running.pop()
         self._cache.release(victim.id)
+        victim.task.blocks.add(victim.lease.stats)
         self.preemptions += 1
         if victim.lease.computed < len(victim.tokens):
             self._waiting.add(victim)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 
-from fleetwing.backends.base import NO_ADAPTER, Backend, Draw, Drawn, Step
+from fleetwing.backends.base import NO_ADAPTER, Backend, Draw, Drawn, Step, StepHandle
 from fleetwing.cache.manager import KVCache
 from fleetwing.engine.predictor import StepPredictor
 from fleetwing.engine.profile import Profile
@@ -28,6 +28,7 @@ class Stepper:
     ) -> None:
         self.profile = Profile()
         self.batch_sizes: defaultdict[int, int] = defaultdict(int)
+        self.stand_in: Callable[[Step], StepHandle] | None = None
         self._scheduler = scheduler
         self._cache = cache
         self._backend = backend
@@ -42,7 +43,7 @@ class Stepper:
             return
         profile = self.profile
         step, draw_ends, decode_rows = self._describe(batch, profile)
-        results = self._backend.step(step).result()
+        results = (self.stand_in or self._backend.step)(step).result()
         now = self._clock()
 
         self.batch_sizes[len(batch)] += 1

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
 from fleetwing.backends.base import NOTHING_ALLOWED, Drawn
+from fleetwing.cache.stats import RequestStats
 from fleetwing.engine.request import FinishReason, Listener, Outcome, TokenRequest
 
 if TYPE_CHECKING:
@@ -57,6 +58,7 @@ class Task:
         self.first_token_at: float | None = None
         self.last_token_at = 0.0
         self.cached_tokens = 0
+        self.blocks = RequestStats()
         self.steps = self.batch_sizes = 0  # summed over its sequences, like the next two
         self.decode_rows = 0
         self.free_tokens = 0  # generated without a step of their own
@@ -78,6 +80,7 @@ class Task:
             error=self.error,
             prompt_scores=self.prompt_scores,
             num_cached_tokens=self.cached_tokens,
+            blocks=self.blocks,
             queue_seconds=(now if self.admitted_at is None else self.admitted_at) - self.submitted_at,
             first_token_seconds=0.0 if first is None else first - self.submitted_at,
             decode_seconds=0.0 if first is None else self.last_token_at - first,

@@ -3,11 +3,15 @@
 import os
 import reprlib
 import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.request import AdapterHandle
 from fleetwing.errors import RequestError
+from fleetwing.llm.job import Job
 from fleetwing.models import Model
 from fleetwing.params import check_name
 
@@ -29,6 +33,15 @@ class AdapterNames:
         check_name("adapter", name)
         with self._lock:
             return None if name is None else self._handle(name)
+
+    @contextmanager
+    def rebinding(self, jobs: Iterable[Job]) -> Iterator[None]:
+        """Submit within this: since a job was prepared, its adapter's name may have moved to new weights."""
+        with self._lock:
+            for job in jobs:
+                if job.adapter_name in self._handles:
+                    job.request = replace(job.request, adapter=self._handles[job.adapter_name])
+            yield
 
     def load(self, name: str, path: str | os.PathLike[str]) -> None:
         """A name that is taken moves to the new weights. Requests under way keep the old ones."""

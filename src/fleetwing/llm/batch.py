@@ -34,7 +34,7 @@ class Batch:
 
     @classmethod
     def of_prompts(cls, runtime: Runtime, prompts: object, params: object) -> Self:
-        return cls(runtime.prepare, as_prompts(prompts), params)
+        return cls(partial(runtime.prepare, splits_reasoning=True), as_prompts(prompts), params)
 
     @classmethod
     def of_chats(cls, runtime: Runtime, conversations: object, params: object, options: ChatOptions) -> Self:

@@ -17,6 +17,10 @@ Conversation: TypeAlias = Sequence[Message]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
 
 
+class PromptTooLongError(RequestError):
+    """The prompt leaves no room for a reply."""
+
+
 class ChatOptions(TypedDict, total=False):
     """How messages become a prompt."""
 
@@ -41,12 +45,16 @@ def check_chat_options(options: Mapping[str, object]) -> None:
             raise RequestError(f"{name} must be True or False, not {reprlib.repr(value)}")
 
 
-def check_streamable(params: SamplingParams) -> None:
-    """Which outputs win is known only at the end, and a stream takes nothing back."""
+def unstreamable_field(params: SamplingParams) -> str | None:
+    """Which outputs of a search win is known only at the end, and a stream takes nothing back."""
     if params.searches_beams:
-        raise RequestError("beam_width cannot be combined with streaming")
-    if (params.best_of or params.n) > params.n:
-        raise RequestError("best_of above n cannot be combined with streaming")
+        return "beam_width"
+    return "best_of" if (params.best_of or params.n) > params.n else None
+
+
+def check_streamable(params: SamplingParams) -> None:
+    if name := unstreamable_field(params):
+        raise RequestError(f"{name} cannot be combined with streaming: the best is known only at the end")
 
 
 def check_timeout(timeout: Any) -> float | None:

@@ -17,6 +17,7 @@ class Job:
 
     def __init__(self, request: TokenRequest, params: SamplingParams, reader: ReplyReader) -> None:
         self.request = request
+        self.adapter_name = params.adapter
         self.request_id: int | None = None  # the engine's, once submitted
         self.cancelled = False
         # Set before submitting, to stream. It runs on the engine's thread, so it must not block.

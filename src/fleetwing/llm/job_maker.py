@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from fleetwing.engine.request import AdapterHandle, Guide, TokenRequest
 from fleetwing.errors import ConfigError, RequestError
 from fleetwing.llm.job import Job
-from fleetwing.params import CONSTRAINT_FIELDS, SamplingParams
+from fleetwing.params import SamplingParams, has_constraint
 from fleetwing.text.detokenizer import Detokenizer
 from fleetwing.text.generation_config import GenerationConfig
 from fleetwing.text.markers import Tags
@@ -32,6 +32,7 @@ class Turn:
 
     starts_text: bool = False  # it is a new message, not more of the prompt
     may_think: bool = True
+    splits_reasoning: bool = True  # if not, reasoning and its tags stay in the text, as it was written
     toolset: "Toolset | None" = None
 
 
@@ -61,6 +62,13 @@ class JobMaker:
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         reader = self._reader(prompt, params, turn)
+        guide = self._guide(params, turn, reader)
+        if not turn.splits_reasoning:
+            reader = replace(reader, thinking=None)
+        if params.searches_beams and (params.stop_strings or reader.tools is not None):
+            from fleetwing.decoding.endings import EndingGuide
+
+            guide = EndingGuide(reader.fork(), guide)
         sampling = self._generation.sampling_for(params)
         eos = frozenset() if params.ignore_eos else self._generation.eos_token_ids
         choices = params.n if params.searches_beams else params.best_of or params.n
@@ -82,7 +90,7 @@ class JobMaker:
             choices=choices,
             beam_width=params.beam_width or 0 if params.searches_beams else 0,
             length_penalty=params.length_penalty,
-            guide=self._guide(params, turn, reader),
+            guide=guide,
             logprobs=0 if needs_scores else params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
             adapter=adapter,
@@ -131,17 +139,13 @@ class JobMaker:
     def _guide(self, params: SamplingParams, turn: Turn, reader: ReplyReader) -> Guide | None:
         guide: Guide | None = None
         answer_guide: Guide | None = None
-        if _is_constrained(params, turn):
+        if _is_constrained(params, turn) or (turn.toolset is not None and turn.toolset.strict):
             guide, answer_guide = self._constraints(params, turn, reader.thinking)
         if params.thinking_budget is not None and reader.thinking is not None:
             from fleetwing.decoding.budget import BudgetGuide
 
             counter = replace(reader, stops=StopScanner(()), tools=None).fork()
             guide = BudgetGuide(counter, params.thinking_budget, self._closing_ids, guide, answer_guide)
-        if params.searches_beams and (params.stop_strings or reader.tools is not None):
-            from fleetwing.decoding.endings import EndingGuide
-
-            guide = EndingGuide(reader.fork(), guide)
         return guide
 
     def _constraints(
@@ -157,17 +161,17 @@ class JobMaker:
                 self._compiler = GrammarCompiler(
                     self._tokenizer, self._vocab_size, self._generation.eos_token_ids
                 )
-        grammar = AnswerGrammar(params, turn.toolset)
+        grammar = AnswerGrammar(params, turn.toolset, self._tags)
         answer = self._compiler.compile(grammar.alone(), grammar.fields)
-        if thinking is None or self._tags is None:
+        if thinking is None:
             return answer, answer
-        whole = grammar.after_reasoning(self._tags, opened=thinking.phase is Phase.THINKING)
+        whole = grammar.after_reasoning(opened=thinking.phase is Phase.THINKING)
         return self._compiler.compile(whole, grammar.fields), answer
 
 
 def _is_constrained(params: SamplingParams, turn: Turn) -> bool:
-    must_call = turn.toolset is not None and turn.toolset.required
-    return must_call or any(getattr(params, name) is not None for name in CONSTRAINT_FIELDS)
+    """Whether all of the answer is bound, with no room for free text."""
+    return (turn.toolset is not None and turn.toolset.required) or has_constraint(params)
 
 
 def _closing_ids(tokenizer: Tokenizer, tags: Tags | None, text: str | None) -> list[int]:

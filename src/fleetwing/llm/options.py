@@ -76,7 +76,9 @@ class LLMOptions(TypedDict, total=False):
         int | None,
         Option("Machine", count(2), "Most tokens in a prompt and its reply. Unset: as many as fit."),
     ]
-    max_batch_size: Annotated[int, Option("Machine", count(1), "Most requests that run at once.", 64)]
+    max_batch_size: Annotated[
+        int, Option("Machine", count(1), "Most sequences in one step; each choice or beam is one.", 64)
+    ]
     max_step_tokens: Annotated[
         int, Option("Machine", count(1), "Most tokens in one step; longer prompts go in chunks.", 512)
     ]

@@ -21,7 +21,13 @@ from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin
 from fleetwing.errors import RequestError
 from fleetwing.llm.adapters import AdapterNames
-from fleetwing.llm.inputs import ChatOptions, as_token_ids, check_chat_options, is_conversation
+from fleetwing.llm.inputs import (
+    ChatOptions,
+    PromptTooLongError,
+    as_token_ids,
+    check_chat_options,
+    is_conversation,
+)
 from fleetwing.llm.job import Job
 from fleetwing.llm.job_maker import JobMaker, Turn
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, resolve_options
@@ -100,9 +106,11 @@ class Runtime:
                 raise self._too_long(f"at least {fewest_tokens}")
         return self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
 
-    def prepare(self, prompt: object, params: SamplingParams, *, starts_text: bool = False) -> Job:
-        """A job for text or token ids. `starts_text`: the reply is a new message, not more of the prompt."""
-        return self._job(prompt, params, Turn(starts_text))
+    def prepare(self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False) -> Job:
+        """A job that continues text or token ids."""
+        # Reasoning that stays in the text would spoil a constrained one, so there it must be asked for.
+        may_think = splits_reasoning or params.thinking_budget is not None
+        return self._job(prompt, params, Turn(may_think=may_think, splits_reasoning=splits_reasoning))
 
     def prepare_chat(self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
         toolset = self._toolset(options)
@@ -110,19 +118,19 @@ class Runtime:
         thinking = options.get("enable_thinking")
         if thinking is None:
             thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
-        return self._job(
-            ids, params, Turn(not options.get("continue_final_message"), thinking is not False, toolset)
-        )
+        starts_text = not options.get("continue_final_message")
+        return self._job(ids, params, Turn(starts_text, may_think=thinking is not False, toolset=toolset))
 
     def prepare_either(self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
         if is_conversation(source):
             return self.prepare_chat(source, params, **options)
         _refuse_chat_options(options)
-        return self.prepare(source, params)
+        return self.prepare(source, params, splits_reasoning=True)
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Jobs given together reach the scheduler together. Each ends by setting its `future`."""
-        request_ids = self.engine.submit([(job.request, job) for job in jobs])
+        with self.adapters.rebinding(jobs):
+            request_ids = self.engine.submit([(job.request, job) for job in jobs])
         for job, request_id in zip(jobs, request_ids, strict=True):
             job.request_id = request_id
 
@@ -213,8 +221,8 @@ class Runtime:
             raise self._too_long(str(len(ids)))
         return ids
 
-    def _too_long(self, tokens: str) -> RequestError:
-        return RequestError(
+    def _too_long(self, tokens: str) -> PromptTooLongError:
+        return PromptTooLongError(
             f"The prompt has {tokens} tokens, but max_model_len is {self.engine.max_model_len}, "
             "which must hold it and at least one more"
         )

@@ -1,7 +1,7 @@
 """Stands between a running engine and its back end, to time the steps that a benchmark is about."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import pairwise
 from math import ceil, nan
 from time import perf_counter
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.base import BLOCK_TOKENS, Drawn, FinishedStep, Step
 from fleetwing.backends.cpu.backend import CPUBackend
+from fleetwing.engine.engine import Engine
 
 
 class TimedStep(NamedTuple):
@@ -23,9 +24,10 @@ class TimedStep(NamedTuple):
 class Probe:
     """Use its methods only while the engine is idle."""
 
-    def __init__(self, backend: CPUBackend) -> None:
-        self._backend = backend
-        self._compute = backend.step
+    def __init__(self, engine: Engine) -> None:
+        assert isinstance(engine.backend, CPUBackend)
+        self.backend = engine.backend
+        self._engine = engine
         self._sample_blocks: list[NDArray[np.uint8]] = []  # for each group
         self._last_ended = 0.0
 
@@ -34,10 +36,10 @@ class Probe:
         """Remembers the KV blocks of a lone prompt, from which `timing_decode` makes its contexts."""
 
         def compute_and_keep(step: Step) -> FinishedStep:
-            finished = self._compute(step)
+            finished = self.backend.step(step)
             whole = step.context_lengths[0] // BLOCK_TOKENS
             self._sample_blocks = [
-                self._backend.export_blocks(group, table[:whole])
+                self.backend.export_blocks(group, table[:whole])
                 for group, [table] in enumerate(step.block_tables)
             ]
             return finished
@@ -67,19 +69,14 @@ class Probe:
         with self._handling(time_or_pretend):
             yield timed
 
-    @contextmanager
-    def _handling(self, handler: Callable[[Step], FinishedStep]) -> Iterator[None]:
-        vars(self._backend)["step"] = handler
+    def _handling(self, handler: Callable[[Step], FinishedStep]) -> AbstractContextManager[None]:
         self._last_ended = perf_counter()
-        try:
-            yield
-        finally:
-            del vars(self._backend)["step"]
+        return self._engine.steps_through(handler)
 
     def _time(self, step: Step, timed: list[TimedStep]) -> FinishedStep:
-        self._backend.plan.start_timing()
-        finished = self._compute(step)
-        op_seconds = self._backend.plan.stop_timing()
+        self.backend.plan.start_timing()
+        finished = self.backend.step(step)
+        op_seconds = self.backend.plan.stop_timing()
         started, self._last_ended = self._last_ended, perf_counter()
         timed.append(TimedStep(step, self._last_ended - started, op_seconds))
         return finished
@@ -92,6 +89,6 @@ class Probe:
             for group, samples in enumerate(self._sample_blocks):
                 table = step.block_tables[group][sequence]
                 for index in new:
-                    self._backend.import_blocks(group, [table[index]], samples[index % len(samples)][None])
+                    self.backend.import_blocks(group, [table[index]], samples[index % len(samples)][None])
         self._last_ended = perf_counter()
         return FinishedStep([Drawn(step.token_ids[draw.row], nan, []) for draw in step.draws])

@@ -11,7 +11,6 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fleetwing.backends.base import BLOCK_TOKENS
-from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.cpu.profiling import Ceilings, Work, seconds_by_op, work_by_op
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.llm.blocking import LLM
@@ -142,14 +141,13 @@ def _workloads(prompt: int, context: int | None, batch_sizes: Sequence[int], lim
 class _Bench:
     def __init__(self, llm: LLM, head_rows: int) -> None:
         # Requests go in through the public API, but ops are timed where it does not reach.
-        backend = llm._runtime.engine._backend
-        assert isinstance(backend, CPUBackend)
-        self.backend = backend
-        self.ceilings = Ceilings(backend)
+        runtime = llm._runtime
+        self._probe = Probe(runtime.engine)
+        self.backend = self._probe.backend
+        self.ceilings = Ceilings(self.backend)
         self._llm = llm
         self._head_rows = head_rows
-        self._probe = Probe(backend)
-        self._text_ids = llm._runtime.encode(_TEXT)
+        self._text_ids = runtime.encode(_TEXT)
         with self._probe.keeping_blocks():  # This is the warm-up as well.
             self._generate(Workload("prefill", 1, STREAM_CONTEXT), seed=0)
 
