@@ -7,15 +7,15 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 find_package(Threads REQUIRED)
 
-add_library(fleetwing_core STATIC attention_op.cpp linear_op.cpp machine.cpp plan.cpp sampler.cpp thread_pool.cpp)
-target_compile_features(fleetwing_core PUBLIC cxx_std_20)
-target_include_directories(fleetwing_core PUBLIC .)
-target_link_libraries(fleetwing_core PUBLIC Threads::Threads)
-
 # A compiler that fused a multiply and an add in one tile shape but not in another would break "same answer".
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wno-psabi)
 # GCC 12 reports its own intrinsics headers.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
+
+add_library(fleetwing_core STATIC attention_op.cpp linear_op.cpp machine.cpp plan.cpp sampler.cpp thread_pool.cpp)
+target_compile_features(fleetwing_core PUBLIC cxx_std_20)
+target_include_directories(fleetwing_core PUBLIC .)
+target_link_libraries(fleetwing_core PUBLIC Threads::Threads)
 
 function(add_kernels isa header)
   add_library(kernels_${isa} OBJECT kernels/table.cpp)

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
+
+#include "kv_slots.h"
 
 namespace fleetwing {
 
 constexpr int kMostRows = 12;
+constexpr int kSpanBlocks = kSpan / kTile;
 
 void KVPool::check(const Step& step) const {
   const auto& tables = step.block_tables[index];
@@ -20,16 +24,29 @@ void KVPool::check(const Step& step) const {
       }
     };
     check_positions(0, std::min(sinks, context));
-    check_positions(first_recent(step.first_position(sequence)), context);
+    const int tree_start = step.tree_start(sequence);
+    check_positions(std::min(tree_start, first_recent(std::min(tree_start, step.first_slot(sequence)))), context);
   }
+}
+
+void KVPool::move_slots(std::span<const int32_t> table, std::span<const std::pair<int, int>> moves, ThreadPool& threads) {
+  const auto has = [&](int slot) {
+    return slot >= 0 && size_t(slot / kTile) < table.size() && table[slot / kTile] >= 0 && table[slot / kTile] < blocks;
+  };
+  for (const auto& [from, to] : moves) require(has(from) && has(to), "a moved slot is out of range");
+  const size_t pair_bytes = 2 * kTileBytes[int(type)], pairs = block_bytes / pair_bytes;
+  threads.for_each(threads.size(), [&](int part, int) {
+    const size_t first = pairs * part / threads.size(), end = pairs * (part + 1) / threads.size();
+    const auto at = [&](int slot) { return KVSlot{data + table[slot / kTile] * stride + first * pair_bytes, slot % kTile}; };
+    for (const auto& [from, to] : moves) copy_slot(type, end - first, at(from), at(to));
+  });
 }
 
 Rotary::Rotary(std::vector<double> frequencies, int max_rows, int last_in_window)
     : frequencies_(std::move(frequencies)),
       max_rows_(max_rows),
       last_in_window_(last_in_window),
-      turns_((max_rows + 1) * 2 * frequencies_.size()),
-      positions_(max_rows) {
+      turns_((max_rows + 1) * 2 * frequencies_.size()) {
   fill(max_rows, last_in_window);
 }
 
@@ -43,10 +60,7 @@ void Rotary::fill(int row, int position) {
 }
 
 void Rotary::update(const Step& step, ThreadPool& pool) {
-  for (int sequence = 0, row = 0; sequence < step.sequences(); ++sequence) {
-    for (int at = step.first_position(sequence); at < step.context_lengths[sequence]; ++at) positions_[row++] = at;
-  }
-  pool.for_each(step.tokens(), [&](int row, int) { fill(row, positions_[row]); });
+  pool.for_each(step.tokens(), [&](int row, int) { fill(row, step.positions[row]); });
 }
 
 Attention::Attention(Machine& machine, AttentionWork& work, KVPool& pool, const Rotary& rotary, Buffer output,
@@ -70,6 +84,7 @@ Attention::Attention(Machine& machine, AttentionWork& work, KVPool& pool, const 
   const size_t query_rows = size_t(input.capacity) * heads.query;
   work.queries.reserve((pool.sinks ? 2 : 1) * query_rows * heads.chunks() * kTile * sizeof(float));
   work.partials.reserve(AttentionWork::kSlots * sizeof(Partial));
+  work.paths.reserve(machine.pool.size() * kSpanBlocks * head_bytes_);
   work.writes.reserve(query_rows);
   work.tasks.reserve(query_rows + AttentionWork::kSlots);
 }
@@ -79,8 +94,8 @@ void Attention::run(const Step& step) {
   // Every write comes first, so a row may read what another sequence stores in this same step.
   machine_.pool.for_each(int(work_.writes.size()), [&](int index, int) { write(step, work_.writes[index]); });
   const int tasks = int(work_.tasks.size());
-  machine_.pool.for_each(tasks, [&](int index, int) {
-    attend(step, work_.tasks[index], work_.tasks[std::min(index + 1, tasks - 1)]);
+  machine_.pool.for_each(tasks, [&](int index, int thread) {
+    attend(step, work_.tasks[index], work_.tasks[std::min(index + 1, tasks - 1)], thread);
   });
 }
 
@@ -90,7 +105,7 @@ void Attention::list_work(const Step& step) {
   const int tile = machine_.kernels.attention_rows;
   int slots = 0;
   for (int sequence = 0; sequence < step.sequences(); ++sequence) {
-    const int start = step.first_position(sequence), tokens = step.context_lengths[sequence] - start;
+    const int start = step.first_slot(sequence), tokens = step.context_lengths[sequence] - start;
     const int rows = tokens * heads_.per_kv();
     for (int head = 0; head < heads_.kv; ++head) {
       for (int token = 0, count; token < tokens; token += count) {
@@ -99,8 +114,8 @@ void Attention::list_work(const Step& step) {
       }
       for (int row = 0; row < rows; row += tile) {
         const Piece piece{sequence, head, row, std::min(tile, rows - row)};
-        const int last = position(step, piece, piece.count - 1) / kSpan;
-        const int first = std::min(last, pool_.first_recent(position(step, piece, 0)) / kSpan);
+        const Range range = positions(step, piece);
+        const int last = (range.end - 1) / kSpan, first = std::min(last, pool_.first_recent(range.begin) / kSpan);
         const int spans = last - first + 1;
         // A few rows with a long context are too little to share out, so each span becomes a task.
         if (rows <= 2 * tile && spans > 1 && slots + (spans + 1) * piece.count <= AttentionWork::kSlots) {
@@ -116,10 +131,12 @@ void Attention::list_work(const Step& step) {
 }
 
 void Attention::write(const Step& step, Piece piece) {
-  const HeadCache head_cache = cache(step, piece);
-  const int size = heads_.size, per_kv = heads_.per_kv();
+  const int size = heads_.size, per_kv = heads_.per_kv(), first_slot = step.first_slot(piece.sequence);
+  uint8_t* const tiles = tiles_of(step, piece, (first_slot + piece.first) / kTile);
+  // A key is a column, so storing one touches every line of its tiles. Asking for all at once overlaps the waits.
+  for (size_t at = 0; at < head_bytes_; at += 64) __builtin_prefetch(tiles + at, 1);
   for (int token = piece.first; token < piece.first + piece.count; ++token) {
-    const int row = step.query_offsets[piece.sequence] + token, at = step.first_position(piece.sequence) + token;
+    const int row = step.query_offsets[piece.sequence] + token;
     const float* key = input_.row(row) + (heads_.query + piece.head) * size;
     for (int member = 0; member < per_kv; ++member) {
       const float* query = input_.row(row) + (piece.head * per_kv + member) * size;
@@ -128,17 +145,17 @@ void Attention::write(const Step& step, Piece piece) {
                                chunk_stride(step));
       };
       prepare(rotary_.turn(row), false);
-      if (pool_.sinks) prepare(rotary_.turn_for_sinks(row, at), true);
+      if (pool_.sinks) prepare(rotary_.turn_for_sinks(row, step.positions[row]), true);
     }
-    kernels_.store(head_cache, at, key, key + heads_.kv * size, rotary_.turn(row), size);
+    kernels_.store(tiles, (first_slot + token) % kTile, key, key + heads_.kv * size, rotary_.turn(row), size);
   }
 }
 
 // However the spans are shared out, they are merged in one order: the recent ones, then the sinks.
-void Attention::attend(const Step& step, const Task& task, const Task& next) {
+void Attention::attend(const Step& step, const Task& task, const Task& next, int thread) {
   const Piece piece = task.piece;
   alignas(64) Partial totals[kMostRows], latest[kMostRows];
-  const uint8_t* const after = first_tile(step, next.piece, next.first_span);
+  const SpanBlocks after = blocks_of(step, next.piece, next.first_span);
   const auto merge = [&](const Partial* partials) {
     for (int row = 0; row < piece.count; ++row) kernels_.merge(totals[row], partials[row], heads_.chunks());
   };
@@ -146,53 +163,103 @@ void Attention::attend(const Step& step, const Task& task, const Task& next) {
 
   if (task.slot >= 0) {
     Partial* const parts = work_.partials.as<Partial>() + task.slot;
-    attend_span(step, piece, task.first_span, after, parts + task.part * piece.count);
+    attend_span(step, piece, task.first_span, after, parts + task.part * piece.count, thread);
     if (work_.parts_done[task.slot].fetch_add(1, std::memory_order_acq_rel) + 1 < task.parts) return;
     for (int part = 0; part < task.parts; ++part) merge(parts + part * piece.count);
   } else {
     for (int span = task.first_span, end = span + task.spans; span < end; ++span) {
-      attend_span(step, piece, span, span + 1 < end ? first_tile(step, piece, span + 1) : after, latest);
+      attend_span(step, piece, span, span + 1 < end ? blocks_of(step, piece, span + 1) : after, latest, thread);
       merge(latest);
     }
   }
   for (int span = 0; span * kSpan < pool_.sinks; ++span) {
-    attend_span(step, piece, kSinkSpan - span, after, latest);
+    attend_span(step, piece, kSinkSpan - span, after, latest, thread);
     merge(latest);
   }
-  for (int row = 0; row < piece.count; ++row) {
-    const int token = (piece.first + row) / heads_.per_kv(), member = (piece.first + row) % heads_.per_kv();
-    float* output = output_.row(step.query_offsets[piece.sequence] + token);
-    kernels_.finish(totals[row], heads_.size, output + (piece.head * heads_.per_kv() + member) * heads_.size);
+  for (int row = 0; row < piece.count; ++row) kernels_.finish(totals[row], heads_.size, output(step, piece, row));
+}
+
+// Rows share a pass over the span, unless it reaches into a tree, where each node sees a path of its own.
+void Attention::attend_span(const Step& step, Piece piece, int span, const SpanBlocks& next, Partial* partials,
+                            int thread) {
+  // A tree's first branch comes first, so the last row tells whether any is off it.
+  const int per_kv = heads_.per_kv(), last = piece.count - 1;
+  const bool in_line = position(step, piece, last) == step.first_slot(piece.sequence) + (piece.first + last) / per_kv;
+  if (in_line || seen_from(positions(step, piece), span).end <= step.tree_start(piece.sequence)) {
+    return attend_blocks(step, piece, span, blocks_of(step, piece, span), next, partials);
+  }
+  for (int row = 0, count; row < piece.count; row += count) {
+    count = std::min(piece.count - row, per_kv - (piece.first + row) % per_kv);
+    const Piece node{piece.sequence, piece.head, piece.first + row, count};
+    SpanBlocks blocks = blocks_of(step, node, span);
+    line_up(step, node, seen_from(positions(step, node), span), blocks, thread);
+    attend_blocks(step, node, span, blocks, next, partials + row);
   }
 }
 
-// Spans of sinks are numbered down from kSinkSpan.
-void Attention::attend_span(const Step& step, Piece piece, int span, const uint8_t* next, Partial* partials) {
-  const bool sinks = span <= kSinkSpan;
-  const int start = (sinks ? kSinkSpan - span : span) * kSpan;
+void Attention::attend_blocks(const Step& step, Piece piece, int span, const SpanBlocks& blocks, const SpanBlocks& next,
+                              Partial* partials) {
   int begins[kMostRows], ends[kMostRows];
   for (int row = 0; row < piece.count; ++row) {
     const int at = position(step, piece, row);
-    begins[row] = sinks ? start : std::max(start, pool_.first_recent(at));
-    ends[row] = std::max(begins[row], std::min({start + kSpan, at + 1, sinks ? pool_.sinks : INT32_MAX}));
+    const Range seen = seen_from({at, at + 1}, span);
+    begins[row] = seen.begin, ends[row] = seen.end;
   }
-  const float* first_query = queries(step, piece, piece.first, sinks);
-  kernels_.attend({cache(step, piece), first_query, chunk_stride(step), piece.count, begins, ends, next}, partials);
+  const float* first_query = queries(step, piece, piece.first, span <= kSinkSpan);
+  kernels_.attend({&blocks, heads_.chunks(), first_query, chunk_stride(step), piece.count, begins, ends, &next},
+                  partials);
+}
+
+// Swaps blocks for copies in which the node and its ancestors lie where plain decoding would have put
+// them. The kernel then adds the same terms in the same order.
+void Attention::line_up(const Step& step, Piece node, Range seen, SpanBlocks& blocks, int thread) const {
+  uint8_t* const copies = work_.paths.as<uint8_t>() + thread * kSpanBlocks * head_bytes_;
+  int slot = step.first_slot(node.sequence) + node.first / heads_.per_kv();
+  for (int at = position(step, node, 0); at < slot; --at, slot = step.parent_slot(node.sequence, slot)) {
+    if (at < seen.begin || at >= seen.end) continue;
+    const int index = at / kTile - blocks.first;
+    uint8_t* const copy = copies + index * head_bytes_;
+    if (blocks.tiles[index] != copy) std::memcpy(copy, std::exchange(blocks.tiles[index], copy), head_bytes_);
+    copy_slot(pool_.type, heads_.chunks(), {tiles_of(step, node, slot / kTile), slot % kTile}, {copy, at % kTile});
+  }
 }
 
 int Attention::position(const Step& step, Piece piece, int row) const {
-  return step.first_position(piece.sequence) + (piece.first + row) / heads_.per_kv();
+  return step.positions[step.query_offsets[piece.sequence] + (piece.first + row) / heads_.per_kv()];
 }
 
-HeadCache Attention::cache(const Step& step, Piece piece) const {
-  return {pool_.data + layer_offset_ + piece.head * head_bytes_, pool_.stride,
-          step.block_tables[pool_.index][piece.sequence].data(), heads_.chunks()};
+Attention::Range Attention::positions(const Step& step, Piece piece) const {
+  const int32_t* const first = &step.positions[step.query_offsets[piece.sequence]];
+  const int per_kv = heads_.per_kv();
+  const auto [low, high] = std::minmax_element(first + piece.first / per_kv, first + ceil_div(piece.first + piece.count, per_kv));
+  return {*low, *high + 1};
 }
 
-const uint8_t* Attention::first_tile(const Step& step, Piece piece, int span) const {
-  const int at = position(step, piece, 0);
-  const HeadCache head = cache(step, piece);
-  return head.base + head.table[std::max(span * kSpan, std::min(at, pool_.first_recent(at))) / kTile] * head.block_stride;
+// What tokens at those positions see of a span. Spans of sinks are numbered down from kSinkSpan.
+Attention::Range Attention::seen_from(Range positions, int span) const {
+  const bool sinks = span <= kSinkSpan;
+  const int start = (sinks ? kSinkSpan - span : span) * kSpan;
+  const int begin = sinks ? start : std::max(start, pool_.first_recent(positions.begin));
+  return {begin, std::max(begin, std::min({start + kSpan, positions.end, sinks ? pool_.sinks : INT32_MAX}))};
+}
+
+SpanBlocks Attention::blocks_of(const Step& step, Piece piece, int span) const {
+  const Range seen = seen_from(positions(step, piece), span);
+  SpanBlocks blocks{{}, seen.begin / kTile, 0};
+  for (int block = blocks.first; seen.begin < seen.end && block * kTile < seen.end; ++block) {
+    blocks.tiles[blocks.count++] = tiles_of(step, piece, block);
+  }
+  return blocks;
+}
+
+uint8_t* Attention::tiles_of(const Step& step, Piece piece, int block) const {
+  const size_t id = step.block_tables[pool_.index][piece.sequence][block];
+  return pool_.data + id * pool_.stride + layer_offset_ + piece.head * head_bytes_;
+}
+
+float* Attention::output(const Step& step, Piece piece, int row) const {
+  const int token = (piece.first + row) / heads_.per_kv(), member = (piece.first + row) % heads_.per_kv();
+  return output_.row(step.query_offsets[piece.sequence] + token) + (piece.head * heads_.per_kv() + member) * heads_.size;
 }
 
 // Queries are [KV head][chunk][token and query head][channel]; those for sinks follow the others.

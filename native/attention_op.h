@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <span>
 
 #include "op.h"
 
@@ -27,6 +28,8 @@ struct KVPool {
   // The first position after the sinks that the token at `position` sees.
   int first_recent(int position) const { return window ? std::max(sinks, position + 1 - (window - sinks)) : 0; }
   void check(const Step& step) const;
+  // Each move is from one slot of a sequence to another, and they happen in order.
+  void move_slots(std::span<const int32_t> table, std::span<const std::pair<int, int>> moves, ThreadPool& threads);
 };
 
 // Each row's cosines and sines, worked out once a step for all the layers that share them.
@@ -48,7 +51,6 @@ class Rotary {
   std::vector<double> frequencies_;
   int max_rows_, last_in_window_;
   std::vector<float> turns_;
-  std::vector<int> positions_;
 };
 
 // The task lists, which all layers use in turn.
@@ -72,6 +74,7 @@ struct AttentionWork {
   std::vector<Task> tasks;
   std::atomic<int> parts_done[kSlots] = {};
   Scratch partials, queries;
+  Scratch paths;  // for each thread, a span of one head in which a tree's node has its ancestors in line
 };
 
 class Attention final : public Op {
@@ -85,13 +88,23 @@ class Attention final : public Op {
   using Task = AttentionWork::Task;
   static constexpr int kSinkSpan = -1;
 
+  struct Range {
+    int begin, end;
+  };
+
   void list_work(const Step& step);
   void write(const Step& step, Piece piece);
-  void attend(const Step& step, const Task& task, const Task& next);
-  void attend_span(const Step& step, Piece piece, int span, const uint8_t* next, Partial* partials);
+  void attend(const Step& step, const Task& task, const Task& next, int thread);
+  void attend_span(const Step& step, Piece piece, int span, const SpanBlocks& next, Partial* partials, int thread);
+  void attend_blocks(const Step& step, Piece piece, int span, const SpanBlocks& blocks, const SpanBlocks& next,
+                     Partial* partials);
+  void line_up(const Step& step, Piece node, Range seen, SpanBlocks& blocks, int thread) const;
   int position(const Step& step, Piece piece, int row) const;
-  HeadCache cache(const Step& step, Piece piece) const;
-  const uint8_t* first_tile(const Step& step, Piece piece, int span) const;
+  Range positions(const Step& step, Piece piece) const;
+  Range seen_from(Range positions, int span) const;
+  SpanBlocks blocks_of(const Step& step, Piece piece, int span) const;
+  uint8_t* tiles_of(const Step& step, Piece piece, int block) const;
+  float* output(const Step& step, Piece piece, int row) const;
   float* queries(const Step& step, Piece piece, int row, bool for_sinks) const;
   size_t chunk_stride(const Step& step) const { return size_t(step.tokens()) * heads_.per_kv() * kTile; }
 

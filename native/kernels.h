@@ -90,23 +90,22 @@ struct LinearKernels {
   double (*spin)(int rounds);
 };
 
-// One KV head of one sequence in one layer.
-struct HeadCache {
-  uint8_t* base;  // this head in block 0
-  size_t block_stride;
-  const int32_t* table;
-  int chunks;  // tiles across a head
+// One KV head in some consecutive blocks of one span.
+struct SpanBlocks {
+  const uint8_t* tiles[kSpan / kTile];
+  int first, count;  // `first` counts blocks from the start of the sequence
 };
 
 // Up to `attention_rows` queries of one KV head, against positions that lie within one span.
 struct SpanJob {
-  HeadCache cache;
+  const SpanBlocks* blocks;  // those that any row sees
+  int chunks;                // tiles across a head
   const float* queries;  // [chunk][row][kTile]
   size_t chunk_stride;
   int rows;
   const int* begins;  // row r sees begins[r] <= position < ends[r], perhaps nothing
   const int* ends;
-  const uint8_t* next;  // the tiles likely to be read after these
+  const SpanBlocks* next;  // likely to be read after these
 };
 
 // One row's softmax so far: the top score, then sums of weights and weighted values relative to it.
@@ -119,7 +118,7 @@ struct Partial {
 
 struct AttentionKernels {
   // `turn` holds the cosines, then the sines, of the position.
-  void (*store)(const HeadCache&, int position, const float* key, const float* value, const float* turn, int size);
+  void (*store)(uint8_t* tiles, int slot, const float* key, const float* value, const float* turn, int size);
   void (*prepare_query)(const float* query, const float* turn, int size, float* output, size_t chunk_stride);
   void (*attend)(const SpanJob&, Partial* partials);
   void (*merge)(Partial& total, const Partial& next, int chunks);

@@ -135,7 +135,7 @@ void add_low_rank(OwningPlan& plan, int slot, int index, Array<const uint16_t, 2
 
 std::vector<DrawnFields> run(OwningPlan& plan, std::vector<int32_t> token_ids, std::vector<int32_t> query_offsets,
                              std::vector<int32_t> context_lengths, decltype(Step::block_tables) block_tables,
-                             const std::vector<DrawFields>& draws, std::vector<int32_t> adapters) {
+                             const std::vector<DrawFields>& draws, std::vector<int32_t> adapters, decltype(Step::trees) trees) {
   nb::gil_scoped_release unlocked;
   Step step;
   step.token_ids = std::move(token_ids);
@@ -143,6 +143,7 @@ std::vector<DrawnFields> run(OwningPlan& plan, std::vector<int32_t> token_ids, s
   step.context_lengths = std::move(context_lengths);
   step.block_tables = std::move(block_tables);
   step.adapters = std::move(adapters);
+  step.trees = std::move(trees);
   for (const DrawFields& fields : draws) step.draws.push_back(to_draw(fields));
   std::vector<DrawnFields> results;
   for (Drawn& drawn : plan.run(std::move(step))) results.push_back(to_fields(std::move(drawn)));
@@ -208,6 +209,10 @@ void bind_plan(nb::module_& m) {
              const auto [query, kv, size] = heads;
              p.add_attention(p.keep(output), p.keep(input), {query, kv, size}, std::move(frequencies), pool);
            })
+      .def("add_join",
+           [](OwningPlan& p, Rows output, Rows left, int left_width, Rows right, int right_width) {
+             p.add_join(p.keep(output), p.keep(left), left_width, p.keep(right), right_width);
+           })
       .def("add_select", [](OwningPlan& p, Rows output, Rows input) { p.add_select(p.keep(output), p.keep(input)); })
       .def("set_head", [](OwningPlan& p, Rows logits, Rows input, Weights matrix,
                           int vocab_size) { p.set_head(p.keep(logits), p.keep(input), p.keep(matrix), vocab_size); })
@@ -230,6 +235,7 @@ void bind_plan(nb::module_& m) {
             p.bind_pool(pool, blocks.data(), int(blocks.shape(0)), blocks.shape(1));
           },
           "pool"_a, "blocks"_a.noconvert())
+      .def("move_slots", &Plan::move_slots, Unlocked())
       .def("run", run)
       .def("start_timing", &Plan::start_timing)
       .def("stop_timing", &Plan::stop_timing);

@@ -23,15 +23,24 @@ struct Step {
   std::vector<std::vector<std::vector<int32_t>>> block_tables;
   std::vector<Draw> draws;
   std::vector<int32_t> adapters;
+  std::vector<std::vector<int32_t>> trees;
 
   // The plan works these out from the rest.
+  std::vector<int32_t> positions;      // of each row; below its slot for a tree's node off the first branch
   std::vector<int32_t> selected_rows;  // the rows that draws name, once for each head that they need
   RowAdapters token_adapters, selected_adapters;
 
   int tokens() const { return int(token_ids.size()); }
   int sequences() const { return int(context_lengths.size()); }
-  int first_position(int sequence) const {
+  int first_slot(int sequence) const {
     return context_lengths[sequence] - (query_offsets[sequence + 1] - query_offsets[sequence]);
+  }
+  int tree_start(int sequence) const {
+    return context_lengths[sequence] - (trees.empty() ? 0 : int(trees[sequence].size()));
+  }
+  int parent_slot(int sequence, int slot) const {
+    const int start = tree_start(sequence);
+    return slot < start ? slot - 1 : start + trees[sequence][slot - start];
   }
 };
 

@@ -21,6 +21,17 @@ void assign_adapters(Step& step) {
   group_by_slot(step.selected_adapters);
 }
 
+void assign_positions(Step& step) {
+  std::vector<int32_t> in_tree;
+  for (int s = 0; s < step.sequences(); ++s) {
+    const int start = step.tree_start(s), context = step.context_lengths[s];
+    in_tree.clear();
+    const auto position = [&](int slot) { return slot < start ? slot : in_tree[slot - start]; };
+    for (int slot = start; slot < context; ++slot) in_tree.push_back(position(step.parent_slot(s, slot)) + 1);
+    for (int slot = step.first_slot(s); slot < context; ++slot) step.positions.push_back(position(slot));
+  }
+}
+
 }  // namespace
 
 Plan::Plan(Machine& machine, int max_rows) : machine_(machine), max_rows_(max_rows) {
@@ -64,6 +75,10 @@ void Plan::add_attention(Buffer output, Buffer input, Heads heads, std::vector<d
       std::make_unique<Attention>(machine_, attention_work_, pool, rotary, checked(output), checked(input), heads));
 }
 
+void Plan::add_join(Buffer output, Buffer left, int left_width, Buffer right, int right_width) {
+  ops_.push_back(std::make_unique<Join>(checked(output), checked(left), left_width, checked(right), right_width));
+}
+
 void Plan::add_select(Buffer output, Buffer input) {
   ops_.push_back(std::make_unique<SelectRows>(checked(output), checked(input)));
 }
@@ -91,7 +106,8 @@ void Plan::remove_adapter(int slot) {
 }
 
 size_t Plan::scratch_bytes() const {
-  return linear_work_.prepared.bytes() + attention_work_.queries.bytes() + attention_work_.partials.bytes();
+  return linear_work_.prepared.bytes() + attention_work_.queries.bytes() + attention_work_.partials.bytes() +
+         attention_work_.paths.bytes();
 }
 
 void Plan::bind_pool(int index, uint8_t* data, int blocks, size_t stride) {
@@ -100,6 +116,10 @@ void Plan::bind_pool(int index, uint8_t* data, int blocks, size_t stride) {
   pool.data = data;
   pool.blocks = blocks;
   pool.stride = stride;
+}
+
+void Plan::move_slots(int pool, const std::vector<int32_t>& table, const std::vector<std::pair<int, int>>& moves) {
+  pools_.at(pool).move_slots(table, moves, machine_.pool);
 }
 
 void Plan::check(const Step& step) const {
@@ -111,7 +131,12 @@ void Plan::check(const Step& step) const {
   for (int s = 0; s < step.sequences(); ++s) {
     require(step.query_offsets[s] < step.query_offsets[s + 1], "query offsets must rise");
     const int context = step.context_lengths[s];
-    require(context > 0 && context <= kLongestContext && step.first_position(s) >= 0, "a context length is wrong");
+    require(context > 0 && context <= kLongestContext && step.first_slot(s) >= 0, "a context length is wrong");
+  }
+  require(step.trees.empty() || int(step.trees.size()) == step.sequences(), "each sequence needs a tree");
+  for (int s = 0; s < int(step.trees.size()); ++s) {
+    require(step.tree_start(s) >= 0, "a tree is longer than its context");
+    for (int node = 0; int parent : step.trees[s]) require(parent >= -1 && parent < node++, "a parent must come first");
   }
   require(step.block_tables.size() == pools_.size(), "each group needs its block tables");
   for (const KVPool& pool : pools_) pool.check(step);
@@ -167,6 +192,7 @@ std::vector<Drawn> Plan::run(Step step) {
   check(step);
   const std::vector<Selection> selections = select_rows(step);
   assign_adapters(step);
+  assign_positions(step);
   for (Rotary& rotary : rotaries_) rotary.update(step, machine_.pool);
   for (size_t index = 0; index < ops_.size(); ++index) timed(index, [&] { ops_[index]->run(step); });
   return draw(step, selections);

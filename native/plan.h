@@ -20,6 +20,7 @@ class Plan {
   void add_linear(Buffer output, Buffer input, Matrix matrix, const float* bias, std::optional<Buffer> residual,
                   bool gated);
   void add_attention(Buffer output, Buffer input, Heads heads, std::vector<double> frequencies, int pool);
+  void add_join(Buffer output, Buffer left, int left_width, Buffer right, int right_width);
   void add_select(Buffer output, Buffer input);
   // The head runs over as many rows at a time as `logits` holds.
   void set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size);
@@ -33,6 +34,7 @@ class Plan {
   size_t block_bytes(int pool) const { return pools_.at(pool).block_bytes; }
   size_t scratch_bytes() const;
   void bind_pool(int pool, uint8_t* data, int blocks, size_t stride);
+  void move_slots(int pool, const std::vector<int32_t>& table, const std::vector<std::pair<int, int>>& moves);
 
   // Runs the body, and makes the step's draws.
   std::vector<Drawn> run(Step step);

@@ -59,6 +59,26 @@ class Norm final : public Op {
   float epsilon_;
 };
 
+class Join final : public Op {
+ public:
+  Join(Buffer output, Buffer left, int left_width, Buffer right, int right_width)
+      : output_(output), left_(left), right_(right), left_width_(left_width), right_width_(right_width) {
+    require(left_width > 0 && right_width > 0 && left.holds(left_width) && right.holds(right_width) &&
+                output.holds(left_width + right_width),
+            "join: wrong width");
+  }
+
+  void run(const Step& step) override {
+    for (int row = 0; row < output_.rows_in(step); ++row) {
+      std::copy_n(right_.row(row), right_width_, std::copy_n(left_.row(row), left_width_, output_.row(row)));
+    }
+  }
+
+ private:
+  Buffer output_, left_, right_;
+  int left_width_, right_width_;
+};
+
 class SelectRows final : public Op {
  public:
   SelectRows(Buffer output, Buffer input) : output_(output), input_(input) {

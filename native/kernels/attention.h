@@ -93,21 +93,14 @@ struct HeadVector {
 };
 
 template <class Tiles>
-FW_INLINE uint8_t* key_tile(const HeadCache& cache, int block, int chunk) {
-  return cache.base + cache.table[block] * cache.block_stride + chunk * 2 * Tiles::kBytes;
-}
-
-template <class Tiles>
-void store_position(const HeadCache& cache, int position, const float* key, const float* value, const float* turn,
-                    int size) {
+void store_position(uint8_t* tiles, int slot, const float* key, const float* value, const float* turn, int size) {
   HeadVector keys, values;
   keys.set_turned(key, turn, size, 1);
   __builtin_memcpy(values.channels, value, size * sizeof(float));
   values.pad(size);
-  for (int chunk = 0; chunk < cache.chunks; ++chunk) {
-    uint8_t* tile = key_tile<Tiles>(cache, position / kTile, chunk);
-    Tiles::template put<true>(tile, position % kTile, keys.chunk(chunk));
-    Tiles::template put<false>(tile + Tiles::kBytes, position % kTile, values.chunk(chunk));
+  for (int chunk = 0; chunk * kTile < size; ++chunk, tiles += 2 * Tiles::kBytes) {
+    Tiles::template put<true>(tiles, slot, keys.chunk(chunk));
+    Tiles::template put<false>(tiles + Tiles::kBytes, slot, values.chunk(chunk));
   }
 }
 
@@ -151,35 +144,42 @@ FW_INLINE void soften(float* scores, int block_stride, int first_block, int bloc
   partial.weight = sum_lanes(weights);
 }
 
-template <class Tiles, int Rows>
-__attribute__((noinline)) void attend_rows(const SpanJob& job, int begin, int end, Partial* partials) {
-  constexpr int kMostBlocks = kSpan / kTile, kLookAhead = 2;
-  const int first = begin / kTile, blocks = (end - 1) / kTile - first + 1, chunks = job.cache.chunks;
-  alignas(64) float scores[kMostBlocks][Rows][kTile], scales[kTile];
+// Blocks lie far apart, so the hardware cannot guess the next. For each tile that is read, one of the
+// next span is fetched, in order of address.
+template <class Tiles>
+class NextSpan {
+ public:
+  explicit NextSpan(const SpanJob& job) : blocks_(*job.next), head_bytes_(job.chunks * 2 * Tiles::kBytes) {}
 
-  // The tiles in the order they are read. Blocks lie far apart, so the hardware cannot guess the next.
-  const uint8_t* tiles[2 * kMostBlocks * kMaxHeadSize / kTile + kLookAhead];
-  const uint8_t** keys = tiles;
-  const uint8_t** values = tiles + blocks * chunks;
-  for (int block = 0; block < blocks; ++block) {
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      keys[block * chunks + chunk] = key_tile<Tiles>(job.cache, first + block, chunk);
-      values[chunk * blocks + block] = keys[block * chunks + chunk] + Tiles::kBytes;
-    }
-  }
-  for (int i = 0; i < kLookAhead; ++i) values[blocks * chunks + i] = job.next + min(i, chunks - 1) * 2 * Tiles::kBytes;
-  const auto ahead_of = [](const uint8_t** tile, int lane) {
+  // For one slice of one tile.
+  FW_INLINE Prefetcher share() {
     constexpr size_t kShare = Tiles::kBytes / kSlices;
-    return Prefetcher{reinterpret_cast<uintptr_t>(tile[kLookAhead]) + lane / kLanes * kShare, kShare / kTile};
-  };
+    if (block_ == blocks_.count) return {reinterpret_cast<uintptr_t>(this), 0};
+    const Prefetcher prefetcher{reinterpret_cast<uintptr_t>(blocks_.tiles[block_]) + offset_, kShare / kTile};
+    if ((offset_ += kShare) == head_bytes_) offset_ = 0, ++block_;
+    return prefetcher;
+  }
+
+ private:
+  const SpanBlocks& blocks_;
+  const size_t head_bytes_;
+  size_t offset_ = 0;
+  int block_ = 0;
+};
+
+template <class Tiles, int Rows>
+__attribute__((noinline)) void attend_rows(const SpanJob& job, int end, Partial* partials) {
+  const int first = job.blocks->first, blocks = job.blocks->count;
+  const auto keys = [&](int block, int chunk) { return job.blocks->tiles[block] + chunk * 2 * Tiles::kBytes; };
+  alignas(64) float scores[kSpan / kTile][Rows][kTile], scales[kTile];
+  NextSpan<Tiles> next(job);
 
   for (int block = 0; block < blocks; ++block) {
     for (int lane = 0; lane < kHalf; lane += kLanes) {
       Pair sums[Rows] = {};
-      for (int chunk = 0; chunk < chunks; ++chunk) {
-        const uint8_t** tile = keys + block * chunks + chunk;
-        Prefetcher prefetcher = ahead_of(tile, lane);
-        const auto columns = Tiles::template columns<true>(*tile, scales);
+      for (int chunk = 0; chunk < job.chunks; ++chunk) {
+        Prefetcher prefetcher = next.share();
+        const auto columns = Tiles::template columns<true>(keys(block, chunk), scales);
         accumulate<kTile>(sums, job.queries + chunk * job.chunk_stride, columns, lane, kTile, prefetcher);
       }
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -192,13 +192,12 @@ __attribute__((noinline)) void attend_rows(const SpanJob& job, int begin, int en
     soften(&scores[0][0][0] + row * kTile, Rows * kTile, first, blocks, job.begins[row], job.ends[row], partials[row]);
   }
 
-  for (int chunk = 0; chunk < chunks; ++chunk) {
+  for (int chunk = 0; chunk < job.chunks; ++chunk) {
     for (int lane = 0; lane < kHalf; lane += kLanes) {
       Pair sums[Rows] = {};
       for (int block = 0; block < blocks; ++block) {
-        const uint8_t** tile = values + chunk * blocks + block;
-        Prefetcher prefetcher = ahead_of(tile, lane);
-        const auto columns = Tiles::template columns<false>(*tile, scales);
+        Prefetcher prefetcher = next.share();
+        const auto columns = Tiles::template columns<false>(keys(block, chunk) + Tiles::kBytes, scales);
         accumulate<kTile>(sums, scores[block][0], columns, lane, min(kTile, end - (first + block) * kTile), prefetcher);
       }
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -210,13 +209,13 @@ __attribute__((noinline)) void attend_rows(const SpanJob& job, int begin, int en
 
 template <class Tiles>
 void attend(const SpanJob& job, Partial* partials) {
-  int begin = INT32_MAX, end = 0;
+  int end = 0;
   for (int row = 0; row < job.rows; ++row) {
     partials[row].weight = 0;
-    if (job.begins[row] < job.ends[row]) begin = min(begin, job.begins[row]), end = max(end, job.ends[row]);
+    if (job.begins[row] < job.ends[row]) end = max(end, job.ends[row]);
   }
-  if (begin >= end) return;
-  with_constant<kFloatTileRows>(job.rows, [&]<int Rows>() { attend_rows<Tiles, Rows>(job, begin, end, partials); });
+  if (end == 0) return;
+  with_constant<kFloatTileRows>(job.rows, [&]<int Rows>() { attend_rows<Tiles, Rows>(job, end, partials); });
 }
 
 // A weight of 0 marks a partial that saw nothing. Skipping those keeps the result exact.

@@ -35,7 +35,8 @@ struct FloatPacking {
     const Columns columns{matrix.data + size_t(row / kPanel) * matrix.groups * kBytes};
     for (int c = 0; c < matrix.groups * kGroup; ++c) {
       const Pair pair = columns.at(c, row % kHalf / kLanes * kLanes);
-      output[c] = (row % kPanel < kHalf ? pair.low : pair.high)[row % kLanes];
+      const Floats half = row % kPanel < kHalf ? pair.low : pair.high;  // GCC's sanitizer miscompiles a temporary
+      output[c] = half[row % kLanes];
     }
   }
 };

@@ -21,7 +21,7 @@ struct Prefetcher {
   template <int Lines>
   FW_INLINE void advance() {
     FW_UNROLL for (int line = 0; line < Lines; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next));
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
       next += stride;
     }
   }

@@ -85,6 +85,11 @@ class Step:
     its `context_lengths[s]` tokens. Position p is in block `block_tables[group][s][p // BLOCK_TOKENS]`; an
     entry that no row of this step attends to may be NO_BLOCK. `draws` are in order of row, and several
     may share one. `adapters` has a slot or NO_ADAPTER for each sequence, or is empty if none has one.
+
+    `trees` has a list for each sequence, or is empty. It gives the parent of each of the last slots of the
+    context: an earlier index in that list, or -1 for the token before the tree. Earlier steps may have
+    computed some of them. A node takes the position that follows its parent's, sees its ancestors but no
+    other node, and gets the logits that plain decoding along its path would.
     """
 
     token_ids: list[int]
@@ -93,6 +98,7 @@ class Step:
     block_tables: list[list[list[int]]]
     draws: list[Draw] = field(default_factory=list)
     adapters: list[int] = field(default_factory=list)
+    trees: list[list[int]] = field(default_factory=list)
 
 
 class StepHandle(Protocol):
@@ -126,6 +132,9 @@ class Backend(Protocol):
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
         """Copies the first `tokens` slots, bit for bit, and leaves the target's other slots alone."""
+
+    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        """Copies each (source, target) of one sequence's slots in turn, to bring a tree's path into line."""
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         """A copy of the blocks, of shape [len(blocks), block_bytes], in a layout private to the back end."""

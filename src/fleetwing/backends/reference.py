@@ -68,6 +68,12 @@ class ReferenceBackend:
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
         self._pools[group][target, :tokens] = self._pools[group][source, :tokens]
 
+    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        pool = self._pools[group]
+        for source, target in moves:
+            content = pool[table[source // BLOCK_TOKENS], source % BLOCK_TOKENS]
+            pool[table[target // BLOCK_TOKENS], target % BLOCK_TOKENS] = content
+
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         return self._pools[group][list(blocks)].reshape(len(blocks), -1).view(np.uint8)
 
@@ -109,7 +115,8 @@ class ReferenceBackend:
             case Attention():
                 tables = step.block_tables[self._places[op.output][0]]
                 chunks = np.split(values[op.input], step.query_offsets[1:-1])
-                sequences = zip(chunks, step.context_lengths, tables, strict=True)
+                trees = step.trees or [[] for _ in tables]
+                sequences = zip(chunks, step.context_lengths, tables, trees, strict=True)
                 return np.concatenate([self._attend(op, *sequence) for sequence in sequences])
 
     def _adapt(self, op: Linear, x: Floats, outputs: list[Floats], step: Step) -> None:
@@ -123,23 +130,25 @@ class ReferenceBackend:
                 if adapter and (factors := adapter.layers.get(layer)):
                     output[slots == slot] += x[slots == slot] @ factors.down.T @ factors.up.T
 
-    def _attend(self, op: Attention, qkv: Floats, context: int, table: list[int]) -> Floats:
+    def _attend(self, op: Attention, qkv: Floats, context: int, table: list[int], tree: list[int]) -> Floats:
         group, channels = self._places[op.output]
         pool, heads = self._pools[group][:, :, channels], op.heads
         everything = np.arange(context)
         blocks, slots = np.array(table)[everything // BLOCK_TOKENS], everything % BLOCK_TOKENS
-        positions = everything[-len(qkv) :]
+        rows = everything[-len(qkv) :]
+        all_positions, on_path = _unfold(tree, context, rows)
+        positions = all_positions[rows]
         q, k, v = np.split(
             qkv.reshape(len(qkv), -1, heads.size), [heads.query, heads.query + heads.kv], axis=1
         )
         new = np.concatenate([_rotate(k, positions, op.frequencies), v], axis=1)
-        pool[blocks[positions], slots[positions]] = new.reshape(len(qkv), -1)
+        pool[blocks[rows], slots[rows]] = new.reshape(len(qkv), -1)
 
         cached = pool[blocks, slots].astype(np.float32).reshape(context, 2, heads.kv, heads.size)
         keys, values = cached.repeat(heads.query // heads.kv, axis=2).transpose(1, 2, 0, 3)
         window = op.window or context
-        age = positions[:, None] - everything
-        is_sink = everything < op.sink_tokens
+        age = positions[:, None] - all_positions
+        is_sink = all_positions < op.sink_tokens
 
         def scores_at(query_positions: NDArray[np.int64]) -> Floats:
             queries = _rotate(q, query_positions, op.frequencies).transpose(1, 0, 2)
@@ -147,10 +156,26 @@ class ReferenceBackend:
 
         # Sinks are scored as if the window had never moved, so no distance exceeds those seen in training.
         scores = np.where(is_sink, scores_at(np.minimum(positions, window - 1)), scores_at(positions))
-        scores[:, (age < 0) | ~(is_sink | (age < window - op.sink_tokens))] = -np.inf
+        scores[:, ~on_path | ~(is_sink | (age < window - op.sink_tokens))] = -np.inf
         weights = np.exp(scores - scores.max(axis=2, keepdims=True))
         mixed: Floats = weights @ values / weights.sum(axis=2, keepdims=True)
         return mixed.transpose(1, 0, 2).reshape(len(qkv), -1)
+
+
+def _unfold(
+    tree: list[int], context: int, rows: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+    """The position of each slot, and for each of `rows` the slots that are itself or its ancestors."""
+    start = context - len(tree)
+    positions = np.arange(context)
+    for slot, parent in enumerate(tree, start):
+        positions[slot] = (positions[start + parent] if parent >= 0 else start - 1) + 1
+    on_path = np.arange(context) <= np.minimum(rows, start - 1)[:, None]
+    for seen, slot in zip(on_path, rows, strict=True):
+        while slot >= start:
+            seen[slot] = True
+            slot = start + tree[slot - start]
+    return positions, on_path
 
 
 def _rotate(x: Floats, positions: NDArray[np.int64], frequencies: tuple[float, ...]) -> Floats:

@@ -73,6 +73,7 @@ class CPUBackend:
             step.block_tables,
             step.draws,
             step.adapters,
+            step.trees,
         )
         return FinishedStep([Drawn(*fields) for fields in drawn])
 
@@ -87,6 +88,9 @@ class CPUBackend:
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
         self._pools[group].copy_slots(source, target, tokens)
+
+    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        self.plan.move_slots(group, table, moves)
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         return self._pools[group].blocks[list(blocks)]

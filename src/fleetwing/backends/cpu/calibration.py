@@ -48,7 +48,9 @@ def activation_energies(
         tokens = [int(program.head.output.width * (0.01 + 0.1 * uniform())) for _ in streams]
         for context in range(1, _BLOCKS * BLOCK_TOKENS + 1):
             draws = [Draw(stream, temperature=1.0, top_p=0.98, uniform=uniform()) for stream in streams]
-            drawn = lowered.plan.run(tokens, [*streams, _STREAMS], [context] * _STREAMS, tables, draws, [])
+            drawn = lowered.plan.run(
+                tokens, [*streams, _STREAMS], [context] * _STREAMS, tables, draws, [], []
+            )
             tokens = [max(token, 0) for token, *_ in drawn]
             for op in linears:
                 energies[op.weights] += np.square(lowered.arrays[op.input][:, : op.input.width]).sum(axis=0)
