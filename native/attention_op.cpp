@@ -29,7 +29,8 @@ void KVPool::check(const Step& step) const {
   }
 }
 
-void KVPool::move_slots(std::span<const int32_t> table, std::span<const std::pair<int, int>> moves, ThreadPool& threads) {
+void KVPool::move_slots(std::span<const int32_t> table, std::span<const std::pair<int, int>> moves,
+                        ThreadPool& threads) {
   const auto has = [&](int slot) {
     return slot >= 0 && size_t(slot / kTile) < table.size() && table[slot / kTile] >= 0 && table[slot / kTile] < blocks;
   };
@@ -37,7 +38,9 @@ void KVPool::move_slots(std::span<const int32_t> table, std::span<const std::pai
   const size_t pair_bytes = 2 * kTileBytes[int(type)], pairs = block_bytes / pair_bytes;
   threads.for_each(threads.size(), [&](int part, int) {
     const size_t first = pairs * part / threads.size(), end = pairs * (part + 1) / threads.size();
-    const auto at = [&](int slot) { return KVSlot{data + table[slot / kTile] * stride + first * pair_bytes, slot % kTile}; };
+    const auto at = [&](int slot) {
+      return KVSlot{data + table[slot / kTile] * stride + first * pair_bytes, slot % kTile};
+    };
     for (const auto& [from, to] : moves) copy_slot(type, end - first, at(from), at(to));
   });
 }
@@ -231,7 +234,8 @@ int Attention::position(const Step& step, Piece piece, int row) const {
 Attention::Range Attention::positions(const Step& step, Piece piece) const {
   const int32_t* const first = &step.positions[step.query_offsets[piece.sequence]];
   const int per_kv = heads_.per_kv();
-  const auto [low, high] = std::minmax_element(first + piece.first / per_kv, first + ceil_div(piece.first + piece.count, per_kv));
+  const auto [low, high] =
+      std::minmax_element(first + piece.first / per_kv, first + ceil_div(piece.first + piece.count, per_kv));
   return {*low, *high + 1};
 }
 
@@ -259,7 +263,8 @@ uint8_t* Attention::tiles_of(const Step& step, Piece piece, int block) const {
 
 float* Attention::output(const Step& step, Piece piece, int row) const {
   const int token = (piece.first + row) / heads_.per_kv(), member = (piece.first + row) % heads_.per_kv();
-  return output_.row(step.query_offsets[piece.sequence] + token) + (piece.head * heads_.per_kv() + member) * heads_.size;
+  return output_.row(step.query_offsets[piece.sequence] + token) +
+         (piece.head * heads_.per_kv() + member) * heads_.size;
 }
 
 // Queries are [KV head][chunk][token and query head][channel]; those for sinks follow the others.

@@ -43,7 +43,9 @@ class Rotary {
   void update(const Step& step, ThreadPool& pool);
   const float* turn(int row) const { return &turns_[row * 2 * frequencies_.size()]; }
   // Sinks are scored as if the window had never moved, so no distance exceeds those seen in training.
-  const float* turn_for_sinks(int row, int position) const { return turn(position < last_in_window_ ? row : max_rows_); }
+  const float* turn_for_sinks(int row, int position) const {
+    return turn(position < last_in_window_ ? row : max_rows_);
+  }
 
  private:
   void fill(int row, int position);

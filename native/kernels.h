@@ -69,9 +69,9 @@ struct LowRank {
 // What a linear kernel does with each finished sum.
 struct Epilogue {
   Rows output;
-  Rows residual;      // data may be null
-  const float* bias;  // in panel order; may be null
-  bool gated;         // a panel is 16 gates then 16 ups, and gives 16 outputs
+  Rows residual;                             // data may be null
+  const float* bias;                         // in panel order; may be null
+  bool gated;                                // a panel is 16 gates then 16 ups, and gives 16 outputs
   const LowRank* const* adapters = nullptr;  // for each row, perhaps null
   Rows reduced = {};                         // each adapted row's input, reduced to the ranks
 };
@@ -100,7 +100,7 @@ struct SpanBlocks {
 struct SpanJob {
   const SpanBlocks* blocks;  // those that any row sees
   int chunks;                // tiles across a head
-  const float* queries;  // [chunk][row][kTile]
+  const float* queries;      // [chunk][row][kTile]
   size_t chunk_stride;
   int rows;
   const int* begins;  // row r sees begins[r] <= position < ends[r], perhaps nothing

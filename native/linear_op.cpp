@@ -74,7 +74,8 @@ void Linear::list_reductions(const RowAdapters& adapters, int first, int rows) {
   const auto adapter_at = [&](int index) -> const LowRank* {
     const int row = adapters.adapted[index];
     const size_t slot = adapters.slots[row];
-    return row >= first && row < first + rows && slot < adapters_.size() && adapters_[slot] ? &*adapters_[slot] : nullptr;
+    return row >= first && row < first + rows && slot < adapters_.size() && adapters_[slot] ? &*adapters_[slot]
+                                                                                            : nullptr;
   };
   for (int index = 0, count = int(adapters.adapted.size()); index < count;) {
     const int start = index;
@@ -108,7 +109,7 @@ void Linear::reduce(const RowAdapters& adapters, LinearWork::Reduction task, int
 void Linear::prefetch_adapters(int panel) const {
   for (const LowRank* adapter : work_.in_use) {
     const LowRank::Panel part = adapter->panels[panel];
-    for (int d = 0; d < part.depth; ++d) __builtin_prefetch(adapter->up + size_t(part.first_step + d) * kPanel);
+    for (int d = 0; d < part.depth; ++d) __builtin_prefetch(adapter->up + size_t(part.first_step + d) * kPanel, 0, 2);
   }
 }
 

@@ -135,7 +135,8 @@ void add_low_rank(OwningPlan& plan, int slot, int index, Array<const uint16_t, 2
 
 std::vector<DrawnFields> run(OwningPlan& plan, std::vector<int32_t> token_ids, std::vector<int32_t> query_offsets,
                              std::vector<int32_t> context_lengths, decltype(Step::block_tables) block_tables,
-                             const std::vector<DrawFields>& draws, std::vector<int32_t> adapters, decltype(Step::trees) trees) {
+                             const std::vector<DrawFields>& draws, std::vector<int32_t> adapters,
+                             decltype(Step::trees) trees) {
   nb::gil_scoped_release unlocked;
   Step step;
   step.token_ids = std::move(token_ids);
@@ -188,11 +189,12 @@ void bind_plan(nb::module_& m) {
   nb::class_<OwningPlan>(m, "Plan")
       .def(nb::init<Machine&, int>(), "machine"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("add_pool", &Plan::add_pool)
-      .def("add_embed",
-           [](OwningPlan& p, Rows output, Weights table, int width) { p.add_embed(p.keep(output), p.keep(table), width); })
+      .def("add_embed", [](OwningPlan& p, Rows output, Weights table,
+                           int width) { p.add_embed(p.keep(output), p.keep(table), width); })
       .def("add_norm",
            [](OwningPlan& p, Rows output, Rows input, Vector weight, int width, float epsilon) {
-             p.add_norm(p.keep(output), p.keep(input), p.keep(weight, ceil_div(width, kGroup) * kGroup), width, epsilon);
+             p.add_norm(p.keep(output), p.keep(input), p.keep(weight, ceil_div(width, kGroup) * kGroup), width,
+                        epsilon);
            })
       .def(
           "add_linear",

@@ -50,7 +50,9 @@ struct Buffer : Rows {
   bool selected;
 
   int rows_in(const Step& step) const { return selected ? int(step.selected_rows.size()) : step.tokens(); }
-  const RowAdapters& adapters_in(const Step& step) const { return selected ? step.selected_adapters : step.token_adapters; }
+  const RowAdapters& adapters_in(const Step& step) const {
+    return selected ? step.selected_adapters : step.token_adapters;
+  }
   float* row(size_t index) const { return data + index * stride; }
   bool holds(int width) const { return stride % kGroup == 0 && stride >= size_t(width); }
 };

@@ -68,7 +68,8 @@ void Plan::add_attention(Buffer output, Buffer input, Heads heads, std::vector<d
   require(int(frequencies.size()) * 2 == heads.size, "attention: wrong number of frequencies");
   KVPool& pool = pools_.at(pool_index);
   const int last_in_window = pool.sinks ? pool.window - 1 : 0;
-  const auto shared = std::ranges::find_if(rotaries_, [&](const Rotary& r) { return r.matches(frequencies, last_in_window); });
+  const auto shared =
+      std::ranges::find_if(rotaries_, [&](const Rotary& r) { return r.matches(frequencies, last_in_window); });
   const Rotary& rotary =
       shared != rotaries_.end() ? *shared : rotaries_.emplace_back(std::move(frequencies), max_rows_, last_in_window);
   ops_.push_back(
@@ -97,7 +98,8 @@ void Plan::add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocab
   require(logits.capacity > 0 && vocabulary.size > 0 && vocabulary.size <= matrix.panels * kPanel, "head: wrong size");
   Linear linear(machine_, linear_work_, logits, checked(input), matrix, {logits, {}, nullptr, false});
   Head& head = heads_.emplace_back(Head{std::move(linear), logits, vocabulary, {}});
-  for (int thread = 0; thread < machine_.pool.size(); ++thread) head.samplers.emplace_back(machine_.kernels, vocabulary);
+  for (int thread = 0; thread < machine_.pool.size(); ++thread)
+    head.samplers.emplace_back(machine_.kernels, vocabulary);
   linears_.push_back(&head.linear);
 }
 
@@ -140,7 +142,8 @@ void Plan::check(const Step& step) const {
   }
   require(step.block_tables.size() == pools_.size(), "each group needs its block tables");
   for (const KVPool& pool : pools_) pool.check(step);
-  require(step.adapters.empty() || int(step.adapters.size()) == step.sequences(), "each sequence needs an adapter slot");
+  require(step.adapters.empty() || int(step.adapters.size()) == step.sequences(),
+          "each sequence needs an adapter slot");
   for (const Draw& draw : step.draws) {
     require(draw.row >= 0 && draw.row < step.tokens(), "a draw's row is out of range");
     require(!heads_.empty() && draw.token < heads_.front().vocabulary.size, "a draw's token is out of range");

@@ -74,13 +74,18 @@ void Sampler::edit(const Edits& edits) {
     const int index = vocabulary_.index_of(id);
     if (index >= 0 && edited_[index] != kForbidden) edited_[index] = changed(edited_[index]);
   };
-  const auto bounded = [](float logit) { return logit > -kLargestEdited ? std::min(logit, kLargestEdited) : -kLargestEdited; };
+  const auto bounded = [](float logit) {
+    return logit > -kLargestEdited ? std::min(logit, kLargestEdited) : -kLargestEdited;
+  };
   for (int id : edits.repeated) {
-    change(id, [&](float logit) { return logit == 0 ? 0 : bounded(logit > 0 ? logit / edits.penalty : logit * edits.penalty); });
+    change(id, [&](float logit) {
+      return logit == 0 ? 0 : bounded(logit > 0 ? logit / edits.penalty : logit * edits.penalty);
+    });
   }
   for (size_t i = 0; i < edits.offsets.size(); ++i) {
     const float offset = edits.offsets[i];
-    change(edits.offset_ids[i], [&](float logit) { return offset == -INFINITY ? kForbidden : bounded(logit + offset); });
+    change(edits.offset_ids[i],
+           [&](float logit) { return offset == -INFINITY ? kForbidden : bounded(logit + offset); });
   }
   if (edits.allowed) {
     const std::span<const int32_t> words = *edits.allowed;

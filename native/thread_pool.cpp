@@ -89,6 +89,7 @@ void ThreadPool::run(int tasks, const void* body, Call call) {
   started_.notify();
   work(0);
   finished_.wait(kCallerAwakeMicroseconds, [&] { return unfinished_ == 0; });
+  if (failed_.exchange(false)) std::rethrow_exception(failure_);
 }
 
 void ThreadPool::work(int thread) {
@@ -96,7 +97,13 @@ void ThreadPool::work(int thread) {
   for (int offset = 0; offset < size(); ++offset) {
     std::atomic<uint64_t>& range = shares_[(thread + offset) % size()].range;
     // The job is read only after a claim, which keeps it from ending and so from being replaced.
-    for (int task; (task = claim(range, offset == 0)) >= 0; ++done) call_(body_, task, thread);
+    for (int task; (task = claim(range, offset == 0)) >= 0; ++done) {
+      try {
+        call_(body_, task, thread);
+      } catch (...) {
+        if (!failed_.exchange(true)) failure_ = std::current_exception();
+      }
+    }
   }
   if (done > 0 && (unfinished_ -= done) == 0) finished_.notify();
 }

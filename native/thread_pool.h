@@ -4,6 +4,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
+#include <exception>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -20,7 +21,7 @@ class ThreadPool {
 
   int size() const { return int(shares_.size()); }
 
-  // Calls body(task, thread) for each task below `tasks`, and returns when all have.
+  // Calls body(task, thread) for each task below `tasks`, and returns when all have. The first exception is rethrown.
   template <class Body>
   void for_each(int tasks, const Body& body) {
     if (tasks == 1 || size() == 1) {
@@ -61,7 +62,8 @@ class ThreadPool {
   alignas(128) std::atomic<uint64_t> jobs_{0};
   const void* body_ = nullptr;
   Call call_ = nullptr;
-  std::atomic<bool> stopping_{false};
+  std::atomic<bool> stopping_{false}, failed_{false};
+  std::exception_ptr failure_;
   alignas(128) std::atomic<int> unfinished_{0};
   Signal started_, finished_;
 };

@@ -1,7 +1,7 @@
 // Matrix products: one outer loop over tiles, and an inner step for each kind of weight.
 #pragma once
 
-constexpr size_t kPrefetchDistance = 2048;
+constexpr size_t kPrefetchDistance = 1024;
 
 // Unquantized weights times fp32 activations.
 template <Format F, class Columns>
@@ -10,9 +10,7 @@ struct FloatProduct {
   static constexpr int kTileRows = kFloatTileRows;
   using Input = Channels<kGroup>;
 
-  static FW_INLINE void prepare(const float* values, const Matrix&, int, Input& input) {
-    input = load<Input>(values);
-  }
+  static FW_INLINE void prepare(const float* values, const Matrix&, int, Input& input) { input = load<Input>(values); }
 
   template <int Rows>
   static FW_INLINE void add_group(Pair (&sums)[Rows], const Input* inputs, const uint8_t* group, int lane,
@@ -21,15 +19,48 @@ struct FloatProduct {
   }
 };
 
+// Without a dot product instruction, a lane holds two 16-bit sums for a whole group: one over channels 0
+// and 1 of every four, and one over 2 and 3. They may wrap on the way, and are exact if they end in range.
+// At 4 bits they do: 32 * 8 * 127 < 2^15. At 8 bits the scales are widened until they must.
+struct NarrowSums {
+  // A sum is at most the product of its factors' lengths, and 181 * 181 < 2^15. Rounding 32 values adds
+  // less than 3 to a length.
+  static constexpr float kLongest = 178;
+
+  // Each lane's total over the lanes that go into the same sum.
+  static FW_INLINE Floats gather(Floats x) {
+    x += exchange<1>(x, kEachLane);
+    return x + exchange<kLanes / 2>(x, kEachLane);
+  }
+
+  // The least magnitude that an activation of 127 may stand for.
+  static FW_INLINE float full_scale(const Channels<kGroup>& channels, float largest) {
+    Floats pairs{}, squares{};
+    FW_UNROLL for (Floats part : channels.parts) {
+      // A pair of products saturates rather than wraps, so its activations may add up to 128 at most.
+      pairs = max(pairs, abs(part + exchange<1>(part, kEachLane)));
+      const Floats relative = part * (1 / largest);  // so that no square overflows
+      squares = fma(relative, relative, squares);
+    }
+    const float length = __builtin_sqrtf(max_lanes(gather(squares))) * largest;
+    return max(max(largest, max_lanes(pairs)), length * (127 / kLongest));
+  }
+
+  static FW_INLINE int32_t both(Floats terms) {
+    const Floats sums = gather(terms);
+    return int32_t(uint16_t(int32_t(sums[0])) | uint32_t(int32_t(sums[2])) << 16);
+  }
+};
+
 // Integer weights times 8-bit activations, each with a scale for every group.
 template <Format F, int Bits>
 struct IntegerProduct {
   using Product = Dot<Bits>;
   static constexpr size_t kBytes = kGroupBytes[int(F)];
-  static constexpr int kTileRows = kRegisters == 32 ? 8 : 4;
+  static constexpr int kTileRows = kRegisters == 32 ? 8 : Product::kNarrow ? 6 : 4;
+  static constexpr bool kLimitsLengths = Product::kNarrow && Bits == 8;
   static constexpr int kStepBytes = kPanel * 4 * Bits / 8;
   static constexpr int kSteps = kGroup / 4;
-  static constexpr int kStepsToSettle = 8;
 
   struct Input {
     int8_t values[kGroup];
@@ -41,7 +72,9 @@ struct IntegerProduct {
     auto channels = load<Channels<kGroup>>(values);
     channels.scale(matrix.input_scales + group * kGroup);
     channels.rotate();
-    const float largest = max(1e-30f, channels.largest_magnitude()), inverse = 127 / largest;
+    float largest = max(1e-30f, channels.largest_magnitude());
+    if constexpr (kLimitsLengths) largest = NarrowSums::full_scale(channels, largest);
+    const float inverse = 127 / largest;
     Ints sum{};
     FW_UNROLL for (int i = 0; i < channels.kVectors; ++i) {
       const Ints rounded = round_to_ints(channels.parts[i] * inverse);
@@ -49,7 +82,10 @@ struct IntegerProduct {
       sum += (rounded << 24) >> 24;
     }
     input.scale = largest * (1.0f / 127);
-    input.correction = -Product::kOffset * int32_t(sum_lanes(to_floats(sum)));
+    const Floats corrections = to_floats(sum * -Product::kOffset);
+    static_assert(!Product::kNarrow || kLanes == 8);
+    if constexpr (Product::kNarrow) input.correction = NarrowSums::both(corrections);
+    else input.correction = int32_t(sum_lanes(corrections));
   }
 
   struct Stored {
@@ -65,17 +101,16 @@ struct IntegerProduct {
   template <int Rows>
   static FW_INLINE void add_group(Pair (&sums)[Rows], const Input* inputs, const uint8_t* group, int lane,
                                   Prefetcher& prefetcher) {
-    typename Product::Sum low[Rows], high[Rows];
-    FW_UNROLL for (int row = 0; row < Rows; ++row) low[row] = high[row] = Product::start(inputs[row].correction);
+    Ints low[Rows], high[Rows];
+    FW_UNROLL for (int row = 0; row < Rows; ++row) low[row] = high[row] = splat(inputs[row].correction);
     FW_UNROLL for (int step = 0; step < kSteps; ++step) {
       prefetcher.advance<kStepBytes / 64>();
       const Stored stored = read(group + step * kStepBytes, lane);
-      const auto low_weights = Product::prepare(stored.low), high_weights = Product::prepare(stored.high);
+      const Ints low_weights = Product::prepare(stored.low), high_weights = Product::prepare(stored.high);
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
         const Ints four = splat(load<int32_t>(inputs[row].values + step * 4));
         Product::add(low[row], low_weights, four);
         Product::add(high[row], high_weights, four);
-        if ((step + 1) % kStepsToSettle == 0) Product::settle(low[row]), Product::settle(high[row]);
       }
     }
     prefetcher.advance<1>();
@@ -100,7 +135,7 @@ void prepare_tile(const Matrix& matrix, Rows source, int first_row, int rows, ui
   }
 }
 
-__attribute__((noinline)) void write_output(Pair sum, const Epilogue& to, size_t row, int panel, int lane) {
+FW_INLINE void write_output(Pair sum, const Epilogue& to, size_t row, int panel, int lane) {
   const int column = panel * kPanel + lane;
   if (to.bias) sum = {sum.low + load<Floats>(to.bias + column), sum.high + load<Floats>(to.bias + column + kHalf)};
   if (to.adapters && to.adapters[row]) {
@@ -116,6 +151,21 @@ __attribute__((noinline)) void write_output(Pair sum, const Epilogue& to, size_t
   store(output + column + kHalf, sum.high);
 }
 
+// One copy serves every tile shape.
+__attribute__((noinline)) void write_outputs(const Floats (*sums)[2], const Epilogue& to, int first_row, int rows,
+                                             int panel, int lane) {
+  for (int row = 0; row < rows; ++row) write_output({sums[row][0], sums[row][1]}, to, first_row + row, panel, lane);
+}
+
+// Another core may hold these lines. They arrive while the sums are worked out.
+FW_INLINE void prefetch_outputs(const Epilogue& to, int first_row, int rows, int panel) {
+  for (int row = first_row; row < first_row + rows; ++row) {
+    const float* output = to.output.data + row * to.output.stride + panel * (to.gated ? kHalf : kPanel);
+    __builtin_prefetch(output, 1);
+    if (!to.gated) __builtin_prefetch(output + kHalf, 1);
+  }
+}
+
 template <class Product, int Rows>
 __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int panel, const typename Product::Input* inputs,
                                              int first_row, int lane, const Epilogue& epilogue, Prefetcher& shared) {
@@ -125,7 +175,9 @@ __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int panel, co
   for (int group = 0; group < matrix.groups; ++group) {
     Product::add_group(sums, inputs + group * Rows, weights + group * Product::kBytes, lane, prefetcher);
   }
-  FW_UNROLL for (int row = 0; row < Rows; ++row) write_output(sums[row], epilogue, first_row + row, panel, lane);
+  Floats finished[Rows][2];  // Passing `sums` itself would keep them out of registers all along.
+  FW_UNROLL for (int row = 0; row < Rows; ++row) finished[row][0] = sums[row].low, finished[row][1] = sums[row].high;
+  write_outputs(finished, epilogue, first_row, Rows, panel, lane);
   shared = prefetcher;
 }
 
@@ -140,6 +192,7 @@ void multiply_panel(const Matrix& matrix, int panel, const uint8_t* tiles, int f
   for (int done = 0; done < rows; done += Product::kTileRows) {
     const auto* inputs = reinterpret_cast<const typename Product::Input*>(tiles) + size_t(done) * matrix.groups;
     with_constant<Product::kTileRows>(min(rows - done, Product::kTileRows), [&]<int Rows>() {
+      prefetch_outputs(epilogue, first_row + done, Rows, panel);
       for (int lane = 0; lane < kHalf; lane += kLanes) {
         multiply_tile<Product, Rows>(matrix, panel, inputs, first_row + done, lane, epilogue, prefetcher);
       }

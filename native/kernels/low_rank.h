@@ -12,7 +12,8 @@ void reduce(const LowRank& adapter, int first_rank, int channels, const float* c
     for (int c = 0; c < channels; c += kLanes) {
       FW_UNROLL for (int rank = 0; rank < kRankStep; ++rank) {
         const uint16_t* from = down + rank * channels + c;
-        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + 2 * kRankStep * channels));
+        __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + 2 * kRankStep * channels),
+                           0, 2);
         const Floats weights = load_halves(from);
         FW_UNROLL for (int row = 0; row < Rows; ++row) {
           sums[row][rank] = fma(weights, load<Floats>(inputs[row] + c), sums[row][rank]);

@@ -50,6 +50,15 @@ struct IntegerPacking {
   static FW_INLINE Floats level(Floats steps) { return round(clamp(steps, -kOffset, kOffset - 1)); }
   static FW_INLINE Floats inverse(Floats x) { return abs(x) > 1e-30f ? 1.0f / x : Floats{}; }
 
+  // The scale below which a sum could overflow; see NarrowSums. The margins cover its rounding to fp16.
+  static Floats least_scale(const GroupOfWeights& part, int output) {
+    Floats squares[2] = {};
+    for (int c = 0; c < kGroup; ++c) squares[c / 2 % 2] += part.lanes(c, output) * part.lanes(c, output);
+    Floats length = max(squares[0], squares[1]);
+    for (int lane = 0; lane < kLanes; ++lane) length[lane] = __builtin_sqrtf(length[lane]);
+    return length * ((1 + 0x1p-10f) / NarrowSums::kLongest) + 0x1p-24f;
+  }
+
   // Tries to put the largest weight at several places near the lowest level, refits the scale to the
   // levels that each gives, and keeps the one with the least squared error.
   static Floats best_scale(const GroupOfWeights& part, int output) {
@@ -57,6 +66,7 @@ struct IntegerPacking {
     for (int c = 0; c < kGroup; ++c) {
       extreme = abs(part.lanes(c, output)) > abs(extreme) ? part.lanes(c, output) : extreme;
     }
+    const Floats floor = Layout::kLimitsLengths ? least_scale(part, output) : Floats{};
     for (float reach = kOffset - 1; reach <= kOffset + (Bits == 4 ? 2 : 0); reach += 0.25f) {
       const Floats steps = -reach * inverse(extreme);
       Floats correlation{}, energy{}, error{};
@@ -65,7 +75,8 @@ struct IntegerPacking {
         correlation = fma(chosen, part.lanes(c, output), correlation);
         energy = fma(chosen, chosen, energy);
       }
-      const Floats scale = round_to_half(correlation * inverse(energy)), refitted = inverse(scale);
+      const Floats fitted = correlation * inverse(energy), lowest = floor * (kOffset / reach);
+      const Floats scale = round_to_half(abs(fitted) < lowest ? lowest : fitted), refitted = inverse(scale);
       for (int c = 0; c < kGroup; ++c) {
         const Floats miss = fma(level(part.lanes(c, output) * refitted), scale, -part.lanes(c, output));
         error = fma(miss, miss, error);

@@ -29,8 +29,12 @@ namespace {  // nothing built with this set's flags may be shared with the rest 
 
 template <class Product, class Packing>
 constexpr LinearKernels linear(double (*spin)(int)) {
-  return {Product::kTileRows,      sizeof(typename Product::Input), prepare_tile<Product>,
-          multiply_panel<Product>, Packing::unpack_row,             Packing::pack,
+  return {Product::kTileRows,
+          sizeof(typename Product::Input),
+          prepare_tile<Product>,
+          multiply_panel<Product>,
+          Packing::unpack_row,
+          Packing::pack,
           spin};
 }
 

@@ -31,40 +31,17 @@ struct Dot : WideDot<1 << (Bits - 1)> {
 
 #else
 
-FW_INLINE Ints widen_pairs(__m256i shorts) { return (Ints)_mm256_madd_epi16(shorts, _mm256_set1_epi16(1)); }
-
+// Widening every product would double the work, so a whole group is summed in 16 bits; see NarrowSums.
 template <int Bits>
-struct Dot;
-
-// Two offset weights times two activations can pass 32767, where maddubs saturates. Magnitudes cannot
-// (2 * 128 * 127), so the weight's sign moves to the activation, which is never -128.
-template <>
-struct Dot<8> : WideDot<0> {
-  struct Weights {
-    __m256i sign, magnitude;
-  };
-  static FW_INLINE Weights prepare(Ints stored) {
-    const __m256i weights = (__m256i)((Words)stored ^ 0x80808080);
-    return {weights, _mm256_abs_epi8(weights)};
+struct Dot {
+  static constexpr int kOffset = 1 << (Bits - 1);
+  static constexpr bool kNarrow = true;
+  static FW_INLINE Ints prepare(Ints stored) { return stored; }
+  static FW_INLINE void add(Ints& sum, Ints weights, Ints activations) {
+    sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
+    sum = launder(sum);  // or the compiler reorders the additions, and runs out of registers
   }
-  static FW_INLINE void add(Ints& sum, Weights weights, Ints activations) {
-    sum += widen_pairs(_mm256_maddubs_epi16(weights.magnitude, _mm256_sign_epi8((__m256i)activations, weights.sign)));
-  }
-};
-
-// Eight steps of at most 2 * 15 * 127 fit 16 bits, so sums are widened only when they settle.
-template <>
-struct Dot<4> : WideDot<8> {
-  struct Sum {
-    Ints wide;
-    __m256i narrow;
-  };
-  static FW_INLINE Sum start(int32_t correction) { return {splat(correction), _mm256_setzero_si256()}; }
-  static FW_INLINE void add(Sum& sum, Ints weights, Ints activations) {
-    sum.narrow = _mm256_add_epi16(sum.narrow, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
-  }
-  static FW_INLINE void settle(Sum& sum) { sum = {sum.wide + widen_pairs(sum.narrow), _mm256_setzero_si256()}; }
-  static FW_INLINE Ints total(Sum sum) { return sum.wide; }
+  static FW_INLINE Ints total(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 };
 
 #endif

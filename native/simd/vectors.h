@@ -27,6 +27,19 @@ FW_INLINE Floats splat(float value) { return value - Floats{}; }
 FW_INLINE Ints splat(int32_t value) { return value - Ints{}; }
 FW_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
 
+// Makes the compiler keep a vector, and forget what it holds.
+template <class Vector>
+FW_INLINE Vector launder(Vector value) {
+#if defined(FLEETWING_EMULATED) || !(defined(__x86_64__) || defined(__aarch64__))
+  asm volatile("" : "+m"(value));
+#elif defined(__x86_64__)
+  asm volatile("" : "+v"(value));
+#else
+  asm volatile("" : "+w"(value));
+#endif
+  return value;
+}
+
 // Each set defines Dot<8> and Dot<4>, which sum the products of four stored weights in each lane
 // with four broadcast activations. Where the instruction multiplies weights as stored, `kOffset` says
 // by how much they are too high, and the caller starts the sum at the correction.
@@ -34,10 +47,7 @@ FW_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, F
 template <int Offset>
 struct WideDot {
   static constexpr int kOffset = Offset;
-  using Weights = Ints;
-  using Sum = Ints;
-  static FW_INLINE Weights prepare(Ints stored) { return stored; }
-  static FW_INLINE Sum start(int32_t correction) { return splat(correction); }
-  static FW_INLINE void settle(Sum&) {}
-  static FW_INLINE Ints total(Sum sum) { return sum; }
+  static constexpr bool kNarrow = false;
+  static FW_INLINE Ints prepare(Ints stored) { return stored; }
+  static FW_INLINE Ints total(Ints sum) { return sum; }
 };

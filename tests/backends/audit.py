@@ -21,6 +21,8 @@ ROUNDING = 2e-6
 TIE = 1e-3
 # Rounding 64 normal values with the best scale leaves 0.57% of their size at 8 bits, and 9.0% at 4.
 WEIGHT_NOISE = {"int8": 0.0065, "int4": 0.1}
+# AVX2 sums 8-bit products in 16 bits, so 32 levels may be at most this long. That step leaves 0.97%.
+NARROW_LENGTH, NARROW_WEIGHT_NOISE = 178, 0.01
 # The mean error of logits that each step of the model adds up to, as a share of their spread.
 ACTIVATION_NOISE = 0.03
 KV_NOISE = {"fp16": 0.001, "int8": 0.025, "int4": 0.3}
@@ -30,12 +32,16 @@ KV_NOISE = {"fp16": 0.001, "int8": 0.025, "int4": 0.3}
 class Recording:
     """One sequence's run. Values have a row for each token, and blocks are in order of position."""
 
+    instruction_set: str
     ids: list[int]
     kv_type: str
     values: dict[Value, np.ndarray]
     matrices: dict[tuple[str, ...], Packed]
     blocks: list[np.ndarray]
     best_logprobs: np.ndarray
+
+    def sums_are_narrow(self, matrix):
+        return self.instruction_set == "avx2" and matrix.format == "int8"
 
 
 def audit(model, run):
@@ -48,7 +54,7 @@ def audit(model, run):
     for op in (*program.body, program.head):
         match op:
             case Embed():
-                _check_packing(run.matrices[(op.table,)], [model.checkpoint.read(op.table)], gated=False)
+                _check_packing(run, (op.table,), [model.checkpoint.read(op.table)], gated=False)
                 expected = run.matrices[(op.table,)].dequantized()[run.ids, : op.output.width]
                 slack = ROUNDING * np.abs(expected).sum(axis=1, keepdims=True)
             case SelectRows():
@@ -60,8 +66,8 @@ def audit(model, run):
                 slack = ROUNDING * np.abs(expected)
             case Linear():
                 parts = [model.checkpoint.read(name) for name in op.weights]
-                _check_packing(run.matrices[op.weights], parts, op.gated)
-                expected, slack = _linear(op, values, run.matrices[op.weights], model.checkpoint)
+                _check_packing(run, op.weights, parts, op.gated)
+                expected, slack = _linear(op, values, run, model.checkpoint)
             case _:
                 expected, slack = _attention(op, values[op.input], run.kv_type, *cache[op])
         _assert_within(values[op.output], expected, slack, f"{type(op).__name__} giving {op.output}")
@@ -78,7 +84,8 @@ def _assert_within(actual, expected, slack, what):
     assert excess[at] <= 1e-12, f"{what}: {actual[at]} at {at}, but {expected[at]} was expected"
 
 
-def _check_packing(matrix, parts, gated):
+def _check_packing(run, names, parts, gated):
+    matrix = run.matrices[names]
     weights = padded(in_panel_order(parts, gated), GROUP).astype(np.float64)
     if matrix.steps is None:
         np.testing.assert_array_equal(matrix.stored, weights)
@@ -89,14 +96,25 @@ def _check_packing(matrix, parts, gated):
     _assert_within(matrix.stored, reachable, (0.5 + TIE) * np.abs(matrix.steps), "a weight's level")
     used = target.any(axis=1)
     noise = np.linalg.norm((matrix.stored - target)[used], axis=1) / np.linalg.norm(target[used], axis=1)
-    assert np.median(noise) < WEIGHT_NOISE[matrix.format]
+    narrow = run.sums_are_narrow(matrix)
+    assert np.median(noise) < (NARROW_WEIGHT_NOISE if narrow else WEIGHT_NOISE[matrix.format])
 
 
-def _linear(op, values, matrix, checkpoint):
-    x, doubt = padded(values[op.input], GROUP), 0
+def _activation_steps(groups, narrow):
+    steps = np.maximum(np.abs(groups).max(axis=2), 1e-30) / 127
+    if narrow:
+        by_sum = groups.reshape(*steps.shape, -1, 2, 2)
+        pairs = np.abs(by_sum.sum(axis=4)).max(axis=(2, 3))
+        lengths = np.sqrt(np.square(by_sum).sum(axis=(2, 4))).max(axis=2)
+        steps = np.maximum.reduce([steps, pairs / 127, lengths / NARROW_LENGTH])
+    return steps[..., None]
+
+
+def _linear(op, values, run, checkpoint):
+    matrix, x, doubt = run.matrices[op.weights], padded(values[op.input], GROUP), 0
     if matrix.steps is not None:
         groups = rotated(x * matrix.input_scales, GROUP).reshape(len(x), -1, GROUP)
-        steps = np.maximum(np.abs(groups).max(axis=2, keepdims=True), 1e-30) / 127
+        steps = _activation_steps(groups, run.sums_are_narrow(matrix))
         levels = np.rint(groups / steps)
         doubt = (steps * (np.abs(groups / steps - levels) > 0.5 - TIE)).reshape(x.shape)
         x = (levels * steps).reshape(x.shape)

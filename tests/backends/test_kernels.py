@@ -45,7 +45,8 @@ def record(model, ids, quantization="none", kv_dtype="fp16"):
     }
     values = {value: np.concatenate(parts) for value, parts in rows.items()}
     blocks = [backend.export_blocks(group, table) for group in groups]
-    return Recording(ids, kv_dtype, values, matrices, blocks, np.array(logprobs))
+    instruction_set = backend.settings["instruction_set"]
+    return Recording(instruction_set, ids, kv_dtype, values, matrices, blocks, np.array(logprobs))
 
 
 @pytest.mark.parametrize("kv_type", KV_TYPES)

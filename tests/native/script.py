@@ -41,9 +41,8 @@ class Script:
             for names, (grid, scales) in self._matrices.items()
         }
         blocks = [self._output(f"pool{i}", np.uint8, len(table))[table] for i in range(len(self._windows))]
-        return Recording(
-            ids, self._kv_type, values, matrices, blocks, self._output("best_logprobs", np.float32)
-        )
+        logprobs = self._output("best_logprobs", np.float32)
+        return Recording(instruction_set, ids, self._kv_type, values, matrices, blocks, logprobs)
 
     def _add(self, op):
         output = op.output.id
