@@ -11,9 +11,8 @@ from peers import BINDINGS, PEER_DIR, PROGRAMS, gguf
 from contestants import Row, serve
 
 os.environ["LLAMA_CPP_LIB_PATH"] = str(PROGRAMS)
-sys.modules["llama_cpp"] = package = type(sys)(
-    "llama_cpp"
-)  # just the C bindings, which need no other package
+# Just the C bindings, which need no other package.
+sys.modules["llama_cpp"] = package = type(sys)("llama_cpp")
 package.__path__ = [str(BINDINGS / "llama_cpp")]
 import llama_cpp.llama_cpp as api  # noqa: E402
 

@@ -11,7 +11,12 @@ from fleetwing import LLM, SamplingParams
 
 size, quantization, threads = sys.argv[1:]
 llm = LLM(
-    model_id(size), quantization=quantization, threads=int(threads), kv_dtype="fp16", kv_cache_tokens=16384
+    model_id(size),
+    quantization=quantization,
+    threads=int(threads),
+    kv_dtype="fp16",
+    kv_cache_tokens=16384,
+    speculation="off",
 )
 seeds = itertools.count()
 prepared: set[Row] = set()

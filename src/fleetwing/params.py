@@ -97,6 +97,7 @@ class SamplingParams:
     grammar: str | None = None  # Lark or GBNF
 
     adapter: str | None = None
+    speculate: bool = True  # False keeps drafts away from this request; its answer is the same
     priority: int = 0  # higher is sooner
     retention: Retention | None = None
     cache_salt: str | None = None  # requests share cached prefixes only if their salts are equal
@@ -106,6 +107,9 @@ class SamplingParams:
         self._check_ending()
         self._check_outputs()
         self._check_constraint()
+        for name in ("ignore_eos", "speculate"):
+            if not isinstance(getattr(self, name), bool):
+                _refuse(name, "True or False", getattr(self, name))
         _check_integer(self, "thinking_budget", 0)
         _check_integer(self, "priority", -MAX_REQUEST_PRIORITY, MAX_REQUEST_PRIORITY, required=True)
         if not isinstance(self.retention, Retention | None):
@@ -144,8 +148,6 @@ class SamplingParams:
     def _check_ending(self) -> None:
         _check_integer(self, "max_tokens", 1)
         _check_integer(self, "min_tokens", 0, self.max_tokens, required=True)
-        if not isinstance(self.ignore_eos, bool):
-            _refuse("ignore_eos", "True or False", self.ignore_eos)
         if not isinstance(self.stop, str | None):
             if not _is_list_of(self.stop, str):
                 _refuse("stop", "a string or a list of strings", self.stop)

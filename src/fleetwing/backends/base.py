@@ -1,5 +1,6 @@
 """What the engine asks of a back end. Only integers and opaque bytes cross this line."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -41,12 +42,15 @@ class KVGroup:
     block_bytes: int
 
 
+def widest(windows: Sequence[int | None]) -> int:
+    """Which group's blocks stay longest."""
+    return max(range(len(windows)), key=lambda group: windows[group] or math.inf)
+
+
 class Edits(NamedTuple):
     """Changes to a row's logits before a token is chosen, in this order. Log-probabilities ignore them."""
 
-    repeated: NDArray[np.int32] | None = (
-        None  # distinct ids: divided by `penalty` if positive, else multiplied
-    )
+    repeated: NDArray[np.int32] | None = None  # distinct ids, whose logits `penalty` divides or multiplies
     penalty: float = 1.0
     offset_ids: NDArray[np.int32] | None = None  # an id may come more than once
     offsets: NDArray[np.float32] | None = None  # added; minus infinity forbids
@@ -64,7 +68,7 @@ class Draw(NamedTuple):
     token: int = -1  # when not negative, this token is scored and nothing is sampled
     logprobs: int = -1  # how many alternatives to list; negative skips log-probabilities altogether
     min_p: float = 0.0
-    candidates: int = 0  # how many of the best tokens after the edits to list, for beam search
+    candidates: int = 0  # how many of the best tokens after the edits to list, for beams and drafts
     in_prompt: bool = False  # scored over the full vocabulary even under a `vocab_map`
     edits: Edits | None = None
 
@@ -99,6 +103,7 @@ class Step:
     draws: list[Draw] = field(default_factory=list)
     adapters: list[int] = field(default_factory=list)
     trees: list[list[int]] = field(default_factory=list)
+    features: NDArray[np.float32] | None = None  # a row for each token, if the Program has an `Input`
 
 
 class StepHandle(Protocol):
@@ -129,6 +134,9 @@ class Backend(Protocol):
         """Makes a pool of that many blocks for each group. Memory is taken as blocks are first written."""
 
     def step(self, step: Step) -> StepHandle: ...
+
+    def taps(self, rows: int) -> NDArray[np.float32]:
+        """A copy of the first rows of the Program's taps, side by side, as the last step left them."""
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
         """Copies the first `tokens` slots, bit for bit, and leaves the target's other slots alone."""

@@ -19,7 +19,7 @@ from fleetwing.backends.base import (
     Step,
 )
 from fleetwing.models import Model
-from fleetwing.models.program import Attention, Embed, Linear, Norm, Op, SelectRows, Value
+from fleetwing.models.program import Attention, Embed, Input, Join, Linear, Norm, Op, SelectRows, Value
 from fleetwing.weights.adapters import Adapter
 
 Floats = NDArray[np.float32]
@@ -34,6 +34,7 @@ class ReferenceBackend:
         self._program = model.program
         self._tensor = functools.cache(model.checkpoint.read)
         self._pools: list[NDArray[np.float16]] = []
+        self._values: dict[Value, Floats] = {}
         self._places: dict[Value, tuple[int, slice]] = {}
         groups = []
         for group, layers in enumerate(model.program.attention_groups):
@@ -60,10 +61,13 @@ class ReferenceBackend:
         return FinishedStep([sample(logits, draw, self._vocab_map) for logits, draw in rows])
 
     def logits(self, step: Step) -> Floats:
-        values: dict[Value, Floats] = {}
+        values = self._values
         for op in (*self._program.body, self._program.head):
             values[op.output] = self._run(op, values, step)
         return values[self._program.head.output]
+
+    def taps(self, rows: int) -> Floats:
+        return np.concatenate([self._values[tap][:rows] for tap in self._program.taps], axis=1)
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
         self._pools[group][target, :tokens] = self._pools[group][source, :tokens]
@@ -95,6 +99,11 @@ class ReferenceBackend:
         match op:
             case Embed():
                 return self._tensor(op.table)[step.token_ids]
+            case Input():
+                assert step.features is not None
+                return step.features[:, op.start : op.start + op.output.width]
+            case Join():
+                return np.concatenate([values[op.left], values[op.right]], axis=1)
             case SelectRows():
                 return values[op.input][[draw.row for draw in step.draws]]
             case Norm():

@@ -46,7 +46,7 @@ def read_plain_text(path: Path) -> str:
 def read_passages(path: Path) -> Iterator[Passage]:
     """Text that is on neither side counts as output: a sample of what the model is to write."""
     text = read_plain_text(path)
-    records = _records(path, text)
+    records = read_records(path, text)
     if records is None:
         yield Passage(text, is_output=True)
         return
@@ -62,7 +62,7 @@ def read_passages(path: Path) -> Iterator[Passage]:
         raise FileError(f'{path} has no text under a key such as "text", "messages", "prompt" or "output"')
 
 
-def _records(path: Path, text: str) -> Iterator[Any] | None:
+def read_records(path: Path, text: str) -> Iterator[Any] | None:
     """None for plain text."""
     if (document := _container(text)) is not None:
         return iter([document])

@@ -118,7 +118,7 @@ class Request(Inherited):
     lora_name: str = ""
     save_system_prompt_kv_cache: bool = False
     stop: Stops | None = None
-    disable_spec_decode: bool = False  # Honoured either way, since nothing speculates.
+    disable_spec_decode: bool = False
 
     def inheriting(self, top: TopLevel) -> Self:
         unset = Inherited.model_fields.keys() - self.model_fields_set
@@ -131,6 +131,7 @@ def sampling_params(top: TopLevel, own: TopLevel | Request) -> SamplingParams:
         fields |= {
             "stop": [text for text in own.stop or () if text] or None,
             "adapter": own.lora_name or None,
+            "speculate": not own.disable_spec_decode,
         }
     if own.guided_decoding:
         fields |= own.guided_decoding.as_params()

@@ -24,7 +24,7 @@ _SETTINGS = (
     "sink_tokens",
     "thinking_closing",
 )
-_PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "priority")
+_PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "priority", "speculate")
 
 _MODEL_FILES = (
     "config.json",

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
@@ -67,15 +67,21 @@ def print_speeds(profile: Mapping[str, Any], out: TextIO) -> None:
     if generation := profile.get("generation"):
         tokens, rate = generation["generated_tokens"], generation["tokens_per_second"]
         print(f"Generation   {tokens:,} tokens at {_speed(rate)}", file=out)
+    if drafted := profile.get("eagle_generation"):
+        tokens, each = drafted["total_generated_tokens"], drafted["average_acceptance_rate"]
+        rate = drafted["overall_tokens_per_second_excluding_base_prefill"]
+        print(f"Generation   {tokens:,} tokens at {_speed(rate)}; {each:.2f} a round", file=out)
     print(f"Peak memory  {profile['peak_cpu_memory_mb']:,.0f} MiB", file=out)
 
 
-def print_stages(stages: Iterable[Mapping[str, Any]], out: TextIO) -> None:
+def print_stages(stages: Collection[Mapping[str, Any]], out: TextIO) -> None:
+    width = max(len(stage["stage_id"]) for stage in stages) + 1
     statistics = ("min", "mean", "median", "p95", "p99", "max", "stddev")
-    _print_row("Stage (ms)", ["runs", "total", *statistics], out)
+    _print_row("Stage (ms)".ljust(width), ["runs", "total", *statistics], out)
     for stage in stages:
         times = [stage["total_gpu_time_ms"], *(stage["gpu_time_stats"][f"{s}_ms"] for s in statistics)]
-        _print_row(stage["stage_id"], [str(stage["total_runs"]), *(f"{ms:.1f}" for ms in times)], out)
+        cells = [str(stage["total_runs"]), *(f"{ms:.1f}" for ms in times)]
+        _print_row(stage["stage_id"].ljust(width), cells, out)
 
 
 def listing(names: Collection[str], most: int = 8) -> str:
@@ -88,4 +94,4 @@ def _speed(rate: float) -> str:
 
 
 def _print_row(name: str, cells: list[str], out: TextIO) -> None:
-    print(name.ljust(15) + "".join(f" {cell:>6}" for cell in cells), file=out)
+    print(name + "".join(f" {cell:>6}" for cell in cells), file=out)

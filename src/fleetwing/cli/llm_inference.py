@@ -1,30 +1,42 @@
 """`llm_inference`, which stands in for the TensorRT Edge-LLM tool of that name."""
 
-import inspect
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
 
-from fleetwing.batch import unsupported
-from fleetwing.cli.flags import Command, Debug, Restart, Resume, add_flags, flag, with_engine_flags
+from fleetwing.cli.flags import Debug, Restart, Resume, with_engine_flags
 from fleetwing.cli.launch import launch, new_app
+from fleetwing.errors import ConfigError
+from fleetwing.speculation.options import TREE_SETTINGS
 
 app = new_app()
 
 
-def _with_unsupported_flags(command: Command) -> Command:
-    return add_flags(command, (_unsupported_flag(name, row) for name, row in unsupported.FLAGS.items()))
+def _tree_flag(suffix: str, help: str, least: int = 1) -> Any:
+    return typer.Option(f"--eagle{suffix}", f"--spec{suffix}", min=least, metavar="N", help=help)
 
 
-def _unsupported_flag(name: str, row: unsupported.Unsupported) -> inspect.Parameter:
-    default = row.neutral[0] if row.neutral else False
-    option = typer.Option(name, help=f"Needs {row.feature}.", rich_help_panel="Refused unless at the default")
-    return flag(name.lstrip("-"), type(default), default, option)
+def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int, ...]) -> dict[str, Any]:
+    """Like that tool, it speculates only when asked to, so that profiles compare."""
+    usual = tuple(default for default, _ in TREE_SETTINGS.values())
+    own = [name for name in ("draft_model", *TREE_SETTINGS) if flags[name] is not None]
+    if not eagle:
+        if draft or tree != usual:
+            raise ConfigError("--draftCheckpointDir and the --eagle... sizes need --eagle")
+        return {"speculation": flags["speculation"] or ("auto" if own else "off")}
+    if own or flags["speculation"]:
+        raise ConfigError(
+            f"--eagle has flags of its own, so drop --{[*own, 'speculation'][0].replace('_', '-')}"
+        )
+    return {
+        "speculation": "eagle",
+        "draft_model": draft or None,
+        **dict(zip(TREE_SETTINGS, tree, strict=True)),
+    }
 
 
 @app.command()
-@_with_unsupported_flags
 @with_engine_flags
 def llm_inference(
     engine_dir: Annotated[
@@ -50,14 +62,28 @@ def llm_inference(
     profile_file: Annotated[
         str | None, typer.Option("--profileOutputFile", metavar="FILE", help="Write them as JSON.")
     ] = None,
+    eagle: Annotated[
+        bool, typer.Option("--eagle", "--specDecode", help="Draft with an EAGLE3 head.")
+    ] = False,
+    draft: Annotated[
+        str,
+        typer.Option("--draftCheckpointDir", metavar="ID|DIR", help="The head. Unset: draft/ in the model."),
+    ] = "",
+    top_k: Annotated[int, _tree_flag("DraftTopK", "Guesses at each place.")] = 10,
+    steps: Annotated[int, _tree_flag("DraftStep", "Guesses in a row.")] = 6,
+    tree_size: Annotated[int, _tree_flag("VerifyTreeSize", "Tokens verified at once.", least=2)] = 60,
+    vision_dir: Annotated[
+        str, typer.Option("--multimodalEngineDir", metavar="DIR", help="Refused: images are not supported.")
+    ] = "",
     resume: Resume = False,
     restart: Restart = False,
     debug: Debug = False,
     **flags: Any,
 ) -> int:
     """Answer a file of requests, with TensorRT Edge-LLM's flags and files."""
-    for name, row in unsupported.FLAGS.items():
-        unsupported.refuse_unless_neutral(name, flags.pop(name.lstrip("-")), row)
+    if vision_dir:
+        raise ConfigError("--multimodalEngineDir: this release does not support images")
+    flags |= _speculation(flags, eagle, draft, (top_k, steps, tree_size))
 
     from fleetwing.cli.file_run import FileRun, run_file
 

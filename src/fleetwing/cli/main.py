@@ -12,6 +12,7 @@ from fleetwing.cli.launch import launch, new_app
 from fleetwing.cli.reduce_vocab import reduce_vocab
 from fleetwing.cli.run import run
 from fleetwing.cli.serve import serve
+from fleetwing.cli.train_draft import train_draft
 
 app = new_app()
 app.command()(run)
@@ -20,6 +21,7 @@ app.command()(serve)
 app.command()(bench)
 app.command("eval")(evaluate)
 app.command()(reduce_vocab)
+app.command()(train_draft)
 
 
 def _print_version(wanted: bool) -> None:

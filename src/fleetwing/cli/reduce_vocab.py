@@ -19,7 +19,7 @@ class Method(StrEnum):
     INPUT_AWARE = "input-aware"
 
 
-@with_engine_flags_for("revision")
+@with_engine_flags_for("revision", "draft_model")
 def reduce_vocab(
     corpus: Annotated[
         list[Path], typer.Argument(metavar="CORPUS...", help="Text, JSON, JSONL, request or response files.")
@@ -46,7 +46,8 @@ def reduce_vocab(
     destination = Destination(str(Path(output, VOCAB_MAP_FILE)) if is_folder else output)
     for path in corpus:
         destination.refuse_if_same(path, "corpus")
-    usage = TokenUsage(locate_model(model, resolve_options(engine)["revision"]), size)
+    options = resolve_options(engine)
+    usage = TokenUsage(locate_model(model, options["revision"]), size, options["draft_model"])
     with display.progress(len(corpus), 0, "files") as advance:
         for path in corpus:
             for passage in read_passages(path):
@@ -63,7 +64,7 @@ def reduce_vocab(
     )
     print(
         f"Corpus    {counts.sum():,} tokens, {(counts > 0).sum():,} distinct",
-        f"Kept      {size:,} of {usage.vocab_size:,}: {reduction.always_kept:,} special or single-byte, "
+        f"Kept      {size:,} of {usage.vocab_size:,}: {reduction.always_kept:,} {usage.always_kept_kinds}, "
         f"{reduction.from_corpus:,} from the corpus, {reduction.filled:,} to fill up",
         f"Coverage  {reduction.coverage:.2%} of the corpus{of_outputs}; "
         f"expect {reduction.expected_coverage:.1%} on new text like it",

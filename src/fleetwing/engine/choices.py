@@ -2,7 +2,7 @@
 
 import math
 
-from fleetwing.backends.base import Draw, Drawn
+from fleetwing.backends.base import Draw, Drawn, Edits
 from fleetwing.engine.randomness import stream_key, uniform
 from fleetwing.engine.request import FinishReason, TokenRequest
 from fleetwing.engine.rules import Rules
@@ -27,33 +27,40 @@ class NoAnswer:
 class Choice:
     """Choice 0 computes the prompt, and draws the first token of every other choice from the same row."""
 
-    __slots__ = ("_ending", "_index", "_key", "_request", "_rules", "seats")
+    __slots__ = ("_ending", "_index", "_key", "_request", "rules", "seats")
 
     def __init__(self, request: TokenRequest, rules: Rules, index: int = 0) -> None:
         self.seats = 1 if index else request.choices
         self._request = request
-        self._rules = rules
+        self.rules = rules
         self._index = index
         self._key = stream_key(request.seed, index)
         self._ending: FinishReason | None = None  # set while only its last forced tokens' scores are awaited
 
+    @property
+    def takes_guesses(self) -> bool:
+        return self._request.speculate and self.rules.generated > 0 and not self._ending
+
     def draws(self, sequence: Sequence, row: int) -> list[Draw]:
         if self._ending:
             return []
-        request, rules = self._request, self._rules
-        listed = -1 if request.logprobs is None else request.logprobs
+        request, rules, position = self._request, self.rules, len(sequence.tokens)
         if not rules.generated and (forced := rules.forced()) >= 0:  # Later ones never wait for a row.
+            listed = -1 if request.logprobs is None else request.logprobs
             return [Draw(row, token=forced, logprobs=listed)] * self.seats
-        position = len(sequence.tokens)
+        draws = [self.draw_at(row, position, rules.edits())]
+        for index in range(1, self.seats):
+            random = uniform(stream_key(request.seed, index), position) if request.temperature else 0.0
+            draws.append(draws[0]._replace(uniform=random))
+        return draws
+
+    def draw_at(self, row: int, position: int, edits: Edits | None, candidates: int = 0) -> Draw:
+        """For the token that is to stand at `position`."""
+        request = self._request
+        listed = -1 if request.logprobs is None else request.logprobs
         random = uniform(self._key, position) if request.temperature else 0.0
         temperature, top_k, top_p, min_p = request.temperature, request.top_k, request.top_p, request.min_p
-        draws = [Draw(row, temperature, top_k, top_p, random, -1, listed, min_p, 0, False, rules.edits())]
-        if self.seats > 1:
-            keys = (stream_key(request.seed, index) for index in range(1, self.seats))
-            draws += [
-                draws[0]._replace(uniform=uniform(key, position) if temperature else 0.0) for key in keys
-            ]
-        return draws
+        return Draw(row, temperature, top_k, top_p, random, -1, listed, min_p, candidates, False, edits)
 
     def advance(self, sequence: Sequence, results: list[Drawn], branches: Branches) -> None:
         if self.seats > 1:
@@ -65,7 +72,7 @@ class Choice:
             sequence.task.end_choice(self._index, reason)
 
     def _fan_out(self, sequence: Sequence, results: list[Drawn], branches: Branches) -> None:
-        others = [Choice(self._request, self._rules.fork(), index) for index in range(1, self.seats)]
+        others = [Choice(self._request, self.rules.fork(), index) for index in range(1, self.seats)]
         sequences = [sequence, *(branches.fork(sequence, choice) for choice in others)]
         self.seats = 1
         for branch, drawn in zip(sequences, results, strict=True):
@@ -82,20 +89,20 @@ class Choice:
         sequence.tokens.append(drawn.token)
         if guarded(sequence.task.listener.on_token, self._index, drawn):
             return "stop"
-        reason = self._rules.accept(drawn.token)
-        return reason if reason or self._rules.guide is None else self._take_forced(sequence)
+        reason = self.rules.accept(drawn.token)
+        return reason if reason or self.rules.guide is None else self._take_forced(sequence)
 
     def _take_forced(self, sequence: Sequence) -> FinishReason | None:
         """Forced tokens widen the gap. The listener has them at once, unless it wants their scores."""
         reason = None
-        while not reason and (token := self._rules.forced()) >= 0:
+        while not reason and (token := self.rules.forced()) >= 0:
             sequence.tokens.append(token)
             sequence.task.free_tokens += 1
             if self._request.logprobs is not None:
                 sequence.unscored += 1
             elif guarded(sequence.task.listener.on_token, self._index, Drawn(token, math.nan, [])):
                 return "stop"
-            reason = self._rules.accept(token)
+            reason = self.rules.accept(token)
         if sequence.unscored:
             self._ending, reason = reason, None
         return reason

@@ -25,14 +25,15 @@ from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin, PinListener
 from fleetwing.engine.policy import choose_policy
 from fleetwing.engine.predictor import StepPredictor
-from fleetwing.engine.profile import Profile
 from fleetwing.engine.request import AdapterHandle, EngineStatus, Listener, TokenRequest
 from fleetwing.engine.rules import Rules
 from fleetwing.engine.scheduler import Scheduler
 from fleetwing.engine.sequence import Decoder, Sequence
 from fleetwing.engine.stepping import Stepper
 from fleetwing.engine.task import Task
+from fleetwing.engine.verification import Verifier
 from fleetwing.errors import EngineError
+from fleetwing.speculation.speculator import Speculator
 from fleetwing.weights.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
@@ -71,8 +72,12 @@ class Engine:
         options: EngineOptions,
         trained_context: int,
         clock: Callable[[], float] = time.perf_counter,
+        speculator: Speculator | None = None,
     ) -> None:
-        plan = plan_memory(backend, options, trained_context)
+        self._draft = draft = speculator.draft if speculator else None
+        plan = plan_memory(backend, options, trained_context, draft.backend if draft else None)
+        if draft:
+            draft.allocate(plan.draft_blocks, options.prefix_caching)
         backend.allocate_kv([group.blocks for group in plan.groups])
         disk = None
         if options.kv_cache_dir is not None:
@@ -96,7 +101,8 @@ class Engine:
         self._predictor = StepPredictor(backend.kv_groups)
         policy = choose_policy(options, self._predictor, clock)
         self._scheduler = Scheduler(self._cache, options, policy, self._ids, clock, self._release_adapter)
-        self._stepper = Stepper(self._scheduler, self._cache, backend, self._predictor, clock)
+        verifier = Verifier(speculator, self._cache, backend, options.max_step_tokens) if speculator else None
+        self._stepper = Stepper(self._scheduler, self._cache, backend, self._predictor, clock, verifier)
         self._submitted = self._received = 0  # requests; the difference is still among the commands
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         # Once `_stopped` is set, under this lock, no command that needs an answer is posted.
@@ -188,7 +194,7 @@ class Engine:
         return self._stepper.profile.report()
 
     def reset_profile(self) -> None:
-        self._stepper.profile = Profile()
+        self._stepper.reset_profile()
 
     def cache_stats(self) -> CacheStats:
         return self._cache.stats(self._scheduler.preemptions)
@@ -246,6 +252,8 @@ class Engine:
     def _run(self) -> None:
         with ExitStack() as cleanup:
             cleanup.callback(self._backend.close)
+            if self._draft:
+                cleanup.callback(self._draft.backend.close)
             cleanup.callback(self._cache.events.close)
             if disk := self._cache.disk:
                 cleanup.callback(disk.close)

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from fleetwing import system
-from fleetwing.backends.base import BLOCK_TOKENS, Backend
+from fleetwing.backends.base import BLOCK_TOKENS, Backend, widest
 from fleetwing.cache.capacity import Geometry, apportion
 from fleetwing.cache.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.cache.manager import GroupPlan
@@ -26,6 +26,7 @@ class MemoryPlan:
     max_model_len: int
     groups: list[GroupPlan]
     spare_bytes: int  # what the budget leaves for adapters
+    draft_blocks: int  # A draft's cache, if there is one, holds as many tokens as the widest group.
 
 
 def format_size(count: int) -> str:
@@ -33,21 +34,27 @@ def format_size(count: int) -> str:
 
 
 class _Planner:
-    def __init__(self, backend: Backend, options: EngineOptions) -> None:
+    def __init__(self, backend: Backend, options: EngineOptions, draft: Backend | None) -> None:
         self.options = options
         self.groups = backend.kv_groups
         self.geometries = [Geometry(BLOCK_TOKENS, group.window, group.sink_tokens) for group in self.groups]
-        self.block_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
+        self.own_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
+        self.block_costs = self.own_costs.copy()
+        self.widest = widest([group.window for group in self.groups])
+        if draft:
+            self.block_costs[self.widest] += draft.kv_groups[0].block_bytes + RECORD_BYTES
         self.fixed = {
             "weights": backend.weight_bytes,
             "scratch": backend.scratch_bytes,
+            "draft": draft.weight_bytes + draft.scratch_bytes if draft else 0,
             "interpreter": INTERPRETER_BYTES,
             "kv_host_memory": options.kv_host_memory,
             "disk queue": QUEUE_BYTES + 2 * sum(self.block_costs) if options.kv_cache_dir is not None else 0,
         }
         # The weights and the interpreter are in memory already.
         free = system.available_memory()
-        self.budget = (free - system.mapped_memory()) * 9 // 10 + backend.weight_bytes + INTERPRETER_BYTES
+        weight_bytes = backend.weight_bytes + (draft.weight_bytes if draft else 0)
+        self.budget = (free - system.mapped_memory()) * 9 // 10 + weight_bytes + INTERPRETER_BYTES
         if options.memory is not None:  # Where the system tells nothing, the user's word is all there is.
             self.budget = min(options.memory, self.budget) if free else options.memory
         self.room = self.budget - sum(self.fixed.values())
@@ -59,10 +66,10 @@ class _Planner:
     def cost(self, blocks: list[int]) -> int:
         return sum(count * cost for count, cost in zip(blocks, self.block_costs, strict=True))
 
-    def split(self, total: int, need: list[int]) -> list[int]:
+    def split(self, total: int, need: list[int], costs: list[int]) -> list[int]:
         """Blocks for each group, from its share of `total` bytes. Shares follow window times layers."""
-        shares = apportion(total, [count * cost for count, cost in zip(need, self.block_costs, strict=True)])
-        return [share // cost for share, cost in zip(shares, self.block_costs, strict=True)]
+        shares = apportion(total, [count * cost for count, cost in zip(need, costs, strict=True)])
+        return [share // cost for share, cost in zip(shares, costs, strict=True)]
 
     def too_small(self, what: str, needed: int, advice: str = "") -> ConfigError:
         budget = "memory" if self.budget == self.options.memory else "the memory available"
@@ -108,7 +115,7 @@ class _Planner:
         if options.memory is None:
             room = min(room, _MODEST_KV_BYTES)
         room = min(room, self.cost(need) * max(options.max_batch_size, _MOST_CONTEXTS))
-        extra = self.split(max(room - self.cost(need), 0), need)
+        extra = self.split(max(room - self.cost(need), 0), need, self.block_costs)
         return length, [least + more for least, more in zip(need, extra, strict=True)]
 
 
@@ -129,9 +136,11 @@ def _wanted_length(backend: Backend, asked: int | None, trained_context: int) ->
     return asked
 
 
-def plan_memory(backend: Backend, options: EngineOptions, trained_context: int) -> MemoryPlan:
+def plan_memory(
+    backend: Backend, options: EngineOptions, trained_context: int, draft: Backend | None = None
+) -> MemoryPlan:
     """Each pool holds at least one request of the longest length, so a request on its own always finishes."""
-    planner = _Planner(backend, options)
+    planner = _Planner(backend, options, draft)
     if options.memory is not None and planner.budget < options.memory:
         # Pages are taken as blocks fill, so a budget beyond the machine's would end in a kill much later.
         logger.warning(
@@ -145,7 +154,7 @@ def plan_memory(backend: Backend, options: EngineOptions, trained_context: int) 
     least = least_size_cap([group.block_bytes for group in backend.kv_groups])
     if options.kv_disk_size is not None and options.kv_disk_size < least:
         raise ConfigError(f"kv_disk_size={options.kv_disk_size} holds no block: it needs {least} bytes")
-    secondary = planner.split(options.kv_host_memory, blocks)
+    secondary = planner.split(options.kv_host_memory, blocks, planner.own_costs)
     if options.kv_host_memory and not all(secondary):
         least = -(-planner.cost(blocks) // min(blocks))
         raise ConfigError(f"kv_host_memory={options.kv_host_memory} holds no block: it needs {least} bytes")
@@ -164,4 +173,4 @@ def plan_memory(backend: Backend, options: EngineOptions, trained_context: int) 
         GroupPlan(primary, host, group.window, group.sink_tokens)
         for primary, host, group in zip(blocks, secondary, backend.kv_groups, strict=True)
     ]
-    return MemoryPlan(length, groups, planner.room - planner.cost(blocks))
+    return MemoryPlan(length, groups, planner.room - planner.cost(blocks), blocks[planner.widest])

@@ -71,9 +71,15 @@ class Profile:
     The engine's thread adds to it, and any may read it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_draft: bool = False) -> None:
         self.prefill_runs = self.reused_tokens = 0
-        self.generation_runs = self.generated_tokens = 0
+        self.generation_runs = 0
+        self.rounds = self.accepted_tokens = (
+            0  # A sequence's round gives one token, and any accepted guesses.
+        )
+        self._has_draft = has_draft
+        self._draft_prefill = _Timings()
+        self._drafting = _Timings()
         self._computed_tokens = 0
         self._prefill = _Timings()
         self._generation = _Timings()
@@ -88,6 +94,12 @@ class Profile:
             if rows > decode_rows:
                 self._prefill.add(ms_per_row * (rows - decode_rows))
                 self._computed_tokens += rows - decode_rows
+
+    def add_drafting(self, seconds: float, prefill_seconds: float) -> None:
+        with self._lock:
+            self._drafting.add(1000 * max(seconds - prefill_seconds, 0))
+            if prefill_seconds:
+                self._draft_prefill.add(1000 * prefill_seconds)
 
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = {}
@@ -106,16 +118,32 @@ class Profile:
                 }
                 stages.append(self._prefill.stage("llm_prefill"))
             if self._generation.count:
-                runs = max(self.generation_runs, 1)
-                report["generation"] = {
-                    "total_runs": runs,
-                    "generated_tokens": self.generated_tokens,
-                    **_rates(self.generated_tokens, runs, self._generation.total),
-                }
-                stages.append(self._generation.stage("llm_generation"))
+                stages += self._report_generation(report)
         if stages:
             report["stages"] = stages
         for device, peak in (("cpu", system.peak_memory()), ("gpu", 0)):  # No back end uses a GPU's memory.
             report[f"peak_{device}_memory_bytes"] = peak
             report[f"peak_{device}_memory_mb"] = peak / (1 << 20)
         return report
+
+    def _report_generation(self, report: dict[str, Any]) -> list[dict[str, Any]]:
+        """Adds its section, and gives its stages."""
+        runs, tokens = max(self.generation_runs, 1), self.rounds + self.accepted_tokens
+        stages = {
+            "eagle_draft_prefill": self._draft_prefill,
+            "eagle_construct_draft_tree": self._drafting,
+            "eagle_base_verification": self._generation,
+        }
+        rates = _rates(tokens, runs, sum(timings.total for timings in stages.values()))
+        if not self._has_draft:
+            report["generation"] = {"total_runs": runs, "generated_tokens": tokens, **rates}
+            return [self._generation.stage("llm_generation")]
+        report["eagle_generation"] = {
+            "total_runs": runs,
+            "total_iterations": self.rounds,
+            "total_generated_tokens": tokens,
+            "average_tokens_per_run": rates["average_tokens_per_run"],
+            "average_acceptance_rate": tokens / max(self.rounds, 1),
+            "overall_tokens_per_second_excluding_base_prefill": rates["tokens_per_second"],
+        }
+        return [timings.stage(name) for name, timings in stages.items() if timings.count]

@@ -68,6 +68,7 @@ class TokenRequest:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     adapter: AdapterHandle | None = None
+    speculate: bool = True
     priority: int = 0  # higher is sooner
     retention: Retention | None = None
     cache_salt: str | None = None

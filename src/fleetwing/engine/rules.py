@@ -21,6 +21,10 @@ class Rules:
         self._penalties = Penalties(request) if Penalties.apply_to(request) else None
         self._forced: deque[int] | None = None
 
+    @property
+    def edit_logits(self) -> bool:
+        return self.guide is not None or self._penalties is not None
+
     def forced(self) -> int:
         """The token that must come next, or -1."""
         if self.guide is None:

@@ -94,6 +94,7 @@ class JobMaker:
             logprobs=0 if needs_scores else params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
             adapter=adapter,
+            speculate=params.speculate,
             priority=params.priority,
             retention=params.retention,
             cache_salt=params.cache_salt,

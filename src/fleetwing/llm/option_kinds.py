@@ -108,6 +108,7 @@ def _windows(value: object) -> list[int | None] | None:
 SWITCH = Kind("True or False", lambda value: value if isinstance(value, bool) else None, bool, "")
 TEXT = Kind("a string that is not empty", _text)
 TEXT_OR_FILE = Kind("a string or a path", _text_or_file, str, "TEXT|FILE")
+MODEL = Kind("a hub id or a folder", _text_or_file, str, "ID|DIR")
 FOLDER = Kind("the path of a folder", _path, Path, "DIR")
 FILE = Kind("the path of a file", _path, Path, "FILE")
 NAMED_PATHS = Kind("a dict of distinct names to paths, or NAME=PATH", _named_paths, list[str], "NAME=PATH")

@@ -10,6 +10,7 @@ from fleetwing.errors import ConfigError
 from fleetwing.llm.option_kinds import (
     FILE,
     FOLDER,
+    MODEL,
     NAMED_PATHS,
     SECONDS,
     SWITCH,
@@ -132,6 +133,28 @@ class LLMOptions(TypedDict, total=False):
     ]
     cache_event_capacity: Annotated[
         int, Option("Cache", count(0), "How many unread cache events to keep; 0 records none.", 0)
+    ]
+
+    speculation: Annotated[
+        str | None,
+        Option(
+            "Speculation",
+            choice("auto", "off", "lookup", "draft", "eagle"),
+            "Where guesses come from. Unset or auto: lookup, and the draft model if there is one.",
+        ),
+    ]
+    draft_model: Annotated[
+        str | PathLike[str] | None,
+        Option("Speculation", MODEL, "An EAGLE3 head, or a smaller model with the same tokenizer."),
+    ]
+    draft_top_k: Annotated[
+        int | None, Option("Speculation", count(1), "Fixes the tree: guesses at each place. Usually 10.")
+    ]
+    draft_steps: Annotated[
+        int | None, Option("Speculation", count(1), "Fixes the tree: guesses in a row. Usually 6.")
+    ]
+    draft_tree_size: Annotated[
+        int | None, Option("Speculation", count(2), "Fixes the tree: tokens verified at once. Usually 60.")
     ]
 
 

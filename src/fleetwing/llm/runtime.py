@@ -14,7 +14,6 @@ from concurrent.futures import Future
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
-from fleetwing.backends import open_backend
 from fleetwing.backends.base import BackendOptions
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.options import EngineOptions
@@ -33,6 +32,8 @@ from fleetwing.llm.job_maker import JobMaker, Turn
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, resolve_options
 from fleetwing.models import load_model
 from fleetwing.params import SamplingParams, check_name
+from fleetwing.speculation.loading import open_with_speculator
+from fleetwing.speculation.options import SpeculationOptions
 from fleetwing.text.chat_template import ChatTemplate
 from fleetwing.text.generation_config import GenerationConfig
 from fleetwing.text.markers import THINKING_TAGS, TOOL_CALL_TAGS, Tags
@@ -49,7 +50,7 @@ logger = logging.getLogger("fleetwing")
 # Tokenizing takes about a second a megabyte, so beyond this a text is first judged by its length.
 _LONG_TEXT_CHARS = 1_000_000
 
-_Options = TypeVar("_Options", BackendOptions, EngineOptions)
+_Options = TypeVar("_Options", BackendOptions, EngineOptions, SpeculationOptions)
 
 
 class Runtime:
@@ -57,7 +58,8 @@ class Runtime:
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
         values = resolve_options(options)
-        engine_options = _pick(EngineOptions, values)
+        values["speculation"] = values["speculation"] or "auto"
+        engine_options, speculation = _pick(EngineOptions, values), _pick(SpeculationOptions, values)
         folder = locate_model(model, values["revision"])
         # The small files go first, so that a fault in one shows before the weights are read.
         loaded = load_model(folder, values["attention_window"], values["sink_tokens"])
@@ -76,9 +78,11 @@ class Runtime:
         )
         values["vocab_map"] = find_vocab_map(folder, values["vocab_map"], self.vocab_size)
 
-        backend = open_backend(loaded, _pick(BackendOptions, values))
+        backend, speculator = open_with_speculator(
+            loaded, _pick(BackendOptions, values), speculation, engine_options.tpot_target
+        )
         try:
-            self.engine = Engine(backend, engine_options, loaded.trained_context)
+            self.engine = Engine(backend, engine_options, loaded.trained_context, speculator=speculator)
         except BaseException:
             backend.close()
             raise
@@ -93,6 +97,7 @@ class Runtime:
             self.close()
             raise
         settings = {**backend.settings, "max_model_len": self.engine.max_model_len}
+        settings["speculation"] = speculation.speculation
         logger.info("Loaded %s: %s", model, ", ".join(f"{name}={value}" for name, value in settings.items()))
 
     def render(self, messages: object, **options: Unpack[ChatOptions]) -> str:

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from fleetwing.errors import ConfigError
 from fleetwing.models import load_model
+from fleetwing.models.eagle import EagleHead
+from fleetwing.speculation.loading import load_draft
 from fleetwing.text.generation_config import GenerationConfig
 from fleetwing.text.tokenizer import Tokenizer
 from fleetwing.weights.json_files import read_json
@@ -29,16 +31,24 @@ class Reduction:
 
 
 class TokenUsage:
-    def __init__(self, folder: Path, size: int) -> None:
+    def __init__(self, folder: Path, size: int, draft: str | Path | None = None) -> None:
         """`size` is checked here, before any corpus is read."""
-        self.vocab_size = load_model(folder).vocab_size
+        model = load_model(folder)
+        self.vocab_size = model.vocab_size
         self._tokenizer = Tokenizer(folder)
         self._size = size
         self._always_kept = self._find_always_kept(folder)
+        self.always_kept_kinds = "special or single-byte"
+        if draft is not None:
+            head = load_draft(draft, model)
+            if not isinstance(head, EagleHead):
+                raise ConfigError("draft_model is a whole model, which follows any map; leave it out")
+            self._always_kept[head.token_ids] = True
+            self.always_kept_kinds = "special, single-byte or draft"
         least = int(self._always_kept.sum())
         if not least <= size < self.vocab_size:
             raise ConfigError(
-                f"--size must be at least {least}, for this model's special and single-byte tokens, and "
+                f"--size must be at least {least}, for this model's {self.always_kept_kinds} tokens, and "
                 f"below its vocabulary of {self.vocab_size}, not {size}"
             )
         self.in_inputs = np.zeros(self.vocab_size, np.int64)

@@ -48,6 +48,12 @@ class Config:
             self.refuse(key, "it must be a list of strings")
         return value
 
+    def indices(self, key: str, count: int) -> list[int]:
+        value = self._get(key, [])
+        if not isinstance(value, list) or not all(type(item) is int and 0 <= item < count for item in value):
+            self.refuse(key, f"it must be a list of whole numbers from 0 to {count - 1}")
+        return value
+
     def section(self, key: str) -> "Config":
         value = self._get(key, {})
         if not isinstance(value, dict):

@@ -1,6 +1,6 @@
 """A model's forward pass as data: a short list of coarse ops that every back end can run."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 
@@ -15,6 +15,21 @@ class Value(NamedTuple):
 class Embed(NamedTuple):
     output: Value
     table: str
+
+
+class Input(NamedTuple):
+    """The columns of the step's `features` from `start` on."""
+
+    output: Value
+    start: int
+
+
+class Join(NamedTuple):
+    """Two values side by side."""
+
+    output: Value
+    left: Value
+    right: Value
 
 
 class Norm(NamedTuple):
@@ -65,7 +80,7 @@ class SelectRows(NamedTuple):
     input: Value
 
 
-Op = Embed | Norm | Linear | Attention | SelectRows
+Op = Embed | Input | Join | Norm | Linear | Attention | SelectRows
 
 
 @dataclass(frozen=True)
@@ -74,6 +89,7 @@ class Program:
 
     body: tuple[Op, ...]
     head: Linear
+    taps: tuple[Value, ...] = ()  # what can be read after a step
 
     @property
     def attention_groups(self) -> list[list[Attention]]:
@@ -84,10 +100,29 @@ class Program:
                 groups.setdefault(op.window, []).append(op)
         return list(groups.values())
 
+    @property
+    def layer_inputs(self) -> list[Value]:
+        """The residual stream as it enters each layer: what is normed and projected for its attention."""
+        attentions = (op for op in self.body if isinstance(op, Attention))
+        return [self.source_of(self.source_of(op.input)) for op in attentions]
+
+    def source_of(self, value: Value) -> Value:
+        return next(inputs_of(op)[0] for op in self.body if op.output == value)
+
+    def with_window(self, window: int | None, sink_tokens: int) -> "Program":
+        """The same window in every layer."""
+        body = (
+            op._replace(window=window, sink_tokens=sink_tokens) if isinstance(op, Attention) else op
+            for op in self.body
+        )
+        return replace(self, body=tuple(body))
+
 
 def inputs_of(op: Op) -> list[Value]:
-    if isinstance(op, Embed):
+    if isinstance(op, Embed | Input):
         return []
+    if isinstance(op, Join):
+        return [op.left, op.right]
     if isinstance(op, Linear) and op.residual is not None:
         return [op.input, op.residual]
     return [op.input]

@@ -4,7 +4,19 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from fleetwing.errors import ModelError
-from fleetwing.models.program import Attention, Embed, Heads, Linear, Norm, Op, Program, SelectRows, Value
+from fleetwing.models.program import (
+    Attention,
+    Embed,
+    Heads,
+    Input,
+    Join,
+    Linear,
+    Norm,
+    Op,
+    Program,
+    SelectRows,
+    Value,
+)
 from fleetwing.weights.checkpoint import Checkpoint
 
 
@@ -21,6 +33,14 @@ class Tracer:
 
     def embed(self, layer: str, vocab_size: int, width: int) -> Value:
         return self._record(Embed(self._value(width), self._tensor(f"{layer}.weight", vocab_size, width)))
+
+    def inputs(self, *widths: int) -> list[Value]:
+        """The step's features, cut into parts. Call it first, as they are written before any op runs."""
+        starts = itertools.accumulate(widths, initial=0)
+        return [self._record(Input(self._value(w), start)) for w, start in zip(widths, starts, strict=False)]
+
+    def join(self, left: Value, right: Value) -> Value:
+        return self._record(Join(self._value(left.width + right.width), left, right))
 
     def norm(self, x: Value, layer: str, epsilon: float) -> Value:
         return self._record(Norm(self._value(x.width), x, self._tensor(f"{layer}.weight", x.width), epsilon))

@@ -112,6 +112,7 @@ class GenerationBody(Section):
     choice: list[str] | None = None
     grammar: str | None = None
     adapter: str | None = None
+    speculate: bool = True
     priority: Integer = 0
     retention: RetentionSection | None = None
     cache_salt: str | None = None

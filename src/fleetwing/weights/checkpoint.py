@@ -34,6 +34,10 @@ class Checkpoint:
                     view = tensors.get_slice(name)
                     self.tensors[name] = TensorInfo(file, view.get_dtype(), tuple(view.get_shape()))
 
+    def borrow(self, name: str, lender: "Checkpoint") -> None:
+        self.tensors[name] = lender.tensors[name]
+        self.files.append(self.tensors[name].file)
+
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         found = self.tensors.get(name)
         if found is None:

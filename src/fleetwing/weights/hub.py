@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.weights.json_files import read_json
@@ -19,7 +20,7 @@ logger = logging.getLogger("fleetwing")
 
 _WEIGHTS = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
-_REQUIRED = ("config.json", "tokenizer.json")
+PICKLED_WEIGHTS = "pytorch_model.bin"
 _OPTIONAL = (
     "generation_config.json",
     "tokenizer_config.json",
@@ -43,7 +44,22 @@ _OTHER_FORMATS = {
 }
 
 
-def locate_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+class Contents(NamedTuple):
+    """What a folder must or may hold."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    weights: tuple[str, ...]  # any one of them, the first if there are several
+
+
+MODEL = Contents(("config.json", "tokenizer.json"), _OPTIONAL, (_WEIGHTS, _INDEX))
+# An EAGLE head has no tokenizer, and some are published only as pickles.
+DRAFT = Contents(("config.json",), ("tokenizer.json",), (_WEIGHTS, _INDEX, PICKLED_WEIGHTS))
+
+
+def locate_model(
+    model: str | os.PathLike[str], revision: str | None = None, contents: Contents = MODEL
+) -> Path:
     """An existing folder wins over a hub id of the same name. A cached model needs no network."""
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ConfigError(f"model must be a hub id or a folder, not {model!r}")
@@ -52,31 +68,31 @@ def locate_model(model: str | os.PathLike[str], revision: str | None = None) -> 
         if path.is_dir():
             if revision is not None:
                 raise ModelError(f"revision={revision!r} applies to a hub id, but {path} is a folder")
-            _check_contents(str(path), {entry.name for entry in path.iterdir()})
+            _check_contents(str(path), {entry.name for entry in path.iterdir()}, contents)
             return path
         if path.exists():
             advice = _other_format([path.name]) or "not a model. Pass the folder that holds config.json."
             raise ModelError(f"The file {path} is {advice}")
         if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
             raise ModelError(f"The model folder {path} does not exist")
-        return _locate_on_hub(model, "main" if revision is None else revision)
+        return _locate_on_hub(model, "main" if revision is None else revision, contents)
     except OSError as error:
         raise ModelError(f"Cannot read the model {model}: {error}") from error
 
 
-def _locate_on_hub(repo: str, revision: str) -> Path:
+def _locate_on_hub(repo: str, revision: str, contents: Contents) -> Path:
     if {"", ".", ".."} & set(re.split(r"[/\\]", revision)):
         raise ModelError(f"revision={revision!r} is not a branch, tag or commit")
     storage = _cache_folder() / f"models--{repo.replace('/', '--')}"
     ref = storage / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = storage / "snapshots" / commit
-    if _COMMIT.fullmatch(commit) and _can_run(snapshot):
-        _fill_in(repo, commit, storage)
+    if _COMMIT.fullmatch(commit) and _can_run(snapshot, contents):
+        _fill_in(repo, commit, storage, contents)
         return snapshot
 
     try:
-        commit = _download(repo, revision, storage, _TIMEOUT_SECONDS)
+        commit = _download(repo, revision, storage, contents, _TIMEOUT_SECONDS)
     except ModelError:
         raise
     except Exception as error:  # Network errors belong to whichever HTTP library the hub client uses.
@@ -94,11 +110,11 @@ def _cache_folder() -> Path:
     return Path(os.path.expandvars(folder)).expanduser()
 
 
-def _fill_in(repo: str, commit: str, storage: Path) -> None:
+def _fill_in(repo: str, commit: str, storage: Path, contents: Contents) -> None:
     """Another tool may have fetched only what it needed, and a skipped file can hold the EOS ids."""
     missing = [
         name
-        for name in _OPTIONAL
+        for name in contents.optional
         if not any((storage / part / commit / name).exists() for part in ("snapshots", ".no_exist"))
     ]
     if missing:
@@ -108,7 +124,7 @@ def _fill_in(repo: str, commit: str, storage: Path) -> None:
     if not missing:
         return
     try:
-        _download(repo, commit, storage, _CHECK_TIMEOUT_SECONDS)
+        _download(repo, commit, storage, contents, _CHECK_TIMEOUT_SECONDS)
     except Exception as error:
         logger.warning(
             "The cached %s has no %s, and the hub could not be asked for any (%s). If the model has such a "
@@ -117,23 +133,23 @@ def _fill_in(repo: str, commit: str, storage: Path) -> None:
         )
 
 
-def _can_run(snapshot: Path) -> bool:
+def _can_run(snapshot: Path, contents: Contents) -> bool:
     def has(name: str) -> bool:
         return (snapshot / name).is_file()
 
-    return all(map(has, _REQUIRED)) and all(map(has, _weight_files(snapshot, has)))
+    return all(map(has, (*contents.required, *_weight_files(snapshot, has, contents))))
 
 
-def _weight_files(snapshot: Path, has: Callable[[str], bool]) -> list[str]:
-    if has(_WEIGHTS) or not has(_INDEX):
-        return [_WEIGHTS]
+def _weight_files(snapshot: Path, has: Callable[[str], bool], contents: Contents) -> list[str]:
+    if (name := next(filter(has, contents.weights), _WEIGHTS)) != _INDEX:
+        return [name]
     shards = read_json(snapshot / _INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
         raise ModelError(f"{snapshot / _INDEX} has no weight_map from tensor names to files")
     return sorted(set(shards.values()))
 
 
-def _download(repo: str, revision: str, storage: Path, timeout: float) -> str:
+def _download(repo: str, revision: str, storage: Path, contents: Contents, timeout: float) -> str:
     """Fetches what is missing, with the hub client's progress bars, and gives the commit."""
     from huggingface_hub import HfApi
 
@@ -141,9 +157,9 @@ def _download(repo: str, revision: str, storage: Path, timeout: float) -> str:
     info = api.model_info(repo, revision=revision, timeout=timeout)
     commit = str(info.sha)
     listed = {sibling.rfilename for sibling in info.siblings or ()}
-    _check_contents(repo, listed)
-    if "tokenizer.json" not in listed:
-        raise ModelError(f"{repo} has no tokenizer.json")
+    _check_contents(repo, listed, contents)
+    for name in set(contents.required) - listed:
+        raise ModelError(f"{repo} has no {name}")
     logger.info("Fetching what is missing of %s into %s", repo, storage)
 
     def fetch(name: str) -> None:
@@ -151,22 +167,22 @@ def _download(repo: str, revision: str, storage: Path, timeout: float) -> str:
             raise ModelError(f"{_INDEX} of {repo} names the file {name}, which is not in the repository")
         api.hf_hub_download(repo, name, revision=commit, cache_dir=storage.parent)
 
-    for name in set(_OPTIONAL) - listed:
+    for name in set(contents.optional) - listed:
         (storage / ".no_exist" / commit).mkdir(parents=True, exist_ok=True)
         (storage / ".no_exist" / commit / name).touch()
     # Optional files go first, so that a download that breaks off leaves nothing that could run without them.
-    optional = (name for name in listed if name in _OPTIONAL or _NAMED_TEMPLATE.fullmatch(name))
-    for name in (*sorted(optional), *_REQUIRED):
+    optional = (name for name in listed if name in contents.optional or _NAMED_TEMPLATE.fullmatch(name))
+    for name in (*sorted(optional), *contents.required):
         fetch(name)
-    if _WEIGHTS not in listed:
+    if _WEIGHTS not in listed and _INDEX in listed:
         fetch(_INDEX)
-    for name in _weight_files(storage / "snapshots" / commit, listed.__contains__):
+    for name in _weight_files(storage / "snapshots" / commit, listed.__contains__, contents):
         fetch(name)
     return commit
 
 
-def _check_contents(model: str, names: Collection[str]) -> None:
-    if _WEIGHTS not in names and _INDEX not in names:
+def _check_contents(model: str, names: Collection[str], contents: Contents) -> None:
+    if not any(name in names for name in contents.weights):
         advice = _other_format(names)
         raise ModelError(
             f"{model} holds only {advice}" if advice else f"{model} has no {_WEIGHTS} or {_INDEX}"

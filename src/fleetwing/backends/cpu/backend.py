@@ -23,12 +23,12 @@ from fleetwing.weights.adapters import Adapter, LowRank
 
 
 class CPUBackend:
-    def __init__(self, model: Model, options: BackendOptions) -> None:
+    def __init__(self, model: Model, options: BackendOptions, machine: Machine | None = None) -> None:
         quantization = "int8" if options.quantization == "auto" else options.quantization
         self._kv_type = KVType["fp16" if options.kv_dtype == "auto" else options.kv_dtype]
         instruction_set, threads = _instruction_set(), options.threads or usable_cpus()
         self.program = model.program
-        self.machine = Machine(instruction_set, threads)
+        self.machine = machine or Machine(instruction_set, threads)
         self.layout = Layout(model, quantization)
         weights = load_weights(self.machine, instruction_set, model, self.layout, quantization)
         self._lowered = LoweredProgram(
@@ -66,6 +66,10 @@ class CPUBackend:
             self.plan.bind_pool(index, pool.padded)
 
     def step(self, step: Step) -> FinishedStep:
+        for op in self._lowered.inputs:
+            assert step.features is not None
+            part = step.features[:, op.start : op.start + op.output.width]
+            self._lowered.arrays[op.output][: len(part), : op.output.width] = part
         drawn = self.plan.run(
             step.token_ids,
             step.query_offsets,
@@ -85,6 +89,10 @@ class CPUBackend:
         self.step(replace(step, draws=[draw._replace(in_prompt=True) for draw in step.draws]))
         logits = self.program.head.output
         return self._lowered.arrays[logits][:rows, : logits.width].copy()
+
+    def taps(self, rows: int) -> NDArray[np.float32]:
+        arrays = self._lowered.arrays
+        return np.concatenate([arrays[tap][:rows, : tap.width] for tap in self.program.taps], axis=1)
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
         self._pools[group].copy_slots(source, target, tokens)

@@ -4,7 +4,6 @@ It needs no data set and no tokenizer, suits any language, and comes out the sam
 """
 
 import random
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +14,7 @@ from fleetwing.backends.cpu.kv_pool import KVPool
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.cpu.packing import Energies
-from fleetwing.models.program import Attention, Linear, Program
+from fleetwing.models.program import Linear, Program
 
 _STREAMS = 8
 _BLOCKS = 2
@@ -28,10 +27,7 @@ def activation_energies(
     machine: Machine, program: Program, layout: Layout, weights: NDArray[np.uint8]
 ) -> Energies:
     # Windows are a setting of the run, and must not change the packed weights.
-    body = (
-        op._replace(window=None, sink_tokens=0) if isinstance(op, Attention) else op for op in program.body
-    )
-    program = replace(program, body=tuple(body))
+    program = program.with_window(None, 0)
     lowered = LoweredProgram(
         machine, program, layout, weights, max_rows=_STREAMS, kv_type=KVType.int8, keep_values=True
     )

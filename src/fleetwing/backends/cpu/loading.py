@@ -11,6 +11,7 @@ from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.packing import pack_weights
 from fleetwing.backends.cpu.weight_cache import PackedWeights, read_cached, write_cached
 from fleetwing.models import Model
+from fleetwing.models.program import Input
 from fleetwing.system import cache_folder, reserve_memory
 
 log = logging.getLogger("fleetwing")
@@ -32,7 +33,8 @@ def load_weights(
     log.info("Packing the weights (quantization %s); later starts read them from %s", quantization, path)
     memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
     weight_energies = pack_weights(machine, checkpoint, layout, memory, {})
-    if quantization != "none":
+    # A model that needs another's features cannot write a sample by itself.
+    if quantization != "none" and not any(isinstance(op, Input) for op in model.program.body):
         # The plain packing is good enough to show how large each channel's activations are.
         energies = activation_energies(machine, model.program, layout, memory)
         pack_weights(machine, checkpoint, layout, memory, balancing_scales(energies, weight_energies))

@@ -9,7 +9,19 @@ from fleetwing.backends.base import KVGroup
 from fleetwing.backends.cpu._native import GROUP, MAX_HEAD_SIZE, Buffer, KVType, Machine, Plan
 from fleetwing.backends.cpu.layout import Layout, round_up
 from fleetwing.errors import ModelError
-from fleetwing.models.program import Attention, Embed, Linear, Norm, Op, Program, SelectRows, Value, inputs_of
+from fleetwing.models.program import (
+    Attention,
+    Embed,
+    Input,
+    Join,
+    Linear,
+    Norm,
+    Op,
+    Program,
+    SelectRows,
+    Value,
+    inputs_of,
+)
 from fleetwing.system import reserve_memory
 
 LOGIT_ROWS = 32
@@ -32,6 +44,7 @@ class LoweredProgram:
     ) -> None:
         self.plan = Plan(machine, max_rows)
         self.arrays, buffer_bytes = _allocate(program, max_rows, keep_values)
+        self.inputs = [op for op in program.body if isinstance(op, Input)]
         self._layout, self._weights = layout, weights
         groups = program.attention_groups
         self._pools = {
@@ -79,6 +92,9 @@ class LoweredProgram:
                 plan.add_attention(
                     output, self._buffer(op.input), op.heads, op.frequencies, self._pools[op.window]
                 )
+            case Join():
+                left, right = self._buffer(op.left), self._buffer(op.right)
+                plan.add_join(output, left, op.left.width, right, op.right.width)
             case SelectRows():
                 plan.add_select(output, self._buffer(op.input))
 
@@ -97,7 +113,8 @@ def _allocate(
     free: defaultdict[tuple[int, bool], list[int]] = defaultdict(list)
     for op in ops:
         for value in dict.fromkeys(inputs_of(op)):
-            if last_reader[value] is op and not keep_values and op is not program.head:
+            is_kept = keep_values or op is program.head or value in program.taps
+            if last_reader[value] is op and not is_kept:
                 free[value.width, value.selected].append(places[value])
         spare = free[op.output.width, op.output.selected]
         if not spare or op is program.head:

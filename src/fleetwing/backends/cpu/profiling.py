@@ -12,7 +12,7 @@ import numpy as np
 from fleetwing.backends.base import BLOCK_TOKENS, Step
 from fleetwing.backends.cpu._native import Format
 from fleetwing.backends.cpu.backend import CPUBackend
-from fleetwing.models.program import Attention, Embed, Linear, Norm, Op, SelectRows
+from fleetwing.models.program import Attention, Linear, Norm, Op
 from fleetwing.system import available_memory, reserve_memory
 
 _STREAM_BYTES = 512 << 20  # well beyond any processor's cache
@@ -114,5 +114,5 @@ def _name(op: Op) -> str:
             return "attention"
         case Norm():
             return "norm"
-        case Embed() | SelectRows():
+        case _:
             return "gather"

@@ -1,0 +1,59 @@
+"""`fleetwing train-draft`"""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fleetwing.batch.destination import Destination
+from fleetwing.batch.errors import explained
+from fleetwing.cli import display
+from fleetwing.cli.flags import Debug, Model, with_engine_flags_for
+from fleetwing.errors import ConfigError
+from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+
+
+@with_engine_flags_for("revision", "chat_template", "quantization", "threads")
+def train_draft(
+    prompts: Annotated[
+        list[Path],
+        typer.Argument(metavar="PROMPTS...", help="A prompt a line, JSON, JSONL or request files."),
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the head goes.")],
+    model: Model = DEFAULT_MODEL,
+    max_tokens: Annotated[int, typer.Option(min=2, metavar="N", help="Most tokens in each answer.")] = 256,
+    epochs: Annotated[int, typer.Option(min=1, metavar="N", help="Passes over the answers.")] = 4,
+    depth: Annotated[int, typer.Option(min=1, max=8, metavar="N", help="Guesses in a row to practise.")] = 3,
+    vocab_size: Annotated[
+        int, typer.Option(min=2, metavar="N", help="How many of the commonest tokens the head can guess.")
+    ] = 8192,
+    resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in that folder.")] = False,
+    restart: Annotated[bool, typer.Option("--restart", help="Discard the run in that folder.")] = False,
+    debug: Debug = False,
+    **engine: Any,
+) -> int:
+    """Train an EAGLE3 head on a model's own answers to your prompts."""
+    resolve_options(engine)
+    if resume and restart:
+        raise ConfigError("--resume and --restart are opposites; give one")
+    if not find_spec("torch"):
+        raise ConfigError("train-draft needs PyTorch: pip install 'fleetwing[train]'")
+    from fleetwing.batch.lock import sole_writer
+    from fleetwing.batch.prompts import read_prompts
+
+    conversations = [conversation for path in prompts for conversation in read_prompts(path)]
+    with explained(f"cannot make the folder {output}", "fix that or choose another"):
+        output.mkdir(parents=True, exist_ok=True)
+    with sole_writer(Destination(str(output / "model.safetensors"))):
+        from fleetwing.training.run import Recipe, train
+
+        recipe = Recipe(max_tokens, epochs, depth, vocab_size)
+        trained = train(
+            model, engine, conversations, recipe, output, display.progress, resume=resume, restart=restart
+        )
+    print(f"Trained on {trained.answers:,} answers of {trained.tokens:,} tokens")
+    if trained.agreement is not None:
+        print(f"On other answers, its first guess is the model's own {trained.agreement:.0%} of the time")
+    print(f"Wrote {output}; pass it as --draft-model. {output / 'training'} is only for --resume.")
+    return 0

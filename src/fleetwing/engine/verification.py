@@ -1,0 +1,116 @@
+"""Speculation inside a step: guesses get slots and draws, and those that the model confirms are kept.
+
+Each guess is given the very draw that plain decoding would make if the answer came to it, random number
+included. A guess is kept only if it equals what its parent drew, so nothing here can change an answer.
+"""
+
+from contextlib import suppress
+
+from fleetwing.backends.base import Backend, Draw, Drawn, Edits
+from fleetwing.cache.lease import Lease, OutOfBlocks
+from fleetwing.cache.manager import KVCache
+from fleetwing.engine.choices import Choice
+from fleetwing.engine.rules import Rules
+from fleetwing.engine.sequence import Sequence
+from fleetwing.engine.task import RequestFailure
+from fleetwing.speculation.drafter import Track, Verdict
+from fleetwing.speculation.speculator import Speculator
+from fleetwing.speculation.tree import ROOT, Tree
+
+
+class Verifier:
+    def __init__(self, speculator: Speculator, cache: KVCache, backend: Backend, step_tokens: int) -> None:
+        self.speculator = speculator
+        self._cache = cache
+        self._backend = backend
+        self._step_tokens = step_tokens
+        self._tracks: dict[int, tuple[Lease, Track]] = {}
+
+    def draft(self, batch: list[Sequence]) -> dict[int, Track]:
+        """The tracks of this step's round, by the ids of their sequences."""
+        leases = self._cache.leases
+        for id in [id for id, (lease, _) in self._tracks.items() if leases.get(id) is not lease]:
+            self.speculator.forget(self._tracks.pop(id)[1])
+        tracks, rows = {}, 0
+        for sequence in batch:
+            lease, choice = sequence.lease, sequence.decoder
+            rows += lease.length - lease.computed
+            if isinstance(choice, Choice) and choice.takes_guesses and lease.length == len(sequence.tokens):
+                track = tracks[sequence.id] = self._track(sequence)
+                track.computed, track.tree = lease.computed, Tree()
+                track.room = sequence.task.request.max_tokens - choice.rules.generated - 1
+        spare_rows = self._step_tokens - rows
+        if tracks and spare_rows and self.speculator.propose(list(tracks.values()), rows, spare_rows):
+            return tracks
+        return {}
+
+    def attach(self, sequence: Sequence, track: Track, draws: list[Draw]) -> None:
+        """Settles the tree, and adds its draws after the sequence's own, which is the last of `draws`."""
+        if self.speculator.runner_ups:
+            draws[-1] = draws[-1]._replace(candidates=self.speculator.runner_ups)
+        if not track.tree:
+            return
+        choice, root = sequence.decoder, draws[-1]
+        assert isinstance(choice, Choice)
+        edits: list[Edits | None] = [None] * len(track.tree)
+        if choice.rules.edit_logits:
+            track.tree, edits = _follow_rules(track.tree, choice.rules, root.edits)
+        granted = self._grant(sequence, len(track.tree))
+        if granted < len(track.tree):
+            track.tree = track.tree.select(range(granted))
+        positions = [len(sequence.tokens)]
+        for node, parent in enumerate(track.tree.parents):
+            positions.append(positions[parent + 1] + 1)
+            draws.append(choice.draw_at(root.row + 1 + node, positions[-1], edits[node], root.candidates))
+
+    def accept(self, sequence: Sequence, track: Track, drawn: list[Drawn]) -> list[Drawn]:
+        """Leaves the confirmed guesses in line after the known tokens, and gives what each of them drew."""
+        tree, path, node = track.tree, [], ROOT
+        while (child := tree.children.get((node, drawn[node + 1].token))) is not None:
+            path.append(node := child)
+        self.speculator.learn(Verdict(track, drawn, path))
+        start = len(sequence.tokens)
+        if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
+            for table in sequence.lease.tables:
+                self._backend.move_slots(table.pool.group, table.slots, moves)
+        if len(path) < len(tree):
+            self._cache.rewind(sequence.id, len(tree) - len(path))
+        return [drawn[node + 1] for node in path]
+
+    def _track(self, sequence: Sequence) -> Track:
+        if sequence.id not in self._tracks:
+            lease, request = sequence.lease, sequence.task.request
+            tables = [table.slots for table in lease.tables]
+            track = Track(
+                sequence.tokens, tables, request.cache_salt, sequence.history.adapter, not request.temperature
+            )
+            self._tracks[sequence.id] = lease, track
+        return self._tracks[sequence.id][1]
+
+    def _grant(self, sequence: Sequence, nodes: int) -> int:
+        """A guess preempts no one. With no block free, the tree gets the rest of the sequence's last."""
+        try:
+            self._cache.grow(sequence.id, nodes)
+        except OutOfBlocks:
+            nodes = -sequence.lease.length % self._cache.block_tokens
+            self._cache.grow(sequence.id, nodes)
+        return nodes
+
+
+def _follow_rules(tree: Tree, rules: Rules, edits: Edits | None) -> tuple[Tree, list[Edits | None]]:
+    """Drops the guesses after which no token would be drawn, and works out the edits after each other one."""
+    states = {ROOT: (rules, edits)}
+    for node, (token, parent) in enumerate(zip(tree.tokens, tree.parents, strict=True)):
+        if parent in states and _allows(states[parent][1], token):
+            with suppress(RequestFailure):  # It fails again if the answer really comes this way.
+                after = states[parent][0].fork()
+                if not after.accept(token) and after.forced() < 0:
+                    states[node] = after, after.edits()
+    del states[ROOT]
+    return tree.select(states), [edits for _, edits in states.values()]
+
+
+def _allows(edits: Edits | None, token: int) -> bool:
+    if edits is None or edits.allowed is None:
+        return True
+    return token // 32 < len(edits.allowed) and bool(int(edits.allowed[token // 32]) >> token % 32 & 1)

@@ -1,0 +1,102 @@
+"""Keeps the hidden states that an EAGLE head reads inside the base model's KV blocks.
+
+Like keys and values, they depend only on the tokens so far. So they are shared, copied, offloaded and
+written to disk with them, and a head can start from any prefix hit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetwing.backends.base import BLOCK_TOKENS, NO_BLOCK, Backend, FinishedStep, KVGroup, Step, widest
+from fleetwing.system import reserve_memory
+from fleetwing.weights.adapters import Adapter
+
+STORED_TYPE = np.dtype(ml_dtypes.bfloat16)  # Residual streams can outgrow fp16.
+
+
+class FeatureKeeper:
+    """A back end that adds the taps of each position to the blocks of its widest group."""
+
+    def __init__(self, inner: Backend, width: int) -> None:
+        self.width = width
+        self._inner = inner
+        self._group = widest([group.window for group in inner.kv_groups])
+        self._extra_bytes = BLOCK_TOKENS * width * STORED_TYPE.itemsize
+        self._pool = np.empty((0, BLOCK_TOKENS, width), STORED_TYPE)
+        self.kv_groups: Sequence[KVGroup] = [
+            replace(group, block_bytes=group.block_bytes + self._extra_bytes * (index == self._group))
+            for index, group in enumerate(inner.kv_groups)
+        ]
+        self.weight_bytes, self.scratch_bytes = inner.weight_bytes, inner.scratch_bytes
+        self.fingerprint, self.settings = inner.fingerprint, inner.settings  # It covers the taps.
+
+    def read(self, tables: list[list[int]], start: int, end: int) -> NDArray[np.float32]:
+        """Positions that a window has given back read as zeros."""
+        blocks, slots = self._places(tables[self._group], start, end)
+        features: NDArray[np.float32] = self._pool[blocks, slots].astype(np.float32)
+        if NO_BLOCK in blocks:
+            features[np.equal(blocks, NO_BLOCK)] = 0
+        return features
+
+    def allocate_kv(self, blocks: Sequence[int]) -> None:
+        self._inner.allocate_kv(blocks)
+        memory = reserve_memory(blocks[self._group] * self._extra_bytes)
+        self._pool = np.frombuffer(memory, STORED_TYPE).reshape(-1, BLOCK_TOKENS, self.width)
+
+    def step(self, step: Step) -> FinishedStep:
+        drawn = self._inner.step(step).result()
+        taps, tables = self._inner.taps(len(step.token_ids)), step.block_tables[self._group]
+        for (first, last), end, table in zip(
+            pairwise(step.query_offsets), step.context_lengths, tables, strict=True
+        ):
+            self._pool[self._places(table, end - (last - first), end)] = taps[first:last]
+        return FinishedStep(drawn)
+
+    def taps(self, rows: int) -> NDArray[np.float32]:
+        return self._inner.taps(rows)
+
+    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
+        self._inner.copy_block(group, source, target, tokens)
+        if group == self._group:
+            self._pool[target, :tokens] = self._pool[source, :tokens]
+
+    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        self._inner.move_slots(group, table, moves)
+        if group == self._group:
+            for move in moves:
+                source, target = ((table[slot // BLOCK_TOKENS], slot % BLOCK_TOKENS) for slot in move)
+                self._pool[target] = self._pool[source]
+
+    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
+        data = self._inner.export_blocks(group, blocks)
+        if group != self._group:
+            return data
+        features = self._pool[list(blocks)].reshape(len(blocks), -1).view(np.uint8)
+        return np.concatenate([data, features], axis=1)
+
+    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+        split = self._inner.kv_groups[group].block_bytes
+        self._inner.import_blocks(group, blocks, data[:, :split])
+        if group == self._group:
+            features = np.ascontiguousarray(data[:, split:]).view(STORED_TYPE)
+            self._pool[list(blocks)] = features.reshape(len(blocks), BLOCK_TOKENS, self.width)
+
+    def load_adapter(self, adapter: Adapter) -> int:
+        return self._inner.load_adapter(adapter)
+
+    def unload_adapter(self, slot: int) -> None:
+        self._inner.unload_adapter(slot)
+
+    def close(self) -> None:
+        self._pool = self._pool[:0].copy()
+        self._inner.close()
+
+    @staticmethod
+    def _places(table: list[int], start: int, end: int) -> tuple[list[int], list[int]]:
+        positions = range(start, end)
+        return [table[at // BLOCK_TOKENS] for at in positions], [at % BLOCK_TOKENS for at in positions]

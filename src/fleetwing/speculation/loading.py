@@ -1,0 +1,99 @@
+"""From the settings to a back end and its speculator."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from fleetwing.backends import open_backend
+from fleetwing.backends.base import Backend, BackendOptions, widest
+from fleetwing.errors import ConfigError, ModelError
+from fleetwing.models import Model, load_model
+from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
+from fleetwing.speculation.draft_model import STEP_TOKENS, DraftModel
+from fleetwing.speculation.drafter import Drafter
+from fleetwing.speculation.growth import ModelDrafter
+from fleetwing.speculation.lookup import LookupDrafter
+from fleetwing.speculation.options import SpeculationOptions
+from fleetwing.speculation.sizing import FixedSize, PayingSize
+from fleetwing.speculation.speculator import Speculator
+from fleetwing.weights.hub import DRAFT, locate_model
+from fleetwing.weights.json_files import read_json
+from fleetwing.weights.pickles import as_safetensors
+
+logger = logging.getLogger("fleetwing")
+
+_OWN_DRAFT = "draft"  # in a model's folder
+
+
+def open_with_speculator(
+    base: Model, backend_options: BackendOptions, options: SpeculationOptions, tpot_target: float | None
+) -> tuple[Backend, Speculator | None]:
+    if options.speculation == "off":
+        return open_backend(base, backend_options), None
+    shape = options.shape
+    size = FixedSize(shape) if shape else PayingSize(tpot_target)
+    drafters: list[Drafter] = [LookupDrafter()] if options.speculation in ("auto", "lookup") else []
+    name = _draft_name(base, options)
+    if name is None:
+        return open_backend(base, backend_options), Speculator(drafters, size)
+    draft = load_draft(name, base)
+    kind = "eagle" if isinstance(draft, EagleHead) else "draft"
+    if options.speculation not in ("auto", kind):
+        what = "an EAGLE3 head" if kind == "eagle" else "a whole model"
+        raise ConfigError(f"speculation is {options.speculation!r}, but {name} is {what}: use {kind!r}")
+    logger.info("Drafting with %s", name)
+    backend, model = _open_both(base, draft, backend_options)
+    return backend, Speculator([*drafters, ModelDrafter(model)], size, model)
+
+
+def load_draft(name: str | Path, base: Model) -> Model | EagleHead:
+    try:
+        folder = locate_model(name, None, DRAFT)
+        readable = as_safetensors(folder)
+        if is_eagle(readable):
+            return load_eagle(readable, base)
+        _require_same_tokenizer(folder, base.checkpoint.folder)
+        return load_model(readable)
+    except ModelError as error:
+        raise ModelError(f"Cannot use {name} as the draft: {error}") from error
+
+
+def _draft_name(base: Model, options: SpeculationOptions) -> str | Path | None:
+    if options.draft_model is not None or options.speculation != "eagle":
+        return options.draft_model
+    if not (folder := base.checkpoint.folder / _OWN_DRAFT).is_dir():
+        raise ConfigError(f"speculation is 'eagle', which needs a draft_model or the folder {folder}")
+    return folder
+
+
+def _open_both(base: Model, draft: Model | EagleHead, options: BackendOptions) -> tuple[Backend, DraftModel]:
+    with ExitStack() as cleanup:
+        backend = open_backend(draft.base if isinstance(draft, EagleHead) else base, options)
+        cleanup.callback(backend.close)
+        group = backend.kv_groups[widest([group.window for group in backend.kv_groups])]
+        model = draft.model if isinstance(draft, EagleHead) else draft
+        model = replace(model, program=model.program.with_window(group.window, group.sink_tokens))
+        fits_map = not isinstance(draft, EagleHead) and model.vocab_size >= base.vocab_size
+        options = replace(
+            options, max_step_tokens=STEP_TOKENS, vocab_map=options.vocab_map if fits_map else None
+        )
+        own = open_backend(model, options, beside=backend)
+        cleanup.pop_all()
+    if not isinstance(draft, EagleHead):
+        return backend, DraftModel(own, model.vocab_size, range(base.vocab_size))
+    from fleetwing.speculation.features import FeatureKeeper
+
+    keeper = FeatureKeeper(backend, sum(tap.width for tap in draft.base.program.taps))
+    return keeper, DraftModel(own, model.vocab_size, draft.token_ids, keeper)
+
+
+def _require_same_tokenizer(folder: Path, base_folder: Path) -> None:
+    """Added tokens may differ, as between a model and its chat version. They only cost a few guesses."""
+    own, base = folder / "tokenizer.json", base_folder / "tokenizer.json"
+    if own.is_file() and own.read_bytes() == base.read_bytes():
+        return
+    models = [read_json(path).get("model") for path in (own, base)]
+    ours, theirs = (model.get("vocab") if isinstance(model, dict) else None for model in models)
+    if ours != theirs:
+        raise ModelError("Its tokenizer has another vocabulary than the base model's")

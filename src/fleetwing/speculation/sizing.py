@@ -1,0 +1,107 @@
+"""How many guesses a step verifies: as the user says, or as many as repay their rows."""
+
+import math
+from bisect import bisect_right
+from itertools import accumulate
+
+from fleetwing.speculation.drafter import Terms, Track
+from fleetwing.speculation.row_costs import MOST_ROWS, RowCosts
+from fleetwing.speculation.tree import Shape
+
+_SHAPE = Shape(children=4, levels=23, nodes=23)
+_MOST_NODES = 48  # in a step
+_LEAST_PRICE = 0.02  # Even a row that the clock cannot see takes a draw and some Python.
+_REPRICE_STEPS = 8
+_TRIAL_STEPS = 13  # Every so often a tree is one node off the best size, which keeps the costs honest.
+_SMOOTHING = 0.03
+_PREFILL_TOKENS, _HURRIED_PREFILL_TOKENS = 512, 16
+
+
+class FixedSize:
+    def __init__(self, shape: Shape) -> None:
+        self._shape = shape
+
+    def terms(self, tracks: int, rows: int, spare_rows: int) -> Terms | None:
+        """For a step of `rows`, in which so many sequences could speculate. None if they should not."""
+        return Terms(self._shape._replace(nodes=min(self._shape.nodes, -(-spare_rows // tracks))))
+
+    def trim(self, tracks: list[Track], terms: Terms, spare_rows: int) -> None:
+        for track in tracks:
+            track.tree = track.tree.best(min(terms.shape.nodes, spare_rows))
+            spare_rows -= len(track.tree)
+
+    def settle(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
+        """Learns from the step, and gives what its extra rows cost, in tokens."""
+        return 0.0
+
+
+class PayingSize(FixedSize):
+    """Prices time at the rate of recent rounds, and takes the guesses that promise more than they cost.
+
+    Maximizing that surplus in each round maximizes tokens a second in the long run.
+    """
+
+    def __init__(self, tpot_target: float | None) -> None:
+        self._tpot_target = tpot_target
+        self._costs = RowCosts()
+        self._steps = 0
+        self._tracks = self._rows = 0
+        self._tokens = self._time = 1.0  # of recent rounds, as multiples of a plain step's
+        self._curve = [1.0]
+        self._bills = [0.0]  # in tokens, for each number of nodes
+        self._terms = Terms(_SHAPE)
+
+    def terms(self, tracks: int, rows: int, spare_rows: int) -> Terms | None:
+        if rows >= MOST_ROWS:
+            return None
+        self._steps += 1
+        if (tracks, rows) != (self._tracks, self._rows) or self._steps % _REPRICE_STEPS == 2:
+            self._reprice(tracks, rows)
+        return self._terms
+
+    def trim(self, tracks: list[Track], terms: Terms, spare_rows: int) -> None:
+        offered = [(chance, index) for index, track in enumerate(tracks) for chance in track.tree.chances]
+        offered = sorted(offered, reverse=True)[: min(spare_rows, len(self._bills) - 1)]
+        gains = accumulate((chance for chance, _ in offered), initial=0.0)
+        surpluses = [gain - bill for gain, bill in zip(gains, self._bills, strict=False)]
+        count = surpluses.index(max(surpluses))
+        if self._steps % _TRIAL_STEPS == 0:
+            count = max(count + (1 if self._steps % 2 else -1), 0)
+        owners = [index for _, index in offered[:count]]
+        for index, track in enumerate(tracks):
+            if track.tree:
+                track.tree = track.tree.best(owners.count(index))
+
+    def settle(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
+        self._costs.observe(self._rows + nodes, step_seconds)
+        cost = self._curve[nodes] * (1 + draft_seconds / step_seconds)
+        self._time += _SMOOTHING * (cost / self._curve[0] - self._time)
+        self._tokens += _SMOOTHING * (1 + accepted / self._tracks - self._tokens)
+        return self._bills[nodes]
+
+    def _reprice(self, tracks: int, rows: int) -> None:
+        self._tracks, self._rows = tracks, rows
+        curve = self._costs.curve(rows, min(_SHAPE.nodes * tracks, _MOST_NODES))
+        unit_seconds = self._costs.unit_seconds or math.inf
+        if self._tpot_target:
+            curve = curve[: max(bisect_right(curve, self._tpot_target / unit_seconds), 1)]
+        # Rows that are not these sequences' lose time too, but a prompt's many rows only as one.
+        waiting = tracks + (rows > tracks)
+        rate = max(self._tokens / self._time, 1.0) * waiting / curve[0]
+        self._curve = curve
+        self._bills = [rate * (cost - curve[0]) + _LEAST_PRICE * nodes for nodes, cost in enumerate(curve)]
+        prefill_tokens = _HURRIED_PREFILL_TOKENS if self._tpot_target else _PREFILL_TOKENS
+        prices = _slopes(self._bills)[::tracks] or [math.inf]
+        self._terms = Terms(_SHAPE, prices, rate / unit_seconds, prefill_tokens)
+
+
+def _slopes(bills: list[float]) -> list[float]:
+    """The rise from each entry to the next, evened out so that it never falls."""
+    runs: list[tuple[float, int]] = []
+    for index in range(1, len(bills)):
+        rise, length = bills[index] - bills[index - 1], 1
+        while runs and runs[-1][0] / runs[-1][1] >= rise / length:
+            earlier_rise, earlier_length = runs.pop()
+            rise, length = rise + earlier_rise, length + earlier_length
+        runs.append((rise, length))
+    return [rise / length for rise, length in runs for _ in range(length)]

@@ -1,0 +1,149 @@
+"""An EAGLE3 head in PyTorch, run as when it drafts: on its own hidden states after the first guess."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fleetwing.models import Model
+from fleetwing.models.config import Config
+from fleetwing.models.program import Attention, Embed, Norm
+from fleetwing.training.examples import Example
+from fleetwing.training.workspace import VERSION, Tensors
+from fleetwing.weights.json_files import read_json
+
+_INHERITED = (
+    *(
+        "hidden_size",
+        "intermediate_size",
+        "num_attention_heads",
+        "num_key_value_heads",
+        "head_dim",
+        "hidden_act",
+    ),
+    *(
+        "rms_norm_eps",
+        "rope_theta",
+        "rope_scaling",
+        "rope_parameters",
+        "max_position_embeddings",
+        "vocab_size",
+    ),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+)
+_SCALE_SAMPLE = 16  # examples
+
+
+class Head(nn.Module):
+    """Its embedding and output rows are the base model's and stay fixed, so little text goes far."""
+
+    def __init__(self, base: Model, examples: Sequence[Example], vocab_size: int) -> None:
+        super().__init__()
+        self._base_config = read_json(base.checkpoint.folder / "config.json")
+        body, read = base.program.body, base.checkpoint.read
+        attention = next(op for op in body if isinstance(op, Attention))
+        last_norm = next(op for op in reversed(body) if isinstance(op, Norm))
+        width, inner = last_norm.input.width, Config(self._base_config).count("intermediate_size")
+        self._heads = heads = attention.heads
+        self._frequencies = torch.tensor(attention.frequencies)
+        self._embedding = torch.tensor(read(next(op.table for op in body if isinstance(op, Embed))))
+        self.token_ids = _likeliest_tokens(examples, base.vocab_size, vocab_size)
+        self._output = torch.tensor(read(base.program.head.weights[0])[self.token_ids.numpy()])
+        # Channels of a residual stream differ in size a thousandfold. `fc` learns on evened ones.
+        sample = torch.cat([example.features for example in examples[:_SCALE_SAMPLE]])
+        self._scales = 1 / sample.float().abs().median(dim=0).values.clamp(min=1e-6)
+
+        def linear(inputs: int, outputs: int) -> nn.Linear:
+            return nn.Linear(inputs, outputs, bias=False)
+
+        self.fc = linear(len(self._scales), width)
+        self.qkv = linear(2 * width, (heads.query + 2 * heads.kv) * heads.size)
+        self.o_proj = linear(heads.query * heads.size, width)
+        self.gate_proj, self.up_proj, self.down_proj = (
+            linear(width, inner),
+            linear(width, inner),
+            linear(inner, width),
+        )
+        self.token_norm, self.hidden_norm, self.mlp_norm, self.norm = (
+            nn.RMSNorm(width, last_norm.epsilon) for _ in range(4)
+        )
+        self.norm.weight.data = torch.tensor(read(last_norm.weight))
+
+    def guesses(self, example: Example, depth: int) -> Iterator[Tensor]:
+        """For each level d from 0: logits for the answer's tokens from d + 1 on, each guessed d + 1 ahead."""
+        tokens, answer = example.tokens, len(example.best_ids)
+        end = len(tokens) - 2  # The last position that has a token to guess, plus one.
+        first = end - (answer - 1)
+        x = self.fc(example.features[:end].float() * self._scales)
+        queries, keys, values = self._project(x, tokens[1 : end + 1], 0)
+        x, queries = x[first:], queries[:, first:]
+        seen = torch.arange(end) <= torch.arange(first, end)[:, None]
+        for level in range(min(depth, answer - 1)):
+            if level:  # Each row's guess sees the real past of its root, and its own earlier guesses.
+                x, seen = x[:-1], seen[:-1]
+                queries, own_keys, own_values = self._project(
+                    x, tokens[first + level + 1 : -1], first + level
+                )
+                keys, values = torch.cat([keys, own_keys], dim=1), torch.cat([values, own_values], dim=1)
+                seen = torch.cat([seen, torch.eye(len(x), dtype=torch.bool)], dim=1)
+            mixed = functional.scaled_dot_product_attention(
+                queries[None], keys[None], values[None], seen, enable_gqa=True
+            )
+            x = x + self.o_proj(mixed[0].transpose(0, 1).flatten(1))
+            normed = self.mlp_norm(x)
+            x = x + self.down_proj(functional.silu(self.gate_proj(normed)) * self.up_proj(normed))
+            yield self.norm(x) @ self._output.T
+
+    def public_tensors(self) -> Tensors:
+        query, kv, size = self._heads
+        q, k, v = self.qkv.weight.split([query * size, kv * size, kv * size])
+        layer = {
+            "input_layernorm": self.token_norm.weight,
+            "hidden_norm": self.hidden_norm.weight,
+            "post_attention_layernorm": self.mlp_norm.weight,
+            "self_attn.q_proj": q,
+            "self_attn.k_proj": k,
+            "self_attn.v_proj": v,
+            "self_attn.o_proj": self.o_proj.weight,
+            "mlp.gate_proj": self.gate_proj.weight,
+            "mlp.up_proj": self.up_proj.weight,
+            "mlp.down_proj": self.down_proj.weight,
+        }
+        weights = {f"midlayer.{name}": weight for name, weight in layer.items()}
+        weights |= {"fc": self.fc.weight * self._scales, "norm": self.norm.weight, "lm_head": self._output}
+        return {f"{name}.weight": weight.bfloat16() for name, weight in weights.items()} | {
+            "d2t": self.token_ids - torch.arange(len(self.token_ids)),
+            "t2d": torch.isin(torch.arange(len(self._embedding)), self.token_ids),
+        }
+
+    def public_config(self, layers: list[int]) -> dict[str, Any]:
+        return {key: self._base_config[key] for key in _INHERITED if key in self._base_config} | {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            "draft_vocab_size": len(self.token_ids),
+            "tie_word_embeddings": False,
+            "torch_dtype": "bfloat16",
+            "eagle_config": {"eagle_aux_hidden_state_layer_ids": layers},
+            "fleetwing_format_version": VERSION,
+        }
+
+    def _project(self, x: Tensor, tokens: Tensor, position: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values by head, for rows from `position` on."""
+        both = torch.cat([self.token_norm(self._embedding[tokens]), self.hidden_norm(x)], dim=1)
+        query, kv, size = self._heads
+        turning, values = self.qkv(both).unflatten(1, (-1, size)).transpose(0, 1).split([query + kv, kv])
+        angles = torch.arange(position, position + len(x))[:, None] * self._frequencies
+        (first, second), cos, sin = turning.chunk(2, dim=2), angles.cos(), angles.sin()
+        turned = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=2)
+        return turned[:query], turned[query:], values
+
+
+def _likeliest_tokens(examples: Sequence[Example], vocab_size: int, count: int) -> Tensor:
+    """Ascending. Ties go to the lowest id, which is a tokenizer's own order of frequency."""
+    mass = torch.zeros(vocab_size)
+    for example in examples:
+        mass.index_add_(0, example.best_ids.flatten(), example.best_logprobs.exp().flatten())
+    return mass.argsort(descending=True, stable=True)[:count].sort().values

@@ -1,0 +1,119 @@
+"""One training run, from prompts to a saved head."""
+
+import json
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import xxhash
+
+from fleetwing.backends import open_backend
+from fleetwing.backends.base import BackendOptions
+from fleetwing.batch.destination import Destination
+from fleetwing.batch.errors import FileError
+from fleetwing.batch.fingerprints import describe_setup
+from fleetwing.batch.prompts import Conversation
+from fleetwing.llm.blocking import LLM
+from fleetwing.llm.options import resolve_options
+from fleetwing.models import Model, load_model
+from fleetwing.models.eagle import default_layers, with_taps
+from fleetwing.system import usable_cpus
+from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
+from fleetwing.training.head import Head
+from fleetwing.training.trainer import Trainer
+from fleetwing.training.workspace import Workspace, save_tensors
+from fleetwing.weights.hub import locate_model
+
+logger = logging.getLogger("fleetwing")
+
+# Takes a total, how many are done, and what they are. Gives the function to call after each.
+Progress = Callable[[int, int, str], AbstractContextManager[Callable[[], None]]]
+
+_SHARD_PROMPTS = 48
+_HELD_OUT = 25  # One answer in so many is kept for the final check.
+_SAVE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Recipe:
+    max_tokens: int
+    epochs: int
+    depth: int
+    vocab_size: int
+
+
+class Trained(NamedTuple):
+    answers: int
+    tokens: int
+    agreement: float | None  # on held-out answers, if there were enough to spare any
+
+
+def train(
+    model: str,
+    engine: Mapping[str, Any],
+    prompts: Sequence[Conversation],
+    recipe: Recipe,
+    output: Path,
+    progress: Progress,
+    *,
+    resume: bool,
+    restart: bool,
+) -> Trained:
+    options = resolve_options(engine)
+    folder = locate_model(model, options["revision"])
+    base = load_model(folder)
+    layers = default_layers(len(base.program.layer_inputs))
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(prompts).encode())
+    setup = {**describe_setup(folder, options), "prompts": digest, **asdict(recipe)}
+    workspace = Workspace(output, setup, resume=resume, restart=restart)
+
+    shards = {f"answers-{first:07}": first for first in range(0, len(prompts), _SHARD_PROMPTS)}
+    if missing := {name: first for name, first in shards.items() if not workspace.has(name)}:
+        logger.info("Answering %d prompts", len(prompts))
+        tap_options = BackendOptions("cpu", options["quantization"], options["threads"], "auto", STEP_TOKENS)
+        with (
+            LLM(model, **engine, speculation="off") as llm,
+            closing(open_backend(with_taps(base, layers), tap_options)) as tapped,
+            progress(len(shards), len(shards) - len(missing), "batches of answers") as advance,
+        ):
+            for name, first in missing.items():
+                batch = prompts[first : first + _SHARD_PROMPTS]
+                workspace.save(name, make_shard(llm, tapped, batch, first, recipe.max_tokens))
+                advance()
+    examples = [example for name in shards for example in examples_in(workspace.load(name))]
+    if not examples:
+        raise FileError("no prompt got an answer of two tokens or more, so there is nothing to learn from")
+
+    torch.set_num_threads(options["threads"] or usable_cpus())
+    held_out = examples[_HELD_OUT - 1 :: _HELD_OUT]
+    del examples[_HELD_OUT - 1 :: _HELD_OUT]
+    head, trainer = _fit(base, examples, recipe, workspace, progress)
+    save_tensors(output / "model.safetensors", head.public_tensors())
+    Destination(str(output / "config.json")).write([json.dumps(head.public_config(layers), indent=2), "\n"])
+    tokens = sum(len(example.best_ids) for example in examples)
+    return Trained(len(examples), tokens, trainer.agreement(held_out) if held_out else None)
+
+
+def _fit(
+    base: Model, examples: list[Example], recipe: Recipe, workspace: Workspace, progress: Progress
+) -> tuple[Head, Trainer]:
+    torch.manual_seed(0)
+    head = Head(base, examples, recipe.vocab_size)
+    trainer = Trainer(head, examples, recipe.epochs, recipe.depth, base.vocab_size)
+    if workspace.has("state"):
+        trainer.restore(workspace.load("state"))
+    total, saved_at = len(trainer.updates), time.monotonic()
+    logger.info("Training on %d answers", len(examples))
+    with progress(total, trainer.done, "updates") as advance:
+        while trainer.done < total:
+            trainer.update()
+            if trainer.done == total or time.monotonic() - saved_at >= _SAVE_SECONDS:
+                workspace.save("state", trainer.state())
+                saved_at = time.monotonic()
+            advance()
+    return head, trainer
