@@ -37,7 +37,7 @@ def test_values_are_made_plain(name, given, expected):
     ("options", "message"),
     [
         ({"quantisation": "int8"}, "Did you mean 'quantization'"),
-        ({"draft_model": "x"}, "Unknown keyword 'draft_model'"),
+        ({"replicas": 2}, "Unknown keyword 'replicas'"),
         ({"quantization": "q4"}, "quantization must be one of .*'int4'"),
         ({"device": "cuda"}, "device .* not 'cuda'"),
         ({"threads": 0}, "threads"),

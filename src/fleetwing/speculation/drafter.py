@@ -50,7 +50,9 @@ class Verdict(NamedTuple):
 
 
 class Drafter(Protocol):
-    prefill_seconds: float  # spent so far on the past of new tracks, which pays off over many rounds
+    @property
+    def prefill_seconds(self) -> float:
+        """Spent so far on the past of new tracks, which pays off over many rounds."""
 
     def propose(self, tracks: list[Track], terms: Terms) -> None:
         """Adds to each track's tree."""

@@ -19,7 +19,7 @@ _SMOOTHING = 0.05
 
 class _Node(NamedTuple):
     chance: float
-    index: int  # in the tree
+    place: int  # in the tree
     path: Path
     parent: int  # as the draft numbers the nodes that it has continued
 
@@ -107,14 +107,14 @@ class ModelDrafter:
         for rank, (token, logprob) in enumerate(guesses):
             share = min(math.exp(logprob), 1.0)
             if terms.prices:
-                kind = rank == 0, int(10 * share), (node.index, token) in tree.children
+                kind = rank == 0, int(10 * share), (node.place, token) in tree.children
                 known = round.odds.chance(kind)
                 share = round.odds.start(kind, share) if known is None else known
                 offers.append((token, kind))
                 if rank == 0:
                     self._best_share += _SMOOTHING * (share - self._best_share)
             chance, path = node.chance * share, (*node.path, token)
-            index = tree.add(token, node.index, chance, self)
+            place = tree.add(token, node.place, chance, self)
             if len(path) < track.room:
-                round.frontier.append(_Node(chance, index, path, number))
+                round.frontier.append(_Node(chance, place, path, number))
         round.offers[node.path] = offers

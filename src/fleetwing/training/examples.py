@@ -38,7 +38,7 @@ def make_shard(
         SamplingParams(max_tokens=max_tokens, temperature=_TEMPERATURE, seed=number, logprobs=ALTERNATIVES)
         for number in range(first, first + len(prompts))
     ]
-    shard = {}
+    shard: Tensors = {}
     for number, result in enumerate(llm.chat(prompts, params), first):
         if result.error:
             logger.warning("Prompt %d is left out: %s", number + 1, result.error)

@@ -98,7 +98,7 @@ class Head(nn.Module):
 
     def public_tensors(self) -> Tensors:
         query, kv, size = self._heads
-        q, k, v = self.qkv.weight.split([query * size, kv * size, kv * size])
+        q, k, v = torch.split(self.qkv.weight, [query * size, kv * size, kv * size])
         layer = {
             "input_layernorm": self.token_norm.weight,
             "hidden_norm": self.hidden_norm.weight,

@@ -28,7 +28,7 @@ class KVPool:
         """The bits of a key tile and a value tile that belong to the first `tokens` positions."""
         chosen = np.where(np.arange(TILE) < tokens, 0xFF, 0).astype(np.uint8)
         keys: NDArray[np.uint8] = np.tile(chosen, (TILE, 1))
-        parts = []
+        parts: list[NDArray[np.integer]] = []
         for tile in (keys, keys.T):
             if self._type is KVType.fp16:
                 parts.append(tile.repeat(2))
@@ -36,4 +36,4 @@ class KVPool:
                 low, high = np.split(tile, 2, axis=1)
                 levels = tile if self._type is KVType.int8 else (low & 0x0F) | (high & 0xF0)
                 parts += [levels.ravel(), chosen.repeat(2)]
-        return np.concatenate(parts)
+        return np.concatenate(parts, dtype=np.uint8)

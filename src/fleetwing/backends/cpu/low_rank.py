@@ -38,10 +38,8 @@ def pack_low_rank(parts: Sequence[LowRank | None], heights: Sequence[int], gated
         row += height
 
     down_peaks, up_peaks = _peaks(down), _peaks(up.T)
-    halves = (up / up_peaks).reshape(-1, _HALF, ranks)
-    halves = (
-        halves.reshape(2, -1, _HALF, ranks).swapaxes(0, 1) if gated else halves.reshape(-1, 2, _HALF, ranks)
-    )
+    up = up / up_peaks
+    halves = up.reshape(2, -1, _HALF, ranks).swapaxes(0, 1) if gated else up.reshape(-1, 2, _HALF, ranks)
     steps, panels = _without_zeros(halves)
     return PackedLowRank(
         _as_halves(down / down_peaks[:, None]), down_peaks * up_peaks, _as_halves(steps), panels
@@ -65,7 +63,10 @@ def _without_zeros(halves: NDArray[np.float32]) -> tuple[NDArray[np.float32], ND
 
 def _peaks(rows: NDArray[np.float32]) -> NDArray[np.float32]:
     """A power of two near each row's largest magnitude, so that dividing by it rounds nothing."""
-    return np.ldexp(np.float32(1), np.frexp(np.abs(rows).max(axis=1))[1], dtype=np.float32)  # type: ignore[no-any-return]
+    peaks: NDArray[np.float32] = np.ldexp(
+        np.float32(1), np.frexp(np.abs(rows).max(axis=1))[1], dtype=np.float32
+    )
+    return peaks
 
 
 def _as_halves(values: NDArray[np.float32]) -> NDArray[np.uint16]:

@@ -1,0 +1,97 @@
+"""Times speculation against plain decoding on Spec-Bench's prompts, greedy, each seen once.
+
+    python benchmarks/speculation.py 360M PROMPTS.jsonl --editing --streams 16
+    python benchmarks/speculation.py 1.7B PROMPTS.jsonl --draft-model HuggingFaceTB/SmolLM2-135M-Instruct
+
+Each line of the file has a "task" and a "prompt". One engine answers each both ways, in alternating order.
+Drafters never see a plain run. A draft model's reading of the prompt counts as decoding time.
+"""
+
+import argparse
+import json
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from editing_prompts import EDITING_PROMPTS
+from peers import SIZES, model_id
+
+from fleetwing import LLM, Result, SamplingParams
+
+
+def loops(tokens: list[int]) -> bool:
+    """Whether over a fifth of an answer's runs of 12 tokens have come before in it."""
+    runs = [tuple(tokens[start : start + 12]) for start in range(len(tokens) - 11)]
+    return len(set(runs)) < 0.8 * len(runs)
+
+
+def both_ways(llm: LLM, prompts: list[str], params: SamplingParams, turn: int) -> list[list[Result]]:
+    """The plain results, then the speculating ones."""
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    llm.chat(chats, replace(params, max_tokens=1))  # Neither side then waits for a prefill.
+    order = (False, True) if turn % 2 else (True, False)
+    results = {speculate: llm.chat(chats, replace(params, speculate=speculate)) for speculate in order}
+    assert [result.outputs for result in results[True]] == [result.outputs for result in results[False]]
+    return [results[False], results[True]]
+
+
+def print_row(title: str, pairs: list[tuple[Result, Result]]) -> None:
+    kept = [pair for pair in pairs if not loops(pair[0].outputs[0].token_ids)]
+    counts = [len(plain.outputs[0].token_ids) for plain, _ in kept]
+    plain, drafted = (sum(pair[side].metrics.decode_seconds for pair in kept) for side in (0, 1))
+    # A first token comes from the prefill.
+    rounds = sum(
+        count / pair[1].metrics.tokens_per_step - 1 for count, pair in zip(counts, kept, strict=True)
+    )
+    tokens = sum(counts) - len(kept)
+    figures = f"{tokens / plain:.1f} | {tokens / drafted:.1f} | {plain / drafted:.2f} | {tokens / rounds:.2f}"
+    print(f"| {title} | {len(kept)} of {len(pairs)} | {figures} |", flush=True)
+
+
+def one_stream(llm: LLM, requests: list[dict[str, str]], params: SamplingParams) -> None:
+    tasks: dict[str, list[tuple[Result, Result]]] = {}
+    for turn, request in enumerate(requests):
+        [plain], [drafted] = both_ways(llm, [request["prompt"]], params, turn)
+        tasks.setdefault(request["task"], []).append((plain, drafted))
+    print(
+        "| Task | Without a loop | Plain | Speculating | Ratio | Tokens a round |\n|---|---|--:|--:|--:|--:|"
+    )
+    for task, pairs in tasks.items():
+        print_row(task, pairs)
+    print_row("All but editing", [pair for task in tasks if task != "editing" for pair in tasks[task]])
+
+
+def streams(llm: LLM, prompts: list[str], count: int) -> None:
+    """Short answers, so that the batch stays full. A new salt for each pass leaves nothing to look up."""
+    ratios, batches = [], len(prompts) // count
+    for turn in range(2 * batches):
+        params = SamplingParams(max_tokens=64, temperature=0, cache_salt=f"pass {turn // batches}")
+        sides = both_ways(llm, prompts[turn % batches :: batches][:count], params, turn)
+        plain, drafted = (max(result.metrics.decode_seconds for result in side) for side in sides)
+        ratios.append(plain / drafted)
+    print(f"{count} streams: {median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("prompts", type=Path)
+    parser.add_argument("--max-tokens", type=int, default=160)
+    parser.add_argument("--every", type=int, default=1, help="take only one prompt in so many")
+    parser.add_argument("--editing", action="store_true", help="add our editing prompts")
+    parser.add_argument("--streams", type=int, help="also time batches of this size")
+    parser.add_argument("--speculation")
+    parser.add_argument("--draft-model")
+    parser.add_argument("--draft-tree-size", type=int)
+    arguments = parser.parse_args()
+    requests = [json.loads(line) for line in arguments.prompts.read_text().splitlines()][:: arguments.every]
+    editing = [{"task": "editing", "prompt": prompt} for prompt in EDITING_PROMPTS if arguments.editing]
+    options = {name: vars(arguments)[name] for name in ("speculation", "draft_model", "draft_tree_size")}
+    with LLM(model_id(arguments.size), quantization="int8", **options) as llm:
+        one_stream(llm, requests + editing, SamplingParams(max_tokens=arguments.max_tokens, temperature=0))
+        if arguments.streams:
+            streams(llm, [request["prompt"] for request in requests], arguments.streams)
+
+
+if __name__ == "__main__":
+    main()

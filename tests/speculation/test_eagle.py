@@ -1,0 +1,138 @@
+"""EAGLE3 heads: their arithmetic, their cache, and the checkpoints that people have."""
+
+import json
+import random
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from speculation.drafts import alphabet_ids, save_narrow_llama, save_random_head
+from speculation.eagle_oracle import EagleOracle
+
+from fleetwing import LLM, ConfigError, ModelError, SamplingParams
+from fleetwing.speculation.growth import ModelDrafter
+
+PARAMS = SamplingParams(max_tokens=24, temperature=1.0, top_k=4, seed=1)
+PROMPT = random.Random(0).choices(range(100, 5000), k=150)
+TREE = {"speculation": "eagle", "draft_top_k": 3, "draft_steps": 3}
+
+
+@pytest.fixture
+def guesses(monkeypatch):
+    """All that the draft says: the known tokens, a path of guesses, and what it expects after them."""
+    said, add = [], ModelDrafter._add
+
+    def spy(self, track, node, number, guesses, terms):
+        said.append((track.tokens.copy(), node.path, guesses))
+        add(self, track, node, number, guesses, terms)
+
+    monkeypatch.setattr(ModelDrafter, "_add", spy)
+    return said
+
+
+@pytest.mark.parametrize(
+    ("layers", "overrides"),
+    [
+        ((2, 3, 3), {}),
+        (
+            (0, 1, 5),
+            {"eagle_aux_hidden_state_layer_ids": [0, 1, 5], "own_embedding": True, "hidden_size": 80},
+        ),
+    ],
+)
+def test_logits_match_pytorch_at_every_level(tmp_path, base, guesses, layers, overrides):
+    head = save_random_head(tmp_path, base, alphabet_ids(base), **overrides)
+    with LLM(base, draft_model=head, quantization="none", **TREE) as llm:
+        llm.generate([PROMPT], SamplingParams(max_tokens=10, temperature=0))
+    oracle = EagleOracle(base, head, layers)
+    assert {len(path) for _, path, _ in guesses} == {0, 1, 2}
+    for known, path, found in guesses:
+        expected = oracle.logprobs(known, path)
+        assert found == [(token, pytest.approx(expected[token], abs=0.02)) for token, _ in found]
+        assert found[0][1] == pytest.approx(max(expected.values()), abs=0.02)
+
+
+@pytest.mark.parametrize("shared", [63, 64, 65, 149])
+@pytest.mark.parametrize("tier", ["memory", "disk"])
+def test_a_prefix_hit_changes_no_guess(tmp_path, base, head, guesses, shared, tier):
+    def ask(llm):
+        guesses.clear()
+        [result] = llm.generate([PROMPT], PARAMS)
+        return result.num_cached_tokens, result.metrics.tokens_per_step, guesses.copy()
+
+    with LLM(base, draft_model=head, **TREE) as llm:
+        _, *cold = ask(llm)
+    with LLM(base, draft_model=head, kv_cache_dir=tmp_path, **TREE) as llm:
+        llm.generate([[*PROMPT[:shared], 7, 8]], PARAMS)
+        if tier == "memory":
+            cached, *warm = ask(llm)
+    if tier == "disk":
+        with LLM(base, draft_model=head, kv_cache_dir=tmp_path, **TREE) as llm:
+            cached, *warm = ask(llm)
+    assert cached == shared if tier == "memory" else cached >= shared // 32 * 32
+    assert warm == cold
+    assert cold[0] > 1
+
+
+def test_a_pickled_head_reads_like_its_safetensors(tmp_path, base, head, guesses):
+    shutil.copy(head / "config.json", tmp_path)
+    torch.save(load_file(head / "model.safetensors"), tmp_path / "pytorch_model.bin")
+    runs = []
+    for folder in (head, tmp_path):
+        with LLM(base, draft_model=folder, **TREE) as llm:
+            llm.generate([PROMPT], PARAMS)
+        runs.append(guesses.copy())
+        guesses.clear()
+    assert runs[0] == runs[1] != []
+
+
+def test_a_pickle_of_more_than_tensors_is_refused(tmp_path, base, head):
+    shutil.copy(head / "config.json", tmp_path)
+    torch.save({"fc.weight": random.Random(0)}, tmp_path / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="holds more than tensors"):
+        LLM(base, draft_model=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        ({"vocab_size": 500}, {}, "the base model has 49152 tokens"),
+        ({"eagle_aux_hidden_state_layer_ids": [1, 2, 6]}, {}, "from 0 to 5"),
+        ({"norm_before_residual": True}, {}, "norm_before_residual"),
+        ({}, {"fc.weight": torch.zeros(64, 128)}, "128 features a token, and the base model has 192"),
+        ({}, {"d2t": torch.full((12,), 49150)}, "d2t"),
+        ({}, {"d2t": torch.zeros(5)}, "d2t"),
+        ({}, {"layers.1.norm.weight": torch.zeros(64)}, "layers.1.norm.weight"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(tmp_path, base, head, config, tensors, message):
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((head / "config.json").read_text()) | config))
+    save_file(load_file(head / "model.safetensors") | tensors, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=f"as the draft: .*{message}"):
+        LLM(base, draft_model=tmp_path)
+
+
+def test_a_draft_with_another_tokenizer_is_refused(tmp_path, base, smol_folder):
+    path = save_narrow_llama(tmp_path, smol_folder) / "tokenizer.json"
+    tokenizer = json.loads(path.read_bytes())
+    vocab = tokenizer["model"]["vocab"]
+    vocab["a"], vocab["b"] = vocab["b"], vocab["a"]
+    path.write_text(json.dumps(tokenizer))
+    with pytest.raises(ModelError, match="another vocabulary"):
+        LLM(base, draft_model=tmp_path)
+
+
+def test_settings_that_contradict_each_other_are_refused(base, head, small):
+    for options, message in [
+        ({"speculation": "draft", "draft_model": head}, "is an EAGLE3 head"),
+        ({"speculation": "eagle", "draft_model": small}, "is a whole model"),
+        ({"speculation": "eagle"}, "needs a draft_model or the folder"),
+        ({"speculation": "draft"}, "needs a draft_model"),
+        ({"speculation": "lookup", "draft_model": small}, "uses no draft_model"),
+        ({"speculation": "off", "draft_steps": 2}, "draft_steps would change nothing"),
+        ({"draft_top_k": 65}, "at most 64"),
+        ({"draft_model": small, "memory": "100MiB"}, "draft [0-9.]+ MiB"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            LLM(base, **options)

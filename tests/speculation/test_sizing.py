@@ -1,0 +1,117 @@
+"""What `auto` decides, on a machine and a drafter that are simulated, so that no real clock is read."""
+
+import random
+
+import pytest
+
+from fleetwing.backends.base import Drawn
+from fleetwing.speculation import speculator as speculator_module
+from fleetwing.speculation.drafter import Terms, Track, Verdict
+from fleetwing.speculation.lookup import LookupDrafter
+from fleetwing.speculation.sizing import FixedSize, PayingSize
+from fleetwing.speculation.speculator import Speculator
+from fleetwing.speculation.tree import ROOT, Shape, Tree
+
+
+class ChainDrafter:
+    """Offers a chain in which it claims each link holds with some chance. A round costs it `seconds`."""
+
+    prefill_seconds = now = 0.0
+
+    def __init__(self, claimed, seconds=0.0):
+        self.claimed, self.seconds = claimed, seconds
+
+    def propose(self, tracks, terms):
+        self.now += self.seconds
+        for track in tracks:
+            for depth in range(min(terms.shape.nodes, 12)):
+                track.tree.add(0, depth - 1, self.claimed ** (depth + 1), self)
+
+    def runner_ups(self, terms):
+        return 0
+
+    def learn(self, verdict):
+        pass
+
+
+@pytest.fixture
+def simulate(monkeypatch):
+    def simulate(drafter, true_chance, step_seconds, streams=1, size=None):
+        """The speed-up, and the nodes of each step. The machine is noisy, and its speed drifts by 2x."""
+        monkeypatch.setattr(speculator_module.time, "perf_counter", lambda: drafter.now)
+        speculator, rng = Speculator([drafter], size or PayingSize(None)), random.Random(0)
+        tracks = [Track([], [], None, None, True) for _ in range(streams)]
+        tokens, seconds, sizes = 0, 0.0, []
+        for step in range(3000):
+            for track in tracks:
+                track.tree = Tree()
+            assert speculator.propose(tracks, streams, 500)
+            sizes.append(sum(len(track.tree) for track in tracks))
+            for track in tracks:
+                path = []
+                while len(path) < len(track.tree) and rng.random() < true_chance:
+                    path.append(len(path))
+                speculator.learn(Verdict(track, [], path))
+                tokens += 1 + len(path)
+            seconds += step_seconds(streams + sizes[-1])
+            drift = 1 + abs(step % 600 - 300) / 300
+            speculator.settle(step_seconds(streams + sizes[-1]) * drift * rng.uniform(0.95, 1.05))
+        return tokens / streams * step_seconds(streams) / (seconds + drafter.now), sizes
+
+    return simulate
+
+
+def knee_at(rows):
+    return lambda count: 0.01 * max(1, count / rows)
+
+
+@pytest.mark.parametrize("knee", [2, 4, 10])
+@pytest.mark.parametrize("chance", [0.5, 0.8])
+def test_it_comes_close_to_the_best_fixed_size(simulate, knee, chance):
+    cost = knee_at(knee)
+    best = max(sum(chance**d for d in range(nodes + 1)) * cost(1) / cost(nodes + 1) for nodes in range(13))
+    assert simulate(ChainDrafter(chance), chance, cost)[0] > 0.93 * best
+
+
+def test_a_busy_machine_verifies_next_to_nothing(simulate):
+    speedup, sizes = simulate(ChainDrafter(0.6), 0.6, knee_at(4), streams=16)
+    assert speedup > 0.99
+    assert sum(sizes) < 0.2 * len(sizes)
+
+
+@pytest.mark.parametrize(("drafter", "chance"), [(ChainDrafter(0.9), 0.0), (ChainDrafter(0.5, 0.02), 0.5)])
+def test_a_boastful_or_slow_drafter_is_stopped(simulate, drafter, chance):
+    assert simulate(drafter, chance, knee_at(2))[0] > 0.97
+
+
+def test_a_step_stays_within_the_latency_target(simulate):
+    free, bounded = (
+        simulate(ChainDrafter(0.99), 0.99, lambda rows: 0.01 + 0.002 * rows, size=PayingSize(target))[1][100:]
+        for target in (None, 0.03)
+    )
+    assert min(free) >= 10
+    assert sum(nodes <= 9 for nodes in bounded) > 0.95 * len(bounded)
+
+
+def test_a_fixed_tree_is_obeyed_at_any_cost(simulate):
+    _, sizes = simulate(ChainDrafter(0.1, 1.0), 0.0, knee_at(1), size=FixedSize(Shape(1, 12, 7)))
+    assert set(sizes) == {7}
+
+
+def test_lookup_recalls_runner_ups_within_a_salt_and_never_across():
+    drafter, terms = LookupDrafter(), Terms(Shape(4, 1, 4))
+
+    def guesses(tokens, salt):
+        track = Track(tokens, [], salt, None, True, room=9)
+        drafter.propose([track], terms)
+        return track
+
+    drafter.learn(Verdict(guesses([5, 6, 7], "a"), [Drawn(1, 0, [], [(1, -0.5, 0), (2, -1.5, 0)])], []))
+    assert guesses([9, 7], "a").tree.tokens == [1, 2]
+    assert guesses([5, 6, 7], "b").tree.tokens == guesses([5, 6, 7], None).tree.tokens == []
+
+
+def test_lookup_continues_the_longest_match():
+    track = Track([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3], [], None, None, True, room=3)
+    LookupDrafter().propose([track], Terms(Shape(4, 8, 8)))
+    assert (track.tree.tokens, track.tree.parents) == ([4, 5, 6], [ROOT, 0, 1])
