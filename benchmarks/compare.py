@@ -59,9 +59,8 @@ def pairings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
     for format in arguments.formats:
         peers = [f"llama.cpp {EQUIVALENTS[format]}"]
         if format != "none":
-            peers += [f"openvino {EQUIVALENTS[format]}"] * arguments.openvino + [
-                "llama.cpp Q4_K_M"
-            ] * arguments.q4_k_m
+            peers += [f"openvino {EQUIVALENTS[format]}"] if arguments.openvino else []
+            peers += ["llama.cpp Q4_K_M"] if arguments.q4_k_m else []
         pairs += [(f"fleetwing {format}", peer) for peer in peers]
     return pairs
 

@@ -62,7 +62,7 @@ def main() -> None:
 
     plain, constrained = Total(), Total()
     steps: dict[str, int] = {}
-    with LLM(arguments.model) as llm:
+    with LLM(arguments.model, speculation="off") as llm:
         decode(llm, "anything", replace(greedy, json_schema={"type": "object"}, max_tokens=8))
         for round in range(arguments.rounds):
             for subject, schema in schemas.items():
@@ -72,11 +72,8 @@ def main() -> None:
                         steps[subject] = run.steps
                         constrained.add(run)
                     else:
-                        plain.add(
-                            decode(
-                                llm, subject, replace(greedy, max_tokens=steps[subject] + 1, ignore_eos=True)
-                            )
-                        )
+                        params = replace(greedy, max_tokens=steps[subject] + 1, ignore_eos=True)
+                        plain.add(decode(llm, subject, params))
 
     print(f"{'':8}{'steps':>8}{'tokens':>8}{'steps/s':>10}{'tokens/s':>10}")
     for name, total in (("plain", plain), ("schema", constrained)):

@@ -3,10 +3,6 @@
 _TYPOS = "Fix the typos in this paragraph. Reply with the corrected paragraph only.\n\n"
 
 EDITING_PROMPTS = [
-    _TYPOS + "The ferry leaves the harbour at seven every morning, unles the wind is too strong. Most of its "
-    "passengers work on the island, and they know each other by name. In winter the crossing takes allmost an "
-    "hour, becuase the captain must steer around the ice. A small kiosk sells coffee and sandwiches, but it "
-    "often runs out before the boat has passed the lighthose.",
     _TYPOS + "The ferry leaves the harbour at seven every morning, unles the wind is too strong. Most of "
     "its passengers work on the island, and they know each other by name. In winter the crossing "
     "takes allmost an hour, becuase the captain must steer around the ice. A small kiosk sells "

@@ -28,7 +28,8 @@ RANK = 16
 
 def decode_rate(llm: LLM, row: Row, adapters: tuple[str | None, ...] = (None,)) -> float:
     params = SamplingParams(max_tokens=2 * row.steps + 1, temperature=0.8, top_p=0.9, ignore_eos=True, seed=0)
-    each = [replace(params, adapter=adapters[stream % len(adapters)]) for stream in range(row.streams)]
+    names = [adapters[stream % len(adapters)] for stream in range(row.streams)]
+    each = [replace(params, adapter=name, speculate=False) for name in names]
     results = llm.generate(row.prompts(), each)
     return row.streams * 2 * row.steps / max(result.metrics.decode_seconds for result in results)
 
@@ -46,9 +47,8 @@ def save_random_adapter(model: str, folder: Path, seed: int) -> None:
     for name, info in load_model(locate_model(model, None)).checkpoint.tensors.items():
         if name.endswith("_proj.weight"):
             for factor, shape in (("A", (info.shape[1], RANK)), ("B", (RANK, info.shape[0]))):
-                tensors[name.replace(".weight", f".lora_{factor}.weight")] = rng.normal(
-                    0, 0.01, shape
-                ).astype("f2")
+                values = rng.normal(0, 0.01, shape).astype(np.float16)
+                tensors[name.replace(".weight", f".lora_{factor}.weight")] = values
     folder.mkdir()
     save_file(tensors, folder / PROCESSED_WEIGHTS)
 
@@ -77,18 +77,10 @@ def vocabulary(arguments: argparse.Namespace) -> None:
         alternate("Decode, one stream", arguments.rounds, runs)
         chats = [[{"role": "user", "content": line}] for line in arguments.prompts.read_text().splitlines()]
         answers = (llm.chat(chats, SamplingParams(max_tokens=64, temperature=0)) for llm in (full, reduced))
-        first_changes = [
-            next(
-                (
-                    a
-                    for a, b in zip(one.outputs[0].token_ids, other.outputs[0].token_ids, strict=False)
-                    if a != b
-                ),
-                None,
-            )
-            for one, other in zip(*answers, strict=True)
-        ]
-    changed = [token for token in first_changes if token is not None]
+        changed = []  # the full model's token at each first difference
+        for one, other in zip(*answers, strict=True):
+            pairs = zip(one.outputs[0].token_ids, other.outputs[0].token_ids, strict=False)
+            changed += [a for a, b in pairs if a != b][:1]
     outside = sum(token not in kept for token in changed)
     print(f"{len(changed)} of {len(chats)} greedy answers changed; {outside} at a token outside the map")
 

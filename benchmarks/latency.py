@@ -72,7 +72,9 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=2000)
     args = parser.parse_args()
 
-    with LLM(args.model, threads=args.threads) as llm:
+    # Speculation would send tokens in bursts, whose zero gaps flatter every percentile.
+    options = {"threads": args.threads, "speculation": "off"}
+    with LLM(args.model, **options) as llm:
         step, prefill = calibrate(llm, args.prompt_tokens)
     tpot, ttft = 3 * step, 3 * prefill
     print(f"Undisturbed step {step * 1000:.1f} ms, lone prefill {prefill:.2f} s")
@@ -80,7 +82,7 @@ def main() -> None:
     print("policy            p95/target  worst/target  mean first token  predictor error  met both")
     for policy in POLICIES:
         targets = {"tpot_target": tpot, "ttft_target": None if policy == "prefill-first" else ttft}
-        with LLM(args.model, threads=args.threads, stage_policy=policy, **targets) as llm:
+        with LLM(args.model, stage_policy=policy, **options, **targets) as llm:
             streams, arrivals = disturb(llm, args.prompts, args.prompt_tokens, lead=30 * step)
             error = llm._runtime.engine.status().predictor_error
         # Only gaps that overlap a prompt's wait count, or quiet stretches would hide the stalls.

@@ -81,9 +81,7 @@ def measure(
         "stream_options": {"include_usage": True},
     }
     with servers.running(command) as port, ThreadPoolExecutor(args.clients) as pool:
-        hold_chat(
-            port, -1, "Warm up.", 1, fields | {"max_tokens": 4, "min_tokens": 0}
-        )  # pages the weights in
+        hold_chat(port, -1, "Warm up.", 1, fields | {"max_tokens": 4, "min_tokens": 0})  # pages weights in
         began = time.perf_counter()
         chats = pool.map(
             lambda client: hold_chat(port, client, system, args.turns, fields), range(args.clients)

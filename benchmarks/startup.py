@@ -32,7 +32,7 @@ import random, sys
 from fleetwing import LLM, SamplingParams
 from fleetwing.system import peak_memory
 llm = LLM(sys.argv[1], quantization=sys.argv[2])
-backend, after_load = llm._runtime.engine._backend, peak_memory()
+backend, after_load = llm._runtime.engine.backend, peak_memory()
 prompts = [random.choices(range(9000), k=480) for _ in range(16)]
 llm.generate(prompts, SamplingParams(max_tokens=32, ignore_eos=True))
 weights, kv = backend.weight_bytes, 256 * backend.kv_groups[0].block_bytes

@@ -16,13 +16,13 @@ def alphabet_ids(folder):
 
 
 def save_narrow_llama(folder, tokenizer_from, **overrides):
-    options = {"vocab_size": VOCAB_SIZE, "tie_word_embeddings": False} | overrides
+    options = {"vocab_size": VOCAB_SIZE, "tie_word_embeddings": False, "mlp_bias": True} | overrides
     save_random_llama(folder, tokenizer_from=tokenizer_from, **options)
     tensors, ids = load_file(folder / "model.safetensors"), alphabet_ids(folder)
-    head, half = tensors["lm_head.weight"], len(ids) // 2
-    rows = head[ids[:half]]
-    head[:] = 0
-    head[ids] = np.concatenate([rows, -rows])  # Half of them always beat the rest of the vocabulary.
+    # The last hidden state gets one channel that is always large, and that counts against all other tokens.
+    tensors[f"model.layers.{options.get('num_hidden_layers', 2) - 1}.mlp.down_proj.bias"][0] = 15
+    tensors["lm_head.weight"][:, 0] = -6
+    tensors["lm_head.weight"][ids, 0] = 0
     save_file(tensors, folder / "model.safetensors")
     return folder
 

@@ -27,7 +27,7 @@ REQUESTS = {
     "adapter": replace(SAMPLED, adapter="tuned"),
     "penalties": replace(SAMPLED, frequency_penalty=0.05, presence_penalty=0.3, repetition_penalty=1.2),
     "schema": replace(SAMPLED, json_schema=SCHEMA),
-    "regex": replace(SAMPLED, regex=r"([0-4]{5} then ){6}", logprobs=None),
+    "regex": replace(SAMPLED, regex=r"([0-8]{14} then ){3}", logprobs=None),
     "thinking": replace(SAMPLED, thinking_budget=17),
     "stop string": replace(SAMPLED, stop=[a + b for a in "0123" for b in "4567"], min_tokens=20),
     "stop token": replace(SAMPLED, stop_token_ids=[32, 33, 34, 35, 36], min_tokens=20),
@@ -63,7 +63,7 @@ def plain(base, common):
         results = ask_all(llm)
     by_name = dict(zip(REQUESTS, results, strict=False))
     assert all(by_name[name].outputs[0].finish_reason == "stop" for name in ("stop string", "stop token"))
-    assert by_name["thinking"].outputs[0].text.index("</r>") == 17
+    assert len(by_name["thinking"].outputs[0].reasoning) == 17
     return results
 
 

@@ -16,13 +16,15 @@ from fleetwing.speculation.tree import ROOT, Shape, Tree
 class ChainDrafter:
     """Offers a chain in which it claims each link holds with some chance. A round costs it `seconds`."""
 
-    prefill_seconds = now = 0.0
+    prefill_seconds = now = spent = 0.0
+    drift = 1.0
 
     def __init__(self, claimed, seconds=0.0):
         self.claimed, self.seconds = claimed, seconds
 
     def propose(self, tracks, terms):
-        self.now += self.seconds
+        self.now += self.seconds * self.drift
+        self.spent += self.seconds
         for track in tracks:
             for depth in range(min(terms.shape.nodes, 12)):
                 track.tree.add(0, depth - 1, self.claimed ** (depth + 1), self)
@@ -43,6 +45,7 @@ def simulate(monkeypatch):
         tracks = [Track([], [], None, None, True) for _ in range(streams)]
         tokens, seconds, sizes = 0, 0.0, []
         for step in range(3000):
+            drafter.drift = drift = 1 + abs(step % 600 - 300) / 300
             for track in tracks:
                 track.tree = Tree()
             assert speculator.propose(tracks, streams, 500)
@@ -54,9 +57,8 @@ def simulate(monkeypatch):
                 speculator.learn(Verdict(track, [], path))
                 tokens += 1 + len(path)
             seconds += step_seconds(streams + sizes[-1])
-            drift = 1 + abs(step % 600 - 300) / 300
             speculator.settle(step_seconds(streams + sizes[-1]) * drift * rng.uniform(0.95, 1.05))
-        return tokens / streams * step_seconds(streams) / (seconds + drafter.now), sizes
+        return tokens / streams * step_seconds(streams) / (seconds + drafter.spent), sizes
 
     return simulate
 

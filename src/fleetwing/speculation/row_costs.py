@@ -1,46 +1,48 @@
 """What a decode step costs, by its number of rows.
 
 The first rows hide behind the reading of the weights, and later ones come in tiles. Speculation lives in
-just those bends, which the scheduler's predictor smooths over. So this is a table, under one factor for all
-that moves its entries alike: the length of the contexts, and the machine's present speed.
+just those bends, which the scheduler's predictor smooths over. So this is a table of what each row adds. It
+learns only from the ratio of one step's time to the last one's, which the machine's drift hardly affects.
 """
 
 import math
+from itertools import accumulate
 
 MOST_ROWS = 128
 _KNEE = 6.0  # the first guess at where arithmetic starts to take longer than reading
-_MOST_SURPRISE = 0.2  # as a logarithm, so that one stall teaches little
-_SPEED_RATE = 0.3
-_LEAST_RATE = 0.03
-
-
-def _first_guess(rows: int) -> float:
-    return math.hypot(1, rows / _KNEE)
+_MOST_SURPRISE = 0.3  # as a logarithm, so that one stall teaches little
+_LEAST_DOUBT = 0.03  # as a share of the noise in one ratio
+_SPEED_RATE = 0.2
 
 
 class RowCosts:
     def __init__(self) -> None:
         self.unit_seconds = 0.0  # what a cost of 1 takes at present
-        self._costs = [_first_guess(rows) for rows in range(MOST_ROWS + 1)]
-        self._visits = [0] * (MOST_ROWS + 1)
+        guesses = [math.log(math.hypot(1, rows / _KNEE)) for rows in range(MOST_ROWS + 1)]
+        # Entry n is the logarithm of the cost of n + 1 rows over that of n, and how unsure it is.
+        self._rises = [guesses[rows + 1] - guesses[rows] for rows in range(MOST_ROWS)]
+        self._doubts = [1.0] * MOST_ROWS
+        self._last = 0, 0.0  # rows and seconds
 
     def observe(self, rows: int, seconds: float) -> None:
-        if not self.unit_seconds:
-            self.unit_seconds = seconds / self._costs[rows]
-        surprise = math.log(seconds / (self.unit_seconds * self._costs[rows]))
-        bounded = min(max(surprise, -_MOST_SURPRISE), _MOST_SURPRISE)
-        self._visits[rows] += 1
-        self._costs[rows] *= math.exp(bounded * max(1 / (self._visits[rows] + 2), _LEAST_RATE))
-        self.unit_seconds *= math.exp(bounded * _SPEED_RATE)
+        last, self._last = self._last, (rows, seconds)
+        if last[0] and last[0] != rows:
+            (few, few_seconds), (many, many_seconds) = sorted([last, self._last])
+            surprise = _bounded(math.log(many_seconds / few_seconds) - sum(self._rises[few:many]))
+            total = sum(self._doubts[few:many]) + 1
+            for row in range(few, many):  # a Kalman filter without covariances
+                gain = self._doubts[row] / total
+                self._rises[row] += gain * surprise
+                self._doubts[row] = max(self._doubts[row] * (1 - gain), _LEAST_DOUBT)
+        seen = seconds / math.exp(sum(self._rises[:rows]))
+        unit = self.unit_seconds or seen
+        self.unit_seconds = unit * math.exp(_SPEED_RATE * _bounded(math.log(seen / unit)))
 
     def curve(self, rows: int, more: int) -> list[float]:
         """The cost of `rows`, and of up to `more` beyond. It never falls."""
-        costs, last = self._costs, min(rows + more, MOST_ROWS)
-        for count in range(2, last + 1):  # What has not been tried follows on from what has.
-            if not self._visits[count]:
-                costs[count] = costs[count - 1] * _first_guess(count) / _first_guess(count - 1)
-        curve = costs[rows : last + 1]
-        # An entry that came out too high would never be chosen again, and so never corrected.
-        for index in range(len(curve) - 2, -1, -1):
-            curve[index] = min(curve[index], curve[index + 1])
-        return curve
+        logs = list(accumulate(self._rises[rows : rows + more], initial=sum(self._rises[:rows])))
+        return [math.exp(log) for log in accumulate(reversed(logs), min)][::-1]
+
+
+def _bounded(surprise: float) -> float:
+    return min(max(surprise, -_MOST_SURPRISE), _MOST_SURPRISE)

@@ -47,6 +47,7 @@ class PayingSize(FixedSize):
         self._steps = 0
         self._tracks = self._rows = 0
         self._tokens = self._time = 1.0  # of recent rounds, as multiples of a plain step's
+        self._rate = 1.0  # tokens for each unit of cost
         self._curve = [1.0]
         self._bills = [0.0]  # in tokens, for each number of nodes
         self._terms = Terms(_SHAPE)
@@ -73,11 +74,15 @@ class PayingSize(FixedSize):
                 track.tree = track.tree.best(owners.count(index))
 
     def settle(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
+        expected, unit_seconds = self._curve[nodes], self._costs.unit_seconds
+        # The clock has the last word, so that a wrong table cannot hide a loss. A stall is no one's fault.
+        cost = min(step_seconds / unit_seconds, 2 * expected) if nodes and unit_seconds else expected
         self._costs.observe(self._rows + nodes, step_seconds)
-        cost = self._curve[nodes] * (1 + draft_seconds / step_seconds)
+        bill = self._rate * (cost - self._curve[0])
+        cost *= 1 + draft_seconds / step_seconds
         self._time += _SMOOTHING * (cost / self._curve[0] - self._time)
         self._tokens += _SMOOTHING * (1 + accepted / self._tracks - self._tokens)
-        return self._bills[nodes]
+        return bill
 
     def _reprice(self, tracks: int, rows: int) -> None:
         self._tracks, self._rows = tracks, rows
@@ -87,7 +92,7 @@ class PayingSize(FixedSize):
             curve = curve[: max(bisect_right(curve, self._tpot_target / unit_seconds), 1)]
         # Rows that are not these sequences' lose time too, but a prompt's many rows only as one.
         waiting = tracks + (rows > tracks)
-        rate = max(self._tokens / self._time, 1.0) * waiting / curve[0]
+        self._rate = rate = max(self._tokens / self._time, 1.0) * waiting / curve[0]
         self._curve = curve
         self._bills = [rate * (cost - curve[0]) + _LEAST_PRICE * nodes for nodes, cost in enumerate(curve)]
         prefill_tokens = _HURRIED_PREFILL_TOKENS if self._tpot_target else _PREFILL_TOKENS

@@ -10,8 +10,8 @@ from fleetwing.speculation.sizing import FixedSize
 if TYPE_CHECKING:
     from fleetwing.speculation.draft_model import DraftModel
 
-# A drafter starts with this many tokens to lose, and can save up no more.
-_MOST_CREDIT = 16.0
+# A drafter starts with some tokens to lose, and can save up what it gains to outlast a run of bad luck.
+_FIRST_CREDIT, _MOST_CREDIT = 16.0, 48.0
 # Once they are lost it works only out of this share of the tokens, which bounds what a bad drafter costs.
 _ALLOWANCE = 0.005
 
@@ -19,7 +19,7 @@ _ALLOWANCE = 0.005
 @dataclass(slots=True)
 class _Account:
     drafter: Drafter
-    credit: float = _MOST_CREDIT
+    credit: float = _FIRST_CREDIT
     seconds: float = 0.0  # spent on the present round
 
 
