@@ -119,6 +119,8 @@ def soak(port: int, requests: int, clients: int) -> dict[str, Any]:
         for quarter in range(4):
             outcomes.update(pool.map(lambda seed: one_request(port, seed), range(quarter, requests, 4)))
             samples = idle_samples(port)
+            assert total(samples, "fleetwing_cache_blocks"), "the server reports no blocks"
+            assert total(samples, "process_resident_memory_bytes") or sys.platform != "linux"
             memory_mib.append(round(total(samples, "process_resident_memory_bytes") / 2**20, 1))
     return {
         "outcomes": dict(outcomes),

@@ -171,6 +171,8 @@ class SamplingParams:
         _check_integer(self, "logprobs", 0, MAX_LOGPROBS)
         _check_integer(self, "prompt_logprobs", 0, MAX_LOGPROBS)
         if self.beam_width is None or self.beam_width == 1:
+            if self.length_penalty != 1 and self.best_of is None:
+                raise RequestError("length_penalty ranks outputs, so it needs beam_width or best_of")
             return
         for name in ("n", "best_of"):
             if (getattr(self, name) or 1) > self.beam_width:

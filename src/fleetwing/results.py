@@ -38,6 +38,11 @@ class Metrics:
     decode_seconds: float = 0.0  # from the first token to the last
     mean_batch_size: float = 0.0
     tokens_per_step: float = 0.0
+    # KV blocks, over all its sequences. One that resumes after a preemption is looked up again.
+    reused_blocks: int = 0
+    missed_blocks: int = 0
+    allocated_blocks: int = 0
+    new_blocks: int = 0  # those of the allocated that evicted nothing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ import pytest
 from safetensors.numpy import save_file
 from support.random_models import save_random_llama
 
+from fleetwing import LLM, SamplingParams
 from fleetwing.backends.base import NOTHING_ALLOWED, BackendOptions, Draw, Edits, Step
 from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.reference import sample
@@ -83,3 +84,15 @@ def test_a_bad_file_names_the_cause(tmp_path, tensors, metadata, cause):
     save_file(tensors, tmp_path / VOCAB_MAP_FILE, metadata=metadata)
     with pytest.raises(ModelError, match=cause):
         find_vocab_map(tmp_path, None, 300)
+
+
+def test_a_greedy_answer_changes_only_at_a_token_outside_the_map(smol_folder, tmp_path):
+    params = SamplingParams(max_tokens=12, temperature=0)
+    with LLM(smol_folder) as llm:
+        full = llm.generate("Once upon a", params)[0].outputs[0].token_ids
+    left_out = full.index(full[-1])
+    (tmp_path / "map").write_bytes(write_vocab_map(sorted({*full, *range(2000)} - {full[left_out]})))
+    with LLM(smol_folder, vocab_map=tmp_path / "map") as llm:
+        reduced = llm.generate("Once upon a", params)[0].outputs[0].token_ids
+    assert reduced[:left_out] == full[:left_out] != []
+    assert reduced[left_out] != full[left_out]

@@ -106,6 +106,7 @@ def test_training_never_overwrites_a_model(fleetwing, model):
     ("name", "text"),
     [
         ("a.txt", "\ufeffOne\r\n\r\n Two \r\n"),
+        ("a.jsonl", '{"turns": ["One", "More"]}\n[USER_TWO]'),
         ("a.json", '["One", {"Instruction": "Two", "output": "x"}]'),
         ("a.jsonl", '{"prompt": "One"}\n{"custom_id": "2", "body": {"messages": [USER_TWO]}}'),
         ("a.json", '{"requests": [{"text": "One"}, {"messages": [USER_TWO, {"role": "assistant"}]}]}'),

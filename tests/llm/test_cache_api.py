@@ -62,3 +62,11 @@ def test_a_window_with_sinks_runs_past_the_trained_context(tiny_folder):
     with LLM(tiny_folder, attention_window=64, sink_tokens=4, max_model_len=4096) as llm:
         [result] = llm.generate(list(range(2100)), ONE)
     assert (result.error, result.outputs[0].finish_reason) == (None, "length")
+
+
+def test_a_result_counts_its_own_blocks(tiny_folder):
+    prompt, params = list(range(100, 170)), SamplingParams(max_tokens=1)
+    with LLM(tiny_folder) as llm:
+        cold, warm = (llm.generate([tokens], params)[0].metrics for tokens in (prompt, [*prompt[:64], 7]))
+    assert (cold.reused_blocks, cold.missed_blocks, cold.allocated_blocks, cold.new_blocks) == (0, 3, 3, 3)
+    assert (warm.reused_blocks, warm.missed_blocks, warm.allocated_blocks, warm.new_blocks) == (2, 1, 1, 1)

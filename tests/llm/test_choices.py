@@ -44,11 +44,11 @@ def test_each_streamed_choice_adds_up_and_ends_by_itself(llm):
 
 @pytest.mark.parametrize("penalty", [0.0, 1.0])
 def test_best_of_keeps_the_best_samples(llm, penalty):
-    params = replace(SAMPLED, logit_bias={EOS: 10}, length_penalty=penalty)
+    params = replace(SAMPLED, logit_bias={EOS: 10})
     samples = outputs_of(llm, replace(params, n=6, logprobs=0))
     assert len({len(sample.token_ids) for sample in samples}) > 1
     samples.sort(key=lambda sample: -sample.cumulative_logprob / len(sample.token_ids) ** penalty)
-    best = outputs_of(llm, replace(params, n=2, best_of=6))
+    best = outputs_of(llm, replace(params, n=2, best_of=6, length_penalty=penalty))
     assert best == [replace(sample, logprobs=None, top_logprobs=None) for sample in samples[:2]]
 
 

@@ -71,7 +71,7 @@ def test_prompt_ids_logprobs_and_greedy_tokens_match(smol_folder, capsys):
 def test_where_fp32_is_missed_the_fp16_cache_is_the_whole_cause(smol_folder, monkeypatch):
     """After "la la", rounding keys and values to fp16 moves a log-probability by 0.07, in the oracle too."""
     with LLM(smol_folder, quantization="none") as llm:
-        [result] = llm.generate("la la la", SamplingParams(max_tokens=1, prompt_logprobs=0))
+        [result] = llm.generate("la " * 40, SamplingParams(max_tokens=1, prompt_logprobs=0))
     oracle, rotate = load_oracle(smol_folder), modeling_llama.apply_rotary_pos_emb
 
     def rotate_and_round(*arguments, **options):

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import openai
@@ -69,10 +69,10 @@ def test_bodies_read_together_cannot_overfill_the_queue_with_their_prompts(start
         assert sorted(each.getresponse().status for each in (one, other)) == [200, 429]
 
 
-def clogged_stream(server):
+def clogged_stream(server, stream=True):
     """A stream that no one reads, with far more in it than the buffers on its way can hold."""
     server.gate.hold_after(0)
-    connection = server.send("POST", TEXT, LONG | {"stream": True, "logprobs": 20, "max_tokens": 800})
+    connection = server.send("POST", TEXT, LONG | {"stream": stream, "logprobs": 20, "max_tokens": 800})
     server.wait_until(server.gate.holding.is_set)
     for accepted in list(server.uvicorn.server_state.connections):
         accepted.transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
@@ -90,11 +90,23 @@ def test_a_slow_reader_holds_no_place_and_loses_nothing(start):
     assert (len(chunks), last) == (801, "[DONE]")
 
 
-def test_a_reader_that_stalls_is_dropped(start):
+@pytest.mark.parametrize("stream", [True, False])
+def test_a_reader_that_stalls_is_dropped(start, stream):
     server = start(stall_seconds=0.1)
-    with closing(clogged_stream(server)):
-        server.wait_until(lambda: server.metric("http_requests_total", status="499") == 1)
+    with closing(clogged_stream(server, stream)):
+        server.wait_until(lambda: not server.uvicorn.server_state.connections)
     server.wait_until_idle()
+
+
+def test_bodies_that_are_still_arriving_share_a_limit(start):
+    server = start(max_body_bytes=1000)
+    with ExitStack() as stack:
+        for _ in range(16):
+            stack.enter_context(closing(server.send("POST", TEXT, b" " * 999, {"Content-Length": "1000"})))
+        server.wait_until(lambda: server.service.bodies.held_bytes == 16 * 999)
+        assert server.call("POST", TEXT, SHORT).status == 429
+    server.wait_until(lambda: not server.service.bodies.held_bytes)
+    assert server.call("POST", TEXT, SHORT).status == 200
 
 
 def test_a_failed_engine_answers_everyone_and_turns_health_red(start):

@@ -1,6 +1,7 @@
 """Bad input, and callers that should not be served."""
 
 import json
+import os
 from contextlib import closing
 
 import openai
@@ -132,6 +133,16 @@ def test_a_port_in_use_is_explained(server):
         pass
 
 
+def fuzz(operation, check):
+    """`SCHEMATHESIS_EXAMPLES` makes it a long run."""
+    cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode])
+    examples = int(os.environ.get("SCHEMATHESIS_EXAMPLES", "12"))
+    quiet = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
+    has_inputs = operation.path_parameters or operation.body
+    send = given(case=cases if has_inputs else operation.as_strategy())(check)
+    seed(0)(settings(max_examples=examples, phases=[Phase.generate], **quiet)(send))()
+
+
 @pytest.mark.parametrize(
     ("path", "sound"),
     [
@@ -142,26 +153,29 @@ def test_a_port_in_use_is_explained(server):
     ],
 )
 def test_no_generated_request_gets_a_server_error(server, path, sound):
-    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"]
     statuses = set()
 
-    @seed(0)
-    @settings(
-        max_examples=12,
-        deadline=None,
-        database=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
-    @given(
-        case=st.one_of([operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode])
-    )
     def send(case):
         # A body that is random all through fails its first check, so each field is also tried alone.
         fields = case.body.items() if isinstance(case.body, dict) else ()
-        for body in (case.body, sound, *(sound | {key: value} for key, value in fields if "max" not in key)):
+        for body in (case.body, *(sound | {key: value} for key, value in fields)):
             case.body = body
             statuses.add(case.call_and_validate(checks=[not_a_server_error]).status_code)
 
-    send()
+    fuzz(schemathesis.openapi.from_url(f"{server.url}/openapi.json")[path]["POST"], send)
     assert statuses >= {200, 400}
+
+
+def test_nor_does_any_other_route(start, adapter_dir):
+    server, paths = start(management=True, adapter_dir=adapter_dir), set()
+
+    def send(case):
+        paths.add(case.path)
+        case.call_and_validate(checks=[not_a_server_error])
+
+    for found in schemathesis.openapi.from_url(f"{server.url}/openapi.json").get_all_operations():
+        if found.ok().method.upper() != "POST" and not found.ok().path.endswith(
+            "/events"
+        ):  # That never ends.
+            fuzz(found.ok(), send)
+    assert paths >= {"/v1/models/{name}", "/admin/adapters/{name}", "/admin/cache", "/metrics"}

@@ -8,10 +8,11 @@ from speculation.drafts import alphabet_ids
 from support.random_adapters import save_peft_adapter
 
 from fleetwing import LLM, SamplingParams
+from fleetwing.speculation.draft_model import DraftModel
 from fleetwing.weights.vocab_map import write_vocab_map
 
 GREEDY = SamplingParams(max_tokens=48, temperature=0, logprobs=2)
-SAMPLED = replace(GREEDY, temperature=1.0, top_k=4, seed=5)
+SAMPLED = replace(GREEDY, temperature=2.5, top_k=8, seed=5)
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -29,8 +30,8 @@ REQUESTS = {
     "schema": replace(SAMPLED, json_schema=SCHEMA),
     "regex": replace(SAMPLED, regex=r"([0-8]{14} then ){3}", logprobs=None),
     "thinking": replace(SAMPLED, thinking_budget=17),
-    "stop string": replace(SAMPLED, stop=[a + b for a in "0123" for b in "4567"], min_tokens=20),
-    "stop token": replace(SAMPLED, stop_token_ids=[32, 33, 34, 35, 36], min_tokens=20),
+    "stop string": replace(SAMPLED, stop=[a + b for a in "0123" for b in "4567"], min_tokens=36),
+    "stop token": replace(SAMPLED, stop_token_ids=[32, 33, 34, 35, 36], min_tokens=36),
     "prompt scores": replace(SAMPLED, prompt_logprobs=1),
 }
 OTHERS = [replace(GREEDY, beam_width=3, n=2, max_tokens=12), replace(SAMPLED, speculate=False)]
@@ -133,3 +134,41 @@ def test_the_default_on_a_real_model(smol_folder):
         drafted = llm.chat(chats, params)
         assert answers(drafted) == answers(llm.chat(chats, [replace(p, speculate=False) for p in params]))
     assert drafted[0].metrics.tokens_per_step > 1
+
+
+@pytest.mark.parametrize("how", ["cancelled", "error"])
+def test_a_request_that_ends_among_accepted_guesses_leaves_the_others_alone(base, drafting, how):
+    with LLM(base, **drafting) as llm:
+        expected, runtime = llm.generate("12345", replace(SAMPLED, speculate=False)), llm._runtime
+        for length in range(20, 28):
+            jobs, seen = [runtime.prepare("12345", SAMPLED) for _ in range(2)], []
+
+            def watch(delta, job=jobs[0], seen=seen, length=length):
+                seen += delta.token_ids
+                if len(seen) == length and delta.token_ids:
+                    runtime.cancel([job]) if how == "cancelled" else 1 / 0
+
+            jobs[0].on_delta = watch
+            runtime.submit(jobs)
+            [cut] = jobs[0].future.result().outputs
+            assert cut.finish_reason == how
+            assert cut.token_ids == expected[0].outputs[0].token_ids[: len(cut.token_ids)]
+            assert answers([jobs[1].future.result()]) == answers(expected)
+        assert llm.cache_stats().held_blocks == 0
+
+
+def test_a_draft_reads_a_shared_prompt_once(base, small, monkeypatch):
+    rows, run = [], DraftModel._run
+    monkeypatch.setattr(
+        DraftModel, "_run", lambda *call: rows.extend(len(part.tokens) for part in call[1]) or run(*call)
+    )
+    with LLM(base, draft_model=small, draft_steps=1) as llm:
+        llm.generate(prompt_for("long", 600), replace(SAMPLED, n=8, max_tokens=3))
+    assert 600 < sum(rows) < 600 + 8 * 32
+
+
+def test_a_draft_fits_wherever_its_base_model_does(base, drafting, caplog):
+    with LLM(base, attention_window=64, max_step_tokens=16, kv_cache_tokens=160, **drafting) as llm:
+        [result] = llm.generate(prompt_for("long", 300), SAMPLED)
+    assert result.metrics.tokens_per_step > 1
+    assert caplog.text.count("need max_step_tokens of at least 24") == 1

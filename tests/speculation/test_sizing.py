@@ -86,6 +86,17 @@ def test_a_boastful_or_slow_drafter_is_stopped(simulate, drafter, chance):
     assert simulate(drafter, chance, knee_at(2))[0] > 0.97
 
 
+def test_one_stall_does_not_stop_a_good_drafter(simulate):
+    class Stalling(ChainDrafter):
+        rounds = 0
+
+        def learn(self, verdict):
+            self.rounds += 1
+            self.now += 5 * (self.rounds == 20)
+
+    assert sum(nodes == 0 for nodes in simulate(Stalling(0.7, 1e-4), 0.7, knee_at(4))[1]) < 10
+
+
 def test_a_step_stays_within_the_latency_target(simulate):
     free, bounded = (
         simulate(ChainDrafter(0.99), 0.99, lambda rows: 0.01 + 0.002 * rows, size=PayingSize(target))[1][100:]

@@ -133,6 +133,8 @@ def sampling_params(top: TopLevel, own: TopLevel | Request) -> SamplingParams:
             "adapter": own.lora_name or None,
             "speculate": not own.disable_spec_decode,
         }
+    if "length_penalty" in top.model_fields_set and (own.beam_width or 1) == 1 and own.best_of is None:
+        del fields["length_penalty"]  # It is there for the file's other requests.
     if own.guided_decoding:
         fields |= own.guided_decoding.as_params()
     # Only the top level has a temperature, so beams must be able to opt out of it to mix with sampling.

@@ -1,5 +1,6 @@
 """The prompts in a user's file: one on each line, a data set in JSON, or one of our request files."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,10 +10,14 @@ from fleetwing.batch.errors import FileError
 from fleetwing.batch.request_file import filled_lines
 from fleetwing.openai_api.strict_json import JsonError
 
+logger = logging.getLogger("fleetwing")
+
 Conversation = list[dict[str, Any]]
 
 _HOLDERS = ("requests", "body")
 _TEXT_KEYS = ("prompt", "instruction", "question", "input", "text")
+# A request file's settings that would change the answers, each with the value that does not.
+_UNUSED = {"apply_chat_template": True, "enable_thinking": False, "lora_name": "", "adapter": "", "tools": []}
 
 
 def read_prompts(path: Path) -> list[Conversation]:
@@ -22,8 +27,9 @@ def read_prompts(path: Path) -> list[Conversation]:
     if records is None:
         records = (line.strip() for _, line in filled_lines(text))
     prompts: list[Conversation] = []
+    unused: set[str] = set()
     try:
-        for item in _items(records):
+        for item in _items(records, unused):
             if not (conversation := _conversation(item)):
                 keys = ", ".join(f'"{key}"' for key in _TEXT_KEYS)
                 raise FileError(
@@ -34,17 +40,22 @@ def read_prompts(path: Path) -> list[Conversation]:
         raise FileError(f"{path}: {error}") from None
     if not prompts:
         raise FileError(f"{path} holds no prompts")
+    if unused:
+        logger.warning("%s: only its prompts are used, and not %s", path, ", ".join(sorted(unused)))
     return prompts
 
 
-def _items(records: Iterator[Any]) -> Iterator[Any]:
+def _items(records: Iterator[Any], unused: set[str]) -> Iterator[Any]:
     for record in records:
         pending = [record]
         while pending:
             value = pending.pop()
             if isinstance(value, dict):
                 value = {key.strip().lower(): item for key, item in value.items()}
-            if isinstance(value, list):
+                unused |= {key for key, usual in _UNUSED.items() if value.get(key) not in (usual, None)}
+            if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+                yield {"messages": value}
+            elif isinstance(value, list):
                 pending += reversed(value)
             elif isinstance(value, dict) and (holder := next((k for k in _HOLDERS if k in value), None)):
                 pending.append(value[holder])
@@ -59,6 +70,8 @@ def _conversation(item: Any) -> Conversation:
         while messages and messages[-1].get("role") == "assistant":
             messages = messages[:-1]
         return messages
+    if isinstance(turns := fields.get("turns"), list) and turns:  # MT-Bench's layout
+        fields = {"prompt": turns[0]}
     # An instruction and its input make one prompt.
     texts = [text for key in _TEXT_KEYS if isinstance(text := fields.get(key), str) and text.strip()]
     return [{"role": "user", "content": "\n\n".join(texts)}] if texts else []

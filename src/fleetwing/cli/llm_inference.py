@@ -13,8 +13,9 @@ from fleetwing.speculation.options import TREE_SETTINGS
 app = new_app()
 
 
-def _tree_flag(suffix: str, help: str, least: int = 1) -> Any:
-    return typer.Option(f"--eagle{suffix}", f"--spec{suffix}", min=least, metavar="N", help=help)
+def _tree_flag(suffix: str, keyword: str, help: str, least: int = 1) -> Any:
+    _, most = TREE_SETTINGS[keyword]
+    return typer.Option(f"--eagle{suffix}", f"--spec{suffix}", min=least, max=most, metavar="N", help=help)
 
 
 def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int, ...]) -> dict[str, Any]:
@@ -69,9 +70,11 @@ def llm_inference(
         str,
         typer.Option("--draftCheckpointDir", metavar="ID|DIR", help="The head. Unset: draft/ in the model."),
     ] = "",
-    top_k: Annotated[int, _tree_flag("DraftTopK", "Guesses at each place.")] = 10,
-    steps: Annotated[int, _tree_flag("DraftStep", "Guesses in a row.")] = 6,
-    tree_size: Annotated[int, _tree_flag("VerifyTreeSize", "Tokens verified at once.", least=2)] = 60,
+    top_k: Annotated[int, _tree_flag("DraftTopK", "draft_top_k", "Guesses at each place.")] = 10,
+    steps: Annotated[int, _tree_flag("DraftStep", "draft_steps", "Guesses in a row.")] = 6,
+    tree_size: Annotated[
+        int, _tree_flag("VerifyTreeSize", "draft_tree_size", "Tokens verified at once.", least=2)
+    ] = 60,
     vision_dir: Annotated[
         str, typer.Option("--multimodalEngineDir", metavar="DIR", help="Refused: images are not supported.")
     ] = "",

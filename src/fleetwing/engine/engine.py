@@ -77,7 +77,7 @@ class Engine:
         self._draft = draft = speculator.draft if speculator else None
         plan = plan_memory(backend, options, trained_context, draft.backend if draft else None)
         if draft:
-            draft.allocate(plan.draft_blocks, options.prefix_caching)
+            draft.allocate(plan.draft_blocks, options.max_step_tokens, options.prefix_caching)
         backend.allocate_kv([group.blocks for group in plan.groups])
         disk = None
         if options.kv_cache_dir is not None:

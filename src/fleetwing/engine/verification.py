@@ -38,7 +38,8 @@ class Verifier:
             if isinstance(choice, Choice) and choice.takes_guesses and lease.length == len(sequence.tokens):
                 track = tracks[sequence.id] = self._track(sequence)
                 track.computed, track.tree = lease.computed, Tree()
-                track.room = sequence.task.request.max_tokens - choice.rules.generated - 1
+                track.generated = choice.rules.generated
+                track.room = sequence.task.request.max_tokens - track.generated - 1
         spare_rows = self._step_tokens - rows
         if tracks and spare_rows and self.speculator.propose(list(tracks.values()), rows, spare_rows):
             return tracks

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from fleetwing.backends.base import Drawn
 from fleetwing.engine.request import FinishReason, Outcome, TokenRequest
@@ -68,6 +68,7 @@ class Job:
                 decode_seconds=outcome.decode_seconds,
                 mean_batch_size=outcome.mean_batch_size,
                 tokens_per_step=outcome.tokens_per_step,
+                **asdict(outcome.blocks),
             ),
         )
 

@@ -30,7 +30,17 @@ KEYS = {
     "audio": Unsupported("audio"),
     "modalities": Unsupported("output other than text", (["text"],)),
     "suffix": Unsupported("filling in the middle"),
-    # The rest are vLLM's and llama.cpp's.
+    # The rest are vLLM's, llama.cpp's and transformers'.
+    "num_beams": Unsupported("this key", (1,), "beam_width"),
+    "do_sample": Unsupported("this key", (True,), "temperature"),
+    "cache_prompt": Unsupported("this key", (True,), "cache_salt"),
+    "add_special_tokens": Unsupported("this key", (True,), "a prompt of token ids"),
+    "reasoning": Unsupported("this key", instead="enable_thinking and thinking_budget"),
+    "no_repeat_ngram_size": Unsupported("banning repeats", (0,), "repetition_penalty"),
+    "early_stopping": Unsupported("ending a beam search early"),
+    "top_n_sigma": Unsupported("top-n-sigma sampling", (0, -1)),
+    "dry_multiplier": Unsupported("DRY sampling", (0,)),
+    "xtc_probability": Unsupported("XTC sampling", (0,)),
     "use_beam_search": Unsupported("this key", instead="beam_width"),
     "guided_json": Unsupported("this key", instead="json_schema"),
     "guided_regex": Unsupported("this key", instead="regex"),

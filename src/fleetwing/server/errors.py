@@ -51,3 +51,8 @@ def as_http_error(error: Exception) -> HttpError:
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
     return Response(to_json(body), status, headers, media_type="application/json")
+
+
+def queue_full() -> HttpError:
+    message = "The server's queue is full; try again shortly"
+    return HttpError(429, message, code="queue_full", headers={"Retry-After": "1"})

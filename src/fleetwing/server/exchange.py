@@ -10,9 +10,10 @@ from starlette.types import Receive, Scope, Send
 
 from fleetwing.openai_api.strict_json import JsonError, parse_json
 from fleetwing.server.access_log import CLIENT_DEPARTED, notes_of
-from fleetwing.server.errors import HttpError
+from fleetwing.server.errors import HttpError, queue_full
 from fleetwing.server.settings import ServerSettings
 
+_MOST_WHOLE_BODIES = 16
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -20,23 +21,37 @@ _STREAM_HEADERS = [
 ]
 
 
-async def read_body(request: Request, settings: ServerSettings) -> bytes:
-    most = settings.max_body_bytes
-    too_large = f"The body is over the limit of {most} bytes, which --max-body-mib sets"
-    if int(request.headers.get("content-length", 0)) > most:
-        raise HttpError(413, too_large)
-    body = bytearray()
-    try:
-        async with asyncio.timeout(settings.stall_seconds):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > most:
-                    raise HttpError(413, too_large)
-    except TimeoutError:
-        raise HttpError(408, "The body took too long to arrive", headers={"Connection": "close"}) from None
-    except ClientDisconnect:
-        raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
-    return bytes(body)
+class BodyReader:
+    """Bodies that are still arriving hold no place in the queue, so they share a limit of their own."""
+
+    def __init__(self, settings: ServerSettings) -> None:
+        self.held_bytes = 0
+        self._settings = settings
+
+    async def read(self, request: Request) -> bytes:
+        most = self._settings.max_body_bytes
+        too_large = f"The body is over the limit of {most} bytes, which --max-body-mib sets"
+        if int(request.headers.get("content-length", 0)) > most:
+            raise HttpError(413, too_large)
+        body = bytearray()
+        try:
+            async with asyncio.timeout(self._settings.stall_seconds):
+                async for chunk in request.stream():
+                    body += chunk
+                    self.held_bytes += len(chunk)
+                    if len(body) > most:
+                        raise HttpError(413, too_large)
+                    if self.held_bytes > _MOST_WHOLE_BODIES * most:
+                        raise queue_full()
+        except TimeoutError:
+            raise HttpError(
+                408, "The body took too long to arrive", headers={"Connection": "close"}
+            ) from None
+        except ClientDisconnect:
+            raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
+        finally:
+            self.held_bytes -= len(body)
+        return bytes(body)
 
 
 def parse_body(body: bytes) -> Any:
@@ -64,7 +79,7 @@ class WhileConnected(Response):
             watching.cancel()
             responding.cancel()
             await asyncio.wait([responding])
-        if responding.cancelled() or isinstance(responding.exception(), ClientDisconnect):
+        if responding.cancelled():
             notes_of(scope).status = CLIENT_DEPARTED
         else:
             responding.result()
@@ -76,22 +91,14 @@ async def _departure(receive: Receive) -> None:
 
 
 class EventSender:
-    """Sends server-sent events. A client that stops reading for too long counts as one that left."""
+    """Sends server-sent events."""
 
-    def __init__(self, send: Send, settings: ServerSettings) -> None:
+    def __init__(self, send: Send) -> None:
         self._send = send
-        self._stall_seconds = settings.stall_seconds
 
     async def start(self) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
 
     async def send(self, events: str, *, last: bool = False) -> None:
-        if not events and not last:
-            return
-        try:
-            async with asyncio.timeout(self._stall_seconds):
-                await self._send(
-                    {"type": "http.response.body", "body": events.encode(), "more_body": not last}
-                )
-        except TimeoutError:
-            raise ClientDisconnect from None
+        if events or last:
+            await self._send({"type": "http.response.body", "body": events.encode(), "more_body": not last})

@@ -16,7 +16,7 @@ from fleetwing.results import Result
 from fleetwing.server.access_log import RequestNotes, notes_of
 from fleetwing.server.description import takes
 from fleetwing.server.errors import HttpError, json_response
-from fleetwing.server.exchange import EventSender, WhileConnected, parse_body, read_body
+from fleetwing.server.exchange import EventSender, WhileConnected, parse_body
 from fleetwing.server.feed import Feed
 from fleetwing.server.service import Service
 
@@ -27,7 +27,7 @@ BodyType = type[ChatBody] | type[CompletionBody]
 
 def add_generation_routes(app: FastAPI, service: Service) -> None:
     async def generate(request: Request, body_type: BodyType) -> Response:
-        body = await read_body(request, service.settings)
+        body = await service.bodies.read(request)
         return WhileConnected(partial(_respond, service, request, body_type, body))
 
     @app.post("/v1/chat/completions", openapi_extra=takes(ChatBody))
@@ -48,7 +48,7 @@ async def _respond(service: Service, request: Request, body_type: BodyType, body
     running = service.running(jobs, stream=query.stream, on_end=partial(_note_results, notes, responder))
 
     if query.stream:
-        sender = EventSender(send, service.settings)
+        sender = EventSender(send)
         async with running as feed:
             await sender.start()
             ending = await _stream(service, responder, feed, sender, notes)

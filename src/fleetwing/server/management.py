@@ -61,7 +61,7 @@ def add_management_routes(app: FastAPI, service: Service) -> None:
             if reading_events.locked():
                 raise HttpError(409, "Another client is reading the events, and each is given out once")
             async with reading_events:
-                await _send_events(service, EventSender(send, service.settings))
+                await _send_events(service, EventSender(send))
 
         return WhileConnected(respond)
 

@@ -76,6 +76,7 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
         self._impatient = False
+        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when just so many
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -86,6 +87,10 @@ class Server(uvicorn.Server):
             log.info(
                 "Serving %s at http://%s:%d", self._service.name, f"[{host}]" if ":" in host else host, port
             )
+
+    async def on_tick(self, counter: int) -> bool:
+        self._drop_stalled_readers()
+        return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._impatient = self.should_exit
@@ -100,11 +105,22 @@ class Server(uvicorn.Server):
         finally:
             deadline.cancel()
 
+    def _drop_stalled_readers(self) -> None:
+        """Closing would wait for the unsent bytes, so such a connection is aborted."""
+        now, before, self._unsent = asyncio.get_running_loop().time(), self._unsent, {}
+        for transport in [connection.transport for connection in self.server_state.connections]:
+            if size := transport.get_write_buffer_size():
+                last_size, since = before.get(transport, (0, now))
+                self._unsent[transport] = size, since if size == last_size else now
+                if size == last_size and now - since > self._service.settings.stall_seconds:
+                    transport.abort()
+
     async def _cut_short(self) -> None:
         now = asyncio.get_running_loop().time
         deadline = now() + self._service.settings.drain_seconds
         while now() < deadline and not self._impatient:
             await asyncio.sleep(0.05)
+            self._drop_stalled_readers()
         self._service.cancel_all()
         await asyncio.sleep(_LAST_WORDS_SECONDS)
         for connection in list(self.server_state.connections):

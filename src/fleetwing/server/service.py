@@ -14,7 +14,8 @@ from fleetwing.llm.options import resolve_options
 from fleetwing.llm.runtime import Runtime
 from fleetwing.openai_api.requests import Query
 from fleetwing.results import Result
-from fleetwing.server.errors import HttpError
+from fleetwing.server.errors import HttpError, queue_full
+from fleetwing.server.exchange import BodyReader
 from fleetwing.server.feed import Feed, Waker
 from fleetwing.server.metrics import ServerMetrics
 from fleetwing.server.settings import ServerSettings
@@ -41,6 +42,7 @@ class Service:
         self.pace: float | None = _PACE_SHARE * values["tpot_target"] if settings.pace else None
         self.runtime = Runtime(model, **options)
         self.metrics = ServerMetrics(self.runtime.engine)
+        self.bodies = BodyReader(settings)
         self.started = int(time.time())
         self.draining = False
         self._capacity: int = values["max_batch_size"] + settings.max_queue
@@ -127,8 +129,7 @@ class Service:
     def _check_room(self, taken: int) -> None:
         self.check_health()
         if taken >= self._capacity:
-            message = "The server's queue is full; try again shortly"
-            raise HttpError(429, message, code="queue_full", headers={"Retry-After": "1"})
+            raise queue_full()
 
     def _on_job_end(self, future: Future[Result]) -> None:
         self.metrics.add_result(future.result())

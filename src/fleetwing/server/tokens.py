@@ -11,7 +11,7 @@ from fleetwing.openai_api.responses import Json
 from fleetwing.openai_api.sections import Count, Section, Validator
 from fleetwing.server.description import takes
 from fleetwing.server.errors import json_response
-from fleetwing.server.exchange import parse_body, read_body
+from fleetwing.server.exchange import parse_body
 from fleetwing.server.service import Service
 
 
@@ -32,7 +32,7 @@ class Detokenize(Section):
 
 def add_token_routes(app: FastAPI, service: Service) -> None:
     async def answer(request: Request, work: Callable[[Service, object], Json]) -> Response:
-        body = await read_body(request, service.settings)
+        body = await service.bodies.read(request)
         with service.place():
             return await service.off_loop(lambda: json_response(work(service, parse_body(body))))
 

@@ -72,14 +72,16 @@ class DraftModel:
         self._followers: dict[Track, _Follower] = {}
         self._ids = itertools.count()
 
-    def allocate(self, blocks: int, reuse: bool) -> None:
+    def allocate(self, blocks: int, step_tokens: int, reuse: bool) -> None:
+        """Under a window, `blocks` hold a sequence only if it is read in chunks of `step_tokens`."""
+        self._chunk = min(step_tokens, STEP_TOKENS)
         [group] = self.backend.kv_groups
         self.backend.allocate_kv([blocks])
         self._cache = KVCache(
             [GroupPlan(blocks, 0, group.window, group.sink_tokens)],
             self.backend,
             block_tokens=BLOCK_TOKENS,
-            step_tokens=STEP_TOKENS,
+            step_tokens=self._chunk,
             # What a head makes of features that have left the window is of no use to a shorter prompt.
             reuse=reuse and not (self._features and group.window),
         )
@@ -87,33 +89,21 @@ class DraftModel:
     def begin(self, tracks: list[Track], children: int, prefill_tokens: float) -> dict[Track, Guesses]:
         """Starts a round: what may follow each track. One that it cannot catch up with yet is left out."""
         # A head needs the features of every token but the last, and forced tokens have none yet.
-        ready = (t for t in tracks if not self._features or t.computed == len(t.tokens) - 1)
-        behind = sorted(filter(None, map(self._follow, ready)), key=_gap)
+        ready = [t for t in tracks if not self._features or t.computed == len(t.tokens) - 1]
         guesses: dict[Track, Guesses] = {}
-        while behind and prefill_tokens > 0:
-            started, batch, room = time.perf_counter(), [], int(min(STEP_TOKENS, prefill_tokens))
-            while behind and room:
-                follower, gap = behind[0], _gap(behind[0])
-                count, start = min(gap, room), follower.lease.computed
-                if self._grow(follower, count):
-                    tokens = follower.lease.history.tokens[start : start + count]
-                    batch.append(_Rows(follower, tokens, draws=int(count == gap)))
-                    room -= count
-                    prefill_tokens -= count - (count == gap)
-                    if count < gap:
-                        break
-                else:
-                    self.forget(follower.track)
-                del behind[0]
-            for rows, found in zip(batch, self._run(batch, children), strict=True):
-                self._cache.commit(rows.follower.id, rows.follower.lease.length)
-                if found:
-                    guesses[rows.follower.track] = found[0]
-            if any(rows.follower.is_new for rows in batch):
-                self.prefill_seconds += time.perf_counter() - started
-            for rows in batch:
-                rows.follower.is_new &= not rows.draws
+        known = [
+            follower for track in ready if track in self._followers and (follower := self._follow(track))
+        ]
+        prefill_tokens = self._catch_up(sorted(known, key=_gap), children, prefill_tokens, guesses)
+        for track in ready:  # One by one, so that each finds what it shares with the last in the cache.
+            if prefill_tokens > 0 and track not in self._followers and (follower := self._follow(track)):
+                prefill_tokens = self._catch_up([follower], children, prefill_tokens, guesses)
         return guesses
+
+    def backlog(self, track: Track) -> int:
+        """How many tokens it would have to read first, at most."""
+        follower = self._followers.get(track)
+        return len(track.tokens) - (follower.lease.computed if follower else 0)
 
     def extend(self, levels: list[Level], children: int) -> dict[Track, list[Guesses]]:
         """What may follow each token of each level. A track that the cache has no room for is left out."""
@@ -141,6 +131,34 @@ class DraftModel:
     def forget(self, track: Track) -> None:
         if follower := self._followers.pop(track, None):
             self._cache.release(follower.id)
+
+    def _catch_up(
+        self, behind: list[_Follower], children: int, allowance: float, guesses: dict[Track, Guesses]
+    ) -> float:
+        """Adds to `guesses`, and gives what is left of the allowance of tokens."""
+        while behind and allowance > 0:
+            started, batch, room = time.perf_counter(), [], STEP_TOKENS
+            while behind and room and allowance > 0:
+                follower, gap = behind[0], _gap(behind[0])
+                count, start = int(min(gap, room, self._chunk, allowance)), follower.lease.computed
+                if self._grow(follower, count):
+                    tokens = follower.lease.history.tokens[start : start + count]
+                    batch.append(_Rows(follower, tokens, draws=int(count == gap)))
+                    room -= count
+                    allowance -= count - (count == gap)
+                    if count < gap:
+                        break
+                else:
+                    self.forget(follower.track)
+                del behind[0]
+            is_prefill = any(rows.follower.is_new for rows in batch)
+            for (follower, _, _), found in zip(batch, self._run(batch, children), strict=True):
+                self._cache.commit(follower.id, follower.lease.length)
+                if found:
+                    guesses[follower.track], follower.is_new = found[0], False
+            if is_prefill:
+                self.prefill_seconds += time.perf_counter() - started
+        return allowance
 
     def _follow(self, track: Track) -> _Follower | None:
         if follower := self._followers.get(track):

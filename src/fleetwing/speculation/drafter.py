@@ -18,8 +18,9 @@ class Track:
     salt: str | None
     adapter: str | None
     is_greedy: bool
-    # These three are about the present round.
+    # These are about the present round.
     computed: int = 0  # by the base model, before the step
+    generated: int = 0
     room: int = 0  # how many guesses in a row the answer could still use
     tree: Tree = field(default_factory=Tree)
 

@@ -14,6 +14,7 @@ from fleetwing.speculation.tree import ROOT
 _DEAR = 0.7  # At a higher price for a row, too few guesses are sure enough to repay the draft's own rows.
 _PLENTY = 2.5  # A tree that already promises so many tokens is not worth a draft's steps.
 _LEAST_ROOM = 1 / 16  # of the tokens that a draft must first read; a shorter answer cannot repay that
+_USUAL_ANSWER = 256  # tokens; `max_tokens` is often far more than an answer takes
 _SMOOTHING = 0.05
 
 
@@ -37,7 +38,6 @@ class ModelDrafter:
         self._model = model
         self._odds = odds_by_salt()
         self._rounds: dict[Track, _Round] = {}
-        self._begun: set[Track] = set()
         self._level_seconds = 0.0
         self._best_share = 0.5  # how likely a node's best child usually is, given the node
 
@@ -50,7 +50,6 @@ class ModelDrafter:
 
     def propose(self, tracks: list[Track], terms: Terms) -> None:
         tracks = [track for track in tracks if track.room and self._is_worth_a_round(track, terms)]
-        self._begun.update(tracks)
         self._rounds = {}
         for track, guesses in self._model.begin(tracks, terms.shape.children, terms.prefill_tokens).items():
             self._rounds[track] = _Round(self._odds(track.salt, track.is_greedy))
@@ -66,13 +65,13 @@ class ModelDrafter:
             round.odds.learn(round.offers, verdict.taken)
 
     def forget(self, track: Track) -> None:
-        self._begun.discard(track)
         self._model.forget(track)
 
     def _is_worth_a_round(self, track: Track, terms: Terms) -> bool:
         if not terms.prices:
             return True
-        can_repay = track in self._begun or track.room >= _LEAST_ROOM * len(track.tokens)
+        to_come = min(track.room, _USUAL_ANSWER + track.generated)
+        can_repay = to_come >= _LEAST_ROOM * self._model.backlog(track)
         return can_repay and terms.price(0) < _DEAR and sum(track.tree.chances) < _PLENTY
 
     def _add_level(self, terms: Terms) -> bool:

@@ -15,7 +15,7 @@ from fleetwing.speculation.drafter import Drafter
 from fleetwing.speculation.growth import ModelDrafter
 from fleetwing.speculation.lookup import LookupDrafter
 from fleetwing.speculation.options import SpeculationOptions
-from fleetwing.speculation.sizing import FixedSize, PayingSize
+from fleetwing.speculation.sizing import FixedSize, PayingSize, Size
 from fleetwing.speculation.speculator import Speculator
 from fleetwing.weights.hub import DRAFT, locate_model
 from fleetwing.weights.json_files import read_json
@@ -32,7 +32,7 @@ def open_with_speculator(
     if options.speculation == "off":
         return open_backend(base, backend_options), None
     shape = options.shape
-    size = FixedSize(shape) if shape else PayingSize(tpot_target)
+    size: Size = FixedSize(shape) if shape else PayingSize(tpot_target)
     drafters: list[Drafter] = [LookupDrafter()] if options.speculation in ("auto", "lookup") else []
     name = _draft_name(base, options)
     if name is None:

@@ -1,12 +1,16 @@
 """How many guesses a step verifies: as the user says, or as many as repay their rows."""
 
+import logging
 import math
 from bisect import bisect_right
 from itertools import accumulate
+from typing import Protocol
 
 from fleetwing.speculation.drafter import Terms, Track
 from fleetwing.speculation.row_costs import MOST_ROWS, RowCosts
 from fleetwing.speculation.tree import Shape
+
+logger = logging.getLogger("fleetwing")
 
 _SHAPE = Shape(children=4, levels=23, nodes=23)
 _MOST_NODES = 48  # in a step
@@ -17,13 +21,29 @@ _SMOOTHING = 0.03
 _PREFILL_TOKENS, _HURRIED_PREFILL_TOKENS = 512, 16
 
 
+class Size(Protocol):
+    def terms(self, tracks: int, rows: int, spare_rows: int) -> Terms | None:
+        """For a step of `rows`, in which so many sequences could speculate. None if they should not."""
+
+    def trim(self, tracks: list[Track], terms: Terms, spare_rows: int) -> None:
+        """Cuts each tree to what will be verified."""
+
+    def settle(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
+        """Learns from the step, and gives what its extra rows cost, in tokens."""
+
+
 class FixedSize:
     def __init__(self, shape: Shape) -> None:
         self._shape = shape
+        self._has_warned = False
 
     def terms(self, tracks: int, rows: int, spare_rows: int) -> Terms | None:
-        """For a step of `rows`, in which so many sequences could speculate. None if they should not."""
-        return Terms(self._shape._replace(nodes=min(self._shape.nodes, -(-spare_rows // tracks))))
+        nodes = self._shape.nodes
+        if spare_rows < tracks * nodes and rows == tracks and not self._has_warned:
+            self._has_warned = True
+            message = "Trees are cut to fit the step: %d of %d tokens need max_step_tokens of at least %d"
+            logger.warning(message, tracks, nodes + 1, tracks * (nodes + 1))
+        return Terms(self._shape._replace(nodes=min(nodes, -(-spare_rows // tracks))))
 
     def trim(self, tracks: list[Track], terms: Terms, spare_rows: int) -> None:
         for track in tracks:
@@ -31,11 +51,10 @@ class FixedSize:
             spare_rows -= len(track.tree)
 
     def settle(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
-        """Learns from the step, and gives what its extra rows cost, in tokens."""
         return 0.0
 
 
-class PayingSize(FixedSize):
+class PayingSize:
     """Prices time at the rate of recent rounds, and takes the guesses that promise more than they cost.
 
     Maximizing that surplus in each round maximizes tokens a second in the long run.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fleetwing.speculation.drafter import Drafter, Terms, Track, Verdict
-from fleetwing.speculation.sizing import FixedSize
+from fleetwing.speculation.sizing import Size
 
 if TYPE_CHECKING:
     from fleetwing.speculation.draft_model import DraftModel
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 _FIRST_CREDIT, _MOST_CREDIT = 16.0, 48.0
 # Once they are lost it works only out of this share of the tokens, which bounds what a bad drafter costs.
 _ALLOWANCE = 0.005
+# A stall of the whole process must not silence it for long: these bound a round's charge, and its debt.
+_MOST_TIMES_USUAL, _MOST_DEBT = 8.0, 8.0
 
 
 @dataclass(slots=True)
@@ -21,12 +23,13 @@ class _Account:
     drafter: Drafter
     credit: float = _FIRST_CREDIT
     seconds: float = 0.0  # spent on the present round
+    usual_seconds: float = 0.0
 
 
 class Speculator:
     """A round is `propose`, the step, `learn` for each sequence, then `settle`."""
 
-    def __init__(self, drafters: list[Drafter], size: FixedSize, draft: "DraftModel | None" = None) -> None:
+    def __init__(self, drafters: list[Drafter], size: Size, draft: "DraftModel | None" = None) -> None:
         self.draft = draft
         self.runner_ups = 0  # how many candidates the round's draws should list
         self.prefill_seconds = 0.0  # of the round, by the draft
@@ -69,12 +72,16 @@ class Speculator:
 
     def settle(self, step_seconds: float) -> None:
         assert self._terms is not None
+        for account in self._working:
+            usual = account.usual_seconds or account.seconds
+            account.seconds = min(account.seconds, _MOST_TIMES_USUAL * usual)
+            account.usual_seconds = 0.9 * usual + 0.1 * account.seconds
         guessed, spent = self._guessed, sum(account.seconds for account in self._working)
         bill = self._size.settle(len(guessed), len(self._hits), step_seconds, spent)
         for account in self._working:
             share = guessed.count(account.drafter) / len(guessed) if guessed else 0.0
             cost = bill * share + account.seconds * self._terms.tokens_per_second
-            account.credit += self._hits.count(account.drafter) - cost
+            account.credit = max(account.credit + self._hits.count(account.drafter) - cost, -_MOST_DEBT)
 
     def forget(self, track: Track) -> None:
         for account in self._accounts:

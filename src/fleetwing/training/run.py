@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
@@ -87,6 +88,7 @@ def train(
                 advance()
     examples = [example for name in shards for example in examples_in(workspace.load(name))]
     if not examples:
+        shutil.rmtree(workspace.folder, ignore_errors=True)
         raise FileError("no prompt got an answer of two tokens or more, so there is nothing to learn from")
 
     torch.set_num_threads(options["threads"] or usable_cpus())
