@@ -24,7 +24,7 @@ WEIGHT_NOISE = {"int8": 0.0065, "int4": 0.1}
 # AVX2 sums 8-bit products in 16 bits, so 32 levels may be at most this long. That step leaves 0.97%.
 NARROW_LENGTH, NARROW_WEIGHT_NOISE = 178, 0.01
 # The mean error of logits that each step of the model adds up to, as a share of their spread.
-ACTIVATION_NOISE = 0.03
+ACTIVATION_NOISE, NARROW_ACTIVATION_NOISE = 0.03, 0.05  # Narrow sums make steps 1.7 times as coarse.
 KV_NOISE = {"fp16": 0.001, "int8": 0.025, "int4": 0.3}
 
 
@@ -192,4 +192,7 @@ def _check_against_reference(model, run, logits):
     expected = logits_of(ReferenceBackend(replace(model, checkpoint=rounded)), run.ids, [len(run.ids)])
     quantized = any(matrix.steps is not None for matrix in run.matrices.values())
     noise = np.abs(logits - expected).mean() / expected.std()
-    assert noise < KV_NOISE[run.kv_type] + quantized * ACTIVATION_NOISE
+    narrow = run.sums_are_narrow(run.matrices[model.program.body[2].weights])
+    assert noise < KV_NOISE[run.kv_type] + (
+        NARROW_ACTIVATION_NOISE if narrow else quantized * ACTIVATION_NOISE
+    )

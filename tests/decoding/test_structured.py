@@ -37,6 +37,7 @@ def test_the_output_for_each_of_fifty_schemas_finishes_and_fits(request, model):
     results = request.getfixturevalue(model).chat(
         [[{"role": "user", "content": f"Write {subject} as JSON."}] for subject in SCHEMAS],
         [replace(WILD, max_tokens=400, temperature=0.7, json_schema=schema) for schema in SCHEMAS.values()],
+        enable_thinking=False,
     )
     endings = {subject: each.outputs[0].finish_reason for subject, each in zip(SCHEMAS, results, strict=True)}
     assert len(endings) == 50

@@ -37,7 +37,7 @@ def logprob(native, machine, format, kv_type, draw):
     plan.add_select(chosen, mixed)
     plan.set_head(logits, chosen, matrix, WIDTH)
     plan.bind_pool(pool, zeroed_bytes(1, plan.block_bytes(pool)))
-    [drawn] = plan.run([5, 6, 7], [0, ROWS], [ROWS], [[[0]]], [draw], [])
+    [drawn] = plan.run([5, 6, 7], [0, ROWS], [ROWS], [[[0]]], [draw], [], [])
     return drawn[1]
 
 

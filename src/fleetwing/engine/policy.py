@@ -68,7 +68,7 @@ class PrefillFirst:
 
     def _prefill_seconds(self, prompt: Sequence) -> float:
         """Until its first token, in full steps. What is cached of it is known only once it is admitted."""
-        start, end = 0 if prompt.task.turn is None else prompt.lease.computed, len(prompt.tokens)
+        start, end = _still_to_compute(prompt)
         steps = math.ceil((end - start) / self._options.max_step_tokens)
         return steps * self._predictor.overhead + self._predictor.span(start, end)
 
@@ -116,7 +116,12 @@ class LatencyFirst(PrefillFirst):
         if left * _DEADLINE_MARGIN < needed and self._options.tpot_target:
             return False  # This target is lost, which is no reason to miss the other.
         # Those behind it are nearly as pressed.
-        return left < (step_seconds + needed * prompts) * _DEADLINE_MARGIN
+        margin = max(_DEADLINE_MARGIN, self._predictor.doubt(*_still_to_compute(prompt)))
+        return left < (step_seconds + needed * prompts) * margin
+
+
+def _still_to_compute(prompt: Sequence) -> tuple[int, int]:
+    return 0 if prompt.task.turn is None else prompt.lease.computed, len(prompt.tokens)
 
 
 def choose_policy(

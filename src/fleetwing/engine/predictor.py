@@ -21,6 +21,7 @@ _PROPORTION_DRIFT = 0.02**2
 _NOISE = 0.1**2
 _MOST_SURPRISE = 2.5  # in standard deviations, so that one stall teaches little
 _MOST_SPREAD = 4.0  # A weight that sank further below the others could never be seen to matter again.
+_DOUBTED_DEVIATIONS, _MOST_DOUBT = 2.0, math.log(1.7)
 _ERROR_MEMORY = 100  # observations
 
 
@@ -45,6 +46,14 @@ class StepPredictor:
         _, row, pair, key, draw = self._weights
         pairs, keys = self._attention(start, end)
         return row * (end - start) + pair * pairs + key * keys + draw
+
+    def doubt(self, start: int, end: int) -> float:
+        """The factor by which `span` may well be off. It is large until steps of that kind have been seen."""
+        terms = list(map(mul, self._weights, (0, end - start, *self._attention(start, end), 1)))
+        variance = sum(
+            term * sum(map(mul, row, terms)) for term, row in zip(terms, self._covariance, strict=True)
+        )
+        return math.exp(min(_DOUBTED_DEVIATIONS * math.sqrt(max(variance, 0)) / sum(terms), _MOST_DOUBT))
 
     def observe(self, spans: Sequence[tuple[int, int]], draws: int, seconds: float) -> None:
         self.widest = max(self.widest, len(spans))
