@@ -1,0 +1,43 @@
+"""Draws the results of `compare.py --json` as bars. It needs Matplotlib.
+
+    python benchmarks/chart.py 360M.json docs/performance.svg
+"""
+
+import json
+import sys
+from pathlib import Path
+from statistics import median
+
+import matplotlib.pyplot as plt
+from contestants import ROWS
+
+COLOURS = {"fleetwing": "#0b6bcb", "llama.cpp": "#8a8f98", "openvino": "#c3c7cd"}
+BARS = (
+    *("fleetwing int8", "llama.cpp Q8_0", "openvino Q8_0"),
+    *("fleetwing int4", "llama.cpp Q4_0", "llama.cpp Q4_K_M", "openvino Q4_0"),
+)
+
+
+def main() -> None:
+    report = json.loads(Path(sys.argv[1]).read_text())
+    rates = {
+        (result["row"], result[side]): median(result["rates"][side])
+        for result in report["results"]
+        for side in ("ours", "peer")
+    }
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "fleetwing", "font.size": 9}
+    figure, panels = plt.subplots(1, len(ROWS), sharey=True, figsize=(10, 2.9), layout="constrained")
+    for panel, (key, row) in zip(panels, ROWS.items(), strict=True):
+        names = [name for name in BARS if (key, name) in rates]
+        colours = [COLOURS[name.split()[0]] for name in names]
+        panel.bar_label(panel.barh(names, [rates[key, name] for name in names], color=colours), fmt=" %.0f")
+        panel.set(title=row.title, xticks=[], xmargin=0.18)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+        panel.tick_params(left=False)
+    panels[0].invert_yaxis()
+    figure.suptitle(f"SmolLM2-{report['size']} on {report['threads']} threads, in tokens a second")
+    figure.savefig(sys.argv[2], metadata={"Date": None, "Creator": None} if sys.argv[2].endswith("svg") else {})
+
+
+if __name__ == "__main__":
+    main()
