@@ -1,6 +1,7 @@
 """Times speculation against plain decoding on Spec-Bench's prompts, greedy, each seen once.
 
-    python benchmarks/speculation.py 360M PROMPTS.jsonl --editing --streams 16
+    python benchmarks/speculation.py 360M PROMPTS.jsonl --editing
+    python benchmarks/speculation.py 360M PROMPTS.jsonl --streams 16
     python benchmarks/speculation.py 1.7B PROMPTS.jsonl --draft-model HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each line of the file has a "task" and a "prompt". One engine answers each both ways, in alternating order.
@@ -64,12 +65,12 @@ def one_stream(llm: LLM, requests: list[dict[str, str]], params: SamplingParams)
 def streams(llm: LLM, prompts: list[str], count: int) -> None:
     """Short answers, so that the batch stays full. A new salt for each pass leaves nothing to look up."""
     ratios, batches = [], len(prompts) // count
-    for turn in range(2 * batches):
+    for turn in range(4 * batches):
         params = SamplingParams(max_tokens=64, temperature=0, cache_salt=f"pass {turn // batches}")
         sides = both_ways(llm, prompts[turn % batches :: batches][:count], params, turn)
         plain, drafted = (max(result.metrics.decode_seconds for result in side) for side in sides)
         ratios.append(plain / drafted)
-    print(f"{count} streams: {median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
+    print(f"{count} streams: {median(ratios):.3f}, the median of", *(f"{ratio:.2f}" for ratio in ratios))
 
 
 def main() -> None:
@@ -79,7 +80,7 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=160)
     parser.add_argument("--every", type=int, default=1, help="take only one prompt in so many")
     parser.add_argument("--editing", action="store_true", help="add our editing prompts")
-    parser.add_argument("--streams", type=int, help="also time batches of this size")
+    parser.add_argument("--streams", type=int, help="time batches of this size instead")
     parser.add_argument("--speculation")
     parser.add_argument("--draft-model")
     parser.add_argument("--draft-tree-size", type=int)
@@ -88,9 +89,11 @@ def main() -> None:
     editing = [{"task": "editing", "prompt": prompt} for prompt in EDITING_PROMPTS if arguments.editing]
     options = {name: vars(arguments)[name] for name in ("speculation", "draft_model", "draft_tree_size")}
     with LLM(model_id(arguments.size), quantization="int8", **options) as llm:
-        one_stream(llm, requests + editing, SamplingParams(max_tokens=arguments.max_tokens, temperature=0))
         if arguments.streams:
             streams(llm, [request["prompt"] for request in requests], arguments.streams)
+        else:
+            params = SamplingParams(max_tokens=arguments.max_tokens, temperature=0)
+            one_stream(llm, requests + editing, params)
 
 
 if __name__ == "__main__":
