@@ -1,7 +1,6 @@
 """Times speculation against plain decoding on Spec-Bench's prompts, greedy, each seen once.
 
     python benchmarks/speculation.py 360M PROMPTS.jsonl --editing
-    python benchmarks/speculation.py 360M PROMPTS.jsonl --streams 16
     python benchmarks/speculation.py 1.7B PROMPTS.jsonl --draft-model HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each line of the file has a "task" and a "prompt". One engine answers each both ways, in alternating order.
@@ -12,7 +11,6 @@ import argparse
 import json
 from dataclasses import replace
 from pathlib import Path
-from statistics import median
 
 from editing_prompts import EDITING_PROMPTS
 from peers import SIZES, model_id
@@ -26,14 +24,13 @@ def loops(tokens: list[int]) -> bool:
     return len(set(runs)) < 0.8 * len(runs)
 
 
-def both_ways(llm: LLM, prompts: list[str], params: SamplingParams, turn: int) -> list[list[Result]]:
-    """The plain results, then the speculating ones."""
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
-    llm.chat(chats, replace(params, max_tokens=1))  # Neither side then waits for a prefill.
+def both_ways(llm: LLM, prompt: str, params: SamplingParams, turn: int) -> tuple[Result, Result]:
+    """The plain result, then the speculating one."""
+    chat = [{"role": "user", "content": prompt}]
     order = (False, True) if turn % 2 else (True, False)
-    results = {speculate: llm.chat(chats, replace(params, speculate=speculate)) for speculate in order}
-    assert [result.outputs for result in results[True]] == [result.outputs for result in results[False]]
-    return [results[False], results[True]]
+    results = {speculate: llm.chat([chat], replace(params, speculate=speculate))[0] for speculate in order}
+    assert results[True].outputs == results[False].outputs
+    return results[False], results[True]
 
 
 def print_row(title: str, pairs: list[tuple[Result, Result]]) -> None:
@@ -52,25 +49,13 @@ def print_row(title: str, pairs: list[tuple[Result, Result]]) -> None:
 def one_stream(llm: LLM, requests: list[dict[str, str]], params: SamplingParams) -> None:
     tasks: dict[str, list[tuple[Result, Result]]] = {}
     for turn, request in enumerate(requests):
-        [plain], [drafted] = both_ways(llm, [request["prompt"]], params, turn)
-        tasks.setdefault(request["task"], []).append((plain, drafted))
+        tasks.setdefault(request["task"], []).append(both_ways(llm, request["prompt"], params, turn))
     print(
         "| Task | Without a loop | Plain | Speculating | Ratio | Tokens a round |\n|---|---|--:|--:|--:|--:|"
     )
     for task, pairs in tasks.items():
         print_row(task, pairs)
     print_row("All but editing", [pair for task in tasks if task != "editing" for pair in tasks[task]])
-
-
-def streams(llm: LLM, prompts: list[str], count: int) -> None:
-    """Short answers, so that the batch stays full. A new salt for each pass leaves nothing to look up."""
-    ratios, batches = [], len(prompts) // count
-    for turn in range(4 * batches):
-        params = SamplingParams(max_tokens=64, temperature=0, cache_salt=f"pass {turn // batches}")
-        sides = both_ways(llm, prompts[turn % batches :: batches][:count], params, turn)
-        plain, drafted = (max(result.metrics.decode_seconds for result in side) for side in sides)
-        ratios.append(plain / drafted)
-    print(f"{count} streams: {median(ratios):.3f}, the median of", *(f"{ratio:.2f}" for ratio in ratios))
 
 
 def main() -> None:
@@ -80,7 +65,6 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=160)
     parser.add_argument("--every", type=int, default=1, help="take only one prompt in so many")
     parser.add_argument("--editing", action="store_true", help="add our editing prompts")
-    parser.add_argument("--streams", type=int, help="time batches of this size instead")
     parser.add_argument("--speculation")
     parser.add_argument("--draft-model")
     parser.add_argument("--draft-tree-size", type=int)
@@ -89,11 +73,7 @@ def main() -> None:
     editing = [{"task": "editing", "prompt": prompt} for prompt in EDITING_PROMPTS if arguments.editing]
     options = {name: vars(arguments)[name] for name in ("speculation", "draft_model", "draft_tree_size")}
     with LLM(model_id(arguments.size), quantization="int8", **options) as llm:
-        if arguments.streams:
-            streams(llm, [request["prompt"] for request in requests], arguments.streams)
-        else:
-            params = SamplingParams(max_tokens=arguments.max_tokens, temperature=0)
-            one_stream(llm, requests + editing, params)
+        one_stream(llm, requests + editing, SamplingParams(max_tokens=arguments.max_tokens, temperature=0))
 
 
 if __name__ == "__main__":
