@@ -1,6 +1,6 @@
 """Draws the results of `compare.py --json` as bars. It needs Matplotlib.
 
-    python benchmarks/chart.py 360M.json docs/performance.svg
+python benchmarks/chart.py 360M.json docs/performance.svg
 """
 
 import json
@@ -36,7 +36,9 @@ def main() -> None:
         panel.tick_params(left=False)
     panels[0].invert_yaxis()
     figure.suptitle(f"SmolLM2-{report['size']} on {report['threads']} threads, in tokens a second")
-    figure.savefig(sys.argv[2], metadata={"Date": None, "Creator": None} if sys.argv[2].endswith("svg") else {})
+    figure.savefig(
+        sys.argv[2], metadata={"Date": None, "Creator": None} if sys.argv[2].endswith("svg") else {}
+    )
 
 
 if __name__ == "__main__":
