@@ -45,9 +45,11 @@ if __name__ == "__main__":
     spec = importlib.util.spec_from_file_location("_native", sys.argv[1])
     native, draw = importlib.util.module_from_spec(spec), tuple(json.loads(sys.argv[2]))
     spec.loader.exec_module(native)
-    pairs = [(format, kv_type) for format in native.Format for kv_type in native.KVType]
     results = {
-        name: [logprob(native, native.Machine(name, 2), *pair, draw) for pair in pairs]
+        name: {
+            format.name: [logprob(native, native.Machine(name, 2), format, kv, draw) for kv in native.KVType]
+            for format in native.Format
+        }
         for name in native.instruction_sets()
     }
     print(json.dumps(results))

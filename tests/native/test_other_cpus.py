@@ -58,5 +58,9 @@ def test_the_installed_extension_runs_on_an_older_x86_cpu(cpu, expected):
     emulated = json.loads(run(tool("qemu-x86_64"), "-cpu", cpu, *command))
     assert list(emulated) == expected
     here = json.loads(run(*command))
-    assert emulated["portable"] == pytest.approx(here["portable"], abs=1e-4)
-    assert emulated[expected[0]] == pytest.approx(here["portable"], abs=0.02)
+    for kernels, by_format in emulated.items():
+        for format, logprobs in by_format.items():
+            # AVX2 rounds int8 to scales of its own, so only a real AVX2 gives the same numbers.
+            same_rounding = kernels if format == "int8" else "portable"
+            if same_rounding in here:
+                assert logprobs == pytest.approx(here[same_rounding][format], abs=1e-4), (kernels, format)
