@@ -25,15 +25,20 @@ class Turns:
         self._since: float | None = None
 
     def answer(self, side: int, llm: LLM, chats: list[object], params: SamplingParams) -> list[object]:
-        engine = llm._runtime.engine
+        engine, waited = llm._runtime.engine, 0.0
+        # Trees are sized by what steps cost, which must not include the other engine's turns.
+        engine._stepper._clock = lambda: perf_counter() - waited
 
         def step_in_turn(step):
+            nonlocal waited
+            asked = perf_counter()
             self._hand_over(side)
             with self._turn:
                 self._turn.wait_for(lambda: self._holder == side or self._done[1 - side])
                 self._holder = side
             sleep(0.002)  # The other engine's threads spin for a moment.
             self._since = perf_counter()
+            waited += self._since - asked
             return engine.backend.step(step)
 
         with engine.steps_through(step_in_turn):
