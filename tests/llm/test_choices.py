@@ -1,3 +1,4 @@
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -50,6 +51,24 @@ def test_best_of_keeps_the_best_samples(llm, penalty):
     samples.sort(key=lambda sample: -sample.cumulative_logprob / len(sample.token_ids) ** penalty)
     best = outputs_of(llm, replace(params, n=2, best_of=6, length_penalty=penalty))
     assert best == [replace(sample, logprobs=None, top_logprobs=None) for sample in samples[:2]]
+
+
+def test_a_cancelled_best_of_says_so_even_if_its_best_sample_had_ended(llm):
+    params = replace(SAMPLED, logit_bias={EOS: 10}, speculate=False)
+    lengths = [len(sample.token_ids) for sample in outputs_of(llm, replace(params, n=6))]
+    runtime, steps = llm._runtime, itertools.count(1)
+    # With no length penalty the shortest is the best.
+    job = runtime.prepare("Once upon", replace(params, best_of=6, length_penalty=0))
+
+    def step(step):
+        if next(steps) == max(lengths) - 1:
+            runtime.cancel([job])
+        return runtime.engine.backend.step(step)
+
+    with runtime.engine.steps_through(step):
+        runtime.submit([job])
+        [output] = job.future.result(timeout=60).outputs
+    assert (output.token_ids[-1], output.finish_reason) == (EOS, "cancelled")
 
 
 def test_beams_come_best_first_and_end_at_stop_strings(llm):

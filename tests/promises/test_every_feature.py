@@ -76,11 +76,14 @@ def assert_same(result, alone):
     assert result.prompt_top_logprobs == alone.prompt_top_logprobs
 
 
-def assert_cut_short(result, alone):
-    assert result.error is None
-    if len(alone.outputs) == 1:
-        tokens = result.outputs[0].token_ids
-        assert tokens == alone.outputs[0].token_ids[: len(tokens)]
+def assert_cut_short(request, result, alone):
+    assert (request.cancelled_after is not None, result.error) == (True, None)
+    if request.features & {"best_of", "beams"}:
+        assert {output.finish_reason for output in result.outputs} == {"cancelled"}
+        return
+    for output, whole in zip(result.outputs, alone.outputs, strict=True):
+        assert output.token_ids == whole.token_ids[: len(output.token_ids)]
+        assert output.finish_reason == "cancelled" or output == whole
 
 
 def engaged(request, result, alone, plain):
@@ -132,8 +135,7 @@ def run_workload(seed, kits, folder, seen):
             for request, result in zip(share, results, strict=True):
                 alone = ask(plain, request)
                 if any(output.finish_reason == "cancelled" for output in result.outputs):
-                    assert request.cancelled_after is not None
-                    assert_cut_short(result, alone)
+                    assert_cut_short(request, result, alone)
                     seen["cancelled"] += 1
                     continue
                 assert_same(result, alone)

@@ -57,7 +57,7 @@ class Job:
         scores = outcome.prompt_scores
         scored = self.request.prompt_logprobs is not None
         return Result(
-            outputs=self._outputs() or [Output(text="", token_ids=[], finish_reason=outcome.finish_reason)],
+            outputs=self._outputs(outcome.finish_reason),
             prompt_token_ids=self.request.prompt[: self.request.source_length or None],
             prompt_logprobs=[None, *(drawn.logprob for drawn in scores)] if scored else None,
             prompt_top_logprobs=[None, *(dict(drawn.top) for drawn in scores)] if scored else None,
@@ -73,12 +73,17 @@ class Job:
             ),
         )
 
-    def _outputs(self) -> list[Output]:
+    def _outputs(self, reason: FinishReason) -> list[Output]:
         # A constraint may leave a beam search fewer hypotheses than were asked for.
         ended = [choice for choice in self._choices if choice.finish_reason]
-        if len(ended) > self._params.n:
-            ended = sorted(ended, key=Choice.score, reverse=True)[: self._params.n]
-        return [choice.output() for choice in ended]
+        if not ended:
+            return [Output(text="", token_ids=[], finish_reason=reason)]
+        if len(ended) <= self._params.n:
+            return [choice.output() for choice in ended]
+        best = [choice.output() for choice in sorted(ended, key=Choice.score, reverse=True)[: self._params.n]]
+        if reason in ("cancelled", "error"):  # A sample that was cut short might have beaten these.
+            return [replace(output, finish_reason=reason, stop_reason=None) for output in best]
+        return best
 
 
 def refused(error: Exception) -> Result:
