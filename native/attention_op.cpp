@@ -11,6 +11,10 @@ namespace fleetwing {
 constexpr int kMostRows = 12;
 constexpr int kSpanBlocks = kSpan / kTile;
 
+static int source_length(const Step& step, int sequence) {
+  return step.source_lengths.empty() ? 0 : step.source_lengths[sequence];
+}
+
 void KVPool::check(const Step& step) const {
   const auto& tables = step.block_tables[index];
   require(int(tables.size()) == step.sequences(), "each sequence needs a block table in each group");
@@ -23,7 +27,7 @@ void KVPool::check(const Step& step) const {
         require(table[i] >= 0 && table[i] < blocks, "a block id is out of range");
       }
     };
-    check_positions(0, std::min(sinks, context));
+    check_positions(0, std::min(source_length(step, sequence) + sinks, context));
     const int tree_start = step.tree_start(sequence);
     check_positions(std::min(tree_start, first_recent(std::min(tree_start, step.first_slot(sequence)))), context);
   }
@@ -61,7 +65,8 @@ Attention::Attention(Machine& machine, AttentionWork& work, KVPool& pool, const 
   require(heads.size > 0 && heads.size <= kMaxHeadSize, "attention: wrong head size");
   const int input_heads = heads.query + (options.reach == Reach::source ? 0 : 2 * heads.kv);
   require(input.holds(input_heads * heads.size) && output.holds(heads.query * heads.size), "attention: wrong width");
-  require(options.reach == Reach::causal || !pool.window, "attention: only a causal one can have a window");
+  require(options.reach == Reach::causal || options.reach == Reach::source || !pool.window,
+          "attention: an encoder has no window");
   require(!pool.data && machine.kernels.attention_rows <= kMostRows, "attention: the pool is already laid out");
   take_place_in(pool);
   if (!options.bias.empty()) keep_bias(options.bias);
@@ -130,7 +135,7 @@ void Attention::list_work(const Step& step) {
       }
       for (int row = 0; row < rows; row += tile) {
         const Piece piece{sequence, head, row, std::min(tile, rows - row)};
-        const Range range = visible(step, piece);
+        const Range range = visible(step, piece).recent;
         const int last = (range.end - 1) / kSpan, first = std::min(last, range.begin / kSpan);
         const int spans = last - first + 1;
         // A few rows with a long context are too little to share out, so each span becomes a task.
@@ -192,7 +197,8 @@ void Attention::attend(const Step& step, const Task& task, const Task& next, int
       merge(latest);
     }
   }
-  for (int span = 0; span * kSpan < pool_.sinks; ++span) {
+  const Range sinks = visible(step, piece).sinks;
+  for (int span = sinks.begin / kSpan; span * kSpan < sinks.end; ++span) {
     attend_span(step, piece, kSinkSpan - span, after, latest, thread);
     merge(latest);
   }
@@ -228,7 +234,9 @@ void Attention::attend_blocks(const Step& step, Piece piece, int span, const Spa
     if (bias_.empty()) continue;
     const size_t length = bias_.size() / heads_.query;
     const int head = piece.head * heads_.per_kv() + (piece.first + row) % heads_.per_kv();
-    biases[row] = {&bias_[head * length + length / 2], bias_radius_, at};
+    // Sinks are scored as if the window had never moved.
+    const int from = span <= kSinkSpan ? std::min(at, source_length(step, piece.sequence) + pool_.window - 1) : at;
+    biases[row] = {&bias_[head * length + length / 2], bias_radius_, from};
   }
   const float* first_query = queries(step, piece, piece.first, span <= kSinkSpan);
   kernels_.attend({&blocks, heads_.chunks(), first_query, chunk_stride(step), piece.count, begins, ends, &next,
@@ -254,7 +262,7 @@ int Attention::position(const Step& step, Piece piece, int row) const {
   return step.positions[step.query_offsets[piece.sequence] + (piece.first + row) / heads_.per_kv()];
 }
 
-Attention::Range Attention::visible(const Step& step, Piece piece) const {
+Attention::Visible Attention::visible(const Step& step, Piece piece) const {
   const int32_t* const first = &step.positions[step.query_offsets[piece.sequence]];
   const int per_kv = heads_.per_kv();
   const auto [low, high] =
@@ -262,21 +270,25 @@ Attention::Range Attention::visible(const Step& step, Piece piece) const {
   return visible(step, piece.sequence, *low, *high);
 }
 
-// What the tokens at positions `low` to `high` see between them, apart from sinks.
-Attention::Range Attention::visible(const Step& step, int sequence, int low, int high) const {
-  const int source = step.source_lengths.empty() ? 0 : step.source_lengths[sequence];
-  if (options_.reach == Reach::causal) return {std::max(source, pool_.first_recent(low)), high + 1};
-  if (options_.reach == Reach::source) return {0, source};
-  if (options_.reach == Reach::all || step.segments.empty()) return {0, step.context_lengths[sequence]};
-  return {std::ranges::upper_bound(step.segments, low)[-1], *std::ranges::upper_bound(step.segments, high)};
+// What the tokens at positions `low` to `high` see between them.
+Attention::Visible Attention::visible(const Step& step, int sequence, int low, int high) const {
+  const int source = source_length(step, sequence);
+  if (options_.reach == Reach::causal) {
+    const Range sinks = pool_.sinks ? Range{source, std::min(source + pool_.sinks, high + 1)} : Range{};
+    return {{std::max(source + pool_.sinks, pool_.first_recent(low)), high + 1}, sinks};
+  }
+  if (options_.reach == Reach::source) return {{0, source}, {}};
+  if (options_.reach == Reach::all || step.segments.empty()) return {{0, step.context_lengths[sequence]}, {}};
+  return {{std::ranges::upper_bound(step.segments, low)[-1], *std::ranges::upper_bound(step.segments, high)}, {}};
 }
 
 // The part that lies in a span. Spans of sinks are numbered down from kSinkSpan.
-Attention::Range Attention::within(Range visible, int span) const {
+Attention::Range Attention::within(Visible visible, int span) const {
   const bool sinks = span <= kSinkSpan;
   const int start = (sinks ? kSinkSpan - span : span) * kSpan;
-  const int begin = sinks ? start : std::max(start, visible.begin);
-  return {begin, std::max(begin, std::min({start + kSpan, visible.end, sinks ? pool_.sinks : INT32_MAX}))};
+  const Range whole = sinks ? visible.sinks : visible.recent;
+  const int begin = std::max(start, whole.begin);
+  return {begin, std::max(begin, std::min(start + kSpan, whole.end))};
 }
 
 SpanBlocks Attention::blocks_of(const Step& step, Piece piece, int span) const {

@@ -82,6 +82,10 @@ class Attention final : public Op {
     int begin, end;
   };
 
+  struct Visible {
+    Range recent, sinks;
+  };
+
   void take_place_in(KVPool& pool);
   void keep_bias(std::span<const float> table);
   const float* normed(const float* head, const std::optional<NormWeights>& weights, float* room) const;
@@ -93,9 +97,9 @@ class Attention final : public Op {
                      Partial* partials);
   void line_up(const Step& step, Piece node, Range seen, SpanBlocks& blocks, int thread) const;
   int position(const Step& step, Piece piece, int row) const;
-  Range visible(const Step& step, Piece piece) const;
-  Range visible(const Step& step, int sequence, int low, int high) const;
-  Range within(Range visible, int span) const;
+  Visible visible(const Step& step, Piece piece) const;
+  Visible visible(const Step& step, int sequence, int low, int high) const;
+  Range within(Visible visible, int span) const;
   SpanBlocks blocks_of(const Step& step, Piece piece, int span) const;
   uint8_t* tiles_of(const Step& step, Piece piece, int block) const;
   float* output(const Step& step, Piece piece, int row) const;

@@ -2,6 +2,8 @@
 
 import json
 from dataclasses import replace
+from functools import partial
+from itertools import cycle
 
 import numpy as np
 import torch
@@ -56,6 +58,24 @@ def save_t5(folder, *, own_head=False, **settings):
         elif "relative_attention_bias" in name or (name == "shared.weight" and config.scale_decoder_outputs):
             weight.data.normal_()
     model.save_pretrained(folder)
+    return model
+
+
+def slide_t5(model, windows, sinks):
+    """Gives each layer of the decoder a bias that hides what its window has passed. 0 is no window."""
+    layers = [block.layer[0].SelfAttention for block in model.decoder.block]
+
+    def slide(window, _, args, kwargs):
+        length = args[0].shape[1]
+        query, key = torch.arange(length)[:, None], torch.arange(length)
+        bias = layers[0].compute_bias(length, length)
+        unmoved = bias[:, :, query[:, 0].clamp(max=window - 1)]
+        hidden = (key > query) | ((key >= sinks) & (query - key >= window - sinks))
+        bias = torch.where(key < sinks, unmoved, bias).masked_fill(hidden, -torch.inf)
+        return args, kwargs | {"position_bias": bias}
+
+    for layer, window in zip(layers, cycle(windows)):
+        layer.register_forward_pre_hook(partial(slide, window or 1 << 20), with_kwargs=True)
     return model
 
 

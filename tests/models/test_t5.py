@@ -7,14 +7,14 @@ import pytest
 import torch
 import transformers
 from backends.running import assert_same_bits, chunks, cpu_backend, log_softmax, random_ids, scattered_table
-from models.checkpoints import edit_config, save_t5
+from models.checkpoints import edit_config, save_t5, slide_t5
 from models.oracle import TOLERANCE, load_oracle
 from safetensors.numpy import load_file, save_file
 from support.random_adapters import save_peft_adapter
 from support.random_models import save_random_llama
 from tokenizers import Tokenizer
 
-from fleetwing import ConfigError, ModelError
+from fleetwing import ModelError
 from fleetwing.backends.base import NO_ADAPTER, Draw, Overlaid, Step
 from fleetwing.backends.reference import ReferenceBackend
 from fleetwing.models import load_model
@@ -38,14 +38,13 @@ def answer_logits(backend, source, answer, sizes=(29, 1), adapter=NO_ADAPTER):
     """`answer` begins with the start token. Chunks run across the end of the source."""
     encoded, ids = backend.encode(EncoderInput(token_ids=source), adapter), source + answer
     table = scattered_table(len(ids))
-    backend.allocate_kv([len(table)])
+    backend.allocate_kv([len(table)] * len(backend.kv_groups))
+    tables = [[table]] * len(backend.kv_groups)
     logits = []
     for chunk, context in chunks(ids, sizes):
         overlaid = encoded[context - len(chunk) : context]
         draws = [Draw(row, logprobs=0) for row in range(len(overlaid), len(chunk))]
-        step = Step(
-            chunk, [0, len(chunk)], [context], [[table]], draws, [adapter], source_lengths=[len(source)]
-        )
+        step = Step(chunk, [0, len(chunk)], [context], tables, draws, [adapter], source_lengths=[len(source)])
         if len(overlaid):
             step.overlay = Overlaid(np.arange(len(overlaid), dtype=np.int32), overlaid)
         logits += list(backend.logits(step))
@@ -58,9 +57,9 @@ def oracle_logprobs(oracle, source, answer):
     return output.logits[0].log_softmax(-1).numpy()
 
 
-def differences(folder, oracle, adapter=None, target=None):
+def differences(folder, oracle, adapter=None, target=None, windows=()):
     """On the reference, and on the target or else the CPU. Source and answer reach beyond the last bucket."""
-    model = load_model(folder)
+    model = load_model(folder, *windows)
     length = target.sized(140, 22) if target else 140
     source, answer = random_ids(model, length + 10), random_ids(model, length, seed=1)
     expected, found = oracle_logprobs(oracle, source, answer), []
@@ -76,6 +75,21 @@ def differences(folder, oracle, adapter=None, target=None):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_random_models_match(tmp_path, target, variant):
     assert max(differences(tmp_path, save_t5(tmp_path, **VARIANTS[variant]), target=target)) < TOLERANCE
+
+
+@pytest.mark.interpreted({"sinks": 3})
+@pytest.mark.parametrize(("windows", "sinks"), [([16], 0), ([9, 0], 3), ([50, 100], 40)])
+def test_a_window_slides_over_the_answer_and_leaves_the_source_whole(tmp_path, target, windows, sinks):
+    oracle = slide_t5(save_t5(tmp_path, **VARIANTS["v1.1"]), windows, sinks)
+    assert max(differences(tmp_path, oracle, target=target, windows=(windows, sinks))) < TOLERANCE
+    assert min(differences(tmp_path, oracle, windows=([windows[0] + 1, *windows[1:]], sinks))) > 5 * TOLERANCE
+
+
+def test_sinks_may_lie_across_the_edge_of_a_span(tmp_path):
+    oracle, model = slide_t5(save_t5(tmp_path), [20], 9), load_model(tmp_path, [20], 9)
+    source, answer = random_ids(model, 252), random_ids(model, 70, seed=1)
+    found = log_softmax(answer_logits(cpu_backend(model), source, answer))
+    assert np.abs(found - oracle_logprobs(oracle, source, answer)).max() < TOLERANCE
 
 
 @pytest.mark.parametrize(("variant", "older"), [("original", {}), ("v1.1", {"tie_word_embeddings": False})])
@@ -123,8 +137,6 @@ def test_chunks_and_threads_change_no_bit(tmp_path):
 
 def test_what_does_not_fit_is_refused(tmp_path):
     save_t5(tmp_path)
-    with pytest.raises(ConfigError, match="attention_window and sink_tokens are not for T5"):
-        load_model(tmp_path, [64], 4)
     for change, named in [
         ({"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ({"relative_attention_max_distance": 16}, "relative_attention_max_distance = 16"),

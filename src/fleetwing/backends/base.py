@@ -36,6 +36,7 @@ class KVGroup:
 
     With a window, the token at position p attends to the first `sink_tokens` positions and to the
     last `window - sink_tokens` up to and including p. With none it attends to all up to p.
+    Positions count from the end of a source, which is always attended to.
     """
 
     window: int | None

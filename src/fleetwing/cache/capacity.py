@@ -15,6 +15,12 @@ class Geometry:
     def blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
+    def after_source(self, tokens: int) -> "Geometry":
+        """For a sequence whose sinks and window start after a source, which is attended to throughout."""
+        if self.window is None or not tokens:
+            return self
+        return Geometry(self.block_tokens, self.window + tokens, self.sink_tokens + tokens)
+
     def passed(self, position: int) -> range:
         """The blocks that no token from `position` onwards attends to."""
         if self.window is None:

@@ -44,7 +44,7 @@ class History:
     embeddings differ, and are 0 beyond their end. `adapter` must name the adapter's content.
     """
 
-    __slots__ = ("_block_tokens", "_chain", "_extra_ids", "_salt", "adapter", "tokens")
+    __slots__ = ("_block_tokens", "_chain", "_extra_ids", "_salt", "adapter", "source_length", "tokens")
 
     def __init__(
         self,
@@ -54,9 +54,11 @@ class History:
         adapter: str | None = None,
         salt: str | None = None,
         extra_ids: Sequence[int] = (),
+        source_length: int = 0,
     ) -> None:
         self.tokens = tokens
         self.adapter = adapter
+        self.source_length = source_length  # so many tokens never leave a window
         self._block_tokens = block_tokens
         self._salt = salt
         self._extra_ids = extra_ids
@@ -92,6 +94,7 @@ class History:
             adapter=self.adapter,
             salt=self._salt,
             extra_ids=self._extra_ids,
+            source_length=self.source_length,
         )
         twin._chain = self._chain.copy()
         return twin

@@ -90,9 +90,8 @@ class KVCache:
         known = len(history.tokens)
         limit = max(limit, known)
         chunked = limit if in_chunks else known
-        peaks = [
-            pool.geometry.request_blocks(chunked, limit - chunked, self._step_tokens) for pool in self.pools
-        ]
+        geometries = [pool.geometry.after_source(history.source_length) for pool in self.pools]
+        peaks = [each.request_blocks(chunked, limit - chunked, self._step_tokens) for each in geometries]
         # The last token is always computed, for its logits.
         most = min(known - 1, known if max_reuse is None else max_reuse) if self.reuse else 0
         while True:
@@ -100,7 +99,7 @@ class KVCache:
             match = match or find_match(
                 self.pools, history, most, self.disk.has if self.disk else lambda *_: False
             )
-            tables = [BlockTable(pool) for pool in self.pools]
+            tables = list(map(BlockTable, self.pools, geometries))
             lease = Lease(history, tables, prompt_length or known, retention, limit, peaks)
             require_room(lease, match, self.leases.values())
             hits = take_match(lease, match, self.disk, self.reuse)
@@ -123,7 +122,7 @@ class KVCache:
                 if need > table.pool.free + bool(last and last.hash and last.holders == 1):
                     raise OutOfBlocks(f"{need} more blocks are needed, and {table.pool.free} are free")
             for table, need in zip(lease.tables, needs, strict=True):
-                again = max(table.pool.geometry.blocks(min(lease.rewound_from, length)) - len(table.slots), 0)
+                again = max(table.geometry.blocks(min(lease.rewound_from, length)) - len(table.slots), 0)
                 lease.stats.allocated_blocks += need - again
                 lease.stats.new_blocks += max(min(need, table.pool.blank) - again, 0)
                 table.grow(lease.length, length)
@@ -150,7 +149,7 @@ class KVCache:
             if self.disk:
                 self.disk.keep(table.pool.group, (table.blocks[index] for index in filled))
             table.slide(before, computed if lease.slides_to is None else min(computed, lease.slides_to))
-            if next_pass := table.pool.geometry.next_pass(computed):
+            if next_pass := table.geometry.next_pass(computed):
                 lease.quiet_until = min(lease.quiet_until, next_pass)
 
     def rewind(self, id: int, tokens: int) -> None:
@@ -159,8 +158,8 @@ class KVCache:
         length = lease.length - tokens
         if not 0 <= length <= lease.length:
             raise ValueError(f"Cannot rewind {tokens} of {lease.length} tokens")
-        for pool in self.pools:
-            if length and len(pool.geometry.passed(length)) < len(pool.geometry.passed(lease.computed)):
+        for table in lease.tables:
+            if length and len(table.geometry.passed(length)) < len(table.geometry.passed(lease.computed)):
                 raise ValueError(f"Cannot rewind to {length} tokens: its window has been given back")
         for table in lease.tables:
             table.truncate(length)

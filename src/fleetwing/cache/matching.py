@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fleetwing.cache.block import Block
+from fleetwing.cache.capacity import Geometry
 from fleetwing.cache.keys import History
 from fleetwing.cache.pool import BlockPool
 from fleetwing.cache.shipment import Shipment
@@ -43,9 +44,9 @@ def find_match(
         block_hash = history.hash(index)
         return block_hash in pool.tree.by_hash or on_disk(pool.group, block_hash)
 
+    groups = _with_geometries(pools, history)
     full = most // block_tokens
-    for pool in pools:  # Blocks that are never passed must be there whatever the length.
-        geometry = pool.geometry
+    for pool, geometry in groups:  # Blocks that are never passed must be there whatever the length.
         kept = full if geometry.window is None else min(geometry.blocks(geometry.sink_tokens), full)
         full = next((index for index in range(kept) if not exists(pool, index)), full)
 
@@ -56,9 +57,9 @@ def find_match(
         tokens = full * block_tokens + tail
         gaps = (
             index
-            for pool in pools
-            if pool.geometry.window is not None
-            for index in range(pool.geometry.passed(tokens).stop, full)
+            for pool, geometry in groups
+            if geometry.window is not None
+            for index in range(geometry.passed(tokens).stop, full)
             if not exists(pool, index)
         )
         gap = next(gaps, None)
@@ -74,6 +75,10 @@ def find_match(
 def _attended(pools: Sequence[BlockPool], history: History, tokens: int) -> list[dict[int, Block | None]]:
     full = tokens // pools[0].geometry.block_tokens
     return [
-        {index: pool.tree.by_hash.get(history.hash(index)) for index in pool.geometry.attended(tokens, full)}
-        for pool in pools
+        {index: pool.tree.by_hash.get(history.hash(index)) for index in geometry.attended(tokens, full)}
+        for pool, geometry in _with_geometries(pools, history)
     ]
+
+
+def _with_geometries(pools: Sequence[BlockPool], history: History) -> list[tuple[BlockPool, Geometry]]:
+    return [(pool, pool.geometry.after_source(history.source_length)) for pool in pools]

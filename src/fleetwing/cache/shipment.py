@@ -32,7 +32,7 @@ class Shipment:
         """Copies a computed prompt, less the first `skip` blocks, which the receiver has."""
         tokens, indices, data = lease.prompt_length - 1, [], []
         for table in lease.tables:
-            geometry = table.pool.geometry
+            geometry = table.geometry
             needed = geometry.attended(tokens, geometry.blocks(tokens))
             # Under a window, to have a late block says nothing of the earlier ones.
             first = min(skip, tokens // geometry.block_tokens) if geometry.window is None else 0

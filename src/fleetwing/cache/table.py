@@ -4,16 +4,18 @@ from collections.abc import Callable, Iterable
 
 from fleetwing.backends.base import NO_BLOCK
 from fleetwing.cache.block import Block, Worth
+from fleetwing.cache.capacity import Geometry
 from fleetwing.cache.events import BlocksStored, StoredBlock
 from fleetwing.cache.keys import History, key_tokens
 from fleetwing.cache.pool import BlockPool
 
 
 class BlockTable:
-    __slots__ = ("blocks", "pool", "slots")
+    __slots__ = ("blocks", "geometry", "pool", "slots")
 
-    def __init__(self, pool: BlockPool) -> None:
+    def __init__(self, pool: BlockPool, geometry: Geometry) -> None:
         self.pool = pool
+        self.geometry = geometry  # the pool's, as it is for this sequence
         self.blocks: dict[int, Block] = {}  # by index, rising; without those that the window has passed
         self.slots: list[int] = []  # what the back end reads
 
@@ -27,40 +29,40 @@ class BlockTable:
 
     def must_copy(self, position: int) -> bool:
         """Whether writing at `position` would change a block that others can read."""
-        block = self.blocks.get(position // self.pool.geometry.block_tokens)
+        block = self.blocks.get(position // self.geometry.block_tokens)
         return block is not None and (block.holders > 1 or bool(block.hash))
 
     def blocks_to_grow(self, length: int, new_length: int) -> int:
         if new_length <= length:
             return 0
-        return self.pool.geometry.blocks(new_length) - len(self.slots) + self.must_copy(length)
+        return self.geometry.blocks(new_length) - len(self.slots) + self.must_copy(length)
 
     def grow(self, length: int, new_length: int) -> None:
         pool = self.pool
         if self.must_copy(length):
-            index, tokens = divmod(length, pool.geometry.block_tokens)
+            index, tokens = divmod(length, self.geometry.block_tokens)
             source = self.blocks[index]
             pool.release(source)
             self.put(index, pool.allocate_copy(source, tokens))
-        for index in range(len(self.slots), pool.geometry.blocks(new_length)):
+        for index in range(len(self.slots), self.geometry.blocks(new_length)):
             self.put(index, pool.allocate())
 
     def truncate(self, length: int) -> None:
         """Gives back the blocks beyond `length` tokens, the last first, so that it is evicted first."""
-        keep = self.pool.geometry.blocks(length)
+        keep = self.geometry.blocks(length)
         while self.blocks and next(reversed(self.blocks)) >= keep:
             self.pool.release(self.blocks.popitem()[1])
         del self.slots[keep:]
 
     def slide(self, old_position: int, position: int) -> None:
-        passed = self.pool.geometry.passed
+        passed = self.geometry.passed
         for index in range(passed(old_position).stop, passed(position).stop):
             if block := self.blocks.pop(index, None):
                 self.pool.release(block)
                 self.slots[index] = NO_BLOCK
 
     def fork(self) -> "BlockTable":
-        twin = BlockTable(self.pool)
+        twin = BlockTable(self.pool, self.geometry)
         twin.blocks, twin.slots = self.blocks.copy(), self.slots.copy()
         for block in self.blocks.values():
             self.pool.hold(block)

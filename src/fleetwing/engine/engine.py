@@ -54,7 +54,12 @@ def _first_sequence(task: Task) -> Sequence:
     adapter = request.adapter.digest.hex() if request.adapter else None
     extra_ids = task.layout.extra_ids if task.layout else ()
     history = History(
-        list(request.prompt), BLOCK_TOKENS, adapter=adapter, salt=request.cache_salt, extra_ids=extra_ids
+        list(request.prompt),
+        BLOCK_TOKENS,
+        adapter=adapter,
+        salt=request.cache_salt,
+        extra_ids=extra_ids,
+        source_length=request.source_length,
     )
     sequence = Sequence(task.id, task, history, decoder)
     if request.prompt_logprobs is not None:

@@ -45,7 +45,12 @@ class _Planner:
     ) -> None:
         self.options = options
         self.groups = backend.kv_groups
-        self.geometries = [Geometry(BLOCK_TOKENS, group.window, group.sink_tokens) for group in self.groups]
+        # A source never leaves a window, and may fill the context.
+        self.slides = not (encoder and encoder.reads_tokens)
+        self.geometries = [
+            Geometry(BLOCK_TOKENS, group.window if self.slides else None, group.sink_tokens)
+            for group in self.groups
+        ]
         self.own_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
         self.block_costs = self.own_costs.copy()
         self.widest = widest([group.window for group in self.groups])
@@ -156,7 +161,7 @@ class _Planner:
             advice = f" At most max_model_len={longest(self.room)} fits"
             capacity = self.room // sum(self.block_costs)
             window = self.geometries[0].largest_window(capacity, wanted, 0, options.max_step_tokens, beams=1)
-            advice += f", or this length with attention_window={window}." if window else "."
+            advice += f", or this length with attention_window={window}." if window and self.slides else "."
             raise self.too_small(f"max_model_len={wanted}", self.cost(self.need(wanted)), advice)
 
         is_modest = options.memory is None and not self.on_card
@@ -171,7 +176,7 @@ class _Planner:
         return length, [least + more for least, more in zip(need, extra, strict=True)]
 
 
-def _wanted_length(backend: Backend, options: EngineOptions, trained_context: int) -> int:
+def _wanted_length(backend: Backend, options: EngineOptions, trained_context: int, slides: bool) -> int:
     groups, asked = backend.kv_groups, options.max_model_len
     # Under windows no token looks further back than the model was trained to, however long the text.
     # A model's own windows are no such promise: its makers say how far it reads with them.
@@ -180,7 +185,7 @@ def _wanted_length(backend: Backend, options: EngineOptions, trained_context: in
         group.window is not None and group.window <= trained_context for group in groups
     )
     if asked is None:
-        return ENDLESS_CONTEXT if unbounded and has_sinks else trained_context
+        return ENDLESS_CONTEXT if unbounded and has_sinks and slides else trained_context
     if asked > trained_context and not unbounded:
         raise ConfigError(
             f"max_model_len={asked} exceeds the model's trained context of {trained_context} tokens. "
@@ -209,7 +214,7 @@ def plan_memory(
         logger.warning(
             "memory is %s, but only %s is available", format_size(options.memory), format_size(planner.budget)
         )
-    wanted = _wanted_length(backend, options, trained_context)
+    wanted = _wanted_length(backend, options, trained_context, planner.slides)
     if options.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted, encoding_bytes(backend, min(largest_piece, wanted)))
     else:

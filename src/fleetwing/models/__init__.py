@@ -91,10 +91,6 @@ def _check_windows_fit(program: Program, windows: list[int | None], sink_tokens:
         )
     if not any(windows):
         return
-    if program.source:
-        raise ConfigError(
-            "attention_window and sink_tokens are not for T5, whose answer sees its whole source"
-        )
     # Sinks are scored as if they were just behind the window, which one position can say but not three.
     if any(op.sink_tokens and op.axes for op in layers):
         raise ConfigError(

@@ -105,12 +105,14 @@ class Attention(NamedTuple):
     Channels c and c + size / 2 turn by `frequencies[c]` times the position on axis `axes[c]`. With no
     frequencies nothing turns. With no query heads the op only stores. A token sees, by `reach`:
 
-    - "causal": itself and the earlier tokens after its sequence's source, within the window.
-    - "source": its sequence's source, in the cache of the attention before. `input` is queries alone.
+    - "causal": itself and the earlier tokens after its sequence's source, within the window. The sinks
+      are the first of those.
+    - "source": all of its sequence's source, in the cache of the attention before, whose `window` and
+      `sink_tokens` it repeats to name that cache. `input` is queries alone.
     - "all", "segment": in an encoder, which keeps no cache, every row or those of its own segment.
 
     `bias` is [query head, 2 * radius + 1]. A score gains the entry at radius + key's position - query's
-    position, or the nearer end.
+    position, or the nearer end. For sinks, a query's position goes no further than the first window's end.
     """
 
     output: Value
@@ -146,6 +148,11 @@ class Graph:
     @property
     def ops(self) -> tuple[Op, ...]:
         return self.body
+
+    @property
+    def reads_tokens(self) -> bool:
+        """An encoder that does so encodes a source."""
+        return isinstance(self.body[0], Embed)
 
     @property
     def cached_attention(self) -> list[Attention]:

@@ -33,7 +33,7 @@ class Tracer:
 
     def __init__(self, checkpoint: Checkpoint, windows: Sequence[int | None], sink_tokens: int) -> None:
         self.checkpoint = checkpoint
-        self._windows = itertools.cycle(windows)
+        self._windows = windows
         self._sink_tokens = sink_tokens
         self._ops: list[Op] = []
         self._ids = itertools.count()
@@ -110,8 +110,11 @@ class Tracer:
         bias: str | None = None,
     ) -> Value:
         """`window` is the model's own. The user's takes its place only where that is narrower."""
-        sinks = 0
-        if reach == "causal" and (asked := next(self._windows)) and (window is None or asked <= window):
+        earlier = self.graph().cached_attention
+        asked, sinks = self._windows[len(earlier) % len(self._windows)], 0
+        if reach == "source":
+            window, sinks = earlier[-1].window, earlier[-1].sink_tokens
+        elif reach == "causal" and asked and (window is None or asked <= window):
             window, sinks = asked, self._sink_tokens
         output = self._value(heads.query * heads.size)
         scale = heads.size**-0.5 if scale is None else scale

@@ -69,6 +69,7 @@ class Attending:
         block_bytes = self._layout.groups[layer.group].block_bytes
         cache = {"BITS": layer.bits, "STORED": layer.stored, "BLOCK_BYTES": block_bytes}
 
+        window, sinks = (op.window, op.sink_tokens) if op.reach == "causal" else (None, 0)
         rotary, lanes = self._rotary_of.get(op.output), TILE_SIZE // 2 // layer.padded
         norms = self._weights.vector(op.norms.query, op.norms.key) if op.norms else None
         device.launch(
@@ -79,13 +80,13 @@ class Attending:
             **sizes,
             **cache,
             KV_HEADS=0 if op.reach == "source" else heads.kv,
-            HAS_SINKS=op.sink_tokens > 0,
+            HAS_SINKS=sinks > 0,
             LANES=lanes,
         )
         if not heads.query:
             return
 
-        reach = {"REACH": op.reach, "WINDOW": op.window or 0, "SINKS": op.sink_tokens}
+        reach = {"REACH": op.reach, "WINDOW": window or 0, "SINKS": sinks}
         rows = [views[name] for name in ("positions", "floors", "ceilings", "firsts")]
         bias = self._weights.vector(op.bias)
         for name, count, partials in (("wide", shape.wide, None), ("narrow", shape.narrow, self._partials)):

@@ -157,13 +157,13 @@ class Stager:
     ) -> tuple[list[int], Touched]:
         """Adds the entries that some row attends to. Gives where each table starts, and how many it skips."""
         window, sinks = self._groups[group].window, self._groups[group].sink_tokens
-        first, sink_blocks = len(tail), ceil_div(sinks, BLOCK_TOKENS)
+        first, sources = len(tail), step.source_lengths or [0] * len(counts)
         starts: list[int] = []
         places: list[int] = []
-        for table, rows, context, tree in zip(
-            step.block_tables[group], counts, step.context_lengths, trees, strict=True
+        for table, rows, context, tree, source in zip(
+            step.block_tables[group], counts, step.context_lengths, trees, sources, strict=True
         ):
-            end = ceil_div(context, BLOCK_TOKENS)
+            end, sink_blocks = ceil_div(context, BLOCK_TOKENS), ceil_div(source + sinks, BLOCK_TOKENS)
             require(len(table) >= end, "a block table is shorter than its context")
             oldest = context - max(rows, len(tree)) + 1 - (window - sinks) if window else 0
             skipped = max(oldest // BLOCK_TOKENS - sink_blocks, 0)

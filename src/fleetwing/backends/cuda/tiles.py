@@ -27,7 +27,7 @@ class Tiling:
         sharing = max((op.heads.query // op.heads.kv for op in ops), default=1)
         wide_lanes = _WIDE_LANES // 2 if avoids_warp_groups else _WIDE_LANES
         self.narrow_rows, self.wide_rows = (max(1, n // sharing) for n in (_NARROW_LANES, wide_lanes))
-        self.longest_reach = max((op.window or NEVER for op in ops), default=0)
+        self.longest_reach = max(((op.reach == "causal" and op.window) or NEVER for op in ops), default=0)
 
     def lanes(self, op: Attention, narrow: bool) -> int:
         rows = self.narrow_rows if narrow else self.wide_rows

@@ -43,17 +43,19 @@ def attend(
     keys, values = cached.repeat(heads.query // heads.kv, axis=2).transpose(1, 2, 0, 3)
     window = op.window or context.length
     age = positions[:, None] - all_positions
-    is_sink = all_positions < op.sink_tokens
+    is_sink = all_positions < context.source_length + op.sink_tokens
 
     def scores_at(query_positions: NDArray[np.int64]) -> Floats:
         queries = _rotate(op, q, query_positions[:, None] + context.shifts).transpose(1, 0, 2)
-        return np.asarray(queries @ keys.transpose(0, 2, 1) * op.scale, np.float32)
+        scores = np.asarray(queries @ keys.transpose(0, 2, 1) * op.scale, np.float32)
+        if op.bias:
+            radius, offsets = tensor(op.bias).shape[1] // 2, all_positions - query_positions[:, None]
+            scores += tensor(op.bias)[:, np.clip(offsets, -radius, radius) + radius]
+        return scores
 
     # Sinks are scored as if the window had never moved, so no distance exceeds those seen in training.
-    scores = np.where(is_sink, scores_at(np.minimum(positions, window - 1)), scores_at(positions))
-    if op.bias:
-        radius = tensor(op.bias).shape[1] // 2
-        scores += tensor(op.bias)[:, np.clip(-age, -radius, radius) + radius]
+    unmoved = np.minimum(positions, context.source_length + window - 1)
+    scores = np.where(is_sink, scores_at(unmoved), scores_at(positions))
     in_source = everything < context.source_length
     segment = np.searchsorted(context.segments, everything, side="right")
     seen = {

@@ -41,6 +41,7 @@ def attend(
     real = lane < count * SHARING
     position, low, high = _seen(row, real, positions, floors, ceilings, rows, REACH, WINDOW, SINKS)
     lowest, highest = tl.min(tl.where(real, low, NEVER)), tl.max(tl.where(real, high, 0))
+    source = tl.load(floors + tl.load(tile))  # where sinks start
     sequence, span_limit = tl.load(tile + 2), tl.load(tile + 4)
     first = tl.maximum(lowest // SPAN, tl.load(tile + 3))
     last = tl.maximum(tl.minimum((highest + SPAN - 1) // SPAN, span_limit), first)
@@ -56,12 +57,14 @@ def attend(
         opening -= (span_limit == NEVER).to(tl.int32)
     for piece in range(opening + tl.program_id(2), last, tl.num_programs(2)):
         begin, end = tl.maximum(piece * SPAN, lowest), tl.minimum(piece * SPAN + SPAN, highest)
-        own_low, own_high = low, high
+        own_low, own_high, scored_from = low, high, position
         if HAS_SINKS:
             is_sinks = piece < first
-            begin, end = tl.where(is_sinks, 0, begin), tl.where(is_sinks, tl.minimum(highest, SINKS), end)
-            own_low = tl.where(is_sinks, 0, low)
-            own_high = tl.where(is_sinks, tl.minimum(high, SINKS), high)
+            begin = tl.where(is_sinks, source, begin)
+            end = tl.where(is_sinks, tl.minimum(highest, source + SINKS), end)
+            own_low = tl.where(is_sinks, source, low)
+            own_high = tl.where(is_sinks, tl.minimum(high, source + SINKS), high)
+            scored_from = tl.where(is_sinks, tl.minimum(position, source + WINDOW - 1), position)
             query = tl.load(queries + tl.where(is_sinks, PADDED, 0), real[:, None], 0.0)
 
         top = tl.full([LANES], _LOWEST, tl.float32)
@@ -75,13 +78,13 @@ def attend(
                 slot = tl.where(on_path, tl.load(path + (at - tree_start), on_path, 0), at)
             entry = slot // BLOCK_TOKENS
             if WINDOW:
-                entry -= tl.where(entry * BLOCK_TOKENS >= SINKS, skipped, 0)
+                entry -= tl.where(entry * BLOCK_TOKENS >= source + SINKS, skipped, 0)
             block = tl.load(table + entry, inside, 0).to(tl.int64)
             line = slot % BLOCK_TOKENS * (2 * KV_HEADS) + kv_head
             keys = _cached(levels, scales, block, line, inside, BITS, STORED, PADDED, BLOCK_BYTES)
             scores = tl.dot(query, tl.trans(keys)) * (scale * _LOG2_E)
             if bias is not None:
-                distance = tl.minimum(tl.maximum(at[None, :] - position[:, None], -RADIUS), RADIUS)
+                distance = tl.minimum(tl.maximum(at[None, :] - scored_from[:, None], -RADIUS), RADIUS)
                 scores += tl.load(bias + head[:, None] * (2 * RADIUS + 1) + RADIUS + distance) * _LOG2_E
             seen = (at[None, :] >= own_low[:, None]) & (at[None, :] < own_high[:, None])
             scores = tl.where(seen, scores, float("-inf"))
@@ -139,7 +142,7 @@ def _seen(
     """Each row's position, and the range that it sees besides its sinks. A floor ends a source."""
     position, floor = tl.load(positions + row, real, 0), tl.load(floors + row, real, 0)
     if REACH == "causal":
-        low, high = tl.maximum(floor, SINKS), position + 1
+        low, high = floor + SINKS, position + 1
         if WINDOW:
             low = tl.maximum(low, high - (WINDOW - SINKS))
     elif REACH == "source":
