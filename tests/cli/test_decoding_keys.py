@@ -33,6 +33,21 @@ def test_each_request_gets_its_own_adapter(run, write_requests, responses, save_
     assert texts(responses) == [expected[i] for i in (2, 1, 0, 3)]
 
 
+@pytest.mark.parametrize("count", [1, 3], ids=["one line", "several"])
+def test_a_batch_line_names_an_adapter_as_its_model(run, save_adapter, count):
+    keys = [{"model": "poet"}, {"adapter": "poet"}, {}][:count]
+    bodies = [HELLO | {"max_tokens": 4, "temperature": 0} | key for key in keys]
+    lines = [{"custom_id": str(i), "url": "/v1/chat/completions", "body": b} for i, b in enumerate(bodies)]
+    Path("in.json").write_text("\n".join(map(json.dumps, lines)))
+    ran = run("--adapters", f"poet={save_adapter('folder')}")
+    assert ran.code == 0 and "warning" not in ran.err
+    first, *others = (
+        json.loads(line)["response"]["body"] for line in Path("out.json").read_text().splitlines()
+    )
+    assert first["model"] == "poet"
+    assert [other["choices"] == first["choices"] for other in others] == [True, False][: count - 1]
+
+
 def test_a_broken_adapter_fails_only_the_requests_that_name_it(run, write_requests, responses, save_adapter):
     Path(save_adapter("torn"), "adapter_model.safetensors").write_bytes(b"cut short")
     adapters = {"torn": "torn", "gone": "no/such/folder", "odd": "~\0", "fine": save_adapter("fine")}

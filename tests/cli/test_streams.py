@@ -1,6 +1,8 @@
 import errno
 import sys
 
+import pytest
+
 
 def test_a_full_disk_behind_standard_output_is_one_line(fleetwing, monkeypatch):
     def write(text):
@@ -15,3 +17,20 @@ def test_a_full_disk_behind_standard_output_is_one_line(fleetwing, monkeypatch):
 def test_a_closed_standard_input_ends_a_chat(fleetwing, tiny_folder, monkeypatch):
     monkeypatch.setattr(sys, "stdin", None)
     assert fleetwing("chat", "--model", tiny_folder).code == 0
+
+
+@pytest.mark.parametrize("closed", [["stdout"], ["stderr"], ["stdout", "stderr"]])
+def test_closed_outputs_cost_no_answers(run, write_requests, responses, monkeypatch, closed):
+    write_requests("Hello")
+    with monkeypatch.context() as patch:
+        for name in closed:
+            patch.setattr(sys, name, None)
+        ran = run("--show")
+    assert (ran.code, responses()[0]["error"]) == (0, None)
+    assert ("Answered 1 of 1" in ran.out) == ("stdout" not in closed)
+
+
+def test_a_dash_is_not_taken_for_a_file(fleetwing, write_requests, no_model):
+    write_requests("Hello")
+    assert "/dev/stdout" in fleetwing("run", "in.json", "-o", "-").error
+    assert "/dev/stdin" in fleetwing("run", "-", "-o", "out.json").error

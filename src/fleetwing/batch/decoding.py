@@ -1,28 +1,12 @@
 """Reads a text file the same way whichever editor or shell saved it."""
 
-import codecs
-import re
+import json
 from pathlib import Path
 
 from fleetwing.batch.errors import FileError
 from fleetwing.openai_api.strict_json import position
 
 MAX_FILE_BYTES = 256 * 2**20
-
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
-# With no mark, the zero bytes around a first character in ASCII give the encoding away.
-_ZERO_PATTERNS = (
-    (re.compile(rb"[^\0]\0\0\0"), "utf-32-le"),
-    (re.compile(rb"\0\0\0[^\0]"), "utf-32-be"),
-    (re.compile(rb"[^\0]\0"), "utf-16-le"),
-    (re.compile(rb"\0[^\0]"), "utf-16-be"),
-)
 
 
 def read_text(path: Path, *, escape_bad_bytes: bool = False) -> str:
@@ -32,7 +16,7 @@ def read_text(path: Path, *, escape_bad_bytes: bool = False) -> str:
     the caller can fail only the line that holds it.
     """
     data = _read_bytes(path)
-    encoding = _detect_encoding(data)
+    encoding = json.detect_encoding(data).removesuffix("-sig")  # The mark is dropped below.
     try:
         text = data.decode(
             encoding, "surrogateescape" if escape_bad_bytes and encoding == "utf-8" else "strict"
@@ -54,18 +38,9 @@ def _read_bytes(path: Path) -> bytes:
             if len(data) <= MAX_FILE_BYTES:
                 return data
     except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}; check the path") from None
+        advice = "for standard input, write /dev/stdin" if path == Path("-") else "check the path"
+        raise FileError(f"cannot read {path}: {error.strerror}; {advice}") from None
     raise FileError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it into smaller files")
-
-
-def _detect_encoding(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return encoding
-    for pattern, encoding in _ZERO_PATTERNS:
-        if pattern.match(data):
-            return encoding
-    return "utf-8"
 
 
 def _normalize(text: str) -> str:

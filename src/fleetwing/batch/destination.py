@@ -17,6 +17,8 @@ class Destination:
     def __init__(self, name: str) -> None:
         """Raises `FileError` now if writing would fail later."""
         self.name = name
+        if name == "-":
+            raise FileError("for standard output, write /dev/stdout; for a file named -, write ./-")
         with self._explained():
             given = Path(name)
             if given.is_dir() or name.endswith(("/", os.sep)):

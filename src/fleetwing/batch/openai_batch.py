@@ -69,11 +69,9 @@ class OpenAiBatchFile:
             body = self._validator.validate(CompletionBody, line.body, "body")
         try:
             query = _fit_for_a_file(body.query())
-            return (
-                query.with_adapter(query.model)
-                if query.model and query.model in self._adapter_names
-                else query
-            )
+            if query.model and query.model in self._adapter_names:
+                return query.with_adapter(query.model)
+            return query
         except FieldError as error:
             raise FieldError(f"body.{error.field}", error.problem) from None
 

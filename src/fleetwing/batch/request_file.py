@@ -1,7 +1,7 @@
 """Opens a request file, telling its format from its content."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ _LINES_SNIFFED = 100
 _FILLED_LINE = re.compile(r"^\ufeff*+([^\S\n]*+\S.*)", re.MULTILINE)
 
 
-def read_request_file(name: str) -> RequestFile:
+def read_request_file(name: str, adapter_names: Collection[str] = ()) -> RequestFile:
     """Raises `FileError` for a fault of the whole file; a faulty request becomes a `Rejected` entry."""
     text = read_text(Path(name), escape_bad_bytes=True)
     if not text or text.isspace():
@@ -27,9 +27,10 @@ def read_request_file(name: str) -> RequestFile:
     try:
         document = parse_json(text)
     except JsonError as error:
-        return _read_lines(name, text, error)
+        return OpenAiBatchFile(_batch_lines(name, text, error), adapter_names)
     if _is_batch_line(document):
-        return OpenAiBatchFile([(text.count("\n", 0, text.index("{")) + 1, text.lstrip("\n"))])
+        first_line = text.count("\n", 0, text.index("{")) + 1
+        return OpenAiBatchFile([(first_line, text.lstrip("\n"))], adapter_names)
     if isinstance(document, list) and any(map(_is_batch_line, document[:_LINES_SNIFFED])):
         raise FileError(f"{name} is a JSON list; put each request on a line of its own, with no list around")
     if not isinstance(document, dict) or ("messages" in document and "requests" not in document):
@@ -37,7 +38,7 @@ def read_request_file(name: str) -> RequestFile:
     return EdgeLlmFile(name, document)
 
 
-def _read_lines(name: str, text: str, error_as_one_document: JsonError) -> RequestFile:
+def _batch_lines(name: str, text: str, error_as_one_document: JsonError) -> Iterator[tuple[int, str]]:
     sample = [_parse_or_none(line) for _, line in islice(filled_lines(text), _LINES_SNIFFED)]
     if not any(map(_is_batch_line, sample)):
         if len(sample) > 1 and all(isinstance(value, dict) for value in sample):
@@ -45,7 +46,7 @@ def _read_lines(name: str, text: str, error_as_one_document: JsonError) -> Reque
         raise FileError(f"{name}: {error_as_one_document}")
     if next(islice(_FILLED_LINE.finditer(text), MAX_REQUESTS, None), None):
         raise FileError(f"{name} is over the limit of {MAX_REQUESTS:,} requests; split it")
-    return OpenAiBatchFile(filled_lines(text))
+    return filled_lines(text)
 
 
 def filled_lines(text: str) -> Iterator[tuple[int, str]]:

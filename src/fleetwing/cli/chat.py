@@ -1,7 +1,6 @@
 """`fleetwing chat`"""
 
 import contextlib
-import dataclasses
 import io
 import os
 import shlex
@@ -13,7 +12,8 @@ from typing import Annotated, Any
 import typer
 
 from fleetwing.cli.flags import Debug, Model, RayAddress, with_engine_flags, with_split_flags
-from fleetwing.cli.launch import as_flags, log
+from fleetwing.cli.launch import log
+from fleetwing.cli.wording import describe_error
 from fleetwing.errors import ConfigError, RequestError
 from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
 from fleetwing.params import SamplingParams
@@ -57,22 +57,18 @@ def chat(
     **engine: Any,
 ) -> int:
     """Talk with a model. With piped input, each line is a turn."""
-    try:
-        params = SamplingParams(
-            max_tokens=max_tokens,
-            temperature=temperature,
-            top_k=top_k,
-            top_p=top_p,
-            min_p=min_p,
-            repetition_penalty=repetition_penalty,
-            seed=seed,
-            stop=stop,
-            thinking_budget=thinking_budget,
-            adapter=adapter,
-        )
-    except RequestError as error:
-        keywords = (field.name for field in dataclasses.fields(SamplingParams))
-        raise RequestError(as_flags(str(error), keywords)) from error
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        stop=stop,
+        thinking_budget=thinking_budget,
+        adapter=adapter,
+    )
     engine["ray_address"] = ray_address
     engine["adapters"] = _only_adapter(adapter, resolve_options(engine)["adapters"] or {})
 
@@ -95,7 +91,9 @@ def chat(
                 reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking))
                 messages = [*asked, {"role": "assistant", "content": reply}]
             except RequestError as error:
-                log.error("%s (that turn is dropped; %s starts a new conversation)", error, _CLEAR)
+                log.error(
+                    "%s (that turn is dropped; %s starts a new conversation)", describe_error(error), _CLEAR
+                )
                 failed = True
     if attached:
         log.error("No question followed the image %s", attached[0])

@@ -18,6 +18,7 @@ from fleetwing.batch.lock import sole_writer
 from fleetwing.batch.request_file import read_request_file
 from fleetwing.cli import display
 from fleetwing.cli.launch import Terminated, log
+from fleetwing.cli.wording import as_flags
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.llm.options import resolve_options
 from fleetwing.weights.hub import locate_model
@@ -57,8 +58,9 @@ def _run_alone(
     run: FileRun, options: Mapping[str, Any], output: Destination, profile_output: Destination | None
 ) -> int:
     started = time.monotonic()
-    file = read_request_file(run.input)
-    _apply_overrides(run, file, options["adapters"] or {})
+    adapters = options["adapters"] or {}
+    file = read_request_file(run.input, adapters)
+    _apply_overrides(run, file, adapters)
     ledger = Ledger(file, output, resume=run.resume, restart=run.restart)
     if ledger.journal_path:
         Destination(str(ledger.journal_path)).refuse_if_same(Path(run.input), "input")
@@ -175,7 +177,7 @@ def _settle(file: RequestFile, ledger: Ledger, index: int, outcome: Answer | Rej
         log.debug("%s: %d prompt tokens, %d of them cached, and %d generated", label, *sizes)
     elif len(ledger.failures) <= _MOST_FAILURES_SHOWN:
         is_labelled = outcome.error.startswith((f"{label}:", f"{label},"))
-        log.error("%s", outcome.error if is_labelled else f"{label}: {outcome.error}")
+        log.error("%s", as_flags(outcome.error if is_labelled else f"{label}: {outcome.error}"))
 
 
 def _print_totals(run: FileRun, ledger: Ledger, kept: int, seconds: float, console: TextIO) -> None:

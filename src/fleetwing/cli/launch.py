@@ -2,18 +2,19 @@
 
 import io
 import logging
-import re
+import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from types import FrameType
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import typer
 
-from fleetwing.errors import ConfigError, FleetwingError
-from fleetwing.llm.options import OPTIONS
+from fleetwing.cli import wording
+from fleetwing.errors import FleetwingError
 
 log = logging.getLogger("fleetwing")
 
@@ -31,20 +32,16 @@ def new_app() -> typer.Typer:
 
 
 def launch(app: typer.Typer, name: str, args: Sequence[str] | None) -> int:
-    sys.stdin = sys.stdin or io.StringIO()  # It is None if the parent closed it.
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # A model can write what a terminal cannot show.
+    program = typer.main.get_command(app)
+    _mend_streams()
+    _note_flags(program, sys.argv[1:] if args is None else args)
     with _logging_to_stderr(), _terminating_gently():
         try:
-            return int(app(args=args, prog_name=name, standalone_mode=False) or 0)
+            return int(program.main(args, prog_name=name, standalone_mode=False) or 0)
         except typer.TyperException as error:
-            context = getattr(error, "ctx", None)
-            message = error.format_message().rstrip(".")
-            log.error("%s (see '%s --help')", message, context.command_path if context else name)
+            log.error("%s", wording.describe_misuse(error, name))
         except FleetwingError as error:
-            message = as_flags(str(error), OPTIONS) if isinstance(error, ConfigError) else str(error)
-            log.error("%s", message, exc_info=log.isEnabledFor(logging.DEBUG))
+            log.error("%s", wording.describe_error(error), exc_info=log.isEnabledFor(logging.DEBUG))
         except OSError as error:  # Such as a full disk behind standard output.
             log.error("%s (--debug shows where)", error, exc_info=log.isEnabledFor(logging.DEBUG))
         except MemoryError:
@@ -56,12 +53,20 @@ def launch(app: typer.Typer, name: str, args: Sequence[str] | None) -> int:
         return 1
 
 
-def as_flags(message: str, keywords: Iterable[str]) -> str:
-    """Respells the Python keywords in a message. One that is also a plain word counts only at the start."""
-    for keyword in keywords:
-        pattern = rf"(?<![\w/'-]){keyword}(?![\w/'])" if "_" in keyword else rf"^{keyword}\b"
-        message = re.sub(pattern, "--" + keyword.replace("_", "-"), message)
-    return message
+def _mend_streams() -> None:
+    # A stream is None if the parent process closed it.
+    sys.stdin = sys.stdin or io.StringIO()
+    sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115
+    sys.stderr = sys.stderr or Path(os.devnull).open("w")  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # A model can write what a terminal cannot show.
+
+
+def _note_flags(program: Any, args: Sequence[str]) -> None:
+    command = getattr(program, "commands", {}).get(args[0] if args else "", program)
+    flags = (flag for parameter in command.params for flag in parameter.opts if flag.startswith("--"))
+    wording.flag_of = {flag[2:].replace("-", "_"): flag for flag in flags}
 
 
 def enable_debug(wanted: bool) -> None:
@@ -73,6 +78,9 @@ class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up each time, since a progress bar swaps it to keep lines above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno == logging.WARNING:
+            # The arguments are left alone: they are data, such as paths.
+            record = logging.makeLogRecord(vars(record) | {"msg": wording.as_flags(str(record.msg))})
         prefix = f"{record.levelname.lower()}: " if record.levelno != logging.INFO else ""
         text = self.format(record)
         if not record.exc_info:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fleetwing.cli import wording
 from fleetwing.cli.flags import Debug, Restart, Resume, with_engine_flags
 from fleetwing.cli.launch import launch, log, new_app
 from fleetwing.errors import ConfigError
@@ -30,6 +31,7 @@ def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int
         raise ConfigError(
             f"--eagle has flags of its own, so drop --{[*own, 'speculation'][0].replace('_', '-')}"
         )
+    wording.flag_of["draft_model"] = "--draftCheckpointDir"
     return {
         "speculation": "eagle",
         "draft_model": draft or None,
@@ -87,6 +89,7 @@ def llm_inference(
     **flags: Any,
 ) -> int:
     """Answer a file of requests, with TensorRT Edge-LLM's flags and files."""
+    wording.flag_of["model"] = "--engineDir"
     if vision_dir:
         log.info("--multimodalEngineDir is not read: a vision tower is part of the model in --engineDir")
     flags |= _speculation(flags, eagle, draft, (top_k, steps, tree_size))

@@ -20,8 +20,9 @@ class Kind:
     metavar: str = "TEXT"
 
 
-def count(least: int) -> Kind:
-    return Kind(f"an integer of at least {least}", lambda value: _integer(value, least), int, "N")
+def count(least: int, most: float = math.inf) -> Kind:
+    bounds = f"of at least {least}" + (f" and at most {most}" if most < math.inf else "")
+    return Kind(f"an integer {bounds}", lambda value: _integer(value, least, most), int, "N")
 
 
 def choice(*names: str) -> Kind:
@@ -39,8 +40,8 @@ def size(least: int) -> Kind:
     return Kind(f"{bytes_wanted} or a size such as '2GiB' or '500MB'", convert, str, "SIZE")
 
 
-def _integer(value: object, least: int) -> int | None:
-    if isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least:
+def _integer(value: object, least: int, most: float = math.inf) -> int | None:
+    if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
         return int(value)
     return None
 
@@ -66,7 +67,7 @@ def _text_or_file(value: object) -> str | Path | None:
 
 def _path(value: object) -> Path | None:
     path = _text_or_file(value)
-    return None if path is None else Path(path).expanduser()
+    return None if path is None else Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's can raise
 
 
 def _named_paths(value: Any) -> dict[str, Path] | None:

@@ -78,7 +78,8 @@ class LLMOptions(TypedDict, total=False):
         Option("Machine", choice("auto", "cpu", "cuda"), "Where the model runs. auto prefers a GPU.", "auto"),
     ]
     threads: Annotated[
-        int | None, Option("Machine", count(1), "Compute threads. Unset: the cores this process may use.")
+        int | None,
+        Option("Machine", count(1, 1024), "Compute threads. Unset: the cores this process may use."),
     ]
     memory: Annotated[
         int | str | None,
@@ -92,7 +93,7 @@ class LLMOptions(TypedDict, total=False):
         int, Option("Machine", count(1), "Most sequences in one step; each choice or beam is one.", 64)
     ]
     max_step_tokens: Annotated[
-        int, Option("Machine", count(1), "Most tokens in one step; longer prompts go in chunks.", 512)
+        int, Option("Machine", count(1, 2**24), "Most tokens in one step; longer prompts go in chunks.", 512)
     ]
 
     ttft_target: Annotated[

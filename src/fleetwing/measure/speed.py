@@ -137,9 +137,10 @@ def standard_workloads(
     ]
     for each in workloads:
         if each.length > limit:
+            flag = {"prefill": "--prompt-tokens", "long_decode": "--context-tokens"}.get(each.name)
             raise ConfigError(
                 f"The {each.name.replace('_', ' ')} of {each.context_tokens} tokens and {each.new_tokens} "
-                f"new ones does not fit the model's context of {limit}"
+                f"new ones does not fit the model's context of {limit}" + (f"; lower {flag}" if flag else "")
             )
     return workloads
 

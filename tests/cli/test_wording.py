@@ -1,0 +1,67 @@
+"""Errors speak of flags, and say what to do."""
+
+import pytest
+
+from fleetwing import ModelError, RequestError, system
+from fleetwing.cli import wording
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ('or use device="cpu"', "or use --device cpu"),
+        ("memory is low, so free some memory", "--memory is low, so free some memory"),
+        (
+            "At most max_model_len=64 fits. Lower max_model_len.",
+            "At most --max-model-len 64 fits. Lower --max-model-len.",
+        ),
+        ("no max_model_len/x, x/max_model_len, max_model_len.txt or 'max_model_len'", ""),
+        ("top_k=3 and kv_max_model_len are no flags here", ""),
+    ],
+)
+def test_keywords_become_flags(monkeypatch, message, expected):
+    flags = {"device": "--device", "memory": "--memory", "max_model_len": "--max-model-len"}
+    monkeypatch.setattr(wording, "flag_of", flags)
+    assert wording.as_flags(message) == (expected or message)
+
+
+def test_a_key_in_a_models_file_is_not_taken_for_a_flag(monkeypatch):
+    monkeypatch.setattr(wording, "flag_of", {"top_p": "--top-p"})
+    assert wording.describe_error(RequestError("top_p is too large")) == "--top-p is too large"
+    assert "--" not in wording.describe_error(ModelError("generation_config.json: top_p is too large"))
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (["--device", "cuda"], "or use --device cpu"),
+        (["--revision", "v2"], "--revision v2 applies"),
+        (["--max-model-len", "4"], "but --max-model-len is 4"),
+        (["--threads", "1025"], "--threads must be an integer of at least 1 and at most 1024"),
+        (["--max-step-tokens", 10**11], "--max-step-tokens must be"),
+        (["--vocab-map", "~no-such-user/map"], "cannot read ~no-such-user/map"),
+        (["--temperature", "0"], "set that in the requests"),
+        (["--adapter", "poet"], "--adapters"),
+    ],
+)
+def test_a_mistake_with_a_flag(run, write_requests, monkeypatch, flags, expected):
+    monkeypatch.setattr(system, "has_nvidia_gpu", lambda: False)
+    write_requests("Hello")
+    assert expected in run(*flags).error
+
+
+def test_a_warning_names_flags_but_not_the_keys_of_a_request(run, write_requests):
+    write_requests("Hello", max_generate_length=100)
+    assert "of max_tokens=100, since --max-model-len is 40" in run("--max-model-len", 40).err
+
+
+def test_llm_inference_names_its_own_flags(llm_inference, write_requests):
+    write_requests("Hello")
+    assert "--draftCheckpointDir" in llm_inference("--eagle").error
+
+
+@pytest.mark.parametrize("command", ["serve", "chat", "bench"])
+def test_a_model_without_its_flag(fleetwing, command, no_model):
+    assert "put --model before" in fleetwing(command, "owner/name").error
+    assert "put --model before" not in fleetwing(command, "--model", "owner/name", "hello").error
+    assert "a command comes first" in fleetwing("--model", "owner/name", command).error
