@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from fleetwing.errors import ModelError
-from fleetwing.weights.json_files import read_json
+from fleetwing.weights.json_files import shard_names
 from fleetwing.weights.quantized import Quantized
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
@@ -102,13 +102,7 @@ def _weight_files(folder: Path) -> list[Path]:
         return [single]
     if not index.exists():
         raise ModelError(f"{folder} has neither {single.name} nor {index.name}")
-    shards = read_json(index).get("weight_map")
-    if not isinstance(shards, dict) or not shards:
-        raise ModelError(f"{index} has no weight_map")
-    for name in shards.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise ModelError(f"{index} names {name!r}, which is not a file in its folder")
-    return [folder / name for name in sorted(set(shards.values()))]
+    return [folder / name for name in shard_names(index)]
 
 
 @contextmanager

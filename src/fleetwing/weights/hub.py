@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetwing.errors import ConfigError, ModelError
-from fleetwing.weights.json_files import read_json
+from fleetwing.weights.json_files import read_json, shard_names
 from fleetwing.weights.schemes import SCHEME_FILES
 
 logger = logging.getLogger("fleetwing")
@@ -144,12 +144,8 @@ def _can_run(snapshot: Path, contents: Contents) -> bool:
 
 
 def _weight_files(snapshot: Path, has: Callable[[str], bool], contents: Contents) -> list[str]:
-    if (name := next(filter(has, contents.weights), _WEIGHTS)) != _INDEX:
-        return [name]
-    shards = read_json(snapshot / _INDEX).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
-        raise ModelError(f"{snapshot / _INDEX} has no weight_map from tensor names to files")
-    return sorted(set(shards.values()))
+    name = next(filter(has, contents.weights), _WEIGHTS)
+    return shard_names(snapshot / _INDEX) if name == _INDEX else [name]
 
 
 def _download(repo: str, revision: str, storage: Path, contents: Contents, timeout: float) -> str:
@@ -161,8 +157,8 @@ def _download(repo: str, revision: str, storage: Path, contents: Contents, timeo
     commit = str(info.sha)
     listed = {sibling.rfilename for sibling in info.siblings or ()}
     _check_contents(repo, listed, contents)
-    for name in set(contents.required) - listed:
-        raise ModelError(f"{repo} has no {name}")
+    if lacking := sorted(set(contents.required) - listed):
+        raise ModelError(f"{repo} has no {lacking[0]}")
     logger.info("Fetching what is missing of %s into %s", repo, storage)
 
     def fetch(name: str) -> None:

@@ -22,3 +22,14 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
+
+
+def shard_names(index: Path) -> list[str]:
+    """The files among which a safetensors index divides the tensors."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ModelError(f"{index} has no weight_map from tensor names to files")
+    for name in shards.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ModelError(f"{index} names {name!r}, which is not a file in its folder")
+    return sorted(set(shards.values()))

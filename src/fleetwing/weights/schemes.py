@@ -17,14 +17,14 @@ SCHEME_FILES = {
 
 _FP8_BLOCK = (128, 128)
 
+Blocks = tuple[tuple[int, int], ...]  # the rows and columns of each
+
 
 class Scheme(NamedTuple):
     """The tensors themselves show which layers are quantized."""
 
     method: str
-    blocks: tuple[
-        tuple[int, int], ...
-    ] = ()  # the rows and columns that may share a scale, besides all or one
+    blocks: Blocks = ()  # that may share a scale, besides all of a matrix or one row
     zero_offset: int = 0  # by how much the stored zero points are too low
     symmetric: bool = False  # zero points may be left out
 
@@ -58,13 +58,13 @@ class _Settings:
             self.refuse(key, f"supported: {', '.join(json.dumps(option) for option in supported)}")
         return options[value]
 
-    def group(self, key: str, default: int) -> tuple[tuple[int, int], ...]:
+    def group(self, key: str, default: int) -> Blocks:
         size = self.values.get(key, default)
         if type(size) is not int or size == 0 or size < -1:
             self.refuse(key, "it must be a whole number above 0, or -1")
         return () if size == -1 else ((1, size),)
 
-    def block(self, key: str) -> tuple[tuple[int, int], ...]:
+    def block(self, key: str) -> Blocks:
         sides = self.values.get(key, list(_FP8_BLOCK))
         if not isinstance(sides, list) or len(sides) != 2 or not all(type(n) is int and n > 0 for n in sides):
             self.refuse(key, "it must be two whole numbers above 0")
@@ -101,7 +101,7 @@ def _awq(settings: _Settings) -> Scheme:
 
 
 def _gptq(settings: _Settings) -> Scheme:
-    blocks: tuple[tuple[int, int], ...] = ()
+    blocks: Blocks = ()
     for part in (settings, *settings.sections("dynamic")):  # GPTQModel's settings for single layers
         part.choice("bits", [4], 4)
         blocks += part.group("group_size", 128 if part is settings else -1)
@@ -131,15 +131,14 @@ def _compressed_tensors(settings: _Settings) -> Scheme:
     settings.section("sparsity_config").choice("format", ["dense"], "dense")
     if settings.values.get("transform_config"):
         settings.refuse("transform_config", "it needs more than the stored weights at run time")
-    blocks: tuple[tuple[int, int], ...] = ()
+    blocks: Blocks = ()
     symmetric = False
     for group in settings.sections("config_groups"):
         weights = group.section("weights")
         if not weights.values:
             continue
-        weights.choice(
-            "num_bits", [4] if weights.choice("type", ["int", "float"], "int") == "int" else [8], 8
-        )
+        is_integer = weights.choice("type", ["int", "float"], "int") == "int"
+        weights.choice("num_bits", [4] if is_integer else [8], 8)
         weights.choice("strategy", ["tensor", "channel", "group", "block"], "tensor")
         blocks += weights.group("group_size", -1)
         blocks += weights.block("block_structure") if "block_structure" in weights.values else ()
