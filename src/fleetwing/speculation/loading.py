@@ -44,10 +44,10 @@ def open_with_speculator(
     tpot_target: float | None,
     split: Split | None = None,
 ) -> tuple[Backend, Speculator | None]:
-    open_base, round_trip = (split.open, split.round_trip_seconds) if split else (open_backend, float)
+    open_base = split.open if split else open_backend
     if options.speculation == "off":
         return open_base(base, backend_options), None
-    shape = options.shape
+    shape, round_trip = options.shape, split.round_trip_seconds if split else None
     size: Size = FixedSize(shape) if shape else PayingSize(tpot_target, round_trip)
     drafters: list[Drafter] = [LookupDrafter()] if options.speculation in ("auto", "lookup") else []
     name = _draft_name(base, options)

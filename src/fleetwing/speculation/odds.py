@@ -4,9 +4,7 @@ from collections.abc import Callable, Hashable
 from functools import lru_cache
 
 Path = tuple[int, ...]  # guessed tokens, from the root
-Offers = dict[
-    Path, list[tuple[int, Hashable]]
-]  # what was thought to follow each path: tokens and their kinds
+Offers = dict[Path, list[tuple[int, Hashable]]]  # the tokens thought to follow each, with their kinds
 
 _PRIOR_TRIES = 6.0
 _MEMORY = 200.0  # tries

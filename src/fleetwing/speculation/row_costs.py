@@ -19,8 +19,8 @@ _LEAST_WORK = 0.02  # of a step, however long its round trip is thought to be
 
 
 class RowCosts:
-    def __init__(self, round_trip: Callable[[], float] = float) -> None:
-        self._round_trip = round_trip
+    def __init__(self, round_trip: Callable[[], float] | None = None) -> None:
+        self._round_trip = round_trip or (lambda: 0.0)
         self.unit_seconds = 0.0  # what a cost of 1 takes at present
         guesses = [math.log(math.hypot(1, rows / _KNEE)) for rows in range(MOST_ROWS + 1)]
         # Entry n is the logarithm of the cost of n + 1 rows over that of n, and how unsure it is.

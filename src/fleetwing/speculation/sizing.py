@@ -61,7 +61,7 @@ class PayingSize:
     Maximizing that surplus in each round maximizes tokens a second in the long run.
     """
 
-    def __init__(self, tpot_target: float | None, round_trip: Callable[[], float] = float) -> None:
+    def __init__(self, tpot_target: float | None, round_trip: Callable[[], float] | None = None) -> None:
         self._tpot_target = tpot_target
         self._costs = RowCosts(round_trip)
         self._steps = 0
@@ -76,7 +76,8 @@ class PayingSize:
         if rows >= MOST_ROWS:
             return None
         self._steps += 1
-        if (tracks, rows) != (self._tracks, self._rows) or self._steps % _REPRICE_STEPS == 2:
+        is_due = self._steps % _REPRICE_STEPS == 2  # first in round 2, as soon as a step has been timed
+        if is_due or (tracks, rows) != (self._tracks, self._rows):
             self._reprice(tracks, rows)
         return self._terms
 
