@@ -8,6 +8,7 @@ models are loaded to the last answer; starting and stopping are given apart. The
 
 import argparse
 import json
+import os
 import random
 import subprocess
 import sys
@@ -34,21 +35,22 @@ def request_lines(count: int, tokens: int) -> list[str]:
 
 
 def timed_run(namespace: Namespace, file: Path, flags: list[object]) -> tuple[float, float]:
-    """Tokens a second while the journal exists, and the seconds that the command takes beside that."""
+    """Tokens a second from the journal's first line to its last, and the command's seconds beside that."""
     output, journal = file.with_suffix(".out"), file.with_suffix(".out.journal")
     command = [sys.executable, "-m", "fleetwing", "run", file, "-o", output, *flags]
-    start, seen = time.perf_counter(), []
+    start = time.time()
     with (
         tempfile.TemporaryFile("w+") as log,
         namespace.popen(command, stdout=subprocess.DEVNULL, stderr=log) as process,
     ):
-        while process.poll() is None:
-            if journal.exists():
-                seen.append(time.perf_counter())
+        while not journal.exists():
+            assert process.poll() is None, (log.seek(0), log.read())
             time.sleep(0.02)
-        log.seek(0)
-        assert process.returncode == 0, log.read()
-    whole, answering = time.perf_counter() - start, seen[-1] - seen[0]
+        with journal.open() as kept:  # The command deletes it, but only once Ray has stopped.
+            begun = time.time()
+            assert process.wait() == 0, (log.seek(0), log.read())
+            answering = os.fstat(kept.fileno()).st_mtime - begun
+    whole = time.time() - start
     bodies = (json.loads(line)["response"]["body"] for line in output.read_text().splitlines())
     return sum(body["usage"]["completion_tokens"] for body in bodies) / answering, whole - answering
 
