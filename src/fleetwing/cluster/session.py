@@ -23,6 +23,8 @@ QUIET_ENVIRONMENT = {
     "RAY_task_events_report_interval_ms": "0",  # Only the dashboard reads them.
     "RAY_enable_worker_prestart": "false",  # or one idle interpreter for each core
     "RAY_prestart_worker_first_driver": "false",
+    # At Ray's 15, an engine gets a thirtieth of a core that any other process wants.
+    "RAY_worker_niceness": "0",
     # Each of these loops runs ten times a second by default, on the cores that the engines need.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "60000",

@@ -27,6 +27,7 @@ from ray.util.queue import Queue
 
 from fleetwing.cluster.placement import Share
 from fleetwing.errors import EngineError
+from fleetwing.system import favour_steps
 
 log = logging.getLogger("fleetwing")
 
@@ -86,7 +87,9 @@ def open_flow(
 
 def _configure(context: DataContext, cpus: float) -> None:
     context.target_max_block_size = 1  # byte, so that no two rows are joined
-    context._max_num_blocks_in_streaming_gen_buffer = None  # type: ignore[assignment]  # The sender limits.
+    # The sender limits what is under way, so Ray need not work out limits of its own at every turn.
+    context._max_num_blocks_in_streaming_gen_buffer = None  # type: ignore[assignment]
+    context.set_config("backpressure_policies.enabled", [])
     context.op_resource_reservation_enabled = False
     # Otherwise the replica that starts first, or is nearest, would take all of a short file.
     context.wait_for_min_actors_s = _START_SECONDS
@@ -125,6 +128,7 @@ class _Worker:
         log.setLevel(log_level)
         log.addHandler(QueueHandler(self._logged))
         self._replica = make()
+        favour_steps()
 
     def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
         [message] = block["message"].to_pylist()
