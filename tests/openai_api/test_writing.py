@@ -8,7 +8,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from fleetwing import SamplingParams
 from fleetwing.openai_api.chunks import ChunkWriter, to_json
-from fleetwing.openai_api.requests import Query
+from fleetwing.openai_api.query import Query
 from fleetwing.openai_api.responses import Responder
 from fleetwing.results import Delta, Output, Result, ToolCall
 

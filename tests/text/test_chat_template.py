@@ -128,6 +128,18 @@ def test_an_override_is_text_or_a_file(tmp_path):
         ChatTemplate(tmp_path, "\n{% for %}")
 
 
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [(b"", "has no {{"), ("{{ messages }}".encode("utf-16"), "save it as UTF-8"), (None, "the model's own")],
+)
+def test_an_override_that_is_no_template_is_refused_at_once(tmp_path, content, message):
+    path = tmp_path / "mine.jinja"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(ConfigError, match=message):
+        ChatTemplate(tmp_path, path if content is not None else "~no-such-user/chatml")
+
+
 def test_a_missing_or_broken_template_fails_only_when_used(sentencepiece_folder):
     for value, error, message in [
         (None, RequestError, "no chat template"),

@@ -2,23 +2,24 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from fleetwing.openai_api.messages import MAX_MESSAGES, Message, Part
-from fleetwing.openai_api.sections import (
+from fleetwing.openai_api.sections import Section
+from fleetwing.openai_api.unsupported import Unsupported
+from fleetwing.openai_api.values import (
     Alternatives,
+    Biases,
     Count,
     Integer,
     Positive,
     RetentionSection,
-    Section,
     Stops,
     Temperature,
     TopK,
     TopP,
-    excerpt,
+    by_token_id,
 )
-from fleetwing.openai_api.unsupported import Unsupported
 from fleetwing.params import SamplingParams
 
 _GREEDY_BELOW = 0.001
@@ -84,21 +85,13 @@ class Inherited(_Namesakes):
     """Keys that the top level sets for all requests, and a request for itself."""
 
     sampling_seed: Integer | None = None
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Biases | None = None
     num_logprobs: Alternatives = 0
     guided_decoding: _GuidedDecoding | None = None
     enable_thinking: bool = False
     context_cache_lookup_policy: Literal["use_cache", "bypass"] = "use_cache"
     retention: RetentionSection | None = None
     cache_salt: str | None = None
-
-    @field_validator("logit_bias")
-    @classmethod
-    def _keyed_by_ids(cls, biases: dict[str, float]) -> dict[str, float]:
-        for key in biases:
-            if not (key.isascii() and key.isdigit() and len(key) <= 10):
-                raise ValueError(f"keys should be token ids, not {excerpt(key)}")
-        return biases
 
 
 class TopLevel(Inherited):
@@ -155,7 +148,7 @@ def sampling_params(top: TopLevel, own: TopLevel | Request) -> SamplingParams:
         top_k=top.top_k,
         top_p=top.top_p,
         seed=own.sampling_seed,
-        logit_bias={int(token): bias for token, bias in own.logit_bias.items()} if own.logit_bias else None,
+        logit_bias=by_token_id(own.logit_bias),
         logprobs=own.num_logprobs or (0 if own.n > 1 else None),  # Several choices come with their scores.
         retention=own.retention.build() if own.retention else None,
         cache_salt=own.cache_salt or None,

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from fleetwing.batch.jobs import Answer, Chat, Job, Record, Rejected
 from fleetwing.errors import RequestError
-from fleetwing.openai_api.requests import ChatBody, CompletionBody, Query, body_validator
+from fleetwing.openai_api.query import Query
+from fleetwing.openai_api.requests import ChatBody, CompletionBody, body_validator
 from fleetwing.openai_api.responses import Responder, error_body
 from fleetwing.openai_api.sections import FieldError, Section
 from fleetwing.openai_api.strict_json import JsonError, parse_json

@@ -2,7 +2,6 @@
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field, field_validator
@@ -10,51 +9,27 @@ from pydantic import Field, field_validator
 from fleetwing.llm.inputs import ChatOptions, unstreamable_field
 from fleetwing.openai_api import unsupported
 from fleetwing.openai_api.messages import Messages, Tools
-from fleetwing.openai_api.sections import (
+from fleetwing.openai_api.query import Prompt, Query
+from fleetwing.openai_api.sections import FieldError, Section, Validator
+from fleetwing.openai_api.values import (
     Alternatives,
+    Biases,
     Count,
-    FieldError,
     Integer,
     Positive,
     RetentionSection,
-    Section,
     Stops,
     Temperature,
     TopK,
     TopP,
-    Validator,
-    excerpt,
+    by_token_id,
 )
 from fleetwing.params import MAX_CHOICES, SamplingParams
 
 MAX_PROMPTS = 256
 MAX_OUTPUTS = 1024  # for all of a body's prompts together
 
-Prompt = str | list[int]
 Choices = Annotated[Positive, Field(le=MAX_CHOICES)]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Query:
-    """What a body asks for. It has either messages or prompts."""
-
-    params: SamplingParams
-    messages: list[dict[str, Any]] = field(default_factory=list)
-    chat_options: ChatOptions = field(default_factory=ChatOptions)
-    prompts: list[Prompt] = field(default_factory=list)
-    model: str | None = None
-    stream: bool = False
-    stream_usage: bool = False
-    echo: bool = False
-    # For `max_tokens: 0`. The engine always draws a token, so the response leaves it out.
-    prompt_only: bool = False
-    lists_prompt_logprobs: bool = False
-
-    def with_adapter(self, name: str) -> "Query":
-        """For a `model` that names an adapter."""
-        if self.params.adapter not in (None, name):
-            raise FieldError("adapter", f"differs from the adapter that model names, {name!r}; keep one")
-        return dataclasses.replace(self, params=dataclasses.replace(self.params, adapter=name))
 
 
 class StreamOptions(Section):
@@ -94,7 +69,7 @@ class GenerationBody(Section):
     best_of: Choices | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
-    logit_bias: dict[str, float] | None = None
+    logit_bias: Biases | None = None
     response_format: ResponseFormat | None = None
     # The rest are not OpenAI's.
     top_k: TopK | None = None
@@ -121,7 +96,7 @@ class GenerationBody(Section):
         passed_on = {name: getattr(self, name) for name in _PASSED_ON}
         converted: dict[str, Any] = {
             "stop": [text for text in self.stop or () if text] or None,
-            "logit_bias": self._biases(),
+            "logit_bias": by_token_id(self.logit_bias),
             "json_schema": self._schema(),
             "retention": self.retention.build() if self.retention else None,
             "cache_salt": self.cache_salt or None,
@@ -141,12 +116,6 @@ class GenerationBody(Section):
             lists_prompt_logprobs=self.prompt_logprobs is not None,
             **own,
         )
-
-    def _biases(self) -> dict[int, float] | None:
-        for key in self.logit_bias or ():
-            if not (key.isascii() and key.isdigit() and len(key) <= 10):
-                raise FieldError("logit_bias", f"keys should be token ids, not {excerpt(key)}")
-        return {int(key): bias for key, bias in self.logit_bias.items()} if self.logit_bias else None
 
     def _schema(self) -> dict[str, Any] | None:
         formatted = self.response_format.binding_schema() if self.response_format else None

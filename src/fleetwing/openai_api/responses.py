@@ -11,7 +11,7 @@ from fleetwing.openai_api.logprobs import (
     prompt_scores,
     text_layout,
 )
-from fleetwing.openai_api.requests import Query
+from fleetwing.openai_api.query import Query
 from fleetwing.results import Output, Result, ToolCall
 
 Json = dict[str, Any]

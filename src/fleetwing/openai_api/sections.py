@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping
 from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from pydantic import (
     BaseModel,
-    BeforeValidator,
     ConfigDict,
-    Field,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -17,29 +15,9 @@ from pydantic import (
 from fleetwing.errors import RequestError
 from fleetwing.openai_api.keys import KeyGuide
 from fleetwing.openai_api.unsupported import Unsupported
-from fleetwing.params import MAX_LOGPROBS, Retention, RetentionRange
 
 # Judging a key takes a search, so one request may not ask for any number of them.
 _MOST_UNLISTED_KEYS = 256
-
-
-def _whole(value: Any) -> Any:
-    """JSON has one number type, and some writers spell every number with a point."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Integer = Annotated[int, BeforeValidator(_whole)]
-Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
-Positive = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
-Temperature = Annotated[float, Field(ge=0)]
-TopK = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]
-Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_whole)]
-TopP = Annotated[float, Field(gt=0, le=1)]
-Stops = Annotated[list[str], BeforeValidator(_listed)]
 
 
 class FieldError(RequestError):
@@ -150,29 +128,3 @@ def excerpt(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     text = repr(value)
     return text if len(text) <= 40 else text[:40] + "..."
-
-
-class _RetentionRange(Section):
-    allows_own_keys = False
-
-    start: Count = 0
-    end: Count | None = None
-    priority: Count
-    seconds: float | None = None
-
-
-class RetentionSection(Section):
-    allows_own_keys = False
-
-    ranges: list[_RetentionRange] = Field(default_factory=list)
-    decode_priority: Count | None = None
-    decode_seconds: float | None = None
-
-    def build(self) -> Retention:
-        return Retention(
-            ranges=[
-                RetentionRange(each.start, each.end, each.priority, each.seconds) for each in self.ranges
-            ],
-            decode_priority=self.decode_priority,
-            decode_seconds=self.decode_seconds,
-        )

@@ -10,7 +10,8 @@ from starlette.types import Send
 
 from fleetwing.llm.job import Job
 from fleetwing.openai_api.chunks import ChunkWriter, event
-from fleetwing.openai_api.requests import ChatBody, CompletionBody, Query, body_validator
+from fleetwing.openai_api.query import Query
+from fleetwing.openai_api.requests import ChatBody, CompletionBody, body_validator
 from fleetwing.openai_api.responses import Json, Responder
 from fleetwing.results import Result
 from fleetwing.server.access_log import RequestNotes, notes_of

@@ -13,7 +13,7 @@ from fleetwing.errors import ConfigError
 from fleetwing.llm.job import Job
 from fleetwing.llm.options import resolve_options
 from fleetwing.llm.runtime import BaseRuntime, Runtime
-from fleetwing.openai_api.requests import Query
+from fleetwing.openai_api.query import Query
 from fleetwing.results import Result
 from fleetwing.server.errors import HttpError, queue_full
 from fleetwing.server.exchange import BodyReader

@@ -8,7 +8,8 @@ from fleetwing.llm.inputs import as_token_ids
 from fleetwing.openai_api import unsupported
 from fleetwing.openai_api.requests import Conversation
 from fleetwing.openai_api.responses import Json
-from fleetwing.openai_api.sections import Count, Section, Validator
+from fleetwing.openai_api.sections import Section, Validator
+from fleetwing.openai_api.values import Count
 from fleetwing.server.description import takes
 from fleetwing.server.errors import json_response
 from fleetwing.server.exchange import parse_body

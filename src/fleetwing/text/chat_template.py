@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fleetwing.errors import ConfigError, FleetwingError, ModelError, RequestError
+from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.text.messages import clean_messages, plain_data
-from fleetwing.weights.json_files import read_json
+from fleetwing.text.template_files import chosen_template, model_templates, special_tokens
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -26,12 +26,11 @@ class ChatTemplate:
     """Jinja is imported, and a template compiled, only when first needed: plain prompts never pay for it."""
 
     def __init__(self, folder: Path, override: str | Path | None = None, fallback: str | None = None) -> None:
-        config = _read_optional_json(folder / "tokenizer_config.json")
-        self._special_tokens = _special_tokens(folder, config)
-        self._sources = _model_templates(folder, config) or ({"default": fallback} if fallback else {})
+        self._special_tokens = special_tokens(folder)
+        self._sources = model_templates(folder) or ({"default": fallback} if fallback else {})
         self._compiled: dict[str, Template] = {}
         if override is not None:
-            self._sources = {"default": _resolve_override(override, self._sources)}
+            self._sources = {"default": chosen_template(override, self._sources)}
             try:
                 self._template("default")
             except ModelError as error:
@@ -205,57 +204,3 @@ def _cut_at_mark(text: str) -> str:
     if at < 0:
         raise RequestError("continue_final_message is set, but the chat template leaves that message out")
     return text[:at] if text.startswith(_END_MARK, at) else text[:at].rstrip()
-
-
-def _special_tokens(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """The variables such as `bos_token`. Only older tokenizers keep theirs in a separate file."""
-    if "added_tokens_decoder" not in config:
-        config = config | _read_optional_json(folder / "special_tokens_map.json")
-    tokens = {}
-    for name, value in config.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            tokens[name] = text
-    return tokens
-
-
-def _model_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
-    """By name. Template files come first, then an image processor's, which a tokenizer's may not match."""
-    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
-    if (folder / "chat_template.jinja").exists():
-        files["default"] = folder / "chat_template.jinja"
-    if files:
-        return {name: _read_template(path, ModelError) for name, path in files.items()}
-
-    for name in ("chat_template.json", "processor_config.json"):
-        if isinstance(template := _read_optional_json(folder / name).get("chat_template"), str):
-            return {"default": template}
-    entries = config.get("chat_template") or []
-    if isinstance(entries, str):
-        return {"default": entries}
-    try:
-        return {entry["name"]: entry["template"] for entry in entries}
-    except (KeyError, TypeError):
-        raise ModelError(
-            f"{folder / 'tokenizer_config.json'}: chat_template must be a string or a list of named templates"
-        ) from None
-
-
-def _resolve_override(override: str | Path, named: dict[str, str]) -> str:
-    if isinstance(override, str):
-        if override in named:
-            return named[override]
-        if "{{" in override or "{%" in override:
-            return override
-    return _read_template(Path(override).expanduser(), ConfigError)
-
-
-def _read_template(path: Path, error_type: type[FleetwingError]) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise error_type(f"Cannot read the chat template {path}: {error}") from error
-
-
-def _read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

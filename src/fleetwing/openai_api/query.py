@@ -1,0 +1,33 @@
+"""A checked body, in the terms that the model and the response need."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from fleetwing.llm.inputs import ChatOptions
+from fleetwing.openai_api.sections import FieldError
+from fleetwing.params import SamplingParams
+
+Prompt = str | list[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Query:
+    """What a body asks for. It has either messages or prompts."""
+
+    params: SamplingParams
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    chat_options: ChatOptions = field(default_factory=ChatOptions)
+    prompts: list[Prompt] = field(default_factory=list)
+    model: str | None = None
+    stream: bool = False
+    stream_usage: bool = False
+    echo: bool = False
+    # For `max_tokens: 0`. The engine always draws a token, so the response leaves it out.
+    prompt_only: bool = False
+    lists_prompt_logprobs: bool = False
+
+    def with_adapter(self, name: str) -> "Query":
+        """For a `model` that names an adapter."""
+        if self.params.adapter not in (None, name):
+            raise FieldError("adapter", f"differs from the adapter that model names, {name!r}; keep one")
+        return replace(self, params=replace(self.params, adapter=name))

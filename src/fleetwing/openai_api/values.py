@@ -1,0 +1,65 @@
+"""The kinds of value that OpenAI's bodies and Edge-LLM's files have in common."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from fleetwing.openai_api.sections import Section, excerpt
+from fleetwing.params import MAX_LOGPROBS, Retention, RetentionRange
+
+
+def _whole(value: Any) -> Any:
+    """JSON has one number type, and some writers spell every number with a point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _keyed_by_ids(biases: dict[str, float]) -> dict[str, float]:
+    for key in biases:
+        if not (key.isascii() and key.isdigit() and len(key) <= 10):
+            raise ValueError(f"keys should be token ids, not {excerpt(key)}")
+    return biases
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
+Positive = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
+Temperature = Annotated[float, Field(ge=0)]
+TopK = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]
+Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_whole)]
+TopP = Annotated[float, Field(gt=0, le=1)]
+Stops = Annotated[list[str], BeforeValidator(_listed)]
+Biases = Annotated[dict[str, float], AfterValidator(_keyed_by_ids)]
+
+
+def by_token_id(biases: Biases | None) -> dict[int, float] | None:
+    return {int(key): bias for key, bias in biases.items()} if biases else None
+
+
+class _RetentionRange(Section):
+    allows_own_keys = False
+
+    start: Count = 0
+    end: Count | None = None
+    priority: Count
+    seconds: float | None = None
+
+
+class RetentionSection(Section):
+    allows_own_keys = False
+
+    ranges: list[_RetentionRange] = Field(default_factory=list)
+    decode_priority: Count | None = None
+    decode_seconds: float | None = None
+
+    def build(self) -> Retention:
+        return Retention(
+            ranges=[
+                RetentionRange(each.start, each.end, each.priority, each.seconds) for each in self.ranges
+            ],
+            decode_priority=self.decode_priority,
+            decode_seconds=self.decode_seconds,
+        )

@@ -1,0 +1,79 @@
+"""Reads chat templates, and the special tokens that they print, from a model's or a user's files."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from fleetwing.errors import ConfigError, FleetwingError, ModelError
+from fleetwing.weights.json_files import read_json
+
+
+def special_tokens(folder: Path) -> dict[str, str]:
+    """The variables such as `bos_token`. Only older tokenizers keep theirs in a separate file."""
+    config = _read_optional_json(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:
+        config = config | _read_optional_json(folder / "special_tokens_map.json")
+    tokens = {}
+    for name, value in config.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(text, str):
+            tokens[name] = text
+    return tokens
+
+
+def model_templates(folder: Path) -> dict[str, str]:
+    """By name. Template files come first, then an image processor's, which a tokenizer's may not match."""
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    if (folder / "chat_template.jinja").exists():
+        files["default"] = folder / "chat_template.jinja"
+    if files:
+        return {name: _read_template(path, ModelError) for name, path in files.items()}
+
+    for name in ("chat_template.json", "processor_config.json"):
+        if isinstance(template := _read_optional_json(folder / name).get("chat_template"), str):
+            return {"default": template}
+    entries = _read_optional_json(folder / "tokenizer_config.json").get("chat_template") or []
+    if isinstance(entries, str):
+        return {"default": entries}
+    try:
+        return {entry["name"]: entry["template"] for entry in entries}
+    except (KeyError, TypeError):
+        raise ModelError(
+            f"{folder / 'tokenizer_config.json'}: chat_template must be a string or a list of named templates"
+        ) from None
+
+
+def chosen_template(choice: str | Path, named: dict[str, str]) -> str:
+    """What the `chat_template` setting stands for: one of the `named`, Jinja text, or a file."""
+    if isinstance(choice, str):
+        if choice in named:
+            return named[choice]
+        if _is_jinja(choice):
+            return choice
+    path = Path(os.path.expanduser(choice))  # noqa: PTH111 - pathlib's can raise
+    if not os.path.exists(path):  # noqa: PTH110 - as above
+        raise ConfigError(
+            f"chat_template must be Jinja text, a file of it, or the name of one of the model's own "
+            f"({', '.join(sorted(named)) or 'it has none'}), and there is no file {path}"
+        )
+    source = _read_template(path, ConfigError)
+    if not _is_jinja(source):
+        raise ConfigError(f"chat_template must be Jinja, but {path} has no {{{{ or {{% in it")
+    return source
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
+
+
+def _read_template(path: Path, error_type: type[FleetwingError]) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise error_type(f"Cannot read the chat template {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise error_type(f"Cannot read the chat template {path}: save it as UTF-8") from error
+
+
+def _read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
