@@ -1,75 +1,112 @@
 """How time and memory grow when a job is ten times as large: a request file, a queue, and a prompt.
 
-python benchmarks/scaling.py
+python benchmarks/scaling.py [--jobs edge-llm openai queue prompt] [--rounds 3]
 
-Each job has a process of its own. The model is a tiny random one, so that its arithmetic hides nothing, and
-has a window, without which attention itself grows with the square of a prompt.
+Each job has a process of its own and one compute thread, and counts CPU time. The time of a job of size 1 is
+subtracted, so that loading hides no growth. The model is a tiny random one, so that its arithmetic hides none
+either. For the prompt it has a window, without which attention itself grows with the square of the length.
 """
 
+import argparse
 import json
+import multiprocessing
+import os
 import random
-import subprocess
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
 from statistics import median
-from time import perf_counter
+from time import process_time
+from typing import NamedTuple
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.cli.main import main as command
+from fleetwing.cli.main import main as fleetwing
 from fleetwing.system import peak_memory
 from fleetwing.weights.hub import locate_model
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.random_models import save_random_llama
 
-SIZES = {"file": 2_000, "queue": 2_000, "prompt": 50_000}
+SIZES = {"edge-llm": 1_000, "openai": 1_000, "queue": 1_000, "prompt": 20_000}  # requests, or words
+FILE_JOBS = ("edge-llm", "openai")
 WORDS = ["harbour", "boat", "net", "ferry", "bakery", "lamp", "stone", "summer"]
-ROUNDS = 3
+NEW_TOKENS = 4
 
 
-def text(words: int) -> str:
-    return " ".join(random.choices(WORDS, k=words))
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: float
 
 
-def run_job(kind: str, size: int, folder: Path) -> float:
-    if kind == "file":
-        requests = [{"messages": [{"role": "user", "content": text(20)}]} for _ in range(size)]
-        (folder / "in.json").write_text(json.dumps({"max_generate_length": 4, "requests": requests}))
-        start = perf_counter()
-        assert (
-            command(["run", str(folder / "in.json"), "-o", str(folder / "out.json"), "-m", str(folder)]) == 0
-        )
-        return perf_counter() - start
-    prompts = [text(20) for _ in range(size)] if kind == "queue" else [text(size)]
-    with LLM(folder, attention_window=1024, sink_tokens=4) as llm:
-        start = perf_counter()
-        assert not any(result.error for result in llm.generate(prompts, SamplingParams(max_tokens=4)))
-        return perf_counter() - start
+def texts(count: int, words: int = 20) -> list[str]:
+    """More of them begin with the same ones, which a resumed run then keeps."""
+    rng = random.Random(0)
+    return [" ".join(rng.choices(WORDS, k=words)) for _ in range(count)]
 
 
-def measure(kind: str, size: int, folder: Path) -> list[float]:
-    arguments = [sys.executable, __file__, kind, str(size), str(folder)]
-    return json.loads(subprocess.run(arguments, check=True, capture_output=True).stdout.splitlines()[-1])
+def request_file(job: str, size: int) -> str:
+    bodies = [{"messages": [{"role": "user", "content": text}]} for text in texts(size)]
+    if job == "edge-llm":
+        return json.dumps({"max_generate_length": NEW_TOKENS, "requests": bodies})
+    lines = (
+        {"custom_id": str(number), "url": "/v1/chat/completions", "body": body | {"max_tokens": NEW_TOKENS}}
+        for number, body in enumerate(bodies)
+    )
+    return "\n".join(map(json.dumps, lines))
+
+
+def run_job(job: str, size: int, model: Path, resume: bool) -> Cost:
+    """To resume is to find the output of the same job, whose file has since grown by a tenth."""
+    start = process_time()
+    if job in FILE_JOBS:
+        requests, output = model / "requests", model / f"{job}-{size}"
+        requests.write_text(request_file(job, size + size // 10 + 1 if resume else size))
+        arguments = ["run", str(requests), "-o", str(output), "-m", str(model), "--threads", "1"]
+        with redirect_stdout(log := StringIO()), redirect_stderr(log):
+            code = fleetwing([*arguments, "--resume" if resume else "--restart"])
+        assert code == 0 and (f"{size:,} of them kept" in log.getvalue()) == resume, log.getvalue()
+    else:
+        prompts = texts(size) if job == "queue" else texts(1, words=size)
+        with LLM(model, threads=1, attention_window=1024, sink_tokens=4, max_model_len=2**19) as llm:
+            results = llm.generate(prompts, SamplingParams(max_tokens=NEW_TOKENS))
+        assert not any(result.error for result in results), results[0].error
+    return Cost(process_time() - start, peak_memory())
+
+
+def measure(job: str, size: int, model: Path, resume: bool = False) -> Cost:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(run_job, job, size, model, resume).result()
+
+
+def print_row(job: str, model: Path, rounds: int, resume: bool) -> None:
+    sizes = (1, SIZES[job], 10 * SIZES[job])
+    costs = [[measure(job, size, model, resume) for size in sizes] for _ in range(rounds)]
+    fixed, *sized = (Cost(*map(median, zip(*of_size, strict=True))) for of_size in zip(*costs, strict=True))
+    seconds = [cost.seconds - fixed.seconds for cost in sized]
+    megabytes = [cost.peak_bytes / 1e6 for cost in sized]
+    cells = [f"{small:.2f} | {large:.2f} | {large / small:.1f}x" for small, large in (seconds, megabytes)]
+    print(f"| {job}{' --resume' * resume} | {SIZES[job]:,} | {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--jobs", nargs="+", choices=SIZES, default=SIZES)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
     tokenizer = locate_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
     with tempfile.TemporaryDirectory() as name:
-        folder = save_random_llama(Path(name), tokenizer_from=tokenizer, vocab_size=49152)
-        measure("queue", 1, folder)  # packs the weights
-        print("| Job | Size | Seconds | At 10x | Peak MB | At 10x |")
-        for kind, size in SIZES.items():
-            rounds = [(measure(kind, size, folder), measure(kind, 10 * size, folder)) for _ in range(ROUNDS)]
-            seconds, peak = (median(small[index] for small, _ in rounds) for index in range(2))
-            slower, larger = (
-                median(big[index] / small[index] for small, big in rounds) for index in range(2)
-            )
-            print(f"| {kind} | {size:,} | {seconds:.2f} | {slower:.1f}x | {peak / 1e6:.0f} | {larger:.1f}x |")
+        os.environ["FLEETWING_CACHE"] = name
+        model = save_random_llama(Path(name, "model"), tokenizer_from=tokenizer, vocab_size=49152)
+        measure("queue", 1, model)  # packs the weights
+        print("| Job | Size | CPU seconds | At 10x | Growth | Peak MB | At 10x | Growth |")
+        print("|---" * 8 + "|")
+        for job in arguments.jobs:
+            for resume in (False, True) if job in FILE_JOBS else (False,):
+                print_row(job, model, arguments.rounds, resume)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 1:
-        main()
-    else:
-        print(json.dumps([run_job(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3])), peak_memory()]))
+    main()
