@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 import transformers
-from models.checkpoints import save_t5
+from models.checkpoints import save_t5, slide_t5
 from models.oracle import TOLERANCE, load_oracle
 from support.answers import outputs_of, start
 from support.random_adapters import save_peft_adapter
@@ -83,7 +83,22 @@ def test_a_schema_binds_unless_the_vocabulary_cannot_write_it(flan):
 def test_what_has_no_meaning_is_refused(flan):
     assert "no prompt_logprobs" in flan.generate("Hi", SamplingParams(prompt_logprobs=0))[0].error
     [continued] = flan.chat([{"role": "assistant", "content": "Hi"}], continue_final_message=True)
-    assert "continue_final_message cannot be used" in continued.error
+    assert "needs messages that are its input" in continued.error
+
+
+def test_a_final_message_starts_the_answer_and_is_scored(flan, oracle):
+    model, tokenizer = oracle
+    source, begun = tokenizer(TASKS[0]).input_ids, tokenizer("Das Gebäude ist").input_ids[:-1]
+    chat = [{"role": "user", "content": TASKS[0]}, {"role": "assistant", "content": "Das Gebäude ist"}]
+    [result] = flan.chat(chat, SamplingParams(max_tokens=5, prompt_logprobs=1), continue_final_message=True)
+    start = torch.tensor([[0, *begun]])
+    [expected] = model.generate(torch.tensor([source]), decoder_input_ids=start, max_new_tokens=5).tolist()
+    assert [0, *begun, *result.outputs[0].token_ids] == expected
+    assert "Das Gebäude ist" + result.outputs[0].text == tokenizer.decode(expected, skip_special_tokens=True)
+    assert result.prompt_token_ids == source + begun
+    assert result.prompt_logprobs[: len(source)] == [None] * len(source)
+    scores = result.prompt_logprobs[len(source) :]
+    assert scores == pytest.approx(logprobs_of(model, source, begun), abs=TOLERANCE)
 
 
 SOURCE = [2 + index * 7 % 250 for index in range(70)]
@@ -152,6 +167,26 @@ def test_guesses_are_accepted_and_change_nothing(folder, alone):
     with start(folder, speculation="lookup", draft_top_k=2, draft_steps=3, draft_tree_size=6) as llm:
         assert outputs_of(results := llm.generate(PROMPTS, PARAMS)) == alone
     assert results[-1].metrics.tokens_per_step > 1.5
+
+
+def test_a_long_answer_holds_its_source_and_its_window(folder, tuned):
+    source, params = SOURCE * 2, replace(SAMPLED, max_tokens=200)
+    options = {"quantization": "none", "attention_window": 40, "sink_tokens": 3}
+    with start(folder, **options) as llm:
+        [result], [again] = llm.generate(source, params), llm.generate(source, params)
+        held, engine = [], llm._runtime.engine
+
+        def step(step):
+            held.append(llm.cache_stats().held_blocks)
+            return engine.backend.step(step)
+
+        with engine.steps_through(step):
+            llm.generate(source, params)
+    [output] = result.outputs
+    oracle = slide_t5(load_oracle(folder, transformers.T5ForConditionalGeneration), [40], 3)
+    assert output.logprobs == pytest.approx(logprobs_of(oracle, source, output.token_ids), abs=TOLERANCE)
+    assert (again.outputs, again.num_cached_tokens) == (result.outputs, len(source))
+    assert max(held) == 5 + 3  # of 11 without a window
 
 
 def test_beams_share_a_pinned_source(folder, tuned):

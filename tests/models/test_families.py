@@ -1,14 +1,17 @@
 """Random Qwen, Mistral and Gemma models that `transformers` builds and saves give its numbers."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from backends.running import chunks, cpu_backend, log_softmax, random_ids, step_for
 from models.checkpoints import SMALL, differences, edit_config, randomize, save_decoder
 from models.oracle import TOLERANCE
 from safetensors.numpy import load_file, save_file
 from support.random_adapters import save_peft_adapter
 
 from fleetwing import ConfigError, ModelError
+from fleetwing.backends.reference import ReferenceBackend
 from fleetwing.models import load_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 40}
@@ -174,5 +177,16 @@ def test_a_window_that_is_asked_for_narrows_those_of_the_model(tmp_path):
     assert windows_of(tmp_path, [32, 0]) == [(32, 0), (None, 0), (32, 0)]
     with pytest.raises(ConfigError, match=r"changes nothing.*\(40\)"):
         load_model(tmp_path, [64, 0], 4)
-    with pytest.raises(ConfigError, match=r"\(40\) is also the model's own"):
-        load_model(tmp_path, [0, 40], 4)
+
+
+def test_layers_with_one_window_may_differ_in_their_sinks(tmp_path):
+    save(tmp_path, "Gemma 3")
+    assert windows_of(tmp_path, [0, 40], 4) == [(40, 0), (40, 4), (40, 0)]
+    model, logits = load_model(tmp_path, [0, 40], 4), []
+    ids = random_ids(model, 100)
+    for backend in ReferenceBackend(model), cpu_backend(model):
+        assert [(group.sink_tokens, group.layers) for group in backend.kv_groups] == [(0, 2), (4, 1)]
+        backend.allocate_kv([4, 4])
+        steps = (step_for(backend, *chunk, [2, 0, 3, 1]) for chunk in chunks(ids, [29, 1]))
+        logits.append(log_softmax(np.concatenate([*map(backend.logits, steps)])))
+    assert np.abs(logits[0] - logits[1]).max() < TOLERANCE

@@ -13,7 +13,7 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-from promises.workloads import DRAFTERS, PATTERN, SCHEMA, Kit, draw_formats, draw_machinery, draw_requests
+from promises.workloads import PATTERN, SCHEMA, Kit, draw_formats, draw_machinery, draw_requests
 
 from fleetwing import LLM
 
@@ -41,15 +41,13 @@ def kits(tmp_path_factory):
 
 def ask(llm, request, **changes):
     params = replace(request.params, **changes)
-    return llm.chat(request.messages, params, enable_thinking="budget" in request.features)[0]
+    return llm.chat(request.messages, params, **request.options)[0]
 
 
 def serve(llm, requests):
     """Requests come and go between steps, so a seed repeats whatever the machine's speed."""
     runtime, plan, clock = llm._runtime, defaultdict(list), itertools.count()
-    jobs = [
-        runtime.prepare_chat(r.messages, r.params, enable_thinking="budget" in r.features) for r in requests
-    ]
+    jobs = [runtime.prepare_chat(r.messages, r.params, **r.options) for r in requests]
     for request, job in zip(requests, jobs, strict=True):
         plan[request.arrives].append((runtime.submit, job))
         if request.cancelled_after is not None:
@@ -121,8 +119,8 @@ def _with_other_images(request):
 
 
 def run_workload(seed, kits, folder, seen):
-    rng, drafter = random.Random(seed), DRAFTERS[seed % len(DRAFTERS)]
-    kit = kits[seed % len(kits)]
+    rng, kit = random.Random(seed), kits[seed % len(kits)]
+    drafter = kit.drafters[seed % len(kit.drafters)]
     formats, requests = draw_formats(rng, kit), draw_requests(rng, kit, REQUESTS)
     machinery = draw_machinery(rng, kit, drafter, folder)
     with LLM(kit.model, threads=1, prefix_caching=False, speculation="off", **formats) as plain:
@@ -147,14 +145,20 @@ def run_workload(seed, kits, folder, seen):
                     seen.update(name for name in ("attention_window", "sink_tokens") if formats[name])
 
 
-def test_every_feature_works_with_every_other(kits, tmp_path):
+def run_workloads(count, kits, folder):
+    """Gives how often each feature, and each pair of one request's features, engaged."""
     seen = Counter()
-    for seed in range(WORKLOADS):
+    for seed in range(count):
         try:
-            run_workload(seed, kits, tmp_path / str(seed), seen)
+            run_workload(seed, kits, folder / str(seed), seen)
         except Exception as error:
             error.add_note(f"In the workload of seed {seed}")
             raise
+    return seen
+
+
+def test_every_feature_works_with_every_other(kits, tmp_path):
+    seen = run_workloads(WORKLOADS, kits, tmp_path)
     pairs = {
         tuple(sorted(pair))
         for groups in itertools.combinations(PER_REQUEST, 2)

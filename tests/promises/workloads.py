@@ -33,12 +33,13 @@ DRAFTERS = ("lookup", "draft", "eagle", "auto", "off")
 class Kit:
     """A vision model, with drafts and adapters that fit it."""
 
-    def __init__(self, folder, three_axes):
+    drafters = DRAFTERS
+    windows = (None, None, 48, [40, 0], [64, 100])
+
+    def __init__(self, folder, three_axes=False):
         self.three_axes = three_axes
         self.model = folder / "model"
-        save_random_qwen_vl(self.model, version="3", max_tokens=24) if three_axes else save_random_smolvlm(
-            self.model
-        )
+        self.save_model()
         tokenizer = Tokenizer.from_file(str(self.model / "tokenizer.json"))
         self.digit_ids = sorted(map(tokenizer.token_to_id, DIGITS))
         # From the same seed it has the same layers, so it is often right.
@@ -49,6 +50,16 @@ class Kit:
         self.vocab_map.write_bytes(write_vocab_map([*range(100), 220, 257]))
         self.images = [random_image(*size, seed) for seed, size in enumerate([(40, 40), (40, 40), (70, 30)])]
         (self.model / "chat_template.jinja").write_text(self._template())
+
+    def save_model(self):
+        if self.three_axes:
+            save_random_qwen_vl(self.model, version="3", max_tokens=24)
+        else:
+            save_random_smolvlm(self.model)
+
+    def adapt(self, request, rng):
+        """A request that this model can take."""
+        return request
 
     def _template(self):
         """A user who asks for it gets a reply that starts inside the reasoning."""
@@ -77,10 +88,15 @@ class Request:
     arrives: int  # the step before which it is sent
     cancelled_after: int | None  # steps
 
+    @property
+    def options(self):
+        continues = self.messages[-1]["role"] == "assistant"
+        return {"enable_thinking": "budget" in self.features, "continue_final_message": continues}
+
 
 def draw_formats(rng, kit):
     """The settings that may change an answer."""
-    window = rng.choice([None, None, 48, [40, 0], [64, 100]])
+    window = rng.choice(kit.windows)
     return {
         "quantization": rng.choice(["none", "int8", "int4"]),
         "kv_dtype": rng.choice(["fp16", "int8", "int4"]),
@@ -113,12 +129,13 @@ def draw_machinery(rng, kit, drafter, folder):
 
 def draw_requests(rng, kit, count):
     openings = [_message(rng, kit, "user") for _ in range(3)]  # shared, so that the cache has work
-    return [_request(rng, kit, rng.choice(openings), arrives=rng.randrange(6 * count)) for _ in range(count)]
+    requests = (_request(rng, kit, rng.choice(openings), rng.randrange(6 * count)) for _ in range(count))
+    return [kit.adapt(request, rng) for request in requests]
 
 
 def _message(rng, kit, role):
     parts = [{"type": "text", "text": "".join(rng.choices(DIGITS, k=rng.choice([2, 20, 45])))}]
-    if role == "user" and rng.random() < 0.5:
+    if role == "user" and kit.images and rng.random() < 0.5:
         parts.insert(rng.randrange(2), {"type": "image", "image": rng.choice(kit.images)})
     return {"role": role, "content": parts}
 

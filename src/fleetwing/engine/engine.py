@@ -63,7 +63,7 @@ def _first_sequence(task: Task) -> Sequence:
     )
     sequence = Sequence(task.id, task, history, decoder)
     if request.prompt_logprobs is not None:
-        sequence.unscored = len(request.prompt) - 1
+        sequence.unscored = len(request.prompt) - request.source_length - 1
     return sequence
 
 

@@ -56,11 +56,14 @@ class Job:
     def _result(self, outcome: Outcome) -> Result:
         scores = outcome.prompt_scores
         scored = self.request.prompt_logprobs is not None
+        prompt, source = self.request.prompt, self.request.source_length
+        unpredicted = [None] * (source or 1)
         return Result(
             outputs=self._outputs(outcome.finish_reason),
-            prompt_token_ids=self.request.prompt[: self.request.source_length or None],
-            prompt_logprobs=[None, *(drawn.logprob for drawn in scores)] if scored else None,
-            prompt_top_logprobs=[None, *(dict(drawn.top) for drawn in scores)] if scored else None,
+            # A decoder's start token is no part of what was sent.
+            prompt_token_ids=prompt[:source] + prompt[source + bool(source) :],
+            prompt_logprobs=[*unpredicted, *(drawn.logprob for drawn in scores)] if scored else None,
+            prompt_top_logprobs=[*unpredicted, *(dict(drawn.top) for drawn in scores)] if scored else None,
             num_cached_tokens=outcome.num_cached_tokens,
             error=outcome.error,
             metrics=Metrics(

@@ -69,7 +69,12 @@ class JobMaker:
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         # A decoder that has only ever begun with a space would choose blindly among the tokens without one.
-        if prompt.source_length and self._tokenizer.pads_first_word and self._tags is None:
+        if (
+            prompt.source_length
+            and turn.starts_text
+            and self._tokenizer.pads_first_word
+            and self._tags is None
+        ):
             turn = replace(turn, after_space=_is_constrained(params, turn))
         reader = self._reader(prompt.ids[prompt.source_length :], params, turn)
         guide = self._guide(params, turn, reader)

@@ -1,6 +1,7 @@
 """From text, token ids or messages to the tokens and media that one model reads."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Unpack
 
 from fleetwing.errors import RequestError
@@ -71,10 +72,8 @@ class Prompter:
         """The prompt for some messages, with a marker for each image. `toolset` is that of the options."""
         self._images_of(messages)
         if self.has_source and options.get("continue_final_message"):
-            raise RequestError(
-                "continue_final_message cannot be used with an encoder-decoder model, "
-                "whose answer does not continue its input"
-            )
+            messages, _ = self._split_answer(messages)
+            options = options | ChatOptions(continue_final_message=False)
         return self._template.render(
             messages,
             add_generation_prompt=options.get("add_generation_prompt"),
@@ -129,7 +128,11 @@ class Prompter:
     def of_chat(
         self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None
     ) -> TokenPrompt:
-        return self.tokenize(self.render(messages, options, toolset), self.pictures(messages))
+        prompt = self.tokenize(self.render(messages, options, toolset), self.pictures(messages))
+        if not (self.has_source and options.get("continue_final_message")):
+            return prompt
+        _, answer = self._split_answer(messages)
+        return replace(prompt, answer_start=tuple(self.encode(answer, add_special_tokens=False)))
 
     def checked(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
         """Text, ids or a `TokenPrompt`, made ready for the engine."""
@@ -139,11 +142,15 @@ class Prompter:
         ids = as_token_ids(self.encode(given) if isinstance(given, str) else given, self._vocab_size)
         if not ids:
             raise RequestError("The prompt is empty")
-        if len(ids) + len(self._decoder_ids) >= self.max_model_len:
+        begun = list(prompt.answer_start) if isinstance(prompt, TokenPrompt) else []
+        if len(ids) + len(self._decoder_ids) + len(begun) >= self.max_model_len:
             of_images = sum(piece.length for piece in media)
-            raise self._too_long(str(len(ids)), f", {of_images} of them for images" if media else "")
+            raise self._too_long(
+                str(len(ids) + len(begun)), f", {of_images} of them for images" if media else ""
+            )
         if self.has_source:
-            return TokenPrompt.of_source(ids, self._decoder_ids if answered else [])
+            decoder_ids = self._decoder_ids + as_token_ids(begun, self._vocab_size)
+            return TokenPrompt.of_source(ids, decoder_ids if answered or begun else [])
         return TokenPrompt(ids, media)
 
     def prefix(self, source: object, **options: Unpack[ChatOptions]) -> TokenPrompt:
@@ -163,6 +170,16 @@ class Prompter:
         pictures = self.pictures(source)
         one, other = (self.tokenize(self.render([*source, *end], options), pictures) for end in endings)
         return self.checked(one.shared_with(other.ids))
+
+    def _split_answer(self, messages: object) -> tuple[Sequence[object], str]:
+        """The messages for the encoder, and the text that the decoder goes on from."""
+        *earlier, last = clean_messages(messages)
+        if not earlier or last["role"] != "assistant":
+            raise RequestError(
+                "With an encoder-decoder model, continue_final_message needs messages that are its input, "
+                "and then one from the assistant that starts its answer"
+            )
+        return earlier, self.join([last])
 
     def _images_of(self, messages: object) -> list[ImagePart]:
         parts = image_parts(messages)

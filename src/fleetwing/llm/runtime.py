@@ -139,9 +139,11 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 
     def _job(self, given: object, params: SamplingParams, turn: Turn) -> Job:
         prompt = self.prompter.checked(given)
-        if prompt.source_length and params.prompt_logprobs is not None:
+        is_source_alone = 0 < prompt.source_length == len(prompt.ids) - 1
+        if is_source_alone and params.prompt_logprobs is not None:
             raise RequestError(
-                "An encoder-decoder model does not predict its input: it has no prompt_logprobs"
+                "An encoder-decoder model does not predict its input: it has no prompt_logprobs. To score "
+                "an answer, send it as the assistant's final message, with continue_final_message"
             )
         ids = prompt.ids
         room = self.engine.max_model_len - len(ids)
@@ -150,7 +152,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
                 "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d",
                 *(len(ids), room, params.max_tokens, self.engine.max_model_len),
             )
-        if not turn.starts_text and (prompt.source_length or self.tokenizer.special_ids.issuperset(ids)):
+        if not turn.starts_text and (is_source_alone or self.tokenizer.special_ids.issuperset(ids)):
             turn = dataclasses.replace(turn, starts_text=True)
         return self._jobs.make(prompt, params, turn, room, self.adapters.find(params.adapter))
 

@@ -66,7 +66,7 @@ def load_model(
     checkpoint = Checkpoint(folder)
     merge_quantized_layers(checkpoint)
     program = forward(config, Tracer(checkpoint, windows, sink_tokens))
-    _check_windows_fit(program, windows, sink_tokens)
+    _check_windows_fit(program, windows)
     return Model(program, checkpoint, program.head.output.width, context, config)
 
 
@@ -82,7 +82,7 @@ def _check_windows(windows: list[int | None], sink_tokens: int, context: int) ->
         )
 
 
-def _check_windows_fit(program: Program, windows: list[int | None], sink_tokens: int) -> None:
+def _check_windows_fit(program: Program, windows: list[int | None]) -> None:
     """The tracer has narrowed the model's own windows to those asked for."""
     layers = program.cached_attention
     if len(windows) > len(layers):
@@ -100,9 +100,3 @@ def _check_windows_fit(program: Program, windows: list[int | None], sink_tokens:
     if not any(asked and op.window == asked for op, asked in zip(layers, cycle(windows))):
         own = max(op.window or 0 for op in layers)
         raise ConfigError(f"attention_window changes nothing, as the model's own window ({own}) is narrower")
-    for first, *others in program.attention_groups:
-        if any(op.sink_tokens != first.sink_tokens for op in others):
-            raise ConfigError(
-                f"attention_window ({first.window}) is also the model's own window in other layers, which "
-                f"have no sink_tokens ({sink_tokens}). Choose another size, or give it to those layers too"
-            )

@@ -127,6 +127,11 @@ class Attention(NamedTuple):
     norms: HeadNorms | None = None
     bias: str | None = None
 
+    @property
+    def pool(self) -> tuple[int | None, int]:
+        """Layers share a pool of the cache if they give back the same blocks."""
+        return self.window, self.sink_tokens
+
 
 class SelectRows(NamedTuple):
     """Keeps the rows that the step's draws name."""
@@ -160,10 +165,10 @@ class Graph:
 
     @property
     def attention_groups(self) -> list[list[Attention]]:
-        """The attention ops that own a part of the cache, grouped by window."""
-        groups: dict[int | None, list[Attention]] = {}
+        """The attention ops that own a part of the cache, grouped by pool."""
+        groups: dict[object, list[Attention]] = {}
         for op in self.cached_attention:
-            groups.setdefault(op.window, []).append(op)
+            groups.setdefault(op.pool, []).append(op)
         return list(groups.values())
 
     @property

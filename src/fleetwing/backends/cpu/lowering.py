@@ -63,10 +63,8 @@ class LoweredProgram:
         self.arrays, self.scratch_bytes = _allocate(graph, max_rows, keep_values)
         self._inputs = [op for op in graph.body if isinstance(op, Input)]
         self._layout, self._weights = layout, weights
-        windows = {op.window: op.sink_tokens for op in graph.body if isinstance(op, Attention)}
-        self._pools = {
-            window: self.plan.add_pool(kv_type, window or 0, sinks) for window, sinks in windows.items()
-        }
+        pools = dict.fromkeys(op.pool for op in graph.body if isinstance(op, Attention))
+        self._pools = {pool: self.plan.add_pool(kv_type, pool[0] or 0, pool[1]) for pool in pools}
         for op in graph.body:
             self._add(op)
         if isinstance(graph, Program):
@@ -144,7 +142,7 @@ class LoweredProgram:
         if op.bias:
             bias = self._vector(op.bias)[: self._layout.count(op.bias)]
         turns = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
-        buffers, pool = (self._buffer(op.output), self._buffer(op.input)), self._pools[op.window]
+        buffers, pool = (self._buffer(op.output), self._buffer(op.input)), self._pools[op.pool]
         self.plan.add_attention(*buffers, op.heads, turns, pool, op.scale, Reach[op.reach], norms, bias)
 
     def _add_head(self, head: Linear, vocab_map: tuple[int, ...] | None) -> None:

@@ -59,7 +59,7 @@ def cut(program: Program, first_layers: int, last_layers: int) -> Slices:
         )
     bounds = [0, first_layers, len(streams) - last_layers, len(streams)]
     ends = {op.output: index + 1 for index, op in enumerate(program.body)}
-    windows = [ops[0].window for ops in program.attention_groups]
+    pools = [ops[0].pool for ops in program.attention_groups]
     slices = []
     for start, stop in pairwise(bounds):
         is_last = stop == len(streams)
@@ -73,7 +73,7 @@ def cut(program: Program, first_layers: int, last_layers: int) -> Slices:
             else Graph(body, taps=tuple(dict.fromkeys([streams[stop], *taps])))
         )
         source = _source_layers(program.source, start, stop) if program.source else None
-        groups = [windows.index(layers[0].window) for layers in graph.attention_groups]
+        groups = [pools.index(layers[0].pool) for layers in graph.attention_groups]
         slices.append(Slice(graph, source, groups, columns))
     return Slices(*slices)
 
