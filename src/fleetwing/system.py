@@ -76,10 +76,18 @@ def favour_steps() -> None:
     gc.freeze()  # A full collection pauses the engine, and need not walk all that was just loaded.
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """Unlike pathlib's, this never raises: a tilde that names no user stays, as it would in a shell."""
+    try:
+        return Path(path).expanduser()
+    except (RuntimeError, ValueError):
+        return Path(path)
+
+
 def cache_folder() -> Path:
     """Where Fleetwing keeps what it can rebuild."""
     if chosen := os.environ.get("FLEETWING_CACHE"):
-        return Path(chosen).expanduser()
+        return expand_home(chosen)
     if sys.platform == "win32":
         base = Path(os.environ.get("LOCALAPPDATA") or Path.home())
     elif sys.platform == "darwin":

@@ -1,5 +1,8 @@
 """Errors speak of flags, and say what to do."""
 
+import shutil
+from pathlib import Path
+
 import pytest
 
 from fleetwing import ModelError, RequestError, system
@@ -39,7 +42,7 @@ def test_a_key_in_a_models_file_is_not_taken_for_a_flag(monkeypatch):
         (["--max-model-len", "4"], "but --max-model-len is 4"),
         (["--threads", "1025"], "--threads must be an integer of at least 1 and at most 1024"),
         (["--max-step-tokens", 10**11], "--max-step-tokens must be"),
-        (["--vocab-map", "~no-such-user/map"], "cannot read ~no-such-user/map"),
+        (["--model", "https://example.com/owner/name"], "A hub id is written as OWNER/NAME"),
         (["--temperature", "0"], "set that in the requests"),
         (["--adapter", "poet"], "--adapters"),
     ],
@@ -48,6 +51,23 @@ def test_a_mistake_with_a_flag(run, write_requests, monkeypatch, flags, expected
     monkeypatch.setattr(system, "has_nvidia_gpu", lambda: False)
     write_requests("Hello")
     assert expected in run(*flags).error
+
+
+@pytest.mark.parametrize("flag", ["--vocab-map", "--adapter", "--chat-template", "--draft-model"])
+def test_a_path_in_the_home_of_no_user(fleetwing, tiny_folder, flag):
+    assert "~no-such-user/x" in fleetwing("chat", "--model", tiny_folder, flag, "~no-such-user/x").error
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("model.safetensors", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("tokenizer_config.json", '{"chat_template": [{"name": "a", "template": 3}]}', "named templates"),
+    ],
+)
+def test_a_broken_model_folder(fleetwing, tiny_folder, name, content, expected):
+    (shutil.copytree(tiny_folder, Path("model")) / name).write_text(content)
+    assert expected in fleetwing("chat", "--model", "model").error
 
 
 def test_a_warning_names_flags_but_not_the_keys_of_a_request(run, write_requests):

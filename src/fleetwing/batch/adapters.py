@@ -2,18 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 
 from fleetwing.batch.jobs import Job, Rejected
+from fleetwing.system import expand_home
 
 
 def resolve_path(typed: str, request_file: Path) -> Path:
     """From the working directory, else from the file's folder. One that is in neither comes back as typed."""
-    as_typed = Path(typed)
-    with suppress(RuntimeError, ValueError):  # It starts with a tilde, but names no user.
-        as_typed = as_typed.expanduser()
+    as_typed = expand_home(typed)
     from_windows = Path(PureWindowsPath(typed).as_posix())
     places = (base / path for path in (as_typed, from_windows) for base in (Path(), request_file.parent))
     return next(filter(os.path.exists, places), as_typed)

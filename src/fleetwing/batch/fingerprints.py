@@ -14,6 +14,7 @@ from typing import Any
 from fleetwing.batch.jobs import Chat, Job, Rejected
 from fleetwing.batch.journal import Setup
 from fleetwing.errors import ModelError
+from fleetwing.system import expand_home
 from fleetwing.text.messages import image_parts, image_path
 from fleetwing.weights.schemes import SCHEME_FILES
 from fleetwing.weights.vocab_map import VOCAB_MAP_FILE
@@ -53,8 +54,8 @@ def describe_setup(model_folder: Path, options: Mapping[str, Any]) -> Setup:
     model_files = [path for pattern in _MODEL_FILES for path in sorted(model_folder.glob(pattern))]
     template = options["chat_template"]
     if template is not None:
-        path = os.path.expanduser(template)  # noqa: PTH111 - pathlib raises on some texts that are no path
-        template = _digest_files([Path(path)]) if os.path.isfile(path) else _digest(template)  # noqa: PTH113
+        path = expand_home(template)
+        template = _digest_files([path]) if os.path.isfile(path) else _digest(template)  # noqa: PTH113
     return {
         "model": _digest_files(model_files),
         "chat_template": template,

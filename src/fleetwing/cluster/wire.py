@@ -3,10 +3,10 @@
 import dataclasses
 import json
 import os
-from pathlib import Path
 from typing import Any
 
 from fleetwing.params import Retention, RetentionRange, SamplingParams
+from fleetwing.system import expand_home
 
 VERSION = 1
 
@@ -22,7 +22,7 @@ def portable_option(name: str, value: Any) -> Any:
     """For the model or a keyword of `LLM`. Paths become absolute, as a replica starts in another folder."""
     may_be_path = name in ("model", "draft_model", "chat_template") and isinstance(value, str)
     if isinstance(value, os.PathLike) or (may_be_path and os.path.exists(value)):  # noqa: PTH110
-        return str(Path(value).expanduser().absolute())
+        return str(expand_home(value).absolute())
     return value
 
 

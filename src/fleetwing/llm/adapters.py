@@ -49,8 +49,7 @@ class AdapterNames:
         check_name("name", "" if name is None else name)
         if not isinstance(path, str | os.PathLike):
             raise RequestError(f"path must be a string or a path, not {reprlib.repr(path)}")
-        path = Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's can raise
-        handle = self._engine.load_adapter(read_adapter(path, self._model))
+        handle = self._engine.load_adapter(read_adapter(Path(path), self._model))
         with self._lock:
             replaced = self._handles.get(name)
             self._handles[name] = handle

@@ -9,6 +9,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from fleetwing.system import expand_home
+
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?")
 
 
@@ -67,7 +69,7 @@ def _text_or_file(value: object) -> str | Path | None:
 
 def _path(value: object) -> Path | None:
     path = _text_or_file(value)
-    return None if path is None else Path(os.path.expanduser(path))  # noqa: PTH111 - pathlib's can raise
+    return None if path is None else expand_home(path)
 
 
 def _named_paths(value: Any) -> dict[str, Path] | None:

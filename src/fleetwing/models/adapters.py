@@ -14,6 +14,7 @@ from fleetwing.errors import ModelError
 from fleetwing.models import Model
 from fleetwing.models.gemma3 import UNREAD_TOWER
 from fleetwing.models.program import Linear
+from fleetwing.system import expand_home
 from fleetwing.weights.adapters import Adapter, LowRank
 from fleetwing.weights.checkpoint import FLOAT_TYPES, open_tensors
 from fleetwing.weights.json_files import read_json
@@ -38,7 +39,7 @@ _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def read_adapter(path: Path, model: Model) -> Adapter:
-    file = _weights_file(Path(path).expanduser())
+    file = _weights_file(expand_home(path))
     config_file = file.with_name(PEFT_CONFIG)
     is_peft = file.name == PEFT_WEIGHTS or (file.name != PROCESSED_WEIGHTS and config_file.exists())
     config = _checked(read_json(config_file), config_file) if is_peft else None

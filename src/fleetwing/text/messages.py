@@ -1,6 +1,5 @@
 """Checks OpenAI-style messages, and copies them into the plain data that a template may see."""
 
-import os
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetwing.errors import RequestError
+from fleetwing.system import expand_home
 
 MAX_NESTING = 64
 
@@ -36,7 +36,7 @@ def image_path(named: str) -> Path | None:
         from urllib.request import url2pathname
 
         return Path(url2pathname(named.partition("://")[2].removeprefix("localhost")))
-    return None if scheme else Path(os.path.expanduser(named))  # noqa: PTH111 - pathlib's can raise
+    return None if scheme else expand_home(named)
 
 
 def is_message(value: object) -> bool:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fleetwing.errors import ConfigError, FleetwingError, ModelError
+from fleetwing.system import expand_home
 from fleetwing.weights.json_files import read_json
 
 
@@ -35,12 +36,11 @@ def model_templates(folder: Path) -> dict[str, str]:
     entries = _read_optional_json(folder / "tokenizer_config.json").get("chat_template") or []
     if isinstance(entries, str):
         return {"default": entries}
-    try:
-        return {entry["name"]: entry["template"] for entry in entries}
-    except (KeyError, TypeError):
+    if not isinstance(entries, list) or not all(map(_is_named_template, entries)):
         raise ModelError(
             f"{folder / 'tokenizer_config.json'}: chat_template must be a string or a list of named templates"
-        ) from None
+        )
+    return {entry["name"]: entry["template"] for entry in entries}
 
 
 def chosen_template(choice: str | Path, named: dict[str, str]) -> str:
@@ -50,8 +50,8 @@ def chosen_template(choice: str | Path, named: dict[str, str]) -> str:
             return named[choice]
         if _is_jinja(choice):
             return choice
-    path = Path(os.path.expanduser(choice))  # noqa: PTH111 - pathlib's can raise
-    if not os.path.exists(path):  # noqa: PTH110 - as above
+    path = expand_home(choice)
+    if not os.path.exists(path):  # noqa: PTH110 - pathlib raises on some texts that are no path
         raise ConfigError(
             f"chat_template must be Jinja text, a file of it, or the name of one of the model's own "
             f"({', '.join(sorted(named)) or 'it has none'}), and there is no file {path}"
@@ -60,6 +60,10 @@ def chosen_template(choice: str | Path, named: dict[str, str]) -> str:
     if not _is_jinja(source):
         raise ConfigError(f"chat_template must be Jinja, but {path} has no {{{{ or {{% in it")
     return source
+
+
+def _is_named_template(entry: object) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "template"))
 
 
 def _is_jinja(text: str) -> bool:

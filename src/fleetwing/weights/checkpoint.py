@@ -14,6 +14,7 @@ from fleetwing.weights.json_files import shard_names
 from fleetwing.weights.quantized import Quantized
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
+_LFS_POINTER = b"version https://git-lfs"
 
 
 class TensorInfo(NamedTuple):
@@ -115,4 +116,7 @@ def open_tensors(file: Path) -> Iterator[Any]:
     except OSError as error:
         raise ModelError(f"Cannot read {file}: {error}") from error
     except SafetensorError as error:
+        with file.open("rb") as stream:
+            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ModelError(f"{file} is only a Git LFS pointer; run `git lfs pull` there") from error
         raise ModelError(f"{file} is truncated or damaged ({error}); download it again") from error

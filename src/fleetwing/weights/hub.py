@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fleetwing.errors import ConfigError, ModelError
+from fleetwing.system import expand_home
 from fleetwing.weights.json_files import read_json, shard_names
 from fleetwing.weights.schemes import SCHEME_FILES
 
@@ -65,7 +66,7 @@ def locate_model(
     """An existing folder wins over a hub id of the same name. A cached model needs no network."""
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ConfigError(f"model must be a hub id or a folder, not {model!r}")
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 (pathlib's raises for an unknown user)
+    path = expand_home(model)
     try:
         if path.is_dir():
             if revision is not None:
@@ -76,7 +77,7 @@ def locate_model(
             advice = _other_format([path.name]) or "not a model. Pass the folder that holds config.json."
             raise ModelError(f"The file {path} is {advice}")
         if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
-            raise ModelError(f"The model folder {path} does not exist")
+            raise ModelError(f"The model folder {model} does not exist. A hub id is written as OWNER/NAME.")
         return _locate_on_hub(model, "main" if revision is None else revision, contents)
     except OSError as error:
         raise ModelError(f"Cannot read the model {model}: {error}") from error
@@ -109,7 +110,7 @@ def _cache_folder() -> Path:
     env = os.environ.get
     home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    return Path(os.path.expandvars(folder)).expanduser()
+    return expand_home(os.path.expandvars(folder))
 
 
 def _fill_in(repo: str, commit: str, storage: Path, contents: Contents) -> None:
@@ -213,7 +214,10 @@ def _describe_failure(error: Exception, repo: str, revision: str) -> str:
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"{repo} is neither a folder here nor a model on the hub. If it is private, set HF_TOKEN."
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{repo} is not fully in the cache, and HF_HUB_OFFLINE forbids downloading it"
+        return (
+            f"{repo} is neither a folder here nor fully in the cache, and HF_HUB_OFFLINE forbids "
+            "downloading it. Check the name, or unset that."
+        )
     return (
         f"{repo} is not fully in the cache, and downloading it failed. Check the network and the disk, then "
         f"try again: finished files are kept. {type(error).__name__}: {error}"

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fleetwing.errors import ModelError
+from fleetwing.system import expand_home
 from fleetwing.weights.checkpoint import open_tensors
 
 VOCAB_MAP_FILE = "vocab_map.safetensors"
@@ -23,7 +24,7 @@ def write_vocab_map(ids: Sequence[int]) -> bytes:
 
 def find_vocab_map(folder: Path, path: str | PathLike[str] | None, vocab_size: int) -> tuple[int, ...] | None:
     """Reads the file given, or the one in the folder given, else the model's own if it has one."""
-    file = folder if path is None else Path(path).expanduser()
+    file = folder if path is None else expand_home(path)
     if file.is_dir():
         file /= VOCAB_MAP_FILE
     if path is None and not file.exists():
