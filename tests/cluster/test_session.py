@@ -8,11 +8,12 @@ import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from fleetwing.cli.launch import Terminated, _terminating_gently
-from fleetwing.cluster.placement import place_cloud
+from fleetwing.cluster.placement import Share, place_cloud
 from fleetwing.cluster.session import ray_session
 from fleetwing.errors import ConfigError
 
@@ -48,6 +49,25 @@ def test_a_private_ray_stays_on_loopback_and_leaves_nothing_on_sigterm(namespace
     assert namespace.processes_left() == {}
 
 
+def errors_without_room(address):
+    """As if another job had taken the processors between our counting and our asking."""
+    from fleetwing.cluster.edge_cloud import actor
+    from fleetwing.cluster.serving import deployment
+
+    with (
+        mock.patch.multiple(actor, START_SECONDS=0.1, place_cloud=lambda *_: {"num_cpus": 99}),
+        pytest.raises(ConfigError) as of_cloud,
+    ):
+        actor.RayLink(address, 1, 1)
+    with (
+        mock.patch.multiple(deployment, START_SECONDS=0.1, share_of_cluster=lambda *_: Share(99, 0)),
+        pytest.raises(ConfigError) as of_replicas,
+        deployment.deployed("any", {}, ["replica-0"]),
+    ):
+        pass
+    return [str(raised.value) for raised in (of_cloud, of_replicas)]
+
+
 def where_tasks_run(address):
     with ray_session(address):
         import ray
@@ -55,14 +75,18 @@ def where_tasks_run(address):
         here = ray.remote(lambda: str(Path("/proc/self/ns/net").readlink()))
         networks = ray.get([here.options(resources={name: 1}).remote() for name in ("head", "worker")])
         clouds = [place_cloud(address, 1), ray.get(ray.remote(place_cloud).remote(None, 1))]
-        return networks, [options["num_cpus"] for options in clouds]
+        return networks, [options["num_cpus"] for options in clouds], errors_without_room(address)
 
 
-def test_joining_reaches_both_nodes_and_only_a_lone_edge_reserves_for_its_cloud(two_nodes):
+def test_placement_on_a_joined_cluster(two_nodes):
     expected = [
         str(Path(f"/proc/{side.pid}/ns/net").readlink()) for side in (two_nodes.head, two_nodes.worker)
     ]
-    assert two_nodes.head.call(where_tasks_run, two_nodes.address) == [expected, [1, 0]]
+    networks, reserved, errors = two_nodes.head.call(where_tasks_run, two_nodes.address)
+    assert networks == expected
+    assert reserved == [1, 0]  # Only a lone edge reserves for its cloud.
+    for error, what in zip(errors, ("cloud side", "replicas"), strict=True):
+        assert f"did not start the {what} within" in error and "`ray status`" in error
 
 
 @pytest.mark.parametrize(

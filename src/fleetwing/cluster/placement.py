@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from fleetwing.errors import ConfigError
 from fleetwing.system import usable_cpus
 
+START_SECONDS = 180.0  # for the processes alone; their models may take as long as they need
 _GRAIN = 1000  # Ray counts resources in steps of a ten-thousandth, so a coarser share is sure to fit.
 
 
@@ -60,6 +61,14 @@ def threads_for(share: Share) -> int:
     here = ray.get_runtime_context().get_node_id()
     [total] = [node["Resources"]["CPU"] for node in ray.nodes() if node["NodeID"] == here]
     return max(1, math.floor(usable_cpus() * (share.cpus + 1 / _GRAIN) / total))
+
+
+def not_started(what: str) -> ConfigError:
+    """Ray would wait without end for processors that another job took after we had counted them."""
+    return ConfigError(
+        f"Ray did not start {what} within {START_SECONDS:g} s. If `ray status` shows that other jobs hold "
+        "the processors, end those or try again later"
+    )
 
 
 def _free_resources() -> dict[str, dict[str, float]]:

@@ -2,13 +2,14 @@
 
 import logging
 import threading
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
 from typing import Any
 
 import ray
 
 from fleetwing.cluster.edge_cloud.cloud import Cloud
-from fleetwing.cluster.placement import Share, place_cloud, threads_for
+from fleetwing.cluster.placement import START_SECONDS, Share, not_started, place_cloud, threads_for
 from fleetwing.cluster.session import ray_session
 from fleetwing.errors import ConfigError, EngineError
 
@@ -85,15 +86,18 @@ _session = _Session()
 class RayLink:
     def __init__(self, address: str | None, threads: int | None, edge_threads: int) -> None:
         _session.enter(address)
-        try:
+        with ExitStack() as cleanup:
+            cleanup.callback(_session.leave)
             options = place_cloud(address, threads)
             if not options["num_cpus"]:
                 threads = threads or edge_threads
             remote = ray.remote(max_restarts=-1, **options)
             self._actor: Any = remote(CloudActor).remote(threads, options["num_cpus"])
-        except BaseException:
-            _session.leave()
-            raise
+            cleanup.callback(ray.kill, self._actor)
+            # If it fails, so does the first message, which tells why.
+            if not wait([self._actor.__ray_ready__.remote().future()], START_SECONDS).done:
+                raise not_started("the cloud side")
+            cleanup.pop_all()
 
     def send(self, message: bytes) -> object:
         _require_session()

@@ -25,7 +25,7 @@ from ray.data._internal.execution.operators.map_operator import MapOperator
 from ray.data.block import BlockMetadata
 from ray.util.queue import Queue
 
-from fleetwing.cluster.placement import Share
+from fleetwing.cluster.placement import START_SECONDS, Share, not_started
 from fleetwing.errors import EngineError
 from fleetwing.system import favour_steps
 
@@ -35,7 +35,6 @@ Replica = Callable[[str], str]
 
 # Without a limit, a message that kills its replica would do so for ever. One death can use up several.
 _RETRIES = 8
-_START_SECONDS = 180  # for the processes alone; their models may take as long as they need
 _SECONDS_BETWEEN_COUNTS = 5
 
 
@@ -92,7 +91,7 @@ def _configure(context: DataContext, cpus: float) -> None:
     context.set_config("backpressure_policies.enabled", [])
     context.op_resource_reservation_enabled = False
     # Otherwise the replica that starts first, or is nearest, would take all of a short file.
-    context.wait_for_min_actors_s = _START_SECONDS
+    context.wait_for_min_actors_s = int(START_SECONDS)
     context.execution_options.actor_locality_enabled = False
     context.execution_no_progress_timeout_s = -1  # A batch of long answers is silent for a long time.
     context.memory_usage_poll_interval_s = None  # or a thread for each message
@@ -183,9 +182,7 @@ def _in_one_line() -> Iterator[None]:
     try:
         yield
     except ray.exceptions.GetTimeoutError as error:
-        raise EngineError(
-            f"The replicas did not start within {_START_SECONDS} s; other jobs may hold the processors"
-        ) from error
+        raise not_started("the replicas") from error
     except ray.exceptions.RayError as error:
         cause = str(error).strip().splitlines()[-1]
         raise EngineError(f"Ray gave up, and --resume goes on from here. It says: {cause}") from error

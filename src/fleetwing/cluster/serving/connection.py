@@ -5,7 +5,7 @@ import json
 import logging
 import secrets
 from collections.abc import Mapping
-from contextlib import aclosing, suppress
+from contextlib import aclosing
 from typing import Protocol
 
 from fleetwing import __version__
@@ -17,7 +17,6 @@ from fleetwing.errors import EngineError
 logger = logging.getLogger("fleetwing")
 
 _RETRY_SECONDS = 0.5
-_HEARTBEAT_SECONDS = 20  # A replica that hears nothing for long takes the front for dead.
 
 
 class Observer(Protocol):
@@ -102,9 +101,7 @@ class Connection:
                 orders.append({"kind": "unload", "adapter": number})
                 del self._loaded[number]
             await self._link.call("send", name, dumps(orders))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                    await self._pending.wait()
+            await self._pending.wait()
 
 
 def _first_line(error: BaseException) -> str:

@@ -15,10 +15,12 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._private import state
 from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationStatus
 
 from fleetwing.cluster.overrides import keep_replica_to_loopback
-from fleetwing.cluster.placement import Share, share_of_cluster, threads_for
+from fleetwing.cluster.placement import START_SECONDS, Share, not_started, share_of_cluster, threads_for
 from fleetwing.cluster.serving.messages import Link
 from fleetwing.cluster.serving.replica import Replica
 from fleetwing.errors import ConfigError, EngineError
@@ -27,8 +29,8 @@ from fleetwing.system import favour_steps
 _DEPLOYMENT = "engine"
 _MOST_CALLS = 1000  # One stream of reports, one call from the front, and two pulls from each decoder.
 _HEALTH_SECONDS = 2
-# Serve's applications outlive whoever made them, so those of a front that was killed remove themselves.
-_ORPHAN_SECONDS, _UNCLAIMED_SECONDS = 120, 3600
+_ORPHAN_SECONDS = 30  # between a replica's looks at whether its front is alive
+_POLL_SECONDS = 0.2
 
 
 class ServeLink:
@@ -48,20 +50,21 @@ class ServeLink:
 
 
 class ServedReplica(Replica):
-    def __init__(self, model: str, options: dict[str, Any], prefix: str, share: Share) -> None:
+    def __init__(self, model: str, options: dict[str, Any], prefix: str, share: Share, job: str) -> None:
+        """`job` is Ray's id of the front."""
         keep_replica_to_loopback()
         options = options | {"threads": options.get("threads") or threads_for(share)}
         super().__init__(model, options, cache(lambda name: ServeLink(prefix + name)))
-        self._made_at = time.monotonic()
+        self._job, self._looked_at = job, time.monotonic()
         logging.getLogger("fleetwing").addHandler(_Forwarder(self))
         favour_steps()
 
     async def check_health(self) -> None:
         """A replica that could not load stays until the front has heard why."""
-        patience = _UNCLAIMED_SECONDS if self.heard_at is None else _ORPHAN_SECONDS
-        if time.monotonic() - (self.heard_at or self._made_at) > patience:
-            await asyncio.to_thread(serve.delete, serve.get_replica_context().app_name, _blocking=False)
-        if self.failure and self.heard_at is not None:
+        if time.monotonic() - self._looked_at > _ORPHAN_SECONDS:
+            self._looked_at = time.monotonic()
+            await asyncio.to_thread(_remove_if_orphaned, serve.get_replica_context().app_name, self._job)
+        if self.failure and self.has_reported:
             raise EngineError(self.failure)
 
     def __del__(self) -> None:
@@ -94,21 +97,45 @@ def deployed(model: str, options: dict[str, Any], names: Sequence[str]) -> Itera
         graceful_shutdown_wait_loop_s=0.1,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )(ServedReplica)
-    targets = [
-        serve.RunTarget(deployment.bind(model, options, prefix, share), prefix + name, route_prefix=None)
-        for name in names
-    ]
+    arguments = model, options, prefix, share, ray.get_runtime_context().get_job_id()
+    applications = [prefix + name for name in names]
+    targets = [serve.RunTarget(deployment.bind(*arguments), each, route_prefix=None) for each in applications]
     was_running = _is_serve_running()
     try:
         try:
             serve.start(proxy_location="Disabled")
-            serve.run_many(targets)
+            serve.run_many(targets, wait_for_applications_running=False)
+            _wait_until_running(applications, prefix)
         except (RuntimeError, RayServeException, ray.exceptions.RayError) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise ConfigError(f"Ray could not start the replicas: {cause}") from error
         yield {name: ServeLink(prefix + name) for name in names}
     finally:
-        _remove([target.name for target in targets], was_running)
+        _remove(applications, was_running)
+
+
+def _wait_until_running(applications: Sequence[str], prefix: str) -> None:
+    """The time limit ends once every replica has a process, so a slow download is not cut short."""
+    deadline, are_placed = time.monotonic() + START_SECONDS, False
+    while True:
+        known = [each for name, each in serve.status().applications.items() if name in applications]
+        for each in known:
+            if each.status == ApplicationStatus.DEPLOY_FAILED:
+                raise RayServeException(each.message)
+        if sum(each.status == ApplicationStatus.RUNNING for each in known) == len(applications):
+            return
+        if not are_placed:
+            actors = state.actors(actor_state_name="ALIVE").values()
+            are_placed = sum(prefix in actor["Name"] for actor in actors) >= len(applications)
+            if not are_placed and time.monotonic() > deadline:
+                raise not_started("the replicas")
+        time.sleep(_POLL_SECONDS)
+
+
+def _remove_if_orphaned(application: str, job: str) -> None:
+    """Serve's applications outlive whoever made them. A front that is only paused is alive to Ray."""
+    if not any(each["JobID"] == job and not each["IsDead"] for each in state.jobs()):
+        serve.delete(application, _blocking=False)
 
 
 def _is_serve_running() -> bool:

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import os
-import time
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
@@ -23,7 +22,7 @@ class Replica:
 
     def __init__(self, model: str, options: dict[str, Any], peer: Callable[[str], Link]) -> None:
         """`options` are the keywords of `LLM`. If the model cannot be loaded, the first report says why."""
-        self.heard_at: float | None = None  # when the front last called
+        self.has_reported = False
         self._peer = peer
         self._failure: str | None = None
         self._connection: str | None = None
@@ -42,7 +41,7 @@ class Replica:
         return self._failure or self.runtime.engine.status().failure
 
     async def reports(self, connection: str, with_cache_events: bool) -> AsyncGenerator[str, None]:
-        self.heard_at = time.monotonic()
+        self.has_reported = True
         hello: Json = {"version": [VERSION, __version__], "failure": self.failure}
         if hello["failure"]:
             yield dumps(hello)
@@ -112,7 +111,6 @@ class Replica:
     def _connected(self, connection: str) -> Legs:
         if self._legs is None or connection != self._connection:
             raise EngineError("The replica has restarted")
-        self.heard_at = time.monotonic()
         return self._legs
 
     def _disconnect(self) -> None:
