@@ -145,10 +145,10 @@ def run_workload(seed, kits, folder, seen):
                     seen.update(name for name in ("attention_window", "sink_tokens") if formats[name])
 
 
-def run_workloads(count, kits, folder):
+def run_workloads(seeds, kits, folder):
     """Gives how often each feature, and each pair of one request's features, engaged."""
     seen = Counter()
-    for seed in range(count):
+    for seed in seeds:
         try:
             run_workload(seed, kits, folder / str(seed), seen)
         except Exception as error:
@@ -158,7 +158,7 @@ def run_workloads(count, kits, folder):
 
 
 def test_every_feature_works_with_every_other(kits, tmp_path):
-    seen = run_workloads(WORKLOADS, kits, tmp_path)
+    seen = run_workloads(range(WORKLOADS), kits, tmp_path)
     pairs = {
         tuple(sorted(pair))
         for groups in itertools.combinations(PER_REQUEST, 2)

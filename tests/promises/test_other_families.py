@@ -1,0 +1,77 @@
+"""The mixed workloads of test_every_feature.py, on a model with a source and on one with windows of its own.
+
+FLEETWING_WORKLOADS sets how many are drawn for each.
+"""
+
+import os
+from dataclasses import replace
+
+import pytest
+from models.checkpoints import save_decoder, save_t5
+from promises.test_every_feature import CACHE_COUNTERS, PER_ENGINE, PER_REQUEST, run_workloads
+from promises.workloads import DIGITS, Kit
+from support.random_vision_models import TOKEN_IDS, VOCAB_SIZE, save_tokenizer
+
+WORKLOADS = int(os.environ.get("FLEETWING_WORKLOADS", "5"))
+FIRST_SEED = 3  # Five from here draw every KV type and drafter.
+TOKENS = {"vocab_size": VOCAB_SIZE, "eos_token_id": TOKEN_IDS["<|im_end|>"]}
+
+
+class TextKit(Kit):
+    """Some of its requests go on from the start of an answer."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.images = []
+
+    def must_continue(self, request):
+        return False
+
+    def adapt(self, request, rng):
+        if not self.must_continue(request) and rng.random() < 0.8:
+            return request
+        begun = "<r>" * ("budget" in request.features) + "".join(rng.choices(DIGITS, k=rng.choice([3, 60])))
+        answer = {"role": "assistant", "content": [{"type": "text", "text": begun}]}
+        return replace(request, messages=[*request.messages, answer])
+
+
+class T5Kit(TextKit):
+    drafters = ("lookup", "auto", "lookup", "off")
+    windows = (None, 12, 40, [9, 0], [48, 20])
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.head = None
+
+    def save_model(self):
+        save_t5(self.model, **TOKENS, num_decoder_layers=3)
+        save_tokenizer(self.model, "smolvlm")
+
+    def must_continue(self, request):
+        """Only what the decoder is given can be scored, or can open the reasoning."""
+        return bool(request.features & {"prompt scores", "budget"})
+
+
+class GemmaKit(TextKit):
+    windows = (None, 24, 64, [0, 40], [32, 100])
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.draft = self.model
+
+    def save_model(self):
+        own = {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 40, "sliding_window_pattern": 2}
+        save_decoder(self.model, "gemma3_text", **TOKENS, **own)
+        save_tokenizer(self.model, "smolvlm")
+
+
+@pytest.mark.parametrize("family", [T5Kit, GemmaKit])
+def test_every_feature_works_with_this_family(family, tmp_path):
+    kit = family(tmp_path)
+    seen = run_workloads(range(FIRST_SEED, FIRST_SEED + WORKLOADS), [kit], tmp_path)
+    found = {
+        name for key, count in seen.items() if count for name in ([key] if isinstance(key, str) else key)
+    }
+    features = {name for group in PER_REQUEST for name in group} - {"image"}
+    wanted = {*CACHE_COUNTERS, *PER_ENGINE, *features, *kit.drafters} - {"auto", "off"}
+    assert sorted(wanted - found) == []
