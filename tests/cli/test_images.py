@@ -110,9 +110,12 @@ def test_bench_times_a_vision_models_text(fleetwing, tiny_folder):
     assert ran.code == 0 and "Decode 2 x 128" in ran.out
 
 
-def test_t5_answers_a_file_and_says_what_it_cannot_do(fleetwing, write_requests, responses):
+def test_t5_answers_a_file_and_is_measured(fleetwing, write_requests, responses):
     write_requests("translate English to German: The house is wonderful.", max_generate_length=16)
     assert fleetwing("run", "in.json", "-o", "out.json", "--model", FLAN, "--quantization", "none").code == 0
     assert responses()[0]["output_text"].startswith("Das Haus ist")
-    for command in ["bench"], ["eval", "in.json"]:
-        assert "encoder-decoder model" in fleetwing(*command, "--model", FLAN).error
+    sizes = ("--prompt-tokens", 32, "--context-tokens", 64, "--batch-sizes", 2, "--seconds", 0)
+    ran = fleetwing("bench", "--model", FLAN, "--quantization", "none", "--threads", 1, *sizes)
+    assert ran.code == 0 and "Decode 2 x 128" in ran.out and "encoder attention" in ran.out
+    ran = fleetwing("eval", "in.json", "--model", FLAN, "--quantization", "none", "--chunk-tokens", 16)
+    assert ran.code == 0 and "tokens scored" in ran.out

@@ -2,6 +2,8 @@ import math
 
 import numpy as np
 import pytest
+import torch
+from models.checkpoints import save_t5
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
@@ -62,6 +64,17 @@ def test_the_figures_agree_with_those_of_the_public_api(tiny_folder, tmp_path, c
     assert result.perplexity == pytest.approx(rough_perplexity, rel=1e-4)
     assert result.mean_kl == pytest.approx((np.exp(exact) * (exact - rough)).sum(axis=1).mean(), rel=1e-3)
     assert result.same_top_token == (exact.argmax(axis=1) == rough.argmax(axis=1)).mean()
+
+
+def test_t5_answers_the_first_half_of_a_chunk_with_the_second(tmp_path, target):
+    oracle, half = save_t5(tmp_path), target.sized(300, 6)
+    chunk = np.random.default_rng(0).integers(3, 256, 2 * half).tolist()
+    source, answer = torch.tensor([[*chunk[2 : half + 1], 1]]), torch.tensor([chunk[half + 1 :]])
+    formats, device = [NumberFormat("none", "int8")], target.device
+    reference, rough = compare_formats(load_model(tmp_path), [chunk], formats, None, lambda: None, device)
+    loss = oracle(input_ids=source, labels=answer).loss.item()
+    assert math.log(reference.perplexity) == pytest.approx(loss, abs=0.005)
+    assert 0 < rough.mean_kl < 0.01
 
 
 def test_formats_that_do_not_fit_together_are_refused_before_loading(tiny_folder, monkeypatch):

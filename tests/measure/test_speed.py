@@ -2,11 +2,13 @@
 
 from contextlib import closing
 
+import numpy as np
 import pytest
+from models.checkpoints import save_t5
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.base import BackendOptions, Draw, Step
+from fleetwing.backends.base import BackendOptions, Draw, Overlaid, Step
 from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.cpu.profiling import Ceilings, Work, work_by_op
 from fleetwing.measure.probe import Probe
@@ -33,6 +35,19 @@ def test_work_is_counted_from_the_shape_of_a_step(backend):
     assert work_by_op(backend, Step([5], [0, 1], [1], []), 320)["head"] == Work()
     reduced = work_by_op(backend, Step([5], [0, 1], [1], [], [Draw(0)]), head_rows=32)
     assert reduced["head"] == Work(32 * 64 * 2, {"f16": 32 * 64})
+
+
+def test_an_encoder_is_counted_once_with_the_step_that_begins_its_input(tmp_path):
+    save_t5(tmp_path, d_kv=32, num_heads=2)
+    with closing(CPUBackend(load_model(tmp_path), BackendOptions(quantization="none"))) as t5:
+        # Two layers of width 64. The first 6 rows of one source, then the last 2 of another, and its start.
+        overlay = Overlaid(np.arange(8), np.zeros((8, 64), np.float32))
+        step = Step([5] * 9, [0, 6, 9], [6, 21], [], [Draw(8)], overlay=overlay, source_lengths=[10, 20])
+        work = {op: each.multiply_adds.total() for op, each in work_by_op(t5, step, 256).items()}
+    assert work["encoder attention"] == 2 * 10 * 10 * 2 * 64
+    assert work["encoder q+k+v"] == 2 * 10 * 192 * 64
+    assert work["source k+v"] == 2 * 8 * 128 * 64
+    assert work["attention"] == 2 * (1 + 20) * 2 * 64
 
 
 def test_the_ceiling_is_the_slower_of_memory_and_arithmetic(backend):

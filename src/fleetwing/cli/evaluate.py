@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 EVAL_VERSION = 1
 
 
-@with_engine_flags_for("revision", "threads")
+@with_engine_flags_for("revision", "device", "threads")
 def evaluate(
     file: Annotated[Path, typer.Argument(metavar="TEXTFILE", help="Text like what the model will read.")],
     model: Model = DEFAULT_MODEL,
@@ -50,8 +50,9 @@ def evaluate(
     from fleetwing.weights.hub import locate_model
 
     options = resolve_options(engine)
-    if system.has_nvidia_gpu():
-        log.warning("This scores the CPU's formats. The GPU rounds int8 and int4 in its own way")
+    device = "cuda" if options["device"] == "cuda" else "cpu"
+    if options["device"] == "auto" and system.has_nvidia_gpu():
+        log.warning("This scores the CPU's formats. For the GPU's, which round otherwise, add --device cuda")
     formats = [
         NumberFormat(weights, kv)
         for weights in _named_formats("quantization", quantization or ["int8", "int4"])
@@ -63,10 +64,6 @@ def evaluate(
     text = read_plain_text(file)
     folder = locate_model(model, options["revision"])
     loaded = load_model(folder)
-    if loaded.program.source:
-        raise ConfigError(
-            "eval scores how a model continues a text, which an encoder-decoder model does not do"
-        )
     if chunk_tokens > loaded.trained_context:
         raise ConfigError(f"--chunk-tokens exceeds the model's context of {loaded.trained_context} tokens")
     cut = cut_chunks(text, Tokenizer(folder), chunk_tokens, chunks)
@@ -76,7 +73,7 @@ def evaluate(
         log.warning("%s has only %d of the %d chunks asked for", file, len(cut), chunks)
 
     with display.progress(len(cut), 0, "chunks") as advance:
-        results = compare_formats(loaded, cut, formats, options["threads"], advance)
+        results = compare_formats(loaded, cut, formats, options["threads"], advance, device)
     scored = len(cut) * scored_per_chunk(chunk_tokens)
     console = display.console_beside(output)
     print(f"{model} on {file}: {scored:,} tokens scored, in {len(cut)} x {chunk_tokens}", file=console)
@@ -86,6 +83,7 @@ def evaluate(
         reference, *others = map(dataclasses.asdict, results)
         figures = {
             "model": model,
+            "device": device,
             "text_file": str(file),
             "chunks": len(cut),
             "chunk_tokens": chunk_tokens,

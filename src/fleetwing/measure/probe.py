@@ -12,13 +12,14 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.base import BLOCK_TOKENS, Drawn, FinishedStep, Step
 from fleetwing.backends.cpu.backend import CPUBackend
+from fleetwing.backends.cpu.profiling import OpTimer
 from fleetwing.engine.engine import Engine
 
 
 class TimedStep(NamedTuple):
     step: Step
     seconds: float  # since the step before it ended, so with all that the engine did in between
-    op_seconds: list[float]
+    op_seconds: dict[str, float]
 
 
 class Probe:
@@ -28,6 +29,7 @@ class Probe:
         assert isinstance(engine.backend, CPUBackend)
         self.backend = engine.backend
         self._engine = engine
+        self._timer = OpTimer(self.backend)
         self._sample_blocks: list[NDArray[np.uint8]] = []  # for each group
         self._last_ended = 0.0
 
@@ -70,13 +72,12 @@ class Probe:
             yield timed
 
     def _handling(self, handler: Callable[[Step], FinishedStep]) -> AbstractContextManager[None]:
+        self._timer.forget()
         self._last_ended = perf_counter()
         return self._engine.steps_through(handler)
 
     def _time(self, step: Step, timed: list[TimedStep]) -> FinishedStep:
-        self.backend.plan.start_timing()
-        finished = self.backend.step(step)
-        op_seconds = self.backend.plan.stop_timing()
+        finished, op_seconds = self._timer.time(step)
         started, self._last_ended = self._last_ended, perf_counter()
         timed.append(TimedStep(step, self._last_ended - started, op_seconds))
         return finished
@@ -90,5 +91,6 @@ class Probe:
                 table = step.block_tables[group][sequence]
                 for index in new:
                     self.backend.import_blocks(group, [table[index]], samples[index % len(samples)][None])
+        self._timer.forget()
         self._last_ended = perf_counter()
         return FinishedStep([Drawn(step.token_ids[draw.row], nan, []) for draw in step.draws])

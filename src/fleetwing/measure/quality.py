@@ -1,24 +1,27 @@
 """How far a number format moves a model's predictions from those of its own weights.
 
 The method is that of llama.cpp's perplexity tool, so that figures compare: the text is cut into chunks, each
-is read from an empty cache, and only predictions with at least half a chunk of context are scored.
+is read from an empty cache, and only predictions with at least half a chunk of context are scored. An
+encoder-decoder model gets the first half as its input, and the second as its answer.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS, BackendOptions, Draw, Step
-from fleetwing.backends.cpu.backend import CPUBackend
+from fleetwing.backends import open_backend
+from fleetwing.backends.base import BLOCK_TOKENS, Backend, BackendOptions, Draw, Overlaid, Step
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.models import Model
+from fleetwing.models.media import EncoderInput
+from fleetwing.models.t5 import decoder_start_token
 from fleetwing.system import available_memory
 from fleetwing.text.tokenizer import Tokenizer
 
@@ -68,17 +71,25 @@ def compare_formats(
     formats: Sequence[NumberFormat],
     threads: int | None,
     chunk_done: Callable[[], None],
+    device: str = "cpu",
 ) -> list[Quality]:
     """The reference first, then each format.
 
     All of them read each chunk side by side, a few rows at a time, so that no logits pile up.
     """
     formats = list(dict.fromkeys([REFERENCE, *formats]))
-    _check_fit(model, chunks, formats)
+    if (highest := max(map(max, chunks))) >= model.vocab_size:
+        raise ModelError(f"The text holds token {highest}, but the model has only {model.vocab_size} tokens")
+    if device == "cpu":  # A GPU says for itself when it is full.
+        _check_fit(model, formats)
+    machine = BackendOptions(device=device, threads=threads, max_step_tokens=_STEP_TOKENS)
     with ExitStack() as stack:
-        readers = [
-            stack.enter_context(closing(_Reader(model, each, threads, len(chunks[0])))) for each in formats
-        ]
+        readers: list[_Reader] = []
+        for each in formats:
+            options = replace(machine, quantization=each.quantization, kv_dtype=each.kv_dtype)
+            backend = open_backend(model, options, beside=readers[0].backend if readers else None)
+            stack.callback(backend.close)
+            readers.append(_Reader(model, each, backend, len(chunks[0])))
         for chunk in chunks:
             for predictions in zip(*(reader.predict(chunk) for reader in readers), strict=True):
                 for reader, prediction in zip(readers, predictions, strict=True):
@@ -87,15 +98,17 @@ def compare_formats(
         return [reader.quality() for reader in readers]
 
 
-def _check_fit(model: Model, chunks: Sequence[list[int]], formats: Sequence[NumberFormat]) -> None:
-    if (highest := max(map(max, chunks))) >= model.vocab_size:
-        raise ModelError(f"The text holds token {highest}, but the model has only {model.vocab_size} tokens")
+def _check_fit(model: Model, formats: Sequence[NumberFormat]) -> None:
     needed = sum(Layout(model, name).size for name in {each.quantization for each in formats})
     if needed > (available := available_memory()):
         raise ConfigError(
             f"The reference and these formats take {needed / 1e6:,.0f} MB together, but only "
             f"{available / 1e6:,.0f} MB of memory is available; compare fewer at a time"
         )
+
+
+class _ShowsLogits(Backend, Protocol):
+    def logits(self, step: Step) -> NDArray[np.float32]: ...
 
 
 class _Prediction(NamedTuple):
@@ -106,31 +119,34 @@ class _Prediction(NamedTuple):
 class _Reader:
     """The model in one format, and its scores so far."""
 
-    def __init__(self, model: Model, format: NumberFormat, threads: int | None, chunk_tokens: int) -> None:
-        self._format = format
-        options = BackendOptions(
-            quantization=format.quantization,
-            kv_dtype=format.kv_dtype,
-            threads=threads,
-            max_step_tokens=_STEP_TOKENS,
-        )
-        self._backend = CPUBackend(model, options)
+    def __init__(self, model: Model, format: NumberFormat, backend: Backend, chunk_tokens: int) -> None:
+        self._model, self._format = model, format
+        self.backend = cast(_ShowsLogits, backend)
         blocks = math.ceil(chunk_tokens / BLOCK_TOKENS)
-        self._backend.allocate_kv([blocks for _ in self._backend.kv_groups])
-        self._tables = [[list(range(blocks))] for _ in self._backend.kv_groups]
+        self.backend.allocate_kv([blocks for _ in self.backend.kv_groups])
+        self._tables = [[list(range(blocks))] for _ in self.backend.kv_groups]
         self._surprises: list[NDArray[np.float32]] = []
         self._divergences: list[NDArray[np.float64]] = []
         self._agreements = 0
 
     def predict(self, chunk: list[int]) -> Iterator[_Prediction]:
         half, last = len(chunk) // 2, len(chunk) - 1
+        encoded = None
+        if self._model.program.source:
+            config = self._model.config
+            source = [*chunk[2 : half + 1], config.index("eos_token_id", 1)]
+            chunk = [*source, decoder_start_token(config), *chunk[half + 1 :]]
+            encoded = self.backend.encode(EncoderInput(token_ids=source))
         for start in range(0, half, _STEP_TOKENS):
-            self._backend.step(self._step(chunk, start, min(start + _STEP_TOKENS, half)))
+            step = self._step(chunk, start, end := min(start + _STEP_TOKENS, half))
+            if encoded is not None:
+                step.overlay = Overlaid(np.arange(end - start, dtype=np.int32), encoded[start:end])
+            self.backend.step(step).result()
         for start in range(half, last, LOGIT_ROWS):
             end = min(start + LOGIT_ROWS, last)
             step = self._step(chunk, start, end)
             step.draws = [Draw(row) for row in range(end - start)]
-            logits = self._backend.logits(step)
+            logits = self.backend.logits(step)
             if not np.isfinite(logits).all():
                 raise ModelError("With {} weights and {} KV the logits are not finite".format(*self._format))
             logits -= logits.max(axis=1, keepdims=True)
@@ -147,7 +163,7 @@ class _Reader:
         divergences = np.concatenate(self._divergences)
         return Quality(
             *self._format,
-            weight_bytes=self._backend.weight_bytes,
+            weight_bytes=self.backend.weight_bytes,
             perplexity=math.exp(np.concatenate(self._surprises).mean(dtype=np.float64)),
             mean_kl=float(divergences.mean()),
             mean_kl_standard_error=float(divergences.std()) / math.sqrt(divergences.size),
@@ -155,8 +171,6 @@ class _Reader:
             same_top_token=self._agreements / divergences.size,
         )
 
-    def close(self) -> None:
-        self._backend.close()
-
     def _step(self, chunk: list[int], start: int, end: int) -> Step:
-        return Step(chunk[start:end], [0, end - start], [end], self._tables)
+        sources = [len(chunk) // 2] if self._model.program.source else []
+        return Step(chunk[start:end], [0, end - start], [end], self._tables, source_lengths=sources)

@@ -8,10 +8,8 @@ from statistics import median_low
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
-import numpy as np
-
 from fleetwing.backends.base import BLOCK_TOKENS
-from fleetwing.backends.cpu.profiling import Ceilings, Work, seconds_by_op, work_by_op
+from fleetwing.backends.cpu.profiling import Ceilings, Work, work_by_op
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.llm.blocking import LLM
 from fleetwing.measure.probe import Probe, TimedStep
@@ -95,15 +93,13 @@ def benchmark(
     """Runs all workloads in turn, round after round, so that a machine whose speed drifts favours none."""
     folder = locate_model(model, options.get("revision"))
     loaded = load_model(folder)
-    if loaded.program.source:
-        raise ConfigError(
-            "bench times decoders over long contexts, so it cannot measure an encoder-decoder model"
-        )
     vocab_map = find_vocab_map(folder, options.get("vocab_map"), loaded.vocab_size)
     head_rows = len(vocab_map) if vocab_map else loaded.vocab_size
-    workloads = standard_workloads(prompt_tokens, context_tokens, batch_sizes, loaded.trained_context)
+    start_tokens = 1 if loaded.program.source else 0  # A decoder's comes between its source and its answer.
+    limit = loaded.trained_context - start_tokens
+    workloads = standard_workloads(prompt_tokens, context_tokens, batch_sizes, limit)
     sizes: dict[str, Any] = {
-        "max_model_len": max(each.length for each in workloads),
+        "max_model_len": max(each.length for each in workloads) + start_tokens,
         "max_batch_size": max(each.streams for each in workloads),
         "kv_cache_tokens": max(each.streams * (each.length + 2 * BLOCK_TOKENS) for each in workloads),
     }
@@ -171,7 +167,7 @@ class Bench:
         rates = [_tokens(steps) / sum(each.seconds for each in steps) for steps in runs]
         steps = runs[rates.index(median_low(rates))]
         seconds = sum(each.seconds for each in steps)
-        op_seconds = seconds_by_op(self.backend, np.sum([each.op_seconds for each in steps], axis=0).tolist())
+        op_seconds = {op: sum(each.op_seconds[op] for each in steps) for op in steps[0].op_seconds}
         op_least: defaultdict[str, float] = defaultdict(float)
         memory = compute = least = 0.0
         for each in steps:
@@ -213,7 +209,7 @@ class Bench:
 
 def _python_share(steps: Sequence[TimedStep]) -> float:
     """All the time outside the kernels, which includes waiting for the GIL on the way back from them."""
-    return 1 - sum(sum(each.op_seconds) for each in steps) / sum(each.seconds for each in steps)
+    return 1 - sum(sum(each.op_seconds.values()) for each in steps) / sum(each.seconds for each in steps)
 
 
 def _tokens(steps: Sequence[TimedStep]) -> int:

@@ -34,12 +34,13 @@ class CPUBackend(Stage):
         weights = load_weights(self.machine, instruction_set, model, self.layout, quantization)
         lower = arithmetic.lowering(self.machine, self.layout, weights.memory)
         super().__init__(lower, model, program, program.source, options)
-        self._encoder = Encoder(partial(lower, program.encoder)) if program.encoder else None
+        self.encoder = Encoder(partial(lower, program.encoder)) if program.encoder else None
         self.plan = self._lowered.plan
+        self.source_plan = self._source.plan if self._source else None
         self._adapter_slots: set[int] = set()
 
         self.weight_bytes = self.layout.size
-        self.scratch_bytes += self._encoder.scratch_bytes if self._encoder else 0
+        self.scratch_bytes += self.encoder.scratch_bytes if self.encoder else 0
         self.settings = arithmetic.settings
         covered = (BUILD, instruction_set, weights.checksum, arithmetic.kv_type.name, program)
         self.fingerprint = xxhash.xxh3_128_hexdigest(repr(covered).encode())
@@ -48,11 +49,11 @@ class CPUBackend(Stage):
         return FinishedStep(self.run(*split_sources(step)))
 
     def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
-        assert self._encoder is not None
-        return self._encoder.run(input, adapter)
+        assert self.encoder is not None
+        return self.encoder.run(input, adapter)
 
     def encoding_bytes(self, tokens: int) -> int:
-        return self._encoder.bytes_for(tokens) if self._encoder else 0
+        return self.encoder.bytes_for(tokens) if self.encoder else 0
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Runs the step, and gives the whole row of logits of each row that its draws name."""
@@ -67,17 +68,17 @@ class CPUBackend(Stage):
         slot = min(set(range(len(self._adapter_slots) + 1)) - self._adapter_slots)
         self._adapter_slots.add(slot)
         self.add_adapter(slot, adapter)
-        if self._encoder and self.program.encoder:
-            self._encoder.add_adapter(slot, pack_adapter(adapter, self.program.encoder, self._tensors))
+        if self.encoder and self.program.encoder:
+            self.encoder.add_adapter(slot, pack_adapter(adapter, self.program.encoder, self._tensors))
         return slot
 
     def unload_adapter(self, slot: int) -> None:
         self.remove_adapter(slot)
-        if self._encoder:
-            self._encoder.remove_adapter(slot)
+        if self.encoder:
+            self.encoder.remove_adapter(slot)
         self._adapter_slots.remove(slot)
 
     def close(self) -> None:
         """Gives back the memory and ends the threads, even if someone still holds this object."""
-        for name in ("plan", "_lowered", "_source", "_encoder", "_pools", "machine"):
+        for name in ("plan", "source_plan", "_lowered", "_source", "encoder", "_pools", "machine"):
             vars(self).pop(name, None)

@@ -26,6 +26,7 @@ class Encoder:
         self._adapters: dict[int, dict[int, PackedLowRank]] = {}
         self._kept = self._bind(_KEPT_ROWS)
         self.scratch_bytes = self._kept.scratch_bytes
+        self.before_run: Callable[[LoweredProgram], None] | None = None  # for timing
 
     def bytes_for(self, tokens: int) -> int:
         """What a run that gives so many rows takes beyond the scratch, with its input and its output."""
@@ -39,6 +40,8 @@ class Encoder:
 
     def run(self, input: EncoderInput, adapter: int) -> NDArray[np.float32]:
         lowered = self._kept if input.rows <= _KEPT_ROWS else self._bind(input.rows)
+        if self.before_run:
+            self.before_run(lowered)
         lowered.run(encoder_step(input, adapter), input.segments)
         return in_order(lowered.taps(input.rows), input)
 
