@@ -31,7 +31,7 @@ class DelayedLink:
 
     def __init__(self, link, seconds: float) -> None:
         self._link, self._seconds, self._sender = link, seconds, ThreadPoolExecutor(1)
-        self.restart, self.close = link.restart, link.close
+        self.is_up, self.restart, self.close = link.is_up, link.restart, link.close
 
     def send(self, message: bytes):
         return self._sender.submit(self._send_at, perf_counter() + self._seconds, message)

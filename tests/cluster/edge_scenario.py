@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 import ray
+from cluster.local_replicas import wait_until
 
 from fleetwing import LLM, SamplingParams
 
@@ -56,6 +57,10 @@ def survive_the_cloud(folder, address):
         seen["streamed"] = [token for delta in deltas for token in delta.token_ids]
         seen["resumed"] = _said(deltas[-1].result)
         seen["restarted"] = ray.get(actor.__ray_call__.remote(_whereabouts))[0] != pid
+
+        ray.kill(actor, no_restart=False)  # While no request is open, both its death and its return show.
+        wait_until(llm._runtime.outage)
+        wait_until(lambda: not llm._runtime.outage())
 
         connection._timeout = 0.5
         ray.kill(actor)

@@ -24,6 +24,9 @@ class LocalLink:
             raise pending
         return pending
 
+    def is_up(self):
+        return not isinstance(self.failure, ConnectionError)
+
     def restart(self):
         self.cloud, self.failure = Cloud(threads=1), None
         self.restarts += 1

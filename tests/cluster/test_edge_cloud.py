@@ -260,6 +260,7 @@ def test_other_kernels_are_a_warning_at_the_start_and_refused_after_a_restart(fo
         cloud_kernels[0] = ""
         link.restart()
         assert "other weights or kernels" in llm.generate(PROMPTS[:1], SAMPLED)[0].error
+        assert "other weights or kernels" in llm._runtime.outage()
 
 
 def test_another_model_or_release_in_the_cloud_is_refused(folder, tmp_path, monkeypatch):

@@ -126,11 +126,15 @@ def test_a_lost_cloud_is_not_blamed_on_the_request(tmp_path, monkeypatch):
     links = []
     monkeypatch.setattr(opening, "open_link", lambda *_: links.append(LocalLink()) or links[-1])
     with serving(folder, quantization="none", edge_first_layers=1, cloud_timeout=0.1) as served:
+        assert served.status("/health") == 200
         for link in links:
             link.failure = ConnectionError("The node is gone")
+        wait_until(lambda: served.status("/health") == 503)
         hello = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}]}
         with pytest.raises(openai.InternalServerError, match=r"503.*did not come back"):
             served.chat(**hello)
         with pytest.raises(openai.APIError) as raised:
             list(served.chat(**hello, stream=True))
         assert raised.value.code == "cloud_lost"
+        links[0].restart()
+        wait_until(lambda: served.status("/health") == 200)

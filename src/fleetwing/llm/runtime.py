@@ -130,6 +130,10 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self.engine.close()
 
     @abstractmethod
+    def outage(self) -> str | None:
+        """Why a request would now wait for another machine. Unlike an engine's failure, this can pass."""
+
+    @abstractmethod
     def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> AnyEngine:
         """`values` has every keyword of `LLM`, checked."""
 
@@ -172,6 +176,9 @@ class Runtime(BaseRuntime[Engine]):
             source_length=prefix.source_length,
         )
 
+    def outage(self) -> str | None:
+        return self._split.outage() if self._split else None
+
     def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> Engine:
         engine_options, speculation = _pick(EngineOptions, values), _pick(SpeculationOptions, values)
         split = None
@@ -179,6 +186,7 @@ class Runtime(BaseRuntime[Engine]):
             from fleetwing.cluster.edge_cloud.opening import EdgeCloud
 
             split = EdgeCloud(name, values)
+        self._split: EdgeCloud | None = split
         backend, speculator = open_with_speculator(
             model, _pick(BackendOptions, values), speculation, engine_options.tpot_target, split
         )

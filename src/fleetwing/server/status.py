@@ -4,7 +4,7 @@ from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from fleetwing.openai_api.responses import Json
-from fleetwing.server.errors import json_response
+from fleetwing.server.errors import HttpError, json_response
 from fleetwing.server.service import Service
 
 
@@ -23,6 +23,8 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/health")
     async def health() -> Response:
         service.check_health()
+        if outage := service.runtime.outage():  # Requests are still taken, and wait for its end.
+            raise HttpError(503, outage, code="cloud_lost")
         return json_response({"status": "ok"})
 
     @app.get("/metrics")

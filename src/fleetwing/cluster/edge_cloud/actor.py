@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import ray
+from ray.core.generated.gcs_pb2 import ActorTableData
 
 from fleetwing.cluster.edge_cloud.cloud import Cloud
 from fleetwing.cluster.placement import START_SECONDS, Share, not_started, place_cloud, threads_for
@@ -115,6 +116,10 @@ class RayLink:
             has_traceback = isinstance(error, ray.exceptions.RayTaskError) or "Traceback" in str(error)
             raise ConnectionError(lines[-1 if has_traceback else 0]) from error
         return reply
+
+    def is_up(self) -> bool:
+        actor = vars(self).get("_actor")
+        return bool(actor and ray.is_initialized() and actor._get_local_state() == ActorTableData.ALIVE)
 
     def restart(self) -> None:
         _require_session()

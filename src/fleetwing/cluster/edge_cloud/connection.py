@@ -28,6 +28,9 @@ class Link(Protocol):
     def receive(self, pending: Any, timeout: float | None) -> bytes:
         """Raises `TimeoutError`, after which it may be asked again, or `ConnectionError`."""
 
+    def is_up(self) -> bool:
+        """Whether the cloud has a process, as far as is known here. Safe on any thread, and never waits."""
+
     def restart(self) -> None: ...
 
     def close(self) -> None: ...
@@ -54,6 +57,7 @@ class Connection:
         self._is_away = False
         self._away_since: float | None = None
         self._reopening: object = None
+        self._unfitness: str | None = None  # why the cloud that came back is of no use
 
     def prepare(self, *call: Any) -> Any:
         """For calls before the first step, which may take as long as a download does."""
@@ -113,6 +117,10 @@ class Connection:
             self.round_trip_seconds = usual + _SMOOTHING * (min(seen, 2 * usual) - usual)
         return reply["result"]
 
+    def outage(self) -> str | None:
+        """Safe on any thread. It passes without a request, since a balancer would send none meanwhile."""
+        return self._unfitness if self._link.is_up() else "The cloud side is away; Ray is restarting it"
+
     def close(self) -> None:
         self._link.close()
 
@@ -141,11 +149,13 @@ class Connection:
                 f"The cloud side was lost, and did not come back within cloud_timeout ({self._timeout:g} s)",
                 is_final=time.monotonic() - self._away_since > self._timeout,
             )
-        self._reopening = None
+        self._reopening = self._unfitness = None
         if "error" in reply:
-            self._raise(f"The cloud side came back, but cannot start: {reply['error']}", is_final=True)
-        if reply["result"]["fingerprint"] != self._fingerprint:
-            self._raise("The cloud side came back with other weights or kernels than it had", is_final=True)
+            self._unfitness = f"The cloud side came back, but cannot start: {reply['error']}"
+        elif reply["result"]["fingerprint"] != self._fingerprint:
+            self._unfitness = "The cloud side came back with other weights or kernels than it had"
+        if self._unfitness:
+            self._raise(self._unfitness, is_final=True)
         self._is_away = False
         logger.info("The cloud side is back")
 

@@ -41,14 +41,14 @@ class EdgeCloud:
     def round_trip_seconds(self) -> float:
         return self._cloud.round_trip_seconds
 
+    def outage(self) -> str | None:
+        return self._cloud.outage()
+
     def open(self, model: Model, options: BackendOptions) -> Backend:
         if options.device == "cuda":
             raise ConfigError('The edge/cloud split runs on the CPU of each side, so device cannot be "cuda"')
-        values, slices, counts = (
-            self._values,
-            cut(model.program, *self._layers),
-            "{}-{}".format(*self._layers),
-        )
+        values, counts = self._values, "{}-{}".format(*self._layers)
+        slices = cut(model.program, *self._layers)
         edge = Side(f"edge-{counts}", model, options, slices[::2], model.program.encoder)
         order = {
             "release": release(),

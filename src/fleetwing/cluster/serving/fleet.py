@@ -112,9 +112,8 @@ class Fleet:
 
     def on_up(self, line: Connection, hello: Json) -> None:
         member = line.member
-        if hello["fingerprint"] not in (
-            {other.fingerprint for other in self._members} - {""} or {hello["fingerprint"]}
-        ):
+        known = {each.fingerprint for each in self._members if each.fingerprint}
+        if known and hello["fingerprint"] not in known:
             logger.warning("%s has other weights, formats or kernels, so its answers may differ", member.name)
         member.fingerprint, member.max_model_len = hello["fingerprint"], hello["max_model_len"]
         settings = hello["settings"] | {key: hello[key] for key in ("max_model_len", "process")}

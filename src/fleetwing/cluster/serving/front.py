@@ -54,6 +54,9 @@ class FrontRuntime(BaseRuntime[Fleet]):
             job.request = dataclasses.replace(job.request, streams=job.on_delta is not None)
         super().submit(jobs)
 
+    def outage(self) -> str | None:
+        return self.engine.totals.outage()
+
     def close(self) -> None:
         with self._stack:
             super().close()

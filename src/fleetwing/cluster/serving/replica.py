@@ -123,4 +123,5 @@ class Replica:
         return {
             "status": vars(status) | {"batch_sizes": list(status.batch_sizes.items())},
             "cache": vars(self.runtime.engine.cache_stats()),
+            "outage": self.runtime.outage(),
         }

@@ -40,7 +40,7 @@ class Totals(Collector):
         sizes = dict(before["status"]["batch_sizes"])
         for size, steps in report["status"]["batch_sizes"]:
             self._batch_sizes[size] += steps - sizes.get(size, 0)
-        self._latest[name] = {key: report[key] for key in ("cache", "status")}
+        self._latest[name] = {key: report[key] for key in ("cache", "status", "outage")}
 
     def forget(self, name: str) -> None:
         self._latest.pop(name, None)
@@ -57,6 +57,11 @@ class Totals(Collector):
             batch_sizes=batch_sizes,
             predictor_error=sum(status["predictor_error"] for status in latest) / max(len(latest), 1),
         )
+
+    def outage(self) -> str | None:
+        """None while any replica has its cloud."""
+        causes: list[str | None] = [report["outage"] for report in self._latest.copy().values()]
+        return causes[0] if causes and all(causes) else None
 
     def cache_stats(self) -> CacheStats:
         latest = [report["cache"] for report in self._latest.copy().values()]
