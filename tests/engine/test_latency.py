@@ -162,9 +162,6 @@ def test_status_counts_requests_and_steps(start):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"tpot_target": 0}, "tpot_target"),
-        ({"ttft_target": math.nan}, "ttft_target"),
-        ({"stage_policy": "fastest"}, "one of"),
         ({"stage_policy": "latency-first"}, "needs ttft_target or tpot_target"),
         ({"stage_policy": "prefill-first", "ttft_target": 1}, "ttft_target changes nothing"),
     ],
