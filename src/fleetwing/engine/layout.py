@@ -51,10 +51,12 @@ def _shifts(pieces: Sequence[Media]) -> NDArray[np.int32]:
     starts. The text after it goes on from the largest of them.
     """
     shifts = np.zeros((pieces[-1].end + 1, 3), np.int32)
+    jumps = np.zeros((len(shifts), 1), np.int32)  # by how much all from each position on moves
     for piece in pieces:
         if piece.grid:
             index = np.arange(piece.length, dtype=np.int32)
-            places = np.stack([0 * index, *np.divmod(index, piece.grid[1])], axis=1)
-            shifts[piece.start : piece.end] += places - index[:, None]
-            shifts[piece.end :] += max(piece.grid) - piece.length
+            places = np.stack([np.zeros_like(index), *np.divmod(index, piece.grid[1])], axis=1)
+            shifts[piece.start : piece.end] = places - index[:, None]
+            jumps[piece.end] = max(piece.grid) - piece.length
+    shifts += jumps.cumsum(axis=0, dtype=np.int32)
     return shifts
