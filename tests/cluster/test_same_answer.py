@@ -142,4 +142,4 @@ def test_the_decoder_drafts_from_blocks_that_it_pulled(open_cluster, tmp_path, s
     draft = base if kind == "draft" else save_random_head(tmp_path / "head", base, alphabet_ids(base))
     options = {"speculation": kind, "draft_model": draft, "draft_steps": 3, "max_model_len": 256}
     cluster = hands_off_alike(open_cluster, base, [(STORY, replace(LONG, max_tokens=30))], **options)
-    assert cluster.engine("decode-0")._stepper.profile.accepted_tokens > 0
+    assert cluster.engine("decode-0")._meter.profile.accepted_tokens > 0

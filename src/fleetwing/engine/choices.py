@@ -28,7 +28,7 @@ class NoAnswer:
 class Choice:
     """Choice 0 computes the prompt, and draws the first token of every other choice from the same row."""
 
-    __slots__ = ("_ending", "_index", "_key", "_request", "rules", "seats")
+    __slots__ = ("_ending", "_index", "_key", "_listed", "_request", "rules", "seats")
 
     def __init__(self, request: TokenRequest, rules: Rules, index: int = 0) -> None:
         self.seats = 1 if index else request.choices
@@ -36,6 +36,7 @@ class Choice:
         self.rules = rules
         self._index = index
         self._key = stream_key(request.seed, index)
+        self._listed = -1 if request.logprobs is None else request.logprobs  # as in `Draw.logprobs`
         self._ending: FinishReason | None = None  # set while only its last forced tokens' scores are awaited
 
     @property
@@ -52,23 +53,28 @@ class Choice:
     def draws(self, sequence: Sequence, row: int) -> list[Draw]:
         if self._ending:
             return []
-        request, rules, position = self._request, self.rules, sequence.lease.length
+        rules, position = self.rules, sequence.lease.length
         if not rules.generated and (forced := rules.forced()) >= 0:  # Later ones never wait for a row.
-            listed = -1 if request.logprobs is None else request.logprobs
-            return [Draw(row, token=forced, logprobs=listed)] * self.seats
-        draws = [self.draw_at(row, position, rules.edits(unseen=position - len(sequence.tokens)))]
-        for index in range(1, self.seats):
-            random = uniform(stream_key(request.seed, index), position) if request.temperature else 0.0
-            draws.append(draws[0]._replace(uniform=random))
-        return draws
+            return [Draw(row, token=forced, logprobs=self._listed)] * self.seats
+        draw = self.draw_at(row, position, rules.edits(unseen=1 if sequence.placeholder else 0))
+        return [draw] if self.seats == 1 else self._for_each_choice(draw, position)
 
     def draw_at(self, row: int, position: int, edits: Edits | None, candidates: int = 0) -> Draw:
         """For the token that is to stand at `position`."""
         request = self._request
-        listed = -1 if request.logprobs is None else request.logprobs
-        random = uniform(self._key, position) if request.temperature else 0.0
-        temperature, top_k, top_p, min_p = request.temperature, request.top_k, request.top_p, request.min_p
-        return Draw(row, temperature, top_k, top_p, random, -1, listed, min_p, candidates, False, edits)
+        return Draw(  # By position, since keywords take more than twice as long.
+            row,
+            request.temperature,
+            request.top_k,
+            request.top_p,
+            uniform(self._key, position) if request.temperature else 0.0,
+            -1,  # token: none is given
+            self._listed,
+            request.min_p,
+            candidates,
+            False,  # in_prompt
+            edits,
+        )
 
     def advance(self, sequence: Sequence, results: list[Drawn], branches: Branches) -> None:
         if self.seats > 1:
@@ -82,6 +88,12 @@ class Choice:
         if reason:
             branches.end(sequence)
             sequence.task.end_choice(self._index, reason)
+
+    def _for_each_choice(self, draw: Draw, position: int) -> list[Draw]:
+        if not draw.temperature:
+            return [draw] * self.seats
+        keys = [stream_key(self._request.seed, index) for index in range(self.seats)]
+        return [draw._replace(uniform=uniform(key, position)) for key in keys]
 
     def _fan_out(self, sequence: Sequence, results: list[Drawn], branches: Branches) -> None:
         others = [Choice(self._request, self.rules.fork(), index) for index in range(1, self.seats)]

@@ -17,7 +17,7 @@ from fleetwing.engine.layout import MediaLayout
 from fleetwing.engine.memory import MemoryPlan, format_size
 from fleetwing.engine.profile import Profile
 from fleetwing.engine.request import AdapterHandle
-from fleetwing.engine.scheduler import Scheduler
+from fleetwing.engine.roster import Roster
 from fleetwing.engine.sequence import Sequence
 from fleetwing.engine.task import RequestFailure, Task, guarded
 from fleetwing.models.media import Media
@@ -63,14 +63,14 @@ class Encoder:
         self,
         graph: Graph,
         backend: Backend,
-        scheduler: Scheduler,
+        roster: Roster,
         cache: KVCache,
         plan: MemoryPlan,
         clock: Callable[[], float],
     ) -> None:
         self._layers = {layer for op in graph.ops if isinstance(op, Linear) for layer in op.layers}
         self._backend = backend
-        self._scheduler = scheduler
+        self._roster = roster
         self._cache = cache
         self._clock = clock
         self._outputs = _Outputs(plan.encoded_bytes)
@@ -92,11 +92,10 @@ class Encoder:
         for sequence in sorted(needy, key=attrgetter("rank")):
             task = sequence.task
             try:
-                if task.layout and task.sequences:
+                if task.layout and task.sequences:  # It may have failed for another of its sequences.
                     spent += self._supply(sequence, task.layout, spent < _TURN_SECONDS, profile)
             except RequestFailure as failure:
-                task.error = str(failure)
-                self._scheduler.finish(task, "error")
+                self._roster.fail(task, str(failure))
         return [s for s in batch if s.id in leases and s.lease.computed < s.lease.length]
 
     def attach(self, step: Step, batch: list[Sequence]) -> None:
@@ -140,7 +139,8 @@ class Encoder:
                 started, may_encode = self._clock(), False
                 output = self._encode(piece, adapter)
                 self._outputs.put(key, output)
-                _record(profile, task, piece, seconds := self._clock() - started)
+                seconds = self._clock() - started
+                _record(profile, task, piece, seconds)
             outputs[piece.start] = output
         return seconds
 

@@ -21,13 +21,15 @@ from fleetwing.engine.beams import BeamSearch
 from fleetwing.engine.choices import Choice, NoAnswer
 from fleetwing.engine.encoding import Encoder
 from fleetwing.engine.loop import Loop
-from fleetwing.engine.memory import plan_memory
+from fleetwing.engine.memory import MemoryPlan, plan_memory
+from fleetwing.engine.meter import Meter
 from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin, PinListener
 from fleetwing.engine.policy import choose_policy
 from fleetwing.engine.predictor import StepPredictor
 from fleetwing.engine.profile import Profile
 from fleetwing.engine.request import AdapterHandle, EngineStatus, Listener, TokenRequest
+from fleetwing.engine.roster import Roster
 from fleetwing.engine.rules import Rules
 from fleetwing.engine.scheduler import Scheduler
 from fleetwing.engine.sequence import Decoder, Sequence
@@ -40,6 +42,24 @@ from fleetwing.speculation.speculator import Speculator
 from fleetwing.weights.adapters import Adapter
 
 DEFAULT_DISK_BYTES = 4 << 30
+
+
+def _open_cache(plan: MemoryPlan, backend: Backend, options: EngineOptions) -> KVCache:
+    disk = None
+    if options.kv_cache_dir is not None:
+        folder = BlockFolder(options.kv_cache_dir, options.kv_disk_size or DEFAULT_DISK_BYTES)
+        disk = DiskTier(folder, backend)
+    cache = KVCache(
+        plan.groups,
+        backend,
+        block_tokens=BLOCK_TOKENS,
+        step_tokens=options.max_step_tokens,
+        reuse=options.prefix_caching,
+        disk=disk,
+        event_capacity=options.cache_event_capacity,
+    )
+    cache.events.flush()
+    return cache
 
 
 def _first_sequence(task: Task) -> Sequence:
@@ -88,43 +108,36 @@ class Engine:
         if draft:
             draft.allocate(plan.draft_blocks, options.max_step_tokens, options.prefix_caching)
         backend.allocate_kv([group.blocks for group in plan.groups])
-        disk = None
-        if options.kv_cache_dir is not None:
-            folder = BlockFolder(options.kv_cache_dir, options.kv_disk_size or DEFAULT_DISK_BYTES)
-            disk = DiskTier(folder, backend)
         self.max_model_len = plan.max_model_len
         self._backend = backend
-        self._cache = KVCache(
-            plan.groups,
-            backend,
-            block_tokens=BLOCK_TOKENS,
-            step_tokens=options.max_step_tokens,
-            reuse=options.prefix_caching,
-            disk=disk,
-            event_capacity=options.cache_event_capacity,
-        )
-        self._cache.events.flush()
+        self._cache = cache = _open_cache(plan, backend, options)
         self._clock = clock
         self._ids = itertools.count()
         self._adapters = AdapterSlots(backend, plan.spare_bytes)
-        self._predictor = StepPredictor(backend.kv_groups)
-        policy = choose_policy(options, self._predictor, clock)
-        self._scheduler = Scheduler(
-            self._cache, options, policy, self._ids, clock, self._release_adapter, pipelined
+        self._roster = roster = Roster(
+            cache, self._adapters, self._ids, clock, reserves=options.admission == "reserve"
         )
+        self._predictor = StepPredictor(backend.kv_groups)
+        self._meter = Meter(self._predictor, clock(), has_draft=draft is not None)
+        policy = choose_policy(options, self._predictor, clock)
         # In a pipeline a step that needs the last one's token could not start any sooner.
         runs_ahead = backend.overlaps and not pipelined
-        verifier = (
-            Verifier(speculator, self._cache, backend, options.max_step_tokens, rests=runs_ahead)
-            if speculator
-            else None
-        )
-        encoding = Encoder(encoder, backend, self._scheduler, self._cache, plan, clock) if encoder else None
+        verifier = None
+        if speculator:
+            verifier = Verifier(speculator, cache, backend, options.max_step_tokens, rests=runs_ahead)
         self._stepper = Stepper(
-            self._scheduler, self._cache, backend, self._predictor, clock, verifier, encoding, runs_ahead
+            Scheduler(roster, cache, options, policy, pipelined=pipelined),
+            roster,
+            cache,
+            backend,
+            self._meter,
+            clock,
+            verifier=verifier,
+            encoder=Encoder(encoder, backend, roster, cache, plan, clock) if encoder else None,
+            runs_ahead=runs_ahead,
         )
         backends = [backend, draft.backend] if draft else [backend]
-        self._loop = Loop(self._scheduler, self._stepper, self._cache, self._adapters, backends, clock)
+        self._loop = Loop(roster, self._stepper, cache, backends, clock)
 
     def submit(self, requests: list[tuple[TokenRequest, Listener]], *, pinning: bool = False) -> list[int]:
         """Queues the requests together and gives their ids. The caller has checked tokens and lengths.
@@ -153,7 +166,7 @@ class Engine:
     ) -> Future[Pin]:
         """Computes a prefix and holds it. One that cannot be held logs a warning and has no tokens."""
         id = next(self._ids)
-        pin = Pin(len(prompt), lambda: id in self._scheduler.pinned, lambda: self._unpin(id))
+        pin = Pin(len(prompt), lambda: id in self._roster.pinned, lambda: self._unpin(id))
         listener = PinListener(pin, lambda: self._loop.stopped)
         if not self._cache.reuse:
             listener.settle("prefix_caching is off")
@@ -179,17 +192,22 @@ class Engine:
         """Copies a pinned prompt, as in `Shipment.of`, and unpins it. None if it is pinned no longer."""
 
         def export() -> Shipment | None:
-            pin = self._scheduler.pinned.get(id)
+            pin = self._roster.pinned.get(id)
             try:
                 return Shipment.of(pin.lease, self._backend, skip) if pin else None
             finally:
-                self._scheduler.cancel(id)
+                self._roster.cancel(id)
 
         return self._loop.call(export)
 
     def unload_adapter(self, handle: AdapterHandle) -> None:
         """Frees its slot once no request or pin uses it. It does not wait for that."""
-        self._loop.post(lambda: None if self._loop.failure else self._adapters.unload(handle))
+
+        def unload() -> None:
+            if not self._loop.failure:
+                self._adapters.unload(handle)
+
+        self._loop.post(unload)
 
     @property
     def backend(self) -> Backend:
@@ -206,11 +224,10 @@ class Engine:
             self._stepper.stand_in = None
 
     def status(self) -> EngineStatus:
-        scheduler = self._scheduler
-        running = len({sequence.task for sequence in scheduler.running.copy()})
-        batch_sizes = dict(self._stepper.batch_sizes)
+        running = len({sequence.task for sequence in self._roster.running.copy()})
+        batch_sizes = dict(self._meter.batch_sizes)
         return EngineStatus(
-            waiting=max(self._loop.unreceived + len(scheduler.tasks) - running, 0),
+            waiting=max(self._loop.unreceived + len(self._roster.tasks) - running, 0),
             running=running,
             failure=self._loop.failure,
             steps=sum(batch_sizes.values()),
@@ -225,10 +242,10 @@ class Engine:
         return self._current_profile().counts()
 
     def reset_profile(self) -> None:
-        self._stepper.reset_profile()
+        self._meter.reset_profile()
 
     def cache_stats(self) -> CacheStats:
-        return self._cache.stats(self._scheduler.preemptions)
+        return self._cache.stats(self._roster.preemptions)
 
     def cache_events(self, timeout: float | None) -> list[CacheEvent]:
         return self._cache.events.read(timeout)
@@ -238,7 +255,7 @@ class Engine:
         self._loop.close()
 
     def _current_profile(self) -> Profile:
-        profile = self._stepper.profile
+        profile = self._meter.profile
         if card := device_memory(self._backend):
             profile.peak_gpu_bytes = card.peak()
         return profile
@@ -249,10 +266,6 @@ class Engine:
             if shipment := sequence.task.request.shipment:
                 shipment.check(self._backend, sequence.history, BLOCK_TOKENS)
         self._loop.enqueue(sequences)
-
-    def _release_adapter(self, task: Task) -> None:
-        if task.request.adapter:
-            self._adapters.release(task.request.adapter)
 
     def _unpin(self, id: int) -> None:
         self.cancel(id)

@@ -1,4 +1,4 @@
-"""The engine's thread. Only it touches the scheduler, the cache and the back ends.
+"""The engine's thread. Only it touches the roster, the cache and the back ends.
 
 Other threads post it commands, which it runs between steps.
 """
@@ -13,11 +13,9 @@ from typing import TypeVar
 
 from fleetwing.backends.base import Backend, BlocksLost
 from fleetwing.cache.manager import KVCache
-from fleetwing.engine.adapters import AdapterSlots
-from fleetwing.engine.scheduler import Scheduler
+from fleetwing.engine.roster import Roster
 from fleetwing.engine.sequence import Sequence
 from fleetwing.engine.stepping import Stepper
-from fleetwing.engine.task import Task
 from fleetwing.errors import EngineError
 
 logger = logging.getLogger("fleetwing")
@@ -32,17 +30,15 @@ class Loop:
 
     def __init__(
         self,
-        scheduler: Scheduler,
+        roster: Roster,
         stepper: Stepper,
         cache: KVCache,
-        adapters: AdapterSlots,
         backends: list[Backend],
         clock: Callable[[], float],
     ) -> None:
-        self._scheduler = scheduler
+        self._roster = roster
         self._stepper = stepper
         self._cache = cache
-        self._adapters = adapters
         self._backends = backends
         self._clock = clock
         self._submitted = self._received = 0
@@ -68,7 +64,7 @@ class Loop:
 
     def cancel(self, id: int) -> None:
         if not self.stopped:
-            self._commands.put(lambda: self._scheduler.cancel(id))
+            self._commands.put(lambda: self._roster.cancel(id))
 
     def post(self, command: Callable[[], object]) -> bool:
         with self._gate:
@@ -110,18 +106,11 @@ class Loop:
 
     def _receive(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
-            task, adapter = sequence.task, sequence.task.request.adapter
             self._received += 1
             if self.failure:
-                self._refuse(task, self.failure)
-            elif adapter and not self._adapters.acquire(adapter):
-                self._refuse(task, "The request's adapter has been unloaded")
+                sequence.task.refuse(self.failure, self._clock())
             else:
-                self._scheduler.add(sequence)
-
-    def _refuse(self, task: Task, error: str) -> None:
-        task.error = error
-        task.report("error", self._clock())
+                self._roster.add(sequence)
 
     def _run(self) -> None:
         with ExitStack() as cleanup:
@@ -141,14 +130,14 @@ class Loop:
                 self._fail_all(f"The engine failed: {type(error).__name__}: {error}")
 
     def _turn_until_stopped(self) -> None:
-        scheduler, stepper, cache, commands = self._scheduler, self._stepper, self._cache, self._commands
+        roster, stepper, cache, commands = self._roster, self._stepper, self._cache, self._commands
         while not self.stopped:
             if not commands.empty():
                 commands.get()()
                 continue
             try:
                 cache.refresh()
-                if scheduler.tasks or stepper.flight:
+                if roster.tasks or stepper.in_flight:
                     stepper.step()
                 else:
                     self._sleep()
@@ -164,21 +153,17 @@ class Loop:
         command()
 
     def _cancel_all(self) -> None:
-        while not self._commands.empty():
-            self._commands.get()()
-        scheduler = self._scheduler
-        for id in [*scheduler.tasks, *scheduler.pinned]:
-            scheduler.cancel(id)
+        self._run_last_commands()
+        for id in [*self._roster.tasks, *self._roster.pinned]:
+            self._roster.cancel(id)
 
     def _fail_all(self, message: str) -> None:
-        """Answers every open request without touching the cache, whose state is now unknown."""
+        """The cache's state is now unknown, so nothing may touch it."""
         with self._gate:
             self.stopped = self.failure = message
-        scheduler = self._scheduler
-        tasks = list(scheduler.tasks.values())
-        for held in (scheduler.tasks, scheduler.running, scheduler.pinned):
-            held.clear()  # so that the commands still to run cannot reach the cache either
-        for task in tasks:
-            self._refuse(task, message)
+        self._roster.abandon(message)
+        self._run_last_commands()
+
+    def _run_last_commands(self) -> None:
         while not self._commands.empty():
             self._commands.get()()

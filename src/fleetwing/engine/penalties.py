@@ -20,9 +20,9 @@ class Penalties:
         self._offsets = np.array([-np.inf] * len(stops) + [*request.logit_bias.values()], np.float32)
         self._size = len(self._ids)
         self._places: dict[int, tuple[int, int]] = {}  # a generated token's index and count
-        self._seen = (
-            set(request.prompt[request.source_length :]) if request.repetition_penalty != 1 else set()
-        )
+        self._seen: set[int] = set()  # stays empty without a repetition penalty
+        if request.repetition_penalty != 1:
+            self._seen.update(request.prompt[request.source_length :])
         self._repeated = np.array(sorted(self._seen), np.int32)
 
     @staticmethod

@@ -25,19 +25,21 @@ class Budget:
         self._seconds = seconds
         self._predictor = predictor
 
-    def take(self, start: int, end: int) -> int:
-        """How many of these positions to compute now. At least one, as long as `tokens` is not 0."""
+    def take(self, prompt: Sequence) -> int:
+        """How much of its gap to compute now. At least one token, as long as `tokens` is not 0."""
+        start, end = prompt.lease.computed, len(prompt.tokens)
         taken = min(end - start, self.tokens)
         if self._seconds < math.inf:
             ends, span = range(start + 1, start + taken + 1), self._predictor.span
             taken = max(bisect_right(ends, self._seconds, key=lambda end: span(start, end)), 1)
             self._seconds -= span(start, start + taken)
-        self.tokens = self.tokens - taken if start + taken == end and self._seconds > 0 else 0
+        is_spent = start + taken < end or self._seconds <= 0  # No prompt passes one that was cut short.
+        self.tokens = 0 if is_spent else self.tokens - taken
         return taken
 
 
-class PrefillFirst:
-    """Prompts get every token that is left. The other policies refine this one."""
+class Policy:
+    """As it stands it is "prefill-first": prompts get every token that is left. The others refine it."""
 
     def __init__(self, options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float]) -> None:
         self._options = options
@@ -73,7 +75,7 @@ class PrefillFirst:
         return steps * self._predictor.overhead + self._predictor.span(start, end)
 
 
-class ThroughputFirst(PrefillFirst):
+class ThroughputFirst(Policy):
     """New prompts wait until their empty seats have lost as much time as a prefill would cost the others."""
 
     def admits(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
@@ -90,7 +92,7 @@ class ThroughputFirst(PrefillFirst):
         return waited * fillable >= needed * len(batch) or waited + ready_in >= deadline
 
 
-class LatencyFirst(PrefillFirst):
+class LatencyFirst(Policy):
     """Chunks keep steps within `tpot_target`, until a first token has no slack left."""
 
     def budget(self, answers: list[Sequence], tokens: int, prompt: Sequence, prompts: int) -> Budget:
@@ -121,16 +123,11 @@ class LatencyFirst(PrefillFirst):
 
 
 def _still_to_compute(prompt: Sequence) -> tuple[int, int]:
-    return 0 if prompt.task.turn is None else prompt.lease.computed, len(prompt.tokens)
+    start = 0 if prompt.task.turn is None else prompt.lease.computed
+    return start, len(prompt.tokens)
 
 
-def choose_policy(
-    options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float]
-) -> PrefillFirst:
-    policies = {
-        "prefill-first": PrefillFirst,
-        "throughput-first": ThroughputFirst,
-        "latency-first": LatencyFirst,
-    }
+def choose_policy(options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float]) -> Policy:
+    policies = {"prefill-first": Policy, "throughput-first": ThroughputFirst, "latency-first": LatencyFirst}
     default = "latency-first" if options.ttft_target or options.tpot_target else "prefill-first"
     return policies[options.stage_policy or default](options, predictor, clock)

@@ -86,9 +86,8 @@ class Profile:
     def __init__(self, has_draft: bool = False) -> None:
         self.prefill_runs = self.reused_tokens = 0
         self.generation_runs = self.peak_gpu_bytes = 0
-        self.rounds = self.accepted_tokens = (
-            0  # A sequence's round gives one token, and any accepted guesses.
-        )
+        # A sequence's round gives one token, and any accepted guesses.
+        self.rounds = self.accepted_tokens = 0
         self._has_draft = has_draft
         self._draft_prefill = _Timings()
         self._drafting = _Timings()
@@ -100,12 +99,13 @@ class Profile:
         self._image_runs = self._image_count = self._image_tokens = 0
         self._lock = threading.Lock()
 
-    def add_step(self, seconds: float, rows: int, decode_rows: int) -> None:
-        """A mixed step's time is split by rows."""
-        ms_per_row = 1000 * seconds / rows
+    def add_step(self, seconds: float, rows: int, decode_rows: int, guesses: int = 0) -> None:
+        """A mixed step's time is split by rows. Neither count of them includes the `guesses`."""
+        ms_per_row = 1000 * seconds / (rows + guesses)
         with self._lock:
             if decode_rows:
-                self._generation.add(ms_per_row * decode_rows)
+                self.rounds += decode_rows
+                self._generation.add(ms_per_row * (decode_rows + guesses))
             if rows > decode_rows:
                 self._prefill.add(ms_per_row * (rows - decode_rows) + self._source_ms)
                 self._source_ms = 0.0
@@ -142,8 +142,10 @@ class Profile:
             for name, value in counts.items():
                 if isinstance(own := getattr(self, name), _Timings):
                     own.add_counts(value)
+                elif isinstance(own, bool):
+                    setattr(self, name, own or value)
                 else:
-                    setattr(self, name, own or value if isinstance(own, bool) else own + value)
+                    setattr(self, name, own + value)
 
     def report(self) -> dict[str, Any]:
         report: dict[str, Any] = {}

@@ -71,7 +71,8 @@ class Sequence:
 
     @property
     def gap(self) -> int:
-        return len(self.tokens) - self.lease.computed or self.placeholder < 0
+        """How many tokens it could compute now."""
+        return 1 if self.placeholder else len(self.tokens) - self.lease.computed
 
     @property
     def is_in_mid_answer(self) -> bool:

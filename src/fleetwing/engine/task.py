@@ -75,6 +75,11 @@ class Task:
         self.reason = reason
         guarded(self.listener.on_choice_end, choice, reason)
 
+    def refuse(self, error: str, now: float) -> None:
+        """Reports an error, and gives nothing back to the cache."""
+        self.error = error
+        self.report("error", now)
+
     def report(self, reason: FinishReason, now: float) -> None:
         if reason in ("cancelled", "error"):
             for choice in range(self.request.choices):

@@ -43,9 +43,10 @@ class Verifier:
 
     def draft(self, batch: list[Sequence]) -> dict[int, Track]:
         """The tracks of this step's round, by the ids of their sequences."""
-        leases = self._cache.leases
-        for id in [id for id, (lease, _) in self._tracks.items() if leases.get(id) is not lease]:
-            self.speculator.forget(self._tracks.pop(id)[1])
+        for id, (lease, track) in list(self._tracks.items()):
+            if self._cache.leases.get(id) is not lease:  # It has ended, or been preempted.
+                del self._tracks[id]
+                self.speculator.forget(track)
         if self._resting:
             self._resting -= 1
             return {}
@@ -87,16 +88,25 @@ class Verifier:
         granted = self._grant(sequence, len(track.tree))
         if granted < len(track.tree):
             track.tree = track.tree.select(range(granted))
-        positions = [len(sequence.tokens)]
+        positions = [len(sequence.tokens)]  # of the token that the root draws, and then of each node's
         for node, parent in enumerate(track.tree.parents):
             positions.append(positions[parent + 1] + 1)
             draws.append(choice.draw_at(root.row + 1 + node, positions[-1], edits[node], root.candidates))
 
-    def accept(self, sequence: Sequence, track: Track, drawn: list[Drawn]) -> list[Drawn]:
-        """Leaves the confirmed guesses in line after the known tokens, and gives what each of them drew."""
-        tree, path, node = track.tree, [], ROOT
+    def accept(
+        self, sequence: Sequence, track: Track, results: list[Drawn]
+    ) -> tuple[list[Drawn], list[Drawn]]:
+        """Leaves the confirmed guesses in line after the known tokens, and gives back the others' slots.
+
+        Gives the results of the sequence's own draws, and what each confirmed guess drew.
+        """
+        tree = track.tree
+        own = len(results) - len(tree)
+        drawn = results[own - 1 :]  # after the root, which is node -1, and then after each node
+        path, node = [], ROOT
         while (child := tree.children.get((node, drawn[node + 1].token))) is not None:
-            path.append(node := child)
+            path.append(child)
+            node = child
         self.speculator.learn(Verdict(track, drawn, path))
         start = len(sequence.tokens)
         if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
@@ -104,7 +114,7 @@ class Verifier:
                 self._backend.move_slots(table.pool.group, table.slots, moves)
         if len(path) < len(tree):
             self._cache.rewind(sequence.id, len(tree) - len(path))
-        return [drawn[node + 1] for node in path]
+        return results[:own], [drawn[node + 1] for node in path]
 
     def _track(self, sequence: Sequence) -> Track:
         if sequence.id not in self._tracks:
@@ -144,4 +154,5 @@ def _follow_rules(tree: Tree, rules: Rules, edits: Edits | None) -> tuple[Tree, 
 def _allows(edits: Edits | None, token: int) -> bool:
     if edits is None or edits.allowed is None:
         return True
-    return token // 32 < len(edits.allowed) and bool(int(edits.allowed[token // 32]) >> token % 32 & 1)
+    word, bit = divmod(token, 32)
+    return word < len(edits.allowed) and bool((int(edits.allowed[word]) >> bit) & 1)
