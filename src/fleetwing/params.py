@@ -1,14 +1,22 @@
 """What a caller can ask of one request. Every value is checked when its object is made."""
 
 import json
-import math
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from numbers import Integral, Real
-from typing import Any, NoReturn
+from numbers import Integral
+from typing import Any
 
+from fleetwing.checks import (
+    as_float,
+    check_integer,
+    check_name,
+    check_number,
+    check_unicode,
+    is_list_of,
+    is_token_id,
+    refuse,
+)
 from fleetwing.errors import RequestError
 
 MAX_LOGPROBS = 20
@@ -36,10 +44,10 @@ class RetentionRange:
     seconds: float | None = None
 
     def __post_init__(self) -> None:
-        _check_integer(self, "start", 0, required=True)
-        _check_integer(self, "end", self.start + 1)
-        _check_integer(self, "priority", 0, MAX_PRIORITY, required=True)
-        _check_number(self, "seconds")
+        check_integer(self, "start", 0, required=True)
+        check_integer(self, "end", self.start + 1)
+        check_integer(self, "priority", 0, MAX_PRIORITY, required=True)
+        check_number(self, "seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,15 +59,15 @@ class Retention:
     decode_seconds: float | None = None
 
     def __post_init__(self) -> None:
-        if not _is_list_of(self.ranges, RetentionRange):
-            _refuse("ranges", "a list of RetentionRange", self.ranges)
+        if not is_list_of(self.ranges, RetentionRange):
+            refuse("ranges", "a list of RetentionRange", self.ranges)
         ranges = tuple(sorted(self.ranges, key=lambda span: span.start))
         for earlier, later in pairwise(ranges):
             if earlier.end is None or earlier.end > later.start:
                 raise RequestError(f"ranges must not overlap, but {earlier} and {later} do")
         object.__setattr__(self, "ranges", ranges)
-        _check_integer(self, "decode_priority", 0, MAX_PRIORITY)
-        _check_number(self, "decode_seconds")
+        check_integer(self, "decode_priority", 0, MAX_PRIORITY)
+        check_number(self, "decode_seconds")
         if self.decode_seconds is not None and self.decode_priority is None:
             raise RequestError("decode_seconds says how long decode_priority lasts, so set that too")
 
@@ -109,11 +117,11 @@ class SamplingParams:
         self._check_constraint()
         for name in ("ignore_eos", "speculate"):
             if not isinstance(getattr(self, name), bool):
-                _refuse(name, "True or False", getattr(self, name))
-        _check_integer(self, "thinking_budget", 0)
-        _check_integer(self, "priority", -MAX_REQUEST_PRIORITY, MAX_REQUEST_PRIORITY, required=True)
+                refuse(name, "True or False", getattr(self, name))
+        check_integer(self, "thinking_budget", 0)
+        check_integer(self, "priority", -MAX_REQUEST_PRIORITY, MAX_REQUEST_PRIORITY, required=True)
         if not isinstance(self.retention, Retention | None):
-            _refuse("retention", "a Retention", self.retention)
+            refuse("retention", "a Retention", self.retention)
         check_name("adapter", self.adapter)
         check_name("cache_salt", self.cache_salt)
 
@@ -126,57 +134,57 @@ class SamplingParams:
         return (self.beam_width or 1) > 1
 
     def _check_sampling(self) -> None:
-        _check_number(self, "temperature", least=0)
-        _check_integer(self, "top_k", -1)
-        _check_number(self, "top_p", most=1)
-        _check_number(self, "min_p", least=0, most=1)
-        _check_integer(self, "seed", -(2**63), 2**64 - 1)
-        _check_number(self, "presence_penalty", least=-2, most=2, required=True)
-        _check_number(self, "frequency_penalty", least=-2, most=2, required=True)
-        _check_number(self, "repetition_penalty", least=0.01, most=100)
+        check_number(self, "temperature", least=0)
+        check_integer(self, "top_k", -1)
+        check_number(self, "top_p", most=1)
+        check_number(self, "min_p", least=0, most=1)
+        check_integer(self, "seed", -(2**63), 2**64 - 1)
+        check_number(self, "presence_penalty", least=-2, most=2, required=True)
+        check_number(self, "frequency_penalty", least=-2, most=2, required=True)
+        check_number(self, "repetition_penalty", least=0.01, most=100)
         if self.logit_bias is None:
             return
         if not isinstance(self.logit_bias, Mapping) or len(self.logit_bias) > MAX_BIASED_TOKENS:
-            _refuse("logit_bias", f"a dict of at most {MAX_BIASED_TOKENS} token ids", self.logit_bias)
+            refuse("logit_bias", f"a dict of at most {MAX_BIASED_TOKENS} token ids", self.logit_bias)
         for token, bias in self.logit_bias.items():
-            if not _is_token_id(token) or not abs(_as_float(bias)) <= MAX_BIAS:
+            if not is_token_id(token) or not abs(as_float(bias)) <= MAX_BIAS:
                 wanted = f"a dict of token ids to numbers from -{MAX_BIAS} to {MAX_BIAS}"
-                _refuse("logit_bias", wanted, {token: bias})
+                refuse("logit_bias", wanted, {token: bias})
         biases = {int(token): float(bias) for token, bias in self.logit_bias.items()}
         object.__setattr__(self, "logit_bias", biases)
 
     def _check_ending(self) -> None:
-        _check_integer(self, "max_tokens", 1)
-        _check_integer(self, "min_tokens", 0, self.max_tokens, required=True)
+        check_integer(self, "max_tokens", 1)
+        check_integer(self, "min_tokens", 0, self.max_tokens, required=True)
         if not isinstance(self.stop, str | None):
-            if not _is_list_of(self.stop, str):
-                _refuse("stop", "a string or a list of strings", self.stop)
+            if not is_list_of(self.stop, str):
+                refuse("stop", "a string or a list of strings", self.stop)
             object.__setattr__(self, "stop", tuple(self.stop))
         if len(self.stop_strings) > MAX_STOP_STRINGS:
-            _refuse("stop", f"at most {MAX_STOP_STRINGS} strings", len(self.stop_strings))
+            refuse("stop", f"at most {MAX_STOP_STRINGS} strings", len(self.stop_strings))
         for text in self.stop_strings:
             if not 1 <= len(text) <= MAX_STOP_CHARS:
-                _refuse("stop", f"made of strings of 1 to {MAX_STOP_CHARS} characters", text)
+                refuse("stop", f"made of strings of 1 to {MAX_STOP_CHARS} characters", text)
             check_unicode("stop", text)
         if (ids := self.stop_token_ids) is not None:
-            if not _is_list_of(ids, Integral) or len(ids) > MAX_STOP_IDS or not all(map(_is_token_id, ids)):
-                _refuse("stop_token_ids", f"a list of at most {MAX_STOP_IDS} token ids", ids)
+            if not is_list_of(ids, Integral) or len(ids) > MAX_STOP_IDS or not all(map(is_token_id, ids)):
+                refuse("stop_token_ids", f"a list of at most {MAX_STOP_IDS} token ids", ids)
             object.__setattr__(self, "stop_token_ids", tuple(map(int, ids)))
 
     def _check_outputs(self) -> None:
-        _check_integer(self, "n", 1, MAX_CHOICES, required=True)
-        _check_integer(self, "beam_width", 1, MAX_BEAM_WIDTH)
-        _check_integer(self, "best_of", self.n, MAX_CHOICES)
-        _check_number(self, "length_penalty", least=-10, most=10, required=True)
-        _check_integer(self, "logprobs", 0, MAX_LOGPROBS)
-        _check_integer(self, "prompt_logprobs", 0, MAX_LOGPROBS)
+        check_integer(self, "n", 1, MAX_CHOICES, required=True)
+        check_integer(self, "beam_width", 1, MAX_BEAM_WIDTH)
+        check_integer(self, "best_of", self.n, MAX_CHOICES)
+        check_number(self, "length_penalty", least=-10, most=10, required=True)
+        check_integer(self, "logprobs", 0, MAX_LOGPROBS)
+        check_integer(self, "prompt_logprobs", 0, MAX_LOGPROBS)
         if self.beam_width is None or self.beam_width == 1:
             if self.length_penalty != 1 and self.best_of is None:
                 raise RequestError("length_penalty ranks outputs, so it needs beam_width or best_of")
             return
         for name in ("n", "best_of"):
             if (getattr(self, name) or 1) > self.beam_width:
-                _refuse(name, f"at most beam_width, which is {self.beam_width}", getattr(self, name))
+                refuse(name, f"at most beam_width, which is {self.beam_width}", getattr(self, name))
         narrows = (self.top_k or 0) > 0 or (self.top_p or 1) < 1 or bool(self.min_p)
         if self.temperature or (self.temperature is None and narrows):
             raise RequestError("beam_width cannot be combined with sampling: set temperature to 0")
@@ -191,8 +199,8 @@ class SamplingParams:
             check_name(name, getattr(self, name))
             _check_size(name, getattr(self, name) or "")
         if self.choice is not None:
-            if not _is_list_of(self.choice, str) or not self.choice or not all(self.choice):
-                _refuse("choice", "a list of one or more strings that are not empty", self.choice)
+            if not is_list_of(self.choice, str) or not self.choice or not all(self.choice):
+                refuse("choice", "a list of one or more strings that are not empty", self.choice)
             object.__setattr__(self, "choice", tuple(self.choice))
             _check_size("choice", "".join(self.choice))
 
@@ -211,7 +219,7 @@ def schema_text(name: str, schema: Any) -> str:
         elif isinstance(schema, type) and hasattr(schema, "model_json_schema"):
             schema = schema.model_json_schema()
         if not isinstance(schema, Mapping):
-            _refuse(name, wanted, schema)
+            refuse(name, wanted, schema)
         text = json.dumps(dict(schema), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
     except RequestError:
         raise
@@ -221,75 +229,7 @@ def schema_text(name: str, schema: Any) -> str:
     return text
 
 
-def check_name(name: str, value: object) -> None:
-    if value is None:
-        return
-    if not isinstance(value, str) or not value:
-        _refuse(name, "a string that is not empty", value)
-    check_unicode(name, value)
-
-
-def check_unicode(name: str, text: str) -> None:
-    """Refuses half of a surrogate pair, which a Python or JSON string can hold but UTF-8 cannot."""
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise RequestError(
-            f"{name} is not valid Unicode: character {error.start} is the lone surrogate "
-            f"U+{ord(text[error.start]):04X}"
-        ) from None
-
-
-def _check_integer(
-    owner: object, name: str, least: int, most: int | None = None, *, required: bool = False
-) -> None:
-    """Also turns a NumPy integer into a plain one."""
-    value = getattr(owner, name)
-    if value is None and not required:
-        return
-    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
-    if not is_integer or value < least or (most is not None and value > most):
-        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
-        _refuse(name, f"an integer {bounds}", value)
-    object.__setattr__(owner, name, int(value))
-
-
-def _check_number(
-    owner: object, name: str, *, least: float | None = None, most: float = math.inf, required: bool = False
-) -> None:
-    """Without `least`, it must be above 0. Also turns any real number into a plain float."""
-    value = getattr(owner, name)
-    if value is None and not required:
-        return
-    number = _as_float(value)
-    if not math.isfinite(number) or number > most or (number <= 0 if least is None else number < least):
-        lower = "above 0" if least is None else f"of at least {least}"
-        upper = "" if most == math.inf else f" and at most {most}"
-        _refuse(name, f"a finite number {lower}{upper}", value)
-    object.__setattr__(owner, name, number)
-
-
 def _check_size(name: str, text: str) -> None:
     if len(text) > MAX_CONSTRAINT_CHARS:
-        _refuse(name, f"at most {MAX_CONSTRAINT_CHARS} characters long", len(text))
+        refuse(name, f"at most {MAX_CONSTRAINT_CHARS} characters long", len(text))
     check_unicode(name, text)
-
-
-def _as_float(value: object) -> float:
-    try:
-        return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
-    except OverflowError:
-        return math.inf
-
-
-def _is_token_id(value: object) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
-
-
-def _is_list_of(value: Any, kind: type) -> bool:
-    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-    return is_list and all(isinstance(item, kind) for item in value)
-
-
-def _refuse(name: str, wanted: str, value: object) -> NoReturn:
-    raise RequestError(f"{name} must be {wanted}, not {reprlib.repr(value)}")

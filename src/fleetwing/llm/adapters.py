@@ -8,11 +8,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from fleetwing.checks import check_name
 from fleetwing.engine.request import AdapterHandle, TokenEngine
 from fleetwing.errors import RequestError
 from fleetwing.llm.job import Job
 from fleetwing.models import Model
-from fleetwing.params import check_name
 
 
 class AdapterNames:

@@ -105,7 +105,7 @@ class JobMaker:
             repetition_penalty=self._generation.repetition_penalty_for(params),
             stop_token_ids=eos.union(params.stop_token_ids or ()),
             choices=choices,
-            beam_width=params.beam_width or 0 if params.searches_beams else 0,
+            beam_width=(params.beam_width or 0) if params.searches_beams else 0,
             length_penalty=params.length_penalty,
             guide=guide,
             logprobs=0 if needs_scores else params.logprobs,

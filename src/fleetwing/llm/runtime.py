@@ -15,6 +15,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar, Unpack
 
 from fleetwing.backends.base import BackendOptions
+from fleetwing.checks import check_name
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin
@@ -28,7 +29,7 @@ from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, is_split, resolve_o
 from fleetwing.llm.prompter import Prompter
 from fleetwing.llm.token_prompt import TokenPrompt
 from fleetwing.models import Model, load_model
-from fleetwing.params import SamplingParams, check_name
+from fleetwing.params import SamplingParams
 from fleetwing.speculation.loading import open_with_speculator
 from fleetwing.speculation.options import SpeculationOptions
 from fleetwing.text.chat_template import JOINED_CONTENTS, ChatTemplate
@@ -50,7 +51,9 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
         values = resolve_options(options)
         values["speculation"] = values["speculation"] or "auto"
-        engine_options, _ = _pick(EngineOptions, values), _pick(SpeculationOptions, values)  # Both check.
+        # Making these finds settings that contradict each other, before anything is downloaded.
+        _pick(EngineOptions, values)
+        _pick(SpeculationOptions, values)
         folder = locate_model(model, values["revision"])
         # The small files go first, so that a fault in one shows before the weights are read.
         loaded = load_model(folder, values["attention_window"], values["sink_tokens"])
@@ -74,7 +77,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 
         self.engine = self._open_engine(os.fspath(model), loaded, values)
         self.prompter.max_model_len = self.engine.max_model_len
-        self._events_enabled = engine_options.cache_event_capacity > 0
+        self._events_enabled = bool(values["cache_event_capacity"])
         # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine)
         self.adapters = AdapterNames(self.engine, loaded)

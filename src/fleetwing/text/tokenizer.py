@@ -11,8 +11,8 @@ from typing import Any
 
 import tokenizers
 
+from fleetwing.checks import check_unicode
 from fleetwing.errors import ModelError
-from fleetwing.params import check_unicode
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 

@@ -1,0 +1,80 @@
+"""Checks of single values in a request, which raise a `RequestError` that names the field.
+
+Those that take an `owner` read the field from that frozen dataclass, and put its plain form back.
+"""
+
+import math
+import reprlib
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+from fleetwing.errors import RequestError
+
+
+def check_name(name: str, value: object) -> None:
+    if value is None:
+        return
+    if not isinstance(value, str) or not value:
+        refuse(name, "a string that is not empty", value)
+    check_unicode(name, value)
+
+
+def check_unicode(name: str, text: str) -> None:
+    """Refuses half of a surrogate pair, which a Python or JSON string can hold but UTF-8 cannot."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise RequestError(
+            f"{name} is not valid Unicode: character {error.start} is the lone surrogate "
+            f"U+{ord(text[error.start]):04X}"
+        ) from None
+
+
+def check_integer(
+    owner: object, name: str, least: int, most: int | None = None, *, required: bool = False
+) -> None:
+    """Also turns a NumPy integer into a plain one."""
+    value = getattr(owner, name)
+    if value is None and not required:
+        return
+    is_integer = isinstance(value, Integral) and not isinstance(value, bool)
+    if not is_integer or value < least or (most is not None and value > most):
+        bounds = f"of at least {least}" if most is None else f"from {least} to {most}"
+        refuse(name, f"an integer {bounds}", value)
+    object.__setattr__(owner, name, int(value))
+
+
+def check_number(
+    owner: object, name: str, *, least: float | None = None, most: float = math.inf, required: bool = False
+) -> None:
+    """Without `least`, it must be above 0. Also turns any real number into a plain float."""
+    value = getattr(owner, name)
+    if value is None and not required:
+        return
+    number = as_float(value)
+    if not math.isfinite(number) or number > most or (number <= 0 if least is None else number < least):
+        lower = "above 0" if least is None else f"of at least {least}"
+        upper = "" if most == math.inf else f" and at most {most}"
+        refuse(name, f"a finite number {lower}{upper}", value)
+    object.__setattr__(owner, name, number)
+
+
+def as_float(value: object) -> float:
+    try:
+        return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
+    except OverflowError:
+        return math.inf
+
+
+def is_token_id(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0
+
+
+def is_list_of(value: Any, kind: type) -> bool:
+    is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
+    return is_list and all(isinstance(item, kind) for item in value)
+
+
+def refuse(name: str, wanted: str, value: object) -> NoReturn:
+    raise RequestError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
