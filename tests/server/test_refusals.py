@@ -63,6 +63,19 @@ def test_the_router_answers_with_an_error_body_too(server, method, path, status)
     assert (response.status, set(response.body["error"])) == (status, {"message", "type", "param", "code"})
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "advice"),
+    [
+        ("POST", "/chat/completions", "must end in /v1"),
+        ("GET", "/v1/v1/models", "must not end in"),
+        ("GET", CHAT, "takes POST"),
+        ("POST", "/v1/embeddings", "/openapi.json"),
+    ],
+)
+def test_a_wrong_route_gets_advice(server, method, path, advice):
+    assert advice in server.call(method, path).body["error"]["message"]
+
+
 def test_a_large_body_is_refused_whether_or_not_it_declares_its_length(start):
     server = start(max_body_bytes=1000)
     assert server.call("POST", CHAT, b"", {"Content-Length": str(10**12)}).status == 413

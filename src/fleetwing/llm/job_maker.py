@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+from fleetwing.checks import check_name
 from fleetwing.engine.request import AdapterHandle, Guide, TokenRequest
 from fleetwing.errors import ConfigError, RequestError
 from fleetwing.llm.job import Job
@@ -145,7 +146,7 @@ class JobMaker:
         if self._tags is None:
             if params.thinking_budget is not None:
                 raise RequestError(
-                    "thinking_budget needs thinking tags, and this model has none: set thinking_tags"
+                    "thinking_budget needs thinking tags, and this model has none: load it with thinking_tags"
                 )
             return None
         from fleetwing.text.thinking import Phase, ThinkingSplitter, phase_after_prompt
@@ -199,6 +200,7 @@ def _closing_ids(tokenizer: Tokenizer, tags: Tags | None, text: str | None) -> l
                 "thinking_closing needs thinking tags, and this model has none: set thinking_tags"
             )
         return []
+    check_name("thinking_closing", text)
     before, _, after = (text or "").partition(tags.closing)
     if after.strip("\n"):
         raise ConfigError(f"thinking_closing may have only newlines after {tags.closing}, not {after!r}")

@@ -52,4 +52,4 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _answer_error(request: Request, error: Exception) -> Response:
-    return as_http_error(error).response()
+    return as_http_error(error, request).response()

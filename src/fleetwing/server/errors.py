@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 from starlette.responses import Response
 
 from fleetwing.errors import EngineError, FleetwingError
@@ -32,13 +33,13 @@ class HttpError(FleetwingError):
         return json_response(self.body, self.status, self.headers)
 
 
-def as_http_error(error: Exception) -> HttpError:
+def as_http_error(error: Exception, request: Request) -> HttpError:
     """For our own exceptions and the router's."""
     match error:
         case HttpError():
             return error
         case HTTPException():
-            message = f"{error.detail}. /openapi.json lists the routes."
+            message = f"{error.detail}. {_routing_advice(error, request)}."
             return HttpError(error.status_code, message, headers=error.headers)
         case EngineError():
             return HttpError(503, str(error), code="engine_stopped")
@@ -47,6 +48,17 @@ def as_http_error(error: Exception) -> HttpError:
         case PromptTooLongError():  # Agents shorten their history when they see this code.
             return HttpError(400, str(error), code="context_length_exceeded")
     return HttpError(400, str(error))
+
+
+def _routing_advice(error: HTTPException, request: Request) -> str:
+    if allowed := (error.headers or {}).get("Allow"):
+        return f"This route takes {allowed}"
+    path = request.scope["path"]
+    if any(route.path == f"/v1{path}" for route in request.app.routes):
+        return "The client's base URL must end in /v1"
+    if path.startswith("/v1/v1/"):
+        return "This client adds /v1 by itself, so its base URL must not end in that"
+    return "/openapi.json lists the routes"
 
 
 def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
