@@ -105,8 +105,6 @@ def test_only_a_line_feed_ends_a_line_and_joined_files_read_as_one(tmp_path: Pat
         (chat(top_logprobs=2), 'add "logprobs": true'),
         (chat(top_p=1.5), "body.top_p: should be less than or equal to 1, not 1.5"),
         (chat(stream=True), "body.stream: a file cannot be streamed to"),
-        (completion(prompt="a", echo=True), "body.echo: works only on the server"),
-        (completion(prompt="a", max_tokens=0), "body.max_tokens: should be greater than 0"),
         (completion(prompt=["a", "b"]), "body.prompt: holds several prompts"),
         (completion(prompt=[1, "b"]), "body.prompt: should be a string or a list of token ids"),
     ],

@@ -98,6 +98,19 @@ def test_a_reply_cut_by_the_context_is_warned_of(run, write_requests, responses)
     assert "warning: A prompt of 31 tokens leaves room for 17" in ran.err
 
 
+def test_a_file_can_echo_and_score_a_prompt_and_resuming_notices_that(run):
+    def choice(*flags, **fields):
+        body = {"prompt": "The ferry left", "temperature": 0, "logprobs": 0, "max_tokens": 1} | fields
+        Path("in.json").write_text(json.dumps({"custom_id": "a", "url": "/v1/completions", "body": body}))
+        assert run(*flags).code == 0
+        return json.loads(Path("out.json").read_text())["response"]["body"]["choices"][0]
+
+    plain = choice(prompt_logprobs=0)
+    echoed, scored = choice("--resume", echo=True), choice("--resume", echo=True, max_tokens=0)
+    assert (echoed["text"], scored["text"]) == ("The ferry left" + plain["text"], "The ferry left")
+    assert scored["logprobs"]["token_logprobs"] == [token["logprob"] for token in plain["prompt_logprobs"]]
+
+
 def test_openai_answers_are_valid_by_openais_types(run):
     scored = {"messages": [USER], "model": "gpt", "max_tokens": 3, "logprobs": True, "top_logprobs": 2}
     extra = json.dumps({"custom_id": "scored", "url": "/v1/chat/completions", "body": scored})

@@ -109,7 +109,7 @@ def _content(
     if entry.adapter_path is not None:
         params["adapter"] = digest_adapter(entry.adapter_path)  # Its name plays no part.
     if not isinstance(entry.prompt, Chat):
-        return [entry.prompt, params]
+        return [entry.prompt, params, *entry.layout]
     messages = [_by_content(message, digest_image) for message in entry.prompt.messages]
     return [dataclasses.replace(entry.prompt, messages=messages), params]
 

@@ -32,6 +32,7 @@ class Job:
     pin_system_prompt: bool = False
     bypass_cache: bool = False
     adapter_path: Path | None = None  # where `params.adapter` is
+    layout: tuple[str, ...] = ()  # what changes its record besides the result, such as an echo
 
 
 @dataclass(frozen=True, slots=True)

@@ -48,9 +48,8 @@ class OpenAiBatchFile:
                 if (first := self._line_of_id.setdefault(custom_id, number)) != number:
                     raise RequestError(f"custom_id: already used on line {first}; give each line its own")
             query = self._query_of_line[number] = self._read_query(fields)
-            return Job(
-                Chat(query.messages, query.chat_options) if query.messages else query.prompts[0], query.params
-            )
+            prompt = Chat(query.messages, query.chat_options) if query.messages else query.prompts[0]
+            return Job(prompt, query.params, layout=_layout(query))
         except JsonError as error:
             return Rejected(str(error))
         except RequestError as error:
@@ -104,16 +103,19 @@ class OpenAiBatchFile:
 
 
 def _fit_for_a_file(query: Query) -> Query:
-    """A line is one job, and `--resume` knows it by its prompt and parameters alone."""
+    """A line is one job."""
     if query.stream:
         raise FieldError("stream", "a file cannot be streamed to; remove it")
     if len(query.prompts) > 1:
         raise FieldError("prompt", "holds several prompts; give each a line of its own")
-    if query.echo:
-        raise FieldError("echo", "works only on the server; to score a prompt, use prompt_logprobs")
-    if query.prompt_only:
-        raise FieldError("max_tokens", "should be greater than 0")
     return query
+
+
+def _layout(query: Query) -> tuple[str, ...]:
+    """Without an echo, `prompt_logprobs` among the parameters already says that they are listed."""
+    lists = query.echo and query.lists_prompt_logprobs
+    asked = {"echo": query.echo, "prompt_only": query.prompt_only, "lists_prompt_logprobs": lists}
+    return tuple(name for name, is_asked in asked.items() if is_asked)
 
 
 def _choice_text(choice: Record) -> str:
