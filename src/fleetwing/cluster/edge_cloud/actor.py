@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import ray
-from ray.core.generated.gcs_pb2 import ActorTableData
+from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 
 from fleetwing.cluster.edge_cloud.cloud import Cloud
 from fleetwing.cluster.placement import START_SECONDS, Share, not_started, place_cloud, threads_for
@@ -92,8 +92,8 @@ class RayLink:
             options = place_cloud(address, threads)
             if not options["num_cpus"]:
                 threads = threads or edge_threads
-            remote = ray.remote(max_restarts=-1, **options)
-            self._actor: Any = remote(CloudActor).remote(threads, options["num_cpus"])
+            remote: Any = ray.remote(max_restarts=-1, **options)
+            self._actor = remote(CloudActor).remote(threads, options["num_cpus"])
             cleanup.callback(ray.kill, self._actor)
             # If it fails, so does the first message, which tells why.
             if not wait([self._actor.__ray_ready__.remote().future()], START_SECONDS).done:
