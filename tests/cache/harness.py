@@ -41,6 +41,7 @@ class SlotStore:
 
     fingerprint = "slots"
     overlaps = False
+    device_memory = None
 
     def __init__(self, block_tokens: int, windows: Sequence[tuple[int | None, int]]) -> None:
         self.block_tokens = block_tokens
@@ -48,6 +49,9 @@ class SlotStore:
 
     def allocate_kv(self, blocks):
         self.pools = [np.zeros((count, self.block_tokens), np.int64) for count in blocks]
+
+    def encoding_bytes(self, tokens):
+        return 0
 
     def copy_block(self, group, source, target, tokens):
         assert source != target

@@ -25,7 +25,13 @@ def plan(monkeypatch):
         monkeypatch.setattr(system, "available_memory", lambda: available)
         monkeypatch.setattr(system, "mapped_memory", lambda: mapped)
         groups = [KVGroup(window, sinks, 1, MIB) for window, sinks in windows]
-        backend = SimpleNamespace(kv_groups=groups, weight_bytes=400 * MIB, scratch_bytes=20 * MIB)
+        backend = SimpleNamespace(
+            kv_groups=groups,
+            weight_bytes=400 * MIB,
+            scratch_bytes=20 * MIB,
+            device_memory=None,
+            encoding_bytes=lambda tokens: 0,
+        )
         return plan_memory(backend, EngineOptions(**options), 8192)
 
     return plan

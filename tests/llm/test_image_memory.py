@@ -3,8 +3,10 @@
 import re
 
 import pytest
+from speculation.drafts import save_random_head
 from support.pictures import turn
-from support.random_vision_models import random_image, save_random_qwen_vl, write_json
+from support.random_models import save_random_llama
+from support.random_vision_models import VOCAB_SIZE, random_image, save_random_qwen_vl, write_json
 
 from fleetwing import LLM, SamplingParams, system
 from fleetwing.engine.memory import INTERPRETER_BYTES
@@ -24,7 +26,7 @@ def folder(tmp_path_factory):
 
 
 def start(folder, **options):
-    return LLM(folder, threads=1, speculation="off", memory=INTERPRETER_BYTES + (96 << 20), **options)
+    return LLM(folder, threads=1, memory=INTERPRETER_BYTES + (96 << 20), **{"speculation": "off"} | options)
 
 
 def test_the_cache_leaves_room_for_a_large_picture_and_a_larger_one_fails_alone(folder):
@@ -41,3 +43,12 @@ def test_memory_that_others_have_taken_since_the_start_counts_too(folder, monkey
         large, small = llm.chat([LARGE, SMALL], ONE)
         assert "the machine has 1.0 MiB to spare. Set max_image_tokens to 512" in large.error
         assert small.error is shrinking.chat(LARGE, ONE)[0].error is None
+
+
+def test_a_picture_is_paid_for_beside_an_eagle_head_too(folder, tmp_path, monkeypatch):
+    twin = save_random_llama(tmp_path / "twin", vocab_size=VOCAB_SIZE)
+    head = save_random_head(tmp_path / "head", twin, range(10))
+    with start(folder, speculation="eagle", draft_model=head) as llm:
+        monkeypatch.setattr(system, "available_memory", lambda: 1 << 20)
+        [large] = llm.chat(LARGE, ONE)
+    assert "the machine has 1.0 MiB to spare" in large.error

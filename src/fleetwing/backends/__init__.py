@@ -2,7 +2,7 @@
 
 import logging
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from fleetwing import system
 from fleetwing.backends.base import Backend, BackendOptions
@@ -13,22 +13,6 @@ if TYPE_CHECKING:
     from fleetwing.backends.cuda.device import Device
 
 logger = logging.getLogger("fleetwing")
-
-
-class DeviceMemory(Protocol):
-    """The memory of a GPU, in bytes."""
-
-    is_shared: bool  # It is the host's own, as on a Jetson.
-
-    def free(self) -> int: ...
-
-    def peak(self) -> int:
-        """The most that this process has held."""
-
-
-def device_memory(backend: Backend) -> DeviceMemory | None:
-    """Only a back end on a GPU has any."""
-    return getattr(backend, "device_memory", None)
 
 
 def open_backend(model: Model, options: BackendOptions, beside: Backend | None = None) -> Backend:

@@ -47,9 +47,9 @@ class KVGroup:
     remote_room: int | None = None  # the bytes that machine has for all groups, if it is known
 
 
-def widest(windows: Sequence[int | None]) -> int:
+def widest(groups: Sequence[KVGroup]) -> int:
     """Which group's blocks stay longest."""
-    return max(range(len(windows)), key=lambda group: windows[group] or math.inf)
+    return max(range(len(groups)), key=lambda index: groups[index].window or math.inf)
 
 
 class Edits(NamedTuple):
@@ -123,9 +123,7 @@ class Step:
     trees: list[list[int]] = field(default_factory=list)
     features: NDArray[np.float32] | None = None  # a row for each token, if the Program has an `Input`
     overlay: Overlaid | None = None
-    shifts: NDArray[np.int32] | None = (
-        None  # [token, 3]: added to its position on each axis, for the rotation
-    )
+    shifts: NDArray[np.int32] | None = None  # [token, 3]: added to its rotary position on each axis
     source_lengths: list[int] = field(default_factory=list)
 
 
@@ -156,6 +154,17 @@ class FinishedStep:
         return self.drawn
 
 
+class DeviceMemory(Protocol):
+    """The memory of a GPU, in bytes."""
+
+    is_shared: bool  # It is the host's own, as on a Jetson.
+
+    def free(self) -> int: ...
+
+    def peak(self) -> int:
+        """The most that this process has held."""
+
+
 class Backend(Protocol):
     """Runs a Program. One thread at a time calls it, and calls take effect in the order made.
 
@@ -171,6 +180,10 @@ class Backend(Protocol):
     fingerprint: str  # covers all that changes a block's bytes: weights, formats, windows, kernels, release
     settings: dict[str, str | int]  # what the options resolved to
 
+    @property
+    def device_memory(self) -> DeviceMemory | None:
+        """Only a back end on a GPU has any."""
+
     def allocate_kv(self, blocks: Sequence[int]) -> None:
         """Makes a pool of that many blocks for each group. Memory is taken as blocks are first written."""
 
@@ -179,6 +192,9 @@ class Backend(Protocol):
 
     def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
         """Runs the Program's encoder, and gives its output. It touches no block."""
+
+    def encoding_bytes(self, tokens: int) -> int:
+        """The memory that `encode` takes beyond the scratch, for a piece of so many tokens."""
 
     def taps(self, rows: int) -> NDArray[np.float32]:
         """A copy of the first rows of the Program's taps, side by side, as the last step left them."""

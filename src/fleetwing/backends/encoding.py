@@ -5,14 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS, NO_ADAPTER, Backend, Step
+from fleetwing.backends.base import BLOCK_TOKENS, NO_ADAPTER, Step
 from fleetwing.models.media import EncoderInput
-
-
-def encoding_bytes(backend: Backend, tokens: int) -> int:
-    """The memory that it takes, beyond its scratch, to encode a piece of so many tokens, if it says."""
-    estimate = getattr(backend, "encoding_bytes", None)
-    return estimate(tokens) if estimate else 0
 
 
 def encoder_step(input: EncoderInput, adapter: int) -> Step:

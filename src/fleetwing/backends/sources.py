@@ -1,9 +1,19 @@
-"""Splits a step of an encoder-decoder model into the rows of its sources, and those of its answers."""
+"""Encoder-decoder models: which rows of a step are a source's, and where their keys and values lie."""
 
 from bisect import bisect_right
 from dataclasses import replace
 
 from fleetwing.backends.base import Step
+from fleetwing.models.program import Attention, Program, Value
+
+
+def borrowed_slots(program: Program) -> dict[Value, Value]:
+    """Each op that writes or reads a source's keys and values, to the op of its layer that owns the slots."""
+    if not program.source:
+        return {}
+    readers = [op for op in program.body if isinstance(op, Attention) and op.reach == "source"]
+    layers = zip(program.cached_attention, readers, program.source.cached_attention, strict=True)
+    return {op.output: owner.output for owner, *borrowers in layers for op in borrowers}
 
 
 def split_sources(step: Step) -> tuple[Step | None, Step | None]:

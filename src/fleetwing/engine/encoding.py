@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from fleetwing import system
 from fleetwing.backends.base import NO_ADAPTER, Backend, Overlaid, Step
-from fleetwing.backends.encoding import encoding_bytes
 from fleetwing.cache.manager import KVCache
 from fleetwing.engine.layout import MediaLayout
 from fleetwing.engine.memory import MemoryPlan, format_size
@@ -146,12 +145,12 @@ class Encoder:
 
     def _require_memory(self, piece: Media, *, is_source: bool) -> None:
         """Pages are taken as they are written, so the system would answer a lack of them with a kill."""
-        if not (needed := encoding_bytes(self._backend, piece.length)):
+        if not (needed := self._backend.encoding_bytes(piece.length)):
             return
         room = min(self._spare_bytes, system.available_memory() or self._spare_bytes)
         if needed <= room:
             return
-        most = bisect_right(range(1, piece.length), room, key=lambda n: encoding_bytes(self._backend, n))
+        most = bisect_right(range(1, piece.length), room, key=self._backend.encoding_bytes)
         what, advice = ("an input", "Shorten it") if is_source else ("an image", "Set max_image_tokens")
         holder = "the memory budget" if room == self._spare_bytes else "the machine"
         raise RequestFailure(

@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any
 
-from fleetwing.backends import device_memory
 from fleetwing.backends.base import BLOCK_TOKENS, Backend, Step, StepHandle
 from fleetwing.cache.disk import BlockFolder
 from fleetwing.cache.events import CacheEvent
@@ -256,7 +255,7 @@ class Engine:
 
     def _current_profile(self) -> Profile:
         profile = self._meter.profile
-        if card := device_memory(self._backend):
+        if card := self._backend.device_memory:
             profile.peak_gpu_bytes = card.peak()
         return profile
 

@@ -5,9 +5,7 @@ from bisect import bisect_right
 from dataclasses import dataclass
 
 from fleetwing import system
-from fleetwing.backends import device_memory
 from fleetwing.backends.base import BLOCK_TOKENS, Backend, widest
-from fleetwing.backends.encoding import encoding_bytes
 from fleetwing.cache.capacity import Geometry, apportion
 from fleetwing.cache.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.cache.manager import GroupPlan
@@ -53,7 +51,7 @@ class _Planner:
         ]
         self.own_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
         self.block_costs = self.own_costs.copy()
-        self.widest = widest([group.window for group in self.groups])
+        self.widest = widest(self.groups)
         if draft:
             self.block_costs[self.widest] += (
                 sum(group.block_bytes for group in draft.kv_groups) + RECORD_BYTES
@@ -65,7 +63,7 @@ class _Planner:
         }
         # The weights and the interpreter are in memory already.
         taken = backend.weight_bytes + (draft.weight_bytes if draft else 0)
-        card = device_memory(backend)
+        card = backend.device_memory
         self.on_card = card is not None and not card.is_shared  # Then the budget is the card's alone.
         free = card.free() if card else system.available_memory()
         # Unasked, a card's cache fills the budget, so adapters and encoders may have half of the rest.
@@ -216,7 +214,7 @@ def plan_memory(
         )
     wanted = _wanted_length(backend, options, trained_context, planner.slides)
     if options.kv_cache_tokens is None:
-        length, blocks = planner.fit_budget(wanted, encoding_bytes(backend, min(largest_piece, wanted)))
+        length, blocks = planner.fit_budget(wanted, backend.encoding_bytes(min(largest_piece, wanted)))
     else:
         length, blocks = planner.fit_tokens(options.kv_cache_tokens, wanted)
     least = least_size_cap([group.block_bytes for group in backend.kv_groups])

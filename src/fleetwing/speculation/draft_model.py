@@ -77,7 +77,7 @@ class DraftModel:
         """Under a window, `blocks` hold a sequence only if it is read in chunks of `step_tokens`."""
         self._chunk = min(step_tokens, STEP_TOKENS)
         groups = self.backend.kv_groups
-        group = groups[widest([group.window for group in groups])]
+        group = groups[widest(groups)]
         self.backend.allocate_kv([blocks] * len(groups))
         self._cache = KVCache(
             [GroupPlan(blocks, 0, group.window, group.sink_tokens)],

@@ -13,7 +13,6 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends import device_memory
 from fleetwing.backends.base import (
     BLOCK_TOKENS,
     NO_ADAPTER,
@@ -40,10 +39,10 @@ class FeatureKeeper:
 
     def __init__(self, inner: Backend, width: int) -> None:
         self.width = width
-        self.overlaps, self.device_memory = inner.overlaps, device_memory(inner)
+        self.overlaps, self.device_memory = inner.overlaps, inner.device_memory
         self._inner = inner
         self._due: tuple[list[int], list[int]] | None = None  # the block and slot of the last step's rows
-        self._group = widest([group.window for group in inner.kv_groups])
+        self._group = widest(inner.kv_groups)
         self._extra_bytes = BLOCK_TOKENS * width * STORED_TYPE.itemsize
         self._pool = np.empty((0, BLOCK_TOKENS, width), STORED_TYPE)
         self.kv_groups: Sequence[KVGroup] = [
@@ -82,6 +81,9 @@ class FeatureKeeper:
 
     def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
         return self._inner.encode(input, adapter)
+
+    def encoding_bytes(self, tokens: int) -> int:
+        return self._inner.encoding_bytes(tokens)
 
     def taps(self, rows: int) -> NDArray[np.float32]:
         return self._inner.taps(rows)

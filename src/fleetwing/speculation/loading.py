@@ -97,7 +97,7 @@ def _open_both(
     with ExitStack() as cleanup:
         backend = open_base(draft.base if isinstance(draft, EagleHead) else base, options)
         cleanup.callback(backend.close)
-        group = backend.kv_groups[widest([group.window for group in backend.kv_groups])]
+        group = backend.kv_groups[widest(backend.kv_groups)]
         model = draft.model if isinstance(draft, EagleHead) else draft
         model = replace(model, program=within_window(model.program, group))
         fits_map = not isinstance(draft, EagleHead) and model.vocab_size >= base.vocab_size

@@ -24,6 +24,7 @@ from fleetwing.weights.adapters import Adapter
 
 class CPUBackend(Stage):
     overlaps = False
+    device_memory = None
 
     def __init__(self, model: Model, options: BackendOptions, machine: Machine | None = None) -> None:
         arithmetic = Arithmetic.of(model, options)

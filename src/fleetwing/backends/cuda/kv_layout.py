@@ -6,6 +6,7 @@ from typing import NamedTuple
 from fleetwing.backends.base import BLOCK_TOKENS, KVGroup
 from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS
 from fleetwing.backends.cuda.sizes import power_of_two, round_up
+from fleetwing.backends.sources import borrowed_slots
 from fleetwing.errors import ModelError
 from fleetwing.models.program import Attention, Graph, Heads, Program, Value
 
@@ -63,12 +64,7 @@ def cache_layout(program: Program, bits: int) -> KVLayout:
             layers[op.output] = _layer(op, group, end, bits)
             end = layers[op.output].end
         groups.append(KVGroup(op.window, op.sink_tokens, len(ops), end))
-    if program.source:
-        crossing = [op for op in program.body if isinstance(op, Attention) and op.reach == "source"]
-        for own, *others in zip(
-            program.cached_attention, crossing, program.source.cached_attention, strict=True
-        ):
-            layers |= {op.output: layers[own.output] for op in others}
+    layers |= {op: layers[owner] for op, owner in borrowed_slots(program).items()}
     return KVLayout(groups, layers)
 
 

@@ -12,7 +12,7 @@ from fleetwing.backends.encoding import encoder_step, in_order
 from fleetwing.backends.reference.attention import Context, attend
 from fleetwing.backends.reference.rowwise import ACTIVATIONS, Floats, normalize
 from fleetwing.backends.reference.sampling import sample
-from fleetwing.backends.sources import split_sources
+from fleetwing.backends.sources import borrowed_slots, split_sources
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.program import (
@@ -36,6 +36,7 @@ class ReferenceBackend:
     """Full-precision weights and fp16 KV. A block is [slot, channel], with its layers side by side."""
 
     overlaps = False
+    device_memory = None
 
     def __init__(self, model: Model, vocab_map: Sequence[int] | None = None) -> None:
         self._vocab_map = vocab_map
@@ -53,12 +54,7 @@ class ReferenceBackend:
                 self._places[op.output] = (group, slice(channels, channels + width))
                 channels += width
             groups.append(KVGroup(op.window, op.sink_tokens, len(layers), BLOCK_TOKENS * channels * 2))
-        if program.source:
-            crossing = [op for op in program.body if isinstance(op, Attention) and op.reach == "source"]
-            for own, *others in zip(
-                program.cached_attention, crossing, program.source.cached_attention, strict=True
-            ):
-                self._places |= {op.output: self._places[own.output] for op in others}
+        self._places |= {op: self._places[owner] for op, owner in borrowed_slots(program).items()}
         self.kv_groups: Sequence[KVGroup] = groups
         self.weight_bytes = sum(4 * int(np.prod(info.shape)) for info in model.checkpoint.tensors.values())
         self.scratch_bytes = 0
@@ -89,6 +85,10 @@ class ReferenceBackend:
         assert encoder is not None
         self._run(encoder, encoder_step(input, adapter), input.segments)
         return in_order([self._values[tap] for tap in encoder.taps], input)
+
+    def encoding_bytes(self, tokens: int) -> int:
+        """It keeps to no memory budget."""
+        return 0
 
     def taps(self, rows: int) -> Floats:
         return np.concatenate([self._values[tap][:rows] for tap in self._program.taps], axis=1)

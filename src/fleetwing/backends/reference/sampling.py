@@ -50,7 +50,6 @@ def _edited(logits: Floats, edits: Edits) -> Floats:
     if edits.offset_ids is not None and edits.offsets is not None:
         np.add.at(logits, edits.offset_ids, edits.offsets)
     if edits.allowed is not None:
-        logits[
-            np.unpackbits(edits.allowed.view(np.uint8), count=len(logits), bitorder="little") == 0
-        ] = -np.inf
+        allowed = np.unpackbits(edits.allowed.view(np.uint8), count=len(logits), bitorder="little")
+        logits[allowed == 0] = -np.inf
     return logits

@@ -54,6 +54,7 @@ class _Trip:
 
 class SplitBackend:
     overlaps = True
+    device_memory = None
 
     def __init__(
         self,

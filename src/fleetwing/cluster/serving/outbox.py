@@ -96,7 +96,7 @@ class CacheWatch:
     def __init__(self, engine: Engine) -> None:
         self.hashes: set[str] = set()
         self._engine = engine
-        self._group = widest([group.window for group in engine.backend.kv_groups])
+        self._group = widest(engine.backend.kv_groups)
         self._next_id = 0
 
     def changes(self, with_events: bool) -> Json:
