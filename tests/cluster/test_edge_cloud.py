@@ -169,13 +169,14 @@ def test_images_with_features_that_are_added_in_the_cloud(tmp_path, monkeypatch,
     assert {step.overlay.values.shape[1] for step in steps_in(links[0]) if step.overlay} == {64}
 
 
-def test_an_encoder_decoder_model(tmp_path):
+@pytest.mark.parametrize("windows", [{}, {"attention_window": [5, 0, 7], "sink_tokens": 2}], ids=str)
+def test_an_encoder_decoder_model(tmp_path, windows):
     from models.checkpoints import save_t5
 
     save_t5(folder := tmp_path / "t5", num_decoder_layers=4)
     vision.save_tokenizer(folder, "smolvlm")
     common, kinds = (
-        {"threads": 1, "adapters": save_adapter(folder, tmp_path / "tuned")},
+        {"threads": 1, "adapters": save_adapter(folder, tmp_path / "tuned"), **windows},
         [SAMPLED, *KINDS[1:]],
     )
     with LLM(folder, **common) as one, LLM(folder, **common, edge_last_layers=1, max_step_tokens=40) as two:

@@ -162,7 +162,7 @@ def launch_all(device):
     )
     backend.step(step_of(512, overlay=overlay, shifts=positions[:512]))
 
-    backend = open_shapes(device, t5_base, dtype="F32")
+    backend = open_shapes(device, t5_base, dtype="F32", window=128, sinks=4)
     overlay = Overlaid(np.arange(300, dtype=np.int32), backend.encode(EncoderInput(token_ids=[1] * 300)))
     backend.step(replace(step_of(301, overlay=overlay, source_lengths=[300]), context_lengths=[301]))
 
@@ -184,7 +184,7 @@ TRAITS = {
         ("REACH",),
         ("SINKS",),
         ("TREES",),
-        ("bias",),
+        ("bias", "has_sinks"),
     ],
     "store": [("BITS",), ("norms",), ("turns",)],
     "embed": [("scales",)],
@@ -199,6 +199,7 @@ def variants(launches):
     marks = {}
     for key, (_, _, values) in launches.items():
         values = values | {"is_thin": values.get("TILE_ROWS") == 16, "is_int8": values.get("BITS") == 8}
+        values["has_sinks"] = bool(values.get("SINKS"))
         groups = TRAITS.get(key[0], [()])
         marks[key] = {(key[0], names, *(str(values[name]) for name in names)) for names in groups}
     missing = set().union(*marks.values())

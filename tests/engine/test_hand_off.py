@@ -1,12 +1,15 @@
 """One engine goes on from where another stopped: with its blocks, with its tokens, or with both."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
+from support.random_vision_models import VOCAB_SIZE, save_tokenizer
 
 from fleetwing import SamplingParams
 from fleetwing.cache.shipment import ShipmentRefused
 from fleetwing.llm.runtime import Runtime
+from fleetwing.llm.token_prompt import TokenPrompt
 
 SAMPLED = SamplingParams(max_tokens=12, temperature=1.0, seed=3, n=2, presence_penalty=1.0, ignore_eos=True)
 
@@ -66,6 +69,20 @@ def test_shipped_blocks_are_a_hit_at_every_length(open_runtime, options):
         assert result.num_cached_tokens == length - 1
         assert tokens(result) == tokens(run(source, prompt)[1])
     assert target.engine.cache_stats().held_blocks == 0
+
+
+def test_a_shipment_holds_a_whole_source_and_the_window_of_its_answer(tmp_path):
+    from models.checkpoints import save_t5
+
+    save_t5(tmp_path, vocab_size=VOCAB_SIZE)
+    save_tokenizer(tmp_path, "smolvlm")
+    prompt = TokenPrompt(list(range(70)), answer_start=tuple(range(100)))
+    options = {"threads": 1, "quantization": "none", "attention_window": 12, "sink_tokens": 2}
+    with closing(Runtime(tmp_path, **options)) as source, closing(Runtime(tmp_path, **options)) as target:
+        begun = shipped(source, prompt)
+        assert begun["shipment"].indices == [[0, 1, 2, 5]]
+        _, result = run(target, prompt, **begun)
+        assert (result.num_cached_tokens, tokens(result)) == (170, tokens(run(source, prompt)[1]))
 
 
 def test_skipped_blocks_come_from_the_receiver_or_are_computed(open_runtime):

@@ -85,10 +85,11 @@ def test_a_window_slides_over_the_answer_and_leaves_the_source_whole(tmp_path, t
     assert min(differences(tmp_path, oracle, windows=([windows[0] + 1, *windows[1:]], sinks))) > 5 * TOLERANCE
 
 
-def test_sinks_may_lie_across_the_edge_of_a_span(tmp_path):
+def test_a_window_passes_whole_blocks_behind_its_sinks(tmp_path, target):
+    """The sinks lie across the edge of a span, or in the interpreter of a block."""
     oracle, model = slide_t5(save_t5(tmp_path), [20], 9), load_model(tmp_path, [20], 9)
-    source, answer = random_ids(model, 252), random_ids(model, 70, seed=1)
-    found = log_softmax(answer_logits(cpu_backend(model), source, answer))
+    source, answer = random_ids(model, target.sized(252, 28)), random_ids(model, 95, seed=1)
+    found = log_softmax(answer_logits(target.open(model), source, answer))
     assert np.abs(found - oracle_logprobs(oracle, source, answer)).max() < TOLERANCE
 
 
