@@ -96,7 +96,7 @@ def test_a_journal_is_not_resumed_under_other_decoding(run, write_requests, monk
     with monkeypatch.context() as patch:
         patch.setattr(Destination, "write", interrupt)
         assert run(*flag).code == 130
-    assert flag[0][2:].replace("-", "_") in run("--resume").error
+    assert f"written with {flag[0]} " in run("--resume").error
     assert "1 of them kept" in run("--resume", *flag).out
 
 

@@ -83,7 +83,7 @@ def test_an_interrupted_run_resumes_to_the_same_weights(fleetwing, model, monkey
     interrupt(training_run, "make_shard", 1)
     assert fleetwing(*training(model, "head")).code == 130
     assert "--resume" in fleetwing(*training(model, "head")).error
-    assert "differs in depth" in fleetwing(*training(model, "head", "--resume", "--depth", 1)).error
+    assert "differs in --depth" in fleetwing(*training(model, "head", "--resume", "--depth", 1)).error
 
     monkeypatch.setattr(training_run, "make_shard", make_shard)
     interrupt(training_run, "make_shard", 1)  # Only the second is left.

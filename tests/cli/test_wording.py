@@ -44,6 +44,7 @@ def test_a_key_in_a_models_file_is_not_taken_for_a_flag(monkeypatch):
         (["--max-step-tokens", 10**11], "--max-step-tokens must be"),
         (["--model", "https://example.com/owner/name"], "A hub id is written as OWNER/NAME"),
         (["--thinking-tags", "a,b", "--thinking-closing", "\udce9"], "--thinking-closing is not valid"),
+        (["--memory", "1MB"], "Give it more memory"),
         (["--temperature", "0"], "set that in the requests"),
         (["--adapter", "poet"], "--adapters"),
     ],

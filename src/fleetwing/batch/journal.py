@@ -63,7 +63,7 @@ class Journal:
             before, now = self.setup.get(name), setup.get(name)
             if before != now:
                 raise FileError(
-                    f"cannot resume: {self.path} was written with {name} {before or 'unset'}, and this run "
+                    f"cannot resume: {self.path} was written with {name}={before or 'unset'}, and this run "
                     f"has {now or 'unset'}; repeat the earlier settings, or pass --restart"
                 )
 

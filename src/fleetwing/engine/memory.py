@@ -154,7 +154,8 @@ class _Planner:
             return bisect_right(range(1, wanted + 1), room, key=lambda length: self.cost(self.need(length)))
 
         if not longest(self.room):
-            raise self.too_small("The shortest context", self.cost(self.need(1)))
+            advice = " Give it more memory, or use a smaller model or quantization."
+            raise self.too_small("The shortest context", self.cost(self.need(1)), advice)
         if options.max_model_len is not None and longest(self.room) < wanted:
             advice = f" At most max_model_len={longest(self.room)} fits"
             capacity = self.room // sum(self.block_costs)

@@ -28,7 +28,7 @@ class Workspace:
             if not resume:
                 raise FileError(f"{output} holds an earlier run; add --resume to go on, or --restart")
             found = read_json(record)
-            if changed := [key for key in wanted if found.get(key) != wanted[key]]:
+            if changed := [_as_typed(key) for key in wanted if found.get(key) != wanted[key]]:
                 raise FileError(
                     f"the run in {output} differs in {', '.join(changed)}; undo that, or --restart"
                 )
@@ -58,6 +58,10 @@ class Workspace:
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
+
+
+def _as_typed(key: str) -> str:
+    return key if key in ("version", "prompts") else "--" + key.replace("_", "-")
 
 
 def save_tensors(path: Path, tensors: Tensors) -> None:
