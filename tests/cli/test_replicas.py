@@ -184,7 +184,7 @@ def test_a_model_that_does_not_load_spares_the_journal(run, write_requests):
     write_requests("Hello", "Again")
     JOURNAL.write_text("an earlier run")
     error = run("--replicas", 2, "--restart", "--kv-cache-tokens", 64, "--max-model-len", 512).error
-    assert "--max-model-len=512 needs --kv-cache-tokens" in error and "in a replica on" in error
+    assert "--max-model-len 512 needs --kv-cache-tokens" in error and "in a replica on" in error
     assert JOURNAL.read_text() == "an earlier run"
 
 
