@@ -71,6 +71,14 @@ def test_a_cancelled_best_of_says_so_even_if_its_best_sample_had_ended(llm):
     assert (output.token_ids[-1], output.finish_reason) == (EOS, "cancelled")
 
 
+@pytest.mark.parametrize("params", [SAMPLED, replace(SAMPLED, n=2), replace(SAMPLED, best_of=3), BEAMS])
+def test_a_request_that_is_cancelled_before_it_has_an_id_says_so(llm, params):
+    job = llm._runtime.prepare("Once upon", params)
+    llm._runtime.cancel([job])
+    llm._runtime.engine.submit([(job.request, job)])
+    assert {output.finish_reason for output in job.future.result(timeout=60).outputs} == {"cancelled"}
+
+
 def test_beams_come_best_first_and_end_at_stop_strings(llm):
     beams = outputs_of(llm, BEAMS)
     scores = [beam.cumulative_logprob for beam in beams]

@@ -27,6 +27,7 @@ class Job:
         # Only the engine ends a job, even a cancelled one; asyncio must not cancel the future under it.
         self.future.set_running_or_notify_cancel()
         self._params = params
+        self._stopped_itself = False  # The engine takes that for a stop, but it is a cancellation.
         self._choices = [Choice(index, request, params, reader.fork()) for index in range(request.choices)]
         self._last_delta: Delta | None = None  # of the choice that ended last, kept to carry the result
 
@@ -36,11 +37,12 @@ class Job:
         if self.on_delta is not None:
             self.on_delta(growing.delta(piece, [drawn]))
         # Ctrl-C can land between submitting and learning the id; then this is the only way to stop.
-        return growing.reader.is_over or (self.cancelled and self.request_id is None)
+        self._stopped_itself |= self.cancelled and self.request_id is None
+        return growing.reader.is_over or self._stopped_itself
 
     def on_choice_end(self, choice: int, reason: FinishReason) -> None:
         ended = self._choices[choice]
-        delta = ended.delta(ended.end(reason), [])
+        delta = ended.delta(ended.end(self._true_reason(reason)), [])
         if all(each.finish_reason for each in self._choices):
             self._last_delta = delta
         elif self.on_delta is not None:
@@ -53,13 +55,16 @@ class Job:
             delta = self._last_delta or Delta(text="", token_ids=[], finish_reason=outcome.finish_reason)
             self.on_delta(replace(delta, result=result))
 
+    def _true_reason(self, reason: FinishReason) -> FinishReason:
+        return "cancelled" if self._stopped_itself and reason != "error" else reason
+
     def _result(self, outcome: Outcome) -> Result:
         scores = outcome.prompt_scores
         scored = self.request.prompt_logprobs is not None
         prompt, source = self.request.prompt, self.request.source_length
         unpredicted = [None] * (source or 1)
         return Result(
-            outputs=self._outputs(outcome.finish_reason),
+            outputs=self._outputs(self._true_reason(outcome.finish_reason)),
             # A decoder's start token is no part of what was sent.
             prompt_token_ids=prompt[:source] + prompt[source + bool(source) :],
             prompt_logprobs=[*unpredicted, *(drawn.logprob for drawn in scores)] if scored else None,

@@ -115,6 +115,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             request_ids = self.engine.submit([(job.request, job) for job in jobs])
         for job, request_id in zip(jobs, request_ids, strict=True):
             job.request_id = request_id
+        self.cancel([job for job in jobs if job.cancelled])  # by another thread, before there was an id
 
     def cancel(self, jobs: Iterable[Job]) -> None:
         """Unfinished jobs end within a step, with what they have so far."""
