@@ -157,7 +157,7 @@ def test_edge_llms_flags_and_profile(llm_inference, write_requests, responses, m
         (["--eagleDraftStep=3"], "need --eagle"),
         (["--draftCheckpointDir=x"], "need --eagle"),
         (["--eagle", "--speculation=lookup"], "drop --speculation"),
-        (["--eagle"], "needs a --draft-model or the folder"),
+        (["--eagle"], "needs a --draftCheckpointDir or the folder"),
     ],
 )
 def test_flags_that_would_do_nothing_are_refused(llm_inference, write_requests, flags, message):

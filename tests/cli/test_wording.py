@@ -77,11 +77,6 @@ def test_a_warning_names_flags_but_not_the_keys_of_a_request(run, write_requests
     assert "of max_tokens=100, since --max-model-len is 40" in run("--max-model-len", 40).err
 
 
-def test_llm_inference_names_its_own_flags(llm_inference, write_requests):
-    write_requests("Hello")
-    assert "--draftCheckpointDir" in llm_inference("--eagle").error
-
-
 @pytest.mark.parametrize("command", ["serve", "chat", "bench"])
 def test_a_model_without_its_flag(fleetwing, command, no_model):
     assert "put --model before" in fleetwing(command, "owner/name").error
