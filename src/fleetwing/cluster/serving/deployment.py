@@ -121,7 +121,8 @@ def _wait_until_running(applications: Sequence[str], prefix: str) -> None:
         known = [each for name, each in serve.status().applications.items() if name in applications]
         for each in known:
             if each.status == ApplicationStatus.DEPLOY_FAILED:
-                raise RayServeException(each.message)
+                # The application's own message names no cause.
+                raise RayServeException(each.deployments.get(_DEPLOYMENT, each).message)
         if sum(each.status == ApplicationStatus.RUNNING for each in known) == len(applications):
             return
         if not are_placed:
