@@ -53,7 +53,7 @@ class T5Kit(TextKit):
 
 
 class GemmaKit(TextKit):
-    windows = (None, 24, 64, [0, 40], [32, 100])
+    windows = (24, None, 64, [32, 100], [0, 40])
 
     def __init__(self, folder):
         super().__init__(folder)
