@@ -30,7 +30,7 @@ double spin_integers(int rounds) {
 double spin_two_digits(int rounds) { return spin_integers<4>(rounds) / 2; }
 
 void stream(const uint8_t* data, size_t bytes) {
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(data) + kPrefetchDistance, 64};
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(data) + kShortLead, 64};
   for (size_t at = 0; at + 64 <= bytes; at += 64) {
     prefetcher.advance<1>();
     launder(load<Words>(data + at));

@@ -1,13 +1,15 @@
 // Matrix products: one outer loop over tiles, and an inner step for each kind of weight.
 #pragma once
 
-constexpr size_t kPrefetchDistance = 1024;
+// How far ahead weights are asked for. A kernel that is faster than memory does best with a short lead, which
+// leaves the stream to the hardware's prefetcher. A slower one needs a lead that covers memory's latency.
+constexpr size_t kShortLead = 1024, kLongLead = 6144;
 
 // Floating-point weights times fp32 activations.
 template <Format F, class Columns>
 struct FloatProduct {
   static constexpr size_t kBytes = kGroupBytes[int(F)];
-  static constexpr int kTileRows = kFloatTileRows;
+  static constexpr int kTileRows = kFloatTileRows, kWideRows = 0, kShortLeadRows = 0;
   using Input = Channels<kGroup>;
 
   static FW_INLINE void prepare(const float* row, const Matrix&, int group, Input& input) {
@@ -60,6 +62,9 @@ struct IntegerProduct {
   using Product = Dot<Bits>;
   static constexpr size_t kBytes = kGroupBytes[int(F)];
   static constexpr int kTileRows = kRegisters == 32 ? 8 : Product::kNarrow ? 6 : 4;
+  // Up to so many rows, a tile has the registers to span the panel, and reads its weights in order of address.
+  static constexpr int kWideRows = kTileRows / kSlices;
+  static constexpr int kShortLeadRows = Bits == 8 ? 3 / kSlices : 0;
   static constexpr bool kLimitsLengths = Product::kNarrow && Bits == 8;
   static constexpr int kStepBytes = kPanel * 4 * Bits / 8;
   static constexpr int kSteps = kGroup / 4;
@@ -105,33 +110,36 @@ struct IntegerProduct {
     else return {first & 0x0f0f0f0f, (first >> 4) & 0x0f0f0f0f};
   }
 
-  template <int Steps, int Rows, class Values>
-  static FW_INLINE void add_steps(Ints (&low)[Rows], Ints (&high)[Rows], const uint8_t* weights, int lane,
+  // Sums are [slice][row], for one slice or for all.
+  template <int Steps, int Rows, int Sums, class Values>
+  static FW_INLINE void add_steps(Ints (&low)[Sums], Ints (&high)[Sums], const uint8_t* weights, int lane,
                                   Prefetcher& prefetcher, Values values_of) {
     FW_UNROLL for (int step = 0; step < Steps; ++step) {
       prefetcher.advance<kStepBytes / 64>();
-      const Stored stored = read(weights + step * kStepBytes, lane);
-      const Ints low_weights = Product::prepare(stored.low), high_weights = Product::prepare(stored.high);
-      FW_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Ints four = splat(load<int32_t>(values_of(row) + step * 4));
-        Product::add(low[row], low_weights, four);
-        Product::add(high[row], high_weights, four);
+      FW_UNROLL for (int slice = 0; slice < Sums / Rows; ++slice) {
+        const Stored stored = read(weights + step * kStepBytes, lane + slice * kLanes);
+        const Ints low_weights = Product::prepare(stored.low), high_weights = Product::prepare(stored.high);
+        FW_UNROLL for (int row = 0; row < Rows; ++row) {
+          const Ints four = splat(load<int32_t>(values_of(row) + step * 4));
+          Product::add(low[slice * Rows + row], low_weights, four);
+          Product::add(high[slice * Rows + row], high_weights, four);
+        }
       }
     }
   }
 
-  template <int Rows>
-  static FW_INLINE void add_group(Pair (&sums)[Rows], const Input* inputs, const uint8_t* group, int lane,
+  template <int Rows, int Sums>
+  static FW_INLINE void add_group(Pair (&sums)[Sums], const Input* inputs, const uint8_t* group, int lane,
                                   Prefetcher& prefetcher) {
-    Ints low[Rows], high[Rows];
-    FW_UNROLL for (int row = 0; row < Rows; ++row) low[row] = high[row] = splat(inputs[row].correction);
-    add_steps<kSteps>(low, high, group, lane, prefetcher, [&](int row) { return inputs[row].values; });
+    Ints low[Sums], high[Sums];
+    FW_UNROLL for (int i = 0; i < Sums; ++i) low[i] = high[i] = splat(inputs[i % Rows].correction);
+    add_steps<kSteps, Rows>(low, high, group, lane, prefetcher, [&](int row) { return inputs[row].values; });
     prefetcher.advance<1>();
-    const Pair scales = F16Columns{group + kSteps * kStepBytes}.at(0, lane);
-    FW_UNROLL for (int row = 0; row < Rows; ++row) {
-      const Floats scale = splat(inputs[row].scale);
-      sums[row].low = fma(to_floats(Product::total(low[row])) * scales.low, scale, sums[row].low);
-      sums[row].high = fma(to_floats(Product::total(high[row])) * scales.high, scale, sums[row].high);
+    FW_UNROLL for (int i = 0; i < Sums; ++i) {
+      const Pair scales = F16Columns{group + kSteps * kStepBytes}.at(0, lane + i / Rows * kLanes);
+      const Floats scale = splat(inputs[i % Rows].scale);
+      sums[i].low = fma(to_floats(Product::total(low[i])) * scales.low, scale, sums[i].low);
+      sums[i].high = fma(to_floats(Product::total(high[i])) * scales.high, scale, sums[i].high);
     }
   }
 };
@@ -180,35 +188,46 @@ FW_INLINE void prefetch_outputs(const Epilogue& to, int first_row, int rows, int
   }
 }
 
+// How often a tile of so many rows goes over a panel, each time for other slices.
+template <class Product>
+constexpr int passes_of(int rows) {
+  return rows == 0 ? 0 : rows <= Product::kWideRows ? 1 : kSlices;
+}
+
 template <class Product, int Rows>
 __attribute__((noinline)) void multiply_tile(const Matrix& matrix, int panel, const typename Product::Input* inputs,
                                              int first_row, int lane, const Epilogue& epilogue, Prefetcher& shared) {
+  constexpr int kSums = Rows * kSlices / passes_of<Product>(Rows);
   Prefetcher prefetcher = shared;
   const uint8_t* weights = matrix.data + size_t(panel) * matrix.groups * Product::kBytes;
-  Pair sums[Rows] = {};
+  Pair sums[kSums] = {};
   for (int group = 0; group < matrix.groups; ++group) {
-    Product::add_group(sums, inputs + group * Rows, weights + group * Product::kBytes, lane, prefetcher);
+    Product::template add_group<Rows>(sums, inputs + group * Rows, weights + group * Product::kBytes, lane, prefetcher);
   }
-  Floats finished[Rows][2];  // Passing `sums` itself would keep them out of registers all along.
-  FW_UNROLL for (int row = 0; row < Rows; ++row) finished[row][0] = sums[row].low, finished[row][1] = sums[row].high;
-  write_outputs(finished, epilogue, first_row, Rows, panel, lane);
+  Floats finished[kSums][2];  // Passing `sums` itself would keep them out of registers all along.
+  FW_UNROLL for (int i = 0; i < kSums; ++i) finished[i][0] = sums[i].low, finished[i][1] = sums[i].high;
+  for (int i = 0; i < kSums; i += Rows, lane += kLanes) {
+    write_outputs(finished + i, epilogue, first_row, Rows, panel, lane);
+  }
   shared = prefetcher;
 }
 
 template <class Product>
 void multiply_panel(const Matrix& matrix, int panel, const uint8_t* tiles, int first_row, int rows,
                     const Epilogue& epilogue) {
+  constexpr int kTileRows = Product::kTileRows;
   // Only the first pass over a panel waits for memory, so the next panel is fetched evenly during all of them.
-  const size_t passes = size_t(kSlices) * ((rows + Product::kTileRows - 1) / Product::kTileRows);
+  const size_t passes = rows / kTileRows * passes_of<Product>(kTileRows) + passes_of<Product>(rows % kTileRows);
   const size_t bytes = matrix.groups * Product::kBytes;
+  const size_t lead = rows <= Product::kShortLeadRows ? kShortLead : kLongLead;
   const uintptr_t end = reinterpret_cast<uintptr_t>(matrix.data) + (panel + 1) * bytes;
-  Prefetcher prefetcher{end - bytes / passes + kPrefetchDistance, (64 + passes - 1) / passes};
-  for (int done = 0; done < rows; done += Product::kTileRows) {
+  Prefetcher prefetcher{end - bytes / passes + lead, (64 + passes - 1) / passes};
+  for (int done = 0; done < rows; done += kTileRows) {
     const auto* inputs = reinterpret_cast<const typename Product::Input*>(tiles) + size_t(done) * matrix.groups;
-    with_constant<Product::kTileRows>(min(rows - done, Product::kTileRows), [&]<int Rows>() {
+    with_constant<kTileRows>(min(rows - done, kTileRows), [&]<int Rows>() {
       prefetch_outputs(epilogue, first_row + done, Rows, panel);
-      for (int lane = 0; lane < kHalf; lane += kLanes) {
-        multiply_tile<Product, Rows>(matrix, panel, inputs, first_row + done, lane, epilogue, prefetcher);
+      for (int pass = 0; pass < passes_of<Product>(Rows); ++pass) {
+        multiply_tile<Product, Rows>(matrix, panel, inputs, first_row + done, pass * kLanes, epilogue, prefetcher);
       }
     });
   }

@@ -46,7 +46,7 @@ template <Format F, int Run>
 struct TwoDigitProduct {
   using Nibbles = IntegerProduct<Format::int4, 4>;
   static constexpr size_t kBytes = kGroupBytes[int(F)];
-  static constexpr int kTileRows = Nibbles::kTileRows / 2;
+  static constexpr int kTileRows = Nibbles::kTileRows / 2, kWideRows = 0, kShortLeadRows = 0;
   static constexpr int kRuns = kGroup / Run;
   static constexpr float kBase = 254;  // so that neither digit is ever -128
 
@@ -92,8 +92,8 @@ struct TwoDigitProduct {
     FW_UNROLL for (int run = 0; run < kRuns; ++run) {
       Ints low[2 * Rows], high[2 * Rows];
       FW_UNROLL for (int i = 0; i < 2 * Rows; ++i) low[i] = high[i] = splat(inputs[i / 2].runs[run].corrections[i % 2]);
-      Nibbles::add_steps<Run / 4>(low, high, group + run * Run / 4 * Nibbles::kStepBytes, lane, prefetcher,
-                                  [&](int i) { return inputs[i / 2].digits[i % 2] + run * Run; });
+      Nibbles::add_steps<Run / 4, 2 * Rows>(low, high, group + run * Run / 4 * Nibbles::kStepBytes, lane, prefetcher,
+                                            [&](int i) { return inputs[i / 2].digits[i % 2] + run * Run; });
       prefetcher.advance<2>();
       const uint8_t* words = group + Nibbles::kSteps * Nibbles::kStepBytes + (run * kPanel + lane) * 4;
       const Scaling low_scaling(words), high_scaling(words + kHalf * 4);
