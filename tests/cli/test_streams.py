@@ -1,5 +1,7 @@
 import errno
+import json
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -30,7 +32,14 @@ def test_closed_outputs_cost_no_answers(run, write_requests, responses, monkeypa
     assert ("Answered 1 of 1" in ran.out) == ("stdout" not in closed)
 
 
-def test_a_dash_is_not_taken_for_a_file(fleetwing, write_requests, no_model):
+@pytest.mark.parametrize("name", ["-", "./-"])
+def test_a_dash_as_the_output_is_a_file(fleetwing, write_requests, tiny_folder, name):
     write_requests("Hello")
-    assert "/dev/stdout" in fleetwing("run", "in.json", "-o", "-").error
+    ran = fleetwing("run", "in.json", "-o", name, "--model", tiny_folder)
+    [response] = json.loads(Path("-").read_bytes())["responses"]
+    assert (ran.code, response["error"]) == (0, None)
+    assert ran.err.count("write /dev/stdout") == (name == "-")
+
+
+def test_a_dash_as_the_input_gets_advice(fleetwing, no_model):
     assert "/dev/stdin" in fleetwing("run", "-", "-o", "out.json").error

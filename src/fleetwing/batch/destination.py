@@ -1,5 +1,6 @@
 """A file that is checked before the work begins, and appears whole or not at all."""
 
+import logging
 import os
 import secrets
 import shutil
@@ -8,6 +9,8 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 
 from fleetwing.batch.errors import FileError, explained
+
+log = logging.getLogger("fleetwing")
 
 # These may lead to a regular file, but that file is the shell's to open.
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
@@ -18,7 +21,7 @@ class Destination:
         """Raises `FileError` now if writing would fail later."""
         self.name = name
         if name == "-":
-            raise FileError("for standard output, write /dev/stdout; for a file named -, write ./-")
+            log.warning("The output goes to a file named -. For standard output, write /dev/stdout")
         with self._explained():
             given = Path(name)
             if given.is_dir() or name.endswith(("/", os.sep)):

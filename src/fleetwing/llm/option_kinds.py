@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,12 @@ class Kind:
 def count(least: int, most: float = math.inf) -> Kind:
     bounds = f"of at least {least}" + (f" and at most {most}" if most < math.inf else "")
     return Kind(f"an integer {bounds}", lambda value: _integer(value, least, most), int, "N")
+
+
+def count_held_to(most: int) -> Kind:
+    """For a count that changes no answer, so that a larger one need not be refused."""
+    plain = count(1)
+    return replace(plain, convert=lambda value: (number := plain.convert(value)) and min(number, most))
 
 
 def choice(*names: str) -> Kind:

@@ -21,10 +21,12 @@ from fleetwing.llm.option_kinds import (
     Kind,
     choice,
     count,
+    count_held_to,
     size,
 )
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_THREADS = count_held_to(1024)
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class LLMOptions(TypedDict, total=False):
     ]
     threads: Annotated[
         int | None,
-        Option("Machine", count(1, 1024), "Compute threads. Unset: the cores this process may use."),
+        Option("Machine", _THREADS, "Compute threads, up to 1,024. Unset: the cores this process may use."),
     ]
     memory: Annotated[
         int | str | None,
@@ -178,7 +180,7 @@ class LLMOptions(TypedDict, total=False):
     ]
     cloud_threads: Annotated[
         int | None,
-        Option("Cluster", count(1), "Threads for the middle layers. Unset: their node's free cores."),
+        Option("Cluster", _THREADS, "Threads for the middle layers. Unset: their node's free cores."),
     ]
     cloud_timeout: Annotated[
         float | None, Option("Cluster", SECONDS, "Longest wait for the cloud's answer or restart. Unset: 60.")
