@@ -1,9 +1,10 @@
 """Times Fleetwing beside its peers, by turns, and prints each row's median rates and median ratio.
 
     python benchmarks/peers.py 360M
-    python benchmarks/compare.py 360M --formats int8 int4 none --openvino --q4-k-m
+    python benchmarks/compare.py 360M --formats int8 int4 none defaults --openvino --q4-k-m
 
 A machine's speed drifts, so a ratio is always taken between runs of the same round.
+The format `defaults` is `LLM` with nothing set but the threads, so it speculates.
 """
 
 import argparse
@@ -20,7 +21,7 @@ from peers import OPENVINO_PYTHON, SIZES
 
 from fleetwing.system import usable_cpus
 
-EQUIVALENTS = {"int8": "Q8_0", "int4": "Q4_0", "none": "f16"}
+EQUIVALENTS = {"int8": "Q8_0", "int4": "Q4_0", "none": "f16", "defaults": "Q8_0"}
 ENGINES = {
     "fleetwing": (sys.executable, "ours"),
     "llama.cpp": (sys.executable, "llama"),
@@ -58,7 +59,7 @@ def pairings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
     pairs = []
     for format in arguments.formats:
         peers = [f"llama.cpp {EQUIVALENTS[format]}"]
-        if format != "none":
+        if format in ("int8", "int4"):
             peers += [f"openvino {EQUIVALENTS[format]}"] if arguments.openvino else []
             peers += ["llama.cpp Q4_K_M"] if arguments.q4_k_m else []
         pairs += [(f"fleetwing {format}", peer) for peer in peers]

@@ -10,22 +10,18 @@ from contestants import Row, serve
 from fleetwing import LLM, SamplingParams
 
 size, quantization, threads = sys.argv[1:]
-llm = LLM(
-    model_id(size),
-    quantization=quantization,
-    threads=int(threads),
-    kv_dtype="fp16",
-    kv_cache_tokens=16384,
-    speculation="off",
-)
+PLAIN = {"quantization": quantization, "kv_dtype": "fp16", "kv_cache_tokens": 16384, "speculation": "off"}
+is_plain = quantization != "defaults"
+llm = LLM(model_id(size), threads=int(threads), **(PLAIN if is_plain else {}))
 seeds = itertools.count()
 prepared: set[Row] = set()
 
 
 def seconds_for(row: Row) -> float:
-    params = SamplingParams(max_tokens=row.steps + 1, temperature=0.8, top_p=0.9, ignore_eos=True, seed=0)
+    seed = next(seeds)  # An answer that it had seen before would flatter speculation.
+    params = SamplingParams(max_tokens=row.steps + 1, temperature=0.8, top_p=0.9, ignore_eos=True, seed=seed)
     if not row.steps:
-        prompts = row.prompts(next(seeds))
+        prompts = row.prompts(seed)
         start = perf_counter()
         [result] = llm.generate(prompts, params)
         assert result.num_cached_tokens == 0
@@ -36,8 +32,9 @@ def seconds_for(row: Row) -> float:
         for prompt in row.prompts():
             llm.pin_prefix(prompt)
     results = llm.generate(row.prompts(), params)
-    assert all(result.metrics.mean_batch_size == row.streams for result in results)
-    assert all(result.metrics.tokens_per_step == 1 for result in results)
+    if is_plain:
+        assert all(result.metrics.mean_batch_size == row.streams for result in results)
+        assert all(result.metrics.tokens_per_step == 1 for result in results)
     return max(result.metrics.decode_seconds for result in results)
 
 
