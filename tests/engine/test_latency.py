@@ -127,6 +127,14 @@ def test_the_predictor_learns_any_machine_and_follows_its_drift(speed):
     assert predicted() == pytest.approx(2, rel=0.15)
 
 
+def test_a_source_is_attended_to_whatever_the_window():
+    windowed, whole = (StepPredictor([KVGroup(window, 0, 1, 1)]) for window in (32, None))
+    assert windowed.span(2010, 2011, source=2000) == whole.span(2010, 2011)
+    assert windowed.span(2500, 2501, source=2000) == pytest.approx(whole.span(2031, 2032), rel=1e-3)
+    # Its own rows only store keys and values.
+    assert whole.span(1900, 2000, source=2000) == whole.span(0, 100, source=2000) < whole.span(0, 100)
+
+
 def order_of_service(engine, priorities):
     order = []
     collectors = [Collector(lambda _, index=index: order.append(index)) for index in range(len(priorities))]

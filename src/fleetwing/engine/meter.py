@@ -48,5 +48,8 @@ class Meter:
             profile.add_step(getattr(flight.handle, "device_seconds", seconds), rows, decode_rows, guesses)
         if now >= self._observe_at and seconds > 0:
             self._observe_at = now + _OBSERVATION_SECONDS
-            spans = [(start, end + flight.guesses(sequence)) for sequence, _, start, end, _ in flight.parts]
+            spans = [
+                (start, end + flight.guesses(sequence), sequence.history.source_length)
+                for sequence, _, start, end, _ in flight.parts
+            ]
             self._predictor.observe(spans, draws, seconds)

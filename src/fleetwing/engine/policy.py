@@ -27,12 +27,12 @@ class Budget:
 
     def take(self, prompt: Sequence) -> int:
         """How much of its gap to compute now. At least one token, as long as `tokens` is not 0."""
-        start, end = prompt.lease.computed, len(prompt.tokens)
+        start, end, source = prompt.lease.computed, len(prompt.tokens), prompt.history.source_length
         taken = min(end - start, self.tokens)
         if self._seconds < math.inf:
             ends, span = range(start + 1, start + taken + 1), self._predictor.span
-            taken = max(bisect_right(ends, self._seconds, key=lambda end: span(start, end)), 1)
-            self._seconds -= span(start, start + taken)
+            taken = max(bisect_right(ends, self._seconds, key=lambda end: span(start, end, source)), 1)
+            self._seconds -= span(start, start + taken, source)
         is_spent = start + taken < end or self._seconds <= 0  # No prompt passes one that was cut short.
         self.tokens = 0 if is_spent else self.tokens - taken
         return taken
@@ -64,15 +64,15 @@ class Policy:
     def _decode_seconds(self, sequences: list[Sequence]) -> float:
         span = self._predictor.span
         return self._predictor.overhead + sum(
-            span(len(sequence.tokens) - 1, len(sequence.tokens)) * sequence.decoder.seats
-            for sequence in sequences
+            span(len(each.tokens) - 1, len(each.tokens), each.history.source_length) * each.decoder.seats
+            for each in sequences
         )
 
     def _prefill_seconds(self, prompt: Sequence) -> float:
         """Until its first token, in full steps. What is cached of it is known only once it is admitted."""
-        start, end = _still_to_compute(prompt)
+        start, end, source = _still_to_compute(prompt)
         steps = math.ceil((end - start) / self._options.max_step_tokens)
-        return steps * self._predictor.overhead + self._predictor.span(start, end)
+        return steps * self._predictor.overhead + self._predictor.span(start, end, source)
 
 
 class ThroughputFirst(Policy):
@@ -99,7 +99,10 @@ class LatencyFirst(Policy):
         predictor, target = self._predictor, self._options.tpot_target
         if all(answer.task.first_token_at is None for answer in answers):
             return Budget(predictor, tokens)
-        spans = (predictor.span(answer.lease.computed, answer.lease.length) for answer in answers)
+        spans = (
+            predictor.span(answer.lease.computed, answer.lease.length, answer.history.source_length)
+            for answer in answers
+        )
         base = predictor.overhead + sum(spans)
         caution = min(_ERRORS_OF_CAUTION * predictor.error, _MOST_CAUTION)
         aim = base * _DEFAULT_STRETCH if target is None else target / (1 + caution)
@@ -122,9 +125,9 @@ class LatencyFirst(Policy):
         return left < (step_seconds + needed * prompts) * margin
 
 
-def _still_to_compute(prompt: Sequence) -> tuple[int, int]:
+def _still_to_compute(prompt: Sequence) -> tuple[int, int, int]:
     start = 0 if prompt.task.turn is None else prompt.lease.computed
-    return start, len(prompt.tokens)
+    return start, len(prompt.tokens), prompt.history.source_length
 
 
 def choose_policy(options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float]) -> Policy:

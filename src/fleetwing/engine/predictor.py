@@ -41,25 +41,26 @@ class StepPredictor:
         """Seconds for a step, before any of its sequences."""
         return self._weights[0]
 
-    def span(self, start: int, end: int) -> float:
+    def span(self, start: int, end: int, source: int = 0) -> float:
         """Seconds that computing one sequence's positions `start` to `end`, with a draw, adds to a step."""
         _, row, pair, key, draw = self._weights
-        pairs, keys = self._attention(start, end)
+        pairs, keys = self._attention(start, end, source)
         return row * (end - start) + pair * pairs + key * keys + draw
 
-    def doubt(self, start: int, end: int) -> float:
+    def doubt(self, start: int, end: int, source: int = 0) -> float:
         """The factor by which `span` may well be off. It is large until steps of that kind have been seen."""
-        terms = list(map(mul, self._weights, (0, end - start, *self._attention(start, end), 1)))
+        terms = list(map(mul, self._weights, (0, end - start, *self._attention(start, end, source), 1)))
         variance = sum(
             term * sum(map(mul, row, terms)) for term, row in zip(terms, self._covariance, strict=True)
         )
         return math.exp(min(_DOUBTED_DEVIATIONS * math.sqrt(max(variance, 0)) / sum(terms), _MOST_DOUBT))
 
-    def observe(self, spans: Sequence[tuple[int, int]], draws: int, seconds: float) -> None:
+    def observe(self, spans: Sequence[tuple[int, ...]], draws: int, seconds: float) -> None:
+        """Each of `spans` is the arguments of `span`."""
         self.widest = max(self.widest, len(spans))
         counts = [1.0, 0.0, 0.0, 0.0, draws]
-        for start, end in spans:
-            pairs, keys = self._attention(start, end)
+        for start, end, *source in spans:
+            pairs, keys = self._attention(start, end, *source)
             counts[1] += end - start
             counts[2] += pairs
             counts[3] += keys
@@ -71,8 +72,12 @@ class StepPredictor:
         self._observations += 1
         self._correct([term / predicted for term in terms], math.log(seconds / predicted))
 
-    def _attention(self, start: int, end: int) -> tuple[float, float]:
-        return (end - start) * min((start + end) / 2, self._reach), min(end, self._reach + end - start)
+    def _attention(self, start: int, end: int, source: int = 0) -> tuple[float, float]:
+        """The rows of a source attend to nothing. Those after it see all of it, besides their window."""
+        if end <= source:
+            return 0, 0
+        start, reach = max(start, source), source + self._reach
+        return (end - start) * min((start + end) / 2, reach), min(end, reach + end - start)
 
     def _correct(self, shares: list[float], surprise: float) -> None:
         """The terms' shares of the prediction are the derivatives of its logarithm by theirs."""
