@@ -85,6 +85,10 @@ class FileDigests:
     def __init__(self) -> None:
         self._digest_adapter = cache(_digest_adapter)
 
+    @staticmethod
+    def of_image(named: str) -> str:
+        return _digest_image(named)
+
     def of(self, job: Job) -> dict[str, str]:
         parts = image_parts(job.prompt.messages) if isinstance(job.prompt, Chat) else []
         named = [str(part.source) for part in parts if not part.is_url]

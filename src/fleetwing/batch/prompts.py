@@ -16,8 +16,16 @@ Conversation = list[dict[str, Any]]
 
 _HOLDERS = ("requests", "body")
 _TEXT_KEYS = ("prompt", "instruction", "question", "input", "text")
-# A request file's settings that would change the answers, each with the value that does not.
-_UNUSED = {"apply_chat_template": True, "enable_thinking": False, "lora_name": "", "adapter": "", "tools": []}
+# Keys beside a prompt that would change its answer, each with the value that does not.
+_UNUSED = {
+    "apply_chat_template": True,
+    "enable_thinking": False,
+    "lora_name": "",
+    "adapter": "",
+    "tools": [],
+    "image": "",
+    "images": [],
+}
 
 
 def read_prompts(path: Path) -> list[Conversation]:

@@ -14,7 +14,7 @@ from fleetwing.errors import ConfigError
 from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
 
 
-@with_engine_flags_for("revision", "chat_template", "quantization", "threads")
+@with_engine_flags_for("revision", "chat_template", "max_image_tokens", "quantization", "threads")
 def train_draft(
     prompts: Annotated[
         list[Path],
@@ -40,9 +40,9 @@ def train_draft(
     if not find_spec("torch"):
         raise ConfigError("train-draft needs PyTorch: pip install 'fleetwing[train]'")
     from fleetwing.batch.lock import sole_writer
-    from fleetwing.batch.prompts import read_prompts
+    from fleetwing.training.prompts import read_prompt_files
 
-    conversations = [conversation for path in prompts for conversation in read_prompts(path)]
+    asked = read_prompt_files(prompts)
     with explained(f"cannot make the folder {output}", "fix that or choose another"):
         output.mkdir(parents=True, exist_ok=True)
     with sole_writer(Destination(str(output / "model.safetensors"))):
@@ -50,7 +50,7 @@ def train_draft(
 
         recipe = Recipe(max_tokens, epochs, depth, vocab_size)
         trained = train(
-            model, engine, conversations, recipe, output, display.progress, resume=resume, restart=restart
+            model, engine, asked, recipe, output, display.progress, resume=resume, restart=restart
         )
     print(f"Trained on {trained.answers:,} answers of {trained.tokens:,} tokens")
     if trained.agreement is not None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fleetwing import system
 from fleetwing.backends.base import NO_ADAPTER, Backend, Overlaid, Step
 from fleetwing.cache.manager import KVCache
-from fleetwing.engine.layout import MediaLayout
+from fleetwing.engine.layout import MediaLayout, joined
 from fleetwing.engine.memory import MemoryPlan, format_size
 from fleetwing.engine.profile import Profile
 from fleetwing.engine.request import AdapterHandle
@@ -99,7 +99,7 @@ class Encoder:
 
     def attach(self, step: Step, batch: list[Sequence]) -> None:
         """Gives the step its overlay, shifts and source lengths."""
-        rows, values = [], []
+        parts = []
         for sequence, first_row in zip(batch, step.query_offsets, strict=False):
             layout, start, end = sequence.task.layout, sequence.lease.computed, sequence.lease.length
             if layout is None:
@@ -109,14 +109,12 @@ class Encoder:
                     step.shifts = np.zeros((len(step.token_ids), 3), np.int32)
                 step.shifts[first_row : first_row + end - start] = layout.shifts(start, end)
             outputs = self._in_use.pop(sequence.id, {})
-            for piece in layout.within(start, end):
-                low, high = max(piece.start, start), min(piece.end, end)
-                rows.append(np.arange(low, high, dtype=np.int32) + np.int32(first_row - start))
-                values.append(outputs[piece.start][low - piece.start : high - piece.start])
-                if high < piece.end:
+            for rows, values in layout.overlay(start, end, outputs):
+                parts.append(Overlaid(rows + np.int32(first_row), values))
+            for piece in layout.within(end - 1, end):
+                if end < piece.end:
                     self._in_use[sequence.id] = {piece.start: outputs[piece.start]}
-        if rows:
-            step.overlay = Overlaid(np.concatenate(rows), np.concatenate(values))
+        step.overlay = joined(parts)
         if batch[0].task.request.source_length:
             step.source_lengths = [sequence.task.request.source_length for sequence in batch]
 

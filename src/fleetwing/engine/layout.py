@@ -2,13 +2,14 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from hashlib import shake_128
 from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.backends.base import Overlaid
 from fleetwing.cache.keys import hash_fields
 from fleetwing.models.media import Media
 
@@ -30,9 +31,26 @@ class MediaLayout:
         pieces = self._pieces
         return pieces[bisect_right(pieces, start, key=_END) : bisect_right(pieces, end - 1, key=_START)]
 
+    def overlay(self, start: int, end: int, outputs: Mapping[int, NDArray[np.float32]]) -> list[Overlaid]:
+        """A part for each piece at these positions, with rows from 0. `outputs` go by a piece's start."""
+        parts = []
+        for piece in self.within(start, end):
+            low, high = max(piece.start, start), min(piece.end, end)
+            rows = np.arange(low - start, high - start, dtype=np.int32)
+            parts.append(Overlaid(rows, outputs[piece.start][low - piece.start : high - piece.start]))
+        return parts
+
     def shifts(self, start: int, end: int) -> NDArray[np.int32]:
         """As in `Step.shifts`. All that follows the last piece is shifted alike, guesses in a tree too."""
         return self._shifts.take(np.arange(start, end), axis=0, mode="clip")
+
+
+def joined(parts: Sequence[Overlaid]) -> Overlaid | None:
+    """As in `Step.overlay`."""
+    if not parts:
+        return None
+    rows, values = zip(*parts, strict=True)
+    return Overlaid(np.concatenate(rows), np.concatenate(values))
 
 
 def _extra_ids(pieces: Sequence[Media]) -> "array[int]":

@@ -24,13 +24,13 @@ class Batch:
     def __init__(
         self, prepare: Callable[[Any, SamplingParams], Job], sources: list[Any], params: object
     ) -> None:
-        self._entries: list[Job | Result] = []
+        self.entries: list[Job | Result] = []
         for source, each in zip(sources, params_for_each(params, len(sources)), strict=True):
             try:
-                self._entries.append(prepare(source, each))
+                self.entries.append(prepare(source, each))
             except RequestError as error:
-                self._entries.append(refused(error))
-        self.jobs = [entry for entry in self._entries if isinstance(entry, Job)]
+                self.entries.append(refused(error))
+        self.jobs = [entry for entry in self.entries if isinstance(entry, Job)]
 
     @classmethod
     def of_prompts(cls, runtime: Runtime, prompts: object, params: object) -> Self:
@@ -43,4 +43,4 @@ class Batch:
 
     def results(self) -> list[Result]:
         """In the order of the prompts, once every job has ended."""
-        return [entry.future.result() if isinstance(entry, Job) else entry for entry in self._entries]
+        return [entry.future.result() if isinstance(entry, Job) else entry for entry in self.entries]

@@ -41,7 +41,7 @@ class LLM:
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
-        return self._run(Batch.of_prompts(self._runtime, prompts, params))
+        return run_batch(self._runtime, Batch.of_prompts(self._runtime, prompts, params))
 
     def chat(
         self,
@@ -50,7 +50,7 @@ class LLM:
         **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """Like `generate`, for lists of OpenAI-style messages."""
-        return self._run(Batch.of_chats(self._runtime, conversations, params, options))
+        return run_batch(self._runtime, Batch.of_chats(self._runtime, conversations, params, options))
 
     def stream(
         self,
@@ -111,15 +111,6 @@ class LLM:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _run(self, batch: Batch) -> list[Result]:
-        try:
-            self._runtime.submit(batch.jobs)
-            for job in batch.jobs:
-                _wait_for(job.future)
-        finally:
-            self._runtime.cancel(batch.jobs)
-        return batch.results()
-
     def _deltas(self, job: Job) -> Generator[Delta, None, None]:
         deltas: SimpleQueue[Delta] = SimpleQueue()
         job.on_delta = deltas.put
@@ -130,6 +121,16 @@ class LLM:
             yield delta
         finally:
             self._runtime.cancel([job])
+
+
+def run_batch(runtime: Runtime, batch: Batch) -> list[Result]:
+    try:
+        runtime.submit(batch.jobs)
+        for job in batch.jobs:
+            _wait_for(job.future)
+    finally:
+        runtime.cancel(batch.jobs)
+    return batch.results()
 
 
 def _wait_for(future: Future[Any]) -> None:

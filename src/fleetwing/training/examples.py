@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,9 +9,13 @@ import torch
 
 from fleetwing.backends.base import BLOCK_TOKENS, Backend, Step
 from fleetwing.batch.prompts import Conversation
-from fleetwing.llm.blocking import LLM
+from fleetwing.engine.layout import MediaLayout, joined
+from fleetwing.llm.batch import Batch
+from fleetwing.llm.blocking import run_batch
+from fleetwing.llm.job import Job
+from fleetwing.llm.runtime import Runtime
+from fleetwing.models.media import Media
 from fleetwing.params import SamplingParams
-from fleetwing.text.messages import image_parts
 from fleetwing.training.workspace import Tensors
 
 logger = logging.getLogger("fleetwing")
@@ -32,7 +35,7 @@ class Example(NamedTuple):
 
 
 def make_shard(
-    llm: LLM, tapped: Backend, prompts: Sequence[Conversation], first: int, max_tokens: int
+    runtime: Runtime, tapped: Backend, prompts: Sequence[Conversation], first: int, max_tokens: int
 ) -> Tensors:
     """Examples as they are stored. `first` numbers the first prompt, and so seeds its answer."""
     params = [
@@ -40,12 +43,10 @@ def make_shard(
         for number in range(first, first + len(prompts))
     ]
     shard: Tensors = {}
-    for number, result in enumerate(llm.chat(prompts, params), first):
-        if result.error:
+    batch = Batch.of_chats(runtime, prompts, params, {})
+    for number, (job, result) in enumerate(zip(batch.entries, run_batch(runtime, batch), strict=True), first):
+        if result.error or not isinstance(job, Job):
             logger.warning("Prompt %d is left out: %s", number + 1, result.error)
-            continue
-        if image_parts(prompts[number - first]):
-            logger.warning("Prompt %d is left out: a head is trained on text alone", number + 1)
             continue
         [output] = result.outputs
         if len(output.token_ids) < 2 or not output.top_logprobs:
@@ -54,7 +55,7 @@ def make_shard(
         best = [list(top.items())[:ALTERNATIVES] for top in output.top_logprobs]
         example = Example(
             torch.tensor(tokens),
-            _features(tapped, tokens),
+            _features(tapped, tokens, job.request.media),
             torch.tensor([[token for token, _ in row] for row in best]),
             torch.tensor([[logprob for _, logprob in row] for row in best]),
         )
@@ -67,13 +68,22 @@ def examples_in(shard: Tensors) -> Iterator[Example]:
         yield Example(*(shard[f"{number}.{name}"] for name in Example._fields))
 
 
-def _features(tapped: Backend, tokens: list[int]) -> torch.Tensor:
-    """In the precision that the engine keeps them in."""
+def _features(tapped: Backend, tokens: list[int], media: Sequence[Media]) -> torch.Tensor:
+    """In the precision that the engine keeps them in.
+
+    Only these know of pictures. A head reads their placeholders, and counts positions along one axis.
+    """
     table = list(range(-(-len(tokens) // BLOCK_TOKENS)))
     tapped.allocate_kv([len(table)] * len(tapped.kv_groups))
-    chunks = [tokens[start : start + STEP_TOKENS] for start in range(0, len(tokens), STEP_TOKENS)]
+    layout = MediaLayout(media) if media else None
+    outputs = {piece.start: tapped.encode(piece.load()) for piece in media}
     parts = []
-    for chunk, end in zip(chunks, accumulate(map(len, chunks)), strict=True):
-        tapped.step(Step(chunk, [0, len(chunk)], [end], [[table]] * len(tapped.kv_groups))).result()
-        parts.append(tapped.taps(len(chunk)))
+    for start in range(0, len(tokens), STEP_TOKENS):
+        end = min(start + STEP_TOKENS, len(tokens))
+        step = Step(tokens[start:end], [0, end - start], [end], [[table]] * len(tapped.kv_groups))
+        if layout:
+            step.overlay = joined(layout.overlay(start, end, outputs))
+            step.shifts = layout.shifts(start, end) if layout.has_grids else None
+        tapped.step(step).result()
+        parts.append(tapped.taps(end - start))
     return torch.from_numpy(np.concatenate(parts)).bfloat16()

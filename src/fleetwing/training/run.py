@@ -4,29 +4,28 @@ import json
 import logging
 import shutil
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import xxhash
 
 from fleetwing.backends import open_backend
 from fleetwing.backends.base import BackendOptions
 from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.fingerprints import describe_setup
-from fleetwing.batch.prompts import Conversation
 from fleetwing.errors import ModelError
-from fleetwing.llm.blocking import LLM
 from fleetwing.llm.options import resolve_options
+from fleetwing.llm.runtime import Runtime
 from fleetwing.models import Model, load_model
 from fleetwing.models.eagle import default_layers, with_taps
 from fleetwing.system import usable_cpus
 from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
 from fleetwing.training.head import Head
+from fleetwing.training.prompts import Prompts
 from fleetwing.training.trainer import Trainer
 from fleetwing.training.workspace import Workspace, save_tensors
 from fleetwing.weights.hub import locate_model
@@ -58,7 +57,7 @@ class Trained(NamedTuple):
 def train(
     model: str,
     engine: Mapping[str, Any],
-    prompts: Sequence[Conversation],
+    prompts: Prompts,
     recipe: Recipe,
     output: Path,
     progress: Progress,
@@ -72,22 +71,21 @@ def train(
     if base.program.source:
         raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")
     layers = default_layers(len(base.program.layer_inputs))
-    digest = xxhash.xxh3_64_hexdigest(json.dumps(prompts).encode())
-    setup = {**describe_setup(folder, options), "prompts": digest, **asdict(recipe)}
+    setup = {**describe_setup(folder, options), **prompts.digests, **asdict(recipe)}
     workspace = Workspace(output, setup, resume=resume, restart=restart)
 
-    shards = {f"answers-{first:07}": first for first in range(0, len(prompts), _SHARD_PROMPTS)}
+    shards = {f"answers-{first:07}": first for first in range(0, len(prompts.conversations), _SHARD_PROMPTS)}
     if missing := {name: first for name, first in shards.items() if not workspace.has(name)}:
-        logger.info("Answering %d prompts", len(prompts))
+        logger.info("Answering %d prompts", len(prompts.conversations))
         tap_options = BackendOptions("cpu", options["quantization"], options["threads"], "auto", STEP_TOKENS)
         with (
-            LLM(model, **engine, speculation="off") as llm,
+            closing(Runtime(model, **engine, speculation="off")) as runtime,
             closing(open_backend(with_taps(base, layers), tap_options)) as tapped,
             progress(len(shards), len(shards) - len(missing), "batches of answers") as advance,
         ):
             for name, first in missing.items():
-                batch = prompts[first : first + _SHARD_PROMPTS]
-                workspace.save(name, make_shard(llm, tapped, batch, first, recipe.max_tokens))
+                batch = prompts.conversations[first : first + _SHARD_PROMPTS]
+                workspace.save(name, make_shard(runtime, tapped, batch, first, recipe.max_tokens))
                 advance()
     examples = [example for name in shards for example in examples_in(workspace.load(name))]
     if not examples:

@@ -1,6 +1,7 @@
 """The files of a training run. Each appears whole or not at all, so a run can stop anywhere and go on."""
 
 import json
+import logging
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,8 @@ from safetensors import SafetensorError
 from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError, explained
 from fleetwing.weights.json_files import read_json
+
+logger = logging.getLogger("fleetwing")
 
 VERSION = 1
 Tensors = dict[str, torch.Tensor]
@@ -28,7 +31,13 @@ class Workspace:
             if not resume:
                 raise FileError(f"{output} holds an earlier run; add --resume to go on, or --restart")
             found = read_json(record)
-            if changed := [_as_typed(key) for key in wanted if found.get(key) != wanted[key]]:
+            # A release that trained on text alone kept no digest of images.
+            if wanted.keys() - found.keys() == {"images"} and found.items() <= wanted.items():
+                logger.warning(
+                    "The answers stored in %s leave out prompts with images; --restart adds them", output
+                )
+                _write_record(record, found := wanted)
+            if changed := [_as_typed(key) for key in wanted | found if found.get(key) != wanted.get(key)]:
                 raise FileError(
                     f"the run in {output} differs in {', '.join(changed)}; undo that, or --restart"
                 )
@@ -41,7 +50,7 @@ class Workspace:
             if record.exists():
                 shutil.rmtree(self.folder)
             self.folder.mkdir(exist_ok=True)
-        Destination(str(record)).write([json.dumps(wanted, indent=2), "\n"])
+        _write_record(record, wanted)
 
     def has(self, name: str) -> bool:
         return self._path(name).exists()
@@ -60,8 +69,12 @@ class Workspace:
         return self.folder / f"{name}.safetensors"
 
 
+def _write_record(path: Path, record: Mapping[str, Any]) -> None:
+    Destination(str(path)).write([json.dumps(record, indent=2), "\n"])
+
+
 def _as_typed(key: str) -> str:
-    return key if key in ("version", "prompts") else "--" + key.replace("_", "-")
+    return key if key in ("version", "prompts", "images") else "--" + key.replace("_", "-")
 
 
 def save_tensors(path: Path, tensors: Tensors) -> None:

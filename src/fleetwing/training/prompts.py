@@ -1,0 +1,46 @@
+"""The prompts of a run, and the digests by which a resumed run knows them again."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import xxhash
+
+from fleetwing.batch.adapters import resolve_path
+from fleetwing.batch.fingerprints import FileDigests
+from fleetwing.batch.prompts import Conversation, read_prompts
+from fleetwing.text.messages import url_scheme
+
+
+class Prompts(NamedTuple):
+    conversations: list[Conversation]
+    digests: dict[str, str]  # of the prompts as they are written, and of any image files that they name
+
+
+def read_prompt_files(paths: Sequence[Path]) -> Prompts:
+    """An image is looked for as in a request file."""
+    found = [(path, conversation) for path in paths for conversation in read_prompts(path)]
+    conversations = [conversation for _, conversation in found]
+    digests, images = {"prompts": _digest(conversations)}, []
+    for path, conversation in found:
+        for part in _named_images(conversation):
+            if not url_scheme(part["image"]):
+                part["image"] = str(resolve_path(part["image"], path))
+            images.append(FileDigests.of_image(part["image"]))
+    if images:
+        digests["images"] = _digest(images)
+    return Prompts(conversations, digests)
+
+
+def _named_images(conversation: Conversation) -> Iterator[dict[str, Any]]:
+    """A faulty part is left for the chat to report."""
+    for message in conversation:
+        content = message.get("content")
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and isinstance(part.get("image"), str):
+                yield part
+
+
+def _digest(value: object) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(value).encode())
