@@ -103,7 +103,7 @@ def test_a_full_disk_costs_only_the_caching(tmp_path, monkeypatch, caplog):
 
 def test_an_unusable_folder_is_refused(tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(ConfigError, match="kv_cache_dir"):
+    with pytest.raises(ConfigError, match=r"kv_cache_dir .* it is a file; name a folder"):
         BlockFolder(tmp_path / "file", 1000)
 
 

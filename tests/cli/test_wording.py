@@ -1,11 +1,13 @@
 """Errors speak of flags, and say what to do."""
 
+import errno
 import shutil
 from pathlib import Path
 
 import pytest
 
 from fleetwing import ModelError, RequestError, system
+from fleetwing.backends.cpu import lowering
 from fleetwing.cli import wording
 
 
@@ -53,6 +55,16 @@ def test_a_mistake_with_a_flag(run, write_requests, monkeypatch, flags, expected
     monkeypatch.setattr(system, "has_nvidia_gpu", lambda: False)
     write_requests("Hello")
     assert expected in run(*flags).error
+
+
+def test_steps_too_large_for_the_system(run, write_requests, monkeypatch):
+    def refuse(size):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(lowering, "reserve_memory", refuse)
+    write_requests("Hello")
+    error = run("--max-step-tokens", 100_000, "--quantization", "none").error
+    assert "Steps of 100,000 tokens" in error and "Lower --max-step-tokens" in error
 
 
 @pytest.mark.parametrize("flag", ["--vocab-map", "--adapter", "--chat-template", "--draft-model"])

@@ -52,7 +52,10 @@ class BlockFolder:
         try:
             path.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise ConfigError(f"kv_cache_dir {path} cannot be used: {error.strerror}") from error
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise ConfigError(
+                f"kv_cache_dir {path} cannot be used: {cause}; name a folder that you can write to"
+            ) from error
         self._path = path
         self._size_cap = size_cap
         self._jobs: queue.Queue[tuple[bytes, NDArray[np.uint8] | None] | None] = queue.Queue()

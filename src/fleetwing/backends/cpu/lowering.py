@@ -21,7 +21,7 @@ from fleetwing.backends.cpu._native import (
 )
 from fleetwing.backends.cpu.layout import Layout, round_up
 from fleetwing.backends.cpu.low_rank import PackedLowRank
-from fleetwing.errors import ModelError
+from fleetwing.errors import ConfigError, ModelError
 from fleetwing.models.program import (
     Attention,
     Embed,
@@ -182,7 +182,15 @@ def _allocate(graph: Graph, max_rows: int, keep_values: bool) -> tuple[dict[Valu
         places[op.output] = spare.pop()
 
     sizes = [rows * columns for rows, columns in shapes]
-    memory = np.frombuffer(reserve_memory(4 * sum(sizes)), np.float32)
+    try:
+        memory = np.frombuffer(reserve_memory(4 * sum(sizes)), np.float32)
+    except OSError as error:
+        if head is None:  # An encoder's rows are not the step's.
+            raise
+        raise ConfigError(
+            f"Steps of {max_rows:,} tokens need {4 * sum(sizes) >> 20:,} MiB of buffers, which the system "
+            "refused. Lower max_step_tokens."
+        ) from error
     arrays = [
         part.reshape(shape) for part, shape in zip(np.split(memory, np.cumsum(sizes)), shapes, strict=False)
     ]
