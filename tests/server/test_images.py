@@ -76,7 +76,8 @@ def test_a_photo_passes_where_a_text_model_refuses_any_image(seeing, server):
 
 
 def test_t5_completes_and_counts_its_input(start):
-    client = start(folder="google/flan-t5-small", quantization="none").client
+    server = start(folder="google/flan-t5-small", quantization="none")
+    client = server.client
     task = "translate English to German: The house is wonderful."
     plain = client.completions.create(model="tiny", prompt=task)
     chat = client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": task}])
@@ -85,6 +86,11 @@ def test_t5_completes_and_counts_its_input(start):
     assert (plain.usage.prompt_tokens, chat.usage.prompt_tokens_details.cached_tokens) == (11, 11)
     with pytest.raises(openai.BadRequestError, match="no prompt_logprobs"):
         client.completions.create(model="tiny", prompt=task, echo=True, logprobs=1)
+
+    messages = [{"role": "user", "content": task}, {"role": "assistant", "content": "Das Haus"}]
+    begun = {"messages": messages, "continue_final_message": True}
+    usage = server.call("POST", "/v1/chat/completions", begun | {"max_tokens": 1}).body["usage"]
+    assert server.call("POST", "/tokenize", begun).body["count"] == usage["prompt_tokens"] == 13
 
 
 def test_smolvlm_reads_a_sign_from_a_file_and_over_http(start, tmp_path):

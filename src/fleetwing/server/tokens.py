@@ -56,7 +56,8 @@ def _tokenize(service: Service, fields: object) -> Json:
     if isinstance(fields, dict) and "messages" in fields:
         chat = validator.validate(TokenizeChat, fields)
         service.check_model(chat.model)
-        ids = runtime.prompter.of_chat(chat.plain_messages(), chat.chat_options()).ids
+        prompt = runtime.prompter.of_chat(chat.plain_messages(), chat.chat_options())
+        ids = [*prompt.ids, *prompt.answer_start]
     else:
         text = validator.validate(TokenizeText, fields)
         service.check_model(text.model)
