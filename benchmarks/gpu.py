@@ -23,6 +23,7 @@ import transformers
 from fleetwing import LLM, FleetwingError, SamplingParams
 from fleetwing.backends import BackendOptions, open_backend
 from fleetwing.backends.base import BLOCK_TOKENS, Draw, Step
+from fleetwing.backends.cuda.profiling import bandwidth
 from fleetwing.backends.reference import ReferenceBackend
 from fleetwing.models import load_model
 
@@ -68,22 +69,6 @@ def seconds(work, rounds):
         work()
         times.append(perf_counter() - started)
     return median(times[1:])
-
-
-def bandwidth():
-    """Bytes a second: the better of reading a buffer far larger than any cache, and of copying it."""
-    source = torch.ones((1 << 27) if TORCH_DEVICE == "cuda" else 1 << 16, device=TORCH_DEVICE)
-    target = torch.empty_like(source)
-
-    def rate(work, passes):
-        return (
-            20
-            * passes
-            * source.nbytes
-            / seconds(lambda: [work() for _ in range(20)][-1].view(-1)[0].item(), 5)
-        )
-
-    return max(rate(source.sum, 1), rate(lambda: target.copy_(source), 2))
 
 
 def difference_from_reference(name, folder, tokens):
@@ -188,8 +173,7 @@ def main(argv=None):
         with tempfile.TemporaryDirectory() as folder:
             save_model("toy", Path(folder))
             with closing(open_backend(load_model(Path(folder)), BackendOptions("cuda"))) as backend:
-                card = backend.settings["card"]
-        bytes_per_second = bandwidth()
+                card, bytes_per_second = backend.settings["card"], bandwidth(backend.device)
         versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
         print(f"{card}: {bytes_per_second / 1e9:,.0f} GB/s measured; {versions}")
         for name in arguments.models:

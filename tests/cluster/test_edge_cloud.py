@@ -282,7 +282,8 @@ def test_another_model_or_release_in_the_cloud_is_refused(folder, tmp_path, monk
     [
         ({"edge_first_layers": 5}, "none of the model's 6 layers"),
         ({"edge_first_layers": 0}, "edge_first_layers must be"),
-        ({"edge_last_layers": 1, "device": "cuda"}, "on the CPU"),
+        ({"edge_last_layers": 1, "device": "cuda"}, "no NVIDIA GPU was found"),
+        ({"cloud_device": "cuda"}, "cloud_device needs edge_first_layers"),
         ({"ray_address": "127.0.0.1:6379"}, "ray_address needs edge_first_layers"),
         ({"cloud_threads": 2}, "cloud_threads needs edge_first_layers"),
     ],

@@ -7,7 +7,6 @@ import pytest
 from backends.encoded import adapter_for
 
 from fleetwing.backends.base import NO_ADAPTER, NOTHING_ALLOWED, Draw, Edits, Step
-from fleetwing.backends.cuda import backend as cuda_backend
 from fleetwing.backends.reference import ReferenceBackend
 from fleetwing.weights.adapters import Adapter, LowRank
 
@@ -59,8 +58,8 @@ def test_replays_equal_plain_launches(card, small):
 
 
 def test_the_warm_up_records_decoding_and_touches_no_block(card, small, monkeypatch):
-    monkeypatch.setattr(cuda_backend, "WARM_BATCHES", (1, 2))
-    monkeypatch.setattr(cuda_backend, "WARM_PROMPTS", (16, 64))
+    monkeypatch.setattr("fleetwing.backends.cuda.stage.WARM_BATCHES", (1, 2))
+    monkeypatch.setattr("fleetwing.backends.cuda.stage.WARM_PROMPTS", (16, 64))
     backend = opened(card, small, max_step_tokens=40)
     assert not backend.export_blocks(0, range(6)).any()
     backend.device.launch = None  # so that only a replay can work

@@ -10,7 +10,8 @@ from support.random_models import save_random_llama
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.base import BackendOptions, Draw, Overlaid, Step
 from fleetwing.backends.cpu.backend import CPUBackend
-from fleetwing.backends.cpu.profiling import Ceilings, Work, work_by_op
+from fleetwing.backends.cpu.profiling import Ceilings
+from fleetwing.backends.work import Work, work_by_op
 from fleetwing.measure.probe import Probe
 from fleetwing.models import load_model
 

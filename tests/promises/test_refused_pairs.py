@@ -74,6 +74,7 @@ def models(tmp_path_factory):
 def test_the_docs_list_these_pairs_and_no_others():
     section = PAGE.read_text("utf-8").partition("## Refused pairs")[2].partition("\n## ")[0]
     assert re.findall(r"^\| (.+?) \|", section, re.MULTILINE)[1:] == list(REFUSED)
+    assert section.rstrip().endswith("|")  # No more are named after the table.
 
 
 @pytest.mark.parametrize("row", REFUSED)

@@ -17,7 +17,7 @@ logger = logging.getLogger("fleetwing")
 
 def open_backend(model: Model, options: BackendOptions, beside: Backend | None = None) -> Backend:
     """Back ends that take turns, as a draft and its base model do, share their threads or their card."""
-    if card := getattr(beside, "device", None) if beside else _card_for(options):
+    if card := getattr(beside, "device", None) if beside else card_for(options):
         from fleetwing.backends.cuda.backend import CUDABackend
 
         return CUDABackend(model, options, card)
@@ -26,8 +26,8 @@ def open_backend(model: Model, options: BackendOptions, beside: Backend | None =
     return CPUBackend(model, options, getattr(beside, "machine", None))
 
 
-def _card_for(options: BackendOptions) -> "Device | None":
-    """PyTorch takes seconds to import, so the driver is asked first."""
+def card_for(options: BackendOptions) -> "Device | None":
+    """None stands for the CPU. PyTorch takes seconds to import, so the driver is asked first."""
     if options.device == "cpu":
         return None
     if not system.has_nvidia_gpu():

@@ -4,15 +4,15 @@ from bisect import bisect_right
 from dataclasses import replace
 
 from fleetwing.backends.base import Step
-from fleetwing.models.program import Attention, Program, Value
+from fleetwing.models.program import Attention, Graph, Value
 
 
-def borrowed_slots(program: Program) -> dict[Value, Value]:
+def borrowed_slots(graph: Graph, source: Graph | None) -> dict[Value, Value]:
     """Each op that writes or reads a source's keys and values, to the op of its layer that owns the slots."""
-    if not program.source:
+    if not source:
         return {}
-    readers = [op for op in program.body if isinstance(op, Attention) and op.reach == "source"]
-    layers = zip(program.cached_attention, readers, program.source.cached_attention, strict=True)
+    readers = [op for op in graph.body if isinstance(op, Attention) and op.reach == "source"]
+    layers = zip(graph.cached_attention, readers, source.cached_attention, strict=True)
     return {op.output: owner.output for owner, *borrowers in layers for op in borrowers}
 
 

@@ -21,7 +21,7 @@ BENCH_VERSION = 1
 _MOST_STREAMS = 256
 
 
-@with_engine_flags_for("revision", "vocab_map", "quantization", "kv_dtype", "threads")
+@with_engine_flags_for("revision", "vocab_map", "quantization", "kv_dtype", "device", "threads")
 def bench(
     model: Model = DEFAULT_MODEL,
     seconds: Annotated[
@@ -39,10 +39,11 @@ def bench(
     debug: Debug = False,
     **engine: Any,
 ) -> int:
-    """Measure speed on this machine's CPU, against the best that it allows."""
-    resolve_options(engine)
-    if system.has_nvidia_gpu():
-        log.warning("This times the CPU's kernels. For the GPU, run benchmarks/gpu.py in the source tree")
+    """Measure speed on this machine's CPU, or with --device cuda its GPU, against the best that it allows."""
+    if resolve_options(engine)["device"] == "auto":
+        engine["device"] = "cpu"
+        if system.has_nvidia_gpu():
+            log.warning("This times the CPU. For the GPU, add --device cuda")
     sizes = [_batch_size(text) for text in listed(batch_sizes or ["2,4,8,16"])]
     output = None if json_path is None else Destination(json_path)
 
@@ -81,7 +82,8 @@ def _print(model: str, result: "Benchmark", out: TextIO) -> None:
     shown = [*result.workloads[:3], *result.workloads[3:][-1:]]  # Of the batches, only the largest.
     by_op = zip(*(speed.ops for speed in shown), strict=True)
     rows = [[ops[0].op, *map(_op_cell, ops)] for ops in by_op]
-    print_table([["ms, share of ceiling", *map(_label, shown)], *rows], out)
+    if rows:  # A card runs a step as one graph, whose ops have no times of their own.
+        print_table([["ms, share of ceiling", *map(_label, shown)], *rows], out)
 
 
 def _label(speed: "Speed") -> str:

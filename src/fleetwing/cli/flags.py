@@ -13,7 +13,7 @@ from fleetwing.llm.options import OPTIONS, Option, is_split
 ENGINE_KEYWORDS = [
     name for name, option in OPTIONS.items() if name != "cache_event_capacity" and option.group != "Cluster"
 ]
-SPLIT_KEYWORDS = ["edge_first_layers", "edge_last_layers", "cloud_threads", "cloud_timeout"]
+SPLIT_KEYWORDS = ["edge_first_layers", "edge_last_layers", "cloud_device", "cloud_threads", "cloud_timeout"]
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

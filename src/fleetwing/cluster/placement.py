@@ -26,7 +26,15 @@ def share_of_cluster(replicas: int, options: Mapping[str, Any]) -> Share:
     """An equal part of what is free, or no more than `threads`. A GPU is shared only if there are too few."""
     nodes = list(_free_resources().values())
     gpus = 0.0
-    if options.get("device") != "cpu" and (with_gpus := [node for node in nodes if node.get("GPU")]):
+    wants_card = options.get("device") != "cpu"
+    if options.get("cloud_device") == "cuda":  # Each cloud takes a whole card, so the edges must leave them.
+        wants_card = options.get("device") == "cuda"
+        cards, needed = sum(int(node.get("GPU", 0)) for node in nodes), replicas * (1 + wants_card)
+        if cards < needed:
+            raise ConfigError(
+                f'With cloud_device="cuda" these replicas need {needed} free GPUs, and Ray has {cards}'
+            )
+    if wants_card and (with_gpus := [node for node in nodes if node.get("GPU")]):
         devices = [1.0 for node in with_gpus for _ in range(int(node["GPU"]))]
         nodes, gpus = with_gpus, largest_share(devices, replicas)
     cpus = largest_share([node.get("CPU", 0.0) for node in nodes], replicas)
@@ -36,13 +44,14 @@ def share_of_cluster(replicas: int, options: Mapping[str, Any]) -> Share:
     return Share(min(cpus, options.get("threads") or (1 if gpus else cpus)), gpus)
 
 
-def place_cloud(address: str | None, threads: int | None) -> dict[str, Any]:
+def place_cloud(address: str | None, threads: int | None, needs_card: bool = False) -> dict[str, Any]:
     """The options of its actor. On a cluster that is named, it runs on any node but this one."""
     import ray
 
+    card = {"num_gpus": 1} if needs_card else {}
     if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
         # Replicas start together. If each one's cloud took what looked free, the others' would wait for ever.
-        return {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+        return {"num_cpus": 0, "scheduling_strategy": "SPREAD", **card}
     nodes, labels = _free_resources(), {}
     if address is not None:
         here = ray.get_runtime_context().get_node_id()
@@ -50,8 +59,15 @@ def place_cloud(address: str | None, threads: int | None) -> dict[str, Any]:
         labels["ray.io/node-id"] = f"!{here}"
         if not nodes:
             raise ConfigError(f"The Ray cluster at {address} has no other node to be the cloud")
-    free = max(node.get("CPU", 0.0) for node in nodes.values())
-    return {"num_cpus": int(min(free, threads or free)), "label_selector": labels}
+    fitting = [node for node in nodes.values() if node.get("GPU", 0.0) >= needs_card]
+    if not fitting:
+        raise ConfigError(
+            'cloud_device is "cuda", but Ray has no free GPU for the cloud. `ray status` lists them, and '
+            "`ray start --num-gpus 1` declares one that Ray does not find by itself"
+        )
+    free = max(node.get("CPU", 0.0) for node in fitting)
+    threads = 1 if needs_card else threads
+    return {"num_cpus": int(min(free, threads or free)), "label_selector": labels, **card}
 
 
 def threads_for(share: Share) -> int:

@@ -178,6 +178,9 @@ class LLMOptions(TypedDict, total=False):
     edge_last_layers: Annotated[
         int | None, Option("Cluster", count(1), "The same for the last layers. Either makes the other 1.")
     ]
+    cloud_device: Annotated[
+        str | None, Option("Cluster", choice("cpu", "cuda"), "Where the middle layers run. Unset: cpu.")
+    ]
     cloud_threads: Annotated[
         int | None,
         Option("Cluster", _THREADS, "Threads for the middle layers. Unset: their node's free cores."),
@@ -204,7 +207,7 @@ def resolve_options(given: Mapping[str, object]) -> dict[str, Any]:
             values[name] = kind.convert(value)
             if values[name] is None:
                 raise ConfigError(f"{name} must be {kind.wanted}, not {reprlib.repr(value)}")
-    for name in ("cloud_threads", "cloud_timeout", "ray_address"):
+    for name in ("cloud_device", "cloud_threads", "cloud_timeout", "ray_address"):
         if values[name] is not None and not is_split(values):
             raise ConfigError(f"{name} needs edge_first_layers or edge_last_layers")
     return values

@@ -2,34 +2,55 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from math import ceil, nan
 from time import perf_counter
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS, Drawn, FinishedStep, Step
+from fleetwing.backends.base import BLOCK_TOKENS, Drawn, FinishedStep, Step, StepHandle
 from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.cpu.profiling import OpTimer
 from fleetwing.engine.engine import Engine
+
+if TYPE_CHECKING:
+    from fleetwing.backends.cuda.backend import CUDABackend
+    from fleetwing.backends.cuda.stage import RunningStep
 
 
 class TimedStep(NamedTuple):
     step: Step
     seconds: float  # since the step before it ended, so with all that the engine did in between
-    op_seconds: dict[str, float]
+    kernel_seconds: float
+    op_seconds: dict[str, float]  # Empty on a card, where a step is one graph.
+
+
+@dataclass
+class _Landing:
+    """A step on a card, which is timed when its result first comes, so that steps overlap as ever."""
+
+    running: "RunningStep"
+    record: Callable[[float], None]
+    drawn: list[Drawn] | None = None
+
+    def result(self) -> list[Drawn]:
+        if self.drawn is None:
+            self.drawn = self.running.result()
+            self.record(self.running.device_seconds)
+        return self.drawn
 
 
 class Probe:
     """Use its methods only while the engine is idle."""
 
     def __init__(self, engine: Engine) -> None:
-        assert isinstance(engine.backend, CPUBackend)
-        self.backend = engine.backend
+        self.backend = cast("CPUBackend | CUDABackend", engine.backend)
         self._engine = engine
-        self._timer = OpTimer(self.backend)
+        self._timer = OpTimer(self.backend) if isinstance(self.backend, CPUBackend) else None
+        self._latest: StepHandle = FinishedStep([])
         self._sample_blocks: list[NDArray[np.uint8]] = []  # for each group
         self._last_ended = 0.0
 
@@ -37,7 +58,7 @@ class Probe:
     def keeping_blocks(self) -> Iterator[None]:
         """Remembers the KV blocks of a lone prompt, from which `timing_decode` makes its contexts."""
 
-        def compute_and_keep(step: Step) -> FinishedStep:
+        def compute_and_keep(step: Step) -> StepHandle:
             finished = self.backend.step(step)
             whole = step.context_lengths[0] // BLOCK_TOKENS
             self._sample_blocks = [
@@ -62,28 +83,52 @@ class Probe:
         Prefilling a long context would take far longer than the decoding that is to be measured.
         """
         timed: list[TimedStep] = []
+        left = steps
 
-        def time_or_pretend(step: Step) -> FinishedStep:
-            if len(step.token_ids) == len(step.context_lengths) == streams and len(timed) < steps:
+        def time_or_pretend(step: Step) -> StepHandle:
+            nonlocal left
+            if len(step.token_ids) == len(step.context_lengths) == streams and left:
+                left -= 1
                 return self._time(step, timed)
             return self._pretend(step)
 
         with self._handling(time_or_pretend):
             yield timed
 
-    def _handling(self, handler: Callable[[Step], FinishedStep]) -> AbstractContextManager[None]:
-        self._timer.forget()
-        self._last_ended = perf_counter()
+    def _handling(self, handler: Callable[[Step], StepHandle]) -> AbstractContextManager[None]:
+        self._start_clock()
         return self._engine.steps_through(handler)
 
-    def _time(self, step: Step, timed: list[TimedStep]) -> FinishedStep:
-        finished, op_seconds = self._timer.time(step)
-        started, self._last_ended = self._last_ended, perf_counter()
-        timed.append(TimedStep(step, self._last_ended - started, op_seconds))
-        return finished
+    def _start_clock(self) -> None:
+        if self._timer:
+            self._timer.forget()
+        elif not isinstance(self.backend, CPUBackend):
+            self.backend.device.finish()
+        self._last_ended = perf_counter()
+
+    def _time(self, step: Step, timed: list[TimedStep]) -> StepHandle:
+        def record(kernel_seconds: float, op_seconds: dict[str, float] | None = None) -> None:
+            started, self._last_ended = self._last_ended, perf_counter()
+            timed.append(TimedStep(step, self._last_ended - started, kernel_seconds, op_seconds or {}))
+
+        if self._timer:
+            finished, op_seconds = self._timer.time(step)
+            record(sum(op_seconds.values()), op_seconds)
+            return finished
+        assert not isinstance(self.backend, CPUBackend)
+        if isinstance(self._latest, FinishedStep):  # The card has not seen what a pretended step drew.
+            step = replace(step, token_ids=self._real_tokens(step))
+        self._latest = _Landing(self.backend.step(step), record)
+        return self._latest
+
+    def _real_tokens(self, step: Step) -> list[int]:
+        """Waits for the step before, and puts its tokens in place of the placeholders."""
+        drawn = self._latest.result()
+        return [token if token >= 0 else max(drawn[-1 - token].token, 0) for token in step.token_ids]
 
     def _pretend(self, step: Step) -> FinishedStep:
         """Fills the step's new blocks with real keys and values, so that reading them costs in full."""
+        tokens = self._real_tokens(step)
         for sequence, (start, end) in enumerate(pairwise(step.query_offsets)):
             length = step.context_lengths[sequence]
             new = range(ceil((length - (end - start)) / BLOCK_TOKENS), ceil(length / BLOCK_TOKENS))
@@ -91,6 +136,6 @@ class Probe:
                 table = step.block_tables[group][sequence]
                 for index in new:
                     self.backend.import_blocks(group, [table[index]], samples[index % len(samples)][None])
-        self._timer.forget()
-        self._last_ended = perf_counter()
-        return FinishedStep([Drawn(step.token_ids[draw.row], nan, []) for draw in step.draws])
+        self._start_clock()
+        self._latest = FinishedStep([Drawn(tokens[draw.row], nan, []) for draw in step.draws])
+        return self._latest

@@ -9,11 +9,14 @@ from time import monotonic
 from typing import Any, Literal, NamedTuple
 
 from fleetwing.backends.base import BLOCK_TOKENS
-from fleetwing.backends.cpu.profiling import Ceilings, Work, work_by_op
+from fleetwing.backends.cpu.backend import CPUBackend
+from fleetwing.backends.cpu.profiling import Ceilings
+from fleetwing.backends.work import Rates, Work, work_by_op
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.llm.blocking import LLM
 from fleetwing.measure.probe import Probe, TimedStep
 from fleetwing.models import load_model
+from fleetwing.models.program import Linear
 from fleetwing.params import SamplingParams
 from fleetwing.weights.hub import locate_model
 from fleetwing.weights.vocab_map import find_vocab_map
@@ -103,8 +106,11 @@ def benchmark(
         "max_batch_size": max(each.streams for each in workloads),
         "kv_cache_tokens": max(each.streams * (each.length + 2 * BLOCK_TOKENS) for each in workloads),
     }
-    with LLM(model, device="cpu", prefix_caching=False, speculation="off", **sizes, **options) as llm:
+    with LLM(model, prefix_caching=False, speculation="off", **sizes, **options) as llm:
         bench = Bench(llm, head_rows)
+        if bench.backend.device_memory:  # A card compiles for a new shape of step, and then records it.
+            for workload in workloads * 2:
+                bench.run(workload, seed=0)
         rounds: list[list[list[TimedStep]]] = []
         started = monotonic()
         # Another round begins if it would end nearer to the time asked for than stopping now does.
@@ -147,7 +153,7 @@ class Bench:
         runtime = llm._runtime
         self._probe = Probe(runtime.engine)
         self.backend = self._probe.backend
-        self.ceilings = Ceilings(self.backend)
+        self.ceilings = self._open_ceilings()
         self._llm = llm
         self._head_rows = head_rows
         self._text_ids = runtime.prompter.encode(_TEXT)
@@ -193,6 +199,15 @@ class Bench:
             ],
         )
 
+    def _open_ceilings(self) -> Rates:
+        if isinstance(backend := self.backend, CPUBackend):
+            return Ceilings(backend)
+        from fleetwing.backends.cuda.profiling import CardCeilings
+
+        linears = (op for graph in backend.program.graphs for op in graph.ops if isinstance(op, Linear))
+        formats = {backend.attention_format, *(backend.matrix_of(op)[1] for op in linears)}
+        return CardCeilings(backend.device, formats)
+
     def _generate(self, workload: Workload, seed: int) -> None:
         prompt = list(islice(cycle(self._text_ids), workload.context_tokens))
         params = [
@@ -209,7 +224,7 @@ class Bench:
 
 def _python_share(steps: Sequence[TimedStep]) -> float:
     """All the time outside the kernels, which includes waiting for the GIL on the way back from them."""
-    return 1 - sum(sum(each.op_seconds.values()) for each in steps) / sum(each.seconds for each in steps)
+    return max(1 - sum(each.kernel_seconds for each in steps) / sum(each.seconds for each in steps), 0.0)
 
 
 def _tokens(steps: Sequence[TimedStep]) -> int:

@@ -17,8 +17,9 @@ from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.cpu.packing import Energies
 from fleetwing.models.program import Graph, Linear
 
-_STREAMS = 8
+STREAMS = 8
 _BLOCKS = 2
+SAMPLE_BLOCKS = STREAMS * _BLOCKS
 _ROUNDS = 2
 # Keeps a channel that the sample happened not to use from being given no precision at all.
 _FLOOR = 0.01
@@ -31,9 +32,9 @@ class Meter:
         # Windows are a setting of the run, and must not change the packed weights.
         graph = graph.with_window(None, 0)
         self._lowered = lowered = LoweredProgram(
-            machine, graph, layout, weights, max_rows=_STREAMS, kv_type=KVType.int8, keep_values=True
+            machine, graph, layout, weights, max_rows=STREAMS, kv_type=KVType.int8, keep_values=True
         )
-        pool = KVPool(KVType.int8, lowered.kv_groups[0].block_bytes, _STREAMS * _BLOCKS)
+        pool = KVPool(KVType.int8, lowered.kv_groups[0].block_bytes, SAMPLE_BLOCKS)
         lowered.plan.bind_pool(0, pool.padded)
         self._linears = [op for op in graph.ops if isinstance(op, Linear)]
         self.energies = {op.weights: np.zeros(op.input.width) for op in self._linears}
@@ -46,11 +47,11 @@ class Meter:
 
     def output(self) -> NDArray[np.float32]:
         """The first tap."""
-        return self._lowered.taps(_STREAMS)[0]
+        return self._lowered.taps(STREAMS)[0]
 
 
 def write_sample(vocab_size: int, run: Callable[[Step], list[Drawn]]) -> None:
-    streams = range(_STREAMS)
+    streams = range(STREAMS)
     tables = [[list(range(stream * _BLOCKS, (stream + 1) * _BLOCKS)) for stream in streams]]
     uniform = random.Random(0).random
     for _ in range(_ROUNDS):
@@ -58,7 +59,7 @@ def write_sample(vocab_size: int, run: Callable[[Step], list[Drawn]]) -> None:
         tokens = [int(vocab_size * (0.01 + 0.1 * uniform())) for _ in streams]
         for context in range(1, _BLOCKS * BLOCK_TOKENS + 1):
             draws = [Draw(stream, temperature=1.0, top_p=0.98, uniform=uniform()) for stream in streams]
-            drawn = run(Step(tokens, [*streams, _STREAMS], [context] * _STREAMS, tables, draws))
+            drawn = run(Step(tokens, [*streams, STREAMS], [context] * STREAMS, tables, draws))
             tokens = [max(each.token, 0) for each in drawn]
 
 

@@ -1,20 +1,23 @@
 """Some layers of a model, or all, with their KV pools and adapters."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BackendOptions, Drawn, KVGroup, Step
+from fleetwing.backends.base import NO_ADAPTER, BackendOptions, Drawn, KVGroup, Step
+from fleetwing.backends.cpu.encoder import Encoder
 from fleetwing.backends.cpu.kv_pool import KVPool
 from fleetwing.backends.cpu.low_rank import pack_adapter
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.models import Model
+from fleetwing.models.media import EncoderInput
 from fleetwing.models.program import Graph
 from fleetwing.weights.adapters import Adapter
 
 
-class Stage:
+class CPUStage:
     def __init__(
         self,
         lower: Callable[..., LoweredProgram],
@@ -22,14 +25,18 @@ class Stage:
         graph: Graph,
         source: Graph | None,
         options: BackendOptions,
+        encoder: Graph | None = None,
     ) -> None:
         self._lowered = lower(graph, vocab_map=options.vocab_map)
         self._source = lower(source) if source else None
+        self.encoder = Encoder(partial(lower, encoder)) if encoder else None
+        self._encoder_graph = encoder
         self._pools: list[KVPool] = []
         self._tensors = model.checkpoint.tensors
         self._vocab_map = options.vocab_map
         self.kv_groups: Sequence[KVGroup] = self._lowered.kv_groups
         self.scratch_bytes = sum(lowered.scratch_bytes for lowered in self._caching())
+        self.scratch_bytes += self.encoder.scratch_bytes if self.encoder else 0
 
     def allocate_kv(self, blocks: Sequence[int]) -> None:
         groups = zip(self.kv_groups, blocks, strict=True)
@@ -43,6 +50,13 @@ class Stage:
         if sources and self._source:
             self._source.run(sources)
         return self._lowered.run(answers) if answers else []
+
+    def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
+        assert self.encoder is not None
+        return self.encoder.run(input, adapter)
+
+    def encoding_bytes(self, tokens: int) -> int:
+        return self.encoder.bytes_for(tokens) if self.encoder else 0
 
     def taps(self, rows: int) -> NDArray[np.float32]:
         return np.concatenate(self._lowered.taps(rows), axis=1)
@@ -62,10 +76,18 @@ class Stage:
     def add_adapter(self, slot: int, adapter: Adapter) -> None:
         for lowered in self._caching():
             lowered.add_adapter(slot, pack_adapter(adapter, lowered.graph, self._tensors, self._vocab_map))
+        if self.encoder and self._encoder_graph:
+            self.encoder.add_adapter(slot, pack_adapter(adapter, self._encoder_graph, self._tensors))
 
     def remove_adapter(self, slot: int) -> None:
         for lowered in self._caching():
             lowered.plan.remove_adapter(slot)
+        if self.encoder:
+            self.encoder.remove_adapter(slot)
+
+    def close(self) -> None:
+        for name in ("_lowered", "_source", "encoder", "_pools"):
+            vars(self).pop(name, None)
 
     def _caching(self) -> list[LoweredProgram]:
         """The plans that read and write the pools."""

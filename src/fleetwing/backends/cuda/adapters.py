@@ -1,5 +1,6 @@
 """LoRA adapters on the card, and for each Linear op the table through which the kernels find them."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,7 @@ from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.sizes import power_of_two
 from fleetwing.backends.cuda.weights import Weights
-from fleetwing.models.program import Linear, Program, Value
+from fleetwing.models.program import Graph, Linear, Value
 from fleetwing.weights.adapters import Adapter, LowRank
 
 RANK_STEP: int = low_rank.RANK_STEP.value
@@ -29,9 +30,9 @@ class _Factors(NamedTuple):
 class Adapters:
     """`tables` are made anew at each change, so whatever has recorded their addresses must go too."""
 
-    def __init__(self, device: Device, program: Program, weights: Weights) -> None:
+    def __init__(self, device: Device, graphs: Sequence[Graph], weights: Weights) -> None:
         self._device = device
-        linears = (op for graph in program.graphs for op in graph.ops if isinstance(op, Linear))
+        linears = (op for graph in graphs for op in graph.ops if isinstance(op, Linear))
         self._linears = [(op, weights.matrices[op.weights]) for op in linears]
         self._loaded: dict[int, dict[tuple[Value, str], _Factors]] = {}
         self.tables: dict[Value, Table] = {}  # by the op's output, if some adapter changes it
@@ -39,8 +40,10 @@ class Adapters:
     def __contains__(self, slot: object) -> bool:
         return slot in self._loaded
 
-    def load(self, adapter: Adapter) -> int:
-        slot = min(set(range(len(self._loaded) + 1)) - self._loaded.keys())
+    def free_slot(self) -> int:
+        return min(set(range(len(self._loaded) + 1)) - self._loaded.keys())
+
+    def load(self, slot: int, adapter: Adapter) -> None:
         factors = {
             (op.output, layer): self._upload(adapter.layers[layer], matrix.operand)
             for op, matrix in self._linears
@@ -48,7 +51,6 @@ class Adapters:
             if layer in adapter.layers
         }
         self._hold(self._loaded | {slot: factors})
-        return slot
 
     def unload(self, slot: int) -> None:
         self._hold({other: factors for other, factors in self._loaded.items() if other != slot})

@@ -8,7 +8,7 @@ from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS
 from fleetwing.backends.cuda.sizes import power_of_two, round_up
 from fleetwing.backends.sources import borrowed_slots
 from fleetwing.errors import ModelError
-from fleetwing.models.program import Attention, Graph, Heads, Program, Value
+from fleetwing.models.program import Attention, Graph, Heads, Value
 
 KV_BITS = {"fp16": 16, "int8": 8, "int4": 4}
 _MAX_HEAD_SIZE = 256
@@ -56,15 +56,15 @@ class KVLayout(NamedTuple):
     layers: dict[Value, Layer]  # by the op's output
 
 
-def cache_layout(program: Program, bits: int) -> KVLayout:
+def cache_layout(graph: Graph, source: Graph | None, bits: int) -> KVLayout:
     groups, layers = [], {}
-    for group, ops in enumerate(program.attention_groups):
+    for group, ops in enumerate(graph.attention_groups):
         end = 0
         for op in ops:
             layers[op.output] = _layer(op, group, end, bits)
             end = layers[op.output].end
         groups.append(KVGroup(op.window, op.sink_tokens, len(ops), end))
-    layers |= {op: layers[owner] for op, owner in borrowed_slots(program).items()}
+    layers |= {op: layers[owner] for op, owner in borrowed_slots(graph, source).items()}
     return KVLayout(groups, layers)
 
 

@@ -1,13 +1,17 @@
-"""Every tensor that a Program names, on the card, in the format that the options ask for."""
+"""Every tensor that some graphs of a model name, on the card, in the format that the options ask for."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
 
 import numpy as np
 import torch
+import triton
 from xxhash import xxh3_128
 
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.matrix import Format, Matrix
 from fleetwing.models import Model
-from fleetwing.models.program import Attention, Embed, Linear, Norm, Op
+from fleetwing.models.program import Attention, Embed, Graph, Linear, Norm, Op
 
 Names = tuple[str, ...]
 _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -16,14 +20,16 @@ _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 class Weights:
     """Keyed by the names that they stack. Memory is taken before any is filled, so a misfit shows at once."""
 
-    def __init__(self, device: Device, model: Model, quantization: str) -> None:
+    def __init__(self, device: Device, model: Model, quantization: str, graphs: Sequence[Graph]) -> None:
         self._device, self._checkpoint, self._quantization = device, model.checkpoint, quantization
         program, tensors = model.program, model.checkpoint.tensors
-        ops = [op for graph in program.graphs for op in graph.ops]
-        self._tables = {(op.table,) for op in ops if isinstance(op, Embed)}
+        ops = [op for graph in graphs for op in graph.ops]
+        # Formats follow from the whole model, so that a part of it computes as the whole does.
+        self._tables = {(op.table,) for each in program.graphs for op in each.ops if isinstance(op, Embed)}
         self._ends = {*self._tables, program.head.weights}
         self._usual_type = _TYPES[tensors[min(self._tables)[0]].dtype]
-        stacks = dict.fromkeys([*(op.weights for op in ops if isinstance(op, Linear)), *sorted(self._tables)])
+        tables = sorted({(op.table,) for op in ops if isinstance(op, Embed)})
+        stacks = dict.fromkeys([*(op.weights for op in ops if isinstance(op, Linear)), *tables])
         self.matrices = {names: self._matrix(names) for names in stacks}
         self.vectors = {
             names: device.empty(sum(int(np.prod(tensors[n].shape)) for n in names), dtype=torch.float32)
@@ -32,8 +38,10 @@ class Weights:
         self.nbytes = sum(each.nbytes for held in (self.matrices, self.vectors) for each in held.values())
 
     def load(self) -> str:
-        """Gives a digest of all that was read."""
-        digest = xxh3_128()
+        """Gives a digest of all that was read, of its formats, and of the kernels that will use it."""
+        kernels = version("fleetwing"), triton.__version__, self._device.capability
+        formats = [(matrix.format, matrix.operand) for matrix in self.matrices.values()]
+        digest = xxh3_128(repr((kernels, formats)).encode())
         for matrix in self.matrices.values():
             matrix.load(digest)
         for names, vector in self.vectors.items():

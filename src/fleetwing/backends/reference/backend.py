@@ -54,7 +54,9 @@ class ReferenceBackend:
                 self._places[op.output] = (group, slice(channels, channels + width))
                 channels += width
             groups.append(KVGroup(op.window, op.sink_tokens, len(layers), BLOCK_TOKENS * channels * 2))
-        self._places |= {op: self._places[owner] for op, owner in borrowed_slots(program).items()}
+        self._places |= {
+            op: self._places[owner] for op, owner in borrowed_slots(program, program.source).items()
+        }
         self.kv_groups: Sequence[KVGroup] = groups
         self.weight_bytes = sum(4 * int(np.prod(info.shape)) for info in model.checkpoint.tensors.values())
         self.scratch_bytes = 0

@@ -85,11 +85,13 @@ _session = _Session()
 
 
 class RayLink:
-    def __init__(self, address: str | None, threads: int | None, edge_threads: int) -> None:
+    def __init__(
+        self, address: str | None, threads: int | None, edge_threads: int, needs_card: bool = False
+    ) -> None:
         _session.enter(address)
         with ExitStack() as cleanup:
             cleanup.callback(_session.leave)
-            options = place_cloud(address, threads)
+            options = place_cloud(address, threads, needs_card)
             if not options["num_cpus"]:
                 threads = threads or edge_threads
             remote: Any = ray.remote(max_restarts=-1, **options)

@@ -15,10 +15,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import NO_ADAPTER, Drawn, KVGroup, Step
-from fleetwing.backends.cpu.encoder import Encoder
-from fleetwing.backends.cpu.low_rank import pack_adapter
-from fleetwing.backends.cpu.stage import Stage
 from fleetwing.backends.sources import split_sources
+from fleetwing.backends.stage import Stage
 from fleetwing.cluster.edge_cloud.connection import Connection, Ticket
 from fleetwing.cluster.edge_cloud.side import Side, linears_of
 from fleetwing.cluster.edge_cloud.slicing import Slices, by_tap
@@ -54,26 +52,26 @@ class _Trip:
 
 class SplitBackend:
     overlaps = True
-    device_memory = None
 
     def __init__(
         self,
         model: Model,
         slices: Slices,
         edge: Side,
-        stages: list[Stage],
+        stages: Sequence[Stage],
         cloud: Connection,
         facts: CloudFacts,
     ) -> None:
         self._model, self._slices, self._cloud = model, slices, cloud
         self._first, self._last = stages
-        self._encoder = Encoder(partial(edge.lower, graph)) if (graph := model.program.encoder) else None
         self._trips: deque[_Trip] = deque()
         self._latest: _Trip | None = None
         self._middle_taps = np.empty((0, 0), np.float32)
         self._cloud_layers = {layer for op in linears_of([slices.middle]) for layer in op.layers}
         self._adapters: dict[int, dict[str, LowRank]] = {}  # the cloud's parts, in case it restarts
-        self.machine = edge.machine
+        self._slots: set[int] = set()  # also those that a step under way still needs
+        self.machine = edge.machine  # A draft shares this, or the card.
+        self.device = self.device_memory = edge.device
 
         first_bytes, last_bytes = ([group.block_bytes for group in stage.kv_groups] for stage in stages)
         sizes = [
@@ -86,10 +84,10 @@ class SplitBackend:
             KVGroup(ops[0].window, ops[0].sink_tokens, len(ops), sum(parts), parts[1], facts.room)
             for ops, parts in zip(model.program.attention_groups, self._sizes, strict=True)
         ]
-        self.weight_bytes = edge.layout.size
-        self.scratch_bytes = sum(part.scratch_bytes for part in (*stages, self._encoder) if part)
+        self.weight_bytes = edge.weight_bytes
+        self.scratch_bytes = sum(stage.scratch_bytes for stage in stages)
         self.fingerprint = xxhash.xxh3_128_hexdigest(f"{edge.fingerprint}{facts.fingerprint}".encode())
-        self.settings = edge.arithmetic.settings
+        self.settings = dict(edge.settings)
 
     def allocate_kv(self, blocks: Sequence[int]) -> None:
         while self._trips:
@@ -126,11 +124,10 @@ class SplitBackend:
         return self._latest
 
     def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
-        assert self._encoder is not None
-        return self._encoder.run(input, adapter)
+        return self._first.encode(input, adapter)
 
     def encoding_bytes(self, tokens: int) -> int:
-        return self._encoder.bytes_for(tokens) if self._encoder else 0
+        return self._first.encoding_bytes(tokens)
 
     def taps(self, rows: int) -> NDArray[np.float32]:
         self._finish_through(None)
@@ -163,30 +160,34 @@ class SplitBackend:
         return np.concatenate([part for part in parts if part is not None], axis=1)
 
     def load_adapter(self, adapter: Adapter) -> int:
-        slot = min(set(range(len(self._adapters) + 1)) - self._adapters.keys())
+        """The slot is one that no step under way names, so both stages can take it, or refuse it, now."""
+        slot = min(set(range(len(self._slots) + 1)) - self._slots)
         self._first.add_adapter(slot, adapter)
-        if self._encoder and (graph := self._model.program.encoder):
-            self._encoder.add_adapter(slot, pack_adapter(adapter, graph, self._model.checkpoint.tensors))
+        try:
+            self._last.add_adapter(slot, adapter)
+        except BaseException:
+            self._first.remove_adapter(slot)
+            raise
+        self._slots.add(slot)
         self._adapters[slot] = {
             name: pair for name, pair in adapter.layers.items() if name in self._cloud_layers
         }
         self._cloud.post("add_adapter", slot, self._adapters[slot])
-        self._after_trips(partial(self._last.add_adapter, slot, adapter))
         return slot
 
     def unload_adapter(self, slot: int) -> None:
         del self._adapters[slot]
         self._first.remove_adapter(slot)
-        if self._encoder:
-            self._encoder.remove_adapter(slot)
         self._cloud.post("remove_adapter", slot)
         self._after_trips(partial(self._last.remove_adapter, slot))
+        self._after_trips(partial(self._slots.remove, slot))
 
     def close(self) -> None:
         self._trips.clear()
         self._cloud.close()
-        for name in ("_first", "_last", "_encoder", "machine"):
-            vars(self).pop(name, None)
+        vars(self).pop("machine", None)
+        self._first.close()
+        self._last.close()
 
     def _own_numbers(self, group: int) -> list[int | None]:
         return [each.groups.index(group) if group in each.groups else None for each in self._slices]

@@ -1,29 +1,41 @@
 """The cloud's side. It answers messages, and knows nothing of how they travel."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing import system
+from fleetwing.backends import card_for
 from fleetwing.backends.base import BackendOptions, Step
 from fleetwing.backends.cpu._native import BUILD
-from fleetwing.backends.cpu.stage import Stage
+from fleetwing.backends.stage import Stage
+from fleetwing.cluster.edge_cloud.cpu_side import CPUSide
 from fleetwing.cluster.edge_cloud.messages import pack, unpack
 from fleetwing.cluster.edge_cloud.side import Scales, Side, identity
-from fleetwing.cluster.edge_cloud.slicing import cut
+from fleetwing.cluster.edge_cloud.slicing import Slice, cut
 from fleetwing.errors import ConfigError, FleetwingError
-from fleetwing.models import load_model
-from fleetwing.models.program import Value
+from fleetwing.models import Model, load_model
+from fleetwing.models.program import Graph, Value
 from fleetwing.weights.adapters import Adapter, LowRank
 from fleetwing.weights.hub import locate_model
 
 
 def release() -> str:
     return BUILD.split()[0]
+
+
+def open_side(
+    name: str, model: Model, options: BackendOptions, slices: Sequence[Slice], encoder: Graph | None
+) -> Side:
+    """A side is on a card only when asked to be, so "auto" is the CPU."""
+    if options.device == "cuda" and (card := card_for(options)):
+        from fleetwing.cluster.edge_cloud.card_side import CardSide
+
+        return CardSide(card, model, options, slices, encoder)
+    return CPUSide(name, model, options, slices, encoder)
 
 
 class Cloud:
@@ -63,11 +75,13 @@ class Cloud:
         layers = cut(program, *order["edge_layers"]).middle
         if identity(model, layers) != order["identity"]:
             raise ConfigError(f"its copy of {order['model']} differs from the edge's")
-        options = BackendOptions(threads=self._threads, **order["options"])
-        self._side = Side("cloud-{}-{}".format(*order["edge_layers"]), model, options, [layers], None)
+        threads = None if order["options"]["device"] == "cuda" else self._threads
+        options = BackendOptions(threads=threads, **order["options"])
+        self._side = side = open_side(
+            "cloud-{}-{}".format(*order["edge_layers"]), model, options, [layers], None
+        )
         self._is_open = True
-        arithmetic = self._side.arithmetic
-        return {"build": BUILD, "instruction_set": arithmetic.instruction_set, "threads": arithmetic.threads}
+        return {"kernels": side.kernels, "settings": side.settings, "needs_scales": side.needs_scales}
 
     def _on_start_calibration(self) -> None:
         [self._meter] = self._side.start_calibration()
@@ -77,16 +91,18 @@ class Cloud:
         return self._meter.output()
 
     def _on_finish_calibration(self) -> Scales:
-        return self._side.finish_calibration([vars(self).pop("_meter")])
+        del self._meter
+        return self._side.finish_calibration()
 
     def _on_load(self, scales: Scales | None) -> dict[str, Any]:
         [self._stage] = self._side.load(scales)
         self._slots.clear()
-        free = (system.available_memory() - system.mapped_memory()) * 9 // 10 - self._stage.scratch_bytes
+        if self._side.device:  # This compiles the usual kernels, which could outlast a step's timeout.
+            self._stage.allocate_kv([1] * len(self._stage.kv_groups))
         return {
             "fingerprint": self._side.fingerprint,
             "block_bytes": [group.block_bytes for group in self._stage.kv_groups],
-            "room": max(free, 1) if system.available_memory() else None,
+            "room": self._side.room(),
         }
 
     def _on_reset(self, blocks: list[int]) -> None:

@@ -6,28 +6,28 @@ from contextlib import ExitStack
 from typing import Any
 
 from fleetwing.backends.base import Backend, BackendOptions
-from fleetwing.backends.cpu._native import BUILD
 from fleetwing.cluster.edge_cloud.backend import CloudFacts, SplitBackend
-from fleetwing.cluster.edge_cloud.cloud import release
+from fleetwing.cluster.edge_cloud.cloud import open_side, release
 from fleetwing.cluster.edge_cloud.connection import Connection, Link
 from fleetwing.cluster.edge_cloud.scales import find_scales
-from fleetwing.cluster.edge_cloud.side import Side, identity
+from fleetwing.cluster.edge_cloud.side import identity
 from fleetwing.cluster.edge_cloud.slicing import cut
 from fleetwing.cluster.session import require_ray
 from fleetwing.cluster.wire import portable_option
-from fleetwing.errors import ConfigError
 from fleetwing.models import Model
+from fleetwing.system import usable_cpus
 
 logger = logging.getLogger("fleetwing")
 
 DEFAULT_TIMEOUT_SECONDS = 60.0
+_SHOWN = ("device", "card", "instruction_set", "threads", "quantization")  # of the cloud's settings
 
 
-def open_link(address: str | None, threads: int | None, edge_threads: int) -> Link:
+def open_link(address: str | None, threads: int | None, edge_threads: int, needs_card: bool) -> Link:
     require_ray()
     from fleetwing.cluster.edge_cloud.actor import RayLink
 
-    return RayLink(address, threads, edge_threads)
+    return RayLink(address, threads, edge_threads, needs_card)
 
 
 class EdgeCloud:
@@ -45,11 +45,12 @@ class EdgeCloud:
         return self._cloud.outage()
 
     def open(self, model: Model, options: BackendOptions) -> Backend:
-        if options.device == "cuda":
-            raise ConfigError('The edge/cloud split runs on the CPU of each side, so device cannot be "cuda"')
         values, counts = self._values, "{}-{}".format(*self._layers)
         slices = cut(model.program, *self._layers)
-        edge = Side(f"edge-{counts}", model, options, slices[::2], model.program.encoder)
+        edge = open_side(f"edge-{counts}", model, options, slices[::2], model.program.encoder)
+        device = values["cloud_device"] or "cpu"
+        if device == "cuda" and values["cloud_threads"]:
+            logger.warning('cloud_threads has no effect with cloud_device="cuda"')
         order = {
             "release": release(),
             "model": portable_option("model", self._name),
@@ -59,26 +60,29 @@ class EdgeCloud:
             "edge_layers": self._layers,
             "identity": identity(model, slices.middle),
             "options": {
-                key: getattr(options, key) for key in ("quantization", "kv_dtype", "max_step_tokens")
+                "device": device,
+                **{key: getattr(options, key) for key in ("quantization", "kv_dtype", "max_step_tokens")},
             },
         }
         with ExitStack() as cleanup:
-            link = open_link(values["ray_address"], values["cloud_threads"], edge.arithmetic.threads)
+            threads = values["cloud_threads"], options.threads or usable_cpus()
+            link = open_link(values["ray_address"], *threads, device == "cuda")
             self._cloud = cloud = Connection(link, values["cloud_timeout"] or DEFAULT_TIMEOUT_SECONDS)
             cleanup.callback(cloud.close)
             there = cloud.prepare("open", order)
-            kernels = there["build"], there["instruction_set"]
-            if kernels != (BUILD, edge.arithmetic.instruction_set):
+            if tuple(there["kernels"]) != edge.kernels:
                 logger.warning(
                     "The edge computes with %s (build %s) and the cloud with %s (build %s). Answers are "
                     "repeatable, but not bit for bit those of one engine",
-                    *(edge.arithmetic.instruction_set, BUILD, *reversed(kernels)),
+                    *(*reversed(edge.kernels), *reversed(there["kernels"])),
                 )
-            own_scales, cloud_scales = find_scales(model, slices, edge, cloud, f"scales-{counts}", kernels)
+            own_scales, cloud_scales = find_scales(model, slices, edge, cloud, f"scales-{counts}", there)
             facts = CloudFacts(**cloud.prepare("load", cloud_scales))
             cloud.reopens_with([("open", order), ("load", cloud_scales)], facts.fingerprint)
             backend = SplitBackend(model, slices, edge, edge.load(own_scales), cloud, facts)
             cleanup.pop_all()
         backend.settings |= {"edge_first_layers": self._layers[0], "edge_last_layers": self._layers[1]}
-        backend.settings |= {f"cloud_{key}": there[key] for key in ("instruction_set", "threads")}
+        backend.settings |= {
+            f"cloud_{key}": value for key, value in there["settings"].items() if key in _SHOWN
+        }
         return backend

@@ -5,30 +5,33 @@ scales, so that a cloud can start on a fresh machine without it.
 """
 
 import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from fleetwing.backends.base import Drawn, Step
 from fleetwing.backends.cpu.calibration import write_sample
-from fleetwing.backends.cpu.loading import cache_entry, needs_calibration
+from fleetwing.backends.cpu.loading import cache_entry
 from fleetwing.backends.cpu.weight_cache import PackedWeights, read_cached, write_cached
 from fleetwing.cluster.edge_cloud.connection import Connection
 from fleetwing.cluster.edge_cloud.side import Scales, Side, linears_of
-from fleetwing.cluster.edge_cloud.slicing import Slices
+from fleetwing.cluster.edge_cloud.slicing import Slice, Slices
 from fleetwing.models import Model
 
 logger = logging.getLogger("fleetwing")
 
 
 def find_scales(
-    model: Model, slices: Slices, edge: Side, cloud: Connection, name: str, kernels: object
+    model: Model, slices: Slices, edge: Side, cloud: Connection, name: str, there: Mapping[str, Any]
 ) -> tuple[Scales, Scales] | tuple[None, None]:
-    """The edge's and the cloud's. `kernels` are the cloud's, on which the sample depends."""
-    quantization, instruction_set = edge.arithmetic.quantization, edge.arithmetic.instruction_set
-    if not needs_calibration(model, quantization):
+    """The edge's and the cloud's. `there` is what the cloud said of itself, on which the sample depends."""
+    if not (edge.needs_scales or there["needs_scales"]):
         return None, None
-    own, total = (sum(op.input.width for op in linears_of(each)) for each in (slices[::2], slices))
-    path, sources = cache_entry(model, f"{quantization}-{instruction_set}-{name}", kernels)
+    own = _width(slices[::2]) if edge.needs_scales else 0
+    total = own + (_width([slices.middle]) if there["needs_scales"] else 0)
+    formats = dict.fromkeys(str(each["quantization"]) for each in (edge.settings, there["settings"]))
+    path, sources = cache_entry(model, "-".join([*formats, edge.kernels[1], name]), tuple(there["kernels"]))
     if cached := read_cached(path, sources, 4 * total):
         scales = cached.memory.view(np.float32)
     else:
@@ -38,9 +41,13 @@ def find_scales(
     return scales[:own], scales[own:]
 
 
+def _width(slices: Sequence[Slice]) -> int:
+    return sum(op.input.width for op in linears_of(slices))
+
+
 def _calibrate(model: Model, edge: Side, cloud: Connection) -> Scales:
     cloud.prepare("start_calibration")
-    first, last = meters = edge.start_calibration()
+    first, last = edge.start_calibration()
 
     def run(step: Step) -> list[Drawn]:
         draws, step.draws = step.draws, []
@@ -50,4 +57,4 @@ def _calibrate(model: Model, edge: Side, cloud: Connection) -> Scales:
         return last.run(step)
 
     write_sample(model.vocab_size, run)
-    return np.concatenate([edge.finish_calibration(meters), cloud.prepare("finish_calibration")])
+    return np.concatenate([edge.finish_calibration(), cloud.prepare("finish_calibration")])

@@ -1,0 +1,115 @@
+"""The work that a step cannot avoid, and so the least time that it could take."""
+
+from abc import ABC, abstractmethod
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from operator import mul
+from typing import Protocol
+
+from fleetwing.backends.base import BLOCK_TOKENS, KVGroup, Step
+from fleetwing.backends.sources import split_sources
+from fleetwing.models.program import Attention, Graph, Linear, Norm, Op, Program
+
+ENCODER, SOURCE = "encoder ", "source "  # before the names of their ops
+
+
+class Counted(Protocol):
+    """A back end whose work can be counted."""
+
+    program: Program
+    kv_groups: Sequence[KVGroup]
+    attention_format: str
+
+    def matrix_of(self, op: Linear) -> tuple[int, str]:
+        """Its bytes, and the format of its arithmetic."""
+
+
+@dataclass
+class Work:
+    """What cannot be avoided: reading weights and cached keys and values once, and the multiply-adds."""
+
+    bytes_read: int = 0
+    multiply_adds: Counter[str] = field(default_factory=Counter)  # by the format of the arithmetic
+
+    def add(self, other: "Work") -> None:
+        self.bytes_read += other.bytes_read
+        self.multiply_adds += other.multiply_adds
+
+
+class Rates(ABC):
+    """The best that a device has been seen to do."""
+
+    bytes_per_second: float
+    multiply_adds_per_second: dict[str, float]
+
+    @abstractmethod
+    def measure(self) -> None:
+        """Call it only while no step runs."""
+
+    def memory_seconds(self, work: Work) -> float:
+        return work.bytes_read / self.bytes_per_second
+
+    def compute_seconds(self, work: Work) -> float:
+        return sum(count / self.multiply_adds_per_second[name] for name, count in work.multiply_adds.items())
+
+    def least_seconds(self, work: Work) -> float:
+        return max(self.memory_seconds(work), self.compute_seconds(work))
+
+
+def work_by_op(backend: Counted, step: Step, head_rows: int) -> dict[str, Work]:
+    """For the ops that have a ceiling: matrix products, and attention over whole contexts.
+
+    `head_rows` is the size of the vocabulary, or of the reduced one.
+    """
+    program, work = backend.program, defaultdict[str, Work](Work)
+    sources, answers = split_sources(step)
+    if sources and program.source and program.encoder:
+        _count(work, backend, program.source, sources, SOURCE)
+        spans = zip(pairwise(step.query_offsets), step.context_lengths, step.source_lengths, strict=True)
+        for (start, end), context, length in spans:
+            if context == end - start:  # An input is encoded whole, for the step that begins it.
+                whole = Step([0] * length, [0, length], [length], [])
+                _count(work, backend, program.encoder, whole, ENCODER)
+    if answers:
+        block_bytes = sum(group.block_bytes for group in backend.kv_groups)
+        work["attention"].bytes_read = sum(answers.context_lengths) * block_bytes // BLOCK_TOKENS
+        _count(work, backend, program, answers)
+        work["head"] = _product(backend, program.head, answers, head_rows)
+    return work
+
+
+def _count(work: dict[str, Work], backend: Counted, graph: Graph, step: Step, prefix: str = "") -> None:
+    rows = [end - start for start, end in pairwise(step.query_offsets)]
+    # The last row of a sequence attends to all its context, and each earlier one to a position less.
+    earlier = sum(n * length - n * (n - 1) // 2 for n, length in zip(rows, step.context_lengths, strict=True))
+    in_source = sum(map(mul, rows, step.source_lengths))
+    pairs = {"causal": earlier - in_source, "source": in_source, "all": sum(n * n for n in rows)}
+    for op in graph.body:
+        if isinstance(op, Linear):
+            work[prefix + op_name(op)].add(_product(backend, op, step, op.output.width))
+        elif isinstance(op, Attention) and op.heads.query:
+            multiply_adds = 2 * pairs[op.reach] * op.heads.query * op.heads.size
+            work[prefix + op_name(op)].multiply_adds[backend.attention_format] += multiply_adds
+
+
+def _product(backend: Counted, op: Linear, step: Step, width: int) -> Work:
+    rows = len(step.draws if op.input.selected else step.token_ids)
+    if not rows:
+        return Work()
+    size, arithmetic = backend.matrix_of(op)
+    multiply_adds = rows * op.input.width * width * (2 if op.gated else 1)
+    return Work(size * width // op.output.width, Counter({arithmetic: multiply_adds}))
+
+
+def op_name(op: Op) -> str:
+    match op:
+        case Linear():  # "model.layers.0.mlp.up_proj.weight" gives "up"
+            return "+".join(weight.split(".")[-2].removesuffix("_proj") for weight in op.weights)
+        case Attention():
+            return "attention"
+        case Norm():
+            return "norm"
+        case _:
+            return "gather"

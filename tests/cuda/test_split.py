@@ -1,0 +1,137 @@
+"""The edge/cloud split with a card on one side or both. The cloud is in this process."""
+
+import sys
+from unittest import mock
+
+import numpy as np
+import pytest
+from cluster.local_cloud import LocalLink
+from cluster.test_edge_cloud import save_adapter
+from cuda.conftest import SMALL
+from cuda.test_llm import answers, params
+from speculation.drafts import save_random_head
+from support import random_vision_models as vision
+from support.random_models import save_random_llama
+
+from fleetwing import LLM, ConfigError
+from fleetwing.cluster import placement
+from fleetwing.cluster.edge_cloud import opening
+
+COMMON = {"speculation": "off", "max_model_len": 64}
+ON_CARDS = {"edge_first_layers": 1, "cloud_device": "cuda"}
+PROMPTS = [[5, 6, 7], [9]]
+
+
+@pytest.fixture(autouse=True)
+def links(monkeypatch):
+    made = []
+    monkeypatch.setattr(opening, "open_link", lambda *_: made.append(LocalLink()) or made[-1])
+    return made
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = save_random_llama(tmp_path_factory.mktemp("three"), num_hidden_layers=3, **SMALL)
+    vision.save_tokenizer(folder, "smolvlm")
+    return folder
+
+
+def whole_and_split(folder, ask, **options):
+    results = []
+    for split in ({}, ON_CARDS):
+        with LLM(folder, device="cuda", **COMMON | options | split) as llm:
+            results.append(answers(ask(llm)))
+    return results
+
+
+@pytest.mark.interpreted({"formats": "int4"})
+@pytest.mark.parametrize("formats", ["auto", "int8", "int4"])
+def test_two_cards_give_what_one_does(card, folder, tmp_path, formats):
+    requests = [params(max_tokens=2, temperature=1.0, seed=1, n=2), params(max_tokens=1, adapter="tuned")]
+    options = {"adapters": save_adapter(folder, tmp_path / "tuned"), "quantization": formats}
+    whole, split = whole_and_split(
+        folder, lambda llm: llm.generate(PROMPTS, requests), **options, kv_dtype=formats
+    )
+    assert split == whole
+
+
+@pytest.mark.interpreted()  # Each would take the interpreter many seconds.
+@pytest.mark.parametrize("kind", ["t5", "image", "eagle"])
+def test_encoders_and_heads_stay_on_the_edges_card(card, folder, tmp_path, monkeypatch, kind):
+    options, ask = {}, lambda llm: llm.generate(PROMPTS[:1], params(max_tokens=card.sized(8, 1)))
+    if kind == "t5":
+        from models.checkpoints import save_t5
+
+        save_t5(folder := tmp_path, num_layers=1, num_decoder_layers=3, num_heads=1)
+        vision.save_tokenizer(folder, "smolvlm")
+    elif kind == "image":
+        monkeypatch.setitem(vision._TEXT, "num_hidden_layers", 3)
+        folder = vision.save_random_qwen_vl(tmp_path)
+        chat = [{"role": "user", "content": [{"type": "image", "image": vision.random_image(16, 16)}]}]
+        options, ask = {"max_model_len": 256}, lambda llm: llm.chat([chat], params(max_tokens=2))
+    else:
+        head = save_random_head(tmp_path, folder, list(range(40)))
+        options = {"speculation": kind, "draft_model": head, "draft_top_k": 2, "draft_steps": 2}
+        options, ask = options | {"draft_tree_size": 4}, lambda llm: llm.generate([[9]], params())
+    whole, split = whole_and_split(folder, ask, **options)
+    assert split == whole
+
+
+@pytest.mark.parametrize(("edge", "cloud"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_card_and_a_cpu_agree_within_the_tolerance(card, folder, links, caplog, edge, cloud):
+    options, request = COMMON | {"quantization": "none"}, params(max_tokens=2)
+    with LLM(folder, device="cpu", **options) as llm:
+        [(tokens, logprobs)] = answers(llm.generate(PROMPTS[:1], request))
+    with LLM(folder, device=edge, cloud_device=cloud, edge_last_layers=1, **options) as llm:
+        links[0].restart()  # The new cloud must be taken for the same.
+        [ours], backend = answers(llm.generate(PROMPTS[:1], request)), llm._runtime.engine.backend
+        assert (backend.settings["device"], backend.settings["cloud_device"]) == (edge, cloud)
+        assert (backend.device_memory is None) == (edge == "cpu")
+    assert ours[0] == tokens and "not bit for bit" in caplog.text
+    np.testing.assert_allclose(ours[1], logprobs, atol=0.02)
+
+
+@pytest.mark.parametrize(("edge", "cloud"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_card_runs_the_sample_that_calibrates_a_cpu(
+    card, folder, tmp_path, monkeypatch, links, edge, cloud
+):
+    if card.is_interpreted:  # Two steps, not 128.
+        monkeypatch.setattr("fleetwing.backends.cpu.calibration.BLOCK_TOKENS", 1)
+        monkeypatch.setattr("fleetwing.backends.cpu.calibration._ROUNDS", 1)
+    monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path))
+    request = params(max_tokens=1, prompt_logprobs=0)
+    with LLM(folder, device="cpu", quantization="none", **COMMON) as llm:
+        expected = llm.generate(PROMPTS[0], request)[0].prompt_logprobs[1:]
+    split = {"device": edge, "cloud_device": cloud, "edge_last_layers": 1}
+    with LLM(folder, **split, **COMMON) as llm:
+        settings = llm._runtime.engine.backend.settings
+        ours = llm.generate(PROMPTS[0], request)[0].prompt_logprobs[1:]
+    formats = {edge: settings["quantization"], cloud: settings["cloud_quantization"]}
+    assert formats == {"cpu": "int8", "cuda": "none"}
+    np.testing.assert_allclose(ours, expected, atol=0.25)
+    LLM(folder, **split, **COMMON).close()
+    assert [any(b'"measure"' in message for message in link.sent) for link in links] == [True, False]
+
+
+def test_unasked_both_sides_stay_on_the_cpu(card, folder):
+    with LLM(folder, edge_first_layers=1, quantization="none", threads=1) as llm:
+        settings = llm._runtime.engine.backend.settings
+    assert (settings["device"], settings["cloud_device"]) == ("cpu", "cpu")
+
+
+def test_each_cloud_asks_ray_for_a_whole_card(monkeypatch):
+    ray = mock.Mock()
+    ray.get_runtime_context().get_node_id.return_value = "edge"
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    nodes = {"edge": {"CPU": 4.0, "GPU": 1.0}, "large": {"CPU": 64.0}}
+    monkeypatch.setattr(placement, "_free_resources", lambda: dict(nodes))
+    with pytest.raises(ConfigError, match="no free GPU for the cloud"):
+        placement.place_cloud("head", None, True)
+    nodes["card"] = {"CPU": 8.0, "GPU": 1.0}
+    asked = placement.place_cloud("head", None, True)
+    assert (asked["num_cpus"], asked["num_gpus"]) == (1, 1)
+    assert "num_gpus" not in placement.place_cloud("head", None)
+    assert placement.share_of_cluster(2, ON_CARDS).gpus == 0
+    assert placement.share_of_cluster(1, ON_CARDS | {"device": "cuda"}).gpus == 1
+    with pytest.raises(ConfigError, match="need 4 free GPUs, and Ray has 2"):
+        placement.share_of_cluster(2, ON_CARDS | {"device": "cuda"})
