@@ -75,7 +75,7 @@ def test_another_setup_cannot_continue_a_journal(tmp_path: Path) -> None:
     journal = loaded(tmp_path)
     journal.begin(SETUP)
     journal.add({"a": {}})
-    with pytest.raises(FileError, match="quantization int8, and this run has int4"):
+    with pytest.raises(FileError, match="quantization=int8, and this run has int4"):
         loaded(tmp_path).check_setup(SETUP | {"quantization": "int4"})
     assert loaded(tmp_path).records == {"a": {}}
 

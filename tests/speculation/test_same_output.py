@@ -171,4 +171,4 @@ def test_a_draft_fits_wherever_its_base_model_does(base, drafting, caplog):
     with LLM(base, attention_window=64, max_step_tokens=16, kv_cache_tokens=160, **drafting) as llm:
         [result] = llm.generate(prompt_for("long", 300), SAMPLED)
     assert result.metrics.tokens_per_step > 1
-    assert caplog.text.count("trees of 6 tokens need max_step_tokens=24 or more") == 1
+    assert caplog.text.count("1 x 24 tokens need max_step_tokens=24 or more") == 1

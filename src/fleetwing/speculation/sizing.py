@@ -42,7 +42,7 @@ class FixedSize:
         nodes = self._shape.nodes
         if spare_rows < tracks * nodes and rows == tracks and not self._has_warned:
             self._has_warned = True
-            message = "Trees are cut to fit the step: %d trees of %d tokens need max_step_tokens=%d or more"
+            message = "Trees are cut to fit the step: %d x %d tokens need max_step_tokens=%d or more"
             logger.warning(message, tracks, nodes + 1, tracks * (nodes + 1))
         return Terms(self._shape._replace(nodes=min(nodes, -(-spare_rows // tracks))))
 
