@@ -61,12 +61,13 @@ def adapters(arguments: argparse.Namespace) -> None:
             save_random_adapter(model, path, seed)
         for quantization in ("int8", "int4"):
             with LLM(model, quantization=quantization, adapters=paths) as llm:
-                for row in (ROWS["decode"], ROWS["streams"]):
+                # Turns are short, because the machine's speed can drift within a second.
+                for row in (ROWS["decode"]._replace(steps=4), ROWS["streams"]._replace(steps=2)):
                     runs = {
                         "base": partial(decode_rate, llm, row),
                         "adapted": partial(decode_rate, llm, row, names),
                     }
-                    alternate(f"{quantization}, {row.title}", arguments.rounds, runs)
+                    alternate(f"{quantization}, {row.title}", 5 * arguments.rounds, runs)
 
 
 def vocabulary(arguments: argparse.Namespace) -> None:
@@ -97,7 +98,7 @@ def kv(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=7, help="adapters take five times as many")
     commands = parser.add_subparsers(required=True)
     for measure in (adapters, kv, vocabulary):
         command = commands.add_parser(measure.__name__)
