@@ -153,6 +153,8 @@ struct NormWeights {
   NormKind kind;
 };
 
+constexpr int kLimits = 8;  // that one pass over the logits tries for the edge of top-p
+
 struct Kernels {
   LinearKernels linear[kFormats];
   AttentionKernels attention[kKVTypes];
@@ -169,6 +171,11 @@ struct Kernels {
   // The sum over each kGroup of the weights whose logits reach `lowest`.
   void (*sums_from)(const float* logits, const float* weights, const float* maxima, int groups, float lowest,
                     float* sums);
+  // For each of kLimits rising limits, the total of the weights whose logits reach it.
+  void (*totals_from)(const float* logits, const float* weights, const float* maxima, int groups, const float* limits,
+                      double* totals);
+  // Each word has a bit for each of 32 logits. Those whose bit is clear become `forbidden`.
+  void (*mask)(const int32_t* words, int count, float forbidden, float* logits);
   // Reads memory as fast as one thread can.
   void (*stream)(const uint8_t* data, size_t bytes);
 };

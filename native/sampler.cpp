@@ -14,9 +14,9 @@ namespace {
 constexpr float kForbidden = -FLT_MAX, kLargestEdited = 1e37f;
 // The kernels give a weight of exactly 0 to a scaled logit this far below the top.
 constexpr float kDeepest = 70;
-// Bisection stops when the scaled logits that are left span this much, or when floats can no longer halve them.
+// The search for top-p's edge stops when the scaled logits that are left span this much, or floats run out.
 constexpr float kNarrow = 0.01f;
-constexpr int kMostBisections = 13;
+constexpr int kMostPasses = 5;
 
 float above(float value) { return std::nextafter(value, INFINITY); }
 
@@ -89,15 +89,22 @@ void Sampler::edit(const Edits& edits) {
     change(edits.offset_ids[i],
            [&](float logit) { return offset == -INFINITY ? kForbidden : bounded(logit + offset); });
   }
-  if (edits.allowed) {
-    const std::span<const int32_t> words = *edits.allowed;
-    for (int index = 0; index < vocabulary_.size; ++index) {
-      const size_t id = vocabulary_.id_at(index);
-      const bool allowed = id / 32 < words.size() && (words[id / 32] >> id % 32 & 1);
-      edited_[index] = allowed ? edited_[index] : kForbidden;
-    }
-  }
+  if (edits.allowed) keep_only(*edits.allowed);
   look_at(edited_.data());
+}
+
+void Sampler::keep_only(std::span<const int32_t> words) {
+  int index = 0;
+  if (!vocabulary_.ids) {
+    const int count = std::min(int(words.size()), vocabulary_.size / 32);
+    kernels_.mask(words.data(), count, kForbidden, edited_.data());
+    index = count * 32;
+  }
+  for (; index < vocabulary_.size; ++index) {
+    const size_t id = vocabulary_.id_at(index);
+    const bool allowed = id / 32 < words.size() && (words[id / 32] >> id % 32 & 1);
+    edited_[index] = allowed ? edited_[index] : kForbidden;
+  }
 }
 
 void Sampler::collect(float lowest, float beyond) {
@@ -146,22 +153,20 @@ double Sampler::total() const {
   return parts[0] + parts[1] + parts[2] + parts[3];
 }
 
-double Sampler::mass_from(float lowest) {
-  kernels_.sums_from(logits_, weights_.data(), maxima_.data(), int(maxima_.size()), lowest, sums_.data());
-  return total();
-}
-
-// The last of the fewest best tokens that reach `mass`. Bisection leaves only a few to sort.
+// The last of the fewest best tokens that reach `mass`. Each pass narrows it down, until only a few are left to sort.
 Sampler::Rank Sampler::nucleus_end(double mass, float scale) {
   // Were every token this light, they would still weigh only half of what the nucleus leaves out.
   const float depth = std::min(kDeepest, float(-std::log(std::max(total() - mass, 1e-30) / (2.0 * vocabulary_.size))));
   float lowest = std::max(top_ - depth / scale, above(kForbidden)), beyond = above(top_);
   double mass_beyond = 0;
-  for (int round = 0; round < kMostBisections && (beyond - lowest) * scale > kNarrow; ++round) {
-    const float middle = lowest / 2 + beyond / 2;
-    const double found = mass_from(middle);
-    if (found >= mass) lowest = middle;
-    else beyond = middle, mass_beyond = found;
+  for (int pass = 0; pass < kMostPasses && (beyond - lowest) * scale > kNarrow; ++pass) {
+    float limits[kLimits];
+    double totals[kLimits];
+    for (int i = 0; i < kLimits; ++i) limits[i] = float(std::lerp(lowest, beyond, (i + 1.0) / (kLimits + 1)));
+    kernels_.totals_from(logits_, weights_.data(), maxima_.data(), int(maxima_.size()), limits, totals);
+    int reached = 0;
+    while (reached < kLimits && totals[reached] >= mass) lowest = limits[reached++];
+    if (reached < kLimits) beyond = limits[reached], mass_beyond = totals[reached];
   }
   collect(lowest, beyond);
   std::sort(ranked_.begin(), ranked_.end());
@@ -180,7 +185,9 @@ int Sampler::sample(const Draw& draw) {
   kernels_.exp_sums(logits_, vocabulary_.size, top_, scale, weights_.data(), sums_.data());
   Rank last{lowest, vocabulary_.size};
   if (draw.top_p < 1) last = std::min(last, nucleus_end(draw.top_p * total(), scale));
-  mass_from(last.logit);
+  if (last.logit > above(kForbidden)) {
+    kernels_.sums_from(logits_, weights_.data(), maxima_.data(), int(maxima_.size()), last.logit, sums_.data());
+  }
   if (last.index < vocabulary_.size) {
     for (Rank rank : ranked_) {
       if (rank.logit == last.logit && last < rank) sums_[rank.index / kGroup] -= weights_[rank.index];

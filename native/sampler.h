@@ -71,6 +71,7 @@ class Sampler {
 
   bool look_at(const float* logits);
   void edit(const Edits& edits);
+  void keep_only(std::span<const int32_t> words);
   void collect(float lowest, float beyond);
   void rank_best(int count);
   int best() const;
@@ -78,7 +79,6 @@ class Sampler {
   int sample_ranked(const Draw& draw, float scale, float lowest);
   Rank nucleus_end(double mass, float scale);
   double total() const;
-  double mass_from(float lowest);
 
   const Kernels& kernels_;
   const Vocabulary vocabulary_;

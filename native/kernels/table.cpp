@@ -25,6 +25,7 @@ namespace {  // nothing built with this set's flags may be shared with the rest 
 #include "stored.h"
 #include "attention.h"
 #include "rowwise.h"
+#include "logits.h"
 #include "ceilings.h"
 // clang-format on
 
@@ -72,6 +73,8 @@ extern constexpr Kernels kKernels = {
     .group_maxima = group_maxima,
     .exp_sums = exp_sums,
     .sums_from = sums_from,
+    .totals_from = totals_from,
+    .mask = mask,
     .stream = stream,
 };
 
