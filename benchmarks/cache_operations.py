@@ -58,7 +58,8 @@ def serve(cache: KVCache, prompts: list[Prompt]) -> float:
     retentions = [Retention(ranges=[RetentionRange(0, None, priority, 3600)]) for priority in (30, 35, 40)]
     started = time.perf_counter()
     for id, prompt in enumerate(prompts):
-        cache.admit(id, History(prompt, BLOCK_TOKENS), retention=retentions[id % 3])
+        lease = cache.admit(id, History(prompt, BLOCK_TOKENS), retention=retentions[id % 3])
+        cache.grow(id, len(prompt) - lease.length)
         cache.commit(id, len(prompt))
         cache.release(id)
         cache.refresh()

@@ -4,6 +4,7 @@ A wrong table entry, a missed copy, a block overwritten while shared or a bad ti
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -81,7 +82,7 @@ class Driver:
         plans = [GroupPlan(group) if isinstance(group, int) else group for group in groups]
         self.store = SlotStore(block, [(plan.window, plan.sink_tokens) for plan in plans])
         self.store.allocate_kv([plan.blocks for plan in plans])
-        self.now = 0.0
+        self.now, self._step = 0.0, step
         self.disk = DiskTier(BlockFolder(folder, 1 << 30), self.store) if folder else None
         self.cache = KVCache(
             plans,
@@ -113,10 +114,11 @@ class Driver:
         self.cache.refresh()
         return self.cache.events.read(0)
 
-    def admit(self, tokens, *, adapter=None, salt=None, extra=(), **options) -> int:
+    def admit(self, tokens, *, adapter=None, salt=None, extra=(), budget=math.inf, **options) -> int:
         id = next(self._ids)
         history = History(list(tokens), self.cache.block_tokens, adapter=adapter, salt=salt, extra_ids=extra)
         lease = self.cache.admit(id, history, **options)
+        self.cache.grow(id, min(len(history.tokens) - lease.length, budget, self._step))
         self._scopes[id] = (hash((adapter, salt)), extra)
         self.compute(id, lease.reused)
         return id

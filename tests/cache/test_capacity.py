@@ -131,6 +131,7 @@ def test_k39_k40_filling_the_cache(block, window, reuse, prompt, new_tokens, est
 
     def admit(id):
         cache.admit(id, History([id] * prompt, block), limit=prompt + new_tokens)
+        cache.grow(id, prompt - cache.leases[id].length)
 
     def generate(id):
         lease = cache.leases[id]

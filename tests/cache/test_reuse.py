@@ -52,6 +52,7 @@ def test_k2_blocks_survive_the_secondary_tier_and_a_partial_copy_leaves_other_sl
     pool = d.store.pools[0]
     before = pool.copy()
     lease = d.cache.admit(-1, History(span(0, 11), 8))
+    d.cache.grow(-1, 1)
     source, target = d.lease(first).tables[0].slots[1], lease.tables[0].slots[1]
     assert lease.reused == 11 and source != target
     assert list(pool[target]) == [*before[source, :3], *before[target, 3:]]

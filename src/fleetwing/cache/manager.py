@@ -71,7 +71,6 @@ class KVCache:
         id: int,
         history: History,
         *,
-        budget: int | None = None,
         limit: int = 0,
         in_chunks: bool = False,
         max_reuse: int | None = None,
@@ -79,7 +78,7 @@ class KVCache:
         retention: Retention | None = None,
         shipment: Shipment | None = None,
     ) -> Lease:
-        """Takes what can be reused of the history, and slots for up to `budget` tokens after that.
+        """Takes what can be reused of the history. `grow` then adds slots for the rest.
 
         It succeeds only if every live sequence can still reach its limit, and this one the greater of
         `limit` and its present length. `prompt_length` says where generated tokens start, if it has any.
@@ -107,7 +106,6 @@ class KVCache:
                 break
         self._counts.update(hits, queried=known, reused=match.tokens, missed=lease.stats.missed_blocks)
         self.leases[id] = lease
-        self.grow(id, min(known - match.tokens, known if budget is None else budget, self._step_tokens))
         return lease
 
     def grow(self, id: int, tokens: int) -> None:

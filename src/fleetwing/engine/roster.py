@@ -68,7 +68,6 @@ class Roster:
             sequence.lease = self._cache.admit(
                 sequence.id,
                 sequence.history,
-                budget=0,
                 limit=longest if self._reserves else 0,
                 in_chunks=is_guided or bool(request.given),
                 max_reuse=sequence.max_reuse,

@@ -176,7 +176,7 @@ class DraftModel:
             extra_ids=track.extra_ids if self._features else (),
         )
         try:
-            lease = self._cache.admit(id := next(self._ids), history, budget=0)
+            lease = self._cache.admit(id := next(self._ids), history)
         except OutOfBlocks:
             return None
         return self._followers.setdefault(track, _Follower(track, id, lease))
