@@ -269,7 +269,7 @@ def test_another_model_or_release_in_the_cloud_is_refused(folder, tmp_path, monk
     tensors = safetensors.numpy.load_file(tuned / "model.safetensors")
     tensors["model.layers.3.mlp.up_proj.weight"] *= 1.01
     safetensors.numpy.save_file(tensors, tuned / "model.safetensors")
-    monkeypatch.setattr("fleetwing.cluster.edge_cloud.cloud.locate_model", lambda *_: tuned)
+    monkeypatch.setattr("fleetwing.cluster.edge_cloud.cloud.fetch_model", lambda *_: tuned)
     with pytest.raises(ConfigError, match="differs from the edge's"):
         LLM(folder, edge_first_layers=1)
     monkeypatch.setattr(opening, "release", lambda: "0.0.1")

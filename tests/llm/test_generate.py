@@ -98,6 +98,11 @@ def test_a_bad_prompt_fails_alone(llm, prompt, message):
     assert output_of([before]) == output_of([after])
 
 
+def test_thinking_that_the_model_lacks_is_reported_once(llm, caplog):
+    llm.chat([HI, HI], FEW, enable_thinking=True)
+    assert caplog.text.count("Thinking cannot be switched on") == 1
+
+
 def test_a_bad_conversation_fails_alone(llm):
     image = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]
     bad, good = llm.chat([image, HI], FEW)
@@ -111,7 +116,8 @@ def test_a_bad_conversation_fails_alone(llm):
         (lambda llm: llm.generate(["a", "b"], [FEW]), "2 prompts but 1"),
         (lambda llm: llm.generate("a", {"max_tokens": 1}), "SamplingParams"),
         (lambda llm: llm.generate(None), "must be a list"),
-        (lambda llm: llm.chat("Hi"), "must be a list"),
+        (lambda llm: llm.chat("Hi"), "must be a list of messages: .*'role'"),
+        (lambda llm: llm.chat(HI, temperature=0), r"Pass SamplingParams\(temperature="),
         (lambda llm: llm.chat(HI, FEW, tool=[]), "Unknown keyword 'tool'"),
         (lambda llm: llm.chat(HI, FEW, add_generation_prompt="no"), "True or False"),
         (lambda llm: llm.stream("", FEW), "empty"),

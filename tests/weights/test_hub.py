@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants, try_to_load_from_cache
 
-from fleetwing import ConfigError, ModelError
+from fleetwing import LLM, ConfigError, ModelError
 from fleetwing.weights.hub import locate_model
 
 REPO = "acme/tiny"
@@ -233,6 +233,18 @@ def test_other_formats_are_refused_before_any_download(hub, tmp_path, names, mes
         with pytest.raises(ModelError, match=message):
             locate_model(model)
     assert not any("/resolve/" in path for _, path in hub.requests)
+
+
+def test_another_family_is_refused_before_its_weights_are_downloaded(hub):
+    hub.files["config.json"] = json.dumps({"model_type": "mixtral"})
+    with pytest.raises(ModelError, match="mixtral"):
+        LLM(REPO)
+    assert not [path for _, path in hub.requests if "safetensors" in path]
+
+
+def test_an_id_without_its_owner_is_explained(hub):
+    with pytest.raises(ModelError, match="OWNER/NAME, and tiny has no owner"):
+        locate_model("tiny")
 
 
 def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):

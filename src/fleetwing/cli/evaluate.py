@@ -45,9 +45,8 @@ def evaluate(
     """Measure what each number format costs in quality, on your own text."""
     from fleetwing.batch.corpus import read_plain_text
     from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks, scored_per_chunk
-    from fleetwing.models import load_model
+    from fleetwing.models import fetch_model, load_model
     from fleetwing.text.tokenizer import Tokenizer
-    from fleetwing.weights.hub import locate_model
 
     options = resolve_options(engine)
     device = "cuda" if options["device"] == "cuda" else "cpu"
@@ -62,7 +61,7 @@ def evaluate(
     if output:
         output.refuse_if_same(file, "input")
     text = read_plain_text(file)
-    folder = locate_model(model, options["revision"])
+    folder = fetch_model(model, options["revision"])
     loaded = load_model(folder)
     if chunk_tokens > loaded.trained_context:
         raise ConfigError(f"--chunk-tokens exceeds the model's context of {loaded.trained_context} tokens")

@@ -39,7 +39,7 @@ def reduce_vocab(
     """Choose the tokens that a model may write, which shrinks its output head."""
     from fleetwing.batch.corpus import read_passages
     from fleetwing.measure.token_usage import TokenUsage
-    from fleetwing.weights.hub import locate_model
+    from fleetwing.models import fetch_model
     from fleetwing.weights.vocab_map import VOCAB_MAP_FILE, write_vocab_map
 
     is_folder = os.path.isdir(output) or output.endswith(("/", os.sep))  # noqa: PTH112 - it never raises
@@ -47,7 +47,7 @@ def reduce_vocab(
     for path in corpus:
         destination.refuse_if_same(path, "corpus")
     options = resolve_options(engine)
-    usage = TokenUsage(locate_model(model, options["revision"]), size, options["draft_model"])
+    usage = TokenUsage(fetch_model(model, options["revision"]), size, options["draft_model"])
     with display.progress(len(corpus), 0, "files") as advance:
         for path in corpus:
             for passage in read_passages(path):

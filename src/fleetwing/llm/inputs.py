@@ -38,6 +38,8 @@ _SWITCHES = ("add_generation_prompt", "continue_final_message", "enable_thinking
 
 def check_chat_options(options: Mapping[str, object]) -> None:
     for name, value in options.items():
+        if name in SamplingParams.__dataclass_fields__:
+            raise RequestError(f"Unknown keyword {name!r}. Pass SamplingParams({name}=...) as params.")
         if name not in ChatOptions.__annotations__:
             known = ", ".join(ChatOptions.__annotations__)
             raise RequestError(f"Unknown keyword {name!r}. The keywords for messages are: {known}.")
@@ -85,6 +87,8 @@ def as_prompts(prompts: Any) -> list[Any]:
 
 
 def as_conversations(conversations: Any) -> list[Any]:
+    if isinstance(conversations, str):
+        raise RequestError("A conversation must be a list of messages: [{'role': 'user', 'content': TEXT}]")
     items = _as_list(conversations, "conversations")
     return [items] if is_conversation(items) else items
 

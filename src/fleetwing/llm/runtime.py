@@ -28,7 +28,7 @@ from fleetwing.llm.job_maker import JobMaker, Turn
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, is_split, resolve_options
 from fleetwing.llm.prompter import Prompter
 from fleetwing.llm.token_prompt import TokenPrompt
-from fleetwing.models import Model, load_model
+from fleetwing.models import Model, fetch_model, load_model
 from fleetwing.params import SamplingParams
 from fleetwing.speculation.loading import open_with_speculator
 from fleetwing.speculation.options import SpeculationOptions
@@ -36,7 +36,6 @@ from fleetwing.text.chat_template import JOINED_CONTENTS, ChatTemplate
 from fleetwing.text.generation_config import GenerationConfig
 from fleetwing.text.markers import CALL_MARKERS, THINKING_TAGS, Tags
 from fleetwing.text.tokenizer import Tokenizer
-from fleetwing.weights.hub import locate_model
 from fleetwing.weights.vocab_map import find_vocab_map
 
 logger = logging.getLogger("fleetwing")
@@ -54,7 +53,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         # Making these finds settings that contradict each other, before anything is downloaded.
         _pick(EngineOptions, values)
         _pick(SpeculationOptions, values)
-        folder = locate_model(model, values["revision"])
+        folder = fetch_model(model, values["revision"])
         # The small files go first, so that a fault in one shows before the weights are read.
         loaded = load_model(folder, values["attention_window"], values["sink_tokens"])
         self.vocab_size = loaded.vocab_size
@@ -66,13 +65,11 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
         self.tokenizer = Tokenizer(folder, (*(tags or THINKING_TAGS), *CALL_MARKERS))
         self.prompter = Prompter(loaded, self.tokenizer, self.template, values["max_image_tokens"])
+        tags = tags or self._own_tags()
         self._jobs = JobMaker(
-            self.tokenizer,
-            self.generation,
-            self.vocab_size,
-            tags or self._own_tags(),
-            values["thinking_closing"],
+            self.tokenizer, self.generation, self.vocab_size, tags, values["thinking_closing"]
         )
+        self._warns_of_thinking = not tags and not self.template.mentions("enable_thinking")
         values["vocab_map"] = find_vocab_map(folder, values["vocab_map"], self.vocab_size)
 
         self.engine = self._open_engine(os.fspath(model), loaded, values)
@@ -100,6 +97,9 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         thinking = options.get("enable_thinking")
         if thinking is None:
             thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
+        if thinking and self._warns_of_thinking:  # No error, as clients send it to any model.
+            self._warns_of_thinking = False
+            logger.warning("Thinking cannot be switched on: this model's chat template has no such switch")
         starts_text = not options.get("continue_final_message")
         return self._job(prompt, params, Turn(starts_text, may_think=thinking is not False, toolset=toolset))
 

@@ -15,10 +15,9 @@ from fleetwing.backends.work import Rates, Work, work_by_op
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.llm.blocking import LLM
 from fleetwing.measure.probe import Probe, TimedStep
-from fleetwing.models import load_model
+from fleetwing.models import fetch_model, load_model
 from fleetwing.models.program import Linear
 from fleetwing.params import SamplingParams
-from fleetwing.weights.hub import locate_model
 from fleetwing.weights.vocab_map import find_vocab_map
 
 STREAM_CONTEXT = 128
@@ -94,7 +93,7 @@ def benchmark(
     seconds: float,
 ) -> Benchmark:
     """Runs all workloads in turn, round after round, so that a machine whose speed drifts favours none."""
-    folder = locate_model(model, options.get("revision"))
+    folder = fetch_model(model, options.get("revision"))
     loaded = load_model(folder)
     vocab_map = find_vocab_map(folder, options.get("vocab_map"), loaded.vocab_size)
     head_rows = len(vocab_map) if vocab_map else loaded.vocab_size

@@ -1,5 +1,6 @@
 """Model families. Each is one function that a Tracer turns into a Program."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle
@@ -13,6 +14,7 @@ from fleetwing.models.program import Program
 from fleetwing.models.rope import trained_context
 from fleetwing.models.tracer import Tracer
 from fleetwing.weights.checkpoint import Checkpoint
+from fleetwing.weights.hub import MODEL, locate_model
 from fleetwing.weights.json_files import read_json
 from fleetwing.weights.quantized_layers import merge_quantized_layers
 
@@ -50,16 +52,16 @@ class Model:
     config: Config = field(default_factory=lambda: Config({}))
 
 
+def fetch_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """Its folder. A family that cannot run is refused before any weight is downloaded."""
+    return locate_model(model, revision, MODEL._replace(check=_read_family))
+
+
 def load_model(
     folder: Path, attention_window: Sequence[int | None] | None = None, sink_tokens: int = 0
 ) -> Model:
     """Checks the folder and traces its model. No weight is read yet."""
-    config = Config(values := read_json(folder / "config.json"))
-    if values.get("model_type") == "internvl_chat":
-        config.refuse("model_type", internvl.USE_CONVERTED)
-    architecture, forward, defaults = FAMILIES[config.choice("model_type", FAMILIES)]
-    if architecture not in (config.names("architectures") or [architecture]):
-        config.refuse("architectures", f"supported: {architecture}")
+    config, (_, forward, defaults) = _read_family(folder)
     context = trained_context(config.text(defaults))
     windows = [window or None for window in attention_window or [None]]
     _check_windows(windows, sink_tokens, context)
@@ -68,6 +70,16 @@ def load_model(
     program = forward(config, Tracer(checkpoint, windows, sink_tokens))
     _check_windows_fit(program, windows)
     return Model(program, checkpoint, program.head.output.width, context, config)
+
+
+def _read_family(folder: Path) -> tuple[Config, Family]:
+    config = Config(values := read_json(folder / "config.json"))
+    if values.get("model_type") == "internvl_chat":
+        config.refuse("model_type", internvl.USE_CONVERTED)
+    family = FAMILIES[config.choice("model_type", FAMILIES)]
+    if family.architecture not in (config.names("architectures") or [family.architecture]):
+        config.refuse("architectures", f"supported: {family.architecture}")
+    return config, family
 
 
 def _check_windows(windows: list[int | None], sink_tokens: int, context: int) -> None:

@@ -20,7 +20,7 @@ from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.errors import ModelError
 from fleetwing.llm.options import resolve_options
 from fleetwing.llm.runtime import Runtime
-from fleetwing.models import Model, load_model
+from fleetwing.models import Model, fetch_model, load_model
 from fleetwing.models.eagle import default_layers, with_taps
 from fleetwing.system import usable_cpus
 from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
@@ -28,7 +28,6 @@ from fleetwing.training.head import Head
 from fleetwing.training.prompts import Prompts
 from fleetwing.training.trainer import Trainer
 from fleetwing.training.workspace import Workspace, save_tensors
-from fleetwing.weights.hub import locate_model
 
 logger = logging.getLogger("fleetwing")
 
@@ -66,7 +65,7 @@ def train(
     restart: bool,
 ) -> Trained:
     options = resolve_options(engine)
-    folder = locate_model(model, options["revision"])
+    folder = fetch_model(model, options["revision"])
     base = load_model(folder)
     if base.program.source:
         raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")

@@ -53,6 +53,7 @@ class Contents(NamedTuple):
     required: tuple[str, ...]
     optional: tuple[str, ...]
     weights: tuple[str, ...]  # any one of them, the first if there are several
+    check: Callable[[Path], object] | None = None  # may refuse a folder before its weights are downloaded
 
 
 MODEL = Contents(("config.json", "tokenizer.json"), _OPTIONAL, (_WEIGHTS, _INDEX))
@@ -99,7 +100,8 @@ def _locate_on_hub(repo: str, revision: str, contents: Contents) -> Path:
     except ModelError:
         raise
     except Exception as error:  # Network errors belong to whichever HTTP library the hub client uses.
-        raise ModelError(_describe_failure(error, repo, revision)) from error
+        hint = "" if "/" in repo else f"A hub id is written as OWNER/NAME, and {repo} has no owner. "
+        raise ModelError(hint + _describe_failure(error, repo, revision)) from error
     if commit != revision:
         ref.parent.mkdir(parents=True, exist_ok=True)
         ref.write_text(commit)  # A torn write is no commit, and only costs another look at the hub.
@@ -177,9 +179,12 @@ def _download(repo: str, revision: str, storage: Path, contents: Contents, timeo
     )
     for name in (*sorted(optional), *contents.required):
         fetch(name)
+    snapshot = storage / "snapshots" / commit
+    if contents.check:
+        contents.check(snapshot)
     if _WEIGHTS not in listed and _INDEX in listed:
         fetch(_INDEX)
-    for name in _weight_files(storage / "snapshots" / commit, listed.__contains__, contents):
+    for name in _weight_files(snapshot, listed.__contains__, contents):
         fetch(name)
     return commit
 

@@ -17,10 +17,9 @@ from fleetwing.cluster.edge_cloud.messages import pack, unpack
 from fleetwing.cluster.edge_cloud.side import Scales, Side, identity
 from fleetwing.cluster.edge_cloud.slicing import Slice, cut
 from fleetwing.errors import ConfigError, FleetwingError
-from fleetwing.models import Model, load_model
+from fleetwing.models import Model, fetch_model, load_model
 from fleetwing.models.program import Graph, Value
 from fleetwing.weights.adapters import Adapter, LowRank
-from fleetwing.weights.hub import locate_model
 
 
 def release() -> str:
@@ -70,7 +69,7 @@ class Cloud:
         vars(self).pop("_stage", None)
         if order["release"] != release():
             raise ConfigError(f"it has Fleetwing {release()}, and the edge has {order['release']}")
-        model = load_model(locate_model(order["model"], order["revision"]), *order["windows"])
+        model = load_model(fetch_model(order["model"], order["revision"]), *order["windows"])
         program = replace(model.program, taps=tuple(Value(*tap) for tap in order["taps"]))
         layers = cut(program, *order["edge_layers"]).middle
         if identity(model, layers) != order["identity"]:

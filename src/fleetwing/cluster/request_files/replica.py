@@ -17,7 +17,7 @@ from fleetwing.cluster.wire import VERSION, Json, dumps
 from fleetwing.errors import ConfigError, FleetwingError
 from fleetwing.llm.options import resolve_options
 from fleetwing.llm.runtime import Runtime
-from fleetwing.weights.hub import locate_model
+from fleetwing.models import fetch_model
 
 _SAME_FILES = "every node needs the same files at the same paths"
 
@@ -53,7 +53,7 @@ class BatchReplica:
             os.chdir(orders["folder"])
         model, options = orders["model"], orders["options"]
         values = resolve_options(options)
-        setup = describe_setup(locate_model(model, values["revision"]), values)
+        setup = describe_setup(fetch_model(model, values["revision"]), values)
         for name, value in json.loads(dumps(setup)).items():
             if value != orders["setup"][name]:
                 raise FleetwingError(f"the {name.replace('_', ' ')} is missing or different; {_SAME_FILES}")

@@ -22,9 +22,9 @@ from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.cluster.wire import VERSION, Json, dumps
 from fleetwing.engine.profile import Profile
 from fleetwing.errors import ConfigError, EngineError
+from fleetwing.models import fetch_model
 from fleetwing.openai_api.logprobs import Vocabulary
 from fleetwing.text.tokenizer import Tokenizer
-from fleetwing.weights.hub import locate_model
 
 log = logging.getLogger("fleetwing")
 
@@ -100,7 +100,7 @@ def open_replicas(
     model: str, options: Mapping[str, Any], setup: Setup, cluster: ClusterSettings, concurrency: int
 ) -> Iterator[ReplicaRunner]:
     """`options` are the keywords of `LLM`, and `setup` is what they must come to on every node."""
-    vocabulary = Tokenizer(locate_model(model, options["revision"]))
+    vocabulary = Tokenizer(fetch_model(model, options["revision"]))
     orders = {"version": [VERSION, __version__], "folder": Path.cwd(), "model": model, "options": options}
     text = json.dumps(orders | {"setup": setup}, default=os.fspath)
     with _flow_on_ray(text, options, cluster, concurrency) as flow:
