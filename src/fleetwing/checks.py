@@ -4,12 +4,21 @@ Those that take an `owner` read the field from that frozen dataclass, and put it
 """
 
 import math
+import re
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
 from fleetwing.errors import RequestError
+
+# A JSON Schema with none of these at its top allows any value.
+_BINDING_KEYWORD = re.compile(
+    r"type|enum|const|format|pattern|required|items|contains|properties|propertyNames|not|if|\$(ref|\w+Ref)"
+    r"|(all|any|one|multiple)Of|(exclusiveM|m)(in|ax)imum|(min|max)(Length|Contains)|\w+(Items|Properties)"
+    r"|dependen(cies|tRequired|tSchemas)"
+)
+_REMARK = re.compile(r"title|description|default|examples|deprecated|definitions|(read|write)Only|(\$|x-).*")
 
 
 def check_name(name: str, value: object) -> None:
@@ -58,6 +67,16 @@ def check_number(
         upper = "" if most == math.inf else f" and at most {most}"
         refuse(name, f"a finite number {lower}{upper}", value)
     object.__setattr__(owner, name, number)
+
+
+def check_is_schema(name: str, schema: Mapping[str, Any]) -> None:
+    """The standard ignores unknown keywords, so an example or a wrapper would silently allow anything."""
+    strangers = [key for key in schema if not _REMARK.fullmatch(key)]
+    if strangers and not any(map(_BINDING_KEYWORD.fullmatch, schema)):
+        advice = 'Write {"type": "object", "properties": {...}}'
+        if "schema" in schema:
+            advice = "Pass only the value of its 'schema'"
+        raise RequestError(f"{name} constrains nothing: {reprlib.repr(strangers[0])} is no keyword. {advice}")
 
 
 def as_float(value: object) -> float:

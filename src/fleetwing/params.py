@@ -10,6 +10,7 @@ from typing import Any
 from fleetwing.checks import (
     as_float,
     check_integer,
+    check_is_schema,
     check_name,
     check_number,
     check_unicode,
@@ -194,7 +195,8 @@ class SamplingParams:
         if len(given) > 1:
             raise RequestError(f"{' and '.join(given)} each describe the whole answer, so set only one")
         if self.json_schema is not None:
-            object.__setattr__(self, "json_schema", schema_text("json_schema", self.json_schema))
+            object.__setattr__(self, "json_schema", text := schema_text("json_schema", self.json_schema))
+            check_is_schema("json_schema", json.loads(text))
         for name in ("regex", "grammar"):
             check_name(name, getattr(self, name))
             _check_size(name, getattr(self, name) or "")

@@ -170,6 +170,7 @@ def test_adapter_paths_start_from_the_working_directory_then_the_file(
     [
         (" \n", "is empty"),
         ("[]", "is not a request file"),
+        ("Why is the sky blue?\n", "is not JSON; write"),
         ('[{"custom_id": "a", "body": {}}]', "put each request on a line of its own"),
         ("```json\n{}\n```", "line 1, column 1: remove this Markdown fence"),
         ('{"top_k": "4", "requests": [{}]}', "top_k: should be a valid integer without quotes"),

@@ -47,6 +47,7 @@ def test_a_key_in_a_models_file_is_not_taken_for_a_flag(monkeypatch):
         (["--model", "https://example.com/owner/name"], "A hub id is written as OWNER/NAME"),
         (["--thinking-tags", "a,b", "--thinking-closing", "\udce9"], "--thinking-closing is not valid"),
         (["--memory", "1MB"], "Give it more memory"),
+        (["--memory", "4"], "did you mean 4GiB"),
         (["--temperature", "0"], "set that in the requests"),
         (["--adapter", "poet"], "--adapters"),
     ],
@@ -94,3 +95,7 @@ def test_a_model_without_its_flag(fleetwing, command, no_model):
     assert "put --model before" in fleetwing(command, "owner/name").error
     assert "put --model before" not in fleetwing(command, "--model", "owner/name", "hello").error
     assert "a command comes first" in fleetwing("--model", "owner/name", command).error
+
+
+def test_a_question_on_the_command_line(fleetwing, no_model):
+    assert "pipe it in" in fleetwing("chat", "Why is the sky blue?").error

@@ -139,6 +139,8 @@ def test_shell_example(block, home, monkeypatch):
         words = shlex.split(line, comments=True)
         if not can_run(line):
             check_without_running(words)
+        elif words[0] == "echo" and words[2] == ">":
+            Path(words[3]).write_text(words[1])
         elif words[:2] == ["fleetwing", "serve"]:
             with serving(words) as port:
                 assert int(port) > 0

@@ -40,6 +40,7 @@ def test_values_are_made_plain(name, given, expected):
     ("options", "message"),
     [
         ({"quantisation": "int8"}, "Did you mean 'quantization'"),
+        ({"dtype": "float16"}, "quantization sets the format"),
         ({"replicas": 2}, "Unknown keyword 'replicas'"),
         ({"quantization": "q4"}, "quantization must be one of .*'int4'"),
         ({"device": "tpu"}, "device .* not 'tpu'"),

@@ -106,6 +106,7 @@ def test_required_calls_are_passed_on_as_they_grow(format, write):
         (TOOLS * 65, None, "at most 128"),
         (TOOLS * 2, None, r"tools\[2\] repeats"),
         ([{"type": "web_search"}], None, r"tools\[0\] must be like"),
+        ([{"name": "f", "input_schema": {"type": "object"}}], None, "call that 'parameters'"),
         ([{"name": 'a"b'}], None, "needs a name"),
         ([{"name": "a", "parameters": {"type": "array"}}], None, "of an object"),
         ([], "required", "no tools"),

@@ -43,6 +43,8 @@ def _batch_lines(name: str, text: str, error_as_one_document: JsonError) -> Iter
     if not any(map(_is_batch_line, sample)):
         if len(sample) > 1 and all(isinstance(value, dict) for value in sample):
             raise FileError(f"{name} holds JSON lines of another kind; {_EXPECTED}")
+        if "{" not in text and "[" not in text:
+            raise FileError(f"{name} is not JSON; {_EXPECTED}")
         raise FileError(f"{name}: {error_as_one_document}")
     if next(islice(_FILLED_LINE.finditer(text), MAX_REQUESTS, None), None):
         raise FileError(f"{name} is over the limit of {MAX_REQUESTS:,} requests; split it")

@@ -155,6 +155,8 @@ class _Planner:
 
         if not longest(self.room):
             advice = " Give it more memory, or use a smaller model or quantization."
+            if options.memory and options.memory < 1024:
+                advice = f" A bare number counts bytes; did you mean {options.memory}GiB?"
             raise self.too_small("The shortest context", self.cost(self.need(1)), advice)
         if options.max_model_len is not None and longest(self.room) < wanted:
             advice = f" At most max_model_len={longest(self.room)} fits"

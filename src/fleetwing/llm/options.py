@@ -220,6 +220,8 @@ def is_split(options: Mapping[str, Any]) -> bool:
 def _describe_unknown(name: str) -> str:
     import difflib
 
+    if name in ("dtype", "torch_dtype"):
+        return f"Unknown keyword {name!r}. Leave it out: quantization sets the format of the weights."
     near = difflib.get_close_matches(name.lower(), OPTIONS, n=1, cutoff=0.7)
     hint = f"Did you mean {near[0]!r}?" if near else f"The keywords are: {', '.join(OPTIONS)}."
     return f"Unknown keyword {name!r}. {hint}"

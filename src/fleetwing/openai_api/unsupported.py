@@ -30,6 +30,7 @@ KEYS = {
     "audio": Unsupported("audio"),
     "modalities": Unsupported("output other than text", (["text"],)),
     "suffix": Unsupported("filling in the middle"),
+    "extra_body": Unsupported("this key", instead="its keys at the top level, where the client puts them"),
     # The rest are vLLM's, llama.cpp's and transformers'.
     "num_beams": Unsupported("this key", (1,), "beam_width"),
     "do_sample": Unsupported("this key", (True,), "temperature"),

@@ -58,6 +58,10 @@ def _routing_advice(error: HTTPException, request: Request) -> str:
         return "The client's base URL must end in /v1"
     if path.startswith("/v1/v1/"):
         return "This client adds /v1 by itself, so its base URL must not end in that"
+    if path.startswith("/v1/responses"):
+        return "The Responses API is not supported; use /v1/chat/completions"
+    if path.startswith("/admin/"):
+        return "Routes under /admin need --management, and /openapi.json then lists them"
     return "/openapi.json lists the routes"
 
 

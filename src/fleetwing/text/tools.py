@@ -109,6 +109,8 @@ def _read_function(definition: Any, where: str) -> tuple[str, dict[str, Any]]:
         raise RequestError(
             f"{where} needs a name of 1 to 128 letters, digits or any of _.:/-, not {reprlib.repr(name)}"
         )
+    if "input_schema" in function and schema is None:
+        raise RequestError(f"{where} has 'input_schema'; call that 'parameters'")
     if schema is not None and (not isinstance(schema, dict) or schema.get("type", "object") != "object"):
         raise RequestError(f"{where}: parameters must be the JSON Schema of an object")
     schema_text(f"{where}: parameters", schema or {})
