@@ -1,7 +1,7 @@
 """Lays an adapter's factors out for one packed matrix. The layout is `LowRank` in native/kernels.h."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,10 +9,13 @@ from numpy.typing import NDArray
 from fleetwing.backends.cpu._native import GROUP, PANEL, RANK_STEP
 from fleetwing.backends.cpu.layout import round_up
 from fleetwing.models.program import Graph, Linear, Program
+from fleetwing.system import reserve_memory
 from fleetwing.weights.adapters import Adapter, LowRank
 from fleetwing.weights.checkpoint import TensorInfo
 
 _HALF = PANEL // 2
+_CACHE_LINE = 64
+_Number = TypeVar("_Number", bound=np.generic)
 
 
 class PackedLowRank(NamedTuple):
@@ -35,7 +38,7 @@ def pack_adapter(
         if vocab_map and isinstance(graph, Program) and op is graph.head:
             reduced = [LowRank(part.down, part.up[list(vocab_map)]) for part in parts if part]
             packed[index + 1] = pack_low_rank(reduced, [len(vocab_map)], False)
-    return packed
+    return _gathered(packed)
 
 
 def pack_low_rank(parts: Sequence[LowRank | None], heights: Sequence[int], gated: bool) -> PackedLowRank:
@@ -62,6 +65,24 @@ def pack_low_rank(parts: Sequence[LowRank | None], heights: Sequence[int], gated
     return PackedLowRank(
         _as_halves(down / down_peaks[:, None]), down_peaks * up_peaks, _as_halves(steps), panels
     )
+
+
+def _gathered(packed: Mapping[int, PackedLowRank]) -> dict[int, PackedLowRank]:
+    """Copies into one run of huge pages, in the order of reading. Scattered, each would miss the TLB."""
+    sizes = (round_up(array.nbytes, _CACHE_LINE) for factors in packed.values() for array in factors)
+    free = reserve_memory(sum(sizes))
+
+    def moved(array: NDArray[_Number]) -> NDArray[_Number]:
+        nonlocal free
+        copy = np.frombuffer(free, array.dtype, array.size).reshape(array.shape)
+        copy[...] = array
+        free = free[round_up(array.nbytes, _CACHE_LINE) :]
+        return copy
+
+    return {
+        index: PackedLowRank(moved(down), moved(scales), moved(up), moved(panels))
+        for index, (down, scales, up, panels) in packed.items()
+    }
 
 
 def _without_zeros(halves: NDArray[np.float32]) -> tuple[NDArray[np.float32], NDArray[np.int32]]:
