@@ -120,32 +120,38 @@ def replicas(arguments: argparse.Namespace) -> None:
         print(f"the front and Ray took {median(overheads[name]):.1%} of the processor time")
 
 
-def chat_turn(server: ServerProcess, turn: int, messages: list[dict]) -> tuple[int, int]:
+def chat_turn(server: ServerProcess, turn: int, messages: list[dict]) -> dict:
     messages.append({"role": "user", "content": f"Which word is number {turn + 1}?"})
     body = {"messages": messages, "max_tokens": 12, "temperature": 0}
     reply = server.call("POST", "/v1/chat/completions", body)
     messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
-    return reply["usage"]["prompt_tokens_details"]["cached_tokens"], reply["usage"]["prompt_tokens"]
+    return reply["usage"]
+
+
+def reused_in_chats(server: ServerProcess, arguments: argparse.Namespace, seed: int) -> tuple[int, int]:
+    """The prompt tokens that were reused, and those that earlier turns of the same chats had computed."""
+    rng, usages = random.Random(seed), []
+    documents = [" ".join(rng.choices(WORDS, k=300)) for _ in range(arguments.chats)]
+    chats = [[{"role": "system", "content": document}] for document in documents]
+    for turn in range(arguments.turns):
+        rng.shuffle(chats)
+        with ThreadPoolExecutor(4) as pool:
+            usages += pool.map(partial(chat_turn, server, turn), chats)
+    reused = sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages)
+    return reused, sum(usage["total_tokens"] - 1 for usage in usages[: -len(chats)])
 
 
 def router(arguments: argparse.Namespace) -> None:
-    """Each chat has a document of 300 words. Each cache has room for two thirds of the chats."""
+    """A round has new chats, each on a document of 300 words. A cache has room for two thirds of them."""
     reused, room = {}, arguments.chats * 2 // 3 * 480
     for name in ("prefix", "round-robin"):
-        rng, counts = random.Random(0), []
-        documents = [" ".join(rng.choices(WORDS, k=300)) for _ in range(arguments.chats)]
-        chats = [[{"role": "system", "content": document}] for document in documents]
         flags = ("--replicas", 2, "--router", name, "--kv-cache-tokens", room, *PLAIN)
         with Namespace() as namespace, ServerProcess(namespace, arguments.model, *flags) as server:
-            start = perf_counter()
-            for turn in range(arguments.turns):
-                rng.shuffle(chats)
-                with ThreadPoolExecutor(4) as pool:
-                    counts += pool.map(partial(chat_turn, server, turn), chats)
-            seconds = perf_counter() - start
-        reused[name], asked = map(sum, zip(*counts, strict=True))
-        print(f"{name}: {reused[name]} of {asked} prompt tokens reused, in {seconds:.1f} s")
-    print(f"ratio: {reused['prefix'] / reused['round-robin']:.2f}")
+            rounds = [reused_in_chats(server, arguments, seed) for seed in range(arguments.rounds)]
+        reused[name], reusable = zip(*rounds, strict=True)
+        print(f"{name}: {sum(reused[name])} tokens reused, of {sum(reusable)} from earlier turns", flush=True)
+    ratios = [ours / theirs for ours, theirs in zip(*reused.values(), strict=True)]
+    print(f"ratio: {median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
 
 
 def hand_off(arguments: argparse.Namespace) -> None:

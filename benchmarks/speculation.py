@@ -3,19 +3,19 @@
     python benchmarks/speculation.py 360M PROMPTS.jsonl --editing
     python benchmarks/speculation.py 1.7B PROMPTS.jsonl --draft-model HuggingFaceTB/SmolLM2-135M-Instruct
 
-Each line of the file has a "task" and a "prompt". One engine answers each both ways, in alternating order.
-Drafters never see a plain run. A draft model's reading of the prompt counts as decoding time.
+Each line of the file has a "task" and a "prompt". A plain engine and a speculating one answer each, step by
+step in turns. A draft model's reading of the prompt counts as decoding time.
 """
 
 import argparse
 import json
-from dataclasses import replace
 from pathlib import Path
 
 from editing_prompts import EDITING_PROMPTS
 from peers import SIZES, model_id
+from turns import Answered, answer_in_turns
 
-from fleetwing import LLM, Result, SamplingParams
+from fleetwing import LLM, SamplingParams
 
 
 def loops(tokens: list[int]) -> bool:
@@ -24,32 +24,26 @@ def loops(tokens: list[int]) -> bool:
     return len(set(runs)) < 0.8 * len(runs)
 
 
-def both_ways(llm: LLM, prompt: str, params: SamplingParams, turn: int) -> tuple[Result, Result]:
-    """The plain result, then the speculating one."""
-    chat = [{"role": "user", "content": prompt}]
-    order = (False, True) if turn % 2 else (True, False)
-    results = {speculate: llm.chat([chat], replace(params, speculate=speculate))[0] for speculate in order}
-    assert results[True].outputs == results[False].outputs
-    return results[False], results[True]
-
-
-def print_row(title: str, pairs: list[tuple[Result, Result]]) -> None:
-    kept = [pair for pair in pairs if not loops(pair[0].outputs[0].token_ids)]
-    counts = [len(plain.outputs[0].token_ids) for plain, _ in kept]
-    plain, drafted = (sum(pair[side].metrics.decode_seconds for pair in kept) for side in (0, 1))
+def print_row(title: str, pairs: list[list[Answered]]) -> None:
+    """Each pair has the plain answer, then the speculating one."""
+    kept = [pair for pair in pairs if not loops(pair[0].results[0].outputs[0].token_ids)]
+    plain, drafted = (sum(pair[side].seconds for pair in kept) for side in (0, 1))
+    results = [pair[1].results[0] for pair in kept]
+    counts = [len(result.outputs[0].token_ids) for result in results]
     # A first token comes from the prefill.
     rounds = sum(
-        count / pair[1].metrics.tokens_per_step - 1 for count, pair in zip(counts, kept, strict=True)
+        count / result.metrics.tokens_per_step - 1 for count, result in zip(counts, results, strict=True)
     )
     tokens = sum(counts) - len(kept)
     figures = f"{tokens / plain:.1f} | {tokens / drafted:.1f} | {plain / drafted:.2f} | {tokens / rounds:.2f}"
     print(f"| {title} | {len(kept)} of {len(pairs)} | {figures} |", flush=True)
 
 
-def one_stream(llm: LLM, requests: list[dict[str, str]], params: SamplingParams) -> None:
-    tasks: dict[str, list[tuple[Result, Result]]] = {}
-    for turn, request in enumerate(requests):
-        tasks.setdefault(request["task"], []).append(both_ways(llm, request["prompt"], params, turn))
+def one_stream(llms: tuple[LLM, LLM], requests: list[dict[str, str]], params: SamplingParams) -> None:
+    tasks: dict[str, list[list[Answered]]] = {}
+    for request in requests:
+        chat = [{"role": "user", "content": request["prompt"]}]
+        tasks.setdefault(request["task"], []).append(answer_in_turns(llms, [chat], params))
     print(
         "| Task | Without a loop | Plain | Speculating | Ratio | Tokens a round |\n|---|---|--:|--:|--:|--:|"
     )
@@ -72,8 +66,10 @@ def main() -> None:
     requests = [json.loads(line) for line in arguments.prompts.read_text().splitlines()][:: arguments.every]
     editing = [{"task": "editing", "prompt": prompt} for prompt in EDITING_PROMPTS if arguments.editing]
     options = {name: vars(arguments)[name] for name in ("speculation", "draft_model", "draft_tree_size")}
-    with LLM(model_id(arguments.size), quantization="int8", **options) as llm:
-        one_stream(llm, requests + editing, SamplingParams(max_tokens=arguments.max_tokens, temperature=0))
+    params = SamplingParams(max_tokens=arguments.max_tokens, temperature=0)
+    model = model_id(arguments.size)
+    with LLM(model, speculation="off") as plain, LLM(model, **options) as speculating:
+        one_stream((plain, speculating), requests + editing, params)
 
 
 if __name__ == "__main__":
