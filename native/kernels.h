@@ -174,6 +174,8 @@ struct Kernels {
   // For each of kLimits rising limits, the total of the weights whose logits reach it.
   void (*totals_from)(const float* logits, const float* weights, const float* maxima, int groups, const float* limits,
                       double* totals);
+  // A bit for each logit of one group that reaches `lowest` but not `beyond`.
+  uint64_t (*within)(const float* group, float lowest, float beyond);
   // Each word has a bit for each of 32 logits. Those whose bit is clear become `forbidden`.
   void (*mask)(const int32_t* words, int count, float forbidden, float* logits);
   // Reads memory as fast as one thread can.

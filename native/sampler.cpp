@@ -1,6 +1,7 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cfloat>
 #include <cmath>
 #include <functional>
@@ -108,20 +109,12 @@ void Sampler::keep_only(std::span<const int32_t> words) {
 }
 
 void Sampler::collect(float lowest, float beyond) {
-  constexpr int kRun = 16;
-  // One test, which is rarely true, where either half would be a coin toss for the branch predictor.
-  const auto is_within = [=](float logit) { return (logit >= lowest) != (logit >= beyond); };
   ranked_.clear();
-  for (int group = 0; group < int(maxima_.size()); ++group) {
-    if (maxima_[group] < lowest) continue;
-    const int group_end = std::min(vocabulary_.size, (group + 1) * kGroup);
-    for (int start = group * kGroup; start < group_end; start += kRun) {
-      const int end = std::min(group_end, start + kRun);
-      int count = 0;  // Counting has no branch, so it runs on vectors. Rows are padded to whole groups.
-      for (int i = 0; i < kRun; ++i) count += is_within(logits_[start + i]);
-      for (int index = start; count && index < end; ++index) {
-        if (is_within(logits_[index])) ranked_.push_back({logits_[index], index});
-      }
+  for (int start = 0; start < vocabulary_.size; start += kGroup) {
+    if (maxima_[start / kGroup] < lowest) continue;
+    for (uint64_t bits = kernels_.within(logits_ + start, lowest, beyond); bits; bits &= bits - 1) {
+      const int index = start + std::countr_zero(bits);
+      if (index < vocabulary_.size) ranked_.push_back({logits_[index], index});
     }
   }
 }

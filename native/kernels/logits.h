@@ -64,10 +64,31 @@ void totals_from(const float* logits, const float* weights, const float* maxima,
   }
 }
 
+template <int Distance = kLanes / 2>
+FW_INLINE uint32_t or_lanes(Ints x) {
+  if constexpr (Distance == 0) return x[0];
+  else return or_lanes<Distance / 2>(x | (Ints)exchange<Distance>((Floats)x, kEachLane));
+}
+
+FW_INLINE Ints lane_bits(int first) { return (Ints)((Words)splat(1) << (Words)(kLaneNumbers + first)); }
+
+uint64_t within(const float* group, float lowest, float beyond) {
+  uint64_t found = 0;
+  FW_UNROLL for (int word = 0; word < kGroup; word += 32) {
+    Ints bits{};
+    FW_UNROLL for (int i = 0; i < 32; i += kLanes) {
+      const Floats logits = load<Floats>(group + word + i);
+      bits |= (logits >= lowest ? logits : splat(kInfinity)) < beyond ? lane_bits(i) : Ints{};
+    }
+    found |= uint64_t(or_lanes(bits)) << word;
+  }
+  return found;
+}
+
 void mask(const int32_t* words, int count, float forbidden, float* logits) {
   for (int word = 0; word < count; ++word, logits += 32) {
     FW_UNROLL for (int i = 0; i < 32; i += kLanes) {
-      const Ints bits = splat(words[word]) & (Ints)((Words)splat(1) << (Words)(kLaneNumbers + i));
+      const Ints bits = splat(words[word]) & lane_bits(i);
       store(logits + i, bits != 0 ? load<Floats>(logits + i) : splat(forbidden));
     }
   }

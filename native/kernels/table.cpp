@@ -74,6 +74,7 @@ extern constexpr Kernels kKernels = {
     .exp_sums = exp_sums,
     .sums_from = sums_from,
     .totals_from = totals_from,
+    .within = within,
     .mask = mask,
     .stream = stream,
 };
