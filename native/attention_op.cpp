@@ -113,8 +113,11 @@ const float* Attention::normed(const float* head, const std::optional<NormWeight
 void Attention::run(const Step& step) {
   list_work(step);
   // Every write comes first, so a row may read what another sequence stores in this same step.
-  machine_.pool.for_each(int(work_.writes.size()), [&](int index, int) { write(step, work_.writes[index]); });
-  const int tasks = int(work_.tasks.size());
+  const int writes = int(work_.writes.size()), tasks = int(work_.tasks.size());
+  machine_.pool.for_each(writes, [&](int index, int) {
+    if (index + 1 < writes && options_.reach != Reach::source) prefetch_slot(step, work_.writes[index + 1]);
+    write(step, work_.writes[index]);
+  });
   machine_.pool.for_each(tasks, [&](int index, int thread) {
     attend(step, work_.tasks[index], work_.tasks[std::min(index + 1, tasks - 1)], thread);
   });
@@ -151,13 +154,22 @@ void Attention::list_work(const Step& step) {
   }
 }
 
+// A key is a column, so storing one touches every line of its tiles. A value is one row.
+void Attention::prefetch_slot(const Step& step, Piece piece) const {
+  const int slot = step.first_slot(piece.sequence) + piece.first;
+  const size_t tile = kTileBytes[int(pool_.type)], row = tile / kTile / 16 * 16;  // without its scale
+  const uint8_t* const tiles = tiles_of(step, piece, slot / kTile);
+  for (const uint8_t* keys = tiles; keys < tiles + head_bytes_; keys += 2 * tile) {
+    for (size_t at = 0; at < tile; at += 64) prefetch(keys + at);
+    prefetch(keys + tile + slot % kTile * row);
+  }
+}
+
 void Attention::write(const Step& step, Piece piece) {
   const int size = heads_.size, per_kv = heads_.per_kv(), first_slot = step.first_slot(piece.sequence);
   uint8_t* const tiles = tiles_of(step, piece, (first_slot + piece.first) / kTile);
   const bool stores = options_.reach != Reach::source;
   alignas(64) float room[kMaxHeadSize];
-  // A key is a column, so storing one touches every line of its tiles. Asking for all at once overlaps the waits.
-  for (size_t at = 0; stores && at < head_bytes_; at += 64) __builtin_prefetch(tiles + at, 1);
   for (int token = piece.first; token < piece.first + piece.count; ++token) {
     const int row = step.query_offsets[piece.sequence] + token;
     for (int member = 0; member < per_kv; ++member) {

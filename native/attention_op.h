@@ -90,6 +90,7 @@ class Attention final : public Op {
   void keep_bias(std::span<const float> table);
   const float* normed(const float* head, const std::optional<NormWeights>& weights, float* room) const;
   void list_work(const Step& step);
+  void prefetch_slot(const Step& step, Piece piece) const;
   void write(const Step& step, Piece piece);
   void attend(const Step& step, const Task& task, const Task& next, int thread);
   void attend_span(const Step& step, Piece piece, int span, const SpanBlocks& next, Partial* partials, int thread);

@@ -109,7 +109,7 @@ void Linear::reduce(const RowAdapters& adapters, LinearWork::Reduction task, int
 void Linear::prefetch_adapters(int panel) const {
   for (const LowRank* adapter : work_.in_use) {
     const LowRank::Panel part = adapter->panels[panel];
-    for (int d = 0; d < part.depth; ++d) __builtin_prefetch(adapter->up + size_t(part.first_step + d) * kPanel, 0, 2);
+    for (int d = 0; d < part.depth; ++d) prefetch(adapter->up + size_t(part.first_step + d) * kPanel);
   }
 }
 

@@ -90,6 +90,12 @@ class Scratch {
   size_t bytes_ = 0;
 };
 
+// Asks for a line to be brought into the second-level cache.
+inline void prefetch(const void* line) {
+  __builtin_prefetch(line, 0, 2);
+  asm volatile("");  // GCC drops the calls to a function that only prefetches, as having no effect.
+}
+
 class Op {
  public:
   virtual ~Op() = default;
