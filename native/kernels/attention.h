@@ -211,7 +211,10 @@ __attribute__((noinline)) void attend_rows(const SpanJob& job, int end, Partial*
       for (int block = 0; block < blocks; ++block) {
         Prefetcher prefetcher = next.share();
         const auto columns = Tiles::template columns<false>(keys(block, chunk) + Tiles::kBytes, scales);
-        accumulate<kTile>(sums, scores[block][0], columns, lane, min(kTile, end - (first + block) * kTile), prefetcher);
+        const int slots = min(kTile, end - (first + block) * kTile);
+        accumulate<kTile>(sums, scores[block][0], columns, lane, slots, prefetcher);
+        // A block that is not full still owes the next span its whole share.
+        for (int slot = slots; slot < kTile; ++slot) prefetcher.advance<1>();
       }
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
         F32Columns::put(reinterpret_cast<uint8_t*>(partials[row].values + chunk * kTile), lane, sums[row]);
