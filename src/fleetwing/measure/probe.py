@@ -112,7 +112,10 @@ class Probe:
             timed.append(TimedStep(step, self._last_ended - started, kernel_seconds, op_seconds or {}))
 
         if self._timer:
-            finished, op_seconds = self._timer.time(step)
+            self._timer.start()
+            finished, stepped = self.backend.step(step), perf_counter()
+            op_seconds = self._timer.stop()
+            self._last_ended += perf_counter() - stepped  # Adding up the ops is not the engine's work.
             record(sum(op_seconds.values()), op_seconds)
             return finished
         assert not isinstance(self.backend, CPUBackend)

@@ -6,7 +6,6 @@ from time import perf_counter
 
 import numpy as np
 
-from fleetwing.backends.base import FinishedStep, Step
 from fleetwing.backends.cpu._native import Format, Plan
 from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.work import ENCODER, SOURCE, Rates, op_name
@@ -48,24 +47,29 @@ class OpTimer:
     def __init__(self, backend: CPUBackend) -> None:
         self._backend = backend
         self._encoders: list[Plan] = []
+        program = backend.program
+        self._names = [*_names(program), "head", "sampling"]
+        self._encoder_names = _names(program.encoder, ENCODER) if program.encoder else []
+        self._source_names = _names(program.source, SOURCE) if program.source else []
         if backend.encoder and backend.program.source:
             backend.encoder.before_run = lambda lowered: self._start_encoder(lowered.plan)
 
-    def time(self, step: Step) -> tuple[FinishedStep, dict[str, float]]:
-        """Runs it, and gives the seconds of each kind of op, summed over the layers."""
-        backend, program = self._backend, self._backend.program
-        for plan in filter(None, (backend.plan, backend.source_plan)):
+    def start(self) -> None:
+        for plan in filter(None, (self._backend.plan, self._backend.source_plan)):
             plan.start_timing()
-        finished = backend.step(step)
+
+    def stop(self) -> dict[str, float]:
+        """The seconds of each kind of op since `start`, summed over the layers."""
+        backend = self._backend
         seconds: defaultdict[str, float] = defaultdict(float)
-        if program.encoder and program.source and backend.source_plan:
-            seconds.update(dict.fromkeys(_names(program.encoder, ENCODER), 0.0))
+        if self._encoder_names and backend.source_plan:
+            seconds.update(dict.fromkeys(self._encoder_names, 0.0))
             for plan in self._encoders:
-                _add(seconds, _names(program.encoder, ENCODER), plan.stop_timing()[:-2])
-            _add(seconds, _names(program.source, SOURCE), backend.source_plan.stop_timing()[:-2])
-        _add(seconds, [*_names(program), "head", "sampling"], backend.plan.stop_timing())
+                _add(seconds, self._encoder_names, plan.stop_timing()[:-2])
+            _add(seconds, self._source_names, backend.source_plan.stop_timing()[:-2])
+        _add(seconds, self._names, backend.plan.stop_timing())
         self.forget()
-        return finished, seconds
+        return seconds
 
     def forget(self) -> None:
         """For a step that is not timed."""
