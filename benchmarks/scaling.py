@@ -77,6 +77,8 @@ def run_job(job: str, size: int, model: Path, resume: bool) -> Cost:
 
 
 def measure(job: str, size: int, model: Path, resume: bool = False) -> Cost:
+    if resume:
+        measure(job, size, model)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         return process.submit(run_job, job, size, model, resume).result()
 
