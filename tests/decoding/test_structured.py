@@ -126,7 +126,7 @@ def test_a_model_that_loves_white_space_gets_none(tiny, tiny_folder):
         ({"json_schema": {"$ref": "#/absent"}}, "absent"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": '{"items":' * 200 + "{}" + "}" * 200}, "json_schema"),
-        ({"regex": "(a"}, "regex cannot be enforced"),
+        ({"regex": "(a"}, r"^regex cannot be enforced[^\n]*unclosed group\Z"),
         ({"regex": r"(a)\1"}, "backreference"),
         ({"grammar": "start: absent"}, "absent"),
         ({"grammar": "start: " + "(" * 5000 + '"a"' + ")" * 5000}, "grammar"),

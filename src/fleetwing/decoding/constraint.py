@@ -1,5 +1,6 @@
 """Holds a reply to a grammar, with llguidance."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,6 +12,8 @@ from fleetwing.errors import RequestError
 from fleetwing.text.tokenizer import Tokenizer
 
 _MAX_ERROR_CHARS = 500
+# llguidance quotes the grammar, which the user may never have written, with carets beneath.
+_EXCERPT = re.compile(r"^ +(\d+ \|.*|\^+)$", re.MULTILINE)
 # Without the control characters and the rarest lead bytes, which some byte-level vocabularies lack too.
 _TEXT_BYTES = (*b"\t\n", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1))
 
@@ -48,7 +51,8 @@ class GrammarGuide:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestError(self._matcher.get_error().strip()[:_MAX_ERROR_CHARS])
+            words = _EXCERPT.sub("", self._matcher.get_error()).split()
+            raise RequestError(" ".join(words)[:_MAX_ERROR_CHARS])
 
 
 class GrammarCompiler:
