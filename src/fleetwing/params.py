@@ -81,7 +81,7 @@ class SamplingParams:
     min_tokens: int = 0
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None  # 0 or -1 is off
-    top_p: float | None = None  # 1 is off
+    top_p: float | None = None  # 1 is off, and 0 is greedy
     min_p: float | None = None  # 0 is off
     seed: int | None = None  # unset: a fresh one for each request
     logit_bias: Mapping[int, float] | None = field(default=None, hash=False)
@@ -137,7 +137,7 @@ class SamplingParams:
     def _check_sampling(self) -> None:
         check_number(self, "temperature", least=0)
         check_integer(self, "top_k", -1)
-        check_number(self, "top_p", most=1)
+        check_number(self, "top_p", least=0, most=1)
         check_number(self, "min_p", least=0, most=1)
         check_integer(self, "seed", -(2**63), 2**64 - 1)
         check_number(self, "presence_penalty", least=-2, most=2, required=True)

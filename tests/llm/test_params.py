@@ -9,7 +9,7 @@ BAD = {
     "max_tokens": [0, -1, 1.0, True, "5"],
     "temperature": [-0.1, math.nan, math.inf, 10**400, True, "1"],
     "top_k": [-2, 0.5, False],
-    "top_p": [0, 1.01, math.nan],
+    "top_p": [-0.1, 1.01, math.nan],
     "seed": [2**64, -(2**63) - 1, 1.5, True],
     "stop": ["", [""], [1], b"x", {"x"}, ["x"] * 65, "x" * 1025, "\ud800"],
     "ignore_eos": [1, None, "false"],

@@ -30,7 +30,7 @@ Positive = Annotated[int, Field(gt=0), BeforeValidator(_whole)]
 Temperature = Annotated[float, Field(ge=0)]
 TopK = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_whole)]
-TopP = Annotated[float, Field(gt=0, le=1)]
+TopP = Annotated[float, Field(ge=0, le=1)]
 Stops = Annotated[list[str], BeforeValidator(_listed)]
 Biases = Annotated[dict[str, float], AfterValidator(_keyed_by_ids)]
 

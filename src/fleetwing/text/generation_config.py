@@ -83,12 +83,14 @@ class GenerationConfig:
         asks_to_sample = any(getattr(params, name) is not None for name in ("temperature", "top_k", "top_p"))
         samples = (self.do_sample or asks_to_sample or bool(params.min_p)) and not params.searches_beams
         temperature = _first_set(params.temperature, self.defaults.temperature, 1.0)
-        if temperature < _GREEDY_BELOW or not samples:
+        top_p = _first_set(params.top_p, self.defaults.top_p, 1.0)
+        # A nucleus always holds the best token, so one of no mass holds that alone.
+        if temperature < _GREEDY_BELOW or top_p == 0 or not samples:
             return Sampling(0.0, 0, 1.0, 0.0)
         return Sampling(
             temperature,
             max(0, _first_set(params.top_k, self.defaults.top_k, 0)),
-            _first_set(params.top_p, self.defaults.top_p, 1.0),
+            top_p,
             _first_set(params.min_p, self.defaults.min_p, 0.0),
         )
 
