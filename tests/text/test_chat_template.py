@@ -130,7 +130,7 @@ def test_an_override_is_text_or_a_file(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(b"", "has no {{"), ("{{ messages }}".encode("utf-16"), "save it as UTF-8"), (None, "the model's own")],
+    [(b"", "has no {{"), ("{{ m }} é".encode("cp1252"), "save it as UTF-8"), (None, "the model's own")],
 )
 def test_an_override_that_is_no_template_is_refused_at_once(tmp_path, content, message):
     path = tmp_path / "mine.jinja"

@@ -7,6 +7,7 @@ from fleetwing.batch.errors import FileError
 from fleetwing.batch.fingerprints import fingerprint_entries
 from fleetwing.batch.jobs import Answer, Job, Record, Rejected, RequestFile
 from fleetwing.batch.journal import Journal, Setup
+from fleetwing.unicode import EncodingError, decode_text
 
 
 class Ledger:
@@ -79,6 +80,6 @@ class Ledger:
     def _answers_in_output(self) -> dict[str, Record]:
         """A finished run leaves no journal, but its output has the fingerprints too."""
         try:
-            return self._file.read_answered(self._output.path.read_text("utf-8-sig"))
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            return self._file.read_answered(decode_text(self._output.path.read_bytes()))
+        except (OSError, EncodingError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return {}  # There is no such file, or it is not one of ours.

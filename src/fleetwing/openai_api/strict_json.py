@@ -6,6 +6,7 @@ import re
 from typing import Any, NoReturn
 
 from fleetwing.errors import FleetwingError
+from fleetwing.unicode import position
 
 MAX_NESTING = 64
 
@@ -45,13 +46,6 @@ def parse_json(text: str, first_line: int = 1) -> Any:
         except (ValueError, RecursionError):
             offset, fault = _find_refused_token(text)
     raise JsonError(f"{position(text, offset, first_line)}: {fault}")
-
-
-def position(text: str, offset: int, first_line: int = 1) -> str:
-    """Where `offset` lies, as an editor counts."""
-    line = first_line + text.count("\n", 0, offset)
-    column = offset - text.rfind("\n", 0, offset)
-    return f"line {line}, column {column}"
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

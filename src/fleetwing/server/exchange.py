@@ -13,6 +13,7 @@ from fleetwing.openai_api.strict_json import JsonError, parse_json
 from fleetwing.server.access_log import CLIENT_DEPARTED, notes_of
 from fleetwing.server.errors import HttpError, queue_full
 from fleetwing.server.settings import ServerSettings
+from fleetwing.unicode import EncodingError, decode_text
 
 _MOST_WHOLE_BODIES = 16
 _TEXT_BODY_BYTES = 8 << 20
@@ -71,10 +72,8 @@ class BodyReader:
 
 def parse_body(body: bytes) -> Any:
     try:
-        return parse_json(body.decode("utf-8-sig"))
-    except UnicodeDecodeError as error:
-        raise HttpError(400, f"The body is not valid UTF-8, at byte {error.start}") from None
-    except JsonError as error:
+        return parse_json(decode_text(body))
+    except (EncodingError, JsonError) as error:
         raise HttpError(400, f"The body is not valid JSON: {error}") from None
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from fleetwing.errors import ConfigError, FleetwingError, ModelError
 from fleetwing.system import expand_home
+from fleetwing.unicode import EncodingError, decode_text
 from fleetwing.weights.json_files import read_json
 
 
@@ -72,11 +73,11 @@ def _is_jinja(text: str) -> bool:
 
 def _read_template(path: Path, error_type: type[FleetwingError]) -> str:
     try:
-        return path.read_text(encoding="utf-8-sig")
+        return decode_text(path.read_bytes())
     except OSError as error:
         raise error_type(f"Cannot read the chat template {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise error_type(f"Cannot read the chat template {path}: save it as UTF-8") from error
+    except EncodingError as error:
+        raise error_type(f"Cannot read the chat template {path}: {error}") from error
 
 
 def _read_optional_json(path: Path) -> dict[str, Any]:

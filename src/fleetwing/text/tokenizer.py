@@ -1,6 +1,5 @@
 """A model's `tokenizer.json`: text to ids, and each id to the bytes that it stands for."""
 
-import codecs
 import json
 import os
 import re
@@ -13,6 +12,7 @@ import tokenizers
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ModelError
+from fleetwing.unicode import decode_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -31,7 +31,7 @@ class Tokenizer:
                 "save_pretrained writes one."
             )
         try:
-            self._inner = tokenizers.Tokenizer.from_buffer(path.read_bytes().removeprefix(codecs.BOM_UTF8))
+            self._inner = tokenizers.Tokenizer.from_str(decode_text(path.read_bytes()))
         except Exception as error:  # The library raises plain Exception.
             raise ModelError(f"Cannot read {path}: {error}") from error
         # Some files keep these from training; they would cut or pad a prompt without a word.

@@ -5,19 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from fleetwing.errors import ModelError
+from fleetwing.unicode import EncodingError, decode_text
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        # Given bytes, `json` recognizes a byte order mark and UTF-16 by itself.
-        content = json.loads(path.read_bytes())
+        content = json.loads(decode_text(path.read_bytes()))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}") from error
     except json.JSONDecodeError as error:
         raise ModelError(
             f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
         ) from error
-    except (ValueError, RecursionError) as error:
+    except (EncodingError, ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise ModelError(f"{path} must hold a JSON object, not a {type(content).__name__}")
