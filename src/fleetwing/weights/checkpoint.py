@@ -31,7 +31,7 @@ class _Derived(NamedTuple):
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.files = _weight_files(folder)
+        self.files = weight_files(folder)
         self.tensors: dict[str, TensorInfo] = {}
         self.quantized: dict[str, Quantized] = {}  # the stored form of those tensors that have one
         self.quant_method: str | None = None
@@ -97,7 +97,7 @@ class Checkpoint:
         return values
 
 
-def _weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path) -> list[Path]:
     single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
     if single.exists():
         return [single]
