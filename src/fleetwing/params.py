@@ -110,6 +110,7 @@ class SamplingParams:
     priority: int = 0  # higher is sooner
     retention: Retention | None = None
     cache_salt: str | None = None  # requests share cached prefixes only if their salts are equal
+    cache_user: str | None = None  # different users share only the leading system messages and the tools
 
     def __post_init__(self) -> None:
         self._check_sampling()
@@ -125,6 +126,8 @@ class SamplingParams:
             refuse("retention", "a Retention", self.retention)
         check_name("adapter", self.adapter)
         check_name("cache_salt", self.cache_salt)
+        if self.cache_user != "":  # the user of a request that names none
+            check_name("cache_user", self.cache_user)
 
     @property
     def stop_strings(self) -> tuple[str, ...]:

@@ -114,9 +114,12 @@ class Driver:
         self.cache.refresh()
         return self.cache.events.read(0)
 
-    def admit(self, tokens, *, adapter=None, salt=None, extra=(), budget=math.inf, **options) -> int:
+    def admit(
+        self, tokens, *, adapter=None, salt=None, user=None, extra=(), budget=math.inf, **options
+    ) -> int:
         id = next(self._ids)
-        history = History(list(tokens), self.cache.block_tokens, adapter=adapter, salt=salt, extra_ids=extra)
+        names = {"adapter": adapter, "salt": salt, "user": user, "shared_length": 5, "extra_ids": extra}
+        history = History(list(tokens), self.cache.block_tokens, **names)
         lease = self.cache.admit(id, history, **options)
         self.cache.grow(id, min(len(history.tokens) - lease.length, budget, self._step))
         self._scopes[id] = (hash((adapter, salt)), extra)

@@ -40,6 +40,7 @@ class Walk:
         self.d.admit(
             prompt,
             salt=rng.choice([None, None, "other"]),
+            user=rng.choice([None, None, "", "one"]),
             budget=rng.randint(1, STEP),
             limit=len(prompt) + rng.randrange(12) if self.reserve else 0,
             retention=rng.choice([None, Retention(ranges=ranges, decode_priority=rng.choice([None, 60]))]),

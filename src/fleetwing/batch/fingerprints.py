@@ -30,7 +30,7 @@ _SETTINGS = (
 )
 # Unset, these leave no trace, so that answers stored by a release without them still match.
 _SETTINGS_IF_SET = ("max_image_tokens",)
-_PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "priority", "speculate")
+_PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "cache_user", "priority", "speculate")
 
 _MODEL_FILES = (
     "config.json",

@@ -1,5 +1,6 @@
 """Names for blocks. A block's hash covers everything that its keys and values depend on."""
 
+import copy
 from array import array
 from collections.abc import Sequence
 from hashlib import blake2b
@@ -42,9 +43,15 @@ class History:
 
     `tokens` is the owner's list, which it appends to. `extra_ids` tell apart placeholder tokens whose
     embeddings differ, and are 0 beyond their end. `adapter` must name the adapter's content.
+
+    A `user` shares only the first `shared_length` tokens with other users: the next token's extra id is
+    mixed with a hash of the name, and every later block descends from it. The empty name mixes in nothing.
     """
 
-    __slots__ = ("_block_tokens", "_chain", "_extra_ids", "_salt", "adapter", "source_length", "tokens")
+    __slots__ = (
+        "_block_tokens", "_chain", "_extra_ids", "_salt", "_shared_length", "_user_id",
+        "adapter", "source_length", "tokens", "whole_blocks",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -53,14 +60,20 @@ class History:
         *,
         adapter: str | None = None,
         salt: str | None = None,
+        user: str | None = None,
+        shared_length: int = 0,
         extra_ids: Sequence[int] = (),
         source_length: int = 0,
     ) -> None:
         self.tokens = tokens
         self.adapter = adapter
         self.source_length = source_length  # so many tokens never leave a window
+        # A user matches a stored block only by all of its tokens, or could guess them one at a time.
+        self.whole_blocks = user is not None
         self._block_tokens = block_tokens
         self._salt = salt
+        self._user_id = int.from_bytes(hash_fields(user=user)[:8]) if user else 0
+        self._shared_length = shared_length
         self._extra_ids = extra_ids
         self._chain: list[bytes] = []  # entry i is the hash of all that precedes block i; filled on demand
 
@@ -72,6 +85,8 @@ class History:
         cells[::2] = array("Q", tokens)
         if extra_ids := self._extra_ids[start : start + len(tokens)]:
             cells[1 : 2 * len(extra_ids) : 2] = array("Q", extra_ids)
+        if self._user_id and 0 <= self._shared_length - start < len(tokens):
+            cells[2 * (self._shared_length - start) + 1] ^= self._user_id
         return self.hash(index - 1) + cells.tobytes()
 
     def hash(self, index: int) -> bytes:
@@ -88,13 +103,6 @@ class History:
         del self._chain[position // self._block_tokens + 1 :]
 
     def copy(self) -> "History":
-        twin = History(
-            self.tokens.copy(),
-            self._block_tokens,
-            adapter=self.adapter,
-            salt=self._salt,
-            extra_ids=self._extra_ids,
-            source_length=self.source_length,
-        )
-        twin._chain = self._chain.copy()
+        twin = copy.copy(self)
+        twin.tokens, twin._chain = self.tokens.copy(), self._chain.copy()
         return twin

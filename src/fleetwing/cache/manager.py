@@ -104,7 +104,8 @@ class KVCache:
             hits = take_match(lease, match, self.disk, self.reuse)
             if hits is not None:  # Otherwise a bad file is now gone, and the next match will be shorter.
                 break
-        self._counts.update(hits, queried=known, reused=match.tokens, missed=lease.stats.missed_blocks)
+        reused = match.tokens - (match.tokens % self.block_tokens if history.whole_blocks else 0)
+        self._counts.update(hits, queried=known, reused=reused, missed=lease.stats.missed_blocks)
         self.leases[id] = lease
         return lease
 

@@ -52,7 +52,7 @@ def find_match(
 
     while True:
         key = history.key(full, most)
-        siblings = [pool.tree.longest_match(key) for pool in pools]
+        siblings = [pool.tree.longest_match(key, whole=history.whole_blocks) for pool in pools]
         tail = min(tokens for tokens, _ in siblings)
         tokens = full * block_tokens + tail
         gaps = (

@@ -117,13 +117,16 @@ class BlockPool:
         if block.worth.seconds is not None:
             self.deadlines.add(block, self._clock() + block.worth.seconds)
 
-    def store(self, block: Block, index: int, key: bytes, worth: Worth | None) -> tuple[Block, bool]:
+    def store(
+        self, block: Block, index: int, key: bytes, worth: Worth | None, *, whole: bool
+    ) -> tuple[Block, bool]:
         """Offers an unshared block to the tree. Gives the block to hold now, and whether it is new there.
 
         Trading a duplicate for the original at once means that whoever holds a stored block also holds
         its ancestors, so in a group without a window no block ever loses its parent.
+        `whole` is as in `BlockTree.relatives`.
         """
-        shorter, existing = self.tree.relatives(key)
+        shorter, existing = self.tree.relatives(key, whole=whole)
         if existing is not None:
             self.release(block)
             self.hold(existing)

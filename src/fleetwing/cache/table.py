@@ -77,7 +77,7 @@ class BlockTable:
             block = self.blocks[index]
             if block.hash:
                 continue
-            block, is_new = self.pool.store(block, index, key, worth(index))
+            block, is_new = self.pool.store(block, index, key, worth(index), whole=history.whole_blocks)
             self.put(index, block)
             if is_new:
                 if added and added[-1] != index - 1:

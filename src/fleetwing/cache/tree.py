@@ -3,7 +3,7 @@
 from bisect import bisect_left, insort
 
 from fleetwing.cache.block import Block
-from fleetwing.cache.keys import hash_key, shared_tokens
+from fleetwing.cache.keys import CELL_BYTES, HASH_BYTES, hash_key, shared_tokens
 
 _RUN_LIMIT = 512
 
@@ -59,13 +59,27 @@ class BlockTree:
         self._keys.remove(block.key)
         block.key = block.hash = b""
 
-    def longest_match(self, key: bytes) -> tuple[int, Block | None]:
-        """The sibling that shares most leading tokens with `key`. It is always a neighbour in key order."""
-        tokens, best = max((shared_tokens(key, other), other) for other in self._keys.around(key))
-        return (tokens, self.by_hash[hash_key(best)]) if tokens else (0, None)
+    def longest_match(self, key: bytes, *, whole: bool = False) -> tuple[int, Block | None]:
+        """The sibling that shares most leading tokens with `key`, and how many.
 
-    def relatives(self, key: bytes) -> tuple[Block | None, Block | None]:
-        """A sibling that holds only a start of `key`'s tokens, and one that holds them all."""
+        With `whole`, only a sibling counts whose tokens are all shared.
+        """
+        tokens, best = max((shared_tokens(key, other), other) for other in self._keys.around(key))
+        if not whole:  # The best is always a neighbour in key order.
+            return (tokens, self.by_hash[hash_key(best)]) if tokens else (0, None)
+        for length in range(tokens, 0, -1):
+            if block := self.by_hash.get(hash_key(key[: HASH_BYTES + length * CELL_BYTES])):
+                return length, block
+        return 0, None
+
+    def relatives(self, key: bytes, *, whole: bool = False) -> tuple[Block | None, Block | None]:
+        """A sibling that holds only a start of `key`'s tokens, and one that holds them all.
+
+        With `whole`, the second must hold no more than those.
+        """
+        if whole:
+            _, block = self.longest_match(key, whole=True)
+            return (None, block) if block and block.key == key else (block, None)
         below, above = self._keys.around(key)
         return (
             self.by_hash[hash_key(below)] if below and key.startswith(below) else None,

@@ -31,7 +31,7 @@ Output = NDArray[np.float32]
 class _Key(NamedTuple):
     digest: bytes
     adapter: bytes | None
-    salt: str | None
+    salt: str
 
 
 class _Outputs:
@@ -126,7 +126,7 @@ class Encoder:
             adapter = None
         outputs = self._in_use.setdefault(sequence.id, {})
         for piece in layout.within(lease.computed, lease.length):
-            key = _Key(piece.digest, adapter.digest if adapter else None, task.request.cache_salt)
+            key = _Key(piece.digest, adapter.digest if adapter else None, task.request.salt_at(piece.start))
             output = outputs[piece.start] if piece.start in outputs else self._outputs.get(key)
             if output is None:
                 if not may_encode:

@@ -10,7 +10,6 @@ from typing import Any
 from fleetwing.backends.base import BLOCK_TOKENS, Backend, Step, StepHandle
 from fleetwing.cache.disk import BlockFolder
 from fleetwing.cache.events import CacheEvent
-from fleetwing.cache.keys import History
 from fleetwing.cache.manager import KVCache
 from fleetwing.cache.persistence import DiskTier
 from fleetwing.cache.shipment import Shipment
@@ -70,16 +69,7 @@ def _first_sequence(task: Task) -> Sequence:
         decoder = BeamSearch(request).first_beam()
     else:
         decoder = Choice(request, Rules(request))
-    adapter = request.adapter.digest.hex() if request.adapter else None
-    extra_ids = task.layout.extra_ids if task.layout else ()
-    history = History(
-        list(request.prompt),
-        BLOCK_TOKENS,
-        adapter=adapter,
-        salt=request.cache_salt,
-        extra_ids=extra_ids,
-        source_length=request.source_length,
-    )
+    history = request.history(task.layout.extra_ids if task.layout else ())
     sequence = Sequence(task.id, task, history, decoder)
     if request.prompt_logprobs is not None:
         sequence.unscored = len(request.prompt) - request.source_length - 1

@@ -7,8 +7,9 @@ from typing import Any, Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import Drawn
+from fleetwing.backends.base import BLOCK_TOKENS, Drawn
 from fleetwing.cache.events import CacheEvent
+from fleetwing.cache.keys import History
 from fleetwing.cache.shipment import Shipment
 from fleetwing.cache.stats import CacheStats, RequestStats
 from fleetwing.models.media import Media
@@ -79,10 +80,30 @@ class TokenRequest:
     priority: int = 0  # higher is sooner
     retention: Retention | None = None
     cache_salt: str | None = None
+    cache_user: str | None = None
+    shared_length: int = 0  # so many leading tokens are shared with other values of `cache_user`
     # For a request that another engine began. Each choice takes its `given` tokens as if it had drawn them,
     # and the listener hears them again, without scores. A shipment is unused under `prompt_logprobs`.
     given: Sequence[Sequence[int]] = ()
     shipment: Shipment | None = None
+
+    def history(self, extra_ids: Sequence[int]) -> History:
+        """The prompt as the cache names it. `extra_ids` are those of its media."""
+        return History(
+            list(self.prompt),
+            BLOCK_TOKENS,
+            adapter=self.adapter.digest.hex() if self.adapter else None,
+            salt=self.cache_salt,
+            user=self.cache_user,
+            shared_length=self.shared_length,
+            extra_ids=extra_ids,
+            source_length=self.source_length,
+        )
+
+    def salt_at(self, position: int) -> str:
+        """A name for all who may share what is learned from the token at this position."""
+        user = self.cache_user if position >= self.shared_length else None
+        return repr((self.cache_salt, user or None))
 
 
 @dataclass(frozen=True, kw_only=True)

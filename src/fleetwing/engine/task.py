@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, TypeVarTuple
 
-from fleetwing.backends.base import NOTHING_ALLOWED, Drawn
+from fleetwing.backends.base import BLOCK_TOKENS, NOTHING_ALLOWED, Drawn
 from fleetwing.cache.stats import RequestStats
 from fleetwing.engine.layout import MediaLayout
 from fleetwing.engine.request import FinishReason, Listener, Outcome, TokenRequest
@@ -88,6 +88,8 @@ class Task:
         first = self.first_token_at
         # What the cache lacks of a source can be had only by encoding all of it again.
         cached = self.cached_tokens if self.cached_tokens >= self.request.source_length else 0
+        if self.request.cache_user is not None:
+            cached -= cached % BLOCK_TOKENS
         drawn = self.request.choices + self.decode_rows
         outcome = Outcome(
             finish_reason=reason,

@@ -120,9 +120,8 @@ class Verifier:
         if sequence.id not in self._tracks:
             lease, request = sequence.lease, sequence.task.request
             tables = [table.slots for table in lease.tables]
-            track = Track(
-                sequence.tokens, tables, request.cache_salt, sequence.history.adapter, not request.temperature
-            )
+            salt = request.salt_at(len(request.prompt))
+            track = Track(sequence.tokens, tables, salt, sequence.history.adapter, not request.temperature)
             if sequence.task.layout:
                 track.extra_ids = sequence.task.layout.extra_ids
             self._tracks[sequence.id] = lease, track

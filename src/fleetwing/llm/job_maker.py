@@ -116,6 +116,8 @@ class JobMaker:
             priority=params.priority,
             retention=params.retention,
             cache_salt=params.cache_salt,
+            cache_user=params.cache_user,
+            shared_length=prompt.shared_length,
         )
         return Job(request, params, reader)
 

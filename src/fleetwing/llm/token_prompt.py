@@ -14,6 +14,7 @@ class TokenPrompt:
     ids: list[int]
     media: tuple[Media, ...] = ()
     source_length: int = 0
+    shared_length: int = 0  # as in `TokenRequest`
     answer_start: tuple[int, ...] = ()  # for an encoder-decoder model, while `ids` are still its input alone
 
     @classmethod

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from fleetwing.backends.base import BLOCK_TOKENS
-from fleetwing.cache.keys import History
 from fleetwing.cluster.settings import Role
 from fleetwing.engine.layout import MediaLayout
 from fleetwing.engine.request import TokenRequest
@@ -54,13 +53,7 @@ class Member:
 
 def block_hashes(request: TokenRequest) -> list[str]:
     """Of the prompt's reusable blocks, as a replica's cache will name them."""
-    history = History(
-        request.prompt,
-        BLOCK_TOKENS,
-        adapter=request.adapter.digest.hex() if request.adapter else None,
-        salt=request.cache_salt,
-        extra_ids=MediaLayout(request.media).extra_ids if request.media else (),
-    )
+    history = request.history(MediaLayout(request.media).extra_ids if request.media else ())
     return [history.hash(index).hex() for index in range((len(request.prompt) - 1) // BLOCK_TOKENS)]
 
 
