@@ -43,7 +43,7 @@ class Served:
 @contextmanager
 def serving(folder, adapter_dir=None, **options):
     settings = ServerSettings(
-        port=0, served_name="tiny", api_key="key", management=True, adapter_dir=adapter_dir
+        port=0, served_name="tiny", api_keys=["key"], management=True, adapter_dir=adapter_dir
     )
     replicas, cluster = LocalReplicas(), ClusterSettings(replicas=2, router="round-robin")
     service = ClusterService(
@@ -138,3 +138,12 @@ def test_a_lost_cloud_is_not_blamed_on_the_request(tmp_path, monkeypatch):
         assert raised.value.code == "cloud_lost"
         links[0].restart()
         wait_until(lambda: served.status("/health") == 200)
+
+
+def test_each_replica_keeps_users_apart(served):
+    def cached(user):
+        messages = [{"role": "system", "content": "rule " * 70}, {"role": "user", "content": "mine " * 70}]
+        replies = [served.chat(model="tiny", messages=messages, max_tokens=1, user=user) for _ in range(2)]
+        return {reply.usage.prompt_tokens_details.cached_tokens for reply in replies}
+
+    assert [cached(user) for user in ("one", "one", "other")] == [{0}, {128}, {64}]

@@ -26,15 +26,15 @@ def test_every_sampling_parameter_has_a_field(body):
 
 def test_what_clients_send_by_habit_changes_nothing():
     habits = {
-        "user": "me",
+        "user": "",
         "store": False,
         "metadata": {"a": "b"},
         "service_tier": "auto",
         "cache_prompt": True,
     }
     habits |= {
-        "prompt_cache_key": "k",
-        "safety_identifier": "s",
+        "prompt_cache_key": None,
+        "safety_identifier": None,
         "stream_options": {"include_obfuscation": False},
     }
     blanks = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "stop": [""], "seed": None}

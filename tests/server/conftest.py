@@ -81,7 +81,7 @@ class LiveServer:
         self.engine = service.runtime.engine
         self.gate = Gate(self.engine._backend)
         self.url = f"http://127.0.0.1:{port}"
-        key = service.settings.api_key or "unused"
+        key = next(iter(service.settings.api_keys), "unused")
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
 
     def send(self, method, path, body=None, headers=None):

@@ -83,7 +83,7 @@ def test_t5_completes_and_counts_its_input(start):
     chat = client.chat.completions.create(model="tiny", messages=[{"role": "user", "content": task}])
     assert plain.choices[0].text == chat.choices[0].message.content
     assert plain.choices[0].text.startswith("Das Haus ist")
-    assert (plain.usage.prompt_tokens, chat.usage.prompt_tokens_details.cached_tokens) == (11, 11)
+    assert (plain.usage.prompt_tokens, chat.usage.prompt_tokens_details.cached_tokens) == (11, 0)
     with pytest.raises(openai.BadRequestError, match="no prompt_logprobs"):
         client.completions.create(model="tiny", prompt=task, echo=True, logprobs=1)
 

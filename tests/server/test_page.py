@@ -127,7 +127,7 @@ def test_markup_from_the_model_stays_text(page, server):
 
 
 def test_the_page_asks_for_a_key_and_shows_errors(page, start):
-    page.goto(start(api_key="sesame", max_model_len=64).url)
+    page.goto(start(api_keys=["sesame"], max_model_len=64).url)
     expect(page.get_by_role("alert")).to_contain_text("needs an API key")
     page.get_by_label("API key").fill("sesame")
     page.keyboard.press("Tab")

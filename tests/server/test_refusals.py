@@ -108,7 +108,10 @@ def test_host_and_origin_are_checked(server, headers, status):
 def test_a_key_guards_all_but_health_and_the_page(start):
     origin = {"Origin": "https://app.example"}
     server = start(
-        api_key="sesame", management=True, allowed_origins=[origin["Origin"]], allowed_hosts=["llm.example"]
+        api_keys=["sesame"],
+        management=True,
+        allowed_origins=[origin["Origin"]],
+        allowed_hosts=["llm.example"],
     )
     routes = server.call("GET", "/openapi.json", headers={"Authorization": "Bearer sesame"}).body["paths"]
     for path, methods in {**routes, "/openapi.json": ["get"]}.items():
@@ -128,7 +131,7 @@ def test_a_key_guards_all_but_health_and_the_page(start):
 @pytest.mark.parametrize(
     ("keywords", "message"),
     [
-        ({"api_key": ""}, "--api-key"),
+        ({"api_keys": [""]}, "--api-key"),
         ({"allowed_origins": ["app.example"]}, "--allow-origin"),
         ({"allowed_hosts": ["llm.example:80"]}, "--allow-host"),
         ({"adapter_dir": "."}, "needs --management"),

@@ -1,5 +1,6 @@
 """`fleetwing serve`"""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,7 +40,8 @@ def serve(
         str | None, _flag(metavar="NAME", help="What requests call the model. Unset: as given to --model.")
     ] = None,
     api_key: Annotated[
-        str | None, _flag(metavar="KEY", envvar="FLEETWING_API_KEY", help="The key that clients must send.")
+        list[str] | None,
+        _flag(metavar="KEY", help="A key that clients must send. Repeatable. Unset: $FLEETWING_API_KEY."),
     ] = None,
     allow_host: Annotated[
         list[str] | None, _flag(metavar="NAME", help="Another name that clients reach the server by.")
@@ -81,11 +83,14 @@ def serve(
     **engine: Any,
 ) -> int:
     """Serve OpenAI's API and a chat page."""
+    # Typer would split the variable at its spaces, and make a key of each word.
+    if not api_key and (key := os.environ.get("FLEETWING_API_KEY")):
+        api_key = [key]
     settings = ServerSettings(
         host=host,
         port=port,
         served_name=served_name,
-        api_key=api_key,
+        api_keys=api_key or (),
         allowed_hosts=allow_host or (),
         allowed_origins=allow_origin or (),
         max_queue=max_queue,

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # Tokenizing takes about a second a megabyte, so beyond this a text is first judged by its length.
 _LONG_TEXT_CHARS = 1_000_000
+_UNLIKE_TEXTS = ("A", "\u4e00")  # No tokenizer starts them with the same token.
 
 
 class Prompter:
@@ -151,7 +152,9 @@ class Prompter:
         if self.has_source:
             decoder_ids = self._decoder_ids + as_token_ids(begun, self._vocab_size)
             return TokenPrompt.of_source(ids, decoder_ids if answered or begun else [])
-        return TokenPrompt(ids, media)
+        return TokenPrompt(
+            ids, media, shared_length=prompt.shared_length if isinstance(prompt, TokenPrompt) else 0
+        )
 
     def prefix(self, source: object, **options: Unpack[ChatOptions]) -> TokenPrompt:
         """A prompt's tokens, or for messages those that any chat starting with them would start with."""
@@ -166,10 +169,31 @@ class Prompter:
         if clean_messages(source)[-1]["role"] in ("user", "tool"):
             endings = [[], [{"role": "assistant", "content": "A"}, {"role": "user", "content": "A"}]]
         else:
-            endings = [[{"role": "user", "content": text}] for text in ("A", "\u4e00")]
+            endings = [[{"role": "user", "content": text}] for text in _UNLIKE_TEXTS]
         pictures = self.pictures(source)
         one, other = (self.tokenize(self.render([*source, *end], options), pictures) for end in endings)
         return self.checked(one.shared_with(other.ids))
+
+    def shared_length(
+        self, prompt: TokenPrompt, messages: object, options: ChatOptions, toolset: "Toolset | None"
+    ) -> int:
+        """How many tokens of a chat's prompt come from its leading system messages and its tools alone."""
+        if self.has_source:  # Each row of a source depends on all of it.
+            return 0
+        assert isinstance(messages, Sequence)
+        roles = [message["role"] for message in clean_messages(messages)]
+        count = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+        # A template's other variables, such as documents, may be the user's own.
+        variables = options.get("chat_template_kwargs") or {}
+        switches = {name: value for name, value in variables.items() if isinstance(value, bool)}
+        options = options | ChatOptions(chat_template_kwargs=switches, continue_final_message=False)
+        chats = ([*messages[:count], {"role": "user", "content": text}] for text in _UNLIKE_TEXTS)
+        try:
+            return min(
+                len(prompt.shared_with(self.of_chat(chat, options, toolset).ids).ids) for chat in chats
+            )
+        except RequestError:  # The template takes no such chat, so nothing is known to be common.
+            return 0
 
     def _split_answer(self, messages: object) -> tuple[Sequence[object], str]:
         """The messages for the encoder, and the text that the decoder goes on from."""

@@ -94,6 +94,9 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     def prepare_chat(self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
         toolset = self.prompter.toolset(options)
         prompt = self.prompter.of_chat(messages, options, toolset)
+        if params.cache_user:
+            shared_length = self.prompter.shared_length(prompt, messages, options, toolset)
+            prompt = dataclasses.replace(prompt, shared_length=shared_length)
         thinking = options.get("enable_thinking")
         if thinking is None:
             thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")

@@ -31,3 +31,8 @@ class Query:
         if self.params.adapter not in (None, name):
             raise FieldError("adapter", f"differs from the adapter that model names, {name!r}; keep one")
         return replace(self, params=replace(self.params, adapter=name))
+
+    def within(self, cache_scope: str) -> "Query":
+        """For a client of the server, whose own salt can narrow its scope but never leave it."""
+        salt, user = f"{cache_scope}:{self.params.cache_salt or ''}", self.params.cache_user or ""
+        return replace(self, params=replace(self.params, cache_salt=salt, cache_user=user))

@@ -71,6 +71,9 @@ class GenerationBody(Section):
     frequency_penalty: float = 0.0
     logit_bias: Biases | None = None
     response_format: ResponseFormat | None = None
+    user: str | Integer | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
     # The rest are not OpenAI's.
     top_k: TopK | None = None
     min_p: float | None = None
@@ -91,6 +94,7 @@ class GenerationBody(Section):
     priority: Integer = 0
     retention: RetentionSection | None = None
     cache_salt: str | None = None
+    cache_user: str | None = None
 
     def _params(self, **own: Any) -> SamplingParams:
         passed_on = {name: getattr(self, name) for name in _PASSED_ON}
@@ -100,6 +104,7 @@ class GenerationBody(Section):
             "json_schema": self._schema(),
             "retention": self.retention.build() if self.retention else None,
             "cache_salt": self.cache_salt or None,
+            "cache_user": self._cache_user(),
             "grammar": self.grammar or None,
         }
         params = SamplingParams(**(passed_on | converted | own))
@@ -116,6 +121,10 @@ class GenerationBody(Section):
             lists_prompt_logprobs=self.prompt_logprobs is not None,
             **own,
         )
+
+    def _cache_user(self) -> str | None:
+        names = [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_user]
+        return ascii(names) if any(name not in (None, "") for name in names) else None
 
     def _schema(self) -> dict[str, Any] | None:
         formatted = self.response_format.binding_schema() if self.response_format else None

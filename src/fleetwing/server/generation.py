@@ -19,6 +19,7 @@ from fleetwing.server.description import takes
 from fleetwing.server.errors import HttpError, json_response
 from fleetwing.server.exchange import EventSender, WhileConnected, parse_body
 from fleetwing.server.feed import Feed
+from fleetwing.server.guard import cache_scope_of
 from fleetwing.server.service import Service
 
 _MOST_KEYS_LOGGED = 8
@@ -46,10 +47,10 @@ def add_generation_routes(app: FastAPI, service: Service) -> None:
 
 
 async def _respond(service: Service, request: Request, body_type: BodyType, body: bytes, send: Send) -> None:
-    notes = notes_of(request.scope)
+    notes, cache_scope = notes_of(request.scope), cache_scope_of(request.scope)
     # All that can be wrong with a request is found here, while it can still be given a status.
     with service.place():
-        query, jobs = await service.off_loop(_prepare, service, body_type, body, notes)
+        query, jobs = await service.off_loop(_prepare, service, body_type, body, notes, cache_scope)
     responder = Responder(query, notes.id, service.name, service.runtime.tokenizer)
     running = service.running(jobs, stream=query.stream, on_end=partial(_note_results, notes, responder))
 
@@ -70,14 +71,14 @@ async def _respond(service: Service, request: Request, body_type: BodyType, body
 
 
 def _prepare(
-    service: Service, body_type: BodyType, body: bytes, notes: RequestNotes
+    service: Service, body_type: BodyType, body: bytes, notes: RequestNotes, cache_scope: str
 ) -> tuple[Query, list[Job]]:
     validator = body_validator()
     checked: ChatBody | CompletionBody = validator.validate(body_type, parse_body(body))
     if validator.ignored_keys:
         keys = sorted(validator.ignored_keys)[:_MOST_KEYS_LOGGED]
         notes.fields["ignored"] = ",".join(ascii(key[:32])[1:-1] for key in keys)
-    return service.prepare(checked.query())
+    return service.prepare(checked.query().within(cache_scope))
 
 
 async def _stream(

@@ -1,4 +1,7 @@
-"""Decides who may talk to the server, from the `Host`, `Origin` and `Authorization` headers."""
+"""Decides who may talk to the server, from the `Host`, `Origin` and `Authorization` headers.
+
+It also names the cache scope of each request that it lets in.
+"""
 
 import hmac
 import ipaddress
@@ -9,8 +12,20 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from fleetwing.cache.keys import hash_fields
 from fleetwing.server.errors import HttpError
 from fleetwing.server.settings import ServerSettings
+
+
+def cache_scope_of(scope: Scope) -> str:
+    """A name for the clients that may share cached prefixes with this one."""
+    name: str = scope["fleetwing.cache_scope"]
+    return name
+
+
+def _bearer(headers: Headers) -> str:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
 
 
 class Guard:
@@ -19,11 +34,13 @@ class Guard:
         names = ("localhost", socket.gethostname(), settings.host, *settings.allowed_hosts)
         self._hosts = {name.lower() for name in names}
         self._origins = set(settings.allowed_origins)
-        self._key = settings.api_key
+        self._keys = settings.api_keys
         self._keyless_paths = keyless_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope) if scope["type"] == "http" else None
+        refusal = None
+        if scope["type"] == "http":
+            refusal, scope["fleetwing.cache_scope"] = self._refusal(scope), self._cache_scope(scope)
         await (self._app if refusal is None else refusal.response())(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HttpError | None:
@@ -34,13 +51,24 @@ class Guard:
         if origin is not None and not self._trusts_origin(origin, host):
             message = f"The origin {origin[:100]!r} is not allowed; the server needs --allow-origin"
             return HttpError(403, message)
-        if self._key is None or scope["path"] in self._keyless_paths:
+        if not self._keys or scope["path"] in self._keyless_paths:
             return None
-        scheme, _, key = headers.get("authorization", "").partition(" ")
-        if scheme.lower() == "bearer" and hmac.compare_digest(key.strip().encode(), self._key.encode()):
-            return None
-        message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
-        return HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        matches = [hmac.compare_digest(_bearer(headers).encode(), key.encode()) for key in self._keys]
+        if not any(matches):
+            message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            return HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        if scope["path"].startswith("/admin/") and not matches[0]:  # Cache events show everyone's prompts.
+            return HttpError(403, "Only the server's first API key may use the routes under /admin")
+        return None
+
+    def _cache_scope(self, scope: Scope) -> str:
+        headers = Headers(scope=scope)
+        if self._keys:
+            return hash_fields(key=_bearer(headers)).hex()
+        # Headers can be forged, but beside the address they only ever split a scope, as behind a proxy.
+        address, _ = scope["client"]
+        forwarded = ",".join(headers.getlist("x-forwarded-for"))
+        return hash_fields(address=address, forwarded=forwarded, key=_bearer(headers)).hex()
 
     def _knows_host(self, host: str) -> bool:
         """A web page can point a name of its own at this machine, but it cannot do so with an address."""

@@ -80,7 +80,7 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         for listener in sockets or ():
             host, port = listener.getsockname()[:2]
-            if not ipaddress.ip_address(host).is_loopback and self._service.settings.api_key is None:
+            if not ipaddress.ip_address(host).is_loopback and not self._service.settings.api_keys:
                 log.warning("Other machines can reach this server, and it has no --api-key")
             log.info(
                 "Serving %s at http://%s:%d", self._service.name, f"[{host}]" if ":" in host else host, port

@@ -13,7 +13,7 @@ class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8000
     served_name: str | None = None
-    api_key: str | None = field(default=None, repr=False)
+    api_keys: Sequence[str] = field(default=(), repr=False)
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
     max_queue: int = 256
@@ -25,8 +25,9 @@ class ServerSettings:
     adapter_dir: Path | None = None
 
     def __post_init__(self) -> None:
-        key = self.api_key
-        if key is not None and not (key and key.isascii() and key.isprintable() and key == key.strip()):
+        if not all(
+            key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_keys
+        ):
             raise ConfigError("--api-key must be printable ASCII, not empty, with no space at either end")
         for origin in self.allowed_origins:
             if origin != "*" and not _is_origin(origin):
