@@ -76,12 +76,11 @@ class Gate:
 class LiveServer:
     wait_until = staticmethod(wait_until)
 
-    def __init__(self, service, server, port):
+    def __init__(self, service, server, port, key):
         self.service, self.uvicorn, self.port = service, server, port
         self.engine = service.runtime.engine
         self.gate = Gate(self.engine._backend)
         self.url = f"http://127.0.0.1:{port}"
-        key = next(iter(service.settings.api_keys), "unused")
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
 
     def send(self, method, path, body=None, headers=None):
@@ -131,7 +130,7 @@ def live_server(folder, **keywords):
         closing(Service(str(folder), settings, threads=1, **keywords)) as service,
     ):
         server = Server(service)
-        live = LiveServer(service, server, listener.getsockname()[1])
+        live = LiveServer(service, server, listener.getsockname()[1], own.get("api_keys", ["unused"])[0])
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:
