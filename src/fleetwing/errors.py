@@ -1,6 +1,11 @@
 """Our exceptions. Each message names the cause, and is fit to show to a user as it is."""
 
 
+def format_size(count: int) -> str:
+    """Bytes, as a message gives them."""
+    return f"{count / (1 << 20):,.1f} MiB"
+
+
 class FleetwingError(Exception):
     """Base of every error that Fleetwing raises on purpose."""
 

@@ -26,7 +26,7 @@ def folder(tmp_path_factory):
 
 
 def start(folder, **options):
-    return LLM(folder, threads=1, memory=INTERPRETER_BYTES + (96 << 20), **{"speculation": "off"} | options)
+    return LLM(folder, threads=1, memory=INTERPRETER_BYTES + (144 << 20), **{"speculation": "off"} | options)
 
 
 def test_the_cache_leaves_room_for_a_large_picture_and_a_larger_one_fails_alone(folder):

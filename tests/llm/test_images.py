@@ -21,8 +21,8 @@ from support.random_vision_models import (
 )
 
 from fleetwing import LLM, AsyncLLM, ConfigError, RequestError, SamplingParams
-from fleetwing.llm import images
 from fleetwing.speculation.draft_model import DraftModel
+from fleetwing.vision import reader
 from fleetwing.weights.vocab_map import write_vocab_map
 
 CAT, DOG, WIDE = random_image(48, 48, 1), random_image(48, 48, 2), random_image(90, 30, 3)
@@ -249,9 +249,9 @@ def test_a_template_that_takes_only_parts_gets_strings_as_parts(folder):
 
 
 def test_the_event_loop_reads_no_picture(folder, alone, monkeypatch):
-    threads, read = set(), images.read_picture
+    threads, read = set(), reader.read_picture
     monkeypatch.setattr(
-        images, "read_picture", lambda it: threads.add(threading.current_thread()) or read(it)
+        reader, "read_picture", lambda *given: threads.add(threading.current_thread()) or read(*given)
     )
 
     async def ask():

@@ -11,7 +11,7 @@ from PIL import Image, ImageCms, features
 from support.random_vision_models import random_image
 
 from fleetwing.errors import RequestError
-from fleetwing.vision import pictures
+from fleetwing.vision import pictures, viewing
 from fleetwing.vision.pictures import read_picture
 
 IMAGE = random_image(31, 18)
@@ -26,13 +26,23 @@ def saved(image, kind="PNG", **options):
     return file.getvalue()
 
 
+@pytest.fixture(autouse=True)
+def several_strips(monkeypatch):
+    monkeypatch.setattr(viewing, "STRIP_PIXELS", 130)
+
+
+def pixels_of(picture):
+    return picture.resized([(picture.width, picture.height)], Image.Resampling.NEAREST)[0]
+
+
 def assert_seen_as(file, expected, within=0):
     """Whether we open the file, or the caller does."""
     expected = np.dstack([expected] * 3) if expected.ndim == 2 else expected
-    for source in (file, Image.open(io.BytesIO(file))):
+    (loaded := Image.open(io.BytesIO(file))).load()
+    for source in (file, Image.open(io.BytesIO(file)), loaded):
         picture = read_picture(source)
         assert (picture.height, picture.width, 3) == expected.shape
-        assert np.abs(np.asarray(picture.pixels(), int) - expected).max() <= within
+        assert np.abs(np.asarray(pixels_of(picture), int) - expected).max() <= within
 
 
 def with_hole(pixels, value):
@@ -144,7 +154,14 @@ def test_modes_that_only_memory_holds(mode):
     steps = {"RGBa": ["RGBA"], "La": ["LA"], "PA": ["P"]}.get(mode, [])
     for step in (*steps, mode):
         plain = plain.convert(step)
-    assert np.abs(np.asarray(read_picture(plain).pixels(), int) - 102).max() <= 1
+    assert np.abs(np.asarray(pixels_of(read_picture(plain)), int) - 102).max() <= 1
+
+
+@pytest.mark.parametrize("resample", list(Image.Resampling)[:6])
+def test_a_resize_in_strips_is_that_of_the_whole(resample):
+    sizes = [(12, 7), (64, 64), (31, 5), (8, 18), (100, 3)]
+    for ours, size in zip(read_picture(saved(IMAGE)).resized(sizes, resample), sizes, strict=True):
+        assert ours.tobytes() == IMAGE.resize(size, resample).tobytes()
 
 
 def test_the_digest_follows_content_and_shape(tmp_path):
@@ -156,7 +173,7 @@ def test_the_digest_follows_content_and_shape(tmp_path):
     assert len({read_picture(source).digest for source in (IMAGE, reshaped, touched)}) == 3
 
 
-def test_a_picture_is_compressed_and_its_own(tmp_path):
+def test_a_picture_is_not_changed_by_its_owner(tmp_path):
     image = Image.new("RGB", (500, 400), "red")
     image.info["comment"] = "kept"
     image.save(path := tmp_path / "picture.png")
@@ -165,8 +182,14 @@ def test_a_picture_is_compressed_and_its_own(tmp_path):
     image.paste("blue", (0, 0, 500, 400))
     image.save(path)
     for picture in read:
-        assert picture.pixels().getcolors() == [(500 * 400, (255, 0, 0))]
-        assert len(picture.encoded) < 10_000
+        assert pixels_of(picture).getcolors() == [(500 * 400, (255, 0, 0))]
+    for source in (image, path):  # With no room for a copy, a change is an error and never another answer.
+        picture = read_picture(source, copy_bytes=0)
+        assert picture.source is source
+        image.putpixel((0, 0), (image.getpixel((0, 0))[0] + 1, 0, 0))
+        image.save(path)
+        with pytest.raises(RequestError, match="was changed while its request waited"):
+            pixels_of(picture)
 
 
 def claiming(width, height):

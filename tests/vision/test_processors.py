@@ -111,7 +111,7 @@ def test_max_image_tokens_shrinks_only_the_pictures_that_exceed_it(models, famil
             layout, whole = capped.lay_out(picture), free.lay_out(picture)
             assert 0 < tokens(layout) <= most
             assert layout == whole or tokens(whole) > most
-            assert capped.load(picture, layout, 0).rows >= layout.tokens
+            assert capped.rows(capped.resize(picture, layout), layout, 0).rows >= layout.tokens
             shrunk += layout != whole
     assert shrunk
 
@@ -169,8 +169,8 @@ def test_digests_follow_all_that_a_tower_sees(tmp_path):
 
 
 def test_a_picture_is_decoded_only_on_demand_and_once_for_all_tiles(tmp_path, monkeypatch):
-    model, decoded, pixels = load_model(save_random_smolvlm(tmp_path)), [], Picture.pixels
-    monkeypatch.setattr(Picture, "pixels", lambda self: decoded.append(self) or pixels(self))
+    model, decoded, resized = load_model(save_random_smolvlm(tmp_path)), [], Picture.resized
+    monkeypatch.setattr(Picture, "resized", lambda *given: decoded.append(given) or resized(*given))
     _, media = prepare(model, "<image>", [IMAGES[2]])
     assert (len(media), decoded) == (5, [])
     assert len({piece.load().features.tobytes() for piece in media}) == 5

@@ -7,7 +7,7 @@ import shlex
 import sys
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,6 +18,9 @@ from fleetwing.errors import ConfigError, RequestError
 from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta
+
+if TYPE_CHECKING:
+    from fleetwing.vision.reader import PictureReader
 
 _CLEAR = "/clear"
 _IMAGE = "/image"
@@ -87,7 +90,10 @@ def chat(
                 continue
             paths, attached = attached, []
             try:
-                asked = [*messages, {"role": "user", "content": _content(turn, paths)}]
+                asked = [
+                    *messages,
+                    {"role": "user", "content": _content(turn, paths, llm._runtime.prompter.reader)},
+                ]
                 reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking))
                 messages = [*asked, {"role": "assistant", "content": reply}]
             except RequestError as error:
@@ -108,16 +114,18 @@ def _typed_path(text: str) -> str:
     return text
 
 
-def _content(text: str, paths: list[str]) -> str | list[dict[str, Any]]:
+def _content(text: str, paths: list[str], reader: "PictureReader | None") -> str | list[dict[str, Any]]:
     """Pictures are read once, so later turns do not depend on their files."""
     if not paths:
         return text
     if not all(paths):
         raise RequestError(f"{_IMAGE} takes the path of a picture")
+    if reader is None:
+        raise RequestError(f"{paths[0]} is an image, but this model reads only text")
     from fleetwing.llm.images import picture_of
     from fleetwing.text.messages import ImagePart
 
-    pictures = [picture_of(ImagePart(path, path, is_url=False)) for path in paths]
+    pictures = [picture_of(ImagePart(path, path, is_url=False), reader).result() for path in paths]
     return [*({"type": "image", "image": picture} for picture in pictures), {"type": "text", "text": text}]
 
 

@@ -4,8 +4,8 @@ import logging
 from collections import Counter
 
 from fleetwing.backends.base import Backend
-from fleetwing.engine.memory import format_size
 from fleetwing.engine.request import AdapterHandle
+from fleetwing.errors import format_size
 from fleetwing.weights.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")

@@ -98,6 +98,7 @@ class Engine:
             draft.allocate(plan.draft_blocks, options.max_step_tokens, options.prefix_caching)
         backend.allocate_kv([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
+        self.picture_bytes = plan.picture_bytes
         self._backend = backend
         self._cache = cache = _open_cache(plan, backend, options)
         self._clock = clock

@@ -10,7 +10,8 @@ from fleetwing.cache.capacity import Geometry, apportion
 from fleetwing.cache.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.cache.manager import GroupPlan
 from fleetwing.engine.options import EngineOptions
-from fleetwing.errors import ConfigError
+from fleetwing.errors import ConfigError, format_size
+from fleetwing.models.media import MOST_PICTURE_BYTES
 from fleetwing.models.program import Graph
 
 logger = logging.getLogger("fleetwing")
@@ -22,6 +23,8 @@ _MODEST_KV_BYTES = 1 << 30  # unasked, the cache takes this, or one whole contex
 _MOST_CONTEXTS = 64  # beyond room for this many whole contexts, or one per batch row, more is not taken
 _ENCODED_ROWS = 16384  # An encoder's outputs are kept for so many tokens, within a share of the budget.
 _ENCODED_SHARE = 1 / 8
+_LEAST_PICTURE_BYTES = 192 << 20  # enough for a photo of 12 million pixels
+_AMPLE_PICTURE_BYTES = 768 << 20  # enough for the photos of any phone, several at once
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,7 @@ class MemoryPlan:
     spare_bytes: int  # what the budget leaves for adapters, and for a run of the encoder on a large input
     draft_blocks: int  # A draft's cache, if there is one, holds as many tokens as the widest group.
     encoded_bytes: int  # for the cache of an encoder's outputs
-
-
-def format_size(count: int) -> str:
-    return f"{count / (1 << 20):,.1f} MiB"
+    picture_bytes: int  # for decoding pictures, and for their files while they wait
 
 
 class _Planner:
@@ -91,6 +91,10 @@ class _Planner:
                 f"kv_host_memory is {format_size(options.kv_host_memory)}, but the host has only "
                 f"{format_size(host_room)} available, and pinned memory cannot be swapped"
             )
+        self.pictures = 0  # the bytes that they would like
+        if encoder and not encoder.reads_tokens:
+            share = host_room // (2 if self.on_card or options.memory is None else 4)
+            self.pictures = min(max(share, _AMPLE_PICTURE_BYTES), MOST_PICTURE_BYTES)
         self.remote = any(group.remote_bytes for group in self.groups)
         if self.remote:
             self.room = self._room_on_both_machines()
@@ -147,6 +151,7 @@ class _Planner:
         """The context length and the pools, when they follow from the budget.
 
         They leave `encoding` bytes, or half of the room, unless an explicit max_model_len needs those.
+        Of the rest they leave pictures up to three quarters: a little first, and more once a context fits.
         """
         options = self.options
 
@@ -167,7 +172,10 @@ class _Planner:
 
         is_modest = options.memory is None and not self.on_card
         room = self.room // 2 if is_modest else self.room  # Leave some to other programs.
-        room = min(room, self.room - min(encoding, self.room // 2))
+        rest = self.room - min(encoding, self.room // 2)
+        for_pictures = max(rest - self.cost(self.need(wanted)), _LEAST_PICTURE_BYTES)
+        for_pictures = min(for_pictures, rest * 3 // 4, self.pictures)
+        room = min(room, rest if self.on_card else rest - for_pictures)
         length = options.max_model_len or longest(room) or longest(self.room)
         need = self.need(length)
         if is_modest:
@@ -216,8 +224,9 @@ def plan_memory(
             "memory is %s, but only %s is available", format_size(options.memory), format_size(planner.budget)
         )
     wanted = _wanted_length(backend, options, trained_context, planner.slides)
+    encoding = backend.encoding_bytes(min(largest_piece, wanted))
     if options.kv_cache_tokens is None:
-        length, blocks = planner.fit_budget(wanted, backend.encoding_bytes(min(largest_piece, wanted)))
+        length, blocks = planner.fit_budget(wanted, encoding)
     else:
         length, blocks = planner.fit_tokens(options.kv_cache_tokens, wanted)
     least = least_size_cap([group.block_bytes for group in backend.kv_groups])
@@ -243,4 +252,8 @@ def plan_memory(
         for primary, host, group in zip(blocks, secondary, backend.kv_groups, strict=True)
     ]
     spare_bytes = planner.room - planner.cost(blocks) + planner.reserve
-    return MemoryPlan(length, groups, spare_bytes, blocks[planner.widest], planner.encoded_bytes)
+    pictures = planner.pictures
+    if not planner.on_card:
+        pictures = min(pictures, spare_bytes - min(encoding, planner.room // 2, spare_bytes * 7 // 8))
+        spare_bytes -= pictures
+    return MemoryPlan(length, groups, spare_bytes, blocks[planner.widest], planner.encoded_bytes, pictures)

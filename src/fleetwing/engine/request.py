@@ -157,6 +157,7 @@ class TokenEngine(Protocol):
     """What a server needs of an `Engine`, which a cluster of them offers too."""
 
     max_model_len: int
+    picture_bytes: int  # what the memory budget has for pictures
 
     def submit(self, requests: list[tuple[TokenRequest, Listener]]) -> list[int]: ...
 

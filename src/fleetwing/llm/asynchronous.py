@@ -10,12 +10,14 @@ from typing import Any, Self, Unpack
 from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.stats import CacheStats
 from fleetwing.engine.pins import Pin
+from fleetwing.errors import RequestError
 from fleetwing.llm.batch import Batch
 from fleetwing.llm.inputs import (
     ChatOptions,
     Conversation,
     Params,
     Prompt,
+    as_conversations,
     check_streamable,
     check_timeout,
     params_for_each,
@@ -81,7 +83,8 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """Like `generate`, for lists of OpenAI-style messages."""
-        batch = await asyncio.to_thread(Batch.of_chats, self._runtime, conversations, params, options)
+        chats = [await self._with_pictures(chat) for chat in as_conversations(conversations)]
+        batch = await asyncio.to_thread(Batch.of_chats, self._runtime, chats, params, options)
         return await self._run(batch)
 
     async def stream(
@@ -93,7 +96,8 @@ class AsyncLLM:
         """Yields one reply in pieces. Closing the iterator cancels it."""
         [params] = params_for_each(params, 1)
         check_streamable(params)
-        job = await asyncio.to_thread(self._runtime.prepare_either, prompt_or_messages, params, **options)
+        source = await self._with_pictures(prompt_or_messages)
+        job = await asyncio.to_thread(self._runtime.prepare_either, source, params, **options)
         loop = asyncio.get_running_loop()
         deltas: asyncio.Queue[Delta] = asyncio.Queue()
 
@@ -119,7 +123,8 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> AsyncPin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
-        prefix = await asyncio.to_thread(self._runtime.prompter.prefix, prompt_or_messages, **options)
+        source = await self._with_pictures(prompt_or_messages)
+        prefix = await asyncio.to_thread(self._runtime.prompter.prefix, source, **options)
         pending = self._runtime.pin(prefix, cache_salt, adapter)
         try:
             return AsyncPin(await asyncio.wrap_future(pending))
@@ -164,6 +169,12 @@ class AsyncLLM:
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
+
+    async def _with_pictures(self, source: object) -> Any:
+        """Pictures are read first, or their requests would hold all of the loop's worker threads."""
+        with suppress(RequestError):  # Preparing the request finds the fault again, and reports it.
+            return await self._runtime.prompter.with_pictures(source)
+        return source
 
     async def _run(self, batch: Batch) -> list[Result]:
         try:

@@ -1,8 +1,10 @@
 """From text, token ids or messages to the tokens and media that one model reads."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from fleetwing.errors import RequestError
 from fleetwing.llm.inputs import (
@@ -17,13 +19,14 @@ from fleetwing.llm.token_prompt import TokenPrompt
 from fleetwing.models import Model
 from fleetwing.models.t5 import decoder_start_token
 from fleetwing.text.chat_template import ChatTemplate
-from fleetwing.text.messages import ImagePart, clean_messages, image_parts
+from fleetwing.text.messages import ImagePart, clean_messages, image_parts, with_images
 from fleetwing.text.tokenizer import Tokenizer
 from fleetwing.vision import load_processor
 
 if TYPE_CHECKING:
     from fleetwing.text.tools import Toolset
     from fleetwing.vision.pictures import Picture
+    from fleetwing.vision.reader import PictureReader
 
 # Tokenizing takes about a second a megabyte, so beyond this a text is first judged by its length.
 _LONG_TEXT_CHARS = 1_000_000
@@ -47,6 +50,10 @@ class Prompter:
     @property
     def takes_images(self) -> bool:
         return self._processor is not None
+
+    @property
+    def reader(self) -> "PictureReader | None":
+        return self._processor.reader if self._processor else None
 
     @property
     def largest_piece(self) -> int:
@@ -94,24 +101,19 @@ class Prompter:
         )
 
     def pictures(self, messages: object) -> list["Picture"]:
-        """Reading stops once they fill the context, since a small file can take long to decode."""
-        parts = self._images_of(messages)
-        if not parts or self._processor is None:
-            return []
-        from fleetwing.llm.images import picture_of
+        readings = list(self._readings(messages))
+        return [reading.result() for reading in readings]
 
-        pictures: list[Picture] = []
-        tokens = 0
-        for part in parts:
-            if tokens >= self.max_model_len:
-                raise self._too_long(f"at least {tokens}", f" for its first {len(pictures)} image(s)")
-            try:
-                pictures.append(picture_of(part))
-                layout = self._processor.lay_out(pictures[-1])
-            except RequestError as error:
-                raise RequestError(f"{part.where}: {error}") from error
-            tokens += layout.tokens * layout.text.count(self._processor.marker)
-        return pictures
+    async def with_pictures(self, messages: Any) -> Any:
+        """The messages with each image read into a `Picture`. No thread waits for that meanwhile."""
+        import asyncio
+
+        readings = []
+        for reading in self._readings(messages) if self.takes_images else ():
+            with suppress(RequestError):  # `_readings` raises it again, and says which part it is.
+                await asyncio.wrap_future(reading)
+            readings.append(reading)
+        return with_images(messages, [reading.result() for reading in readings])
 
     def tokenize(self, text: str, pictures: Sequence["Picture"], *, templated: bool = True) -> TokenPrompt:
         """What `render` gave or, if not `templated`, what `join` did."""
@@ -204,6 +206,24 @@ class Prompter:
                 "and then one from the assistant that starts its answer"
             )
         return earlier, self.join([last])
+
+    def _readings(self, messages: object) -> Iterator["Future[Picture]"]:
+        """One at a time, so that requests take turns, and only until they fill the context."""
+        parts = self._images_of(messages)
+        if not parts or self._processor is None:
+            return
+        from fleetwing.llm.images import picture_of
+
+        tokens = 0
+        for count, part in enumerate(parts):
+            if tokens >= self.max_model_len:
+                raise self._too_long(f"at least {tokens}", f" for its first {count} image(s)")
+            try:
+                yield (reading := picture_of(part, self._processor.reader))
+                layout = self._processor.lay_out(reading.result())
+            except RequestError as error:
+                raise RequestError(f"{part.where}: {error}") from error
+            tokens += layout.tokens * layout.text.count(self._processor.marker)
 
     def _images_of(self, messages: object) -> list[ImagePart]:
         parts = image_parts(messages)

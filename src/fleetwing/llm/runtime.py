@@ -29,6 +29,7 @@ from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, is_split, resolve_o
 from fleetwing.llm.prompter import Prompter
 from fleetwing.llm.token_prompt import TokenPrompt
 from fleetwing.models import Model, fetch_model, load_model
+from fleetwing.models.media import PictureMemory
 from fleetwing.params import SamplingParams
 from fleetwing.speculation.loading import open_with_speculator
 from fleetwing.speculation.options import SpeculationOptions
@@ -74,6 +75,8 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 
         self.engine = self._open_engine(os.fspath(model), loaded, values)
         self.prompter.max_model_len = self.engine.max_model_len
+        if reader := self.prompter.reader:
+            reader.memory = PictureMemory.of(self.engine.picture_bytes)
         self._events_enabled = bool(values["cache_event_capacity"])
         # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine)

@@ -1,10 +1,29 @@
 """What goes into an encoder, and where in a prompt its output belongs."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+MOST_PICTURE_BYTES = 3 << 30  # With so much, every picture within the limits can be decoded.
+
+
+class PictureMemory(NamedTuple):
+    """How the bytes that the budget has for pictures are divided."""
+
+    queued: int  # for files and HTTP bodies whose requests have not ended
+    resized: int  # for pictures that the tower is working through
+    small: int  # for decoding a small picture
+    large: int  # and, at the same time, a large one
+
+    @classmethod
+    def of(cls, total: int) -> "PictureMemory":
+        queued, resized = min(total * 3 // 10, 768 << 20), min(total // 20, 128 << 20)
+        small = min(total // 10, 96 << 20)
+        return cls(queued, resized, small, total - queued - resized - small)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +51,10 @@ class Media:
     load: Callable[[], EncoderInput]  # called only if the output is in no cache, so a queue holds no pixels
     grid: tuple[int, int] | None = None  # its rows and columns of tokens, if positions have three axes
     opens_image: bool = False  # it is an image's first tile, or all of it
+    # Starts the slow part of `load` on another thread. Its result, of `resized_bytes`, lasts as long as the
+    # future does, and serves all the tiles of one picture.
+    prefetch: Callable[[], Future[Any]] | None = None
+    resized_bytes: int = 0
 
     @property
     def end(self) -> int:

@@ -65,6 +65,20 @@ def image_parts(messages: object) -> list[ImagePart]:
     return found
 
 
+def with_images(messages: Any, sources: Sequence[object]) -> Any:
+    """The messages with their images, in the order of `image_parts`, taken from other sources."""
+    remaining = iter(sources)
+
+    def replaced(message: object) -> object:
+        content = _fields(message).get("content") if is_message(message) else None
+        if not isinstance(content, list | tuple):
+            return message
+        parts = [{"type": "image", "image": next(remaining)} if _is_image(part) else part for part in content]
+        return {**_fields(message), "content": parts}
+
+    return [replaced(message) for message in messages] if sources else messages
+
+
 def plain_data(value: Any, where: str, depth: int = 0) -> Any:
     """A copy made of JSON's types alone: a template could call the methods of any other object."""
     if depth > MAX_NESTING:

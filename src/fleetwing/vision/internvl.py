@@ -5,7 +5,7 @@ from PIL import Image
 from fleetwing.models import Model
 from fleetwing.models.config import Config
 from fleetwing.vision.patches import CLIP, Patcher
-from fleetwing.vision.pictures import Picture
+from fleetwing.vision.pictures import Picture, Size
 from fleetwing.vision.processor import Layout
 from fleetwing.vision.tiles import TiledProcessor
 
@@ -45,5 +45,5 @@ class InternVLProcessor(TiledProcessor):
         text = f"<img>{self.marker * parts}</img>"
         return Layout(text, self.tokens, ((columns * self.tile, rows * self.tile),))
 
-    def thumbnail_source(self, original: Image.Image, canvas: Image.Image) -> Image.Image:
-        return original
+    def first_sizes(self, layout: Layout) -> list[Size]:
+        return [*layout.sizes, (self.tile, self.tile)]

@@ -28,7 +28,7 @@ class Patcher:
         self.positions = checkpoint.read(POSITIONS) if POSITIONS in checkpoint.tensors else None
         if (number := settings.index("resample", int(resample))) not in list(Image.Resampling):
             settings.refuse("resample", "it must be the number of one of Pillow's filters")
-        self._resample = Image.Resampling(number)
+        self.resample = Image.Resampling(number)
         factor = settings.number("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1.0
         mean, deviation = np.zeros(3), np.ones(3)
         if settings.flag("do_normalize", True):
@@ -40,15 +40,12 @@ class Patcher:
         self._offset = np.tile(-mean / deviation, self.size**2).astype(np.float32)
         # The position embeddings reach a back end as input, so its fingerprint does not cover them.
         table = None if self.positions is None else hashlib.sha256(self.positions.data).hexdigest()
-        self.recipe = (int(self._resample), factor, mean.tolist(), deviation.tolist(), table)
+        self.recipe = (int(self.resample), factor, mean.tolist(), deviation.tolist(), table)
 
     @property
     def table_side(self) -> int:
         """The position embeddings are a square, which a class token's may follow."""
         return 0 if self.positions is None else math.isqrt(len(self.positions))
-
-    def resize(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        return image.resize(size, self._resample)
 
     def places(self, tokens: Indices, columns: int) -> tuple[Indices, Indices]:
         """The row and column of each patch of these tokens, in a picture `columns` tokens wide.

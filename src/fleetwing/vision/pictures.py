@@ -1,114 +1,254 @@
 """Reads an image, and refuses a bad one, before its request joins a queue."""
 
+import base64
 import hashlib
 import io
+import re
 import stat
+import sys
 import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from urllib.parse import unquote_to_bytes
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, JpegImagePlugin, UnidentifiedImageError
 
-from fleetwing.errors import RequestError
-from fleetwing.vision.viewing import as_viewed
+from fleetwing.errors import RequestError, format_size
+from fleetwing.vision.viewing import STRIP_PIXELS, View
 
 MAX_BYTES = 64 << 20
 MAX_PIXELS = 80_000_000
+MAX_JPEG_PIXELS = 4 * MAX_PIXELS  # Above MAX_PIXELS, its decoder is asked for half the width and height.
 MAX_SIDE = 65_535  # A resize's table of coefficients grows with the side, however few the pixels.
-# Pillow knows many more. Some are rarely exercised, and EPS runs Ghostscript.
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+PIXEL_BYTES = 4  # Pillow pads RGB.
+# The most bytes a pixel that decoding takes, the image included. Pillow knows many more formats. Some are
+# rarely exercised, and EPS runs Ghostscript.
+FORMATS = {"PNG": 4, "JPEG": 4, "WEBP": 18, "GIF": 8, "BMP": 6, "TIFF": 12, "AVIF": 20, "PPM": 16}
+_STRIP_COPIES = 8  # on its way from any mode to RGB
+_BASE64_COPIES = 3
 
-# Pillow decodes a caller's image in place on first use, and several requests may share it.
+_DATA_URL_HEAD = re.compile(r"\s*data:[^,]{0,256}?(;base64)?,", re.IGNORECASE)
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+# Several requests may share a caller's image, which has one file position and is decoded in place.
 _first_use = threading.Lock()
+
+Size = tuple[int, int]
+Source = bytes | str | Path | Image.Image  # A string is a data URL.
+
+
+class NoRoomError(RequestError):
+    """Work on a picture would take more memory than it was given."""
+
+
+def require_room(what: str, needed: int, room: int) -> None:
+    if needed > room:
+        raise NoRoomError(
+            f"{what} needs {format_size(needed)} to decode, but the memory budget has {format_size(room)} "
+            "for that. Give it more memory, or send fewer pixels"
+        )
 
 
 @dataclass(frozen=True)
 class Picture:
-    """An image that is known to decode. It stays compressed, so that a long queue holds no pixels."""
+    """An image that is known to decode. It is decoded again when needed, so a queue holds no pixels."""
 
     width: int
     height: int
     digest: bytes  # of the shape and the pixels, whatever file they came in
-    encoded: bytes = field(repr=False, compare=False)
+    source: Source = field(repr=False, compare=False)
+    decoding_bytes: int = 0  # the most memory that reading it takes
     low_detail: bool = False  # as OpenAI's `detail` asks: one tile, or about as many pixels
 
-    def pixels(self) -> Image.Image:
-        """In RGB, as a viewer shows it."""
-        return as_viewed(_open(self.encoded))
+    def resized(self, sizes: Sequence[Size], resample: Image.Resampling) -> list[Image.Image]:
+        """As a viewer shows it, at each size, with the pixels that `Image.resize` would give."""
+        narrowed = self._narrowed([self.narrowed_width(size) for size in sizes], resample)
+        return [image.resize(size, resample) for image, size in zip(narrowed, sizes, strict=True)]
+
+    def narrowed_width(self, size: Size) -> int:
+        """Pillow resizes rows and then columns, so rows can be done a strip at a time.
+
+        Where the height shrinks far more than the width it may begin with columns, and gets whole rows.
+        """
+        return self.width if self.height - size[1] > max(2 * (self.width - size[0]), 0) else size[0]
+
+    def _narrowed(self, widths: list[int], resample: Image.Resampling) -> list[Image.Image]:
+        with _naming(self.source):
+            view = View(_open(self.source, sys.maxsize)[0])
+            images = [Image.new("RGB", (width, view.height)) for width in widths]
+            digest = _new_digest(view) if isinstance(self.source, Path | Image.Image) else None
+            for top, strip in view.strips():
+                if digest:
+                    digest.update(strip.tobytes())
+                for image in images:
+                    image.paste(strip.resize((image.width, strip.height), resample), (0, top))
+            if digest and digest.digest() != self.digest:
+                raise _UnfitError("was changed while its request waited")
+        return images
 
 
-def read_picture(source: bytes | Path | Image.Image) -> Picture:
-    name = f"The image {source}" if isinstance(source, Path) else "The image"
-    try:
-        if isinstance(source, Image.Image):
-            image = _from_memory(source)
-            encoded = _compress(image)
-        else:
-            encoded = _read_file(source) if isinstance(source, Path) else bytes(source)
-            if len(encoded) > MAX_BYTES:
-                raise _UnfitError(f"is too large: the limit is {MAX_BYTES >> 20} MiB")
-            image = as_viewed(_open(encoded))
-    except _UnfitError as error:
-        raise RequestError(f"{name} {error}") from None
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise RequestError(f"{name} is too large: the limit is {MAX_PIXELS:,} pixels") from None
-    except Exception as error:  # Each decoder fails in ways of its own.
-        raise RequestError(f"{name} is truncated or damaged: {error}") from error
-    digest = hashlib.sha256(f"{image.width}x{image.height}:".encode())
-    digest.update(image.tobytes())
-    return Picture(image.width, image.height, digest.digest(), encoded)
+def read_picture(source: Source, room: int = sys.maxsize, copy_bytes: int = sys.maxsize) -> Picture:
+    """Takes `room` bytes at most. A file or an image is copied, if `copy_bytes` hold the copy."""
+    with _naming(source):
+        image, file, needed = _open(source, room)
+        view, copy = View(image), None
+        if isinstance(source, Path | Image.Image):  # Their owner may change them.
+            if file is not None:
+                source = file if len(file) <= copy_bytes else source
+            elif PIXEL_BYTES * view.width * view.height <= copy_bytes:
+                source = copy = Image.new("RGB", (view.width, view.height))
+        digest = _new_digest(view)
+        for top, strip in view.strips():
+            digest.update(strip.tobytes())
+            if copy:
+                copy.paste(strip, (0, top))
+    return Picture(view.width, view.height, digest.digest(), source, needed)
+
+
+def _new_digest(view: View) -> "hashlib._Hash":
+    return hashlib.sha256(f"{view.width}x{view.height}:".encode())
 
 
 class _UnfitError(Exception):
     """Ends a sentence that begins with the image's name."""
 
 
-def _read_file(path: Path) -> bytes:
+@contextmanager
+def _naming(source: Source) -> Iterator[None]:
+    name = f"The image {source}" if isinstance(source, Path) else "The image"
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # Opening a pipe would wait for a writer.
+        yield
+    except RequestError:
+        raise
+    except _UnfitError as error:
+        raise RequestError(f"{name} {error}") from None
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise RequestError(f"{name} is too large: the limit is {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Each decoder fails in ways of its own.
+        raise RequestError(f"{name} is truncated or damaged: {error}") from error
+
+
+def _open(source: Source, room: int) -> tuple[Image.Image, bytes | None, int]:
+    """The image, the file that it is in, if any, and the memory that decoding it takes."""
+    if isinstance(source, Image.Image):
+        return _open_callers(source, room)
+    unpacking = 0
+    if isinstance(source, str):
+        require_room("The data URL", unpacking := _BASE64_COPIES * len(source), room)
+        file = _data_of(source)
+    else:
+        file = _read_file(source, room) if isinstance(source, Path) else source
+    image, needed = _open_file(file)
+    require_room(f"An image of {image.width} x {image.height}", needed, room)
+    return image, file, max(needed, unpacking)
+
+
+def _open_callers(image: Image.Image, room: int) -> tuple[Image.Image, bytes | None, int]:
+    if image.format == "EPS":
+        raise _UnfitError("is PostScript, which is a program. Convert it to PNG")
+    _check_size(image, MAX_JPEG_PIXELS)
+    name, needed = f"An image of {image.width} x {image.height}", _strip_bytes(image)
+    with _first_use:
+        # Pixels decoded in place would stay for as long as the caller has the image, so read its file.
+        if stream := getattr(image, "fp", None):
+            with suppress(_UnfitError):
+                require_room(name, min(stream.seek(0, io.SEEK_END), MAX_BYTES), room)
+                stream.seek(0)
+                file = stream.read(MAX_BYTES + 1)
+                twin, decoding = _open_file(file)
+                is_halved = twin.size != image.size and image.width * image.height > MAX_PIXELS
+                is_same = (twin.mode, twin.info, 0) == (image.mode, image.info, image.tell())
+                if is_same and (twin.size == image.size or is_halved):
+                    require_room(name, decoding, room)
+                    return twin, file, decoding
+            require_room(name, _decoder_bytes(image), room)
+        image.load()
+    return image, None, needed
+
+
+def _read_file(path: Path, room: int) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # Opening a pipe would wait for a writer.
             raise _UnfitError("is not a file")
+        require_room(f"The image {path}", min(status.st_size, MAX_BYTES), room)
         with path.open("rb") as file:
             return file.read(MAX_BYTES + 1)
     except FileNotFoundError:
         raise _UnfitError("does not exist") from None
+    except RequestError:
+        raise
     except (OSError, ValueError) as error:
         raise _UnfitError(f"cannot be read: {getattr(error, 'strerror', error)}") from None
 
 
-def _open(encoded: bytes) -> Image.Image:
-    """Reads the header alone."""
+def _data_of(url: str) -> bytes:
+    """As leniently as encoders differ: with line breaks, without padding, or in the URL-safe alphabet."""
+    head = _DATA_URL_HEAD.match(url)
+    if head is None:
+        raise RequestError("A data URL must start like data:image/png;base64, with the comma")
+    try:
+        data = unquote_to_bytes(url[head.end() :])
+        if not head[1]:
+            return data
+        data = data.translate(_FROM_URL_SAFE, b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+    except ValueError as error:
+        raise RequestError(f"The data URL is not valid base64: {error}") from None
+
+
+def _open_file(file: bytes) -> tuple[Image.Image, int]:
+    """Reads the header alone. Also gives the memory that decoding takes, with the file's own."""
+    if len(file) > MAX_BYTES:
+        raise _UnfitError(f"is too large: the limit is {MAX_BYTES >> 20} MiB")
+    if file.startswith(b"\xff\xd8\xff"):
+        return _open_jpeg(file)
     Image.init()
     formats = [name for name in FORMATS if name in Image.OPEN]
     try:
-        image = Image.open(io.BytesIO(encoded), formats=formats)
+        image = Image.open(io.BytesIO(file), formats=formats)
     except UnidentifiedImageError:
-        if not encoded:
+        if not file:
             raise _UnfitError("is empty") from None
         raise _UnfitError(f"is damaged, or in none of these formats: {', '.join(formats)}") from None
-    _check_size(image)
-    return image
+    _check_size(image, MAX_PIXELS)
+    return image, len(file) + _decoder_bytes(image)
 
 
-def _check_size(image: Image.Image) -> None:
+def _open_jpeg(file: bytes) -> tuple[Image.Image, int]:
+    """Not through `Image.open`, which takes the largest photos of phones for an attack."""
+    stream = io.BytesIO(file)
+    image = JpegImagePlugin.jpeg_factory(stream)
+    _check_size(image, MAX_JPEG_PIXELS)
+    pixels, coefficients = image.width * image.height, 0
+    # Unless the first scan holds all of the picture, the decoder keeps 16 bits for every sample.
+    first_scan = stream.tell() - (8 + 2 * image.layers)
+    if image.info.get("progressive") or not file.startswith(b"\xff\xda", first_scan):
+        samples = [across * down for _, across, down, _ in image.layer]
+        coefficients = 2 * pixels * sum(samples) // max(samples)
+    if pixels > MAX_PIXELS:
+        image.draft(None, (image.width // 2, image.height // 2))
+    return image, len(file) + _decoder_bytes(image) + coefficients
+
+
+def _decoder_bytes(image: Image.Image) -> int:
+    each = FORMATS.get(image.format or "", PIXEL_BYTES)
+    if image.format == "PNG" and getattr(image, "is_animated", False):
+        each += 2 * PIXEL_BYTES  # Pillow makes ready what the next frame is drawn on.
+    return each * image.width * image.height + _strip_bytes(image)
+
+
+def _strip_bytes(image: Image.Image) -> int:
+    return _STRIP_COPIES * PIXEL_BYTES * min(image.width * image.height, STRIP_PIXELS)
+
+
+def _check_size(image: Image.Image, most: int) -> None:
     width, height = image.size
     if not width or not height:
         raise _UnfitError("has no pixels")
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+    if width * height > most or max(width, height) > MAX_SIDE:
         raise _UnfitError(
-            f"is too large at {width} x {height}: the limit is {MAX_PIXELS:,} pixels, {MAX_SIDE:,} a side"
+            f"is too large at {width} x {height}: the limit is {most:,} pixels, {MAX_SIDE:,} a side"
         )
-
-
-def _from_memory(image: Image.Image) -> Image.Image:
-    if image.format == "EPS":
-        raise _UnfitError("is PostScript, which is a program. Convert it to PNG")
-    _check_size(image)
-    with _first_use:
-        image.load()
-    return as_viewed(image)
-
-
-def _compress(image: Image.Image) -> bytes:
-    file = io.BytesIO()
-    image.save(file, "PNG", compress_level=1)
-    return file.getvalue()

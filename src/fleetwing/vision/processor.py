@@ -2,16 +2,20 @@
 
 import functools
 import hashlib
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import PIL
+from PIL import Image
 
 from fleetwing.errors import ModelError, RequestError
 from fleetwing.models.media import EncoderInput, Media
 from fleetwing.vision.patches import Patcher
-from fleetwing.vision.pictures import Picture
+from fleetwing.vision.pictures import PIXEL_BYTES, Picture, Size, require_room
+from fleetwing.vision.reader import PictureReader
 
 
 class Layout(NamedTuple):
@@ -19,7 +23,7 @@ class Layout(NamedTuple):
 
     text: str  # takes the marker's place, and holds the marker once for each part
     tokens: int  # of each part
-    sizes: tuple[tuple[int, int], ...]  # every width and height that the picture is resized to
+    sizes: tuple[Size, ...]  # every width and height that the picture is resized to
     grid: tuple[int, int] | None = None
 
 
@@ -29,7 +33,10 @@ class ImageProcessor(ABC):
     marker: str  # what the chat template prints for an image, and the token that its rows replace
     patcher: Patcher
     largest_part: int  # in tokens
-    recipe: object  # Its repr names all that `load` depends on, besides its arguments.
+    recipe: object  # Its repr names all that `resize` and `rows` depend on, besides their arguments.
+
+    def __init__(self) -> None:
+        self.reader = PictureReader()
 
     def prepare(
         self, text: str, pictures: Sequence[Picture], encode: Callable[[str], list[int]]
@@ -43,9 +50,9 @@ class ImageProcessor(ABC):
             raise RequestError(self._mismatch(len(following), len(pictures)))
         layouts = [self.lay_out(picture) for picture in pictures]
         parts = [
-            (picture, layout, index)
-            for picture, layout in zip(pictures, layouts, strict=True)
-            for index in range(layout.text.count(self.marker))
+            (pixels, index)
+            for pixels in (_Pixels(self, *each) for each in zip(pictures, layouts, strict=True))
+            for index in range(pixels.parts)
         ]
         short = encode(first + "".join(a.text + b for a, b in zip(layouts, following, strict=True)))
         placeholder, *rest = encode(self.marker)
@@ -63,20 +70,31 @@ class ImageProcessor(ABC):
     @abstractmethod
     def lay_out(self, picture: Picture) -> Layout: ...
 
+    def first_sizes(self, layout: Layout) -> Sequence[Size]:
+        """Those that are made straight from the picture."""
+        return layout.sizes[:1]
+
+    def resize(self, picture: Picture, layout: Layout) -> list[Image.Image]:
+        """What all its parts are cut from."""
+        return picture.resized(self.first_sizes(layout), self.patcher.resample)
+
     @abstractmethod
-    def load(self, picture: Picture, layout: Layout, index: int) -> EncoderInput:
+    def rows(self, resized: list[Image.Image], layout: Layout, index: int) -> EncoderInput:
         """The tower's input for one part."""
 
-    def _media(self, start: int, picture: Picture, layout: Layout, index: int) -> Media:
+    def _media(self, start: int, pixels: "_Pixels", index: int) -> Media:
+        layout = pixels.layout
         # Keys outlive the process on disk, and another Pillow may round a resize differently.
         recipe = repr((layout.sizes, index, self.recipe, PIL.__version__))
         return Media(
             start=start,
             length=layout.tokens,
-            digest=hashlib.sha256(picture.digest + recipe.encode()).digest(),
-            load=functools.partial(self.load, picture, layout, index),
+            digest=hashlib.sha256(pixels.picture.digest + recipe.encode()).digest(),
+            load=functools.partial(pixels.load, index),
             grid=layout.grid,
             opens_image=index == 0,
+            prefetch=pixels.prefetch,
+            resized_bytes=pixels.resized_bytes,
         )
 
     def _mismatch(self, markers: int, pictures: int) -> str:
@@ -86,3 +104,46 @@ class ImageProcessor(ABC):
             else "The chat template left an image out"
         )
         return f"The prompt has {markers} image marker(s), {self.marker}, for {pictures} image(s). {cause}"
+
+
+class _Pixels:
+    """One picture of one prompt, which is decoded and resized once for all its parts."""
+
+    def __init__(self, processor: ImageProcessor, picture: Picture, layout: Layout) -> None:
+        self.picture, self.layout = picture, layout
+        self.parts = layout.text.count(processor.marker)
+        self._processor = processor
+        self._started: Callable[[], Future[list[Image.Image]] | None] = lambda: None
+        self._kept: Future[list[Image.Image]] | None = None
+
+        width, height = layout.sizes[-1]
+        thumbnail = width * height // (self.parts - 1) if self.parts > 1 else 0
+        self.resized_bytes = PIXEL_BYTES * (width * height + thumbnail)
+        # Rows are resized while the picture is whole, and columns once it has been dropped.
+        narrowed = (
+            PIXEL_BYTES * picture.height * sum(map(picture.narrowed_width, processor.first_sizes(layout)))
+        )
+        steps = 2 * PIXEL_BYTES * sum(width * height for width, height in layout.sizes[:-1])
+        self._needed = narrowed + max(picture.decoding_bytes, steps + self.resized_bytes)
+        self._require(processor.reader.memory.large)
+
+    def prefetch(self) -> Future[list[Image.Image]]:
+        if (future := self._started()) is None:
+            future = self._processor.reader.submit(self._resize)
+            self._started = weakref.ref(future)
+        return future
+
+    def load(self, index: int) -> EncoderInput:
+        future = self._started()
+        if future is None:  # No one has prefetched it, or holds it for the next part.
+            future = self._kept = self.prefetch()
+        if index == self.parts - 1:
+            self._kept = None
+        return self._processor.rows(future.result(), self.layout, index)
+
+    def _resize(self, room: int) -> list[Image.Image]:
+        self._require(room)
+        return self._processor.resize(self.picture, self.layout)
+
+    def _require(self, room: int) -> None:
+        require_room(f"An image of {self.picture.width} x {self.picture.height}", self._needed, room)

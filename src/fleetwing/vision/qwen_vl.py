@@ -22,6 +22,7 @@ class QwenVLProcessor(ImageProcessor):
     marker = "<|image_pad|>"
 
     def __init__(self, model: Model, settings: Config, most_tokens: int) -> None:
+        super().__init__()
         self.patcher = patcher = Patcher(model, settings, CLIP, Image.Resampling.BICUBIC)
         for key, towers in (("patch_size", patcher.size), ("merge_size", patcher.merge)):
             if settings.count(key, towers) != towers:
@@ -52,7 +53,7 @@ class QwenVLProcessor(ImageProcessor):
         size = columns * self._unit, rows * self._unit
         return Layout(self.marker, rows * columns, (size,), (rows, columns))
 
-    def load(self, picture: Picture, layout: Layout, index: int) -> EncoderInput:
+    def rows(self, resized: list[Image.Image], layout: Layout, index: int) -> EncoderInput:
         assert layout.grid is not None
         patcher, (rows, columns) = self.patcher, layout.grid
         tokens, order, segments = np.arange(rows * columns), None, []
@@ -63,9 +64,8 @@ class QwenVLProcessor(ImageProcessor):
             _, sizes = np.unique(windows, return_counts=True)
             segments = [0, *(sizes.cumsum() * patcher.merge**2).tolist()]
         row, column = patcher.places(tokens, columns)
-        image = patcher.resize(picture.pixels(), layout.sizes[0])
         return EncoderInput(
-            features=patcher.features(image, row, column, self._embeddings(row, column)),
+            features=patcher.features(resized[0], row, column, self._embeddings(row, column)),
             positions=np.stack([np.zeros_like(row), row, column], axis=1).astype(np.int32),
             segments=segments,
             order=order,

@@ -47,8 +47,10 @@ class SmolVLMProcessor(TiledProcessor):
             text = "\n".join([*lines, "", text])
         return Layout(text, self.tokens, (size, (columns * self.tile, rows * self.tile)))
 
-    def thumbnail_source(self, original: Image.Image, canvas: Image.Image) -> Image.Image:
-        return canvas
+    def resize(self, picture: Picture, layout: Layout) -> list[Image.Image]:
+        resample = self.patcher.resample
+        grid = super().resize(picture, layout)[0].resize(layout.sizes[1], resample)
+        return [grid, grid.resize((self.tile, self.tile), resample)]
 
 
 # Both round as the model's own processor does, floating point included: a pixel more can be a row of tiles.

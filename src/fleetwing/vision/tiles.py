@@ -1,8 +1,5 @@
 """For towers that take one size: a picture becomes a grid of square tiles, and a thumbnail of it all."""
 
-import functools
-from abc import abstractmethod
-
 import numpy as np
 from PIL import Image
 
@@ -14,7 +11,10 @@ from fleetwing.vision.processor import ImageProcessor, Layout
 
 
 class TiledProcessor(ImageProcessor):
+    """Its `resize` gives the grid as one image, and then the thumbnail."""
+
     def __init__(self, patcher: Patcher, tile: int, most_tokens: int) -> None:
+        super().__init__()
         self.patcher, self.tile = patcher, tile
         patches = tile // patcher.size
         columns = patches // patcher.merge
@@ -28,27 +28,13 @@ class TiledProcessor(ImageProcessor):
         nearest = row * side // patches * side + column * side // patches
         self._positions = np.concatenate([patcher.positions[nearest], patcher.positions[side**2 :]])
         self.recipe = (patcher.recipe, tile)
-        # A picture's tiles are loaded one after another, so they share one decoding and one resize.
-        self._recent_tiles = functools.lru_cache(maxsize=2)(self._tiles)
 
     def most_tiles(self, picture: Picture) -> int:
         return 1 if picture.low_detail else self._most_tiles
 
-    def load(self, picture: Picture, layout: Layout, index: int) -> EncoderInput:
-        tile = self._recent_tiles(picture, layout)[index]
-        return EncoderInput(features=self.patcher.features(tile, *self._places, self._positions))
-
-    @abstractmethod
-    def thumbnail_source(self, original: Image.Image, canvas: Image.Image) -> Image.Image: ...
-
-    def _tiles(self, picture: Picture, layout: Layout) -> list[Image.Image]:
-        original, tile = picture.pixels(), self.tile
-        canvas = functools.reduce(self.patcher.resize, layout.sizes, original)
-        tiles = [
-            canvas.crop((left, top, left + tile, top + tile))
-            for top in range(0, canvas.height, tile)
-            for left in range(0, canvas.width, tile)
-        ]
-        if len(tiles) > 1:
-            tiles.append(self.patcher.resize(self.thumbnail_source(original, canvas), (tile, tile)))
-        return tiles
+    def rows(self, resized: list[Image.Image], layout: Layout, index: int) -> EncoderInput:
+        (grid, image), tile = resized, self.tile
+        row, column = divmod(index, grid.width // tile)
+        if row * tile < grid.height:
+            image = grid.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
+        return EncoderInput(features=self.patcher.features(image, *self._places, self._positions))

@@ -59,6 +59,7 @@ class Fleet:
             self.close()
             raise
         self.max_model_len = min(member.max_model_len for member in self._members)
+        self.picture_bytes = min(member.picture_bytes for member in self._members)
 
     def submit(self, requests: list[tuple[TokenRequest, Listener]]) -> list[int]:
         flights = []
@@ -116,6 +117,7 @@ class Fleet:
         if known and hello["fingerprint"] not in known:
             logger.warning("%s has other weights, formats or kernels, so its answers may differ", member.name)
         member.fingerprint, member.max_model_len = hello["fingerprint"], hello["max_model_len"]
+        member.picture_bytes = hello["picture_bytes"]
         settings = hello["settings"] | {key: hello[key] for key in ("max_model_len", "process")}
         logger.info(
             "%s is up: %s", member.name, ", ".join(f"{key}={value}" for key, value in settings.items())

@@ -19,6 +19,7 @@ from fleetwing.models import Model
 from fleetwing.params import SamplingParams
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
+from fleetwing.text.messages import with_images
 
 # Runs replicas of a model, with the keywords of `LLM`, under these names.
 Deploy = Callable[[str, dict[str, Any], Sequence[str]], AbstractContextManager[Mapping[str, Link]]]
@@ -45,7 +46,10 @@ class FrontRuntime(BaseRuntime[Fleet]):
         )
 
     def prepare_chat(self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
-        job = super().prepare_chat(messages, params, **options)
+        pictures = self.prompter.pictures(messages)
+        job = super().prepare_chat(with_images(messages, pictures), params, **options)
+        # A replica is told what we have found, so that it decodes a picture only to encode it.
+        messages = with_images(messages, [vars(each) | {"digest": each.digest.hex()} for each in pictures])
         return _with_origin(job, params, {"messages": messages, "options": options})
 
     def submit(self, jobs: Sequence[Job]) -> None:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 from fleetwing.backends.base import BLOCK_TOKENS
 from fleetwing.cache.shipment import Shipment, ShipmentRefused
@@ -16,6 +17,7 @@ from fleetwing.engine.request import AdapterHandle, TokenRequest
 from fleetwing.errors import FleetwingError, RequestError
 from fleetwing.llm.job import Job
 from fleetwing.llm.runtime import Runtime
+from fleetwing.text.messages import image_parts, with_images
 
 logger = logging.getLogger("fleetwing")
 
@@ -116,7 +118,7 @@ class Legs:
         origin, prompt = json.loads(order["origin"]), order["prompt"]
         params = unpack_params(origin["params"])
         if "messages" in origin:
-            job = self._runtime.prepare_chat(origin["messages"], params, **origin["options"])
+            job = self._runtime.prepare_chat(_with_pictures(origin["messages"]), params, **origin["options"])
         else:
             job = self._runtime.prepare(origin["prompt"], params, **origin["options"])
         # A template may show the time, and then the front's prompt is the one that counts.
@@ -173,3 +175,15 @@ class Legs:
         if isinstance(answer, str):
             raise ShipmentRefused(answer)
         return Shipment(**answer)
+
+
+def _with_pictures(messages: list[Json]) -> Any:
+    """The front sends each image as the fields of its `Picture`."""
+    found: list[Any] = [part.source for part in image_parts(messages)]
+    if not found:
+        return messages
+    from fleetwing.vision.pictures import Picture
+
+    return with_images(
+        messages, [Picture(**each | {"digest": bytes.fromhex(each["digest"])}) for each in found]
+    )

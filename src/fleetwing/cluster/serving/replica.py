@@ -54,6 +54,7 @@ class Replica:
         hello |= {"fingerprint": engine.backend.fingerprint, "max_model_len": engine.max_model_len}
         hello |= {
             "settings": engine.backend.settings,
+            "picture_bytes": engine.picture_bytes,
             "process": os.getpid(),
             "stored": [*self._watch.hashes],
         }

@@ -30,6 +30,7 @@ class Member:
     is_up: bool = False
     fingerprint: str = ""
     max_model_len: int = 0
+    picture_bytes: int = 0
     cached: set[str] = field(default_factory=set)  # hashes of blocks
     coming: Counter[str] = field(default_factory=Counter)  # those of prompts that it has yet to compute
     backlog: int = 0  # the tokens of those
