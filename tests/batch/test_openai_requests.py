@@ -31,10 +31,10 @@ def read(folder: Path, *lines: dict[str, Any] | bytes) -> RequestFile:
 
 
 def test_both_endpoints_become_jobs(tmp_path: Path) -> None:
-    developer = [{"role": "developer", "content": [{"type": "text", "text": t} for t in ("Be ", "brief")]}]
+    developer = [{"role": "developer", "content": [{"type": "text", "text": t} for t in ("Be", "brief")]}]
     file = read(
         tmp_path,
-        chat("a", n=1, presence_penalty=0.0, response_format={"type": "text"}, stream=False, user="me"),
+        chat("a", n=1, presence_penalty=0.0, response_format={"type": "text"}, stream=False, store=False),
         chat("b", messages=developer, max_completion_tokens=5, logprobs=True, seed=0),
         completion("c", prompt=["Once"], logprobs=2),
         completion("d", prompt=[1, 2], max_tokens=3),
@@ -42,13 +42,13 @@ def test_both_endpoints_become_jobs(tmp_path: Path) -> None:
     assert file.entries == [
         Job(Chat(HELLO), SamplingParams()),
         Job(
-            Chat([{"role": "system", "content": "Be brief"}]),
+            Chat([{"role": "system", "content": "Be\nbrief"}]),
             SamplingParams(max_tokens=5, logprobs=0, seed=0),
         ),
         Job("Once", SamplingParams(max_tokens=16, logprobs=2)),
         Job([1, 2], SamplingParams(max_tokens=3)),
     ]
-    assert (file.ignored_keys, file.models_named) == ({"user"}, {"any"})
+    assert (file.ignored_keys, file.models_named) == ({"store"}, {"any"})
 
 
 def test_a_line_is_answered_as_the_server_would(tmp_path: Path) -> None:

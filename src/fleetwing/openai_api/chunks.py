@@ -51,7 +51,7 @@ class ChunkWriter:
             return self._text_only_chunk(index, delta.text)
         choice = self._message_part(delta) if self._query.messages else self._text_part(index, delta)
         if delta.finish_reason:
-            choice["finish_reason"] = delta.finish_reason
+            choice["finish_reason"] = self._responder.finish_reason(delta.finish_reason)
         if delta.result:
             choice |= self._responder.extras(delta.result)
         return self._chunk(index, choice) if choice else ""
@@ -81,10 +81,10 @@ class ChunkWriter:
         part: Json = {}
         if delta.text:
             part["content"] = delta.text
-        if delta.reasoning:
+        if delta.reasoning and not self._query.hides_reasoning:
             part["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
-            part["tool_calls"] = list(map(_call_fragment, delta.tool_calls))
+            part |= self._responder.calls(list(map(_call_fragment, delta.tool_calls)))
         choice: Json = {"delta": part} if part else {}
         if delta.logprobs:
             content = chat_layout(generated_scores(delta), self._responder.vocabulary)

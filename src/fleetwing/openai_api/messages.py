@@ -1,10 +1,13 @@
 """Messages and tools as OpenAI writes them."""
 
+import json
+from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from fleetwing.openai_api import dialects
 from fleetwing.openai_api.sections import Section, excerpt
 from fleetwing.openai_api.unsupported import CONTENT_TYPES
 from fleetwing.text.messages import url_scheme
@@ -12,11 +15,13 @@ from fleetwing.text.tools import MAX_TOOLS
 
 MAX_MESSAGES = 16_384
 _TYPES = ("text", "image_url")
+_TEMPLATE_ROLES = {"developer": "system", "function": "tool"}  # what chat templates call them
+_TEMPLATE_KEYS = {"images", "name", "reasoning_content", "tool_calls", "tool_call_id"}
 
 
 class ImageUrl(Section):
     url: str
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
     @field_validator("url")
     @classmethod
@@ -70,9 +75,24 @@ def content_parts(content: Any) -> Any:
     return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
+def _plain_part(part: Any) -> Any:
+    """Reads the other ways to write a text part."""
+    match part:
+        case str(text) | {"type": "refusal", "refusal": text}:
+            return {"type": "text", "text": text}
+        case {"type": "input_text" | "output_text"}:
+            return part | {"type": "text"}
+    return part
+
+
 class CalledFunction(Section):
     name: str
-    arguments: str
+    arguments: str = "{}"
+
+    @field_validator("arguments", mode="before", json_schema_input_type=str | dict[str, Any])
+    @classmethod
+    def _as_text(cls, arguments: Any) -> Any:
+        return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
 
 
 class PastToolCall(Section):
@@ -80,14 +100,25 @@ class PastToolCall(Section):
     type: Literal["function"] = "function"
     function: CalledFunction
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_function(cls, call: Any) -> Any:
+        """Templates know only functions, so a custom tool's text becomes one argument."""
+        match call:
+            case {"type": "custom", "custom": {"name": name, "input": text}}:
+                return {"id": call.get("id"), "function": {"name": name, "arguments": {"input": text}}}
+        return call
+
 
 class Message(Section):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: list[Part] | None = None
     images: SkipJsonSchema[list[Any] | None] = None  # Ollama's, passed on to be refused and not overlooked
     name: str | None = None
+    refusal: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[PastToolCall] | None = None
+    function_call: CalledFunction | None = None
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Part] | None)
@@ -95,23 +126,46 @@ class Message(Section):
     def _as_parts(cls, content: Any) -> Any:
         if not isinstance(content, str | list):
             raise ValueError(f"should be a string or a list of parts, not {excerpt(content)}")
-        return content_parts(content)
+        return list(map(_plain_part, content_parts(content)))
 
     @model_validator(mode="after")
     def _says_something(self) -> Self:
-        if self.content is None and not (self.tool_calls or self.reasoning_content):
+        # A reply or a result can be empty, and some servers write that as null.
+        if self.content is None and self.role not in ("assistant", "tool", "function"):
             raise ValueError("content is missing or null; give it a value")
         return self
 
-    def flattened(self) -> dict[str, Any]:
-        # "developer" is OpenAI's newer name for a role that chat templates know as "system".
-        role = "system" if self.role == "developer" else self.role
-        rest = self.model_dump(exclude={"role", "content"}, exclude_none=True)
-        parts = [part.plain() for part in self.content or ()]
+    def flattened(self, separator: str = "") -> dict[str, Any]:
+        """As chat templates know it. `separator` goes between text parts that follow each other."""
+        rest = self.model_dump(include=_TEMPLATE_KEYS, exclude_none=True)
+        if self.function_call and not self.tool_calls:
+            rest["tool_calls"] = [{"type": "function", "function": self.function_call.model_dump()}]
+        parts = [part.plain() for part in self.content or ()] or content_parts(self.refusal or "")
+        if separator:
+            parts = _with_texts_joined(parts, separator)
         content = "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
+        role = _TEMPLATE_ROLES.get(self.role, self.role)
         return {"role": role, "content": content} | {key: value for key, value in rest.items() if value}
 
 
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+class ChatMessage(Message):
+    """One of a body's messages."""
+
+    translations = dialects.MESSAGE
+
+    prefix: bool = False  # Mistral's and DeepSeek's `continue_final_message`
+
+
+def _with_texts_joined(parts: list[dict[str, Any]], separator: str) -> list[dict[str, Any]]:
+    joined: list[dict[str, Any]] = []
+    for is_text, run in groupby(parts, key=lambda part: "text" in part):
+        if is_text:
+            joined += content_parts(separator.join(part["text"] for part in run if part["text"]))
+        else:
+            joined += run
+    return joined
+
+
+Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
 # A tool reaches the template exactly as it was written, so the Python API checks it and this layer does not.
 Tools = Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)]

@@ -25,6 +25,8 @@ class Query:
     # For `max_tokens: 0`. The engine always draws a token, so the response leaves it out.
     prompt_only: bool = False
     lists_prompt_logprobs: bool = False
+    hides_reasoning: bool = False
+    uses_functions: bool = False  # OpenAI's older form of tools, whose reply has one `function_call`
 
     def with_adapter(self, name: str) -> "Query":
         """For a `model` that names an adapter."""

@@ -38,9 +38,21 @@ class Responder:
         for number, result in enumerate(results):
             for index, output in enumerate(result.outputs, start=number * self.query.params.n):
                 content = self._message(output) if self.query.messages else self._text(number, result, output)
-                reason = "length" if self.query.prompt_only else output.finish_reason
+                reason = self.finish_reason(output.finish_reason)
                 choices.append({"index": index, **content, "finish_reason": reason, **self.extras(result)})
         return choices
+
+    def finish_reason(self, reason: str) -> str:
+        if self.query.prompt_only:
+            return "length"
+        return "function_call" if reason == "tool_calls" and self.query.uses_functions else reason
+
+    def calls(self, calls: list[Json]) -> Json:
+        """The key of a message or a delta that holds them."""
+        if not self.query.uses_functions:
+            return {"tool_calls": calls}
+        arguments = "".join(call["function"]["arguments"] for call in calls)  # fragments of the one call
+        return {"function_call": calls[0]["function"] | {"arguments": arguments}}
 
     def extras(self, result: Result) -> Json:
         """The keys that a choice has beyond OpenAI's."""
@@ -67,10 +79,10 @@ class Responder:
 
     def _message(self, output: Output) -> Json:
         message: Json = {"role": "assistant", "content": output.text, "refusal": None}
-        if output.reasoning:
+        if output.reasoning and not self.query.hides_reasoning:
             message["reasoning_content"] = output.reasoning
         if output.tool_calls:
-            message |= {"content": output.text or None, "tool_calls": list(map(tool_call, output.tool_calls))}
+            message |= {"content": output.text or None} | self.calls(list(map(tool_call, output.tool_calls)))
         logprobs = None
         if self.query.params.logprobs is not None:
             logprobs = {"content": chat_layout(generated_scores(output), self.vocabulary), "refusal": None}

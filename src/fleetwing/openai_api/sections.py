@@ -1,6 +1,6 @@
 """Checks JSON objects against a schema, with rules for the keys that it does not list."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, ClassVar, TypeVar
 
@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from fleetwing.errors import RequestError
+from fleetwing.openai_api.dialects import Fields, Translation
 from fleetwing.openai_api.keys import KeyGuide
 from fleetwing.openai_api.unsupported import Unsupported
 
@@ -42,6 +43,7 @@ class Section(BaseModel):
 
     model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
     allows_own_keys: ClassVar[bool] = True
+    translations: ClassVar[Mapping[str, Translation]] = {}  # of other servers' keys
 
     @classmethod
     @cache
@@ -56,10 +58,31 @@ class Section(BaseModel):
             raise ValueError(f"should be an object in braces, not {excerpt(fields)}")
         assert isinstance(info.context, Validator)
         known = cls.listed_keys()
-        for key, value in fields.items():
+        kept: Fields = {}
+        sent_as: dict[str, str] = {}
+        for sent, key, value in cls._translated(fields, fields):
             if key not in known:
                 info.context.check_unlisted_key(cls, key, value)
-        return {key: value for key, value in fields.items() if key in known and value is not None}
+            elif key not in kept:
+                kept[key], sent_as[key] = value, sent
+            elif kept[key] != value:
+                raise _KeyFault(sent, f"differs from {sent_as[key]}, which sets the same thing; keep one")
+        return kept
+
+    @classmethod
+    def _translated(cls, fields: Fields, whole: Fields) -> Iterator[tuple[str, str, Any]]:
+        """Each key as it was sent, our key for it, and the value."""
+        for key, value in fields.items():
+            if value is None:
+                continue
+            try:
+                ours = cls.translations[key](value, whole) if key in cls.translations else None
+            except ValueError as error:
+                raise _KeyFault(key, str(error)) from None
+            if ours is None:
+                yield key, key, value
+            else:
+                yield from ((key, name, item) for _, name, item in cls._translated(ours, whole))
 
 
 SectionType = TypeVar("SectionType", bound=Section)

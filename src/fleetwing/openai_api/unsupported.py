@@ -1,7 +1,7 @@
 """Keys that OpenAI or other servers act on and Fleetwing does not.
 
 They are refused by name unless their value asks for nothing. To support one, delete its row here and give
-it a field in `requests.py`.
+it a field in `requests.py`, or a translation in `dialects.py`.
 """
 
 from typing import Any, NamedTuple
@@ -11,11 +11,14 @@ class Unsupported(NamedTuple):
     feature: str
     neutral: tuple[Any, ...] = ()  # besides null, "", [], {} and, unless true is listed, false
     instead: str | None = None  # our key for the same purpose
+    asks_when_empty: bool = False  # `{}` turns it on, with its defaults
 
     def allows(self, value: Any) -> bool:
         if value is False:
             return not any(each is True for each in self.neutral)
-        return value is None or value in ("", [], {}) or value in self.neutral
+        if value == {}:
+            return not self.asks_when_empty
+        return value is None or value in ("", []) or value in self.neutral
 
     @property
     def problem(self) -> str:
@@ -24,39 +27,52 @@ class Unsupported(NamedTuple):
 
 
 KEYS = {
-    "functions": Unsupported("the older form of tool calls", instead="tools"),
-    "function_call": Unsupported("the older form of tool calls", ("none", "auto"), "tool_choice"),
-    "web_search_options": Unsupported("web search"),
+    "web_search_options": Unsupported("web search", asks_when_empty=True),
+    "moderation": Unsupported("moderation"),
     "audio": Unsupported("audio"),
     "modalities": Unsupported("output other than text", (["text"],)),
     "suffix": Unsupported("filling in the middle"),
-    "extra_body": Unsupported("this key", instead="its keys at the top level, where the client puts them"),
-    # The rest are vLLM's, llama.cpp's and transformers'.
-    "num_beams": Unsupported("this key", (1,), "beam_width"),
-    "do_sample": Unsupported("this key", (True,), "temperature"),
-    "cache_prompt": Unsupported("this key", (True,), "cache_salt"),
+    # The rest are vLLM's, SGLang's, llama.cpp's, Mistral's and transformers'.
     "add_special_tokens": Unsupported("this key", (True,), "a prompt of token ids"),
-    "reasoning": Unsupported("this key", instead="enable_thinking and thinking_budget"),
-    "no_repeat_ngram_size": Unsupported("banning repeats", (0,), "repetition_penalty"),
+    "chat_template": Unsupported("a template in a request", instead="--chat-template"),
+    "safe_prompt": Unsupported("a provider's safety prompt", instead="a system message"),
+    "truncate_prompt_tokens": Unsupported("cutting a prompt"),
+    "prompt_embeds": Unsupported("a prompt of embeddings"),
+    "mm_processor_kwargs": Unsupported("a request's own image settings", instead="--max-image-tokens"),
+    "lora": Unsupported("adapters by number and scale", instead="adapter, with a name"),
+    "reasoning_format": Unsupported("reasoning within the content", ("auto", "deepseek", "parsed")),
+    "include_stop_str_in_output": Unsupported("keeping the stop string"),
+    "no_stop_trim": Unsupported("keeping the stop string"),
+    "skip_special_tokens": Unsupported("special tokens in the text", (True,)),
+    "return_tokens_as_token_ids": Unsupported("ids in place of tokens", instead="/tokenize"),
+    "logprob_token_ids": Unsupported("the scores of chosen tokens", instead="top_logprobs"),
+    "post_sampling_probs": Unsupported("probabilities after sampling", instead="logprobs"),
+    "stop_regex": Unsupported("stopping at a pattern", instead="stop"),
+    "n_indent": Unsupported("stopping at an indentation", (0,), "stop"),
+    "t_max_predict_ms": Unsupported("a time limit", (0, -1), "max_tokens"),
+    "repetition_detection": Unsupported("stopping at a repetition", instead="max_tokens"),
     "early_stopping": Unsupported("ending a beam search early"),
+    "structural_tag": Unsupported("structural tags", instead="grammar"),
+    "grammar_lazy": Unsupported("a grammar that waits for a trigger"),
+    "guided_whitespace_pattern": Unsupported("a request's own white space in JSON", instead="grammar"),
+    "disable_additional_properties": Unsupported("this key", instead='"additionalProperties": false'),
+    "allowed_token_ids": Unsupported("this key", instead="logit_bias"),
+    "bad_words": Unsupported("banning words", instead="logit_bias"),
+    "banned_strings": Unsupported("banning words", instead="logit_bias"),
+    "logits_processors": Unsupported("code in a request"),
+    "custom_logit_processor": Unsupported("code in a request"),
+    "no_repeat_ngram_size": Unsupported("banning repeats", (0,), "repetition_penalty"),
+    "min_keep": Unsupported("a least number of candidates", (0, 1)),
     "top_n_sigma": Unsupported("top-n-sigma sampling", (0, -1)),
+    "top_a": Unsupported("top-a sampling", (0,)),
+    "tfs_z": Unsupported("tail-free sampling", (1,)),
+    "typical_p": Unsupported("typical sampling", (1,)),
+    "typ_p": Unsupported("typical sampling", (1,)),
     "dry_multiplier": Unsupported("DRY sampling", (0,)),
     "xtc_probability": Unsupported("XTC sampling", (0,)),
-    "use_beam_search": Unsupported("this key", instead="beam_width"),
-    "guided_json": Unsupported("this key", instead="json_schema"),
-    "guided_regex": Unsupported("this key", instead="regex"),
-    "guided_choice": Unsupported("this key", instead="choice"),
-    "guided_grammar": Unsupported("this key", instead="grammar"),
-    "guided_decoding": Unsupported("this key", instead="json_schema, regex, choice or grammar"),
-    "structured_outputs": Unsupported("this key", instead="json_schema, regex, choice or grammar"),
-    "allowed_token_ids": Unsupported("this key", instead="logit_bias"),
-    "bad_words": Unsupported("this key", instead="logit_bias"),
-    "chat_template": Unsupported("a template in a request", instead="--chat-template"),
-    "truncate_prompt_tokens": Unsupported("cutting a prompt"),
-    "include_stop_str_in_output": Unsupported("keeping the stop string"),
-    "skip_special_tokens": Unsupported("special tokens in the text", (True,)),
-    "typical_p": Unsupported("typical sampling", (1,)),
     "mirostat": Unsupported("Mirostat sampling", (0,)),
+    "dynatemp_range": Unsupported("dynamic temperature", (0,)),
+    "adaptive_target": Unsupported("adaptive sampling", (-1,)),
 }
 
 CONTENT_TYPES = {

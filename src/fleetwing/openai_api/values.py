@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from fleetwing.openai_api.sections import Section, excerpt
-from fleetwing.params import MAX_LOGPROBS, Retention, RetentionRange
+from fleetwing.params import MAX_BIAS, MAX_BIASED_TOKENS, MAX_LOGPROBS, Retention, RetentionRange
 
 
 def _whole(value: Any) -> Any:
@@ -15,6 +15,23 @@ def _whole(value: Any) -> Any:
 
 def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
+
+
+def _none_if_unlimited(value: Any) -> Any:
+    """llama.cpp and Ollama write "no limit" as -1, and "until the context is full" as -2."""
+    return None if value in (-1, -2) else value
+
+
+def _bias_object(value: Any) -> Any:
+    """llama.cpp also takes a list of pairs, and false for a token that may never come."""
+    if isinstance(value, dict | list) and len(value) > MAX_BIASED_TOKENS:
+        raise ValueError(f"should have at most {MAX_BIASED_TOKENS} token ids")
+    if isinstance(value, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in value):
+        # A string there is text to tokenize, even one of digits, so it keeps its quotes and is refused.
+        value = {repr(token): bias for token, bias in value}
+    if not isinstance(value, dict):
+        return value
+    return {token: -MAX_BIAS if bias is False else bias for token, bias in value.items()}
 
 
 def _keyed_by_ids(biases: dict[str, float]) -> dict[str, float]:
@@ -32,7 +49,9 @@ TopK = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_whole)]
 TopP = Annotated[float, Field(ge=0, le=1)]
 Stops = Annotated[list[str], BeforeValidator(_listed)]
-Biases = Annotated[dict[str, float], AfterValidator(_keyed_by_ids)]
+Biases = Annotated[dict[str, float], BeforeValidator(_bias_object), AfterValidator(_keyed_by_ids)]
+Limit = Annotated[Count | None, BeforeValidator(_none_if_unlimited)]
+PositiveLimit = Annotated[Positive | None, BeforeValidator(_none_if_unlimited)]
 
 
 def by_token_id(biases: Biases | None) -> dict[int, float] | None:
