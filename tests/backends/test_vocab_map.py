@@ -1,5 +1,8 @@
 """A reduced head computes some rows of the full one, and nothing else changes."""
 
+import json
+import logging
+import shutil
 from dataclasses import replace
 
 import ml_dtypes
@@ -68,9 +71,8 @@ def test_draws_are_those_of_the_full_logits_within_the_map(tmp_path, target, qua
 
 
 def test_the_file_is_found_and_read_back(tmp_path):
-    assert find_vocab_map(tmp_path, None, 300) is None
     (tmp_path / VOCAB_MAP_FILE).write_bytes(write_vocab_map([9, 2, 5]))
-    for path in (None, tmp_path, str(tmp_path / VOCAB_MAP_FILE)):
+    for path in (tmp_path, str(tmp_path / VOCAB_MAP_FILE)):
         assert find_vocab_map(tmp_path, path, 300) == (2, 5, 9)
     with pytest.raises(ModelError, match="missing"):
         find_vocab_map(tmp_path, tmp_path / "absent.safetensors", 300)
@@ -89,7 +91,43 @@ def test_the_file_is_found_and_read_back(tmp_path):
 def test_a_bad_file_names_the_cause(tmp_path, tensors, metadata, cause):
     save_file(tensors, tmp_path / VOCAB_MAP_FILE, metadata=metadata)
     with pytest.raises(ModelError, match=cause):
-        find_vocab_map(tmp_path, None, 300)
+        find_vocab_map(tmp_path, tmp_path, 300)
+
+
+@pytest.fixture
+def with_map(tiny_folder, tmp_path):
+    folder = shutil.copytree(tiny_folder, tmp_path / "model")
+    (folder / VOCAB_MAP_FILE).write_bytes(write_vocab_map(range(300)))
+    return folder
+
+
+def ask_in_config(folder, size):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"reduced_vocab_size": size}))
+
+
+def highest_token(folder, **options):
+    with LLM(folder, threads=1, quantization="none", **options) as llm:
+        return max(llm.generate("Hi", SamplingParams(max_tokens=8, seed=1))[0].outputs[0].token_ids)
+
+
+def test_a_map_is_used_only_when_asked_for_and_is_then_logged(with_map, caplog):
+    caplog.set_level(logging.INFO, "fleetwing")
+    assert highest_token(with_map) >= 300
+    assert "is not used" in caplog.text
+    assert highest_token(with_map, vocab_map=with_map) < 300
+    ask_in_config(with_map, 300)
+    assert highest_token(with_map) < 300
+    assert caplog.text.count(f"300 of 49152 tokens in the vocabulary map {with_map / VOCAB_MAP_FILE}") == 2
+
+
+@pytest.mark.parametrize(("size", "cause"), [(299, "holds 300 ids"), ("300", "whole number"), (5, "missing")])
+def test_a_config_that_asks_for_another_map_is_refused(with_map, size, cause):
+    ask_in_config(with_map, size)
+    if cause == "missing":
+        (with_map / VOCAB_MAP_FILE).unlink()
+    with pytest.raises(ModelError, match=f"reduced_vocab_size.*{cause}"):
+        highest_token(with_map)
 
 
 def test_a_greedy_answer_changes_only_at_a_token_outside_the_map(smol_folder, tmp_path):

@@ -68,7 +68,7 @@ def reduce_vocab(
         f"{reduction.from_corpus:,} from the corpus, {reduction.filled:,} to fill up",
         f"Coverage  {reduction.coverage:.2%} of the corpus{of_outputs}; "
         f"expect {reduction.expected_coverage:.1%} on new text like it",
-        f"Wrote {destination.name}; pass it as --vocab-map, or put it in the model's folder",
+        f"Wrote {destination.name}; pass it as --vocab-map",
         sep="\n",
         file=display.console_beside(destination),
     )

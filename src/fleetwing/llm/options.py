@@ -60,7 +60,7 @@ class LLMOptions(TypedDict, total=False):
     ]
     vocab_map: Annotated[
         str | PathLike[str] | None,
-        Option("Model", FILE, "A reduced vocabulary. Unset: the model's vocab_map.safetensors, if any."),
+        Option("Model", FILE, "A reduced vocabulary. Unset: none, unless the model's config asks."),
     ]
     max_image_tokens: Annotated[
         int | None, Option("Model", count(1), "Larger pictures are shrunk. Unset: as the model's files say.")
