@@ -18,6 +18,7 @@ _BINDING_KEYWORD = re.compile(
     r"|(all|any|one|multiple)Of|(exclusiveM|m)(in|ax)imum|(min|max)(Length|Contains)|\w+(Items|Properties)"
     r"|dependen(cies|tRequired|tSchemas)"
 )
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?")
 _REMARK = re.compile(r"title|description|default|examples|deprecated|definitions|(read|write)Only|(\$|x-).*")
 
 
@@ -84,6 +85,18 @@ def as_float(value: object) -> float:
         return float(value) if isinstance(value, Real) and not isinstance(value, bool) else math.nan
     except OverflowError:
         return math.inf
+
+
+def parse_size(text: str) -> int | None:
+    """The bytes in a size such as "2GiB" or "500MB". None if it is not one."""
+    match = _SIZE.fullmatch(text.strip().lower())
+    if match is None:
+        return None
+    number, prefix, binary = match.groups()
+    if prefix is None:
+        return int(number) if number.isdigit() else None
+    unit: int = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1)
+    return round(float(number) * unit)
 
 
 def is_token_id(value: object) -> bool:

@@ -7,6 +7,8 @@ import gc
 import math
 import mmap
 import os
+import re
+import stat
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -84,17 +86,63 @@ def expand_home(path: str | os.PathLike[str]) -> Path:
         return Path(path)
 
 
+def home_folder() -> Path:
+    """Raises OSError if there is none, as for a container's user that has only a number."""
+    try:
+        return Path.home()
+    except RuntimeError:
+        raise FileNotFoundError(errno.ENOENT, "there is no home folder") from None
+
+
 def cache_folder() -> Path:
-    """Where Fleetwing keeps what it can rebuild."""
+    """Where Fleetwing keeps what it can rebuild. Raises OSError if that needs a home, and there is none."""
     if chosen := os.environ.get("FLEETWING_CACHE"):
         return expand_home(chosen)
     if sys.platform == "win32":
-        base = Path(os.environ.get("LOCALAPPDATA") or Path.home())
+        base = Path(os.environ.get("LOCALAPPDATA") or home_folder())
     elif sys.platform == "darwin":
-        base = Path.home() / "Library/Caches"
+        base = home_folder() / "Library/Caches"
     else:
-        base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        base = Path(os.environ.get("XDG_CACHE_HOME") or home_folder() / ".cache")
     return base / "fleetwing"
+
+
+def open_private(path: str, flags: int) -> int:
+    """An `opener` that creates files for their owner alone."""
+    return os.open(path, flags, 0o600)
+
+
+def make_private(path: Path, only_holding: re.Pattern[str] | None = None) -> None:
+    """Closes a file or folder of this user to all others, if it can.
+
+    With `only_holding`, a folder is left alone if it holds other names, or is everybody's, as /dev/shm is.
+    """
+    with contextlib.suppress(OSError):
+        status = path.lstat()
+        if sys.platform == "win32" or status.st_uid != os.geteuid() or stat.S_ISLNK(status.st_mode):
+            return
+        if not status.st_mode & 0o077 or status.st_mode & stat.S_ISVTX:
+            return
+        if not only_holding or all(only_holding.fullmatch(entry.name) for entry in path.iterdir()):
+            path.chmod(status.st_mode & 0o700)
+
+
+def mark_in_use(file: BinaryIO) -> None:
+    """Until the file is closed, and every map of it too. Windows knows this by itself."""
+    if sys.platform != "win32":
+        import fcntl
+
+        with contextlib.suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def is_in_use(path: Path) -> bool:
+    """Whether any process, this one included, has called `mark_in_use` on the file."""
+    try:
+        with path.open("r+b") as file:
+            return not _try_lock(file.fileno())
+    except OSError:
+        return False
 
 
 def reserve_memory(size: int) -> memoryview:
@@ -179,8 +227,8 @@ def _memory_headroom(root: Path) -> Iterator[int]:
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
             # File pages are given up on demand, so only anonymous memory counts as taken.
-            stat = folder / "memory.stat"
-            yield max(0, int(limit) - (_field(stat, "anon") or _field(stat, "total_rss")))
+            counts = folder / "memory.stat"
+            yield max(0, int(limit) - (_field(counts, "anon") or _field(counts, "total_rss")))
 
 
 def _cgroup_folders(root: Path, controller: str) -> Iterator[Path]:

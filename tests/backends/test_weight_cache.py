@@ -101,7 +101,7 @@ def test_another_build_packs_again(cache, folder, monkeypatch):
     answer(folder)
     [file] = files_in(cache)
     before = file.read_bytes()
-    monkeypatch.setattr("fleetwing.backends.cpu.loading.BUILD", "a later release")
+    monkeypatch.setattr("fleetwing.backends.cpu.weight_cache.BUILD", "a later release")
     answer(folder)
     assert file.read_bytes()[:HEADER_BYTES] != before[:HEADER_BYTES]
 
@@ -128,7 +128,7 @@ def test_a_failed_write_leaves_nothing_behind(cache, folder, monkeypatch, caplog
 
 def test_what_a_killed_writer_left_is_removed_but_not_a_running_ones_file(cache, folder):
     (cache / "weights").mkdir(parents=True)
-    old, fresh = cache / "weights/a.partial", cache / "weights/b.partial"
+    old, fresh = (cache / f"weights/{digit * 16}-int8-avx2.{digit * 16}.partial" for digit in "ab")
     old.touch()
     fresh.touch()
     os.utime(old, (0, 0))

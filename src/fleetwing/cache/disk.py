@@ -19,6 +19,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fleetwing.errors import ConfigError
+from fleetwing.system import make_private, open_private
 
 logger = logging.getLogger("fleetwing")
 
@@ -41,21 +42,18 @@ def _header(name: bytes, data: NDArray[np.uint8]) -> bytes:
     return HEADER.pack(MAGIC, VERSION, name, data.nbytes, xxhash.xxh3_128_digest(data.data))
 
 
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)  # Keys and values give away the prompt.
-
-
 class BlockFolder:
     """One thread calls it. Reads happen on that thread, and all that changes the folder on another."""
 
     def __init__(self, path: Path, size_cap: int) -> None:
         try:
-            path.mkdir(parents=True, exist_ok=True)
+            path.mkdir(0o700, parents=True, exist_ok=True)
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
             raise ConfigError(
                 f"kv_cache_dir {path} cannot be used: {cause}; name a folder that you can write to"
             ) from error
+        make_private(path, _OUR_FILE)  # Even a block's name tells whether a guessed prompt was sent.
         self._path = path
         self._size_cap = size_cap
         self._jobs: queue.Queue[tuple[bytes, NDArray[np.uint8] | None] | None] = queue.Queue()
@@ -139,7 +137,7 @@ class BlockFolder:
         self._allowance -= size
         temporary = self._path / f"{name.hex()}.{os.urandom(8).hex()}.tmp"
         try:
-            with open(temporary, "xb", opener=_open_private) as file:
+            with open(temporary, "xb", opener=open_private) as file:
                 file.write(_header(name, data))
                 file.write(data.data)
             temporary.replace(self._file(name))
@@ -148,7 +146,7 @@ class BlockFolder:
 
     def _trim(self, target: int) -> None:
         """Deletes what killed writers left, then the least recently used files, down to `target` bytes."""
-        self._path.mkdir(parents=True, exist_ok=True)
+        self._path.mkdir(0o700, parents=True, exist_ok=True)
         files = []
         with os.scandir(self._path) as entries:
             for entry in entries:

@@ -2,16 +2,14 @@
 
 import math
 import os
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
+from fleetwing.checks import parse_size
 from fleetwing.system import expand_home
-
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?")
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def choice(*names: str) -> Kind:
 
 def size(least: int) -> Kind:
     def convert(value: object) -> int | None:
-        return _integer(_parse_size(value) if isinstance(value, str) else value, least)
+        return _integer(parse_size(value) if isinstance(value, str) else value, least)
 
     bytes_wanted = "a positive number of bytes" if least else "a number of bytes"
     return Kind(f"{bytes_wanted} or a size such as '2GiB' or '500MB'", convert, str, "SIZE")
@@ -52,17 +50,6 @@ def _integer(value: object, least: int, most: float = math.inf) -> int | None:
     if isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most:
         return int(value)
     return None
-
-
-def _parse_size(text: str) -> int | None:
-    match = _SIZE.fullmatch(text.strip().lower())
-    if match is None:
-        return None
-    number, prefix, binary = match.groups()
-    if prefix is None:
-        return int(number) if number.isdigit() else None
-    unit: int = (1024 if binary else 1000) ** ("kmgt".index(prefix) + 1)
-    return round(float(number) * unit)
 
 
 def _text(value: object) -> str | None:

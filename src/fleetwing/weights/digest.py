@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fleetwing.errors import ModelError
-from fleetwing.system import cache_folder
-from fleetwing.weights.checkpoint import weight_files
+from fleetwing.system import cache_folder, open_private
+from fleetwing.weights import cache
+from fleetwing.weights.checkpoint import Checkpoint, weight_files
 from fleetwing.weights.schemes import SCHEME_FILES
 
 _FORMAT_VERSION = 1
@@ -25,10 +26,9 @@ _TICK_NS = 2 * 10**9
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _ATTEMPTS = 3
 
-# The files besides the weights that can change an answer.
-_MODEL_FILES = (
-    "config.json",
-    *SCHEME_FILES,
+_NETWORK_FILES = ("config.json", *SCHEME_FILES)
+# The other files that can change an answer.
+_TEXT_AND_IMAGE_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -40,13 +40,26 @@ _MODEL_FILES = (
     "preprocessor_config.json",
 )
 
+_known: dict[str, str] = {}  # by the record's name, for when the cache cannot be written
+
 
 def model_digest(folder: Path) -> str:
     """The digest of a model: its weights, configs, tokenizer and chat templates."""
-    named = [folder / name for name in _MODEL_FILES if (folder / name).exists()]
+    named = [folder / name for name in (*_NETWORK_FILES, *_TEXT_AND_IMAGE_FILES)]
     named += sorted(folder.glob("additional_chat_templates/*.jinja"))
-    parts = [f"{path.name} {file_digest(path)}" for path in named]
-    return _combine([*parts, files_digest(weight_files(folder))])
+    return _combine([*_with_names(named), files_digest(weight_files(folder))])
+
+
+def checkpoint_digest(checkpoint: Checkpoint) -> str:
+    """The part of a model's digest that decides what it computes from tokens: its weights and config."""
+    named = (checkpoint.folder / name for name in _NETWORK_FILES)
+    return _combine([*_with_names(named), files_digest(checkpoint.files)])
+
+
+def require_unchanged(checkpoint: Checkpoint, digest: str) -> None:
+    """Call this after reading the tensors, so that nothing is kept under the digest of other bytes."""
+    if checkpoint_digest(checkpoint) != digest:
+        raise ModelError(f"The model in {checkpoint.folder} changed while it was loaded; try again")
 
 
 def files_digest(paths: Iterable[Path]) -> str:
@@ -95,18 +108,25 @@ def _record_name(file: BinaryIO, status: os.stat_result) -> str:
 
 
 def _recall(record: str) -> str | None:
-    with suppress(OSError, RuntimeError):
-        if match := re.fullmatch(rb"([0-9a-f]{64})\n", (cache_folder() / "digests" / record).read_bytes()):
-            return match[1].decode()
-    return None
+    if record not in _known:
+        with suppress(OSError):
+            path = cache_folder() / "digests" / record
+            if match := re.fullmatch(rb"([0-9a-f]{64})\n", path.read_bytes()):
+                _known[record] = match[1].decode()
+                cache.mark_used(path)
+    return _known.get(record)
 
 
 def _remember(record: str, digest: str) -> None:
     """A failure, or a torn write, only costs the next start's time."""
-    with suppress(OSError, RuntimeError):
-        folder = cache_folder() / "digests"
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-        (folder / record).write_text(f"{digest}\n", newline="")
+    _known[record] = digest
+    with suppress(OSError), open(cache.open_section("digests") / record, "wb", opener=open_private) as file:
+        file.write(f"{digest}\n".encode())
+    cache.forget_old_digests()
+
+
+def _with_names(paths: Iterable[Path]) -> list[str]:
+    return [f"{path.name} {file_digest(path)}" for path in paths if path.exists()]
 
 
 def _combine(parts: Iterable[str]) -> str:

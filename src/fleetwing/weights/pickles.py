@@ -1,36 +1,50 @@
 """Weights that were published only as `pytorch_model.bin`, as some EAGLE heads are."""
 
+import os
 import shutil
-import tempfile
 from pathlib import Path
+from typing import BinaryIO
 
-import xxhash
-
+from fleetwing import system
 from fleetwing.errors import ModelError
-from fleetwing.system import cache_folder
+from fleetwing.weights import cache
+from fleetwing.weights.digest import files_digest
 from fleetwing.weights.hub import DRAFT, PICKLED_WEIGHTS
+
+# A checkpoint opens its files again for each tensor, so these copies stay in use until the process ends.
+_in_use: dict[Path, BinaryIO] = {}
 
 
 def as_safetensors(folder: Path) -> Path:
     """The folder itself if it has safetensors, else a converted copy in the cache."""
     if next((name for name in DRAFT.weights if (folder / name).exists()), None) != PICKLED_WEIGHTS:
         return folder
-    source = folder / PICKLED_WEIGHTS
+    sources = folder / PICKLED_WEIGHTS, folder / "config.json"
+    digest = files_digest(sources)
     try:
-        status, config = source.stat(), (folder / "config.json").read_bytes()
-        stamp = repr((source.resolve(), status.st_size, status.st_mtime_ns, config))
-        target = cache_folder() / "converted" / xxhash.xxh3_64_hexdigest(stamp.encode())
+        target = cache.open_section("converted") / digest[:32]
         if not target.exists():
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-                draft = Path(scratch, "model")
-                draft.mkdir()
-                _convert(source, draft / "model.safetensors")
-                shutil.copyfile(folder / "config.json", draft / "config.json")
+            cache.make_room(sources[0].stat().st_size)
+            (partial := target.with_name(f"{os.urandom(8).hex()}.partial")).mkdir(0o700)
+            try:
+                _convert(sources[0], partial / "model.safetensors")
+                shutil.copyfile(sources[1], partial / "config.json")
+                if files_digest(sources) != digest:
+                    raise ModelError(f"{sources[0]} changed while it was converted; try again")
                 if not target.exists():  # Another process may have been quicker.
-                    draft.rename(target)
+                    partial.rename(target)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+        if target not in _in_use:
+            _in_use[target] = (target / "config.json").open("rb")
+            system.mark_in_use(_in_use[target])
     except OSError as error:
-        raise ModelError(f"Cannot convert {source} to safetensors: {error}") from error
+        raise ModelError(
+            f"Cannot convert {sources[0]} to safetensors ({error.strerror}). Set FLEETWING_CACHE to a folder "
+            "that you can write to"
+        ) from error
+    cache.mark_used(target)
+    cache.make_private()
     return target
 
 

@@ -8,7 +8,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import BackendOptions, FinishedStep, Step
-from fleetwing.backends.cpu._native import BUILD, Machine
+from fleetwing.backends.cpu._native import Machine
 from fleetwing.backends.cpu.arithmetic import Arithmetic
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.loading import load_weights
@@ -40,7 +40,7 @@ class CPUBackend(CPUStage):
 
         self.weight_bytes = self.layout.size
         self.settings = arithmetic.settings
-        covered = (BUILD, instruction_set, weights.checksum, arithmetic.kv_type.name, program)
+        covered = (weights.sources, instruction_set, weights.checksum, arithmetic.kv_type.name, program)
         self.fingerprint = xxhash.xxh3_128_hexdigest(repr(covered).encode())
 
     def step(self, step: Step) -> FinishedStep:

@@ -1,20 +1,19 @@
 """From a checkpoint to packed weights: out of the cache if they are there, else converted and cached."""
 
 import logging
-from pathlib import Path
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
-from fleetwing.backends.cpu._native import BUILD, Format, Machine
+from fleetwing.backends.cpu._native import Format, Machine
 from fleetwing.backends.cpu.calibration import Meter, balancing_scales, write_sample
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.packing import Energies, pack_weights
-from fleetwing.backends.cpu.weight_cache import PackedWeights, read_cached, write_cached
+from fleetwing.backends.cpu.weight_cache import PackedWeights, cached
 from fleetwing.models import Model
 from fleetwing.models.program import Input
-from fleetwing.system import cache_folder, reserve_memory
-from fleetwing.weights.schemes import SCHEME_FILES
+from fleetwing.system import reserve_memory
 
 log = logging.getLogger("fleetwing")
 
@@ -32,41 +31,27 @@ def load_weights(
     # Calibration runs on the kernels, so each instruction set has weights of its own.
     kind, scales = f"{quantization}-{instruction_set}", part[1] if part else {}
     digests = [xxhash.xxh3_64_digest(values.tobytes()) for values in scales.values()]
-    path, sources = cache_entry(
-        model, f"{kind}-{part[0]}" if part else kind, layout.matrices, layout.vectors, *digests
-    )
-    if cached := read_cached(path, sources, layout.size):
-        return cached
 
-    log.info("Packing the weights (quantization %s); later starts read them from %s", quantization, path)
-    memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
-    weight_energies = pack_weights(machine, model.checkpoint, layout, memory, scales)
-    if not part and needs_calibration(model, quantization):
-        # The plain packing is good enough to show how large each channel's activations are.
-        meter = Meter(machine, model.program, layout, memory)
-        write_sample(model.program.head.output.width, meter.run)
-        scales = balancing_scales(meter.energies, weight_energies)
-        pack_weights(machine, model.checkpoint, layout, memory, scales)
-    weights = PackedWeights.of(memory)
-    write_cached(path, sources, weights)
-    return weights
+    def pack() -> NDArray[np.uint8]:
+        log.info("Packing the weights (quantization %s); later starts read them from the cache", quantization)
+        memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
+        weight_energies = pack_weights(machine, model.checkpoint, layout, memory, scales)
+        if not part and needs_calibration(model, quantization):
+            # The plain packing is good enough to show how large each channel's activations are.
+            meter = Meter(machine, model.program, layout, memory)
+            write_sample(model.program.head.output.width, meter.run)
+            balanced = balancing_scales(meter.energies, weight_energies)
+            pack_weights(machine, model.checkpoint, layout, memory, balanced)
+        return memory
+
+    details = model.config.as_dict(), layout.matrices, layout.vectors, digests
+    return cached(model.checkpoint, f"{kind}-{part[0]}" if part else kind, details, layout.size, pack)
 
 
 def needs_calibration(model: Model, quantization: str) -> bool:
     """A model that needs another's features cannot write a sample by itself."""
     is_dependent = model.program.source or any(isinstance(op, Input) for op in model.program.body)
     return quantization != "none" and not is_dependent
-
-
-def cache_entry(model: Model, kind: str, *details: object) -> tuple[Path, bytes]:
-    """Where something made from the model's files is kept, and a digest of all that it depends on."""
-    checkpoint = model.checkpoint
-    name = xxhash.xxh3_64_hexdigest(bytes(checkpoint.folder.resolve()))
-    stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in checkpoint.files]
-    settings = (checkpoint.folder / name for name in ("config.json", *SCHEME_FILES))
-    config = [file.read_bytes() for file in settings if file.exists()]
-    sources = xxhash.xxh3_128_digest(repr((BUILD, stamps, config, *details)).encode())
-    return cache_folder() / "weights" / f"{name}-{kind}.packed", sources
 
 
 def _warn_of_widened(model: Model, layout: Layout) -> None:

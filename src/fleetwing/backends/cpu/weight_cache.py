@@ -8,7 +8,7 @@ import contextlib
 import logging
 import os
 import struct
-import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,64 +16,96 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.system import HUGE_PAGE, map_file
+from fleetwing import system
+from fleetwing.backends.cpu._native import BUILD
+from fleetwing.weights import cache
+from fleetwing.weights.checkpoint import Checkpoint
+from fleetwing.weights.digest import checkpoint_digest, require_unchanged
 
 FORMAT_VERSION = 1
 _MAGIC = b"FWPACKED"
 _HEADER = struct.Struct("<8sI16s16s4052x")
-_ABANDONED_SECONDS = 3600
 
 log = logging.getLogger("fleetwing")
 
 
 class PackedWeights(NamedTuple):
     memory: NDArray[np.uint8]
-    checksum: bytes
+    sources: bytes  # a digest of all that went in
+    checksum: bytes  # of what came out
 
-    @classmethod
-    def of(cls, memory: NDArray[np.uint8]) -> "PackedWeights":
-        return cls(memory, xxhash.xxh3_128_digest(memory.data))
+    @property
+    def header(self) -> bytes:
+        return _HEADER.pack(_MAGIC, FORMAT_VERSION, self.sources, self.checksum)
 
 
-def read_cached(path: Path, sources: bytes, size: int) -> PackedWeights | None:
+def cached(
+    checkpoint: Checkpoint, kind: str, details: object, size: int, make: Callable[[], NDArray[np.uint8]]
+) -> PackedWeights:
+    """The `size` bytes that `make` gives, from the cache if they are there.
+
+    A model has one file of each `kind`. It is rebuilt when the kernels or the `details` change.
+    """
+    cache.size_cap()  # A bad setting shows now, and not after the packing.
+    cache.make_private()
+    digest = checkpoint_digest(checkpoint)
+    name = f"{digest[:32]}-{kind}.packed"
+    sources = xxhash.xxh3_128_digest(repr((BUILD, digest, details)).encode())
+    with contextlib.suppress(OSError):
+        path = system.cache_folder() / "weights" / name
+        found = _map(path, sources, size)
+        if found and xxhash.xxh3_128_digest(found.memory.data) == found.checksum:
+            cache.mark_used(path)
+            return found
+        log.info("The packed weights in %s are stale or damaged, and will be rebuilt", path)
+
+    memory = make()
+    require_unchanged(checkpoint, digest)
+    weights = PackedWeights(memory, sources, xxhash.xxh3_128_digest(memory.data))
+    place = ""
     try:
-        with path.open("rb") as file:
-            content = map_file(file)
-    except (OSError, ValueError):  # an empty file cannot be mapped
-        return None
-    if len(content) == _HEADER.size + size:
-        magic, version, recorded, checksum = _HEADER.unpack_from(content)
-        if (magic, version, recorded) == (_MAGIC, FORMAT_VERSION, sources):
-            weights = PackedWeights.of(np.frombuffer(content, np.uint8, offset=_HEADER.size))
-            if weights.checksum == checksum:
-                return weights
-    log.info("The packed weights in %s are stale or damaged, and will be rebuilt", path)
-    return None
-
-
-def write_cached(path: Path, sources: bytes, weights: PackedWeights) -> None:
-    """A failure costs only the next start's time. No fsync: the checksum catches a file torn by a crash."""
-    partial = path.with_name(f"{path.stem}.{os.urandom(8).hex()}.partial")
-    header = _HEADER.pack(_MAGIC, FORMAT_VERSION, sources, weights.checksum)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(path.parent)
-        with partial.open("wb") as file:
-            # Writes that start on a huge page's edge let the page cache hold the file in huge pages.
-            file.write(header + weights.memory[: HUGE_PAGE - len(header)].tobytes())
-            file.write(weights.memory[HUGE_PAGE - len(header) :].data)
-        partial.replace(path)
+        place = f" in {system.cache_folder()}"
+        return _store(cache.open_section("weights") / name, weights)
     except OSError as error:
         log.warning(
-            "Cannot cache the packed weights in %s (%s); set FLEETWING_CACHE", path.parent, error.strerror
+            "Cannot cache the packed weights%s (%s), so each start packs them again. Set FLEETWING_CACHE to "
+            "a folder that you can write to, with room for %d MB",
+            *(place, error.strerror, size // 10**6 + 1),
         )
+        return weights
+
+
+def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
+    """None unless the header and the size are right. The file counts as in use while it is mapped."""
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size != _HEADER.size + size:
+            return None
+        system.mark_in_use(file)
+        content = system.map_file(file)
+    magic, version, recorded, checksum = _HEADER.unpack_from(content)
+    if (magic, version, recorded) != (_MAGIC, FORMAT_VERSION, sources):
+        return None
+    return PackedWeights(np.frombuffer(content, np.uint8, offset=_HEADER.size), sources, checksum)
+
+
+def _store(path: Path, weights: PackedWeights) -> PackedWeights:
+    """Gives the same weights, mapped from the file. No fsync: the checksum catches one torn by a crash."""
+    partial = path.with_name(f"{path.stem}.{os.urandom(8).hex()}.partial")
+    cache.make_room(_HEADER.size + weights.memory.nbytes)
+    try:
+        with open(partial, "xb", opener=system.open_private) as file:
+            # Writes that start on a huge page's edge let the page cache hold the file in huge pages.
+            first = system.HUGE_PAGE - _HEADER.size
+            file.write(weights.header + weights.memory[:first].tobytes())
+            file.write(weights.memory[first:].data)
+        cache.mark_used(partial)
+        partial.replace(path)
     finally:
         with contextlib.suppress(OSError):
             partial.unlink()
-
-
-def _remove_abandoned(folder: Path) -> None:
-    for partial in folder.glob("*.partial"):
-        with contextlib.suppress(OSError):
-            if partial.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
-                partial.unlink()
+    with contextlib.suppress(OSError):  # Another process may have replaced or deleted it already.
+        mapped = _map(path, weights.sources, weights.memory.nbytes)
+        if mapped and mapped.checksum == weights.checksum:
+            cache.make_room()  # Others may have written meanwhile.
+            return mapped
+    return weights

@@ -6,7 +6,6 @@ from typing import Literal
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from xxhash import xxh3_128
 
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.sizes import round_up
@@ -61,24 +60,24 @@ class Matrix:
     def nbytes(self) -> int:
         return sum(part.nbytes for part in (self.weights, self.scales, self.order) if part is not None)
 
-    def load(self, digest: xxh3_128) -> None:
+    def load(self) -> None:
         step, top = max(1, _PIECE // self.depth), 0
         for name, height in zip(self._names, self.heights, strict=True):
             for start in range(0, height, step):
                 rows = slice(start, min(start + step, height))
-                self._load_rows(name, rows, slice(top + rows.start, top + rows.stop), digest)
+                self._load_rows(name, rows, slice(top + rows.start, top + rows.stop))
             top += height
 
-    def _load_rows(self, name: str, rows: slice, into: slice, digest: xxh3_128) -> None:
+    def _load_rows(self, name: str, rows: slice, into: slice) -> None:
         if self._stored:
             levels = self._checkpoint.quantized[name].read(rows)
             groups = self._stored.groups[self._order[:: self.group]]
             ordered = levels.codes if self.order is None else levels.codes.take(self._order, axis=1)
             arrays = ordered, levels.scales[:, groups], levels.zeros[:, groups]
-            codes, scales, zeros = (self._send(array, digest) for array in arrays)
+            codes, scales, zeros = (self._send(array) for array in arrays)
             codes = self._padded(codes)
         else:
-            values = self._padded(self._send(self._checkpoint.read(name, rows), digest))
+            values = self._padded(self._send(self._checkpoint.read(name, rows)))
             if self.format == "float":
                 self.weights[into] = values
                 return
@@ -92,10 +91,8 @@ class Matrix:
         self.weights[into] = codes.reshape(len(codes), -1)
         self.scales[:, into] = (scales * 256 if self.format == "e4m3" else scales).T
 
-    def _send(self, array: NDArray[np.generic], digest: xxh3_128) -> torch.Tensor:
-        array = np.ascontiguousarray(array)
-        digest.update(array.data)
-        return self._device.upload(array)
+    def _send(self, array: NDArray[np.generic]) -> torch.Tensor:
+        return self._device.upload(np.ascontiguousarray(array))
 
     def _padded(self, values: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.pad(values, (0, self.depth - values.shape[1]))

@@ -6,12 +6,13 @@ from importlib.metadata import version
 import numpy as np
 import torch
 import triton
-from xxhash import xxh3_128
+from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.matrix import Format, Matrix
 from fleetwing.models import Model
 from fleetwing.models.program import Attention, Embed, Graph, Linear, Norm, Op
+from fleetwing.weights.digest import checkpoint_digest, require_unchanged
 
 Names = tuple[str, ...]
 _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -38,17 +39,17 @@ class Weights:
         self.nbytes = sum(each.nbytes for held in (self.matrices, self.vectors) for each in held.values())
 
     def load(self) -> str:
-        """Gives a digest of all that was read, of its formats, and of the kernels that will use it."""
-        kernels = version("fleetwing"), triton.__version__, self._device.capability
-        formats = [(matrix.format, matrix.operand) for matrix in self.matrices.values()]
-        digest = xxh3_128(repr((kernels, formats)).encode())
+        """Gives a digest of the checkpoint, of its formats here, and of the kernels that will use it."""
+        digest = checkpoint_digest(self._checkpoint)
         for matrix in self.matrices.values():
-            matrix.load(digest)
+            matrix.load()
         for names, vector in self.vectors.items():
             values = np.concatenate([self._checkpoint.read(name).ravel() for name in names])
-            digest.update(values.data)
             vector.copy_(torch.from_numpy(values))
-        return digest.hexdigest()
+        require_unchanged(self._checkpoint, digest)
+        kernels = version("fleetwing"), triton.__version__, self._device.capability
+        formats = [(matrix.format, matrix.operand) for matrix in self.matrices.values()]
+        return xxh3_128_hexdigest(repr((digest, formats, kernels)).encode())
 
     def vector(self, *names: str | None) -> torch.Tensor | None:
         return self.vectors[tuple(filter(None, names))] if any(names) else None

@@ -61,7 +61,7 @@ class CPUSide:
         weights = load_weights(
             self.machine, instruction_set, self._model, self.layout, quantization, (self._name, by_name)
         )
-        covered = (BUILD, instruction_set, weights.checksum, arithmetic.kv_type.name, self._slices)
+        covered = (weights.sources, instruction_set, weights.checksum, arithmetic.kv_type.name, self._slices)
         self.fingerprint = xxhash.xxh3_128_hexdigest(repr(covered).encode())
         lower = arithmetic.lowering(self.machine, self.layout, weights.memory)
         stages = [

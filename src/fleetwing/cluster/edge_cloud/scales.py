@@ -9,11 +9,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fleetwing.backends.base import Drawn, Step
 from fleetwing.backends.cpu.calibration import write_sample
-from fleetwing.backends.cpu.loading import cache_entry
-from fleetwing.backends.cpu.weight_cache import PackedWeights, read_cached, write_cached
+from fleetwing.backends.cpu.weight_cache import cached
 from fleetwing.cluster.edge_cloud.connection import Connection
 from fleetwing.cluster.edge_cloud.side import Scales, Side, linears_of
 from fleetwing.cluster.edge_cloud.slicing import Slice, Slices
@@ -31,13 +31,14 @@ def find_scales(
     own = _width(slices[::2]) if edge.needs_scales else 0
     total = own + (_width([slices.middle]) if there["needs_scales"] else 0)
     formats = dict.fromkeys(str(each["quantization"]) for each in (edge.settings, there["settings"]))
-    path, sources = cache_entry(model, "-".join([*formats, edge.kernels[1], name]), tuple(there["kernels"]))
-    if cached := read_cached(path, sources, 4 * total):
-        scales = cached.memory.view(np.float32)
-    else:
-        logger.info("Calibrating the weights through the cloud; later starts read the outcome from %s", path)
-        scales = _calibrate(model, edge, cloud)
-        write_cached(path, sources, PackedWeights.of(scales.view(np.uint8)))
+    kind = "-".join([*formats, edge.kernels[1], name])
+
+    def calibrate() -> NDArray[np.uint8]:
+        logger.info("Calibrating the weights through the cloud; later starts read the outcome from the cache")
+        return _calibrate(model, edge, cloud).view(np.uint8)
+
+    found = cached(model.checkpoint, kind, tuple(there["kernels"]), 4 * total, calibrate)
+    scales = found.memory.view(np.float32)
     return scales[:own], scales[own:]
 
 

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.base import Drawn, Step
 from fleetwing.backends.cpu._native import Machine
-from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.stage import Stage
 from fleetwing.cluster.edge_cloud.slicing import Slice
 from fleetwing.models import Model
 from fleetwing.models.program import Graph, Linear
+from fleetwing.weights.digest import checkpoint_digest
 
 if TYPE_CHECKING:
     from fleetwing.backends.cuda.device import Device
@@ -30,13 +30,8 @@ def linears_of(slices: Sequence[Slice]) -> list[Linear]:
 
 
 def identity(model: Model, layers: Slice) -> str:
-    """A digest of the ops and a row of each tensor, which tells two models apart without loading either."""
-    layout = Layout(model, "none", graphs_of([layers]))
-    digest = xxhash.xxh3_128(repr(layers).encode())
-    for names in (*layout.matrices, *layout.vectors):
-        for name in names:
-            digest.update(model.checkpoint.read(name, slice(0, 1)).tobytes())
-    return digest.hexdigest()
+    """A digest of the model and of the ops that a side runs, which both sides must agree on."""
+    return xxhash.xxh3_128_hexdigest(repr((checkpoint_digest(model.checkpoint), layers)).encode())
 
 
 class SampleMeter(Protocol):

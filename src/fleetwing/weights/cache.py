@@ -1,0 +1,107 @@
+"""The weight cache: a folder of what was made from models' files, private and of limited size.
+
+Any number of processes share it. An entry's mtime is its last use, and a shared lock marks it as in use.
+The user chooses the folder, so only names of the forms that we write are counted, changed or deleted.
+"""
+
+import os
+import re
+import shutil
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from fleetwing import system
+from fleetwing.checks import parse_size
+from fleetwing.errors import ConfigError
+
+DEFAULT_SIZE = "20GiB"
+_MOST_DIGESTS = 1000
+_ABANDONED_SECONDS = 3600
+
+Section = Literal["weights", "converted", "digests"]
+_NAMES: dict[Section, re.Pattern[str]] = {
+    "weights": re.compile(r"[0-9a-f]{16,32}-[\w-]+\.(packed|[0-9a-f]{16}\.partial)"),
+    "converted": re.compile(r"[0-9a-f]{16,32}(\.partial)?"),
+    "digests": re.compile(r"[0-9a-f]{32}"),
+}
+
+
+class _Entry(NamedTuple):
+    used: float
+    size: int
+    path: Path
+    files: list[Path]
+
+
+def size_cap() -> int:
+    text = os.environ.get("FLEETWING_CACHE_SIZE") or DEFAULT_SIZE
+    if (size := parse_size(text)) is None:
+        raise ConfigError(f"FLEETWING_CACHE_SIZE must be a size such as {DEFAULT_SIZE}, not {text!r}")
+    return size
+
+
+def open_section(section: Section) -> Path:
+    """A folder of the cache, which now exists. Raises OSError."""
+    root = system.cache_folder()
+    root.mkdir(0o700, parents=True, exist_ok=True)
+    (root / section).mkdir(0o700, exist_ok=True)
+    return root / section
+
+
+def make_private() -> None:
+    """Closes to other users all that is in the cache, whichever release wrote it."""
+    for section in ("weights", "converted"):
+        with suppress(OSError):
+            system.make_private(system.cache_folder() / section, _NAMES[section])
+        for entry in _entries(section):
+            for path in {entry.path, *entry.files}:
+                system.make_private(path)
+
+
+def mark_used(path: Path) -> None:
+    with suppress(OSError):
+        now = time.time_ns()  # The file system's own clock is too coarse to order two quick starts.
+        os.utime(path, ns=(now, now))
+
+
+def make_room(size: int = 0) -> None:
+    """Deletes what was used longest ago, until `size` more bytes fit the cap. What is in use stays."""
+    entries = sorted([*_entries("weights"), *_entries("converted")])
+    excess = sum(entry.size for entry in entries) + size - size_cap()
+    for entry in entries:
+        if entry.path.suffix == ".partial":
+            is_unwanted = entry.used < time.time() - _ABANDONED_SECONDS
+        else:
+            is_unwanted = excess > 0 and not any(map(system.is_in_use, entry.files))
+        if is_unwanted and _delete(entry.path):
+            excess -= entry.size
+
+
+def forget_old_digests() -> None:
+    for entry in sorted(_entries("digests"))[:-_MOST_DIGESTS]:
+        _delete(entry.path)
+
+
+def _entries(section: Section) -> list[_Entry]:
+    entries = []
+    with suppress(OSError):
+        for path in (system.cache_folder() / section).iterdir():
+            with suppress(OSError):  # Another process may be deleting it.
+                if _NAMES[section].fullmatch(path.name) and not path.is_symlink():
+                    files = list(path.iterdir()) if path.is_dir() else [path]
+                    size = sum(file.stat().st_size for file in files)
+                    entries.append(_Entry(path.stat().st_mtime, size, path, files))
+    return entries
+
+
+def _delete(path: Path) -> bool:
+    """Whether it is gone. A process that has just opened the file reads on undisturbed."""
+    with suppress(OSError):
+        if path.is_dir():
+            # It goes under another name, so that half of it is never taken for an entry.
+            shutil.rmtree(path.rename(path.with_name(f"{os.urandom(8).hex()}.partial")))
+        else:
+            path.unlink()
+    return not os.path.lexists(path)
