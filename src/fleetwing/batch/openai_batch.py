@@ -1,37 +1,69 @@
 """OpenAI's batch input and output files: one JSON object a line."""
 
 import json
+import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal
+from difflib import SequenceMatcher
+from functools import lru_cache, partial
+from itertools import product
+from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import field_validator
 
 from fleetwing.batch.jobs import Answer, Chat, Job, Record, Rejected
 from fleetwing.errors import RequestError
 from fleetwing.openai_api.query import Query
 from fleetwing.openai_api.requests import ChatBody, CompletionBody, body_validator
 from fleetwing.openai_api.responses import Responder, error_body
-from fleetwing.openai_api.sections import FieldError, Section
+from fleetwing.openai_api.sections import FieldError, Section, excerpt
 from fleetwing.openai_api.strict_json import JsonError, parse_json
 
 _ID_PREFIX = "batch_req_"
 
 
 class _Line(Section):
-    custom_id: Annotated[str, Field(min_length=1)]
-    method: Literal["POST"] = "POST"
-    url: Literal["/v1/chat/completions", "/v1/completions"]
+    """Most providers take the route from the job, so their lines have neither `method` nor `url`."""
+
+    custom_id: Any
+    method: Literal["POST", "post"] = "POST"
+    url: str | None = None
     body: Any
+
+    @field_validator("custom_id")
+    @classmethod
+    def _is_id(cls, custom_id: Any) -> Any:
+        if not _is_id(custom_id):
+            raise ValueError(f"should be a string or an integer, not {excerpt(custom_id)}")
+        return custom_id
+
+    def body_type(self) -> type[ChatBody] | type[CompletionBody]:
+        """A provider's own host, version or deployment may come before the route."""
+        keys = self.body if isinstance(self.body, dict) else {}
+        if not self.url:
+            return CompletionBody if "prompt" in keys and "messages" not in keys else ChatBody
+        route = "/" + self.url.partition("?")[0].strip(" /")
+        if route.endswith("/chat/completions"):
+            return ChatBody
+        if not route.endswith("/completions"):
+            routes = "'/v1/chat/completions' or '/v1/completions'"
+            raise FieldError("url", f"should be {routes}, not {excerpt(self.url)}")
+        if "messages" in keys:
+            raise FieldError("body.messages", 'needs "url": "/v1/chat/completions"')
+        return CompletionBody
 
 
 class OpenAiBatchFile:
-    def __init__(self, lines: Iterable[tuple[int, str]], adapter_names: Collection[str] = ()) -> None:
-        """Takes the lines that are not blank, each with its number, and the adapters for `model` to name."""
+    def __init__(
+        self, lines: Iterable[tuple[int, str]], adapter_names: Collection[str] = (), model: str | None = None
+    ) -> None:
+        """Takes the lines that are not blank, each with its number, and the names that `model` may have."""
         self._adapter_names = adapter_names
+        self._model = model
+        self._misspelt_adapter = lru_cache(partial(_misspelt, adapter_names))
         self._validator = body_validator({_Line: "the top of the line"})
         self._line_numbers: list[int] = []
-        self._custom_ids: list[str | None] = []
-        self._line_of_id: dict[str, int] = {}
+        self._custom_ids: list[str | int | None] = []
+        self._line_of_id: dict[str | int, int] = {}
         self._query_of_line: dict[int, Query] = {}
         self.entries = [self._read_line(number, line) for number, line in lines]
         self.batch_size = 1
@@ -43,7 +75,7 @@ class OpenAiBatchFile:
         custom_id = None
         try:
             fields = parse_json(line, first_line=number)
-            if isinstance(fields, dict) and isinstance(fields.get("custom_id"), str):
+            if isinstance(fields, dict) and _is_id(fields.get("custom_id")):
                 custom_id = fields["custom_id"]
                 if (first := self._line_of_id.setdefault(custom_id, number)) != number:
                     raise RequestError(f"custom_id: already used on line {first}; give each line its own")
@@ -60,17 +92,17 @@ class OpenAiBatchFile:
 
     def _read_query(self, fields: Any) -> Query:
         line = self._validator.validate(_Line, fields)
-        body: ChatBody | CompletionBody
-        if line.url == "/v1/chat/completions":
-            body = self._validator.validate(ChatBody, line.body, "body")
-        elif isinstance(line.body, dict) and "messages" in line.body:
-            raise RequestError('body.messages: needs "url": "/v1/chat/completions"')
-        else:
-            body = self._validator.validate(CompletionBody, line.body, "body")
+        body: ChatBody | CompletionBody = self._validator.validate(line.body_type(), line.body, "body")
         try:
             query = _fit_for_a_file(body.query())
             if query.model and query.model in self._adapter_names:
                 return query.with_adapter(query.model)
+            # Any other name is a provider's model, for which ours stands in.
+            is_open = query.model not in (None, self._model) and query.params.adapter is None
+            if is_open and (meant := self._misspelt_adapter(query.model)):
+                raise FieldError(
+                    "model", f"no adapter is named {excerpt(query.model)}; did you mean {meant!r}?"
+                )
             return query
         except FieldError as error:
             raise FieldError(f"body.{error.field}", error.problem) from None
@@ -102,6 +134,20 @@ class OpenAiBatchFile:
         return {record["id"].removeprefix(_ID_PREFIX): record for record in records if not record["error"]}
 
 
+def _is_id(value: Any) -> bool:
+    return type(value) in (str, int) and value != ""
+
+
+def _misspelt(names: Collection[str], typed: str) -> str | None:
+    """The one of `names` that `typed` differs from by a few letters, alone or as in `base:name`."""
+    typed = typed.casefold()[:256]
+    for name, part in product(names, [typed, *re.split("[:/]", typed)]):
+        same = sum(block.size for block in SequenceMatcher(None, part, name.casefold()).get_matching_blocks())
+        if max(len(part), len(name)) - same <= min(3, same // 2):
+            return name
+    return None
+
+
 def _fit_for_a_file(query: Query) -> Query:
     """A line is one job."""
     if query.stream:
@@ -115,16 +161,17 @@ def _layout(query: Query) -> tuple[str, ...]:
     """Without an echo, `prompt_logprobs` among the parameters already says that they are listed."""
     lists = query.echo and query.lists_prompt_logprobs
     asked = {"echo": query.echo, "prompt_only": query.prompt_only, "lists_prompt_logprobs": lists}
+    asked |= {"hides_reasoning": query.hides_reasoning, "uses_functions": query.uses_functions}
     return tuple(name for name, is_asked in asked.items() if is_asked)
 
 
 def _choice_text(choice: Record) -> str:
     if "message" not in choice:
         return str(choice["text"])
-    calls = (
-        "{name}({arguments})".format(**call["function"]) for call in choice["message"].get("tool_calls", ())
-    )
-    return "\n".join(filter(None, (choice["message"]["content"], *calls)))
+    message = choice["message"]
+    functions = [message.get("function_call"), *(call["function"] for call in message.get("tool_calls", ()))]
+    calls = ("{name}({arguments})".format(**function) for function in functions if function)
+    return "\n".join(filter(None, (message["content"], *calls)))
 
 
 def _record(fingerprint: str, status: int, body: Record, error: Record | None) -> Record:

@@ -13,13 +13,15 @@ from fleetwing.batch.jobs import MAX_REQUESTS, RequestFile
 from fleetwing.batch.openai_batch import OpenAiBatchFile
 from fleetwing.openai_api.strict_json import JsonError, parse_json
 
-_EXPECTED = 'write {"requests": [...]}, or OpenAI batch lines with "custom_id", "url" and "body"'
+_EXPECTED = 'write {"requests": [...]}, or OpenAI batch lines with "custom_id" and "body"'
 _LINES_SNIFFED = 100
 # Joining files that each begin with a byte-order mark leaves marks at the starts of lines.
 _FILLED_LINE = re.compile(r"^\ufeff*+([^\S\n]*+\S.*)", re.MULTILINE)
 
 
-def read_request_file(name: str, adapter_names: Collection[str] = ()) -> RequestFile:
+def read_request_file(
+    name: str, adapter_names: Collection[str] = (), model: str | None = None
+) -> RequestFile:
     """Raises `FileError` for a fault of the whole file; a faulty request becomes a `Rejected` entry."""
     text = read_text(Path(name), escape_bad_bytes=True)
     if not text or text.isspace():
@@ -27,10 +29,10 @@ def read_request_file(name: str, adapter_names: Collection[str] = ()) -> Request
     try:
         document = parse_json(text)
     except JsonError as error:
-        return OpenAiBatchFile(_batch_lines(name, text, error), adapter_names)
+        return OpenAiBatchFile(_batch_lines(name, text, error), adapter_names, model)
     if _is_batch_line(document):
         first_line = text.count("\n", 0, text.index("{")) + 1
-        return OpenAiBatchFile([(first_line, text.lstrip("\n"))], adapter_names)
+        return OpenAiBatchFile([(first_line, text.lstrip("\n"))], adapter_names, model)
     if isinstance(document, list) and any(map(_is_batch_line, document[:_LINES_SNIFFED])):
         raise FileError(f"{name} is a JSON list; put each request on a line of its own, with no list around")
     if not isinstance(document, dict) or ("messages" in document and "requests" not in document):

@@ -59,7 +59,7 @@ def _run_alone(
 ) -> int:
     started = time.monotonic()
     adapters = options["adapters"] or {}
-    file = read_request_file(run.input, adapters)
+    file = read_request_file(run.input, adapters, run.model)
     _apply_overrides(run, file, adapters)
     ledger = Ledger(file, output, resume=run.resume, restart=run.restart)
     if ledger.journal_path:

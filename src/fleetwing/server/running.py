@@ -65,6 +65,7 @@ class Server(uvicorn.Server):
             create_app(service),
             lifespan="off",
             ws="none",
+            http="h11",  # Left to choose, Uvicorn takes httptools, which drops a body that offers an upgrade.
             log_config=None,
             access_log=False,
             server_header=False,

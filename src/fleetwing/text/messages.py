@@ -151,6 +151,6 @@ def _image_part(part: Message, where: str) -> ImagePart:
     holder = holder if isinstance(holder, Mapping) else {"url": holder}
     if not isinstance(holder.get("url"), str):
         raise RequestError(f"{where} needs an 'image_url' with a 'url' that is a string")
-    if holder.get("detail") not in (None, "auto", "low", "high"):
-        raise RequestError(f"{where} has a 'detail' other than 'auto', 'low' or 'high'")
+    if holder.get("detail") not in (None, "auto", "low", "high", "original"):
+        raise RequestError(f"{where} has a 'detail' other than 'auto', 'low', 'high' or 'original'")
     return ImagePart(where, holder["url"], is_url=True, low_detail=holder.get("detail") == "low")

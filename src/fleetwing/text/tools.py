@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -86,6 +86,12 @@ def read_tools(tools: object, choice: object, parallel: bool | None, format: Cal
         if definition.get("function", definition).get("strict") is True:
             strict.add(name)
 
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        choice, allowed = _allowed_tools(choice, parameters.keys())
+        # A model that is shown a tool may call it, so it is shown only those.
+        definitions = [each for each, name in zip(definitions, parameters, strict=True) if name in allowed]
+        parameters = {name: schema for name, schema in parameters.items() if name in allowed}
+        strict &= allowed
     if choice in (None, "auto", "none", "required"):
         if choice == "required" and not parameters:
             raise RequestError('tool_choice is "required", but there are no tools')
@@ -93,13 +99,15 @@ def read_tools(tools: object, choice: object, parallel: bool | None, format: Cal
             return None
         required = choice == "required"
         return Toolset(definitions, parameters, required, parallel is not False, format, frozenset(strict))
-    name = _chosen_name(choice)
-    if name not in parameters:
-        raise RequestError(f"tool_choice names {reprlib.repr(name)}, which is not among the tools")
+    name = _chosen_name(choice, parameters.keys())
     return Toolset(definitions, {name: parameters[name]}, True, False, format)
 
 
 def _read_function(definition: Any, where: str) -> tuple[str, dict[str, Any]]:
+    if isinstance(definition, dict) and definition.get("type") == "custom":
+        raise RequestError(
+            f"{where} is a custom tool, but models call only functions; give it a string parameter"
+        )
     is_function = isinstance(definition, dict) and definition.get("type", "function") == "function"
     function = definition.get("function", definition) if is_function else None
     if not isinstance(function, dict):
@@ -117,12 +125,25 @@ def _read_function(definition: Any, where: str) -> tuple[str, dict[str, Any]]:
     return name, schema or {"properties": {}}
 
 
-def _chosen_name(choice: object) -> str:
+def _allowed_tools(choice: Mapping[str, Any], names: Collection[str]) -> tuple[str, set[str]]:
+    """The mode, and the names."""
+    match choice.get("allowed_tools", choice):
+        case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
+            return mode, {_chosen_name(tool, names) for tool in tools}
+    raise RequestError(
+        'tool_choice: allowed_tools must be like {"mode": "auto" or "required", "tools": [...]}'
+    )
+
+
+def _chosen_name(choice: object, names: Collection[str]) -> str:
     if isinstance(choice, Mapping) and choice.get("type", "function") == "function":
-        function = choice.get("function")
+        function = choice.get("function", choice)
         if isinstance(function, Mapping) and isinstance(name := function.get("name"), str):
+            if name not in names:
+                raise RequestError(f"tool_choice names {reprlib.repr(name)}, which is not among the tools")
             return name
     raise RequestError(
-        'tool_choice must be "auto", "none", "required" or {"type": "function", "function": {"name": ...}}, '
+        'tool_choice must be "auto", "none", "required", {"type": "function", "function": {"name": ...}} '
+        'or {"type": "allowed_tools", ...}, '
         f"not {reprlib.repr(choice)}"
     )
