@@ -1,8 +1,9 @@
 """Reading a body and writing a stream, with a client that may be slow or may leave at any time."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import ClientDisconnect, Request
@@ -15,9 +16,11 @@ from fleetwing.server.errors import HttpError, queue_full
 from fleetwing.server.settings import ServerSettings
 from fleetwing.unicode import EncodingError, decode_text
 
+SMALL_BODY_BYTES = 256 << 10
 _MOST_WHOLE_BODIES = 16
 _TEXT_BODY_BYTES = 8 << 20
 _IMAGE_BODY_BYTES = 48 << 20  # A chat resends all its photos each turn, and base64 adds a third.
+_JSON_VALUE_BYTES = 100
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
@@ -25,54 +28,97 @@ _STREAM_HEADERS = [
 ]
 
 
-class BodyReader:
-    """Bodies that are still arriving hold no place in the queue, so they share a limit of their own."""
+@dataclass
+class Body:
+    """Its bytes are dropped when it is parsed, but its images live on, so it keeps its room until closed."""
 
-    def __init__(self, settings: ServerSettings, takes_images: bool) -> None:
+    data: bytearray
+    close: Callable[[], None]
+
+
+class BodyReader:
+    """Bodies that are still arriving hold no place in the queue, so they share a limit of their own.
+
+    With a model that takes images, `image_bytes` of the memory budget are for bodies, until their requests
+    end. A large body then waits for room before it is read.
+    """
+
+    def __init__(self, settings: ServerSettings, image_bytes: int | None) -> None:
         self.held_bytes = 0
         self._settings = settings
-        self._takes_images = takes_images
-        self._most = settings.max_body_bytes or (_IMAGE_BODY_BYTES if takes_images else _TEXT_BODY_BYTES)
+        self._takes_images = image_bytes is not None
+        self._most = settings.max_body_bytes or (
+            _IMAGE_BODY_BYTES if self._takes_images else _TEXT_BODY_BYTES
+        )
+        self._room = _MOST_WHOLE_BODIES * self._most
+        self._too_large = f"The body is over the limit of {self._most} bytes, which --max-body-mib sets"
+        if image_bytes is not None:
+            self._room = max(image_bytes, SMALL_BODY_BYTES)
+        if self._room < self._most:
+            self._most = self._room
+            self._too_large = f"The body is over the limit of {self._most} bytes, which follows from --memory"
+        self._waiting = 0
+        self._line = asyncio.Lock()
+        self._freed = asyncio.Event()
 
-    @contextmanager
-    def keeping(self, body: bytes) -> Iterator[None]:
-        """A request keeps its images until it ends, so until then they count towards the same limit."""
-        size = len(body) if self._takes_images else 0
-        self.held_bytes += size
+    async def read(self, request: Request) -> Body:
+        declared, data, held = int(request.headers.get("content-length", 0)), bytearray(), 0
+        if declared > self._most:
+            raise HttpError(413, self._too_large)
+        if self._takes_images and declared > SMALL_BODY_BYTES:
+            await self._reserve(declared)
+            held = declared
+        with ExitStack() as stack:
+            stack.callback(lambda: self._release(held))
+            try:
+                async with asyncio.timeout(self._settings.stall_seconds):
+                    async for chunk in request.stream():
+                        data += chunk
+                        more = max(len(data) - held, 0)
+                        held, self.held_bytes = held + more, self.held_bytes + more
+                        if held > self._most:
+                            raise HttpError(413, self._too_large)
+                        # Others' photos must not keep out a short request.
+                        is_spared = self._takes_images and held <= SMALL_BODY_BYTES
+                        if more and self.held_bytes > self._room and not is_spared:
+                            raise queue_full()
+            except TimeoutError:
+                raise HttpError(
+                    408, "The body took too long to arrive", headers={"Connection": "close"}
+                ) from None
+            except ClientDisconnect:
+                raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
+            return Body(data, stack.pop_all().close if self._takes_images else lambda: None)
+
+    async def _reserve(self, size: int) -> None:
+        if self._waiting > self._settings.max_queue:
+            raise queue_full()
+        self._waiting += 1
         try:
-            yield
+            async with self._line:
+                while self.held_bytes + size > self._room:
+                    self._freed.clear()
+                    await self._freed.wait()
+                self.held_bytes += size
         finally:
-            self.held_bytes -= size
+            self._waiting -= 1
 
-    async def read(self, request: Request) -> bytes:
-        most = self._most
-        too_large = f"The body is over the limit of {most} bytes, which --max-body-mib sets"
-        if int(request.headers.get("content-length", 0)) > most:
-            raise HttpError(413, too_large)
-        body = bytearray()
-        try:
-            async with asyncio.timeout(self._settings.stall_seconds):
-                async for chunk in request.stream():
-                    body += chunk
-                    self.held_bytes += len(chunk)
-                    if len(body) > most:
-                        raise HttpError(413, too_large)
-                    if self.held_bytes > _MOST_WHOLE_BODIES * most:
-                        raise queue_full()
-        except TimeoutError:
-            raise HttpError(
-                408, "The body took too long to arrive", headers={"Connection": "close"}
-            ) from None
-        except ClientDisconnect:
-            raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
-        finally:
-            self.held_bytes -= len(body)
-        return bytes(body)
+    def _release(self, size: int) -> None:
+        self.held_bytes -= size
+        self._freed.set()
 
 
-def parse_body(body: bytes) -> Any:
+def parsing_bytes(body: Body) -> int:
+    """The most that `parse_body` takes. One emoji makes all of the text four bytes a character."""
+    data = body.data
+    return (3 if data.isascii() else 6) * len(data) + _JSON_VALUE_BYTES * data.count(b",")
+
+
+def parse_body(body: Body) -> Any:
     try:
-        return parse_json(decode_text(body))
+        text = decode_text(body.data)
+        body.data = bytearray()
+        return parse_json(text)
     except (EncodingError, JsonError) as error:
         raise HttpError(400, f"The body is not valid JSON: {error}") from None
 

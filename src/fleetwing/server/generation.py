@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -17,7 +17,7 @@ from fleetwing.results import Result
 from fleetwing.server.access_log import RequestNotes, notes_of
 from fleetwing.server.description import takes
 from fleetwing.server.errors import HttpError, json_response
-from fleetwing.server.exchange import EventSender, WhileConnected, parse_body
+from fleetwing.server.exchange import Body, EventSender, WhileConnected
 from fleetwing.server.feed import Feed
 from fleetwing.server.guard import cache_scope_of
 from fleetwing.server.service import Service
@@ -32,7 +32,7 @@ def add_generation_routes(app: FastAPI, service: Service) -> None:
         body = await service.bodies.read(request)
 
         async def respond(send: Send) -> None:
-            with service.bodies.keeping(body):
+            with closing(body):
                 await _respond(service, request, body_type, body, send)
 
         return WhileConnected(respond)
@@ -46,11 +46,13 @@ def add_generation_routes(app: FastAPI, service: Service) -> None:
         return await generate(request, CompletionBody)
 
 
-async def _respond(service: Service, request: Request, body_type: BodyType, body: bytes, send: Send) -> None:
+async def _respond(service: Service, request: Request, body_type: BodyType, body: Body, send: Send) -> None:
     notes, cache_scope = notes_of(request.scope), cache_scope_of(request.scope)
     # All that can be wrong with a request is found here, while it can still be given a status.
     with service.place():
-        query, jobs = await service.off_loop(_prepare, service, body_type, body, notes, cache_scope)
+        query = await service.parse(body, partial(_query, body_type, notes))
+        query = await service.read_pictures(query.within(cache_scope))
+        query, jobs = await service.off_loop(service.prepare, query)
     responder = Responder(query, notes.id, service.name, service.runtime.tokenizer)
     running = service.running(jobs, stream=query.stream, on_end=partial(_note_results, notes, responder))
 
@@ -70,15 +72,13 @@ async def _respond(service: Service, request: Request, body_type: BodyType, body
     await response(request.scope, request.receive, send)
 
 
-def _prepare(
-    service: Service, body_type: BodyType, body: bytes, notes: RequestNotes, cache_scope: str
-) -> tuple[Query, list[Job]]:
+def _query(body_type: BodyType, notes: RequestNotes, fields: object) -> Query:
     validator = body_validator()
-    checked: ChatBody | CompletionBody = validator.validate(body_type, parse_body(body))
+    checked: ChatBody | CompletionBody = validator.validate(body_type, fields)
     if validator.ignored_keys:
         keys = sorted(validator.ignored_keys)[:_MOST_KEYS_LOGGED]
         notes.fields["ignored"] = ",".join(ascii(key[:32])[1:-1] for key in keys)
-    return service.prepare(checked.query().within(cache_scope))
+    return checked.query()
 
 
 async def _stream(

@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from fleetwing.llm.runtime import BaseRuntime, Runtime
 from fleetwing.openai_api.query import Query
 from fleetwing.results import Result
 from fleetwing.server.errors import HttpError, queue_full
-from fleetwing.server.exchange import BodyReader
+from fleetwing.server.exchange import SMALL_BODY_BYTES, Body, BodyReader, parse_body, parsing_bytes
 from fleetwing.server.feed import Feed, Waker
 from fleetwing.server.metrics import ServerMetrics
 from fleetwing.server.settings import ServerSettings
@@ -43,7 +44,8 @@ class Service:
         self.pace: float | None = _PACE_SHARE * values["tpot_target"] if settings.pace else None
         self.runtime, engines = self._open_runtime(model, options)
         self.metrics = ServerMetrics(self.runtime.engine)
-        self.bodies = BodyReader(settings, self.runtime.prompter.takes_images)
+        reader = self.runtime.prompter.reader
+        self.bodies = BodyReader(settings, reader.memory.queued if reader else None)
         self.started = int(time.time())
         self.draining = False
         self._capacity: int = engines * values["max_batch_size"] + settings.max_queue
@@ -88,8 +90,25 @@ class Service:
     async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
 
+    async def parse(self, body: Body, check: Callable[[Any], T]) -> T:
+        """What `check` makes of the JSON. A body of photos takes as much memory as decoding one does."""
+        reader = self.runtime.prompter.reader
+        if reader is None or len(body.data) <= SMALL_BODY_BYTES:
+            return await self.off_loop(lambda: check(parse_body(body)))
+        from fleetwing.vision.pictures import require_room
+
+        def work(room: int) -> T:
+            require_room("The body", parsing_bytes(body), room)
+            return check(parse_body(body))
+
+        return await asyncio.wrap_future(reader.submit(work))
+
+    async def read_pictures(self, query: Query) -> Query:
+        """Before `prepare`, so that none of its few threads waits for a picture."""
+        return replace(query, messages=await self.runtime.prompter.with_pictures(query.messages))
+
     def prepare(self, query: Query) -> tuple[Query, list[Job]]:
-        """Renders, tokenizes, reads images and compiles, so call it off the loop."""
+        """Renders, tokenizes and compiles, so call it off the loop."""
         self.check_model(query.model)
         if query.model and query.model != self.name:
             query = query.with_adapter(query.model)

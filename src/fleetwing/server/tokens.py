@@ -1,6 +1,6 @@
 """`/tokenize` and `/detokenize`."""
 
-from collections.abc import Callable
+from contextlib import closing
 
 from fastapi import FastAPI, Request, Response
 
@@ -12,7 +12,6 @@ from fleetwing.openai_api.sections import Section, Validator
 from fleetwing.openai_api.values import Count
 from fleetwing.server.description import takes
 from fleetwing.server.errors import json_response
-from fleetwing.server.exchange import parse_body
 from fleetwing.server.service import Service
 
 
@@ -32,22 +31,22 @@ class Detokenize(Section):
 
 
 def add_token_routes(app: FastAPI, service: Service) -> None:
-    async def answer(request: Request, work: Callable[[Service, object], Json]) -> Response:
-        body = await service.bodies.read(request)
-        with service.place(), service.bodies.keeping(body):
-            return await service.off_loop(lambda: json_response(work(service, parse_body(body))))
-
     @app.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
-        return await answer(request, _tokenize)
+        with closing(await service.bodies.read(request)) as body, service.place():
+            asked, messages = await service.parse(body, _to_tokenize)
+            service.check_model(asked.model)
+            messages = await service.runtime.prompter.with_pictures(messages)
+            return await service.off_loop(lambda: json_response(_tokenize(service, asked, messages)))
 
     @app.post("/detokenize", openapi_extra=takes(Detokenize))
     async def detokenize(request: Request) -> Response:
-        return await answer(request, _detokenize)
+        with closing(await service.bodies.read(request)) as body, service.place():
+            return await service.parse(body, lambda fields: json_response(_detokenize(service, fields)))
 
 
-def _tokenize(service: Service, fields: object) -> Json:
-    runtime = service.runtime
+def _to_tokenize(fields: object) -> tuple[TokenizeText | TokenizeChat, list[Json]]:
+    """The checked body, and any messages of it."""
     places: dict[type[Section], str] = {
         TokenizeText: "a body with a prompt",
         TokenizeChat: "a body with messages",
@@ -55,13 +54,17 @@ def _tokenize(service: Service, fields: object) -> Json:
     validator = Validator(places, unsupported.KEYS)
     if isinstance(fields, dict) and "messages" in fields:
         chat = validator.validate(TokenizeChat, fields)
-        service.check_model(chat.model)
-        prompt = runtime.prompter.of_chat(chat.plain_messages(), chat.chat_options())
+        return chat, chat.plain_messages()
+    return validator.validate(TokenizeText, fields), []
+
+
+def _tokenize(service: Service, asked: TokenizeText | TokenizeChat, messages: list[Json]) -> Json:
+    runtime = service.runtime
+    if isinstance(asked, TokenizeChat):
+        prompt = runtime.prompter.of_chat(messages, asked.chat_options())
         ids = [*prompt.ids, *prompt.answer_start]
     else:
-        text = validator.validate(TokenizeText, fields)
-        service.check_model(text.model)
-        ids = runtime.prompter.encode(text.prompt, add_special_tokens=text.add_special_tokens)
+        ids = runtime.prompter.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
     return {"tokens": ids, "count": len(ids), "max_model_len": runtime.engine.max_model_len}
 
 
