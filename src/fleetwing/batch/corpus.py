@@ -1,13 +1,14 @@
-"""The text in a user's file, be it plain, a data set in JSON, or one of our request or response files."""
+"""The text in a user's file, be it plain, a table, a data set in JSON, or a request or response file."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fleetwing.batch.decoding import read_text
+from fleetwing.batch.decoding import read_text, refuse_binary
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.request_file import filled_lines
+from fleetwing.batch.tables import read_table
 from fleetwing.openai_api.strict_json import JsonError, parse_json
 
 _INPUT_KEYS = ("prompt", "input", "instruction", "question", "context", "article", "document", "system")
@@ -35,9 +36,7 @@ class Passage(NamedTuple):
 
 
 def read_plain_text(path: Path) -> str:
-    text = read_text(path)
-    if "\0" in text:
-        raise FileError(f"{path} is not a text file")
+    text = refuse_binary(read_text(path), str(path))
     if not text or text.isspace():
         raise FileError(f"{path} is empty")
     return text
@@ -46,7 +45,7 @@ def read_plain_text(path: Path) -> str:
 def read_passages(path: Path) -> Iterator[Passage]:
     """Text that is on neither side counts as output: a sample of what the model is to write."""
     text = read_plain_text(path)
-    records = read_records(path, text)
+    records = read_records(path, text, (*_NEUTRAL_KEYS[:2], *_INPUT_KEYS, *_OUTPUT_KEYS))
     if records is None:
         yield Passage(text, is_output=True)
         return
@@ -62,8 +61,8 @@ def read_passages(path: Path) -> Iterator[Passage]:
         raise FileError(f'{path} has no text under a key such as "text", "messages", "prompt" or "output"')
 
 
-def read_records(path: Path, text: str) -> Iterator[Any] | None:
-    """None for plain text."""
+def read_records(path: Path, text: str, columns: Collection[str]) -> Iterator[Any] | None:
+    """None for plain text. A table must have one of `columns`."""
     if (document := _container(text)) is not None:
         return iter([document])
     first_line = next((line for _, line in filled_lines(text)), "")
@@ -71,7 +70,7 @@ def read_records(path: Path, text: str) -> Iterator[Any] | None:
         return (_parse(line, number) for number, line in filled_lines(text))
     if path.suffix.lower() in _JSON_SUFFIXES:
         return map(parse_json, [text])
-    return None
+    return read_table(path, text, columns)
 
 
 def _container(text: str) -> Any:
@@ -89,6 +88,7 @@ def _parse(line: str, number: int) -> Any:
 
 
 def _passages(record: Any) -> Iterator[Passage]:
+    """In the order in which they are written."""
     pending = [(record, True, True)]  # a value, whether a string there is text, and whether it is output
     while pending:
         value, is_text, is_output = pending.pop()
@@ -97,11 +97,11 @@ def _passages(record: Any) -> Iterator[Passage]:
                 value.encode(errors="replace").decode(), is_output
             )  # JSON can hold lone surrogates.
         elif isinstance(value, list):
-            pending += [(item, is_text, is_output) for item in value]
+            pending += [(item, is_text, is_output) for item in reversed(value)]
         elif isinstance(value, dict):
             if isinstance(role := value.get("role", value.get("from")), str):
                 is_output = role.lower() in _MODEL_ROLES
-            for key, item in value.items():
+            for key, item in reversed(value.items()):
                 name = key.strip().lower()
                 if name in _INPUT_KEYS or name in _OUTPUT_KEYS:
                     pending.append((item, True, name in _OUTPUT_KEYS))

@@ -1,4 +1,4 @@
-"""The prompts in a user's file: one on each line, a data set in JSON, or one of our request files."""
+"""The prompts in a user's file: one on each line, a table, a data set in JSON, or one of our request files."""
 
 import logging
 from collections.abc import Iterator
@@ -22,6 +22,8 @@ _UNUSED = {
     "enable_thinking": False,
     "lora_name": "",
     "adapter": "",
+    "system": "",
+    "context": "",
     "tools": [],
     "image": "",
     "images": [],
@@ -31,7 +33,7 @@ _UNUSED = {
 def read_prompts(path: Path) -> list[Conversation]:
     """Each ends where the model is to answer."""
     text = read_plain_text(path)
-    records = read_records(path, text)
+    records = read_records(path, text, _TEXT_KEYS)
     if records is None:
         records = (line.strip() for _, line in filled_lines(text))
     prompts: list[Conversation] = []
