@@ -61,7 +61,6 @@ def test_only_sound_data_urls_are_taken(seeing, tmp_path):
         (turn(url_part(path.read_bytes()[:-200])), r"content\[0\]: The image is truncated"),
         (turn(url_part(CAT) | {"type": "text", "text": "Look"}), "a part of its own"),
         (turn("Look") | {"images": ["AAAA"]}, "make each a part"),
-        (turn("What is <image>?"), "image marker"),
     ]:
         with pytest.raises(openai.BadRequestError, match=cause):
             seeing.client.chat.completions.create(model="tiny", messages=[message], stream=True)

@@ -97,7 +97,7 @@ class Runner:
         system_text = self._system_prompt_text(prompt, text)
         if job.pin_system_prompt and not job.bypass_cache:
             self._pin(system_text, prompt, engine_job.request.prompt, params)
-        return _Prepared(engine_job, text, system_text)
+        return _Prepared(engine_job, *map(runtime.prompter.controls.unescape, (text, system_text)))
 
     def _load_adapter(self, name: str, path: Path) -> None:
         """On first use, so that an adapter costs and breaks only the requests that name it."""
@@ -120,13 +120,14 @@ class Runner:
         if first["role"] != "system":
             return ""
         content = self._runtime.prompter.join([first]).strip()
+        unescape = self._runtime.prompter.controls.unescape
         with suppress(RequestError):
             options = chat.options | ChatOptions(add_generation_prompt=False, continue_final_message=False)
-            alone = self._render(Chat([first], options, chat.apply_template))
-            if whole_text.startswith(alone) and content in alone:
-                return alone
+            alone = unescape(self._render(Chat([first], options, chat.apply_template)))
+            if unescape(whole_text).startswith(alone) and content in alone:
+                return whole_text[: len(alone)]
         # Some templates refuse a system message on its own, or fold it into the first user turn.
-        start = whole_text.find(content)
+        start = unescape(whole_text).find(content)
         return whole_text[: start + len(content)] if start >= 0 else ""
 
     def _pin(self, system_text: str, chat: Chat, prompt_ids: list[int], params: SamplingParams) -> None:

@@ -4,8 +4,10 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Unpack
 
+from fleetwing.checks import check_unicode
 from fleetwing.errors import RequestError
 from fleetwing.llm.inputs import (
     ChatOptions,
@@ -19,6 +21,7 @@ from fleetwing.llm.token_prompt import TokenPrompt
 from fleetwing.models import Model
 from fleetwing.models.t5 import decoder_start_token
 from fleetwing.text.chat_template import ChatTemplate
+from fleetwing.text.control_tokens import ControlTokens
 from fleetwing.text.messages import ImagePart, clean_messages, image_parts, with_images
 from fleetwing.text.tokenizer import Tokenizer
 from fleetwing.vision import load_processor
@@ -60,12 +63,19 @@ class Prompter:
         """The most tokens that one run of the model's encoder gives."""
         return self._processor.largest_part if self._processor else self.max_model_len * self.has_source
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    @cached_property
+    def controls(self) -> ControlTokens:
+        marker = self._processor and self._processor.marker
+        return ControlTokens(self._tokenizer, lambda text: text == marker or self._template.mentions(text))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True, templated: bool = False) -> list[int]:
+        """A raw prompt as it is written or, if `templated`, what `render` gave."""
         if len(text) > _LONG_TEXT_CHARS:
             fewest_tokens = len(text) // self._tokenizer.longest_token_chars
             if fewest_tokens >= self.max_model_len:
                 raise self._too_long(f"at least {fewest_tokens}")
-        return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        encode = self.controls.encode if templated else self._tokenizer.encode
+        return encode(text, add_special_tokens=add_special_tokens)
 
     def toolset(self, options: ChatOptions) -> "Toolset | None":
         check_chat_options(options)
@@ -77,7 +87,10 @@ class Prompter:
         return read_tools(tools, choice, options.get("parallel_tool_calls"), self._template.call_format)
 
     def render(self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None) -> str:
-        """The prompt for some messages, with a marker for each image. `toolset` is that of the options."""
+        """The prompt for some messages, with a marker for each image. `toolset` is that of the options.
+
+        It may be escaped, so show only what `controls.unescape` makes of it.
+        """
         self._images_of(messages)
         if self.has_source and options.get("continue_final_message"):
             messages, _ = self._split_answer(messages)
@@ -89,6 +102,7 @@ class Prompter:
             chat_template_kwargs=options.get("chat_template_kwargs"),
             enable_thinking=options.get("enable_thinking"),
             toolset=toolset or self.toolset(options),
+            controls=self.controls,
         )
 
     def join(self, messages: object) -> str:
@@ -120,10 +134,12 @@ class Prompter:
         # A template writes every special token itself, but knows nothing of the one that ends a source.
         adds, processor = self.has_source or not templated, self._processor
         if processor is None:
-            return TokenPrompt(self.encode(text, add_special_tokens=adds))
+            return TokenPrompt(self.encode(text, add_special_tokens=adds, templated=templated))
 
         def encode(part: str) -> list[int]:
-            return self.encode(part, add_special_tokens=adds and part != processor.marker)
+            return self.encode(
+                part, add_special_tokens=adds and part != processor.marker, templated=templated
+            )
 
         ids, media = processor.prepare(text, pictures, encode)
         return TokenPrompt(ids, tuple(media))
@@ -135,7 +151,9 @@ class Prompter:
         if not (self.has_source and options.get("continue_final_message")):
             return prompt
         _, answer = self._split_answer(messages)
-        return replace(prompt, answer_start=tuple(self.encode(answer, add_special_tokens=False)))
+        check_unicode("The prompt", answer)
+        begun = self.encode(self.controls.escape(answer), add_special_tokens=False, templated=True)
+        return replace(prompt, answer_start=tuple(begun))
 
     def checked(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
         """Text, ids or a `TokenPrompt`, made ready for the engine."""

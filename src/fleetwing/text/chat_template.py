@@ -5,13 +5,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fleetwing.checks import check_unicode
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.text.messages import clean_messages, plain_data
-from fleetwing.text.template_files import chosen_template, model_templates, special_tokens
+from fleetwing.text.template_files import chosen_template, model_templates
+from fleetwing.text.tokenizer_config import TokenizerConfig
 
 if TYPE_CHECKING:
     from jinja2 import Template
 
+    from fleetwing.text.control_tokens import ControlTokens
     from fleetwing.text.tools import CallFormat, Toolset
 
 # Put where the final message ends, to find that place again. The space shows if the template trims.
@@ -26,7 +29,7 @@ class ChatTemplate:
     """Jinja is imported, and a template compiled, only when first needed: plain prompts never pay for it."""
 
     def __init__(self, folder: Path, override: str | Path | None = None, fallback: str | None = None) -> None:
-        self._special_tokens = special_tokens(folder)
+        self._special_tokens = TokenizerConfig(folder).named_tokens
         self._sources = model_templates(folder) or ({"default": fallback} if fallback else {})
         self._compiled: dict[str, Template] = {}
         if override is not None:
@@ -60,51 +63,65 @@ class ChatTemplate:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         enable_thinking: bool | None = None,
         toolset: "Toolset | None" = None,
+        controls: "ControlTokens | None" = None,
     ) -> str:
-        """The text holds every special token that it needs, so encode it without adding any."""
+        """The text holds every special token that it needs, so encode it without adding any.
+
+        With `controls`, only they can encode or show it, and no part of the request becomes one of them.
+        """
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
         elif add_generation_prompt and continue_final_message:
             raise RequestError("add_generation_prompt and continue_final_message cannot both be true")
-        variables = self._variables(chat_template_kwargs) | {"add_generation_prompt": add_generation_prompt}
+        given = _given_variables(chat_template_kwargs) | {"add_generation_prompt": add_generation_prompt}
         if enable_thinking is not None:
-            variables["enable_thinking"] = enable_thinking
+            given["enable_thinking"] = enable_thinking
         if toolset is not None:
-            variables["tools"] = toolset.definitions
-        uses_tools = variables["tools"] is not None and "tool_use" in self._sources
+            given["tools"] = toolset.definitions
+        uses_tools = given.get("tools") is not None and "tool_use" in self._sources
         template = self._template("tool_use" if uses_tools else "default")
-
         chat = clean_messages(messages)
-        if any("tool_calls" in message or message["role"] == "tool" for message in chat):
-            chat = self._with_past_calls(template, chat, variables)
+        if _has_calls(chat):
+            from fleetwing.text.tool_prompts import parse_past_arguments, shorten_call_ids
+
+            parse_past_arguments(chat)
+            if self.call_format.list_start:
+                shorten_call_ids(chat)
+
+        def run(chat: list[dict[str, Any]], given: dict[str, Any]) -> str:
+            variables = {"tools": None, "documents": None, **self._special_tokens, **given}
+            return self._render(template, chat, variables, toolset, continue_final_message)
+
+        if controls is None:
+            return run(chat, given)
+        escaped = [*map(controls.escape_message, chat)], controls.escape(given)
+        is_plain = escaped == (chat, given)
+        text = run(chat, given)
+        check_unicode("The prompt", text)
+        return text if is_plain else controls.safe_prompt(text, run(*escaped))
+
+    def _render(
+        self,
+        template: "Template",
+        chat: list[dict[str, Any]],
+        variables: Mapping[str, Any],
+        toolset: "Toolset | None",
+        continues: bool,
+    ) -> str:
+        """Adds what the template lacks, fits the messages to it, and runs it. This may change `chat`."""
+        if _has_calls(chat) and not _prints_calls(template, variables):
+            from fleetwing.text.tool_prompts import spell_out_calls
+
+            chat = spell_out_calls(chat, self.call_format)
         if toolset is not None and not _prints_tools(template, variables):
             from fleetwing.text.tool_prompts import describe_tools
 
-            chat = describe_tools(chat, toolset.definitions, toolset.format)
+            chat = describe_tools(chat, variables["tools"], toolset.format)
         _fit_contents(template, chat, variables)
-        if not continue_final_message:
+        if not continues:
             return _run(template, chat, variables)
         _mark_end(chat[-1])
         return _cut_at_mark(_run(template, chat, variables))
-
-    def _with_past_calls(
-        self, template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]
-    ) -> list[dict[str, Any]]:
-        from fleetwing.text.tool_prompts import parse_past_arguments, shorten_call_ids, spell_out_calls
-
-        parse_past_arguments(chat)
-        if self.call_format.list_start:
-            shorten_call_ids(chat)
-        return chat if _prints_calls(template, variables) else spell_out_calls(chat, self.call_format)
-
-    def _variables(self, extra: Mapping[str, Any] | None) -> dict[str, Any]:
-        if not isinstance(extra, Mapping | None):
-            raise RequestError(f"chat_template_kwargs must be a dict, not a {type(extra).__name__}")
-        given: dict[str, Any] = plain_data(extra or {}, "chat_template_kwargs")
-        for name in ("messages", "add_generation_prompt", "continue_final_message"):
-            if name in given:
-                raise RequestError(f"{name} is an argument of its own, not a key of chat_template_kwargs")
-        return {"tools": None, "documents": None, **self._special_tokens, **given}
 
     def _template(self, name: str) -> "Template":
         if name in self._compiled:
@@ -125,6 +142,20 @@ class ChatTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ModelError(f"The chat template is not valid{line}: {error}") from error
         return self._compiled[name]
+
+
+def _given_variables(extra: Mapping[str, Any] | None) -> dict[str, Any]:
+    if not isinstance(extra, Mapping | None):
+        raise RequestError(f"chat_template_kwargs must be a dict, not a {type(extra).__name__}")
+    given: dict[str, Any] = plain_data(extra or {}, "chat_template_kwargs")
+    for name in ("messages", "add_generation_prompt", "continue_final_message"):
+        if name in given:
+            raise RequestError(f"{name} is an argument of its own, not a key of chat_template_kwargs")
+    return given
+
+
+def _has_calls(chat: list[dict[str, Any]]) -> bool:
+    return any("tool_calls" in message or message["role"] == "tool" for message in chat)
 
 
 def _run(template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:

@@ -10,5 +10,6 @@ class Tags(NamedTuple):
 
 THINKING_TAGS = Tags("<think>", "</think>")
 TOOL_CALL_TAGS = Tags("<tool_call>", "</tool_call>")
+TOOL_RESULT_TAGS = Tags("<tool_response>", "</tool_response>")
 CALL_LIST_TAGS = Tags("[TOOL_CALLS]", "]")  # Mistral's
 CALL_MARKERS = (*TOOL_CALL_TAGS, CALL_LIST_TAGS.opening)

@@ -1,26 +1,12 @@
-"""Reads chat templates, and the special tokens that they print, from a model's or a user's files."""
+"""Reads chat templates from a model's or a user's files."""
 
 import os
 from pathlib import Path
-from typing import Any
 
 from fleetwing.errors import ConfigError, FleetwingError, ModelError
 from fleetwing.system import expand_home
+from fleetwing.text.tokenizer_config import read_optional_json
 from fleetwing.unicode import EncodingError, decode_text
-from fleetwing.weights.json_files import read_json
-
-
-def special_tokens(folder: Path) -> dict[str, str]:
-    """The variables such as `bos_token`. Only older tokenizers keep theirs in a separate file."""
-    config = _read_optional_json(folder / "tokenizer_config.json")
-    if "added_tokens_decoder" not in config:
-        config = config | _read_optional_json(folder / "special_tokens_map.json")
-    tokens = {}
-    for name, value in config.items():
-        text = value.get("content") if isinstance(value, dict) else value
-        if name.endswith("_token") and isinstance(text, str):
-            tokens[name] = text
-    return tokens
 
 
 def model_templates(folder: Path) -> dict[str, str]:
@@ -32,9 +18,9 @@ def model_templates(folder: Path) -> dict[str, str]:
         return {name: _read_template(path, ModelError) for name, path in files.items()}
 
     for name in ("chat_template.json", "processor_config.json"):
-        if isinstance(template := _read_optional_json(folder / name).get("chat_template"), str):
+        if isinstance(template := read_optional_json(folder / name).get("chat_template"), str):
             return {"default": template}
-    entries = _read_optional_json(folder / "tokenizer_config.json").get("chat_template") or []
+    entries = read_optional_json(folder / "tokenizer_config.json").get("chat_template") or []
     if isinstance(entries, str):
         return {"default": entries}
     if not isinstance(entries, list) or not all(map(_is_named_template, entries)):
@@ -78,7 +64,3 @@ def _read_template(path: Path, error_type: type[FleetwingError]) -> str:
         raise error_type(f"Cannot read the chat template {path}: {error.strerror}") from error
     except EncodingError as error:
         raise error_type(f"Cannot read the chat template {path}: {error}") from error
-
-
-def _read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from collections.abc import Callable, Sequence
+import secrets
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import tokenizers
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ModelError
+from fleetwing.text.tokenizer_config import TokenizerConfig
 from fleetwing.unicode import decode_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -37,12 +39,16 @@ class Tokenizer:
         # Some files keep these from training; they would cut or pad a prompt without a word.
         self._inner.no_truncation()
         self._inner.no_padding()
+        config = TokenizerConfig(folder)
+        self._inner.add_tokens(config.tokens_to_add(self._inner.get_added_tokens_decoder().values()))
 
         decoder = self._inner.decoder
         steps = _flatten(json.loads(decoder.__getstate__())) if decoder else [{"type": "none"}]
         self._spell = _speller(steps, path)
         self._bytes: dict[int, bytes] = {}
         added = self._inner.get_added_tokens_decoder()
+        self.markers = tuple(markers)
+        self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         self.special_ids = frozenset(
             token_id
             for token_id, token in added.items()
@@ -53,9 +59,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """With `add_special_tokens`, adds what the model expects around a text, but never a second BOS."""
-        check_unicode("The prompt", text)
-        # Unlike `encode`, this call lets go of the GIL, so a long prompt does not stall running requests.
-        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        encoding = _encode(self._inner, text, add_special_tokens)
         ids: list[int] = encoding.ids
         if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
             del ids[0]
@@ -76,6 +80,9 @@ class Tokenizer:
                 return ids[start:]
         return None
 
+    def renamed(self, token_ids: Collection[int]) -> "RenamedTokenizer":
+        return RenamedTokenizer(self._inner, token_ids)
+
     def has_token(self, text: str) -> bool:
         return self._inner.token_to_id(text) is not None
 
@@ -93,6 +100,49 @@ class Tokenizer:
     @cached_property
     def longest_token_chars(self) -> int:
         return max(map(len, self._inner.get_vocab()))
+
+
+class RenamedTokenizer:
+    """A tokenizer in which some added tokens have secret `names`, so that their usual spellings are text.
+
+    It shares the original's vocabulary, and treats the spaces around each token as the original does.
+    """
+
+    def __init__(self, original: tokenizers.Tokenizer, token_ids: Collection[int]) -> None:
+        secret = secrets.token_hex(8)
+        self.names = {token_id: f"\ufdd0{secret}{token_id};" for token_id in token_ids}
+        self._inner = tokenizers.Tokenizer(original.model)
+        for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+            if (step := getattr(original, stage)) is not None:
+                setattr(self._inner, stage, step)
+        added = original.get_added_tokens_decoder()
+        for token_id, name in self.names.items():
+            token = added[token_id]
+            added[token_id] = tokenizers.AddedToken(
+                name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+        self._inner.add_tokens(list(added.values()))
+        self._original_ids = {self._inner.token_to_id(token.content): [id] for id, token in added.items()}
+        # A Unigram vocabulary, such as T5's, also has its special tokens as pieces that text can match.
+        model = original.model
+        unknown = {piece.id for piece in model.tokenize("\U0010fffd")}
+        for token_id in self.names.keys() - unknown:
+            if (text := model.id_to_token(token_id)) is not None:
+                self._original_ids[token_id] = [piece.id for char in text for piece in model.tokenize(char)]
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The original's ids."""
+        encoding = _encode(self._inner, text, add_special_tokens)
+        ids: list[int] = []
+        for token_id, is_around in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            ids += [token_id] if is_around else self._original_ids.get(token_id, [token_id])
+        return ids
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+    check_unicode("The prompt", text)
+    # Unlike `encode`, this call lets go of the GIL, so a long prompt does not stall running requests.
+    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
 
 
 def _flatten(decoder: dict[str, Any]) -> list[dict[str, Any]]:
