@@ -16,6 +16,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "emulated: builds C++, or needs an emulator; see docs/development.md")
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and runs only under -m gpu")
     config.addinivalue_line("markers", "interpreted(*cases): only these cases run in Triton's interpreter")
+    config.addinivalue_line("markers", "xdist_group(name): one worker runs these, if there are several")
     if config.option.markexpr != "gpu":
         # A process either interprets Triton or compiles it. And the other tests take "auto" to be the CPU.
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
