@@ -33,7 +33,9 @@ def disturb(timed, arrivals=(1, 2, 3), slowness=lambda now: 1.0, length=2000, **
     for index, (time, timer) in enumerate(zip(arrivals, prompts, strict=True)):
         backend.arrivals.append((time, partial(engine.submit, [(ask([10 + index] * length, 2), timer)])))
     streams = [Timer(backend, lambda: all(timer.done.is_set() for timer in prompts)) for _ in range(4)]
-    engine.submit([(ask([index] * 20, 10_000), timer) for index, timer in enumerate(streams)])
+    engine.submit(
+        [(ask([index] * 20, 10_000, call=str(index)), timer) for index, timer in enumerate(streams)]
+    )
     assert {stream.outcome.finish_reason for stream in streams} == {"stop"}
     return engine, [gap for stream in streams for gap in stream.gaps], prompts
 

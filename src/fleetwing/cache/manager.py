@@ -12,7 +12,7 @@ from fleetwing.cache.capacity import Geometry
 from fleetwing.cache.events import CacheCreated, EventStream
 from fleetwing.cache.keys import HASH_BYTES, History, hash_key
 from fleetwing.cache.lease import Lease, OutOfBlocks
-from fleetwing.cache.matching import find_match, match_shipment
+from fleetwing.cache.matching import Match, find_match, match_shipment
 from fleetwing.cache.persistence import DiskTier
 from fleetwing.cache.pool import BlockMover, BlockPool
 from fleetwing.cache.shipment import Shipment
@@ -91,13 +91,9 @@ class KVCache:
         chunked = limit if in_chunks else known
         geometries = [pool.geometry.after_source(history.source_length) for pool in self.pools]
         peaks = [each.request_blocks(chunked, limit - chunked, self._step_tokens) for each in geometries]
-        # The last token is always computed, for its logits.
-        most = min(known - 1, known if max_reuse is None else max_reuse) if self.reuse else 0
         while True:
             match = match_shipment(self.pools, history, shipment, known - 1) if shipment else None
-            match = match or find_match(
-                self.pools, history, most, self.disk.has if self.disk else lambda *_: False
-            )
+            match = match or self._find(history, max_reuse)
             tables = list(map(BlockTable, self.pools, geometries))
             lease = Lease(history, tables, prompt_length or known, retention, limit, peaks)
             require_room(lease, match, self.leases.values())
@@ -228,14 +224,21 @@ class KVCache:
             self.disk.drain()
         self.events.flush()
 
+    def count_cached(self, history: History, max_reuse: int | None) -> int:
+        """How many of its tokens `admit` would find now."""
+        return self._find(history, max_reuse).tokens
+
     def is_being_computed(self, history: History) -> bool:
-        """Whether the coming step fills a block that this history could then reuse."""
+        """Whether some sequence is about to fill a new block, which this history could then reuse."""
         reusable = (len(history.tokens) - 1) // self.block_tokens if self.reuse else 0
         for lease in self.leases.values():
             index = lease.computed // self.block_tokens
-            filling = min(lease.length, len(lease.history.tokens)) // self.block_tokens
-            if index < min(filling, reusable) and lease.history.hash(index) == history.hash(index):
-                return True
+            if index < min(len(lease.history.tokens) // self.block_tokens, reusable):
+                name = history.hash(index)
+                if lease.history.hash(index) == name and any(
+                    name not in each.tree.by_hash for each in self.pools
+                ):
+                    return True
         return False
 
     def find(self, group: int, block_hash: bytes) -> list[tuple[int, bytes]]:
@@ -274,6 +277,12 @@ class KVCache:
             evictions=sum(pool.evictions for pool in self.pools),
             preemptions=preemptions,
         )
+
+    def _find(self, history: History, max_reuse: int | None) -> Match:
+        known = len(history.tokens)
+        # The last token is always computed, for its logits.
+        most = min(known - 1, known if max_reuse is None else max_reuse) if self.reuse else 0
+        return find_match(self.pools, history, most, self.disk.has if self.disk else lambda *_: False)
 
     def _require_unused(self, id: int) -> None:
         if id in self.leases:

@@ -18,7 +18,7 @@ from fleetwing.engine.profile import Profile
 from fleetwing.engine.request import AdapterHandle
 from fleetwing.engine.roster import Roster
 from fleetwing.engine.sequence import Sequence
-from fleetwing.engine.task import RequestFailure, Task, guarded
+from fleetwing.engine.task import Call, RequestFailure, Task, guarded
 from fleetwing.models.media import Media
 from fleetwing.models.program import Graph, Linear
 
@@ -76,23 +76,29 @@ class Encoder:
         self._spare_bytes = plan.spare_bytes
         # By sequence and then by a piece's start: what this step needs, or the next of a piece cut in two.
         self._in_use: dict[int, dict[int, Output]] = {}
+        self._last_served: set[Call] = set()  # the calls for which the last step ran the encoder
 
     def supply(self, batch: list[Sequence], profile: Profile) -> list[Sequence]:
         """The batch, with each sequence cut short before the first piece that must wait for a later step.
 
+        While another call's prompt is in the batch, no call has the encoder in two steps running.
         A request whose piece cannot be encoded ends here, so no row ever runs without its values.
         """
         leases = self._cache.leases
         self._in_use = {id: outputs for id, outputs in self._in_use.items() if id in leases}
         needy = [s for s in batch if s.task.layout and s.lease.computed < s.task.layout.end]
+        last_served, self._last_served = self._last_served, set()
         if not needy:
             return batch
+        prompts = {s.task.call for s in batch if s.task.first_token_at is None}
+        resting = last_served if prompts - last_served else set()
         spent = 0.0
         for sequence in sorted(needy, key=attrgetter("rank")):
             task = sequence.task
+            may_encode = spent < _TURN_SECONDS and task.call not in resting
             try:
                 if task.layout and task.sequences:  # It may have failed for another of its sequences.
-                    spent += self._supply(sequence, task.layout, spent < _TURN_SECONDS, profile)
+                    spent += self._supply(sequence, task.layout, may_encode, profile)
             except RequestFailure as failure:
                 self._roster.fail(task, str(failure))
         return [s for s in batch if s.id in leases and s.lease.computed < s.lease.length]
@@ -136,6 +142,7 @@ class Encoder:
                 started, may_encode = self._clock(), False
                 output = self._encode(piece, adapter)
                 self._outputs.put(key, output)
+                self._last_served.add(task.call)
                 seconds = self._clock() - started
                 _record(profile, task, piece, seconds)
             outputs[piece.start] = output

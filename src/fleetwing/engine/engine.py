@@ -102,14 +102,14 @@ class Engine:
         self._backend = backend
         self._cache = cache = _open_cache(plan, backend, options)
         self._clock = clock
-        self._ids = itertools.count()
+        self._ids, self._calls = itertools.count(), itertools.count()
         self._adapters = AdapterSlots(backend, plan.spare_bytes)
         self._roster = roster = Roster(
             cache, self._adapters, self._ids, clock, reserves=options.admission == "reserve"
         )
-        self._predictor = StepPredictor(backend.kv_groups)
+        self._predictor = StepPredictor(backend.kv_groups, backend.weight_bytes)
         self._meter = Meter(self._predictor, clock(), has_draft=draft is not None)
-        policy = choose_policy(options, self._predictor, clock)
+        policy = choose_policy(options, self._predictor, clock, overlaps=backend.overlaps)
         # In a pipeline a step that needs the last one's token could not start any sooner.
         runs_ahead = backend.overlaps and not pipelined
         verifier = None
@@ -134,9 +134,10 @@ class Engine:
 
         With `pinning` each draws one token at most, and holds its prompt until `export` or `cancel`.
         """
-        now = self._clock()
+        now, call = self._clock(), next(self._calls)
         tasks = [
-            Task(next(self._ids), request, listener, now, is_pin=pinning) for request, listener in requests
+            Task(next(self._ids), request.call or call, request, listener, now, is_pin=pinning)
+            for request, listener in requests
         ]
         self._enqueue(tasks)
         return [task.id for task in tasks]
@@ -171,7 +172,7 @@ class Engine:
                 cache_salt=cache_salt,
                 adapter=adapter,
             )
-            self._enqueue([Task(id, request, listener, self._clock(), is_pin=True)])
+            self._enqueue([Task(id, next(self._calls), request, listener, self._clock(), is_pin=True)])
         return listener.future
 
     def load_adapter(self, adapter: Adapter) -> AdapterHandle:

@@ -1,13 +1,20 @@
-"""The stage policies. Running answers always get their rows; a policy decides what prompts get too."""
+"""The stage policies. A policy decides how long a step may take, and what prompts get beside answers."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 
 from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.predictor import StepPredictor
+from fleetwing.engine.request import BATCH_FILE
 from fleetwing.engine.sequence import Sequence
+from fleetwing.engine.task import Call
 
+_LONGEST_STEP = 1.0  # seconds; half of it while several calls have prompts
+_SHORT_PROMPT = 32  # tokens. However slow the model, a step may take half as long again as theirs.
 _LEAST_STRETCH = 1.15  # Whatever the target, prompts may lengthen a step this much, so they always advance.
 _DEFAULT_STRETCH = 3.0  # and this much, when only first tokens have a target
 _DEADLINE_MARGIN = 1.25  # on the predicted time to finish a prompt
@@ -20,35 +27,85 @@ _MOST_CAUTION = 0.35
 class Budget:
     """The tokens and the seconds that one step has left for prompts."""
 
-    def __init__(self, predictor: StepPredictor, tokens: int, seconds: float = math.inf) -> None:
+    def __init__(self, policy: "Policy", tokens: int, seconds: float) -> None:
         self.tokens = tokens
         self._seconds = seconds
-        self._predictor = predictor
+        self._policy = policy
+
+    @contextmanager
+    def part(self, fraction: float) -> Iterator["Budget"]:
+        """A budget within this one, which gets back what the part leaves. It keeps a token for itself."""
+        part = Budget(self._policy, int(self.tokens * fraction), self._seconds * fraction)
+        tokens, seconds = self.tokens - part.tokens, self._seconds * (1 - fraction)
+        yield part
+        self.tokens, self._seconds = tokens + part.tokens, seconds + max(part._seconds, 0)
 
     def take(self, prompt: Sequence) -> int:
-        """How much of its gap to compute now. At least one token, as long as `tokens` is not 0."""
-        start, end, source = prompt.lease.computed, len(prompt.tokens), prompt.history.source_length
-        taken = min(end - start, self.tokens)
+        """How many more of its tokens to compute now. At least one, if it has any and `tokens` is not 0."""
+        start, end = prompt.lease.length, len(prompt.tokens)
+        taken, cost = min(end - start, self.tokens), partial(self._policy.seconds, prompt, start)
         if self._seconds < math.inf:
-            ends, span = range(start + 1, start + taken + 1), self._predictor.span
-            taken = max(bisect_right(ends, self._seconds, key=lambda end: span(start, end, source)), 1)
-            self._seconds -= span(start, start + taken, source)
+            if cost(start + taken) > self._seconds:
+                taken = max(bisect_right(range(start + 1, start + taken), self._seconds, key=cost), 1)
+            self._seconds -= cost(start + taken)
         is_spent = start + taken < end or self._seconds <= 0  # No prompt passes one that was cut short.
         self.tokens = 0 if is_spent else self.tokens - taken
         return taken
 
 
 class Policy:
-    """As it stands it is "prefill-first": prompts get every token that is left. The others refine it."""
+    """As it stands it is "prefill-first": prompts get all that is left of a step. The others refine it.
 
-    def __init__(self, options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float]) -> None:
+    With `overlaps`, two steps may be under way at once.
+    """
+
+    def __init__(
+        self, options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float], *, overlaps: bool
+    ) -> None:
         self._options = options
         self._predictor = predictor
         self._clock = clock
+        self._longest_step = _LONGEST_STEP / 2 if overlaps else _LONGEST_STEP
 
-    def budget(self, answers: list[Sequence], tokens: int, prompt: Sequence, prompts: int) -> Budget:
-        """For a step that already has `answers`, while `prompt` is the first of so many with work to do."""
-        return Budget(self._predictor, tokens)
+    def seconds(self, sequence: Sequence, start: int, end: int) -> float:
+        """What computing these of its positions adds to a step."""
+        draws = end - start if sequence.unscored else 1
+        return self._predictor.span(start, end, sequence.history.source_length, draws)
+
+    def longest_step(self, calls: set[Call], with_prompts: int) -> float:
+        """The seconds that a step for these calls may take. A newcomer waits for it, and then for its own."""
+        if calls == {BATCH_FILE}:
+            return math.inf
+        short_prompt = self._predictor.overhead + self._predictor.span(0, _SHORT_PROMPT)
+        return max(self._longest_step / (2 if with_prompts > 1 else 1), 1.5 * short_prompt)
+
+    def answers(self, seated: list[Sequence], tokens: int, seconds: float, calls: int) -> list[Sequence]:
+        """Each call's first answer, and of its others those that fit in so many tokens and seconds."""
+        firsts = {answer.task.call: answer for answer in reversed(seated)}
+        if len(firsts) == len(seated):
+            return seated
+        spent = self._predictor.overhead + sum(map(self._gap_seconds, firsts.values()))
+        if calls > 1 and (target := self._options.tpot_target):
+            seconds = min(seconds, max(target, spent * _LEAST_STRETCH))
+        tokens -= sum(answer.gap for answer in firsts.values())
+        kept = []
+        for answer in seated:
+            if firsts[answer.task.call] is not answer:
+                spent += self._gap_seconds(answer)
+                if spent > seconds or tokens <= 0:
+                    continue
+                tokens -= answer.gap
+            kept.append(answer)
+        return kept
+
+    def budget(
+        self, answers: list[Sequence], tokens: int, seconds: float, prompt: Sequence, prompts: int
+    ) -> Budget:
+        """For a step of so many seconds that has `answers`, while `prompt` is the first of so many."""
+        spans = (self.seconds(answer, answer.lease.computed, answer.lease.length) for answer in answers)
+        base = self._predictor.overhead + sum(spans)
+        aim = min(self._aim(answers, base, prompt, prompts), max(seconds, base + seconds / 2))
+        return Budget(self, tokens, aim - base)
 
     def admits(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
         """Whether it may join a batch that is not empty, in which the queue could fill so many seats."""
@@ -58,14 +115,23 @@ class Policy:
         if len(batch) >= max(2 * self._predictor.widest, _FIRST_BATCH):
             return False  # An admission cannot be taken back, so it must not rest on a far extrapolation.
         # A target that one answer alone would miss is no reason to give up the rows that are nearly free.
-        allowed = max(target / _LEAST_STRETCH, self._decode_seconds([sequence]) * _LEAST_STRETCH)
-        return self._decode_seconds([*batch, sequence]) <= allowed
+        seats = _fair_seats(sequence, batch)
+        others = [each for each in seats if each.task.call != sequence.task.call]
+        alone = max(self._decode_seconds({each: seats[each]}) for each in (sequence, *others))
+        return self._decode_seconds(seats) <= max(target / _LEAST_STRETCH, alone * _LEAST_STRETCH)
 
-    def _decode_seconds(self, sequences: list[Sequence]) -> float:
+    def _aim(self, answers: list[Sequence], base: float, prompt: Sequence, prompts: int) -> float:
+        """The seconds that the targets allow a step, of which its answers take `base`."""
+        return math.inf
+
+    def _gap_seconds(self, sequence: Sequence) -> float:
+        return self.seconds(sequence, sequence.lease.computed, sequence.lease.computed + sequence.gap)
+
+    def _decode_seconds(self, seats: Mapping[Sequence, int]) -> float:
         span = self._predictor.span
         return self._predictor.overhead + sum(
-            span(len(each.tokens) - 1, len(each.tokens), each.history.source_length) * each.decoder.seats
-            for each in sequences
+            span(len(each.tokens) - 1, len(each.tokens), each.history.source_length) * count
+            for each, count in seats.items()
         )
 
     def _prefill_seconds(self, prompt: Sequence) -> float:
@@ -88,26 +154,24 @@ class ThroughputFirst(Policy):
             return True  # It fills a step alone, so no company is worth waiting for.
         waited, needed = self._clock() - sequence.task.submitted_at, self._prefill_seconds(sequence)
         deadline = self._options.ttft_target or math.inf
-        ready_in = (needed + self._decode_seconds(batch)) * _DEADLINE_MARGIN
-        return waited * fillable >= needed * len(batch) or waited + ready_in >= deadline
+        ready_in = (
+            needed + self._decode_seconds({each: each.decoder.seats for each in batch})
+        ) * _DEADLINE_MARGIN
+        others = len(_fair_seats(sequence, batch)) - 1
+        return waited * fillable >= needed * others or waited + ready_in >= deadline
 
 
 class LatencyFirst(Policy):
     """Chunks keep steps within `tpot_target`, until a first token has no slack left."""
 
-    def budget(self, answers: list[Sequence], tokens: int, prompt: Sequence, prompts: int) -> Budget:
+    def _aim(self, answers: list[Sequence], base: float, prompt: Sequence, prompts: int) -> float:
         predictor, target = self._predictor, self._options.tpot_target
         if all(answer.task.first_token_at is None for answer in answers):
-            return Budget(predictor, tokens)
-        spans = (
-            predictor.span(answer.lease.computed, answer.lease.length, answer.history.source_length)
-            for answer in answers
-        )
-        base = predictor.overhead + sum(spans)
+            return math.inf
         caution = min(_ERRORS_OF_CAUTION * predictor.error, _MOST_CAUTION)
         aim = base * _DEFAULT_STRETCH if target is None else target / (1 + caution)
         aim = max(aim, base * _LEAST_STRETCH)
-        return Budget(predictor, tokens, math.inf if self._is_urgent(prompt, prompts, aim) else aim - base)
+        return math.inf if self._is_urgent(prompt, prompts, aim) else aim
 
     def _is_urgent(self, prompt: Sequence, prompts: int, step_seconds: float) -> bool:
         """Whether one more short step would use up the first token's slack.
@@ -125,12 +189,28 @@ class LatencyFirst(Policy):
         return left < (step_seconds + needed * prompts) * margin
 
 
+def _fair_seats(sequence: Sequence, batch: list[Sequence]) -> dict[Sequence, int]:
+    """The seats in a batch with this sequence, if no other call had more than its own. More would sit out."""
+    own = [each for each in batch if each.task.call == sequence.task.call]
+    seats = {each: each.decoder.seats for each in (*own, sequence)}
+    if len(own) < len(batch):
+        seats[sequence] = 1
+        share, taken = sum(seats.values()), Counter[Call]()
+        for each in batch:
+            if each not in seats and (count := min(each.decoder.seats, share - taken[each.task.call])):
+                seats[each] = count
+                taken[each.task.call] += count
+    return seats
+
+
 def _still_to_compute(prompt: Sequence) -> tuple[int, int, int]:
     start = 0 if prompt.task.turn is None else prompt.lease.computed
     return start, len(prompt.tokens), prompt.history.source_length
 
 
-def choose_policy(options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float]) -> Policy:
+def choose_policy(
+    options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float], *, overlaps: bool
+) -> Policy:
     policies = {"prefill-first": Policy, "throughput-first": ThroughputFirst, "latency-first": LatencyFirst}
     default = "latency-first" if options.ttft_target or options.tpot_target else "prefill-first"
-    return policies[options.stage_policy or default](options, predictor, clock)
+    return policies[options.stage_policy or default](options, predictor, clock, overlaps=overlaps)

@@ -13,6 +13,7 @@ from fleetwing.backends.base import KVGroup
 
 # First guesses, in seconds: for the step itself, a row, a row attending to a key, a key read, and a draw.
 _GUESSES = (1e-2, 5e-4, 2e-7, 1e-6, 2e-4)
+_GUESSED_WEIGHT_BYTES = 140 << 20  # They are for a model of this size on two cores, and grow with a larger.
 # Variances of logarithms.
 _UNKNOWN_SPEED = 3.0**2
 _UNKNOWN_PROPORTION = 1.0**2
@@ -26,12 +27,13 @@ _ERROR_MEMORY = 100  # observations
 
 
 class StepPredictor:
-    def __init__(self, groups: Sequence[KVGroup]) -> None:
+    def __init__(self, groups: Sequence[KVGroup], weight_bytes: int = 0) -> None:
         self.error = 0.0  # the recent mean of |predicted - actual| / actual
         self.widest = 0  # the most sequences seen in one step
         self._reach = max(group.window or math.inf for group in groups)
-        self._weights = list(_GUESSES)
-        self._logs = [0.0] * len(_GUESSES)  # of each weight over its guess
+        scale = max(weight_bytes / _GUESSED_WEIGHT_BYTES, 1.0)
+        self._weights = [guess * scale for guess in _GUESSES]
+        self._logs = [math.log(scale)] * len(_GUESSES)  # of each weight over its guess
         terms = range(len(_GUESSES))
         self._covariance = [[_UNKNOWN_SPEED + _UNKNOWN_PROPORTION * (i == j) for j in terms] for i in terms]
         self._observations = 0
@@ -41,11 +43,11 @@ class StepPredictor:
         """Seconds for a step, before any of its sequences."""
         return self._weights[0]
 
-    def span(self, start: int, end: int, source: int = 0) -> float:
-        """Seconds that computing one sequence's positions `start` to `end`, with a draw, adds to a step."""
+    def span(self, start: int, end: int, source: int = 0, draws: int = 1) -> float:
+        """Seconds that computing one sequence's positions `start` to `end`, with draws, adds to a step."""
         _, row, pair, key, draw = self._weights
         pairs, keys = self._attention(start, end, source)
-        return row * (end - start) + pair * pairs + key * keys + draw
+        return row * (end - start) + pair * pairs + key * keys + draw * draws
 
     def doubt(self, start: int, end: int, source: int = 0) -> float:
         """The factor by which `span` may well be off. It is large until steps of that kind have been seen."""
@@ -56,7 +58,7 @@ class StepPredictor:
         return math.exp(min(_DOUBTED_DEVIATIONS * math.sqrt(max(variance, 0)) / sum(terms), _MOST_DOUBT))
 
     def observe(self, spans: Sequence[tuple[int, ...]], draws: int, seconds: float) -> None:
-        """Each of `spans` is the arguments of `span`."""
+        """Each of `spans` is a start, an end and perhaps a source, as for `span`."""
         self.widest = max(self.widest, len(spans))
         counts = [1.0, 0.0, 0.0, 0.0, draws]
         for start, end, *source in spans:

@@ -17,6 +17,7 @@ from fleetwing.params import Retention
 from fleetwing.weights.adapters import Adapter
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
+BATCH_FILE = "batch file"  # the call of a run that has its engine to itself, so that no one waits for a step
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,9 @@ class TokenRequest:
     adapter: AdapterHandle | None = None
     speculate: bool = True
     priority: int = 0  # higher is sooner
+    call: str | None = (
+        None  # A call's requests have one fair share. Unnamed, those submitted together are one.
+    )
     retention: Retention | None = None
     cache_salt: str | None = None
     cache_user: str | None = None

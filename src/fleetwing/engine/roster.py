@@ -11,7 +11,7 @@ from fleetwing.cache.manager import KVCache
 from fleetwing.engine.adapters import AdapterSlots
 from fleetwing.engine.request import FinishReason
 from fleetwing.engine.sequence import Decoder, Sequence
-from fleetwing.engine.task import Task
+from fleetwing.engine.task import Call, Task
 from fleetwing.engine.waiting import WaitingQueue
 
 logger = logging.getLogger("fleetwing")
@@ -44,9 +44,8 @@ class Roster:
         self._ids = ids
         self._clock = clock
         self._reserves = reserves
-        # The last sequence that did not fit, and how many blocks were free then. Any end clears it.
-        self._stuck: Sequence | None = None
-        self._too_few = 0
+        # Sequences that did not fit, and how many blocks were free then. Any end clears it.
+        self._stuck: dict[Sequence, int] = {}
 
     def add(self, sequence: Sequence) -> None:
         """Takes a new request, by its first sequence."""
@@ -57,18 +56,22 @@ class Roster:
             self.tasks[task.id] = task
             self.waiting.add(sequence)
 
-    def admit_next(self) -> None:
-        """Gives the head of the queue a lease on all that is cached of it, or raises `OutOfBlocks`."""
-        sequence = self.waiting.head()
+    def reservation(self, sequence: Sequence) -> int:
+        """The length that it is to be promised room for, beyond the tokens that it has."""
+        request = sequence.task.request
+        # An answer grows by one token a step, and its last is never computed, unless tokens are forced.
+        return len(request.prompt) + request.max_tokens - (request.guide is None) if self._reserves else 0
+
+    def admit_next(self, call: Call) -> Sequence:
+        """Gives the head of the call's line a lease on all that is cached of it, or raises `OutOfBlocks`."""
+        sequence = self.waiting.head(call)
         task, request = sequence.task, sequence.task.request
         is_new, is_guided = task.turn is None, request.guide is not None
-        # An answer grows by one token a step, and its last is never computed, unless tokens are forced.
-        longest = len(request.prompt) + request.max_tokens - (0 if is_guided else 1)
         try:
             sequence.lease = self._cache.admit(
                 sequence.id,
                 sequence.history,
-                limit=longest if self._reserves else 0,
+                limit=self.reservation(sequence),
                 in_chunks=is_guided or bool(request.given),
                 max_reuse=sequence.max_reuse,
                 prompt_length=len(request.prompt),
@@ -82,21 +85,26 @@ class Roster:
             request.shipment.spend()
         if task.is_pin:  # Whoever takes the prompt up computes its last token again.
             sequence.lease.slides_to = len(request.prompt) - 1
-        self.waiting.pop()
+        self.waiting.pop(call)
+        self._stuck.pop(sequence, None)
+        if sequence.cached and not is_new:
+            task.tokens_lost += max(sequence.cached - sequence.lease.reused, 0)
         if is_new:
             task.turn, task.admitted_at = next(self._ids), self._clock()
             task.cached_tokens = sequence.lease.reused
         insort(self.running, sequence, key=_RANK)
+        return sequence
 
     def is_stuck(self, sequence: Sequence) -> bool:
         """Whether it did not fit, and nothing has come free since. Trying again would search the cache."""
-        return sequence is self._stuck and self._cache.free_blocks <= self._too_few
+        return self._cache.free_blocks <= self._stuck.get(sequence, -1)
 
-    def preempt_newest(self) -> None:
+    def preempt(self, victim: Sequence) -> None:
         """Releasing stores the victim's blocks, so it resumes from whatever of them survives."""
-        victim = self.running.pop()
+        self.running.remove(victim)
         self._cache.release(victim.id)
         self.preemptions += 1
+        self._stuck.clear()
         self._requeue(victim)
 
     def fork(self, parent: Sequence, decoder: Decoder) -> Sequence:
@@ -142,7 +150,7 @@ class Roster:
         elif pin := self.pinned.pop(id, None):
             self._cache.release(pin.id)
             self._release_adapter(pin.task)
-            self._stuck = None
+            self._stuck.clear()
 
     def start_over(self) -> None:
         """The back end has lost its blocks, so every sequence resumes from its tokens."""
@@ -153,7 +161,7 @@ class Roster:
             _, pin = self.pinned.popitem()
             logger.warning("Unpinned a prefix of %d tokens, as its blocks are lost", len(pin.tokens))
             self._release_adapter(pin.task)
-        self._stuck = None
+        self._stuck.clear()
 
     def abandon(self, error: str) -> None:
         """Answers every request without touching the cache. A later `cancel` finds nothing to release."""
@@ -172,18 +180,19 @@ class Roster:
         else:
             self.waiting.discard(sequence)
         del sequence.task.sequences[sequence.id]
-        self._stuck = None
+        self._stuck.clear()
 
     def _requeue(self, victim: Sequence) -> None:
         """What a step in flight draws for it is dropped, and drawn again when it resumes."""
         victim.task.blocks.add(victim.lease.stats)
         if victim.gap or victim.awaited:
-            victim.placeholder, victim.awaited = 0, False
+            victim.placeholder, victim.awaited, victim.cached = 0, False, victim.lease.computed
             self.waiting.add(victim)
             self._note_stuck(victim)
 
     def _note_stuck(self, sequence: Sequence) -> None:
-        self._stuck, self._too_few = sequence, self._cache.free_blocks
+        self._stuck[sequence] = self._cache.free_blocks
+        self.waiting.held_up.setdefault(sequence.task.call, 0)
 
     def _release_adapter(self, task: Task) -> None:
         if task.request.adapter:

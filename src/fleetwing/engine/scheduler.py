@@ -1,6 +1,9 @@
 """One loop, no phases: each step spends a token budget on the gaps between known and computed tokens."""
 
 import logging
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fleetwing.cache.lease import OutOfBlocks
@@ -9,12 +12,14 @@ from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.policy import Budget, Policy
 from fleetwing.engine.roster import Roster
 from fleetwing.engine.sequence import Sequence
-from fleetwing.engine.task import Task
+from fleetwing.engine.shares import BlockShares, deal_seats
+from fleetwing.engine.task import Call, Task
 
 logger = logging.getLogger("fleetwing")
 
 _SHORT_GAP = 8  # Up to this it is an answer's next step, and is served before any prompt.
 _PIPELINED_CHUNK = 128  # the most tokens of prompts that go between two steps of answers
+_SHORTER_PART = 0.75  # of what a step has for prompts, for calls with less to compute than the one in front
 
 
 class _Room(NamedTuple):
@@ -26,8 +31,18 @@ class _Room(NamedTuple):
     takes_answers: bool = True
 
 
+@dataclass(slots=True)
+class _Plan:
+    """A step while its prompts are being chosen."""
+
+    company: dict[Sequence, None]  # all that have a seat, in order
+    prompts: list[Sequence]
+    lines: dict[Call, None]  # those whose heads have a seat, in order
+    spare: int  # seats
+
+
 class Scheduler:
-    """Serves answers, then prompts that are under way, then the queue.
+    """Serves answers, then prompts that are under way, then the queue. Calls have fair shares of each step.
 
     The newest sequence gives way when blocks run out, so the oldest always advances. If `pipelined`, the
     model lies on two machines, and answers and prompts take turns so that each has a step to work on.
@@ -39,6 +54,7 @@ class Scheduler:
         self._roster = roster
         self._cache = cache
         self._policy = policy
+        self._blocks = BlockShares(roster, cache)
         self._pipelined = pipelined
         self._whole_step = _Room(options.max_step_tokens, options.max_batch_size)
         self._keeps_answers_together = options.tpot_target is not None and not pipelined
@@ -48,24 +64,51 @@ class Scheduler:
 
         `is_ahead` says that a step is in flight, whose rows count as computed.
         """
+        running, waiting = self._roster.running, self._roster.waiting
+        if len(running) == 1 and not waiting.size and running[0].gap == 1:  # a lone stream
+            return [sequence for sequence in running[:] if self._grow(sequence, 1)]
         tokens, seats, awaited, takes_answers = self._room_ahead() if is_ahead else self._whole_step
-        answers, prompts = [], []
-        for sequence in self._roster.running:  # Preemption shortens the list only from its end.
-            if gap := sequence.gap:
-                seats -= sequence.decoder.seats
-                if gap > _SHORT_GAP:
-                    prompts.append(sequence)
-                elif takes_answers and self._grow(sequence, rows := min(gap, tokens)):
-                    answers.append(sequence)
-                    tokens -= rows
-                if seats <= 0 or not tokens:
-                    break
-        has_prompts = prompts or (self._roster.waiting.size and seats > 0)
-        if not has_prompts or not tokens or (self._pipelined and answers):
-            return answers
+        ready = [sequence for sequence in running if sequence.gap]
+        # The first lines may be those of calls that have their share already, which are fewer than the seats.
+        seating = deal_seats(seats, awaited, ready, waiting.heads(2 * self._whole_step.seats))
+        calls = {sequence.task.call for sequence in (*awaited, *seating.running, *seating.heads)}
+        if not calls:
+            return []
+        prompts = sorted(
+            (each for each in seating.running if each.gap > _SHORT_GAP), key=lambda each: each.rank
+        )
+        with_prompts = len({sequence.task.call for sequence in (*prompts, *seating.heads)})
+        seconds, has_prompts = self._policy.longest_step(calls, with_prompts), with_prompts > 0
+        if (
+            self._pipelined
+            and has_prompts
+            and len(calls) > 1
+            and any(each.is_in_mid_answer for each in awaited)
+        ):
+            takes_answers, tokens = False, min(tokens, _PIPELINED_CHUNK)
+
+        answers = [each for each in seating.running if each.gap <= _SHORT_GAP] if takes_answers else []
+        share = 2 if has_prompts and len(calls) > 1 else 1
+        for sequence in self._policy.answers(
+            answers, tokens // share, seconds / (1 + has_prompts), len(calls)
+        ):
+            if tokens and self._grow(sequence, rows := min(sequence.gap, tokens)):
+                tokens -= rows
+        batch = self._with_rows(answers)
+        if not has_prompts or not tokens or (self._pipelined and batch):
+            return batch
+
         # The policy must count in those that sit this step out, since they will be back in the next.
-        batch = self._with_prompts([*awaited, *answers], prompts, tokens, seats)
-        return [sequence for sequence in batch if not sequence.awaited]
+        first = (prompts or seating.heads)[0]
+        budget = self._policy.budget([*awaited, *batch], tokens, seconds, first, len(prompts) + waiting.size)
+        lines = dict.fromkeys(head.task.call for head in seating.heads)
+        plan = _Plan(dict.fromkeys([*awaited, *answers, *prompts]), prompts, lines, seating.spare)
+        if with_prompts > 1:
+            with budget.part(_SHORTER_PART) as part:
+                for call in self._shorter_calls(prompts, seating.heads):
+                    self._serve_prompts(plan, {call}, part)
+        self._serve_prompts(plan, calls, budget)
+        return self._with_rows(plan.company)
 
     def _room_ahead(self) -> _Room:
         """Sequences that wait for the step in flight keep their seats."""
@@ -85,61 +128,105 @@ class Scheduler:
             tokens = min(tokens, _PIPELINED_CHUNK)
         return _Room(tokens, seats, awaited, takes_answers)
 
-    def _with_prompts(
-        self, batch: list[Sequence], prompts: list[Sequence], tokens: int, seats: int
-    ) -> list[Sequence]:
-        waiting = self._roster.waiting
-        first = prompts[0] if prompts else waiting.head()
-        budget = self._policy.budget(batch, tokens, first, len(prompts) + waiting.size)
-        for sequence in prompts:
-            if budget.tokens and self._grow(sequence, budget.take(sequence)):
-                batch.append(sequence)
-        # A chunk may have preempted a sequence that was in the batch already.
-        batch = [sequence for sequence in batch if sequence.id in self._cache.leases]
-        self._admit_into(batch, budget, seats)
-        return batch
+    def _with_rows(self, sequences: Iterable[Sequence]) -> list[Sequence]:
+        """Finding slots for one may have preempted another that had its own already."""
+        leases = self._cache.leases
+        return [
+            each
+            for each in sequences
+            if each.id in leases and each.lease.length > each.lease.computed and not each.awaited
+        ]
 
-    def _admit_into(self, batch: list[Sequence], budget: Budget, seats: int) -> None:
+    def _serve_prompts(self, plan: _Plan, calls: set[Call], budget: Budget) -> None:
+        """Those of these calls that are under way, and then new ones from each of their lines in turn."""
+        for sequence in plan.prompts:
+            if sequence.task.call in calls:
+                self._extend(sequence, budget)
         waiting = self._roster.waiting
-        while waiting.size and budget.tokens and seats > 0:
-            sequence = waiting.head()
-            if batch and self._must_wait(sequence, batch, seats):
-                return
+        turns = deque(call for call in plan.lines if call in calls)
+        while turns and budget.tokens:
+            call = turns.popleft()
+            if head := self._admit(call, plan):
+                plan.company[head] = None
+                plan.prompts.append(head)
+                self._extend(head, budget)
+                if plan.spare > 0 and call in waiting:
+                    plan.spare -= waiting.head(call).decoder.seats
+                    turns.append(call)
+                else:
+                    del plan.lines[call]
+
+    def _shorter_calls(self, prompts: list[Sequence], heads: list[Sequence]) -> list[Call]:
+        """Those whose prompts would take less time than the prompts of the call in front, shortest first."""
+        seconds, waiting = self._policy.seconds, self._roster.waiting
+        work: defaultdict[Call, float] = defaultdict(float)
+        for each in prompts:
+            work[each.task.call] += seconds(each, each.lease.computed, len(each.tokens))
+        for each in heads:
+            if each.cached is None:
+                each.cached = self._cache.count_cached(each.history, each.max_reuse)
+            # At worst those behind it are as one prompt with it, and not cached.
+            behind = waiting.prompt_tokens(each.task.call) - len(each.task.request.prompt)
+            work[each.task.call] += seconds(each, each.cached, len(each.tokens) + max(behind, 0))
+        in_front = next(iter(work.values()))
+        return sorted((call for call in work if work[call] < in_front), key=work.__getitem__)
+
+    def _extend(self, prompt: Sequence, budget: Budget) -> None:
+        if budget.tokens and prompt.id in self._cache.leases and prompt.lease.length < len(prompt.tokens):
+            self._grow(prompt, budget.take(prompt))
+
+    def _admit(self, call: Call, plan: _Plan) -> Sequence | None:
+        """The head of the call's line, if it could start."""
+        roster, leases = self._roster, self._cache.leases
+        if call not in roster.waiting:
+            return None
+        sequence, batch = roster.waiting.head(call), [each for each in plan.company if each.id in leases]
+        if self._must_wait(sequence, batch, max(plan.spare, 0) + len(plan.lines)):
+            return None
+        has_begun = False
+        while sequence.id in sequence.task.sequences:
             try:
-                self._roster.admit_next()
+                return roster.admit_next(call)
             except OutOfBlocks as shortage:
-                if batch:
-                    return
-                self._break_deadlock(sequence.task, shortage)
-            else:
-                # Admission has proved that there is room, so this preempts no one.
-                self._cache.grow(sequence.id, budget.take(sequence))
-                batch.append(sequence)
-                seats -= sequence.decoder.seats
+                if self._blocks.take_back(call, self._blocks.need(sequence), has_begun=has_begun):
+                    has_begun = True
+                elif any(each.id in leases for each in batch):
+                    break
+                else:
+                    self._break_deadlock(sequence.task, shortage)
+        return None
 
     def _must_wait(self, sequence: Sequence, batch: list[Sequence], seats: int) -> bool:
-        if self._roster.is_stuck(sequence):
+        waiting = self._roster.waiting
+        if waiting.held_up and not self._blocks.may_pass(sequence, {each.task.call for each in batch}):
             return True
-        if not self._policy.admits(sequence, batch, min(seats, self._roster.waiting.size)):
+        if not batch:
+            return False
+        if self._roster.is_stuck(sequence) or not self._policy.admits(
+            sequence, batch, min(seats, waiting.size)
+        ):
+            waiting.held_up.setdefault(sequence.task.call, 0)
             return True
         # Requests that arrive together compute their common prefix once, at the price of one step.
         return not sequence.unscored and self._cache.is_being_computed(sequence.history)
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         """Finds slots, preempting from the newest. False if that reached this sequence."""
+        roster = self._roster
         while sequence.id in self._cache.leases:
             try:
                 self._cache.grow(sequence.id, tokens)
                 return True
             except OutOfBlocks:
-                self._roster.preempt_newest()
+                if not self._blocks.take_back(roster.running[-1].task.call):
+                    roster.preempt(roster.running[-1])
         return False
 
     def _break_deadlock(self, task: Task, shortage: OutOfBlocks) -> None:
         """Nothing can run, so waiting cannot help. Idle beams give way, then pins, but not to a later pin."""
         roster = self._roster
         if roster.running:
-            roster.preempt_newest()
+            roster.preempt(roster.running[-1])
         elif roster.pinned and not task.is_pin:
             id, pin = next(reversed(roster.pinned.items()))
             logger.warning("Unpinned a prefix of %d tokens, as a request needs its blocks", len(pin.tokens))

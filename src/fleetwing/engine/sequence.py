@@ -44,7 +44,7 @@ class Sequence:
     """Its lease says how many of `tokens` are computed. When that gap closes, its decoder adds more."""
 
     __slots__ = (
-        "adapter_slot", "awaited", "decoder", "history", "id", "lease",
+        "adapter_slot", "awaited", "cached", "decoder", "history", "id", "lease",
         "placeholder", "scores", "task", "tokens", "unscored",
     )  # fmt: skip
     lease: Lease  # set each time it gets blocks
@@ -62,6 +62,7 @@ class Sequence:
         # While a step that closes its gap is in flight, it has a placeholder for its next token, or waits.
         self.placeholder = 0
         self.awaited = False
+        self.cached: int | None = None  # while it waits: its tokens that the cache had, if that is known
         task.sequences[id] = self
 
     @property

@@ -17,6 +17,7 @@ logger = logging.getLogger("fleetwing")
 
 Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
+Call = int | str  # as a request names it, or else a number for those that were submitted together
 
 
 class RequestFailure(Exception):
@@ -44,15 +45,17 @@ class Task:
     """It is over when its last sequence ends."""
 
     def __init__(
-        self, id: int, request: TokenRequest, listener: Listener, now: float, *, is_pin: bool = False
+        self, id: int, call: Call, request: TokenRequest, listener: Listener, now: float, *, is_pin: bool
     ) -> None:
         self.id = id
+        self.call = call
         self.request = request
         self.listener = listener
         self.layout = MediaLayout(request.media) if request.media else None
         self.is_pin = is_pin  # Its blocks stay held after it ends.
         self.sequences: dict[int, Sequence] = {}
         self.turn: int | None = None  # its place in the order of admission, once it has one
+        self.tokens_lost = 0  # to preemptions, and so computed again
         self.error: str | None = None
         self.is_outage = False
         self.reason: FinishReason = "length"  # why the latest choice ended
