@@ -83,6 +83,16 @@ class Tokenizer:
     def renamed(self, token_ids: Collection[int]) -> "RenamedTokenizer":
         return RenamedTokenizer(self._inner, token_ids)
 
+    def token_starts(self, text: str) -> list[int]:
+        """The character at which each of its tokens begins. An added BOS or EOS takes up none."""
+        [encoding] = self._inner.encode_batch([text])
+        starts, reached = [], 0
+        for start, end in encoding.offsets:
+            # Some tokenizers leave a word's space out of its span.
+            starts.append(reached if start == end or text[reached:start].isspace() else start)
+            reached = max(reached, end)
+        return starts
+
     def has_token(self, text: str) -> bool:
         return self._inner.token_to_id(text) is not None
 
