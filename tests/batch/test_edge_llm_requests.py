@@ -6,7 +6,7 @@ from typing import Any
 import pytest
 
 from fleetwing.batch import edge_llm
-from fleetwing.batch.edge_llm_schema import FOREIGN_KEYS
+from fleetwing.batch.edge_llm_keys import FOREIGN_KEYS
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.jobs import Chat, Job, Rejected, RequestFile
 from fleetwing.batch.request_file import read_request_file
@@ -120,8 +120,10 @@ def test_a_bad_request_is_rejected_alone(read: Read, request_: Any, error: str) 
 
 @pytest.mark.parametrize("key", FOREIGN_KEYS)
 def test_another_formats_key_is_refused_by_name_unless_neutral(read: Read, key: str) -> None:
-    neutral = [None, False, "", [], {}, *FOREIGN_KEYS[key].neutral]
-    *accepted, refused = read(*(HELLO | {key: value} for value in [*neutral, 2])).entries
+    row, shaped = FOREIGN_KEYS[key], {"choice": ["a"], "regex": "a", "prefix": True}
+    neutral = [value for value in (None, False, "", [], {}, *row.neutral) if row.allows(value)]
+    asking = shaped.get(key, [{"name": "a"}] if key in ("documents", "functions") else {"seed": 2})
+    *accepted, refused = read(*(HELLO | {key: value} for value in [*neutral, asking])).entries
     assert accepted == read(HELLO).entries * len(neutral)
     assert refused.error.startswith(f"{key}: this release does not support")
 

@@ -154,8 +154,8 @@ def test_edge_llms_flags_and_profile(llm_inference, write_requests, responses, m
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--eagleDraftStep=3"], "need --eagle"),
-        (["--draftCheckpointDir=x"], "need --eagle"),
+        (["--eagle", "--eagleDraftStep=65"], "--eagleDraftStep must be at most 64"),
+        (["--eagle", "--eagleVerifyTreeSize=1"], "--eagleVerifyTreeSize"),
         (["--eagle", "--speculation=lookup"], "drop --speculation"),
         (["--eagle"], "needs a --draftCheckpointDir or the folder"),
     ],

@@ -1,12 +1,15 @@
 """The keys of TensorRT Edge-LLM's request file, with ours among them, and the parameters that they make."""
 
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, model_validator
 
+from fleetwing.batch.edge_llm_keys import FOREIGN_KEYS, is_users_own
+from fleetwing.openai_api import dialects
+from fleetwing.openai_api.keys import KeyGuide
 from fleetwing.openai_api.messages import MAX_MESSAGES, Message, Part
-from fleetwing.openai_api.sections import Section
-from fleetwing.openai_api.unsupported import Unsupported
+from fleetwing.openai_api.sections import Section, Validator
 from fleetwing.openai_api.values import (
     Alternatives,
     Biases,
@@ -23,23 +26,47 @@ from fleetwing.openai_api.values import (
 from fleetwing.params import SamplingParams
 
 _GREEDY_BELOW = 0.001
+_NUMBERS = ("temperature", "top_p", "top_k", "max_generate_length", "batch_size", "sampling_seed")
+_MOST_KEYS_JUDGED = 256  # An object with more is refused anyway.
 
-# Other formats act on these, so taking them for keys of the user's own would drop a wish without a word.
-FOREIGN_KEYS = {
-    **dict.fromkeys(
-        ("json_schema", "grammar", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-        Unsupported("this key here", instead="guided_decoding"),
-    ),
-    "structured_outputs": Unsupported("this key here", instead="guided_decoding"),
-    "response_format": Unsupported("this key here", ({"type": "text"},), "guided_decoding"),
-    "use_beam_search": Unsupported("this key here", instead="beam_width"),
-    "reasoning_effort": Unsupported("this key here", ("none",), "enable_thinking and thinking_budget"),
-    **dict.fromkeys(
-        ("tools", "chat_template_kwargs", "continue_final_message", "echo", "prompt_logprobs"),
-        Unsupported("this key here", instead="an OpenAI batch file"),
-    ),
-    "structural_tag": Unsupported("structural tags", instead="ebnf"),
-}
+
+class _WithOwnKeys(Section):
+    """Edge-LLM skips every key that it does not know, so its users keep their own anywhere."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_own_keys(cls, fields: Any, info: ValidationInfo) -> Any:
+        if not isinstance(fields, dict) or len(fields) > _MOST_KEYS_JUDGED + len(cls.listed_keys()):
+            return fields
+        assert isinstance(info.context, Validator)
+        own = {key for key, value in fields.items() if value is not None and cls._is_own(key, fields)}
+        info.context.ignored_keys |= own
+        return {key: value for key, value in fields.items() if key not in own}
+
+    @classmethod
+    def _is_own(cls, key: str, fields: dict[str, Any]) -> bool:
+        if key in cls.listed_keys() and key not in _OUR_KEYS:
+            return False
+        if key in ("reasoning", "thinking") and fields.get("role") == "assistant":
+            return False  # a past turn's
+        meant = _meaning_of(key)
+        takes_no_text = meant in _Namesakes.model_fields or (key != meant and meant in _NUMBERS)
+        return is_users_own(key, fields[key], meant, takes_no_text=takes_no_text, images=_images_in(fields))
+
+
+@lru_cache(maxsize=1024)
+def _meaning_of(key: str) -> str | None:
+    return KeyGuide([*TopLevel.listed_keys(), *Request.listed_keys(), *FOREIGN_KEYS], {}).meant(key)
+
+
+def _images_in(value: Any) -> set[str]:
+    """The paths in the image parts of a request or a message that has not been checked yet."""
+    match value:
+        case {"type": "image", "image": str(path)}:
+            return {path}
+        case {"messages": list(items)} | {"content": list(items)}:
+            return {path for item in items for path in _images_in(item)}
+    return set()
 
 
 class _GuidedDecoding(Section):
@@ -81,7 +108,10 @@ class _Namesakes(Section):
     priority: Integer = 0
 
 
-class Inherited(_Namesakes):
+_OUR_KEYS = {*_Namesakes.model_fields, "retention", "cache_salt"}
+
+
+class Inherited(_Namesakes, _WithOwnKeys):
     """Keys that the top level sets for all requests, and a request for itself."""
 
     sampling_seed: Integer | None = None
@@ -106,12 +136,14 @@ class TopLevel(Inherited):
     available_lora_weights: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
 
 
-class _FilePart(Part):
+class _FilePart(Part, _WithOwnKeys):
     types = (*Part.types, "image")
 
 
-class _FileMessage(Message):
+class _FileMessage(Message, _WithOwnKeys):
     """Unlike one that came over HTTP, it may name an image by its path."""
+
+    translations = dialects.MESSAGE
 
     content: list[_FilePart] | None = None  # type: ignore[assignment]
 

@@ -13,10 +13,40 @@ from fleetwing.speculation.options import TREE_SETTINGS
 
 app = new_app()
 
+# Those of release 0.4.0. They are tried first, so that no later flag makes an abbreviation ambiguous.
+_FIRST_FLAGS = (
+    *("--engineDir", "--multimodalEngineDir", "--inputFile", "--outputFile", "--profileOutputFile"),
+    *("--batchSize", "--maxGenerateLength", "--warmup", "--dumpOutput", "--dumpProfile", "--debug", "--help"),
+    *("--eagle", "--eagleDraftTopK", "--eagleDraftStep", "--eagleVerifyTreeSize"),
+)
 
-def _tree_flag(suffix: str, keyword: str, help: str, least: int = 1) -> Any:
-    _, most = TREE_SETTINGS[keyword]
-    return typer.Option(f"--eagle{suffix}", f"--spec{suffix}", min=least, max=most, metavar="N", help=help)
+
+class _Command(typer.core.TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Spells out abbreviations, as `getopt_long` does."""
+        takes_value = {
+            flag: not getattr(each, "is_flag", False)
+            for each in self.get_params(ctx)
+            for flag in (*each.opts, *each.secondary_opts)
+        }
+        spelled, is_value = [], False
+        for arg in args:
+            flag, equals, value = arg.partition("=")
+            if not is_value and flag.startswith("--") and flag != "--" and flag not in takes_value:
+                meant = [each for each in _FIRST_FLAGS if each.startswith(flag)]
+                meant = meant or [
+                    each for each in takes_value if each.startswith(flag) and not each.islower()
+                ]
+                if len(meant) > 1:
+                    ctx.fail(f"{flag} could be {' or '.join(meant)}")
+                flag = meant[0] if meant else flag
+            spelled.append(flag + equals + value)
+            is_value = not is_value and not equals and takes_value.get(flag, False)
+        return super().parse_args(ctx, spelled)
+
+
+def _tree_flag(suffix: str, help: str) -> Any:
+    return typer.Option(f"--eagle{suffix}", f"--spec{suffix}", min=1, metavar="N", help=help)
 
 
 def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int, ...]) -> dict[str, Any]:
@@ -25,13 +55,14 @@ def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int
     own = [name for name in ("draft_model", *TREE_SETTINGS) if flags[name] is not None]
     if not eagle:
         if draft or tree != usual:
-            raise ConfigError("--draftCheckpointDir and the --eagle... sizes need --eagle")
+            log.warning("Nothing is drafted: --draftCheckpointDir and the --eagle... sizes need --eagle")
         return {"speculation": flags["speculation"] or ("auto" if own else "off")}
     if own or flags["speculation"]:
         raise ConfigError(
             f"--eagle has flags of its own, so drop --{[*own, 'speculation'][0].replace('_', '-')}"
         )
     wording.flag_of["draft_model"] = "--draftCheckpointDir"
+    wording.flag_of |= zip(TREE_SETTINGS, _FIRST_FLAGS[-3:], strict=True)
     return {
         "speculation": "eagle",
         "draft_model": draft or None,
@@ -39,7 +70,7 @@ def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int
     }
 
 
-@app.command()
+@app.command(cls=_Command)
 @with_engine_flags
 def llm_inference(
     engine_dir: Annotated[
@@ -72,11 +103,9 @@ def llm_inference(
         str,
         typer.Option("--draftCheckpointDir", metavar="ID|DIR", help="The head. Unset: draft/ in the model."),
     ] = "",
-    top_k: Annotated[int, _tree_flag("DraftTopK", "draft_top_k", "Guesses at each place.")] = 10,
-    steps: Annotated[int, _tree_flag("DraftStep", "draft_steps", "Guesses in a row.")] = 6,
-    tree_size: Annotated[
-        int, _tree_flag("VerifyTreeSize", "draft_tree_size", "Tokens verified at once.", least=2)
-    ] = 60,
+    top_k: Annotated[int, _tree_flag("DraftTopK", "Guesses at each place.")] = 10,
+    steps: Annotated[int, _tree_flag("DraftStep", "Guesses in a row.")] = 6,
+    tree_size: Annotated[int, _tree_flag("VerifyTreeSize", "Tokens verified at once.")] = 60,
     vision_dir: Annotated[
         str,
         typer.Option(

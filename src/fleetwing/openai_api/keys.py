@@ -47,7 +47,7 @@ class KeyGuide:
 
     def _advise(self, key: str) -> str | None:
         """What to do about a key that this level lacks, or None if it resembles nothing we know."""
-        meant = self._closest(_squash(key))
+        meant = self.meant(key)
         if meant is None:
             return None
         if meant in self._here:
@@ -56,7 +56,9 @@ class KeyGuide:
             return f"has no effect here; move it to {self._elsewhere[meant]}"
         return f"unknown key; did you mean {meant!r}, in {self._elsewhere[meant]}?"
 
-    def _closest(self, squashed: str) -> str | None:
+    def meant(self, key: str) -> str | None:
+        """The known key that this one is, or may be a slip for."""
+        squashed = _squash(key)
         if len(squashed) > 64:
             return None
         # Similarity alone misses two swapped letters in a short key.
