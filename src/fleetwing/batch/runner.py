@@ -11,6 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from fleetwing.batch.jobs import Answer, Chat, Job, Rejected
+from fleetwing.engine.request import BATCH_FILE
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.llm.inputs import ChatOptions
 from fleetwing.llm.job import Job as EngineJob
@@ -69,6 +70,7 @@ class Runner:
                         yield index, Rejected(str(error))
                         continue
                     fresh.append(running[index].engine_job)
+                    fresh[-1].request = dataclasses.replace(fresh[-1].request, call=BATCH_FILE)
                     _announce_end(fresh[-1], ended, index)
                 if not running:
                     return

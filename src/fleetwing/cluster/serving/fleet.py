@@ -62,10 +62,10 @@ class Fleet:
         self.picture_bytes = min(member.picture_bytes for member in self._members)
 
     def submit(self, requests: list[tuple[TokenRequest, Listener]]) -> list[int]:
-        flights = []
+        flights, call = [], str(next(self._ids))
         for request, listener in requests:
             assert isinstance(request, PortableRequest)
-            flights.append(Flight(next(self._ids), request, listener))
+            flights.append(Flight(next(self._ids), call, request, listener))
         if not self._post(self._receive, flights):
             raise EngineError(_CLOSED)
         return [flight.id for flight in flights]

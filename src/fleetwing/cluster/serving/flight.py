@@ -23,7 +23,7 @@ class Pinned(NamedTuple):
 
 
 class Flight:
-    def __init__(self, id: int, request: PortableRequest, listener: Listener) -> None:
+    def __init__(self, id: int, call: str, request: PortableRequest, listener: Listener) -> None:
         self.id = id
         self.request = request
         self.hashes = block_hashes(request)
@@ -33,6 +33,7 @@ class Flight:
         self.is_begun = False  # its prompt is not to go to a prefill replica again
         self.fingerprint: str | None = None  # of the replica that drew its latest token
         self.losses = 0
+        self._call = call  # Its legs on one replica have one fair share of it.
         self._listener = listener
         self._tokens: list[list[int]] = [[] for _ in range(request.choices)]
         self._ended: set[int] = set()
@@ -54,6 +55,7 @@ class Flight:
         return {
             "kind": "start",
             "leg": leg,
+            "call": self._call,
             "origin": request.origin,
             "prompt": request.prompt,
             "seed": request.seed,

@@ -3,10 +3,12 @@
 import asyncio
 import json
 import logging
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 from fleetwing.backends.base import BLOCK_TOKENS
 from fleetwing.cache.shipment import Shipment, ShipmentRefused
@@ -29,6 +31,7 @@ _PULLS = 2  # Shipments that may wait for room in the cache. The rest stay pinne
 @dataclass
 class _Leg:
     starting: asyncio.Task[None]
+    call: str
     id: int | None = None  # the engine's
     pinned_tokens: int = 0
     expiry: asyncio.TimerHandle | None = None
@@ -44,13 +47,15 @@ class Legs:
         self._outbox = outbox
         self._peer = peer
         self._open: dict[int, _Leg] = {}
+        # A call's legs start one by one, so that it has one place in each queue: for threads, pins and pulls.
+        self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
         self._pulls = asyncio.Semaphore(_PULLS)
         self._pin_room = engine.cache_stats().total_blocks * BLOCK_TOKENS // len(engine.backend.kv_groups)
         self._pin_queue = asyncio.Lock()
         self._unpinned = asyncio.Event()
 
     def start(self, order: Json) -> None:
-        self._open[order["leg"]] = _Leg(asyncio.create_task(self._start(order)))
+        self._open[order["leg"]] = _Leg(asyncio.create_task(self._start(order)), order["call"])
 
     def cancel(self, number: int) -> None:
         if leg := self._forget(number):
@@ -96,17 +101,19 @@ class Legs:
 
     async def _start(self, order: Json) -> None:
         try:
-            job, request = await asyncio.to_thread(self._prepare, order)
-            submit = partial(self._submit, order, job)
-            if order["prefills"]:
-                await self._wait_to_pin(self._open[order["leg"]], len(request.prompt))
-                # A search draws no token until it is over.
-                submit(replace(request, max_tokens=0 if request.beam_width else 1))
-            elif order["source"]:
-                async with self._pulls:
-                    await self._take_over(order, request, submit)
-            else:
-                submit(request)
+            turn = self._turns.setdefault((order["call"], order["prefills"]), asyncio.Lock())
+            async with turn:
+                job, request = await asyncio.to_thread(self._prepare, order)
+                submit = partial(self._submit, order, job)
+                if order["prefills"]:
+                    await self._wait_to_pin(self._open[order["leg"]], len(request.prompt))
+                    # A search draws no token until it is over.
+                    submit(replace(request, max_tokens=0 if request.beam_width else 1))
+                elif order["source"]:
+                    async with self._pulls:
+                        await self._take_over(order, request, submit)
+                else:
+                    submit(request)
         except Exception as error:
             if not isinstance(error, FleetwingError):
                 logger.exception("A request could not be started")
@@ -129,6 +136,7 @@ class Legs:
         return job, replace(
             job.request,
             prompt=prompt,
+            call=order["call"],
             seed=order["seed"],
             given=order["given"],
             prompt_logprobs=order["prompt_logprobs"],
@@ -140,14 +148,29 @@ class Legs:
         [self._open[order["leg"]].id] = self._engine.submit([(request, relay)], pinning=order["prefills"])
 
     async def _wait_to_pin(self, leg: _Leg, tokens: int) -> None:
-        """When decoders fall behind, prompts wait here and do not push out the pins of earlier ones."""
+        """When decoders fall behind, prompts wait here and do not push out the pins of earlier ones.
+
+        A call has half of the room, and a prompt that is longer still counts for no more.
+        """
+        share = self._pin_room // 2
+        while (own := self._pinned()[leg.call]) and own + tokens > share:
+            await self._next_unpinning()
         async with self._pin_queue:
-            while (taken := sum(each.pinned_tokens for each in self._open.values())) and (
+            while (taken := sum(min(each, share) for each in self._pinned().values())) and (
                 taken + tokens > self._pin_room
             ):
-                self._unpinned.clear()
-                await self._unpinned.wait()
+                await self._next_unpinning()
             leg.pinned_tokens = tokens + -tokens % BLOCK_TOKENS
+
+    def _pinned(self) -> Counter[str]:
+        tokens: Counter[str] = Counter()
+        for leg in self._open.values():
+            tokens[leg.call] += leg.pinned_tokens
+        return tokens
+
+    async def _next_unpinning(self) -> None:
+        self._unpinned.clear()
+        await self._unpinned.wait()
 
     async def _take_over(
         self, order: Json, request: TokenRequest, submit: Callable[[TokenRequest], None]
