@@ -2,10 +2,10 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Awaitable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import suppress
 from os import PathLike
-from typing import Any, Self, Unpack
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.stats import CacheStats
@@ -23,11 +23,15 @@ from fleetwing.llm.inputs import (
     params_for_each,
 )
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions
+from fleetwing.llm.prompter import while_awaited
 from fleetwing.llm.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Result
 
 _EVENT_POLL_SECONDS = 0.05
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
 
 
 class AsyncPin:
@@ -74,7 +78,7 @@ class AsyncLLM:
 
     async def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
-        return await self._run(await asyncio.to_thread(Batch.of_prompts, self._runtime, prompts, params))
+        return await self._run(await _prepared(Batch.of_prompts, self._runtime, prompts, params))
 
     async def chat(
         self,
@@ -84,7 +88,7 @@ class AsyncLLM:
     ) -> list[Result]:
         """Like `generate`, for lists of OpenAI-style messages."""
         chats = [await self._with_pictures(chat) for chat in as_conversations(conversations)]
-        batch = await asyncio.to_thread(Batch.of_chats, self._runtime, chats, params, options)
+        batch = await _prepared(Batch.of_chats, self._runtime, chats, params, options)
         return await self._run(batch)
 
     async def stream(
@@ -97,7 +101,7 @@ class AsyncLLM:
         [params] = params_for_each(params, 1)
         check_streamable(params)
         source = await self._with_pictures(prompt_or_messages)
-        job = await asyncio.to_thread(self._runtime.prepare_either, source, params, **options)
+        job = await _prepared(self._runtime.prepare_either, source, params, **options)
         loop = asyncio.get_running_loop()
         deltas: asyncio.Queue[Delta] = asyncio.Queue()
 
@@ -124,7 +128,7 @@ class AsyncLLM:
     ) -> AsyncPin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
         source = await self._with_pictures(prompt_or_messages)
-        prefix = await asyncio.to_thread(self._runtime.prompter.prefix, source, **options)
+        prefix = await _prepared(self._runtime.prompter.prefix, source, **options)
         pending = self._runtime.pin(prefix, cache_salt, adapter)
         try:
             return AsyncPin(await asyncio.wrap_future(pending))
@@ -184,3 +188,9 @@ class AsyncLLM:
         finally:
             self._runtime.cancel(batch.jobs)
         return batch.results()
+
+
+async def _prepared(prepare: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """On a worker thread, which stops if the task is cancelled."""
+    with while_awaited():
+        return await asyncio.to_thread(prepare, *args, **kwargs)

@@ -1,10 +1,12 @@
 """From text, token ids or messages to the tokens and media that one model reads."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
-from contextlib import suppress
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from fleetwing.checks import check_unicode
@@ -31,9 +33,31 @@ if TYPE_CHECKING:
     from fleetwing.vision.pictures import Picture
     from fleetwing.vision.reader import PictureReader
 
-# Tokenizing takes about a second a megabyte, so beyond this a text is first judged by its length.
+# Tokenizing a megabyte takes about a second and 170 MB, so a long text is first judged by its length, and
+# then counted in pieces.
 _LONG_TEXT_CHARS = 1_000_000
+_PIECE_CHARS = 32_768
+_CUT_TOKENS = 64  # more than cutting a text in two can add
 _UNLIKE_TEXTS = ("A", "\u4e00")  # No tokenizer starts them with the same token.
+
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+@contextmanager
+def while_awaited() -> Iterator[None]:
+    """Threads that are given this context stop preparing prompts once the block is left."""
+    abandoned = threading.Event()
+    token = _abandoned.set(abandoned)
+    try:
+        yield
+    finally:
+        abandoned.set()
+        _abandoned.reset(token)
+
+
+def _check_wanted() -> None:
+    if (abandoned := _abandoned.get()) and abandoned.is_set():
+        raise CancelledError
 
 
 class Prompter:
@@ -68,13 +92,28 @@ class Prompter:
         marker = self._processor and self._processor.marker
         return ControlTokens(self._tokenizer, lambda text: text == marker or self._template.mentions(text))
 
-    def encode(self, text: str, *, add_special_tokens: bool = True, templated: bool = False) -> list[int]:
-        """A raw prompt as it is written or, if `templated`, what `render` gave."""
-        if len(text) > _LONG_TEXT_CHARS:
-            fewest_tokens = len(text) // self._tokenizer.longest_token_chars
-            if fewest_tokens >= self.max_model_len:
-                raise self._too_long(f"at least {fewest_tokens}")
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, templated: bool = False, most_tokens: int = 0
+    ) -> list[int]:
+        """A raw prompt as it is written or, if `templated`, what `render` gave.
+
+        One that is far longer than the context, and than `most_tokens`, is refused from its start alone.
+        """
         encode = self.controls.encode if templated else self._tokenizer.encode
+        most = max(self.max_model_len, most_tokens)
+        if (
+            len(text) > _LONG_TEXT_CHARS
+            and (fewest := len(text) // self._tokenizer.longest_token_chars) >= most
+        ):
+            raise self._too_long(f"at least {fewest}")
+        # Pieces only count: a cut can change the tokens near it. The last characters are too few to matter.
+        fewest = 0
+        for start in range(0, len(text) - max(most, _PIECE_CHARS), _PIECE_CHARS):
+            _check_wanted()
+            fewest += len(encode(text[start : start + _PIECE_CHARS], add_special_tokens=False)) - _CUT_TOKENS
+            if fewest >= most:
+                raise self._too_long(f"at least {fewest}")
+        _check_wanted()
         return encode(text, add_special_tokens=add_special_tokens)
 
     def toolset(self, options: ChatOptions) -> "Toolset | None":
@@ -129,25 +168,30 @@ class Prompter:
             readings.append(reading)
         return with_images(messages, [reading.result() for reading in readings])
 
-    def tokenize(self, text: str, pictures: Sequence["Picture"], *, templated: bool = True) -> TokenPrompt:
+    def tokenize(
+        self, text: str, pictures: Sequence["Picture"], *, templated: bool = True, most_tokens: int = 0
+    ) -> TokenPrompt:
         """What `render` gave or, if not `templated`, what `join` did."""
         # A template writes every special token itself, but knows nothing of the one that ends a source.
         adds, processor = self.has_source or not templated, self._processor
+        encode = partial(self.encode, templated=templated, most_tokens=most_tokens)
         if processor is None:
-            return TokenPrompt(self.encode(text, add_special_tokens=adds, templated=templated))
-
-        def encode(part: str) -> list[int]:
-            return self.encode(
-                part, add_special_tokens=adds and part != processor.marker, templated=templated
-            )
-
-        ids, media = processor.prepare(text, pictures, encode)
+            return TokenPrompt(encode(text, add_special_tokens=adds))
+        ids, media = processor.prepare(
+            text, pictures, lambda part: encode(part, add_special_tokens=adds and part != processor.marker)
+        )
         return TokenPrompt(ids, tuple(media))
 
     def of_chat(
-        self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None
+        self,
+        messages: object,
+        options: ChatOptions,
+        toolset: "Toolset | None" = None,
+        *,
+        most_tokens: int = 0,
     ) -> TokenPrompt:
-        prompt = self.tokenize(self.render(messages, options, toolset), self.pictures(messages))
+        text = self.render(messages, options, toolset)
+        prompt = self.tokenize(text, self.pictures(messages), most_tokens=most_tokens)
         if not (self.has_source and options.get("continue_final_message")):
             return prompt
         _, answer = self._split_answer(messages)
@@ -159,6 +203,8 @@ class Prompter:
         """Text, ids or a `TokenPrompt`, made ready for the engine."""
         media = prompt.media if isinstance(prompt, TokenPrompt) else ()
         given = prompt.ids if isinstance(prompt, TokenPrompt) else prompt
+        if isinstance(prompt, list) and len(prompt) >= self.max_model_len:
+            raise self._too_long(str(len(prompt)))  # before each id is checked
         # Text is checked too: a tokenizer can have added tokens that the model has no row for.
         ids = as_token_ids(self.encode(given) if isinstance(given, str) else given, self._vocab_size)
         if not ids:

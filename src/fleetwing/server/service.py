@@ -5,6 +5,7 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
+from contextvars import copy_context
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from fleetwing.engine.request import TokenEngine
 from fleetwing.errors import ConfigError
 from fleetwing.llm.job import Job
 from fleetwing.llm.options import resolve_options
+from fleetwing.llm.prompter import while_awaited
 from fleetwing.llm.runtime import BaseRuntime, Runtime
 from fleetwing.openai_api.query import Query
 from fleetwing.results import Result
@@ -88,7 +90,8 @@ class Service:
             self._preparing -= 1
 
     async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._workers, work, *args)
+        with while_awaited():
+            return await asyncio.wrap_future(self._workers.submit(copy_context().run, work, *args))
 
     async def parse(self, body: Body, check: Callable[[Any], T]) -> T:
         """What `check` makes of the JSON. A body of photos takes as much memory as decoding one does."""

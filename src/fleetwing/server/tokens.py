@@ -3,6 +3,7 @@
 from contextlib import closing
 
 from fastapi import FastAPI, Request, Response
+from starlette.types import Send
 
 from fleetwing.llm.inputs import as_token_ids
 from fleetwing.openai_api import unsupported
@@ -12,7 +13,10 @@ from fleetwing.openai_api.sections import Section, Validator
 from fleetwing.openai_api.values import Count
 from fleetwing.server.description import takes
 from fleetwing.server.errors import json_response
+from fleetwing.server.exchange import WhileConnected
 from fleetwing.server.service import Service
+
+_MOST_TOKENS = 131_072  # Clients count a text that is over the context, to learn how much to cut.
 
 
 class TokenizeText(Section):
@@ -33,11 +37,17 @@ class Detokenize(Section):
 def add_token_routes(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
-        with closing(await service.bodies.read(request)) as body, service.place():
-            asked, messages = await service.parse(body, _to_tokenize)
-            service.check_model(asked.model)
-            messages = await service.runtime.prompter.with_pictures(messages)
-            return await service.off_loop(lambda: json_response(_tokenize(service, asked, messages)))
+        body = await service.bodies.read(request)
+
+        async def respond(send: Send) -> None:
+            with closing(body), service.place():
+                asked, messages = await service.parse(body, _to_tokenize)
+                service.check_model(asked.model)
+                messages = await service.runtime.prompter.with_pictures(messages)
+                response = await service.off_loop(lambda: json_response(_tokenize(service, asked, messages)))
+            await response(request.scope, request.receive, send)
+
+        return WhileConnected(respond)
 
     @app.post("/detokenize", openapi_extra=takes(Detokenize))
     async def detokenize(request: Request) -> Response:
@@ -61,10 +71,12 @@ def _to_tokenize(fields: object) -> tuple[TokenizeText | TokenizeChat, list[Json
 def _tokenize(service: Service, asked: TokenizeText | TokenizeChat, messages: list[Json]) -> Json:
     runtime = service.runtime
     if isinstance(asked, TokenizeChat):
-        prompt = runtime.prompter.of_chat(messages, asked.chat_options())
+        prompt = runtime.prompter.of_chat(messages, asked.chat_options(), most_tokens=_MOST_TOKENS)
         ids = [*prompt.ids, *prompt.answer_start]
     else:
-        ids = runtime.prompter.encode(asked.prompt, add_special_tokens=asked.add_special_tokens)
+        ids = runtime.prompter.encode(
+            asked.prompt, add_special_tokens=asked.add_special_tokens, most_tokens=_MOST_TOKENS
+        )
     return {"tokens": ids, "count": len(ids), "max_model_len": runtime.engine.max_model_len}
 
 
