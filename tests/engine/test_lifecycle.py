@@ -132,7 +132,7 @@ def test_events_are_readable_by_the_time_a_request_ends(start):
 def test_profile(start):
     engine, backend = start(max_step_tokens=64)
     assert set(engine.profile()) == {
-        f"peak_{d}_memory_{unit}" for d in ("cpu", "gpu") for unit in ("bytes", "mb")
+        f"peak_{d}_memory_{unit}" for d in ("cpu", "gpu", "unified") for unit in ("bytes", "mb")
     }
     answer(engine, backend, ask(range(100), 1))
     assert "generation" not in engine.profile()

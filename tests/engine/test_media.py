@@ -1,5 +1,6 @@
 """Media in the engine, on a model whose every answer depends on each overlaid value and each shift."""
 
+from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -188,3 +189,24 @@ def test_the_oldest_outputs_make_way(start, monkeypatch):
     for contents, encoded in ((1, 2), 2), ((2, 3), 3), ((3, 2), 3), ((3, 1), 4):
         check(engine, backend, about(*contents))
         assert backend.events.count("encode") == encoded
+
+
+def test_others_go_on_while_pictures_are_decoded_and_only_two_huge_ones_are_held(start):
+    engine, backend = start()
+    futures = {}
+
+    def slow(content):
+        request = about(content)
+        prefetch = lambda: futures.setdefault(content, Future())  # noqa: E731
+        return replace(request, media=[replace(request.media[0], prefetch=prefetch, resized_bytes=1 << 40)])
+
+    requests, collectors = list(map(slow, range(3))), [Collector() for _ in range(3)]
+    for each in zip(requests, collectors, strict=True):
+        engine.submit([each])
+    check(engine, backend, about(max_tokens=20))
+    assert "encode" not in backend.events
+    assert futures.keys() == {0, 1}
+    for content in (1, 2, 0):
+        futures.setdefault(content, Future()).set_result(None)
+        assert collectors[content].outcome
+        assert collectors[content].tokens == expected(backend, requests[content])

@@ -3,8 +3,9 @@
 from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from operator import attrgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,17 +14,19 @@ from fleetwing import system
 from fleetwing.backends.base import NO_ADAPTER, Backend, Overlaid, Step
 from fleetwing.cache.manager import KVCache
 from fleetwing.engine.layout import MediaLayout, joined
-from fleetwing.engine.memory import MemoryPlan, format_size
+from fleetwing.engine.memory import MemoryPlan
 from fleetwing.engine.profile import Profile
 from fleetwing.engine.request import AdapterHandle
 from fleetwing.engine.roster import Roster
 from fleetwing.engine.sequence import Sequence
 from fleetwing.engine.task import Call, RequestFailure, Task, guarded
-from fleetwing.models.media import Media
+from fleetwing.errors import format_size
+from fleetwing.models.media import Media, PictureMemory
 from fleetwing.models.program import Graph, Linear
 
 # After this long a step starts no further run of the encoder, since streams and cancellations wait for it.
 _TURN_SECONDS = 0.05
+_IDLE_SECONDS = 0.002  # how long a step with nothing else to do waits for a picture
 
 Output = NDArray[np.float32]
 
@@ -55,6 +58,42 @@ class _Outputs:
                 self._size -= self._entries.popitem(last=False)[1].nbytes
 
 
+class _Prefetches:
+    """The pictures that are being decoded on other threads, or whose tiles are being encoded.
+
+    They fit in so many bytes, but there is always room for two, so one request never shuts out another.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._held: dict[Sequence, tuple[Media, Future[Any]]] = {}
+
+    def keep_only(self, is_wanted: Callable[[Sequence], bool]) -> None:
+        if self._held:
+            self._held = {sequence: held for sequence, held in self._held.items() if is_wanted(sequence)}
+
+    def is_ready(self, sequence: Sequence, piece: Media) -> bool:
+        """Starts on the piece, if there is room. The newest sequence gives way, so the oldest advances."""
+        if piece.prefetch is None:
+            return True
+        others = sorted(self._held.keys() - {sequence}, key=attrgetter("rank"))
+        while len(others) > 1 and self._bytes_of(others) + piece.resized_bytes > self._capacity:
+            if others[-1].rank < sequence.rank:
+                self._held.pop(sequence, None)
+                return False
+            del self._held[others.pop()]
+        future = guarded(piece.prefetch)
+        self._held[sequence] = piece, future
+        return future.done()
+
+    def wait(self) -> None:
+        if pending := [future for _, future in self._held.values() if not future.done()]:
+            wait(pending, _IDLE_SECONDS, FIRST_COMPLETED)
+
+    def _bytes_of(self, sequences: list[Sequence]) -> int:
+        return sum(self._held[sequence][0].resized_bytes for sequence in sequences)
+
+
 class Encoder:
     """Each step calls `supply` on what the scheduler chose, and then `attach`."""
 
@@ -74,6 +113,7 @@ class Encoder:
         self._clock = clock
         self._outputs = _Outputs(plan.encoded_bytes)
         self._spare_bytes = plan.spare_bytes
+        self._prefetches = _Prefetches(PictureMemory.of(plan.picture_bytes).resized)
         # By sequence and then by a piece's start: what this step needs, or the next of a piece cut in two.
         self._in_use: dict[int, dict[int, Output]] = {}
         self._last_served: set[Call] = set()  # the calls for which the last step ran the encoder
@@ -86,7 +126,8 @@ class Encoder:
         """
         leases = self._cache.leases
         self._in_use = {id: outputs for id, outputs in self._in_use.items() if id in leases}
-        needy = [s for s in batch if s.task.layout and s.lease.computed < s.task.layout.end]
+        self._prefetches.keep_only(lambda s: s.id in leases and _is_needy(s))
+        needy = list(filter(_is_needy, batch))
         last_served, self._last_served = self._last_served, set()
         if not needy:
             return batch
@@ -101,7 +142,10 @@ class Encoder:
                     spent += self._supply(sequence, task.layout, may_encode, profile)
             except RequestFailure as failure:
                 self._roster.fail(task, str(failure))
-        return [s for s in batch if s.id in leases and s.lease.computed < s.lease.length]
+        batch = [s for s in batch if s.id in leases and s.lease.computed < s.lease.length]
+        if not batch:
+            self._prefetches.wait()
+        return batch
 
     def attach(self, step: Step, batch: list[Sequence]) -> None:
         """Gives the step its overlay, shifts and source lengths."""
@@ -135,7 +179,7 @@ class Encoder:
             key = _Key(piece.digest, adapter.digest if adapter else None, task.request.salt_at(piece.start))
             output = outputs[piece.start] if piece.start in outputs else self._outputs.get(key)
             if output is None:
-                if not may_encode:
+                if not (self._prefetches.is_ready(sequence, piece) and may_encode):
                     self._cache.rewind(sequence.id, lease.length - max(piece.start, lease.computed))
                     break
                 self._require_memory(piece, is_source=bool(task.request.source_length))
@@ -169,6 +213,11 @@ class Encoder:
         if len(output) != piece.length:
             raise RequestFailure(f"The encoder gave {len(output)} rows for {piece.length} tokens")
         return output
+
+
+def _is_needy(sequence: Sequence) -> bool:
+    layout = sequence.task.layout
+    return layout is not None and sequence.lease.computed < layout.end
 
 
 def _record(profile: Profile, task: Task, piece: Media, seconds: float) -> None:

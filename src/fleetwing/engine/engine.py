@@ -249,6 +249,7 @@ class Engine:
         profile = self._meter.profile
         if card := self._backend.device_memory:
             profile.peak_gpu_bytes = card.peak()
+            profile.gpu_has_own_memory = not card.is_shared
         return profile
 
     def _enqueue(self, tasks: list[Task]) -> None:

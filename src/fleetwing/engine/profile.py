@@ -86,6 +86,7 @@ class Profile:
     def __init__(self, has_draft: bool = False) -> None:
         self.prefill_runs = self.reused_tokens = 0
         self.generation_runs = self.peak_gpu_bytes = 0
+        self.gpu_has_own_memory = False
         # A sequence's round gives one token, and any accepted guesses.
         self.rounds = self.accepted_tokens = 0
         self._has_draft = has_draft
@@ -147,7 +148,24 @@ class Profile:
                 else:
                     setattr(self, name, own + value)
 
-    def report(self) -> dict[str, Any]:
+    def add_batch(self, counts: dict[str, Any]) -> None:
+        """Adds the `counts` of one batch as one run, which is how Edge-LLM counts.
+
+        The stages of a round of speculation still have a run for each step.
+        """
+        self._has_draft, self.gpu_has_own_memory = counts["_has_draft"], counts["gpu_has_own_memory"]
+        counts = counts | {"peak_gpu_bytes": max(counts["peak_gpu_bytes"] - self.peak_gpu_bytes, 0)}
+        for name in ("prefill_runs", "generation_runs", "_image_runs"):
+            counts[name] = min(counts[name], 1)
+        for name in ("_prefill", "_images", "_draft_prefill", *([] if self._has_draft else ["_generation"])):
+            (steps, total, *_), whole = counts[name], _Timings()
+            if steps:
+                whole.add(total)
+            counts[name] = whole.counts()
+        self.add_counts(counts)
+
+    def report(self, peak_memory: int | None = None) -> dict[str, Any]:
+        """`peak_memory` is that of this process, unless it is given."""
         report: dict[str, Any] = {}
         stages = []
         with self._lock:
@@ -175,7 +193,13 @@ class Profile:
                 stages.append(self._images.stage("multimodal_processing"))
         if stages:
             report["stages"] = stages
-        for device, peak in (("cpu", system.peak_memory()), ("gpu", self.peak_gpu_bytes)):
+        peaks = {
+            "cpu": system.peak_memory() if peak_memory is None else peak_memory,
+            "gpu": self.peak_gpu_bytes,
+        }
+        if not self.gpu_has_own_memory:  # Edge-LLM gives a Jetson's resident memory under this name.
+            peaks["unified"] = peaks["cpu"]
+        for device, peak in peaks.items():
             report[f"peak_{device}_memory_bytes"] = peak
             report[f"peak_{device}_memory_mb"] = peak / (1 << 20)
         return report

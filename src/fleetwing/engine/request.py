@@ -86,6 +86,7 @@ class TokenRequest:
     cache_salt: str | None = None
     cache_user: str | None = None
     shared_length: int = 0  # so many leading tokens are shared with other values of `cache_user`
+    max_reuse: int | None = None  # the most tokens that it may take from the cache
     # For a request that another engine began. Each choice takes its `given` tokens as if it had drawn them,
     # and the listener hears them again, without scores. A shipment is unused under `prompt_logprobs`.
     given: Sequence[Sequence[int]] = ()

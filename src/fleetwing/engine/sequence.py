@@ -84,7 +84,11 @@ class Sequence:
     @property
     def max_reuse(self) -> int | None:
         """The cache holds no logits, so rows that still owe a score must be computed."""
-        return len(self.tokens) - self.unscored - 1 if self.unscored else None
+        asked = self.task.request.max_reuse
+        if not self.unscored:
+            return asked
+        scored = len(self.tokens) - self.unscored - 1
+        return scored if asked is None else min(asked, scored)
 
     def add_draws(self, draws: list[Draw], first_row: int, start: int, end: int) -> None:
         """Asks for what it needs of a step whose rows from `first_row` are its positions `start` to `end`."""
