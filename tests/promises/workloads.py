@@ -174,6 +174,7 @@ def _request(rng, kit, opening, arrives):
     ]
     chosen = dict(rng.choice(list(group.items())) for group in groups if rng.random() < 0.4)
     params = replace(base, **{name: value for fields in chosen.values() for name, value in fields.items()})
+    params = replace(params, cache_user=(None, None, "", "one", "other")[arrives % 5])
     features = set(chosen)
     if any(part["type"] == "image" for message in messages for part in message["content"]):
         features.add("image")
