@@ -64,6 +64,12 @@ def test_work_stops_at_the_length_of_the_context(wide, spy, path, body):
     assert response.status == 400 and "at least" in response.body["error"]["message"]
 
 
+def test_so_does_work_on_text_that_makes_few_tokens(wide, spy):
+    error = wide.call("POST", "/tokenize", {"prompt": " " * len(HUGE)}).body["error"]
+    assert error["code"] == "context_length_exceeded" and "7540000 characters" in error["message"]
+    assert spy.chars <= 12 * CONTEXT
+
+
 def test_a_prompt_that_just_fits_is_tokenized_whole(wide, smol_folder):
     text = HUGE[: 26 * 21_845]
     ids = Tokenizer(smol_folder).encode(text)

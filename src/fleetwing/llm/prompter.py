@@ -33,11 +33,12 @@ if TYPE_CHECKING:
     from fleetwing.vision.pictures import Picture
     from fleetwing.vision.reader import PictureReader
 
-# Tokenizing a megabyte takes about a second and 170 MB, so a long text is first judged by its length, and
-# then counted in pieces.
-_LONG_TEXT_CHARS = 1_000_000
+# Tokenizing a megabyte takes about a second and 170 MB, so a long text is first counted in pieces.
 _PIECE_CHARS = 32_768
 _CUT_TOKENS = 64  # more than cutting a text in two can add
+# Megabytes of spaces can make few tokens, at the same cost. Prose has about four characters in a token.
+_MOST_CHARS_PER_TOKEN = 12
+_MOST_CHARS = 1_000_000  # however small the context
 _UNLIKE_TEXTS = ("A", "\u4e00")  # No tokenizer starts them with the same token.
 
 _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
@@ -101,18 +102,19 @@ class Prompter:
         """
         encode = self.controls.encode if templated else self._tokenizer.encode
         most = max(self.max_model_len, most_tokens)
-        if (
-            len(text) > _LONG_TEXT_CHARS
-            and (fewest := len(text) // self._tokenizer.longest_token_chars) >= most
-        ):
-            raise self._too_long(f"at least {fewest}")
+        most_chars = max(_MOST_CHARS, _MOST_CHARS_PER_TOKEN * most)
         # Pieces only count: a cut can change the tokens near it. The last characters are too few to matter.
         fewest = 0
-        for start in range(0, len(text) - max(most, _PIECE_CHARS), _PIECE_CHARS):
+        for start in range(0, min(len(text) - max(most, _PIECE_CHARS), most_chars), _PIECE_CHARS):
             _check_wanted()
             fewest += len(encode(text[start : start + _PIECE_CHARS], add_special_tokens=False)) - _CUT_TOKENS
             if fewest >= most:
                 raise self._too_long(f"at least {fewest}")
+        if len(text) > most_chars:
+            raise PromptTooLongError(
+                f"The prompt exceeds the available context size: it has {len(text)} characters, and a "
+                f"max_model_len of {self.max_model_len} allows {most_chars}"
+            )
         _check_wanted()
         return encode(text, add_special_tokens=add_special_tokens)
 

@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -106,10 +105,6 @@ class Tokenizer:
     def token_text(self, token_id: int) -> str:
         """For display: part of a character shows as U+FFFD, and special tokens are spelled out."""
         return self.token_bytes(token_id).decode(errors="replace")
-
-    @cached_property
-    def longest_token_chars(self) -> int:
-        return max(map(len, self._inner.get_vocab()))
 
 
 class RenamedTokenizer:
