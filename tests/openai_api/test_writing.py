@@ -1,19 +1,20 @@
 """Responses and chunks for replies that a random model would not give."""
 
-import json
 import math
 
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from fleetwing import SamplingParams
-from fleetwing.openai_api.chunks import ChunkWriter, to_json
+from fleetwing.openai_api.chunks import ChunkWriter
 from fleetwing.openai_api.query import Query
 from fleetwing.openai_api.responses import Responder
 from fleetwing.results import Delta, Output, Result, ToolCall
 
 
 class Bytes:
+    special_ids = frozenset()
+
     def token_bytes(self, token_id):
         return bytes([token_id])
 
@@ -38,7 +39,8 @@ def test_parallel_tool_calls_join_to_the_plain_reply():
         Query(params=SamplingParams(), messages=[{}], stream_usage=True), "id", "m", Bytes()
     )
     writer, state = ChunkWriter(responder), ChatCompletionStreamState()
-    text = writer.opening() + "".join(writer.delta(0, each) for each in deltas) + writer.closing([result], {})
+    middle = (piece for each in deltas for piece in writer.delta(0, each))
+    text = "".join([*writer.opening(), *middle, *writer.closing([result], {})])
     *events, done, _ = text.split("\n\n")
     for event in events:
         state.handle_chunk(ChatCompletionChunk.model_validate_json(event.removeprefix("data: ")))
@@ -64,7 +66,7 @@ def test_scores_are_strict_json_and_the_best_of_lookalike_tokens_stays():
         text="a", token_ids=[97], logprobs=[-math.inf], top_logprobs=[top], finish_reason="length"
     )
     responder = Responder(Query(params=SamplingParams(logprobs=2), prompts=["xy"]), "id", "m", Bytes())
-    body = json.loads(to_json(responder.response([Result(outputs=[output], prompt_token_ids=[1])])))
+    body = responder.response([Result(outputs=[output], prompt_token_ids=[1])])
     assert body["choices"][0]["logprobs"] == {
         "tokens": ["a"],
         "token_logprobs": [-9999],

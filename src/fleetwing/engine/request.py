@@ -12,6 +12,7 @@ from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.keys import History
 from fleetwing.cache.shipment import Shipment
 from fleetwing.cache.stats import CacheStats, RequestStats
+from fleetwing.engine.scores import Scores
 from fleetwing.models.media import Media
 from fleetwing.params import Retention
 from fleetwing.weights.adapters import Adapter
@@ -118,7 +119,7 @@ class Outcome:
     finish_reason: FinishReason  # "cancelled" or "error" if it was cut short, else that of its last choice
     error: str | None
     is_outage: bool = False  # The error is no fault of the request's, which may well succeed later.
-    prompt_scores: list[Drawn]  # for the prompt's second token onwards, if asked for
+    prompt_scores: Scores  # for the prompt's second token onwards, if asked for
     num_cached_tokens: int
     blocks: RequestStats  # over all its sequences; one that resumes after a preemption is looked up again
     queue_seconds: float

@@ -8,6 +8,7 @@ from fleetwing.backends.base import BLOCK_TOKENS, NOTHING_ALLOWED, Drawn
 from fleetwing.cache.stats import RequestStats
 from fleetwing.engine.layout import MediaLayout
 from fleetwing.engine.request import FinishReason, Listener, Outcome, TokenRequest
+from fleetwing.engine.scores import Scores
 from fleetwing.errors import RequestError
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class Task:
         self.error: str | None = None
         self.is_outage = False
         self.reason: FinishReason = "length"  # why the latest choice ended
-        self.prompt_scores: list[Drawn] = []
+        self.prompt_scores = Scores()
         self._ended_choices: set[int] = set()
 
         self.submitted_at = now

@@ -1,15 +1,20 @@
 """One of a request's outputs, as it grows."""
 
+from array import array
 from dataclasses import replace
+from typing import Any
 
 from fleetwing.backends.base import Drawn
 from fleetwing.engine.request import TokenRequest
+from fleetwing.engine.scores import Alternatives
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, FinishReason, Output, ToolCall
 from fleetwing.text.reply import Piece, ReplyReader
 
 
 class Choice:
+    """It grows in the form that its `Output` has, so that ending a long one does not hold up the engine."""
+
     def __init__(
         self, index: int, request: TokenRequest, params: SamplingParams, reader: ReplyReader
     ) -> None:
@@ -18,13 +23,25 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self._request = request
         self._params = params
-        self._drawn: list[Drawn] = []
-        self._pieces: list[Piece] = []
+        self._token_ids: Any = []  # These three are lists, or what `pack` puts in their place.
+        self._logprobs: Any = []
+        self._top_logprobs: Any = []
+        self._text = bytearray()
+        self._reasoning = bytearray()
+        self._calls: dict[
+            int, tuple[ToolCall, bytearray]
+        ] = {}  # each one's first fragment, and its arguments
         self._logprob = 0.0
         self._stop_token: int | None = None
 
+    def pack(self) -> None:
+        self._token_ids, self._logprobs, self._top_logprobs = array("i"), array("d"), Alternatives()
+
     def add(self, drawn: Drawn) -> Piece:
-        self._drawn.append(drawn)
+        self._token_ids.append(drawn.token)
+        if self._params.logprobs is not None:
+            self._logprobs.append(drawn.logprob)
+            self._top_logprobs.append(dict(drawn.top))
         self._logprob += drawn.logprob
         if drawn.token not in self._request.stop_token_ids:
             return self._keep(self.reader.add(drawn.token))
@@ -39,7 +56,7 @@ class Choice:
         return piece
 
     def score(self) -> float:
-        return self._logprob / float(max(1, len(self._drawn)) ** self._params.length_penalty)
+        return self._logprob / float(max(1, len(self._token_ids)) ** self._params.length_penalty)
 
     def delta(self, piece: Piece, drawn: list[Drawn]) -> Delta:
         scored = self._params.logprobs is not None
@@ -60,14 +77,14 @@ class Choice:
         scored = self._params.logprobs is not None
         ranked = self._params.searches_beams or self._params.best_of is not None
         return Output(
-            text="".join(piece.text for piece in self._pieces),
-            reasoning="".join(piece.reasoning for piece in self._pieces) or None,
-            tool_calls=_join([fragment for piece in self._pieces for fragment in piece.tool_calls]),
-            token_ids=[drawn.token for drawn in self._drawn],
+            text=self._text.decode(),
+            reasoning=self._reasoning.decode() or None,
+            tool_calls=[replace(call, arguments=text.decode()) for call, text in self._calls.values()],
+            token_ids=self._token_ids,
             finish_reason=self.finish_reason,
             stop_reason=self.reader.stops.matched or self._stop_token,
-            logprobs=[drawn.logprob for drawn in self._drawn] if scored else None,
-            top_logprobs=[dict(drawn.top) for drawn in self._drawn] if scored else None,
+            logprobs=self._logprobs if scored else None,
+            top_logprobs=self._top_logprobs if scored else None,
             cumulative_logprob=self._logprob if scored or ranked else None,
         )
 
@@ -77,7 +94,11 @@ class Choice:
                 replace(call, id=self._call_id(call)) if call.name else call for call in piece.tool_calls
             ]
             piece = piece._replace(tool_calls=calls)
-        self._pieces.append(piece)
+            for call in calls:
+                self._calls.setdefault(call.index, (call, bytearray()))[1].extend(call.arguments.encode())
+        self._text += piece.text.encode()
+        if piece.reasoning:
+            self._reasoning += piece.reasoning.encode()
         return piece
 
     def _call_id(self, call: ToolCall) -> str:
@@ -87,11 +108,3 @@ class Choice:
         seed = self._request.seed if self._request.temperature else None
         origin = (seed, self._request.prompt, self.index, call.index, call.name)
         return "call_" + blake2b(repr(origin).encode(), digest_size=12).hexdigest()
-
-
-def _join(fragments: list[ToolCall]) -> list[ToolCall]:
-    return [
-        replace(first, arguments="".join(each.arguments for each in fragments if each.index == first.index))
-        for first in fragments
-        if first.name
-    ]

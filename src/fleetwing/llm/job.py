@@ -1,11 +1,14 @@
 """One request on its way through the engine, turning its tokens into deltas and a result."""
 
+from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict, replace
+from typing import Any
 
 from fleetwing.backends.base import Drawn
 from fleetwing.engine.request import FinishReason, Outcome, TokenRequest
+from fleetwing.engine.scores import Alternatives
 from fleetwing.llm.choice import Choice
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Metrics, Output, Result
@@ -27,9 +30,19 @@ class Job:
         # Only the engine ends a job, even a cancelled one; asyncio must not cancel the future under it.
         self.future.set_running_or_notify_cancel()
         self._params = params
+        self._is_packed = False
         self._stopped_itself = False  # The engine takes that for a stop, but it is a cancellation.
         self._choices = [Choice(index, request, params, reader.fork()) for index in range(request.choices)]
         self._last_delta: Delta | None = None  # of the choice that ended last, kept to carry the result
+
+    def pack(self) -> None:
+        """Makes the result's tokens and scores arrays, which a reader can only count and iterate over.
+
+        They take an eighth of the memory of lists and dicts. Call it before submitting.
+        """
+        self._is_packed = True
+        for choice in self._choices:
+            choice.pack()
 
     def on_token(self, choice: int, drawn: Drawn) -> bool:
         growing = self._choices[choice]
@@ -67,8 +80,8 @@ class Job:
             outputs=self._outputs(self._true_reason(outcome.finish_reason)),
             # A decoder's start token is no part of what was sent.
             prompt_token_ids=prompt[:source] + prompt[source + bool(source) :],
-            prompt_logprobs=[*unpredicted, *(drawn.logprob for drawn in scores)] if scored else None,
-            prompt_top_logprobs=[*unpredicted, *(dict(drawn.top) for drawn in scores)] if scored else None,
+            prompt_logprobs=[*unpredicted, *scores.logprobs] if scored else None,
+            prompt_top_logprobs=self._prompt_top(scores.top, unpredicted) if scored else None,
             num_cached_tokens=outcome.num_cached_tokens,
             error=outcome.error,
             metrics=Metrics(
@@ -80,6 +93,11 @@ class Job:
                 **asdict(outcome.blocks),
             ),
         )
+
+    def _prompt_top(self, top: Alternatives, unpredicted: list[None]) -> Any:
+        if self._is_packed:
+            return replace(top, counts=array("B", bytes(len(unpredicted))) + top.counts)
+        return [*unpredicted, *top]
 
     def _outputs(self, reason: FinishReason) -> list[Output]:
         # A constraint may leave a beam search fewer hypotheses than were asked for.

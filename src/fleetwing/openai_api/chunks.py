@@ -1,16 +1,15 @@
 """Deltas as the server-sent events of an OpenAI stream."""
 
-import json
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
-from fleetwing.openai_api.logprobs import chat_layout, generated_scores, text_layout
+from fleetwing.openai_api.json_pieces import json_pieces, to_json
+from fleetwing.openai_api.logprobs import Scored, TextOffsets, chat_layout, generated_scores, text_layout
 from fleetwing.openai_api.responses import Json, Responder, tool_call
 from fleetwing.results import Delta, Result, ToolCall
 
 DONE = "data: [DONE]\n\n"
-
-# ASCII only: some readers split lines at U+2028, and a message may quote a lone surrogate.
-to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False).encode
 
 
 def event(body: Json) -> str:
@@ -18,7 +17,7 @@ def event(body: Json) -> str:
 
 
 class ChunkWriter:
-    """Each method gives any number of whole events."""
+    """Each method gives any number of whole events, in pieces that are made only as they are read."""
 
     def __init__(self, responder: Responder) -> None:
         self._responder = responder
@@ -27,49 +26,50 @@ class ChunkWriter:
         # All that comes before a choice is the same in every event, so it is serialized once.
         constant = self._header | ({"usage": None} if query.stream_usage else {})
         self._start = f'data: {to_json(constant)[:-1]},"choices":['
-        self._prompts = [responder.prompt_text(number) for number in range(len(query.prompts))]
-        self._offsets = [len(text) for text in self._prompts for _ in range(query.params.n)]
+        self._prompt_length = cache(lambda number: len(responder.prompt_text(number)))
+        # For each choice of a completion. A score waits while its token's text is held back.
+        self._unsent: dict[int, tuple[TextOffsets, deque[Scored]]] = {}
         # An echo's scores come first but are known last, so such a choice is sent whole, at the end.
         self._sends_whole = query.prompt_only or (query.echo and query.params.logprobs is not None)
 
-    def opening(self) -> str:
+    def opening(self) -> Iterator[str]:
         query, n = self._query, self._query.params.n
         if query.messages:
-            role = {"delta": {"role": "assistant", "content": ""}}
-            return "".join(self._chunk(index, role) for index in range(n))
-        if not query.echo or self._sends_whole:
-            return ""
-        indices = range(n * len(self._prompts))
-        return "".join(self._chunk(index, {"text": self._prompts[index // n]}) for index in indices)
+            for index in range(n):
+                yield from self._chunk(index, {"delta": {"role": "assistant", "content": ""}})
+        elif query.echo and not self._sends_whole:
+            for number in range(len(query.prompts)):
+                echo = {"text": self._responder.prompt_text(number)}
+                for index in range(number * n, (number + 1) * n):
+                    yield from self._chunk(index, echo)
 
-    def delta(self, number: int, delta: Delta) -> str:
+    def delta(self, number: int, delta: Delta) -> Iterable[str]:
         """`number` is that of the prompt."""
         if self._sends_whole:
-            return ""
+            return ()
         index = number * self._query.params.n + delta.index
         if delta.text and not (delta.reasoning or delta.tool_calls or delta.logprobs or delta.finish_reason):
-            return self._text_only_chunk(index, delta.text)
-        choice = self._message_part(delta) if self._query.messages else self._text_part(index, delta)
+            return (self._text_only_chunk(index, delta.text),)
+        choice = self._message_part(delta) if self._query.messages else self._text_part(number, index, delta)
         if delta.finish_reason:
             choice["finish_reason"] = self._responder.finish_reason(delta.finish_reason)
         if delta.result:
             choice |= self._responder.extras(delta.result)
-        return self._chunk(index, choice) if choice else ""
+        return self._chunk(index, choice) if choice else ()
 
-    def closing(self, results: Sequence[Result], extras: Json) -> str:
+    def closing(self, results: Sequence[Result], extras: Json) -> Iterator[str]:
         """`extras` go with the usage, if that was asked for."""
-        choices = self._responder.choices(results) if self._sends_whole else []
-        events = [self._chunk(choice["index"], choice) for choice in choices]
+        for choice in self._responder.choices(results) if self._sends_whole else ():
+            yield from self._chunk(choice["index"], choice)
         if self._query.stream_usage:
-            events.append(
-                event(self._header | {"choices": [], "usage": self._responder.usage(results)} | extras)
-            )
-        return "".join(events) + DONE
+            yield event(self._header | {"choices": [], "usage": self._responder.usage(results)} | extras)
+        yield DONE
 
-    def _chunk(self, index: int, choice: Json) -> str:
+    def _chunk(self, index: int, choice: Json) -> Iterator[str]:
         blank: Json = {"delta": {}} if self._query.messages else {"text": ""}
-        whole = {"index": index, **blank, "logprobs": None, "finish_reason": None, **choice}
-        return f"{self._start}{to_json(whole)}]}}\n\n"
+        yield self._start
+        yield from json_pieces({"index": index, **blank, "logprobs": None, "finish_reason": None, **choice})
+        yield "]}\n\n"
 
     def _text_only_chunk(self, index: int, text: str) -> str:
         """Nearly every chunk is one of these, and a string is far quicker to serialize than an object."""
@@ -87,16 +87,23 @@ class ChunkWriter:
             part |= self._responder.calls(list(map(_call_fragment, delta.tool_calls)))
         choice: Json = {"delta": part} if part else {}
         if delta.logprobs:
-            content = chat_layout(generated_scores(delta), self._responder.vocabulary)
+            content = list(chat_layout(generated_scores(delta), self._responder.vocabulary))
             choice["logprobs"] = {"content": content, "refusal": None}
         return choice
 
-    def _text_part(self, index: int, delta: Delta) -> Json:
+    def _text_part(self, number: int, index: int, delta: Delta) -> Json:
         choice: Json = {"text": delta.text} if delta.text else {}
-        if delta.logprobs:
-            layout = text_layout(generated_scores(delta), self._responder.vocabulary, self._offsets[index])
-            self._offsets[index] += sum(map(len, layout["tokens"]))
-            choice["logprobs"] = layout
+        if delta.logprobs is None:
+            return choice
+        vocabulary = self._responder.vocabulary
+        if index not in self._unsent:
+            self._unsent[index] = TextOffsets(vocabulary, self._prompt_length(number)), deque()
+        finder, waiting = self._unsent[index]
+        waiting.extend(generated_scores(delta))
+        if offsets := finder.add(delta.token_ids, delta.text, last=bool(delta.finish_reason)):
+            scores = [waiting.popleft() for _ in offsets]
+            layout = text_layout(lambda: scores, offsets, vocabulary)
+            choice["logprobs"] = {key: list(items) for key, items in layout.items()}
         return choice
 
 

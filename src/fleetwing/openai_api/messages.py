@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_v
 from pydantic.json_schema import SkipJsonSchema
 
 from fleetwing.openai_api import dialects
-from fleetwing.openai_api.sections import Section, excerpt
+from fleetwing.openai_api.sections import Items, Section, excerpt
 from fleetwing.openai_api.unsupported import CONTENT_TYPES
 from fleetwing.text.messages import url_scheme
 from fleetwing.text.tools import MAX_TOOLS
@@ -78,7 +78,7 @@ def content_parts(content: Any) -> Any:
 def _plain_part(part: Any) -> Any:
     """Reads the other ways to write a text part."""
     match part:
-        case str(text) | {"type": "refusal", "refusal": text}:
+        case {"type": "refusal", "refusal": text}:
             return {"type": "text", "text": text}
         case {"type": "input_text" | "output_text"}:
             return part | {"type": "text"}
@@ -112,12 +112,12 @@ class PastToolCall(Section):
 
 class Message(Section):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: list[Part] | None = None
+    content: Items[Part] | None = None
     images: SkipJsonSchema[list[Any] | None] = None  # Ollama's, passed on to be refused and not overlooked
     name: str | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[PastToolCall] | None = None
+    tool_calls: Items[PastToolCall] | None = None
     function_call: CalledFunction | None = None
     tool_call_id: str | None = None
 
@@ -166,6 +166,6 @@ def _with_texts_joined(parts: list[dict[str, Any]], separator: str) -> list[dict
     return joined
 
 
-Messages = Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
+Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
 # A tool reaches the template exactly as it was written, so the Python API checks it and this layer does not.
 Tools = Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)]

@@ -11,7 +11,7 @@ from fleetwing.llm.inputs import ChatOptions, unstreamable_field
 from fleetwing.openai_api import dialects, unsupported
 from fleetwing.openai_api.messages import Messages, Tools
 from fleetwing.openai_api.query import Prompt, Query
-from fleetwing.openai_api.sections import FieldError, Section, Validator
+from fleetwing.openai_api.sections import FieldError, Items, Section, Validator
 from fleetwing.openai_api.values import (
     Alternatives,
     Biases,
@@ -86,7 +86,7 @@ class GenerationBody(Section):
     min_p: float | None = None
     repetition_penalty: float | None = None
     min_tokens: Count = 0
-    stop_token_ids: list[Count] | None = None
+    stop_token_ids: Items[Count] | None = None
     ignore_eos: bool = False
     beam_width: Positive | None = None
     length_penalty: float = 1.0
@@ -94,7 +94,7 @@ class GenerationBody(Section):
     thinking_budget: Limit = None
     json_schema: Schema = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
     grammar: str | None = None
     adapter: str | None = None
     speculate: bool = True

@@ -1,10 +1,15 @@
 """Results as the body of an OpenAI response, and faults as the body of an error."""
 
+import json
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from typing import Any
 
+from fleetwing.openai_api.json_pieces import json_pieces
 from fleetwing.openai_api.logprobs import (
+    Scored,
+    TextOffsets,
     Vocabulary,
     chat_layout,
     generated_scores,
@@ -31,16 +36,28 @@ class Responder:
         }
 
     def response(self, results: Sequence[Result]) -> Json:
-        return self.header | {"choices": self.choices(results), "usage": self.usage(results)}
+        whole: Json = json.loads("".join(self.pieces(results, {})))
+        return whole
 
-    def choices(self, results: Sequence[Result]) -> list[Json]:
-        choices = []
+    def pieces(self, results: Sequence[Result], extras: Json) -> Iterator[str]:
+        """The response as text, made only as it is read. `extras` go beside the usage."""
+        yield from json_pieces(
+            self.header | {"choices": self.choices(results), "usage": self.usage(results)} | extras
+        )
+
+    def choices(self, results: Sequence[Result]) -> Iterator[Json]:
+        """For `json_pieces`, as are `extras`."""
         for number, result in enumerate(results):
-            for index, output in enumerate(result.outputs, start=number * self.query.params.n):
-                content = self._message(output) if self.query.messages else self._text(number, result, output)
-                reason = self.finish_reason(output.finish_reason)
-                choices.append({"index": index, **content, "finish_reason": reason, **self.extras(result)})
-        return choices
+            contents = (
+                map(self._message, result.outputs) if self.query.messages else self._texts(number, result)
+            )
+            for index, (output, content) in enumerate(zip(result.outputs, contents, strict=True)):
+                yield {
+                    "index": number * self.query.params.n + index,
+                    **content,
+                    "finish_reason": self.finish_reason(output.finish_reason),
+                    **self.extras(result),
+                }
 
     def finish_reason(self, reason: str) -> str:
         if self.query.prompt_only:
@@ -75,7 +92,7 @@ class Responder:
         prompt = self.query.prompts[number]
         if isinstance(prompt, str):
             return prompt
-        return b"".join(map(self.vocabulary.token_bytes, prompt)).decode(errors="replace")
+        return spell(prompt, self.vocabulary)
 
     def _message(self, output: Output) -> Json:
         message: Json = {"role": "assistant", "content": output.text, "refusal": None}
@@ -88,16 +105,36 @@ class Responder:
             logprobs = {"content": chat_layout(generated_scores(output), self.vocabulary), "refusal": None}
         return {"message": message, "logprobs": logprobs}
 
-    def _text(self, number: int, result: Result, output: Output) -> Json:
+    def _texts(self, number: int, result: Result) -> Iterator[Json]:
         query, prompt = self.query, self.prompt_text(number)
-        choice: Json = {"text": prompt if query.echo else "", "logprobs": None}
-        scores = prompt_scores(result) if query.echo else []
-        if not query.prompt_only:
-            choice["text"] += output.text
-            scores += generated_scores(output)
-        if query.params.logprobs is not None:
-            choice["logprobs"] = text_layout(scores, self.vocabulary, 0 if query.echo else len(prompt))
-        return choice
+        is_scored = query.params.logprobs is not None
+        starts = self._prompt_offsets(number, result, prompt) if query.echo and is_scored else ()
+        for output in result.outputs:
+            if query.prompt_only:
+                output = Output(text="", token_ids=[], finish_reason="length")
+            logprobs = self._text_scores(result, output, starts, len(prompt)) if is_scored else None
+            yield {"text": prompt + output.text if query.echo else output.text, "logprobs": logprobs}
+
+    def _prompt_offsets(self, number: int, result: Result, prompt: str) -> Iterable[int]:
+        ids = result.prompt_token_ids
+        if isinstance(self.query.prompts[number], str):
+            return self.vocabulary.token_starts(prompt)[-len(ids) :]  # A second BOS is no part of a prompt.
+        return TextOffsets(self.vocabulary, shows_special=True).add(ids, prompt, last=True)
+
+    def _text_scores(self, result: Result, output: Output, echoed: Iterable[int], start: int) -> Json:
+        def scores() -> Iterator[Scored]:
+            return chain(prompt_scores(result) if self.query.echo else (), generated_scores(output))
+
+        offsets = TextOffsets(self.vocabulary, start).add(output.token_ids, output.text, last=True)
+        return text_layout(scores, chain(echoed, offsets), self.vocabulary)
+
+
+def spell(token_ids: Iterable[int], vocabulary: Vocabulary) -> str:
+    """Their text, with special tokens spelled out."""
+    spelled = bytearray()  # Joining would take 80 bytes more for each token.
+    for token_id in token_ids:
+        spelled += vocabulary.token_bytes(token_id)
+    return spelled.decode(errors="replace")
 
 
 def tool_call(call: ToolCall) -> Json:

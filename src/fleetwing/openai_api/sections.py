@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import (
     BaseModel,
     ConfigDict,
+    Field,
     ValidationError,
     ValidationInfo,
     model_validator,
@@ -19,6 +20,10 @@ from fleetwing.openai_api.unsupported import Unsupported
 
 # Judging a key takes a search, so one request may not ask for any number of them.
 _MOST_UNLISTED_KEYS = 256
+
+_Item = TypeVar("_Item")
+# Only the first fault is reported, and Pydantic would keep a kilobyte for each of a million.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 
 class FieldError(RequestError):

@@ -4,8 +4,10 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from fleetwing.openai_api.sections import Section, excerpt
+from fleetwing.openai_api.sections import Items, Section, excerpt
 from fleetwing.params import MAX_BIAS, MAX_BIASED_TOKENS, MAX_LOGPROBS, Retention, RetentionRange
+
+_MOST_RANGES = 4096
 
 
 def _whole(value: Any) -> Any:
@@ -48,7 +50,7 @@ Temperature = Annotated[float, Field(ge=0)]
 TopK = Annotated[int, Field(ge=-1), BeforeValidator(_whole)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS), BeforeValidator(_whole)]
 TopP = Annotated[float, Field(ge=0, le=1)]
-Stops = Annotated[list[str], BeforeValidator(_listed)]
+Stops = Annotated[Items[str], BeforeValidator(_listed)]
 Biases = Annotated[dict[str, float], BeforeValidator(_bias_object), AfterValidator(_keyed_by_ids)]
 Limit = Annotated[Count | None, BeforeValidator(_none_if_unlimited)]
 PositiveLimit = Annotated[Positive | None, BeforeValidator(_none_if_unlimited)]
@@ -70,7 +72,7 @@ class _RetentionRange(Section):
 class RetentionSection(Section):
     allows_own_keys = False
 
-    ranges: list[_RetentionRange] = Field(default_factory=list)
+    ranges: Items[_RetentionRange] = Field(default_factory=list, max_length=_MOST_RANGES)
     decode_priority: Count | None = None
     decode_seconds: float | None = None
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from fleetwing.errors import EngineError, FleetwingError
 from fleetwing.llm.inputs import PromptTooLongError
-from fleetwing.openai_api.chunks import to_json
+from fleetwing.openai_api.json_pieces import to_json
 from fleetwing.openai_api.responses import error_body
 from fleetwing.openai_api.sections import FieldError
 

@@ -1,7 +1,7 @@
 """Reading a body and writing a stream, with a client that may be slow or may leave at any time."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 from fleetwing.openai_api.strict_json import JsonError, parse_json
 from fleetwing.server.access_log import CLIENT_DEPARTED, notes_of
 from fleetwing.server.errors import HttpError, queue_full
+from fleetwing.server.limits import check_json_size
 from fleetwing.server.settings import ServerSettings
 from fleetwing.unicode import EncodingError, decode_text
 
@@ -21,11 +22,11 @@ _MOST_WHOLE_BODIES = 16
 _TEXT_BODY_BYTES = 8 << 20
 _IMAGE_BODY_BYTES = 48 << 20  # A chat resends all its photos each turn, and base64 adds a third.
 _JSON_VALUE_BYTES = 100
-_STREAM_HEADERS = [
+_STREAM_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
-]
+)
 
 
 @dataclass
@@ -118,6 +119,7 @@ def parse_body(body: Body) -> Any:
     try:
         text = decode_text(body.data)
         body.data = bytearray()
+        check_json_size(text)
         return parse_json(text)
     except (EncodingError, JsonError) as error:
         raise HttpError(400, f"The body is not valid JSON: {error}") from None
@@ -150,15 +152,15 @@ async def _departure(receive: Receive) -> None:
         pass
 
 
-class EventSender:
-    """Sends server-sent events."""
+class ChunkSender:
+    """Sends a response's body as it is made: server-sent events, unless told otherwise."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
 
-    async def start(self) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    async def start(self, headers: Sequence[tuple[bytes, bytes]] = _STREAM_HEADERS) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
-    async def send(self, events: str, *, last: bool = False) -> None:
-        if events or last:
-            await self._send({"type": "http.response.body", "body": events.encode(), "more_body": not last})
+    async def send(self, text: str, *, last: bool = False) -> None:
+        if text or last:
+            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})

@@ -1,23 +1,25 @@
 """`/v1/chat/completions` and `/v1/completions`."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import aclosing, closing
 from functools import partial
+from itertools import chain, starmap
 
 from fastapi import FastAPI, Request, Response
 from starlette.types import Send
 
 from fleetwing.llm.job import Job
 from fleetwing.openai_api.chunks import ChunkWriter, event
+from fleetwing.openai_api.json_pieces import next_chunk
 from fleetwing.openai_api.query import Query
 from fleetwing.openai_api.requests import ChatBody, CompletionBody, body_validator
 from fleetwing.openai_api.responses import Json, Responder
 from fleetwing.results import Result
 from fleetwing.server.access_log import RequestNotes, notes_of
 from fleetwing.server.description import takes
-from fleetwing.server.errors import HttpError, json_response
-from fleetwing.server.exchange import Body, EventSender, WhileConnected
+from fleetwing.server.errors import HttpError
+from fleetwing.server.exchange import Body, ChunkSender, WhileConnected
 from fleetwing.server.feed import Feed
 from fleetwing.server.guard import cache_scope_of
 from fleetwing.server.service import Service
@@ -55,21 +57,36 @@ async def _respond(service: Service, request: Request, body_type: BodyType, body
         query, jobs = await service.off_loop(service.prepare, query)
     responder = Responder(query, notes.id, service.name, service.runtime.tokenizer)
     running = service.running(jobs, stream=query.stream, on_end=partial(_note_results, notes, responder))
+    sender = ChunkSender(send)
 
     if query.stream:
-        sender = EventSender(send)
         async with running as feed:
             await sender.start()
             ending = await _stream(service, responder, jobs, feed, sender, notes)
-        await sender.send(ending, last=True)
+        await _send_pieces(service, sender, ending, is_long=query.echo, last=True)
         return
 
     async with running as feed:
         results = await feed.results()
     for job, result in zip(jobs, results, strict=True):
         service.check_result(job, result)
-    response = await service.off_loop(lambda: json_response(responder.response(results) | _metrics(results)))
-    await response(request.scope, request.receive, send)
+    pieces = responder.pieces(results, _metrics(results))
+    text, has_more = await service.off_loop(next_chunk, pieces)
+    length = [] if has_more else [(b"content-length", b"%d" % len(text))]
+    await sender.start([(b"content-type", b"application/json"), *length])
+    await sender.send(text, last=not has_more)
+    if has_more:
+        await _send_pieces(service, sender, pieces, is_long=True, last=True)
+
+
+async def _send_pieces(
+    service: Service, sender: ChunkSender, pieces: Iterator[str], *, is_long: bool, last: bool = False
+) -> None:
+    """What may be long is made off the loop, and no faster than the client reads it."""
+    has_more = True
+    while has_more:
+        text, has_more = await service.off_loop(next_chunk, pieces) if is_long else next_chunk(pieces)
+        await sender.send(text, last=last and not has_more)
 
 
 def _query(body_type: BodyType, notes: RequestNotes, fields: object) -> Query:
@@ -86,24 +103,26 @@ async def _stream(
     responder: Responder,
     jobs: list[Job],
     feed: Feed,
-    sender: EventSender,
+    sender: ChunkSender,
     notes: RequestNotes,
-) -> str:
+) -> Iterator[str]:
     """Sends the chunks as they come, and gives the events that end the stream."""
-    writer = ChunkWriter(responder)
-    await sender.send(writer.opening())
+    writer, query = ChunkWriter(responder), responder.query
+    await _send_pieces(service, sender, writer.opening(), is_long=query.echo)
     try:
         async with aclosing(feed.pieces(service.pace)) as batches:
             async for pieces in batches:
                 # A choice that was cut short has no finish reason of OpenAI's; the error event speaks for it.
                 sound = (each for each in pieces if each[1].finish_reason not in ("error", "cancelled"))
-                await sender.send("".join(writer.delta(*piece) for piece in sound))
+                events = chain.from_iterable(starmap(writer.delta, sound))
+                is_long = query.lists_prompt_logprobs and any(delta.result for _, delta in pieces)
+                await _send_pieces(service, sender, events, is_long=is_long)
                 for index, delta in pieces:
                     if delta.result:
                         service.check_result(jobs[index], delta.result)
     except HttpError as error:
         notes.status = error.status
-        return event(error.body)
+        return iter([event(error.body)])
     results = await feed.results()
     return writer.closing(results, _metrics(results))
 

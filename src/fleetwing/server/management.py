@@ -13,7 +13,7 @@ from starlette.types import Send
 from fleetwing.cache.events import CacheEvent
 from fleetwing.openai_api.chunks import event
 from fleetwing.server.errors import HttpError, json_response
-from fleetwing.server.exchange import EventSender, WhileConnected
+from fleetwing.server.exchange import ChunkSender, WhileConnected
 from fleetwing.server.service import Service
 from fleetwing.server.status import model_card
 
@@ -63,7 +63,7 @@ def add_management_routes(app: FastAPI, service: Service) -> None:
             if reading_events.locked():
                 raise HttpError(409, "Another client is reading the events, and each is given out once")
             async with reading_events:
-                await _send_events(service, EventSender(send))
+                await _send_events(service, ChunkSender(send))
 
         return WhileConnected(respond)
 
@@ -76,7 +76,7 @@ def _available(folder: Path | None) -> dict[str, Path]:
     return {name: path for name, path in found.items() if _ADAPTER_NAME.fullmatch(name)}
 
 
-async def _send_events(service: Service, sender: EventSender) -> None:
+async def _send_events(service: Service, sender: ChunkSender) -> None:
     """The cache keeps a bounded backlog, so a slow reader loses the oldest and sees a gap in the ids."""
     engine = service.runtime.engine
     await sender.start()

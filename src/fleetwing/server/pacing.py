@@ -7,6 +7,8 @@ from fleetwing.results import Delta
 
 Piece = tuple[int, Delta]  # with the number of its prompt
 
+_MOST_HELD = 4096  # Beyond this the engine is far ahead of the pace, and memory matters more.
+
 
 class Pacer:
     """Gives out one piece of each choice per interval. A choice's first is never held."""
@@ -24,6 +26,7 @@ class Pacer:
         """Takes new pieces, and gives those whose time has come."""
         for number, delta in arrived:
             self._held[number, delta.index].append((number, delta))
+        flush = flush or sum(map(len, self._held.values())) > _MOST_HELD
         released: list[Piece] = []
         for choice, held in self._held.items():
             while held and (flush or now >= self._due.setdefault(choice, now)):

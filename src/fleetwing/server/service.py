@@ -21,6 +21,7 @@ from fleetwing.results import Result
 from fleetwing.server.errors import HttpError, queue_full
 from fleetwing.server.exchange import SMALL_BODY_BYTES, Body, BodyReader, parse_body, parsing_bytes
 from fleetwing.server.feed import Feed, Waker
+from fleetwing.server.limits import with_bounded_prompts, with_bounded_replies
 from fleetwing.server.metrics import ServerMetrics
 from fleetwing.server.settings import ServerSettings
 
@@ -115,9 +116,8 @@ class Service:
         self.check_model(query.model)
         if query.model and query.model != self.name:
             query = query.with_adapter(query.model)
-        if query.messages:
-            return query, [self.runtime.prepare_chat(query.messages, query.params, **query.chat_options)]
-        return query, [self.runtime.prepare(prompt, query.params) for prompt in query.prompts]
+        query = with_bounded_replies(query, self.runtime.engine.max_model_len)
+        return query, with_bounded_prompts(query, self._jobs(query))
 
     @asynccontextmanager
     async def running(
@@ -129,6 +129,8 @@ class Service:
         feed = Feed(jobs, self._waker)
         if stream:
             feed.record_deltas(self.metrics.between_tokens.observe)
+        for job in jobs:
+            job.pack()
         self.runtime.submit(jobs)
         for job in jobs:
             self._open[job.future] = job
@@ -146,6 +148,12 @@ class Service:
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)
         self.runtime.close()
+
+    def _jobs(self, query: Query) -> Iterator[Job]:
+        if query.messages:
+            yield self.runtime.prepare_chat(query.messages, query.params, **query.chat_options)
+        for prompt in query.prompts:
+            yield self.runtime.prepare(prompt, query.params)
 
     def _open_runtime(self, model: str, options: dict[str, Any]) -> tuple[BaseRuntime[TokenEngine], int]:
         """Also gives how many engines it has, each with a batch of its own."""

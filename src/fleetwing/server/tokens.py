@@ -1,19 +1,22 @@
 """`/tokenize` and `/detokenize`."""
 
 from contextlib import closing
+from typing import Annotated
 
 from fastapi import FastAPI, Request, Response
+from pydantic import Field
 from starlette.types import Send
 
 from fleetwing.llm.inputs import as_token_ids
 from fleetwing.openai_api import unsupported
 from fleetwing.openai_api.requests import Conversation
-from fleetwing.openai_api.responses import Json
-from fleetwing.openai_api.sections import Section, Validator
+from fleetwing.openai_api.responses import Json, spell
+from fleetwing.openai_api.sections import Items, Section, Validator
 from fleetwing.openai_api.values import Count
 from fleetwing.server.description import takes
 from fleetwing.server.errors import json_response
 from fleetwing.server.exchange import WhileConnected
+from fleetwing.server.limits import MAX_DETOKENIZED
 from fleetwing.server.service import Service
 
 _MOST_TOKENS = 131_072  # Clients count a text that is over the context, to learn how much to cut.
@@ -31,7 +34,7 @@ class TokenizeChat(Conversation):
 
 class Detokenize(Section):
     model: str | None = None
-    tokens: list[Count]
+    tokens: Annotated[Items[Count], Field(max_length=MAX_DETOKENIZED)]
 
 
 def add_token_routes(app: FastAPI, service: Service) -> None:
@@ -85,5 +88,5 @@ def _detokenize(service: Service, fields: object) -> Json:
     service.check_model(body.model)
     tokenizer = service.runtime.tokenizer
     ids = as_token_ids(body.tokens, service.runtime.vocab_size)
-    text = b"".join(map(tokenizer.token_bytes, ids)).decode(errors="replace")
+    text = spell(ids, tokenizer)
     return {"prompt": text.removeprefix(" ") if tokenizer.pads_first_word else text}

@@ -9,6 +9,7 @@ from fleetwing.cache.stats import RequestStats
 from fleetwing.cluster.serving.router import Load, block_hashes
 from fleetwing.cluster.wire import Json
 from fleetwing.engine.request import FinishReason, Listener, Outcome, TokenRequest
+from fleetwing.engine.scores import Scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +117,7 @@ class Flight:
             Outcome(
                 finish_reason="error" if error else "cancelled",
                 error=error,
-                prompt_scores=[],
+                prompt_scores=Scores(),
                 num_cached_tokens=0,
                 blocks=RequestStats(),
                 queue_seconds=(self._first_token_at or time.perf_counter()) - self._leg_at,

@@ -6,6 +6,7 @@ begin with the leg and a kind.
 """
 
 import dataclasses
+from base64 import b64decode, b64encode
 from collections.abc import AsyncGenerator, Mapping
 from typing import Any, Protocol
 
@@ -14,6 +15,7 @@ from fleetwing.cache.shipment import Shipment
 from fleetwing.cache.stats import RequestStats
 from fleetwing.cluster.wire import Json
 from fleetwing.engine.request import Outcome
+from fleetwing.engine.scores import Scores
 from fleetwing.weights.adapters import Adapter, LowRank
 
 
@@ -30,12 +32,14 @@ def unpack_drawn(token: int, logprob: float, top: list[list[Any]]) -> Drawn:
 
 
 def pack_outcome(outcome: Outcome) -> Json:
-    scores = [drawn[:3] for drawn in outcome.prompt_scores]
+    scores = [b64encode(each).decode() for each in outcome.prompt_scores.arrays()]
     return vars(outcome) | {"prompt_scores": scores, "blocks": dataclasses.asdict(outcome.blocks)}
 
 
 def unpack_outcome(fields: Json) -> Outcome:
-    scores = [unpack_drawn(*drawn) for drawn in fields["prompt_scores"]]
+    scores = Scores()
+    for each, packed in zip(scores.arrays(), fields["prompt_scores"], strict=True):
+        each.frombytes(b64decode(packed))
     fields = fields | {"prompt_scores": scores, "blocks": RequestStats(**fields["blocks"])}
     return Outcome(**fields)
 

@@ -1,0 +1,64 @@
+"""How much one body may hold and ask for, so that its work and its memory are bounded."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from fleetwing.llm.job import Job
+from fleetwing.openai_api.query import Query
+from fleetwing.openai_api.sections import FieldError
+
+MAX_JSON_VALUES = 1 << 20
+MAX_JSON_NODES = 1 << 18  # strings, lists and objects, which take far more memory than numbers do
+MAX_PROMPT_TOKENS = 1 << 19
+MAX_DETOKENIZED = 1 << 18
+MAX_LISTED_TOKENS = 1 << 21  # with their alternatives; for the replies, and again for scored prompts
+
+
+def check_json_size(text: str) -> None:
+    """Before parsing, which holds the GIL and can take 20 bytes of memory for each one of the text."""
+    if sum(map(text.count, ",[{")) <= MAX_JSON_NODES // 4:
+        return
+    pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_JSON_NODES + 2)
+    bare = "".join(pieces[::2])
+    holders = bare.count("[") + bare.count("{")
+    if holders + len(pieces) // 2 > MAX_JSON_NODES:
+        raise FieldError("", f"The body is over the limit of {MAX_JSON_NODES:,} strings, lists and objects")
+    if holders + bare.count(",") > MAX_JSON_VALUES:
+        raise FieldError("", f"The body is over the limit of {MAX_JSON_VALUES:,} values")
+
+
+def with_bounded_replies(query: Query, max_model_len: int) -> Query:
+    """Replies with no `max_tokens` get an equal share of the limit. A lone, plain one has all the context."""
+    params = query.params
+    outputs = max(len(query.prompts), 1) * max(params.n, params.best_of or 1, params.beam_width or 1)
+    width = outputs * (1 + (params.logprobs or 0))
+    share = MAX_LISTED_TOKENS // width
+    if width == 1 or min(params.max_tokens or max_model_len, max_model_len) <= share:
+        return query
+    if params.max_tokens is None and params.min_tokens <= share:
+        return replace(query, params=replace(params, max_tokens=share))
+    raise FieldError(
+        "max_tokens" if params.max_tokens else "min_tokens",
+        f"should be at most {share} for {outputs} output(s) with {params.logprobs or 0} alternatives to each "
+        f"token, since a body's replies may have {MAX_LISTED_TOKENS:,} tokens and alternatives in all",
+    )
+
+
+def with_bounded_prompts(query: Query, jobs: Iterable[Job]) -> list[Job]:
+    """Takes the jobs one by one, so that none is prepared once the body is over a limit."""
+    alternatives = query.params.prompt_logprobs
+    width = 0 if alternatives is None else query.params.n * (1 + alternatives)  # Each choice lists them.
+    taken: list[Job] = []
+    tokens = 0
+    for job in jobs:
+        tokens += len(job.request.prompt)
+        if taken and tokens > MAX_PROMPT_TOKENS:
+            raise FieldError("prompt", f"has over {MAX_PROMPT_TOKENS:,} tokens in all; send fewer at once")
+        if tokens * width > MAX_LISTED_TOKENS:
+            raise FieldError(
+                "prompt_logprobs" if query.lists_prompt_logprobs else "logprobs",
+                f"would list over {MAX_LISTED_TOKENS:,} tokens and alternatives for the prompts; ask for "
+                "fewer alternatives or choices, or send less at once",
+            )
+        taken.append(job)
+    return taken
