@@ -60,7 +60,8 @@ Attention::Attention(Machine& machine, AttentionWork& work, KVPool& pool, const 
       input_(input),
       heads_(heads),
       options_(options),
-      head_bytes_(heads.chunks() * 2 * kTileBytes[int(pool.type)]) {
+      head_bytes_(heads.chunks() * 2 * kTileBytes[int(pool.type)]),
+      query_chunks_(heads.chunks()) {
   require(heads.kv > 0 && heads.query >= 0 && heads.query % heads.kv == 0, "attention: wrong head counts");
   require(heads.size > 0 && heads.size <= kMaxHeadSize, "attention: wrong head size");
   const int input_heads = heads.query + (options.reach == Reach::source ? 0 : 2 * heads.kv);
@@ -70,8 +71,9 @@ Attention::Attention(Machine& machine, AttentionWork& work, KVPool& pool, const 
   require(!pool.data && machine.kernels.attention_rows <= kMostRows, "attention: the pool is already laid out");
   take_place_in(pool);
   if (!options.bias.empty()) keep_bias(options.bias);
+  if (!options.waves.empty()) take_waves(pool);
   const size_t query_rows = size_t(input.capacity) * heads.query;
-  work.queries.reserve((pool.sinks ? 2 : 1) * query_rows * heads.chunks() * kTile * sizeof(float));
+  work.queries.reserve((pool.sinks ? 2 : 1) * query_rows * query_chunks_ * kTile * sizeof(float));
   work.partials.reserve(AttentionWork::kSlots * sizeof(Partial));
   work.paths.reserve(machine.pool.size() * kSpanBlocks * head_bytes_);
   work.writes.reserve(query_rows);
@@ -100,6 +102,22 @@ void Attention::keep_bias(std::span<const float> table) {
     for (int at = -kTile; at < length + kTile; ++at) {
       bias_.push_back(table[head * length + std::clamp(at, 0, length - 1)] * std::numbers::log2e_v<float>);
     }
+  }
+}
+
+void Attention::take_waves(KVPool& pool) {
+  require(int(options_.waves.size()) == heads_.kv && pool.type != KVType::f16 && options_.reach == Reach::causal,
+          "attention: waves are for each head of an integer cache");
+  for (const auto& waves : options_.waves) {
+    for (const Wave& wave : waves) {
+      require(wave.channel >= 0 && wave.channel < heads_.size && wave.axis >= 0 && wave.axis < kAxes,
+              "attention: wrong wave");
+    }
+    query_chunks_ = std::max(query_chunks_, heads_.chunks() + ceil_div(int(waves.size()), kTile));
+  }
+  keeps_shifts_ = rotary_.has_axes();
+  if (keeps_shifts_ && !pool.shifts_offset) {
+    pool.shifts_offset = std::exchange(pool.block_bytes, pool.block_bytes + 2 * kTileBytes[int(pool.type)]);
   }
 }
 
@@ -157,11 +175,11 @@ void Attention::list_work(const Step& step) {
 // A key is a column, so storing one touches every line of its tiles. A value is one row.
 void Attention::prefetch_slot(const Step& step, Piece piece) const {
   const int slot = step.first_slot(piece.sequence) + piece.first;
-  const size_t tile = kTileBytes[int(pool_.type)], row = tile / kTile / 16 * 16;  // without its scale
-  const uint8_t* const tiles = tiles_of(step, piece, slot / kTile);
-  for (const uint8_t* keys = tiles; keys < tiles + head_bytes_; keys += 2 * tile) {
+  const size_t tile = kTileBytes[int(pool_.type)];
+  uint8_t* const tiles = tiles_of(step, piece, slot / kTile);
+  for (uint8_t* keys = tiles; keys < tiles + head_bytes_; keys += 2 * tile) {
     for (size_t at = 0; at < tile; at += 64) prefetch(keys + at);
-    prefetch(keys + tile + slot % kTile * row);
+    prefetch(value_row(pool_.type, {keys, slot % kTile}));
   }
 }
 
@@ -169,13 +187,14 @@ void Attention::write(const Step& step, Piece piece) {
   const int size = heads_.size, per_kv = heads_.per_kv(), first_slot = step.first_slot(piece.sequence);
   uint8_t* const tiles = tiles_of(step, piece, (first_slot + piece.first) / kTile);
   const bool stores = options_.reach != Reach::source;
+  const Waves waves = waves_of(piece.head);
   alignas(64) float room[kMaxHeadSize];
   for (int token = piece.first; token < piece.first + piece.count; ++token) {
     const int row = step.query_offsets[piece.sequence] + token;
     for (int member = 0; member < per_kv; ++member) {
       const float* query = normed(input_.row(row) + (piece.head * per_kv + member) * size, options_.query_norm, room);
       const auto prepare = [&](const float* turn, bool for_sinks) {
-        kernels_.prepare_query(query, turn, size, options_.scale,
+        kernels_.prepare_query(query, turn, size, options_.scale, waves,
                                queries(step, piece, token * per_kv + member, for_sinks), chunk_stride(step));
       };
       prepare(rotary_.turn(row), false);
@@ -183,8 +202,13 @@ void Attention::write(const Step& step, Piece piece) {
     }
     if (!stores) continue;
     const float* key = input_.row(row) + (heads_.query + piece.head) * size;
+    int32_t shifts[kAxes] = {};
+    if (keeps_shifts_ && !step.shifts.empty()) std::copy_n(&step.shifts[row * kAxes], kAxes, shifts);
+    if (keeps_shifts_ && piece.head == 0) {
+      std::memcpy(shifts_of(step, piece.sequence, first_slot + token), shifts, sizeof shifts);
+    }
     kernels_.store(tiles, (first_slot + token) % kTile, normed(key, options_.key_norm, room), key + heads_.kv * size,
-                   rotary_.turn(row), size);
+                   rotary_.turn(row), size, waves, step.positions[row], shifts);
   }
 }
 
@@ -250,9 +274,11 @@ void Attention::attend_blocks(const Step& step, Piece piece, int span, const Spa
     const int from = span <= kSinkSpan ? std::min(at, source_length(step, piece.sequence) + pool_.window - 1) : at;
     biases[row] = {&bias_[head * length + length / 2], bias_radius_, from};
   }
+  int32_t shifts[kAxes][kSpan];
+  if (keeps_shifts_) gather_shifts(step, piece, within(visible(step, piece), span), shifts);
   const float* first_query = queries(step, piece, piece.first, span <= kSinkSpan);
   kernels_.attend({&blocks, heads_.chunks(), first_query, chunk_stride(step), piece.count, begins, ends, &next,
-                   bias_.empty() ? nullptr : biases},
+                   bias_.empty() ? nullptr : biases, waves_of(piece.head), keeps_shifts_ ? shifts : nullptr},
                   partials);
 }
 
@@ -268,6 +294,31 @@ void Attention::line_up(const Step& step, Piece node, Range seen, SpanBlocks& bl
     if (blocks.tiles[index] != copy) std::memcpy(copy, std::exchange(blocks.tiles[index], copy), head_bytes_);
     copy_slot(pool_.type, heads_.chunks(), {tiles_of(step, node, slot / kTile), slot % kTile}, {copy, at % kTile});
   }
+}
+
+// The shifts of the blocks that hold `seen`. A tree's node finds those of its path, as in line_up.
+void Attention::gather_shifts(const Step& step, Piece piece, Range seen, int32_t (*shifts)[kSpan]) const {
+  if (seen.begin == seen.end) return;
+  const int start = seen.begin / kTile * kTile;
+  const auto take = [&](int at, int slot) {
+    const uint8_t* const kept = shifts_of(step, piece.sequence, slot);
+    for (int axis = 0; axis < kAxes; ++axis) std::memcpy(&shifts[axis][at - start], kept + 4 * axis, 4);
+  };
+  for (int at = start; at < ceil_div(seen.end, kTile) * kTile; ++at) take(at, at);
+  int slot = step.first_slot(piece.sequence) + piece.first / heads_.per_kv();
+  for (int at = position(step, piece, 0); at < slot; --at, slot = step.parent_slot(piece.sequence, slot)) {
+    if (at >= seen.begin && at < seen.end) take(at, slot);
+  }
+}
+
+uint8_t* Attention::shifts_of(const Step& step, int sequence, int slot) const {
+  const size_t id = step.block_tables[pool_.index][sequence][slot / kTile];
+  return value_row(pool_.type, {pool_.data + id * pool_.stride + *pool_.shifts_offset, slot % kTile});
+}
+
+Waves Attention::waves_of(int head) const {
+  if (options_.waves.empty()) return {};
+  return {options_.waves[head].data(), int(options_.waves[head].size())};
 }
 
 int Attention::position(const Step& step, Piece piece, int row) const {
@@ -327,7 +378,7 @@ float* Attention::output(const Step& step, Piece piece, int row) const {
 float* Attention::queries(const Step& step, Piece piece, int row, bool for_sinks) const {
   const size_t head = piece.head + (for_sinks ? heads_.kv : 0);
   const size_t first_row = step.query_offsets[piece.sequence] * heads_.per_kv();
-  return work_.queries.as<float>() + head * heads_.chunks() * chunk_stride(step) + (first_row + row) * kTile;
+  return work_.queries.as<float>() + head * query_chunks_ * chunk_stride(step) + (first_row + row) * kTile;
 }
 
 }  // namespace fleetwing

@@ -21,7 +21,8 @@ struct KVPool {
   int index;
   KVType type;
   int window, sinks;
-  size_t block_bytes = 0;  // grows as layers are added
+  size_t block_bytes = 0;                    // grows as layers are added
+  std::optional<size_t> shifts_offset = {};  // of the tiles that keep each position's shifts
   uint8_t* data = nullptr;
   size_t stride = 0;
   int blocks = 0;
@@ -40,7 +41,8 @@ struct AttentionOptions {
   float scale;
   Reach reach = Reach::causal;
   std::optional<NormWeights> query_norm = {}, key_norm = {};
-  std::span<const float> bias = {};  // [query head][2 * radius + 1]
+  std::span<const float> bias = {};           // [query head][2 * radius + 1]
+  std::vector<std::vector<Wave>> waves = {};  // for each KV head, or empty
 };
 
 // The task lists, which all layers use in turn.
@@ -88,6 +90,7 @@ class Attention final : public Op {
 
   void take_place_in(KVPool& pool);
   void keep_bias(std::span<const float> table);
+  void take_waves(KVPool& pool);
   const float* normed(const float* head, const std::optional<NormWeights>& weights, float* room) const;
   void list_work(const Step& step);
   void prefetch_slot(const Step& step, Piece piece) const;
@@ -97,6 +100,9 @@ class Attention final : public Op {
   void attend_blocks(const Step& step, Piece piece, int span, const SpanBlocks& blocks, const SpanBlocks& next,
                      Partial* partials);
   void line_up(const Step& step, Piece node, Range seen, SpanBlocks& blocks, int thread) const;
+  void gather_shifts(const Step& step, Piece piece, Range seen, int32_t (*shifts)[kSpan]) const;
+  uint8_t* shifts_of(const Step& step, int sequence, int slot) const;
+  Waves waves_of(int head) const;
   int position(const Step& step, Piece piece, int row) const;
   Visible visible(const Step& step, Piece piece) const;
   Visible visible(const Step& step, int sequence, int low, int high) const;
@@ -118,6 +124,8 @@ class Attention final : public Op {
   size_t head_bytes_, layer_offset_ = 0;
   std::vector<float> bias_;  // as ScoreBias wants it
   int bias_radius_ = 0;
+  int query_chunks_;  // a head's, and then those for its waves
+  bool keeps_shifts_ = false;
 };
 
 }  // namespace fleetwing

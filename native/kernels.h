@@ -41,12 +41,28 @@ struct Matrix {
 // KV is stored in tiles of 32 positions by 32 channels: keys as [channel][position], so that lanes
 // are positions, and values as [position][channel]. Integer tiles are rotated, pack column c + 16
 // over column c at 4 bits, and end with an fp16 scale for each position. A head is a run of
-// (key tile, value tile) pairs, and a block is the heads of its layers.
+// (key tile, value tile) pairs, and a block is the heads of its layers. Where waves follow three axes,
+// one more pair comes after the first such layer: a position's row of values starts with its shifts.
 constexpr int kTile = 32;
 enum class KVType { f16, int8, int4 };
 constexpr int kKVTypes = 3;
 constexpr size_t kTileBytes[kKVTypes] = {2048, 1024 + 64, 512 + 64};
 constexpr int kMaxHeadSize = 256;
+constexpr int kAxes = 3;  // of a position
+
+// One channel of a rotated key bias, which integer tiles leave out; see backends/key_bias.py.
+struct Wave {
+  int channel, axis;
+  float amplitude;
+  uint32_t phase;
+  uint64_t rate;
+};
+
+// Those of one KV head.
+struct Waves {
+  const Wave* data;
+  int count;
+};
 
 // Attention is reduced over spans that start at multiples of this, whoever computes them.
 constexpr int kSpan = 256;
@@ -117,13 +133,15 @@ struct ScoreBias {
 struct SpanJob {
   const SpanBlocks* blocks;  // those that any row sees
   int chunks;                // tiles across a head
-  const float* queries;      // [chunk][row][kTile]
+  const float* queries;      // [chunk][row][kTile]; further chunks hold a weight for each wave
   size_t chunk_stride;
   int rows;
   const int* begins;  // row r sees begins[r] <= position < ends[r], perhaps nothing
   const int* ends;
   const SpanBlocks* next;   // likely to be read after these
   const ScoreBias* biases;  // for each row; may be null
+  Waves waves;
+  const int32_t (*shifts)[kSpan];  // [axis][position from the start of the first block]; may be null
 };
 
 // One row's softmax so far: the top score, then sums of weights and weighted values relative to it.
@@ -136,8 +154,9 @@ struct Partial {
 
 struct AttentionKernels {
   // `turn` holds the cosines, then the sines, of the position.
-  void (*store)(uint8_t* tiles, int slot, const float* key, const float* value, const float* turn, int size);
-  void (*prepare_query)(const float* query, const float* turn, int size, float scale, float* output,
+  void (*store)(uint8_t* tiles, int slot, const float* key, const float* value, const float* turn, int size,
+                Waves waves, int position, const int32_t* shifts);
+  void (*prepare_query)(const float* query, const float* turn, int size, float scale, Waves waves, float* output,
                         size_t chunk_stride);
   void (*attend)(const SpanJob&, Partial* partials);
   void (*merge)(Partial& total, const Partial& next, int chunks);

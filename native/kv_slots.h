@@ -12,6 +12,12 @@ struct KVSlot {
   int index;       // the position within them
 };
 
+// A position's row in the first value tile.
+inline uint8_t* value_row(KVType type, KVSlot slot) {
+  const size_t tile = kTileBytes[int(type)];
+  return slot.tiles + tile + slot.index * (tile / kTile / 16 * 16);  // Scales come after all the rows.
+}
+
 inline void copy_slot(KVType type, size_t pairs, KVSlot from, KVSlot to) {
   const size_t tile = kTileBytes[int(type)], scales = type == KVType::f16 ? 0 : 2 * kTile;
   const size_t line = (tile - scales) / kTile;

@@ -154,13 +154,20 @@ void add_low_rank(OwningPlan& plan, int slot, int index, Array<const uint16_t, 2
 void add_attention(OwningPlan& plan, const Owned<Buffer>& output, const Owned<Buffer>& input,
                    std::tuple<int, int, int> heads, const std::vector<std::pair<double, int>>& turns, int pool,
                    float scale, Reach reach, const std::optional<std::tuple<Vector, Vector, float>>& norms,
-                   const std::optional<Vector>& bias) {
+                   const std::optional<Vector>& bias,
+                   const std::vector<std::vector<std::tuple<int, int, float, uint32_t, uint64_t>>>& waves) {
   const auto [query, kv, size] = heads;
   AttentionOptions options{.scale = scale, .reach = reach, .bias = span_of(bias)};
   if (norms) {
     const auto& [query_weight, key_weight, epsilon] = *norms;
     options.query_norm = plan.keep(query_weight, {}, size, epsilon, NormKind::rms);
     options.key_norm = plan.keep(key_weight, {}, size, epsilon, NormKind::rms);
+  }
+  for (const auto& of_head : waves) {
+    auto& own = options.waves.emplace_back();
+    for (const auto& [channel, axis, amplitude, phase, rate] : of_head) {
+      own.push_back({channel, axis, amplitude, phase, rate});
+    }
   }
   std::vector<Rotary::Channel> channels;
   for (const auto& [frequency, axis] : turns) channels.push_back({frequency, axis});
@@ -277,7 +284,7 @@ void bind_plan(nb::module_& m) {
           },
           "output"_a, "input"_a, "matrix"_a, "bias"_a.none(), "residual"_a.none(), "gated"_a, "activation"_a)
       .def("add_attention", add_attention, "output"_a, "input"_a, "heads"_a, "turns"_a, "pool"_a, "scale"_a, "reach"_a,
-           "norms"_a.none(), "bias"_a.none())
+           "norms"_a.none(), "bias"_a.none(), "waves"_a = nb::tuple())
       .def("add_fold",
            [](OwningPlan& p, Rows output, Rows input, int width) { p.add_fold(p.keep(output), p.keep(input), width); })
       .def("add_join",

@@ -16,8 +16,6 @@ struct RowAdapters {
   std::vector<int32_t> adapted;  // the rows that have one, grouped by slot
 };
 
-constexpr int kAxes = 3;
-
 // Mirrors the class of the same name in backends/base.py.
 struct Step {
   std::vector<int32_t> token_ids;

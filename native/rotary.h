@@ -1,6 +1,7 @@
 // Each row's cosines and sines, worked out once a step for all the layers that share them.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "op.h"
@@ -27,6 +28,7 @@ class Rotary {
   bool matches(const std::vector<Channel>& channels, int last_in_window) const {
     return channels == channels_ && last_in_window == last_in_window_;
   }
+  bool has_axes() const { return std::ranges::any_of(channels_, &Channel::axis); }
   void update(const Step& step, ThreadPool& pool) {
     pool.for_each(step.tokens(), [&](int row, int) {
       fill(row, step.positions[row], step.shifts.empty() ? nullptr : &step.shifts[row * kAxes]);

@@ -92,10 +92,38 @@ struct HeadVector {
   }
 };
 
+// A wave's cosine, within 5e-5, at positions that lie `offsets` past the start of a block.
+FW_INLINE Floats cosine(const Wave& wave, int block, Words offsets) {
+  const uint32_t start = wave.phase + uint32_t(wave.rate * uint64_t(block * kTile) >> 32);
+  const Floats turns = to_floats((Ints)(start + offsets * uint32_t(wave.rate >> 32))) * 0x1p-32f;
+  Floats sum = splat(45.595549f);
+  for (float term : {-82.378033f, 64.669441f, -19.730842f, 0.99995823f}) sum = fma(sum, turns * turns, splat(term));
+  return sum;
+}
+
+// The cosines of some waves over one block, as a tile of keys.
+struct WaveColumns {
+  static constexpr int kStepBytes = 0;
+  const Wave* waves;
+  int block;
+  const Words (*offsets)[kTile / kLanes];  // for each axis
+
+  FW_INLINE Pair at(int depth, int lane) const {
+    const Wave& wave = waves[depth];
+    const Words* const own = offsets[wave.axis] + lane / kLanes;
+    return {cosine(wave, block, own[0]), cosine(wave, block, own[kSlices])};
+  }
+};
+
 template <class Tiles>
-void store_position(uint8_t* tiles, int slot, const float* key, const float* value, const float* turn, int size) {
+void store_position(uint8_t* tiles, int slot, const float* key, const float* value, const float* turn, int size,
+                    Waves waves, int position, const int32_t* shifts) {
   HeadVector keys, values;
   keys.set_turned(key, turn, size, 1);
+  for (const Wave* wave = waves.data; wave < waves.data + waves.count; ++wave) {
+    const uint32_t offset = uint32_t(position % kTile) + shifts[wave->axis];
+    keys.channels[wave->channel] -= wave->amplitude * cosine(*wave, position / kTile, offset + Words{})[0];
+  }
   __builtin_memcpy(values.channels, value, size * sizeof(float));
   values.pad(size);
   for (int chunk = 0; chunk * kTile < size; ++chunk, tiles += 2 * Tiles::kBytes) {
@@ -106,13 +134,46 @@ void store_position(uint8_t* tiles, int slot, const float* key, const float* val
 
 // Queries carry the softmax's scale, and scores come out as powers of two.
 template <class Tiles>
-void prepare_query(const float* query, const float* turn, int size, float scale, float* output, size_t chunk_stride) {
+void prepare_query(const float* query, const float* turn, int size, float scale, Waves waves, float* output,
+                   size_t chunk_stride) {
   HeadVector turned;
   turned.set_turned(query, turn, size, kLog2E * scale);
-  for (int chunk = 0; chunk * kTile < size; ++chunk) {
+  for (int chunk = 0; chunk * kTile < size; ++chunk, output += chunk_stride) {
     Channels<kTile> channels = turned.chunk(chunk);
     if (Tiles::kRotated) channels.rotate();
-    store(output + chunk * chunk_stride, channels);
+    store(output, channels);
+  }
+  for (int i = 0; i < waves.count; ++i) {
+    output[i / kTile * chunk_stride + i % kTile] = turned.channels[waves.data[i].channel] * waves.data[i].amplitude;
+  }
+}
+
+// Gives the scores back what store_position took from the keys.
+template <int Rows>
+__attribute__((noinline)) void add_waves(const SpanJob& job, float (*scores)[Rows][kTile]) {
+  Prefetcher none{};
+  for (int block = 0; block < job.blocks->count; ++block) {
+    Words offsets[kAxes][kTile / kLanes];
+    for (int axis = 0; axis < kAxes; ++axis) {
+      for (int slot = 0; slot < kTile; slot += kLanes) {
+        const Words shifts = job.shifts ? load<Words>(job.shifts[axis] + block * kTile + slot) : Words{};
+        offsets[axis][slot / kLanes] = (Words)(slot + kLaneNumbers) + shifts;
+      }
+    }
+    for (int lane = 0; lane < kHalf; lane += kLanes) {
+      Pair sums[Rows];
+      FW_UNROLL for (int row = 0; row < Rows; ++row) {
+        sums[row] = F32Columns{reinterpret_cast<const uint8_t*>(scores[block][row])}.at(0, lane);
+      }
+      for (int first = 0; first < job.waves.count; first += kTile) {
+        const float* const weights = job.queries + (job.chunks + first / kTile) * job.chunk_stride;
+        const WaveColumns columns{job.waves.data + first, job.blocks->first + block, offsets};
+        accumulate<kTile>(sums, weights, columns, lane, min(kTile, job.waves.count - first), none);
+      }
+      FW_UNROLL for (int row = 0; row < Rows; ++row) {
+        F32Columns::put(reinterpret_cast<uint8_t*>(scores[block][row]), lane, sums[row]);
+      }
+    }
   }
 }
 
@@ -199,6 +260,7 @@ __attribute__((noinline)) void attend_rows(const SpanJob& job, int end, Partial*
     }
   }
 
+  if (Tiles::kRotated && job.waves.count) add_waves<Rows>(job, scores);
   for (int row = 0; row < Rows; ++row) {
     float* const own = &scores[0][0][0] + row * kTile;
     if (job.biases) add_bias(own, Rows * kTile, first, blocks, job.biases[row]);

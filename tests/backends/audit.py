@@ -23,6 +23,7 @@ from backends.layouts import (
 from backends.running import log_softmax, logits_of
 from scipy.special import expit, ndtr, softmax
 
+from fleetwing.backends.key_bias import key_waves
 from fleetwing.backends.reference import ReferenceBackend
 from fleetwing.models.program import Embed, Linear, Norm, SelectRows, Value
 
@@ -39,6 +40,8 @@ NARROW_LENGTH, NARROW_WEIGHT_NOISE = 178, 0.01
 # The mean error of logits that each step of the model adds up to, as a share of their spread.
 ACTIVATION_NOISE, NARROW_ACTIVATION_NOISE = 0.03, 0.05  # Narrow sums make steps 1.7 times as coarse.
 KV_NOISE = {"fp16": 0.001, "int8": 0.025, "int4": 0.3}
+# The kernels' cosine, by the square of an angle in turns.
+COSINE = np.float32([45.595549, -82.378033, 64.669441, -19.730842, 0.99995823])
 # Each with its greatest slope.
 ACTIVATIONS = {
     "silu": (lambda x: x * expit(x), 1.1),
@@ -183,8 +186,10 @@ def _attention(op, qkv, checkpoint, kv_type, levels, steps):
         q = q / _size(q, op.norms.epsilon) * checkpoint.read(op.norms.query)
         k = k / _size(k, op.norms.epsilon) * checkpoint.read(op.norms.key)
     levels, steps = levels[:, at], steps[:, at]
-    _check_stored(padded(np.stack([_turned(k, at, op), v]), TILE), kv_type, levels, steps)
-    stored = levels if kv_type == "fp16" else rotated(levels * steps, TILE)
+    waves = key_waves(op, checkpoint.read(op.key_bias)) if op.key_bias and kv_type != "fp16" else []
+    left_out = padded(np.stack([_sum_of_waves(waves, k.shape), np.zeros_like(v)]), TILE)
+    _check_stored(padded(np.stack([_turned(k, at, op), v]), TILE), left_out, kv_type, levels, steps)
+    stored = levels if kv_type == "fp16" else rotated(levels * steps, TILE) + left_out
     keys, values = padded(stored, TILE).repeat(heads.query // heads.kv, axis=2).swapaxes(1, 2)
 
     def scores(positions):
@@ -205,22 +210,33 @@ def _attention(op, qkv, checkpoint, kv_type, levels, steps):
     return (part[..., : heads.size].swapaxes(0, 1).reshape(len(at), -1) for part in mixed)
 
 
+def _sum_of_waves(waves, shape):
+    total = np.zeros(shape)
+    for head, own in enumerate(waves):
+        for wave in own:
+            turns = (wave.phase / 2**32 + wave.rate / 2**64 * np.arange(len(total)) + 0.5) % 1 - 0.5
+            total[:, head, wave.channel] = wave.amplitude * np.polyval(COSINE, turns**2)
+    return total
+
+
 def _turned(x, positions, op):
     first, second = np.split(x, 2, axis=2)
     turned = (first + 1j * second) * np.exp(1j * positions[:, None, None] * np.array(op.frequencies))
     return np.concatenate([turned.real, turned.imag], axis=2)
 
 
-def _check_stored(exact, kv_type, levels, steps):
+def _check_stored(exact, left_out, kv_type, levels, steps):
     if kv_type == "fp16":
         half_step = np.spacing(np.abs(exact).astype(np.float16)).astype(np.float64) / 2
         slack = half_step + ROUNDING / 4 * np.abs(exact).max(axis=3, keepdims=True)
         _assert_within(levels, exact, slack, "a stored key or value")
         return
-    highest, in_steps = 2 ** (BITS[kv_type] - 1) - 1, rotated(exact, TILE) / steps
-    _assert_within(levels, np.clip(in_steps, -highest - 1, highest), 0.5 + TIE, "a stored level")
+    highest, in_steps = 2 ** (BITS[kv_type] - 1) - 1, rotated(exact - left_out, TILE) / steps
+    doubt = ROUNDING * np.abs(left_out).max(axis=3, keepdims=True) / steps  # A key may be all bias.
+    _assert_within(levels, np.clip(in_steps, -highest - 1, highest), 0.5 + TIE + doubt, "a stored level")
     reach = np.abs(in_steps).reshape(-1, TILE).max(axis=1)
-    _assert_within(reach, np.full_like(reach, highest + 0.25), 0.5, "the largest level of a tile")
+    slack = 0.5 + doubt.reshape(-1, TILE).max(axis=1)
+    _assert_within(reach, np.full_like(reach, highest + 0.25), slack, "the largest level of a tile")
 
 
 def _check_against_reference(model, run, logits):

@@ -78,6 +78,7 @@ def _add_extremes(tensors):
     for projection in "qkv":
         weight = tensors[f"model.layers.0.self_attn.{projection}_proj.weight"]
         weight[np.linspace(0, len(weight) - 1, len(rows), dtype=int)] = rows  # in both halves of a panel
+    tensors["model.layers.0.self_attn.k_proj.bias"][:40] *= 8  # which an integer cache leaves out
     tensors["model.layers.0.mlp.gate_proj.bias"][:2] = (-200, 200)  # beyond the range of exp
     tensors["model.layers.0.mlp.down_proj.weight"][:, 1] /= 200
 

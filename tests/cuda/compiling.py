@@ -101,6 +101,13 @@ def qwen_vl(model):
     return decoder(model, 1024, 3072, 151936, Heads(16, 8, 128), norms=True, encoder=tower.graph(merged))
 
 
+def qwen2_vl_text(model):
+    heads = Heads(28, 4, 128)
+    qkv = model.linear(model.embed("embed", 152064, 3584), {"q": 3584, "k": 512, "v": 512}, bias=True)
+    x = model.attention(qkv, heads, (1.0,) * 64, axes=(1,) * 64)
+    return model.finish(x, "head", 152064, tied_to="embed", spare=lambda _: True)
+
+
 def t5_base(model):
     encoder, source, heads = model.branch(), model.branch(), Heads(12, 12, 64)
     bias, x = model.tensor("distances", 12, 257), encoder.embed("embed", 32128, 768)
@@ -117,6 +124,7 @@ def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None
     checkpoint.require = lambda name, shape: checkpoint.tensors.update(
         {name: SimpleNamespace(shape=shape, dtype=dtype)}
     )
+    checkpoint.read = lambda name: np.full(checkpoint.tensors[name].shape, 9, np.float32)
     program = forward(Tracer(checkpoint, [window], sinks))
     for name, info in checkpoint.tensors.items() if stored else ():
         groups = np.arange(info.shape[-1]) // 128
@@ -162,6 +170,10 @@ def launch_all(device):
     )
     backend.step(step_of(512, overlay=overlay, shifts=positions[:512]))
 
+    backend = open_shapes(device, qwen2_vl_text, kv_dtype="int4")
+    for rows in (1, 512):
+        backend.step(step_of(rows, shifts=positions[:rows]))
+
     backend = open_shapes(device, t5_base, dtype="F32", window=128, sinks=4)
     overlay = Overlaid(np.arange(300, dtype=np.int32), backend.encode(EncoderInput(token_ids=[1] * 300)))
     backend.step(replace(step_of(301, overlay=overlay, source_lengths=[300]), context_lengths=[301]))
@@ -185,8 +197,9 @@ TRAITS = {
         ("SINKS",),
         ("TREES",),
         ("bias", "has_sinks"),
+        ("waves", "partials"),
     ],
-    "store": [("BITS",), ("norms",), ("turns",)],
+    "store": [("BITS",), ("norms",), ("turns",), ("waves",)],
     "embed": [("scales",)],
     "norm": [("KIND",)],
     "gather": [("which_rows",), ("which_columns",), ("under",)],

@@ -150,6 +150,11 @@ class Interpreter {
     if (next()) options.query_norm = next_norm(), options.key_norm = next_norm();
     const auto bias = next_list<float>();
     options.bias = bias;
+    options.waves.resize(next());
+    for (auto& waves : options.waves) {
+      waves.resize(next());
+      for (Wave& wave : waves) wave = {next(), next(), next<float>(), next<uint32_t>(), next<uint64_t>()};
+    }
     plan_.add_attention(output, input, heads, channels, pool, options);
   }
 

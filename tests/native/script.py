@@ -4,6 +4,8 @@ A folder holds `script`, with one command on each line, and the fp32 tensors tha
 its length and then its items. The driver leaves each packed matrix, value and pool in `out`.
 """
 
+from itertools import chain
+
 import numpy as np
 from backends.audit import Recording
 from backends.layouts import BITS, GROUP, PANEL, in_panel_order, padded, read_matrix
@@ -14,6 +16,7 @@ from native.builds import run
 from fleetwing.backends.cpu._native import Activation, Format, KVType, Machine, NormKind
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.packing import pack_weights
+from fleetwing.backends.key_bias import key_waves
 from fleetwing.models.program import Attention, Embed, Linear, Norm, SelectRows
 
 
@@ -80,9 +83,13 @@ class Script:
                 for weight in op.norms[:2] if op.norms else ():
                     words += self._norm(weight, None, op.heads.size, op.norms.epsilon, "rms")
                 bias = self._read(op.bias).ravel() if op.bias else ()
-                self._say("attention", output, op.input.id, *words, len(bias), *bias)
+                self._say("attention", output, op.input.id, *words, len(bias), *bias, *self._waves(op))
             case SelectRows():
                 self._say("select", output, op.input.id)
+
+    def _waves(self, op):
+        waves = key_waves(op, self._read(op.key_bias)) if op.key_bias and self._kv_type != "fp16" else []
+        return [len(waves), *(word for own in waves for word in (len(own), *chain(*own)))]
 
     def _norm(self, weight, bias, width, epsilon, kind):
         files = [

@@ -113,6 +113,9 @@ class Attention(NamedTuple):
 
     `bias` is [query head, 2 * radius + 1]. A score gains the entry at radius + key's position - query's
     position, or the nearer end. For sinks, a query's position goes no further than the first window's end.
+
+    `key_bias` changes no result. It names a bias that the keys in `input` already hold, which a back end
+    keeps out of a quantized cache.
     """
 
     output: Value
@@ -126,6 +129,7 @@ class Attention(NamedTuple):
     axes: tuple[int, ...] = ()  # empty: all follow the first
     norms: HeadNorms | None = None
     bias: str | None = None
+    key_bias: str | None = None
 
     @property
     def pool(self) -> tuple[int | None, int]:

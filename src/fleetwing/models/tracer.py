@@ -118,9 +118,8 @@ class Tracer:
             window, sinks = asked, self._sink_tokens
         output = self._value(heads.query * heads.size)
         scale = heads.size**-0.5 if scale is None else scale
-        return self._record(
-            Attention(output, qkv, heads, frequencies, window, sinks, scale, reach, axes, norms, bias)
-        )
+        op = Attention(output, qkv, heads, frequencies, window, sinks, scale, reach, axes, norms, bias)
+        return self._record(op._replace(key_bias=self._key_bias(op)))
 
     def tensor(self, name: str, *shape: int) -> str:
         """Checks a tensor, and counts it as used along with those that it is derived from."""
@@ -148,6 +147,12 @@ class Tracer:
             raise ModelError(f"The weights hold tensor {extra[0]}{more}, which config.json has no place for")
         logits = logits._replace(output=logits.output._replace(selected=True), layers=(head,))
         return Program(tuple(self._ops), logits, encoder, source)
+
+    def _key_bias(self, op: Attention) -> str | None:
+        """After a norm of the keys, the bias is no longer a constant part of them."""
+        projection = next(each for each in reversed(self._ops) if each.output == op.input)
+        biases = projection.biases if isinstance(projection, Linear) else ()
+        return biases[1] if len(biases) == 3 and op.reach == "causal" and not op.norms else None
 
     def _select_rows(self, value: Value, selected: dict[Value, Value]) -> Value:
         """Moves the choice of rows as early as it can go: past the last attention, only they matter."""

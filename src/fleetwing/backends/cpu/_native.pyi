@@ -114,6 +114,7 @@ class Plan:
         reach: Reach,
         norms: tuple[_Floats, _Floats, float] | None,
         bias: _Floats | None,
+        waves: Sequence[Sequence[tuple[int, int, float, int, int]]] = (),
     ) -> None: ...
     def add_join(
         self, output: Buffer, left: Buffer, left_width: int, right: Buffer, right_width: int, /

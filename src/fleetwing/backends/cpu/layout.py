@@ -115,7 +115,7 @@ class Layout:
                 case Norm():
                     self._add_vectors(op.weight, op.bias)
                 case Attention():
-                    self._add_vectors(op.bias, *(op.norms[:2] if op.norms else ()))
+                    self._add_vectors(op.bias, op.key_bias, *(op.norms[:2] if op.norms else ()))
                 case Linear():
                     panels = self._add_matrix(op.weights, layers, op.gated).shape[0]
                     if op.biases:

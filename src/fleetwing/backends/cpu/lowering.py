@@ -21,6 +21,7 @@ from fleetwing.backends.cpu._native import (
 )
 from fleetwing.backends.cpu.layout import Layout, round_up
 from fleetwing.backends.cpu.low_rank import PackedLowRank
+from fleetwing.backends.key_bias import key_waves
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.models.program import (
     Attention,
@@ -132,7 +133,7 @@ class LoweredProgram:
                 plan.add_select(output, self._buffer(op.input))
 
     def _add_attention(self, op: Attention) -> None:
-        size, norms, bias = op.heads.size, None, None
+        size, norms, bias, waves = op.heads.size, None, None, []
         if size > MAX_HEAD_SIZE or size % 2:
             raise ModelError(
                 f"head_dim is {size}; the CPU kernels take even sizes of at most {MAX_HEAD_SIZE}"
@@ -141,9 +142,13 @@ class LoweredProgram:
             norms = self._vector(op.norms.query), self._vector(op.norms.key), op.norms.epsilon
         if op.bias:
             bias = self._vector(op.bias)[: self._layout.count(op.bias)]
+        if op.key_bias and self.kv_type is not KVType.fp16:
+            waves = key_waves(op, self._vector(op.key_bias)[: op.heads.kv * size])
         turns = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
         buffers, pool = (self._buffer(op.output), self._buffer(op.input)), self._pools[op.pool]
-        self.plan.add_attention(*buffers, op.heads, turns, pool, op.scale, Reach[op.reach], norms, bias)
+        self.plan.add_attention(
+            *buffers, op.heads, turns, pool, op.scale, Reach[op.reach], norms, bias, waves
+        )
 
     def _add_head(self, head: Linear, vocab_map: tuple[int, ...] | None) -> None:
         slot = self._layout.matrices[head.weights]

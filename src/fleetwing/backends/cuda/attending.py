@@ -6,16 +6,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from fleetwing.backends.cuda import tiles
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.kernels import attention, store
 from fleetwing.backends.cuda.kv_layout import KVLayout
 from fleetwing.backends.cuda.rowwise import TILE_SIZE
-from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
+from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
 from fleetwing.backends.cuda.staging import Shape
 from fleetwing.backends.cuda.weights import Weights
-from fleetwing.models.program import Attention, Graph
+from fleetwing.backends.key_bias import Wave, key_waves
+from fleetwing.models.program import Attention, Graph, Value
 
 Views = Mapping[str, torch.Tensor]  # the sections of a step, on the card
 _MOST_SPLITS = 64
@@ -29,6 +31,11 @@ class _Rotary(NamedTuple):
     turns: torch.Tensor
 
 
+class _Waves(NamedTuple):
+    table: torch.Tensor | None = None  # [KV head, field, channel]; see WAVE_FIELDS
+    most: int = 0  # in one head, in whole runs
+
+
 class Attending:
     def __init__(self, device: Device, graph: Graph, weights: Weights, layout: KVLayout, rows: int) -> None:
         self._device, self._weights, self._layout = device, weights, layout
@@ -36,7 +43,19 @@ class Attending:
         self.tiling = tiles.Tiling(graph, avoids_warp_groups=has_levels and device.has_warp_groups)
         self.pools: Sequence[torch.Tensor] = []
         ops = [(op, layout.layers[op.output]) for op in graph.body if isinstance(op, Attention)]
-        queries = (op.heads.query * layer.padded * (2 if op.sink_tokens else 1) for op, layer in ops)
+        self._waves: dict[Value, _Waves] = {}
+        for op, layer in ops:
+            if (
+                op.key_bias
+                and layer.bits < 16
+                and (waves := key_waves(op, weights.checkpoint.read(op.key_bias)))
+            ):
+                most = round_up(max(map(len, waves)), attention.WAVE_RUN.value)
+                self._waves[op.output] = _Waves(device.upload(_wave_table(waves, layer.padded)), most)
+        queries = (
+            op.heads.query * layer.padded * (1 + bool(op.sink_tokens)) * (1 + (op.output in self._waves))
+            for op, layer in ops
+        )
         self._queries = device.empty(max(1, rows * max(queries, default=0)), dtype=torch.float16)
         piece = max((op.heads.query * (layer.padded + _STATISTICS) for op, layer in ops), default=0)
         self._partials = device.empty(tiles.MOST_PIECES * piece, dtype=torch.float32)
@@ -65,6 +84,10 @@ class Attending:
         pool = self.pools[layer.group].view(-1)
         levels = pool[layer.start :].view(torch.float16 if layer.bits == 16 else torch.uint8)
         scales = pool[layer.planes[1][0] :].view(torch.float16) if layer.bits < 16 else None
+        waves = self._waves.get(op.output, _Waves())
+        kept_shifts = (
+            pool[layer.planes[2][0] :].view(torch.int32) if waves.most and layer.keeps_shifts else None
+        )
         sizes = {"HEADS": heads.query, "SIZE": heads.size, "PADDED": layer.padded}
         block_bytes = self._layout.groups[layer.group].block_bytes
         cache = {"BITS": layer.bits, "STORED": layer.stored, "BLOCK_BYTES": block_bytes}
@@ -76,7 +99,9 @@ class Attending:
             store.store,
             (ceil_div(shape.rows * op.input.width // heads.size, lanes),),
             *(self._queries, levels, scales, qkv, norms, rotary.turns if rotary else None),
-            *(views[f"places {layer.group}"], float(op.norms.epsilon) if op.norms else 0.0, shape.rows),
+            *(views[f"places {layer.group}"], waves.table, views["positions"]),
+            *(None if kept_shifts is None else views.get("shifts"), kept_shifts),
+            *(float(op.norms.epsilon) if op.norms else 0.0, shape.rows),
             **sizes,
             **cache,
             KV_HEADS=0 if op.reach == "source" else heads.kv,
@@ -98,7 +123,18 @@ class Attending:
             device.launch(
                 attention.attend,
                 (count, heads.kv, 1 if partials is None else splits),
-                *(out, partials, self._queries, levels, scales, bias, views[name], *rows),
+                *(
+                    out,
+                    partials,
+                    self._queries,
+                    levels,
+                    scales,
+                    bias,
+                    waves.table,
+                    kept_shifts,
+                    views[name],
+                    *rows,
+                ),
                 *(views[f"starts {layer.group}"], views["tail"], float(op.scale), shape.rows),
                 **sizes,
                 **cache,
@@ -108,6 +144,7 @@ class Attending:
                 TREES=shape.has_paths,
                 LANES=tile_lanes,
                 KEYS=64 if layer.padded <= 128 else 32,
+                WAVES=waves.most,
                 num_warps=8 if tile_lanes * layer.padded > 64 * 128 else 4,
                 num_stages=3,
             )
@@ -124,6 +161,15 @@ class Attending:
             last,
             device.empty(rows, 4 * len(frequencies), dtype=torch.float32),
         )
+
+
+def _wave_table(waves: list[list[Wave]], channels: int) -> NDArray[np.int32]:
+    table = np.zeros((len(waves), store.WAVE_FIELDS.value, channels), np.uint32)
+    for fields, own in zip(table, waves, strict=True):
+        for channel, axis, amplitude, phase, rate in own:
+            fields[:-1, channel] = np.float32(amplitude).view(np.uint32), axis, phase, *divmod(rate, 1 << 32)
+        fields[-1] = np.argsort(fields[0] == 0, kind="stable")  # The silent channels pad the list.
+    return table.view(np.int32)
 
 
 def _rotation(op: Attention) -> tuple[tuple[float, ...], tuple[int, ...], int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fleetwing.backends.base import BLOCK_TOKENS, KVGroup
-from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS
+from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS, SHIFT_WORDS
 from fleetwing.backends.cuda.sizes import power_of_two, round_up
 from fleetwing.backends.sources import borrowed_slots
 from fleetwing.errors import ModelError
@@ -20,12 +20,14 @@ class Layer(NamedTuple):
 
     In fp16 the levels are the values, and there are no scales. Otherwise a level is stored with 128 or 8
     added, at 4 bits with an even channel in the low half of a byte, and keys are Hadamard-transformed.
+    Where a key bias turns on three axes, a third plane has each slot's shifts; see backends/key_bias.py.
     """
 
     group: int
     start: int  # in bytes
     heads: Heads
     bits: int
+    keeps_shifts: bool
 
     @property
     def stored(self) -> int:
@@ -42,8 +44,9 @@ class Layer(NamedTuple):
         """Where each starts, and the bytes of one of its slots."""
         channels = 2 * self.heads.kv * self.stored
         levels = channels * self.bits // 8
-        scales = [(self.start + BLOCK_TOKENS * levels, 2 * channels // _RUN)] if self.bits < 16 else []
-        return [(self.start, levels), *scales]
+        scales = [2 * channels // _RUN] if self.bits < 16 else []
+        sizes = [levels, *scales, *([4 * SHIFT_WORDS.value] if self.keeps_shifts else [])]
+        return [(self.start + BLOCK_TOKENS * sum(sizes[:index]), size) for index, size in enumerate(sizes)]
 
     @property
     def end(self) -> int:
@@ -77,4 +80,4 @@ def encoder_layout(encoder: Graph) -> KVLayout:
 def _layer(op: Attention, group: int, start: int, bits: int) -> Layer:
     if op.heads.size > _MAX_HEAD_SIZE:
         raise ModelError(f"head_dim is {op.heads.size}; the GPU kernels take at most {_MAX_HEAD_SIZE}")
-    return Layer(group, start, op.heads, bits)
+    return Layer(group, start, op.heads, bits, keeps_shifts=bits < 16 and bool(op.key_bias and op.axes))

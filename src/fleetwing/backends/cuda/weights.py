@@ -22,7 +22,7 @@ class Weights:
     """Keyed by the names that they stack. Memory is taken before any is filled, so a misfit shows at once."""
 
     def __init__(self, device: Device, model: Model, quantization: str, graphs: Sequence[Graph]) -> None:
-        self._device, self._checkpoint, self._quantization = device, model.checkpoint, quantization
+        self._device, self.checkpoint, self._quantization = device, model.checkpoint, quantization
         program, tensors = model.program, model.checkpoint.tensors
         ops = [op for graph in graphs for op in graph.ops]
         # Formats follow from the whole model, so that a part of it computes as the whole does.
@@ -40,13 +40,13 @@ class Weights:
 
     def load(self) -> str:
         """Gives a digest of the checkpoint, of its formats here, and of the kernels that will use it."""
-        digest = checkpoint_digest(self._checkpoint)
+        digest = checkpoint_digest(self.checkpoint)
         for matrix in self.matrices.values():
             matrix.load()
         for names, vector in self.vectors.items():
-            values = np.concatenate([self._checkpoint.read(name).ravel() for name in names])
+            values = np.concatenate([self.checkpoint.read(name).ravel() for name in names])
             vector.copy_(torch.from_numpy(values))
-        require_unchanged(self._checkpoint, digest)
+        require_unchanged(self.checkpoint, digest)
         kernels = version("fleetwing"), triton.__version__, self._device.capability
         formats = [(matrix.format, matrix.operand) for matrix in self.matrices.values()]
         return xxh3_128_hexdigest(repr((digest, formats, kernels)).encode())
@@ -55,7 +55,7 @@ class Weights:
         return self.vectors[tuple(filter(None, names))] if any(names) else None
 
     def _matrix(self, names: Names) -> Matrix:
-        checkpoint, asked = self._checkpoint, self._quantization
+        checkpoint, asked = self.checkpoint, self._quantization
         parts = [checkpoint.quantized.get(name) for name in names]
         types = {
             self._usual_type if part else _TYPES[checkpoint.tensors[name].dtype]

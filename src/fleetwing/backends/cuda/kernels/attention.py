@@ -9,10 +9,17 @@ import triton
 import triton.language as tl
 
 from fleetwing.backends.cuda.kernels.linear import shifted
-from fleetwing.backends.cuda.kernels.store import BLOCK_TOKENS, SCALED_CHANNELS
+from fleetwing.backends.cuda.kernels.store import (
+    BLOCK_TOKENS,
+    SCALED_CHANNELS,
+    SHIFT_WORDS,
+    WAVE_FIELDS,
+    wave_at,
+)
 
 SPAN = tl.constexpr(256)
 TILE_FIELDS = tl.constexpr(8)
+WAVE_RUN = tl.constexpr(16)
 NEVER = tl.constexpr(2**31 - 1)
 _LOWEST = tl.constexpr(-1e30)  # Finite, so that merging an empty piece changes no bit.
 _LOG2_E = tl.constexpr(1.4426950408889634)
@@ -20,12 +27,12 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit(do_not_specialize=["rows"])
 def attend(
-    out, partials, queries, levels, scales, bias, tiles, positions, floors, ceilings, firsts, starts, tail,
-    scale, rows,
+    out, partials, queries, levels, scales, bias, waves, kept_shifts,
+    tiles, positions, floors, ceilings, firsts, starts, tail, scale, rows,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, REACH: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, RADIUS: tl.constexpr, TREES: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
-    LANES: tl.constexpr, KEYS: tl.constexpr,
+    LANES: tl.constexpr, KEYS: tl.constexpr, WAVES: tl.constexpr,
 ):  # fmt: skip
     """A lane is one query head of one row. With `partials`, pieces are left there for `merge`."""
     tile, kv_head = tiles + tl.program_id(0) * TILE_FIELDS, tl.program_id(1)
@@ -47,8 +54,9 @@ def attend(
     last = tl.maximum(tl.minimum((highest + SPAN - 1) // SPAN, span_limit), first)
     table, skipped = tail + tl.load(starts + 2 * sequence), tl.load(starts + 2 * sequence + 1)
     tree_start, path = tl.load(tile + 5), tail + tl.load(tile + 6)
-    queries += (row * HEADS + head).to(tl.int64)[:, None] * ((1 + HAS_SINKS) * PADDED) + channel
-    query = tl.load(queries, real[:, None], 0.0)
+    QUERY: tl.constexpr = PADDED if waves is None else 2 * PADDED
+    queries += (row * HEADS + head).to(tl.int64)[:, None] * ((1 + HAS_SINKS) * QUERY)
+    query = tl.load(queries + channel, real[:, None], 0.0)
 
     peak, total = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
     mixed = tl.zeros([LANES, PADDED], tl.float32)
@@ -57,7 +65,7 @@ def attend(
         opening -= (span_limit == NEVER).to(tl.int32)
     for piece in range(opening + tl.program_id(2), last, tl.num_programs(2)):
         begin, end = tl.maximum(piece * SPAN, lowest), tl.minimum(piece * SPAN + SPAN, highest)
-        own_low, own_high, scored_from = low, high, position
+        own_low, own_high, scored_from, own_queries = low, high, position, queries
         if HAS_SINKS:
             is_sinks = piece < first
             begin = tl.where(is_sinks, source, begin)
@@ -65,7 +73,8 @@ def attend(
             own_low = tl.where(is_sinks, source, low)
             own_high = tl.where(is_sinks, tl.minimum(high, source + SINKS), high)
             scored_from = tl.where(is_sinks, tl.minimum(position, source + WINDOW - 1), position)
-            query = tl.load(queries + tl.where(is_sinks, PADDED, 0), real[:, None], 0.0)
+            own_queries = queries + tl.where(is_sinks, QUERY, 0)
+            query = tl.load(own_queries + channel, real[:, None], 0.0)
 
         top = tl.full([LANES], _LOWEST, tl.float32)
         # Sums go through `dot` too, as the order of a reduction would depend on the number of lanes.
@@ -82,7 +91,14 @@ def attend(
             block = tl.load(table + entry, inside, 0).to(tl.int64)
             line = slot % BLOCK_TOKENS * (2 * KV_HEADS) + kv_head
             keys = _cached(levels, scales, block, line, inside, BITS, STORED, PADDED, BLOCK_BYTES)
-            scores = tl.dot(query, tl.trans(keys)) * (scale * _LOG2_E)
+            scores = tl.dot(query, tl.trans(keys))
+            if waves is not None:
+                own_waves, plain = waves + kv_head * (WAVE_FIELDS * PADDED), own_queries + PADDED
+                cell = block * (BLOCK_BYTES // 4) + slot % BLOCK_TOKENS * SHIFT_WORDS
+                scores = _with_waves(
+                    scores, plain, real, own_waves, at, kept_shifts, cell, inside, WAVES, PADDED
+                )
+            scores *= scale * _LOG2_E
             if bias is not None:
                 distance = tl.minimum(tl.maximum(at[None, :] - scored_from[:, None], -RADIUS), RADIUS)
                 scores += tl.load(bias + head[:, None] * (2 * RADIUS + 1) + RADIUS + distance) * _LOG2_E
@@ -174,6 +190,22 @@ def _cached(
         step = tl.broadcast_to(step[:, :, None], [x.shape[0], RUNS, SCALED_CHANNELS])
         x = (shifted(x, tl.float16) - (1024.0 + (1 << (BITS - 1)))) * tl.reshape(step, x.shape)
     return x
+
+
+@triton.jit
+def _with_waves(
+    scores, queries, real, waves, at, kept_shifts, cell, inside, WAVES: tl.constexpr, PADDED: tl.constexpr
+):
+    """Gives the scores back what `store` took from the keys. More waves at a time would spill registers."""
+    for first in range(0, WAVES, WAVE_RUN):
+        channel = tl.load(waves + (WAVE_FIELDS - 1) * PADDED + first + tl.arange(0, WAVE_RUN))[None, :]
+        position = at[:, None]
+        if kept_shifts is not None:
+            axis = tl.load(waves + PADDED + channel)
+            position += tl.load(kept_shifts + cell[:, None] + axis, inside[:, None], 0)
+        taken = wave_at(waves + channel, position, channel < PADDED, PADDED)
+        scores = tl.dot(tl.load(queries + channel, real[:, None], 0.0), tl.trans(taken), scores)
+    return scores
 
 
 @triton.jit

@@ -7,6 +7,10 @@ from fleetwing.backends import base
 
 BLOCK_TOKENS = tl.constexpr(base.BLOCK_TOKENS)
 SCALED_CHANNELS = tl.constexpr(32)  # So many channels of one token share a scale.
+SHIFT_WORDS = tl.constexpr(4)  # of a slot: its three shifts, and one for alignment
+# For each channel of a KV head: amplitude, axis, phase, the rate's high and low words, and, in place i,
+# the channel of the head's wave i. Each field is a row.
+WAVE_FIELDS = tl.constexpr(6)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -32,7 +36,7 @@ def turn(
 
 @triton.jit(do_not_specialize=["rows"])
 def store(
-    queries, levels, scales, qkv, norms, turns, places, epsilon, rows,
+    queries, levels, scales, qkv, norms, turns, places, waves, positions, shifts, kept_shifts, epsilon, rows,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HAS_SINKS: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
     LANES: tl.constexpr,
@@ -40,7 +44,9 @@ def store(
     """Norms and rotates each head. Keys and values go to their row's place, unless that is -1.
 
     `queries` is [row, head, for sinks or not, PADDED], and `norms` has the weights for queries, then keys.
+    With `waves`, keys lose them, and each query is followed by a copy that is not spread.
     """
+    COPIES: tl.constexpr = 1 if waves is None else 2
     lane = (tl.program_id(0) * LANES + tl.arange(0, LANES))[:, None]
     row, head = lane // (HEADS + 2 * KV_HEADS), lane % (HEADS + 2 * KV_HEADS)
     channel = tl.arange(0, PADDED)[None, :]
@@ -62,9 +68,18 @@ def store(
         if turns is not None:
             cosines = turns + (row * 2 + which) * SIZE + tl.minimum(channel, partner)
             y = x * tl.load(cosines, real, 0.0) + other * tl.load(cosines + SIZE // 2, real, 0.0)
+        query = ((row * HEADS + head).to(tl.int64) * (1 + HAS_SINKS) + which) * (COPIES * PADDED)
+        if waves is not None:
+            tl.store(queries + query + PADDED + channel, y, (row < rows) & is_query)
+            if which == 0:
+                is_key = real & ~is_query & ~is_value
+                wave = waves + (head - HEADS) * (WAVE_FIELDS * PADDED) + channel
+                position = tl.load(positions + row, row < rows, 0)
+                if kept_shifts is not None and shifts is not None:
+                    position += tl.load(shifts + 3 * row + tl.load(wave + PADDED, is_key, 0), is_key, 0)
+                y -= wave_at(wave, position, is_key, PADDED).to(tl.float32)
         if BITS < 16:
             y = _spread(y, LANES, PADDED)
-        query = ((row * HEADS + head).to(tl.int64) * (1 + HAS_SINKS) + which) * PADDED
         tl.store(queries + query + channel, y, (row < rows) & is_query)
         if which == 0:
             kept = tl.where(is_value, given, y)
@@ -73,6 +88,29 @@ def store(
         place = tl.load(places + row, row < rows, -1)
         block, line = (place // BLOCK_TOKENS).to(tl.int64), place % BLOCK_TOKENS * 2 * KV_HEADS + head - HEADS
         _put(levels, scales, kept, block, line, (place >= 0) & ~is_query, BITS, STORED, BLOCK_BYTES)
+        if kept_shifts is not None:
+            axis = tl.arange(0, SHIFT_WORDS)[None, :]
+            wanted = (place >= 0) & (head == HEADS) & (axis < 3)
+            kept_shifts += block * (BLOCK_BYTES // 4) + place % BLOCK_TOKENS * SHIFT_WORDS + axis
+            tl.store(
+                kept_shifts, 0 if shifts is None else tl.load(shifts + 3 * row + axis, wanted, 0), wanted
+            )
+
+
+@triton.jit
+def wave_at(wave, position, real, PADDED: tl.constexpr):
+    """In fp16. Every kernel must get the same bits, so the compiler is left nothing to fuse."""
+    amplitude = tl.load(wave, real, 0).to(tl.float32, bitcast=True)
+    phase, high = tl.load(wave + 2 * PADDED, real, 0), tl.load(wave + 3 * PADDED, real, 0)
+    low = tl.load(wave + 4 * PADDED, real, 0).to(tl.uint32, bitcast=True)
+    position, low = tl.broadcast(position, low)
+    carried = tl.umulhi(position.to(tl.uint32, bitcast=True), low).to(tl.int32, bitcast=True)
+    turns = (phase + position * high + carried).to(tl.float32) * 2.3283064365386963e-10
+    square = turns * turns
+    cosine = tl.fma(square, 45.595549, -82.378033)
+    cosine = tl.fma(cosine, square, 64.669441)
+    cosine = tl.fma(cosine, square, -19.730842)
+    return (tl.fma(cosine, square, 0.99995823) * amplitude).to(tl.float16)
 
 
 @triton.jit

@@ -1,0 +1,115 @@
+"""A key bias as large as Qwen2.5's costs an int8 or int4 cache no accuracy, and changes no promise."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from backends.running import assert_same_bits, chunks, random_ids, scattered_table
+from backends.test_trees import path_to, random_tree
+from safetensors.numpy import load_file, save_file
+from support.random_models import save_random_llama
+
+from fleetwing.backends.base import BLOCK_TOKENS, NO_BLOCK, Draw, Step
+from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.models import load_model
+from fleetwing.models.program import Attention
+
+SIZE = 64
+SIZES = {"num_hidden_layers": 1, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": SIZE}
+# The pairs of channels that have the bias in each KV head: slow ones, and over a tile of every speed.
+PAIRS = [np.array([27, 30, 31]), np.arange(0, 27, 1.5).astype(int)]
+
+
+def biased_model(folder, norm=800, window=None, sink_tokens=0, axes=False):
+    """Queries are small where keys are large, so the bias has a say in the scores but not the only one."""
+    save_random_llama(folder, dtype=np.float32, attention_bias=True, **SIZES)
+    tensors, rng = load_file(folder / "model.safetensors"), np.random.default_rng(0)
+    layer = "model.layers.0.self_attn"
+    for head, pairs in enumerate(PAIRS):
+        channels = np.concatenate([pairs, pairs + SIZE // 2])
+        bias = rng.normal(size=len(channels))
+        tensors[f"{layer}.k_proj.bias"][head * SIZE + channels] = norm * bias / np.linalg.norm(bias)
+        for part in ("weight", "bias"):
+            queries = tensors[f"{layer}.q_proj.{part}"].reshape(2, 2, SIZE, -1)
+            queries[head][:, channels] /= 200
+    save_file(tensors, folder / "model.safetensors")
+    model = load_model(folder, [window], sink_tokens)
+    turns = tuple(pair % 3 for pair in range(SIZE // 2)) if axes else ()
+    body = (op._replace(axes=turns) if isinstance(op, Attention) else op for op in model.program.body)
+    return replace(model, program=replace(model.program, body=tuple(body)))
+
+
+def random_shifts(count, axes=True):
+    return np.random.default_rng(1).integers(0, 20_000, (count, 3), np.int32) if axes else None
+
+
+def run(backend, ids, shifts, table, context, **fields):
+    """The logits of the last 8 of `ids`, which end the context."""
+    draws = [Draw(row) for row in range(len(ids))][-8:]
+    return backend.logits(Step(ids, [0, len(ids)], [context], [[table]], draws, shifts=shifts, **fields))
+
+
+def last_logits(backend, ids, shifts, sizes):
+    table = scattered_table(len(ids))
+    backend.allocate_kv([len(table)])
+    parts = [
+        run(backend, chunk, None if shifts is None else shifts[end - len(chunk) : end], table, end)
+        for chunk, end in chunks(ids, sizes)
+    ]
+    return np.concatenate(parts)[-8:]
+
+
+@pytest.mark.interpreted({"kv_type": "int4", "axes": True}, {"kv_type": "int8", "sink_tokens": 5})
+@pytest.mark.parametrize("kv_type", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("window", "sink_tokens", "axes"), [(None, 0, False), (20, 5, False), (280, 0, True)]
+)
+def test_a_large_key_bias_costs_no_accuracy(tmp_path, each_target, kv_type, window, sink_tokens, axes):
+    errors, count = [], each_target.sized(320, 40)
+    for norm in (0, 800):
+        model = biased_model(tmp_path / str(norm), norm, window, sink_tokens, axes)
+        ids, shifts = random_ids(model, count), random_shifts(count, axes)
+        actual, expected = (
+            last_logits(backend, ids, shifts, [count])
+            for backend in (each_target.open(model, kv_dtype=kv_type), ReferenceBackend(model))
+        )
+        errors.append(np.abs(actual - expected).mean())
+    assert errors[1] < 2 * errors[0]
+
+
+@pytest.mark.parametrize("kv_type", ["int8", "int4"])
+def test_the_bias_stays_out_at_positions_that_only_a_window_reaches(tmp_path, each_target, kv_type):
+    """Scores depend on distances alone, so the same tokens give the same logits anywhere."""
+    model, far = biased_model(tmp_path, window=8), each_target.sized(1 << 26, 1 << 20)
+    ids, backend = random_ids(model, 16), each_target.open(model, kv_dtype=kv_type)
+    expected = last_logits(ReferenceBackend(model), ids, None, [16])
+    near = last_logits(backend, ids, None, [16])
+    actual = run(backend, ids, None, [NO_BLOCK] * (far // BLOCK_TOKENS) + [0], far + 24)
+    assert np.abs(actual - expected).mean() < 2 * np.abs(near - expected).mean()
+
+
+@pytest.mark.interpreted({"kv_type": "int4"})
+@pytest.mark.parametrize("kv_type", ["int8", "int4"])
+def test_positions_on_three_axes_go_wherever_their_keys_do(tmp_path, each_target, kv_type):
+    model, start = biased_model(tmp_path, axes=True), each_target.sized(253, 29)
+    sender, receiver = (each_target.open(model, kv_dtype=kv_type) for _ in range(2))
+    ids, shifts, tree = random_ids(model, start + 9), random_shifts(start + 9), random_tree(0, 8)
+    path = [start + node for node in path_to(tree, 7)]
+    line = [*range(start), *path, start + 8]
+    assert line != list(range(len(line)))
+    sizes = each_target.sized([1, 7, 45], [len(line)])
+    expected = last_logits(sender, [ids[at] for at in line], shifts[line], sizes)
+
+    table = scattered_table(start + 9)
+    sender.allocate_kv([len(table)])
+    run(sender, ids[:start], shifts[:start], table, start)
+    nodes = run(sender, ids[start:-1], shifts[start:-1], table, start + 8, trees=[tree])
+    assert_same_bits(nodes[-1], expected[-2])
+
+    sender.move_slots(0, table, [(slot, start + depth) for depth, slot in enumerate(path)])
+    receiver.allocate_kv([len(table) + 1])
+    receiver.import_blocks(0, table, sender.export_blocks(0, table))
+    last, kept = divmod(len(line) - 1, BLOCK_TOKENS)
+    receiver.copy_block(0, table[last], len(table), kept)
+    following = run(receiver, ids[-1:], shifts[-1:], [*table[:last], len(table)], len(line))
+    assert_same_bits(following[0], expected[-1])
