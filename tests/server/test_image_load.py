@@ -1,0 +1,80 @@
+"""Beside requests with pictures, the server goes on answering and keeps to its memory."""
+
+import json
+import os
+import threading
+from contextlib import ExitStack, closing
+
+import pytest
+from PIL import PngImagePlugin
+from support.pictures import file_bytes, turn, url_part
+from support.random_vision_models import random_image, save_random_smolvlm
+
+from fleetwing.engine.memory import INTERPRETER_BYTES
+
+CHAT = "/v1/chat/completions"
+CAT = random_image(48, 48, 1)
+
+
+def asking(*items):
+    return {"messages": [turn(*items)], "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_random_smolvlm(tmp_path_factory.mktemp("vision"))
+
+
+@pytest.mark.parametrize(("passing", "requests"), [(0, 4), (1, 1)], ids=["to check it", "to encode it"])
+def test_short_requests_do_not_wait_while_a_large_picture_is_decoded(
+    start, folder, monkeypatch, passing, requests
+):
+    server = start(folder=folder, memory=INTERPRETER_BYTES + (256 << 20))
+    load, decoded, stuck, go_on = PngImagePlugin.PngImageFile.load, [], threading.Event(), threading.Event()
+
+    def slow_load(image):
+        if image.tile and image.width > 1000:
+            decoded.append(image.size)
+            if len(decoded) > passing:
+                stuck.set()
+                go_on.wait(30)
+                stuck.clear()
+        return load(image)
+
+    large = asking(url_part(CAT.resize((2400, 2000), 0)))
+    monkeypatch.setattr(PngImagePlugin.PngImageFile, "load", slow_load)
+    with ExitStack() as stack:
+        stack.callback(go_on.set)
+        waiting = [stack.enter_context(closing(server.send("POST", CHAT, large))) for _ in range(requests)]
+        assert stuck.wait(30)
+        server.wait_until(lambda: server.service._preparing + len(server.service._open) == requests)
+        assert server.call("GET", "/health").status == 200
+        for short in (asking("Hi"), asking(url_part(CAT))):
+            assert server.call("POST", CHAT, short).status == 200
+        assert stuck.is_set()
+        go_on.set()
+        assert {each.getresponse().status for each in waiting} == {200}
+
+
+def test_bodies_beyond_the_budget_wait_unread_and_are_all_answered(start, folder):
+    server = start(folder=folder, memory=INTERPRETER_BYTES + (64 << 20))
+    bodies, statuses = server.service.bodies, []
+    photo = json.dumps(asking(url_part(file_bytes(CAT, "JPEG") + os.urandom(3 << 20))))
+    clients = [
+        threading.Thread(target=lambda: statuses.append(server.call("POST", CHAT, photo).status))
+        for _ in range(18)
+    ]
+    server.gate.hold_after(0)
+    for client in clients:
+        client.start()
+    server.wait_until(lambda: len(server.service._open) + getattr(bodies, "_waiting", 0) == len(clients))
+    assert 0 < bodies.held_bytes < 32 << 20
+    assert server.call("POST", "/tokenize", {"prompt": "Hi"}).status == 200
+    server.gate.open()
+    for client in clients:
+        client.join()
+    assert statuses == [200] * len(clients)
+    server.wait_until(lambda: bodies.held_bytes == 0)
+
+    refusal = server.call("POST", CHAT, "", {"Content-Length": str(40 << 20)})
+    assert refusal.status == 413 and "--memory" in refusal.text
