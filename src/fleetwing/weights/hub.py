@@ -5,6 +5,7 @@ cache's documented layout: `models--<owner>--<name>/refs/<revision>` names a fol
 `.no_exist/` marks the files that a commit does not have.
 """
 
+import errno
 import logging
 import os
 import re
@@ -13,10 +14,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from fleetwing.errors import ConfigError, ModelError
+from fleetwing.errors import ConfigError, FleetwingError, ModelError
 from fleetwing.system import expand_home
 from fleetwing.weights.json_files import read_json, shard_names
 from fleetwing.weights.schemes import SCHEME_FILES
+from fleetwing.weights.vocab_map import vocab_map_file
 
 logger = logging.getLogger("fleetwing")
 
@@ -35,6 +37,13 @@ _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 30
 _CHECK_TIMEOUT_SECONDS = 5  # when the model could run without an answer
+
+_DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
+_ADVICE_BY_STATUS = {
+    "401": "Set HF_TOKEN to a valid token, or unset it if the model is public",
+    "403": "If that is about your token, set HF_TOKEN to one that may read this model",
+    "429": "Wait and try again; the limits are higher with HF_TOKEN set",
+}
 
 _USE_ORIGINAL = "Pass the Hugging Face model that it was made from, as a hub id or a folder of safetensors."
 _OTHER_FORMATS = {
@@ -97,11 +106,11 @@ def _locate_on_hub(repo: str, revision: str, contents: Contents) -> Path:
 
     try:
         commit = _download(repo, revision, storage, contents, _TIMEOUT_SECONDS)
-    except ModelError:
+    except FleetwingError:
         raise
     except Exception as error:  # Network errors belong to whichever HTTP library the hub client uses.
         hint = "" if "/" in repo else f"A hub id is written as OWNER/NAME, and {repo} has no owner. "
-        raise ModelError(hint + _describe_failure(error, repo, revision)) from error
+        raise ModelError(hint + _describe_failure(error, repo, revision, storage.parent)) from error
     if commit != revision:
         ref.parent.mkdir(parents=True, exist_ok=True)
         ref.write_text(commit)  # A torn write is no commit, and only costs another look at the hub.
@@ -112,15 +121,19 @@ def _cache_folder() -> Path:
     env = os.environ.get
     home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")
-    return expand_home(os.path.expandvars(folder))
+    path = expand_home(os.path.expandvars(folder))
+    if path.parts[:1] == ("~",):
+        raise ConfigError("There is no home folder to download the model to. Set HF_HOME to a folder for it")
+    return path
 
 
 def _fill_in(repo: str, commit: str, storage: Path, contents: Contents) -> None:
     """Another tool may have fetched only what it needed, and a skipped file can hold the EOS ids."""
-    sees = "vision_config" in read_json(storage / "snapshots" / commit / "config.json")
+    snapshot = storage / "snapshots" / commit
+    sees = "vision_config" in read_json(snapshot / "config.json")
     missing = [
         name
-        for name in (*contents.optional, *(_FOR_IMAGES if sees else ()))
+        for name in (*contents.optional, *(_FOR_IMAGES if sees else ()), *_asked_for(snapshot))
         if not any((storage / part / commit / name).exists() for part in ("snapshots", ".no_exist"))
     ]
     if missing:
@@ -130,13 +143,18 @@ def _fill_in(repo: str, commit: str, storage: Path, contents: Contents) -> None:
     if not missing:
         return
     try:
-        _download(repo, commit, storage, contents, _CHECK_TIMEOUT_SECONDS)
+        _download(repo, commit, storage, contents._replace(check=None), _CHECK_TIMEOUT_SECONDS)
     except Exception as error:
         logger.warning(
             "The cached %s has no %s, and the hub could not be asked for any (%s). If the model has such a "
             "file, it may now stop or format chats wrongly; start it once online",
-            *(repo, " or ".join(missing), type(error).__name__),
+            *(repo, " or ".join(missing), _answer(error) or type(error).__name__),
         )
+
+
+def _asked_for(snapshot: Path) -> list[str]:
+    """The files that only the config calls for."""
+    return [file.name] if (file := vocab_map_file(snapshot, None)) else []
 
 
 def _can_run(snapshot: Path, contents: Contents) -> bool:
@@ -180,6 +198,8 @@ def _download(repo: str, revision: str, storage: Path, contents: Contents, timeo
     for name in (*sorted(optional), *contents.required):
         fetch(name)
     snapshot = storage / "snapshots" / commit
+    for name in listed.intersection(_asked_for(snapshot)):
+        fetch(name)
     if contents.check:
         contents.check(snapshot)
     if _WEIGHTS not in listed and _INDEX in listed:
@@ -206,24 +226,46 @@ def _other_format(names: Collection[str]) -> str | None:
     return None
 
 
-def _describe_failure(error: Exception, repo: str, revision: str) -> str:
+def _describe_failure(error: Exception, repo: str, revision: str, cache: Path) -> str:
     from huggingface_hub import errors
 
+    answer = _answer(error)
     if isinstance(error, errors.GatedRepoError):
         return (
             f"{repo} is gated. Accept its terms at https://huggingface.co/{repo}, then set HF_TOKEN to a "
-            "token of that account."
+            f"token of that account. The hub answered {answer}"
         )
     if isinstance(error, errors.RevisionNotFoundError):
         return f"{repo} has no revision {revision!r}"
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return f"{repo} is neither a folder here nor a model on the hub. If it is private, set HF_TOKEN."
+        advice = f"{repo} is neither a folder here nor a model on the hub. If it is private, set HF_TOKEN."
+        return f"{advice} The hub answered {answer}" if answer else advice
     if isinstance(error, errors.OfflineModeIsEnabled):
         return (
             f"{repo} is neither a folder here nor fully in the cache, and HF_HUB_OFFLINE forbids "
             "downloading it. Check the name, or unset that."
         )
+    if answer:
+        advice = _ADVICE_BY_STATUS.get(answer[:3], "Finished files are kept, so try again later")
+        return f"Cannot download {repo}. The hub answered {answer} {advice}."
+    if isinstance(error, OSError) and error.errno in _DISK_FAULTS:
+        return (
+            f"Cannot download {repo} into {cache}: {error.strerror}. Set HF_HOME to a folder that you can "
+            "write to and that has room, and try again."
+        )
     return (
         f"{repo} is not fully in the cache, and downloading it failed. Check the network and the disk, then "
         f"try again: finished files are kept. {type(error).__name__}: {error}"
     )
+
+
+def _answer(error: BaseException | None) -> str | None:
+    """The hub's status and its own reason. The client hides some behind an error about the connection."""
+    while error and (response := getattr(error, "response", None)) is None:
+        error = error.__cause__
+    if error is None or response is None:
+        return None
+    reason = getattr(error, "server_message", None) or response.headers.get("X-Error-Message") or ""
+    # The text is a stranger's, and goes to a terminal.
+    reason = " ".join("".join(char if char.isprintable() else " " for char in reason[:500]).split())
+    return f"{response.status_code}: {reason.rstrip('.')}." if reason else f"{response.status_code}."
