@@ -21,7 +21,7 @@ from fleetwing.cli.launch import Terminated, log
 from fleetwing.cli.wording import as_flags
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.llm.options import resolve_options
-from fleetwing.models import fetch_model
+from fleetwing.llm.preflight import fetch_if_usable
 
 PROFILE_VERSION = 1
 _MOST_FAILURES_SHOWN = 20
@@ -66,7 +66,9 @@ def _run_alone(
         Destination(str(ledger.journal_path)).refuse_if_same(Path(run.input), "input")
     _note_what_is_unread(file, run.model)
 
-    setup = describe_setup(fetch_model(run.model, options["revision"]), options)
+    setup = describe_setup(
+        fetch_if_usable(run.model, options, is_here=run.cluster.ray_address is None), options
+    )
     jobs = ledger.plan(setup)
     kept = len(ledger.answers)
     for index, entry in enumerate(file.entries):

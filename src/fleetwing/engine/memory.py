@@ -2,10 +2,11 @@
 
 import logging
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fleetwing import system
-from fleetwing.backends.base import BLOCK_TOKENS, Backend, widest
+from fleetwing.backends.base import BLOCK_TOKENS, Backend, KVGroup, widest
 from fleetwing.cache.capacity import Geometry, apportion
 from fleetwing.cache.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.cache.manager import GroupPlan
@@ -39,7 +40,12 @@ class MemoryPlan:
 
 class _Planner:
     def __init__(
-        self, backend: Backend, options: EngineOptions, draft: Backend | None, encoder: Graph | None
+        self,
+        backend: Backend,
+        options: EngineOptions,
+        draft: Backend | None,
+        encoder: Graph | None,
+        is_trial: bool,
     ) -> None:
         self.options = options
         self.groups = backend.kv_groups
@@ -74,7 +80,8 @@ class _Planner:
             queue = QUEUE_BYTES + 2 * sum(self.block_costs) if options.kv_cache_dir is not None else 0
             self.fixed |= {"interpreter": INTERPRETER_BYTES, "kv_host_memory": options.kv_host_memory}
             self.fixed["disk queue"] = queue
-            self.budget = (free - system.mapped_memory()) * 9 // 10 + taken + INTERPRETER_BYTES
+            mapped = taken if is_trial else system.mapped_memory()
+            self.budget = (free - mapped) * 9 // 10 + taken + INTERPRETER_BYTES
         if options.memory is not None:  # Where the system tells nothing, the user's word is all there is.
             self.budget = min(options.memory, self.budget) if free else options.memory
         self.room = self.budget - sum(self.fixed.values())
@@ -185,8 +192,11 @@ class _Planner:
         return length, [least + more for least, more in zip(need, extra, strict=True)]
 
 
-def _wanted_length(backend: Backend, options: EngineOptions, trained_context: int, slides: bool) -> int:
-    groups, asked = backend.kv_groups, options.max_model_len
+def wanted_length(
+    groups: Sequence[KVGroup], options: EngineOptions, trained_context: int, slides: bool = True
+) -> int:
+    """The context length, if memory were no limit."""
+    asked = options.max_model_len
     # Under windows no token looks further back than the model was trained to, however long the text.
     # A model's own windows are no such promise: its makers say how far it reads with them.
     has_sinks = any(group.sink_tokens for group in groups)
@@ -212,18 +222,21 @@ def plan_memory(
     draft: Backend | None = None,
     encoder: Graph | None = None,
     largest_piece: int = 0,
+    *,
+    is_trial: bool = False,
 ) -> MemoryPlan:
     """Each pool holds at least one request of the longest length, so a request on its own always finishes.
 
-    `largest_piece` is the most tokens that one run of the encoder may be asked for.
+    `largest_piece` is the most tokens that one run of the encoder may be asked for. A plan that
+    `is_trial` is for weights that are not in memory yet, and logs nothing.
     """
-    planner = _Planner(backend, options, draft, encoder)
-    if options.memory is not None and planner.budget < options.memory:
+    planner = _Planner(backend, options, draft, encoder, is_trial)
+    if options.memory is not None and planner.budget < options.memory and not is_trial:
         # Pages are taken as blocks fill, so a budget beyond the machine's would end in a kill much later.
         logger.warning(
             "memory is %s, but only %s is available", format_size(options.memory), format_size(planner.budget)
         )
-    wanted = _wanted_length(backend, options, trained_context, planner.slides)
+    wanted = wanted_length(backend.kv_groups, options, trained_context, planner.slides)
     encoding = backend.encoding_bytes(min(largest_piece, wanted))
     if options.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted, encoding)
@@ -238,15 +251,16 @@ def plan_memory(
         raise ConfigError(f"kv_host_memory={options.kv_host_memory} holds no block: it needs {least} bytes")
 
     shrunk = length < wanted and options.kv_cache_tokens is None
-    logger.log(
-        logging.WARNING if shrunk else logging.INFO,
-        "max_model_len=%d%s; KV cache of %s tokens in %s; memory budget %s",
-        length,
-        f" (shrunk from {wanted} to fit)" if length < wanted else "",
-        " + ".join(f"{count * BLOCK_TOKENS:,}" for count in blocks),
-        format_size(planner.cost(blocks)),
-        format_size(planner.budget),
-    )
+    if not is_trial:
+        logger.log(
+            logging.WARNING if shrunk else logging.INFO,
+            "max_model_len=%d%s; KV cache of %s tokens in %s; memory budget %s",
+            length,
+            f" (shrunk from {wanted} to fit)" if length < wanted else "",
+            " + ".join(f"{count * BLOCK_TOKENS:,}" for count in blocks),
+            format_size(planner.cost(blocks)),
+            format_size(planner.budget),
+        )
     groups = [
         GroupPlan(primary, host, group.window, group.sink_tokens)
         for primary, host, group in zip(blocks, secondary, backend.kv_groups, strict=True)

@@ -10,9 +10,9 @@ import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, TypeVar, Unpack
+from typing import Any, Generic, Self, TypeVar, Unpack
 
 from fleetwing.backends.base import BackendOptions
 from fleetwing.checks import check_name
@@ -20,18 +20,19 @@ from fleetwing.engine.engine import Engine
 from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin
 from fleetwing.engine.request import TokenEngine
-from fleetwing.errors import RequestError
+from fleetwing.errors import EngineError, RequestError
 from fleetwing.llm.adapters import AdapterNames
 from fleetwing.llm.inputs import ChatOptions, is_conversation, refuse_chat_options
 from fleetwing.llm.job import Job
 from fleetwing.llm.job_maker import JobMaker, Turn
 from fleetwing.llm.options import DEFAULT_MODEL, LLMOptions, is_split, resolve_options
+from fleetwing.llm.preflight import check_draft_config, check_fit, fetch_if_usable, pick_options
 from fleetwing.llm.prompter import Prompter
 from fleetwing.llm.token_prompt import TokenPrompt
-from fleetwing.models import Model, fetch_model, load_model
+from fleetwing.models import Model, load_model
 from fleetwing.models.media import PictureMemory
 from fleetwing.params import SamplingParams
-from fleetwing.speculation.loading import open_with_speculator
+from fleetwing.speculation.loading import find_draft, open_with_speculator
 from fleetwing.speculation.options import SpeculationOptions
 from fleetwing.text.chat_template import JOINED_CONTENTS, ChatTemplate
 from fleetwing.text.generation_config import GenerationConfig
@@ -42,19 +43,18 @@ from fleetwing.weights.vocab_map import find_vocab_map
 logger = logging.getLogger("fleetwing")
 
 AnyEngine = TypeVar("AnyEngine", bound=TokenEngine, covariant=True)
-_Options = TypeVar("_Options", BackendOptions, EngineOptions, SpeculationOptions)
 
 
 class BaseRuntime(ABC, Generic[AnyEngine]):
     """All that is the same wherever the engine is. Safe to share between threads."""
 
+    _has_engine_here = False
+
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
         values = resolve_options(options)
         values["speculation"] = values["speculation"] or "auto"
-        # Making these finds settings that contradict each other, before anything is downloaded.
-        _pick(EngineOptions, values)
-        _pick(SpeculationOptions, values)
-        folder = fetch_model(model, values["revision"])
+        self._process = os.getpid()
+        self.folder = folder = fetch_if_usable(model, values, is_here=self._has_engine_here)
         # The small files go first, so that a fault in one shows before the weights are read.
         loaded = load_model(folder, values["attention_window"], values["sink_tokens"])
         self.vocab_size = loaded.vocab_size
@@ -79,7 +79,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             reader.memory = PictureMemory.of(self.engine.picture_bytes)
         self._events_enabled = bool(values["cache_event_capacity"])
         # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
-        self._finalizer = weakref.finalize(self, _close_abandoned, self.engine)
+        self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)
         self.adapters = AdapterNames(self.engine, loaded)
         try:
             for name, path in (values["adapters"] or {}).items():
@@ -135,9 +135,23 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         """False once no more can come."""
         return self._events_enabled and self._finalizer.alive and self.engine.status().failure is None
 
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a copy in a forked child. It has no threads, and its locks may be held for ever."""
+        return os.getpid() != self._process
+
+    def unless_forked(self) -> Self:
+        if self.is_forked:
+            raise EngineError(
+                f"This model was loaded in process {self._process}, and a fork does not copy its threads. "
+                'Load it in the child, or start children with the "spawn" method'
+            )
+        return self
+
     def close(self) -> None:
-        self._finalizer.detach()
-        self.engine.close()
+        if not self.is_forked:
+            self._finalizer.detach()
+            self.engine.close()
 
     @abstractmethod
     def outage(self) -> str | None:
@@ -174,6 +188,8 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 class Runtime(BaseRuntime[Engine]):
     """The engine is in this process. It has the profile, cache statistics and cache events."""
 
+    _has_engine_here = True
+
     def pin(
         self, prefix: TokenPrompt, cache_salt: str | None = None, adapter: str | None = None
     ) -> Future[Pin]:
@@ -190,7 +206,10 @@ class Runtime(BaseRuntime[Engine]):
         return self._split.outage() if self._split else None
 
     def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> Engine:
-        engine_options, speculation = _pick(EngineOptions, values), _pick(SpeculationOptions, values)
+        engine_options = pick_options(EngineOptions, values)
+        speculation = pick_options(SpeculationOptions, values)
+        draft = find_draft(model, speculation, lambda folder: check_draft_config(model, folder, values))
+        check_fit(model, draft, values)
         split = None
         if is_split(values):
             from fleetwing.cluster.edge_cloud.opening import EdgeCloud
@@ -198,7 +217,7 @@ class Runtime(BaseRuntime[Engine]):
             split = EdgeCloud(name, values)
         self._split: EdgeCloud | None = split
         backend, speculator = open_with_speculator(
-            model, _pick(BackendOptions, values), speculation, engine_options.tpot_target, split
+            model, draft, pick_options(BackendOptions, values), speculation, engine_options.tpot_target, split
         )
         try:
             engine = Engine(
@@ -219,13 +238,11 @@ class Runtime(BaseRuntime[Engine]):
         return engine
 
 
-def _close_abandoned(engine: TokenEngine) -> None:
+def _close_abandoned(engine: TokenEngine, process: int) -> None:
     """The collector can run on any thread, even one that `close` would wait for, such as the disk tier's."""
+    if os.getpid() != process:
+        return
     if threading.current_thread() is threading.main_thread():
         engine.close()
     else:
         threading.Thread(target=engine.close, name="fleetwing-close", daemon=False).start()
-
-
-def _pick(kind: type[_Options], values: Mapping[str, Any]) -> _Options:
-    return kind(**{field.name: values[field.name] for field in dataclasses.fields(kind)})

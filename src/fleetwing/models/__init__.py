@@ -13,7 +13,7 @@ from fleetwing.models.config import Config
 from fleetwing.models.program import Program
 from fleetwing.models.rope import trained_context
 from fleetwing.models.tracer import Tracer
-from fleetwing.weights.checkpoint import Checkpoint
+from fleetwing.weights.checkpoint import AssumedCheckpoint, Checkpoint
 from fleetwing.weights.hub import MODEL, locate_model
 from fleetwing.weights.json_files import read_json
 from fleetwing.weights.quantized_layers import merge_quantized_layers
@@ -52,21 +52,29 @@ class Model:
     config: Config = field(default_factory=lambda: Config({}))
 
 
-def fetch_model(model: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """Its folder. A family that cannot run is refused before any weight is downloaded."""
-    return locate_model(model, revision, MODEL._replace(check=_read_family))
+def fetch_model(
+    model: str | os.PathLike[str], revision: str | None = None, check: Callable[[Path], object] | None = None
+) -> Path:
+    """Its folder. Before any weight is downloaded, the config is checked, by `check` if that is given."""
+    by_config = check or (lambda folder: load_model(folder, from_config=True))
+    return locate_model(model, revision, MODEL._replace(check=by_config))
 
 
 def load_model(
-    folder: Path, attention_window: Sequence[int | None] | None = None, sink_tokens: int = 0
+    folder: Path,
+    attention_window: Sequence[int | None] | None = None,
+    sink_tokens: int = 0,
+    *,
+    from_config: bool = False,
 ) -> Model:
-    """Checks the folder and traces its model. No weight is read yet."""
+    """Checks the folder and traces its model. No weight is read yet, and `from_config` needs none there."""
     config, (_, forward, defaults) = _read_family(folder)
     context = trained_context(config.text(defaults))
     windows = [window or None for window in attention_window or [None]]
     _check_windows(windows, sink_tokens, context)
-    checkpoint = Checkpoint(folder)
-    merge_quantized_layers(checkpoint)
+    checkpoint = AssumedCheckpoint(folder) if from_config else Checkpoint(folder)
+    if not from_config:
+        merge_quantized_layers(checkpoint)
     program = forward(config, Tracer(checkpoint, windows, sink_tokens))
     _check_windows_fit(program, windows)
     return Model(program, checkpoint, program.head.output.width, context, config)

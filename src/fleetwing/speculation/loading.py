@@ -1,8 +1,8 @@
 """From the settings to a back end and its speculator."""
 
 import logging
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
@@ -37,8 +37,25 @@ class Split(Protocol):
     def round_trip_seconds(self) -> float: ...
 
 
+def find_draft(
+    base: Model, options: SpeculationOptions, check: Callable[[Path], object] | None = None
+) -> Model | EagleHead | None:
+    """The draft that the settings ask for. `check` may refuse it before its weights are downloaded."""
+    name = draft_name(base, options)
+    if name is None:
+        return None
+    draft = load_draft(name, base, check)
+    kind = "eagle" if isinstance(draft, EagleHead) else "draft"
+    if options.speculation not in ("auto", kind):
+        what = "an EAGLE3 head" if kind == "eagle" else "a whole model"
+        raise ConfigError(f"speculation is {options.speculation!r}, but {name} is {what}: use {kind!r}")
+    logger.info("Drafting with %s", name)
+    return draft
+
+
 def open_with_speculator(
     base: Model,
+    draft: Model | EagleHead | None,
     backend_options: BackendOptions,
     options: SpeculationOptions,
     tpot_target: float | None,
@@ -50,24 +67,17 @@ def open_with_speculator(
     shape, round_trip = options.shape, split.round_trip_seconds if split else None
     size: Size = FixedSize(shape) if shape else PayingSize(tpot_target, round_trip)
     drafters: list[Drafter] = [LookupDrafter()] if options.speculation in ("auto", "lookup") else []
-    name = _draft_name(base, options)
-    if name is None:
+    if draft is None:
         return open_base(base, backend_options), Speculator(drafters, size)
-    draft = load_draft(name, base)
-    kind = "eagle" if isinstance(draft, EagleHead) else "draft"
-    if options.speculation not in ("auto", kind):
-        what = "an EAGLE3 head" if kind == "eagle" else "a whole model"
-        raise ConfigError(f"speculation is {options.speculation!r}, but {name} is {what}: use {kind!r}")
-    logger.info("Drafting with %s", name)
-    backend, model = _open_both(open_base, base, draft, backend_options)
+    backend, model = open_both(base, draft, backend_options, open_base, open_backend)
     return backend, Speculator([*drafters, ModelDrafter(model)], size, model)
 
 
-def load_draft(name: str | Path, base: Model) -> Model | EagleHead:
-    try:
-        if base.program.source:
-            raise ModelError("An encoder-decoder model takes no draft model")
-        folder = locate_model(name, None, DRAFT)
+def load_draft(
+    name: str | Path, base: Model, check: Callable[[Path], object] | None = None
+) -> Model | EagleHead:
+    folder = locate_draft(name, base, check)
+    with _blaming_draft(name):
         readable = as_safetensors(folder)
         if is_eagle(readable):
             return load_eagle(readable, base)
@@ -76,11 +86,24 @@ def load_draft(name: str | Path, base: Model) -> Model | EagleHead:
         if draft.program.source:
             raise ModelError("It is an encoder-decoder model")
         return draft
+
+
+def locate_draft(name: str | Path, base: Model, check: Callable[[Path], object] | None) -> Path:
+    with _blaming_draft(name):
+        if base.program.source:
+            raise ModelError("An encoder-decoder model takes no draft model")
+        return locate_model(name, None, DRAFT._replace(check=check))
+
+
+@contextmanager
+def _blaming_draft(name: str | Path) -> Iterator[None]:
+    try:
+        yield
     except ModelError as error:
         raise ModelError(f"Cannot use {name} as the draft: {error}") from error
 
 
-def _draft_name(base: Model, options: SpeculationOptions) -> str | Path | None:
+def draft_name(base: Model, options: SpeculationOptions) -> str | Path | None:
     if options.draft_model is not None or options.speculation != "eagle":
         return options.draft_model
     if not (folder := base.checkpoint.folder / _OWN_DRAFT).is_dir():
@@ -88,11 +111,12 @@ def _draft_name(base: Model, options: SpeculationOptions) -> str | Path | None:
     return folder
 
 
-def _open_both(
-    open_base: Callable[[Model, BackendOptions], Backend],
+def open_both(
     base: Model,
     draft: Model | EagleHead,
     options: BackendOptions,
+    open_base: Callable[[Model, BackendOptions], Backend],
+    open_beside: Callable[[Model, BackendOptions, Backend], Backend],
 ) -> tuple[Backend, DraftModel]:
     with ExitStack() as cleanup:
         backend = open_base(draft.base if isinstance(draft, EagleHead) else base, options)
@@ -104,7 +128,7 @@ def _open_both(
         options = replace(
             options, max_step_tokens=STEP_TOKENS, vocab_map=options.vocab_map if fits_map else None
         )
-        own = open_backend(model, options, beside=backend)
+        own = open_beside(model, options, backend)
         cleanup.pop_all()
     if not isinstance(draft, EagleHead):
         return backend, DraftModel(own, model.vocab_size, range(base.vocab_size))

@@ -19,8 +19,9 @@ from fleetwing.batch.errors import FileError
 from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.errors import ModelError
 from fleetwing.llm.options import resolve_options
+from fleetwing.llm.preflight import fetch_if_usable
 from fleetwing.llm.runtime import Runtime
-from fleetwing.models import Model, fetch_model, load_model
+from fleetwing.models import Model, load_model
 from fleetwing.models.eagle import default_layers, with_taps
 from fleetwing.system import usable_cpus
 from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
@@ -65,7 +66,7 @@ def train(
     restart: bool,
 ) -> Trained:
     options = resolve_options(engine)
-    folder = fetch_model(model, options["revision"])
+    folder = fetch_if_usable(model, options)
     base = load_model(folder)
     if base.program.source:
         raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")

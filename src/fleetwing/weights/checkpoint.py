@@ -31,7 +31,7 @@ class _Derived(NamedTuple):
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.files = weight_files(folder)
+        self.files = self._find_files()
         self.tensors: dict[str, TensorInfo] = {}
         self.quantized: dict[str, Quantized] = {}  # the stored form of those tensors that have one
         self.quant_method: str | None = None
@@ -43,6 +43,9 @@ class Checkpoint:
                         raise ModelError(f"Tensor {name} is in both {self.tensors[name].file} and {file}")
                     view = tensors.get_slice(name)
                     self.tensors[name] = TensorInfo(file, view.get_dtype(), tuple(view.get_shape()))
+
+    def _find_files(self) -> list[Path]:
+        return weight_files(self.folder)
 
     def borrow(self, name: str, lender: "Checkpoint") -> None:
         self.tensors[name] = lender.tensors[name]
@@ -95,6 +98,19 @@ class Checkpoint:
         if not np.isfinite(values).all():
             raise ModelError(f"Tensor {name} holds NaN or infinity; {self.tensors[name].file} is damaged")
         return values
+
+
+class AssumedCheckpoint(Checkpoint):
+    """Stands for weights that are not downloaded yet: it has each tensor that is required, in 16 bits."""
+
+    def _find_files(self) -> list[Path]:
+        return []
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        self.tensors.setdefault(name, TensorInfo(self.folder, "BF16", shape))
+
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        return np.broadcast_to(np.float32(0), self.tensors[name].shape)[rows]
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -14,9 +14,11 @@ from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.loading import load_weights
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.cpu.stage import CPUStage
+from fleetwing.backends.cpu.weight_cache import PackedWeights
 from fleetwing.backends.sources import split_sources
 from fleetwing.models import Model
 from fleetwing.models.program import Linear
+from fleetwing.system import reserve_memory
 from fleetwing.weights.adapters import Adapter
 
 
@@ -25,13 +27,19 @@ class CPUBackend(CPUStage):
     device_memory = None
     attention_format = "f32"  # Whatever the cache holds is widened first.
 
-    def __init__(self, model: Model, options: BackendOptions, machine: Machine | None = None) -> None:
+    def __init__(
+        self, model: Model, options: BackendOptions, machine: Machine | None = None, *, is_blank: bool = False
+    ) -> None:
+        """One that `is_blank` reads no weights. It only tells its sizes, and costs next to no memory."""
         arithmetic = Arithmetic.of(model, options)
         instruction_set, quantization = arithmetic.instruction_set, arithmetic.quantization
         self.program = program = model.program
         self.machine = machine or Machine(instruction_set, arithmetic.threads)
         self.layout = Layout(model, quantization)
-        weights = load_weights(self.machine, instruction_set, model, self.layout, quantization)
+        if is_blank:
+            weights = PackedWeights(np.frombuffer(reserve_memory(self.layout.size), np.uint8), b"", b"")
+        else:
+            weights = load_weights(self.machine, instruction_set, model, self.layout, quantization)
         lower = arithmetic.lowering(self.machine, self.layout, weights.memory)
         super().__init__(lower, model, program, program.source, options, program.encoder)
         self.plan = self._lowered.plan
@@ -41,7 +49,7 @@ class CPUBackend(CPUStage):
         self.weight_bytes = self.layout.size
         self.settings = arithmetic.settings
         covered = (weights.sources, instruction_set, weights.checksum, arithmetic.kv_type.name, program)
-        self.fingerprint = xxhash.xxh3_128_hexdigest(repr(covered).encode())
+        self.fingerprint = "" if is_blank else xxhash.xxh3_128_hexdigest(repr(covered).encode())
 
     def step(self, step: Step) -> FinishedStep:
         return FinishedStep(self.run(*split_sources(step)))
