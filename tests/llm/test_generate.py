@@ -87,7 +87,7 @@ def test_results_keep_their_order_and_their_own_params(llm):
         (b"bytes", "string or a list of token ids"),
         (None, "string or a list of token ids"),
         (HI, "use chat"),
-        pytest.param([5] * 2048, "2048 tokens, but max_model_len is 2048", id="long"),
+        pytest.param([5] * 2048, "maximum context length is 2048", id="long"),
         pytest.param("word " * 1_000_000, "at least", id="huge"),
     ],
 )

@@ -230,7 +230,7 @@ def test_a_bad_picture_fails_its_own_request_with_the_cause(llm, alone, tmp_path
 def test_pictures_beyond_the_context_are_not_even_read(folder, tmp_path):
     with start(folder, max_model_len=100) as llm:
         [result] = llm.chat([turn(*[CAT] * 4, tmp_path / "none.png")])
-    assert "max_model_len is 100" in result.error
+    assert "maximum context length is 100" in result.error
 
 
 def test_a_tool_may_answer_with_a_picture(llm):

@@ -11,6 +11,7 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from fleetwing.errors import RequestError
 from fleetwing.openai_api.requests import ChatBody, CompletionBody, body_validator
+from fleetwing.text.messages import image_parts
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}
@@ -169,6 +170,12 @@ CALL = {"type": "function", "function": {"name": "now", "arguments": '{"zone": "
 def test_a_reply_of_another_server_can_be_sent_back(sent, read):
     role = {"role": "assistant"}
     assert chat(messages=[role | sent]).messages == [role | {"content": ""} | read]
+
+
+def test_an_image_at_its_original_size_gets_all_the_tokens_that_the_model_gives():
+    image = {"type": "image_url", "image_url": {"url": "data:,", "detail": "original"}}
+    [part] = image_parts(chat(messages=[{"role": "user", "content": [image]}]).messages)
+    assert not part.low_detail
 
 
 def test_text_parts_that_follow_each_other_get_a_line_break():

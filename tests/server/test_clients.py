@@ -74,3 +74,8 @@ def test_reasoning_can_be_left_out_of_the_reply(server):
     for shown in (True, False):
         [choice] = server.chat_both_ways(opened, max_tokens=4, include_reasoning=shown).choices
         assert bool(getattr(choice.message, "reasoning_content", None)) == shown
+
+
+def test_a_prompt_over_the_context_is_refused_in_the_words_that_clients_match(server):
+    error = server.call("POST", "/v1/completions", {"prompt": [5] * 3000}).body["error"]
+    assert error["message"].startswith("This model's maximum context length is 2048 tokens")

@@ -40,7 +40,7 @@ def test_a_large_response_is_made_only_as_fast_as_it_is_read(server, monkeypatch
     with closing(server.send("POST", TEXT, body)) as connection:
         assert connection.getresponse().read(1000)
         assert server.call("GET", "/health").status == server.call("POST", TEXT, SHORT).status == 200
-        assert len(listed) < 32 * 1000 * 21
+        assert len(listed) < 32 * 1000 * 21 // 2
     server.wait_until_idle()
 
 

@@ -166,14 +166,14 @@ def test_the_command_drains_on_sigterm(tiny_folder):
 
 def test_a_request_leaves_metrics_and_one_log_line_without_its_text(start, caplog):
     server = start()
-    body = {"prompt": "zebra " * 40, "max_tokens": 5, "ignore_eos": True, "stream": True, "user": "me"}
+    body = {"prompt": "zebra " * 40, "max_tokens": 5, "ignore_eos": True, "stream": True, "store": False}
     with caplog.at_level(logging.INFO, "fleetwing"):
         caplog.clear()
         ids = [server.call("POST", TEXT, body).getheader("X-Request-Id") for _ in range(2)]
         server.wait_until_idle()
     first, second = caplog.messages
     assert re.fullmatch(
-        rf"POST {TEXT} 200 \S+ id={ids[0]} ignored=user model=tiny prompt=\d+ cached=0 generated=5 .*", first
+        rf"POST {TEXT} 200 \S+ id={ids[0]} ignored=store model=tiny prompt=\d+ cached=0 generated=5 .*", first
     )
     assert "cached=0" not in second
     assert "zebra" not in caplog.text

@@ -134,5 +134,5 @@ def test_the_page_asks_for_a_key_and_shows_errors(page, start):
     expect(page.get_by_label("Model or adapter")).to_have_value("tiny")
 
     say(page, "word " * 99 + "word")
-    expect(page.get_by_role("alert")).to_contain_text("max_model_len is 64")
+    expect(page.get_by_role("alert")).to_contain_text("maximum context length is 64")
     expect(page.get_by_label("Message")).to_have_value("word " * 99 + "word")

@@ -299,7 +299,9 @@ class Prompter:
 
     def _too_long(self, tokens: str, detail: str = "") -> PromptTooLongError:
         more = "two" if self.has_source else "one"
+        # Clients such as LiteLLM know this fault by OpenAI's words for it.
         return PromptTooLongError(
-            f"The prompt has {tokens} tokens{detail}, but max_model_len is {self.max_model_len}, "
-            f"which must hold it and at least {more} more"
+            f"This model's maximum context length is {self.max_model_len} tokens (max_model_len), which must "
+            f"hold the prompt and at least {more} more. However, your prompt has {tokens} tokens{detail}. "
+            "Please reduce the length of the messages."
         )
