@@ -53,7 +53,7 @@ def test_a_bad_body_gets_400_and_its_cause(server, path, body, message):
 
 def test_a_long_prompt_is_refused_before_any_stream_starts(server):
     with pytest.raises(
-        openai.BadRequestError, match="maximum context length is 256 .* has 300 tokens"
+        openai.BadRequestError, match=r"maximum context length is 256 .* has 300 tokens"
     ) as caught:
         server.client.completions.create(model="tiny", prompt=[5] * 300, stream=True)
     assert caught.value.code == "context_length_exceeded"
