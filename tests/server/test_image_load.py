@@ -1,8 +1,10 @@
 """Beside requests with pictures, the server goes on answering and keeps to its memory."""
 
+import gc
 import json
 import os
 import threading
+import tracemalloc
 from contextlib import ExitStack, closing
 
 import pytest
@@ -78,3 +80,20 @@ def test_bodies_beyond_the_budget_wait_unread_and_are_all_answered(start, folder
 
     refusal = server.call("POST", CHAT, "", {"Content-Length": str(40 << 20)})
     assert refusal.status == 413 and "--memory" in refusal.text
+
+
+def test_a_request_that_has_ended_leaves_nothing_for_the_collector(start, folder):
+    server, padding = start(folder=folder), os.urandom(3 << 20)
+    sound, damaged = (url_part(file + padding) for file in (file_bytes(CAT), b"GIF"))
+    bodies = [asking(sound), asking(sound, damaged), asking(sound) | {"n": 0}, asking(sound, "word " * 9999)]
+    bodies = [*map(json.dumps, bodies), json.dumps(asking(sound))[:-1]]
+    gc.disable()
+    tracemalloc.start()
+    try:
+        assert [server.call("POST", CHAT, body).status for body in bodies] == [200, 400, 400, 400, 400]
+        assert server.call("POST", CHAT, asking("Hi")).status == 200
+        server.wait_until_idle()
+        assert max(trace.size for trace in tracemalloc.take_snapshot().traces) < len(padding)
+    finally:
+        tracemalloc.stop()
+        gc.enable()

@@ -288,7 +288,8 @@ class Prompter:
                 yield (reading := picture_of(part, self._processor.reader))
                 layout = self._processor.lay_out(reading.result())
             except RequestError as error:
-                raise RequestError(f"{part.where}: {error}") from error
+                # The future holds the error, whose frames would hold the future and every image, in a cycle.
+                raise RequestError(f"{part.where}: {error}") from error.with_traceback(None)
             tokens += layout.tokens * layout.text.count(self._processor.marker)
 
     def _images_of(self, messages: object) -> list[ImagePart]:

@@ -143,8 +143,11 @@ class WhileConnected(Response):
             await asyncio.wait([responding])
         if responding.cancelled():
             notes_of(scope).status = CLIENT_DEPARTED
-        else:
+            return
+        try:
             responding.result()
+        finally:
+            del responding  # It holds its error, whose frames would hold it and the body, in a cycle.
 
 
 async def _departure(receive: Receive) -> None:
