@@ -1,6 +1,7 @@
 """A pin is a request that generates nothing, and whose blocks stay held after it ends."""
 
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
@@ -18,7 +19,8 @@ class Pin:
 
     def __init__(self, tokens: int, is_held: Callable[[], bool], release: Callable[[], None]) -> None:
         self._tokens = tokens
-        self._is_held = is_held
+        process = os.getpid()  # A forked child's copy holds nothing, and has no engine to wait for.
+        self._is_held = lambda: os.getpid() == process and is_held()
         self._release = release
 
     @property

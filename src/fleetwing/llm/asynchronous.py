@@ -49,6 +49,9 @@ class AsyncPin:
 
     def close(self) -> Awaitable[None]:
         """Starts to give the blocks back. Await the result to know that they are free."""
+        if self._closed is None and not self._pin.num_tokens:  # as in a forked child, which has no workers
+            self._closed = self._loop.create_future()
+            self._closed.set_result(None)
         if self._closed is None:
             self._closed = self._loop.run_in_executor(None, self._pin.close)
         return asyncio.shield(self._closed)
@@ -74,7 +77,7 @@ class AsyncLLM:
     """
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
-        self._runtime = Runtime(model, **options)
+        self._loaded = Runtime(model, **options)
 
     async def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
@@ -114,9 +117,11 @@ class AsyncLLM:
             self._runtime.submit([job])
             while (delta := await deltas.get()).result is None:
                 yield delta
+                self._loaded.unless_forked()
             yield delta
         finally:
-            self._runtime.cancel([job])
+            if not self._loaded.is_forked:
+                self._loaded.cancel([job])
 
     async def pin_prefix(
         self,
@@ -166,13 +171,18 @@ class AsyncLLM:
 
     async def close(self) -> None:
         """Cancels what is running and frees the model. Closing again does nothing."""
-        await asyncio.to_thread(self._runtime.close)
+        if not self._loaded.is_forked:
+            await asyncio.to_thread(self._loaded.close)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._loaded.unless_forked()
 
     async def _with_pictures(self, source: object) -> Any:
         """Pictures are read first, or their requests would hold all of the loop's worker threads."""

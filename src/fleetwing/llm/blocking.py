@@ -37,7 +37,7 @@ class LLM:
     """
 
     def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
-        self._runtime = Runtime(model, **options)
+        self._loaded = Runtime(model, **options)
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
@@ -103,13 +103,17 @@ class LLM:
 
     def close(self) -> None:
         """Cancels what is running and frees the model. Closing again does nothing."""
-        self._runtime.close()
+        self._loaded.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._loaded.unless_forked()
 
     def _deltas(self, job: Job) -> Generator[Delta, None, None]:
         deltas: SimpleQueue[Delta] = SimpleQueue()
@@ -118,9 +122,11 @@ class LLM:
             self._runtime.submit([job])
             while (delta := _take(deltas)).result is None:
                 yield delta
+                self._loaded.unless_forked()
             yield delta
         finally:
-            self._runtime.cancel([job])
+            if not self._loaded.is_forked:
+                self._loaded.cancel([job])
 
 
 def run_batch(runtime: Runtime, batch: Batch) -> list[Result]:
