@@ -22,6 +22,12 @@ def fleetwing_command(model: str, *flags: object) -> list[object]:
 @contextmanager
 def running(command: list[object]) -> Iterator[int]:
     """Adds `--host` and `--port` to the command, and gives the port once `/health` is green."""
+    with process_and_port(command) as (_, port):
+        yield port
+
+
+@contextmanager
+def process_and_port(command: list[object]) -> Iterator[tuple[subprocess.Popen[bytes], int]]:
     with socket.create_server((HOST, 0)) as probe:
         port = probe.getsockname()[1]
     arguments = [*map(str, command), "--host", HOST, "--port", str(port)]
@@ -33,7 +39,7 @@ def running(command: list[object]) -> Iterator[int]:
                     log.seek(0)
                     sys.exit(f"{arguments[0]} did not start:\n{log.read()[-2000:]}")
                 time.sleep(0.1)
-            yield port
+            yield process, port
         finally:
             process.terminate()
             with suppress(subprocess.TimeoutExpired):
@@ -41,8 +47,8 @@ def running(command: list[object]) -> Iterator[int]:
             process.kill()
 
 
-def connect(port: int) -> http.client.HTTPConnection:
-    return http.client.HTTPConnection(HOST, port, timeout=TIMEOUT_SECONDS)
+def connect(port: int, timeout: float = TIMEOUT_SECONDS) -> http.client.HTTPConnection:
+    return http.client.HTTPConnection(HOST, port, timeout=timeout)
 
 
 def get(port: int, path: str) -> tuple[int, str]:

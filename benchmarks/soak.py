@@ -2,6 +2,10 @@
 
 It passes if every request got the status it should, every block is free, and memory stayed flat over the
 second half (on Linux, where the server reports it). The exit code says whether it did.
+
+With --heavy it instead sends the heaviest requests that a server takes, each to a new server, on Linux. Each
+passes if another client's short requests get their first token within five times their time alone or two
+seconds, /health answers within a second, and peak resident memory stays within --memory.
 """
 
 import argparse
@@ -15,6 +19,7 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
+import heavy_requests
 import servers
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -140,7 +145,21 @@ def main() -> int:
     parser.add_argument("--clients", type=int, default=64)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--most-growth-mib", type=float, default=8, help="over the second half")
+    heavy = parser.add_argument_group("heavy requests")
+    names = list(heavy_requests.CASES)
+    heavy.add_argument("--heavy", nargs="*", choices=names, metavar="CASE", help=f"all, or some of {names}")
+    heavy.add_argument("--memory-mib", type=int, default=512)
+    heavy.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    heavy.add_argument("--vision-memory-mib", type=int, default=1536)
+    heavy.add_argument("--stretch", type=float, default=1, help="lets each run so many times as long")
     args = parser.parse_args()
+
+    if args.heavy is not None:
+        text, vision = (
+            (servers.fleetwing_command(model, "--threads", args.threads), mib << 20)
+            for model, mib in ((args.model, args.memory_mib), (args.vision_model, args.vision_memory_mib))
+        )
+        return 0 if heavy_requests.run(args.heavy or names, text, vision, args.stretch) else 1
 
     # A cache this small is soon full, so it evicts and preempts, and its pages do not pass for a leak.
     flags = ("--kv-cache-tokens", 2048, "--max-model-len", MAX_MODEL_LEN, "--threads", args.threads)
