@@ -1,4 +1,5 @@
 import pytest
+from support.chat_models import save_chat_model
 
 from fleetwing import LLM
 
@@ -19,4 +20,11 @@ def smol(smol_folder):
 def tiny(tiny_folder):
     """A random model does all that a constraint lets it, so it finds the gaps that a trained one avoids."""
     with LLM(tiny_folder, threads=1) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="package")
+def bytewise(tmp_path_factory):
+    """A random model that thinks and calls tools. Its tokens are single bytes, and its tags."""
+    with LLM(save_chat_model(tmp_path_factory.mktemp("bytewise")), threads=1) as llm:
         yield llm

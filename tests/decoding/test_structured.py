@@ -119,7 +119,7 @@ def test_a_model_that_loves_white_space_gets_none(tiny, tiny_folder):
 @pytest.mark.parametrize(
     ("constraint", "message"),
     [
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema .*uniqueItems"),
+        ({"json_schema": {"type": "array", "contains": {}}}, "json_schema .*contains"),
         ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, 'json_schema .*"not"'),
         ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
         ({"json_schema": {"type": "string", "format": "isbn"}}, "format: isbn"),

@@ -127,7 +127,8 @@ def test_under_a_constraint_the_model_may_answer_or_call(tiny):
 
 
 def test_a_schema_matters_only_when_its_call_is_forced(tiny):
-    tools = [{"name": "f", "parameters": {"properties": {"a": {"not": {}}}}}]
+    tools = [{"name": "f", "parameters": {"properties": {"a": {"not": {"type": "null"}}}}}]
     params = SamplingParams(max_tokens=1)
     assert tiny.chat(ASK, params, tools=tools)[0].error is None
-    assert tiny.chat(ASK, params, tools=tools, tool_choice="required")[0].error.startswith("tools cannot be")
+    [result] = tiny.chat(ASK, params, tools=tools, tool_choice="required")
+    assert result.error.startswith("The tool 'f' cannot be enforced at 'a'")

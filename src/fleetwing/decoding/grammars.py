@@ -1,22 +1,27 @@
-"""What a request demands of its reply, written as one llguidance grammar."""
+"""What a request demands of its reply, written as llguidance grammars."""
 
 import json
+import re
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
 from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
 
+from fleetwing.decoding.characters import lark_literal
+from fleetwing.decoding.gbnf import is_gbnf, read_gbnf
+from fleetwing.decoding.lexemes import lark_of, token_ids_in
+from fleetwing.decoding.limits import Fuel, OutOfFuel, charge_lark
+from fleetwing.decoding.schemas import Schema
+from fleetwing.decoding.unique import SetReader, SetSchema
+from fleetwing.decoding.vocabulary import Vocabulary
 from fleetwing.errors import RequestError
-from fleetwing.params import SamplingParams, has_constraint
+from fleetwing.params import SamplingParams
 from fleetwing.text.markers import Tags
 
 if TYPE_CHECKING:
     from fleetwing.text.tools import Toolset
 
-# One layout of JSON: no run of white space to get lost in, and more tokens that need no step of their own.
-# This replaces a schema's own options, which could otherwise turn enforcement off.
-_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LARK_START = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start\b)", re.MULTILINE)
 _MAY_ADD_PROPERTIES = {
     "additionalProperties",
     "patternProperties",
@@ -29,38 +34,56 @@ _MAY_ADD_PROPERTIES = {
 
 
 class AnswerGrammar:
-    """The answer alone: the request's constraint, or calls to its tools, or either, or text with calls."""
+    """One kind of answer: to the request's constraint, or calls to its tools, or text with calls."""
 
-    def __init__(self, params: SamplingParams, toolset: "Toolset | None", thinking: Tags | None) -> None:
+    def __init__(
+        self,
+        demand: "SamplingParams | Toolset",
+        vocabulary: Vocabulary,
+        thinking: Tags | None,
+        fuel: Fuel,
+        *,
+        allows_text: bool = False,
+    ) -> None:
+        self.field = "tools"  # of the request, to name in an error
+        self.is_verbatim = False  # whether the lines that llguidance names are the user's
+        self.has_reasoning = False  # It speaks of the closing tag, so it describes the whole reply.
+        self.schemas: dict[str, Schema] = {}  # by the text that comes just before their JSON
+        self._vocabulary = vocabulary
         self._thinking = thinking
+        self._fuel = fuel
         self._parts: list[dict[str, Any]] = []
         self._rules: list[str] = []
-        self.fields: list[str] = []  # of the request, to name in an error
-        if toolset is None:
-            answer = self._constraint(params)
-        elif toolset.required:
-            answer = self._calls(toolset, toolset.callable)
-        elif has_constraint(params):
-            answer = f"{self._constraint(params)} | {self._calls(toolset, toolset.callable)}"
-        else:
-            answer = self._text_with_calls(toolset)
+        try:
+            if isinstance(demand, SamplingParams):
+                answer = self._constraint(demand)
+            else:
+                answer = (
+                    self._text_with_calls(demand) if allows_text else self._calls(demand, demand.callable)
+                )
+            self._sets = {head.encode(): SetSchema(each) for head, each in self.schemas.items() if each.sets}
+        except OutOfFuel as error:
+            raise RequestError(f"{self.field} cannot be enforced: {error}") from None
+        except RecursionError:
+            raise RequestError(f"{self.field} cannot be enforced: it is nested too deeply") from None
         self._rules.append(f"answer: {answer}")
 
     def alone(self, *, after_space: bool = False) -> str:
         return self._starting_with('" " answer' if after_space else "answer")
 
     def after_reasoning(self, *, opened: bool) -> str:
-        """Reasoning is free. Unless the prompt has opened it, the model may also go without."""
+        """Reasoning is free. Its line breaks are lazy so that the lexer never counts them into the answer."""
         tags = self._thinking
         assert tags is not None
-        reasoning = (
-            "reasoning BLANK_LINES?" if opened else f"({_literal(tags.opening)} reasoning BLANK_LINES?)?"
-        )
         return self._starting_with(
-            f"{reasoning} answer",
-            f"reasoning[lazy]: /(?s:.*)/ {_literal(tags.closing)}",
-            r"BLANK_LINES: /\n{1,2}/",
+            f"{'' if opened else lark_literal(tags.opening)} reasoning (newline newline?)? answer",
+            f"reasoning[lazy]: /(?s:.*)/ {lark_literal(tags.closing)}",
+            r'newline[lazy]: "\n"',
         )
+
+    def set_reader(self, *, after_reasoning: bool) -> SetReader | None:
+        awaited = self._thinking.closing if self._thinking and after_reasoning else ""
+        return SetReader(self._sets, awaited.encode()) if self._sets else None
 
     def _starting_with(self, start: str, *rules: str) -> str:
         lark = "\n".join([f"start: {start}", *rules, *self._rules])
@@ -68,29 +91,32 @@ class AnswerGrammar:
 
     def _constraint(self, params: SamplingParams) -> str:
         if isinstance(params.json_schema, str):
-            self.fields.append("json_schema")
-            return self._schema(json.loads(params.json_schema))
+            self.field = "json_schema"
+            return self._schema(json.loads(params.json_schema), self.field, head="")
         if params.regex is not None:
-            self.fields.append("regex")
-            return self._part(lark_grammar=f"start: /{regex_to_lark(params.regex, 'd')}/")
+            self.field = "regex"
+            return self._lark(f"start: /{regex_to_lark(params.regex, 'd')}/")
         if params.choice is not None:
-            self.fields.append("choice")
-            return self._part(
-                lark_grammar=f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, params.choice))}"
-            )
+            self.field = "choice"
+            return self._lark(f"start: CHOICE\nCHOICE: {' | '.join(map(lark_literal, params.choice))}")
         assert params.grammar is not None
-        self.fields.append("grammar")
-        try:
-            return self._part(lark_grammar=any_to_lark(params.grammar))
-        except Exception as error:  # The converter raises plain Exception.
-            raise RequestError(f"grammar is neither Lark with a start rule nor valid GBNF: {error}") from None
+        self.field = "grammar"
+        closing = self._thinking and self._thinking.closing
+        self.has_reasoning = closing is not None and closing in params.grammar
+        if not is_gbnf(params.grammar) and _LARK_START.search(params.grammar):
+            self.is_verbatim = True
+            return self._lark(params.grammar)
+        vocabulary = self._vocabulary
+        root = read_gbnf(params.grammar, vocabulary.find_token)
+        self.has_reasoning |= closing is not None and vocabulary.find_token(closing) in token_ids_in(root)
+        return self._lark(lark_of(root, len(vocabulary.tokens), vocabulary.eos_token_ids))
 
     def _calls(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> str:
         self._define_call(toolset, bound)
-        calls = f"call ({_literal(toolset.format.separator)} call)*" if toolset.parallel else "call"
+        calls = f"call ({lark_literal(toolset.format.separator)} call)*" if toolset.parallel else "call"
         opening, closing = toolset.format.frame
         return (
-            f"{_literal(opening.removeprefix(already_written))} {calls} {_literal(closing)}"
+            f"{lark_literal(opening.removeprefix(already_written))} {calls} {lark_literal(closing)}"
             if opening
             else calls
         )
@@ -101,10 +127,10 @@ class AnswerGrammar:
             # Keys come in any order and may be escaped, so no opening of an object is safe to leave free.
             prose = r"PROSE: /\s*[^\s{](?s:.*)/"
             if self._thinking is not None:  # Or prose would swallow the reasoning, and a call after it.
-                prose += rf" & ~(/\s*/ {_literal(self._thinking.opening)} /(?s:.*)/)"
+                prose += rf" & ~(/\s*/ {lark_literal(self._thinking.opening)} /(?s:.*)/)"
             self._rules.append(prose)
             return f"PROSE | {self._calls(toolset, toolset.strict)}"
-        self._rules += ["PROSE: /(?s:.*)/", f"opening[lazy]: PROSE {_literal(tags.opening)}"]
+        self._rules += ["PROSE: /(?s:.*)/", f"opening[lazy]: PROSE {lark_literal(tags.opening)}"]
         if toolset.format.list_start:
             return f"(opening {self._calls(toolset, toolset.strict, already_written=tags.opening)})* PROSE"
         self._define_call(toolset, toolset.strict, already_written=tags.opening)
@@ -112,16 +138,20 @@ class AnswerGrammar:
 
     def _define_call(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> None:
         """The tools that are not `bound` take any object."""
-        self.fields.append("tools")
-        calls = [
-            f"{_literal(toolset.format.head(name).removeprefix(already_written))} "
-            + self._schema(_closed(parameters if name in bound else {}))
-            for name, parameters in toolset.callable.items()
-        ]
-        self._rules.append(f"call: ({' | '.join(calls)}) {_literal(toolset.format.tail)}")
+        calls = []
+        for name, parameters in toolset.callable.items():
+            head = toolset.format.head(name)
+            arguments = self._schema(_closed(parameters if name in bound else {}), f"The tool {name!r}", head)
+            calls.append(f"{lark_literal(head.removeprefix(already_written))} {arguments}")
+        self._rules.append(f"call: ({' | '.join(calls)}) {lark_literal(toolset.format.tail)}")
 
-    def _schema(self, schema: dict[str, Any]) -> str:
-        return self._part(json_schema=schema | {"x-guidance": _JSON_OPTIONS})
+    def _schema(self, schema: dict[str, Any], label: str, head: str) -> str:
+        self.schemas[head] = Schema(schema, label, self._fuel)
+        return self._part(json_schema=self.schemas[head].document)
+
+    def _lark(self, lark: str) -> str:
+        charge_lark(lark, self._fuel)
+        return self._part(lark_grammar=lark)
 
     def _part(self, **definition: object) -> str:
         name = f"part_{len(self._parts)}"
@@ -140,7 +170,3 @@ def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
     if lists_all and not _MAY_ADD_PROPERTIES & parameters.keys():
         return parameters | {"type": "object", "additionalProperties": False}
     return parameters | {"type": "object"}
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")

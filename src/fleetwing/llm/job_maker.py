@@ -23,7 +23,7 @@ from fleetwing.text.stops import StopScanner
 from fleetwing.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from fleetwing.decoding.constraint import GrammarCompiler
+    from fleetwing.decoding.compiler import GrammarCompiler
     from fleetwing.text.thinking import ThinkingSplitter
     from fleetwing.text.tools import Toolset
 
@@ -155,7 +155,12 @@ class JobMaker:
 
         phase = phase_after_prompt(prompt, self._tokenizer, self._tags, starts_text=turn.starts_text)
         answers_at_once = phase is Phase.UNDECIDED and not turn.may_think and _is_constrained(params, turn)
-        return None if answers_at_once or phase is Phase.ANSWERING else ThinkingSplitter(self._tags, phase)
+        if answers_at_once or phase is Phase.ANSWERING:
+            return None
+        # A grammar lets two line breaks follow the closing tag, and takes any more for the answer's own.
+        forced = b"".join(map(self._tokenizer.token_bytes, self._closing_ids))
+        newlines = max(2, len(forced) - len(forced.rstrip(b"\n"))) if has_constraint(params) else None
+        return ThinkingSplitter(self._tags, phase, newlines)
 
     def _guide(self, params: SamplingParams, turn: Turn, reader: ReplyReader) -> Guide | None:
         guide: Guide | None = None
@@ -173,21 +178,15 @@ class JobMaker:
         self, params: SamplingParams, turn: Turn, thinking: "ThinkingSplitter | None"
     ) -> tuple[Guide, Guide]:
         """For the whole reply, and for its answer alone."""
-        from fleetwing.decoding.constraint import GrammarCompiler
-        from fleetwing.decoding.grammars import AnswerGrammar
-        from fleetwing.text.thinking import Phase
+        from fleetwing.decoding.compiler import GrammarCompiler
 
         with self._compiler_lock:
             if self._compiler is None:
                 self._compiler = GrammarCompiler(
-                    self._tokenizer, self._vocab_size, self._generation.eos_token_ids
+                    self._tokenizer, self._vocab_size, self._generation.eos_token_ids, self._tags
                 )
-        grammar = AnswerGrammar(params, turn.toolset, self._tags)
-        answer = self._compiler.compile(grammar.alone(after_space=turn.after_space), grammar.fields)
-        if thinking is None:
-            return answer, answer
-        whole = grammar.after_reasoning(opened=thinking.phase is Phase.THINKING)
-        return self._compiler.compile(whole, grammar.fields), answer
+        phase = thinking.phase if thinking else None
+        return self._compiler.compile(params, turn.toolset, phase, after_space=turn.after_space)
 
 
 def _is_constrained(params: SamplingParams, turn: Turn) -> bool:

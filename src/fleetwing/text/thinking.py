@@ -1,5 +1,6 @@
 """Reasoning: the text between a pair of tags at the start of a reply."""
 
+import sys
 from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import takewhile
@@ -36,8 +37,10 @@ class ThinkingSplitter:
     The tags, the white space around the reasoning and the newlines before the answer belong to neither.
     """
 
-    def __init__(self, tags: Tags, phase: Phase) -> None:
+    def __init__(self, tags: Tags, phase: Phase, newlines: int | None = None) -> None:
+        """`newlines`: how many at most are dropped before the answer, if not all."""
         self.phase = phase
+        self._newlines = sys.maxsize if newlines is None else newlines
         self._tags = tags
         self._held = ""
         self._has_reasoned = False
@@ -49,8 +52,11 @@ class ThinkingSplitter:
             text = self._look_for_opening(text)
         if self.phase is Phase.THINKING:
             reasoning, text = self._look_for_closing(text)
-        if self.phase is Phase.CLOSED and (text := text.lstrip("\n")):
-            self.phase = Phase.ANSWERING
+        if self.phase is Phase.CLOSED:
+            dropped = min(len(text) - len(text.lstrip("\n")), self._newlines)
+            self._newlines -= dropped
+            if text := text[dropped:]:
+                self.phase = Phase.ANSWERING
         return reasoning, text
 
     def finish(self) -> tuple[str, str]:
