@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
 
 from fleetwing.backends.base import Drawn
 
@@ -12,9 +11,9 @@ from fleetwing.backends.base import Drawn
 class Alternatives:
     """For each position, the likeliest tokens with their log-probabilities, best first."""
 
-    tokens: "array[int]" = field(default_factory=partial(array, "i"))
-    logprobs: "array[float]" = field(default_factory=partial(array, "d"))
-    counts: "array[int]" = field(default_factory=partial(array, "B"))  # how many each position has
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    counts: "array[int]" = field(default_factory=lambda: array("B"))  # how many each position has
 
     def append(self, top: Mapping[int, float]) -> None:
         self.tokens.extend(top)
@@ -35,8 +34,8 @@ class Alternatives:
 class Scores:
     """A run of scored tokens, such as a prompt's."""
 
-    tokens: "array[int]" = field(default_factory=partial(array, "i"))
-    logprobs: "array[float]" = field(default_factory=partial(array, "d"))
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
     top: Alternatives = field(default_factory=Alternatives)
 
     def extend(self, scored: Iterable[Drawn]) -> None:

@@ -1,8 +1,9 @@
 """One of a request's outputs, as it grows."""
 
 from array import array
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fleetwing.backends.base import Drawn
 from fleetwing.engine.request import TokenRequest
@@ -11,18 +12,27 @@ from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, FinishReason, Output, ToolCall
 from fleetwing.text.reply import Piece, ReplyReader
 
+if TYPE_CHECKING:
+    from hashlib import blake2b
+
 
 class Choice:
     """It grows in the form that its `Output` has, so that ending a long one does not hold up the engine."""
 
     def __init__(
-        self, index: int, request: TokenRequest, params: SamplingParams, reader: ReplyReader
+        self,
+        index: int,
+        request: TokenRequest,
+        params: SamplingParams,
+        reader: ReplyReader,
+        origin: Callable[[], "blake2b"],
     ) -> None:
         self.index = index
         self.reader = reader
         self.finish_reason: FinishReason | None = None
         self._request = request
         self._params = params
+        self._origin = origin
         self._token_ids: Any = []  # These three are lists, or what `pack` puts in their place.
         self._logprobs: Any = []
         self._top_logprobs: Any = []
@@ -103,8 +113,14 @@ class Choice:
 
     def _call_id(self, call: ToolCall) -> str:
         """The same whenever the reply is bound to be the same, and different in each turn of a chat."""
-        from hashlib import blake2b
+        origin = self._origin().copy()
+        origin.update(repr((self.index, call.index, call.name))[1:].encode())
+        return "call_" + origin.hexdigest()
 
-        seed = self._request.seed if self._request.temperature else None
-        origin = (seed, self._request.prompt, self.index, call.index, call.name)
-        return "call_" + blake2b(repr(origin).encode(), digest_size=12).hexdigest()
+
+def call_origin(request: TokenRequest) -> "blake2b":
+    """What the ids of a request's calls have in common. A long prompt is slow to hash."""
+    from hashlib import blake2b
+
+    seed = request.seed if request.temperature else None
+    return blake2b(f"({seed}, {request.prompt}, ".encode(), digest_size=12)

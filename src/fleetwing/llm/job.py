@@ -4,12 +4,13 @@ from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict, replace
+from functools import cache, partial
 from typing import Any
 
 from fleetwing.backends.base import Drawn
 from fleetwing.engine.request import FinishReason, Outcome, TokenRequest
 from fleetwing.engine.scores import Alternatives
-from fleetwing.llm.choice import Choice
+from fleetwing.llm.choice import Choice, call_origin
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Metrics, Output, Result
 from fleetwing.text.reply import ReplyReader
@@ -32,7 +33,10 @@ class Job:
         self._params = params
         self._is_packed = False
         self._stopped_itself = False  # The engine takes that for a stop, but it is a cancellation.
-        self._choices = [Choice(index, request, params, reader.fork()) for index in range(request.choices)]
+        origin = cache(partial(call_origin, request))
+        self._choices = [
+            Choice(index, request, params, reader.fork(), origin) for index in range(request.choices)
+        ]
         self._last_delta: Delta | None = None  # of the choice that ended last, kept to carry the result
 
     def pack(self) -> None:

@@ -139,7 +139,7 @@ class GenerationBody(Section):
         names = [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_user]
         return ascii(names) if any(name not in (None, "") for name in names) else None
 
-    def _penalties(self) -> dict[str, float]:
+    def _penalties(self) -> dict[str, Any]:
         """Those that `repeat_last_n` changes."""
         off = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
         if self.repeat_last_n > 0 and any(getattr(self, name) not in (None, off[name]) for name in off):
