@@ -112,6 +112,18 @@ def open_private(path: str, flags: int) -> int:
     return os.open(path, flags, 0o600)
 
 
+def set_access(path: Path, owner: int, group: int, mode: int) -> None:
+    """Sets what it may. If the file cannot have that group, the group that it has gets no access."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.chown(path, -1, group)
+            os.chown(path, owner, -1)
+        if path.stat().st_gid != group:
+            mode &= ~stat.S_IRWXG
+    with contextlib.suppress(OSError):  # Some file systems have no modes.
+        path.chmod(mode)
+
+
 def make_private(path: Path, only_holding: re.Pattern[str] | None = None) -> None:
     """Closes a file or folder of this user to all others, if it can.
 

@@ -8,13 +8,14 @@ import pytest
 
 from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError
+from fleetwing.batch.jobs import StoredAnswer
 from fleetwing.batch.journal import Journal
 
 SETUP = {"model": "m", "quantization": "int8"}
 
 
 def loaded(folder: Path) -> Journal:
-    journal = Journal(folder / "out.json")
+    journal = Journal(Destination(str(folder / "out.json")))
     journal.load()
     return journal
 
@@ -55,29 +56,29 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path: Path) -> None:
 
 def test_a_journal_cut_at_any_byte_keeps_its_whole_records_and_takes_more(tmp_path: Path) -> None:
     journal = loaded(tmp_path)
-    journal.begin(SETUP)
+    journal.begin(SETUP, resumes_output=False)
     ends = {}
     for name in "ab":
-        journal.add({name: {"text": "é\n"}})
-        ends[name] = journal.path.stat().st_size - 1  # A record is whole even without its line feed.
-    whole = journal.path.read_bytes()
+        journal.add(StoredAnswer(name, {"text": "é\n"}))
+        ends[name] = journal.file.path.stat().st_size - 1  # A record is whole even without its line feed.
+    whole = journal.file.path.read_bytes()
 
     for size in range(len(whole) + 1):
-        journal.path.write_bytes(whole[:size])
+        journal.file.path.write_bytes(whole[:size])
         resumed = loaded(tmp_path)
-        resumed.begin(SETUP)
-        resumed.add({"c": {"text": "é\n"}})
+        resumed.begin(SETUP, resumes_output=False)
+        resumed.add(StoredAnswer("c", {"text": "é\n"}))
         expected = [name for name, end in ends.items() if end <= size] + ["c"]
-        assert loaded(tmp_path).records == {name: {"text": "é\n"} for name in expected}
+        assert loaded(tmp_path).answers == [(name, {"text": "é\n"}) for name in expected]
 
 
 def test_another_setup_cannot_continue_a_journal(tmp_path: Path) -> None:
     journal = loaded(tmp_path)
-    journal.begin(SETUP)
-    journal.add({"a": {}})
+    journal.begin(SETUP, resumes_output=False)
+    journal.add(StoredAnswer("a", {}))
     with pytest.raises(FileError, match="quantization=int8, and this run has int4"):
         loaded(tmp_path).check_setup(SETUP | {"quantization": "int4"})
-    assert loaded(tmp_path).records == {"a": {}}
+    assert loaded(tmp_path).answers == [("a", {})]
 
 
 @pytest.mark.parametrize(

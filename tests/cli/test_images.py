@@ -117,5 +117,6 @@ def test_t5_answers_a_file_and_is_measured(fleetwing, write_requests, responses)
     sizes = ("--prompt-tokens", 32, "--context-tokens", 64, "--batch-sizes", 2, "--seconds", 0)
     ran = fleetwing("bench", "--model", FLAN, "--quantization", "none", "--threads", 1, *sizes)
     assert ran.code == 0 and "Decode 2 x 128" in ran.out and "encoder attention" in ran.out
-    ran = fleetwing("eval", "in.json", "--model", FLAN, "--quantization", "none", "--chunk-tokens", 16)
+    Path("text.txt").write_text("The house is wonderful. " * 8)
+    ran = fleetwing("eval", "text.txt", "--model", FLAN, "--quantization", "none", "--chunk-tokens", 16)
     assert ran.code == 0 and "tokens scored" in ran.out

@@ -180,12 +180,21 @@ def test_any_number_of_replicas_resumes(run, flows, monkeypatch, flags):
     assert not flags or flows[-1].sent == flags[1] + 7
 
 
+def test_a_reply_that_a_replicas_context_cut_is_redone(run):
+    write_lines({"prompt": "Once"}, {"prompt": "Twice", "max_tokens": 80, "ignore_eos": True})
+    run("--replicas", 2, "--kv-cache-tokens", 64)
+    assert "2 of them kept" in run("--resume", "--replicas", 2, "--kv-cache-tokens", 64).out
+    assert "1 of them kept" in run("--resume", "--replicas", 2).out
+    assert '"completion_tokens": 80' in Path("out.json").read_text()
+
+
 def test_a_model_that_does_not_load_spares_the_journal(run, write_requests):
     write_requests("Hello", "Again")
-    JOURNAL.write_text("an earlier run")
+    earlier = '{"format": "fleetwing-journal", "version": 2, "setup": {}}\n'
+    JOURNAL.write_text(earlier)
     error = run("--replicas", 2, "--restart", "--kv-cache-tokens", 64, "--max-model-len", 512).error
     assert "--max-model-len 512 needs --kv-cache-tokens" in error and "in a replica on" in error
-    assert JOURNAL.read_text() == "an earlier run"
+    assert JOURNAL.read_text() == earlier
 
 
 @pytest.fixture
@@ -195,8 +204,9 @@ def only_here(monkeypatch):
     def only_here(name, elsewhere):
         digest = getattr(fingerprints, name)
 
-        def by_node(path):
-            return digest(path if threading.current_thread() is threading.main_thread() else elsewhere)
+        def by_node(path, **keys):
+            is_here = threading.current_thread() is threading.main_thread()
+            return digest(path if is_here else elsewhere, **keys)
 
         monkeypatch.setattr(fingerprints, name, by_node)
 
@@ -204,7 +214,7 @@ def only_here(monkeypatch):
 
 
 def test_an_image_that_a_node_cannot_see(run, seeing, only_here):
-    only_here("_digest_image", "absent.png")
+    only_here("digest_image", "absent.png")
     assert re.search(r"[01].png is missing or different.* same paths", run("--replicas", 2, *seeing).error)
 
 

@@ -43,7 +43,8 @@ def test_a_signal_loses_no_finished_answer(run, tiny_folder, signal_name, code):
         Path("in.json").write_text("\n".join(map(json.dumps, lines)))
 
     write(3, 4, *[1000] * 500)  # Two end at once, and the rest keep the process busy.
-    Path("out.json").write_text("an older run")
+    older = '{"version": 1, "input_file": "older.json", "responses": []}'
+    Path("out.json").write_text(older)
     command = [sys.executable, "-m", "fleetwing", "run", "in.json", "-o", "out.json", "-m", tiny_folder]
     with subprocess.Popen(
         command,
@@ -63,7 +64,7 @@ def test_a_signal_loses_no_finished_answer(run, tiny_folder, signal_name, code):
     assert process.returncode == code
     assert "Traceback" not in err
     assert signal_name == "SIGKILL" or "--resume" in err
-    assert Path("out.json").read_text() == "an older run"
+    assert Path("out.json").read_text() == older
 
     # The answers are unseeded samples, so only kept ones can be equal.
     kept = [json.loads(line)["record"]["response"] for line in JOURNAL.read_text().splitlines()[1:3]]

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import xxhash
 from safetensors.torch import load_file
 from support.random_vision_models import random_image, save_random_qwen_vl, save_random_smolvlm
 
@@ -107,20 +106,3 @@ def test_a_run_resumes_only_with_the_same_pictures(fleetwing):
 
     random_image(64, 40, seed=2).save("a.png")
     assert "differs in images;" in fleetwing(*TRAIN, *limit, "--resume").error
-
-
-def test_a_run_that_left_pictures_out_resumes(fleetwing):
-    save_random_smolvlm(Path("model"))
-    write_prompts(chat())
-    assert fleetwing(*TRAIN).code == 0
-    record = json.loads(Path("head/training/run.json").read_text())
-    assert "images" not in record
-    write_prompts(*(chats := [chat(), chat(named("a.png"))]))
-    record["prompts"] = xxhash.xxh3_64_hexdigest(json.dumps(chats).encode())
-    Path("head/training/run.json").write_text(json.dumps(record))
-
-    ran = fleetwing(*TRAIN, "--resume")
-    assert "Trained on 1 answers" in ran.out
-    assert "leave out prompts with images" in ran.err
-    random_image(64, 40, seed=2).save("data/a.png")
-    assert "differs in images;" in fleetwing(*TRAIN, "--resume").error

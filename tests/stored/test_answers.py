@@ -81,3 +81,38 @@ def test_the_journal_of_a_batch_with_other_settings_resumes_whole(capsys):
 
 def test_a_vocabulary_map_opens_whole():
     assert find_vocab_map(Path("model"), "vocab_map.safetensors", 105) == (*range(99), 100, 101, 103)
+
+
+def test_migrated_answers_go_by_every_byte_from_then_on(capsys):
+    resume("batch.jsonl", "batch_output.jsonl")
+    assert "another processor or release (5)" in capsys.readouterr().err
+    resume("batch.jsonl", "batch_output.jsonl")
+    assert "5 of them kept" in capsys.readouterr().out
+    weights = Path("model/model.safetensors")
+    data = bytearray(weights.read_bytes())
+    data[len(data) // 512 * 300 - 2 & ~1] ^= 1  # between two samples
+    weights.write_bytes(data)
+    resume("batch.jsonl", "batch_output.jsonl")
+    assert "kept" not in capsys.readouterr().out
+
+
+def test_an_answer_that_was_set_aside_before_its_migration_comes_back(capsys):
+    Path("half.jsonl").write_text("\n".join(map(json.dumps, lines("batch.jsonl")[:2])))
+    resume("half.jsonl", "batch_output.jsonl")
+    resume("batch.jsonl", "batch_output.jsonl")
+    assert "5 of them kept" in capsys.readouterr().out
+    assert not Path("batch_output.jsonl.unused").exists()
+
+
+def test_a_reply_that_is_shorter_than_its_limit_was_cut_by_the_context(capsys):
+    first, *others = lines("batch_output.jsonl")
+    first["response"]["body"]["usage"]["completion_tokens"] -= 1
+    Path("batch_output.jsonl").write_text("\n".join(map(json.dumps, [first, *others])))
+    resume("batch.jsonl", "batch_output.jsonl")
+    assert "4 of them kept" in capsys.readouterr().out
+
+
+def test_a_journal_under_other_settings_is_refused(capsys):
+    assert resume("batch.jsonl", "unfinished.jsonl") == 1
+    assert "cannot resume" in capsys.readouterr().err
+    assert lines("unfinished.jsonl.journal") == lines(VERSION_1 / "unfinished.jsonl.journal")

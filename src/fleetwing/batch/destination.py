@@ -3,12 +3,13 @@
 import logging
 import os
 import secrets
-import shutil
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+import stat
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 from fleetwing.batch.errors import FileError, explained
+from fleetwing.system import open_private, set_access
 
 log = logging.getLogger("fleetwing")
 
@@ -17,9 +18,15 @@ _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
 
 
 class Destination:
-    def __init__(self, name: str) -> None:
+    """A file to write. It keeps the link, owner and mode of the one that it replaces, as far as it may:
+    nobody can read it who cannot read every one of its sources, the files that its content comes from.
+    """
+
+    def __init__(self, name: str, sources: Iterable[Path] = ()) -> None:
         """Raises `FileError` now if writing would fail later."""
         self.name = name
+        self._sources: set[tuple[int, int]] = set()  # the mode and the group of each
+        self.add_sources(sources)
         if name == "-":
             log.warning("The output goes to a file named -. For standard output, write /dev/stdout")
         with self._explained():
@@ -38,7 +45,38 @@ class Destination:
             if not self.is_stream:
                 probe = self._scratch_path()
                 probe.touch(exist_ok=False)
+                self._as_created = probe.stat()  # The umask and the folder decide its mode and group.
                 probe.unlink()
+
+    def add_sources(self, paths: Iterable[Path]) -> None:
+        for path in paths:
+            with suppress(OSError, ValueError):  # Nothing comes from a file that is not there.
+                status = path.stat()
+                self._sources.add((status.st_mode, status.st_gid))
+
+    def beside(self, suffix: str) -> "Destination":
+        """A file whose name is this one's and `suffix`, and which is no more readable than this one."""
+        other = Destination(f"{self.path}{suffix}", [self.path])
+        other._sources |= self._sources
+        return other
+
+    @property
+    def has_content(self) -> bool:
+        """Whether writing would destroy anything. An empty file, as `mktemp` makes, holds nothing."""
+        with self._explained():
+            return not self.is_stream and self.path.exists() and self.path.stat().st_size > 0
+
+    def refuse_unless(self, is_replaceable: Callable[[Path], bool], kind: str) -> None:
+        """Lets the file replace only an earlier one of its kind."""
+        with self._explained():
+            if self.has_content and not is_replaceable(self.path):
+                raise self.in_the_way(kind)
+
+    def in_the_way(self, kind: str) -> FileError:
+        return FileError(
+            f"{self.name} is in the way, and is not {kind} that this release can read; "
+            "choose another path, or pass --overwrite to replace it"
+        )
 
     def refuse_if_same(self, other: Path, role: str) -> None:
         if self.is_stream:
@@ -60,15 +98,36 @@ class Destination:
                 return
             scratch = self._scratch_path()
             try:
-                with scratch.open("xb") as file:
-                    if self.path.exists():
-                        shutil.copymode(self.path, scratch)
+                with open(scratch, "xb", opener=open_private) as file:
                     file.writelines(pieces)
                     file.flush()
                     os.fsync(file.fileno())
+                self._set_access(scratch)
                 scratch.replace(self.path)
             finally:
                 scratch.unlink(missing_ok=True)
+
+    def append(self, data: bytes, *, sync: bool) -> None:
+        """Adds to a file that `write` has begun."""
+        with self._explained(), open(self.path, "ab", opener=open_private) as file:
+            file.write(data)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def remove(self) -> None:
+        with self._explained():
+            self.path.unlink(missing_ok=True)
+
+    def _set_access(self, scratch: Path) -> None:
+        wanted = self.path.stat() if self.path.exists() else self._as_created
+        mode = stat.S_IMODE(wanted.st_mode)
+        for source_mode, source_group in self._sources:
+            if not (source_mode & stat.S_IRGRP and source_mode & stat.S_IROTH):
+                mode &= ~stat.S_IRWXO
+                if not (source_mode & stat.S_IRGRP and source_group == wanted.st_gid):
+                    mode &= ~stat.S_IRWXG
+        set_access(scratch, wanted.st_uid, wanted.st_gid, mode)
 
     def _scratch_path(self) -> Path:
         """Beside the target, because a rename is atomic only within one file system."""

@@ -99,11 +99,8 @@ class EdgeLlmFile:
             yield _one_key_a_line(response)
         yield "\n  ]\n}\n"
 
-    def read_answered(self, output: str) -> dict[str, Record]:
-        document = json.loads(output)
-        if document["version"] != RESPONSE_VERSION:
-            return {}
-        return {record["fingerprint"]: record for record in document["responses"] if record["error"] is None}
+    def is_own(self, record: Record) -> bool:
+        return "output_text" in record
 
 
 def _choice(answer: Answer, output: Output) -> Record:

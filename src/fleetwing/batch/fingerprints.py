@@ -1,4 +1,7 @@
-"""Names for "this request, under this model and these settings", which say when an answer can be kept."""
+"""Fingerprints: names for "this request, under this model and these settings".
+
+A stored answer can stand for a request only if their fingerprints are equal.
+"""
 
 import dataclasses
 import json
@@ -6,75 +9,62 @@ import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from functools import cache
-from hashlib import blake2b, file_digest
+from functools import cache, partial
+from hashlib import blake2b, sha256
 from pathlib import Path
 from typing import Any
 
 from fleetwing.batch.jobs import Chat, Job, Rejected
-from fleetwing.batch.journal import Setup
 from fleetwing.errors import ModelError
 from fleetwing.system import expand_home
 from fleetwing.text.messages import image_parts, image_path
-from fleetwing.weights.schemes import SCHEME_FILES
-from fleetwing.weights.vocab_map import VOCAB_MAP_FILE
+from fleetwing.weights.digest import file_digest, files_digest, model_digest
+from fleetwing.weights.vocab_map import vocab_map_file
 
-# Threads, budgets, batch sizes and cache tiers are absent because they never change an answer.
+Setup = dict[str, Any]
+"""The model and the engine settings that change answers."""
+
+# Threads, budgets, batch sizes and cache tiers never change an answer. The context's length changes only
+# a reply that it cuts, and such a reply records that itself.
 _SETTINGS = (
     "quantization",
     "kv_dtype",
-    "max_model_len",
     "attention_window",
     "sink_tokens",
     "thinking_closing",
+    "max_image_tokens",
 )
-# Unset, these leave no trace, so that answers stored by a release without them still match.
-_SETTINGS_IF_SET = ("max_image_tokens",)
 _PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "cache_user", "priority", "speculate")
-
-_MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "*processor_config.json",
-    "additional_chat_templates/*.jinja",
-    "model*.safetensors",
-    *SCHEME_FILES,
-)
-# Reading gigabytes would delay every start. Training changes weights all over, so samples are enough.
-_SAMPLES = 512
-_SAMPLE_BYTES = 8192
 
 
 def describe_setup(model_folder: Path, options: Mapping[str, Any]) -> Setup:
-    """Goes by content, so a model that was moved is the same and one that was overwritten is not."""
-    model_files = [path for pattern in _MODEL_FILES for path in sorted(model_folder.glob(pattern))]
-    template = options["chat_template"]
-    if template is not None:
-        path = expand_home(template)
-        template = _digest_files([path]) if os.path.isfile(path) else _digest(template)  # noqa: PTH113
-    return {
-        "model": _digest_files(model_files),
-        "chat_template": template,
-        "vocab_map": _digest_vocab_map(model_folder, options["vocab_map"]),
+    """Goes by content, so a model that was moved is the same and one that was overwritten is not.
+
+    A format may still be "auto" here. Only a loaded engine knows what that comes to.
+    """
+    vocab_map = vocab_map_file(model_folder, options["vocab_map"])
+    setup = {
+        "model": model_digest(model_folder),
+        "chat_template": _digest_template(options["chat_template"]),
+        "vocab_map": vocab_map and file_digest(vocab_map),
         "thinking_tags": ",".join(options["thinking_tags"] or ()) or None,
         **{name: options[name] for name in _SETTINGS},
-        **{name: options[name] for name in _SETTINGS_IF_SET if options[name] is not None},
     }
+    # What is unset leaves no trace, so that a setting added in a later release changes no fingerprint.
+    return {name: value for name, value in setup.items() if value is not None}
 
 
-def fingerprint_entries(entries: Iterable[Job | Rejected], setup: Setup) -> list[str]:
+def fingerprint_entries(
+    entries: Iterable[Job | Rejected], setup: Setup, digest_files: Callable[[list[Path]], str] = files_digest
+) -> list[str]:
     """Equal requests are numbered, since each is a sample of its own. Position plays no other part."""
-    setup_digest = _digest(setup)
+    setup_digest = digest_json(setup)
     seen: Counter[str] = Counter()
-    digest_adapter, digest_image = cache(_digest_adapter), cache(_digest_image)
+    adapters, images = cache(partial(_digest_adapter, digest_files=digest_files)), cache(digest_image)
     fingerprints = []
     for entry in entries:
-        content = _digest(_content(entry, digest_adapter, digest_image))
-        fingerprints.append(_digest([setup_digest, content, seen[content]]))
+        content = digest_json(_content(entry, adapters, images))
+        fingerprints.append(digest_json([setup_digest, content, seen[content]]))
         seen[content] += 1
     return fingerprints
 
@@ -85,21 +75,36 @@ class FileDigests:
     def __init__(self) -> None:
         self._digest_adapter = cache(_digest_adapter)
 
-    @staticmethod
-    def of_image(named: str) -> str:
-        return _digest_image(named)
-
     def of(self, job: Job) -> dict[str, str]:
-        parts = image_parts(job.prompt.messages) if isinstance(job.prompt, Chat) else []
-        named = [str(part.source) for part in parts if not part.is_url]
-        digests = {name: _digest_image(name) for name in named if image_path(name)}
+        digests = {name: digest_image(name) for name in image_files(job)}
         if job.adapter_path is not None:
             digests[str(job.adapter_path)] = self._digest_adapter(job.adapter_path)
         return digests
 
 
+def image_files(job: Job) -> dict[str, Path]:
+    """The files of a job's images, by the names that it gives them."""
+    parts = image_parts(job.prompt.messages) if isinstance(job.prompt, Chat) else []
+    named = (str(part.source) for part in parts if not part.is_url)
+    return {name: path for name in named if (path := image_path(name))}
+
+
+def digest_image(named: str) -> str:
+    """The digest of an image file, whose path plays no part. A URL stands for itself."""
+    if (path := image_path(named)) is None:
+        return named
+    with suppress(OSError, ValueError, ModelError):
+        if path.is_file():
+            return file_digest(path)
+    return "unreadable"
+
+
+def digest_json(value: Any) -> str:
+    return blake2b(json.dumps(value, sort_keys=True, default=vars).encode(), digest_size=12).hexdigest()
+
+
 def _content(
-    entry: Job | Rejected, digest_adapter: Callable[[Path], str], digest_image: Callable[[str], str]
+    entry: Job | Rejected, digest_adapter: Callable[[Path], str], digest_picture: Callable[[str], str]
 ) -> Any:
     if isinstance(entry, Rejected):
         return entry.error
@@ -114,57 +119,31 @@ def _content(
         params["adapter"] = digest_adapter(entry.adapter_path)  # Its name plays no part.
     if not isinstance(entry.prompt, Chat):
         return [entry.prompt, params, *entry.layout]
-    messages = [_by_content(message, digest_image) for message in entry.prompt.messages]
+    messages = [_by_content(message, digest_picture) for message in entry.prompt.messages]
     return [dataclasses.replace(entry.prompt, messages=messages), params]
 
 
-def _by_content(message: dict[str, Any], digest_image: Callable[[str], str]) -> dict[str, Any]:
+def _by_content(message: dict[str, Any], digest_picture: Callable[[str], str]) -> dict[str, Any]:
     if isinstance(parts := message["content"], str):
         return message
-    return message | {"content": [digest_image(part["image"]) if "image" in part else part for part in parts]}
+    return message | {
+        "content": [digest_picture(part["image"]) if "image" in part else part for part in parts]
+    }
 
 
-def _digest_image(named: str) -> str:
-    """Of every byte, since an edit to a picture can be anywhere. Its path plays no part."""
-    if (path := image_path(named)) is None:
-        return named
-    with suppress(OSError, ValueError):
-        if path.is_file():
-            with path.open("rb") as file:
-                return file_digest(file, "sha256").hexdigest()
-    return "unreadable"
+def _digest_template(template: str | None) -> str | None:
+    """The same for a file as for its text."""
+    if template is None:
+        return None
+    if os.path.isfile(path := expand_home(template)):  # noqa: PTH113 - it never raises
+        return file_digest(path)
+    return sha256(os.fsencode(template)).hexdigest()
 
 
-def _digest_vocab_map(model_folder: Path, given: Path | None) -> str | None:
-    path = given or model_folder
-    if os.path.isdir(path):  # noqa: PTH112 - it never raises
-        path /= VOCAB_MAP_FILE
-    return _digest_files([path]) if given or path.exists() else None
-
-
-def _digest_adapter(path: Path) -> str:
+def _digest_adapter(path: Path, digest_files: Callable[[list[Path]], str] = files_digest) -> str:
     try:
         folder = path if path.is_dir() else path.parent
         weights = sorted(path.glob("*adapter_model.safetensors")) if path.is_dir() else [path]
-        return _digest_files([*weights, *folder.glob("adapter_config.json")])
+        return digest_files([*weights, *folder.glob("adapter_config.json")])
     except (OSError, ModelError):
         return "unreadable"  # Its requests will fail, and no failure is kept.
-
-
-def _digest(value: Any) -> str:
-    return blake2b(json.dumps(value, sort_keys=True, default=vars).encode(), digest_size=12).hexdigest()
-
-
-def _digest_files(paths: Iterable[Path]) -> str:
-    hasher = blake2b(digest_size=12)
-    for path in paths:
-        try:
-            size = path.stat().st_size
-            hasher.update(size.to_bytes(8))
-            with path.open("rb", buffering=0) as file:
-                for offset in [*range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)), size - _SAMPLE_BYTES]:
-                    file.seek(max(offset, 0))
-                    hasher.update(file.read(_SAMPLE_BYTES))
-        except OSError as error:
-            raise ModelError(f"cannot read {path}: {error.strerror}") from None
-    return hasher.hexdigest()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from fleetwing.llm.inputs import ChatOptions
 from fleetwing.openai_api.logprobs import Vocabulary
@@ -14,6 +14,22 @@ MAX_REQUESTS = 1_000_000
 
 Record = dict[str, Any]
 """A response as JSON, less whatever depends on the request's place in its file."""
+
+ORIGIN = "origin"
+"""An answered record's key for its `release` and `hardware`, and `cut_at` if the context cut the reply."""
+
+
+class StoredAnswer(NamedTuple):
+    fingerprint: str
+    record: Record
+
+
+class EngineSetup(NamedTuple):
+    """What the settings came to in a loaded engine."""
+
+    formats: dict[str, str]  # of the weights and the KV cache, by their settings' names
+    hardware: str
+    max_model_len: int
 
 
 @dataclass(frozen=True)
@@ -51,6 +67,7 @@ class Answer:
     system_prompt_text: str
     model: str
     vocabulary: Vocabulary
+    origin: Record = field(default_factory=dict)  # see `ORIGIN`
 
 
 class RequestFile(Protocol):
@@ -77,5 +94,5 @@ class RequestFile(Protocol):
     def write(self, records: Sequence[Record]) -> Iterator[str]:
         """The output file, in pieces, from a record for each entry."""
 
-    def read_answered(self, output: str) -> dict[str, Record]:
-        """The answered records of an earlier output file, by fingerprint."""
+    def is_own(self, record: Record) -> bool:
+        """Whether an answered record is in this file's format."""

@@ -1,101 +1,131 @@
-"""Keeps each answer on disk from the moment it is finished until the output file is written.
+"""The two files beside an output that hold the answers which it does not.
 
-The first line is a header with the format's version and the setup that gave the answers. Every other line
-is one record. Lines are only appended, so a kill can damage nothing but the last.
+The journal has each answer from the moment it is finished until the output is written. The file of unused
+answers has those of earlier runs that a resumed run had no request for. In both, the first line is a header
+with the format and its version, and every other line is one answer.
 """
 
 import json
-import os
 import time
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
-from pathlib import Path
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
+from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError, explained
-from fleetwing.batch.jobs import Record
+from fleetwing.batch.fingerprints import Setup
+from fleetwing.batch.jobs import StoredAnswer
 
-JOURNAL_VERSION = 1
-_FORMAT = "fleetwing-journal"
+JOURNAL_VERSION = 2
+UNUSED_VERSION = 1
+_JOURNAL_FORMAT = "fleetwing-journal"
+_UNUSED_FORMAT = "fleetwing-unused-answers"
 # A written line survives a kill at once. Surviving a power cut takes a sync, which is too slow for each.
 _SYNC_SECONDS = 2.0
-
-Setup = dict[str, Any]
-"""The model and the engine settings that change answers."""
+_DIGESTED = ("model", "chat_template", "vocab_map")
 
 
 class Journal:
-    def __init__(self, output: Path) -> None:
-        self.path = output.with_name(output.name + ".journal")
-        self.setup: Setup = {}  # that of the earlier run; empty if there was none
-        self.records: dict[str, Record] = {}  # those of the earlier run
+    """Lines are only appended, so a kill can damage nothing but the last."""
+
+    def __init__(self, output: Destination) -> None:
+        self.file = output.beside(".journal")
+        # What `load` finds of an earlier run:
+        self.version = JOURNAL_VERSION
+        self.setup: Setup = {}
+        self.resumes_output = True  # False if that run set out to replace the answers in the output
+        self.answers: list[StoredAnswer] = []
         self._synced_at = time.monotonic()
 
-    def load(self) -> None:
-        """Reads what an earlier run left, if it left anything."""
-        with self._explained():
-            if not self.path.exists():
-                return
-            with self.path.open("rb") as file:
-                first_line = file.readline()
-                # A header that was cut short can have no records after it.
-                if not first_line.endswith(b"\n") and _header({}).startswith(first_line[:20]):
-                    return
-                self.setup = self._read_header(first_line)
-                for entry in map(_parse, file):
-                    if isinstance(entry.get("fingerprint"), str) and isinstance(entry.get("record"), dict):
-                        self.records[entry["fingerprint"]] = entry["record"]
-
-    def _read_header(self, line: bytes) -> Setup:
-        header = _parse(line)
-        if header.get("format") != _FORMAT:
-            raise FileError(f"{self.path} is in the way of this run's journal; move it, or pass --restart")
-        if header.get("version") != JOURNAL_VERSION or not isinstance(header.get("setup"), dict):
+    def load(self, *, restart: bool = False, overwrite: bool = False) -> None:
+        """`restart` passes over an earlier run's journal, and `overwrite` over a file of another kind."""
+        if not self.file.has_content:
+            return
+        header, answers = _read(self.file, _JOURNAL_FORMAT)
+        if header is None and not overwrite:
+            raise self.file.in_the_way("a journal")
+        if not header or restart:
+            return
+        if header.get("version") not in (1, JOURNAL_VERSION) or not isinstance(header.get("setup"), dict):
             raise FileError(
-                f"{self.path} is a journal of version {header.get('version')}, and this release reads "
-                f"version {JOURNAL_VERSION}; finish it with the release that wrote it, or pass --restart"
+                f"{self.file.name} is a journal of version {header.get('version')}, which this release "
+                "cannot read; finish it with the release that wrote it, or pass --restart"
             )
-        return dict(header["setup"])
+        self.version, self.setup, self.answers = header["version"], header["setup"], answers
+        self.resumes_output = header.get("resumes_output") is True
 
     def check_setup(self, setup: Setup) -> None:
-        """Refuses to go on where that would throw away the loaded records."""
-        for name in {**setup, **self.setup} if self.records else ():
+        """Refuses to go on where none of the loaded answers could be used. "auto" may yet prove equal."""
+        for name in {**setup, **self.setup} if self.answers else ():
             before, now = self.setup.get(name), setup.get(name)
-            if before != now:
-                raise FileError(
-                    f"cannot resume: {self.path} was written with {name}={before or 'unset'}, and this run "
-                    f"has {now or 'unset'}; repeat the earlier settings, or pass --restart"
-                )
+            if before == now or (now == "auto" and self.version == JOURNAL_VERSION):
+                continue
+            change = f"{name}={before or 'unset'}, and this run has {now or 'unset'}"
+            if name in _DIGESTED:
+                change = f"another {name.replace('_', ' ')}"
+            raise FileError(
+                f"cannot resume: {self.file.name} was written with {change}; go back to that, choose "
+                "another output, or pass --restart to discard its answers"
+            )
 
-    def begin(self, setup: Setup) -> None:
-        """Continues the loaded journal, or starts a new one if that holds no records."""
-        if self.records:
-            self._write("ab", b"\n")  # Ends a torn line, which would otherwise swallow the next.
+    def begin(self, setup: Setup, *, resumes_output: bool) -> None:
+        """Writes the journal anew with the loaded answers, which leaves out any torn line."""
+        header = {"format": _JOURNAL_FORMAT, "version": JOURNAL_VERSION}
+        _write(self.file, header | {"setup": setup, "resumes_output": resumes_output}, self.answers)
+
+    def add(self, answer: StoredAnswer) -> None:
+        is_due = time.monotonic() - self._synced_at > _SYNC_SECONDS
+        self.file.append(_line(answer._asdict()), sync=is_due)
+        if is_due:
+            self._synced_at = time.monotonic()
+
+
+class UnusedAnswers:
+    """The file exists only while it holds an answer."""
+
+    def __init__(self, output: Destination) -> None:
+        self.file = output.beside(".unused")
+        self.answers: list[StoredAnswer] = []
+
+    def load(self, *, overwrite: bool = False) -> None:
+        if not self.file.has_content:
+            return
+        header, answers = _read(self.file, _UNUSED_FORMAT)
+        if header and header.get("version") == UNUSED_VERSION:
+            self.answers = answers
+        elif not overwrite:
+            raise self.file.in_the_way("a file of unused answers")
+
+    def save(self, answers: list[StoredAnswer]) -> None:
+        if answers == self.answers:
+            return
+        if answers:
+            _write(self.file, {"format": _UNUSED_FORMAT, "version": UNUSED_VERSION}, answers)
         else:
-            self._write("wb", _header(setup))
-
-    def add(self, records: Mapping[str, Record]) -> None:
-        lines = (_line({"fingerprint": name, "record": record}) for name, record in records.items())
-        self._write("ab", b"".join(lines))
-
-    def remove(self) -> None:
-        with self._explained():
-            self.path.unlink(missing_ok=True)
-
-    def _write(self, mode: str, lines: bytes) -> None:
-        with self._explained(), self.path.open(mode) as file:
-            file.write(lines)
-            if time.monotonic() - self._synced_at > _SYNC_SECONDS:
-                file.flush()
-                os.fsync(file.fileno())
-                self._synced_at = time.monotonic()
-
-    def _explained(self) -> AbstractContextManager[None]:
-        return explained(f"cannot use {self.path}", "fix that, then pass --resume")
+            self.file.remove()
+        self.answers = answers
 
 
-def _header(setup: Setup) -> bytes:
-    return _line({"format": _FORMAT, "version": JOURNAL_VERSION, "setup": setup})
+def _read(source: Destination, format: str) -> tuple[dict[str, Any] | None, list[StoredAnswer]]:
+    """The header and the answers. The header is None in a file of another kind, and empty if cut short."""
+    with (
+        explained(f"cannot read {source.name}", "fix that, then pass --resume"),
+        source.path.open("rb") as file,
+    ):
+        first_line = file.readline(2**20)
+        if not first_line.endswith(b"\n") and _line({"format": format}).startswith(first_line[:20]):
+            return {}, []
+        if (header := _parse(first_line)).get("format") != format:
+            return None, []
+        return header, [
+            StoredAnswer(entry["fingerprint"], entry["record"])
+            for entry in map(_parse, file)
+            if isinstance(entry.get("fingerprint"), str) and isinstance(entry.get("record"), dict)
+        ]
+
+
+def _write(file: Destination, header: dict[str, Any], answers: Iterable[StoredAnswer]) -> None:
+    file.write_bytes(map(_line, chain([header], (answer._asdict() for answer in answers))))
 
 
 def _line(fields: dict[str, Any]) -> bytes:

@@ -18,7 +18,7 @@ from fleetwing.openai_api.responses import Responder, error_body
 from fleetwing.openai_api.sections import FieldError, Section, excerpt
 from fleetwing.openai_api.strict_json import JsonError, parse_json
 
-_ID_PREFIX = "batch_req_"
+ID_PREFIX = "batch_req_"
 
 
 class _Line(Section):
@@ -113,7 +113,8 @@ class OpenAiBatchFile:
     def answered(self, index: int, answer: Answer, fingerprint: str) -> Record:
         query = self._query_of_line[self._line_numbers[index]]
         responder = Responder(query, fingerprint, answer.model, answer.vocabulary)
-        return _record(fingerprint, 200, responder.response([answer.result]), None)
+        record = _record(fingerprint, 200, responder.response([answer.result]), None)
+        return record | {"custom_id": self._custom_ids[index]}  # Outside the output, nothing else names it.
 
     def failed(self, error: str, fingerprint: str) -> Record:
         # Readers of these files look for a failure in one place or the other, so it is in both.
@@ -129,9 +130,8 @@ class OpenAiBatchFile:
             # ASCII only, since some readers split lines at U+2028 and its kin.
             yield json.dumps(record | {"custom_id": custom_id}, allow_nan=False) + "\n"
 
-    def read_answered(self, output: str) -> dict[str, Record]:
-        records = (json.loads(line) for line in output.split("\n") if line.strip())
-        return {record["id"].removeprefix(_ID_PREFIX): record for record in records if not record["error"]}
+    def is_own(self, record: Record) -> bool:
+        return "response" in record
 
 
 def _is_id(value: Any) -> bool:
@@ -176,7 +176,7 @@ def _choice_text(choice: Record) -> str:
 
 def _record(fingerprint: str, status: int, body: Record, error: Record | None) -> Record:
     return {
-        "id": _ID_PREFIX + fingerprint,
+        "id": ID_PREFIX + fingerprint,
         "custom_id": None,
         "response": {"status_code": status, "request_id": f"req_{fingerprint}", "body": body},
         "error": error,

@@ -10,13 +10,15 @@ from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from fleetwing.batch.jobs import Answer, Chat, Job, Rejected
+from fleetwing import __version__
+from fleetwing.batch.jobs import Answer, Chat, EngineSetup, Job, Record, Rejected
 from fleetwing.engine.request import BATCH_FILE
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.llm.inputs import ChatOptions
 from fleetwing.llm.job import Job as EngineJob
 from fleetwing.llm.runtime import Runtime
 from fleetwing.params import Retention, RetentionRange, SamplingParams
+from fleetwing.results import Result
 
 log = logging.getLogger("fleetwing")
 
@@ -26,6 +28,7 @@ _EVICT_FIRST = Retention(ranges=[RetentionRange(0, None, 0)], decode_priority=0)
 
 class _Prepared(NamedTuple):
     engine_job: EngineJob
+    params: SamplingParams
     prompt_text: str
     system_prompt_text: str
 
@@ -35,6 +38,7 @@ class Runner:
 
     def __init__(self, runtime: Runtime, model_name: str, concurrency: int) -> None:
         self._runtime = runtime
+        self.setup = _engine_setup(runtime)
         self._model_name = model_name
         self._concurrency = concurrency
         # The text, images, salt and adapter of each pin. The pins end when the runtime closes.
@@ -88,7 +92,7 @@ class Runner:
         if not isinstance(prompt, Chat):
             engine_job = runtime.prepare(prompt, params)
             text = prompt if isinstance(prompt, str) else "".join(map(runtime.tokenizer.token_text, prompt))
-            return _Prepared(engine_job, text, "")
+            return _Prepared(engine_job, params, text, "")
 
         text = self._render(prompt)
         if prompt.apply_template:
@@ -99,7 +103,7 @@ class Runner:
         system_text = self._system_prompt_text(prompt, text)
         if job.pin_system_prompt and not job.bypass_cache:
             self._pin(system_text, prompt, engine_job.request.prompt, params)
-        return _Prepared(engine_job, *map(runtime.prompter.controls.unescape, (text, system_text)))
+        return _Prepared(engine_job, params, *map(runtime.prompter.controls.unescape, (text, system_text)))
 
     def _load_adapter(self, name: str, path: Path) -> None:
         """On first use, so that an adapter costs and breaks only the requests that name it."""
@@ -156,13 +160,35 @@ class Runner:
         result = prepared.engine_job.future.result()
         if any(output.finish_reason in ("error", "cancelled") for output in result.outputs):
             return Rejected(result.error or "the request was cancelled")
+        origin: Record = {"release": __version__, "hardware": self.setup.hardware}
+        if _is_cut_by_context(prepared.params, prepared.engine_job.request.max_tokens, result):
+            origin["cut_at"] = self.setup.max_model_len
         return Answer(
             result,
             prepared.prompt_text,
             prepared.system_prompt_text,
             self._model_name,
             self._runtime.tokenizer,
+            origin,
         )
+
+
+def _engine_setup(runtime: Runtime) -> EngineSetup:
+    settings = {name: str(value) for name, value in runtime.settings.items()}
+    formats = {name: settings[name] for name in ("quantization", "kv_dtype")}
+    if (in_cloud := settings.get("cloud_quantization")) not in (None, formats["quantization"]):
+        formats["quantization"] += f" with {in_cloud} in the cloud"
+    chips = ("instruction_set", "card", "cloud_instruction_set", "cloud_card")
+    hardware = " and ".join(dict.fromkeys(settings[name] for name in chips if name in settings))
+    return EngineSetup(formats, hardware, runtime.engine.max_model_len)
+
+
+def _is_cut_by_context(params: SamplingParams, most_tokens: int, result: Result) -> bool:
+    """`most_tokens` is the limit that the engine had. Candidates that lost may have met it unseen."""
+    if most_tokens == params.max_tokens:
+        return False
+    has_losers = params.searches_beams or (params.best_of or 0) > params.n
+    return has_losers or any(len(output.token_ids) >= most_tokens for output in result.outputs)
 
 
 def _private(params: SamplingParams) -> SamplingParams:

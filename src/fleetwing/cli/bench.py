@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Annotated, Any, TextIO
 import typer
 
 from fleetwing import system
-from fleetwing.batch.destination import Destination
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, Model, listed, with_engine_flags_for
+from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
-from fleetwing.cli.report import JsonPath, print_table, write_json
+from fleetwing.cli.report import JsonPath, json_destination, print_table, write_json
 from fleetwing.errors import ConfigError
 from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
 
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
     from fleetwing.measure.speed import Benchmark, OpSpeed, Speed
 
 BENCH_VERSION = 1
+_FORMAT = "fleetwing-bench"
 _MOST_STREAMS = 256
 
 
@@ -36,6 +36,7 @@ def bench(
         typer.Option(metavar="N[,N...]", help="Streams to decode at once.", show_default="2,4,8,16"),
     ] = None,
     json_path: JsonPath = None,
+    overwrite: Overwrite = False,
     debug: Debug = False,
     **engine: Any,
 ) -> int:
@@ -45,7 +46,9 @@ def bench(
         if system.has_nvidia_gpu():
             log.warning("This times the CPU. For the GPU, add --device cuda")
     sizes = [_batch_size(text) for text in listed(batch_sizes or ["2,4,8,16"])]
-    output = None if json_path is None else Destination(json_path)
+    output = None
+    if json_path is not None:
+        output = json_destination(json_path, _FORMAT, BENCH_VERSION, overwrite=overwrite)
 
     from fleetwing.measure.speed import benchmark
 
@@ -59,7 +62,7 @@ def bench(
     )
     _print(model, result, display.console_beside(output))
     if output:
-        write_json(output, "fleetwing-bench", BENCH_VERSION, {"model": model, **dataclasses.asdict(result)})
+        write_json(output, _FORMAT, BENCH_VERSION, {"model": model, **dataclasses.asdict(result)})
     return 0
 
 

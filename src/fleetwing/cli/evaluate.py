@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fleetwing import system
-from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, Model, listed, with_engine_flags_for
+from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
-from fleetwing.cli.report import JsonPath, print_table, write_json
+from fleetwing.cli.report import JsonPath, json_destination, print_table, write_json
 from fleetwing.errors import ConfigError
 from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
 
@@ -20,11 +19,14 @@ if TYPE_CHECKING:
     from fleetwing.measure.quality import Quality
 
 EVAL_VERSION = 1
+_FORMAT = "fleetwing-eval"
 
 
 @with_engine_flags_for("revision", "device", "threads")
 def evaluate(
-    file: Annotated[Path, typer.Argument(metavar="TEXTFILE", help="Text like what the model will read.")],
+    file: Annotated[
+        Path, typer.Argument(metavar="TEXTFILE", help="Text, or a data set, like what it will read.")
+    ],
     model: Model = DEFAULT_MODEL,
     quantization: Annotated[
         list[str] | None,
@@ -39,11 +41,12 @@ def evaluate(
         int, typer.Option(min=4, metavar="N", help="Length of a chunk, whose second half is scored.")
     ] = 512,
     json_path: JsonPath = None,
+    overwrite: Overwrite = False,
     debug: Debug = False,
     **engine: Any,
 ) -> int:
     """Measure what each number format costs in quality, on your own text."""
-    from fleetwing.batch.corpus import read_plain_text
+    from fleetwing.batch.corpus import read_passages
     from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks, scored_per_chunk
     from fleetwing.models import fetch_model, load_model
     from fleetwing.text.tokenizer import Tokenizer
@@ -57,10 +60,10 @@ def evaluate(
         for weights in _named_formats("quantization", quantization or ["int8", "int4"])
         for kv in _named_formats("kv_dtype", kv_dtype or ["fp16"])
     ]
-    output = None if json_path is None else Destination(json_path)
-    if output:
-        output.refuse_if_same(file, "input")
-    text = read_plain_text(file)
+    output = None
+    if json_path is not None:
+        output = json_destination(json_path, _FORMAT, EVAL_VERSION, overwrite=overwrite, sources=[file])
+    text = "\n\n".join(passage.text for passage in read_passages(file))
     folder = fetch_model(model, options["revision"])
     loaded = load_model(folder)
     if chunk_tokens > loaded.trained_context:
@@ -90,7 +93,7 @@ def evaluate(
             "reference": reference,
             "formats": others,
         }
-        write_json(output, "fleetwing-eval", EVAL_VERSION, figures)
+        write_json(output, _FORMAT, EVAL_VERSION, figures)
     return 0
 
 

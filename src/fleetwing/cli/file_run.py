@@ -10,11 +10,11 @@ from typing import Any, TextIO
 
 from fleetwing.batch.adapters import bind_adapter
 from fleetwing.batch.destination import Destination
-from fleetwing.batch.fingerprints import describe_setup
+from fleetwing.batch.fingerprints import Setup, image_files
 from fleetwing.batch.jobs import Answer, Job, Rejected, RequestFile
-from fleetwing.batch.journal import Setup
 from fleetwing.batch.ledger import Ledger
 from fleetwing.batch.lock import sole_writer
+from fleetwing.batch.outputs import is_from_edge_llm, read_output, read_report
 from fleetwing.batch.request_file import read_request_file
 from fleetwing.cli import display
 from fleetwing.cli.launch import Terminated, log
@@ -24,6 +24,7 @@ from fleetwing.llm.options import resolve_options
 from fleetwing.llm.preflight import fetch_if_usable
 
 PROFILE_VERSION = 1
+_PROFILE_KEYS = {"peak_cpu_memory_bytes", "peak_gpu_memory_bytes", "peak_unified_memory_bytes"}  # It has one.
 _MOST_FAILURES_SHOWN = 20
 
 
@@ -36,12 +37,14 @@ class FileRun:
     engine: Mapping[str, Any]
     resume: bool
     restart: bool
+    overwrite: bool
     print_answers: bool
     print_speeds: bool
     print_stages: bool = False
     batch_size: int | None = None
     max_tokens: int | None = None
     batch_size_is_concurrency: bool = False
+    replaces_edge_llm_files: bool = False  # as that tool does, whose scripts use one path run after run
     warmups: int = 0
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
@@ -61,24 +64,27 @@ def _run_alone(
     adapters = options["adapters"] or {}
     file = read_request_file(run.input, adapters, run.model)
     _apply_overrides(run, file, adapters)
-    ledger = Ledger(file, output, resume=run.resume, restart=run.restart)
-    if ledger.journal_path:
-        Destination(str(ledger.journal_path)).refuse_if_same(Path(run.input), "input")
+    jobs = (entry for entry in file.entries if isinstance(entry, Job))
+    output.add_sources({path for job in jobs for path in image_files(job).values()})
+    ledger = Ledger(file, output, resume=run.resume, restart=run.restart, overwrite=run.overwrite)
+    for side_file in ledger.side_files:
+        side_file.refuse_if_same(Path(run.input), "input")
+        if profile_output:
+            side_file.refuse_if_same(profile_output.path, "profile")
+    ledger.load()
     _note_what_is_unread(file, run.model)
 
-    setup = describe_setup(
+    setup = ledger.check(
         fetch_if_usable(run.model, options, is_here=run.cluster.ray_address is None), options
     )
-    jobs = ledger.plan(setup)
-    kept = len(ledger.answers)
     for index, entry in enumerate(file.entries):
         if isinstance(entry, Rejected):
             _settle(file, ledger, index, entry)
     try:
-        profile = _answer(run, file, ledger, jobs, setup) if jobs else {}
+        profile = _answer(run, file, ledger, setup)
         ledger.finish()
     except (KeyboardInterrupt, Terminated):
-        if ledger.answers and ledger.journal_path:
+        if ledger.answers and not output.is_stream:
             log.info(
                 "Stopped with %d of %d answered; add --resume to go on",
                 len(ledger.answers),
@@ -98,18 +104,31 @@ def _run_alone(
         display.print_speeds(profile, console)
     if run.print_stages and "stages" in profile:
         display.print_stages(profile["stages"], console)
-    _print_totals(run, ledger, kept, time.monotonic() - started, console)
+    _print_totals(run, ledger, time.monotonic() - started, console)
     return 1 if ledger.failures else 0
 
 
 def _destinations(run: FileRun) -> tuple[Destination, Destination | None]:
-    output = Destination(run.output)
-    output.refuse_if_same(Path(run.input), "input")
+    def is_output(path: Path) -> bool:
+        return read_output(path) is not None or (run.replaces_edge_llm_files and is_from_edge_llm(path))
+
+    def is_profile(path: Path) -> bool:
+        report = read_report(path)
+        version = report.get("version", 1 if run.replaces_edge_llm_files else None)
+        return version in range(1, PROFILE_VERSION + 1) and not _PROFILE_KEYS.isdisjoint(report)
+
+    source = Path(run.input)
+    output = Destination(run.output, [source])
+    output.refuse_if_same(source, "input")
+    if not (run.overwrite or run.resume):  # To resume, the ledger reads it anyway.
+        output.refuse_unless(is_output, "an output of ours")
     if run.profile_output is None:
         return output, None
-    profile = Destination(run.profile_output)
-    profile.refuse_if_same(Path(run.input), "input")
+    profile = Destination(run.profile_output, [source])
+    profile.refuse_if_same(source, "input")
     profile.refuse_if_same(output.path, "output")
+    if not run.overwrite:
+        profile.refuse_unless(is_profile, "a profile")
     return output, profile
 
 
@@ -131,34 +150,39 @@ def _note_what_is_unread(file: RequestFile, model: str) -> None:
         log.warning("the file asks for %s, but %s answers; --model chooses", display.listing(others), model)
 
 
-def _answer(
-    run: FileRun, file: RequestFile, ledger: Ledger, jobs: list[tuple[int, Job]], setup: Setup
-) -> dict[str, Any]:
-    """Settles every job, and gives the profile."""
+def _answer(run: FileRun, file: RequestFile, ledger: Ledger, setup: Setup) -> dict[str, Any]:
+    """Settles every job, and gives the profile if any had to run."""
+    total = len(file.entries)
+    if len(ledger.failures) == total:
+        ledger.begin(None)
+        return {}
+
     from fleetwing.batch.runner import Runner
     from fleetwing.llm.runtime import Runtime
 
     # With as many again in its queue, the engine never waits for this thread to tokenize.
     concurrency = file.batch_size if run.batch_size_is_concurrency else 2 * run.engine["max_batch_size"]
-    first_batch = [job for _, job in jobs[: file.batch_size]]
-    # The engine sees only a window of the file, so its own ordering is not enough.
-    jobs = sorted(jobs, key=lambda entry: -entry[1].params.priority)
     # The runner loads each adapter when it is first named.
     options: dict[str, Any] = {**run.engine, "adapters": None}
+    # Which earlier answers hold depends on what the settings come to, so the engine opens first.
     with ExitStack() as stack:
         if run.cluster.replicas:
             from fleetwing.cluster.request_files.runner import open_replicas
 
-            cluster = replace(run.cluster, replicas=min(run.cluster.replicas, len(jobs)))
+            cluster = replace(run.cluster, replicas=min(run.cluster.replicas, total - len(ledger.failures)))
             replicas = stack.enter_context(open_replicas(run.model, options, setup, cluster, concurrency))
+            jobs = ledger.begin(replicas.setup)
             answer, profile = replicas.answer, replicas.profile
         else:
             runtime = stack.enter_context(closing(Runtime(run.model, **options)))
             runner = Runner(runtime, run.model, concurrency)
-            runner.warm_up(first_batch, run.warmups)
+            jobs = ledger.begin(runner.setup)
+            runner.warm_up([job for _, job in jobs[: file.batch_size]], run.warmups)
             answer, profile = runner.answer, runtime.engine.profile
-        ledger.begin()
-        total = len(file.entries)
+        if not jobs:
+            return {}
+        # The engine sees only a window of the file, so its own ordering is not enough.
+        jobs.sort(key=lambda entry: -entry[1].params.priority)
         with (
             display.progress(total, total - len(jobs), "requests") as advance,
             closing(answer(jobs)) as outcomes,
@@ -182,11 +206,11 @@ def _settle(file: RequestFile, ledger: Ledger, index: int, outcome: Answer | Rej
         log.error("%s", as_flags(outcome.error if is_labelled else f"{label}: {outcome.error}"))
 
 
-def _print_totals(run: FileRun, ledger: Ledger, kept: int, seconds: float, console: TextIO) -> None:
+def _print_totals(run: FileRun, ledger: Ledger, seconds: float, console: TextIO) -> None:
     answered, failed = len(ledger.answers), len(ledger.failures)
     totals = f"Answered {answered:,} of {answered + failed:,} in {seconds:.1f} s"
-    if kept:
-        totals += f", {kept:,} of them kept from the earlier run"
+    if ledger.kept:
+        totals += f", {ledger.kept:,} of them kept from the earlier run"
     print(f"{totals}. Wrote {run.output}", file=console)
     if failed:
         print(

@@ -25,6 +25,9 @@ Model = Annotated[
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Keep an earlier run's answers and do only the rest.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Discard the answers of an interrupted run.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace a file that is not an earlier output of the same kind.")
+]
 Replicas = Annotated[
     int | None,
     typer.Option(

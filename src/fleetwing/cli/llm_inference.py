@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fleetwing.cli import wording
-from fleetwing.cli.flags import Debug, Restart, Resume, with_engine_flags
+from fleetwing.cli.flags import Debug, Overwrite, Restart, Resume, with_engine_flags
 from fleetwing.cli.launch import launch, log, new_app
 from fleetwing.errors import ConfigError
 from fleetwing.speculation.options import TREE_SETTINGS
@@ -114,6 +114,7 @@ def llm_inference(
     ] = "",
     resume: Resume = False,
     restart: Restart = False,
+    overwrite: Overwrite = False,
     debug: Debug = False,
     **flags: Any,
 ) -> int:
@@ -134,6 +135,8 @@ def llm_inference(
             engine=flags,
             resume=resume,
             restart=restart,
+            overwrite=overwrite,
+            replaces_edge_llm_files=True,
             print_answers=dump_output,
             print_speeds=dump_profile,
             print_stages=dump_profile,

@@ -10,7 +10,7 @@ import typer
 from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, Model, with_engine_flags_for
+from fleetwing.cli.flags import Debug, Model, Overwrite, with_engine_flags_for
 from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
 
 
@@ -22,7 +22,8 @@ class Method(StrEnum):
 @with_engine_flags_for("revision", "draft_model")
 def reduce_vocab(
     corpus: Annotated[
-        list[Path], typer.Argument(metavar="CORPUS...", help="Text, JSON, JSONL, request or response files.")
+        list[Path],
+        typer.Argument(metavar="CORPUS...", help="Text, CSV, JSON, JSONL, request or response files."),
     ],
     size: Annotated[int, typer.Option(min=1, metavar="N", help="How many tokens to keep.")],
     output: Annotated[
@@ -33,6 +34,7 @@ def reduce_vocab(
         Method,
         typer.Option(help="Rank by all the text, or by outputs with a bonus for what inputs also hold."),
     ] = Method.FREQUENCY,
+    overwrite: Overwrite = False,
     debug: Debug = False,
     **engine: Any,
 ) -> int:
@@ -40,12 +42,14 @@ def reduce_vocab(
     from fleetwing.batch.corpus import read_passages
     from fleetwing.measure.token_usage import TokenUsage
     from fleetwing.models import fetch_model
-    from fleetwing.weights.vocab_map import VOCAB_MAP_FILE, write_vocab_map
+    from fleetwing.weights.vocab_map import VOCAB_MAP_FILE, is_own_vocab_map, write_vocab_map
 
     is_folder = os.path.isdir(output) or output.endswith(("/", os.sep))  # noqa: PTH112 - it never raises
-    destination = Destination(str(Path(output, VOCAB_MAP_FILE)) if is_folder else output)
+    destination = Destination(str(Path(output, VOCAB_MAP_FILE)) if is_folder else output, corpus)
     for path in corpus:
         destination.refuse_if_same(path, "corpus")
+    if not overwrite:
+        destination.refuse_unless(is_own_vocab_map, "a vocabulary map of ours")
     options = resolve_options(engine)
     usage = TokenUsage(fetch_model(model, options["revision"]), size, options["draft_model"])
     with display.progress(len(corpus), 0, "files") as advance:

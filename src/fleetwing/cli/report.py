@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any, TextIO
 
 import typer
@@ -11,6 +12,24 @@ from fleetwing.batch.destination import Destination
 JsonPath = Annotated[
     str | None, typer.Option("--json", metavar="OUT", help="Also write the figures as JSON.")
 ]
+
+
+def json_destination(
+    name: str, format: str, version: int, *, overwrite: bool, sources: Sequence[Path] = ()
+) -> Destination:
+    """Where `write_json` may write a report of this format."""
+    from fleetwing.batch.outputs import read_report
+
+    def is_same_kind(path: Path) -> bool:
+        report = read_report(path)
+        return report.get("format") == format and report.get("version") in range(1, version + 1)
+
+    output = Destination(name, sources)
+    for source in sources:
+        output.refuse_if_same(source, "input")
+    if not overwrite:
+        output.refuse_unless(is_same_kind, f"a {format} report")
+    return output
 
 
 def write_json(output: Destination, format: str, version: int, figures: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ import typer
 from fleetwing.cli.flags import (
     Debug,
     Model,
+    Overwrite,
     RayAddress,
     Replicas,
     Restart,
@@ -29,6 +30,7 @@ def run(
     model: Model = DEFAULT_MODEL,
     resume: Resume = False,
     restart: Restart = False,
+    overwrite: Overwrite = False,
     show: Annotated[bool, typer.Option("--show", help="Also print the answers.")] = False,
     profile: Annotated[
         str | None, typer.Option(metavar="OUT", help="Write timings and memory use as JSON.")
@@ -51,6 +53,7 @@ def run(
             engine=engine,
             resume=resume,
             restart=restart,
+            overwrite=overwrite,
             print_answers=show,
             print_speeds=True,
             cluster=ClusterSettings(replicas=replicas or 0, ray_address=ray_address),

@@ -18,7 +18,7 @@ from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
 def train_draft(
     prompts: Annotated[
         list[Path],
-        typer.Argument(metavar="PROMPTS...", help="A prompt a line, JSON, JSONL or request files."),
+        typer.Argument(metavar="PROMPTS...", help="A prompt a line, CSV, JSON, JSONL or request files."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the head goes.")],
     model: Model = DEFAULT_MODEL,

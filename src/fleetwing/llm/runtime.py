@@ -234,6 +234,7 @@ class Runtime(BaseRuntime[Engine]):
             raise
         settings = {**backend.settings, "max_model_len": engine.max_model_len}
         settings["speculation"] = speculation.speculation
+        self.settings = settings  # what the options came to
         logger.info("Loaded %s: %s", name, ", ".join(f"{key}={value}" for key, value in settings.items()))
         return engine
 

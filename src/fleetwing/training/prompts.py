@@ -8,29 +8,31 @@ from typing import Any, NamedTuple
 import xxhash
 
 from fleetwing.batch.adapters import resolve_path
-from fleetwing.batch.fingerprints import FileDigests
+from fleetwing.batch.fingerprints import digest_image
 from fleetwing.batch.prompts import Conversation, read_prompts
-from fleetwing.text.messages import url_scheme
+from fleetwing.text.messages import image_path, url_scheme
 
 
 class Prompts(NamedTuple):
     conversations: list[Conversation]
     digests: dict[str, str]  # of the prompts as they are written, and of any image files that they name
+    files: list[Path]  # all that they were read from
 
 
 def read_prompt_files(paths: Sequence[Path]) -> Prompts:
     """An image is looked for as in a request file."""
     found = [(path, conversation) for path in paths for conversation in read_prompts(path)]
     conversations = [conversation for _, conversation in found]
-    digests, images = {"prompts": _digest(conversations)}, []
+    digests, images, files = {"prompts": _digest(conversations)}, [], list(paths)
     for path, conversation in found:
         for part in _named_images(conversation):
             if not url_scheme(part["image"]):
                 part["image"] = str(resolve_path(part["image"], path))
-            images.append(FileDigests.of_image(part["image"]))
+            images.append(digest_image(part["image"]))
+            files += filter(None, [image_path(part["image"])])
     if images:
         digests["images"] = _digest(images)
-    return Prompts(conversations, digests)
+    return Prompts(conversations, digests, files)
 
 
 def _named_images(conversation: Conversation) -> Iterator[dict[str, Any]]:

@@ -1,8 +1,6 @@
 """One training run, from prompts to a saved head."""
 
-import json
 import logging
-import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, closing
@@ -14,7 +12,8 @@ import torch
 
 from fleetwing.backends import open_backend
 from fleetwing.backends.base import BackendOptions
-from fleetwing.batch.destination import Destination
+from fleetwing.backends.cpu.arithmetic import Arithmetic
+from fleetwing.batch import version_1
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.errors import ModelError
@@ -28,7 +27,8 @@ from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_
 from fleetwing.training.head import Head
 from fleetwing.training.prompts import Prompts
 from fleetwing.training.trainer import Trainer
-from fleetwing.training.workspace import Workspace, save_tensors
+from fleetwing.training.workspace import Workspace, save_json, save_tensors
+from fleetwing.weights.checkpoint import weight_files
 
 logger = logging.getLogger("fleetwing")
 
@@ -71,13 +71,21 @@ def train(
     if base.program.source:
         raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")
     layers = default_layers(len(base.program.layer_inputs))
-    setup = {**describe_setup(folder, options), **prompts.digests, **asdict(recipe)}
-    workspace = Workspace(output, setup, resume=resume, restart=restart)
+    tap_options = BackendOptions("cpu", options["quantization"], options["threads"], "auto", STEP_TOKENS)
+    formats = {"quantization": Arithmetic.of(base, tap_options).quantization}
+    task = {**prompts.digests, **asdict(recipe)}
+    sources = [*prompts.files, *weight_files(folder)]  # A head holds rows of the model's own weights.
+    workspace = Workspace(output, sources)
+    workspace.open(
+        describe_setup(folder, options) | formats | task,
+        lambda: version_1.describe_setup(folder, options) | task,
+        resume=resume,
+        restart=restart,
+    )
 
     shards = {f"answers-{first:07}": first for first in range(0, len(prompts.conversations), _SHARD_PROMPTS)}
     if missing := {name: first for name, first in shards.items() if not workspace.has(name)}:
         logger.info("Answering %d prompts", len(prompts.conversations))
-        tap_options = BackendOptions("cpu", options["quantization"], options["threads"], "auto", STEP_TOKENS)
         with (
             closing(Runtime(model, **engine, speculation="off")) as runtime,
             closing(open_backend(with_taps(base, layers), tap_options)) as tapped,
@@ -89,15 +97,15 @@ def train(
                 advance()
     examples = [example for name in shards for example in examples_in(workspace.load(name))]
     if not examples:
-        shutil.rmtree(workspace.folder, ignore_errors=True)
+        workspace.discard()
         raise FileError("no prompt got an answer of two tokens or more, so there is nothing to learn from")
 
     torch.set_num_threads(options["threads"] or usable_cpus())
     held_out = examples[_HELD_OUT - 1 :: _HELD_OUT]
     del examples[_HELD_OUT - 1 :: _HELD_OUT]
     head, trainer = _fit(base, examples, recipe, workspace, progress)
-    save_tensors(output / "model.safetensors", head.public_tensors())
-    Destination(str(output / "config.json")).write([json.dumps(head.public_config(layers), indent=2), "\n"])
+    save_tensors(output / "model.safetensors", head.public_tensors(), sources)
+    save_json(output / "config.json", head.public_config(layers), sources)
     tokens = sum(len(example.best_ids) for example in examples)
     return Trained(len(examples), tokens, trainer.agreement(held_out) if held_out else None)
 

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 
@@ -26,6 +27,13 @@ def write_vocab_map(ids: Sequence[int]) -> bytes:
     from safetensors.numpy import save
 
     return save({_TENSOR: np.array(sorted(ids), np.int32)}, metadata={_VERSION_KEY: FORMAT_VERSION})
+
+
+def is_own_vocab_map(file: Path) -> bool:
+    """Whether `write_vocab_map` wrote it."""
+    with suppress(ModelError), open_tensors(file) as tensors:
+        return (tensors.keys(), tensors.metadata()) == ([_TENSOR], {_VERSION_KEY: FORMAT_VERSION})
+    return False
 
 
 def vocab_map_file(folder: Path, path: str | PathLike[str] | None) -> Path | None:

@@ -38,6 +38,7 @@ def pack_answer(outcome: Answer | Rejected) -> Json:
     return {
         "result": vars(result) | {"outputs": outputs, "metrics": asdict(result.metrics)},
         "texts": [outcome.prompt_text, outcome.system_prompt_text],
+        "origin": outcome.origin,
     }
 
 
@@ -51,7 +52,9 @@ def unpack_answer(fields: Json, model: str, vocabulary: Vocabulary) -> Answer | 
         "metrics": Metrics(**result["metrics"]),
     }
     prompt_text, system_prompt_text = fields["texts"]
-    return Answer(Result(**result | unpacked), prompt_text, system_prompt_text, model, vocabulary)
+    return Answer(
+        Result(**result | unpacked), prompt_text, system_prompt_text, model, vocabulary, fields["origin"]
+    )
 
 
 def _unpack_output(fields: Json) -> Output:

@@ -37,7 +37,8 @@ class BatchReplica:
         try:
             runtime, runner = self._loading.result()
             fields = json.loads(message)
-            return dumps({"replica": self._name} | (self._answer(runtime, runner, fields) if fields else {}))
+            reply = self._answer(runtime, runner, fields) if fields else {"setup": runner.setup}
+            return dumps({"replica": self._name} | reply)
         except (FleetwingError, MemoryError) as error:
             fault = f"{str(error) or 'out of memory'} (in a replica on {platform.node()})"
             return dumps({"fault": fault, "names_settings": isinstance(error, ConfigError)})
@@ -54,8 +55,9 @@ class BatchReplica:
         model, options = orders["model"], orders["options"]
         values = resolve_options(options)
         setup = describe_setup(fetch_model(model, values["revision"]), values)
-        for name, value in json.loads(dumps(setup)).items():
-            if value != orders["setup"][name]:
+        setup = json.loads(dumps(setup))
+        for name in setup | orders["setup"]:
+            if setup.get(name) != orders["setup"].get(name):
                 raise FleetwingError(f"the {name.replace('_', ' ')} is missing or different; {_SAME_FILES}")
         runtime = Runtime(model, **options | {"threads": values["threads"] or usual_threads()})
         return runtime, Runner(runtime, model, 1)

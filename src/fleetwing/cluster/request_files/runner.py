@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fleetwing import __version__
-from fleetwing.batch.fingerprints import FileDigests
-from fleetwing.batch.jobs import Answer, Job, Rejected
-from fleetwing.batch.journal import Setup
+from fleetwing.batch.fingerprints import FileDigests, Setup
+from fleetwing.batch.jobs import Answer, EngineSetup, Job, Rejected
 from fleetwing.cluster.placement import share_of_cluster, threads_for
 from fleetwing.cluster.request_files.messages import pack_job, unpack_answer
 from fleetwing.cluster.request_files.replica import BatchReplica
@@ -53,8 +52,9 @@ class ReplicaRunner:
         self._heard_from: set[str] = set()
         self._tallies: dict[str, Json] = {}  # the latest of each replica
         flow.send([dumps({})] * replicas)
-        for _ in range(replicas):
-            self._receive()
+        setups = [EngineSetup(*self._receive()["setup"]) for _ in range(replicas)]
+        # Any replica may get any job, so only the shortest context is sure.
+        self.setup = min(setups, key=lambda setup: setup.max_model_len)
 
     def answer(self, jobs: Iterable[tuple[int, Job]]) -> Generator[tuple[int, Answer | Rejected], None, None]:
         """Gives each job's index with its outcome, in order of ending. Ray holds only a window of them."""

@@ -1,0 +1,62 @@
+"""Reads back the files that an earlier run wrote: to resume from them, and to tell them from other files."""
+
+import json
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fleetwing.batch.edge_llm import RESPONSE_VERSION
+from fleetwing.batch.jobs import StoredAnswer
+from fleetwing.batch.openai_batch import ID_PREFIX
+from fleetwing.unicode import EncodingError, decode_text
+
+_BATCH_VERSION = 1  # that of a line with no "version"
+_FINGERPRINT = re.compile(r"[0-9a-f]{24}")
+# Any byte-order mark, blanks, and the NULs of wide encodings, and then a brace.
+_OPENS_AN_OBJECT = re.compile(rb"[\xef\xbb\xbf\xff\xfe\0\s]*\{")
+
+
+def read_output(path: Path) -> list[StoredAnswer] | None:
+    """The answers in a response file or a batch output. None unless all of it is ours and can be read."""
+    text = _json_text(path)
+    with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        document = _parse(text)
+        if "responses" in document:
+            is_known = document["version"] == RESPONSE_VERSION
+            stored = [StoredAnswer(record["fingerprint"], record) for record in document["responses"]]
+        else:
+            records = [json.loads(line) for line in text.split("\n") if line.strip()]
+            versions = {record.get("version", _BATCH_VERSION) for record in records}
+            is_known = versions == {_BATCH_VERSION}
+            stored = [StoredAnswer(record["id"].removeprefix(ID_PREFIX), record) for record in records]
+        if is_known and all(_FINGERPRINT.fullmatch(each.fingerprint) for each in stored):
+            return [each for each in stored if each.record["error"] is None]
+    return None
+
+
+def is_from_edge_llm(path: Path) -> bool:
+    """Whether it is a response file of that tool itself, which has no version."""
+    return read_report(path).keys() == {"input_file", "responses"}
+
+
+def read_report(path: Path) -> dict[str, Any]:
+    """The JSON object that a file holds, or an empty one if it holds anything else."""
+    return _parse(_json_text(path))
+
+
+def _json_text(path: Path) -> str:
+    """Empty for a file that opens no JSON object, so that gigabytes of something else are never read."""
+    with path.open("rb") as file, suppress(EncodingError):
+        if _OPENS_AN_OBJECT.match(file.read(4096)):
+            file.seek(0)
+            return decode_text(file.read())
+    return ""
+
+
+def _parse(text: str) -> dict[str, Any]:
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        return {}
+    return document if isinstance(document, dict) else {}
