@@ -55,18 +55,35 @@ def test_a_full_queue_answers_429_until_it_has_room(start):
 
 
 def test_bodies_read_together_cannot_overfill_the_queue_with_their_prompts(start, monkeypatch):
-    server, both_read = start(max_batch_size=1, max_queue=1), threading.Barrier(2, timeout=60)
+    server, all_read = start(max_batch_size=1, max_queue=3), threading.Barrier(3, timeout=60)
     prepare = server.service.prepare
 
-    def prepare_together(query):
-        both_read.wait()
-        return prepare(query)
+    def prepare_together(*arguments):
+        all_read.wait()
+        return prepare(*arguments)
 
     monkeypatch.setattr(server.service, "prepare", prepare_together)
     server.gate.hold_after(0)
-    body = SHORT | {"prompt": ["Once"] * 3, "stream": True}
-    with closing(server.send("POST", TEXT, body)) as one, closing(server.send("POST", TEXT, body)) as other:
-        assert sorted(each.getresponse().status for each in (one, other)) == [200, 429]
+    body = SHORT | {"prompt": ["Once"] * 5, "stream": True}
+    with ExitStack() as stack:
+        sent = [stack.enter_context(closing(server.send("POST", TEXT, body))) for _ in range(3)]
+        assert sorted(each.getresponse().status for each in sent) == [200, 200, 429]
+
+
+@pytest.mark.parametrize("heavy", [{"n": 64}, {"prompt": ["Once"] * 256}], ids=["choices", "prompts"])
+def test_a_short_request_gets_the_next_step_beside_a_heavy_one(start, heavy):
+    server = start(max_queue=64, speculation="off")
+    server.gate.hold_after(3)
+    with closing(server.send("POST", TEXT, LONG | heavy | {"max_tokens": 40})):
+        server.wait_until(server.gate.holding.is_set)
+        short = server.send("POST", TEXT, SHORT | {"max_tokens": 1, "stream": True})
+        with closing(short), short.getresponse() as response:
+            assert response.status == 200
+            ended_after = []
+            [*server.service._open][-1].add_done_callback(lambda _: ended_after.append(server.gate.steps))
+            server.gate.open()
+            server.wait_until(lambda: ended_after)
+    assert ended_after == [3 + 2]  # the step that was under way, and its own
 
 
 def clogged_stream(server, stream=True):
@@ -200,3 +217,15 @@ def test_a_short_soak(tiny_folder):
     report = json.loads(run.stdout)
     assert len(report["outcomes"]) == 9
     assert report["cancelled_outputs"] > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads peak memory from /proc")
+def test_the_soak_of_heavy_requests_gives_a_row_and_an_exit_code(tiny_folder):
+    script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
+    flags = ["--heavy", "choices", "--threads", "1", "--stretch", "0.1"]
+    run = subprocess.run(
+        [sys.executable, script, "--model", tiny_folder, *flags], capture_output=True, text=True
+    )
+    # Whether it passes depends on the time that it takes, which is for the benchmark to judge.
+    row = re.fullmatch(r"\| choices \| (200|cut off) \|.* MiB \| (pass|FAIL.*) \|", run.stdout.split("\n")[2])
+    assert row and run.returncode == (row[2] != "pass"), run.stdout + run.stderr

@@ -52,9 +52,11 @@ class Service:
         self.started = int(time.time())
         self.draining = False
         self._capacity: int = engines * values["max_batch_size"] + settings.max_queue
+        self._share = max(self._capacity // 2, 1)  # the most places that one body takes
         self._preparing = 0
         # A job leaves when the engine ends it, so a client that is slow to read it takes no one's place.
         self._open: dict[Future[Result], Job] = {}
+        self._large: dict[Feed, list[Job]] = {}  # the bodies that have more prompts than they take places
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="fleetwing-prepare")
 
     @property
@@ -135,9 +137,12 @@ class Service:
         for job in jobs:
             self._open[job.future] = job
             job.future.add_done_callback(self._on_job_end)
+        if len(jobs) > self._share:
+            self._large[feed] = jobs
         try:
             yield feed
         finally:
+            self._large.pop(feed, None)
             self.runtime.cancel(jobs)
             on_end(await feed.results())
             feed.close()
@@ -165,6 +170,8 @@ class Service:
 
     def _check_room(self, taken: int) -> None:
         self.check_health()
+        for jobs in self._large.values():
+            taken -= max(sum(job.future in self._open for job in jobs) - self._share, 0)
         if taken >= self._capacity:
             raise queue_full()
 
