@@ -86,4 +86,4 @@ def _text_of(token: Any) -> Any:
 
 def _added(token: Any, **flags: bool) -> AddedToken:
     saved = {name: token[name] for name in _FLAGS if name in token} if isinstance(token, dict) else {}
-    return AddedToken(_text_of(token), **saved | flags)
+    return AddedToken(token["content"] if isinstance(token, dict) else token, **saved | flags)
