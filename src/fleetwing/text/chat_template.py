@@ -1,6 +1,6 @@
 """Messages to prompt text, by the model's own template."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +23,10 @@ _PROBE = "fleetwing_probe"
 _PROBE_PART = {"type": "text", "text": _PROBE}
 # For a model that takes one text, and has no notion of turns.
 JOINED_CONTENTS = "{{ messages | selectattr('content') | map(attribute='content') | join('\\n\\n') }}"
+
+
+class _RefusedError(RequestError):
+    """A template failed on some messages, within the sandbox's limits."""
 
 
 class ChatTemplate:
@@ -53,6 +57,15 @@ class ChatTemplate:
         """What it prints for an image."""
         text = self.render([{"role": "user", "content": [_PROBE_PART, {"type": "image"}, _PROBE_PART]}])
         return text.partition(_PROBE)[2].rpartition(_PROBE)[0]
+
+    def texts_after_reply(self) -> Iterator[str]:
+        """What it prints after the assistant's words: at the end of a chat, and before the user's next."""
+        question, reply = {"role": "user", "content": "A"}, {"role": "assistant", "content": _PROBE}
+        for chat in ([question, reply], [question, reply, question]):
+            try:
+                yield self.render(chat, add_generation_prompt=False).partition(_PROBE)[2]
+            except (ModelError, RequestError):  # Those are for a chat request to report.
+                return
 
     def render(
         self,
@@ -108,7 +121,7 @@ class ChatTemplate:
         toolset: "Toolset | None",
         continues: bool,
     ) -> str:
-        """Adds what the template lacks, fits the messages to it, and runs it. This may change `chat`."""
+        """Adds what the template lacks, and runs it on the first form of the chat that it takes."""
         if _has_calls(chat) and not _prints_calls(template, variables):
             from fleetwing.text.tool_prompts import spell_out_calls
 
@@ -117,11 +130,18 @@ class ChatTemplate:
             from fleetwing.text.tool_prompts import describe_tools
 
             chat = describe_tools(chat, variables["tools"], toolset.format)
-        _fit_contents(template, chat, variables)
-        if not continues:
-            return _run(template, chat, variables)
-        _mark_end(chat[-1])
-        return _cut_at_mark(_run(template, chat, variables))
+        if continues:
+            chat = [*chat[:-1], _with_end_mark(chat[-1])]
+        try:
+            text = _run(template, _fitted(template, chat, variables), variables)
+        except _RefusedError:
+            from fleetwing.text.tool_prompts import rearrangements
+
+            others = (other for other in rearrangements(chat, self.call_format) if other and other != chat)
+            texts = (_probe(template, _fitted(template, other, variables), variables) for other in others)
+            if not (text := next(filter(None, texts), "")):
+                raise
+        return _cut_at_mark(text) if continues else text
 
     def _template(self, name: str) -> "Template":
         if name in self._compiled:
@@ -159,13 +179,16 @@ def _has_calls(chat: list[dict[str, Any]]) -> bool:
 
 
 def _run(template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+    from jinja2.exceptions import SecurityError
+
     from fleetwing.text.sandbox import render_template
 
     try:
         return render_template(template, {**variables, "messages": chat})
     except Exception as error:  # A template is a program, and can fail in any way.
         if all("content" in message for message in chat):
-            raise RequestError(f"The chat template failed on these messages: {error}") from error
+            kind = RequestError if isinstance(error, SecurityError) else _RefusedError
+            raise kind(f"The chat template failed on these messages: {error}") from error
     # Templates that know about tool calls expect content to be missing; the others need a string.
     return _run(template, [{"content": ""} | message for message in chat], variables)
 
@@ -177,8 +200,11 @@ def _probe(template: "Template", chat: list[dict[str, Any]], variables: Mapping[
         return ""
 
 
-def _fit_contents(template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> None:
+def _fitted(
+    template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]
+) -> list[dict[str, Any]]:
     """Most text models' templates take only strings, and some vision models' only lists of parts."""
+    chat = [*map(dict, chat)]
     with_parts = [message for message in chat if isinstance(message.get("content"), list)]
     with_strings = [message for message in chat if isinstance(message.get("content"), str)]
     if with_parts and not _understands_parts(template, variables):
@@ -189,6 +215,7 @@ def _fit_contents(template: "Template", chat: list[dict[str, Any]], variables: M
     elif with_strings and _needs_parts(template, variables):
         for message in with_strings:
             message["content"] = [{"type": "text", "text": message["content"]}]
+    return chat
 
 
 def _needs_parts(template: "Template", variables: Mapping[str, Any]) -> bool:
@@ -218,16 +245,14 @@ def _prints_calls(template: "Template", variables: Mapping[str, Any]) -> bool:
     return _PROBE in _probe(template, chat, variables)
 
 
-def _mark_end(message: dict[str, Any]) -> None:
+def _with_end_mark(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content")
     if isinstance(content, str):
-        message["content"] += _END_MARK
-    elif content and "text" in content[-1]:
-        content[-1]["text"] += _END_MARK
-    elif content:
-        content.append({"type": "text", "text": _END_MARK})
-    else:
+        return message | {"content": content + _END_MARK}
+    if not content:
         raise RequestError("continue_final_message is set, but the final message has no content")
+    *parts, last = content if "text" in content[-1] else [*content, {"type": "text", "text": ""}]
+    return message | {"content": [*parts, last | {"text": last["text"] + _END_MARK}]}
 
 
 def _cut_at_mark(text: str) -> str:

@@ -1,12 +1,14 @@
-"""Tools and past calls as plain messages, for the templates that know nothing of them."""
+"""Rewrites a chat for a template that knows nothing of tools, or refuses some orders of messages."""
 
 import json
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from hashlib import sha256
 from typing import Any
 
 from fleetwing.errors import RequestError
+from fleetwing.text.markers import TOOL_RESULT_TAGS
 from fleetwing.text.tools import CallFormat
 
 Chat = list[dict[str, Any]]
@@ -26,6 +28,8 @@ def parse_past_arguments(chat: Chat) -> None:
             if isinstance(arguments, str):
                 with suppress(ValueError, RecursionError):
                     function["arguments"] = json.loads(arguments)
+        if not calls:  # Many templates look only for the key.
+            message.pop("tool_calls", None)
 
 
 def shorten_call_ids(chat: Chat) -> None:
@@ -52,22 +56,60 @@ def spell_out_calls(chat: Chat, format: CallFormat) -> Chat:
     """Calls join the assistant's text, and each run of results becomes one turn of the user's."""
     spelled: Chat = []
     previous_role = None
+    opening, closing = TOOL_RESULT_TAGS
     for message in chat:
         if message["role"] == "tool":
-            result = _joined("<tool_response>\n", message.get("content", ""), "\n</tool_response>")
+            result = _joined(f"{opening}\n", message.get("content", ""), f"\n{closing}")
             if previous_role == "tool":
                 result = _joined(spelled.pop()["content"], "\n", result)
             spelled.append({"role": "user", "content": result})
-        elif message.get("tool_calls"):
-            calls = format.spell(map(_name_and_arguments, message["tool_calls"]))
-            said = _joined(message.get("content", ""), f"\n{calls}")
-            spelled.append(
-                {"role": message["role"], "content": said.lstrip() if isinstance(said, str) else said}
-            )
         else:
-            spelled.append(message)
+            spelled.append(_with_calls_as_text(message, format))
         previous_role = message["role"]
     return spelled
+
+
+def rearrangements(chat: Chat, format: CallFormat) -> Iterator[Chat]:
+    """Other ways to say the same, from the least changed, for a template that refuses the chat as it is."""
+    yield _alternating(chat)
+    # Some templates take only one call in a message, or only whole arguments.
+    yield [
+        message if _is_one_whole_call(message) else _with_calls_as_text(message, format) for message in chat
+    ]
+    plain = _alternating(spell_out_calls(chat, format))
+    yield plain
+    yield _alternating([each | {"role": "user"} if each["role"] == "system" else each for each in plain])
+
+
+def _alternating(chat: Chat) -> Chat:
+    """With no empty reply, no two plain turns of one role in a row, and a reply after the last result."""
+    turns: Chat = []
+    for message in chat:
+        role, last = message["role"], turns[-1] if turns else {"role": None}
+        if role == "assistant" and not message.get("content") and "tool_calls" not in message:
+            continue
+        if role == last["role"] != "tool" and "tool_calls" not in last:
+            texts = turns.pop().get("content", ""), message.get("content", "")
+            message = last | message | {"content": _joined(texts[0], "\n\n" * all(texts), texts[1])}
+        elif (last["role"], role) == ("tool", "user"):
+            turns.append({"role": "assistant", "content": ""})
+        turns.append(message)
+    return turns
+
+
+def _is_one_whole_call(message: dict[str, Any]) -> bool:
+    calls = message.get("tool_calls", [])
+    return len(calls) == 1 and isinstance(_function_of(calls[0])["arguments"], dict)
+
+
+def _with_calls_as_text(message: dict[str, Any], format: CallFormat) -> dict[str, Any]:
+    """As the model writes them."""
+    if "tool_calls" not in message:
+        return message
+    calls = format.spell(map(_name_and_arguments, message["tool_calls"]))
+    said = _joined(message.get("content", ""), f"\n{calls}")
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": said.lstrip() if isinstance(said, str) else said}
 
 
 def _function_of(call: Any) -> Any:
@@ -76,7 +118,10 @@ def _function_of(call: Any) -> Any:
 
 def _name_and_arguments(call: dict[str, Any]) -> tuple[str, str]:
     function = _function_of(call)
-    return function["name"], json.dumps(function["arguments"], ensure_ascii=False)
+    arguments = function["arguments"]  # still text if the call was cut short
+    return function["name"], arguments if isinstance(arguments, str) else json.dumps(
+        arguments, ensure_ascii=False
+    )
 
 
 def _joined(*contents: Content) -> Content:
