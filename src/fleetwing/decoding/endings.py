@@ -1,7 +1,7 @@
-"""Ends a beam where its text says so. Samples need no guide for that, since their listener reads along."""
+"""Guides that let a reply end where its request says."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,8 @@ from fleetwing.text.reply import ReplyReader
 
 @dataclass
 class EndingGuide:
+    """Ends a beam where its text says so. Samples need no guide for that: their listener reads along."""
+
     reader: ReplyReader
     inner: Guide | None
 
@@ -28,3 +30,30 @@ class EndingGuide:
 
     def fork(self) -> "EndingGuide":
         return EndingGuide(self.reader.fork(), self.inner and self.inner.fork())
+
+
+@dataclass
+class StopTokenGuide:
+    """Allows a request's stop tokens wherever a grammar allows the model's end of text."""
+
+    inner: Guide
+    eos_ids: Collection[int]
+    stop_ids: Collection[int]
+
+    def forced(self) -> Sequence[int]:
+        return self.inner.forced()
+
+    def allowed(self) -> NDArray[np.int32] | None:
+        mask = self.inner.allowed()
+        if mask is None or not any(int(mask[token // 32]) >> token % 32 & 1 for token in self.eos_ids):
+            return mask
+        bits = mask.view(np.uint32).copy()
+        for token in self.stop_ids:
+            bits[token // 32] |= 1 << token % 32
+        return bits.view(np.int32)
+
+    def accept(self, token: int) -> bool:
+        return self.inner.accept(token)
+
+    def fork(self) -> "StopTokenGuide":
+        return replace(self, inner=self.inner.fork())

@@ -42,7 +42,7 @@ class Choice:
             int, tuple[ToolCall, bytearray]
         ] = {}  # each one's first fragment, and its arguments
         self._logprob = 0.0
-        self._stop_token: int | None = None
+        self._stop_token: int | str | None = None
 
     def pack(self) -> None:
         self._token_ids, self._logprobs, self._top_logprobs = array("i"), array("d"), Alternatives()
@@ -55,8 +55,8 @@ class Choice:
         self._logprob += drawn.logprob
         if drawn.token not in self._request.stop_token_ids:
             return self._keep(self.reader.add(drawn.token))
-        if drawn.token in (self._params.stop_token_ids or ()):
-            self._stop_token = drawn.token
+        is_by_id = drawn.token in (self._params.stop_token_ids or ())
+        self._stop_token = drawn.token if is_by_id else self.reader.stop_strings.tokens.get(drawn.token)
         return Piece()
 
     def end(self, reason: FinishReason) -> Piece:
@@ -92,7 +92,7 @@ class Choice:
             tool_calls=[replace(call, arguments=text.decode()) for call, text in self._calls.values()],
             token_ids=self._token_ids,
             finish_reason=self.finish_reason,
-            stop_reason=self.reader.stops.matched or self._stop_token,
+            stop_reason=self.reader.stop_string or self._stop_token,
             logprobs=self._logprobs if scored else None,
             top_logprobs=self._top_logprobs if scored else None,
             cumulative_logprob=self._logprob if scored or ranked else None,

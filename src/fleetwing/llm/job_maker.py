@@ -16,10 +16,11 @@ from fleetwing.llm.job import Job
 from fleetwing.llm.token_prompt import TokenPrompt
 from fleetwing.params import SamplingParams, has_constraint
 from fleetwing.text.detokenizer import Detokenizer
+from fleetwing.text.ends import Ends
 from fleetwing.text.generation_config import GenerationConfig
 from fleetwing.text.markers import Tags
 from fleetwing.text.reply import ReplyReader
-from fleetwing.text.stops import StopScanner
+from fleetwing.text.stops import StopScanner, StopStrings
 from fleetwing.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -46,12 +47,14 @@ class JobMaker:
         self,
         tokenizer: Tokenizer,
         generation: GenerationConfig,
+        ends: Ends,
         vocab_size: int,
         thinking_tags: Tags | None,
         thinking_closing: str | None,
     ) -> None:
         self._tokenizer = tokenizer
         self._generation = generation
+        self._ends = ends
         self._vocab_size = vocab_size
         self._tags = thinking_tags
         self._closing_ids = _closing_ids(tokenizer, thinking_tags, thinking_closing)
@@ -77,16 +80,25 @@ class JobMaker:
             and self._tags is None
         ):
             turn = replace(turn, after_space=_is_constrained(params, turn))
-        reader = self._reader(prompt.ids[prompt.source_length :], params, turn)
+        own_ids = prompt.ids[prompt.source_length :]
+        # Grammars are compiled with the ends of a chat.
+        eos, strings = self._ends.for_request(
+            own_ids, params, is_chat=turn.starts_text or has_constraint(params)
+        )
+        stop_ids = {*(params.stop_token_ids or ()), *strings.tokens}
+        reader = self._reader(own_ids, params, turn, strings)
         guide = self._guide(params, turn, reader)
+        if guide is not None and stop_ids:
+            from fleetwing.decoding.endings import StopTokenGuide
+
+            guide = StopTokenGuide(guide, self._ends.chat_eos_ids, stop_ids)
         if not turn.splits_reasoning:
             reader = replace(reader, thinking=None)
-        if params.searches_beams and (params.stop_strings or reader.tools is not None):
+        if params.searches_beams and (strings.given or reader.tools is not None):
             from fleetwing.decoding.endings import EndingGuide
 
             guide = EndingGuide(reader.fork(), guide)
         sampling = self._generation.sampling_for(params)
-        eos = frozenset() if params.ignore_eos else self._generation.eos_token_ids
         choices = params.n if params.searches_beams else params.best_of or params.n
         needs_scores = params.best_of is not None and params.logprobs is None
         request = TokenRequest(
@@ -104,7 +116,7 @@ class JobMaker:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=self._generation.repetition_penalty_for(params),
-            stop_token_ids=eos.union(params.stop_token_ids or ()),
+            stop_token_ids=eos.union(stop_ids),
             choices=choices,
             beam_width=(params.beam_width or 0) if params.searches_beams else 0,
             length_penalty=params.length_penalty,
@@ -127,7 +139,9 @@ class JobMaker:
                 f"{name} has the id {largest}, but this model's ids run from 0 to {self._vocab_size - 1}"
             )
 
-    def _reader(self, prompt: list[int], params: SamplingParams, turn: Turn) -> ReplyReader:
+    def _reader(
+        self, prompt: list[int], params: SamplingParams, turn: Turn, strings: StopStrings
+    ) -> ReplyReader:
         tools = None
         if turn.toolset is not None:
             from fleetwing.text.tool_parser import ToolCallParser
@@ -138,8 +152,9 @@ class JobMaker:
         return ReplyReader(
             Detokenizer(self._tokenizer, starts_text=drops_space),
             self._splitter(prompt, params, turn),
-            StopScanner(params.stop_strings),
+            StopScanner([*strings.given]),
             tools,
+            strings,
             params.min_tokens,
         )
 
@@ -183,7 +198,7 @@ class JobMaker:
         with self._compiler_lock:
             if self._compiler is None:
                 self._compiler = GrammarCompiler(
-                    self._tokenizer, self._vocab_size, self._generation.eos_token_ids, self._tags
+                    self._tokenizer, self._vocab_size, self._ends.chat_eos_ids, self._tags
                 )
         phase = thinking.phase if thinking else None
         return self._compiler.compile(params, turn.toolset, phase, after_space=turn.after_space)

@@ -35,6 +35,7 @@ from fleetwing.params import SamplingParams
 from fleetwing.speculation.loading import find_draft, open_with_speculator
 from fleetwing.speculation.options import SpeculationOptions
 from fleetwing.text.chat_template import JOINED_CONTENTS, ChatTemplate
+from fleetwing.text.ends import Ends
 from fleetwing.text.generation_config import GenerationConfig
 from fleetwing.text.markers import CALL_MARKERS, THINKING_TAGS, Tags
 from fleetwing.text.tokenizer import Tokenizer
@@ -67,8 +68,9 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self.tokenizer = Tokenizer(folder, (*(tags or THINKING_TAGS), *CALL_MARKERS))
         self.prompter = Prompter(loaded, self.tokenizer, self.template, values["max_image_tokens"])
         tags = tags or self._own_tags()
+        ends = Ends(self.tokenizer, self.generation, self.template, self.prompter.controls, self.vocab_size)
         self._jobs = JobMaker(
-            self.tokenizer, self.generation, self.vocab_size, tags, values["thinking_closing"]
+            self.tokenizer, self.generation, ends, self.vocab_size, tags, values["thinking_closing"]
         )
         self._warns_of_thinking = not tags and not self.template.mentions("enable_thinking")
         values["vocab_map"] = find_vocab_map(folder, values["vocab_map"], self.vocab_size)

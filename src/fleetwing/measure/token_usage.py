@@ -13,7 +13,6 @@ from fleetwing.models.eagle import EagleHead
 from fleetwing.speculation.loading import load_draft
 from fleetwing.text.generation_config import GenerationConfig
 from fleetwing.text.tokenizer import Tokenizer
-from fleetwing.weights.json_files import read_json
 
 _PIECE_CHARS = 1 << 18  # The tokenizer needs some hundred bytes for each token of a text.
 _ECHO_WEIGHT = 4  # Replies quote their inputs, so a token seen in both is likelier to come again.
@@ -88,8 +87,8 @@ class TokenUsage:
         """With every single byte, any text can still be spelled."""
         kept = np.array([len(self._tokenizer.token_bytes(id)) == 1 for id in range(self.vocab_size)])
         # Tags for thinking and tool calls are added tokens, but often not marked as special.
-        added = [token["id"] for token in read_json(folder / "tokenizer.json").get("added_tokens", ())]
-        marks = {*added, *GenerationConfig.load(folder).eos_token_ids}
+        tokenizer = self._tokenizer
+        marks = {*tokenizer.added_tokens, *tokenizer.eos_ids, *GenerationConfig.load(folder).eos_token_ids}
         kept[[id for id in marks if 0 <= id < self.vocab_size]] = True
         return kept
 

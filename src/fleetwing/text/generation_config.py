@@ -30,7 +30,6 @@ _NOT_APPLIED: dict[str, object] = {
     "penalty_alpha": 0,
     "presence_penalty": 0,
     "sequence_bias": [],
-    "stop_strings": [],
     "suppress_tokens": [],
     "typical_p": 1,
 }
@@ -66,7 +65,7 @@ class GenerationConfig:
             name: settings.get(name) for name in (*Sampling._fields, "repetition_penalty")
         }
         try:
-            defaults = SamplingParams(**sampling)
+            defaults = SamplingParams(**sampling, stop=settings.get("stop_strings") or None)
         except RequestError as error:
             raise ModelError(f"{path}: {error}") from None
         skipped = [

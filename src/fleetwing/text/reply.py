@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 
 from fleetwing.results import ToolCall
 from fleetwing.text.detokenizer import Detokenizer
-from fleetwing.text.stops import StopScanner
+from fleetwing.text.stops import StopScanner, StopStrings
 
 if TYPE_CHECKING:
     from fleetwing.text.thinking import ThinkingSplitter
@@ -33,16 +33,22 @@ class ReplyReader:
     thinking: "ThinkingSplitter | None"
     stops: StopScanner
     tools: "ToolCallParser | None"
+    stop_strings: StopStrings  # those that `stops` scans for
     min_tokens: int = 0  # no stop string ends within so many tokens
     tokens_read: int = 0
 
     def add(self, token: int) -> Piece:
         self.tokens_read += 1
-        return self._read(self.detokenizer.add(token), last=False)
+        return self._read(self.detokenizer.add(token) + self.stop_strings.marks.get(token, ""), last=False)
 
     def finish(self) -> Piece:
         """All that was still held back."""
         return self._read(self.detokenizer.finish(), last=True)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The one that ended the reply, as it was given."""
+        return self.stops.matched and self.stop_strings.given[self.stops.matched]
 
     @property
     def is_over(self) -> bool:
@@ -68,6 +74,7 @@ class ReplyReader:
         text = self.stops.add(text, may_stop=self.tokens_read > self.min_tokens)
         if last:
             text += self.stops.finish()
+        text, reasoning = self.stop_strings.unmarked(text), self.stop_strings.unmarked(reasoning)
         if self.tools is None:
             return Piece(text, reasoning)
         text, calls = self.tools.add(text)

@@ -1,6 +1,33 @@
 """Stop strings, found in text that arrives in pieces."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+_MARKS = range(0xD800, 0xE000)  # Lone surrogates, which no reply's text holds.
+
+
+class StopStrings:
+    """A request's stop strings, which may spell special tokens although those have no text.
+
+    A string that is one such token is a stop token. For a longer one, each of its special tokens leaves a
+    mark in the text that is scanned.
+    """
+
+    def __init__(self, strings: Sequence[str], special: Mapping[int, str]) -> None:
+        """`special`: the special tokens in the strings, with their spellings."""
+        self.tokens = {token: text for token, text in special.items() if text in strings}
+        longer = [token for token in special if token not in self.tokens]
+        self.marks = dict(zip(longer, map(chr, _MARKS), strict=False))
+        self._no_marks = dict.fromkeys(map(ord, self.marks.values()))
+        # By what to scan for. A model can also write a special token's spelling as ordinary text.
+        self.given = {text: text for text in strings}
+        for text in strings:
+            marked = text
+            for token, mark in self.marks.items():
+                marked = marked.replace(special[token], mark)
+            self.given[marked] = text
+
+    def unmarked(self, text: str) -> str:
+        return text.translate(self._no_marks) if self.marks else text
 
 
 class StopScanner:

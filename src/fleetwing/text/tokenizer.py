@@ -16,6 +16,8 @@ from fleetwing.text.tokenizer_config import TokenizerConfig
 from fleetwing.unicode import decode_text
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Llama's end of turn, and its end of a message that waits for a tool. Its early configs list neither.
+_END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"}
 
 
 class Tokenizer:
@@ -48,6 +50,8 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self.markers = tuple(markers)
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        ends = map(self._inner.token_to_id, config.end_tokens | _END_TOKENS)
+        self.eos_ids: frozenset[int] = frozenset(token_id for token_id in ends if token_id is not None)
         self.special_ids = frozenset(
             token_id
             for token_id, token in added.items()
