@@ -29,6 +29,7 @@ _OPTIONAL = (
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
 )
 _FOR_IMAGES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
