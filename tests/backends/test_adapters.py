@@ -3,8 +3,12 @@
 import json
 
 import numpy as np
+import peft
 import pytest
 import torch
+import transformers
+from models.checkpoints import differences
+from models.oracle import TOLERANCE
 from safetensors.numpy import load_file, save_file
 from support.random_adapters import ALL_LAYERS, save_peft_adapter
 from support.random_models import save_random_llama
@@ -167,6 +171,34 @@ def test_a_config_that_does_not_fit_is_refused(folder, saved, changes, named):
     edit_config(saved, **changes)
     with pytest.raises(ModelError, match=named):
         read_adapter(saved, load_model(folder))
+
+
+@pytest.mark.parametrize(
+    "added",
+    [
+        {"unsloth_training_method": "qlora", "unsloth_fixed": True},
+        {"lora_dtype": "float32", "lorap_lr_ratio": 16.0, "lorap_emb_lr": 1e-6},
+        {"fan_in_fan_out": True, "merge_weights": True},
+        {"loftq_config": {"loftq_bits": 4, "loftq_iter": 1}, "transformers_version": "4.51.0"},
+    ],
+    ids=["Unsloth", "ms-swift", "early PEFT", "unused"],
+)
+@pytest.mark.filterwarnings("ignore")
+def test_keys_that_change_nothing_in_peft_are_passed_over(folder, saved, added):
+    def read():
+        base = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        logits = peft.PeftModel.from_pretrained(base, saved)(torch.tensor([[1, 2, 3]])).logits
+        return logits.tolist(), read_adapter(saved, load_model(folder)).digest
+
+    before = read()
+    edit_config(saved, **added)
+    assert read() == before
+
+
+@pytest.mark.parametrize("start", ["mica", "nora"])
+def test_ways_to_start_that_leave_the_base_weights_alone(folder, tmp_path, start):
+    adapted = save_peft_adapter(folder, tmp_path, spread=0.02, init_lora_weights=start)
+    assert max(differences(folder, adapted, tmp_path)) < TOLERANCE
 
 
 def test_bad_files_name_the_cause(folder, saved, tmp_path_factory):

@@ -5,9 +5,11 @@ import pytest
 import transformers
 from models.checkpoints import differences, edit_config, save_decoder
 from models.oracle import TOLERANCE
+from support.random_models import save_random_llama
 from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 
 from fleetwing import ModelError
+from fleetwing.models import load_model
 from fleetwing.models.config import Config
 from fleetwing.models.rope import ThreeAxes, read_rope, rope_axes, trained_context
 
@@ -62,6 +64,37 @@ def test_a_scaled_model_matches_and_an_unscaled_one_would_not(tmp_path, scaling)
 )
 def test_only_yarn_lengthens_the_stated_context(scaling, context):
     assert trained_context(Config({"max_position_embeddings": 40960, "rope_scaling": scaling})) == context
+
+
+def test_attn_factor_multiplies_yarns_own_factor(tmp_path):
+    """DeepSeek-R1-0528-Qwen3-8B's cancels it. `transformers` knows that only as an attention_factor of 1."""
+    yarn = YARN | {"original_max_position_embeddings": 64, "rope_theta": 500.0}
+    oracle = save_decoder(tmp_path, "qwen3", head_dim=16, rope_parameters=yarn | {"attention_factor": 1.0})
+    edit_config(tmp_path, rope_parameters=yarn | {"attn_factor": 0.8782488562869419})
+    assert max(differences(tmp_path, oracle)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("scaling", "same"),
+    [
+        (YARN | {"attn_factor": 0.5, "attention_factor": 0.9}, YARN | {"attention_factor": 0.9}),
+        (YARN | {"attn_factor": 0.5, "apply_yarn_scaling": False}, YARN | {"attention_factor": 0.5}),
+        (YARN | {"extrapolation_factor": 0, "attention_factor": 1}, {"type": "linear", "factor": 4.0}),
+        ({"type": "dynamic", "alpha": 1000.0}, {"rope_theta": 1e4 * 1000 ** (128 / 126)}),
+    ],
+    ids=str,
+)
+def test_keys_that_only_vllm_and_sglang_read(scaling, same):
+    actual, expected = (read_rope(Config({"rope_scaling": each}), 128) for each in (scaling, same))
+    assert (*actual.frequencies, actual.gain) == pytest.approx((*expected.frequencies, expected.gain))
+
+
+@pytest.mark.parametrize(
+    "change", [{"is_causal": False}, {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}], ids=str
+)
+def test_keys_that_would_change_attention_are_refused(tmp_path, change):
+    with pytest.raises(ModelError, match=r"is_causal = false|llama_4_scaling_beta = 0.1"):
+        load_model(save_random_llama(tmp_path, **change))
 
 
 def test_three_axes():

@@ -39,13 +39,55 @@ def guesses(monkeypatch):
             (0, 1, 5),
             {"eagle_aux_hidden_state_layer_ids": [0, 1, 5], "own_embedding": True, "hidden_size": 80},
         ),
+        ((1, 3, 5), {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 4]}}),
     ],
 )
 def test_logits_match_pytorch_at_every_level(tmp_path, base, guesses, layers, overrides):
     head = save_random_head(tmp_path, base, alphabet_ids(base), **overrides)
+    check_guesses(base, head, EagleOracle(base, head, layers), guesses)
+
+
+@pytest.mark.parametrize(
+    ("layers", "variants"),
+    [
+        (None, ["norm_before_residual"]),
+        ([1, 2, 5], ["norm_before_fc", "window"]),
+        ([0, 4, 2], ["fc_norm", "norm_output", "qwen3"]),
+    ],
+)
+def test_a_head_as_speculators_saves_it(tmp_path, base, guesses, layers, variants):
+    window = {"sliding_window": 20, "layer_types": ["sliding_attention"]} if "window" in variants else {}
+    plain = save_random_head(tmp_path / "plain", base, alphabet_ids(base), head_dim=16, **window)
+    norms = {
+        "norm_before_fc": {"input_norm": 192},
+        "fc_norm": {f"fc_norm.{index}": 64 for index in range(3)},
+        "qwen3": {f"midlayer.self_attn.{name}_norm": 16 for name in "qk"},
+    }
+    tensors, generator = load_file(plain / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name, size in (norm for variant in variants for norm in norms.get(variant, {}).items()):
+        tensors[f"{name}.weight"] = 0.5 + torch.rand(size, generator=generator)
+    save_file(tensors, plain / "model.safetensors")
+
+    layer = json.loads((plain / "config.json").read_text())
+    flags = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    config = {flag: flag in variants for flag in flags} | {
+        "architectures": ["Eagle3Speculator"],
+        "speculators_model_type": "eagle3",
+        "speculators_config": {"algorithm": "eagle3", "verifier": {"name_or_path": "base"}},
+        "draft_vocab_size": layer.pop("draft_vocab_size"),
+        "eagle_aux_hidden_state_layer_ids": layers,
+        "target_hidden_size": None,
+        "transformer_layer_config": layer | {"model_type": "qwen3" if "qwen3" in variants else "llama"},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    renamed = {name.replace("midlayer", "layers.0"): tensor for name, tensor in tensors.items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    check_guesses(base, tmp_path, EagleOracle(base, plain, layers or (2, 3, 3), variants), guesses)
+
+
+def check_guesses(base, head, oracle, guesses):
     with LLM(base, draft_model=head, quantization="none", **TREE) as llm:
         llm.generate([PROMPT], SamplingParams(max_tokens=10, temperature=0))
-    oracle = EagleOracle(base, head, layers)
     assert {len(path) for _, path, _ in guesses} == {0, 1, 2}
     for known, path, found in guesses:
         expected = oracle.logprobs(known, path)
@@ -99,7 +141,10 @@ def test_a_pickle_of_more_than_tensors_is_refused(tmp_path, base, head):
     [
         ({"vocab_size": 500}, {}, "the base model has 49152 tokens"),
         ({"eagle_aux_hidden_state_layer_ids": [1, 2, 6]}, {}, "from 0 to 5"),
-        ({"norm_before_residual": True}, {}, "norm_before_residual"),
+        ({"eagle_config": {"eagle_aux_hidden_state_layer_ids": [1, 2, 5]}}, {}, "from 0 to 4"),
+        ({"fleetwing_format_version": 3}, {}, "a later release wrote this head"),
+        ({"speculators_model_type": "dflash"}, {}, "speculators_model_type"),
+        ({"norm_before_fc": True}, {}, "input_norm.weight is missing"),
         ({}, {"fc.weight": torch.zeros(64, 128)}, "128 features a token, and the base model has 192"),
         ({}, {"d2t": torch.full((12,), 49150)}, "d2t"),
         ({}, {"d2t": torch.zeros(5)}, "d2t"),

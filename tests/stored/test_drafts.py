@@ -3,6 +3,7 @@
 The files are never written again. Their model is random, and is stored with them.
 """
 
+import json
 import shutil
 from pathlib import Path
 
@@ -55,3 +56,8 @@ def test_a_run_goes_on_from_its_last_update(tmp_path, monkeypatch):
         load_file(output / "model.safetensors"), load_file(STORED / "head/model.safetensors")
     )
     check_guesses(output, monkeypatch)
+
+    # The new head names its layers for SGLang too, which reads only `eagle_config` and adds 1.
+    config = json.loads((output / "config.json").read_text())
+    assert config["eagle_aux_hidden_state_layer_ids"] == [2, 2, 1]
+    assert config["eagle_config"] == {"eagle_aux_hidden_state_layer_ids": [1, 1, 0]}

@@ -35,6 +35,10 @@ TOOLS = {
     "modelopt-channels": fp8(
         {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, None), reshape=np.ravel
     ),
+    "modelopt-unnamed": fp8(
+        {"producer": {"name": "modelopt"}, "quant_algo": "FP8"}, (None, None), spare=SPARE
+    ),
+    "modelopt-unnamed-nested": fp8(MODELOPT, (None, None), reshape=np.squeeze),
     "modelopt-blocks": fp8(
         {"quant_method": "modelopt", "quant_algo": "fp8_pb_wo"},
         (128, 128),

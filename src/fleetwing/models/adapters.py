@@ -30,12 +30,19 @@ _WRAPPERS = re.compile(r"^((language_)?model\.)+")
 # may change what the adapter computes, so it is refused, including those that PEFT has yet to add.
 _UNDERSTOOD = {
     *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "init_lora_weights"),
-    *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "inference_mode", "peft_version"),
+    *("auto_mapping", "revision", "task_type", "inference_mode", "peft_version"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "lora_dropout"),
     *("megatron_core", "qalora_group_size", "eva_config", "runtime_config"),
+    # PEFT ignores the first for linear layers. The others are read only by a way to start that is refused.
+    *("fan_in_fan_out", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
+    # Early PEFT, ms-swift, and what trainers copy from a model's config.
+    *("merge_weights", "lora_dtype", "swift_type", "transformers_version", "_name_or_path", "_commit_hash"),
+    *("model_type", "torch_dtype", "dtype"),
 }
+# Notes by Unsloth, LoRA+'s learning rates, and more about the base model.
+_TRAINING_PREFIXES = ("unsloth_", "lorap_", "loraplus_", "base_model_")
 # The other ways to start training also change the base weights, which the adapter then depends on.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 
 
 def read_adapter(path: Path, model: Model) -> Adapter:
@@ -105,7 +112,8 @@ def _checked(config: dict[str, Any], file: Path) -> dict[str, Any]:
         elif key.endswith("_pattern") and key != "layers_pattern":
             supported = not value or isinstance(value, dict)
         else:
-            supported = key in _UNDERSTOOD or not value or (key, value) == ("bias", "none")
+            is_known = key in _UNDERSTOOD or key.startswith(_TRAINING_PREFIXES)
+            supported = is_known or not value or (key, value) == ("bias", "none")
         if not supported:
             raise ModelError(
                 f"{file} has {key} = {value!r}, which is not supported; only LoRA and rsLoRA are"

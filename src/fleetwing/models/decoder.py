@@ -117,8 +117,12 @@ class Block:
 
 def decoder(config: Config, model: Tracer, style: Style, host: Host = ALONE) -> Program:
     """`config` is the text model's own, from `Config.text`."""
+    if not config.flag("is_causal", True):
+        config.refuse("is_causal", "that is an embedding model, which writes no text")
     width, vocab_size = config.count("hidden_size"), config.count("vocab_size")
     block, table = Block(config, model, style, host.axes), f"{host.prefix}.embed_tokens"
+    if is_tied := _is_tied(config):
+        table = model.first_saved(table, host.head)
     x = model.embed(table, vocab_size, width, scale=style.embedding_scale)
     if host.encoder:
         x = model.overlay(x)
@@ -133,7 +137,7 @@ def decoder(config: Config, model: Tracer, style: Style, host: Host = ALONE) -> 
         return tensor == f"{host.head}.weight" or tensor.endswith("rotary_emb.inv_freq") or host.spare(tensor)
 
     x = block.norm(x, f"{host.prefix}.norm")
-    tied_to = table if _is_tied(config, f"{host.head}.weight" in model.checkpoint.tensors) else None
+    tied_to = table if is_tied else None
     return model.finish(x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder)
 
 
@@ -171,8 +175,8 @@ def adjusted_norm(model: Tracer, norm: str, width: int, *, offset: float = 0, sc
     return f"{norm}.adjusted"
 
 
-def _is_tied(config: Config, has_head: bool) -> bool:
+def _is_tied(config: Config) -> bool:
     """A nested config may contradict the one around it. Then the weights decide."""
     key = "tie_word_embeddings"
     claims = {scope.flag(key, False) for scope in (config, config.outer) if scope and key in scope}
-    return True in claims and not (False in claims and has_head)
+    return True in claims

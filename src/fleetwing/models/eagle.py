@@ -1,7 +1,12 @@
-"""An EAGLE3 head in the public layout: one Llama layer that continues a base model's hidden states."""
+"""An EAGLE3 head: one decoder layer that continues a base model's hidden states.
+
+It may be saved as EAGLE's authors and SpecForge do, or as vLLM's `speculators` does.
+"""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,6 +21,9 @@ from fleetwing.weights.checkpoint import Checkpoint
 from fleetwing.weights.json_files import read_json
 
 _TAPPED_LAYERS = "eagle_aux_hidden_state_layer_ids"
+_VERSION_KEY, _VERSION = "fleetwing_format_version", 2
+_TABLE = "embed_tokens.weight"
+_SPARE = ("d2t", "t2d", "verifier_norm.weight", "verifier_lm_head.weight")  # The last two serve training.
 
 
 @dataclass(frozen=True)
@@ -43,46 +51,85 @@ def with_taps(base: Model, layers: list[int]) -> Model:
     return replace(base, program=replace(base.program, taps=tuple(inputs[layer] for layer in layers)))
 
 
+def layer_settings(layers: list[int]) -> dict[str, Any]:
+    """The keys of config.json by which this engine, vLLM and SGLang all read the inputs of these layers."""
+    outputs = [layer - 1 for layer in layers]
+    return {_TAPPED_LAYERS: layers, "eagle_config": {_TAPPED_LAYERS: outputs}, _VERSION_KEY: _VERSION}
+
+
 def load_eagle(folder: Path, base: Model) -> EagleHead:
     config, checkpoint = Config(read_json(folder / "config.json")), Checkpoint(folder)
-    if config.count("vocab_size") != base.vocab_size:
-        config.refuse("vocab_size", f"the base model has {base.vocab_size} tokens")
-    for variant in ("norm_before_residual", "norm_before_fc"):
-        if config.flag(variant, False):
-            config.refuse(variant, "only the original EAGLE3 layer is")
+    if config.count(_VERSION_KEY, _VERSION) > _VERSION:
+        config.refuse(_VERSION_KEY, "a later release wrote this head, so upgrade Fleetwing")
+    layer = config
+    if "speculators_model_type" in config:
+        config.choice("speculators_model_type", ["eagle3"])
+        layer = config.section("transformer_layer_config")
+        config = config.with_defaults({"norm_before_residual": True})
+    if layer.count("vocab_size") != base.vocab_size:
+        layer.refuse("vocab_size", f"the base model has {base.vocab_size} tokens")
     base = with_taps(base, _tapped_layers(config, len(base.program.layer_inputs)))
-    table = "embed_tokens.weight"
-    if table not in checkpoint.tensors:
+    if _TABLE not in checkpoint.tensors:
         table = next(op.table for op in base.program.body if isinstance(op, Embed))
-        checkpoint.borrow(table, base.checkpoint)
-    tapped = sum(tap.width for tap in base.program.taps)
-    if (expected := checkpoint.tensors["fc.weight"].shape[-1]) != tapped:
-        raise ModelError(f"It reads {expected} features a token, and the base model has {tapped}")
-    program = _trace(config, Tracer(checkpoint, [None], 0), table.removesuffix(".weight"), tapped)
-    model = Model(program, checkpoint, base.vocab_size, base.trained_context, config)
+        checkpoint.borrow(_TABLE, base.checkpoint, table)
+    taps = [tap.width for tap in base.program.taps]
+    if (expected := checkpoint.tensors["fc.weight"].shape[-1]) != sum(taps):
+        raise ModelError(f"It reads {expected} features a token, and the base model has {sum(taps)}")
+    program = _trace(config, layer, Tracer(checkpoint, [None], 0), taps)
+    model = Model(program, checkpoint, base.vocab_size, base.trained_context, layer)
     return EagleHead(model, base, _token_ids(checkpoint, program.head.output.width, base.vocab_size))
 
 
-def _trace(config: Config, model: Tracer, table: str, tapped: int) -> Program:
-    width, vocab_size = config.count("hidden_size"), config.count("vocab_size")
-    block = Block(config, model, llama_style(config))
-    taps, hidden = model.inputs(tapped, width)
-    x = model.linear(taps, {"fc": width}, residual=hidden)
-    token = block.norm(model.embed(table, vocab_size, width), "midlayer.input_layernorm")
-    x = block("midlayer", x, model.join(token, block.norm(x, "midlayer.hidden_norm")))
+def _trace(config: Config, layer: Config, model: Tracer, taps: list[int]) -> Program:
+    """`layer` has the settings of the decoder layer, which `speculators` keeps apart from the head's."""
+
+    def has(variant: str) -> bool:
+        return _scope_of(variant, config).flag(variant, False)
+
+    width, vocab_size = layer.count("hidden_size"), layer.count("vocab_size")
+    name = "layers.0" if "layers.0.hidden_norm.weight" in model.checkpoint.tensors else "midlayer"
+    slides = "sliding_attention" in layer.names("layer_types")
+    style = replace(
+        llama_style(layer),
+        head_norms=f"{name}.self_attn.q_norm.weight" in model.checkpoint.tensors,
+        window=layer.count("sliding_window") if slides else None,
+    )
+    block = Block(layer, model, style)
+    if has("fc_norm"):
+        *parts, hidden = model.inputs(*taps, width)
+        x = reduce(model.join, [block.norm(part, f"fc_norm.{index}") for index, part in enumerate(parts)])
+    else:
+        x, hidden = model.inputs(sum(taps), width)
+        x = block.norm(x, "input_norm") if has("norm_before_fc") else x
+    x = model.linear(x, {"fc": width}, residual=hidden)
+    token = block.norm(model.embed("embed_tokens", vocab_size, width), f"{name}.input_layernorm")
+    normed = block.norm(x, f"{name}.hidden_norm")
+    x = block(name, normed if has("norm_before_residual") else x, model.join(token, normed), slides=slides)
     program = model.finish(
         block.norm(x, "norm"),
         "lm_head",
         config.count("draft_vocab_size", vocab_size),
         tied_to=None,
-        spare=lambda name: name in ("d2t", "t2d") or name.endswith("rotary_emb.inv_freq"),
+        spare=lambda name: name in _SPARE or name.endswith("rotary_emb.inv_freq"),
     )
-    return replace(program, taps=(program.source_of(program.head.input),))
+    output = program.head.input
+    return replace(program, taps=(output if has("norm_output") else program.source_of(output),))
+
+
+def _scope_of(key: str, config: Config) -> Config:
+    return config if key in config else config.section("eagle_config")
 
 
 def _tapped_layers(config: Config, count: int) -> list[int]:
-    scope = config if _TAPPED_LAYERS in config else config.section("eagle_config")
-    return scope.indices(_TAPPED_LAYERS, count) or default_layers(count)
+    """The layers whose inputs the head reads.
+
+    At the top of the config, as vLLM reads them, ids name those layers. In `eagle_config`, as SpecForge and
+    SGLang mean them, they name the layers whose outputs these are. Our version 1 put the first kind there.
+    """
+    scope = _scope_of(_TAPPED_LAYERS, config)
+    offset = 0 if scope is config or config.count(_VERSION_KEY, _VERSION) == 1 else 1
+    layers = [layer + offset for layer in scope.indices(_TAPPED_LAYERS, count - offset)]
+    return layers or default_layers(count)
 
 
 def _token_ids(checkpoint: Checkpoint, count: int, vocab_size: int) -> list[int]:

@@ -37,7 +37,11 @@ def read_rope(config: Config, head_size: int, settings: Config | None = None) ->
             scope.refuse("partial_rotary_factor", "whole heads are rotated")
     if config.flag("rope_interleaved", False):
         config.refuse("rope_interleaved", "a head's two halves are paired")
+    if rope.amount("llama_4_scaling_beta"):
+        rope.refuse("llama_4_scaling_beta", "queries are not scaled by position")
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
+    if _kind(rope) == "dynamic" and "alpha" in rope:  # NTK scaling by a fixed amount, as in vLLM
+        theta *= rope.number("alpha") ** (head_size / max(head_size - 2, 1))
     plain = tuple(theta ** (-channel / head_size) for channel in range(0, head_size, 2))
     match _kind(rope):
         case "linear":
@@ -105,7 +109,8 @@ def _yarn_kept(config: Config, rope: Config, theta: float, head_size: int) -> li
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_size - 1)
     span = last - first or 0.001
-    return [1 - min(max((channel - first) / span, 0), 1) for channel in range(head_size // 2)]
+    share = rope.amount("extrapolation_factor") if "extrapolation_factor" in rope else 1
+    return [share * (1 - min(max((channel - first) / span, 0), 1)) for channel in range(head_size // 2)]
 
 
 def _yarn_factor(config: Config, rope: Config) -> float:
@@ -113,9 +118,12 @@ def _yarn_factor(config: Config, rope: Config) -> float:
 
 
 def _yarn_magnitude(rope: Config, factor: float) -> float:
+    """`transformers`' attention_factor replaces the suggested value, and vLLM's attn_factor multiplies it."""
+
     def suggested(slope: float) -> float:
         return 1 + 0.1 * slope * math.log(max(factor, 1))
 
     above, below = rope.amount("mscale"), rope.amount("mscale_all_dim")
     default = suggested(above) / suggested(below) if above and below else suggested(1)
-    return rope.number("attention_factor", default)
+    default = default if rope.flag("apply_yarn_scaling", True) else 1
+    return rope.number("attention_factor", default * rope.number("attn_factor", 1.0))

@@ -45,7 +45,7 @@ def t5(config: Config, model: Tracer) -> Program:
         model.norm(x, norm, stack.epsilon),
         "lm_head",
         vocab_size,
-        tied_to=stack.table if tied and "lm_head.weight" not in model.checkpoint.tensors else None,
+        tied_to=stack.shared if tied else None,
         spare=_is_spare,
         encoder=encoder,
         source=_source(model.branch(), layers, width, stack.heads),
@@ -82,13 +82,13 @@ class _Stack:
         self._config, self._model = config, model
         self.epsilon = config.number("layer_norm_epsilon", 1e-6)
         self.heads = Heads(config.count("num_heads"), config.count("num_heads"), config.count("d_kv"))
-        # The three names are one tensor, and tools differ in which of them they keep.
-        stored = (table for table in _TABLES if f"{table}.weight" in model.checkpoint.tensors)
-        self.table = next(stored, _TABLES[0])
+        heads = ["lm_head"] if config.flag("tie_word_embeddings", True) else []
+        self.shared = model.first_saved(*_TABLES, *heads)
+        self._table = model.tied(f"{name}.embed_tokens", self.shared)
         self._bias = _position_bias(config, model, name)
 
     def embed(self) -> Value:
-        return self._model.embed(self.table, self._config.count("vocab_size"), self._config.count("d_model"))
+        return self._model.embed(self._table, self._config.count("vocab_size"), self._config.count("d_model"))
 
     def self_attention(self, layer: str, x: Value, reach: Reach) -> Value:
         return self._attention(f"{layer}.SelfAttention", x, self._norm(layer, x), "qkv", reach, self._bias)
@@ -159,4 +159,4 @@ def _bucket(distance: int, count: int, radius: int) -> int:
 def _is_spare(tensor: str) -> bool:
     """Copies of the embedding, and a bias that the first T5 checkpoints hold but never used."""
     layer = tensor.removesuffix(".weight")
-    return layer in _TABLES or layer.endswith("EncDecAttention.relative_attention_bias")
+    return layer in (*_TABLES, "lm_head") or layer.endswith("EncDecAttention.relative_attention_bias")

@@ -26,6 +26,7 @@ from fleetwing.models.program import (
     Value,
 )
 from fleetwing.weights.checkpoint import Checkpoint
+from fleetwing.weights.raw import are_equal
 
 
 class Tracer:
@@ -127,6 +128,17 @@ class Tracer:
         self._used.update(self.checkpoint.lineage(name))
         return name
 
+    def first_saved(self, *layers: str) -> str:
+        """The name that tied layers' weights were saved under, since tools differ in which they keep."""
+        return next((layer for layer in layers if f"{layer}.weight" in self.checkpoint.tensors), layers[0])
+
+    def tied(self, layer: str, to: str) -> str:
+        """The layer whose weights a tied one uses. As in `transformers`, it keeps any that were saved for it
+        and differ, as they do when a fine-tune has trained them."""
+        if layer == to or f"{layer}.weight" not in self.checkpoint.tensors:
+            return to
+        return to if are_equal(self.checkpoint, f"{layer}.weight", f"{to}.weight") else layer
+
     def finish(
         self,
         x: Value,
@@ -140,7 +152,8 @@ class Tracer:
     ) -> Program:
         """Ends the model with its output head. `spare` tells which unused tensors are harmless."""
         hidden = self._select_rows(x, {})
-        logits = self._linear(hidden, {tied_to or head: vocab_size}, vocab_size, bias=False)
+        layer = self.tied(head, tied_to) if tied_to else head
+        logits = self._linear(hidden, {layer: vocab_size}, vocab_size, bias=False)
         extra = sorted(name for name in self.checkpoint.tensors.keys() - self._used if not spare(name))
         if extra:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""

@@ -9,10 +9,11 @@ from torch.nn import functional
 
 from fleetwing.models import Model
 from fleetwing.models.config import Config
+from fleetwing.models.eagle import layer_settings
 from fleetwing.models.program import Embed, Linear, Norm
 from fleetwing.models.rope import read_rope
 from fleetwing.training.examples import Example
-from fleetwing.training.workspace import VERSION, Tensors
+from fleetwing.training.workspace import Tensors
 
 _INHERITED = (
     *("rope_theta", "rope_scaling", "rope_parameters", "original_max_position_embeddings"),
@@ -111,8 +112,7 @@ class Head(nn.Module):
             "draft_vocab_size": len(self.token_ids),
             "tie_word_embeddings": False,
             "torch_dtype": "bfloat16",
-            "eagle_config": {"eagle_aux_hidden_state_layer_ids": layers},
-            "fleetwing_format_version": VERSION,
+            **layer_settings(layers),
         }
 
     def _project(self, x: Tensor, tokens: Tensor, position: int) -> tuple[Tensor, Tensor, Tensor]:

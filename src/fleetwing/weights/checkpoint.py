@@ -47,11 +47,13 @@ class Checkpoint:
     def _find_files(self) -> list[Path]:
         return weight_files(self.folder)
 
-    def borrow(self, name: str, lender: "Checkpoint") -> None:
-        self.tensors[name] = lender.tensors[name]
+    def borrow(self, name: str, lender: "Checkpoint", lent: str) -> None:
+        """Adds the lender's tensor `lent`, as `name`."""
+        self.tensors[name] = lender.tensors[lent]
         self.files.append(self.tensors[name].file)
-        if name in lender.quantized:
-            self.add_quantized(name, self.tensors[name], lender.quantized[name], spare=[])
+        self._derived[name] = _Derived((), lambda rows: lender.read(lent, rows))
+        if lent in lender.quantized:
+            self.quantized[name] = lender.quantized[lent]
 
     def add_quantized(self, name: str, info: TensorInfo, quantized: Quantized, spare: Sequence[str]) -> None:
         """`read` gives its dequantized values. The `spare` tensors count as used along with it."""

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
-from fleetwing.weights.checkpoint import Checkpoint, TensorInfo
+from fleetwing.weights.checkpoint import FLOAT_TYPES, Checkpoint, TensorInfo
 
 _TYPES = {
     "F32": "float32",
@@ -20,6 +20,7 @@ _TYPES = {
     "I32": "int32",
     "I64": "int64",
 }
+_COMPARED_ROWS = 512
 
 
 class RawTensor:
@@ -71,6 +72,28 @@ class RawTensors:
         tensor = self.peek(name, dtypes)
         del self._checkpoint.tensors[name]
         return tensor
+
+
+def are_equal(checkpoint: Checkpoint, first: str, second: str) -> bool:
+    """Whether two matrices hold the same values. Every row counts, since training may change only a few."""
+    one, other = checkpoint.tensors[first], checkpoint.tensors[second]
+    if one.shape != other.shape or len(one.shape) != 2:
+        return False
+    raw = RawTensors(checkpoint)
+    are_alike = one.dtype == other.dtype and not {first, second} & checkpoint.quantized.keys()
+
+    def read(name: str, rows: slice) -> NDArray[Any]:
+        """Bytes are several times quicker to compare than values."""
+        return (
+            raw.peek(name, FLOAT_TYPES).map()[rows].view(np.uint8)
+            if are_alike
+            else checkpoint.read(name, rows)
+        )
+
+    parts = (
+        slice(row, min(row + _COMPARED_ROWS, one.shape[0])) for row in range(0, one.shape[0], _COMPARED_ROWS)
+    )
+    return all(np.array_equal(read(first, rows), read(second, rows)) for rows in parts)
 
 
 def _offsets(file: Path) -> dict[str, int]:

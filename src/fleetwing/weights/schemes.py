@@ -87,6 +87,9 @@ class _Settings:
 
 
 def _scheme(settings: _Settings, default_method: str | None) -> Scheme:
+    producer = settings.values.get("producer")
+    if "quant_algo" in settings.values or (isinstance(producer, dict) and producer.get("name") == "modelopt"):
+        default_method = "modelopt"  # Some of its releases write no quant_method.
     return _METHODS[settings.choice("quant_method", _METHODS, default_method)](settings)
 
 
