@@ -31,9 +31,10 @@ class Observer(Protocol):
 class Connection:
     """Only the fleet's event loop calls it. The replica is kept in step with `adapters` as they change."""
 
-    def __init__(self, member: Member, link: Link, adapters: Mapping[int, Json]) -> None:
+    def __init__(self, member: Member, link: Link, adapters: Mapping[int, Json], files: Json) -> None:
         self.member = member
         self._link = link
+        self._files = files
         self._adapters = adapters
         self._loaded: dict[int, str | None] = {}  # with the reason, if the replica refused it
         self._orders: list[Json] = []
@@ -75,6 +76,9 @@ class Connection:
                 raise EngineError(f"its node has Fleetwing {hello['version'][1]}, and this is {__version__}")
             if hello["failure"]:
                 raise EngineError(hello["failure"])
+            for what, digest in self._files.items():
+                if hello["files"][what] != digest:
+                    raise EngineError(f"its {what} differs from the front's; every node needs the same files")
             self.member.cached = set(hello["stored"])
             observer.on_up(self, hello)
             async with asyncio.TaskGroup() as group:

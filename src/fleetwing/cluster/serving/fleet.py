@@ -32,14 +32,16 @@ _CLOSED = "The engine is closed"
 class Fleet:
     """Every method is safe on any thread. Listeners are called on the fleet's own, as on an engine's."""
 
-    def __init__(self, links: Mapping[str, Link], settings: ClusterSettings, cache_events: int = 0) -> None:
-        """Waits until every replica is up. So many `cache_events` are kept for a reader."""
+    def __init__(
+        self, links: Mapping[str, Link], settings: ClusterSettings, files: Json, cache_events: int = 0
+    ) -> None:
+        """Waits until every replica is up with these `files`. So many `cache_events` are kept."""
         self._members = [Member(name, role) for name, role in settings.roles.items()]
         self.totals = Totals(self._members)
         self._adapters: dict[int, Json] = {}  # An open request keeps its adapter here, in case it must move.
         self._adapter_users: Counter[int] = Counter()  # of which the load itself is one
         self._lines = {
-            each.name: Connection(each, links[each.name], self._adapters) for each in self._members
+            each.name: Connection(each, links[each.name], self._adapters, files) for each in self._members
         }
         self._router = Router(self._members, follows_prefixes=settings.router != "round-robin")
         self._dispatcher = Dispatcher(self._lines, self._router, self.totals, self._release_adapter)
@@ -115,7 +117,7 @@ class Fleet:
         member = line.member
         known = {each.fingerprint for each in self._members if each.fingerprint}
         if known and hello["fingerprint"] not in known:
-            logger.warning("%s has other weights, formats or kernels, so its answers may differ", member.name)
+            logger.warning("%s has other formats or kernels, so its answers may differ", member.name)
         member.fingerprint, member.max_model_len = hello["fingerprint"], hello["max_model_len"]
         member.picture_bytes = hello["picture_bytes"]
         settings = hello["settings"] | {key: hello[key] for key in ("max_model_len", "process")}

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from fleetwing.cluster.serving.fleet import Fleet
 from fleetwing.cluster.serving.flight import PortableRequest
-from fleetwing.cluster.serving.messages import Link
+from fleetwing.cluster.serving.messages import Link, describe_files
 from fleetwing.cluster.session import ray_session, require_ray
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.cluster.wire import Json, dumps, pack_params, portable_option
@@ -26,7 +26,7 @@ Deploy = Callable[[str, dict[str, Any], Sequence[str]], AbstractContextManager[M
 
 
 class FrontRuntime(BaseRuntime[Fleet]):
-    """It reads no weights. Without `deploy`, the replicas run on Ray."""
+    """It loads no weights. Without `deploy`, the replicas run on Ray."""
 
     def __init__(
         self, model: str, cluster: ClusterSettings, deploy: Deploy | None = None, **options: Any
@@ -67,9 +67,10 @@ class FrontRuntime(BaseRuntime[Fleet]):
 
     def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> Fleet:
         name, names = portable_option("model", name), list(self._cluster.roles)
+        files = describe_files(self.folder, self._options)
         with ExitStack() as stack:
             links = stack.enter_context(self._deploy(name, self._options, names))
-            fleet = Fleet(links, self._cluster, values["cache_event_capacity"])
+            fleet = Fleet(links, self._cluster, files, values["cache_event_capacity"])
             self._stack = stack.pop_all()
         return fleet
 

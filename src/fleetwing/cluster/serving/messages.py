@@ -8,14 +8,17 @@ begin with the leg and a kind.
 import dataclasses
 from base64 import b64decode, b64encode
 from collections.abc import AsyncGenerator, Mapping
+from pathlib import Path
 from typing import Any, Protocol
 
 from fleetwing.backends.base import Drawn
+from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.cache.shipment import Shipment
 from fleetwing.cache.stats import RequestStats
 from fleetwing.cluster.wire import Json
 from fleetwing.engine.request import Outcome
 from fleetwing.engine.scores import Scores
+from fleetwing.llm.options import resolve_options
 from fleetwing.weights.adapters import Adapter, LowRank
 
 
@@ -54,3 +57,9 @@ def unpack_adapter(fields: Mapping[str, Any]) -> Adapter:
 
 def pack_shipment(shipment: Shipment) -> Json:
     return {name: getattr(shipment, name) for name in ("fingerprint", "name", "indices", "data")}
+
+
+def describe_files(folder: Path, options: Mapping[str, Any]) -> Json:
+    """The digests of the files that decide answers. A replica must have the same as its front."""
+    setup = describe_setup(folder, resolve_options(options))
+    return {name.replace("_", " "): setup.get(name) for name in ("model", "chat_template", "vocab_map")}

@@ -8,7 +8,7 @@ from typing import Any
 
 from fleetwing import __version__
 from fleetwing.cluster.serving.legs import Legs
-from fleetwing.cluster.serving.messages import Link, unpack_adapter
+from fleetwing.cluster.serving.messages import Link, describe_files, unpack_adapter
 from fleetwing.cluster.serving.outbox import CacheWatch, Outbox
 from fleetwing.cluster.wire import VERSION, Json, dumps
 from fleetwing.errors import EngineError, FleetwingError
@@ -31,6 +31,7 @@ class Replica:
         options = options | {"cache_event_capacity": _CACHE_EVENTS_KEPT}
         try:
             self.runtime = Runtime(model, **options)
+            self._files = describe_files(self.runtime.folder, options)
         except FleetwingError as error:
             self._failure = str(error)
         else:
@@ -55,6 +56,7 @@ class Replica:
         hello |= {
             "settings": engine.backend.settings,
             "picture_bytes": engine.picture_bytes,
+            "files": self._files,
             "process": os.getpid(),
             "stored": [*self._watch.hashes],
         }
