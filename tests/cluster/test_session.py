@@ -33,6 +33,10 @@ def look_at_a_private_ray():
         sockets = subprocess.check_output(["ss", "--listening", "--tcp", "--udp", "-nH"], text=True)
         seen["hosts"] = sorted({line.split()[4].rpartition(":")[0] for line in sockets.splitlines()})
         seen["folder"] = ray.nodes()[0]["RayletSocketName"].partition("/session_")[0]
+        folders = [Path(seen["folder"]), *Path(seen["folder"]).parents]
+        seen["private"] = [
+            str(each) for each in folders if each.name[:2] == "fw" and not each.stat().st_mode & 0o77
+        ]
         os.environ["SET_MEANWHILE"] = "kept"
         endless = ray.remote(lambda: time.sleep(600)).remote()
         threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGTERM)).start()
@@ -45,7 +49,7 @@ def test_a_private_ray_stays_on_loopback_and_leaves_nothing_on_sigterm(namespace
     assert seen["hosts"] and set(seen["hosts"]) <= {"127.0.0.1", "[::ffff:127.0.0.1]", "[::1]"}
     assert namespace.attempts_to_leave() == 0
     assert seen["token"] and seen["environment"] == [None, "kept"]
-    assert not Path(seen["folder"]).exists()
+    assert seen["private"] and not any(Path(folder).exists() for folder in seen["private"])
     assert namespace.processes_left() == {}
 
 

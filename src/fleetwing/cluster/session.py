@@ -1,11 +1,14 @@
 """Starts a private Ray on this machine, or joins a running one. No other module calls `ray.init`."""
 
+import atexit
 import importlib.util
 import logging
 import os
 import secrets
+import shutil
 import signal
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -64,6 +67,8 @@ def ray_session(address: str | None = None, *, cpus: int | None = None) -> Itera
 
         stack.enter_context(overrides.logging_notices())
         stack.callback(ray.shutdown)
+        if sys.platform != "win32":  # The exit of a forked child would end its parent's Ray.
+            os.register_at_fork(after_in_child=lambda: atexit.unregister(ray.shutdown))
         try:
             with _keeping_sigterm(), overrides.without_side_services(), overrides.without_crash_handler():
                 ray.init(**arguments, logging_level=logging.ERROR, log_to_driver=False)
@@ -88,16 +93,18 @@ def _private(stack: ExitStack, cpus: int | None) -> dict[str, Any]:
     stack.enter_context(overrides.rereading_environment())
 
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    if len(parent) + len("/fw12345678") > _LONGEST_TEMP_FOLDER and os.name == "posix":
+    if len(parent) + len("/fw12345678/r") > _LONGEST_TEMP_FOLDER and os.name == "posix":
         parent = "/tmp"
-    folder = stack.enter_context(tempfile.TemporaryDirectory("", "fw", parent, ignore_cleanup_errors=True))
+    # Ray opens the folder that it is given to everybody, so that one lies inside a private one.
+    folder = tempfile.mkdtemp("", "fw", parent)
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
     return {
         "address": "local",  # never a cluster that happens to run here, or that RAY_ADDRESS names
         "num_cpus": cpus,
         "resources": {"TPU": 0},  # Ray would ask Google's metadata service about any that it found.
         "include_dashboard": False,
         "object_store_memory": _OBJECT_STORE_BYTES,
-        "_temp_dir": folder,
+        "_temp_dir": f"{folder}{os.sep}r",
     }
 
 

@@ -39,6 +39,8 @@ class _Session:
         self._over = threading.Event()
 
     def enter(self, address: str | None) -> None:
+        if self._keeper and not self._keeper.is_alive():
+            raise ConfigError('Ray does not survive a fork. Start this process with the "spawn" method')
         with self._lock:
             if self._keeper and address != self._address:
                 raise ConfigError(
