@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from fleetwing.batch.fingerprints import fingerprint_entries
 from fleetwing.batch.jobs import Chat, Job, Rejected
 from fleetwing.batch.request_file import read_request_file
 from fleetwing.params import SamplingParams
@@ -64,3 +65,12 @@ def test_a_misspelt_adapter_fails_its_line_while_a_providers_model_runs(read, ty
 def test_the_models_own_name_is_no_slip(read):
     [job] = read(lines_for("smol-135m"), ["smol-135m-fr"], "smol-135m").entries
     assert job.params.adapter is None
+
+
+def test_a_fingerprint_changes_with_what_is_written_and_not_with_the_dialect(read):
+    def fingerprint(**fields):
+        file = read([{"custom_id": "a", "body": {"messages": HELLO, **fields}}])
+        return fingerprint_entries(file.entries, {})
+
+    assert fingerprint(n_predict=5, cache_prompt=False) == fingerprint(max_tokens=5)
+    assert fingerprint(include_reasoning=False) != fingerprint()

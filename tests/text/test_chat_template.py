@@ -93,7 +93,7 @@ def test_tools_parts_and_null_content_render_as_in_transformers(sentencepiece_fo
 @pytest.mark.parametrize("source", [None, STYLES["brackets"]])
 def test_a_template_made_for_strings_is_given_strings(smol_folder, source):
     render = ChatTemplate(smol_folder, source).render
-    assert render(PARTS) == render([{"role": "user", "content": "one two"}])
+    assert render(PARTS) == render([{"role": "user", "content": "one \ntwo"}])
     assert render([USER, CALL]) == render([USER, CALL | {"content": ""}])
 
 

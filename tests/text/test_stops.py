@@ -32,3 +32,16 @@ def test_only_what_could_become_a_stop_is_held_back():
     scanner = StopScanner(["END"])
     assert [scanner.add(piece) for piece in ["an E", "N", "EMY E"]] == ["an ", "", "ENEMY "]
     assert scanner.finish() == "E"
+
+
+def test_a_long_held_text_is_not_searched_again_for_each_piece():
+    class Counted(str):
+        comparisons = 0
+
+        def startswith(self, start):
+            Counted.comparisons += 1
+            return super().startswith(start)
+
+    scanner = StopScanner(["a" * 500 + "b", Counted("a" + "c" * 500)])
+    assert "".join(map(scanner.add, "a" * 500)) == ""
+    assert Counted.comparisons <= 2 * 500

@@ -120,7 +120,7 @@ def _content(
     if not isinstance(entry.prompt, Chat):
         return [entry.prompt, params, *entry.layout]
     messages = [_by_content(message, digest_picture) for message in entry.prompt.messages]
-    return [dataclasses.replace(entry.prompt, messages=messages), params]
+    return [dataclasses.replace(entry.prompt, messages=messages), params, *entry.layout]
 
 
 def _by_content(message: dict[str, Any], digest_picture: Callable[[str], str]) -> dict[str, Any]:

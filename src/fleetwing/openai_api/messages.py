@@ -10,7 +10,7 @@ from pydantic.json_schema import SkipJsonSchema
 from fleetwing.openai_api import dialects
 from fleetwing.openai_api.sections import Items, Section, excerpt
 from fleetwing.openai_api.unsupported import CONTENT_TYPES
-from fleetwing.text.messages import url_scheme
+from fleetwing.text.messages import joined_texts, url_scheme
 from fleetwing.text.tools import MAX_TOOLS
 
 MAX_MESSAGES = 16_384
@@ -160,7 +160,7 @@ def _with_texts_joined(parts: list[dict[str, Any]], separator: str) -> list[dict
     joined: list[dict[str, Any]] = []
     for is_text, run in groupby(parts, key=lambda part: "text" in part):
         if is_text:
-            joined += content_parts(separator.join(part["text"] for part in run if part["text"]))
+            joined += content_parts(joined_texts(run, separator))
         else:
             joined += run
     return joined

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ConfigError, ModelError, RequestError
-from fleetwing.text.messages import clean_messages, plain_data
+from fleetwing.text.messages import clean_messages, joined_texts, plain_data
 from fleetwing.text.template_files import chosen_template, model_templates
 from fleetwing.text.tokenizer_config import TokenizerConfig
 
@@ -211,7 +211,7 @@ def _fitted(
         for message in with_parts:
             if any("text" not in part for part in message["content"]):
                 raise RequestError("The chat template takes only strings, so it has no place for an image")
-            message["content"] = "".join(part["text"] for part in message["content"])
+            message["content"] = joined_texts(message["content"])
     elif with_strings and _needs_parts(template, variables):
         for message in with_strings:
             message["content"] = [{"type": "text", "text": message["content"]}]

@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,6 +52,11 @@ def clean_messages(messages: object) -> list[dict[str, Any]]:
     if not isinstance(messages, Sequence) or isinstance(messages, str | bytes) or not messages:
         raise RequestError(f"A conversation is a list of one or more messages, not {reprlib.repr(messages)}")
     return [_clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def joined_texts(parts: Iterable[Message], separator: str = "\n") -> str:
+    """Text parts as one text. Each is a block of its own, so `Add 12` and `34` must not run together."""
+    return separator.join(part["text"] for part in parts if part["text"])
 
 
 def image_parts(messages: object) -> list[ImagePart]:

@@ -1,6 +1,7 @@
 """Stop strings, found in text that arrives in pieces."""
 
 from collections.abc import Mapping, Sequence
+from itertools import repeat
 
 _MARKS = range(0xD800, 0xE000)  # Lone surrogates, which no reply's text holds.
 
@@ -39,6 +40,8 @@ class StopScanner:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
+        # Where each stop string's partial match begins in the held text. The next begins no earlier.
+        self._starts = (0,) * len(stops)
         self.matched: str | None = None
 
     def add(self, piece: str, *, may_stop: bool = True) -> str:
@@ -57,8 +60,9 @@ class StopScanner:
             _, start, self.matched = min(matches)
             self._held = ""
             return text[:start]
-        safe = min(start_of_partial_match(text, stop) for stop in self._stops)
-        self._held = text[safe:]
+        starts = list(map(start_of_partial_match, repeat(text), self._stops, self._starts))
+        safe = min(starts)
+        self._held, self._starts = text[safe:], tuple(start - safe for start in starts)
         return text[:safe]
 
     def finish(self) -> str:
@@ -66,9 +70,9 @@ class StopScanner:
         return self._held
 
 
-def start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str, earliest: int = 0) -> int:
     """Where the longest ending that could grow into `stop` begins, or the length of the text."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    at = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return len(text) if at < 0 else at

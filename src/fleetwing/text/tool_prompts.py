@@ -9,6 +9,7 @@ from typing import Any
 
 from fleetwing.errors import RequestError
 from fleetwing.text.markers import TOOL_RESULT_TAGS
+from fleetwing.text.messages import joined_texts
 from fleetwing.text.tools import CallFormat
 
 Chat = list[dict[str, Any]]
@@ -126,9 +127,9 @@ def _name_and_arguments(call: dict[str, Any]) -> tuple[str, str]:
 
 def _joined(*contents: Content) -> Content:
     """One string, unless there is an image among them."""
-    parts = [
-        part
-        for content in contents
-        for part in ([{"type": "text", "text": content}] if isinstance(content, str) else content)
-    ]
+    parts: list[dict[str, Any]] = []
+    for content in contents:
+        if not isinstance(content, str) and all("text" in part for part in content):
+            content = joined_texts(content)
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
     return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
