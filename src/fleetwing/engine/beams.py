@@ -42,9 +42,11 @@ class Beam:
         self._path = path
         self._place = place  # among the beams of its round, best first
         self._is_forced = False
+        self.rules = path.rules
+        self.needs_guide = path.rules.guide is not None
 
     def draws(self, sequence: Sequence, row: int) -> list[Draw]:
-        request, rules = self._search.request, self._path.rules
+        request, rules = self._search.request, self.rules
         listed, forced = request.logprobs or 0, rules.forced()
         self._is_forced = forced >= 0
         if self._is_forced:
@@ -73,8 +75,8 @@ class BeamSearch:
         self._offers: dict[int, list[_Candidate]] = {}
         self._hypotheses: list[_Hypothesis] = []  # best first, and no more than the width
 
-    def first_beam(self) -> Beam:
-        return Beam(self, _Path(0.0, [], Rules(self.request)), 0)
+    def first_beam(self, rules: Rules) -> Beam:
+        return Beam(self, _Path(0.0, [], rules), 0)
 
     def offer(self, place: int, candidates: list[_Candidate], task: Task, branches: Branches) -> None:
         self._offers[place] = candidates

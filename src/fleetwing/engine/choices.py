@@ -1,6 +1,8 @@
 """Greedy and sampled decoding, of one answer or of several from one prefill."""
 
 import math
+from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from fleetwing.backends.base import Draw, Drawn, Edits
 from fleetwing.engine.randomness import stream_key, uniform
@@ -9,12 +11,15 @@ from fleetwing.engine.rules import Rules
 from fleetwing.engine.sequence import Branches, Sequence
 from fleetwing.engine.task import RequestFailure, guarded
 
+_READ_AHEAD = 256  # forced tokens at a time, since their listener then hears them all between two steps
+
 
 class NoAnswer:
     """For a request that only computes its prompt."""
 
     seats = 1
     can_run_ahead = False
+    needs_guide = False
 
     def draws(self, sequence: Sequence, row: int) -> list[Draw]:
         return []
@@ -28,7 +33,10 @@ class NoAnswer:
 class Choice:
     """Choice 0 computes the prompt, and draws the first token of every other choice from the same row."""
 
-    __slots__ = ("_ending", "_index", "_key", "_listed", "_request", "rules", "seats")
+    __slots__ = (
+        "_ahead", "_ending", "_failure", "_index", "_key", "_listed",
+        "_reason", "_request", "_unread", "rules", "seats",
+    )  # fmt: skip
 
     def __init__(self, request: TokenRequest, rules: Rules, index: int = 0) -> None:
         self.seats = 1 if index else request.choices
@@ -38,10 +46,26 @@ class Choice:
         self._key = stream_key(request.seed, index)
         self._listed = -1 if request.logprobs is None else request.logprobs  # as in `Draw.logprobs`
         self._ending: FinishReason | None = None  # set while only its last forced tokens' scores are awaited
+        self._unread: int | None = None  # the last token, if a slow guide has yet to take it
+        self._ahead: list[int] = []  # forced tokens that the rules have, and the sequence does not
+        self._reason: FinishReason | None = None  # why the rules ended the answer
+        self._failure: RequestFailure | None = None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether it needs `read_ahead` and then `catch_up`, before it can draw."""
+        return self._unread is not None
+
+    @property
+    def needs_guide(self) -> bool:
+        return self.rules.guide is not None and not self._ending
 
     @property
     def takes_guesses(self) -> bool:
-        return self._request.speculate and self.rules.generated > 0 and not self._ending
+        rules = self.rules
+        return (
+            self._request.speculate and rules.generated > 0 and not self._ending and not rules.effort.is_slow
+        )
 
     @property
     def can_run_ahead(self) -> bool:
@@ -85,6 +109,26 @@ class Choice:
             reason = self._retake(sequence)
         else:
             reason = reason or self._take(sequence, results[0])
+        self._end_if(reason, sequence, branches)
+
+    def read_ahead(self) -> None:
+        """It touches nothing but its rules, so another thread may do it."""
+        try:
+            for token in islice(self._read(while_quick=False), _READ_AHEAD):
+                self._ahead.append(token)
+        except RequestFailure as failure:
+            self._failure = failure  # A stop string among those tokens would still come first.
+        if not (self._reason or self._failure or self.is_behind):
+            self.rules.prepare()
+
+    def catch_up(self, sequence: Sequence, branches: Branches) -> None:
+        ahead, self._ahead = self._ahead, []
+        reason = self._take_forced(sequence, ahead)
+        if self._failure and not reason:
+            raise self._failure
+        self._end_if(reason, sequence, branches)
+
+    def _end_if(self, reason: FinishReason | None, sequence: Sequence, branches: Branches) -> None:
         if reason:
             branches.end(sequence)
             sequence.task.end_choice(self._index, reason)
@@ -113,31 +157,44 @@ class Choice:
         sequence.tokens.append(drawn.token)
         if guarded(sequence.task.listener.on_token, self._index, drawn):
             return "stop"
-        reason = self.rules.accept(drawn.token)
-        return reason if reason or self.rules.guide is None else self._take_forced(sequence)
+        if self.rules.guide is None:
+            return self.rules.accept(drawn.token)
+        if self._unread is not None:  # It was a confirmed guess, so it neither ends nor forces anything.
+            self.rules.accept(self._unread)
+        self._unread = drawn.token
+        return self._take_forced(sequence, self._read(while_quick=True))
 
     def _retake(self, sequence: Sequence) -> FinishReason | None:
         """Given tokens widen the gap. Draws are keyed by position, so the next is what it would have been."""
         for token in self._request.given[self._index]:
+            if self._unread is not None and (reason := self.rules.accept(self._unread)):
+                return reason
             self.rules.forced()  # The rules must know of a forced token before they accept it.
             sequence.tokens.append(token)
             if guarded(sequence.task.listener.on_token, self._index, Drawn(token, math.nan, [])):
                 return "stop"
-            if reason := self.rules.accept(token):
-                return reason
-        return self._take_forced(sequence)
+            self._unread = token
+        return self._take_forced(sequence, self._read(while_quick=True))
 
-    def _take_forced(self, sequence: Sequence) -> FinishReason | None:
+    def _read(self, *, while_quick: bool) -> Iterator[int]:
+        """Gives the rules the last token, and yields those that are then forced."""
+        while self._unread is not None and not (while_quick and self.rules.effort.is_slow):
+            token, self._unread = self._unread, None
+            self._reason = self.rules.accept(token)
+            if not self._reason and (token := self.rules.forced()) >= 0:
+                self._unread = token
+                yield token
+
+    def _take_forced(self, sequence: Sequence, tokens: Iterable[int]) -> FinishReason | None:
         """Forced tokens widen the gap. The listener has them at once, unless it wants their scores."""
-        reason = None
-        while not reason and (token := self.rules.forced()) >= 0:
+        for token in tokens:
             sequence.tokens.append(token)
             sequence.task.free_tokens += 1
             if self._request.logprobs is not None:
                 sequence.unscored += 1
             elif guarded(sequence.task.listener.on_token, self._index, Drawn(token, math.nan, [])):
                 return "stop"
-            reason = self.rules.accept(token)
-        if sequence.unscored:
-            self._ending, reason = reason, None
-        return reason
+        if sequence.unscored or sequence.scores:
+            self._ending = self._reason
+            return None
+        return self._reason

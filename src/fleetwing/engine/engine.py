@@ -60,15 +60,15 @@ def _open_cache(plan: MemoryPlan, backend: Backend, options: EngineOptions) -> K
     return cache
 
 
-def _first_sequence(task: Task) -> Sequence:
+def _first_sequence(task: Task, clock: Callable[[], float]) -> Sequence:
     request = task.request
     decoder: Decoder
     if not request.max_tokens:
         decoder = NoAnswer()
     elif request.beam_width:
-        decoder = BeamSearch(request).first_beam()
+        decoder = BeamSearch(request).first_beam(Rules(request, clock))
     else:
-        decoder = Choice(request, Rules(request))
+        decoder = Choice(request, Rules(request, clock))
     history = request.history(task.layout.extra_ids if task.layout else ())
     sequence = Sequence(task.id, task, history, decoder)
     if request.prompt_logprobs is not None:
@@ -253,7 +253,7 @@ class Engine:
         return profile
 
     def _enqueue(self, tasks: list[Task]) -> None:
-        sequences = [_first_sequence(task) for task in tasks]
+        sequences = [_first_sequence(task, self._clock) for task in tasks]
         for sequence in sequences:
             if shipment := sequence.task.request.shipment:
                 shipment.check(self._backend, sequence.history, BLOCK_TOKENS)

@@ -33,7 +33,8 @@ class AdapterHandle:
 class Guide(Protocol):
     """Steers one choice or beam. The engine works on forks, so the request's own guide never changes.
 
-    It is called on the engine's thread. If it raises, its request fails and no other.
+    It is called on the engine's thread, or on another while it is slow, but never on two at once with its
+    forks. If it raises, its request fails and no other.
     """
 
     def forced(self) -> Sequence[int]:

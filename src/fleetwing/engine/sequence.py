@@ -33,6 +33,10 @@ class Decoder(Protocol):
     def can_run_ahead(self) -> bool:
         """Whether its one draw adds one token, and the next draw is due and the same whichever that is."""
 
+    @property
+    def needs_guide(self) -> bool:
+        """Whether its next draw depends on a guide."""
+
     def draws(self, sequence: "Sequence", row: int) -> list[Draw]:
         """What it wants of the row that closes the sequence's gap."""
 

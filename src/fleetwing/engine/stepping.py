@@ -16,6 +16,7 @@ from fleetwing.engine.meter import Meter
 from fleetwing.engine.roster import Roster
 from fleetwing.engine.scheduler import Scheduler
 from fleetwing.engine.sequence import Sequence
+from fleetwing.engine.slow_guides import SlowGuides
 from fleetwing.engine.task import RequestFailure
 from fleetwing.engine.verification import Verifier
 
@@ -52,6 +53,7 @@ class Stepper:
         self._verifier = verifier
         self._encoder = encoder
         self._runs_ahead = runs_ahead
+        self._guides = SlowGuides(roster, cache)
 
     def step(self) -> None:
         launched = self._launch()
@@ -75,9 +77,11 @@ class Stepper:
                 self._roster.fail(task, str(loss))
 
     def _launch(self) -> Flight | None:
+        self._guides.collect()
         # The step's time includes loading a prefix from another tier, but not encoding or drafting.
         started = self._clock()
         batch = self._scheduler.schedule(self.in_flight is not None)
+        batch = self._guides.supply(batch, may_wait=self.in_flight is None)
         if self._encoder:
             before = self._clock()
             batch = self._encoder.supply(batch, self._meter.profile)

@@ -141,7 +141,7 @@ def _follow_rules(tree: Tree, rules: Rules, edits: Edits | None) -> tuple[Tree, 
     """Drops the guesses after which no token would be drawn, and works out the edits after each other one."""
     states = {ROOT: (rules, edits)}
     for node, (token, parent) in enumerate(zip(tree.tokens, tree.parents, strict=True)):
-        if parent in states and _allows(states[parent][1], token):
+        if parent in states and rules.effort.has_time_to_spare and _allows(states[parent][1], token):
             with suppress(RequestFailure):  # It fails again if the answer really comes this way.
                 after = states[parent][0].fork()
                 if not after.accept(token) and after.forced() < 0:
