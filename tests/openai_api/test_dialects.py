@@ -78,7 +78,7 @@ def test_every_value_that_the_openai_package_declares_is_read(read, kind, cannot
         ({"n_predict": 5, "max_tokens": 5}, {"max_tokens": 5}),
         ({"max_new_tokens": 5, "min_new_tokens": 2}, {"max_tokens": 5, "min_tokens": 2}),
         ({"repeat_penalty": 1.1}, {"repetition_penalty": 1.1}),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 0}, {"repetition_penalty": 1}),
+        ({"repeat_penalty": 1.1, "repeat_last_n": -1}, {"repetition_penalty": 1.1}),
         ({"seed": -1}, {}),
         ({"random_seed": 3}, {"seed": 3}),
         ({"do_sample": False, "temperature": 0.7}, {"temperature": 0}),
@@ -139,7 +139,7 @@ def test_the_defaults_of_vllm_and_llama_server_change_nothing():
     llama |= {"dynatemp_range": 0, "dynatemp_exponent": 1, "xtc_probability": 0, "xtc_threshold": 0.1}
     llama |= {"dry_multiplier": 0, "dry_base": 1.75, "dry_allowed_length": 2, "dry_penalty_last_n": -1}
     llama |= {"mirostat": 0, "mirostat_tau": 5, "mirostat_eta": 0.1, "typ_p": 1, "top_n_sigma": -1}
-    llama |= {"adaptive_target": -1, "adaptive_decay": 0.9, "min_keep": 0, "repeat_last_n": 64, "lora": []}
+    llama |= {"adaptive_target": -1, "adaptive_decay": 0.9, "min_keep": 0, "repeat_last_n": -1, "lora": []}
     llama |= {"reasoning_format": "auto", "timings_per_token": True, "return_progress": True, "id_slot": -1}
     llama |= {"samplers": ["top_k", "temperature"], "t_max_predict_ms": -1, "backend_sampling": False}
     assert chat(**vllm, **llama) == chat()
@@ -191,7 +191,6 @@ def test_text_parts_that_follow_each_other_get_a_line_break():
     [
         ({"max_tokens": 5, "options": {"num_predict": 6}}, "options: differs from max_tokens"),
         ({"options": {"mirostat": 2}}, "does not support Mirostat"),
-        ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n: this release's penalties count every"),
         ({"dynatemp_range": 0.5}, "does not support dynamic temperature"),
         ({"web_search_options": {}}, "does not support web search"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "does not support structural tags"),

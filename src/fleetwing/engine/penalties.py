@@ -1,6 +1,7 @@
 """Bias, penalties and `min_tokens` as arrays that a token updates in place, whatever the length."""
 
 import copy
+from collections import Counter, deque
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,3 +66,57 @@ class Penalties:
         twin._ids, twin._offsets, twin._places = self._ids.copy(), self._offsets.copy(), self._places.copy()
         twin._repeated, twin._seen = self._repeated.copy(), self._seen.copy()
         return twin
+
+
+class RecentPenalties(Penalties):
+    """For `repeat_last_n`. A token also leaves the window, so the arrays are made anew for each draw."""
+
+    def __init__(self, request: TokenRequest, length: int) -> None:
+        super().__init__(request)
+        prompt = request.prompt[max(request.source_length, len(request.prompt) - length) :]
+        self._length = length
+        self._window = deque(prompt)
+        self._counts = Counter(prompt)
+        self._generated: Counter[int] = Counter()  # those in the window that are not the prompt's
+        self._of_prompt = len(prompt)
+
+    def edits(self, generated: int, allowed: NDArray[np.int32] | None) -> Edits:
+        request = self._request
+        repeated = (
+            np.fromiter(self._counts, np.int32) if request.repetition_penalty != 1 and self._counts else None
+        )
+        first = 0 if generated < request.min_tokens else self._stops
+        counts = np.fromiter(self._generated.values(), np.float64)
+        offsets = (-request.presence_penalty - request.frequency_penalty * counts).astype(np.float32)
+        offsets = np.concatenate([self._offsets[first:], offsets])
+        ids = np.concatenate([self._ids[first:], np.fromiter(self._generated, np.int32)])
+        if not len(ids):
+            return Edits(repeated, request.repetition_penalty, allowed=allowed)
+        return Edits(repeated, request.repetition_penalty, ids, offsets, allowed)
+
+    def add(self, token: int) -> None:
+        self._window.append(token)
+        self._counts[token] += 1
+        self._generated[token] += 1
+        if len(self._window) > self._length:
+            oldest = self._window.popleft()
+            for counts in (self._counts,) if self._of_prompt else (self._counts, self._generated):
+                counts[oldest] -= 1
+                if not counts[oldest]:
+                    del counts[oldest]
+            self._of_prompt = max(self._of_prompt - 1, 0)
+
+    def fork(self) -> "RecentPenalties":
+        twin = copy.copy(self)
+        twin._window, twin._counts, twin._generated = (
+            self._window.copy(),
+            self._counts.copy(),
+            self._generated.copy(),
+        )
+        return twin
+
+
+def penalties_for(request: TokenRequest) -> Penalties | None:
+    if request.repeat_last_n is not None and Penalties.count_for(request):
+        return RecentPenalties(request, request.repeat_last_n)
+    return Penalties(request) if Penalties.apply_to(request) else None

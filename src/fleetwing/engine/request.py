@@ -71,6 +71,7 @@ class TokenRequest:
     presence_penalty: float = 0.0  # this and the next count generated tokens
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0  # counts the prompt too, but not a source
+    repeat_last_n: int | None = None  # how many of the latest tokens the three count
     stop_token_ids: frozenset[int] = frozenset()
     choices: int = 1  # independent samples or, in beam search, how many hypotheses to return
     beam_width: int = 0  # 0 is off

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import Edits
-from fleetwing.engine.penalties import Penalties
+from fleetwing.engine.penalties import Penalties, penalties_for
 from fleetwing.engine.request import FinishReason, TokenRequest
 from fleetwing.engine.task import RequestFailure, guarded
 
@@ -65,7 +65,7 @@ class Rules:
         self.effort = Effort(clock)  # which its forks share
         self.is_prepared = False  # Whether the guide has been asked all that the next draw needs.
         self._request = request
-        self._penalties = Penalties(request) if Penalties.apply_to(request) else None
+        self._penalties = penalties_for(request)
         self._forced: deque[int] | None = None
         self._allowed: tuple[NDArray[np.int32] | None] | None = None
 

@@ -116,6 +116,7 @@ class JobMaker:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=self._generation.repetition_penalty_for(params),
+            repeat_last_n=params.repeat_last_n,
             stop_token_ids=eos.union(stop_ids),
             choices=choices,
             beam_width=(params.beam_width or 0) if params.searches_beams else 0,

@@ -85,6 +85,7 @@ class GenerationBody(Section):
     top_k: TopK | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    repeat_last_n: Limit = None
     min_tokens: Count = 0
     stop_token_ids: Items[Count] | None = None
     ignore_eos: bool = False
@@ -104,7 +105,6 @@ class GenerationBody(Section):
     # Other servers' fields that are more than another name for one of ours.
     do_sample: bool = True
     cache_prompt: bool = True
-    repeat_last_n: Integer = -1  # how far back penalties look; -1 is all the way
     cache_user: str | None = None
 
     def _params(self, **own: Any) -> SamplingParams:
@@ -120,7 +120,7 @@ class GenerationBody(Section):
             "cache_user": self._cache_user(),
             "grammar": self.grammar or None,
         }
-        params = SamplingParams(**(passed_on | converted | self._penalties() | own))
+        params = SamplingParams(**(passed_on | converted | own))
         if self.stream and (name := unstreamable_field(params)):
             raise FieldError(name, "cannot be streamed, since the best is known only at the end")
         return params
@@ -138,13 +138,6 @@ class GenerationBody(Section):
     def _cache_user(self) -> str | None:
         names = [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_user]
         return ascii(names) if any(name not in (None, "") for name in names) else None
-
-    def _penalties(self) -> dict[str, Any]:
-        """Those that `repeat_last_n` changes."""
-        off = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-        if self.repeat_last_n > 0 and any(getattr(self, name) not in (None, off[name]) for name in off):
-            raise FieldError("repeat_last_n", "this release's penalties count every token; set it to -1")
-        return off if self.repeat_last_n == 0 else {}
 
     def _schema(self) -> Any:
         formatted = self.response_format.binding_schema() if self.response_format else None
