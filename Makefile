@@ -4,10 +4,11 @@ PYTEST_ARGS ?=
 
 RUN := .venv-run
 DEV := .venv-dev
+LOWEST := .venv-lowest
 # Folders are listed too, so that deleting a file counts as a change.
 SOURCES := pyproject.toml CMakeLists.txt $(shell find native src -name __pycache__ -prune -o -print)
 
-.PHONY: run test lint clean
+.PHONY: run test lint dependencies clean
 # The environments share one build folder.
 .NOTPARALLEL:
 
@@ -24,15 +25,28 @@ lint: $(DEV)/installed
 	$(DEV)/bin/mypy
 	$(DEV)/bin/lint-imports
 
+# uv reads none of pip's settings, so a local build of PyTorch cannot hide a clash that users would meet.
+RESOLVE := $(DEV)/bin/uv pip compile --quiet --no-config --only-binary :all: pyproject.toml
+
+dependencies: $(DEV)/installed $(LOWEST)/installed
+	$(RESOLVE) --all-extras --python-version 3.11 --python-platform x86_64-manylinux_2_31 > /dev/null
+	$(RESOLVE) --all-extras --python-version 3.14 --python-platform aarch64-manylinux_2_31 > /dev/null
+	HF_HUB_CACHE=$(LOWEST)/hub PYTHONPATH= $(LOWEST)/bin/pytest -q tests/test_smoke.py
+
 clean:
-	rm -rf $(RUN) $(DEV) build out
+	rm -rf $(RUN) $(DEV) $(LOWEST) build out
+
+build/lowest.txt: pyproject.toml | $(DEV)/installed
+	$(RESOLVE) --python $(DEV) --resolution lowest-direct --output-file $@ --upgrade > /dev/null
 
 $(RUN)/installed: PACKAGE := .
 # Compiling all of PyTorch, transformers and Ray takes minutes, and the tests import little of them.
 $(DEV)/installed: PACKAGE := --no-compile ".[test,lint]"
+$(LOWEST)/installed: PACKAGE := --no-compile --constraint build/lowest.txt . pytest
+$(LOWEST)/installed: build/lowest.txt
 
 # Not an editable install: what runs is what a user would get, so a file missing from the wheel shows.
-$(RUN)/installed $(DEV)/installed: $(SOURCES)
+$(RUN)/installed $(DEV)/installed $(LOWEST)/installed: $(SOURCES)
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PACKAGE)
 	touch $@
