@@ -3,16 +3,20 @@ import json
 import shutil
 import socket
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants, try_to_load_from_cache
+from support.random_models import CONFIG
 
 from fleetwing import LLM, ConfigError, ModelError
+from fleetwing.cli.main import main
 from fleetwing.weights.hub import locate_model
 
 REPO = "acme/tiny"
+DRAFT = "acme/draft"  # has the same files
 COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40}
 NEEDED = {
     "config.json": "{}",
@@ -38,8 +42,11 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        path = path.replace(DRAFT, REPO)
         hub.requests.append((self.command, path))
-        if path.startswith(f"/api/models/{REPO}/revision/"):
+        if hub.refusal and path.startswith(hub.refusal[0]):
+            self.reply(*hub.refusal[1:])
+        elif path.startswith(f"/api/models/{REPO}/revision/"):
             self.describe(path.partition("/revision/")[2])
         elif not path.startswith(f"/{REPO}/resolve/"):
             self.reply(404, {"X-Error-Code": "RepoNotFound"})
@@ -93,6 +100,7 @@ def hub(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = NEEDED | dict.fromkeys(UNNEEDED, "unneeded")
         server.requests, server.token, server.failing = [], None, None
+        server.refusal = None  # the start of the paths, the status, the headers and the body
         # The client works out both of these from HF_ENDPOINT when it is imported.
         endpoint = f"http://127.0.0.1:{server.server_port}"
         file_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
@@ -197,6 +205,98 @@ def test_unknown_ids_and_revisions_are_named(hub):
         locate_model(REPO, "v9")
     with pytest.raises(ModelError, match="not a branch"):
         locate_model(REPO, "../main")
+
+
+@pytest.mark.parametrize("where", ["/api", f"/{REPO}/resolve"])
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [
+        (401, None, "HF_TOKEN"),
+        (403, None, "HF_TOKEN"),
+        (403, "GatedRepo", "is gated"),
+        (429, None, "Wait"),
+        (503, None, "try again later"),
+    ],
+)
+def test_a_refusal_gives_the_hubs_own_reason(hub, monkeypatch, where, status, code, advice):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The client tries some again.
+    reason = "Your organization forbids this"
+    headers = {"X-Error-Message": reason} | ({"X-Error-Code": code} if code else {})
+    hub.refusal = where, status, headers, json.dumps({"error": reason}).encode()
+    with pytest.raises(ModelError, match=advice) as raised:
+        locate_model(REPO)
+    message = str(raised.value)
+    assert f"{status}: {reason}" in message and "network" not in message and "\n" not in message
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")  # Permissions would not stop root.
+    with pytest.raises(ModelError, match="Set HF_HOME to a folder"):
+        locate_model(REPO)
+
+
+def test_a_map_is_downloaded_only_if_the_config_asks_for_it(hub):
+    hub.files["vocab_map.safetensors"] = "ids"
+    assert "vocab_map.safetensors" not in contents(locate_model(REPO))
+    hub.files["config.json"] = json.dumps({"reduced_vocab_size": 3})
+    assert "vocab_map.safetensors" in contents(locate_model(REPO, "refs/pr/1"))
+
+
+SMOL_360M = CONFIG | {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_hidden_layers": 32,
+    "vocab_size": 49152,
+}
+SMOL_360M |= {"num_attention_heads": 15, "num_key_value_heads": 5, "max_position_embeddings": 8192}
+
+
+def weights_asked_for(hub):
+    return [path for _, path in hub.requests if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory": "200MiB"}, "Give it more memory"),
+        ({"memory": "600MiB", "max_model_len": 8192}, "At most max_model_len"),
+        ({"memory": "600MiB", "kv_cache_tokens": 8192}, "kv_cache_tokens=8192 needs"),
+        ({"memory": "800MiB", "draft_model": DRAFT}, "draft 3"),
+        ({"max_model_len": 9000}, "trained context"),
+        ({"attention_window": 9000}, "trained on"),
+        ({"edge_first_layers": 31}, "leave none"),
+        ({"speculation": "eagle"}, "needs a draft_model"),
+        ({"device": "cuda"}, "no NVIDIA GPU"),
+        ({"chat_template": "absent.jinja"}, "no file absent.jinja"),
+        ({"vocab_map": "absent"}, "absent is missing"),
+        ({"adapters": {"a": "absent"}}, "no adapter"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_from_the_config_alone(hub, options, message):
+    hub.files["config.json"] = json.dumps(SMOL_360M)
+    with pytest.raises((ConfigError, ModelError), match=message):
+        LLM(REPO, **options)
+    assert not weights_asked_for(hub)
+
+
+@pytest.mark.parametrize("command", ["run", "run --replicas 2", "chat"])
+def test_so_do_the_commands(hub, tmp_path, capsys, command):
+    hub.files["config.json"] = json.dumps(SMOL_360M)
+    (tmp_path / "in.json").write_text('{"requests": [{"messages": [{"role": "user", "content": "Hi"}]}]}')
+    files = [str(tmp_path / "in.json"), "-o", str(tmp_path / "out.json")] if "run" in command else []
+    assert main([*command.split(), *files, "-m", REPO, "--memory", "200MiB"]) == 1
+    assert "Give it more memory" in capsys.readouterr().err and not weights_asked_for(hub)
+
+
+def test_a_quantized_checkpoint_is_refused_only_below_four_bits_a_weight(hub):
+    hub.files["config.json"] = json.dumps(
+        SMOL_360M | {"quantization_config": {"quant_method": "awq", "bits": 4}}
+    )
+    with pytest.raises(ConfigError, match=r"weights alone take at least 172\.5 MiB"):
+        LLM(REPO, memory="170MiB")
+    assert not weights_asked_for(hub)
+    with pytest.raises(ModelError, match="damaged"):
+        LLM(REPO, memory="400MiB")
 
 
 def test_a_lost_connection_is_explained(hub, monkeypatch):
