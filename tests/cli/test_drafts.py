@@ -137,7 +137,7 @@ def test_edge_llms_flags_and_profile(llm_inference, write_requests, responses, m
     plain_profile, plain, _ = run()
     profile, drafted, summary = run(*flags)
     assert drafted == plain
-    assert plain_profile["stages"][1]["total_runs"] == plain_profile["generation"]["generated_tokens"] == 58
+    assert plain_profile["generation"]["generated_tokens"] == 58
     section = profile["eagle_generation"]
     assert "generation" not in profile
     assert (section["total_runs"], section["total_generated_tokens"]) == (2, 58)

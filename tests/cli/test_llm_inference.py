@@ -3,6 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from fleetwing.engine.meter import Meter
+
 SYSTEM = {"role": "system", "content": "You are a careful assistant who answers briefly. " * 10}
 
 
@@ -19,15 +21,18 @@ def profile(llm_inference):
     return profile
 
 
-def test_flags_override_the_file_and_batch_size_is_the_concurrency(profile, write_requests, responses):
+def test_flags_override_the_file_and_batch_size_is_the_concurrency(
+    profile, write_requests, responses, monkeypatch
+):
+    steps, record = [], Meter.record
+    monkeypatch.setattr(Meter, "record", lambda *given: steps.append(1) or record(*given))
     write_requests("a", "b", "c", "d", batch_size=1, max_generate_length=50)
 
     def decode_steps(*args):
+        steps.clear()
         figures = profile("--maxGenerateLength=20", *args)
         assert figures["generation"]["generated_tokens"] == 4 * 19
-        return next(
-            stage["total_runs"] for stage in figures["stages"] if stage["stage_id"] == "llm_generation"
-        )
+        return len(steps) - figures["prefill"]["total_runs"]
 
     assert decode_steps() == 4 * 19
     alone = [response["output_text"] for response in responses()]
@@ -58,8 +63,8 @@ def test_warm_up_writes_nothing_to_a_disk_tier(profile, write_requests):
 @pytest.mark.parametrize(
     ("first", "second", "reuses"),
     [
-        ({}, {}, True),
-        ({}, {"context_cache_lookup_policy": "bypass"}, False),
+        ({"context_cache_lookup_policy": "use_cache"}, {"context_cache_lookup_policy": "use_cache"}, True),
+        ({"context_cache_lookup_policy": "use_cache"}, {"context_cache_lookup_policy": "bypass"}, False),
         ({"context_cache_lookup_policy": "bypass"}, {"context_cache_lookup_policy": "bypass"}, False),
         ({"cache_salt": "a"}, {"cache_salt": "a"}, True),
         ({"cache_salt": "a"}, {"cache_salt": "b"}, False),

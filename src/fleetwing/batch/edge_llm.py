@@ -1,26 +1,41 @@
 """TensorRT Edge-LLM's request and response files."""
 
 import json
-from collections.abc import Iterator, Sequence
+import logging
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from fleetwing.batch.adapters import resolve_path
-from fleetwing.batch.edge_llm_schema import FOREIGN_KEYS, Request, TopLevel, sampling_params
+from fleetwing.batch.edge_llm_keys import FOREIGN_KEYS
+from fleetwing.batch.edge_llm_schema import Request, TopLevel, sampling_params
 from fleetwing.batch.errors import FileError
-from fleetwing.batch.jobs import MAX_REQUESTS, Answer, Chat, Job, Record, Rejected
+from fleetwing.batch.jobs import MAX_REQUESTS, Answer, Chat, DropIn, Job, Record, Rejected
 from fleetwing.errors import RequestError
 from fleetwing.llm.inputs import ChatOptions
 from fleetwing.openai_api.messages import content_parts
 from fleetwing.openai_api.sections import Validator
 from fleetwing.results import Output
+from fleetwing.text.markers import THINKING_TAGS
 from fleetwing.text.messages import url_scheme
 
-RESPONSE_VERSION = 1
+log = logging.getLogger("fleetwing")
+
+# That tool's accuracy scripts leave out the responses that have exactly this text.
+FAILURE_TEXT = "TensorRT Edge LLM cannot handle this request. Fails."
+# The versions of the response file, by what `output_text` holds.
+_ANSWER_ALONE, _WITH_REASONING = 1, 2
 
 
 class EdgeLlmFile:
-    def __init__(self, name: str, document: Any) -> None:
+    """A record has the layout of version 1, and `full_text` if there is reasoning."""
+
+    def __init__(self, name: str, document: Any, drop_in: DropIn | None = None) -> None:
+        self._shows_reasoning = drop_in is not None
+        # As in that tool, a value that a flag overrides need not be valid.
+        for key in drop_in.overridden if drop_in else ():
+            if not (isinstance(value := document.get(key), int | float) and value >= 1):
+                document = document | {key: None}
         validator = Validator({Request: "a request", TopLevel: "the top level of the file"}, FOREIGN_KEYS)
         try:
             self._top = validator.validate(TopLevel, document)
@@ -40,10 +55,15 @@ class EdgeLlmFile:
     def _read_request(self, validator: Validator, fields: Any) -> Job | Rejected:
         top = self._top
         try:
-            request = validator.validate(Request, fields).inheriting(top)
+            own = validator.validate(Request, fields)
+            request = own.inheriting(top)
             params = sampling_params(top, request)
         except RequestError as error:
             return Rejected(str(error))
+        if isinstance(model := fields.get("model"), str) and model in self._adapter_paths.keys() - {
+            params.adapter
+        }:
+            return Rejected("model: names an adapter, but has no effect here; use lora_name")
         options = ChatOptions(
             add_generation_prompt=top.add_generation_prompt, enable_thinking=request.enable_thinking
         )
@@ -57,6 +77,7 @@ class EdgeLlmFile:
             params,
             pin_system_prompt=request.save_system_prompt_kv_cache,
             bypass_cache=request.context_cache_lookup_policy == "bypass",
+            asks_for_reuse="context_cache_lookup_policy" in own.model_fields_set | top.model_fields_set,
             adapter_path=self._adapter_paths.get(request.lora_name),
         )
 
@@ -85,15 +106,28 @@ class EdgeLlmFile:
         }
 
     def text_of(self, record: Record) -> str:
-        return "\n- - -\n".join(choice["output_text"] for choice in record.get("choices", [record]))
+        record = _each_choice(record, _with_reasoning) if self._shows_reasoning else record
+        return "\n- - -\n".join(choice["output_text"] for choice in _choices(record))
 
     def write(self, records: Sequence[Record]) -> Iterator[str]:
         name = json.dumps(self._name, ensure_ascii=False)
-        yield f'{{\n  "version": {RESPONSE_VERSION},\n  "input_file": {name},\n  "responses": ['
+        choices = [choice for record in records for choice in _choices(record)]
+        # A file with no reasoning means the same in both versions, and more programs read the first.
+        joins = self._shows_reasoning and any("reasoning" in choice for choice in choices)
+        if not joins and (
+            unfinished := sum("reasoning" in each and not each["output_text"] for each in choices)
+        ):
+            log.warning(
+                "%s replies ended while the model was thinking, so only `reasoning` has text", unfinished
+            )
+        version = _WITH_REASONING if joins else _ANSWER_ALONE
+        yield f'{{\n  "version": {version},\n  "input_file": {name},\n  "responses": ['
         for index, record in enumerate(records):
             request_idx, batch_idx = divmod(index, self.batch_size)
             messages = _echo_messages(self._top.requests[index])
             response = {"request_idx": request_idx, "batch_idx": batch_idx, "messages": messages}
+            if record["error"] is None:
+                record = _each_choice(record, _with_reasoning if joins else _answer_alone)
             response |= {key: value for key, value in record.items() if key not in response}
             yield ",\n" if index else "\n"
             yield _one_key_a_line(response)
@@ -106,12 +140,62 @@ class EdgeLlmFile:
 def _choice(answer: Answer, output: Output) -> Record:
     choice: Record = {"output_text": output.text, "finish_reason": _finish_reason(output)}
     if output.reasoning is not None:
-        choice["reasoning"] = output.reasoning
+        choice |= {"reasoning": output.reasoning, "full_text": _full_text(answer, output)}
     if output.cumulative_logprob is not None:
         choice["cumulative_logprob"] = output.cumulative_logprob
     if output.top_logprobs and any(output.top_logprobs):
         choice["logprobs"] = [_alternatives(answer, position) for position in output.top_logprobs]
     return choice
+
+
+def _full_text(answer: Answer, output: Output) -> str:
+    """The reply as the model wrote it, with its tags, up to the end of the answer."""
+    vocabulary, stop = answer.vocabulary, output.stop_reason
+    tokens = output.token_ids[:-1] if isinstance(stop, int) else output.token_ids
+    spelled = b"".join(
+        vocabulary.token_bytes(token) for token in tokens if token not in vocabulary.special_ids
+    )
+    text = spelled.decode(errors="replace")
+    before, found, _ = text.rpartition(output.text + stop) if isinstance(stop, str) else ("", "", "")
+    return before + output.text if found else text
+
+
+def stored_records(document: dict[str, Any]) -> list[Record]:
+    """The records of a response file. Raises `LookupError` unless we know its version."""
+    as_record = {_ANSWER_ALONE: dict, _WITH_REASONING: _split_again}[document["version"]]
+    return [
+        each if each["error"] is not None else _each_choice(each, as_record) for each in document["responses"]
+    ]
+
+
+def _choices(record: Record) -> list[Record]:
+    choices: list[Record] = record.get("choices", [record])
+    return choices
+
+
+def _each_choice(record: Record, convert: Callable[[Record], Record]) -> Record:
+    """A response has its first choice's keys as well."""
+    return convert(record) | (
+        {"choices": list(map(convert, record["choices"]))} if "choices" in record else {}
+    )
+
+
+def _answer_alone(choice: Record) -> Record:
+    return {key: value for key, value in choice.items() if key != "full_text"}
+
+
+def _with_reasoning(choice: Record) -> Record:
+    text = answer = choice["output_text"]
+    if "reasoning" in choice:  # One that was resumed from a file of version 1 has lost its own tags.
+        closing = f"\n{THINKING_TAGS.closing}\n\n" if answer else ""
+        text = choice.get("full_text", choice["reasoning"] + closing + answer)
+    return _answer_alone(choice) | {"output_text": text, "answer_text": answer}
+
+
+def _split_again(choice: Record) -> Record:
+    full = {"full_text": choice["output_text"]} if "reasoning" in choice else {}
+    rest = {key: value for key, value in choice.items() if key != "answer_text"}
+    return rest | {"output_text": choice["answer_text"]} | full
 
 
 def _finish_reason(output: Output) -> str:

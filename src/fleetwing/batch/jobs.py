@@ -32,6 +32,12 @@ class EngineSetup(NamedTuple):
     max_model_len: int
 
 
+class DropIn(NamedTuple):
+    """Given if a file is read for `llm_inference`, which does as Edge-LLM does wherever the two differ."""
+
+    overridden: tuple[str, ...] = ()  # the top-level keys that flags set
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: list[dict[str, Any]]
@@ -47,6 +53,7 @@ class Job:
     params: SamplingParams
     pin_system_prompt: bool = False
     bypass_cache: bool = False
+    asks_for_reuse: bool = False  # of any prefix, in so many words
     adapter_path: Path | None = None  # where `params.adapter` is
     layout: tuple[str, ...] = ()  # what changes its record besides the result, such as an echo
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fleetwing.batch.edge_llm import RESPONSE_VERSION
+from fleetwing.batch.edge_llm import stored_records
 from fleetwing.batch.jobs import StoredAnswer
 from fleetwing.batch.openai_batch import ID_PREFIX
 from fleetwing.unicode import EncodingError, decode_text
@@ -23,8 +23,8 @@ def read_output(path: Path) -> list[StoredAnswer] | None:
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         document = _parse(text)
         if "responses" in document:
-            is_known = document["version"] == RESPONSE_VERSION
-            stored = [StoredAnswer(record["fingerprint"], record) for record in document["responses"]]
+            is_known = True
+            stored = [StoredAnswer(record["fingerprint"], record) for record in stored_records(document)]
         else:
             records = [json.loads(line) for line in text.split("\n") if line.strip()]
             versions = {record.get("version", _BATCH_VERSION) for record in records}

@@ -9,7 +9,7 @@ from typing import Any
 from fleetwing.batch.decoding import read_text
 from fleetwing.batch.edge_llm import EdgeLlmFile
 from fleetwing.batch.errors import FileError
-from fleetwing.batch.jobs import MAX_REQUESTS, RequestFile
+from fleetwing.batch.jobs import MAX_REQUESTS, DropIn, RequestFile
 from fleetwing.batch.openai_batch import OpenAiBatchFile
 from fleetwing.openai_api.strict_json import JsonError, parse_json
 
@@ -20,7 +20,7 @@ _FILLED_LINE = re.compile(r"^\ufeff*+([^\S\n]*+\S.*)", re.MULTILINE)
 
 
 def read_request_file(
-    name: str, adapter_names: Collection[str] = (), model: str | None = None
+    name: str, adapter_names: Collection[str] = (), model: str | None = None, drop_in: DropIn | None = None
 ) -> RequestFile:
     """Raises `FileError` for a fault of the whole file; a faulty request becomes a `Rejected` entry."""
     text = read_text(Path(name), escape_bad_bytes=True)
@@ -37,7 +37,7 @@ def read_request_file(
         raise FileError(f"{name} is a JSON list; put each request on a line of its own, with no list around")
     if not isinstance(document, dict) or ("messages" in document and "requests" not in document):
         raise FileError(f"{name} is not a request file; {_EXPECTED}")
-    return EdgeLlmFile(name, document)
+    return EdgeLlmFile(name, document, drop_in)
 
 
 def _batch_lines(name: str, text: str, error_as_one_document: JsonError) -> Iterator[tuple[int, str]]:

@@ -6,12 +6,14 @@ import secrets
 import threading
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from fleetwing import __version__
 from fleetwing.batch.jobs import Answer, Chat, EngineSetup, Job, Record, Rejected
+from fleetwing.engine.profile import Profile
 from fleetwing.engine.request import BATCH_FILE
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.llm.inputs import ChatOptions
@@ -36,13 +38,18 @@ class _Prepared(NamedTuple):
 class Runner:
     """Several threads may answer at once, and their jobs batch together."""
 
-    def __init__(self, runtime: Runtime, model_name: str, concurrency: int) -> None:
+    def __init__(
+        self, runtime: Runtime, model_name: str, concurrency: int, *, reuses_only_pins: bool = False
+    ) -> None:
+        """With `reuses_only_pins`, a job that does not ask for more reuses only a saved system prompt."""
+        self._reuses_only_pins = reuses_only_pins
         self._runtime = runtime
         self.setup = _engine_setup(runtime)
         self._model_name = model_name
         self._concurrency = concurrency
-        # The text, images, salt and adapter of each pin. The pins end when the runtime closes.
-        self._pinned: set[tuple[str, tuple[bytes, ...], str | None, str | None]] = set()
+        # The text, images, salt and adapter of each pin, and its length. The pins end with the runtime.
+        self._pinned: dict[tuple[str, tuple[bytes, ...], str | None, str | None], int] = {}
+        self._is_profiling_batches = False
         self._adapter_faults: dict[str, str | None] = {}  # for each one that has been tried
         self._preparing = threading.Lock()
 
@@ -84,6 +91,17 @@ class Runner:
         finally:
             self._runtime.cancel(prepared.engine_job for prepared in running.values())
 
+    def answer_in_batches(
+        self, jobs: Iterable[tuple[int, Job]], profile: Profile
+    ) -> Generator[tuple[int, Answer | Rejected], None, None]:
+        """Like `answer`, but `concurrency` jobs at a time. Each such batch is one run of `profile`."""
+        engine, self._is_profiling_batches = self._runtime.engine, True
+        waiting = iter(jobs)
+        while batch := list(islice(waiting, self._concurrency)):
+            yield from self.answer(batch)
+            profile.add_batch(engine.profile_counts())
+            engine.reset_profile()
+
     def _prepare(self, job: Job) -> _Prepared:
         runtime, prompt = self._runtime, job.prompt
         params = _private(job.params) if job.bypass_cache else job.params
@@ -92,6 +110,7 @@ class Runner:
         if not isinstance(prompt, Chat):
             engine_job = runtime.prepare(prompt, params)
             text = prompt if isinstance(prompt, str) else "".join(map(runtime.tokenizer.token_text, prompt))
+            self._limit_reuse(job, engine_job, 0)
             return _Prepared(engine_job, params, text, "")
 
         text = self._render(prompt)
@@ -101,9 +120,20 @@ class Runner:
             pictures = runtime.prompter.pictures(prompt.messages)
             engine_job = runtime.prepare(runtime.prompter.tokenize(text, pictures, templated=False), params)
         system_text = self._system_prompt_text(prompt, text)
-        if job.pin_system_prompt and not job.bypass_cache:
-            self._pin(system_text, prompt, engine_job.request.prompt, params)
+        saved, saves = 0, job.pin_system_prompt and not job.bypass_cache
+        if saves or (self._reuses_only_pins and self._pinned):
+            saved = self._saved_tokens(system_text, prompt, engine_job.request.prompt, params, saves=saves)
+        self._limit_reuse(job, engine_job, saved)
         return _Prepared(engine_job, params, *map(runtime.prompter.controls.unescape, (text, system_text)))
+
+    def _limit_reuse(self, job: Job, engine_job: EngineJob, saved: int) -> None:
+        params, request = job.params, engine_job.request
+        if not self._reuses_only_pins or job.asks_for_reuse or params.cache_salt or params.retention:
+            return
+        if saved:
+            engine_job.request = dataclasses.replace(request, max_reuse=saved)
+        else:  # A salt also keeps it from the outputs of a vision tower.
+            engine_job.request = dataclasses.replace(request, cache_salt=_private(params).cache_salt)
 
     def _load_adapter(self, name: str, path: Path) -> None:
         """On first use, so that an adapter costs and breaks only the requests that name it."""
@@ -136,13 +166,16 @@ class Runner:
         start = unescape(whole_text).find(content)
         return whole_text[: start + len(content)] if start >= 0 else ""
 
-    def _pin(self, system_text: str, chat: Chat, prompt_ids: list[int], params: SamplingParams) -> None:
+    def _saved_tokens(
+        self, system_text: str, chat: Chat, prompt_ids: list[int], params: SamplingParams, *, saves: bool
+    ) -> int:
+        """How many tokens of its system prompt are pinned. If it `saves`, they are pinned first."""
         prompter = self._runtime.prompter
         pictures = prompter.pictures(chat.messages[:1]) if system_text else []
         images = tuple(picture.digest for picture in pictures)
-        if (key := (system_text, images, params.cache_salt, params.adapter)) in self._pinned:
-            return
-        self._pinned.add(key)
+        if (key := (system_text, images, params.cache_salt, params.adapter)) in self._pinned or not saves:
+            return self._pinned.get(key, 0)
+        self._pinned[key] = 0
         # The last token of the text alone may merge with what follows it in the whole prompt.
         prefix = prompter.tokenize(system_text, pictures, templated=chat.apply_template).shared_with(
             prompt_ids
@@ -151,10 +184,14 @@ class Runner:
             log.warning("save_system_prompt_kv_cache holds nothing, as this model encodes each input whole")
         elif system_text and prefix.ids:
             self._runtime.pin(prefix, cache_salt=params.cache_salt, adapter=params.adapter).result()
+            self._pinned[key] = len(prefix.ids)
+            if self._is_profiling_batches:  # Edge-LLM leaves this work out. The batch itself has not begun.
+                self._runtime.engine.reset_profile()
         else:
             log.warning(
                 "save_system_prompt_kv_cache holds nothing for a request with no leading system message"
             )
+        return self._pinned[key]
 
     def _outcome(self, prepared: _Prepared) -> Answer | Rejected:
         result = prepared.engine_job.future.result()

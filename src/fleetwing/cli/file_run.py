@@ -5,13 +5,14 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
 from fleetwing.batch.adapters import bind_adapter
 from fleetwing.batch.destination import Destination
 from fleetwing.batch.fingerprints import Setup, image_files
-from fleetwing.batch.jobs import Answer, Job, Rejected, RequestFile
+from fleetwing.batch.jobs import Answer, DropIn, Job, Rejected, RequestFile
 from fleetwing.batch.ledger import Ledger
 from fleetwing.batch.lock import sole_writer
 from fleetwing.batch.outputs import is_from_edge_llm, read_output, read_report
@@ -23,7 +24,7 @@ from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.llm.options import resolve_options
 from fleetwing.llm.preflight import fetch_if_usable
 
-PROFILE_VERSION = 1
+_RUNS_ARE_REQUESTS, _RUNS_ARE_BATCHES = _PROFILE_VERSIONS = (1, 2)
 _PROFILE_KEYS = {"peak_cpu_memory_bytes", "peak_gpu_memory_bytes", "peak_unified_memory_bytes"}  # It has one.
 _MOST_FAILURES_SHOWN = 20
 
@@ -43,8 +44,7 @@ class FileRun:
     print_stages: bool = False
     batch_size: int | None = None
     max_tokens: int | None = None
-    batch_size_is_concurrency: bool = False
-    replaces_edge_llm_files: bool = False  # as that tool does, whose scripts use one path run after run
+    is_drop_in: bool = False  # Wherever Edge-LLM differs from `fleetwing run`, it does as that tool does.
     warmups: int = 0
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
 
@@ -62,7 +62,9 @@ def _run_alone(
 ) -> int:
     started = time.monotonic()
     adapters = options["adapters"] or {}
-    file = read_request_file(run.input, adapters, run.model)
+    flags = {"batch_size": run.batch_size, "max_generate_length": run.max_tokens}
+    drop_in = DropIn(tuple(key for key, value in flags.items() if value)) if run.is_drop_in else None
+    file = read_request_file(run.input, adapters, run.model, drop_in)
     _apply_overrides(run, file, adapters)
     jobs = (entry for entry in file.entries if isinstance(entry, Job))
     output.add_sources({path for job in jobs for path in image_files(job).values()})
@@ -94,7 +96,8 @@ def _run_alone(
     if profile_output and not profile:
         log.info("No request had to run, so %s was left as it is", profile_output.name)
     elif profile_output:
-        profile_output.write([json.dumps({"version": PROFILE_VERSION, **profile}, indent=2), "\n"])
+        version = _RUNS_ARE_BATCHES if run.is_drop_in else _RUNS_ARE_REQUESTS
+        profile_output.write([json.dumps({"version": version, **profile}, indent=2), "\n"])
 
     console = display.console_beside(output)
     if run.print_answers:
@@ -110,12 +113,13 @@ def _run_alone(
 
 def _destinations(run: FileRun) -> tuple[Destination, Destination | None]:
     def is_output(path: Path) -> bool:
-        return read_output(path) is not None or (run.replaces_edge_llm_files and is_from_edge_llm(path))
+        # Edge-LLM's scripts use one path run after run.
+        return read_output(path) is not None or (run.is_drop_in and is_from_edge_llm(path))
 
     def is_profile(path: Path) -> bool:
         report = read_report(path)
-        version = report.get("version", 1 if run.replaces_edge_llm_files else None)
-        return version in range(1, PROFILE_VERSION + 1) and not _PROFILE_KEYS.isdisjoint(report)
+        version = report.get("version", 1 if run.is_drop_in else None)
+        return version in _PROFILE_VERSIONS and not _PROFILE_KEYS.isdisjoint(report)
 
     source = Path(run.input)
     output = Destination(run.output, [source])
@@ -158,10 +162,11 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, setup: Setup) -> di
         return {}
 
     from fleetwing.batch.runner import Runner
+    from fleetwing.engine.profile import Profile
     from fleetwing.llm.runtime import Runtime
 
     # With as many again in its queue, the engine never waits for this thread to tokenize.
-    concurrency = file.batch_size if run.batch_size_is_concurrency else 2 * run.engine["max_batch_size"]
+    concurrency = file.batch_size if run.is_drop_in else 2 * run.engine["max_batch_size"]
     # The runner loads each adapter when it is first named.
     options: dict[str, Any] = {**run.engine, "adapters": None}
     # Which earlier answers hold depends on what the settings come to, so the engine opens first.
@@ -175,10 +180,17 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, setup: Setup) -> di
             answer, profile = replicas.answer, replicas.profile
         else:
             runtime = stack.enter_context(closing(Runtime(run.model, **options)))
-            runner = Runner(runtime, run.model, concurrency)
+            values = resolve_options(options)
+            has_tiers = values["kv_cache_dir"] or values["kv_host_memory"]  # They ask for reuse.
+            runner = Runner(
+                runtime, run.model, concurrency, reuses_only_pins=run.is_drop_in and not has_tiers
+            )
             jobs = ledger.begin(runner.setup)
             runner.warm_up([job for _, job in jobs[: file.batch_size]], run.warmups)
             answer, profile = runner.answer, runtime.engine.profile
+            if run.is_drop_in and (run.profile_output or run.print_speeds):
+                batches = Profile()
+                answer, profile = partial(runner.answer_in_batches, profile=batches), batches.report
         if not jobs:
             return {}
         # The engine sees only a window of the file, so its own ordering is not enough.

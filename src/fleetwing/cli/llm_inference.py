@@ -136,13 +136,12 @@ def llm_inference(
             resume=resume,
             restart=restart,
             overwrite=overwrite,
-            replaces_edge_llm_files=True,
+            is_drop_in=True,
             print_answers=dump_output,
             print_speeds=dump_profile,
             print_stages=dump_profile,
             batch_size=batch_size,
             max_tokens=max_generate_length,
-            batch_size_is_concurrency=True,
             warmups=warmup,
         )
     )

@@ -75,8 +75,7 @@ class ReplicaRunner:
         for tally in self._tallies.values():
             merged.add_counts(tally["counts"])
         peak = sum(tally["peak_memory"] for tally in self._tallies.values())
-        memory = {"peak_cpu_memory_bytes": peak, "peak_cpu_memory_mb": peak / (1 << 20)}
-        return {"replicas": self._replicas} | merged.report() | memory
+        return {"replicas": self._replicas} | merged.report(peak)
 
     def _message(self, index: int, job: Job) -> str:
         return dumps({"index": index, "job": pack_job(job), "files": self._files.of(job)})
