@@ -5,7 +5,8 @@ is first used, so that a command or a script pays only for what it needs.
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING
+
+TYPE_CHECKING = False  # Importing `typing` would lengthen the time in which Ctrl-C gives a traceback.
 
 if TYPE_CHECKING:
     from fleetwing.cache.events import CacheEvent

@@ -1,3 +1,3 @@
-from fleetwing.cli.main import main
+from fleetwing.cli.start import fleetwing
 
-raise SystemExit(main())
+raise SystemExit(fleetwing())

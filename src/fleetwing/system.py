@@ -46,6 +46,22 @@ def available_memory(root: Path = Path("/")) -> int:
     return min([_field(root / "proc/meminfo", "MemAvailable:") * 1024, *_memory_headroom(root)])
 
 
+def address_space_limit() -> int | None:
+    """The bytes that `ulimit -v` allows, if it is set and enforced."""
+    if sys.platform != "linux":
+        return None
+    import resource
+
+    limit, _ = resource.getrlimit(resource.RLIMIT_AS)
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def free_address_space() -> int | None:
+    """What is left of the `address_space_limit`. Memory counts once it is reserved, touched or not."""
+    limit = address_space_limit()
+    return limit and max(limit - _field(Path("/proc/self/status"), "VmSize:") * 1024, 0)
+
+
 def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     if sys.platform == "win32":

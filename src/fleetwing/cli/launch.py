@@ -1,5 +1,6 @@
 """Runs a command, and turns whatever ends it into one line and an exit code."""
 
+import errno
 import io
 import logging
 import os
@@ -14,6 +15,7 @@ from typing import Any, NoReturn
 import typer
 
 from fleetwing.cli import wording
+from fleetwing.cli.start import INTERRUPTED, INTERRUPTED_CODE, describe_shortage
 from fleetwing.errors import FleetwingError
 
 log = logging.getLogger("fleetwing")
@@ -35,22 +37,34 @@ def launch(app: typer.Typer, name: str, args: Sequence[str] | None) -> int:
     program = typer.main.get_command(app)
     _mend_streams()
     _note_flags(program, sys.argv[1:] if args is None else args)
-    with _logging_to_stderr(), _terminating_gently():
-        try:
-            return int(program.main(args, prog_name=name, standalone_mode=False) or 0)
-        except typer.TyperException as error:
-            log.error("%s", wording.describe_misuse(error, name))
-        except FleetwingError as error:
-            log.error("%s", wording.describe_error(error), exc_info=log.isEnabledFor(logging.DEBUG))
-        except OSError as error:  # Such as a full disk behind standard output.
-            log.error("%s (--debug shows where)", error, exc_info=log.isEnabledFor(logging.DEBUG))
-        except MemoryError:
-            log.error("out of memory; lower --memory, or use a smaller model or file")
-        except KeyboardInterrupt:
-            return 128 + signal.SIGINT
-        except Terminated:
-            return 128 + signal.SIGTERM
-        return 1
+    with _logging_to_stderr() as handler, _terminating_gently():
+        code = _run(program, name, args)
+        if code == INTERRUPTED_CODE and not handler.has_written:
+            log.info(INTERRUPTED)
+        return code
+
+
+def _run(program: Any, name: str, args: Sequence[str] | None) -> int:
+    try:
+        return int(program.main(args, prog_name=name, standalone_mode=False) or 0)
+    except typer.TyperException as error:
+        log.error("%s", wording.describe_misuse(error, name))
+    except (FleetwingError, OSError, MemoryError) as error:
+        log.error("%s", _describe(error), exc_info=log.isEnabledFor(logging.DEBUG))
+    except KeyboardInterrupt:
+        return INTERRUPTED_CODE
+    except Terminated:
+        return 128 + signal.SIGTERM
+    return 1
+
+
+def _describe(error: FleetwingError | OSError | MemoryError) -> str:
+    advice = describe_shortage(error)
+    if isinstance(error, FleetwingError):
+        return wording.describe_error(error) + (f" ({advice})" if advice else "")
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error}; make room on that disk, or write to another (--debug shows where)"
+    return advice or f"{error} (--debug shows where)"
 
 
 def _mend_streams() -> None:
@@ -77,7 +91,10 @@ def enable_debug(wanted: bool) -> None:
 class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up each time, since a progress bar swaps it to keep lines above itself."""
 
+    has_written = False
+
     def emit(self, record: logging.LogRecord) -> None:
+        self.has_written = True
         if record.levelno == logging.WARNING:
             # The arguments are left alone: they are data, such as paths.
             record = logging.makeLogRecord(vars(record) | {"msg": wording.as_flags(str(record.msg))})
@@ -89,12 +106,12 @@ class _StderrHandler(logging.Handler):
 
 
 @contextmanager
-def _logging_to_stderr() -> Iterator[None]:
+def _logging_to_stderr() -> Iterator[_StderrHandler]:
     handler, level = _StderrHandler(), log.level
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     try:
-        yield
+        yield handler
     finally:
         log.removeHandler(handler)
         log.setLevel(level)

@@ -82,6 +82,9 @@ class _Planner:
             self.fixed["disk queue"] = queue
             mapped = taken if is_trial else system.mapped_memory()
             self.budget = (free - mapped) * 9 // 10 + taken + INTERPRETER_BYTES
+            if (space := system.free_address_space()) is not None:
+                reserved = sum(self.fixed[name] for name in ("weights", "scratch", "draft", "interpreter"))
+                self.budget = min(self.budget, space * 9 // 10 + reserved)
         if options.memory is not None:  # Where the system tells nothing, the user's word is all there is.
             self.budget = min(options.memory, self.budget) if free else options.memory
         self.room = self.budget - sum(self.fixed.values())
@@ -128,6 +131,7 @@ class _Planner:
 
     def too_small(self, what: str, needed: int, advice: str = "") -> ConfigError:
         available = "the GPU's free memory" if self.on_card else "the memory available"
+        available += " under ulimit -v" if system.address_space_limit() and not self.on_card else ""
         budget = "memory" if self.budget == self.options.memory else available
         if self.remote:
             return ConfigError(
