@@ -1,3 +1,4 @@
+import io
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -54,6 +55,19 @@ def llm_inference(capsys: pytest.CaptureFixture[str], tiny_folder: Path) -> Call
 def run(fleetwing: Callable[..., Ran], tiny_folder: Path) -> Callable[..., Ran]:
     """The same through `fleetwing run`."""
     return lambda *args: fleetwing("run", "in.json", "-o", "out.json", "--model", tiny_folder, *args)
+
+
+@pytest.fixture(autouse=True)
+def stdin(monkeypatch: pytest.MonkeyPatch) -> Callable[[str | bytes], None]:
+    """Sets standard input. A string is typed at a terminal, and bytes come through a pipe."""
+
+    def stdin(given: str | bytes) -> None:
+        stream = io.TextIOWrapper(io.BytesIO(given.encode() if isinstance(given, str) else given), "utf-8")
+        stream.isatty = lambda: isinstance(given, str)
+        monkeypatch.setattr("sys.stdin", stream)
+
+    stdin(b"")
+    return stdin
 
 
 @pytest.fixture

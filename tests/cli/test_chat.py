@@ -1,4 +1,7 @@
-import io
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -6,12 +9,77 @@ from fleetwing import LLM, SamplingParams
 
 
 @pytest.fixture
-def chat(fleetwing, tiny_folder, monkeypatch):
-    def chat(typed, *args):
-        monkeypatch.setattr("sys.stdin", io.StringIO(typed))
-        return fleetwing("chat", "--model", tiny_folder, "--max-tokens", 6, *args)
+def chat(fleetwing, tiny_folder, stdin):
+    """Its output is given without the terminal's prompts."""
+
+    def chat(given, *args):
+        stdin(given)
+        ran = fleetwing("chat", "--model", tiny_folder, "--max-tokens", 6, *args)
+        return ran._replace(out=ran.out.removesuffix("\n>>> \n").replace("\n>>> ", ""))
 
     return chat
+
+
+@pytest.fixture
+def asked(monkeypatch):
+    """The contents of each conversation that the model was given."""
+    conversations, stream = [], LLM.stream
+
+    def spy(llm, messages, *args, **options):
+        conversations.append([message["content"] for message in messages])
+        return stream(llm, messages, *args, **options)
+
+    monkeypatch.setattr(LLM, "stream", spy)
+    return conversations
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_piped_input_is_one_message(chat, asked, encoding):
+    note = "  Caf\u00e9 menu\n\n/clear\n/image cat.png\n\tSum it up."
+    assert chat(f"\n{note}\n".replace("\n", "\r\n").encode(encoding)).code == 0
+    assert asked == [[note]]
+
+
+def test_piped_input_is_never_a_command(chat, asked):
+    assert (chat(b"/image is a folder").code, asked) == (0, [["/image is a folder"]])
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("One\nCaf\u00e9".encode("latin-1"), "standard input: line 2, column 4: not valid UTF-8"),
+        (b"%PDF-1.4\n", "not a text file, but a PDF"),
+        (b"\x7fELF\2\1\1\0", "not a text file"),
+    ],
+    ids=range(3),
+)
+def test_piped_bytes_that_are_no_text_are_refused_before_the_model_loads(chat, no_model, data, message):
+    assert message in chat(data).error
+
+
+def test_a_piped_message_that_does_not_fit_is_an_error(chat):
+    error = chat(b"word " * 100, "--max-model-len", 64).error
+    assert "64" in error and "/clear" not in error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a terminal with GNU readline")
+def test_lines_that_are_pasted_into_a_terminal_are_one_turn():
+    if "GNU" not in pytest.importorskip("readline").__doc__:
+        pytest.skip("needs GNU readline")
+    script = (
+        "from fleetwing.cli.chat import _typed_turns as turns; open('turn', 'w').write(next(turns(False)))"
+    )
+    ours, theirs = os.openpty()
+    environment = os.environ | {"TERM": "xterm", "INPUTRC": os.devnull}
+    with subprocess.Popen([sys.executable, "-c", script], stdin=theirs, stdout=theirs, env=environment):
+        os.close(theirs)
+        shown = b""
+        while b">>>" not in shown:
+            shown += os.read(ours, 1024)
+        pasted = b"\x1b[200~One\rTwo\x1b[201~" if b"\x1b[?2004h" in shown else b"One\rTwo"
+        os.write(ours, pasted + b"\r")
+    os.close(ours)
+    assert Path("turn").read_text() == "One\nTwo"
 
 
 def test_turns_build_on_each_other_until_cleared(chat, tiny_folder):
@@ -47,7 +115,7 @@ def test_ctrl_c_keeps_the_reply_so_far_and_the_chat_goes_on(chat, monkeypatch):
 def test_a_turn_that_does_not_fit_is_dropped(chat):
     args = ("--max-model-len", 64, "--temperature", 0)
     ran = chat("word " * 100 + "\nHello\n", *args)
-    assert "/clear" in ran.error
+    assert ran.code == 0 and "that turn is dropped; /clear" in ran.err
     assert ran.out.strip() == chat("Hello\n", *args).out.strip() != ""
 
 

@@ -1,6 +1,5 @@
 """Images and T5 through request files and the commands."""
 
-import io
 import json
 from pathlib import Path
 
@@ -93,15 +92,15 @@ def test_openai_batch_files_take_only_data_urls(run, answer):
     assert "use image_url, with a data URL" in bad["error"]["message"]
 
 
-def test_chat_attaches_pictures_to_the_next_turn(fleetwing, tiny_folder, monkeypatch, answer):
+def test_chat_attaches_pictures_to_the_next_turn(fleetwing, tiny_folder, stdin, answer):
     CAT.save("cat.png")
     DOG.save("my dog.png")
-    monkeypatch.setattr("sys.stdin", io.StringIO("One\n/image none.png\nLost\n/image 'my dog.png'\nTwo\n"))
+    stdin("One\n/image none.png\nLost\n/image 'my dog.png'\nTwo\n")
     ran = fleetwing("chat", "--model", tiny_folder, "--max-tokens", 12, "--image", "cat.png")
     first = answer(turn(CAT, "One"))
     second = answer(turn(CAT, "One"), turn(first, role="assistant"), turn(DOG, "Two"))
-    assert ran.out == f"{first}\n{second}\n"
-    assert "none.png does not exist" in ran.error
+    assert ran.out.replace("\n>>> ", "") == f"{first}\n{second}\n\n"
+    assert "none.png does not exist" in ran.err
 
 
 def test_bench_times_a_vision_models_text(fleetwing, tiny_folder):

@@ -148,7 +148,7 @@ def test_shell_example(block, home, monkeypatch):
             typed = "Hello"
             if words[0] == "echo" and words[2] == "|":
                 typed, words = words[1], words[3:]
-            monkeypatch.setattr(sys, "stdin", io.StringIO(typed + "\n"))
+            monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{typed}\n".encode())))
             assert PROGRAMS[words[0]](words[1:]) == 0, line
 
 

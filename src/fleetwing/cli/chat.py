@@ -1,7 +1,6 @@
 """`fleetwing chat`"""
 
 import contextlib
-import io
 import os
 import shlex
 import sys
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from fleetwing.batch.decoding import read_stream, refuse_binary
 from fleetwing.cli.flags import Debug, Model, RayAddress, with_engine_flags, with_split_flags
 from fleetwing.cli.launch import log
 from fleetwing.cli.wording import describe_error
@@ -59,7 +59,7 @@ def chat(
     debug: Debug = False,
     **engine: Any,
 ) -> int:
-    """Talk with a model. With piped input, each line is a turn."""
+    """Talk with a model. Piped input is one message."""
     params = SamplingParams(
         max_tokens=max_tokens,
         temperature=temperature,
@@ -75,17 +75,19 @@ def chat(
     engine["ray_address"] = ray_address
     engine["adapters"] = _only_adapter(adapter, resolve_options(engine)["adapters"] or {})
 
+    interactive = sys.stdin.isatty()
+    piped = [] if interactive else _piped_turn()
+
     from fleetwing import LLM
 
     opening: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
-    messages, attached, failed = opening, image or [], False
-    interactive = sys.stdin.isatty()
+    messages, attached = opening, image or []
     with LLM(model, **engine) as llm:
-        for turn in _typed_turns(llm._runtime.prompter.takes_images) if interactive else _piped_turns():
-            if turn == _CLEAR:
+        for turn in _typed_turns(llm._runtime.prompter.takes_images) if interactive else piped:
+            if interactive and turn == _CLEAR:
                 messages, attached = opening, []
                 continue
-            if turn.split()[0] == _IMAGE:
+            if interactive and turn.split()[0] == _IMAGE:
                 attached = [*attached, _typed_path(turn.removeprefix(_IMAGE).strip())]
                 continue
             paths, attached = attached, []
@@ -97,13 +99,14 @@ def chat(
                 reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking))
                 messages = [*asked, {"role": "assistant", "content": reply}]
             except RequestError as error:
+                if not interactive:
+                    raise
                 log.error(
                     "%s (that turn is dropped; %s starts a new conversation)", describe_error(error), _CLEAR
                 )
-                failed = True
     if attached:
         log.error("No question followed the image %s", attached[0])
-    return int((failed or bool(attached)) and not interactive)
+    return int(bool(attached) and not interactive)
 
 
 def _typed_path(text: str) -> str:
@@ -166,7 +169,9 @@ def _print_dimmed(text: str) -> None:
 
 def _typed_turns(takes_images: bool) -> Iterator[str]:
     with contextlib.suppress(ImportError):
-        import readline  # noqa: F401 - gives input() editing and history
+        import readline  # It gives input() editing and history.
+
+        readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are then one turn.
 
     log.info("Ctrl-C stops a reply, %s forgets the conversation, and Ctrl-D leaves.", _CLEAR)
     if takes_images:
@@ -182,9 +187,8 @@ def _typed_turns(takes_images: bool) -> Iterator[str]:
             return
 
 
-def _piped_turns() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # A bad byte then fails only its own turn.
-    for line in sys.stdin:
-        if turn := line.lstrip("\ufeff").strip():
-            yield turn
+def _piped_turn() -> list[str]:
+    """All of standard input, unless it is blank. The first line keeps its indent."""
+    name = "standard input"
+    text = refuse_binary(read_stream(sys.stdin.buffer, name), name).rstrip().lstrip("\n")
+    return [text] if text else []
