@@ -82,7 +82,7 @@ class Policy:
     def answers(self, seated: list[Sequence], tokens: int, seconds: float, calls: int) -> list[Sequence]:
         """Each call's first answer, and of its others those that fit in so many tokens and seconds."""
         firsts = {answer.task.call: answer for answer in reversed(seated)}
-        if len(firsts) == len(seated):
+        if len(firsts) == len(seated) or seconds == math.inf:
             return seated
         spent = self._predictor.overhead + sum(map(self._gap_seconds, firsts.values()))
         if calls > 1 and (target := self._options.tpot_target):
