@@ -109,8 +109,9 @@ def test_resuming_a_rerun_keeps_the_answers_that_it_replaces(run, interrupted_ru
     run()
     first = texts()
     interrupted_run()
-    run("--resume")
+    ran = run("--resume")
     assert unused_texts() == first != texts()
+    assert "to keep those, delete" in ran.err
 
 
 def test_an_interruption_while_answers_come_back_loses_none(run, interrupted_run):

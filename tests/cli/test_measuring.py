@@ -94,3 +94,16 @@ def test_bench_reports_every_workload_and_op(bench):
 )
 def test_bench_explains_what_is_wrong_before_the_model_loads(bench, no_model, args, message):
     assert message in bench(*args).error
+
+
+def test_eval_scores_the_text_of_a_data_set(fleetwing, tiny_folder):
+    def perplexity(name, content):
+        Path(name).write_text(content)
+        sizes = ("--chunk-tokens", 8, "--quantization", "int8")
+        assert fleetwing("eval", name, "--model", tiny_folder, *sizes, "--json", "eval.json").code == 0
+        return json.loads(Path("eval.json").read_text())["reference"]["perplexity"]
+
+    texts = ["The sea is wide, and cold.", "A ferry crosses it at dawn."]
+    plain = perplexity("a.txt", "\n\n".join(texts))
+    assert perplexity("a.csv", "id,text\n" + "".join(f'7,"{text}"\n' for text in texts)) == plain
+    assert perplexity("a.json", json.dumps([{"id": 7, "text": text} for text in texts])) == plain

@@ -21,6 +21,7 @@ NOT_OURS = {
     "batch": (STORED / "batch.jsonl").read_text(),
     "later responses": RESPONSES.replace('"version": 1', '"version": 2'),
     "later batch output": BATCH_OUTPUT.replace('{"id": "batch', '{"version": 2, "id": "batch'),
+    "edited responses": RESPONSES.replace('"error": null', '"error": null, "origin": "Paris"'),
     "cut responses": RESPONSES[:-20],
     "cut batch output": BATCH_OUTPUT[:-20],
     "OpenAI's output": json.dumps({"id": "batch_req_" + "a" * 32, "response": {}, "error": None}),
@@ -188,3 +189,31 @@ def test_owners_and_groups(run):
     Path("in.json").chmod(0o640)
     run("-o", "new.json", "--profile", "p.json")
     assert mode("new.json") == mode("p.json") == 0o600  # Their group is not the input's.
+
+
+@pytest.fixture
+def train(fleetwing):
+    shutil.copytree(STORED / "draft", "draft")
+    sizes = ("--max-tokens=8", "--epochs=1", "--vocab-size=16", "--threads=1")
+    command = ("train-draft", "draft/prompts.txt", "--model", "draft/model", "-o", "head", *sizes)
+    return lambda *more: fleetwing(*command, *more)
+
+
+@posix
+@pytest.mark.parametrize("source", ["prompts.txt", "model/model.safetensors"])
+def test_a_head_and_its_training_are_as_private_as_their_sources(train, source):
+    Path("draft", source).chmod(0o600)
+    assert train().code == 0
+    assert [mode(path) for path in Path("head").rglob("*") if path.is_file()] == [0o600] * 5
+
+
+def test_restarting_a_training_run_removes_only_its_own_files(train):
+    Path("head/training").mkdir(parents=True)
+    Path("head/training/run.json").write_text('{"learning_rate": 0.1}')
+    assert "is not from a training run" in train("--restart").error
+    Path("head/training/run.json").unlink()
+    train()
+    Path("head/training/notes.txt").write_text("Dear diary")
+    assert train("--restart", "--max-tokens=4").out.startswith("Trained on 3 answers of 12 tokens")
+    assert Path("head/training/notes.txt").exists()
+    assert train("--resume", "--max-tokens=4", "--quantization=int8").code == 0  # what auto came to

@@ -22,7 +22,7 @@ _PLACE_KEYS = ("request_idx", "batch_idx", "messages", "custom_id")
 
 
 class Ledger:
-    """Used in this order: `check`, `begin`, `settle` for each entry that is still open, `finish`.
+    """Used in this order: `load`, `check`, `begin`, `settle` for each entry that is still open, `finish`.
 
     Nothing on disk changes before `begin`. Failures are never journaled, so resuming tries them again.
     A resumed run destroys no answer: each one that it found ends in the output or among the unused answers.
@@ -38,15 +38,14 @@ class Ledger:
         self._file = file
         self._output = output
         self._resume = resume
+        self._restart = restart
         self._overwrite = overwrite
         self._journal = None if output.is_stream else Journal(output)
         self._unused = UnusedAnswers(output) if resume else None
         self._in_output: list[StoredAnswer] = []
-        self._set_aside: list[StoredAnswer] = []
         self._setup: Setup = {}
         self._version_1_setup: Setup = {}
         self._fingerprints: list[str] = []
-        self._restart = restart
         self.answers: dict[int, Record] = {}
         self.failures: dict[int, str] = {}
         self.kept = 0  # how many of the answers are from an earlier run
@@ -95,6 +94,11 @@ class Ledger:
             resumes_output = self._resume and self._journal.resumes_output
             if self._journal.version != 1:
                 self._journal.check_setup(setup)
+            if self._in_output and not resumes_output:
+                log.info(
+                    "The unfinished run set out to replace the answers in %s; to keep those, delete %s",
+                    *(self._output.name, self._journal.file.name),
+                )
             self._migrate(self._journal)
             self._take(self._stored() if resumes_output else self._journal.answers, engine)
             self._journal.begin(setup, resumes_output=resumes_output)
