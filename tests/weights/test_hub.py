@@ -13,6 +13,7 @@ from support.random_models import CONFIG
 
 from fleetwing import LLM, ConfigError, ModelError
 from fleetwing.cli.main import main
+from fleetwing.weights.digest import model_digest
 from fleetwing.weights.hub import locate_model
 
 REPO = "acme/tiny"
@@ -151,6 +152,18 @@ def test_offline_it_runs_with_a_warning(bare_snapshot, monkeypatch, caplog):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert locate_model(REPO) == bare_snapshot
     assert "has no generation_config.json or" in caplog.text
+
+
+@pytest.mark.parametrize(("config", "is_needed"), [({"added_tokens_decoder": {}}, False), ({}, True)])
+def test_a_snapshot_without_added_tokens_needs_the_hub_only_if_they_are_read(hub, config, is_needed):
+    """Release 0.1.0 did not fetch that file, which Qwen's repositories have."""
+    hub.files |= {"tokenizer_config.json": json.dumps(config), "added_tokens.json": "{}"}
+    folder = locate_model(REPO)
+    whole = model_digest(folder)
+    (folder / "added_tokens.json").unlink()
+    hub.requests.clear()
+    assert model_digest(locate_model(REPO)) == whole
+    assert bool(hub.requests) == is_needed
 
 
 def test_a_cached_listing_saves_asking(hub, bare_snapshot):

@@ -17,6 +17,7 @@ from fleetwing.errors import ModelError
 from fleetwing.system import cache_folder, open_private
 from fleetwing.weights import cache
 from fleetwing.weights.checkpoint import Checkpoint, weight_files
+from fleetwing.weights.json_files import is_superseded
 from fleetwing.weights.schemes import SCHEME_FILES
 
 _FORMAT_VERSION = 1
@@ -126,7 +127,7 @@ def _remember(record: str, digest: str) -> None:
 
 
 def _with_names(paths: Iterable[Path]) -> list[str]:
-    return [f"{path.name} {file_digest(path)}" for path in paths if path.exists()]
+    return [f"{path.name} {file_digest(path)}" for path in paths if path.exists() and not is_superseded(path)]
 
 
 def _combine(parts: Iterable[str]) -> str:

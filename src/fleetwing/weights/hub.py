@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from fleetwing.errors import ConfigError, FleetwingError, ModelError
 from fleetwing.system import expand_home
-from fleetwing.weights.json_files import read_json, shard_names
+from fleetwing.weights.json_files import is_superseded, read_json, shard_names
 from fleetwing.weights.schemes import SCHEME_FILES
 from fleetwing.weights.vocab_map import vocab_map_file
 
@@ -141,6 +141,7 @@ def _fill_in(repo: str, commit: str, storage: Path, contents: Contents) -> None:
         with suppress(ModelError, KeyError, TypeError):  # Newer hub clients keep the commit's list of files.
             listed = read_json(storage / "trees" / f"{commit}.json")["files"]
             missing = [name for name in missing if name in listed]
+    missing = [name for name in missing if not is_superseded(snapshot / name)]
     if not missing:
         return
     try:

@@ -24,6 +24,14 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def is_superseded(file: Path) -> bool:
+    """Whether it is an `added_tokens.json` that nothing reads, as `tokenizer_config.json` has that list."""
+    config = file.with_name("tokenizer_config.json")
+    return (
+        file.name == "added_tokens.json" and config.exists() and "added_tokens_decoder" in read_json(config)
+    )
+
+
 def shard_names(index: Path) -> list[str]:
     """The files among which a safetensors index divides the tensors."""
     shards = read_json(index).get("weight_map")
