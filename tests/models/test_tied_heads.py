@@ -15,6 +15,7 @@ from support.random_models import save_random_llama
 
 from fleetwing.models import load_model
 from fleetwing.speculation.loading import load_draft
+from fleetwing.weights import digest
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -48,6 +49,21 @@ def test_an_equal_copy_takes_no_memory(tmp_path, dtype):
     without = cpu_backend(load_model(tmp_path)).weight_bytes
     edit_tensors(tmp_path, lambda tensors: tensors.update({HEAD: tensors[TABLE].to(dtype, copy=True)}))
     assert cpu_backend(load_model(tmp_path)).weight_bytes == without
+
+
+def test_a_copy_is_compared_once_until_the_weights_change(tmp_path, monkeypatch):
+    def head_in_a_new_process():
+        digest._known.clear()
+        return load_model(tmp_path).program.head.weights
+
+    compared, compare = [], digest.are_equal
+    monkeypatch.setattr(digest, "are_equal", lambda *args: compared.append(1) or compare(*args))
+    save_random_llama(tmp_path, seed=7)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({HEAD: tensors[TABLE].clone()}))
+    assert head_in_a_new_process() == head_in_a_new_process() == (TABLE,)
+    edit_tensors(tmp_path, lambda tensors: tensors.update({HEAD: -tensors[HEAD]}))
+    assert head_in_a_new_process() == head_in_a_new_process() == (HEAD,)
+    assert len(compared) == 2
 
 
 def test_a_head_saved_alone_is_the_embedding_too(tmp_path):

@@ -26,7 +26,7 @@ from fleetwing.models.program import (
     Value,
 )
 from fleetwing.weights.checkpoint import Checkpoint
-from fleetwing.weights.raw import are_equal
+from fleetwing.weights.digest import holds_copy
 
 
 class Tracer:
@@ -137,7 +137,7 @@ class Tracer:
         and differ, as they do when a fine-tune has trained them."""
         if layer == to or f"{layer}.weight" not in self.checkpoint.tensors:
             return to
-        return to if are_equal(self.checkpoint, f"{layer}.weight", f"{to}.weight") else layer
+        return to if holds_copy(self.checkpoint, f"{layer}.weight", f"{to}.weight") else layer
 
     def finish(
         self,

@@ -18,6 +18,7 @@ from fleetwing.system import cache_folder, open_private
 from fleetwing.weights import cache
 from fleetwing.weights.checkpoint import Checkpoint, weight_files
 from fleetwing.weights.json_files import is_superseded
+from fleetwing.weights.raw import are_equal
 from fleetwing.weights.schemes import SCHEME_FILES
 
 _FORMAT_VERSION = 1
@@ -61,6 +62,17 @@ def require_unchanged(checkpoint: Checkpoint, digest: str) -> None:
     """Call this after reading the tensors, so that nothing is kept under the digest of other bytes."""
     if checkpoint_digest(checkpoint) != digest:
         raise ModelError(f"The model in {checkpoint.folder} changed while it was loaded; try again")
+
+
+def holds_copy(checkpoint: Checkpoint, first: str, second: str) -> bool:
+    """Whether two matrices are equal. The answer is remembered, since a warm start reads no other tensor."""
+    digest = checkpoint_digest(checkpoint)
+    record = _combine([digest, first, second])[:32]
+    if not (answer := _recall(record)):
+        answer = "equal" if are_equal(checkpoint, first, second) else "different"
+        require_unchanged(checkpoint, digest)
+        _remember(record, answer)
+    return answer == "equal"
 
 
 def files_digest(paths: Iterable[Path]) -> str:
@@ -112,17 +124,17 @@ def _recall(record: str) -> str | None:
     if record not in _known:
         with suppress(OSError):
             path = cache_folder() / "digests" / record
-            if match := re.fullmatch(rb"([0-9a-f]{64})\n", path.read_bytes()):
+            if match := re.fullmatch(rb"([0-9a-f]{64}|equal|different)\n", path.read_bytes()):
                 _known[record] = match[1].decode()
                 cache.mark_used(path)
     return _known.get(record)
 
 
-def _remember(record: str, digest: str) -> None:
+def _remember(record: str, answer: str) -> None:
     """A failure, or a torn write, only costs the next start's time."""
-    _known[record] = digest
+    _known[record] = answer
     with suppress(OSError), open(cache.open_section("digests") / record, "wb", opener=open_private) as file:
-        file.write(f"{digest}\n".encode())
+        file.write(f"{answer}\n".encode())
     cache.forget_old_digests()
 
 
