@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 from backends.running import assert_same_bits, chunks, random_ids, scattered_table
 from backends.test_trees import path_to, random_tree
+from cluster.local_cloud import LocalLink
 from safetensors.numpy import load_file, save_file
+from support import random_vision_models as vision
 from support.random_models import save_random_llama
 
+from fleetwing import LLM, SamplingParams
 from fleetwing.backends.base import BLOCK_TOKENS, NO_BLOCK, Draw, Step
 from fleetwing.backends.reference import ReferenceBackend
 from fleetwing.models import load_model
@@ -113,3 +116,35 @@ def test_positions_on_three_axes_go_wherever_their_keys_do(tmp_path, each_target
     receiver.copy_block(0, table[last], len(table), kept)
     following = run(receiver, ids[-1:], shifts[-1:], [*table[:last], len(table)], len(line))
     assert_same_bits(following[0], expected[-1])
+
+
+@pytest.mark.parametrize("sinks", [{}, {"attention_window": 40, "sink_tokens": 3}], ids=["axes", "sinks"])
+def test_an_answer_is_the_same_in_a_batch_after_a_hit_under_a_tree_and_split(tmp_path, monkeypatch, sinks):
+    """The first layer has no waves, so with three axes only some of the split's parts keep shifts."""
+    monkeypatch.setattr("fleetwing.cluster.edge_cloud.opening.open_link", lambda *_: LocalLink())
+    monkeypatch.setitem(vision._TEXT, "num_hidden_layers", 3)
+    vision.save_random_qwen_vl(tmp_path)
+    if sinks:  # They need positions on one axis, so only the tokenizer is kept.
+        save_random_llama(tmp_path, num_hidden_layers=3, attention_bias=True, vocab_size=vision.VOCAB_SIZE)
+    tensors = load_file(tmp_path / "model.safetensors")
+    biases = sorted(name for name in tensors if name.endswith("k_proj.bias"))
+    for name, gain in zip(biases, (0, 30, 30), strict=True):
+        tensors[name] *= gain
+    save_file(tensors, tmp_path / "model.safetensors")
+    images = [] if sinks else [{"type": "image", "image": vision.random_image(56, 40)}]
+    chats = [
+        [{"role": "user", "content": [*images, {"type": "text", "text": "ab" * n}]}] for n in (20, 3, 130)
+    ]
+    params = SamplingParams(max_tokens=24, temperature=0, logprobs=1, ignore_eos=True)
+    options = {"threads": 2, "quantization": "none", "kv_dtype": "int4", **sinks}
+
+    def answers(results):
+        return [(result.outputs[0].token_ids, result.outputs[0].logprobs) for result in results]
+
+    with LLM(tmp_path, speculation="off", **options) as llm:
+        alone = [llm.chat([chat], replace(params, cache_salt=str(at)))[0] for at, chat in enumerate(chats)]
+    for split in ({}, {"edge_first_layers": 1}):
+        with LLM(tmp_path, draft_top_k=3, draft_tree_size=9, max_step_tokens=50, **split, **options) as llm:
+            first, again = llm.chat(chats, params), llm.chat(chats, params)
+        assert answers(first) == answers(again) == answers(alone)
+        assert again[2].num_cached_tokens and max(each.metrics.tokens_per_step for each in first) > 1
