@@ -14,6 +14,7 @@ import pytest
 from support.random_vision_models import random_image, save_random_smolvlm
 
 from fleetwing.batch import fingerprints
+from fleetwing.batch import runner as batch_runner
 from fleetwing.cluster.request_files import runner
 from fleetwing.cluster.request_files.replica import BatchReplica
 from fleetwing.engine.profile import Profile
@@ -186,6 +187,15 @@ def test_a_reply_that_a_replicas_context_cut_is_redone(run):
     assert "2 of them kept" in run("--resume", "--replicas", 2, "--kv-cache-tokens", 64).out
     assert "1 of them kept" in run("--resume", "--replicas", 2).out
     assert '"completion_tokens": 80' in Path("out.json").read_text()
+
+
+def test_unlike_hardware_is_mentioned_once(run, write_requests, responses, monkeypatch):
+    write_requests(*"abcdef")
+    assert "unlike" not in run("--replicas", 3).err
+    chips, usual = ["amx", "avx2", "neon"], batch_runner._engine_setup
+    monkeypatch.setattr(batch_runner, "_engine_setup", lambda it: usual(it)._replace(hardware=chips.pop()))
+    assert run("--replicas", 3).err.count("unlike hardware") == 1
+    assert {each["origin"]["hardware"] for each in responses()} == {"amx", "avx2", "neon"}
 
 
 def test_a_model_that_does_not_load_spares_the_journal(run, write_requests):

@@ -50,6 +50,7 @@ class ReplicaRunner:
         self._vocabulary = vocabulary
         self._files = FileDigests()
         self._heard_from: set[str] = set()
+        self._hardware: set[str] = set()  # of the replicas that have answered
         self._tallies: dict[str, Json] = {}  # the latest of each replica
         flow.send([dumps({})] * replicas)
         setups = [EngineSetup(*self._receive()["setup"]) for _ in range(replicas)]
@@ -67,7 +68,10 @@ class ReplicaRunner:
                 return
             reply = self._receive()
             unanswered -= 1
-            yield reply["index"], unpack_answer(reply["outcome"], self._model, self._vocabulary)
+            outcome = unpack_answer(reply["outcome"], self._model, self._vocabulary)
+            if isinstance(outcome, Answer):
+                self._note_hardware(outcome.origin["hardware"])
+            yield reply["index"], outcome
 
     def profile(self) -> dict[str, Any]:
         """Counts, times and memory are added up, so a rate is that of one replica."""
@@ -76,6 +80,15 @@ class ReplicaRunner:
             merged.add_counts(tally["counts"])
         peak = sum(tally["peak_memory"] for tally in self._tallies.values())
         return {"replicas": self._replicas} | merged.report(peak)
+
+    def _note_hardware(self, hardware: str) -> None:
+        if len(self._hardware) == 1 and hardware not in self._hardware:
+            log.warning(
+                "replicas answer on unlike hardware (%s; %s), which may word an answer otherwise; "
+                "each answer's `origin` says which gave it",
+                *sorted([*self._hardware, hardware]),
+            )
+        self._hardware.add(hardware)
 
     def _message(self, index: int, job: Job) -> str:
         return dumps({"index": index, "job": pack_job(job), "files": self._files.of(job)})
