@@ -3,6 +3,7 @@ import json
 import pytest
 
 from fleetwing.batch.corpus import read_passages
+from fleetwing.batch.edge_llm import FAILURE_TEXT
 from fleetwing.batch.errors import FileError
 
 ASKED = [{"role": "user", "content": [{"type": "text", "text": "in"}]}]
@@ -24,6 +25,7 @@ def read(tmp_path):
     [
         {"requests": [{"messages": ASKED, "reference": "out", "stop": "no", "lora_name": "no"}]},
         {"input_file": "no", "responses": [{"messages": ASKED, "output_text": "out", "error": None}]},
+        {"responses": [{"messages": ASKED, "output_text": FAILURE_TEXT}, {"output_text": "out"}]},
         {"custom_id": "no", "url": "no", "body": {"model": "no", "messages": [*ASKED, ANSWERED]}},
         {
             "prompt": "in",

@@ -8,6 +8,7 @@ from support.pictures import turn, url_part
 from support.random_vision_models import random_image, save_random_qwen_vl
 
 from fleetwing import LLM, SamplingParams
+from fleetwing.batch.edge_llm import FAILURE_TEXT
 
 CAT, DOG = random_image(48, 48, 1), random_image(48, 48, 2)
 FLAN = "google/flan-t5-small"
@@ -41,7 +42,7 @@ def test_paths_are_found_and_a_bad_one_fails_alone(fleetwing, tiny_folder, write
 
     cat, dog = answer(turn(CAT, "What?")), answer(turn(DOG, "What?"))
     assert cat != dog
-    assert [each["output_text"] for each in responses()] == [cat, cat, dog, "", "", dog]
+    assert [each["output_text"] for each in responses()] == [cat, cat, dog, FAILURE_TEXT, FAILURE_TEXT, dog]
     assert "none.png does not exist" in responses()[3]["error"]
     assert "broken.png is truncated" in responses()[4]["error"]
     assert responses()[0]["messages"] == about(names[0])["messages"]

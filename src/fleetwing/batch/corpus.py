@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetwing.batch.decoding import read_text, refuse_binary
+from fleetwing.batch.edge_llm import FAILURE_TEXT
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.request_file import filled_lines
 from fleetwing.batch.tables import read_table
@@ -92,10 +93,9 @@ def _passages(record: Any) -> Iterator[Passage]:
     pending = [(record, True, True)]  # a value, whether a string there is text, and whether it is output
     while pending:
         value, is_text, is_output = pending.pop()
-        if isinstance(value, str) and is_text and value:
-            yield Passage(
-                value.encode(errors="replace").decode(), is_output
-            )  # JSON can hold lone surrogates.
+        if isinstance(value, str) and is_text and value not in ("", FAILURE_TEXT):
+            # JSON can hold lone surrogates.
+            yield Passage(value.encode(errors="replace").decode(), is_output)
         elif isinstance(value, list):
             pending += [(item, is_text, is_output) for item in reversed(value)]
         elif isinstance(value, dict):

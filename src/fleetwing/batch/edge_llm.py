@@ -97,7 +97,7 @@ class EdgeLlmFile:
 
     def failed(self, error: str, fingerprint: str) -> Record:
         return {
-            "output_text": "",
+            "output_text": FAILURE_TEXT,
             "formatted_system_prompt": "",
             "formatted_complete_request": "",
             "finish_reason": "error",
