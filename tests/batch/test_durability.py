@@ -12,6 +12,7 @@ from fleetwing.batch.jobs import StoredAnswer
 from fleetwing.batch.journal import Journal
 
 SETUP = {"model": "m", "quantization": "int8"}
+RECORD = {"output_text": "é\n", "finish_reason": "max-length"}
 
 
 def loaded(folder: Path) -> Journal:
@@ -59,7 +60,7 @@ def test_a_journal_cut_at_any_byte_keeps_its_whole_records_and_takes_more(tmp_pa
     journal.begin(SETUP, resumes_output=False)
     ends = {}
     for name in "ab":
-        journal.add(StoredAnswer(name, {"text": "é\n"}))
+        journal.add(StoredAnswer(name, RECORD))
         ends[name] = journal.file.path.stat().st_size - 1  # A record is whole even without its line feed.
     whole = journal.file.path.read_bytes()
 
@@ -67,18 +68,26 @@ def test_a_journal_cut_at_any_byte_keeps_its_whole_records_and_takes_more(tmp_pa
         journal.file.path.write_bytes(whole[:size])
         resumed = loaded(tmp_path)
         resumed.begin(SETUP, resumes_output=False)
-        resumed.add(StoredAnswer("c", {"text": "é\n"}))
+        resumed.add(StoredAnswer("c", RECORD))
         expected = [name for name, end in ends.items() if end <= size] + ["c"]
-        assert loaded(tmp_path).answers == [(name, {"text": "é\n"}) for name in expected]
+        assert loaded(tmp_path).answers == [(name, RECORD) for name in expected]
+
+
+def test_a_line_that_an_edit_has_spoilt_is_skipped(tmp_path: Path) -> None:
+    journal = loaded(tmp_path)
+    journal.begin(SETUP, resumes_output=False)
+    for edit in ({"origin": "Paris"}, {"origin": {"cut_at": "64"}}, {"choices": 2}, {"response": {}}, {}):
+        journal.add(StoredAnswer("a", RECORD | edit))
+    assert loaded(tmp_path).answers == [("a", RECORD)]
 
 
 def test_another_setup_cannot_continue_a_journal(tmp_path: Path) -> None:
     journal = loaded(tmp_path)
     journal.begin(SETUP, resumes_output=False)
-    journal.add(StoredAnswer("a", {}))
+    journal.add(StoredAnswer("a", RECORD))
     with pytest.raises(FileError, match="quantization=int8, and this run has int4"):
         loaded(tmp_path).check_setup(SETUP | {"quantization": "int4"})
-    assert loaded(tmp_path).answers == [("a", {})]
+    assert loaded(tmp_path).answers == [("a", RECORD)]
 
 
 @pytest.mark.parametrize(

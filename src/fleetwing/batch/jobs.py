@@ -23,6 +23,21 @@ class StoredAnswer(NamedTuple):
     fingerprint: str
     record: Record
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether the record has what resuming reads. An edit may have spoilt that."""
+        origin = self.record.get(ORIGIN, {})
+        if not (isinstance(origin, dict) and isinstance(origin.get("cut_at", 0), int)):
+            return False
+        match self.record:
+            case {"response": {"body": {"usage": {"prompt_tokens": int(), "completion_tokens": int()}}}}:
+                choices, keys = self.record["response"]["body"].get("choices"), {"finish_reason"}
+            case {"output_text": str()} if "response" not in self.record:
+                choices, keys = self.record.get("choices", [self.record]), {"finish_reason", "output_text"}
+            case _:
+                return False
+        return isinstance(choices, list) and all(isinstance(c, dict) and keys <= c.keys() for c in choices)
+
 
 class EngineSetup(NamedTuple):
     """What the settings came to in a loaded engine."""

@@ -15,6 +15,7 @@ from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError, explained
 from fleetwing.batch.fingerprints import Setup
 from fleetwing.batch.jobs import StoredAnswer
+from fleetwing.unicode import EncodingError, decode_text
 
 JOURNAL_VERSION = 2
 UNUSED_VERSION = 1
@@ -117,11 +118,12 @@ def _read(source: Destination, format: str) -> tuple[dict[str, Any] | None, list
             return {}, []
         if (header := _parse(first_line)).get("format") != format:
             return None, []
-        return header, [
+        answers = (
             StoredAnswer(entry["fingerprint"], entry["record"])
             for entry in map(_parse, file)
             if isinstance(entry.get("fingerprint"), str) and isinstance(entry.get("record"), dict)
-        ]
+        )
+        return header, [answer for answer in answers if answer.is_intact]
 
 
 def _write(file: Destination, header: dict[str, Any], answers: Iterable[StoredAnswer]) -> None:
@@ -135,7 +137,7 @@ def _line(fields: dict[str, Any]) -> bytes:
 def _parse(line: bytes) -> dict[str, Any]:
     """A line's object, or an empty one if the line is damaged."""
     try:
-        fields = json.loads(line)
-    except (ValueError, RecursionError):
+        fields = json.loads(decode_text(line))
+    except (EncodingError, ValueError, RecursionError):
         return {}
     return fields if isinstance(fields, dict) else {}

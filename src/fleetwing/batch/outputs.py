@@ -13,8 +13,6 @@ from fleetwing.unicode import EncodingError, decode_text
 
 _BATCH_VERSION = 1  # that of a line with no "version"
 _FINGERPRINT = re.compile(r"[0-9a-f]{24}")
-# Any byte-order mark, blanks, and the NULs of wide encodings, and then a brace.
-_OPENS_AN_OBJECT = re.compile(rb"[\xef\xbb\xbf\xff\xfe\0\s]*\{")
 
 
 def read_output(path: Path) -> list[StoredAnswer] | None:
@@ -30,8 +28,10 @@ def read_output(path: Path) -> list[StoredAnswer] | None:
             versions = {record.get("version", _BATCH_VERSION) for record in records}
             is_known = versions == {_BATCH_VERSION}
             stored = [StoredAnswer(record["id"].removeprefix(ID_PREFIX), record) for record in records]
-        if is_known and all(_FINGERPRINT.fullmatch(each.fingerprint) for each in stored):
-            return [each for each in stored if each.record["error"] is None]
+        answers = [each for each in stored if each.record["error"] is None]
+        is_ours = is_known and all(_FINGERPRINT.fullmatch(each.fingerprint) for each in stored)
+        if is_ours and all(each.is_intact for each in answers):
+            return answers
     return None
 
 
@@ -48,7 +48,7 @@ def read_report(path: Path) -> dict[str, Any]:
 def _json_text(path: Path) -> str:
     """Empty for a file that opens no JSON object, so that gigabytes of something else are never read."""
     with path.open("rb") as file, suppress(EncodingError):
-        if _OPENS_AN_OBJECT.match(file.read(4096)):
+        if b"{" in file.read(8):  # Two characters, in the widest encoding.
             file.seek(0)
             return decode_text(file.read())
     return ""
