@@ -69,7 +69,7 @@ def _describe(error: FleetwingError | OSError | MemoryError) -> str:
 
 def _mend_streams() -> None:
     # A stream is None if the parent process closed it.
-    sys.stdin = sys.stdin or io.StringIO()
+    sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115
     sys.stderr = sys.stderr or Path(os.devnull).open("w")  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
