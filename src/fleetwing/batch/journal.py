@@ -61,8 +61,10 @@ class Journal:
             before, now = self.setup.get(name), setup.get(name)
             if before == now or (now == "auto" and self.version == JOURNAL_VERSION):
                 continue
+            if name in _DIGESTED:  # A digest would tell the reader nothing.
+                before, now = before and "set", now and "set"
             change = f"{name}={before or 'unset'}, and this run has {now or 'unset'}"
-            if name in _DIGESTED:
+            if before == now:
                 change = f"another {name.replace('_', ' ')}"
             raise FileError(
                 f"cannot resume: {self.file.name} was written with {change}; go back to that, choose "
