@@ -56,13 +56,29 @@ def test_tables_as_people_save_them(save, text):
     assert prompts(save(text)) == ["One, two", "Three"]
 
 
+@pytest.mark.parametrize(
+    "text",
+    [',prompt\n0,"One, two"\n1,Three\n', "No.\tPrompt\tAnswer (short)\n1\tOne, two\ta\n2\tThree\tb"],
+    ids=["pandas", "Excel's Unicode text"],
+)
+def test_a_table_of_any_name_is_known_by_its_column_of_text(save, text):
+    assert prompts(save(text, "a.txt")) == ["One, two", "Three"]
+
+
 def test_a_long_cell(save):
     assert prompts(save("id,text\n1," + "a" * 200_000)) == ["a" * 200_000]
 
 
 @pytest.mark.parametrize(
     "text",
-    ["Hello, world\nText, again", "Sort these: 3,1,2\nAnd 5,4", "prompt\nText", "Yes,no\nMaybe", "a|b?\nc|d"],
+    [
+        "Hello, world\nText, again",
+        "Text, as we know\nIs, well",
+        "Sort these: 3,1,2\nAnd 5,4",
+        "prompt\nText",
+        "Yes,no\nMaybe",
+        "a|b?\nc|d",
+    ],
 )
 def test_prose_is_no_table(save, text):
     assert prompts(save(text, "a.txt")) == text.split("\n")

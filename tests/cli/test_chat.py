@@ -49,7 +49,7 @@ def test_piped_input_is_never_a_command(chat, asked):
     [
         ("One\nCaf\u00e9".encode("latin-1"), "standard input: line 2, column 4: not valid UTF-8"),
         (b"%PDF-1.4\n", "not a text file, but a PDF"),
-        (b"\x7fELF\2\1\1\0", "not a text file"),
+        (b"\x7fELF\2\1\1\0", "not a text file: line 1, column 8 holds a NUL"),
     ],
     ids=range(3),
 )

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fleetwing.batch.errors import FileError
-from fleetwing.unicode import EncodingError, decode_text
+from fleetwing.unicode import EncodingError, decode_text, position
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -46,8 +46,8 @@ def read_stream(stream: BinaryIO, name: str, *, escape_bad_bytes: bool = False) 
 
 def refuse_binary(text: str, name: str) -> str:
     """For text with no syntax to give a binary file away."""
-    if "\0" in text:
-        raise FileError(f"{name} is not a text file")
+    if (offset := text.find("\0")) >= 0:
+        raise FileError(f"{name} is not a text file: {position(text, offset)} holds a NUL")
     return text
 
 

@@ -1,4 +1,4 @@
-"""The prompts in a user's file: one on each line, a table, a data set in JSON, or one of our request files."""
+"""The prompts in a user's file: one on each line, a table, a data set in JSON, or a request file."""
 
 import logging
 from collections.abc import Iterator

@@ -23,7 +23,7 @@ def read_table(path: Path, text: str, columns: Collection[str]) -> Iterator[dict
     It is one if its name says so or it opens with a header. One of `columns` must be in that header.
     """
     lines = list(islice(io.StringIO(text[:65536].lstrip("\n")), _TITLE_LINES))
-    if path.suffix.lower() not in _SUFFIXES and not _opens_with_header(lines):
+    if path.suffix.lower() not in _SUFFIXES and not _opens_with_header(lines, columns):
         return None
     for number, line in enumerate(lines):
         for delimiter in _DELIMITERS:
@@ -38,14 +38,14 @@ def read_table(path: Path, text: str, columns: Collection[str]) -> Iterator[dict
     )
 
 
-def _opens_with_header(lines: list[str]) -> bool:
-    """Names with no space around the delimiter, as prose would have, above a row that has it too."""
-    return len(lines) > 1 and any(
-        delimiter in lines[0]
-        and delimiter in "".join(lines[1:])
-        and all(_COLUMN_NAME.fullmatch(name.strip('"')) for name in lines[0].rstrip().split(delimiter))
-        for delimiter in _DELIMITERS
-    )
+def _opens_with_header(lines: list[str], columns: Collection[str]) -> bool:
+    """Short names, or one of `columns`, above a row with the same delimiter. Prose has a space after that."""
+    for delimiter in _DELIMITERS if lines else ():
+        names = [name.strip('"').lower() for name in lines[0].rstrip().split(delimiter)]
+        is_row = len(names) > 1 and delimiter in "".join(lines[1:]) and f"{delimiter} " not in lines[0]
+        if is_row and (all(map(_COLUMN_NAME.fullmatch, names)) or any(name in columns for name in names)):
+            return True
+    return False
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
