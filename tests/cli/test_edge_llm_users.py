@@ -71,7 +71,7 @@ def test_output_text_holds_the_reasoning_as_it_was_written(
     assert Path("out.json").read_text() == written
     # Each command writes its own layout, whichever made the answers.
     ran = run("--resume", *thinking_flags)
-    assert "3 of them kept" in ran.out and "3 replies ended while the model was thinking" in ran.err
+    assert "3 of them kept" in ran.out and "while thinking have only `reasoning` (3)" in ran.err
     assert [each["output_text"] for each in responses()] == ["yes", "", ""]
     assert "3 of them kept" in llm_inference("--resume", *thinking_flags).out
     assert ended["reasoning"] in responses()[0]["output_text"]

@@ -60,16 +60,22 @@ def test_resuming_goes_by_a_pictures_content(run, write_requests, responses, ans
     assert [each["output_text"] for each in responses()] == [answer(turn(it, "What?")) for it in (CAT, other)]
 
 
-def test_llm_inference_profiles_the_tower_after_a_warm_up(llm_inference, write_requests):
+@pytest.mark.parametrize(("policy", "runs"), [(None, 2), ("use_cache", 1)])
+def test_llm_inference_profiles_the_tower_after_a_warm_up(llm_inference, write_requests, policy, runs):
     CAT.save("cat.png")
-    write_requests(about("cat.png"), about("cat.png"))
+    write_requests(about("cat.png"), about("cat.png"), context_cache_lookup_policy=policy)
     ran = llm_inference(
         "--multimodalEngineDir=vit", "--warmup=1", "--dumpProfile", "--profileOutputFile=p.json"
     )
     profile = json.loads(Path("p.json").read_text())
-    assert ran.code == 0 and "Images       1, of 36 tokens" in ran.out and "multimodal_processing" in ran.out
+    assert ran.code == 0 and "multimodal_processing" in ran.out
+    assert f"Images       {runs}, of {36 * runs} tokens" in ran.out
     assert profile["multimodal"].pop("average_time_per_token_ms") > 0
-    assert profile["multimodal"] == {"total_runs": 1, "total_images": 1, "total_image_tokens": 36}
+    assert profile["multimodal"] == {
+        "total_runs": runs,
+        "total_images": runs,
+        "total_image_tokens": 36 * runs,
+    }
 
 
 def test_without_the_template_a_picture_keeps_its_place_and_can_be_pinned(run, write_requests, responses):

@@ -41,7 +41,7 @@ def test_a_key_in_a_models_file_is_not_taken_for_a_flag(monkeypatch):
     [
         (["--device", "cuda"], "or use --device cpu"),
         (["--revision", "v2"], "--revision v2 applies"),
-        (["--max-model-len", "4"], "but --max-model-len is 4"),
+        (["--max-model-len", "4"], "length is 4 tokens (--max-model-len)"),
         (["--threads", "0"], "--threads must be an integer of at least 1, not 0"),
         (["--max-step-tokens", 10**11], "--max-step-tokens must be"),
         (["--model", "https://example.com/owner/name"], "A hub id is written as OWNER/NAME"),

@@ -60,9 +60,8 @@ class EdgeLlmFile:
             params = sampling_params(top, request)
         except RequestError as error:
             return Rejected(str(error))
-        if isinstance(model := fields.get("model"), str) and model in self._adapter_paths.keys() - {
-            params.adapter
-        }:
+        model = fields.get("model")
+        if isinstance(model, str) and model in self._adapter_paths and model != params.adapter:
             return Rejected("model: names an adapter, but has no effect here; use lora_name")
         options = ChatOptions(
             add_generation_prompt=top.add_generation_prompt, enable_thinking=request.enable_thinking
@@ -114,12 +113,9 @@ class EdgeLlmFile:
         choices = [choice for record in records for choice in _choices(record)]
         # A file with no reasoning means the same in both versions, and more programs read the first.
         joins = self._shows_reasoning and any("reasoning" in choice for choice in choices)
-        if not joins and (
-            unfinished := sum("reasoning" in each and not each["output_text"] for each in choices)
-        ):
-            log.warning(
-                "%s replies ended while the model was thinking, so only `reasoning` has text", unfinished
-            )
+        unfinished = sum("reasoning" in each and not each["output_text"] for each in choices)
+        if unfinished and not joins:
+            log.warning("Replies that ended while thinking have only `reasoning` (%s)", unfinished)
         version = _WITH_REASONING if joins else _ANSWER_ALONE
         yield f'{{\n  "version": {version},\n  "input_file": {name},\n  "responses": ['
         for index, record in enumerate(records):
