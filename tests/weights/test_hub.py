@@ -1,4 +1,5 @@
 import hashlib
+import io
 import json
 import shutil
 import socket
@@ -293,7 +294,8 @@ def test_settings_that_cannot_work_are_refused_from_the_config_alone(hub, option
 
 
 @pytest.mark.parametrize("command", ["run", "run --replicas 2", "chat"])
-def test_so_do_the_commands(hub, tmp_path, capsys, command):
+def test_so_do_the_commands(hub, tmp_path, capsys, monkeypatch, command):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hi")))
     hub.files["config.json"] = json.dumps(SMOL_360M)
     (tmp_path / "in.json").write_text('{"requests": [{"messages": [{"role": "user", "content": "Hi"}]}]}')
     files = [str(tmp_path / "in.json"), "-o", str(tmp_path / "out.json")] if "run" in command else []
