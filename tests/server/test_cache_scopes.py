@@ -26,6 +26,12 @@ def bearer(key):
     return {"Authorization": f"Bearer {key}"}
 
 
+@pytest.fixture(scope="module")
+def keyless(serve):
+    with serve(management=True, allowed_origins=["https://named.example", "*"]) as server:
+        yield server
+
+
 def test_a_guess_at_part_of_a_block_changes_nothing_that_a_client_can_see(start):
     server = start(management=True)
     opening, secret = list(range(100, 140)), list(range(200, 216))
@@ -100,3 +106,32 @@ def test_python_has_the_same_users_and_the_same_answers(llm):
     results = [llm.chat([SYSTEM, PRIVATE], each)[0] for each in params]
     assert [result.num_cached_tokens for result in results[:3]] == [0, 128, 64]
     assert all(result.outputs == results[0].outputs for result in results)
+
+
+@pytest.mark.parametrize(
+    ("address", "headers", "status"),
+    [
+        ("127.0.0.2", {}, 200),
+        ("192.0.2.1", {}, 200),  # the server's own
+        ("192.0.2.7", {}, 403),
+        ("192.0.2.7", {"X-Forwarded-For": "127.0.0.1"}, 403),
+        ("127.0.0.1", {"X-Forwarded-For": "192.0.2.7"}, 403),
+        ("127.0.0.1", {"Forwarded": "for=192.0.2.7"}, 403),
+        ("127.0.0.1", {"Origin": "https://any.example"}, 403),
+        ("127.0.0.1", {"Origin": "https://named.example"}, 200),
+    ],
+)
+def test_without_a_key_only_this_machine_manages(keyless, monkeypatch, address, headers, status):
+    """The connection is on loopback, but the application is told of other addresses."""
+    config = keyless.uvicorn.config
+    app = config.loaded_app
+
+    async def from_elsewhere(scope, receive, send):
+        await app(scope | {"client": (address, 1), "server": ("192.0.2.1", 1)}, receive, send)
+
+    monkeypatch.setattr(config, "loaded_app", from_elsewhere)
+    for path in ("/admin/cache/events", "/admin/adapters"):
+        with closing(keyless.send("GET", path, headers=headers)) as connection:
+            assert connection.getresponse().status == status
+    assert keyless.call("GET", "/v1/models", headers=headers).status == 200
+    keyless.wait_until_idle()
