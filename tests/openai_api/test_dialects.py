@@ -97,6 +97,14 @@ def test_every_value_that_the_openai_package_declares_is_read(read, kind, cannot
         ({"options": {"num_predict": 7, "top_k": 2, "num_ctx": 4096}}, {"max_tokens": 7, "top_k": 2}),
         ({"options": ["A", "B"], "format": "essay"}, {}),
         ({"think": False}, {"enable_thinking": False}),
+        ({"thinking": "off"}, {"enable_thinking": False}),
+        ({"reasoning_effort": "auto", "thinking": {}, "reasoning": ""}, {}),
+        ({"guided_json": {}, "guided_regex": "", "guided_choice": [], "lora_path": ""}, {}),
+        (
+            {"promptCacheKey": "a", "reasoningEffort": "low"},
+            {"prompt_cache_key": "a", "reasoning_effort": "low"},
+        ),
+        ({"repetition_penalty_range": 64}, {"repeat_last_n": 64}),
         (
             {"thinking": {"type": "enabled", "budget_tokens": 9}},
             {"enable_thinking": True, "thinking_budget": 9},
@@ -145,6 +153,20 @@ def test_the_defaults_of_vllm_and_llama_server_change_nothing():
     assert chat(**vllm, **llama) == chat()
 
 
+def test_sillytaverns_completion_with_every_sampler_off_is_read():
+    ours = {"max_tokens": 9, "stop": ["A:"], "repetition_penalty": 1.1}
+    names = {"max_new_tokens": 9, "n_predict": 9, "stopping_strings": ["A:"], "repeat_penalty": 1.1}
+    off = {"typical": 1, "tfs": 1, "top_a": 0, "adaptive_target": -0.01, "repetition_penalty_range": 0}
+    off |= {"include_reasoning": True, "skip_special_tokens": True, "banned_strings": [], "nsigma": 0}
+    off |= {"mirostat_mode": 0, "max_tokens_second": 0, "truncation_length": 8192, "trim_stop": True}
+    assert completion(**ours, **names, **off) == completion(**ours)
+
+
+def test_a_user_may_be_an_object():
+    users = [chat(user={"id": id}).params.cache_user for id in (1, 1, 2)]
+    assert users[0] == users[1] != users[2]
+
+
 CALL = {"type": "function", "function": {"name": "now", "arguments": '{"zone": "é"}'}}
 
 
@@ -156,7 +178,9 @@ CALL = {"type": "function", "function": {"name": "now", "arguments": '{"zone": "
             {"reasoning_content": "Hm"},
         ),
         ({"content": "", "reasoning": "Hm", "reasoning_content": "Hm"}, {"reasoning_content": "Hm"}),
-        ({"content": None, "reasoning": None, "tool_calls": []}, {}),
+        ({"reasoning": "Hm", "reasoning_content": ""}, {"reasoning_content": "Hm"}),
+        ({"reasoning": "Hm\n", "reasoning_content": "Hm"}, {"reasoning_content": "Hm"}),
+        ({"content": None, "reasoning": None, "tool_calls": [], "model": "m", "user": "u"}, {}),
         ({"content": None, "refusal": "No"}, {"content": "No"}),
         ({"content": [{"type": "refusal", "refusal": "No"}]}, {"content": "No"}),
         ({"content": [{"type": "output_text", "text": "Hi", "annotations": []}]}, {"content": "Hi"}),
@@ -197,6 +221,9 @@ def test_text_parts_that_follow_each_other_get_a_line_break():
         ({"structured_outputs": {"regex": "a", "choice": ["b"]}}, "set only one"),
         ({"structured_outputs": {"schema": SCHEMA}}, "structured_outputs"),
         ({"structured_outputs": "json"}, "structured_outputs"),
+        ({"structured_output": {"json": SCHEMA}}, "did you mean 'json_schema'"),
+        ({"guided_choices": ["a"]}, "did you mean 'choice'"),
+        ({"thinking": 3}, "^thinking: should be true, false"),
         ({"logit_bias": [["12", 1]]}, "keys should be token ids"),
         ({"functions": [FUNCTION], "tools": TOOLS}, "keep one"),
     ],

@@ -1,6 +1,7 @@
 """Other servers' names for our request fields: vLLM's, llama.cpp's, Ollama's and hosted providers'.
 
 A body is translated before it is checked, so each value is checked once, as the field that it stands for.
+An empty value asks for nothing, so it is never translated.
 """
 
 from collections.abc import Callable
@@ -24,10 +25,16 @@ _STRUCTURED_KEYS = {
     "disable_fallback": None,
     "backend": None,
 }
+_SWITCHES = {"enabled": True, "on": True, "disabled": False, "off": False, "adaptive": None, "auto": None}
 
 
 def _renamed(ours: str) -> Translation:
     return lambda value, _: {ours: value}
+
+
+def _dropped(*neutral: Any) -> Translation:
+    """For the values that ask for nothing."""
+    return lambda value, _: {} if value in neutral else None
 
 
 def _opened(value: Any, _: Fields) -> Fields | None:
@@ -63,12 +70,15 @@ def _n_probs(count: Any, body: Fields) -> Fields:
 
 def _thinking(value: Any, _: Fields) -> Fields:
     match value:
+        case bool():
+            return {"enable_thinking": value}
         case str():
-            return {"reasoning_effort": value}
-        case {"type": "enabled" | "disabled" | "adaptive" | "auto" as kind}:
-            switch = {"enabled": True, "disabled": False}.get(kind)
-            return {"enable_thinking": switch, "thinking_budget": value.get("budget_tokens")}
-    return {"enable_thinking": value}
+            return (
+                {"enable_thinking": _SWITCHES[value]} if value in _SWITCHES else {"reasoning_effort": value}
+            )
+        case {"type": str(kind)} if kind in _SWITCHES:
+            return {"enable_thinking": _SWITCHES[kind], "thinking_budget": value.get("budget_tokens")}
+    raise ValueError('should be true, false, a level of effort, or like {"type": "enabled"}')
 
 
 def _reasoning(value: Any, body: Fields) -> Fields:
@@ -85,7 +95,7 @@ def _reasoning(value: Any, body: Fields) -> Fields:
 def _past_reasoning(text: Any, message: Fields) -> Fields | None:
     if not isinstance(text, str) or message.get("role") != "assistant":
         return None
-    return {"reasoning_content": text or None}
+    return {} if message.get("reasoning_content") else {"reasoning_content": text}
 
 
 def _each(names: str, translation: Translation) -> dict[str, Translation]:
@@ -97,15 +107,16 @@ GENERATION: dict[str, Translation] = {
     **_each("random_seed sampling_seed", _renamed("seed")),
     **_each("thinking_token_budget thinking_budget_tokens", _renamed("thinking_budget")),
     **_each("guided_grammar ebnf", _renamed("grammar")),
-    **_each(
-        "structured_outputs guided_decoding",
-        _structured_outputs,
-    ),
+    **_each("stop_sequences stopping_strings", _renamed("stop")),
+    **_each("structured_outputs guided_decoding", _structured_outputs),
     # OpenAI's client opens `extra_body` itself, but those who write a batch file often leave it in.
-    **_each("options extra_body", _opened),
+    **_each("options extra_body extraBody", _opened),
+    # The AI SDK passes its own spellings through.
+    "promptCacheKey": _renamed("prompt_cache_key"),
+    "safetyIdentifier": _renamed("safety_identifier"),
     "min_new_tokens": _renamed("min_tokens"),
-    "stop_sequences": _renamed("stop"),
     "repeat_penalty": _renamed("repetition_penalty"),
+    "repetition_penalty_range": lambda count, _: {"repeat_last_n": count or None},  # 0 is every token
     "n_cmpl": _renamed("n"),
     "num_beams": _renamed("beam_width"),
     "lora_path": _renamed("adapter"),
@@ -119,15 +130,22 @@ GENERATION: dict[str, Translation] = {
     # These only tune what we refuse, and would pass for slips.
     **_each("n_keep mirostat_tau mirostat_eta", lambda *_: {}),
 }
-COMPLETION: dict[str, Translation] = {"max_completion_tokens": _renamed("max_tokens")}
+COMPLETION: dict[str, Translation] = {
+    "max_completion_tokens": _renamed("max_tokens"),
+    "include_reasoning": _dropped(True, False),  # Clients send it to both routes, and only a chat has any.
+}
 CONVERSATION: dict[str, Translation] = {
     **_each("think thinking", _thinking),
     "reasoning": _reasoning,
+    "reasoningEffort": _renamed("reasoning_effort"),
+    "reasoning_effort": _dropped("auto"),
     "reasoning_format": lambda value, _: {"include_reasoning": False} if value == "hidden" else None,
     # A template writes the special tokens, and a reply never repeats the messages.
-    **_each("add_special_tokens echo", lambda value, _: {} if value is False else None),
+    **_each("add_special_tokens echo", _dropped(False)),
 }
 MESSAGE: dict[str, Translation] = {
     **_each("reasoning thinking", _past_reasoning),
+    "reasoning_content": _dropped(""),
     "tool_name": _renamed("name"),
+    **_each("model user", lambda *_: {}),  # who wrote it, and not a misplaced setting
 }

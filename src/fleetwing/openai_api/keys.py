@@ -26,6 +26,11 @@ _SYNONYMS = (
     ("lora_name", "lora", "adapter"),
     ("repetition_penalty", "repeat_penalty"),
     ("messages", "system", "system_prompt"),
+    ("json_schema", "guided_json", "guided_decoding", "structured_outputs"),
+    ("regex", "guided_regex"),
+    ("choice", "guided_choice"),
+    ("grammar", "guided_grammar"),
+    ("beam_width", "num_beams", "use_beam_search"),
 )
 # Just above the score of `request_id` against `requests`, and below one slip in a six-letter key.
 _SIMILARITY = 0.83

@@ -78,9 +78,10 @@ class GenerationBody(Section):
     frequency_penalty: float = 0.0
     logit_bias: Biases | None = None
     response_format: ResponseFormat | None = None
-    user: str | Integer | None = None
-    safety_identifier: str | None = None
-    prompt_cache_key: str | None = None
+    # These three are only compared, and some clients send a number or an object.
+    user: Any = None
+    safety_identifier: Any = None
+    prompt_cache_key: Any = None
     # The rest are not OpenAI's.
     top_k: TopK | None = None
     min_p: float | None = None
@@ -102,10 +103,10 @@ class GenerationBody(Section):
     priority: Integer = 0
     retention: RetentionSection | None = None
     cache_salt: str | None = None
+    cache_user: str | None = None
     # Other servers' fields that are more than another name for one of ours.
     do_sample: bool = True
     cache_prompt: bool = True
-    cache_user: str | None = None
 
     def _params(self, **own: Any) -> SamplingParams:
         passed_on = {name: getattr(self, name) for name in _PASSED_ON}

@@ -78,7 +78,7 @@ class Section(BaseModel):
     def _translated(cls, fields: Fields, whole: Fields) -> Iterator[tuple[str, str, Any]]:
         """Each key as it was sent, our key for it, and the value."""
         for key, value in fields.items():
-            if value is None:
+            if value is None or (key in cls.translations and value in ("", [], {})):
                 continue
             try:
                 ours = cls.translations[key](value, whole) if key in cls.translations else None

@@ -65,14 +65,13 @@ KEYS = {
     "min_keep": Unsupported("a least number of candidates", (0, 1)),
     "top_n_sigma": Unsupported("top-n-sigma sampling", (0, -1)),
     "top_a": Unsupported("top-a sampling", (0,)),
-    "tfs_z": Unsupported("tail-free sampling", (1,)),
-    "typical_p": Unsupported("typical sampling", (1,)),
-    "typ_p": Unsupported("typical sampling", (1,)),
+    **dict.fromkeys(("tfs_z", "tfs"), Unsupported("tail-free sampling", (1,))),
+    **dict.fromkeys(("typical_p", "typ_p", "typical"), Unsupported("typical sampling", (1,))),
     "dry_multiplier": Unsupported("DRY sampling", (0,)),
     "xtc_probability": Unsupported("XTC sampling", (0,)),
     "mirostat": Unsupported("Mirostat sampling", (0,)),
     "dynatemp_range": Unsupported("dynamic temperature", (0,)),
-    "adaptive_target": Unsupported("adaptive sampling", (-1,)),
+    "adaptive_target": Unsupported("adaptive sampling", (-1, -0.01)),
 }
 
 CONTENT_TYPES = {
