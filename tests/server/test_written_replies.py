@@ -116,8 +116,8 @@ def test_a_strict_tool_binds_a_call_that_the_model_begins_by_itself(caller, writ
 
 
 def test_a_strict_schema_that_cannot_be_enforced_is_refused(caller):
-    function = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"not": {}}}}}
-    with pytest.raises(openai.BadRequestError, match="tools cannot be enforced"):
+    function = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"not": {"type": "null"}}}}}
+    with pytest.raises(openai.BadRequestError, match="The tool 'f' cannot be enforced at 'a'"):
         replies(caller[0], tools=[{"type": "function", "function": function}])
 
 
