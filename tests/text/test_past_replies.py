@@ -68,6 +68,11 @@ CASES = {
         [ASK, {"role": "assistant", "content": None, "reasoning_content": "Hm"}, AGAIN],
         "(user)Q\n\nMore",
     ),
+    "long runs": (
+        TAKES_TURNS,
+        [ASK, AGAIN, ASK, ONE, RESULT, RESULT, RESULT],
+        f"(user)Q\n\nMore\n\nQ(assistant){CALLED}(user){RETURNED}\n{RETURNED}\n{RETURNED}",
+    ),
     "system": (TAKES_TURNS, [{"role": "system", "content": "S"}, ASK], "(user)S\n\nQ"),
 }
 

@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from hashlib import sha256
+from itertools import groupby
 from typing import Any
 
 from fleetwing.errors import RequestError
@@ -56,17 +57,13 @@ def describe_tools(chat: Chat, definitions: list[dict[str, Any]], format: CallFo
 def spell_out_calls(chat: Chat, format: CallFormat) -> Chat:
     """Calls join the assistant's text, and each run of results becomes one turn of the user's."""
     spelled: Chat = []
-    previous_role = None
     opening, closing = TOOL_RESULT_TAGS
-    for message in chat:
-        if message["role"] == "tool":
-            result = _joined(f"{opening}\n", message.get("content", ""), f"\n{closing}")
-            if previous_role == "tool":
-                result = _joined(spelled.pop()["content"], "\n", result)
-            spelled.append({"role": "user", "content": result})
+    for are_results, run in groupby(chat, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (_joined(f"{opening}\n", each.get("content", ""), f"\n{closing}") for each in run)
+            spelled.append({"role": "user", "content": _joined_by("\n", results)})
         else:
-            spelled.append(_with_calls_as_text(message, format))
-        previous_role = message["role"]
+            spelled += (_with_calls_as_text(message, format) for message in run)
     return spelled
 
 
@@ -84,18 +81,23 @@ def rearrangements(chat: Chat, format: CallFormat) -> Iterator[Chat]:
 
 def _alternating(chat: Chat) -> Chat:
     """With no empty reply, no two plain turns of one role in a row, and a reply after the last result."""
-    turns: Chat = []
+    runs: list[Chat] = []
     for message in chat:
-        role, last = message["role"], turns[-1] if turns else {"role": None}
+        role, last = message["role"], runs[-1][-1] if runs else {"role": None}
         if role == "assistant" and not message.get("content") and "tool_calls" not in message:
             continue
         if role == last["role"] != "tool" and "tool_calls" not in last:
-            texts = turns.pop().get("content", ""), message.get("content", "")
-            message = last | message | {"content": _joined(texts[0], "\n\n" * all(texts), texts[1])}
+            runs[-1].append(message)
         elif (last["role"], role) == ("tool", "user"):
-            turns.append({"role": "assistant", "content": ""})
-        turns.append(message)
-    return turns
+            runs += [{"role": "assistant", "content": ""}], [message]
+        else:
+            runs.append([message])
+    return [_as_one_turn(run) if len(run) > 1 else run[0] for run in runs]
+
+
+def _as_one_turn(run: Chat) -> dict[str, Any]:
+    content = _joined_by("\n\n", (message["content"] for message in run if message.get("content")))
+    return {key: value for message in run for key, value in message.items()} | {"content": content}
 
 
 def _is_one_whole_call(message: dict[str, Any]) -> bool:
@@ -120,9 +122,12 @@ def _function_of(call: Any) -> Any:
 def _name_and_arguments(call: dict[str, Any]) -> tuple[str, str]:
     function = _function_of(call)
     arguments = function["arguments"]  # still text if the call was cut short
-    return function["name"], arguments if isinstance(arguments, str) else json.dumps(
-        arguments, ensure_ascii=False
-    )
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return function["name"], text
+
+
+def _joined_by(separator: str, contents: Iterable[Content]) -> Content:
+    return _joined(*[piece for content in contents for piece in (separator, content)][1:])
 
 
 def _joined(*contents: Content) -> Content:
