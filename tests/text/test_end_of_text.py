@@ -79,6 +79,12 @@ def test_a_folder_names_an_end(tmp_path, naming):
         assert answer(llm, params, ignore_eos=True).token_ids == [token] * 6
 
 
+def test_a_token_that_also_closes_the_reasoning_is_no_end(tmp_path):
+    parts = "{% for text in [m.reasoning_content, m.content] if text %}{{ text }}<|im_end|>{% endfor %}"
+    with open_model(tmp_path, "{% for m in messages %}" + parts + "{% endfor %}") as llm:
+        assert answer(llm, SamplingParams(max_tokens=2, logit_bias={END: 100})).token_ids == [END, END]
+
+
 def test_a_request_names_an_end(tmp_path):
     with open_model(tmp_path) as llm:
         params = assert_ends(llm, END, stop="<|im_end|>")

@@ -67,6 +67,15 @@ class ChatTemplate:
             except (ModelError, RequestError):  # Those are for a chat request to report.
                 return
 
+    def text_after_reasoning(self) -> str:
+        """What it prints between the assistant's reasoning and its words."""
+        reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _PROBE)
+        chat = [{"role": "user", "content": "A"}, {"role": "assistant", "content": _PROBE} | reasoning]
+        try:
+            return "".join(self.render(chat, add_generation_prompt=False).split(_PROBE)[1:-1])
+        except (ModelError, RequestError):
+            return ""
+
     def render(
         self,
         messages: object,

@@ -42,7 +42,11 @@ class Ends:
         """With the token by which the chat template ends the assistant's turn."""
         tokens = (self._controls.first_in(text.lstrip()) for text in self._template.texts_after_reply())
         end = next((token for token in tokens if token is not None), None)
-        if end is None or self._tokenizer.added_tokens[end] in self._tokenizer.markers:
+        if end is None:
+            return self._eos_ids
+        # One token may close each part of a reply, and then the answer is still to come.
+        text = self._tokenizer.added_tokens[end]
+        if text in self._tokenizer.markers or text in self._template.text_after_reasoning():
             return self._eos_ids
         return self._eos_ids | self._in_vocabulary({end})
 
