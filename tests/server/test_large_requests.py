@@ -7,7 +7,9 @@ from contextlib import closing, contextmanager
 import pytest
 
 from fleetwing import SamplingParams
+from fleetwing.openai_api.query import Query
 from fleetwing.server.feed import Feed
+from fleetwing.server.limits import with_bounded_replies
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -86,6 +88,14 @@ def test_replies_with_no_max_tokens_end_at_their_share_of_the_limit(server, monk
     fields = {"n": 4, "logprobs": True, "top_logprobs": 2, "ignore_eos": True}
     choices = server.chat_both_ways(HELLO["messages"], seed=0, **fields).choices
     assert [(len(each.logprobs.content), each.finish_reason) for each in choices] == [(5, "length")] * 4
+
+
+@pytest.mark.parametrize(
+    "fields", [{"logprobs": 20}, {"logprobs": 20, "max_tokens": 131_072}, {"n": 64, "max_tokens": 38_912}]
+)
+def test_long_replies_of_an_ordinary_size_are_left_as_asked(fields):
+    query = Query(params=SamplingParams(**fields), prompts=["Once"])
+    assert with_bounded_replies(query, 131_072) == query
 
 
 def test_brackets_within_a_string_are_not_counted(server):

@@ -11,7 +11,8 @@ MAX_JSON_VALUES = 1 << 20
 MAX_JSON_NODES = 1 << 18  # strings, lists and objects, which take far more memory than numbers do
 MAX_PROMPT_TOKENS = 1 << 19
 MAX_DETOKENIZED = 1 << 18
-MAX_LISTED_TOKENS = 1 << 21  # with their alternatives; for the replies, and again for scored prompts
+MAX_REPLY_TOKENS = 1 << 22
+MAX_LISTED_TOKENS = 1 << 21  # scored, with their alternatives; for the replies, and again for the prompts
 
 
 def check_json_size(text: str) -> None:
@@ -28,19 +29,19 @@ def check_json_size(text: str) -> None:
 
 
 def with_bounded_replies(query: Query, max_model_len: int) -> Query:
-    """Replies with no `max_tokens` get an equal share of the limit. A lone, plain one has all the context."""
+    """Replies with no `max_tokens` get an equal share of the limit. A lone one has all the context."""
     params = query.params
     outputs = max(len(query.prompts), 1) * max(params.n, params.best_of or 1, params.beam_width or 1)
-    width = outputs * (1 + (params.logprobs or 0))
-    share = MAX_LISTED_TOKENS // width
-    if width == 1 or min(params.max_tokens or max_model_len, max_model_len) <= share:
+    most = MAX_REPLY_TOKENS if params.logprobs is None else MAX_LISTED_TOKENS
+    share = most // (outputs * (1 + (params.logprobs or 0)))
+    if outputs == 1 or min(params.max_tokens or max_model_len, max_model_len) <= share:
         return query
     if params.max_tokens is None and params.min_tokens <= share:
         return replace(query, params=replace(params, max_tokens=share))
     raise FieldError(
         "max_tokens" if params.max_tokens else "min_tokens",
-        f"should be at most {share} for {outputs} output(s) with {params.logprobs or 0} alternatives to each "
-        f"token, since a body's replies may have {MAX_LISTED_TOKENS:,} tokens and alternatives in all",
+        f"should be at most {share} for {outputs} outputs with {params.logprobs or 0} alternatives to each "
+        f"token, since these replies may have {most:,} tokens and alternatives in all",
     )
 
 
