@@ -16,6 +16,7 @@ from fleetwing.text.messages import image_parts
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}
 FUNCTION = {"name": "now", "parameters": {"type": "object"}}
+LARK = "tools: the format of 'now' cannot be enforced; use text or a regex"
 TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
@@ -53,7 +54,7 @@ def examples(kind, key):
         (
             chat,
             chat_types.CompletionCreateParamsStreaming,
-            {"audio", "attached files", "moderation", "output other than text", "web search"},
+            {"audio", "attached files", "moderation", "output other than text", "web search", LARK},
         ),
         (completion, completion_types.CompletionCreateParamsStreaming, {"filling in the middle"}),
     ],

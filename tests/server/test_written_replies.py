@@ -7,6 +7,7 @@ import openai
 import pytest
 
 from fleetwing.llm.job_maker import JobMaker
+from fleetwing.openai_api.custom_tools import input_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
@@ -119,6 +120,52 @@ def test_a_strict_schema_that_cannot_be_enforced_is_refused(caller):
     function = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"not": {"type": "null"}}}}}
     with pytest.raises(openai.BadRequestError, match="The tool 'f' cannot be enforced at 'a'"):
         replies(caller[0], tools=[{"type": "function", "function": function}])
+
+
+def custom_calls(server, *, format=None, **fields):
+    """Of a whole response, having checked that a stream gives the same and that they can be sent back."""
+    tools = [{"type": "custom", "custom": {"name": "shell", "format": format}}, *TOOLS]
+    body = {"model": "tiny", "messages": HELLO, "tools": tools, "temperature": 0} | fields
+    create = server.client.chat.completions.create
+    [choice] = create(**body).choices
+    calls = [call.to_dict() for call in choice.message.tool_calls]
+    streamed = [
+        call for each in create(**body, stream=True) for call in each.choices[0].delta.tool_calls or ()
+    ]
+    assert [call.to_dict(warnings=False) for call in streamed] == [
+        {"index": index} | call for index, call in enumerate(calls)
+    ]
+    assert create(**body | {"messages": [*HELLO, choice.message, *HELLO], "max_tokens": 1}).choices
+    return [call[call["type"]] for call in calls], choice.finish_reason
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_a_custom_tool_is_called_with_text(caller, writes, mode):
+    server, spell = caller
+    writes(spell(("shell", r'{"input": "echo \"é\"\n"}'), BOTH[0]) + END)
+    expected = [{"name": "shell", "input": 'echo "é"\n'}, {"name": "weather", "arguments": OSLO}]
+    assert custom_calls(server, tool_choice=mode) == (expected, "tool_calls")
+
+
+def test_a_custom_tool_can_be_chosen_and_held_to_a_regex(caller):
+    server, named = caller[0], {"type": "custom", "custom": {"name": "shell"}}
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+    regex, lark = (
+        {"type": "grammar", "grammar": {"syntax": s, "definition": "ls|pwd"}} for s in ("regex", "lark")
+    )
+    for choice in (named, allowed):
+        fields = {"tool_choice": choice, "parallel_tool_calls": False, "reasoning_effort": "none"}
+        [call], _ = custom_calls(server, format=regex, **fields)
+        assert call["input"] in ("ls", "pwd")
+    with pytest.raises(openai.BadRequestError, match="the format of 'shell' cannot be enforced"):
+        custom_calls(server, format=lark)
+
+
+def test_a_custom_call_that_is_cut_anywhere_gives_the_start_of_its_text():
+    text = 'a: "é\\u\n😀'
+    arguments = json.dumps({"input": text})
+    inputs = [input_of(arguments[:end]) for end in range(len(arguments) + 1)]
+    assert list(dict.fromkeys(inputs)) == [text[:end] for end in range(len(text) + 1)]
 
 
 @pytest.mark.parametrize(("prompt", "opening"), [("Q", " <think>"), ("What is <think> for?", "")])

@@ -1,12 +1,14 @@
 """Deltas as the server-sent events of an OpenAI stream."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache
+from itertools import groupby
 
 from fleetwing.openai_api.json_pieces import json_pieces, to_json
 from fleetwing.openai_api.logprobs import Scored, TextOffsets, chat_layout, generated_scores, text_layout
-from fleetwing.openai_api.responses import Json, Responder, tool_call
+from fleetwing.openai_api.responses import Json, Responder
 from fleetwing.results import Delta, Result, ToolCall
 
 DONE = "data: [DONE]\n\n"
@@ -29,6 +31,7 @@ class ChunkWriter:
         self._prompt_length = cache(lambda number: len(responder.prompt_text(number)))
         # For each choice of a completion. A score waits while its token's text is held back.
         self._unsent: dict[int, tuple[TextOffsets, deque[Scored]]] = {}
+        self._held_calls: defaultdict[int, list[ToolCall]] = defaultdict(list)  # fragments, by choice
         # An echo's scores come first but are known last, so such a choice is sent whole, at the end.
         self._sends_whole = query.prompt_only or (query.echo and query.params.logprobs is not None)
 
@@ -83,13 +86,25 @@ class ChunkWriter:
             part["content"] = delta.text
         if delta.reasoning and not self._query.hides_reasoning:
             part["reasoning_content"] = delta.reasoning
-        if delta.tool_calls:
-            part |= self._responder.calls(list(map(_call_fragment, delta.tool_calls)))
+        if calls := self._whole_calls(delta) if self._query.custom_tools else delta.tool_calls:
+            part |= self._responder.calls(list(map(self._call_fragment, calls)))
         choice: Json = {"delta": part} if part else {}
         if delta.logprobs:
             content = list(chat_layout(generated_scores(delta), self._responder.vocabulary))
             choice["logprobs"] = {"content": content, "refusal": None}
         return choice
+
+    def _whole_calls(self, delta: Delta) -> list[ToolCall]:
+        """All of a choice's, at its end: a custom tool's input cannot be read from a fragment."""
+        self._held_calls[delta.index] += delta.tool_calls
+        fragments = self._held_calls.pop(delta.index) if delta.finish_reason else []
+        runs = (list(run) for _, run in groupby(fragments, key=lambda call: call.index))
+        return [replace(run[0], arguments="".join(call.arguments for call in run)) for run in runs]
+
+    def _call_fragment(self, call: ToolCall) -> Json:
+        # Clients join every string that they are sent, so the id and name go out only once.
+        fragment = self._responder.call(call) if call.name else {"function": {"arguments": call.arguments}}
+        return {"index": call.index, **fragment}
 
     def _text_part(self, number: int, index: int, delta: Delta) -> Json:
         choice: Json = {"text": delta.text} if delta.text else {}
@@ -105,9 +120,3 @@ class ChunkWriter:
             layout = text_layout(lambda: scores, offsets, vocabulary)
             choice["logprobs"] = {key: list(items) for key, items in layout.items()}
         return choice
-
-
-def _call_fragment(call: ToolCall) -> Json:
-    # Clients join every string that they are sent, so the id and name go out only once.
-    fragment = tool_call(call) if call.name else {"function": {"arguments": call.arguments}}
-    return {"index": call.index, **fragment}

@@ -27,6 +27,7 @@ class Query:
     lists_prompt_logprobs: bool = False
     hides_reasoning: bool = False
     uses_functions: bool = False  # OpenAI's older form of tools, whose reply has one `function_call`
+    custom_tools: frozenset[str] = frozenset()  # by name
 
     def with_adapter(self, name: str) -> "Query":
         """For a `model` that names an adapter."""

@@ -9,6 +9,7 @@ from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
 from fleetwing.llm.inputs import ChatOptions, unstreamable_field
 from fleetwing.openai_api import dialects, unsupported
+from fleetwing.openai_api.custom_tools import as_function, as_function_choice, custom_name
 from fleetwing.openai_api.messages import Messages, Tools
 from fleetwing.openai_api.query import Prompt, Query
 from fleetwing.openai_api.sections import FieldError, Items, Section, Validator
@@ -199,7 +200,8 @@ class Conversation(Section):
         return None if self.reasoning_effort == "default" else True
 
     def _tool_options(self) -> dict[str, Any]:
-        tools, choice, parallel = self.tools, self.tool_choice, self.parallel_tool_calls
+        tools = self.tools and list(map(as_function, self.tools))
+        choice, parallel = as_function_choice(self.tool_choice), self.parallel_tool_calls
         if self.functions:
             if tools:
                 raise FieldError("functions", "is the older form of tools; keep one")
@@ -247,6 +249,7 @@ class ChatBody(GenerationBody, Conversation):
             chat_options=self.chat_options(),
             hides_reasoning=not self.include_reasoning,
             uses_functions=bool(self.functions),
+            custom_tools=frozenset(filter(None, map(custom_name, self.tools or ()))),
         )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
+from fleetwing.openai_api.custom_tools import input_of
 from fleetwing.openai_api.json_pieces import json_pieces
 from fleetwing.openai_api.logprobs import (
     Scored,
@@ -64,6 +65,13 @@ class Responder:
             return "length"
         return "function_call" if reason == "tool_calls" and self.query.uses_functions else reason
 
+    def call(self, call: ToolCall) -> Json:
+        if call.name in self.query.custom_tools:
+            kind, given = "custom", {"input": input_of(call.arguments)}
+        else:
+            kind, given = "function", {"arguments": call.arguments}
+        return {"id": call.id, "type": kind, kind: {"name": call.name, **given}}
+
     def calls(self, calls: list[Json]) -> Json:
         """The key of a message or a delta that holds them."""
         if not self.query.uses_functions:
@@ -99,7 +107,7 @@ class Responder:
         if output.reasoning and not self.query.hides_reasoning:
             message["reasoning_content"] = output.reasoning
         if output.tool_calls:
-            message |= {"content": output.text or None} | self.calls(list(map(tool_call, output.tool_calls)))
+            message |= {"content": output.text or None} | self.calls(list(map(self.call, output.tool_calls)))
         logprobs = None
         if self.query.params.logprobs is not None:
             logprobs = {"content": chat_layout(generated_scores(output), self.vocabulary), "refusal": None}
@@ -135,10 +143,6 @@ def spell(token_ids: Iterable[int], vocabulary: Vocabulary) -> str:
     for token_id in token_ids:
         spelled += vocabulary.token_bytes(token_id)
     return spelled.decode(errors="replace")
-
-
-def tool_call(call: ToolCall) -> Json:
-    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def error_body(status: int, message: str, *, param: str | None = None, code: str | None = None) -> Json:
