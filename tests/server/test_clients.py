@@ -23,10 +23,11 @@ def prompt_of(server, **fields):
     return server.call("POST", "/detokenize", {"tokens": tokens}).body["prompt"]
 
 
-def test_a_request_that_offers_http2_keeps_its_body(server):
+def test_a_request_that_offers_http2_keeps_its_body(server, caplog):
     """As from `curl --http2` and Java's client. The cluster extra brings httptools, which would lose it."""
     offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk"}
     assert server.call("POST", CHAT, HELLO, offer).status == 200
+    assert [record.msg for record in caplog.records if record.levelname == "WARNING"] == []
 
 
 def test_the_template_gets_the_effort_and_text_parts_on_lines_of_their_own(server):

@@ -57,6 +57,11 @@ def bind(settings: ServerSettings) -> socket.socket:
     return listener
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Uvicorn answers each offer of HTTP/2 with two warnings, one of which says to install WebSockets."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
+
+
 class Server(uvicorn.Server):
     """The first signal lets open requests finish. A second one, or the time limit, cancels them."""
 
@@ -73,6 +78,7 @@ class Server(uvicorn.Server):
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
         self._service = service
         self._impatient = False
         self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when just so many
