@@ -9,7 +9,6 @@ import pytest
 from fleetwing import SamplingParams
 from fleetwing.openai_api.query import Query
 from fleetwing.server.feed import Feed
-from fleetwing.server.limits import with_bounded_replies
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -94,6 +93,8 @@ def test_replies_with_no_max_tokens_end_at_their_share_of_the_limit(server, monk
     "fields", [{"logprobs": 20}, {"logprobs": 20, "max_tokens": 131_072}, {"n": 64, "max_tokens": 38_912}]
 )
 def test_long_replies_of_an_ordinary_size_are_left_as_asked(fields):
+    from fleetwing.server.limits import with_bounded_replies
+
     query = Query(params=SamplingParams(**fields), prompts=["Once"])
     assert with_bounded_replies(query, 131_072) == query
 
