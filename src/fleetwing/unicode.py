@@ -9,7 +9,7 @@ class EncodingError(FleetwingError):
     """The bytes are not text. The message gives the line and column, but not the file."""
 
 
-def decode_text(data: bytes, *, escape_bad_bytes: bool = False) -> str:
+def decode_text(data: bytes | bytearray, *, escape_bad_bytes: bool = False) -> str:
     """UTF-8, UTF-16 or UTF-32 as text, with no byte-order mark and with "\\n" line ends.
 
     With `escape_bad_bytes`, a byte that is not UTF-8 becomes a lone surrogate and not an error, so that

@@ -158,7 +158,7 @@ def _full_text(answer: Answer, output: Output) -> str:
 
 def stored_records(document: dict[str, Any]) -> list[Record]:
     """The records of a response file. Raises `LookupError` unless we know its version."""
-    as_record = {_ANSWER_ALONE: dict, _WITH_REASONING: _split_again}[document["version"]]
+    as_record = {_ANSWER_ALONE: _answer_alone, _WITH_REASONING: _split_again}[document["version"]]
     return [
         each if each["error"] is not None else _each_choice(each, as_record) for each in document["responses"]
     ]

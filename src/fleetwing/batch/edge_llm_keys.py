@@ -1,6 +1,7 @@
 """Sorts the keys that Edge-LLM does not define: the user's own pass, and other formats' settings fail."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from fleetwing.openai_api import dialects, unsupported
@@ -60,7 +61,7 @@ def _holds_settings(value: Any) -> bool:
 
 
 # Everyday words, each with whether a value has the shape of the setting. No near miss of these is a slip.
-_WORDS = {
+_WORDS: dict[str, Callable[[Any], bool]] = {
     "choice": lambda value: isinstance(value, list),
     "regex": lambda value: isinstance(value, str),
     "format": lambda value: value == "json" or isinstance(value, dict),
@@ -75,7 +76,7 @@ _WORDS = {
     **dict.fromkeys(_MEDIA_KEYS.split(), lambda value: isinstance(value, str | list | dict)),
 }
 # These change no answer, so only a value that they can take makes one ours.
-_HINTS = {
+_HINTS: dict[str, Callable[[Any], bool]] = {
     "priority": lambda value: type(value) in (int, float) and value == int(value),
     "retention": lambda value: isinstance(value, dict),
     "cache_salt": lambda value: isinstance(value, str),

@@ -78,7 +78,7 @@ class Migration:
         fingerprint, job = self._today.get(answer.fingerprint, ("", None))
         if not isinstance(job, Job):
             return answer
-        record = answer.record | {ORIGIN: {"release": None, "hardware": None}}
+        record: Record = answer.record | {ORIGIN: {"release": None, "hardware": None}}
         if cut_at := self._cut_at(record, job):
             record[ORIGIN]["cut_at"] = cut_at
         if "response" in record:
