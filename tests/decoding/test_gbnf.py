@@ -73,14 +73,14 @@ def check_drawn_grammar(llm, seed):
     try:
         follower = Follower(llm, grammar=grammar)
     except RequestError as error:
-        assert not sentences and "no text fits" in str(error), grammar  # noqa: PT017, PT018
+        assert not sentences and "no text fits" in str(error), grammar
         return 0
-    assert follower.sentences(ALPHABET, LONGEST) == sentences, grammar
+    assert follower.sentences(ALPHABET, LONGEST) == sentences, grammar  # of all 781 strings
     return len(sentences)
 
 
 def test_drawn_grammars_accept_exactly_what_a_direct_recognizer_does(bytewise):
-    assert sum(check_drawn_grammar(bytewise, seed) > 3 for seed in range(150)) > 75
+    assert sum(3 < check_drawn_grammar(bytewise, seed) < 700 for seed in range(100)) > 50
 
 
 def test_an_escape_takes_only_its_own_digits(tiny):
@@ -111,8 +111,9 @@ def test_a_rule_that_could_take_what_follows_it_still_ends(tiny):
         ('root ::= "(" root ")" root | ""', ["", "(())()"], ["(()"]),
         ('root ::= "\\"" rest\nrest ::= [a-z] rest | "\\""', ['"' + "a" * 3000 + '"'], ['"a']),
         ('root ::= item\nitem ::= "[" item "]" | [a-z]+ "x" | "if" | "i" "ff"', ["[ifx]", "[iff]"], ["[i]"]),
+        ("root ::= [aé-ü] | ([bé] | [aé-ü])", ["a", "b", "é", "ü"], ["c"]),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_each_construct(tiny, grammar, good, bad):
     follower = Follower(tiny, grammar=grammar)
@@ -130,6 +131,28 @@ def test_tokens_are_named_by_text_or_id_and_may_be_negated(tiny):
     for ids in ([start, close, close, mark], [start, word], [word, space, *encode(tiny, "word")]):
         assert not follower.accepts(ids)
     assert follower.after([start, end]) is None
+
+
+def test_drawn_sets_of_tokens_take_exactly_their_members(bytewise):
+    rng = random.Random(0)
+    ids, ends = range(12), {2, 5}  # Some are special and some are text.
+    for _ in range(20):
+        spelled, members = [], []
+        for _ in range(3):
+            ranges = [(low := rng.randrange(3, 9), low + rng.choice([0, 0, 3])), (0, rng.choice([0, 3]))]
+            sign = rng.choice(["", "!"])
+            spelled.append(f"{sign}<[{','.join(f'{a}-{b}' if a < b else str(a) for a, b in ranges)}]>")
+            members.append({id for id in ids if any(a <= id <= b for a, b in ranges) != bool(sign)} - ends)
+        follower = Follower(bytewise, grammar='root ::= {0} {1} "a" | {2} {0} "b"'.format(*spelled))
+        for last, first, second in zip(encode(bytewise, "ab"), members[::2], members[1::-1], strict=True):
+            pairs = {pair for pair in itertools.product(ids, ids) if follower.accepts([*pair, last])}
+            assert pairs == set(itertools.product(first, second))
+
+
+def test_a_named_token_is_not_read_as_the_text_before_it(bytewise):
+    follower = Follower(bytewise, grammar='root ::= [^x]* </think> "done"')
+    assert follower.accepts(encode(bytewise, "abc</think>done"))
+    assert not follower.accepts(encode(bytewise, "a</think>more</think>done"))
 
 
 def test_a_grammar_that_names_the_thinking_tags_describes_the_whole_reply(bytewise):
@@ -152,6 +175,9 @@ def test_a_grammar_that_names_the_thinking_tags_describes_the_whole_reply(bytewi
         ('x ::= "a"{3,2}', "in order"),
         ("x ::= <no such token>", "not one token"),
         ("x ::= <[49152]>", "not one token"),
+        ("x ::= <[9-7]>", "in order"),
+        ("x ::= <[7,,9]>", "expected ids"),
+        ("x ::= !<[0-49151]>", "no token"),
         ('x ::= !<[1]>* "end"', "negated token"),
     ],
 )

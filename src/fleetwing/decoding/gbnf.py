@@ -16,7 +16,8 @@ _SPACE_AND_LINES = re.compile(r"(?:[ \t\r\n]+|#[^\r\n]*)*+")
 _NAME = re.compile(r"[\w-]+", re.ASCII)
 _FIRST_RULE = re.compile(rf"{_SPACE_AND_LINES.pattern}{_NAME.pattern}[ \t]*::=", re.ASCII)
 _NUMBER = re.compile(r"[0-9]{1,12}")
-_TOKEN = re.compile(r"<\[([0-9]{1,12})\]>|<(?!\[)[^>]*>")
+_TOKEN = re.compile(r"<\[[-,0-9]+\]>|<(?!\[)[^>]*>")
+_IDS = re.compile(r"([0-9]{1,12})(?:-([0-9]{1,12}))?")
 _CHAR = re.compile(r"[^\\]|\\(?:x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8}|[trn\\\"\[\]-])")
 _CONTROLS = {"t": "\t", "r": "\r", "n": "\n"}
 _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
@@ -24,11 +25,14 @@ _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 @dataclass(frozen=True)
 class Token:
-    """One token of the vocabulary, or any one but that."""
+    """Any one token of a set, or any one outside it."""
 
-    id: int
+    ranges: tuple[tuple[int, int], ...]  # of ids, inclusive
     is_negated: bool
     line: int
+
+    def names(self, id: int) -> bool:
+        return any(low <= id <= high for low, high in self.ranges)
 
 
 @dataclass(eq=False)
@@ -152,15 +156,29 @@ class _Reader:
 
     def _token(self) -> Token:
         start, is_negated = self._at, self._take("!")
-        spelled = self._expect(_TOKEN, "a token, such as <think> or <[7]>")
-        id = self._find_token(int(spelled[2:-2]) if spelled.startswith("<[") else spelled)
-        if id is None:
-            self._at = start
-            self._fail(f"{spelled[:80]} is not one token of this model")
-        self._token_references += 1
+        spelled = self._expect(_TOKEN, "a token, such as <think>, <[7]> or <[7,10-15]>")
+        end, self._at = self._at, start
+        if spelled.startswith("<["):
+            ranges = tuple(map(self._ids, spelled[2:-2].split(",")))
+        else:
+            ranges = ((self._id(spelled),) * 2,)
+        self._token_references += len(ranges)
         if self._token_references > MAX_TOKEN_REFERENCES:
-            self._fail(f"a grammar may refer to tokens {MAX_TOKEN_REFERENCES} times at most")
-        return Token(id, is_negated, self._line)
+            self._fail(f"a grammar may name {MAX_TOKEN_REFERENCES} tokens or ranges of them at most")
+        self._at = end
+        return Token(ranges, is_negated, self._line)
+
+    def _ids(self, spelled: str) -> tuple[int, int]:
+        found = _IDS.fullmatch(spelled) or self._fail("expected ids, as in <[7,10-15]>")
+        low, high = self._id(int(found[1])), self._id(int(found[2] or found[1]))
+        if high < low:
+            self._fail("the ids of a range must be in order")
+        return low, high
+
+    def _id(self, name: str | int) -> int:
+        if (id := self._find_token(name)) is None:
+            self._fail(f"{str(name)[:80]} is not one token of this model")
+        return id
 
     def _repeats(self) -> tuple[int, int | None]:
         if not self._take("{"):

@@ -9,7 +9,7 @@ from llguidance import regex_to_lark
 
 from fleetwing.decoding.characters import lark_literal
 from fleetwing.decoding.gbnf import is_gbnf, read_gbnf
-from fleetwing.decoding.lexemes import lark_of, token_ids_in
+from fleetwing.decoding.lexemes import lark_of, tokens_in
 from fleetwing.decoding.limits import Fuel, OutOfFuel, charge_lark
 from fleetwing.decoding.schemas import Schema
 from fleetwing.decoding.unique import SetReader, SetSchema
@@ -108,7 +108,8 @@ class AnswerGrammar:
             return self._lark(params.grammar)
         vocabulary = self._vocabulary
         root = read_gbnf(params.grammar, vocabulary.find_token)
-        self.has_reasoning |= closing is not None and vocabulary.find_token(closing) in token_ids_in(root)
+        if closing and (id := vocabulary.find_token(closing)) is not None:
+            self.has_reasoning |= any(token.names(id) for token in tokens_in(root))
         return self._lark(lark_of(root, len(vocabulary.tokens), vocabulary.eos_token_ids))
 
     def _calls(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> str:

@@ -29,20 +29,39 @@ def lark_of(root: Rule, vocab_size: int, eos_token_ids: Collection[int]) -> str:
     for rule in _reachable(root):
         if rule.name:
             _loop_instead_of_recursing(rule)
-    layout = _Layout(root)
+    layout = _Layout(root, _token_lexemes(tokens_in(root), vocab_size, eos_token_ids))
     fuel = Fuel(_FUEL)
     try:
         while layout.needs_parser and (greedy := _Lexer(layout, fuel).overruns()):
             layout.break_up(greedy)
     except OutOfFuel:
         layout.break_up_all()
-    return _Writer(layout, vocab_size, eos_token_ids).text()
+    return _Writer(layout).text()
 
 
-def token_ids_in(root: Rule) -> list[int]:
-    """Those that the grammar names."""
+def tokens_in(root: Rule) -> list[Token]:
     symbols = (item.symbol for rule in _reachable(root) for item in _items(rule))
-    return sorted({symbol.id for symbol in symbols if isinstance(symbol, Token)})
+    return [*dict.fromkeys(symbol for symbol in symbols if isinstance(symbol, Token))]
+
+
+def _token_lexemes(tokens: list[Token], vocab_size: int, eos: Collection[int]) -> dict[Token, list[str]]:
+    """llguidance gives an id to one lexeme only, so each set is made of pieces that no set divides."""
+    ranges = [*(each for token in tokens for each in token.ranges), *((id, id) for id in eos)]
+    cuts = sorted({0, vocab_size, *(edge for low, high in ranges for edge in (low, high + 1))})
+    pieces: dict[tuple[Token, ...], list[str]] = defaultdict(list)
+    for low, end in pairwise(cuts):
+        takers = (token for token in tokens if token.names(low) != token.is_negated)
+        if low in eos:  # It would end the reply, so only a reference to it alone takes it.
+            takers = (token for token in takers if token.ranges == ((low, low),))
+        pieces[tuple(takers)].append(f"{low}-{end - 1}")
+    lexemes: dict[Token, list[str]] = {token: [] for token in tokens}
+    for users, spans in pieces.items():
+        for token in users:
+            lexemes[token].append(f"<[{','.join(spans)}]>")
+    for token in tokens:
+        if not lexemes[token]:
+            raise RequestError(f"grammar cannot be enforced: line {token.line} has a set with no token in it")
+    return lexemes
 
 
 def _items(rule: Rule) -> Iterator[Item]:
@@ -126,6 +145,20 @@ def _loop_instead_of_recursing(rule: Rule) -> None:
         rule.alternatives = [[Item(Rule(turns), 0, None), Item(Rule(exits))]]
 
 
+def _merge_classes(rule: Rule) -> None:
+    """`[ab] | [bc]` becomes `[a-c]`. llguidance can panic on nested choices of classes that overlap."""
+
+    def class_of(sequence: list[Item]) -> Chars | None:
+        symbol, least, most = sequence[0] if len(sequence) == 1 else Item("")
+        if isinstance(symbol, Rule) and len(symbol.alternatives) == 1 == len(symbol.alternatives[0]):
+            symbol = inner.symbol if (inner := symbol.alternatives[0][0]) == Item(inner.symbol) else ""
+        return symbol if isinstance(symbol, Chars) and least == most == 1 else None
+
+    if classes := [*filter(None, map(class_of, rule.alternatives))]:
+        merged = Chars.of(each for chars in classes for each in chars.ranges)
+        rule.alternatives = [[Item(merged)], *(each for each in rule.alternatives if not class_of(each))]
+
+
 class _Part:
     """An item of a rule that the parser follows."""
 
@@ -138,8 +171,8 @@ class _Part:
 class _Layout:
     """What is the parser's to follow, and what the lexer's."""
 
-    def __init__(self, root: Rule) -> None:
-        self.token_ids = token_ids_in(root)
+    def __init__(self, root: Rule, tokens: dict[Token, list[str]]) -> None:
+        self.tokens = tokens  # the lexemes of each
         self.rules: dict[Rule, list[list[_Part]]] = {}  # the parser's
         self._sizes: dict[Rule, tuple[int, int]] = {}  # of those that can be a lexeme
         needs = (
@@ -147,6 +180,7 @@ class _Layout:
             for rule in _reachable(root)
         )
         for rule in _bottom_up(needs):
+            _merge_classes(rule)
             self._measure(rule)
         self.needs_parser = root not in self._sizes
         self.start = Rule([[Item(root)]])
@@ -225,7 +259,11 @@ class _Lexer:
 
     def __init__(self, layout: _Layout, fuel: Fuel) -> None:
         self._fuel = fuel
-        self._token_bits = {id: 1 << (_NOT_ASCII + 2 + place) for place, id in enumerate(layout.token_ids)}
+        pieces = dict.fromkeys(piece for each in layout.tokens.values() for piece in each)
+        bits = {piece: 1 << (_NOT_ASCII + 1 + place) for place, piece in enumerate(pieces)}
+        self._token_bits = {
+            token: sum(bits[piece] for piece in each) for token, each in layout.tokens.items()
+        }
         self._owners: list[_Part | None] = []  # of each node: the lexeme that it lies within
         self._skips: dict[int, list[int]] = defaultdict(list)
         self._moves: dict[int, list[tuple[int, int]]] = defaultdict(list)  # what is read, and where it leads
@@ -275,8 +313,7 @@ class _Lexer:
         whole, once = Item(part.symbol, part.least, part.most), Item(part.symbol)
         first, last, after = self._repeat(once if part.lexer_repeats else whole, at, None)
         if isinstance(token := part.symbol, Token):
-            bits = self._token_bits[token.id]
-            self._moves[first].append((~(bits | _TEXT) if token.is_negated else bits, last))
+            self._moves[first].append((self._token_bits[token], last))
             if token.is_negated:
                 self._negations[last] = token
             return after
@@ -357,16 +394,11 @@ def _bits(chars: Chars | str) -> int:
 
 
 class _Writer:
-    def __init__(self, layout: _Layout, vocab_size: int, eos_token_ids: Collection[int]) -> None:
+    def __init__(self, layout: _Layout) -> None:
         self._layout = layout
         self._names = {rule: f"r{place}" if place else "start" for place, rule in enumerate(layout.rules)}
         self._terminals: dict[Rule, str] = {}
         self._unwritten: list[Rule] = []
-        # llguidance gives a token to one lexeme only, so those that have a name are apart from the rest.
-        self._named = [id for id in layout.token_ids if id not in eos_token_ids]
-        cuts = [-1, *sorted({*layout.token_ids, *eos_token_ids}), vocab_size]
-        spans = (f"{low + 1}-{high - 1}" for low, high in pairwise(cuts) if high - low > 1)
-        self._unnamed = f"<[{','.join(spans)}]>"
 
     def text(self) -> str:
         lines = [
@@ -394,8 +426,7 @@ class _Writer:
                 self._unwritten.append(symbol)
             text = self._terminals[symbol]
         elif isinstance(symbol, Token):
-            others = (f"<[{id}]>" for id in self._named if id != symbol.id)
-            text = f"({' | '.join([self._unnamed, *others])})" if symbol.is_negated else f"<[{symbol.id}]>"
+            text = f"({' | '.join(self._layout.tokens[symbol])})"
         else:
             text = lark_literal(symbol) if isinstance(symbol, str) else f"/{symbol.regex}/"
         return text + quantifier(item.least, item.most)
