@@ -1,5 +1,7 @@
 import json
+import math
 import re
+import threading
 from dataclasses import replace
 from pathlib import Path
 from typing import Literal
@@ -7,10 +9,12 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
+from support.grammars import Follower
 from support.random_models import save_random_llama
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fleetwing import LLM, RequestError, SamplingParams
+from fleetwing.decoding.constraint import GrammarGuide
 from fleetwing.weights.vocab_map import write_vocab_map
 
 SCHEMAS = json.loads(Path(__file__).with_name("schemas.json").read_text(encoding="utf-8"))
@@ -156,3 +160,28 @@ def test_a_sentencepiece_model_gains_and_loses_no_space(tmp_path):
         for text in ("ab a", " a é", "a</s>b"):
             assert outputs_of(llm, SamplingParams(choice=[text]), [1])[0].text == text
         assert outputs_of(llm, SamplingParams(choice=["ab a"]), [1])[0].token_ids == [4, 5, 6]
+
+
+def test_an_ambiguous_grammar_leaves_the_engines_thread_and_gives_the_same_answer(tiny, monkeypatch):
+    params = [replace(WILD, max_tokens=8, logprobs=0, grammar="start: e\ne: e e | /[a-z ]/"), WILD]
+    threads, allowed = set(), GrammarGuide.allowed
+
+    def spy(guide):
+        threads.add(threading.current_thread().name.partition("_")[0])
+        return allowed(guide)
+
+    monkeypatch.setattr(GrammarGuide, "allowed", spy)
+    outputs = [result.outputs for result in tiny.generate(["a", "a"], params)]
+    assert "fleetwing-guide" in threads
+    monkeypatch.setattr("fleetwing.engine.rules.GUIDE_SECONDS", math.inf)
+    monkeypatch.setattr("fleetwing.decoding.constraint._SLOW_MASK_SECONDS", math.inf)
+    assert outputs == [result.outputs for result in tiny.generate(["a", "a"], params)]
+
+
+def test_an_answer_may_begin_like_the_reasoning_or_a_call(bytewise):
+    tools = [{"name": "f", "parameters": {"properties": {}}}]
+    follower = Follower(bytewise, chat={"tools": tools}, grammar='root ::= "<" root ">" | "t"')
+    call = '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'
+    for reply in ("<t>", "<think>Hmm.</think>\n\n<t>", call, f"<think></think>{call}"):
+        assert follower.accepts(reply), reply
+    assert not follower.accepts("<th")

@@ -46,7 +46,7 @@ class Choice:
         self._key = stream_key(request.seed, index)
         self._listed = -1 if request.logprobs is None else request.logprobs  # as in `Draw.logprobs`
         self._ending: FinishReason | None = None  # set while only its last forced tokens' scores are awaited
-        self._unread: int | None = None  # the last token, if a slow guide has yet to take it
+        self._unread: list[int] = []  # the last tokens, which a slow guide has yet to take
         self._ahead: list[int] = []  # forced tokens that the rules have, and the sequence does not
         self._reason: FinishReason | None = None  # why the rules ended the answer
         self._failure: RequestFailure | None = None
@@ -54,7 +54,7 @@ class Choice:
     @property
     def is_behind(self) -> bool:
         """Whether it needs `read_ahead` and then `catch_up`, before it can draw."""
-        return self._unread is not None
+        return bool(self._unread)
 
     @property
     def needs_guide(self) -> bool:
@@ -159,30 +159,27 @@ class Choice:
             return "stop"
         if self.rules.guide is None:
             return self.rules.accept(drawn.token)
-        if self._unread is not None:  # It was a confirmed guess, so it neither ends nor forces anything.
-            self.rules.accept(self._unread)
-        self._unread = drawn.token
+        self._unread.append(drawn.token)  # Any before it were confirmed guesses, which end and force nothing.
         return self._take_forced(sequence, self._read(while_quick=True))
 
     def _retake(self, sequence: Sequence) -> FinishReason | None:
         """Given tokens widen the gap. Draws are keyed by position, so the next is what it would have been."""
         for token in self._request.given[self._index]:
-            if self._unread is not None and (reason := self.rules.accept(self._unread)):
-                return reason
-            self.rules.forced()  # The rules must know of a forced token before they accept it.
             sequence.tokens.append(token)
             if guarded(sequence.task.listener.on_token, self._index, Drawn(token, math.nan, [])):
                 return "stop"
-            self._unread = token
+            self._unread.append(token)
         return self._take_forced(sequence, self._read(while_quick=True))
 
     def _read(self, *, while_quick: bool) -> Iterator[int]:
-        """Gives the rules the last token, and yields those that are then forced."""
-        while self._unread is not None and not (while_quick and self.rules.effort.is_slow):
-            token, self._unread = self._unread, None
-            self._reason = self.rules.accept(token)
-            if not self._reason and (token := self.rules.forced()) >= 0:
-                self._unread = token
+        """Gives the rules the unread tokens, and yields those that are then forced."""
+        while self._unread and not (while_quick and self.rules.effort.is_slow):
+            self._reason = self.rules.accept(self._unread.pop(0))
+            if self._reason:
+                self._unread.clear()
+            # The rules must know of a forced token before they accept it, even if it was given.
+            elif (token := self.rules.forced()) >= 0 and not self._unread:
+                self._unread.append(token)
                 yield token
 
     def _take_forced(self, sequence: Sequence, tokens: Iterable[int]) -> FinishReason | None:

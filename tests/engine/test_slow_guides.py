@@ -1,0 +1,218 @@
+"""A slow guide holds up no other request, and changes no answer. Guides advance the clock."""
+
+import itertools
+import random
+import threading
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pytest
+from engine.history_backend import PATIENCE, ask
+from engine.logit_backend import Answers, LogitBackend, Script, decode
+from engine.test_decoding import SETTINGS, WINDOWS, Faulty, workload
+from support.deferred import Deferred
+
+from fleetwing.engine.engine import Engine
+from fleetwing.engine.options import EngineOptions
+from fleetwing.speculation.tree import ROOT
+
+
+class Pace:
+    """The time, which passes for a thread only when a guide is slow on it."""
+
+    def __init__(self, chance=1.0, seed=0):
+        self.gate = threading.Event()  # Guides on other threads than the engine's wait for it.
+        self.gate.set()
+        self.is_held = threading.Event()
+        self.engine_thread = None
+        self.calls_on_engine = self.calls_elsewhere = 0
+        self._chance, self._rng = chance, random.Random(seed)
+        self._time = threading.local()
+        self._ticks = itertools.count()
+
+    def clock(self):
+        return getattr(self._time, "spent", 0) + next(self._ticks) * 1e-9
+
+    def spend(self):
+        if threading.current_thread() is self.engine_thread:
+            self.calls_on_engine += 1
+        else:
+            self.calls_elsewhere += 1
+            self.is_held.set()
+            assert self.gate.wait(PATIENCE)
+        self._time.spent = getattr(self._time, "spent", 0) + 0.01 * (self._rng.random() < self._chance)
+
+
+class Slow:
+    """Fails if it is called on two threads at once with its forks."""
+
+    def __init__(self, inner, pace, lock=None):
+        self._inner, self._pace, self._lock = inner, pace, lock or threading.Lock()
+
+    def __getattr__(self, name):
+        member = getattr(self._inner, name)
+        if not callable(member):
+            return member
+
+        def call(*arguments):
+            if threading.current_thread() is threading.main_thread():  # The test is working out the answer.
+                return member(*arguments)
+            assert self._lock.acquire(blocking=False)
+            try:
+                self._pace.spend()
+                result = member(*arguments)
+            finally:
+                self._lock.release()
+            return Slow(result, self._pace, self._lock) if name == "fork" else result
+
+        return call
+
+
+@pytest.fixture
+def start():
+    with ExitStack() as cleanup:
+
+        def start(pace, windows=((None, 0),), overlaps=False, speculator=None, **options):
+            backend = LogitBackend(windows)
+            inner = Deferred(backend) if overlaps else backend
+            engine = Engine(inner, EngineOptions(**options), 1024, pace.clock, speculator)
+            cleanup.callback(engine.close)
+            cleanup.callback(pace.gate.set)
+            pace.engine_thread = engine._loop.call(threading.current_thread)
+            return engine, backend
+
+        yield start
+
+
+def hold(engine, pace, **fields):
+    """Starts a request whose guide gets stuck."""
+    pace.gate.clear()
+    request = ask([1] * 20, 12, guide=Slow(Script(), pace), **fields)
+    [id] = engine.submit([(request, answers := Answers())])
+    assert pace.is_held.wait(PATIENCE)
+    return request, id, answers
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("search", [{}, {"choices": 3, "temperature": 1.0}, {"beam_width": 3}])
+def test_others_finish_while_a_guide_is_stuck(start, overlaps, search):
+    engine, backend = start(pace := Pace(), overlaps=overlaps)
+    request, _, answers = hold(engine, pace, **search)
+    decode(engine, backend, ask([2], 30), ask([3], 30, guide=Script()))
+    assert not answers.reasons
+    pace.gate.set()
+    assert answers.outcome.finish_reason == "length"
+    [quick] = decode(engine, backend, replace(request, guide=Script()))
+    assert repr(sorted(answers.drawn.items())) == repr(sorted(quick.drawn.items()))
+
+
+def test_a_guide_that_stays_slow_stays_off_the_engines_thread(start):
+    engine, backend = start(pace := Pace())
+    decode(engine, backend, ask([1], 60, guide=Slow(Script(), pace)))
+    assert pace.calls_on_engine <= 2
+    assert pace.calls_elsewhere > 120
+
+
+def test_a_quick_guide_never_leaves_it(start):
+    engine, backend = start(pace := Pace(chance=0))
+    decode(engine, backend, ask([1], 60, guide=Slow(Script(), pace)))
+    assert (pace.calls_on_engine > 120, pace.calls_elsewhere) == (True, 0)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("seed", range(len(SETTINGS)))
+def test_every_answer_is_what_a_quick_guide_gives(start, seed, overlaps):
+    name, options = [*SETTINGS.items()][seed]
+    pace = Pace([1.0, 0.3, 0.05][seed % 3], seed)
+    engine, backend = start(pace, [*WINDOWS.values()][seed // 3], overlaps, **options)
+    requests = [replace(each, guide=Slow(each.guide or Script(), pace)) for each in workload(seed, None, 6)]
+    decode(engine, backend, *requests, ask([2], 30))
+    stats = engine.cache_stats()
+    assert stats.held_blocks == 0
+    assert stats.preemptions or name != "room for one"
+    assert pace.calls_elsewhere
+
+
+class Guesser:
+    """Guesses three tokens of an answer that it knows, and then any token."""
+
+    draft, runner_ups, prefill_seconds = None, 0, 0.0
+
+    def __init__(self):
+        self.answers, self.hits = [], 0
+
+    def propose(self, tracks, rows, spare_rows):
+        for track in tracks:
+            known, node = track.tokens[1:], ROOT
+            answer = next((each for each in self.answers if each[: len(known)] == known), [])
+            for token in [*answer[len(known) :][:3], 0][: track.room]:
+                node = track.tree.add(token, node, 0.5, self)
+        return True
+
+    def learn(self, verdict):
+        self.hits += len(verdict.path)
+
+    def settle(self, seconds):
+        pass
+
+    def forget(self, track):
+        pass
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+@pytest.mark.parametrize("chance", [0.01, 0.05])
+def test_guesses_change_no_answer_of_a_guide_that_is_slow_now_and_then(start, chance, overlaps):
+    engine, backend = start(pace := Pace(chance), overlaps=overlaps, speculator=(guesser := Guesser()))
+    request = ask([1], 50, guide=Script(), choices=3, temperature=1.0)
+    [plain] = decode(engine, backend, request)
+    guesser.answers = [plain.tokens(choice) for choice in range(3)]
+    slow = [replace(request, guide=Slow(Script(), pace), logprobs=each, speculate=True) for each in (None, 0)]
+    decode(engine, backend, *slow)
+    assert pace.calls_elsewhere
+    assert guesser.hits
+
+
+@pytest.mark.parametrize("logprobs", [None, 0])
+def test_a_long_forced_run_arrives_whole_and_the_listener_can_stop_within_it(start, logprobs):
+    engine, _ = start(pace := Pace())
+    request = ask([9], 700, guide=Slow(Script(opening=(1,) * 600 + (3,), last=3), pace), logprobs=logprobs)
+    whole, cut = Answers(), Answers(lambda _, tokens: len(tokens) == 300)
+    for answers in (whole, cut):
+        engine.submit([(request, answers)])
+        assert answers.outcome.finish_reason == "stop"
+    assert (whole.tokens(), cut.tokens()) == ([1] * 600 + [3], [1] * 300)
+
+
+@pytest.mark.parametrize("width", [0, 3])
+def test_cancelling_does_not_wait_for_the_guide(start, width):
+    engine, backend = start(pace := Pace())
+    _, id, answers = hold(engine, pace, choices=3, beam_width=width)
+    engine.cancel(id)
+    assert answers.outcome.finish_reason == "cancelled"
+    assert engine.cache_stats().held_blocks == 0
+    heard = repr(answers.drawn)
+    pace.gate.set()
+    decode(engine, backend, ask([2], 30))
+    assert repr(answers.drawn) == heard
+
+
+@pytest.mark.parametrize("width", [0, 3])
+@pytest.mark.parametrize("method", ["forced", "allowed", "accept", "fork"])
+def test_a_slow_guide_that_goes_wrong_fails_only_its_request(start, method, width):
+    engine, backend = start(pace := Pace())
+    guide = Slow(Faulty(method, 0 if method == "fork" else 2), pace)
+    engine.submit([(ask([1], 9, guide=guide, choices=3, beam_width=width), failing := Answers())])
+    decode(engine, backend, ask([2], 12))
+    assert "KeyError" in failing.outcome.error
+    assert engine.cache_stats().held_blocks == 0
+
+
+def test_a_resumed_answer_is_read_off_the_engines_thread(start):
+    engine, backend = start(pace := Pace())
+    request = ask([1], 60, guide=Script(), temperature=1.0, choices=2)
+    [whole] = decode(engine, backend, request)
+    given = [whole.tokens(choice)[:40] for choice in range(2)]
+    engine.submit([(replace(request, guide=Slow(Script(), pace), given=given), resumed := Answers())])
+    assert resumed.outcome.finish_reason == "length"
+    assert [resumed.tokens(choice) for choice in range(2)] == [whole.tokens(choice) for choice in range(2)]
+    assert pace.calls_on_engine <= 2
