@@ -2,6 +2,8 @@
 
 from functools import cache
 
+import numpy as np
+
 from fleetwing import SamplingParams
 
 ASK = [{"role": "user", "content": "Well?"}]
@@ -54,6 +56,25 @@ class Follower:
                 if after := self.after(ids[char], guide):
                     starts.append((text + char, after))
         return found
+
+    def draw(self, rng, favoured=b'",]}', longest=300):
+        """Any reply, or None if it grew too long. For a model whose tokens are bytes."""
+        texts = {token: text for text, token in self._ids.items() if len(text) == 1}
+        weights = {
+            token: 15 if text in favoured else 1 if text.isascii() else 0.05 for token, text in texts.items()
+        }
+        weights |= dict.fromkeys(self._ends, 15)
+        guide, reply = self._guide.fork(), b""
+        while len(reply) < longest:
+            allowed = np.unpackbits(guide.allowed().view(np.uint8), bitorder="little").nonzero()[0].tolist()
+            tokens = [token for token in allowed if token in weights]
+            assert tokens, f"Nothing may follow {reply}"
+            [token] = rng.choices(tokens, [weights[token] for token in tokens])
+            if token in self._ends:
+                return reply.decode()
+            reply += texts[token]
+            guide.accept(token)
+        return None
 
     def _can_end(self, guide):
         return any(_allows(guide, token) for token in self._ends)

@@ -51,7 +51,8 @@ class Chars:
     def regex(self) -> str:
         if len(self.ranges) == 1 and self.ranges[0][0] == self.ranges[0][1]:
             return self.members
-        return f"[{self.members}]" if self else f"[^{ANY_CHAR.members}]"
+        # Rust's negation of the two ranges around the surrogates would leave their neighbours in.
+        return f"[{self.members}]" if self else r"[^\x00-\x{10ffff}]"
 
 
 ANY_CHAR = Chars(_SCALARS)

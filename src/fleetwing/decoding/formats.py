@@ -24,6 +24,23 @@ def _ipv6() -> str:
     return f"(?:{groups(8, 8)}|{'|'.join(shortened)})"
 
 
+def _ipv4_network(prefix: int) -> str:
+    """All its bits after the prefix are zero, as in IPv6's."""
+    steps = (1 << min(max(end - prefix, 0), 8) for end in (8, 16, 24, 32))
+    parts = (_BYTE if step == 1 else f"(?:{'|'.join(map(str, range(0, 256, step)))})" for step in steps)
+    return r"\.".join(parts) + f"/{prefix}"
+
+
+def _ipv6_network(prefix: int) -> str:
+    whole, bits = divmod(prefix, 16)
+    groups = [f"{_HEX}{{1,4}}"] * whole
+    if bits:
+        zeros, zero_bits = divmod(16 - bits, 4)
+        digit = "".join(f"{value:x}" for value in range(0, 16, 1 << zero_bits))
+        groups.append(f"{_HEX}{{0,{3 - zeros}}}[{digit}]{'0' * zeros}")
+    return f"{':'.join(groups)}{'::' * (len(groups) < 8)}/{prefix}"
+
+
 def _uuid(version: str, variant: str) -> str:
     return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
 
@@ -32,6 +49,9 @@ def _base64(signs: str) -> str:
     digit = f"[A-Za-z0-9{signs}]"
     return f"(?:{digit}{{4}})*(?:{digit}[AQgw]==|{digit}{{2}}[AEIMQUYcgkosw048]=)?"
 
+
+_IPV4_NETWORK = "|".join(map(_ipv4_network, range(33)))
+_IPV6_NETWORK = "|".join(map(_ipv6_network, range(129)))
 
 # llguidance knows the first four as well, but allows what validators refuse, such as a second numbered 60.
 FORMATS = {
@@ -47,8 +67,12 @@ FORMATS = {
     "ipv6interface": _ipv6() + _IPV6_PREFIX,
     "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
     "ipvanyinterface": f"{_IPV4}{_IPV4_PREFIX}|{_ipv6()}{_IPV6_PREFIX}",
+    "ipv4network": _IPV4_NETWORK,
+    "ipv6network": _IPV6_NETWORK,
+    "ipvanynetwork": f"{_IPV4_NETWORK}|{_IPV6_NETWORK}",
     "base64": _base64("+/"),
     "base64url": _base64("_-"),
+    "jwt": r"[\w-]+\.[\w-]+\.[\w-]*",
     "fraction": r"-?[0-9]+(?:/[1-9][0-9]*|\.[0-9]+)?",
     **dict.fromkeys(("path", "file-path", "directory-path"), r"[^\x00]+"),
 }

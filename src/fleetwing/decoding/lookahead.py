@@ -68,8 +68,11 @@ def _conjuncts(pattern: str, fuel: Fuel) -> list[Lookahead]:
 
 
 def _whole(group: Group, *, is_at_start: bool) -> Group:
-    alternatives = []
+    alternatives: list[tuple[Node, ...]] = []
     for nodes in group.alternatives:
+        if len(nodes) == 1 and isinstance(nodes[0], Group):
+            alternatives += _whole(nodes[0], is_at_start=is_at_start).alternatives
+            continue
         if nodes[:1] == (Anchor.START,):
             nodes = nodes[1:]
         elif not is_at_start:

@@ -18,9 +18,7 @@ _SHORTHANDS = {"d": Chars.of([(0x30, 0x39)]), "w": WORD, "s": _SPACE}
 _NOT_LINE_END = ~Chars.among("\n\r\u2028\u2029")
 _CONTROLS = {"t": 9, "n": 10, "v": 11, "f": 12, "r": 13, "b": 8, "0": 0}
 
-_RUST_ONLY = re.compile(
-    r"\\\\|(\(\?[-a-zA-Z]+[:)]|\\[Az]|\\[xU]\{|\\U|\\[pP][A-Z]|\[:\^?[a-z]+:\]|(?:&&|--)\[\^)"
-)
+_RUST_ONLY = re.compile(r"\\\\|(\(\?[-a-zA-Z]+[:)]|\\[xU]\{|\\U|\\[pP][A-Z]|\[:\^?[a-z]+:\]|(?:&&|--)\[\^)")
 _GROUP = re.compile(r"\((?:\?(?:(?P<look><?[=!])|:|P?<\w+>))?")
 _REPEATS = re.compile(r"(?:(?P<sign>[*+?])|\{(?P<least>[0-9]{1,9})(?P<comma>,(?P<most>[0-9]{0,9}))?\})\??")
 _PROPERTY = re.compile(r"\\[pP]\{[\w=]+\}")
@@ -35,6 +33,14 @@ class Anchor(Enum):
     END = auto()
     WORD_EDGE = auto()
     NOT_WORD_EDGE = auto()
+
+
+_ANCHORS = {
+    **dict.fromkeys(("^", r"\A"), Anchor.START),
+    **dict.fromkeys(("$", r"\z", r"\Z"), Anchor.END),  # The last two are Rust's and Python's.
+    r"\b": Anchor.WORD_EDGE,
+    r"\B": Anchor.NOT_WORD_EDGE,
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,7 +140,7 @@ class _Reader:
             if not self._take(")"):
                 self._fail("has an unclosed group")
             return Lookahead(group, found["look"] == "!") if found["look"] else group
-        for spelled, anchor in zip(("^", "$", r"\b", r"\B"), Anchor, strict=True):
+        for spelled, anchor in _ANCHORS.items():
             if self._take(spelled):
                 return anchor
         if self._take("."):

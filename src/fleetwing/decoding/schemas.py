@@ -22,8 +22,11 @@ Node = dict[str, Any]
 # This replaces a schema's own options, which could otherwise turn enforcement off.
 _OPTIONS = {"x-guidance": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}}
 _MAX_DEPTH = 64
+_WIDEST_BOUND = 9 * 10**18  # for those that 64 bits cannot hold
 _DEFINITIONS = "#/$defs/"
 _REFERENCE = re.compile(r'"\$ref": "#/\$defs/([0-9]+)"')
+# llguidance offers an option that we do not, and names places in the rewritten schema.
+_ASIDE = re.compile(r"(?:\. Enable 'coerce_one_of'|while processing json-schema:).*", re.DOTALL)
 _ANNOTATIONS = {
     "title",
     "description",
@@ -96,7 +99,8 @@ class Schema:
         ):
             return None
         with suppress(OutOfFuel):
-            for field, node in self._places:
+            # The deepest first, since whatever holds a faulty field or refers to it has the fault too.
+            for field, node in sorted(self._places, key=lambda place: -sum(map(place[0].count, ".["))):
                 own = LLMatcher.validate_grammar(self.grammar_of(node)) if field else ""
                 if own and own.partition("\n")[0] in fault:
                     return self._error(field, own)
@@ -104,7 +108,8 @@ class Schema:
 
     def _error(self, field: str, problem: object) -> RequestError:
         place = f" at {field.removeprefix('.')[-200:]!r}" if field else ""
-        return RequestError(f"{self.label} cannot be enforced{place}: {' '.join(str(problem).split())[:300]}")
+        words = _ASIDE.sub("", str(problem)).split()
+        return RequestError(f"{self.label} cannot be enforced{place}: {' '.join(words)[:300]}")
 
     @contextmanager
     def _at(self, field: str) -> Iterator[None]:
@@ -143,6 +148,7 @@ class Schema:
                 node[key] = self._rewrite(value, field + ("[]" if "tems" in key else ".*"), depth + 1)
             elif key == "$ref":
                 node[key] = _DEFINITIONS + self._number(value, field)
+        _narrow_bounds(node)
         if regexes:
             node["allOf"] = [*node.get("allOf", ()), *({"pattern": f"^{regex}$"} for regex in regexes)]
         if isinstance(node.get("uniqueItems"), bool) and node.pop("uniqueItems"):
@@ -304,14 +310,26 @@ class _Name(str):
         return pattern
 
 
+def _narrow_bounds(node: Node) -> None:
+    """llguidance fails on bounds as wide as those of Zod's `float32` and `float64`."""
+    for key in ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"):
+        sign = -1 if key.endswith("inimum") else 1
+        if isinstance(bound := node.get(key), int | float) and sign * bound > 2**63:
+            node[key] = sign * _WIDEST_BOUND
+
+
 def _take_patterns(node: Node) -> list[str]:
     """Removes the `pattern` and `format` that are ours to translate, and gives their patterns."""
     pattern, format = node.get("pattern"), node.get("format")
     patterns = [node.pop("pattern")] if isinstance(pattern, str) and not is_rusts(pattern) else []
+    if format == "multi-host-uri":  # Pydantic's addresses of databases
+        format = node["format"] = "uri"
     if not isinstance(format, str) or format in LLGUIDANCE_FORMATS:
         return patterns
-    # Zod gives each of its own formats with the pattern that defines it.
-    if (pattern is not None and format not in STANDARD_FORMATS) or format in ANY_STRING_FORMATS:
+    # Zod gives each of its own formats with the pattern that defines it, and several patterns in an `allOf`.
+    parts = [node, *parts] if isinstance(parts := node.get("allOf"), list) else [node]
+    has_pattern = patterns or any(isinstance(part, dict) and "pattern" in part for part in parts)
+    if (has_pattern and format not in STANDARD_FORMATS) or format in ANY_STRING_FORMATS:
         del node["format"]
     elif format in FORMATS:
         patterns.append(f"^(?:{FORMATS[node.pop('format')]})$")

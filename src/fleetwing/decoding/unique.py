@@ -19,7 +19,7 @@ from fleetwing.decoding.schemas import Node, Schema
 from fleetwing.decoding.vocabulary import Vocabulary
 
 _NUMBER = re.compile(rb"[-0-9][-+.0-9eE]*")
-_LONGEST_NUMBER = 24  # More digits than this change no value.
+_LONGEST_INTEGER = 400  # Python refuses to read some thousands of digits.
 
 
 class _Items:
@@ -174,8 +174,8 @@ def _must_repeat(first: bytes, frame: _Frame) -> bool:
     starts = [first]
     for start in starts:
         if _NUMBER.fullmatch(start) and _value(start.rstrip(b"-+.eE") or b"0") in frame.values:
-            if len(start) > _LONGEST_NUMBER or b"e" in start.lower():
-                continue
+            if b"e" in start.lower() or (b"." in start and _value(start + b"9") in frame.values):
+                continue  # It is past a float's precision, or has an exponent that is not worth following.
         elif _repeats(start, frame):
             continue
         elif not any(_starting_with(start, frame.texts)):
@@ -204,11 +204,16 @@ def _starting_with(start: bytes, texts: Sequence[bytes]) -> Iterator[bytes]:
         yield texts[index]
 
 
-def _number(text: str) -> float:
-    return float(text) + 0.0  # which has no sign if it is zero
+def _float(text: str) -> float:
+    number = float(text)
+    return int(number) if number.is_integer() else number
 
 
-_DECODER = json.JSONDecoder(parse_float=_number, parse_int=_number)
+def _integer(text: str) -> int | str:
+    return int(text) if len(text) < _LONGEST_INTEGER else text
+
+
+_DECODER = json.JSONDecoder(parse_float=_float, parse_int=_integer)
 _ENCODER = json.JSONEncoder(sort_keys=True)
 
 
