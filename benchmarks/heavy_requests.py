@@ -3,6 +3,7 @@
 import base64
 import http.client
 import io
+import itertools
 import json
 import random
 import re
@@ -192,6 +193,15 @@ def short_request(port: int, rng: random.Random) -> float:
     return timed(port, "POST", CHAT, body)
 
 
+def fill_cache(port: int) -> None:
+    """A server that has run for a while has touched every block, which leaves the least memory for the rest."""
+    for seed in itertools.count(1000):
+        if servers.get(port, "/metrics")[1].count('fleetwing_cache_blocks{state="blank"} 0.0'):
+            return
+        [body] = completion(tokens(511, seed), 1)
+        assert timed(port, "POST", TEXT, body) < float("inf"), "a plain request failed"
+
+
 def slowest_health(port: int, done: threading.Event) -> float:
     slowest = timed(port, "GET", "/health")
     while not done.wait(0.05):
@@ -208,6 +218,7 @@ def measure(case: Case, command: list[object], memory: int, stretch: float) -> t
     """Gives the case's cells of the table, and whether it passed."""
     rng, done = random.Random(0), threading.Event()
     with servers.process_and_port([*command, "--memory", memory, *case.flags]) as (process, port):
+        fill_cache(port)
         alone = statistics.median(short_request(port, rng) for _ in range(5))
         heavy, waits = HeavyClient(port, case), []
         with ThreadPoolExecutor(2) as pool:
