@@ -20,7 +20,7 @@ class Pin:
     def __init__(self, tokens: int, is_held: Callable[[], bool], release: Callable[[], None]) -> None:
         self._tokens = tokens
         process = os.getpid()  # A forked child's copy holds nothing, and has no engine to wait for.
-        self._is_held = lambda: os.getpid() == process and is_held()
+        self._is_held: Callable[[], bool] = lambda: os.getpid() == process and is_held()
         self._release = release
 
     @property
