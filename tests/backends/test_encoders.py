@@ -1,5 +1,6 @@
 """Encoders, overlays and sources mean on every back end what they do in the reference."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -48,6 +49,22 @@ def test_an_input_beyond_the_kept_buffers_gives_the_same_bits(model, monkeypatch
         results.append(backend.encode(given, slot))
         assert not np.allclose(results[-1], backend.encode(given))
     assert_same_bits(*results)
+
+
+def test_a_small_run_a_large_one_and_steps_can_go_on_at_once(model, monkeypatch):
+    monkeypatch.setattr("fleetwing.backends.cpu.encoder._KEPT_ROWS", 64)
+    backend, adapter = cpu_backend(model), adapter_for(model)
+    slot, ids = backend.load_adapter(adapter), random_ids(model, 20)
+    inputs = [encoder_input(model, rows) for rows in (40, 270)]
+    alone = [backend.encode(each, slot) for each in inputs]
+    logits = logits_after(backend, model, alone[0], ids)
+    with ThreadPoolExecutor(2) as threads:
+        runs = [threads.submit(lambda x: [backend.encode(x, slot) for _ in range(10)], x) for x in inputs]
+        for _ in range(10):
+            backend.unload_adapter(backend.load_adapter(adapter))
+            assert_same_bits(logits_after(backend, model, alone[0], ids), logits)
+    for run, expected in zip(runs, alone, strict=True):
+        assert_same_bits(np.stack(run.result()), np.stack([expected] * 10))
 
 
 def test_sources_and_answers_share_a_step(tmp_path, target):

@@ -26,6 +26,8 @@ SHORT = 30  # tokens of a newcomer's prompt
 class Model(TimedBackend):
     """It also serves beams and an encoder. A tile takes as long as on two cores."""
 
+    encodes_concurrently = False
+
     def __init__(self, size=1):
         super().__init__([(None, 0)])
         self.slowness = lambda now: size

@@ -1,5 +1,6 @@
 """Media in the engine, on a model whose every answer depends on each overlaid value and each shift."""
 
+import threading
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import replace
@@ -27,6 +28,8 @@ def mixed(token, value, shift):
 class SeeingBackend(HistoryBackend):
     """An encoder's run takes a second on its clock, and a step a millisecond."""
 
+    encodes_concurrently = False
+
     def __init__(self):
         super().__init__()
         self.now, self.events = 0.0, []
@@ -47,6 +50,28 @@ class SeeingBackend(HistoryBackend):
             values[step.overlay.rows] = step.overlay.values[:, 0]
         shifts = np.zeros((len(values), 3)) if step.shifts is None else step.shifts
         return super().step(replace(step, token_ids=list(map(mixed, step.token_ids, values, shifts))))
+
+
+class SlowSeeingBackend(SeeingBackend):
+    """Pieces of more than 40 tokens are large, and their runs last until `release` is set."""
+
+    encodes_concurrently = True
+
+    def __init__(self):
+        super().__init__()
+        self.entered, self.release = threading.Semaphore(0), threading.Event()
+
+    def encoding_bytes(self, tokens):
+        return int(tokens > 40)
+
+    def encode(self, input, adapter=NO_ADAPTER):
+        if input.rows > 40:
+            self.entered.release()
+            assert self.release.wait(PATIENCE)
+        return super().encode(input, adapter)
+
+    def close(self):
+        self.events.append("close")
 
 
 def piece(start, content, grid=(5, 8)):
@@ -100,8 +125,8 @@ def check(engine, backend, *requests, offset=0):
 def start():
     with ExitStack() as cleanup:
 
-        def start(**options):
-            backend = SeeingBackend()
+        def start(model=SeeingBackend, **options):
+            backend = model()
             engine = Engine(backend, EngineOptions(**options), 1024, backend.clock, encoder=TOWER)
             cleanup.callback(engine.close)
             return engine, backend
@@ -210,3 +235,52 @@ def test_others_go_on_while_pictures_are_decoded_and_only_two_huge_ones_are_held
         futures.setdefault(content, Future()).set_result(None)
         assert collectors[content].outcome
         assert collectors[content].tokens == expected(backend, requests[content])
+
+
+def begin(engine, request):
+    [id] = engine.submit([(request, collector := Collector())])
+    return id, collector
+
+
+@pytest.mark.parametrize("step_tokens", [13, 512])
+@pytest.mark.parametrize("caching", [True, False])
+def test_text_and_small_pictures_are_answered_while_a_large_one_is_encoded(start, step_tokens, caching):
+    engine, backend = start(SlowSeeingBackend, max_step_tokens=step_tokens, prefix_caching=caching)
+    requests = [about(1, 2, grid=(10, 10)), about(3, grid=(10, 10))]
+    collectors = [begin(engine, each)[1] for each in requests]
+    assert backend.entered.acquire(timeout=PATIENCE)
+    check(engine, backend, about(max_tokens=20))
+    check(engine, backend, about(4))
+    assert not backend.entered.acquire(blocking=False)  # The budget has room for one large run.
+    backend.release.set()
+    assert all(each.outcome for each in collectors)
+    assert [each.tokens for each in collectors] == [expected(backend, each) for each in requests]
+    assert backend.events.count("encode") == 4
+
+
+def test_a_run_outlives_its_request_with_its_adapter_and_serves_the_next_try(start):
+    engine, backend = start(SlowSeeingBackend)
+    factors = {"tower": LowRank(np.zeros((1, 1)), np.zeros((1, 1)))}
+    first = engine.load_adapter(Adapter(factors, b"6"))
+    id, collector = begin(engine, about(1, grid=(10, 10), adapter=first))
+    assert backend.entered.acquire(timeout=PATIENCE)
+    engine.cancel(id)
+    assert collector.outcome.finish_reason == "cancelled"
+    engine.unload_adapter(first)
+    assert engine.load_adapter(Adapter(factors, b"7")).slot != first.slot
+    backend.release.set()
+    again = engine.load_adapter(Adapter(factors, b"6"))
+    check(engine, backend, about(1, grid=(10, 10), adapter=again), offset=6)
+    assert backend.events.count("encode") == 1
+    assert first.slot not in backend.adapters
+
+
+def test_the_back_end_is_closed_only_after_a_run(start):
+    engine, backend = start(SlowSeeingBackend)
+    _, collector = begin(engine, about(1, grid=(10, 10)))
+    assert backend.entered.acquire(timeout=PATIENCE)
+    (closing := threading.Thread(target=engine.close)).start()
+    assert collector.outcome.finish_reason == "cancelled"
+    backend.release.set()
+    closing.join()
+    assert backend.events[-2:] == ["encode", "close"]

@@ -171,9 +171,13 @@ class Backend(Protocol):
     One that `overlaps` returns from `step` without waiting, takes placeholder tokens, and allows two steps
     whose results have not been asked for. Results are asked for in order, and once. Any other call may come
     while steps are outstanding, and acts as if they had finished.
+
+    If it `encodes_concurrently`, other threads may be in `encode` meanwhile: one with a piece that fits the
+    scratch, and one with a piece that does not.
     """
 
     overlaps: bool
+    encodes_concurrently: bool
     kv_groups: Sequence[KVGroup]
     weight_bytes: int
     scratch_bytes: int

@@ -4,19 +4,19 @@ from bisect import bisect_right
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fleetwing import system
-from fleetwing.backends.base import NO_ADAPTER, Backend, Overlaid, Step
+from fleetwing.backends.base import Backend, Overlaid, Step
 from fleetwing.cache.manager import KVCache
+from fleetwing.engine.encoder_runs import EncoderRuns, Output, OutputKey
 from fleetwing.engine.layout import MediaLayout, joined
 from fleetwing.engine.memory import MemoryPlan
 from fleetwing.engine.profile import Profile
-from fleetwing.engine.request import AdapterHandle
 from fleetwing.engine.roster import Roster
 from fleetwing.engine.sequence import Sequence
 from fleetwing.engine.task import Call, RequestFailure, Task, guarded
@@ -26,15 +26,7 @@ from fleetwing.models.program import Graph, Linear
 
 # After this long a step starts no further run of the encoder, since streams and cancellations wait for it.
 _TURN_SECONDS = 0.05
-_IDLE_SECONDS = 0.002  # how long a step with nothing else to do waits for a picture
-
-Output = NDArray[np.float32]
-
-
-class _Key(NamedTuple):
-    digest: bytes
-    adapter: bytes | None
-    salt: str
+_IDLE_SECONDS = 0.01  # how long a new request may lie unseen while all others wait for a picture or a run
 
 
 class _Outputs:
@@ -43,14 +35,14 @@ class _Outputs:
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
         self._size = 0
-        self._entries: OrderedDict[_Key, Output] = OrderedDict()
+        self._entries: OrderedDict[OutputKey, Output] = OrderedDict()
 
-    def get(self, key: _Key) -> Output | None:
+    def get(self, key: OutputKey) -> Output | None:
         if key in self._entries:
             self._entries.move_to_end(key)
         return self._entries.get(key)
 
-    def put(self, key: _Key, output: Output) -> None:
+    def put(self, key: OutputKey, output: Output) -> None:
         if output.nbytes <= self._capacity:
             self._entries[key] = output
             self._size += output.nbytes
@@ -86,9 +78,8 @@ class _Prefetches:
         self._held[sequence] = piece, future
         return future.done()
 
-    def wait(self) -> None:
-        if pending := [future for _, future in self._held.values() if not future.done()]:
-            wait(pending, _IDLE_SECONDS, FIRST_COMPLETED)
+    def pending(self) -> list[Future[Any]]:
+        return [future for _, future in self._held.values() if not future.done()]
 
     def _bytes_of(self, sequences: list[Sequence]) -> int:
         return sum(self._held[sequence][0].resized_bytes for sequence in sequences)
@@ -104,13 +95,13 @@ class Encoder:
         roster: Roster,
         cache: KVCache,
         plan: MemoryPlan,
-        clock: Callable[[], float],
+        runs: EncoderRuns,
     ) -> None:
         self._layers = {layer for op in graph.ops if isinstance(op, Linear) for layer in op.layers}
         self._backend = backend
         self._roster = roster
         self._cache = cache
-        self._clock = clock
+        self._runs = runs
         self._outputs = _Outputs(plan.encoded_bytes)
         self._spare_bytes = plan.spare_bytes
         self._prefetches = _Prefetches(PictureMemory.of(plan.picture_bytes).resized)
@@ -122,14 +113,19 @@ class Encoder:
         """The batch, with each sequence cut short before the first piece that must wait for a later step.
 
         While another call's prompt is in the batch, no call has the encoder in two steps running.
+        A call whose run outlasts a step sits out until it is over, as that run is its share of the cores.
         A request whose piece cannot be encoded ends here, so no row ever runs without its values.
         """
         leases = self._cache.leases
+        for key in self._runs.abandoned():  # A client that gave up may well try again.
+            with suppress(RequestFailure):
+                if done := self._runs.take(key):
+                    self._outputs.put(key, done[0])
         self._in_use = {id: outputs for id, outputs in self._in_use.items() if id in leases}
         self._prefetches.keep_only(lambda s: s.id in leases and _is_needy(s))
         needy = list(filter(_is_needy, batch))
         last_served, self._last_served = self._last_served, set()
-        if not needy:
+        if not needy and not self._runs.pending():
             return batch
         prompts = {s.task.call for s in batch if s.task.first_token_at is None}
         resting = last_served if prompts - last_served else set()
@@ -142,10 +138,17 @@ class Encoder:
                     spent += self._supply(sequence, task.layout, may_encode, profile)
             except RequestFailure as failure:
                 self._roster.fail(task, str(failure))
+        waiting = self._runs.waiting_calls()
+        for sequence in batch:
+            if sequence.id in leases and sequence.task.call in waiting:
+                self._cache.rewind(sequence.id, sequence.lease.length - sequence.lease.computed)
         batch = [s for s in batch if s.id in leases and s.lease.computed < s.lease.length]
-        if not batch:
-            self._prefetches.wait()
+        if not batch and (pending := [*self._prefetches.pending(), *self._runs.pending()]):
+            wait(pending, _IDLE_SECONDS, FIRST_COMPLETED)
         return batch
+
+    def close(self) -> None:
+        self._runs.close()
 
     def attach(self, step: Step, batch: list[Sequence]) -> None:
         """Gives the step its overlay, shifts and source lengths."""
@@ -176,18 +179,23 @@ class Encoder:
             adapter = None
         outputs = self._in_use.setdefault(sequence.id, {})
         for piece in layout.within(lease.computed, lease.length):
-            key = _Key(piece.digest, adapter.digest if adapter else None, task.request.salt_at(piece.start))
+            key = OutputKey(
+                piece.digest, adapter.digest if adapter else None, task.request.salt_at(piece.start)
+            )
             output = outputs[piece.start] if piece.start in outputs else self._outputs.get(key)
             if output is None:
-                if not (self._prefetches.is_ready(sequence, piece) and may_encode):
+                may_start = (
+                    key not in self._runs and self._prefetches.is_ready(sequence, piece) and may_encode
+                )
+                if may_start and self._runs.has_room_for(piece):
+                    self._require_memory(piece, is_source=bool(task.request.source_length))
+                    self._runs.start(key, task, piece, adapter)
+                if not (done := self._runs.take(key)):
                     self._cache.rewind(sequence.id, lease.length - max(piece.start, lease.computed))
                     break
-                self._require_memory(piece, is_source=bool(task.request.source_length))
-                started, may_encode = self._clock(), False
-                output = self._encode(piece, adapter)
+                (output, seconds), may_encode = done, False
                 self._outputs.put(key, output)
                 self._last_served.add(task.call)
-                seconds = self._clock() - started
                 _record(profile, task, piece, seconds)
             outputs[piece.start] = output
         return seconds
@@ -206,13 +214,6 @@ class Encoder:
             f"Encoding {what} of {piece.length} tokens needs {format_size(needed)}, but {holder} has "
             f"{format_size(room)} to spare. {advice} to {most} or fewer"
         )
-
-    def _encode(self, piece: Media, adapter: AdapterHandle | None) -> Output:
-        # An encoder touches no block, so whatever goes wrong in it leaves the other requests sound.
-        output = guarded(self._backend.encode, guarded(piece.load), adapter.slot if adapter else NO_ADAPTER)
-        if len(output) != piece.length:
-            raise RequestFailure(f"The encoder gave {len(output)} rows for {piece.length} tokens")
-        return output
 
 
 def _is_needy(sequence: Sequence) -> bool:

@@ -17,6 +17,7 @@ from fleetwing.cache.stats import CacheStats
 from fleetwing.engine.adapters import AdapterSlots
 from fleetwing.engine.beams import BeamSearch
 from fleetwing.engine.choices import Choice, NoAnswer
+from fleetwing.engine.encoder_runs import EncoderRuns
 from fleetwing.engine.encoding import Encoder
 from fleetwing.engine.loop import Loop
 from fleetwing.engine.memory import MemoryPlan, plan_memory
@@ -115,6 +116,7 @@ class Engine:
         verifier = None
         if speculator:
             verifier = Verifier(speculator, cache, backend, options.max_step_tokens, rests=runs_ahead)
+        runs = EncoderRuns(backend, self._adapters, clock)
         self._stepper = Stepper(
             Scheduler(roster, cache, options, policy, pipelined=pipelined),
             roster,
@@ -123,7 +125,7 @@ class Engine:
             self._meter,
             clock,
             verifier=verifier,
-            encoder=Encoder(encoder, backend, roster, cache, plan, clock) if encoder else None,
+            encoder=Encoder(encoder, backend, roster, cache, plan, runs) if encoder else None,
             runs_ahead=runs_ahead,
         )
         backends = [backend, draft.backend] if draft else [backend]

@@ -116,6 +116,7 @@ class Loop:
         with ExitStack() as cleanup:
             for backend in self._backends:
                 cleanup.callback(backend.close)
+            cleanup.callback(self._stepper.close)
             cleanup.callback(self._cache.events.close)
             if disk := self._cache.disk:
                 cleanup.callback(disk.close)

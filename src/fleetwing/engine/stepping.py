@@ -66,6 +66,11 @@ class Stepper:
         else:
             self._land(launched)
 
+    def close(self) -> None:
+        """Waits for what still uses the back end on another thread."""
+        if self._encoder:
+            self._encoder.close()
+
     def start_over(self, loss: BlocksLost) -> None:
         logger.log(logging.ERROR if loss.is_final else logging.DEBUG, "%s", loss)
         self.in_flight = None

@@ -40,6 +40,7 @@ class FeatureKeeper:
     def __init__(self, inner: Backend, width: int) -> None:
         self.width = width
         self.overlaps, self.device_memory = inner.overlaps, inner.device_memory
+        self.encodes_concurrently = inner.encodes_concurrently
         self._inner = inner
         self._due: tuple[list[int], list[int]] | None = None  # the block and slot of the last step's rows
         self._group = widest(inner.kv_groups)

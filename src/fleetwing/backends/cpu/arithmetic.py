@@ -2,8 +2,7 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +13,7 @@ from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.errors import ConfigError
 from fleetwing.models import Model
+from fleetwing.models.program import Graph
 from fleetwing.system import usable_cpus
 
 
@@ -48,15 +48,14 @@ class Arithmetic(NamedTuple):
     def lowering(
         self, machine: Machine, layout: Layout, weights: NDArray[np.uint8]
     ) -> Callable[..., LoweredProgram]:
-        """Takes any graph whose weights are among these."""
-        return partial(
-            LoweredProgram,
-            machine,
-            layout=layout,
-            weights=weights,
-            max_rows=self.max_rows,
-            kv_type=self.kv_type,
-        )
+        """Takes any graph whose weights are among these. With `own_threads` it can run beside the others."""
+
+        def lower(graph: Graph, *, own_threads: bool = False, **settings: Any) -> LoweredProgram:
+            threads = Machine(self.instruction_set, self.threads) if own_threads else machine
+            settings = {"max_rows": self.max_rows, "kv_type": self.kv_type} | settings
+            return LoweredProgram(threads, graph, layout, weights, **settings)
+
+        return lower
 
 
 def _instruction_set() -> str:

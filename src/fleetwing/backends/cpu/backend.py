@@ -24,6 +24,7 @@ from fleetwing.weights.adapters import Adapter
 
 class CPUBackend(CPUStage):
     overlaps = False
+    encodes_concurrently = True
     device_memory = None
     attention_format = "f32"  # Whatever the cache holds is widened first.
 

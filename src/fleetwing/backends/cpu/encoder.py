@@ -1,11 +1,12 @@
 """Runs a Program's encoder, whose input can have any number of rows."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS
+from fleetwing.backends.base import BLOCK_TOKENS, NO_ADAPTER
 from fleetwing.backends.cpu._native import KVType
 from fleetwing.backends.cpu.kv_pool import KVPool
 from fleetwing.backends.cpu.low_rank import PackedLowRank
@@ -21,6 +22,8 @@ _KV_TYPE = KVType.fp16
 
 
 class Encoder:
+    """Its plans have threads of their own, and only `run` touches them, so steps can go on meanwhile."""
+
     def __init__(self, lower: Callable[..., LoweredProgram]) -> None:
         self._lower = lower
         self._adapters: dict[int, dict[int, PackedLowRank]] = {}
@@ -42,22 +45,22 @@ class Encoder:
         lowered = self._kept if input.rows <= _KEPT_ROWS else self._bind(input.rows)
         if self.before_run:
             self.before_run(lowered)
-        lowered.run(encoder_step(input, adapter), input.segments)
+        with ExitStack() as cleanup:
+            if adapter != NO_ADAPTER:
+                cleanup.callback(lowered.plan.remove_adapter, adapter)
+                lowered.add_adapter(adapter, self._adapters[adapter])
+            lowered.run(encoder_step(input, adapter), input.segments)
         return in_order(lowered.taps(input.rows), input)
 
     def add_adapter(self, slot: int, factors: dict[int, PackedLowRank]) -> None:
         self._adapters[slot] = factors
-        self._kept.add_adapter(slot, factors)
 
     def remove_adapter(self, slot: int) -> None:
         del self._adapters[slot]
-        self._kept.plan.remove_adapter(slot)
 
     def _bind(self, rows: int) -> LoweredProgram:
-        lowered = self._lower(max_rows=rows, kv_type=_KV_TYPE)
+        lowered = self._lower(max_rows=rows, kv_type=_KV_TYPE, own_threads=True)
         pool = KVPool(_KV_TYPE, lowered.plan.block_bytes(0), -(-rows // BLOCK_TOKENS))
         lowered.plan.bind_pool(0, pool.padded)
         lowered.scratch_bytes += pool.padded.nbytes
-        for slot, factors in self._adapters.items():
-            lowered.add_adapter(slot, factors)
         return lowered

@@ -21,6 +21,7 @@ from fleetwing.weights.adapters import Adapter
 
 class CUDABackend(CUDAStage):
     overlaps = True
+    encodes_concurrently = False
     attention_format = "f16"
 
     def __init__(self, model: Model, options: BackendOptions, device: Device) -> None:

@@ -36,6 +36,7 @@ class ReferenceBackend:
     """Full-precision weights and fp16 KV. A block is [slot, channel], with its layers side by side."""
 
     overlaps = False
+    encodes_concurrently = False
     device_memory = None
 
     def __init__(self, model: Model, vocab_map: Sequence[int] | None = None) -> None:

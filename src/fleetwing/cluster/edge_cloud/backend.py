@@ -72,6 +72,7 @@ class SplitBackend:
         self._slots: set[int] = set()  # also those that a step under way still needs
         self.machine = edge.machine  # A draft shares this, or the card.
         self.device = self.device_memory = edge.device
+        self.encodes_concurrently = edge.device is None
 
         first_bytes, last_bytes = ([group.block_bytes for group in stage.kv_groups] for stage in stages)
         sizes = [
