@@ -68,6 +68,16 @@ def test_ids_and_special_tokens_are_those_of_transformers(tmp_path, kind):
     assert ours.special_ids == {id for id, token in theirs.added_tokens_decoder.items() if token.special}
 
 
+@pytest.mark.parametrize("kind", ["first", "prepending"])
+@pytest.mark.parametrize("adds", [True, False])
+def test_a_llama_tokenizer_obeys_add_prefix_space(tmp_path, kind, adds):
+    save(tmp_path, {"tokenizer_config.json": {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": adds}})
+    small_tokenizer(kind).save(str(tmp_path / "tokenizer.json"))
+    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert ours.encode("Hi there") == theirs.encode("Hi there")
+    assert ours.pads_first_word == adds
+
+
 @pytest.mark.parametrize("added", [["<new>"], {"x": entry("<new>")}, {"9": {"special": True}}, {"9": 9}])
 def test_a_list_that_cannot_be_read_is_named(tmp_path, added):
     with pytest.raises(ModelError, match="added or special tokens"):

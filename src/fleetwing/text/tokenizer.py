@@ -59,6 +59,11 @@ class Tokenizer:
         )
         # SentencePiece puts a space before the first word of a text, and takes it off when decoding.
         self.pads_first_word = any(map(_strips_first_space, steps))
+        if self.pads_first_word and config.forbids_first_space:
+            self.pads_first_word, self._inner.normalizer = False, None
+            self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+                prepend_scheme="never", split=False
+            )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """With `add_special_tokens`, adds what the model expects around a text, but never a second BOS."""

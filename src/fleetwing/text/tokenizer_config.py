@@ -36,6 +36,12 @@ class TokenizerConfig:
         named = map(_named, (self._config, self._map))
         return {_text_of(tokens[name]) for tokens in named for name in _END_NAMES if name in tokens}
 
+    @property
+    def forbids_first_space(self) -> bool:
+        """Whether `transformers` puts no space before a text, even if `tokenizer.json` does."""
+        is_llama = self._config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+        return is_llama and self._config.get("add_prefix_space") is False
+
     def tokens_to_add(self, present: Iterable[AddedToken]) -> list[AddedToken]:
         """What `tokenizer.json`, whose added tokens are `present`, lacks or flags otherwise."""
         known = {token.content: token for token in present}
