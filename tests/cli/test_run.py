@@ -182,3 +182,18 @@ def test_version_imports_nothing_heavy():
     imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"numpy", "pydantic", "tokenizers", "jinja2", "huggingface_hub", "rich"}
+
+
+def test_a_custom_tools_call_is_written_and_shown(run):
+    grammar = {"type": "grammar", "grammar": {"syntax": "regex", "definition": "pwd"}}
+    body = {
+        "messages": [{"role": "user", "content": "Where am I?"}],
+        "tools": [{"type": "custom", "custom": {"name": "shell", "format": grammar}}],
+        "tool_choice": {"type": "custom", "custom": {"name": "shell"}},
+    }
+    Path("in.json").write_text(json.dumps({"custom_id": "a", "body": body}))
+    assert "shell(pwd)" in run("--show").out
+    [call] = json.loads(Path("out.json").read_text())["response"]["body"]["choices"][0]["message"][
+        "tool_calls"
+    ]
+    assert call["custom"] == {"name": "shell", "input": "pwd"}

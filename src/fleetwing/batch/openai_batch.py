@@ -162,6 +162,7 @@ def _layout(query: Query) -> tuple[str, ...]:
     lists = query.echo and query.lists_prompt_logprobs
     asked = {"echo": query.echo, "prompt_only": query.prompt_only, "lists_prompt_logprobs": lists}
     asked |= {"hides_reasoning": query.hides_reasoning, "uses_functions": query.uses_functions}
+    asked["custom_tools"] = bool(query.custom_tools)
     return tuple(name for name, is_asked in asked.items() if is_asked)
 
 
@@ -169,9 +170,9 @@ def _choice_text(choice: Record) -> str:
     if "message" not in choice:
         return str(choice["text"])
     message = choice["message"]
-    functions = [message.get("function_call"), *(call["function"] for call in message.get("tool_calls", ()))]
-    calls = ("{name}({arguments})".format(**function) for function in functions if function)
-    return "\n".join(filter(None, (message["content"], *calls)))
+    calls = [message.get("function_call"), *(call[call["type"]] for call in message.get("tool_calls", ()))]
+    texts = (f"{call['name']}({call.get('arguments', call.get('input'))})" for call in calls if call)
+    return "\n".join(filter(None, (message["content"], *texts)))
 
 
 def _record(fingerprint: str, status: int, body: Record, error: Record | None) -> Record:
