@@ -109,6 +109,8 @@ CASES = {
     "huge-prompt": Case(
         lambda _: completion("river " * 1_250_000, 1), flags=LONG_CONTEXT, may_be_refused=True
     ),
+    "most-characters": Case(lambda _: completion(" " * 1_000_000, 1), flags=LONG_CONTEXT),
+    "widest-body": Case(lambda _: chat("\N{OTTER}" + "a " * 4_100_000), may_be_refused=True),
     "most-messages": Case(lambda _: messages(16_384, 1), flags=LONG_CONTEXT),
     "largest-messages": Case(lambda _: messages(16_384, 75), flags=LONG_CONTEXT, may_be_refused=True),
     "ambiguous-grammar": Case(
@@ -117,6 +119,9 @@ CASES = {
     "large-schema": Case(schema, downwards(4000)),
     "jpegs": Case(lambda _: pictures(4, 8000, 6000, "RGB", "jpeg"), has_pictures=True),
     "pngs": Case(lambda _: pictures(4, 8000, 6000, "RGBA", "png"), has_pictures=True),
+    "text-beside-pictures": Case(
+        lambda _: chat("\N{OTTER}" + "a " * 8_000_000), may_be_refused=True, has_pictures=True
+    ),
     "108-megapixels": Case(lambda _: pictures(1, 12_000, 9000, "RGB", "jpeg"), has_pictures=True),
 }
 
@@ -194,7 +199,7 @@ def short_request(port: int, rng: random.Random) -> float:
 
 
 def fill_cache(port: int) -> None:
-    """A server that has run for a while has touched every block, which leaves the least memory for the rest."""
+    """A server that has run for a while has touched every block, and that leaves the least memory."""
     for seed in itertools.count(1000):
         if servers.get(port, "/metrics")[1].count('fleetwing_cache_blocks{state="blank"} 0.0'):
             return

@@ -148,7 +148,7 @@ def main() -> int:
     heavy = parser.add_argument_group("heavy requests")
     names = list(heavy_requests.CASES)
     heavy.add_argument("--heavy", nargs="*", choices=names, metavar="CASE", help=f"all, or some of {names}")
-    heavy.add_argument("--memory-mib", type=int, default=512)
+    heavy.add_argument("--memory-mib", type=int, default=768)
     heavy.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     heavy.add_argument("--vision-memory-mib", type=int, default=1536)
     heavy.add_argument("--stretch", type=float, default=1, help="lets each run so many times as long")

@@ -32,7 +32,7 @@ def plan(monkeypatch):
             device_memory=None,
             encoding_bytes=lambda tokens: 0,
         )
-        return plan_memory(backend, EngineOptions(**options), 8192)
+        return plan_memory(backend, EngineOptions(**options), 8192, vocab_size=50 << 10)
 
     return plan
 
@@ -40,6 +40,21 @@ def plan(monkeypatch):
 def test_the_default_is_modest_on_a_large_machine(plan):
     result = plan()
     assert result.max_model_len == 8192 and 1000 <= result.groups[0].blocks <= 1024
+
+
+def test_a_servers_memory_pays_for_preparing_a_request(plan):
+    own, served = (plan(memory=FIXED + 1000 * MIB, is_served=each) for each in (False, True))
+    assert own.groups[0].blocks - served.groups[0].blocks == pytest.approx(140e6 / MIB + 50, abs=1)
+    assert plan(is_served=True) == plan()  # Half of the memory is left free anyway.
+    with pytest.raises(ConfigError, match=r"requests 183\.5 MiB"):
+        plan(memory=FIXED + 100 * MIB, is_served=True)
+
+
+def test_the_longest_prompts_get_at_most_a_quarter_of_a_servers_memory(plan):
+    endless = {"windows": [(1024, 4)], "is_served": True}
+    assert plan(memory=FIXED + 2000 * MIB, **endless).prompt_chars == 500 * MIB // 140
+    assert plan(memory=FIXED + 400 * MIB, **endless).prompt_chars == 1_000_000
+    assert plan(**endless).prompt_chars == 12 * ENDLESS_CONTEXT
 
 
 def test_the_default_shrinks_under_a_small_limit(plan, caplog):

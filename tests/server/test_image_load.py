@@ -15,6 +15,7 @@ from support.random_vision_models import random_image, save_random_smolvlm
 from fleetwing.engine.memory import INTERPRETER_BYTES
 
 CHAT = "/v1/chat/completions"
+FIXED_BYTES = INTERPRETER_BYTES + 140_000_000  # with the room for preparing a request
 CAT = random_image(48, 48, 1)
 
 
@@ -31,7 +32,7 @@ def folder(tmp_path_factory):
 def test_short_requests_do_not_wait_while_a_large_picture_is_decoded(
     start, folder, monkeypatch, passing, requests
 ):
-    server = start(folder=folder, memory=INTERPRETER_BYTES + (256 << 20))
+    server = start(folder=folder, memory=FIXED_BYTES + (256 << 20))
     load, decoded, stuck, go_on = PngImagePlugin.PngImageFile.load, [], threading.Event(), threading.Event()
 
     def slow_load(image):
@@ -59,7 +60,7 @@ def test_short_requests_do_not_wait_while_a_large_picture_is_decoded(
 
 
 def test_bodies_beyond_the_budget_wait_unread_and_are_all_answered(start, folder):
-    server = start(folder=folder, memory=INTERPRETER_BYTES + (64 << 20))
+    server = start(folder=folder, memory=FIXED_BYTES + (64 << 20))
     bodies, statuses = server.service.bodies, []
     photo = json.dumps(asking(url_part(file_bytes(CAT, "JPEG") + os.urandom(3 << 20))))
     clients = [

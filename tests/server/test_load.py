@@ -86,6 +86,19 @@ def test_a_short_request_gets_the_next_step_beside_a_heavy_one(start, heavy):
     assert ended_after == [3 + 2]  # the step that was under way, and its own
 
 
+def test_a_body_with_many_prompts_fills_no_queue_while_it_is_cancelled(start, monkeypatch):
+    server, cancelled = start(max_queue=64), threading.Event()
+    cancel = server.service.runtime.cancel
+    monkeypatch.setattr(server.service.runtime, "cancel", lambda jobs: (cancel(jobs), cancelled.set()))
+    server.gate.hold_after(0)
+    with closing(server.send("POST", TEXT, LONG | {"prompt": ["Once"] * 256})):
+        server.wait_until(server.gate.holding.is_set)
+    server.wait_until(cancelled.is_set)
+    with closing(server.send("POST", TEXT, SHORT | {"stream": True})) as short:
+        assert short.getresponse().status == 200
+        server.gate.open()
+
+
 def clogged_stream(server, stream=True):
     """A stream that no one reads, with far more in it than the buffers on its way can hold."""
     server.gate.hold_after(0)

@@ -2,13 +2,14 @@
 
 import asyncio
 import threading
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
 from fleetwing import AsyncLLM, SamplingParams
 from fleetwing.text.tokenizer import Tokenizer
 
+TEXT = "/v1/completions"
 CONTEXT = 131_072
 HUGE = "Many words make a prompt. " * 290_000  # 7.5 MB
 PATIENCE = 60
@@ -95,9 +96,9 @@ def test_work_stops_when_the_client_leaves(wide, spy, path, prompt):
     wide.wait_until(lambda: not wide.uvicorn.server_state.tasks)
     spy.released.set()
     # Every worker is idle once all of them can meet.
-    workers = wide.service._workers
-    meeting = threading.Barrier(workers._max_workers)
-    list(workers.map(meeting.wait, [PATIENCE] * meeting.parties))
+    for workers in (wide.service._workers, wide.service._large_worker):
+        meeting = threading.Barrier(workers._max_workers)
+        list(workers.map(meeting.wait, [PATIENCE] * meeting.parties))
     assert spy.chars == begun
 
 
@@ -113,3 +114,35 @@ def test_work_stops_when_a_task_is_cancelled(tiny_folder, spy):
 
     asyncio.run(cancel())  # This waits for the loop's worker threads.
     assert spy.chars == len("Hello")
+
+
+def test_large_bodies_take_turns_and_a_small_one_waits_for_none(start, monkeypatch):
+    server, entered, released = start(), threading.Semaphore(0), threading.Event()
+    prepare = server.service.prepare
+
+    def held(query):
+        if len(query.prompts[0]) > 100:
+            entered.release()
+            released.wait(PATIENCE)
+        return prepare(query)
+
+    monkeypatch.setattr(server.service, "prepare", held)
+    with ExitStack() as stack:
+        stack.callback(released.set)
+        large = [
+            stack.enter_context(closing(server.send("POST", TEXT, {"prompt": HUGE[:300_000]})))
+            for _ in range(5)
+        ]
+        assert entered.acquire(timeout=PATIENCE)
+        server.wait_until(lambda: server.service._preparing == 5)
+        with closing(server.send("POST", TEXT, {"prompt": "Once", "max_tokens": 1})) as small:
+            assert small.getresponse().status == 200
+        assert not entered.acquire(blocking=False)
+        released.set()
+        assert [each.getresponse().status for each in large] == [400] * 5
+
+
+def test_a_prompt_has_no_more_characters_than_the_memory_pays_for(start):
+    server = start(max_model_len=1 << 20, attention_window=64, memory="600MiB")
+    with closing(server.send("POST", TEXT, {"prompt": " " * 1_100_000})) as refused:
+        assert "the server's memory allows 1000000" in refused.getresponse().read().decode()

@@ -90,16 +90,19 @@ class Engine:
         encoder: Graph | None = None,
         pipelined: bool = False,
         largest_piece: int = 0,
+        vocab_size: int = 0,
     ) -> None:
         draft = speculator.draft if speculator else None
+        drafting = draft.backend if draft else None
         plan = plan_memory(
-            backend, options, trained_context, draft.backend if draft else None, encoder, largest_piece
+            backend, options, trained_context, drafting, encoder, largest_piece, vocab_size=vocab_size
         )
         if draft:
             draft.allocate(plan.draft_blocks, options.max_step_tokens, options.prefix_caching)
         backend.allocate_kv([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
         self.picture_bytes = plan.picture_bytes
+        self.prompt_chars = plan.prompt_chars
         self._backend = backend
         self._cache = cache = _open_cache(plan, backend, options)
         self._clock = clock

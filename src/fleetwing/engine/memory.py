@@ -26,6 +26,14 @@ _ENCODED_ROWS = 16384  # An encoder's outputs are kept for so many tokens, withi
 _ENCODED_SHARE = 1 / 8
 _LEAST_PICTURE_BYTES = 192 << 20  # enough for a photo of 12 million pixels
 _AMPLE_PICTURE_BYTES = 768 << 20  # enough for the photos of any phone, several at once
+_LEAST_PROMPT_CHARS = 1_000_000  # The memory for these also covers parsing a body of 8 MiB.
+_BYTES_PER_CHAR = 140  # while a text is tokenized
+_BYTES_PER_VOCABULARY_TOKEN = 1024  # once grammars have indexed them
+
+
+def most_prompt_chars(max_model_len: int) -> int:
+    """Megabytes of spaces make few tokens, and cost as much as prose, which has four characters a token."""
+    return max(_LEAST_PROMPT_CHARS, 12 * max_model_len)
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class MemoryPlan:
     draft_blocks: int  # A draft's cache, if there is one, holds as many tokens as the widest group.
     encoded_bytes: int  # for the cache of an encoder's outputs
     picture_bytes: int  # for decoding pictures, and for their files while they wait
+    prompt_chars: int  # the most that a prompt may have
 
 
 class _Planner:
@@ -116,6 +125,13 @@ class _Planner:
         ]
         here, there = self.room / (1 - min(shares)), self.groups[0].remote_room
         return int(here if there is None else min(here, there / max(shares)))
+
+    def set_aside_for_requests(self, chars: int, vocab_size: int) -> int:
+        """Pays for preparing one request. Gives how many of so many characters its prompt may have."""
+        chars = min(chars, max(self.room // 4 // _BYTES_PER_CHAR, _LEAST_PROMPT_CHARS))
+        self.fixed["requests"] = _BYTES_PER_CHAR * chars + _BYTES_PER_VOCABULARY_TOKEN * vocab_size
+        self.room -= self.fixed["requests"]
+        return chars
 
     def need(self, length: int) -> list[int]:
         """Blocks for one request. After a preemption all its tokens are prefilled, so size for that."""
@@ -227,6 +243,7 @@ def plan_memory(
     encoder: Graph | None = None,
     largest_piece: int = 0,
     *,
+    vocab_size: int = 0,
     is_trial: bool = False,
 ) -> MemoryPlan:
     """Each pool holds at least one request of the longest length, so a request on its own always finishes.
@@ -241,6 +258,9 @@ def plan_memory(
             "memory is %s, but only %s is available", format_size(options.memory), format_size(planner.budget)
         )
     wanted = wanted_length(backend.kv_groups, options, trained_context, planner.slides)
+    chars = most_prompt_chars(wanted)
+    if options.is_served and options.memory is not None and not planner.on_card:
+        chars = planner.set_aside_for_requests(chars, vocab_size)
     encoding = backend.encoding_bytes(min(largest_piece, wanted))
     if options.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted, encoding)
@@ -274,4 +294,7 @@ def plan_memory(
     if not planner.on_card:
         pictures = min(pictures, spare_bytes - min(encoding, planner.room // 2, spare_bytes * 7 // 8))
         spare_bytes -= pictures
-    return MemoryPlan(length, groups, spare_bytes, blocks[planner.widest], planner.encoded_bytes, pictures)
+    chars = min(chars, most_prompt_chars(length))
+    return MemoryPlan(
+        length, groups, spare_bytes, blocks[planner.widest], planner.encoded_bytes, pictures, chars
+    )

@@ -31,6 +31,7 @@ class EngineOptions:
     ttft_target: float | None = None  # from submission to the first token
     tpot_target: float | None = None  # between two tokens of a running request
     stage_policy: StagePolicy | None = None  # unset: "latency-first" with a target, else "prefill-first"
+    is_served: bool = False  # Its requests are other people's, so `memory` must have room for the largest.
 
     def __post_init__(self) -> None:
         if self.stage_policy == "latency-first" and not (self.ttft_target or self.tpot_target):

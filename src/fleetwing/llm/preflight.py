@@ -35,7 +35,7 @@ _LEAST_BITS = {"int4": 4, "int8": 8, "auto": 8, "none": 16}
 
 def pick_options(kind: type[_Options], values: Mapping[str, Any]) -> _Options:
     """One layer's settings, out of all. Making them finds those that contradict each other."""
-    return kind(**{field.name: values[field.name] for field in fields(kind)})
+    return kind(**{field.name: values[field.name] for field in fields(kind) if field.name in values})
 
 
 def fetch_if_usable(
@@ -113,7 +113,8 @@ def _plan_on_cpu(
         else:
             backend, drafting = open_blank(base, options), None
         own = drafting.backend if drafting else None
-        plan_memory(backend, engine, base.trained_context, own, base.program.encoder, is_trial=True)
+        context, encoder = base.trained_context, base.program.encoder
+        plan_memory(backend, engine, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
 
 
 def _has_unknown_format(model: Model, options: BackendOptions) -> bool:

@@ -1,5 +1,6 @@
 """From text, token ids or messages to the tokens and media that one model reads."""
 
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError, Future
@@ -10,6 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 from fleetwing.checks import check_unicode
+from fleetwing.engine.memory import most_prompt_chars
 from fleetwing.errors import RequestError
 from fleetwing.llm.inputs import (
     ChatOptions,
@@ -33,12 +35,9 @@ if TYPE_CHECKING:
     from fleetwing.vision.pictures import Picture
     from fleetwing.vision.reader import PictureReader
 
-# Tokenizing a megabyte takes about a second and 170 MB, so a long text is first counted in pieces.
+# Tokenizing a megabyte takes about a second and 140 MB, so a long text is first counted in pieces.
 _PIECE_CHARS = 32_768
 _CUT_TOKENS = 64  # more than cutting a text in two can add
-# Megabytes of spaces can make few tokens, at the same cost. Prose has about four characters in a token.
-_MOST_CHARS_PER_TOKEN = 12
-_MOST_CHARS = 1_000_000  # however small the context
 _UNLIKE_TEXTS = ("A", "\u4e00")  # No tokenizer starts them with the same token.
 
 _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
@@ -68,6 +67,7 @@ class Prompter:
         self, model: Model, tokenizer: Tokenizer, template: ChatTemplate, max_image_tokens: int | None = None
     ) -> None:
         self.max_model_len = model.trained_context  # until the engine has settled it
+        self.affordable_chars = sys.maxsize  # in a prompt, by the memory budget
         self.has_source = model.program.source is not None
         self._tokenizer = tokenizer
         self._template = template
@@ -102,7 +102,7 @@ class Prompter:
         """
         encode = self.controls.encode if templated else self._tokenizer.encode
         most = max(self.max_model_len, most_tokens)
-        most_chars = max(_MOST_CHARS, _MOST_CHARS_PER_TOKEN * most)
+        most_chars = min(most_prompt_chars(self.max_model_len), self.affordable_chars)
         # Pieces only count: a cut can change the tokens near it. The last characters are too few to matter.
         fewest = 0
         for start in range(0, min(len(text) - max(most, _PIECE_CHARS), most_chars), _PIECE_CHARS):
@@ -111,9 +111,11 @@ class Prompter:
             if fewest >= most:
                 raise self._too_long(f"at least {fewest}")
         if len(text) > most_chars:
+            limit = f"a max_model_len of {self.max_model_len}"
+            limit = limit if most_chars == most_prompt_chars(self.max_model_len) else "the server's memory"
             raise PromptTooLongError(
-                f"The prompt exceeds the available context size: it has {len(text)} characters, and a "
-                f"max_model_len of {self.max_model_len} allows {most_chars}"
+                f"The prompt exceeds the available context size: it has {len(text)} characters, and "
+                f"{limit} allows {most_chars}"
             )
         _check_wanted()
         return encode(text, add_special_tokens=add_special_tokens)

@@ -50,10 +50,12 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     """All that is the same wherever the engine is. Safe to share between threads."""
 
     _has_engine_here = False
+    _is_served = False
 
     def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
         values = resolve_options(options)
         values["speculation"] = values["speculation"] or "auto"
+        values["is_served"] = self._is_served
         self._process = os.getpid()
         self.folder = folder = fetch_if_usable(model, values, is_here=self._has_engine_here)
         # The small files go first, so that a fault in one shows before the weights are read.
@@ -230,15 +232,23 @@ class Runtime(BaseRuntime[Engine]):
                 encoder=model.program.encoder,
                 largest_piece=self.prompter.largest_piece,
                 pipelined=split is not None,
+                vocab_size=model.vocab_size,
             )
         except BaseException:
             backend.close()
             raise
+        self.prompter.affordable_chars = engine.prompt_chars
         settings = {**backend.settings, "max_model_len": engine.max_model_len}
         settings["speculation"] = speculation.speculation
         self.settings = settings  # what the options came to
         logger.info("Loaded %s: %s", name, ", ".join(f"{key}={value}" for key, value in settings.items()))
         return engine
+
+
+class ServedRuntime(Runtime):
+    """A server's runtime, whose memory budget also pays for preparing requests."""
+
+    _is_served = True
 
 
 def _close_abandoned(engine: TokenEngine, process: int) -> None:

@@ -34,6 +34,7 @@ class Body:
     """Its bytes are dropped when it is parsed, but its images live on, so it keeps its room until closed."""
 
     data: bytearray
+    is_large: bool
     close: Callable[[], None]
 
 
@@ -89,7 +90,8 @@ class BodyReader:
                 ) from None
             except ClientDisconnect:
                 raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
-            return Body(data, stack.pop_all().close if self._takes_images else lambda: None)
+            close = stack.pop_all().close if self._takes_images else lambda: None
+            return Body(data, len(data) > SMALL_BODY_BYTES, close)
 
     async def _reserve(self, size: int) -> None:
         if self._waiting > self._settings.max_queue:

@@ -54,7 +54,7 @@ async def _respond(service: Service, request: Request, body_type: BodyType, body
     with service.place():
         query = await service.parse(body, partial(_query, body_type, notes))
         query = await service.read_pictures(query.within(cache_scope))
-        query, jobs = await service.off_loop(service.prepare, query)
+        query, jobs = await service.off_loop(service.prepare, query, is_large=body.is_large)
     responder = Responder(query, notes.id, service.name, service.runtime.tokenizer)
     running = service.running(jobs, stream=query.stream, on_end=partial(_note_results, notes, responder))
     sender = ChunkSender(send)

@@ -15,11 +15,11 @@ from fleetwing.errors import ConfigError
 from fleetwing.llm.job import Job
 from fleetwing.llm.options import resolve_options
 from fleetwing.llm.prompter import while_awaited
-from fleetwing.llm.runtime import BaseRuntime, Runtime
+from fleetwing.llm.runtime import BaseRuntime, ServedRuntime
 from fleetwing.openai_api.query import Query
 from fleetwing.results import Result
 from fleetwing.server.errors import HttpError, queue_full
-from fleetwing.server.exchange import SMALL_BODY_BYTES, Body, BodyReader, parse_body, parsing_bytes
+from fleetwing.server.exchange import Body, BodyReader, parse_body, parsing_bytes
 from fleetwing.server.feed import Feed, Waker
 from fleetwing.server.limits import with_bounded_prompts, with_bounded_replies
 from fleetwing.server.metrics import ServerMetrics
@@ -58,6 +58,8 @@ class Service:
         self._open: dict[Future[Result], Job] = {}
         self._large: dict[Feed, list[Job]] = {}  # the bodies that have more prompts than they take places
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="fleetwing-prepare")
+        # Large bodies take turns, so that the memory for one is enough, and small ones never wait for them.
+        self._large_worker = ThreadPoolExecutor(1, thread_name_prefix="fleetwing-prepare-large")
 
     @property
     def model_names(self) -> list[str]:
@@ -92,15 +94,16 @@ class Service:
         finally:
             self._preparing -= 1
 
-    async def off_loop(self, work: Callable[..., T], *args: Any) -> T:
+    async def off_loop(self, work: Callable[..., T], *args: Any, is_large: bool = False) -> T:
+        workers = self._large_worker if is_large else self._workers
         with while_awaited():
-            return await asyncio.wrap_future(self._workers.submit(copy_context().run, work, *args))
+            return await asyncio.wrap_future(workers.submit(copy_context().run, work, *args))
 
     async def parse(self, body: Body, check: Callable[[Any], T]) -> T:
         """What `check` makes of the JSON. A body of photos takes as much memory as decoding one does."""
         reader = self.runtime.prompter.reader
-        if reader is None or len(body.data) <= SMALL_BODY_BYTES:
-            return await self.off_loop(lambda: check(parse_body(body)))
+        if reader is None or not body.is_large:
+            return await self.off_loop(lambda: check(parse_body(body)), is_large=body.is_large)
         from fleetwing.vision.pictures import require_room
 
         def work(room: int) -> T:
@@ -142,16 +145,17 @@ class Service:
         try:
             yield feed
         finally:
-            self._large.pop(feed, None)
             self.runtime.cancel(jobs)
             on_end(await feed.results())
+            self._large.pop(feed, None)  # Until now its jobs were open, and would have filled the queue.
             feed.close()
 
     def cancel_all(self) -> None:
         self.runtime.cancel(list(self._open.values()))
 
     def close(self) -> None:
-        self._workers.shutdown(cancel_futures=True)
+        for workers in (self._workers, self._large_worker):
+            workers.shutdown(cancel_futures=True)
         self.runtime.close()
 
     def _jobs(self, query: Query) -> Iterator[Job]:
@@ -162,7 +166,7 @@ class Service:
 
     def _open_runtime(self, model: str, options: dict[str, Any]) -> tuple[BaseRuntime[TokenEngine], int]:
         """Also gives how many engines it has, each with a batch of its own."""
-        return Runtime(model, **options), 1
+        return ServedRuntime(model, **options), 1
 
     @cached_property
     def _waker(self) -> Waker:

@@ -47,7 +47,9 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
                 asked, messages = await service.parse(body, _to_tokenize)
                 service.check_model(asked.model)
                 messages = await service.runtime.prompter.with_pictures(messages)
-                response = await service.off_loop(lambda: json_response(_tokenize(service, asked, messages)))
+                response = await service.off_loop(
+                    lambda: json_response(_tokenize(service, asked, messages)), is_large=body.is_large
+                )
             await response(request.scope, request.receive, send)
 
         return WhileConnected(respond)

@@ -52,7 +52,7 @@ class Arithmetic(NamedTuple):
 
         def lower(graph: Graph, *, own_threads: bool = False, **settings: Any) -> LoweredProgram:
             threads = Machine(self.instruction_set, self.threads) if own_threads else machine
-            settings = {"max_rows": self.max_rows, "kv_type": self.kv_type} | settings
+            settings = {"max_rows": self.max_rows, "kv_type": self.kv_type, **settings}
             return LoweredProgram(threads, graph, layout, weights, **settings)
 
         return lower
