@@ -1,6 +1,5 @@
 """Runs of the encoder, each on a thread of its own, so that a long one holds up only its own call."""
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import NamedTuple
@@ -13,6 +12,7 @@ from fleetwing.engine.adapters import AdapterSlots
 from fleetwing.engine.request import AdapterHandle
 from fleetwing.engine.task import Call, RequestFailure, Task, guarded
 from fleetwing.models.media import Media
+from fleetwing.threads import Workers
 
 # A step waits so long for a run. Taking turns gets more out of the cores than sharing them does.
 _PATIENCE_SECONDS = 0.25
@@ -46,6 +46,7 @@ class EncoderRuns:
         self._adapters = adapters
         self._clock = clock
         self._runs: dict[OutputKey, _Run] = {}
+        self._workers = Workers(2, "fleetwing-encoder")
 
     def __contains__(self, key: OutputKey) -> bool:
         return key in self._runs
@@ -64,13 +65,16 @@ class EncoderRuns:
         """Returns when the run is over, or has taken long enough that others should go on."""
         if adapter:
             self._adapters.acquire(adapter)
-        run = self._runs[key] = _Run(Future(), task, adapter, self._is_large(piece))
+        slot = adapter.slot if adapter else NO_ADAPTER
         if self._backend.encodes_concurrently:
-            thread = threading.Thread(target=self._encode, args=(run, piece), name="fleetwing-encoder")
-            thread.start()
-            thread.join(_PATIENCE_SECONDS)
+            wait([future := self._workers.submit(self._encode, piece, slot)], _PATIENCE_SECONDS)
         else:
-            self._encode(run, piece)
+            future = Future()
+            try:
+                future.set_result(self._encode(piece, slot))
+            except RequestFailure as failure:
+                future.set_exception(failure)
+        self._runs[key] = _Run(future, task, adapter, self._is_large(piece))
 
     def take(self, key: OutputKey) -> tuple[Output, float] | None:
         """A run's output and its seconds, if it is over. Raises `RequestFailure` if it failed."""
@@ -94,13 +98,10 @@ class EncoderRuns:
     def _is_large(self, piece: Media) -> bool:
         return self._backend.encoding_bytes(piece.length) > 0
 
-    def _encode(self, run: _Run, piece: Media) -> None:
-        started, slot = self._clock(), run.adapter.slot if run.adapter else NO_ADAPTER
-        try:
-            # An encoder touches no block, so whatever goes wrong in it leaves the other requests sound.
-            output = guarded(self._backend.encode, guarded(piece.load), slot)
-            if len(output) != piece.length:
-                raise RequestFailure(f"The encoder gave {len(output)} rows for {piece.length} tokens")
-            run.future.set_result((output, self._clock() - started))
-        except BaseException as error:
-            run.future.set_exception(error)
+    def _encode(self, piece: Media, adapter: int) -> tuple[Output, float]:
+        started = self._clock()
+        # An encoder touches no block, so whatever goes wrong in it leaves the other requests sound.
+        output = guarded(self._backend.encode, guarded(piece.load), adapter)
+        if len(output) != piece.length:
+            raise RequestFailure(f"The encoder gave {len(output)} rows for {piece.length} tokens")
+        return output, self._clock() - started

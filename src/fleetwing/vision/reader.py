@@ -3,12 +3,13 @@
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
 from fleetwing.models.media import MOST_PICTURE_BYTES, PictureMemory
+from fleetwing.threads import Workers
 from fleetwing.vision.pictures import PIXEL_BYTES, NoRoomError, Picture, Source, read_picture
 
 T = TypeVar("T")
@@ -22,8 +23,8 @@ class PictureReader:
 
     def __init__(self) -> None:
         self.memory = PictureMemory.of(MOST_PICTURE_BYTES)  # until the engine has settled it
-        self._small = ThreadPoolExecutor(1, thread_name_prefix="fleetwing-small-pictures")
-        self._large = ThreadPoolExecutor(1, thread_name_prefix="fleetwing-large-pictures")
+        self._small = Workers(1, "fleetwing-small-pictures")
+        self._large = Workers(1, "fleetwing-large-pictures")
         self._copied_bytes = 0
         self._lock = threading.RLock()  # A finalizer may run on a thread that holds it.
 
@@ -46,10 +47,10 @@ class PictureReader:
         Work whose future has been cancelled or dropped is not begun.
         """
         future: Future[T] = Future()
-        self._small.submit(self._attempt, work, weakref.ref(future), is_large=False)
+        self._small.submit(self._attempt, work, weakref.ref(future), False)
         return future
 
-    def _attempt(self, work: Callable[[int], T], wanted: "weakref.ref[Future[T]]", *, is_large: bool) -> None:
+    def _attempt(self, work: Callable[[int], T], wanted: "weakref.ref[Future[T]]", is_large: bool) -> None:
         if (future := wanted()) is None or future.cancelled():
             return
         with suppress(InvalidStateError):  # It may be cancelled meanwhile.
@@ -57,7 +58,7 @@ class PictureReader:
                 future.set_result(work(self.memory.large if is_large else self.memory.small))
             except Exception as error:
                 if isinstance(error, NoRoomError) and not is_large:
-                    self._large.submit(self._attempt, work, wanted, is_large=True)
+                    self._large.submit(self._attempt, work, wanted, True)
                 else:
                     future.set_exception(_without_frames(error))
 
