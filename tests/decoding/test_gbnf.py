@@ -83,6 +83,11 @@ def test_drawn_grammars_accept_exactly_what_a_direct_recognizer_does(bytewise):
     assert sum(3 < check_drawn_grammar(bytewise, seed) < 700 for seed in range(100)) > 50
 
 
+def test_so_do_grammars_that_are_too_large_to_lay_out(bytewise, monkeypatch):
+    monkeypatch.setattr("fleetwing.decoding.lexemes._FUEL", 0)
+    assert sum(3 < check_drawn_grammar(bytewise, seed) < 700 for seed in range(100, 130)) > 10
+
+
 def test_an_escape_takes_only_its_own_digits(tiny):
     [result] = tiny.generate("a", SamplingParams(grammar=r'root ::= "d\u00e9cembre"'))
     assert result.outputs[0].text == "décembre"
