@@ -1,8 +1,11 @@
 import json
+import shutil
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
-from fleetwing import ModelError, SamplingParams
+from fleetwing import LLM, ModelError, SamplingParams
 from fleetwing.text.generation_config import GenerationConfig
 
 GREEDY = (0.0, 0, 1.0, 0.0)
@@ -71,3 +74,21 @@ def test_settings_that_are_not_applied_are_reported(tmp_path, caplog):
 def test_a_bad_value_names_the_file_and_key(tmp_path, generation):
     with pytest.raises(ModelError, match=rf"generation_config\.json: {next(iter(generation))}"):
         load(tmp_path, generation)
+
+
+@pytest.mark.parametrize("key", ["suppress_tokens", "bad_words_ids"])
+def test_tokens_that_the_model_bars_are_left_out_as_in_transformers(tiny_folder, tmp_path, key, caplog):
+    def answer():
+        with LLM(tmp_path, threads=1, quantization="none") as llm:
+            return (
+                llm.generate([5, 6, 7], SamplingParams(max_tokens=6, temperature=0))[0].outputs[0].token_ids
+            )
+
+    shutil.copytree(tiny_folder, tmp_path, dirs_exist_ok=True)
+    usual = answer()
+    barred = [*usual, 10**6] if key == "suppress_tokens" else [[token] for token in usual]
+    (tmp_path / "generation_config.json").write_text(json.dumps({key: barred}))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    theirs = model.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=6)[0, 3:].tolist()
+    assert answer() == theirs and not set(theirs) & set(usual)
+    assert "does not apply" not in caplog.text

@@ -3,6 +3,7 @@
 Each feature is imported when a request first uses it, so that plain requests start no later for it.
 """
 
+import math
 import os
 import threading
 from collections.abc import Iterable
@@ -54,6 +55,7 @@ class JobMaker:
     ) -> None:
         self._tokenizer = tokenizer
         self._generation = generation
+        self._barred = {id: -math.inf for id in sorted(generation.barred_ids) if 0 <= id < vocab_size}
         self._ends = ends
         self._vocab_size = vocab_size
         self._tags = thinking_tags
@@ -112,7 +114,7 @@ class JobMaker:
             top_p=sampling.top_p,
             min_p=sampling.min_p,
             seed=int.from_bytes(os.urandom(8)) if params.seed is None else params.seed % 2**64,
-            logit_bias=dict(params.logit_bias or {}),
+            logit_bias={**(params.logit_bias or {}), **self._barred},
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=self._generation.repetition_penalty_for(params),

@@ -30,7 +30,6 @@ _NOT_APPLIED: dict[str, object] = {
     "penalty_alpha": 0,
     "presence_penalty": 0,
     "sequence_bias": [],
-    "suppress_tokens": [],
     "typical_p": 1,
 }
 
@@ -47,6 +46,7 @@ class GenerationConfig:
     eos_token_ids: frozenset[int]
     do_sample: bool
     defaults: SamplingParams
+    barred_ids: frozenset[int]  # never generated
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -68,6 +68,11 @@ class GenerationConfig:
             defaults = SamplingParams(**sampling, stop=settings.get("stop_strings") or None)
         except RequestError as error:
             raise ModelError(f"{path}: {error}") from None
+        barred = _token_ids(settings.get("suppress_tokens"), "suppress_tokens", path)
+        if isinstance(words := settings.get("bad_words_ids"), list):
+            singles = [word for word in words if isinstance(word, list) and len(word) == 1]
+            barred |= _token_ids([word[0] for word in singles], "bad_words_ids", path) - eos_token_ids
+            settings["bad_words_ids"] = [word for word in words if word not in singles]
         skipped = [
             f"{name}={settings[name]}"
             for name, neutral in _NOT_APPLIED.items()
@@ -75,7 +80,7 @@ class GenerationConfig:
         ]
         if skipped:
             logger.warning("%s sets %s, which Fleetwing does not apply", path.name, ", ".join(skipped))
-        return cls(eos_token_ids, bool(settings.get("do_sample")), defaults)
+        return cls(eos_token_ids, bool(settings.get("do_sample")), defaults, barred)
 
     def sampling_for(self, params: SamplingParams) -> Sampling:
         """Fills what the request left unset. Without `do_sample`, a request that sets nothing is greedy."""
@@ -102,10 +107,13 @@ def _first_set(*values: Any) -> Any:
 
 
 def _eos_token_ids(settings: dict[str, Any], path: Path) -> frozenset[int]:
-    value = settings.get("eos_token_id")
+    return _token_ids(settings.get("eos_token_id"), "eos_token_id", path)
+
+
+def _token_ids(value: object, name: str, path: Path) -> frozenset[int]:
     if value is None:
         return frozenset()
     ids = value if isinstance(value, list) else [value]
     if any(type(token_id) is not int for token_id in ids):
-        raise ModelError(f"{path}: eos_token_id must be an integer or a list of integers, not {value!r}")
+        raise ModelError(f"{path}: {name} must be an integer or a list of integers, not {value!r}")
     return frozenset(ids)
