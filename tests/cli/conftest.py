@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from fleetwing.batch.destination import Destination
 from fleetwing.cli import llm_inference as llm_inference_module
 from fleetwing.cli import main
 from fleetwing.llm.runtime import Runtime
@@ -116,3 +117,27 @@ def thinking_flags() -> tuple[str, ...]:
     """A template that opens the reasoning when asked to, and closes it at once when not."""
     template = "{{ messages[-1].content }}<r>{% if not enable_thinking %}</r>{% endif %}"
     return "--thinking-tags", "<r>,</r>", "--chat-template", template
+
+
+@pytest.fixture
+def profile(llm_inference):
+    def profile(*args):
+        assert llm_inference("--profileOutputFile=profile.json", *args).code == 0
+        return json.loads(Path("profile.json").read_bytes())
+
+    return profile
+
+
+@pytest.fixture
+def interrupted_run(run, monkeypatch):
+    """Runs in.json and is stopped at the last moment, with every answer in the journal."""
+
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    def interrupted_run(*args):
+        with monkeypatch.context() as patch:
+            patch.setattr(Destination, "write", interrupt)
+            assert run(*args).code == 130
+
+    return interrupted_run

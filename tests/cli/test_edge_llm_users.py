@@ -28,15 +28,6 @@ def read(write_requests):
     return read
 
 
-@pytest.fixture
-def profile(llm_inference):
-    def profile(*args):
-        assert llm_inference("--profileOutputFile=profile.json", *args).code == 0
-        return json.loads(Path("profile.json").read_bytes())
-
-    return profile
-
-
 @pytest.mark.parametrize("command", ["llm_inference", "run"])
 def test_a_failed_request_has_their_text_and_is_no_answer_to_resume(
     request, command, write_requests, responses

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from fleetwing.backends.cpu._native import instruction_sets
-from fleetwing.batch.destination import Destination
 
 SAMPLED = {"temperature": 5, "top_k": 0, "top_p": 1}
 UNUSED = Path("out.json.unused")
@@ -17,21 +16,6 @@ UNUSED = Path("out.json.unused")
 @pytest.fixture
 def texts(responses):
     return lambda: [response["output_text"] for response in responses()]
-
-
-@pytest.fixture
-def interrupted_run(run, monkeypatch):
-    """Is stopped at the last moment, with every answer in the journal."""
-
-    def interrupt(*args):
-        raise KeyboardInterrupt
-
-    def interrupted_run(*args):
-        with monkeypatch.context() as patch:
-            patch.setattr(Destination, "write", interrupt)
-            assert run(*args).code == 130
-
-    return interrupted_run
 
 
 def unused():

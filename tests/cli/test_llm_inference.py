@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import pytest
@@ -10,15 +9,6 @@ SYSTEM = {"role": "system", "content": "You are a careful assistant who answers 
 
 def question(text, **keys):
     return {"messages": [SYSTEM, {"role": "user", "content": text}], **keys}
-
-
-@pytest.fixture
-def profile(llm_inference):
-    def profile(*args):
-        assert llm_inference("--profileOutputFile=profile.json", *args).code == 0
-        return json.loads(Path("profile.json").read_bytes())
-
-    return profile
 
 
 def test_flags_override_the_file_and_batch_size_is_the_concurrency(

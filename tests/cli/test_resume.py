@@ -19,21 +19,6 @@ def texts(responses):
     return [response["output_text"] for response in responses()]
 
 
-@pytest.fixture
-def interrupted_run(run, monkeypatch):
-    """Runs in.json and is stopped at the last moment, with every answer in the journal."""
-
-    def interrupt(*args):
-        raise KeyboardInterrupt
-
-    def interrupted_run(*args):
-        with monkeypatch.context() as patch:
-            patch.setattr(Destination, "write", interrupt)
-            assert run(*args).code == 130
-
-    return interrupted_run
-
-
 @pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals")
 @pytest.mark.parametrize(("signal_name", "code"), [("SIGINT", 130), ("SIGTERM", 143), ("SIGKILL", -9)])
 def test_a_signal_loses_no_finished_answer(run, tiny_folder, signal_name, code):
