@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from support.random_vision_models import save_random_smolvlm
 
 import fleetwing
 from fleetwing import LLM, EngineError, SamplingParams
@@ -116,3 +117,20 @@ print(*sys.modules)
 def test_every_public_name_can_be_imported():
     assert all(getattr(fleetwing, name) for name in fleetwing.__all__)
     assert not hasattr(fleetwing, "Runtime")
+
+
+def test_a_thread_that_outlives_the_main_one_can_use_constraints_and_pictures(tmp_path):
+    code = """if True:
+        import sys, threading
+        from PIL import Image
+        from fleetwing import LLM, SamplingParams
+
+        def ask():
+            threading.main_thread().join()
+            chat = [{"role": "user", "content": [{"type": "image", "image": Image.new("RGB", (8, 8))}]}]
+            with LLM(sys.argv[1], threads=1) as llm:
+                print(llm.chat(chat, SamplingParams(choice=["yes"]))[0].outputs[0].text)
+
+        threading.Thread(target=ask).start()
+    """
+    assert run_python(code, save_random_smolvlm(tmp_path)) == "yes\n"

@@ -8,10 +8,10 @@ import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from fleetwing.errors import RequestError
+from fleetwing.threads import Workers
 
 MAX_OPTIONAL_PARTS = 2000  # in one rule or regex, whose cost grows with their square
 
@@ -135,11 +135,10 @@ def _check_optional(count: int, where: str) -> None:
 
 def on_deep_stack(work: Callable[[], T]) -> T:
     """llguidance recurses down a chain of rules, and a stack that overflows ends the whole process."""
-    with ThreadPoolExecutor(1, thread_name_prefix="fleetwing-compile") as thread:
-        with _stack_size_lock:
-            usual = threading.stack_size(_STACK_BYTES)
-            try:
-                result = thread.submit(work)
-            finally:
-                threading.stack_size(usual)
-        return result.result()
+    with _stack_size_lock:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            result = Workers(1, "fleetwing-compile").submit(work)
+        finally:
+            threading.stack_size(usual)
+    return result.result()

@@ -4,7 +4,7 @@ Timing decides where a guide works, and never what it is asked or what it answer
 """
 
 from collections import defaultdict
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
@@ -15,6 +15,7 @@ from fleetwing.engine.roster import Roster
 from fleetwing.engine.rules import GUIDE_SECONDS, Rules
 from fleetwing.engine.sequence import Sequence
 from fleetwing.engine.task import Call, RequestFailure, Task
+from fleetwing.threads import Workers
 
 _THREADS_A_CALL = 2
 _IDLE_SECONDS = 0.005  # how long a new request may lie unseen while all others wait for their guides
@@ -25,7 +26,7 @@ class _Job(NamedTuple):
 
     sequences: list[Sequence]
     future: Future[None]
-    threads: ThreadPoolExecutor  # its call's, which end when no job holds them
+    threads: Workers  # its call's, which last while a job holds them
 
 
 class SlowGuides:
@@ -35,7 +36,7 @@ class SlowGuides:
         self._roster = roster
         self._cache = cache
         self._jobs: dict[Task, _Job] = {}
-        self._threads: WeakValueDictionary[Call, ThreadPoolExecutor] = WeakValueDictionary()
+        self._threads: WeakValueDictionary[Call, Workers] = WeakValueDictionary()
 
     def collect(self) -> None:
         """Gives sequences the forced tokens and the endings that were found for them."""
@@ -92,7 +93,7 @@ class SlowGuides:
                 rules.prepare()
         if late:
             _rules(late[0]).effort.is_slow = True  # so that no step in flight lands on its guides meanwhile
-            threads = self._threads.get(task.call) or ThreadPoolExecutor(_THREADS_A_CALL, "fleetwing-guide")
+            threads = self._threads.get(task.call) or Workers(_THREADS_A_CALL, "fleetwing-guide")
             self._threads[task.call] = threads
             self._jobs[task] = _Job(late, threads.submit(_work, task, late), threads)
         return not late
