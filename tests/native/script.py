@@ -103,6 +103,9 @@ class Script:
         weights = padded(self._stacked(names, gated), GROUP)
         grid = weights.shape[0] // PANEL, weights.shape[1] // GROUP
         scales = np.random.default_rng(0).uniform(0.7, 1.4, weights.shape[1]).astype(np.float32)
+        # As calibration would, balance a channel whose tiny weights make up for a huge input.
+        sizes = np.linalg.norm(weights, axis=0) / np.linalg.norm(weights, axis=0).max()
+        scales *= np.where((sizes > 0) & (sizes < 0.02), sizes, 1)
         scales_file = self._save(f"{names[0]}.scales", scales) if self._format in BITS else "-"
         self._say("matrix", self._save(names[0], weights), Format[self._format].value, *grid, scales_file)
         self._matrices[names] = grid, self._format, scales
