@@ -73,7 +73,7 @@ def test_bad_keywords_are_refused_before_the_model_is_looked_for(tmp_path, optio
 
 def test_defaults_agree_with_the_layers_below():
     for field in (*dataclasses.fields(BackendOptions), *dataclasses.fields(EngineOptions)):
-        assert OPTIONS[field.name].default == field.default
+        assert field.name == "is_served" or OPTIONS[field.name].default == field.default  # It is no keyword.
 
 
 def test_every_keyword_is_documented():
