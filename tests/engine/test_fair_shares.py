@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from engine import test_media as media
-from engine.history_backend import Collector, HistoryBackend, ask, right_answer
+from engine.history_backend import Collector, HistoryBackend, answer, ask, right_answer
 from engine.logit_backend import Answers, LogitBackend, decode
 from engine.test_decoding import SETTINGS, WINDOWS, workload
 from engine.timed_backend import TimedBackend, Timer, step_seconds
@@ -203,6 +203,18 @@ def test_equal_calls_go_in_order_and_compute_their_common_prefix_once(start):
     submit_apart(engine, zip(requests, collectors, strict=True))
     assert all(collector.outcome.error is None for collector in collectors)
     assert (order, backend.rows) == ([*range(8)], 640 + 8 * 300)
+
+
+def test_a_newcomer_does_not_wait_for_the_prompt_whose_seat_it_took(start):
+    engine, ended = start(backend := HistoryBackend(), max_batch_size=2, max_step_tokens=32), []
+    heavy, newcomer = (
+        [ask([1], 500), ask(text(200), 1)],
+        Collector(lambda _: ended.append(len(backend.steps))),
+    )
+    backend.before_step = lambda: backend.steps or engine.submit([(heavy[1], newcomer)])
+    answer(engine, backend, *heavy)
+    assert newcomer.tokens == right_answer(backend, heavy[1])
+    assert ended[0] < 20
 
 
 def test_equal_calls_do_not_preempt_each_other_to_start(start):

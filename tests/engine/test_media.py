@@ -217,7 +217,7 @@ def test_the_oldest_outputs_make_way(start, monkeypatch):
 
 
 def test_others_go_on_while_pictures_are_decoded_and_only_two_huge_ones_are_held(start):
-    engine, backend = start()
+    engine, backend = start(max_step_tokens=32)
     futures = {}
 
     def slow(content):
@@ -229,6 +229,7 @@ def test_others_go_on_while_pictures_are_decoded_and_only_two_huge_ones_are_held
     for each in zip(requests, collectors, strict=True):
         engine.submit([each])
     check(engine, backend, about(max_tokens=20))
+    check(engine, backend, about(question=range(200)))  # longer than theirs, so it would not pass as short
     assert "encode" not in backend.events
     assert futures.keys() == {0, 1}
     for content in (1, 2, 0):
@@ -284,3 +285,24 @@ def test_the_back_end_is_closed_only_after_a_run(start):
     backend.release.set()
     closing.join()
     assert backend.events[-2:] == ["encode", "close"]
+
+
+@pytest.mark.parametrize("own", [(), (4,)], ids=["text", "picture"])
+def test_a_longer_prompt_passes_those_that_wait_for_the_encoder(start, own):
+    engine, backend = start(SlowSeeingBackend, max_step_tokens=64)
+    collectors = [begin(engine, about(1, grid=(10, 10)))[1]]
+    assert backend.entered.acquire(timeout=PATIENCE)
+    collectors.append(begin(engine, about(2, grid=(8, 8)))[1])
+    check(engine, backend, about(*own, question=range(200)))
+    backend.release.set()
+    assert [each.outcome.error for each in collectors] == [None, None]
+
+
+def test_a_prompt_does_not_wait_for_text_that_it_shares_with_a_call_that_sits_out(start):
+    engine, backend = start(SlowSeeingBackend)
+    text, large = about(question=range(40)), about(1, grid=(10, 10))
+    engine.submit([(large, Collector()), (text, sibling := Collector())])
+    assert backend.entered.acquire(timeout=PATIENCE)
+    check(engine, backend, text)
+    backend.release.set()
+    assert sibling.outcome.error is None

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -228,10 +228,10 @@ class KVCache:
         """How many of its tokens `admit` would find now."""
         return self._find(history, max_reuse).tokens
 
-    def is_being_computed(self, history: History) -> bool:
-        """Whether some sequence is about to fill a new block, which this history could then reuse."""
+    def is_being_computed(self, history: History, leases: Iterable[Lease]) -> bool:
+        """Whether one of these is about to fill a new block, which this history could then reuse."""
         reusable = (len(history.tokens) - 1) // self.block_tokens if self.reuse else 0
-        for lease in self.leases.values():
+        for lease in leases:
             index = lease.computed // self.block_tokens
             if index < min(len(lease.history.tokens) // self.block_tokens, reusable):
                 name = history.hash(index)

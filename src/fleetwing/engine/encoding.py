@@ -68,25 +68,35 @@ class _Prefetches:
         """Starts on the piece, if there is room. The newest sequence gives way, so the oldest advances."""
         if piece.prefetch is None:
             return True
+        if not self._fits(piece, self._older_than(sequence)):
+            self._held.pop(sequence, None)
+            return False
         others = sorted(self._held.keys() - {sequence}, key=attrgetter("rank"))
-        while len(others) > 1 and self._bytes_of(others) + piece.resized_bytes > self._capacity:
-            if others[-1].rank < sequence.rank:
-                self._held.pop(sequence, None)
-                return False
+        while not self._fits(piece, others):
             del self._held[others.pop()]
         future = guarded(piece.prefetch)
         self._held[sequence] = piece, future
         return future.done()
 
+    def holds_up(self, sequence: Sequence, piece: Media) -> bool:
+        """Whether the piece is being decoded, or has no room for that."""
+        if held := self._held.get(sequence):
+            return not held[1].done()
+        return piece.prefetch is not None and not self._fits(piece, self._older_than(sequence))
+
     def pending(self) -> list[Future[Any]]:
         return [future for _, future in self._held.values() if not future.done()]
 
-    def _bytes_of(self, sequences: list[Sequence]) -> int:
-        return sum(self._held[sequence][0].resized_bytes for sequence in sequences)
+    def _older_than(self, sequence: Sequence) -> list[Sequence]:
+        return [other for other in self._held if other.rank < sequence.rank]
+
+    def _fits(self, piece: Media, beside: list[Sequence]) -> bool:
+        taken = sum(self._held[sequence][0].resized_bytes for sequence in beside)
+        return len(beside) < 2 or taken + piece.resized_bytes <= self._capacity
 
 
 class Encoder:
-    """Each step calls `supply` on what the scheduler chose, and then `attach`."""
+    """Each step schedules around `stalled_calls`, calls `supply` on what it chose, and then `attach`."""
 
     def __init__(
         self,
@@ -108,6 +118,16 @@ class Encoder:
         # By sequence and then by a piece's start: what this step needs, or the next of a piece cut in two.
         self._in_use: dict[int, dict[int, Output]] = {}
         self._last_served: set[Call] = set()  # the calls for which the last step ran the encoder
+        self._wanted: dict[Sequence, Media] = {}  # the piece before which each was last cut short
+
+    def stalled_calls(self) -> set[Call]:
+        """Those with a sequence that waits for a picture to be decoded, or for a run to end."""
+        return {
+            sequence.task.call
+            for sequence, piece in self._wanted.items()
+            if sequence.id in self._cache.leases
+            and (self._prefetches.holds_up(sequence, piece) or not self._runs.has_room_for(piece))
+        }
 
     def supply(self, batch: list[Sequence], profile: Profile) -> list[Sequence]:
         """The batch, with each sequence cut short before the first piece that must wait for a later step.
@@ -122,6 +142,7 @@ class Encoder:
                 if done := self._runs.take(key):
                     self._outputs.put(key, done[0])
         self._in_use = {id: outputs for id, outputs in self._in_use.items() if id in leases}
+        self._wanted = {s: piece for s, piece in self._wanted.items() if s.id in leases and _is_needy(s)}
         self._prefetches.keep_only(lambda s: s.id in leases and _is_needy(s))
         needy = list(filter(_is_needy, batch))
         last_served, self._last_served = self._last_served, set()
@@ -178,6 +199,7 @@ class Encoder:
         if adapter and self._layers.isdisjoint(adapter.layers):
             adapter = None
         outputs = self._in_use.setdefault(sequence.id, {})
+        self._wanted.pop(sequence, None)
         for piece in layout.within(lease.computed, lease.length):
             key = OutputKey(
                 piece.digest, adapter.digest if adapter else None, task.request.salt_at(piece.start)
@@ -191,6 +213,7 @@ class Encoder:
                     self._require_memory(piece, is_source=bool(task.request.source_length))
                     self._runs.start(key, task, piece, adapter)
                 if not (done := self._runs.take(key)):
+                    self._wanted[sequence] = piece
                     self._cache.rewind(sequence.id, lease.length - max(piece.start, lease.computed))
                     break
                 (output, seconds), may_encode = done, False

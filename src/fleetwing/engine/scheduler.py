@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,6 +39,7 @@ class _Plan:
     prompts: list[Sequence]
     lines: dict[Call, None]  # those whose heads have a seat, in order
     spare: int  # seats
+    stalled: Set[Call]
 
 
 class Scheduler:
@@ -59,10 +60,11 @@ class Scheduler:
         self._whole_step = _Room(options.max_step_tokens, options.max_batch_size)
         self._keeps_answers_together = options.tpot_target is not None and not pipelined
 
-    def schedule(self, is_ahead: bool) -> list[Sequence]:
+    def schedule(self, is_ahead: bool, stalled: Set[Call]) -> list[Sequence]:
         """The next step's sequences. Each one's rows run from its lease's `computed` to its `length`.
 
-        `is_ahead` says that a step is in flight, whose rows count as computed.
+        `is_ahead` says that a step is in flight, whose rows count as computed. Calls that are `stalled`
+        wait for the encoder and may not use their rows, so their prompts get only what others leave.
         """
         running, waiting = self._roster.running, self._roster.waiting
         if len(running) == 1 and not waiting.size and running[0].gap == 1:  # a lone stream
@@ -102,12 +104,13 @@ class Scheduler:
         first = (prompts or seating.heads)[0]
         budget = self._policy.budget([*awaited, *batch], tokens, seconds, first, len(prompts) + waiting.size)
         lines = dict.fromkeys(head.task.call for head in seating.heads)
-        plan = _Plan(dict.fromkeys([*awaited, *answers, *prompts]), prompts, lines, seating.spare)
+        plan = _Plan(dict.fromkeys([*awaited, *answers, *prompts]), prompts, lines, seating.spare, stalled)
         if with_prompts > 1:
             with budget.part(_SHORTER_PART) as part:
-                for call in self._shorter_calls(prompts, seating.heads):
+                for call in self._shorter_calls(prompts, seating.heads, stalled):
                     self._serve_prompts(plan, {call}, part)
-        self._serve_prompts(plan, calls, budget)
+        self._serve_prompts(plan, calls - stalled, budget)
+        self._serve_prompts(plan, calls & stalled, budget)
         return self._with_rows(plan.company)
 
     def _room_ahead(self) -> _Room:
@@ -156,7 +159,9 @@ class Scheduler:
                 else:
                     del plan.lines[call]
 
-    def _shorter_calls(self, prompts: list[Sequence], heads: list[Sequence]) -> list[Call]:
+    def _shorter_calls(
+        self, prompts: list[Sequence], heads: list[Sequence], stalled: Set[Call]
+    ) -> list[Call]:
         """Those whose prompts would take less time than the prompts of the call in front, shortest first."""
         seconds, waiting = self._policy.seconds, self._roster.waiting
         work: defaultdict[Call, float] = defaultdict(float)
@@ -168,8 +173,8 @@ class Scheduler:
             # At worst those behind it are as one prompt with it, and not cached.
             behind = waiting.prompt_tokens(each.task.call) - len(each.task.request.prompt)
             work[each.task.call] += seconds(each, each.cached, len(each.tokens) + max(behind, 0))
-        in_front = next(iter(work.values()))
-        return sorted((call for call in work if work[call] < in_front), key=work.__getitem__)
+        calls = [call for call in work if call not in stalled]
+        return sorted((call for call in calls if work[call] < work[calls[0]]), key=work.__getitem__)
 
     def _extend(self, prompt: Sequence, budget: Budget) -> None:
         if budget.tokens and prompt.id in self._cache.leases and prompt.lease.length < len(prompt.tokens):
@@ -181,7 +186,7 @@ class Scheduler:
         if call not in roster.waiting:
             return None
         sequence, batch = roster.waiting.head(call), [each for each in plan.company if each.id in leases]
-        if self._must_wait(sequence, batch, max(plan.spare, 0) + len(plan.lines)):
+        if self._must_wait(sequence, batch, plan):
             return None
         has_begun = False
         while sequence.id in sequence.task.sequences:
@@ -196,19 +201,25 @@ class Scheduler:
                     self._break_deadlock(sequence.task, shortage)
         return None
 
-    def _must_wait(self, sequence: Sequence, batch: list[Sequence], seats: int) -> bool:
+    def _must_wait(self, sequence: Sequence, batch: list[Sequence], plan: _Plan) -> bool:
         waiting = self._roster.waiting
         if waiting.held_up and not self._blocks.may_pass(sequence, {each.task.call for each in batch}):
             return True
         if not batch:
             return False
-        if self._roster.is_stuck(sequence) or not self._policy.admits(
-            sequence, batch, min(seats, waiting.size)
-        ):
+        fillable = min(max(plan.spare, 0) + len(plan.lines), waiting.size)
+        if self._roster.is_stuck(sequence) or not self._policy.admits(sequence, batch, fillable):
             waiting.held_up.setdefault(sequence.task.call, 0)
             return True
         # Requests that arrive together compute their common prefix once, at the price of one step.
-        return not sequence.unscored and self._cache.is_being_computed(sequence.history)
+        # None waits for a sequence that sits out, and only one with media waits for the encoder.
+        advancing = (
+            each.lease
+            for each in batch
+            if (each.gap > _SHORT_GAP or each.lease.length > each.lease.computed)
+            and (sequence.task.layout or each.task.call not in plan.stalled)
+        )
+        return not sequence.unscored and self._cache.is_being_computed(sequence.history, advancing)
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         """Finds slots, preempting from the newest. False if that reached this sequence."""

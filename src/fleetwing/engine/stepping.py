@@ -85,7 +85,8 @@ class Stepper:
         self._guides.collect()
         # The step's time includes loading a prefix from another tier, but not encoding or drafting.
         started = self._clock()
-        batch = self._scheduler.schedule(self.in_flight is not None)
+        stalled = self._encoder.stalled_calls() if self._encoder else frozenset()
+        batch = self._scheduler.schedule(self.in_flight is not None, stalled)
         batch = self._guides.supply(batch, may_wait=self.in_flight is None)
         if self._encoder:
             before = self._clock()
