@@ -113,7 +113,7 @@ def _eos_token_ids(settings: dict[str, Any], path: Path) -> frozenset[int]:
 def _token_ids(value: object, name: str, path: Path) -> frozenset[int]:
     if value is None:
         return frozenset()
-    ids = value if isinstance(value, list) else [value]
+    ids: list[Any] = value if isinstance(value, list) else [value]
     if any(type(token_id) is not int for token_id in ids):
         raise ModelError(f"{path}: {name} must be an integer or a list of integers, not {value!r}")
     return frozenset(ids)
