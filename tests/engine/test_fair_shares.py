@@ -124,6 +124,10 @@ HEAVY = {
     "a scored prompt": (lambda: [ask(text(8000), 1, prompt_logprobs=0)], {}),
     "answers that take every token": (lambda: choices(64), {"max_step_tokens": 32}),
     "choices that fill the cache": (lambda: choices(64), {"kv_cache_tokens": 2048, "context": 2048}),
+    "beams that fill the cache": (
+        lambda: [ask(text(1800), 200, beam_width=32)],
+        {"kv_cache_tokens": 2048, "context": 2048},
+    ),
     "a prompt that fills the cache": (lambda: [ask(text(CONTEXT - 10), 9)], ONE_CONTEXT),
     "choices that reserve it": (lambda: choices(64), {"kv_cache_tokens": 6144, "admission": "reserve"}),
     "an answer that reserves it": (lambda: [ask([1], CONTEXT - 1)], ONE_CONTEXT | {"admission": "reserve"}),
@@ -251,6 +255,21 @@ def test_a_request_that_needs_the_whole_cache_ends_among_endless_short_ones(star
     assert collector.outcome.error is None and collector.tokens == right_answer(backend, large)
     assert all(each.outcome.error is None for each in short)
     assert backend.rows - sum(SHORT + 4 for _ in short) < 3 * 1024
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_beam_search_that_needs_the_whole_cache_ends_among_endless_short_requests(start, width):
+    engine, short = start(backend := LogitBackend(), context=512, kv_cache_tokens=512, max_step_tokens=64), []
+
+    def add_one():
+        if len(backend.steps) < 2000 and sum(not each.outcomes for each in short) < 3:
+            short.append(Collector())
+            engine.submit([(ask(text(SHORT, len(short)), 5), short[-1])])
+
+    backend.before_step = add_one
+    engine.submit([(ask(text(440), 24, beam_width=width), search := Answers())])
+    assert search.outcome.error is None
+    assert len(backend.steps) < 2000  # while they were still coming
 
 
 class Apart:

@@ -81,7 +81,8 @@ class BlockShares:
 
         Once that `has_begun`, it goes on until the two are level, as half of the room would be of no use.
         A call's only sequence gives way only if it dwarfs all the rest together, and only until it has
-        computed as many tokens again as it can have. So every call ends, however many others come.
+        computed as many tokens again as it can have. No beam advances without the others, so past that
+        limit its oldest beam search gives way once a round. So every call ends, however many others come.
         """
         by_call: defaultdict[Call, list[Sequence]] = defaultdict(list)
         for sequence in self._roster.running:
@@ -95,11 +96,14 @@ class BlockShares:
                 break
             *older, newest = by_call[other]
             task = newest.task
-            if older:
+            is_search = task.request.beam_width and by_call[other][0].task is task
+            if older and (not is_search or has_begun or len(newest.tokens) > task.gave_way_at):
+                task.gave_way_at = len(newest.tokens)
                 self._roster.preempt(newest)
                 return True
             is_dominant = claims[other] >= _LARGER * (total - claims[other] + need)
-            if is_dominant and task.tokens_lost <= len(task.request.prompt) + task.request.max_tokens:
+            can_lose = task.tokens_lost <= len(task.request.prompt) + task.request.max_tokens
+            if can_lose and (older or is_dominant):
                 task.tokens_lost += self._cache.block_tokens  # even if it finds all its tokens again
                 self._roster.preempt(newest)
                 return True

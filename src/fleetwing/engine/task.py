@@ -57,6 +57,7 @@ class Task:
         self.sequences: dict[int, Sequence] = {}
         self.turn: int | None = None  # its place in the order of admission, once it has one
         self.tokens_lost = 0  # to preemptions, and so computed again
+        self.gave_way_at = 0  # its length when another call last took the blocks of one of its sequences
         self.error: str | None = None
         self.is_outage = False
         self.reason: FinishReason = "length"  # why the latest choice ended
