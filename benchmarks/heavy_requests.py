@@ -41,7 +41,7 @@ class Case:
 
 
 def tokens(count: int, seed: int = 0) -> list[int]:
-    return random.Random(seed).choices(range(100, 1000), k=count)
+    return random.Random(seed).choices(range(100, 250), k=count)
 
 
 def completion(prompt: object, max_tokens: int, **fields: Any) -> list[Body]:
