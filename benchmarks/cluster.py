@@ -21,7 +21,7 @@ from statistics import median
 from time import perf_counter
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.weights.hub import locate_model
+from fleetwing.sources.hub import locate_model
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.namespaces import Namespace, TwoNodes

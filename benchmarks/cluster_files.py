@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from fleetwing.weights.hub import locate_model
+from fleetwing.sources.hub import locate_model
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.namespaces import Namespace

@@ -14,7 +14,7 @@ from statistics import median
 from time import perf_counter, sleep
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.weights.hub import locate_model
+from fleetwing.sources.hub import locate_model
 
 sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
 from editing_prompts import EDITING_PROMPTS

@@ -21,7 +21,7 @@ from safetensors.numpy import load_file, save_file
 from fleetwing import LLM, SamplingParams
 from fleetwing.models import load_model
 from fleetwing.models.adapters import PROCESSED_WEIGHTS
-from fleetwing.weights.hub import locate_model
+from fleetwing.sources.hub import locate_model
 
 RANK = 16
 

@@ -13,11 +13,11 @@ from pathlib import Path
 from statistics import median
 
 from fleetwing import LLM
-from fleetwing.llm.options import DEFAULT_MODEL
+from fleetwing.frontend.options import DEFAULT_MODEL
 from fleetwing.measure.speed import Bench, standard_workloads
 from fleetwing.models import load_model
+from fleetwing.sources.hub import locate_model
 from fleetwing.system import cache_folder
-from fleetwing.weights.hub import locate_model
 
 QWEN3 = {
     "vocab_size": 151936,

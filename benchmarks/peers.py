@@ -58,7 +58,7 @@ def _build_llama_cpp() -> None:
 
 
 def _convert(size: str) -> None:
-    from fleetwing.weights.hub import locate_model
+    from fleetwing.sources.hub import locate_model
 
     full = gguf(size, "f16")
     if not full.exists():

@@ -24,8 +24,8 @@ from typing import NamedTuple
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.cli.main import main as fleetwing
+from fleetwing.sources.hub import locate_model
 from fleetwing.system import peak_memory
-from fleetwing.weights.hub import locate_model
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.random_models import save_random_llama

@@ -17,8 +17,8 @@ import numpy as np
 import peers
 import servers
 
-from fleetwing.text.tokenizer import Tokenizer
-from fleetwing.weights.hub import locate_model
+from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.sources.hub import locate_model
 
 SIZE = "360M"
 MODEL = peers.model_id(SIZE)

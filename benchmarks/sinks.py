@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.models import load_model
-from fleetwing.weights.hub import locate_model
+from fleetwing.sources.hub import locate_model
 
 WINDOW = PASSAGE = 1024
 

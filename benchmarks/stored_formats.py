@@ -23,7 +23,7 @@ from peers import model_id
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.models import load_model
-from fleetwing.weights.hub import locate_model
+from fleetwing.sources.hub import locate_model
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.quantized_models import awq, fp8_blocks, gptq, save_quantized

@@ -71,7 +71,7 @@ def private_weight_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol_folder() -> Path:
-    from fleetwing.weights.hub import locate_model
+    from fleetwing.sources.hub import locate_model
 
     return locate_model(SMOL, None)
 

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from fleetwing.cache.stats import CacheStats
     from fleetwing.engine.pins import Pin
     from fleetwing.errors import ConfigError, EngineError, FleetwingError, ModelError, RequestError
-    from fleetwing.llm.asynchronous import AsyncLLM, AsyncPin
-    from fleetwing.llm.blocking import LLM
+    from fleetwing.frontend.asynchronous import AsyncLLM, AsyncPin
+    from fleetwing.frontend.blocking import LLM
     from fleetwing.params import Retention, RetentionRange, SamplingParams
     from fleetwing.results import Delta, Metrics, Output, Result, ToolCall
 
@@ -47,8 +47,8 @@ _NAMES_BY_MODULE = {
     "cache.stats": ("CacheStats",),
     "engine.pins": ("Pin",),
     "errors": ("ConfigError", "EngineError", "FleetwingError", "ModelError", "RequestError"),
-    "llm.asynchronous": ("AsyncLLM", "AsyncPin"),
-    "llm.blocking": ("LLM",),
+    "frontend.asynchronous": ("AsyncLLM", "AsyncPin"),
+    "frontend.blocking": ("LLM",),
     "params": ("Retention", "RetentionRange", "SamplingParams"),
     "results": ("Delta", "Metrics", "Output", "Result", "ToolCall"),
 }

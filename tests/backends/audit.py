@@ -25,7 +25,7 @@ from scipy.special import expit, ndtr, softmax
 
 from fleetwing.backends.key_bias import key_waves
 from fleetwing.backends.reference import ReferenceBackend
-from fleetwing.models.program import Embed, Linear, Norm, SelectRows, Value
+from fleetwing.ir.program import Embed, Linear, Norm, SelectRows, Value
 
 # What fp32 may lose in a sum, as a share of the sum of its terms' sizes.
 ROUNDING = 2e-6

@@ -8,12 +8,12 @@ from backends.running import chunks, scattered_table, step_for
 from safetensors.numpy import save_file
 
 from fleetwing.backends.base import Overlaid
+from fleetwing.ir.program import Heads, Linear
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
-from fleetwing.models.program import Heads, Linear
-from fleetwing.models.tracer import Tracer
-from fleetwing.weights.adapters import Adapter, LowRank
-from fleetwing.weights.checkpoint import Checkpoint
+from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.checkpoint import Checkpoint
 
 WIDTH, PATCH, VOCAB, RADIUS = 72, 27, 150, 9
 HEADS = Heads(4, 2, 24)

@@ -9,7 +9,7 @@ from backends.probe import VOCAB, probe_model
 from backends.running import assert_same_bits
 
 from fleetwing.backends.base import NO_BLOCK, Draw, Step
-from fleetwing.models.program import Heads
+from fleetwing.ir.program import Heads
 
 GOOD = Step([5, 6, 7], [0, 2, 3], [2, 1], [[[0], [1]]] * 2, [Draw(1), Draw(2)])
 LARGEST = 2**31 - 1

@@ -9,8 +9,8 @@ from support.random_models import save_random_llama
 
 from fleetwing.backends.base import BLOCK_TOKENS
 from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.ir.program import Heads
 from fleetwing.models import load_model
-from fleetwing.models.program import Heads
 
 
 def shaped_model(folder, layers, heads, size):

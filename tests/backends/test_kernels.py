@@ -13,8 +13,8 @@ from support.random_models import save_random_llama
 
 from fleetwing import ConfigError, ModelError
 from fleetwing.backends.cpu.lowering import LoweredProgram
+from fleetwing.ir.program import Heads
 from fleetwing.models import load_model
-from fleetwing.models.program import Heads
 
 
 def record(model, ids, quantization="none", kv_dtype="fp16"):

@@ -16,7 +16,7 @@ from backends.running import (
 )
 
 from fleetwing.backends.base import BLOCK_TOKENS, NO_BLOCK, Draw, Step
-from fleetwing.models.program import Heads
+from fleetwing.ir.program import Heads
 
 
 def last_logits_of_one_step(backend, ids, count=32):

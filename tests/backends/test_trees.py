@@ -7,7 +7,7 @@ from backends.running import assert_same_bits, feed, fill, random_ids, scattered
 
 from fleetwing.backends.base import Draw, Step
 from fleetwing.backends.reference import ReferenceBackend
-from fleetwing.models.program import Heads
+from fleetwing.ir.program import Heads
 
 NODES = 30
 WINDOWS = [([None], 0), ([7, 40], 3), ([20, 300], 12)]

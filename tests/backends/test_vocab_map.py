@@ -16,8 +16,8 @@ from fleetwing.backends.base import NOTHING_ALLOWED, Draw, Edits, Step
 from fleetwing.backends.reference import sample
 from fleetwing.errors import ModelError
 from fleetwing.models import load_model
-from fleetwing.weights.adapters import Adapter, LowRank
-from fleetwing.weights.vocab_map import VOCAB_MAP_FILE, find_vocab_map, write_vocab_map
+from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.vocab_map import VOCAB_MAP_FILE, find_vocab_map, write_vocab_map
 
 VOCAB_MAP = tuple(range(3, 300, 4))
 OFFSETS = Edits(offset_ids=np.array([7, 8, 11], np.int32), offsets=np.array([9, 50, -np.inf], np.float32))

@@ -46,7 +46,7 @@ def flipped(content, index):
 def test_a_second_start_maps_the_file_and_reads_no_tensor(cache, folder, monkeypatch, quantization):
     first = answer(folder, quantization=quantization)
     [file] = files_in(cache)
-    monkeypatch.delattr("fleetwing.weights.checkpoint.Checkpoint.read")
+    monkeypatch.delattr("fleetwing.sources.checkpoint.Checkpoint.read")
     backend = cpu_backend(load_model(folder), quantization=quantization)
     assert_same_bits(logits_of(backend, [5, 6, 7]), first)
     assert file.stat().st_size == HEADER_BYTES + backend.weight_bytes

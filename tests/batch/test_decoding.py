@@ -6,7 +6,7 @@ import pytest
 from fleetwing.batch import decoding
 from fleetwing.batch.decoding import read_text
 from fleetwing.batch.errors import FileError
-from fleetwing.openai_api.strict_json import MAX_NESTING, JsonError, parse_json
+from fleetwing.protocols.openai.strict_json import MAX_NESTING, JsonError, parse_json
 
 TEXT = '{"greeting": "héllo 世界 🙂"}\n\n{}\n'
 

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from fleetwing.batch.destination import Destination
 from fleetwing.cli import llm_inference as llm_inference_module
 from fleetwing.cli import main
-from fleetwing.llm.runtime import Runtime
+from fleetwing.frontend.runtime import Runtime
 
 
 class Ran(NamedTuple):

@@ -8,8 +8,8 @@ import pytest
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.batch.destination import Destination
-from fleetwing.llm.runtime import Runtime
-from fleetwing.weights.vocab_map import write_vocab_map
+from fleetwing.frontend.runtime import Runtime
+from fleetwing.sources.vocab_map import write_vocab_map
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
 

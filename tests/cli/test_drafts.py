@@ -15,11 +15,11 @@ from fleetwing.batch.errors import FileError
 from fleetwing.batch.prompts import read_prompts
 from fleetwing.cli.main import main
 from fleetwing.models import load_model
+from fleetwing.sources.vocab_map import find_vocab_map
 from fleetwing.training import run as training_run
 from fleetwing.training.examples import examples_in
 from fleetwing.training.head import Head
 from fleetwing.training.trainer import Trainer
-from fleetwing.weights.vocab_map import find_vocab_map
 
 PROMPTS = [f"Question {number * 37}" for number in range(60)]
 

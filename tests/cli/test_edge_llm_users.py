@@ -8,7 +8,7 @@ import pytest
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.batch.request_file import read_request_file
-from fleetwing.openai_api.requests import ChatBody, CompletionBody
+from fleetwing.protocols.openai.requests import ChatBody, CompletionBody
 
 FAILURE = "TensorRT Edge LLM cannot handle this request. Fails."
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}

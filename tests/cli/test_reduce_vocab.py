@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.measure import token_usage
-from fleetwing.text.tokenizer import Tokenizer
-from fleetwing.weights.vocab_map import find_vocab_map
+from fleetwing.sources.vocab_map import find_vocab_map
 
 VOCAB_SIZE = 49152
 

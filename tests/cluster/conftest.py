@@ -7,8 +7,8 @@ import pytest
 from cluster.local_replicas import LocalCluster
 from support.namespaces import Namespace, TwoNodes, why_unavailable
 
-from fleetwing.llm.runtime import Runtime
-from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.frontend.runtime import Runtime
+from fleetwing.frontend.text.tokenizer import Tokenizer
 
 _load_tokenizer = functools.cache(Tokenizer)
 
@@ -49,7 +49,7 @@ def one_engine(tiny_folder, options):
 @pytest.fixture
 def shared_tokenizers(monkeypatch):
     """Loading one again for every replica would take most of these tests' time."""
-    monkeypatch.setattr("fleetwing.llm.runtime.Tokenizer", _load_tokenizer)
+    monkeypatch.setattr("fleetwing.frontend.runtime.Tokenizer", _load_tokenizer)
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """A cloud in this process, behind a link that records what crosses and can break as a network does."""
 
-from fleetwing.cluster.edge_cloud.cloud import Cloud
+from fleetwing.backends.split.cloud import Cloud
 
 
 class LocalLink:

@@ -14,9 +14,9 @@ from support.quantized_models import gptq, save_quantized
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.cluster.edge_cloud import messages, opening
+from fleetwing.backends.split import messages, opening
 from fleetwing.errors import ConfigError
-from fleetwing.weights.checkpoint import Checkpoint
+from fleetwing.sources.checkpoint import Checkpoint
 
 SAMPLED = SamplingParams(max_tokens=24, temperature=2.0, top_k=8, seed=5, logprobs=2, ignore_eos=True)
 KINDS = [
@@ -269,7 +269,7 @@ def test_another_model_or_release_in_the_cloud_is_refused(folder, tmp_path, monk
     tensors = safetensors.numpy.load_file(tuned / "model.safetensors")
     tensors["model.layers.3.mlp.up_proj.weight"] *= 1.01
     safetensors.numpy.save_file(tensors, tuned / "model.safetensors")
-    monkeypatch.setattr("fleetwing.cluster.edge_cloud.cloud.fetch_model", lambda *_: tuned)
+    monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: tuned)
     with pytest.raises(ConfigError, match="differs from the edge's"):
         LLM(folder, edge_first_layers=1)
     monkeypatch.setattr(opening, "release", lambda: "0.0.1")

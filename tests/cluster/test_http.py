@@ -12,7 +12,7 @@ from cluster.local_replicas import PATIENCE, LocalReplicas, wait_until
 from support.random_models import save_random_llama
 from support.random_vision_models import save_tokenizer
 
-from fleetwing.cluster.edge_cloud import opening
+from fleetwing.backends.split import opening
 from fleetwing.cluster.serving.front import ClusterService
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.server.running import Server, bind

@@ -12,8 +12,8 @@ from support.random_vision_models import random_image, save_random_qwen_vl, save
 
 from fleetwing.cluster.serving import connection
 from fleetwing.cluster.serving.router import block_hashes
-from fleetwing.llm.runtime import Runtime
-from fleetwing.weights.hub import locate_model
+from fleetwing.frontend.runtime import Runtime
+from fleetwing.sources.hub import locate_model
 
 SPLIT = {"prefill_replicas": 1, "decode_replicas": 1}
 LONG = replace(SAMPLED, ignore_eos=True)

@@ -6,7 +6,7 @@ import pytest
 from cluster.local_replicas import LocalCluster
 
 from fleetwing import ConfigError
-from fleetwing.llm.runtime import Runtime
+from fleetwing.frontend.runtime import Runtime
 
 
 def test_a_replica_whose_weights_differ_in_one_byte_is_refused(tiny_folder, tmp_path, monkeypatch):

@@ -55,7 +55,7 @@ def test_a_private_ray_stays_on_loopback_and_leaves_nothing_on_sigterm(namespace
 
 def errors_without_room(address):
     """As if another job had taken the processors between our counting and our asking."""
-    from fleetwing.cluster.edge_cloud import actor
+    from fleetwing.backends.split import actor
     from fleetwing.cluster.serving import deployment
 
     with (

@@ -24,11 +24,11 @@ from fleetwing.backends.base import BackendOptions, Draw, Overlaid, Step
 from fleetwing.backends.cuda.backend import CUDABackend
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.weights import Weights
+from fleetwing.ir.program import Heads
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
-from fleetwing.models.program import Heads
-from fleetwing.models.tracer import Tracer
-from fleetwing.weights.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LowRank
 
 CARDS = {87: 16, 90: 132}  # the processors of an AGX Orin and of an H100
 

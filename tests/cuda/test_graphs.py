@@ -8,7 +8,7 @@ from backends.encoded import adapter_for
 
 from fleetwing.backends.base import NO_ADAPTER, NOTHING_ALLOWED, Draw, Edits, Step
 from fleetwing.backends.reference import ReferenceBackend
-from fleetwing.weights.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LowRank
 
 
 def opened(target, model, **options):

@@ -14,8 +14,8 @@ from support import random_vision_models as vision
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, ConfigError
+from fleetwing.backends.split import opening
 from fleetwing.cluster import placement
-from fleetwing.cluster.edge_cloud import opening
 
 COMMON = {"speculation": "off", "max_model_len": 64}
 ON_CARDS = {"edge_first_layers": 1, "cloud_device": "cuda"}

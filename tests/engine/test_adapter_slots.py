@@ -5,7 +5,7 @@ import pytest
 from engine.history_backend import PATIENCE, Collector, answer, ask, right_answer
 
 from fleetwing.errors import EngineError
-from fleetwing.weights.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LowRank
 
 ONE, TWO = Adapter({}, b"1"), Adapter({}, b"2")
 

@@ -8,7 +8,7 @@ import pytest
 from engine.history_backend import ask
 from engine.logit_backend import VOCABULARY, Answers, LogitBackend, Script, decode
 
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 WINDOWS = {"full": [(None, 0)], "sinks": [(40, 4)], "mixed": [(33, 0), (None, 0)]}
 SETTINGS = {

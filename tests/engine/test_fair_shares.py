@@ -17,7 +17,7 @@ from fleetwing.backends.base import FinishedStep
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.waiting import MOST_OVERTAKES
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 CONTEXT = 8192
 SHORT = 30  # tokens of a newcomer's prompt

@@ -8,8 +8,8 @@ from support.random_vision_models import VOCAB_SIZE, save_tokenizer
 
 from fleetwing import SamplingParams
 from fleetwing.cache.shipment import ShipmentRefused
-from fleetwing.llm.runtime import Runtime
-from fleetwing.llm.token_prompt import TokenPrompt
+from fleetwing.frontend.runtime import Runtime
+from fleetwing.frontend.token_prompt import TokenPrompt
 
 SAMPLED = SamplingParams(max_tokens=12, temperature=1.0, seed=3, n=2, presence_penalty=1.0, ignore_eos=True)
 

@@ -13,9 +13,9 @@ from fleetwing.backends.base import NO_ADAPTER
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.options import EngineOptions
 from fleetwing.errors import RequestError
+from fleetwing.ir.program import Graph, Linear, Value
 from fleetwing.models.media import EncoderInput, Media
-from fleetwing.models.program import Graph, Linear, Value
-from fleetwing.weights.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LowRank
 
 PLACEHOLDER = 7
 TOWER = Graph((Linear(Value(1, 1), Value(0, 1), (), layers=("tower",)),), taps=(Value(1, 1),))

@@ -17,7 +17,7 @@ from support.deferred import Deferred
 
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.options import EngineOptions
-from fleetwing.weights.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LowRank
 
 ADAPTER = Adapter({"tower": LowRank(np.zeros((1, 1)), np.zeros((1, 1)))}, b"6")
 

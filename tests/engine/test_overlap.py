@@ -15,7 +15,7 @@ from support.deferred import Deferred
 from fleetwing.backends.base import BlocksLost
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.options import EngineOptions
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 
 @pytest.fixture

@@ -8,10 +8,10 @@ from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.errors import ConfigError
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.measure import quality
 from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks
 from fleetwing.models import load_model
-from fleetwing.text.tokenizer import Tokenizer
 
 TEXT = " ".join(f"Line {number} of the text." for number in range(200))
 

@@ -21,8 +21,8 @@ from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.t5 import decoder_start_token
+from fleetwing.sources.hub import locate_model
 from fleetwing.speculation.loading import load_draft
-from fleetwing.weights.hub import locate_model
 
 FLAN = {"own_head": True, "tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"}
 VARIANTS = {

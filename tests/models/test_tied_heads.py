@@ -14,8 +14,8 @@ from support.quantized_models import gptq, save_quantized
 from support.random_models import save_random_llama
 
 from fleetwing.models import load_model
+from fleetwing.sources import digest
 from fleetwing.speculation.loading import load_draft
-from fleetwing.weights import digest
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -17,7 +17,7 @@ from fleetwing.backends.cpu._native import Activation, Format, KVType, Machine, 
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.packing import pack_weights
 from fleetwing.backends.key_bias import key_waves
-from fleetwing.models.program import Attention, Embed, Linear, Norm, SelectRows
+from fleetwing.ir.program import Attention, Embed, Linear, Norm, SelectRows
 
 
 class Script:

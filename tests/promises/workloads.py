@@ -12,9 +12,9 @@ from support.random_vision_models import VOCAB_SIZE, random_image, save_random_q
 from tokenizers import Tokenizer
 
 from fleetwing import Retention, SamplingParams
+from fleetwing.ir.program import Linear
 from fleetwing.models import load_model
-from fleetwing.models.program import Linear
-from fleetwing.weights.vocab_map import write_vocab_map
+from fleetwing.sources.vocab_map import write_vocab_map
 
 DIGITS = "0123456789"
 SCHEMA = {

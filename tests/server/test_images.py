@@ -11,7 +11,7 @@ from support.random_vision_models import TOKEN_IDS, random_image, save_random_sm
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.cli.main import main
-from fleetwing.weights.hub import locate_model
+from fleetwing.sources.hub import locate_model
 
 CAT, DOG = random_image(48, 48, 1), random_image(90, 30, 2)
 CHAT = [turn(url_part(CAT), "What?"), {"role": "assistant", "content": "A cat."}, turn("And?", url_part(DOG))]

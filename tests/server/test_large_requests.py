@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 from fleetwing import SamplingParams
-from fleetwing.openai_api.query import Query
+from fleetwing.protocols.openai.query import Query
 from fleetwing.server.feed import Feed
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from fleetwing import AsyncLLM, SamplingParams
-from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.frontend.text.tokenizer import Tokenizer
 
 TEXT = "/v1/completions"
 CONTEXT = 131_072

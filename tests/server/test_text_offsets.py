@@ -7,10 +7,10 @@ from tokenizers import Tokenizer as Library
 from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from fleetwing import SamplingParams
-from fleetwing.openai_api.query import Query
-from fleetwing.openai_api.responses import Responder
+from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.protocols.openai.query import Query
+from fleetwing.protocols.openai.responses import Responder
 from fleetwing.results import Output, Result
-from fleetwing.text.tokenizer import Tokenizer
 
 CATS = "猫が好き, cats"
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import openai
 import pytest
 
-from fleetwing.llm.job_maker import JobMaker
-from fleetwing.openai_api.custom_tools import input_of
+from fleetwing.frontend.job_maker import JobMaker
+from fleetwing.protocols.openai.custom_tools import input_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}

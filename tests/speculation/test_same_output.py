@@ -8,8 +8,8 @@ from speculation.drafts import alphabet_ids
 from support.random_adapters import save_peft_adapter
 
 from fleetwing import LLM, SamplingParams
+from fleetwing.sources.vocab_map import write_vocab_map
 from fleetwing.speculation.draft_model import DraftModel
-from fleetwing.weights.vocab_map import write_vocab_map
 
 GREEDY = SamplingParams(max_tokens=48, temperature=0, logprobs=2)
 SAMPLED = replace(GREEDY, temperature=2.5, top_k=8, seed=5)

@@ -11,7 +11,7 @@ import pytest
 from stored.inputs import save_adapter, save_model
 
 from fleetwing.cli.main import main
-from fleetwing.weights.vocab_map import find_vocab_map
+from fleetwing.sources.vocab_map import find_vocab_map
 
 VERSION_1 = Path(__file__).parent / "version_1"
 SETTINGS_OF_THE_BATCH_JOURNAL = (

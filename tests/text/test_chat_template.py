@@ -5,8 +5,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from fleetwing import ConfigError, ModelError, RequestError
-from fleetwing.text.chat_template import ChatTemplate
-from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.frontend.text.chat_template import ChatTemplate
+from fleetwing.frontend.text.tokenizer import Tokenizer
 
 STYLES = {
     "brackets": (

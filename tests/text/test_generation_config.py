@@ -6,7 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fleetwing import LLM, ModelError, SamplingParams
-from fleetwing.text.generation_config import GenerationConfig
+from fleetwing.frontend.text.generation_config import GenerationConfig
 
 GREEDY = (0.0, 0, 1.0, 0.0)
 TUNED = {"temperature": 0.6, "top_k": 20, "top_p": 0.9}

@@ -1,8 +1,8 @@
 import pytest
 
 from fleetwing import ConfigError, RequestError
-from fleetwing.text import sandbox
-from fleetwing.text.chat_template import ChatTemplate
+from fleetwing.frontend.text import sandbox
+from fleetwing.frontend.text.chat_template import ChatTemplate
 
 
 def render(folder, source):

@@ -1,6 +1,6 @@
 import random
 
-from fleetwing.text.stops import StopScanner
+from fleetwing.frontend.text.stops import StopScanner
 
 
 def cut_slowly(text, stops):

@@ -1,8 +1,8 @@
 import pytest
 
-from fleetwing.text.markers import THINKING_TAGS
-from fleetwing.text.thinking import Phase, ThinkingSplitter, phase_after_prompt
-from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.frontend.text.markers import THINKING_TAGS
+from fleetwing.frontend.text.thinking import Phase, ThinkingSplitter, phase_after_prompt
+from fleetwing.frontend.text.tokenizer import Tokenizer
 
 
 @pytest.mark.parametrize(

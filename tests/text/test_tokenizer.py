@@ -6,8 +6,8 @@ import tokenizers
 from transformers import AutoTokenizer
 
 from fleetwing import ModelError, RequestError
-from fleetwing.text.detokenizer import Detokenizer
-from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.frontend.text.detokenizer import Detokenizer
+from fleetwing.frontend.text.tokenizer import Tokenizer
 
 TEXTS = [
     "Hello, world!",

@@ -8,7 +8,7 @@ from support.chat_models import small_tokenizer
 from transformers import AutoTokenizer
 
 from fleetwing import LLM, ModelError, SamplingParams
-from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.frontend.text.tokenizer import Tokenizer
 
 SIZE = small_tokenizer("first").get_vocab_size()
 TEXT = "a <new> b<other>c <|im_end|> <think> d"

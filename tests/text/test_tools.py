@@ -3,9 +3,9 @@ import json
 import pytest
 
 from fleetwing import RequestError
-from fleetwing.text.chat_template import ChatTemplate
-from fleetwing.text.tool_parser import ToolCallParser
-from fleetwing.text.tools import HERMES, LLAMA_3, MISTRAL, read_tools
+from fleetwing.frontend.text.chat_template import ChatTemplate
+from fleetwing.frontend.text.tool_parser import ToolCallParser
+from fleetwing.frontend.text.tools import HERMES, LLAMA_3, MISTRAL, read_tools
 
 TOOLS = [{"type": "function", "function": {"name": name, "description": f"does {name}"}} for name in "fg"]
 TRICKY = '{"a": "}\\"</tool_call>{\\\\", "arguments": {"b": [1.50]}}'

@@ -10,11 +10,11 @@ from vision.oracles import oracle_logprobs, oracle_processor, prompt_for
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.base import Overlaid
 from fleetwing.engine.layout import MediaLayout
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.models import load_model
-from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.sources.json_files import read_json
 from fleetwing.vision import load_processor
 from fleetwing.vision.pictures import read_picture
-from fleetwing.weights.json_files import read_json
 
 
 def prepare(model, text, images, processor=None):

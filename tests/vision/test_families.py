@@ -27,9 +27,9 @@ from vision.prompts import chat_differences, logprobs_of, prepare
 
 from fleetwing.backends.reference import ReferenceBackend
 from fleetwing.errors import ModelError
+from fleetwing.ir.program import Attention
 from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
-from fleetwing.models.program import Attention
 
 IMAGES = [random_image(61, 37), random_image(29, 70, seed=1)]
 FAMILIES = {

@@ -22,8 +22,8 @@ from vision.prompts import assert_as_the_oracle, prepare
 
 from fleetwing import LLM
 from fleetwing.errors import ConfigError, ModelError, RequestError
+from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.models import load_model
-from fleetwing.text.chat_template import ChatTemplate
 from fleetwing.vision import load_processor
 from fleetwing.vision.pictures import Picture, read_picture
 

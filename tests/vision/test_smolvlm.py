@@ -8,8 +8,8 @@ from support.random_vision_models import random_image, write_json
 from vision.prompts import assert_as_the_oracle, chat_differences
 
 from fleetwing.models import load_model
-from fleetwing.weights.hub import locate_model
-from fleetwing.weights.json_files import read_json
+from fleetwing.sources.hub import locate_model
+from fleetwing.sources.json_files import read_json
 
 
 @pytest.fixture(scope="module")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fleetwing.errors import EngineError
 from fleetwing.models.media import EncoderInput
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 BLOCK_TOKENS = 32
 NO_BLOCK = -1

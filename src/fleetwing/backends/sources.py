@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import replace
 
 from fleetwing.backends.base import Step
-from fleetwing.models.program import Attention, Graph, Value
+from fleetwing.ir.program import Attention, Graph, Value
 
 
 def borrowed_slots(graph: Graph, source: Graph | None) -> dict[Value, Value]:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.base import NO_ADAPTER, Drawn, KVGroup, Step
 from fleetwing.models.media import EncoderInput
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 
 class Stage(Protocol):

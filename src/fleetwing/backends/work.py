@@ -10,7 +10,7 @@ from typing import Protocol
 
 from fleetwing.backends.base import BLOCK_TOKENS, KVGroup, Step
 from fleetwing.backends.sources import split_sources
-from fleetwing.models.program import Attention, Graph, Linear, Norm, Op, Program
+from fleetwing.ir.program import Attention, Graph, Linear, Norm, Op, Program
 
 ENCODER, SOURCE = "encoder ", "source "  # before the names of their ops
 

@@ -10,7 +10,7 @@ from fleetwing.batch.edge_llm import FAILURE_TEXT
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.request_file import filled_lines
 from fleetwing.batch.tables import read_table
-from fleetwing.openai_api.strict_json import JsonError, parse_json
+from fleetwing.protocols.openai.strict_json import JsonError, parse_json
 
 _INPUT_KEYS = ("prompt", "input", "instruction", "question", "context", "article", "document", "system")
 _OUTPUT_KEYS = (

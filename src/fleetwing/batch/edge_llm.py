@@ -12,12 +12,12 @@ from fleetwing.batch.edge_llm_schema import Request, TopLevel, sampling_params
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.jobs import MAX_REQUESTS, Answer, Chat, DropIn, Job, Record, Rejected
 from fleetwing.errors import RequestError
-from fleetwing.llm.inputs import ChatOptions
-from fleetwing.openai_api.messages import content_parts
-from fleetwing.openai_api.sections import Validator
+from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.text.markers import THINKING_TAGS
+from fleetwing.frontend.text.messages import url_scheme
+from fleetwing.protocols.openai.messages import content_parts
+from fleetwing.protocols.openai.sections import Validator
 from fleetwing.results import Output
-from fleetwing.text.markers import THINKING_TAGS
-from fleetwing.text.messages import url_scheme
 
 log = logging.getLogger("fleetwing")
 

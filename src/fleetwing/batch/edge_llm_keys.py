@@ -4,8 +4,8 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from fleetwing.openai_api import dialects, unsupported
-from fleetwing.openai_api.unsupported import Unsupported
+from fleetwing.protocols.openai import dialects, unsupported
+from fleetwing.protocols.openai.unsupported import Unsupported
 
 _MEDIA_KEYS = "image images image_url image_urls image_path image_paths video videos audio audios"
 # A data set's columns may have these names, and `lora` is a slip for `lora_name`.

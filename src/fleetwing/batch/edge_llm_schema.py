@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, model_validator
 
 from fleetwing.batch.edge_llm_keys import FOREIGN_KEYS, is_users_own
-from fleetwing.openai_api import dialects
-from fleetwing.openai_api.keys import KeyGuide
-from fleetwing.openai_api.messages import MAX_MESSAGES, Message, Part
-from fleetwing.openai_api.sections import Section, Validator
-from fleetwing.openai_api.values import (
+from fleetwing.params import SamplingParams
+from fleetwing.protocols.openai import dialects
+from fleetwing.protocols.openai.keys import KeyGuide
+from fleetwing.protocols.openai.messages import MAX_MESSAGES, Message, Part
+from fleetwing.protocols.openai.sections import Section, Validator
+from fleetwing.protocols.openai.values import (
     Alternatives,
     Biases,
     Count,
@@ -23,7 +24,6 @@ from fleetwing.openai_api.values import (
     TopP,
     by_token_id,
 )
-from fleetwing.params import SamplingParams
 
 _GREEDY_BELOW = 0.001
 _NUMBERS = ("temperature", "top_p", "top_k", "max_generate_length", "batch_size", "sampling_seed")

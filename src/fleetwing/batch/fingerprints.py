@@ -16,10 +16,10 @@ from typing import Any
 
 from fleetwing.batch.jobs import Chat, Job, Rejected
 from fleetwing.errors import ModelError
+from fleetwing.frontend.text.messages import image_parts, image_path
+from fleetwing.sources.digest import file_digest, files_digest, model_digest
+from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.system import expand_home
-from fleetwing.text.messages import image_parts, image_path
-from fleetwing.weights.digest import file_digest, files_digest, model_digest
-from fleetwing.weights.vocab_map import vocab_map_file
 
 Setup = dict[str, Any]
 """The model and the engine settings that change answers."""

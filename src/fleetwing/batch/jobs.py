@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-from fleetwing.llm.inputs import ChatOptions
-from fleetwing.openai_api.logprobs import Vocabulary
+from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.params import SamplingParams
+from fleetwing.protocols.openai.logprobs import Vocabulary
 from fleetwing.results import Result
 
 MAX_REQUESTS = 1_000_000

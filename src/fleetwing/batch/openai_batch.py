@@ -12,11 +12,11 @@ from pydantic import field_validator
 
 from fleetwing.batch.jobs import Answer, Chat, Job, Record, Rejected
 from fleetwing.errors import RequestError
-from fleetwing.openai_api.query import Query
-from fleetwing.openai_api.requests import ChatBody, CompletionBody, body_validator
-from fleetwing.openai_api.responses import Responder, error_body
-from fleetwing.openai_api.sections import FieldError, Section, excerpt
-from fleetwing.openai_api.strict_json import JsonError, parse_json
+from fleetwing.protocols.openai.query import Query
+from fleetwing.protocols.openai.requests import ChatBody, CompletionBody, body_validator
+from fleetwing.protocols.openai.responses import Responder, error_body
+from fleetwing.protocols.openai.sections import FieldError, Section, excerpt
+from fleetwing.protocols.openai.strict_json import JsonError, parse_json
 
 ID_PREFIX = "batch_req_"
 

@@ -8,7 +8,7 @@ from typing import Any
 from fleetwing.batch.corpus import read_plain_text, read_records
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.request_file import filled_lines
-from fleetwing.openai_api.strict_json import JsonError
+from fleetwing.protocols.openai.strict_json import JsonError
 
 logger = logging.getLogger("fleetwing")
 

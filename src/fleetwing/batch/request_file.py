@@ -11,7 +11,7 @@ from fleetwing.batch.edge_llm import EdgeLlmFile
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.jobs import MAX_REQUESTS, DropIn, RequestFile
 from fleetwing.batch.openai_batch import OpenAiBatchFile
-from fleetwing.openai_api.strict_json import JsonError, parse_json
+from fleetwing.protocols.openai.strict_json import JsonError, parse_json
 
 _EXPECTED = 'write {"requests": [...]}, or OpenAI batch lines with "custom_id" and "body"'
 _LINES_SNIFFED = 100

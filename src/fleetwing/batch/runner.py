@@ -16,9 +16,9 @@ from fleetwing.batch.jobs import Answer, Chat, EngineSetup, Job, Record, Rejecte
 from fleetwing.engine.profile import Profile
 from fleetwing.engine.request import BATCH_FILE
 from fleetwing.errors import ConfigError, ModelError, RequestError
-from fleetwing.llm.inputs import ChatOptions
-from fleetwing.llm.job import Job as EngineJob
-from fleetwing.llm.runtime import Runtime
+from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.job import Job as EngineJob
+from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import Retention, RetentionRange, SamplingParams
 from fleetwing.results import Result
 

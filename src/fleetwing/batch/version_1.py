@@ -15,8 +15,8 @@ from fleetwing.batch.fingerprints import Setup, digest_json, fingerprint_entries
 from fleetwing.batch.jobs import ORIGIN, Job, Record, Rejected, StoredAnswer
 from fleetwing.batch.openai_batch import ID_PREFIX
 from fleetwing.errors import ModelError
+from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.system import expand_home
-from fleetwing.weights.vocab_map import vocab_map_file
 
 _SETTINGS = (
     "quantization",

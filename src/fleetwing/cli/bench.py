@@ -11,7 +11,7 @@ from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_fla
 from fleetwing.cli.launch import log
 from fleetwing.cli.report import JsonPath, json_destination, print_table, write_json
 from fleetwing.errors import ConfigError
-from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 
 if TYPE_CHECKING:
     from fleetwing.measure.speed import Benchmark, OpSpeed, Speed

@@ -15,7 +15,7 @@ from fleetwing.cli.flags import Debug, Model, RayAddress, with_engine_flags, wit
 from fleetwing.cli.launch import log
 from fleetwing.cli.wording import describe_error
 from fleetwing.errors import ConfigError, RequestError
-from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta
 
@@ -125,8 +125,8 @@ def _content(text: str, paths: list[str], reader: "PictureReader | None") -> str
         raise RequestError(f"{_IMAGE} takes the path of a picture")
     if reader is None:
         raise RequestError(f"{paths[0]} is an image, but this model reads only text")
-    from fleetwing.llm.images import picture_of
-    from fleetwing.text.messages import ImagePart
+    from fleetwing.frontend.images import picture_of
+    from fleetwing.frontend.text.messages import ImagePart
 
     pictures = [picture_of(ImagePart(path, path, is_url=False), reader).result() for path in paths]
     return [*({"type": "image", "image": picture} for picture in pictures), {"type": "text", "text": text}]

@@ -13,7 +13,7 @@ from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_fla
 from fleetwing.cli.launch import log
 from fleetwing.cli.report import JsonPath, json_destination, print_table, write_json
 from fleetwing.errors import ConfigError
-from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 
 if TYPE_CHECKING:
     from fleetwing.measure.quality import Quality
@@ -47,9 +47,9 @@ def evaluate(
 ) -> int:
     """Measure what each number format costs in quality, on your own text."""
     from fleetwing.batch.corpus import read_passages
+    from fleetwing.frontend.text.tokenizer import Tokenizer
     from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks, scored_per_chunk
     from fleetwing.models import fetch_model, load_model
-    from fleetwing.text.tokenizer import Tokenizer
 
     options = resolve_options(engine)
     device = "cuda" if options["device"] == "cuda" else "cpu"

@@ -21,8 +21,8 @@ from fleetwing.cli import display
 from fleetwing.cli.launch import Terminated, log
 from fleetwing.cli.wording import as_flags
 from fleetwing.cluster.settings import ClusterSettings
-from fleetwing.llm.options import resolve_options
-from fleetwing.llm.preflight import fetch_if_usable
+from fleetwing.frontend.options import resolve_options
+from fleetwing.frontend.preflight import fetch_if_usable
 
 _RUNS_ARE_REQUESTS, _RUNS_ARE_BATCHES = _PROFILE_VERSIONS = (1, 2)
 _PROFILE_KEYS = {"peak_cpu_memory_bytes", "peak_gpu_memory_bytes", "peak_unified_memory_bytes"}  # It has one.
@@ -163,7 +163,7 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, setup: Setup) -> di
 
     from fleetwing.batch.runner import Runner
     from fleetwing.engine.profile import Profile
-    from fleetwing.llm.runtime import Runtime
+    from fleetwing.frontend.runtime import Runtime
 
     # With as many again in its queue, the engine never waits for this thread to tokenize.
     concurrency = file.batch_size if run.is_drop_in else 2 * run.engine["max_batch_size"]

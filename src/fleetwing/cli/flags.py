@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from fleetwing.cli.launch import enable_debug
-from fleetwing.llm.options import OPTIONS, Option, is_split
+from fleetwing.frontend.options import OPTIONS, Option, is_split
 
 # No command reads cache events, so a flag to record them would do nothing.
 ENGINE_KEYWORDS = [

@@ -11,7 +11,7 @@ from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, Overwrite, with_engine_flags_for
-from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 
 
 class Method(StrEnum):
@@ -42,7 +42,7 @@ def reduce_vocab(
     from fleetwing.batch.corpus import read_passages
     from fleetwing.measure.token_usage import TokenUsage
     from fleetwing.models import fetch_model
-    from fleetwing.weights.vocab_map import VOCAB_MAP_FILE, is_own_vocab_map, write_vocab_map
+    from fleetwing.sources.vocab_map import VOCAB_MAP_FILE, is_own_vocab_map, write_vocab_map
 
     is_folder = os.path.isdir(output) or output.endswith(("/", os.sep))  # noqa: PTH112 - it never raises
     destination = Destination(str(Path(output, VOCAB_MAP_FILE)) if is_folder else output, corpus)

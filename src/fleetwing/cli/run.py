@@ -17,7 +17,7 @@ from fleetwing.cli.flags import (
     with_split_flags,
 )
 from fleetwing.cluster.settings import ClusterSettings
-from fleetwing.llm.options import DEFAULT_MODEL
+from fleetwing.frontend.options import DEFAULT_MODEL
 
 
 @with_split_flags

@@ -16,7 +16,7 @@ from fleetwing.cli.flags import (
     with_split_flags,
 )
 from fleetwing.cluster.settings import ROUTERS, ClusterSettings
-from fleetwing.llm.options import DEFAULT_MODEL
+from fleetwing.frontend.options import DEFAULT_MODEL
 from fleetwing.server.settings import ServerSettings
 
 _DEFAULTS = ServerSettings()

@@ -11,7 +11,7 @@ from fleetwing.batch.errors import explained
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, with_engine_flags_for
 from fleetwing.errors import ConfigError
-from fleetwing.llm.options import DEFAULT_MODEL, resolve_options
+from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 
 
 @with_engine_flags_for("revision", "chat_template", "max_image_tokens", "quantization", "threads")

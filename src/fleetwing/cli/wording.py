@@ -10,7 +10,7 @@ import re
 import typer
 
 from fleetwing.errors import ConfigError, FleetwingError, RequestError
-from fleetwing.llm.options import DEFAULT_MODEL
+from fleetwing.frontend.options import DEFAULT_MODEL
 from fleetwing.params import SamplingParams
 
 # A word that is no part of a path, a flag or a quotation, and the value that it is set to, if any.

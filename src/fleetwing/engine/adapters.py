@@ -6,7 +6,7 @@ from collections import Counter
 from fleetwing.backends.base import Backend
 from fleetwing.engine.request import AdapterHandle
 from fleetwing.errors import format_size
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
 

@@ -21,8 +21,8 @@ from fleetwing.engine.roster import Roster
 from fleetwing.engine.sequence import Sequence
 from fleetwing.engine.task import Call, RequestFailure, Task, guarded
 from fleetwing.errors import format_size
+from fleetwing.ir.program import Graph, Linear
 from fleetwing.models.media import Media, PictureMemory
-from fleetwing.models.program import Graph, Linear
 
 # After this long a step starts no further run of the encoder, since streams and cancellations wait for it.
 _TURN_SECONDS = 0.05

@@ -35,10 +35,10 @@ from fleetwing.engine.sequence import Decoder, Sequence
 from fleetwing.engine.stepping import Stepper
 from fleetwing.engine.task import Task
 from fleetwing.engine.verification import Verifier
+from fleetwing.ir.program import Graph
 from fleetwing.models.media import Media
-from fleetwing.models.program import Graph
+from fleetwing.sources.adapters import Adapter
 from fleetwing.speculation.speculator import Speculator
-from fleetwing.weights.adapters import Adapter
 
 DEFAULT_DISK_BYTES = 4 << 30
 

@@ -12,8 +12,8 @@ from fleetwing.cache.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.cache.manager import GroupPlan
 from fleetwing.engine.options import EngineOptions
 from fleetwing.errors import ConfigError, format_size
+from fleetwing.ir.program import Graph
 from fleetwing.models.media import MOST_PICTURE_BYTES
-from fleetwing.models.program import Graph
 
 logger = logging.getLogger("fleetwing")
 

@@ -12,7 +12,7 @@ StagePolicy = Literal["prefill-first", "throughput-first", "latency-first"]
 
 @dataclass(frozen=True)
 class EngineOptions:
-    """`llm/options.py` has checked each value. This checks that they go together."""
+    """`frontend/options.py` has checked each value. This checks that they go together."""
 
     max_model_len: int | None = None
     max_batch_size: int = 64

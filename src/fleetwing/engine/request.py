@@ -15,7 +15,7 @@ from fleetwing.cache.stats import CacheStats, RequestStats
 from fleetwing.engine.scores import Scores
 from fleetwing.models.media import Media
 from fleetwing.params import Retention
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 BATCH_FILE = "batch file"  # the call of a run that has its engine to itself, so that no one waits for a step

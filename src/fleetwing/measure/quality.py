@@ -19,11 +19,11 @@ from fleetwing.backends.base import BLOCK_TOKENS, Backend, BackendOptions, Draw,
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.errors import ConfigError, ModelError
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.t5 import decoder_start_token
 from fleetwing.system import available_memory
-from fleetwing.text.tokenizer import Tokenizer
 
 _STEP_TOKENS = 256
 _CHARS_PER_TOKEN = 6  # a generous first guess

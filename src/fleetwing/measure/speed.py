@@ -13,12 +13,12 @@ from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.cpu.profiling import Ceilings
 from fleetwing.backends.work import Rates, Work, work_by_op
 from fleetwing.errors import ConfigError, EngineError
-from fleetwing.llm.blocking import LLM
+from fleetwing.frontend.blocking import LLM
+from fleetwing.ir.program import Linear
 from fleetwing.measure.probe import Probe, TimedStep
 from fleetwing.models import fetch_model, load_model
-from fleetwing.models.program import Linear
 from fleetwing.params import SamplingParams
-from fleetwing.weights.vocab_map import find_vocab_map
+from fleetwing.sources.vocab_map import find_vocab_map
 
 STREAM_CONTEXT = 128
 _LONG_CONTEXT = 4096

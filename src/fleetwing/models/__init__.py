@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetwing.errors import ConfigError
+from fleetwing.ir.program import Program
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models import gemma3, internvl, llama, mistral, qwen, qwen_vl, smolvlm, t5
 from fleetwing.models.config import Config
-from fleetwing.models.program import Program
 from fleetwing.models.rope import trained_context
-from fleetwing.models.tracer import Tracer
-from fleetwing.weights.checkpoint import AssumedCheckpoint, Checkpoint
-from fleetwing.weights.hub import MODEL, locate_model
-from fleetwing.weights.json_files import read_json
-from fleetwing.weights.quantized_layers import merge_quantized_layers
+from fleetwing.sources.checkpoint import AssumedCheckpoint, Checkpoint
+from fleetwing.sources.hub import MODEL, locate_model
+from fleetwing.sources.json_files import read_json
+from fleetwing.sources.quantized_layers import merge_quantized_layers
 
 
 class Family(NamedTuple):

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
+from fleetwing.ir.program import Linear
 from fleetwing.models import Model
 from fleetwing.models.gemma3 import UNREAD_TOWER
-from fleetwing.models.program import Linear
+from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.checkpoint import FLOAT_TYPES, open_tensors
+from fleetwing.sources.json_files import read_json
 from fleetwing.system import expand_home
-from fleetwing.weights.adapters import Adapter, LowRank
-from fleetwing.weights.checkpoint import FLOAT_TYPES, open_tensors
-from fleetwing.weights.json_files import read_json
 
 PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from fleetwing.ir.program import Activation, Graph, Heads, Program, Value
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models.config import Config
-from fleetwing.models.program import Activation, Graph, Heads, Program, Value
 from fleetwing.models.rope import ThreeAxes, read_rope, rope_axes, trained_context
-from fleetwing.models.tracer import Tracer
 
 # By the names in config.json.
 ACTIVATIONS: dict[str, Activation] = {

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from fleetwing.errors import ModelError
+from fleetwing.ir.program import Embed, Program
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import Block
 from fleetwing.models.llama import llama_style
-from fleetwing.models.program import Embed, Program
-from fleetwing.models.tracer import Tracer
-from fleetwing.weights.checkpoint import Checkpoint
-from fleetwing.weights.json_files import read_json
+from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.json_files import read_json
 
 _TAPPED_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _VERSION_KEY, _VERSION = "fleetwing_format_version", 2

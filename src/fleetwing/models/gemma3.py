@@ -1,10 +1,10 @@
 """Gemma 3, alone or as the text model of a checkpoint with a vision tower, which is left unread."""
 
+from fleetwing.ir.program import Program
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import ACTIVATIONS, ALONE, Host, Style, decoder, sliding_layers
-from fleetwing.models.program import Program
 from fleetwing.models.rope import rope_settings
-from fleetwing.models.tracer import Tracer
 
 # The larger checkpoints state only what differs from these.
 DEFAULTS = {

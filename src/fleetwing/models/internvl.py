@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.ir.program import Graph, Program, Value
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models import llama, qwen, tower
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import Host
-from fleetwing.models.program import Graph, Program, Value
-from fleetwing.models.tracer import Tracer
 
 # The original layout builds its prompts in Python code of its own, and its chat template has no images.
 USE_CONVERTED = "use the same model's -hf checkpoint, such as OpenGVLab/InternVL3-1B-hf"

@@ -1,9 +1,9 @@
 """Llama 2 and 3, SmolLM2, and every other checkpoint saved as LlamaForCausalLM."""
 
+from fleetwing.ir.program import Program
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import ALONE, Host, Style, decoder
-from fleetwing.models.program import Program
-from fleetwing.models.tracer import Tracer
 
 
 def llama(config: Config, model: Tracer, host: Host = ALONE) -> Program:

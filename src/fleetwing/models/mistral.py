@@ -1,9 +1,9 @@
 """Mistral: a Llama whose layers may have a window."""
 
+from fleetwing.ir.program import Program
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import ALONE, Host, Style, decoder, sliding_layers
-from fleetwing.models.program import Program
-from fleetwing.models.tracer import Tracer
 
 DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
+from fleetwing.ir.program import Program
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import ALONE, Host, Style, decoder, sliding_layers
-from fleetwing.models.program import Program
-from fleetwing.models.tracer import Tracer
 
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
 

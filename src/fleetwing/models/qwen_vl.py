@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
+from fleetwing.ir.program import Graph, Program, Value
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models import qwen, tower
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import Host
-from fleetwing.models.program import Graph, Program, Value
 from fleetwing.models.rope import ThreeAxes
-from fleetwing.models.tracer import Tracer
 
 DEFAULTS = qwen.DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window_layers": 80}
 DEFAULTS_3 = {"rope_theta": 5e5, "max_position_embeddings": 128_000}

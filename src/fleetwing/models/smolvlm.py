@@ -1,11 +1,11 @@
 """SmolVLM 1 and 2, and Idefics3: a SigLIP tower before a Llama."""
 
+from fleetwing.ir.program import Graph, Program
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models import tower
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import Host
 from fleetwing.models.llama import llama
-from fleetwing.models.program import Graph, Program
-from fleetwing.models.tracer import Tracer
 
 _TOWER = "model.vision_model"
 _NAMES = tower.Names(

@@ -4,10 +4,10 @@ import math
 
 import numpy as np
 
+from fleetwing.ir.program import Graph, Heads, Program, Reach, Value
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import ACTIVATIONS, adjusted_norm
-from fleetwing.models.program import Graph, Heads, Program, Reach, Value
-from fleetwing.models.tracer import Tracer
 
 DEFAULTS = {
     # Relative positions set no limit, and no checkpoint states one. This is for source and answer together.

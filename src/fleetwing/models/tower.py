@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.ir.program import Activation, Heads, Input, NormKind, Program, Reach, Value
+from fleetwing.ir.tracer import Tracer
 from fleetwing.models.config import Config
 from fleetwing.models.decoder import ACTIVATIONS
-from fleetwing.models.program import Activation, Heads, Input, NormKind, Program, Reach, Value
-from fleetwing.models.tracer import Tracer
 
 POSITIONS = "tower.positions"  # [place, width]: a square in reading order, then any class token's
 _CHANNELS = 3

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fleetwing.openai_api.sections import Section
+from fleetwing.protocols.openai.sections import Section
 
 
 def takes(*bodies: type[Section]) -> dict[str, Any]:

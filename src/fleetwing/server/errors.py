@@ -8,10 +8,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from fleetwing.errors import EngineError, FleetwingError
-from fleetwing.llm.inputs import PromptTooLongError
-from fleetwing.openai_api.json_pieces import to_json
-from fleetwing.openai_api.responses import error_body
-from fleetwing.openai_api.sections import FieldError
+from fleetwing.frontend.inputs import PromptTooLongError
+from fleetwing.protocols.openai.json_pieces import to_json
+from fleetwing.protocols.openai.responses import error_body
+from fleetwing.protocols.openai.sections import FieldError
 
 
 class HttpError(FleetwingError):

@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fleetwing.openai_api.strict_json import JsonError, parse_json
+from fleetwing.protocols.openai.strict_json import JsonError, parse_json
 from fleetwing.server.access_log import CLIENT_DEPARTED, notes_of
 from fleetwing.server.errors import HttpError, queue_full
 from fleetwing.server.limits import check_json_size

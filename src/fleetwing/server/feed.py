@@ -13,7 +13,7 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from fleetwing.llm.job import Job
+from fleetwing.frontend.job import Job
 from fleetwing.results import Delta, Result
 from fleetwing.server.pacing import Pacer, Piece
 

@@ -9,12 +9,12 @@ from itertools import chain, starmap
 from fastapi import FastAPI, Request, Response
 from starlette.types import Send
 
-from fleetwing.llm.job import Job
-from fleetwing.openai_api.chunks import ChunkWriter, event
-from fleetwing.openai_api.json_pieces import next_chunk
-from fleetwing.openai_api.query import Query
-from fleetwing.openai_api.requests import ChatBody, CompletionBody, body_validator
-from fleetwing.openai_api.responses import Json, Responder
+from fleetwing.frontend.job import Job
+from fleetwing.protocols.openai.chunks import ChunkWriter, event
+from fleetwing.protocols.openai.json_pieces import next_chunk
+from fleetwing.protocols.openai.query import Query
+from fleetwing.protocols.openai.requests import ChatBody, CompletionBody, body_validator
+from fleetwing.protocols.openai.responses import Json, Responder
 from fleetwing.results import Result
 from fleetwing.server.access_log import RequestNotes, notes_of
 from fleetwing.server.description import takes

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fleetwing.llm.job import Job
-from fleetwing.openai_api.query import Query
-from fleetwing.openai_api.sections import FieldError
+from fleetwing.frontend.job import Job
+from fleetwing.protocols.openai.query import Query
+from fleetwing.protocols.openai.sections import FieldError
 
 MAX_JSON_VALUES = 1 << 20
 MAX_JSON_NODES = 1 << 18  # strings, lists and objects, which take far more memory than numbers do

@@ -11,7 +11,7 @@ from fastapi import FastAPI, Response
 from starlette.types import Send
 
 from fleetwing.cache.events import CacheEvent
-from fleetwing.openai_api.chunks import event
+from fleetwing.protocols.openai.chunks import event
 from fleetwing.server.errors import HttpError, json_response
 from fleetwing.server.exchange import ChunkSender, WhileConnected
 from fleetwing.server.service import Service

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 from fleetwing.engine.request import TokenEngine
 from fleetwing.errors import ConfigError
-from fleetwing.llm.job import Job
-from fleetwing.llm.options import resolve_options
-from fleetwing.llm.prompter import while_awaited
-from fleetwing.llm.runtime import BaseRuntime, ServedRuntime
-from fleetwing.openai_api.query import Query
+from fleetwing.frontend.job import Job
+from fleetwing.frontend.options import resolve_options
+from fleetwing.frontend.prompter import while_awaited
+from fleetwing.frontend.runtime import BaseRuntime, ServedRuntime
+from fleetwing.protocols.openai.query import Query
 from fleetwing.results import Result
 from fleetwing.server.errors import HttpError, queue_full
 from fleetwing.server.exchange import Body, BodyReader, parse_body, parsing_bytes

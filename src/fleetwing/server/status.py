@@ -3,7 +3,7 @@
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from fleetwing.openai_api.responses import Json
+from fleetwing.protocols.openai.responses import Json
 from fleetwing.server.errors import HttpError, json_response
 from fleetwing.server.service import Service
 

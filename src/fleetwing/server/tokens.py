@@ -7,12 +7,12 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field
 from starlette.types import Send
 
-from fleetwing.llm.inputs import as_token_ids
-from fleetwing.openai_api import unsupported
-from fleetwing.openai_api.requests import Conversation
-from fleetwing.openai_api.responses import Json, spell
-from fleetwing.openai_api.sections import Items, Section, Validator
-from fleetwing.openai_api.values import Count
+from fleetwing.frontend.inputs import as_token_ids
+from fleetwing.protocols.openai import unsupported
+from fleetwing.protocols.openai.requests import Conversation
+from fleetwing.protocols.openai.responses import Json, spell
+from fleetwing.protocols.openai.sections import Items, Section, Validator
+from fleetwing.protocols.openai.values import Count
 from fleetwing.server.description import takes
 from fleetwing.server.errors import json_response
 from fleetwing.server.exchange import WhileConnected

@@ -25,8 +25,8 @@ from fleetwing.backends.base import (
     widest,
 )
 from fleetwing.models.media import EncoderInput
+from fleetwing.sources.adapters import Adapter
 from fleetwing.system import reserve_memory
-from fleetwing.weights.adapters import Adapter
 
 STORED_TYPE = np.dtype(ml_dtypes.bfloat16)  # Residual streams can outgrow fp16.
 

@@ -12,6 +12,9 @@ from fleetwing.backends.base import Backend, BackendOptions, widest
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.models import Model, load_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
+from fleetwing.sources.hub import DRAFT, locate_model
+from fleetwing.sources.json_files import read_json
+from fleetwing.sources.pickles import as_safetensors
 from fleetwing.speculation.draft_model import STEP_TOKENS, DraftModel
 from fleetwing.speculation.drafter import Drafter
 from fleetwing.speculation.growth import ModelDrafter
@@ -20,9 +23,6 @@ from fleetwing.speculation.merged_groups import within_window
 from fleetwing.speculation.options import SpeculationOptions
 from fleetwing.speculation.sizing import FixedSize, PayingSize, Size
 from fleetwing.speculation.speculator import Speculator
-from fleetwing.weights.hub import DRAFT, locate_model
-from fleetwing.weights.json_files import read_json
-from fleetwing.weights.pickles import as_safetensors
 
 logger = logging.getLogger("fleetwing")
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import Backend, KVGroup
-from fleetwing.models.program import Attention, Op, Program
+from fleetwing.ir.program import Attention, Op, Program
 
 
 def within_window(program: Program, group: KVGroup) -> Program:

@@ -10,10 +10,10 @@ import torch
 from fleetwing.backends.base import BLOCK_TOKENS, Backend, Step
 from fleetwing.batch.prompts import Conversation
 from fleetwing.engine.layout import MediaLayout, joined
-from fleetwing.llm.batch import Batch
-from fleetwing.llm.blocking import run_batch
-from fleetwing.llm.job import Job
-from fleetwing.llm.runtime import Runtime
+from fleetwing.frontend.batch import Batch
+from fleetwing.frontend.blocking import run_batch
+from fleetwing.frontend.job import Job
+from fleetwing.frontend.runtime import Runtime
 from fleetwing.models.media import Media
 from fleetwing.params import SamplingParams
 from fleetwing.training.workspace import Tensors

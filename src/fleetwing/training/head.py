@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fleetwing.ir.program import Embed, Linear, Norm
 from fleetwing.models import Model
 from fleetwing.models.config import Config
 from fleetwing.models.eagle import layer_settings
-from fleetwing.models.program import Embed, Linear, Norm
 from fleetwing.models.rope import read_rope
 from fleetwing.training.examples import Example
 from fleetwing.training.workspace import Tensors

@@ -10,7 +10,7 @@ import xxhash
 from fleetwing.batch.adapters import resolve_path
 from fleetwing.batch.fingerprints import digest_image
 from fleetwing.batch.prompts import Conversation, read_prompts
-from fleetwing.text.messages import image_path, url_scheme
+from fleetwing.frontend.text.messages import image_path, url_scheme
 
 
 class Prompts(NamedTuple):

@@ -17,18 +17,18 @@ from fleetwing.batch import version_1
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.errors import ModelError
-from fleetwing.llm.options import resolve_options
-from fleetwing.llm.preflight import fetch_if_usable
-from fleetwing.llm.runtime import Runtime
+from fleetwing.frontend.options import resolve_options
+from fleetwing.frontend.preflight import fetch_if_usable
+from fleetwing.frontend.runtime import Runtime
 from fleetwing.models import Model, load_model
 from fleetwing.models.eagle import default_layers, with_taps
+from fleetwing.sources.checkpoint import weight_files
 from fleetwing.system import usable_cpus
 from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
 from fleetwing.training.head import Head
 from fleetwing.training.prompts import Prompts
 from fleetwing.training.trainer import Trainer
 from fleetwing.training.workspace import Workspace, save_json, save_tensors
-from fleetwing.weights.checkpoint import weight_files
 
 logger = logging.getLogger("fleetwing")
 

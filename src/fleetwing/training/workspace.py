@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 
 from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError, explained
-from fleetwing.weights.json_files import read_json
+from fleetwing.sources.json_files import read_json
 
 RUN_VERSION = 2  # of run.json
 VERSION = 1  # of the head, and of the files of tensors

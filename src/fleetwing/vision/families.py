@@ -6,11 +6,11 @@ from pathlib import Path
 from fleetwing.errors import ModelError
 from fleetwing.models import Model
 from fleetwing.models.config import Config
+from fleetwing.sources.json_files import read_json
 from fleetwing.vision.internvl import InternVLProcessor
 from fleetwing.vision.processor import ImageProcessor
 from fleetwing.vision.qwen_vl import QwenVLProcessor
 from fleetwing.vision.smolvlm import SmolVLMProcessor
-from fleetwing.weights.json_files import read_json
 
 PROCESSORS: dict[str, Callable[[Model, Config, int], ImageProcessor]] = {
     "idefics3": SmolVLMProcessor,

@@ -6,10 +6,10 @@ import numpy as np
 from PIL import Image
 
 from fleetwing.errors import RequestError
+from fleetwing.ir.program import Attention, Program
 from fleetwing.models import Model
 from fleetwing.models.config import Config
 from fleetwing.models.media import EncoderInput
-from fleetwing.models.program import Attention, Program
 from fleetwing.vision.patches import CLIP, Floats, Indices, Patcher
 from fleetwing.vision.pictures import Picture
 from fleetwing.vision.processor import ImageProcessor, Layout

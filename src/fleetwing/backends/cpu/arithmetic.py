@@ -12,8 +12,8 @@ from fleetwing.backends.cpu._native import KVType, Machine, instruction_sets
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.errors import ConfigError
+from fleetwing.ir.program import Graph
 from fleetwing.models import Model
-from fleetwing.models.program import Graph
 from fleetwing.system import usable_cpus
 
 

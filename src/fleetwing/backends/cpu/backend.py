@@ -16,10 +16,10 @@ from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.cpu.stage import CPUStage
 from fleetwing.backends.cpu.weight_cache import PackedWeights
 from fleetwing.backends.sources import split_sources
+from fleetwing.ir.program import Linear
 from fleetwing.models import Model
-from fleetwing.models.program import Linear
+from fleetwing.sources.adapters import Adapter
 from fleetwing.system import reserve_memory
-from fleetwing.weights.adapters import Adapter
 
 
 class CPUBackend(CPUStage):

@@ -15,7 +15,7 @@ from fleetwing.backends.cpu.kv_pool import KVPool
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.cpu.packing import Energies
-from fleetwing.models.program import Graph, Linear
+from fleetwing.ir.program import Graph, Linear
 
 STREAMS = 8
 _BLOCKS = 2

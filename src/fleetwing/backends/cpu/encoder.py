@@ -12,8 +12,8 @@ from fleetwing.backends.cpu.kv_pool import KVPool
 from fleetwing.backends.cpu.low_rank import PackedLowRank
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.encoding import encoder_step, in_order
+from fleetwing.ir.program import Input
 from fleetwing.models.media import EncoderInput
-from fleetwing.models.program import Input
 
 # Buffers for this many rows are kept, and count as scratch. A larger input has its own while it runs.
 _KEPT_ROWS = 2048

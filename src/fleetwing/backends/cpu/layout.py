@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, Format, Matrix, group_bytes
 from fleetwing.backends.cpu.stored import RUNS, arrange, copy_rows
+from fleetwing.ir.program import Attention, Embed, Graph, Linear, Norm, Program
 from fleetwing.models import Model
-from fleetwing.models.program import Attention, Embed, Graph, Linear, Norm, Program
 from fleetwing.system import reserve_memory
 
 Names = tuple[str, ...]

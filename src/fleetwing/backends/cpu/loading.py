@@ -11,8 +11,8 @@ from fleetwing.backends.cpu.calibration import Meter, balancing_scales, write_sa
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.packing import Energies, pack_weights
 from fleetwing.backends.cpu.weight_cache import PackedWeights, cached
+from fleetwing.ir.program import Input
 from fleetwing.models import Model
-from fleetwing.models.program import Input
 from fleetwing.system import reserve_memory
 
 log = logging.getLogger("fleetwing")

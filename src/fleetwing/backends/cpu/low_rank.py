@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, RANK_STEP
 from fleetwing.backends.cpu.layout import round_up
-from fleetwing.models.program import Graph, Linear, Program
+from fleetwing.ir.program import Graph, Linear, Program
+from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.checkpoint import TensorInfo
 from fleetwing.system import reserve_memory
-from fleetwing.weights.adapters import Adapter, LowRank
-from fleetwing.weights.checkpoint import TensorInfo
 
 _HALF = PANEL // 2
 _CACHE_LINE = 64

@@ -23,7 +23,7 @@ from fleetwing.backends.cpu.layout import Layout, round_up
 from fleetwing.backends.cpu.low_rank import PackedLowRank
 from fleetwing.backends.key_bias import key_waves
 from fleetwing.errors import ConfigError, ModelError
-from fleetwing.models.program import (
+from fleetwing.ir.program import (
     Attention,
     Embed,
     Fold,

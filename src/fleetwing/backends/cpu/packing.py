@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.cpu._native import GROUP, PANEL, Machine
 from fleetwing.backends.cpu.layout import Layout, MatrixSlot, Names
 from fleetwing.backends.cpu.stored import RUNS, arrange, in_runs, write_panels
-from fleetwing.weights.checkpoint import Checkpoint
+from fleetwing.sources.checkpoint import Checkpoint
 
 Energies = Mapping[Names, NDArray[np.float64]]  # the mean square of each input channel of a matrix
 

@@ -9,7 +9,7 @@ import numpy as np
 from fleetwing.backends.cpu._native import Format, Plan
 from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.work import ENCODER, SOURCE, Rates, op_name
-from fleetwing.models.program import Graph, Input
+from fleetwing.ir.program import Graph, Input
 from fleetwing.system import available_memory, reserve_memory
 
 _STREAM_BYTES = 512 << 20  # well beyond any processor's cache

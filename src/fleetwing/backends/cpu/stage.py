@@ -11,10 +11,10 @@ from fleetwing.backends.cpu.encoder import Encoder
 from fleetwing.backends.cpu.kv_pool import KVPool
 from fleetwing.backends.cpu.low_rank import pack_adapter
 from fleetwing.backends.cpu.lowering import LoweredProgram
+from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
-from fleetwing.models.program import Graph
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 
 class CPUStage:

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, Format
-from fleetwing.weights.quantized import Quantized
+from fleetwing.sources.quantized import Quantized
 
 # How many input channels share a scale, the smallest format of each kind first.
 RUNS = {Format.uint4: GROUP, Format.uint4_32: GROUP // 2, Format.e4m3: GROUP}

@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 
 from fleetwing import system
 from fleetwing.backends.cpu._native import BUILD
-from fleetwing.weights import cache
-from fleetwing.weights.checkpoint import Checkpoint
-from fleetwing.weights.digest import checkpoint_digest, require_unchanged
+from fleetwing.sources import cache
+from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.digest import checkpoint_digest, require_unchanged
 
 FORMAT_VERSION = 1
 _MAGIC = b"FWPACKED"

@@ -10,8 +10,8 @@ from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.sizes import power_of_two
 from fleetwing.backends.cuda.weights import Weights
-from fleetwing.models.program import Graph, Linear, Value
-from fleetwing.weights.adapters import Adapter, LowRank
+from fleetwing.ir.program import Graph, Linear, Value
+from fleetwing.sources.adapters import Adapter, LowRank
 
 RANK_STEP: int = low_rank.RANK_STEP.value
 _FIELDS: int = low_rank.FACTOR_FIELDS.value

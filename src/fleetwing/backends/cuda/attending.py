@@ -17,7 +17,7 @@ from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
 from fleetwing.backends.cuda.staging import Shape
 from fleetwing.backends.cuda.weights import Weights
 from fleetwing.backends.key_bias import Wave, key_waves
-from fleetwing.models.program import Attention, Graph, Value
+from fleetwing.ir.program import Attention, Graph, Value
 
 Views = Mapping[str, torch.Tensor]  # the sections of a step, on the card
 _MOST_SPLITS = 64

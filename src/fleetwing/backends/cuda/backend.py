@@ -14,9 +14,9 @@ from fleetwing.backends.cuda.profiling import OPERANDS
 from fleetwing.backends.cuda.stage import CUDAStage, RunningStep, room_for_model, settings_of
 from fleetwing.backends.cuda.weights import Weights
 from fleetwing.backends.sources import split_sources
+from fleetwing.ir.program import Linear
 from fleetwing.models import Model
-from fleetwing.models.program import Linear
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 
 class CUDABackend(CUDAStage):

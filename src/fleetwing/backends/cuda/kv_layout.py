@@ -8,7 +8,7 @@ from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS, SHIFT_WORDS
 from fleetwing.backends.cuda.sizes import power_of_two, round_up
 from fleetwing.backends.sources import borrowed_slots
 from fleetwing.errors import ModelError
-from fleetwing.models.program import Attention, Graph, Heads, Value
+from fleetwing.ir.program import Attention, Graph, Heads, Value
 
 KV_BITS = {"fp16": 16, "int8": 8, "int4": 4}
 _MAX_HEAD_SIZE = 256

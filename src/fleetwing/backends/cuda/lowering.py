@@ -16,7 +16,7 @@ from fleetwing.backends.cuda.rowwise import gather, launch_by_rows
 from fleetwing.backends.cuda.sampler import Sampler
 from fleetwing.backends.cuda.staging import Shape
 from fleetwing.backends.cuda.weights import Weights
-from fleetwing.models.program import (
+from fleetwing.ir.program import (
     Attention,
     Embed,
     Fold,

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.sizes import round_up
-from fleetwing.weights.checkpoint import Checkpoint
-from fleetwing.weights.quantized import Quantized
+from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.quantized import Quantized
 
 Format = Literal["float", "int8", "uint4", "e4m3"]
 

@@ -15,7 +15,7 @@ from fleetwing.backends.cuda.matrix import Matrix
 from fleetwing.backends.cuda.rowwise import gather
 from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
 from fleetwing.backends.cuda.weights import Weights
-from fleetwing.models.program import Linear
+from fleetwing.ir.program import Linear
 
 LOGIT_ROWS = 64
 ROW_CLASSES = (16, 64, 256, 512)  # Tiles differ only between these, which bounds the kernels to compile.

@@ -16,7 +16,7 @@ from fleetwing.backends.cuda.lowering import LoweredGraph, Shared
 from fleetwing.backends.cuda.mailbox import Letter, Mailbox
 from fleetwing.backends.cuda.sizes import bucket, power_of_two
 from fleetwing.backends.cuda.staging import Shape, Staged, Stager, sections
-from fleetwing.models.program import Embed, Graph, Input, Overlay, Program
+from fleetwing.ir.program import Embed, Graph, Input, Overlay, Program
 
 logger = logging.getLogger("fleetwing")
 

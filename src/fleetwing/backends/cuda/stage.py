@@ -25,10 +25,10 @@ from fleetwing.backends.cuda.staging import Shape
 from fleetwing.backends.cuda.weights import Weights
 from fleetwing.backends.encoding import encoder_step, in_order
 from fleetwing.errors import ConfigError
+from fleetwing.ir.program import Graph, Program
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
-from fleetwing.models.program import Graph, Program
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from fleetwing.backends.cuda.kernels import attention
 from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
-from fleetwing.models.program import Attention, Graph
+from fleetwing.ir.program import Attention, Graph
 
 SPAN: int = attention.SPAN.value
 NEVER: int = attention.NEVER.value

@@ -10,9 +10,9 @@ from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.matrix import Format, Matrix
+from fleetwing.ir.program import Attention, Embed, Graph, Linear, Norm, Op
 from fleetwing.models import Model
-from fleetwing.models.program import Attention, Embed, Graph, Linear, Norm, Op
-from fleetwing.weights.digest import checkpoint_digest, require_unchanged
+from fleetwing.sources.digest import checkpoint_digest, require_unchanged
 
 Names = tuple[str, ...]
 _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.base import BLOCK_TOKENS
 from fleetwing.backends.reference.rowwise import Floats, normalize
-from fleetwing.models.program import Attention
+from fleetwing.ir.program import Attention
 
 
 class Context(NamedTuple):

@@ -13,9 +13,7 @@ from fleetwing.backends.reference.attention import Context, attend
 from fleetwing.backends.reference.rowwise import ACTIVATIONS, Floats, normalize
 from fleetwing.backends.reference.sampling import sample
 from fleetwing.backends.sources import borrowed_slots, split_sources
-from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput
-from fleetwing.models.program import (
+from fleetwing.ir.program import (
     Attention,
     Embed,
     Fold,
@@ -29,7 +27,9 @@ from fleetwing.models.program import (
     SelectRows,
     Value,
 )
-from fleetwing.weights.adapters import Adapter
+from fleetwing.models import Model
+from fleetwing.models.media import EncoderInput
+from fleetwing.sources.adapters import Adapter
 
 
 class ReferenceBackend:

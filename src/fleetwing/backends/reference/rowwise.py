@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.models.program import Activation, NormKind
+from fleetwing.ir.program import Activation, NormKind
 
 Floats = NDArray[np.float32]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from fleetwing.batch.jobs import Answer, Chat, Job, Rejected
 from fleetwing.cluster.wire import Json, pack_params, unpack_params
-from fleetwing.openai_api.logprobs import Vocabulary
+from fleetwing.protocols.openai.logprobs import Vocabulary
 from fleetwing.results import Metrics, Output, Result, ToolCall
 
 

@@ -15,8 +15,8 @@ from fleetwing.batch.runner import Runner
 from fleetwing.cluster.request_files.messages import pack_answer, unpack_job
 from fleetwing.cluster.wire import VERSION, Json, dumps
 from fleetwing.errors import ConfigError, FleetwingError
-from fleetwing.llm.options import resolve_options
-from fleetwing.llm.runtime import Runtime
+from fleetwing.frontend.options import resolve_options
+from fleetwing.frontend.runtime import Runtime
 from fleetwing.models import fetch_model
 
 _SAME_FILES = "every node needs the same files at the same paths"

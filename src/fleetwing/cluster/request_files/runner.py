@@ -21,9 +21,9 @@ from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.cluster.wire import VERSION, Json, dumps
 from fleetwing.engine.profile import Profile
 from fleetwing.errors import ConfigError, EngineError
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.models import fetch_model
-from fleetwing.openai_api.logprobs import Vocabulary
-from fleetwing.text.tokenizer import Tokenizer
+from fleetwing.protocols.openai.logprobs import Vocabulary
 
 log = logging.getLogger("fleetwing")
 

@@ -22,7 +22,7 @@ from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.cluster.wire import Json
 from fleetwing.engine.request import AdapterHandle, EngineStatus, Listener, TokenRequest
 from fleetwing.errors import ConfigError, EngineError, ModelError
-from fleetwing.weights.adapters import Adapter
+from fleetwing.sources.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
 

@@ -12,14 +12,14 @@ from fleetwing.cluster.serving.messages import Link, describe_files
 from fleetwing.cluster.session import ray_session, require_ray
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.cluster.wire import Json, dumps, pack_params, portable_option
-from fleetwing.llm.inputs import ChatOptions
-from fleetwing.llm.job import Job
-from fleetwing.llm.runtime import BaseRuntime
+from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.job import Job
+from fleetwing.frontend.runtime import BaseRuntime
+from fleetwing.frontend.text.messages import with_images
 from fleetwing.models import Model
 from fleetwing.params import SamplingParams
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
-from fleetwing.text.messages import with_images
 
 # Runs replicas of a model, with the keywords of `LLM`, under these names.
 Deploy = Callable[[str, dict[str, Any], Sequence[str]], AbstractContextManager[Mapping[str, Link]]]

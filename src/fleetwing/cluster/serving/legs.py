@@ -17,9 +17,9 @@ from fleetwing.cluster.serving.outbox import UNHURRIED, Outbox, Relay
 from fleetwing.cluster.wire import Json, unpack_params
 from fleetwing.engine.request import AdapterHandle, TokenRequest
 from fleetwing.errors import FleetwingError, RequestError
-from fleetwing.llm.job import Job
-from fleetwing.llm.runtime import Runtime
-from fleetwing.text.messages import image_parts, with_images
+from fleetwing.frontend.job import Job
+from fleetwing.frontend.runtime import Runtime
+from fleetwing.frontend.text.messages import image_parts, with_images
 
 logger = logging.getLogger("fleetwing")
 

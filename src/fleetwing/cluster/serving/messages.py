@@ -18,8 +18,8 @@ from fleetwing.cache.stats import RequestStats
 from fleetwing.cluster.wire import Json
 from fleetwing.engine.request import Outcome
 from fleetwing.engine.scores import Scores
-from fleetwing.llm.options import resolve_options
-from fleetwing.weights.adapters import Adapter, LowRank
+from fleetwing.frontend.options import resolve_options
+from fleetwing.sources.adapters import Adapter, LowRank
 
 
 class Link(Protocol):

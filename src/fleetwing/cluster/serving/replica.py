@@ -12,7 +12,7 @@ from fleetwing.cluster.serving.messages import Link, describe_files, unpack_adap
 from fleetwing.cluster.serving.outbox import CacheWatch, Outbox
 from fleetwing.cluster.wire import VERSION, Json, dumps
 from fleetwing.errors import EngineError, FleetwingError
-from fleetwing.llm.runtime import Runtime
+from fleetwing.frontend.runtime import Runtime
 
 _CACHE_EVENTS_KEPT = 1 << 16
 

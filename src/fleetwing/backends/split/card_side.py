@@ -1,0 +1,82 @@
+"""A side on an NVIDIA GPU. Its formats need no calibration."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+import triton
+import xxhash
+from numpy.typing import NDArray
+
+from fleetwing.backends.base import BackendOptions, Drawn, Step
+from fleetwing.backends.cpu.calibration import SAMPLE_BLOCKS, STREAMS
+from fleetwing.backends.cuda.device import Device
+from fleetwing.backends.cuda.stage import CUDAStage, room_for_model, settings_of
+from fleetwing.backends.cuda.weights import Weights
+from fleetwing.backends.split.side import Scales, graphs_of
+from fleetwing.backends.split.slicing import Slice
+from fleetwing.ir.program import Graph
+from fleetwing.models import Model
+
+
+class _Passage:
+    """Takes the sample through a slice, and measures nothing."""
+
+    def __init__(self, device: Device, weights: Weights, graph: Graph) -> None:
+        # As on a CPU, no setting of the run may change the sample.
+        options = BackendOptions(max_step_tokens=STREAMS)
+        self._stage = CUDAStage(device, weights, graph.with_window(None, 0), None, options)
+        self._stage.allocate_kv([SAMPLE_BLOCKS])
+        self._taps = graph.taps
+
+    def run(self, step: Step) -> list[Drawn]:
+        return self._stage.run(None, step)
+
+    def output(self) -> NDArray[np.float32]:
+        return self._stage.taps(STREAMS)[:, : self._taps[0].width]
+
+
+class CardSide:
+    machine = None
+    needs_scales = False
+
+    def __init__(
+        self,
+        device: Device,
+        model: Model,
+        options: BackendOptions,
+        slices: Sequence[Slice],
+        encoder: Graph | None,
+    ) -> None:
+        self.device, self.settings = device, settings_of(model, options, device)
+        self.kernels = f"Triton {triton.__version__}", "sm_{}{}".format(*device.capability)
+        self._model, self._options, self._slices, self._encoder = model, options, slices, encoder
+
+    def start_calibration(self) -> list[_Passage]:
+        with room_for_model(self._options):
+            return [_Passage(self.device, self._loaded[0], each.graph) for each in self._slices]
+
+    def finish_calibration(self) -> Scales:
+        return np.empty(0, np.float32)
+
+    def load(self, scales: Scales | None) -> list[CUDAStage]:
+        with room_for_model(self._options):
+            (weights, digest), options = self._loaded, self._options
+            covered = digest, self.settings["kv_dtype"], self._slices
+            self.fingerprint = xxhash.xxh3_128_hexdigest(repr(covered).encode())
+            self.weight_bytes = weights.nbytes
+            return [
+                CUDAStage(
+                    self.device, weights, each.graph, each.source, options, None if at else self._encoder
+                )
+                for at, each in enumerate(self._slices)
+            ]
+
+    def room(self) -> int | None:
+        return max(self.device.free() * 9 // 10, 1)
+
+    @cached_property
+    def _loaded(self) -> tuple[Weights, str]:
+        graphs = [*graphs_of(self._slices), *([self._encoder] if self._encoder else [])]
+        weights = Weights(self.device, self._model, self._options.quantization, graphs)
+        return weights, weights.load()

@@ -1,0 +1,70 @@
+"""The names by which requests choose a LoRA adapter."""
+
+import os
+import reprlib
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from fleetwing.checks import check_name
+from fleetwing.engine.request import AdapterHandle, TokenEngine
+from fleetwing.errors import RequestError
+from fleetwing.frontend.job import Job
+from fleetwing.models import Model
+
+
+class AdapterNames:
+    """Safe to share between threads. Loading waits for the step under way."""
+
+    def __init__(self, engine: TokenEngine, model: Model) -> None:
+        self._engine = engine
+        self._model = model
+        self._handles: dict[str, AdapterHandle] = {}
+        self._lock = threading.Lock()
+
+    def names(self) -> list[str]:
+        with self._lock:
+            return list(self._handles)
+
+    def find(self, name: str | None) -> AdapterHandle | None:
+        check_name("adapter", name)
+        with self._lock:
+            return None if name is None else self._handle(name)
+
+    @contextmanager
+    def rebinding(self, jobs: Iterable[Job]) -> Iterator[None]:
+        """Submit within this: since a job was prepared, its adapter's name may have moved to new weights."""
+        with self._lock:
+            for job in jobs:
+                if job.adapter_name in self._handles:
+                    job.request = replace(job.request, adapter=self._handles[job.adapter_name])
+            yield
+
+    def load(self, name: str, path: str | os.PathLike[str]) -> None:
+        """A name that is taken moves to the new weights. Requests under way keep the old ones."""
+        from fleetwing.models.adapters import read_adapter
+
+        check_name("name", "" if name is None else name)
+        if not isinstance(path, str | os.PathLike):
+            raise RequestError(f"path must be a string or a path, not {reprlib.repr(path)}")
+        handle = self._engine.load_adapter(read_adapter(Path(path), self._model))
+        with self._lock:
+            replaced = self._handles.get(name)
+            self._handles[name] = handle
+        if replaced is not None:
+            self._engine.unload_adapter(replaced)
+
+    def unload(self, name: str) -> None:
+        check_name("name", name)
+        with self._lock:
+            handle = self._handle(name)
+            del self._handles[name]
+        self._engine.unload_adapter(handle)
+
+    def _handle(self, name: str) -> AdapterHandle:
+        if name not in self._handles:
+            loaded = ", ".join(map(repr, self._handles)) or "none"
+            raise RequestError(f"No adapter is named {reprlib.repr(name)}. Loaded: {loaded}")
+        return self._handles[name]

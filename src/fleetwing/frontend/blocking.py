@@ -1,0 +1,150 @@
+"""`LLM`: the API for ordinary, blocking code."""
+
+from collections.abc import Generator, Iterable
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from os import PathLike
+from queue import Empty, SimpleQueue
+from typing import Any, Self, Unpack
+
+from fleetwing.cache.events import CacheEvent
+from fleetwing.cache.stats import CacheStats
+from fleetwing.engine.pins import Pin
+from fleetwing.frontend.batch import Batch
+from fleetwing.frontend.inputs import (
+    ChatOptions,
+    Conversation,
+    Params,
+    Prompt,
+    check_streamable,
+    check_timeout,
+    params_for_each,
+)
+from fleetwing.frontend.job import Job
+from fleetwing.frontend.options import DEFAULT_MODEL, LLMOptions
+from fleetwing.frontend.runtime import Runtime
+from fleetwing.params import SamplingParams
+from fleetwing.results import Delta, Result
+
+# On Windows, Ctrl-C is noticed only between waits.
+_WAIT_SECONDS = 0.5
+
+
+class LLM:
+    """A model from a hub id or a folder, ready to answer.
+
+    Any number of threads may call it at once, and their requests run in the same batches.
+    """
+
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
+        self._loaded = Runtime(model, **options)
+
+    def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
+        """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
+        return run_batch(self._runtime, Batch.of_prompts(self._runtime, prompts, params))
+
+    def chat(
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]:
+        """Like `generate`, for lists of OpenAI-style messages."""
+        return run_batch(self._runtime, Batch.of_chats(self._runtime, conversations, params, options))
+
+    def stream(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Delta, None, None]:
+        """Yields one reply in pieces. Work starts at the first `next`; closing the iterator cancels it."""
+        [params] = params_for_each(params, 1)
+        check_streamable(params)
+        return self._deltas(self._runtime.prepare_either(prompt_or_messages, params, **options))
+
+    def pin_prefix(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        *,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> Pin:
+        """Computes a prefix now, and holds it in the cache until the handle is closed."""
+        prefix = self._runtime.prompter.prefix(prompt_or_messages, **options)
+        pending = self._runtime.pin(prefix, cache_salt, adapter)
+        try:
+            _wait_for(pending)
+            return pending.result()
+        except BaseException:  # An interrupted caller never gets the handle to close.
+            if not pending.cancel() and pending.exception() is None:
+                pending.result().close()
+            raise
+
+    def load_adapter(self, name: str, path: str | PathLike[str]) -> None:
+        """Reads a LoRA adapter, which requests can then ask for by name."""
+        self._runtime.adapters.load(name, path)
+
+    def unload_adapter(self, name: str) -> None:
+        """Requests that already use the adapter finish with it."""
+        self._runtime.adapters.unload(name)
+
+    def profile(self) -> dict[str, Any]:
+        """Token counts, speeds and step times so far."""
+        return self._runtime.engine.profile()
+
+    def cache_stats(self) -> CacheStats:
+        return self._runtime.engine.cache_stats()
+
+    def cache_events(self, timeout: float | None = 0) -> list[CacheEvent]:
+        """The events since the last call. If none, waits up to `timeout` seconds (None: no limit)."""
+        return self._runtime.engine.cache_events(check_timeout(timeout))
+
+    def close(self) -> None:
+        """Cancels what is running and frees the model. Closing again does nothing."""
+        self._loaded.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._loaded.unless_forked()
+
+    def _deltas(self, job: Job) -> Generator[Delta, None, None]:
+        deltas: SimpleQueue[Delta] = SimpleQueue()
+        job.on_delta = deltas.put
+        try:
+            self._runtime.submit([job])
+            while (delta := _take(deltas)).result is None:
+                yield delta
+                self._loaded.unless_forked()
+            yield delta
+        finally:
+            if not self._loaded.is_forked:
+                self._loaded.cancel([job])
+
+
+def run_batch(runtime: Runtime, batch: Batch) -> list[Result]:
+    try:
+        runtime.submit(batch.jobs)
+        for job in batch.jobs:
+            _wait_for(job.future)
+    finally:
+        runtime.cancel(batch.jobs)
+    return batch.results()
+
+
+def _wait_for(future: Future[Any]) -> None:
+    while not wait([future], _WAIT_SECONDS).done:
+        pass
+
+
+def _take(deltas: SimpleQueue[Delta]) -> Delta:
+    while True:
+        with suppress(Empty):
+            return deltas.get(timeout=_WAIT_SECONDS)

@@ -1,0 +1,261 @@
+"""A loaded model with its engine. `LLM`, `AsyncLLM` and the commands are thin layers over this.
+
+A request is prepared on the caller's thread, where all that can be wrong with it is found, and then
+submitted. Nothing here waits for the engine.
+"""
+
+import dataclasses
+import logging
+import os
+import threading
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, Self, TypeVar, Unpack
+
+from fleetwing.backends.base import BackendOptions
+from fleetwing.checks import check_name
+from fleetwing.engine.engine import Engine
+from fleetwing.engine.options import EngineOptions
+from fleetwing.engine.pins import Pin
+from fleetwing.engine.request import TokenEngine
+from fleetwing.errors import EngineError, RequestError
+from fleetwing.frontend.adapters import AdapterNames
+from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options
+from fleetwing.frontend.job import Job
+from fleetwing.frontend.job_maker import JobMaker, Turn
+from fleetwing.frontend.options import DEFAULT_MODEL, LLMOptions, is_split, resolve_options
+from fleetwing.frontend.preflight import check_draft_config, check_fit, fetch_if_usable, pick_options
+from fleetwing.frontend.prompter import Prompter
+from fleetwing.frontend.text.chat_template import JOINED_CONTENTS, ChatTemplate
+from fleetwing.frontend.text.ends import Ends
+from fleetwing.frontend.text.generation_config import GenerationConfig
+from fleetwing.frontend.text.markers import CALL_MARKERS, THINKING_TAGS, Tags
+from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.frontend.token_prompt import TokenPrompt
+from fleetwing.models import Model, load_model
+from fleetwing.models.media import PictureMemory
+from fleetwing.params import SamplingParams
+from fleetwing.sources.vocab_map import find_vocab_map
+from fleetwing.speculation.loading import find_draft, open_with_speculator
+from fleetwing.speculation.options import SpeculationOptions
+
+logger = logging.getLogger("fleetwing")
+
+AnyEngine = TypeVar("AnyEngine", bound=TokenEngine, covariant=True)
+
+
+class BaseRuntime(ABC, Generic[AnyEngine]):
+    """All that is the same wherever the engine is. Safe to share between threads."""
+
+    _has_engine_here = False
+    _is_served = False
+
+    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
+        values = resolve_options(options)
+        values["speculation"] = values["speculation"] or "auto"
+        values["is_served"] = self._is_served
+        self._process = os.getpid()
+        self.folder = folder = fetch_if_usable(model, values, is_here=self._has_engine_here)
+        # The small files go first, so that a fault in one shows before the weights are read.
+        loaded = load_model(folder, values["attention_window"], values["sink_tokens"])
+        self.vocab_size = loaded.vocab_size
+        self.generation = GenerationConfig.load(folder)
+        self.template = ChatTemplate(
+            folder, values["chat_template"], fallback=JOINED_CONTENTS if loaded.program.source else None
+        )
+        tags = values["thinking_tags"] and Tags(*values["thinking_tags"])
+        # This holds the GIL throughout, so nothing is gained by loading it on another thread.
+        self.tokenizer = Tokenizer(folder, (*(tags or THINKING_TAGS), *CALL_MARKERS))
+        self.prompter = Prompter(loaded, self.tokenizer, self.template, values["max_image_tokens"])
+        tags = tags or self._own_tags()
+        ends = Ends(self.tokenizer, self.generation, self.template, self.prompter.controls, self.vocab_size)
+        self._jobs = JobMaker(
+            self.tokenizer, self.generation, ends, self.vocab_size, tags, values["thinking_closing"]
+        )
+        self._warns_of_thinking = not tags and not self.template.mentions("enable_thinking")
+        values["vocab_map"] = find_vocab_map(folder, values["vocab_map"], self.vocab_size)
+
+        self.engine = self._open_engine(os.fspath(model), loaded, values)
+        self.prompter.max_model_len = self.engine.max_model_len
+        if reader := self.prompter.reader:
+            reader.memory = PictureMemory.of(self.engine.picture_bytes)
+        self._events_enabled = bool(values["cache_event_capacity"])
+        # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
+        self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)
+        self.adapters = AdapterNames(self.engine, loaded)
+        try:
+            for name, path in (values["adapters"] or {}).items():
+                self.adapters.load(name, path)
+        except BaseException:
+            self.close()
+            raise
+
+    def prepare(self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False) -> Job:
+        """A job that continues text, token ids or a `TokenPrompt`."""
+        # Reasoning that stays in the text would spoil a constrained one, so there it must be asked for.
+        may_think = splits_reasoning or params.thinking_budget is not None
+        return self._job(prompt, params, Turn(may_think=may_think, splits_reasoning=splits_reasoning))
+
+    def prepare_chat(self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
+        toolset = self.prompter.toolset(options)
+        prompt = self.prompter.of_chat(messages, options, toolset)
+        if params.cache_user:
+            shared_length = self.prompter.shared_length(prompt, messages, options, toolset)
+            prompt = dataclasses.replace(prompt, shared_length=shared_length)
+        thinking = options.get("enable_thinking")
+        if thinking is None:
+            thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
+        if thinking and self._warns_of_thinking:  # No error, as clients send it to any model.
+            self._warns_of_thinking = False
+            logger.warning("Thinking cannot be switched on: this model's chat template has no such switch")
+        starts_text = not options.get("continue_final_message")
+        return self._job(prompt, params, Turn(starts_text, may_think=thinking is not False, toolset=toolset))
+
+    def prepare_either(self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
+        if is_conversation(source):
+            return self.prepare_chat(source, params, **options)
+        refuse_chat_options(options)
+        return self.prepare(source, params, splits_reasoning=True)
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Jobs given together reach the scheduler together. Each ends by setting its `future`."""
+        with self.adapters.rebinding(jobs):
+            request_ids = self.engine.submit([(job.request, job) for job in jobs])
+        for job, request_id in zip(jobs, request_ids, strict=True):
+            job.request_id = request_id
+        self.cancel([job for job in jobs if job.cancelled])  # by another thread, before there was an id
+
+    def cancel(self, jobs: Iterable[Job]) -> None:
+        """Unfinished jobs end within a step, with what they have so far."""
+        for job in jobs:
+            job.cancelled = True
+            if job.request_id is not None and not job.future.done():
+                self.engine.cancel(job.request_id)
+
+    @property
+    def records_events(self) -> bool:
+        """False once no more can come."""
+        return self._events_enabled and self._finalizer.alive and self.engine.status().failure is None
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a copy in a forked child. It has no threads, and its locks may be held for ever."""
+        return os.getpid() != self._process
+
+    def unless_forked(self) -> Self:
+        if self.is_forked:
+            raise EngineError(
+                f"This model was loaded in process {self._process}, and a fork does not copy its threads. "
+                'Load it in the child, or start children with the "spawn" method'
+            )
+        return self
+
+    def close(self) -> None:
+        if not self.is_forked:
+            self._finalizer.detach()
+            self.engine.close()
+
+    @abstractmethod
+    def outage(self) -> str | None:
+        """Why a request would now wait for another machine. Unlike an engine's failure, this can pass."""
+
+    @abstractmethod
+    def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> AnyEngine:
+        """`values` has every keyword of `LLM`, checked."""
+
+    def _own_tags(self) -> Tags | None:
+        closing = THINKING_TAGS.closing
+        return THINKING_TAGS if self.tokenizer.has_token(closing) or self.template.mentions(closing) else None
+
+    def _job(self, given: object, params: SamplingParams, turn: Turn) -> Job:
+        prompt = self.prompter.checked(given)
+        is_source_alone = 0 < prompt.source_length == len(prompt.ids) - 1
+        if is_source_alone and params.prompt_logprobs is not None:
+            raise RequestError(
+                "An encoder-decoder model does not predict its input: it has no prompt_logprobs. To score "
+                "an answer, send it as the assistant's final message, with continue_final_message"
+            )
+        ids = prompt.ids
+        room = self.engine.max_model_len - len(ids)
+        if params.max_tokens is not None and params.max_tokens > room:
+            logger.warning(
+                "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d",
+                *(len(ids), room, params.max_tokens, self.engine.max_model_len),
+            )
+        if not turn.starts_text and (is_source_alone or self.tokenizer.special_ids.issuperset(ids)):
+            turn = dataclasses.replace(turn, starts_text=True)
+        return self._jobs.make(prompt, params, turn, room, self.adapters.find(params.adapter))
+
+
+class Runtime(BaseRuntime[Engine]):
+    """The engine is in this process. It has the profile, cache statistics and cache events."""
+
+    _has_engine_here = True
+
+    def pin(
+        self, prefix: TokenPrompt, cache_salt: str | None = None, adapter: str | None = None
+    ) -> Future[Pin]:
+        check_name("cache_salt", cache_salt)
+        return self.engine.pin(
+            prefix.ids,
+            cache_salt,
+            self.adapters.find(adapter),
+            media=prefix.media,
+            source_length=prefix.source_length,
+        )
+
+    def outage(self) -> str | None:
+        return self._split.outage() if self._split else None
+
+    def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> Engine:
+        engine_options = pick_options(EngineOptions, values)
+        speculation = pick_options(SpeculationOptions, values)
+        draft = find_draft(model, speculation, lambda folder: check_draft_config(model, folder, values))
+        check_fit(model, draft, values)
+        split = None
+        if is_split(values):
+            from fleetwing.backends.split.opening import EdgeCloud
+
+            split = EdgeCloud(name, values)
+        self._split: EdgeCloud | None = split
+        backend, speculator = open_with_speculator(
+            model, draft, pick_options(BackendOptions, values), speculation, engine_options.tpot_target, split
+        )
+        try:
+            engine = Engine(
+                backend,
+                engine_options,
+                model.trained_context,
+                speculator=speculator,
+                encoder=model.program.encoder,
+                largest_piece=self.prompter.largest_piece,
+                pipelined=split is not None,
+                vocab_size=model.vocab_size,
+            )
+        except BaseException:
+            backend.close()
+            raise
+        self.prompter.affordable_chars = engine.prompt_chars
+        settings = {**backend.settings, "max_model_len": engine.max_model_len}
+        settings["speculation"] = speculation.speculation
+        self.settings = settings  # what the options came to
+        logger.info("Loaded %s: %s", name, ", ".join(f"{key}={value}" for key, value in settings.items()))
+        return engine
+
+
+class ServedRuntime(Runtime):
+    """A server's runtime, whose memory budget also pays for preparing requests."""
+
+    _is_served = True
+
+
+def _close_abandoned(engine: TokenEngine, process: int) -> None:
+    """The collector can run on any thread, even one that `close` would wait for, such as the disk tier's."""
+    if os.getpid() != process:
+        return
+    if threading.current_thread() is threading.main_thread():
+        engine.close()
+    else:
+        threading.Thread(target=engine.close, name="fleetwing-close", daemon=False).start()

@@ -1,0 +1,142 @@
+"""Control tokens: those that mark turns, reasoning, tool calls and images. Only a chat template writes them.
+
+A request's text is *escaped* before the template sees it: each character that can delimit a control token
+is swapped for a lone surrogate, which valid text never holds. However the template then joins, cuts or
+filters that text, it cannot spell a control token. `encode` reads the surrogates as ordinary characters.
+"""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from itertools import groupby, zip_longest
+from typing import Any
+
+from fleetwing.frontend.text.markers import THINKING_TAGS, TOOL_RESULT_TAGS
+from fleetwing.frontend.text.tokenizer import RenamedTokenizer, Tokenizer
+
+_BARS = "|\uff5c"
+_BARRED = re.compile(f"<[{_BARS}].*[{_BARS}]>")
+_BRACKETED = re.compile(r"[<\[].*\w.*[>\]]")
+_DELIMITER = re.compile(r"[^\w\s]")
+_FIRST_ESCAPE = 0xDB80
+_PRINTED_ESCAPE = re.compile(r"\\u(db[89a-f][0-9a-f])")  # as `repr` and ASCII-only JSON write one
+_REASONING_KEYS = ("reasoning_content", "reasoning")
+
+
+class ControlTokens:
+    """Safe to share between threads."""
+
+    def __init__(self, tokenizer: Tokenizer, is_printed: Callable[[str], bool]) -> None:
+        """`is_printed`: whether the model's prompts are marked up with some text."""
+        self._tokenizer = tokenizer
+        tags = (*tokenizer.markers, *TOOL_RESULT_TAGS)
+        # Many are not flagged as special. Other added tokens are plain vocabulary: words, spaces or HTML.
+        self._ids = {
+            text: token
+            for token, text in tokenizer.added_tokens.items()
+            if (token in tokenizer.special_ids and text.strip())
+            or _BARRED.fullmatch(text)
+            or text in tags
+            or (_BRACKETED.fullmatch(text) and (any(text in tag for tag in tags) or is_printed(text)))
+        }
+        self.ids = frozenset(self._ids.values())
+        # Those that a reply shows in its text. One that could open a turn is never taken back from there.
+        self._in_replies = [
+            text
+            for text, token in self._ids.items()
+            if text in tags or not (token in tokenizer.special_ids or _BARRED.fullmatch(text))
+        ]
+        marks = {mark for text in self._ids for mark in _delimiters(text) or [text]}
+        # A token with no delimiter, such as a bare word, is escaped wherever it is spelled whole.
+        escapes = {char: chr(_FIRST_ESCAPE + n) for n, char in enumerate(sorted({m[0] for m in marks}))}
+        self._escaped = {mark: escapes[mark[0]] + mark[1:] for mark in sorted(marks)}
+        self._unescaped = {escape: char for char, escape in escapes.items()}
+
+    def escape(self, value: Any) -> Any:
+        """A copy of some JSON data, in which no string can be part of a control token."""
+        if isinstance(value, str):
+            for mark, escaped in self._escaped.items():
+                value = value.replace(mark, escaped)
+            return value
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [*map(self.escape, value)] if isinstance(value, list) else value
+
+    def escape_message(self, message: dict[str, Any]) -> dict[str, Any]:
+        """Tags in the assistant's own words stay tokens, as the model wrote them."""
+        escaped: dict[str, Any] = self.escape(message)
+        if message["role"].isalpha():
+            escaped["role"] = message["role"]
+        if message["role"] == "assistant":
+            in_reasoning = [tag for tag in self._in_replies if tag != THINKING_TAGS.closing]
+            content = escaped.get("content")
+            for holder, key, tags in [
+                (escaped, "content", self._in_replies),
+                *((part, "text", self._in_replies) for part in content or () if isinstance(content, list)),
+                *((escaped, key, in_reasoning) for key in _REASONING_KEYS),
+            ]:
+                for tag in tags if isinstance(holder.get(key), str) else ():
+                    holder[key] = holder[key].replace(self.escape(tag), tag)
+        return escaped
+
+    def unescape(self, text: str) -> str:
+        """For display, as it no longer tells text from tokens. It has the same length."""
+        for escape, char in self._unescaped.items():
+            text = text.replace(escape, char)
+        return text
+
+    def safe_prompt(self, plain: str, escaped: str) -> str:
+        """Of a template's outputs for a request and for its escaped copy, the one to `encode`.
+
+        The plain one is exact even if the template looks for a delimiter, so it is used unless it has
+        other control tokens.
+        """
+        pairs = zip_longest(self._pattern.finditer(plain), self._pattern.finditer(escaped))
+        if all(one and other and one[0] == other[0] for one, other in pairs):
+            return plain
+        return _PRINTED_ESCAPE.sub(self._escape_printed_as, escaped)
+
+    def first_in(self, text: str) -> int | None:
+        """The control token that the text starts with."""
+        return self._ids[found[0]] if (found := self._pattern.match(text)) else None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Token ids with a control token only where the text spells one exactly, and not escaped."""
+        if not any(escape in text for escape in self._unescaped):
+            ids = self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            allowed = len(self._pattern.findall(text))
+            if add_special_tokens:
+                allowed += len(self._tokenizer.encode(""))
+            # A normalizer can make more of them, as from full-width brackets.
+            if sum(map(self.ids.__contains__, ids)) <= allowed:
+                return ids
+        renamed = self._renamed
+        text = self.unescape(self._pattern.sub(lambda found: renamed.names[self._ids[found[0]]], text))
+        return renamed.encode(text, add_special_tokens=add_special_tokens)
+
+    @cached_property
+    def _renamed(self) -> RenamedTokenizer:
+        return self._tokenizer.renamed(self.ids)
+
+    @cached_property
+    def _pattern(self) -> re.Pattern[str]:
+        return re.compile(_any_of(sorted(self._ids)) if self._ids else "(?!)")
+
+    def _escape_printed_as(self, found: re.Match[str]) -> str:
+        return escape if (escape := chr(int(found[1], 16))) in self._unescaped else found[0]
+
+
+def _delimiters(token: str) -> list[str]:
+    """With its bars too, since a template may put brackets of its own around a request's word."""
+    text = token.strip()
+    return _DELIMITER.findall(text[:1] + text[-1:]) + [bar for bar in _BARS if bar in text]
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of some sorted texts. As a trie, it is no slower for thousands of them."""
+    branches = []
+    for first, group in groupby(texts, key=lambda text: text[:1]):
+        alike = list(group)
+        rest = _any_of(text[1:] for text in alike) if len(alike) > 1 else re.escape(alike[0][1:])
+        branches.append(re.escape(first) + rest)
+    return f"(?:{'|'.join(reversed(branches))})"

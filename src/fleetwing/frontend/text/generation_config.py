@@ -1,0 +1,119 @@
+"""What a model's own files say about sampling and about where a reply ends."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+from fleetwing.errors import ModelError, RequestError
+from fleetwing.params import SamplingParams
+from fleetwing.sources.json_files import read_json
+
+logger = logging.getLogger("fleetwing")
+
+# Dividing logits by less than this can overflow, and could only ever pick the best token.
+_GREEDY_BELOW = 1e-5
+
+# Settings that would change the output and that we do not apply, each with the value that does nothing.
+_NOT_APPLIED: dict[str, object] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "frequency_penalty": 0,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "presence_penalty": 0,
+    "sequence_bias": [],
+    "typical_p": 1,
+}
+
+
+class Sampling(NamedTuple):
+    temperature: float  # 0 is greedy
+    top_k: int  # 0 is off
+    top_p: float
+    min_p: float
+
+
+@dataclass(frozen=True)
+class GenerationConfig:
+    eos_token_ids: frozenset[int]
+    do_sample: bool
+    defaults: SamplingParams
+    barred_ids: frozenset[int]  # never generated
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        path = folder / "config.json"
+        settings = read_json(path)
+        eos_token_ids = _eos_token_ids(settings, path)
+        if isinstance(text := settings.get("text_config"), dict):
+            eos_token_ids |= _eos_token_ids(text, path)
+        # Older models have no file for these settings, and keep them in config.json.
+        if (folder / "generation_config.json").exists():
+            path = folder / "generation_config.json"
+            settings = read_json(path)
+            eos_token_ids |= _eos_token_ids(settings, path)
+
+        sampling: dict[str, Any] = {
+            name: settings.get(name) for name in (*Sampling._fields, "repetition_penalty")
+        }
+        try:
+            defaults = SamplingParams(**sampling, stop=settings.get("stop_strings") or None)
+        except RequestError as error:
+            raise ModelError(f"{path}: {error}") from None
+        barred = _token_ids(settings.get("suppress_tokens"), "suppress_tokens", path)
+        if isinstance(words := settings.get("bad_words_ids"), list):
+            singles = [word for word in words if isinstance(word, list) and len(word) == 1]
+            barred |= _token_ids([word[0] for word in singles], "bad_words_ids", path) - eos_token_ids
+            settings["bad_words_ids"] = [word for word in words if word not in singles]
+        skipped = [
+            f"{name}={settings[name]}"
+            for name, neutral in _NOT_APPLIED.items()
+            if settings.get(name) not in (None, neutral)
+        ]
+        if skipped:
+            logger.warning("%s sets %s, which Fleetwing does not apply", path.name, ", ".join(skipped))
+        return cls(eos_token_ids, bool(settings.get("do_sample")), defaults, barred)
+
+    def sampling_for(self, params: SamplingParams) -> Sampling:
+        """Fills what the request left unset. Without `do_sample`, a request that sets nothing is greedy."""
+        asks_to_sample = any(getattr(params, name) is not None for name in ("temperature", "top_k", "top_p"))
+        samples = (self.do_sample or asks_to_sample or bool(params.min_p)) and not params.searches_beams
+        temperature = _first_set(params.temperature, self.defaults.temperature, 1.0)
+        top_p = _first_set(params.top_p, self.defaults.top_p, 1.0)
+        # A nucleus always holds the best token, so one of no mass holds that alone.
+        if temperature < _GREEDY_BELOW or top_p == 0 or not samples:
+            return Sampling(0.0, 0, 1.0, 0.0)
+        return Sampling(
+            temperature,
+            max(0, _first_set(params.top_k, self.defaults.top_k, 0)),
+            top_p,
+            _first_set(params.min_p, self.defaults.min_p, 0.0),
+        )
+
+    def repetition_penalty_for(self, params: SamplingParams) -> float:
+        return float(_first_set(params.repetition_penalty, self.defaults.repetition_penalty, 1.0))
+
+
+def _first_set(*values: Any) -> Any:
+    return next(value for value in values if value is not None)
+
+
+def _eos_token_ids(settings: dict[str, Any], path: Path) -> frozenset[int]:
+    return _token_ids(settings.get("eos_token_id"), "eos_token_id", path)
+
+
+def _token_ids(value: object, name: str, path: Path) -> frozenset[int]:
+    if value is None:
+        return frozenset()
+    ids: list[Any] = value if isinstance(value, list) else [value]
+    if any(type(token_id) is not int for token_id in ids):
+        raise ModelError(f"{path}: {name} must be an integer or a list of integers, not {value!r}")
+    return frozenset(ids)

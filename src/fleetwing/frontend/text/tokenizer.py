@@ -1,0 +1,214 @@
+"""A model's `tokenizer.json`: text to ids, and each id to the bytes that it stands for."""
+
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from fleetwing.checks import check_unicode
+from fleetwing.errors import ModelError
+from fleetwing.frontend.text.tokenizer_config import TokenizerConfig
+from fleetwing.unicode import decode_text
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# Llama's end of turn, and its end of a message that waits for a tool. Its early configs list neither.
+_END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"}
+
+
+class Tokenizer:
+    """Safe to share between threads."""
+
+    def __init__(self, folder: Path, markers: Sequence[str] = ()) -> None:
+        """A token within one of the `markers` counts as text, even if the file calls it special."""
+        # We encode one text at a time, so the library's pool would only compete with the kernels.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        path = folder / "tokenizer.json"
+        if not path.is_file():
+            raise ModelError(
+                f"{folder} has no tokenizer.json. Loading the tokenizer in transformers and calling "
+                "save_pretrained writes one."
+            )
+        try:
+            self._inner = tokenizers.Tokenizer.from_str(decode_text(path.read_bytes()))
+        except Exception as error:  # The library raises plain Exception.
+            raise ModelError(f"Cannot read {path}: {error}") from error
+        # Some files keep these from training; they would cut or pad a prompt without a word.
+        self._inner.no_truncation()
+        self._inner.no_padding()
+        config = TokenizerConfig(folder)
+        self._inner.add_tokens(config.tokens_to_add(self._inner.get_added_tokens_decoder().values()))
+
+        decoder = self._inner.decoder
+        steps = _flatten(json.loads(decoder.__getstate__())) if decoder else [{"type": "none"}]
+        self._spell = _speller(steps, path)
+        self._bytes: dict[int, bytes] = {}
+        added = self._inner.get_added_tokens_decoder()
+        self.markers = tuple(markers)
+        self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
+        ends = map(self._inner.token_to_id, config.end_tokens | _END_TOKENS)
+        self.eos_ids: frozenset[int] = frozenset(token_id for token_id in ends if token_id is not None)
+        self.special_ids = frozenset(
+            token_id
+            for token_id, token in added.items()
+            if token.special and not any(token.content in marker for marker in markers)
+        )
+        # SentencePiece puts a space before the first word of a text, and takes it off when decoding.
+        self.pads_first_word = any(map(_strips_first_space, steps))
+        if self.pads_first_word and config.forbids_first_space:
+            self.pads_first_word, self._inner.normalizer = False, None
+            self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
+                prepend_scheme="never", split=False
+            )
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """With `add_special_tokens`, adds what the model expects around a text, but never a second BOS."""
+        encoding = _encode(self._inner, text, add_special_tokens)
+        ids: list[int] = encoding.ids
+        if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
+            del ids[0]
+        return ids
+
+    def encode_continuation(self, text: str) -> list[int] | None:
+        """Tokens that spell exactly this text in the middle of another, or None if there are none."""
+        wanted = text.encode()
+        # After a newline, a tokenizer that pads the first word of a text leaves this one alone.
+        for lead in ("", "\n"):
+            ids = self.encode(lead + text, add_special_tokens=False)
+            pieces = [self.token_bytes(token) for token in ids]
+            start, surplus = 0, sum(map(len, pieces)) - len(wanted)
+            while lead and surplus > 0:
+                surplus -= len(pieces[start])
+                start += 1
+            if b"".join(pieces[start:]) == wanted:
+                return ids[start:]
+        return None
+
+    def renamed(self, token_ids: Collection[int]) -> "RenamedTokenizer":
+        return RenamedTokenizer(self._inner, token_ids)
+
+    def token_starts(self, text: str) -> list[int]:
+        """The character at which each of its tokens begins. An added BOS or EOS takes up none."""
+        [encoding] = self._inner.encode_batch([text])
+        starts, reached = [], 0
+        for start, end in encoding.offsets:
+            # Some tokenizers leave a word's space out of its span.
+            starts.append(reached if start == end or text[reached:start].isspace() else start)
+            reached = max(reached, end)
+        return starts
+
+    def has_token(self, text: str) -> bool:
+        return self._inner.token_to_id(text) is not None
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """Possibly part of a character. Empty for the ids that only pad a model's vocabulary."""
+        spelled = self._bytes.get(token_id)
+        if spelled is None:
+            spelled = self._bytes[token_id] = self._spell(self._inner.id_to_token(token_id) or "")
+        return spelled
+
+    def token_text(self, token_id: int) -> str:
+        """For display: part of a character shows as U+FFFD, and special tokens are spelled out."""
+        return self.token_bytes(token_id).decode(errors="replace")
+
+
+class RenamedTokenizer:
+    """A tokenizer in which some added tokens have secret `names`, so that their usual spellings are text.
+
+    It shares the original's vocabulary, and treats the spaces around each token as the original does.
+    """
+
+    def __init__(self, original: tokenizers.Tokenizer, token_ids: Collection[int]) -> None:
+        secret = secrets.token_hex(8)
+        self.names = {token_id: f"\ufdd0{secret}{token_id};" for token_id in token_ids}
+        self._inner = tokenizers.Tokenizer(original.model)
+        for stage in ("normalizer", "pre_tokenizer", "post_processor"):
+            if (step := getattr(original, stage)) is not None:
+                setattr(self._inner, stage, step)
+        added = original.get_added_tokens_decoder()
+        for token_id, name in self.names.items():
+            token = added[token_id]
+            added[token_id] = tokenizers.AddedToken(
+                name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
+            )
+        self._inner.add_tokens(list(added.values()))
+        self._original_ids = {self._inner.token_to_id(token.content): [id] for id, token in added.items()}
+        # A Unigram vocabulary, such as T5's, also has its special tokens as pieces that text can match.
+        model = original.model
+        unknown = {piece.id for piece in model.tokenize("\U0010fffd")}
+        for token_id in self.names.keys() - unknown:
+            if (text := model.id_to_token(token_id)) is not None:
+                self._original_ids[token_id] = [piece.id for char in text for piece in model.tokenize(char)]
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """The original's ids."""
+        encoding = _encode(self._inner, text, add_special_tokens)
+        ids: list[int] = []
+        for token_id, is_around in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
+            ids += [token_id] if is_around else self._original_ids.get(token_id, [token_id])
+        return ids
+
+
+def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+    check_unicode("The prompt", text)
+    # Unlike `encode`, this call lets go of the GIL, so a long prompt does not stall running requests.
+    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+
+
+def _flatten(decoder: dict[str, Any]) -> list[dict[str, Any]]:
+    if decoder["type"] == "Sequence":
+        return [step for inner in decoder["decoders"] for step in _flatten(inner)]
+    return [decoder]
+
+
+def _strips_first_space(step: dict[str, Any]) -> bool:
+    if step["type"] == "Metaspace":
+        return bool(step["prepend_scheme"] != "never")
+    return bool(step["type"] == "Strip" and step["start"])
+
+
+def _speller(steps: list[dict[str, Any]], path: Path) -> Callable[[str], bytes]:
+    """Restates the file's decoder for a single token, which is what makes detokenizing O(1) per token."""
+    replacements: list[tuple[str, str]] = []
+    byte_fallback = False
+    alphabet: dict[str, int] = {}
+    for step in steps:
+        match step:
+            case {"type": "ByteLevel"}:
+                alphabet = _byte_alphabet()
+            case {"type": "ByteFallback"}:
+                byte_fallback = True
+            case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                replacements.append((old, new))
+            case {"type": "Metaspace", "replacement": old}:
+                replacements.append((old, " "))
+            case {"type": "Fuse"} | {"type": "Strip", "content": " ", "start": 0 | 1, "stop": 0}:
+                pass  # These act on the whole text.
+            case _:
+                raise ModelError(
+                    f"{path} has the decoder {json.dumps(step)}. Only byte-level and SentencePiece "
+                    "tokenizers are supported."
+                )
+
+    def spell(token: str) -> bytes:
+        if byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        for old, new in replacements:
+            token = token.replace(old, new)
+        try:
+            return bytes([alphabet[char] for char in token])
+        except KeyError:  # Not byte-level, or an added token, which is stored as plain text.
+            return token.encode()
+
+    return spell
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level vocabularies write a visible Latin-1 byte as itself, and the others from U+0100 up."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0x100)} - {0xAD}
+    hidden = sorted(set(range(256)) - visible)
+    return {chr(byte): byte for byte in visible} | {chr(256 + n): byte for n, byte in enumerate(hidden)}

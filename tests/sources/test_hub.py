@@ -1,0 +1,383 @@
+import hashlib
+import io
+import json
+import shutil
+import socket
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from huggingface_hub import constants, try_to_load_from_cache
+from support.random_models import CONFIG
+
+from fleetwing import LLM, ConfigError, ModelError
+from fleetwing.cli.main import main
+from fleetwing.sources.digest import model_digest
+from fleetwing.sources.hub import locate_model
+
+REPO = "acme/tiny"
+DRAFT = "acme/draft"  # has the same files
+COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40}
+NEEDED = {
+    "config.json": "{}",
+    "generation_config.json": "{}",
+    "tokenizer.json": "{}",
+    "tokenizer_config.json": "{}",
+    "chat_template.jinja": "hello",
+    "model.safetensors.index.json": json.dumps({"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}),
+    "1.safetensors": "first",
+    "2.safetensors": "second",
+}
+UNNEEDED = [
+    "consolidated.safetensors",
+    "original/config.json",
+    "onnx/model.onnx",
+    "pytorch_model.bin",
+    "run.py",
+]
+
+
+class Hub(BaseHTTPRequestHandler):
+    """As much of the hub's HTTP interface as one model needs."""
+
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        path = path.replace(DRAFT, REPO)
+        hub.requests.append((self.command, path))
+        if hub.refusal and path.startswith(hub.refusal[0]):
+            self.reply(*hub.refusal[1:])
+        elif path.startswith(f"/api/models/{REPO}/revision/"):
+            self.describe(path.partition("/revision/")[2])
+        elif not path.startswith(f"/{REPO}/resolve/"):
+            self.reply(404, {"X-Error-Code": "RepoNotFound"})
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            self.reply(401, {"X-Error-Code": "GatedRepo"})
+        else:
+            self.send_file(*path.partition("/resolve/")[2].split("/", 1))
+
+    do_HEAD = do_GET
+
+    def describe(self, revision):
+        commit = COMMITS.get(revision, revision)
+        if commit not in COMMITS.values():
+            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
+        siblings = [{"rfilename": name} for name in self.server.files]
+        return self.reply(200, {}, json.dumps({"id": REPO, "sha": commit, "siblings": siblings}).encode())
+
+    def send_file(self, commit, name):
+        if name == self.server.failing and self.command == "GET":
+            return self.reply(400, {})
+        body = self.server.files[name].encode()
+        etag = hashlib.sha1(name.encode() + body).hexdigest()
+        return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, body)
+
+    def reply(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+def allow_only(address, monkeypatch):
+    """If a new client version finds its way around the mock, the test fails and nothing is sent."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, port, *args, **kwargs):
+        if (host, port) != address:
+            pytest.fail(f"The hub client tried to reach {host}:{port}")
+        return look_up(host, port, *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.files = NEEDED | dict.fromkeys(UNNEEDED, "unneeded")
+        server.requests, server.token, server.failing = [], None, None
+        server.refusal = None  # the start of the paths, the status, the headers and the body
+        # The client works out both of these from HF_ENDPOINT when it is imported.
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        file_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
+        allow_only(server.server_address, monkeypatch)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        monkeypatch.setenv("HF_TOKEN", "hf_stranger")
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_only_needed_files_are_downloaded_and_only_once(hub, tmp_path):
+    folder = locate_model(REPO)
+    assert contents(folder) == NEEDED
+    assert try_to_load_from_cache(REPO, "config.json", tmp_path / "cache") == str(folder / "config.json")
+    hub.requests.clear()
+    assert locate_model(REPO) == locate_model(REPO, COMMITS["main"]) == folder
+    assert hub.requests == []
+
+
+@pytest.fixture
+def bare_snapshot(hub):
+    """As a tool that needs neither file would leave it."""
+    folder = locate_model(REPO)
+    shutil.rmtree(folder.parents[1] / ".no_exist")
+    for name in ("generation_config.json", "chat_template.jinja"):
+        (folder / name).unlink()
+    hub.requests.clear()
+    return folder
+
+
+def test_another_tools_snapshot_is_filled_in_once(hub, bare_snapshot):
+    assert contents(locate_model(REPO)) == NEEDED
+    assert not any("safetensors" in path or "main" in path for _, path in hub.requests)
+    hub.requests.clear()
+    assert locate_model(REPO) == bare_snapshot and hub.requests == []
+
+
+def test_offline_it_runs_with_a_warning(bare_snapshot, monkeypatch, caplog):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate_model(REPO) == bare_snapshot
+    assert "has no generation_config.json or" in caplog.text
+
+
+@pytest.mark.parametrize(("config", "is_needed"), [({"added_tokens_decoder": {}}, False), ({}, True)])
+def test_a_snapshot_without_added_tokens_needs_the_hub_only_if_they_are_read(hub, config, is_needed):
+    """Release 0.1.0 did not fetch that file, which Qwen's repositories have."""
+    hub.files |= {"tokenizer_config.json": json.dumps(config), "added_tokens.json": "{}"}
+    folder = locate_model(REPO)
+    whole = model_digest(folder)
+    (folder / "added_tokens.json").unlink()
+    hub.requests.clear()
+    assert model_digest(locate_model(REPO)) == whole
+    assert bool(hub.requests) == is_needed
+
+
+def test_a_cached_listing_saves_asking(hub, bare_snapshot):
+    listing = bare_snapshot.parents[1] / "trees" / f"{bare_snapshot.name}.json"
+    listing.parent.mkdir(exist_ok=True)
+    listing.write_text(json.dumps({"files": {name: {} for name in contents(bare_snapshot)}}))
+    assert locate_model(REPO) == bare_snapshot and hub.requests == []
+    listing.write_text(json.dumps({"files": {name: {} for name in NEEDED}}))
+    assert contents(locate_model(REPO)) == NEEDED
+
+
+def test_revisions_are_kept_apart(hub):
+    assert locate_model(REPO, "refs/pr/1").name == COMMITS["refs/pr/1"]
+    assert locate_model(REPO).name == COMMITS["main"]
+    hub.requests.clear()
+    assert locate_model(REPO, "refs/pr/1").name == COMMITS["refs/pr/1"]
+    assert hub.requests == []
+
+
+def test_hf_home_places_the_cache(hub, tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_CACHE")
+    monkeypatch.delenv("HUGGINGFACE_HUB_CACHE", raising=False)
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    assert locate_model(REPO).is_relative_to(tmp_path / "home" / "hub")
+
+
+@pytest.mark.parametrize("failing", ["chat_template.jinja", "2.safetensors"])
+def test_an_interrupted_download_is_completed(hub, failing):
+    hub.failing = failing
+    with pytest.raises(ModelError, match="try again"):
+        locate_model(REPO, COMMITS["main"])
+    hub.failing = None
+    assert contents(locate_model(REPO, COMMITS["main"])) == NEEDED
+    fetched = [
+        path.rpartition("/")[2] for verb, path in hub.requests if verb == "GET" and "/resolve/" in path
+    ]
+    assert sorted(fetched) == sorted([*NEEDED, failing])
+
+
+def test_a_gated_model_needs_the_token(hub, monkeypatch):
+    hub.token = "hf_member"
+    with pytest.raises(ModelError, match=r"gated.*HF_TOKEN"):
+        locate_model(REPO)
+    monkeypatch.setenv("HF_TOKEN", "hf_member")
+    assert contents(locate_model(REPO)) == NEEDED
+
+
+def test_unknown_ids_and_revisions_are_named(hub):
+    with pytest.raises(ModelError, match="acme/typo is neither a folder here nor a model on the hub"):
+        locate_model("acme/typo")
+    with pytest.raises(ModelError, match="no revision 'v9'"):
+        locate_model(REPO, "v9")
+    with pytest.raises(ModelError, match="not a branch"):
+        locate_model(REPO, "../main")
+
+
+@pytest.mark.parametrize("where", ["/api", f"/{REPO}/resolve"])
+@pytest.mark.parametrize(
+    ("status", "code", "advice"),
+    [
+        (401, None, "HF_TOKEN"),
+        (403, None, "HF_TOKEN"),
+        (403, "GatedRepo", "is gated"),
+        (429, None, "Wait"),
+        (503, None, "try again later"),
+    ],
+)
+def test_a_refusal_gives_the_hubs_own_reason(hub, monkeypatch, where, status, code, advice):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)  # The client tries some again.
+    reason = "Your organization forbids this"
+    headers = {"X-Error-Message": reason} | ({"X-Error-Code": code} if code else {})
+    hub.refusal = where, status, headers, json.dumps({"error": reason}).encode()
+    with pytest.raises(ModelError, match=advice) as raised:
+        locate_model(REPO)
+    message = str(raised.value)
+    assert f"{status}: {reason}" in message and "network" not in message and "\n" not in message
+
+
+def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
+    (tmp_path / "cache").write_text("a file where the folder should be")  # Permissions would not stop root.
+    with pytest.raises(ModelError, match="Set HF_HOME to a folder"):
+        locate_model(REPO)
+
+
+def test_a_map_is_downloaded_only_if_the_config_asks_for_it(hub):
+    hub.files["vocab_map.safetensors"] = "ids"
+    assert "vocab_map.safetensors" not in contents(locate_model(REPO))
+    hub.files["config.json"] = json.dumps({"reduced_vocab_size": 3})
+    assert "vocab_map.safetensors" in contents(locate_model(REPO, "refs/pr/1"))
+
+
+SMOL_360M = CONFIG | {
+    "hidden_size": 960,
+    "intermediate_size": 2560,
+    "num_hidden_layers": 32,
+    "vocab_size": 49152,
+}
+SMOL_360M |= {"num_attention_heads": 15, "num_key_value_heads": 5, "max_position_embeddings": 8192}
+
+
+def weights_asked_for(hub):
+    return [path for _, path in hub.requests if path.endswith(".safetensors")]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"memory": "200MiB"}, "Give it more memory"),
+        ({"memory": "600MiB", "max_model_len": 8192}, "At most max_model_len"),
+        ({"memory": "600MiB", "kv_cache_tokens": 8192}, "kv_cache_tokens=8192 needs"),
+        ({"memory": "800MiB", "draft_model": DRAFT}, "draft 3"),
+        ({"max_model_len": 9000}, "trained context"),
+        ({"attention_window": 9000}, "trained on"),
+        ({"edge_first_layers": 31}, "leave none"),
+        ({"speculation": "eagle"}, "needs a draft_model"),
+        ({"device": "cuda"}, "no NVIDIA GPU"),
+        ({"chat_template": "absent.jinja"}, "no file absent.jinja"),
+        ({"vocab_map": "absent"}, "absent is missing"),
+        ({"adapters": {"a": "absent"}}, "no adapter"),
+    ],
+)
+def test_settings_that_cannot_work_are_refused_from_the_config_alone(hub, options, message):
+    hub.files["config.json"] = json.dumps(SMOL_360M)
+    with pytest.raises((ConfigError, ModelError), match=message):
+        LLM(REPO, **options)
+    assert not weights_asked_for(hub)
+
+
+@pytest.mark.parametrize("command", ["run", "run --replicas 2", "chat"])
+def test_so_do_the_commands(hub, tmp_path, capsys, monkeypatch, command):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hi")))
+    hub.files["config.json"] = json.dumps(SMOL_360M)
+    (tmp_path / "in.json").write_text('{"requests": [{"messages": [{"role": "user", "content": "Hi"}]}]}')
+    files = [str(tmp_path / "in.json"), "-o", str(tmp_path / "out.json")] if "run" in command else []
+    assert main([*command.split(), *files, "-m", REPO, "--memory", "200MiB"]) == 1
+    assert "Give it more memory" in capsys.readouterr().err and not weights_asked_for(hub)
+
+
+def test_a_quantized_checkpoint_is_refused_only_below_four_bits_a_weight(hub):
+    hub.files["config.json"] = json.dumps(
+        SMOL_360M | {"quantization_config": {"quant_method": "awq", "bits": 4}}
+    )
+    with pytest.raises(ConfigError, match=r"weights alone take at least 172\.5 MiB"):
+        LLM(REPO, memory="170MiB")
+    assert not weights_asked_for(hub)
+    with pytest.raises(ModelError, match="damaged"):
+        LLM(REPO, memory="400MiB")
+
+
+def test_a_lost_connection_is_explained(hub, monkeypatch):
+    monkeypatch.setattr(Hub, "do_GET", lambda handler: None)
+    with pytest.raises(ModelError, match="Check the network"):
+        locate_model(REPO)
+
+
+def test_offline_mode_is_explained(hub, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(ModelError, match="HF_HUB_OFFLINE forbids"):
+        locate_model(REPO)
+    assert hub.requests == []
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (["q4.gguf"], "GGUF.*Pass the Hugging Face model"),
+        (["config.json", "pytorch_model.bin"], "Convert them to safetensors"),
+        (
+            ["config.json", "llm.engine", "embedding.safetensors"],
+            "TensorRT engine.*Pass the Hugging Face model",
+        ),
+        (["model.safetensors"], r"no config\.json"),
+        (["config.json", "training_args.bin"], r"no model\.safetensors"),
+    ],
+)
+def test_other_formats_are_refused_before_any_download(hub, tmp_path, names, message):
+    hub.files = dict.fromkeys(names, "")
+    for name in names:
+        (tmp_path / name).touch()
+    for model in (REPO, tmp_path):
+        with pytest.raises(ModelError, match=message):
+            locate_model(model)
+    assert not any("/resolve/" in path for _, path in hub.requests)
+
+
+def test_another_family_is_refused_before_its_weights_are_downloaded(hub):
+    hub.files["config.json"] = json.dumps({"model_type": "mixtral"})
+    with pytest.raises(ModelError, match="mixtral"):
+        LLM(REPO)
+    assert not [path for _, path in hub.requests if "safetensors" in path]
+
+
+def test_an_id_without_its_owner_is_explained(hub):
+    with pytest.raises(ModelError, match="OWNER/NAME, and tiny has no owner"):
+        locate_model("tiny")
+
+
+def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
+    folder = tmp_path / REPO
+    folder.mkdir(parents=True)
+    for name in ("config.json", "model.safetensors", "q4.gguf"):
+        (folder / name).touch()
+    monkeypatch.chdir(tmp_path)
+    assert locate_model(REPO).resolve() == locate_model(folder).resolve() == folder.resolve()
+    for model, revision, message in [
+        (folder, "main", "is a folder"),
+        (folder / "q4.gguf", None, "GGUF"),
+        (folder / "model.safetensors", None, "Pass the folder"),
+        (tmp_path / "absent", None, "does not exist"),
+        ("./absent", None, "does not exist"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            locate_model(model, revision)
+    with pytest.raises(ConfigError, match="hub id or a folder"):
+        locate_model("")
+    assert hub.requests == []
