@@ -21,10 +21,11 @@ import torch
 import transformers
 
 from fleetwing import LLM, FleetwingError, SamplingParams
-from fleetwing.backends import BackendOptions, open_backend
+from fleetwing.backends import open_backend
 from fleetwing.backends.base import BLOCK_TOKENS, Draw, Step
 from fleetwing.backends.cuda.profiling import bandwidth
 from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.config import EngineConfig
 from fleetwing.models import load_model
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
@@ -81,7 +82,7 @@ def difference_from_reference(name, folder, tokens):
     spans = [(0, tokens), *((at, at + 1) for at in range(tokens, len(ids)))]
     steps = [Step(ids[a:b], [0, b - a], [b], [[table]], [Draw(b - a - 1)]) for a, b in spans]
     for backend in (
-        open_backend(model, BackendOptions("cuda", max_step_tokens=tokens)),
+        open_backend(model, EngineConfig(device="cuda", max_step_tokens=tokens)),
         ReferenceBackend(model),
     ):
         with closing(backend):
@@ -172,7 +173,7 @@ def main(argv=None):
     try:
         with tempfile.TemporaryDirectory() as folder:
             save_model("toy", Path(folder))
-            with closing(open_backend(load_model(Path(folder)), BackendOptions("cuda"))) as backend:
+            with closing(open_backend(load_model(Path(folder)), EngineConfig(device="cuda"))) as backend:
                 card, bytes_per_second = backend.settings["card"], bandwidth(backend.device)
         versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
         print(f"{card}: {bytes_per_second / 1e9:,.0f} GB/s measured; {versions}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from fleetwing import LLM
-from fleetwing.frontend.options import DEFAULT_MODEL
+from fleetwing.config import DEFAULT_MODEL
 from fleetwing.measure.speed import Bench, standard_workloads
 from fleetwing.models import load_model
 from fleetwing.sources.hub import locate_model

@@ -1,18 +1,22 @@
 """Feeds one sequence to a back end, in chunks."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 
-from fleetwing.backends import BackendOptions, open_backend
+from fleetwing.backends import open_backend
 from fleetwing.backends.base import BLOCK_TOKENS, Draw, Step
+from fleetwing.config import EngineConfig
 
 # Tiles are up to 12 rows high, so these sizes reach every height, alone and after whole tiles.
 EVERY_HEIGHT = (*range(1, 14), 31)
 
 
-def cpu_backend(model, **options):
-    return open_backend(model, BackendOptions(**{"quantization": "none", "threads": 2} | options))
+def cpu_backend(model, vocab_map=None, **options):
+    return open_backend(
+        replace(model, vocab_map=vocab_map), EngineConfig(**{"quantization": "none", "threads": 2} | options)
+    )
 
 
 def random_ids(model, count, seed=0):

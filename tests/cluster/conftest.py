@@ -7,6 +7,7 @@ import pytest
 from cluster.local_replicas import LocalCluster
 from support.namespaces import Namespace, TwoNodes, why_unavailable
 
+from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.frontend.text.tokenizer import Tokenizer
 
@@ -42,7 +43,9 @@ def options(adapter_dir):
 
 @pytest.fixture(scope="session")
 def one_engine(tiny_folder, options):
-    with closing(Runtime(tiny_folder, threads=1, speculation="off", **options)) as runtime:
+    with closing(
+        Runtime(tiny_folder, EngineConfig.resolve(threads=1, speculation="off", **options))
+    ) as runtime:
         yield runtime
 
 

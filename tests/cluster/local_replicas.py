@@ -9,6 +9,7 @@ from fleetwing import SamplingParams
 from fleetwing.cluster.serving.front import FrontRuntime
 from fleetwing.cluster.serving.replica import Replica
 from fleetwing.cluster.settings import ClusterSettings
+from fleetwing.config import EngineConfig
 
 PATIENCE = 60
 
@@ -96,7 +97,9 @@ class LocalReplicas:
 class LocalCluster(LocalReplicas):
     def __init__(self, folder, settings, differences=None, **options):
         super().__init__(differences)
-        self.front = FrontRuntime(str(folder), ClusterSettings(**settings), self.deploy, threads=1, **options)
+        self.front = FrontRuntime(
+            str(folder), EngineConfig.resolve(threads=1, **options), ClusterSettings(**settings), self.deploy
+        )
         self.totals = self.front.engine.totals
 
     def wait_until_all_are_up(self):

@@ -15,6 +15,7 @@ from support.random_vision_models import save_tokenizer
 from fleetwing.backends.split import opening
 from fleetwing.cluster.serving.front import ClusterService
 from fleetwing.cluster.settings import ClusterSettings
+from fleetwing.config import EngineConfig
 from fleetwing.server.running import Server, bind
 from fleetwing.server.settings import ServerSettings
 
@@ -47,7 +48,11 @@ def serving(folder, adapter_dir=None, **options):
     )
     replicas, cluster = LocalReplicas(), ClusterSettings(replicas=2, router="round-robin")
     service = ClusterService(
-        str(folder), settings, cluster=cluster, deploy=replicas.deploy, threads=1, **options
+        str(folder),
+        settings,
+        EngineConfig.resolve(threads=1, **options),
+        cluster=cluster,
+        deploy=replicas.deploy,
     )
     with bind(settings) as listener, closing(service):
         server, port = Server(service), listener.getsockname()[1]

@@ -12,6 +12,7 @@ from support.random_vision_models import random_image, save_random_qwen_vl, save
 
 from fleetwing.cluster.serving import connection
 from fleetwing.cluster.serving.router import block_hashes
+from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.sources.hub import locate_model
 
@@ -88,7 +89,7 @@ def test_a_request_with_no_seed_keeps_the_one_that_it_drew(open_cluster, one_eng
 def test_windows_with_sinks(open_cluster, tiny_folder):
     windows = {"attention_window": "40,0", "sink_tokens": 4, "max_model_len": 512}
     cluster = open_cluster(SPLIT, **windows)
-    with closing(Runtime(tiny_folder, threads=1, **windows)) as alone:
+    with closing(Runtime(tiny_folder, EngineConfig.resolve(threads=1, **windows))) as alone:
         assert answer_of(start(cluster.front, STORY * 2, SAMPLED)) == answer_of(
             start(alone, STORY * 2, SAMPLED)
         )
@@ -100,7 +101,10 @@ def hands_off_alike(open_cluster, folder, requests, **options):
     cluster = open_cluster(SPLIT, folder, **options)
     with closing(
         Runtime(
-            folder, threads=1, **options | {"speculation": "off", "draft_model": None, "draft_steps": None}
+            folder,
+            EngineConfig.resolve(
+                threads=1, **options | {"speculation": "off", "draft_model": None, "draft_steps": None}
+            ),
         )
     ) as alone:
         for source, params in requests:

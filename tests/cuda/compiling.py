@@ -20,10 +20,11 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from fleetwing.backends.base import BackendOptions, Draw, Overlaid, Step
+from fleetwing.backends.base import Draw, Overlaid, Step
 from fleetwing.backends.cuda.backend import CUDABackend
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.weights import Weights
+from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Heads
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
@@ -119,7 +120,7 @@ def t5_base(model):
     return model.finish(x, "head", 32128, tied_to="embed", spare=lambda _: True, **graphs)
 
 
-def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None, **options):
+def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None, vocab_map=None, **options):
     checkpoint = SimpleNamespace(tensors={}, quantized={}, quant_method=None, lineage=lambda _: [])
     checkpoint.require = lambda name, shape: checkpoint.tensors.update(
         {name: SimpleNamespace(shape=shape, dtype=dtype)}
@@ -132,7 +133,9 @@ def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None
             kind=stored, groups=groups[:: -1 if stored == "uint4" else 1]
         )
     with mock.patch.object(Weights, "load", str), mock.patch.object(CUDABackend, "_warm_up"):
-        backend = CUDABackend(Model(program, checkpoint, 0, 0), BackendOptions(**options), device)
+        backend = CUDABackend(
+            Model(program, checkpoint, 0, 0, vocab_map=vocab_map), EngineConfig(**options), device
+        )
         backend.allocate_kv([32])
     return backend
 

@@ -10,12 +10,13 @@ import torch
 from triton.runtime import OutOfResources
 
 from fleetwing import LLM, ConfigError, system
-from fleetwing.backends import BackendOptions, open_backend
+from fleetwing.backends import open_backend
 from fleetwing.backends.cuda.device import Device
+from fleetwing.config import EngineConfig
 
 
 def device_of(model, **options):
-    return open_backend(model, BackendOptions(**options)).settings["device"]
+    return open_backend(model, EngineConfig(**options)).settings["device"]
 
 
 def test_without_a_card_nothing_imports_torch(small_folder):

@@ -3,8 +3,8 @@ from contextlib import ExitStack
 import pytest
 from engine.history_backend import HistoryBackend
 
+from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.options import EngineOptions
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def start():
 
         def start(windows=((None, 0),), trained_context=1024, model=HistoryBackend, **options):
             backend = model(windows)
-            engine = Engine(backend, EngineOptions(**options), trained_context, backend.clock)
+            engine = Engine(backend, EngineConfig(**options), trained_context, backend.clock)
             cleanup.callback(engine.close)
             return engine, backend
 

@@ -14,8 +14,8 @@ from engine.timed_backend import TimedBackend, Timer, step_seconds
 from support.deferred import Deferred
 
 from fleetwing.backends.base import FinishedStep
+from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.waiting import MOST_OVERTAKES
 from fleetwing.sources.adapters import Adapter
 
@@ -53,7 +53,7 @@ def start(monkeypatch):
         def start(backend, mode="plain", encoder=None, context=CONTEXT, **options):
             engine = Engine(
                 backend if mode == "plain" else Deferred(backend),
-                EngineOptions(**{"kv_cache_tokens": 4 * CONTEXT} | options),
+                EngineConfig(**{"kv_cache_tokens": 4 * CONTEXT} | options),
                 context,
                 backend.clock,
                 encoder=encoder,

@@ -8,6 +8,7 @@ from support.random_vision_models import VOCAB_SIZE, save_tokenizer
 
 from fleetwing import SamplingParams
 from fleetwing.cache.shipment import ShipmentRefused
+from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.frontend.token_prompt import TokenPrompt
 
@@ -19,7 +20,7 @@ def open_runtime(tiny_folder):
     opened = []
 
     def open(**options):
-        opened.append(Runtime(tiny_folder, threads=1, max_model_len=256, **options))
+        opened.append(Runtime(tiny_folder, EngineConfig.resolve(threads=1, max_model_len=256, **options)))
         return opened[-1]
 
     yield open
@@ -78,7 +79,10 @@ def test_a_shipment_holds_a_whole_source_and_the_window_of_its_answer(tmp_path):
     save_tokenizer(tmp_path, "smolvlm")
     prompt = TokenPrompt(list(range(70)), answer_start=tuple(range(100)))
     options = {"threads": 1, "quantization": "none", "attention_window": 12, "sink_tokens": 2}
-    with closing(Runtime(tmp_path, **options)) as source, closing(Runtime(tmp_path, **options)) as target:
+    with (
+        closing(Runtime(tmp_path, EngineConfig.resolve(**options))) as source,
+        closing(Runtime(tmp_path, EngineConfig.resolve(**options))) as target,
+    ):
         begun = shipped(source, prompt)
         assert begun["shipment"].indices == [[0, 1, 2, 5]]
         _, result = run(target, prompt, **begun)

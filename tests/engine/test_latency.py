@@ -10,7 +10,7 @@ from engine.history_backend import Collector, answer, ask
 from engine.timed_backend import TimedBackend, Timer, step_seconds
 
 from fleetwing.backends.base import KVGroup
-from fleetwing.engine.options import EngineOptions
+from fleetwing.config import EngineConfig
 from fleetwing.engine.predictor import StepPredictor
 from fleetwing.engine.waiting import MOST_OVERTAKES
 from fleetwing.errors import ConfigError
@@ -178,4 +178,4 @@ def test_status_counts_requests_and_steps(start):
 )
 def test_bad_targets_are_refused_by_name(options, message):
     with pytest.raises(ConfigError, match=message):
-        EngineOptions(**options)
+        EngineConfig(**options)

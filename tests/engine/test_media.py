@@ -10,8 +10,8 @@ import pytest
 from engine.history_backend import PATIENCE, Collector, HistoryBackend, ask, right_answer
 
 from fleetwing.backends.base import NO_ADAPTER
+from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.options import EngineOptions
 from fleetwing.errors import RequestError
 from fleetwing.ir.program import Graph, Linear, Value
 from fleetwing.models.media import EncoderInput, Media
@@ -127,7 +127,7 @@ def start():
 
         def start(model=SeeingBackend, **options):
             backend = model()
-            engine = Engine(backend, EngineOptions(**options), 1024, backend.clock, encoder=TOWER)
+            engine = Engine(backend, EngineConfig(**options), 1024, backend.clock, encoder=TOWER)
             cleanup.callback(engine.close)
             return engine, backend
 

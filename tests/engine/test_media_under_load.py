@@ -15,8 +15,8 @@ from engine.test_decoding import SETTINGS, workload
 from engine.test_media import TOWER, SeeingBackend, about, run
 from support.deferred import Deferred
 
+from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.options import EngineOptions
 from fleetwing.sources.adapters import Adapter, LowRank
 
 ADAPTER = Adapter({"tower": LowRank(np.zeros((1, 1)), np.zeros((1, 1)))}, b"6")
@@ -82,8 +82,8 @@ def test_slow_pictures_change_no_answer_and_leave_nothing_held(monkeypatch, seed
     rng, options = random.Random(seed), [*SETTINGS.values()][seed % len(SETTINGS)]
     backend, mode = SlowModel(), rng.choice(["plain", "overlapped", "pipelined"])
     stepped = backend if mode == "plain" else Overlapped(backend)
-    engine = Engine(stepped, EngineOptions(**options), 1024, encoder=TOWER, pipelined=mode == "pipelined")
-    alone = Engine(Model(), EngineOptions(prefix_caching=False), 1024, encoder=TOWER)
+    engine = Engine(stepped, EngineConfig(**options), 1024, encoder=TOWER, pipelined=mode == "pipelined")
+    alone = Engine(Model(), EngineConfig(prefix_caching=False), 1024, encoder=TOWER)
     with closing(engine), closing(alone):
         adapter, twin = engine.load_adapter(ADAPTER), alone.load_adapter(ADAPTER)
         requests = [with_pictures(each, rng) for each in workload(seed, adapter)]

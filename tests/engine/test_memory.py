@@ -9,8 +9,8 @@ import pytest
 
 from fleetwing import system
 from fleetwing.backends.base import KVGroup
+from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import ENDLESS_CONTEXT, INTERPRETER_BYTES, plan_memory
-from fleetwing.engine.options import EngineOptions
 from fleetwing.errors import ConfigError
 
 MIB = 1 << 20
@@ -32,7 +32,7 @@ def plan(monkeypatch):
             device_memory=None,
             encoding_bytes=lambda tokens: 0,
         )
-        return plan_memory(backend, EngineOptions(**options), 8192, vocab_size=50 << 10)
+        return plan_memory(backend, EngineConfig(**options), 8192, vocab_size=50 << 10)
 
     return plan
 

@@ -13,8 +13,8 @@ from engine.test_decoding import SETTINGS, WINDOWS, workload
 from support.deferred import Deferred
 
 from fleetwing.backends.base import BlocksLost
+from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.options import EngineOptions
 from fleetwing.sources.adapters import Adapter
 
 
@@ -23,7 +23,7 @@ def start():
     with ExitStack() as cleanup:
 
         def start(backend, pipelined=False, encoder=None, **options):
-            engine = Engine(backend, EngineOptions(**options), 1024, encoder=encoder, pipelined=pipelined)
+            engine = Engine(backend, EngineConfig(**options), 1024, encoder=encoder, pipelined=pipelined)
             cleanup.callback(engine.close)
             return engine
 

@@ -12,8 +12,8 @@ from engine.logit_backend import Answers, LogitBackend, Script, decode
 from engine.test_decoding import SETTINGS, WINDOWS, Faulty, workload
 from support.deferred import Deferred
 
+from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.options import EngineOptions
 from fleetwing.speculation.tree import ROOT
 
 
@@ -75,7 +75,7 @@ def start():
         def start(pace, windows=((None, 0),), overlaps=False, speculator=None, **options):
             backend = LogitBackend(windows)
             inner = Deferred(backend) if overlaps else backend
-            engine = Engine(inner, EngineOptions(**options), 1024, pace.clock, speculator)
+            engine = Engine(inner, EngineConfig(**options), 1024, pace.clock, speculator)
             cleanup.callback(engine.close)
             cleanup.callback(pace.gate.set)
             pace.engine_thread = engine._loop.call(threading.current_thread)

@@ -8,10 +8,11 @@ from models.checkpoints import save_t5
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.base import BackendOptions, Draw, Overlaid, Step
+from fleetwing.backends.base import Draw, Overlaid, Step
 from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.cpu.profiling import Ceilings
 from fleetwing.backends.work import Work, work_by_op
+from fleetwing.config import EngineConfig
 from fleetwing.measure.probe import Probe
 from fleetwing.models import load_model
 
@@ -21,7 +22,7 @@ def backend(tmp_path):
     model = load_model(
         save_random_llama(tmp_path, vocab_size=320, num_attention_heads=2, num_key_value_heads=1)
     )
-    with closing(CPUBackend(model, BackendOptions(quantization="none"))) as backend:
+    with closing(CPUBackend(model, EngineConfig(quantization="none"))) as backend:
         yield backend
 
 
@@ -40,7 +41,7 @@ def test_work_is_counted_from_the_shape_of_a_step(backend):
 
 def test_an_encoder_is_counted_once_with_the_step_that_begins_its_input(tmp_path):
     save_t5(tmp_path, d_kv=32, num_heads=2)
-    with closing(CPUBackend(load_model(tmp_path), BackendOptions(quantization="none"))) as t5:
+    with closing(CPUBackend(load_model(tmp_path), EngineConfig(quantization="none"))) as t5:
         # Two layers of width 64. The first 6 rows of one source, then the last 2 of another, and its start.
         overlay = Overlaid(np.arange(8), np.zeros((8, 64), np.float32))
         step = Step([5] * 9, [0, 6, 9], [6, 21], [], [Draw(8)], overlay=overlay, source_lengths=[10, 20])

@@ -17,12 +17,12 @@ from tokenizers import Tokenizer
 from fleetwing import ModelError
 from fleetwing.backends.base import NO_ADAPTER, Draw, Overlaid, Step
 from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.loader import load_draft
 from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.t5 import decoder_start_token
 from fleetwing.sources.hub import locate_model
-from fleetwing.speculation.loading import load_draft
 
 FLAN = {"own_head": True, "tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"}
 VARIANTS = {

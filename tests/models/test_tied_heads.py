@@ -13,9 +13,9 @@ from speculation.drafts import save_random_head
 from support.quantized_models import gptq, save_quantized
 from support.random_models import save_random_llama
 
+from fleetwing.loader import load_draft
 from fleetwing.models import load_model
 from fleetwing.sources import digest
-from fleetwing.speculation.loading import load_draft
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -11,7 +11,7 @@ import typer
 
 import fleetwing
 from fleetwing.cli import llm_inference, main
-from fleetwing.frontend.options import OPTIONS
+from fleetwing.config import OPTIONS
 from fleetwing.server.app import create_app
 from fleetwing.server.settings import ServerSettings
 

@@ -14,6 +14,7 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
 
 from fleetwing import LLM
+from fleetwing.config import EngineConfig
 from fleetwing.server.running import Server, bind
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
@@ -127,7 +128,7 @@ def live_server(folder, **keywords):
     settings = ServerSettings(port=0, served_name="tiny", **own)
     with (
         bind(settings) as listener,
-        closing(Service(str(folder), settings, threads=1, **keywords)) as service,
+        closing(Service(str(folder), settings, EngineConfig.resolve(threads=1, **keywords))) as service,
     ):
         server = Server(service)
         live = LiveServer(service, server, listener.getsockname()[1], own.get("api_keys", ["unused"])[0])

@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.server.running import bind
 from fleetwing.server.service import Service
@@ -142,7 +143,7 @@ def test_a_key_guards_all_but_health_and_the_page(start):
 )
 def test_bad_settings_are_refused_before_the_model_loads(keywords, message):
     with pytest.raises(ConfigError, match=message):
-        Service("no-such-folder", ServerSettings(**keywords))
+        Service("no-such-folder", ServerSettings(**keywords), EngineConfig())
 
 
 def test_a_port_in_use_is_explained(server):

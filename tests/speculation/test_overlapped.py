@@ -20,7 +20,7 @@ def deferred(monkeypatch):
         opened.append(Deferred(open_backend(model, options)))
         return opened[-1]
 
-    monkeypatch.setattr("fleetwing.speculation.loading.open_backend", open_deferred)
+    monkeypatch.setattr("fleetwing.loader.open_backend", open_deferred)
     return opened
 
 

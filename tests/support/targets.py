@@ -1,9 +1,12 @@
 """The back ends that the conformance tests run on: the CPU, the GPU's kernels interpreted, and a real GPU."""
 
+from dataclasses import replace
+
 import pytest
 
 from fleetwing import system
-from fleetwing.backends import BackendOptions, open_backend
+from fleetwing.backends import open_backend
+from fleetwing.config import EngineConfig
 
 ON_CARD = ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
 # A GPU multiplies a bf16 model in bf16, so its activations keep 8 bits between the ops.
@@ -28,9 +31,9 @@ class Target:
             patch.setattr("fleetwing.backends.cuda.stage.WARM_BATCHES", ())
             patch.setattr("fleetwing.backends.cuda.stage.WARM_PROMPTS", ())
 
-    def open(self, model, threads=2, **options):
+    def open(self, model, threads=2, vocab_map=None, **options):
         options = {"quantization": "none", "threads": threads if self.is_cpu else None} | options
-        return open_backend(model, BackendOptions(self.device, **options))
+        return open_backend(replace(model, vocab_map=vocab_map), EngineConfig(device=self.device, **options))
 
     def sized(self, usual, interpreted):
         """The interpreter takes some milliseconds for each program of each kernel."""

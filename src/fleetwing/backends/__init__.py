@@ -5,7 +5,8 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from fleetwing import system
-from fleetwing.backends.base import Backend, BackendOptions
+from fleetwing.backends.base import Backend
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.models import Model
 
@@ -15,23 +16,23 @@ if TYPE_CHECKING:
 logger = logging.getLogger("fleetwing")
 
 
-def open_backend(model: Model, options: BackendOptions, beside: Backend | None = None) -> Backend:
+def open_backend(model: Model, config: EngineConfig, beside: Backend | None = None) -> Backend:
     """Back ends that take turns, as a draft and its base model do, share their threads or their card."""
-    if card := getattr(beside, "device", None) if beside else card_for(options):
+    if card := getattr(beside, "device", None) if beside else card_for(config):
         from fleetwing.backends.cuda.backend import CUDABackend
 
-        return CUDABackend(model, options, card)
+        return CUDABackend(model, config, card)
     from fleetwing.backends.cpu.backend import CPUBackend
 
-    return CPUBackend(model, options, getattr(beside, "machine", None))
+    return CPUBackend(model, config, getattr(beside, "machine", None))
 
 
-def card_for(options: BackendOptions) -> "Device | None":
+def card_for(config: EngineConfig) -> "Device | None":
     """None stands for the CPU. PyTorch takes seconds to import, so the driver is asked first."""
-    if options.device == "cpu":
+    if config.device == "cpu":
         return None
     if not system.has_nvidia_gpu():
-        if options.device == "auto":
+        if config.device == "auto":
             return None
         raise ConfigError(
             'device is "cuda", but no NVIDIA GPU was found. Check that nvidia-smi lists one, that '
@@ -41,11 +42,11 @@ def card_for(options: BackendOptions) -> "Device | None":
     try:
         card = _open_card()
     except ConfigError as error:
-        if options.device == "cuda":
+        if config.device == "cuda":
             raise
         logger.warning("Running on the CPU. %s", error)
         return None
-    if options.threads is not None:
+    if config.threads is not None:
         logger.warning('threads has no effect on a GPU; to run on the CPU, use device="cpu"')
     return card
 

@@ -21,16 +21,6 @@ NOTHING_ALLOWED = -2
 
 
 @dataclass(frozen=True)
-class BackendOptions:
-    device: str = "auto"
-    quantization: str = "auto"
-    threads: int | None = None
-    kv_dtype: str = "auto"
-    max_step_tokens: int = 512
-    vocab_map: tuple[int, ...] | None = None  # the only ids that can be drawn, ascending
-
-
-@dataclass(frozen=True)
 class KVGroup:
     """The layers that share one attention window, and so one pool and one block table.
 

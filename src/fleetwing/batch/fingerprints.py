@@ -7,7 +7,7 @@ import dataclasses
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, partial
 from hashlib import blake2b, sha256
@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from fleetwing.batch.jobs import Chat, Job, Rejected
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
 from fleetwing.frontend.text.messages import image_parts, image_path
 from fleetwing.sources.digest import file_digest, files_digest, model_digest
@@ -24,31 +25,19 @@ from fleetwing.system import expand_home
 Setup = dict[str, Any]
 """The model and the engine settings that change answers."""
 
-# Threads, budgets, batch sizes and cache tiers never change an answer. The context's length changes only
-# a reply that it cuts, and such a reply records that itself.
-_SETTINGS = (
-    "quantization",
-    "kv_dtype",
-    "attention_window",
-    "sink_tokens",
-    "thinking_closing",
-    "max_image_tokens",
-)
 _PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "cache_user", "priority", "speculate")
 
 
-def describe_setup(model_folder: Path, options: Mapping[str, Any]) -> Setup:
+def describe_setup(model_folder: Path, config: EngineConfig) -> Setup:
     """Goes by content, so a model that was moved is the same and one that was overwritten is not.
 
     A format may still be "auto" here. Only a loaded engine knows what that comes to.
     """
-    vocab_map = vocab_map_file(model_folder, options["vocab_map"])
-    setup = {
-        "model": model_digest(model_folder),
-        "chat_template": _digest_template(options["chat_template"]),
+    vocab_map = vocab_map_file(model_folder, config.vocab_map)
+    setup = {"model": model_digest(model_folder), **config.answer_settings()} | {
+        "chat_template": _digest_template(config.chat_template),
         "vocab_map": vocab_map and file_digest(vocab_map),
-        "thinking_tags": ",".join(options["thinking_tags"] or ()) or None,
-        **{name: options[name] for name in _SETTINGS},
+        "thinking_tags": ",".join(config.thinking_tags or ()) or None,
     }
     # What is unset leaves no trace, so that a setting added in a later release changes no fingerprint.
     return {name: value for name, value in setup.items() if value is not None}
@@ -131,7 +120,7 @@ def _by_content(message: dict[str, Any], digest_picture: Callable[[str], str]) -
     }
 
 
-def _digest_template(template: str | None) -> str | None:
+def _digest_template(template: str | Path | None) -> str | None:
     """The same for a file as for its text."""
     if template is None:
         return None

@@ -2,9 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from fleetwing import __version__
 from fleetwing.batch import version_1
@@ -14,6 +13,7 @@ from fleetwing.batch.fingerprints import Setup, describe_setup, fingerprint_entr
 from fleetwing.batch.jobs import ORIGIN, Answer, EngineSetup, Job, Record, Rejected, RequestFile, StoredAnswer
 from fleetwing.batch.journal import Journal, UnusedAnswers
 from fleetwing.batch.outputs import read_output
+from fleetwing.config import EngineConfig
 
 log = logging.getLogger("fleetwing")
 
@@ -74,11 +74,11 @@ class Ledger:
                     raise self._output.in_the_way("an output of ours")
                 self._in_output = found or []
 
-    def check(self, model_folder: Path, options: Mapping[str, Any]) -> Setup:
+    def check(self, model_folder: Path, config: EngineConfig) -> Setup:
         """Gives the setup, and refuses a journal of another as far as that shows without the engine."""
-        self._setup = describe_setup(model_folder, options)
+        self._setup = describe_setup(model_folder, config)
         if any(map(version_1.is_version_1, self._stored())):
-            self._version_1_setup = version_1.describe_setup(model_folder, options)
+            self._version_1_setup = version_1.describe_setup(model_folder, config)
         if self._journal:
             self._journal.check_setup(self._version_1_setup if self._journal.version == 1 else self._setup)
         return self._setup

@@ -6,14 +6,14 @@ goes by every byte.
 """
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import blake2b
 from pathlib import Path
-from typing import Any
 
 from fleetwing.batch.fingerprints import Setup, digest_json, fingerprint_entries
 from fleetwing.batch.jobs import ORIGIN, Job, Record, Rejected, StoredAnswer
 from fleetwing.batch.openai_batch import ID_PREFIX
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
 from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.system import expand_home
@@ -43,21 +43,21 @@ _MODEL_FILES = (
 _SAMPLES, _SAMPLE_BYTES = 512, 8192
 
 
-def describe_setup(model_folder: Path, options: Mapping[str, Any]) -> Setup:
+def describe_setup(model_folder: Path, config: EngineConfig) -> Setup:
     """What version 1 would have stored for this run."""
     model_files = [path for pattern in _MODEL_FILES for path in sorted(model_folder.glob(pattern))]
-    template = options["chat_template"]
+    template = config.chat_template
     if template is not None:
         path = expand_home(template)
         template = _sample([path]) if os.path.isfile(path) else digest_json(template)  # noqa: PTH113
-    vocab_map = vocab_map_file(model_folder, options["vocab_map"])
+    vocab_map = vocab_map_file(model_folder, config.vocab_map)
     return {
         "model": _sample(model_files),
         "chat_template": template,
         "vocab_map": vocab_map and _sample([vocab_map]),
-        "thinking_tags": ",".join(options["thinking_tags"] or ()) or None,
-        **{name: options[name] for name in _SETTINGS},
-        **({"max_image_tokens": limit} if (limit := options["max_image_tokens"]) else {}),
+        "thinking_tags": ",".join(config.thinking_tags or ()) or None,
+        **{name: getattr(config, name) for name in _SETTINGS},
+        **({"max_image_tokens": limit} if (limit := config.max_image_tokens) else {}),
     }
 
 

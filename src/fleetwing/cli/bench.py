@@ -10,8 +10,8 @@ from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
 from fleetwing.cli.report import JsonPath, json_destination, print_table, write_json
+from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
-from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 
 if TYPE_CHECKING:
     from fleetwing.measure.speed import Benchmark, OpSpeed, Speed
@@ -41,7 +41,7 @@ def bench(
     **engine: Any,
 ) -> int:
     """Measure speed on this machine's CPU, or with --device cuda its GPU, against the best that it allows."""
-    if resolve_options(engine)["device"] == "auto":
+    if EngineConfig.resolve(**engine).device == "auto":
         engine["device"] = "cpu"
         if system.has_nvidia_gpu():
             log.warning("This times the CPU. For the GPU, add --device cuda")

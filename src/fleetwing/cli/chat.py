@@ -4,7 +4,7 @@ import contextlib
 import os
 import shlex
 import sys
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,8 +14,8 @@ from fleetwing.batch.decoding import read_stream, refuse_binary
 from fleetwing.cli.flags import Debug, Model, RayAddress, with_engine_flags, with_split_flags
 from fleetwing.cli.launch import log
 from fleetwing.cli.wording import describe_error
+from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError, RequestError
-from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta
 
@@ -73,7 +73,7 @@ def chat(
         adapter=adapter,
     )
     engine["ray_address"] = ray_address
-    engine["adapters"] = _only_adapter(adapter, resolve_options(engine)["adapters"] or {})
+    engine["adapters"] = _only_adapter(adapter, EngineConfig.resolve(**engine).adapters or {})
 
     interactive = sys.stdin.isatty()
     piped = [] if interactive else _piped_turn()
@@ -132,7 +132,7 @@ def _content(text: str, paths: list[str], reader: "PictureReader | None") -> str
     return [*({"type": "image", "image": picture} for picture in pictures), {"type": "text", "text": text}]
 
 
-def _only_adapter(chosen: str | None, named: dict[str, Path]) -> dict[str, Path]:
+def _only_adapter(chosen: str | None, named: Mapping[str, Path]) -> dict[str, Path]:
     if chosen is None:
         if named:
             raise ConfigError("--adapters only names adapters; choose one with --adapter")

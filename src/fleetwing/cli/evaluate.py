@@ -12,8 +12,8 @@ from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
 from fleetwing.cli.report import JsonPath, json_destination, print_table, write_json
+from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
-from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 
 if TYPE_CHECKING:
     from fleetwing.measure.quality import Quality
@@ -51,9 +51,9 @@ def evaluate(
     from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks, scored_per_chunk
     from fleetwing.models import fetch_model, load_model
 
-    options = resolve_options(engine)
-    device = "cuda" if options["device"] == "cuda" else "cpu"
-    if options["device"] == "auto" and system.has_nvidia_gpu():
+    config = EngineConfig.resolve(**engine)
+    device = "cuda" if config.device == "cuda" else "cpu"
+    if config.device == "auto" and system.has_nvidia_gpu():
         log.warning("This scores the CPU's formats. For the GPU's, which round otherwise, add --device cuda")
     formats = [
         NumberFormat(weights, kv)
@@ -64,7 +64,7 @@ def evaluate(
     if json_path is not None:
         output = json_destination(json_path, _FORMAT, EVAL_VERSION, overwrite=overwrite, sources=[file])
     text = "\n\n".join(passage.text for passage in read_passages(file))
-    folder = fetch_model(model, options["revision"])
+    folder = fetch_model(model, config.revision)
     loaded = load_model(folder)
     if chunk_tokens > loaded.trained_context:
         raise ConfigError(f"--chunk-tokens exceeds the model's context of {loaded.trained_context} tokens")
@@ -75,7 +75,7 @@ def evaluate(
         log.warning("%s has only %d of the %d chunks asked for", file, len(cut), chunks)
 
     with display.progress(len(cut), 0, "chunks") as advance:
-        results = compare_formats(loaded, cut, formats, options["threads"], advance, device)
+        results = compare_formats(loaded, cut, formats, config.threads, advance, device)
     scored = len(cut) * scored_per_chunk(chunk_tokens)
     console = display.console_beside(output)
     print(f"{model} on {file}: {scored:,} tokens scored, in {len(cut)} x {chunk_tokens}", file=console)
@@ -101,7 +101,7 @@ def _named_formats(keyword: str, values: list[str]) -> list[str]:
     names = listed(values)
     if "auto" in names:
         raise ConfigError(f"{keyword} must name each format to score, so it cannot be 'auto'")
-    return [resolve_options({keyword: name})[keyword] for name in names]
+    return [getattr(EngineConfig.resolve(**{keyword: name}), keyword) for name in names]
 
 
 def _row(result: "Quality") -> list[str]:

@@ -21,8 +21,8 @@ from fleetwing.cli import display
 from fleetwing.cli.launch import Terminated, log
 from fleetwing.cli.wording import as_flags
 from fleetwing.cluster.settings import ClusterSettings
-from fleetwing.frontend.options import resolve_options
-from fleetwing.frontend.preflight import fetch_if_usable
+from fleetwing.config import EngineConfig
+from fleetwing.loader import fetch_if_usable
 
 _RUNS_ARE_REQUESTS, _RUNS_ARE_BATCHES = _PROFILE_VERSIONS = (1, 2)
 _PROFILE_KEYS = {"peak_cpu_memory_bytes", "peak_gpu_memory_bytes", "peak_unified_memory_bytes"}  # It has one.
@@ -35,7 +35,7 @@ class FileRun:
     output: str
     profile_output: str | None
     model: str
-    engine: Mapping[str, Any]
+    config: EngineConfig
     resume: bool
     restart: bool
     overwrite: bool
@@ -51,17 +51,14 @@ class FileRun:
 
 def run_file(run: FileRun) -> int:
     """Gives the exit code. Whatever can be found wrong without the model is found before it loads."""
-    options = resolve_options(run.engine)
     output, profile_output = _destinations(run)
     with sole_writer(output):
-        return _run_alone(run, options, output, profile_output)
+        return _run_alone(run, output, profile_output)
 
 
-def _run_alone(
-    run: FileRun, options: Mapping[str, Any], output: Destination, profile_output: Destination | None
-) -> int:
+def _run_alone(run: FileRun, output: Destination, profile_output: Destination | None) -> int:
     started = time.monotonic()
-    adapters = options["adapters"] or {}
+    adapters = run.config.adapters or {}
     flags = {"batch_size": run.batch_size, "max_generate_length": run.max_tokens}
     drop_in = DropIn(tuple(key for key, value in flags.items() if value)) if run.is_drop_in else None
     file = read_request_file(run.input, adapters, run.model, drop_in)
@@ -77,7 +74,7 @@ def _run_alone(
     _note_what_is_unread(file, run.model)
 
     setup = ledger.check(
-        fetch_if_usable(run.model, options, is_here=run.cluster.ray_address is None), options
+        fetch_if_usable(run.model, run.config, is_here=run.cluster.ray_address is None), run.config
     )
     for index, entry in enumerate(file.entries):
         if isinstance(entry, Rejected):
@@ -166,22 +163,23 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, setup: Setup) -> di
     from fleetwing.frontend.runtime import Runtime
 
     # With as many again in its queue, the engine never waits for this thread to tokenize.
-    concurrency = file.batch_size if run.is_drop_in else 2 * run.engine["max_batch_size"]
+    concurrency = file.batch_size if run.is_drop_in else 2 * run.config.max_batch_size
     # The runner loads each adapter when it is first named.
-    options: dict[str, Any] = {**run.engine, "adapters": None}
+    config = replace(run.config, adapters=None)
     # Which earlier answers hold depends on what the settings come to, so the engine opens first.
     with ExitStack() as stack:
         if run.cluster.replicas:
             from fleetwing.cluster.request_files.runner import open_replicas
 
             cluster = replace(run.cluster, replicas=min(run.cluster.replicas, total - len(ledger.failures)))
-            replicas = stack.enter_context(open_replicas(run.model, options, setup, cluster, concurrency))
+            replicas = stack.enter_context(
+                open_replicas(run.model, config.to_wire(), setup, cluster, concurrency)
+            )
             jobs = ledger.begin(replicas.setup)
             answer, profile = replicas.answer, replicas.profile
         else:
-            runtime = stack.enter_context(closing(Runtime(run.model, **options)))
-            values = resolve_options(options)
-            has_tiers = values["kv_cache_dir"] or values["kv_host_memory"]  # They ask for reuse.
+            runtime = stack.enter_context(closing(Runtime(run.model, config)))
+            has_tiers = config.kv_cache_dir or config.kv_host_memory  # They ask for reuse.
             runner = Runner(
                 runtime, run.model, concurrency, reuses_only_pins=run.is_drop_in and not has_tiers
             )

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from fleetwing.cli.launch import enable_debug
-from fleetwing.frontend.options import OPTIONS, Option, is_split
+from fleetwing.config import OPTIONS, EngineConfig, Option
 
 # No command reads cache events, so a flag to record them would do nothing.
 ENGINE_KEYWORDS = [
@@ -58,12 +58,14 @@ def with_split_flags(command: Command) -> Command:
     return with_engine_flags_for(*SPLIT_KEYWORDS)(command)
 
 
-def address_for_replicas(address: str | None, has_replicas: bool, engine: dict[str, Any]) -> str | None:
-    """None if it is for a lone engine's cloud, in which case it joins that engine's keywords."""
-    if has_replicas or not is_split(engine):
-        return address
-    engine["ray_address"] = address
-    return None
+def config_and_address(
+    flags: dict[str, Any], address: str | None, has_replicas: bool
+) -> tuple[EngineConfig, str | None]:
+    """The engine's config and the replicas' Ray address. Without replicas, the address is a split model's."""
+    config = EngineConfig.resolve(**flags)
+    if has_replicas or not config.edge_layers:
+        return config, address
+    return EngineConfig.resolve(**flags, ray_address=address), None
 
 
 def with_engine_flags_for(*keywords: str) -> Callable[[Command], Command]:

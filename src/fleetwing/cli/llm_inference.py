@@ -8,8 +8,8 @@ import typer
 from fleetwing.cli import wording
 from fleetwing.cli.flags import Debug, Overwrite, Restart, Resume, with_engine_flags
 from fleetwing.cli.launch import launch, log, new_app
+from fleetwing.config import TREE_SETTINGS, EngineConfig
 from fleetwing.errors import ConfigError
-from fleetwing.speculation.options import TREE_SETTINGS
 
 app = new_app()
 
@@ -132,7 +132,7 @@ def llm_inference(
             output=output_file,
             profile_output=profile_file,
             model=engine_dir,
-            engine=flags,
+            config=EngineConfig.resolve(**flags),
             resume=resume,
             restart=restart,
             overwrite=overwrite,

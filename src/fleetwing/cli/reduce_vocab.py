@@ -11,7 +11,7 @@ from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import FileError
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, Overwrite, with_engine_flags_for
-from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
+from fleetwing.config import DEFAULT_MODEL, EngineConfig
 
 
 class Method(StrEnum):
@@ -50,8 +50,8 @@ def reduce_vocab(
         destination.refuse_if_same(path, "corpus")
     if not overwrite:
         destination.refuse_unless(is_own_vocab_map, "a vocabulary map of ours")
-    options = resolve_options(engine)
-    usage = TokenUsage(fetch_model(model, options["revision"]), size, options["draft_model"])
+    config = EngineConfig.resolve(**engine)
+    usage = TokenUsage(fetch_model(model, config.revision), size, config.draft_model)
     with display.progress(len(corpus), 0, "files") as advance:
         for path in corpus:
             for passage in read_passages(path):

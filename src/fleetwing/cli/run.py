@@ -12,12 +12,12 @@ from fleetwing.cli.flags import (
     Replicas,
     Restart,
     Resume,
-    address_for_replicas,
+    config_and_address,
     with_engine_flags,
     with_split_flags,
 )
 from fleetwing.cluster.settings import ClusterSettings
-from fleetwing.frontend.options import DEFAULT_MODEL
+from fleetwing.config import DEFAULT_MODEL
 
 
 @with_split_flags
@@ -43,14 +43,14 @@ def run(
     """Answer a file of requests."""
     from fleetwing.cli.file_run import FileRun, run_file
 
-    ray_address = address_for_replicas(ray_address, bool(replicas), engine)
+    config, ray_address = config_and_address(engine, ray_address, bool(replicas))
     return run_file(
         FileRun(
             input=file,
             output=output,
             profile_output=profile,
             model=model,
-            engine=engine,
+            config=config,
             resume=resume,
             restart=restart,
             overwrite=overwrite,

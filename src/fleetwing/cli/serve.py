@@ -1,6 +1,7 @@
 """`fleetwing serve`"""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,12 +12,12 @@ from fleetwing.cli.flags import (
     Model,
     RayAddress,
     Replicas,
-    address_for_replicas,
+    config_and_address,
     with_engine_flags,
     with_split_flags,
 )
 from fleetwing.cluster.settings import ROUTERS, ClusterSettings
-from fleetwing.frontend.options import DEFAULT_MODEL
+from fleetwing.config import DEFAULT_MODEL
 from fleetwing.server.settings import ServerSettings
 
 _DEFAULTS = ServerSettings()
@@ -101,18 +102,19 @@ def serve(
         adapter_dir=adapter_dir,
     )
     has_replicas = any((replicas, prefill_replicas, decode_replicas, flexible_replicas))
+    config, ray_address = config_and_address(engine, ray_address, has_replicas)
     cluster = ClusterSettings(
         replicas=replicas or 0,
         prefill_replicas=prefill_replicas or 0,
         decode_replicas=decode_replicas or 0,
         flexible_replicas=flexible_replicas or 0,
         router=router,
-        ray_address=address_for_replicas(ray_address, has_replicas, engine),
+        ray_address=ray_address,
     )
     from fleetwing.server import running
 
     if cluster.roles:
         from fleetwing.cluster.serving.front import ClusterService
 
-        return 0 if running.serve(model, settings, ClusterService, cluster=cluster, **engine) else 1
-    return 0 if running.serve(model, settings, **engine) else 1
+        return 0 if running.serve(model, settings, config, partial(ClusterService, cluster=cluster)) else 1
+    return 0 if running.serve(model, settings, config) else 1

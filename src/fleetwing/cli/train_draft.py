@@ -10,8 +10,8 @@ from fleetwing.batch.destination import Destination
 from fleetwing.batch.errors import explained
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, with_engine_flags_for
+from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
-from fleetwing.frontend.options import DEFAULT_MODEL, resolve_options
 
 
 @with_engine_flags_for("revision", "chat_template", "max_image_tokens", "quantization", "threads")
@@ -34,7 +34,7 @@ def train_draft(
     **engine: Any,
 ) -> int:
     """Train an EAGLE3 head on a model's own answers to your prompts."""
-    resolve_options(engine)
+    config = EngineConfig.resolve(**engine)
     if resume and restart:
         raise ConfigError("--resume and --restart are opposites; give one")
     if not find_spec("torch"):
@@ -50,7 +50,7 @@ def train_draft(
 
         recipe = Recipe(max_tokens, epochs, depth, vocab_size)
         trained = train(
-            model, engine, asked, recipe, output, display.progress, resume=resume, restart=restart
+            model, config, asked, recipe, output, display.progress, resume=resume, restart=restart
         )
     print(f"Trained on {trained.answers:,} answers of {trained.tokens:,} tokens")
     if trained.agreement is not None:

@@ -9,8 +9,8 @@ import re
 
 import typer
 
+from fleetwing.config import DEFAULT_MODEL
 from fleetwing.errors import ConfigError, FleetwingError, RequestError
-from fleetwing.frontend.options import DEFAULT_MODEL
 from fleetwing.params import SamplingParams
 
 # A word that is no part of a path, a flag or a quotation, and the value that it is set to, if any.

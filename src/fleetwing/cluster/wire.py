@@ -2,11 +2,9 @@
 
 import dataclasses
 import json
-import os
 from typing import Any
 
 from fleetwing.params import Retention, RetentionRange, SamplingParams
-from fleetwing.system import expand_home
 
 VERSION = 1
 
@@ -16,14 +14,6 @@ Json = dict[str, Any]
 def dumps(message: object) -> str:
     """Floats come back bit for bit."""
     return json.dumps(message, separators=(",", ":"))
-
-
-def portable_option(name: str, value: Any) -> Any:
-    """For the model or a keyword of `LLM`. Paths become absolute, as a replica starts in another folder."""
-    may_be_path = name in ("model", "draft_model", "chat_template") and isinstance(value, str)
-    if isinstance(value, os.PathLike) or (may_be_path and os.path.exists(value)):  # noqa: PTH110
-        return str(expand_home(value).absolute())
-    return value
 
 
 def pack_params(params: SamplingParams) -> Json:

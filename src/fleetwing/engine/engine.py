@@ -14,6 +14,7 @@ from fleetwing.cache.manager import KVCache
 from fleetwing.cache.persistence import DiskTier
 from fleetwing.cache.shipment import Shipment
 from fleetwing.cache.stats import CacheStats
+from fleetwing.config import EngineConfig
 from fleetwing.engine.adapters import AdapterSlots
 from fleetwing.engine.beams import BeamSearch
 from fleetwing.engine.choices import Choice, NoAnswer
@@ -22,7 +23,6 @@ from fleetwing.engine.encoding import Encoder
 from fleetwing.engine.loop import Loop
 from fleetwing.engine.memory import MemoryPlan, plan_memory
 from fleetwing.engine.meter import Meter
-from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin, PinListener
 from fleetwing.engine.policy import choose_policy
 from fleetwing.engine.predictor import StepPredictor
@@ -43,19 +43,19 @@ from fleetwing.speculation.speculator import Speculator
 DEFAULT_DISK_BYTES = 4 << 30
 
 
-def _open_cache(plan: MemoryPlan, backend: Backend, options: EngineOptions) -> KVCache:
+def _open_cache(plan: MemoryPlan, backend: Backend, config: EngineConfig) -> KVCache:
     disk = None
-    if options.kv_cache_dir is not None:
-        folder = BlockFolder(options.kv_cache_dir, options.kv_disk_size or DEFAULT_DISK_BYTES)
+    if config.kv_cache_dir is not None:
+        folder = BlockFolder(config.kv_cache_dir, config.kv_disk_size or DEFAULT_DISK_BYTES)
         disk = DiskTier(folder, backend)
     cache = KVCache(
         plan.groups,
         backend,
         block_tokens=BLOCK_TOKENS,
-        step_tokens=options.max_step_tokens,
-        reuse=options.prefix_caching,
+        step_tokens=config.max_step_tokens,
+        reuse=config.prefix_caching,
         disk=disk,
-        event_capacity=options.cache_event_capacity,
+        event_capacity=config.cache_event_capacity,
     )
     cache.events.flush()
     return cache
@@ -83,7 +83,7 @@ class Engine:
     def __init__(
         self,
         backend: Backend,
-        options: EngineOptions,
+        config: EngineConfig,
         trained_context: int,
         clock: Callable[[], float] = time.perf_counter,
         speculator: Speculator | None = None,
@@ -95,33 +95,33 @@ class Engine:
         draft = speculator.draft if speculator else None
         drafting = draft.backend if draft else None
         plan = plan_memory(
-            backend, options, trained_context, drafting, encoder, largest_piece, vocab_size=vocab_size
+            backend, config, trained_context, drafting, encoder, largest_piece, vocab_size=vocab_size
         )
         if draft:
-            draft.allocate(plan.draft_blocks, options.max_step_tokens, options.prefix_caching)
+            draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
         backend.allocate_kv([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
         self.picture_bytes = plan.picture_bytes
         self.prompt_chars = plan.prompt_chars
         self._backend = backend
-        self._cache = cache = _open_cache(plan, backend, options)
+        self._cache = cache = _open_cache(plan, backend, config)
         self._clock = clock
         self._ids, self._calls = itertools.count(), itertools.count()
         self._adapters = AdapterSlots(backend, plan.spare_bytes)
         self._roster = roster = Roster(
-            cache, self._adapters, self._ids, clock, reserves=options.admission == "reserve"
+            cache, self._adapters, self._ids, clock, reserves=config.admission == "reserve"
         )
         self._predictor = StepPredictor(backend.kv_groups, backend.weight_bytes)
         self._meter = Meter(self._predictor, clock(), has_draft=draft is not None)
-        policy = choose_policy(options, self._predictor, clock, overlaps=backend.overlaps)
+        policy = choose_policy(config, self._predictor, clock, overlaps=backend.overlaps)
         # In a pipeline a step that needs the last one's token could not start any sooner.
         runs_ahead = backend.overlaps and not pipelined
         verifier = None
         if speculator:
-            verifier = Verifier(speculator, cache, backend, options.max_step_tokens, rests=runs_ahead)
+            verifier = Verifier(speculator, cache, backend, config.max_step_tokens, rests=runs_ahead)
         runs = EncoderRuns(backend, self._adapters, clock)
         self._stepper = Stepper(
-            Scheduler(roster, cache, options, policy, pipelined=pipelined),
+            Scheduler(roster, cache, config, policy, pipelined=pipelined),
             roster,
             cache,
             backend,

@@ -10,7 +10,7 @@ from fleetwing.backends.base import BLOCK_TOKENS, Backend, KVGroup, widest
 from fleetwing.cache.capacity import Geometry, apportion
 from fleetwing.cache.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.cache.manager import GroupPlan
-from fleetwing.engine.options import EngineOptions
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, format_size
 from fleetwing.ir.program import Graph
 from fleetwing.models.media import MOST_PICTURE_BYTES
@@ -51,12 +51,12 @@ class _Planner:
     def __init__(
         self,
         backend: Backend,
-        options: EngineOptions,
+        config: EngineConfig,
         draft: Backend | None,
         encoder: Graph | None,
         is_trial: bool,
     ) -> None:
-        self.options = options
+        self.config = config
         self.groups = backend.kv_groups
         # A source never leaves a window, and may fill the context.
         self.slides = not (encoder and encoder.reads_tokens)
@@ -82,37 +82,37 @@ class _Planner:
         self.on_card = card is not None and not card.is_shared  # Then the budget is the card's alone.
         free = card.free() if card else system.available_memory()
         # Unasked, a card's cache fills the budget, so adapters and encoders may have half of the rest.
-        self.reserve = free // 20 if self.on_card and options.memory is None else 0
+        self.reserve = free // 20 if self.on_card and config.memory is None else 0
         if self.on_card:
             self.budget = free * 9 // 10 + taken
         else:
-            queue = QUEUE_BYTES + 2 * sum(self.block_costs) if options.kv_cache_dir is not None else 0
-            self.fixed |= {"interpreter": INTERPRETER_BYTES, "kv_host_memory": options.kv_host_memory}
+            queue = QUEUE_BYTES + 2 * sum(self.block_costs) if config.kv_cache_dir is not None else 0
+            self.fixed |= {"interpreter": INTERPRETER_BYTES, "kv_host_memory": config.kv_host_memory}
             self.fixed["disk queue"] = queue
             mapped = taken if is_trial else system.mapped_memory()
             self.budget = (free - mapped) * 9 // 10 + taken + INTERPRETER_BYTES
             if (space := system.free_address_space()) is not None:
                 reserved = sum(self.fixed[name] for name in ("weights", "scratch", "draft", "interpreter"))
                 self.budget = min(self.budget, space * 9 // 10 + reserved)
-        if options.memory is not None:  # Where the system tells nothing, the user's word is all there is.
-            self.budget = min(options.memory, self.budget) if free else options.memory
+        if config.memory is not None:  # Where the system tells nothing, the user's word is all there is.
+            self.budget = min(config.memory, self.budget) if free else config.memory
         self.room = self.budget - sum(self.fixed.values())
         row_bytes = 4 * sum(tap.width for tap in encoder.taps) if encoder else 0
-        kept_rows = _ENCODED_ROWS if options.prefix_caching else 0
+        kept_rows = _ENCODED_ROWS if config.prefix_caching else 0
         host_room = system.available_memory() if self.on_card else max(self.room, 0)
         self.encoded_bytes = min(kept_rows * row_bytes, int(host_room * _ENCODED_SHARE))
         if not self.on_card:
             # A step's own rows are held twice: as outputs, and as its overlay.
-            self.fixed["encoder outputs"] = self.encoded_bytes + 2 * options.max_step_tokens * row_bytes
+            self.fixed["encoder outputs"] = self.encoded_bytes + 2 * config.max_step_tokens * row_bytes
             self.room -= self.fixed["encoder outputs"]
-        elif options.kv_host_memory > host_room > 0:
+        elif config.kv_host_memory > host_room > 0:
             raise ConfigError(
-                f"kv_host_memory is {format_size(options.kv_host_memory)}, but the host has only "
+                f"kv_host_memory is {format_size(config.kv_host_memory)}, but the host has only "
                 f"{format_size(host_room)} available, and pinned memory cannot be swapped"
             )
         self.pictures = 0  # the bytes that they would like
         if encoder and not encoder.reads_tokens:
-            share = host_room // (2 if self.on_card or options.memory is None else 4)
+            share = host_room // (2 if self.on_card or config.memory is None else 4)
             self.pictures = min(max(share, _AMPLE_PICTURE_BYTES), MOST_PICTURE_BYTES)
         self.remote = any(group.remote_bytes for group in self.groups)
         if self.remote:
@@ -135,7 +135,7 @@ class _Planner:
 
     def need(self, length: int) -> list[int]:
         """Blocks for one request. After a preemption all its tokens are prefilled, so size for that."""
-        return [geometry.beam_blocks(length, self.options.max_step_tokens) for geometry in self.geometries]
+        return [geometry.beam_blocks(length, self.config.max_step_tokens) for geometry in self.geometries]
 
     def cost(self, blocks: list[int]) -> int:
         return sum(count * cost for count, cost in zip(blocks, self.block_costs, strict=True))
@@ -148,7 +148,7 @@ class _Planner:
     def too_small(self, what: str, needed: int, advice: str = "") -> ConfigError:
         available = "the GPU's free memory" if self.on_card else "the memory available"
         available += " under ulimit -v" if system.address_space_limit() and not self.on_card else ""
-        budget = "memory" if self.budget == self.options.memory else available
+        budget = "memory" if self.budget == self.config.memory else available
         if self.remote:
             return ConfigError(
                 f"{what} needs {format_size(needed)} of KV cache, but the edge and the cloud have room for "
@@ -167,7 +167,7 @@ class _Planner:
             raise self.too_small(f"kv_cache_tokens={tokens}", self.cost(blocks))
         if max(self.need(wanted)) <= blocks[0]:
             return wanted, blocks
-        if self.options.max_model_len is not None:
+        if self.config.max_model_len is not None:
             raise ConfigError(
                 f"max_model_len={wanted} needs kv_cache_tokens of at least "
                 f"{max(self.need(wanted)) * BLOCK_TOKENS}, not {tokens}"
@@ -180,47 +180,47 @@ class _Planner:
         They leave `encoding` bytes, or half of the room, unless an explicit max_model_len needs those.
         Of the rest they leave pictures up to three quarters: a little first, and more once a context fits.
         """
-        options = self.options
+        config = self.config
 
         def longest(room: int) -> int:
             return bisect_right(range(1, wanted + 1), room, key=lambda length: self.cost(self.need(length)))
 
         if not longest(self.room):
             advice = " Give it more memory, or use a smaller model or quantization."
-            if options.memory and options.memory < 1024:
-                advice = f" A bare number counts bytes; did you mean {options.memory}GiB?"
+            if config.memory and config.memory < 1024:
+                advice = f" A bare number counts bytes; did you mean {config.memory}GiB?"
             raise self.too_small("The shortest context", self.cost(self.need(1)), advice)
-        if options.max_model_len is not None and longest(self.room) < wanted:
+        if config.max_model_len is not None and longest(self.room) < wanted:
             advice = f" At most max_model_len={longest(self.room)} fits"
             capacity = self.room // sum(self.block_costs)
-            window = self.geometries[0].largest_window(capacity, wanted, 0, options.max_step_tokens, beams=1)
+            window = self.geometries[0].largest_window(capacity, wanted, 0, config.max_step_tokens, beams=1)
             advice += f", or this length with attention_window={window}." if window and self.slides else "."
             raise self.too_small(f"max_model_len={wanted}", self.cost(self.need(wanted)), advice)
 
-        is_modest = options.memory is None and not self.on_card
+        is_modest = config.memory is None and not self.on_card
         room = self.room // 2 if is_modest else self.room  # Leave some to other programs.
         rest = self.room - min(encoding, self.room // 2)
         for_pictures = max(rest - self.cost(self.need(wanted)), _LEAST_PICTURE_BYTES)
         for_pictures = min(for_pictures, rest * 3 // 4, self.pictures)
         room = min(room, rest if self.on_card else rest - for_pictures)
-        length = options.max_model_len or longest(room) or longest(self.room)
+        length = config.max_model_len or longest(room) or longest(self.room)
         need = self.need(length)
         if is_modest:
             room = min(room, _MODEST_KV_BYTES)
-        room = min(room, self.cost(need) * max(options.max_batch_size, _MOST_CONTEXTS))
+        room = min(room, self.cost(need) * max(config.max_batch_size, _MOST_CONTEXTS))
         extra = self.split(max(room - self.cost(need), 0), need, self.block_costs)
         return length, [least + more for least, more in zip(need, extra, strict=True)]
 
 
 def wanted_length(
-    groups: Sequence[KVGroup], options: EngineOptions, trained_context: int, slides: bool = True
+    groups: Sequence[KVGroup], config: EngineConfig, trained_context: int, slides: bool = True
 ) -> int:
     """The context length, if memory were no limit."""
-    asked = options.max_model_len
+    asked = config.max_model_len
     # Under windows no token looks further back than the model was trained to, however long the text.
     # A model's own windows are no such promise: its makers say how far it reads with them.
     has_sinks = any(group.sink_tokens for group in groups)
-    unbounded = (has_sinks or any(options.attention_window or ())) and all(
+    unbounded = (has_sinks or any(config.attention_window or ())) and all(
         group.window is not None and group.window <= trained_context for group in groups
     )
     if asked is None:
@@ -237,7 +237,7 @@ def wanted_length(
 
 def plan_memory(
     backend: Backend,
-    options: EngineOptions,
+    config: EngineConfig,
     trained_context: int,
     draft: Backend | None = None,
     encoder: Graph | None = None,
@@ -251,30 +251,30 @@ def plan_memory(
     `largest_piece` is the most tokens that one run of the encoder may be asked for. A plan that
     `is_trial` is for weights that are not in memory yet, and logs nothing.
     """
-    planner = _Planner(backend, options, draft, encoder, is_trial)
-    if options.memory is not None and planner.budget < options.memory and not is_trial:
+    planner = _Planner(backend, config, draft, encoder, is_trial)
+    if config.memory is not None and planner.budget < config.memory and not is_trial:
         # Pages are taken as blocks fill, so a budget beyond the machine's would end in a kill much later.
         logger.warning(
-            "memory is %s, but only %s is available", format_size(options.memory), format_size(planner.budget)
+            "memory is %s, but only %s is available", format_size(config.memory), format_size(planner.budget)
         )
-    wanted = wanted_length(backend.kv_groups, options, trained_context, planner.slides)
+    wanted = wanted_length(backend.kv_groups, config, trained_context, planner.slides)
     chars = most_prompt_chars(wanted)
-    if options.is_served and options.memory is not None and not planner.on_card:
+    if config.is_served and config.memory is not None and not planner.on_card:
         chars = planner.set_aside_for_requests(chars, vocab_size)
     encoding = backend.encoding_bytes(min(largest_piece, wanted))
-    if options.kv_cache_tokens is None:
+    if config.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted, encoding)
     else:
-        length, blocks = planner.fit_tokens(options.kv_cache_tokens, wanted)
+        length, blocks = planner.fit_tokens(config.kv_cache_tokens, wanted)
     least = least_size_cap([group.block_bytes for group in backend.kv_groups])
-    if options.kv_disk_size is not None and options.kv_disk_size < least:
-        raise ConfigError(f"kv_disk_size={options.kv_disk_size} holds no block: it needs {least} bytes")
-    secondary = planner.split(options.kv_host_memory, blocks, planner.own_costs)
-    if options.kv_host_memory and not all(secondary):
+    if config.kv_disk_size is not None and config.kv_disk_size < least:
+        raise ConfigError(f"kv_disk_size={config.kv_disk_size} holds no block: it needs {least} bytes")
+    secondary = planner.split(config.kv_host_memory, blocks, planner.own_costs)
+    if config.kv_host_memory and not all(secondary):
         least = -(-planner.cost(blocks) // min(blocks))
-        raise ConfigError(f"kv_host_memory={options.kv_host_memory} holds no block: it needs {least} bytes")
+        raise ConfigError(f"kv_host_memory={config.kv_host_memory} holds no block: it needs {least} bytes")
 
-    shrunk = length < wanted and options.kv_cache_tokens is None
+    shrunk = length < wanted and config.kv_cache_tokens is None
     if not is_trial:
         logger.log(
             logging.WARNING if shrunk else logging.INFO,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 
-from fleetwing.engine.options import EngineOptions
+from fleetwing.config import EngineConfig
 from fleetwing.engine.predictor import StepPredictor
 from fleetwing.engine.request import BATCH_FILE
 from fleetwing.engine.sequence import Sequence
@@ -60,9 +60,9 @@ class Policy:
     """
 
     def __init__(
-        self, options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float], *, overlaps: bool
+        self, config: EngineConfig, predictor: StepPredictor, clock: Callable[[], float], *, overlaps: bool
     ) -> None:
-        self._options = options
+        self._config = config
         self._predictor = predictor
         self._clock = clock
         self._longest_step = _LONGEST_STEP / 2 if overlaps else _LONGEST_STEP
@@ -85,7 +85,7 @@ class Policy:
         if len(firsts) == len(seated) or seconds == math.inf:
             return seated
         spent = self._predictor.overhead + sum(map(self._gap_seconds, firsts.values()))
-        if calls > 1 and (target := self._options.tpot_target):
+        if calls > 1 and (target := self._config.tpot_target):
             seconds = min(seconds, max(target, spent * _LEAST_STRETCH))
         tokens -= sum(answer.gap for answer in firsts.values())
         kept = []
@@ -109,7 +109,7 @@ class Policy:
 
     def admits(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
         """Whether it may join a batch that is not empty, in which the queue could fill so many seats."""
-        target = self._options.tpot_target
+        target = self._config.tpot_target
         if target is None:
             return True
         if len(batch) >= max(2 * self._predictor.widest, _FIRST_BATCH):
@@ -137,7 +137,7 @@ class Policy:
     def _prefill_seconds(self, prompt: Sequence) -> float:
         """Until its first token, in full steps. What is cached of it is known only once it is admitted."""
         start, end, source = _still_to_compute(prompt)
-        steps = math.ceil((end - start) / self._options.max_step_tokens)
+        steps = math.ceil((end - start) / self._config.max_step_tokens)
         return steps * self._predictor.overhead + self._predictor.span(start, end, source)
 
 
@@ -150,10 +150,10 @@ class ThroughputFirst(Policy):
     def _is_due(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
         if sequence.task.turn is not None or any(other.task.first_token_at is None for other in batch):
             return True  # The step is held up by a prompt already.
-        if len(sequence.tokens) >= self._options.max_step_tokens:
+        if len(sequence.tokens) >= self._config.max_step_tokens:
             return True  # It fills a step alone, so no company is worth waiting for.
         waited, needed = self._clock() - sequence.task.submitted_at, self._prefill_seconds(sequence)
-        deadline = self._options.ttft_target or math.inf
+        deadline = self._config.ttft_target or math.inf
         ready_in = (
             needed + self._decode_seconds({each: each.decoder.seats for each in batch})
         ) * _DEADLINE_MARGIN
@@ -165,7 +165,7 @@ class LatencyFirst(Policy):
     """Chunks keep steps within `tpot_target`, until a first token has no slack left."""
 
     def _aim(self, answers: list[Sequence], base: float, prompt: Sequence, prompts: int) -> float:
-        predictor, target = self._predictor, self._options.tpot_target
+        predictor, target = self._predictor, self._config.tpot_target
         if all(answer.task.first_token_at is None for answer in answers):
             return math.inf
         caution = min(_ERRORS_OF_CAUTION * predictor.error, _MOST_CAUTION)
@@ -178,11 +178,11 @@ class LatencyFirst(Policy):
 
         Hurrying any earlier would stall answers for prompts that were to be in time anyway.
         """
-        target = self._options.ttft_target
+        target = self._config.ttft_target
         if target is None or prompt.task.first_token_at is not None:
             return False
         left, needed = prompt.task.submitted_at + target - self._clock(), self._prefill_seconds(prompt)
-        if left * _DEADLINE_MARGIN < needed and self._options.tpot_target:
+        if left * _DEADLINE_MARGIN < needed and self._config.tpot_target:
             return False  # This target is lost, which is no reason to miss the other.
         # Those behind it are nearly as pressed.
         margin = max(_DEADLINE_MARGIN, self._predictor.doubt(*_still_to_compute(prompt)))
@@ -209,8 +209,8 @@ def _still_to_compute(prompt: Sequence) -> tuple[int, int, int]:
 
 
 def choose_policy(
-    options: EngineOptions, predictor: StepPredictor, clock: Callable[[], float], *, overlaps: bool
+    config: EngineConfig, predictor: StepPredictor, clock: Callable[[], float], *, overlaps: bool
 ) -> Policy:
     policies = {"prefill-first": Policy, "throughput-first": ThroughputFirst, "latency-first": LatencyFirst}
-    default = "latency-first" if options.ttft_target or options.tpot_target else "prefill-first"
-    return policies[options.stage_policy or default](options, predictor, clock, overlaps=overlaps)
+    default = "latency-first" if config.ttft_target or config.tpot_target else "prefill-first"
+    return policies[config.stage_policy or default](config, predictor, clock, overlaps=overlaps)

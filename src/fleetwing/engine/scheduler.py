@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from fleetwing.cache.lease import OutOfBlocks
 from fleetwing.cache.manager import KVCache
-from fleetwing.engine.options import EngineOptions
+from fleetwing.config import EngineConfig
 from fleetwing.engine.policy import Budget, Policy
 from fleetwing.engine.roster import Roster
 from fleetwing.engine.sequence import Sequence
@@ -50,15 +50,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, roster: Roster, cache: KVCache, options: EngineOptions, policy: Policy, *, pipelined: bool
+        self, roster: Roster, cache: KVCache, config: EngineConfig, policy: Policy, *, pipelined: bool
     ) -> None:
         self._roster = roster
         self._cache = cache
         self._policy = policy
         self._blocks = BlockShares(roster, cache)
         self._pipelined = pipelined
-        self._whole_step = _Room(options.max_step_tokens, options.max_batch_size)
-        self._keeps_answers_together = options.tpot_target is not None and not pipelined
+        self._whole_step = _Room(config.max_step_tokens, config.max_batch_size)
+        self._keeps_answers_together = config.tpot_target is not None and not pipelined
 
     def schedule(self, is_ahead: bool, stalled: Set[Call]) -> list[Sequence]:
         """The next step's sequences. Each one's rows run from its lease's `computed` to its `length`.

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, Self, TypeVar, Unpack
 
 from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.stats import CacheStats
+from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
 from fleetwing.engine.pins import Pin
 from fleetwing.errors import RequestError
 from fleetwing.frontend.batch import Batch
@@ -22,7 +23,6 @@ from fleetwing.frontend.inputs import (
     check_timeout,
     params_for_each,
 )
-from fleetwing.frontend.options import DEFAULT_MODEL, LLMOptions
 from fleetwing.frontend.prompter import while_awaited
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import SamplingParams
@@ -76,8 +76,8 @@ class AsyncLLM:
     on worker threads, so a long prompt does not hold up the event loop.
     """
 
-    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
-        self._loaded = Runtime(model, **options)
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[EngineArgs]) -> None:
+        self._loaded = Runtime(model, EngineConfig.resolve(**options))
 
     async def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""

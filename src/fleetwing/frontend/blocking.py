@@ -9,6 +9,7 @@ from typing import Any, Self, Unpack
 
 from fleetwing.cache.events import CacheEvent
 from fleetwing.cache.stats import CacheStats
+from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
 from fleetwing.engine.pins import Pin
 from fleetwing.frontend.batch import Batch
 from fleetwing.frontend.inputs import (
@@ -21,7 +22,6 @@ from fleetwing.frontend.inputs import (
     params_for_each,
 )
 from fleetwing.frontend.job import Job
-from fleetwing.frontend.options import DEFAULT_MODEL, LLMOptions
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Result
@@ -36,8 +36,8 @@ class LLM:
     Any number of threads may call it at once, and their requests run in the same batches.
     """
 
-    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
-        self._loaded = Runtime(model, **options)
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[EngineArgs]) -> None:
+        self._loaded = Runtime(model, EngineConfig.resolve(**options))
 
     def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""

@@ -12,12 +12,11 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, Generic, Self, TypeVar, Unpack
+from typing import Generic, Self, TypeVar, Unpack
 
-from fleetwing.backends.base import BackendOptions
 from fleetwing.checks import check_name
+from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.options import EngineOptions
 from fleetwing.engine.pins import Pin
 from fleetwing.engine.request import TokenEngine
 from fleetwing.errors import EngineError, RequestError
@@ -25,8 +24,6 @@ from fleetwing.frontend.adapters import AdapterNames
 from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options
 from fleetwing.frontend.job import Job
 from fleetwing.frontend.job_maker import JobMaker, Turn
-from fleetwing.frontend.options import DEFAULT_MODEL, LLMOptions, is_split, resolve_options
-from fleetwing.frontend.preflight import check_draft_config, check_fit, fetch_if_usable, pick_options
 from fleetwing.frontend.prompter import Prompter
 from fleetwing.frontend.text.chat_template import JOINED_CONTENTS, ChatTemplate
 from fleetwing.frontend.text.ends import Ends
@@ -34,12 +31,11 @@ from fleetwing.frontend.text.generation_config import GenerationConfig
 from fleetwing.frontend.text.markers import CALL_MARKERS, THINKING_TAGS, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.frontend.token_prompt import TokenPrompt
+from fleetwing.loader import fetch_if_usable, open_engine
 from fleetwing.models import Model, load_model
 from fleetwing.models.media import PictureMemory
 from fleetwing.params import SamplingParams
 from fleetwing.sources.vocab_map import find_vocab_map
-from fleetwing.speculation.loading import find_draft, open_with_speculator
-from fleetwing.speculation.options import SpeculationOptions
 
 logger = logging.getLogger("fleetwing")
 
@@ -50,43 +46,40 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     """All that is the same wherever the engine is. Safe to share between threads."""
 
     _has_engine_here = False
-    _is_served = False
 
-    def __init__(self, model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Unpack[LLMOptions]) -> None:
-        values = resolve_options(options)
-        values["speculation"] = values["speculation"] or "auto"
-        values["is_served"] = self._is_served
+    def __init__(self, model: str | os.PathLike[str], config: EngineConfig) -> None:
+        self.config = config
         self._process = os.getpid()
-        self.folder = folder = fetch_if_usable(model, values, is_here=self._has_engine_here)
+        self.folder = folder = fetch_if_usable(model, config, is_here=self._has_engine_here)
         # The small files go first, so that a fault in one shows before the weights are read.
-        loaded = load_model(folder, values["attention_window"], values["sink_tokens"])
+        loaded = load_model(folder, config.attention_window, config.sink_tokens)
         self.vocab_size = loaded.vocab_size
         self.generation = GenerationConfig.load(folder)
         self.template = ChatTemplate(
-            folder, values["chat_template"], fallback=JOINED_CONTENTS if loaded.program.source else None
+            folder, config.chat_template, fallback=JOINED_CONTENTS if loaded.program.source else None
         )
-        tags = values["thinking_tags"] and Tags(*values["thinking_tags"])
+        tags = Tags(*config.thinking_tags) if config.thinking_tags else None
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
         self.tokenizer = Tokenizer(folder, (*(tags or THINKING_TAGS), *CALL_MARKERS))
-        self.prompter = Prompter(loaded, self.tokenizer, self.template, values["max_image_tokens"])
+        self.prompter = Prompter(loaded, self.tokenizer, self.template, config.max_image_tokens)
         tags = tags or self._own_tags()
         ends = Ends(self.tokenizer, self.generation, self.template, self.prompter.controls, self.vocab_size)
         self._jobs = JobMaker(
-            self.tokenizer, self.generation, ends, self.vocab_size, tags, values["thinking_closing"]
+            self.tokenizer, self.generation, ends, self.vocab_size, tags, config.thinking_closing
         )
         self._warns_of_thinking = not tags and not self.template.mentions("enable_thinking")
-        values["vocab_map"] = find_vocab_map(folder, values["vocab_map"], self.vocab_size)
+        vocab_map = find_vocab_map(folder, config.vocab_map, self.vocab_size)
 
-        self.engine = self._open_engine(os.fspath(model), loaded, values)
+        self.engine = self._open_engine(os.fspath(model), dataclasses.replace(loaded, vocab_map=vocab_map))
         self.prompter.max_model_len = self.engine.max_model_len
         if reader := self.prompter.reader:
             reader.memory = PictureMemory.of(self.engine.picture_bytes)
-        self._events_enabled = bool(values["cache_event_capacity"])
+        self._events_enabled = bool(config.cache_event_capacity)
         # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)
         self.adapters = AdapterNames(self.engine, loaded)
         try:
-            for name, path in (values["adapters"] or {}).items():
+            for name, path in (config.adapters or {}).items():
                 self.adapters.load(name, path)
         except BaseException:
             self.close()
@@ -162,8 +155,8 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         """Why a request would now wait for another machine. Unlike an engine's failure, this can pass."""
 
     @abstractmethod
-    def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> AnyEngine:
-        """`values` has every keyword of `LLM`, checked."""
+    def _open_engine(self, name: str, model: Model) -> AnyEngine:
+        """`name` is the model as the user gave it."""
 
     def _own_tags(self) -> Tags | None:
         closing = THINKING_TAGS.closing
@@ -209,46 +202,14 @@ class Runtime(BaseRuntime[Engine]):
     def outage(self) -> str | None:
         return self._split.outage() if self._split else None
 
-    def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> Engine:
-        engine_options = pick_options(EngineOptions, values)
-        speculation = pick_options(SpeculationOptions, values)
-        draft = find_draft(model, speculation, lambda folder: check_draft_config(model, folder, values))
-        check_fit(model, draft, values)
-        split = None
-        if is_split(values):
-            from fleetwing.backends.split.opening import EdgeCloud
-
-            split = EdgeCloud(name, values)
-        self._split: EdgeCloud | None = split
-        backend, speculator = open_with_speculator(
-            model, draft, pick_options(BackendOptions, values), speculation, engine_options.tpot_target, split
-        )
-        try:
-            engine = Engine(
-                backend,
-                engine_options,
-                model.trained_context,
-                speculator=speculator,
-                encoder=model.program.encoder,
-                largest_piece=self.prompter.largest_piece,
-                pipelined=split is not None,
-                vocab_size=model.vocab_size,
-            )
-        except BaseException:
-            backend.close()
-            raise
+    def _open_engine(self, name: str, model: Model) -> Engine:
+        engine, self._split = open_engine(name, model, self.config, self.prompter.largest_piece)
         self.prompter.affordable_chars = engine.prompt_chars
-        settings = {**backend.settings, "max_model_len": engine.max_model_len}
-        settings["speculation"] = speculation.speculation
+        settings = {**engine.backend.settings, "max_model_len": engine.max_model_len}
+        settings["speculation"] = self.config.speculation or "auto"
         self.settings = settings  # what the options came to
         logger.info("Loaded %s: %s", name, ", ".join(f"{key}={value}" for key, value in settings.items()))
         return engine
-
-
-class ServedRuntime(Runtime):
-    """A server's runtime, whose memory budget also pays for preparing requests."""
-
-    _is_served = True
 
 
 def _close_abandoned(engine: TokenEngine, process: int) -> None:

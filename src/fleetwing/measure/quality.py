@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends import open_backend
-from fleetwing.backends.base import BLOCK_TOKENS, Backend, BackendOptions, Draw, Overlaid, Step
+from fleetwing.backends.base import BLOCK_TOKENS, Backend, Draw, Overlaid, Step
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.models import Model
@@ -82,7 +83,7 @@ def compare_formats(
         raise ModelError(f"The text holds token {highest}, but the model has only {model.vocab_size} tokens")
     if device == "cpu":  # A GPU says for itself when it is full.
         _check_fit(model, formats)
-    machine = BackendOptions(device=device, threads=threads, max_step_tokens=_STEP_TOKENS)
+    machine = EngineConfig(device=device, threads=threads, max_step_tokens=_STEP_TOKENS)
     with ExitStack() as stack:
         readers: list[_Reader] = []
         for each in formats:

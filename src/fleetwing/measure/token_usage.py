@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from fleetwing.errors import ConfigError
 from fleetwing.frontend.text.generation_config import GenerationConfig
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.loader import load_draft
 from fleetwing.models import load_model
 from fleetwing.models.eagle import EagleHead
-from fleetwing.speculation.loading import load_draft
 
 _PIECE_CHARS = 1 << 18  # The tokenizer needs some hundred bytes for each token of a text.
 _ECHO_WEIGHT = 4  # Replies quote their inputs, so a token seen in both is likelier to come again.

@@ -50,6 +50,7 @@ class Model:
     vocab_size: int
     trained_context: int
     config: Config = field(default_factory=lambda: Config({}))
+    vocab_map: tuple[int, ...] | None = None  # the only ids that can be sampled, ascending
 
 
 def fetch_model(

@@ -8,10 +8,10 @@ import socket
 from collections.abc import Callable
 from contextlib import closing
 from types import FrameType
-from typing import Any
 
 import uvicorn
 
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.server.app import create_app
 from fleetwing.server.service import Service
@@ -25,11 +25,11 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connect
 
 
 def serve(
-    model: str, settings: ServerSettings, kind: Callable[..., Service] = Service, **options: Any
+    model: str, settings: ServerSettings, config: EngineConfig, kind: Callable[..., Service] = Service
 ) -> bool:
     """Returns after a signal, with whether the engine was still well."""
     # The port is taken first, so that a clash shows before the model loads.
-    with bind(settings) as listener, closing(kind(model, settings, **options)) as service:
+    with bind(settings) as listener, closing(kind(model, settings, config)) as service:
         server = Server(service)
         favour_steps()
         server.run([listener])

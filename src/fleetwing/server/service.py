@@ -10,12 +10,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
+from fleetwing.config import EngineConfig
 from fleetwing.engine.request import TokenEngine
 from fleetwing.errors import ConfigError
 from fleetwing.frontend.job import Job
-from fleetwing.frontend.options import resolve_options
 from fleetwing.frontend.prompter import while_awaited
-from fleetwing.frontend.runtime import BaseRuntime, ServedRuntime
+from fleetwing.frontend.runtime import BaseRuntime, Runtime
 from fleetwing.protocols.openai.query import Query
 from fleetwing.results import Result
 from fleetwing.server.errors import HttpError, queue_full
@@ -33,25 +33,24 @@ T = TypeVar("T")
 
 
 class Service:
-    def __init__(self, model: str, settings: ServerSettings, **options: Any) -> None:
-        """Blocks while the model loads. `options` are the keywords of `LLM`."""
-        if settings.management:
-            options = {"cache_event_capacity": _CACHE_EVENTS_KEPT} | options
-        values = resolve_options(options)
-        if settings.pace and values["tpot_target"] is None:
+    def __init__(self, model: str, settings: ServerSettings, config: EngineConfig) -> None:
+        """Blocks while the model loads."""
+        if settings.management and not config.cache_event_capacity:
+            config = replace(config, cache_event_capacity=_CACHE_EVENTS_KEPT)
+        if settings.pace and config.tpot_target is None:
             raise ConfigError("--pace keeps to the between-token target, so it needs tpot_target")
         self.settings = settings
         self.name = settings.served_name or model
-        if self.name in (values["adapters"] or ()):
+        if self.name in (config.adapters or ()):
             raise ConfigError(f"An adapter has the model's own name, {self.name!r}; give it another")
-        self.pace: float | None = _PACE_SHARE * values["tpot_target"] if settings.pace else None
-        self.runtime, engines = self._open_runtime(model, options)
+        self.pace = _PACE_SHARE * config.tpot_target if settings.pace and config.tpot_target else None
+        self.runtime, engines = self._open_runtime(model, config)
         self.metrics = ServerMetrics(self.runtime.engine)
         reader = self.runtime.prompter.reader
         self.bodies = BodyReader(settings, reader.memory.queued if reader else None)
         self.started = int(time.time())
         self.draining = False
-        self._capacity: int = engines * values["max_batch_size"] + settings.max_queue
+        self._capacity: int = engines * config.max_batch_size + settings.max_queue
         self._share = max(self._capacity // 2, 1)  # the most places that one body takes
         self._preparing = 0
         # A job leaves when the engine ends it, so a client that is slow to read it takes no one's place.
@@ -164,9 +163,9 @@ class Service:
         for prompt in query.prompts:
             yield self.runtime.prepare(prompt, query.params)
 
-    def _open_runtime(self, model: str, options: dict[str, Any]) -> tuple[BaseRuntime[TokenEngine], int]:
+    def _open_runtime(self, model: str, config: EngineConfig) -> tuple[BaseRuntime[TokenEngine], int]:
         """Also gives how many engines it has, each with a batch of its own."""
-        return ServedRuntime(model, **options), 1
+        return Runtime(model, replace(config, is_served=True)), 1
 
     @cached_property
     def _waker(self) -> Waker:

@@ -2,24 +2,23 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from fleetwing.backends import open_backend
-from fleetwing.backends.base import BackendOptions
 from fleetwing.backends.cpu.arithmetic import Arithmetic
 from fleetwing.batch import version_1
 from fleetwing.batch.errors import FileError
 from fleetwing.batch.fingerprints import describe_setup
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
-from fleetwing.frontend.options import resolve_options
-from fleetwing.frontend.preflight import fetch_if_usable
 from fleetwing.frontend.runtime import Runtime
+from fleetwing.loader import fetch_if_usable
 from fleetwing.models import Model, load_model
 from fleetwing.models.eagle import default_layers, with_taps
 from fleetwing.sources.checkpoint import weight_files
@@ -56,7 +55,7 @@ class Trained(NamedTuple):
 
 def train(
     model: str,
-    engine: Mapping[str, Any],
+    config: EngineConfig,
     prompts: Prompts,
     recipe: Recipe,
     output: Path,
@@ -65,20 +64,19 @@ def train(
     resume: bool,
     restart: bool,
 ) -> Trained:
-    options = resolve_options(engine)
-    folder = fetch_if_usable(model, options)
+    folder = fetch_if_usable(model, config)
     base = load_model(folder)
     if base.program.source:
         raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")
     layers = default_layers(len(base.program.layer_inputs))
-    tap_options = BackendOptions("cpu", options["quantization"], options["threads"], "auto", STEP_TOKENS)
-    formats = {"quantization": Arithmetic.of(base, tap_options).quantization}
+    tap_config = replace(config, device="cpu", max_step_tokens=STEP_TOKENS)
+    formats = {"quantization": Arithmetic.of(base, tap_config).quantization}
     task = {**prompts.digests, **asdict(recipe)}
     sources = [*prompts.files, *weight_files(folder)]  # A head holds rows of the model's own weights.
     workspace = Workspace(output, sources)
     workspace.open(
-        describe_setup(folder, options) | formats | task,
-        lambda: version_1.describe_setup(folder, options) | task,
+        describe_setup(folder, config) | formats | task,
+        lambda: version_1.describe_setup(folder, config) | task,
         resume=resume,
         restart=restart,
     )
@@ -87,8 +85,8 @@ def train(
     if missing := {name: first for name, first in shards.items() if not workspace.has(name)}:
         logger.info("Answering %d prompts", len(prompts.conversations))
         with (
-            closing(Runtime(model, **engine, speculation="off")) as runtime,
-            closing(open_backend(with_taps(base, layers), tap_options)) as tapped,
+            closing(Runtime(model, replace(config, speculation="off"))) as runtime,
+            closing(open_backend(with_taps(base, layers), tap_config)) as tapped,
             progress(len(shards), len(shards) - len(missing), "batches of answers") as advance,
         ):
             for name, first in missing.items():
@@ -100,7 +98,7 @@ def train(
         workspace.discard()
         raise FileError("no prompt got an answer of two tokens or more, so there is nothing to learn from")
 
-    torch.set_num_threads(options["threads"] or usable_cpus())
+    torch.set_num_threads(config.threads or usable_cpus())
     held_out = examples[_HELD_OUT - 1 :: _HELD_OUT]
     del examples[_HELD_OUT - 1 :: _HELD_OUT]
     head, trainer = _fit(base, examples, recipe, workspace, progress)

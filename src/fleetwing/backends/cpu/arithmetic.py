@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BackendOptions
 from fleetwing.backends.cpu._native import KVType, Machine, instruction_sets
 from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LoweredProgram
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
@@ -26,13 +26,13 @@ class Arithmetic(NamedTuple):
     max_rows: int
 
     @classmethod
-    def of(cls, model: Model, options: BackendOptions) -> Self:
-        quantization, stored_as = options.quantization, model.checkpoint.quant_method
+    def of(cls, model: Model, config: EngineConfig) -> Self:
+        quantization, stored_as = config.quantization, model.checkpoint.quant_method
         if quantization == "auto":
             quantization = "none" if stored_as else "int8"
-        kv_type = KVType["fp16" if options.kv_dtype == "auto" else options.kv_dtype]
-        threads = options.threads or usable_cpus()
-        return cls(_instruction_set(), threads, quantization, stored_as, kv_type, options.max_step_tokens)
+        kv_type = KVType["fp16" if config.kv_dtype == "auto" else config.kv_dtype]
+        threads = config.threads or usable_cpus()
+        return cls(_instruction_set(), threads, quantization, stored_as, kv_type, config.max_step_tokens)
 
     @property
     def settings(self) -> dict[str, str | int]:

@@ -7,7 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BackendOptions, FinishedStep, Step
+from fleetwing.backends.base import FinishedStep, Step
 from fleetwing.backends.cpu._native import Machine
 from fleetwing.backends.cpu.arithmetic import Arithmetic
 from fleetwing.backends.cpu.layout import Layout
@@ -16,6 +16,7 @@ from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.cpu.stage import CPUStage
 from fleetwing.backends.cpu.weight_cache import PackedWeights
 from fleetwing.backends.sources import split_sources
+from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Linear
 from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter
@@ -29,10 +30,10 @@ class CPUBackend(CPUStage):
     attention_format = "f32"  # Whatever the cache holds is widened first.
 
     def __init__(
-        self, model: Model, options: BackendOptions, machine: Machine | None = None, *, is_blank: bool = False
+        self, model: Model, config: EngineConfig, machine: Machine | None = None, *, is_blank: bool = False
     ) -> None:
         """One that `is_blank` reads no weights. It only tells its sizes, and costs next to no memory."""
-        arithmetic = Arithmetic.of(model, options)
+        arithmetic = Arithmetic.of(model, config)
         instruction_set, quantization = arithmetic.instruction_set, arithmetic.quantization
         self.program = program = model.program
         self.machine = machine or Machine(instruction_set, arithmetic.threads)
@@ -42,7 +43,7 @@ class CPUBackend(CPUStage):
         else:
             weights = load_weights(self.machine, instruction_set, model, self.layout, quantization)
         lower = arithmetic.lowering(self.machine, self.layout, weights.memory)
-        super().__init__(lower, model, program, program.source, options, program.encoder)
+        super().__init__(lower, model, program, program.source, config, program.encoder)
         self.plan = self._lowered.plan
         self.source_plan = self._source.plan if self._source else None
         self._adapter_slots: set[int] = set()

@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import NO_ADAPTER, BackendOptions, Drawn, KVGroup, Step
+from fleetwing.backends.base import NO_ADAPTER, Drawn, KVGroup, Step
 from fleetwing.backends.cpu.encoder import Encoder
 from fleetwing.backends.cpu.kv_pool import KVPool
 from fleetwing.backends.cpu.low_rank import pack_adapter
 from fleetwing.backends.cpu.lowering import LoweredProgram
+from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
@@ -24,16 +25,16 @@ class CPUStage:
         model: Model,
         graph: Graph,
         source: Graph | None,
-        options: BackendOptions,
+        config: EngineConfig,
         encoder: Graph | None = None,
     ) -> None:
-        self._lowered = lower(graph, vocab_map=options.vocab_map)
+        self._lowered = lower(graph, vocab_map=model.vocab_map)
         self._source = lower(source) if source else None
         self.encoder = Encoder(partial(lower, encoder)) if encoder else None
         self._encoder_graph = encoder
         self._pools: list[KVPool] = []
         self._tensors = model.checkpoint.tensors
-        self._vocab_map = options.vocab_map
+        self._vocab_map = model.vocab_map
         self.kv_groups: Sequence[KVGroup] = self._lowered.kv_groups
         self.scratch_bytes = sum(lowered.scratch_bytes for lowered in self._caching())
         self.scratch_bytes += self.encoder.scratch_bytes if self.encoder else 0

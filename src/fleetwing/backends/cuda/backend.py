@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BackendOptions, Draw, Step
+from fleetwing.backends.base import Draw, Step
 from fleetwing.backends.cuda.checks import require
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.products import LOGIT_ROWS
@@ -14,6 +14,7 @@ from fleetwing.backends.cuda.profiling import OPERANDS
 from fleetwing.backends.cuda.stage import CUDAStage, RunningStep, room_for_model, settings_of
 from fleetwing.backends.cuda.weights import Weights
 from fleetwing.backends.sources import split_sources
+from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Linear
 from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter
@@ -24,15 +25,17 @@ class CUDABackend(CUDAStage):
     encodes_concurrently = False
     attention_format = "f16"
 
-    def __init__(self, model: Model, options: BackendOptions, device: Device) -> None:
+    def __init__(self, model: Model, config: EngineConfig, device: Device) -> None:
         self.program = program = model.program
         self.device_memory = device
-        with room_for_model(options):
-            weights = Weights(device, model, options.quantization, program.graphs)
-            super().__init__(device, weights, program, program.source, options, program.encoder)
+        with room_for_model(config):
+            weights = Weights(device, model, config.quantization, program.graphs)
+            super().__init__(
+                device, weights, program, program.source, config, program.encoder, model.vocab_map
+            )
             digest = weights.load()
         self.weight_bytes = weights.nbytes
-        self.settings = settings_of(model, options, device)
+        self.settings = settings_of(model, config, device)
         covered = digest, self.settings["kv_dtype"], program
         self.fingerprint = xxhash.xxh3_128_hexdigest(repr(covered).encode())
 

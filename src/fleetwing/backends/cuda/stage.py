@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS, NO_ADAPTER, BackendOptions, Drawn, KVGroup, Step
+from fleetwing.backends.base import BLOCK_TOKENS, NO_ADAPTER, Drawn, KVGroup, Step
 from fleetwing.backends.cuda.adapters import Adapters
 from fleetwing.backends.cuda.checks import check_step, require
 from fleetwing.backends.cuda.device import Device, Event
@@ -24,6 +24,7 @@ from fleetwing.backends.cuda.sizes import bucket, ceil_div
 from fleetwing.backends.cuda.staging import Shape
 from fleetwing.backends.cuda.weights import Weights
 from fleetwing.backends.encoding import encoder_step, in_order
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Graph, Program
 from fleetwing.models import Model
@@ -58,19 +59,20 @@ class CUDAStage:
         weights: Weights,
         graph: Graph,
         source: Graph | None,
-        options: BackendOptions,
+        config: EngineConfig,
         encoder: Graph | None = None,
+        vocab_map: Sequence[int] | None = None,
     ) -> None:
         self.device, self._encoder_graph = device, encoder
-        self._layout = layout = cache_layout(graph, source, KV_BITS[_kv_dtype(options)])
+        self._layout = layout = cache_layout(graph, source, KV_BITS[_kv_dtype(config)])
         head = graph.head if isinstance(graph, Program) else None
-        vocab_map = options.vocab_map if head else None
+        vocab_map = vocab_map if head else None
         self._has_head, self._is_mapped = bool(head), bool(vocab_map)
         sampler = Sampler(device, head.output.width if head else 1, vocab_map)
         adapters = Adapters(device, [each for each in (graph, source, encoder) if each], weights)
         self._shared = shared = Shared(device, weights, adapters, sampler)
-        self._body = Runner(shared, graph, layout, options.max_step_tokens, vocab_map)
-        self._source = Runner(shared, source, layout, options.max_step_tokens) if source else None
+        self._body = Runner(shared, graph, layout, config.max_step_tokens, vocab_map)
+        self._source = Runner(shared, source, layout, config.max_step_tokens) if source else None
         self._encoder_bytes = self._encoder(_USUAL_ENCODER_ROWS).nbytes if encoder else 0
         self._pools: KVPools | None = None
         self._blocks = [0] * len(layout.groups)
@@ -196,24 +198,24 @@ class CUDAStage:
         return runner
 
 
-def settings_of(model: Model, options: BackendOptions, device: Device) -> dict[str, str | int]:
+def settings_of(model: Model, config: EngineConfig, device: Device) -> dict[str, str | int]:
     quant_method = model.checkpoint.quant_method
     return {
         "device": "cuda",
         "card": device.name,
-        "quantization": "none" if options.quantization == "auto" else options.quantization,
+        "quantization": "none" if config.quantization == "auto" else config.quantization,
         **({"stored_as": quant_method} if quant_method else {}),
-        "kv_dtype": _kv_dtype(options),
+        "kv_dtype": _kv_dtype(config),
     }
 
 
-def room_for_model(options: BackendOptions) -> AbstractContextManager[None]:
-    smaller = "" if options.quantization == "int4" else ', a smaller quantization such as "int4"'
+def room_for_model(config: EngineConfig) -> AbstractContextManager[None]:
+    smaller = "" if config.quantization == "int4" else ', a smaller quantization such as "int4"'
     return _room_for("The model", f'Use a card with more free memory{smaller}, or device="cpu"')
 
 
-def _kv_dtype(options: BackendOptions) -> str:
-    return "fp16" if options.kv_dtype == "auto" else options.kv_dtype
+def _kv_dtype(config: EngineConfig) -> str:
+    return "fp16" if config.kv_dtype == "auto" else config.kv_dtype
 
 
 @contextmanager

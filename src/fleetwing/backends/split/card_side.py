@@ -8,13 +8,14 @@ import triton
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BackendOptions, Drawn, Step
+from fleetwing.backends.base import Drawn, Step
 from fleetwing.backends.cpu.calibration import SAMPLE_BLOCKS, STREAMS
 from fleetwing.backends.cuda.device import Device
 from fleetwing.backends.cuda.stage import CUDAStage, room_for_model, settings_of
 from fleetwing.backends.cuda.weights import Weights
 from fleetwing.backends.split.side import Scales, graphs_of
 from fleetwing.backends.split.slicing import Slice
+from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 
@@ -24,8 +25,8 @@ class _Passage:
 
     def __init__(self, device: Device, weights: Weights, graph: Graph) -> None:
         # As on a CPU, no setting of the run may change the sample.
-        options = BackendOptions(max_step_tokens=STREAMS)
-        self._stage = CUDAStage(device, weights, graph.with_window(None, 0), None, options)
+        config = EngineConfig(max_step_tokens=STREAMS)
+        self._stage = CUDAStage(device, weights, graph.with_window(None, 0), None, config)
         self._stage.allocate_kv([SAMPLE_BLOCKS])
         self._taps = graph.taps
 
@@ -44,30 +45,36 @@ class CardSide:
         self,
         device: Device,
         model: Model,
-        options: BackendOptions,
+        config: EngineConfig,
         slices: Sequence[Slice],
         encoder: Graph | None,
     ) -> None:
-        self.device, self.settings = device, settings_of(model, options, device)
+        self.device, self.settings = device, settings_of(model, config, device)
         self.kernels = f"Triton {triton.__version__}", "sm_{}{}".format(*device.capability)
-        self._model, self._options, self._slices, self._encoder = model, options, slices, encoder
+        self._model, self._config, self._slices, self._encoder = model, config, slices, encoder
 
     def start_calibration(self) -> list[_Passage]:
-        with room_for_model(self._options):
+        with room_for_model(self._config):
             return [_Passage(self.device, self._loaded[0], each.graph) for each in self._slices]
 
     def finish_calibration(self) -> Scales:
         return np.empty(0, np.float32)
 
     def load(self, scales: Scales | None) -> list[CUDAStage]:
-        with room_for_model(self._options):
-            (weights, digest), options = self._loaded, self._options
+        with room_for_model(self._config):
+            (weights, digest), config = self._loaded, self._config
             covered = digest, self.settings["kv_dtype"], self._slices
             self.fingerprint = xxhash.xxh3_128_hexdigest(repr(covered).encode())
             self.weight_bytes = weights.nbytes
             return [
                 CUDAStage(
-                    self.device, weights, each.graph, each.source, options, None if at else self._encoder
+                    self.device,
+                    weights,
+                    each.graph,
+                    each.source,
+                    config,
+                    None if at else self._encoder,
+                    self._model.vocab_map,
                 )
                 for at, each in enumerate(self._slices)
             ]
@@ -78,5 +85,5 @@ class CardSide:
     @cached_property
     def _loaded(self) -> tuple[Weights, str]:
         graphs = [*graphs_of(self._slices), *([self._encoder] if self._encoder else [])]
-        weights = Weights(self.device, self._model, self._options.quantization, graphs)
+        weights = Weights(self.device, self._model, self._config.quantization, graphs)
         return weights, weights.load()

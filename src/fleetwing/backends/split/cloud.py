@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends import card_for
-from fleetwing.backends.base import BackendOptions, Step
+from fleetwing.backends.base import Step
 from fleetwing.backends.cpu._native import BUILD
 from fleetwing.backends.split.cpu_side import CPUSide
 from fleetwing.backends.split.messages import pack, unpack
 from fleetwing.backends.split.side import Scales, Side, identity
 from fleetwing.backends.split.slicing import Slice, cut
 from fleetwing.backends.stage import Stage
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, FleetwingError
 from fleetwing.ir.program import Graph, Value
 from fleetwing.models import Model, fetch_model, load_model
@@ -27,14 +28,14 @@ def release() -> str:
 
 
 def open_side(
-    name: str, model: Model, options: BackendOptions, slices: Sequence[Slice], encoder: Graph | None
+    name: str, model: Model, config: EngineConfig, slices: Sequence[Slice], encoder: Graph | None
 ) -> Side:
     """A side is on a card only when asked to be, so "auto" is the CPU."""
-    if options.device == "cuda" and (card := card_for(options)):
+    if config.device == "cuda" and (card := card_for(config)):
         from fleetwing.backends.split.card_side import CardSide
 
-        return CardSide(card, model, options, slices, encoder)
-    return CPUSide(name, model, options, slices, encoder)
+        return CardSide(card, model, config, slices, encoder)
+    return CPUSide(name, model, config, slices, encoder)
 
 
 class Cloud:
@@ -69,15 +70,17 @@ class Cloud:
         vars(self).pop("_stage", None)
         if order["release"] != release():
             raise ConfigError(f"it has Fleetwing {release()}, and the edge has {order['release']}")
-        model = load_model(fetch_model(order["model"], order["revision"]), *order["windows"])
+        config = EngineConfig.resolve(**order["config"])
+        model = load_model(
+            fetch_model(order["model"], config.revision), config.attention_window, config.sink_tokens
+        )
         program = replace(model.program, taps=tuple(Value(*tap) for tap in order["taps"]))
         layers = cut(program, *order["edge_layers"]).middle
         if identity(model, layers) != order["identity"]:
             raise ConfigError(f"its copy of {order['model']} differs from the edge's")
-        threads = None if order["options"]["device"] == "cuda" else self._threads
-        options = BackendOptions(threads=threads, **order["options"])
+        config = replace(config, threads=None if config.device == "cuda" else self._threads)
         self._side = side = open_side(
-            "cloud-{}-{}".format(*order["edge_layers"]), model, options, [layers], None
+            "cloud-{}-{}".format(*order["edge_layers"]), model, config, [layers], None
         )
         self._is_open = True
         return {"kernels": side.kernels, "settings": side.settings, "needs_scales": side.needs_scales}

@@ -6,7 +6,6 @@ import numpy as np
 import xxhash
 
 from fleetwing import system
-from fleetwing.backends.base import BackendOptions
 from fleetwing.backends.cpu._native import BUILD, Machine
 from fleetwing.backends.cpu.arithmetic import Arithmetic
 from fleetwing.backends.cpu.calibration import Meter, balancing_scales
@@ -16,6 +15,7 @@ from fleetwing.backends.cpu.packing import pack_weights
 from fleetwing.backends.cpu.stage import CPUStage
 from fleetwing.backends.split.side import Scales, graphs_of, linears_of
 from fleetwing.backends.split.slicing import Slice
+from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 
@@ -26,13 +26,13 @@ class CPUSide:
     device = None
 
     def __init__(
-        self, name: str, model: Model, options: BackendOptions, slices: Sequence[Slice], encoder: Graph | None
+        self, name: str, model: Model, config: EngineConfig, slices: Sequence[Slice], encoder: Graph | None
     ) -> None:
-        self.arithmetic = arithmetic = Arithmetic.of(model, options)
+        self.arithmetic = arithmetic = Arithmetic.of(model, config)
         self.machine = Machine(arithmetic.instruction_set, arithmetic.threads)
         graphs = [*graphs_of(slices), *([encoder] if encoder else [])]
         self.layout = Layout(model, arithmetic.quantization, graphs)
-        self._name, self._model, self._options, self._slices = name, model, options, slices
+        self._name, self._model, self._config, self._slices = name, model, config, slices
         self._encoder = encoder
         self.settings, self.weight_bytes = arithmetic.settings, self.layout.size
         self.kernels = BUILD, arithmetic.instruction_set
@@ -65,9 +65,7 @@ class CPUSide:
         self.fingerprint = xxhash.xxh3_128_hexdigest(repr(covered).encode())
         lower = arithmetic.lowering(self.machine, self.layout, weights.memory)
         stages = [
-            CPUStage(
-                lower, self._model, each.graph, each.source, self._options, None if at else self._encoder
-            )
+            CPUStage(lower, self._model, each.graph, each.source, self._config, None if at else self._encoder)
             for at, each in enumerate(self._slices)
         ]
         self._scratch_bytes = sum(stage.scratch_bytes for stage in stages)

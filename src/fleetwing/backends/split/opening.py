@@ -1,11 +1,9 @@
 """From the keywords of `LLM` to a back end on two machines."""
 
 import logging
-from collections.abc import Mapping
 from contextlib import ExitStack
-from typing import Any
 
-from fleetwing.backends.base import Backend, BackendOptions
+from fleetwing.backends.base import Backend
 from fleetwing.backends.split.backend import CloudFacts, SplitBackend
 from fleetwing.backends.split.cloud import open_side, release
 from fleetwing.backends.split.connection import Connection, Link
@@ -13,7 +11,8 @@ from fleetwing.backends.split.scales import find_scales
 from fleetwing.backends.split.side import identity
 from fleetwing.backends.split.slicing import cut
 from fleetwing.cluster.session import require_ray
-from fleetwing.cluster.wire import portable_option
+from fleetwing.config import EngineConfig
+from fleetwing.config_kinds import MODEL
 from fleetwing.models import Model
 from fleetwing.system import usable_cpus
 
@@ -33,9 +32,8 @@ def open_link(address: str | None, threads: int | None, edge_threads: int, needs
 class EdgeCloud:
     """`name` is the model's as the user gave it, by which the cloud finds its own copy."""
 
-    def __init__(self, name: str, values: Mapping[str, Any]) -> None:
-        self._name, self._values = name, values
-        self._layers = values["edge_first_layers"] or 1, values["edge_last_layers"] or 1
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._cloud: Connection
 
     def round_trip_seconds(self) -> float:
@@ -44,30 +42,27 @@ class EdgeCloud:
     def outage(self) -> str | None:
         return self._cloud.outage()
 
-    def open(self, model: Model, options: BackendOptions) -> Backend:
-        values, counts = self._values, "{}-{}".format(*self._layers)
-        slices = cut(model.program, *self._layers)
-        edge = open_side(f"edge-{counts}", model, options, slices[::2], model.program.encoder)
-        device = values["cloud_device"] or "cpu"
-        if device == "cuda" and values["cloud_threads"]:
+    def open(self, model: Model, config: EngineConfig) -> Backend:
+        layers = config.edge_layers
+        assert layers
+        counts = "{}-{}".format(*layers)
+        slices = cut(model.program, *layers)
+        edge = open_side(f"edge-{counts}", model, config, slices[::2], model.program.encoder)
+        device = config.cloud_device or "cpu"
+        if device == "cuda" and config.cloud_threads:
             logger.warning('cloud_threads has no effect with cloud_device="cuda"')
         order = {
             "release": release(),
-            "model": portable_option("model", self._name),
-            "revision": values["revision"],
-            "windows": [values["attention_window"], values["sink_tokens"]],
+            "model": MODEL.to_wire(self._name),
+            "config": config.for_cloud().to_wire(),
             "taps": model.program.taps,
-            "edge_layers": self._layers,
+            "edge_layers": layers,
             "identity": identity(model, slices.middle),
-            "options": {
-                "device": device,
-                **{key: getattr(options, key) for key in ("quantization", "kv_dtype", "max_step_tokens")},
-            },
         }
         with ExitStack() as cleanup:
-            threads = values["cloud_threads"], options.threads or usable_cpus()
-            link = open_link(values["ray_address"], *threads, device == "cuda")
-            self._cloud = cloud = Connection(link, values["cloud_timeout"] or DEFAULT_TIMEOUT_SECONDS)
+            threads = config.cloud_threads, config.threads or usable_cpus()
+            link = open_link(config.ray_address, *threads, device == "cuda")
+            self._cloud = cloud = Connection(link, config.cloud_timeout or DEFAULT_TIMEOUT_SECONDS)
             cleanup.callback(cloud.close)
             there = cloud.prepare("open", order)
             if tuple(there["kernels"]) != edge.kernels:
@@ -81,7 +76,7 @@ class EdgeCloud:
             cloud.reopens_with([("open", order), ("load", cloud_scales)], facts.fingerprint)
             backend = SplitBackend(model, slices, edge, edge.load(own_scales), cloud, facts)
             cleanup.pop_all()
-        backend.settings |= {"edge_first_layers": self._layers[0], "edge_last_layers": self._layers[1]}
+        backend.settings |= {"edge_first_layers": layers[0], "edge_last_layers": layers[1]}
         backend.settings |= {
             f"cloud_{key}": value for key, value in there["settings"].items() if key in _SHOWN
         }

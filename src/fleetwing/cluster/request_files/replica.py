@@ -8,14 +8,15 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 from fleetwing import __version__, system
 from fleetwing.batch.fingerprints import FileDigests, describe_setup
 from fleetwing.batch.runner import Runner
 from fleetwing.cluster.request_files.messages import pack_answer, unpack_job
 from fleetwing.cluster.wire import VERSION, Json, dumps
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, FleetwingError
-from fleetwing.frontend.options import resolve_options
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.models import fetch_model
 
@@ -53,13 +54,13 @@ class BatchReplica:
         with suppress(OSError):  # Without this folder, only relative paths fail.
             os.chdir(orders["folder"])
         model, options = orders["model"], orders["options"]
-        values = resolve_options(options)
-        setup = describe_setup(fetch_model(model, values["revision"]), values)
+        config = EngineConfig.resolve(**options)
+        setup = describe_setup(fetch_model(model, config.revision), config)
         setup = json.loads(dumps(setup))
         for name in setup | orders["setup"]:
             if setup.get(name) != orders["setup"].get(name):
                 raise FleetwingError(f"the {name.replace('_', ' ')} is missing or different; {_SAME_FILES}")
-        runtime = Runtime(model, **options | {"threads": values["threads"] or usual_threads()})
+        runtime = Runtime(model, replace(config, threads=config.threads or usual_threads()))
         return runtime, Runner(runtime, model, 1)
 
     def _answer(self, runtime: Runtime, runner: Runner, fields: Json) -> Json:

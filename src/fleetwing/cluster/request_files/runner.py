@@ -111,8 +111,8 @@ class ReplicaRunner:
 def open_replicas(
     model: str, options: Mapping[str, Any], setup: Setup, cluster: ClusterSettings, concurrency: int
 ) -> Iterator[ReplicaRunner]:
-    """`options` are the keywords of `LLM`, and `setup` is what they must come to on every node."""
-    vocabulary = Tokenizer(fetch_model(model, options["revision"]))
+    """`options` are an `EngineConfig` on the wire, and `setup` is what they must come to on every node."""
+    vocabulary = Tokenizer(fetch_model(model, options.get("revision")))
     orders = {"version": [VERSION, __version__], "folder": Path.cwd(), "model": model, "options": options}
     text = json.dumps(orders | {"setup": setup}, default=os.fspath)
     with _flow_on_ray(text, options, cluster, concurrency) as flow:

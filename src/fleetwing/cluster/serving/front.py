@@ -11,7 +11,9 @@ from fleetwing.cluster.serving.flight import PortableRequest
 from fleetwing.cluster.serving.messages import Link, describe_files
 from fleetwing.cluster.session import ray_session, require_ray
 from fleetwing.cluster.settings import ClusterSettings
-from fleetwing.cluster.wire import Json, dumps, pack_params, portable_option
+from fleetwing.cluster.wire import Json, dumps, pack_params
+from fleetwing.config import EngineConfig
+from fleetwing.config_kinds import MODEL
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.job import Job
 from fleetwing.frontend.runtime import BaseRuntime
@@ -29,15 +31,12 @@ class FrontRuntime(BaseRuntime[Fleet]):
     """It loads no weights. Without `deploy`, the replicas run on Ray."""
 
     def __init__(
-        self, model: str, cluster: ClusterSettings, deploy: Deploy | None = None, **options: Any
+        self, model: str, config: EngineConfig, cluster: ClusterSettings, deploy: Deploy | None = None
     ) -> None:
         self._cluster = cluster
         self._deploy = deploy or partial(_on_ray, cluster.ray_address)
         self._stack = ExitStack()
-        self._options = {
-            name: portable_option(name, value) for name, value in options.items() if name != "adapters"
-        }
-        super().__init__(model, **options)
+        super().__init__(model, config)
 
     def prepare(self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False) -> Job:
         job = super().prepare(prompt, params, splits_reasoning=splits_reasoning)
@@ -65,12 +64,14 @@ class FrontRuntime(BaseRuntime[Fleet]):
         with self._stack:
             super().close()
 
-    def _open_engine(self, name: str, model: Model, values: dict[str, Any]) -> Fleet:
-        name, names = portable_option("model", name), list(self._cluster.roles)
-        files = describe_files(self.folder, self._options)
+    def _open_engine(self, name: str, model: Model) -> Fleet:
+        name, names = MODEL.to_wire(name), list(self._cluster.roles)
+        files = describe_files(self.folder, self.config)
         with ExitStack() as stack:
-            links = stack.enter_context(self._deploy(name, self._options, names))
-            fleet = Fleet(links, self._cluster, files, values["cache_event_capacity"])
+            links = stack.enter_context(
+                self._deploy(name, dataclasses.replace(self.config, adapters=None).to_wire(), names)
+            )
+            fleet = Fleet(links, self._cluster, files, self.config.cache_event_capacity)
             self._stack = stack.pop_all()
         return fleet
 
@@ -80,20 +81,20 @@ class ClusterService(Service):
         self,
         model: str,
         settings: ServerSettings,
+        config: EngineConfig,
         *,
         cluster: ClusterSettings,
         deploy: Deploy | None = None,
-        **options: Any,
     ) -> None:
         if deploy is None:
             require_ray()
         self._cluster = cluster
         self._deploy = deploy
-        super().__init__(model, settings, **options)
+        super().__init__(model, settings, config)
         self.metrics.registry.register(self._fleet.totals)
 
-    def _open_runtime(self, model: str, options: dict[str, Any]) -> tuple[FrontRuntime, int]:
-        runtime = FrontRuntime(model, self._cluster, self._deploy, **options)
+    def _open_runtime(self, model: str, config: EngineConfig) -> tuple[FrontRuntime, int]:
+        runtime = FrontRuntime(model, config, self._cluster, self._deploy)
         self._fleet = runtime.engine
         return runtime, len(self._cluster.roles)
 

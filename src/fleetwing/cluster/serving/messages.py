@@ -16,9 +16,9 @@ from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.cache.shipment import Shipment
 from fleetwing.cache.stats import RequestStats
 from fleetwing.cluster.wire import Json
+from fleetwing.config import EngineConfig
 from fleetwing.engine.request import Outcome
 from fleetwing.engine.scores import Scores
-from fleetwing.frontend.options import resolve_options
 from fleetwing.sources.adapters import Adapter, LowRank
 
 
@@ -59,7 +59,7 @@ def pack_shipment(shipment: Shipment) -> Json:
     return {name: getattr(shipment, name) for name in ("fingerprint", "name", "indices", "data")}
 
 
-def describe_files(folder: Path, options: Mapping[str, Any]) -> Json:
+def describe_files(folder: Path, config: EngineConfig) -> Json:
     """The digests of the files that decide answers. A replica must have the same as its front."""
-    setup = describe_setup(folder, resolve_options(options))
+    setup = describe_setup(folder, config)
     return {name.replace("_", " "): setup.get(name) for name in ("model", "chat_template", "vocab_map")}

@@ -11,6 +11,7 @@ from fleetwing.cluster.serving.legs import Legs
 from fleetwing.cluster.serving.messages import Link, describe_files, unpack_adapter
 from fleetwing.cluster.serving.outbox import CacheWatch, Outbox
 from fleetwing.cluster.wire import VERSION, Json, dumps
+from fleetwing.config import EngineConfig
 from fleetwing.errors import EngineError, FleetwingError
 from fleetwing.frontend.runtime import Runtime
 
@@ -21,7 +22,7 @@ class Replica:
     """All that it holds for a front goes when that front's stream of reports ends, or another begins."""
 
     def __init__(self, model: str, options: dict[str, Any], peer: Callable[[str], Link]) -> None:
-        """`options` are the keywords of `LLM`. If the model cannot be loaded, the first report says why."""
+        """`options` are a config's wire form. If the model cannot load, the first report says why."""
         self.has_reported = False
         self._peer = peer
         self._failure: str | None = None
@@ -30,8 +31,8 @@ class Replica:
         self._outbox: Outbox | None = None
         options = options | {"cache_event_capacity": _CACHE_EVENTS_KEPT}
         try:
-            self.runtime = Runtime(model, **options)
-            self._files = describe_files(self.runtime.folder, options)
+            self.runtime = Runtime(model, EngineConfig.resolve(**options))
+            self._files = describe_files(self.runtime.folder, self.runtime.config)
         except FleetwingError as error:
             self._failure = str(error)
         else:

@@ -1,4 +1,4 @@
-"""The kinds of value that an `LLM` keyword can take: how each is checked, and how it reads as a flag."""
+"""The kinds of value in an `EngineConfig`: how each is checked, reads as a flag, and travels as JSON."""
 
 import math
 import os
@@ -14,10 +14,13 @@ from fleetwing.system import expand_home
 
 @dataclass(frozen=True)
 class Kind:
+    """A kind of value, such as a count, a size or a path."""
+
     wanted: str  # completes "<keyword> must be ..."
     convert: Callable[[Any], Any]  # gives the value in its plain form, or None if it is not of this kind
     flag_type: type = str  # what a command line should parse before handing the value over
     metavar: str = "TEXT"
+    to_wire: Callable[[Any], Any] = lambda value: value  # gives a form that `convert` takes back
 
 
 def count(least: int, most: float = math.inf) -> Kind:
@@ -65,6 +68,16 @@ def _path(value: object) -> Path | None:
     return None if path is None else expand_home(path)
 
 
+def _absolute(value: str | Path) -> str:
+    """A string that names no file is left alone: it is a hub id, or a template's text or name."""
+    is_path = isinstance(value, Path) or os.path.exists(value)  # noqa: PTH110 - it never raises
+    return str(expand_home(value).absolute() if is_path else value)
+
+
+def _all_absolute(paths: Mapping[str, Path]) -> dict[str, str]:
+    return {name: _absolute(path) for name, path in paths.items()}
+
+
 def _named_paths(value: Any) -> dict[str, Path] | None:
     """A dict, or the "NAME=PATH" strings of a flag that was given several times."""
     if isinstance(value, Mapping):
@@ -103,11 +116,13 @@ def _windows(value: object) -> list[int | None] | None:
 
 SWITCH = Kind("True or False", lambda value: value if isinstance(value, bool) else None, bool, "")
 TEXT = Kind("a string that is not empty", _text)
-TEXT_OR_FILE = Kind("a string or a path", _text_or_file, str, "TEXT|FILE")
-MODEL = Kind("a hub id or a folder", _text_or_file, str, "ID|DIR")
-FOLDER = Kind("the path of a folder", _path, Path, "DIR")
-FILE = Kind("the path of a file", _path, Path, "FILE")
-NAMED_PATHS = Kind("a dict of distinct names to paths, or NAME=PATH", _named_paths, list[str], "NAME=PATH")
+TEXT_OR_FILE = Kind("a string or a path", _text_or_file, str, "TEXT|FILE", _absolute)
+MODEL = Kind("a hub id or a folder", _text_or_file, str, "ID|DIR", _absolute)
+FOLDER = Kind("the path of a folder", _path, Path, "DIR", _absolute)
+FILE = Kind("the path of a file", _path, Path, "FILE", _absolute)
+NAMED_PATHS = Kind(
+    "a dict of distinct names to paths, or NAME=PATH", _named_paths, list[str], "NAME=PATH", _all_absolute
+)
 TAG_PAIR = Kind("an opening and a different closing tag", _tag_pair, str, "OPEN,CLOSE")
 SECONDS = Kind("a number of seconds above 0", _seconds, float, "SECONDS")
 WINDOWS = Kind("a number of tokens, or a list of them with 0 for no window", _windows, str, "N[,N...]")

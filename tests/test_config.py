@@ -1,12 +1,10 @@
-import dataclasses
+import json
 from pathlib import Path
 
 import pytest
 
 from fleetwing import LLM, ConfigError
-from fleetwing.backends.base import BackendOptions
-from fleetwing.engine.options import EngineOptions
-from fleetwing.frontend.options import OPTIONS, resolve_options
+from fleetwing.config import OPTIONS, EngineArgs, EngineConfig
 
 
 @pytest.mark.parametrize(
@@ -33,7 +31,7 @@ from fleetwing.frontend.options import OPTIONS, resolve_options
     ],
 )
 def test_values_are_made_plain(name, given, expected):
-    assert resolve_options({name: given})[name] == expected
+    assert getattr(EngineConfig.resolve(**{name: given}), name) == expected
 
 
 @pytest.mark.parametrize(
@@ -71,11 +69,27 @@ def test_bad_keywords_are_refused_before_the_model_is_looked_for(tmp_path, optio
         LLM(tmp_path / "absent", **options)
 
 
-def test_defaults_agree_with_the_layers_below():
-    for field in (*dataclasses.fields(BackendOptions), *dataclasses.fields(EngineOptions)):
-        assert field.name == "is_served" or OPTIONS[field.name].default == field.default  # It is no keyword.
+def test_type_checkers_know_every_keyword():
+    assert list(EngineArgs.__annotations__) == list(OPTIONS)
+
+
+def test_the_wire_form_means_the_same_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("chat.jinja").touch()
+    plain = {"thinking_tags": "<r>,</r>", "attention_window": [64, 0], "memory": "1GiB", "draft_model": "a/b"}
+    paths = {"chat_template": "chat.jinja", "kv_cache_dir": "kv", "vocab_map": "map"}
+    sent = json.dumps(EngineConfig.resolve(**plain, **paths, adapters={"a": "lora"}).to_wire())
+    whole = {name: str(tmp_path / path) for name, path in paths.items()}
+    expected = EngineConfig.resolve(**plain, **whole, adapters={"a": tmp_path / "lora"})
+    assert EngineConfig.resolve(**json.loads(sent)) == expected
+
+
+def test_the_cloud_is_told_only_what_its_layers_need():
+    own = {"chat_template": "secret", "kv_cache_dir": "kv", "threads": 3, "edge_first_layers": 2}
+    config = EngineConfig.resolve(**own, kv_dtype="int8", cloud_device="cuda")
+    assert config.for_cloud() == EngineConfig(kv_dtype="int8", device="cuda")
 
 
 def test_every_keyword_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "python-api.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[1] / "docs" / "python-api.md").read_text(encoding="utf-8")
     assert [name for name in OPTIONS if f"`{name}`" not in page] == []

@@ -1,0 +1,275 @@
+"""Refuses settings that cannot work, before any weights are downloaded or packed.
+
+For this machine's CPU it makes the real memory plan, on back ends whose weights are blank. For a GPU or
+another machine it can only compare `memory` with the least that the weights could take.
+"""
+
+import logging
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fleetwing import system
+from fleetwing.backends import card_for, open_backend
+from fleetwing.backends.base import Backend, KVGroup, widest
+from fleetwing.config import EngineConfig
+from fleetwing.engine.engine import Engine
+from fleetwing.engine.memory import plan_memory, wanted_length
+from fleetwing.errors import ConfigError, ModelError, format_size
+from fleetwing.frontend.text.chat_template import ChatTemplate
+from fleetwing.ir.program import Embed, Linear
+from fleetwing.models import Model, fetch_model, load_model
+from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
+from fleetwing.sources.checkpoint import AssumedCheckpoint
+from fleetwing.sources.hub import DRAFT, locate_model
+from fleetwing.sources.json_files import read_json
+from fleetwing.sources.pickles import as_safetensors
+from fleetwing.sources.schemes import scheme_in_config, scheme_in_own_file
+from fleetwing.sources.vocab_map import find_vocab_map
+from fleetwing.speculation.draft_model import STEP_TOKENS, DraftModel
+from fleetwing.speculation.drafter import Drafter
+from fleetwing.speculation.growth import ModelDrafter
+from fleetwing.speculation.lookup import LookupDrafter
+from fleetwing.speculation.merged_groups import within_window
+from fleetwing.speculation.sizing import FixedSize, PayingSize, Size
+from fleetwing.speculation.speculator import Speculator
+from fleetwing.speculation.tree import Shape
+
+if TYPE_CHECKING:
+    from fleetwing.backends.split.opening import EdgeCloud
+
+_LEAST_BITS = {"int4": 4, "int8": 8, "auto": 8, "none": 16}
+
+
+def fetch_if_usable(model: str | os.PathLike[str], config: EngineConfig, *, is_here: bool = True) -> Path:
+    """The model's folder. `is_here` if its engine will run here."""
+    for path in (config.adapters or {}).values():
+        if not os.path.exists(path):  # noqa: PTH110 - it never raises
+            raise ModelError(f"There is no adapter at {path}")
+
+    def check(folder: Path) -> None:
+        base = load_model(folder, config.attention_window, config.sink_tokens, from_config=True)
+        if config.chat_template is not None:
+            ChatTemplate(folder, config.chat_template)
+        if config.vocab_map is not None:
+            find_vocab_map(folder, config.vocab_map, base.vocab_size)
+        if is_here and config.device == "cuda":
+            card_for(EngineConfig(device="cuda"))
+        check_fit(base, None, config, is_here=is_here)
+        if is_here and (name := draft_name(base, config)):
+            draft = locate_draft(name, base, lambda folder: check_draft_config(base, folder, config))
+            check_draft_config(base, draft, config)
+
+    return fetch_model(model, config.revision, check)
+
+
+def check_draft_config(base: Model, folder: Path, config: EngineConfig) -> None:
+    """An EAGLE head is not counted yet. Its config can be that of a model of one layer, or of none."""
+    with suppress(ModelError):
+        draft = load_model(folder, from_config=True)
+        if len(draft.program.layer_inputs) > 1:
+            check_fit(base, draft, config)
+
+
+def check_fit(
+    base: Model, draft: Model | EagleHead | None, config: EngineConfig, *, is_here: bool = True
+) -> None:
+    """Raises the ConfigError that loading these would end in, if that can be told yet."""
+    program = base.program
+    groups = [KVGroup(ops[0].window, ops[0].sink_tokens, len(ops), 0) for ops in program.attention_groups]
+    wanted_length(groups, config, base.trained_context)
+    if config.edge_layers:
+        from fleetwing.backends.split.slicing import cut
+
+        cut(program, *config.edge_layers)
+        return
+    base = replace(base, vocab_map=None)
+    models = [base, *([draft.model if isinstance(draft, EagleHead) else draft] if draft else [])]
+    is_cpu = config.device == "cpu" or (config.device == "auto" and not system.has_nvidia_gpu())
+    if is_here and is_cpu and not any(_has_unknown_format(model, config) for model in models):
+        _plan_on_cpu(base, draft, config)
+    elif config.memory and config.memory < (least := sum(_least_bytes(model, config) for model in models)):
+        raise ConfigError(
+            f"memory is {format_size(config.memory)}, but the weights alone take at least "
+            f"{format_size(least)}. Give it more memory, or use a smaller model or quantization."
+        )
+
+
+def _plan_on_cpu(base: Model, draft: Model | EagleHead | None, config: EngineConfig) -> None:
+    from fleetwing.backends.cpu.backend import CPUBackend
+
+    with ExitStack() as cleanup:
+
+        def open_blank(model: Model, config: EngineConfig, beside: Backend | None = None) -> Backend:
+            backend = CPUBackend(model, config, getattr(beside, "machine", None), is_blank=True)
+            cleanup.callback(backend.close)
+            return backend
+
+        if draft:
+            backend, drafting = open_both(base, draft, config, open_blank, open_blank)
+        else:
+            backend, drafting = open_blank(base, config), None
+        own = drafting.backend if drafting else None
+        context, encoder = base.trained_context, base.program.encoder
+        plan_memory(backend, config, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
+
+
+def _has_unknown_format(model: Model, config: EngineConfig) -> bool:
+    """Only its tensors tell which layers of a quantized checkpoint are quantized."""
+    checkpoint = model.checkpoint
+    if not isinstance(checkpoint, AssumedCheckpoint) or config.quantization not in ("auto", "none"):
+        return False
+    return bool(scheme_in_config(checkpoint.folder) or scheme_in_own_file(checkpoint.folder))
+
+
+def _least_bytes(model: Model, config: EngineConfig) -> int:
+    ops = [op for graph in model.program.graphs for op in graph.ops]
+    names = {name for op in ops if isinstance(op, Linear) for name in op.weights}
+    names |= {op.table for op in ops if isinstance(op, Embed)}
+    is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)
+    bits = 4 if is_stored else _LEAST_BITS[config.quantization]
+    return sum(math.prod(model.checkpoint.tensors[name].shape) for name in names) * bits // 8
+
+
+logger = logging.getLogger("fleetwing")
+
+_OWN_DRAFT = "draft"  # in a model's folder
+
+
+def find_draft(
+    base: Model, config: EngineConfig, check: Callable[[Path], object] | None = None
+) -> Model | EagleHead | None:
+    """The draft that the settings ask for. `check` may refuse it before its weights are downloaded."""
+    name = draft_name(base, config)
+    if name is None:
+        return None
+    draft = load_draft(name, base, check)
+    kind = "eagle" if isinstance(draft, EagleHead) else "draft"
+    if config.speculation not in (None, "auto", kind):
+        what = "an EAGLE3 head" if kind == "eagle" else "a whole model"
+        raise ConfigError(f"speculation is {config.speculation!r}, but {name} is {what}: use {kind!r}")
+    logger.info("Drafting with %s", name)
+    return draft
+
+
+def open_engine(
+    name: str, model: Model, config: EngineConfig, largest_piece: int
+) -> "tuple[Engine, EdgeCloud | None]":
+    draft = find_draft(model, config, lambda folder: check_draft_config(model, folder, config))
+    check_fit(model, draft, config)
+    split = None
+    if config.edge_layers:
+        from fleetwing.backends.split.opening import EdgeCloud
+
+        split = EdgeCloud(name)
+    backend, speculator = open_with_speculator(model, draft, config, split)
+    try:
+        engine = Engine(
+            backend,
+            config,
+            model.trained_context,
+            speculator=speculator,
+            encoder=model.program.encoder,
+            largest_piece=largest_piece,
+            pipelined=split is not None,
+            vocab_size=model.vocab_size,
+        )
+    except BaseException:
+        backend.close()
+        raise
+    return engine, split
+
+
+def open_with_speculator(
+    base: Model, draft: Model | EagleHead | None, config: EngineConfig, split: "EdgeCloud | None" = None
+) -> tuple[Backend, Speculator | None]:
+    open_base = split.open if split else open_backend
+    if config.speculation == "off":
+        return open_base(base, config), None
+    size: Size = PayingSize(config.tpot_target, split.round_trip_seconds if split else None)
+    if config.fixed_tree:
+        children, levels, nodes = config.fixed_tree
+        size = FixedSize(Shape(children, levels, nodes - 1))
+    drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
+    if draft is None:
+        return open_base(base, config), Speculator(drafters, size)
+    backend, model = open_both(base, draft, config, open_base, open_backend)
+    return backend, Speculator([*drafters, ModelDrafter(model)], size, model)
+
+
+def load_draft(
+    name: str | Path, base: Model, check: Callable[[Path], object] | None = None
+) -> Model | EagleHead:
+    folder = locate_draft(name, base, check)
+    with _blaming_draft(name):
+        readable = as_safetensors(folder)
+        if is_eagle(readable):
+            return load_eagle(readable, base)
+        _require_same_tokenizer(folder, base.checkpoint.folder)
+        draft = load_model(readable)
+        if draft.program.source:
+            raise ModelError("It is an encoder-decoder model")
+        return draft
+
+
+def locate_draft(name: str | Path, base: Model, check: Callable[[Path], object] | None) -> Path:
+    with _blaming_draft(name):
+        if base.program.source:
+            raise ModelError("An encoder-decoder model takes no draft model")
+        return locate_model(name, None, DRAFT._replace(check=check))
+
+
+@contextmanager
+def _blaming_draft(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"Cannot use {name} as the draft: {error}") from error
+
+
+def draft_name(base: Model, config: EngineConfig) -> str | Path | None:
+    if config.draft_model is not None or config.speculation != "eagle":
+        return config.draft_model
+    if not (folder := base.checkpoint.folder / _OWN_DRAFT).is_dir():
+        raise ConfigError(f"speculation is 'eagle', which needs a draft_model or the folder {folder}")
+    return folder
+
+
+def open_both(
+    base: Model,
+    draft: Model | EagleHead,
+    config: EngineConfig,
+    open_base: Callable[[Model, EngineConfig], Backend],
+    open_beside: Callable[[Model, EngineConfig, Backend], Backend],
+) -> tuple[Backend, DraftModel]:
+    with ExitStack() as cleanup:
+        backend = open_base(draft.base if isinstance(draft, EagleHead) else base, config)
+        cleanup.callback(backend.close)
+        group = backend.kv_groups[widest(backend.kv_groups)]
+        model = draft.model if isinstance(draft, EagleHead) else draft
+        model = replace(model, program=within_window(model.program, group))
+        fits_map = not isinstance(draft, EagleHead) and model.vocab_size >= base.vocab_size
+        model = replace(model, vocab_map=base.vocab_map if fits_map else None)
+        own = open_beside(model, replace(config, max_step_tokens=STEP_TOKENS), backend)
+        cleanup.pop_all()
+    if not isinstance(draft, EagleHead):
+        return backend, DraftModel(own, model.vocab_size, range(base.vocab_size))
+    from fleetwing.speculation.features import FeatureKeeper
+
+    keeper = FeatureKeeper(backend, sum(tap.width for tap in draft.base.program.taps))
+    return keeper, DraftModel(own, model.vocab_size, draft.token_ids, keeper)
+
+
+def _require_same_tokenizer(folder: Path, base_folder: Path) -> None:
+    """Added tokens may differ, as between a model and its chat version. They only cost a few guesses."""
+    own, base = folder / "tokenizer.json", base_folder / "tokenizer.json"
+    if own.is_file() and own.read_bytes() == base.read_bytes():
+        return
+    models = [read_json(path).get("model") for path in (own, base)]
+    ours, theirs = (model.get("vocab") if isinstance(model, dict) else None for model in models)
+    if ours != theirs:
+        raise ModelError("Its tokenizer has another vocabulary than the base model's")
