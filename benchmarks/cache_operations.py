@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS
-from fleetwing.cache.keys import History
-from fleetwing.cache.manager import GroupPlan, KVCache
+from fleetwing.backends.step import BLOCK_TOKENS
+from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
+from fleetwing.cache.hashing import TokenHashes
 from fleetwing.params import Retention, RetentionRange
 
 SIZES = (10_000, 100_000)
@@ -53,21 +53,23 @@ WORKLOADS = [
 ]
 
 
-def serve(cache: KVCache, prompts: list[Prompt]) -> float:
+def serve(cache: KVCacheCoordinator, prompts: list[Prompt]) -> float:
     """Microseconds to admit, commit and release one request."""
     retentions = [Retention(ranges=[RetentionRange(0, None, priority, 3600)]) for priority in (30, 35, 40)]
     started = time.perf_counter()
     for id, prompt in enumerate(prompts):
-        lease = cache.admit(id, History(prompt, BLOCK_TOKENS), retention=retentions[id % 3])
-        cache.grow(id, len(prompt) - lease.length)
+        lease = cache.admit(id, TokenHashes(prompt, BLOCK_TOKENS), retention=retentions[id % 3])
+        cache.allocate_slots(id, len(prompt) - lease.length)
         cache.commit(id, len(prompt))
         cache.release(id)
         cache.refresh()
     return (time.perf_counter() - started) / len(prompts) * 1e6
 
 
-def full_cache(size: int, fill: Callable[[], Prompt]) -> tuple[KVCache, list[Prompt]]:
-    cache = KVCache([GroupPlan(size, size // 10)], EmptyBlocks(), block_tokens=BLOCK_TOKENS, step_tokens=512)
+def full_cache(size: int, fill: Callable[[], Prompt]) -> tuple[KVCacheCoordinator, list[Prompt]]:
+    cache = KVCacheCoordinator(
+        [GroupPlan(size, size // 10)], EmptyBlocks(), block_tokens=BLOCK_TOKENS, step_tokens=512
+    )
     prompts = []
     while cache.stats().evictions < size // 10:  # until the secondary tier is full too
         prompts += [fill() for _ in range(REQUESTS)]

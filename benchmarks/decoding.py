@@ -34,16 +34,16 @@ class Total:
 def decode(llm: LLM, subject: str, params: SamplingParams) -> Total:
     """Watches from the engine's thread, since a stream's reader would compete with it for the cores."""
     runtime = llm._runtime
-    job = runtime.prepare_chat([{"role": "user", "content": f"Write {subject} as JSON."}], params)
+    processor = runtime.prepare_chat([{"role": "user", "content": f"Write {subject} as JSON."}], params)
     arrivals: list[tuple[int, float]] = []  # for each token, its step and its time
 
     def watch(delta):
         if delta.token_ids:
             arrivals.append((runtime.engine.status().steps, time.perf_counter()))
 
-    job.on_delta = watch
-    runtime.submit([job])
-    if error := job.future.result().error:
+    processor.on_delta = watch
+    runtime.submit([processor])
+    if error := processor.future.result().error:
         raise SystemExit(f"{subject}: {error}")
     (first_step, start), (last_step, end) = arrivals[0], arrivals[-1]
     if first_step == last_step:

@@ -22,9 +22,9 @@ import transformers
 
 from fleetwing import LLM, FleetwingError, SamplingParams
 from fleetwing.backends import open_backend
-from fleetwing.backends.base import BLOCK_TOKENS, Draw, Step
 from fleetwing.backends.cuda.profiling import bandwidth
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
 from fleetwing.config import EngineConfig
 from fleetwing.models import load_model
 
@@ -80,14 +80,14 @@ def difference_from_reference(name, folder, tokens):
     ids = np.random.default_rng(0).integers(0, model.vocab_size, tokens + 3).tolist()
     table, results = list(range(len(ids) // BLOCK_TOKENS + 1)), []
     spans = [(0, tokens), *((at, at + 1) for at in range(tokens, len(ids)))]
-    steps = [Step(ids[a:b], [0, b - a], [b], [[table]], [Draw(b - a - 1)]) for a, b in spans]
-    for backend in (
+    steps = [Step(ids[a:b], [0, b - a], [b], [[table]], [SampleRequest(b - a - 1)]) for a, b in spans]
+    for runner in (
         open_backend(model, EngineConfig(device="cuda", max_step_tokens=tokens)),
-        ReferenceBackend(model),
+        ReferenceRunner(model),
     ):
-        with closing(backend):
-            backend.allocate_kv([len(table)])
-            results.append(torch.tensor(np.concatenate([*map(backend.logits, steps)])).log_softmax(-1))
+        with closing(runner):
+            runner.allocate_kv([len(table)])
+            results.append(torch.tensor(np.concatenate([*map(runner.logits, steps)])).log_softmax(-1))
     return (results[0] - results[1]).abs().max().item()
 
 
@@ -124,15 +124,15 @@ def time_ours(folder, config, arguments):
             results = llm.generate(prompts, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
             assert all(len(result.outputs[0].token_ids) == count for result in results)
 
-        backend = llm._runtime.engine.backend
-        matrices = backend._shared.weights.matrices
+        runner = llm._runtime.engine.runner
+        matrices = runner._shared.weights.matrices
         unread = 0 if config.tie_word_embeddings else matrices["model.embed_tokens.weight",].nbytes
         context = arguments.prompt_tokens + arguments.new_tokens / 2
-        kv_bytes = context * sum(group.block_bytes for group in backend.kv_groups) / BLOCK_TOKENS
+        kv_bytes = context * sum(group.block_bytes for group in runner.kv_groups) / BLOCK_TOKENS
         return [
             (
                 *rates(generate, config.vocab_size, batch, arguments),
-                backend.weight_bytes - unread + batch * kv_bytes,
+                runner.weight_bytes - unread + batch * kv_bytes,
             )
             for batch in arguments.batch_sizes
         ]
@@ -173,8 +173,8 @@ def main(argv=None):
     try:
         with tempfile.TemporaryDirectory() as folder:
             save_model("toy", Path(folder))
-            with closing(open_backend(load_model(Path(folder)), EngineConfig(device="cuda"))) as backend:
-                card, bytes_per_second = backend.settings["card"], bandwidth(backend.device)
+            with closing(open_backend(load_model(Path(folder)), EngineConfig(device="cuda"))) as runner:
+                card, bytes_per_second = runner.settings["card"], bandwidth(runner.device)
         versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
         print(f"{card}: {bytes_per_second / 1e9:,.0f} GB/s measured; {versions}")
         for name in arguments.models:

@@ -32,7 +32,7 @@ class _Turns:
     def answer(self, side: int, llm: LLM, chats: list[object], params: SamplingParams) -> Answered:
         engine, waited, has_drawn = llm._runtime.engine, 0.0, False
         # Trees are sized by what steps cost, which must not include the other engine's turns.
-        engine._stepper._clock = lambda: perf_counter() - waited
+        engine._core._clock = lambda: perf_counter() - waited
 
         def step_in_turn(step):
             nonlocal waited, has_drawn
@@ -44,9 +44,9 @@ class _Turns:
             sleep(0.002)  # The other engine's threads spin for a moment.
             self._since = perf_counter()
             waited += self._since - asked
-            handle = engine.backend.step(step)
+            handle = engine.runner.step(step)
             if not has_drawn:
-                self._seconds[side], self._since, has_drawn = 0.0, perf_counter(), bool(step.draws)
+                self._seconds[side], self._since, has_drawn = 0.0, perf_counter(), bool(step.samples)
             return handle
 
         try:

@@ -9,7 +9,7 @@ from support.random_models import save_random_llama
 from support.random_vision_models import save_random_qwen_vl, save_random_smolvlm
 
 from fleetwing import LLM, ConfigError
-from fleetwing.backends.cpu.layout import Layout
+from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.models import load_model
 
 
@@ -47,5 +47,5 @@ def test_the_config_alone_gives_the_size_of_the_weights(tmp_path, family):
     (tmp_path / "bare").mkdir()
     shutil.copy(tmp_path / "whole/config.json", tmp_path / "bare")
     whole, bare = load_model(tmp_path / "whole"), load_model(tmp_path / "bare", from_config=True)
-    assert Layout(bare, "int8").size == Layout(whole, "int8").size
-    assert Layout(bare, "none").size <= Layout(whole, "none").size
+    assert WeightLayout(bare, "int8").size == WeightLayout(whole, "int8").size
+    assert WeightLayout(bare, "none").size <= WeightLayout(whole, "none").size

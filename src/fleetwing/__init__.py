@@ -9,12 +9,11 @@ from importlib import import_module
 TYPE_CHECKING = False  # Importing `typing` would lengthen the time in which Ctrl-C gives a traceback.
 
 if TYPE_CHECKING:
-    from fleetwing.cache.events import CacheEvent
-    from fleetwing.cache.stats import CacheStats
+    from fleetwing.cache.events import CacheEvent, CacheStats
     from fleetwing.engine.pins import Pin
     from fleetwing.errors import ConfigError, EngineError, FleetwingError, ModelError, RequestError
-    from fleetwing.frontend.asynchronous import AsyncLLM, AsyncPin
-    from fleetwing.frontend.blocking import LLM
+    from fleetwing.frontend.async_llm import AsyncLLM, AsyncPin
+    from fleetwing.frontend.llm import LLM
     from fleetwing.params import Retention, RetentionRange, SamplingParams
     from fleetwing.results import Delta, Metrics, Output, Result, ToolCall
 
@@ -43,12 +42,11 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "cache.events": ("CacheEvent",),
-    "cache.stats": ("CacheStats",),
+    "cache.events": ("CacheEvent", "CacheStats"),
     "engine.pins": ("Pin",),
     "errors": ("ConfigError", "EngineError", "FleetwingError", "ModelError", "RequestError"),
-    "frontend.asynchronous": ("AsyncLLM", "AsyncPin"),
-    "frontend.blocking": ("LLM",),
+    "frontend.async_llm": ("AsyncLLM", "AsyncPin"),
+    "frontend.llm": ("LLM",),
     "params": ("Retention", "RetentionRange", "SamplingParams"),
     "results": ("Delta", "Metrics", "Output", "Result", "ToolCall"),
 }

@@ -15,29 +15,26 @@ from typing import TYPE_CHECKING
 
 from fleetwing import system
 from fleetwing.backends import card_for, open_backend
-from fleetwing.backends.base import Backend, KVGroup, widest
+from fleetwing.backends.step import KVGroup, ModelRunner, widest_group
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.memory import plan_memory, wanted_length
 from fleetwing.errors import ConfigError, ModelError, format_size
 from fleetwing.frontend.text.chat_template import ChatTemplate
-from fleetwing.ir.program import Embed, Linear
+from fleetwing.ir.ops import Embed, Linear
 from fleetwing.models import Model, fetch_model, load_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
 from fleetwing.sources.checkpoint import AssumedCheckpoint
 from fleetwing.sources.hub import DRAFT, locate_model
 from fleetwing.sources.json_files import read_json
 from fleetwing.sources.pickles import as_safetensors
-from fleetwing.sources.schemes import scheme_in_config, scheme_in_own_file
+from fleetwing.sources.quantized.schemes import scheme_in_config, scheme_in_own_file
 from fleetwing.sources.vocab_map import find_vocab_map
-from fleetwing.speculation.draft_model import STEP_TOKENS, DraftModel
-from fleetwing.speculation.drafter import Drafter
-from fleetwing.speculation.growth import ModelDrafter
-from fleetwing.speculation.lookup import LookupDrafter
-from fleetwing.speculation.merged_groups import within_window
-from fleetwing.speculation.sizing import FixedSize, PayingSize, Size
+from fleetwing.speculation.drafters.base import Drafter, TreeShape
+from fleetwing.speculation.drafters.lookup import LookupDrafter
+from fleetwing.speculation.drafters.model import STEP_TOKENS, DraftModel, ModelDrafter, within_window
+from fleetwing.speculation.sizing import AdaptiveSizer, DraftSizer, FixedSizer
 from fleetwing.speculation.speculator import Speculator
-from fleetwing.speculation.tree import Shape
 
 if TYPE_CHECKING:
     from fleetwing.backends.split.opening import EdgeCloud
@@ -100,22 +97,22 @@ def check_fit(
 
 
 def _plan_on_cpu(base: Model, draft: Model | EagleHead | None, config: EngineConfig) -> None:
-    from fleetwing.backends.cpu.backend import CPUBackend
+    from fleetwing.backends.cpu.runner import CPURunner
 
     with ExitStack() as cleanup:
 
-        def open_blank(model: Model, config: EngineConfig, beside: Backend | None = None) -> Backend:
-            backend = CPUBackend(model, config, getattr(beside, "machine", None), is_blank=True)
-            cleanup.callback(backend.close)
-            return backend
+        def open_blank(model: Model, config: EngineConfig, beside: ModelRunner | None = None) -> ModelRunner:
+            runner = CPURunner(model, config, getattr(beside, "machine", None), is_blank=True)
+            cleanup.callback(runner.close)
+            return runner
 
         if draft:
-            backend, drafting = open_both(base, draft, config, open_blank, open_blank)
+            runner, drafting = open_both(base, draft, config, open_blank, open_blank)
         else:
-            backend, drafting = open_blank(base, config), None
-        own = drafting.backend if drafting else None
+            runner, drafting = open_blank(base, config), None
+        own = drafting.runner if drafting else None
         context, encoder = base.trained_context, base.program.encoder
-        plan_memory(backend, config, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
+        plan_memory(runner, config, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
 
 
 def _has_unknown_format(model: Model, config: EngineConfig) -> bool:
@@ -157,7 +154,7 @@ def find_draft(
 
 
 def open_engine(
-    name: str, model: Model, config: EngineConfig, largest_piece: int
+    name: str, model: Model, config: EngineConfig, largest_span: int
 ) -> "tuple[Engine, EdgeCloud | None]":
     draft = find_draft(model, config, lambda folder: check_draft_config(model, folder, config))
     check_fit(model, draft, config)
@@ -166,39 +163,39 @@ def open_engine(
         from fleetwing.backends.split.opening import EdgeCloud
 
         split = EdgeCloud(name)
-    backend, speculator = open_with_speculator(model, draft, config, split)
+    runner, speculator = open_with_speculator(model, draft, config, split)
     try:
         engine = Engine(
-            backend,
+            runner,
             config,
             model.trained_context,
             speculator=speculator,
             encoder=model.program.encoder,
-            largest_piece=largest_piece,
+            largest_span=largest_span,
             pipelined=split is not None,
             vocab_size=model.vocab_size,
         )
     except BaseException:
-        backend.close()
+        runner.close()
         raise
     return engine, split
 
 
 def open_with_speculator(
     base: Model, draft: Model | EagleHead | None, config: EngineConfig, split: "EdgeCloud | None" = None
-) -> tuple[Backend, Speculator | None]:
+) -> tuple[ModelRunner, Speculator | None]:
     open_base = split.open if split else open_backend
     if config.speculation == "off":
         return open_base(base, config), None
-    size: Size = PayingSize(config.tpot_target, split.round_trip_seconds if split else None)
+    size: DraftSizer = AdaptiveSizer(config.tpot_target, split.round_trip_seconds if split else None)
     if config.fixed_tree:
         children, levels, nodes = config.fixed_tree
-        size = FixedSize(Shape(children, levels, nodes - 1))
+        size = FixedSizer(TreeShape(children, levels, nodes - 1))
     drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
     if draft is None:
         return open_base(base, config), Speculator(drafters, size)
-    backend, model = open_both(base, draft, config, open_base, open_backend)
-    return backend, Speculator([*drafters, ModelDrafter(model)], size, model)
+    runner, model = open_both(base, draft, config, open_base, open_backend)
+    return runner, Speculator([*drafters, ModelDrafter(model)], size, model)
 
 
 def load_draft(
@@ -243,24 +240,24 @@ def open_both(
     base: Model,
     draft: Model | EagleHead,
     config: EngineConfig,
-    open_base: Callable[[Model, EngineConfig], Backend],
-    open_beside: Callable[[Model, EngineConfig, Backend], Backend],
-) -> tuple[Backend, DraftModel]:
+    open_base: Callable[[Model, EngineConfig], ModelRunner],
+    open_beside: Callable[[Model, EngineConfig, ModelRunner], ModelRunner],
+) -> tuple[ModelRunner, DraftModel]:
     with ExitStack() as cleanup:
-        backend = open_base(draft.base if isinstance(draft, EagleHead) else base, config)
-        cleanup.callback(backend.close)
-        group = backend.kv_groups[widest(backend.kv_groups)]
+        runner = open_base(draft.base if isinstance(draft, EagleHead) else base, config)
+        cleanup.callback(runner.close)
+        group = runner.kv_groups[widest_group(runner.kv_groups)]
         model = draft.model if isinstance(draft, EagleHead) else draft
         model = replace(model, program=within_window(model.program, group))
         fits_map = not isinstance(draft, EagleHead) and model.vocab_size >= base.vocab_size
         model = replace(model, vocab_map=base.vocab_map if fits_map else None)
-        own = open_beside(model, replace(config, max_step_tokens=STEP_TOKENS), backend)
+        own = open_beside(model, replace(config, max_step_tokens=STEP_TOKENS), runner)
         cleanup.pop_all()
     if not isinstance(draft, EagleHead):
-        return backend, DraftModel(own, model.vocab_size, range(base.vocab_size))
+        return runner, DraftModel(own, model.vocab_size, range(base.vocab_size))
     from fleetwing.speculation.features import FeatureKeeper
 
-    keeper = FeatureKeeper(backend, sum(tap.width for tap in draft.base.program.taps))
+    keeper = FeatureKeeper(runner, sum(tap.width for tap in draft.base.program.taps))
     return keeper, DraftModel(own, model.vocab_size, draft.token_ids, keeper)
 
 

@@ -86,7 +86,7 @@ def has_nvidia_gpu() -> bool:
     return not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0
 
 
-def favour_steps() -> None:
+def tune_for_serving() -> None:
     """For a process that serves, once its model is loaded."""
     # After each step the engine needs the GIL back. By default another thread could keep it for 5 ms.
     sys.setswitchinterval(0.0005)

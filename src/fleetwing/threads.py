@@ -10,7 +10,7 @@ Arguments = TypeVarTuple("Arguments")
 Result = TypeVar("Result")
 
 
-class Workers:
+class WorkerPool:
     """A queue of work for at most so many threads, which last only while there is any.
 
     `ThreadPoolExecutor` refuses work once the main thread has ended, though a script's other threads go on.

@@ -24,8 +24,8 @@ from backends.running import log_softmax, logits_of
 from scipy.special import expit, ndtr, softmax
 
 from fleetwing.backends.key_bias import key_waves
-from fleetwing.backends.reference import ReferenceBackend
-from fleetwing.ir.program import Embed, Linear, Norm, SelectRows, Value
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.ir.ops import Embed, Linear, Norm, SelectRows, Value
 
 # What fp32 may lose in a sum, as a share of the sum of its terms' sizes.
 ROUNDING = 2e-6
@@ -250,7 +250,7 @@ def _check_against_reference(model, run, logits):
         for name, part in zip(names, parts, strict=True):
             tensors[name] = part[: tensors[name].shape[0], : tensors[name].shape[1]]
     rounded = SimpleNamespace(**vars(model.checkpoint), read=tensors.get)
-    expected = logits_of(ReferenceBackend(replace(model, checkpoint=rounded)), run.ids, [len(run.ids)])
+    expected = logits_of(ReferenceRunner(replace(model, checkpoint=rounded)), run.ids, [len(run.ids)])
     quantized = any(matrix.steps is not None for matrix in run.matrices.values())
     noise = np.abs(logits - expected).mean() / expected.std()
     narrow = run.sums_are_narrow(run.matrices[model.program.body[2].weights])

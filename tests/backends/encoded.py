@@ -7,12 +7,12 @@ import numpy as np
 from backends.running import chunks, scattered_table, step_for
 from safetensors.numpy import save_file
 
-from fleetwing.backends.base import Overlaid
-from fleetwing.ir.program import Heads, Linear
+from fleetwing.backends.step import OverlayRows
+from fleetwing.ir.ops import Heads, Linear
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.checkpoint import Checkpoint
 
 WIDTH, PATCH, VOCAB, RADIUS = 72, 27, 150, 9
@@ -105,7 +105,7 @@ def adapter_for(model):
         for layer, weight in zip(op.layers, op.weights, strict=True):
             outputs, inputs = model.checkpoint.tensors[weight].shape
             factors = rng.normal(0, inputs**-0.5, (3, inputs)), rng.normal(0, 0.2, (outputs, 3))
-            layers[layer] = LowRank(*(each.astype(np.float16).astype(np.float32) for each in factors))
+            layers[layer] = LoRAFactors(*(each.astype(np.float16).astype(np.float32) for each in factors))
     return Adapter(layers, b"adapter")
 
 
@@ -122,18 +122,20 @@ def encoder_input(model, rows):
     )
 
 
-def logits_after(backend, model, encoded, ids, sizes=(32,), adapter=-1):
+def logits_after(runner, model, encoded, ids, sizes=(32,), adapter=-1):
     """The logits of `ids`, which follow the tokens that stand for `encoded`."""
     given = len(encoded)
     ids = [0] * given + ids
     table, logits = scattered_table(len(ids)), []
     shifts = np.random.default_rng(2).integers(-20, 20, (len(ids), 3), np.int32)
-    backend.allocate_kv([len(table)] * len(backend.kv_groups))
+    runner.allocate_kv([len(table)] * len(runner.kv_groups))
     for chunk, end in chunks(ids, sizes):
         start = end - len(chunk)
-        step, values = step_for(backend, chunk, end, table), encoded[start:end]
-        step = replace(step, draws=step.draws[len(values) :], adapters=[adapter], shifts=shifts[start:end])
-        step.overlay = Overlaid(np.arange(len(values), dtype=np.int32), values) if len(values) else None
+        step, values = step_for(runner, chunk, end, table), encoded[start:end]
+        step = replace(
+            step, samples=step.samples[len(values) :], adapters=[adapter], shifts=shifts[start:end]
+        )
+        step.overlay = OverlayRows(np.arange(len(values), dtype=np.int32), values) if len(values) else None
         step.source_lengths = [given] if model.program.source else []
-        logits += list(backend.logits(step))
+        logits += list(runner.logits(step))
     return np.array(logits)

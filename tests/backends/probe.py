@@ -6,11 +6,11 @@ from safetensors.numpy import save_file
 from support.quantized_models import fp8_channels, mixed, packed, save_quantized
 from support.random_models import CONFIG, random_tensors
 
-from fleetwing.ir.program import Heads
+from fleetwing.ir.ops import Heads
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.sources.checkpoint import Checkpoint
-from fleetwing.sources.quantized_layers import merge_quantized_layers
+from fleetwing.sources.quantized.layers import merge_quantized_layers
 
 WIDTH, INNER, VOCAB, RADIUS = 72, 88, 150, 40
 # Attention's rows are tokens times query heads for each KV head, so only the last reaches every tile height.

@@ -6,14 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from fleetwing.backends import open_backend
-from fleetwing.backends.base import BLOCK_TOKENS, Draw, Step
+from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
 from fleetwing.config import EngineConfig
 
 # Tiles are up to 12 rows high, so these sizes reach every height, alone and after whole tiles.
 EVERY_HEIGHT = (*range(1, 14), 31)
 
 
-def cpu_backend(model, vocab_map=None, **options):
+def cpu_runner(model, vocab_map=None, **options):
     return open_backend(
         replace(model, vocab_map=vocab_map), EngineConfig(**{"quantization": "none", "threads": 2} | options)
     )
@@ -38,27 +38,27 @@ def chunks(ids, sizes, start=0):
         yield chunk, start
 
 
-def step_for(backend, chunk, context, table):
-    draws = [Draw(row, logprobs=0) for row in range(len(chunk))]
-    return Step(chunk, [0, len(chunk)], [context], [[table]] * len(backend.kv_groups), draws)
+def step_for(runner, chunk, context, table):
+    samples = [SampleRequest(row, logprobs=0) for row in range(len(chunk))]
+    return Step(chunk, [0, len(chunk)], [context], [[table]] * len(runner.kv_groups), samples)
 
 
-def feed(backend, ids, table, sizes=(32,), start=0):
+def feed(runner, ids, table, sizes=(32,), start=0):
     """The logits of each token from `start` on."""
-    return np.concatenate([backend.logits(step_for(backend, *c, table)) for c in chunks(ids, sizes, start)])
+    return np.concatenate([runner.logits(step_for(runner, *c, table)) for c in chunks(ids, sizes, start)])
 
 
-def fill(backend, ids, table):
+def fill(runner, ids, table):
     """Computes the tokens' keys and values, and no logits."""
     for chunk, context in chunks(ids, [512]):
-        backend.step(Step(chunk, [0, len(chunk)], [context], [[table]] * len(backend.kv_groups))).result()
+        runner.step(Step(chunk, [0, len(chunk)], [context], [[table]] * len(runner.kv_groups))).result()
 
 
-def logits_of(backend, ids, sizes=(32,)):
+def logits_of(runner, ids, sizes=(32,)):
     """The logits of each token, from an empty cache."""
     table = scattered_table(len(ids))
-    backend.allocate_kv([len(table)] * len(backend.kv_groups))
-    return feed(backend, ids, table, sizes)
+    runner.allocate_kv([len(table)] * len(runner.kv_groups))
+    return feed(runner, ids, table, sizes)
 
 
 def log_softmax(logits):

@@ -14,8 +14,8 @@ from support.random_adapters import ALL_LAYERS, save_peft_adapter
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.base import NO_ADAPTER, Draw, Step
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import NO_ADAPTER, SampleRequest, Step
 from fleetwing.errors import ModelError
 from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
@@ -45,18 +45,18 @@ def saved(folder, tmp_path):
     return tmp_path
 
 
-def logprobs(backend, slots, tokens=TOKENS):
-    backend.allocate_kv([len(slots)])
+def logprobs(runner, slots, tokens=TOKENS):
+    runner.allocate_kv([len(slots)])
     size = len(tokens)
     step = Step(
         tokens * len(slots),
         [size * index for index in range(len(slots) + 1)],
         [size] * len(slots),
         [[[index] for index in range(len(slots))]],
-        [Draw(row, token=tokens[(row + 1) % size], logprobs=0) for row in range(size * len(slots))],
+        [SampleRequest(row, token=tokens[(row + 1) % size], logprobs=0) for row in range(size * len(slots))],
         slots,
     )
-    return np.array([drawn.logprob for drawn in backend.step(step).result()]).reshape(len(slots), size)
+    return np.array([sampled.logprob for sampled in runner.step(step).result()]).reshape(len(slots), size)
 
 
 def oracle_logprobs(model, tokens):
@@ -71,9 +71,9 @@ def test_matches_peft(folder, tmp_path, each_target, variant):
     tokens = each_target.sized(TOKENS, TOKENS[:8])
     expected = oracle_logprobs(save_peft_adapter(folder, tmp_path, **VARIANTS[variant]), tokens)
     model = load_model(folder)
-    for backend in ReferenceBackend(model), each_target.open(model):
-        slot = backend.load_adapter(read_adapter(tmp_path, model))
-        adapted, base = logprobs(backend, [slot, NO_ADAPTER], tokens)
+    for runner in ReferenceRunner(model), each_target.open(model):
+        slot = runner.load_adapter(read_adapter(tmp_path, model))
+        adapted, base = logprobs(runner, [slot, NO_ADAPTER], tokens)
         assert np.abs(adapted - expected).max() < 0.02
         assert np.abs(base - expected).max() > 0.3
 
@@ -94,25 +94,25 @@ def test_a_real_model_matches_peft_through_the_api(smol_folder, tmp_path):
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
 def test_a_mixed_step_equals_each_alone(folder, tmp_path, target, quantization):
     model, tokens = load_model(folder), target.sized(TOKENS, TOKENS[:1])
-    backend = target.open(model, quantization=quantization)
+    runner = target.open(model, quantization=quantization)
     slots = [NO_ADAPTER]
     for seed, variant in enumerate(["plain", "patterns", "head"]):
         save_peft_adapter(folder, tmp_path / variant, seed=seed, **VARIANTS[variant])
-        slots.append(backend.load_adapter(read_adapter(tmp_path / variant, model)))
-    alone = {slot: logprobs(backend, [slot], tokens)[0] for slot in slots}
+        slots.append(runner.load_adapter(read_adapter(tmp_path / variant, model)))
+    alone = {slot: logprobs(runner, [slot], tokens)[0] for slot in slots}
     assert len({row.tobytes() for row in alone.values()}) == len(slots)
     mixed = [slots[index] for index in (1, 0, 3, 2, 1, 3, 0)]
-    assert np.array_equal(logprobs(backend, mixed, tokens), [alone[slot] for slot in mixed])
+    assert np.array_equal(logprobs(runner, mixed, tokens), [alone[slot] for slot in mixed])
 
 
 def test_a_reused_slot_keeps_nothing_of_the_last_adapter(folder, saved, target):
     model = load_model(folder)
     save_peft_adapter(folder, saved / "small", **VARIANTS["some layers"])
-    backend = target.open(model, quantization="auto")
-    large, small = (backend.load_adapter(read_adapter(path, model)) for path in (saved, saved / "small"))
-    backend.unload_adapter(large)
-    assert backend.load_adapter(read_adapter(saved / "small", model)) == large
-    assert np.array_equal(*logprobs(backend, [large, small], target.sized(TOKENS, TOKENS[:2])))
+    runner = target.open(model, quantization="auto")
+    large, small = (runner.load_adapter(read_adapter(path, model)) for path in (saved, saved / "small"))
+    runner.unload_adapter(large)
+    assert runner.load_adapter(read_adapter(saved / "small", model)) == large
+    assert np.array_equal(*logprobs(runner, [large, small], target.sized(TOKENS, TOKENS[:2])))
 
 
 def test_edge_llm_file_is_the_same_adapter(folder, saved):

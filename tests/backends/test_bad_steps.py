@@ -8,19 +8,19 @@ import pytest
 from backends.probe import VOCAB, probe_model
 from backends.running import assert_same_bits
 
-from fleetwing.backends.base import NO_BLOCK, Draw, Step
-from fleetwing.ir.program import Heads
+from fleetwing.backends.step import NO_BLOCK, SampleRequest, Step
+from fleetwing.ir.ops import Heads
 
-GOOD = Step([5, 6, 7], [0, 2, 3], [2, 1], [[[0], [1]]] * 2, [Draw(1), Draw(2)])
+GOOD = Step([5, 6, 7], [0, 2, 3], [2, 1], [[[0], [1]]] * 2, [SampleRequest(1), SampleRequest(2)])
 LARGEST = 2**31 - 1
 
 
 @pytest.fixture
-def backend(probe, target, tmp_path):
+def runner(probe, target, tmp_path):
     model = probe_model(tmp_path, heads=[Heads(1, 1, 16)] * 2) if target.is_interpreted else probe()
-    backend = target.open(model, max_step_tokens=8)
-    backend.allocate_kv([4, 4])
-    return backend
+    runner = target.open(model, max_step_tokens=8)
+    runner.allocate_kv([4, 4])
+    return runner
 
 
 @pytest.mark.parametrize(
@@ -49,24 +49,24 @@ def backend(probe, target, tmp_path):
             {"context_lengths": [128, 1], "block_tables": [[[0] * 4, [1]], [[NO_BLOCK, 0, 2, 3], [1]]]},
             "block id",
         ),
-        ({"draws": [Draw(3)]}, "row"),
-        ({"draws": [Draw(-1)]}, "row"),
-        ({"draws": [Draw(0, token=VOCAB)]}, "token"),
-        ({"draws": [Draw(0), Draw(1)] * 50_000}, "too many draws"),
+        ({"draws": [SampleRequest(3)]}, "row"),
+        ({"draws": [SampleRequest(-1)]}, "row"),
+        ({"draws": [SampleRequest(0, token=VOCAB)]}, "token"),
+        ({"draws": [SampleRequest(0), SampleRequest(1)] * 50_000}, "too many draws"),
     ],
 )
-def test_a_malformed_step_is_refused(backend, target, fault, complaint):
-    expected = None if target.is_interpreted else backend.logits(GOOD)  # The last test covers it there.
-    backend.step(replace(GOOD, draws=[]))
+def test_a_malformed_step_is_refused(runner, target, fault, complaint):
+    expected = None if target.is_interpreted else runner.logits(GOOD)  # The last test covers it there.
+    runner.step(replace(GOOD, samples=[]))
     with pytest.raises(ValueError, match=complaint):
-        backend.step(replace(GOOD, **fault)).result()
+        runner.step(replace(GOOD, **fault)).result()
     if expected is not None:
-        assert_same_bits(backend.logits(GOOD), expected)
+        assert_same_bits(runner.logits(GOOD), expected)
 
 
-def test_a_number_beyond_32_bits_is_not_cut_down(backend):
+def test_a_number_beyond_32_bits_is_not_cut_down(runner):
     with pytest.raises((TypeError, ValueError)):
-        backend.step(replace(GOOD, token_ids=[5, 6, 2**32 + 7])).result()
+        runner.step(replace(GOOD, token_ids=[5, 6, 2**32 + 7])).result()
 
 
 def test_a_step_needs_its_pools(probe, target):
@@ -74,12 +74,12 @@ def test_a_step_needs_its_pools(probe, target):
         target.open(probe()).step(GOOD).result()
 
 
-def test_a_step_may_draw_nothing(backend):
-    assert backend.step(replace(GOOD, draws=[])).result() == []
+def test_a_step_may_draw_nothing(runner):
+    assert runner.step(replace(GOOD, samples=[])).result() == []
 
 
-def test_steps_with_random_faults_leave_the_back_end_sound(backend, target):
-    expected, rng = backend.logits(GOOD), random.Random(0)
+def test_steps_with_random_faults_leave_the_back_end_sound(runner, target):
+    expected, rng = runner.logits(GOOD), random.Random(0)
 
     def spoiled(value):
         if isinstance(value, list):
@@ -90,7 +90,7 @@ def test_steps_with_random_faults_leave_the_back_end_sound(backend, target):
     for _ in range(tries):
         fields = (GOOD.token_ids, GOOD.query_offsets, GOOD.context_lengths, GOOD.block_tables)
         with contextlib.suppress(ValueError):
-            backend.step(Step(*map(spoiled, fields), [Draw(row) for row in spoiled([1, 2])])).result()
+            runner.step(Step(*map(spoiled, fields), [SampleRequest(row) for row in spoiled([1, 2])])).result()
             accepted += 1
     assert tries / 30 < accepted < tries * 29 / 30
-    assert_same_bits(backend.logits(GOOD), expected)
+    assert_same_bits(runner.logits(GOOD), expected)

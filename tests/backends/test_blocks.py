@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from backends.layouts import read_tiles
 from backends.probe import KV_TYPES, probe_ids, probe_model
-from backends.running import assert_same_bits, cpu_backend, feed, fill
+from backends.running import assert_same_bits, cpu_runner, feed, fill
 from support.random_models import save_random_llama
 
-from fleetwing.backends.base import BLOCK_TOKENS
-from fleetwing.backends.reference import ReferenceBackend
-from fleetwing.ir.program import Heads
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import BLOCK_TOKENS
+from fleetwing.ir.ops import Heads
 from fleetwing.models import load_model
 
 
@@ -29,22 +29,22 @@ def open_probe(probe, target, kv_type, tmp_path):
         model = probe_model(tmp_path, heads=[Heads(1, 1, 16), Heads(2, 1, 24)])
         return lambda: target.open(model, kv_dtype=kv_type)
     if kv_type == "reference":
-        return lambda: ReferenceBackend(probe())
+        return lambda: ReferenceRunner(probe())
     return lambda: target.open(probe(), kv_dtype=kv_type)
 
 
-def pattern(blocks, backend):
-    return np.random.default_rng(0).integers(0, 256, (blocks, backend.kv_groups[0].block_bytes), np.uint8)
+def pattern(blocks, runner):
+    return np.random.default_rng(0).integers(0, 256, (blocks, runner.kv_groups[0].block_bytes), np.uint8)
 
 
 @pytest.mark.parametrize("kv_type", KV_TYPES)
 def test_k2_any_bytes_survive_import_and_export(wide_model, target, kv_type):
-    backend = target.open(wide_model, kv_dtype=kv_type)
-    backend.allocate_kv([4])
-    data = pattern(3, backend)
-    backend.import_blocks(0, [3, 0, 2], data)
-    exported = backend.export_blocks(0, [3, 0, 2, 1])
-    backend.import_blocks(0, [3], data[1:2])  # An export is a copy, so this must not show in it.
+    runner = target.open(wide_model, kv_dtype=kv_type)
+    runner.allocate_kv([4])
+    data = pattern(3, runner)
+    runner.import_blocks(0, [3, 0, 2], data)
+    exported = runner.export_blocks(0, [3, 0, 2, 1])
+    runner.import_blocks(0, [3], data[1:2])  # An export is a copy, so this must not show in it.
     np.testing.assert_array_equal(exported[:3], data)
     assert not exported[3].any()
 
@@ -52,14 +52,14 @@ def test_k2_any_bytes_survive_import_and_export(wide_model, target, kv_type):
 @pytest.mark.filterwarnings("ignore:invalid value")  # Random bytes include signalling NaNs.
 @pytest.mark.parametrize("kv_type", KV_TYPES)
 def test_k2_a_partial_copy_moves_its_slots_and_no_other_bit(wide_model, kv_type):
-    backend = cpu_backend(wide_model, kv_dtype=kv_type)
-    backend.allocate_kv([3])
-    before = pattern(3, backend)
+    runner = cpu_runner(wide_model, kv_dtype=kv_type)
+    runner.allocate_kv([3])
+    before = pattern(3, runner)
     old = read_tiles(before, kv_type)
     for tokens in (0, 1, 3, 16, 17, 31, 32):
-        backend.import_blocks(0, [0, 1, 2], before)
-        backend.copy_block(0, 2, 1, tokens)
-        after = backend.export_blocks(0, [0, 1, 2])
+        runner.import_blocks(0, [0, 1, 2], before)
+        runner.copy_block(0, 2, 1, tokens)
+        after = runner.export_blocks(0, [0, 1, 2])
         np.testing.assert_array_equal(after[[0, 2]], before[[0, 2]])
         for was, now in zip(old, read_tiles(after[1:2], kv_type), strict=True):
             assert_same_bits(now[0].copy(), np.concatenate([was[2, :tokens], was[1, tokens:]]).copy())
@@ -74,8 +74,8 @@ def test_k4_scales_lie_beside_their_levels(tmp_path, target, kv_type, bits):
 
 def test_k16_a_block_is_its_keys_and_values_and_nothing_more(tmp_path, target):
     model = shaped_model(tmp_path, layers=2, heads=2, size=64)
-    for backend in (target.open(model), ReferenceBackend(model)):
-        [group] = backend.kv_groups
+    for runner in (target.open(model), ReferenceRunner(model)):
+        [group] = runner.kv_groups
         assert 128 * 64 // BLOCK_TOKENS * group.block_bytes == 8_388_608
 
 
@@ -91,24 +91,24 @@ def test_layers_with_different_head_counts_share_their_windows_pool(tmp_path, ta
 @pytest.mark.parametrize("kv_type", [*KV_TYPES, "reference"])
 @pytest.mark.parametrize("shared", [1, 15, 16, 17, 31])
 def test_a_sequence_goes_on_from_a_partial_copy(open_probe, target, shared):
-    backend, ids = open_probe(), probe_ids(120)
-    backend.allocate_kv([4, 4])
+    runner, ids = open_probe(), probe_ids(120)
+    runner.allocate_kv([4, 4])
     fork = BLOCK_TOKENS + shared
     branch = ids[:fork] + ids[-target.sized(30, 2) :]
-    fill(backend, ids[:64], [0, 1])
-    fill(backend, ids[64:96], [2])  # so that the target holds something else
+    fill(runner, ids[:64], [0, 1])
+    fill(runner, ids[64:96], [2])  # so that the target holds something else
     for group in (0, 1):
-        backend.copy_block(group, 1, 2, shared)
-    from_copy = feed(backend, branch, [0, 2, 3], start=fork)
-    assert_same_bits(from_copy, feed(backend, branch, [0, 1, 3], start=fork))
+        runner.copy_block(group, 1, 2, shared)
+    from_copy = feed(runner, branch, [0, 2, 3], start=fork)
+    assert_same_bits(from_copy, feed(runner, branch, [0, 1, 3], start=fork))
 
 
 @pytest.mark.interpreted({"kv_type": "int8"})
 @pytest.mark.parametrize("kv_type", [*KV_TYPES, "reference"])
 def test_a_sequence_goes_on_in_another_back_end(open_probe, target):
     sender, receiver, ids = open_probe(), open_probe(), probe_ids(target.sized(120, 82))
-    for backend in (sender, receiver):
-        backend.allocate_kv([6, 6])
+    for runner in (sender, receiver):
+        runner.allocate_kv([6, 6])
     fill(sender, ids[:80], [0, 1, 2, 3])
     for group in (0, 1):
         receiver.import_blocks(group, [5, 3, 1], sender.export_blocks(group, [0, 1, 2]))

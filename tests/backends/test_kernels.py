@@ -7,13 +7,13 @@ import pytest
 from backends.audit import Recording, audit
 from backends.layouts import read_slot
 from backends.probe import FORMATS, KV_TYPES, STORED, probe_ids, probe_model
-from backends.running import EVERY_HEIGHT, chunks, cpu_backend, logits_of, scattered_table, step_for
+from backends.running import EVERY_HEIGHT, chunks, cpu_runner, logits_of, scattered_table, step_for
 from safetensors.numpy import load_file, save_file
 from support.random_models import save_random_llama
 
 from fleetwing import ConfigError, ModelError
 from fleetwing.backends.cpu.lowering import LoweredProgram
-from fleetwing.ir.program import Heads
+from fleetwing.ir.ops import Heads
 from fleetwing.models import load_model
 
 
@@ -26,22 +26,20 @@ def record(model, ids, quantization="none", kv_dtype="fp16"):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fleetwing.backends.cpu.arithmetic.LoweredProgram", lower)
-        backend = cpu_backend(model, quantization=quantization, kv_dtype=kv_dtype, max_step_tokens=32)
-    table, groups = scattered_table(len(ids)), range(len(backend.kv_groups))
-    backend.allocate_kv([len(table) for _ in groups])
+        runner = cpu_runner(model, quantization=quantization, kv_dtype=kv_dtype, max_step_tokens=32)
+    table, groups = scattered_table(len(ids)), range(len(runner.kv_groups))
+    runner.allocate_kv([len(table) for _ in groups])
     rows, logprobs = defaultdict(list), []
     for chunk, context in chunks(ids, EVERY_HEIGHT):
-        drawn = backend.step(step_for(backend, chunk, context, table)).result()
-        logprobs += [draw.logprob for draw in drawn]
+        sampled = runner.step(step_for(runner, chunk, context, table)).result()
+        logprobs += [draw.logprob for draw in sampled]
         for value, array in lowered[0].arrays.items():
             rows[value].append(array[: len(chunk)].copy())
 
-    matrices = {
-        names: read_slot(slot, lowered[0]._weights) for names, slot in backend.layout.matrices.items()
-    }
+    matrices = {names: read_slot(slot, lowered[0]._weights) for names, slot in runner.layout.matrices.items()}
     values = {value: np.concatenate(parts) for value, parts in rows.items()}
-    blocks = [backend.export_blocks(group, table) for group in groups]
-    instruction_set = backend.settings["instruction_set"]
+    blocks = [runner.export_blocks(group, table) for group in groups]
+    instruction_set = runner.settings["instruction_set"]
     return Recording(instruction_set, ids, kv_dtype, values, matrices, blocks, np.array(logprobs))
 
 
@@ -74,19 +72,19 @@ def test_keys_and_values_beyond_fp16_saturate(tmp_path, instruction_set, kv_type
     for projection in "kv":
         tensors[f"model.layers.0.self_attn.{projection}_proj.weight"] *= 1e8
     save_file(tensors, tmp_path / "model.safetensors")
-    assert np.isfinite(logits_of(cpu_backend(load_model(tmp_path), kv_dtype=kv_type), probe_ids(40))).all()
+    assert np.isfinite(logits_of(cpu_runner(load_model(tmp_path), kv_dtype=kv_type), probe_ids(40))).all()
 
 
 def test_the_chosen_instruction_set_is_the_one_used(probe, instruction_set):
-    assert cpu_backend(probe()).settings["instruction_set"] == instruction_set
+    assert cpu_runner(probe()).settings["instruction_set"] == instruction_set
 
 
 def test_an_instruction_set_that_the_cpu_lacks_is_refused(probe, monkeypatch):
     monkeypatch.setenv("FLEETWING_ISA", "altivec")
     with pytest.raises(ConfigError, match=r"'altivec'.*portable"):
-        cpu_backend(probe())
+        cpu_runner(probe())
 
 
 def test_heads_too_large_for_the_kernels_are_refused(tmp_path):
     with pytest.raises(ModelError, match="head_dim is 258"):
-        cpu_backend(load_model(save_random_llama(tmp_path, head_dim=258)))
+        cpu_runner(load_model(save_random_llama(tmp_path, head_dim=258)))

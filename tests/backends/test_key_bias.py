@@ -12,9 +12,9 @@ from support import random_vision_models as vision
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.base import BLOCK_TOKENS, NO_BLOCK, Draw, Step
-from fleetwing.backends.reference import ReferenceBackend
-from fleetwing.ir.program import Attention
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import BLOCK_TOKENS, NO_BLOCK, SampleRequest, Step
+from fleetwing.ir.ops import Attention
 from fleetwing.models import load_model
 
 SIZE = 64
@@ -46,17 +46,17 @@ def random_shifts(count, axes=True):
     return np.random.default_rng(1).integers(0, 20_000, (count, 3), np.int32) if axes else None
 
 
-def run(backend, ids, shifts, table, context, **fields):
+def run(runner, ids, shifts, table, context, **fields):
     """The logits of the last 8 of `ids`, which end the context."""
-    draws = [Draw(row) for row in range(len(ids))][-8:]
-    return backend.logits(Step(ids, [0, len(ids)], [context], [[table]], draws, shifts=shifts, **fields))
+    samples = [SampleRequest(row) for row in range(len(ids))][-8:]
+    return runner.logits(Step(ids, [0, len(ids)], [context], [[table]], samples, shifts=shifts, **fields))
 
 
-def last_logits(backend, ids, shifts, sizes):
+def last_logits(runner, ids, shifts, sizes):
     table = scattered_table(len(ids))
-    backend.allocate_kv([len(table)])
+    runner.allocate_kv([len(table)])
     parts = [
-        run(backend, chunk, None if shifts is None else shifts[end - len(chunk) : end], table, end)
+        run(runner, chunk, None if shifts is None else shifts[end - len(chunk) : end], table, end)
         for chunk, end in chunks(ids, sizes)
     ]
     return np.concatenate(parts)[-8:]
@@ -73,8 +73,8 @@ def test_a_large_key_bias_costs_no_accuracy(tmp_path, each_target, kv_type, wind
         model = biased_model(tmp_path / str(norm), norm, window, sink_tokens, axes)
         ids, shifts = random_ids(model, count), random_shifts(count, axes)
         actual, expected = (
-            last_logits(backend, ids, shifts, [count])
-            for backend in (each_target.open(model, kv_dtype=kv_type), ReferenceBackend(model))
+            last_logits(runner, ids, shifts, [count])
+            for runner in (each_target.open(model, kv_dtype=kv_type), ReferenceRunner(model))
         )
         errors.append(np.abs(actual - expected).mean())
     assert errors[1] < 2 * errors[0]
@@ -84,10 +84,10 @@ def test_a_large_key_bias_costs_no_accuracy(tmp_path, each_target, kv_type, wind
 def test_the_bias_stays_out_at_positions_that_only_a_window_reaches(tmp_path, each_target, kv_type):
     """Scores depend on distances alone, so the same tokens give the same logits anywhere."""
     model, far = biased_model(tmp_path, window=8), each_target.sized(1 << 26, 1 << 20)
-    ids, backend = random_ids(model, 16), each_target.open(model, kv_dtype=kv_type)
-    expected = last_logits(ReferenceBackend(model), ids, None, [16])
-    near = last_logits(backend, ids, None, [16])
-    actual = run(backend, ids, None, [NO_BLOCK] * (far // BLOCK_TOKENS) + [0], far + 24)
+    ids, runner = random_ids(model, 16), each_target.open(model, kv_dtype=kv_type)
+    expected = last_logits(ReferenceRunner(model), ids, None, [16])
+    near = last_logits(runner, ids, None, [16])
+    actual = run(runner, ids, None, [NO_BLOCK] * (far // BLOCK_TOKENS) + [0], far + 24)
     assert np.abs(actual - expected).mean() < 2 * np.abs(near - expected).mean()
 
 

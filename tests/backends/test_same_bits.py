@@ -15,24 +15,24 @@ from backends.running import (
     scattered_table,
 )
 
-from fleetwing.backends.base import BLOCK_TOKENS, NO_BLOCK, Draw, Step
-from fleetwing.ir.program import Heads
+from fleetwing.backends.step import BLOCK_TOKENS, NO_BLOCK, SampleRequest, Step
+from fleetwing.ir.ops import Heads
 
 
-def last_logits_of_one_step(backend, ids, count=32):
+def last_logits_of_one_step(runner, ids, count=32):
     table = list(range(-(-len(ids) // BLOCK_TOKENS)))
-    backend.allocate_kv([len(table)] * len(backend.kv_groups))
-    draws = [Draw(row) for row in range(len(ids) - count, len(ids))]
-    return backend.logits(Step(ids, [0, len(ids)], [len(ids)], [[table]] * len(backend.kv_groups), draws))
+    runner.allocate_kv([len(table)] * len(runner.kv_groups))
+    samples = [SampleRequest(row) for row in range(len(ids) - count, len(ids))]
+    return runner.logits(Step(ids, [0, len(ids)], [len(ids)], [[table]] * len(runner.kv_groups), samples))
 
 
 def assert_same_however_run(target, model, ids, **options):
     at_once = last_logits_of_one_step(target.open(model, max_step_tokens=len(ids), **options), ids)
     if target.is_interpreted:  # It has time for the last tokens alone, in each kind of tile.
-        backend, table = target.open(model, **options), scattered_table(len(ids))
-        backend.allocate_kv([len(table)] * len(backend.kv_groups))
-        fill(backend, ids[:-32], table)
-        assert_same_bits(feed(backend, ids, table, [1, 24, 7], start=len(ids) - 32), at_once)
+        runner, table = target.open(model, **options), scattered_table(len(ids))
+        runner.allocate_kv([len(table)] * len(runner.kv_groups))
+        fill(runner, ids[:-32], table)
+        assert_same_bits(feed(runner, ids, table, [1, 24, 7], start=len(ids) - 32), at_once)
         return
     expected = logits_of(target.open(model, threads=1, **options), ids)
     for threads, sizes in ((2, [1]), (3, EVERY_HEIGHT), (5, EVERY_HEIGHT[::-1])):
@@ -60,12 +60,12 @@ def test_contexts_of_several_spans(tmp_path, each_target, kv_type, windows, sink
 @pytest.mark.parametrize(("format", "kv_type"), [("bf16", "fp16"), ("int8", "int4"), ("int4", "int8")])
 def test_neighbours_in_a_step_change_nothing(probe, each_target, format, kv_type):
     model, rng = probe(format), np.random.default_rng(0)
-    backend = each_target.open(model, quantization=FORMATS[format][1], kv_dtype=kv_type)
+    runner = each_target.open(model, quantization=FORMATS[format][1], kv_dtype=kv_type)
     lengths = each_target.sized((1, 31, 33, 290, 530), (1, 2, 18))
     prompts = [random_ids(model, length, seed=length) for length in lengths]
-    alone = [logits_of(backend, ids) for ids in prompts]
+    alone = [logits_of(runner, ids) for ids in prompts]
 
-    backend.allocate_kv([100, 100])
+    runner.allocate_kv([100, 100])
     tables, done = rng.permutation(100).reshape(5, 20).tolist(), [0] * 5
     while running := [s for s in rng.permutation(len(prompts)) if done[s] < len(prompts[s])]:
         pieces = [prompts[s][done[s] : done[s] + rng.choice([1, 1, 2, 7, 45])] for s in running]
@@ -77,27 +77,27 @@ def test_neighbours_in_a_step_change_nothing(probe, each_target, format, kv_type
             offsets,
             [done[s] for s in running],
             [[tables[s] for s in running]] * 2,
-            [Draw(end - 1) for end in offsets[1:]],
+            [SampleRequest(end - 1) for end in offsets[1:]],
         )
-        assert_same_bits(backend.logits(step), np.stack([alone[s][done[s] - 1] for s in running]))
+        assert_same_bits(runner.logits(step), np.stack([alone[s][done[s] - 1] for s in running]))
 
 
 @pytest.mark.interpreted({"kv_type": "int4"})
 @pytest.mark.parametrize("kv_type", KV_TYPES)
 def test_what_a_block_held_before_is_never_seen(probe, each_target, kv_type):
-    backend, table = each_target.open(probe(), kv_dtype=kv_type), [0, 1, 2, 3]
+    runner, table = each_target.open(probe(), kv_dtype=kv_type), [0, 1, 2, 3]
     ids = probe_ids(each_target.sized(110, 3))
-    expected = logits_of(backend, ids)
-    backend.allocate_kv([4, 4])
-    for index, group in enumerate(backend.kv_groups):
-        backend.import_blocks(index, table, np.full((4, group.block_bytes), 0xFF, np.uint8))  # all NaN
-    assert_same_bits(feed(backend, ids, table, EVERY_HEIGHT), expected)
+    expected = logits_of(runner, ids)
+    runner.allocate_kv([4, 4])
+    for index, group in enumerate(runner.kv_groups):
+        runner.import_blocks(index, table, np.full((4, group.block_bytes), 0xFF, np.uint8))  # all NaN
+    assert_same_bits(feed(runner, ids, table, EVERY_HEIGHT), expected)
 
 
 def test_blocks_behind_the_window_may_be_gone(tmp_path, each_target):
     heads = each_target.sized(HEADS, [Heads(1, 1, 16)])
-    backend = each_target.open(probe_model(tmp_path, heads=heads, windows=[70], sink_tokens=3))
+    runner = each_target.open(probe_model(tmp_path, heads=heads, windows=[70], sink_tokens=3))
     ids = probe_ids(330)
-    expected = last_logits_of_one_step(backend, ids, count=8)
+    expected = last_logits_of_one_step(runner, ids, count=8)
     # Position 322 sees 0 to 2, and 256 onwards.
-    assert_same_bits(feed(backend, ids, [0, *[NO_BLOCK] * 7, 8, 9, 10], [1, 7], start=322), expected)
+    assert_same_bits(feed(runner, ids, [0, *[NO_BLOCK] * 7, 8, 9, 10], [1, 7], start=322), expected)

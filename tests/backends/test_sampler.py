@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from fleetwing.backends.base import NOT_FINITE, NOTHING_ALLOWED, Draw, Drawn, Edits
 from fleetwing.backends.cpu._native import Machine
 from fleetwing.backends.reference import sample
+from fleetwing.backends.step import NOT_FINITE, NOTHING_ALLOWED, LogitEdits, SampleRequest, SampleResult
 
 
 @pytest.fixture
@@ -15,12 +15,12 @@ def draw_natively(each_target):
 
         return card_sampler()
     machine = Machine(each_target.name, 1)
-    return lambda logits, draw: Drawn(*machine.draw(logits, draw))
+    return lambda logits, draw: SampleResult(*machine.draw(logits, draw))
 
 
 def random_edits(rng, size):
     offset_ids = rng.integers(0, size, 6, dtype=np.int32)
-    return Edits(
+    return LogitEdits(
         repeated=rng.permutation(size)[: size // 3].astype(np.int32),
         penalty=float(rng.choice([1.0, 1.25, 0.5])),
         offset_ids=offset_ids,
@@ -37,7 +37,7 @@ def random_case(seed):
     logits = rng.normal(0, rng.choice([0.1, 2, 8]), size)
     if rng.random() < 0.4:
         logits = np.round(logits)  # many ties
-    draw = Draw(
+    draw = SampleRequest(
         row=0,
         temperature=float(rng.choice([0, 0.2, 1, 3])),
         top_k=int(rng.choice([0, 0, 1, 5, 200])),
@@ -63,20 +63,20 @@ def test_agrees_with_the_reference(draw_natively, each_target):
 
 def test_a_scored_token_ignores_edits_and_temperature(draw_natively):
     logits = np.log(np.array([0.5, 0.25, 0.25], np.float32))
-    forbid_all = Edits(allowed=np.zeros(1, np.int32))
-    drawn = draw_natively(logits, Draw(0, temperature=5, token=2, logprobs=0, edits=forbid_all))
-    assert (drawn.token, drawn.logprob) == (2, pytest.approx(np.log(0.25)))
+    forbid_all = LogitEdits(allowed=np.zeros(1, np.int32))
+    sampled = draw_natively(logits, SampleRequest(0, temperature=5, token=2, logprobs=0, edits=forbid_all))
+    assert (sampled.token, sampled.logprob) == (2, pytest.approx(np.log(0.25)))
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
 def test_logits_that_are_not_finite_are_reported(draw_natively, fault):
     logits = np.zeros(200, np.float32)
     logits[197] = fault
-    assert draw_natively(logits, Draw(0)).token == NOT_FINITE
+    assert draw_natively(logits, SampleRequest(0)).token == NOT_FINITE
 
 
 def test_an_empty_mask_is_reported(draw_natively):
-    draw = Draw(0, temperature=1, edits=Edits(allowed=np.zeros(2, np.int32)))
+    draw = SampleRequest(0, temperature=1, edits=LogitEdits(allowed=np.zeros(2, np.int32)))
     assert draw_natively(np.zeros(200, np.float32), draw).token == NOTHING_ALLOWED
 
 
@@ -86,8 +86,10 @@ def test_an_empty_mask_is_reported(draw_natively):
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (0, 0.9), (50, 0.9), (0, 1e-300)])
 def test_extreme_settings_never_draw_a_forbidden_token(draw_natively, temperature, uniform, top_k, top_p):
     logits = np.random.default_rng(0).normal(0, 3, 500).astype(np.float32)
-    only_5_and_70 = Edits(allowed=np.array([1 << 5, 0, 1 << 6], np.int32))
-    assert draw_natively(logits, Draw(0, temperature, top_k, top_p, uniform, edits=only_5_and_70)).token in (
+    only_5_and_70 = LogitEdits(allowed=np.array([1 << 5, 0, 1 << 6], np.int32))
+    assert draw_natively(
+        logits, SampleRequest(0, temperature, top_k, top_p, uniform, edits=only_5_and_70)
+    ).token in (
         5,
         70,
     )

@@ -5,13 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from backends.probe import STORED, probe_ids
-from backends.running import EVERY_HEIGHT, assert_same_bits, cpu_backend, logits_of, step_for
+from backends.running import EVERY_HEIGHT, assert_same_bits, cpu_runner, logits_of, step_for
 from support.quantized_models import awq, fp8_blocks, fp8_channels, gptq, mixed, packed, save_quantized
 from support.random_models import save_random_llama
 
-from fleetwing.backends.base import Draw
-from fleetwing.backends.cpu import loading, packing
-from fleetwing.backends.reference import ReferenceBackend, sample
+from fleetwing.backends.cpu import loading
+from fleetwing.backends.cpu import weights as packing
+from fleetwing.backends.reference import ReferenceRunner, sample
+from fleetwing.backends.step import SampleRequest
 from fleetwing.models import load_model
 
 IDS = probe_ids(40)
@@ -30,19 +31,17 @@ def quantized(tmp_path):
     return load
 
 
-def formats_of(backend):
-    return {slot.format.name for slot in backend.layout.matrices.values()}
+def formats_of(runner):
+    return {slot.format.name for slot in runner.layout.matrices.values()}
 
 
-def assert_near_reference(backend, model, tolerance=0.02):
-    np.testing.assert_allclose(
-        logits_of(backend, IDS), logits_of(ReferenceBackend(model), IDS), atol=tolerance
-    )
+def assert_near_reference(runner, model, tolerance=0.02):
+    np.testing.assert_allclose(logits_of(runner, IDS), logits_of(ReferenceRunner(model), IDS), atol=tolerance)
 
 
 def test_any_chunks_and_threads(probe, instruction_set):
-    expected = logits_of(cpu_backend(probe(STORED), threads=1), probe_ids(130))
-    assert_same_bits(logits_of(cpu_backend(probe(STORED), threads=3), probe_ids(130), EVERY_HEIGHT), expected)
+    expected = logits_of(cpu_runner(probe(STORED), threads=1), probe_ids(130))
+    assert_same_bits(logits_of(cpu_runner(probe(STORED), threads=3), probe_ids(130), EVERY_HEIGHT), expected)
 
 
 @pytest.mark.parametrize(
@@ -59,13 +58,13 @@ def test_any_chunks_and_threads(probe, instruction_set):
 def test_auto_keeps_the_stored_levels(quantized, monkeypatch, caplog, tool, format, bits):
     monkeypatch.setattr(packing, "_CHUNK_WEIGHTS", 3 * 32 * 128)  # Chunks then end inside tensors.
     model = quantized(tool)
-    backend = cpu_backend(model, quantization="auto")
-    assert backend.settings["quantization"] == "none"
-    assert backend.settings["stored_as"] == tool.settings["quant_method"]
-    assert formats_of(backend) == {"f16", format}
-    assert np.prod(backend.layout.matrices[("lm_head.weight",)].shape) * 8 == bits * 320 * 128
+    runner = cpu_runner(model, quantization="auto")
+    assert runner.settings["quantization"] == "none"
+    assert runner.settings["stored_as"] == tool.settings["quant_method"]
+    assert formats_of(runner) == {"f16", format}
+    assert np.prod(runner.layout.matrices[("lm_head.weight",)].shape) * 8 == bits * 320 * 128
     assert "32 bits" not in caplog.text
-    assert_near_reference(backend, model)
+    assert_near_reference(runner, model)
 
 
 @pytest.mark.parametrize(
@@ -83,30 +82,30 @@ def test_auto_keeps_the_stored_levels(quantized, monkeypatch, caplog, tool, form
 )
 def test_what_no_compact_format_holds_is_exact_and_logged(quantized, caplog, tool, layers):
     model = quantized(tool, layers)
-    backend = cpu_backend(model)
-    assert "f32" in formats_of(backend) and "take 32 bits a weight" in caplog.text
-    assert_near_reference(backend, model)
+    runner = cpu_runner(model)
+    assert "f32" in formats_of(runner) and "take 32 bits a weight" in caplog.text
+    assert_near_reference(runner, model)
 
 
 def test_an_explicit_format_rounds_again(quantized):
     model = quantized(fp8_blocks())
-    backend = cpu_backend(model, quantization="int8")
-    assert formats_of(backend) == {"int8"}
-    assert_near_reference(backend, model, tolerance=0.5)
+    runner = cpu_runner(model, quantization="int8")
+    assert formats_of(runner) == {"int8"}
+    assert_near_reference(runner, model, tolerance=0.5)
 
 
 @pytest.mark.parametrize("tool", [awq(), gptq(32, sym=False, desc_act=True), fp8_channels()])
 def test_a_reduced_head_has_the_same_logits(quantized, tool):
     model, vocab_map = quantized(tool), tuple(range(3, 300, 7))
-    backend = cpu_backend(model, vocab_map=vocab_map)
-    expected = sample(logits_of(backend, IDS[:1])[0, vocab_map], Draw(0, logprobs=len(vocab_map)))
-    step = replace(step_for(backend, IDS[:1], 1, [0]), draws=[Draw(0, logprobs=len(vocab_map))])
-    [drawn] = backend.step(step).result()
-    assert dict(drawn.top) == pytest.approx({vocab_map[row]: p for row, p in expected.top}, abs=1e-5)
+    runner = cpu_runner(model, vocab_map=vocab_map)
+    expected = sample(logits_of(runner, IDS[:1])[0, vocab_map], SampleRequest(0, logprobs=len(vocab_map)))
+    step = replace(step_for(runner, IDS[:1], 1, [0]), samples=[SampleRequest(0, logprobs=len(vocab_map))])
+    [sampled] = runner.step(step).result()
+    assert dict(sampled.top) == pytest.approx({vocab_map[row]: p for row, p in expected.top}, abs=1e-5)
 
 
 def test_the_second_start_reads_the_cache(quantized, monkeypatch):
     model = quantized(gptq(64, desc_act=True))
-    expected = logits_of(cpu_backend(model), IDS)
+    expected = logits_of(cpu_runner(model), IDS)
     monkeypatch.delattr(loading, "pack_weights")
-    assert_same_bits(logits_of(cpu_backend(load_model(model.checkpoint.folder)), IDS), expected)
+    assert_same_bits(logits_of(cpu_runner(load_model(model.checkpoint.folder)), IDS), expected)

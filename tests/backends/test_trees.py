@@ -5,9 +5,9 @@ import pytest
 from backends.probe import KV_TYPES, probe_ids, probe_model
 from backends.running import assert_same_bits, feed, fill, random_ids, scattered_table
 
-from fleetwing.backends.base import Draw, Step
-from fleetwing.backends.reference import ReferenceBackend
-from fleetwing.ir.program import Heads
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import SampleRequest, Step
+from fleetwing.ir.ops import Heads
 
 NODES = 30
 WINDOWS = [([None], 0), ([7, 40], 3), ([20, 300], 12)]
@@ -22,36 +22,36 @@ def path_to(tree, node):
     return [*path_to(tree, tree[node]), node] if node >= 0 else []
 
 
-def run_tree(backend, table, start, tokens, tree, cuts):
+def run_tree(runner, table, start, tokens, tree, cuts):
     """Computes the nodes in one step for each cut, so that later ones find ancestors from earlier steps."""
     logits = []
     for begin, end in zip([0, *cuts], cuts, strict=False):
-        draws = [Draw(row) for row in range(end - begin)]
-        tables = [[table]] * len(backend.kv_groups)
-        step = Step(tokens[begin:end], [0, end - begin], [start + end], tables, draws, trees=[tree[:end]])
-        logits.append(backend.logits(step))
+        samples = [SampleRequest(row) for row in range(end - begin)]
+        tables = [[table]] * len(runner.kv_groups)
+        step = Step(tokens[begin:end], [0, end - begin], [start + end], tables, samples, trees=[tree[:end]])
+        logits.append(runner.logits(step))
     return np.concatenate(logits)
 
 
-def check_trees(backend, model, starts, assert_equal, nodes=NODES):
+def check_trees(runner, model, starts, assert_equal, nodes=NODES):
     table = scattered_table(max(starts) + NODES + 1)
-    backend.allocate_kv([len(table)] * len(backend.kv_groups))
+    runner.allocate_kv([len(table)] * len(runner.kv_groups))
     prompt, tokens = probe_ids(max(starts)), random_ids(model, nodes)
-    fill(backend, prompt, table)
+    fill(runner, prompt, table)
     for start in sorted(starts, reverse=True):
         tree = random_tree(start, nodes)
         paths = [path_to(tree, node) for node in range(nodes)]
         lines = [prompt[:start] + [tokens[node] for node in path] for path in paths]
-        plain = np.stack([feed(backend, line, table, start=start)[-1] for line in lines])
-        following = feed(backend, [*lines[-1], 5], table, start=len(lines[-1]))
+        plain = np.stack([feed(runner, line, table, start=start)[-1] for line in lines])
+        following = feed(runner, [*lines[-1], 5], table, start=len(lines[-1]))
         for cuts in ([nodes], [*(cut for cut in (1, 4, 5, 17) if cut < nodes), nodes]):
-            assert_equal(run_tree(backend, table, start, tokens, tree, cuts), plain)
+            assert_equal(run_tree(runner, table, start, tokens, tree, cuts), plain)
 
         moves = [(start + node, start + depth) for depth, node in enumerate(paths[-1])]
         assert any(source != target for source, target in moves)
-        for group in range(len(backend.kv_groups)):
-            backend.move_slots(group, table, moves)
-        assert_equal(feed(backend, [*lines[-1], 5], table, start=len(lines[-1])), following)
+        for group in range(len(runner.kv_groups)):
+            runner.move_slots(group, table, moves)
+        assert_equal(feed(runner, [*lines[-1], 5], table, start=len(lines[-1])), following)
 
 
 @pytest.mark.interpreted({"kv_type": "int8", "sink_tokens": 12})
@@ -71,12 +71,12 @@ def test_reference_trees(tmp_path, windows, sink_tokens):
         np.testing.assert_allclose(actual, expected, atol=2e-3 * np.abs(expected).max())
 
     model = probe_model(tmp_path, "f16", [Heads(5, 1, 48), Heads(2, 2, 32)], windows, sink_tokens)
-    check_trees(ReferenceBackend(model), model, [1, 27], assert_close)
+    check_trees(ReferenceRunner(model), model, [1, 27], assert_close)
 
 
 def test_bad_trees_and_moves_are_refused(probe, target):
-    backend = target.open(probe())
-    backend.allocate_kv([1, 1])
+    runner = target.open(probe())
+    runner.allocate_kv([1, 1])
     for trees, message in [
         ([[-1, 1]], "parent"),
         ([[-2]], "parent"),
@@ -84,7 +84,7 @@ def test_bad_trees_and_moves_are_refused(probe, target):
         ([[], []], "each"),
     ]:
         with pytest.raises(ValueError, match=message):
-            backend.step(Step([1, 2], [0, 2], [2], [[[0]]] * 2, trees=trees))
+            runner.step(Step([1, 2], [0, 2], [2], [[[0]]] * 2, trees=trees))
     for table, move in [([0], (32, 0)), ([0], (0, -1)), ([1], (1, 0))]:
         with pytest.raises(ValueError, match="out of range"):
-            backend.move_slots(0, table, [move])
+            runner.move_slots(0, table, [move])

@@ -12,25 +12,27 @@ from safetensors.numpy import save_file
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.base import NOTHING_ALLOWED, Draw, Edits, Step
 from fleetwing.backends.reference import sample
+from fleetwing.backends.step import NOTHING_ALLOWED, LogitEdits, SampleRequest, Step
 from fleetwing.errors import ModelError
 from fleetwing.models import load_model
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.vocab_map import VOCAB_MAP_FILE, find_vocab_map, write_vocab_map
 
 VOCAB_MAP = tuple(range(3, 300, 4))
-OFFSETS = Edits(offset_ids=np.array([7, 8, 11], np.int32), offsets=np.array([9, 50, -np.inf], np.float32))
+OFFSETS = LogitEdits(
+    offset_ids=np.array([7, 8, 11], np.int32), offsets=np.array([9, 50, -np.inf], np.float32)
+)
 DRAWS = [
-    Draw(0, logprobs=3),
-    Draw(1, token=8, logprobs=2, in_prompt=True),
-    Draw(1, token=7, logprobs=2, in_prompt=True),
-    Draw(2, temperature=1.5, top_p=0.9, uniform=0.7, logprobs=0, candidates=4),
-    Draw(2, token=7, logprobs=1),
-    Draw(2, token=8, logprobs=1),  # forced, and outside the map
-    Draw(3, logprobs=0, edits=OFFSETS),
-    Draw(4, logprobs=0, edits=Edits(allowed=np.array([0, 0b11001], np.int32))),
-    Draw(4, edits=Edits(allowed=np.array([1], np.int32))),
+    SampleRequest(0, logprobs=3),
+    SampleRequest(1, token=8, logprobs=2, in_prompt=True),
+    SampleRequest(1, token=7, logprobs=2, in_prompt=True),
+    SampleRequest(2, temperature=1.5, top_p=0.9, uniform=0.7, logprobs=0, candidates=4),
+    SampleRequest(2, token=7, logprobs=1),
+    SampleRequest(2, token=8, logprobs=1),  # forced, and outside the map
+    SampleRequest(3, logprobs=0, edits=OFFSETS),
+    SampleRequest(4, logprobs=0, edits=LogitEdits(allowed=np.array([0, 0b11001], np.int32))),
+    SampleRequest(4, edits=LogitEdits(allowed=np.array([1], np.int32))),
 ]
 
 
@@ -48,25 +50,25 @@ DRAWS = [
 @pytest.mark.parametrize("adapted", [False, True])
 def test_draws_are_those_of_the_full_logits_within_the_map(tmp_path, target, quantization, dtype, adapted):
     model = load_model(save_random_llama(tmp_path, dtype=dtype, hidden_size=128))
-    backend = target.open(model, quantization=quantization, vocab_map=VOCAB_MAP)
-    backend.allocate_kv([1])
+    runner = target.open(model, quantization=quantization, vocab_map=VOCAB_MAP)
+    runner.allocate_kv([1])
     factors = (
         np.random.default_rng(0).normal(0, 0.2, shape).astype(np.float32) for shape in ((4, 128), (300, 4))
     )
-    slots = [backend.load_adapter(Adapter({"lm_head": LowRank(*factors)}, b""))] if adapted else []
+    slots = [runner.load_adapter(Adapter({"lm_head": LoRAFactors(*factors)}, b""))] if adapted else []
     step = Step([5, 6, 7, 8, 9], [0, 5], [5], [[[0]]], DRAWS, slots)
 
-    logits, results = backend.logits(step), backend.step(step).result()
+    logits, results = runner.logits(step), runner.step(step).result()
 
-    for draw, drawn in zip(DRAWS, results, strict=True):
+    for draw, sampled in zip(DRAWS, results, strict=True):
         expected = sample(logits[draw.row], draw, VOCAB_MAP)
-        assert drawn.token == expected.token
+        assert sampled.token == expected.token
         for field in ("logprob", "top", "candidates"):
-            np.testing.assert_allclose(getattr(drawn, field), getattr(expected, field), atol=1e-5)
-    assert [drawn.token for drawn in results[-2:]] == [35, NOTHING_ALLOWED]
+            np.testing.assert_allclose(getattr(sampled, field), getattr(expected, field), atol=1e-5)
+    assert [sampled.token for sampled in results[-2:]] == [35, NOTHING_ALLOWED]
     within = [index for index, draw in enumerate(DRAWS) if not draw.in_prompt and draw.token != 8]
-    backend.logits(replace(step, token_ids=[9, 8, 7, 6, 5]))  # so that no logit is left over
-    alone = backend.step(replace(step, draws=[DRAWS[index] for index in within])).result()
+    runner.logits(replace(step, token_ids=[9, 8, 7, 6, 5]))  # so that no logit is left over
+    alone = runner.step(replace(step, samples=[DRAWS[index] for index in within])).result()
     assert repr(alone) == repr([results[index] for index in within])
 
 

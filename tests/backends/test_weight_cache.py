@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from backends.running import assert_same_bits, cpu_backend, logits_of
+from backends.running import assert_same_bits, cpu_runner, logits_of
 from support.random_models import save_random_llama
 
 from fleetwing.models import load_model
@@ -27,9 +27,7 @@ def folder(tmp_path):
 
 
 def answer(folder, windows=None, **options):
-    return logits_of(
-        cpu_backend(load_model(folder, windows), **{"quantization": "int8"} | options), [5, 6, 7]
-    )
+    return logits_of(cpu_runner(load_model(folder, windows), **{"quantization": "int8"} | options), [5, 6, 7])
 
 
 def files_in(cache):
@@ -47,12 +45,12 @@ def test_a_second_start_maps_the_file_and_reads_no_tensor(cache, folder, monkeyp
     first = answer(folder, quantization=quantization)
     [file] = files_in(cache)
     monkeypatch.delattr("fleetwing.sources.checkpoint.Checkpoint.read")
-    backend = cpu_backend(load_model(folder), quantization=quantization)
-    assert_same_bits(logits_of(backend, [5, 6, 7]), first)
-    assert file.stat().st_size == HEADER_BYTES + backend.weight_bytes
+    runner = cpu_runner(load_model(folder), quantization=quantization)
+    assert_same_bits(logits_of(runner, [5, 6, 7]), first)
+    assert file.stat().st_size == HEADER_BYTES + runner.weight_bytes
     if sys.platform == "linux":
         assert str(file) in Path("/proc/self/maps").read_text()
-        backend.close()
+        runner.close()
         assert str(file) not in Path("/proc/self/maps").read_text()
 
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from fleetwing.batch.corpus import read_passages
+from fleetwing.batch.datasets import read_passages
 from fleetwing.batch.edge_llm import FAILURE_TEXT
-from fleetwing.batch.errors import FileError
+from fleetwing.batch.files import FileError
 
 ASKED = [{"role": "user", "content": [{"type": "text", "text": "in"}]}]
 ANSWERED = {"role": "assistant", "content": "out"}

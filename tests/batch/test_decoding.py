@@ -3,10 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from fleetwing.batch import decoding
-from fleetwing.batch.decoding import read_text
-from fleetwing.batch.errors import FileError
-from fleetwing.protocols.openai.strict_json import MAX_NESTING, JsonError, parse_json
+from fleetwing.batch import files as decoding
+from fleetwing.batch.files import FileError, read_text
+from fleetwing.protocols.common.json_text import MAX_NESTING, JsonError, parse_json
 
 TEXT = '{"greeting": "héllo 世界 🙂"}\n\n{}\n'
 

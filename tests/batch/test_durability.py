@@ -6,9 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetwing.batch.destination import Destination
-from fleetwing.batch.errors import FileError
-from fleetwing.batch.jobs import StoredAnswer
+from fleetwing.batch.files import FileError, OutputFile
+from fleetwing.batch.items import StoredAnswer
 from fleetwing.batch.journal import Journal
 
 SETUP = {"model": "m", "quantization": "int8"}
@@ -16,7 +15,7 @@ RECORD = {"output_text": "é\n", "finish_reason": "max-length"}
 
 
 def loaded(folder: Path) -> Journal:
-    journal = Journal(Destination(str(folder / "out.json")))
+    journal = Journal(OutputFile(str(folder / "out.json")))
     journal.load()
     return journal
 
@@ -30,7 +29,7 @@ def test_a_failed_write_leaves_the_old_output_and_no_litter(tmp_path: Path) -> N
         raise OSError(28, "No space left on device")
 
     with pytest.raises(FileError, match="No space left"):
-        Destination(str(path)).write(pieces())
+        OutputFile(str(path)).write(pieces())
     assert path.read_text() == "old"
     assert list(tmp_path.iterdir()) == [path]
 
@@ -40,7 +39,7 @@ def test_writing_through_a_link_keeps_the_link_and_the_permissions(tmp_path: Pat
     target, link = tmp_path / "target", tmp_path / "link"
     target.touch(mode=0o600)
     link.symlink_to(target)
-    Destination(str(link)).write(["new"])
+    OutputFile(str(link)).write(["new"])
     assert link.is_symlink()
     assert (target.read_text(), target.stat().st_mode & 0o777) == ("new", 0o600)
 
@@ -50,7 +49,7 @@ def test_a_pipe_is_written_to_and_not_replaced(tmp_path: Path) -> None:
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
     with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)) as reader:
-        Destination(str(pipe)).write(["through"])
+        OutputFile(str(pipe)).write(["through"])
         assert reader.read() == "through"
     assert pipe.is_fifo()
 

@@ -6,10 +6,10 @@ from typing import Any
 import pytest
 
 from fleetwing.batch import edge_llm
-from fleetwing.batch.edge_llm_keys import FOREIGN_KEYS
-from fleetwing.batch.errors import FileError
-from fleetwing.batch.jobs import Chat, Job, Rejected, RequestFile
-from fleetwing.batch.request_file import read_request_file
+from fleetwing.batch.edge_llm_schema import FOREIGN_KEYS
+from fleetwing.batch.files import FileError
+from fleetwing.batch.formats import read_request_file
+from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, RequestFile
 from fleetwing.params import Retention, RetentionRange, SamplingParams
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -32,7 +32,7 @@ def test_the_defaults_are_edge_llms(read: Read) -> None:
         max_tokens=256, temperature=1.0, top_k=50, top_p=0.8, min_p=0, repetition_penalty=1
     )
     options = {"add_generation_prompt": True, "enable_thinking": False}
-    assert file.entries == [Job(Chat(HELLO["messages"], options), params)]
+    assert file.entries == [BatchItem(ChatPrompt(HELLO["messages"], options), params)]
     assert file.batch_size == 1
 
 
@@ -112,9 +112,9 @@ def said(**message: Any) -> dict[str, Any]:
 )
 def test_a_bad_request_is_rejected_alone(read: Read, request_: Any, error: str) -> None:
     before, bad, after = read(HELLO, request_, HELLO).entries
-    assert isinstance(bad, Rejected)
+    assert isinstance(bad, ItemError)
     assert error in bad.error
-    assert isinstance(before, Job)
+    assert isinstance(before, BatchItem)
     assert after == before
 
 

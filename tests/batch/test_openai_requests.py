@@ -5,9 +5,9 @@ from typing import Any
 import pytest
 from openai.types.chat import ChatCompletion
 
-from fleetwing.batch import request_file
-from fleetwing.batch.errors import FileError
-from fleetwing.batch.jobs import Answer, Chat, Job, Rejected, RequestFile
+from fleetwing.batch import formats as request_file
+from fleetwing.batch.files import FileError
+from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, ItemResult, RequestFile
 from fleetwing.batch.openai_batch import OpenAiBatchFile
 from fleetwing.params import SamplingParams
 from fleetwing.results import Output, Result, ToolCall
@@ -40,13 +40,13 @@ def test_both_endpoints_become_jobs(tmp_path: Path) -> None:
         completion("d", prompt=[1, 2], max_tokens=3),
     )
     assert file.entries == [
-        Job(Chat(HELLO), SamplingParams()),
-        Job(
-            Chat([{"role": "system", "content": "Be\nbrief"}]),
+        BatchItem(ChatPrompt(HELLO), SamplingParams()),
+        BatchItem(
+            ChatPrompt([{"role": "system", "content": "Be\nbrief"}]),
             SamplingParams(max_tokens=5, logprobs=0, seed=0),
         ),
-        Job("Once", SamplingParams(max_tokens=16, logprobs=2)),
-        Job([1, 2], SamplingParams(max_tokens=3)),
+        BatchItem("Once", SamplingParams(max_tokens=16, logprobs=2)),
+        BatchItem([1, 2], SamplingParams(max_tokens=3)),
     ]
     assert (file.ignored_keys, file.models_named) == ({"store"}, {"any"})
 
@@ -55,12 +55,12 @@ def test_a_line_is_answered_as_the_server_would(tmp_path: Path) -> None:
     tools = [{"type": "function", "function": {"name": "now"}}]
     file = read(tmp_path, b"{", chat(tools=tools, tool_choice="required", n=2, adapter="poet"))
     options = {"tools": tools, "tool_choice": "required"}
-    assert file.entries[1] == Job(Chat(HELLO, options), SamplingParams(n=2, adapter="poet"))
+    assert file.entries[1] == BatchItem(ChatPrompt(HELLO, options), SamplingParams(n=2, adapter="poet"))
 
     call = ToolCall(index=0, id="call_1", name="now", arguments="{}")
     output = Output(text="", tool_calls=[call], token_ids=[7], finish_reason="tool_calls")
     result = Result(outputs=[output, output], prompt_token_ids=[1, 2, 3])
-    record = file.answered(1, Answer(result, "", "", "base", vocabulary=None), "abc")
+    record = file.answered(1, ItemResult(result, "", "", "base", vocabulary=None), "abc")
     body = ChatCompletion.model_validate(record["response"]["body"])
     assert (body.model, body.usage.total_tokens) == ("poet", 5)
     assert body.choices[1].message.tool_calls[0].id == "call_1"
@@ -78,14 +78,14 @@ def test_model_chooses_an_adapter_if_it_names_one() -> None:
 @pytest.mark.parametrize("indent", [None, 2])
 def test_a_single_request_is_a_batch(tmp_path: Path, indent: int | None) -> None:
     file = read(tmp_path, b"", json.dumps(chat(), indent=indent).encode())
-    assert file.entries == [Job(Chat(HELLO), SamplingParams())]
+    assert file.entries == [BatchItem(ChatPrompt(HELLO), SamplingParams())]
     assert file.label(0) == "line 2"
 
 
 def test_only_a_line_feed_ends_a_line_and_joined_files_read_as_one(tmp_path: Path) -> None:
     separator = json.dumps(completion("a", prompt="x\u2028y"), ensure_ascii=False).encode()
     file = read(tmp_path, separator, b" \t", "\ufeff".encode() + json.dumps(chat()).encode())
-    assert [entry.prompt for entry in file.entries] == ["x\u2028y", Chat(HELLO)]
+    assert [entry.prompt for entry in file.entries] == ["x\u2028y", ChatPrompt(HELLO)]
     assert file.label(1) == "line 3"
 
 
@@ -111,14 +111,14 @@ def test_only_a_line_feed_ends_a_line_and_joined_files_read_as_one(tmp_path: Pat
 )
 def test_a_bad_first_line_is_rejected_alone(tmp_path: Path, line: Any, error: str) -> None:
     bad, good = read(tmp_path, b"", line, chat("good")).entries
-    assert isinstance(bad, Rejected)
+    assert isinstance(bad, ItemError)
     assert error in bad.error
-    assert isinstance(good, Job)
+    assert isinstance(good, BatchItem)
 
 
 def test_a_repeated_id_rejects_the_later_line(tmp_path: Path) -> None:
     first, second = read(tmp_path, chat("same"), chat("same")).entries
-    assert isinstance(first, Job)
+    assert isinstance(first, BatchItem)
     assert second.error.startswith("line 2: custom_id: already used on line 1")
 
 

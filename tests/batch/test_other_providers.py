@@ -5,8 +5,8 @@ import json
 import pytest
 
 from fleetwing.batch.fingerprints import fingerprint_entries
-from fleetwing.batch.jobs import Chat, Job, Rejected
-from fleetwing.batch.request_file import read_request_file
+from fleetwing.batch.formats import read_request_file
+from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError
 from fleetwing.params import SamplingParams
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -36,7 +36,10 @@ def test_a_line_needs_no_route_and_may_have_a_providers_own(read, route):
     text = {"custom_id": "b", "body": {"prompt": "Once"}} | {
         k: v.replace("chat/", "") for k, v in route.items()
     }
-    expected = [Job(Chat(HELLO), SamplingParams()), Job("Once", SamplingParams(max_tokens=16))]
+    expected = [
+        BatchItem(ChatPrompt(HELLO), SamplingParams()),
+        BatchItem("Once", SamplingParams(max_tokens=16)),
+    ]
     assert read([chat, text]).entries == expected
 
 
@@ -45,7 +48,7 @@ def test_an_integer_id_comes_back_as_it_was(read):
         {"custom_id": id, "url": "/v1/chat/completions", "body": {"messages": HELLO}} for id in (0, "0", 0)
     ]
     file = read(lines)
-    assert [type(entry) for entry in file.entries] == [Job, Job, Rejected]
+    assert [type(entry) for entry in file.entries] == [BatchItem, BatchItem, ItemError]
     assert [json.loads(line)["custom_id"] for line in file.write([{}] * 3)] == [0, "0", 0]
 
 
@@ -58,7 +61,7 @@ def lines_for(*models):
 def test_a_misspelt_adapter_fails_its_line_while_a_providers_model_runs(read, typed):
     others = ["gpt-4o-mini", "o3", "mistral-small-latest", "meta-llama/Llama-3.3-70B-Instruct", "phi4"]
     misspelt, adapted, *plain = read(lines_for(typed, "pirate", *others), ["sql", "pirate"]).entries
-    assert isinstance(misspelt, Rejected) and "did you mean 'pirate'?" in misspelt.error
+    assert isinstance(misspelt, ItemError) and "did you mean 'pirate'?" in misspelt.error
     assert [job.params.adapter for job in (adapted, *plain)] == ["pirate", *[None] * len(others)]
 
 

@@ -7,9 +7,8 @@ import zipfile
 
 import pytest
 
-from fleetwing.batch.corpus import read_passages
-from fleetwing.batch.errors import FileError
-from fleetwing.batch.prompts import read_prompts
+from fleetwing.batch.datasets import read_passages, read_prompts
+from fleetwing.batch.files import FileError
 
 PROMPTS = ['Say "hi", twice', "Two\nlines; and a\ttab", "Café | bar"]
 

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fleetwing.backends.base import NO_BLOCK, KVGroup
-from fleetwing.cache.block import PRIMARY, SECONDARY
-from fleetwing.cache.disk import BlockFolder
-from fleetwing.cache.keys import History
-from fleetwing.cache.manager import GroupPlan, KVCache
-from fleetwing.cache.persistence import DiskTier
+from fleetwing.backends.step import NO_BLOCK, KVGroup
+from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
+from fleetwing.cache.hashing import TokenHashes
+from fleetwing.cache.pool import PRIMARY, SECONDARY
+from fleetwing.cache.tiers.disk import BlockFolder, DiskTier
 
 MODULUS = (1 << 61) - 1
 
@@ -84,7 +83,7 @@ class Driver:
         self.store.allocate_kv([plan.blocks for plan in plans])
         self.now, self._step = 0.0, step
         self.disk = DiskTier(BlockFolder(folder, 1 << 30), self.store) if folder else None
-        self.cache = KVCache(
+        self.cache = KVCacheCoordinator(
             plans,
             self.store,
             block_tokens=block,
@@ -105,7 +104,7 @@ class Driver:
         return self.cache.stats().free_blocks
 
     def lease(self, id):
-        return self.cache.leases[id]
+        return self.cache.live[id]
 
     def reused(self, id) -> int:
         return self.lease(id).reused
@@ -119,9 +118,9 @@ class Driver:
     ) -> int:
         id = next(self._ids)
         names = {"adapter": adapter, "salt": salt, "user": user, "shared_length": 5, "extra_ids": extra}
-        history = History(list(tokens), self.cache.block_tokens, **names)
-        lease = self.cache.admit(id, history, **options)
-        self.cache.grow(id, min(len(history.tokens) - lease.length, budget, self._step))
+        hashes = TokenHashes(list(tokens), self.cache.block_tokens, **names)
+        lease = self.cache.admit(id, hashes, **options)
+        self.cache.allocate_slots(id, min(len(hashes.tokens) - lease.length, budget, self._step))
         self._scopes[id] = (hash((adapter, salt)), extra)
         self.compute(id, lease.reused)
         return id
@@ -129,13 +128,13 @@ class Driver:
     def fork(self, id) -> int:
         self.cache.commit(id, self.lease(id).length)
         twin = next(self._ids)
-        self.cache.fork(id, twin, self.lease(id).history.copy())
+        self.cache.fork(id, twin, self.lease(id).hashes.copy())
         self._scopes[twin] = self._scopes[id]
         return twin
 
-    def grow(self, id, count) -> None:
+    def allocate_slots(self, id, count) -> None:
         start = self.lease(id).length
-        self.cache.grow(id, count)
+        self.cache.allocate_slots(id, count)
         self.compute(id, start)
 
     def gen(self, id, *tokens) -> None:
@@ -143,8 +142,8 @@ class Driver:
         for token in tokens:
             lease = self.lease(id)
             self.cache.commit(id, lease.length)
-            lease.history.tokens.append(token)
-            self.grow(id, 1)
+            lease.hashes.tokens.append(token)
+            self.allocate_slots(id, 1)
 
     def publish(self, id) -> None:
         lease = self.lease(id)
@@ -154,7 +153,7 @@ class Driver:
         for id in ids:
             self.publish(id)
             self.cache.release(id)
-        if not self.cache.leases:
+        if not self.cache.live:
             assert self.held == 0
 
     def run(self, tokens, *generated, **options) -> tuple[int, int]:
@@ -167,7 +166,7 @@ class Driver:
 
     def expected(self, id) -> list[int]:
         scope, extra = self._scopes[id]
-        cells = itertools.zip_longest(self.lease(id).history.tokens, extra, fillvalue=0)
+        cells = itertools.zip_longest(self.lease(id).hashes.tokens, extra, fillvalue=0)
         return list(itertools.accumulate(map(hash, cells), chain, initial=scope))[1:]
 
     def compute(self, id, start) -> None:
@@ -189,7 +188,7 @@ class Driver:
     def audit(self) -> None:
         """Every slot has exactly one owner, and every count agrees with the blocks themselves."""
         for group, pool in enumerate(self.cache.pools):
-            tables = [lease.tables[group] for lease in self.cache.leases.values()]
+            tables = [lease.tables[group] for lease in self.cache.live.values()]
             holds = [block for table in tables for block in table.blocks.values()]
             stored = list(pool.tree.by_hash.values())
             primary = {block for block in holds + stored if block.level == PRIMARY}

@@ -6,10 +6,10 @@ Within a window the figures are the scenarios' own. Beyond it they allow for dro
 import pytest
 from cache.harness import Driver, SlotStore
 
+from fleetwing.cache.blocks import OutOfBlocks
 from fleetwing.cache.capacity import Geometry
-from fleetwing.cache.keys import History
-from fleetwing.cache.lease import OutOfBlocks
-from fleetwing.cache.manager import GroupPlan, KVCache
+from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
+from fleetwing.cache.hashing import TokenHashes
 
 
 @pytest.mark.parametrize(
@@ -28,8 +28,8 @@ def test_k31_estimates_equal_usage(reuse, beams, drafts):
             count = min(drafts + 1, prompt + new_tokens - length)
             for id in ids:
                 estimate, before = d.lease(id).tables[0].blocks_to_grow(length, length + count), d.held
-                d.lease(id).history.tokens += [id] * count
-                d.grow(id, count)
+                d.lease(id).hashes.tokens += [id] * count
+                d.allocate_slots(id, count)
                 assert d.held - before == estimate
             peak = d.held
         assert peak == geometry.request_blocks(prompt, new_tokens, prompt, beams)
@@ -70,7 +70,7 @@ def test_estimates_beyond_the_window_are_reached_but_never_passed(sinks, step):
             lease = d.lease(id)
             while lease.length < 64:
                 d.cache.commit(id, lease.length)
-                d.cache.grow(id, min(step, 64 - lease.length))
+                d.cache.allocate_slots(id, min(step, 64 - lease.length))
                 peak = max(peak, d.held)
         assert peak == Geometry(4, window, sinks).beam_blocks(64, step)
 
@@ -124,20 +124,20 @@ def test_k39_k40_filling_the_cache(block, window, reuse, prompt, new_tokens, est
     # The scenarios' pools of 65,536 blocks and more would only repeat the same for minutes.
     size = 512 if reuse else 4096
     store = SlotStore(block, [(window, 0)])
-    cache = KVCache(
+    cache = KVCacheCoordinator(
         [GroupPlan(size, window=window)], store, block_tokens=block, step_tokens=16384, reuse=reuse
     )
     assert cache.pools[0].geometry.request_blocks(prompt, new_tokens, 16384) == estimate
 
     def admit(id):
-        cache.admit(id, History([id] * prompt, block), limit=prompt + new_tokens)
-        cache.grow(id, prompt - cache.leases[id].length)
+        cache.admit(id, TokenHashes([id] * prompt, block), limit=prompt + new_tokens)
+        cache.allocate_slots(id, prompt - cache.live[id].length)
 
     def generate(id):
-        lease = cache.leases[id]
+        lease = cache.live[id]
         cache.commit(id, lease.length)
-        lease.history.tokens.append(id)
-        cache.grow(id, 1)
+        lease.hashes.tokens.append(id)
+        cache.allocate_slots(id, 1)
 
     ids = range(size // estimate)
     for id in ids:

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from cache.harness import Driver, span
 
-from fleetwing.cache import disk
-from fleetwing.cache.disk import HEADER, BlockFolder, least_size_cap
-from fleetwing.cache.manager import GroupPlan
+from fleetwing.cache.coordinator import GroupPlan
+from fleetwing.cache.tiers import disk
+from fleetwing.cache.tiers.disk import HEADER, BlockFolder, least_size_cap
 from fleetwing.errors import ConfigError
 from fleetwing.params import Retention, RetentionRange
 
@@ -150,7 +150,7 @@ def test_a_stalled_disk_stalls_nothing_and_takes_bounded_memory(tmp_path, monkey
 WRITER = """
 import itertools, sys, numpy as np
 from pathlib import Path
-from fleetwing.cache.disk import BlockFolder
+from fleetwing.cache.tiers.disk import BlockFolder
 folder = BlockFolder(Path(sys.argv[1]), 16 << 20)
 for count in itertools.count():
     number = count % 100

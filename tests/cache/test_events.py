@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from cache.harness import Driver, span
 
-from fleetwing.cache.manager import GroupPlan
+from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.params import Retention, RetentionRange
 
 

@@ -3,8 +3,8 @@
 import pytest
 from cache.harness import Driver, span
 
-from fleetwing.cache.lease import OutOfBlocks
-from fleetwing.cache.manager import GroupPlan
+from fleetwing.cache.blocks import OutOfBlocks
+from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.params import Retention, RetentionRange
 
 
@@ -67,7 +67,7 @@ def test_a_duration_runs_only_while_the_block_is_free():
         d.now += wait
         d.cache.refresh()
         priorities.append(block.worth.priority)
-        if d.cache.leases:
+        if d.cache.live:
             d.release(id)
     assert priorities == [80, 80, 35]
 

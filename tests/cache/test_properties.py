@@ -5,9 +5,9 @@ import random
 import pytest
 from cache.harness import Driver
 
-from fleetwing.cache.keys import key_tokens
-from fleetwing.cache.lease import OutOfBlocks
-from fleetwing.cache.manager import GroupPlan
+from fleetwing.cache.blocks import OutOfBlocks
+from fleetwing.cache.coordinator import GroupPlan
+from fleetwing.cache.hashing import key_tokens
 from fleetwing.params import Retention, RetentionRange
 
 LAYOUTS = {
@@ -50,28 +50,28 @@ class Walk:
         lease = self.d.lease(id)
         if lease.computed < lease.length:
             self.d.cache.commit(id, lease.length)
-        elif gap := len(lease.history.tokens) - lease.length:
-            self.d.grow(id, self.rng.randint(1, min(gap, STEP)))
+        elif gap := len(lease.hashes.tokens) - lease.length:
+            self.d.allocate_slots(id, self.rng.randint(1, min(gap, STEP)))
         elif not self.reserve:
-            lease.history.tokens += self.tokens(3)
+            lease.hashes.tokens += self.tokens(3)
         elif lease.length < lease.limit:
-            lease.history.tokens += self.tokens(1)
+            lease.hashes.tokens += self.tokens(1)
 
     def fork(self, id):
         lease = self.d.lease(id)
         if lease.computed == lease.length:
             self.d.fork(id)
 
-    def rewind(self, id):
+    def roll_back(self, id):
         lease = self.d.lease(id)
-        self.d.cache.rewind(id, self.rng.randint(0, 6))
-        lease.history.tokens[lease.length :] = self.tokens(3)
+        self.d.cache.roll_back(id, self.rng.randint(0, 6))
+        lease.hashes.tokens[lease.length :] = self.tokens(3)
 
     def seal(self, id):
         self.d.cache.seal(id)
 
     def release(self, id):
-        self.seen.append(self.d.lease(id).history.tokens)
+        self.seen.append(self.d.lease(id).hashes.tokens)
         self.d.cache.release(id)
 
     def tree(self):
@@ -83,12 +83,12 @@ class Walk:
 
     def state(self):
         cache = self.d.cache
-        leases = {
+        live = {
             id: (lease.length, lease.computed, [table.slots.copy() for table in lease.tables])
-            for id, lease in cache.leases.items()
+            for id, lease in cache.live.items()
         }
         order = [[block.released for block in pool.tree.by_hash.values()] for pool in cache.pools]
-        return self.tree(), leases, order, cache.stats(), [pool.tobytes() for pool in self.d.store.pools]
+        return self.tree(), live, order, cache.stats(), [pool.tobytes() for pool in self.d.store.pools]
 
     def follow_events(self):
         for event in self.d.events():
@@ -110,11 +110,11 @@ class Walk:
         d, rng = self.d, self.rng
         moves = [self.admit] * 2 + [self.step] * 12 + [self.release] * 2 + [self.fork]
         if not self.reserve:
-            moves += [self.rewind, self.seal]
-        move = rng.choice(moves) if d.cache.leases else self.admit
+            moves += [self.roll_back, self.seal]
+        move = rng.choice(moves) if d.cache.live else self.admit
         before = self.state()
         try:
-            move(rng.choice(list(d.cache.leases) or [None]))
+            move(rng.choice(list(d.cache.live) or [None]))
         except (OutOfBlocks, ValueError):
             assert not self.reserve or move in (self.admit, self.fork), "a promise was broken"
             assert self.state() == before
@@ -122,7 +122,7 @@ class Walk:
         self.follow_events()
         assert self.mirror == self.tree()
         d.audit()
-        for id, lease in d.cache.leases.items():
+        for id, lease in d.cache.live.items():
             d.verify(id, lease.computed)
         if d.disk:
             d.disk.flush()
@@ -135,7 +135,7 @@ def test_random_calls_keep_every_invariant(seed, layout, mode, tmp_path):
     walk = Walk(LAYOUTS[layout], seed, tmp_path if mode == "disk" else None, reserve=mode == "reserve")
     for _ in range(500):
         walk.move()
-    walk.d.release(*walk.d.cache.leases)
+    walk.d.release(*walk.d.cache.live)
     stats = walk.d.cache.stats()
     assert stats.held_blocks == 0 and stats.primary_hits and stats.evictions
     if walk.d.disk:

@@ -5,11 +5,11 @@ import random
 import pytest
 from cache.harness import Driver, span
 
+from fleetwing.cache.blocks import OutOfBlocks
 from fleetwing.cache.capacity import apportion
-from fleetwing.cache.keys import History, hash_fields, hash_key
-from fleetwing.cache.lease import OutOfBlocks
-from fleetwing.cache.manager import GroupPlan
-from fleetwing.cache.tree import SortedKeys
+from fleetwing.cache.coordinator import GroupPlan
+from fleetwing.cache.hashing import TokenHashes, hash_fields, hash_key
+from fleetwing.cache.pool import SortedKeys
 
 T = [*span(100, 105), 0, 1, 2]
 E1, E2, E3 = [1, 1, 2, 2, 3, 3], [4, 4, 5, 5, 6, 6], [1, 1, 2, 2, 4, 4]
@@ -26,7 +26,7 @@ def test_k1_beams_share_the_prompt_until_they_write():
     assert d.held == 3
     assert len({tuple(d.lease(id).tables[0].slots) for id in shared}) == 1
     with pytest.raises(ValueError, match="already"):
-        d.cache.admit(shared[0], History([1], 64))
+        d.cache.admit(shared[0], TokenHashes([1], 64))
     d.release(*shared)
 
     for held in (10, 20):
@@ -35,7 +35,7 @@ def test_k1_beams_share_the_prompt_until_they_write():
             assert len(d.lease(id).tables[0].slots) == 3
         assert d.held == held
     with pytest.raises(ValueError, match="already"):
-        d.cache.admit(id, History([1], 64))
+        d.cache.admit(id, TokenHashes([1], 64))
     with pytest.raises(OutOfBlocks):
         for id in beams(d, 191, 8):
             d.gen(id, id)
@@ -51,8 +51,8 @@ def test_k2_blocks_survive_the_secondary_tier_and_a_partial_copy_leaves_other_sl
 
     pool = d.store.pools[0]
     before = pool.copy()
-    lease = d.cache.admit(-1, History(span(0, 11), 8))
-    d.cache.grow(-1, 1)
+    lease = d.cache.admit(-1, TokenHashes(span(0, 11), 8))
+    d.cache.allocate_slots(-1, 1)
     source, target = d.lease(first).tables[0].slots[1], lease.tables[0].slots[1]
     assert lease.reused == 11 and source != target
     assert list(pool[target]) == [*before[source, :3], *before[target, 3:]]
@@ -88,7 +88,7 @@ def test_k5_full_and_partial_reuse():
 
     cut = d.admit([*span(0, 9), 12])
     assert (d.reused(cut), d.held) == (10, 3)
-    d.cache.rewind(cut, 2)
+    d.cache.roll_back(cut, 2)
     d.release(cut)
     assert d.run([*span(0, 9), 12]) == (10, 3)
 
@@ -158,9 +158,9 @@ def test_k9_statistics():
 
 def prompt_hashes(lease):
     """Each block's hash, with its predecessor's."""
-    history = lease.history
+    hashes = lease.hashes
     indices = range(len(lease.tables[0].slots))
-    return [(hash_key(history.key(index, lease.length)), history.hash(index - 1)) for index in indices]
+    return [(hash_key(hashes.key(index, lease.length)), hashes.hash(index - 1)) for index in indices]
 
 
 def test_k24_live_blocks_are_found_by_hash_with_reuse_off():
@@ -202,7 +202,7 @@ def test_fields_cannot_run_into_each_other():
 def test_discarded_tokens_never_match():
     d = Driver(8)
     id = d.admit(span(0, 9))
-    d.cache.rewind(id, 4)
+    d.cache.roll_back(id, 4)
     d.cache.commit(id, 6)
     d.cache.release(id)
     assert d.run(span(0, 9))[0] == 6
@@ -218,11 +218,11 @@ def test_a_longer_block_replaces_its_own_start():
 def test_bad_calls_raise():
     d = Driver(8)
     id = d.admit(span(0, 5))
-    for call in (d.cache.rewind, d.cache.commit):
+    for call in (d.cache.roll_back, d.cache.commit):
         with pytest.raises(ValueError, match="Cannot"):
             call(id, 7)
     with pytest.raises(ValueError, match="fork"):
-        d.cache.fork(id, 99, d.lease(id).history.copy())
+        d.cache.fork(id, 99, d.lease(id).hashes.copy())
     with pytest.raises(KeyError):
         d.cache.release(99)
 

@@ -7,8 +7,8 @@ a fork copies when it first writes, so some counts differ; none by more than a b
 import pytest
 from cache.harness import Driver, span
 
-from fleetwing.backends.base import NO_BLOCK
-from fleetwing.cache.manager import GroupPlan
+from fleetwing.backends.step import NO_BLOCK
+from fleetwing.cache.coordinator import GroupPlan
 
 
 def driver(blocks, window, sinks=0):
@@ -48,12 +48,12 @@ def test_k18_rewind():
     d = driver(80, 640)
     [id], free = grow_beams(d, 575, 1, 5)
     assert free == [71, 71, 70, 70, 70, 70]
-    d.cache.rewind(id, 4)
+    d.cache.roll_back(id, 4)
     assert d.free == 71
     d.release(id)
     for before in range(80, 8, -9):
         [id], free = grow_beams(d, 575, 1, 2)
-        d.cache.rewind(id, 2)
+        d.cache.roll_back(id, 2)
         assert [*free, d.free] == [before - 9, before - 9, before - 10, before - 9]
 
 
@@ -139,6 +139,6 @@ def test_a_window_that_was_given_back_cannot_be_rewound_into():
     id = d.admit(span(0, 19))
     d.cache.commit(id, 20)
     with pytest.raises(ValueError, match="window"):
-        d.cache.rewind(id, 2)
-    d.cache.rewind(id, 1)
+        d.cache.roll_back(id, 2)
+    d.cache.roll_back(id, 1)
     d.verify(id, 19)

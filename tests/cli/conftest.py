@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from fleetwing.batch.destination import Destination
+from fleetwing.batch.files import OutputFile
 from fleetwing.cli import llm_inference as llm_inference_module
 from fleetwing.cli import main
 from fleetwing.frontend.runtime import Runtime
@@ -137,7 +137,7 @@ def interrupted_run(run, monkeypatch):
 
     def interrupted_run(*args):
         with monkeypatch.context() as patch:
-            patch.setattr(Destination, "write", interrupt)
+            patch.setattr(OutputFile, "write", interrupt)
             assert run(*args).code == 130
 
     return interrupted_run

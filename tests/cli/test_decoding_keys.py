@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.batch.destination import Destination
+from fleetwing.batch.files import OutputFile
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.sources.vocab_map import write_vocab_map
 
@@ -94,7 +94,7 @@ def test_a_journal_is_not_resumed_under_other_decoding(run, write_requests, monk
     write_requests(HELLO)
     Path("map").write_bytes(write_vocab_map(range(1000)))
     with monkeypatch.context() as patch:
-        patch.setattr(Destination, "write", interrupt)
+        patch.setattr(OutputFile, "write", interrupt)
         assert run(*flag).code == 130
     assert f"written with {flag[0]} " in run("--resume").error
     assert "1 of them kept" in run("--resume", *flag).out

@@ -11,8 +11,8 @@ from speculation.drafts import save_narrow_llama
 from speculation.eagle_oracle import EagleOracle
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.batch.errors import FileError
-from fleetwing.batch.prompts import read_prompts
+from fleetwing.batch.datasets import read_prompts
+from fleetwing.batch.files import FileError
 from fleetwing.cli.main import main
 from fleetwing.models import load_model
 from fleetwing.sources.vocab_map import find_vocab_map

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.batch.request_file import read_request_file
-from fleetwing.protocols.openai.requests import ChatBody, CompletionBody
+from fleetwing.batch.formats import read_request_file
+from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody
 
 FAILURE = "TensorRT Edge LLM cannot handle this request. Fails."
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}

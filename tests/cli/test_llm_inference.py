@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwing.engine.meter import Meter
+from fleetwing.engine.core import StepRecorder
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant who answers briefly. " * 10}
 
@@ -14,8 +14,8 @@ def question(text, **keys):
 def test_flags_override_the_file_and_batch_size_is_the_concurrency(
     profile, write_requests, responses, monkeypatch
 ):
-    steps, record = [], Meter.record
-    monkeypatch.setattr(Meter, "record", lambda *given: steps.append(1) or record(*given))
+    steps, record = [], StepRecorder.record
+    monkeypatch.setattr(StepRecorder, "record", lambda *given: steps.append(1) or record(*given))
     write_requests("a", "b", "c", "d", batch_size=1, max_generate_length=50)
 
     def decode_steps(*args):

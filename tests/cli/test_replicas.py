@@ -17,7 +17,7 @@ from fleetwing.batch import fingerprints
 from fleetwing.batch import runner as batch_runner
 from fleetwing.cluster.request_files import runner
 from fleetwing.cluster.request_files.replica import BatchReplica
-from fleetwing.engine.profile import Profile
+from fleetwing.engine.stats import Profile
 
 JOURNAL = Path("out.json.journal")
 

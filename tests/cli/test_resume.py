@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwing.batch.destination import Destination
-from fleetwing.batch.lock import sole_writer
+from fleetwing.batch.files import OutputFile, sole_writer
 
 JOURNAL = Path("out.json.journal")
 
@@ -132,7 +131,7 @@ def test_a_second_run_on_one_output_is_refused(run, interrupted_run, write_reque
     write_requests("Hello")
     interrupted_run()
     before = JOURNAL.read_bytes()
-    with sole_writer(Destination(str(Path("out.json").resolve()))):
+    with sole_writer(OutputFile(str(Path("out.json").resolve()))):
         for flag in ("--resume", "--restart"):
             assert "another run is writing out.json" in run(flag).error
         assert run("-o", "other.json").code == 0

@@ -13,7 +13,7 @@ from support.random_vision_models import random_image, save_random_qwen_vl, save
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.models import load_model
-from fleetwing.speculation.draft_model import DraftModel
+from fleetwing.speculation.drafters.model import DraftModel
 from fleetwing.training import examples as training_examples
 from fleetwing.training import run as training_run
 from fleetwing.training.examples import examples_in

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from support.random_vision_models import random_image
 
-from fleetwing.batch.destination import Destination
+from fleetwing.batch.files import OutputFile
 
 STORED = Path(__file__).parents[1] / "stored/version_1"
 RESPONSES = (STORED / "responses.json").read_text()
@@ -149,9 +149,9 @@ def test_no_file_is_more_readable_than_its_sources(run, monkeypatch, of_input, o
     Path("in.json").chmod(of_input)
     if of_output:
         Path("out.json").touch(of_output)
-    seen, write = [], Destination.write
+    seen, write = [], OutputFile.write
     monkeypatch.setattr(
-        Destination, "write", lambda *args: (seen.append(mode("out.json.journal")), write(*args))
+        OutputFile, "write", lambda *args: (seen.append(mode("out.json.journal")), write(*args))
     )
     run()
     run("--resume", "--quantization", "none")
@@ -174,7 +174,7 @@ def test_a_file_is_private_while_it_is_written():
         [scratch] = Path().glob(".*.tmp")
         yield oct(mode(scratch))
 
-    Destination("out").write(pieces())
+    OutputFile("out").write(pieces())
     assert (Path("out").read_text(), mode("out")) == ("0o600", 0o644)
 
 

@@ -1,11 +1,11 @@
 """A cloud in this process, behind a link that records what crosses and can break as a network does."""
 
-from fleetwing.backends.split.cloud import Cloud
+from fleetwing.backends.split.cloud import CloudWorker
 
 
 class LocalLink:
     def __init__(self):
-        self.cloud = Cloud(threads=1)
+        self.cloud = CloudWorker(threads=1)
         self.sent, self.before_message = [], lambda: None
         self.most_in_flight = self.restarts = self._in_flight = 0
         self.failure = None  # raised in place of every answer
@@ -28,7 +28,7 @@ class LocalLink:
         return not isinstance(self.failure, ConnectionError)
 
     def restart(self):
-        self.cloud, self.failure = Cloud(threads=1), None
+        self.cloud, self.failure = CloudWorker(threads=1), None
         self.restarts += 1
 
     def close(self):

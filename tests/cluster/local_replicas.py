@@ -6,8 +6,8 @@ import time
 from contextlib import aclosing, contextmanager
 
 from fleetwing import SamplingParams
-from fleetwing.cluster.serving.front import FrontRuntime
-from fleetwing.cluster.serving.replica import Replica
+from fleetwing.cluster.replica import Replica
+from fleetwing.cluster.runtime import FleetRuntime
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import EngineConfig
 
@@ -21,7 +21,7 @@ def wait_until(condition, seconds=PATIENCE):
         time.sleep(0.005)
 
 
-class LocalLink:
+class LocalHandle:
     def __init__(self, make):
         self._make = make
         self.replica = make()
@@ -69,7 +69,7 @@ class LocalReplicas:
     def deploy(self, model, options, names):
         for name in names:
             own = options | self._differences.get(name, {})
-            self.links[name] = LocalLink(lambda own=own: Replica(model, own, self.links.__getitem__))
+            self.links[name] = LocalHandle(lambda own=own: Replica(model, own, self.links.__getitem__))
         try:
             yield self.links
         finally:
@@ -86,7 +86,7 @@ class LocalReplicas:
             raise OSError("the device is gone")
 
         runtime = self.links[name].replica.runtime
-        runtime.engine.backend.step = fail
+        runtime.engine.runner.step = fail
         assert start(runtime, [1], SamplingParams(max_tokens=1)).future.result(PATIENCE).error
 
     def wait_until_nothing_is_held(self):
@@ -97,31 +97,31 @@ class LocalReplicas:
 class LocalCluster(LocalReplicas):
     def __init__(self, folder, settings, differences=None, **options):
         super().__init__(differences)
-        self.front = FrontRuntime(
+        self.driver = FleetRuntime(
             str(folder), EngineConfig.resolve(threads=1, **options), ClusterSettings(**settings), self.deploy
         )
-        self.totals = self.front.engine.totals
+        self.totals = self.driver.engine.totals
 
     def wait_until_all_are_up(self):
-        wait_until(lambda: all(member.is_up for member in self.front.engine._members))
+        wait_until(lambda: all(member.is_up for member in self.driver.engine._members))
 
     def close(self):
-        self.front.close()
+        self.driver.close()
 
 
 def start(runtime, source, params, **options):
     """Submits a streamed request to a `Runtime` or a front. Its job gathers the `deltas`."""
-    job = runtime.prepare_either(source, params, **options)
-    job.deltas = []
-    job.on_delta = job.deltas.append
-    runtime.submit([job])
-    return job
+    processor = runtime.prepare_either(source, params, **options)
+    processor.deltas = []
+    processor.on_delta = processor.deltas.append
+    runtime.submit([processor])
+    return processor
 
 
-def answer_of(job):
+def answer_of(processor):
     """All that a client sees of a request, streamed and whole, but for its timings."""
-    result = job.future.result(PATIENCE)
-    wait_until(lambda: job.deltas and job.deltas[-1].result)
-    choices = sorted(job.deltas, key=lambda delta: delta.index)
+    result = processor.future.result(PATIENCE)
+    wait_until(lambda: processor.deltas and processor.deltas[-1].result)
+    choices = sorted(processor.deltas, key=lambda delta: delta.index)
     streamed = [vars(delta) | {"result": None} for delta in choices]
     return result.error, result.outputs, result.prompt_logprobs, result.prompt_top_logprobs, streamed

@@ -14,7 +14,8 @@ from support.quantized_models import gptq, save_quantized
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.split import messages, opening
+from fleetwing.backends.split import connection as messages
+from fleetwing.backends.split import opening
 from fleetwing.errors import ConfigError
 from fleetwing.sources.checkpoint import Checkpoint
 
@@ -204,7 +205,7 @@ def test_no_token_id_crosses_while_calibrating_or_answering(folder, common, link
 
 def test_each_side_packs_and_caches_only_its_own_layers(folder, links):
     with LLM(folder, threads=1) as one, LLM(folder, threads=1, edge_first_layers=2) as two:
-        whole, edge = one._runtime.engine.backend, two._runtime.engine.backend
+        whole, edge = one._runtime.engine.runner, two._runtime.engine.runner
         cloud = links[0].cloud._side.layout
         assert edge.weight_bytes + cloud.size == whole.weight_bytes
         assert {name.split(".")[2] for names in cloud.matrices for name in names} == {"2", "3", "4"}
@@ -254,7 +255,7 @@ def test_other_kernels_are_a_warning_at_the_start_and_refused_after_a_restart(fo
     monkeypatch.setattr(opening, "open_link", lambda *_: link)
     link.before_message = lambda: monkeypatch.setenv("FLEETWING_ISA", *cloud_kernels)
     with LLM(folder, threads=1, edge_first_layers=1, quantization="none") as llm:
-        if llm._runtime.engine.backend.settings["instruction_set"] == "portable":
+        if llm._runtime.engine.runner.settings["instruction_set"] == "portable":
             pytest.skip("this CPU has one instruction set")
         assert "not bit for bit those of one engine" in caplog.text
         assert llm.generate(PROMPTS[:1], SAMPLED)[0].error is None
@@ -300,7 +301,7 @@ def test_the_cache_fits_the_cloud_too(folder, monkeypatch):
     load = link.cloud._on_load
     link.cloud._on_load = lambda scales: load(scales) | {"room": 1 << 20}
     with LLM(folder, threads=1, edge_first_layers=1) as llm:
-        [group] = llm._runtime.engine.backend.kv_groups
+        [group] = llm._runtime.engine.runner.kv_groups
         assert 1 << 18 < llm.cache_stats().total_blocks * group.remote_bytes <= 1 << 20
     with pytest.raises(ConfigError, match="the edge and the cloud have room for"):
         LLM(folder, threads=1, edge_first_layers=1, max_model_len=2048)

@@ -15,18 +15,18 @@ LONG = SamplingParams(max_tokens=400, ignore_eos=True)
 )
 def test_a_short_request_does_not_wait_for_any_prompt_of_a_large_body(open_cluster, settings):
     cluster = open_cluster(settings, max_batch_size=4, kv_cache_tokens=2048, speculation="off")
-    body = [cluster.front.prepare([100 + index] * 100, LONG) for index in range(32)]
+    body = [cluster.driver.prepare([100 + index] * 100, LONG) for index in range(32)]
     ended = threading.Event()
     decoders = [name for name in cluster.links if not name.startswith("prefill")]
     for name in decoders:  # Their steps are slow enough for the body to last.
-        backend = cluster.engine(name).backend
-        backend.step = lambda step, run=backend.step: (ended.wait(0.02), run(step))[1]
-    cluster.front.submit(body)
+        runner = cluster.engine(name).runner
+        runner.step = lambda step, run=runner.step: (ended.wait(0.02), run(step))[1]
+    cluster.driver.submit(body)
     wait_until(lambda: all(cluster.engine(name).status().running == 4 for name in decoders))
-    short = start(cluster.front, [7] * 40, SamplingParams(max_tokens=3, ignore_eos=True))
-    wait_until(lambda: short.future.done() or any(job.future.done() for job in body))
-    assert not any(job.future.done() for job in body)
+    short = start(cluster.driver, [7] * 40, SamplingParams(max_tokens=3, ignore_eos=True))
+    wait_until(lambda: short.future.done() or any(processor.future.done() for processor in body))
+    assert not any(processor.future.done() for processor in body)
     assert len(short.future.result().outputs[0].token_ids) == 3
     ended.set()
-    cluster.front.cancel(body)
+    cluster.driver.cancel(body)
     cluster.wait_until_nothing_is_held()

@@ -6,7 +6,8 @@ import pytest
 from cluster.local_replicas import answer_of, start, wait_until
 from cluster.requests_of_every_kind import SAMPLED, STORY
 
-from fleetwing.cluster.serving import connection, dispatch
+from fleetwing.cluster import client as connection
+from fleetwing.cluster import dispatcher as dispatch
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.errors import ConfigError, ModelError
 
@@ -19,7 +20,7 @@ def quick_retries(monkeypatch):
 
 
 def adapters_at(cluster, name):
-    return len(cluster.engine(name).backend._adapter_slots)
+    return len(cluster.engine(name).runner._adapter_slots)
 
 
 def test_a_restarted_replica_gets_the_adapters_and_counters_keep_rising(
@@ -30,18 +31,18 @@ def test_a_restarted_replica_gets_the_adapters_and_counters_keep_rising(
         answer_of(start(one_engine, STORY, PIRATE)),
     )
     link = cluster.links["replica-0"]
-    cluster.front.adapters.load("pirate", adapter_dir / "pirate")
+    cluster.driver.adapters.load("pirate", adapter_dir / "pirate")
     link.events_left = 3
-    job = start(cluster.front, STORY, PIRATE)
-    wait_until(lambda: cluster.front.engine.status().failure)
-    queried = cluster.front.engine.cache_stats().queried_tokens
+    processor = start(cluster.driver, STORY, PIRATE)
+    wait_until(lambda: cluster.driver.engine.status().failure)
+    queried = cluster.driver.engine.cache_stats().queried_tokens
     # The name moves to other weights while the request waits, and the request keeps its own.
-    cluster.front.adapters.load("pirate", adapter_dir / "poet")
+    cluster.driver.adapters.load("pirate", adapter_dir / "poet")
     link.restart()
-    assert answer_of(job) == expected != answer_of(start(cluster.front, STORY, PIRATE))
-    assert cluster.front.engine.cache_stats().queried_tokens == 3 * queried > 0
+    assert answer_of(processor) == expected != answer_of(start(cluster.driver, STORY, PIRATE))
+    assert cluster.driver.engine.cache_stats().queried_tokens == 3 * queried > 0
     wait_until(lambda: adapters_at(cluster, "replica-0") == 1)
-    cluster.front.adapters.unload("pirate")
+    cluster.driver.adapters.unload("pirate")
     wait_until(lambda: adapters_at(cluster, "replica-0") == 0)
 
 
@@ -51,10 +52,10 @@ def test_an_adapter_that_one_replica_refuses_stays_on_none(open_cluster, adapter
     def refuse(adapter):
         raise MemoryError
 
-    cluster.engine("replica-1").backend.load_adapter = refuse
+    cluster.engine("replica-1").runner.load_adapter = refuse
     with pytest.raises(ModelError, match="replica-1 refused the adapter: out of memory"):
-        cluster.front.adapters.load("poet", adapter_dir / "poet")
-    assert cluster.front.adapters.names() == []
+        cluster.driver.adapters.load("poet", adapter_dir / "poet")
+    assert cluster.driver.adapters.names() == []
     wait_until(lambda: adapters_at(cluster, "replica-0") == 0)
 
 
@@ -64,16 +65,16 @@ def test_the_errors_of_a_failed_engine_reach_no_client(open_cluster, one_engine)
     def fail(step):
         raise OSError("the device is gone")
 
-    cluster.engine("replica-0").backend.step = fail
-    assert answer_of(start(cluster.front, STORY, SAMPLED)) == answer_of(start(one_engine, STORY, SAMPLED))
-    assert cluster.totals.resumed == 1 and cluster.front.engine.status().failure is None
+    cluster.engine("replica-0").runner.step = fail
+    assert answer_of(start(cluster.driver, STORY, SAMPLED)) == answer_of(start(one_engine, STORY, SAMPLED))
+    assert cluster.totals.resumed == 1 and cluster.driver.engine.status().failure is None
 
 
 def test_a_request_that_brings_replicas_down_is_given_up(open_cluster):
     cluster = open_cluster({"replicas": 4})
     for link in cluster.links.values():
         link.events_left = 2
-    result = start(cluster.front, STORY, SAMPLED).future.result(60)
+    result = start(cluster.driver, STORY, SAMPLED).future.result(60)
     assert result.error == "3 replicas were lost while they ran this request"
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (6, "error")
 
@@ -82,13 +83,13 @@ def test_waiting_for_a_restart_has_an_end(open_cluster, monkeypatch):
     monkeypatch.setattr(dispatch, "RESTART_SECONDS", 0.05)
     cluster = open_cluster({"replicas": 1})
     cluster.links["replica-0"].events_left = 1
-    assert "No replica came back" in start(cluster.front, STORY, SAMPLED).future.result(60).error
+    assert "No replica came back" in start(cluster.driver, STORY, SAMPLED).future.result(60).error
 
 
 def test_a_request_resumes_on_the_same_arithmetic_if_it_can(open_cluster, one_engine):
     cluster = open_cluster({"replicas": 3}, differences={"replica-1": {"kv_dtype": "int8"}})
     cluster.links["replica-0"].events_left = 3
-    assert answer_of(start(cluster.front, STORY, SAMPLED)) == answer_of(start(one_engine, STORY, SAMPLED))
+    assert answer_of(start(cluster.driver, STORY, SAMPLED)) == answer_of(start(one_engine, STORY, SAMPLED))
     assert (cluster.totals.resumed, cluster.totals.mixed) == (1, 0)
 
 

@@ -13,10 +13,10 @@ from support.random_models import save_random_llama
 from support.random_vision_models import save_tokenizer
 
 from fleetwing.backends.split import opening
-from fleetwing.cluster.serving.front import ClusterService
+from fleetwing.cluster.runtime import FleetService
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import EngineConfig
-from fleetwing.server.running import Server, bind
+from fleetwing.server.launcher import Server, bind
 from fleetwing.server.settings import ServerSettings
 
 HELLO = [{"role": "user", "content": "Hello " * 40}]
@@ -47,7 +47,7 @@ def serving(folder, adapter_dir=None, **options):
         port=0, served_name="tiny", api_keys=["key"], management=True, adapter_dir=adapter_dir
     )
     replicas, cluster = LocalReplicas(), ClusterSettings(replicas=2, router="round-robin")
-    service = ClusterService(
+    service = FleetService(
         str(folder),
         settings,
         EngineConfig.resolve(threads=1, **options),

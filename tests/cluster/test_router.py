@@ -7,24 +7,26 @@ from cluster.local_replicas import start, wait_until
 
 from fleetwing import SamplingParams
 from fleetwing.cluster.placement import largest_share
-from fleetwing.cluster.serving.router import Member, Router, block_hashes
-from fleetwing.engine.request import TokenRequest
+from fleetwing.cluster.router import ReplicaInfo, Router, block_hashes
+from fleetwing.engine.request import EngineRequest
 
 
 def router_of(*roles):
-    members = [Member(str(index), role, is_up=True, max_model_len=4096) for index, role in enumerate(roles)]
+    members = [
+        ReplicaInfo(str(index), role, is_up=True, max_model_len=4096) for index, role in enumerate(roles)
+    ]
     return Router(members, follows_prefixes=True), members
 
 
 def place(router, prompt, **keywords):
-    request = TokenRequest(prompt=prompt, max_tokens=100)
+    request = EngineRequest(prompt=prompt, max_tokens=100)
     return router.place(request, block_hashes(request), **keywords)
 
 
 def test_a_prefix_draws_its_requests_until_its_replica_is_crowded():
     router, (first, second) = router_of("both", "both")
     shared = list(range(2000))
-    second.cached.update(block_hashes(TokenRequest(prompt=shared, max_tokens=1)))
+    second.cached.update(block_hashes(EngineRequest(prompt=shared, max_tokens=1)))
     loads = [place(router, [*shared, index]) for index in range(40)]
     assert [load.member for load in loads[:6]] == [second] * 5 + [first]
     assert abs(first.sequences - second.sequences) <= 20
@@ -39,7 +41,7 @@ def test_a_system_prompt_that_all_share_leaves_no_cache_unused():
     for chat in range(100):
         prompt = [*range(500), *[chat] * 150]
         load = place(router, prompt)
-        load.member.cached.update(block_hashes(TokenRequest(prompt=prompt, max_tokens=1)))
+        load.member.cached.update(block_hashes(EngineRequest(prompt=prompt, max_tokens=1)))
         load.remove()
         chosen[load.member] += 1
     assert len(chosen) == 2 and min(chosen.values()) >= 40
@@ -72,9 +74,11 @@ def reused_over_chats(cluster):
     for _ in range(5):
         rng.shuffle(chats)
         for batch in range(0, len(chats), 4):
-            jobs = [(chat, start(cluster.front, chat.copy(), params)) for chat in chats[batch : batch + 4]]
-            for chat, job in jobs:
-                result = job.future.result(60)
+            processors = [
+                (chat, start(cluster.driver, chat.copy(), params)) for chat in chats[batch : batch + 4]
+            ]
+            for chat, processor in processors:
+                result = processor.future.result(60)
                 reused += result.num_cached_tokens
                 chat += result.outputs[0].token_ids + [rng.randrange(100, 40000) for _ in range(12)]
     return reused
@@ -86,7 +90,7 @@ def test_following_prefixes_reuses_half_as_much_again_as_taking_turns(open_clust
         for router in ("prefix", "round-robin")
     )
     assert reused_over_chats(following) >= 1.5 * reused_over_chats(in_turn) > 0
-    for member in in_turn.front.engine._members:  # By now blocks have been evicted too.
+    for member in in_turn.driver.engine._members:  # By now blocks have been evicted too.
         tree = in_turn.engine(member.name)._cache.pools[0].tree
         wait_until(lambda member=member, tree=tree: member.cached == {each.hex() for each in tree.by_hash})
 

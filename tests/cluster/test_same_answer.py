@@ -10,8 +10,8 @@ from speculation.drafts import alphabet_ids, save_narrow_llama, save_random_head
 from support.pictures import turn, url_part
 from support.random_vision_models import random_image, save_random_qwen_vl, save_random_smolvlm
 
-from fleetwing.cluster.serving import connection
-from fleetwing.cluster.serving.router import block_hashes
+from fleetwing.cluster import client as connection
+from fleetwing.cluster.router import block_hashes
 from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.sources.hub import locate_model
@@ -28,7 +28,7 @@ def expected(one_engine):
 
 
 def start_all(cluster):
-    return {name: start(cluster.front, *asked[:2], **asked[2]) for name, asked in REQUESTS.items()}
+    return {name: start(cluster.driver, *asked[:2], **asked[2]) for name, asked in REQUESTS.items()}
 
 
 @pytest.mark.parametrize(
@@ -43,13 +43,13 @@ def start_all(cluster):
 )
 def test_every_kind_of_request_at_once(open_cluster, expected, settings, more):
     cluster = open_cluster(settings, **more)
-    jobs = start_all(cluster)
-    for name, job in jobs.items():
-        assert answer_of(job) == expected[name], name
+    processors = start_all(cluster)
+    for name, processor in processors.items():
+        assert answer_of(processor) == expected[name], name
     assert cluster.totals.hand_offs["recomputed"] == 0
     assert cluster.totals.hand_offs["pulled"] == (0 if "replicas" in settings else len(REQUESTS))
     if more.get("prefix_caching") is False:  # Then all that the decoder reuses is what it pulled.
-        shipped = sum(len(job.request.prompt) - 1 for job in jobs.values())
+        shipped = sum(len(processor.request.prompt) - 1 for processor in processors.values())
         assert cluster.engine("decode-0").cache_stats().reused_tokens == shipped
     cluster.wait_until_nothing_is_held()
 
@@ -69,10 +69,10 @@ def test_a_replica_dies_at_any_event(open_cluster, expected, monkeypatch, settin
     for name, (source, params, options) in REQUESTS.items():
         for cut in [0] if params.searches_beams else cuts:  # A search's answer comes in one report.
             link.events_left = cut
-            job = start(cluster.front, source, params, **options)
-            wait_until(lambda job=job: link.is_cut or job.future.done())
+            processor = start(cluster.driver, source, params, **options)
+            wait_until(lambda processor=processor: link.is_cut or processor.future.done())
             link.is_cut, link.events_left = False, None
-            assert answer_of(job) == expected[name], (name, cut)
+            assert answer_of(processor) == expected[name], (name, cut)
             cluster.wait_until_all_are_up()
     assert cluster.totals.resumed >= (len(REQUESTS) - 2) * (len(cuts) - 1) + 2
     cluster.wait_until_nothing_is_held()
@@ -81,8 +81,10 @@ def test_a_replica_dies_at_any_event(open_cluster, expected, monkeypatch, settin
 def test_a_request_with_no_seed_keeps_the_one_that_it_drew(open_cluster, one_engine):
     cluster = open_cluster({"replicas": 2})
     cluster.links["replica-0"].events_left = 5
-    job = start(cluster.front, STORY, replace(SAMPLED, seed=None))
-    assert answer_of(job) == answer_of(start(one_engine, STORY, replace(SAMPLED, seed=job.request.seed)))
+    processor = start(cluster.driver, STORY, replace(SAMPLED, seed=None))
+    assert answer_of(processor) == answer_of(
+        start(one_engine, STORY, replace(SAMPLED, seed=processor.request.seed))
+    )
     assert cluster.totals.resumed == 1
 
 
@@ -90,7 +92,7 @@ def test_windows_with_sinks(open_cluster, tiny_folder):
     windows = {"attention_window": "40,0", "sink_tokens": 4, "max_model_len": 512}
     cluster = open_cluster(SPLIT, **windows)
     with closing(Runtime(tiny_folder, EngineConfig.resolve(threads=1, **windows))) as alone:
-        assert answer_of(start(cluster.front, STORY * 2, SAMPLED)) == answer_of(
+        assert answer_of(start(cluster.driver, STORY * 2, SAMPLED)) == answer_of(
             start(alone, STORY * 2, SAMPLED)
         )
     assert cluster.engine("decode-0").profile()["prefill"]["reused_tokens"] > 150
@@ -108,11 +110,11 @@ def hands_off_alike(open_cluster, folder, requests, **options):
         )
     ) as alone:
         for source, params in requests:
-            assert answer_of(start(cluster.front, source, params)) == answer_of(start(alone, source, params))
+            assert answer_of(start(cluster.driver, source, params)) == answer_of(start(alone, source, params))
         assert cluster.totals.hand_offs == {"pulled": len(requests), "recomputed": 0}
         source, params = requests[0]
         cluster.links["decode-0"].events_left = 4
-        assert answer_of(start(cluster.front, source, params)) == answer_of(start(alone, source, params))
+        assert answer_of(start(cluster.driver, source, params)) == answer_of(start(alone, source, params))
     assert cluster.totals.resumed == 1
     return cluster
 
@@ -124,8 +126,8 @@ def test_images_are_encoded_on_the_prefill_side_only(open_cluster, tmp_path, sav
     cluster = hands_off_alike(open_cluster, save(tmp_path), requests)
     assert not encoded_by(cluster, "decode-0") and encoded_by(cluster, "prefill-0")
     # The router names an image's blocks as the caches do.
-    request = cluster.front.prepare_chat(chats[1], LONG).request
-    assert block_hashes(request) and set(block_hashes(request)) <= cluster.front.engine._members[0].cached
+    request = cluster.driver.prepare_chat(chats[1], LONG).request
+    assert block_hashes(request) and set(block_hashes(request)) <= cluster.driver.engine._members[0].cached
 
 
 def test_t5_hands_over_its_source(open_cluster):
@@ -137,7 +139,7 @@ def test_t5_hands_over_its_source(open_cluster):
 
 
 def encoded_by(cluster, name):
-    return len(cluster.engine(name)._stepper._encoder._outputs._entries)
+    return len(cluster.engine(name)._core._encoder._outputs._entries)
 
 
 @pytest.mark.parametrize("kind", ["draft", "eagle"])
@@ -146,4 +148,4 @@ def test_the_decoder_drafts_from_blocks_that_it_pulled(open_cluster, tmp_path, s
     draft = base if kind == "draft" else save_random_head(tmp_path / "head", base, alphabet_ids(base))
     options = {"speculation": kind, "draft_model": draft, "draft_steps": 3, "max_model_len": 256}
     cluster = hands_off_alike(open_cluster, base, [(STORY, replace(LONG, max_tokens=30))], **options)
-    assert cluster.engine("decode-0")._meter.profile.accepted_tokens > 0
+    assert cluster.engine("decode-0")._recorder.profile.accepted_tokens > 0

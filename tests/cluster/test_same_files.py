@@ -14,6 +14,6 @@ def test_a_replica_whose_weights_differ_in_one_byte_is_refused(tiny_folder, tmp_
     weights = bytearray((other / "model.safetensors").read_bytes())
     weights[-2] ^= 1
     (other / "model.safetensors").write_bytes(weights)
-    monkeypatch.setattr("fleetwing.cluster.serving.replica.Runtime", lambda _, config: Runtime(other, config))
+    monkeypatch.setattr("fleetwing.cluster.replica.Runtime", lambda _, config: Runtime(other, config))
     with pytest.raises(ConfigError, match="replica-0 could not start: its model differs"):
         LocalCluster(tiny_folder, {"replicas": 1}, quantization="none").close()

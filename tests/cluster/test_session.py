@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 
 from fleetwing.cli.launch import Terminated, _terminating_gently
-from fleetwing.cluster.placement import Share, place_cloud
+from fleetwing.cluster.placement import ResourceShare, place_cloud
 from fleetwing.cluster.session import ray_session
 from fleetwing.errors import ConfigError
 
@@ -56,15 +56,15 @@ def test_a_private_ray_stays_on_loopback_and_leaves_nothing_on_sigterm(namespace
 def errors_without_room(address):
     """As if another job had taken the processors between our counting and our asking."""
     from fleetwing.backends.split import actor
-    from fleetwing.cluster.serving import deployment
+    from fleetwing.cluster import deployment
 
     with (
         mock.patch.multiple(actor, START_SECONDS=0.1, place_cloud=lambda *_: {"num_cpus": 99}),
         pytest.raises(ConfigError) as of_cloud,
     ):
-        actor.RayLink(address, 1, 1)
+        actor.RayTransport(address, 1, 1)
     with (
-        mock.patch.multiple(deployment, START_SECONDS=0.1, share_of_cluster=lambda *_: Share(99, 0)),
+        mock.patch.multiple(deployment, START_SECONDS=0.1, share_of_cluster=lambda *_: ResourceShare(99, 0)),
         pytest.raises(ConfigError) as of_replicas,
         deployment.deployed("any", {}, ["replica-0"]),
     ):

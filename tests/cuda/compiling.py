@@ -20,21 +20,21 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from fleetwing.backends.base import Draw, Overlaid, Step
-from fleetwing.backends.cuda.backend import CUDABackend
-from fleetwing.backends.cuda.device import Device
-from fleetwing.backends.cuda.weights import Weights
+from fleetwing.backends.cuda.device import CUDADevice
+from fleetwing.backends.cuda.runner import CUDARunner
+from fleetwing.backends.cuda.weights import CUDAWeights
+from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
-from fleetwing.ir.program import Heads
+from fleetwing.ir.ops import Heads
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 CARDS = {87: 16, 90: 132}  # the processors of an AGX Orin and of an H100
 
 
-class Recorder(Device):
+class Recorder(CUDADevice):
     """Keeps each distinct launch, as Triton's own binder sees it."""
 
     def __init__(self, capability):
@@ -43,7 +43,7 @@ class Recorder(Device):
         cuda = mock.MagicMock(get_device_properties=lambda _: card, current_device=lambda: 0)
         super().__init__(cuda, mock.Mock())
         self.target, self.launches = GPUTarget("cuda", capability, 32), {}
-        self._backend = make_backend(self.target)
+        self._runner = make_backend(self.target)
 
     def empty(self, *shape, dtype):
         return torch.empty(shape, dtype=dtype)
@@ -57,9 +57,9 @@ class Recorder(Device):
         super().launch(keep, grid, *arguments, **constants)
 
     def _keep(self, kernel, given, named):
-        binder = create_function_from_signature(kernel.signature, kernel.params, self._backend)
+        binder = create_function_from_signature(kernel.signature, kernel.params, self._runner)
         bound, specialization, options = binder(*given, **named)
-        options, *source = kernel._pack_args(self._backend, named, bound, specialization, options)
+        options, *source = kernel._pack_args(self._runner, named, bound, specialization, options)
         traits = named | {
             name: value is not None for name, value in zip(kernel.arg_names, given, strict=False)
         }
@@ -95,7 +95,7 @@ def qwen_vl(model):
     tower, heads = model.branch(), Heads(16, 16, 80)
     x = tower.linear(*tower.inputs(1176), {"patch": 1280})
     h = tower.attention(
-        _qkv(tower, x, "t", heads, "layer"), heads, (1.0,) * 40, axes=(1,) * 40, reach="segment"
+        _qkv(tower, x, "t", heads, "layer"), heads, (1.0,) * 40, axes=(1,) * 40, mask="segment"
     )
     h = tower.linear(tower.linear(h, {"to": 1280}, residual=x), {"tup": 3420}, activation="gelu")
     merged = tower.linear(tower.fold(tower.linear(h, {"tdown": 1280}), 4), {"merge": 1024})
@@ -112,10 +112,10 @@ def qwen2_vl_text(model):
 def t5_base(model):
     encoder, source, heads = model.branch(), model.branch(), Heads(12, 12, 64)
     bias, x = model.tensor("distances", 12, 257), encoder.embed("embed", 32128, 768)
-    encoded = encoder.attention(_qkv(encoder, x, "e", heads), heads, reach="all", bias=bias)
+    encoded = encoder.attention(_qkv(encoder, x, "e", heads), heads, mask="all", bias=bias)
     source.attention(source.linear(*source.inputs(768), {"sk": 768, "sv": 768}), heads._replace(query=0))
     x = model.attention(_qkv(model, model.embed("embed", 32128, 768), "", heads), heads, bias=bias)
-    x = model.attention(model.linear(x, {"cross": 768}, activation="relu"), heads, reach="source")
+    x = model.attention(model.linear(x, {"cross": 768}, activation="relu"), heads, mask="source")
     graphs = {"encoder": encoder.graph(encoded), "source": source.graph()}
     return model.finish(x, "head", 32128, tied_to="embed", spare=lambda _: True, **graphs)
 
@@ -132,18 +132,18 @@ def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None
         checkpoint.quantized[name] = SimpleNamespace(
             kind=stored, groups=groups[:: -1 if stored == "uint4" else 1]
         )
-    with mock.patch.object(Weights, "load", str), mock.patch.object(CUDABackend, "_warm_up"):
-        backend = CUDABackend(
+    with mock.patch.object(CUDAWeights, "load", str), mock.patch.object(CUDARunner, "_warm_up"):
+        runner = CUDARunner(
             Model(program, checkpoint, 0, 0, vocab_map=vocab_map), EngineConfig(**options), device
         )
-        backend.allocate_kv([32])
-    return backend
+        runner.allocate_kv([32])
+    return runner
 
 
 def step_of(rows, **fields):
     """With one layer, only rows that have a draw reach the MLP."""
-    draws = [Draw(row) for row in range(sum(fields.get("source_lengths", [])), rows)]
-    return Step([1] * rows, [0, rows], [1000], [[list(range(32))]], draws, **fields)
+    samples = [SampleRequest(row) for row in range(sum(fields.get("source_lengths", [])), rows)]
+    return Step([1] * rows, [0, rows], [1000], [[list(range(32))]], samples, **fields)
 
 
 def launch_all(device):
@@ -154,32 +154,32 @@ def launch_all(device):
         {"stored": "uint4", "dtype": "F16"},
         {"stored": "e4m3"},
     ):
-        backend = open_shapes(device, llama_8b, **options)
+        runner = open_shapes(device, llama_8b, **options)
         for rows in (1, 512, 64, 256):
-            backend.step(step_of(rows))
-        backend.step(step_of(8, trees=[[-1] * 8]))
-    factors = LowRank(np.zeros((16, 4096), np.float32), np.zeros((4096, 16), np.float32))
-    backend.copy_block(0, 0, 1, 5)
-    backend.step(step_of(1, adapters=[backend.load_adapter(Adapter({"q": factors}, b""))]))
+            runner.step(step_of(rows))
+        runner.step(step_of(8, trees=[[-1] * 8]))
+    factors = LoRAFactors(np.zeros((16, 4096), np.float32), np.zeros((4096, 16), np.float32))
+    runner.copy_block(0, 0, 1, 5)
+    runner.step(step_of(1, adapters=[runner.load_adapter(Adapter({"q": factors}, b""))]))
 
-    backend = open_shapes(device, gemma_4b, window=1024)
+    runner = open_shapes(device, gemma_4b, window=1024)
     for rows in (1, 512):
-        backend.step(step_of(rows))
+        runner.step(step_of(rows))
 
-    backend = open_shapes(device, qwen_vl)
+    runner = open_shapes(device, qwen_vl)
     features, positions = np.zeros((1024, 1176), np.float32), np.zeros((1024, 3), np.int32)
-    overlay = Overlaid(
-        np.arange(256, dtype=np.int32), backend.encode(EncoderInput(features=features, positions=positions))
+    overlay = OverlayRows(
+        np.arange(256, dtype=np.int32), runner.encode(EncoderInput(features=features, positions=positions))
     )
-    backend.step(step_of(512, overlay=overlay, shifts=positions[:512]))
+    runner.step(step_of(512, overlay=overlay, shifts=positions[:512]))
 
-    backend = open_shapes(device, qwen2_vl_text, kv_dtype="int4")
+    runner = open_shapes(device, qwen2_vl_text, kv_dtype="int4")
     for rows in (1, 512):
-        backend.step(step_of(rows, shifts=positions[:rows]))
+        runner.step(step_of(rows, shifts=positions[:rows]))
 
-    backend = open_shapes(device, t5_base, dtype="F32", window=128, sinks=4)
-    overlay = Overlaid(np.arange(300, dtype=np.int32), backend.encode(EncoderInput(token_ids=[1] * 300)))
-    backend.step(replace(step_of(301, overlay=overlay, source_lengths=[300]), context_lengths=[301]))
+    runner = open_shapes(device, t5_base, dtype="F32", window=128, sinks=4)
+    overlay = OverlayRows(np.arange(300, dtype=np.int32), runner.encode(EncoderInput(token_ids=[1] * 300)))
+    runner.step(replace(step_of(301, overlay=overlay, source_lengths=[300]), context_lengths=[301]))
 
 
 # Every combination of values that one of these groups takes is compiled at least once.

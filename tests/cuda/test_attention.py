@@ -5,7 +5,7 @@ import pytest
 from backends.running import feed, fill, random_ids, scattered_table
 from support.random_models import save_random_llama
 
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.models import load_model
 
 
@@ -14,8 +14,8 @@ def test_long_contexts_match_the_reference(card, tmp_path, window, sink_tokens):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = load_model(save_random_llama(tmp_path, dtype=np.float32, **sizes), [window], sink_tokens)
     ids, table, results = random_ids(model, 530), scattered_table(530), []
-    for backend in card.open(model), ReferenceBackend(model):
-        backend.allocate_kv([len(table)])
-        fill(backend, ids[:527], table)
-        results.append(feed(backend, ids, table, start=527))
+    for runner in card.open(model), ReferenceRunner(model):
+        runner.allocate_kv([len(table)])
+        fill(runner, ids[:527], table)
+        results.append(feed(runner, ids, table, start=527))
     np.testing.assert_allclose(*results, atol=0.005)

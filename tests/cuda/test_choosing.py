@@ -11,7 +11,7 @@ from triton.runtime import OutOfResources
 
 from fleetwing import LLM, ConfigError, system
 from fleetwing.backends import open_backend
-from fleetwing.backends.cuda.device import Device
+from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.config import EngineConfig
 
 
@@ -77,7 +77,7 @@ def torch_cuda():
 
 
 def test_the_device_calls_torch_as_its_signatures_ask():
-    device, launches = Device(torch_cuda(), mock.Mock()), mock.Mock()
+    device, launches = CUDADevice(torch_cuda(), mock.Mock()), mock.Mock()
     event = device.mark(timed=True)
     with device.transferring():
         event.wait(), event.query(), event.synchronize(), event.elapsed_time(event)
@@ -90,11 +90,11 @@ def test_another_current_card_is_refused():
     cuda = torch_cuda()
     cuda.current_device.return_value = 1
     with pytest.raises(ConfigError, match="CUDA_VISIBLE_DEVICES"):
-        Device(cuda, mock.Mock())
+        CUDADevice(cuda, mock.Mock())
 
 
 def test_memory_taken_in_inference_mode_can_be_written_outside_it(monkeypatch):
-    device = Device(torch_cuda(), mock.Mock())
+    device = CUDADevice(torch_cuda(), mock.Mock())
     monkeypatch.setattr(torch, "empty", lambda size, dtype, **_: torch.zeros(size, dtype=dtype))
     with torch.inference_mode():
         on_card, pinned = device.empty(2, dtype=torch.int32), device.pinned(2, torch.int32)
@@ -106,11 +106,11 @@ def test_memory_taken_in_inference_mode_can_be_written_outside_it(monkeypatch):
 def test_triton_without_a_c_compiler_says_what_to_install():
     driver = mock.Mock(**{"active.get_current_target.side_effect": RuntimeError("Failed to find C compiler")})
     with pytest.raises(ConfigError, match="install gcc"):
-        Device(torch_cuda(), driver)
+        CUDADevice(torch_cuda(), driver)
 
 
 def test_a_kernel_too_large_for_the_card_gets_fewer_stages():
-    device, too_large = Device(torch_cuda(), mock.Mock()), OutOfResources(2, 1, "shared memory")
+    device, too_large = CUDADevice(torch_cuda(), mock.Mock()), OutOfResources(2, 1, "shared memory")
     launch = mock.Mock(side_effect=[too_large, too_large, None, too_large])
     device.launch({(1,): launch}, (1,), num_stages=4)
     assert [call.kwargs["num_stages"] for call in launch.call_args_list] == [4, 3, 2]

@@ -6,41 +6,43 @@ import numpy as np
 import pytest
 from backends.encoded import adapter_for
 
-from fleetwing.backends.base import NO_ADAPTER, NOTHING_ALLOWED, Draw, Edits, Step
-from fleetwing.backends.reference import ReferenceBackend
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import NO_ADAPTER, NOTHING_ALLOWED, LogitEdits, SampleRequest, Step
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 
 def opened(target, model, **options):
-    backend = target.open(model, **options)
-    backend.allocate_kv([6])
-    return backend
+    runner = target.open(model, **options)
+    runner.allocate_kv([6])
+    return runner
 
 
 def decoding(tokens, position, **fields):
     """A token for each sequence, which has the block of its own number."""
     count = len(tokens)
-    draws = [Draw(row, logprobs=0) for row in range(count)]
+    samples = [SampleRequest(row, logprobs=0) for row in range(count)]
     tables = [[[block] for block in range(count)]]
-    return Step(list(tokens), list(range(count + 1)), [position + 1] * count, tables, draws, **fields)
+    return Step(list(tokens), list(range(count + 1)), [position + 1] * count, tables, samples, **fields)
 
 
-def assert_as_the_reference(backend, model, steps):
-    reference = ReferenceBackend(model)
+def assert_as_the_reference(runner, model, steps):
+    reference = ReferenceRunner(model)
     reference.allocate_kv([6])
     for step in steps:
-        drawn, expected = (each.step(step).result() for each in (backend, reference))
-        assert [each.token for each in drawn] == [each.token for each in expected]
-        np.testing.assert_allclose([each.logprob for each in drawn], [e.logprob for e in expected], atol=0.01)
+        sampled, expected = (each.step(step).result() for each in (runner, reference))
+        assert [each.token for each in sampled] == [each.token for each in expected]
+        np.testing.assert_allclose(
+            [each.logprob for each in sampled], [e.logprob for e in expected], atol=0.01
+        )
 
 
 def test_one_graph_serves_every_step_of_its_bucket(stand_in, small):
-    backend = opened(stand_in, small)
+    runner = opened(stand_in, small)
     steps = [decoding(tokens, at) for at, tokens in enumerate([(1, 2, 3, 4), (5, 6, 7, 8), (9, 10, 11)])]
-    assert_as_the_reference(backend, small, steps[:2])
-    before = backend.export_blocks(0, [3, 4, 5])
-    assert backend.step(steps[2]).result() and backend.device.cuda.replays == 2
-    np.testing.assert_array_equal(backend.export_blocks(0, [3, 4, 5]), before)  # Padding writes nothing.
+    assert_as_the_reference(runner, small, steps[:2])
+    before = runner.export_blocks(0, [3, 4, 5])
+    assert runner.step(steps[2]).result() and runner.device.cuda.replays == 2
+    np.testing.assert_array_equal(runner.export_blocks(0, [3, 4, 5]), before)  # Padding writes nothing.
 
 
 def test_replays_equal_plain_launches(card, small):
@@ -49,8 +51,8 @@ def test_replays_equal_plain_launches(card, small):
     steps = [decoding(tokens, at) for at, tokens in enumerate([(1, 2, 3, 4), (5, 6, 7), (9, 10, 11)])]
     for tree in trees:
         rows = len(tree) + 1
-        draws = [Draw(row, temperature=1, uniform=0.3, logprobs=1) for row in range(rows)]
-        steps.append(Step(list(range(rows)), [0, rows], [3 + rows], [[[0]]], draws, trees=[tree]))
+        samples = [SampleRequest(row, temperature=1, uniform=0.3, logprobs=1) for row in range(rows)]
+        steps.append(Step(list(range(rows)), [0, rows], [3 + rows], [[[0]]], samples, trees=[tree]))
     for step in steps:
         plain._body._launched.clear()
         assert recorded.step(step).result() == plain.step(step).result()
@@ -58,89 +60,96 @@ def test_replays_equal_plain_launches(card, small):
 
 
 def test_the_warm_up_records_decoding_and_touches_no_block(card, small, monkeypatch):
-    monkeypatch.setattr("fleetwing.backends.cuda.stage.WARM_BATCHES", (1, 2))
-    monkeypatch.setattr("fleetwing.backends.cuda.stage.WARM_PROMPTS", (16, 64))
-    backend = opened(card, small, max_step_tokens=40)
-    assert not backend.export_blocks(0, range(6)).any()
-    backend.device.launch = None  # so that only a replay can work
-    assert_as_the_reference(backend, small, [decoding((1, 2), 0), decoding((3,), 1)])
+    monkeypatch.setattr("fleetwing.backends.cuda.runner.WARM_BATCHES", (1, 2))
+    monkeypatch.setattr("fleetwing.backends.cuda.runner.WARM_PROMPTS", (16, 64))
+    runner = opened(card, small, max_step_tokens=40)
+    assert not runner.export_blocks(0, range(6)).any()
+    runner.device.launch = None  # so that only a replay can work
+    assert_as_the_reference(runner, small, [decoding((1, 2), 0), decoding((3,), 1)])
 
 
 def test_a_change_of_adapters_leaves_no_stale_graph(card, small):
-    backend, reference = opened(card, small), ReferenceBackend(small)
+    runner, reference = opened(card, small), ReferenceRunner(small)
     reference.allocate_kv([6])
     wide = adapter_for(small)
     layer = "model.layers.0.mlp.up_proj"
-    narrow = Adapter({layer: LowRank(*(3 * factor for factor in wide.layers[layer]))}, b"")
+    narrow = Adapter({layer: LoRAFactors(*(3 * factor for factor in wide.layers[layer]))}, b"")
 
     def check(slot, reference_slot):
         expected = reference.logits(decoding((1, 2), 0, adapters=[reference_slot, NO_ADAPTER]))
         for _ in range(2):
-            logits = backend.logits(decoding((1, 2), 0, adapters=[slot, NO_ADAPTER]))
+            logits = runner.logits(decoding((1, 2), 0, adapters=[slot, NO_ADAPTER]))
             np.testing.assert_allclose(logits, expected, atol=0.02)
-        assert any(shape.adapted for shape in backend._body._recordings)
+        assert any(shape.adapted for shape in runner._body._recordings)
 
-    check(backend.load_adapter(narrow), reference.load_adapter(narrow))
+    check(runner.load_adapter(narrow), reference.load_adapter(narrow))
     step = decoding((1, 2), 0, adapters=[0, NO_ADAPTER])
-    expected, running = backend.step(step).result(), backend.step(step)
-    backend.unload_adapter(0)
+    expected, running = runner.step(step).result(), runner.step(step)
+    runner.unload_adapter(0)
     assert running.result() == expected
-    check(backend.load_adapter(wide), reference.load_adapter(wide))
+    check(runner.load_adapter(wide), reference.load_adapter(wide))
     with pytest.raises(ValueError, match="no such adapter"):
-        backend.step(decoding((1,), 0, adapters=[1]))
+        runner.step(decoding((1,), 0, adapters=[1]))
 
 
 def test_a_failed_capture_is_one_warning_and_plain_launches(stand_in, small, caplog):
-    backend = opened(stand_in, small)
-    backend.device.cuda.refuses_captures = True
-    assert_as_the_reference(backend, small, [decoding((at,), at) for at in range(3)])
-    assert caplog.text.count("Cannot capture a CUDA graph") == 1 and not backend.device.cuda.replays
+    runner = opened(stand_in, small)
+    runner.device.cuda.refuses_captures = True
+    assert_as_the_reference(runner, small, [decoding((at,), at) for at in range(3)])
+    assert caplog.text.count("Cannot capture a CUDA graph") == 1 and not runner.device.cuda.replays
 
 
 def test_graphs_follow_buffers_that_are_outgrown(card, small):
-    backend, step = opened(card, small, max_step_tokens=2), decoding((1,), 0)
-    expected = [backend.step(step).result() for _ in range(2)][-1]
-    everything = Edits(allowed=np.full(70_000, -1, np.int32))
-    many = [Draw(0, logprobs=0)] * 70  # more than the step has rows, and than the head takes at once
-    for draws in ([Draw(0, logprobs=0, edits=everything)], step.draws, many, step.draws):
-        assert backend.step(replace(step, draws=draws)).result() == expected * len(draws)
+    runner, step = opened(card, small, max_step_tokens=2), decoding((1,), 0)
+    expected = [runner.step(step).result() for _ in range(2)][-1]
+    everything = LogitEdits(allowed=np.full(70_000, -1, np.int32))
+    many = [SampleRequest(0, logprobs=0)] * 70  # more than the step has rows, and than the head takes at once
+    for samples in ([SampleRequest(0, logprobs=0, edits=everything)], step.samples, many, step.samples):
+        assert runner.step(replace(step, samples=samples)).result() == expected * len(samples)
 
 
 def test_placeholders_stand_for_tokens_that_are_not_known_yet(card, small):
-    backend, plain = opened(card, small), opened(card, small)
+    runner, plain = opened(card, small), opened(card, small)
     first = decoding((1, 2, 3), 0)
-    first.draws[1] = Draw(1, edits=Edits(allowed=np.zeros(1, np.int32)))
-    one, failed, three = (drawn.token for drawn in plain.step(first).result())
+    first.samples[1] = SampleRequest(1, edits=LogitEdits(allowed=np.zeros(1, np.int32)))
+    one, failed, three = (sampled.token for sampled in plain.step(first).result())
     second = plain.step(decoding((three, 0, one), 1)).result()
     third = plain.step(decoding((second[0].token, second[0].token, 7), 2)).result()
 
     # One more is outstanding than the engine ever has.
-    handles = [backend.step(step) for step in (first, decoding((-3, -2, -1), 1), decoding((-1, -1, 7), 2))]
+    handles = [runner.step(step) for step in (first, decoding((-3, -2, -1), 1), decoding((-1, -1, 7), 2))]
     assert handles[0].result()[1].token == failed == NOTHING_ALLOWED
     assert [handle.result() for handle in handles[1:]] == [second, third]
     assert handles[2].device_seconds > 0
     with pytest.raises(ValueError, match="token id"):
-        backend.step(decoding((-4,), 3))
+        runner.step(decoding((-4,), 3))
 
 
 def test_a_step_waits_for_nothing_and_takes_one_copy_each_way(stand_in, small):
-    backend = opened(stand_in, small)
+    runner = opened(stand_in, small)
     for at in range(2):
-        backend.step(decoding((1,), at)).result()
-    copies, copy = [], backend.device.copy
-    backend.device.copy = lambda *tensors: copies.append(copy(*tensors))
-    handles = [backend.step(decoding((-1,), at)) for at in (2, 3)]
+        runner.step(decoding((1,), at)).result()
+    copies, copy = [], runner.device.copy
+    runner.device.copy = lambda *tensors: copies.append(copy(*tensors))
+    handles = [runner.step(decoding((-1,), at)) for at in (2, 3)]
     assert len(copies) == 4 and not handles[0].started.query()
     handles[0].result()
     assert not handles[1].started.query()
 
 
 def test_contexts_beyond_the_room_for_pieces_give_the_same_bits(card, small, monkeypatch):
-    backend = opened(card, small)
-    step = Step([1, 2, 3, 4], [0, 1, 4], [1, 3], [[[0], [1]]], [Draw(0), Draw(3)], trees=[[], [-1, -1]])
-    expected = backend.logits(step)
+    runner = opened(card, small)
+    step = Step(
+        [1, 2, 3, 4],
+        [0, 1, 4],
+        [1, 3],
+        [[[0], [1]]],
+        [SampleRequest(0), SampleRequest(3)],
+        trees=[[], [-1, -1]],
+    )
+    expected = runner.logits(step)
     monkeypatch.setattr("fleetwing.backends.cuda.tiles.MOST_PIECES", 3)
-    np.testing.assert_array_equal(backend.logits(step), expected)
+    np.testing.assert_array_equal(runner.logits(step), expected)
 
 
 @pytest.mark.parametrize("quantization", ["none", "int4"])
@@ -148,18 +157,18 @@ def test_the_tiles_of_a_large_card_give_the_same_bits(stand_in, small, quantizat
     results = []
     for major, processors in ((8, 1), (9, 132)):
         stand_in.properties |= {"major": major, "multi_processor_count": processors}
-        backend = opened(stand_in, small, quantization=quantization)
-        prompt = Step(list(range(20)), [0, 20], [20], [[[0]]], [Draw(19)])
-        results.append([backend.logits(step) for step in (prompt, decoding((1,), 20))])
+        runner = opened(stand_in, small, quantization=quantization)
+        prompt = Step(list(range(20)), [0, 20], [20], [[[0]]], [SampleRequest(19)])
+        results.append([runner.logits(step) for step in (prompt, decoding((1,), 20))])
     np.testing.assert_array_equal(*results)
 
 
 def test_the_stand_in_notices_a_graph_that_outlives_its_memory(stand_in, small):
-    backend = opened(stand_in, small)
-    step = decoding((1,), 0, adapters=[backend.load_adapter(adapter_for(small))])
+    runner = opened(stand_in, small)
+    step = decoding((1,), 0, adapters=[runner.load_adapter(adapter_for(small))])
     for _ in range(2):
-        backend.step(step).result()
-    backend._body._forget = lambda shapes=None: None
-    backend.load_adapter(adapter_for(small))
+        runner.step(step).result()
+    runner._body._forget = lambda shapes=None: None
+    runner.load_adapter(adapter_for(small))
     with pytest.raises(AssertionError, match="freed"):
-        backend.step(step).result()
+        runner.step(step).result()

@@ -10,7 +10,7 @@ from support.interpreter import MEMORY
 from support.random_adapters import save_peft_adapter
 
 from fleetwing import LLM, ConfigError, SamplingParams
-from fleetwing.backends.cuda.backend import CUDABackend
+from fleetwing.backends.cuda.runner import CUDARunner
 
 PROMPTS = [[5, 6, 7] * 7, [9], [5, 6, 7] * 3 + [8]]
 
@@ -37,15 +37,15 @@ def test_overlapped_steps_give_the_answers_of_the_plain_loop(card, small_folder,
         params(repetition_penalty=1.3, regex="[a-z]+"),
     ]
     options = {"adapters": {"tuned": tmp_path}, "max_step_tokens": 20}
-    tokens, step = [], CUDABackend.step
-    monkeypatch.setattr(CUDABackend, "step", lambda self, s: tokens.extend(s.token_ids) or step(self, s))
+    tokens, step = [], CUDARunner.step
+    monkeypatch.setattr(CUDARunner, "step", lambda self, s: tokens.extend(s.token_ids) or step(self, s))
     with on_card(small_folder, **options) as llm:
         overlapped, profile = answers(llm.generate(PROMPTS, requests)), llm.profile()
     assert min(tokens) < 0
     assert profile["peak_gpu_memory_bytes"] > 0 and profile["stages"][0]["total_gpu_time_ms"] > 0
 
     tokens.clear()
-    monkeypatch.setattr(CUDABackend, "overlaps", False)
+    monkeypatch.setattr(CUDARunner, "overlaps", False)
     with on_card(small_folder, **options) as llm:
         assert answers(llm.generate(PROMPTS, requests)) == overlapped
     assert min(tokens) >= 0
@@ -84,7 +84,7 @@ def test_a_step_is_profiled_by_the_cards_clock(stand_in, small_folder, monkeypat
 
 def cache_bytes(folder, **options):
     with on_card(folder, max_model_len=2048, max_batch_size=256, **options) as llm:
-        return llm._runtime.engine.backend._kv.memory[0].nbytes
+        return llm._runtime.engine.runner._kv.memory[0].nbytes
 
 
 def test_the_cache_is_sized_from_the_cards_free_memory(stand_in, small_folder, monkeypatch):
@@ -105,15 +105,15 @@ def test_the_cache_is_sized_from_the_cards_free_memory(stand_in, small_folder, m
 
 
 def test_an_encoder_says_what_a_large_input_takes(stand_in, tmp_path):
-    backend = stand_in.open(traced_model(tmp_path, vision))
+    runner = stand_in.open(traced_model(tmp_path, vision))
     gc.collect()
     before = MEMORY.in_use()
-    usual = backend._encoder(4096)
+    usual = runner._encoder(4096)
     between = MEMORY.in_use()
-    large = backend._encoder(4 * 10_000)
+    large = runner._encoder(4 * 10_000)
     more = MEMORY.in_use() - between - (between - before)
-    assert large.nbytes > usual.nbytes and not backend.encoding_bytes(1024)
-    assert more < backend.encoding_bytes(10_000) < 1.5 * more
+    assert large.nbytes > usual.nbytes and not runner.encoding_bytes(1024)
+    assert more < runner.encoding_bytes(10_000) < 1.5 * more
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -84,9 +84,9 @@ def test_a_card_and_a_cpu_agree_within_the_tolerance(card, folder, links, caplog
         [(tokens, logprobs)] = answers(llm.generate(PROMPTS[:1], request))
     with LLM(folder, device=edge, cloud_device=cloud, edge_last_layers=1, **options) as llm:
         links[0].restart()  # The new cloud must be taken for the same.
-        [ours], backend = answers(llm.generate(PROMPTS[:1], request)), llm._runtime.engine.backend
-        assert (backend.settings["device"], backend.settings["cloud_device"]) == (edge, cloud)
-        assert (backend.device_memory is None) == (edge == "cpu")
+        [ours], runner = answers(llm.generate(PROMPTS[:1], request)), llm._runtime.engine.runner
+        assert (runner.settings["device"], runner.settings["cloud_device"]) == (edge, cloud)
+        assert (runner.device_memory is None) == (edge == "cpu")
     assert ours[0] == tokens and "not bit for bit" in caplog.text
     np.testing.assert_allclose(ours[1], logprobs, atol=0.02)
 
@@ -96,15 +96,15 @@ def test_a_card_runs_the_sample_that_calibrates_a_cpu(
     card, folder, tmp_path, monkeypatch, links, edge, cloud
 ):
     if card.is_interpreted:  # Two steps, not 128.
-        monkeypatch.setattr("fleetwing.backends.cpu.calibration.BLOCK_TOKENS", 1)
-        monkeypatch.setattr("fleetwing.backends.cpu.calibration._ROUNDS", 1)
+        monkeypatch.setattr("fleetwing.backends.cpu.loading.BLOCK_TOKENS", 1)
+        monkeypatch.setattr("fleetwing.backends.cpu.loading._ROUNDS", 1)
     monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path))
     request = params(max_tokens=1, prompt_logprobs=0)
     with LLM(folder, device="cpu", quantization="none", **COMMON) as llm:
         expected = llm.generate(PROMPTS[0], request)[0].prompt_logprobs[1:]
     split = {"device": edge, "cloud_device": cloud, "edge_last_layers": 1}
     with LLM(folder, **split, **COMMON) as llm:
-        settings = llm._runtime.engine.backend.settings
+        settings = llm._runtime.engine.runner.settings
         ours = llm.generate(PROMPTS[0], request)[0].prompt_logprobs[1:]
     formats = {edge: settings["quantization"], cloud: settings["cloud_quantization"]}
     assert formats == {"cpu": "int8", "cuda": "none"}
@@ -115,7 +115,7 @@ def test_a_card_runs_the_sample_that_calibrates_a_cpu(
 
 def test_unasked_both_sides_stay_on_the_cpu(card, folder):
     with LLM(folder, edge_first_layers=1, quantization="none", threads=1) as llm:
-        settings = llm._runtime.engine.backend.settings
+        settings = llm._runtime.engine.runner.settings
     assert (settings["device"], settings["cloud_device"]) == ("cpu", "cpu")
 
 

@@ -3,54 +3,54 @@
 import numpy as np
 import pytest
 
-from fleetwing.backends.base import Draw, Step
+from fleetwing.backends.step import SampleRequest, Step
 
 PROMPT = Step([1, 2, 3], [0, 3], [3], [[[0]]])
-NEXT = Step([4], [0, 1], [4], [[[0]]], [Draw(0, logprobs=0)])
+NEXT = Step([4], [0, 1], [4], [[[0]]], [SampleRequest(0, logprobs=0)])
 
 
 @pytest.mark.parametrize("hasty", [False, True])
 def test_transfers_keep_their_place_among_steps(card, small, hasty):
     card.properties["hasty_transfers"] = hasty
-    backend = card.open(small)
-    backend.allocate_kv([3])
-    blank = backend.export_blocks(0, [1])
-    backend.step(PROMPT).result()
-    written, expected = backend.export_blocks(0, [0]).copy(), backend.step(NEXT).result()
+    runner = card.open(small)
+    runner.allocate_kv([3])
+    blank = runner.export_blocks(0, [1])
+    runner.step(PROMPT).result()
+    written, expected = runner.export_blocks(0, [0]).copy(), runner.step(NEXT).result()
 
-    backend.import_blocks(0, [0], blank)
-    backend.step(PROMPT)
-    np.testing.assert_array_equal(backend.export_blocks(0, [0]), written)
-    reading = backend.step(NEXT)
-    backend.import_blocks(0, [0], blank)
+    runner.import_blocks(0, [0], blank)
+    runner.step(PROMPT)
+    np.testing.assert_array_equal(runner.export_blocks(0, [0]), written)
+    reading = runner.step(NEXT)
+    runner.import_blocks(0, [0], blank)
     assert reading.result() == expected
-    assert not backend.export_blocks(0, [0]).any()
+    assert not runner.export_blocks(0, [0]).any()
 
     given = written.copy()
-    backend.import_blocks(0, [0], given)
+    runner.import_blocks(0, [0], given)
     given[:] = 0
-    assert backend.step(NEXT).result() == expected
+    assert runner.step(NEXT).result() == expected
 
-    backend.copy_block(0, 0, 2, 3)
-    backend.import_blocks(0, [0], blank)
-    np.testing.assert_array_equal(backend.export_blocks(0, [2, 0]), np.concatenate([written, blank]))
+    runner.copy_block(0, 0, 2, 3)
+    runner.import_blocks(0, [0], blank)
+    np.testing.assert_array_equal(runner.export_blocks(0, [2, 0]), np.concatenate([written, blank]))
 
 
 def test_an_offload_is_pinned_and_does_not_wait_for_the_step_under_way(stand_in, small):
-    backend = stand_in.open(small)
-    backend.allocate_kv([20])
-    running = backend.step(PROMPT)
-    data = backend.export_blocks(0, [1])
-    backend.import_blocks(0, [2], data)
-    assert backend.device.is_pinned(data.ctypes.data, data.nbytes)
-    assert not backend.export_blocks(0, range(2, 20)).any() and not running.started.query()
+    runner = stand_in.open(small)
+    runner.allocate_kv([20])
+    running = runner.step(PROMPT)
+    data = runner.export_blocks(0, [1])
+    runner.import_blocks(0, [2], data)
+    assert runner.device.is_pinned(data.ctypes.data, data.nbytes)
+    assert not runner.export_blocks(0, range(2, 20)).any() and not running.started.query()
 
 
 def test_a_pinned_cell_is_reused_only_once_its_copy_is_done(card, small):
-    backend = card.open(small)
-    backend.allocate_kv([40])
-    data = np.random.default_rng(0).integers(0, 256, (40, backend.kv_groups[0].block_bytes), np.uint8)
+    runner = card.open(small)
+    runner.allocate_kv([40])
+    data = np.random.default_rng(0).integers(0, 256, (40, runner.kv_groups[0].block_bytes), np.uint8)
     for block in range(40):
-        backend.import_blocks(0, [block], data[block : block + 1])
-    np.testing.assert_array_equal(backend.export_blocks(0, range(40)), data)
-    assert len({backend.export_blocks(0, [block]).ctypes.data for block in range(40)}) == 1
+        runner.import_blocks(0, [block], data[block : block + 1])
+    np.testing.assert_array_equal(runner.export_blocks(0, range(40)), data)
+    assert len({runner.export_blocks(0, [block]).ctypes.data for block in range(40)}) == 1

@@ -3,12 +3,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from backends.running import assert_same_bits, cpu_backend, feed, logits_of, random_ids, scattered_table
+from backends.running import assert_same_bits, cpu_runner, feed, logits_of, random_ids, scattered_table
 from support.quantized_models import awq, fp8_blocks, gptq, save_quantized
 from support.random_models import save_random_llama
 
-from fleetwing.backends.base import Draw, Step
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import SampleRequest, Step
 from fleetwing.models import load_model
 
 IDS = list(range(17))
@@ -26,19 +26,19 @@ def plain(tmp_path_factory):
     return save_random_llama(tmp_path_factory.mktemp("plain"), **sizes)
 
 
-def formats(backend):
-    return sorted(matrix.format for matrix in backend._shared.weights.matrices.values())
+def formats(runner):
+    return sorted(matrix.format for matrix in runner._shared.weights.matrices.values())
 
 
 @pytest.mark.parametrize("tool", TOOLS)
 def test_a_quantized_checkpoint_is_held_as_it_is_stored(card, plain, tmp_path, tool):
     save_quantized(plain, tmp_path, TOOLS[tool][0])
     model = load_model(tmp_path)
-    backend = card.open(model, quantization="auto")
-    assert formats(backend) == sorted(["float", *[TOOLS[tool][1]] * 4])
-    logits = logits_of(backend, IDS)
-    np.testing.assert_allclose(logits, logits_of(ReferenceBackend(model), IDS), atol=0.02)
-    assert_same_bits(logits_of(backend, IDS[:2]), logits[:2])
+    runner = card.open(model, quantization="auto")
+    assert formats(runner) == sorted(["float", *[TOOLS[tool][1]] * 4])
+    logits = logits_of(runner, IDS)
+    np.testing.assert_allclose(logits, logits_of(ReferenceRunner(model), IDS), atol=0.02)
+    assert_same_bits(logits_of(runner, IDS[:2]), logits[:2])
 
 
 def values_of(matrix):
@@ -56,24 +56,24 @@ def values_of(matrix):
 )
 def test_levels_made_at_load_are_close_and_multiplied_exactly(card, plain, quantization, body, noise):
     model = load_model(plain)
-    backend = card.open(model, quantization=quantization)
-    assert formats(backend) == sorted(["int8", *[body] * 4])
-    for names, matrix in backend._shared.weights.matrices.items():
+    runner = card.open(model, quantization=quantization)
+    assert formats(runner) == sorted(["int8", *[body] * 4])
+    for names, matrix in runner._shared.weights.matrices.items():
         rounded = np.split(values_of(matrix).astype(np.float32), np.cumsum(matrix.heights)[:-1])
         for name, values in zip(names, rounded, strict=True):
             given = model.checkpoint.read(name)
             assert np.linalg.norm(values - given) < noise * np.linalg.norm(given)
             model.checkpoint.derive(name, values.shape, [name], values.__getitem__)
     np.testing.assert_allclose(
-        logits_of(backend, IDS[:3]), logits_of(ReferenceBackend(model), IDS[:3]), atol=0.02
+        logits_of(runner, IDS[:3]), logits_of(ReferenceRunner(model), IDS[:3]), atol=0.02
     )
 
 
 @pytest.mark.parametrize("kv_type", ["int8", "int4"])
 def test_a_quantized_cache_is_as_close_as_the_cpus(card, plain, kv_type):
     model = load_model(plain)
-    expected = logits_of(ReferenceBackend(model), IDS)
-    ours, cpus = (logits_of(open(model, kv_dtype=kv_type), IDS) for open in (card.open, cpu_backend))
+    expected = logits_of(ReferenceRunner(model), IDS)
+    ours, cpus = (logits_of(open(model, kv_dtype=kv_type), IDS) for open in (card.open, cpu_runner))
     assert 0.5 < np.linalg.norm(ours - expected) / np.linalg.norm(cpus - expected) < 1.5
 
 
@@ -86,9 +86,9 @@ def test_prefill_and_decoding_agree_at_real_widths(card, tmp_path, quantization,
     width, head, tokens = card.sized((2048, 128, 512), (32, 16, 20))
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // head}
     model = load_model(save_random_llama(tmp_path, dtype=ml_dtypes.bfloat16, num_hidden_layers=1, **sizes))
-    backend = card.open(model, quantization=quantization, kv_dtype=kv_type)
+    runner = card.open(model, quantization=quantization, kv_dtype=kv_type)
     ids, table = random_ids(model, tokens), scattered_table(tokens)
-    backend.allocate_kv([len(table)])
-    draws = [Draw(row) for row in range(tokens - card.sized(32, 1), tokens)]
-    at_once = backend.logits(Step(ids, [0, tokens], [tokens], [[table]], draws))
-    assert_same_bits(feed(backend, ids, table, [1], start=draws[0].row), at_once)
+    runner.allocate_kv([len(table)])
+    samples = [SampleRequest(row) for row in range(tokens - card.sized(32, 1), tokens)]
+    at_once = runner.logits(Step(ids, [0, tokens], [tokens], [[table]], samples))
+    assert_same_bits(feed(runner, ids, table, [1], start=samples[0].row), at_once)

@@ -13,9 +13,9 @@ def start():
     with ExitStack() as cleanup:
 
         def start(windows=((None, 0),), trained_context=1024, model=HistoryBackend, **options):
-            backend = model(windows)
-            engine = Engine(backend, EngineConfig(**options), trained_context, backend.clock)
+            runner = model(windows)
+            engine = Engine(runner, EngineConfig(**options), trained_context, runner.clock)
             cleanup.callback(engine.close)
-            return engine, backend
+            return engine, runner
 
         yield start

@@ -6,9 +6,9 @@ import time
 
 from cache.harness import SlotStore, attended_positions, chain
 
-from fleetwing.backends.base import BLOCK_TOKENS, NO_ADAPTER, Drawn, FinishedStep, KVGroup
-from fleetwing.engine.randomness import stream_key, uniform
-from fleetwing.engine.request import TokenRequest
+from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, FinishedStep, KVGroup, SampleResult
+from fleetwing.engine.request import EngineRequest
+from fleetwing.engine.strategies.sampling import stream_key, uniform
 
 VOCABULARY = 1000
 POISON = VOCABULARY  # The logits that follow this token are not finite.
@@ -54,9 +54,9 @@ class HistoryBackend(SlotStore):
                 previous = self.read(group, tables[sequence], position - 1) if position else origins[sequence]
                 self.write(group, tables[sequence], position, chain(previous, token))
 
-        assert [draw.row for draw in step.draws] == sorted(draw.row for draw in step.draws)
+        assert [draw.row for draw in step.samples] == sorted(draw.row for draw in step.samples)
         results = []
-        for draw in step.draws:
+        for draw in step.samples:
             sequence, position = rows[draw.row]
             state = sum(
                 self.read(group, tables[sequence], attended)
@@ -64,7 +64,7 @@ class HistoryBackend(SlotStore):
                 for attended in attended_positions(self.kv_groups[group], position)
             )
             poisoned = step.token_ids[draw.row] == POISON
-            results.append(Drawn(-1, float("nan"), []) if poisoned else self.decide(state, draw))
+            results.append(SampleResult(-1, float("nan"), []) if poisoned else self.decide(state, draw))
         return FinishedStep(results)
 
     def clock(self) -> float:
@@ -72,7 +72,7 @@ class HistoryBackend(SlotStore):
 
     def decide(self, state, draw):
         token = draw.token if draw.token >= 0 else _sample(state, draw.uniform)
-        return Drawn(token, _logprob(state, token) if draw.logprobs >= 0 else float("nan"), [])
+        return SampleResult(token, _logprob(state, token) if draw.logprobs >= 0 else float("nan"), [])
 
     def load_adapter(self, adapter) -> int:
         slot = next(slot for slot in itertools.count() if slot not in self.adapters)
@@ -94,24 +94,24 @@ def _values(tokens: list[int], adapter=None) -> list[int]:
     return list(itertools.accumulate(tokens, chain, initial=int(adapter.digest) if adapter else 0))[1:]
 
 
-def state_after(backend: HistoryBackend, tokens: list[int], adapter=None) -> int:
-    return _state(backend.kv_groups, _values(tokens, adapter), len(tokens) - 1)
+def state_after(runner: HistoryBackend, tokens: list[int], adapter=None) -> int:
+    return _state(runner.kv_groups, _values(tokens, adapter), len(tokens) - 1)
 
 
-def right_answer(backend: HistoryBackend, request: TokenRequest) -> list[int]:
+def right_answer(runner: HistoryBackend, request: EngineRequest) -> list[int]:
     """Worked out with no cache at all."""
     values, answer = _values(request.prompt, request.adapter), []
     for position in range(len(values), len(values) + request.max_tokens):
         random = uniform(stream_key(request.seed, 0), position) if request.temperature else 0.0
-        answer.append(_sample(_state(backend.kv_groups, values, position - 1), random))
+        answer.append(_sample(_state(runner.kv_groups, values, position - 1), random))
         values.append(chain(values[-1], answer[-1]))
     return answer
 
 
-def right_scores(backend: HistoryBackend, prompt: list[int]) -> list[tuple[int, float]]:
+def right_scores(runner: HistoryBackend, prompt: list[int]) -> list[tuple[int, float]]:
     values = _values(prompt)
     return [
-        (token, _logprob(_state(backend.kv_groups, values, position), token))
+        (token, _logprob(_state(runner.kv_groups, values, position), token))
         for position, token in enumerate(prompt[1:])
     ]
 
@@ -123,9 +123,9 @@ class Collector:
         self._on_token = on_token
         self._done = threading.Event()
 
-    def on_token(self, choice, drawn):
+    def on_token(self, choice, sampled):
         assert not self.outcomes
-        self.tokens.append(drawn.token)
+        self.tokens.append(sampled.token)
         return self._on_token(self)
 
     def on_choice_end(self, choice, reason):
@@ -142,17 +142,17 @@ class Collector:
         return outcome
 
 
-def ask(prompt, max_tokens=4, **fields) -> TokenRequest:
-    return TokenRequest(prompt=list(prompt), max_tokens=max_tokens, **fields)
+def ask(prompt, max_tokens=4, **fields) -> EngineRequest:
+    return EngineRequest(prompt=list(prompt), max_tokens=max_tokens, **fields)
 
 
-def answer(engine, backend, *requests) -> list[Collector]:
+def answer(engine, runner, *requests) -> list[Collector]:
     """Submits the requests together, and checks each one's tokens and scores."""
     collectors = [Collector() for _ in requests]
     engine.submit(list(zip(requests, collectors, strict=True)))
     for request, collector in zip(requests, collectors, strict=True):
         assert (collector.outcome.finish_reason, collector.outcome.error) == ("length", None)
-        assert collector.tokens == right_answer(backend, request)
-        scores = [] if request.prompt_logprobs is None else right_scores(backend, request.prompt)
+        assert collector.tokens == right_answer(runner, request)
+        scores = [] if request.prompt_logprobs is None else right_scores(runner, request.prompt)
         assert [(score.token, score.logprob) for score in collector.outcome.prompt_scores] == scores
     return collectors

@@ -7,9 +7,9 @@ from functools import cache
 import numpy as np
 from engine.history_backend import PATIENCE, HistoryBackend, state_after
 
-from fleetwing.backends.base import Draw
 from fleetwing.backends.reference import sample
-from fleetwing.engine.randomness import stream_key, uniform
+from fleetwing.backends.step import SampleRequest
+from fleetwing.engine.strategies.sampling import stream_key, uniform
 
 VOCABULARY = 24
 
@@ -46,9 +46,9 @@ class Script:
         return Script(self.cue, self.chunk, self.due, self.last)
 
 
-def _outlook(backend, request, answer):
+def _outlook(runner, request, answer):
     """The next token's log-probabilities, the same after every rule, and the token that is forced, if any."""
-    logits = _logits(state_after(backend, request.prompt + answer, request.adapter)).astype(np.float64)
+    logits = _logits(state_after(runner, request.prompt + answer, request.adapter)).astype(np.float64)
     edited = logits.copy()
     for token in range(VOCABULARY):
         if token in request.prompt or token in answer:
@@ -75,20 +75,20 @@ def _reason(request, answer):
     return "length" if len(answer) == request.max_tokens else None
 
 
-def _right_choice(backend, request, choice):
+def _right_choice(runner, request, choice):
     answer, logprobs = [], []
     while not (answer and _reason(request, answer)):
-        plain, edited, token = _outlook(backend, request, answer)
+        plain, edited, token = _outlook(runner, request, answer)
         if token is None:
             random = uniform(stream_key(request.seed, choice), len(request.prompt) + len(answer))
-            draw = Draw(0, request.temperature, uniform=random, min_p=request.min_p)
+            draw = SampleRequest(0, request.temperature, uniform=random, min_p=request.min_p)
             token = sample(np.maximum(edited, -1e9).astype(np.float32), draw).token
         answer.append(token)
         logprobs.append(plain[token])
     return answer, logprobs, _reason(request, answer)
 
 
-def _right_beams(backend, request):
+def _right_beams(runner, request):
     width, beams, done = request.beam_width, [(0.0, [], [])], []
 
     def penalized(beam):
@@ -97,7 +97,7 @@ def _right_beams(backend, request):
     while beams:
         grown = []
         for score, answer, logprobs in beams:
-            plain, edited, forced = _outlook(backend, request, answer)
+            plain, edited, forced = _outlook(runner, request, answer)
             options = enumerate(edited) if forced is None else [(forced, plain[forced])]
             grown += [
                 (score + gain, [*answer, t], [*logprobs, plain[t]]) for t, gain in options if gain > -1e9
@@ -115,14 +115,14 @@ class Answers:
     """Collects every choice, and checks the order of the calls."""
 
     def __init__(self, on_token=lambda choice, tokens: False):
-        self.drawn, self.reasons = {}, {}
+        self.sampled, self.reasons = {}, {}
         self._on_token = on_token
         self._outcome = None
         self._done = threading.Event()
 
-    def on_token(self, choice, drawn):
+    def on_token(self, choice, sampled):
         assert choice not in self.reasons
-        self.drawn.setdefault(choice, []).append(drawn)
+        self.sampled.setdefault(choice, []).append(sampled)
         return self._on_token(choice, self.tokens(choice))
 
     def on_choice_end(self, choice, reason):
@@ -133,7 +133,7 @@ class Answers:
         self._done.set()
 
     def tokens(self, choice=0):
-        return [drawn.token for drawn in self.drawn.get(choice, [])]
+        return [sampled.token for sampled in self.sampled.get(choice, [])]
 
     @property
     def outcome(self):
@@ -141,22 +141,24 @@ class Answers:
         return self._outcome
 
 
-def decode(engine, backend, *requests) -> list[Answers]:
+def decode(engine, runner, *requests) -> list[Answers]:
     """Submits the requests together, and checks every choice's tokens, log-probabilities and ending."""
     listeners = [Answers() for _ in requests]
     engine.submit(list(zip(requests, listeners, strict=True)))
     for request, listener in zip(requests, listeners, strict=True):
         assert listener.outcome.error is None
         if request.beam_width:
-            right = _right_beams(backend, request)
+            right = _right_beams(runner, request)
         else:
-            right = [_right_choice(backend, request, choice) for choice in range(request.choices)]
+            right = [_right_choice(runner, request, choice) for choice in range(request.choices)]
         assert listener.reasons == {choice: reason for choice, (_, _, reason) in enumerate(right)}
         for choice, (tokens, logprobs, _) in enumerate(right):
             assert listener.tokens(choice) == tokens
             if request.logprobs is not None:
-                assert np.allclose([drawn.logprob for drawn in listener.drawn[choice]], logprobs, atol=1e-4)
-                assert {len(drawn.top) for drawn in listener.drawn[choice]} == {request.logprobs}
+                assert np.allclose(
+                    [sampled.logprob for sampled in listener.sampled[choice]], logprobs, atol=1e-4
+                )
+                assert {len(sampled.top) for sampled in listener.sampled[choice]} == {request.logprobs}
         scored = 0 if request.prompt_logprobs is None else len(request.prompt) - 1
         assert [score.token for score in listener.outcome.prompt_scores] == request.prompt[1 : scored + 1]
     return listeners

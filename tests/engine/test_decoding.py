@@ -60,31 +60,31 @@ def workload(seed, adapter, count=10):
 @pytest.mark.parametrize("windows", WINDOWS)
 def test_every_feature_works_with_every_other(start, windows, settings):
     options = SETTINGS[settings]
-    engine, backend = start(WINDOWS[windows], **options)
-    decode(engine, backend, *workload(windows + settings, engine.load_adapter(Adapter({}, b"7"))))
+    engine, runner = start(WINDOWS[windows], **options)
+    decode(engine, runner, *workload(windows + settings, engine.load_adapter(Adapter({}, b"7"))))
     stats = engine.cache_stats()
     assert stats.held_blocks == 0
-    assert max(map(sum, backend.steps)) <= options.get("max_step_tokens", 512)
-    assert max(map(len, backend.steps)) <= options.get("max_batch_size", 64)
-    assert all(all(rows) for rows in backend.steps)
+    assert max(map(sum, runner.steps)) <= options.get("max_step_tokens", 512)
+    assert max(map(len, runner.steps)) <= options.get("max_batch_size", 64)
+    assert all(all(rows) for rows in runner.steps)
     if settings in ("roomy", "reserve", "tight", "room for one"):
         assert bool(stats.preemptions) == (settings in ("tight", "room for one"))
 
 
 @pytest.mark.parametrize("options", [{}, {"max_batch_size": 2}, {"prefix_caching": False}])
 def test_choices_come_from_one_prefill_and_the_first_is_the_lone_answer(start, options):
-    engine, backend = start(**options)
-    [many] = decode(engine, backend, ask([1] * 100, 10, temperature=1.0, choices=8))
-    assert backend.rows == 100 + 8 * 9
-    [one] = decode(engine, backend, ask([1] * 100, 10, temperature=1.0))
+    engine, runner = start(**options)
+    [many] = decode(engine, runner, ask([1] * 100, 10, temperature=1.0, choices=8))
+    assert runner.rows == 100 + 8 * 9
+    [one] = decode(engine, runner, ask([1] * 100, 10, temperature=1.0))
     assert one.tokens() == many.tokens(0)
     assert len({tuple(many.tokens(choice)) for choice in range(8)}) == 8
 
 
 def test_a_choice_that_ends_frees_its_blocks_at_once(start):
-    engine, backend = start()
+    engine, runner = start()
     held = []
-    backend.before_step = lambda: held.append(engine.cache_stats().held_blocks)
+    runner.before_step = lambda: held.append(engine.cache_stats().held_blocks)
     answers = Answers(lambda choice, tokens: len(tokens) > choice)
     engine.submit([(ask([1] * 70, 9, temperature=1.0, choices=4), answers)])
     assert answers.outcome.finish_reason == "stop"
@@ -92,17 +92,17 @@ def test_a_choice_that_ends_frees_its_blocks_at_once(start):
 
 
 def test_reserving_makes_choices_take_turns_when_the_pool_cannot_hold_them_all(start):
-    engine, backend = start(kv_cache_tokens=256, admission="reserve")
-    decode(engine, backend, ask([1] * 40, 60, temperature=1.0, choices=6), ask([2], 60))
+    engine, runner = start(kv_cache_tokens=256, admission="reserve")
+    decode(engine, runner, ask([1] * 40, 60, temperature=1.0, choices=6), ask([2], 60))
     assert engine.cache_stats().preemptions == 0
 
 
 def test_beams_share_the_prompt_and_pruned_ones_are_freed_at_once(start):
-    engine, backend = start()
+    engine, runner = start()
     held = []
-    backend.before_step = lambda: held.append(engine.cache_stats().held_blocks)
-    decode(engine, backend, ask([1] * 70, 20, beam_width=4))
-    assert backend.steps == [[70]] + [[1] * 4] * 19
+    runner.before_step = lambda: held.append(engine.cache_stats().held_blocks)
+    decode(engine, runner, ask([1] * 70, 20, beam_width=4))
+    assert runner.steps == [[70]] + [[1] * 4] * 19
     assert held == [3] + [2 + 4] * 19
     assert engine.cache_stats().cached_blocks <= 2 + 4
 
@@ -116,12 +116,12 @@ def test_any_length_penalty_is_safe(start, length_penalty):
 
 @pytest.mark.parametrize("logprobs", [None, 0])
 def test_forced_tokens_are_one_chunk_and_count_towards_the_limit(start, logprobs):
-    engine, backend = start()
+    engine, runner = start()
     guide = Script(cue=None, opening=(1, 3, 5, 7))
-    [answers] = decode(engine, backend, ask([9, 9], 6, guide=guide, logprobs=logprobs))
-    assert backend.steps == [[2], [4], [1]]
+    [answers] = decode(engine, runner, ask([9, 9], 6, guide=guide, logprobs=logprobs))
+    assert runner.steps == [[2], [4], [1]]
     assert answers.outcome.tokens_per_step == 2
-    [cut] = decode(engine, backend, ask([9, 9], 3, guide=guide, logprobs=logprobs))
+    [cut] = decode(engine, runner, ask([9, 9], 3, guide=guide, logprobs=logprobs))
     assert (cut.tokens(), guide.due) == ([1, 3, 5], (1, 3, 5, 7))
 
 
@@ -166,10 +166,10 @@ class Faulty:
     [("fork", 0), *((method, after) for method in ("forced", "allowed", "accept", "no") for after in (0, 2))],
 )
 def test_a_bad_guide_fails_only_its_request(start, method, after, width):
-    engine, backend = start()
+    engine, runner = start()
     failing = Answers()
     engine.submit([(ask([1], 9, guide=Faulty(method, after), choices=3, beam_width=width), failing)])
-    decode(engine, backend, ask([2], 12))
+    decode(engine, runner, ask([2], 12))
     assert ("allow no next token" if method == "no" else "KeyError") in failing.outcome.error
     assert failing.reasons == dict.fromkeys(range(3), "error")
     assert engine.cache_stats().held_blocks == 0
@@ -178,10 +178,10 @@ def test_a_bad_guide_fails_only_its_request(start, method, after, width):
 @pytest.mark.parametrize("width", [0, 4])
 @pytest.mark.parametrize("steps", range(1, 8))
 def test_cancelling_ends_running_idle_and_waiting_sequences_alike(start, width, steps):
-    engine, backend = start(kv_cache_tokens=96, max_step_tokens=3)
-    backend.before_step = lambda: len(backend.steps) == 12 + steps and engine.cancel(0)
+    engine, runner = start(kv_cache_tokens=96, max_step_tokens=3)
+    runner.before_step = lambda: len(runner.steps) == 12 + steps and engine.cancel(0)
     engine.submit([(ask([1] * 39, 30, choices=4, beam_width=width), answers := Answers())])
     assert answers.outcome.finish_reason == "cancelled"
     assert answers.reasons == dict.fromkeys(range(4), "cancelled")
     assert (engine.cache_stats().held_blocks, engine.status().waiting) == (0, 0)
-    decode(engine, backend, ask([2], 3))
+    decode(engine, runner, ask([2], 3))

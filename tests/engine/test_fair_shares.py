@@ -13,10 +13,10 @@ from engine.test_decoding import SETTINGS, WINDOWS, workload
 from engine.timed_backend import TimedBackend, Timer, step_seconds
 from support.deferred import Deferred
 
-from fleetwing.backends.base import FinishedStep
+from fleetwing.backends.step import FinishedStep
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.waiting import MOST_OVERTAKES
+from fleetwing.engine.queues import MOST_OVERTAKES
 from fleetwing.sources.adapters import Adapter
 
 CONTEXT = 8192
@@ -34,9 +34,9 @@ class Model(TimedBackend):
         self.weight_bytes = size * 350 << 20
 
     def step(self, step):
-        drawn = super().step(step).result()
+        sampled = super().step(step).result()
         options = [(token, -1.0, -1.0) for token in range(64)]
-        return FinishedStep([each._replace(candidates=options) for each in drawn])
+        return FinishedStep([each._replace(candidates=options) for each in sampled])
 
     def encode(self, input, adapter=None):
         while self.arrivals and self.arrivals[0][0] <= self.now:
@@ -50,12 +50,12 @@ def start(monkeypatch):
     monkeypatch.setattr("fleetwing.system.available_memory", lambda: 1 << 40)
     with ExitStack() as cleanup:
 
-        def start(backend, mode="plain", encoder=None, context=CONTEXT, **options):
+        def start(runner, mode="plain", encoder=None, context=CONTEXT, **options):
             engine = Engine(
-                backend if mode == "plain" else Deferred(backend),
+                runner if mode == "plain" else Deferred(runner),
                 EngineConfig(**{"kv_cache_tokens": 4 * CONTEXT} | options),
                 context,
-                backend.clock,
+                runner.clock,
                 encoder=encoder,
                 pipelined=mode == "pipelined",
             )
@@ -79,9 +79,9 @@ class Heavy(Timer):
         pass
 
 
-def newcomers_beside(engine, backend, heavy, moments=(0.0, 2.1, 5.3, 8.7), newcomer=None):
+def newcomers_beside(engine, runner, heavy, moments=(0.0, 2.1, 5.3, 8.7), newcomer=None):
     """Gives their timers. The heavy call is cancelled after the last, or when they have waited too long."""
-    timers, ids = [Timer(backend) for _ in moments], []
+    timers, ids = [Timer(runner) for _ in moments], []
 
     def cancel():
         for id in ids:
@@ -89,9 +89,9 @@ def newcomers_beside(engine, backend, heavy, moments=(0.0, 2.1, 5.3, 8.7), newco
 
     for index, (moment, timer) in enumerate(zip(moments, timers, strict=True)):
         request = newcomer or ask(text(SHORT, -1 - index), 4)
-        backend.arrivals.append((moment, partial(engine.submit, [(request, timer)])))
-    backend.arrivals.append((moments[-1] + 12, cancel))
-    listeners = [Heavy(backend) for _ in heavy]
+        runner.arrivals.append((moment, partial(engine.submit, [(request, timer)])))
+    runner.arrivals.append((moments[-1] + 12, cancel))
+    listeners = [Heavy(runner) for _ in heavy]
     engine._loop.call(lambda: ids.extend(engine.submit(list(zip(heavy, listeners, strict=True)))))
     assert all(timer.outcome.error is None for timer in timers)
     cancel()
@@ -142,8 +142,8 @@ HEAVY = {
 @pytest.mark.parametrize("kind", HEAVY)
 def test_a_short_request_is_answered_beside_any_one_call(start, kind, mode):
     heavy, options = HEAVY[kind]
-    engine = start(backend := Model(), mode, **options)
-    timers = newcomers_beside(engine, backend, heavy())
+    engine = start(runner := Model(), mode, **options)
+    timers = newcomers_beside(engine, runner, heavy())
     assert longest_wait(timers) < 2
     assert max(gap for timer in timers for gap in timer.gaps) < 2
     assert engine.cache_stats().held_blocks == 0
@@ -152,72 +152,72 @@ def test_a_short_request_is_answered_beside_any_one_call(start, kind, mode):
 @pytest.mark.parametrize("size", [4, 20])
 @pytest.mark.parametrize("kind", ["a long prompt", "a scored prompt", "256 long prompts", "128 choices"])
 def test_steps_shrink_on_a_larger_model_from_the_first(start, kind, size):
-    timers = newcomers_beside(start(backend := Model(size)), backend, HEAVY[kind][0]())
+    timers = newcomers_beside(start(runner := Model(size)), runner, HEAVY[kind][0]())
     assert longest_wait(timers) < max(2, 5 * size * step_seconds([(0, SHORT)], 1))
 
 
 @pytest.mark.parametrize("count", [1, 128])
 def test_steps_shrink_deep_in_a_long_context(start, count):
-    engine = start(backend := Model(), context=1 << 15, kv_cache_tokens=1 << 16)
+    engine = start(runner := Model(), context=1 << 15, kv_cache_tokens=1 << 16)
     heavy = [ask(text(16_000), 500, choices=count)]
-    assert longest_wait(newcomers_beside(engine, backend, heavy, np.arange(60, 95, 4.3))) < 2
+    assert longest_wait(newcomers_beside(engine, runner, heavy, np.arange(60, 95, 4.3))) < 2
 
 
 def test_a_lone_prompt_keeps_its_whole_step(start):
-    engine = start(backend := Model())
-    engine.submit([(ask(text(512), 1), timer := Timer(backend))])
-    assert timer.outcome.error is None and backend.steps == [[512]]
+    engine = start(runner := Model())
+    engine.submit([(ask(text(512), 1), timer := Timer(runner))])
+    assert timer.outcome.error is None and runner.steps == [[512]]
 
 
 def test_a_batch_file_keeps_whole_steps_however_long_they_take(start):
-    engine = start(backend := Model(20))
-    engine.submit([(ask(text(1024), 1, call="batch file"), timer := Timer(backend))])
-    assert timer.outcome.error is None and backend.steps == [[512], [512]]
+    engine = start(runner := Model(20))
+    engine.submit([(ask(text(1024), 1, call="batch file"), timer := Timer(runner))])
+    assert timer.outcome.error is None and runner.steps == [[512], [512]]
 
 
 def test_a_cached_chat_counts_as_short(start):
-    engine, chat = start(backend := Model()), text(3000, 5)
-    engine.submit([(ask(chat, 1), first := Timer(backend))])
+    engine, chat = start(runner := Model()), text(3000, 5)
+    engine.submit([(ask(chat, 1), first := Timer(runner))])
     assert first.outcome.error is None
     turn = ask(chat + text(SHORT, 6), 1)
-    assert longest_wait(newcomers_beside(engine, backend, [ask(text(3000), 1)], [backend.now], turn)) < 2
+    assert longest_wait(newcomers_beside(engine, runner, [ask(text(3000), 1)], [runner.now], turn)) < 2
 
 
 @pytest.mark.parametrize("own", [(), (99,)], ids=["text", "picture"])
 def test_tiles_take_turns_with_a_newcomer(start, own):
-    engine = start(backend := Model(), encoder=media.TOWER)
+    engine = start(runner := Model(), encoder=media.TOWER)
     newcomer = media.about(*own, grid=(4, 4), question=text(SHORT))
-    timers = newcomers_beside(engine, backend, [media.about(*range(40), grid=(8, 8))], [3.0], newcomer)
+    timers = newcomers_beside(engine, runner, [media.about(*range(40), grid=(8, 8))], [3.0], newcomer)
     assert longest_wait(timers) < 1.2 + 0.7 * len(own)
 
 
 def test_calls_divide_the_seats_and_one_alone_has_them_all(start):
-    engine, heard = start(backend := HistoryBackend(), max_batch_size=8), []
+    engine, heard = start(runner := HistoryBackend(), max_batch_size=8), []
     listeners = [Answers(lambda *_, name=name: heard.append(name)) for name in "ab"]
     submit_apart(engine, zip([ask([1], 30, choices=16), ask([2], 10, choices=8)], listeners, strict=True))
     assert all(listener.outcome.error is None for listener in listeners)
     assert heard[24:64].count("a") == 20
-    assert sum(len(rows) < 8 for rows in backend.steps) < 30
+    assert sum(len(rows) < 8 for rows in runner.steps) < 30
 
 
 def test_equal_calls_go_in_order_and_compute_their_common_prefix_once(start):
-    engine, order = start(backend := HistoryBackend()), []
+    engine, order = start(runner := HistoryBackend()), []
     requests = [ask(text(640) + text(300, index + 1), 1) for index in range(8)]
     collectors = [Collector(lambda _, index=index: order.append(index)) for index in range(8)]
     submit_apart(engine, zip(requests, collectors, strict=True))
     assert all(collector.outcome.error is None for collector in collectors)
-    assert (order, backend.rows) == ([*range(8)], 640 + 8 * 300)
+    assert (order, runner.rows) == ([*range(8)], 640 + 8 * 300)
 
 
 def test_a_newcomer_does_not_wait_for_the_prompt_whose_seat_it_took(start):
-    engine, ended = start(backend := HistoryBackend(), max_batch_size=2, max_step_tokens=32), []
+    engine, ended = start(runner := HistoryBackend(), max_batch_size=2, max_step_tokens=32), []
     heavy, newcomer = (
         [ask([1], 500), ask(text(200), 1)],
-        Collector(lambda _: ended.append(len(backend.steps))),
+        Collector(lambda _: ended.append(len(runner.steps))),
     )
-    backend.before_step = lambda: backend.steps or engine.submit([(heavy[1], newcomer)])
-    answer(engine, backend, *heavy)
-    assert newcomer.tokens == right_answer(backend, heavy[1])
+    runner.before_step = lambda: runner.steps or engine.submit([(heavy[1], newcomer)])
+    answer(engine, runner, *heavy)
+    assert newcomer.tokens == right_answer(runner, heavy[1])
     assert ended[0] < 20
 
 
@@ -241,35 +241,35 @@ def test_priorities_order_calls_and_starve_none(start):
 
 @pytest.mark.parametrize("options", [{}, {"prefix_caching": False}, {"admission": "reserve"}])
 def test_a_request_that_needs_the_whole_cache_ends_among_endless_short_ones(start, options):
-    engine = start(backend := HistoryBackend(), kv_cache_tokens=1024, max_step_tokens=64, **options)
+    engine = start(runner := HistoryBackend(), kv_cache_tokens=1024, max_step_tokens=64, **options)
     large, collector, short = ask(text(960), 60), Collector(), []
 
     def add_one():
-        assert backend.rows < 20_000
-        if not collector.outcomes and len(backend.steps) % 2 and sum(not each.outcomes for each in short) < 3:
+        assert runner.rows < 20_000
+        if not collector.outcomes and len(runner.steps) % 2 and sum(not each.outcomes for each in short) < 3:
             short.append(Collector())
             engine.submit([(ask(text(SHORT, len(short)), 5), short[-1])])
 
-    backend.before_step = add_one
+    runner.before_step = add_one
     engine.submit([(large, collector)])
-    assert collector.outcome.error is None and collector.tokens == right_answer(backend, large)
+    assert collector.outcome.error is None and collector.tokens == right_answer(runner, large)
     assert all(each.outcome.error is None for each in short)
-    assert backend.rows - sum(SHORT + 4 for _ in short) < 3 * 1024
+    assert runner.rows - sum(SHORT + 4 for _ in short) < 3 * 1024
 
 
 @pytest.mark.parametrize("width", [2, 4])
 def test_a_beam_search_that_needs_the_whole_cache_ends_among_endless_short_requests(start, width):
-    engine, short = start(backend := LogitBackend(), context=512, kv_cache_tokens=512, max_step_tokens=64), []
+    engine, short = start(runner := LogitBackend(), context=512, kv_cache_tokens=512, max_step_tokens=64), []
 
     def add_one():
-        if len(backend.steps) < 2000 and sum(not each.outcomes for each in short) < 3:
+        if len(runner.steps) < 2000 and sum(not each.outcomes for each in short) < 3:
             short.append(Collector())
             engine.submit([(ask(text(SHORT, len(short)), 5), short[-1])])
 
-    backend.before_step = add_one
+    runner.before_step = add_one
     engine.submit([(ask(text(440), 24, beam_width=width), search := Answers())])
     assert search.outcome.error is None
-    assert len(backend.steps) < 2000  # while they were still coming
+    assert len(runner.steps) < 2000  # while they were still coming
 
 
 class Apart:
@@ -290,9 +290,9 @@ class Apart:
 def test_sharing_changes_no_answer(start, seed):
     windows, options = [*WINDOWS.values()][seed % len(WINDOWS)], [*SETTINGS.values()][seed % len(SETTINGS)]
     mode = ["plain", "overlapped", "pipelined"][seed // 2 % 3]
-    engine = start(backend := LogitBackend(windows), mode, context=1024, **options)
-    decode(Apart(engine, seed), backend, *workload(seed, engine.load_adapter(Adapter({}, b"7"))))
+    engine = start(runner := LogitBackend(windows), mode, context=1024, **options)
+    decode(Apart(engine, seed), runner, *workload(seed, engine.load_adapter(Adapter({}, b"7"))))
     assert engine.cache_stats().held_blocks == 0
-    assert max(map(sum, backend.steps)) <= options.get("max_step_tokens", 512)
-    assert max(map(len, backend.steps)) <= options.get("max_batch_size", 64)
-    assert all(all(rows) for rows in backend.steps)
+    assert max(map(sum, runner.steps)) <= options.get("max_step_tokens", 512)
+    assert max(map(len, runner.steps)) <= options.get("max_batch_size", 64)
+    assert all(all(rows) for rows in runner.steps)

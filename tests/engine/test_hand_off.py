@@ -7,10 +7,10 @@ import pytest
 from support.random_vision_models import VOCAB_SIZE, save_tokenizer
 
 from fleetwing import SamplingParams
-from fleetwing.cache.shipment import ShipmentRefused
+from fleetwing.cache.tiers.transfer import KVTransferRefused
 from fleetwing.config import EngineConfig
+from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.runtime import Runtime
-from fleetwing.frontend.token_prompt import TokenPrompt
 
 SAMPLED = SamplingParams(max_tokens=12, temperature=1.0, seed=3, n=2, presence_penalty=1.0, ignore_eos=True)
 
@@ -33,9 +33,9 @@ def prompt_of(length):
 
 
 def run(runtime, prompt, pinning=False, params=SAMPLED, **changes):
-    job = runtime.prepare(prompt, params)
-    [id] = runtime.engine.submit([(replace(job.request, **changes), job)], pinning=pinning)
-    return id, job.future.result(60)
+    processor = runtime.prepare(prompt, params)
+    [id] = runtime.engine.submit([(replace(processor.request, **changes), processor)], pinning=pinning)
+    return id, processor.future.result(60)
 
 
 def tokens(result):
@@ -102,12 +102,12 @@ def test_skipped_blocks_come_from_the_receiver_or_are_computed(open_runtime):
 def test_blocks_that_do_not_belong_are_refused(open_runtime):
     source, other, prompt = open_runtime(), open_runtime(kv_dtype="int8"), prompt_of(40)
     begun = shipped(source, prompt)
-    with pytest.raises(ShipmentRefused, match="formats"):
+    with pytest.raises(KVTransferRefused, match="formats"):
         run(other, prompt, **begun)
-    with pytest.raises(ShipmentRefused, match="salt"):
+    with pytest.raises(KVTransferRefused, match="salt"):
         run(source, prompt, cache_salt="other", **begun)
     begun["shipment"].data[0] = begun["shipment"].data[0][:, 1:]
-    with pytest.raises(ShipmentRefused, match="size"):
+    with pytest.raises(KVTransferRefused, match="size"):
         run(source, prompt, **begun)
 
 

@@ -9,10 +9,10 @@ import pytest
 from engine.history_backend import Collector, answer, ask
 from engine.timed_backend import TimedBackend, Timer, step_seconds
 
-from fleetwing.backends.base import KVGroup
+from fleetwing.backends.step import KVGroup
 from fleetwing.config import EngineConfig
-from fleetwing.engine.predictor import StepPredictor
-from fleetwing.engine.waiting import MOST_OVERTAKES
+from fleetwing.engine.cost_model import CostModel
+from fleetwing.engine.queues import MOST_OVERTAKES
 from fleetwing.errors import ConfigError
 
 UNDISTURBED = step_seconds([(300, 301)] * 4, 4)
@@ -27,12 +27,12 @@ def timed(start):
 
 def disturb(timed, arrivals=(1, 2, 3), slowness=lambda now: 1.0, length=2000, **options):
     """Long prompts arrive among four streams. Gives the engine, the streams' gaps and the prompts' timers."""
-    engine, backend = timed(**options)
-    backend.slowness = slowness
-    prompts = [Timer(backend) for _ in arrivals]
+    engine, runner = timed(**options)
+    runner.slowness = slowness
+    prompts = [Timer(runner) for _ in arrivals]
     for index, (time, timer) in enumerate(zip(arrivals, prompts, strict=True)):
-        backend.arrivals.append((time, partial(engine.submit, [(ask([10 + index] * length, 2), timer)])))
-    streams = [Timer(backend, lambda: all(timer.done.is_set() for timer in prompts)) for _ in range(4)]
+        runner.arrivals.append((time, partial(engine.submit, [(ask([10 + index] * length, 2), timer)])))
+    streams = [Timer(runner, lambda: all(timer.done.is_set() for timer in prompts)) for _ in range(4)]
     engine.submit(
         [(ask([index] * 20, 10_000, call=str(index)), timer) for index, timer in enumerate(streams)]
     )
@@ -99,17 +99,17 @@ def test_throughput_first_holds_a_prompt_until_its_empty_seat_has_cost_more(time
 
 @pytest.mark.parametrize("policy", ["prefill-first", "throughput-first", "latency-first"])
 def test_the_batch_grows_only_as_far_as_the_target_allows(timed, policy):
-    engine, backend = timed(tpot_target=0.04, stage_policy=policy)
-    timers = [Timer(backend) for _ in range(100)]
+    engine, runner = timed(tpot_target=0.04, stage_policy=policy)
+    timers = [Timer(runner) for _ in range(100)]
     engine.submit([(ask([index], 60 + index), timer) for index, timer in enumerate(timers)])
     assert np.percentile([gap for timer in timers for gap in timer.gaps], 90) <= 1.2 * 0.04
-    assert 15 <= np.median([len(rows) for rows in backend.steps]) <= 30
+    assert 15 <= np.median([len(rows) for rows in runner.steps]) <= 30
     assert engine.cache_stats().preemptions == 0
 
 
 @pytest.mark.parametrize("speed", [0.01, 1, 30])
 def test_the_predictor_learns_any_machine_and_follows_its_drift(speed):
-    rng, predictor = random.Random(0), StepPredictor([KVGroup(None, 0, 1, 1)])
+    rng, predictor = random.Random(0), CostModel([KVGroup(None, 0, 1, 1)])
 
     def run(steps, slowness):
         for _ in range(steps):
@@ -130,7 +130,7 @@ def test_the_predictor_learns_any_machine_and_follows_its_drift(speed):
 
 
 def test_a_source_is_attended_to_whatever_the_window():
-    windowed, whole = (StepPredictor([KVGroup(window, 0, 1, 1)]) for window in (32, None))
+    windowed, whole = (CostModel([KVGroup(window, 0, 1, 1)]) for window in (32, None))
     assert windowed.span(2010, 2011, source=2000) == whole.span(2010, 2011)
     assert windowed.span(2500, 2501, source=2000) == pytest.approx(whole.span(2031, 2032), rel=1e-3)
     # Its own rows only store keys and values.
@@ -159,10 +159,10 @@ def test_no_priority_starves_another(start):
 
 
 def test_status_counts_requests_and_steps(start):
-    engine, backend = start(max_batch_size=2)
+    engine, runner = start(max_batch_size=2)
     seen = []
-    backend.before_step = lambda: seen.append(engine.status())
-    answer(engine, backend, ask([1], 3), ask([2], 1), ask([3], 1))
+    runner.before_step = lambda: seen.append(engine.status())
+    answer(engine, runner, ask([1], 3), ask([2], 1), ask([3], 1))
     assert [(status.waiting, status.running) for status in seen] == [(1, 2), (0, 2), (0, 1)]
     status = engine.status()
     assert (status.waiting, status.running, status.failure) == (0, 0, None)

@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from engine.history_backend import PATIENCE, Collector, HistoryBackend, ask, right_answer
 
-from fleetwing.backends.base import NO_ADAPTER
+from fleetwing.backends.step import NO_ADAPTER
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.errors import RequestError
-from fleetwing.ir.program import Graph, Linear, Value
-from fleetwing.models.media import EncoderInput, Media
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.ir.ops import Linear, Value
+from fleetwing.ir.program import Graph
+from fleetwing.models.media import EncoderInput, MediaSpan
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 PLACEHOLDER = 7
 TOWER = Graph((Linear(Value(1, 1), Value(0, 1), (), layers=("tower",)),), taps=(Value(1, 1),))
@@ -78,7 +79,9 @@ def piece(start, content, grid=(5, 8)):
     length = grid[0] * grid[1]
     features = (100 * content + np.arange(length, dtype=np.float32))[:, None]
     load = lambda: EncoderInput(features=features)  # noqa: E731
-    return Media(start=start, length=length, digest=b"%16d" % content, load=load, grid=grid, opens_image=True)
+    return MediaSpan(
+        start=start, length=length, digest=b"%16d" % content, load=load, grid=grid, opens_image=True
+    )
 
 
 def about(*contents, grid=(5, 8), question=(4, 5, 6), max_tokens=4, **fields):
@@ -89,7 +92,7 @@ def about(*contents, grid=(5, 8), question=(4, 5, 6), max_tokens=4, **fields):
     return ask([*prompt, *question], max_tokens, media=media, **fields)
 
 
-def expected(backend, request, offset=0):
+def expected(runner, request, offset=0):
     """One token at a time, with positions counted out as Qwen2-VL defines them."""
     values, places, position = [0] * len(request.prompt), [], 0
     starts = {each.start: each for each in request.media}
@@ -103,7 +106,7 @@ def expected(backend, request, offset=0):
     shifts = np.array(places) - np.arange(len(places))[:, None]
     seen, answer = list(map(mixed, request.prompt, values, shifts)), []
     while len(answer) < request.max_tokens:
-        answer += right_answer(backend, replace(request, prompt=seen, max_tokens=1))
+        answer += right_answer(runner, replace(request, prompt=seen, max_tokens=1))
         seen.append(mixed(answer[-1], 0, shifts[len(seen)]))
     return answer
 
@@ -115,9 +118,9 @@ def run(engine, *requests):
     return collectors
 
 
-def check(engine, backend, *requests, offset=0):
+def check(engine, runner, *requests, offset=0):
     collectors = run(engine, *requests)
-    assert [each.tokens for each in collectors] == [expected(backend, each, offset) for each in requests]
+    assert [each.tokens for each in collectors] == [expected(runner, each, offset) for each in requests]
     return [each.outcome.num_cached_tokens for each in collectors]
 
 
@@ -126,10 +129,10 @@ def start():
     with ExitStack() as cleanup:
 
         def start(model=SeeingBackend, **options):
-            backend = model()
-            engine = Engine(backend, EngineConfig(**options), 1024, backend.clock, encoder=TOWER)
+            runner = model()
+            engine = Engine(runner, EngineConfig(**options), 1024, runner.clock, encoder=TOWER)
             cleanup.callback(engine.close)
-            return engine, backend
+            return engine, runner
 
         yield start
 
@@ -137,43 +140,43 @@ def start():
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("step_tokens", [1, 13, 512])
 def test_any_chunking_gives_the_answer_and_encodes_each_piece_once(start, step_tokens, caching):
-    engine, backend = start(max_step_tokens=step_tokens, prefix_caching=caching)
-    check(engine, backend, about(1, 2), about(), about(3, 4, 5, grid=(2, 1)), about(6))
-    assert backend.events.count("encode") == 6
-    check(engine, backend, about(6))
-    assert backend.events.count("encode") == 7 - caching
+    engine, runner = start(max_step_tokens=step_tokens, prefix_caching=caching)
+    check(engine, runner, about(1, 2), about(), about(3, 4, 5, grid=(2, 1)), about(6))
+    assert runner.events.count("encode") == 6
+    check(engine, runner, about(6))
+    assert runner.events.count("encode") == 7 - caching
 
 
 def test_preempted_sequences_resume_with_their_images(start):
-    engine, backend = start(kv_cache_tokens=256, prefix_caching=False)
-    check(engine, backend, *(about(content, 9, max_tokens=60) for content in (1, 2, 3)))
+    engine, runner = start(kv_cache_tokens=256, prefix_caching=False)
+    check(engine, runner, *(about(content, 9, max_tokens=60) for content in (1, 2, 3)))
     assert engine.cache_stats().preemptions
 
 
 def test_blocks_and_outputs_are_shared_by_content_alone(start):
-    engine, backend = start()
-    check(engine, backend, about(1, 2))
-    assert check(engine, backend, about(1, 2, question=[9, 9])) == [84]
-    assert check(engine, backend, about(2, 1)) == [2]
-    assert check(engine, backend, about(1, 2, grid=(8, 5))) == [2]
-    assert backend.events.count("encode") == 2
-    assert check(engine, backend, about(1, cache_salt="other")) == [0]
-    assert backend.events.count("encode") == 3
+    engine, runner = start()
+    check(engine, runner, about(1, 2))
+    assert check(engine, runner, about(1, 2, question=[9, 9])) == [84]
+    assert check(engine, runner, about(2, 1)) == [2]
+    assert check(engine, runner, about(1, 2, grid=(8, 5))) == [2]
+    assert runner.events.count("encode") == 2
+    assert check(engine, runner, about(1, cache_salt="other")) == [0]
+    assert runner.events.count("encode") == 3
 
 
 def test_only_an_adapter_of_the_encoder_has_outputs_of_its_own(start):
-    engine, backend = start()
-    factors = LowRank(np.zeros((1, 1)), np.zeros((1, 1)))
-    check(engine, backend, about(1))
-    check(engine, backend, about(1, adapter=engine.load_adapter(Adapter({"decoder": factors}, b"5"))))
-    assert backend.events.count("encode") == 1
-    check(engine, backend, about(1, adapter=engine.load_adapter(Adapter({"tower": factors}, b"6"))), offset=6)
+    engine, runner = start()
+    factors = LoRAFactors(np.zeros((1, 1)), np.zeros((1, 1)))
+    check(engine, runner, about(1))
+    check(engine, runner, about(1, adapter=engine.load_adapter(Adapter({"decoder": factors}, b"5"))))
+    assert runner.events.count("encode") == 1
+    check(engine, runner, about(1, adapter=engine.load_adapter(Adapter({"tower": factors}, b"6"))), offset=6)
 
 
 def test_streams_go_on_between_tiles_whose_time_is_kept_apart(start):
-    engine, backend = start()
-    check(engine, backend, about(max_tokens=20), about(1, 2, 3), about(4, 5))
-    assert backend.events[:10] == ["encode", "step"] * 5
+    engine, runner = start()
+    check(engine, runner, about(max_tokens=20), about(1, 2, 3), about(4, 5))
+    assert runner.events[:10] == ["encode", "step"] * 5
     assert engine.status().predictor_error < 1
     profile = engine.profile()
     assert profile["prefill"]["average_time_per_run_ms"] < 10
@@ -190,34 +193,34 @@ def test_a_piece_that_fails_to_load_ends_only_its_request_and_leaves_no_block(st
     def load():
         raise RequestError("The picture is cut short")
 
-    engine, backend = start()
+    engine, runner = start()
     good = about(1, 2)
     bad, other = run(
         engine, replace(good, media=[good.media[0], replace(good.media[1], load=load)]), about(3)
     )
     assert (bad.outcome.error, bad.tokens) == ("The picture is cut short", [])
-    assert other.tokens == expected(backend, about(3))
+    assert other.tokens == expected(runner, about(3))
     assert engine.cache_stats().held_blocks == 0
-    assert check(engine, backend, good) == [43]
+    assert check(engine, runner, good) == [43]
 
 
 def test_a_pin_holds_an_image(start):
-    engine, backend = start()
+    engine, runner = start()
     request = about(1, 2)
     with engine.pin(request.prompt[:84], None, media=tuple(request.media)).result(PATIENCE):
-        assert check(engine, backend, request) == [84]
+        assert check(engine, runner, request) == [84]
 
 
 def test_the_oldest_outputs_make_way(start, monkeypatch):
     monkeypatch.setattr("fleetwing.engine.memory._ENCODED_ROWS", 80)
-    engine, backend = start()
+    engine, runner = start()
     for contents, encoded in ((1, 2), 2), ((2, 3), 3), ((3, 2), 3), ((3, 1), 4):
-        check(engine, backend, about(*contents))
-        assert backend.events.count("encode") == encoded
+        check(engine, runner, about(*contents))
+        assert runner.events.count("encode") == encoded
 
 
 def test_others_go_on_while_pictures_are_decoded_and_only_two_huge_ones_are_held(start):
-    engine, backend = start(max_step_tokens=32)
+    engine, runner = start(max_step_tokens=32)
     futures = {}
 
     def slow(content):
@@ -228,14 +231,14 @@ def test_others_go_on_while_pictures_are_decoded_and_only_two_huge_ones_are_held
     requests, collectors = list(map(slow, range(3))), [Collector() for _ in range(3)]
     for each in zip(requests, collectors, strict=True):
         engine.submit([each])
-    check(engine, backend, about(max_tokens=20))
-    check(engine, backend, about(question=range(200)))  # longer than theirs, so it would not pass as short
-    assert "encode" not in backend.events
+    check(engine, runner, about(max_tokens=20))
+    check(engine, runner, about(question=range(200)))  # longer than theirs, so it would not pass as short
+    assert "encode" not in runner.events
     assert futures.keys() == {0, 1}
     for content in (1, 2, 0):
         futures.setdefault(content, Future()).set_result(None)
         assert collectors[content].outcome
-        assert collectors[content].tokens == expected(backend, requests[content])
+        assert collectors[content].tokens == expected(runner, requests[content])
 
 
 def begin(engine, request):
@@ -246,63 +249,63 @@ def begin(engine, request):
 @pytest.mark.parametrize("step_tokens", [13, 512])
 @pytest.mark.parametrize("caching", [True, False])
 def test_text_and_small_pictures_are_answered_while_a_large_one_is_encoded(start, step_tokens, caching):
-    engine, backend = start(SlowSeeingBackend, max_step_tokens=step_tokens, prefix_caching=caching)
+    engine, runner = start(SlowSeeingBackend, max_step_tokens=step_tokens, prefix_caching=caching)
     requests = [about(1, 2, grid=(10, 10)), about(3, grid=(10, 10))]
     collectors = [begin(engine, each)[1] for each in requests]
-    assert backend.entered.acquire(timeout=PATIENCE)
-    check(engine, backend, about(max_tokens=20))
-    check(engine, backend, about(4))
-    assert not backend.entered.acquire(blocking=False)  # The budget has room for one large run.
-    backend.release.set()
+    assert runner.entered.acquire(timeout=PATIENCE)
+    check(engine, runner, about(max_tokens=20))
+    check(engine, runner, about(4))
+    assert not runner.entered.acquire(blocking=False)  # The budget has room for one large run.
+    runner.release.set()
     assert all(each.outcome for each in collectors)
-    assert [each.tokens for each in collectors] == [expected(backend, each) for each in requests]
-    assert backend.events.count("encode") == 4
+    assert [each.tokens for each in collectors] == [expected(runner, each) for each in requests]
+    assert runner.events.count("encode") == 4
 
 
 def test_a_run_outlives_its_request_with_its_adapter_and_serves_the_next_try(start):
-    engine, backend = start(SlowSeeingBackend)
-    factors = {"tower": LowRank(np.zeros((1, 1)), np.zeros((1, 1)))}
+    engine, runner = start(SlowSeeingBackend)
+    factors = {"tower": LoRAFactors(np.zeros((1, 1)), np.zeros((1, 1)))}
     first = engine.load_adapter(Adapter(factors, b"6"))
     id, collector = begin(engine, about(1, grid=(10, 10), adapter=first))
-    assert backend.entered.acquire(timeout=PATIENCE)
+    assert runner.entered.acquire(timeout=PATIENCE)
     engine.cancel(id)
     assert collector.outcome.finish_reason == "cancelled"
     engine.unload_adapter(first)
     assert engine.load_adapter(Adapter(factors, b"7")).slot != first.slot
-    backend.release.set()
+    runner.release.set()
     again = engine.load_adapter(Adapter(factors, b"6"))
-    check(engine, backend, about(1, grid=(10, 10), adapter=again), offset=6)
-    assert backend.events.count("encode") == 1
-    assert first.slot not in backend.adapters
+    check(engine, runner, about(1, grid=(10, 10), adapter=again), offset=6)
+    assert runner.events.count("encode") == 1
+    assert first.slot not in runner.adapters
 
 
 def test_the_back_end_is_closed_only_after_a_run(start):
-    engine, backend = start(SlowSeeingBackend)
+    engine, runner = start(SlowSeeingBackend)
     _, collector = begin(engine, about(1, grid=(10, 10)))
-    assert backend.entered.acquire(timeout=PATIENCE)
+    assert runner.entered.acquire(timeout=PATIENCE)
     (closing := threading.Thread(target=engine.close)).start()
     assert collector.outcome.finish_reason == "cancelled"
-    backend.release.set()
+    runner.release.set()
     closing.join()
-    assert backend.events[-2:] == ["encode", "close"]
+    assert runner.events[-2:] == ["encode", "close"]
 
 
 @pytest.mark.parametrize("own", [(), (4,)], ids=["text", "picture"])
 def test_a_longer_prompt_passes_those_that_wait_for_the_encoder(start, own):
-    engine, backend = start(SlowSeeingBackend, max_step_tokens=64)
+    engine, runner = start(SlowSeeingBackend, max_step_tokens=64)
     collectors = [begin(engine, about(1, grid=(10, 10)))[1]]
-    assert backend.entered.acquire(timeout=PATIENCE)
+    assert runner.entered.acquire(timeout=PATIENCE)
     collectors.append(begin(engine, about(2, grid=(8, 8)))[1])
-    check(engine, backend, about(*own, question=range(200)))
-    backend.release.set()
+    check(engine, runner, about(*own, question=range(200)))
+    runner.release.set()
     assert [each.outcome.error for each in collectors] == [None, None]
 
 
 def test_a_prompt_does_not_wait_for_text_that_it_shares_with_a_call_that_sits_out(start):
-    engine, backend = start(SlowSeeingBackend)
+    engine, runner = start(SlowSeeingBackend)
     text, large = about(question=range(40)), about(1, grid=(10, 10))
     engine.submit([(large, Collector()), (text, sibling := Collector())])
-    assert backend.entered.acquire(timeout=PATIENCE)
-    check(engine, backend, text)
-    backend.release.set()
+    assert runner.entered.acquire(timeout=PATIENCE)
+    check(engine, runner, text)
+    runner.release.set()
     assert sibling.outcome.error is None

@@ -17,9 +17,9 @@ from support.deferred import Deferred
 
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 
-ADAPTER = Adapter({"tower": LowRank(np.zeros((1, 1)), np.zeros((1, 1)))}, b"6")
+ADAPTER = Adapter({"tower": LoRAFactors(np.zeros((1, 1)), np.zeros((1, 1)))}, b"6")
 
 
 class Model(SeeingBackend):
@@ -72,16 +72,16 @@ def with_pictures(request, rng):
 
 def heard(listener):
     assert listener.outcome.error is None
-    drawn = sorted(listener.drawn.items()), [*listener.outcome.prompt_scores]
-    return repr(drawn), listener.reasons  # NaNs are equal only as text.
+    sampled = sorted(listener.sampled.items()), [*listener.outcome.prompt_scores]
+    return repr(sampled), listener.reasons  # NaNs are equal only as text.
 
 
 @pytest.mark.parametrize("seed", range(len(SETTINGS)))
 def test_slow_pictures_change_no_answer_and_leave_nothing_held(monkeypatch, seed):
-    monkeypatch.setattr("fleetwing.engine.encoder_runs._PATIENCE_SECONDS", 0.001)
+    monkeypatch.setattr("fleetwing.engine.encoder._PATIENCE_SECONDS", 0.001)
     rng, options = random.Random(seed), [*SETTINGS.values()][seed % len(SETTINGS)]
-    backend, mode = SlowModel(), rng.choice(["plain", "overlapped", "pipelined"])
-    stepped = backend if mode == "plain" else Overlapped(backend)
+    runner, mode = SlowModel(), rng.choice(["plain", "overlapped", "pipelined"])
+    stepped = runner if mode == "plain" else Overlapped(runner)
     engine = Engine(stepped, EngineConfig(**options), 1024, encoder=TOWER, pipelined=mode == "pipelined")
     alone = Engine(Model(), EngineConfig(prefix_caching=False), 1024, encoder=TOWER)
     with closing(engine), closing(alone):
@@ -104,6 +104,6 @@ def test_slow_pictures_change_no_answer_and_leave_nothing_held(monkeypatch, seed
         for pin in pins:
             pin.result(PATIENCE).close()
         assert engine.cache_stats().held_blocks == 0
-        engine._stepper.close()  # waits for the runs of cancelled requests, which the next step lets go of
+        engine._core.close()  # waits for the runs of cancelled requests, which the next step lets go of
         run(engine, about())
-        assert not backend.adapters
+        assert not runner.adapters

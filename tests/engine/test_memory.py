@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from fleetwing import system
-from fleetwing.backends.base import KVGroup
+from fleetwing.backends.step import KVGroup
 from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import ENDLESS_CONTEXT, INTERPRETER_BYTES, plan_memory
 from fleetwing.errors import ConfigError
@@ -25,14 +25,14 @@ def plan(monkeypatch):
         monkeypatch.setattr(system, "available_memory", lambda: available)
         monkeypatch.setattr(system, "mapped_memory", lambda: mapped)
         groups = [KVGroup(window, sinks, 1, MIB) for window, sinks in windows]
-        backend = SimpleNamespace(
+        runner = SimpleNamespace(
             kv_groups=groups,
             weight_bytes=400 * MIB,
             scratch_bytes=20 * MIB,
             device_memory=None,
             encoding_bytes=lambda tokens: 0,
         )
-        return plan_memory(backend, EngineConfig(**options), 8192, vocab_size=50 << 10)
+        return plan_memory(runner, EngineConfig(**options), 8192, vocab_size=50 << 10)
 
     return plan
 

@@ -12,7 +12,7 @@ from engine.logit_backend import Answers, LogitBackend, Script
 from engine.test_decoding import SETTINGS, WINDOWS, workload
 from support.deferred import Deferred
 
-from fleetwing.backends.base import BlocksLost
+from fleetwing.backends.step import BlocksLost
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.sources.adapters import Adapter
@@ -22,8 +22,8 @@ from fleetwing.sources.adapters import Adapter
 def start():
     with ExitStack() as cleanup:
 
-        def start(backend, pipelined=False, encoder=None, **options):
-            engine = Engine(backend, EngineConfig(**options), 1024, encoder=encoder, pipelined=pipelined)
+        def start(runner, pipelined=False, encoder=None, **options):
+            engine = Engine(runner, EngineConfig(**options), 1024, encoder=encoder, pipelined=pipelined)
             cleanup.callback(engine.close)
             return engine
 
@@ -49,7 +49,7 @@ def transcript(engine, seed):
             each.outcome.error,
             each.outcome.prompt_scores,
             sorted(each.reasons.items()),
-            sorted(each.drawn.items()),
+            sorted(each.sampled.items()),
         )
         for each in [*listeners, quitter]
     ]
@@ -71,46 +71,46 @@ def test_listeners_hear_what_they_do_from_the_plain_loop(start, tmp_path, seed):
     if options.get("prefix_caching", True):
         options = options | [{}, {"kv_host_memory": 40_000}, {"kv_cache_dir": tmp_path}][seed // 2 % 3]
     for pipelined in (False, True):
-        backend = Deferred(LogitBackend(windows))
+        runner = Deferred(LogitBackend(windows))
         if pipelined:
-            backend.loses = losing_now_and_then(seed)
-        assert transcript(start(backend, pipelined, **options), seed) == expected
-        assert backend.overlapped or (pipelined and options.get("max_batch_size") == 1)
-        assert bool(backend.placeholders) != pipelined
-        assert bool(backend.losses) == pipelined
-        assert max(len(step.context_lengths) for step, _ in backend.launched) <= options.get(
+            runner.loses = losing_now_and_then(seed)
+        assert transcript(start(runner, pipelined, **options), seed) == expected
+        assert runner.overlapped or (pipelined and options.get("max_batch_size") == 1)
+        assert bool(runner.placeholders) != pipelined
+        assert bool(runner.losses) == pipelined
+        assert max(len(step.context_lengths) for step, _ in runner.launched) <= options.get(
             "max_batch_size", 64
         )
 
 
 def test_plain_requests_never_leave_the_device_idle_and_waste_no_row(start):
-    backend = Deferred(HistoryBackend())
-    engine = start(backend, max_step_tokens=16)
-    answer(engine, backend, ask(range(40), 70, prompt_logprobs=0), ask([5], 50, temperature=1.0))
-    assert backend.overlapped == len(backend.launched) - 1
-    assert backend.placeholders == 69 + 49
-    assert backend.rows == 41 + 69 + 49
+    runner = Deferred(HistoryBackend())
+    engine = start(runner, max_step_tokens=16)
+    answer(engine, runner, ask(range(40), 70, prompt_logprobs=0), ask([5], 50, temperature=1.0))
+    assert runner.overlapped == len(runner.launched) - 1
+    assert runner.placeholders == 69 + 49
+    assert runner.rows == 41 + 69 + 49
 
 
 def test_the_row_after_a_stop_token_is_neither_heard_nor_counted_nor_cached(start):
-    backend = Deferred(HistoryBackend())
-    engine, collector = start(backend), Collector()
-    tokens = right_answer(backend, ask(range(28), 4))
+    runner = Deferred(HistoryBackend())
+    engine, collector = start(runner), Collector()
+    tokens = right_answer(runner, ask(range(28), 4))
     engine.submit([(ask(range(28), 20, stop_token_ids=frozenset(tokens[3:])), collector)])
     assert (collector.outcome.finish_reason, collector.tokens) == ("stop", tokens)
     assert engine.profile()["generation"]["generated_tokens"] == 3
     assert engine.profile()["prefill"]["computed_tokens"] == 28
-    [later] = answer(engine, backend, ask([*range(28), *tokens, 1]))
-    assert backend.steps[:5] == [[28], [1], [1], [1], [1]]
+    [later] = answer(engine, runner, ask([*range(28), *tokens, 1]))
+    assert runner.steps[:5] == [[28], [1], [1], [1], [1]]
     assert later.outcome.num_cached_tokens == 31
 
 
 def test_a_draw_that_fails_under_a_placeholder_ends_only_its_request(start):
-    backend = Deferred(HistoryBackend())
-    engine = start(backend)
+    runner = Deferred(HistoryBackend())
+    engine = start(runner)
     bad, good = media.run(engine, ask([1, POISON], 9), ask([2], 9))
     assert (bad.outcome.error, bad.tokens) == ("The model's logits were not finite", [])
-    assert good.tokens == right_answer(backend, ask([2], 9))
+    assert good.tokens == right_answer(runner, ask([2], 9))
     assert engine.cache_stats().held_blocks == 0
 
 
@@ -118,15 +118,15 @@ def test_a_draw_that_fails_under_a_placeholder_ends_only_its_request(start):
     ("others", "options", "ahead"), [(3, {}, 39), (1, {}, 0), (3, {"tpot_target": 99}, 0)]
 )
 def test_others_go_on_past_a_guided_request_if_they_are_the_majority(start, others, options, ahead):
-    backend = Deferred(LogitBackend())
+    runner = Deferred(LogitBackend())
     requests = [ask([1], 40, guide=Script(cue=None)), *(ask([2 + n], 40) for n in range(others))]
-    media.run(start(backend, **options), *requests)
-    assert ahead <= backend.overlapped <= ahead + 2
+    media.run(start(runner, **options), *requests)
+    assert ahead <= runner.overlapped <= ahead + 2
 
 
 def test_in_a_pipeline_answers_pass_between_the_chunks_of_a_prompt(start):
-    backend = Deferred(HistoryBackend())
-    engine, later = start(backend, pipelined=True), Collector()
+    runner = Deferred(HistoryBackend())
+    engine, later = start(runner, pipelined=True), Collector()
 
     def arrive(first):
         if len(first.tokens) == 2:
@@ -134,30 +134,30 @@ def test_in_a_pipeline_answers_pass_between_the_chunks_of_a_prompt(start):
 
     engine.submit([(ask([7], 9), first := Collector(arrive))])
     assert first.outcome.error is later.outcome.error is None
-    assert later.tokens == right_answer(backend, ask(range(300), 2))
-    assert backend.steps[2:10] == [[1], [128], [1], [128], [1], [44], [1], [1, 1]]
-    assert all(is_ahead for _, is_ahead in backend.launched[3:9])
+    assert later.tokens == right_answer(runner, ask(range(300), 2))
+    assert runner.steps[2:10] == [[1], [128], [1], [128], [1], [44], [1], [1, 1]]
+    assert all(is_ahead for _, is_ahead in runner.launched[3:9])
 
 
 @pytest.mark.parametrize("step_tokens", [13, 512])
 def test_images_are_encoded_and_shifted_with_a_step_in_flight(start, step_tokens):
-    backend = Deferred(media.SeeingBackend())
-    engine = start(backend, encoder=media.TOWER, max_step_tokens=step_tokens, kv_cache_tokens=256)
-    media.check(engine, backend, *(media.about(content, 9, max_tokens=60) for content in (1, 2, 3)))
-    assert backend.placeholders
+    runner = Deferred(media.SeeingBackend())
+    engine = start(runner, encoder=media.TOWER, max_step_tokens=step_tokens, kv_cache_tokens=256)
+    media.check(engine, runner, *(media.about(content, 9, max_tokens=60) for content in (1, 2, 3)))
+    assert runner.placeholders
     assert engine.cache_stats().preemptions
 
 
 def test_a_final_loss_fails_open_requests_frees_pins_and_leaves_the_engine_usable(start):
-    backend = Deferred(HistoryBackend())
-    engine = start(backend, cache_event_capacity=99)
+    runner = Deferred(HistoryBackend())
+    engine = start(runner, cache_event_capacity=99)
     pin = engine.pin(list(range(70)), None).result(PATIENCE)
-    backend.loses = lambda: len(backend.launched) > 5 and BlocksLost("The cloud is gone", is_final=True)
+    runner.loses = lambda: len(runner.launched) > 5 and BlocksLost("The cloud is gone", is_final=True)
     [failed] = media.run(engine, ask([1], 20))
     assert failed.outcome.error == "The cloud is gone"
     assert (pin.num_tokens, engine.cache_stats().held_blocks, engine.cache_stats().cached_blocks) == (0, 0, 0)
     events = engine.cache_events(0)
     stored = {block.hash for event in events if event.kind == "stored" for block in event.blocks}
     assert stored == set(events[-1].hashes)
-    backend.loses = lambda: None
-    assert answer(engine, backend, ask(range(70)))[0].outcome.num_cached_tokens == 0
+    runner.loses = lambda: None
+    assert answer(engine, runner, ask(range(70)))[0].outcome.num_cached_tokens == 0

@@ -10,22 +10,22 @@ def pin(engine, prompt, salt=None):
     return engine.pin(list(prompt), salt).result(PATIENCE)
 
 
-def flood(engine, backend):
-    answer(engine, backend, *(ask([500 + index] * 90) for index in range(6)))
+def flood(engine, runner):
+    answer(engine, runner, *(ask([500 + index] * 90) for index in range(6)))
 
 
 @pytest.mark.parametrize("windows", [[(None, 0)], [(40, 4), (None, 0)]])
 def test_a_pin_outlasts_pressure_until_it_is_closed(start, windows):
-    engine, backend = start(windows, kv_cache_tokens=256)
+    engine, runner = start(windows, kv_cache_tokens=256)
     request = ask([*range(70), 999], cache_salt="a")
     with pin(engine, range(70), "a") as held:
         assert held.num_tokens == 70
-        flood(engine, backend)
-        assert answer(engine, backend, request)[0].outcome.num_cached_tokens == 70
+        flood(engine, runner)
+        assert answer(engine, runner, request)[0].outcome.num_cached_tokens == 70
     held.close()
     assert (held.num_tokens, engine.cache_stats().held_blocks) == (0, 0)
-    flood(engine, backend)
-    assert answer(engine, backend, request)[0].outcome.num_cached_tokens == 0
+    flood(engine, runner)
+    assert answer(engine, runner, request)[0].outcome.num_cached_tokens == 0
 
 
 def test_two_pins_of_one_prefix_share_its_blocks(start):
@@ -53,18 +53,18 @@ def test_a_later_pin_does_not_displace_an_earlier_one(start, caplog):
 
 @pytest.mark.parametrize("admission", ["fill", "reserve"])
 def test_the_newest_pin_gives_way_to_a_request_that_could_not_run_otherwise(start, caplog, admission):
-    engine, backend = start(kv_cache_tokens=160, admission=admission)
+    engine, runner = start(kv_cache_tokens=160, admission=admission)
     older, newer = pin(engine, [1] * 32), pin(engine, [2] * 64)
-    answer(engine, backend, ask([3] * 10, 100))
+    answer(engine, runner, ask([3] * 10, 100))
     assert (older.num_tokens, newer.num_tokens) == (32, 0)
     assert "Unpinned" in caplog.text
 
 
 def test_a_pin_that_no_one_waits_for_is_given_back(start):
-    engine, backend = start()
+    engine, runner = start()
     resume = threading.Event()
-    backend.before_step = lambda: resume.wait(PATIENCE)
+    runner.before_step = lambda: resume.wait(PATIENCE)
     assert engine.pin(list(range(70)), None).cancel()
     resume.set()
-    answer(engine, backend, ask([999]))
+    answer(engine, runner, ask([999]))
     assert engine.cache_stats().held_blocks == 0

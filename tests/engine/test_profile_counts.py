@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fleetwing.engine.profile import Profile
+from fleetwing.engine.stats import Profile
 
 
 @pytest.mark.parametrize("has_draft", [False, True])

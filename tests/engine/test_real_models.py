@@ -77,7 +77,7 @@ def test_eight_choices_prefill_once_and_hold_under_half_as_many_blocks_again(fol
 
             def counting(batch):
                 held.append(llm.cache_stats().held_blocks)
-                return engine.backend.step(batch)
+                return engine.runner.step(batch)
 
             params = SamplingParams(n=n, temperature=1.0, seed=0, max_tokens=32, ignore_eos=True)
             with engine.steps_through(counting):

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.engine.penalties import penalties_for
-from fleetwing.engine.request import TokenRequest
+from fleetwing.engine.request import EngineRequest
+from fleetwing.engine.strategies.rules import penalties_for
 
 PENALTIES = {"repetition_penalty": 1.5, "presence_penalty": 0.3, "frequency_penalty": 0.2}
 
@@ -24,7 +24,7 @@ def effect(penalties):
 def test_only_the_window_counts_and_a_fork_goes_its_own_way(window):
     rng = random.Random(window)
     prompt, generated = rng.choices(range(8), k=6), []
-    request = TokenRequest(
+    request = EngineRequest(
         prompt=prompt, max_tokens=99, logit_bias={2: 1.0}, repeat_last_n=window, **PENALTIES
     )
     penalties = penalties_for(request)

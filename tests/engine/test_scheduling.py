@@ -5,8 +5,8 @@ import random
 import pytest
 from engine.history_backend import Collector, answer, ask
 
-from fleetwing.cache.stats import RequestStats
-from fleetwing.engine.randomness import stream_key, uniform
+from fleetwing.cache.events import RequestStats
+from fleetwing.engine.strategies.sampling import stream_key, uniform
 
 WINDOWS = {
     "full": [(None, 0)],
@@ -44,73 +44,73 @@ def workload(seed, count=16):
 @pytest.mark.parametrize("windows", WINDOWS)
 def test_answers_do_not_depend_on_the_schedule(start, windows, settings):
     options = SETTINGS[settings]
-    engine, backend = start(WINDOWS[windows], **options)
-    answer(engine, backend, *workload(seed=1))
+    engine, runner = start(WINDOWS[windows], **options)
+    answer(engine, runner, *workload(seed=1))
     stats = engine.cache_stats()
     assert stats.held_blocks == 0
-    assert max(map(sum, backend.steps)) <= options.get("max_step_tokens", 512)
-    assert all(all(rows) for rows in backend.steps)
+    assert max(map(sum, runner.steps)) <= options.get("max_step_tokens", 512)
+    assert all(all(rows) for rows in runner.steps)
     assert bool(stats.preemptions) == (settings not in ("roomy", "reserve"))
     assert bool(stats.reused_tokens) == (settings != "no reuse")
     assert bool(stats.secondary_hits) == (settings == "secondary")
 
 
 def test_a_prompt_preempted_while_it_is_scored_gets_each_score_once(start):
-    engine, backend = start(kv_cache_tokens=256, max_step_tokens=4)
-    answer(engine, backend, ask([1] * 20, 150), ask(range(220), 2, prompt_logprobs=0))
+    engine, runner = start(kv_cache_tokens=256, max_step_tokens=4)
+    answer(engine, runner, ask([1] * 20, 150), ask(range(220), 2, prompt_logprobs=0))
     assert engine.cache_stats().preemptions == 1
 
 
 def test_a_long_prompt_is_chunked_beside_a_running_answer(start):
-    engine, backend = start(max_step_tokens=10)
-    answer(engine, backend, ask([1, 2], 5), ask(range(100, 130), 1))
-    assert backend.steps == [[2, 8], [1, 9], [1, 9], [1, 4], [1]]
+    engine, runner = start(max_step_tokens=10)
+    answer(engine, runner, ask([1, 2], 5), ask(range(100, 130), 1))
+    assert runner.steps == [[2, 8], [1, 9], [1, 9], [1, 4], [1]]
 
 
 def test_a_finished_row_is_refilled_at_once(start):
-    engine, backend = start(max_batch_size=2)
-    first, *_ = answer(engine, backend, ask([1], 4), ask([2], 1), ask([3, 3], 2))
-    assert backend.steps == [[1, 1], [1, 2], [1, 1], [1]]
+    engine, runner = start(max_batch_size=2)
+    first, *_ = answer(engine, runner, ask([1], 4), ask([2], 1), ask([3, 3], 2))
+    assert runner.steps == [[1, 1], [1, 2], [1, 1], [1]]
     assert first.outcome.mean_batch_size == 7 / 4
 
 
 @pytest.mark.parametrize("shared", [31, 32, 33, 99])
 def test_reuse_is_to_the_token(start, shared):
-    engine, backend = start()
-    answer(engine, backend, ask(range(100)))
+    engine, runner = start()
+    answer(engine, runner, ask(range(100)))
     prompt = [*range(shared), 999]
-    again, salted = answer(engine, backend, ask(prompt), ask(prompt, cache_salt="tenant"))
+    again, salted = answer(engine, runner, ask(prompt), ask(prompt, cache_salt="tenant"))
     assert (again.outcome.num_cached_tokens, salted.outcome.num_cached_tokens) == (shared, 0)
 
 
 def test_requests_that_arrive_together_compute_their_common_prefix_once(start):
-    engine, backend = start()
-    answer(engine, backend, *(ask([*range(128), last], 1) for last in range(8)))
-    assert backend.steps == [[129], [1] * 7]
+    engine, runner = start()
+    answer(engine, runner, *(ask([*range(128), last], 1) for last in range(8)))
+    assert runner.steps == [[129], [1] * 7]
 
 
 def test_a_chat_with_sinks_runs_past_the_trained_context_in_fixed_memory(start):
-    engine, backend = start([(64, 4)], trained_context=128, kv_cache_tokens=160, max_step_tokens=32)
+    engine, runner = start([(64, 4)], trained_context=128, kv_cache_tokens=160, max_step_tokens=32)
     chat = []
     for turn in range(20):
-        [reply] = answer(engine, backend, ask(chat + [turn] * 40, 30))
+        [reply] = answer(engine, runner, ask(chat + [turn] * 40, 30))
         assert reply.outcome.num_cached_tokens == max(len(chat) - 1, 0)
         chat += [turn] * 40 + reply.tokens
     assert engine.cache_stats().total_blocks == 5
 
 
 def test_with_mixed_windows_a_chat_reuses_its_previous_turn_even_if_its_end_is_rewritten(start):
-    engine, backend = start([(64, 0), (None, 0)])
-    [reply] = answer(engine, backend, ask(range(200), 56))
-    [second] = answer(engine, backend, ask([*range(200), *reply.tokens[:-5], 999, 999]))
+    engine, runner = start([(64, 0), (None, 0)])
+    [reply] = answer(engine, runner, ask(range(200), 56))
+    [second] = answer(engine, runner, ask([*range(200), *reply.tokens[:-5], 999, 999]))
     assert second.outcome.num_cached_tokens == 251
 
 
 @pytest.mark.parametrize("windows", WINDOWS)
 def test_a_later_engine_reuses_the_disk_tier(start, tmp_path, windows):
     for cached in (0, 192):
-        engine, backend = start(WINDOWS[windows], kv_cache_dir=tmp_path / "new")
-        [reply] = answer(engine, backend, ask(range(200)))
+        engine, runner = start(WINDOWS[windows], kv_cache_dir=tmp_path / "new")
+        [reply] = answer(engine, runner, ask(range(200)))
         engine.close()
         assert reply.outcome.num_cached_tokens == cached
         assert bool(engine.cache_stats().disk_hits) == bool(cached)
@@ -128,15 +128,15 @@ def test_a_long_queue_is_not_searched(start, monkeypatch):
 
 def test_random_numbers_are_uniform_and_keyed_by_seed_choice_and_position():
     keys = [stream_key(seed, choice) for seed in (0, 1, 2, -1, 1 << 63) for choice in (0, 1)]
-    draws = [uniform(key, position) for key in keys for position in range(1000)]
-    assert len(set(draws)) == len(draws)
-    counts = [sum(int(draw * 10) == tenth for draw in draws) for tenth in range(10)]
-    assert sum(counts) == len(draws)
+    samples = [uniform(key, position) for key in keys for position in range(1000)]
+    assert len(set(samples)) == len(samples)
+    counts = [sum(int(draw * 10) == tenth for draw in samples) for tenth in range(10)]
+    assert sum(counts) == len(samples)
     assert sum((count - 1000) ** 2 / 1000 for count in counts) < 27.9  # chi-square, 9 degrees, p = 0.001
 
 
 def test_a_request_reports_its_blocks(start):
-    engine, backend = start()
-    cold, warm = (answer(engine, backend, ask(range(65), 40))[0].outcome.blocks for _ in range(2))
+    engine, runner = start()
+    cold, warm = (answer(engine, runner, ask(range(65), 40))[0].outcome.blocks for _ in range(2))
     assert cold == RequestStats(reused_blocks=0, missed_blocks=3, allocated_blocks=4, new_blocks=4)
     assert warm == RequestStats(reused_blocks=2, missed_blocks=1, allocated_blocks=2, new_blocks=2)

@@ -14,7 +14,7 @@ from support.deferred import Deferred
 
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.speculation.tree import ROOT
+from fleetwing.speculation.drafters.base import ROOT
 
 
 class Pace:
@@ -73,13 +73,13 @@ def start():
     with ExitStack() as cleanup:
 
         def start(pace, windows=((None, 0),), overlaps=False, speculator=None, **options):
-            backend = LogitBackend(windows)
-            inner = Deferred(backend) if overlaps else backend
+            runner = LogitBackend(windows)
+            inner = Deferred(runner) if overlaps else runner
             engine = Engine(inner, EngineConfig(**options), 1024, pace.clock, speculator)
             cleanup.callback(engine.close)
             cleanup.callback(pace.gate.set)
             pace.engine_thread = engine._loop.call(threading.current_thread)
-            return engine, backend
+            return engine, runner
 
         yield start
 
@@ -96,26 +96,26 @@ def hold(engine, pace, **fields):
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("search", [{}, {"choices": 3, "temperature": 1.0}, {"beam_width": 3}])
 def test_others_finish_while_a_guide_is_stuck(start, overlaps, search):
-    engine, backend = start(pace := Pace(), overlaps=overlaps)
+    engine, runner = start(pace := Pace(), overlaps=overlaps)
     request, _, answers = hold(engine, pace, **search)
-    decode(engine, backend, ask([2], 30), ask([3], 30, guide=Script()))
+    decode(engine, runner, ask([2], 30), ask([3], 30, guide=Script()))
     assert not answers.reasons
     pace.gate.set()
     assert answers.outcome.finish_reason == "length"
-    [quick] = decode(engine, backend, replace(request, guide=Script()))
-    assert repr(sorted(answers.drawn.items())) == repr(sorted(quick.drawn.items()))
+    [quick] = decode(engine, runner, replace(request, guide=Script()))
+    assert repr(sorted(answers.sampled.items())) == repr(sorted(quick.sampled.items()))
 
 
 def test_a_guide_that_stays_slow_stays_off_the_engines_thread(start):
-    engine, backend = start(pace := Pace())
-    decode(engine, backend, ask([1], 60, guide=Slow(Script(), pace)))
+    engine, runner = start(pace := Pace())
+    decode(engine, runner, ask([1], 60, guide=Slow(Script(), pace)))
     assert pace.calls_on_engine <= 2
     assert pace.calls_elsewhere > 120
 
 
 def test_a_quick_guide_never_leaves_it(start):
-    engine, backend = start(pace := Pace(chance=0))
-    decode(engine, backend, ask([1], 60, guide=Slow(Script(), pace)))
+    engine, runner = start(pace := Pace(chance=0))
+    decode(engine, runner, ask([1], 60, guide=Slow(Script(), pace)))
     assert (pace.calls_on_engine > 120, pace.calls_elsewhere) == (True, 0)
 
 
@@ -124,9 +124,9 @@ def test_a_quick_guide_never_leaves_it(start):
 def test_every_answer_is_what_a_quick_guide_gives(start, seed, overlaps):
     name, options = [*SETTINGS.items()][seed]
     pace = Pace([1.0, 0.3, 0.05][seed % 3], seed)
-    engine, backend = start(pace, [*WINDOWS.values()][seed // 3], overlaps, **options)
+    engine, runner = start(pace, [*WINDOWS.values()][seed // 3], overlaps, **options)
     requests = [replace(each, guide=Slow(each.guide or Script(), pace)) for each in workload(seed, None, 6)]
-    decode(engine, backend, *requests, ask([2], 30))
+    decode(engine, runner, *requests, ask([2], 30))
     stats = engine.cache_stats()
     assert stats.held_blocks == 0
     assert stats.preemptions or name != "room for one"
@@ -162,12 +162,12 @@ class Guesser:
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("chance", [0.01, 0.05])
 def test_guesses_change_no_answer_of_a_guide_that_is_slow_now_and_then(start, chance, overlaps):
-    engine, backend = start(pace := Pace(chance), overlaps=overlaps, speculator=(guesser := Guesser()))
+    engine, runner = start(pace := Pace(chance), overlaps=overlaps, speculator=(guesser := Guesser()))
     request = ask([1], 50, guide=Script(), choices=3, temperature=1.0)
-    [plain] = decode(engine, backend, request)
+    [plain] = decode(engine, runner, request)
     guesser.answers = [plain.tokens(choice) for choice in range(3)]
     slow = [replace(request, guide=Slow(Script(), pace), logprobs=each, speculate=True) for each in (None, 0)]
-    decode(engine, backend, *slow)
+    decode(engine, runner, *slow)
     assert pace.calls_elsewhere
     assert guesser.hits
 
@@ -185,32 +185,32 @@ def test_a_long_forced_run_arrives_whole_and_the_listener_can_stop_within_it(sta
 
 @pytest.mark.parametrize("width", [0, 3])
 def test_cancelling_does_not_wait_for_the_guide(start, width):
-    engine, backend = start(pace := Pace())
+    engine, runner = start(pace := Pace())
     _, id, answers = hold(engine, pace, choices=3, beam_width=width)
     engine.cancel(id)
     assert answers.outcome.finish_reason == "cancelled"
     assert engine.cache_stats().held_blocks == 0
-    heard = repr(answers.drawn)
+    heard = repr(answers.sampled)
     pace.gate.set()
-    decode(engine, backend, ask([2], 30))
-    assert repr(answers.drawn) == heard
+    decode(engine, runner, ask([2], 30))
+    assert repr(answers.sampled) == heard
 
 
 @pytest.mark.parametrize("width", [0, 3])
 @pytest.mark.parametrize("method", ["forced", "allowed", "accept", "fork"])
 def test_a_slow_guide_that_goes_wrong_fails_only_its_request(start, method, width):
-    engine, backend = start(pace := Pace())
+    engine, runner = start(pace := Pace())
     guide = Slow(Faulty(method, 0 if method == "fork" else 2), pace)
     engine.submit([(ask([1], 9, guide=guide, choices=3, beam_width=width), failing := Answers())])
-    decode(engine, backend, ask([2], 12))
+    decode(engine, runner, ask([2], 12))
     assert "KeyError" in failing.outcome.error
     assert engine.cache_stats().held_blocks == 0
 
 
 def test_a_resumed_answer_is_read_off_the_engines_thread(start):
-    engine, backend = start(pace := Pace())
+    engine, runner = start(pace := Pace())
     request = ask([1], 60, guide=Script(), temperature=1.0, choices=2)
-    [whole] = decode(engine, backend, request)
+    [whole] = decode(engine, runner, request)
     given = [whole.tokens(choice)[:40] for choice in range(2)]
     engine.submit([(replace(request, guide=Slow(Script(), pace), given=given), resumed := Answers())])
     assert resumed.outcome.finish_reason == "length"

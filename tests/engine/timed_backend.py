@@ -8,14 +8,14 @@ import threading
 from cache.harness import SlotStore
 from engine.history_backend import PATIENCE
 
-from fleetwing.backends.base import BLOCK_TOKENS, Drawn, FinishedStep
+from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, SampleResult
 
 
-def step_seconds(spans, draws):
+def step_seconds(spans, samples):
     """Not of the predictor's form: as on a CPU, the first rows hide behind reading the weights."""
     rows = sum(end - start for start, end in spans)
     attention = sum((end - start) * (start + end) / 2 * 6e-7 + end * 2e-6 for start, end in spans)
-    return math.hypot(0.015, 0.0012 * rows) + attention + (0.003 + 0.0002 * draws if draws else 0)
+    return math.hypot(0.015, 0.0012 * rows) + attention + (0.003 + 0.0002 * samples if samples else 0)
 
 
 class TimedBackend(SlotStore):
@@ -38,9 +38,9 @@ class TimedBackend(SlotStore):
         rows = [end - start for start, end in itertools.pairwise(step.query_offsets)]
         spans = [(end - count, end) for count, end in zip(rows, step.context_lengths, strict=True)]
         noise = self._rng.lognormvariate(0, 0.05)
-        self.now += step_seconds(spans, len(step.draws)) * self.slowness(self.now) * noise
+        self.now += step_seconds(spans, len(step.samples)) * self.slowness(self.now) * noise
         self.steps.append(rows)
-        return FinishedStep([Drawn(1, math.nan, [])] * len(step.draws))
+        return FinishedStep([SampleResult(1, math.nan, [])] * len(step.samples))
 
     def close(self) -> None:
         self.arrivals.clear()
@@ -49,14 +49,14 @@ class TimedBackend(SlotStore):
 class Timer:
     """Notes when each token comes, and stops when `until` says so."""
 
-    def __init__(self, backend, until=lambda: False) -> None:
+    def __init__(self, runner, until=lambda: False) -> None:
         self.times: list[float] = []
         self.done = threading.Event()
-        self._backend = backend
+        self._runner = runner
         self._until = until
 
-    def on_token(self, choice, drawn):
-        self.times.append(self._backend.now)
+    def on_token(self, choice, sampled):
+        self.times.append(self._runner.now)
         return self._until()
 
     def on_choice_end(self, choice, reason):

@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from fleetwing import LLM
-from fleetwing.frontend.job import Job
+from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import Runtime
 
 
@@ -16,15 +16,15 @@ def llm(tiny_folder):
 @pytest.fixture
 def submitted(monkeypatch):
     """Every job that is handed to an engine, so that a test can see how an abandoned one ended."""
-    jobs = []
+    processors = []
     submit = Runtime.submit
 
     def record(runtime, batch):
         submit(runtime, batch)
-        jobs.extend(batch)
+        processors.extend(batch)
 
     monkeypatch.setattr(Runtime, "submit", record)
-    return jobs
+    return processors
 
 
 class Brake:
@@ -37,7 +37,7 @@ class Brake:
 def brake(monkeypatch):
     """Holds the engine just after the first token, so that what a test does next cannot come too late."""
     brake = Brake()
-    on_token = Job.on_token
+    on_token = OutputProcessor.on_token
 
     def hold(job, choice, drawn):
         stop = on_token(job, choice, drawn)
@@ -45,6 +45,6 @@ def brake(monkeypatch):
         brake.released.wait(60)
         return stop
 
-    monkeypatch.setattr(Job, "on_token", hold)
+    monkeypatch.setattr(OutputProcessor, "on_token", hold)
     yield brake
     brake.released.set()

@@ -58,25 +58,25 @@ def test_a_cancelled_best_of_says_so_even_if_its_best_sample_had_ended(llm):
     lengths = [len(sample.token_ids) for sample in outputs_of(llm, replace(params, n=6))]
     runtime, steps = llm._runtime, itertools.count(1)
     # With no length penalty the shortest is the best.
-    job = runtime.prepare("Once upon", replace(params, best_of=6, length_penalty=0))
+    processor = runtime.prepare("Once upon", replace(params, best_of=6, length_penalty=0))
 
     def step(step):
         if next(steps) == max(lengths) - 1:
-            runtime.cancel([job])
-        return runtime.engine.backend.step(step)
+            runtime.cancel([processor])
+        return runtime.engine.runner.step(step)
 
     with runtime.engine.steps_through(step):
-        runtime.submit([job])
-        [output] = job.future.result(timeout=60).outputs
+        runtime.submit([processor])
+        [output] = processor.future.result(timeout=60).outputs
     assert (output.token_ids[-1], output.finish_reason) == (EOS, "cancelled")
 
 
 @pytest.mark.parametrize("params", [SAMPLED, replace(SAMPLED, n=2), replace(SAMPLED, best_of=3), BEAMS])
 def test_a_request_that_is_cancelled_before_it_has_an_id_says_so(llm, params):
-    job = llm._runtime.prepare("Once upon", params)
-    llm._runtime.cancel([job])
-    llm._runtime.engine.submit([(job.request, job)])
-    assert {output.finish_reason for output in job.future.result(timeout=60).outputs} == {"cancelled"}
+    processor = llm._runtime.prepare("Once upon", params)
+    llm._runtime.cancel([processor])
+    llm._runtime.engine.submit([(processor.request, processor)])
+    assert {output.finish_reason for output in processor.future.result(timeout=60).outputs} == {"cancelled"}
 
 
 def test_beams_come_best_first_and_end_at_stop_strings(llm):

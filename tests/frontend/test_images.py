@@ -21,9 +21,9 @@ from support.random_vision_models import (
 )
 
 from fleetwing import LLM, AsyncLLM, ConfigError, RequestError, SamplingParams
+from fleetwing.frontend.vision import image_loader as reader
 from fleetwing.sources.vocab_map import write_vocab_map
-from fleetwing.speculation.draft_model import DraftModel
-from fleetwing.vision import reader
+from fleetwing.speculation.drafters.model import DraftModel
 
 CAT, DOG, WIDE = random_image(48, 48, 1), random_image(48, 48, 2), random_image(90, 30, 3)
 GREEDY = SamplingParams(max_tokens=24, temperature=0, logprobs=2, ignore_eos=True)
@@ -177,7 +177,7 @@ def test_a_head_does_not_reuse_what_it_made_of_another_picture(folder, drafts, m
 
     def spy(self, track):
         follower = follow(self, track)
-        reused.append(follower.lease.reused)
+        reused.append(follower.blocks.reused)
         return follower
 
     monkeypatch.setattr(DraftModel, "_follow", spy)

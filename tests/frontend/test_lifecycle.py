@@ -14,8 +14,8 @@ from fleetwing.frontend.runtime import Runtime
 ENDLESS = SamplingParams(ignore_eos=True)
 
 
-def assert_cancelled_at_once(job):
-    [output] = job.future.result(60).outputs
+def assert_cancelled_at_once(processor):
+    [output] = processor.future.result(60).outputs
     assert (output.finish_reason, len(output.token_ids)) == ("cancelled", 1)
 
 
@@ -31,8 +31,8 @@ def test_closing_a_stream_cancels_it(llm, submitted, brake):
     next(stream)
     stream.close()
     brake.released.set()
-    [job] = submitted
-    assert_cancelled_at_once(job)
+    [processor] = submitted
+    assert_cancelled_at_once(processor)
 
 
 def test_ctrl_c_cancels_and_leaves_the_llm_usable(llm, submitted, brake):
@@ -45,8 +45,8 @@ def test_ctrl_c_cancels_and_leaves_the_llm_usable(llm, submitted, brake):
     with pytest.raises(KeyboardInterrupt):
         llm.generate(["a", "b"], ENDLESS)
     brake.released.set()
-    for job in submitted:
-        assert_cancelled_at_once(job)
+    for processor in submitted:
+        assert_cancelled_at_once(processor)
     assert llm.generate("a", SamplingParams(max_tokens=1))[0].error is None
 
 
@@ -110,7 +110,7 @@ print(*sys.modules)
 """
     heavy = {"asyncio", "huggingface_hub", "jinja2", "pydantic", "rich", "torch", "transformers", "typer"}
     heavy |= {"llguidance", "fleetwing.frontend.structured", "fleetwing.models.adapters"}
-    heavy |= {"fleetwing.frontend.text.thinking", "fleetwing.frontend.text.tools"}
+    heavy |= {"fleetwing.frontend.text.reasoning", "fleetwing.frontend.tool_parsers"}
     assert heavy & set(run_python(code, tiny_folder).split()) == set()
 
 

@@ -178,7 +178,7 @@ def test_a_long_answer_holds_its_source_and_its_window(folder, tuned):
 
         def step(step):
             held.append(llm.cache_stats().held_blocks)
-            return engine.backend.step(step)
+            return engine.runner.step(step)
 
         with engine.steps_through(step):
             llm.generate(source, params)

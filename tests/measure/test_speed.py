@@ -8,9 +8,9 @@ from models.checkpoints import save_t5
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.base import Draw, Overlaid, Step
-from fleetwing.backends.cpu.backend import CPUBackend
-from fleetwing.backends.cpu.profiling import Ceilings
+from fleetwing.backends.cpu.profiling import CPUCeilings
+from fleetwing.backends.cpu.runner import CPURunner
+from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.backends.work import Work, work_by_op
 from fleetwing.config import EngineConfig
 from fleetwing.measure.probe import Probe
@@ -18,33 +18,37 @@ from fleetwing.models import load_model
 
 
 @pytest.fixture
-def backend(tmp_path):
+def runner(tmp_path):
     model = load_model(
         save_random_llama(tmp_path, vocab_size=320, num_attention_heads=2, num_key_value_heads=1)
     )
-    with closing(CPUBackend(model, EngineConfig(quantization="none"))) as backend:
-        yield backend
+    with closing(CPURunner(model, EngineConfig(quantization="none"))) as runner:
+        yield runner
 
 
-def test_work_is_counted_from_the_shape_of_a_step(backend):
+def test_work_is_counted_from_the_shape_of_a_step(runner):
     # Two layers of width 64, with 2 heads of 32 over 1 KV head. One sequence adds 3 tokens, and one adds 1.
-    work = work_by_op(backend, Step([5] * 4, [0, 3, 4], [10, 40], [], [Draw(2), Draw(3)]), 320)
+    work = work_by_op(
+        runner, Step([5] * 4, [0, 3, 4], [10, 40], [], [SampleRequest(2), SampleRequest(3)]), 320
+    )
     assert work["attention"] == Work(2 * 50 * (2 * 32 * 2), {"f32": 2 * (8 + 9 + 10 + 40) * 2 * 64})
     assert work["q+k+v"] == Work(2 * 128 * 64 * 2, {"f16": 2 * 4 * 128 * 64})
     # Past the last attention, only the rows that are drawn from go on.
     assert work["gate+up"].multiply_adds == {"f16": (4 + 2) * 256 * 64}
     assert work["head"] == Work(320 * 64 * 2, {"f16": 2 * 320 * 64})
-    assert work_by_op(backend, Step([5], [0, 1], [1], []), 320)["head"] == Work()
-    reduced = work_by_op(backend, Step([5], [0, 1], [1], [], [Draw(0)]), head_rows=32)
+    assert work_by_op(runner, Step([5], [0, 1], [1], []), 320)["head"] == Work()
+    reduced = work_by_op(runner, Step([5], [0, 1], [1], [], [SampleRequest(0)]), head_rows=32)
     assert reduced["head"] == Work(32 * 64 * 2, {"f16": 32 * 64})
 
 
 def test_an_encoder_is_counted_once_with_the_step_that_begins_its_input(tmp_path):
     save_t5(tmp_path, d_kv=32, num_heads=2)
-    with closing(CPUBackend(load_model(tmp_path), EngineConfig(quantization="none"))) as t5:
+    with closing(CPURunner(load_model(tmp_path), EngineConfig(quantization="none"))) as t5:
         # Two layers of width 64. The first 6 rows of one source, then the last 2 of another, and its start.
-        overlay = Overlaid(np.arange(8), np.zeros((8, 64), np.float32))
-        step = Step([5] * 9, [0, 6, 9], [6, 21], [], [Draw(8)], overlay=overlay, source_lengths=[10, 20])
+        overlay = OverlayRows(np.arange(8), np.zeros((8, 64), np.float32))
+        step = Step(
+            [5] * 9, [0, 6, 9], [6, 21], [], [SampleRequest(8)], overlay=overlay, source_lengths=[10, 20]
+        )
         work = {op: each.multiply_adds.total() for op, each in work_by_op(t5, step, 256).items()}
     assert work["encoder attention"] == 2 * 10 * 10 * 2 * 64
     assert work["encoder q+k+v"] == 2 * 10 * 192 * 64
@@ -52,8 +56,8 @@ def test_an_encoder_is_counted_once_with_the_step_that_begins_its_input(tmp_path
     assert work["attention"] == 2 * (1 + 20) * 2 * 64
 
 
-def test_the_ceiling_is_the_slower_of_memory_and_arithmetic(backend):
-    ceilings = Ceilings(backend)
+def test_the_ceiling_is_the_slower_of_memory_and_arithmetic(runner):
+    ceilings = CPUCeilings(runner)
     ceilings.bytes_per_second, ceilings.multiply_adds_per_second = 10, {"f16": 100, "f32": 50}
     assert ceilings.least_seconds(Work(50, {"f16": 100, "f32": 100})) == 5
     assert ceilings.least_seconds(Work(20, {"f16": 100, "f32": 100})) == 3

@@ -8,10 +8,10 @@ from itertools import cycle
 import numpy as np
 import torch
 import transformers
-from backends.running import chunks, cpu_backend, log_softmax, random_ids, scattered_table, step_for
+from backends.running import chunks, cpu_runner, log_softmax, random_ids, scattered_table, step_for
 from models.oracle import oracle_logprobs
 
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
 
@@ -84,11 +84,11 @@ def differences(folder, oracle, adapter=None, target=None):
     model = load_model(folder)
     ids = random_ids(model, target.sized(150, 45) if target else 150)
     expected, table, found = oracle_logprobs(oracle, ids), scattered_table(len(ids)), []
-    for backend in ReferenceBackend(model), (target.open if target else cpu_backend)(model):
-        backend.allocate_kv([len(table)] * len(backend.kv_groups))
-        slots = [backend.load_adapter(read_adapter(adapter, model))] if adapter else []
-        steps = [replace(step_for(backend, *chunk, table), adapters=slots) for chunk in chunks(ids, [29, 1])]
-        found.append(np.abs(log_softmax(np.concatenate([*map(backend.logits, steps)])) - expected).max())
+    for runner in ReferenceRunner(model), (target.open if target else cpu_runner)(model):
+        runner.allocate_kv([len(table)] * len(runner.kv_groups))
+        slots = [runner.load_adapter(read_adapter(adapter, model))] if adapter else []
+        steps = [replace(step_for(runner, *chunk, table), adapters=slots) for chunk in chunks(ids, [29, 1])]
+        found.append(np.abs(log_softmax(np.concatenate([*map(runner.logits, steps)])) - expected).max())
     return found
 
 

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from backends.running import chunks, cpu_backend, log_softmax, random_ids, step_for
+from backends.running import chunks, cpu_runner, log_softmax, random_ids, step_for
 from models.checkpoints import SMALL, differences, edit_config, randomize, save_decoder
 from models.oracle import TOLERANCE
 from safetensors.numpy import load_file, save_file
 from support.random_adapters import save_peft_adapter
 
 from fleetwing import ConfigError, ModelError
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.models import load_model
 
 SLIDING = {"use_sliding_window": True, "sliding_window": 40}
@@ -184,9 +184,9 @@ def test_layers_with_one_window_may_differ_in_their_sinks(tmp_path):
     assert windows_of(tmp_path, [0, 40], 4) == [(40, 0), (40, 4), (40, 0)]
     model, logits = load_model(tmp_path, [0, 40], 4), []
     ids = random_ids(model, 100)
-    for backend in ReferenceBackend(model), cpu_backend(model):
-        assert [(group.sink_tokens, group.layers) for group in backend.kv_groups] == [(0, 2), (4, 1)]
-        backend.allocate_kv([4, 4])
-        steps = (step_for(backend, *chunk, [2, 0, 3, 1]) for chunk in chunks(ids, [29, 1]))
-        logits.append(log_softmax(np.concatenate([*map(backend.logits, steps)])))
+    for runner in ReferenceRunner(model), cpu_runner(model):
+        assert [(group.sink_tokens, group.layers) for group in runner.kv_groups] == [(0, 2), (4, 1)]
+        runner.allocate_kv([4, 4])
+        steps = (step_for(runner, *chunk, [2, 0, 3, 1]) for chunk in chunks(ids, [29, 1]))
+        logits.append(log_softmax(np.concatenate([*map(runner.logits, steps)])))
     assert np.abs(logits[0] - logits[1]).max() < TOLERANCE

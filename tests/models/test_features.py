@@ -13,8 +13,8 @@ from support.random_adapters import save_peft_adapter
 from tokenizers import Tokenizer, decoders, models
 
 from fleetwing import ConfigError, SamplingParams
-from fleetwing.backends.base import Draw, Step
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import SampleRequest, Step
 from fleetwing.models import load_model
 from fleetwing.models.eagle import default_layers, load_eagle, with_taps
 from fleetwing.training.examples import Example
@@ -63,11 +63,11 @@ def head(folder):
     """As `train-draft` starts one, with the example that it has seen."""
     torch.manual_seed(0)
     base, layers = load_model(folder), default_layers(3)
-    backend, tokens = ReferenceBackend(with_taps(base, layers)), PROMPTS[0][:32]
-    backend.allocate_kv([1] * len(backend.kv_groups))
-    backend.logits(Step(tokens, [0, 32], [32], [[[0]]] * len(backend.kv_groups)))
+    runner, tokens = ReferenceRunner(with_taps(base, layers)), PROMPTS[0][:32]
+    runner.allocate_kv([1] * len(runner.kv_groups))
+    runner.logits(Step(tokens, [0, 32], [32], [[[0]]] * len(runner.kv_groups)))
     best = torch.tensor(tokens[8:])[:, None]
-    example = Example(torch.tensor(tokens), torch.tensor(backend.taps(32)), best, torch.zeros(best.shape))
+    example = Example(torch.tensor(tokens), torch.tensor(runner.taps(32)), best, torch.zeros(best.shape))
     module = Head(base, [example], 256).bfloat16().float()
     (folder / "draft").mkdir()
     save_tensors(folder / "draft" / "model.safetensors", module.public_tensors())
@@ -113,12 +113,14 @@ def test_other_drafters_change_nothing(folder, alone, head, drafter):
 
 def test_a_head_guesses_in_the_engine_as_it_did_in_training(folder, head):
     module, example = head
-    backend = ReferenceBackend(load_eagle(folder / "draft", load_model(folder)).model)
-    backend.allocate_kv([1])
-    step = Step(example.tokens[1:31].tolist(), [0, 30], [30], [[[0]]], [Draw(row) for row in range(7, 30)])
+    runner = ReferenceRunner(load_eagle(folder / "draft", load_model(folder)).model)
+    runner.allocate_kv([1])
+    step = Step(
+        example.tokens[1:31].tolist(), [0, 30], [30], [[[0]]], [SampleRequest(row) for row in range(7, 30)]
+    )
     step.features = np.pad(example.features[:30].numpy(), [(0, 0), (0, 64)])
     expected = next(module.guesses(example, 1)).detach().numpy()
-    assert np.abs(backend.logits(step) - expected).max() < TOLERANCE
+    assert np.abs(runner.logits(step) - expected).max() < TOLERANCE
 
 
 def test_only_a_window_that_is_asked_for_leads_past_the_trained_context(folder, tuned):

@@ -10,8 +10,8 @@ from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 
 from fleetwing import ModelError
 from fleetwing.models import load_model
-from fleetwing.models.config import Config
-from fleetwing.models.rope import ThreeAxes, read_rope, rope_axes, trained_context
+from fleetwing.models.layers.rope import ThreeAxes, read_rope, rope_axes, trained_context
+from fleetwing.sources.config import ModelConfig
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
@@ -38,7 +38,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def test_frequencies_and_gain(scaling, key):
     values = {"rope_theta": 1e6, "max_position_embeddings": 40960}
     oracle = Qwen2RotaryEmbedding(transformers.Qwen2Config(**values, **{key: dict(scaling)}))
-    rope = read_rope(Config(values | {key: scaling}), 128)
+    rope = read_rope(ModelConfig(values | {key: scaling}), 128)
     np.testing.assert_allclose(rope.frequencies, oracle.inv_freq, rtol=1e-5)
     assert rope.gain == pytest.approx(oracle.attention_scaling**2)
 
@@ -63,7 +63,9 @@ def test_a_scaled_model_matches_and_an_unscaled_one_would_not(tmp_path, scaling)
     ],
 )
 def test_only_yarn_lengthens_the_stated_context(scaling, context):
-    assert trained_context(Config({"max_position_embeddings": 40960, "rope_scaling": scaling})) == context
+    assert (
+        trained_context(ModelConfig({"max_position_embeddings": 40960, "rope_scaling": scaling})) == context
+    )
 
 
 def test_attn_factor_multiplies_yarns_own_factor(tmp_path):
@@ -85,7 +87,7 @@ def test_attn_factor_multiplies_yarns_own_factor(tmp_path):
     ids=str,
 )
 def test_keys_that_only_vllm_and_sglang_read(scaling, same):
-    actual, expected = (read_rope(Config({"rope_scaling": each}), 128) for each in (scaling, same))
+    actual, expected = (read_rope(ModelConfig({"rope_scaling": each}), 128) for each in (scaling, same))
     assert (*actual.frequencies, actual.gain) == pytest.approx((*expected.frequencies, expected.gain))
 
 
@@ -98,9 +100,9 @@ def test_keys_that_would_change_attention_are_refused(tmp_path, change):
 
 
 def test_three_axes():
-    config = Config({"rope_scaling": {"type": "mrope", "mrope_section": [4, 2, 1]}})
+    config = ModelConfig({"rope_scaling": {"type": "mrope", "mrope_section": [4, 2, 1]}})
     assert rope_axes(config, 14, ThreeAxes((16, 24, 24))) == (0, 0, 0, 0, 1, 1, 2)
     assert rope_axes(config, 14, ThreeAxes((24, 20, 20), interleaved=True)) == (0, 1, 2, 0, 1, 0, 0)
-    assert rope_axes(Config({}), 8, ThreeAxes((1, 1, 2))) == (0, 1, 2, 2)
+    assert rope_axes(ModelConfig({}), 8, ThreeAxes((1, 1, 2))) == (0, 1, 2, 2)
     with pytest.raises(ModelError, match=r"mrope_section.*add up to 8"):
         rope_axes(config, 16, ThreeAxes((16, 24, 24)))

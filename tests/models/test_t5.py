@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from backends.running import assert_same_bits, chunks, cpu_backend, log_softmax, random_ids, scattered_table
+from backends.running import assert_same_bits, chunks, cpu_runner, log_softmax, random_ids, scattered_table
 from models.checkpoints import edit_config, save_t5, slide_t5
 from models.oracle import TOLERANCE, load_oracle
 from safetensors.numpy import load_file, save_file
@@ -15,8 +15,8 @@ from support.random_models import save_random_llama
 from tokenizers import Tokenizer
 
 from fleetwing import ModelError
-from fleetwing.backends.base import NO_ADAPTER, Draw, Overlaid, Step
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
+from fleetwing.backends.step import NO_ADAPTER, OverlayRows, SampleRequest, Step
 from fleetwing.loader import load_draft
 from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
@@ -34,20 +34,22 @@ VARIANTS = {
 NEWER_KEYS = ["scale_decoder_outputs", "dense_act_fn", "is_gated_act", "tie_word_embeddings"]
 
 
-def answer_logits(backend, source, answer, sizes=(29, 1), adapter=NO_ADAPTER):
+def answer_logits(runner, source, answer, sizes=(29, 1), adapter=NO_ADAPTER):
     """`answer` begins with the start token. Chunks run across the end of the source."""
-    encoded, ids = backend.encode(EncoderInput(token_ids=source), adapter), source + answer
+    encoded, ids = runner.encode(EncoderInput(token_ids=source), adapter), source + answer
     table = scattered_table(len(ids))
-    backend.allocate_kv([len(table)] * len(backend.kv_groups))
-    tables = [[table]] * len(backend.kv_groups)
+    runner.allocate_kv([len(table)] * len(runner.kv_groups))
+    tables = [[table]] * len(runner.kv_groups)
     logits = []
     for chunk, context in chunks(ids, sizes):
         overlaid = encoded[context - len(chunk) : context]
-        draws = [Draw(row, logprobs=0) for row in range(len(overlaid), len(chunk))]
-        step = Step(chunk, [0, len(chunk)], [context], tables, draws, [adapter], source_lengths=[len(source)])
+        samples = [SampleRequest(row, logprobs=0) for row in range(len(overlaid), len(chunk))]
+        step = Step(
+            chunk, [0, len(chunk)], [context], tables, samples, [adapter], source_lengths=[len(source)]
+        )
         if len(overlaid):
-            step.overlay = Overlaid(np.arange(len(overlaid), dtype=np.int32), overlaid)
-        logits += list(backend.logits(step))
+            step.overlay = OverlayRows(np.arange(len(overlaid), dtype=np.int32), overlaid)
+        logits += list(runner.logits(step))
     return np.array(logits)
 
 
@@ -63,10 +65,10 @@ def differences(folder, oracle, adapter=None, target=None, windows=()):
     length = target.sized(140, 22) if target else 140
     source, answer = random_ids(model, length + 10), random_ids(model, length, seed=1)
     expected, found = oracle_logprobs(oracle, source, answer), []
-    for backend in ReferenceBackend(model), (target.open if target else cpu_backend)(model):
-        slot = backend.load_adapter(read_adapter(adapter, model)) if adapter else NO_ADAPTER
+    for runner in ReferenceRunner(model), (target.open if target else cpu_runner)(model):
+        slot = runner.load_adapter(read_adapter(adapter, model)) if adapter else NO_ADAPTER
         found.append(
-            np.abs(log_softmax(answer_logits(backend, source, answer, adapter=slot)) - expected).max()
+            np.abs(log_softmax(answer_logits(runner, source, answer, adapter=slot)) - expected).max()
         )
     return found
 
@@ -132,8 +134,8 @@ def test_chunks_and_threads_change_no_bit(tmp_path):
     save_t5(tmp_path, **FLAN)
     model = load_model(tmp_path)
     source, answer = random_ids(model, 45), random_ids(model, 30, seed=1)
-    whole = answer_logits(cpu_backend(model, quantization="int8", threads=1), source, answer, [75])
-    assert_same_bits(answer_logits(cpu_backend(model, quantization="int8"), source, answer, [7, 1]), whole)
+    whole = answer_logits(cpu_runner(model, quantization="int8", threads=1), source, answer, [75])
+    assert_same_bits(answer_logits(cpu_runner(model, quantization="int8"), source, answer, [7, 1]), whole)
 
 
 def test_what_does_not_fit_is_refused(tmp_path):
@@ -164,5 +166,5 @@ def test_flan_t5_small_matches():
     source = encode("Translate to German: " + "The house is wonderful, and the garden is large. " * 14).ids
     answer = [decoder_start_token(model.config), *encode("Das Haus ist schön, und der Garten ist groß.").ids]
     expected = oracle_logprobs(load_oracle(folder, transformers.T5ForConditionalGeneration), source, answer)
-    found = log_softmax(answer_logits(cpu_backend(model), source, answer))
+    found = log_softmax(answer_logits(cpu_runner(model), source, answer))
     assert np.abs(found - expected).max() < TOLERANCE

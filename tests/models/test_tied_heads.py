@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from backends.running import cpu_backend, logits_of, random_ids
+from backends.running import cpu_runner, logits_of, random_ids
 from models import test_t5
 from models.checkpoints import differences, edit_config, save_decoder, save_t5
 from models.oracle import TOLERANCE
@@ -46,9 +46,9 @@ def test_a_saved_head_that_differs_is_used(tmp_path, target, family):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 def test_an_equal_copy_takes_no_memory(tmp_path, dtype):
     save_decoder(tmp_path, "llama", torch.bfloat16, tie_word_embeddings=True)
-    without = cpu_backend(load_model(tmp_path)).weight_bytes
+    without = cpu_runner(load_model(tmp_path)).weight_bytes
     edit_tensors(tmp_path, lambda tensors: tensors.update({HEAD: tensors[TABLE].to(dtype, copy=True)}))
-    assert cpu_backend(load_model(tmp_path)).weight_bytes == without
+    assert cpu_runner(load_model(tmp_path)).weight_bytes == without
 
 
 def test_a_copy_is_compared_once_until_the_weights_change(tmp_path, monkeypatch):
@@ -84,7 +84,7 @@ def test_a_quantized_head_is_used(tmp_path):
     for is_tied in (False, True):
         edit_config(folder, tie_word_embeddings=is_tied)
         model = load_model(folder)
-        results.append(logits_of(cpu_backend(model), random_ids(model, 8)))
+        results.append(logits_of(cpu_runner(model), random_ids(model, 8)))
     np.testing.assert_array_equal(*results)
 
 

@@ -14,10 +14,9 @@ from backends.running import chunks, scattered_table
 from native.builds import run
 
 from fleetwing.backends.cpu._native import Activation, Format, KVType, Machine, NormKind
-from fleetwing.backends.cpu.layout import Layout
-from fleetwing.backends.cpu.packing import pack_weights
+from fleetwing.backends.cpu.weights import WeightLayout, pack_weights
 from fleetwing.backends.key_bias import key_waves
-from fleetwing.ir.program import Attention, Embed, Linear, Norm, SelectRows
+from fleetwing.ir.ops import Attention, Embed, Linear, Norm, SelectRows
 
 
 class Script:
@@ -26,7 +25,7 @@ class Script:
         self._folder, self._read, self._format, self._kv_type = folder, model.checkpoint.read, format, kv_type
         self._lines, self._matrices = [], {}
         if format == STORED:  # Python packs these.
-            self._layout = Layout(model, "none")
+            self._layout = WeightLayout(model, "none")
             self._memory = np.zeros(self._layout.size, np.uint8)
             pack_weights(Machine("portable", 1), model.checkpoint, self._layout, self._memory, {})
         self._ops = (*model.program.body, model.program.head)

@@ -8,8 +8,8 @@ import pytest
 from native.builds import ON_X86, SOURCES, require, run, tool
 from native.checks import FORMAT_PAIRS, check_kernels
 
-from fleetwing.backends.base import Draw
 from fleetwing.backends.cpu import _native
+from fleetwing.backends.step import SampleRequest
 
 pytestmark = pytest.mark.emulated
 
@@ -53,7 +53,7 @@ def test_vnni_over_simde(built, tmp_path, instruction_set, format, kv_type):
     ],
 )
 def test_the_installed_extension_runs_on_an_older_x86_cpu(cpu, expected):
-    draw = json.dumps(Draw(row=2, temperature=1.0, top_p=0.9, uniform=0.5, logprobs=0))
+    draw = json.dumps(SampleRequest(row=2, temperature=1.0, top_p=0.9, uniform=0.5, logprobs=0))
     command = (sys.executable, SOURCES / "bare_extension.py", _native.__file__, draw)
     emulated = json.loads(run(tool("qemu-x86_64"), "-cpu", cpu, *command))
     assert list(emulated) == expected

@@ -47,25 +47,29 @@ def ask(llm, request, **changes):
 def serve(llm, requests):
     """Requests come and go between steps, so a seed repeats whatever the machine's speed."""
     runtime, plan, clock = llm._runtime, defaultdict(list), itertools.count()
-    jobs = [runtime.prepare_chat(r.messages, r.params, **r.options) for r in requests]
-    for request, job in zip(requests, jobs, strict=True):
-        plan[request.arrives].append((runtime.submit, job))
+    processors = [runtime.prepare_chat(r.messages, r.params, **r.options) for r in requests]
+    for request, processor in zip(requests, processors, strict=True):
+        plan[request.arrives].append((runtime.submit, processor))
         if request.cancelled_after is not None:
-            plan[request.arrives + request.cancelled_after].append((runtime.cancel, job))
+            plan[request.arrives + request.cancelled_after].append((runtime.cancel, processor))
 
     def tick():
-        for action, job in plan.pop(next(clock), ()):
-            action([job])
+        for action, processor in plan.pop(next(clock), ()):
+            action([processor])
 
     def step(step):
         tick()
-        return runtime.engine.backend.step(step)
+        return runtime.engine.runner.step(step)
 
     with runtime.engine.steps_through(step):
-        while not all(job.future.done() for job in jobs):
-            running = [job for job in jobs if job.request_id is not None and not job.future.done()]
+        while not all(processor.future.done() for processor in processors):
+            running = [
+                processor
+                for processor in processors
+                if processor.request_id is not None and not processor.future.done()
+            ]
             running[0].future.result(timeout=120) if running else tick()
-    return [job.future.result() for job in jobs]
+    return [processor.future.result() for processor in processors]
 
 
 def assert_same(result, alone):

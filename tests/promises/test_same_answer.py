@@ -6,7 +6,7 @@ import pytest
 from promises.answers import answer_of, ask, ask_in_turn, params_for, random_prompt
 
 from fleetwing import LLM
-from fleetwing.backends.base import BLOCK_TOKENS
+from fleetwing.backends.step import BLOCK_TOKENS
 
 # The first four cross a block's edge as they decode, so that a small cache must preempt one.
 PROMPTS = [random_prompt(n, seed=n) for n in (30, 29, 31, 28, 1, 2, 3, 4, 5, 6, 7, 9, 11, 13, 33, 66)]

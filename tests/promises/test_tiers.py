@@ -11,7 +11,7 @@ from promises import killed_writer
 from promises.answers import answer_of, ask, ask_in_turn, params_for, random_prompt
 
 from fleetwing import LLM
-from fleetwing.backends.base import BLOCK_TOKENS
+from fleetwing.backends.step import BLOCK_TOKENS
 
 PROMPT = random_prompt(4 * BLOCK_TOKENS + 5)
 WINDOWS = {"attention_window": 70, "sink_tokens": 4}

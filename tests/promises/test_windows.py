@@ -8,7 +8,7 @@ from promises.answers import answer_of, ask, ask_in_turn, params_for, random_pro
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.base import BLOCK_TOKENS
+from fleetwing.backends.step import BLOCK_TOKENS
 
 
 def next_turn(chat, turn):

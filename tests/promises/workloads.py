@@ -12,7 +12,7 @@ from support.random_vision_models import VOCAB_SIZE, random_image, save_random_q
 from tokenizers import Tokenizer
 
 from fleetwing import Retention, SamplingParams
-from fleetwing.ir.program import Linear
+from fleetwing.ir.ops import Linear
 from fleetwing.models import load_model
 from fleetwing.sources.vocab_map import write_vocab_map
 

@@ -5,7 +5,7 @@ import pytest
 from fleetwing import SamplingParams
 from fleetwing.errors import RequestError
 from fleetwing.protocols.openai import unsupported
-from fleetwing.protocols.openai.requests import ChatBody, CompletionBody, body_validator
+from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}

@@ -11,7 +11,7 @@ from typing_extensions import get_type_hints, is_typeddict
 
 from fleetwing.errors import RequestError
 from fleetwing.frontend.text.messages import image_parts
-from fleetwing.protocols.openai.requests import ChatBody, CompletionBody, body_validator
+from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}

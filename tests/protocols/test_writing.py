@@ -6,8 +6,8 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from fleetwing import SamplingParams
+from fleetwing.protocols.common.protocol import GenerationRequest
 from fleetwing.protocols.openai.chunks import ChunkWriter
-from fleetwing.protocols.openai.query import Query
 from fleetwing.protocols.openai.responses import Responder
 from fleetwing.results import Delta, Output, Result, ToolCall
 
@@ -36,7 +36,7 @@ def test_parallel_tool_calls_join_to_the_plain_reply():
     deltas.append(Delta(text="", token_ids=[], finish_reason="tool_calls", result=result))
 
     responder = Responder(
-        Query(params=SamplingParams(), messages=[{}], stream_usage=True), "id", "m", Bytes()
+        GenerationRequest(params=SamplingParams(), messages=[{}], stream_usage=True), "id", "m", Bytes()
     )
     writer, state = ChunkWriter(responder), ChatCompletionStreamState()
     middle = (piece for each in deltas for piece in writer.delta(0, each))
@@ -65,7 +65,9 @@ def test_scores_are_strict_json_and_the_best_of_lookalike_tokens_stays():
     output = Output(
         text="a", token_ids=[97], logprobs=[-math.inf], top_logprobs=[top], finish_reason="length"
     )
-    responder = Responder(Query(params=SamplingParams(logprobs=2), prompts=["xy"]), "id", "m", Bytes())
+    responder = Responder(
+        GenerationRequest(params=SamplingParams(logprobs=2), prompts=["xy"]), "id", "m", Bytes()
+    )
     body = responder.response([Result(outputs=[output], prompt_token_ids=[1])])
     assert body["choices"][0]["logprobs"] == {
         "tokens": ["a"],

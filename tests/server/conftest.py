@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fleetwing import LLM
 from fleetwing.config import EngineConfig
-from fleetwing.server.running import Server, bind
+from fleetwing.server.launcher import Server, bind
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 
@@ -46,14 +46,14 @@ def summary(choice):
 class Gate:
     """Stands before the back end's steps, so that what a test does next cannot come too late."""
 
-    def __init__(self, backend):
+    def __init__(self, runner):
         self.steps = 0
         self.holding = threading.Event()
         self.failure = None
         self._hold_at = None
         self._opened = threading.Event()
-        self._step = backend.step
-        backend.step = self._pass
+        self._step = runner.step
+        runner.step = self._pass
 
     def hold_after(self, steps):
         self._opened.clear()
@@ -80,7 +80,7 @@ class LiveServer:
     def __init__(self, service, server, port, key):
         self.service, self.uvicorn, self.port = service, server, port
         self.engine = service.runtime.engine
-        self.gate = Gate(self.engine._backend)
+        self.gate = Gate(self.engine._runner)
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
 

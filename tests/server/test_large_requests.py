@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 import pytest
 
 from fleetwing import SamplingParams
-from fleetwing.protocols.openai.query import Query
-from fleetwing.server.feed import Feed
+from fleetwing.protocols.common.protocol import GenerationRequest
+from fleetwing.server.feed import OutputCollector
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -95,7 +95,7 @@ def test_replies_with_no_max_tokens_end_at_their_share_of_the_limit(server, monk
 def test_long_replies_of_an_ordinary_size_are_left_as_asked(fields):
     from fleetwing.server.limits import with_bounded_replies
 
-    query = Query(params=SamplingParams(**fields), prompts=["Once"])
+    query = GenerationRequest(params=SamplingParams(**fields), prompts=["Once"])
     assert with_bounded_replies(query, 131_072) == query
 
 
@@ -114,7 +114,7 @@ def test_checking_a_list_stops_at_its_first_fault(server, fields):
 
 
 def test_what_waits_for_a_slow_reader_is_kept_small(server, monkeypatch):
-    pieces = Feed.pieces
+    pieces = OutputCollector.pieces
 
     async def only_once_all_is_generated(feed, pace):
         await feed.results()
@@ -126,7 +126,7 @@ def test_what_waits_for_a_slow_reader_is_kept_small(server, monkeypatch):
     held = []
     body = {"prompt": "Once", "n": 16, "max_tokens": 100, "logprobs": 20, "ignore_eos": True, "seed": 0}
     whole = server.call("POST", TEXT, body | {"temperature": 1}).body["choices"]
-    monkeypatch.setattr(Feed, "pieces", only_once_all_is_generated)
+    monkeypatch.setattr(OutputCollector, "pieces", only_once_all_is_generated)
     tracemalloc.start()
     events = server.call("POST", TEXT, body | {"temperature": 1, "stream": True}).text.split("\n\n")[:-2]
     assert held[0] < 60 * 16 * 100 * 21

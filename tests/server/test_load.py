@@ -89,7 +89,9 @@ def test_a_short_request_gets_the_next_step_beside_a_heavy_one(start, heavy):
 def test_a_body_with_many_prompts_fills_no_queue_while_it_is_cancelled(start, monkeypatch):
     server, cancelled = start(max_queue=64), threading.Event()
     cancel = server.service.runtime.cancel
-    monkeypatch.setattr(server.service.runtime, "cancel", lambda jobs: (cancel(jobs), cancelled.set()))
+    monkeypatch.setattr(
+        server.service.runtime, "cancel", lambda processors: (cancel(processors), cancelled.set())
+    )
     server.gate.hold_after(0)
     with closing(server.send("POST", TEXT, LONG | {"prompt": ["Once"] * 256})):
         server.wait_until(server.gate.holding.is_set)

@@ -75,7 +75,7 @@ def test_a_prompt_that_just_fits_is_tokenized_whole(wide, smol_folder):
     text = HUGE[: 26 * 21_845]
     ids = Tokenizer(smol_folder).encode(text)
     assert CONTEXT - 10 < len(ids) < CONTEXT
-    assert wide.service.runtime.prompter.checked(text).ids == ids
+    assert wide.service.runtime.renderer.validate(text).ids == ids
 
 
 def test_tokenize_counts_past_a_small_context(server):

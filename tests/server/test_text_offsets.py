@@ -8,7 +8,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from fleetwing import SamplingParams
 from fleetwing.frontend.text.tokenizer import Tokenizer
-from fleetwing.protocols.openai.query import Query
+from fleetwing.protocols.common.protocol import GenerationRequest
 from fleetwing.protocols.openai.responses import Responder
 from fleetwing.results import Output, Result
 
@@ -58,7 +58,7 @@ def test_with_a_bos_a_first_space_and_a_normalizer(tmp_path):
         ids = tokenizer.encode(prompt)
         output = Output(text=text, token_ids=token_ids, logprobs=[0.0] * len(token_ids), finish_reason="stop")
         scores = {"prompt_logprobs": [0.0] * len(ids), "prompt_top_logprobs": [{}] * len(ids)}
-        query = Query(params=SamplingParams(logprobs=0), prompts=[prompt], echo=True)
+        query = GenerationRequest(params=SamplingParams(logprobs=0), prompts=[prompt], echo=True)
         result = Result(outputs=[output], prompt_token_ids=ids, **scores)
         [choice] = Responder(query, "id", "m", tokenizer).response([result])["choices"]
         return choice["logprobs"]["text_offset"]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import openai
 import pytest
 
-from fleetwing.frontend.job_maker import JobMaker
-from fleetwing.protocols.openai.custom_tools import input_of
+from fleetwing.frontend.input_processor import InputProcessor
+from fleetwing.protocols.openai.messages import input_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Zürich"]}}, "required": ["city"]}
@@ -45,13 +45,13 @@ class Script:
 
 @pytest.fixture
 def writes(monkeypatch):
-    guide = JobMaker._guide
+    guide = InputProcessor._guide
 
     def begin_every_reply_with(text):
         def scripted(maker, *args):
             return Script(maker._tokenizer.encode(text), guide(maker, *args))
 
-        monkeypatch.setattr(JobMaker, "_guide", scripted)
+        monkeypatch.setattr(InputProcessor, "_guide", scripted)
 
     return begin_every_reply_with
 

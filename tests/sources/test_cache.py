@@ -4,7 +4,7 @@ import os
 import stat
 
 import pytest
-from backends.running import cpu_backend
+from backends.running import cpu_runner
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, ConfigError
@@ -28,7 +28,7 @@ def start(cache, tmp_path):
         folder = tmp_path / f"model-{seed}"
         if not folder.exists():
             save_random_llama(folder, seed=seed)
-        return cpu_backend(load_model(folder), quantization="none")
+        return cpu_runner(load_model(folder), quantization="none")
 
     return start
 

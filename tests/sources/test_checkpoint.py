@@ -5,7 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from backends.running import assert_same_bits, cpu_backend, logits_of
+from backends.running import assert_same_bits, cpu_runner, logits_of
 from safetensors.numpy import load_file, save_file
 from support.random_models import save_random_llama
 
@@ -40,7 +40,7 @@ def rewrite(folder, changes):
 
 
 def answer(folder, **options):
-    return logits_of(cpu_backend(load_model(folder), **options), [5, 6, 7])
+    return logits_of(cpu_runner(load_model(folder), **options), [5, 6, 7])
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from speculation.drafts import alphabet_ids, save_narrow_llama, save_random_head
 from speculation.eagle_oracle import EagleOracle
 
 from fleetwing import LLM, ConfigError, ModelError, SamplingParams
-from fleetwing.speculation.growth import ModelDrafter
+from fleetwing.speculation.drafters.model import ModelDrafter
 
 PARAMS = SamplingParams(max_tokens=24, temperature=1.0, top_k=4, seed=1)
 PROMPT = random.Random(0).choices(range(100, 5000), k=150)

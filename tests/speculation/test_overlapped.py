@@ -6,7 +6,7 @@ from support.deferred import Deferred
 
 from fleetwing import LLM
 from fleetwing.backends import open_backend
-from fleetwing.backends.base import BlocksLost
+from fleetwing.backends.step import BlocksLost
 
 
 @pytest.fixture
@@ -27,15 +27,15 @@ def deferred(monkeypatch):
 @pytest.mark.parametrize("drafting", ["auto"], indirect=True)
 def test_answers_are_those_of_plain_decoding(base, common, drafting, plain, moves, deferred):  # noqa: F811
     with LLM(base, threads=1, kv_cache_tokens=768, max_step_tokens=96, **common, **drafting) as llm:
-        [backend] = deferred
-        backend.loses = lambda: len(backend.launched) > 20 and not backend.losses and BlocksLost("gone")
+        [runner] = deferred
+        runner.loses = lambda: len(runner.launched) > 20 and not runner.losses and BlocksLost("gone")
         assert answers(ask_all(llm)) == answers(plain)
         assert llm.cache_stats().held_blocks == 0
-    assert all([moves, backend.overlapped, backend.losses])
+    assert all([moves, runner.overlapped, runner.losses])
 
 
 def test_a_head_guesses_as_well_from_features_that_were_in_flight(base, head, request, monkeypatch):
-    monkeypatch.setattr("fleetwing.engine.verification._REST_STEPS", 0)
+    monkeypatch.setattr("fleetwing.engine.verifier._REST_STEPS", 0)
 
     def tokens_per_step():
         with LLM(
@@ -51,6 +51,6 @@ def test_a_head_guesses_as_well_from_features_that_were_in_flight(base, head, re
 
 def test_a_drafter_with_nothing_to_offer_makes_way_for_overlap(base, deferred):
     with LLM(base, threads=1) as llm:
-        llm._runtime.engine._stepper._verifier.speculator._accounts.clear()
+        llm._runtime.engine._core._verifier.speculator._accounts.clear()
         llm.generate("12", GREEDY)
     assert deferred[0].placeholders >= 24

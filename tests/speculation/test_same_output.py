@@ -9,7 +9,7 @@ from support.random_adapters import save_peft_adapter
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.sources.vocab_map import write_vocab_map
-from fleetwing.speculation.draft_model import DraftModel
+from fleetwing.speculation.drafters.model import DraftModel
 
 GREEDY = SamplingParams(max_tokens=48, temperature=0, logprobs=2)
 SAMPLED = replace(GREEDY, temperature=2.5, top_k=8, seed=5)
@@ -141,19 +141,19 @@ def test_a_request_that_ends_among_accepted_guesses_leaves_the_others_alone(base
     with LLM(base, **drafting) as llm:
         expected, runtime = llm.generate("12345", replace(SAMPLED, speculate=False)), llm._runtime
         for length in range(20, 28):
-            jobs, seen = [runtime.prepare("12345", SAMPLED) for _ in range(2)], []
+            processors, seen = [runtime.prepare("12345", SAMPLED) for _ in range(2)], []
 
-            def watch(delta, job=jobs[0], seen=seen, length=length):
+            def watch(delta, processor=processors[0], seen=seen, length=length):
                 seen += delta.token_ids
                 if len(seen) == length and delta.token_ids:
-                    runtime.cancel([job]) if how == "cancelled" else 1 / 0
+                    runtime.cancel([processor]) if how == "cancelled" else 1 / 0
 
-            jobs[0].on_delta = watch
-            runtime.submit(jobs)
-            [cut] = jobs[0].future.result().outputs
+            processors[0].on_delta = watch
+            runtime.submit(processors)
+            [cut] = processors[0].future.result().outputs
             assert cut.finish_reason == how
             assert cut.token_ids == expected[0].outputs[0].token_ids[: len(cut.token_ids)]
-            assert answers([jobs[1].future.result()]) == answers(expected)
+            assert answers([processors[1].future.result()]) == answers(expected)
         assert llm.cache_stats().held_blocks == 0
 
 

@@ -4,13 +4,19 @@ import random
 
 import pytest
 
-from fleetwing.backends.base import Drawn
+from fleetwing.backends.step import SampleResult
 from fleetwing.speculation import speculator as speculator_module
-from fleetwing.speculation.drafter import Terms, Track, Verdict
-from fleetwing.speculation.lookup import LookupDrafter
-from fleetwing.speculation.sizing import FixedSize, PayingSize
+from fleetwing.speculation.drafters.base import (
+    ROOT,
+    DraftBudget,
+    DraftState,
+    DraftTree,
+    TreeShape,
+    VerifiedDraft,
+)
+from fleetwing.speculation.drafters.lookup import LookupDrafter
+from fleetwing.speculation.sizing import AdaptiveSizer, FixedSizer
 from fleetwing.speculation.speculator import Speculator
-from fleetwing.speculation.tree import ROOT, Shape, Tree
 
 
 class ChainDrafter:
@@ -41,20 +47,20 @@ def simulate(monkeypatch):
     def simulate(drafter, true_chance, step_seconds, streams=1, size=None):
         """The speed-up, and the nodes of each step. The machine is noisy, and its speed drifts by 2x."""
         monkeypatch.setattr(speculator_module.time, "perf_counter", lambda: drafter.now)
-        speculator, rng = Speculator([drafter], size or PayingSize(None)), random.Random(0)
-        tracks = [Track([], [], None, None, True) for _ in range(streams)]
+        speculator, rng = Speculator([drafter], size or AdaptiveSizer(None)), random.Random(0)
+        tracks = [DraftState([], [], None, None, True) for _ in range(streams)]
         tokens, seconds, sizes = 0, 0.0, []
         for step in range(3000):
             drafter.drift = drift = 1 + abs(step % 600 - 300) / 300
             for track in tracks:
-                track.tree = Tree()
+                track.tree = DraftTree()
             assert speculator.propose(tracks, streams, 500)
             sizes.append(sum(len(track.tree) for track in tracks))
             for track in tracks:
                 path = []
                 while len(path) < len(track.tree) and rng.random() < true_chance:
                     path.append(len(path))
-                speculator.learn(Verdict(track, [], path))
+                speculator.learn(VerifiedDraft(track, [], path))
                 tokens += 1 + len(path)
             seconds += step_seconds(streams + sizes[-1])
             speculator.settle(step_seconds(streams + sizes[-1]) * drift * rng.uniform(0.95, 1.05))
@@ -99,7 +105,9 @@ def test_one_stall_does_not_stop_a_good_drafter(simulate):
 
 def test_a_step_stays_within_the_latency_target(simulate):
     free, bounded = (
-        simulate(ChainDrafter(0.99), 0.99, lambda rows: 0.01 + 0.002 * rows, size=PayingSize(target))[1][100:]
+        simulate(ChainDrafter(0.99), 0.99, lambda rows: 0.01 + 0.002 * rows, size=AdaptiveSizer(target))[1][
+            100:
+        ]
         for target in (None, 0.03)
     )
     assert min(free) >= 10
@@ -107,26 +115,28 @@ def test_a_step_stays_within_the_latency_target(simulate):
 
 
 def test_a_fixed_tree_is_obeyed_at_any_cost(simulate):
-    _, sizes = simulate(ChainDrafter(0.1, 1.0), 0.0, knee_at(1), size=FixedSize(Shape(1, 12, 7)))
+    _, sizes = simulate(ChainDrafter(0.1, 1.0), 0.0, knee_at(1), size=FixedSizer(TreeShape(1, 12, 7)))
     assert set(sizes) == {7}
 
 
 def test_lookup_recalls_runner_ups_within_a_salt_and_never_across():
-    drafter, terms = LookupDrafter(), Terms(Shape(4, 1, 4))
+    drafter, terms = LookupDrafter(), DraftBudget(TreeShape(4, 1, 4))
 
     def guesses(tokens, salt):
-        track = Track(tokens, [], salt, None, True, room=9)
+        track = DraftState(tokens, [], salt, None, True, room=9)
         drafter.propose([track], terms)
         return track
 
-    drafter.learn(Verdict(guesses([5, 6, 7], "a"), [Drawn(1, 0, [], [(1, -0.5, 0), (2, -1.5, 0)])], []))
+    drafter.learn(
+        VerifiedDraft(guesses([5, 6, 7], "a"), [SampleResult(1, 0, [], [(1, -0.5, 0), (2, -1.5, 0)])], [])
+    )
     assert guesses([9, 7], "a").tree.tokens == [1, 2]
     assert guesses([5, 6, 7], "b").tree.tokens == guesses([5, 6, 7], None).tree.tokens == []
 
 
 def test_lookup_continues_the_longest_match():
-    track = Track([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3], [], None, None, True, room=3)
-    LookupDrafter().propose([track], Terms(Shape(4, 8, 8)))
+    track = DraftState([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3], [], None, None, True, room=3)
+    LookupDrafter().propose([track], DraftBudget(TreeShape(4, 8, 8)))
     assert (track.tree.tokens, track.tree.parents) == ([4, 5, 6], [ROOT, 0, 1])
 
 
@@ -137,6 +147,6 @@ def test_a_known_round_trip_gives_trees_the_best_size_from_the_start(simulate):
     best = max(range(13), key=lambda nodes: sum(0.7**depth for depth in range(nodes + 1)) / cost(nodes + 1))
     told, untold = (
         simulate(ChainDrafter(0.7), 0.7, cost, size=size)[1][:20]
-        for size in (PayingSize(None, lambda: 0.05), PayingSize(None))
+        for size in (AdaptiveSizer(None, lambda: 0.05), AdaptiveSizer(None))
     )
     assert round(sum(untold) / 20) < round(sum(told) / 20) == best

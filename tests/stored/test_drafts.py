@@ -14,7 +14,7 @@ from speculation.eagle_oracle import EagleOracle
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.cli.main import main
-from fleetwing.speculation.growth import ModelDrafter
+from fleetwing.speculation.drafters.model import ModelDrafter
 from fleetwing.training.trainer import Trainer
 
 STORED = Path(__file__).parent / "version_1/draft"

@@ -198,13 +198,15 @@ def test_a_fault_in_lark_names_its_line(tiny):
 
 def test_a_string_in_a_recursive_grammar_is_one_lexeme():
     """Between lexemes, llguidance is many times slower."""
-    from fleetwing.frontend.structured.gbnf import read_gbnf
-    from fleetwing.frontend.structured.lexemes import lark_of
+    from fleetwing.frontend.structured.gbnf import parse_gbnf
+    from fleetwing.frontend.structured.lexemes import gbnf_to_lark
 
     grammar = r"""
         root ::= ("[" gap (root ("," gap root)*)? "]" | "'" [^']* "'" | "nil" | [0-9]+) gap gap
         gap ::= ([ \n] gap)?
     """
-    rules = [line for line in lark_of(read_gbnf(grammar, int), 9, [0]).splitlines() if line[0].islower()]
+    rules = [
+        line for line in gbnf_to_lark(parse_gbnf(grammar, int), 9, [0]).splitlines() if line[0].islower()
+    ]
     assert len(rules) > 1
     assert not any(r"\x{10ffff}" in rule for rule in rules)

@@ -14,7 +14,7 @@ from support.random_models import save_random_llama
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from fleetwing import LLM, RequestError, SamplingParams
-from fleetwing.frontend.structured.constraint import GrammarGuide
+from fleetwing.frontend.structured.grammar_guides import GrammarGuide
 from fleetwing.sources.vocab_map import write_vocab_map
 
 SCHEMAS = json.loads(Path(__file__).with_name("schemas.json").read_text(encoding="utf-8"))
@@ -173,8 +173,8 @@ def test_an_ambiguous_grammar_leaves_the_engines_thread_and_gives_the_same_answe
     monkeypatch.setattr(GrammarGuide, "allowed", spy)
     outputs = [result.outputs for result in tiny.generate(["a", "a"], params)]
     assert "fleetwing-guide" in threads
-    monkeypatch.setattr("fleetwing.engine.rules.GUIDE_SECONDS", math.inf)
-    monkeypatch.setattr("fleetwing.frontend.structured.constraint._SLOW_MASK_SECONDS", math.inf)
+    monkeypatch.setattr("fleetwing.engine.strategies.rules.GUIDE_SECONDS", math.inf)
+    monkeypatch.setattr("fleetwing.frontend.structured.grammar_guides._SLOW_MASK_SECONDS", math.inf)
     assert outputs == [result.outputs for result in tiny.generate(["a", "a"], params)]
 
 

@@ -5,20 +5,20 @@ import functools
 import numpy as np
 
 from fleetwing.backends.cuda import device
-from fleetwing.backends.cuda.draws import DRAW_FIELDS, Draws
-from fleetwing.backends.cuda.sampler import Sampler
+from fleetwing.backends.cuda.sampler import CUDASampler
+from fleetwing.backends.cuda.samples import DRAW_FIELDS, SampleRecords
 
 
 def card_sampler():
-    card = device.Device()
-    sampler_for = functools.cache(lambda size: Sampler(card, size, None))
+    card = device.CUDADevice()
+    sampler_for = functools.cache(lambda size: CUDASampler(card, size, None))
 
     def draw_one(logits, draw):
-        sampler, draws = sampler_for(len(logits)), Draws([draw], len(logits), None, at=DRAW_FIELDS)
-        room = np.full(draws.answer_at.stop - draws.answer_at.start, -7, np.int32)
-        words = card.upload(np.concatenate([draws.records, *draws.edits, room]))
+        sampler, samples = sampler_for(len(logits)), SampleRecords([draw], len(logits), None, at=DRAW_FIELDS)
+        room = np.full(samples.answer_at.stop - samples.answer_at.start, -7, np.int32)
+        words = card.upload(np.concatenate([samples.records, *samples.edits, room]))
         sampler.logits[0, : len(logits)] = card.upload(logits)
         sampler.run(range(1), words, words)
-        return draws.read(card.download(words[draws.answer_at]))[0]
+        return samples.read(card.download(words[samples.answer_at]))[0]
 
     return draw_one

@@ -3,12 +3,12 @@
 import copy
 from collections import deque
 
-from fleetwing.backends.base import BlocksLost
+from fleetwing.backends.step import BlocksLost
 
 
 class _Handle:
     def __init__(self, owner, step):
-        self.owner, self.step, self.drawn = owner, step, None
+        self.owner, self.step, self.sampled = owner, step, None
 
     def result(self):
         return self.owner.collect(self)
@@ -66,14 +66,14 @@ class Deferred:
         self._check()
         assert handle is self._outstanding.popleft()
         self._run([handle])
-        return handle.drawn
+        return handle.sampled
 
     def _run(self, handles):
         for handle in handles:
-            if handle.drawn is None:
+            if handle.sampled is None:
                 step = handle.step
                 step.token_ids = [t if t >= 0 else max(self._last[-1 - t].token, 0) for t in step.token_ids]
-                handle.drawn = self._last = self.inner.step(step).result()
+                handle.sampled = self._last = self.inner.step(step).result()
 
     def _check(self):
         if not self._loss and (loss := self.loses()):

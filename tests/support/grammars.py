@@ -18,9 +18,11 @@ class Follower:
 
     def __init__(self, llm, chat=None, **constraint):
         runtime, params = llm._runtime, SamplingParams(**constraint)
-        job = runtime.prepare("a", params) if chat is None else runtime.prepare_chat(ASK, params, **chat)
-        self._guide = job.request.guide
-        self._ends = job.request.stop_token_ids
+        processor = (
+            runtime.prepare("a", params) if chat is None else runtime.prepare_chat(ASK, params, **chat)
+        )
+        self._guide = processor.request.guide
+        self._ends = processor.request.stop_token_ids
         self._ids = _ids_by_text(runtime.tokenizer, runtime.vocab_size)
 
     def accepts(self, reply):

@@ -212,7 +212,7 @@ def _keep(lifetime):
 
 def _node(address, *flags):
     """`ray start`, without its looking for a cloud, for a route to 8.8.8.8, or for where to report usage."""
-    from fleetwing.cluster.overrides import without_side_services
+    from fleetwing.cluster.ray_patches import without_side_services
     from fleetwing.cluster.session import QUIET_ENVIRONMENT
 
     os.environ.update(QUIET_ENVIRONMENT)

@@ -1,4 +1,4 @@
-"""A card on the CPU: `Device` itself, over a strict imitation of the parts of `torch.cuda` that it calls.
+"""A card on the CPU: `CUDADevice` itself, over a strict imitation of the parts of `torch.cuda` that it calls.
 
 Queued work runs as late as a card could run it, only once something waits for it, so a missing wait or a
 buffer reused too early gives wrong numbers. A graph keeps addresses and scalars, and none of the Python.
@@ -17,7 +17,7 @@ import torch
 import triton.language as tl
 from support.interpreter import MEMORY, Memory, Pointer, interpret
 
-from fleetwing.backends.cuda.device import Device
+from fleetwing.backends.cuda.device import CUDADevice
 
 _TYPES = {
     getattr(torch, name): getattr(tl, name)
@@ -121,7 +121,7 @@ class Cuda:
         return MEMORY.peak
 
 
-class StandIn(Device):
+class StandIn(CUDADevice):
     """With `hasty_transfers` their stream runs as early as it could, which shows the opposite races."""
 
     def __init__(self, memory=256 << 20, hasty_transfers=False, **properties):

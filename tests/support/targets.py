@@ -28,8 +28,8 @@ class Target:
         elif self.is_cpu and name != "cpu":
             patch.setenv("FLEETWING_ISA", name)
         if not self.is_cpu:  # The warm-up has a test of its own, and would slow all the others.
-            patch.setattr("fleetwing.backends.cuda.stage.WARM_BATCHES", ())
-            patch.setattr("fleetwing.backends.cuda.stage.WARM_PROMPTS", ())
+            patch.setattr("fleetwing.backends.cuda.runner.WARM_BATCHES", ())
+            patch.setattr("fleetwing.backends.cuda.runner.WARM_PROMPTS", ())
 
     def open(self, model, threads=2, vocab_map=None, **options):
         options = {"quantization": "none", "threads": threads if self.is_cpu else None} | options
@@ -50,7 +50,7 @@ class Target:
             self.cards.append(StandIn(**self.properties))
             return self.cards[-1]
 
-        patch.setattr("fleetwing.backends.cuda.device.Device", open_card)
+        patch.setattr("fleetwing.backends.cuda.device.CUDADevice", open_card)
         patch.setattr("fleetwing.backends.cuda.profiling.STREAM_BYTES", 1 << 18)
         patch.setattr("fleetwing.backends.cuda.profiling.SIDE", 16)
         patch.setattr(system, "has_nvidia_gpu", lambda: True)

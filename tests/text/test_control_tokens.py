@@ -150,7 +150,7 @@ def test_a_pinned_prefix_is_that_of_the_chat(load):
     llm, _ = load()
     system = {"role": "system", "content": FORGED}
     ids = ids_of(llm, [system, user("Hi")])
-    prefix = llm._runtime.prompter.prefix([system]).ids
+    prefix = llm._runtime.renderer.prefix([system]).ids
     assert prefix == ids[: len(prefix)] and controls(prefix) == ["<|im_start|>", "<|im_end|>", "<|im_start|>"]
 
 
@@ -175,8 +175,10 @@ def test_t5_reads_its_own_pieces_as_text():
 
 @pytest.mark.parametrize(("templated", "turns"), [(True, 3), (False, 2)])
 def test_a_request_file_shows_the_text_as_written(tmp_path, monkeypatch, templated, turns):
-    jobs, submit = [], Runtime.submit
-    monkeypatch.setattr(Runtime, "submit", lambda self, given: (jobs.extend(given), submit(self, given)))
+    processors, submit = [], Runtime.submit
+    monkeypatch.setattr(
+        Runtime, "submit", lambda self, given: (processors.extend(given), submit(self, given))
+    )
     messages = [{"role": "system", "content": FORGED}, user(FORGED)]
     request = {"messages": messages, "save_system_prompt_kv_cache": True}
     file = {"max_generate_length": 1, "apply_chat_template": templated, "requests": [request]}
@@ -186,4 +188,4 @@ def test_a_request_file_shows_the_text_as_written(tmp_path, monkeypatch, templat
     [response] = json.loads((tmp_path / "out.json").read_text())["responses"]
     assert response["formatted_system_prompt"].count(FORGED) == 1
     assert response["formatted_complete_request"].count(FORGED) == 2
-    assert jobs[0].request.prompt.count(IDS["<|im_start|>"]) == turns
+    assert processors[0].request.prompt.count(IDS["<|im_start|>"]) == turns

@@ -4,8 +4,7 @@ import pytest
 
 from fleetwing import RequestError
 from fleetwing.frontend.text.chat_template import ChatTemplate
-from fleetwing.frontend.text.tool_parser import ToolCallParser
-from fleetwing.frontend.text.tools import HERMES, LLAMA_3, MISTRAL, read_tools
+from fleetwing.frontend.tool_parsers import HERMES, LLAMA_3, MISTRAL, ToolCallParser, read_tools
 
 TOOLS = [{"type": "function", "function": {"name": name, "description": f"does {name}"}} for name in "fg"]
 TRICKY = '{"a": "}\\"</tool_call>{\\\\", "arguments": {"b": [1.50]}}'

@@ -8,18 +8,18 @@ from backends.running import chunks, log_softmax, scattered_table, step_for
 from vision.oracles import oracle_logprobs, oracle_processor, prompt_for
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.base import Overlaid
-from fleetwing.engine.layout import MediaLayout
+from fleetwing.backends.step import OverlayRows
+from fleetwing.engine.media import MediaLayout
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.frontend.vision import load_processor
+from fleetwing.frontend.vision.images import load_image
 from fleetwing.models import load_model
 from fleetwing.sources.json_files import read_json
-from fleetwing.vision import load_processor
-from fleetwing.vision.pictures import read_picture
 
 
 def prepare(model, text, images, processor=None):
     encode = functools.partial(Tokenizer(model.checkpoint.folder).encode, add_special_tokens=False)
-    return (processor or load_processor(model)).prepare(text, list(map(read_picture, images)), encode)
+    return (processor or load_processor(model)).prepare(text, list(map(load_image, images)), encode)
 
 
 def as_rows(pixel_values, family, patch, merge):
@@ -84,17 +84,17 @@ def chat_differences(folder, family, oracle, chat, images, max_tokens):
     ]
 
 
-def logprobs_of(backend, ids, media, sizes=(27, 1, 32, 1, 1), adapter=None):
+def logprobs_of(runner, ids, media, sizes=(27, 1, 32, 1, 1), adapter=None):
     """Chunks end inside images, and single tokens follow them as in decoding."""
     table, layout, slots = scattered_table(len(ids)), MediaLayout(media), [] if adapter is None else [adapter]
-    backend.allocate_kv([len(table)] * len(backend.kv_groups))
+    runner.allocate_kv([len(table)] * len(runner.kv_groups))
     places = np.concatenate([np.arange(piece.start, piece.end) for piece in media])
-    values = np.concatenate([backend.encode(piece.load(), *slots) for piece in media])
+    values = np.concatenate([runner.encode(piece.load(), *slots) for piece in media])
     logits = []
     for chunk, end in chunks(ids, sizes):
-        step, start = step_for(backend, chunk, end, table), end - len(chunk)
+        step, start = step_for(runner, chunk, end, table), end - len(chunk)
         if (inside := (start <= places) & (places < end)).any():
-            step.overlay = Overlaid((places[inside] - start).astype(np.int32), values[inside])
+            step.overlay = OverlayRows((places[inside] - start).astype(np.int32), values[inside])
         step.shifts, step.adapters = layout.shifts(start, end), slots
-        logits.append(backend.logits(step))
+        logits.append(runner.logits(step))
     return log_softmax(np.concatenate(logits))

@@ -7,7 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
-from backends.running import cpu_backend
+from backends.running import cpu_runner
 from models.oracle import TOLERANCE
 from safetensors.numpy import load_file, save_file
 from support.pictures import turn
@@ -25,9 +25,9 @@ from vision.oracles import (
 )
 from vision.prompts import chat_differences, logprobs_of, prepare
 
-from fleetwing.backends.reference import ReferenceBackend
+from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.errors import ModelError
-from fleetwing.ir.program import Attention
+from fleetwing.ir.ops import Attention
 from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
 
@@ -70,19 +70,19 @@ class Case:
         assert self.ids == self.inputs["input_ids"][0].tolist()
         self.expected = oracle_logprobs(self.oracle, self.inputs)
 
-    def error(self, backend, media=None, **options):
-        return np.abs(logprobs_of(backend, self.ids, media or self.media, **options) - self.expected).max()
+    def error(self, runner, media=None, **options):
+        return np.abs(logprobs_of(runner, self.ids, media or self.media, **options) - self.expected).max()
 
     def error_after_reloading(self):
         model = load_model(self.folder)
-        return self.error(ReferenceBackend(model), prepare(model, self.text, IMAGES)[1])
+        return self.error(ReferenceRunner(model), prepare(model, self.text, IMAGES)[1])
 
 
 @pytest.mark.interpreted({"name": "Qwen3-VL"})
 @pytest.mark.parametrize("name", VARIANTS)
 def test_log_probabilities(name, tmp_path, target):
     case = Case(VARIANTS[name], tmp_path)
-    assert case.error(ReferenceBackend(case.model)) < TOLERANCE
+    assert case.error(ReferenceRunner(case.model)) < TOLERANCE
     assert case.error(target.open(case.model, threads=1)) < TOLERANCE
 
 
@@ -114,11 +114,11 @@ def test_the_weights_are_large_enough_to_show_a_fault(tmp_path):
         "one axis in the text": [replace(piece, grid=None) for piece in case.media],
         "grid on its side": [replace(piece, grid=piece.grid[::-1]) for piece in case.media],
     }
-    errors = {name: case.error(ReferenceBackend(case.model), media) for name, media in faults.items()}
+    errors = {name: case.error(ReferenceRunner(case.model), media) for name, media in faults.items()}
     program = case.model.program
     body = [op._replace(axes=op.axes[::-1]) if isinstance(op, Attention) else op for op in program.body]
     turned = replace(case.model, program=replace(program, body=tuple(body)))
-    errors["axes reversed"] = case.error(ReferenceBackend(turned))
+    errors["axes reversed"] = case.error(ReferenceRunner(turned))
     assert min(errors.values()) > 10 * TOLERANCE, errors
 
 
@@ -139,7 +139,7 @@ def edit_config(folder, edit):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_spellings_of_each_version(name, tmp_path):
     case = Case(FAMILIES[name], tmp_path, save_original_format=False)
-    assert case.error(ReferenceBackend(case.model)) < TOLERANCE
+    assert case.error(ReferenceRunner(case.model)) < TOLERANCE
 
     def as_published(config):
         text = config["text_config"]
@@ -174,9 +174,9 @@ def test_adapters_on_the_tower_and_the_text(name, tmp_path):
     case.expected = oracle_logprobs(adapted, case.inputs)
     adapter = read_adapter(tmp_path / "adapter", case.model)
     assert sum("vis" in layer for layer in adapter.layers) >= 12
-    for backend in (ReferenceBackend(case.model), cpu_backend(case.model, threads=1)):
-        assert case.error(backend, adapter=backend.load_adapter(adapter)) < TOLERANCE
-    assert case.error(backend) > 10 * TOLERANCE
+    for runner in (ReferenceRunner(case.model), cpu_runner(case.model, threads=1)):
+        assert case.error(runner, adapter=runner.load_adapter(adapter)) < TOLERANCE
+    assert case.error(runner) > 10 * TOLERANCE
 
 
 @pytest.mark.parametrize(

@@ -23,9 +23,9 @@ from vision.prompts import assert_as_the_oracle, prepare
 from fleetwing import LLM
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.frontend.text.chat_template import ChatTemplate
+from fleetwing.frontend.vision import load_processor
+from fleetwing.frontend.vision.images import ImageHandle, load_image
 from fleetwing.models import load_model
-from fleetwing.vision import load_processor
-from fleetwing.vision.pictures import Picture, read_picture
 
 SIZES = [(1, 1), (3, 2), (32, 32), (33, 32), (61, 37), (97, 96), (29, 170), (400, 2), (1, 199), (1201, 903)]
 IMAGES = [random_image(*size, seed=seed) for seed, size in enumerate(SIZES)]
@@ -82,14 +82,14 @@ def test_layouts_at_the_published_sizes(models):
     ours = {family: load_processor(with_settings(models[family], published[family])) for family in models}
     tiler = oracle_processor("smolvlm", models["smolvlm"].checkpoint.folder, 64).image_processor
     for width, height in sizes:
-        picture = Picture(width, height, b"", b"")
+        picture = ImageHandle(width, height, b"", b"")
         _, rows, columns = tiler.get_number_of_image_patches(height, width)
         assert ours["smolvlm"].lay_out(picture).sizes[-1] == (512 * columns, 512 * rows)
         if max(width, height) <= 200 * min(width, height):
             assert ours["qwen_vl"].lay_out(picture).sizes[0][::-1] == smart_resize(
                 height, width, 8, 3136, 1_003_520
             )
-        small = Picture(
+        small = ImageHandle(
             -(-width // 19), -(-height // 19), b"", b""
         )  # This tower's tiles are 24 pixels, not 448.
         columns, rows = get_optimal_tiled_canvas((small.height, small.width), (24, 24), 1, 12)
@@ -107,7 +107,7 @@ def test_max_image_tokens_shrinks_only_the_pictures_that_exceed_it(models, famil
     for parts in (1, 2, 3, 5):
         most = parts * getattr(free, "tokens", 3)
         capped = load_processor(model, most)
-        for picture in map(read_picture, IMAGES):
+        for picture in map(load_image, IMAGES):
             layout, whole = capped.lay_out(picture), free.lay_out(picture)
             assert 0 < tokens(layout) <= most
             assert layout == whole or tokens(whole) > most
@@ -120,7 +120,7 @@ def test_max_image_tokens_shrinks_only_the_pictures_that_exceed_it(models, famil
 def test_low_detail_is_one_tile_or_the_area_of_512_squared(models, family):
     roomy = {"max_pixels": 1 << 21} if family == "qwen_vl" else {}
     processor = load_processor(with_settings(models[family], SETTINGS[family][0] | roomy))
-    picture = read_picture(IMAGES[-1])
+    picture = load_image(IMAGES[-1])
     whole, low = (processor.lay_out(replace(picture, low_detail=low)) for low in (False, True))
     assert low.text.count(processor.marker) == 1
     assert np.prod(low.sizes[-1]) <= min(512 * 512, np.prod(whole.sizes[-1]) / 2)
@@ -169,8 +169,8 @@ def test_digests_follow_all_that_a_tower_sees(tmp_path):
 
 
 def test_a_picture_is_decoded_only_on_demand_and_once_for_all_tiles(tmp_path, monkeypatch):
-    model, decoded, resized = load_model(save_random_smolvlm(tmp_path)), [], Picture.resized
-    monkeypatch.setattr(Picture, "resized", lambda *given: decoded.append(given) or resized(*given))
+    model, decoded, resized = load_model(save_random_smolvlm(tmp_path)), [], ImageHandle.resized
+    monkeypatch.setattr(ImageHandle, "resized", lambda *given: decoded.append(given) or resized(*given))
     _, media = prepare(model, "<image>", [IMAGES[2]])
     assert (len(media), decoded) == (5, [])
     assert len({piece.load().features.tobytes() for piece in media}) == 5
@@ -224,7 +224,7 @@ def test_a_folder_that_lacks_what_images_need(tmp_path):
 def test_a_text_model_has_no_processor_and_imports_no_pillow(tmp_path):
     code = (
         "import pathlib, sys; from fleetwing.models import load_model;"
-        "from fleetwing.vision import load_processor;"
+        "from fleetwing.frontend.vision import load_processor;"
         "print(load_processor(load_model(pathlib.Path(sys.argv[1]))), 'PIL' in sys.modules)"
     )
     command = [sys.executable, "-c", code, save_random_llama(tmp_path)]

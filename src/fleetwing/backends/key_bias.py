@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.ir.program import Attention
+from fleetwing.ir.ops import Attention
 
 # A trained key's channels are about this large anyway, so a smaller wave is not worth its time.
 _LEAST_AMPLITUDE = 1.0

@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import NO_ADAPTER, Drawn, KVGroup, Step
+from fleetwing.backends.step import NO_ADAPTER, KVGroup, SampleResult, Step
 from fleetwing.models.media import EncoderInput
 from fleetwing.sources.adapters import Adapter
 
@@ -19,7 +19,7 @@ class Stage(Protocol):
 
     def allocate_kv(self, blocks: Sequence[int]) -> None: ...
 
-    def run(self, sources: Step | None, answers: Step | None) -> list[Drawn]:
+    def run(self, sources: Step | None, answers: Step | None) -> list[SampleResult]:
         """Takes a step as `split_sources` gives it, and waits for it."""
 
     def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]: ...

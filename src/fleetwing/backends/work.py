@@ -8,9 +8,9 @@ from itertools import pairwise
 from operator import mul
 from typing import Protocol
 
-from fleetwing.backends.base import BLOCK_TOKENS, KVGroup, Step
-from fleetwing.backends.sources import split_sources
-from fleetwing.ir.program import Attention, Graph, Linear, Norm, Op, Program
+from fleetwing.backends.step import BLOCK_TOKENS, KVGroup, Step, split_sources
+from fleetwing.ir.ops import Attention, Linear, Norm, Op
+from fleetwing.ir.program import Graph, Program
 
 ENCODER, SOURCE = "encoder ", "source "  # before the names of their ops
 
@@ -38,7 +38,7 @@ class Work:
         self.multiply_adds += other.multiply_adds
 
 
-class Rates(ABC):
+class PeakRates(ABC):
     """The best that a device has been seen to do."""
 
     bytes_per_second: float
@@ -58,29 +58,29 @@ class Rates(ABC):
         return max(self.memory_seconds(work), self.compute_seconds(work))
 
 
-def work_by_op(backend: Counted, step: Step, head_rows: int) -> dict[str, Work]:
+def work_by_op(runner: Counted, step: Step, head_rows: int) -> dict[str, Work]:
     """For the ops that have a ceiling: matrix products, and attention over whole contexts.
 
     `head_rows` is the size of the vocabulary, or of the reduced one.
     """
-    program, work = backend.program, defaultdict[str, Work](Work)
+    program, work = runner.program, defaultdict[str, Work](Work)
     sources, answers = split_sources(step)
     if sources and program.source and program.encoder:
-        _count(work, backend, program.source, sources, SOURCE)
+        _count(work, runner, program.source, sources, SOURCE)
         spans = zip(pairwise(step.query_offsets), step.context_lengths, step.source_lengths, strict=True)
         for (start, end), context, length in spans:
             if context == end - start:  # An input is encoded whole, for the step that begins it.
                 whole = Step([0] * length, [0, length], [length], [])
-                _count(work, backend, program.encoder, whole, ENCODER)
+                _count(work, runner, program.encoder, whole, ENCODER)
     if answers:
-        block_bytes = sum(group.block_bytes for group in backend.kv_groups)
+        block_bytes = sum(group.block_bytes for group in runner.kv_groups)
         work["attention"].bytes_read = sum(answers.context_lengths) * block_bytes // BLOCK_TOKENS
-        _count(work, backend, program, answers)
-        work["head"] = _product(backend, program.head, answers, head_rows)
+        _count(work, runner, program, answers)
+        work["head"] = _product(runner, program.head, answers, head_rows)
     return work
 
 
-def _count(work: dict[str, Work], backend: Counted, graph: Graph, step: Step, prefix: str = "") -> None:
+def _count(work: dict[str, Work], runner: Counted, graph: Graph, step: Step, prefix: str = "") -> None:
     rows = [end - start for start, end in pairwise(step.query_offsets)]
     # The last row of a sequence attends to all its context, and each earlier one to a position less.
     earlier = sum(n * length - n * (n - 1) // 2 for n, length in zip(rows, step.context_lengths, strict=True))
@@ -88,17 +88,17 @@ def _count(work: dict[str, Work], backend: Counted, graph: Graph, step: Step, pr
     pairs = {"causal": earlier - in_source, "source": in_source, "all": sum(n * n for n in rows)}
     for op in graph.body:
         if isinstance(op, Linear):
-            work[prefix + op_name(op)].add(_product(backend, op, step, op.output.width))
+            work[prefix + op_name(op)].add(_product(runner, op, step, op.output.width))
         elif isinstance(op, Attention) and op.heads.query:
-            multiply_adds = 2 * pairs[op.reach] * op.heads.query * op.heads.size
-            work[prefix + op_name(op)].multiply_adds[backend.attention_format] += multiply_adds
+            multiply_adds = 2 * pairs[op.mask] * op.heads.query * op.heads.size
+            work[prefix + op_name(op)].multiply_adds[runner.attention_format] += multiply_adds
 
 
-def _product(backend: Counted, op: Linear, step: Step, width: int) -> Work:
-    rows = len(step.draws if op.input.selected else step.token_ids)
+def _product(runner: Counted, op: Linear, step: Step, width: int) -> Work:
+    rows = len(step.samples if op.input.selected else step.token_ids)
     if not rows:
         return Work()
-    size, arithmetic = backend.matrix_of(op)
+    size, arithmetic = runner.matrix_of(op)
     multiply_adds = rows * op.input.width * width * (2 if op.gated else 1)
     return Work(size * width // op.output.width, Counter({arithmetic: multiply_adds}))
 

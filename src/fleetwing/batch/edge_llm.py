@@ -6,17 +6,23 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fleetwing.batch.adapters import resolve_path
-from fleetwing.batch.edge_llm_keys import FOREIGN_KEYS
-from fleetwing.batch.edge_llm_schema import Request, TopLevel, sampling_params
-from fleetwing.batch.errors import FileError
-from fleetwing.batch.jobs import MAX_REQUESTS, Answer, Chat, DropIn, Job, Record, Rejected
+from fleetwing.batch.edge_llm_schema import FOREIGN_KEYS, EdgeLlmRequest, EdgeLlmTopLevel, sampling_params
+from fleetwing.batch.files import FileError
+from fleetwing.batch.items import (
+    MAX_REQUESTS,
+    BatchItem,
+    ChatPrompt,
+    DropInOptions,
+    ItemError,
+    ItemResult,
+    Record,
+    resolve_path,
+)
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import ChatOptions
-from fleetwing.frontend.text.markers import THINKING_TAGS
-from fleetwing.frontend.text.messages import url_scheme
+from fleetwing.frontend.text.messages import THINKING_TAGS, url_scheme
+from fleetwing.protocols.common.validation import Validator
 from fleetwing.protocols.openai.messages import content_parts
-from fleetwing.protocols.openai.sections import Validator
 from fleetwing.results import Output
 
 log = logging.getLogger("fleetwing")
@@ -30,15 +36,17 @@ _ANSWER_ALONE, _WITH_REASONING = 1, 2
 class EdgeLlmFile:
     """A record has the layout of version 1, and `full_text` if there is reasoning."""
 
-    def __init__(self, name: str, document: Any, drop_in: DropIn | None = None) -> None:
+    def __init__(self, name: str, document: Any, drop_in: DropInOptions | None = None) -> None:
         self._shows_reasoning = drop_in is not None
         # As in that tool, a value that a flag overrides need not be valid.
         for key in drop_in.overridden if drop_in else ():
             if not (isinstance(value := document.get(key), int | float) and value >= 1):
                 document = document | {key: None}
-        validator = Validator({Request: "a request", TopLevel: "the top level of the file"}, FOREIGN_KEYS)
+        validator = Validator(
+            {EdgeLlmRequest: "a request", EdgeLlmTopLevel: "the top level of the file"}, FOREIGN_KEYS
+        )
         try:
-            self._top = validator.validate(TopLevel, document)
+            self._top = validator.validate(EdgeLlmTopLevel, document)
             sampling_params(self._top, self._top)  # A fault in a shared setting is reported once.
         except RequestError as error:
             raise FileError(f"{name}: {error}") from None
@@ -52,17 +60,17 @@ class EdgeLlmFile:
         self.ignored_keys = validator.ignored_keys
         self.models_named: set[str] = set()
 
-    def _read_request(self, validator: Validator, fields: Any) -> Job | Rejected:
+    def _read_request(self, validator: Validator, fields: Any) -> BatchItem | ItemError:
         top = self._top
         try:
-            own = validator.validate(Request, fields)
+            own = validator.validate(EdgeLlmRequest, fields)
             request = own.inheriting(top)
             params = sampling_params(top, request)
         except RequestError as error:
-            return Rejected(str(error))
+            return ItemError(str(error))
         model = fields.get("model")
         if isinstance(model, str) and model in self._adapter_paths and model != params.adapter:
-            return Rejected("model: names an adapter, but has no effect here; use lora_name")
+            return ItemError("model: names an adapter, but has no effect here; use lora_name")
         options = ChatOptions(
             add_generation_prompt=top.add_generation_prompt, enable_thinking=request.enable_thinking
         )
@@ -71,8 +79,8 @@ class EdgeLlmFile:
             for part in parts:
                 if "image" in part and not url_scheme(part["image"]):
                     part["image"] = str(resolve_path(part["image"], Path(self._name)))
-        return Job(
-            Chat(messages, options, top.apply_chat_template),
+        return BatchItem(
+            ChatPrompt(messages, options, top.apply_chat_template),
             params,
             pin_system_prompt=request.save_system_prompt_kv_cache,
             bypass_cache=request.context_cache_lookup_policy == "bypass",
@@ -83,7 +91,7 @@ class EdgeLlmFile:
     def label(self, index: int) -> str:
         return f"requests[{index}]"
 
-    def answered(self, index: int, answer: Answer, fingerprint: str) -> Record:
+    def answered(self, index: int, answer: ItemResult, fingerprint: str) -> Record:
         choices = [_choice(answer, output) for output in answer.result.outputs]
         return {
             **choices[0],
@@ -133,7 +141,7 @@ class EdgeLlmFile:
         return "output_text" in record
 
 
-def _choice(answer: Answer, output: Output) -> Record:
+def _choice(answer: ItemResult, output: Output) -> Record:
     choice: Record = {"output_text": output.text, "finish_reason": _finish_reason(output)}
     if output.reasoning is not None:
         choice |= {"reasoning": output.reasoning, "full_text": _full_text(answer, output)}
@@ -144,7 +152,7 @@ def _choice(answer: Answer, output: Output) -> Record:
     return choice
 
 
-def _full_text(answer: Answer, output: Output) -> str:
+def _full_text(answer: ItemResult, output: Output) -> str:
     """The reply as the model wrote it, with its tags, up to the end of the answer."""
     vocabulary, stop = answer.vocabulary, output.stop_reason
     tokens = output.token_ids[:-1] if isinstance(stop, int) else output.token_ids
@@ -200,7 +208,7 @@ def _finish_reason(output: Output) -> str:
     return "end-of-sequence" if output.stop_reason is None else "stop-words"
 
 
-def _alternatives(answer: Answer, logprobs: dict[int, float]) -> list[Record]:
+def _alternatives(answer: ItemResult, logprobs: dict[int, float]) -> list[Record]:
     return [
         {
             "token_id": token_id,

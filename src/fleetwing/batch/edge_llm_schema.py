@@ -1,36 +1,134 @@
-"""The keys of TensorRT Edge-LLM's request file, with ours among them, and the parameters that they make."""
+"""Sorts the keys that Edge-LLM does not define: the user's own pass, and other formats' settings fail."""
 
+import re
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, model_validator
 
-from fleetwing.batch.edge_llm_keys import FOREIGN_KEYS, is_users_own
 from fleetwing.params import SamplingParams
-from fleetwing.protocols.openai import dialects
-from fleetwing.protocols.openai.keys import KeyGuide
-from fleetwing.protocols.openai.messages import MAX_MESSAGES, Message, Part
-from fleetwing.protocols.openai.sections import Section, Validator
-from fleetwing.protocols.openai.values import (
-    Alternatives,
+from fleetwing.protocols.common.validation import (
     Biases,
     Count,
     Integer,
+    JsonObject,
+    KeyAdvisor,
     Positive,
     RetentionSection,
     Stops,
     Temperature,
     TopK,
+    TopLogprobs,
     TopP,
+    Validator,
     by_token_id,
 )
+from fleetwing.protocols.openai import dialects, unsupported
+from fleetwing.protocols.openai.messages import MAX_MESSAGES, BaseMessage, Part
+from fleetwing.protocols.openai.unsupported import Unsupported
+
+_MEDIA_KEYS = "image images image_url image_urls image_path image_paths video videos audio audios"
+# A data set's columns may have these names, and `lora` is a slip for `lora_name`.
+_NOT_FOREIGN = ("modalities", "moderation", "suffix", "lora")
+_PLAIN_VALUE = re.compile(r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
+
+
+def _use(ours: str, names: str, *neutral: Any) -> dict[str, Unsupported]:
+    return dict.fromkeys(names.split(), Unsupported("this key here", neutral, ours))
+
+
+# Other formats act on these, so taking them for keys of the user's own would drop a wish without a word.
+FOREIGN_KEYS = {
+    **{key: row for key, row in unsupported.KEYS.items() if key not in _NOT_FOREIGN},
+    **_use("guided_decoding", "choice regex ebnf grammar json_object json_schema structured_outputs format"),
+    **_use("guided_decoding", "guided_json guided_regex guided_choice guided_grammar"),
+    **_use("guided_decoding", "response_format", {"type": "text"}),
+    **_use("beam_width", "use_beam_search num_beams", 1),
+    **_use("n", "n_cmpl num_return_sequences", 1),
+    **_use("num_logprobs", "n_probs", 0),
+    **_use("temperature", "do_sample", True),
+    **_use("repetition_penalty", "repeat_last_n", -1),
+    **_use("available_lora_weights and lora_name", "lora_path lora_weights"),
+    **_use("enable_thinking and thinking_budget", "reasoning_effort reasoning thinking think", "none"),
+    **_use("thinking_budget", "thinking_budget_tokens"),
+    **_use("a system message", "default_system_prompt"),
+    **_use("its keys at this level", "options extra_body sampling sampling_params generation_config"),
+    **_use("an OpenAI batch file", "tools functions documents chat_template_kwargs echo prompt_logprobs"),
+    **_use("an OpenAI batch file", "tool_choice function_call", "none", "auto"),
+    **_use("an OpenAI batch file", "continue_final_message prefix"),
+    **_use('a part of a message\'s content: {"type": "image", "image": PATH}', _MEDIA_KEYS),
+    **dict.fromkeys(("video", "videos"), Unsupported("video")),
+    **dict.fromkeys(("audio", "audios"), Unsupported("audio")),
+    **_use("--max-image-tokens", "min_pixels max_pixels resized_width resized_height"),
+    **_use("--max-image-tokens", "do_resize", True),
+    "structural_tag": Unsupported("structural tags", instead="ebnf"),
+}
+
+_SETTINGS = {
+    *dialects.GENERATION,
+    *FOREIGN_KEYS,
+    "temperature",
+    "top_p",
+    "top_k",
+    "max_tokens",
+    "seed",
+    "stop",
+}
+
+
+def _holds_settings(value: Any) -> bool:
+    return isinstance(value, dict) and not _SETTINGS.isdisjoint(value)
+
+
+# Everyday words, each with whether a value has the shape of the setting. No near miss of these is a slip.
+_WORDS: dict[str, Callable[[Any], bool]] = {
+    "choice": lambda value: isinstance(value, list),
+    "regex": lambda value: isinstance(value, str),
+    "format": lambda value: value == "json" or isinstance(value, dict),
+    "prefix": lambda value: value is True,
+    "documents": lambda value: isinstance(value, list) and all(isinstance(each, dict) for each in value),
+    "functions": lambda value: isinstance(value, list) and all(isinstance(each, dict) for each in value),
+    **dict.fromkeys(("options", "sampling"), _holds_settings),
+    **dict.fromkeys(
+        ("reasoning", "thinking", "think"),
+        lambda value: isinstance(value, bool | dict) or value in ("minimal", "low", "medium", "high"),
+    ),
+    **dict.fromkeys(_MEDIA_KEYS.split(), lambda value: isinstance(value, str | list | dict)),
+}
+# These change no answer, so only a value that they can take makes one ours.
+_HINTS: dict[str, Callable[[Any], bool]] = {
+    "priority": lambda value: type(value) in (int, float) and value == int(value),
+    "retention": lambda value: isinstance(value, dict),
+    "cache_salt": lambda value: isinstance(value, str),
+}
+
+
+def is_users_own(key: str, value: Any, meant: str | None, *, takes_no_text: bool, images: set[str]) -> bool:
+    """Whether a key is the user's, although it is or resembles the key `meant`, which may take no text.
+
+    `images` are those that the messages beside it show, so that naming them again asks for nothing.
+    """
+    if meant in _HINTS:
+        return key != meant or not _HINTS[key](value)
+    if meant in _MEDIA_KEYS.split():
+        named = value if isinstance(value, list) else [value]
+        if all(isinstance(each, str) and each in images for each in named):
+            return True
+    if meant in _WORDS:
+        return key.casefold() != meant or not _WORDS[meant](value)
+    return takes_no_text and isinstance(value, str) and not _PLAIN_VALUE.fullmatch(value)
+
+
+# MERGED: The keys of TensorRT Edge-LLM's request file, with ours among them, and the parameters that they make.
+
 
 _GREEDY_BELOW = 0.001
 _NUMBERS = ("temperature", "top_p", "top_k", "max_generate_length", "batch_size", "sampling_seed")
 _MOST_KEYS_JUDGED = 256  # An object with more is refused anyway.
 
 
-class _WithOwnKeys(Section):
+class _WithOwnKeys(JsonObject):
     """Edge-LLM skips every key that it does not know, so its users keep their own anywhere."""
 
     @model_validator(mode="before")
@@ -50,13 +148,15 @@ class _WithOwnKeys(Section):
         if key in ("reasoning", "thinking") and fields.get("role") == "assistant":
             return False  # a past turn's
         meant = _meaning_of(key)
-        takes_no_text = meant in _Namesakes.model_fields or (key != meant and meant in _NUMBERS)
+        takes_no_text = meant in _SamplingKeys.model_fields or (key != meant and meant in _NUMBERS)
         return is_users_own(key, fields[key], meant, takes_no_text=takes_no_text, images=_images_in(fields))
 
 
 @lru_cache(maxsize=1024)
 def _meaning_of(key: str) -> str | None:
-    return KeyGuide([*TopLevel.listed_keys(), *Request.listed_keys(), *FOREIGN_KEYS], {}).meant(key)
+    return KeyAdvisor(
+        [*EdgeLlmTopLevel.listed_keys(), *EdgeLlmRequest.listed_keys(), *FOREIGN_KEYS], {}
+    ).meant(key)
 
 
 def _images_in(value: Any) -> set[str]:
@@ -69,7 +169,7 @@ def _images_in(value: Any) -> set[str]:
     return set()
 
 
-class _GuidedDecoding(Section):
+class _GuidedDecoding(JsonObject):
     allows_own_keys = False
 
     json_object: bool = False
@@ -90,7 +190,7 @@ class _GuidedDecoding(Section):
         return {"json_schema": schema, "regex": self.regex, "grammar": self.ebnf, "choice": self.choice}
 
 
-class _Namesakes(Section):
+class _SamplingKeys(JsonObject):
     """Our own keys, which go to the fields of `SamplingParams` with the same names and are checked there."""
 
     n: Positive = 1
@@ -108,15 +208,15 @@ class _Namesakes(Section):
     priority: Integer = 0
 
 
-_OUR_KEYS = {*_Namesakes.model_fields, "retention", "cache_salt"}
+_OUR_KEYS = {*_SamplingKeys.model_fields, "retention", "cache_salt"}
 
 
-class Inherited(_Namesakes, _WithOwnKeys):
+class _SharedKeys(_SamplingKeys, _WithOwnKeys):
     """Keys that the top level sets for all requests, and a request for itself."""
 
     sampling_seed: Integer | None = None
     logit_bias: Biases | None = None
-    num_logprobs: Alternatives = 0
+    num_logprobs: TopLogprobs = 0
     guided_decoding: _GuidedDecoding | None = None
     enable_thinking: bool = False
     context_cache_lookup_policy: Literal["use_cache", "bypass"] = "use_cache"
@@ -124,7 +224,7 @@ class Inherited(_Namesakes, _WithOwnKeys):
     cache_salt: str | None = None
 
 
-class TopLevel(Inherited):
+class EdgeLlmTopLevel(_SharedKeys):
     requests: Annotated[list[Any], Field(min_length=1)]
     batch_size: Positive = 1
     temperature: Temperature = 1.0
@@ -140,7 +240,7 @@ class _FilePart(Part, _WithOwnKeys):
     types = (*Part.types, "image")
 
 
-class _FileMessage(Message, _WithOwnKeys):
+class _FileMessage(BaseMessage, _WithOwnKeys):
     """Unlike one that came over HTTP, it may name an image by its path."""
 
     translations = dialects.MESSAGE
@@ -148,21 +248,21 @@ class _FileMessage(Message, _WithOwnKeys):
     content: list[_FilePart] | None = None  # type: ignore[assignment]
 
 
-class Request(Inherited):
+class EdgeLlmRequest(_SharedKeys):
     messages: Annotated[list[_FileMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     lora_name: str = ""
     save_system_prompt_kv_cache: bool = False
     stop: Stops | None = None
     disable_spec_decode: bool = False
 
-    def inheriting(self, top: TopLevel) -> Self:
-        unset = Inherited.model_fields.keys() - self.model_fields_set
+    def inheriting(self, top: EdgeLlmTopLevel) -> Self:
+        unset = _SharedKeys.model_fields.keys() - self.model_fields_set
         return self.model_copy(update={key: getattr(top, key) for key in unset})
 
 
-def sampling_params(top: TopLevel, own: TopLevel | Request) -> SamplingParams:
-    fields: dict[str, Any] = {name: getattr(own, name) for name in _Namesakes.model_fields}
-    if isinstance(own, Request):
+def sampling_params(top: EdgeLlmTopLevel, own: EdgeLlmTopLevel | EdgeLlmRequest) -> SamplingParams:
+    fields: dict[str, Any] = {name: getattr(own, name) for name in _SamplingKeys.model_fields}
+    if isinstance(own, EdgeLlmRequest):
         fields |= {
             "stop": [text for text in own.stop or () if text] or None,
             "adapter": own.lora_name or None,

@@ -14,7 +14,7 @@ from hashlib import blake2b, sha256
 from pathlib import Path
 from typing import Any
 
-from fleetwing.batch.jobs import Chat, Job, Rejected
+from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
 from fleetwing.frontend.text.messages import image_parts, image_path
@@ -44,7 +44,9 @@ def describe_setup(model_folder: Path, config: EngineConfig) -> Setup:
 
 
 def fingerprint_entries(
-    entries: Iterable[Job | Rejected], setup: Setup, digest_files: Callable[[list[Path]], str] = files_digest
+    entries: Iterable[BatchItem | ItemError],
+    setup: Setup,
+    digest_files: Callable[[list[Path]], str] = files_digest,
 ) -> list[str]:
     """Equal requests are numbered, since each is a sample of its own. Position plays no other part."""
     setup_digest = digest_json(setup)
@@ -64,16 +66,16 @@ class FileDigests:
     def __init__(self) -> None:
         self._digest_adapter = cache(_digest_adapter)
 
-    def of(self, job: Job) -> dict[str, str]:
+    def of(self, job: BatchItem) -> dict[str, str]:
         digests = {name: digest_image(name) for name in image_files(job)}
         if job.adapter_path is not None:
             digests[str(job.adapter_path)] = self._digest_adapter(job.adapter_path)
         return digests
 
 
-def image_files(job: Job) -> dict[str, Path]:
+def image_files(job: BatchItem) -> dict[str, Path]:
     """The files of a job's images, by the names that it gives them."""
-    parts = image_parts(job.prompt.messages) if isinstance(job.prompt, Chat) else []
+    parts = image_parts(job.prompt.messages) if isinstance(job.prompt, ChatPrompt) else []
     named = (str(part.source) for part in parts if not part.is_url)
     return {name: path for name in named if (path := image_path(name))}
 
@@ -93,9 +95,9 @@ def digest_json(value: Any) -> str:
 
 
 def _content(
-    entry: Job | Rejected, digest_adapter: Callable[[Path], str], digest_picture: Callable[[str], str]
+    entry: BatchItem | ItemError, digest_adapter: Callable[[Path], str], digest_picture: Callable[[str], str]
 ) -> Any:
-    if isinstance(entry, Rejected):
+    if isinstance(entry, ItemError):
         return entry.error
     # Defaults are left out, so that a parameter added in a later release changes no fingerprint.
     params = {
@@ -106,7 +108,7 @@ def _content(
     }
     if entry.adapter_path is not None:
         params["adapter"] = digest_adapter(entry.adapter_path)  # Its name plays no part.
-    if not isinstance(entry.prompt, Chat):
+    if not isinstance(entry.prompt, ChatPrompt):
         return [entry.prompt, params, *entry.layout]
     messages = [_by_content(message, digest_picture) for message in entry.prompt.messages]
     return [dataclasses.replace(entry.prompt, messages=messages), params, *entry.layout]

@@ -6,15 +6,29 @@ with the format and its version, and every other line is one answer.
 """
 
 import json
+import logging
 import time
 from collections.abc import Iterable
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
-from fleetwing.batch.destination import Destination
-from fleetwing.batch.errors import FileError, explained
-from fleetwing.batch.fingerprints import Setup
-from fleetwing.batch.jobs import StoredAnswer
+from fleetwing import __version__
+from fleetwing.batch import version_1
+from fleetwing.batch.files import FileError, OutputFile, explained
+from fleetwing.batch.fingerprints import Setup, describe_setup, fingerprint_entries
+from fleetwing.batch.formats import read_output
+from fleetwing.batch.items import (
+    ORIGIN,
+    BatchItem,
+    EngineSetup,
+    ItemError,
+    ItemResult,
+    Record,
+    RequestFile,
+    StoredAnswer,
+)
+from fleetwing.config import EngineConfig
 from fleetwing.unicode import EncodingError, decode_text
 
 JOURNAL_VERSION = 2
@@ -29,7 +43,7 @@ _DIGESTED = ("model", "chat_template", "vocab_map")
 class Journal:
     """Lines are only appended, so a kill can damage nothing but the last."""
 
-    def __init__(self, output: Destination) -> None:
+    def __init__(self, output: OutputFile) -> None:
         self.file = output.beside(".journal")
         # What `load` finds of an earlier run:
         self.version = JOURNAL_VERSION
@@ -86,7 +100,7 @@ class Journal:
 class UnusedAnswers:
     """The file exists only while it holds an answer."""
 
-    def __init__(self, output: Destination) -> None:
+    def __init__(self, output: OutputFile) -> None:
         self.file = output.beside(".unused")
         self.answers: list[StoredAnswer] = []
 
@@ -109,7 +123,7 @@ class UnusedAnswers:
         self.answers = answers
 
 
-def _read(source: Destination, format: str) -> tuple[dict[str, Any] | None, list[StoredAnswer]]:
+def _read(source: OutputFile, format: str) -> tuple[dict[str, Any] | None, list[StoredAnswer]]:
     """The header and the answers. The header is None in a file of another kind, and empty if cut short."""
     with (
         explained(f"cannot read {source.name}", "fix that, then pass --resume"),
@@ -128,7 +142,7 @@ def _read(source: Destination, format: str) -> tuple[dict[str, Any] | None, list
         return header, [answer for answer in answers if answer.is_intact]
 
 
-def _write(file: Destination, header: dict[str, Any], answers: Iterable[StoredAnswer]) -> None:
+def _write(file: OutputFile, header: dict[str, Any], answers: Iterable[StoredAnswer]) -> None:
     file.write_bytes(map(_line, chain([header], (answer._asdict() for answer in answers))))
 
 
@@ -143,3 +157,174 @@ def _parse(line: bytes) -> dict[str, Any]:
     except (EncodingError, ValueError, RecursionError):
         return {}
     return fields if isinstance(fields, dict) else {}
+
+
+# MERGED: Which requests of a run have their response, and the files that keep those responses safe.
+
+
+log = logging.getLogger("fleetwing")
+
+# These say where a request stands in its file, and are no part of its answer.
+_PLACE_KEYS = ("request_idx", "batch_idx", "messages", "custom_id")
+
+
+class AnswerStore:
+    """Used in this order: `load`, `check`, `begin`, `settle` for each entry that is still open, `finish`.
+
+    Nothing on disk changes before `begin`. Failures are never journaled, so resuming tries them again.
+    A resumed run destroys no answer: each one that it found ends in the output or among the unused answers.
+    """
+
+    def __init__(
+        self, file: RequestFile, output: OutputFile, *, resume: bool, restart: bool, overwrite: bool
+    ) -> None:
+        if resume and restart:
+            raise FileError("--resume keeps earlier answers and --restart discards them; pass only one")
+        if resume and output.is_stream:
+            raise FileError(f"cannot resume into {output.name}, which is not a regular file; name one")
+        self._file = file
+        self._output = output
+        self._resume = resume
+        self._restart = restart
+        self._overwrite = overwrite
+        self._journal = None if output.is_stream else Journal(output)
+        self._unused = UnusedAnswers(output) if resume else None
+        self._in_output: list[StoredAnswer] = []
+        self._setup: Setup = {}
+        self._version_1_setup: Setup = {}
+        self._fingerprints: list[str] = []
+        self.answers: dict[int, Record] = {}
+        self.failures: dict[int, str] = {}
+        self.kept = 0  # how many of the answers are from an earlier run
+
+    @property
+    def side_files(self) -> list[OutputFile]:
+        """The files that it writes besides the output."""
+        return [each.file for each in (self._journal, self._unused) if each]
+
+    def load(self) -> None:
+        """Reads what earlier runs left, and refuses a file of any other kind that is in the way."""
+        if self._journal:
+            self._journal.load(restart=self._restart, overwrite=self._overwrite)
+            if self._journal.answers and not self._resume:
+                raise FileError(
+                    f"{self._journal.file.name} holds {len(self._journal.answers)} answers of an unfinished "
+                    "run; pass --resume to keep that work, or --restart to discard it"
+                )
+        if self._journal and self._unused:
+            self._unused.load(overwrite=self._overwrite)
+            self._unused.file.add_sources([self._journal.file.path])
+            if self._output.has_content:
+                with explained(f"cannot read {self._output.name}", "fix that or choose another path"):
+                    found = read_output(self._output.path)
+                if found is None and not self._overwrite:
+                    raise self._output.in_the_way("an output of ours")
+                self._in_output = found or []
+
+    def check(self, model_folder: Path, config: EngineConfig) -> Setup:
+        """Gives the setup, and refuses a journal of another as far as that shows without the engine."""
+        self._setup = describe_setup(model_folder, config)
+        if any(map(version_1.is_version_1, self._stored())):
+            self._version_1_setup = version_1.describe_setup(model_folder, config)
+        if self._journal:
+            self._journal.check_setup(self._version_1_setup if self._journal.version == 1 else self._setup)
+        return self._setup
+
+    def begin(self, engine: EngineSetup | None) -> list[tuple[int, BatchItem]]:
+        """Takes over the earlier answers that still hold, and gives the jobs that remain.
+
+        There is no `engine` if the file has no job for one.
+        """
+        setup = self._setup | (engine.formats if engine else {})
+        self._fingerprints = fingerprint_entries(self._file.entries, setup)
+        if self._journal and engine:
+            resumes_output = self._resume and self._journal.resumes_output
+            if self._journal.version != 1:
+                self._journal.check_setup(setup)
+            if self._in_output and not resumes_output:
+                log.info(
+                    "The unfinished run set out to replace the answers in %s; to keep those, delete %s",
+                    *(self._output.name, self._journal.file.name),
+                )
+            self._migrate(self._journal)
+            self._take(self._stored() if resumes_output else self._journal.answers, engine)
+            self._journal.begin(setup, resumes_output=resumes_output)
+        entries = enumerate(self._file.entries)
+        return [(i, entry) for i, entry in entries if isinstance(entry, BatchItem) and i not in self.answers]
+
+    def settle(self, index: int, outcome: ItemResult | ItemError) -> None:
+        if isinstance(outcome, ItemError):
+            self.failures[index] = outcome.error
+            return
+        fingerprint = self._fingerprints[index]
+        record = self._file.answered(index, outcome, fingerprint) | {ORIGIN: outcome.origin}
+        if self._journal:
+            self._journal.add(StoredAnswer(fingerprint, record))
+        self.answers[index] = record
+
+    def finish(self) -> None:
+        records = [
+            self.answers.get(index) or self._file.failed(self.failures[index], fingerprint)
+            for index, fingerprint in enumerate(self._fingerprints)
+        ]
+        unused = self._left_over()
+        if self._unused:  # First it only gains answers, so that each is in some file at every moment.
+            self._unused.save(_distinct([*self._unused.answers, *unused]))
+        self._output.write(self._file.write(records))
+        if self._unused:
+            self._unused.save(unused)
+        if self._journal:
+            self._journal.file.remove()
+        if self._unused and unused:
+            log.info(
+                "Earlier answers that %s does not hold are kept in %s (%s)",
+                *(self._output.name, self._unused.file.name, f"{len(unused):,}"),
+            )
+
+    def _stored(self) -> list[StoredAnswer]:
+        """Every answer that was found, the oldest first."""
+        if not (self._journal and self._unused):
+            return []
+        return [*self._unused.answers, *self._in_output, *self._journal.answers]
+
+    def _migrate(self, journal: Journal) -> None:
+        if self._version_1_setup and self._unused:
+            migrate = version_1.AnswerMigration(self._file.entries, self._fingerprints, self._version_1_setup)
+            for answers in (self._unused.answers, self._in_output, journal.answers):
+                answers[:] = map(migrate, answers)
+
+    def _take(self, stored: Iterable[StoredAnswer], engine: EngineSetup) -> None:
+        """The newest answer of a request wins. One that the context cut holds until that has more room."""
+        earlier = {
+            fingerprint: record
+            for fingerprint, record in stored
+            if record.get(ORIGIN, {}).get("cut_at", engine.max_model_len) >= engine.max_model_len
+            and self._file.is_own(record)
+        }
+        self.answers = {i: earlier[name] for i, name in enumerate(self._fingerprints) if name in earlier}
+        self.kept = len(self.answers)
+        origins = (record.get(ORIGIN, {}) for record in self.answers.values())
+        here = __version__, engine.hardware
+        if others := sum((origin.get("release"), origin.get("hardware")) != here for origin in origins):
+            log.info(
+                "Keeping answers from another processor or release (%s); this one might word them otherwise",
+                f"{others:,}",
+            )
+
+    def _left_over(self) -> list[StoredAnswer]:
+        """The answers that were found, and are not in the new output."""
+        held = {self._fingerprints[index]: record for index, record in self.answers.items()}
+        return _distinct(
+            answer
+            for answer in self._stored()
+            if (record := held.get(answer.fingerprint)) is not answer.record
+            and (record is None or _content(record) != _content(answer.record))
+        )
+
+
+def _distinct(answers: Iterable[StoredAnswer]) -> list[StoredAnswer]:
+    return list({_content(answer.record): answer for answer in answers}.values())
+
+
+def _content(record: Record) -> str:
+    return json.dumps({key: value for key, value in record.items() if key not in _PLACE_KEYS}, sort_keys=True)

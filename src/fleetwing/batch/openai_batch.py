@@ -10,18 +10,18 @@ from typing import Any, Literal
 
 from pydantic import field_validator
 
-from fleetwing.batch.jobs import Answer, Chat, Job, Record, Rejected
+from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, ItemResult, Record
 from fleetwing.errors import RequestError
-from fleetwing.protocols.openai.query import Query
-from fleetwing.protocols.openai.requests import ChatBody, CompletionBody, body_validator
+from fleetwing.protocols.common.json_text import JsonError, parse_json
+from fleetwing.protocols.common.protocol import GenerationRequest
+from fleetwing.protocols.common.validation import FieldError, JsonObject, excerpt
+from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
 from fleetwing.protocols.openai.responses import Responder, error_body
-from fleetwing.protocols.openai.sections import FieldError, Section, excerpt
-from fleetwing.protocols.openai.strict_json import JsonError, parse_json
 
 ID_PREFIX = "batch_req_"
 
 
-class _Line(Section):
+class _Line(JsonObject):
     """Most providers take the route from the job, so their lines have neither `method` nor `url`."""
 
     custom_id: Any
@@ -64,14 +64,14 @@ class OpenAiBatchFile:
         self._line_numbers: list[int] = []
         self._custom_ids: list[str | int | None] = []
         self._line_of_id: dict[str | int, int] = {}
-        self._query_of_line: dict[int, Query] = {}
+        self._query_of_line: dict[int, GenerationRequest] = {}
         self.entries = [self._read_line(number, line) for number, line in lines]
         self.batch_size = 1
         self.ignored_keys = self._validator.ignored_keys
         named = {query.model for query in self._query_of_line.values() if query.model}
         self.models_named = named.difference(adapter_names)
 
-    def _read_line(self, number: int, line: str) -> Job | Rejected:
+    def _read_line(self, number: int, line: str) -> BatchItem | ItemError:
         custom_id = None
         try:
             fields = parse_json(line, first_line=number)
@@ -80,17 +80,17 @@ class OpenAiBatchFile:
                 if (first := self._line_of_id.setdefault(custom_id, number)) != number:
                     raise RequestError(f"custom_id: already used on line {first}; give each line its own")
             query = self._query_of_line[number] = self._read_query(fields)
-            prompt = Chat(query.messages, query.chat_options) if query.messages else query.prompts[0]
-            return Job(prompt, query.params, layout=_layout(query))
+            prompt = ChatPrompt(query.messages, query.chat_options) if query.messages else query.prompts[0]
+            return BatchItem(prompt, query.params, layout=_layout(query))
         except JsonError as error:
-            return Rejected(str(error))
+            return ItemError(str(error))
         except RequestError as error:
-            return Rejected(f"line {number}: {error}")
+            return ItemError(f"line {number}: {error}")
         finally:
             self._line_numbers.append(number)
             self._custom_ids.append(custom_id)
 
-    def _read_query(self, fields: Any) -> Query:
+    def _read_query(self, fields: Any) -> GenerationRequest:
         line = self._validator.validate(_Line, fields)
         body: ChatBody | CompletionBody = self._validator.validate(line.body_type(), line.body, "body")
         try:
@@ -110,7 +110,7 @@ class OpenAiBatchFile:
     def label(self, index: int) -> str:
         return f"line {self._line_numbers[index]}"
 
-    def answered(self, index: int, answer: Answer, fingerprint: str) -> Record:
+    def answered(self, index: int, answer: ItemResult, fingerprint: str) -> Record:
         query = self._query_of_line[self._line_numbers[index]]
         responder = Responder(query, fingerprint, answer.model, answer.vocabulary)
         record = _record(fingerprint, 200, responder.response([answer.result]), None)
@@ -148,7 +148,7 @@ def _misspelt(names: Collection[str], typed: str) -> str | None:
     return None
 
 
-def _fit_for_a_file(query: Query) -> Query:
+def _fit_for_a_file(query: GenerationRequest) -> GenerationRequest:
     """A line is one job."""
     if query.stream:
         raise FieldError("stream", "a file cannot be streamed to; remove it")
@@ -157,7 +157,7 @@ def _fit_for_a_file(query: Query) -> Query:
     return query
 
 
-def _layout(query: Query) -> tuple[str, ...]:
+def _layout(query: GenerationRequest) -> tuple[str, ...]:
     """Without an echo, `prompt_logprobs` among the parameters already says that they are listed."""
     lists = query.echo and query.lists_prompt_logprobs
     asked = {"echo": query.echo, "prompt_only": query.prompt_only, "lists_prompt_logprobs": lists}

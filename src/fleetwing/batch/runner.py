@@ -12,12 +12,12 @@ from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 from fleetwing import __version__
-from fleetwing.batch.jobs import Answer, Chat, EngineSetup, Job, Record, Rejected
-from fleetwing.engine.profile import Profile
+from fleetwing.batch.items import BatchItem, ChatPrompt, EngineSetup, ItemError, ItemResult, Record
 from fleetwing.engine.request import BATCH_FILE
+from fleetwing.engine.stats import Profile
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.frontend.inputs import ChatOptions
-from fleetwing.frontend.job import Job as EngineJob
+from fleetwing.frontend.output_processor import OutputProcessor as EngineJob
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import Retention, RetentionRange, SamplingParams
 from fleetwing.results import Result
@@ -35,7 +35,7 @@ class _Prepared(NamedTuple):
     system_prompt_text: str
 
 
-class Runner:
+class BatchRunner:
     """Several threads may answer at once, and their jobs batch together."""
 
     def __init__(
@@ -53,7 +53,7 @@ class Runner:
         self._adapter_faults: dict[str, str | None] = {}  # for each one that has been tried
         self._preparing = threading.Lock()
 
-    def warm_up(self, jobs: Sequence[Job], times: int) -> None:
+    def warm_up(self, jobs: Sequence[BatchItem], times: int) -> None:
         """Runs the jobs without leaving anything that later ones could reuse, or any trace in the profile."""
         private = [dataclasses.replace(job, bypass_cache=True) for job in jobs]
         for _ in range(times):
@@ -61,7 +61,9 @@ class Runner:
                 pass
         self._runtime.engine.reset_profile()
 
-    def answer(self, jobs: Iterable[tuple[int, Job]]) -> Generator[tuple[int, Answer | Rejected], None, None]:
+    def answer(
+        self, jobs: Iterable[tuple[int, BatchItem]]
+    ) -> Generator[tuple[int, ItemResult | ItemError], None, None]:
         """Gives each job's index with its outcome, in order of ending.
 
         Only `concurrency` jobs are tokenized and in the engine at a time, whatever the size of the file.
@@ -78,7 +80,7 @@ class Runner:
                         with self._preparing:
                             running[index] = self._prepare(job)
                     except RequestError as error:
-                        yield index, Rejected(str(error))
+                        yield index, ItemError(str(error))
                         continue
                     fresh.append(running[index].engine_job)
                     fresh[-1].request = dataclasses.replace(fresh[-1].request, call=BATCH_FILE)
@@ -92,8 +94,8 @@ class Runner:
             self._runtime.cancel(prepared.engine_job for prepared in running.values())
 
     def answer_in_batches(
-        self, jobs: Iterable[tuple[int, Job]], profile: Profile
-    ) -> Generator[tuple[int, Answer | Rejected], None, None]:
+        self, jobs: Iterable[tuple[int, BatchItem]], profile: Profile
+    ) -> Generator[tuple[int, ItemResult | ItemError], None, None]:
         """Like `answer`, but `concurrency` jobs at a time. Each such batch is one run of `profile`."""
         engine, self._is_profiling_batches = self._runtime.engine, True
         waiting = iter(jobs)
@@ -102,12 +104,12 @@ class Runner:
             profile.add_batch(engine.profile_counts())
             engine.reset_profile()
 
-    def _prepare(self, job: Job) -> _Prepared:
+    def _prepare(self, job: BatchItem) -> _Prepared:
         runtime, prompt = self._runtime, job.prompt
         params = _private(job.params) if job.bypass_cache else job.params
         if params.adapter is not None and job.adapter_path is not None:
             self._load_adapter(params.adapter, job.adapter_path)
-        if not isinstance(prompt, Chat):
+        if not isinstance(prompt, ChatPrompt):
             engine_job = runtime.prepare(prompt, params)
             text = prompt if isinstance(prompt, str) else "".join(map(runtime.tokenizer.token_text, prompt))
             self._limit_reuse(job, engine_job, 0)
@@ -117,16 +119,16 @@ class Runner:
         if prompt.apply_template:
             engine_job = runtime.prepare_chat(prompt.messages, params, **prompt.options)
         else:
-            pictures = runtime.prompter.pictures(prompt.messages)
-            engine_job = runtime.prepare(runtime.prompter.tokenize(text, pictures, templated=False), params)
+            pictures = runtime.renderer.pictures(prompt.messages)
+            engine_job = runtime.prepare(runtime.renderer.tokenize(text, pictures, templated=False), params)
         system_text = self._system_prompt_text(prompt, text)
         saved, saves = 0, job.pin_system_prompt and not job.bypass_cache
         if saves or (self._reuses_only_pins and self._pinned):
             saved = self._saved_tokens(system_text, prompt, engine_job.request.prompt, params, saves=saves)
         self._limit_reuse(job, engine_job, saved)
-        return _Prepared(engine_job, params, *map(runtime.prompter.controls.unescape, (text, system_text)))
+        return _Prepared(engine_job, params, *map(runtime.renderer.controls.unescape, (text, system_text)))
 
-    def _limit_reuse(self, job: Job, engine_job: EngineJob, saved: int) -> None:
+    def _limit_reuse(self, job: BatchItem, engine_job: EngineJob, saved: int) -> None:
         params, request = job.params, engine_job.request
         if not self._reuses_only_pins or job.asks_for_reuse or params.cache_salt or params.retention:
             return
@@ -146,20 +148,20 @@ class Runner:
         if fault := self._adapter_faults[name]:
             raise RequestError(fault)
 
-    def _render(self, chat: Chat) -> str:
+    def _render(self, chat: ChatPrompt) -> str:
         if not chat.apply_template:
-            return self._runtime.prompter.join(chat.messages)
-        return self._runtime.prompter.render(chat.messages, chat.options)
+            return self._runtime.renderer.join(chat.messages)
+        return self._runtime.renderer.render(chat.messages, chat.options)
 
-    def _system_prompt_text(self, chat: Chat, whole_text: str) -> str:
+    def _system_prompt_text(self, chat: ChatPrompt, whole_text: str) -> str:
         first = chat.messages[0]
         if first["role"] != "system":
             return ""
-        content = self._runtime.prompter.join([first]).strip()
-        unescape = self._runtime.prompter.controls.unescape
+        content = self._runtime.renderer.join([first]).strip()
+        unescape = self._runtime.renderer.controls.unescape
         with suppress(RequestError):
             options = chat.options | ChatOptions(add_generation_prompt=False, continue_final_message=False)
-            alone = unescape(self._render(Chat([first], options, chat.apply_template)))
+            alone = unescape(self._render(ChatPrompt([first], options, chat.apply_template)))
             if unescape(whole_text).startswith(alone) and content in alone:
                 return whole_text[: len(alone)]
         # Some templates refuse a system message on its own, or fold it into the first user turn.
@@ -167,20 +169,26 @@ class Runner:
         return whole_text[: start + len(content)] if start >= 0 else ""
 
     def _saved_tokens(
-        self, system_text: str, chat: Chat, prompt_ids: list[int], params: SamplingParams, *, saves: bool
+        self,
+        system_text: str,
+        chat: ChatPrompt,
+        prompt_ids: list[int],
+        params: SamplingParams,
+        *,
+        saves: bool,
     ) -> int:
         """How many tokens of its system prompt are pinned. If it `saves`, they are pinned first."""
-        prompter = self._runtime.prompter
-        pictures = prompter.pictures(chat.messages[:1]) if system_text else []
+        renderer = self._runtime.renderer
+        pictures = renderer.pictures(chat.messages[:1]) if system_text else []
         images = tuple(picture.digest for picture in pictures)
         if (key := (system_text, images, params.cache_salt, params.adapter)) in self._pinned or not saves:
             return self._pinned.get(key, 0)
         self._pinned[key] = 0
         # The last token of the text alone may merge with what follows it in the whole prompt.
-        prefix = prompter.tokenize(system_text, pictures, templated=chat.apply_template).shared_with(
+        prefix = renderer.tokenize(system_text, pictures, templated=chat.apply_template).shared_with(
             prompt_ids
         )
-        if prompter.has_source:
+        if renderer.has_source:
             log.warning("save_system_prompt_kv_cache holds nothing, as this model encodes each input whole")
         elif system_text and prefix.ids:
             self._runtime.pin(prefix, cache_salt=params.cache_salt, adapter=params.adapter).result()
@@ -193,14 +201,14 @@ class Runner:
             )
         return self._pinned[key]
 
-    def _outcome(self, prepared: _Prepared) -> Answer | Rejected:
+    def _outcome(self, prepared: _Prepared) -> ItemResult | ItemError:
         result = prepared.engine_job.future.result()
         if any(output.finish_reason in ("error", "cancelled") for output in result.outputs):
-            return Rejected(result.error or "the request was cancelled")
+            return ItemError(result.error or "the request was cancelled")
         origin: Record = {"release": __version__, "hardware": self.setup.hardware}
         if _is_cut_by_context(prepared.params, prepared.engine_job.request.max_tokens, result):
             origin["cut_at"] = self.setup.max_model_len
-        return Answer(
+        return ItemResult(
             result,
             prepared.prompt_text,
             prepared.system_prompt_text,

@@ -7,8 +7,7 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 
-from fleetwing.batch.decoding import MAX_FILE_BYTES
-from fleetwing.batch.errors import FileError
+from fleetwing.batch.files import MAX_FILE_BYTES, FileError
 
 _SUFFIXES = (".csv", ".tsv")
 _DELIMITERS = ",;\t|"

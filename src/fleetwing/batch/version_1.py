@@ -11,7 +11,7 @@ from hashlib import blake2b
 from pathlib import Path
 
 from fleetwing.batch.fingerprints import Setup, digest_json, fingerprint_entries
-from fleetwing.batch.jobs import ORIGIN, Job, Record, Rejected, StoredAnswer
+from fleetwing.batch.items import ORIGIN, BatchItem, ItemError, Record, StoredAnswer
 from fleetwing.batch.openai_batch import ID_PREFIX
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
@@ -65,10 +65,12 @@ def is_version_1(answer: StoredAnswer) -> bool:
     return ORIGIN not in answer.record
 
 
-class Migration:
+class AnswerMigration:
     """Takes a file's entries with today's fingerprints, and what `describe_setup` gave."""
 
-    def __init__(self, entries: Sequence[Job | Rejected], fingerprints: Sequence[str], setup: Setup) -> None:
+    def __init__(
+        self, entries: Sequence[BatchItem | ItemError], fingerprints: Sequence[str], setup: Setup
+    ) -> None:
         old = fingerprint_entries(entries, setup, _sample)
         self._today = dict(zip(old, zip(fingerprints, entries, strict=True), strict=True))
         self._max_model_len = setup["max_model_len"]
@@ -76,7 +78,7 @@ class Migration:
     def __call__(self, answer: StoredAnswer) -> StoredAnswer:
         """One that answers no request of this file is left as it is."""
         fingerprint, job = self._today.get(answer.fingerprint, ("", None))
-        if not isinstance(job, Job):
+        if not isinstance(job, BatchItem):
             return answer
         record: Record = answer.record | {ORIGIN: {"release": None, "hardware": None}}
         if cut_at := self._cut_at(record, job):
@@ -87,7 +89,7 @@ class Migration:
             record["fingerprint"] = fingerprint
         return StoredAnswer(fingerprint, record)
 
-    def _cut_at(self, record: Record, job: Job) -> int | None:
+    def _cut_at(self, record: Record, job: BatchItem) -> int | None:
         """The length of the context that may have cut the reply, as far as its record tells."""
         if "response" in record:
             body = record["response"]["body"]

@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Collection
 
-from fleetwing.cache.block import PRIMARY, SECONDARY
-from fleetwing.cache.lease import Lease, OutOfBlocks
+from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.matching import Match
-from fleetwing.cache.persistence import DiskTier
-from fleetwing.cache.pool import BlockPool
+from fleetwing.cache.pool import PRIMARY, SECONDARY, BlockPool
+from fleetwing.cache.tiers.disk import DiskTier
 
 
-def require_room(lease: Lease, match: Match, others: Collection[Lease]) -> None:
+def require_room(lease: SequenceBlocks, match: Match, others: Collection[SequenceBlocks]) -> None:
     """Raises unless the newcomer and all the others can reach their limits, in any order of steps.
 
     There are two upper bounds on the blocks held from now on, and either will do. What is held now plus
@@ -27,16 +26,18 @@ def require_room(lease: Lease, match: Match, others: Collection[Lease]) -> None:
             raise OutOfBlocks(f"{min(need, peak)} KV blocks are needed, and {max(spare, 0)} are to spare")
 
 
-def can_all_finish(pools: Collection[BlockPool], leases: Collection[Lease]) -> bool:
+def can_all_finish(pools: Collection[BlockPool], live: Collection[SequenceBlocks]) -> bool:
     """The same two bounds, for sequences that all hold their blocks already."""
     for pool in pools:
-        outlooks = [lease.outlook(pool.group) for lease in leases]
+        outlooks = [lease.outlook(pool.group) for lease in live]
         if sum(more for more, _ in outlooks) > pool.free and sum(most for _, most in outlooks) > pool.size:
             return False
     return True
 
 
-def take_match(lease: Lease, match: Match, disk: DiskTier | None, reuse: bool) -> Counter[str] | None:
+def take_match(
+    lease: SequenceBlocks, match: Match, disk: DiskTier | None, reuse: bool
+) -> Counter[str] | None:
     """Fills an empty lease, and counts its hits by tier. If a file is bad, leaves it empty and gives None."""
     # Everything is held before anything moves, so that making room for one block cannot evict another.
     held = [
@@ -68,15 +69,17 @@ def take_match(lease: Lease, match: Match, disk: DiskTier | None, reuse: bool) -
             hits["shipped"] += 1
         table.pad(full)
         blocks = table.pool.geometry.blocks
-        lease.stats.missed_blocks += blocks(len(lease.history.tokens)) - blocks(match.tokens)
+        lease.stats.missed_blocks += blocks(len(lease.hashes.tokens)) - blocks(match.tokens)
     lease.stats.reused_blocks = hits.total()
     lease.reused = lease.length = lease.computed = match.tokens
     return hits
 
 
-def _gather(lease: Lease, match: Match, disk: DiskTier | None, hits: Counter[str], reuse: bool) -> bool:
+def _gather(
+    lease: SequenceBlocks, match: Match, disk: DiskTier | None, hits: Counter[str], reuse: bool
+) -> bool:
     """Brings the matched full blocks into the primary pool and the tables, the secondary tier's first."""
-    history = lease.history
+    hashes = lease.hashes
     for table, matched in zip(lease.tables, match.blocks, strict=True):
         pool = table.pool
         for block in matched.values():
@@ -93,10 +96,10 @@ def _gather(lease: Lease, match: Match, disk: DiskTier | None, hits: Counter[str
                 table.put(index, pool.allocate_filled(match.shipment.block(pool.group, index)))
             else:
                 table.put(index, pool.allocate())
-                if not (disk and disk.load(pool.group, history.hash(index), table.slots[index])):
+                if not (disk and disk.load(pool.group, hashes.hash(index), table.slots[index])):
                     return False
-            loaded.append((index, history.key(index, match.tokens)))
+            loaded.append((index, hashes.key(index, match.tokens)))
         if reuse:
-            table.store(history, loaded, lease.worth)
+            table.store(hashes, loaded, lease.worth)
         hits["shipped" if match.shipment else "disk"] += len(loaded)
     return True

@@ -1,17 +1,233 @@
-"""The blocks of one group: who holds them, which are worth keeping, and at which level they are."""
+"""The record of one block, and how much it is worth keeping."""
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from heapq import heapify, heappop, heappush
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.cache.block import ORDINARY, PRIMARY, SECONDARY, Block, Worth
 from fleetwing.cache.capacity import Geometry
 from fleetwing.cache.events import BlocksRemoved, BlockUpdated, EventStream
-from fleetwing.cache.eviction import Deadlines, EvictionQueue
-from fleetwing.cache.keys import HASH_BYTES, hash_key
-from fleetwing.cache.tree import BlockTree
+from fleetwing.cache.hashing import CELL_BYTES, HASH_BYTES, hash_key, shared_tokens
+from fleetwing.params import Retention
+
+PRIMARY, SECONDARY = 0, 1
+
+
+class RetentionPriority(NamedTuple):
+    priority: int
+    seconds: float | None = None  # how long the priority lasts once the block is free
+
+
+DEFAULT_PRIORITY = RetentionPriority(35)
+
+
+@dataclass(slots=True, eq=False)
+class KVBlock:
+    """Private to its holders until it is stored in the tree. From then on it is never written."""
+
+    slot: int  # in the primary pool; meaningless at the secondary level
+    holders: int = 1
+    level: int = PRIMARY
+    key: bytes = b""  # empty unless stored, and so is the hash
+    hash: bytes = b""
+    parent: bytes = b""  # the hash of a block that must outlive this one, if there is one
+    worth: RetentionPriority = DEFAULT_PRIORITY
+    released: int = 0  # when it last became free, on a counter
+    data: NDArray[np.uint8] | None = None  # the exported contents, at the secondary level
+
+
+def requested_worth(
+    retention: Retention | None, position: int, prompt_length: int
+) -> RetentionPriority | None:
+    """What a request asks for the block that starts at `position`, if anything."""
+    if retention is None:
+        return None
+    if position >= prompt_length:
+        priority = retention.decode_priority
+        return None if priority is None else RetentionPriority(priority, retention.decode_seconds)
+    for span in retention.ranges:
+        if span.start <= position and (span.end is None or position < span.end):
+            return RetentionPriority(span.priority, span.seconds)
+    return None
+
+
+# MERGED: The stored blocks of one group, found by hash or by the longest run of leading tokens.
+
+
+_RUN_LIMIT = 512
+
+
+class SortedKeys:
+    """A sorted set, cut into short runs so that an insertion never shifts more than one of them."""
+
+    def __init__(self) -> None:
+        self._runs: list[list[bytes]] = [[]]  # only a lone run may be empty
+        self._fences: list[bytes] = []  # run i holds the keys in (fence i - 1, fence i]
+
+    def add(self, key: bytes) -> None:
+        index = bisect_left(self._fences, key)
+        run = self._runs[index]
+        insort(run, key)
+        if len(run) > _RUN_LIMIT:
+            half = len(run) // 2
+            self._runs[index : index + 1] = run[:half], run[half:]
+            self._fences.insert(index, run[half - 1])
+
+    def remove(self, key: bytes) -> None:
+        index = bisect_left(self._fences, key)
+        run = self._runs[index]
+        del run[bisect_left(run, key)]
+        if not run and self._fences:
+            del self._runs[index]
+            del self._fences[max(index - 1, 0)]
+
+    def around(self, key: bytes) -> tuple[bytes, bytes]:
+        """The last key below `key` and the first at or above it. Empty where there is none."""
+        runs = self._runs
+        index = bisect_left(self._fences, key)
+        run = runs[index]
+        at = bisect_left(run, key)
+        below = run[at - 1] if at else runs[index - 1][-1] if index else b""
+        above = run[at] if at < len(run) else runs[index + 1][0] if index + 1 < len(runs) else b""
+        return below, above
+
+
+class BlockTree:
+    """Blocks name their parents by hash, not by reference, so a window may leave gaps in a chain."""
+
+    def __init__(self) -> None:
+        self.by_hash: dict[bytes, KVBlock] = {}
+        self._keys = SortedKeys()
+
+    def add(self, block: KVBlock) -> None:
+        self.by_hash[block.hash] = block
+        self._keys.add(block.key)
+
+    def remove(self, block: KVBlock) -> None:
+        del self.by_hash[block.hash]
+        self._keys.remove(block.key)
+        block.key = block.hash = b""
+
+    def longest_match(self, key: bytes, *, whole: bool = False) -> tuple[int, KVBlock | None]:
+        """The sibling that shares most leading tokens with `key`, and how many.
+
+        With `whole`, only a sibling counts whose tokens are all shared.
+        """
+        tokens, best = max((shared_tokens(key, other), other) for other in self._keys.around(key))
+        if not whole:  # The best is always a neighbour in key order.
+            return (tokens, self.by_hash[hash_key(best)]) if tokens else (0, None)
+        for length in range(tokens, 0, -1):
+            if block := self.by_hash.get(hash_key(key[: HASH_BYTES + length * CELL_BYTES])):
+                return length, block
+        return 0, None
+
+    def relatives(self, key: bytes, *, whole: bool = False) -> tuple[KVBlock | None, KVBlock | None]:
+        """A sibling that holds only a start of `key`'s tokens, and one that holds them all.
+
+        With `whole`, the second must hold no more than those.
+        """
+        if whole:
+            _, block = self.longest_match(key, whole=True)
+            return (None, block) if block and block.key == key else (block, None)
+        below, above = self._keys.around(key)
+        return (
+            self.by_hash[hash_key(below)] if below and key.startswith(below) else None,
+            self.by_hash[hash_key(above)] if above.startswith(key) else None,
+        )
+
+
+# MERGED: Which free block goes next, and when a priority runs out.
+
+
+# Both heaps here delete lazily, and are rebuilt once stale entries outnumber live ones by this many.
+_STALE_ALLOWANCE = 64
+
+
+def _rank(block: KVBlock) -> int:
+    return block.worth.priority << 56 | block.released
+
+
+class EvictionQueue:
+    """The free stored blocks of one level. Leaves go first: the lowest priority, then the longest free.
+
+    Only free children shield a parent, so while the queue has any block it has a leaf.
+    A block's priority and release time must not change while it is queued.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[bytes, KVBlock] = {}
+        self._children: dict[bytes, int] = {}
+        self._leaves: dict[int, KVBlock] = {}  # by rank
+        self._heap: list[int] = []
+
+    def __len__(self) -> int:
+        return len(self._blocks)
+
+    def add(self, block: KVBlock) -> None:
+        self._blocks[block.hash] = block
+        if block.hash not in self._children:
+            self._add_leaf(block)
+        if block.parent:
+            self._children[block.parent] = self._children.get(block.parent, 0) + 1
+            if parent := self._blocks.get(block.parent):
+                self._leaves.pop(_rank(parent), None)
+
+    def remove(self, block: KVBlock) -> None:
+        del self._blocks[block.hash]
+        self._leaves.pop(_rank(block), None)
+        if not block.parent:
+            return
+        if siblings := self._children.pop(block.parent) - 1:
+            self._children[block.parent] = siblings
+        elif parent := self._blocks.get(block.parent):
+            self._add_leaf(parent)
+
+    def pop(self) -> KVBlock:
+        while (block := self._leaves.get(heappop(self._heap))) is None:
+            pass
+        self.remove(block)
+        return block
+
+    def _add_leaf(self, block: KVBlock) -> None:
+        rank = _rank(block)
+        self._leaves[rank] = block
+        heappush(self._heap, rank)
+        if len(self._heap) > 2 * len(self._leaves) + _STALE_ALLOWANCE:
+            self._heap = list(self._leaves)
+            heapify(self._heap)
+
+
+class Deadlines:
+    """The free blocks whose priority lasts only for a time."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, KVBlock] = {}  # by release time, which is unique
+        self._heap: list[tuple[float, int]] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks)
+
+    def add(self, block: KVBlock, deadline: float) -> None:
+        self._blocks[block.released] = block
+        heappush(self._heap, (deadline, block.released))
+        if len(self._heap) > 2 * len(self._blocks) + _STALE_ALLOWANCE:
+            self._heap = [entry for entry in self._heap if entry[1] in self._blocks]
+            heapify(self._heap)
+
+    def discard(self, block: KVBlock) -> None:
+        self._blocks.pop(block.released, None)
+
+    def pop_due(self, now: float) -> Iterator[KVBlock]:
+        while self._heap and self._heap[0][0] <= now:
+            if block := self._blocks.pop(heappop(self._heap)[1], None):
+                yield block
+
+
+# MERGED: The blocks of one group: who holds them, which are worth keeping, and at which level they are.
 
 
 class BlockMover(Protocol):
@@ -76,15 +292,15 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self._free[PRIMARY])
 
-    def allocate(self) -> Block:
-        return Block(self._take_slot())
+    def allocate(self) -> KVBlock:
+        return KVBlock(self._take_slot())
 
-    def allocate_filled(self, data: NDArray[np.uint8]) -> Block:
+    def allocate_filled(self, data: NDArray[np.uint8]) -> KVBlock:
         block = self.allocate()
         self._mover.import_blocks(self.group, [block.slot], data)
         return block
 
-    def allocate_copy(self, source: Block, tokens: int) -> Block:
+    def allocate_copy(self, source: KVBlock, tokens: int) -> KVBlock:
         """A private block that starts with the source's first tokens.
 
         A free source may itself be the victim. Its slot then has the tokens already, so a copy
@@ -98,13 +314,13 @@ class BlockPool:
             self._mover.copy_block(self.group, slot, block.slot, tokens)
         return block
 
-    def hold(self, block: Block) -> None:
+    def hold(self, block: KVBlock) -> None:
         if not block.holders:
             self._free[block.level].remove(block)
             self.deadlines.discard(block)
         block.holders += 1
 
-    def release(self, block: Block) -> None:
+    def release(self, block: KVBlock) -> None:
         block.holders -= 1
         if block.holders:
             return
@@ -118,8 +334,8 @@ class BlockPool:
             self.deadlines.add(block, self._clock() + block.worth.seconds)
 
     def store(
-        self, block: Block, index: int, key: bytes, worth: Worth | None, *, whole: bool
-    ) -> tuple[Block, bool]:
+        self, block: KVBlock, index: int, key: bytes, worth: RetentionPriority | None, *, whole: bool
+    ) -> tuple[KVBlock, bool]:
         """Offers an unshared block to the tree. Gives the block to hold now, and whether it is new there.
 
         Trading a duplicate for the original at once means that whoever holds a stored block also holds
@@ -134,7 +350,7 @@ class BlockPool:
                 self.onboard(existing)  # into the slot just given back
             self.set_worth(existing, worth)
             return existing, False
-        block.key, block.hash, block.worth = key, hash_key(key), worth or ORDINARY
+        block.key, block.hash, block.worth = key, hash_key(key), worth or DEFAULT_PRIORITY
         # Beyond the first window a block is of use without its ancestors, so it does not shield them.
         shields = index > 0 and not self.geometry.passed(index * self.geometry.block_tokens)
         block.parent = key[:HASH_BYTES] if shields else b""
@@ -145,7 +361,7 @@ class BlockPool:
             self._drop(shorter)
         return block, True
 
-    def set_worth(self, block: Block, worth: Worth | None) -> None:
+    def set_worth(self, block: KVBlock, worth: RetentionPriority | None) -> None:
         """For a stored block that is in no eviction queue. None leaves it as it is."""
         if worth is None:
             return
@@ -157,10 +373,10 @@ class BlockPool:
     def expire(self) -> None:
         for block in self.deadlines.pop_due(self._clock()):
             self._free[block.level].remove(block)
-            self.set_worth(block, ORDINARY)
+            self.set_worth(block, DEFAULT_PRIORITY)
             self._free[block.level].add(block)
 
-    def onboard(self, block: Block) -> None:
+    def onboard(self, block: KVBlock) -> None:
         """Brings a held block up to the primary level. The victim, if any, takes the place it leaves."""
         data = block.data
         assert data is not None
@@ -179,7 +395,7 @@ class BlockPool:
                 self._drop(victim)
         return self._blank.pop()
 
-    def _offload(self, block: Block) -> None:
+    def _offload(self, block: KVBlock) -> None:
         if self.secondary_used == self.secondary_size:
             self._drop(self._free[SECONDARY].pop())
         block.data = self._mover.export_blocks(self.group, [block.slot])
@@ -188,11 +404,11 @@ class BlockPool:
         self._set_level(block, SECONDARY)
         self._free[SECONDARY].add(block)
 
-    def _set_level(self, block: Block, level: int) -> None:
+    def _set_level(self, block: KVBlock, level: int) -> None:
         self.events.emit(BlockUpdated, group=self.group, hash=block.hash.hex(), level=(block.level, level))
         block.level = level
 
-    def _drop(self, block: Block) -> None:
+    def _drop(self, block: KVBlock) -> None:
         """Forgets a free block that is in no eviction queue."""
         self.events.emit(BlocksRemoved, group=self.group, hashes=(block.hash.hex(),))
         self.deadlines.discard(block)

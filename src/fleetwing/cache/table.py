@@ -2,12 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from fleetwing.backends.base import NO_BLOCK
-from fleetwing.cache.block import Block, Worth
+from fleetwing.backends.step import NO_BLOCK
 from fleetwing.cache.capacity import Geometry
 from fleetwing.cache.events import BlocksStored, StoredBlock
-from fleetwing.cache.keys import History, key_tokens
-from fleetwing.cache.pool import BlockPool
+from fleetwing.cache.hashing import TokenHashes, key_tokens
+from fleetwing.cache.pool import BlockPool, KVBlock, RetentionPriority
 
 
 class BlockTable:
@@ -16,10 +15,10 @@ class BlockTable:
     def __init__(self, pool: BlockPool, geometry: Geometry) -> None:
         self.pool = pool
         self.geometry = geometry  # the pool's, as it is for this sequence
-        self.blocks: dict[int, Block] = {}  # by index, rising; without those that the window has passed
+        self.blocks: dict[int, KVBlock] = {}  # by index, rising; without those that the window has passed
         self.slots: list[int] = []  # what the back end reads
 
-    def put(self, index: int, block: Block) -> None:
+    def put(self, index: int, block: KVBlock) -> None:
         self.blocks[index] = block
         self.pad(index + 1)
         self.slots[index] = block.slot
@@ -37,7 +36,7 @@ class BlockTable:
             return 0
         return self.geometry.blocks(new_length) - len(self.slots) + self.must_copy(length)
 
-    def grow(self, length: int, new_length: int) -> None:
+    def allocate_slots(self, length: int, new_length: int) -> None:
         pool = self.pool
         if self.must_copy(length):
             index, tokens = divmod(length, self.geometry.block_tokens)
@@ -69,7 +68,10 @@ class BlockTable:
         return twin
 
     def store(
-        self, history: History, keys: Iterable[tuple[int, bytes]], worth: Callable[[int], Worth | None]
+        self,
+        hashes: TokenHashes,
+        keys: Iterable[tuple[int, bytes]],
+        worth: Callable[[int], RetentionPriority | None],
     ) -> None:
         """Puts blocks into the tree under these keys, which come with their indices in rising order."""
         added: list[int] = []
@@ -77,24 +79,24 @@ class BlockTable:
             block = self.blocks[index]
             if block.hash:
                 continue
-            block, is_new = self.pool.store(block, index, key, worth(index), whole=history.whole_blocks)
+            block, is_new = self.pool.store(block, index, key, worth(index), whole=hashes.whole_blocks)
             self.put(index, block)
             if is_new:
                 if added and added[-1] != index - 1:
-                    self._announce(history, added)
+                    self._announce(hashes, added)
                     added = []
                 added.append(index)
-        self._announce(history, added)
+        self._announce(hashes, added)
 
-    def _announce(self, history: History, indices: list[int]) -> None:
+    def _announce(self, hashes: TokenHashes, indices: list[int]) -> None:
         if not indices or not self.pool.events.enabled:
             return
         blocks = (self.blocks[index] for index in indices)
         self.pool.events.emit(
             BlocksStored,
             group=self.pool.group,
-            parent=history.hash(indices[0] - 1).hex() if indices[0] else None,
-            adapter=history.adapter,
+            parent=hashes.hash(indices[0] - 1).hex() if indices[0] else None,
+            adapter=hashes.adapter,
             blocks=tuple(
                 StoredBlock(block.hash.hex(), key_tokens(block.key), block.level, block.worth.priority)
                 for block in blocks

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fleetwing.batch.decoding import read_stream, refuse_binary
+from fleetwing.batch.files import read_stream, refuse_binary
 from fleetwing.cli.flags import Debug, Model, RayAddress, with_engine_flags, with_split_flags
 from fleetwing.cli.launch import log
 from fleetwing.cli.wording import describe_error
@@ -20,7 +20,7 @@ from fleetwing.params import SamplingParams
 from fleetwing.results import Delta
 
 if TYPE_CHECKING:
-    from fleetwing.vision.reader import PictureReader
+    from fleetwing.frontend.vision.image_loader import ImageLoader
 
 _CLEAR = "/clear"
 _IMAGE = "/image"
@@ -83,7 +83,7 @@ def chat(
     opening: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     messages, attached = opening, image or []
     with LLM(model, **engine) as llm:
-        for turn in _typed_turns(llm._runtime.prompter.takes_images) if interactive else piped:
+        for turn in _typed_turns(llm._runtime.renderer.takes_images) if interactive else piped:
             if interactive and turn == _CLEAR:
                 messages, attached = opening, []
                 continue
@@ -94,7 +94,7 @@ def chat(
             try:
                 asked = [
                     *messages,
-                    {"role": "user", "content": _content(turn, paths, llm._runtime.prompter.reader)},
+                    {"role": "user", "content": _content(turn, paths, llm._runtime.renderer.reader)},
                 ]
                 reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking))
                 messages = [*asked, {"role": "assistant", "content": reply}]
@@ -117,7 +117,7 @@ def _typed_path(text: str) -> str:
     return text
 
 
-def _content(text: str, paths: list[str], reader: "PictureReader | None") -> str | list[dict[str, Any]]:
+def _content(text: str, paths: list[str], reader: "ImageLoader | None") -> str | list[dict[str, Any]]:
     """Pictures are read once, so later turns do not depend on their files."""
     if not paths:
         return text
@@ -125,10 +125,10 @@ def _content(text: str, paths: list[str], reader: "PictureReader | None") -> str
         raise RequestError(f"{_IMAGE} takes the path of a picture")
     if reader is None:
         raise RequestError(f"{paths[0]} is an image, but this model reads only text")
-    from fleetwing.frontend.images import picture_of
     from fleetwing.frontend.text.messages import ImagePart
+    from fleetwing.frontend.vision.image_loader import load_image_part
 
-    pictures = [picture_of(ImagePart(path, path, is_url=False), reader).result() for path in paths]
+    pictures = [load_image_part(ImagePart(path, path, is_url=False), reader).result() for path in paths]
     return [*({"type": "image", "image": picture} for picture in pictures), {"type": "text", "text": text}]
 
 

@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TextIO
 
-from fleetwing.batch.destination import Destination
+from fleetwing.batch.files import OutputFile
 from fleetwing.cli.launch import log
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 
 
-def console_beside(output: Destination | None) -> TextIO:
+def console_beside(output: OutputFile | None) -> TextIO:
     """When a command's output goes down a pipe, nothing else may."""
     return sys.stderr if output and output.is_stream and output.path != Path(os.devnull) else sys.stdout
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fleetwing import system
-from fleetwing.batch.errors import FileError
+from fleetwing.batch.files import FileError
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
@@ -46,7 +46,7 @@ def evaluate(
     **engine: Any,
 ) -> int:
     """Measure what each number format costs in quality, on your own text."""
-    from fleetwing.batch.corpus import read_passages
+    from fleetwing.batch.datasets import read_passages
     from fleetwing.frontend.text.tokenizer import Tokenizer
     from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks, scored_per_chunk
     from fleetwing.models import fetch_model, load_model

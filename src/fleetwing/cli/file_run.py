@@ -9,14 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from fleetwing.batch.adapters import bind_adapter
-from fleetwing.batch.destination import Destination
+from fleetwing.batch.files import OutputFile, sole_writer
 from fleetwing.batch.fingerprints import Setup, image_files
-from fleetwing.batch.jobs import Answer, DropIn, Job, Rejected, RequestFile
-from fleetwing.batch.ledger import Ledger
-from fleetwing.batch.lock import sole_writer
-from fleetwing.batch.outputs import is_from_edge_llm, read_output, read_report
-from fleetwing.batch.request_file import read_request_file
+from fleetwing.batch.formats import is_from_edge_llm, read_output, read_report, read_request_file
+from fleetwing.batch.items import BatchItem, DropInOptions, ItemError, ItemResult, RequestFile, bind_adapter
+from fleetwing.batch.journal import AnswerStore
 from fleetwing.cli import display
 from fleetwing.cli.launch import Terminated, log
 from fleetwing.cli.wording import as_flags
@@ -56,16 +53,16 @@ def run_file(run: FileRun) -> int:
         return _run_alone(run, output, profile_output)
 
 
-def _run_alone(run: FileRun, output: Destination, profile_output: Destination | None) -> int:
+def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | None) -> int:
     started = time.monotonic()
     adapters = run.config.adapters or {}
     flags = {"batch_size": run.batch_size, "max_generate_length": run.max_tokens}
-    drop_in = DropIn(tuple(key for key, value in flags.items() if value)) if run.is_drop_in else None
+    drop_in = DropInOptions(tuple(key for key, value in flags.items() if value)) if run.is_drop_in else None
     file = read_request_file(run.input, adapters, run.model, drop_in)
     _apply_overrides(run, file, adapters)
-    jobs = (entry for entry in file.entries if isinstance(entry, Job))
+    jobs = (entry for entry in file.entries if isinstance(entry, BatchItem))
     output.add_sources({path for job in jobs for path in image_files(job).values()})
-    ledger = Ledger(file, output, resume=run.resume, restart=run.restart, overwrite=run.overwrite)
+    ledger = AnswerStore(file, output, resume=run.resume, restart=run.restart, overwrite=run.overwrite)
     for side_file in ledger.side_files:
         side_file.refuse_if_same(Path(run.input), "input")
         if profile_output:
@@ -77,7 +74,7 @@ def _run_alone(run: FileRun, output: Destination, profile_output: Destination | 
         fetch_if_usable(run.model, run.config, is_here=run.cluster.ray_address is None), run.config
     )
     for index, entry in enumerate(file.entries):
-        if isinstance(entry, Rejected):
+        if isinstance(entry, ItemError):
             _settle(file, ledger, index, entry)
     try:
         profile = _answer(run, file, ledger, setup)
@@ -108,7 +105,7 @@ def _run_alone(run: FileRun, output: Destination, profile_output: Destination | 
     return 1 if ledger.failures else 0
 
 
-def _destinations(run: FileRun) -> tuple[Destination, Destination | None]:
+def _destinations(run: FileRun) -> tuple[OutputFile, OutputFile | None]:
     def is_output(path: Path) -> bool:
         # Edge-LLM's scripts use one path run after run.
         return read_output(path) is not None or (run.is_drop_in and is_from_edge_llm(path))
@@ -119,13 +116,13 @@ def _destinations(run: FileRun) -> tuple[Destination, Destination | None]:
         return version in _PROFILE_VERSIONS and not _PROFILE_KEYS.isdisjoint(report)
 
     source = Path(run.input)
-    output = Destination(run.output, [source])
+    output = OutputFile(run.output, [source])
     output.refuse_if_same(source, "input")
     if not (run.overwrite or run.resume):  # To resume, the ledger reads it anyway.
         output.refuse_unless(is_output, "an output of ours")
     if run.profile_output is None:
         return output, None
-    profile = Destination(run.profile_output, [source])
+    profile = OutputFile(run.profile_output, [source])
     profile.refuse_if_same(source, "input")
     profile.refuse_if_same(output.path, "output")
     if not run.overwrite:
@@ -136,7 +133,7 @@ def _destinations(run: FileRun) -> tuple[Destination, Destination | None]:
 def _apply_overrides(run: FileRun, file: RequestFile, adapters: Mapping[str, Path]) -> None:
     file.batch_size = run.batch_size or file.batch_size
     for index, entry in enumerate(file.entries):
-        if isinstance(entry, Rejected):
+        if isinstance(entry, ItemError):
             continue
         if run.max_tokens is not None:
             least = min(entry.params.min_tokens, run.max_tokens)
@@ -151,15 +148,15 @@ def _note_what_is_unread(file: RequestFile, model: str) -> None:
         log.warning("the file asks for %s, but %s answers; --model chooses", display.listing(others), model)
 
 
-def _answer(run: FileRun, file: RequestFile, ledger: Ledger, setup: Setup) -> dict[str, Any]:
+def _answer(run: FileRun, file: RequestFile, ledger: AnswerStore, setup: Setup) -> dict[str, Any]:
     """Settles every job, and gives the profile if any had to run."""
     total = len(file.entries)
     if len(ledger.failures) == total:
         ledger.begin(None)
         return {}
 
-    from fleetwing.batch.runner import Runner
-    from fleetwing.engine.profile import Profile
+    from fleetwing.batch.runner import BatchRunner
+    from fleetwing.engine.stats import Profile
     from fleetwing.frontend.runtime import Runtime
 
     # With as many again in its queue, the engine never waits for this thread to tokenize.
@@ -180,7 +177,7 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, setup: Setup) -> di
         else:
             runtime = stack.enter_context(closing(Runtime(run.model, config)))
             has_tiers = config.kv_cache_dir or config.kv_host_memory  # They ask for reuse.
-            runner = Runner(
+            runner = BatchRunner(
                 runtime, run.model, concurrency, reuses_only_pins=run.is_drop_in and not has_tiers
             )
             jobs = ledger.begin(runner.setup)
@@ -203,10 +200,10 @@ def _answer(run: FileRun, file: RequestFile, ledger: Ledger, setup: Setup) -> di
         return profile()
 
 
-def _settle(file: RequestFile, ledger: Ledger, index: int, outcome: Answer | Rejected) -> None:
+def _settle(file: RequestFile, ledger: AnswerStore, index: int, outcome: ItemResult | ItemError) -> None:
     ledger.settle(index, outcome)
     label = file.label(index)
-    if isinstance(outcome, Answer):
+    if isinstance(outcome, ItemResult):
         result = outcome.result
         generated = sum(len(output.token_ids) for output in result.outputs)
         sizes = len(result.prompt_token_ids), result.num_cached_tokens, generated
@@ -216,7 +213,7 @@ def _settle(file: RequestFile, ledger: Ledger, index: int, outcome: Answer | Rej
         log.error("%s", as_flags(outcome.error if is_labelled else f"{label}: {outcome.error}"))
 
 
-def _print_totals(run: FileRun, ledger: Ledger, seconds: float, console: TextIO) -> None:
+def _print_totals(run: FileRun, ledger: AnswerStore, seconds: float, console: TextIO) -> None:
     answered, failed = len(ledger.answers), len(ledger.failures)
     totals = f"Answered {answered:,} of {answered + failed:,} in {seconds:.1f} s"
     if ledger.kept:

@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fleetwing.batch.destination import Destination
-from fleetwing.batch.errors import FileError
+from fleetwing.batch.files import FileError, OutputFile
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, Overwrite, with_engine_flags_for
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
@@ -39,13 +38,13 @@ def reduce_vocab(
     **engine: Any,
 ) -> int:
     """Choose the tokens that a model may write, which shrinks its output head."""
-    from fleetwing.batch.corpus import read_passages
+    from fleetwing.batch.datasets import read_passages
     from fleetwing.measure.token_usage import TokenUsage
     from fleetwing.models import fetch_model
     from fleetwing.sources.vocab_map import VOCAB_MAP_FILE, is_own_vocab_map, write_vocab_map
 
     is_folder = os.path.isdir(output) or output.endswith(("/", os.sep))  # noqa: PTH112 - it never raises
-    destination = Destination(str(Path(output, VOCAB_MAP_FILE)) if is_folder else output, corpus)
+    destination = OutputFile(str(Path(output, VOCAB_MAP_FILE)) if is_folder else output, corpus)
     for path in corpus:
         destination.refuse_if_same(path, "corpus")
     if not overwrite:

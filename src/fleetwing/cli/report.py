@@ -7,7 +7,7 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
-from fleetwing.batch.destination import Destination
+from fleetwing.batch.files import OutputFile
 
 JsonPath = Annotated[
     str | None, typer.Option("--json", metavar="OUT", help="Also write the figures as JSON.")
@@ -16,15 +16,15 @@ JsonPath = Annotated[
 
 def json_destination(
     name: str, format: str, version: int, *, overwrite: bool, sources: Sequence[Path] = ()
-) -> Destination:
+) -> OutputFile:
     """Where `write_json` may write a report of this format."""
-    from fleetwing.batch.outputs import read_report
+    from fleetwing.batch.formats import read_report
 
     def is_same_kind(path: Path) -> bool:
         report = read_report(path)
         return report.get("format") == format and report.get("version") in range(1, version + 1)
 
-    output = Destination(name, sources)
+    output = OutputFile(name, sources)
     for source in sources:
         output.refuse_if_same(source, "input")
     if not overwrite:
@@ -32,7 +32,7 @@ def json_destination(
     return output
 
 
-def write_json(output: Destination, format: str, version: int, figures: dict[str, Any]) -> None:
+def write_json(output: OutputFile, format: str, version: int, figures: dict[str, Any]) -> None:
     from fleetwing import __version__
 
     document = {"format": format, "version": version, "fleetwing": __version__, **figures}

@@ -111,10 +111,10 @@ def serve(
         router=router,
         ray_address=ray_address,
     )
-    from fleetwing.server import running
+    from fleetwing.server import launcher as running
 
     if cluster.roles:
-        from fleetwing.cluster.serving.front import ClusterService
+        from fleetwing.cluster.runtime import FleetService
 
-        return 0 if running.serve(model, settings, config, partial(ClusterService, cluster=cluster)) else 1
+        return 0 if running.serve(model, settings, config, partial(FleetService, cluster=cluster)) else 1
     return 0 if running.serve(model, settings, config) else 1

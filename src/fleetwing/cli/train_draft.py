@@ -6,8 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fleetwing.batch.destination import Destination
-from fleetwing.batch.errors import explained
+from fleetwing.batch.files import OutputFile, explained
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, Model, with_engine_flags_for
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
@@ -39,13 +38,13 @@ def train_draft(
         raise ConfigError("--resume and --restart are opposites; give one")
     if not find_spec("torch"):
         raise ConfigError("train-draft needs PyTorch: pip install 'fleetwing[train]'")
-    from fleetwing.batch.lock import sole_writer
+    from fleetwing.batch.files import sole_writer
     from fleetwing.training.prompts import read_prompt_files
 
     asked = read_prompt_files(prompts)
     with explained(f"cannot make the folder {output}", "fix that or choose another"):
         output.mkdir(parents=True, exist_ok=True)
-    with sole_writer(Destination(str(output / "model.safetensors"))):
+    with sole_writer(OutputFile(str(output / "model.safetensors"))):
         from fleetwing.training.run import Recipe, train
 
         recipe = Recipe(max_tokens, epochs, depth, vocab_size)

@@ -11,7 +11,7 @@ START_SECONDS = 180.0  # for the processes alone; their models may take as long 
 _GRAIN = 1000  # Ray counts resources in steps of a ten-thousandth, so a coarser share is sure to fit.
 
 
-class Share(NamedTuple):
+class ResourceShare(NamedTuple):
     cpus: float
     gpus: float
 
@@ -22,7 +22,7 @@ def largest_share(nodes: Sequence[float], replicas: int) -> float:
     return math.floor(shares[replicas - 1] * _GRAIN) / _GRAIN if shares else 0.0
 
 
-def share_of_cluster(replicas: int, options: Mapping[str, Any]) -> Share:
+def share_of_cluster(replicas: int, options: Mapping[str, Any]) -> ResourceShare:
     """An equal part of what is free, or no more than `threads`. A GPU is shared only if there are too few."""
     nodes = list(_free_resources().values())
     gpus = 0.0
@@ -41,14 +41,14 @@ def share_of_cluster(replicas: int, options: Mapping[str, Any]) -> Share:
     if not cpus:
         raise ConfigError("The Ray cluster has no free processor for the replicas")
     # With one core each, the GPUs alone decide where replicas go.
-    return Share(min(cpus, options.get("threads") or (1 if gpus else cpus)), gpus)
+    return ResourceShare(min(cpus, options.get("threads") or (1 if gpus else cpus)), gpus)
 
 
-def place_cloud(address: str | None, threads: int | None, needs_card: bool = False) -> dict[str, Any]:
+def place_cloud(address: str | None, threads: int | None, needs_gpu: bool = False) -> dict[str, Any]:
     """The options of its actor. On a cluster that is named, it runs on any node but this one."""
     import ray
 
-    card = {"num_gpus": 1} if needs_card else {}
+    card = {"num_gpus": 1} if needs_gpu else {}
     if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
         # Replicas start together. If each one's cloud took what looked free, the others' would wait for ever.
         return {"num_cpus": 0, "scheduling_strategy": "SPREAD", **card}
@@ -59,18 +59,18 @@ def place_cloud(address: str | None, threads: int | None, needs_card: bool = Fal
         labels["ray.io/node-id"] = f"!{here}"
         if not nodes:
             raise ConfigError(f"The Ray cluster at {address} has no other node to be the cloud")
-    fitting = [node for node in nodes.values() if node.get("GPU", 0.0) >= needs_card]
+    fitting = [node for node in nodes.values() if node.get("GPU", 0.0) >= needs_gpu]
     if not fitting:
         raise ConfigError(
             'cloud_device is "cuda", but Ray has no free GPU for the cloud. `ray status` lists them, and '
             "`ray start --num-gpus 1` declares one that Ray does not find by itself"
         )
     free = max(node.get("CPU", 0.0) for node in fitting)
-    threads = 1 if needs_card else threads
+    threads = 1 if needs_gpu else threads
     return {"num_cpus": int(min(free, threads or free)), "label_selector": labels, **card}
 
 
-def threads_for(share: Share) -> int:
+def threads_for(share: ResourceShare) -> int:
     """On the replica's node. Ray counts logical processors, and threads are best counted in cores."""
     import ray
 

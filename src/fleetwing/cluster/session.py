@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
-from fleetwing.cluster import overrides
+from fleetwing.cluster import ray_patches as overrides
 from fleetwing.errors import ConfigError
 
 # For any node that we start. Ray's own processes read these, and inherit them from us.

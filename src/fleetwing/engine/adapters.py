@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from fleetwing.backends.base import Backend
+from fleetwing.backends.step import ModelRunner
 from fleetwing.engine.request import AdapterHandle
 from fleetwing.errors import format_size
 from fleetwing.sources.adapters import Adapter
@@ -16,15 +16,15 @@ _BYTES_PER_WEIGHT = 2  # as back ends hold an adapter
 class AdapterSlots:
     """Counts references, of which the load itself is one. Only the engine's thread calls it."""
 
-    def __init__(self, backend: Backend, spare_bytes: int) -> None:
-        self._backend = backend
+    def __init__(self, runner: ModelRunner, spare_bytes: int) -> None:
+        self._runner = runner
         self._spare_bytes = spare_bytes
         self._sizes: dict[AdapterHandle, int] = {}
         self._references: Counter[AdapterHandle] = Counter()
         self._loaded: set[AdapterHandle] = set()
 
     def load(self, adapter: Adapter) -> AdapterHandle:
-        handle = AdapterHandle(self._backend.load_adapter(adapter), adapter.digest, frozenset(adapter.layers))
+        handle = AdapterHandle(self._runner.load_adapter(adapter), adapter.digest, frozenset(adapter.layers))
         self._references[handle] = 1
         self._loaded.add(handle)
         before = sum(self._sizes.values())
@@ -54,4 +54,4 @@ class AdapterSlots:
         self._references[handle] -= 1
         if not self._references[handle]:
             del self._references[handle], self._sizes[handle]
-            self._backend.unload_adapter(handle.slot)
+            self._runner.unload_adapter(handle.slot)

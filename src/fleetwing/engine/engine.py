@@ -1,56 +1,212 @@
-"""Puts an engine together, and offers the calls that any thread may make on it."""
+"""The engine's thread. Only it touches the roster, the cache and the back ends.
+
+Other threads post it commands, which it runs between steps.
+"""
 
 import itertools
+import logging
+import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
 
-from fleetwing.backends.base import BLOCK_TOKENS, Backend, Step, StepHandle
-from fleetwing.cache.disk import BlockFolder
-from fleetwing.cache.events import CacheEvent
-from fleetwing.cache.manager import KVCache
-from fleetwing.cache.persistence import DiskTier
-from fleetwing.cache.shipment import Shipment
-from fleetwing.cache.stats import CacheStats
+from fleetwing.backends.step import BLOCK_TOKENS, BlocksLost, ModelRunner, Step, StepHandle
+from fleetwing.cache.coordinator import KVCacheCoordinator
+from fleetwing.cache.events import CacheEvent, CacheStats
+from fleetwing.cache.tiers.disk import BlockFolder, DiskTier
+from fleetwing.cache.tiers.transfer import KVTransfer
 from fleetwing.config import EngineConfig
 from fleetwing.engine.adapters import AdapterSlots
-from fleetwing.engine.beams import BeamSearch
-from fleetwing.engine.choices import Choice, NoAnswer
-from fleetwing.engine.encoder_runs import EncoderRuns
-from fleetwing.engine.encoding import Encoder
-from fleetwing.engine.loop import Loop
+from fleetwing.engine.core import EngineCore, StepRecorder
+from fleetwing.engine.cost_model import CostModel
+from fleetwing.engine.encoder import EncoderRunner, EncoderScheduler
 from fleetwing.engine.memory import MemoryPlan, plan_memory
-from fleetwing.engine.meter import Meter
 from fleetwing.engine.pins import Pin, PinListener
 from fleetwing.engine.policy import choose_policy
-from fleetwing.engine.predictor import StepPredictor
-from fleetwing.engine.profile import Profile
-from fleetwing.engine.request import AdapterHandle, EngineStatus, Listener, TokenRequest
-from fleetwing.engine.roster import Roster
-from fleetwing.engine.rules import Rules
+from fleetwing.engine.queues import RequestQueues
+from fleetwing.engine.request import AdapterHandle, EngineRequest, EngineStatus, Listener
 from fleetwing.engine.scheduler import Scheduler
-from fleetwing.engine.sequence import Decoder, Sequence
-from fleetwing.engine.stepping import Stepper
-from fleetwing.engine.task import Task
-from fleetwing.engine.verification import Verifier
+from fleetwing.engine.sequence import DecodeStrategy, Sequence, SequenceGroup
+from fleetwing.engine.stats import Profile
+from fleetwing.engine.strategies.beam_search import BeamSearch
+from fleetwing.engine.strategies.rules import DecodeRules
+from fleetwing.engine.strategies.sampling import PrefillOnlyStrategy, SamplingStrategy
+from fleetwing.engine.verifier import Verifier
+from fleetwing.errors import EngineError
 from fleetwing.ir.program import Graph
-from fleetwing.models.media import Media
+from fleetwing.models.media import MediaSpan
 from fleetwing.sources.adapters import Adapter
 from fleetwing.speculation.speculator import Speculator
+
+logger = logging.getLogger("fleetwing")
+
+_DISK_POLL_SECONDS = 0.005  # how often an otherwise idle engine feeds the disk, while blocks wait for it
+
+T = TypeVar("T")
+
+
+class EngineLoop:
+    """Runs from the moment it is made, and closes the back ends when it stops."""
+
+    def __init__(
+        self,
+        roster: RequestQueues,
+        core: EngineCore,
+        cache: KVCacheCoordinator,
+        backends: list[ModelRunner],
+        clock: Callable[[], float],
+    ) -> None:
+        self._queues = roster
+        self._core = core
+        self._cache = cache
+        self._runners = backends
+        self._clock = clock
+        self._submitted = self._received = 0
+        self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        # Once `stopped` is set, under this lock, no command that needs an answer is posted.
+        # It is reentrant because a finalizer may call `close` on a thread that is inside `submit`.
+        self._gate = threading.RLock()
+        self.stopped: str | None = None
+        self.failure: str | None = None
+        self._thread = threading.Thread(target=self._run, name="fleetwing-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def unreceived(self) -> int:
+        """How many requests are still among the commands."""
+        return self._submitted - self._received
+
+    def enqueue(self, sequences: list[Sequence]) -> None:
+        with self._gate:
+            if not self.post(lambda: self._receive(sequences)):
+                raise EngineError(self.stopped)
+            self._submitted += len(sequences)
+
+    def cancel(self, id: int) -> None:
+        if not self.stopped:
+            self._commands.put(lambda: self._queues.cancel(id))
+
+    def post(self, command: Callable[[], object]) -> bool:
+        with self._gate:
+            if self.stopped:
+                return False
+            self._commands.put(command)
+            return True
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Does the work between steps, and waits for its result or its exception."""
+        done: Future[T] = Future()
+
+        def command() -> None:
+            try:
+                if self.stopped:
+                    raise EngineError(self.stopped)
+                done.set_result(work())
+            except Exception as error:
+                done.set_exception(error)
+
+        if threading.current_thread() is self._thread:
+            command()
+        elif not self.post(command):
+            raise EngineError(self.stopped)
+        return done.result()
+
+    def catch_up(self) -> None:
+        """Waits until the commands posted so far have run."""
+        done = threading.Event()
+        if threading.current_thread() is not self._thread and self.post(done.set):
+            done.wait()
+
+    def close(self) -> None:
+        with self._gate:
+            self.stopped = self.stopped or "The engine is closed"
+        self._commands.put(lambda: None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _receive(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            self._received += 1
+            if self.failure:
+                sequence.task.refuse(self.failure, self._clock())
+            else:
+                self._queues.add(sequence)
+
+    def _run(self) -> None:
+        with ExitStack() as cleanup:
+            for runner in self._runners:
+                cleanup.callback(runner.close)
+            cleanup.callback(self._core.close)
+            cleanup.callback(self._cache.events.close)
+            if disk := self._cache.disk:
+                cleanup.callback(disk.close)
+            try:
+                self._turn_until_stopped()
+                self._cancel_all()
+                if disk:
+                    with suppress(BlocksLost):
+                        disk.flush()
+            except BaseException as error:
+                logger.exception("The engine failed")
+                self._fail_all(f"The engine failed: {type(error).__name__}: {error}")
+
+    def _turn_until_stopped(self) -> None:
+        roster, core, cache, commands = self._queues, self._core, self._cache, self._commands
+        while not self.stopped:
+            if not commands.empty():
+                commands.get()()
+                continue
+            try:
+                cache.refresh()
+                if roster.tasks or core.in_flight:
+                    core.step()
+                else:
+                    self._sleep()
+            except BlocksLost as loss:
+                core.start_over(loss)
+
+    def _sleep(self) -> None:
+        disk = self._cache.disk
+        try:
+            command = self._commands.get(timeout=_DISK_POLL_SECONDS if disk and disk.backlog else None)
+        except Empty:
+            return
+        command()
+
+    def _cancel_all(self) -> None:
+        self._run_last_commands()
+        for id in [*self._queues.tasks, *self._queues.pinned]:
+            self._queues.cancel(id)
+
+    def _fail_all(self, message: str) -> None:
+        """The cache's state is now unknown, so nothing may touch it."""
+        with self._gate:
+            self.stopped = self.failure = message
+        self._queues.abandon(message)
+        self._run_last_commands()
+
+    def _run_last_commands(self) -> None:
+        while not self._commands.empty():
+            self._commands.get()()
+
+
+# MERGED: Puts an engine together, and offers the calls that any thread may make on it.
+
 
 DEFAULT_DISK_BYTES = 4 << 30
 
 
-def _open_cache(plan: MemoryPlan, backend: Backend, config: EngineConfig) -> KVCache:
+def _open_cache(plan: MemoryPlan, runner: ModelRunner, config: EngineConfig) -> KVCacheCoordinator:
     disk = None
     if config.kv_cache_dir is not None:
         folder = BlockFolder(config.kv_cache_dir, config.kv_disk_size or DEFAULT_DISK_BYTES)
-        disk = DiskTier(folder, backend)
-    cache = KVCache(
+        disk = DiskTier(folder, runner)
+    cache = KVCacheCoordinator(
         plan.groups,
-        backend,
+        runner,
         block_tokens=BLOCK_TOKENS,
         step_tokens=config.max_step_tokens,
         reuse=config.prefix_caching,
@@ -61,17 +217,17 @@ def _open_cache(plan: MemoryPlan, backend: Backend, config: EngineConfig) -> KVC
     return cache
 
 
-def _first_sequence(task: Task, clock: Callable[[], float]) -> Sequence:
+def _first_sequence(task: SequenceGroup, clock: Callable[[], float]) -> Sequence:
     request = task.request
-    decoder: Decoder
+    strategy: DecodeStrategy
     if not request.max_tokens:
-        decoder = NoAnswer()
+        strategy = PrefillOnlyStrategy()
     elif request.beam_width:
-        decoder = BeamSearch(request).first_beam(Rules(request, clock))
+        strategy = BeamSearch(request).first_beam(DecodeRules(request, clock))
     else:
-        decoder = Choice(request, Rules(request, clock))
-    history = request.history(task.layout.extra_ids if task.layout else ())
-    sequence = Sequence(task.id, task, history, decoder)
+        strategy = SamplingStrategy(request, DecodeRules(request, clock))
+    hashes = request.hashes(task.layout.extra_ids if task.layout else ())
+    sequence = Sequence(task.id, task, hashes, strategy)
     if request.prompt_logprobs is not None:
         sequence.unscored = len(request.prompt) - request.source_length - 1
     return sequence
@@ -82,66 +238,66 @@ class Engine:
 
     def __init__(
         self,
-        backend: Backend,
+        runner: ModelRunner,
         config: EngineConfig,
         trained_context: int,
         clock: Callable[[], float] = time.perf_counter,
         speculator: Speculator | None = None,
         encoder: Graph | None = None,
         pipelined: bool = False,
-        largest_piece: int = 0,
+        largest_span: int = 0,
         vocab_size: int = 0,
     ) -> None:
         draft = speculator.draft if speculator else None
-        drafting = draft.backend if draft else None
+        drafting = draft.runner if draft else None
         plan = plan_memory(
-            backend, config, trained_context, drafting, encoder, largest_piece, vocab_size=vocab_size
+            runner, config, trained_context, drafting, encoder, largest_span, vocab_size=vocab_size
         )
         if draft:
             draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
-        backend.allocate_kv([group.blocks for group in plan.groups])
+        runner.allocate_kv([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
         self.picture_bytes = plan.picture_bytes
         self.prompt_chars = plan.prompt_chars
-        self._backend = backend
-        self._cache = cache = _open_cache(plan, backend, config)
+        self._runner = runner
+        self._cache = cache = _open_cache(plan, runner, config)
         self._clock = clock
         self._ids, self._calls = itertools.count(), itertools.count()
-        self._adapters = AdapterSlots(backend, plan.spare_bytes)
-        self._roster = roster = Roster(
+        self._adapters = AdapterSlots(runner, plan.spare_bytes)
+        self._queues = roster = RequestQueues(
             cache, self._adapters, self._ids, clock, reserves=config.admission == "reserve"
         )
-        self._predictor = StepPredictor(backend.kv_groups, backend.weight_bytes)
-        self._meter = Meter(self._predictor, clock(), has_draft=draft is not None)
-        policy = choose_policy(config, self._predictor, clock, overlaps=backend.overlaps)
+        self._cost_model = CostModel(runner.kv_groups, runner.weight_bytes)
+        self._recorder = StepRecorder(self._cost_model, clock(), has_draft=draft is not None)
+        policy = choose_policy(config, self._cost_model, clock, overlaps=runner.overlaps)
         # In a pipeline a step that needs the last one's token could not start any sooner.
-        runs_ahead = backend.overlaps and not pipelined
+        runs_ahead = runner.overlaps and not pipelined
         verifier = None
         if speculator:
-            verifier = Verifier(speculator, cache, backend, config.max_step_tokens, rests=runs_ahead)
-        runs = EncoderRuns(backend, self._adapters, clock)
-        self._stepper = Stepper(
+            verifier = Verifier(speculator, cache, runner, config.max_step_tokens, rests=runs_ahead)
+        runs = EncoderRunner(runner, self._adapters, clock)
+        self._core = EngineCore(
             Scheduler(roster, cache, config, policy, pipelined=pipelined),
             roster,
             cache,
-            backend,
-            self._meter,
+            runner,
+            self._recorder,
             clock,
             verifier=verifier,
-            encoder=Encoder(encoder, backend, roster, cache, plan, runs) if encoder else None,
+            encoder=EncoderScheduler(encoder, runner, roster, cache, plan, runs) if encoder else None,
             runs_ahead=runs_ahead,
         )
-        backends = [backend, draft.backend] if draft else [backend]
-        self._loop = Loop(roster, self._stepper, cache, backends, clock)
+        backends = [runner, draft.runner] if draft else [runner]
+        self._loop = EngineLoop(roster, self._core, cache, backends, clock)
 
-    def submit(self, requests: list[tuple[TokenRequest, Listener]], *, pinning: bool = False) -> list[int]:
+    def submit(self, requests: list[tuple[EngineRequest, Listener]], *, pinning: bool = False) -> list[int]:
         """Queues the requests together and gives their ids. The caller has checked tokens and lengths.
 
         With `pinning` each draws one token at most, and holds its prompt until `export` or `cancel`.
         """
         now, call = self._clock(), next(self._calls)
         tasks = [
-            Task(next(self._ids), request.call or call, request, listener, now, is_pin=pinning)
+            SequenceGroup(next(self._ids), request.call or call, request, listener, now, is_pin=pinning)
             for request, listener in requests
         ]
         self._enqueue(tasks)
@@ -157,19 +313,19 @@ class Engine:
         cache_salt: str | None,
         adapter: AdapterHandle | None = None,
         *,
-        media: tuple[Media, ...] = (),
+        media: tuple[MediaSpan, ...] = (),
         source_length: int = 0,
     ) -> Future[Pin]:
         """Computes a prefix and holds it. One that cannot be held logs a warning and has no tokens."""
         id = next(self._ids)
-        pin = Pin(len(prompt), lambda: id in self._roster.pinned, lambda: self._unpin(id))
+        pin = Pin(len(prompt), lambda: id in self._queues.pinned, lambda: self._unpin(id))
         listener = PinListener(pin, lambda: self._loop.stopped)
         if not self._cache.reuse:
             listener.settle("prefix_caching is off")
         elif not 0 < len(prompt) <= self.max_model_len:
             listener.settle(f"it has {len(prompt)} tokens, and max_model_len is {self.max_model_len}")
         else:
-            request = TokenRequest(
+            request = EngineRequest(
                 prompt=prompt,
                 max_tokens=0,
                 media=media,
@@ -177,22 +333,24 @@ class Engine:
                 cache_salt=cache_salt,
                 adapter=adapter,
             )
-            self._enqueue([Task(id, next(self._calls), request, listener, self._clock(), is_pin=True)])
+            self._enqueue(
+                [SequenceGroup(id, next(self._calls), request, listener, self._clock(), is_pin=True)]
+            )
         return listener.future
 
     def load_adapter(self, adapter: Adapter) -> AdapterHandle:
         """Waits for the step under way. If the back end refuses the adapter, that is raised here."""
         return self._loop.call(lambda: self._adapters.load(adapter))
 
-    def export(self, id: int, skip: int = 0) -> Shipment | None:
-        """Copies a pinned prompt, as in `Shipment.of`, and unpins it. None if it is pinned no longer."""
+    def export(self, id: int, skip: int = 0) -> KVTransfer | None:
+        """Copies a pinned prompt, as in `KVTransfer.of`, and unpins it. None if it is pinned no longer."""
 
-        def export() -> Shipment | None:
-            pin = self._roster.pinned.get(id)
+        def export() -> KVTransfer | None:
+            pin = self._queues.pinned.get(id)
             try:
-                return Shipment.of(pin.lease, self._backend, skip) if pin else None
+                return KVTransfer.of(pin.blocks, self._runner, skip) if pin else None
             finally:
-                self._roster.cancel(id)
+                self._queues.cancel(id)
 
         return self._loop.call(export)
 
@@ -206,29 +364,29 @@ class Engine:
         self._loop.post(unload)
 
     @property
-    def backend(self) -> Backend:
+    def runner(self) -> ModelRunner:
         """For measuring. Call it only while the engine is idle, or from a stand-in."""
-        return self._backend
+        return self._runner
 
     @contextmanager
     def steps_through(self, stand_in: Callable[[Step], StepHandle]) -> Iterator[None]:
         """Meanwhile steps go to `stand_in`, on the engine's thread, and not to the back end."""
-        self._stepper.stand_in = stand_in
+        self._core.stand_in = stand_in
         try:
             yield
         finally:
-            self._stepper.stand_in = None
+            self._core.stand_in = None
 
     def status(self) -> EngineStatus:
-        running = len({sequence.task for sequence in self._roster.running.copy()})
-        batch_sizes = dict(self._meter.batch_sizes)
+        running = len({sequence.task for sequence in self._queues.running.copy()})
+        batch_sizes = dict(self._recorder.batch_sizes)
         return EngineStatus(
-            waiting=max(self._loop.unreceived + len(self._roster.tasks) - running, 0),
+            waiting=max(self._loop.unreceived + len(self._queues.tasks) - running, 0),
             running=running,
             failure=self._loop.failure,
             steps=sum(batch_sizes.values()),
             batch_sizes=batch_sizes,
-            predictor_error=self._predictor.error,
+            predictor_error=self._cost_model.error,
         )
 
     def profile(self) -> dict[str, Any]:
@@ -238,10 +396,10 @@ class Engine:
         return self._current_profile().counts()
 
     def reset_profile(self) -> None:
-        self._meter.reset_profile()
+        self._recorder.reset_profile()
 
     def cache_stats(self) -> CacheStats:
-        return self._cache.stats(self._roster.preemptions)
+        return self._cache.stats(self._queues.preemptions)
 
     def cache_events(self, timeout: float | None) -> list[CacheEvent]:
         return self._cache.events.read(timeout)
@@ -251,17 +409,17 @@ class Engine:
         self._loop.close()
 
     def _current_profile(self) -> Profile:
-        profile = self._meter.profile
-        if card := self._backend.device_memory:
-            profile.peak_gpu_bytes = card.peak()
-            profile.gpu_has_own_memory = not card.is_shared
+        profile = self._recorder.profile
+        if gpu := self._runner.device_memory:
+            profile.peak_gpu_bytes = gpu.peak()
+            profile.gpu_has_own_memory = not gpu.is_shared
         return profile
 
-    def _enqueue(self, tasks: list[Task]) -> None:
+    def _enqueue(self, tasks: list[SequenceGroup]) -> None:
         sequences = [_first_sequence(task, self._clock) for task in tasks]
         for sequence in sequences:
             if shipment := sequence.task.request.shipment:
-                shipment.check(self._backend, sequence.history, BLOCK_TOKENS)
+                shipment.check(self._runner, sequence.hashes, BLOCK_TOKENS)
         self._loop.enqueue(sequences)
 
     def _unpin(self, id: int) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fleetwing import system
-from fleetwing.backends.base import BLOCK_TOKENS, Backend, KVGroup, widest
+from fleetwing.backends.step import BLOCK_TOKENS, KVGroup, ModelRunner, widest_group
 from fleetwing.cache.capacity import Geometry, apportion
-from fleetwing.cache.disk import QUEUE_BYTES, least_size_cap
-from fleetwing.cache.manager import GroupPlan
+from fleetwing.cache.coordinator import GroupPlan
+from fleetwing.cache.tiers.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, format_size
 from fleetwing.ir.program import Graph
@@ -50,14 +50,14 @@ class MemoryPlan:
 class _Planner:
     def __init__(
         self,
-        backend: Backend,
+        runner: ModelRunner,
         config: EngineConfig,
-        draft: Backend | None,
+        draft: ModelRunner | None,
         encoder: Graph | None,
         is_trial: bool,
     ) -> None:
         self.config = config
-        self.groups = backend.kv_groups
+        self.groups = runner.kv_groups
         # A source never leaves a window, and may fill the context.
         self.slides = not (encoder and encoder.reads_tokens)
         self.geometries = [
@@ -66,21 +66,21 @@ class _Planner:
         ]
         self.own_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
         self.block_costs = self.own_costs.copy()
-        self.widest = widest(self.groups)
+        self.widest = widest_group(self.groups)
         if draft:
             self.block_costs[self.widest] += (
                 sum(group.block_bytes for group in draft.kv_groups) + RECORD_BYTES
             )
         self.fixed = {
-            "weights": backend.weight_bytes,
-            "scratch": backend.scratch_bytes,
+            "weights": runner.weight_bytes,
+            "scratch": runner.scratch_bytes,
             "draft": draft.weight_bytes + draft.scratch_bytes if draft else 0,
         }
         # The weights and the interpreter are in memory already.
-        taken = backend.weight_bytes + (draft.weight_bytes if draft else 0)
-        card = backend.device_memory
-        self.on_card = card is not None and not card.is_shared  # Then the budget is the card's alone.
-        free = card.free() if card else system.available_memory()
+        taken = runner.weight_bytes + (draft.weight_bytes if draft else 0)
+        gpu = runner.device_memory
+        self.on_card = gpu is not None and not gpu.is_shared  # Then the budget is the card's alone.
+        free = gpu.free() if gpu else system.available_memory()
         # Unasked, a card's cache fills the budget, so adapters and encoders may have half of the rest.
         self.reserve = free // 20 if self.on_card and config.memory is None else 0
         if self.on_card:
@@ -236,37 +236,37 @@ def wanted_length(
 
 
 def plan_memory(
-    backend: Backend,
+    runner: ModelRunner,
     config: EngineConfig,
     trained_context: int,
-    draft: Backend | None = None,
+    draft: ModelRunner | None = None,
     encoder: Graph | None = None,
-    largest_piece: int = 0,
+    largest_span: int = 0,
     *,
     vocab_size: int = 0,
     is_trial: bool = False,
 ) -> MemoryPlan:
     """Each pool holds at least one request of the longest length, so a request on its own always finishes.
 
-    `largest_piece` is the most tokens that one run of the encoder may be asked for. A plan that
+    `largest_span` is the most tokens that one run of the encoder may be asked for. A plan that
     `is_trial` is for weights that are not in memory yet, and logs nothing.
     """
-    planner = _Planner(backend, config, draft, encoder, is_trial)
+    planner = _Planner(runner, config, draft, encoder, is_trial)
     if config.memory is not None and planner.budget < config.memory and not is_trial:
         # Pages are taken as blocks fill, so a budget beyond the machine's would end in a kill much later.
         logger.warning(
             "memory is %s, but only %s is available", format_size(config.memory), format_size(planner.budget)
         )
-    wanted = wanted_length(backend.kv_groups, config, trained_context, planner.slides)
+    wanted = wanted_length(runner.kv_groups, config, trained_context, planner.slides)
     chars = most_prompt_chars(wanted)
     if config.is_served and config.memory is not None and not planner.on_card:
         chars = planner.set_aside_for_requests(chars, vocab_size)
-    encoding = backend.encoding_bytes(min(largest_piece, wanted))
+    encoding = runner.encoding_bytes(min(largest_span, wanted))
     if config.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted, encoding)
     else:
         length, blocks = planner.fit_tokens(config.kv_cache_tokens, wanted)
-    least = least_size_cap([group.block_bytes for group in backend.kv_groups])
+    least = least_size_cap([group.block_bytes for group in runner.kv_groups])
     if config.kv_disk_size is not None and config.kv_disk_size < least:
         raise ConfigError(f"kv_disk_size={config.kv_disk_size} holds no block: it needs {least} bytes")
     secondary = planner.split(config.kv_host_memory, blocks, planner.own_costs)
@@ -287,7 +287,7 @@ def plan_memory(
         )
     groups = [
         GroupPlan(primary, host, group.window, group.sink_tokens)
-        for primary, host, group in zip(blocks, secondary, backend.kv_groups, strict=True)
+        for primary, host, group in zip(blocks, secondary, runner.kv_groups, strict=True)
     ]
     spare_bytes = planner.room - planner.cost(blocks) + planner.reserve
     pictures = planner.pictures

@@ -7,8 +7,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Self
 
-from fleetwing.backends.base import Drawn
-from fleetwing.engine.request import FinishReason, Outcome
+from fleetwing.backends.step import SampleResult
+from fleetwing.engine.request import FinishedRequest, FinishReason
 from fleetwing.errors import EngineError
 
 logger = logging.getLogger("fleetwing")
@@ -48,13 +48,13 @@ class PinListener:
         self._pin = pin
         self._why_stopped = why_stopped
 
-    def on_token(self, choice: int, drawn: Drawn) -> bool:
+    def on_token(self, choice: int, sampled: SampleResult) -> bool:
         raise AssertionError("A pin draws no token")
 
     def on_choice_end(self, choice: int, reason: FinishReason) -> None:
         """Only the outcome matters."""
 
-    def on_finish(self, outcome: Outcome) -> None:
+    def on_finish(self, outcome: FinishedRequest) -> None:
         if stopped := self._why_stopped():
             with suppress(InvalidStateError):
                 self.future.set_exception(EngineError(stopped))

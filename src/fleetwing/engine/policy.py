@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from functools import partial
 
 from fleetwing.config import EngineConfig
-from fleetwing.engine.predictor import StepPredictor
+from fleetwing.engine.cost_model import CostModel
 from fleetwing.engine.request import BATCH_FILE
-from fleetwing.engine.sequence import Sequence
-from fleetwing.engine.task import Call
+from fleetwing.engine.sequence import CallId, Sequence
 
 _LONGEST_STEP = 1.0  # seconds; half of it while several calls have prompts
 _SHORT_PROMPT = 32  # tokens. However slow the model, a step may take half as long again as theirs.
@@ -24,25 +23,25 @@ _ERRORS_OF_CAUTION = 2.0
 _MOST_CAUTION = 0.35
 
 
-class Budget:
+class PrefillBudget:
     """The tokens and the seconds that one step has left for prompts."""
 
-    def __init__(self, policy: "Policy", tokens: int, seconds: float) -> None:
+    def __init__(self, policy: "SchedulingPolicy", tokens: int, seconds: float) -> None:
         self.tokens = tokens
         self._seconds = seconds
         self._policy = policy
 
     @contextmanager
-    def part(self, fraction: float) -> Iterator["Budget"]:
+    def part(self, fraction: float) -> Iterator["PrefillBudget"]:
         """A budget within this one, which gets back what the part leaves. It keeps a token for itself."""
-        part = Budget(self._policy, int(self.tokens * fraction), self._seconds * fraction)
+        part = PrefillBudget(self._policy, int(self.tokens * fraction), self._seconds * fraction)
         tokens, seconds = self.tokens - part.tokens, self._seconds * (1 - fraction)
         yield part
         self.tokens, self._seconds = tokens + part.tokens, seconds + max(part._seconds, 0)
 
     def take(self, prompt: Sequence) -> int:
         """How many more of its tokens to compute now. At least one, if it has any and `tokens` is not 0."""
-        start, end = prompt.lease.length, len(prompt.tokens)
+        start, end = prompt.blocks.length, len(prompt.tokens)
         taken, cost = min(end - start, self.tokens), partial(self._policy.seconds, prompt, start)
         if self._seconds < math.inf:
             if cost(start + taken) > self._seconds:
@@ -53,30 +52,30 @@ class Budget:
         return taken
 
 
-class Policy:
+class SchedulingPolicy:
     """As it stands it is "prefill-first": prompts get all that is left of a step. The others refine it.
 
     With `overlaps`, two steps may be under way at once.
     """
 
     def __init__(
-        self, config: EngineConfig, predictor: StepPredictor, clock: Callable[[], float], *, overlaps: bool
+        self, config: EngineConfig, predictor: CostModel, clock: Callable[[], float], *, overlaps: bool
     ) -> None:
         self._config = config
-        self._predictor = predictor
+        self._cost_model = predictor
         self._clock = clock
         self._longest_step = _LONGEST_STEP / 2 if overlaps else _LONGEST_STEP
 
     def seconds(self, sequence: Sequence, start: int, end: int) -> float:
         """What computing these of its positions adds to a step."""
-        draws = end - start if sequence.unscored else 1
-        return self._predictor.span(start, end, sequence.history.source_length, draws)
+        samples = end - start if sequence.unscored else 1
+        return self._cost_model.span(start, end, sequence.hashes.source_length, samples)
 
-    def longest_step(self, calls: set[Call], with_prompts: int) -> float:
+    def longest_step(self, calls: set[CallId], with_prompts: int) -> float:
         """The seconds that a step for these calls may take. A newcomer waits for it, and then for its own."""
         if calls == {BATCH_FILE}:
             return math.inf
-        short_prompt = self._predictor.overhead + self._predictor.span(0, _SHORT_PROMPT)
+        short_prompt = self._cost_model.overhead + self._cost_model.span(0, _SHORT_PROMPT)
         return max(self._longest_step / (2 if with_prompts > 1 else 1), 1.5 * short_prompt)
 
     def answers(self, seated: list[Sequence], tokens: int, seconds: float, calls: int) -> list[Sequence]:
@@ -84,7 +83,7 @@ class Policy:
         firsts = {answer.task.call: answer for answer in reversed(seated)}
         if len(firsts) == len(seated) or seconds == math.inf:
             return seated
-        spent = self._predictor.overhead + sum(map(self._gap_seconds, firsts.values()))
+        spent = self._cost_model.overhead + sum(map(self._gap_seconds, firsts.values()))
         if calls > 1 and (target := self._config.tpot_target):
             seconds = min(seconds, max(target, spent * _LEAST_STRETCH))
         tokens -= sum(answer.gap for answer in firsts.values())
@@ -100,19 +99,19 @@ class Policy:
 
     def budget(
         self, answers: list[Sequence], tokens: int, seconds: float, prompt: Sequence, prompts: int
-    ) -> Budget:
+    ) -> PrefillBudget:
         """For a step of so many seconds that has `answers`, while `prompt` is the first of so many."""
-        spans = (self.seconds(answer, answer.lease.computed, answer.lease.length) for answer in answers)
-        base = self._predictor.overhead + sum(spans)
+        spans = (self.seconds(answer, answer.blocks.computed, answer.blocks.length) for answer in answers)
+        base = self._cost_model.overhead + sum(spans)
         aim = min(self._aim(answers, base, prompt, prompts), max(seconds, base + seconds / 2))
-        return Budget(self, tokens, aim - base)
+        return PrefillBudget(self, tokens, aim - base)
 
     def admits(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
         """Whether it may join a batch that is not empty, in which the queue could fill so many seats."""
         target = self._config.tpot_target
         if target is None:
             return True
-        if len(batch) >= max(2 * self._predictor.widest, _FIRST_BATCH):
+        if len(batch) >= max(2 * self._cost_model.widest, _FIRST_BATCH):
             return False  # An admission cannot be taken back, so it must not rest on a far extrapolation.
         # A target that one answer alone would miss is no reason to give up the rows that are nearly free.
         seats = _fair_seats(sequence, batch)
@@ -125,12 +124,12 @@ class Policy:
         return math.inf
 
     def _gap_seconds(self, sequence: Sequence) -> float:
-        return self.seconds(sequence, sequence.lease.computed, sequence.lease.computed + sequence.gap)
+        return self.seconds(sequence, sequence.blocks.computed, sequence.blocks.computed + sequence.gap)
 
     def _decode_seconds(self, seats: Mapping[Sequence, int]) -> float:
-        span = self._predictor.span
-        return self._predictor.overhead + sum(
-            span(len(each.tokens) - 1, len(each.tokens), each.history.source_length) * count
+        span = self._cost_model.span
+        return self._cost_model.overhead + sum(
+            span(len(each.tokens) - 1, len(each.tokens), each.hashes.source_length) * count
             for each, count in seats.items()
         )
 
@@ -138,10 +137,10 @@ class Policy:
         """Until its first token, in full steps. What is cached of it is known only once it is admitted."""
         start, end, source = _still_to_compute(prompt)
         steps = math.ceil((end - start) / self._config.max_step_tokens)
-        return steps * self._predictor.overhead + self._predictor.span(start, end, source)
+        return steps * self._cost_model.overhead + self._cost_model.span(start, end, source)
 
 
-class ThroughputFirst(Policy):
+class ThroughputFirst(SchedulingPolicy):
     """New prompts wait until their empty seats have lost as much time as a prefill would cost the others."""
 
     def admits(self, sequence: Sequence, batch: list[Sequence], fillable: int) -> bool:
@@ -155,17 +154,17 @@ class ThroughputFirst(Policy):
         waited, needed = self._clock() - sequence.task.submitted_at, self._prefill_seconds(sequence)
         deadline = self._config.ttft_target or math.inf
         ready_in = (
-            needed + self._decode_seconds({each: each.decoder.seats for each in batch})
+            needed + self._decode_seconds({each: each.strategy.seats for each in batch})
         ) * _DEADLINE_MARGIN
         others = len(_fair_seats(sequence, batch)) - 1
         return waited * fillable >= needed * others or waited + ready_in >= deadline
 
 
-class LatencyFirst(Policy):
+class LatencyFirst(SchedulingPolicy):
     """Chunks keep steps within `tpot_target`, until a first token has no slack left."""
 
     def _aim(self, answers: list[Sequence], base: float, prompt: Sequence, prompts: int) -> float:
-        predictor, target = self._predictor, self._config.tpot_target
+        predictor, target = self._cost_model, self._config.tpot_target
         if all(answer.task.first_token_at is None for answer in answers):
             return math.inf
         caution = min(_ERRORS_OF_CAUTION * predictor.error, _MOST_CAUTION)
@@ -185,32 +184,36 @@ class LatencyFirst(Policy):
         if left * _DEADLINE_MARGIN < needed and self._config.tpot_target:
             return False  # This target is lost, which is no reason to miss the other.
         # Those behind it are nearly as pressed.
-        margin = max(_DEADLINE_MARGIN, self._predictor.doubt(*_still_to_compute(prompt)))
+        margin = max(_DEADLINE_MARGIN, self._cost_model.doubt(*_still_to_compute(prompt)))
         return left < (step_seconds + needed * prompts) * margin
 
 
 def _fair_seats(sequence: Sequence, batch: list[Sequence]) -> dict[Sequence, int]:
     """The seats in a batch with this sequence, if no other call had more than its own. More would sit out."""
     own = [each for each in batch if each.task.call == sequence.task.call]
-    seats = {each: each.decoder.seats for each in (*own, sequence)}
+    seats = {each: each.strategy.seats for each in (*own, sequence)}
     if len(own) < len(batch):
         seats[sequence] = 1
-        share, taken = sum(seats.values()), Counter[Call]()
+        share, taken = sum(seats.values()), Counter[CallId]()
         for each in batch:
-            if each not in seats and (count := min(each.decoder.seats, share - taken[each.task.call])):
+            if each not in seats and (count := min(each.strategy.seats, share - taken[each.task.call])):
                 seats[each] = count
                 taken[each.task.call] += count
     return seats
 
 
 def _still_to_compute(prompt: Sequence) -> tuple[int, int, int]:
-    start = 0 if prompt.task.turn is None else prompt.lease.computed
-    return start, len(prompt.tokens), prompt.history.source_length
+    start = 0 if prompt.task.turn is None else prompt.blocks.computed
+    return start, len(prompt.tokens), prompt.hashes.source_length
 
 
 def choose_policy(
-    config: EngineConfig, predictor: StepPredictor, clock: Callable[[], float], *, overlaps: bool
-) -> Policy:
-    policies = {"prefill-first": Policy, "throughput-first": ThroughputFirst, "latency-first": LatencyFirst}
+    config: EngineConfig, predictor: CostModel, clock: Callable[[], float], *, overlaps: bool
+) -> SchedulingPolicy:
+    policies = {
+        "prefill-first": SchedulingPolicy,
+        "throughput-first": ThroughputFirst,
+        "latency-first": LatencyFirst,
+    }
     default = "latency-first" if config.ttft_target or config.tpot_target else "prefill-first"
     return policies[config.stage_policy or default](config, predictor, clock, overlaps=overlaps)

@@ -1,21 +1,71 @@
-"""What goes into the engine and what comes out of it: token ids, never text."""
+"""Log-probabilities kept in arrays, where one takes 12 bytes. In a tuple or a dict it takes 80 to 120."""
 
-from collections.abc import Mapping, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS, Drawn
-from fleetwing.cache.events import CacheEvent
-from fleetwing.cache.keys import History
-from fleetwing.cache.shipment import Shipment
-from fleetwing.cache.stats import CacheStats, RequestStats
-from fleetwing.engine.scores import Scores
-from fleetwing.models.media import Media
+from fleetwing.backends.step import BLOCK_TOKENS, SampleResult
+from fleetwing.cache.events import CacheEvent, CacheStats, RequestStats
+from fleetwing.cache.hashing import TokenHashes
+from fleetwing.cache.tiers.transfer import KVTransfer
+from fleetwing.models.media import MediaSpan
 from fleetwing.params import Retention
 from fleetwing.sources.adapters import Adapter
+
+
+@dataclass
+class TopLogprobArrays:
+    """For each position, the likeliest tokens with their log-probabilities, best first."""
+
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    counts: "array[int]" = field(default_factory=lambda: array("B"))  # how many each position has
+
+    def append(self, top: Mapping[int, float]) -> None:
+        self.tokens.extend(top)
+        self.logprobs.extend(top.values())
+        self.counts.append(len(top))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __iter__(self) -> Iterator[dict[int, float]]:
+        end = 0
+        for count in self.counts:
+            start, end = end, end + count
+            yield dict(zip(self.tokens[start:end], self.logprobs[start:end], strict=True))
+
+
+@dataclass
+class LogprobArrays:
+    """A run of scored tokens, such as a prompt's."""
+
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    top: TopLogprobArrays = field(default_factory=TopLogprobArrays)
+
+    def extend(self, scored: Iterable[SampleResult]) -> None:
+        for sampled in scored:
+            self.tokens.append(sampled.token)
+            self.logprobs.append(sampled.logprob)
+            self.top.append(dict(sampled.top))
+
+    def arrays(self) -> "list[array[int] | array[float]]":
+        return [self.tokens, self.logprobs, self.top.tokens, self.top.logprobs, self.top.counts]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __iter__(self) -> Iterator[SampleResult]:
+        return map(SampleResult, self.tokens, self.logprobs, ([*top.items()] for top in self.top))
+
+
+# MERGED: What goes into the engine and what comes out of it: token ids, never text.
+
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 BATCH_FILE = "batch file"  # the call of a run that has its engine to itself, so that no one waits for a step
@@ -54,12 +104,12 @@ class Guide(Protocol):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenRequest:
+class EngineRequest:
     """A request with every default filled in."""
 
     prompt: list[int]
     max_tokens: int
-    media: Sequence[Media] = ()  # in order, apart from each other, and within the prompt
+    media: Sequence[MediaSpan] = ()  # in order, apart from each other, and within the prompt
     source_length: int = 0  # so many tokens are an encoder-decoder model's input, and its one piece of media
     min_tokens: int = 0  # no stop token is drawn until so many tokens are generated
     temperature: float = 0.0
@@ -93,11 +143,11 @@ class TokenRequest:
     # For a request that another engine began. Each choice takes its `given` tokens as if it had drawn them,
     # and the listener hears them again, without scores. A shipment is unused under `prompt_logprobs`.
     given: Sequence[Sequence[int]] = ()
-    shipment: Shipment | None = None
+    shipment: KVTransfer | None = None
 
-    def history(self, extra_ids: Sequence[int]) -> History:
+    def hashes(self, extra_ids: Sequence[int]) -> TokenHashes:
         """The prompt as the cache names it. `extra_ids` are those of its media."""
-        return History(
+        return TokenHashes(
             list(self.prompt),
             BLOCK_TOKENS,
             adapter=self.adapter.digest.hex() if self.adapter else None,
@@ -115,13 +165,13 @@ class TokenRequest:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Outcome:
+class FinishedRequest:
     """How a request ended."""
 
     finish_reason: FinishReason  # "cancelled" or "error" if it was cut short, else that of its last choice
     error: str | None
     is_outage: bool = False  # The error is no fault of the request's, which may well succeed later.
-    prompt_scores: Scores  # for the prompt's second token onwards, if asked for
+    prompt_scores: LogprobArrays  # for the prompt's second token onwards, if asked for
     num_cached_tokens: int
     blocks: RequestStats  # over all its sequences; one that resumes after a preemption is looked up again
     queue_seconds: float
@@ -138,7 +188,7 @@ class Listener(Protocol):
     their tokens always carry a log-probability.
     """
 
-    def on_token(self, choice: int, drawn: Drawn) -> bool:
+    def on_token(self, choice: int, sampled: SampleResult) -> bool:
         """Takes each generated token, a final stop token included. True ends the choice with "stop"."""
 
     def on_choice_end(self, choice: int, reason: FinishReason) -> None:
@@ -147,7 +197,7 @@ class Listener(Protocol):
         The exception is a beam search whose guide leaves fewer hypotheses than were asked for.
         """
 
-    def on_finish(self, outcome: Outcome) -> None:
+    def on_finish(self, outcome: FinishedRequest) -> None:
         """Called exactly once, last."""
 
 
@@ -161,13 +211,13 @@ class EngineStatus:
     predictor_error: float  # the mean of |predicted - actual| / actual over recent steps
 
 
-class TokenEngine(Protocol):
+class EngineClient(Protocol):
     """What a server needs of an `Engine`, which a cluster of them offers too."""
 
     max_model_len: int
     picture_bytes: int  # what the memory budget has for pictures
 
-    def submit(self, requests: list[tuple[TokenRequest, Listener]]) -> list[int]: ...
+    def submit(self, requests: list[tuple[EngineRequest, Listener]]) -> list[int]: ...
 
     def cancel(self, id: int) -> None: ...
 

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from fleetwing.cache.lease import OutOfBlocks
-from fleetwing.cache.manager import KVCache
+from fleetwing.cache.blocks import OutOfBlocks
+from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.config import EngineConfig
-from fleetwing.engine.policy import Budget, Policy
-from fleetwing.engine.roster import Roster
-from fleetwing.engine.sequence import Sequence
-from fleetwing.engine.shares import BlockShares, deal_seats
-from fleetwing.engine.task import Call, Task
+from fleetwing.engine.fairness import BlockShares, deal_seats
+from fleetwing.engine.policy import PrefillBudget, SchedulingPolicy
+from fleetwing.engine.queues import RequestQueues
+from fleetwing.engine.sequence import CallId, Sequence, SequenceGroup
 
 logger = logging.getLogger("fleetwing")
 
@@ -37,9 +36,9 @@ class _Plan:
 
     company: dict[Sequence, None]  # all that have a seat, in order
     prompts: list[Sequence]
-    lines: dict[Call, None]  # those whose heads have a seat, in order
+    lines: dict[CallId, None]  # those whose heads have a seat, in order
     spare: int  # seats
-    stalled: Set[Call]
+    stalled: Set[CallId]
 
 
 class Scheduler:
@@ -50,9 +49,15 @@ class Scheduler:
     """
 
     def __init__(
-        self, roster: Roster, cache: KVCache, config: EngineConfig, policy: Policy, *, pipelined: bool
+        self,
+        roster: RequestQueues,
+        cache: KVCacheCoordinator,
+        config: EngineConfig,
+        policy: SchedulingPolicy,
+        *,
+        pipelined: bool,
     ) -> None:
-        self._roster = roster
+        self._queues = roster
         self._cache = cache
         self._policy = policy
         self._blocks = BlockShares(roster, cache)
@@ -60,13 +65,13 @@ class Scheduler:
         self._whole_step = _Room(config.max_step_tokens, config.max_batch_size)
         self._keeps_answers_together = config.tpot_target is not None and not pipelined
 
-    def schedule(self, is_ahead: bool, stalled: Set[Call]) -> list[Sequence]:
+    def schedule(self, is_ahead: bool, stalled: Set[CallId]) -> list[Sequence]:
         """The next step's sequences. Each one's rows run from its lease's `computed` to its `length`.
 
         `is_ahead` says that a step is in flight, whose rows count as computed. Calls that are `stalled`
         wait for the encoder and may not use their rows, so their prompts get only what others leave.
         """
-        running, waiting = self._roster.running, self._roster.waiting
+        running, waiting = self._queues.running, self._queues.waiting
         if len(running) == 1 and not waiting.size and running[0].gap == 1:  # a lone stream
             return [sequence for sequence in running[:] if self._grow(sequence, 1)]
         tokens, seats, awaited, takes_answers = self._room_ahead() if is_ahead else self._whole_step
@@ -115,12 +120,12 @@ class Scheduler:
 
     def _room_ahead(self) -> _Room:
         """Sequences that wait for the step in flight keep their seats."""
-        running = self._roster.running
+        running = self._queues.running
         awaited = tuple(sequence for sequence in running if sequence.awaited)
         if not awaited:
             return self._whole_step
         tokens = self._whole_step.tokens
-        seats = self._whole_step.seats - sum(sequence.decoder.seats for sequence in awaited)
+        seats = self._whole_step.seats - sum(sequence.strategy.seats for sequence in awaited)
         left_behind = sum(sequence.is_in_mid_answer for sequence in awaited)
         if seats <= 0 or (left_behind and self._keeps_answers_together):
             return _Room(0, 0, awaited, takes_answers=False)
@@ -133,19 +138,19 @@ class Scheduler:
 
     def _with_rows(self, sequences: Iterable[Sequence]) -> list[Sequence]:
         """Finding slots for one may have preempted another that had its own already."""
-        leases = self._cache.leases
+        live = self._cache.live
         return [
             each
             for each in sequences
-            if each.id in leases and each.lease.length > each.lease.computed and not each.awaited
+            if each.id in live and each.blocks.length > each.blocks.computed and not each.awaited
         ]
 
-    def _serve_prompts(self, plan: _Plan, calls: set[Call], budget: Budget) -> None:
+    def _serve_prompts(self, plan: _Plan, calls: set[CallId], budget: PrefillBudget) -> None:
         """Those of these calls that are under way, and then new ones from each of their lines in turn."""
         for sequence in plan.prompts:
             if sequence.task.call in calls:
                 self._extend(sequence, budget)
-        waiting = self._roster.waiting
+        waiting = self._queues.waiting
         turns = deque(call for call in plan.lines if call in calls)
         while turns and budget.tokens:
             call = turns.popleft()
@@ -154,38 +159,38 @@ class Scheduler:
                 plan.prompts.append(head)
                 self._extend(head, budget)
                 if plan.spare > 0 and call in waiting:
-                    plan.spare -= waiting.head(call).decoder.seats
+                    plan.spare -= waiting.head(call).strategy.seats
                     turns.append(call)
                 else:
                     del plan.lines[call]
 
     def _shorter_calls(
-        self, prompts: list[Sequence], heads: list[Sequence], stalled: Set[Call]
-    ) -> list[Call]:
+        self, prompts: list[Sequence], heads: list[Sequence], stalled: Set[CallId]
+    ) -> list[CallId]:
         """Those whose prompts would take less time than the prompts of the call in front, shortest first."""
-        seconds, waiting = self._policy.seconds, self._roster.waiting
-        work: defaultdict[Call, float] = defaultdict(float)
+        seconds, waiting = self._policy.seconds, self._queues.waiting
+        work: defaultdict[CallId, float] = defaultdict(float)
         for each in prompts:
-            work[each.task.call] += seconds(each, each.lease.computed, len(each.tokens))
+            work[each.task.call] += seconds(each, each.blocks.computed, len(each.tokens))
         for each in heads:
             if each.cached is None:
-                each.cached = self._cache.count_cached(each.history, each.max_reuse)
+                each.cached = self._cache.count_cached(each.hashes, each.max_reuse)
             # At worst those behind it are as one prompt with it, and not cached.
             behind = waiting.prompt_tokens(each.task.call) - len(each.task.request.prompt)
             work[each.task.call] += seconds(each, each.cached, len(each.tokens) + max(behind, 0))
         calls = [call for call in work if call not in stalled]
         return sorted((call for call in calls if work[call] < work[calls[0]]), key=work.__getitem__)
 
-    def _extend(self, prompt: Sequence, budget: Budget) -> None:
-        if budget.tokens and prompt.id in self._cache.leases and prompt.lease.length < len(prompt.tokens):
+    def _extend(self, prompt: Sequence, budget: PrefillBudget) -> None:
+        if budget.tokens and prompt.id in self._cache.live and prompt.blocks.length < len(prompt.tokens):
             self._grow(prompt, budget.take(prompt))
 
-    def _admit(self, call: Call, plan: _Plan) -> Sequence | None:
+    def _admit(self, call: CallId, plan: _Plan) -> Sequence | None:
         """The head of the call's line, if it could start."""
-        roster, leases = self._roster, self._cache.leases
+        roster, live = self._queues, self._cache.live
         if call not in roster.waiting:
             return None
-        sequence, batch = roster.waiting.head(call), [each for each in plan.company if each.id in leases]
+        sequence, batch = roster.waiting.head(call), [each for each in plan.company if each.id in live]
         if self._must_wait(sequence, batch, plan):
             return None
         has_begun = False
@@ -195,47 +200,47 @@ class Scheduler:
             except OutOfBlocks as shortage:
                 if self._blocks.take_back(call, self._blocks.need(sequence), has_begun=has_begun):
                     has_begun = True
-                elif any(each.id in leases for each in batch):
+                elif any(each.id in live for each in batch):
                     break
                 else:
                     self._break_deadlock(sequence.task, shortage)
         return None
 
     def _must_wait(self, sequence: Sequence, batch: list[Sequence], plan: _Plan) -> bool:
-        waiting = self._roster.waiting
+        waiting = self._queues.waiting
         if waiting.held_up and not self._blocks.may_pass(sequence, {each.task.call for each in batch}):
             return True
         if not batch:
             return False
         fillable = min(max(plan.spare, 0) + len(plan.lines), waiting.size)
-        if self._roster.is_stuck(sequence) or not self._policy.admits(sequence, batch, fillable):
+        if self._queues.is_stuck(sequence) or not self._policy.admits(sequence, batch, fillable):
             waiting.held_up.setdefault(sequence.task.call, 0)
             return True
         # Requests that arrive together compute their common prefix once, at the price of one step.
         # None waits for a sequence that sits out, and only one with media waits for the encoder.
         advancing = (
-            each.lease
+            each.blocks
             for each in batch
-            if (each.gap > _SHORT_GAP or each.lease.length > each.lease.computed)
+            if (each.gap > _SHORT_GAP or each.blocks.length > each.blocks.computed)
             and (sequence.task.layout or each.task.call not in plan.stalled)
         )
-        return not sequence.unscored and self._cache.is_being_computed(sequence.history, advancing)
+        return not sequence.unscored and self._cache.is_being_computed(sequence.hashes, advancing)
 
     def _grow(self, sequence: Sequence, tokens: int) -> bool:
         """Finds slots, preempting from the newest. False if that reached this sequence."""
-        roster = self._roster
-        while sequence.id in self._cache.leases:
+        roster = self._queues
+        while sequence.id in self._cache.live:
             try:
-                self._cache.grow(sequence.id, tokens)
+                self._cache.allocate_slots(sequence.id, tokens)
                 return True
             except OutOfBlocks:
                 if not self._blocks.take_back(roster.running[-1].task.call):
                     roster.preempt(roster.running[-1])
         return False
 
-    def _break_deadlock(self, task: Task, shortage: OutOfBlocks) -> None:
+    def _break_deadlock(self, task: SequenceGroup, shortage: OutOfBlocks) -> None:
         """Nothing can run, so waiting cannot help. Idle beams give way, then pins, but not to a later pin."""
-        roster = self._roster
+        roster = self._queues
         if roster.running:
             roster.preempt(roster.running[-1])
         elif roster.pinned and not task.is_pin:

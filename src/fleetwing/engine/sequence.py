@@ -1,17 +1,129 @@
-"""The unit of scheduling, and the two protocols through which a decoding strategy plugs into the loop."""
+"""One request inside the engine: what its sequences share, and what its listener is told."""
 
-from typing import Protocol
+import logging
+from collections.abc import Callable
+from typing import Protocol, TypeVar, TypeVarTuple
 
-from fleetwing.backends.base import NO_ADAPTER, Draw, Drawn
-from fleetwing.cache.keys import History
-from fleetwing.cache.lease import Lease
-from fleetwing.engine.task import RequestFailure, Task
+from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, NOTHING_ALLOWED, SampleRequest, SampleResult
+from fleetwing.cache.blocks import SequenceBlocks
+from fleetwing.cache.events import RequestStats
+from fleetwing.cache.hashing import TokenHashes
+from fleetwing.engine.media import MediaLayout
+from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener, LogprobArrays
+from fleetwing.errors import RequestError
+
+logger = logging.getLogger("fleetwing")
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
+CallId = int | str  # as a request names it, or else a number for those that were submitted together
 
 
-class Branches(Protocol):
+class RequestFailure(Exception):
+    """Ends one request. Any other exception on the engine's thread ends them all."""
+
+    @classmethod
+    def of(cls, sampled: SampleResult) -> "RequestFailure":
+        if sampled.token == NOTHING_ALLOWED:
+            return cls("The request's constraints allow no next token")
+        return cls("The model's logits were not finite")
+
+
+def guarded(call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    """Calls a listener, a guide or an encoder, whose faults are its request's alone."""
+    try:
+        return call(*arguments)
+    except RequestError as error:
+        raise RequestFailure(str(error)) from error
+    except BaseException as error:  # No signal reaches this thread, so it is the callee's own.
+        logger.debug("A call on behalf of a request failed", exc_info=True)
+        raise RequestFailure(f"{type(error).__name__}: {error}") from error
+
+
+class SequenceGroup:
+    """It is over when its last sequence ends."""
+
+    def __init__(
+        self, id: int, call: CallId, request: EngineRequest, listener: Listener, now: float, *, is_pin: bool
+    ) -> None:
+        self.id = id
+        self.call = call
+        self.request = request
+        self.listener = listener
+        self.layout = MediaLayout(request.media) if request.media else None
+        self.is_pin = is_pin  # Its blocks stay held after it ends.
+        self.sequences: dict[int, Sequence] = {}
+        self.turn: int | None = None  # its place in the order of admission, once it has one
+        self.tokens_lost = 0  # to preemptions, and so computed again
+        self.gave_way_at = 0  # its length when another call last took the blocks of one of its sequences
+        self.error: str | None = None
+        self.is_outage = False
+        self.reason: FinishReason = "length"  # why the latest choice ended
+        self.prompt_scores = LogprobArrays()
+        self._ended_choices: set[int] = set()
+
+        self.submitted_at = now
+        self.admitted_at: float | None = None
+        self.first_token_at: float | None = None
+        self.last_token_at = 0.0
+        self.cached_tokens = 0
+        self.encoded = False  # whether an encoder has run for it
+        self.blocks = RequestStats()
+        self.steps = self.batch_sizes = 0  # summed over its sequences, like the next two
+        self.decode_rows = 0
+        self.free_tokens = 0  # generated without a step of their own
+
+    def end_choice(self, choice: int, reason: FinishReason) -> None:
+        self._ended_choices.add(choice)
+        self.reason = reason
+        guarded(self.listener.on_choice_end, choice, reason)
+
+    def refuse(self, error: str, now: float) -> None:
+        """Reports an error, and gives nothing back to the cache."""
+        self.error = error
+        self.report("error", now)
+
+    def report(self, reason: FinishReason, now: float) -> None:
+        if reason in ("cancelled", "error"):
+            for choice in range(self.request.choices):
+                if choice not in self._ended_choices:
+                    self._tell(self.listener.on_choice_end, choice, reason)
+        first = self.first_token_at
+        # What the cache lacks of a source can be had only by encoding all of it again.
+        cached = self.cached_tokens if self.cached_tokens >= self.request.source_length else 0
+        if self.request.cache_user is not None:
+            cached -= cached % BLOCK_TOKENS
+        sampled = self.request.choices + self.decode_rows
+        outcome = FinishedRequest(
+            finish_reason=reason,
+            error=self.error,
+            is_outage=self.is_outage,
+            prompt_scores=self.prompt_scores,
+            num_cached_tokens=cached,
+            blocks=self.blocks,
+            queue_seconds=(now if self.admitted_at is None else self.admitted_at) - self.submitted_at,
+            first_token_seconds=0.0 if first is None else first - self.submitted_at,
+            decode_seconds=0.0 if first is None else self.last_token_at - first,
+            mean_batch_size=self.batch_sizes / max(self.steps, 1),
+            tokens_per_step=0.0 if first is None else 1 + self.free_tokens / sampled,
+        )
+        self._tell(self.listener.on_finish, outcome)
+
+    @staticmethod
+    def _tell(call: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+        try:
+            call(*arguments)
+        except BaseException:
+            logger.exception("A listener failed at the end of its request")
+
+
+# MERGED: The unit of scheduling, and the two protocols through which a decoding strategy plugs into the loop.
+
+
+class SequenceControl(Protocol):
     """What a decoder may do to its request's sequences. None of it can fail for want of room."""
 
-    def fork(self, parent: "Sequence", decoder: "Decoder") -> "Sequence":
+    def fork(self, parent: "Sequence", strategy: "DecodeStrategy") -> "Sequence":
         """A copy that shares the parent's blocks, or queues for its own. Give it a token, or end it."""
 
     def wake(self, sequence: "Sequence") -> None:
@@ -24,7 +136,7 @@ class Branches(Protocol):
         """The same for a sequence that no later prompt will continue."""
 
 
-class Decoder(Protocol):
+class DecodeStrategy(Protocol):
     """Decides what follows one sequence. Either method may raise `RequestFailure`."""
 
     seats: int  # how many sequences this one is about to become
@@ -37,10 +149,10 @@ class Decoder(Protocol):
     def needs_guide(self) -> bool:
         """Whether its next draw depends on a guide."""
 
-    def draws(self, sequence: "Sequence", row: int) -> list[Draw]:
+    def samples(self, sequence: "Sequence", row: int) -> list[SampleRequest]:
         """What it wants of the row that closes the sequence's gap."""
 
-    def advance(self, sequence: "Sequence", results: list[Drawn], branches: Branches) -> None:
+    def advance(self, sequence: "Sequence", results: list[SampleResult], branches: SequenceControl) -> None:
         """Takes their results. A sequence that gets no new token keeps its place, and waits to be woken."""
 
 
@@ -48,21 +160,31 @@ class Sequence:
     """Its lease says how many of `tokens` are computed. When that gap closes, its decoder adds more."""
 
     __slots__ = (
-        "adapter_slot", "awaited", "cached", "decoder", "history", "id", "lease",
-        "placeholder", "scores", "task", "tokens", "unscored",
+        "adapter_slot",
+        "awaited",
+        "blocks",
+        "cached",
+        "hashes",
+        "id",
+        "placeholder",
+        "scores",
+        "strategy",
+        "task",
+        "tokens",
+        "unscored",
     )  # fmt: skip
-    lease: Lease  # set each time it gets blocks
+    blocks: SequenceBlocks  # set each time it gets blocks
 
-    def __init__(self, id: int, task: Task, history: History, decoder: Decoder) -> None:
+    def __init__(self, id: int, task: SequenceGroup, hashes: TokenHashes, strategy: DecodeStrategy) -> None:
         self.id = id
         self.task = task
-        self.history = history
-        self.tokens = history.tokens
-        self.decoder = decoder
+        self.hashes = hashes
+        self.tokens = hashes.tokens
+        self.strategy = strategy
         self.adapter_slot = task.request.adapter.slot if task.request.adapter else NO_ADAPTER
         # So many of the last tokens were given and not drawn, and are still owed a log-probability.
         self.unscored = 0
-        self.scores: list[Drawn] = []  # where those go, unless they are the prompt's
+        self.scores: list[SampleResult] = []  # where those go, unless they are the prompt's
         # While a step that closes its gap is in flight, it has a placeholder for its next token, or waits.
         self.placeholder = 0
         self.awaited = False
@@ -77,7 +199,7 @@ class Sequence:
     @property
     def gap(self) -> int:
         """How many tokens it could compute now."""
-        return 1 if self.placeholder else len(self.tokens) - self.lease.computed
+        return 1 if self.placeholder else len(self.tokens) - self.blocks.computed
 
     @property
     def is_in_mid_answer(self) -> bool:
@@ -94,7 +216,7 @@ class Sequence:
         scored = len(self.tokens) - self.unscored - 1
         return scored if asked is None else min(asked, scored)
 
-    def add_draws(self, draws: list[Draw], first_row: int, start: int, end: int) -> None:
+    def add_draws(self, samples: list[SampleRequest], first_row: int, start: int, end: int) -> None:
         """Asks for what it needs of a step whose rows from `first_row` are its positions `start` to `end`."""
         known = len(self.tokens)
         if self.unscored:
@@ -103,11 +225,11 @@ class Sequence:
             listed = (request.prompt_logprobs if in_prompt else request.logprobs) or 0
             for position in range(max(start, known - self.unscored - 1), min(end, known - 1)):
                 row, token = first_row + position - start, self.tokens[position + 1]
-                draws.append(Draw(row, token=token, logprobs=listed, in_prompt=in_prompt))
+                samples.append(SampleRequest(row, token=token, logprobs=listed, in_prompt=in_prompt))
         if end >= known:
-            draws += self.decoder.draws(self, first_row + end - start - 1)
+            samples += self.strategy.samples(self, first_row + end - start - 1)
 
-    def advance(self, results: list[Drawn], branches: Branches, now: float) -> None:
+    def advance(self, results: list[SampleResult], branches: SequenceControl, now: float) -> None:
         """Takes the results of its draws, once the step is committed."""
         task = self.task
         if self.unscored:
@@ -118,9 +240,9 @@ class Sequence:
             in_prompt = len(self.tokens) == len(task.request.prompt)
             (task.prompt_scores if in_prompt else self.scores).extend(scores)
             self.unscored -= len(scores)
-        if self.lease.computed == len(self.tokens):
+        if self.blocks.computed == len(self.tokens):
             if results:
                 task.last_token_at = now
                 if task.first_token_at is None:
                     task.first_token_at = now
-            self.decoder.advance(self, results, branches)
+            self.strategy.advance(self, results, branches)

@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from fleetwing.checks import check_name
-from fleetwing.engine.request import AdapterHandle, TokenEngine
+from fleetwing.engine.request import AdapterHandle, EngineClient
 from fleetwing.errors import RequestError
-from fleetwing.frontend.job import Job
+from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.models import Model
 
 
-class AdapterNames:
+class AdapterRegistry:
     """Safe to share between threads. Loading waits for the step under way."""
 
-    def __init__(self, engine: TokenEngine, model: Model) -> None:
+    def __init__(self, engine: EngineClient, model: Model) -> None:
         self._engine = engine
         self._model = model
         self._handles: dict[str, AdapterHandle] = {}
@@ -34,10 +34,10 @@ class AdapterNames:
             return None if name is None else self._handle(name)
 
     @contextmanager
-    def rebinding(self, jobs: Iterable[Job]) -> Iterator[None]:
+    def rebinding(self, processors: Iterable[OutputProcessor]) -> Iterator[None]:
         """Submit within this: since a job was prepared, its adapter's name may have moved to new weights."""
         with self._lock:
-            for job in jobs:
+            for job in processors:
                 if job.adapter_name in self._handles:
                     job.request = replace(job.request, adapter=self._handles[job.adapter_name])
             yield

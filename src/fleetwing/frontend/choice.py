@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fleetwing.backends.base import Drawn
-from fleetwing.engine.request import TokenRequest
-from fleetwing.engine.scores import Alternatives
-from fleetwing.frontend.text.reply import Piece, ReplyReader
+from fleetwing.backends.step import SampleResult
+from fleetwing.engine.request import EngineRequest, TopLogprobArrays
+from fleetwing.frontend.text.detokenizer import ReplyDelta, ReplyParser
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, FinishReason, Output, ToolCall
 
@@ -16,15 +15,15 @@ if TYPE_CHECKING:
     from hashlib import blake2b
 
 
-class Choice:
+class OutputBuilder:
     """It grows in the form that its `Output` has, so that ending a long one does not hold up the engine."""
 
     def __init__(
         self,
         index: int,
-        request: TokenRequest,
+        request: EngineRequest,
         params: SamplingParams,
-        reader: ReplyReader,
+        reader: ReplyParser,
         origin: Callable[[], "blake2b"],
     ) -> None:
         self.index = index
@@ -45,21 +44,21 @@ class Choice:
         self._stop_token: int | str | None = None
 
     def pack(self) -> None:
-        self._token_ids, self._logprobs, self._top_logprobs = array("i"), array("d"), Alternatives()
+        self._token_ids, self._logprobs, self._top_logprobs = array("i"), array("d"), TopLogprobArrays()
 
-    def add(self, drawn: Drawn) -> Piece:
-        self._token_ids.append(drawn.token)
+    def add(self, sampled: SampleResult) -> ReplyDelta:
+        self._token_ids.append(sampled.token)
         if self._params.logprobs is not None:
-            self._logprobs.append(drawn.logprob)
-            self._top_logprobs.append(dict(drawn.top))
-        self._logprob += drawn.logprob
-        if drawn.token not in self._request.stop_token_ids:
-            return self._keep(self.reader.add(drawn.token))
-        is_by_id = drawn.token in (self._params.stop_token_ids or ())
-        self._stop_token = drawn.token if is_by_id else self.reader.stop_strings.tokens.get(drawn.token)
-        return Piece()
+            self._logprobs.append(sampled.logprob)
+            self._top_logprobs.append(dict(sampled.top))
+        self._logprob += sampled.logprob
+        if sampled.token not in self._request.stop_token_ids:
+            return self._keep(self.reader.add(sampled.token))
+        is_by_id = sampled.token in (self._params.stop_token_ids or ())
+        self._stop_token = sampled.token if is_by_id else self.reader.stop_strings.tokens.get(sampled.token)
+        return ReplyDelta()
 
-    def end(self, reason: FinishReason) -> Piece:
+    def end(self, reason: FinishReason) -> ReplyDelta:
         piece = self._keep(self.reader.finish())
         called = self.reader.tools is not None and self.reader.tools.has_only_whole_calls
         self.finish_reason = "tool_calls" if called and reason == "stop" else reason
@@ -68,16 +67,16 @@ class Choice:
     def score(self) -> float:
         return self._logprob / float(max(1, len(self._token_ids)) ** self._params.length_penalty)
 
-    def delta(self, piece: Piece, drawn: list[Drawn]) -> Delta:
+    def delta(self, piece: ReplyDelta, sampled: list[SampleResult]) -> Delta:
         scored = self._params.logprobs is not None
         return Delta(
             index=self.index,
             text=piece.text,
             reasoning=piece.reasoning,
             tool_calls=list(piece.tool_calls),
-            token_ids=[each.token for each in drawn],
-            logprobs=[each.logprob for each in drawn] if scored else None,
-            top_logprobs=[dict(each.top) for each in drawn] if scored else None,
+            token_ids=[each.token for each in sampled],
+            logprobs=[each.logprob for each in sampled] if scored else None,
+            top_logprobs=[dict(each.top) for each in sampled] if scored else None,
             cumulative_logprob=self._logprob if scored else None,
             finish_reason=self.finish_reason,
         )
@@ -98,7 +97,7 @@ class Choice:
             cumulative_logprob=self._logprob if scored or ranked else None,
         )
 
-    def _keep(self, piece: Piece) -> Piece:
+    def _keep(self, piece: ReplyDelta) -> ReplyDelta:
         if piece.tool_calls:
             calls = [
                 replace(call, id=self._call_id(call)) if call.name else call for call in piece.tool_calls
@@ -118,7 +117,7 @@ class Choice:
         return "call_" + origin.hexdigest()
 
 
-def call_origin(request: TokenRequest) -> "blake2b":
+def call_origin(request: EngineRequest) -> "blake2b":
     """What the ids of a request's calls have in common. A long prompt is slow to hash."""
     from hashlib import blake2b
 

@@ -18,19 +18,17 @@ from fleetwing.checks import check_name
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.pins import Pin
-from fleetwing.engine.request import TokenEngine
+from fleetwing.engine.request import EngineClient
 from fleetwing.errors import EngineError, RequestError
-from fleetwing.frontend.adapters import AdapterNames
+from fleetwing.frontend.adapters import AdapterRegistry
+from fleetwing.frontend.input_processor import InputProcessor, ReplyOptions
 from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options
-from fleetwing.frontend.job import Job
-from fleetwing.frontend.job_maker import JobMaker, Turn
-from fleetwing.frontend.prompter import Prompter
+from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.text.chat_template import JOINED_CONTENTS, ChatTemplate
-from fleetwing.frontend.text.ends import Ends
-from fleetwing.frontend.text.generation_config import GenerationConfig
-from fleetwing.frontend.text.markers import CALL_MARKERS, THINKING_TAGS, Tags
+from fleetwing.frontend.text.generation_config import GenerationConfig, StopResolver
+from fleetwing.frontend.text.messages import CALL_MARKERS, THINKING_TAGS, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
-from fleetwing.frontend.token_prompt import TokenPrompt
 from fleetwing.loader import fetch_if_usable, open_engine
 from fleetwing.models import Model, load_model
 from fleetwing.models.media import PictureMemory
@@ -39,7 +37,7 @@ from fleetwing.sources.vocab_map import find_vocab_map
 
 logger = logging.getLogger("fleetwing")
 
-AnyEngine = TypeVar("AnyEngine", bound=TokenEngine, covariant=True)
+AnyEngine = TypeVar("AnyEngine", bound=EngineClient, covariant=True)
 
 
 class BaseRuntime(ABC, Generic[AnyEngine]):
@@ -61,23 +59,25 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         tags = Tags(*config.thinking_tags) if config.thinking_tags else None
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
         self.tokenizer = Tokenizer(folder, (*(tags or THINKING_TAGS), *CALL_MARKERS))
-        self.prompter = Prompter(loaded, self.tokenizer, self.template, config.max_image_tokens)
+        self.renderer = Renderer(loaded, self.tokenizer, self.template, config.max_image_tokens)
         tags = tags or self._own_tags()
-        ends = Ends(self.tokenizer, self.generation, self.template, self.prompter.controls, self.vocab_size)
-        self._jobs = JobMaker(
+        ends = StopResolver(
+            self.tokenizer, self.generation, self.template, self.renderer.controls, self.vocab_size
+        )
+        self._jobs = InputProcessor(
             self.tokenizer, self.generation, ends, self.vocab_size, tags, config.thinking_closing
         )
         self._warns_of_thinking = not tags and not self.template.mentions("enable_thinking")
         vocab_map = find_vocab_map(folder, config.vocab_map, self.vocab_size)
 
         self.engine = self._open_engine(os.fspath(model), dataclasses.replace(loaded, vocab_map=vocab_map))
-        self.prompter.max_model_len = self.engine.max_model_len
-        if reader := self.prompter.reader:
+        self.renderer.max_model_len = self.engine.max_model_len
+        if reader := self.renderer.reader:
             reader.memory = PictureMemory.of(self.engine.picture_bytes)
         self._events_enabled = bool(config.cache_event_capacity)
         # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)
-        self.adapters = AdapterNames(self.engine, loaded)
+        self.adapters = AdapterRegistry(self.engine, loaded)
         try:
             for name, path in (config.adapters or {}).items():
                 self.adapters.load(name, path)
@@ -85,17 +85,21 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             self.close()
             raise
 
-    def prepare(self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False) -> Job:
+    def prepare(
+        self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False
+    ) -> OutputProcessor:
         """A job that continues text, token ids or a `TokenPrompt`."""
         # Reasoning that stays in the text would spoil a constrained one, so there it must be asked for.
         may_think = splits_reasoning or params.thinking_budget is not None
-        return self._job(prompt, params, Turn(may_think=may_think, splits_reasoning=splits_reasoning))
+        return self._job(prompt, params, ReplyOptions(may_think=may_think, splits_reasoning=splits_reasoning))
 
-    def prepare_chat(self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
-        toolset = self.prompter.toolset(options)
-        prompt = self.prompter.of_chat(messages, options, toolset)
+    def prepare_chat(
+        self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
+    ) -> OutputProcessor:
+        toolset = self.renderer.toolset(options)
+        prompt = self.renderer.tokenize_chat(messages, options, toolset)
         if params.cache_user:
-            shared_length = self.prompter.shared_length(prompt, messages, options, toolset)
+            shared_length = self.renderer.shared_length(prompt, messages, options, toolset)
             prompt = dataclasses.replace(prompt, shared_length=shared_length)
         thinking = options.get("enable_thinking")
         if thinking is None:
@@ -104,25 +108,29 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             self._warns_of_thinking = False
             logger.warning("Thinking cannot be switched on: this model's chat template has no such switch")
         starts_text = not options.get("continue_final_message")
-        return self._job(prompt, params, Turn(starts_text, may_think=thinking is not False, toolset=toolset))
+        return self._job(
+            prompt, params, ReplyOptions(starts_text, may_think=thinking is not False, toolset=toolset)
+        )
 
-    def prepare_either(self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]) -> Job:
+    def prepare_either(
+        self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]
+    ) -> OutputProcessor:
         if is_conversation(source):
             return self.prepare_chat(source, params, **options)
         refuse_chat_options(options)
         return self.prepare(source, params, splits_reasoning=True)
 
-    def submit(self, jobs: Sequence[Job]) -> None:
+    def submit(self, processors: Sequence[OutputProcessor]) -> None:
         """Jobs given together reach the scheduler together. Each ends by setting its `future`."""
-        with self.adapters.rebinding(jobs):
-            request_ids = self.engine.submit([(job.request, job) for job in jobs])
-        for job, request_id in zip(jobs, request_ids, strict=True):
+        with self.adapters.rebinding(processors):
+            request_ids = self.engine.submit([(job.request, job) for job in processors])
+        for job, request_id in zip(processors, request_ids, strict=True):
             job.request_id = request_id
-        self.cancel([job for job in jobs if job.cancelled])  # by another thread, before there was an id
+        self.cancel([job for job in processors if job.cancelled])  # by another thread, before there was an id
 
-    def cancel(self, jobs: Iterable[Job]) -> None:
+    def cancel(self, processors: Iterable[OutputProcessor]) -> None:
         """Unfinished jobs end within a step, with what they have so far."""
-        for job in jobs:
+        for job in processors:
             job.cancelled = True
             if job.request_id is not None and not job.future.done():
                 self.engine.cancel(job.request_id)
@@ -162,8 +170,8 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         closing = THINKING_TAGS.closing
         return THINKING_TAGS if self.tokenizer.has_token(closing) or self.template.mentions(closing) else None
 
-    def _job(self, given: object, params: SamplingParams, turn: Turn) -> Job:
-        prompt = self.prompter.checked(given)
+    def _job(self, given: object, params: SamplingParams, reply: ReplyOptions) -> OutputProcessor:
+        prompt = self.renderer.validate(given)
         is_source_alone = 0 < prompt.source_length == len(prompt.ids) - 1
         if is_source_alone and params.prompt_logprobs is not None:
             raise RequestError(
@@ -177,9 +185,9 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
                 "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d",
                 *(len(ids), room, params.max_tokens, self.engine.max_model_len),
             )
-        if not turn.starts_text and (is_source_alone or self.tokenizer.special_ids.issuperset(ids)):
-            turn = dataclasses.replace(turn, starts_text=True)
-        return self._jobs.make(prompt, params, turn, room, self.adapters.find(params.adapter))
+        if not reply.starts_text and (is_source_alone or self.tokenizer.special_ids.issuperset(ids)):
+            reply = dataclasses.replace(reply, starts_text=True)
+        return self._jobs.make(prompt, params, reply, room, self.adapters.find(params.adapter))
 
 
 class Runtime(BaseRuntime[Engine]):
@@ -203,16 +211,16 @@ class Runtime(BaseRuntime[Engine]):
         return self._split.outage() if self._split else None
 
     def _open_engine(self, name: str, model: Model) -> Engine:
-        engine, self._split = open_engine(name, model, self.config, self.prompter.largest_piece)
-        self.prompter.affordable_chars = engine.prompt_chars
-        settings = {**engine.backend.settings, "max_model_len": engine.max_model_len}
+        engine, self._split = open_engine(name, model, self.config, self.renderer.largest_span)
+        self.renderer.affordable_chars = engine.prompt_chars
+        settings = {**engine.runner.settings, "max_model_len": engine.max_model_len}
         settings["speculation"] = self.config.speculation or "auto"
         self.settings = settings  # what the options came to
         logger.info("Loaded %s: %s", name, ", ".join(f"{key}={value}" for key, value in settings.items()))
         return engine
 
 
-def _close_abandoned(engine: TokenEngine, process: int) -> None:
+def _close_abandoned(engine: EngineClient, process: int) -> None:
     """The collector can run on any thread, even one that `close` would wait for, such as the disk tier's."""
     if os.getpid() != process:
         return

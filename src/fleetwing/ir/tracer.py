@@ -5,26 +5,25 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.program import (
+from fleetwing.ir.ops import (
     Activation,
     Attention,
     Embed,
     Fold,
-    Graph,
     HeadNorms,
     Heads,
     Input,
     Join,
     Linear,
+    MaskKind,
     Norm,
     NormKind,
     Op,
     Overlay,
-    Program,
-    Reach,
     SelectRows,
     Value,
 )
+from fleetwing.ir.program import Graph, Program
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.digest import holds_copy
 
@@ -105,7 +104,7 @@ class Tracer:
         *,
         scale: float | None = None,
         window: int | None = None,
-        reach: Reach = "causal",
+        mask: MaskKind = "causal",
         axes: tuple[int, ...] = (),
         norms: HeadNorms | None = None,
         bias: str | None = None,
@@ -113,13 +112,13 @@ class Tracer:
         """`window` is the model's own. The user's takes its place only where that is narrower."""
         earlier = self.graph().cached_attention
         asked, sinks = self._windows[len(earlier) % len(self._windows)], 0
-        if reach == "source":
+        if mask == "source":
             window, sinks = earlier[-1].window, earlier[-1].sink_tokens
-        elif reach == "causal" and asked and (window is None or asked <= window):
+        elif mask == "causal" and asked and (window is None or asked <= window):
             window, sinks = asked, self._sink_tokens
         output = self._value(heads.query * heads.size)
         scale = heads.size**-0.5 if scale is None else scale
-        op = Attention(output, qkv, heads, frequencies, window, sinks, scale, reach, axes, norms, bias)
+        op = Attention(output, qkv, heads, frequencies, window, sinks, scale, mask, axes, norms, bias)
         return self._record(op._replace(key_bias=self._key_bias(op)))
 
     def tensor(self, name: str, *shape: int) -> str:
@@ -165,7 +164,7 @@ class Tracer:
         """After a norm of the keys, the bias is no longer a constant part of them."""
         projection = next(each for each in reversed(self._ops) if each.output == op.input)
         biases = projection.biases if isinstance(projection, Linear) else ()
-        return biases[1] if len(biases) == 3 and op.reach == "causal" and not op.norms else None
+        return biases[1] if len(biases) == 3 and op.mask == "causal" and not op.norms else None
 
     def _select_rows(self, value: Value, selected: dict[Value, Value]) -> Value:
         """Moves the choice of rows as early as it can go: past the last attention, only they matter."""

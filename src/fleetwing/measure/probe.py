@@ -11,14 +11,13 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS, Drawn, FinishedStep, Step, StepHandle
-from fleetwing.backends.cpu.backend import CPUBackend
 from fleetwing.backends.cpu.profiling import OpTimer
+from fleetwing.backends.cpu.runner import CPURunner
+from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, SampleResult, Step, StepHandle
 from fleetwing.engine.engine import Engine
 
 if TYPE_CHECKING:
-    from fleetwing.backends.cuda.backend import CUDABackend
-    from fleetwing.backends.cuda.stage import RunningStep
+    from fleetwing.backends.cuda.runner import CUDARunner, RunningStep
 
 
 class TimedStep(NamedTuple):
@@ -34,22 +33,22 @@ class _Landing:
 
     running: "RunningStep"
     record: Callable[[float], None]
-    drawn: list[Drawn] | None = None
+    sampled: list[SampleResult] | None = None
 
-    def result(self) -> list[Drawn]:
-        if self.drawn is None:
-            self.drawn = self.running.result()
+    def result(self) -> list[SampleResult]:
+        if self.sampled is None:
+            self.sampled = self.running.result()
             self.record(self.running.device_seconds)
-        return self.drawn
+        return self.sampled
 
 
 class Probe:
     """Use its methods only while the engine is idle."""
 
     def __init__(self, engine: Engine) -> None:
-        self.backend = cast("CPUBackend | CUDABackend", engine.backend)
+        self.runner = cast("CPURunner | CUDARunner", engine.runner)
         self._engine = engine
-        self._timer = OpTimer(self.backend) if isinstance(self.backend, CPUBackend) else None
+        self._timer = OpTimer(self.runner) if isinstance(self.runner, CPURunner) else None
         self._latest: StepHandle = FinishedStep([])
         self._sample_blocks: list[NDArray[np.uint8]] = []  # for each group
         self._last_ended = 0.0
@@ -59,10 +58,10 @@ class Probe:
         """Remembers the KV blocks of a lone prompt, from which `timing_decode` makes its contexts."""
 
         def compute_and_keep(step: Step) -> StepHandle:
-            finished = self.backend.step(step)
+            finished = self.runner.step(step)
             whole = step.context_lengths[0] // BLOCK_TOKENS
             self._sample_blocks = [
-                self.backend.export_blocks(group, table[:whole])
+                self.runner.export_blocks(group, table[:whole])
                 for group, [table] in enumerate(step.block_tables)
             ]
             return finished
@@ -102,8 +101,8 @@ class Probe:
     def _start_clock(self) -> None:
         if self._timer:
             self._timer.forget()
-        elif not isinstance(self.backend, CPUBackend):
-            self.backend.device.finish()
+        elif not isinstance(self.runner, CPURunner):
+            self.runner.device.finish()
         self._last_ended = perf_counter()
 
     def _time(self, step: Step, timed: list[TimedStep]) -> StepHandle:
@@ -113,21 +112,21 @@ class Probe:
 
         if self._timer:
             self._timer.start()
-            finished, stepped = self.backend.step(step), perf_counter()
+            finished, stepped = self.runner.step(step), perf_counter()
             op_seconds = self._timer.stop()
             self._last_ended += perf_counter() - stepped  # Adding up the ops is not the engine's work.
             record(sum(op_seconds.values()), op_seconds)
             return finished
-        assert not isinstance(self.backend, CPUBackend)
+        assert not isinstance(self.runner, CPURunner)
         if isinstance(self._latest, FinishedStep):  # The card has not seen what a pretended step drew.
             step = replace(step, token_ids=self._real_tokens(step))
-        self._latest = _Landing(self.backend.step(step), record)
+        self._latest = _Landing(self.runner.step(step), record)
         return self._latest
 
     def _real_tokens(self, step: Step) -> list[int]:
         """Waits for the step before, and puts its tokens in place of the placeholders."""
-        drawn = self._latest.result()
-        return [token if token >= 0 else max(drawn[-1 - token].token, 0) for token in step.token_ids]
+        sampled = self._latest.result()
+        return [token if token >= 0 else max(sampled[-1 - token].token, 0) for token in step.token_ids]
 
     def _pretend(self, step: Step) -> FinishedStep:
         """Fills the step's new blocks with real keys and values, so that reading them costs in full."""
@@ -138,7 +137,7 @@ class Probe:
             for group, samples in enumerate(self._sample_blocks):
                 table = step.block_tables[group][sequence]
                 for index in new:
-                    self.backend.import_blocks(group, [table[index]], samples[index % len(samples)][None])
+                    self.runner.import_blocks(group, [table[index]], samples[index % len(samples)][None])
         self._start_clock()
-        self._latest = FinishedStep([Drawn(tokens[draw.row], nan, []) for draw in step.draws])
+        self._latest = FinishedStep([SampleResult(tokens[draw.row], nan, []) for draw in step.samples])
         return self._latest

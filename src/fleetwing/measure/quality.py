@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends import open_backend
-from fleetwing.backends.base import BLOCK_TOKENS, Backend, Draw, Overlaid, Step
-from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
+from fleetwing.backends.cpu.weights import WeightLayout
+from fleetwing.backends.step import BLOCK_TOKENS, ModelRunner, OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.frontend.text.tokenizer import Tokenizer
@@ -88,9 +88,9 @@ def compare_formats(
         readers: list[_Reader] = []
         for each in formats:
             options = replace(machine, quantization=each.quantization, kv_dtype=each.kv_dtype)
-            backend = open_backend(model, options, beside=readers[0].backend if readers else None)
-            stack.callback(backend.close)
-            readers.append(_Reader(model, each, backend, len(chunks[0])))
+            runner = open_backend(model, options, beside=readers[0].runner if readers else None)
+            stack.callback(runner.close)
+            readers.append(_Reader(model, each, runner, len(chunks[0])))
         for chunk in chunks:
             for predictions in zip(*(reader.predict(chunk) for reader in readers), strict=True):
                 for reader, prediction in zip(readers, predictions, strict=True):
@@ -100,7 +100,7 @@ def compare_formats(
 
 
 def _check_fit(model: Model, formats: Sequence[NumberFormat]) -> None:
-    needed = sum(Layout(model, name).size for name in {each.quantization for each in formats})
+    needed = sum(WeightLayout(model, name).size for name in {each.quantization for each in formats})
     if needed > (available := available_memory()):
         raise ConfigError(
             f"The reference and these formats take {needed / 1e6:,.0f} MB together, but only "
@@ -108,7 +108,7 @@ def _check_fit(model: Model, formats: Sequence[NumberFormat]) -> None:
         )
 
 
-class _ShowsLogits(Backend, Protocol):
+class _ShowsLogits(ModelRunner, Protocol):
     def logits(self, step: Step) -> NDArray[np.float32]: ...
 
 
@@ -120,12 +120,12 @@ class _Prediction(NamedTuple):
 class _Reader:
     """The model in one format, and its scores so far."""
 
-    def __init__(self, model: Model, format: NumberFormat, backend: Backend, chunk_tokens: int) -> None:
+    def __init__(self, model: Model, format: NumberFormat, runner: ModelRunner, chunk_tokens: int) -> None:
         self._model, self._format = model, format
-        self.backend = cast(_ShowsLogits, backend)
+        self.runner = cast(_ShowsLogits, runner)
         blocks = math.ceil(chunk_tokens / BLOCK_TOKENS)
-        self.backend.allocate_kv([blocks for _ in self.backend.kv_groups])
-        self._tables = [[list(range(blocks))] for _ in self.backend.kv_groups]
+        self.runner.allocate_kv([blocks for _ in self.runner.kv_groups])
+        self._tables = [[list(range(blocks))] for _ in self.runner.kv_groups]
         self._surprises: list[NDArray[np.float32]] = []
         self._divergences: list[NDArray[np.float64]] = []
         self._agreements = 0
@@ -137,17 +137,17 @@ class _Reader:
             config = self._model.config
             source = [*chunk[2 : half + 1], config.index("eos_token_id", 1)]
             chunk = [*source, decoder_start_token(config), *chunk[half + 1 :]]
-            encoded = self.backend.encode(EncoderInput(token_ids=source))
+            encoded = self.runner.encode(EncoderInput(token_ids=source))
         for start in range(0, half, _STEP_TOKENS):
             step = self._step(chunk, start, end := min(start + _STEP_TOKENS, half))
             if encoded is not None:
-                step.overlay = Overlaid(np.arange(end - start, dtype=np.int32), encoded[start:end])
-            self.backend.step(step).result()
+                step.overlay = OverlayRows(np.arange(end - start, dtype=np.int32), encoded[start:end])
+            self.runner.step(step).result()
         for start in range(half, last, LOGIT_ROWS):
             end = min(start + LOGIT_ROWS, last)
             step = self._step(chunk, start, end)
-            step.draws = [Draw(row) for row in range(end - start)]
-            logits = self.backend.logits(step)
+            step.samples = [SampleRequest(row) for row in range(end - start)]
+            logits = self.runner.logits(step)
             if not np.isfinite(logits).all():
                 raise ModelError("With {} weights and {} KV the logits are not finite".format(*self._format))
             logits -= logits.max(axis=1, keepdims=True)
@@ -164,7 +164,7 @@ class _Reader:
         divergences = np.concatenate(self._divergences)
         return Quality(
             *self._format,
-            weight_bytes=self.backend.weight_bytes,
+            weight_bytes=self.runner.weight_bytes,
             perplexity=math.exp(np.concatenate(self._surprises).mean(dtype=np.float64)),
             mean_kl=float(divergences.mean()),
             mean_kl_standard_error=float(divergences.std()) / math.sqrt(divergences.size),

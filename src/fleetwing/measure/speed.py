@@ -8,13 +8,13 @@ from statistics import median_low
 from time import monotonic
 from typing import Any, Literal, NamedTuple
 
-from fleetwing.backends.base import BLOCK_TOKENS
-from fleetwing.backends.cpu.backend import CPUBackend
-from fleetwing.backends.cpu.profiling import Ceilings
-from fleetwing.backends.work import Rates, Work, work_by_op
+from fleetwing.backends.cpu.profiling import CPUCeilings
+from fleetwing.backends.cpu.runner import CPURunner
+from fleetwing.backends.step import BLOCK_TOKENS
+from fleetwing.backends.work import PeakRates, Work, work_by_op
 from fleetwing.errors import ConfigError, EngineError
-from fleetwing.frontend.blocking import LLM
-from fleetwing.ir.program import Linear
+from fleetwing.frontend.llm import LLM
+from fleetwing.ir.ops import Linear
 from fleetwing.measure.probe import Probe, TimedStep
 from fleetwing.models import fetch_model, load_model
 from fleetwing.params import SamplingParams
@@ -107,7 +107,7 @@ def benchmark(
     }
     with LLM(model, prefix_caching=False, speculation="off", **sizes, **options) as llm:
         bench = Bench(llm, head_rows)
-        if bench.backend.device_memory:  # A card compiles for a new shape of step, and then records it.
+        if bench.runner.device_memory:  # A card compiles for a new shape of step, and then records it.
             for workload in workloads * 2:
                 bench.run(workload, seed=0)
         rounds: list[list[list[TimedStep]]] = []
@@ -117,8 +117,8 @@ def benchmark(
             bench.ceilings.measure()
             rounds.append([bench.run(workload, seed=len(rounds)) for workload in workloads])
         return Benchmark(
-            bench.backend.settings,
-            bench.backend.weight_bytes,
+            bench.runner.settings,
+            bench.runner.weight_bytes,
             head_rows,
             bench.ceilings.bytes_per_second,
             bench.ceilings.multiply_adds_per_second,
@@ -151,11 +151,11 @@ class Bench:
         # Requests go in through the public API, but ops are timed where it does not reach.
         runtime = llm._runtime
         self._probe = Probe(runtime.engine)
-        self.backend = self._probe.backend
+        self.runner = self._probe.runner
         self.ceilings = self._open_ceilings()
         self._llm = llm
         self._head_rows = head_rows
-        self._text_ids = runtime.prompter.encode(_TEXT)
+        self._text_ids = runtime.renderer.encode(_TEXT)
         with self._probe.keeping_blocks():  # This is the warm-up as well.
             self._generate(Workload("prefill", 1, STREAM_CONTEXT), seed=0)
 
@@ -177,7 +177,7 @@ class Bench:
         memory = compute = least = 0.0
         for each in steps:
             whole = Work()
-            for op, work in work_by_op(self.backend, each.step, self._head_rows).items():
+            for op, work in work_by_op(self.runner, each.step, self._head_rows).items():
                 op_least[op] += self.ceilings.least_seconds(work)
                 whole.add(work)
             memory += self.ceilings.memory_seconds(whole)
@@ -198,14 +198,14 @@ class Bench:
             ],
         )
 
-    def _open_ceilings(self) -> Rates:
-        if isinstance(backend := self.backend, CPUBackend):
-            return Ceilings(backend)
-        from fleetwing.backends.cuda.profiling import CardCeilings
+    def _open_ceilings(self) -> PeakRates:
+        if isinstance(runner := self.runner, CPURunner):
+            return CPUCeilings(runner)
+        from fleetwing.backends.cuda.profiling import CUDACeilings
 
-        linears = (op for graph in backend.program.graphs for op in graph.ops if isinstance(op, Linear))
-        formats = {backend.attention_format, *(backend.matrix_of(op)[1] for op in linears)}
-        return CardCeilings(backend.device, formats)
+        linears = (op for graph in runner.program.graphs for op in graph.ops if isinstance(op, Linear))
+        formats = {runner.attention_format, *(runner.matrix_of(op)[1] for op in linears)}
+        return CUDACeilings(runner.device, formats)
 
     def _generate(self, workload: Workload, seed: int) -> None:
         prompt = list(islice(cycle(self._text_ids), workload.context_tokens))

@@ -10,18 +10,20 @@ from typing import Any, NamedTuple
 from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models import gemma3, internvl, llama, mistral, qwen, qwen_vl, smolvlm, t5
-from fleetwing.models.config import Config
-from fleetwing.models.rope import trained_context
+from fleetwing.models import gemma3, llama, qwen, t5
+from fleetwing.models import llama as mistral
+from fleetwing.models.layers.rope import trained_context
+from fleetwing.models.vision import internvl, qwen_vl, smolvlm
 from fleetwing.sources.checkpoint import AssumedCheckpoint, Checkpoint
+from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.hub import MODEL, locate_model
 from fleetwing.sources.json_files import read_json
-from fleetwing.sources.quantized_layers import merge_quantized_layers
+from fleetwing.sources.quantized.layers import merge_quantized_layers
 
 
 class Family(NamedTuple):
     architecture: str  # the class that `transformers` saves it from
-    forward: Callable[[Config, Tracer], Program]
+    forward: Callable[[ModelConfig, Tracer], Program]
     defaults: Mapping[str, Any] = {}  # for the text model's keys that config.json leaves out
 
 
@@ -49,7 +51,7 @@ class Model:
     checkpoint: Checkpoint
     vocab_size: int
     trained_context: int
-    config: Config = field(default_factory=lambda: Config({}))
+    config: ModelConfig = field(default_factory=lambda: ModelConfig({}))
     vocab_map: tuple[int, ...] | None = None  # the only ids that can be sampled, ascending
 
 
@@ -81,8 +83,8 @@ def load_model(
     return Model(program, checkpoint, program.head.output.width, context, config)
 
 
-def _read_family(folder: Path) -> tuple[Config, Family]:
-    config = Config(values := read_json(folder / "config.json"))
+def _read_family(folder: Path) -> tuple[ModelConfig, Family]:
+    config = ModelConfig(values := read_json(folder / "config.json"))
     if values.get("model_type") == "internvl_chat":
         config.refuse("model_type", internvl.USE_CONVERTED)
     family = FAMILIES[config.choice("model_type", FAMILIES)]

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.program import Linear
+from fleetwing.ir.ops import Linear
 from fleetwing.models import Model
 from fleetwing.models.gemma3 import UNREAD_TOWER
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.checkpoint import FLOAT_TYPES, open_tensors
 from fleetwing.sources.json_files import read_json
 from fleetwing.system import expand_home
@@ -74,7 +74,7 @@ def read_adapter(path: Path, model: Model) -> Adapter:
             )
         if config:
             up = up * np.float32(_scale(config, config_file, layer, len(down)))
-        layers[own_name] = LowRank(np.ascontiguousarray(down), np.ascontiguousarray(up))
+        layers[own_name] = LoRAFactors(np.ascontiguousarray(down), np.ascontiguousarray(up))
         digest.update(f"{layer}\0{len(down)}\0".encode())
         for factor in layers[own_name]:
             if not np.isfinite(factor).all():

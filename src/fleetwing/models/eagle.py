@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.program import Embed, Program
+from fleetwing.ir.ops import Embed
+from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
-from fleetwing.models.config import Config
-from fleetwing.models.decoder import Block
+from fleetwing.models.layers.decoder import Block
 from fleetwing.models.llama import llama_style
 from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.json_files import read_json
 
 _TAPPED_LAYERS = "eagle_aux_hidden_state_layer_ids"
@@ -58,7 +59,7 @@ def layer_settings(layers: list[int]) -> dict[str, Any]:
 
 
 def load_eagle(folder: Path, base: Model) -> EagleHead:
-    config, checkpoint = Config(read_json(folder / "config.json")), Checkpoint(folder)
+    config, checkpoint = ModelConfig(read_json(folder / "config.json")), Checkpoint(folder)
     if config.count(_VERSION_KEY, _VERSION) > _VERSION:
         config.refuse(_VERSION_KEY, "a later release wrote this head, so upgrade Fleetwing")
     layer = config
@@ -80,7 +81,7 @@ def load_eagle(folder: Path, base: Model) -> EagleHead:
     return EagleHead(model, base, _token_ids(checkpoint, program.head.output.width, base.vocab_size))
 
 
-def _trace(config: Config, layer: Config, model: Tracer, taps: list[int]) -> Program:
+def _trace(config: ModelConfig, layer: ModelConfig, model: Tracer, taps: list[int]) -> Program:
     """`layer` has the settings of the decoder layer, which `speculators` keeps apart from the head's."""
 
     def has(variant: str) -> bool:
@@ -116,11 +117,11 @@ def _trace(config: Config, layer: Config, model: Tracer, taps: list[int]) -> Pro
     return replace(program, taps=(output if has("norm_output") else program.source_of(output),))
 
 
-def _scope_of(key: str, config: Config) -> Config:
+def _scope_of(key: str, config: ModelConfig) -> ModelConfig:
     return config if key in config else config.section("eagle_config")
 
 
-def _tapped_layers(config: Config, count: int) -> list[int]:
+def _tapped_layers(config: ModelConfig, count: int) -> list[int]:
     """The layers whose inputs the head reads.
 
     At the top of the config, as vLLM reads them, ids name those layers. In `eagle_config`, as SpecForge and

@@ -2,9 +2,9 @@
 
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models.config import Config
-from fleetwing.models.decoder import ACTIVATIONS, ALONE, Host, Style, decoder, sliding_layers
-from fleetwing.models.rope import rope_settings
+from fleetwing.models.layers.decoder import ACTIVATIONS, ALONE, Host, Style, decoder, sliding_layers
+from fleetwing.models.layers.rope import rope_settings
+from fleetwing.sources.config import ModelConfig
 
 # The larger checkpoints state only what differs from these.
 DEFAULTS = {
@@ -22,7 +22,7 @@ DEFAULTS = {
 UNREAD_TOWER = ("vision_tower.", "multi_modal_projector.")
 
 
-def gemma3_text(config: Config, model: Tracer, host: Host = ALONE) -> Program:
+def gemma3_text(config: ModelConfig, model: Tracer, host: Host = ALONE) -> Program:
     text = config.text(DEFAULTS)
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
         if key in text:
@@ -46,7 +46,7 @@ def gemma3_text(config: Config, model: Tracer, host: Host = ALONE) -> Program:
     return decoder(text, model, style, host)
 
 
-def gemma3(config: Config, model: Tracer) -> Program:
+def gemma3(config: ModelConfig, model: Tracer) -> Program:
     if "model.language_model.embed_tokens.weight" in model.checkpoint.tensors:
         prefix, head = "model.language_model", "lm_head"
     else:
@@ -57,7 +57,7 @@ def gemma3(config: Config, model: Tracer) -> Program:
     return gemma3_text(config, model, host)
 
 
-def _ropes(config: Config) -> tuple[Config, Config]:
+def _ropes(config: ModelConfig) -> tuple[ModelConfig, ModelConfig]:
     """The older rope_scaling is for the full layers alone."""
     sliding = config.section("rope_parameters").section("sliding_attention")
     return (

@@ -42,7 +42,7 @@ class EncoderInput:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Media:
+class MediaSpan:
     """A run of a prompt's tokens that stand for one output of the encoder: an image, a tile, or a source."""
 
     start: int

@@ -4,10 +4,11 @@ import math
 
 import numpy as np
 
-from fleetwing.ir.program import Graph, Heads, Program, Reach, Value
+from fleetwing.ir.ops import Heads, MaskKind, Value
+from fleetwing.ir.program import Graph, Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models.config import Config
-from fleetwing.models.decoder import ACTIVATIONS, adjusted_norm
+from fleetwing.models.layers.decoder import ACTIVATIONS, adjusted_norm
+from fleetwing.sources.config import ModelConfig
 
 DEFAULTS = {
     # Relative positions set no limit, and no checkpoint states one. This is for source and answer together.
@@ -24,7 +25,7 @@ _FEED_FORWARDS = {name: name for name in ACTIVATIONS} | {f"gated-{name}": name f
 _FEED_FORWARDS["gated-gelu"] = "gelu_new"  # what the name has always meant
 
 
-def t5(config: Config, model: Tracer) -> Program:
+def t5(config: ModelConfig, model: Tracer) -> Program:
     config = config.text(DEFAULTS)
     width, vocab_size = config.count("d_model"), config.count("vocab_size")
     layers = range(config.count("num_decoder_layers", config.count("num_layers")))
@@ -52,12 +53,12 @@ def t5(config: Config, model: Tracer) -> Program:
     )
 
 
-def decoder_start_token(config: Config) -> int:
+def decoder_start_token(config: ModelConfig) -> int:
     """T5 starts its answers with the padding token."""
     return config.index("decoder_start_token_id", config.index("pad_token_id", 0))
 
 
-def _encoder(config: Config, model: Tracer) -> Graph:
+def _encoder(config: ModelConfig, model: Tracer) -> Graph:
     stack = _Stack(config, model, "encoder")
     x = stack.embed()
     for index in range(config.count("num_layers")):
@@ -78,7 +79,7 @@ def _source(model: Tracer, layers: range, width: int, heads: Heads) -> Graph:
 class _Stack:
     """The sublayers of the encoder or of the decoder. Each norms its input, and adds its output to it."""
 
-    def __init__(self, config: Config, model: Tracer, name: str) -> None:
+    def __init__(self, config: ModelConfig, model: Tracer, name: str) -> None:
         self._config, self._model = config, model
         self.epsilon = config.number("layer_norm_epsilon", 1e-6)
         self.heads = Heads(config.count("num_heads"), config.count("num_heads"), config.count("d_kv"))
@@ -90,8 +91,8 @@ class _Stack:
     def embed(self) -> Value:
         return self._model.embed(self._table, self._config.count("vocab_size"), self._config.count("d_model"))
 
-    def self_attention(self, layer: str, x: Value, reach: Reach) -> Value:
-        return self._attention(f"{layer}.SelfAttention", x, self._norm(layer, x), "qkv", reach, self._bias)
+    def self_attention(self, layer: str, x: Value, mask: MaskKind) -> Value:
+        return self._attention(f"{layer}.SelfAttention", x, self._norm(layer, x), "qkv", mask, self._bias)
 
     def cross_attention(self, layer: str, x: Value) -> Value:
         return self._attention(f"{layer}.EncDecAttention", x, self._norm(layer, x), "q", "source", None)
@@ -110,14 +111,16 @@ class _Stack:
     def _norm(self, layer: str, x: Value) -> Value:
         return self._model.norm(x, f"{layer}.layer_norm", self.epsilon)
 
-    def _attention(self, layer: str, x: Value, h: Value, parts: str, reach: Reach, bias: str | None) -> Value:
+    def _attention(
+        self, layer: str, x: Value, h: Value, parts: str, mask: MaskKind, bias: str | None
+    ) -> Value:
         model, heads = self._model, self.heads
         h = model.linear(h, {f"{layer}.{part}": heads.query * heads.size for part in parts})
-        h = model.attention(h, heads, scale=1.0, reach=reach, bias=bias)
+        h = model.attention(h, heads, scale=1.0, mask=mask, bias=bias)
         return model.linear(h, {f"{layer}.o": x.width}, residual=x)
 
 
-def _position_bias(config: Config, model: Tracer, stack: str) -> str:
+def _position_bias(config: ModelConfig, model: Tracer, stack: str) -> str:
     """The first layer's buckets, which all layers share, spelled out for each distance."""
     layer, heads = f"{stack}.block.0.layer.0.SelfAttention", config.count("num_heads")
     count = config.count("relative_attention_num_buckets", 32)

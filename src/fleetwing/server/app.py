@@ -7,20 +7,22 @@ from starlette.middleware.cors import CORSMiddleware
 
 from fleetwing import __version__
 from fleetwing.errors import FleetwingError
-from fleetwing.server.access_log import AccessLog
-from fleetwing.server.chat_page import PAGE_FILES, add_page_routes
 from fleetwing.server.errors import as_http_error
-from fleetwing.server.generation import add_generation_routes
-from fleetwing.server.guard import Guard
-from fleetwing.server.management import add_management_routes
+from fleetwing.server.handler import add_generation_routes
+from fleetwing.server.middleware import AccessLogMiddleware, AuthMiddleware
+from fleetwing.server.routes import (
+    PAGE_FILES,
+    add_management_routes,
+    add_page_routes,
+    add_status_routes,
+    add_token_routes,
+)
 from fleetwing.server.service import Service
-from fleetwing.server.status import add_status_routes
-from fleetwing.server.tokens import add_token_routes
 
 
 def create_app(service: Service) -> FastAPI:
     settings = service.settings
-    middleware = [Middleware(AccessLog, service.metrics)]
+    middleware = [Middleware(AccessLogMiddleware, service.metrics)]
     if settings.allowed_origins:
         # Outside the guard, because a browser sends no key with its preflight.
         middleware.append(
@@ -32,7 +34,7 @@ def create_app(service: Service) -> FastAPI:
                 expose_headers=["Retry-After", "X-Request-Id"],
             )
         )
-    middleware.append(Middleware(Guard, settings, keyless_paths={"/health", *PAGE_FILES}))
+    middleware.append(Middleware(AuthMiddleware, settings, keyless_paths={"/health", *PAGE_FILES}))
 
     app = FastAPI(
         title="Fleetwing",

@@ -9,9 +9,9 @@ from starlette.responses import Response
 
 from fleetwing.errors import EngineError, FleetwingError
 from fleetwing.frontend.inputs import PromptTooLongError
-from fleetwing.protocols.openai.json_pieces import to_json
+from fleetwing.protocols.common.json_text import to_json
+from fleetwing.protocols.common.validation import FieldError
 from fleetwing.protocols.openai.responses import error_body
-from fleetwing.protocols.openai.sections import FieldError
 
 
 class HttpError(FleetwingError):

@@ -13,9 +13,9 @@ from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
 from functools import partial
 
-from fleetwing.frontend.job import Job
+from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.results import Delta, Result
-from fleetwing.server.pacing import Pacer, Piece
+from fleetwing.server.pacing import IndexedDelta, Pacer
 
 # The engine hands out a step's tokens one by one, holding the GIL. Waiting this long lets it finish and
 # return to native code, so the loop serves the whole step at once and does not fight it for the GIL.
@@ -50,11 +50,11 @@ class _Backlog:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._latest: list[Piece] = []
+        self._latest: list[IndexedDelta] = []
         # Compressed pieces, with those that carry a result, and so end their prompts, beside them.
-        self._earlier: deque[tuple[bytes, list[Piece]]] = deque()
+        self._earlier: deque[tuple[bytes, list[IndexedDelta]]] = deque()
 
-    def append(self, piece: Piece) -> None:
+    def append(self, piece: IndexedDelta) -> None:
         with self._lock:
             if len(self._latest) == _PIECES_AT_ONCE:
                 plain = pickle.dumps([each for each in self._latest if not each[1].result])
@@ -64,7 +64,7 @@ class _Backlog:
                 self._latest = []
             self._latest.append(piece)
 
-    def take(self) -> list[Piece]:
+    def take(self) -> list[IndexedDelta]:
         """The earliest ones."""
         with self._lock:
             if not self._earlier:
@@ -77,16 +77,16 @@ class _Backlog:
         return bool(self._latest or self._earlier)
 
 
-class Feed:
+class OutputCollector:
     """The jobs of one HTTP request. Make it before submitting them."""
 
-    def __init__(self, jobs: Sequence[Job], waker: Waker) -> None:
-        self._jobs = jobs
+    def __init__(self, processors: Sequence[OutputProcessor], waker: Waker) -> None:
+        self._jobs = processors
         self._waker = waker
         self._changed = asyncio.Event()
         self._pieces = _Backlog()
         self._drawn_at: dict[tuple[int, int], float] = {}
-        for job in jobs:
+        for job in processors:
             job.future.add_done_callback(lambda _: waker.set_soon(self._changed))
 
     async def results(self) -> list[Result]:
@@ -99,7 +99,7 @@ class Feed:
         for number, job in enumerate(self._jobs):
             job.on_delta = partial(self._add, observe_gap, number)
 
-    async def pieces(self, pace: float | None) -> AsyncGenerator[list[Piece], None]:
+    async def pieces(self, pace: float | None) -> AsyncGenerator[list[IndexedDelta], None]:
         """Yields what has come since the last time, until every job has given its result.
 
         With `pace`, a choice's tokens come at least that many seconds apart, which smooths bursts. First

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import replace
 
-from fleetwing.frontend.job import Job
-from fleetwing.protocols.openai.query import Query
-from fleetwing.protocols.openai.sections import FieldError
+from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.protocols.common.protocol import GenerationRequest
+from fleetwing.protocols.common.validation import FieldError
 
 MAX_JSON_VALUES = 1 << 20
 MAX_JSON_NODES = 1 << 18  # strings, lists and objects, which take far more memory than numbers do
@@ -28,7 +28,7 @@ def check_json_size(text: str) -> None:
         raise FieldError("", f"The body is over the limit of {MAX_JSON_VALUES:,} values")
 
 
-def with_bounded_replies(query: Query, max_model_len: int) -> Query:
+def with_bounded_replies(query: GenerationRequest, max_model_len: int) -> GenerationRequest:
     """Replies with no `max_tokens` get an equal share of the limit. A lone one has all the context."""
     params = query.params
     outputs = max(len(query.prompts), 1) * max(params.n, params.best_of or 1, params.beam_width or 1)
@@ -45,13 +45,15 @@ def with_bounded_replies(query: Query, max_model_len: int) -> Query:
     )
 
 
-def with_bounded_prompts(query: Query, jobs: Iterable[Job]) -> list[Job]:
+def with_bounded_prompts(
+    query: GenerationRequest, processors: Iterable[OutputProcessor]
+) -> list[OutputProcessor]:
     """Takes the jobs one by one, so that none is prepared once the body is over a limit."""
     alternatives = query.params.prompt_logprobs
     width = 0 if alternatives is None else query.params.n * (1 + alternatives)  # Each choice lists them.
-    taken: list[Job] = []
+    taken: list[OutputProcessor] = []
     tokens = 0
-    for job in jobs:
+    for job in processors:
         tokens += len(job.request.prompt)
         if taken and tokens > MAX_PROMPT_TOKENS:
             raise FieldError("prompt", f"has over {MAX_PROMPT_TOKENS:,} tokens in all; send fewer at once")

@@ -6,7 +6,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from fleetwing.engine.request import TokenEngine
+from fleetwing.engine.request import EngineClient
 from fleetwing.results import Result
 
 _WAITS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -17,7 +17,7 @@ _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 class ServerMetrics:
     """Safe on any thread."""
 
-    def __init__(self, engine: TokenEngine) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_EngineCollector(engine))
         ProcessCollector(registry=registry)
@@ -52,7 +52,7 @@ class ServerMetrics:
 class _EngineCollector(Collector):
     """Reads the engine's own counters when scraped, so that a step pays nothing for them."""
 
-    def __init__(self, engine: TokenEngine) -> None:
+    def __init__(self, engine: EngineClient) -> None:
         self._engine = engine
 
     def collect(self) -> Iterator[Metric]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from fleetwing.results import Delta
 
-Piece = tuple[int, Delta]  # with the number of its prompt
+IndexedDelta = tuple[int, Delta]  # with the number of its prompt
 
 _MOST_HELD = 4096  # Beyond this the engine is far ahead of the pace, and memory matters more.
 
@@ -15,19 +15,19 @@ class Pacer:
 
     def __init__(self, interval: float) -> None:
         self._interval = interval
-        self._held: defaultdict[tuple[int, int], deque[Piece]] = defaultdict(deque)
+        self._held: defaultdict[tuple[int, int], deque[IndexedDelta]] = defaultdict(deque)
         self._due: dict[tuple[int, int], float] = {}
 
     @property
     def next_release(self) -> float | None:
         return min((self._due[choice] for choice, held in self._held.items() if held), default=None)
 
-    def release(self, arrived: Iterable[Piece], now: float, *, flush: bool) -> list[Piece]:
+    def release(self, arrived: Iterable[IndexedDelta], now: float, *, flush: bool) -> list[IndexedDelta]:
         """Takes new pieces, and gives those whose time has come."""
         for number, delta in arrived:
             self._held[number, delta.index].append((number, delta))
         flush = flush or sum(map(len, self._held.values())) > _MOST_HELD
-        released: list[Piece] = []
+        released: list[IndexedDelta] = []
         for choice, held in self._held.items():
             while held and (flush or now >= self._due.setdefault(choice, now)):
                 released.append(held.popleft())

@@ -11,19 +11,19 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from fleetwing.config import EngineConfig
-from fleetwing.engine.request import TokenEngine
+from fleetwing.engine.request import EngineClient
 from fleetwing.errors import ConfigError
-from fleetwing.frontend.job import Job
-from fleetwing.frontend.prompter import while_awaited
+from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.renderer import cancellable
 from fleetwing.frontend.runtime import BaseRuntime, Runtime
-from fleetwing.protocols.openai.query import Query
+from fleetwing.protocols.common.protocol import GenerationRequest
 from fleetwing.results import Result
 from fleetwing.server.errors import HttpError, queue_full
-from fleetwing.server.exchange import Body, BodyReader, parse_body, parsing_bytes
-from fleetwing.server.feed import Feed, Waker
+from fleetwing.server.feed import OutputCollector, Waker
 from fleetwing.server.limits import with_bounded_prompts, with_bounded_replies
 from fleetwing.server.metrics import ServerMetrics
 from fleetwing.server.settings import ServerSettings
+from fleetwing.server.transport import BodyReader, RawBody, parse_body, parsing_bytes
 
 _WORKERS = 4  # enough that one slow grammar holds up no one, and few enough to leave the kernels their cores
 _CACHE_EVENTS_KEPT = 16_384
@@ -46,7 +46,7 @@ class Service:
         self.pace = _PACE_SHARE * config.tpot_target if settings.pace and config.tpot_target else None
         self.runtime, engines = self._open_runtime(model, config)
         self.metrics = ServerMetrics(self.runtime.engine)
-        reader = self.runtime.prompter.reader
+        reader = self.runtime.renderer.reader
         self.bodies = BodyReader(settings, reader.memory.queued if reader else None)
         self.started = int(time.time())
         self.draining = False
@@ -54,8 +54,10 @@ class Service:
         self._share = max(self._capacity // 2, 1)  # the most places that one body takes
         self._preparing = 0
         # A job leaves when the engine ends it, so a client that is slow to read it takes no one's place.
-        self._open: dict[Future[Result], Job] = {}
-        self._large: dict[Feed, list[Job]] = {}  # the bodies that have more prompts than they take places
+        self._open: dict[Future[Result], OutputProcessor] = {}
+        self._large: dict[
+            OutputCollector, list[OutputProcessor]
+        ] = {}  # the bodies that have more prompts than they take places
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="fleetwing-prepare")
         # Large bodies take turns, so that the memory for one is enough, and small ones never wait for them.
         self._large_worker = ThreadPoolExecutor(1, thread_name_prefix="fleetwing-prepare-large")
@@ -75,7 +77,7 @@ class Service:
         if self.draining:
             raise HttpError(503, "The server is shutting down", code="shutting_down")
 
-    def check_result(self, job: Job, result: Result) -> None:
+    def check_result(self, job: OutputProcessor, result: Result) -> None:
         if result.error and job.is_outage:
             raise HttpError(503, result.error, code="cloud_lost")
         if result.error or any(output.finish_reason == "cancelled" for output in result.outputs):
@@ -95,27 +97,27 @@ class Service:
 
     async def off_loop(self, work: Callable[..., T], *args: Any, is_large: bool = False) -> T:
         workers = self._large_worker if is_large else self._workers
-        with while_awaited():
+        with cancellable():
             return await asyncio.wrap_future(workers.submit(copy_context().run, work, *args))
 
-    async def parse(self, body: Body, check: Callable[[Any], T]) -> T:
+    async def parse(self, body: RawBody, check: Callable[[Any], T]) -> T:
         """What `check` makes of the JSON. A body of photos takes as much memory as decoding one does."""
-        reader = self.runtime.prompter.reader
+        reader = self.runtime.renderer.reader
         if reader is None or not body.is_large:
             return await self.off_loop(lambda: check(parse_body(body)), is_large=body.is_large)
-        from fleetwing.vision.pictures import require_room
+        from fleetwing.frontend.vision.images import require_memory
 
         def work(room: int) -> T:
-            require_room("The body", parsing_bytes(body), room)
+            require_memory("The body", parsing_bytes(body), room)
             return check(parse_body(body))
 
         return await asyncio.wrap_future(reader.submit(work))
 
-    async def read_pictures(self, query: Query) -> Query:
+    async def read_pictures(self, query: GenerationRequest) -> GenerationRequest:
         """Before `prepare`, so that none of its few threads waits for a picture."""
-        return replace(query, messages=await self.runtime.prompter.with_pictures(query.messages))
+        return replace(query, messages=await self.runtime.renderer.with_pictures(query.messages))
 
-    def prepare(self, query: Query) -> tuple[Query, list[Job]]:
+    def prepare(self, query: GenerationRequest) -> tuple[GenerationRequest, list[OutputProcessor]]:
         """Renders, tokenizes and compiles, so call it off the loop."""
         self.check_model(query.model)
         if query.model and query.model != self.name:
@@ -125,26 +127,26 @@ class Service:
 
     @asynccontextmanager
     async def running(
-        self, jobs: list[Job], *, stream: bool, on_end: Callable[[list[Result]], None]
-    ) -> AsyncIterator[Feed]:
+        self, processors: list[OutputProcessor], *, stream: bool, on_end: Callable[[list[Result]], None]
+    ) -> AsyncIterator[OutputCollector]:
         """Submits the jobs. However the block is left, they have all ended by the time it returns."""
         # A body holds one place until it is read, so others may since have turned out to need many.
         self._check_room(taken=len(self._open))
-        feed = Feed(jobs, self._waker)
+        feed = OutputCollector(processors, self._waker)
         if stream:
             feed.record_deltas(self.metrics.between_tokens.observe)
-        for job in jobs:
+        for job in processors:
             job.pack()
-        self.runtime.submit(jobs)
-        for job in jobs:
+        self.runtime.submit(processors)
+        for job in processors:
             self._open[job.future] = job
             job.future.add_done_callback(self._on_job_end)
-        if len(jobs) > self._share:
-            self._large[feed] = jobs
+        if len(processors) > self._share:
+            self._large[feed] = processors
         try:
             yield feed
         finally:
-            self.runtime.cancel(jobs)
+            self.runtime.cancel(processors)
             on_end(await feed.results())
             self._large.pop(feed, None)  # Until now its jobs were open, and would have filled the queue.
             feed.close()
@@ -157,13 +159,13 @@ class Service:
             workers.shutdown(cancel_futures=True)
         self.runtime.close()
 
-    def _jobs(self, query: Query) -> Iterator[Job]:
+    def _jobs(self, query: GenerationRequest) -> Iterator[OutputProcessor]:
         if query.messages:
             yield self.runtime.prepare_chat(query.messages, query.params, **query.chat_options)
         for prompt in query.prompts:
             yield self.runtime.prepare(prompt, query.params)
 
-    def _open_runtime(self, model: str, config: EngineConfig) -> tuple[BaseRuntime[TokenEngine], int]:
+    def _open_runtime(self, model: str, config: EngineConfig) -> tuple[BaseRuntime[EngineClient], int]:
         """Also gives how many engines it has, each with a batch of its own."""
         return Runtime(model, replace(config, is_served=True)), 1
 
@@ -173,8 +175,8 @@ class Service:
 
     def _check_room(self, taken: int) -> None:
         self.check_health()
-        for jobs in self._large.values():
-            taken -= max(sum(job.future in self._open for job in jobs) - self._share, 0)
+        for processors in self._large.values():
+            taken -= max(sum(job.future in self._open for job in processors) - self._share, 0)
         if taken >= self._capacity:
             raise queue_full()
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class LowRank(NamedTuple):
+class LoRAFactors(NamedTuple):
     """Adds `x @ down.T @ up.T` to a linear layer's output. `up` is already scaled."""
 
     down: NDArray[np.float32]  # [rank, inputs]
@@ -16,5 +16,7 @@ class LowRank(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
-    layers: dict[str, LowRank]  # by the layer's path in the checkpoint, such as "model.layers.0.mlp.up_proj"
+    layers: dict[
+        str, LoRAFactors
+    ]  # by the layer's path in the checkpoint, such as "model.layers.0.mlp.up_proj"
     digest: bytes  # of the content, so that cached blocks follow the weights and not a name

@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from fleetwing.errors import ModelError
 from fleetwing.sources.json_files import shard_names
-from fleetwing.sources.quantized import Quantized
+from fleetwing.sources.quantized import QuantizedMatrix
 
 FLOAT_TYPES = ("BF16", "F16", "F32")
 _LFS_POINTER = b"version https://git-lfs"
@@ -33,7 +33,7 @@ class Checkpoint:
         self.folder = folder
         self.files = self._find_files()
         self.tensors: dict[str, TensorInfo] = {}
-        self.quantized: dict[str, Quantized] = {}  # the stored form of those tensors that have one
+        self.quantized: dict[str, QuantizedMatrix] = {}  # the stored form of those tensors that have one
         self.quant_method: str | None = None
         self._derived: dict[str, _Derived] = {}
         for file in self.files:
@@ -55,7 +55,9 @@ class Checkpoint:
         if lent in lender.quantized:
             self.quantized[name] = lender.quantized[lent]
 
-    def add_quantized(self, name: str, info: TensorInfo, quantized: Quantized, spare: Sequence[str]) -> None:
+    def add_quantized(
+        self, name: str, info: TensorInfo, quantized: QuantizedMatrix, spare: Sequence[str]
+    ) -> None:
         """`read` gives its dequantized values. The `spare` tensors count as used along with it."""
         self.tensors[name], self.quantized[name] = info, quantized
         self._derived[name] = _Derived(tuple(spare), quantized.dequantize)

@@ -17,8 +17,8 @@ from fleetwing.errors import ModelError
 from fleetwing.sources import cache
 from fleetwing.sources.checkpoint import Checkpoint, weight_files
 from fleetwing.sources.json_files import is_superseded
+from fleetwing.sources.quantized.schemes import SCHEME_FILES
 from fleetwing.sources.raw import are_equal
-from fleetwing.sources.schemes import SCHEME_FILES
 from fleetwing.system import cache_folder, open_private
 
 _FORMAT_VERSION = 1

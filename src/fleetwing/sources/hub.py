@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from fleetwing.errors import ConfigError, FleetwingError, ModelError
 from fleetwing.sources.json_files import is_superseded, read_json, shard_names
-from fleetwing.sources.schemes import SCHEME_FILES
+from fleetwing.sources.quantized.schemes import SCHEME_FILES
 from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.system import expand_home
 

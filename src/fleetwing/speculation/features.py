@@ -13,16 +13,16 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import (
+from fleetwing.backends.step import (
     BLOCK_TOKENS,
     NO_ADAPTER,
     NO_BLOCK,
-    Backend,
     BlocksLost,
     KVGroup,
+    ModelRunner,
     Step,
     StepHandle,
-    widest,
+    widest_group,
 )
 from fleetwing.models.media import EncoderInput
 from fleetwing.sources.adapters import Adapter
@@ -37,13 +37,13 @@ class FeatureKeeper:
     A step's taps are fetched by the next call that needs them, so that `step` itself need not wait.
     """
 
-    def __init__(self, inner: Backend, width: int) -> None:
+    def __init__(self, inner: ModelRunner, width: int) -> None:
         self.width = width
         self.overlaps, self.device_memory = inner.overlaps, inner.device_memory
         self.encodes_concurrently = inner.encodes_concurrently
         self._inner = inner
         self._due: tuple[list[int], list[int]] | None = None  # the block and slot of the last step's rows
-        self._group = widest(inner.kv_groups)
+        self._group = widest_group(inner.kv_groups)
         self._extra_bytes = BLOCK_TOKENS * width * STORED_TYPE.itemsize
         self._pool = np.empty((0, BLOCK_TOKENS, width), STORED_TYPE)
         self.kv_groups: Sequence[KVGroup] = [

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from itertools import accumulate
 from typing import Protocol
 
-from fleetwing.speculation.drafter import Terms, Track
+from fleetwing.speculation.drafters.base import DraftBudget, DraftState, TreeShape
 from fleetwing.speculation.row_costs import MOST_ROWS, RowCosts
-from fleetwing.speculation.tree import Shape
 
 logger = logging.getLogger("fleetwing")
 
-_SHAPE = Shape(children=4, levels=23, nodes=23)
+_SHAPE = TreeShape(children=4, levels=23, nodes=23)
 _MOST_NODES = 48  # in a step
 _LEAST_PRICE = 0.02  # Even a row that the clock cannot see takes a draw and some Python.
 _REPRICE_STEPS = 8
@@ -22,31 +21,31 @@ _SMOOTHING = 0.03
 _PREFILL_TOKENS, _HURRIED_PREFILL_TOKENS = 512, 16
 
 
-class Size(Protocol):
-    def terms(self, tracks: int, rows: int, spare_rows: int) -> Terms | None:
+class DraftSizer(Protocol):
+    def terms(self, tracks: int, rows: int, spare_rows: int) -> DraftBudget | None:
         """For a step of `rows`, in which so many sequences could speculate. None if they should not."""
 
-    def trim(self, tracks: list[Track], terms: Terms, spare_rows: int) -> None:
+    def trim(self, tracks: list[DraftState], terms: DraftBudget, spare_rows: int) -> None:
         """Cuts each tree to what will be verified."""
 
     def settle(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
         """Learns from the step, and gives what its extra rows cost, in tokens."""
 
 
-class FixedSize:
-    def __init__(self, shape: Shape) -> None:
+class FixedSizer:
+    def __init__(self, shape: TreeShape) -> None:
         self._shape = shape
         self._has_warned = False
 
-    def terms(self, tracks: int, rows: int, spare_rows: int) -> Terms | None:
+    def terms(self, tracks: int, rows: int, spare_rows: int) -> DraftBudget | None:
         nodes = self._shape.nodes
         if spare_rows < tracks * nodes and rows == tracks and not self._has_warned:
             self._has_warned = True
             message = "Trees are cut to fit the step: %d x %d tokens need max_step_tokens=%d or more"
             logger.warning(message, tracks, nodes + 1, tracks * (nodes + 1))
-        return Terms(self._shape._replace(nodes=min(nodes, -(-spare_rows // tracks))))
+        return DraftBudget(self._shape._replace(nodes=min(nodes, -(-spare_rows // tracks))))
 
-    def trim(self, tracks: list[Track], terms: Terms, spare_rows: int) -> None:
+    def trim(self, tracks: list[DraftState], terms: DraftBudget, spare_rows: int) -> None:
         for track in tracks:
             track.tree = track.tree.best(min(terms.shape.nodes, spare_rows))
             spare_rows -= len(track.tree)
@@ -55,7 +54,7 @@ class FixedSize:
         return 0.0
 
 
-class PayingSize:
+class AdaptiveSizer:
     """Prices time at the rate of recent rounds, and takes the guesses that promise more than they cost.
 
     Maximizing that surplus in each round maximizes tokens a second in the long run.
@@ -70,9 +69,9 @@ class PayingSize:
         self._rate = 1.0  # tokens for each unit of cost
         self._curve = [1.0]
         self._bills = [0.0]  # in tokens, for each number of nodes
-        self._terms = Terms(_SHAPE)
+        self._terms = DraftBudget(_SHAPE)
 
-    def terms(self, tracks: int, rows: int, spare_rows: int) -> Terms | None:
+    def terms(self, tracks: int, rows: int, spare_rows: int) -> DraftBudget | None:
         if rows >= MOST_ROWS:
             return None
         self._steps += 1
@@ -81,7 +80,7 @@ class PayingSize:
             self._reprice(tracks, rows)
         return self._terms
 
-    def trim(self, tracks: list[Track], terms: Terms, spare_rows: int) -> None:
+    def trim(self, tracks: list[DraftState], terms: DraftBudget, spare_rows: int) -> None:
         offered = [(chance, index) for index, track in enumerate(tracks) for chance in track.tree.chances]
         offered = sorted(offered, reverse=True)[: min(spare_rows, len(self._bills) - 1)]
         gains = accumulate((chance for chance, _ in offered), initial=0.0)
@@ -118,7 +117,7 @@ class PayingSize:
         self._bills = [rate * (cost - curve[0]) + _LEAST_PRICE * nodes for nodes, cost in enumerate(curve)]
         prefill_tokens = _HURRIED_PREFILL_TOKENS if self._tpot_target else _PREFILL_TOKENS
         prices = _slopes(self._bills)[::tracks] or [math.inf]
-        self._terms = Terms(_SHAPE, prices, rate / unit_seconds, prefill_tokens)
+        self._terms = DraftBudget(_SHAPE, prices, rate / unit_seconds, prefill_tokens)
 
 
 def _slopes(bills: list[float]) -> list[float]:

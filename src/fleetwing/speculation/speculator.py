@@ -4,11 +4,11 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from fleetwing.speculation.drafter import Drafter, Terms, Track, Verdict
-from fleetwing.speculation.sizing import Size
+from fleetwing.speculation.drafters.base import DraftBudget, Drafter, DraftState, VerifiedDraft
+from fleetwing.speculation.sizing import DraftSizer
 
 if TYPE_CHECKING:
-    from fleetwing.speculation.draft_model import DraftModel
+    from fleetwing.speculation.drafters.model import DraftModel
 
 # A drafter starts with some tokens to lose, and can save up what it gains to outlast a run of bad luck.
 _FIRST_CREDIT, _MOST_CREDIT = 16.0, 48.0
@@ -29,18 +29,18 @@ class _Account:
 class Speculator:
     """A round is `propose`, the step, `learn` for each sequence, then `settle`."""
 
-    def __init__(self, drafters: list[Drafter], size: Size, draft: "DraftModel | None" = None) -> None:
+    def __init__(self, drafters: list[Drafter], size: DraftSizer, draft: "DraftModel | None" = None) -> None:
         self.draft = draft
         self.runner_ups = 0  # how many candidates the round's draws should list
         self.prefill_seconds = 0.0  # of the round, by the draft
         self._accounts = [_Account(drafter) for drafter in drafters]
         self._size = size
         self._working: list[_Account] = []
-        self._terms: Terms | None = None
+        self._terms: DraftBudget | None = None
         self._guessed: list[object] = []  # the source of each verified node, and of each accepted one
         self._hits: list[object] = []
 
-    def propose(self, tracks: list[Track], rows: int, spare_rows: int) -> bool:
+    def propose(self, tracks: list[DraftState], rows: int, spare_rows: int) -> bool:
         """Gives each track its tree, for a step that has `rows` without them. False if there is no round."""
         self._terms = terms = self._size.terms(len(tracks), rows, spare_rows)
         if terms is None:
@@ -61,7 +61,7 @@ class Speculator:
         self._size.trim(tracks, terms, spare_rows)
         return True
 
-    def learn(self, verdict: Verdict) -> None:
+    def learn(self, verdict: VerifiedDraft) -> None:
         sources = verdict.track.tree.sources
         self._guessed += sources
         self._hits += [sources[node] for node in verdict.path]
@@ -83,6 +83,6 @@ class Speculator:
             cost = bill * share + account.seconds * self._terms.tokens_per_second
             account.credit = max(account.credit + self._hits.count(account.drafter) - cost, -_MOST_DEBT)
 
-    def forget(self, track: Track) -> None:
+    def forget(self, track: DraftState) -> None:
         for account in self._accounts:
             account.drafter.forget(track)

@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fleetwing.backends.base import BLOCK_TOKENS, Backend, Step
-from fleetwing.batch.prompts import Conversation
-from fleetwing.engine.layout import MediaLayout, joined
-from fleetwing.frontend.batch import Batch
-from fleetwing.frontend.blocking import run_batch
-from fleetwing.frontend.job import Job
+from fleetwing.backends.step import BLOCK_TOKENS, ModelRunner, Step
+from fleetwing.batch.datasets import Conversation
+from fleetwing.engine.media import MediaLayout, join_overlays
+from fleetwing.frontend.llm import RequestBatch, run_batch
+from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import Runtime
-from fleetwing.models.media import Media
+from fleetwing.models.media import MediaSpan
 from fleetwing.params import SamplingParams
 from fleetwing.training.workspace import Tensors
 
@@ -35,7 +34,7 @@ class Example(NamedTuple):
 
 
 def make_shard(
-    runtime: Runtime, tapped: Backend, prompts: Sequence[Conversation], first: int, max_tokens: int
+    runtime: Runtime, tapped: ModelRunner, prompts: Sequence[Conversation], first: int, max_tokens: int
 ) -> Tensors:
     """Examples as they are stored. `first` numbers the first prompt, and so seeds its answer."""
     params = [
@@ -43,9 +42,9 @@ def make_shard(
         for number in range(first, first + len(prompts))
     ]
     shard: Tensors = {}
-    batch = Batch.of_chats(runtime, prompts, params, {})
+    batch = RequestBatch.from_chats(runtime, prompts, params, {})
     for number, (job, result) in enumerate(zip(batch.entries, run_batch(runtime, batch), strict=True), first):
-        if result.error or not isinstance(job, Job):
+        if result.error or not isinstance(job, OutputProcessor):
             logger.warning("Prompt %d is left out: %s", number + 1, result.error)
             continue
         [output] = result.outputs
@@ -68,7 +67,7 @@ def examples_in(shard: Tensors) -> Iterator[Example]:
         yield Example(*(shard[f"{number}.{name}"] for name in Example._fields))
 
 
-def _features(tapped: Backend, tokens: list[int], media: Sequence[Media]) -> torch.Tensor:
+def _features(tapped: ModelRunner, tokens: list[int], media: Sequence[MediaSpan]) -> torch.Tensor:
     """In the precision that the engine keeps them in.
 
     Only these know of pictures. A head reads their placeholders, and counts positions along one axis.
@@ -76,13 +75,13 @@ def _features(tapped: Backend, tokens: list[int], media: Sequence[Media]) -> tor
     table = list(range(-(-len(tokens) // BLOCK_TOKENS)))
     tapped.allocate_kv([len(table)] * len(tapped.kv_groups))
     layout = MediaLayout(media) if media else None
-    outputs = {piece.start: tapped.encode(piece.load()) for piece in media}
+    outputs = {span.start: tapped.encode(span.load()) for span in media}
     parts = []
     for start in range(0, len(tokens), STEP_TOKENS):
         end = min(start + STEP_TOKENS, len(tokens))
         step = Step(tokens[start:end], [0, end - start], [end], [[table]] * len(tapped.kv_groups))
         if layout:
-            step.overlay = joined(layout.overlay(start, end, outputs))
+            step.overlay = join_overlays(layout.overlay(start, end, outputs))
             step.shifts = layout.shifts(start, end) if layout.has_grids else None
         tapped.step(step).result()
         parts.append(tapped.taps(end - start))

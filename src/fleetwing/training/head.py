@@ -7,11 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fleetwing.ir.program import Embed, Linear, Norm
+from fleetwing.ir.ops import Embed, Linear, Norm
 from fleetwing.models import Model
-from fleetwing.models.config import Config
 from fleetwing.models.eagle import layer_settings
-from fleetwing.models.rope import read_rope
+from fleetwing.models.layers.rope import read_rope
+from fleetwing.sources.config import ModelConfig
 from fleetwing.training.examples import Example
 from fleetwing.training.workspace import Tensors
 
@@ -32,7 +32,7 @@ class Head(nn.Module):
         self._config = _layer_config(base, last_norm)
         width, inner = self._config["hidden_size"], self._config["intermediate_size"]
         self._heads = heads = base.program.cached_attention[0].heads
-        rope = read_rope(Config(self._config), heads.size)
+        rope = read_rope(ModelConfig(self._config), heads.size)
         self._frequencies, self._score_scale = torch.tensor(rope.frequencies), rope.gain * heads.size**-0.5
         self._embedding = torch.tensor(read(next(op.table for op in body if isinstance(op, Embed))))
         self.token_ids = _likeliest_tokens(examples, base.vocab_size, vocab_size)

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from fleetwing.batch.adapters import resolve_path
+from fleetwing.batch.datasets import Conversation, read_prompts
 from fleetwing.batch.fingerprints import digest_image
-from fleetwing.batch.prompts import Conversation, read_prompts
+from fleetwing.batch.items import resolve_path
 from fleetwing.frontend.text.messages import image_path, url_scheme
 
 

@@ -13,7 +13,7 @@ import torch
 from fleetwing.backends import open_backend
 from fleetwing.backends.cpu.arithmetic import Arithmetic
 from fleetwing.batch import version_1
-from fleetwing.batch.errors import FileError
+from fleetwing.batch.files import FileError
 from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError

@@ -10,8 +10,7 @@ import safetensors.torch
 import torch
 from safetensors import SafetensorError
 
-from fleetwing.batch.destination import Destination
-from fleetwing.batch.errors import FileError, explained
+from fleetwing.batch.files import FileError, OutputFile, explained
 from fleetwing.sources.json_files import read_json
 
 RUN_VERSION = 2  # of run.json
@@ -88,7 +87,7 @@ class Workspace:
 
 
 def save_json(path: Path, record: Mapping[str, Any], sources: Sequence[Path]) -> None:
-    Destination(str(path), sources).write([json.dumps(record, indent=2), "\n"])
+    OutputFile(str(path), sources).write([json.dumps(record, indent=2), "\n"])
 
 
 def _as_typed(key: str) -> str:
@@ -97,6 +96,6 @@ def _as_typed(key: str) -> str:
 
 def save_tensors(path: Path, tensors: Tensors, sources: Sequence[Path] = ()) -> None:
     whole = {name: tensor.detach().contiguous() for name, tensor in tensors.items()}
-    Destination(str(path), sources).write_bytes(
+    OutputFile(str(path), sources).write_bytes(
         [safetensors.torch.save(whole, {"format": "pt", "version": str(VERSION)})]
     )

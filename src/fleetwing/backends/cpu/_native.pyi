@@ -4,7 +4,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import Draw
+from fleetwing.backends.step import SampleRequest
 
 _Floats = NDArray[np.float32]
 _Bytes = NDArray[np.uint8]
@@ -74,7 +74,7 @@ class Machine:
     def pack(
         self, format: Format, weights: _Floats, input_scales: _Floats | None, panels: _Bytes
     ) -> None: ...
-    def draw(self, logits: _Floats, draw: Draw, /) -> _Drawn: ...
+    def draw(self, logits: _Floats, draw: SampleRequest, /) -> _Drawn: ...
 
 class Plan:
     def __init__(self, machine: Machine, max_rows: int) -> None: ...
@@ -145,7 +145,7 @@ class Plan:
         query_offsets: list[int],
         context_lengths: list[int],
         block_tables: list[list[list[int]]],
-        draws: list[Draw],
+        draws: list[SampleRequest],
         adapters: list[int],
         trees: list[list[int]],
         overlay: tuple[NDArray[np.int32], _Floats] | None,

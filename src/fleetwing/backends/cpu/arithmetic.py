@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import KVType, Machine, instruction_sets
-from fleetwing.backends.cpu.layout import Layout
 from fleetwing.backends.cpu.lowering import LoweredProgram
+from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Graph
@@ -46,7 +46,7 @@ class Arithmetic(NamedTuple):
         }
 
     def lowering(
-        self, machine: Machine, layout: Layout, weights: NDArray[np.uint8]
+        self, machine: Machine, layout: WeightLayout, weights: NDArray[np.uint8]
     ) -> Callable[..., LoweredProgram]:
         """Takes any graph whose weights are among these. With `own_threads` it can run beside the others."""
 

@@ -7,7 +7,6 @@ from itertools import zip_longest
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import Drawn, KVGroup, Step
 from fleetwing.backends.cpu._native import (
     GROUP,
     MAX_HEAD_SIZE,
@@ -19,26 +18,26 @@ from fleetwing.backends.cpu._native import (
     Plan,
     Reach,
 )
-from fleetwing.backends.cpu.layout import Layout, round_up
-from fleetwing.backends.cpu.low_rank import PackedLowRank
+from fleetwing.backends.cpu.adapters import PackedLowRank
+from fleetwing.backends.cpu.weights import WeightLayout, round_up
 from fleetwing.backends.key_bias import key_waves
+from fleetwing.backends.step import KVGroup, SampleResult, Step
 from fleetwing.errors import ConfigError, ModelError
-from fleetwing.ir.program import (
+from fleetwing.ir.ops import (
     Attention,
     Embed,
     Fold,
-    Graph,
     Input,
     Join,
     Linear,
     Norm,
     Op,
     Overlay,
-    Program,
     SelectRows,
     Value,
     inputs_of,
 )
+from fleetwing.ir.program import Graph, Program
 from fleetwing.system import reserve_memory
 
 LOGIT_ROWS = 32
@@ -51,7 +50,7 @@ class LoweredProgram:
         self,
         machine: Machine,
         graph: Graph,
-        layout: Layout,
+        layout: WeightLayout,
         weights: NDArray[np.uint8],
         *,
         max_rows: int,
@@ -76,17 +75,17 @@ class LoweredProgram:
         ]
         self.scratch_bytes += self.plan.scratch_bytes()
 
-    def run(self, step: Step, segments: Sequence[int] = ()) -> list[Drawn]:
+    def run(self, step: Step, segments: Sequence[int] = ()) -> list[SampleResult]:
         for op in self._inputs:
             assert step.features is not None
             part = step.features[:, op.start : op.start + op.output.width]
             self.arrays[op.output][: len(part), : op.output.width] = part
-        drawn = self.plan.run(
+        sampled = self.plan.run(
             step.token_ids,
             step.query_offsets,
             step.context_lengths,
             step.block_tables,
-            step.draws,
+            step.samples,
             step.adapters,
             step.trees,
             step.overlay,
@@ -94,7 +93,7 @@ class LoweredProgram:
             step.source_lengths,
             segments,
         )
-        return [Drawn(*fields) for fields in drawn]
+        return [SampleResult(*fields) for fields in sampled]
 
     def taps(self, rows: int) -> list[NDArray[np.float32]]:
         """Views of what the last step's first `rows` rows left."""
@@ -146,9 +145,7 @@ class LoweredProgram:
             waves = key_waves(op, self._vector(op.key_bias)[: op.heads.kv * size])
         turns = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
         buffers, pool = (self._buffer(op.output), self._buffer(op.input)), self._pools[op.pool]
-        self.plan.add_attention(
-            *buffers, op.heads, turns, pool, op.scale, Reach[op.reach], norms, bias, waves
-        )
+        self.plan.add_attention(*buffers, op.heads, turns, pool, op.scale, Reach[op.mask], norms, bias, waves)
 
     def _add_head(self, head: Linear, vocab_map: tuple[int, ...] | None) -> None:
         slot = self._layout.matrices[head.weights]

@@ -7,9 +7,10 @@ from time import perf_counter
 import numpy as np
 
 from fleetwing.backends.cpu._native import Format, Plan
-from fleetwing.backends.cpu.backend import CPUBackend
-from fleetwing.backends.work import ENCODER, SOURCE, Rates, op_name
-from fleetwing.ir.program import Graph, Input
+from fleetwing.backends.cpu.runner import CPURunner
+from fleetwing.backends.work import ENCODER, SOURCE, PeakRates, op_name
+from fleetwing.ir.ops import Input
+from fleetwing.ir.program import Graph
 from fleetwing.system import available_memory, reserve_memory
 
 _STREAM_BYTES = 512 << 20  # well beyond any processor's cache
@@ -17,14 +18,14 @@ _SPIN_ROUNDS = 100_000  # some milliseconds
 _TRIES = 3
 
 
-class Ceilings(Rates):
+class CPUCeilings(PeakRates):
     """The best rates seen so far, on the back end's own threads. A disturbance can only lower a reading."""
 
-    def __init__(self, backend: CPUBackend) -> None:
-        self._machine = backend.machine
+    def __init__(self, runner: CPURunner) -> None:
+        self._machine = runner.machine
         self._buffer = np.frombuffer(reserve_memory(min(_STREAM_BYTES, available_memory() // 4)), np.uint8)
         self._buffer[:] = 1  # Untouched pages are all the same page.
-        formats = {backend.attention_format, *(slot.format.name for slot in backend.layout.matrices.values())}
+        formats = {runner.attention_format, *(slot.format.name for slot in runner.layout.matrices.values())}
         self.bytes_per_second = 0.0
         self.multiply_adds_per_second = dict.fromkeys(sorted(formats), 0.0)
 
@@ -44,30 +45,30 @@ class Ceilings(Rates):
 class OpTimer:
     """Times every op of a step, and those of the encoder if it ran for that step's sources."""
 
-    def __init__(self, backend: CPUBackend) -> None:
-        self._backend = backend
+    def __init__(self, runner: CPURunner) -> None:
+        self._runner = runner
         self._encoders: list[Plan] = []
-        program = backend.program
+        program = runner.program
         self._names = [*_names(program), "head", "sampling"]
         self._encoder_names = _names(program.encoder, ENCODER) if program.encoder else []
         self._source_names = _names(program.source, SOURCE) if program.source else []
-        if backend.encoder and backend.program.source:
-            backend.encoder.before_run = lambda lowered: self._start_encoder(lowered.plan)
+        if runner.encoder and runner.program.source:
+            runner.encoder.before_run = lambda lowered: self._start_encoder(lowered.plan)
 
     def start(self) -> None:
-        for plan in filter(None, (self._backend.plan, self._backend.source_plan)):
+        for plan in filter(None, (self._runner.plan, self._runner.source_plan)):
             plan.start_timing()
 
     def stop(self) -> dict[str, float]:
         """The seconds of each kind of op since `start`, summed over the layers."""
-        backend = self._backend
+        runner = self._runner
         seconds: defaultdict[str, float] = defaultdict(float)
-        if self._encoder_names and backend.source_plan:
+        if self._encoder_names and runner.source_plan:
             seconds.update(dict.fromkeys(self._encoder_names, 0.0))
             for plan in self._encoders:
                 _add(seconds, self._encoder_names, plan.stop_timing()[:-2])
-            _add(seconds, self._source_names, backend.source_plan.stop_timing()[:-2])
-        _add(seconds, self._names, backend.plan.stop_timing())
+            _add(seconds, self._source_names, runner.source_plan.stop_timing()[:-2])
+        _add(seconds, self._names, runner.plan.stop_timing())
         self.forget()
         return seconds
 

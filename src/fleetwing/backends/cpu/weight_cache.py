@@ -39,7 +39,7 @@ class PackedWeights(NamedTuple):
         return _HEADER.pack(_MAGIC, FORMAT_VERSION, self.sources, self.checksum)
 
 
-def cached(
+def load_or_pack(
     checkpoint: Checkpoint, kind: str, details: object, size: int, make: Callable[[], NDArray[np.uint8]]
 ) -> PackedWeights:
     """The `size` bytes that `make` gives, from the cache if they are there.

@@ -6,18 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fleetwing.backends.cuda.device import Device
+from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.sizes import power_of_two
-from fleetwing.backends.cuda.weights import Weights
-from fleetwing.ir.program import Graph, Linear, Value
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.backends.cuda.weights import CUDAWeights
+from fleetwing.ir.ops import Linear, Value
+from fleetwing.ir.program import Graph
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 RANK_STEP: int = low_rank.RANK_STEP.value
 _FIELDS: int = low_rank.FACTOR_FIELDS.value
 
 
-class Table(NamedTuple):
+class AdapterTable(NamedTuple):
     records: torch.Tensor
     ranks: int  # at least the largest in it
 
@@ -27,15 +28,15 @@ class _Factors(NamedTuple):
     up: torch.Tensor
 
 
-class Adapters:
+class CUDAAdapters:
     """`tables` are made anew at each change, so whatever has recorded their addresses must go too."""
 
-    def __init__(self, device: Device, graphs: Sequence[Graph], weights: Weights) -> None:
+    def __init__(self, device: CUDADevice, graphs: Sequence[Graph], weights: CUDAWeights) -> None:
         self._device = device
         linears = (op for graph in graphs for op in graph.ops if isinstance(op, Linear))
         self._linears = [(op, weights.matrices[op.weights]) for op in linears]
         self._loaded: dict[int, dict[tuple[Value, str], _Factors]] = {}
-        self.tables: dict[Value, Table] = {}  # by the op's output, if some adapter changes it
+        self.tables: dict[Value, AdapterTable] = {}  # by the op's output, if some adapter changes it
 
     def __contains__(self, slot: object) -> bool:
         return slot in self._loaded
@@ -55,7 +56,7 @@ class Adapters:
     def unload(self, slot: int) -> None:
         self._hold({other: factors for other, factors in self._loaded.items() if other != slot})
 
-    def _upload(self, factors: LowRank, operand: torch.dtype) -> _Factors:
+    def _upload(self, factors: LoRAFactors, operand: torch.dtype) -> _Factors:
         padding = -len(factors.down) % RANK_STEP
         down, up = np.pad(factors.down, ((0, padding), (0, 0))), np.pad(factors.up, ((0, 0), (0, padding)))
         up = up.reshape(len(up), -1, RANK_STEP).swapaxes(0, 1)
@@ -72,6 +73,6 @@ class Adapters:
                     if found := adapter.get((op.output, layer)):
                         records[slot, index, :3] = found.down.data_ptr(), found.up.data_ptr(), len(found.down)
             if ranks := int(records[..., 2].max()):
-                tables[op.output] = Table(self._device.upload(records), power_of_two(ranks))
+                tables[op.output] = AdapterTable(self._device.upload(records), power_of_two(ranks))
         self._device.finish()  # Steps under way know the old factors by their addresses alone.
         self._loaded, self.tables = loaded, tables

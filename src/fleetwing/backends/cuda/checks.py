@@ -4,13 +4,13 @@ from collections.abc import Container
 from itertools import pairwise
 from typing import NamedTuple
 
-from fleetwing.backends.base import NO_ADAPTER, Step
+from fleetwing.backends.step import NO_ADAPTER, Step
 
-MOST_DRAWS = 1 << 16
+MAX_SAMPLES = 1 << 16
 _LONGEST_CONTEXT = 1 << 30
 
 
-class Limits(NamedTuple):
+class StepLimits(NamedTuple):
     rows: int
     tokens: int  # that the embedding has
     logits: int
@@ -24,12 +24,12 @@ def require(holds: object, complaint: str) -> None:
         raise ValueError(complaint)
 
 
-def check_step(step: Step, limits: Limits, adapters: Container[int], last_draws: int) -> None:
+def check_step(step: Step, limits: StepLimits, adapters: Container[int], last_samples: int) -> None:
     """All but the ids of blocks, which are checked as they are gathered."""
     tokens, offsets, sequences = step.token_ids, step.query_offsets, len(step.context_lengths)
     rows = len(tokens)
     require(0 < rows <= limits.rows, "a step has no tokens, or too many")
-    require(-last_draws <= min(tokens) and max(tokens) < limits.tokens, "a token id is out of range")
+    require(-last_samples <= min(tokens) and max(tokens) < limits.tokens, "a token id is out of range")
     covered = len(offsets) == sequences + 1 and offsets[0] == 0 and offsets[-1] == rows
     require(covered, "query offsets do not cover the tokens")
     counts = [end - start for start, end in pairwise(offsets)]
@@ -39,10 +39,10 @@ def check_step(step: Step, limits: Limits, adapters: Container[int], last_draws:
     require(len(step.block_tables) == limits.groups, "each group needs its block tables")
     complete = all(len(tables) == sequences for tables in step.block_tables)
     require(complete, "each sequence needs a block table in each group")
-    require(len(step.draws) <= MOST_DRAWS, "a step has too many draws")
-    for draw in step.draws:
-        require(0 <= draw.row < rows, "a draw's row is out of range")
-        require(draw.token < limits.logits, "a draw's token is out of range")
+    require(len(step.samples) <= MAX_SAMPLES, "a step has too many draws")
+    for sample in step.samples:
+        require(0 <= sample.row < rows, "a draw's row is out of range")
+        require(sample.token < limits.logits, "a draw's token is out of range")
     if step.adapters:
         require(len(step.adapters) == sequences, "each sequence needs an adapter slot")
         require(all(slot == NO_ADAPTER or slot in adapters for slot in step.adapters), "no such adapter")
@@ -54,7 +54,7 @@ def check_step(step: Step, limits: Limits, adapters: Container[int], last_draws:
     _check_media(step, limits, counts)
 
 
-def _check_media(step: Step, limits: Limits, counts: list[int]) -> None:
+def _check_media(step: Step, limits: StepLimits, counts: list[int]) -> None:
     rows = len(step.token_ids)
     if limits.feature_width:
         shape = (0, 0) if step.features is None else step.features.shape

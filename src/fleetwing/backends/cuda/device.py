@@ -4,6 +4,7 @@ Work goes to the default stream, so it stays in order whichever thread asks for 
 """
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from triton.runtime import OutOfResources, driver
 
 from fleetwing import system
+from fleetwing.backends.cuda.sizes import power_of_two
 from fleetwing.errors import ConfigError
 
 _OLDEST = (8, 0)  # Ampere: the first with bf16 tensor cores and asynchronous copies
@@ -33,11 +35,11 @@ class Event(Protocol):
     def elapsed_time(self, end: Any, /) -> float: ...
 
 
-class Recording(Protocol):
+class CUDAGraph(Protocol):
     def replay(self) -> None: ...
 
 
-class Device:
+class CUDADevice:
     """The first card that CUDA_VISIBLE_DEVICES leaves."""
 
     def __init__(self, cuda: Any = torch.cuda, triton_driver: Any = driver) -> None:
@@ -130,7 +132,7 @@ class Device:
         self._transfers.synchronize()
 
     @_for_any_thread
-    def capture(self, launches: Callable[[], None]) -> Recording:
+    def capture(self, launches: Callable[[], None]) -> CUDAGraph:
         """Records them, and runs nothing. They may not allocate or wait, and must have run once before."""
         graph = self._cuda.CUDAGraph()
         # `torch.cuda.graph` would wait for the card and empty every cache, in the middle of serving.
@@ -146,3 +148,62 @@ class Device:
         """Returns what no tensor holds any more to the driver."""
         with _capturing:
             self._cuda.empty_cache()
+
+
+# MERGED: Carries words of 32 bits to the card in one copy, and answers back, while earlier ones are under way.
+
+
+_LEAST_WORDS = 1 << 16
+
+
+class StagingBuffer:
+    """One use of a pinned buffer."""
+
+    def __init__(self, pinned: torch.Tensor) -> None:
+        self.pinned = pinned
+        self.words: NDArray[np.int32] = pinned.numpy()
+        self.done: Event | None = None
+        self.answer_at = slice(0)
+        self._answer: NDArray[np.int32] | None = None
+
+    def answer(self) -> NDArray[np.int32]:
+        """Waits, and keeps a copy, after which the buffer can be used again."""
+        if self._answer is None:
+            if self.done:
+                self.done.synchronize()
+            self._answer = self.words[self.answer_at].copy()
+        return self._answer
+
+
+class StagingRing:
+    """The card has one buffer, as its stream reads each letter before the next arrives."""
+
+    def __init__(self, device: CUDADevice, outstanding: int) -> None:
+        self._device = device
+        self.words = device.empty(_LEAST_WORDS, dtype=torch.int32)  # replaced when it is outgrown
+        self._letters = deque(
+            StagingBuffer(device.pinned(_LEAST_WORDS, torch.int32)) for _ in range(outstanding)
+        )
+
+    def blank(self, size: int) -> StagingBuffer:
+        """A letter with room for so many words, its answer included."""
+        oldest = self._letters[0]
+        oldest.answer()
+        if size > len(self.words):
+            self.words = self._device.empty(power_of_two(size), dtype=torch.int32)
+        fits = size <= len(oldest.words)
+        self._letters[0] = StagingBuffer(
+            oldest.pinned if fits else self._device.pinned(len(self.words), torch.int32)
+        )
+        self._letters.rotate(-1)
+        return self._letters[-1]
+
+    def send(self, letter: StagingBuffer, size: int) -> None:
+        self._device.copy(self.words[:size], letter.pinned[:size])
+
+    def seal(self, letter: StagingBuffer, answer_at: slice = slice(0)) -> Event:
+        """Call it after the work that reads the letter has been queued."""
+        if answer_at.stop > (answer_at.start or 0):
+            self._device.copy(letter.pinned[answer_at], self.words[answer_at])
+        letter.answer_at, letter.done = answer_at, self._device.mark(timed=True)
+        return letter.done

@@ -6,55 +6,58 @@ from typing import NamedTuple
 
 import torch
 
-from fleetwing.backends.cuda.adapters import Adapters
-from fleetwing.backends.cuda.attending import Attending, Views
-from fleetwing.backends.cuda.device import Device
+from fleetwing.backends.cuda.adapters import CUDAAdapters
+from fleetwing.backends.cuda.attention import AttentionLauncher, Views
+from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import rows as kernels
-from fleetwing.backends.cuda.kv_layout import KVLayout
-from fleetwing.backends.cuda.products import LOGIT_ROWS, Adapted, Products
+from fleetwing.backends.cuda.linear import LOGIT_ROWS, AdaptedRows, LinearLauncher
 from fleetwing.backends.cuda.rowwise import gather, launch_by_rows
-from fleetwing.backends.cuda.sampler import Sampler
-from fleetwing.backends.cuda.staging import Shape
-from fleetwing.backends.cuda.weights import Weights
-from fleetwing.ir.program import (
+from fleetwing.backends.cuda.sampler import CUDASampler
+from fleetwing.backends.cuda.staging import StepShape
+from fleetwing.backends.cuda.store import KVLayout
+from fleetwing.backends.cuda.weights import CUDAWeights
+from fleetwing.ir.ops import (
     Attention,
     Embed,
     Fold,
-    Graph,
     Input,
     Join,
     Linear,
     Norm,
     Op,
     Overlay,
-    Program,
     SelectRows,
     Value,
     inputs_of,
 )
+from fleetwing.ir.program import Graph, Program
 
 
-class Shared(NamedTuple):
+class ModelResources(NamedTuple):
     """What all the graphs of one model have in common."""
 
-    device: Device
-    weights: Weights
-    adapters: Adapters
-    sampler: Sampler
+    device: CUDADevice
+    weights: CUDAWeights
+    adapters: CUDAAdapters
+    sampler: CUDASampler
 
 
 class LoweredGraph:
     """`launch` allocates nothing and waits for nothing, and the Shape alone decides what it does."""
 
-    def __init__(self, shared: Shared, graph: Graph, layout: KVLayout, rows: int, draws: int) -> None:
+    def __init__(
+        self, shared: ModelResources, graph: Graph, layout: KVLayout, rows: int, samples: int
+    ) -> None:
         self._device, self._weights, self._adapters, self._sampler = shared
         self._graph, self._head = graph, graph.head if isinstance(graph, Program) else None
-        self.draws = draws
-        capacities = {op.output: draws if op.output.selected else rows // op.output.fold for op in graph.ops}
+        self.samples = samples
+        capacities = {
+            op.output: samples if op.output.selected else rows // op.output.fold for op in graph.ops
+        }
         self.buffers = _allocate(shared, graph, capacities)
-        self.attending = Attending(self._device, graph, self._weights, layout, rows)
+        self.attending = AttentionLauncher(self._device, graph, self._weights, layout, rows)
         linears = {op: capacities[op.output] for op in graph.ops if isinstance(op, Linear)}
-        self._products = Products(self._device, self._weights, linears, self._head)
+        self._products = LinearLauncher(self._device, self._weights, linears, self._head)
         self.adapt()
         distinct = {id(buffer): buffer.nbytes for buffer in self.buffers.values()}
         self.nbytes = sum(distinct.values()) + self.attending.nbytes + self._products.nbytes
@@ -63,21 +66,21 @@ class LoweredGraph:
         """Call it after the adapters change."""
         self._products.adapt(self._adapters)
 
-    def launch(self, shape: Shape, views: Views) -> None:
+    def launch(self, shape: StepShape, views: Views) -> None:
         self.attending.begin(shape, views)
         for op in self._graph.body:
-            if rows := shape.draws if op.output.selected else shape.rows // op.output.fold:
+            if rows := shape.samples if op.output.selected else shape.rows // op.output.fold:
                 self._launch(op, rows, shape, views)
-        if (head := self._head) and shape.draws:
+        if (head := self._head) and shape.samples:
             sampler, x, adapted = self._sampler, self.buffers[head.input], _adapted(head, shape, views)
-            self._products.shrink(head, x, shape.draws, adapted)
+            self._products.shrink(head, x, shape.samples, adapted)
             chosen = sampler.mapped_ids if shape.is_reduced else None
-            for start in range(0, shape.draws, LOGIT_ROWS):
-                draws = range(start, min(start + LOGIT_ROWS, shape.draws))
-                self._products.run(head, sampler.logits, x, draws, adapted, chosen=chosen)
-                sampler.run(draws, views["draws"], views["words"])
+            for start in range(0, shape.samples, LOGIT_ROWS):
+                samples = range(start, min(start + LOGIT_ROWS, shape.samples))
+                self._products.run(head, sampler.logits, x, samples, adapted, chosen=chosen)
+                sampler.run(samples, views["draws"], views["words"])
 
-    def _launch(self, op: Op, rows: int, shape: Shape, views: Views) -> None:
+    def _launch(self, op: Op, rows: int, shape: StepShape, views: Views) -> None:
         device, weights, buffers = self._device, self._weights, self.buffers
         out = buffers[op.output]
         match op:
@@ -87,7 +90,7 @@ class LoweredGraph:
                     table.weights,
                     table.scales,
                     views["tokens"],
-                    self._sampler.last_drawn,
+                    self._sampler.last_sampled,
                     float(op.scale),
                 )
                 sizes = {"HEIGHT": table.height, "DEPTH": table.depth, "GROUP": table.group}
@@ -125,12 +128,14 @@ def _floats(words: torch.Tensor, rows: int) -> torch.Tensor:
     return words.view(torch.float32).view(rows, -1)
 
 
-def _adapted(op: Linear, shape: Shape, views: Views) -> Adapted | None:
+def _adapted(op: Linear, shape: StepShape, views: Views) -> AdaptedRows | None:
     prefix, count = ("draw_", shape.draw_adapted) if op.output.selected else ("", shape.adapted)
-    return Adapted(views[f"{prefix}slots"], views[f"{prefix}adapted"], count) if count else None
+    return AdaptedRows(views[f"{prefix}slots"], views[f"{prefix}adapted"], count) if count else None
 
 
-def _allocate(shared: Shared, graph: Graph, capacities: Mapping[Value, int]) -> dict[Value, torch.Tensor]:
+def _allocate(
+    shared: ModelResources, graph: Graph, capacities: Mapping[Value, int]
+) -> dict[Value, torch.Tensor]:
     """A value that only products read has their operands' type. All others, such as residuals, are fp32."""
     wanted: defaultdict[Value, set[torch.dtype]] = defaultdict(
         set, {tap: {torch.float32} for tap in graph.taps}

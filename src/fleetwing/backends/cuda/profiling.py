@@ -6,8 +6,8 @@ from time import perf_counter
 
 import torch
 
-from fleetwing.backends.cuda.device import Device
-from fleetwing.backends.work import Rates
+from fleetwing.backends.cuda.device import CUDADevice
+from fleetwing.backends.work import PeakRates
 
 OPERANDS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 STREAM_BYTES = 512 << 20  # well beyond any card's cache
@@ -15,10 +15,10 @@ SIDE = 4096  # of the matrices that are multiplied
 _TRIES, _REPEATS = 3, 20
 
 
-class CardCeilings(Rates):
+class CUDACeilings(PeakRates):
     """The best rates seen so far. A disturbance can only lower a reading."""
 
-    def __init__(self, device: Device, formats: Iterable[str]) -> None:
+    def __init__(self, device: CUDADevice, formats: Iterable[str]) -> None:
         self._device = device
         self.bytes_per_second = 0.0
         self.multiply_adds_per_second = dict.fromkeys(sorted(formats), 0.0)
@@ -32,7 +32,7 @@ class CardCeilings(Rates):
             rates[name] = max(best, SIDE**3 / _seconds(device, partial(torch.mm, left, right, out=out)))
 
 
-def bandwidth(device: Device) -> float:
+def bandwidth(device: CUDADevice) -> float:
     """Bytes a second: the better of reading a buffer far larger than any cache, and of copying it."""
     words = min(STREAM_BYTES, device.free() // 4) // 4
     source, target = (device.empty(words, dtype=torch.float32).fill_(1) for _ in range(2))
@@ -40,7 +40,7 @@ def bandwidth(device: Device) -> float:
     return source.nbytes / min(reading, copying / 2)
 
 
-def _seconds(device: Device, work: Callable[[], object]) -> float:
+def _seconds(device: CUDADevice, work: Callable[[], object]) -> float:
     times = []
     for _ in range(_TRIES):
         device.finish()

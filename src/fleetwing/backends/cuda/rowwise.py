@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from fleetwing.backends.cuda.device import Device
+from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import rows as kernels
 from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
 
@@ -12,7 +12,7 @@ TILE_SIZE = 2048
 
 
 def launch_by_rows(
-    device: Device, kernel: Any, out: torch.Tensor, rows: int, *arguments: Any, **constants: Any
+    device: CUDADevice, kernel: Any, out: torch.Tensor, rows: int, *arguments: Any, **constants: Any
 ) -> None:
     """A norm needs whole rows. For the others a wide row is cut up."""
     width = out.shape[1]
@@ -31,7 +31,7 @@ def launch_by_rows(
 
 
 def gather(
-    device: Device,
+    device: CUDADevice,
     out: torch.Tensor,
     given: torch.Tensor,
     rows: int,

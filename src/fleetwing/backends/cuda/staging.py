@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BLOCK_TOKENS, NO_ADAPTER, KVGroup, Step
-from fleetwing.backends.cuda.checks import Limits, require
-from fleetwing.backends.cuda.draws import DRAW_FIELDS, Draws, Words, is_mapped
+from fleetwing.backends.cuda.checks import StepLimits, require
 from fleetwing.backends.cuda.kernels import low_rank
-from fleetwing.backends.cuda.kv_pools import Touched
+from fleetwing.backends.cuda.samples import DRAW_FIELDS, SampleRecords, Words, is_mapped
 from fleetwing.backends.cuda.sizes import bucket, ceil_div, power_of_two, round_up
-from fleetwing.backends.cuda.tiles import TILE_FIELDS, Tiles, Tiling
+from fleetwing.backends.cuda.store import TouchedBlocks
+from fleetwing.backends.cuda.tiles import TILE_FIELDS, AttentionTiles, AttentionTiling
+from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, KVGroup, Step
 
 _ADAPTED_ROWS: int = low_rank.TILE_ROWS.value
 # These sections are padded with -1, which makes a kernel pass over an entry, and the others with 0.
@@ -29,11 +29,11 @@ _SKIPPED = ("places", "firsts", "slots", "adapted", "draw_slots", "draw_adapted"
 Section = list[int] | Words
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """All that decides which kernels a step launches, and with what. Counts include padding."""
 
     rows: int
-    draws: int = 0
+    samples: int = 0
     narrow: int = 0  # tiles of attention
     wide: int = 0
     has_paths: bool = False
@@ -45,7 +45,7 @@ class Shape(NamedTuple):
 
 
 @lru_cache(1024)
-def sections(shape: Shape, limits: Limits) -> dict[str, slice]:
+def sections(shape: StepShape, limits: StepLimits) -> dict[str, slice]:
     """Each starts at a multiple of 16 bytes, as Triton compiles a kernel anew for another alignment."""
     rows = shape.rows
     sizes = {
@@ -54,11 +54,11 @@ def sections(shape: Shape, limits: Limits) -> dict[str, slice]:
         **{f"starts {group}": 2 * rows for group in range(limits.groups)},
         "narrow": TILE_FIELDS * shape.narrow,
         "wide": TILE_FIELDS * shape.wide,
-        "selected": shape.draws,
-        "draws": DRAW_FIELDS * shape.draws,
+        "selected": shape.samples,
+        "draws": DRAW_FIELDS * shape.samples,
         "slots": shape.adapted and rows,
         "adapted": (1 + _ADAPTED_ROWS) * shape.adapted,
-        "draw_slots": shape.draw_adapted and shape.draws,
+        "draw_slots": shape.draw_adapted and shape.samples,
         "draw_adapted": (1 + _ADAPTED_ROWS) * shape.draw_adapted,
         "shifts": 3 * rows * shape.has_shifts,
         "overlaid": shape.overlaid and rows,
@@ -74,12 +74,12 @@ def sections(shape: Shape, limits: Limits) -> dict[str, slice]:
 
 
 @dataclass
-class Staged:
-    shape: Shape
-    draws: Draws
+class StagedStep:
+    shape: StepShape
+    samples: SampleRecords
     contents: dict[str, Section] = field(default_factory=dict)
     tail: list[int] = field(default_factory=list)
-    touched: dict[int, Touched] = field(default_factory=dict)
+    touched: dict[int, TouchedBlocks] = field(default_factory=dict)
 
     def write(self, words: Words, places: dict[str, slice]) -> None:
         end = places["tail"].start
@@ -90,7 +90,7 @@ class Staged:
                 words[place.start : filled] = content
             if name != "tail" and filled < place.stop:
                 words[filled : place.stop] = -1 if name.partition(" ")[0] in _SKIPPED else 0
-        parts: list[Section] = [self.tail, *self.draws.edits]
+        parts: list[Section] = [self.tail, *self.samples.edits]
         for part in parts:
             words[end : end + len(part)] = part
             end += len(part)
@@ -98,19 +98,25 @@ class Staged:
 
 class Stager:
     def __init__(
-        self, limits: Limits, tiling: Tiling, groups: Sequence[KVGroup], vocab_map: Sequence[int] | None
+        self,
+        limits: StepLimits,
+        tiling: AttentionTiling,
+        groups: Sequence[KVGroup],
+        vocab_map: Sequence[int] | None,
     ) -> None:
         self.limits, self._tiling, self._groups = limits, tiling, groups
         self._vocab_map = frozenset(vocab_map) if vocab_map else None
 
-    def blank(self, shape: Shape) -> Staged:
+    def blank(self, shape: StepShape) -> StagedStep:
         """A step that is all padding."""
-        return Staged(shape, Draws([], self.limits.logits, None, sections(shape, self.limits)["tail"].start))
+        return StagedStep(
+            shape, SampleRecords([], self.limits.logits, None, sections(shape, self.limits)["tail"].start)
+        )
 
-    def stage(self, step: Step, blocks: Sequence[int], segments: Sequence[int] | None = None) -> Staged:
+    def stage(self, step: Step, blocks: Sequence[int], segments: Sequence[int] | None = None) -> StagedStep:
         """With `segments` it is an encoder's step, which has no padding."""
         tail: list[int] = []
-        rows, tiles = len(step.token_ids), Tiles(self._tiling, tail)
+        rows, tiles = len(step.token_ids), AttentionTiles(self._tiling, tail)
         counts = [end - start for start, end in pairwise(step.query_offsets)]
         trees = step.trees or [[]] * len(counts)
         for sequence, parts in enumerate(zip(counts, step.context_lengths, trees, strict=True)):
@@ -121,7 +127,7 @@ class Stager:
             "firsts": tiles.firsts,
             "narrow": tiles.narrow,
             "wide": tiles.wide,
-            "selected": [draw.row for draw in step.draws],
+            "selected": [sample.row for sample in step.samples],
         }
         touched = {}
         for group, count in enumerate(blocks):
@@ -131,30 +137,31 @@ class Stager:
             contents[f"starts {group}"], contents[f"places {group}"] = starts, touched[group].written_places
         if any(slot != NO_ADAPTER for slot in step.adapters):
             slots = contents["slots"] = _repeated(step.adapters, counts)
-            drawn = contents["draw_slots"] = [slots[draw.row] for draw in step.draws]
-            contents["adapted"], contents["draw_adapted"] = _adapter_tiles(slots), _adapter_tiles(drawn)
+            sampled = contents["draw_slots"] = [slots[sample.row] for sample in step.samples]
+            contents["adapted"], contents["draw_adapted"] = _adapter_tiles(slots), _adapter_tiles(sampled)
         contents |= self._media(step, counts, segments)
 
-        shape = Shape(
+        shape = StepShape(
             rows=bucket(rows) if segments is None else rows,
-            draws=bucket(len(step.draws)),
+            samples=bucket(len(step.samples)),
             narrow=power_of_two(len(tiles.narrow) // TILE_FIELDS),
             wide=power_of_two(len(tiles.wide) // TILE_FIELDS),
             has_paths=tiles.has_paths,
             adapted=power_of_two(len(contents.get("adapted", ())) // (1 + _ADAPTED_ROWS)),
             draw_adapted=power_of_two(len(contents.get("draw_adapted", ())) // (1 + _ADAPTED_ROWS)),
-            is_reduced=bool(self._vocab_map) and all(is_mapped(draw, self._vocab_map) for draw in step.draws),
+            is_reduced=bool(self._vocab_map)
+            and all(is_mapped(sample, self._vocab_map) for sample in step.samples),
             has_shifts=step.shifts is not None,
             overlaid=bucket(len(step.overlay.rows)) if step.overlay and "overlay" in contents else 0,
         )
         at = sections(shape, self.limits)["tail"].start
-        draws = Draws(step.draws, self.limits.logits, self._vocab_map, at + len(tail))
-        contents["draws"] = draws.records
-        return Staged(shape, draws, contents, tail, touched)
+        samples = SampleRecords(step.samples, self.limits.logits, self._vocab_map, at + len(tail))
+        contents["draws"] = samples.records
+        return StagedStep(shape, samples, contents, tail, touched)
 
     def _tables(
         self, step: Step, group: int, counts: list[int], trees: list[list[int]], tail: list[int]
-    ) -> tuple[list[int], Touched]:
+    ) -> tuple[list[int], TouchedBlocks]:
         """Adds the entries that some row attends to. Gives where each table starts, and how many it skips."""
         window, sinks = self._groups[group].window, self._groups[group].sink_tokens
         first, sources = len(tail), step.source_lengths or [0] * len(counts)
@@ -173,7 +180,7 @@ class Stager:
                 table[slot // BLOCK_TOKENS] * BLOCK_TOKENS + slot % BLOCK_TOKENS
                 for slot in range(context - rows, context)
             ]
-        return starts, Touched(tail[first:], places)
+        return starts, TouchedBlocks(tail[first:], places)
 
     def _media(self, step: Step, counts: list[int], segments: Sequence[int] | None) -> dict[str, Section]:
         limits, rows = self.limits, len(step.token_ids)

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from fleetwing.backends.cuda.kernels import attention
 from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
-from fleetwing.ir.program import Attention, Graph
+from fleetwing.ir.ops import Attention
+from fleetwing.ir.program import Graph
 
 SPAN: int = attention.SPAN.value
 NEVER: int = attention.NEVER.value
@@ -19,7 +20,7 @@ _NARROW_LANES, _WIDE_LANES = 16, 64
 _FEW_ROWS = 16
 
 
-class Tiling:
+class AttentionTiling:
     """Narrow tiles are for few rows, and several programs share each one's context. A wide tile has one."""
 
     def __init__(self, graph: Graph, avoids_warp_groups: bool) -> None:
@@ -27,17 +28,17 @@ class Tiling:
         sharing = max((op.heads.query // op.heads.kv for op in ops), default=1)
         wide_lanes = _WIDE_LANES // 2 if avoids_warp_groups else _WIDE_LANES
         self.narrow_rows, self.wide_rows = (max(1, n // sharing) for n in (_NARROW_LANES, wide_lanes))
-        self.longest_reach = max(((op.reach == "causal" and op.window) or NEVER for op in ops), default=0)
+        self.longest_window = max(((op.mask == "causal" and op.window) or NEVER for op in ops), default=0)
 
     def lanes(self, op: Attention, narrow: bool) -> int:
         rows = self.narrow_rows if narrow else self.wide_rows
         return max(_NARROW_LANES, power_of_two(rows * op.heads.query // op.heads.kv))
 
 
-class Tiles:
+class AttentionTiles:
     """The tiles of one step. Paths are added to `tail`, and a tile has their place within it."""
 
-    def __init__(self, tiling: Tiling, tail: list[int]) -> None:
+    def __init__(self, tiling: AttentionTiling, tail: list[int]) -> None:
         self.narrow: list[int] = []
         self.wide: list[int] = []
         self.positions: list[int] = []
@@ -79,7 +80,7 @@ class Tiles:
 
     def _reserve(self, rows: int, context: int, wanted: bool) -> bool:
         # One more for the sinks, and one since a window need not start where a span does.
-        each = ceil_div(min(context, self._tiling.longest_reach), SPAN) + 2
+        each = ceil_div(min(context, self._tiling.longest_window), SPAN) + 2
         if not wanted or self._pieces + rows * each > MOST_PIECES:
             self.firsts += [-1] * rows
             return False

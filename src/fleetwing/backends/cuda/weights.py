@@ -1,27 +1,151 @@
-"""Every tensor that some graphs of a model name, on the card, in the format that the options ask for."""
+"""A stack of weight matrices on the card, and how a checkpoint's tensors become one."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import Literal
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
-from fleetwing.backends.cuda.device import Device
-from fleetwing.backends.cuda.matrix import Format, Matrix
-from fleetwing.ir.program import Attention, Embed, Graph, Linear, Norm, Op
+from fleetwing.backends.cuda.device import CUDADevice
+from fleetwing.backends.cuda.sizes import round_up
+from fleetwing.ir.ops import Attention, Embed, Linear, Norm, Op
+from fleetwing.ir.program import Graph
 from fleetwing.models import Model
+from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.digest import checkpoint_digest, require_unchanged
+from fleetwing.sources.quantized import QuantizedMatrix
+
+Format = Literal["float", "int8", "uint4", "e4m3"]
+
+_OWN_GROUP = 64
+_GROUPS = (128, 64, 32)  # that the kernel takes
+_PIECE = 1 << 24  # weights that are converted at a time
+_CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8)  # At 4 bits, the shares of a group's range that are tried.
+
+
+class CUDAMatrix:
+    """`weights` is [output, depth]. With levels, `scales` is [group of columns, output].
+
+    - "int8": a byte is its level plus 128.
+    - "e4m3": a byte is the code, and the scale is 256 times the true one.
+    - "uint4": byte j of a group has column j in its low half, and j + group / 2 in its high half. The lowest
+      four bits of the scale are the zero point.
+
+    If there is an `order`, it gives the input column for each of ours, or -1 for one that is padding.
+    """
+
+    def __init__(
+        self,
+        device: CUDADevice,
+        checkpoint: Checkpoint,
+        names: Sequence[str],
+        format: Format,
+        operand: torch.dtype,
+        stored: QuantizedMatrix | None = None,
+    ) -> None:
+        self.format, self.operand = format, operand
+        self.heights = [checkpoint.tensors[name].shape[0] for name in names]
+        self.height, self.columns = sum(self.heights), checkpoint.tensors[names[0]].shape[1]
+        self._device, self._checkpoint, self._names, self._stored = device, checkpoint, names, stored
+        self.group, order = _arrange(stored.groups) if stored else (_OWN_GROUP, np.arange(self.columns))
+        self.depth = round_up(len(order), 16 if format == "float" else self.group)
+        self._order = np.pad(order, (0, self.depth - len(order)), constant_values=-1)
+        self.order = None
+        if not np.array_equal(order, np.arange(self.columns)):
+            self.order = device.upload(self._order.astype(np.int32))
+        cells = self.depth // 2 if format == "uint4" else self.depth
+        self.weights = device.empty(self.height, cells, dtype=operand if format == "float" else torch.uint8)
+        self.scales = None
+        if format != "float":
+            self.scales = device.empty(self.depth // self.group, self.height, dtype=torch.float32)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in (self.weights, self.scales, self.order) if part is not None)
+
+    def load(self) -> None:
+        step, top = max(1, _PIECE // self.depth), 0
+        for name, height in zip(self._names, self.heights, strict=True):
+            for start in range(0, height, step):
+                rows = slice(start, min(start + step, height))
+                self._load_rows(name, rows, slice(top + rows.start, top + rows.stop))
+            top += height
+
+    def _load_rows(self, name: str, rows: slice, into: slice) -> None:
+        if self._stored:
+            levels = self._checkpoint.quantized[name].read(rows)
+            groups = self._stored.groups[self._order[:: self.group]]
+            ordered = levels.codes if self.order is None else levels.codes.take(self._order, axis=1)
+            arrays = ordered, levels.scales[:, groups], levels.zeros[:, groups]
+            codes, scales, zeros = (self._send(array) for array in arrays)
+            codes = self._padded(codes)
+        else:
+            values = self._padded(self._send(self._checkpoint.read(name, rows)))
+            if self.format == "float":
+                self.weights[into] = values
+                return
+            grouped = values.view(len(values), -1, self.group)
+            codes, scales, zeros = _to_8_bits(grouped) if self.format == "int8" else _to_4_bits(grouped)
+        if self.format == "uint4":
+            low, high = codes.reshape(len(codes), -1, 2, self.group // 2).unbind(2)
+            codes = low | high << 4
+            scales = (scales.view(torch.int32) & -16 | zeros.int()).view(torch.float32)
+        assert self.scales is not None
+        self.weights[into] = codes.reshape(len(codes), -1)
+        self.scales[:, into] = (scales * 256 if self.format == "e4m3" else scales).T
+
+    def _send(self, array: NDArray[np.generic]) -> torch.Tensor:
+        return self._device.upload(np.ascontiguousarray(array))
+
+    def _padded(self, values: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.pad(values, (0, self.depth - values.shape[1]))
+
+
+def _arrange(groups: NDArray[np.int32]) -> tuple[int, NDArray[np.intp]]:
+    """A size of group, and an order of the columns in which none of ours spans two of the checkpoint's."""
+    sizes = np.unique(groups, return_counts=True)[1]
+    filled = sizes + -sizes % _GROUPS[-1]
+    group = next(size for size in _GROUPS if not (filled % size).any())
+    runs = np.split(np.argsort(groups, kind="stable"), np.cumsum(sizes)[:-1])
+    padded = [np.pad(run, (0, -len(run) % group), constant_values=-1) for run in runs[:-1]]
+    return group, np.concatenate([*padded, runs[-1]])
+
+
+def _to_8_bits(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    scales = (groups.abs().amax(2, keepdim=True) / 127).clamp_min(1e-30)
+    return ((groups / scales).round() + 128).to(torch.uint8), scales[..., 0], scales[:0]
+
+
+def _to_4_bits(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Codes, scales and zero points. Each group's range is the best of several by squared error."""
+    low, high = groups.amin(2, keepdim=True).clamp_max(0), groups.amax(2, keepdim=True).clamp_min(0)
+    whole = ((high - low) / 15).clamp_min(1e-30)
+    zeros = (-low / whole).round()
+
+    def codes(scales: torch.Tensor) -> torch.Tensor:
+        return ((groups / scales).round() + zeros).clamp(0, 15)
+
+    tried = torch.stack([whole * clip for clip in _CLIPS])
+    errors = [((codes(scales) - zeros) * scales - groups).square().sum(2, keepdim=True) for scales in tried]
+    best = tried.gather(0, torch.stack(errors).argmin(0, keepdim=True))[0]
+    return codes(best).to(torch.uint8), best[..., 0], zeros[..., 0]
+
+
+# MERGED: Every tensor that some graphs of a model name, on the card, in the format that the options ask for.
+
 
 Names = tuple[str, ...]
 _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
-class Weights:
+class CUDAWeights:
     """Keyed by the names that they stack. Memory is taken before any is filled, so a misfit shows at once."""
 
-    def __init__(self, device: Device, model: Model, quantization: str, graphs: Sequence[Graph]) -> None:
+    def __init__(self, device: CUDADevice, model: Model, quantization: str, graphs: Sequence[Graph]) -> None:
         self._device, self.checkpoint, self._quantization = device, model.checkpoint, quantization
         program, tensors = model.program, model.checkpoint.tensors
         ops = [op for graph in graphs for op in graph.ops]
@@ -54,7 +178,7 @@ class Weights:
     def vector(self, *names: str | None) -> torch.Tensor | None:
         return self.vectors[tuple(filter(None, names))] if any(names) else None
 
-    def _matrix(self, names: Names) -> Matrix:
+    def _matrix(self, names: Names) -> CUDAMatrix:
         checkpoint, asked = self.checkpoint, self._quantization
         parts = [checkpoint.quantized.get(name) for name in names]
         types = {
@@ -69,12 +193,12 @@ class Weights:
             and (asked in ("auto", "none") or (asked, stored.kind) in (("int4", "uint4"), ("int8", "e4m3")))
             and all(p and p.kind == stored.kind and np.array_equal(p.groups, stored.groups) for p in parts)
         ):
-            return Matrix(self._device, checkpoint, names, stored.kind, short_type, stored)
+            return CUDAMatrix(self._device, checkpoint, names, stored.kind, short_type, stored)
         if asked in ("auto", "none"):
-            return Matrix(self._device, checkpoint, names, "float", own_type)
+            return CUDAMatrix(self._device, checkpoint, names, "float", own_type)
         # An error in the head goes straight into the logits, so it keeps 8 bits.
         format: Format = "int8" if asked == "int8" or names in self._ends else "uint4"
-        return Matrix(self._device, checkpoint, names, format, short_type)
+        return CUDAMatrix(self._device, checkpoint, names, format, short_type)
 
 
 def _vectors(op: Op) -> list[Names]:

@@ -9,8 +9,8 @@ from typing import Any
 import ray
 from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 
-from fleetwing.backends.split.cloud import Cloud
-from fleetwing.cluster.placement import START_SECONDS, Share, not_started, place_cloud, threads_for
+from fleetwing.backends.split.cloud import CloudWorker
+from fleetwing.cluster.placement import START_SECONDS, ResourceShare, not_started, place_cloud, threads_for
 from fleetwing.cluster.session import ray_session
 from fleetwing.errors import ConfigError, EngineError
 
@@ -19,7 +19,7 @@ logger = logging.getLogger("fleetwing")
 
 class CloudActor:
     def __init__(self, threads: int | None, cpus: float) -> None:
-        self._cloud = Cloud(threads or threads_for(Share(cpus, 0)))
+        self._cloud = CloudWorker(threads or threads_for(ResourceShare(cpus, 0)))
 
     def answer(self, message: bytes) -> bytes:
         return self._cloud.answer(message)
@@ -86,14 +86,14 @@ class _Session:
 _session = _Session()
 
 
-class RayLink:
+class RayTransport:
     def __init__(
-        self, address: str | None, threads: int | None, edge_threads: int, needs_card: bool = False
+        self, address: str | None, threads: int | None, edge_threads: int, needs_gpu: bool = False
     ) -> None:
         _session.enter(address)
         with ExitStack() as cleanup:
             cleanup.callback(_session.leave)
-            options = place_cloud(address, threads, needs_card)
+            options = place_cloud(address, threads, needs_gpu)
             if not options["num_cpus"]:
                 threads = threads or edge_threads
             remote: Any = ray.remote(max_restarts=-1, **options)

@@ -8,13 +8,13 @@ import triton
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import Drawn, Step
-from fleetwing.backends.cpu.calibration import SAMPLE_BLOCKS, STREAMS
-from fleetwing.backends.cuda.device import Device
-from fleetwing.backends.cuda.stage import CUDAStage, room_for_model, settings_of
-from fleetwing.backends.cuda.weights import Weights
+from fleetwing.backends.cpu.loading import CALIBRATION_BLOCKS, CALIBRATION_SEQUENCES
+from fleetwing.backends.cuda.device import CUDADevice
+from fleetwing.backends.cuda.runner import CUDAStage, room_for_model, settings_of
+from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.split.side import Scales, graphs_of
-from fleetwing.backends.split.slicing import Slice
+from fleetwing.backends.split.slicing import LayerSlice
+from fleetwing.backends.step import SampleResult, Step
 from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
@@ -23,18 +23,18 @@ from fleetwing.models import Model
 class _Passage:
     """Takes the sample through a slice, and measures nothing."""
 
-    def __init__(self, device: Device, weights: Weights, graph: Graph) -> None:
+    def __init__(self, device: CUDADevice, weights: CUDAWeights, graph: Graph) -> None:
         # As on a CPU, no setting of the run may change the sample.
-        config = EngineConfig(max_step_tokens=STREAMS)
+        config = EngineConfig(max_step_tokens=CALIBRATION_SEQUENCES)
         self._stage = CUDAStage(device, weights, graph.with_window(None, 0), None, config)
-        self._stage.allocate_kv([SAMPLE_BLOCKS])
+        self._stage.allocate_kv([CALIBRATION_BLOCKS])
         self._taps = graph.taps
 
-    def run(self, step: Step) -> list[Drawn]:
+    def run(self, step: Step) -> list[SampleResult]:
         return self._stage.run(None, step)
 
     def output(self) -> NDArray[np.float32]:
-        return self._stage.taps(STREAMS)[:, : self._taps[0].width]
+        return self._stage.taps(CALIBRATION_SEQUENCES)[:, : self._taps[0].width]
 
 
 class CardSide:
@@ -43,10 +43,10 @@ class CardSide:
 
     def __init__(
         self,
-        device: Device,
+        device: CUDADevice,
         model: Model,
         config: EngineConfig,
-        slices: Sequence[Slice],
+        slices: Sequence[LayerSlice],
         encoder: Graph | None,
     ) -> None:
         self.device, self.settings = device, settings_of(model, config, device)
@@ -83,7 +83,7 @@ class CardSide:
         return max(self.device.free() * 9 // 10, 1)
 
     @cached_property
-    def _loaded(self) -> tuple[Weights, str]:
+    def _loaded(self) -> tuple[CUDAWeights, str]:
         graphs = [*graphs_of(self._slices), *([self._encoder] if self._encoder else [])]
-        weights = Weights(self.device, self._model, self._config.quantization, graphs)
+        weights = CUDAWeights(self.device, self._model, self._config.quantization, graphs)
         return weights, weights.load()

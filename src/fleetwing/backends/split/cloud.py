@@ -9,18 +9,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends import card_for
-from fleetwing.backends.base import Step
 from fleetwing.backends.cpu._native import BUILD
+from fleetwing.backends.split.connection import pack, unpack
 from fleetwing.backends.split.cpu_side import CPUSide
-from fleetwing.backends.split.messages import pack, unpack
 from fleetwing.backends.split.side import Scales, Side, identity
-from fleetwing.backends.split.slicing import Slice, cut
+from fleetwing.backends.split.slicing import LayerSlice, cut
 from fleetwing.backends.stage import Stage
+from fleetwing.backends.step import Step
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, FleetwingError
-from fleetwing.ir.program import Graph, Value
+from fleetwing.ir.ops import Value
+from fleetwing.ir.program import Graph
 from fleetwing.models import Model, fetch_model, load_model
-from fleetwing.sources.adapters import Adapter, LowRank
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 
 def release() -> str:
@@ -28,17 +29,17 @@ def release() -> str:
 
 
 def open_side(
-    name: str, model: Model, config: EngineConfig, slices: Sequence[Slice], encoder: Graph | None
+    name: str, model: Model, config: EngineConfig, slices: Sequence[LayerSlice], encoder: Graph | None
 ) -> Side:
     """A side is on a card only when asked to be, so "auto" is the CPU."""
-    if config.device == "cuda" and (card := card_for(config)):
+    if config.device == "cuda" and (gpu := card_for(config)):
         from fleetwing.backends.split.card_side import CardSide
 
-        return CardSide(card, model, config, slices, encoder)
+        return CardSide(gpu, model, config, slices, encoder)
     return CPUSide(name, model, config, slices, encoder)
 
 
-class Cloud:
+class CloudWorker:
     """A message is a list of calls, each the name of a verb and its arguments. The last one is answered."""
 
     def __init__(self, threads: int | None) -> None:
@@ -114,7 +115,9 @@ class Cloud:
 
     def _on_add_adapter(self, slot: int, layers: dict[str, list[NDArray[np.float32]]]) -> None:
         self._slots.add(slot)
-        self._stage.add_adapter(slot, Adapter({name: LowRank(*pair) for name, pair in layers.items()}, b""))
+        self._stage.add_adapter(
+            slot, Adapter({name: LoRAFactors(*pair) for name, pair in layers.items()}, b"")
+        )
 
     def _on_remove_adapter(self, slot: int) -> None:
         self._slots.remove(slot)

@@ -1,12 +1,15 @@
 """The edge's line to the cloud: queued calls, the time of a round trip, and losing the other end."""
 
+import json
 import logging
 import time
 from collections import deque
 from typing import Any, NamedTuple, NoReturn, Protocol
 
-from fleetwing.backends.base import BlocksLost
-from fleetwing.backends.split.messages import pack, unpack
+import numpy as np
+import safetensors.numpy
+
+from fleetwing.backends.step import BlocksLost, OverlayRows, Step
 from fleetwing.errors import ConfigError
 
 logger = logging.getLogger("fleetwing")
@@ -19,7 +22,7 @@ _MOST_LOSSES, _LOSS_SECONDS = 5, 600
 _SMOOTHING = 0.1
 
 
-class Link(Protocol):
+class Transport(Protocol):
     """Carries messages to a `Cloud` in order. Whoever runs that starts a new one if it dies."""
 
     def send(self, message: bytes) -> object:
@@ -36,14 +39,14 @@ class Link(Protocol):
     def close(self) -> None: ...
 
 
-class Ticket(NamedTuple):
+class PendingReply(NamedTuple):
     pending: object
     number: int
     sent_at: float
 
 
-class Connection:
-    def __init__(self, link: Link, timeout: float) -> None:
+class CloudConnection:
+    def __init__(self, link: Transport, timeout: float) -> None:
         self.round_trip_seconds = 0.0  # of recent steps, less the cloud's own work
         self.bytes_sent = self.bytes_received = 0
         self._link = link
@@ -88,16 +91,16 @@ class Connection:
         if self._is_away:
             self._reopen()
 
-    def send(self, *call: Any) -> Ticket:
+    def send(self, *call: Any) -> PendingReply:
         self.require_cloud()
         message, self._outbox = pack([*self._outbox, call]), []
         self.bytes_sent += len(message)
         self._sent += 1
         is_alone = self._sent == self._answered + 1
         sent_at = time.perf_counter() if is_alone else 0.0
-        return Ticket(self._link.send(message), self._sent, sent_at)
+        return PendingReply(self._link.send(message), self._sent, sent_at)
 
-    def receive(self, ticket: Ticket, *, is_typical: bool = False) -> Any:
+    def receive(self, ticket: PendingReply, *, is_typical: bool = False) -> Any:
         self.check()
         try:
             message = self._link.receive(ticket.pending, self._timeout)
@@ -164,3 +167,44 @@ class Connection:
             self._away_since = None
         self._loss = BlocksLost(message, is_final=is_final)
         raise self._loss
+
+
+# MERGED: What crosses between the edge and the cloud: a safetensors file of arrays, one of which is JSON text.
+
+
+VERSION = 1
+# All of a step that crosses. Token ids and draws are not among it.
+_STEP_FIELDS = (
+    "query_offsets", "context_lengths", "block_tables", "adapters", "trees",
+    "features", "overlay", "shifts", "source_lengths",
+)  # fmt: skip
+
+
+def pack(content: object) -> bytes:
+    arrays: dict[str, Any] = {}
+
+    def convert(value: object) -> object:
+        if isinstance(value, Step):
+            return {"$step": {name: getattr(value, name) for name in _STEP_FIELDS}}
+        if not isinstance(value, np.ndarray):
+            raise TypeError(f"A message cannot hold a {type(value).__name__}")
+        arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
+        return {"$array": name}
+
+    text = json.dumps([VERSION, content], separators=(",", ":"), default=convert)
+    return safetensors.numpy.save(arrays | {"json": np.frombuffer(text.encode(), np.uint8)})
+
+
+def unpack(message: bytes) -> Any:
+    arrays = safetensors.numpy.load(message)
+
+    def restore(value: dict[str, Any]) -> object:
+        if fields := value.get("$step"):
+            fields["overlay"] = fields["overlay"] and OverlayRows(*fields["overlay"])
+            return Step([0] * fields["query_offsets"][-1], **fields)
+        return arrays[value["$array"]] if "$array" in value else value
+
+    version, content = json.loads(arrays["json"].tobytes(), object_hook=restore)
+    if version != VERSION:
+        raise ConfigError("The edge and the cloud need the same release of Fleetwing")
+    return content

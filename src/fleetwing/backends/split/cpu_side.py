@@ -8,13 +8,11 @@ import xxhash
 from fleetwing import system
 from fleetwing.backends.cpu._native import BUILD, Machine
 from fleetwing.backends.cpu.arithmetic import Arithmetic
-from fleetwing.backends.cpu.calibration import Meter, balancing_scales
-from fleetwing.backends.cpu.layout import Layout
-from fleetwing.backends.cpu.loading import load_weights, needs_calibration
-from fleetwing.backends.cpu.packing import pack_weights
-from fleetwing.backends.cpu.stage import CPUStage
+from fleetwing.backends.cpu.loading import ActivationMeter, balancing_scales, load_weights, needs_calibration
+from fleetwing.backends.cpu.runner import CPUStage
+from fleetwing.backends.cpu.weights import WeightLayout, pack_weights
 from fleetwing.backends.split.side import Scales, graphs_of, linears_of
-from fleetwing.backends.split.slicing import Slice
+from fleetwing.backends.split.slicing import LayerSlice
 from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
@@ -26,23 +24,30 @@ class CPUSide:
     device = None
 
     def __init__(
-        self, name: str, model: Model, config: EngineConfig, slices: Sequence[Slice], encoder: Graph | None
+        self,
+        name: str,
+        model: Model,
+        config: EngineConfig,
+        slices: Sequence[LayerSlice],
+        encoder: Graph | None,
     ) -> None:
         self.arithmetic = arithmetic = Arithmetic.of(model, config)
         self.machine = Machine(arithmetic.instruction_set, arithmetic.threads)
         graphs = [*graphs_of(slices), *([encoder] if encoder else [])]
-        self.layout = Layout(model, arithmetic.quantization, graphs)
+        self.layout = WeightLayout(model, arithmetic.quantization, graphs)
         self._name, self._model, self._config, self._slices = name, model, config, slices
         self._encoder = encoder
         self.settings, self.weight_bytes = arithmetic.settings, self.layout.size
         self.kernels = BUILD, arithmetic.instruction_set
         self.needs_scales = needs_calibration(model, arithmetic.quantization)
 
-    def start_calibration(self) -> list[Meter]:
+    def start_calibration(self) -> list[ActivationMeter]:
         """A meter for each slice, on plainly packed weights."""
         memory = np.frombuffer(system.reserve_memory(self.layout.size), np.uint8)
         self._weight_energies = pack_weights(self.machine, self._model.checkpoint, self.layout, memory, {})
-        self._meters = [Meter(self.machine, each.graph, self.layout, memory) for each in self._slices]
+        self._meters = [
+            ActivationMeter(self.machine, each.graph, self.layout, memory) for each in self._slices
+        ]
         return self._meters
 
     def finish_calibration(self) -> Scales:

@@ -3,13 +3,13 @@
 import logging
 from contextlib import ExitStack
 
-from fleetwing.backends.base import Backend
-from fleetwing.backends.split.backend import CloudFacts, SplitBackend
 from fleetwing.backends.split.cloud import open_side, release
-from fleetwing.backends.split.connection import Connection, Link
+from fleetwing.backends.split.connection import CloudConnection, Transport
+from fleetwing.backends.split.runner import CloudFacts, SplitRunner
 from fleetwing.backends.split.scales import find_scales
 from fleetwing.backends.split.side import identity
 from fleetwing.backends.split.slicing import cut
+from fleetwing.backends.step import ModelRunner
 from fleetwing.cluster.session import require_ray
 from fleetwing.config import EngineConfig
 from fleetwing.config_kinds import MODEL
@@ -22,11 +22,11 @@ DEFAULT_TIMEOUT_SECONDS = 60.0
 _SHOWN = ("device", "card", "instruction_set", "threads", "quantization")  # of the cloud's settings
 
 
-def open_link(address: str | None, threads: int | None, edge_threads: int, needs_card: bool) -> Link:
+def open_link(address: str | None, threads: int | None, edge_threads: int, needs_gpu: bool) -> Transport:
     require_ray()
-    from fleetwing.backends.split.actor import RayLink
+    from fleetwing.backends.split.actor import RayTransport
 
-    return RayLink(address, threads, edge_threads, needs_card)
+    return RayTransport(address, threads, edge_threads, needs_gpu)
 
 
 class EdgeCloud:
@@ -34,7 +34,7 @@ class EdgeCloud:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._cloud: Connection
+        self._cloud: CloudConnection
 
     def round_trip_seconds(self) -> float:
         return self._cloud.round_trip_seconds
@@ -42,7 +42,7 @@ class EdgeCloud:
     def outage(self) -> str | None:
         return self._cloud.outage()
 
-    def open(self, model: Model, config: EngineConfig) -> Backend:
+    def open(self, model: Model, config: EngineConfig) -> ModelRunner:
         layers = config.edge_layers
         assert layers
         counts = "{}-{}".format(*layers)
@@ -62,7 +62,7 @@ class EdgeCloud:
         with ExitStack() as cleanup:
             threads = config.cloud_threads, config.threads or usable_cpus()
             link = open_link(config.ray_address, *threads, device == "cuda")
-            self._cloud = cloud = Connection(link, config.cloud_timeout or DEFAULT_TIMEOUT_SECONDS)
+            self._cloud = cloud = CloudConnection(link, config.cloud_timeout or DEFAULT_TIMEOUT_SECONDS)
             cleanup.callback(cloud.close)
             there = cloud.prepare("open", order)
             if tuple(there["kernels"]) != edge.kernels:
@@ -74,10 +74,10 @@ class EdgeCloud:
             own_scales, cloud_scales = find_scales(model, slices, edge, cloud, f"scales-{counts}", there)
             facts = CloudFacts(**cloud.prepare("load", cloud_scales))
             cloud.reopens_with([("open", order), ("load", cloud_scales)], facts.fingerprint)
-            backend = SplitBackend(model, slices, edge, edge.load(own_scales), cloud, facts)
+            runner = SplitRunner(model, slices, edge, edge.load(own_scales), cloud, facts)
             cleanup.pop_all()
-        backend.settings |= {"edge_first_layers": layers[0], "edge_last_layers": layers[1]}
-        backend.settings |= {
+        runner.settings |= {"edge_first_layers": layers[0], "edge_last_layers": layers[1]}
+        runner.settings |= {
             f"cloud_{key}": value for key, value in there["settings"].items() if key in _SHOWN
         }
-        return backend
+        return runner

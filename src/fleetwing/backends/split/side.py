@@ -7,29 +7,30 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import Drawn, Step
 from fleetwing.backends.cpu._native import Machine
-from fleetwing.backends.split.slicing import Slice
+from fleetwing.backends.split.slicing import LayerSlice
 from fleetwing.backends.stage import Stage
-from fleetwing.ir.program import Graph, Linear
+from fleetwing.backends.step import SampleResult, Step
+from fleetwing.ir.ops import Linear
+from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.sources.digest import checkpoint_digest
 
 if TYPE_CHECKING:
-    from fleetwing.backends.cuda.device import Device
+    from fleetwing.backends.cuda.device import CUDADevice
 
 Scales = NDArray[np.float32]  # the balancing scales of some linear ops, end to end
 
 
-def graphs_of(slices: Sequence[Slice]) -> list[Graph]:
+def graphs_of(slices: Sequence[LayerSlice]) -> list[Graph]:
     return [graph for each in slices for graph in (each.graph, each.source) if graph]
 
 
-def linears_of(slices: Sequence[Slice]) -> list[Linear]:
+def linears_of(slices: Sequence[LayerSlice]) -> list[Linear]:
     return [op for graph in graphs_of(slices) for op in graph.ops if isinstance(op, Linear)]
 
 
-def identity(model: Model, layers: Slice) -> str:
+def identity(model: Model, layers: LayerSlice) -> str:
     """A digest of the model and of the ops that a side runs, which both sides must agree on."""
     return xxhash.xxh3_128_hexdigest(repr((checkpoint_digest(model.checkpoint), layers)).encode())
 
@@ -37,7 +38,7 @@ def identity(model: Model, layers: Slice) -> str:
 class SampleMeter(Protocol):
     """Runs one slice's share of the calibration sample."""
 
-    def run(self, step: Step) -> list[Drawn]: ...
+    def run(self, step: Step) -> list[SampleResult]: ...
 
     def output(self) -> NDArray[np.float32]: ...
 
@@ -52,7 +53,7 @@ class Side(Protocol):
     fingerprint: str
 
     @property
-    def device(self) -> "Device | None": ...
+    def device(self) -> "CUDADevice | None": ...
 
     @property
     def machine(self) -> Machine | None: ...

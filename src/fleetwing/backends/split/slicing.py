@@ -8,13 +8,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import Overlaid, Step
+from fleetwing.backends.step import OverlayRows, Step
 from fleetwing.errors import ConfigError
-from fleetwing.ir.program import Attention, Graph, Input, Op, Overlay, Program, Value
+from fleetwing.ir.ops import Attention, Input, Op, Overlay, Value
+from fleetwing.ir.program import Graph, Program
 
 
 @dataclass(frozen=True)
-class Slice:
+class LayerSlice:
     """Some layers. Unless they are the last, their first tap is the stream that they pass on."""
 
     graph: Graph
@@ -26,7 +27,7 @@ class Slice:
         """Its share of a step, without draws. Lists are copied, so that it can run later."""
         overlay = None
         if step.overlay and self.columns:
-            overlay = Overlaid(step.overlay.rows.copy(), step.overlay.values[:, self.columns].copy())
+            overlay = OverlayRows(step.overlay.rows.copy(), step.overlay.values[:, self.columns].copy())
         return Step(
             step.token_ids.copy(),
             step.query_offsets.copy(),
@@ -45,9 +46,9 @@ class Slice:
 
 
 class Slices(NamedTuple):
-    first: Slice
-    middle: Slice
-    last: Slice
+    first: LayerSlice
+    middle: LayerSlice
+    last: LayerSlice
 
 
 def cut(program: Program, first_layers: int, last_layers: int) -> Slices:
@@ -74,7 +75,7 @@ def cut(program: Program, first_layers: int, last_layers: int) -> Slices:
         )
         source = _source_layers(program.source, start, stop) if program.source else None
         groups = [pools.index(layers[0].pool) for layers in graph.attention_groups]
-        slices.append(Slice(graph, source, groups, columns))
+        slices.append(LayerSlice(graph, source, groups, columns))
     return Slices(*slices)
 
 

@@ -25,9 +25,9 @@ from ray.data._internal.execution.operators.map_operator import MapOperator
 from ray.data.block import BlockMetadata
 from ray.util.queue import Queue
 
-from fleetwing.cluster.placement import START_SECONDS, Share, not_started
+from fleetwing.cluster.placement import START_SECONDS, ResourceShare, not_started
 from fleetwing.errors import EngineError
-from fleetwing.system import favour_steps
+from fleetwing.system import tune_for_serving
 
 log = logging.getLogger("fleetwing")
 
@@ -54,7 +54,7 @@ class RayFlow:
 
 @contextmanager
 def open_flow(
-    make: Callable[[], Replica], replicas: int, share: Share, concurrency: int
+    make: Callable[[], Replica], replicas: int, share: ResourceShare, concurrency: int
 ) -> Iterator[RayFlow]:
     """Each replica is made in a process of its own, and called from `concurrency` threads."""
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -127,7 +127,7 @@ class _Worker:
         log.setLevel(log_level)
         log.addHandler(QueueHandler(self._logged))
         self._replica = make()
-        favour_steps()
+        tune_for_serving()
 
     def __call__(self, block: pyarrow.Table) -> pyarrow.Table:
         [message] = block["message"].to_pylist()

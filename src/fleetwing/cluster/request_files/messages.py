@@ -4,15 +4,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fleetwing.batch.jobs import Answer, Chat, Job, Rejected
+from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, ItemResult
 from fleetwing.cluster.wire import Json, pack_params, unpack_params
 from fleetwing.protocols.openai.logprobs import Vocabulary
 from fleetwing.results import Metrics, Output, Result, ToolCall
 
 
-def pack_job(job: Job) -> Json:
+def pack_job(job: BatchItem) -> Json:
     return {
-        "prompt": vars(job.prompt) if isinstance(job.prompt, Chat) else job.prompt,
+        "prompt": vars(job.prompt) if isinstance(job.prompt, ChatPrompt) else job.prompt,
         "params": pack_params(job.params),
         "pin_system_prompt": job.pin_system_prompt,
         "bypass_cache": job.bypass_cache,
@@ -20,18 +20,18 @@ def pack_job(job: Job) -> Json:
     }
 
 
-def unpack_job(fields: Json) -> Job:
+def unpack_job(fields: Json) -> BatchItem:
     prompt, path = fields["prompt"], fields["adapter_path"]
     unpacked: Json = {
-        "prompt": Chat(**prompt) if isinstance(prompt, dict) else prompt,
+        "prompt": ChatPrompt(**prompt) if isinstance(prompt, dict) else prompt,
         "params": unpack_params(fields["params"]),
         "adapter_path": path and Path(path),
     }
-    return Job(**fields | unpacked)
+    return BatchItem(**fields | unpacked)
 
 
-def pack_answer(outcome: Answer | Rejected) -> Json:
-    if isinstance(outcome, Rejected):
+def pack_answer(outcome: ItemResult | ItemError) -> Json:
+    if isinstance(outcome, ItemError):
         return {"error": outcome.error}
     result = outcome.result
     outputs = [vars(each) | {"tool_calls": list(map(vars, each.tool_calls))} for each in result.outputs]
@@ -42,9 +42,9 @@ def pack_answer(outcome: Answer | Rejected) -> Json:
     }
 
 
-def unpack_answer(fields: Json, model: str, vocabulary: Vocabulary) -> Answer | Rejected:
+def unpack_answer(fields: Json, model: str, vocabulary: Vocabulary) -> ItemResult | ItemError:
     if "error" in fields:
-        return Rejected(fields["error"])
+        return ItemError(fields["error"])
     result = fields["result"]
     unpacked: Json = {
         "outputs": [_unpack_output(output) for output in result["outputs"]],
@@ -52,7 +52,7 @@ def unpack_answer(fields: Json, model: str, vocabulary: Vocabulary) -> Answer | 
         "metrics": Metrics(**result["metrics"]),
     }
     prompt_text, system_prompt_text = fields["texts"]
-    return Answer(
+    return ItemResult(
         Result(**result | unpacked), prompt_text, system_prompt_text, model, vocabulary, fields["origin"]
     )
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from fleetwing import __version__, system
 from fleetwing.batch.fingerprints import FileDigests, describe_setup
-from fleetwing.batch.runner import Runner
+from fleetwing.batch.runner import BatchRunner
 from fleetwing.cluster.request_files.messages import pack_answer, unpack_job
 from fleetwing.cluster.wire import VERSION, Json, dumps
 from fleetwing.config import EngineConfig
@@ -48,7 +48,7 @@ class BatchReplica:
         if self._loading.exception() is None:
             self._loading.result()[0].close()
 
-    def _load(self, orders: Json, usual_threads: Callable[[], int]) -> tuple[Runtime, Runner]:
+    def _load(self, orders: Json, usual_threads: Callable[[], int]) -> tuple[Runtime, BatchRunner]:
         if orders["version"] != [VERSION, __version__]:
             raise FleetwingError(f"this is Fleetwing {orders['version'][1]}, but a node has {__version__}")
         with suppress(OSError):  # Without this folder, only relative paths fail.
@@ -61,9 +61,9 @@ class BatchReplica:
             if setup.get(name) != orders["setup"].get(name):
                 raise FleetwingError(f"the {name.replace('_', ' ')} is missing or different; {_SAME_FILES}")
         runtime = Runtime(model, replace(config, threads=config.threads or usual_threads()))
-        return runtime, Runner(runtime, model, 1)
+        return runtime, BatchRunner(runtime, model, 1)
 
-    def _answer(self, runtime: Runtime, runner: Runner, fields: Json) -> Json:
+    def _answer(self, runtime: Runtime, runner: BatchRunner, fields: Json) -> Json:
         job = unpack_job(fields["job"])
         for path, digest in self._files.of(job).items():
             if digest != fields["files"][path]:

@@ -12,14 +12,14 @@ from typing import Any, Protocol
 
 from fleetwing import __version__
 from fleetwing.batch.fingerprints import FileDigests, Setup
-from fleetwing.batch.jobs import Answer, EngineSetup, Job, Rejected
+from fleetwing.batch.items import BatchItem, EngineSetup, ItemError, ItemResult
 from fleetwing.cluster.placement import share_of_cluster, threads_for
 from fleetwing.cluster.request_files.messages import pack_job, unpack_answer
 from fleetwing.cluster.request_files.replica import BatchReplica
 from fleetwing.cluster.session import ray_session
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.cluster.wire import VERSION, Json, dumps
-from fleetwing.engine.profile import Profile
+from fleetwing.engine.stats import Profile
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.models import fetch_model
@@ -57,7 +57,9 @@ class ReplicaRunner:
         # Any replica may get any job, so only the shortest context is sure.
         self.setup = min(setups, key=lambda setup: setup.max_model_len)
 
-    def answer(self, jobs: Iterable[tuple[int, Job]]) -> Generator[tuple[int, Answer | Rejected], None, None]:
+    def answer(
+        self, jobs: Iterable[tuple[int, BatchItem]]
+    ) -> Generator[tuple[int, ItemResult | ItemError], None, None]:
         """Gives each job's index with its outcome, in order of ending. Ray holds only a window of them."""
         waiting, unanswered = iter(jobs), 0
         while True:
@@ -69,7 +71,7 @@ class ReplicaRunner:
             reply = self._receive()
             unanswered -= 1
             outcome = unpack_answer(reply["outcome"], self._model, self._vocabulary)
-            if isinstance(outcome, Answer):
+            if isinstance(outcome, ItemResult):
                 self._note_hardware(outcome.origin["hardware"])
             yield reply["index"], outcome
 
@@ -90,7 +92,7 @@ class ReplicaRunner:
             )
         self._hardware.add(hardware)
 
-    def _message(self, index: int, job: Job) -> str:
+    def _message(self, index: int, job: BatchItem) -> str:
         return dumps({"index": index, "job": pack_job(job), "files": self._files.of(job)})
 
     def _receive(self) -> Json:

@@ -1,25 +1,189 @@
-"""From a request's constraint and tools to the guides that enforce them."""
+"""What a request demands of its reply, written as llguidance grammars."""
 
+import json
 import re
-from typing import TYPE_CHECKING
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from fleetwing.engine.request import Guide
 from fleetwing.errors import RequestError
-from fleetwing.frontend.structured.constraint import GrammarGuide
-from fleetwing.frontend.structured.either import EitherGuide
-from fleetwing.frontend.structured.grammars import AnswerGrammar
-from fleetwing.frontend.structured.limits import Fuel, on_deep_stack
-from fleetwing.frontend.structured.unique import SetReader
-from fleetwing.frontend.structured.vocabulary import Vocabulary
-from fleetwing.frontend.text.markers import Tags
-from fleetwing.frontend.text.thinking import Phase
+from fleetwing.frontend.structured.gbnf import is_gbnf, parse_gbnf
+from fleetwing.frontend.structured.grammar_guides import AnyOfGuide, GrammarGuide
+from fleetwing.frontend.structured.json_schema import JSONSchema
+from fleetwing.frontend.structured.lexemes import gbnf_to_lark, tokens_in
+from fleetwing.frontend.structured.limits import Fuel, OutOfFuel, charge_lark, on_deep_stack
+from fleetwing.frontend.structured.patterns import lark_literal
+from fleetwing.frontend.structured.unique_items import UniqueItemsSchema, UniqueItemsTracker
+from fleetwing.frontend.structured.vocabulary import GrammarVocabulary
+from fleetwing.frontend.text.messages import Tags
+from fleetwing.frontend.text.reasoning import ReasoningPhase
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams, has_constraint
 
 if TYPE_CHECKING:
-    from fleetwing.frontend.text.tools import Toolset
+    from fleetwing.frontend.tool_parsers import Toolset
+
+_LARK_START = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start\b)", re.MULTILINE)
+_MAY_ADD_PROPERTIES = {
+    "additionalProperties",
+    "patternProperties",
+    "minProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+    "$ref",
+}
+
+
+class AnswerGrammar:
+    """One kind of answer: to the request's constraint, or calls to its tools, or text with calls."""
+
+    def __init__(
+        self,
+        demand: "SamplingParams | Toolset",
+        vocabulary: GrammarVocabulary,
+        thinking: Tags | None,
+        fuel: Fuel,
+        *,
+        allows_text: bool = False,
+    ) -> None:
+        self.field = "tools"  # of the request, to name in an error
+        self.is_verbatim = False  # whether the lines that llguidance names are the user's
+        self.has_reasoning = False  # It speaks of the closing tag, so it describes the whole reply.
+        self.schemas: dict[str, JSONSchema] = {}  # by the text that comes just before their JSON
+        self._vocabulary = vocabulary
+        self._thinking = thinking
+        self._fuel = fuel
+        self._parts: list[dict[str, Any]] = []
+        self._rules: list[str] = []
+        try:
+            if isinstance(demand, SamplingParams):
+                answer = self._constraint(demand)
+            else:
+                answer = (
+                    self._text_with_calls(demand) if allows_text else self._calls(demand, demand.callable)
+                )
+            self._sets = {
+                head.encode(): UniqueItemsSchema(each) for head, each in self.schemas.items() if each.sets
+            }
+        except OutOfFuel as error:
+            raise RequestError(f"{self.field} cannot be enforced: {error}") from None
+        except RecursionError:
+            raise RequestError(f"{self.field} cannot be enforced: it is nested too deeply") from None
+        self._rules.append(f"answer: {answer}")
+
+    def alone(self, *, after_space: bool = False) -> str:
+        return self._starting_with('" " answer' if after_space else "answer")
+
+    def after_reasoning(self, *, opened: bool) -> str:
+        """Reasoning is free. Its line breaks are lazy so that the lexer never counts them into the answer."""
+        tags = self._thinking
+        assert tags is not None
+        return self._starting_with(
+            f"{'' if opened else lark_literal(tags.opening)} reasoning (newline newline?)? answer",
+            f"reasoning[lazy]: /(?s:.*)/ {lark_literal(tags.closing)}",
+            r'newline[lazy]: "\n"',
+        )
+
+    def set_reader(self, *, after_reasoning: bool) -> UniqueItemsTracker | None:
+        awaited = self._thinking.closing if self._thinking and after_reasoning else ""
+        return UniqueItemsTracker(self._sets, awaited.encode()) if self._sets else None
+
+    def _starting_with(self, start: str, *rules: str) -> str:
+        lark = "\n".join([f"start: {start}", *rules, *self._rules])
+        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._parts]})
+
+    def _constraint(self, params: SamplingParams) -> str:
+        if isinstance(params.json_schema, str):
+            self.field = "json_schema"
+            return self._schema(json.loads(params.json_schema), self.field, head="")
+        if params.regex is not None:
+            self.field = "regex"
+            return self._lark(f"start: /{regex_to_lark(params.regex, 'd')}/")
+        if params.choice is not None:
+            self.field = "choice"
+            return self._lark(f"start: CHOICE\nCHOICE: {' | '.join(map(lark_literal, params.choice))}")
+        assert params.grammar is not None
+        self.field = "grammar"
+        closing = self._thinking and self._thinking.closing
+        self.has_reasoning = closing is not None and closing in params.grammar
+        if not is_gbnf(params.grammar) and _LARK_START.search(params.grammar):
+            self.is_verbatim = True
+            return self._lark(params.grammar)
+        vocabulary = self._vocabulary
+        root = parse_gbnf(params.grammar, vocabulary.find_token)
+        if closing and (id := vocabulary.find_token(closing)) is not None:
+            self.has_reasoning |= any(token.names(id) for token in tokens_in(root))
+        return self._lark(gbnf_to_lark(root, len(vocabulary.tokens), vocabulary.eos_token_ids))
+
+    def _calls(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> str:
+        self._define_call(toolset, bound)
+        calls = f"call ({lark_literal(toolset.format.separator)} call)*" if toolset.parallel else "call"
+        opening, closing = toolset.format.frame
+        return (
+            f"{lark_literal(opening.removeprefix(already_written))} {calls} {lark_literal(closing)}"
+            if opening
+            else calls
+        )
+
+    def _text_with_calls(self, toolset: "Toolset") -> str:
+        """The model writes freely until it begins a call, and the grammar sees that call through."""
+        if (tags := toolset.format.tags) is None:
+            # Keys come in any order and may be escaped, so no opening of an object is safe to leave free.
+            prose = r"PROSE: /\s*[^\s{](?s:.*)/"
+            if self._thinking is not None:  # Or prose would swallow the reasoning, and a call after it.
+                prose += rf" & ~(/\s*/ {lark_literal(self._thinking.opening)} /(?s:.*)/)"
+            self._rules.append(prose)
+            return f"PROSE | {self._calls(toolset, toolset.strict)}"
+        self._rules += ["PROSE: /(?s:.*)/", f"opening[lazy]: PROSE {lark_literal(tags.opening)}"]
+        if toolset.format.list_start:
+            return f"(opening {self._calls(toolset, toolset.strict, already_written=tags.opening)})* PROSE"
+        self._define_call(toolset, toolset.strict, already_written=tags.opening)
+        return "(opening call)* PROSE"
+
+    def _define_call(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> None:
+        """The tools that are not `bound` take any object."""
+        calls = []
+        for name, parameters in toolset.callable.items():
+            head = toolset.format.head(name)
+            arguments = self._schema(_closed(parameters if name in bound else {}), f"The tool {name!r}", head)
+            calls.append(f"{lark_literal(head.removeprefix(already_written))} {arguments}")
+        self._rules.append(f"call: ({' | '.join(calls)}) {lark_literal(toolset.format.tail)}")
+
+    def _schema(self, schema: dict[str, Any], label: str, head: str) -> str:
+        self.schemas[head] = JSONSchema(schema, label, self._fuel)
+        return self._part(json_schema=self.schemas[head].document)
+
+    def _lark(self, lark: str) -> str:
+        charge_lark(lark, self._fuel)
+        return self._part(lark_grammar=lark)
+
+    def _part(self, **definition: object) -> str:
+        name = f"part_{len(self._parts)}"
+        self._parts.append({"name": name, **definition})
+        return f"@{name}"
+
+
+def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
+    """A function has no use for arguments that it does not declare, though its schema rarely forbids them."""
+    declared, required = parameters.get("properties"), parameters.get("required", [])
+    lists_all = (
+        isinstance(declared, dict)
+        and isinstance(required, list)
+        and all(str(name) in declared for name in required)
+    )
+    if lists_all and not _MAY_ADD_PROPERTIES & parameters.keys():
+        return parameters | {"type": "object", "additionalProperties": False}
+    return parameters | {"type": "object"}
+
+
+# MERGED: From a request's constraint and tools to the guides that enforce them.
+
+
+if TYPE_CHECKING:
+    from fleetwing.frontend.tool_parsers import Toolset
 
 _MAX_FORCED_BYTES = 1 << 20  # in one run, over all of a request's choices or beams
 _MAX_LEXER_STATES = 250_000
@@ -37,19 +201,28 @@ class GrammarCompiler:
         eos = sorted(token for token in eos_token_ids if 0 <= token < vocab_size)
         if not eos:
             raise RequestError("Structured output needs an eos_token_id, and this model's config has none")
-        self._vocabulary = Vocabulary(tokenizer, vocab_size, eos)
+        self._vocabulary = GrammarVocabulary(tokenizer, vocab_size, eos)
         self._index = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=eos)
         self._thinking = thinking
         self._ballast = LLMatcher(self._index, "", log_level=0)
 
     def compile(
-        self, params: SamplingParams, toolset: "Toolset | None", phase: Phase | None, *, after_space: bool
+        self,
+        params: SamplingParams,
+        toolset: "Toolset | None",
+        phase: ReasoningPhase | None,
+        *,
+        after_space: bool,
     ) -> tuple[Guide, Guide]:
         """For the whole reply, and for its answer alone. `phase` is None if the reply is all answer."""
         return on_deep_stack(lambda: self._compile(params, toolset, phase, after_space))
 
     def _compile(
-        self, params: SamplingParams, toolset: "Toolset | None", phase: Phase | None, after_space: bool
+        self,
+        params: SamplingParams,
+        toolset: "Toolset | None",
+        phase: ReasoningPhase | None,
+        after_space: bool,
     ) -> tuple[Guide, Guide]:
         grammars, fuel = [], Fuel()
         if has_constraint(params) and not (toolset and toolset.required):
@@ -68,7 +241,7 @@ class GrammarCompiler:
         answer = self._either(answers, [])
         if phase is None:
             return answer, answer
-        opened = phase is Phase.THINKING
+        opened = phase is ReasoningPhase.THINKING
         reasoned = [
             guide
             if each.has_reasoning and params.thinking_budget is None
@@ -87,10 +260,10 @@ class GrammarCompiler:
         if len(answers + reasoned) == 1:
             return (answers + reasoned)[0]
         opening = self._thinking.opening if self._thinking else ""
-        return EitherGuide(answers, reasoned, opening.encode(), self._vocabulary.tokens)
+        return AnyOfGuide(answers, reasoned, opening.encode(), self._vocabulary.tokens)
 
     def _guide(
-        self, grammar: AnswerGrammar, text: str, sets: SetReader | None, params: SamplingParams
+        self, grammar: AnswerGrammar, text: str, sets: UniqueItemsTracker | None, params: SamplingParams
     ) -> GrammarGuide:
         row_items = _MAX_ROW_ITEMS
         # Beams take their tokens on the engine's thread, and ambiguity costs the cube of a row's length.

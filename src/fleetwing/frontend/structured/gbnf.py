@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.structured.characters import ANY_CHAR, Chars
+from fleetwing.frontend.structured.patterns import ANY_CHAR, Chars
 
 MAX_REPEATS = 100_000
 MAX_TOKEN_REFERENCES = 256
@@ -24,7 +24,7 @@ _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 
 @dataclass(frozen=True)
-class Token:
+class TokenSet:
     """Any one token of a set, or any one outside it."""
 
     ranges: tuple[tuple[int, int], ...]  # of ids, inclusive
@@ -44,7 +44,7 @@ class Rule:
 
 
 class Item(NamedTuple):
-    symbol: "Rule | Token | Chars | str"
+    symbol: "Rule | TokenSet | Chars | str"
     least: int = 1
     most: int | None = 1
 
@@ -53,12 +53,12 @@ def is_gbnf(text: str) -> bool:
     return _FIRST_RULE.match(text) is not None
 
 
-def read_gbnf(text: str, find_token: Callable[[str | int], int | None]) -> Rule:
+def parse_gbnf(text: str, find_token: Callable[[str | int], int | None]) -> Rule:
     """The root rule. `find_token` gives the id for a token's text or id, if the vocabulary has it."""
-    return _Reader(text, find_token).read()
+    return _GBNFParser(text, find_token).read()
 
 
-class _Reader:
+class _GBNFParser:
     """It takes a little more than llama.cpp: `_` in names, `|` at the start of a line, and left recursion."""
 
     def __init__(self, text: str, find_token: Callable[[str | int], int | None]) -> None:
@@ -115,7 +115,7 @@ class _Reader:
             else:
                 sequence.append(Item(self._symbol()))
 
-    def _symbol(self) -> Rule | Token | Chars | str:
+    def _symbol(self) -> Rule | TokenSet | Chars | str:
         if self._take('"'):
             return self._literal()
         if self._take("["):
@@ -154,7 +154,7 @@ class _Reader:
             return int(spelled[2:], 16)
         return ord(spelled if len(spelled) == 1 else _CONTROLS.get(spelled[1], spelled[1]))
 
-    def _token(self) -> Token:
+    def _token(self) -> TokenSet:
         start, is_negated = self._at, self._take("!")
         spelled = self._expect(_TOKEN, "a token, such as <think>, <[7]> or <[7,10-15]>")
         end, self._at = self._at, start
@@ -166,7 +166,7 @@ class _Reader:
         if self._token_references > MAX_TOKEN_REFERENCES:
             self._fail(f"a grammar may name {MAX_TOKEN_REFERENCES} tokens or ranges of them at most")
         self._at = end
-        return Token(ranges, is_negated, self._line)
+        return TokenSet(ranges, is_negated, self._line)
 
     def _ids(self, spelled: str) -> tuple[int, int]:
         found = _IDS.fullmatch(spelled) or self._fail("expected ids, as in <[7,10-15]>")

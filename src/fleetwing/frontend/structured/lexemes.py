@@ -11,9 +11,9 @@ from functools import lru_cache
 from itertools import groupby, pairwise
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.structured.characters import Chars, lark_literal, quantifier
-from fleetwing.frontend.structured.gbnf import Item, Rule, Token
+from fleetwing.frontend.structured.gbnf import Item, Rule, TokenSet
 from fleetwing.frontend.structured.limits import MAX_OPTIONAL_PARTS, Fuel, OutOfFuel
+from fleetwing.frontend.structured.patterns import Chars, lark_literal, quantifier
 
 _MAX_LEXEME_SIZE = 300_000  # characters and classes, with its rules written out
 _FUEL = 600_000  # under a second; a grammar that needs more is left with single characters
@@ -24,37 +24,39 @@ _NOT_ASCII = 128
 _TEXT = (1 << (_NOT_ASCII + 1)) - 1
 
 
-def lark_of(root: Rule, vocab_size: int, eos_token_ids: Collection[int]) -> str:
+def gbnf_to_lark(root: Rule, vocab_size: int, eos_token_ids: Collection[int]) -> str:
     _drop_dead_ends(root)
     for rule in _reachable(root):
         if rule.name:
             _loop_instead_of_recursing(rule)
-    layout = _Layout(root, _token_lexemes(tokens_in(root), vocab_size, eos_token_ids))
+    layout = _LexemePlan(root, _token_lexemes(tokens_in(root), vocab_size, eos_token_ids))
     fuel = Fuel(_FUEL)
     try:
-        while layout.needs_parser and (greedy := _Lexer(layout, fuel).overruns()):
+        while layout.needs_parser and (greedy := _LexerModel(layout, fuel).overruns()):
             layout.break_up(greedy)
     except OutOfFuel:
         layout.break_up_all()
-    return _Writer(layout).text()
+    return _LarkWriter(layout).text()
 
 
-def tokens_in(root: Rule) -> list[Token]:
+def tokens_in(root: Rule) -> list[TokenSet]:
     symbols = (item.symbol for rule in _reachable(root) for item in _items(rule))
-    return [*dict.fromkeys(symbol for symbol in symbols if isinstance(symbol, Token))]
+    return [*dict.fromkeys(symbol for symbol in symbols if isinstance(symbol, TokenSet))]
 
 
-def _token_lexemes(tokens: list[Token], vocab_size: int, eos: Collection[int]) -> dict[Token, list[str]]:
+def _token_lexemes(
+    tokens: list[TokenSet], vocab_size: int, eos: Collection[int]
+) -> dict[TokenSet, list[str]]:
     """llguidance gives an id to one lexeme only, so each set is made of pieces that no set divides."""
     ranges = [*(each for token in tokens for each in token.ranges), *((id, id) for id in eos)]
     cuts = sorted({0, vocab_size, *(edge for low, high in ranges for edge in (low, high + 1))})
-    pieces: dict[tuple[Token, ...], list[str]] = defaultdict(list)
+    pieces: dict[tuple[TokenSet, ...], list[str]] = defaultdict(list)
     for low, end in pairwise(cuts):
         takers = (token for token in tokens if token.names(low) != token.is_negated)
         if low in eos:  # It would end the reply, so only a reference to it alone takes it.
             takers = (token for token in takers if token.ranges == ((low, low),))
         pieces[tuple(takers)].append(f"{low}-{end - 1}")
-    lexemes: dict[Token, list[str]] = {token: [] for token in tokens}
+    lexemes: dict[TokenSet, list[str]] = {token: [] for token in tokens}
     for users, spans in pieces.items():
         for token in users:
             lexemes[token].append(f"<[{','.join(spans)}]>")
@@ -168,15 +170,15 @@ class _Part:
         self.lexer_repeats = is_regular  # If not, each repeat is a lexeme or a rule of its own.
 
 
-class _Layout:
+class _LexemePlan:
     """What is the parser's to follow, and what the lexer's."""
 
-    def __init__(self, root: Rule, tokens: dict[Token, list[str]]) -> None:
+    def __init__(self, root: Rule, tokens: dict[TokenSet, list[str]]) -> None:
         self.tokens = tokens  # the lexemes of each
         self.rules: dict[Rule, list[list[_Part]]] = {}  # the parser's
         self._sizes: dict[Rule, tuple[int, int]] = {}  # of those that can be a lexeme
         needs = (
-            (rule, (item.symbol for item in _items(rule) if isinstance(item.symbol, Rule | Token)))
+            (rule, (item.symbol for item in _items(rule) if isinstance(item.symbol, Rule | TokenSet)))
             for rule in _reachable(root)
         )
         for rule in _bottom_up(needs):
@@ -225,7 +227,7 @@ class _Layout:
         return (
             item.symbol in self._sizes
             if isinstance(item.symbol, Rule)
-            else not isinstance(item.symbol, Token)
+            else not isinstance(item.symbol, TokenSet)
         )
 
     def _parse(self, first: Rule, *, joins: bool = True) -> None:
@@ -251,13 +253,13 @@ class _Layout:
         return joined
 
 
-class _Lexer:
+class _LexerModel:
     """An automaton that does all that llguidance's lexer could under a layout, and somewhat more.
 
     It forgets counts, and which of a rule's users is to be returned to.
     """
 
-    def __init__(self, layout: _Layout, fuel: Fuel) -> None:
+    def __init__(self, layout: _LexemePlan, fuel: Fuel) -> None:
         self._fuel = fuel
         pieces = dict.fromkeys(piece for each in layout.tokens.values() for piece in each)
         bits = {piece: 1 << (_NOT_ASCII + 1 + place) for place, piece in enumerate(pieces)}
@@ -267,7 +269,7 @@ class _Lexer:
         self._owners: list[_Part | None] = []  # of each node: the lexeme that it lies within
         self._skips: dict[int, list[int]] = defaultdict(list)
         self._moves: dict[int, list[tuple[int, int]]] = defaultdict(list)  # what is read, and where it leads
-        self._negations: dict[int, Token] = {}
+        self._negations: dict[int, TokenSet] = {}
         ends = {rule: (self._node(), self._node()) for rule in layout.rules}
         self._start = ends[layout.start][0]
         for rule, alternatives in layout.rules.items():
@@ -312,7 +314,7 @@ class _Lexer:
     def _add_part(self, part: _Part, at: int, ends: dict[Rule, tuple[int, int]]) -> int:
         whole, once = Item(part.symbol, part.least, part.most), Item(part.symbol)
         first, last, after = self._repeat(once if part.lexer_repeats else whole, at, None)
-        if isinstance(token := part.symbol, Token):
+        if isinstance(token := part.symbol, TokenSet):
             self._moves[first].append((self._token_bits[token], last))
             if token.is_negated:
                 self._negations[last] = token
@@ -335,7 +337,7 @@ class _Lexer:
                 if isinstance(item.symbol, Rule):
                     work += [(inner, first, last) for inner in item.symbol.alternatives]
                     continue
-                assert not isinstance(item.symbol, Token)
+                assert not isinstance(item.symbol, TokenSet)
                 for each in item.symbol if isinstance(item.symbol, str) else [item.symbol]:
                     self._moves[first].append((_bits(each), first := self._node(owner)))
                 self._skips[first].append(last)
@@ -393,8 +395,8 @@ def _bits(chars: Chars | str) -> int:
     return bits
 
 
-class _Writer:
-    def __init__(self, layout: _Layout) -> None:
+class _LarkWriter:
+    def __init__(self, layout: _LexemePlan) -> None:
         self._layout = layout
         self._names = {rule: f"r{place}" if place else "start" for place, rule in enumerate(layout.rules)}
         self._terminals: dict[Rule, str] = {}
@@ -425,7 +427,7 @@ class _Writer:
                 self._terminals[symbol] = f"T{len(self._terminals)}"
                 self._unwritten.append(symbol)
             text = self._terminals[symbol]
-        elif isinstance(symbol, Token):
+        elif isinstance(symbol, TokenSet):
             text = f"({' | '.join(self._layout.tokens[symbol])})"
         else:
             text = lark_literal(symbol) if isinstance(symbol, str) else f"/{symbol.regex}/"

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fleetwing.errors import RequestError
-from fleetwing.threads import Workers
+from fleetwing.threads import WorkerPool
 
 MAX_OPTIONAL_PARTS = 2000  # in one rule or regex, whose cost grows with their square
 
@@ -138,7 +138,7 @@ def on_deep_stack(work: Callable[[], T]) -> T:
     with _stack_size_lock:
         usual = threading.stack_size(_STACK_BYTES)
         try:
-            result = Workers(1, "fleetwing-compile").submit(work)
+            result = WorkerPool(1, "fleetwing-compile").submit(work)
         finally:
             threading.stack_size(usual)
     return result.result()

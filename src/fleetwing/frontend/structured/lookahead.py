@@ -9,19 +9,20 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.structured.characters import ANY_CHAR, Chars
 from fleetwing.frontend.structured.limits import Fuel, OutOfFuel
 from fleetwing.frontend.structured.patterns import (
+    ANY_CHAR,
     ANYTHING,
     WORD,
     Anchor,
+    Chars,
     Group,
     Lookahead,
     Node,
     Repeat,
     UnicodeClass,
+    parse_pattern,
     plain_regex,
-    read_pattern,
 )
 
 _MAX_REGEX_CHARS = 60_000
@@ -56,7 +57,7 @@ def regex_of_all(patterns: Iterable[str], fuel: Fuel) -> str:
 def _conjuncts(pattern: str, fuel: Fuel) -> list[Lookahead]:
     """Their bodies are to match the whole string."""
     fuel.burn(10 * len(pattern), "patterns")
-    group = read_pattern(pattern)
+    group = parse_pattern(pattern)
     conjuncts = []
     if len(group.alternatives) == 1 and group.alternatives[0][:1] == (Anchor.START,):
         rest = group.alternatives[0][1:]

@@ -11,7 +11,7 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 _TEXT_BYTES = (*b"\t\n", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0xF1))
 
 
-class Vocabulary:
+class GrammarVocabulary:
     """Our tokenizer as llguidance wants it, so that a grammar sees the very bytes that a caller will."""
 
     bos_token_id = None

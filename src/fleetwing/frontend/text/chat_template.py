@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
     from fleetwing.frontend.text.control_tokens import ControlTokens
-    from fleetwing.frontend.text.tools import CallFormat, Toolset
+    from fleetwing.frontend.tool_parsers import ToolCallFormat, Toolset
 
 # Put where the final message ends, to find that place again. The space shows if the template trims.
 _END_MARK = "FLEETWING_FINAL_MESSAGE_ENDS_HERE "
@@ -47,10 +47,10 @@ class ChatTemplate:
         return any(text in source for source in self._sources.values())
 
     @cached_property
-    def call_format(self) -> "CallFormat":
-        from fleetwing.frontend.text.tools import format_of
+    def call_format(self) -> "ToolCallFormat":
+        from fleetwing.frontend.tool_parsers import detect_call_format
 
-        return format_of(self._sources.get("tool_use") or self._sources.get("default", ""))
+        return detect_call_format(self._sources.get("tool_use") or self._sources.get("default", ""))
 
     @cached_property
     def image_text(self) -> str:

@@ -1,11 +1,17 @@
 """What a model's own files say about sampling and about where a reply ends."""
 
 import logging
+from collections.abc import Set
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from fleetwing.errors import ModelError, RequestError
+from fleetwing.frontend.text.chat_template import ChatTemplate
+from fleetwing.frontend.text.control_tokens import ControlTokens
+from fleetwing.frontend.text.detokenizer import StopStrings
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
 from fleetwing.sources.json_files import read_json
 
@@ -34,7 +40,7 @@ _NOT_APPLIED: dict[str, object] = {
 }
 
 
-class Sampling(NamedTuple):
+class SamplingSettings(NamedTuple):
     temperature: float  # 0 is greedy
     top_k: int  # 0 is off
     top_p: float
@@ -46,7 +52,7 @@ class GenerationConfig:
     eos_token_ids: frozenset[int]
     do_sample: bool
     defaults: SamplingParams
-    barred_ids: frozenset[int]  # never generated
+    suppressed_ids: frozenset[int]  # never generated
 
     @classmethod
     def load(cls, folder: Path) -> Self:
@@ -62,7 +68,7 @@ class GenerationConfig:
             eos_token_ids |= _eos_token_ids(settings, path)
 
         sampling: dict[str, Any] = {
-            name: settings.get(name) for name in (*Sampling._fields, "repetition_penalty")
+            name: settings.get(name) for name in (*SamplingSettings._fields, "repetition_penalty")
         }
         try:
             defaults = SamplingParams(**sampling, stop=settings.get("stop_strings") or None)
@@ -82,7 +88,7 @@ class GenerationConfig:
             logger.warning("%s sets %s, which Fleetwing does not apply", path.name, ", ".join(skipped))
         return cls(eos_token_ids, bool(settings.get("do_sample")), defaults, barred)
 
-    def sampling_for(self, params: SamplingParams) -> Sampling:
+    def sampling_for(self, params: SamplingParams) -> SamplingSettings:
         """Fills what the request left unset. Without `do_sample`, a request that sets nothing is greedy."""
         asks_to_sample = any(getattr(params, name) is not None for name in ("temperature", "top_k", "top_p"))
         samples = (self.do_sample or asks_to_sample or bool(params.min_p)) and not params.searches_beams
@@ -90,8 +96,8 @@ class GenerationConfig:
         top_p = _first_set(params.top_p, self.defaults.top_p, 1.0)
         # A nucleus always holds the best token, so one of no mass holds that alone.
         if temperature < _GREEDY_BELOW or top_p == 0 or not samples:
-            return Sampling(0.0, 0, 1.0, 0.0)
-        return Sampling(
+            return SamplingSettings(0.0, 0, 1.0, 0.0)
+        return SamplingSettings(
             temperature,
             max(0, _first_set(params.top_k, self.defaults.top_k, 0)),
             top_p,
@@ -117,3 +123,65 @@ def _token_ids(value: object, name: str, path: Path) -> frozenset[int]:
     if any(type(token_id) is not int for token_id in ids):
         raise ModelError(f"{path}: {name} must be an integer or a list of integers, not {value!r}")
     return frozenset(ids)
+
+
+# MERGED: The tokens and strings that end a reply, from all the places where a model or a request names them.
+
+
+class StopConditions(NamedTuple):
+    """Of one request."""
+
+    eos_ids: frozenset[int]
+    strings: StopStrings
+
+
+class StopResolver:
+    """Safe to share between threads."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        generation: GenerationConfig,
+        template: ChatTemplate,
+        controls: ControlTokens,
+        vocab_size: int,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._template = template
+        self._controls = controls
+        self._vocab_size = vocab_size
+        self._stop_strings = generation.defaults.stop_strings
+        self._eos_ids = self._in_vocabulary(generation.eos_token_ids | tokenizer.eos_ids)
+
+    @cached_property
+    def chat_eos_ids(self) -> frozenset[int]:
+        """With the token by which the chat template ends the assistant's turn."""
+        tokens = (self._controls.first_in(text.lstrip()) for text in self._template.texts_after_reply())
+        end = next((token for token in tokens if token is not None), None)
+        if end is None:
+            return self._eos_ids
+        # One token may close each part of a reply, and then the answer is still to come.
+        text = self._tokenizer.added_tokens[end]
+        if text in self._tokenizer.markers or text in self._template.text_after_reasoning():
+            return self._eos_ids
+        return self._eos_ids | self._in_vocabulary({end})
+
+    def for_request(self, prompt: list[int], params: SamplingParams, *, is_chat: bool) -> StopConditions:
+        """A raw prompt counts as a chat if it has a control token other than a BOS."""
+        if params.ignore_eos:
+            eos_ids, strings = frozenset[int](), params.stop_strings
+        else:
+            is_chat = is_chat or not self._controls.ids.isdisjoint(prompt[1:])
+            eos_ids = self.chat_eos_ids if is_chat else self._eos_ids
+            strings = params.stop_strings + self._stop_strings
+        added = self._tokenizer.added_tokens
+        special = {
+            token: added[token]
+            for text in strings
+            for token in self._tokenizer.encode(text, add_special_tokens=False)
+            if token in self._tokenizer.special_ids and token < self._vocab_size and token not in eos_ids
+        }
+        return StopConditions(eos_ids, StopStrings(strings, special))
+
+    def _in_vocabulary(self, ids: Set[int]) -> frozenset[int]:
+        return frozenset(token for token in ids if 0 <= token < self._vocab_size)

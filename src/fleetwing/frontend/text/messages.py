@@ -159,3 +159,18 @@ def _image_part(part: Message, where: str) -> ImagePart:
     if holder.get("detail") not in (None, "auto", "low", "high", "original"):
         raise RequestError(f"{where} has a 'detail' other than 'auto', 'low', 'high' or 'original'")
     return ImagePart(where, holder["url"], is_url=True, low_detail=holder.get("detail") == "low")
+
+
+# MERGED: The texts by which models set reasoning and tool calls apart from their answer.
+
+
+class Tags(NamedTuple):
+    opening: str
+    closing: str
+
+
+THINKING_TAGS = Tags("<think>", "</think>")
+TOOL_CALL_TAGS = Tags("<tool_call>", "</tool_call>")
+TOOL_RESULT_TAGS = Tags("<tool_response>", "</tool_response>")
+CALL_LIST_TAGS = Tags("[TOOL_CALLS]", "]")  # Mistral's
+CALL_MARKERS = (*TOOL_CALL_TAGS, CALL_LIST_TAGS.opening)

@@ -9,9 +9,8 @@ from itertools import groupby
 from typing import Any
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.text.markers import TOOL_RESULT_TAGS
-from fleetwing.frontend.text.messages import joined_texts
-from fleetwing.frontend.text.tools import CallFormat
+from fleetwing.frontend.text.messages import TOOL_RESULT_TAGS, joined_texts
+from fleetwing.frontend.tool_parsers import ToolCallFormat
 
 Chat = list[dict[str, Any]]
 Content = str | list[dict[str, Any]]
@@ -45,7 +44,7 @@ def shorten_call_ids(chat: Chat) -> None:
                 holder[key] = sha256(ascii(id).encode()).hexdigest()[:9]
 
 
-def describe_tools(chat: Chat, definitions: list[dict[str, Any]], format: CallFormat) -> Chat:
+def describe_tools(chat: Chat, definitions: list[dict[str, Any]], format: ToolCallFormat) -> Chat:
     listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
     example = format.spell([("NAME", '{"PARAMETER": VALUE}')])
     description = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
@@ -54,7 +53,7 @@ def describe_tools(chat: Chat, definitions: list[dict[str, Any]], format: CallFo
     return [chat[0] | {"content": _joined(chat[0].get("content", ""), f"\n\n{description}")}, *chat[1:]]
 
 
-def spell_out_calls(chat: Chat, format: CallFormat) -> Chat:
+def spell_out_calls(chat: Chat, format: ToolCallFormat) -> Chat:
     """Calls join the assistant's text, and each run of results becomes one turn of the user's."""
     spelled: Chat = []
     opening, closing = TOOL_RESULT_TAGS
@@ -67,7 +66,7 @@ def spell_out_calls(chat: Chat, format: CallFormat) -> Chat:
     return spelled
 
 
-def rearrangements(chat: Chat, format: CallFormat) -> Iterator[Chat]:
+def rearrangements(chat: Chat, format: ToolCallFormat) -> Iterator[Chat]:
     """Other ways to say the same, from the least changed, for a template that refuses the chat as it is."""
     yield _alternating(chat)
     # Some templates take only one call in a message, or only whole arguments.
@@ -105,7 +104,7 @@ def _is_one_whole_call(message: dict[str, Any]) -> bool:
     return len(calls) == 1 and isinstance(_function_of(calls[0])["arguments"], dict)
 
 
-def _with_calls_as_text(message: dict[str, Any], format: CallFormat) -> dict[str, Any]:
+def _with_calls_as_text(message: dict[str, Any], format: ToolCallFormat) -> dict[str, Any]:
     """As the model writes them."""
     if "tool_calls" not in message:
         return message

@@ -6,10 +6,10 @@ from dataclasses import replace
 from functools import cache
 from itertools import groupby
 
-from fleetwing.protocols.openai.json_pieces import json_pieces, to_json
+from fleetwing.protocols.common.json_text import json_pieces, to_json
 from fleetwing.protocols.openai.logprobs import (
-    Scored,
     TextOffsets,
+    TokenScore,
     chat_layout,
     generated_scores,
     text_layout,
@@ -36,7 +36,7 @@ class ChunkWriter:
         self._start = f'data: {to_json(constant)[:-1]},"choices":['
         self._prompt_length = cache(lambda number: len(responder.prompt_text(number)))
         # For each choice of a completion. A score waits while its token's text is held back.
-        self._unsent: dict[int, tuple[TextOffsets, deque[Scored]]] = {}
+        self._unsent: dict[int, tuple[TextOffsets, deque[TokenScore]]] = {}
         self._held_calls: defaultdict[int, list[ToolCall]] = defaultdict(list)  # fragments, by choice
         # An echo's scores come first but are known last, so such a choice is sent whole, at the end.
         self._sends_whole = query.prompt_only or (query.echo and query.params.logprobs is not None)

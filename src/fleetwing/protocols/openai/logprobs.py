@@ -24,22 +24,22 @@ class Vocabulary(Protocol):
     def token_starts(self, text: str) -> list[int]: ...
 
 
-class Scored(NamedTuple):
+class TokenScore(NamedTuple):
     token_id: int
     logprob: float | None  # None for a prompt's first token
     alternatives: dict[int, float] | None  # best first
 
 
-def generated_scores(piece: Output | Delta) -> Iterator[Scored]:
-    return map(Scored, piece.token_ids, piece.logprobs or (), piece.top_logprobs or repeat(None))
+def generated_scores(piece: Output | Delta) -> Iterator[TokenScore]:
+    return map(TokenScore, piece.token_ids, piece.logprobs or (), piece.top_logprobs or repeat(None))
 
 
-def prompt_scores(result: Result) -> Iterator[Scored]:
+def prompt_scores(result: Result) -> Iterator[TokenScore]:
     scores = result.prompt_logprobs or (), result.prompt_top_logprobs or ()
-    return map(Scored, result.prompt_token_ids, *scores)
+    return map(TokenScore, result.prompt_token_ids, *scores)
 
 
-def chat_layout(scores: Iterable[Scored], vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
+def chat_layout(scores: Iterable[TokenScore], vocabulary: Vocabulary) -> Iterator[dict[str, Any]]:
     def entry(token_id: int, logprob: float | None) -> dict[str, Any]:
         return {
             "token": vocabulary.token_text(token_id),
@@ -52,7 +52,7 @@ def chat_layout(scores: Iterable[Scored], vocabulary: Vocabulary) -> Iterator[di
 
 
 def text_layout(
-    scores: Callable[[], Iterable[Scored]], offsets: Iterable[int], vocabulary: Vocabulary
+    scores: Callable[[], Iterable[TokenScore]], offsets: Iterable[int], vocabulary: Vocabulary
 ) -> dict[str, Iterator[Any]]:
     """`scores` is called for each list that reads them."""
     return {
@@ -103,7 +103,7 @@ class TextOffsets:
         return at
 
 
-def _by_text(scored: Scored, vocabulary: Vocabulary) -> dict[str, float | None] | None:
+def _by_text(scored: TokenScore, vocabulary: Vocabulary) -> dict[str, float | None] | None:
     """This layout lists the chosen token among the alternatives, even when it is not a top one."""
     if scored.logprob is None:
         return None

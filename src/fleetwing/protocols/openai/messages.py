@@ -1,6 +1,7 @@
 """Messages and tools as OpenAI writes them."""
 
 import json
+import re
 from itertools import groupby
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -8,9 +9,9 @@ from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_v
 from pydantic.json_schema import SkipJsonSchema
 
 from fleetwing.frontend.text.messages import joined_texts, url_scheme
-from fleetwing.frontend.text.tools import MAX_TOOLS
+from fleetwing.frontend.tool_parsers import MAX_TOOLS
+from fleetwing.protocols.common.validation import FieldError, Items, JsonObject, excerpt
 from fleetwing.protocols.openai import dialects
-from fleetwing.protocols.openai.sections import Items, Section, excerpt
 from fleetwing.protocols.openai.unsupported import CONTENT_TYPES
 
 MAX_MESSAGES = 16_384
@@ -19,7 +20,7 @@ _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}  # what chat templ
 _TEMPLATE_KEYS = {"images", "name", "reasoning_content", "tool_calls", "tool_call_id"}
 
 
-class ImageUrl(Section):
+class ImageUrl(JsonObject):
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
@@ -31,7 +32,7 @@ class ImageUrl(Section):
         return url
 
 
-class Part(Section):
+class Part(JsonObject):
     """Each type has its value under a key of the same name."""
 
     model_config = ConfigDict(validate_default=True)
@@ -85,7 +86,7 @@ def _plain_part(part: Any) -> Any:
     return part
 
 
-class CalledFunction(Section):
+class CalledFunction(JsonObject):
     name: str
     arguments: str = "{}"
 
@@ -95,7 +96,7 @@ class CalledFunction(Section):
         return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
 
 
-class PastToolCall(Section):
+class PastToolCall(JsonObject):
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -110,7 +111,7 @@ class PastToolCall(Section):
         return call
 
 
-class Message(Section):
+class BaseMessage(JsonObject):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Items[Part] | None = None
     images: SkipJsonSchema[list[Any] | None] = None  # Ollama's, passed on to be refused and not overlooked
@@ -148,7 +149,7 @@ class Message(Section):
         return {"role": role, "content": content} | {key: value for key, value in rest.items() if value}
 
 
-class ChatMessage(Message):
+class ChatMessage(BaseMessage):
     """One of a body's messages."""
 
     translations = dialects.MESSAGE
@@ -169,3 +170,53 @@ def _with_texts_joined(parts: list[dict[str, Any]], separator: str) -> list[dict
 Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
 # A tool reaches the template exactly as it was written, so the Python API checks it and this layer does not.
 Tools = Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)]
+
+
+# MERGED: OpenAI's custom tools, whose input is free text. The model calls each as a function of one string.
+
+
+# Whole characters only, since `max_tokens` can cut a call anywhere, even between two surrogates.
+_CHARACTER = r'[^"\\]|\\[^u]|\\ud[89ab]\w\w\\u\w{4}|\\u(?!d[89ab])\w{4}'
+_INPUT = re.compile(rf'[^:]*:\s*"((?:{_CHARACTER})*+)', re.IGNORECASE)
+
+
+def custom_name(tool: Any) -> str | None:
+    match tool:
+        case {"type": "custom", "custom": {"name": str(name)}}:
+            return name
+    return None
+
+
+def as_function(tool: Any) -> Any:
+    """Any other tool is left as it is."""
+    if (name := custom_name(tool)) is None:
+        return tool
+    text = {"type": "string"}
+    match tool["custom"].get("format"):
+        case {"type": "grammar", "grammar": {"syntax": "regex", "definition": str(pattern)}}:
+            text["pattern"] = f"^(?:{pattern})$"
+        case None | {"type": "text"}:
+            pass
+        case _:
+            raise FieldError("tools", f"the format of {name[:128]!r} cannot be enforced; use text or a regex")
+    schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
+    function = {
+        "name": name,
+        "description": tool["custom"].get("description", ""),
+        "parameters": schema | {"additionalProperties": False},
+        "strict": True,
+    }
+    return {"type": "function", "function": function}
+
+
+def as_function_choice(choice: Any) -> Any:
+    """A `tool_choice` that names functions where it named custom tools."""
+    match choice:
+        case {"type": "allowed_tools", "allowed_tools": {"tools": [*tools]} as allowed}:
+            return choice | {"allowed_tools": {**allowed, "tools": list(map(as_function, tools))}}
+    return as_function(choice)
+
+
+def input_of(arguments: str) -> str:
+    """The text in a call's arguments, or as much of it as was written."""
+    return str(json.loads(f'"{found[1]}"')) if (found := _INPUT.match(arguments)) else ""

@@ -6,18 +6,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-from fleetwing.protocols.openai.custom_tools import input_of
-from fleetwing.protocols.openai.json_pieces import json_pieces
+from fleetwing.protocols.common.json_text import json_pieces
+from fleetwing.protocols.common.protocol import GenerationRequest
 from fleetwing.protocols.openai.logprobs import (
-    Scored,
     TextOffsets,
+    TokenScore,
     Vocabulary,
     chat_layout,
     generated_scores,
     prompt_scores,
     text_layout,
 )
-from fleetwing.protocols.openai.query import Query
+from fleetwing.protocols.openai.messages import input_of
 from fleetwing.results import Output, Result, ToolCall
 
 Json = dict[str, Any]
@@ -26,7 +26,7 @@ Json = dict[str, Any]
 class Responder:
     """Writes the response to one query. It takes a result for each prompt, or one for a chat."""
 
-    def __init__(self, query: Query, id: str, model: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, query: GenerationRequest, id: str, model: str, vocabulary: Vocabulary) -> None:
         self.query = query
         self.vocabulary = vocabulary
         self.header = {
@@ -130,7 +130,7 @@ class Responder:
         return TextOffsets(self.vocabulary, shows_special=True).add(ids, prompt, last=True)
 
     def _text_scores(self, result: Result, output: Output, echoed: Iterable[int], start: int) -> Json:
-        def scores() -> Iterator[Scored]:
+        def scores() -> Iterator[TokenScore]:
             return chain(prompt_scores(result) if self.query.echo else (), generated_scores(output))
 
         offsets = TextOffsets(self.vocabulary, start).add(output.token_ids, output.text, last=True)

@@ -15,13 +15,13 @@ def _tile(rows, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.c
 
 @triton.jit(do_not_specialize=["rows"])
 def embed(
-    out, table, scales, tokens, last_drawn, scale, rows,
+    out, table, scales, tokens, last_sampled, scale, rows,
     HEIGHT: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, real = _tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
     token = tl.load(tokens + row, row < rows, 0)
-    token = tl.where(token < 0, tl.load(last_drawn - 1 - token, token < 0, 0), token).to(tl.int64)
+    token = tl.where(token < 0, tl.load(last_sampled - 1 - token, token < 0, 0), token).to(tl.int64)
     x = tl.load(table + token * DEPTH + column, real, 0)
     if scales is not None:
         x = byte_levels(x, "int8").to(tl.float32) * tl.load(scales + column // GROUP * HEIGHT + token, real)

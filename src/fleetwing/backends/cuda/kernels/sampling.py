@@ -6,7 +6,7 @@ A row is read LANES logits at a time, so each lane sees every LANES-th id. draws
 import triton
 import triton.language as tl
 
-from fleetwing.backends import base
+from fleetwing.backends import step as base
 
 DRAW_FIELDS = tl.constexpr(17)
 _NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(base.NOT_FINITE), tl.constexpr(base.NOTHING_ALLOWED)
@@ -18,12 +18,12 @@ _DEEPEST = tl.constexpr(70.0)  # A scaled logit this far below the top is never 
 
 @triton.jit
 def sample(
-    drawn, logits, work, listed, vocab_map, draws, words,
+    sampled, logits, work, listed, vocab_map, samples, words,
     VOCAB: tl.constexpr, STRIDE: tl.constexpr, LANES: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """Results go into `words`. `drawn` gets the token that the next step's placeholder stands for."""
+    """Results go into `words`. `sampled` gets the token that the next step's placeholder stands for."""
     index = tl.program_id(0)
-    draw = draws + index * DRAW_FIELDS
+    draw = samples + index * DRAW_FIELDS
     if tl.load(draw) == 0:
         return
     result, token = words + tl.load(draw), tl.load(draw + 1)
@@ -52,7 +52,7 @@ def sample(
                 token = _choose(work, listed, draw, best, top, token, VOCAB, STRIDE)
     tl.store(result, token)
     tl.store(result + 1, (tl.load(logits + tl.maximum(token, 0)) - log_total).to(tl.int32, bitcast=True))
-    tl.store(drawn + index, tl.maximum(token, 0))
+    tl.store(sampled + index, tl.maximum(token, 0))
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fleetwing.backends import base
+from fleetwing.backends import step as base
 
 BLOCK_TOKENS = tl.constexpr(base.BLOCK_TOKENS)
 SCALED_CHANNELS = tl.constexpr(32)  # So many channels of one token share a scale.

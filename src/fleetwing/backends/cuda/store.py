@@ -1,0 +1,247 @@
+"""Where each attention op's keys and values lie in a block."""
+
+import weakref
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fleetwing.backends.cuda.device import CUDADevice, Event, StagingRing
+from fleetwing.backends.cuda.kernels import store
+from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS, SHIFT_WORDS
+from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
+from fleetwing.backends.step import BLOCK_TOKENS, KVGroup, borrowed_slots
+from fleetwing.errors import ModelError
+from fleetwing.ir.ops import Attention, Heads, Value
+from fleetwing.ir.program import Graph
+
+KV_BITS = {"fp16": 16, "int8": 8, "int4": 4}
+_MAX_HEAD_SIZE = 256
+_RUN: int = SCALED_CHANNELS.value
+
+
+class LayerLayout(NamedTuple):
+    """Two planes, each [slot, key heads and then value heads, cell]: the levels, and then their fp16 scales.
+
+    In fp16 the levels are the values, and there are no scales. Otherwise a level is stored with 128 or 8
+    added, at 4 bits with an even channel in the low half of a byte, and keys are Hadamard-transformed.
+    Where a key bias turns on three axes, a third plane has each slot's shifts; see backends/key_bias.py.
+    """
+
+    group: int
+    start: int  # in bytes
+    heads: Heads
+    bits: int
+    keeps_shifts: bool
+
+    @property
+    def stored(self) -> int:
+        """Channels of a head in the cache: whole loads of 16 bytes, or whole runs that share a scale."""
+        return round_up(self.heads.size, 8 if self.bits == 16 else _RUN)
+
+    @property
+    def padded(self) -> int:
+        """Channels of a head in a kernel."""
+        return max(power_of_two(self.stored), 16)
+
+    @property
+    def planes(self) -> list[tuple[int, int]]:
+        """Where each starts, and the bytes of one of its slots."""
+        channels = 2 * self.heads.kv * self.stored
+        levels = channels * self.bits // 8
+        scales = [2 * channels // _RUN] if self.bits < 16 else []
+        sizes = [levels, *scales, *([4 * SHIFT_WORDS.value] if self.keeps_shifts else [])]
+        return [(self.start + BLOCK_TOKENS * sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+
+    @property
+    def end(self) -> int:
+        start, size = self.planes[-1]
+        return start + BLOCK_TOKENS * size
+
+
+class KVLayout(NamedTuple):
+    groups: Sequence[KVGroup]
+    layers: dict[Value, LayerLayout]  # by the op's output
+
+
+def cache_layout(graph: Graph, source: Graph | None, bits: int) -> KVLayout:
+    groups, layers = [], {}
+    for group, ops in enumerate(graph.attention_groups):
+        end = 0
+        for op in ops:
+            layers[op.output] = _layer(op, group, end, bits)
+            end = layers[op.output].end
+        groups.append(KVGroup(op.window, op.sink_tokens, len(ops), end))
+    layers |= {op: layers[owner] for op, owner in borrowed_slots(graph, source).items()}
+    return KVLayout(groups, layers)
+
+
+def encoder_layout(encoder: Graph) -> KVLayout:
+    """Keys and values live for one layer only, so all layers share a place, which is in fp16."""
+    layers = {op.output: _layer(op, 0, 0, 16) for op in encoder.body if isinstance(op, Attention)}
+    return KVLayout([KVGroup(None, 0, 1, max((layer.end for layer in layers.values()), default=16))], layers)
+
+
+def _layer(op: Attention, group: int, start: int, bits: int) -> LayerLayout:
+    if op.heads.size > _MAX_HEAD_SIZE:
+        raise ModelError(f"head_dim is {op.heads.size}; the GPU kernels take at most {_MAX_HEAD_SIZE}")
+    return LayerLayout(group, start, op.heads, bits, keeps_shifts=bits < 16 and bool(op.key_bias and op.axes))
+
+
+# MERGED: The KV blocks on the card: moves within them, and transfers to and from pinned host memory.
+
+
+_SLAB_BLOCKS = 16
+_MOVED_WORDS = 128  # of each slot, by one program
+_OUTSTANDING_MOVES = 4
+
+
+class TouchedBlocks(NamedTuple):
+    """The blocks of one group that some queued work reads or writes."""
+
+    blocks: list[int]
+    written_places: list[int]  # block times BLOCK_TOKENS, plus slot
+
+
+class PinnedBlocks:
+    """Pinned cells of one size, cut from slabs, since PyTorch would round each up to a power of two."""
+
+    def __init__(self, device: CUDADevice, size: int) -> None:
+        self._device, self._size = device, size
+        self._free: list[torch.Tensor] = []
+        self._cells: dict[int, torch.Tensor] = {}  # by address
+
+    def take(self) -> NDArray[np.uint8]:
+        """The cell is free again once this array and its views are gone, on whichever thread."""
+        if not self._free:
+            slab = self._device.pinned(power_of_two(_SLAB_BLOCKS * self._size), torch.uint8)
+            cells = [slab[end - self._size : end] for end in range(self._size, len(slab) + 1, self._size)]
+            self._cells |= {cell.data_ptr(): cell for cell in cells}
+            self._free += cells
+        cell = self._free.pop()
+        array: NDArray[np.uint8] = cell.numpy()
+        weakref.finalize(array, self._free.append, cell)
+        return array
+
+    def cell_of(self, array: NDArray[np.uint8]) -> torch.Tensor | None:
+        return self._cells.get(array.ctypes.data) if array.flags.c_contiguous else None
+
+
+class CUDABlockStore:
+    """A transfer runs on a stream of its own, and waits only for the work that touches its blocks."""
+
+    def __init__(self, device: CUDADevice, layout: KVLayout, blocks: Sequence[int]) -> None:
+        self._device = device
+        groups = list(zip(layout.groups, blocks, strict=True))
+        self.memory = [device.empty(n, group.block_bytes, dtype=torch.uint8).zero_() for group, n in groups]
+        self._host = [PinnedBlocks(device, group.block_bytes) for group in layout.groups]
+        planes = [
+            sorted(
+                {plane for layer in layout.layers.values() if layer.group == group for plane in layer.planes}
+            )
+            for group in range(len(groups))
+        ]
+        self._planes = [device.upload(np.array(each, np.int32) // 4) for each in planes]
+        self._widest = [max(size for _, size in each) // 4 for each in planes]
+        self._mailbox = StagingRing(device, _OUTSTANDING_MOVES)
+        self._moves: list[list[int]] = [[] for _ in groups]
+        self._queued: deque[tuple[Event, dict[int, TouchedBlocks]]] = deque()
+        self._arriving: deque[tuple[Event, list[NDArray[np.uint8]]]] = deque()
+        device.finish()
+
+    def note(self, done: Event, touched: dict[int, TouchedBlocks]) -> None:
+        """Tells of work that has just been queued."""
+        self._queued.append((done, touched))
+        for waiting in (self._queued, self._arriving):
+            while waiting and waiting[0][0].query():
+                waiting.popleft()
+
+    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
+        self._check(group, [source, target])
+        self._moves[group] += source * BLOCK_TOKENS, target * BLOCK_TOKENS, tokens
+
+    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        def place(slot: int) -> int:
+            if not 0 <= slot < len(table) * BLOCK_TOKENS:
+                raise ValueError("a moved slot is out of range")
+            self._check(group, [table[slot // BLOCK_TOKENS]])
+            return table[slot // BLOCK_TOKENS] * BLOCK_TOKENS + slot % BLOCK_TOKENS
+
+        self._moves[group] += [word for source, target in moves for word in (place(source), place(target), 1)]
+
+    def flush(self) -> None:
+        """Moves are gathered until something depends on them, so that a batch's take one launch."""
+        for group, moves in enumerate(self._moves):
+            if not moves:
+                continue
+            self._moves[group] = []
+            letter, pool, planes = self._mailbox.blank(len(moves)), self.memory[group], self._planes[group]
+            letter.words[: len(moves)] = moves
+            self._mailbox.send(letter, len(moves))
+            self._device.launch(
+                store.move,
+                (len(planes), ceil_div(self._widest[group], _MOVED_WORDS)),
+                *(pool.view(torch.int32), planes, self._mailbox.words, len(moves) // 3),
+                BLOCK_WORDS=pool.shape[1] // 4,
+                TILE_WORDS=_MOVED_WORDS,
+            )
+            blocks = [place // BLOCK_TOKENS for place in moves[::3] + moves[1::3]]
+            self.note(self._mailbox.seal(letter), {group: TouchedBlocks(blocks, moves[1::3])})
+
+    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
+        """One block, as the secondary tier asks for, stays in the pinned memory that it arrives in."""
+        self._check(group, blocks)
+        if len(blocks) == 1:
+            return self._export(group, blocks)[0][None]
+        data = np.empty((len(blocks), self.memory[group].shape[1]), np.uint8)
+        for start in range(0, len(blocks), _SLAB_BLOCKS):
+            some = slice(start, start + _SLAB_BLOCKS)
+            np.stack(self._export(group, blocks[some]), out=data[some])
+        return data
+
+    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+        self._check(group, blocks)
+        pool, host, device = self.memory[group], self._host[group], self._device
+        if data.shape != (len(blocks), pool.shape[1]):
+            raise ValueError("the data does not have the blocks' size")
+        self.flush()
+        held = []
+        with device.transferring():
+            for done, touched in self._queued:
+                if group in touched and not set(blocks).isdisjoint(touched[group].blocks):
+                    done.wait()
+            for block, content in zip(blocks, data, strict=True):
+                if host.cell_of(content) is None:
+                    content, given = host.take(), content
+                    content[:] = given
+                held.append(content)
+                device.copy(pool[block], self._cell(group, content))
+            arrived = device.mark()
+        arrived.wait()
+        self._arriving.append((arrived, held))
+
+    def _export(self, group: int, blocks: Sequence[int]) -> list[NDArray[np.uint8]]:
+        self.flush()
+        arrays, device, wanted = [self._host[group].take() for _ in blocks], self._device, set(blocks)
+        with device.transferring():
+            for done, touched in self._queued:
+                places = touched[group].written_places if group in touched else ()
+                if any(place // BLOCK_TOKENS in wanted for place in places):
+                    done.wait()
+            for block, array in zip(blocks, arrays, strict=True):
+                device.copy(self._cell(group, array), self.memory[group][block])
+            device.mark().synchronize()
+        self._arriving.clear()
+        return arrays
+
+    def _cell(self, group: int, array: NDArray[np.uint8]) -> torch.Tensor:
+        cell = self._host[group].cell_of(array)
+        assert cell is not None
+        return cell
+
+    def _check(self, group: int, blocks: Sequence[int]) -> None:
+        if not all(0 <= block < len(self.memory[group]) for block in blocks):
+            raise ValueError("a block id is out of range")

@@ -1,0 +1,189 @@
+"""The text in a user's file, be it plain, a table, a data set in JSON, or a request or response file."""
+
+import json
+import logging
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fleetwing.batch.edge_llm import FAILURE_TEXT
+from fleetwing.batch.files import FileError, read_text, refuse_binary
+from fleetwing.batch.formats import filled_lines
+from fleetwing.batch.tables import read_table
+from fleetwing.protocols.common.json_text import JsonError, parse_json
+
+_INPUT_KEYS = ("prompt", "input", "instruction", "question", "context", "article", "document", "system")
+_OUTPUT_KEYS = (
+    *("output", "output_text", "completion", "response", "answer", "reference", "summary", "highlights"),
+    *("target", "reasoning", "reasoning_content"),
+)
+_NEUTRAL_KEYS = ("text", "content", "value")  # These take the side of what they are in.
+_MODEL_ROLES = ("assistant", "gpt", "model")
+# Ours and OpenAI's files have objects here whose keys could be taken for those above.
+_NOT_TEXT = (
+    "logprobs",
+    "logit_bias",
+    "guided_decoding",
+    "response_format",
+    "tools",
+    "available_lora_weights",
+)
+_JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+
+
+class Passage(NamedTuple):
+    text: str
+    is_output: bool
+
+
+def read_plain_text(path: Path) -> str:
+    text = refuse_binary(read_text(path), str(path))
+    if not text or text.isspace():
+        raise FileError(f"{path} is empty")
+    return text
+
+
+def read_passages(path: Path) -> Iterator[Passage]:
+    """Text that is on neither side counts as output: a sample of what the model is to write."""
+    text = read_plain_text(path)
+    records = read_records(path, text, (*_NEUTRAL_KEYS[:2], *_INPUT_KEYS, *_OUTPUT_KEYS))
+    if records is None:
+        yield Passage(text, is_output=True)
+        return
+    found = False
+    try:
+        for record in records:
+            for passage in _passages(record):
+                found = True
+                yield passage
+    except JsonError as error:
+        raise FileError(f"{path}: {error}") from None
+    if not found:
+        raise FileError(f'{path} has no text under a key such as "text", "messages", "prompt" or "output"')
+
+
+def read_records(path: Path, text: str, columns: Collection[str]) -> Iterator[Any] | None:
+    """None for plain text. A table must have one of `columns`."""
+    if (document := _container(text)) is not None:
+        return iter([document])
+    first_line = next((line for _, line in filled_lines(text)), "")
+    if path.suffix.lower() in _JSON_SUFFIXES[1:] or isinstance(_container(first_line), dict):
+        return (_parse(line, number) for number, line in filled_lines(text))
+    if path.suffix.lower() in _JSON_SUFFIXES:
+        return map(parse_json, [text])
+    return read_table(path, text, columns)
+
+
+def _container(text: str) -> Any:
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict | list) else None
+
+
+def _parse(line: str, number: int) -> Any:
+    """Data sets are often lax, with NaN for a missing value, so the strict parser only explains faults."""
+    value = _container(line)
+    return parse_json(line, first_line=number) if value is None else value
+
+
+def _passages(record: Any) -> Iterator[Passage]:
+    """In the order in which they are written."""
+    pending = [(record, True, True)]  # a value, whether a string there is text, and whether it is output
+    while pending:
+        value, is_text, is_output = pending.pop()
+        if isinstance(value, str) and is_text and value not in ("", FAILURE_TEXT):
+            # JSON can hold lone surrogates.
+            yield Passage(value.encode(errors="replace").decode(), is_output)
+        elif isinstance(value, list):
+            pending += [(item, is_text, is_output) for item in reversed(value)]
+        elif isinstance(value, dict):
+            if isinstance(role := value.get("role", value.get("from")), str):
+                is_output = role.lower() in _MODEL_ROLES
+            for key, item in reversed(value.items()):
+                name = key.strip().lower()
+                if name in _INPUT_KEYS or name in _OUTPUT_KEYS:
+                    pending.append((item, True, name in _OUTPUT_KEYS))
+                elif name not in _NOT_TEXT:
+                    pending.append((item, name in _NEUTRAL_KEYS, is_output))
+
+
+# MERGED: The prompts in a user's file: one on each line, a table, a data set in JSON, or a request file.
+
+
+logger = logging.getLogger("fleetwing")
+
+Conversation = list[dict[str, Any]]
+
+_HOLDERS = ("requests", "body")
+_TEXT_KEYS = ("prompt", "instruction", "question", "input", "text")
+# Keys beside a prompt that would change its answer, each with the value that does not.
+_UNUSED = {
+    "apply_chat_template": True,
+    "enable_thinking": False,
+    "lora_name": "",
+    "adapter": "",
+    "system": "",
+    "context": "",
+    "tools": [],
+    "image": "",
+    "images": [],
+}
+
+
+def read_prompts(path: Path) -> list[Conversation]:
+    """Each ends where the model is to answer."""
+    text = read_plain_text(path)
+    records = read_records(path, text, _TEXT_KEYS)
+    if records is None:
+        records = (line.strip() for _, line in filled_lines(text))
+    prompts: list[Conversation] = []
+    unused: set[str] = set()
+    try:
+        for item in _items(records, unused):
+            if not (conversation := _conversation(item)):
+                keys = ", ".join(f'"{key}"' for key in _TEXT_KEYS)
+                raise FileError(
+                    f'{path}: prompt {len(prompts) + 1} has no "messages", and no text under {keys}'
+                )
+            prompts.append(conversation)
+    except JsonError as error:
+        raise FileError(f"{path}: {error}") from None
+    if not prompts:
+        raise FileError(f"{path} holds no prompts")
+    if unused:
+        logger.warning("%s: only its prompts are used, and not %s", path, ", ".join(sorted(unused)))
+    return prompts
+
+
+def _items(records: Iterator[Any], unused: set[str]) -> Iterator[Any]:
+    for record in records:
+        pending = [record]
+        while pending:
+            value = pending.pop()
+            if isinstance(value, dict):
+                value = {key.strip().lower(): item for key, item in value.items()}
+                unused |= {key for key, usual in _UNUSED.items() if value.get(key) not in (usual, None)}
+            if isinstance(value, list) and value and isinstance(value[0], dict) and "role" in value[0]:
+                yield {"messages": value}
+            elif isinstance(value, list):
+                pending += reversed(value)
+            elif isinstance(value, dict) and (holder := next((k for k in _HOLDERS if k in value), None)):
+                pending.append(value[holder])
+            else:
+                yield value
+
+
+def _conversation(item: Any) -> Conversation:
+    fields = item if isinstance(item, dict) else {"prompt": item}
+    messages = fields.get("messages")
+    if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):
+        while messages and messages[-1].get("role") == "assistant":
+            messages = messages[:-1]
+        return messages
+    if isinstance(turns := fields.get("turns"), list) and turns:  # MT-Bench's layout
+        fields = {"prompt": turns[0]}
+    # An instruction and its input make one prompt.
+    texts = [text for key in _TEXT_KEYS if isinstance(text := fields.get(key), str) and text.strip()]
+    return [{"role": "user", "content": "\n\n".join(texts)}] if texts else []

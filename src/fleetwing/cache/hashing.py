@@ -1,0 +1,108 @@
+"""Names for blocks. A block's hash covers everything that its keys and values depend on."""
+
+import copy
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+HASH_BYTES = 16
+CELL_BYTES = 16  # a token id and its extra id, 64 bits each
+
+
+def hash_fields(**fields: bytes | str | None) -> bytes:
+    """Tags and lengths keep any two different sets of fields apart. None differs from empty."""
+    hasher = blake2b(digest_size=HASH_BYTES, person=b"fields")
+    for tag, value in fields.items():
+        if value is not None:
+            data = value.encode(errors="surrogatepass") if isinstance(value, str) else value
+            hasher.update(b"%s:%d:%s" % (tag.encode(), len(data), data))
+    return hasher.digest()
+
+
+def hash_key(key: bytes) -> bytes:
+    return blake2b(key, digest_size=HASH_BYTES, person=b"block").digest()
+
+
+def key_tokens(key: bytes) -> tuple[int, ...]:
+    return tuple(array("Q", key[HASH_BYTES:])[::2])
+
+
+def shared_tokens(first: bytes, second: bytes) -> int:
+    """How many leading tokens two keys have in common: none, if their parents differ."""
+    size = min(len(first), len(second))
+    difference = int.from_bytes(first[:size]) ^ int.from_bytes(second[:size])
+    equal_bytes = size - (difference.bit_length() + 7) // 8
+    return max(equal_bytes - HASH_BYTES, 0) // CELL_BYTES
+
+
+class TokenHashes:
+    """The tokens of one sequence, and the chain of hashes over them.
+
+    The key of a block is its parent's hash, then one fixed-width cell for each token. Keys therefore sort
+    by parent and then by content, which is what lets a partial match be found by bisection.
+
+    `tokens` is the owner's list, which it appends to. `extra_ids` tell apart placeholder tokens whose
+    embeddings differ, and are 0 beyond their end. `adapter` must name the adapter's content.
+
+    A `user` shares only the first `shared_length` tokens with other users: the next token's extra id is
+    mixed with a hash of the name, and every later block descends from it. The empty name mixes in nothing.
+    """
+
+    __slots__ = (
+        "_block_tokens", "_chain", "_extra_ids", "_salt", "_shared_length", "_user_id",
+        "adapter", "source_length", "tokens", "whole_blocks",
+    )  # fmt: skip
+
+    def __init__(
+        self,
+        tokens: list[int],
+        block_tokens: int,
+        *,
+        adapter: str | None = None,
+        salt: str | None = None,
+        user: str | None = None,
+        shared_length: int = 0,
+        extra_ids: Sequence[int] = (),
+        source_length: int = 0,
+    ) -> None:
+        self.tokens = tokens
+        self.adapter = adapter
+        self.source_length = source_length  # so many tokens never leave a window
+        # A user matches a stored block only by all of its tokens, or could guess them one at a time.
+        self.whole_blocks = user is not None
+        self._block_tokens = block_tokens
+        self._salt = salt
+        self._user_id = int.from_bytes(hash_fields(user=user)[:8]) if user else 0
+        self._shared_length = shared_length
+        self._extra_ids = extra_ids
+        self._chain: list[bytes] = []  # entry i is the hash of all that precedes block i; filled on demand
+
+    def key(self, index: int, end: int) -> bytes:
+        """The key of block `index`, holding the tokens before position `end`."""
+        start = index * self._block_tokens
+        tokens = self.tokens[start : min(end, start + self._block_tokens)]
+        cells = array("Q", bytes(CELL_BYTES * len(tokens)))
+        cells[::2] = array("Q", tokens)
+        if extra_ids := self._extra_ids[start : start + len(tokens)]:
+            cells[1 : 2 * len(extra_ids) : 2] = array("Q", extra_ids)
+        if self._user_id and 0 <= self._shared_length - start < len(tokens):
+            cells[2 * (self._shared_length - start) + 1] ^= self._user_id
+        return self.hash(index - 1) + cells.tobytes()
+
+    def hash(self, index: int) -> bytes:
+        """The hash of the full block `index`. That of -1 is the root of the tree."""
+        chain = self._chain
+        if not chain:
+            chain.append(hash_fields(adapter=self.adapter, salt=self._salt))
+        while len(chain) <= index + 1:
+            chain.append(hash_key(self.key(len(chain) - 1, len(self.tokens))))
+        return chain[index + 1]
+
+    def forget_from(self, position: int) -> None:
+        """Drops the hashes that cover `position` or beyond, because those tokens may change."""
+        del self._chain[position // self._block_tokens + 1 :]
+
+    def copy(self) -> "TokenHashes":
+        twin = copy.copy(self)
+        twin.tokens, twin._chain = self.tokens.copy(), self._chain.copy()
+        return twin

@@ -1,0 +1,162 @@
+"""Replicas as Ray Serve applications. Serve places them, checks their health and restarts them.
+
+Each is an application of its own, because the front must address one replica and not any of a set.
+Serve's proxy is never started: the front is the server.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import ray
+from ray import serve
+from ray._private import state
+from ray.serve.exceptions import RayServeException
+from ray.serve.schema import ApplicationStatus
+
+from fleetwing.cluster.messages import ReplicaHandle
+from fleetwing.cluster.placement import (
+    START_SECONDS,
+    ResourceShare,
+    not_started,
+    share_of_cluster,
+    threads_for,
+)
+from fleetwing.cluster.ray_patches import keep_replica_to_loopback
+from fleetwing.cluster.replica import Replica
+from fleetwing.errors import ConfigError, EngineError
+from fleetwing.system import tune_for_serving
+
+_DEPLOYMENT = "engine"
+_MOST_CALLS = 1000  # One stream of reports, one call from the front, and two pulls from each decoder.
+_HEALTH_SECONDS = 2
+_ORPHAN_SECONDS = 30  # between a replica's looks at whether its front is alive
+_POLL_SECONDS = 0.2
+
+
+class ServeHandle:
+    def __init__(self, application: str) -> None:
+        self._handle = serve.get_deployment_handle(_DEPLOYMENT, application, _check_exists=False)
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        return await self._handle.options(method_name=method).remote(*arguments)
+
+    async def stream(self, method: str, *arguments: Any) -> AsyncGenerator[str, None]:
+        answers: Any = self._handle.options(method_name=method, stream=True).remote(*arguments)
+        try:
+            async for answer in answers:
+                yield answer
+        finally:
+            answers.cancel()
+
+
+class ServedReplica(Replica):
+    def __init__(
+        self, model: str, options: dict[str, Any], prefix: str, share: ResourceShare, job: str
+    ) -> None:
+        """`job` is Ray's id of the front."""
+        keep_replica_to_loopback()
+        options = options | {"threads": options.get("threads") or threads_for(share)}
+        super().__init__(model, options, cache(lambda name: ServeHandle(prefix + name)))
+        self._job, self._looked_at = job, time.monotonic()
+        logging.getLogger("fleetwing").addHandler(_Forwarder(self))
+        tune_for_serving()
+
+    async def check_health(self) -> None:
+        """A replica that could not load stays until the front has heard why."""
+        if time.monotonic() - self._looked_at > _ORPHAN_SECONDS:
+            self._looked_at = time.monotonic()
+            await asyncio.to_thread(_remove_if_orphaned, serve.get_replica_context().app_name, self._job)
+        if self.failure and self.has_reported:
+            raise EngineError(self.failure)
+
+    def __del__(self) -> None:
+        """Serve calls this as it stops the replica, and so the disk tier is written out."""
+        self.close()
+
+
+class _Forwarder(logging.Handler):
+    def __init__(self, replica: Replica) -> None:
+        super().__init__(logging.WARNING)
+        self._replica = replica
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._replica.warn(self.format(record))
+
+
+@contextmanager
+def deployed(model: str, options: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, ReplicaHandle]]:
+    """Runs a replica for each name. Enter it within `ray_session`."""
+    logging.getLogger("ray.serve").addFilter(
+        lambda _: logging.getLogger("fleetwing").isEnabledFor(logging.DEBUG)
+    )
+    share = share_of_cluster(len(names), options)
+    prefix = f"fleetwing-{secrets.token_hex(4)}-"
+    deployment = serve.deployment(
+        name=_DEPLOYMENT,
+        ray_actor_options={"num_cpus": share.cpus, "num_gpus": share.gpus},
+        max_ongoing_requests=_MOST_CALLS,
+        health_check_period_s=_HEALTH_SECONDS,
+        graceful_shutdown_wait_loop_s=0.1,
+        logging_config={"log_level": "WARNING", "enable_access_log": False},
+    )(ServedReplica)
+    arguments = model, options, prefix, share, ray.get_runtime_context().get_job_id()
+    applications = [prefix + name for name in names]
+    targets = [serve.RunTarget(deployment.bind(*arguments), each, route_prefix=None) for each in applications]
+    was_running = _is_serve_running()
+    try:
+        try:
+            serve.start(proxy_location="Disabled")
+            serve.run_many(targets, wait_for_applications_running=False)
+            _wait_until_running(applications, prefix)
+        except (RuntimeError, RayServeException, ray.exceptions.RayError) as error:
+            cause = str(error).strip().rpartition("\n")[2]
+            raise ConfigError(f"Ray could not start the replicas: {cause}") from error
+        yield {name: ServeHandle(prefix + name) for name in names}
+    finally:
+        _remove(applications, was_running)
+
+
+def _wait_until_running(applications: Sequence[str], prefix: str) -> None:
+    """The time limit ends once every replica has a process, so a slow download is not cut short."""
+    deadline, are_placed = time.monotonic() + START_SECONDS, False
+    while True:
+        known = [each for name, each in serve.status().applications.items() if name in applications]
+        for each in known:
+            if each.status == ApplicationStatus.DEPLOY_FAILED:
+                # The application's own message names no cause.
+                raise RayServeException(each.deployments.get(_DEPLOYMENT, each).message)
+        if sum(each.status == ApplicationStatus.RUNNING for each in known) == len(applications):
+            return
+        if not are_placed:
+            actors = state.actors(actor_state_name="ALIVE").values()
+            are_placed = sum(prefix in actor["Name"] for actor in actors) >= len(applications)
+            if not are_placed and time.monotonic() > deadline:
+                raise not_started("the replicas")
+        time.sleep(_POLL_SECONDS)
+
+
+def _remove_if_orphaned(application: str, job: str) -> None:
+    """Serve's applications outlive whoever made them. A front that is only paused is alive to Ray."""
+    if not any(each["JobID"] == job and not each["IsDead"] for each in state.jobs()):
+        serve.delete(application, _blocking=False)
+
+
+def _is_serve_running() -> bool:
+    return any(each["namespace"] == "serve" for each in ray.util.list_named_actors(all_namespaces=True))
+
+
+def _remove(applications: Sequence[str], keeps_serve: bool) -> None:
+    """Serve itself goes too if we started it and no one else has come, since ours has no proxy."""
+    if not _is_serve_running():
+        return
+    if keeps_serve or serve.status().applications.keys() - set(applications):
+        for name in applications:
+            serve.delete(name, _blocking=name == applications[-1])
+    else:
+        serve.shutdown()

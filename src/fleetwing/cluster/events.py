@@ -1,0 +1,122 @@
+"""Gathers what a replica has to tell the front, so that one message carries a step's worth or more."""
+
+import asyncio
+import dataclasses
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from fleetwing.backends.step import SampleResult, widest_group
+from fleetwing.cache.events import BlocksRemoved, BlocksStored
+from fleetwing.cluster.messages import pack_outcome
+from fleetwing.cluster.wire import Json
+from fleetwing.engine.engine import Engine
+from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener
+
+Event = Sequence[Any]
+
+# The least time from one message to the next, by what waits. A message costs the two processes some
+# milliseconds, which on a CPU come out of the engines' time.
+AT_ONCE, STREAMED, UNHURRIED = 0.0, 0.05, 0.25
+_GATHER_SECONDS = 0.001  # lets the engine hand out the rest of its step
+
+
+class EventBuffer:
+    """Any thread adds. The event loop that made it takes."""
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._events: deque[Event] = deque()
+        self._gap = UNHURRIED
+        self._hurried = asyncio.Event()
+        self._taken_at = self._loop.time()
+
+    def add(self, events: Sequence[Event], gap: float = AT_ONCE) -> None:
+        """Events that are added together are taken together."""
+        self._events.extend(events)
+        if gap < self._gap:
+            self._gap = gap
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._hurried.set)
+
+    async def take(self) -> list[Event]:
+        while (due := self._taken_at + self._gap) > self._loop.time():
+            self._hurried.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(due):
+                    await self._hurried.wait()
+        await asyncio.sleep(_GATHER_SECONDS)
+        # First: an event that is added meanwhile is either taken below or hurries the next message.
+        self._gap, self._taken_at = UNHURRIED, self._loop.time()
+        return [self._events.popleft() for _ in range(len(self._events))]
+
+
+class EventRelay:
+    """A leg's listener. It reads the reply here too, so that a stop string ends it without a round trip."""
+
+    def __init__(
+        self, leg: int, request: EngineRequest, reader: Listener, outbox: EventBuffer, streams: bool
+    ) -> None:
+        self._leg = leg
+        self._reader = reader
+        self._outbox = outbox
+        self._gap = AT_ONCE if streams else UNHURRIED  # A first token is never held back.
+        self._shipment = request.shipment
+        self._known = [len(tokens) for tokens in request.given] or [0] * request.choices
+        # A search cannot be resumed, so the front must get all of its answer or none.
+        self._held: list[Event] | None = [] if request.beam_width else None
+
+    def on_token(self, choice: int, sampled: SampleResult) -> bool:
+        if self._known[choice]:
+            self._known[choice] -= 1
+        else:
+            self._tell((self._leg, "token", choice, *sampled[:3]))
+        return self._reader.on_token(choice, sampled)
+
+    def on_choice_end(self, choice: int, reason: FinishReason) -> None:
+        self._tell((self._leg, "end", choice, reason))
+
+    def on_finish(self, outcome: FinishedRequest) -> None:
+        if self._shipment:
+            self._shipment.spend()
+        self._outbox.add([*(self._held or ()), (self._leg, "finish", pack_outcome(outcome))])
+
+    def _tell(self, event: Event) -> None:
+        if self._held is None:
+            self._outbox.add([event], self._gap)
+            self._gap = max(self._gap, STREAMED)
+        else:
+            self._held.append(event)
+
+
+class CacheMirror:
+    """Follows the cache's events, for the router: which blocks of the widest group are there."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.hashes: set[str] = set()
+        self._engine = engine
+        self._group = widest_group(engine.runner.kv_groups)
+        self._next_id = 0
+
+    def changes(self, with_events: bool) -> Json:
+        """Since the last call. It is empty if there were none."""
+        events = self._engine.cache_events(0)
+        if not events:
+            return {}
+        # After a gap it is safer to forget blocks that are there than to promise some that are not.
+        present = dict.fromkeys(self.hashes if events[0].id != self._next_id else (), False)
+        self._next_id = events[-1].id + 1
+        for event in events:
+            if isinstance(event, BlocksStored) and event.group == self._group:
+                present.update((block.hash, True) for block in event.blocks)
+            elif isinstance(event, BlocksRemoved) and event.group == self._group:
+                present.update((each, False) for each in event.hashes)
+        stored = [each for each, is_there in present.items() if is_there]
+        self.hashes.difference_update(present)
+        self.hashes.update(stored)
+        return {
+            "stored": stored,
+            "removed": [each for each, is_there in present.items() if not is_there],
+            "cache_events": list(map(dataclasses.asdict, events)) if with_events else [],
+        }

@@ -1,0 +1,150 @@
+"""Beam search, ranked and stopped as `transformers` does with `early_stopping=False`."""
+
+import math
+from typing import NamedTuple
+
+from fleetwing.backends.step import NOT_FINITE, SampleRequest, SampleResult
+from fleetwing.engine.request import EngineRequest, FinishReason
+from fleetwing.engine.sequence import RequestFailure, Sequence, SequenceControl, SequenceGroup, guarded
+from fleetwing.engine.strategies.rules import DecodeRules
+
+_LARGEST_EXPONENT = 600.0  # keeps any length penalty within a float's range
+
+
+class _Path(NamedTuple):
+    score: float  # the sum of its log-probabilities, with what bias and penalties changed
+    tokens: list[SampleResult]
+    rules: DecodeRules
+
+
+class _Candidate(NamedTuple):
+    score: float
+    sampled: SampleResult
+    parent: Sequence
+    path: _Path  # the parent's
+
+
+class _Hypothesis(NamedTuple):
+    score: float  # with the length penalty
+    tokens: list[SampleResult]
+    reason: FinishReason
+
+
+class BeamStrategy:
+    """Beams advance one token a round, forced or not, so that only paths of one length are compared."""
+
+    can_run_ahead = False
+
+    def __init__(self, search: "BeamSearch", path: _Path, place: int) -> None:
+        self.seats = 1 if path.tokens else search.request.beam_width
+        self._search = search
+        self._path = path
+        self._place = place  # among the beams of its round, best first
+        self._is_forced = False
+        self.rules = path.rules
+        self.needs_guide = path.rules.guide is not None
+
+    def samples(self, sequence: Sequence, row: int) -> list[SampleRequest]:
+        request, rules = self._search.request, self.rules
+        listed, forced = request.logprobs or 0, rules.forced()
+        self._is_forced = forced >= 0
+        if self._is_forced:
+            return [SampleRequest(row, token=forced, logprobs=listed)]
+        # Enough to fill the next round from this beam alone, whichever of them end an answer.
+        count = request.beam_width + max(request.beam_width, len(request.stop_token_ids))
+        return [SampleRequest(row, logprobs=listed, candidates=count, edits=rules.edits())]
+
+    def advance(self, sequence: Sequence, results: list[SampleResult], branches: SequenceControl) -> None:
+        [sampled] = results
+        if sampled.token == NOT_FINITE:
+            raise RequestFailure.of(sampled)
+        options = (
+            [(sampled.token, sampled.logprob, sampled.logprob)] if self._is_forced else sampled.candidates
+        )
+        candidates = [
+            _Candidate(
+                self._path.score + score, SampleResult(token, logprob, sampled.top), sequence, self._path
+            )
+            for token, logprob, score in options
+        ]
+        self._search.offer(self._place, candidates, sequence.task, branches)
+
+
+class BeamSearch:
+    """A round ends when every beam has offered its candidates, in however many steps that takes."""
+
+    def __init__(self, request: EngineRequest) -> None:
+        self.request = request
+        self._offers: dict[int, list[_Candidate]] = {}
+        self._hypotheses: list[_Hypothesis] = []  # best first, and no more than the width
+
+    def first_beam(self, rules: DecodeRules) -> BeamStrategy:
+        return BeamStrategy(self, _Path(0.0, [], rules), 0)
+
+    def offer(
+        self, place: int, candidates: list[_Candidate], task: SequenceGroup, branches: SequenceControl
+    ) -> None:
+        self._offers[place] = candidates
+        if len(self._offers) < len(task.sequences):
+            return
+        # Ties go to the better beam, and so never depend on the order in which the beams ran.
+        offered = [candidate for place in sorted(self._offers) for candidate in self._offers[place]]
+        self._offers.clear()
+        survivors = self._select(sorted(offered, key=lambda candidate: -candidate.score))
+        if survivors and self._can_improve(survivors[0][1]):
+            self._branch(survivors, task, branches)
+        else:
+            self._conclude(task, branches)
+
+    def _select(self, ranked: list[_Candidate]) -> list[tuple[Sequence, _Path]]:
+        """The next round's paths, with their parents. An answer counts only if it ranks within the width."""
+        width = self.request.beam_width
+        survivors: list[tuple[Sequence, _Path]] = []
+        for rank, (score, sampled, parent, before) in enumerate(ranked):
+            if len(survivors) == width:
+                break
+            path = _Path(score, [*before.tokens, sampled], before.rules.fork())
+            reason = path.rules.accept(sampled.token)
+            if reason is None:
+                survivors.append((parent, path))
+            elif rank < width:
+                self._hypotheses.append(_Hypothesis(self._penalized(path), path.tokens, reason))
+            elif len(path.tokens) == self.request.max_tokens:
+                break
+        self._hypotheses.sort(key=lambda hypothesis: -hypothesis.score)
+        del self._hypotheses[width:]
+        return survivors
+
+    def _penalized(self, path: _Path) -> float:
+        exponent = -self.request.length_penalty * math.log(len(path.tokens))
+        return path.score * math.exp(min(max(exponent, -_LARGEST_EXPONENT), _LARGEST_EXPONENT))
+
+    def _can_improve(self, best: _Path) -> bool:
+        """A heuristic: it judges the best open path as if that ended now."""
+        is_full = len(self._hypotheses) == self.request.beam_width
+        return not is_full or self._penalized(best) > self._hypotheses[-1].score
+
+    def _branch(
+        self, survivors: list[tuple[Sequence, _Path]], task: SequenceGroup, branches: SequenceControl
+    ) -> None:
+        children: dict[Sequence, list[tuple[BeamStrategy, int]]] = {}
+        for place, (parent, path) in enumerate(survivors):
+            children.setdefault(parent, []).append((BeamStrategy(self, path, place), path.tokens[-1].token))
+        for sequence in list(task.sequences.values()):  # First, so that the forks can have their room.
+            if sequence not in children:
+                branches.prune(sequence)
+        for parent, [(heir, heir_token), *others] in children.items():
+            for beam, token in others:
+                branches.fork(parent, beam).tokens.append(token)
+            parent.strategy = heir
+            parent.tokens.append(heir_token)
+            branches.wake(parent)
+
+    def _conclude(self, task: SequenceGroup, branches: SequenceControl) -> None:
+        if not self._hypotheses:
+            raise RequestFailure("The request's constraints allow no next token in any beam")
+        for sequence in list(task.sequences.values()):
+            branches.end(sequence)
+        for choice, (_, tokens, reason) in enumerate(self._hypotheses[: self.request.choices]):
+            stopped = any(guarded(task.listener.on_token, choice, sampled) for sampled in tokens)
+            task.end_choice(choice, "stop" if stopped else reason)

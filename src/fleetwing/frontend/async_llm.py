@@ -1,0 +1,205 @@
+"""`AsyncLLM`: the API for asyncio."""
+
+import asyncio
+import math
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
+from contextlib import suppress
+from os import PathLike
+from typing import Any, ParamSpec, Self, TypeVar, Unpack
+
+from fleetwing.cache.events import CacheEvent, CacheStats
+from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
+from fleetwing.engine.pins import Pin
+from fleetwing.errors import RequestError
+from fleetwing.frontend.inputs import (
+    ChatOptions,
+    Conversation,
+    Params,
+    Prompt,
+    as_conversations,
+    check_streamable,
+    check_timeout,
+    params_for_each,
+)
+from fleetwing.frontend.llm import RequestBatch
+from fleetwing.frontend.renderer import cancellable
+from fleetwing.frontend.runtime import Runtime
+from fleetwing.params import SamplingParams
+from fleetwing.results import Delta, Result
+
+_EVENT_POLL_SECONDS = 0.05
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class AsyncPin:
+    """A `Pin` for asyncio. Closing one waits for the step under way, so that is done on a worker thread."""
+
+    def __init__(self, pin: Pin) -> None:
+        self._pin = pin
+        self._loop = asyncio.get_running_loop()
+        self._closed: asyncio.Future[None] | None = None
+
+    @property
+    def num_tokens(self) -> int:
+        """How many tokens it holds now: all of the prefix, or none."""
+        return self._pin.num_tokens if self._closed is None else 0
+
+    def close(self) -> Awaitable[None]:
+        """Starts to give the blocks back. Await the result to know that they are free."""
+        if self._closed is None and not self._pin.num_tokens:  # as in a forked child, which has no workers
+            self._closed = self._loop.create_future()
+            self._closed.set_result(None)
+        if self._closed is None:
+            self._closed = self._loop.run_in_executor(None, self._pin.close)
+        return asyncio.shield(self._closed)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+
+class AsyncLLM:
+    """`LLM` with methods to await. Cancelling a task cancels its requests.
+
+    The constructor blocks while the model loads. After that, rendering, tokenizing and reading images happen
+    on worker threads, so a long prompt does not hold up the event loop.
+    """
+
+    def __init__(self, model: str | PathLike[str] = DEFAULT_MODEL, **options: Unpack[EngineArgs]) -> None:
+        self._loaded = Runtime(model, EngineConfig.resolve(**options))
+
+    async def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
+        """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
+        return await self._run(await _prepared(RequestBatch.from_prompts, self._runtime, prompts, params))
+
+    async def chat(
+        self,
+        conversations: Conversation | Iterable[Conversation],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]:
+        """Like `generate`, for lists of OpenAI-style messages."""
+        chats = [await self._with_pictures(chat) for chat in as_conversations(conversations)]
+        batch = await _prepared(RequestBatch.from_chats, self._runtime, chats, params, options)
+        return await self._run(batch)
+
+    async def stream(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        params: SamplingParams | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Delta, None]:
+        """Yields one reply in pieces. Closing the iterator cancels it."""
+        [params] = params_for_each(params, 1)
+        check_streamable(params)
+        source = await self._with_pictures(prompt_or_messages)
+        processor = await _prepared(self._runtime.prepare_either, source, params, **options)
+        loop = asyncio.get_running_loop()
+        deltas: asyncio.Queue[Delta] = asyncio.Queue()
+
+        def deliver(delta: Delta) -> None:
+            with suppress(RuntimeError):  # The loop may have closed since the stream was abandoned.
+                loop.call_soon_threadsafe(deltas.put_nowait, delta)
+
+        processor.on_delta = deliver
+        try:
+            self._runtime.submit([processor])
+            while (delta := await deltas.get()).result is None:
+                yield delta
+                self._loaded.unless_forked()
+            yield delta
+        finally:
+            if not self._loaded.is_forked:
+                self._loaded.cancel([processor])
+
+    async def pin_prefix(
+        self,
+        prompt_or_messages: Prompt | Conversation,
+        *,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncPin:
+        """Computes a prefix now, and holds it in the cache until the handle is closed."""
+        source = await self._with_pictures(prompt_or_messages)
+        prefix = await _prepared(self._runtime.renderer.prefix, source, **options)
+        pending = self._runtime.pin(prefix, cache_salt, adapter)
+        try:
+            return AsyncPin(await asyncio.wrap_future(pending))
+        except BaseException:  # A cancelled caller never gets the handle to close.
+            if not pending.cancel() and pending.exception() is None:
+                AsyncPin(pending.result()).close()
+            raise
+
+    async def load_adapter(self, name: str, path: str | PathLike[str]) -> None:
+        """Reads a LoRA adapter, which requests can then ask for by name."""
+        await asyncio.to_thread(self._runtime.adapters.load, name, path)
+
+    async def unload_adapter(self, name: str) -> None:
+        """Requests that already use the adapter finish with it."""
+        await asyncio.to_thread(self._runtime.adapters.unload, name)
+
+    async def profile(self) -> dict[str, Any]:
+        """Token counts, speeds and step times so far."""
+        return await asyncio.to_thread(self._runtime.engine.profile)
+
+    async def cache_stats(self) -> CacheStats:
+        return await asyncio.to_thread(self._runtime.engine.cache_stats)
+
+    async def cache_events(self, timeout: float | None = 0) -> list[CacheEvent]:
+        """The events since the last call. If none, waits up to `timeout` seconds (None: no limit)."""
+        now = asyncio.get_running_loop().time
+        timeout = check_timeout(timeout)
+        deadline = math.inf if timeout is None else now() + timeout
+        # A thread left waiting by a cancelled task would take events and drop them, so this polls.
+        while not (events := self._runtime.engine.cache_events(0)):
+            if now() >= deadline or not self._runtime.records_events:
+                break
+            await asyncio.sleep(min(_EVENT_POLL_SECONDS, deadline - now()))
+        return events
+
+    async def close(self) -> None:
+        """Cancels what is running and frees the model. Closing again does nothing."""
+        if not self._loaded.is_forked:
+            await asyncio.to_thread(self._loaded.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    @property
+    def _runtime(self) -> Runtime:
+        return self._loaded.unless_forked()
+
+    async def _with_pictures(self, source: object) -> Any:
+        """Pictures are read first, or their requests would hold all of the loop's worker threads."""
+        with suppress(RequestError):  # Preparing the request finds the fault again, and reports it.
+            return await self._runtime.renderer.with_pictures(source)
+        return source
+
+    async def _run(self, batch: RequestBatch) -> list[Result]:
+        try:
+            self._runtime.submit(batch.processors)
+            for processor in batch.processors:
+                await asyncio.wrap_future(processor.future)
+        finally:
+            self._runtime.cancel(batch.processors)
+        return batch.results()
+
+
+async def _prepared(prepare: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
+    """On a worker thread, which stops if the task is cancelled."""
+    with cancellable():
+        return await asyncio.to_thread(prepare, *args, **kwargs)

@@ -1,0 +1,342 @@
+"""A prompt as the engine takes it."""
+
+import sys
+import threading
+from array import array
+from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError, Future
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from fleetwing.cache.hashing import hash_fields
+from fleetwing.checks import check_unicode
+from fleetwing.engine.memory import most_prompt_chars
+from fleetwing.errors import RequestError
+from fleetwing.frontend.inputs import (
+    ChatOptions,
+    PromptTooLongError,
+    as_token_ids,
+    check_chat_options,
+    is_conversation,
+    refuse_chat_options,
+)
+from fleetwing.frontend.text.chat_template import ChatTemplate
+from fleetwing.frontend.text.control_tokens import ControlTokens
+from fleetwing.frontend.text.messages import ImagePart, clean_messages, image_parts, with_images
+from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.frontend.vision import load_processor
+from fleetwing.models import Model
+from fleetwing.models.media import EncoderInput, MediaSpan
+from fleetwing.models.t5 import decoder_start_token
+
+
+@dataclass(frozen=True)
+class TokenPrompt:
+    ids: list[int]
+    media: tuple[MediaSpan, ...] = ()
+    source_length: int = 0
+    shared_length: int = 0  # as in `TokenRequest`
+    answer_start: tuple[int, ...] = ()  # for an encoder-decoder model, while `ids` are still its input alone
+
+    @classmethod
+    def of_source(cls, source: list[int], decoder_ids: list[int]) -> Self:
+        """An encoder-decoder model's input is one piece, since each of its rows depends on all its tokens."""
+        digest = hash_fields(source=array("Q", source).tobytes())
+        span = MediaSpan(
+            start=0, length=len(source), digest=digest, load=lambda: EncoderInput(token_ids=source)
+        )
+        return cls([*source, *decoder_ids], (span,), len(source))
+
+    def shared_with(self, other_ids: list[int]) -> "TokenPrompt":
+        """Its longest prefix that also starts the other, and cuts no piece of its media."""
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(self.ids, other_ids, strict=False))
+        length = sum(1 for _ in pairs)
+        length = next((span.start for span in self.media if span.start < length < span.end), length)
+        return TokenPrompt(self.ids[:length], tuple(span for span in self.media if span.end <= length))
+
+
+# MERGED: From text, token ids or messages to the tokens and media that one model reads.
+
+
+if TYPE_CHECKING:
+    from fleetwing.frontend.tool_parsers import Toolset
+    from fleetwing.frontend.vision.image_loader import ImageLoader
+    from fleetwing.frontend.vision.images import ImageHandle
+
+# Tokenizing a megabyte takes about a second and 140 MB, so a long text is first counted in pieces.
+_PIECE_CHARS = 32_768
+_CUT_TOKENS = 64  # more than cutting a text in two can add
+_UNLIKE_TEXTS = ("A", "\u4e00")  # No tokenizer starts them with the same token.
+
+_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """Threads that are given this context stop preparing prompts once the block is left."""
+    abandoned = threading.Event()
+    token = _abandoned.set(abandoned)
+    try:
+        yield
+    finally:
+        abandoned.set()
+        _abandoned.reset(token)
+
+
+def _check_wanted() -> None:
+    if (abandoned := _abandoned.get()) and abandoned.is_set():
+        raise CancelledError
+
+
+class Renderer:
+    """Safe to share between threads."""
+
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, template: ChatTemplate, max_image_tokens: int | None = None
+    ) -> None:
+        self.max_model_len = model.trained_context  # until the engine has settled it
+        self.affordable_chars = sys.maxsize  # in a prompt, by the memory budget
+        self.has_source = model.program.source is not None
+        self._tokenizer = tokenizer
+        self._template = template
+        self._vocab_size = model.vocab_size
+        self._processor = load_processor(model, max_image_tokens)
+        self._decoder_ids = [decoder_start_token(model.config)] if self.has_source else []
+
+    @property
+    def takes_images(self) -> bool:
+        return self._processor is not None
+
+    @property
+    def reader(self) -> "ImageLoader | None":
+        return self._processor.reader if self._processor else None
+
+    @property
+    def largest_span(self) -> int:
+        """The most tokens that one run of the model's encoder gives."""
+        return self._processor.largest_part if self._processor else self.max_model_len * self.has_source
+
+    @cached_property
+    def controls(self) -> ControlTokens:
+        marker = self._processor and self._processor.marker
+        return ControlTokens(self._tokenizer, lambda text: text == marker or self._template.mentions(text))
+
+    def encode(
+        self, text: str, *, add_special_tokens: bool = True, templated: bool = False, most_tokens: int = 0
+    ) -> list[int]:
+        """A raw prompt as it is written or, if `templated`, what `render` gave.
+
+        One that is far longer than the context, and than `most_tokens`, is refused from its start alone.
+        """
+        encode = self.controls.encode if templated else self._tokenizer.encode
+        most = max(self.max_model_len, most_tokens)
+        most_chars = min(most_prompt_chars(self.max_model_len), self.affordable_chars)
+        # Pieces only count: a cut can change the tokens near it. The last characters are too few to matter.
+        fewest = 0
+        for start in range(0, min(len(text) - max(most, _PIECE_CHARS), most_chars), _PIECE_CHARS):
+            _check_wanted()
+            fewest += len(encode(text[start : start + _PIECE_CHARS], add_special_tokens=False)) - _CUT_TOKENS
+            if fewest >= most:
+                raise self._too_long(f"at least {fewest}")
+        if len(text) > most_chars:
+            limit = f"a max_model_len of {self.max_model_len}"
+            limit = limit if most_chars == most_prompt_chars(self.max_model_len) else "the server's memory"
+            raise PromptTooLongError(
+                f"The prompt exceeds the available context size: it has {len(text)} characters, and "
+                f"{limit} allows {most_chars}"
+            )
+        _check_wanted()
+        return encode(text, add_special_tokens=add_special_tokens)
+
+    def toolset(self, options: ChatOptions) -> "Toolset | None":
+        check_chat_options(options)
+        tools, choice = options.get("tools"), options.get("tool_choice")
+        if tools is None and choice is None:
+            return None
+        from fleetwing.frontend.tool_parsers import read_tools
+
+        return read_tools(tools, choice, options.get("parallel_tool_calls"), self._template.call_format)
+
+    def render(self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None) -> str:
+        """The prompt for some messages, with a marker for each image. `toolset` is that of the options.
+
+        It may be escaped, so show only what `controls.unescape` makes of it.
+        """
+        self._images_of(messages)
+        if self.has_source and options.get("continue_final_message"):
+            messages, _ = self._split_answer(messages)
+            options = options | ChatOptions(continue_final_message=False)
+        return self._template.render(
+            messages,
+            add_generation_prompt=options.get("add_generation_prompt"),
+            continue_final_message=bool(options.get("continue_final_message")),
+            chat_template_kwargs=options.get("chat_template_kwargs"),
+            enable_thinking=options.get("enable_thinking"),
+            toolset=toolset or self.toolset(options),
+            controls=self.controls,
+        )
+
+    def join(self, messages: object) -> str:
+        """Their contents with no template around them. An image is written as the template writes it."""
+        image = self._template.image_text if self._images_of(messages) else ""
+        contents = (message.get("content", "") for message in clean_messages(messages))
+        return "".join(
+            content if isinstance(content, str) else "".join(part.get("text", image) for part in content)
+            for content in contents
+        )
+
+    def pictures(self, messages: object) -> list["ImageHandle"]:
+        readings = list(self._readings(messages))
+        return [reading.result() for reading in readings]
+
+    async def with_pictures(self, messages: Any) -> Any:
+        """The messages with each image read into a `ImageHandle`. No thread waits for that meanwhile."""
+        import asyncio
+
+        readings = []
+        for reading in self._readings(messages) if self.takes_images else ():
+            with suppress(RequestError):  # `_readings` raises it again, and says which part it is.
+                await asyncio.wrap_future(reading)
+            readings.append(reading)
+        return with_images(messages, [reading.result() for reading in readings])
+
+    def tokenize(
+        self, text: str, pictures: Sequence["ImageHandle"], *, templated: bool = True, most_tokens: int = 0
+    ) -> TokenPrompt:
+        """What `render` gave or, if not `templated`, what `join` did."""
+        # A template writes every special token itself, but knows nothing of the one that ends a source.
+        adds, processor = self.has_source or not templated, self._processor
+        encode = partial(self.encode, templated=templated, most_tokens=most_tokens)
+        if processor is None:
+            return TokenPrompt(encode(text, add_special_tokens=adds))
+        ids, media = processor.prepare(
+            text, pictures, lambda part: encode(part, add_special_tokens=adds and part != processor.marker)
+        )
+        return TokenPrompt(ids, tuple(media))
+
+    def tokenize_chat(
+        self,
+        messages: object,
+        options: ChatOptions,
+        toolset: "Toolset | None" = None,
+        *,
+        most_tokens: int = 0,
+    ) -> TokenPrompt:
+        text = self.render(messages, options, toolset)
+        prompt = self.tokenize(text, self.pictures(messages), most_tokens=most_tokens)
+        if not (self.has_source and options.get("continue_final_message")):
+            return prompt
+        _, answer = self._split_answer(messages)
+        check_unicode("The prompt", answer)
+        begun = self.encode(self.controls.escape(answer), add_special_tokens=False, templated=True)
+        return replace(prompt, answer_start=tuple(begun))
+
+    def validate(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
+        """Text, ids or a `TokenPrompt`, made ready for the engine."""
+        media = prompt.media if isinstance(prompt, TokenPrompt) else ()
+        given = prompt.ids if isinstance(prompt, TokenPrompt) else prompt
+        if isinstance(prompt, list) and len(prompt) >= self.max_model_len:
+            raise self._too_long(str(len(prompt)))  # before each id is checked
+        # Text is checked too: a tokenizer can have added tokens that the model has no row for.
+        ids = as_token_ids(self.encode(given) if isinstance(given, str) else given, self._vocab_size)
+        if not ids:
+            raise RequestError("The prompt is empty")
+        begun = list(prompt.answer_start) if isinstance(prompt, TokenPrompt) else []
+        if len(ids) + len(self._decoder_ids) + len(begun) >= self.max_model_len:
+            of_images = sum(span.length for span in media)
+            raise self._too_long(
+                str(len(ids) + len(begun)), f", {of_images} of them for images" if media else ""
+            )
+        if self.has_source:
+            decoder_ids = self._decoder_ids + as_token_ids(begun, self._vocab_size)
+            return TokenPrompt.of_source(ids, decoder_ids if answered or begun else [])
+        return TokenPrompt(
+            ids, media, shared_length=prompt.shared_length if isinstance(prompt, TokenPrompt) else 0
+        )
+
+    def prefix(self, source: object, **options: Unpack[ChatOptions]) -> TokenPrompt:
+        """A prompt's tokens, or for messages those that any chat starting with them would start with."""
+        if not is_conversation(source):
+            refuse_chat_options(options)
+            return self.validate(source, answered=False)
+        if self.has_source or options.keys() & {"add_generation_prompt", "continue_final_message"}:
+            return self.validate(self.tokenize_chat(source, options), answered=False)
+        # A template may move a system message or close the last turn differently, so ask it: let the chat
+        # go on in two ways, and keep what they share.
+        assert isinstance(source, Sequence)
+        if clean_messages(source)[-1]["role"] in ("user", "tool"):
+            endings = [[], [{"role": "assistant", "content": "A"}, {"role": "user", "content": "A"}]]
+        else:
+            endings = [[{"role": "user", "content": text}] for text in _UNLIKE_TEXTS]
+        pictures = self.pictures(source)
+        one, other = (self.tokenize(self.render([*source, *end], options), pictures) for end in endings)
+        return self.validate(one.shared_with(other.ids))
+
+    def shared_length(
+        self, prompt: TokenPrompt, messages: object, options: ChatOptions, toolset: "Toolset | None"
+    ) -> int:
+        """How many tokens of a chat's prompt come from its leading system messages and its tools alone."""
+        if self.has_source:  # Each row of a source depends on all of it.
+            return 0
+        assert isinstance(messages, Sequence)
+        roles = [message["role"] for message in clean_messages(messages)]
+        count = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
+        # A template's other variables, such as documents, may be the user's own.
+        variables = options.get("chat_template_kwargs") or {}
+        switches = {name: value for name, value in variables.items() if isinstance(value, bool)}
+        options = options | ChatOptions(chat_template_kwargs=switches, continue_final_message=False)
+        chats = ([*messages[:count], {"role": "user", "content": text}] for text in _UNLIKE_TEXTS)
+        try:
+            return min(
+                len(prompt.shared_with(self.tokenize_chat(chat, options, toolset).ids).ids) for chat in chats
+            )
+        except RequestError:  # The template takes no such chat, so nothing is known to be common.
+            return 0
+
+    def _split_answer(self, messages: object) -> tuple[Sequence[object], str]:
+        """The messages for the encoder, and the text that the decoder goes on from."""
+        *earlier, last = clean_messages(messages)
+        if not earlier or last["role"] != "assistant":
+            raise RequestError(
+                "With an encoder-decoder model, continue_final_message needs messages that are its input, "
+                "and then one from the assistant that starts its answer"
+            )
+        return earlier, self.join([last])
+
+    def _readings(self, messages: object) -> Iterator["Future[ImageHandle]"]:
+        """One at a time, so that requests take turns, and only until they fill the context."""
+        parts = self._images_of(messages)
+        if not parts or self._processor is None:
+            return
+        from fleetwing.frontend.vision.image_loader import load_image_part
+
+        tokens = 0
+        for count, part in enumerate(parts):
+            if tokens >= self.max_model_len:
+                raise self._too_long(f"at least {tokens}", f" for its first {count} image(s)")
+            try:
+                yield (reading := load_image_part(part, self._processor.reader))
+                layout = self._processor.lay_out(reading.result())
+            except RequestError as error:
+                # The future holds the error, whose frames would hold the future and every image, in a cycle.
+                raise RequestError(f"{part.where}: {error}") from error.with_traceback(None)
+            tokens += layout.tokens * layout.text.count(self._processor.marker)
+
+    def _images_of(self, messages: object) -> list[ImagePart]:
+        parts = image_parts(messages)
+        if parts and self._processor is None:
+            raise RequestError(f"{parts[0].where} is an image, but this model reads only text")
+        return parts
+
+    def _too_long(self, tokens: str, detail: str = "") -> PromptTooLongError:
+        more = "two" if self.has_source else "one"
+        # Clients such as LiteLLM know this fault by OpenAI's words for it.
+        return PromptTooLongError(
+            f"This model's maximum context length is {self.max_model_len} tokens (max_model_len), which must "
+            f"hold the prompt and at least {more} more. However, your prompt has {tokens} tokens{detail}. "
+            "Please reduce the length of the messages."
+        )

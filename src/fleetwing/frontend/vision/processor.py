@@ -1,0 +1,251 @@
+"""Pixels to the rows that a tower takes."""
+
+import functools
+import hashlib
+import math
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import NamedTuple
+
+import numpy as np
+import PIL
+from numpy.typing import NDArray
+from PIL import Image
+
+from fleetwing.errors import ConfigError, ModelError, RequestError
+from fleetwing.frontend.vision.image_loader import ImageLoader
+from fleetwing.frontend.vision.images import PIXEL_BYTES, ImageHandle, Size, require_memory
+from fleetwing.models import Model
+from fleetwing.models.media import EncoderInput, MediaSpan
+from fleetwing.models.vision.tower import POSITIONS, patch_geometry
+from fleetwing.sources.config import ModelConfig
+
+Floats = NDArray[np.float32]
+Indices = NDArray[np.intp]
+Colours = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean and deviation
+
+CENTRED: Colours = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
+CLIP: Colours = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+
+
+class Patchifier:
+    """`colours` and `resample` are the family's, for settings that name none."""
+
+    def __init__(
+        self, model: Model, settings: ModelConfig, colours: Colours, resample: Image.Resampling
+    ) -> None:
+        self.size, self.merge = patch_geometry(model.program)
+        checkpoint = model.checkpoint
+        self.positions = checkpoint.read(POSITIONS) if POSITIONS in checkpoint.tensors else None
+        if (number := settings.index("resample", int(resample))) not in list(Image.Resampling):
+            settings.refuse("resample", "it must be the number of one of Pillow's filters")
+        self.resample = Image.Resampling(number)
+        factor = settings.number("rescale_factor", 1 / 255) if settings.flag("do_rescale", True) else 1.0
+        mean, deviation = np.zeros(3), np.ones(3)
+        if settings.flag("do_normalize", True):
+            mean = np.array(settings.numbers("image_mean", 3, colours[0]))
+            deviation = np.array(settings.numbers("image_std", 3, colours[1]))
+            if not deviation.all():
+                settings.refuse("image_std", "it must not be 0")
+        self._gain = np.tile(factor / deviation, self.size**2).astype(np.float32)
+        self._offset = np.tile(-mean / deviation, self.size**2).astype(np.float32)
+        # The position embeddings reach a back end as input, so its fingerprint does not cover them.
+        table = None if self.positions is None else hashlib.sha256(self.positions.data).hexdigest()
+        self.recipe = (int(self.resample), factor, mean.tolist(), deviation.tolist(), table)
+
+    @property
+    def table_side(self) -> int:
+        """The position embeddings are a square, which a class token's may follow."""
+        return 0 if self.positions is None else math.isqrt(len(self.positions))
+
+    def places(self, tokens: Indices, columns: int) -> tuple[Indices, Indices]:
+        """The row and column of each patch of these tokens, in a picture `columns` tokens wide.
+
+        The patches of one token are consecutive, so that merging them is a Fold.
+        """
+        down, across = np.divmod(np.arange(self.merge**2), self.merge)
+        row, column = np.divmod(tokens[:, None], columns)
+        return (row * self.merge + down).ravel(), (column * self.merge + across).ravel()
+
+    def features(self, image: Image.Image, row: Indices, column: Indices, positions: Floats | None) -> Floats:
+        """Each patch beside its position embedding. An embedding left over, a class token's, gets zeros."""
+        rows, columns, size = image.height // self.size, image.width // self.size, self.size
+        pixels = np.asarray(image)[: rows * size, : columns * size].reshape(rows, size, columns, size * 3)
+        patches = pixels[row, :, column].reshape(len(row), -1)
+        width = patches.shape[1]
+        if positions is None:
+            positions = np.empty((len(patches), 0), np.float32)
+        features = np.zeros((len(positions), width + positions.shape[1]), np.float32)
+        normalized = np.multiply(patches, self._gain, out=features[: len(patches), :width])
+        normalized += self._offset
+        features[:, width:] = positions
+        return features
+
+
+# MERGED: What every family does with a prompt's images. A family adds only how it cuts one up.
+
+
+class ImageLayout(NamedTuple):
+    """How one picture appears in a prompt. Each of its parts is one run of the tower."""
+
+    text: str  # takes the marker's place, and holds the marker once for each part
+    tokens: int  # of each part
+    sizes: tuple[Size, ...]  # every width and height that the picture is resized to
+    grid: tuple[int, int] | None = None
+
+
+class ImageProcessor(ABC):
+    """Safe to share between threads."""
+
+    marker: str  # what the chat template prints for an image, and the token that its rows replace
+    patcher: Patchifier
+    largest_part: int  # in tokens
+    recipe: object  # Its repr names all that `resize` and `rows` depend on, besides their arguments.
+
+    def __init__(self) -> None:
+        self.reader = ImageLoader()
+
+    def prepare(
+        self, text: str, pictures: Sequence[ImageHandle], encode: Callable[[str], list[int]]
+    ) -> tuple[list[int], list[MediaSpan]]:
+        """The token ids of a rendered chat, and the runs of them that stand for its pictures.
+
+        No pixel is touched: the layout follows from a picture's shape.
+        """
+        first, *following = text.split(self.marker)
+        if len(following) != len(pictures):
+            raise RequestError(self._mismatch(len(following), len(pictures)))
+        layouts = [self.lay_out(picture) for picture in pictures]
+        parts = [
+            (pixels, index)
+            for pixels in (_Pixels(self, *each) for each in zip(pictures, layouts, strict=True))
+            for index in range(pixels.parts)
+        ]
+        short = encode(first + "".join(a.text + b for a, b in zip(layouts, following, strict=True)))
+        placeholder, *rest = encode(self.marker)
+        if rest or short.count(placeholder) != len(parts):
+            raise ModelError(f"The model's tokenizer does not read {self.marker} as one token")
+
+        ids: list[int] = []
+        media: list[MediaSpan] = []
+        for token in short:
+            if token == placeholder:
+                media.append(self._media(len(ids), *parts[len(media)]))
+            ids += [token] * (media[-1].length if token == placeholder else 1)
+        return ids, media
+
+    @abstractmethod
+    def lay_out(self, picture: ImageHandle) -> ImageLayout: ...
+
+    def first_sizes(self, layout: ImageLayout) -> Sequence[Size]:
+        """Those that are made straight from the picture."""
+        return layout.sizes[:1]
+
+    def resize(self, picture: ImageHandle, layout: ImageLayout) -> list[Image.Image]:
+        """What all its parts are cut from."""
+        return picture.resized(self.first_sizes(layout), self.patcher.resample)
+
+    @abstractmethod
+    def rows(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
+        """The tower's input for one part."""
+
+    def _media(self, start: int, pixels: "_Pixels", index: int) -> MediaSpan:
+        layout = pixels.layout
+        # Keys outlive the process on disk, and another Pillow may round a resize differently.
+        recipe = repr((layout.sizes, index, self.recipe, PIL.__version__))
+        return MediaSpan(
+            start=start,
+            length=layout.tokens,
+            digest=hashlib.sha256(pixels.picture.digest + recipe.encode()).digest(),
+            load=functools.partial(pixels.load, index),
+            grid=layout.grid,
+            opens_image=index == 0,
+            prefetch=pixels.prefetch,
+            resized_bytes=pixels.resized_bytes,
+        )
+
+    def _mismatch(self, markers: int, pictures: int) -> str:
+        cause = (
+            "Text may not hold that marker: pass each image as a part of its message"
+            if markers > pictures
+            else "The chat template left an image out"
+        )
+        return f"The prompt has {markers} image marker(s), {self.marker}, for {pictures} image(s). {cause}"
+
+
+class _Pixels:
+    """One picture of one prompt, which is decoded and resized once for all its parts."""
+
+    def __init__(self, processor: ImageProcessor, picture: ImageHandle, layout: ImageLayout) -> None:
+        self.picture, self.layout = picture, layout
+        self.parts = layout.text.count(processor.marker)
+        self._processor = processor
+        self._started: Callable[[], Future[list[Image.Image]] | None] = lambda: None
+        self._kept: Future[list[Image.Image]] | None = None
+
+        width, height = layout.sizes[-1]
+        thumbnail = width * height // (self.parts - 1) if self.parts > 1 else 0
+        self.resized_bytes = PIXEL_BYTES * (width * height + thumbnail)
+        # Rows are resized while the picture is whole, and columns once it has been dropped.
+        narrowed = (
+            PIXEL_BYTES * picture.height * sum(map(picture.narrowed_width, processor.first_sizes(layout)))
+        )
+        steps = 2 * PIXEL_BYTES * sum(width * height for width, height in layout.sizes[:-1])
+        self._needed = narrowed + max(picture.decoding_bytes, steps + self.resized_bytes)
+        self._require(processor.reader.memory.large)
+
+    def prefetch(self) -> Future[list[Image.Image]]:
+        if (future := self._started()) is None:
+            future = self._processor.reader.submit(self._resize)
+            self._started = weakref.ref(future)
+        return future
+
+    def load(self, index: int) -> EncoderInput:
+        future = self._started()
+        if future is None:  # No one has prefetched it, or holds it for the next part.
+            future = self._kept = self.prefetch()
+        if index == self.parts - 1:
+            self._kept = None
+        return self._processor.rows(future.result(), self.layout, index)
+
+    def _resize(self, room: int) -> list[Image.Image]:
+        self._require(room)
+        return self._processor.resize(self.picture, self.layout)
+
+    def _require(self, room: int) -> None:
+        require_memory(f"An image of {self.picture.width} x {self.picture.height}", self._needed, room)
+
+
+# MERGED: For towers that take one size: a picture becomes a grid of square tiles, and a thumbnail of it all.
+
+
+class TiledProcessor(ImageProcessor):
+    """Its `resize` gives the grid as one image, and then the thumbnail."""
+
+    def __init__(self, patcher: Patchifier, tile: int, most_tokens: int) -> None:
+        super().__init__()
+        self.patcher, self.tile = patcher, tile
+        patches = tile // patcher.size
+        columns = patches // patcher.merge
+        self.tokens = self.largest_part = columns**2
+        if most_tokens < self.tokens:
+            raise ConfigError(f"max_image_tokens is {most_tokens}, but one tile takes {self.tokens}")
+        self._max_tiles = max(most_tokens // self.tokens - 1, 1)  # Several come with a thumbnail.
+        self._places = row, column = patcher.places(np.arange(self.tokens), columns)
+        assert patcher.positions is not None
+        side = patcher.table_side
+        nearest = row * side // patches * side + column * side // patches
+        self._positions = np.concatenate([patcher.positions[nearest], patcher.positions[side**2 :]])
+        self.recipe = (patcher.recipe, tile)
+
+    def max_tiles(self, picture: ImageHandle) -> int:
+        return 1 if picture.low_detail else self._max_tiles
+
+    def rows(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
+        (grid, image), tile = resized, self.tile
+        row, column = divmod(index, grid.width // tile)
+        if row * tile < grid.height:
+            image = grid.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
+        return EncoderInput(features=self.patcher.features(image, *self._places, self._positions))

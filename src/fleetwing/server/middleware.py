@@ -1,0 +1,175 @@
+"""Gives each request an id, a count and one line in the log. No text of a prompt or a reply is logged."""
+
+import hmac
+import ipaddress
+import logging
+import secrets
+import socket
+import time
+from collections.abc import Collection
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from fleetwing.cache.hashing import hash_fields
+from fleetwing.server.errors import HttpError
+from fleetwing.server.metrics import ServerMetrics
+from fleetwing.server.settings import ServerSettings
+
+log = logging.getLogger("fleetwing")
+
+CLIENT_DEPARTED = 499  # nginx's code for it, which no client is ever sent
+_POLLED = ("/health", "/metrics")
+
+
+class LogEntry:
+    """What a route has to add to its request's line."""
+
+    def __init__(self) -> None:
+        self.id = secrets.token_hex(12)
+        self.status = CLIENT_DEPARTED  # until a response starts
+        self.fields: dict[str, Any] = {}
+
+
+def log_entry_of(scope: Scope) -> LogEntry:
+    notes: LogEntry = scope["fleetwing.notes"]
+    return notes
+
+
+class AccessLogMiddleware:
+    def __init__(self, app: ASGIApp, metrics: ServerMetrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        notes = scope["fleetwing.notes"] = LogEntry()
+        began, responded = time.perf_counter(), False
+
+        async def send_and_note(message: Message) -> None:
+            nonlocal responded
+            if message["type"] == "http.response.start":
+                responded, notes.status = True, message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", notes.id.encode())]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_note)
+        except Exception:
+            log.exception("Request %s met a bug", notes.id)
+            notes.status = 500
+            if not responded:
+                error = HttpError(500, f"The server met a bug; its log has the details, under {notes.id}")
+                await error.response()(scope, receive, send_and_note)
+        finally:
+            self._record(scope, notes, time.perf_counter() - began)
+
+    def _record(self, scope: Scope, notes: LogEntry, seconds: float) -> None:
+        # A label from the path itself would let clients grow the metrics without limit.
+        route = getattr(scope.get("route"), "path", "other")
+        self._metrics.requests.labels(route, notes.status).inc()
+        level = logging.DEBUG if route in _POLLED and notes.status == 200 else logging.INFO
+        path = quote(scope["path"][:100], errors="replace")
+        details = "".join(f" {name}={value}" for name, value in notes.fields.items())
+        log.log(
+            level, "%s %s %d %.3fs id=%s%s", scope["method"], path, notes.status, seconds, notes.id, details
+        )
+
+
+# MERGED: Decides who may talk to the server, from the `Host`, `Origin` and `Authorization` headers.
+# MERGED:
+# MERGED: It also names the cache scope of each request that it lets in.
+
+
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
+
+
+def cache_scope_of(scope: Scope) -> str:
+    """A name for the clients that may share cached prefixes with this one."""
+    name: str = scope["fleetwing.cache_scope"]
+    return name
+
+
+def _bearer(headers: Headers) -> str:
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else ""
+
+
+def _address(scope: Scope) -> str:
+    """Empty if the client has already left."""
+    return scope["client"][0] if scope["client"] else ""
+
+
+def _is_local(scope: Scope, headers: Headers) -> bool:
+    if not (address := _address(scope)) or any(name in headers for name in _PROXY_HEADERS):
+        return False
+    return address == scope["server"][0] or ipaddress.ip_address(address).is_loopback
+
+
+class AuthMiddleware:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, keyless_paths: Collection[str]) -> None:
+        self._app = app
+        names = ("localhost", socket.gethostname(), settings.host, *settings.allowed_hosts)
+        self._hosts = {name.lower() for name in names}
+        self._origins = set(settings.allowed_origins)
+        self._keys = settings.api_keys
+        self._manages = settings.management
+        self._keyless_paths = keyless_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = None
+        if scope["type"] == "http":
+            refusal, scope["fleetwing.cache_scope"] = self._refusal(scope), self._cache_scope(scope)
+        await (self._app if refusal is None else refusal.response())(scope, receive, send)
+
+    def _refusal(self, scope: Scope) -> HttpError | None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host"), headers.get("origin")
+        if host is not None and not self._knows_host(host):
+            return HttpError(403, f"The host {host[:100]!r} is not allowed; the server needs --allow-host")
+        if origin is not None and not self._trusts_origin(origin, host):
+            message = f"The origin {origin[:100]!r} is not allowed; the server needs --allow-origin"
+            return HttpError(403, message)
+        # Cache events show everyone's prompts.
+        is_admin = self._manages and scope["path"].startswith("/admin/")
+        if not self._keys:
+            # `--allow-origin *` lets in every page that a browser on this machine opens.
+            if is_admin and not (_is_local(scope, headers) and origin in (None, *self._origins)):
+                return HttpError(
+                    403, "With no --api-key, only programs on the server's machine may use /admin"
+                )
+            return None
+        if scope["path"] in self._keyless_paths:
+            return None
+        matches = [hmac.compare_digest(_bearer(headers).encode(), key.encode()) for key in self._keys]
+        if not any(matches):
+            message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            return HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
+        if is_admin and not matches[0]:
+            return HttpError(403, "Only the server's first API key may use the routes under /admin")
+        return None
+
+    def _cache_scope(self, scope: Scope) -> str:
+        headers = Headers(scope=scope)
+        if self._keys:
+            return hash_fields(key=_bearer(headers)).hex()
+        # Headers can be forged, but beside the address they only ever split a scope, as behind a proxy.
+        forwarded = ",".join(headers.getlist("x-forwarded-for"))
+        return hash_fields(address=_address(scope), forwarded=forwarded, key=_bearer(headers)).hex()
+
+    def _knows_host(self, host: str) -> bool:
+        """A web page can point a name of its own at this machine, but it cannot do so with an address."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            if not self._hosts & {name, "*"}:
+                ipaddress.ip_address(name)
+        except ValueError:
+            return False
+        return True
+
+    def _trusts_origin(self, origin: str, host: str | None) -> bool:
+        return bool(self._origins & {origin, "*"}) or origin in (f"http://{host}", f"https://{host}")

@@ -1,0 +1,171 @@
+"""Reading a body and writing a stream, with a client that may be slow or may leave at any time."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from fleetwing.protocols.common.json_text import JsonError, parse_json
+from fleetwing.server.errors import HttpError, queue_full
+from fleetwing.server.limits import check_json_size
+from fleetwing.server.middleware import CLIENT_DEPARTED, log_entry_of
+from fleetwing.server.settings import ServerSettings
+from fleetwing.unicode import EncodingError, decode_text
+
+SMALL_BODY_BYTES = 256 << 10
+_MOST_WHOLE_BODIES = 16
+_TEXT_BODY_BYTES = 8 << 20
+_IMAGE_BODY_BYTES = 48 << 20  # A chat resends all its photos each turn, and base64 adds a third.
+_JSON_VALUE_BYTES = 100
+_STREAM_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
+)
+
+
+@dataclass
+class RawBody:
+    """Its bytes are dropped when it is parsed, but its images live on, so it keeps its room until closed."""
+
+    data: bytearray
+    is_large: bool
+    close: Callable[[], None]
+
+
+class BodyReader:
+    """Bodies that are still arriving hold no place in the queue, so they share a limit of their own.
+
+    With a model that takes images, `image_bytes` of the memory budget are for bodies, until their requests
+    end. A large body then waits for room before it is read.
+    """
+
+    def __init__(self, settings: ServerSettings, image_bytes: int | None) -> None:
+        self.held_bytes = 0
+        self._settings = settings
+        self._takes_images = image_bytes is not None
+        self._most = settings.max_body_bytes or (
+            _IMAGE_BODY_BYTES if self._takes_images else _TEXT_BODY_BYTES
+        )
+        self._room = _MOST_WHOLE_BODIES * self._most
+        self._too_large = f"The body is over the limit of {self._most} bytes, which --max-body-mib sets"
+        if image_bytes is not None:
+            self._room = max(image_bytes, SMALL_BODY_BYTES)
+        if self._room < self._most:
+            self._most = self._room
+            self._too_large = f"The body is over the limit of {self._most} bytes, which follows from --memory"
+        self._waiting = 0
+        self._line = asyncio.Lock()
+        self._freed = asyncio.Event()
+
+    async def read(self, request: Request) -> RawBody:
+        declared, data, held = int(request.headers.get("content-length", 0)), bytearray(), 0
+        if declared > self._most:
+            raise HttpError(413, self._too_large)
+        if self._takes_images and declared > SMALL_BODY_BYTES:
+            await self._reserve(declared)
+            held = declared
+        with ExitStack() as stack:
+            stack.callback(lambda: self._release(held))
+            try:
+                async with asyncio.timeout(self._settings.stall_seconds):
+                    async for chunk in request.stream():
+                        data += chunk
+                        more = max(len(data) - held, 0)
+                        held, self.held_bytes = held + more, self.held_bytes + more
+                        if held > self._most:
+                            raise HttpError(413, self._too_large)
+                        # Others' photos must not keep out a short request.
+                        is_spared = self._takes_images and held <= SMALL_BODY_BYTES
+                        if more and self.held_bytes > self._room and not is_spared:
+                            raise queue_full()
+            except TimeoutError:
+                raise HttpError(
+                    408, "The body took too long to arrive", headers={"Connection": "close"}
+                ) from None
+            except ClientDisconnect:
+                raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
+            close = stack.pop_all().close if self._takes_images else lambda: None
+            return RawBody(data, len(data) > SMALL_BODY_BYTES, close)
+
+    async def _reserve(self, size: int) -> None:
+        if self._waiting > self._settings.max_queue:
+            raise queue_full()
+        self._waiting += 1
+        try:
+            async with self._line:
+                while self.held_bytes + size > self._room:
+                    self._freed.clear()
+                    await self._freed.wait()
+                self.held_bytes += size
+        finally:
+            self._waiting -= 1
+
+    def _release(self, size: int) -> None:
+        self.held_bytes -= size
+        self._freed.set()
+
+
+def parsing_bytes(body: RawBody) -> int:
+    """The most that `parse_body` takes. One emoji makes all of the text four bytes a character."""
+    data = body.data
+    return (3 if data.isascii() else 6) * len(data) + _JSON_VALUE_BYTES * data.count(b",")
+
+
+def parse_body(body: RawBody) -> Any:
+    try:
+        text = decode_text(body.data)
+        body.data = bytearray()
+        check_json_size(text)
+        return parse_json(text)
+    except (EncodingError, JsonError) as error:
+        raise HttpError(400, f"The body is not valid JSON: {error}") from None
+
+
+class WhileConnected(Response):
+    """A response that a coroutine sends by itself. It is cancelled as soon as the client leaves."""
+
+    def __init__(self, respond: Callable[[Send], Coroutine[Any, Any, None]]) -> None:
+        super().__init__()
+        self._respond = respond
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        responding = asyncio.create_task(self._respond(send))
+        watching = asyncio.create_task(_departure(receive))
+        try:
+            await asyncio.wait([responding, watching], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watching.cancel()
+            responding.cancel()
+            await asyncio.wait([responding])
+        if responding.cancelled():
+            log_entry_of(scope).status = CLIENT_DEPARTED
+            return
+        try:
+            responding.result()
+        finally:
+            del responding  # It holds its error, whose frames would hold it and the body, in a cycle.
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+class ChunkSender:
+    """Sends a response's body as it is made: server-sent events, unless told otherwise."""
+
+    def __init__(self, send: Send) -> None:
+        self._send = send
+
+    async def start(self, headers: Sequence[tuple[bytes, bytes]] = _STREAM_HEADERS) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def send(self, text: str, *, last: bool = False) -> None:
+        if text or last:
+            await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})

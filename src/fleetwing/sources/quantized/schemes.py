@@ -1,0 +1,159 @@
+"""What a model folder says about how it was quantized."""
+
+import json
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from fleetwing.errors import ModelError
+from fleetwing.sources.json_files import read_json
+
+# Where AutoGPTQ, AutoAWQ and ModelOpt kept their settings before config.json had a place for them.
+SCHEME_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "hf_quant_config.json": "modelopt",
+}
+
+_FP8_BLOCK = (128, 128)
+
+Blocks = tuple[tuple[int, int], ...]  # the rows and columns of each
+
+
+class QuantScheme(NamedTuple):
+    """The tensors themselves show which layers are quantized."""
+
+    method: str
+    blocks: Blocks = ()  # that may share a scale, besides all of a matrix or one row
+    zero_offset: int = 0  # by how much the stored zero points are too low
+    symmetric: bool = False  # zero points may be left out
+
+
+def scheme_in_config(folder: Path) -> QuantScheme | None:
+    config = read_json(folder / "config.json")
+    for prefix, scope in (("", config), ("text_config.", config.get("text_config"))):
+        if isinstance(scope, dict) and scope.get("quantization_config") is not None:
+            return _scheme(_Settings(scope, "config.json", prefix).section("quantization_config"), None)
+    return None
+
+
+def scheme_in_own_file(folder: Path) -> QuantScheme | None:
+    for name, method in SCHEME_FILES.items():
+        if (folder / name).exists():
+            return _scheme(_Settings(read_json(folder / name), name, ""), method)
+    return None
+
+
+class _Settings:
+    def __init__(self, values: Mapping[str, Any], file: str, prefix: str) -> None:
+        self.values = {key: value for key, value in values.items() if value is not None}
+        self._file, self._prefix = file, prefix
+
+    def spelling(self, *keys: str) -> str:
+        return next((key for key in keys if key in self.values), keys[0])
+
+    def choice(self, key: str, supported: Collection[object], default: object = None) -> Any:
+        options = {str(option).lower(): option for option in supported}
+        if (value := str(self.values.get(key, default)).lower()) not in options:
+            self.refuse(key, f"supported: {', '.join(json.dumps(option) for option in supported)}")
+        return options[value]
+
+    def group(self, key: str, default: int) -> Blocks:
+        size = self.values.get(key, default)
+        if type(size) is not int or size == 0 or size < -1:
+            self.refuse(key, "it must be a whole number above 0, or -1")
+        return () if size == -1 else ((1, size),)
+
+    def block(self, key: str) -> Blocks:
+        sides = self.values.get(key, list(_FP8_BLOCK))
+        if not isinstance(sides, list) or len(sides) != 2 or not all(type(n) is int and n > 0 for n in sides):
+            self.refuse(key, "it must be two whole numbers above 0")
+        return ((sides[0], sides[1]),)
+
+    def section(self, key: str) -> "_Settings":
+        if not isinstance(values := self.values.get(key, {}), dict):
+            self.refuse(key, "it must be an object")
+        return _Settings(values, self._file, f"{self._prefix}{key}.")
+
+    def sections(self, key: str) -> list["_Settings"]:
+        outer = self.section(key)
+        return [outer.section(name) for name in outer.values]
+
+    def refuse(self, key: str, reason: str) -> NoReturn:
+        raise ModelError(
+            f"{self._file} has {self._prefix}{key} = {json.dumps(self.values.get(key))[:80]}, which is not "
+            f"supported; {reason}. The model's 16-bit weights also work, and can be quantized at load"
+        )
+
+
+def _scheme(settings: _Settings, default_method: str | None) -> QuantScheme:
+    producer = settings.values.get("producer")
+    if "quant_algo" in settings.values or (isinstance(producer, dict) and producer.get("name") == "modelopt"):
+        default_method = "modelopt"  # Some of its releases write no quant_method.
+    return _METHODS[settings.choice("quant_method", _METHODS, default_method)](settings)
+
+
+def _awq(settings: _Settings) -> QuantScheme:
+    settings.choice(settings.spelling("bits", "w_bit"), [4], 4)
+    for key in ("version", "format"):
+        settings.choice(key, ["gemm"], "gemm")
+    if settings.values.get("backend") == "llm-awq":
+        settings.refuse("backend", "only AutoAWQ's layout is read")
+    blocks = settings.group(settings.spelling("group_size", "q_group_size"), 128)
+    return QuantScheme("awq", blocks, symmetric=not settings.choice("zero_point", [True, False], True))
+
+
+def _gptq(settings: _Settings) -> QuantScheme:
+    blocks: Blocks = ()
+    for part in (settings, *settings.sections("dynamic")):  # GPTQModel's settings for single layers
+        part.choice("bits", [4], 4)
+        blocks += part.group("group_size", 128 if part is settings else -1)
+    settings.choice("is_marlin_format", [False], False)
+    settings.choice("pack_dtype", ["int32"], "int32")
+    for key in ("adapter", "rotation"):
+        if settings.values.get(key):
+            settings.refuse(key, "it needs more than the stored weights at run time")
+    version = settings.choice(settings.spelling("checkpoint_format", "format"), ["gptq", "gptq_v2"], "gptq")
+    return QuantScheme("gptq", blocks, zero_offset=int(version == "gptq"))
+
+
+def _fp8(settings: _Settings) -> QuantScheme:
+    settings.choice("fmt", ["e4m3"], "e4m3")
+    return QuantScheme("fp8", settings.block("weight_block_size"))
+
+
+def _modelopt(settings: _Settings) -> QuantScheme:
+    scope = settings.section("quantization") if "quantization" in settings.values else settings
+    scope.choice("quant_algo", ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"])
+    return QuantScheme("modelopt", (_FP8_BLOCK,))
+
+
+def _compressed_tensors(settings: _Settings) -> QuantScheme:
+    formats = ["pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
+    settings.choice("format", formats)
+    settings.section("sparsity_config").choice("format", ["dense"], "dense")
+    if settings.values.get("transform_config"):
+        settings.refuse("transform_config", "it needs more than the stored weights at run time")
+    blocks: Blocks = ()
+    symmetric = False
+    for group in settings.sections("config_groups"):
+        weights = group.section("weights")
+        if not weights.values:
+            continue
+        is_integer = weights.choice("type", ["int", "float"], "int") == "int"
+        weights.choice("num_bits", [4] if is_integer else [8], 8)
+        weights.choice("strategy", ["tensor", "channel", "group", "block"], "tensor")
+        blocks += weights.group("group_size", -1)
+        blocks += weights.block("block_structure") if "block_structure" in weights.values else ()
+        symmetric |= weights.choice("symmetric", [True, False], True)
+    return QuantScheme("compressed-tensors", blocks, symmetric=symmetric)
+
+
+_METHODS = {
+    "awq": _awq,
+    "gptq": _gptq,
+    "fp8": _fp8,
+    "fbgemm_fp8": lambda _: QuantScheme("fbgemm_fp8"),
+    "modelopt": _modelopt,
+    "compressed-tensors": _compressed_tensors,
+}
