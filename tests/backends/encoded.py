@@ -41,7 +41,7 @@ def vision(model):
     patches, places = tower.inputs(PATCH, WIDTH)
     x, outputs = tower.linear(patches, {"tower.patch": WIDTH}, bias=True, residual=places), []
     for layer, reach, activation in (("tower.0", "segment", "gelu"), ("tower.1", "all", "quick_gelu")):
-        h = _attention(tower, x, layer, frequencies=FREQUENCIES, axes=(1,) * 6 + (2,) * 6, reach=reach)
+        h = _attention(tower, x, layer, frequencies=FREQUENCIES, axes=(1,) * 6 + (2,) * 6, mask=reach)
         x = tower.norm(tower.linear(h, {f"{layer}.o": WIDTH}), f"{layer}.gain", 0, kind="scale", residual=x)
         x = _mlp(tower, x, layer, activation)
         outputs.append(tower.linear(tower.fold(x, 4), {f"{layer}.merge": WIDTH}))
@@ -63,7 +63,7 @@ def encoder_decoder(model):
     bias = model.tensor("distances", HEADS.query, 2 * RADIUS + 1)
     x = encoder.embed("embed", VOCAB, WIDTH)
     x = encoder.linear(
-        _attention(encoder, x, "encoder", reach="all", bias=bias), {"encoder.o": WIDTH}, residual=x
+        _attention(encoder, x, "encoder", mask="all", bias=bias), {"encoder.o": WIDTH}, residual=x
     )
     encoded = encoder.graph(encoder.norm(x, "encoder.last", 1e-5))
 
@@ -72,7 +72,7 @@ def encoder_decoder(model):
         _attention(source, given, f"{layer}.cross", HEADS._replace(query=0))
         h = _attention(model, x, layer, bias=bias)
         x = model.linear(h, {f"{layer}.o": WIDTH}, residual=x)
-        h = _attention(model, x, f"{layer}.cross", reach="source")
+        h = _attention(model, x, f"{layer}.cross", mask="source")
         x = _mlp(model, model.linear(h, {f"{layer}.cross.o": WIDTH}, residual=x), layer, "relu")
     return _finish(model, x, encoder=encoded, source=source.graph())
 
