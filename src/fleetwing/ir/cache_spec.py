@@ -1,0 +1,66 @@
+"""What a model keeps from one step to the next.
+
+Each stateful op declares a `CacheSpec`. Ops with equal specs form a cache group: a back end lays out one pool
+of blocks for the group, and the cache gives it a manager of the spec's kind, which knows how long those
+blocks are needed. Specs are all that the two sides know of each other.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+
+@dataclass(frozen=True)
+class FullAttentionSpec:
+    """Keys and values that every later token attends to."""
+
+    window: ClassVar[None] = None
+    sink_tokens: ClassVar[int] = 0
+
+
+@dataclass(frozen=True)
+class SlidingWindowSpec:
+    """Keys and values of which a token attends to the first `sink_tokens`, and to the latest.
+
+    The sinks and the token itself count towards `window`.
+    """
+
+    window: int
+    sink_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class CrossAttentionSpec:
+    """The keys and values of an encoder-decoder layer, whose cross- and self-attention share one table.
+
+    A sequence starts with the encoder's input, the source, whose slots every later token cross-attends to.
+    The decoder's own tokens follow. Their window and sinks count from the end of the source.
+    """
+
+    window: int | None = None
+    sink_tokens: int = 0
+
+
+CacheSpec = FullAttentionSpec | SlidingWindowSpec | CrossAttentionSpec
+
+
+@dataclass(frozen=True)
+class PayloadSpec:
+    """`width` values for each token that depend only on the tokens so far, such as EAGLE's features.
+
+    A payload forms no group. It lies in the blocks of the `widest` one, so it is shared, copied, offloaded
+    and written to disk with them.
+    """
+
+    width: int
+
+
+def attention_spec(window: int | None, sink_tokens: int = 0) -> CacheSpec:
+    """The spec of causal self-attention, with or without a window."""
+    return FullAttentionSpec() if window is None else SlidingWindowSpec(window, sink_tokens)
+
+
+def widest(specs: Sequence[CacheSpec]) -> int:
+    """The index of the group whose blocks stay longest."""
+    return max(range(len(specs)), key=lambda index: specs[index].window or math.inf)
