@@ -8,10 +8,14 @@ from backends.running import chunks, scattered_table, step_for
 from safetensors.numpy import save_file
 
 from fleetwing.backends.step import OverlayRows
-from fleetwing.ir.ops import Heads, Linear
+from fleetwing.ir.cache_spec import CrossAttentionSpec
+from fleetwing.ir.ops import Heads, Linear, Overlay
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
+from fleetwing.models.layers import Normalization
+from fleetwing.models.layers.attention import head_norms
 from fleetwing.models.media import EncoderInput
+from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.checkpoint import Checkpoint
 
@@ -21,7 +25,7 @@ FREQUENCIES = tuple(100 ** (-channel / HEADS.size) for channel in range(0, HEADS
 
 
 def _attention(model, x, layer, heads=HEADS, **options):
-    kv = 0 if options.get("reach") == "source" else heads.kv
+    kv = 0 if options.get("mask") == "source" else heads.kv
     widths = {
         f"{layer}.{name}": n * heads.size for name, n in {"q": heads.query, "k": kv, "v": kv}.items() if n
     }
@@ -40,21 +44,22 @@ def vision(model):
     tower = model.branch()
     patches, places = tower.inputs(PATCH, WIDTH)
     x, outputs = tower.linear(patches, {"tower.patch": WIDTH}, bias=True, residual=places), []
-    for layer, reach, activation in (("tower.0", "segment", "gelu"), ("tower.1", "all", "quick_gelu")):
-        h = _attention(tower, x, layer, frequencies=FREQUENCIES, axes=(1,) * 6 + (2,) * 6, mask=reach)
+    for layer, mask, activation in (("tower.0", "segment", "gelu"), ("tower.1", "all", "quick_gelu")):
+        h = _attention(tower, x, layer, frequencies=FREQUENCIES, axes=(1,) * 6 + (2,) * 6, mask=mask)
         x = tower.norm(tower.linear(h, {f"{layer}.o": WIDTH}), f"{layer}.gain", 0, kind="scale", residual=x)
         x = _mlp(tower, x, layer, activation)
-        outputs.append(tower.linear(tower.fold(x, 4), {f"{layer}.merge": WIDTH}))
+        outputs.append(tower.linear(fold(tower, x, 4), {f"{layer}.merge": WIDTH}))
 
-    x = model.overlay(model.embed("embed", VOCAB, WIDTH, scale=3.0))
+    x = model.add(Overlay(model.value(WIDTH), model.embed("embed", VOCAB, WIDTH, scale=3.0)))
     for layer, window in (("0", 20), ("1", None)):
-        norms = model.head_norms(f"{layer}.q_norm", f"{layer}.k_norm", HEADS.size, 1e-6)
-        options = {"frequencies": FREQUENCIES, "axes": (0, 1, 2) * 4, "scale": 0.3, "window": window}
-        h = _attention(model, x, layer, norms=norms, **options)
+        model.begin_layer(x)
+        norms = head_norms(Normalization(model, 1e-6), layer, HEADS.size)
+        options = {"frequencies": FREQUENCIES, "axes": (0, 1, 2) * 4, "scale": 0.3}
+        h = _attention(model, x, layer, norms=norms, cache=model.kv_slots(window), **options)
         x = model.norm(model.linear(h, {f"{layer}.o": WIDTH}), f"{layer}.after", 1e-5, residual=x)
-        h = model.gated_linear(x, f"{layer}.gate", f"{layer}.up", 88, activation="gelu_tanh")
+        h = model.linear(x, {f"{layer}.gate": 88, f"{layer}.up": 88}, activation="gelu_tanh", gated=True)
         x = model.linear(h, {f"{layer}.down": WIDTH}, residual=x)
-        x = model.overlay(x, start=WIDTH, adds=True) if window else x
+        x = model.add(Overlay(model.value(WIDTH), x, WIDTH, adds=True)) if window else x
     return _finish(model, x, encoder=tower.graph(*outputs))
 
 
@@ -69,12 +74,15 @@ def encoder_decoder(model):
 
     [given], x = source.inputs(WIDTH), model.embed("embed", VOCAB, WIDTH)
     for layer in "01":
-        _attention(source, given, f"{layer}.cross", HEADS._replace(query=0))
-        h = _attention(model, x, layer, bias=bias)
+        cache = model.kv_slots(spec=CrossAttentionSpec)
+        source.begin_layer(given)
+        _attention(source, given, f"{layer}.cross", HEADS._replace(query=0), cache=cache)
+        model.begin_layer(x)
+        h = _attention(model, x, layer, bias=bias, cache=cache)
         x = model.linear(h, {f"{layer}.o": WIDTH}, residual=x)
-        h = _attention(model, x, f"{layer}.cross", mask="source")
+        h = _attention(model, x, f"{layer}.cross", mask="source", cache=cache)
         x = _mlp(model, model.linear(h, {f"{layer}.cross.o": WIDTH}, residual=x), layer, "relu")
-    return _finish(model, x, encoder=encoded, source=source.graph())
+    return _finish(model, x, encoder=encoded, before=(source.graph(name="source"),))
 
 
 def _finish(model, x, **graphs):
@@ -102,7 +110,7 @@ def traced_model(folder, forward):
 def adapter_for(model):
     rng, layers = np.random.default_rng(1), {}
     for op in (op for graph in model.program.graphs for op in graph.ops if isinstance(op, Linear)):
-        for layer, weight in zip(op.layers, op.weights, strict=True):
+        for layer, weight in zip(op.modules, op.weights, strict=True):
             outputs, inputs = model.checkpoint.tensors[weight].shape
             factors = rng.normal(0, inputs**-0.5, (3, inputs)), rng.normal(0, 0.2, (outputs, 3))
             layers[layer] = LoRAFactors(*(each.astype(np.float16).astype(np.float32) for each in factors))
@@ -112,7 +120,7 @@ def adapter_for(model):
 def encoder_input(model, rows):
     """For the tower, a last row is left over from the folding."""
     rng = np.random.default_rng(rows)
-    if model.program.source:
+    if model.program.before:
         return EncoderInput(token_ids=rng.integers(0, VOCAB, rows).tolist())
     return EncoderInput(
         features=rng.normal(size=(4 * rows + 1, PATCH + WIDTH)).astype(np.float32),
@@ -136,6 +144,6 @@ def logits_after(runner, model, encoded, ids, sizes=(32,), adapter=-1):
             step, samples=step.samples[len(values) :], adapters=[adapter], shifts=shifts[start:end]
         )
         step.overlay = OverlayRows(np.arange(len(values), dtype=np.int32), values) if len(values) else None
-        step.source_lengths = [given] if model.program.source else []
+        step.source_lengths = [given] if model.program.before else []
         logits += list(runner.logits(step))
     return np.array(logits)

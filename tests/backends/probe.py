@@ -9,6 +9,8 @@ from support.random_models import CONFIG, random_tensors
 from fleetwing.ir.ops import Heads
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
+from fleetwing.models.layers import Normalization
+from fleetwing.models.layers.attention import head_norms
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.quantized.layers import merge_quantized_layers
 
@@ -86,6 +88,7 @@ def _add_extremes(tensors):
 def _trace(model, layers):
     x = model.embed("model.embed_tokens", VOCAB, WIDTH)
     for index, heads in enumerate(layers):
+        model.begin_layer(x)
         layer = f"model.layers.{index}"
         counts = {"q": heads.query, "k": heads.kv, "v": heads.kv}
         qkv = {f"{layer}.self_attn.{name}_proj": count * heads.size for name, count in counts.items()}
@@ -93,17 +96,14 @@ def _trace(model, layers):
         h = model.norm(x, f"{layer}.input_layernorm", 1e-5)
         norms = bias = None
         if index:
-            norms = model.head_norms(f"{layer}.q_norm", f"{layer}.k_norm", heads.size, 1e-6)
+            norms = head_norms(Normalization(model, 1e-6), layer, heads.size)
             bias = model.tensor(f"{layer}.distances", heads.query, 2 * RADIUS + 1)
         h = model.attention(model.linear(h, qkv, bias=True), heads, frequencies, norms=norms, bias=bias)
         x = model.linear(h, {f"{layer}.self_attn.o_proj": WIDTH}, bias=True, residual=x)
         h = model.norm(x, f"{layer}.post_attention_layernorm", 1e-5, kind="layer" if index else "rms")
-        gate, up, activation = (
-            f"{layer}.mlp.gate_proj",
-            f"{layer}.mlp.up_proj",
-            ("silu", "gelu", "gelu_tanh")[index % 3],
-        )
-        h = model.gated_linear(h, gate, up, INNER, bias=True, activation=activation)
+        widths = {f"{layer}.mlp.{name}_proj": INNER for name in ("gate", "up")}
+        activation = ("silu", "gelu", "gelu_tanh")[index % 3]
+        h = model.linear(h, widths, bias=True, activation=activation, gated=True)
         x = model.linear(h, {f"{layer}.mlp.down_proj": WIDTH}, bias=True, residual=x)
     return model.finish(
         model.norm(x, "model.norm", 1e-5), "lm_head", VOCAB, tied_to=None, spare=lambda _: False

@@ -38,7 +38,7 @@ def biased_model(folder, norm=800, window=None, sink_tokens=0, axes=False):
     save_file(tensors, folder / "model.safetensors")
     model = load_model(folder, [window], sink_tokens)
     turns = tuple(pair % 3 for pair in range(SIZE // 2)) if axes else ()
-    body = (op._replace(axes=turns) if isinstance(op, Attention) else op for op in model.program.body)
+    body = (replace(op, axes=turns) if isinstance(op, Attention) else op for op in model.program.body)
     return replace(model, program=replace(model.program, body=tuple(body)))
 
 

@@ -25,10 +25,14 @@ from fleetwing.backends.cuda.runner import CUDARunner
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
-from fleetwing.ir.ops import Heads
+from fleetwing.ir.cache_spec import CrossAttentionSpec
+from fleetwing.ir.ops import Heads, Overlay
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
+from fleetwing.models.layers import Normalization
+from fleetwing.models.layers.attention import head_norms
 from fleetwing.models.media import EncoderInput
+from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 CARDS = {87: 16, 90: 132}  # the processors of an AGX Orin and of an H100
@@ -68,11 +72,13 @@ class Recorder(CUDADevice):
 
 def decoder(model, width, inner, vocab, heads, *, activation="silu", norms=False, encoder=None):
     x = model.embed("embed", vocab, width)
-    x = model.overlay(x, adds=True) if encoder else x
-    head_norms = model.head_norms("q_norm", "k_norm", heads.size, 1e-6) if norms else None
-    h = model.attention(_qkv(model, x, "", heads), heads, (1.0,) * (heads.size // 2), norms=head_norms)
+    x = model.add(Overlay(model.value(width), x, adds=True)) if encoder else x
+    norms = head_norms(Normalization(model, 1e-6), "heads", heads.size) if norms else None
+    h = model.attention(_qkv(model, x, "", heads), heads, (1.0,) * (heads.size // 2), norms=norms)
     x = model.linear(h, {"o": width}, residual=x)
-    h = model.gated_linear(model.norm(x, "mlp", 1e-5), "gate", "up", inner, activation=activation)
+    h = model.linear(
+        model.norm(x, "mlp", 1e-5), {"gate": inner, "up": inner}, activation=activation, gated=True
+    )
     x = model.norm(model.linear(h, {"down": width}, residual=x), "last", 1e-5)
     return model.finish(x, "head", vocab, tied_to="embed", spare=lambda _: True, encoder=encoder)
 
@@ -98,7 +104,7 @@ def qwen_vl(model):
         _qkv(tower, x, "t", heads, "layer"), heads, (1.0,) * 40, axes=(1,) * 40, mask="segment"
     )
     h = tower.linear(tower.linear(h, {"to": 1280}, residual=x), {"tup": 3420}, activation="gelu")
-    merged = tower.linear(tower.fold(tower.linear(h, {"tdown": 1280}), 4), {"merge": 1024})
+    merged = tower.linear(fold(tower, tower.linear(h, {"tdown": 1280}), 4), {"merge": 1024})
     return decoder(model, 1024, 3072, 151936, Heads(16, 8, 128), norms=True, encoder=tower.graph(merged))
 
 
@@ -113,10 +119,15 @@ def t5_base(model):
     encoder, source, heads = model.branch(), model.branch(), Heads(12, 12, 64)
     bias, x = model.tensor("distances", 12, 257), encoder.embed("embed", 32128, 768)
     encoded = encoder.attention(_qkv(encoder, x, "e", heads), heads, mask="all", bias=bias)
-    source.attention(source.linear(*source.inputs(768), {"sk": 768, "sv": 768}), heads._replace(query=0))
-    x = model.attention(_qkv(model, model.embed("embed", 32128, 768), "", heads), heads, bias=bias)
-    x = model.attention(model.linear(x, {"cross": 768}, activation="relu"), heads, mask="source")
-    graphs = {"encoder": encoder.graph(encoded), "source": source.graph()}
+    cache = model.kv_slots(spec=CrossAttentionSpec)
+    source.attention(
+        source.linear(*source.inputs(768), {"sk": 768, "sv": 768}), heads._replace(query=0), cache=cache
+    )
+    x = model.attention(
+        _qkv(model, model.embed("embed", 32128, 768), "", heads), heads, bias=bias, cache=cache
+    )
+    x = model.attention(model.linear(x, {"cross": 768}, activation="relu"), heads, mask="source", cache=cache)
+    graphs = {"encoder": encoder.graph(encoded), "before": (source.graph(name="source"),)}
     return model.finish(x, "head", 32128, tied_to="embed", spare=lambda _: True, **graphs)
 
 

@@ -19,7 +19,7 @@ from fleetwing.models.media import EncoderInput, MediaSpan
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 PLACEHOLDER = 7
-TOWER = Graph((Linear(Value(1, 1), Value(0, 1), (), layers=("tower",)),), taps=(Value(1, 1),))
+TOWER = Graph((Linear(Value(1, 1), Value(0, 1), (), modules=("tower",)),), taps=(Value(1, 1),))
 
 
 def mixed(token, value, shift):

@@ -116,7 +116,7 @@ def test_the_weights_are_large_enough_to_show_a_fault(tmp_path):
     }
     errors = {name: case.error(ReferenceRunner(case.model), media) for name, media in faults.items()}
     program = case.model.program
-    body = [op._replace(axes=op.axes[::-1]) if isinstance(op, Attention) else op for op in program.body]
+    body = [replace(op, axes=op.axes[::-1]) if isinstance(op, Attention) else op for op in program.body]
     turned = replace(case.model, program=replace(program, body=tuple(body)))
     errors["axes reversed"] = case.error(ReferenceRunner(turned))
     assert min(errors.values()) > 10 * TOLERANCE, errors

@@ -1,14 +1,27 @@
-"""A model's forward pass as data: a short list of coarse ops that every back end can run."""
+"""The ops that models are made of.
 
-from typing import Literal, NamedTuple
+Ops are coarse: a whole attention, or a product with its bias, activation and residual. Each describes itself:
+the values that it reads, the tensors that it owns, what it keeps in the cache, and the work that it does.
+Weight layouts, calibration, adapters, memory plans, profiles and the cutting of a model read only that. So a
+new op needs its class here, and an entry in the `LOWERINGS` table of each back end that can run it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from operator import mul
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
+
+from fleetwing.ir.cache_spec import CacheSpec
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
 NormKind = Literal["rms", "layer", "scale"]
 MaskKind = Literal["causal", "source", "all", "segment"]
+Role = Literal["matrix", "table", "vector", "bias"]
 
 
 class Value(NamedTuple):
-    """A matrix of activations: a row for each `fold` tokens of the step or, if `selected`, for each draw."""
+    """A matrix of activations: a row for each `fold` tokens of a step or, if `selected`, for each sample."""
 
     id: int
     width: int
@@ -16,50 +29,151 @@ class Value(NamedTuple):
     fold: int = 1
 
 
-class Embed(NamedTuple):
+class Tensor(NamedTuple):
+    """Weights that an op owns: the checkpoint's tensors `names`, stacked along their first axis.
+
+    A "matrix" multiplies a value, and a "table" is read a row at a time; either may be quantized. A "vector"
+    stays in fp32. So does a "bias", whose entries go with the rows of the matrix listed just before it.
+    """
+
+    role: Role
+    names: tuple[str, ...]
+    gated: bool = False  # its two halves are gate and up, which a back end may interleave
+    operand: Value | None = None  # what a matrix multiplies
+    modules: tuple[str, ...] = ()  # what adapters call each of `names`, if they can change it
+
+
+class CacheSlots(NamedTuple):
+    """One layer's part of the cache. Ops that have the same slots see what the others store there."""
+
+    number: int
+    spec: CacheSpec
+
+
+class Batch(Protocol):
+    """The sizes of a step's sequences, which decide its work. A `Step` has them."""
+
+    query_offsets: list[int]
+    context_lengths: list[int]
+    source_lengths: list[int]
+
+
+@dataclass(frozen=True)
+class Op:
+    """One operation of a Graph. It writes `output`, and reads each other field that holds a Value."""
+
+    # Whether a row of the output may depend on other rows, or on where it lies in the step.
+    mixes_rows: ClassVar[bool] = True
+
     output: Value
+
+    @property
+    def inputs(self) -> list[Value]:
+        return list(self._inputs_by_field().values())
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """Its weights, in the order in which they are laid out."""
+        return []
+
+    @property
+    def cache(self) -> CacheSlots | None:
+        """Where it keeps state from one step to the next."""
+        return None
+
+    @property
+    def label(self) -> str:
+        """Its row in a profile."""
+        return type(self).__name__.lower()
+
+    def multiply_adds(self, rows: int, batch: Batch) -> int:
+        """The arithmetic that it cannot avoid for so many rows of output, or 0 if that is negligible."""
+        return 0
+
+    def rewired(self, output: Value, new_input: Callable[[Value], Value]) -> Self:
+        """The same op on other values."""
+        inputs: dict[str, Any] = {name: new_input(value) for name, value in self._inputs_by_field().items()}
+        return replace(self, output=output, **inputs)
+
+    def _replace(self, **fields: Any) -> Self:  # TRANSITION
+        return replace(self, **fields)
+
+    def _inputs_by_field(self) -> dict[str, Value]:
+        return {name: v for name, v in vars(self).items() if isinstance(v, Value) and name != "output"}
+
+
+def vectors(*names: str | None) -> list[Tensor]:
+    return [Tensor("vector", (name,)) for name in names if name]
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """The base of the ops that only move numbers. They share one row of a profile."""
+
+    label = "gather"
+
+
+@dataclass(frozen=True)
+class Embed(Gather):
+    """The row of `table` for each token, times `scale`."""
+
     table: str
     scale: float = 1.0
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [Tensor("table", (self.table,))]
 
-class Input(NamedTuple):
+
+@dataclass(frozen=True)
+class Input(Gather):
     """The columns of the step's `features` from `start` on."""
 
-    output: Value
     start: int
 
 
-class Overlay(NamedTuple):
+@dataclass(frozen=True)
+class Overlay(Gather):
     """`input`, with the step's `overlay` from column `start` on written over its rows, or added to them."""
 
-    output: Value
     input: Value
-    start: int
-    adds: bool
+    start: int = 0
+    adds: bool = False
 
 
-class Join(NamedTuple):
+@dataclass(frozen=True)
+class Join(Gather):
     """Two values side by side."""
 
-    output: Value
+    mixes_rows = False
+
     left: Value
     right: Value
 
 
-class Fold(NamedTuple):
-    """Lays each run of consecutive rows side by side. Rows left over at the end are dropped."""
+@dataclass(frozen=True)
+class Fold(Gather):
+    """Each run of consecutive rows, side by side. Rows left over at the end are dropped."""
 
-    output: Value
     input: Value
 
 
-class Norm(NamedTuple):
-    """Normalizes each row, multiplies it by `weight`, then adds `bias` and `residual`.
+@dataclass(frozen=True)
+class SelectRows(Gather):
+    """The rows that the step samples from."""
+
+    input: Value
+
+
+@dataclass(frozen=True)
+class Norm(Op):
+    """Each row normalized and multiplied by `weight`, plus `bias` and `residual`.
 
     "rms" divides by the root mean square, "layer" subtracts the mean first, and "scale" does neither.
     """
 
-    output: Value
+    mixes_rows = False
+
     input: Value
     weight: str
     epsilon: float
@@ -67,24 +181,49 @@ class Norm(NamedTuple):
     bias: str | None = None
     residual: Value | None = None
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return vectors(self.weight, self.bias)
 
-class Linear(NamedTuple):
+
+@dataclass(frozen=True)
+class Linear(Op):
     """The `activation` of `input` times the stacked `weights` plus `biases` and each row's adapter.
 
     `residual` is added last. If `gated`, the weights are gate and up, and give activation(gate) * up.
     """
 
-    output: Value
+    mixes_rows = False
+
     input: Value
     weights: tuple[str, ...]
     biases: tuple[str, ...] = ()
     residual: Value | None = None
     gated: bool = False
-    layers: tuple[str, ...] = ()  # what adapters call each of the weights
+    modules: tuple[str, ...] = ()  # what adapters call each of the weights
     activation: Activation = "none"
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        matrix = Tensor("matrix", self.weights, self.gated, self.input, self.modules)
+        return [matrix, Tensor("bias", self.biases, self.gated)] if self.biases else [matrix]
+
+    @property
+    def layers(self) -> tuple[str, ...]:  # TRANSITION
+        return self.modules
+
+    @property
+    def label(self) -> str:
+        """For example, "up" for model.layers.0.mlp.up_proj.weight."""
+        return "+".join(weight.split(".")[-2].removesuffix("_proj") for weight in self.weights)
+
+    def multiply_adds(self, rows: int, batch: Batch) -> int:
+        return rows * self.input.width * self.output.width * (2 if self.gated else 1)
 
 
 class Heads(NamedTuple):
+    """How many query heads and KV heads an attention has, and the channels of each."""
+
     query: int
     kv: int
     size: int
@@ -98,16 +237,17 @@ class HeadNorms(NamedTuple):
     epsilon: float
 
 
-class Attention(NamedTuple):
-    """Rotates the queries and keys in `input` (laid out q, k, v), stores keys and values, then attends.
+@dataclass(frozen=True)
+class Attention(Op):
+    """Attention over the cache: it rotates queries and keys, stores keys and values, and then attends.
 
-    Channels c and c + size / 2 turn by `frequencies[c]` times the position on axis `axes[c]`. With no
-    frequencies nothing turns. With no query heads the op only stores. A token sees, by `mask`:
+    `input` is queries, keys and values side by side. With queries alone the op stores nothing, and with no
+    query heads it only stores. Channels c and c + size / 2 turn by `frequencies[c]` times the position on
+    axis `axes[c]`; with no frequencies nothing turns. A token sees, by `mask`:
 
-    - "causal": itself and the earlier tokens after its sequence's source, within the window. The sinks
-      are the first of those.
-    - "source": all of its sequence's source, in the cache of the attention before, whose `window` and
-      `sink_tokens` it repeats to name that cache. `input` is queries alone.
+    - "causal": itself and the earlier tokens within the window, and the sinks. In an encoder-decoder model
+      these all come after the sequence's source.
+    - "source": all of its sequence's source.
     - "all", "segment": in an encoder, which keeps no cache, every row or those of its own segment.
 
     `bias` is [query head, 2 * radius + 1]. A score gains the entry at radius + key's position - query's
@@ -117,13 +257,11 @@ class Attention(NamedTuple):
     keeps out of a quantized cache.
     """
 
-    output: Value
     input: Value
     heads: Heads
     frequencies: tuple[float, ...]
-    window: int | None
-    sink_tokens: int
     scale: float  # multiplies the scores
+    cache: CacheSlots | None = None
     mask: MaskKind = "causal"
     axes: tuple[int, ...] = ()  # empty: all follow the first
     norms: HeadNorms | None = None
@@ -131,26 +269,40 @@ class Attention(NamedTuple):
     key_bias: str | None = None
 
     @property
-    def pool(self) -> tuple[int | None, int]:
-        """Layers share a pool of the cache if they give back the same blocks."""
-        return self.window, self.sink_tokens
+    def tensors(self) -> list[Tensor]:
+        return vectors(self.bias, self.key_bias, *(self.norms[:2] if self.norms else ()))
+
+    @property
+    def pool(self) -> tuple[int | None, int]:  # TRANSITION
+        return (self.cache.spec.window, self.cache.spec.sink_tokens) if self.cache else (None, 0)
+
+    @property
+    def stores(self) -> bool:
+        """Whether `input` has keys and values."""
+        return self.input.width > self.output.width
+
+    @property
+    def window(self) -> int | None:
+        """How many tokens a query sees at most, sinks included. Only a causal mask has a window."""
+        return self.cache.spec.window if self.cache and self.mask == "causal" else None
+
+    @property
+    def sink_tokens(self) -> int:
+        return self.cache.spec.sink_tokens if self.cache and self.mask == "causal" else 0
+
+    def multiply_adds(self, rows: int, batch: Batch) -> int:
+        """Counts whole contexts, whatever the window."""
+        counts = [end - start for start, end in pairwise(batch.query_offsets)]
+        return 2 * _pairs(self.mask, counts, batch) * self.output.width
 
 
-class SelectRows(NamedTuple):
-    """Keeps the rows that the step's draws name."""
-
-    output: Value
-    input: Value
-
-
-Op = Embed | Input | Overlay | Join | Fold | Norm | Linear | Attention | SelectRows
-
-
-def inputs_of(op: Op) -> list[Value]:
-    if isinstance(op, Embed | Input):
-        return []
-    if isinstance(op, Join):
-        return [op.left, op.right]
-    if isinstance(op, Linear | Norm) and op.residual is not None:
-        return [op.input, op.residual]
-    return [op.input]
+def _pairs(mask: MaskKind, counts: Sequence[int], batch: Batch) -> int:
+    """How many pairs of a query and a key a mask lets through."""
+    in_source: int = sum(map(mul, counts, batch.source_lengths))
+    if mask == "source":
+        return in_source
+    # The last row of a sequence sees all its context, and under a causal mask each earlier row one key less.
+    hidden = sum(n * (n - 1) // 2 for n in counts) if mask == "causal" else 0
+    return (
+        sum(n * length for n, length in zip(counts, batch.context_lengths, strict=True)) - hidden - in_source
+    )

@@ -1,73 +1,180 @@
-"""A model's forward pass as data."""
+"""A model's forward pass as data, which every back end can run.
 
-from dataclasses import dataclass, field, replace
-from typing import Self
+A Graph is a list of ops in the order they run, with the places where its layers start. A Program is the Graph
+from tokens to hidden states, with the head that gives logits. What they say of their weights and their cache
+is gathered from the ops' own descriptions.
+"""
 
-from fleetwing.ir.ops import Attention, Embed, Linear, Op, Value, inputs_of
+from collections.abc import Callable, Container
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, NamedTuple, Self, TypeVar
+
+from fleetwing.errors import ModelError
+from fleetwing.ir.cache_spec import CacheSpec, FullAttentionSpec
+from fleetwing.ir.ops import Attention, Embed, Input, Linear, Op, Overlay, Role, Tensor, Value
+
+_Op = TypeVar("_Op", bound=Op)
+
+
+class Layer(NamedTuple):
+    """Where a layer starts. From there on, ops read no earlier value but `input`, the residual stream."""
+
+    input: Value
+    start: int  # the index of its first op
 
 
 @dataclass(frozen=True)
 class Graph:
-    """Ops in the order they run. An encoder's output is its taps, side by side."""
+    """Ops in the order they run, and the other graphs that they depend on.
+
+    An `encoder` makes the rows of a step's overlay, as a vision tower does from an image: its taps, side by
+    side. The graphs `before` this one fill its cache. Each has the same layers, and takes some of a step's
+    rows in its place.
+    """
 
     body: tuple[Op, ...]
-    taps: tuple[Value, ...] = field(default=(), kw_only=True)  # what can be read after a step
+    _: KW_ONLY
+    layers: tuple[Layer, ...] = ()  # none in an encoder, which always runs whole
+    taps: tuple[Value, ...] = ()  # what can be read after a step
+    name: str = ""  # comes before its ops' labels in a profile
+    before: tuple["Graph", ...] = ()
+    encoder: "Graph | None" = None
 
     @property
     def ops(self) -> tuple[Op, ...]:
         return self.body
 
     @property
+    def passes(self) -> list["Graph"]:
+        """The graphs that a step runs, in order, over the same pools."""
+        return [*self.before, self]
+
+    @property
+    def graphs(self) -> list["Graph"]:
+        return [self, *self.before, *([self.encoder] if self.encoder else [])]
+
+    def ops_of(self, kind: type[_Op]) -> list[_Op]:
+        """For the code that implements one kind of op."""
+        return [op for op in self.ops if isinstance(op, kind)]
+
+    def tensors(self, *roles: Role) -> list[Tensor]:
+        """The weights of its ops that have one of these roles, or all. A shared one comes up repeatedly."""
+        return [tensor for op in self.ops for tensor in op.tensors if not roles or tensor.role in roles]
+
+    def all_tensors(self, *roles: Role) -> list[Tensor]:
+        """The same over all its `graphs`."""
+        return [tensor for graph in self.graphs for tensor in graph.tensors(*roles)]
+
+    def require_ops(self, lowerings: Container[type[Op]], backend: str) -> None:
+        """Refuses the model if it has an op that a back end's table lacks."""
+        kinds = {type(op) for graph in self.graphs for op in graph.ops}
+        if missing := sorted(kind.__name__ for kind in kinds if kind not in lowerings):
+            raise ModelError(
+                f"This model needs the op {' and the op '.join(missing)}, which the {backend} back end lacks"
+            )
+
+    def producer(self, value: Value) -> Op:
+        return next(op for op in reversed(self.body) if op.output == value)
+
+    def label(self, op: Op) -> str:
+        return f"{self.name} {op.label}".lstrip()
+
+    @property
     def reads_tokens(self) -> bool:
-        """An encoder that does so encodes a source."""
+        """Whether it starts from token ids, and not from features."""
         return isinstance(self.body[0], Embed)
 
     @property
+    def feature_width(self) -> int:
+        """How many columns of a step's features it reads."""
+        return max((op.start + op.output.width for op in self.ops_of(Input)), default=0)
+
+    @property
+    def overlay_columns(self) -> range:
+        """Which columns of a step's overlay it reads."""
+        edges = [edge for op in self.ops_of(Overlay) for edge in (op.start, op.start + op.output.width)]
+        return range(min(edges, default=0), max(edges, default=0))
+
+    @property
     def cached_attention(self) -> list[Attention]:
-        return [op for op in self.body if isinstance(op, Attention) and op.mask == "causal"]
+        """For each layer of the cache, the op that stores its keys and values."""
+        return [op for op in self.ops_of(Attention) if op.cache and op.stores]
 
     @property
-    def attention_groups(self) -> list[list[Attention]]:
-        """The attention ops that own a part of the cache, grouped by pool."""
-        groups: dict[object, list[Attention]] = {}
+    def cache_groups(self) -> dict[CacheSpec, list[Attention]]:
+        """The same, by spec. The layers of one group share a pool and a block table."""
+        groups: dict[CacheSpec, list[Attention]] = {}
         for op in self.cached_attention:
-            groups.setdefault(op.pool, []).append(op)
-        return list(groups.values())
+            assert op.cache
+            groups.setdefault(op.cache.spec, []).append(op)
+        return groups
+
+    def with_cache(self, change: Callable[[CacheSpec], CacheSpec]) -> Self:
+        """The same graph, with `change` applied to every cache spec."""
+
+        def changed(op: Op) -> Op:
+            fields: dict[str, Any] = (
+                {"cache": op.cache._replace(spec=change(op.cache.spec))} if op.cache else {}
+            )
+            return replace(op, **fields)
+
+        before = tuple(graph.with_cache(change) for graph in self.before)
+        return replace(self, body=tuple(map(changed, self.body)), before=before)
 
     @property
-    def layer_inputs(self) -> list[Value]:
-        """The residual stream as it enters each layer: what is normed and projected for its attention."""
-        return [self.source_of(self.source_of(op.input)) for op in self.cached_attention]
+    def source(self) -> "Graph | None":  # TRANSITION: use `passes`
+        return self.before[0] if self.before else None
 
-    def source_of(self, value: Value) -> Value:
-        return next(inputs_of(op)[0] for op in self.body if op.output == value)
+    @property
+    def attention_groups(self) -> list[list[Attention]]:  # TRANSITION: use `cache_groups`
+        return list(self.cache_groups.values())
 
-    def with_window(self, window: int | None, sink_tokens: int) -> Self:
-        """The same window in every layer."""
-        body = (
-            op._replace(window=window, sink_tokens=sink_tokens) if isinstance(op, Attention) else op
-            for op in self.body
+    @property
+    def layer_inputs(self) -> list[Value]:  # TRANSITION: use `layers`
+        return [layer.input for layer in self.layers]
+
+    def with_window(self, window: None, sink_tokens: int) -> Self:  # TRANSITION: use `with_cache`
+        return self.with_cache(lambda spec: FullAttentionSpec())
+
+    def cut(self, start: int, stop: int) -> "Graph":
+        """Layers `start` to `stop` as a graph of their own.
+
+        It reads the residual stream from the step's features, and its first tap is the stream that it passes
+        on. The first part has the embedding and the encoder instead, and the last has the final ops.
+        """
+        first, following = self.layers[start], self.layers[stop : stop + 1]
+        begin = first.start if start else 0
+        ops = self.body[begin : following[0].start if following else None]
+        made = {op.output for op in ops}
+        passed_on = [layer.input for layer in following if layer.input != first.input]
+        opening = (Input(first.input, 0),) if start else ()
+        return Graph(
+            (*opening, *ops),
+            layers=tuple(Layer(x, index - begin + len(opening)) for x, index in self.layers[start:stop]),
+            taps=tuple(dict.fromkeys([*passed_on, *(tap for tap in self.taps if tap in made)])),
+            name=self.name,
+            before=tuple(graph.cut(start, stop) for graph in self.before),
+            encoder=None if start else self.encoder,
         )
+
+    def with_own_overlay(self) -> Self:
+        """The same graph, for an overlay that has only its `overlay_columns`."""
+        first = self.overlay_columns.start
+        body = (replace(op, start=op.start - first) if isinstance(op, Overlay) else op for op in self.body)
         return replace(self, body=tuple(body))
 
 
 @dataclass(frozen=True)
 class Program(Graph):
-    """`head` stands apart because logits are large: back ends run it over a few rows at a time.
-
-    An `encoder` makes the rows of a step's overlay: from an image, or from the input of an encoder-decoder
-    model. That input is the first part of its sequence, the source. Its rows do not run the body but
-    `source`, which stores each layer's cross-attention keys and values in the slots they hold.
-    """
+    """A whole model. `head` stands apart since logits are large: back ends run it on a few rows at a time."""
 
     head: Linear
-    encoder: Graph | None = None
-    source: Graph | None = None
 
     @property
     def ops(self) -> tuple[Op, ...]:
         return (*self.body, self.head)
 
-    @property
-    def graphs(self) -> list[Graph]:
-        return [graph for graph in (self, self.source, self.encoder) if graph]
+    def cut(self, start: int, stop: int) -> Graph:
+        """The part that has the last layer has the head too."""
+        part = super().cut(start, stop)
+        return Program(**vars(part), head=self.head) if stop == len(self.layers) else part

@@ -1,15 +1,25 @@
-"""Records a model function's calls as a Program, checking each tensor it names against the checkpoint."""
+"""Records a model function's ops as a Program, checking each tensor that it names against the checkpoint.
+
+Any op is recorded by `add`, with an output from `value` and weights from `tensor`. The ops that every family
+uses have a shorthand. Weights are named by their module's path in the checkpoint, without `.weight`.
+"""
 
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
+from fleetwing.ir.cache_spec import CacheSpec, attention_spec
 from fleetwing.ir.ops import (
     Activation,
     Attention,
+    CacheSlots,
     Embed,
-    Fold,
     HeadNorms,
     Heads,
     Input,
@@ -19,107 +29,34 @@ from fleetwing.ir.ops import (
     Norm,
     NormKind,
     Op,
-    Overlay,
     SelectRows,
     Value,
 )
-from fleetwing.ir.program import Graph, Program
+from fleetwing.ir.program import Graph, Layer, Program
 from fleetwing.sources.checkpoint import Checkpoint
-from fleetwing.sources.digest import holds_copy
 
 
 class Tracer:
-    """Layers are named by their module path in the checkpoint, without `.weight` or `.bias`."""
+    """Builds one Graph. `windows` and `sink_tokens` are the user's, and repeat over the layers."""
 
     def __init__(self, checkpoint: Checkpoint, windows: Sequence[int | None], sink_tokens: int) -> None:
         self.checkpoint = checkpoint
         self._windows = windows
         self._sink_tokens = sink_tokens
         self._ops: list[Op] = []
-        self._ids = itertools.count()
+        self._layers: list[Layer] = []
+        # Branches share these.
+        self._value_ids, self._slot_numbers = itertools.count(), itertools.count()
         self._used: set[str] = set()
 
-    def branch(self) -> "Tracer":
-        """A tracer for another graph of the same model. End it with `graph`."""
-        other = copy.copy(self)
-        other._ops = []
-        return other
+    def add(self, op: Op) -> Value:
+        """Records an op, and returns its output."""
+        self._ops.append(op)
+        return op.output
 
-    def graph(self, *outputs: Value) -> Graph:
-        return Graph(tuple(self._ops), taps=outputs)
-
-    def embed(self, layer: str, vocab_size: int, width: int, *, scale: float = 1.0) -> Value:
-        table = self.tensor(f"{layer}.weight", vocab_size, width)
-        return self._record(Embed(self._value(width), table, scale))
-
-    def inputs(self, *widths: int) -> list[Value]:
-        """The step's features, cut into parts. Call it first, as they are written before any op runs."""
-        starts = itertools.accumulate(widths, initial=0)
-        return [self._record(Input(self._value(w), start)) for w, start in zip(widths, starts, strict=False)]
-
-    def overlay(self, x: Value, *, start: int = 0, adds: bool = False) -> Value:
-        return self._record(Overlay(self._value(x.width), x, start, adds))
-
-    def join(self, left: Value, right: Value) -> Value:
-        return self._record(Join(self._value(left.width + right.width, left.fold), left, right))
-
-    def fold(self, x: Value, rows: int) -> Value:
-        return self._record(Fold(self._value(x.width * rows, x.fold * rows), x))
-
-    def norm(
-        self, x: Value, layer: str, epsilon: float, *, kind: NormKind = "rms", residual: Value | None = None
-    ) -> Value:
-        """The kind "layer" has a bias."""
-        weight = self.tensor(f"{layer}.weight", x.width)
-        bias = self.tensor(f"{layer}.bias", x.width) if kind == "layer" else None
-        return self._record(Norm(self._value(x.width, x.fold), x, weight, epsilon, kind, bias, residual))
-
-    def linear(
-        self,
-        x: Value,
-        layers: Mapping[str, int],
-        *,
-        bias: bool = False,
-        activation: Activation = "none",
-        residual: Value | None = None,
-    ) -> Value:
-        """`layers` maps each name to its output width. Their outputs are laid side by side."""
-        op = self._linear(x, layers, sum(layers.values()), bias)
-        return self._record(op._replace(activation=activation, residual=residual))
-
-    def gated_linear(
-        self, x: Value, gate: str, up: str, width: int, *, bias: bool = False, activation: Activation = "silu"
-    ) -> Value:
-        op = self._linear(x, {gate: width, up: width}, width, bias)
-        return self._record(op._replace(gated=True, activation=activation))
-
-    def head_norms(self, query: str, key: str, size: int, epsilon: float) -> HeadNorms:
-        return HeadNorms(self.tensor(f"{query}.weight", size), self.tensor(f"{key}.weight", size), epsilon)
-
-    def attention(
-        self,
-        qkv: Value,
-        heads: Heads,
-        frequencies: tuple[float, ...] = (),
-        *,
-        scale: float | None = None,
-        window: int | None = None,
-        mask: MaskKind = "causal",
-        axes: tuple[int, ...] = (),
-        norms: HeadNorms | None = None,
-        bias: str | None = None,
-    ) -> Value:
-        """`window` is the model's own. The user's takes its place only where that is narrower."""
-        earlier = self.graph().cached_attention
-        asked, sinks = self._windows[len(earlier) % len(self._windows)], 0
-        if mask == "source":
-            window, sinks = earlier[-1].window, earlier[-1].sink_tokens
-        elif mask == "causal" and asked and (window is None or asked <= window):
-            window, sinks = asked, self._sink_tokens
-        output = self._value(heads.query * heads.size)
-        scale = heads.size**-0.5 if scale is None else scale
-        op = Attention(output, qkv, heads, frequencies, window, sinks, scale, mask, axes, norms, bias)
-        return self._record(op._replace(key_bias=self._key_bias(op)))
+    def value(self, width: int, fold: int = 1) -> Value:
+        """A new value, for an op's output."""
+        return Value(next(self._value_ids), width, fold=fold)
 
     def tensor(self, name: str, *shape: int) -> str:
         """Checks a tensor, and counts it as used along with those that it is derived from."""
@@ -127,16 +64,43 @@ class Tracer:
         self._used.update(self.checkpoint.lineage(name))
         return name
 
-    def first_saved(self, *layers: str) -> str:
-        """The name that tied layers' weights were saved under, since tools differ in which they keep."""
-        return next((layer for layer in layers if f"{layer}.weight" in self.checkpoint.tensors), layers[0])
+    def derive(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        stored: list[str],
+        compute: Callable[..., NDArray[np.float32]],
+    ) -> str:
+        """Adds a tensor that is small enough to compute whole from the `stored` ones."""
+        checkpoint = self.checkpoint
 
-    def tied(self, layer: str, to: str) -> str:
-        """The layer whose weights a tied one uses. As in `transformers`, it keeps any that were saved for it
-        and differ, as they do when a fine-tune has trained them."""
-        if layer == to or f"{layer}.weight" not in self.checkpoint.tensors:
-            return to
-        return to if holds_copy(self.checkpoint, f"{layer}.weight", f"{to}.weight") else layer
+        def read(rows: slice) -> NDArray[np.float32]:
+            return np.ascontiguousarray(compute(*map(checkpoint.read, stored)).reshape(shape)[rows])
+
+        return self.tensor(checkpoint.derive(name, shape, stored, read), *shape)
+
+    def begin_layer(self, x: Value) -> None:
+        """Marks the start of a layer, which reads no earlier value but `x`."""
+        self._layers.append(Layer(x, len(self._ops)))
+
+    def kv_slots(
+        self, window: int | None = None, spec: Callable[[int | None, int], CacheSpec] = attention_spec
+    ) -> CacheSlots:
+        """A new layer of the cache. The user's window replaces the model's own only where it is narrower."""
+        number, sinks = next(self._slot_numbers), 0
+        asked = self._windows[number % len(self._windows)]
+        if asked and (window is None or asked <= window):
+            window, sinks = asked, self._sink_tokens
+        return CacheSlots(number, spec(window, sinks))
+
+    def branch(self) -> "Tracer":
+        """A tracer for another graph of the same model. End it with `graph`."""
+        other = copy.copy(self)
+        other._ops, other._layers = [], []
+        return other
+
+    def graph(self, *taps: Value, name: str = "encoder") -> Graph:
+        return Graph(tuple(self._ops), layers=tuple(self._layers), taps=taps, name=name)
 
     def finish(
         self,
@@ -147,49 +111,100 @@ class Tracer:
         tied_to: str | None,
         spare: Callable[[str], bool],
         encoder: Graph | None = None,
-        source: Graph | None = None,
+        before: tuple[Graph, ...] = (),
     ) -> Program:
         """Ends the model with its output head. `spare` tells which unused tensors are harmless."""
-        hidden = self._select_rows(x, {})
-        layer = self.tied(head, tied_to) if tied_to else head
-        logits = self._linear(hidden, {layer: vocab_size}, vocab_size, bias=False)
+        hidden = self._select_rows(x)
+        logits = self._linear(hidden, {tied_to or head: vocab_size}, vocab_size, bias=False)
         extra = sorted(name for name in self.checkpoint.tensors.keys() - self._used if not spare(name))
         if extra:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
             raise ModelError(f"The weights hold tensor {extra[0]}{more}, which config.json has no place for")
-        logits = logits._replace(output=logits.output._replace(selected=True), layers=(head,))
-        return Program(tuple(self._ops), logits, encoder, source)
+        logits = replace(logits, output=logits.output._replace(selected=True), modules=(head,))
+        return Program(tuple(self._ops), logits, layers=tuple(self._layers), before=before, encoder=encoder)
 
-    def _key_bias(self, op: Attention) -> str | None:
-        """After a norm of the keys, the bias is no longer a constant part of them."""
-        projection = next(each for each in reversed(self._ops) if each.output == op.input)
-        biases = projection.biases if isinstance(projection, Linear) else ()
-        return biases[1] if len(biases) == 3 and op.mask == "causal" and not op.norms else None
+    def _select_rows(self, x: Value) -> Value:
+        """Keeps only the sampled rows of `x`, and moves that choice up to the last op that mixes rows.
 
-    def _select_rows(self, value: Value, selected: dict[Value, Value]) -> Value:
-        """Moves the choice of rows as early as it can go: past the last attention, only they matter."""
-        if value not in selected:
-            output = selected[value] = self._value(value.width)._replace(selected=True)
-            last_attention = max(i for i, op in enumerate(self._ops) if isinstance(op, Attention))
-            op = next((op for op in self._ops[last_attention + 1 :] if op.output == value), None)
-            if isinstance(op, Norm | Linear):
-                self._ops.remove(op)
-                op = op._replace(output=output, input=self._select_rows(op.input, selected))
-                if op.residual is not None:
-                    op = op._replace(residual=self._select_rows(op.residual, selected))
-                self._record(op)
-            else:
-                self._record(SelectRows(output, value))
-        return selected[value]
+        It stays within the last layer, so that every layer's input has all its rows.
+        """
+        mixing = [index + 1 for index, op in enumerate(self._ops) if op.mixes_rows]
+        first = max([*mixing, *(layer.start for layer in self._layers)])
+        tail = {op.output: op for op in self._ops[first:]}
+        del self._ops[first:]
 
-    def _linear(self, x: Value, layers: Mapping[str, int], width: int, bias: bool) -> Linear:
-        weights = tuple(self.tensor(f"{layer}.weight", rows, x.width) for layer, rows in layers.items())
-        biases = tuple(self.tensor(f"{layer}.bias", rows) for layer, rows in layers.items() if bias)
-        return Linear(self._value(width, x.fold), x, weights, biases, layers=tuple(layers))
+        @functools.cache
+        def selected(value: Value) -> Value:
+            output = self.value(value.width)._replace(selected=True)
+            return self.add(
+                tail[value].rewired(output, selected) if value in tail else SelectRows(output, value)
+            )
 
-    def _value(self, width: int, fold: int = 1) -> Value:
-        return Value(next(self._ids), width, fold=fold)
+        return selected(x)
 
-    def _record(self, op: Op) -> Value:
-        self._ops.append(op)
-        return op.output
+    # Shorthands
+
+    def embed(self, module: str, vocab_size: int, width: int, *, scale: float = 1.0) -> Value:
+        table = self.tensor(f"{module}.weight", vocab_size, width)
+        return self.add(Embed(self.value(width), table, scale))
+
+    def inputs(self, *widths: int) -> list[Value]:
+        """The step's features, cut into parts. Call it first, as they are written before any op runs."""
+        starts = itertools.accumulate(widths, initial=0)
+        return [self.add(Input(self.value(w), start)) for w, start in zip(widths, starts, strict=False)]
+
+    def join(self, left: Value, right: Value) -> Value:
+        return self.add(Join(self.value(left.width + right.width, left.fold), left, right))
+
+    def norm(
+        self, x: Value, module: str, epsilon: float, *, kind: NormKind = "rms", residual: Value | None = None
+    ) -> Value:
+        """The kind "layer" has a bias."""
+        weight = self.tensor(f"{module}.weight", x.width)
+        bias = self.tensor(f"{module}.bias", x.width) if kind == "layer" else None
+        return self.add(Norm(self.value(x.width, x.fold), x, weight, epsilon, kind, bias, residual))
+
+    def linear(
+        self,
+        x: Value,
+        modules: Mapping[str, int],
+        *,
+        bias: bool = False,
+        activation: Activation = "none",
+        gated: bool = False,
+        residual: Value | None = None,
+    ) -> Value:
+        """`modules` maps each name to its output width. Their outputs lie side by side, unless `gated`."""
+        op = self._linear(x, modules, sum(modules.values()) // (2 if gated else 1), bias)
+        return self.add(replace(op, activation=activation, gated=gated, residual=residual))
+
+    def attention(
+        self,
+        qkv: Value,
+        heads: Heads,
+        frequencies: tuple[float, ...] = (),
+        *,
+        scale: float | None = None,
+        cache: CacheSlots | None = None,
+        mask: MaskKind = "causal",
+        axes: tuple[int, ...] = (),
+        norms: HeadNorms | None = None,
+        bias: str | None = None,
+    ) -> Value:
+        """Under a causal mask it has new `kv_slots`, unless `cache` gives some."""
+        cache = cache or (self.kv_slots() if mask == "causal" else None)
+        output, scale = self.value(heads.query * heads.size), heads.size**-0.5 if scale is None else scale
+        # After a norm of the keys, the projection's bias is not a constant part of them.
+        key_bias = self._key_bias(qkv) if mask == "causal" and not norms else None
+        return self.add(
+            Attention(output, qkv, heads, frequencies, scale, cache, mask, axes, norms, bias, key_bias)
+        )
+
+    def _key_bias(self, qkv: Value) -> str | None:
+        projection = self.graph().producer(qkv)
+        return next((t.names[1] for t in projection.tensors if t.role == "bias" and len(t.names) == 3), None)
+
+    def _linear(self, x: Value, modules: Mapping[str, int], width: int, bias: bool) -> Linear:
+        weights = tuple(self.tensor(f"{module}.weight", rows, x.width) for module, rows in modules.items())
+        biases = tuple(self.tensor(f"{module}.bias", rows) for module, rows in modules.items() if bias)
+        return Linear(self.value(width, x.fold), x, weights, biases, modules=tuple(modules))

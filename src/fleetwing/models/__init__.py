@@ -11,7 +11,6 @@ from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import gemma3, llama, qwen, t5
-from fleetwing.models import llama as mistral
 from fleetwing.models.layers.rope import trained_context
 from fleetwing.models.vision import internvl, qwen_vl, smolvlm
 from fleetwing.sources.checkpoint import AssumedCheckpoint, Checkpoint
@@ -22,6 +21,8 @@ from fleetwing.sources.quantized.layers import merge_quantized_layers
 
 
 class Family(NamedTuple):
+    """The models that one function traces."""
+
     architecture: str  # the class that `transformers` saves it from
     forward: Callable[[ModelConfig, Tracer], Program]
     defaults: Mapping[str, Any] = {}  # for the text model's keys that config.json leaves out
@@ -30,7 +31,7 @@ class Family(NamedTuple):
 # By `model_type`.
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", llama.llama),
-    "mistral": Family("MistralForCausalLM", mistral.mistral, mistral.DEFAULTS),
+    "mistral": Family("MistralForCausalLM", llama.mistral, llama.MISTRAL_DEFAULTS),
     "qwen2": Family("Qwen2ForCausalLM", qwen.qwen2, qwen.DEFAULTS),
     "qwen3": Family("Qwen3ForCausalLM", qwen.qwen3, qwen.DEFAULTS),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma3.gemma3_text, gemma3.DEFAULTS),
@@ -47,6 +48,8 @@ FAMILIES = {
 
 @dataclass(frozen=True)
 class Model:
+    """A traced model: its Program, and the checkpoint that holds the tensors it names."""
+
     program: Program
     checkpoint: Checkpoint
     vocab_size: int

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.ops import Embed
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
-from fleetwing.models.layers.decoder import Block
-from fleetwing.models.llama import llama_style
+from fleetwing.models.layers import Normalization
+from fleetwing.models.layers.attention import SelfAttention
+from fleetwing.models.layers.mlp import MLP
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.json_files import read_json
@@ -29,9 +29,10 @@ _SPARE = ("d2t", "t2d", "verifier_norm.weight", "verifier_lm_head.weight")  # Th
 
 @dataclass(frozen=True)
 class EagleHead:
-    """A row's features are the base model's taps, then the head's own hidden state; one of the two is zero.
+    """An EAGLE3 head, with the base model that it drafts for.
 
-    Its Program's tap is that hidden state.
+    A row's features are the base model's taps, then the head's own hidden state; one of the two is zero.
+    The head's Program has that hidden state as its tap.
     """
 
     model: Model
@@ -48,8 +49,9 @@ def default_layers(count: int) -> list[int]:
 
 
 def with_taps(base: Model, layers: list[int]) -> Model:
-    inputs = base.program.layer_inputs
-    return replace(base, program=replace(base.program, taps=tuple(inputs[layer] for layer in layers)))
+    """The same model, with the inputs of these layers as its taps."""
+    taps = tuple(base.program.layers[index].input for index in layers)
+    return replace(base, program=replace(base.program, taps=taps))
 
 
 def layer_settings(layers: list[int]) -> dict[str, Any]:
@@ -69,9 +71,9 @@ def load_eagle(folder: Path, base: Model) -> EagleHead:
         config = config.with_defaults({"norm_before_residual": True})
     if layer.count("vocab_size") != base.vocab_size:
         layer.refuse("vocab_size", f"the base model has {base.vocab_size} tokens")
-    base = with_taps(base, _tapped_layers(config, len(base.program.layer_inputs)))
+    base = with_taps(base, _tapped_layers(config, len(base.program.layers)))
     if _TABLE not in checkpoint.tensors:
-        table = next(op.table for op in base.program.body if isinstance(op, Embed))
+        table = base.program.tensors("table")[0].names[0]
         checkpoint.borrow(_TABLE, base.checkpoint, table)
     taps = [tap.width for tap in base.program.taps]
     if (expected := checkpoint.tensors["fc.weight"].shape[-1]) != sum(taps):
@@ -89,32 +91,34 @@ def _trace(config: ModelConfig, layer: ModelConfig, model: Tracer, taps: list[in
 
     width, vocab_size = layer.count("hidden_size"), layer.count("vocab_size")
     name = "layers.0" if "layers.0.hidden_norm.weight" in model.checkpoint.tensors else "midlayer"
-    slides = "sliding_attention" in layer.names("layer_types")
-    style = replace(
-        llama_style(layer),
-        head_norms=f"{name}.self_attn.q_norm.weight" in model.checkpoint.tensors,
-        window=layer.count("sliding_window") if slides else None,
-    )
-    block = Block(layer, model, style)
+    window = layer.count("sliding_window") if "sliding_attention" in layer.names("layer_types") else None
+    norm, bias = Normalization.from_config(layer, model), layer.flag("attention_bias", False)
+    head_norm = norm if f"{name}.self_attn.q_norm.weight" in model.checkpoint.tensors else None
+    attention = SelfAttention(layer, model, qkv_bias=bias, output_bias=bias, head_norm=head_norm)
+    mlp = MLP.from_config(layer, model, bias=layer.flag("mlp_bias", False))
     if has("fc_norm"):
         *parts, hidden = model.inputs(*taps, width)
-        x = reduce(model.join, [block.norm(part, f"fc_norm.{index}") for index, part in enumerate(parts)])
+        x = reduce(model.join, [norm(f"fc_norm.{index}", part) for index, part in enumerate(parts)])
     else:
         x, hidden = model.inputs(sum(taps), width)
-        x = block.norm(x, "input_norm") if has("norm_before_fc") else x
+        x = norm("input_norm", x) if has("norm_before_fc") else x
     x = model.linear(x, {"fc": width}, residual=hidden)
-    token = block.norm(model.embed("embed_tokens", vocab_size, width), f"{name}.input_layernorm")
-    normed = block.norm(x, f"{name}.hidden_norm")
-    x = block(name, normed if has("norm_before_residual") else x, model.join(token, normed), slides=slides)
+
+    model.begin_layer(x)
+    token = norm(f"{name}.input_layernorm", model.embed("embed_tokens", vocab_size, width))
+    normed = norm(f"{name}.hidden_norm", x)
+    residual = normed if has("norm_before_residual") else x
+    x = attention(f"{name}.self_attn", model.join(token, normed), residual, window)
+    x = mlp(f"{name}.mlp", norm(f"{name}.post_attention_layernorm", x), residual=x)
     program = model.finish(
-        block.norm(x, "norm"),
+        norm("norm", x),
         "lm_head",
         config.count("draft_vocab_size", vocab_size),
         tied_to=None,
         spare=lambda name: name in _SPARE or name.endswith("rotary_emb.inv_freq"),
     )
     output = program.head.input
-    return replace(program, taps=(output if has("norm_output") else program.source_of(output),))
+    return replace(program, taps=(output if has("norm_output") else program.producer(output).inputs[0],))
 
 
 def _scope_of(key: str, config: ModelConfig) -> ModelConfig:

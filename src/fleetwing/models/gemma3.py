@@ -1,8 +1,14 @@
 """Gemma 3, alone or as the text model of a checkpoint with a vision tower, which is left unread."""
 
+from functools import partial
+
+from fleetwing.ir.ops import Value
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models.layers.decoder import ACTIVATIONS, ALONE, Host, Style, decoder, sliding_layers
+from fleetwing.models.layers import Normalization
+from fleetwing.models.layers.attention import SelfAttention, sliding_layers
+from fleetwing.models.layers.decoder import ALONE, Host, decoder
+from fleetwing.models.layers.mlp import MLP, read_activation
 from fleetwing.models.layers.rope import rope_settings
 from fleetwing.sources.config import ModelConfig
 
@@ -30,20 +36,24 @@ def gemma3_text(config: ModelConfig, model: Tracer, host: Host = ALONE) -> Progr
     if text.flag("use_bidirectional_attention", False):
         text.refuse("use_bidirectional_attention", "that is an embedding model, which writes no text")
     bias, period = text.flag("attention_bias", False), text.count("sliding_window_pattern", 6)
-    style = Style(
-        qkv_bias=bias,
-        output_bias=bias,
-        head_norms=True,
-        output_norms=True,
-        norm_offset=1.0,
-        activation=ACTIVATIONS[text.choice("hidden_activation", ACTIVATIONS, "gelu_pytorch_tanh")],
-        embedding_scale=text.count("hidden_size") ** 0.5,
-        score_scale=text.number("query_pre_attn_scalar", 256) ** -0.5,
-        window=text.count("sliding_window"),
-        slides=sliding_layers(text, lambda layer: (layer + 1) % period != 0),
-        ropes=_ropes(text),
+    scale, window = text.number("query_pre_attn_scalar", 256) ** -0.5, text.count("sliding_window")
+    slides = sliding_layers(text, lambda index: (index + 1) % period != 0)
+    norm = Normalization.from_config(text, model, offset=1.0)
+    full, sliding = (
+        SelfAttention(text, model, qkv_bias=bias, output_bias=bias, head_norm=norm, scale=scale, rope=rope)
+        for rope in _ropes(text)
     )
-    return decoder(text, model, style, host)
+    mlp = MLP.from_config(text, model, read_activation(text, "gelu_pytorch_tanh", "hidden_activation"))
+
+    def layer(index: int, path: str, x: Value) -> Value:
+        """Each block's output is normed too, before it is added."""
+        attention = partial(sliding, window=window) if slides(index) else full
+        h = attention(f"{path}.self_attn", norm(f"{path}.input_layernorm", x))
+        x = norm(f"{path}.post_attention_layernorm", h, residual=x)
+        h = mlp(f"{path}.mlp", norm(f"{path}.pre_feedforward_layernorm", x))
+        return norm(f"{path}.post_feedforward_layernorm", h, residual=x)
+
+    return decoder(text, model, layer, norm, host, embedding_scale=text.count("hidden_size") ** 0.5)
 
 
 def gemma3(config: ModelConfig, model: Tracer) -> Program:
@@ -58,7 +68,7 @@ def gemma3(config: ModelConfig, model: Tracer) -> Program:
 
 
 def _ropes(config: ModelConfig) -> tuple[ModelConfig, ModelConfig]:
-    """The older rope_scaling is for the full layers alone."""
+    """The settings of the full layers and of the sliding ones. The older rope_scaling is for the first."""
     sliding = config.section("rope_parameters").section("sliding_attention")
     return (
         rope_settings(config).with_defaults({"rope_theta": config.number("rope_theta", 1e6)}),

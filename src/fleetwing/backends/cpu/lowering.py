@@ -35,7 +35,6 @@ from fleetwing.ir.ops import (
     Overlay,
     SelectRows,
     Value,
-    inputs_of,
 )
 from fleetwing.ir.program import Graph, Program
 from fleetwing.system import reserve_memory
@@ -167,12 +166,12 @@ class LoweredProgram:
 def _allocate(graph: Graph, max_rows: int, keep_values: bool) -> tuple[dict[Value, NDArray[np.float32]], int]:
     """An array for each value, and their total size. An op may write over an input that it reads last."""
     head = graph.head if isinstance(graph, Program) else None
-    last_reader = {value: op for op in graph.ops for value in inputs_of(op)}
+    last_reader = {value: op for op in graph.ops for value in op.inputs}
     shapes: list[tuple[int, int]] = []
     places: dict[Value, int] = {}
     free: defaultdict[Value, list[int]] = defaultdict(list)  # by all but the id
     for op in graph.ops:
-        for value in dict.fromkeys(inputs_of(op)):
+        for value in dict.fromkeys(op.inputs):
             is_kept = keep_values or op is head or value in graph.taps
             if last_reader[value] is op and not is_kept:
                 free[value._replace(id=0)].append(places[value])

@@ -28,7 +28,6 @@ from fleetwing.ir.ops import (
     Overlay,
     SelectRows,
     Value,
-    inputs_of,
 )
 from fleetwing.ir.program import Graph, Program
 
@@ -142,7 +141,7 @@ def _allocate(
     )
     last_reader: dict[Value, int] = {}
     for index, op in enumerate(graph.ops):
-        for place, value in enumerate(inputs_of(op)):
+        for place, value in enumerate(op.inputs):
             is_operand = isinstance(op, Linear) and not place
             operand = shared.weights.matrices[op.weights].operand if isinstance(op, Linear) else None
             wanted[value].add(operand if operand and is_operand else torch.float32)
@@ -156,7 +155,7 @@ def _allocate(
         spare = free[*size, dtype]
         buffers[op.output] = spare.pop() if spare else shared.device.empty(*size, dtype=dtype)
         # Only now, since a kernel's programs would otherwise write over what others have yet to read.
-        for value in set(inputs_of(op)):
+        for value in set(op.inputs):
             if last_reader[value] == index and value not in graph.taps:
                 free[*buffers[value].shape, buffers[value].dtype].append(buffers[value])
     return buffers

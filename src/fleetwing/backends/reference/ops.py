@@ -1,14 +1,32 @@
-"""What norms and activations mean."""
+"""What each op means, in plain NumPy. The other back ends are tested against this."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.step import BLOCK_TOKENS
-from fleetwing.ir.ops import Activation, Attention, NormKind
+from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step
+from fleetwing.ir.ops import (
+    Activation,
+    Attention,
+    CacheSlots,
+    Embed,
+    Fold,
+    Input,
+    Join,
+    Linear,
+    Norm,
+    NormKind,
+    Op,
+    Overlay,
+    SelectRows,
+    Value,
+)
+from fleetwing.ir.program import Graph
+from fleetwing.sources.adapters import Adapter
 
 Floats = NDArray[np.float32]
 
@@ -29,7 +47,64 @@ ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
 }
 
 
-def normalize(x: Floats, epsilon: float, kind: NormKind = "rms") -> Floats:
+@dataclass
+class GraphRun:
+    """One step through one graph: all that its ops read, and the values that they give."""
+
+    step: Step
+    tensor: Callable[[str], Floats]
+    adapters: Mapping[int, Adapter]  # by slot
+    cache: Mapping[CacheSlots, tuple[int, NDArray[np.float16]]]  # the group, and its [block, slot, channel]
+    segments: Sequence[int] = ()
+    values: dict[Value, Floats] = field(default_factory=dict)
+
+    def compute(self, graph: Graph) -> dict[Value, Floats]:
+        for op in graph.ops:
+            self.values[op.output] = LOWERINGS[type(op)](op, self)
+        return self.values
+
+    @property
+    def sampled_rows(self) -> list[int]:
+        return [request.row for request in self.step.samples]
+
+
+def _embed(op: Embed, run: GraphRun) -> Floats:
+    return run.tensor(op.table)[run.step.token_ids] * np.float32(op.scale)
+
+
+def _input(op: Input, run: GraphRun) -> Floats:
+    assert run.step.features is not None
+    return run.step.features[:, op.start : op.start + op.output.width]
+
+
+def _overlay(op: Overlay, run: GraphRun) -> Floats:
+    x = run.values[op.input].copy()
+    if run.step.overlay:
+        rows, given = run.step.overlay
+        x[rows] = given[:, op.start : op.start + op.output.width] + (x[rows] if op.adds else 0)
+    return x
+
+
+def _join(op: Join, run: GraphRun) -> Floats:
+    return np.concatenate([run.values[op.left], run.values[op.right]], axis=1)
+
+
+def _fold(op: Fold, run: GraphRun) -> Floats:
+    x, count = run.values[op.input], op.output.fold // op.input.fold
+    return x[: len(x) // count * count].reshape(-1, op.output.width)
+
+
+def _select_rows(op: SelectRows, run: GraphRun) -> Floats:
+    return run.values[op.input][run.sampled_rows]
+
+
+def _norm(op: Norm, run: GraphRun) -> Floats:
+    y = _normalize(run.values[op.input], op.epsilon, op.kind) * run.tensor(op.weight)
+    y = y + run.tensor(op.bias) if op.bias else y
+    return y if op.residual is None else y + run.values[op.residual]
+
+
+def _normalize(x: Floats, epsilon: float, kind: NormKind = "rms") -> Floats:
     if kind == "scale":
         return x
     if kind == "layer":
@@ -37,60 +112,76 @@ def normalize(x: Floats, epsilon: float, kind: NormKind = "rms") -> Floats:
     return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon))
 
 
-# MERGED: What an Attention op means, for the rows of one sequence.
+def _linear(op: Linear, run: GraphRun) -> Floats:
+    step, x = run.step, run.values[op.input]
+    parts = [x @ run.tensor(name).T for name in op.weights]
+    slots = np.repeat(step.adapters or [NO_ADAPTER] * len(step.context_lengths), np.diff(step.query_offsets))
+    slots = slots[run.sampled_rows] if op.output.selected else slots[: len(x)]
+    for slot, adapter in run.adapters.items():
+        for module, part in zip(op.modules, parts, strict=False):
+            if factors := adapter.layers.get(module):
+                part[slots == slot] += x[slots == slot] @ factors.down.T @ factors.up.T
+    y = np.concatenate(parts, axis=1)
+    if op.biases:
+        y += np.concatenate([run.tensor(name) for name in op.biases])
+    activate = ACTIVATIONS[op.activation]
+    y = activate(y[:, : op.output.width]) * y[:, op.output.width :] if op.gated else activate(y)
+    return y if op.residual is None else y + run.values[op.residual]
 
 
-class SequenceContext(NamedTuple):
-    length: int
-    table: Sequence[int]
-    tree: list[int]
-    shifts: NDArray[np.int32]  # for the rows
-    source_length: int
-    segments: Sequence[int]
+def _attention(op: Attention, run: GraphRun) -> Floats:
+    if op.cache:
+        group, pool = run.cache[op.cache]
+    else:  # An encoder's keys and values are rounded like any others, and then dropped.
+        group, blocks = 0, len(run.step.block_tables[0][0])
+        pool = np.zeros((blocks, BLOCK_TOKENS, 2 * op.heads.kv * op.heads.size), np.float16)
+    tables = run.step.block_tables[group]
+    return np.concatenate([_attend(op, run, index, pool, table) for index, table in enumerate(tables)])
 
 
-def attend(
-    op: Attention,
-    qkv: Floats,
-    context: SequenceContext,
-    pool: NDArray[np.float16],
-    tensor: Callable[[str], Floats],
+def _attend(
+    op: Attention, run: GraphRun, sequence: int, pool: NDArray[np.float16], table: list[int]
 ) -> Floats:
-    """`pool` is the layer's own part of the cache: [block, slot, channel]."""
-    heads, everything = op.heads, np.arange(context.length)
-    blocks, slots = np.array(context.table)[everything // BLOCK_TOKENS], everything % BLOCK_TOKENS
+    """The output for one sequence's rows."""
+    step, own_rows = run.step, slice(*run.step.query_offsets[sequence : sequence + 2])
+    qkv, length = run.values[op.input][own_rows], step.context_lengths[sequence]
+    tree = step.trees[sequence] if step.trees else []
+    shifts = np.zeros((len(qkv), 3), np.int32) if step.shifts is None else step.shifts[own_rows]
+    source = step.source_lengths[sequence] if step.source_lengths else 0
+    heads, everything = op.heads, np.arange(length)
+    blocks, slots = np.array(table)[everything // BLOCK_TOKENS], everything % BLOCK_TOKENS
     rows = everything[-len(qkv) :]
-    all_positions, on_path = _unfold(context.tree, context.length, rows)
+    all_positions, on_path = _unfold(tree, length, rows)
     positions = all_positions[rows]
     q, k, v = np.split(qkv.reshape(len(qkv), -1, heads.size), [heads.query, heads.query + heads.kv], axis=1)
     if op.norms:
-        q = normalize(q, op.norms.epsilon) * tensor(op.norms.query)
-        k = normalize(k, op.norms.epsilon) * tensor(op.norms.key)
-    if op.mask != "source":
-        new = np.concatenate([_rotate(op, k, positions[:, None] + context.shifts), v], axis=1)
+        q = _normalize(q, op.norms.epsilon) * run.tensor(op.norms.query)
+        k = _normalize(k, op.norms.epsilon) * run.tensor(op.norms.key)
+    if op.stores:
+        new = np.concatenate([_rotate(op, k, positions[:, None] + shifts), v], axis=1)
         pool[blocks[rows], slots[rows]] = new.reshape(len(qkv), -1)
     if not heads.query:
         return qkv[:, :0]
 
-    cached = pool[blocks, slots].astype(np.float32).reshape(context.length, 2, heads.kv, heads.size)
+    cached = pool[blocks, slots].astype(np.float32).reshape(length, 2, heads.kv, heads.size)
     keys, values = cached.repeat(heads.query // heads.kv, axis=2).transpose(1, 2, 0, 3)
-    window = op.window or context.length
+    window = op.window or length
     age = positions[:, None] - all_positions
-    is_sink = all_positions < context.source_length + op.sink_tokens
+    is_sink = all_positions < source + op.sink_tokens
 
     def scores_at(query_positions: NDArray[np.int64]) -> Floats:
-        queries = _rotate(op, q, query_positions[:, None] + context.shifts).transpose(1, 0, 2)
+        queries = _rotate(op, q, query_positions[:, None] + shifts).transpose(1, 0, 2)
         scores = np.asarray(queries @ keys.transpose(0, 2, 1) * op.scale, np.float32)
         if op.bias:
-            radius, offsets = tensor(op.bias).shape[1] // 2, all_positions - query_positions[:, None]
-            scores += tensor(op.bias)[:, np.clip(offsets, -radius, radius) + radius]
+            radius, offsets = run.tensor(op.bias).shape[1] // 2, all_positions - query_positions[:, None]
+            scores += run.tensor(op.bias)[:, np.clip(offsets, -radius, radius) + radius]
         return scores
 
     # Sinks are scored as if the window had never moved, so no distance exceeds those seen in training.
-    unmoved = np.minimum(positions, context.source_length + window - 1)
+    unmoved = np.minimum(positions, source + window - 1)
     scores = np.where(is_sink, scores_at(unmoved), scores_at(positions))
-    in_source = everything < context.source_length
-    segment = np.searchsorted(context.segments, everything, side="right")
+    in_source = everything < source
+    segment = np.searchsorted(run.segments, everything, side="right")
     seen = {
         "causal": on_path & ~in_source & (is_sink | (age < window - op.sink_tokens)),
         "source": np.broadcast_to(in_source, age.shape),
@@ -126,3 +217,16 @@ def _rotate(op: Attention, x: Floats, positions: NDArray[np.int64]) -> Floats:
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
     first, second = np.split(x, 2, axis=2)
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
+
+
+LOWERINGS: dict[type[Op], Callable[[Any, GraphRun], Floats]] = {
+    Embed: _embed,
+    Input: _input,
+    Overlay: _overlay,
+    Join: _join,
+    Fold: _fold,
+    SelectRows: _select_rows,
+    Norm: _norm,
+    Linear: _linear,
+    Attention: _attention,
+}

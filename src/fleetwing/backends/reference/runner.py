@@ -2,12 +2,11 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.reference.ops import ACTIVATIONS, Floats, SequenceContext, attend, normalize
+from fleetwing.backends.reference.ops import LOWERINGS, Floats, GraphRun
 from fleetwing.backends.reference.sampling import sample
 from fleetwing.backends.step import (
     BLOCK_TOKENS,
@@ -15,12 +14,14 @@ from fleetwing.backends.step import (
     FinishedStep,
     KVGroup,
     Step,
-    borrowed_slots,
     encoder_step,
     in_order,
     split_sources,
 )
-from fleetwing.ir.ops import Attention, Embed, Fold, Input, Join, Linear, Norm, Op, Overlay, SelectRows, Value
+from fleetwing.ir.ops import (
+    CacheSlots,
+    Value,
+)
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
@@ -35,24 +36,23 @@ class ReferenceRunner:
     device_memory = None
 
     def __init__(self, model: Model, vocab_map: Sequence[int] | None = None) -> None:
+        model.program.require_ops(LOWERINGS, "reference")
         self._vocab_map = vocab_map
         self._adapters: list[Adapter | None] = []
         self._program = program = model.program
         self._tensor = functools.cache(model.checkpoint.read)
         self._pools: list[NDArray[np.float16]] = []
         self._values: dict[Value, Floats] = {}
-        self._places: dict[Value, tuple[int, slice]] = {}
+        self._places: dict[CacheSlots, tuple[int, slice]] = {}
         groups = []
-        for group, layers in enumerate(program.attention_groups):
+        for group, layers in enumerate(program.cache_groups.values()):
             channels = 0
             for op in layers:
                 width = 2 * op.heads.kv * op.heads.size
-                self._places[op.output] = (group, slice(channels, channels + width))
+                assert op.cache
+                self._places[op.cache] = (group, slice(channels, channels + width))
                 channels += width
             groups.append(KVGroup(op.window, op.sink_tokens, len(layers), BLOCK_TOKENS * channels * 2))
-        self._places |= {
-            op: self._places[owner] for op, owner in borrowed_slots(program, program.source).items()
-        }
         self.kv_groups: Sequence[KVGroup] = groups
         self.weight_bytes = sum(4 * int(np.prod(info.shape)) for info in model.checkpoint.tensors.values())
         self.scratch_bytes = 0
@@ -118,74 +118,7 @@ class ReferenceRunner:
         self._tensor.cache_clear()
 
     def _run(self, graph: Graph, step: Step, segments: Sequence[int] = ()) -> None:
-        for op in graph.ops:
-            self._values[op.output] = self._compute(op, step, segments)
-
-    def _compute(self, op: Op, step: Step, segments: Sequence[int]) -> Floats:
-        values = self._values
-        match op:
-            case Embed():
-                return self._tensor(op.table)[step.token_ids] * np.float32(op.scale)
-            case Input():
-                assert step.features is not None
-                return step.features[:, op.start : op.start + op.output.width]
-            case Overlay():
-                x = values[op.input].copy()
-                if step.overlay:
-                    rows, given = step.overlay
-                    x[rows] = given[:, op.start : op.start + op.output.width] + (x[rows] if op.adds else 0)
-                return x
-            case Join():
-                return np.concatenate([values[op.left], values[op.right]], axis=1)
-            case Fold():
-                x, run = values[op.input], op.output.fold // op.input.fold
-                return x[: len(x) // run * run].reshape(-1, op.output.width)
-            case SelectRows():
-                return values[op.input][[request.row for request in step.samples]]
-            case Norm():
-                y = normalize(values[op.input], op.epsilon, op.kind) * self._tensor(op.weight)
-                y = y + self._tensor(op.bias) if op.bias else y
-                return y if op.residual is None else y + values[op.residual]
-            case Linear():
-                x = values[op.input]
-                parts = [x @ self._tensor(name).T for name in op.weights]
-                self._adapt(op, x, parts, step)
-                y = np.concatenate(parts, axis=1)
-                if op.biases:
-                    y += np.concatenate([self._tensor(name) for name in op.biases])
-                activate = ACTIVATIONS[op.activation]
-                y = activate(y[:, : op.output.width]) * y[:, op.output.width :] if op.gated else activate(y)
-                return y if op.residual is None else y + values[op.residual]
-            case Attention():
-                return self._attend(op, step, segments)
-
-    def _adapt(self, op: Linear, x: Floats, outputs: list[Floats], step: Step) -> None:
-        slots = np.repeat(
-            step.adapters or [NO_ADAPTER] * len(step.context_lengths), np.diff(step.query_offsets)
-        )
-        slots = slots[[request.row for request in step.samples]] if op.output.selected else slots[: len(x)]
-        for slot, adapter in enumerate(self._adapters):
-            for layer, output in zip(op.layers, outputs, strict=False):
-                if adapter and (factors := adapter.layers.get(layer)):
-                    output[slots == slot] += x[slots == slot] @ factors.down.T @ factors.up.T
-
-    def _attend(self, op: Attention, step: Step, segments: Sequence[int]) -> Floats:
-        if op.output in self._places:
-            group, channels = self._places[op.output]
-            pool, tables = self._pools[group][:, :, channels], step.block_tables[group]
-        else:  # An encoder's keys and values are rounded like any others, and then dropped.
-            tables = step.block_tables[0]
-            pool = np.zeros((len(tables[0]), BLOCK_TOKENS, 2 * op.heads.kv * op.heads.size), np.float16)
-        shifts = np.zeros((len(step.token_ids), 3), np.int32) if step.shifts is None else step.shifts
-        outputs = []
-        for index, (start, end) in enumerate(pairwise(step.query_offsets)):
-            context = SequenceContext(
-                step.context_lengths[index],
-                tables[index],
-                step.trees[index] if step.trees else [],
-                shifts[start:end],
-                step.source_lengths[index] if step.source_lengths else 0,
-                segments,
-            )
-            outputs.append(attend(op, self._values[op.input][start:end], context, pool, self._tensor))
-        return np.concatenate(outputs)
+        pools, places = self._pools, self._places.items()
+        cache = {slots: (group, pools[group][:, :, channels]) for slots, (group, channels) in places if pools}
+        adapters = {slot: adapter for slot, adapter in enumerate(self._adapters) if adapter}
+        self._values |= GraphRun(step, self._tensor, adapters, cache, segments).compute(graph)

@@ -1,44 +1,15 @@
-"""The decoder that Llama and its relatives share. A family says how it differs, and a host where it lies."""
+"""What lies around a decoder's layers: the embedding, the final norm and the head, which may be tied."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from fleetwing.ir.ops import Activation, Heads, Value
+from fleetwing.ir.ops import Overlay, Value
 from fleetwing.ir.program import Graph, Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models.layers.rope import ThreeAxes, read_rope, rope_axes, trained_context
+from fleetwing.models.layers import Normalization
+from fleetwing.models.layers.rope import ThreeAxes
 from fleetwing.sources.config import ModelConfig
-
-# By the names in config.json.
-ACTIVATIONS: dict[str, Activation] = {
-    "silu": "silu",
-    "swish": "silu",
-    "gelu": "gelu",
-    "gelu_new": "gelu_tanh",
-    "gelu_pytorch_tanh": "gelu_tanh",
-    "quick_gelu": "quick_gelu",
-    "relu": "relu",
-}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Style:
-    """How a family's layers differ from the plainest Llama's."""
-
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    head_norms: bool = False  # q_norm and k_norm
-    output_norms: bool = False  # Attention and the MLP are each normed again before they are added.
-    norm_offset: float = 0.0  # added to every norm's stored weights
-    activation: Activation | None = None  # by default, that of hidden_act
-    embedding_scale: float = 1.0
-    score_scale: float | None = None  # by default, one over the root of a head's size
-    window: int | None = None
-    slides: Callable[[int], bool] = lambda layer: True  # whether a layer has the window
-    ropes: tuple[ModelConfig, ModelConfig] | None = (
-        None  # for full layers and for sliding ones, if they differ
-    )
+from fleetwing.sources.digest import holds_copy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,8 +18,8 @@ class Host:
 
     prefix: str = "model"
     head: str = "lm_head"
-    encoder: Graph | None = None  # The first part of its output replaces the embeddings of its tokens.
-    added_layers: int = 0  # Its further parts are added after each of this many first layers.
+    # Its first tap replaces the embeddings of its tokens. Any further ones are added after the first layers.
+    encoder: Graph | None = None
     axes: ThreeAxes | None = None
     spare: Callable[[str], bool] = lambda tensor: False
 
@@ -56,128 +27,57 @@ class Host:
 ALONE = Host()
 
 
-class Block:
-    """Attention and a gated MLP, each added to the residual stream."""
+def decoder(
+    config: ModelConfig,
+    model: Tracer,
+    layer: Callable[[int, str, Value], Value],
+    norm: Normalization,
+    host: Host = ALONE,
+    *,
+    embedding_scale: float = 1.0,
+) -> Program:
+    """Traces a whole text model. `layer` takes a layer's index, its path and the residual stream.
 
-    def __init__(
-        self, config: ModelConfig, model: Tracer, style: Style, axes: ThreeAxes | None = None
-    ) -> None:
-        self._model, self._style = model, style
-        self._epsilon = config.number("rms_norm_eps", 1e-6)
-        self._heads = heads = attention_heads(config)
-        self._ropes = [read_rope(config, heads.size, settings) for settings in style.ropes or (None, None)]
-        self._axes = rope_axes(config, heads.size, axes) if axes else ()
-        self._inner = config.count("intermediate_size")
-        self._activation = style.activation or ACTIVATIONS[config.choice("hidden_act", ACTIVATIONS, "silu")]
-        # A window that holds the whole context never moves, and the cache has less to do without it.
-        self._window = style.window if style.window and style.window < trained_context(config) else None
-
-    def __call__(self, layer: str, x: Value, normed: Value, *, slides: bool = False) -> Value:
-        style, mlp = self._style, f"{layer}.mlp"
-        after_attention = f"{layer}.post_attention_layernorm"
-        h = self._attention(f"{layer}.self_attn", normed, slides)
-        x = self._add(x, h, f"{layer}.self_attn.o_proj", style.output_bias, after_attention)
-
-        h = self.norm(x, f"{layer}.pre_feedforward_layernorm" if style.output_norms else after_attention)
-        h = self._model.gated_linear(
-            h,
-            f"{mlp}.gate_proj",
-            f"{mlp}.up_proj",
-            self._inner,
-            bias=style.mlp_bias,
-            activation=self._activation,
-        )
-        return self._add(x, h, f"{mlp}.down_proj", style.mlp_bias, f"{layer}.post_feedforward_layernorm")
-
-    def norm(self, x: Value, layer: str, residual: Value | None = None) -> Value:
-        return self._model.norm(x, self._offset(layer, x.width), self._epsilon, residual=residual)
-
-    def _attention(self, layer: str, x: Value, slides: bool) -> Value:
-        model, heads, style, rope = self._model, self._heads, self._style, self._ropes[slides]
-        counts = {"q": heads.query, "k": heads.kv, "v": heads.kv}
-        widths = {f"{layer}.{name}_proj": count * heads.size for name, count in counts.items()}
-        qkv, norms = model.linear(x, widths, bias=style.qkv_bias), None
-        if style.head_norms:
-            query, key = (self._offset(f"{layer}.{name}_norm", heads.size) for name in "qk")
-            norms = model.head_norms(query, key, heads.size, self._epsilon)
-        return model.attention(
-            qkv,
-            heads,
-            rope.frequencies,
-            scale=rope.gain * (style.score_scale or heads.size**-0.5),
-            window=self._window if slides else None,
-            axes=self._axes,
-            norms=norms,
-        )
-
-    def _add(self, x: Value, h: Value, projection: str, bias: bool, output_norm: str) -> Value:
-        if self._style.output_norms:
-            return self.norm(self._model.linear(h, {projection: x.width}, bias=bias), output_norm, residual=x)
-        return self._model.linear(h, {projection: x.width}, bias=bias, residual=x)
-
-    def _offset(self, norm: str, width: int) -> str:
-        offset = self._style.norm_offset
-        return adjusted_norm(self._model, norm, width, offset=offset) if offset else norm
-
-
-def decoder(config: ModelConfig, model: Tracer, style: Style, host: Host = ALONE) -> Program:
-    """`config` is the text model's own, from `ModelConfig.text`."""
+    `config` is the text model's own, from `ModelConfig.text`.
+    """
     if not config.flag("is_causal", True):
         config.refuse("is_causal", "that is an embedding model, which writes no text")
     width, vocab_size = config.count("hidden_size"), config.count("vocab_size")
-    block, table = Block(config, model, style, host.axes), f"{host.prefix}.embed_tokens"
+    table = f"{host.prefix}.embed_tokens"
     if is_tied := _is_tied(config):
-        table = model.first_saved(table, host.head)
-    x = model.embed(table, vocab_size, width, scale=style.embedding_scale)
-    if host.encoder:
-        x = model.overlay(x)
+        table = first_saved(model, table, host.head)
+    overlays = len(host.encoder.taps) if host.encoder else 0
+
+    def overlaid(x: Value, tap: int) -> Value:
+        return model.add(Overlay(model.value(width), x, tap * width, adds=tap > 0)) if tap < overlays else x
+
+    x = overlaid(model.embed(table, vocab_size, width, scale=embedding_scale), 0)
     for index in range(config.count("num_hidden_layers")):
-        layer = f"{host.prefix}.layers.{index}"
-        x = block(layer, x, block.norm(x, f"{layer}.input_layernorm"), slides=style.slides(index))
-        if index < host.added_layers:
-            x = model.overlay(x, start=(index + 1) * width, adds=True)
+        model.begin_layer(x)
+        x = overlaid(layer(index, f"{host.prefix}.layers.{index}", x), index + 1)
 
     def spare(tensor: str) -> bool:
         """Some tools save a tied head a second time, and old ones saved the rotary table."""
         return tensor == f"{host.head}.weight" or tensor.endswith("rotary_emb.inv_freq") or host.spare(tensor)
 
-    x = block.norm(x, f"{host.prefix}.norm")
-    tied_to = table if is_tied else None
+    x = norm(f"{host.prefix}.norm", x)
+    tied_to = tied(model, host.head, table) if is_tied else None
     return model.finish(x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder)
 
 
-def attention_heads(config: ModelConfig) -> Heads:
-    query = config.count("num_attention_heads")
-    kv = config.count("num_key_value_heads", query)
-    size = config.count("head_dim", config.count("hidden_size") // query)
-    if query % kv:
-        config.refuse("num_key_value_heads", f"it must divide num_attention_heads ({query})")
-    if size % 2:
-        config.refuse("head_dim" if "head_dim" in config else "hidden_size", "heads must have an even size")
-    return Heads(query, kv, size)
+def first_saved(model: Tracer, *modules: str) -> str:
+    """The name that tied modules' weights were saved under, since tools differ in which they keep."""
+    return next((module for module in modules if f"{module}.weight" in model.checkpoint.tensors), modules[0])
 
 
-def sliding_layers(config: ModelConfig, otherwise: Callable[[int], bool]) -> Callable[[int], bool]:
-    """Newer configs list each layer's kind. Older ones leave it to a rule of the family."""
-    if "layer_types" not in config:
-        return otherwise
-    kinds: Sequence[str] = config.names("layer_types")
-    layers = config.count("num_hidden_layers")
-    if len(kinds) != layers or not set(kinds) <= {"full_attention", "sliding_attention"}:
-        config.refuse("layer_types", f"it must say full_attention or sliding_attention for {layers} layers")
-    return lambda layer: kinds[layer] == "sliding_attention"
+def tied(model: Tracer, module: str, to: str) -> str:
+    """The module whose weights a tied one uses.
 
-
-def adjusted_norm(model: Tracer, norm: str, width: int, *, offset: float = 0, scale: float = 1) -> str:
-    """The name of a norm whose weights are those stored, plus `offset`, times `scale`."""
-    checkpoint, stored = model.checkpoint, model.tensor(f"{norm}.weight", width)
-    checkpoint.derive(
-        f"{norm}.adjusted.weight",
-        (width,),
-        [stored],
-        lambda rows: (checkpoint.read(stored, rows) + offset) * scale,
-    )
-    return f"{norm}.adjusted"
+    As in `transformers`, it keeps any that were saved for it and differ, as after a fine-tune of them.
+    """
+    if module == to or f"{module}.weight" not in model.checkpoint.tensors:
+        return to
+    return to if holds_copy(model.checkpoint, f"{module}.weight", f"{to}.weight") else module
 
 
 def _is_tied(config: ModelConfig) -> bool:

@@ -11,6 +11,8 @@ _ORIGINAL = "original_max_position_embeddings"
 
 
 class Rope(NamedTuple):
+    """The angle that each pair of a head's channels turns by, from one position to the next."""
+
     frequencies: tuple[float, ...]
     gain: float = 1.0  # multiplies the attention scores
 

@@ -1,0 +1,1 @@
+"""Vision models: a tower, which is the Program's encoder, before the text model of another family."""

@@ -1,5 +1,7 @@
 """InternVL3 and 3.5, as `transformers` saves them: an InternViT tower before a Qwen or a Llama."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -7,21 +9,15 @@ from fleetwing.ir.ops import Value
 from fleetwing.ir.program import Graph, Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import llama, qwen
+from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.decoder import Host
+from fleetwing.models.layers.mlp import MLP, read_activation
 from fleetwing.models.vision import tower
 from fleetwing.sources.config import ModelConfig
 
 # The original layout builds its prompts in Python code of its own, and its chat template has no images.
 USE_CONVERTED = "use the same model's -hf checkpoint, such as OpenGVLab/InternVL3-1B-hf"
 _TEXT_MODELS = {"qwen2": qwen.qwen2, "qwen3": qwen.qwen3, "llama": llama.llama}
-_NAMES = tower.ModuleNames(
-    norms=("layernorm_before", "layernorm_after"),
-    qkv=("attention.q_proj", "attention.k_proj", "attention.v_proj"),
-    output="attention.projection_layer",
-    mlp=("mlp.fc1", "mlp.fc2"),
-    scales=("lambda_1", "lambda_2"),
-)
-_QK_NORMS = ("attention.q_norm", "attention.k_norm")
 
 
 def internvl(config: ModelConfig, model: Tracer) -> Program:
@@ -44,41 +40,63 @@ def _encoder(config: ModelConfig, model: Tracer) -> Graph:
     if config.numbers("vision_feature_layer", 1, (-1,)) != (-1,):
         config.refuse("vision_feature_layer", "only the last layer, -1, is read")
     width, epsilon = vision.count("hidden_size", 1024), vision.number("layer_norm_eps", 1e-6)
-    is_rms = vision.choice("norm_type", ("layer_norm", "rms_norm"), "layer_norm") == "rms_norm"
-    block = tower.TowerBlock(
-        model=model,
-        names=_NAMES._replace(qk_norms=_QK_NORMS if vision.flag("use_qk_norm", False) else None),
-        heads=tower.tower_heads(vision, "num_attention_heads", width, 16),
-        inner=vision.count("intermediate_size", 4096),
-        activation=tower.activation_of(vision, "gelu"),
-        epsilon=epsilon,
-        norm_kind="rms" if is_rms else "layer",
-        qkv_bias=vision.flag("attention_bias", False),
-    )
+    layer = _layer(vision, model, width, epsilon)
     patch, merge = tower.square_side(vision, "patch_size", 14), 1 / config.number("downsample_ratio", 0.5)
     side = tower.square_side(vision, "image_size", 448) // patch
     if merge % 1 or side % merge:
         config.refuse("downsample_ratio", f"it must be one over a divisor of {side}")
     x = _embed(model, f"{prefix}.embeddings", side, width, patch)
     for index in range(vision.count("num_hidden_layers", 24)):
-        x = block(f"{prefix}.encoder.layer.{index}", x)
+        x = layer(f"{prefix}.encoder.layer.{index}", x)
     if not vision.flag("use_mean_pooling", True):
         x = model.norm(x, f"{prefix}.layernorm", epsilon, kind="layer")
 
     projector = tower.saved_as(model, "model.multi_modal_projector", "multi_modal_projector")
-    x = model.norm(model.fold(x, int(merge) ** 2), f"{projector}.layer_norm", 1e-5, kind="layer")
+    x = model.norm(tower.fold(model, x, int(merge) ** 2), f"{projector}.layer_norm", 1e-5, kind="layer")
     text_width = config.text().count("hidden_size")
-    activation = tower.activation_of(config, "gelu", "projector_hidden_act")
-    layers = f"{projector}.linear_1", f"{projector}.linear_2"
-    return model.graph(tower.two_layers(model, x, *layers, (text_width, text_width), activation))
+    activation = read_activation(config, "gelu", "projector_hidden_act")
+    mlp = MLP(model, text_width, activation, ("linear_1", "linear_2"), bias=True, width=text_width)
+    return model.graph(mlp(projector, x))
 
 
-def _embed(model: Tracer, layer: str, side: int, width: int, patch: int) -> Value:
+def _layer(vision: ModelConfig, model: Tracer, width: int, epsilon: float) -> Callable[[str, Value], Value]:
+    """InternViT's layer. A vector scales each block's output, and q and k may be normed across all heads."""
+    is_rms = vision.choice("norm_type", ("layer_norm", "rms_norm"), "layer_norm") == "rms_norm"
+    norm = Normalization(model, epsilon, "rms" if is_rms else "layer")
+    heads = tower.tower_heads(vision, "num_attention_heads", width, 16)
+    bias, has_qk_norms = vision.flag("attention_bias", False), vision.flag("use_qk_norm", False)
+    inner = vision.count("intermediate_size", 4096)
+    mlp = MLP(model, inner, read_activation(vision, "gelu"), ("fc1", "fc2"), bias=True)
+
+    def attention(path: str, x: Value) -> Value:
+        widths = {f"{path}.{name}_proj": width for name in "qkv"}
+        if has_qk_norms:
+            q, k, v = (model.linear(x, {module: width}, bias=bias) for module in widths)
+            q, k = model.norm(q, f"{path}.q_norm", 1e-6), model.norm(k, f"{path}.k_norm", 1e-6)
+            qkv = model.join(model.join(q, k), v)
+        else:
+            qkv = model.linear(x, widths, bias=bias)
+        h = model.attention(qkv, heads, mask="all")
+        return model.linear(h, {f"{path}.projection_layer": width}, bias=True)
+
+    def add_scaled(x: Value, h: Value, scale: str) -> Value:
+        model.derive(f"{scale}.weight", (width,), [model.tensor(scale, width)], lambda stored: stored)
+        return model.norm(h, scale, 0, kind="scale", residual=x)
+
+    def layer(path: str, x: Value) -> Value:
+        h = attention(f"{path}.attention", norm(f"{path}.layernorm_before", x))
+        x = add_scaled(x, h, f"{path}.lambda_1")
+        return add_scaled(x, mlp(f"{path}.mlp", norm(f"{path}.layernorm_after", x)), f"{path}.lambda_2")
+
+    return layer
+
+
+def _embed(model: Tracer, path: str, side: int, width: int, patch: int) -> Value:
     """The class token goes last, where the Fold drops it, as a patch of zeros with an embedding to suit."""
-    projection = f"{layer}.patch_embeddings.projection"
+    projection = f"{path}.patch_embeddings.projection"
     sources = [
-        model.tensor(f"{layer}.position_embeddings", 1, side * side + 1, width),
-        model.tensor(f"{layer}.cls_token", 1, 1, width),
+        model.tensor(f"{path}.position_embeddings", 1, side * side + 1, width),
+        model.tensor(f"{path}.cls_token", 1, 1, width),
         model.tensor(f"{projection}.bias", width),
     ]
 
@@ -86,5 +104,5 @@ def _embed(model: Tracer, layer: str, side: int, width: int, patch: int) -> Valu
         [table], [token], bias = stored
         return np.concatenate([table[1:], table[:1] + token - bias])
 
-    tower.derive(model, tower.POSITIONS, (side * side + 1, width), sources, class_last)
+    model.derive(tower.POSITIONS, (side * side + 1, width), sources, class_last)
     return tower.embed_patches(model, projection, width, patch)

@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from fleetwing.backends.step import BLOCK_TOKENS, KVGroup, ModelRunner, SampleRe
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
 from fleetwing.cache.hashing import TokenHashes
-from fleetwing.ir.ops import Attention, Op
+from fleetwing.ir.cache_spec import CacheSpec, attention_spec
 from fleetwing.ir.program import Program
 from fleetwing.speculation.drafters.base import (
     ROOT,
@@ -31,14 +31,12 @@ from fleetwing.speculation.drafters.base import (
 def within_window(program: Program, group: KVGroup) -> Program:
     """The draft gets as many blocks as `group`, so no layer may look further back. Narrower windows stay."""
 
-    def narrowed(op: Op) -> Op:
-        if not isinstance(op, Attention) or group.window is None:
-            return op
-        if op.window is not None and op.window <= group.window - group.sink_tokens:
-            return op
-        return op._replace(window=group.window, sink_tokens=group.sink_tokens)
+    def narrowed(spec: CacheSpec) -> CacheSpec:
+        if group.window is None or (spec.window and spec.window <= group.window - group.sink_tokens):
+            return spec
+        return attention_spec(group.window, group.sink_tokens)
 
-    return replace(program, body=tuple(map(narrowed, program.body)))
+    return program.with_cache(narrowed)
 
 
 class MergedGroups:
