@@ -79,11 +79,11 @@ def check_drawn_grammar(llm, seed):
     return len(sentences)
 
 
-def test_drawn_grammars_accept_exactly_what_a_direct_recognizer_does(bytewise):
+def test_random_grammars_accept_exactly_what_a_direct_recognizer_does(bytewise):
     assert sum(3 < check_drawn_grammar(bytewise, seed) < 700 for seed in range(100)) > 50
 
 
-def test_so_do_grammars_that_are_too_large_to_lay_out(bytewise, monkeypatch):
+def test_so_do_grammars_that_are_too_large_to_plan_lexemes_for(bytewise, monkeypatch):
     monkeypatch.setattr("fleetwing.frontend.structured.lexemes._FUEL", 0)
     assert sum(3 < check_drawn_grammar(bytewise, seed) < 700 for seed in range(100, 130)) > 10
 
@@ -138,7 +138,7 @@ def test_tokens_are_named_by_text_or_id_and_may_be_negated(tiny):
     assert follower.after([start, end]) is None
 
 
-def test_drawn_sets_of_tokens_take_exactly_their_members(bytewise):
+def test_random_sets_of_tokens_take_exactly_their_members(bytewise):
     rng = random.Random(0)
     ids, ends = range(12), {2, 5}  # Some are special and some are text.
     for _ in range(20):

@@ -198,7 +198,7 @@ def test_digits_past_a_floats_precision_make_no_new_item(bytewise):
 
 
 @pytest.mark.parametrize("search", [{"n": 4, "temperature": 1.0}, {"beam_width": 3, "n": 3}])
-def test_a_set_holds_in_a_call_with_real_tokens(tiny, search):
+def test_unique_items_holds_in_a_call_with_real_tokens(tiny, search):
     names = {
         "type": "array",
         "items": {"enum": ["red", "reddish", "green"]},
@@ -213,7 +213,7 @@ def test_a_set_holds_in_a_call_with_real_tokens(tiny, search):
         assert sorted(json.loads(output.tool_calls[0].arguments)["with"]) == ["green", "red", "reddish"]
 
 
-def test_a_set_is_not_sought_in_the_reasoning(bytewise):
+def test_unique_items_is_not_sought_in_the_reasoning(bytewise):
     follower = Follower(bytewise, chat={}, json_schema={"type": "array", "uniqueItems": True})
     assert follower.accepts("<think>[1, 1]</think>[1, 2]")
     assert not follower.accepts("<think>[1, 2]</think>[1, 1]")
@@ -240,7 +240,7 @@ def check_drawn_pattern(llm, seed):
     return 0 < len(expected) < len(texts)
 
 
-def test_drawn_patterns_match_exactly_what_python_finds(bytewise):
+def test_random_patterns_match_exactly_what_python_finds(bytewise):
     assert sum(check_drawn_pattern(bytewise, seed) for seed in range(100)) > 40
 
 

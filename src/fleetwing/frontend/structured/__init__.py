@@ -1,1 +1,7 @@
-"""Guides, which steer what the engine draws: grammars, thinking budgets and the endings of beams."""
+"""Structured output: the guides that limit or force the tokens which the engine samples.
+
+`compiler` turns a request's constraint and tools into llguidance grammars, and `grammar_guides` enforces
+those. On the way, `json_schema` rewrites a schema, with `patterns` and `lookahead` for its regexes, and
+`gbnf` and `lexemes` translate llama.cpp's grammars. `unique_items` enforces the one keyword that no grammar
+can. `guides` has those that need no grammar, and so no llguidance.
+"""

@@ -1,4 +1,9 @@
-"""What a request demands of its reply, written as llguidance grammars."""
+"""From a request's constraint and tools to the guides that enforce them.
+
+Every kind of constraint becomes an llguidance grammar, an `AnswerGrammar`. A reply may have several ways to
+go: an answer or tool calls, with or without reasoning first. Each way gets a grammar and a guide of its own,
+and an `AnyOfGuide` follows them together.
+"""
 
 import json
 import re
@@ -25,6 +30,11 @@ from fleetwing.params import SamplingParams, has_constraint
 if TYPE_CHECKING:
     from fleetwing.frontend.tool_parsers import Toolset
 
+_MAX_FORCED_BYTES = 1 << 20  # in one run, over all of a request's choices or beams
+_MAX_LEXER_STATES = 250_000
+_MAX_ROW_ITEMS = 2000
+_BEAM_ROW_ITEMS = 200
+_PLACE = re.compile(r"at (\d+)\((\d+)\): ")
 _LARK_START = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start\b)", re.MULTILINE)
 _MAY_ADD_PROPERTIES = {
     "additionalProperties",
@@ -37,12 +47,114 @@ _MAY_ADD_PROPERTIES = {
 }
 
 
+class GrammarCompiler:
+    """The maker of one model's grammar guides. Its index of the vocabulary is slow to build, so keep it.
+
+    It is safe to share between threads.
+    """
+
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int], thinking: Tags | None
+    ) -> None:
+        eos = sorted(token for token in eos_token_ids if 0 <= token < vocab_size)
+        if not eos:
+            raise RequestError("Structured output needs an eos_token_id, and this model's config has none")
+        self._vocabulary = GrammarVocabulary(tokenizer, vocab_size, eos)
+        self._index = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=eos)
+        self._thinking = thinking
+        self._idle_matcher = LLMatcher(self._index, "", log_level=0)
+
+    def compile(
+        self,
+        params: SamplingParams,
+        toolset: "Toolset | None",
+        phase: ReasoningPhase | None,
+        *,
+        after_space: bool,
+    ) -> tuple[Guide, Guide]:
+        """Guides for the whole reply and for its answer alone. `phase` is None if it is all answer."""
+        return on_deep_stack(lambda: self._compile(params, toolset, phase, after_space))
+
+    def _compile(
+        self,
+        params: SamplingParams,
+        toolset: "Toolset | None",
+        phase: ReasoningPhase | None,
+        after_space: bool,
+    ) -> tuple[Guide, Guide]:
+        grammars, fuel = [], Fuel()
+        if has_constraint(params) and not (toolset and toolset.required):
+            grammars.append(AnswerGrammar(params, self._vocabulary, self._thinking, fuel))
+        if toolset:
+            allows_text = not grammars and not toolset.required
+            grammars.append(
+                AnswerGrammar(toolset, self._vocabulary, self._thinking, fuel, allows_text=allows_text)
+            )
+        answers = [
+            self._guide(
+                each, each.alone(after_space=after_space), each.unique_tracker(after_reasoning=False), params
+            )
+            for each in grammars
+        ]
+        answer = self._any_of(answers, [])
+        if phase is None:
+            return answer, answer
+        opened = phase is ReasoningPhase.THINKING
+        reasoned = [
+            guide
+            if each.has_reasoning and params.thinking_budget is None
+            else self._guide(
+                each, each.after_reasoning(opened=opened), each.unique_tracker(after_reasoning=True), params
+            )
+            for each, guide in zip(grammars, answers, strict=True)
+        ]
+        if opened:
+            return self._any_of(reasoned, []), answer
+        return self._any_of(
+            [guide for guide in answers if not any(guide is r for r in reasoned)], reasoned
+        ), answer
+
+    def _any_of(self, answers: list[GrammarGuide], reasoned: list[GrammarGuide]) -> Guide:
+        if len(answers + reasoned) == 1:
+            return (answers + reasoned)[0]
+        opening = self._thinking.opening if self._thinking else ""
+        return AnyOfGuide(answers, reasoned, opening.encode(), self._vocabulary.tokens)
+
+    def _guide(
+        self, grammar: "AnswerGrammar", text: str, unique: UniqueItemsTracker | None, params: SamplingParams
+    ) -> GrammarGuide:
+        row_items = _MAX_ROW_ITEMS
+        # Beams take their tokens on the engine's thread, and ambiguity costs the cube of a row's length.
+        if grammar.field == "grammar" and params.searches_beams:
+            row_items = min(row_items, _BEAM_ROW_ITEMS + 2 * sum(map(text.count, ("|", "\\n"))))
+        limits = LLParserLimits(
+            max_items_in_row=row_items, max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False
+        )
+        sequences = max(params.n, params.best_of or 0, params.beam_width or 0)
+        guide = GrammarGuide(
+            LLMatcher(self._index, text, log_level=0, limits=limits),
+            self._vocabulary,
+            unique,
+            _MAX_FORCED_BYTES // sequences,
+            self._idle_matcher,
+        )
+        try:
+            guide.forced()  # Some faults show only in a mask.
+        except RequestError as error:
+            for schema in grammar.schemas.values():
+                if blamed := schema.blame():
+                    raise blamed from None
+            problem = _PLACE.sub(r"line \1, column \2: " if grammar.is_verbatim else "", str(error))
+            raise RequestError(f"{grammar.field} cannot be enforced: {problem}") from None
+        return guide
+
+
 class AnswerGrammar:
-    """One kind of answer: to the request's constraint, or calls to its tools, or text with calls."""
+    """The grammar of one kind of answer: to the request's constraint, tool calls, or text with calls."""
 
     def __init__(
         self,
-        demand: "SamplingParams | Toolset",
+        constraint: "SamplingParams | Toolset",
         vocabulary: GrammarVocabulary,
         thinking: Tags | None,
         fuel: Fuel,
@@ -51,7 +163,7 @@ class AnswerGrammar:
     ) -> None:
         self.field = "tools"  # of the request, to name in an error
         self.is_verbatim = False  # whether the lines that llguidance names are the user's
-        self.has_reasoning = False  # It speaks of the closing tag, so it describes the whole reply.
+        self.has_reasoning = False  # It names the closing tag, so it describes the whole reply.
         self.schemas: dict[str, JSONSchema] = {}  # by the text that comes just before their JSON
         self._vocabulary = vocabulary
         self._thinking = thinking
@@ -59,14 +171,18 @@ class AnswerGrammar:
         self._parts: list[dict[str, Any]] = []
         self._rules: list[str] = []
         try:
-            if isinstance(demand, SamplingParams):
-                answer = self._constraint(demand)
+            if isinstance(constraint, SamplingParams):
+                answer = self._constraint(constraint)
             else:
                 answer = (
-                    self._text_with_calls(demand) if allows_text else self._calls(demand, demand.callable)
+                    self._text_with_calls(constraint)
+                    if allows_text
+                    else self._calls(constraint, constraint.callable)
                 )
-            self._sets = {
-                head.encode(): UniqueItemsSchema(each) for head, each in self.schemas.items() if each.sets
+            self._unique = {
+                head.encode(): UniqueItemsSchema(each)
+                for head, each in self.schemas.items()
+                if each.unique_arrays
             }
         except OutOfFuel as error:
             raise RequestError(f"{self.field} cannot be enforced: {error}") from None
@@ -78,7 +194,7 @@ class AnswerGrammar:
         return self._starting_with('" " answer' if after_space else "answer")
 
     def after_reasoning(self, *, opened: bool) -> str:
-        """Reasoning is free. Its line breaks are lazy so that the lexer never counts them into the answer."""
+        """The grammar with free reasoning first. Its line breaks are lazy, to stay out of the answer."""
         tags = self._thinking
         assert tags is not None
         return self._starting_with(
@@ -87,9 +203,9 @@ class AnswerGrammar:
             r'newline[lazy]: "\n"',
         )
 
-    def set_reader(self, *, after_reasoning: bool) -> UniqueItemsTracker | None:
+    def unique_tracker(self, *, after_reasoning: bool) -> UniqueItemsTracker | None:
         awaited = self._thinking.closing if self._thinking and after_reasoning else ""
-        return UniqueItemsTracker(self._sets, awaited.encode()) if self._sets else None
+        return UniqueItemsTracker(self._unique, awaited.encode()) if self._unique else None
 
     def _starting_with(self, start: str, *rules: str) -> str:
         lark = "\n".join([f"start: {start}", *rules, *self._rules])
@@ -115,7 +231,7 @@ class AnswerGrammar:
         vocabulary = self._vocabulary
         root = parse_gbnf(params.grammar, vocabulary.find_token)
         if closing and (id := vocabulary.find_token(closing)) is not None:
-            self.has_reasoning |= any(token.names(id) for token in tokens_in(root))
+            self.has_reasoning |= any(token.includes(id) for token in tokens_in(root))
         return self._lark(gbnf_to_lark(root, len(vocabulary.tokens), vocabulary.eos_token_ids))
 
     def _calls(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> str:
@@ -129,7 +245,7 @@ class AnswerGrammar:
         )
 
     def _text_with_calls(self, toolset: "Toolset") -> str:
-        """The model writes freely until it begins a call, and the grammar sees that call through."""
+        """The rule for free text in which any call, once begun, must be completed."""
         if (tags := toolset.format.tags) is None:
             # Keys come in any order and may be escaped, so no opening of an object is safe to leave free.
             prose = r"PROSE: /\s*[^\s{](?s:.*)/"
@@ -144,7 +260,7 @@ class AnswerGrammar:
         return "(opening call)* PROSE"
 
     def _define_call(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> None:
-        """The tools that are not `bound` take any object."""
+        """Adds the rule `call`. Tools that are not `bound` to their schemas take any object."""
         calls = []
         for name, parameters in toolset.callable.items():
             head = toolset.format.head(name)
@@ -167,7 +283,7 @@ class AnswerGrammar:
 
 
 def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A function has no use for arguments that it does not declare, though its schema rarely forbids them."""
+    """A function's schema, without the undeclared arguments that it has no use for but rarely forbids."""
     declared, required = parameters.get("properties"), parameters.get("required", [])
     lists_all = (
         isinstance(declared, dict)
@@ -177,115 +293,3 @@ def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
     if lists_all and not _MAY_ADD_PROPERTIES & parameters.keys():
         return parameters | {"type": "object", "additionalProperties": False}
     return parameters | {"type": "object"}
-
-
-# MERGED: From a request's constraint and tools to the guides that enforce them.
-
-
-if TYPE_CHECKING:
-    from fleetwing.frontend.tool_parsers import Toolset
-
-_MAX_FORCED_BYTES = 1 << 20  # in one run, over all of a request's choices or beams
-_MAX_LEXER_STATES = 250_000
-_MAX_ROW_ITEMS = 2000
-_BEAM_ROW_ITEMS = 200
-_PLACE = re.compile(r"at (\d+)\((\d+)\): ")
-
-
-class GrammarCompiler:
-    """Indexes a model's vocabulary, which is slow, so make one and keep it. Safe to share between threads."""
-
-    def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int], thinking: Tags | None
-    ) -> None:
-        eos = sorted(token for token in eos_token_ids if 0 <= token < vocab_size)
-        if not eos:
-            raise RequestError("Structured output needs an eos_token_id, and this model's config has none")
-        self._vocabulary = GrammarVocabulary(tokenizer, vocab_size, eos)
-        self._index = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=eos)
-        self._thinking = thinking
-        self._ballast = LLMatcher(self._index, "", log_level=0)
-
-    def compile(
-        self,
-        params: SamplingParams,
-        toolset: "Toolset | None",
-        phase: ReasoningPhase | None,
-        *,
-        after_space: bool,
-    ) -> tuple[Guide, Guide]:
-        """For the whole reply, and for its answer alone. `phase` is None if the reply is all answer."""
-        return on_deep_stack(lambda: self._compile(params, toolset, phase, after_space))
-
-    def _compile(
-        self,
-        params: SamplingParams,
-        toolset: "Toolset | None",
-        phase: ReasoningPhase | None,
-        after_space: bool,
-    ) -> tuple[Guide, Guide]:
-        grammars, fuel = [], Fuel()
-        if has_constraint(params) and not (toolset and toolset.required):
-            grammars.append(AnswerGrammar(params, self._vocabulary, self._thinking, fuel))
-        if toolset:
-            allows_text = not grammars and not toolset.required
-            grammars.append(
-                AnswerGrammar(toolset, self._vocabulary, self._thinking, fuel, allows_text=allows_text)
-            )
-        answers = [
-            self._guide(
-                each, each.alone(after_space=after_space), each.set_reader(after_reasoning=False), params
-            )
-            for each in grammars
-        ]
-        answer = self._either(answers, [])
-        if phase is None:
-            return answer, answer
-        opened = phase is ReasoningPhase.THINKING
-        reasoned = [
-            guide
-            if each.has_reasoning and params.thinking_budget is None
-            else self._guide(
-                each, each.after_reasoning(opened=opened), each.set_reader(after_reasoning=True), params
-            )
-            for each, guide in zip(grammars, answers, strict=True)
-        ]
-        if opened:
-            return self._either(reasoned, []), answer
-        return self._either(
-            [guide for guide in answers if not any(guide is r for r in reasoned)], reasoned
-        ), answer
-
-    def _either(self, answers: list[GrammarGuide], reasoned: list[GrammarGuide]) -> Guide:
-        if len(answers + reasoned) == 1:
-            return (answers + reasoned)[0]
-        opening = self._thinking.opening if self._thinking else ""
-        return AnyOfGuide(answers, reasoned, opening.encode(), self._vocabulary.tokens)
-
-    def _guide(
-        self, grammar: AnswerGrammar, text: str, sets: UniqueItemsTracker | None, params: SamplingParams
-    ) -> GrammarGuide:
-        row_items = _MAX_ROW_ITEMS
-        # Beams take their tokens on the engine's thread, and ambiguity costs the cube of a row's length.
-        if grammar.field == "grammar" and params.searches_beams:
-            row_items = min(row_items, _BEAM_ROW_ITEMS + 2 * sum(map(text.count, ("|", "\\n"))))
-        limits = LLParserLimits(
-            max_items_in_row=row_items, max_lexer_states=_MAX_LEXER_STATES, verbose_errors=False
-        )
-        sequences = max(params.n, params.best_of or 0, params.beam_width or 0)
-        guide = GrammarGuide(
-            LLMatcher(self._index, text, log_level=0, limits=limits),
-            self._vocabulary,
-            sets,
-            _MAX_FORCED_BYTES // sequences,
-            self._ballast,
-        )
-        try:
-            guide.forced()  # Some faults show only in a mask.
-        except RequestError as error:
-            for schema in grammar.schemas.values():
-                if blamed := schema.blame():
-                    raise blamed from None
-            problem = _PLACE.sub(r"line \1, column \2: " if grammar.is_verbatim else "", str(error))
-            raise RequestError(f"{grammar.field} cannot be enforced: {problem}") from None
-        return guide

@@ -1,4 +1,4 @@
-"""Reads GBNF, the grammar notation of llama.cpp, into rules."""
+"""Parses GBNF, the grammar notation of llama.cpp, into rules."""
 
 import re
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, NoReturn
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.structured.patterns import ANY_CHAR, Chars
+from fleetwing.frontend.structured.patterns import ANY_CHAR, Chars, Scanner
 
 MAX_REPEATS = 100_000
 MAX_TOKEN_REFERENCES = 256
@@ -25,25 +25,27 @@ _OPERATORS = {"*": (0, None), "+": (1, None), "?": (0, 1)}
 
 @dataclass(frozen=True)
 class TokenSet:
-    """Any one token of a set, or any one outside it."""
+    """A reference to tokens, which matches any one of a set, or any one outside it."""
 
     ranges: tuple[tuple[int, int], ...]  # of ids, inclusive
     is_negated: bool
     line: int
 
-    def names(self, id: int) -> bool:
+    def includes(self, id: int) -> bool:
         return any(low <= id <= high for low, high in self.ranges)
 
 
 @dataclass(eq=False)
 class Rule:
-    """A group in parentheses is a rule without a name."""
+    """A choice among sequences of items. A group in parentheses is a rule without a name."""
 
     alternatives: list[list["Item"]] = field(default_factory=list)
     name: str = ""
 
 
 class Item(NamedTuple):
+    """A symbol that comes from `least` to `most` times. None stands for no limit."""
+
     symbol: "Rule | TokenSet | Chars | str"
     least: int = 1
     most: int | None = 1
@@ -54,22 +56,21 @@ def is_gbnf(text: str) -> bool:
 
 
 def parse_gbnf(text: str, find_token: Callable[[str | int], int | None]) -> Rule:
-    """The root rule. `find_token` gives the id for a token's text or id, if the vocabulary has it."""
-    return _GBNFParser(text, find_token).read()
+    """Returns the root rule. `find_token` gives the id for a token's text or id, if the vocabulary has it."""
+    return _GBNFParser(text, find_token).parse()
 
 
-class _GBNFParser:
-    """It takes a little more than llama.cpp: `_` in names, `|` at the start of a line, and left recursion."""
+class _GBNFParser(Scanner):
+    """A parser of one grammar. Unlike llama.cpp, it takes `_` in names, a leading `|` and left recursion."""
 
     def __init__(self, text: str, find_token: Callable[[str | int], int | None]) -> None:
-        self._text = text
+        super().__init__(text)
         self._find_token = find_token
-        self._at = 0
         self._token_references = 0
         self._rules: dict[str, Rule] = {}
         self._first_uses: dict[Rule, int] = {}
 
-    def read(self) -> Rule:
+    def parse(self) -> Rule:
         self._match(_SPACE_AND_LINES)
         while self._at < len(self._text):
             rule = self._rule(self._expect(_NAME, "a rule's name"))
@@ -190,7 +191,7 @@ class _GBNFParser:
         self._match(_SPACE_AND_LINES)
         if self._take(","):
             self._match(_SPACE_AND_LINES)
-            most = int(digits) if (digits := self._match(_NUMBER)) else None
+            most = int(digits[0]) if (digits := self._match(_NUMBER)) else None
             self._match(_SPACE_AND_LINES)
         if not least <= (least if most is None else most) <= MAX_REPEATS:
             self._fail(f"the counts must be in order, and at most {MAX_REPEATS}")
@@ -204,18 +205,8 @@ class _GBNFParser:
             self._first_uses[self._rules[name]] = self._at - len(name)
         return self._rules[name]
 
-    def _take(self, text: str) -> bool:
-        if is_next := self._text.startswith(text, self._at):
-            self._at += len(text)
-        return is_next
-
-    def _match(self, pattern: re.Pattern[str]) -> str:
-        found = pattern.match(self._text, self._at)
-        self._at = found.end() if found else self._at
-        return found[0] if found else ""
-
     def _expect(self, pattern: re.Pattern[str], what: str) -> str:
-        return self._match(pattern) or self._fail(f"expected {what}")
+        return (self._match(pattern) or self._fail(f"expected {what}"))[0]
 
     @property
     def _line(self) -> int:

@@ -1,4 +1,4 @@
-"""Holds a reply to a grammar, with llguidance."""
+"""The guides that hold a reply to one grammar, or to any of several, with llguidance."""
 
 import copy
 import re
@@ -27,17 +27,19 @@ _per_thread = threading.local()
 
 @dataclass
 class GrammarGuide:
+    """A guide over one llguidance matcher. Its mask and forced tokens are computed once for each token."""
+
     matcher: LLMatcher
     vocabulary: GrammarVocabulary
-    sets: UniqueItemsTracker | None
+    unique: UniqueItemsTracker | None
     max_forced_bytes: int  # in one run
-    ballast: LLMatcher  # one that has failed, and so does nothing
+    idle_matcher: LLMatcher  # one that has failed, and so does nothing; see `_consume`
     _is_slow: bool = field(default=False, init=False)
     _mask: NDArray[np.int32] | None = field(default=None, init=False)
     _forced: Sequence[int] | None = field(default=None, init=False)
 
     def forced(self) -> Sequence[int]:
-        """llguidance leaves out any last tokens that could merge with what the model writes next."""
+        """The tokens that must follow, less any last ones that could merge with what comes after them."""
         if self._forced is None:
             self.allowed()  # That finds the forced text too, and does it without the GIL.
             self._forced = self.matcher.compute_ff_tokens()
@@ -51,11 +53,15 @@ class GrammarGuide:
             self._is_slow = time.perf_counter() - started > _SLOW_MASK_SECONDS
             self._check_forced_length()
             self._check()
-            self._mask = self._without_repeats(mask, self.sets) if self.sets and self.sets.is_in_set else mask
+            self._mask = (
+                self._without_repeats(mask, self.unique)
+                if self.unique and self.unique.is_in_unique_array
+                else mask
+            )
         return self._mask
 
     def allowed_unforced(self) -> NDArray[np.int32]:
-        """Where text is forced, `allowed` has only its usual token. This has every token that begins it."""
+        """The mask, with every token that begins the forced text. `allowed` has only the usual one."""
         mask, vocabulary = self.allowed().view(np.uint32).copy(), self.vocabulary
         text = self.matcher.compute_ff_bytes()[: vocabulary.longest_token]
         for token in (token for end in range(len(text)) for token in vocabulary.ids.get(text[: end + 1], ())):
@@ -67,16 +73,16 @@ class GrammarGuide:
         if int(self.allowed()[token // 32]) >> token % 32 & 1:
             return True
         return bool(self.matcher.validate_tokens([token])) and not (
-            self.sets and self.sets.read(self.vocabulary.tokens[token]) is None
+            self.unique and self.unique.read(self.vocabulary.tokens[token]) is None
         )
 
     def accept(self, token: int) -> bool:
         self._mask = self._forced = None
         self._consume(token)
         self._check()
-        if self.sets:
-            self.sets = self.sets.read(self.vocabulary.tokens[token])
-            if self.sets is None:
+        if self.unique:
+            self.unique = self.unique.read(self.vocabulary.tokens[token])
+            if self.unique is None:
                 raise RequestError("An array with uniqueItems needs more items than its schema has values")
         return self.matcher.is_stopped()
 
@@ -86,17 +92,19 @@ class GrammarGuide:
         return twin
 
     def _consume(self, token: int) -> None:
-        """llguidance lets go of the GIL for this only when it has two matchers to advance."""
+        """Advances the matcher, without the GIL if it is slow. llguidance does that only for two at once."""
         if not self._is_slow:
             self.matcher.consume_token(token)
             return
         if not hasattr(_per_thread, "executor"):
             _per_thread.executor = LLExecutor(1)
-        _per_thread.executor.consume_token_par([(self.matcher, token), (self.ballast.deep_copy(), token)])
+        _per_thread.executor.consume_token_par(
+            [(self.matcher, token), (self.idle_matcher.deep_copy(), token)]
+        )
 
-    def _without_repeats(self, mask: NDArray[np.int32], sets: UniqueItemsTracker) -> NDArray[np.int32]:
+    def _without_repeats(self, mask: NDArray[np.int32], unique: UniqueItemsTracker) -> NDArray[np.int32]:
         allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)
-        allowed[list(sets.barred(allowed, self.vocabulary))] = False
+        allowed[list(unique.refused_tokens(allowed, self.vocabulary))] = False
         return np.packbits(allowed, bitorder="little").view(np.int32)
 
     def _check_forced_length(self) -> None:
@@ -116,15 +124,14 @@ class GrammarGuide:
             )
 
 
-# MERGED: Follows several grammars at once, for a reply that may be an answer or calls, with or without reasoning.
-# MERGED:
-# MERGED: As alternatives of one grammar they would share llguidance's greedy lexer, in which an answer that begins
-# MERGED: like a tag or a call could only go on to be one.
-
-
 @dataclass
 class AnyOfGuide:
-    """A grammar is dropped at the first token that it cannot take."""
+    """A guide over several grammars, for a reply that may be an answer or calls, with or without reasoning.
+
+    A grammar is dropped at the first token that it cannot take. As alternatives of one grammar they would
+    share llguidance's greedy lexer, in which an answer that begins like a tag or a call could only go on to
+    be one.
+    """
 
     answers: list[GrammarGuide]
     reasoned: list[GrammarGuide]  # These start with `opening`, and once that is written they alone are left.

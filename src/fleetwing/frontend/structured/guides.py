@@ -1,4 +1,4 @@
-"""Ends reasoning after an exact number of tokens."""
+"""The guides that need no grammar: the thinking budget, and a request's own ways to stop."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +13,13 @@ from fleetwing.frontend.text.reasoning import ReasoningPhase
 
 @dataclass
 class ThinkingBudgetGuide:
-    """Counts from the token after the opening tag, or from the first if the prompt has opened it."""
+    """A guide that forces the end of the reasoning after an exact number of tokens.
+
+    It counts from the token after the opening tag, or from the first if the prompt has opened the reasoning.
+    """
 
     reader: ReplyParser
-    budget: int  # what is left of it
+    budget: int  # the tokens that are left
     closing: Sequence[int]  # what is left to force once the budget is spent
     constraint: Guide | None  # of the reasoning and the answer
     # Of the answer alone. It takes over after a forced closing, which may cut a character in two and so
@@ -54,12 +57,9 @@ class ThinkingBudgetGuide:
         return self.is_closing or (self.budget == 0 and self._is_thinking())
 
 
-# MERGED: Guides that let a reply end where its request says.
-
-
 @dataclass
 class BeamStopGuide:
-    """Ends a beam where its text says so. Samples need no guide for that: their listener reads along."""
+    """A guide that ends a beam at a stop string or a call. For samples, the output processor does that."""
 
     reader: ReplyParser
     inner: Guide | None
@@ -81,7 +81,7 @@ class BeamStopGuide:
 
 @dataclass
 class StopTokenGuide:
-    """Allows a request's stop tokens wherever a grammar allows the model's end of text."""
+    """A guide that allows a request's stop tokens wherever a grammar allows the model's end of text."""
 
     inner: Guide
     eos_ids: Collection[int]

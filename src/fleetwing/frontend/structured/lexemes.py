@@ -29,14 +29,14 @@ def gbnf_to_lark(root: Rule, vocab_size: int, eos_token_ids: Collection[int]) ->
     for rule in _reachable(root):
         if rule.name:
             _loop_instead_of_recursing(rule)
-    layout = _LexemePlan(root, _token_lexemes(tokens_in(root), vocab_size, eos_token_ids))
+    plan = _LexemePlan(root, _token_lexemes(tokens_in(root), vocab_size, eos_token_ids))
     fuel = Fuel(_FUEL)
     try:
-        while layout.needs_parser and (greedy := _LexerModel(layout, fuel).overruns()):
-            layout.break_up(greedy)
+        while plan.needs_parser and (greedy := _LexerModel(plan, fuel).overruns()):
+            plan.break_up(greedy)
     except OutOfFuel:
-        layout.break_up_all()
-    return _LarkWriter(layout).text()
+        plan.break_up_all()
+    return _LarkWriter(plan).text()
 
 
 def tokens_in(root: Rule) -> list[TokenSet]:
@@ -47,12 +47,12 @@ def tokens_in(root: Rule) -> list[TokenSet]:
 def _token_lexemes(
     tokens: list[TokenSet], vocab_size: int, eos: Collection[int]
 ) -> dict[TokenSet, list[str]]:
-    """llguidance gives an id to one lexeme only, so each set is made of pieces that no set divides."""
+    """The lexemes of each set: pieces that no set divides, as llguidance gives an id to one lexeme only."""
     ranges = [*(each for token in tokens for each in token.ranges), *((id, id) for id in eos)]
     cuts = sorted({0, vocab_size, *(edge for low, high in ranges for edge in (low, high + 1))})
     pieces: dict[tuple[TokenSet, ...], list[str]] = defaultdict(list)
     for low, end in pairwise(cuts):
-        takers = (token for token in tokens if token.names(low) != token.is_negated)
+        takers = (token for token in tokens if token.includes(low) != token.is_negated)
         if low in eos:  # It would end the reply, so only a reference to it alone takes it.
             takers = (token for token in takers if token.ranges == ((low, low),))
         pieces[tuple(takers)].append(f"{low}-{end - 1}")
@@ -81,7 +81,7 @@ def _reachable(root: Rule) -> list[Rule]:
 
 
 def _bottom_up(needs: Iterable[tuple[Rule, Iterable[object]]]) -> list[Rule]:
-    """The rules for which some entry's symbols are all in the result, each after those."""
+    """Orders the rules, each after all the symbols of one of its entries. One that never can is left out."""
     waiting: dict[object, list[tuple[Rule, set[object]]]] = defaultdict(list)
     ready = []
     for rule, symbols in needs:
@@ -99,7 +99,7 @@ def _bottom_up(needs: Iterable[tuple[Rule, Iterable[object]]]) -> list[Rule]:
 
 
 def _drop_dead_ends(root: Rule) -> None:
-    """A reply that entered a rule which no text fits could never end."""
+    """Removes the alternatives that no text fits, since a reply that entered one could never end."""
     rules = _reachable(root)
 
     def is_in_doubt(item: Item) -> bool:
@@ -161,8 +161,8 @@ def _merge_classes(rule: Rule) -> None:
         rule.alternatives = [[Item(merged)], *(each for each in rule.alternatives if not class_of(each))]
 
 
-class _Part:
-    """An item of a rule that the parser follows."""
+class _PlannedItem:
+    """An item of a rule that the parser follows, and how much of it the lexer matches."""
 
     def __init__(self, item: Item, is_regular: bool) -> None:
         self.symbol, self.least, self.most = item
@@ -171,11 +171,11 @@ class _Part:
 
 
 class _LexemePlan:
-    """What is the parser's to follow, and what the lexer's."""
+    """The division of a grammar between llguidance's parser and its lexer."""
 
     def __init__(self, root: Rule, tokens: dict[TokenSet, list[str]]) -> None:
         self.tokens = tokens  # the lexemes of each
-        self.rules: dict[Rule, list[list[_Part]]] = {}  # the parser's
+        self.rules: dict[Rule, list[list[_PlannedItem]]] = {}  # the parser's
         self._sizes: dict[Rule, tuple[int, int]] = {}  # of those that can be a lexeme
         needs = (
             (rule, (item.symbol for item in _items(rule) if isinstance(item.symbol, Rule | TokenSet)))
@@ -188,8 +188,8 @@ class _LexemePlan:
         self.start = Rule([[Item(root)]])
         self._parse(self.start)
 
-    def break_up(self, parts: Iterable[_Part]) -> None:
-        """By one level: repeats, or else the rule or string."""
+    def break_up(self, parts: Iterable[_PlannedItem]) -> None:
+        """Hands one level of each lexeme to the parser: its repeats, or else its rule or string."""
         for part in parts:
             if part.lexer_repeats and (part.least, part.most) != (1, 1):
                 part.lexer_repeats = False
@@ -236,14 +236,16 @@ class _LexemePlan:
             if rule in self.rules:
                 continue
             sequences = map(self._joined, rule.alternatives) if joins else rule.alternatives
-            self.rules[rule] = [[_Part(item, self._is_regular(item)) for item in each] for each in sequences]
+            self.rules[rule] = [
+                [_PlannedItem(item, self._is_regular(item)) for item in each] for each in sequences
+            ]
             for parts in self.rules[rule]:
                 rules += [
                     part.symbol for part in parts if isinstance(part.symbol, Rule) and not part.is_lexeme
                 ]
 
     def _joined(self, sequence: list[Item]) -> list[Item]:
-        """With each run of items that a lexeme can hold made into one."""
+        """The sequence, with each run of items that a lexeme can hold made into one."""
         joined = []
         for is_regular, group in groupby(sequence, self._is_regular):
             run = Rule([[*group]])
@@ -254,34 +256,32 @@ class _LexemePlan:
 
 
 class _LexerModel:
-    """An automaton that does all that llguidance's lexer could under a layout, and somewhat more.
+    """An automaton that does all that llguidance's lexer could under a plan, and somewhat more.
 
     It forgets counts, and which of a rule's users is to be returned to.
     """
 
-    def __init__(self, layout: _LexemePlan, fuel: Fuel) -> None:
+    def __init__(self, plan: _LexemePlan, fuel: Fuel) -> None:
         self._fuel = fuel
-        pieces = dict.fromkeys(piece for each in layout.tokens.values() for piece in each)
+        pieces = dict.fromkeys(piece for each in plan.tokens.values() for piece in each)
         bits = {piece: 1 << (_NOT_ASCII + 1 + place) for place, piece in enumerate(pieces)}
-        self._token_bits = {
-            token: sum(bits[piece] for piece in each) for token, each in layout.tokens.items()
-        }
-        self._owners: list[_Part | None] = []  # of each node: the lexeme that it lies within
+        self._token_bits = {token: sum(bits[piece] for piece in each) for token, each in plan.tokens.items()}
+        self._owners: list[_PlannedItem | None] = []  # of each node: the lexeme that it lies within
         self._skips: dict[int, list[int]] = defaultdict(list)
         self._moves: dict[int, list[tuple[int, int]]] = defaultdict(list)  # what is read, and where it leads
         self._negations: dict[int, TokenSet] = {}
-        ends = {rule: (self._node(), self._node()) for rule in layout.rules}
-        self._start = ends[layout.start][0]
-        for rule, alternatives in layout.rules.items():
+        ends = {rule: (self._node(), self._node()) for rule in plan.rules}
+        self._start = ends[plan.start][0]
+        for rule, alternatives in plan.rules.items():
             for parts in alternatives:
                 at = ends[rule][0]
                 for part in parts:
                     at = self._add_part(part, at, ends)
                 self._skips[at].append(ends[rule][1])
 
-    def overruns(self) -> list[_Part]:
+    def overruns(self) -> list[_PlannedItem]:
         """The lexemes that can take a character which might also begin the next lexeme."""
-        found: set[_Part | None] = set()
+        found: set[_PlannedItem | None] = set()
         states = [frozenset([self._start])]
         seen = set(states)
         for state in states:
@@ -299,19 +299,19 @@ class _LexerModel:
                     states.append(following)
         return [part for part in dict.fromkeys(self._owners) if part and part in found]
 
-    def _node(self, owner: _Part | None = None) -> int:
+    def _node(self, owner: _PlannedItem | None = None) -> int:
         self._fuel.burn(2)
         self._owners.append(owner)
         return len(self._owners) - 1
 
-    def _repeat(self, item: Item, at: int, owner: _Part | None) -> tuple[int, int, int]:
+    def _repeat(self, item: Item, at: int, owner: _PlannedItem | None) -> tuple[int, int, int]:
         """The nodes before and after one repeat, and the node after them all."""
         first, last, after = self._node(owner), self._node(owner), self._node(owner)
         self._skips[at] += [first] if item.least else [first, after]
         self._skips[last] += [after] if item.most == 1 else [first, after]
         return first, last, after
 
-    def _add_part(self, part: _Part, at: int, ends: dict[Rule, tuple[int, int]]) -> int:
+    def _add_part(self, part: _PlannedItem, at: int, ends: dict[Rule, tuple[int, int]]) -> int:
         whole, once = Item(part.symbol, part.least, part.most), Item(part.symbol)
         first, last, after = self._repeat(once if part.lexer_repeats else whole, at, None)
         if isinstance(token := part.symbol, TokenSet):
@@ -328,7 +328,7 @@ class _LexerModel:
         self._skips[exit].append(last)
         return after
 
-    def _add_lexeme(self, lexeme: Item, owner: _Part) -> tuple[int, int]:
+    def _add_lexeme(self, lexeme: Item, owner: _PlannedItem) -> tuple[int, int]:
         entry, exit = self._node(owner), self._node(owner)
         work = [([lexeme], entry, exit)]
         for sequence, at, end in work:
@@ -345,7 +345,7 @@ class _LexerModel:
         return entry, exit
 
     def _closure(self, nodes: Iterable[int], *, leaves_lexemes: bool = True) -> tuple[list[int], list[int]]:
-        """What is reached without reading. Apart from that, where it would have left a lexeme."""
+        """The nodes reached without reading, and those at which it stopped rather than leave a lexeme."""
         reached, exits = [], []
         work = [*nodes]
         seen = set(work)
@@ -376,7 +376,7 @@ class _LexerModel:
         return kinds
 
     def _check_negations(self, going_on: dict[int, list[int]], beginning: dict[int, list[int]]) -> None:
-        """llguidance reads a token as itself or as its text, but does not follow both readings."""
+        """Refuses a negated token beside text. llguidance reads a token as itself or as text, not both."""
         if self._negations and any(bits & _TEXT for bits in (*going_on, *beginning)):
             tokens = [self._negations.get(node) for nodes in beginning.values() for node in nodes]
             if lines := [token.line for token in tokens if token]:
@@ -396,23 +396,25 @@ def _bits(chars: Chars | str) -> int:
 
 
 class _LarkWriter:
-    def __init__(self, layout: _LexemePlan) -> None:
-        self._layout = layout
-        self._names = {rule: f"r{place}" if place else "start" for place, rule in enumerate(layout.rules)}
+    """The writer of a plan as Lark: the parser's rules, then a terminal for each rule inside a lexeme."""
+
+    def __init__(self, plan: _LexemePlan) -> None:
+        self._plan = plan
+        self._names = {rule: f"r{place}" if place else "start" for place, rule in enumerate(plan.rules)}
         self._terminals: dict[Rule, str] = {}
         self._unwritten: list[Rule] = []
 
     def text(self) -> str:
         lines = [
             f"{self._names[rule]}: {_either(map(self._part, parts) for parts in alternatives)}"
-            for rule, alternatives in self._layout.rules.items()
+            for rule, alternatives in self._plan.rules.items()
         ]
         for rule in self._unwritten:
             body = _either(map(self._item, sequence) for sequence in rule.alternatives)
             lines.append(f"{self._terminals[rule]}: {body}")
         return "\n".join(lines)
 
-    def _part(self, part: _Part) -> str:
+    def _part(self, part: _PlannedItem) -> str:
         item = Item(part.symbol, part.least, part.most)
         if isinstance(part.symbol, Rule) and not part.is_lexeme:
             return self._names[part.symbol] + quantifier(part.least, part.most)
@@ -428,7 +430,7 @@ class _LarkWriter:
                 self._unwritten.append(symbol)
             text = self._terminals[symbol]
         elif isinstance(symbol, TokenSet):
-            text = f"({' | '.join(self._layout.tokens[symbol])})"
+            text = f"({' | '.join(self._plan.tokens[symbol])})"
         else:
             text = lark_literal(symbol) if isinstance(symbol, str) else f"/{symbol.regex}/"
         return text + quantifier(item.least, item.most)

@@ -39,10 +39,12 @@ T = TypeVar("T")
 
 
 class OutOfFuel(RequestError):
-    pass
+    """The error of a constraint that takes too much work to compile."""
 
 
 class Fuel:
+    """A budget of work, in about the microseconds that it takes."""
+
     def __init__(self, amount: float = COMPILE_FUEL) -> None:
         self._left = amount
 
@@ -53,7 +55,7 @@ class Fuel:
 
 
 def charge_regex(regex: str, fuel: Fuel, *, ignores_case: bool = False) -> int:
-    """Gives the number of its optional parts."""
+    """Burns what a regex costs to compile, and returns the number of its optional parts."""
     optional = 0
     for part in _REGEX_PARTS.findall(regex):
         is_class = part == "[" or (part[0] == "\\" and part[1] in "pPwWsSdD")
@@ -71,7 +73,7 @@ def charge_regex(regex: str, fuel: Fuel, *, ignores_case: bool = False) -> int:
 
 
 def charge_schema(schema: Any, fuel: Fuel) -> None:
-    """Every object in it counts as a schema, wherever it stands."""
+    """Burns what a schema costs to compile. Every object in it counts as a schema, wherever it stands."""
     values = [schema]
     for value in values:
         if isinstance(value, list):
@@ -92,7 +94,7 @@ def charge_schema(schema: Any, fuel: Fuel) -> None:
 
 
 def charge_lark(lark: str, fuel: Fuel) -> None:
-    """A terminal counts with all the terminals in it written out, as llguidance compiles it."""
+    """Burns what a Lark grammar costs. Terminals count with those in them written out, as they compile."""
     optional: dict[str, int] = defaultdict(int)
     terminals: dict[str, list[str]] = defaultdict(list)
     name, at = "", 0
@@ -134,7 +136,7 @@ def _check_optional(count: int, where: str) -> None:
 
 
 def on_deep_stack(work: Callable[[], T]) -> T:
-    """llguidance recurses down a chain of rules, and a stack that overflows ends the whole process."""
+    """Runs `work` on a large stack. llguidance recurses down its rules, and an overflow ends the process."""
     with _stack_size_lock:
         usual = threading.stack_size(_STACK_BYTES)
         try:

@@ -30,32 +30,36 @@ _CAUSE = "lookaheads"
 
 
 class _Repeated(NamedTuple):
+    """A repeat that has matched `done` times."""
+
     repeat: Repeat
     done: int
 
 
 class _Not(NamedTuple):
-    demand: "_Demand"
+    """The negation of a condition."""
+
+    condition: "_Condition"
 
 
 _Rest = tuple[Node | _Repeated, ...]  # what all the remaining text must match
-_Demand = frozenset[frozenset[_Rest | _Not]]  # All of any one set must hold.
-_ALWAYS: _Demand = frozenset([frozenset()])
-_NEVER: _Demand = frozenset()
+_Condition = frozenset[frozenset[_Rest | _Not]]  # All of any one set must hold.
+_ALWAYS: _Condition = frozenset([frozenset()])
+_NEVER: _Condition = frozenset()
 
 
 def regexes_of(pattern: str, fuel: Fuel) -> list[str]:
-    """A string has a match of the pattern just if all of it matches each of these."""
+    """Plain regexes that a whole string matches exactly when the pattern is found in it."""
     return [_regex([each], fuel) for each in _conjuncts(pattern, fuel)]
 
 
 def regex_of_all(patterns: Iterable[str], fuel: Fuel) -> str:
-    """All of a string matches this just if it has a match of each pattern."""
+    """One plain regex that a whole string matches exactly when every pattern is found in it."""
     return _regex([each for pattern in patterns for each in _conjuncts(pattern, fuel)], fuel)
 
 
 def _conjuncts(pattern: str, fuel: Fuel) -> list[Lookahead]:
-    """Their bodies are to match the whole string."""
+    """The pattern as tests of the whole string, which must all hold."""
     fuel.burn(10 * len(pattern), "patterns")
     group = parse_pattern(pattern)
     conjuncts = []
@@ -91,25 +95,27 @@ def _regex(conjuncts: list[Lookahead], fuel: Fuel) -> str:
 
 
 class _Derivatives:
+    """The builder of a pattern's automaton, whose states are conditions on the rest of the text."""
+
     def __init__(self, fuel: Fuel) -> None:
         self._fuel = fuel
         self._before: bool | None = None  # whether the last character was a word's; None at the start
         self._char: int | None = None  # None at the end
 
     def automaton(self, rest: tuple[Node, ...]) -> tuple[list[dict[int, Chars]], list[bool]]:
-        """For each state, what leads to each other, and whether the text may end there. The first is 0."""
+        """For each state, the characters that lead to each other one, and whether it accepts. 0 starts."""
         kinds = self._kinds(rest)
-        states: list[tuple[_Demand, bool | None]] = [(frozenset([frozenset([rest])]), None)]
+        states: list[tuple[_Condition, bool | None]] = [(frozenset([frozenset([rest])]), None)]
         numbers = {states[0]: 0}
         moves: list[dict[int, Chars]] = []
         accepts = []
-        for demand, self._before in states:
+        for condition, self._before in states:
             self._char = None
-            accepts.append(bool(self._of_demand(demand)))
+            accepts.append(bool(self._of_condition(condition)))
             moves.append({})
             for kind in kinds:
                 self._char = kind.ranges[0][0]
-                if after := self._of_demand(demand):
+                if after := self._of_condition(condition):
                     state = after, self._char in WORD
                     if (number := numbers.setdefault(state, len(states))) == len(states):
                         states.append(state)
@@ -135,25 +141,26 @@ class _Derivatives:
             kinds.setdefault(tuple(low in chars for chars in sets), []).append((low, end - 1))
         return [kind for ranges in kinds.values() if (kind := Chars.of(ranges))]
 
-    def _of_demand(self, demand: _Demand) -> _Demand:
-        """What is demanded after the character."""
+    def _of_condition(self, condition: _Condition) -> _Condition:
+        """The condition on the text after the present character."""
         after = _NEVER
-        for terms in demand:
+        for terms in condition:
             parts = [
-                _negated(self._of_demand(t.demand)) if isinstance(t, _Not) else self._of(t) for t in terms
+                _negated(self._of_condition(t.condition)) if isinstance(t, _Not) else self._of(t)
+                for t in terms
             ]
             after |= self._all(parts)
         return _ALWAYS if after >= _ALWAYS else after
 
-    def _all(self, demands: list[_Demand]) -> _Demand:
-        self._fuel.burn(5 * len(demands), _CAUSE)
+    def _all(self, conditions: list[_Condition]) -> _Condition:
+        self._fuel.burn(5 * len(conditions), _CAUSE)
         both = _ALWAYS
-        for demand in sorted(demands, key=len):
-            self._fuel.burn(len(both) * len(demand), _CAUSE)
-            both = frozenset(one | other for one in both for other in demand)
+        for condition in sorted(conditions, key=len):
+            self._fuel.burn(len(both) * len(condition), _CAUSE)
+            both = frozenset(one | other for one in both for other in condition)
         return both
 
-    def _of(self, first: _Rest, outer: frozenset[_Rest] = frozenset()) -> _Demand:
+    def _of(self, first: _Rest, outer: frozenset[_Rest] = frozenset()) -> _Condition:
         after: set[frozenset[_Rest | _Not]] = set()
         rests, seen = [first], {*outer}  # A loop may come round without reading.
         for rest in rests:
@@ -196,16 +203,16 @@ class _Derivatives:
         return is_edge == (anchor is Anchor.WORD_EDGE)
 
 
-def _negated(demand: _Demand) -> _Demand:
-    if demand in (_ALWAYS, _NEVER):
-        return _NEVER if demand else _ALWAYS
-    return frozenset([frozenset([_Not(demand)])])
+def _negated(condition: _Condition) -> _Condition:
+    if condition in (_ALWAYS, _NEVER):
+        return _NEVER if condition else _ALWAYS
+    return frozenset([frozenset([_Not(condition)])])
 
 
 def _minimal(
     moves: list[dict[int, Chars]], accepts: list[bool], fuel: Fuel
 ) -> tuple[dict[int, dict[int, Chars]], list[bool]]:
-    """States that no text tells apart are merged into the first of them."""
+    """Minimizes an automaton: states that no text tells apart are merged into the first of them."""
     heads = [0] * len(moves)
     while True:
         fuel.burn(5 * sum(map(len, moves)), _CAUSE)

@@ -1,4 +1,8 @@
-"""Sets of characters, strings and repeats, as llguidance's Lark and its regexes (Rust's) spell them."""
+"""Regexes: sets of characters, and a parser for JSON Schema's patterns, which are JavaScript's.
+
+What is written back out is in Rust's syntax, which llguidance reads. The GBNF parser shares `Chars` and
+`Scanner`.
+"""
 
 import json
 import re
@@ -15,6 +19,8 @@ _SCALARS = ((0, 0xD7FF), (0xE000, _LAST))  # UTF-8 has no surrogates.
 
 @dataclass(frozen=True)
 class Chars:
+    """A set of characters."""
+
     ranges: tuple[tuple[int, int], ...]  # of code points: inclusive, in order and apart
 
     @classmethod
@@ -49,7 +55,7 @@ class Chars:
 
     @property
     def members(self) -> str:
-        """What stands between the brackets of a class."""
+        """The text between the brackets of its character class."""
         return "".join(_escaped(a) if a == b else f"{_escaped(a)}-{_escaped(b)}" for a, b in self.ranges)
 
     @property
@@ -64,7 +70,7 @@ ANY_CHAR = Chars(_SCALARS)
 
 
 def quantifier(least: int, most: int | None) -> str:
-    """Lark writes these as regexes do."""
+    """The suffix for so many repeats, in a regex and in Lark alike."""
     short = {(1, 1): "", (0, 1): "?", (0, None): "*", (1, None): "+"}
     return short.get((least, most), f"{{{least},{'' if most is None else most}}}")
 
@@ -77,9 +83,6 @@ def _escaped(point: int) -> str:
     if point < 0x80:
         return chr(point) if chr(point).isalnum() else f"\\x{point:02x}"
     return f"\\x{{{point:x}}}"
-
-
-# MERGED: Reads the patterns of JSON Schema, which are JavaScript's regexes, into a tree.
 
 
 _MAX_DEPTH = 100
@@ -103,6 +106,8 @@ _CONTROL_LETTER = re.compile(r"\\c([a-zA-Z])")
 
 
 class Anchor(Enum):
+    """A test of a position, which matches no character."""
+
     START = auto()
     END = auto()
     WORD_EDGE = auto()
@@ -119,24 +124,30 @@ _ANCHORS = {
 
 @dataclass(frozen=True, eq=False)
 class UnicodeClass:
-    """One with a property such as \\p{L}, whose members only llguidance knows."""
+    """A class with a property such as \\p{L}, whose members only llguidance knows."""
 
     regex: str
 
 
 @dataclass(frozen=True, eq=False)
 class Group:
+    """A choice among sequences of nodes."""
+
     alternatives: tuple[tuple["Node", ...], ...]
 
 
 @dataclass(frozen=True, eq=False)
 class Lookahead:
+    """A test of the text that follows, which consumes none."""
+
     body: Group
     is_negated: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Repeat:
+    """A node that comes from `least` to `most` times. None stands for no limit."""
+
     body: "Node"
     least: int
     most: int | None
@@ -152,11 +163,11 @@ def has_rust_syntax(pattern: str) -> bool:
 
 
 def parse_pattern(pattern: str) -> Group:
-    return _PatternParser(pattern).read()
+    return _PatternParser(pattern).parse()
 
 
 def plain_regex(node: Node) -> str | None:
-    """In Rust's syntax. None if it has an anchor or a lookahead."""
+    """The node in Rust's syntax, or None if it has an anchor or a lookahead."""
     if isinstance(node, Chars | UnicodeClass):
         return node.regex
     if isinstance(node, Repeat):
@@ -170,12 +181,28 @@ def plain_regex(node: Node) -> str | None:
     return f"(?:{'|'.join(''.join(filter(None, sequence)) for sequence in alternatives)})"
 
 
-class _PatternParser:
-    def __init__(self, pattern: str) -> None:
-        self._text = pattern
+class Scanner:
+    """A text and a position in it, which moves past whatever `_take` or `_match` finds there."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
         self._at = 0
 
-    def read(self) -> Group:
+    def _take(self, text: str) -> bool:
+        if is_next := self._text.startswith(text, self._at):
+            self._at += len(text)
+        return is_next
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self._text, self._at):
+            self._at = found.end()
+        return found
+
+
+class _PatternParser(Scanner):
+    """A recursive-descent parser of one pattern."""
+
+    def parse(self) -> Group:
         group = self._group(0)
         if self._at < len(self._text):
             self._fail("has an unopened group")
@@ -276,16 +303,6 @@ class _PatternParser:
         if char not in _CONTROLS:
             self._fail("has a backreference" if char.isdigit() or char == "k" else f"has the escape \\{char}")
         return _CONTROLS[char]
-
-    def _take(self, text: str) -> bool:
-        if is_next := self._text.startswith(text, self._at):
-            self._at += len(text)
-        return is_next
-
-    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
-        if found := pattern.match(self._text, self._at):
-            self._at = found.end()
-        return found
 
     def _fail(self, problem: str) -> NoReturn:
         raise RequestError(f"the pattern {self._text[:80]!r} {problem}")

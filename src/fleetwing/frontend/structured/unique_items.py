@@ -1,6 +1,6 @@
 """Enforces `uniqueItems`, which no grammar can, by reading along with the JSON that is written.
 
-A token is barred if it completes an item that the array has already, or leaves the item no other way to end.
+A token is refused if it completes an item that the array has already, or leaves the item no other way to end.
 """
 
 import json
@@ -23,7 +23,7 @@ _LONGEST_INTEGER = 400  # Python refuses to read some thousands of digits.
 
 
 class _ItemGrammar:
-    """The grammar of one set's items, byte by byte."""
+    """The grammar of one unique array's items, byte by byte."""
 
     def __init__(self, grammar: str) -> None:
         self._matcher = LLMatcher(_byte_tokenizer(), grammar, log_level=0)
@@ -47,17 +47,19 @@ class _Frame(NamedTuple):
     is_array: bool
     start: int  # of the present item, key or value
     place: int | str = 0  # the present index or key
-    items: Sequence[_ItemGrammar] = ()  # Only a set has these.
-    values: frozenset[str] = frozenset()  # of a set's items so far
+    items: Sequence[_ItemGrammar] = ()  # Only a unique array has these.
+    values: frozenset[str] = frozenset()  # of its items so far
     texts: tuple[bytes, ...] = ()  # the same as they were written, sorted
 
 
 class UniqueItemsSchema:
-    """A schema with sets in it."""
+    """A schema that has unique arrays, with the grammars of their items."""
 
     def __init__(self, schema: JSONSchema) -> None:
         self.schema = schema
-        grammars = {id(node): schema.grammar_of({"anyOf": _item_schemas(node)}) for node in schema.sets}
+        grammars = {
+            id(node): schema.grammar_of({"anyOf": _item_schemas(node)}) for node in schema.unique_arrays
+        }
         compiled = {grammar: _ItemGrammar(grammar) for grammar in set(grammars.values())}
         self._items = {key: compiled[grammar] for key, grammar in grammars.items()}
 
@@ -73,7 +75,7 @@ class UniqueItemsSchema:
         return _Frame(nodes, is_array, start, items=items)
 
     def narrowed(self, frame: _Frame, value: bytes) -> list[SchemaNode]:
-        """Without the branches of a union that this value rules out, as a tag does."""
+        """The frame's schemas, less the branches of a union that this value rules out, as a tag does."""
         if not value.startswith(b'"'):
             return frame.nodes
         text = json.loads(value)
@@ -85,7 +87,7 @@ class UniqueItemsSchema:
 
 @dataclass(frozen=True)
 class UniqueItemsTracker:
-    """Where a reply stands with respect to its sets. Reading gives a new reader."""
+    """A reply's position within its JSON, and the items so far. It is immutable: `read` gives a new one."""
 
     schemas: Mapping[bytes, UniqueItemsSchema]  # by the text that comes just before their JSON
     awaited: bytes = b""  # Nothing counts before this, which ends the reasoning.
@@ -96,7 +98,7 @@ class UniqueItemsTracker:
     is_escaped: bool = False
 
     def read(self, piece: bytes) -> "UniqueItemsTracker | None":
-        """None if a set must then repeat an item."""
+        """The tracker after this text, or None if a unique array must then repeat an item."""
         if self.schema is None:
             return self._look_for_json(self.text + piece)
         try:
@@ -104,7 +106,7 @@ class UniqueItemsTracker:
         except (ValueError, RecursionError):  # It was prose that looked like the head of a call.
             return UniqueItemsTracker(self.schemas)
 
-    def barred(self, allowed: NDArray[np.bool_], vocabulary: GrammarVocabulary) -> Iterator[int]:
+    def refused_tokens(self, allowed: NDArray[np.bool_], vocabulary: GrammarVocabulary) -> Iterator[int]:
         """Those of the allowed tokens that `read` would refuse."""
         quoting = vocabulary.tokens_with_quote
         suspects = quoting[allowed[quoting]] if self.in_string else allowed.nonzero()[0]
@@ -119,7 +121,7 @@ class UniqueItemsTracker:
                     yield from vocabulary.ids[piece]
 
     @property
-    def is_in_set(self) -> bool:
+    def is_in_unique_array(self) -> bool:
         return any(frame.items for frame in self.frames)
 
     def _look_for_json(self, text: bytes) -> "UniqueItemsTracker | None":
@@ -170,12 +172,12 @@ class UniqueItemsTracker:
 
 
 def _must_repeat(first: bytes, frame: _Frame) -> bool:
-    """Whether every item that starts so is in the set already."""
+    """Whether every item that starts so is in the array already."""
     starts = [first]
     for start in starts:
         if _NUMBER.fullmatch(start) and _value(start.rstrip(b"-+.eE") or b"0") in frame.values:
             if b"e" in start.lower() or (b"." in start and _value(start + b"9") in frame.values):
-                continue  # It is past a float's precision, or has an exponent that is not worth following.
+                continue  # It is past a float's precision, or has an exponent, which is not followed.
         elif _repeats(start, frame):
             continue
         elif not any(_starting_with(start, frame.texts)):
@@ -218,7 +220,7 @@ _ENCODER = json.JSONEncoder(sort_keys=True)
 
 
 def _value(text: bytes) -> str:
-    """One spelling for all that are equal, such as 1 and 1.0."""
+    """The canonical spelling of a JSON value, which is the same for 1 and 1.0."""
     return _ENCODER.encode(_DECODER.decode(text.decode()))
 
 

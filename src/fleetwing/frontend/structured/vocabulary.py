@@ -12,7 +12,7 @@ _TEXT_BYTES = (*b"\t\n", *range(0x20, 0x7F), *range(0x80, 0xC0), *range(0xC2, 0x
 
 
 class GrammarVocabulary:
-    """Our tokenizer as llguidance wants it, so that a grammar sees the very bytes that a caller will."""
+    """The tokenizer in the form that llguidance wants, so that a grammar sees the bytes a caller will."""
 
     bos_token_id = None
 
@@ -42,7 +42,7 @@ class GrammarVocabulary:
 
     @cached_property
     def ids(self) -> dict[bytes, list[int]]:
-        """Of the tokens with each text."""
+        """The ids of the tokens with each text."""
         ids: dict[bytes, list[int]] = {}
         for token, text in enumerate(self.tokens):
             ids.setdefault(text, []).append(token)
