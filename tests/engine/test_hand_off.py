@@ -9,7 +9,7 @@ from support.random_vision_models import VOCAB_SIZE, save_tokenizer
 from fleetwing import SamplingParams
 from fleetwing.cache.tiers.transfer import KVTransferRefused
 from fleetwing.config import EngineConfig
-from fleetwing.frontend.renderer import TokenPrompt
+from fleetwing.frontend.encoder_decoder import EncoderDecoderPrompt
 from fleetwing.frontend.runtime import Runtime
 
 SAMPLED = SamplingParams(max_tokens=12, temperature=1.0, seed=3, n=2, presence_penalty=1.0, ignore_eos=True)
@@ -77,7 +77,7 @@ def test_a_shipment_holds_a_whole_source_and_the_window_of_its_answer(tmp_path):
 
     save_t5(tmp_path, vocab_size=VOCAB_SIZE)
     save_tokenizer(tmp_path, "smolvlm")
-    prompt = TokenPrompt(list(range(70)), answer_start=tuple(range(100)))
+    prompt = EncoderDecoderPrompt(list(range(70)), begun=list(range(100)))
     options = {"threads": 1, "quantization": "none", "attention_window": 12, "sink_tokens": 2}
     with (
         closing(Runtime(tmp_path, EngineConfig.resolve(**options))) as source,

@@ -188,8 +188,8 @@ class BatchRunner:
         prefix = renderer.tokenize(system_text, pictures, templated=chat.apply_template).shared_with(
             prompt_ids
         )
-        if renderer.has_source:
-            log.warning("save_system_prompt_kv_cache holds nothing, as this model encodes each input whole")
+        if renderer.why_no_prefixes:
+            log.warning("save_system_prompt_kv_cache holds nothing, as %s", renderer.why_no_prefixes)
         elif system_text and prefix.ids:
             self._runtime.pin(prefix, cache_salt=params.cache_salt, adapter=params.adapter).result()
             self._pinned[key] = len(prefix.ids)

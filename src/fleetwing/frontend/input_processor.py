@@ -73,13 +73,13 @@ class InputProcessor:
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         # A decoder that has only ever begun with a space would choose blindly among the tokens without one.
         if (
-            prompt.source_length
+            prompt.answer_is_separate
             and reply.starts_text
             and self._tokenizer.pads_first_word
             and self._tags is None
         ):
             reply = replace(reply, after_space=_is_constrained(params, reply))
-        own_ids = prompt.ids[prompt.source_length :]
+        own_ids = prompt.continued_ids
         # Grammars are compiled with the ends of a chat.
         eos, strings = self._ends.for_request(
             own_ids, params, is_chat=reply.starts_text or has_constraint(params)
@@ -103,7 +103,7 @@ class InputProcessor:
         request = EngineRequest(
             prompt=prompt.ids,
             media=prompt.media,
-            source_length=prompt.source_length,
+            source_length=len(prompt.ids) - len(own_ids),
             max_tokens=min(params.max_tokens or room, room),
             min_tokens=min(params.min_tokens, room),
             temperature=sampling.temperature,
@@ -131,7 +131,7 @@ class InputProcessor:
             cache_user=params.cache_user,
             shared_length=prompt.shared_length,
         )
-        return OutputProcessor(request, params, reader)
+        return OutputProcessor(request, prompt, params, reader)
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         if (largest := max(ids, default=0)) >= self._vocab_size:

@@ -10,6 +10,7 @@ from typing import Any
 from fleetwing.backends.step import SampleResult
 from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, TopLogprobArrays
 from fleetwing.frontend.choice import OutputBuilder, call_origin
+from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.detokenizer import ReplyParser
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Metrics, Output, Result
@@ -18,7 +19,9 @@ from fleetwing.results import Delta, Metrics, Output, Result
 class OutputProcessor:
     """The engine's listener for a request. Whoever waits on `future` is woken once, at the end."""
 
-    def __init__(self, request: EngineRequest, params: SamplingParams, reader: ReplyParser) -> None:
+    def __init__(
+        self, request: EngineRequest, prompt: TokenPrompt, params: SamplingParams, reader: ReplyParser
+    ) -> None:
         self.request = request
         self.adapter_name = params.adapter
         self.request_id: int | None = None  # the engine's, once submitted
@@ -29,6 +32,7 @@ class OutputProcessor:
         self.future: Future[Result] = Future()
         # Only the engine ends a job, even a cancelled one; asyncio must not cancel the future under it.
         self.future.set_running_or_notify_cancel()
+        self._prompt = prompt
         self._params = params
         self._is_packed = False
         self._stopped_itself = False  # The engine takes that for a stop, but it is a cancellation.
@@ -77,12 +81,11 @@ class OutputProcessor:
     def _result(self, outcome: FinishedRequest) -> Result:
         scores = outcome.prompt_scores
         scored = self.request.prompt_logprobs is not None
-        prompt, source = self.request.prompt, self.request.source_length
-        unpredicted = [None] * (source or 1)
+        given = self._prompt.given_ids
+        unpredicted = [None] * (len(given) - len(self._prompt.continued_ids) + 1)
         return Result(
             outputs=self._outputs(self._true_reason(outcome.finish_reason)),
-            # A decoder's start token is no part of what was sent.
-            prompt_token_ids=prompt[:source] + prompt[source + bool(source) :],
+            prompt_token_ids=list(given),
             prompt_logprobs=[*unpredicted, *scores.logprobs] if scored else None,
             prompt_top_logprobs=self._prompt_top(scores.top, unpredicted) if scored else None,
             num_cached_tokens=outcome.num_cached_tokens,

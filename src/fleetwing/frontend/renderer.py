@@ -2,18 +2,15 @@
 
 import sys
 import threading
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, ClassVar, Unpack
 
-from fleetwing.cache.hashing import hash_fields
-from fleetwing.checks import check_unicode
 from fleetwing.engine.memory import most_prompt_chars
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import (
@@ -30,26 +27,41 @@ from fleetwing.frontend.text.messages import ImagePart, clean_messages, image_pa
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.frontend.vision import load_processor
 from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput, MediaSpan
+from fleetwing.models.media import MediaSpan
 from fleetwing.models.t5 import decoder_start_token
 
 
 @dataclass(frozen=True)
 class TokenPrompt:
+    """A prompt as the engine takes it: token ids, some of which may stand for media."""
+
+    answer_is_separate: ClassVar[bool] = (
+        False  # whether the answer is a text of its own, not more of this one
+    )
     ids: list[int]
     media: tuple[MediaSpan, ...] = ()
-    source_length: int = 0
-    shared_length: int = 0  # as in `TokenRequest`
-    answer_start: tuple[int, ...] = ()  # for an encoder-decoder model, while `ids` are still its input alone
+    shared_length: int = 0  # as in `EngineRequest`
 
-    @classmethod
-    def of_source(cls, source: list[int], decoder_ids: list[int]) -> Self:
-        """An encoder-decoder model's input is one piece, since each of its rows depends on all its tokens."""
-        digest = hash_fields(source=array("Q", source).tobytes())
-        span = MediaSpan(
-            start=0, length=len(source), digest=digest, load=lambda: EncoderInput(token_ids=source)
-        )
-        return cls([*source, *decoder_ids], (span,), len(source))
+    @property
+    def given_ids(self) -> list[int]:
+        """The tokens of what the caller sent."""
+        return self.ids
+
+    @property
+    def continued_ids(self) -> list[int]:
+        """The last tokens, which the answer continues. Only they are penalized and scored."""
+        return self.ids
+
+    @property
+    def answer_start(self) -> list[int]:
+        return self.given_ids[len(self.ids) :]
+
+    def has_text(self, special_ids: Set[int]) -> bool:
+        """Whether there is any text for the answer to continue."""
+        return not all(id in special_ids for id in self.ids)
+
+    def check_scorable(self) -> None:
+        """Raises if `prompt_logprobs` cannot be had."""
 
     def shared_with(self, other_ids: list[int]) -> "TokenPrompt":
         """Its longest prefix that also starts the other, and cuts no piece of its media."""
@@ -93,19 +105,22 @@ def _check_wanted() -> None:
 
 
 class Renderer:
-    """Safe to share between threads."""
+    """Turns text, token ids or messages into one model's `TokenPrompt`s. Safe to share between threads."""
+
+    fallback_template: ClassVar[str | None] = None  # for a model that has no chat template
+    why_no_prefixes: ClassVar[str | None] = None  # if prompts that start alike have nothing to share
+    _templates_add_special_tokens: ClassVar[bool] = True
 
     def __init__(
         self, model: Model, tokenizer: Tokenizer, template: ChatTemplate, max_image_tokens: int | None = None
     ) -> None:
         self.max_model_len = model.trained_context  # until the engine has settled it
         self.affordable_chars = sys.maxsize  # in a prompt, by the memory budget
-        self.has_source = model.program.source is not None
         self._tokenizer = tokenizer
         self._template = template
         self._vocab_size = model.vocab_size
         self._processor = load_processor(model, max_image_tokens)
-        self._decoder_ids = [decoder_start_token(model.config)] if self.has_source else []
+        self._separator = [decoder_start_token(model.config)] if model.program.source else []
 
     @property
     def takes_images(self) -> bool:
@@ -118,7 +133,7 @@ class Renderer:
     @property
     def largest_span(self) -> int:
         """The most tokens that one run of the model's encoder gives."""
-        return self._processor.largest_part if self._processor else self.max_model_len * self.has_source
+        return self._processor.largest_part if self._processor else 0
 
     @cached_property
     def controls(self) -> ControlTokens:
@@ -167,9 +182,6 @@ class Renderer:
         It may be escaped, so show only what `controls.unescape` makes of it.
         """
         self._images_of(messages)
-        if self.has_source and options.get("continue_final_message"):
-            messages, _ = self._split_answer(messages)
-            options = options | ChatOptions(continue_final_message=False)
         return self._template.render(
             messages,
             add_generation_prompt=options.get("add_generation_prompt"),
@@ -208,8 +220,7 @@ class Renderer:
         self, text: str, pictures: Sequence["ImageHandle"], *, templated: bool = True, most_tokens: int = 0
     ) -> TokenPrompt:
         """What `render` gave or, if not `templated`, what `join` did."""
-        # A template writes every special token itself, but knows nothing of the one that ends a source.
-        adds, processor = self.has_source or not templated, self._processor
+        adds, processor = not (templated and self._templates_add_special_tokens), self._processor
         encode = partial(self.encode, templated=templated, most_tokens=most_tokens)
         if processor is None:
             return TokenPrompt(encode(text, add_special_tokens=adds))
@@ -227,60 +238,36 @@ class Renderer:
         most_tokens: int = 0,
     ) -> TokenPrompt:
         text = self.render(messages, options, toolset)
-        prompt = self.tokenize(text, self.pictures(messages), most_tokens=most_tokens)
-        if not (self.has_source and options.get("continue_final_message")):
-            return prompt
-        _, answer = self._split_answer(messages)
-        check_unicode("The prompt", answer)
-        begun = self.encode(self.controls.escape(answer), add_special_tokens=False, templated=True)
-        return replace(prompt, answer_start=tuple(begun))
+        return self.tokenize(text, self.pictures(messages), most_tokens=most_tokens)
 
     def validate(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
         """Text, ids or a `TokenPrompt`, made ready for the engine."""
-        media = prompt.media if isinstance(prompt, TokenPrompt) else ()
-        given = prompt.ids if isinstance(prompt, TokenPrompt) else prompt
-        if isinstance(prompt, list) and len(prompt) >= self.max_model_len:
-            raise self._too_long(str(len(prompt)))  # before each id is checked
-        # Text is checked too: a tokenizer can have added tokens that the model has no row for.
-        ids = as_token_ids(self.encode(given) if isinstance(given, str) else given, self._vocab_size)
-        if not ids:
-            raise RequestError("The prompt is empty")
-        begun = list(prompt.answer_start) if isinstance(prompt, TokenPrompt) else []
-        if len(ids) + len(self._decoder_ids) + len(begun) >= self.max_model_len:
-            of_images = sum(span.length for span in media)
-            raise self._too_long(
-                str(len(ids) + len(begun)), f", {of_images} of them for images" if media else ""
-            )
-        if self.has_source:
-            decoder_ids = self._decoder_ids + as_token_ids(begun, self._vocab_size)
-            return TokenPrompt.of_source(ids, decoder_ids if answered or begun else [])
-        return TokenPrompt(
-            ids, media, shared_length=prompt.shared_length if isinstance(prompt, TokenPrompt) else 0
-        )
+        ids = self._checked_ids(prompt)
+        return replace(prompt, ids=ids) if isinstance(prompt, TokenPrompt) else TokenPrompt(ids)
 
-    def prefix(self, source: object, **options: Unpack[ChatOptions]) -> TokenPrompt:
+    def prefix(self, given: object, **options: Unpack[ChatOptions]) -> TokenPrompt:
         """A prompt's tokens, or for messages those that any chat starting with them would start with."""
-        if not is_conversation(source):
+        if not is_conversation(given):
             refuse_chat_options(options)
-            return self.validate(source, answered=False)
-        if self.has_source or options.keys() & {"add_generation_prompt", "continue_final_message"}:
-            return self.validate(self.tokenize_chat(source, options), answered=False)
+            return self.validate(given, answered=False)
+        if options.keys() & {"add_generation_prompt", "continue_final_message"}:
+            return self.validate(self.tokenize_chat(given, options), answered=False)
         # A template may move a system message or close the last turn differently, so ask it: let the chat
         # go on in two ways, and keep what they share.
-        assert isinstance(source, Sequence)
-        if clean_messages(source)[-1]["role"] in ("user", "tool"):
+        assert isinstance(given, Sequence)
+        if clean_messages(given)[-1]["role"] in ("user", "tool"):
             endings = [[], [{"role": "assistant", "content": "A"}, {"role": "user", "content": "A"}]]
         else:
             endings = [[{"role": "user", "content": text}] for text in _UNLIKE_TEXTS]
-        pictures = self.pictures(source)
-        one, other = (self.tokenize(self.render([*source, *end], options), pictures) for end in endings)
+        pictures = self.pictures(given)
+        one, other = (self.tokenize(self.render([*given, *end], options), pictures) for end in endings)
         return self.validate(one.shared_with(other.ids))
 
     def shared_length(
         self, prompt: TokenPrompt, messages: object, options: ChatOptions, toolset: "Toolset | None"
     ) -> int:
         """How many tokens of a chat's prompt come from its leading system messages and its tools alone."""
-        if self.has_source:  # Each row of a source depends on all of it.
+        if self.why_no_prefixes:
             return 0
         assert isinstance(messages, Sequence)
         roles = [message["role"] for message in clean_messages(messages)]
@@ -297,15 +284,20 @@ class Renderer:
         except RequestError:  # The template takes no such chat, so nothing is known to be common.
             return 0
 
-    def _split_answer(self, messages: object) -> tuple[Sequence[object], str]:
-        """The messages for the encoder, and the text that the decoder goes on from."""
-        *earlier, last = clean_messages(messages)
-        if not earlier or last["role"] != "assistant":
-            raise RequestError(
-                "With an encoder-decoder model, continue_final_message needs messages that are its input, "
-                "and then one from the assistant that starts its answer"
-            )
-        return earlier, self.join([last])
+    def _checked_ids(self, prompt: object, following: int = 0) -> list[int]:
+        """Its ids, if they are valid and leave room for so many `following` tokens and an answer."""
+        given = prompt.ids if isinstance(prompt, TokenPrompt) else prompt
+        if isinstance(prompt, list) and len(prompt) >= self.max_model_len:
+            raise self._too_long(str(len(prompt)))  # before each id is checked
+        # Text is checked too: a tokenizer can have added tokens that the model has no row for.
+        ids = as_token_ids(self.encode(given) if isinstance(given, str) else given, self._vocab_size)
+        if not ids:
+            raise RequestError("The prompt is empty")
+        if len(ids) + len(self._separator) + following >= self.max_model_len:
+            of_images = sum(span.length for span in prompt.media) if isinstance(prompt, TokenPrompt) else 0
+            detail = f", {of_images} of them for images" if of_images else ""
+            raise self._too_long(str(len(ids) + following), detail)
+        return ids
 
     def _readings(self, messages: object) -> Iterator["Future[ImageHandle]"]:
         """One at a time, so that requests take turns, and only until they fill the context."""
@@ -333,7 +325,7 @@ class Renderer:
         return parts
 
     def _too_long(self, tokens: str, detail: str = "") -> PromptTooLongError:
-        more = "two" if self.has_source else "one"
+        more = "two" if self._separator else "one"
         # Clients such as LiteLLM know this fault by OpenAI's words for it.
         return PromptTooLongError(
             f"This model's maximum context length is {self.max_model_len} tokens (max_model_len), which must "

@@ -19,13 +19,14 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.pins import Pin
 from fleetwing.engine.request import EngineClient
-from fleetwing.errors import EngineError, RequestError
+from fleetwing.errors import EngineError
 from fleetwing.frontend.adapters import AdapterRegistry
+from fleetwing.frontend.encoder_decoder import renderer_class
 from fleetwing.frontend.input_processor import InputProcessor, ReplyOptions
 from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options
 from fleetwing.frontend.output_processor import OutputProcessor
-from fleetwing.frontend.renderer import Renderer, TokenPrompt
-from fleetwing.frontend.text.chat_template import JOINED_CONTENTS, ChatTemplate
+from fleetwing.frontend.renderer import TokenPrompt
+from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.generation_config import GenerationConfig, StopResolver
 from fleetwing.frontend.text.messages import CALL_MARKERS, THINKING_TAGS, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
@@ -53,13 +54,12 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         loaded = load_model(folder, config.attention_window, config.sink_tokens)
         self.vocab_size = loaded.vocab_size
         self.generation = GenerationConfig.load(folder)
-        self.template = ChatTemplate(
-            folder, config.chat_template, fallback=JOINED_CONTENTS if loaded.program.source else None
-        )
+        renderer = renderer_class(loaded)
+        self.template = ChatTemplate(folder, config.chat_template, fallback=renderer.fallback_template)
         tags = Tags(*config.thinking_tags) if config.thinking_tags else None
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
         self.tokenizer = Tokenizer(folder, (*(tags or THINKING_TAGS), *CALL_MARKERS))
-        self.renderer = Renderer(loaded, self.tokenizer, self.template, config.max_image_tokens)
+        self.renderer = renderer(loaded, self.tokenizer, self.template, config.max_image_tokens)
         tags = tags or self._own_tags()
         ends = StopResolver(
             self.tokenizer, self.generation, self.template, self.renderer.controls, self.vocab_size
@@ -172,12 +172,8 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 
     def _job(self, given: object, params: SamplingParams, reply: ReplyOptions) -> OutputProcessor:
         prompt = self.renderer.validate(given)
-        is_source_alone = 0 < prompt.source_length == len(prompt.ids) - 1
-        if is_source_alone and params.prompt_logprobs is not None:
-            raise RequestError(
-                "An encoder-decoder model does not predict its input: it has no prompt_logprobs. To score "
-                "an answer, send it as the assistant's final message, with continue_final_message"
-            )
+        if params.prompt_logprobs is not None:
+            prompt.check_scorable()
         ids = prompt.ids
         room = self.engine.max_model_len - len(ids)
         if params.max_tokens is not None and params.max_tokens > room:
@@ -185,7 +181,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
                 "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d",
                 *(len(ids), room, params.max_tokens, self.engine.max_model_len),
             )
-        if not reply.starts_text and (is_source_alone or self.tokenizer.special_ids.issuperset(ids)):
+        if not reply.starts_text and not prompt.has_text(self.tokenizer.special_ids):
             reply = dataclasses.replace(reply, starts_text=True)
         return self._jobs.make(prompt, params, reply, room, self.adapters.find(params.adapter))
 
@@ -204,7 +200,7 @@ class Runtime(BaseRuntime[Engine]):
             cache_salt,
             self.adapters.find(adapter),
             media=prefix.media,
-            source_length=prefix.source_length,
+            source_length=len(prefix.ids) - len(prefix.continued_ids),
         )
 
     def outage(self) -> str | None:

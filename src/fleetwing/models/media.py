@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,6 +49,7 @@ class MediaSpan:
     length: int
     digest: bytes  # a strong hash, of 16 bytes or more, over all that `load`'s result depends on
     load: Callable[[], EncoderInput]  # called only if the output is in no cache, so a queue holds no pixels
+    modality: Literal["image", "text"] = "image"
     grid: tuple[int, int] | None = None  # its rows and columns of tokens, if positions have three axes
     opens_image: bool = False  # it is an image's first tile, or all of it
     # Starts the slow part of `load` on another thread. Its result, of `resized_bytes`, lasts as long as the

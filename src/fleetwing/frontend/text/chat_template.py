@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 _END_MARK = "FLEETWING_FINAL_MESSAGE_ENDS_HERE "
 _PROBE = "fleetwing_probe"
 _PROBE_PART = {"type": "text", "text": _PROBE}
-# For a model that takes one text, and has no notion of turns.
-JOINED_CONTENTS = "{{ messages | selectattr('content') | map(attribute='content') | join('\\n\\n') }}"
 
 
 class _RefusedError(RequestError):
