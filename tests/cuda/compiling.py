@@ -213,7 +213,7 @@ TRAITS = {
         ("bias", "has_sinks"),
         ("waves", "partials"),
     ],
-    "store": [("BITS",), ("norms",), ("turns",), ("waves",)],
+    "store": [("BITS",), ("query_norm",), ("turns",), ("waves",)],
     "embed": [("scales",)],
     "norm": [("KIND",)],
     "gather": [("which_rows",), ("which_columns",), ("under",)],

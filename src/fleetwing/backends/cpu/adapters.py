@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, RANK_STEP
 from fleetwing.backends.cpu.weights import round_up
-from fleetwing.ir.ops import Linear
 from fleetwing.ir.program import Graph, Program
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.checkpoint import TensorInfo
@@ -29,14 +28,14 @@ class PackedLowRank(NamedTuple):
 def pack_adapter(
     adapter: Adapter, graph: Graph, tensors: Mapping[str, TensorInfo], vocab_map: Sequence[int] | None = None
 ) -> dict[int, PackedLowRank]:
-    """By the number of each linear op that it changes. A reduced head follows the full one."""
+    """By the number of each matrix that it changes. A reduced head follows the full one."""
     packed = {}
-    for index, op in enumerate(op for op in graph.ops if isinstance(op, Linear)):
-        parts = [adapter.layers.get(layer) for layer in op.layers]
+    for index, matrix in enumerate(graph.tensors("matrix")):
+        parts = [adapter.layers.get(module) for module in matrix.modules]
         if not any(parts):
             continue
-        packed[index] = pack_low_rank(parts, [tensors[name].shape[0] for name in op.weights], op.gated)
-        if vocab_map and isinstance(graph, Program) and op is graph.head:
+        packed[index] = pack_low_rank(parts, [tensors[name].shape[0] for name in matrix.names], matrix.gated)
+        if vocab_map and isinstance(graph, Program) and matrix in graph.head.tensors:
             reduced = [LoRAFactors(part.down, part.up[list(vocab_map)]) for part in parts if part]
             packed[index + 1] = pack_low_rank(reduced, [len(vocab_map)], False)
     return _gathered(packed)

@@ -17,7 +17,7 @@ from fleetwing.backends.cpu.store import KVPool
 from fleetwing.backends.cpu.weight_cache import PackedWeights, load_or_pack
 from fleetwing.backends.cpu.weights import Energies, WeightLayout, pack_weights
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, SampleResult, Step
-from fleetwing.ir.ops import Input, Linear
+from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.system import reserve_memory
@@ -37,7 +37,7 @@ class ActivationMeter:
         self, machine: Machine, graph: Graph, layout: WeightLayout, weights: NDArray[np.uint8]
     ) -> None:
         # Windows are a setting of the run, and must not change the packed weights.
-        graph = graph.with_window(None, 0)
+        graph = graph.with_cache(lambda spec: FullAttentionSpec())
         self._lowered = lowered = LoweredProgram(
             machine,
             graph,
@@ -49,13 +49,13 @@ class ActivationMeter:
         )
         pool = KVPool(KVType.int8, lowered.kv_groups[0].block_bytes, CALIBRATION_BLOCKS)
         lowered.plan.bind_pool(0, pool.padded)
-        self._linears = [op for op in graph.ops if isinstance(op, Linear)]
-        self.energies = {op.weights: np.zeros(op.input.width) for op in self._linears}
+        self._operands = [(each.names, each.operand) for each in graph.tensors("matrix") if each.operand]
+        self.energies = {names: np.zeros(x.width) for names, x in self._operands}
 
     def run(self, step: Step) -> list[SampleResult]:
         sampled, arrays = self._lowered.run(step), self._lowered.arrays
-        for op in self._linears:
-            self.energies[op.weights] += np.square(arrays[op.input][:, : op.input.width]).sum(axis=0)
+        for names, x in self._operands:
+            self.energies[names] += np.square(arrays[x][:, : x.width]).sum(axis=0)
         return sampled
 
     def output(self) -> NDArray[np.float32]:
@@ -142,7 +142,7 @@ def load_weights(
 
 def needs_calibration(model: Model, quantization: str) -> bool:
     """A model that needs another's features cannot write a sample by itself."""
-    is_dependent = model.program.source or any(isinstance(op, Input) for op in model.program.body)
+    is_dependent = any(graph.feature_width for graph in model.program.passes)
     return quantization != "none" and not is_dependent
 
 

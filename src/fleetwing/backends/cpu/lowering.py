@@ -1,8 +1,12 @@
-"""Binds a Program, or one of its graphs, to packed weights and to buffers, as a native Plan."""
+"""Binds a Graph to packed weights and to buffers, once, as a native Plan that replays it for every step.
 
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+`LOWERINGS` has a function for each op, which adds its native op to the plan. Buffers are shared in place, so
+a native op must allow its output to be an input of the same shape.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +18,7 @@ from fleetwing.backends.cpu._native import (
     Buffer,
     KVType,
     Machine,
+    Matrix,
     NormKind,
     Plan,
     Reach,
@@ -23,6 +28,8 @@ from fleetwing.backends.cpu.weights import WeightLayout, round_up
 from fleetwing.backends.key_bias import key_waves
 from fleetwing.backends.step import KVGroup, SampleResult, Step
 from fleetwing.errors import ConfigError, ModelError
+from fleetwing.ir.cache_spec import CacheSpec
+from fleetwing.ir.liveness import share_buffers
 from fleetwing.ir.ops import (
     Attention,
     Embed,
@@ -39,11 +46,14 @@ from fleetwing.ir.ops import (
 from fleetwing.ir.program import Graph, Program
 from fleetwing.system import reserve_memory
 
-LOGIT_ROWS = 32
+LOGIT_ROWS = 32  # The head runs on so many rows at a time, which bounds the memory for logits.
 
 
 class LoweredProgram:
-    """With `keep_values`, no buffer is reused, so every op's input can be read after a step."""
+    """A Graph that is ready to run on the CPU.
+
+    With `keep_values`, no buffer is reused, so every op's input can be read after a step.
+    """
 
     def __init__(
         self,
@@ -60,22 +70,28 @@ class LoweredProgram:
         self.plan = Plan(machine, max_rows)
         self.graph, self.max_rows, self.kv_type = graph, max_rows, kv_type
         self.arrays, self.scratch_bytes = _allocate(graph, max_rows, keep_values)
-        self._inputs = [op for op in graph.body if isinstance(op, Input)]
-        self._layout, self._weights = layout, weights
-        pools = dict.fromkeys(op.pool for op in graph.body if isinstance(op, Attention))
-        self._pools = {pool: self.plan.add_pool(kv_type, pool[0] or 0, pool[1]) for pool in pools}
+        self.inputs: list[Input] = []  # These have no native op: `run` fills their buffers.
+        self.layout, self._weights = layout, weights
+        # An encoder keeps no cache, but its keys and values need a pool while a layer runs.
+        specs: list[CacheSpec | None] = [*graph.cache_groups] or [None]
+        self.pools = {
+            spec: self.plan.add_pool(
+                kv_type, (spec.window or 0) if spec else 0, spec.sink_tokens if spec else 0
+            )
+            for spec in specs
+        }
         for op in graph.body:
-            self._add(op)
+            LOWERINGS[type(op)](op, self)
         if isinstance(graph, Program):
             self._add_head(graph.head, vocab_map)
         self.kv_groups = [
             KVGroup(ops[0].window, ops[0].sink_tokens, len(ops), self.plan.block_bytes(pool))
-            for pool, ops in enumerate(graph.attention_groups)
+            for pool, ops in enumerate(graph.cache_groups.values())
         ]
         self.scratch_bytes += self.plan.scratch_bytes()
 
     def run(self, step: Step, segments: Sequence[int] = ()) -> list[SampleResult]:
-        for op in self._inputs:
+        for op in self.inputs:
             assert step.features is not None
             part = step.features[:, op.start : op.start + op.output.width]
             self.arrays[op.output][: len(part), : op.output.width] = part
@@ -102,53 +118,24 @@ class LoweredProgram:
         for linear, packed in factors.items():
             self.plan.add_low_rank(slot, linear, *packed)
 
-    def _add(self, op: Op) -> None:
-        plan, layout, weights, output = self.plan, self._layout, self._weights, self._buffer(op.output)
-        match op:
-            case Embed():
-                table = layout.matrices[(op.table,)].native(weights)
-                plan.add_embed(output, table, op.output.width, op.scale)
-            case Overlay():
-                plan.add_overlay(output, self._buffer(op.input), op.start, op.output.width, op.adds)
-            case Norm():
-                weight, bias = self._vector(op.weight), self._vector(op.bias) if op.bias else None
-                input, residual = self._buffer(op.input), self._buffer(op.residual) if op.residual else None
-                kind = NormKind[op.kind]
-                plan.add_norm(output, input, weight, bias, residual, op.input.width, op.epsilon, kind)
-            case Linear():
-                matrix = layout.matrices[op.weights].native(weights)
-                bias = self._vector(*op.biases) if op.biases else None
-                input, residual = self._buffer(op.input), self._buffer(op.residual) if op.residual else None
-                plan.add_linear(output, input, matrix, bias, residual, op.gated, Activation[op.activation])
-            case Attention():
-                self._add_attention(op)
-            case Join():
-                left, right = self._buffer(op.left), self._buffer(op.right)
-                plan.add_join(output, left, op.left.width, right, op.right.width)
-            case Fold():
-                plan.add_fold(output, self._buffer(op.input), op.input.width)
-            case SelectRows():
-                plan.add_select(output, self._buffer(op.input))
+    @property
+    def labels(self) -> list[str]:
+        """The name in a profile of each native op of the body."""
+        return [self.graph.label(op) for op in self.graph.body if op not in self.inputs]
 
-    def _add_attention(self, op: Attention) -> None:
-        size, norms, bias, waves = op.heads.size, None, None, []
-        if size > MAX_HEAD_SIZE or size % 2:
-            raise ModelError(
-                f"head_dim is {size}; the CPU kernels take even sizes of at most {MAX_HEAD_SIZE}"
-            )
-        if op.norms:
-            norms = self._vector(op.norms.query), self._vector(op.norms.key), op.norms.epsilon
-        if op.bias:
-            bias = self._vector(op.bias)[: self._layout.count(op.bias)]
-        if op.key_bias and self.kv_type is not KVType.fp16:
-            waves = key_waves(op, self._vector(op.key_bias)[: op.heads.kv * size])
-        turns = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
-        buffers, pool = (self._buffer(op.output), self._buffer(op.input)), self._pools[op.pool]
-        self.plan.add_attention(*buffers, op.heads, turns, pool, op.scale, Reach[op.mask], norms, bias, waves)
+    def buffer(self, value: Value) -> Buffer:
+        return Buffer(self.arrays[value], value.selected, value.fold)
+
+    def matrix(self, *names: str) -> Matrix:
+        return self.layout.matrices[names].native(self._weights)
+
+    def vector(self, *names: str) -> NDArray[np.float32]:
+        """It is padded with zeros."""
+        return self.layout.vectors[names].within(self._weights)
 
     def _add_head(self, head: Linear, vocab_map: tuple[int, ...] | None) -> None:
-        slot = self._layout.matrices[head.weights]
-        logits, hidden = self._buffer(head.output), self._buffer(head.input)
+        slot = self.layout.matrices[head.weights]
+        logits, hidden = self.buffer(head.output), self.buffer(head.input)
         self.plan.set_head(logits, hidden, slot.native(self._weights), head.output.width)
         if vocab_map:
             ids = np.array(vocab_map, np.int32)
@@ -156,33 +143,87 @@ class LoweredProgram:
             self.plan.set_reduced_head(logits, hidden, matrix, ids)
             self.scratch_bytes += matrix_bytes
 
-    def _vector(self, *names: str) -> NDArray[np.float32]:
-        return self._layout.vectors[names].within(self._weights)
 
-    def _buffer(self, value: Value) -> Buffer:
-        return Buffer(self.arrays[value], value.selected, value.fold)
+def _embed(op: Embed, to: LoweredProgram) -> None:
+    to.plan.add_embed(to.buffer(op.output), to.matrix(op.table), op.output.width, op.scale)
+
+
+def _input(op: Input, to: LoweredProgram) -> None:
+    to.inputs.append(op)
+
+
+def _overlay(op: Overlay, to: LoweredProgram) -> None:
+    to.plan.add_overlay(to.buffer(op.output), to.buffer(op.input), op.start, op.output.width, op.adds)
+
+
+def _join(op: Join, to: LoweredProgram) -> None:
+    left, right = to.buffer(op.left), to.buffer(op.right)
+    to.plan.add_join(to.buffer(op.output), left, op.left.width, right, op.right.width)
+
+
+def _fold(op: Fold, to: LoweredProgram) -> None:
+    to.plan.add_fold(to.buffer(op.output), to.buffer(op.input), op.input.width)
+
+
+def _select_rows(op: SelectRows, to: LoweredProgram) -> None:
+    to.plan.add_select(to.buffer(op.output), to.buffer(op.input))
+
+
+def _norm(op: Norm, to: LoweredProgram) -> None:
+    output, input, residual = (
+        to.buffer(op.output),
+        to.buffer(op.input),
+        op.residual and to.buffer(op.residual),
+    )
+    weight, bias = to.vector(op.weight), to.vector(op.bias) if op.bias else None
+    to.plan.add_norm(output, input, weight, bias, residual, op.input.width, op.epsilon, NormKind[op.kind])
+
+
+def _linear(op: Linear, to: LoweredProgram) -> None:
+    output, input, residual = (
+        to.buffer(op.output),
+        to.buffer(op.input),
+        op.residual and to.buffer(op.residual),
+    )
+    matrix, bias = to.matrix(*op.weights), to.vector(*op.biases) if op.biases else None
+    to.plan.add_linear(output, input, matrix, bias, residual, op.gated, Activation[op.activation])
+
+
+def _attention(op: Attention, to: LoweredProgram) -> None:
+    size, norms, bias, waves = op.heads.size, None, None, []
+    if size > MAX_HEAD_SIZE or size % 2:
+        raise ModelError(f"head_dim is {size}; the CPU kernels take even sizes of at most {MAX_HEAD_SIZE}")
+    if op.norms:
+        norms = to.vector(op.norms.query), to.vector(op.norms.key), op.norms.epsilon
+    if op.bias:
+        bias = to.vector(op.bias)[: to.layout.count(op.bias)]
+    if op.key_bias and to.kv_type is not KVType.fp16:
+        waves = key_waves(op, to.vector(op.key_bias)[: op.heads.kv * size])
+    turns = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
+    buffers, pool = (to.buffer(op.output), to.buffer(op.input)), to.pools[op.cache and op.cache.spec]
+    to.plan.add_attention(*buffers, op.heads, turns, pool, op.scale, Reach[op.mask], norms, bias, waves)
+
+
+LOWERINGS: dict[type[Op], Callable[[Any, LoweredProgram], None]] = {
+    Embed: _embed,
+    Input: _input,
+    Overlay: _overlay,
+    Join: _join,
+    Fold: _fold,
+    SelectRows: _select_rows,
+    Norm: _norm,
+    Linear: _linear,
+    Attention: _attention,
+}
 
 
 def _allocate(graph: Graph, max_rows: int, keep_values: bool) -> tuple[dict[Value, NDArray[np.float32]], int]:
-    """An array for each value, and their total size. An op may write over an input that it reads last."""
-    head = graph.head if isinstance(graph, Program) else None
-    last_reader = {value: op for op in graph.ops for value in op.inputs}
-    shapes: list[tuple[int, int]] = []
-    places: dict[Value, int] = {}
-    free: defaultdict[Value, list[int]] = defaultdict(list)  # by all but the id
-    for op in graph.ops:
-        for value in dict.fromkeys(op.inputs):
-            is_kept = keep_values or op is head or value in graph.taps
-            if last_reader[value] is op and not is_kept:
-                free[value._replace(id=0)].append(places[value])
-        spare = free[op.output._replace(id=0)]
-        if not spare or op is head:
-            spare.append(len(shapes))
-            rows = LOGIT_ROWS if op is head else max(max_rows // op.output.fold, 1)
-            shapes.append((rows, round_up(op.output.width, GROUP)))
-        places[op.output] = spare.pop()
-
-    sizes = [rows * columns for rows, columns in shapes]
+    """An array for each value, and their total size."""
+    owners = share_buffers(graph, lambda value: value if keep_values else value._replace(id=0), in_place=True)
+    heights = {owner: max(max_rows // owner.fold, 1) for owner in owners.values()}
+    if head := graph.head if isinstance(graph, Program) else None:
+        owners[head.output], heights[head.output] = head.output, LOGIT_ROWS
+    sizes = [rows * round_up(owner.width, GROUP) for owner, rows in heights.items()]
     try:
         memory = np.frombuffer(reserve_memory(4 * sum(sizes)), np.float32)
     except OSError as error:
@@ -192,7 +233,5 @@ def _allocate(graph: Graph, max_rows: int, keep_values: bool) -> tuple[dict[Valu
             f"Steps of {max_rows:,} tokens need {4 * sum(sizes) >> 20:,} MiB of buffers, which the system "
             "refused. Lower max_step_tokens."
         ) from error
-    arrays = [
-        part.reshape(shape) for part, shape in zip(np.split(memory, np.cumsum(sizes)), shapes, strict=False)
-    ]
-    return {value: arrays[place] for value, place in places.items()}, memory.nbytes
+    parts = dict(zip(heights, np.split(memory, np.cumsum(sizes)), strict=False))
+    return {value: parts[owner].reshape(heights[owner], -1) for value, owner in owners.items()}, memory.nbytes

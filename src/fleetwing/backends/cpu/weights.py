@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, Format, Machine, Matrix, group_bytes
-from fleetwing.ir.ops import Attention, Embed, Linear, Norm
 from fleetwing.ir.program import Graph, Program
 from fleetwing.models import Model
 from fleetwing.sources.checkpoint import Checkpoint
@@ -194,23 +193,14 @@ class WeightLayout:
         return math.prod(self._tensors[name].shape)
 
     def _add_graph(self, graph: Graph, layers: Format | None, tables: Format | None) -> None:
-        for op in graph.body:
-            match op:
-                case Embed():
-                    self._add_matrix((op.table,), tables or self._float_format((op.table,)), gated=False)
-                case Norm():
-                    self._add_vectors(op.weight, op.bias)
-                case Attention():
-                    self._add_vectors(op.bias, op.key_bias, *(op.norms[:2] if op.norms else ()))
-                case Linear():
-                    panels = self._add_matrix(op.weights, layers, op.gated).shape[0]
-                    if op.biases:
-                        self.vectors[op.biases] = self._vector(panels * PANEL)._replace(gated=op.gated)
-
-    def _add_vectors(self, *names: str | None) -> None:
-        for name in names:
-            if name and (name,) not in self.vectors:
-                self.vectors[(name,)] = self._vector(self.count(name))
+        for role, names, gated, *_ in (tensor for op in graph.body for tensor in op.tensors):
+            if role == "table":
+                self._add_matrix(names, tables or self._float_format(names), gated)
+            elif role == "matrix":
+                panels = self._add_matrix(names, layers, gated).shape[0]
+            elif names not in self.vectors:
+                size = panels * PANEL if role == "bias" else sum(map(self.count, names))
+                self.vectors[names] = self._vector(size)._replace(gated=gated)
 
     def _add_matrix(self, names: Names, format: Format | None, gated: bool) -> MatrixSlot:
         if names not in self.matrices:

@@ -1,4 +1,4 @@
-"""LoRA adapters on the card, and for each Linear op the table through which the kernels find them."""
+"""LoRA adapters on the card, and for each matrix the table through which the kernels find them."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,7 +10,6 @@ from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.sizes import power_of_two
 from fleetwing.backends.cuda.weights import CUDAWeights
-from fleetwing.ir.ops import Linear, Value
 from fleetwing.ir.program import Graph
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
@@ -33,10 +32,12 @@ class CUDAAdapters:
 
     def __init__(self, device: CUDADevice, graphs: Sequence[Graph], weights: CUDAWeights) -> None:
         self._device = device
-        linears = (op for graph in graphs for op in graph.ops if isinstance(op, Linear))
-        self._linears = [(op, weights.matrices[op.weights]) for op in linears]
-        self._loaded: dict[int, dict[tuple[Value, str], _Factors]] = {}
-        self.tables: dict[Value, AdapterTable] = {}  # by the op's output, if some adapter changes it
+        matrices = (tensor for graph in graphs for tensor in graph.tensors("matrix"))
+        self._matrices = {each.modules: weights.matrices[each.names] for each in matrices if each.modules}
+        self._loaded: dict[int, dict[str, _Factors]] = {}
+        self.tables: dict[
+            tuple[str, ...], AdapterTable
+        ] = {}  # by a matrix's modules, if an adapter changes it
 
     def __contains__(self, slot: object) -> bool:
         return slot in self._loaded
@@ -46,9 +47,9 @@ class CUDAAdapters:
 
     def load(self, slot: int, adapter: Adapter) -> None:
         factors = {
-            (op.output, layer): self._upload(adapter.layers[layer], matrix.operand)
-            for op, matrix in self._linears
-            for layer in op.layers
+            layer: self._upload(adapter.layers[layer], matrix.operand)
+            for modules, matrix in self._matrices.items()
+            for layer in modules
             if layer in adapter.layers
         }
         self._hold(self._loaded | {slot: factors})
@@ -62,17 +63,17 @@ class CUDAAdapters:
         up = up.reshape(len(up), -1, RANK_STEP).swapaxes(0, 1)
         return _Factors(self._device.upload(down, operand), self._device.upload(up, operand))
 
-    def _hold(self, loaded: dict[int, dict[tuple[Value, str], _Factors]]) -> None:
+    def _hold(self, loaded: dict[int, dict[str, _Factors]]) -> None:
         tables = {}
-        for op, matrix in self._linears:
-            records = np.zeros((max(loaded, default=0) + 1, len(op.layers), _FIELDS), np.int64)
+        for modules, matrix in self._matrices.items():
+            records = np.zeros((max(loaded, default=0) + 1, len(modules), _FIELDS), np.int64)
             records[..., 4] = np.cumsum(matrix.heights)
             records[..., 3] = records[..., 4] - matrix.heights
             for slot, adapter in loaded.items():
-                for index, layer in enumerate(op.layers):
-                    if found := adapter.get((op.output, layer)):
+                for index, layer in enumerate(modules):
+                    if found := adapter.get(layer):
                         records[slot, index, :3] = found.down.data_ptr(), found.up.data_ptr(), len(found.down)
             if ranks := int(records[..., 2].max()):
-                tables[op.output] = AdapterTable(self._device.upload(records), power_of_two(ranks))
+                tables[modules] = AdapterTable(self._device.upload(records), power_of_two(ranks))
         self._device.finish()  # Steps under way know the old factors by their addresses alone.
         self._loaded, self.tables = loaded, tables

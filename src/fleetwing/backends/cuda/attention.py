@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.cuda import tiles
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import attention, store
-from fleetwing.backends.cuda.rowwise import TILE_SIZE
+from fleetwing.backends.cuda.kernels.rows import TILE_SIZE
 from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
 from fleetwing.backends.cuda.staging import StepShape
 from fleetwing.backends.cuda.store import KVLayout
@@ -20,12 +20,14 @@ from fleetwing.backends.key_bias import Wave, key_waves
 from fleetwing.ir.ops import Attention, Value
 from fleetwing.ir.program import Graph
 
-Views = Mapping[str, torch.Tensor]  # the sections of a step, on the card
+Views = Mapping[str, torch.Tensor]  # the sections of a step, on the GPU
 _MOST_SPLITS = 64
 _STATISTICS = 16  # words that follow each partial result, so that the next is aligned
 
 
 class _Rotary(NamedTuple):
+    """The rotation that some layers share. `turns` holds a step's cosines and sines."""
+
     rates: torch.Tensor
     axes: torch.Tensor
     last_in_window: int  # 0 without sinks
@@ -33,11 +35,15 @@ class _Rotary(NamedTuple):
 
 
 class _Waves(NamedTuple):
+    """The key bias that a layer keeps out of its cache; see backends/key_bias.py."""
+
     table: torch.Tensor | None = None  # [KV head, field, channel]; see WAVE_FIELDS
     most: int = 0  # in one head, in whole runs
 
 
 class AttentionLauncher:
+    """Launches the Attention ops of one graph, and holds their scratch."""
+
     def __init__(
         self, device: CUDADevice, graph: Graph, weights: CUDAWeights, layout: KVLayout, rows: int
     ) -> None:
@@ -45,7 +51,7 @@ class AttentionLauncher:
         has_levels = any(layer.bits < 16 for layer in layout.layers.values())
         self.tiling = tiles.AttentionTiling(graph, avoids_warp_groups=has_levels and device.has_warp_groups)
         self.pools: Sequence[torch.Tensor] = []
-        ops = [(op, layout.layers[op.output]) for op in graph.body if isinstance(op, Attention)]
+        ops = [(op, layout.layers[op.output]) for op in graph.ops_of(Attention)]
         self._waves: dict[Value, _Waves] = {}
         for op, layer in ops:
             if (
@@ -69,6 +75,7 @@ class AttentionLauncher:
         self.nbytes = sum(tensor.nbytes for tensor in held)
 
     def begin(self, shape: StepShape, views: Views) -> None:
+        """Works out the step's rotations, once for all layers."""
         for rates, axes, last_in_window, turns in self._rotaries:
             columns = power_of_two(len(rates))
             height = max(1, TILE_SIZE // 8 // columns)
@@ -97,26 +104,25 @@ class AttentionLauncher:
         block_bytes = self._layout.groups[layer.group].block_bytes
         cache = {"BITS": layer.bits, "STORED": layer.stored, "BLOCK_BYTES": block_bytes}
 
-        window, sinks = (op.window, op.sink_tokens) if op.mask == "causal" else (None, 0)
         rotary, lanes = self._rotary_of.get(op.output), TILE_SIZE // 2 // layer.padded
-        norms = self._weights.vector(op.norms.query, op.norms.key) if op.norms else None
+        norms = map(self._weights.vector, op.norms[:2] if op.norms else (None, None))
         device.launch(
             store.store,
             (ceil_div(shape.rows * op.input.width // heads.size, lanes),),
-            *(self._queries, levels, scales, qkv, norms, rotary.turns if rotary else None),
+            *(self._queries, levels, scales, qkv, *norms, rotary.turns if rotary else None),
             *(views[f"places {layer.group}"], waves.table, views["positions"]),
             *(None if kept_shifts is None else views.get("shifts"), kept_shifts),
             *(float(op.norms.epsilon) if op.norms else 0.0, shape.rows),
             **sizes,
             **cache,
-            KV_HEADS=0 if op.mask == "source" else heads.kv,
-            HAS_SINKS=sinks > 0,
+            KV_HEADS=heads.kv if op.stores else 0,
+            HAS_SINKS=op.sink_tokens > 0,
             LANES=lanes,
         )
         if not heads.query:
             return
 
-        mask = {"REACH": op.mask, "WINDOW": window or 0, "SINKS": sinks}
+        mask = {"REACH": op.mask, "WINDOW": op.window or 0, "SINKS": op.sink_tokens}
         rows = [views[name] for name in ("positions", "floors", "ceilings", "firsts")]
         bias = self._weights.vector(op.bias)
         for name, count, partials in (("wide", shape.wide, None), ("narrow", shape.narrow, self._partials)):

@@ -11,7 +11,7 @@ from fleetwing.backends.cuda.adapters import RANK_STEP, CUDAAdapters
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.kernels.linear import linear
-from fleetwing.backends.cuda.rowwise import gather
+from fleetwing.backends.cuda.kernels.rows import launch_gather
 from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
 from fleetwing.backends.cuda.weights import CUDAMatrix, CUDAWeights
 from fleetwing.ir.ops import Linear
@@ -19,11 +19,13 @@ from fleetwing.ir.ops import Linear
 LOGIT_ROWS = 64
 ROW_CLASSES = (16, 64, 256, 512)  # Tiles differ only between these, which bounds the kernels to compile.
 _OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
-_STAGE_BYTES = 24 << 10  # Four stages fit the 99 KiB of shared memory that the smallest cards have.
+_STAGE_BYTES = 24 << 10  # Four stages fit the 99 KiB of shared memory that the smallest GPUs have.
 _SHRINK_DEPTH, _SHRINK_SPLITS, _EXPAND_OUTPUTS = 128, 8, 128
 
 
 class LinearTile(NamedTuple):
+    """The part of a product that one program computes, and how it is compiled."""
+
     rows: int
     outputs: int
     depth: int
@@ -71,7 +73,10 @@ def choose_tile(
 
 
 class LinearLauncher:
-    """`capacities` has the most rows for each Linear op. The head's are written LOGIT_ROWS at a time."""
+    """Launches the Linear ops of one graph, and holds their scratch.
+
+    `capacities` has the most rows for each. The head's are written LOGIT_ROWS at a time.
+    """
 
     def __init__(
         self, device: CUDADevice, weights: CUDAWeights, capacities: Mapping[Linear, int], head: Linear | None
@@ -86,17 +91,17 @@ class LinearLauncher:
         """Takes the adapters as they are now, and the memory that applying them needs."""
         tables, hidden, deltas = adapters.tables, 0, 0
         for op, rows in self._capacities.items():
-            if table := tables.get(op.output):
-                hidden = max(hidden, rows * len(op.layers) * _SHRINK_SPLITS * table.ranks)
+            if table := tables.get(op.modules):
+                hidden = max(hidden, rows * len(op.modules) * _SHRINK_SPLITS * table.ranks)
                 written = min(rows, LOGIT_ROWS) if op == self._head else rows
                 deltas = max(deltas, written * self._weights.matrices[op.weights].height)
         self._hidden, self._deltas = (self._device.empty(n, dtype=torch.float32) for n in (hidden, deltas))
         self._tables = tables
 
     def shrink(self, op: Linear, x: torch.Tensor, rows: int, adapted: AdaptedRows | None) -> None:
-        """Comes before `run`, once for all the rows."""
-        if adapted and (table := self._tables.get(op.output)):
-            matrix, layers = self._weights.matrices[op.weights], len(op.layers)
+        """Multiplies by the adapters' first factors. Call it before `run`, once for all the rows."""
+        if adapted and (table := self._tables.get(op.modules)):
+            matrix, layers = self._weights.matrices[op.weights], len(op.modules)
             self._device.launch(
                 low_rank.shrink,
                 (adapted.tile_count, layers * table.ranks // RANK_STEP, _splits(matrix)),
@@ -116,14 +121,14 @@ class LinearLauncher:
         residual: torch.Tensor | None = None,
         chosen: torch.Tensor | None = None,
     ) -> None:
-        """Some `rows` of `x` give the first of `out`."""
+        """Multiplies some `rows` of `x` into the first rows of `out`. `chosen` picks some of the outputs."""
         device, matrix, count = self._device, self._weights.matrices[op.weights], len(rows)
         x, deltas, slots = x[rows.start :], None, None
-        if adapted and (table := self._tables.get(op.output)):
+        if adapted and (table := self._tables.get(op.modules)):
             deltas, slots = self._deltas, adapted.slots[rows.start :]
             device.launch(
                 low_rank.expand,
-                (adapted.tile_count, ceil_div(max(matrix.heights), _EXPAND_OUTPUTS), len(op.layers)),
+                (adapted.tile_count, ceil_div(max(matrix.heights), _EXPAND_OUTPUTS), len(op.modules)),
                 *(deltas, self._hidden, table.records, adapted.tiles, rows.start, count),
                 HEIGHT=matrix.height,
                 TILE_OUTPUTS=_EXPAND_OUTPUTS,
@@ -131,7 +136,7 @@ class LinearLauncher:
             )
         if matrix.order is not None:
             given, x = x, self._reordered.view(matrix.operand)[: count * matrix.depth].view(count, -1)
-            gather(device, x, given, count, which_columns=matrix.order)
+            launch_gather(device, x, given, count, which_columns=matrix.order)
         outputs = op.output.width if chosen is None else len(chosen)
         tile = choose_tile(matrix, x, outputs, count, device)
         device.launch(

@@ -1,8 +1,13 @@
-"""Binds a Graph to weights and to fixed buffers, and turns its ops into launches."""
+"""Binds a Graph to weights and to fixed buffers, and turns its ops into kernel launches.
 
-from collections import defaultdict
-from collections.abc import Mapping
-from typing import NamedTuple
+`LOWERINGS` has a function for each op, which launches its kernels for one step. Launches are recorded as a
+CUDA graph, so those functions allocate nothing and wait for nothing, and the step's shape alone decides what
+they do.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,12 +15,13 @@ from fleetwing.backends.cuda.adapters import CUDAAdapters
 from fleetwing.backends.cuda.attention import AttentionLauncher, Views
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import rows as kernels
+from fleetwing.backends.cuda.kernels.rows import launch_by_rows, launch_gather
 from fleetwing.backends.cuda.linear import LOGIT_ROWS, AdaptedRows, LinearLauncher
-from fleetwing.backends.cuda.rowwise import gather, launch_by_rows
 from fleetwing.backends.cuda.sampler import CUDASampler
 from fleetwing.backends.cuda.staging import StepShape
 from fleetwing.backends.cuda.store import KVLayout
 from fleetwing.backends.cuda.weights import CUDAWeights
+from fleetwing.ir.liveness import share_buffers
 from fleetwing.ir.ops import (
     Attention,
     Embed,
@@ -41,86 +47,115 @@ class ModelResources(NamedTuple):
     sampler: CUDASampler
 
 
+class Launch(NamedTuple):
+    """One op's launch: the buffer that it writes, how many rows, and the step that they belong to."""
+
+    out: torch.Tensor
+    rows: int
+    shape: StepShape
+    views: Views
+
+
 class LoweredGraph:
-    """`launch` allocates nothing and waits for nothing, and the Shape alone decides what it does."""
+    """A Graph that is ready to run on the GPU."""
 
     def __init__(
         self, shared: ModelResources, graph: Graph, layout: KVLayout, rows: int, samples: int
     ) -> None:
-        self._device, self._weights, self._adapters, self._sampler = shared
+        self.device, self.weights, self._adapters, self.sampler = shared
         self._graph, self._head = graph, graph.head if isinstance(graph, Program) else None
         self.samples = samples
         capacities = {
             op.output: samples if op.output.selected else rows // op.output.fold for op in graph.ops
         }
         self.buffers = _allocate(shared, graph, capacities)
-        self.attending = AttentionLauncher(self._device, graph, self._weights, layout, rows)
-        linears = {op: capacities[op.output] for op in graph.ops if isinstance(op, Linear)}
-        self._products = LinearLauncher(self._device, self._weights, linears, self._head)
+        self.attending = AttentionLauncher(self.device, graph, self.weights, layout, rows)
+        linears = {op: capacities[op.output] for op in graph.ops_of(Linear)}
+        self.linear = LinearLauncher(self.device, self.weights, linears, self._head)
         self.adapt()
         distinct = {id(buffer): buffer.nbytes for buffer in self.buffers.values()}
-        self.nbytes = sum(distinct.values()) + self.attending.nbytes + self._products.nbytes
+        self.nbytes = sum(distinct.values()) + self.attending.nbytes + self.linear.nbytes
 
     def adapt(self) -> None:
         """Call it after the adapters change."""
-        self._products.adapt(self._adapters)
+        self.linear.adapt(self._adapters)
 
     def launch(self, shape: StepShape, views: Views) -> None:
         self.attending.begin(shape, views)
         for op in self._graph.body:
             if rows := shape.samples if op.output.selected else shape.rows // op.output.fold:
-                self._launch(op, rows, shape, views)
+                LOWERINGS[type(op)](op, self, Launch(self.buffers[op.output], rows, shape, views))
         if (head := self._head) and shape.samples:
-            sampler, x, adapted = self._sampler, self.buffers[head.input], _adapted(head, shape, views)
-            self._products.shrink(head, x, shape.samples, adapted)
+            sampler, x, adapted = self.sampler, self.buffers[head.input], _adapted(head, shape, views)
+            self.linear.shrink(head, x, shape.samples, adapted)
             chosen = sampler.mapped_ids if shape.is_reduced else None
             for start in range(0, shape.samples, LOGIT_ROWS):
                 samples = range(start, min(start + LOGIT_ROWS, shape.samples))
-                self._products.run(head, sampler.logits, x, samples, adapted, chosen=chosen)
+                self.linear.run(head, sampler.logits, x, samples, adapted, chosen=chosen)
                 sampler.run(samples, views["draws"], views["words"])
 
-    def _launch(self, op: Op, rows: int, shape: StepShape, views: Views) -> None:
-        device, weights, buffers = self._device, self._weights, self.buffers
-        out = buffers[op.output]
-        match op:
-            case Embed():
-                table = weights.matrices[(op.table,)]
-                given = (
-                    table.weights,
-                    table.scales,
-                    views["tokens"],
-                    self._sampler.last_sampled,
-                    float(op.scale),
-                )
-                sizes = {"HEIGHT": table.height, "DEPTH": table.depth, "GROUP": table.group}
-                launch_by_rows(device, kernels.embed, out, rows, *given, **sizes)
-            case Input():
-                gather(device, out, _floats(views["features"], shape.rows)[:, op.start :], rows)
-            case Overlay() if shape.overlaid:
-                values, under = _floats(views["overlay"], shape.overlaid)[:, op.start :], buffers[op.input]
-                gather(device, out, values, rows, which_rows=views["overlaid"], under=under, adds=op.adds)
-            case Overlay():
-                gather(device, out, buffers[op.input], rows)
-            case Join():
-                gather(device, out[:, : op.left.width], buffers[op.left], rows)
-                gather(device, out[:, op.left.width :], buffers[op.right], rows)
-            case Fold():
-                gather(device, out, buffers[op.input].view(-1)[: rows * out.shape[1]].view(rows, -1), rows)
-            case SelectRows():
-                gather(device, out, buffers[op.input], rows, which_rows=views["selected"])
-            case Norm():
-                vectors = weights.vector(op.weight), weights.vector(op.bias)
-                residual = buffers[op.residual] if op.residual else None
-                arguments = buffers[op.input], *vectors, residual, float(op.epsilon)
-                launch_by_rows(device, kernels.norm, out, rows, *arguments, KIND=op.kind)
-            case Linear():
-                x, adapted = buffers[op.input], _adapted(op, shape, views)
-                self._products.shrink(op, x, rows, adapted)
-                self._products.run(
-                    op, out, x, range(rows), adapted, buffers[op.residual] if op.residual else None
-                )
-            case Attention():
-                self.attending.run(op, out, buffers[op.input], shape, views)
+
+def _embed(op: Embed, on: LoweredGraph, at: Launch) -> None:
+    table = on.weights.matrices[(op.table,)]
+    arguments = table.weights, table.scales, at.views["tokens"], on.sampler.last_sampled, float(op.scale)
+    sizes: dict[str, Any] = {"HEIGHT": table.height, "DEPTH": table.depth, "GROUP": table.group}
+    launch_by_rows(on.device, kernels.embed, at.out, at.rows, *arguments, **sizes)
+
+
+def _input(op: Input, on: LoweredGraph, at: Launch) -> None:
+    launch_gather(on.device, at.out, _floats(at.views["features"], at.shape.rows)[:, op.start :], at.rows)
+
+
+def _overlay(op: Overlay, on: LoweredGraph, at: Launch) -> None:
+    x = on.buffers[op.input]
+    if at.shape.overlaid:
+        values, which = _floats(at.views["overlay"], at.shape.overlaid)[:, op.start :], at.views["overlaid"]
+        launch_gather(on.device, at.out, values, at.rows, which_rows=which, under=x, adds=op.adds)
+    else:
+        launch_gather(on.device, at.out, x, at.rows)
+
+
+def _join(op: Join, on: LoweredGraph, at: Launch) -> None:
+    launch_gather(on.device, at.out[:, : op.left.width], on.buffers[op.left], at.rows)
+    launch_gather(on.device, at.out[:, op.left.width :], on.buffers[op.right], at.rows)
+
+
+def _fold(op: Fold, on: LoweredGraph, at: Launch) -> None:
+    folded = on.buffers[op.input].view(-1)[: at.rows * op.output.width].view(at.rows, -1)
+    launch_gather(on.device, at.out, folded, at.rows)
+
+
+def _select_rows(op: SelectRows, on: LoweredGraph, at: Launch) -> None:
+    launch_gather(on.device, at.out, on.buffers[op.input], at.rows, which_rows=at.views["selected"])
+
+
+def _norm(op: Norm, on: LoweredGraph, at: Launch) -> None:
+    vectors, residual = map(on.weights.vector, (op.weight, op.bias)), op.residual and on.buffers[op.residual]
+    arguments = on.buffers[op.input], *vectors, residual, float(op.epsilon)
+    launch_by_rows(on.device, kernels.norm, at.out, at.rows, *arguments, whole_rows=True, KIND=op.kind)
+
+
+def _linear(op: Linear, on: LoweredGraph, at: Launch) -> None:
+    x, adapted = on.buffers[op.input], _adapted(op, at.shape, at.views)
+    on.linear.shrink(op, x, at.rows, adapted)
+    on.linear.run(op, at.out, x, range(at.rows), adapted, op.residual and on.buffers[op.residual])
+
+
+def _attention(op: Attention, on: LoweredGraph, at: Launch) -> None:
+    on.attending.run(op, at.out, on.buffers[op.input], at.shape, at.views)
+
+
+LOWERINGS: dict[type[Op], Callable[[Any, LoweredGraph, Launch], None]] = {
+    Embed: _embed,
+    Input: _input,
+    Overlay: _overlay,
+    Join: _join,
+    Fold: _fold,
+    SelectRows: _select_rows,
+    Norm: _norm,
+    Linear: _linear,
+    Attention: _attention,
+}
 
 
 def _floats(words: torch.Tensor, rows: int) -> torch.Tensor:
@@ -135,27 +170,23 @@ def _adapted(op: Linear, shape: StepShape, views: Views) -> AdaptedRows | None:
 def _allocate(
     shared: ModelResources, graph: Graph, capacities: Mapping[Value, int]
 ) -> dict[Value, torch.Tensor]:
-    """A value that only products read has their operands' type. All others, such as residuals, are fp32."""
-    wanted: defaultdict[Value, set[torch.dtype]] = defaultdict(
-        set, {tap: {torch.float32} for tap in graph.taps}
-    )
-    last_reader: dict[Value, int] = {}
-    for index, op in enumerate(graph.ops):
-        for place, value in enumerate(op.inputs):
-            is_operand = isinstance(op, Linear) and not place
-            operand = shared.weights.matrices[op.weights].operand if isinstance(op, Linear) else None
-            wanted[value].add(operand if operand and is_operand else torch.float32)
-            last_reader[value] = index
+    """A buffer for each value of the body. One that only matrices multiply has their operands' type."""
+    wanted = defaultdict[Value, set[torch.dtype]](set, {tap: {torch.float32} for tap in graph.taps})
+    for op in graph.ops:
+        matrices = [(tensor.operand, tensor.names) for tensor in op.tensors if tensor.operand]
+        for value, names in matrices:
+            wanted[value].add(shared.weights.matrices[names].operand)
+        for value in Counter(op.inputs) - Counter(value for value, _ in matrices):
+            wanted[value].add(torch.float32)
 
-    buffers: dict[Value, torch.Tensor] = {}
-    free: defaultdict[tuple[object, ...], list[torch.Tensor]] = defaultdict(list)
-    for index, op in enumerate(graph.body):
-        types, size = wanted[op.output], (capacities[op.output], op.output.width)
-        dtype = next(iter(types)) if len(types) == 1 else torch.float32
-        spare = free[*size, dtype]
-        buffers[op.output] = spare.pop() if spare else shared.device.empty(*size, dtype=dtype)
-        # Only now, since a kernel's programs would otherwise write over what others have yet to read.
-        for value in set(op.inputs):
-            if last_reader[value] == index and value not in graph.taps:
-                free[*buffers[value].shape, buffers[value].dtype].append(buffers[value])
-    return buffers
+    def kind(value: Value) -> tuple[int, int, torch.dtype]:
+        types = wanted[value]
+        return capacities[value], value.width, next(iter(types)) if len(types) == 1 else torch.float32
+
+    # Never in place, since a kernel's programs would write over what others have yet to read.
+    owners = share_buffers(graph, kind, in_place=False)
+    kinds = {owner: kind(owner) for owner in owners.values()}
+    held = {
+        owner: shared.device.empty(rows, width, dtype=dtype) for owner, (rows, width, dtype) in kinds.items()
+    }
+    return {value: held[owner] for value, owner in owners.items()}

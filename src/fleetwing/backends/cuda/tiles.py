@@ -21,14 +21,17 @@ _FEW_ROWS = 16
 
 
 class AttentionTiling:
-    """Narrow tiles are for few rows, and several programs share each one's context. A wide tile has one."""
+    """The sizes of a graph's two kinds of tile.
+
+    Narrow tiles are for few rows, and several programs share each one's context. A wide tile has one program.
+    """
 
     def __init__(self, graph: Graph, avoids_warp_groups: bool) -> None:
-        ops = [op for op in graph.body if isinstance(op, Attention) and op.heads.query]
+        ops = [op for op in graph.ops_of(Attention) if op.heads.query]
         sharing = max((op.heads.query // op.heads.kv for op in ops), default=1)
         wide_lanes = _WIDE_LANES // 2 if avoids_warp_groups else _WIDE_LANES
         self.narrow_rows, self.wide_rows = (max(1, n // sharing) for n in (_NARROW_LANES, wide_lanes))
-        self.longest_window = max(((op.mask == "causal" and op.window) or NEVER for op in ops), default=0)
+        self.longest_window = max((op.window or NEVER for op in ops), default=0)
 
     def lanes(self, op: Attention, narrow: bool) -> int:
         rows = self.narrow_rows if narrow else self.wide_rows

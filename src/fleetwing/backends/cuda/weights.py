@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.sizes import round_up
-from fleetwing.ir.ops import Attention, Embed, Linear, Norm, Op
+from fleetwing.ir.ops import Role
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.sources.checkpoint import Checkpoint
@@ -148,17 +148,18 @@ class CUDAWeights:
     def __init__(self, device: CUDADevice, model: Model, quantization: str, graphs: Sequence[Graph]) -> None:
         self._device, self.checkpoint, self._quantization = device, model.checkpoint, quantization
         program, tensors = model.program, model.checkpoint.tensors
-        ops = [op for graph in graphs for op in graph.ops]
         # Formats follow from the whole model, so that a part of it computes as the whole does.
-        self._tables = {(op.table,) for each in program.graphs for op in each.ops if isinstance(op, Embed)}
+        self._tables = {table.names for table in program.all_tensors("table")}
         self._ends = {*self._tables, program.head.weights}
         self._usual_type = _TYPES[tensors[min(self._tables)[0]].dtype]
-        tables = sorted({(op.table,) for op in ops if isinstance(op, Embed)})
-        stacks = dict.fromkeys([*(op.weights for op in ops if isinstance(op, Linear)), *tables])
-        self.matrices = {names: self._matrix(names) for names in stacks}
+
+        def stacks(*roles: Role) -> dict[Names, None]:
+            return dict.fromkeys(tensor.names for graph in graphs for tensor in graph.tensors(*roles))
+
+        self.matrices = {names: self._matrix(names) for names in stacks("matrix") | stacks("table")}
         self.vectors = {
             names: device.empty(sum(int(np.prod(tensors[n].shape)) for n in names), dtype=torch.float32)
-            for names in dict.fromkeys(names for op in ops for names in _vectors(op) if names)
+            for names in stacks("vector", "bias")
         }
         self.nbytes = sum(each.nbytes for held in (self.matrices, self.vectors) for each in held.values())
 
@@ -199,15 +200,3 @@ class CUDAWeights:
         # An error in the head goes straight into the logits, so it keeps 8 bits.
         format: Format = "int8" if asked == "int8" or names in self._ends else "uint4"
         return CUDAMatrix(self._device, checkpoint, names, format, short_type)
-
-
-def _vectors(op: Op) -> list[Names]:
-    match op:
-        case Norm():
-            return [(op.weight,), (op.bias,) if op.bias else ()]
-        case Linear():
-            return [op.biases]
-        case Attention():
-            return [(op.norms.query, op.norms.key) if op.norms else (), (op.bias,) if op.bias else ()]
-        case _:
-            return []

@@ -1,9 +1,16 @@
-"""Ops that work on each row alone."""
+"""The kernels that work on each row alone, and how they are launched."""
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
+from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels.linear import byte_levels
+from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
+
+TILE_SIZE = 2048  # values
 
 
 @triton.jit
@@ -67,3 +74,43 @@ def gather(
     if under is not None:
         x += tl.load(under + row * WIDTH + column, real if ADDS else real & ~found, 0.0)
     tl.store(out + row * OUT_STRIDE + column, x, real)
+
+
+def launch_by_rows(
+    device: CUDADevice,
+    kernel: Any,
+    out: torch.Tensor,
+    rows: int,
+    *arguments: Any,
+    whole_rows: bool = False,
+    **constants: Any,
+) -> None:
+    """Launches a kernel in tiles that the width alone decides. A wide row is cut up, unless `whole_rows`."""
+    width = out.shape[1]
+    columns = power_of_two(width if whole_rows else min(width, TILE_SIZE))
+    height = max(1, TILE_SIZE // columns)
+    device.launch(
+        kernel,
+        (ceil_div(rows, height), ceil_div(width, columns)),
+        *(out, *arguments, rows),
+        **constants,
+        WIDTH=width,
+        TILE_ROWS=height,
+        TILE_COLUMNS=columns,
+        num_warps=8 if columns > TILE_SIZE else 4,
+    )
+
+
+def launch_gather(
+    device: CUDADevice,
+    out: torch.Tensor,
+    given: torch.Tensor,
+    rows: int,
+    *,
+    which_rows: torch.Tensor | None = None,
+    which_columns: torch.Tensor | None = None,
+    under: torch.Tensor | None = None,
+    adds: bool = False,
+) -> None:
+    strides: dict[str, Any] = {"OUT_STRIDE": out.stride(0), "STRIDE": given.stride(0)}
+    launch_by_rows(device, gather, out, rows, given, which_rows, which_columns, under, ADDS=adds, **strides)

@@ -1,4 +1,4 @@
-"""Writes to the KV cache. `Layer` in kv_layout.py describes the layout."""
+"""Writes to the KV cache. cuda/store.py describes the layout."""
 
 import triton
 import triton.language as tl
@@ -36,15 +36,16 @@ def turn(
 
 @triton.jit(do_not_specialize=["rows"])
 def store(
-    queries, levels, scales, qkv, norms, turns, places, waves, positions, shifts, kept_shifts, epsilon, rows,
+    queries, levels, scales, qkv, query_norm, key_norm, turns, places, waves, positions, shifts, kept_shifts,
+    epsilon, rows,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HAS_SINKS: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
     LANES: tl.constexpr,
 ):  # fmt: skip
     """Norms and rotates each head. Keys and values go to their row's place, unless that is -1.
 
-    `queries` is [row, head, for sinks or not, PADDED], and `norms` has the weights for queries, then keys.
-    With `waves`, keys lose them, and each query is followed by a copy that is not spread.
+    `queries` is [row, head, for sinks or not, PADDED]. With `waves`, keys lose them, and each query is
+    followed by a copy that is not spread.
     """
     COPIES: tl.constexpr = 1 if waves is None else 2
     lane = (tl.program_id(0) * LANES + tl.arange(0, LANES))[:, None]
@@ -56,9 +57,9 @@ def store(
     qkv += lane.to(tl.int64) * SIZE
     given = tl.load(qkv + channel, real, 0.0)
     x, other = given, tl.load(qkv + partner, real, 0.0)
-    if norms is not None:
+    if query_norm is not None:
         gain = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + epsilon)
-        norms += tl.where(is_query, 0, SIZE)
+        norms = tl.where(is_query, query_norm, key_norm)
         x *= gain * tl.load(norms + channel, real, 0.0)
         other *= gain * tl.load(norms + partner, real, 0.0)
     other = tl.where(in_first_half, -other, other)
