@@ -59,9 +59,8 @@ def store(
     x, other = given, tl.load(qkv + partner, real, 0.0)
     if query_norm is not None:
         gain = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + epsilon)
-        norms = tl.where(is_query, query_norm, key_norm)
-        x *= gain * tl.load(norms + channel, real, 0.0)
-        other *= gain * tl.load(norms + partner, real, 0.0)
+        x *= gain * _norm_weight(query_norm, key_norm, channel, is_query, SIZE)
+        other *= gain * _norm_weight(query_norm, key_norm, partner, is_query, SIZE)
     other = tl.where(in_first_half, -other, other)
 
     for which in tl.static_range(1 + HAS_SINKS):
@@ -96,6 +95,12 @@ def store(
             tl.store(
                 kept_shifts, 0 if shifts is None else tl.load(shifts + 3 * row + axis, wanted, 0), wanted
             )
+
+
+@triton.jit
+def _norm_weight(query_norm, key_norm, channel, is_query, SIZE: tl.constexpr):
+    for_query = tl.load(query_norm + channel, channel < SIZE, 0.0)
+    return tl.where(is_query, for_query, tl.load(key_norm + channel, channel < SIZE, 0.0))
 
 
 @triton.jit
