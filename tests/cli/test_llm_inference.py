@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from fleetwing.engine.core import StepRecorder
+from fleetwing.engine.stats import StepRecorder
 
 SYSTEM = {"role": "system", "content": "You are a careful assistant who answers briefly. " * 10}
 

@@ -1,0 +1,1 @@
+"""Turns requests of token ids into steps for a model runner. Start with `core.py`."""

@@ -19,7 +19,14 @@ from fleetwing.engine.media import MediaLayout, join_overlays
 from fleetwing.engine.memory import MemoryPlan
 from fleetwing.engine.queues import RequestQueues
 from fleetwing.engine.request import AdapterHandle
-from fleetwing.engine.sequence import CallId, RequestFailure, Sequence, SequenceGroup, guarded
+from fleetwing.engine.sequence import (
+    CallId,
+    RequestFailure,
+    SchedulerOutput,
+    Sequence,
+    SequenceGroup,
+    guarded,
+)
 from fleetwing.engine.stats import Profile
 from fleetwing.errors import format_size
 from fleetwing.ir.ops import Linear
@@ -43,7 +50,7 @@ class EncoderCacheKey(NamedTuple):
 
 class _Run(NamedTuple):
     future: Future[tuple[EncoderOutput, float]]  # with the seconds that it took
-    task: SequenceGroup
+    group: SequenceGroup
     adapter: AdapterHandle | None  # held, so that its slot is not given to another meanwhile
     is_large: bool
 
@@ -68,14 +75,14 @@ class EncoderRunner:
         return [run.future for run in self._under_way()]
 
     def waiting_calls(self) -> set[CallId]:
-        return {run.task.call for run in self._under_way() if run.task.sequences}
+        return {run.group.call for run in self._under_way() if run.group.sequences}
 
     def has_room_for(self, piece: MediaSpan) -> bool:
         is_large = self._is_large(piece)
         return all(run.is_large != is_large for run in self._under_way())
 
     def start(
-        self, key: EncoderCacheKey, task: SequenceGroup, piece: MediaSpan, adapter: AdapterHandle | None
+        self, key: EncoderCacheKey, group: SequenceGroup, piece: MediaSpan, adapter: AdapterHandle | None
     ) -> None:
         """Returns when the run is over, or has taken long enough that others should go on."""
         if adapter:
@@ -89,7 +96,7 @@ class EncoderRunner:
                 future.set_result(self._encode(piece, slot))
             except RequestFailure as failure:
                 future.set_exception(failure)
-        self._runs[key] = _Run(future, task, adapter, self._is_large(piece))
+        self._runs[key] = _Run(future, group, adapter, self._is_large(piece))
 
     def take(self, key: EncoderCacheKey) -> tuple[EncoderOutput, float] | None:
         """A run's output and its seconds, if it is over. Raises `RequestFailure` if it failed."""
@@ -102,7 +109,7 @@ class EncoderRunner:
 
     def abandoned(self) -> list[EncoderCacheKey]:
         """The keys of those whose requests have ended."""
-        return [key for key, run in self._runs.items() if not run.task.sequences]
+        return [key for key, run in self._runs.items() if not run.group.sequences]
 
     def close(self) -> None:
         wait(self.pending())
@@ -203,14 +210,14 @@ class EncoderScheduler:
         self,
         graph: Graph,
         runner: ModelRunner,
-        roster: RequestQueues,
+        queues: RequestQueues,
         cache: KVCacheCoordinator,
         plan: MemoryPlan,
         runs: EncoderRunner,
     ) -> None:
         self._layers = {layer for op in graph.ops if isinstance(op, Linear) for layer in op.layers}
         self._runner = runner
-        self._queues = roster
+        self._queues = queues
         self._cache = cache
         self._runs = runs
         self._outputs = EncoderCache(plan.encoded_bytes)
@@ -224,20 +231,20 @@ class EncoderScheduler:
     def stalled_calls(self) -> set[CallId]:
         """Those with a sequence that waits for a picture to be decoded, or for a run to end."""
         return {
-            sequence.task.call
+            sequence.group.call
             for sequence, piece in self._wanted.items()
             if sequence.id in self._cache.live
             and (self._prefetches.holds_up(sequence, piece) or not self._runs.has_room_for(piece))
         }
 
-    def supply(self, batch: list[Sequence], profile: Profile) -> list[Sequence]:
-        """The batch, with each sequence cut short before the first piece that must wait for a later step.
+    def supply(self, output: SchedulerOutput, profile: Profile) -> None:
+        """Cuts each sequence short before the first piece that must wait for a later step.
 
         While another call's prompt is in the batch, no call has the encoder in two steps running.
         A call whose run outlasts a step sits out until it is over, as that run is its share of the cores.
         A request whose piece cannot be encoded ends here, so no row ever runs without its values.
         """
-        live = self._cache.live
+        live, batch = self._cache.live, output.sequences
         for key in self._runs.abandoned():  # A client that gave up may well try again.
             with suppress(RequestFailure):
                 if done := self._runs.take(key):
@@ -248,26 +255,25 @@ class EncoderScheduler:
         needy = list(filter(_is_needy, batch))
         last_served, self._last_served = self._last_served, set()
         if not needy and not self._runs.pending():
-            return batch
-        prompts = {s.task.call for s in batch if s.task.first_token_at is None}
+            return
+        prompts = {s.group.call for s in batch if s.group.first_token_at is None}
         resting = last_served if prompts - last_served else set()
         spent = 0.0
         for sequence in sorted(needy, key=attrgetter("rank")):
-            task = sequence.task
-            may_encode = spent < _TURN_SECONDS and task.call not in resting
+            group = sequence.group
+            may_encode = spent < _TURN_SECONDS and group.call not in resting
             try:
-                if task.layout and task.sequences:  # It may have failed for another of its sequences.
-                    spent += self._supply(sequence, task.layout, may_encode, profile)
+                if group.layout and group.sequences:  # It may have failed for another of its sequences.
+                    spent += self._supply(sequence, group.layout, may_encode, profile)
             except RequestFailure as failure:
-                self._queues.fail(task, str(failure))
+                self._queues.fail(group, str(failure))
         waiting = self._runs.waiting_calls()
         for sequence in batch:
-            if sequence.id in live and sequence.task.call in waiting:
+            if sequence.id in live and sequence.group.call in waiting:
                 self._cache.roll_back(sequence.id, sequence.blocks.length - sequence.blocks.computed)
-        batch = [s for s in batch if s.id in live and s.blocks.computed < s.blocks.length]
-        if not batch and (pending := [*self._prefetches.pending(), *self._runs.pending()]):
+        output.trim()
+        if not output and (pending := [*self._prefetches.pending(), *self._runs.pending()]):
             wait(pending, _IDLE_SECONDS, FIRST_COMPLETED)
-        return batch
 
     def close(self) -> None:
         self._runs.close()
@@ -276,7 +282,7 @@ class EncoderScheduler:
         """Gives the step its overlay, shifts and source lengths."""
         parts = []
         for sequence, first_row in zip(batch, step.query_offsets, strict=False):
-            layout, start, end = sequence.task.layout, sequence.blocks.computed, sequence.blocks.length
+            layout, start, end = sequence.group.layout, sequence.blocks.computed, sequence.blocks.length
             if layout is None:
                 continue
             if layout.has_grids:
@@ -290,20 +296,20 @@ class EncoderScheduler:
                 if end < piece.end:
                     self._in_use[sequence.id] = {piece.start: outputs[piece.start]}
         step.overlay = join_overlays(parts)
-        if batch[0].task.request.source_length:
-            step.source_lengths = [sequence.task.request.source_length for sequence in batch]
+        if batch[0].group.request.source_length:
+            step.source_lengths = [sequence.group.request.source_length for sequence in batch]
 
     def _supply(self, sequence: Sequence, layout: MediaLayout, may_encode: bool, profile: Profile) -> float:
         """Encodes one piece at most, and gives the seconds that took."""
-        blocks, task, seconds = sequence.blocks, sequence.task, 0.0
-        adapter = task.request.adapter
+        blocks, group, seconds = sequence.blocks, sequence.group, 0.0
+        adapter = group.request.adapter
         if adapter and self._layers.isdisjoint(adapter.layers):
             adapter = None
         outputs = self._in_use.setdefault(sequence.id, {})
         self._wanted.pop(sequence, None)
         for piece in layout.within(blocks.computed, blocks.length):
             key = EncoderCacheKey(
-                piece.digest, adapter.digest if adapter else None, task.request.salt_at(piece.start)
+                piece.digest, adapter.digest if adapter else None, group.request.salt_at(piece.start)
             )
             output = outputs[piece.start] if piece.start in outputs else self._outputs.get(key)
             if output is None:
@@ -311,16 +317,16 @@ class EncoderScheduler:
                     key not in self._runs and self._prefetches.is_ready(sequence, piece) and may_encode
                 )
                 if may_start and self._runs.has_room_for(piece):
-                    self._require_memory(piece, is_source=bool(task.request.source_length))
-                    self._runs.start(key, task, piece, adapter)
+                    self._require_memory(piece, is_source=bool(group.request.source_length))
+                    self._runs.start(key, group, piece, adapter)
                 if not (done := self._runs.take(key)):
                     self._wanted[sequence] = piece
                     self._cache.roll_back(sequence.id, blocks.length - max(piece.start, blocks.computed))
                     break
                 (output, seconds), may_encode = done, False
                 self._outputs.put(key, output)
-                self._last_served.add(task.call)
-                _record(profile, task, piece, seconds)
+                self._last_served.add(group.call)
+                _record(profile, group, piece, seconds)
             outputs[piece.start] = output
         return seconds
 
@@ -341,13 +347,13 @@ class EncoderScheduler:
 
 
 def _is_needy(sequence: Sequence) -> bool:
-    layout = sequence.task.layout
+    layout = sequence.group.layout
     return layout is not None and sequence.blocks.computed < layout.end
 
 
-def _record(profile: Profile, task: SequenceGroup, piece: MediaSpan, seconds: float) -> None:
-    if task.request.source_length:
+def _record(profile: Profile, group: SequenceGroup, piece: MediaSpan, seconds: float) -> None:
+    if group.request.source_length:
         profile.add_source(seconds)
     else:
-        profile.add_image(seconds, piece.length, opens_image=piece.opens_image, opens_run=not task.encoded)
-    task.encoded = True
+        profile.add_image(seconds, piece.length, opens_image=piece.opens_image, opens_run=not group.encoded)
+    group.encoded = True

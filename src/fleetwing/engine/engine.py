@@ -1,4 +1,4 @@
-"""The engine's thread. Only it touches the roster, the cache and the back ends.
+"""The engine's thread. Only it touches the queues, the cache and the back ends.
 
 Other threads post it commands, which it runs between steps.
 """
@@ -20,20 +20,19 @@ from fleetwing.cache.tiers.disk import BlockFolder, DiskTier
 from fleetwing.cache.tiers.transfer import KVTransfer
 from fleetwing.config import EngineConfig
 from fleetwing.engine.adapters import AdapterSlots
-from fleetwing.engine.core import EngineCore, StepRecorder
+from fleetwing.engine.core import EngineCore
 from fleetwing.engine.cost_model import CostModel
 from fleetwing.engine.encoder import EncoderRunner, EncoderScheduler
+from fleetwing.engine.fairness import FairShares
 from fleetwing.engine.memory import MemoryPlan, plan_memory
 from fleetwing.engine.pins import Pin, PinListener
-from fleetwing.engine.policy import choose_policy
+from fleetwing.engine.policy import OverlapPolicy, PipelinePolicy, choose_policy
 from fleetwing.engine.queues import RequestQueues
 from fleetwing.engine.request import AdapterHandle, EngineRequest, EngineStatus, Listener
 from fleetwing.engine.scheduler import Scheduler
-from fleetwing.engine.sequence import DecodeStrategy, Sequence, SequenceGroup
-from fleetwing.engine.stats import Profile
-from fleetwing.engine.strategies.beam_search import BeamSearch
-from fleetwing.engine.strategies.rules import DecodeRules
-from fleetwing.engine.strategies.sampling import PrefillOnlyStrategy, SamplingStrategy
+from fleetwing.engine.sequence import Sequence, SequenceGroup
+from fleetwing.engine.stats import Profile, StepRecorder
+from fleetwing.engine.strategies import choose_strategy
 from fleetwing.engine.verifier import Verifier
 from fleetwing.errors import EngineError
 from fleetwing.ir.program import Graph
@@ -53,13 +52,13 @@ class EngineLoop:
 
     def __init__(
         self,
-        roster: RequestQueues,
+        queues: RequestQueues,
         core: EngineCore,
         cache: KVCacheCoordinator,
         backends: list[ModelRunner],
         clock: Callable[[], float],
     ) -> None:
-        self._queues = roster
+        self._queues = queues
         self._core = core
         self._cache = cache
         self._runners = backends
@@ -131,7 +130,7 @@ class EngineLoop:
         for sequence in sequences:
             self._received += 1
             if self.failure:
-                sequence.task.refuse(self.failure, self._clock())
+                sequence.group.refuse(self.failure, self._clock())
             else:
                 self._queues.add(sequence)
 
@@ -154,14 +153,14 @@ class EngineLoop:
                 self._fail_all(f"The engine failed: {type(error).__name__}: {error}")
 
     def _turn_until_stopped(self) -> None:
-        roster, core, cache, commands = self._queues, self._core, self._cache, self._commands
+        queues, core, cache, commands = self._queues, self._core, self._cache, self._commands
         while not self.stopped:
             if not commands.empty():
                 commands.get()()
                 continue
             try:
                 cache.refresh()
-                if roster.tasks or core.in_flight:
+                if queues.groups or core.in_flight:
                     core.step()
                 else:
                     self._sleep()
@@ -178,7 +177,7 @@ class EngineLoop:
 
     def _cancel_all(self) -> None:
         self._run_last_commands()
-        for id in [*self._queues.tasks, *self._queues.pinned]:
+        for id in [*self._queues.groups, *self._queues.pinned]:
             self._queues.cancel(id)
 
     def _fail_all(self, message: str) -> None:
@@ -217,17 +216,10 @@ def _open_cache(plan: MemoryPlan, runner: ModelRunner, config: EngineConfig) -> 
     return cache
 
 
-def _first_sequence(task: SequenceGroup, clock: Callable[[], float]) -> Sequence:
-    request = task.request
-    strategy: DecodeStrategy
-    if not request.max_tokens:
-        strategy = PrefillOnlyStrategy()
-    elif request.beam_width:
-        strategy = BeamSearch(request).first_beam(DecodeRules(request, clock))
-    else:
-        strategy = SamplingStrategy(request, DecodeRules(request, clock))
-    hashes = request.hashes(task.layout.extra_ids if task.layout else ())
-    sequence = Sequence(task.id, task, hashes, strategy)
+def _first_sequence(group: SequenceGroup, clock: Callable[[], float]) -> Sequence:
+    request = group.request
+    hashes = request.hashes(group.layout.extra_ids if group.layout else ())
+    sequence = Sequence(group.id, group, hashes, choose_strategy(request, clock))
     if request.prompt_logprobs is not None:
         sequence.unscored = len(request.prompt) - request.source_length - 1
     return sequence
@@ -264,31 +256,31 @@ class Engine:
         self._clock = clock
         self._ids, self._calls = itertools.count(), itertools.count()
         self._adapters = AdapterSlots(runner, plan.spare_bytes)
-        self._queues = roster = RequestQueues(
+        self._queues = queues = RequestQueues(
             cache, self._adapters, self._ids, clock, reserves=config.admission == "reserve"
         )
         self._cost_model = CostModel(runner.kv_groups, runner.weight_bytes)
         self._recorder = StepRecorder(self._cost_model, clock(), has_draft=draft is not None)
         policy = choose_policy(config, self._cost_model, clock, overlaps=runner.overlaps)
-        # In a pipeline a step that needs the last one's token could not start any sooner.
-        runs_ahead = runner.overlaps and not pipelined
+        overlap = PipelinePolicy(config) if pipelined else OverlapPolicy(config)
+        runs_ahead = runner.overlaps and overlap.runs_ahead
         verifier = None
         if speculator:
             verifier = Verifier(speculator, cache, runner, config.max_step_tokens, rests=runs_ahead)
         runs = EncoderRunner(runner, self._adapters, clock)
         self._core = EngineCore(
-            Scheduler(roster, cache, config, policy, pipelined=pipelined),
-            roster,
+            Scheduler(queues, cache, FairShares(queues, cache, config.max_batch_size), policy, overlap),
+            queues,
             cache,
             runner,
             self._recorder,
             clock,
             verifier=verifier,
-            encoder=EncoderScheduler(encoder, runner, roster, cache, plan, runs) if encoder else None,
+            encoder=EncoderScheduler(encoder, runner, queues, cache, plan, runs) if encoder else None,
             runs_ahead=runs_ahead,
         )
         backends = [runner, draft.runner] if draft else [runner]
-        self._loop = EngineLoop(roster, self._core, cache, backends, clock)
+        self._loop = EngineLoop(queues, self._core, cache, backends, clock)
 
     def submit(self, requests: list[tuple[EngineRequest, Listener]], *, pinning: bool = False) -> list[int]:
         """Queues the requests together and gives their ids. The caller has checked tokens and lengths.
@@ -296,12 +288,12 @@ class Engine:
         With `pinning` each draws one token at most, and holds its prompt until `export` or `cancel`.
         """
         now, call = self._clock(), next(self._calls)
-        tasks = [
+        groups = [
             SequenceGroup(next(self._ids), request.call or call, request, listener, now, is_pin=pinning)
             for request, listener in requests
         ]
-        self._enqueue(tasks)
-        return [task.id for task in tasks]
+        self._enqueue(groups)
+        return [group.id for group in groups]
 
     def cancel(self, id: int) -> None:
         """Ends a request before the next step. One that has already ended is left alone."""
@@ -378,10 +370,10 @@ class Engine:
             self._core.stand_in = None
 
     def status(self) -> EngineStatus:
-        running = len({sequence.task for sequence in self._queues.running.copy()})
+        running = len({sequence.group for sequence in self._queues.running.copy()})
         batch_sizes = dict(self._recorder.batch_sizes)
         return EngineStatus(
-            waiting=max(self._loop.unreceived + len(self._queues.tasks) - running, 0),
+            waiting=max(self._loop.unreceived + len(self._queues.groups) - running, 0),
             running=running,
             failure=self._loop.failure,
             steps=sum(batch_sizes.values()),
@@ -415,10 +407,10 @@ class Engine:
             profile.gpu_has_own_memory = not gpu.is_shared
         return profile
 
-    def _enqueue(self, tasks: list[SequenceGroup]) -> None:
-        sequences = [_first_sequence(task, self._clock) for task in tasks]
+    def _enqueue(self, groups: list[SequenceGroup]) -> None:
+        sequences = [_first_sequence(group, self._clock) for group in groups]
         for sequence in sequences:
-            if shipment := sequence.task.request.shipment:
+            if shipment := sequence.group.request.shipment:
                 shipment.check(self._runner, sequence.hashes, BLOCK_TOKENS)
         self._loop.enqueue(sequences)
 

@@ -1,4 +1,7 @@
-"""The order in which sequences without blocks get them. Each call has a line, and the lines take turns."""
+"""Which sequences are waiting, running or pinned. The scheduler says when they move, and they move here.
+
+Each call has a queue of its own, and the calls take turns, so that one with many requests holds up no other.
+"""
 
 import itertools
 import logging
@@ -14,24 +17,26 @@ from fleetwing.cache.blocks import OutOfBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.adapters import AdapterSlots
 from fleetwing.engine.request import FinishReason
-from fleetwing.engine.sequence import CallId, DecodeStrategy, Sequence, SequenceGroup
+from fleetwing.engine.sequence import CallId, DecodeStrategy, Sequence, SequenceGroup, SequenceStatus
+
+logger = logging.getLogger("fleetwing")
 
 MOST_OVERTAKES = 7
 _STALE_ALLOWANCE = 64
 
-_PLACE = attrgetter("place")
+_PLACE, _RANK = attrgetter("place"), attrgetter("rank")
 
 
 class _CallQueue:
-    """One call's waiting sequences. Those under way resume first; new ones go by priority, then by arrival.
+    """One call's waiting sequences. Preempted ones resume first; new ones go by priority, then by arrival.
 
     After `MOST_OVERTAKES` in a row have passed the oldest, it goes next, so no priority can starve another.
     """
 
     def __init__(self, turn: int) -> None:
         self.turn = turn  # when it began to wait, or last had one admitted
-        self.is_overdue = False  # Other lines have passed it so often that its priority no longer counts.
-        self.place: tuple[float, ...] = ()  # among the lines, lowest first
+        self.is_overdue = False  # Other queues have passed it so often that its priority no longer counts.
+        self.place: tuple[float, ...] = ()  # among the queues, lowest first
         self.prompt_tokens = 0
         self._resuming: list[Sequence] = []  # by rank; short, as nothing new starts while it has any
         self._new: OrderedDict[int, Sequence] = OrderedDict()  # by arrival
@@ -42,12 +47,12 @@ class _CallQueue:
         return len(self._new) + len(self._resuming)
 
     def add(self, sequence: Sequence) -> None:
-        self.prompt_tokens += len(sequence.task.request.prompt)
-        if sequence.task.turn is None:
+        self.prompt_tokens += len(sequence.group.request.prompt)
+        if sequence.group.admission_order is None:
             self._new[sequence.id] = sequence
-            heappush(self._heap, (-sequence.task.request.priority, sequence.id))
+            heappush(self._heap, (-sequence.group.request.priority, sequence.id))
         else:
-            insort(self._resuming, sequence, key=attrgetter("rank"))
+            insort(self._resuming, sequence, key=_RANK)
 
     def head(self) -> Sequence:
         if self._resuming:
@@ -73,49 +78,49 @@ class _CallQueue:
             self._resuming.remove(sequence)
         else:
             return
-        self.prompt_tokens -= len(sequence.task.request.prompt)
+        self.prompt_tokens -= len(sequence.group.request.prompt)
 
     def find_place(self) -> None:
         if self._resuming:
             self.place = (0, *self._resuming[0].rank)
         else:
-            self.place = (1, -math.inf if self.is_overdue else -self.head().task.request.priority, self.turn)
+            self.place = (1, -math.inf if self.is_overdue else -self.head().group.request.priority, self.turn)
 
 
 class WaitingQueue:
-    """Lines go in the order of their heads, by the same rules as within a line. Among equals they alternate.
+    """The waiting sequences of all calls. Calls go in the order of their heads, and equals alternate.
 
-    A line is *held up* from when its head is refused or preempted until one of its sequences is admitted.
+    A call is *held up* from when its head is refused or preempted until one of its sequences is admitted.
     """
 
     def __init__(self) -> None:
         self.size = 0
         self.held_up: dict[CallId, int] = {}  # with how many sequences have gone past each since
-        self._lines: OrderedDict[CallId, _CallQueue] = OrderedDict()  # longest without its turn first
+        self._by_call: OrderedDict[CallId, _CallQueue] = OrderedDict()  # longest without its turn first
         self._order: list[_CallQueue] = []  # by place
         self._turns = itertools.count()
         self._overtakes = 0
 
     def __contains__(self, call: CallId) -> bool:
-        return call in self._lines
+        return call in self._by_call
 
     def head(self, call: CallId) -> Sequence:
-        return self._lines[call].head()
+        return self._by_call[call].head()
 
     def heads(self, most: int) -> list[Sequence]:
-        return [line.head() for line in self._order[:most]]
+        return [queue.head() for queue in self._order[:most]]
 
     def prompt_tokens(self, call: CallId) -> int:
-        return self._lines[call].prompt_tokens if call in self._lines else 0
+        return self._by_call[call].prompt_tokens if call in self._by_call else 0
 
     def held_up_before(self, call: CallId) -> Iterator[CallId]:
-        lines = self._lines
-        return (other for other in self.held_up if lines[other].place < lines[call].place)
+        queues = self._by_call
+        return (other for other in self.held_up if queues[other].place < queues[call].place)
 
     def add(self, sequence: Sequence) -> None:
-        call = sequence.task.call
-        if call not in self._lines:
-            self._lines[call] = _CallQueue(next(self._turns))
+        call = sequence.group.call
+        if call not in self._by_call:
+            self._by_call[call] = _CallQueue(next(self._turns))
         self._take_out(call).add(sequence)
         self._put_back(call)
 
@@ -124,54 +129,46 @@ class WaitingQueue:
         for other in list(self.held_up_before(call)):
             self.held_up[other] += 1
         self.held_up.pop(call, None)
-        line, oldest = self._take_out(call), next(iter(self._lines))
-        if line.head().task.turn is None and not line.is_overdue:
+        queue, oldest = self._take_out(call), next(iter(self._by_call))
+        if queue.head().group.admission_order is None and not queue.is_overdue:
             self._overtakes = 0 if call == oldest else self._overtakes + 1
-        line.pop()
-        line.turn, line.is_overdue = next(self._turns), False
-        self._lines.move_to_end(call)
+        queue.pop()
+        queue.turn, queue.is_overdue = next(self._turns), False
+        self._by_call.move_to_end(call)
         self._put_back(call)
         if self._overtakes == MOST_OVERTAKES:
             self._overtakes = 0
             self._take_out(oldest).is_overdue = True
-            self._lines.move_to_end(oldest)
+            self._by_call.move_to_end(oldest)
             self._put_back(oldest)
 
     def discard(self, sequence: Sequence) -> None:
-        if (call := sequence.task.call) in self._lines:
+        if (call := sequence.group.call) in self._by_call:
             self._take_out(call).discard(sequence)
             self._put_back(call)
 
     def _take_out(self, call: CallId) -> _CallQueue:
-        """A line leaves the order while it changes."""
-        line = self._lines[call]
-        if line:
-            del self._order[bisect_left(self._order, line.place, key=_PLACE)]
-            self.size -= len(line)
-        return line
+        """Takes a call's queue out of the order while it changes."""
+        queue = self._by_call[call]
+        if queue:
+            del self._order[bisect_left(self._order, queue.place, key=_PLACE)]
+            self.size -= len(queue)
+        return queue
 
     def _put_back(self, call: CallId) -> None:
-        if line := self._lines[call]:
-            line.find_place()
-            insort(self._order, line, key=_PLACE)
-            self.size += len(line)
+        if queue := self._by_call[call]:
+            queue.find_place()
+            insort(self._order, queue, key=_PLACE)
+            self.size += len(queue)
         else:
-            del self._lines[call]
+            del self._by_call[call]
             self.held_up.pop(call, None)
 
 
-# MERGED: Who is waiting, running or pinned. Every move between them is made here, and `Scheduler` says when.
-
-
-logger = logging.getLogger("fleetwing")
-
-_RANK = attrgetter("rank")
-
-
 class RequestQueues:
-    """A sequence is running if it has a lease. One that has none is waiting, unless it has no gap either.
+    """Every open request, by the status of its sequences. It is also the strategies' `SequenceControl`.
 
-    A decoder knows it as `Branches`. If it `reserves`, it admits a request with room for the longest answer.
+    If it `reserves`, it admits a request only with room for its longest answer.
     """
 
     def __init__(
@@ -183,10 +180,10 @@ class RequestQueues:
         *,
         reserves: bool,
     ) -> None:
-        self.tasks: dict[int, SequenceGroup] = {}  # every request that has not ended
+        self.groups: dict[int, SequenceGroup] = {}  # every request that has not finished
         self.waiting = WaitingQueue()
         self.running: list[Sequence] = []  # by rank
-        self.pinned: dict[int, Sequence] = {}  # by task: computed, and still holding their blocks
+        self.pinned: dict[int, Sequence] = {}  # by request: finished, and still holding their blocks
         self.preemptions = 0
         self._cache = cache
         self._adapters = adapters
@@ -198,24 +195,24 @@ class RequestQueues:
 
     def add(self, sequence: Sequence) -> None:
         """Takes a new request, by its first sequence."""
-        task, adapter = sequence.task, sequence.task.request.adapter
+        group, adapter = sequence.group, sequence.group.request.adapter
         if adapter and not self._adapters.acquire(adapter):
-            task.refuse("The request's adapter has been unloaded", self._clock())
+            group.refuse("The request's adapter has been unloaded", self._clock())
         else:
-            self.tasks[task.id] = task
-            self.waiting.add(sequence)
+            self.groups[group.id] = group
+            self.wake(sequence)
 
     def reservation(self, sequence: Sequence) -> int:
         """The length that it is to be promised room for, beyond the tokens that it has."""
-        request = sequence.task.request
+        request = sequence.group.request
         # An answer grows by one token a step, and its last is never computed, unless tokens are forced.
         return len(request.prompt) + request.max_tokens - (request.guide is None) if self._reserves else 0
 
     def admit_next(self, call: CallId) -> Sequence:
-        """Gives the head of the call's line a lease on all that is cached of it, or raises `OutOfBlocks`."""
+        """Gives the call's first waiting sequence all that is cached of it, or raises `OutOfBlocks`."""
         sequence = self.waiting.head(call)
-        task, request = sequence.task, sequence.task.request
-        is_new, is_guided = task.turn is None, request.guide is not None
+        group, request = sequence.group, sequence.group.request
+        is_new, is_guided = group.admission_order is None, request.guide is not None
         try:
             sequence.blocks = self._cache.admit(
                 sequence.id,
@@ -225,23 +222,23 @@ class RequestQueues:
                 max_reuse=sequence.max_reuse,
                 prompt_length=len(request.prompt),
                 retention=request.retention,
-                shipment=request.shipment if is_new and not sequence.unscored else None,
+                shipment=request.shipment if is_new and sequence.can_skip_cached else None,
             )
         except OutOfBlocks:
             self._note_stuck(sequence)
             raise
         if request.shipment:
             request.shipment.spend()
-        if task.is_pin:  # Whoever takes the prompt up computes its last token again.
+        if group.is_pin:  # Whoever takes the prompt up computes its last token again.
             sequence.blocks.slides_to = len(request.prompt) - 1
         self.waiting.pop(call)
         self._stuck.pop(sequence, None)
-        if sequence.cached and not is_new:
-            task.tokens_lost += max(sequence.cached - sequence.blocks.reused, 0)
+        if sequence.num_cached and not is_new:
+            group.tokens_lost += max(sequence.num_cached - sequence.blocks.reused, 0)
         if is_new:
-            task.turn, task.admitted_at = next(self._ids), self._clock()
-            task.cached_tokens = sequence.blocks.reused
-        insort(self.running, sequence, key=_RANK)
+            group.admission_order, group.admitted_at = next(self._ids), self._clock()
+            group.cached_tokens = sequence.blocks.reused
+        self._run(sequence)
         return sequence
 
     def is_stuck(self, sequence: Sequence) -> bool:
@@ -249,29 +246,42 @@ class RequestQueues:
         return self._cache.free_blocks <= self._stuck.get(sequence, -1)
 
     def preempt(self, victim: Sequence) -> None:
-        """Releasing stores the victim's blocks, so it resumes from whatever of them survives."""
+        """Frees the victim's blocks. They stay cached, so it resumes from whatever of them survives."""
         self.running.remove(victim)
         self._cache.release(victim.id)
         self.preemptions += 1
         self._stuck.clear()
         self._requeue(victim)
 
+    def free_idle_blocks(self, group: SequenceGroup) -> bool:
+        """Makes room when nothing can run: idle sequences give way, and then pins, but not to a later pin."""
+        if self.running:
+            self.preempt(self.running[-1])
+        elif self.pinned and not group.is_pin:
+            id, pin = next(reversed(self.pinned.items()))
+            logger.warning("Unpinned a prefix of %d tokens, as a request needs its blocks", len(pin.tokens))
+            self.cancel(id)
+        else:
+            return False
+        return True
+
     def fork(self, parent: Sequence, strategy: DecodeStrategy) -> Sequence:
-        child = Sequence(next(self._ids), parent.task, parent.hashes.copy(), strategy)
-        if parent.id in self._cache.live:
+        child = Sequence(next(self._ids), parent.group, parent.hashes.copy(), strategy)
+        if parent.has_blocks:
             with suppress(OutOfBlocks):
                 child.blocks = self._cache.fork(parent.id, child.id, child.hashes)
-                insort(self.running, child, key=_RANK)
+                self._run(child)
         self.wake(child)
         return child
 
     def wake(self, sequence: Sequence) -> None:
-        if sequence.id not in self._cache.live:
+        if not sequence.has_blocks:
+            sequence.status = SequenceStatus.WAITING
             self.waiting.add(sequence)
 
     def end(self, sequence: Sequence) -> None:
-        if sequence.task.is_pin and sequence.task.id not in self.pinned:  # One choice holds for all.
-            self.pinned[sequence.task.id] = sequence
+        if sequence.group.is_pin and sequence.group.id not in self.pinned:  # One choice holds for all.
+            self.pinned[sequence.group.id] = sequence
             self._remove(sequence, self._cache.seal)
         else:
             self._remove(sequence, self._cache.release)
@@ -279,70 +289,77 @@ class RequestQueues:
     def prune(self, sequence: Sequence) -> None:
         self._remove(sequence, self._cache.discard)
 
-    def finish(self, task: SequenceGroup, reason: FinishReason) -> None:
-        for sequence in list(task.sequences.values()):
+    def finish(self, group: SequenceGroup, reason: FinishReason) -> None:
+        for sequence in list(group.sequences.values()):
             self._remove(sequence, self._cache.release)
         self._cache.events.flush()  # Whoever hears of the end finds the cache up to date.
-        if task.id not in self.pinned:
-            self._release_adapter(task)
-        del self.tasks[task.id]
-        task.report(reason, self._clock())
+        if group.id not in self.pinned:
+            self._release_adapter(group)
+        del self.groups[group.id]
+        group.report(reason, self._clock())
 
-    def fail(self, task: SequenceGroup, error: str) -> None:
-        task.error = error
-        self.finish(task, "error")
+    def fail(self, group: SequenceGroup, error: str) -> None:
+        group.error = error
+        self.finish(group, "error")
 
     def cancel(self, id: int) -> None:
         """Ends a request, or lets go of a pin."""
-        if task := self.tasks.get(id):
-            self.finish(task, "cancelled")
+        if group := self.groups.get(id):
+            self.finish(group, "cancelled")
         elif pin := self.pinned.pop(id, None):
             self._cache.release(pin.id)
-            self._release_adapter(pin.task)
+            self._release_adapter(pin.group)
             self._stuck.clear()
 
     def start_over(self) -> None:
-        """The back end has lost its blocks, so every sequence resumes from its tokens."""
+        """Forgets all blocks, which the runner has lost, so that every sequence resumes from its tokens."""
         self._cache.forget()
         while self.running:
             self._requeue(self.running.pop())
         while self.pinned:
             _, pin = self.pinned.popitem()
             logger.warning("Unpinned a prefix of %d tokens, as its blocks are lost", len(pin.tokens))
-            self._release_adapter(pin.task)
+            self._release_adapter(pin.group)
         self._stuck.clear()
 
     def abandon(self, error: str) -> None:
         """Answers every request without touching the cache. A later `cancel` finds nothing to release."""
-        tasks = list(self.tasks.values())
-        self.tasks.clear()
+        groups = list(self.groups.values())
+        self.groups.clear()
         self.running.clear()
         self.pinned.clear()
-        for task in tasks:
-            task.refuse(error, self._clock())
+        for group in groups:
+            group.refuse(error, self._clock())
+
+    def _run(self, sequence: Sequence) -> None:
+        sequence.status = SequenceStatus.RUNNING
+        insort(self.running, sequence, key=_RANK)
 
     def _remove(self, sequence: Sequence, let_go: Callable[[int], None]) -> None:
-        if sequence.id in self._cache.live:
+        if sequence.has_blocks:
             let_go(sequence.id)
-            sequence.task.blocks.add(sequence.blocks.stats)
+            sequence.group.block_stats.add(sequence.blocks.stats)
             self.running.remove(sequence)
         else:
             self.waiting.discard(sequence)
-        del sequence.task.sequences[sequence.id]
+        sequence.status = SequenceStatus.FINISHED
+        del sequence.group.sequences[sequence.id]
         self._stuck.clear()
 
     def _requeue(self, victim: Sequence) -> None:
-        """What a step in flight draws for it is dropped, and drawn again when it resumes."""
-        victim.task.blocks.add(victim.blocks.stats)
-        if victim.gap or victim.awaited:
-            victim.placeholder, victim.awaited, victim.cached = 0, False, victim.blocks.computed
-            self.waiting.add(victim)
+        """Queues a sequence that has lost its blocks. Whatever a step in flight samples for it is dropped."""
+        victim.group.block_stats.add(victim.blocks.stats)
+        has_work = victim.num_uncomputed or victim.status is SequenceStatus.AWAITING
+        victim.status = SequenceStatus.IDLE
+        if has_work:
+            victim.placeholder, victim.num_cached = 0, victim.blocks.computed
+            self.wake(victim)
             self._note_stuck(victim)
 
     def _note_stuck(self, sequence: Sequence) -> None:
         self._stuck[sequence] = self._cache.free_blocks
-        self.waiting.held_up.setdefault(sequence.task.call, 0)
+        self.waiting.held_up.setdefault(sequence.group.call, 0)
 
-    def _release_adapter(self, task: SequenceGroup) -> None:
-        if task.request.adapter:
-            self._adapters.release(task.request.adapter)
+    def _release_adapter(self, group: SequenceGroup) -> None:
+        if group.request.adapter:
+            self._adapters.release(group.request.adapter)

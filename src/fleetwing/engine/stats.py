@@ -1,4 +1,4 @@
-"""Where the time went, in the layout of TensorRT Edge-LLM's profile."""
+"""Books each step: to its requests' metrics, to the cost model, and to a profile in Edge-LLM's layout."""
 
 import math
 import threading
@@ -6,11 +6,18 @@ from collections import defaultdict
 from typing import Any
 
 from fleetwing import system
+from fleetwing.backends.step import StepHandle
+from fleetwing.engine.cost_model import CostModel
+from fleetwing.engine.sequence import ScheduledSequence, SchedulerOutput
 
 _BINS_PER_E = 200  # Percentiles come from a histogram of logarithms: within 0.25%, in bounded memory.
+# The cost model sees at most one step in this time, so that learning stays under 1% of the shortest steps.
+_OBSERVATION_SECONDS = 0.003
 
 
 class _Timings:
+    """The distribution of one stage's times, in milliseconds."""
+
     def __init__(self) -> None:
         self.count = 0
         self.total = 0.0
@@ -78,16 +85,16 @@ def _rates(tokens: int, runs: int, ms: float) -> dict[str, float]:
 
 
 class Profile:
-    """A run of a section is a request; a run of a stage is a step, or a tile through a vision tower.
+    """Where the time went. The engine's thread adds to it, and any thread may read it.
 
-    The engine's thread adds to it, and any may read it.
+    A run of a section is a request. A run of a stage is a step, or a tile through a vision tower.
     """
 
     def __init__(self, has_draft: bool = False) -> None:
         self.prefill_runs = self.reused_tokens = 0
         self.generation_runs = self.peak_gpu_bytes = 0
         self.gpu_has_own_memory = False
-        # A sequence's round gives one token, and any accepted guesses.
+        # A sequence's round gives one token, and any accepted draft tokens.
         self.rounds = self.accepted_tokens = 0
         self._has_draft = has_draft
         self._draft_prefill = _Timings()
@@ -100,13 +107,13 @@ class Profile:
         self._image_runs = self._image_count = self._image_tokens = 0
         self._lock = threading.Lock()
 
-    def add_step(self, seconds: float, rows: int, decode_rows: int, guesses: int = 0) -> None:
-        """A mixed step's time is split by rows. Neither count of them includes the `guesses`."""
-        ms_per_row = 1000 * seconds / (rows + guesses)
+    def add_step(self, seconds: float, rows: int, decode_rows: int, drafts: int = 0) -> None:
+        """A mixed step's time is split by rows. Neither count of them includes draft tokens."""
+        ms_per_row = 1000 * seconds / (rows + drafts)
         with self._lock:
             if decode_rows:
                 self.rounds += decode_rows
-                self._generation.add(ms_per_row * (decode_rows + guesses))
+                self._generation.add(ms_per_row * (decode_rows + drafts))
             if rows > decode_rows:
                 self._prefill.add(ms_per_row * (rows - decode_rows) + self._source_ms)
                 self._source_ms = 0.0
@@ -225,3 +232,60 @@ class Profile:
             "overall_tokens_per_second_excluding_base_prefill": rates["tokens_per_second"],
         }
         return [timings.stage(name) for name, timings in stages.items() if timings.count]
+
+
+class StepRecorder:
+    """Keeps the books of the engine's steps."""
+
+    def __init__(self, cost_model: CostModel, now: float, *, has_draft: bool) -> None:
+        self.profile = Profile(has_draft)
+        self.batch_sizes: defaultdict[int, int] = defaultdict(int)  # how many steps had each
+        self._cost_model = cost_model
+        self._has_draft = has_draft
+        self._observe_at = self._ended_at = now
+
+    def reset_profile(self) -> None:
+        self.profile = Profile(self._has_draft)
+
+    def record(
+        self,
+        output: SchedulerOutput,
+        current: list[ScheduledSequence],
+        handle: StepHandle,
+        started: float,
+        now: float,
+    ) -> None:
+        """Books a step whose results have just come. Only its `current` parts count as work."""
+        seconds = now - max(started, self._ended_at)  # A step launched early began when the last one ended.
+        self._ended_at = now
+        profile, batch_size = self.profile, len(output.scheduled)
+        self.batch_sizes[batch_size] += 1
+        rows = decode_rows = drafts = 0
+        for scheduled in current:
+            group = scheduled.sequence.group
+            rows += scheduled.end - scheduled.start
+            if scheduled.draft:
+                drafts += len(scheduled.draft.tree)
+            if not group.steps:
+                profile.prefill_runs += 1
+                profile.reused_tokens += scheduled.blocks.reused
+            elif group.first_token_at is not None and scheduled.end == len(scheduled.sequence.tokens):
+                if not group.decode_rows:
+                    profile.generation_runs += 1
+                group.decode_rows += 1
+                decode_rows += 1
+            group.steps += 1
+            group.batch_sizes += batch_size
+        if rows:  # A GPU times its own steps. The cost model wants a request's wait, with the host's part.
+            profile.add_step(getattr(handle, "device_seconds", seconds), rows, decode_rows, drafts)
+        if now >= self._observe_at and seconds > 0:
+            self._observe_at = now + _OBSERVATION_SECONDS
+            spans = [
+                (
+                    each.start,
+                    each.end + (len(each.draft.tree) if each.draft else 0),
+                    each.sequence.hashes.source_length,
+                )
+                for each in output.scheduled
+            ]
+            self._cost_model.observe(spans, output.scheduled[-1].samples.stop, seconds)

@@ -1,7 +1,7 @@
-"""Speculation inside a step: guesses get slots and draws, and those that the model confirms are kept.
+"""Speculation inside a step: draft tokens get slots and samples, and those that prove right are kept.
 
-Each guess is given the very draw that plain decoding would make if the answer came to it, random number
-included. A guess is kept only if it equals what its parent drew, so nothing here can change an answer.
+Each draft token gets the very sample request that plain decoding would make if the answer came to it, random
+number included. It is kept only if it equals what its parent sampled, so nothing here can change an answer.
 """
 
 from contextlib import suppress
@@ -9,13 +9,13 @@ from contextlib import suppress
 from fleetwing.backends.step import LogitEdits, ModelRunner, SampleRequest, SampleResult
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
-from fleetwing.engine.sequence import RequestFailure, Sequence
+from fleetwing.engine.sequence import RequestFailure, SchedulerOutput, Sequence
 from fleetwing.engine.strategies.rules import DecodeRules
 from fleetwing.engine.strategies.sampling import SamplingStrategy
 from fleetwing.speculation.drafters.base import ROOT, DraftState, DraftTree, VerifiedDraft
 from fleetwing.speculation.speculator import Speculator
 
-# A guess needs the last token, so the device idles while a round is planned. Where steps could overlap
+# A draft needs the last token, so the device idles while a round is planned. Where steps could overlap
 # instead, rounds that gain less than this many tokens a sequence are followed by a rest of some steps.
 _LEAST_GAIN = 0.1
 _REST_STEPS = 8
@@ -23,6 +23,8 @@ _SMOOTHING = 0.2
 
 
 class Verifier:
+    """The engine's side of speculation. A round is `propose`, `attach`, a step, `accept`, `end_round`."""
+
     def __init__(
         self,
         speculator: Speculator,
@@ -32,90 +34,89 @@ class Verifier:
         *,
         rests: bool,
     ) -> None:
-        self.speculator = speculator
+        self._speculator = speculator
         self._cache = cache
         self._runner = runner
         self._step_tokens = step_tokens
-        self._tracks: dict[int, tuple[SequenceBlocks, DraftState]] = {}
+        self._drafts: dict[int, tuple[SequenceBlocks, DraftState]] = {}
         self._rest_steps = _REST_STEPS if rests else 0
         self._resting = 0
         self._gain = 1.0
 
-    def waits_for(self, sequence: Sequence) -> bool:
-        """Whether the next step is to guess at what follows the token that it is drawing."""
-        return not self._resting and sequence.task.request.speculate
+    @property
+    def prefill_seconds(self) -> float:
+        """What the last `propose` spent on a draft model's prefills."""
+        return self._speculator.prefill_seconds
 
-    def draft(self, batch: list[Sequence]) -> dict[int, DraftState]:
-        """The tracks of this step's round, by the ids of their sequences."""
-        for id, (blocks, track) in list(self._tracks.items()):
-            if self._cache.live.get(id) is not blocks:  # It has ended, or been preempted.
-                del self._tracks[id]
-                self.speculator.forget(track)
+    def waits_for(self, sequence: Sequence) -> bool:
+        """Whether the next step is to draft after the token that this one is sampling."""
+        return not self._resting and sequence.group.request.speculate
+
+    def propose(self, output: SchedulerOutput) -> bool:
+        """Gives a draft to each scheduled sequence that can take one. False if this step has no round."""
+        for id, (blocks, draft) in list(self._drafts.items()):
+            if self._cache.live.get(id) is not blocks:  # It has finished, or been preempted.
+                del self._drafts[id]
+                self._speculator.forget(draft)
         if self._resting:
             self._resting -= 1
-            return {}
-        tracks, rows = {}, 0
-        for sequence in batch:
-            blocks, choice = sequence.blocks, sequence.strategy
-            rows += blocks.length - blocks.computed
-            if (
-                isinstance(choice, SamplingStrategy)
-                and choice.takes_guesses
-                and blocks.length == len(sequence.tokens)
-            ):
-                track = tracks[sequence.id] = self._track(sequence)
-                track.computed, track.tree = blocks.computed, DraftTree()
-                track.generated = choice.rules.generated
-                track.room = sequence.task.request.max_tokens - track.generated - 1
-        spare_rows = self._step_tokens - rows
-        if tracks and spare_rows and self.speculator.propose(list(tracks.values()), rows, spare_rows):
-            return tracks
-        if tracks:
+            return False
+        drafts = []
+        for scheduled in output.scheduled:
+            sequence, strategy = scheduled.sequence, scheduled.sequence.strategy
+            is_last_chunk = scheduled.end == len(sequence.tokens)
+            if is_last_chunk and isinstance(strategy, SamplingStrategy) and strategy.takes_drafts:
+                scheduled.draft = draft = self._draft_state(sequence)
+                draft.computed, draft.tree = scheduled.start, DraftTree()
+                draft.generated = strategy.rules.generated
+                draft.room = sequence.group.request.max_tokens - draft.generated - 1
+                drafts.append(draft)
+        spare_rows = self._step_tokens - output.num_tokens
+        if drafts and spare_rows and self._speculator.propose(drafts, output.num_tokens, spare_rows):
+            output.num_speculating = len(drafts)
+        elif drafts:
             self._resting = self._rest_steps
-        return {}
+            for scheduled in output.scheduled:
+                scheduled.draft = None
+        return output.num_speculating > 0
 
-    def settle(self, gain: float, step_seconds: float) -> None:
-        """Ends a round in which each sequence kept `gain` guesses, on average."""
-        if step_seconds > 0:
-            self.speculator.settle(step_seconds)
-        self._gain += _SMOOTHING * (gain - self._gain)
-        if self._gain < _LEAST_GAIN:
-            self._resting = self._rest_steps
-
-    def attach(self, sequence: Sequence, track: DraftState, samples: list[SampleRequest]) -> None:
-        """Settles the tree, and adds its draws after the sequence's own, which is the last of `samples`."""
-        if self.speculator.runner_ups:
-            samples[-1] = samples[-1]._replace(candidates=self.speculator.runner_ups)
-        if not track.tree:
-            return
-        choice, root = sequence.strategy, samples[-1]
-        assert isinstance(choice, SamplingStrategy)
-        edits: list[LogitEdits | None] = [None] * len(track.tree)
-        if choice.rules.edit_logits:
-            track.tree, edits = _follow_rules(track.tree, choice.rules, root.edits)
-        granted = self._grant(sequence, len(track.tree))
-        if granted < len(track.tree):
-            track.tree = track.tree.select(range(granted))
-        positions = [len(sequence.tokens)]  # of the token that the root draws, and then of each node's
-        for node, parent in enumerate(track.tree.parents):
+    def attach(self, sequence: Sequence, draft: DraftState, samples: list[SampleRequest]) -> list[int]:
+        """Gives the tree its slots, and adds its samples after the sequence's own. Returns its tokens."""
+        if self._speculator.runner_ups:
+            samples[-1] = samples[-1]._replace(candidates=self._speculator.runner_ups)
+        if not draft.tree:
+            return []
+        strategy, root = sequence.strategy, samples[-1]
+        assert isinstance(strategy, SamplingStrategy)
+        edits: list[LogitEdits | None] = [None] * len(draft.tree)
+        if strategy.rules.edits_logits:
+            draft.tree, edits = _follow_rules(draft.tree, strategy.rules, root.edits)
+        granted = self._allocate_slots(sequence, len(draft.tree))
+        if granted < len(draft.tree):
+            draft.tree = draft.tree.select(range(granted))
+        positions = [len(sequence.tokens)]  # of the token that the root samples, and then of each node's
+        for node, parent in enumerate(draft.tree.parents):
             positions.append(positions[parent + 1] + 1)
-            samples.append(choice.draw_at(root.row + 1 + node, positions[-1], edits[node], root.candidates))
+            samples.append(
+                strategy.sample_at(root.row + 1 + node, positions[-1], edits[node], root.candidates)
+            )
+        return draft.tree.tokens
 
     def accept(
-        self, sequence: Sequence, track: DraftState, results: list[SampleResult]
+        self, sequence: Sequence, draft: DraftState, results: list[SampleResult]
     ) -> tuple[list[SampleResult], list[SampleResult]]:
-        """Leaves the confirmed guesses in line after the known tokens, and gives back the others' slots.
+        """Moves the accepted path into line after the known tokens, and frees the other nodes' slots.
 
-        Gives the results of the sequence's own draws, and what each confirmed guess drew.
+        Returns the results of the sequence's own samples, and what was sampled after each accepted token.
         """
-        tree = track.tree
+        tree = draft.tree
         own = len(results) - len(tree)
         sampled = results[own - 1 :]  # after the root, which is node -1, and then after each node
         path, node = [], ROOT
         while (child := tree.children.get((node, sampled[node + 1].token))) is not None:
             path.append(child)
             node = child
-        self.speculator.learn(VerifiedDraft(track, sampled, path))
+        self._speculator.learn(VerifiedDraft(draft, sampled, path))
         start = len(sequence.tokens)
         if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
             for table in sequence.blocks.tables:
@@ -124,21 +125,29 @@ class Verifier:
             self._cache.roll_back(sequence.id, len(tree) - len(path))
         return results[:own], [sampled[node + 1] for node in path]
 
-    def _track(self, sequence: Sequence) -> DraftState:
-        if sequence.id not in self._tracks:
-            blocks, request = sequence.blocks, sequence.task.request
+    def end_round(self, gain: float, step_seconds: float) -> None:
+        """Ends a round in which each sequence kept `gain` draft tokens, on average."""
+        if step_seconds > 0:
+            self._speculator.settle(step_seconds)
+        self._gain += _SMOOTHING * (gain - self._gain)
+        if self._gain < _LEAST_GAIN:
+            self._resting = self._rest_steps
+
+    def _draft_state(self, sequence: Sequence) -> DraftState:
+        if sequence.id not in self._drafts:
+            blocks, request = sequence.blocks, sequence.group.request
             tables = [table.slots for table in blocks.tables]
             salt = request.salt_at(len(request.prompt))
-            track = DraftState(
+            draft = DraftState(
                 sequence.tokens, tables, salt, sequence.hashes.adapter, not request.temperature
             )
-            if sequence.task.layout:
-                track.extra_ids = sequence.task.layout.extra_ids
-            self._tracks[sequence.id] = blocks, track
-        return self._tracks[sequence.id][1]
+            if sequence.group.layout:
+                draft.extra_ids = sequence.group.layout.extra_ids
+            self._drafts[sequence.id] = blocks, draft
+        return self._drafts[sequence.id][1]
 
-    def _grant(self, sequence: Sequence, nodes: int) -> int:
-        """A guess preempts no one. With no block free, the tree gets the rest of the sequence's last."""
+    def _allocate_slots(self, sequence: Sequence, nodes: int) -> int:
+        """Allocates slots without preempting. With no block free, the tree gets the rest of the last one."""
         try:
             self._cache.allocate_slots(sequence.id, nodes)
         except OutOfBlocks:
@@ -150,10 +159,10 @@ class Verifier:
 def _follow_rules(
     tree: DraftTree, rules: DecodeRules, edits: LogitEdits | None
 ) -> tuple[DraftTree, list[LogitEdits | None]]:
-    """Drops the guesses after which no token would be drawn, and works out the edits after each other one."""
+    """Drops the nodes after which no token would be sampled, and works out the edits after the others."""
     states = {ROOT: (rules, edits)}
     for node, (token, parent) in enumerate(zip(tree.tokens, tree.parents, strict=True)):
-        if parent in states and rules.effort.has_time_to_spare and _allows(states[parent][1], token):
+        if parent in states and rules.timer.has_time_to_spare and _allows(states[parent][1], token):
             with suppress(RequestFailure):  # It fails again if the answer really comes this way.
                 after = states[parent][0].fork()
                 if not after.accept(token) and after.forced() < 0:

@@ -5,19 +5,30 @@ from typing import NamedTuple
 
 from fleetwing.backends.step import NOT_FINITE, SampleRequest, SampleResult
 from fleetwing.engine.request import EngineRequest, FinishReason
-from fleetwing.engine.sequence import RequestFailure, Sequence, SequenceControl, SequenceGroup, guarded
+from fleetwing.engine.sequence import (
+    DecodeStrategy,
+    RequestFailure,
+    Sequence,
+    SequenceControl,
+    SequenceGroup,
+    guarded,
+)
 from fleetwing.engine.strategies.rules import DecodeRules
 
 _LARGEST_EXPONENT = 600.0  # keeps any length penalty within a float's range
 
 
 class _Path(NamedTuple):
+    """The tokens that one beam has generated."""
+
     score: float  # the sum of its log-probabilities, with what bias and penalties changed
     tokens: list[SampleResult]
     rules: DecodeRules
 
 
 class _Candidate(NamedTuple):
+    """A token by which one beam could go on."""
+
     score: float
     sampled: SampleResult
     parent: Sequence
@@ -25,26 +36,31 @@ class _Candidate(NamedTuple):
 
 
 class _Hypothesis(NamedTuple):
+    """A finished answer."""
+
     score: float  # with the length penalty
     tokens: list[SampleResult]
     reason: FinishReason
 
 
-class BeamStrategy:
-    """Beams advance one token a round, forced or not, so that only paths of one length are compared."""
+class BeamStrategy(DecodeStrategy):
+    """One beam. It advances one token a round, forced or not, so that equal lengths are compared."""
 
-    can_run_ahead = False
+    in_lockstep = True
 
     def __init__(self, search: "BeamSearch", path: _Path, place: int) -> None:
-        self.seats = 1 if path.tokens else search.request.beam_width
+        self.num_sequences = 1 if path.tokens else search.request.beam_width
         self._search = search
         self._path = path
         self._place = place  # among the beams of its round, best first
         self._is_forced = False
         self.rules = path.rules
-        self.needs_guide = path.rules.guide is not None
 
-    def samples(self, sequence: Sequence, row: int) -> list[SampleRequest]:
+    @property
+    def needs_guide(self) -> bool:
+        return self.rules.guide is not None
+
+    def sample_requests(self, sequence: Sequence, row: int) -> list[SampleRequest]:
         request, rules = self._search.request, self.rules
         listed, forced = request.logprobs or 0, rules.forced()
         self._is_forced = forced >= 0
@@ -54,7 +70,7 @@ class BeamStrategy:
         count = request.beam_width + max(request.beam_width, len(request.stop_token_ids))
         return [SampleRequest(row, logprobs=listed, candidates=count, edits=rules.edits())]
 
-    def advance(self, sequence: Sequence, results: list[SampleResult], branches: SequenceControl) -> None:
+    def advance(self, sequence: Sequence, results: list[SampleResult], control: SequenceControl) -> None:
         [sampled] = results
         if sampled.token == NOT_FINITE:
             raise RequestFailure.of(sampled)
@@ -67,11 +83,11 @@ class BeamStrategy:
             )
             for token, logprob, score in options
         ]
-        self._search.offer(self._place, candidates, sequence.task, branches)
+        self._search.offer(self._place, candidates, sequence.group, control)
 
 
 class BeamSearch:
-    """A round ends when every beam has offered its candidates, in however many steps that takes."""
+    """The beams of one request. A round ends when all have offered candidates, in however many steps."""
 
     def __init__(self, request: EngineRequest) -> None:
         self.request = request
@@ -82,19 +98,19 @@ class BeamSearch:
         return BeamStrategy(self, _Path(0.0, [], rules), 0)
 
     def offer(
-        self, place: int, candidates: list[_Candidate], task: SequenceGroup, branches: SequenceControl
+        self, place: int, candidates: list[_Candidate], group: SequenceGroup, control: SequenceControl
     ) -> None:
         self._offers[place] = candidates
-        if len(self._offers) < len(task.sequences):
+        if len(self._offers) < len(group.sequences):
             return
         # Ties go to the better beam, and so never depend on the order in which the beams ran.
         offered = [candidate for place in sorted(self._offers) for candidate in self._offers[place]]
         self._offers.clear()
         survivors = self._select(sorted(offered, key=lambda candidate: -candidate.score))
         if survivors and self._can_improve(survivors[0][1]):
-            self._branch(survivors, task, branches)
+            self._branch(survivors, group, control)
         else:
-            self._conclude(task, branches)
+            self._conclude(group, control)
 
     def _select(self, ranked: list[_Candidate]) -> list[tuple[Sequence, _Path]]:
         """The next round's paths, with their parents. An answer counts only if it ranks within the width."""
@@ -125,26 +141,26 @@ class BeamSearch:
         return not is_full or self._penalized(best) > self._hypotheses[-1].score
 
     def _branch(
-        self, survivors: list[tuple[Sequence, _Path]], task: SequenceGroup, branches: SequenceControl
+        self, survivors: list[tuple[Sequence, _Path]], group: SequenceGroup, control: SequenceControl
     ) -> None:
         children: dict[Sequence, list[tuple[BeamStrategy, int]]] = {}
         for place, (parent, path) in enumerate(survivors):
             children.setdefault(parent, []).append((BeamStrategy(self, path, place), path.tokens[-1].token))
-        for sequence in list(task.sequences.values()):  # First, so that the forks can have their room.
+        for sequence in list(group.sequences.values()):  # First, so that the forks can have their room.
             if sequence not in children:
-                branches.prune(sequence)
+                control.prune(sequence)
         for parent, [(heir, heir_token), *others] in children.items():
             for beam, token in others:
-                branches.fork(parent, beam).tokens.append(token)
+                control.fork(parent, beam).tokens.append(token)
             parent.strategy = heir
             parent.tokens.append(heir_token)
-            branches.wake(parent)
+            control.wake(parent)
 
-    def _conclude(self, task: SequenceGroup, branches: SequenceControl) -> None:
+    def _conclude(self, group: SequenceGroup, control: SequenceControl) -> None:
         if not self._hypotheses:
             raise RequestFailure("The request's constraints allow no next token in any beam")
-        for sequence in list(task.sequences.values()):
-            branches.end(sequence)
+        for sequence in list(group.sequences.values()):
+            control.end(sequence)
         for choice, (_, tokens, reason) in enumerate(self._hypotheses[: self.request.choices]):
-            stopped = any(guarded(task.listener.on_token, choice, sampled) for sampled in tokens)
-            task.end_choice(choice, "stop" if stopped else reason)
+            stopped = any(guarded(group.listener.on_token, choice, sampled) for sampled in tokens)
+            group.end_choice(choice, "stop" if stopped else reason)

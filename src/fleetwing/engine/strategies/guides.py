@@ -10,7 +10,7 @@ from weakref import WeakValueDictionary
 
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.queues import RequestQueues
-from fleetwing.engine.sequence import CallId, RequestFailure, Sequence, SequenceGroup
+from fleetwing.engine.sequence import CallId, RequestFailure, SchedulerOutput, Sequence, SequenceGroup
 from fleetwing.engine.strategies.beam_search import BeamStrategy
 from fleetwing.engine.strategies.rules import GUIDE_SECONDS, DecodeRules
 from fleetwing.engine.strategies.sampling import SamplingStrategy
@@ -29,10 +29,10 @@ class _GuideJob(NamedTuple):
 
 
 class GuideScheduler:
-    """Each step calls `collect`, and then `supply` on what the scheduler chose."""
+    """Decides where guides work. Each step calls `collect`, and then `prepare` on what was scheduled."""
 
-    def __init__(self, roster: RequestQueues, cache: KVCacheCoordinator) -> None:
-        self._queues = roster
+    def __init__(self, queues: RequestQueues, cache: KVCacheCoordinator) -> None:
+        self._queues = queues
         self._cache = cache
         self._jobs: dict[SequenceGroup, _GuideJob] = {}
         self._threads: WeakValueDictionary[CallId, WorkerPool] = WeakValueDictionary()
@@ -41,9 +41,9 @@ class GuideScheduler:
         """Gives sequences the forced tokens and the endings that were found for them."""
         if not self._jobs:
             return
-        for task in [task for task, job in self._jobs.items() if job.future.done()]:
-            job = self._jobs.pop(task)
-            if not task.sequences:
+        for group in [group for group, job in self._jobs.items() if job.future.done()]:
+            job = self._jobs.pop(group)
+            if not group.sequences:
                 continue
             try:
                 job.future.result()
@@ -51,56 +51,56 @@ class GuideScheduler:
                     if isinstance(sequence.strategy, SamplingStrategy):
                         sequence.strategy.catch_up(sequence, self._queues)
             except RequestFailure as failure:
-                self._queues.fail(task, str(failure))
+                self._queues.fail(group, str(failure))
             else:
-                if not task.sequences:
-                    self._queues.finish(task, task.reason)
+                if not group.sequences:
+                    self._queues.finish(group, group.reason)
 
-    def supply(self, batch: list[Sequence], *, may_wait: bool) -> list[Sequence]:
-        """The batch, without the rows whose draws must wait for a guide."""
+    def prepare(self, output: SchedulerOutput, *, may_wait: bool) -> None:
+        """Asks the guides for this step's masks, and takes back the tokens that must wait for one."""
+        batch = output.sequences
         guided = [sequence for sequence in batch if sequence.strategy.needs_guide]
         if not guided:
-            return batch
-        tasks: defaultdict[SequenceGroup, list[Sequence]] = defaultdict(list)
+            return
+        groups: defaultdict[SequenceGroup, list[Sequence]] = defaultdict(list)
         for sequence in guided:
-            tasks[sequence.task].append(sequence)
+            groups[sequence.group].append(sequence)
         # Beside other calls, all the requests of one have the time of one.
-        is_shared = any(sequence.task.call != batch[0].task.call for sequence in batch)
+        is_shared = any(sequence.group.call != batch[0].group.call for sequence in batch)
         seconds: defaultdict[CallId, float] = defaultdict(float)
-        for task, sequences in tasks.items():
-            drawing = [sequence for sequence in sequences if sequence.blocks.length == len(sequence.tokens)]
-            effort = _rules(sequences[0]).effort
-            if task not in self._jobs and self._prepare(task, drawing):
-                seconds[task.call] += effort.seconds
-                effort.start_step(is_crowded=is_shared and seconds[task.call] > GUIDE_SECONDS)
+        for group, sequences in groups.items():
+            sampling = [sequence for sequence in sequences if sequence.blocks.length == len(sequence.tokens)]
+            timer = _rules(sequences[0]).timer
+            if group not in self._jobs and self._prepare_group(group, sampling):
+                seconds[group.call] += timer.seconds
+                timer.start_step(is_crowded=is_shared and seconds[group.call] > GUIDE_SECONDS)
             else:
-                for sequence in drawing:
+                for sequence in sampling:
                     self._cache.roll_back(sequence.id, 1)
-        batch = [sequence for sequence in batch if sequence.blocks.computed < sequence.blocks.length]
-        if not batch and may_wait:
-            wait([self._jobs[task].future for task in tasks], _IDLE_SECONDS)
-        return batch
+        output.trim()
+        if not output and may_wait:
+            wait([self._jobs[group].future for group in groups], _IDLE_SECONDS)
 
-    def _prepare(self, task: SequenceGroup, sequences: list[Sequence]) -> bool:
-        """Whether they can all draw now. If not, they have a job."""
+    def _prepare_group(self, group: SequenceGroup, sequences: list[Sequence]) -> bool:
+        """Whether they can all sample now. If not, they have a job."""
         late = []
         for sequence in sequences:
             rules = _rules(sequence)
-            if _is_behind(sequence) or (rules.effort.is_slow and not rules.is_prepared):
+            if _is_behind(sequence) or (rules.timer.is_slow and not rules.is_prepared):
                 late.append(sequence)
             else:
                 rules.prepare()
         if late:
-            _rules(late[0]).effort.is_slow = True  # so that no step in flight lands on its guides meanwhile
-            threads = self._threads.get(task.call) or WorkerPool(_THREADS_A_CALL, "fleetwing-guide")
-            self._threads[task.call] = threads
-            self._jobs[task] = _GuideJob(late, threads.submit(_work, task, late), threads)
+            _rules(late[0]).timer.is_slow = True  # so that no step in flight calls its guides meanwhile
+            threads = self._threads.get(group.call) or WorkerPool(_THREADS_A_CALL, "fleetwing-guide")
+            self._threads[group.call] = threads
+            self._jobs[group] = _GuideJob(late, threads.submit(_work, group, late), threads)
         return not late
 
 
-def _work(task: SequenceGroup, sequences: list[Sequence]) -> None:
+def _work(group: SequenceGroup, sequences: list[Sequence]) -> None:
     for sequence in sequences:
-        if not task.sequences:  # It has been cancelled.
+        if not group.sequences:  # It has been cancelled.
             return
         if isinstance(sequence.strategy, SamplingStrategy) and sequence.strategy.is_behind:
             sequence.strategy.read_ahead()

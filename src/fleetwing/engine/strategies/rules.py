@@ -73,7 +73,7 @@ class Penalties:
 
 
 class RecentPenalties(Penalties):
-    """For `repeat_last_n`. A token also leaves the window, so the arrays are made anew for each draw."""
+    """For `repeat_last_n`. A token also leaves the window, so the arrays are made anew for each sample."""
 
     def __init__(self, request: EngineRequest, length: int) -> None:
         super().__init__(request)
@@ -168,34 +168,34 @@ class DecodeRules:
         "_forced",
         "_penalties",
         "_request",
-        "effort",
         "generated",
         "guide",
         "is_prepared",
+        "timer",
     )
 
     def __init__(self, request: EngineRequest, clock: Callable[[], float]) -> None:
         self.generated = 0
         self.guide = request.guide
-        self.effort = GuideTimer(clock)  # which its forks share
-        self.is_prepared = False  # Whether the guide has been asked all that the next draw needs.
+        self.timer = GuideTimer(clock)  # which its forks share
+        self.is_prepared = False  # Whether the guide has been asked all that the next sample needs.
         self._request = request
         self._penalties = penalties_for(request)
         self._forced: deque[int] | None = None
         self._allowed: tuple[NDArray[np.int32] | None] | None = None
 
     @property
-    def edit_logits(self) -> bool:
+    def edits_logits(self) -> bool:
         return self.guide is not None or self._penalties is not None
 
     @property
-    def need_tokens(self) -> bool:
+    def needs_tokens(self) -> bool:
         """Whether the edits depend on which tokens came, and not only on how many."""
         return self.guide is not None or (self._penalties is not None and Penalties.count_for(self._request))
 
     def prepare(self) -> None:
-        """Asks the guide now what the next draw would ask it."""
-        with suppress(RequestFailure):  # The draw fails in the same way.
+        """Asks the guide now what the next sample would ask it."""
+        with suppress(RequestFailure):  # The sample fails in the same way.
             if self.forced() < 0:
                 self._mask()
         self.is_prepared = True
@@ -205,11 +205,11 @@ class DecodeRules:
         if self.guide is None:
             return -1
         if self._forced is None:
-            self._forced = deque(self.effort.ask(self.guide.forced))
+            self._forced = deque(self.timer.ask(self.guide.forced))
         return self._forced[0] if self._forced else -1
 
     def edits(self, unseen: int = 0) -> LogitEdits | None:
-        """`unseen` tokens are drawn, but not yet accepted."""
+        """`unseen` tokens are sampled, but not yet accepted."""
         allowed = None if self.guide is None else self._mask()
         if self._penalties:
             return self._penalties.edits(self.generated + unseen, allowed)
@@ -227,8 +227,8 @@ class DecodeRules:
                 self._forced.popleft()
             self._forced, self._allowed, self.is_prepared = self._forced or None, None, False
             if self.generated == 1:
-                self.guide = self.effort.ask(self.guide.fork)
-            if self.effort.ask(self.guide.accept, token):
+                self.guide = self.timer.ask(self.guide.fork)
+            if self.timer.ask(self.guide.accept, token):
                 return "stop"
         return "length" if self.generated >= self._request.max_tokens else None
 
@@ -238,10 +238,10 @@ class DecodeRules:
         twin._forced = self._forced.copy() if self._forced else None
         twin._allowed, twin.is_prepared = None, False
         if self.guide is not None and self.generated:
-            twin.guide = self.effort.ask(self.guide.fork)
+            twin.guide = self.timer.ask(self.guide.fork)
         return twin
 
     def _mask(self) -> NDArray[np.int32] | None:
         assert self.guide is not None
-        self._allowed = self._allowed or (self.effort.ask(self.guide.allowed),)
+        self._allowed = self._allowed or (self.timer.ask(self.guide.allowed),)
         return self._allowed[0]

@@ -1,4 +1,7 @@
-"""Random numbers from a counter, so that a draw depends on nothing but seed, choice and position."""
+"""Greedy and sampled decoding, of one choice or of several from one prefill.
+
+Random numbers come from a counter, so that a sample depends on nothing but seed, choice and position.
+"""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -6,9 +9,10 @@ from itertools import islice
 
 from fleetwing.backends.step import LogitEdits, SampleRequest, SampleResult
 from fleetwing.engine.request import EngineRequest, FinishReason
-from fleetwing.engine.sequence import RequestFailure, Sequence, SequenceControl, guarded
+from fleetwing.engine.sequence import DecodeStrategy, RequestFailure, Sequence, SequenceControl, guarded
 from fleetwing.engine.strategies.rules import DecodeRules
 
+_READ_AHEAD = 256  # forced tokens at a time, since their listener then hears them all between two steps
 _MASK = (1 << 64) - 1
 _GOLDEN = 0x9E3779B97F4A7C15
 
@@ -30,38 +34,28 @@ def uniform(key: int, position: int) -> float:
     return (_mix(key + position * _GOLDEN) >> 11) / (1 << 53)
 
 
-# MERGED: Greedy and sampled decoding, of one answer or of several from one prefill.
+class PrefillOnlyStrategy(DecodeStrategy):
+    """The strategy of a request that only computes its prompt."""
 
-
-_READ_AHEAD = 256  # forced tokens at a time, since their listener then hears them all between two steps
-
-
-class PrefillOnlyStrategy:
-    """For a request that only computes its prompt."""
-
-    seats = 1
-    can_run_ahead = False
-    needs_guide = False
-
-    def samples(self, sequence: Sequence, row: int) -> list[SampleRequest]:
+    def sample_requests(self, sequence: Sequence, row: int) -> list[SampleRequest]:
         return []
 
-    def advance(self, sequence: Sequence, results: list[SampleResult], branches: SequenceControl) -> None:
-        branches.end(sequence)
-        for choice in range(sequence.task.request.choices):
-            sequence.task.end_choice(choice, "length")
+    def advance(self, sequence: Sequence, results: list[SampleResult], control: SequenceControl) -> None:
+        control.end(sequence)
+        for choice in range(sequence.group.request.choices):
+            sequence.group.end_choice(choice, "length")
 
 
-class SamplingStrategy:
-    """Choice 0 computes the prompt, and draws the first token of every other choice from the same row."""
+class SamplingStrategy(DecodeStrategy):
+    """One choice. Choice 0 computes the prompt, and samples each other choice's first token from its row."""
 
     __slots__ = (
-        "_ahead", "_ending", "_failure", "_index", "_key", "_listed",
-        "_reason", "_request", "_unread", "rules", "seats",
+        "_ahead", "_ending", "_failure", "_index", "_key", "_listed", "_reason", "_request", "_unread",
+        "num_sequences", "rules",
     )  # fmt: skip
 
     def __init__(self, request: EngineRequest, rules: DecodeRules, index: int = 0) -> None:
-        self.seats = 1 if index else request.choices
+        self.num_sequences = 1 if index else request.choices
         self._request = request
         self.rules = rules
         self._index = index
@@ -75,7 +69,7 @@ class SamplingStrategy:
 
     @property
     def is_behind(self) -> bool:
-        """Whether it needs `read_ahead` and then `catch_up`, before it can draw."""
+        """Whether it needs `read_ahead` and then `catch_up`, before it can sample."""
         return bool(self._unread)
 
     @property
@@ -83,32 +77,32 @@ class SamplingStrategy:
         return self.rules.guide is not None and not self._ending
 
     @property
-    def takes_guesses(self) -> bool:
+    def takes_drafts(self) -> bool:
         rules = self.rules
         return (
-            self._request.speculate and rules.generated > 0 and not self._ending and not rules.effort.is_slow
+            self._request.speculate and rules.generated > 0 and not self._ending and not rules.timer.is_slow
         )
 
     @property
     def can_run_ahead(self) -> bool:
         request, generated = self._request, self.rules.generated
-        if self.seats > 1 or self.rules.need_tokens or (request.given and not generated):
+        if self.num_sequences > 1 or self.rules.needs_tokens or (request.given and not generated):
             return False
         return generated + 1 < request.max_tokens
 
-    def samples(self, sequence: Sequence, row: int) -> list[SampleRequest]:
+    def sample_requests(self, sequence: Sequence, row: int) -> list[SampleRequest]:
         if self._ending:
             return []
         rules, position = self.rules, sequence.blocks.length
         if not rules.generated and (forced := rules.forced()) >= 0:  # Later ones never wait for a row.
-            return [SampleRequest(row, token=forced, logprobs=self._listed)] * self.seats
-        sample = self.draw_at(row, position, rules.edits(unseen=1 if sequence.placeholder else 0))
-        return [sample] if self.seats == 1 else self._for_each_choice(sample, position)
+            return [SampleRequest(row, token=forced, logprobs=self._listed)] * self.num_sequences
+        sample = self.sample_at(row, position, rules.edits(unseen=1 if sequence.placeholder else 0))
+        return [sample] if self.num_sequences == 1 else self._for_each_choice(sample, position)
 
-    def draw_at(
+    def sample_at(
         self, row: int, position: int, edits: LogitEdits | None, candidates: int = 0
     ) -> SampleRequest:
-        """For the token that is to stand at `position`."""
+        """The sample request for the token that is to stand at `position`."""
         request = self._request
         return SampleRequest(  # By position, since keywords take more than twice as long.
             row,
@@ -124,19 +118,19 @@ class SamplingStrategy:
             edits,
         )
 
-    def advance(self, sequence: Sequence, results: list[SampleResult], branches: SequenceControl) -> None:
-        if self.seats > 1:
-            self._fan_out(sequence, results, branches)
+    def advance(self, sequence: Sequence, results: list[SampleResult], control: SequenceControl) -> None:
+        if self.num_sequences > 1:
+            self._fan_out(sequence, results, control)
             return
         reason = self._release_scores(sequence) if sequence.scores else None
         if not self.rules.generated and self._request.given and self._request.given[self._index]:
             reason = self._retake(sequence)
         else:
             reason = reason or self._take(sequence, results[0])
-        self._end_if(reason, sequence, branches)
+        self._end_if(reason, sequence, control)
 
     def read_ahead(self) -> None:
-        """It touches nothing but its rules, so another thread may do it."""
+        """Lets a slow guide take its unread tokens. It touches only the rules, so any thread may do it."""
         try:
             for token in islice(self._read(while_quick=False), _READ_AHEAD):
                 self._ahead.append(token)
@@ -145,61 +139,63 @@ class SamplingStrategy:
         if not (self._reason or self._failure or self.is_behind):
             self.rules.prepare()
 
-    def catch_up(self, sequence: Sequence, branches: SequenceControl) -> None:
+    def catch_up(self, sequence: Sequence, control: SequenceControl) -> None:
+        """Appends the forced tokens that `read_ahead` found, or ends the choice if it found its end."""
         ahead, self._ahead = self._ahead, []
         reason = self._take_forced(sequence, ahead)
         if self._failure and not reason:
             raise self._failure
-        self._end_if(reason, sequence, branches)
+        self._end_if(reason, sequence, control)
 
-    def _end_if(self, reason: FinishReason | None, sequence: Sequence, branches: SequenceControl) -> None:
+    def _end_if(self, reason: FinishReason | None, sequence: Sequence, control: SequenceControl) -> None:
         if reason:
-            branches.end(sequence)
-            sequence.task.end_choice(self._index, reason)
+            control.end(sequence)
+            sequence.group.end_choice(self._index, reason)
 
     def _for_each_choice(self, sample: SampleRequest, position: int) -> list[SampleRequest]:
         if not sample.temperature:
-            return [sample] * self.seats
-        keys = [stream_key(self._request.seed, index) for index in range(self.seats)]
+            return [sample] * self.num_sequences
+        keys = [stream_key(self._request.seed, index) for index in range(self.num_sequences)]
         return [sample._replace(uniform=uniform(key, position)) for key in keys]
 
-    def _fan_out(self, sequence: Sequence, results: list[SampleResult], branches: SequenceControl) -> None:
-        others = [SamplingStrategy(self._request, self.rules.fork(), index) for index in range(1, self.seats)]
-        sequences = [sequence, *(branches.fork(sequence, choice) for choice in others)]
-        self.seats = 1
+    def _fan_out(self, sequence: Sequence, results: list[SampleResult], control: SequenceControl) -> None:
+        others = [
+            SamplingStrategy(self._request, self.rules.fork(), index)
+            for index in range(1, self.num_sequences)
+        ]
+        sequences = [sequence, *(control.fork(sequence, choice) for choice in others)]
+        self.num_sequences = 1
         for branch, sampled in zip(sequences, results, strict=True):
-            branch.strategy.advance(branch, [sampled], branches)
+            branch.strategy.advance(branch, [sampled], control)
 
     def _release_scores(self, sequence: Sequence) -> FinishReason | None:
         scores, sequence.scores = sequence.scores, []
-        stopped = any(guarded(sequence.task.listener.on_token, self._index, score) for score in scores)
+        stopped = any(guarded(sequence.group.listener.on_token, self._index, score) for score in scores)
         return "stop" if stopped else self._ending
 
     def _take(self, sequence: Sequence, sampled: SampleResult) -> FinishReason | None:
         if sampled.token < 0:
             raise RequestFailure.of(sampled)
         sequence.tokens.append(sampled.token)
-        if guarded(sequence.task.listener.on_token, self._index, sampled):
+        if guarded(sequence.group.listener.on_token, self._index, sampled):
             return "stop"
         if self.rules.guide is None:
             return self.rules.accept(sampled.token)
-        self._unread.append(
-            sampled.token
-        )  # Any before it were confirmed guesses, which end and force nothing.
+        self._unread.append(sampled.token)  # Any before it were accepted drafts, which end and force nothing.
         return self._take_forced(sequence, self._read(while_quick=True))
 
     def _retake(self, sequence: Sequence) -> FinishReason | None:
-        """Given tokens widen the gap. Draws are keyed by position, so the next is what it would have been."""
+        """Appends the `given` tokens. Samples are keyed by position, so the next one is unchanged."""
         for token in self._request.given[self._index]:
             sequence.tokens.append(token)
-            if guarded(sequence.task.listener.on_token, self._index, SampleResult(token, math.nan, [])):
+            if guarded(sequence.group.listener.on_token, self._index, SampleResult(token, math.nan, [])):
                 return "stop"
             self._unread.append(token)
         return self._take_forced(sequence, self._read(while_quick=True))
 
     def _read(self, *, while_quick: bool) -> Iterator[int]:
         """Gives the rules the unread tokens, and yields those that are then forced."""
-        while self._unread and not (while_quick and self.rules.effort.is_slow):
+        while self._unread and not (while_quick and self.rules.timer.is_slow):
             self._reason = self.rules.accept(self._unread.pop(0))
             if self._reason:
                 self._unread.clear()
@@ -209,13 +205,13 @@ class SamplingStrategy:
                 yield token
 
     def _take_forced(self, sequence: Sequence, tokens: Iterable[int]) -> FinishReason | None:
-        """Forced tokens widen the gap. The listener has them at once, unless it wants their scores."""
+        """Appends forced tokens. The listener has them at once, unless it wants their scores."""
         for token in tokens:
             sequence.tokens.append(token)
-            sequence.task.free_tokens += 1
+            sequence.group.free_tokens += 1
             if self._request.logprobs is not None:
                 sequence.unscored += 1
-            elif guarded(sequence.task.listener.on_token, self._index, SampleResult(token, math.nan, [])):
+            elif guarded(sequence.group.listener.on_token, self._index, SampleResult(token, math.nan, [])):
                 return "stop"
         if sequence.unscored or sequence.scores:
             self._ending = self._reason
