@@ -21,7 +21,7 @@ from statistics import median
 from time import perf_counter
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.namespaces import Namespace, TwoNodes
@@ -190,7 +190,7 @@ def main() -> None:
     parser.add_argument("--prompt-tokens", type=int, default=1000, help="hand-off")
     parser.add_argument("--two-nodes", action="store_true", help="hand-off: over a veth pair")
     arguments = parser.parse_args()
-    arguments.model = locate_model(arguments.model, None)
+    arguments.model = open_source(arguments.model).path
     runs[arguments.what](arguments)
 
 

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.namespaces import Namespace
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="in each prompt, and in the mean reply")
     parser.add_argument("--max-batch-size", type=int, default=16)
     arguments = parser.parse_args()
-    flags = ["--model", locate_model(arguments.model, None), "--max-batch-size", arguments.max_batch_size]
+    flags = ["--model", open_source(arguments.model).path, "--max-batch-size", arguments.max_batch_size]
     flags += ["--threads", 1, "--speculation", "off"]
     lines, rounds = request_lines(arguments.requests, arguments.tokens), []
     with tempfile.TemporaryDirectory() as folder, Namespace() as namespace, ThreadPoolExecutor(2) as pool:

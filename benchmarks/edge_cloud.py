@@ -14,7 +14,7 @@ from statistics import median
 from time import perf_counter, sleep
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
 from editing_prompts import EDITING_PROMPTS
@@ -119,7 +119,7 @@ def main() -> None:
     }.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     settings = vars(parser.parse_args())
-    settings["model"] = locate_model(settings["model"], None)
+    settings["model"] = open_source(settings["model"]).path
 
     with TwoNodes(lifetime=3600) as nodes:
         split = {"edge_first_layers": 1, "cloud_threads": settings["threads"], "ray_address": nodes.address}

@@ -20,8 +20,7 @@ from safetensors.numpy import load_file, save_file
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.models import load_model
-from fleetwing.models.adapters import PROCESSED_WEIGHTS
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources.adapters import PROCESSED_WEIGHTS
 
 RANK = 16
 
@@ -44,7 +43,7 @@ def alternate(title: str, rounds: int, contestants: dict[str, Callable[[], float
 
 def save_random_adapter(model: str, folder: Path, seed: int) -> None:
     rng, tensors = np.random.default_rng(seed), {}
-    for name, info in load_model(locate_model(model, None)).checkpoint.tensors.items():
+    for name, info in load_model(model).checkpoint.tensors.items():
         if name.endswith("_proj.weight"):
             for factor, shape in (("A", (info.shape[1], RANK)), ("B", (RANK, info.shape[0]))):
                 values = rng.normal(0, 0.01, shape).astype(np.float16)

@@ -16,7 +16,7 @@ from fleetwing import LLM
 from fleetwing.config import DEFAULT_MODEL
 from fleetwing.measure.speed import Bench, standard_workloads
 from fleetwing.models import load_model
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 from fleetwing.system import cache_folder
 
 QWEN3 = {
@@ -38,7 +38,7 @@ def random_qwen3() -> Path:
         from transformers import AutoModelForCausalLM, Qwen3Config
 
         AutoModelForCausalLM.from_config(Qwen3Config(**QWEN3), dtype="bfloat16").save_pretrained(folder)
-        shutil.copyfile(locate_model(DEFAULT_MODEL, None) / "tokenizer.json", folder / "tokenizer.json")
+        shutil.copyfile(open_source(DEFAULT_MODEL).path / "tokenizer.json", folder / "tokenizer.json")
     return folder
 
 
@@ -55,7 +55,7 @@ def main() -> None:
     args = parser.parse_args()
     runs = {workload: [] for workload in standard_workloads(512, None, [16], 8192)}
     with ExitStack() as stack:
-        folders = locate_model(DEFAULT_MODEL, None), random_qwen3()
+        folders = open_source(DEFAULT_MODEL).path, random_qwen3()
         benches = [open_bench(stack, folder, args.quantization) for folder in folders]
         benches[1].ceilings = benches[0].ceilings
         for seed in range(args.rounds):

@@ -58,11 +58,11 @@ def _build_llama_cpp() -> None:
 
 
 def _convert(size: str) -> None:
-    from fleetwing.sources.hub import locate_model
+    from fleetwing.sources import open_source
 
     full = gguf(size, "f16")
     if not full.exists():
-        folder = locate_model(model_id(size), None)
+        folder = open_source(model_id(size)).path
         _run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", full)
     for format in ("Q8_0", "Q4_0", "Q4_K_M"):
         if not gguf(size, format).exists():

@@ -24,7 +24,7 @@ from typing import NamedTuple
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.cli.main import main as fleetwing
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 from fleetwing.system import peak_memory
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--jobs", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    tokenizer = locate_model("HuggingFaceTB/SmolLM2-135M-Instruct", None)
+    tokenizer = open_source("HuggingFaceTB/SmolLM2-135M-Instruct").path
     with tempfile.TemporaryDirectory() as name:
         os.environ["FLEETWING_CACHE"] = name
         model = save_random_llama(Path(name, "model"), tokenizer_from=tokenizer, vocab_size=49152)

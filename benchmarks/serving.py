@@ -18,7 +18,7 @@ import peers
 import servers
 
 from fleetwing.frontend.text.tokenizer import Tokenizer
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 SIZE = "360M"
 MODEL = peers.model_id(SIZE)
@@ -41,7 +41,7 @@ def system_prompt(tokens: int) -> str:
         f"Rule {number}: when {rng.choice(READERS)} asks about {rng.choice(TOPICS)}, give one clear example."
         for number in range(1, tokens)
     )
-    tokenizer = Tokenizer(locate_model(MODEL, None))
+    tokenizer = Tokenizer(open_source(MODEL))
     return "".join(map(tokenizer.token_text, tokenizer.encode(rules, add_special_tokens=False)[:tokens]))
 
 

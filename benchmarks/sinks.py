@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.models import load_model
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 WINDOW = PASSAGE = 1024
 
@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("--model", default=model_id("360M"))
     parser.add_argument("--sink-tokens", type=int, default=4)
     arguments = parser.parse_args()
-    folder = locate_model(arguments.model, None)
+    folder = open_source(arguments.model).path
     far = 2 * load_model(folder).trained_context
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(arguments.text.read_text()).ids
     early, rest = tokens[: WINDOW + PASSAGE], tokens[WINDOW + PASSAGE :]

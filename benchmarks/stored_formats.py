@@ -23,7 +23,7 @@ from peers import model_id
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.models import load_model
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.quantized_models import awq, fp8_blocks, gptq, save_quantized
@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--check", action="store_true", help="also compare with transformers")
     arguments = parser.parse_args()
-    source, engines = locate_model(model_id(arguments.size)), {}
+    source, engines = open_source(model_id(arguments.size)).path, {}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ["FLEETWING_CACHE"] = str(scratch / "cache")

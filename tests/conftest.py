@@ -71,9 +71,9 @@ def private_weight_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol_folder() -> Path:
-    from fleetwing.sources.hub import locate_model
+    from fleetwing.sources import open_source
 
-    return locate_model(SMOL, None)
+    return open_source(SMOL).path
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,8 @@ from support.random_vision_models import save_random_qwen_vl, save_random_smolvl
 
 from fleetwing import LLM, ConfigError
 from fleetwing.backends.cpu.weights import WeightLayout
-from fleetwing.models import load_model
+from fleetwing.models import load_model, trace_model
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 
 @pytest.mark.parametrize("with_draft", [False, True])
@@ -46,6 +47,9 @@ def test_the_config_alone_gives_the_size_of_the_weights(tmp_path, family):
     SAVERS[family](tmp_path / "whole")
     (tmp_path / "bare").mkdir()
     shutil.copy(tmp_path / "whole/config.json", tmp_path / "bare")
-    whole, bare = load_model(tmp_path / "whole"), load_model(tmp_path / "bare", from_config=True)
+    whole, bare = (
+        load_model(tmp_path / "whole"),
+        trace_model(HuggingFaceSource(tmp_path / "bare"), from_config=True),
+    )
     assert WeightLayout(bare, "int8").size == WeightLayout(whole, "int8").size
     assert WeightLayout(bare, "none").size <= WeightLayout(whole, "none").size

@@ -22,13 +22,11 @@ from fleetwing.engine.memory import plan_memory, wanted_length
 from fleetwing.errors import ConfigError, ModelError, format_size
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.ir.ops import Embed, Linear
-from fleetwing.models import Model, fetch_model, load_model
+from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
+from fleetwing.sources import open_source
+from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import AssumedCheckpoint
-from fleetwing.sources.hub import DRAFT, locate_model
-from fleetwing.sources.json_files import read_json
-from fleetwing.sources.pickles import as_safetensors
-from fleetwing.sources.quantized.schemes import scheme_in_config, scheme_in_own_file
 from fleetwing.sources.vocab_map import find_vocab_map
 from fleetwing.speculation.drafters.base import Drafter, TreeShape
 from fleetwing.speculation.drafters.lookup import LookupDrafter
@@ -42,32 +40,34 @@ if TYPE_CHECKING:
 _LEAST_BITS = {"int4": 4, "int8": 8, "auto": 8, "none": 16}
 
 
-def fetch_if_usable(model: str | os.PathLike[str], config: EngineConfig, *, is_here: bool = True) -> Path:
-    """The model's folder. `is_here` if its engine will run here."""
+def fetch_if_usable(
+    model: str | os.PathLike[str], config: EngineConfig, *, is_here: bool = True
+) -> ModelSource:
+    """The model's source. `is_here` if its engine will run here."""
     for path in (config.adapters or {}).values():
         if not os.path.exists(path):  # noqa: PTH110 - it never raises
             raise ModelError(f"There is no adapter at {path}")
 
-    def check(folder: Path) -> None:
-        base = load_model(folder, config.attention_window, config.sink_tokens, from_config=True)
+    def check(source: ModelSource) -> None:
+        base = trace_model(source, config.attention_window, config.sink_tokens, from_config=True)
         if config.chat_template is not None:
-            ChatTemplate(folder, config.chat_template)
+            ChatTemplate(source, config.chat_template)
         if config.vocab_map is not None:
-            find_vocab_map(folder, config.vocab_map, base.vocab_size)
+            find_vocab_map(source, config.vocab_map, base.vocab_size)
         if is_here and config.device == "cuda":
             card_for(EngineConfig(device="cuda"))
         check_fit(base, None, config, is_here=is_here)
         if is_here and (name := draft_name(base, config)):
-            draft = locate_draft(name, base, lambda folder: check_draft_config(base, folder, config))
+            draft = locate_draft(name, base, lambda source: check_draft_config(base, source, config))
             check_draft_config(base, draft, config)
 
-    return fetch_model(model, config.revision, check)
+    return open_source(model, config.revision, check=check)
 
 
-def check_draft_config(base: Model, folder: Path, config: EngineConfig) -> None:
+def check_draft_config(base: Model, source: ModelSource, config: EngineConfig) -> None:
     """An EAGLE head is not counted yet. Its config can be that of a model of one layer, or of none."""
     with suppress(ModelError):
-        draft = load_model(folder, from_config=True)
+        draft = trace_model(source, from_config=True)
         if len(draft.program.layer_inputs) > 1:
             check_fit(base, draft, config)
 
@@ -120,7 +120,7 @@ def _has_unknown_format(model: Model, config: EngineConfig) -> bool:
     checkpoint = model.checkpoint
     if not isinstance(checkpoint, AssumedCheckpoint) or config.quantization not in ("auto", "none"):
         return False
-    return bool(scheme_in_config(checkpoint.folder) or scheme_in_own_file(checkpoint.folder))
+    return model.source.is_quantized()
 
 
 def _least_bytes(model: Model, config: EngineConfig) -> int:
@@ -134,11 +134,9 @@ def _least_bytes(model: Model, config: EngineConfig) -> int:
 
 logger = logging.getLogger("fleetwing")
 
-_OWN_DRAFT = "draft"  # in a model's folder
-
 
 def find_draft(
-    base: Model, config: EngineConfig, check: Callable[[Path], object] | None = None
+    base: Model, config: EngineConfig, check: Callable[[ModelSource], object] | None = None
 ) -> Model | EagleHead | None:
     """The draft that the settings ask for. `check` may refuse it before its weights are downloaded."""
     name = draft_name(base, config)
@@ -156,7 +154,7 @@ def find_draft(
 def open_engine(
     name: str, model: Model, config: EngineConfig, largest_span: int
 ) -> "tuple[Engine, EdgeCloud | None]":
-    draft = find_draft(model, config, lambda folder: check_draft_config(model, folder, config))
+    draft = find_draft(model, config, lambda source: check_draft_config(model, source, config))
     check_fit(model, draft, config)
     split = None
     if config.edge_layers:
@@ -199,25 +197,25 @@ def open_with_speculator(
 
 
 def load_draft(
-    name: str | Path, base: Model, check: Callable[[Path], object] | None = None
+    name: str | Path, base: Model, check: Callable[[ModelSource], object] | None = None
 ) -> Model | EagleHead:
-    folder = locate_draft(name, base, check)
+    source = locate_draft(name, base, check)
     with _blaming_draft(name):
-        readable = as_safetensors(folder)
-        if is_eagle(readable):
-            return load_eagle(readable, base)
-        _require_same_tokenizer(folder, base.checkpoint.folder)
-        draft = load_model(readable)
+        if is_eagle(source):
+            return load_eagle(source, base)
+        if not source.shares_vocabulary(base.source):
+            raise ModelError("Its tokenizer has another vocabulary than the base model's")
+        draft = trace_model(source)
         if draft.program.source:
             raise ModelError("It is an encoder-decoder model")
         return draft
 
 
-def locate_draft(name: str | Path, base: Model, check: Callable[[Path], object] | None) -> Path:
+def locate_draft(name: str | Path, base: Model, check: Callable[[ModelSource], object] | None) -> ModelSource:
     with _blaming_draft(name):
         if base.program.source:
             raise ModelError("An encoder-decoder model takes no draft model")
-        return locate_model(name, None, DRAFT._replace(check=check))
+        return open_source(name, check=check, is_draft=True)
 
 
 @contextmanager
@@ -231,7 +229,7 @@ def _blaming_draft(name: str | Path) -> Iterator[None]:
 def draft_name(base: Model, config: EngineConfig) -> str | Path | None:
     if config.draft_model is not None or config.speculation != "eagle":
         return config.draft_model
-    if not (folder := base.checkpoint.folder / _OWN_DRAFT).is_dir():
+    if not (folder := base.source.bundled_draft()).is_dir():
         raise ConfigError(f"speculation is 'eagle', which needs a draft_model or the folder {folder}")
     return folder
 
@@ -259,14 +257,3 @@ def open_both(
 
     keeper = FeatureKeeper(runner, sum(tap.width for tap in draft.base.program.taps))
     return keeper, DraftModel(own, model.vocab_size, draft.token_ids, keeper)
-
-
-def _require_same_tokenizer(folder: Path, base_folder: Path) -> None:
-    """Added tokens may differ, as between a model and its chat version. They only cost a few guesses."""
-    own, base = folder / "tokenizer.json", base_folder / "tokenizer.json"
-    if own.is_file() and own.read_bytes() == base.read_bytes():
-        return
-    models = [read_json(path).get("model") for path in (own, base)]
-    ours, theirs = (model.get("vocab") if isinstance(model, dict) else None for model in models)
-    if ours != theirs:
-        raise ModelError("Its tokenizer has another vocabulary than the base model's")

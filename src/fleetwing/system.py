@@ -8,6 +8,7 @@ import math
 import mmap
 import os
 import re
+import shutil
 import stat
 import subprocess
 import sys
@@ -126,6 +127,25 @@ def cache_folder() -> Path:
 def open_private(path: str, flags: int) -> int:
     """An `opener` that creates files for their owner alone."""
     return os.open(path, flags, 0o600)
+
+
+@contextlib.contextmanager
+def write_then_rename(temporary: Path, path: Path) -> Iterator[None]:
+    """The block writes a file or folder at `temporary`, which then becomes `path`: whole, or not at all.
+
+    The two must be neighbours, as a rename is atomic only within one file system. A file replaces the one
+    that is there. A folder gives way to one that another process has put there meanwhile.
+    """
+    try:
+        yield
+        if not (temporary.is_dir() and path.exists()):
+            temporary.replace(path)
+    finally:
+        with contextlib.suppress(OSError):
+            if temporary.is_dir():
+                shutil.rmtree(temporary)
+            else:
+                temporary.unlink()
 
 
 def set_access(path: Path, owner: int, group: int, mode: int) -> None:

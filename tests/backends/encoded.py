@@ -17,7 +17,7 @@ from fleetwing.models.layers.attention import head_norms
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
-from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 WIDTH, PATCH, VOCAB, RADIUS = 72, 27, 150, 9
 HEADS = Heads(4, 2, 24)
@@ -103,7 +103,7 @@ def traced_model(folder, forward):
 
     (folder / "config.json").write_text("{}")
     save_file({k: values(k, v).astype(np.float32) for k, v in shapes.items()}, folder / "model.safetensors")
-    checkpoint = Checkpoint(folder)
+    checkpoint = HuggingFaceSource(folder).checkpoint()
     return Model(forward(Tracer(checkpoint, [None], 0)), checkpoint, VOCAB, 2048)
 
 

@@ -11,8 +11,7 @@ from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.attention import head_norms
-from fleetwing.sources.checkpoint import Checkpoint
-from fleetwing.sources.quantized.layers import merge_quantized_layers
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 WIDTH, INNER, VOCAB, RADIUS = 72, 88, 150, 40
 # Attention's rows are tokens times query heads for each KV head, so only the last reaches every tile height.
@@ -48,8 +47,7 @@ def probe_model(folder, format="f32", heads=HEADS, windows=(None, 70), sink_toke
     if format == STORED:
         save_quantized(folder, folder / STORED, mixed(_stored_scheme), layers=("_proj", "lm_head"))
         folder /= STORED
-    checkpoint = Checkpoint(folder)
-    merge_quantized_layers(checkpoint)
+    checkpoint = HuggingFaceSource(folder).checkpoint()
     return Model(_trace(Tracer(checkpoint, windows, sink_tokens), heads), checkpoint, VOCAB, 2048)
 
 

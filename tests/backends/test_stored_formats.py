@@ -108,4 +108,4 @@ def test_the_second_start_reads_the_cache(quantized, monkeypatch):
     model = quantized(gptq(64, desc_act=True))
     expected = logits_of(cpu_runner(model), IDS)
     monkeypatch.delattr(loading, "pack_weights")
-    assert_same_bits(logits_of(cpu_runner(load_model(model.checkpoint.folder)), IDS), expected)
+    assert_same_bits(logits_of(cpu_runner(load_model(model.source.path)), IDS), expected)

@@ -17,6 +17,7 @@ from fleetwing.backends.step import NOTHING_ALLOWED, LogitEdits, SampleRequest, 
 from fleetwing.errors import ModelError
 from fleetwing.models import load_model
 from fleetwing.sources.adapters import Adapter, LoRAFactors
+from fleetwing.sources.huggingface import HuggingFaceSource
 from fleetwing.sources.vocab_map import VOCAB_MAP_FILE, find_vocab_map, write_vocab_map
 
 VOCAB_MAP = tuple(range(3, 300, 4))
@@ -75,9 +76,9 @@ def test_draws_are_those_of_the_full_logits_within_the_map(tmp_path, target, qua
 def test_the_file_is_found_and_read_back(tmp_path):
     (tmp_path / VOCAB_MAP_FILE).write_bytes(write_vocab_map([9, 2, 5]))
     for path in (tmp_path, str(tmp_path / VOCAB_MAP_FILE)):
-        assert find_vocab_map(tmp_path, path, 300) == (2, 5, 9)
+        assert find_vocab_map(HuggingFaceSource(tmp_path), path, 300) == (2, 5, 9)
     with pytest.raises(ModelError, match="missing"):
-        find_vocab_map(tmp_path, tmp_path / "absent.safetensors", 300)
+        find_vocab_map(HuggingFaceSource(tmp_path), tmp_path / "absent.safetensors", 300)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +94,7 @@ def test_the_file_is_found_and_read_back(tmp_path):
 def test_a_bad_file_names_the_cause(tmp_path, tensors, metadata, cause):
     save_file(tensors, tmp_path / VOCAB_MAP_FILE, metadata=metadata)
     with pytest.raises(ModelError, match=cause):
-        find_vocab_map(tmp_path, tmp_path, 300)
+        find_vocab_map(HuggingFaceSource(tmp_path), tmp_path, 300)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from fleetwing.batch.datasets import read_prompts
 from fleetwing.batch.files import FileError
 from fleetwing.cli.main import main
 from fleetwing.models import load_model
+from fleetwing.sources.huggingface import HuggingFaceSource
 from fleetwing.sources.vocab_map import find_vocab_map
 from fleetwing.training import run as training_run
 from fleetwing.training.examples import examples_in
@@ -169,4 +170,6 @@ def test_a_reduced_vocabulary_keeps_what_a_head_can_guess(fleetwing, model):
     options = ("--model", model, "--size", 400, "--draft-model", model / "draft")
     assert fleetwing("reduce-vocab", model / "prompts.txt", *options).code == 0
     guessable = load_file(model / "draft/model.safetensors")["t2d"].nonzero().flatten().tolist()
-    assert set(guessable) <= set(find_vocab_map(model, Path("vocab_map.safetensors"), 49152))
+    assert set(guessable) <= set(
+        find_vocab_map(HuggingFaceSource(model), Path("vocab_map.safetensors"), 49152)
+    )

@@ -5,6 +5,7 @@ import pytest
 
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.measure import token_usage
+from fleetwing.sources.huggingface import HuggingFaceSource
 from fleetwing.sources.vocab_map import find_vocab_map
 
 VOCAB_SIZE = 49152
@@ -12,7 +13,7 @@ VOCAB_SIZE = 49152
 
 @pytest.fixture(scope="module")
 def tokenizer(tiny_folder):
-    return Tokenizer(tiny_folder)
+    return Tokenizer(HuggingFaceSource(tiny_folder))
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +37,7 @@ def reduce(fleetwing, tiny_folder, always_kept):
 @pytest.fixture
 def chosen(tokenizer, always_kept):
     def chosen(path="."):
-        ids = set(find_vocab_map(Path(), path, VOCAB_SIZE))
+        ids = set(find_vocab_map(HuggingFaceSource(Path()), path, VOCAB_SIZE))
         assert ids >= always_kept
         return {tokenizer.token_text(id) for id in ids - always_kept}
 

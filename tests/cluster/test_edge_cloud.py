@@ -17,7 +17,7 @@ from fleetwing import LLM, SamplingParams
 from fleetwing.backends.split import connection as messages
 from fleetwing.backends.split import opening
 from fleetwing.errors import ConfigError
-from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 SAMPLED = SamplingParams(max_tokens=24, temperature=2.0, top_k=8, seed=5, logprobs=2, ignore_eos=True)
 KINDS = [
@@ -42,7 +42,7 @@ def links(monkeypatch):
 def save_adapter(model, folder):
     """For every projection of every layer, and without PyTorch."""
     rng, tensors = np.random.default_rng(0), {}
-    for name, info in Checkpoint(model).tensors.items():
+    for name, info in HuggingFaceSource(model).checkpoint().tensors.items():
         if name.endswith(("_proj.weight", ".q.weight", ".k.weight", ".v.weight")) and "visual" not in name:
             layer, (rows, columns) = f"base_model.model.{name.removesuffix('.weight')}", info.shape
             for factor, shape in (("A", (4, columns)), ("B", (rows, 4))):
@@ -270,7 +270,7 @@ def test_another_model_or_release_in_the_cloud_is_refused(folder, tmp_path, monk
     tensors = safetensors.numpy.load_file(tuned / "model.safetensors")
     tensors["model.layers.3.mlp.up_proj.weight"] *= 1.01
     safetensors.numpy.save_file(tensors, tuned / "model.safetensors")
-    monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: tuned)
+    monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: HuggingFaceSource(tuned))
     with pytest.raises(ConfigError, match="differs from the edge's"):
         LLM(folder, edge_first_layers=1)
     monkeypatch.setattr(opening, "release", lambda: "0.0.1")

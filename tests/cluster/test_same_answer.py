@@ -14,7 +14,7 @@ from fleetwing.cluster import client as connection
 from fleetwing.cluster.router import block_hashes
 from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 SPLIT = {"prefill_replicas": 1, "decode_replicas": 1}
 LONG = replace(SAMPLED, ignore_eos=True)
@@ -133,7 +133,7 @@ def test_images_are_encoded_on_the_prefill_side_only(open_cluster, tmp_path, sav
 def test_t5_hands_over_its_source(open_cluster):
     requests = [("Translate to German: " + STORY, LONG), ("Name a colour.", BEAMS)]
     cluster = hands_off_alike(
-        open_cluster, locate_model("google/flan-t5-small", None), requests, quantization="none"
+        open_cluster, open_source("google/flan-t5-small").path, requests, quantization="none"
     )
     assert not encoded_by(cluster, "decode-0") and encoded_by(cluster, "prefill-0")
 

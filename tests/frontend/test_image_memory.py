@@ -20,7 +20,7 @@ from support.random_vision_models import (
 
 from fleetwing import LLM, SamplingParams, system
 from fleetwing.engine.memory import INTERPRETER_BYTES
-from fleetwing.sources.json_files import read_json
+from fleetwing.sources.config import read_json
 
 SMALL, LARGE, HUGE = ([turn(random_image(side, side))] for side in (48, 200, 1280))  # a token for 8 x 8
 ONE = SamplingParams(max_tokens=1)

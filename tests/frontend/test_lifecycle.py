@@ -103,8 +103,8 @@ def test_start_up_imports_only_what_it_needs(tiny_folder, smol_folder):
     code = """
 import sys, fleetwing
 assert "numpy" not in sys.modules
-from fleetwing.sources.hub import locate_model
-locate_model("HuggingFaceTB/SmolLM2-135M-Instruct")
+from fleetwing.sources import open_source
+open_source("HuggingFaceTB/SmolLM2-135M-Instruct")
 fleetwing.LLM(sys.argv[1]).generate("a", fleetwing.SamplingParams(max_tokens=1))
 print(*sys.modules)
 """

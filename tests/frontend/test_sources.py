@@ -12,7 +12,7 @@ from support.random_adapters import save_peft_adapter
 from tokenizers import Tokenizer, decoders, models
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 FLAN = "google/flan-t5-small"
 TASKS = [
@@ -30,7 +30,7 @@ def flan():
 
 @pytest.fixture(scope="module")
 def oracle():
-    folder = locate_model(FLAN, None)
+    folder = open_source(FLAN).path
     model = load_oracle(folder, transformers.T5ForConditionalGeneration)
     return model, transformers.AutoTokenizer.from_pretrained(folder)
 

@@ -12,12 +12,13 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.measure import quality
 from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks
 from fleetwing.models import load_model
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 TEXT = " ".join(f"Line {number} of the text." for number in range(200))
 
 
 def test_chunks_are_whole_and_follow_each_other(tiny_folder):
-    tokenizer = Tokenizer(tiny_folder)
+    tokenizer = Tokenizer(HuggingFaceSource(tiny_folder))
     ids = tokenizer.encode(TEXT)
     assert cut_chunks(TEXT, tokenizer, 50, 2) == [ids[:50], ids[50:100]]
     assert len(cut_chunks(TEXT, tokenizer, 50, 10**6)) == len(ids) // 50
@@ -26,7 +27,7 @@ def test_chunks_are_whole_and_follow_each_other(tiny_folder):
 
 
 def test_reading_only_the_start_of_a_text_of_long_tokens_changes_none(tiny_folder):
-    tokenizer, text = Tokenizer(tiny_folder), " international responsibilities" * 500
+    tokenizer, text = Tokenizer(HuggingFaceSource(tiny_folder)), " international responsibilities" * 500
     assert cut_chunks(text, tokenizer, 100, 1) == [tokenizer.encode(text)[:100]]
 
 
@@ -38,7 +39,10 @@ def test_a_bos_replaces_the_first_token_of_every_chunk(tiny_folder, tmp_path):
     ids = inner.encode(TEXT).ids
     inner.post_processor = TemplateProcessing(single="<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
     inner.save(str(tmp_path / "tokenizer.json"))
-    assert cut_chunks(TEXT, Tokenizer(tmp_path), 10, 2) == [[1, *ids[:9]], [1, *ids[10:19]]]
+    assert cut_chunks(TEXT, Tokenizer(HuggingFaceSource(tmp_path)), 10, 2) == [
+        [1, *ids[:9]],
+        [1, *ids[10:19]],
+    ]
 
 
 @pytest.mark.parametrize("chunk_tokens", [5, 600])

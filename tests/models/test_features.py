@@ -17,6 +17,7 @@ from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.backends.step import SampleRequest, Step
 from fleetwing.models import load_model
 from fleetwing.models.eagle import default_layers, load_eagle, with_taps
+from fleetwing.sources.huggingface import HuggingFaceSource
 from fleetwing.training.examples import Example
 from fleetwing.training.head import Head
 from fleetwing.training.workspace import save_tensors
@@ -113,7 +114,7 @@ def test_other_drafters_change_nothing(folder, alone, head, drafter):
 
 def test_a_head_guesses_in_the_engine_as_it_did_in_training(folder, head):
     module, example = head
-    runner = ReferenceRunner(load_eagle(folder / "draft", load_model(folder)).model)
+    runner = ReferenceRunner(load_eagle(HuggingFaceSource(folder / "draft"), load_model(folder)).model)
     runner.allocate_kv([1])
     step = Step(
         example.tokens[1:31].tolist(), [0, 30], [30], [[[0]]], [SampleRequest(row) for row in range(7, 30)]

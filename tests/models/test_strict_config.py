@@ -6,7 +6,8 @@ import pytest
 from support.random_models import CONFIG, save_random_llama
 
 from fleetwing import ConfigError, ModelError
-from fleetwing.models import load_model
+from fleetwing.models import load_model, trace_model
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 
 @pytest.fixture
@@ -65,7 +66,7 @@ def test_a_damaged_config_is_refused(folder, content, named):
 
 def test_a_missing_config_is_refused(tmp_path):
     with pytest.raises(ModelError, match=r"Cannot read .*config\.json"):
-        load_model(tmp_path)
+        trace_model(HuggingFaceSource(tmp_path))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -22,7 +22,7 @@ from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.t5 import decoder_start_token
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 FLAN = {"own_head": True, "tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"}
 VARIANTS = {
@@ -161,7 +161,7 @@ def test_it_neither_takes_a_draft_nor_is_one(tmp_path):
 
 
 def test_flan_t5_small_matches():
-    folder = locate_model("google/flan-t5-small", None)
+    folder = open_source("google/flan-t5-small").path
     model, encode = load_model(folder), Tokenizer.from_file(str(folder / "tokenizer.json")).encode
     source = encode("Translate to German: " + "The house is wonderful, and the garden is large. " * 14).ids
     answer = [decoder_start_token(model.config), *encode("Das Haus ist schön, und der Garten ist groß.").ids]

@@ -16,6 +16,7 @@ from support.random_models import save_random_llama
 from fleetwing.loader import load_draft
 from fleetwing.models import load_model
 from fleetwing.sources import digest
+from fleetwing.sources.checkpoint import Checkpoint
 
 TABLE, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
@@ -56,8 +57,8 @@ def test_a_copy_is_compared_once_until_the_weights_change(tmp_path, monkeypatch)
         digest._known.clear()
         return load_model(tmp_path).program.head.weights
 
-    compared, compare = [], digest.are_equal
-    monkeypatch.setattr(digest, "are_equal", lambda *args: compared.append(1) or compare(*args))
+    compared, compare = [], Checkpoint._are_equal
+    monkeypatch.setattr(Checkpoint, "_are_equal", lambda *args: compared.append(1) or compare(*args))
     save_random_llama(tmp_path, seed=7)
     edit_tensors(tmp_path, lambda tensors: tensors.update({HEAD: tensors[TABLE].clone()}))
     assert head_in_a_new_process() == head_in_a_new_process() == (TABLE,)

@@ -11,7 +11,7 @@ from support.random_vision_models import TOKEN_IDS, random_image, save_random_sm
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.cli.main import main
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
 
 CAT, DOG = random_image(48, 48, 1), random_image(90, 30, 2)
 CHAT = [turn(url_part(CAT), "What?"), {"role": "assistant", "content": "A cat."}, turn("And?", url_part(DOG))]
@@ -95,7 +95,7 @@ def test_t5_completes_and_counts_its_input(start):
 def test_smolvlm_reads_a_sign_from_a_file_and_over_http(start, tmp_path):
     """At the default weight format, and with one tile where the model would take 17."""
     (model := tmp_path / "model").mkdir()
-    for file in locate_model("HuggingFaceTB/SmolVLM-256M-Instruct", None).iterdir():
+    for file in open_source("HuggingFaceTB/SmolVLM-256M-Instruct").path.iterdir():
         if file.name == "preprocessor_config.json":
             settings = json.loads(file.read_text()) | {"size": {"longest_edge": 512}}
             (model / file.name).write_text(json.dumps(settings))

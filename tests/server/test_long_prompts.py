@@ -8,6 +8,7 @@ import pytest
 
 from fleetwing import AsyncLLM, SamplingParams
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 TEXT = "/v1/completions"
 CONTEXT = 131_072
@@ -73,7 +74,7 @@ def test_so_does_work_on_text_that_makes_few_tokens(wide, spy):
 
 def test_a_prompt_that_just_fits_is_tokenized_whole(wide, smol_folder):
     text = HUGE[: 26 * 21_845]
-    ids = Tokenizer(smol_folder).encode(text)
+    ids = Tokenizer(HuggingFaceSource(smol_folder)).encode(text)
     assert CONTEXT - 10 < len(ids) < CONTEXT
     assert wide.service.runtime.renderer.validate(text).ids == ids
 

@@ -11,6 +11,7 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.protocols.common.protocol import GenerationRequest
 from fleetwing.protocols.openai.responses import Responder
 from fleetwing.results import Output, Result
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 CATS = "猫が好き, cats"
 
@@ -52,7 +53,7 @@ def test_with_a_bos_a_first_space_and_a_normalizer(tmp_path):
     library.pre_tokenizer = pre_tokenizers.Metaspace()
     library.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     library.save(str(tmp_path / "tokenizer.json"))
-    tokenizer = Tokenizer(tmp_path)
+    tokenizer = Tokenizer(HuggingFaceSource(tmp_path))
 
     def offsets(prompt, text, token_ids):
         ids = tokenizer.encode(prompt)

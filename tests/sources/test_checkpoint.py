@@ -11,6 +11,7 @@ from support.random_models import save_random_llama
 
 from fleetwing import ModelError
 from fleetwing.models import load_model
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 UP = "model.layers.1.mlp.up_proj.weight"
 INDEX = "model.safetensors.index.json"
@@ -95,7 +96,7 @@ def test_a_truncated_file_is_named(folder, length):
 def test_a_folder_with_only_pickled_weights_is_refused(folder):
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     with pytest.raises(ModelError, match=r"neither model\.safetensors nor"):
-        load_model(folder)
+        HuggingFaceSource(folder).checkpoint()
 
 
 def test_shards_read_like_one_file(sharded, tmp_path):

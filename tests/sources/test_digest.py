@@ -8,7 +8,8 @@ import pytest
 
 from fleetwing import ModelError
 from fleetwing.sources import cache, digest
-from fleetwing.sources.digest import file_digest, model_digest
+from fleetwing.sources.digest import file_digest
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 SIZE = 1 << 20
 
@@ -114,6 +115,6 @@ def test_a_model_is_its_shards_configs_and_templates_but_not_its_readme(tmp_path
     for name in ("part-1.st", "config.json", "tokenizer.json", "additional_chat_templates/rag.jinja"):
         for content in ("a", "b"):
             (tmp_path / name).write_text(content)
-            seen.add(model_digest(tmp_path))
+            seen.add(HuggingFaceSource(tmp_path).digest())
     (tmp_path / "README.md").write_text("a")
-    assert len(seen) == 8 and model_digest(tmp_path) in seen
+    assert len(seen) == 8 and HuggingFaceSource(tmp_path).digest() in seen

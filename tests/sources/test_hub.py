@@ -14,8 +14,8 @@ from support.random_models import CONFIG
 
 from fleetwing import LLM, ConfigError, ModelError
 from fleetwing.cli.main import main
-from fleetwing.sources.digest import model_digest
-from fleetwing.sources.hub import locate_model
+from fleetwing.sources import open_source
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 REPO = "acme/tiny"
 DRAFT = "acme/draft"  # has the same files
@@ -123,18 +123,18 @@ def contents(folder):
 
 
 def test_only_needed_files_are_downloaded_and_only_once(hub, tmp_path):
-    folder = locate_model(REPO)
+    folder = open_source(REPO).path
     assert contents(folder) == NEEDED
     assert try_to_load_from_cache(REPO, "config.json", tmp_path / "cache") == str(folder / "config.json")
     hub.requests.clear()
-    assert locate_model(REPO) == locate_model(REPO, COMMITS["main"]) == folder
+    assert open_source(REPO).path == open_source(REPO, COMMITS["main"]).path == folder
     assert hub.requests == []
 
 
 @pytest.fixture
 def bare_snapshot(hub):
     """As a tool that needs neither file would leave it."""
-    folder = locate_model(REPO)
+    folder = open_source(REPO).path
     shutil.rmtree(folder.parents[1] / ".no_exist")
     for name in ("generation_config.json", "chat_template.jinja"):
         (folder / name).unlink()
@@ -143,15 +143,15 @@ def bare_snapshot(hub):
 
 
 def test_another_tools_snapshot_is_filled_in_once(hub, bare_snapshot):
-    assert contents(locate_model(REPO)) == NEEDED
+    assert contents(open_source(REPO).path) == NEEDED
     assert not any("safetensors" in path or "main" in path for _, path in hub.requests)
     hub.requests.clear()
-    assert locate_model(REPO) == bare_snapshot and hub.requests == []
+    assert open_source(REPO).path == bare_snapshot and hub.requests == []
 
 
 def test_offline_it_runs_with_a_warning(bare_snapshot, monkeypatch, caplog):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert locate_model(REPO) == bare_snapshot
+    assert open_source(REPO).path == bare_snapshot
     assert "has no generation_config.json or" in caplog.text
 
 
@@ -159,11 +159,11 @@ def test_offline_it_runs_with_a_warning(bare_snapshot, monkeypatch, caplog):
 def test_a_snapshot_without_added_tokens_needs_the_hub_only_if_they_are_read(hub, config, is_needed):
     """Release 0.1.0 did not fetch that file, which Qwen's repositories have."""
     hub.files |= {"tokenizer_config.json": json.dumps(config), "added_tokens.json": "{}"}
-    folder = locate_model(REPO)
-    whole = model_digest(folder)
+    folder = open_source(REPO).path
+    whole = HuggingFaceSource(folder).digest()
     (folder / "added_tokens.json").unlink()
     hub.requests.clear()
-    assert model_digest(locate_model(REPO)) == whole
+    assert open_source(REPO).digest() == whole
     assert bool(hub.requests) == is_needed
 
 
@@ -171,16 +171,16 @@ def test_a_cached_listing_saves_asking(hub, bare_snapshot):
     listing = bare_snapshot.parents[1] / "trees" / f"{bare_snapshot.name}.json"
     listing.parent.mkdir(exist_ok=True)
     listing.write_text(json.dumps({"files": {name: {} for name in contents(bare_snapshot)}}))
-    assert locate_model(REPO) == bare_snapshot and hub.requests == []
+    assert open_source(REPO).path == bare_snapshot and hub.requests == []
     listing.write_text(json.dumps({"files": {name: {} for name in NEEDED}}))
-    assert contents(locate_model(REPO)) == NEEDED
+    assert contents(open_source(REPO).path) == NEEDED
 
 
 def test_revisions_are_kept_apart(hub):
-    assert locate_model(REPO, "refs/pr/1").name == COMMITS["refs/pr/1"]
-    assert locate_model(REPO).name == COMMITS["main"]
+    assert open_source(REPO, "refs/pr/1").path.name == COMMITS["refs/pr/1"]
+    assert open_source(REPO).path.name == COMMITS["main"]
     hub.requests.clear()
-    assert locate_model(REPO, "refs/pr/1").name == COMMITS["refs/pr/1"]
+    assert open_source(REPO, "refs/pr/1").path.name == COMMITS["refs/pr/1"]
     assert hub.requests == []
 
 
@@ -188,16 +188,16 @@ def test_hf_home_places_the_cache(hub, tmp_path, monkeypatch):
     monkeypatch.delenv("HF_HUB_CACHE")
     monkeypatch.delenv("HUGGINGFACE_HUB_CACHE", raising=False)
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    assert locate_model(REPO).is_relative_to(tmp_path / "home" / "hub")
+    assert open_source(REPO).path.is_relative_to(tmp_path / "home" / "hub")
 
 
 @pytest.mark.parametrize("failing", ["chat_template.jinja", "2.safetensors"])
 def test_an_interrupted_download_is_completed(hub, failing):
     hub.failing = failing
     with pytest.raises(ModelError, match="try again"):
-        locate_model(REPO, COMMITS["main"])
+        open_source(REPO, COMMITS["main"])
     hub.failing = None
-    assert contents(locate_model(REPO, COMMITS["main"])) == NEEDED
+    assert contents(open_source(REPO, COMMITS["main"]).path) == NEEDED
     fetched = [
         path.rpartition("/")[2] for verb, path in hub.requests if verb == "GET" and "/resolve/" in path
     ]
@@ -207,18 +207,18 @@ def test_an_interrupted_download_is_completed(hub, failing):
 def test_a_gated_model_needs_the_token(hub, monkeypatch):
     hub.token = "hf_member"
     with pytest.raises(ModelError, match=r"gated.*HF_TOKEN"):
-        locate_model(REPO)
+        open_source(REPO)
     monkeypatch.setenv("HF_TOKEN", "hf_member")
-    assert contents(locate_model(REPO)) == NEEDED
+    assert contents(open_source(REPO).path) == NEEDED
 
 
 def test_unknown_ids_and_revisions_are_named(hub):
     with pytest.raises(ModelError, match="acme/typo is neither a folder here nor a model on the hub"):
-        locate_model("acme/typo")
+        open_source("acme/typo")
     with pytest.raises(ModelError, match="no revision 'v9'"):
-        locate_model(REPO, "v9")
+        open_source(REPO, "v9")
     with pytest.raises(ModelError, match="not a branch"):
-        locate_model(REPO, "../main")
+        open_source(REPO, "../main")
 
 
 @pytest.mark.parametrize("where", ["/api", f"/{REPO}/resolve"])
@@ -238,7 +238,7 @@ def test_a_refusal_gives_the_hubs_own_reason(hub, monkeypatch, where, status, co
     headers = {"X-Error-Message": reason} | ({"X-Error-Code": code} if code else {})
     hub.refusal = where, status, headers, json.dumps({"error": reason}).encode()
     with pytest.raises(ModelError, match=advice) as raised:
-        locate_model(REPO)
+        open_source(REPO)
     message = str(raised.value)
     assert f"{status}: {reason}" in message and "network" not in message and "\n" not in message
 
@@ -246,14 +246,14 @@ def test_a_refusal_gives_the_hubs_own_reason(hub, monkeypatch, where, status, co
 def test_a_cache_that_cannot_be_written_is_named(hub, tmp_path):
     (tmp_path / "cache").write_text("a file where the folder should be")  # Permissions would not stop root.
     with pytest.raises(ModelError, match="Set HF_HOME to a folder"):
-        locate_model(REPO)
+        open_source(REPO)
 
 
 def test_a_map_is_downloaded_only_if_the_config_asks_for_it(hub):
     hub.files["vocab_map.safetensors"] = "ids"
-    assert "vocab_map.safetensors" not in contents(locate_model(REPO))
+    assert "vocab_map.safetensors" not in contents(open_source(REPO).path)
     hub.files["config.json"] = json.dumps({"reduced_vocab_size": 3})
-    assert "vocab_map.safetensors" in contents(locate_model(REPO, "refs/pr/1"))
+    assert "vocab_map.safetensors" in contents(open_source(REPO, "refs/pr/1").path)
 
 
 SMOL_360M = CONFIG | {
@@ -317,13 +317,13 @@ def test_a_quantized_checkpoint_is_refused_only_below_four_bits_a_weight(hub):
 def test_a_lost_connection_is_explained(hub, monkeypatch):
     monkeypatch.setattr(Hub, "do_GET", lambda handler: None)
     with pytest.raises(ModelError, match="Check the network"):
-        locate_model(REPO)
+        open_source(REPO)
 
 
 def test_offline_mode_is_explained(hub, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(ModelError, match="HF_HUB_OFFLINE forbids"):
-        locate_model(REPO)
+        open_source(REPO)
     assert hub.requests == []
 
 
@@ -346,7 +346,7 @@ def test_other_formats_are_refused_before_any_download(hub, tmp_path, names, mes
         (tmp_path / name).touch()
     for model in (REPO, tmp_path):
         with pytest.raises(ModelError, match=message):
-            locate_model(model)
+            open_source(model)
     assert not any("/resolve/" in path for _, path in hub.requests)
 
 
@@ -359,7 +359,7 @@ def test_another_family_is_refused_before_its_weights_are_downloaded(hub):
 
 def test_an_id_without_its_owner_is_explained(hub):
     with pytest.raises(ModelError, match="OWNER/NAME, and tiny has no owner"):
-        locate_model("tiny")
+        open_source("tiny")
 
 
 def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
@@ -368,7 +368,7 @@ def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
     for name in ("config.json", "model.safetensors", "q4.gguf"):
         (folder / name).touch()
     monkeypatch.chdir(tmp_path)
-    assert locate_model(REPO).resolve() == locate_model(folder).resolve() == folder.resolve()
+    assert open_source(REPO).path.resolve() == open_source(folder).path.resolve() == folder.resolve()
     for model, revision, message in [
         (folder, "main", "is a folder"),
         (folder / "q4.gguf", None, "GGUF"),
@@ -377,7 +377,7 @@ def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
         ("./absent", None, "does not exist"),
     ]:
         with pytest.raises(ModelError, match=message):
-            locate_model(model, revision)
+            open_source(model, revision)
     with pytest.raises(ConfigError, match="hub id or a folder"):
-        locate_model("")
+        open_source("")
     assert hub.requests == []

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from fleetwing import LLM, ModelError, SamplingParams
 from fleetwing.sources.checkpoint import Checkpoint
-from fleetwing.sources.pickles import as_safetensors
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 PROMPT = list(range(3, 103))
 
@@ -85,9 +85,10 @@ def test_a_replaced_pickle_is_converted_again(folder, tmp_path):
     (tmp_path / "new").mkdir()
     torch.save({"fc.weight": torch.zeros(2)}, folder / "pytorch_model.bin")
     torch.save({"fc.weight": torch.ones(2)}, new := tmp_path / "new/pytorch_model.bin")
-    as_safetensors(folder)
+    draft = HuggingFaceSource(folder, is_draft=True)
+    draft.checkpoint()
     overwrite_keeping_size_and_mtime(folder / new.name, new.read_bytes())
-    assert load_file(as_safetensors(folder) / "model.safetensors")["fc.weight"].tolist() == [1, 1]
+    assert draft.checkpoint().read("fc.weight").tolist() == [1, 1]
 
 
 def test_a_cloud_whose_copy_differs_in_one_number_is_refused(tmp_path, monkeypatch, folder):
@@ -97,6 +98,6 @@ def test_a_cloud_whose_copy_differs_in_one_number_is_refused(tmp_path, monkeypat
     tensors["model.layers.1.mlp.up_proj.weight"][-1, -1] += 1
     save_file(tensors, tuned / "model.safetensors", metadata={"format": "pt"})
     monkeypatch.setattr("fleetwing.backends.split.opening.open_link", lambda *_: LocalLink())
-    monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: tuned)
+    monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: HuggingFaceSource(tuned))
     with pytest.raises(ValueError, match="differs from the edge's"):
         answer(folder, edge_first_layers=1)

@@ -11,6 +11,7 @@ import pytest
 from stored.inputs import save_adapter, save_model
 
 from fleetwing.cli.main import main
+from fleetwing.sources.huggingface import HuggingFaceSource
 from fleetwing.sources.vocab_map import find_vocab_map
 
 VERSION_1 = Path(__file__).parent / "version_1"
@@ -80,7 +81,12 @@ def test_the_journal_of_a_batch_with_other_settings_resumes_whole(capsys):
 
 
 def test_a_vocabulary_map_opens_whole():
-    assert find_vocab_map(Path("model"), "vocab_map.safetensors", 105) == (*range(99), 100, 101, 103)
+    assert find_vocab_map(HuggingFaceSource(Path("model")), "vocab_map.safetensors", 105) == (
+        *range(99),
+        100,
+        101,
+        103,
+    )
 
 
 def test_migrated_answers_go_by_every_byte_from_then_on(capsys):

@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 from fleetwing import ConfigError, ModelError, RequestError
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 STYLES = {
     "brackets": (
@@ -61,12 +62,12 @@ def assert_same_as_transformers(folder, messages, variables=None, **options):
     options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
     theirs = AutoTokenizer.from_pretrained(folder)
     before = copy.deepcopy(messages)
-    text = ChatTemplate(folder).render(messages, chat_template_kwargs=variables, **options)
+    text = ChatTemplate(HuggingFaceSource(folder)).render(messages, chat_template_kwargs=variables, **options)
     assert messages == before
     options |= variables or {}
     assert text == theirs.apply_chat_template(messages, tokenize=False, **options)
     ids = theirs.apply_chat_template(messages, return_dict=True, **options)["input_ids"]
-    assert Tokenizer(folder).encode(text, add_special_tokens=False) == ids
+    assert Tokenizer(HuggingFaceSource(folder)).encode(text, add_special_tokens=False) == ids
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -92,7 +93,7 @@ def test_tools_parts_and_null_content_render_as_in_transformers(sentencepiece_fo
 
 @pytest.mark.parametrize("source", [None, STYLES["brackets"]])
 def test_a_template_made_for_strings_is_given_strings(smol_folder, source):
-    render = ChatTemplate(smol_folder, source).render
+    render = ChatTemplate(HuggingFaceSource(smol_folder), source).render
     assert render(PARTS) == render([{"role": "user", "content": "one \ntwo"}])
     assert render([USER, CALL]) == render([USER, CALL | {"content": ""}])
 
@@ -102,7 +103,7 @@ def test_named_templates_and_template_files(sentencepiece_folder):
     set_templates(folder, [{"name": name, "template": name} for name in ("default", "tool_use", "rag")])
     assert_same_as_transformers(folder, [USER])
     assert_same_as_transformers(folder, [USER], {"tools": [{}]})
-    assert ChatTemplate(folder, "rag").render([USER]) == "rag"
+    assert ChatTemplate(HuggingFaceSource(folder), "rag").render([USER]) == "rag"
 
     (folder / "chat_template.jinja").write_text("from a file")
     (folder / "additional_chat_templates").mkdir()
@@ -121,11 +122,11 @@ def test_an_override_is_text_or_a_file(tmp_path):
     path = tmp_path / "mine.jinja"
     path.write_text("é{{ messages | length }}", encoding="utf-8-sig")
     for override in (path, str(path), "é{{ messages | length }}"):
-        assert ChatTemplate(tmp_path, override).render(CHAT) == "é3"
+        assert ChatTemplate(HuggingFaceSource(tmp_path), override).render(CHAT) == "é3"
     with pytest.raises(ConfigError, match=r"missing\.jinja"):
-        ChatTemplate(tmp_path, "missing.jinja")
+        ChatTemplate(HuggingFaceSource(tmp_path), "missing.jinja")
     with pytest.raises(ConfigError, match="line 2"):
-        ChatTemplate(tmp_path, "\n{% for %}")
+        ChatTemplate(HuggingFaceSource(tmp_path), "\n{% for %}")
 
 
 @pytest.mark.parametrize(
@@ -137,7 +138,7 @@ def test_an_override_that_is_no_template_is_refused_at_once(tmp_path, content, m
     if content is not None:
         path.write_bytes(content)
     with pytest.raises(ConfigError, match=message):
-        ChatTemplate(tmp_path, path if content is not None else "~no-such-user/chatml")
+        ChatTemplate(HuggingFaceSource(tmp_path), path if content is not None else "~no-such-user/chatml")
 
 
 def test_a_missing_or_broken_template_fails_only_when_used(sentencepiece_folder):
@@ -148,7 +149,7 @@ def test_a_missing_or_broken_template_fails_only_when_used(sentencepiece_folder)
         ("{{ raise_exception('roles must alternate') }}", RequestError, "roles must alternate"),
     ]:
         set_templates(sentencepiece_folder, value)
-        template = ChatTemplate(sentencepiece_folder)
+        template = ChatTemplate(HuggingFaceSource(sentencepiece_folder))
         with pytest.raises(error, match=message):
             template.render([USER])
 
@@ -180,4 +181,4 @@ def nested(depth):
 )
 def test_bad_messages_are_named(smol_folder, messages, options, message):
     with pytest.raises(RequestError, match=message):
-        ChatTemplate(smol_folder).render(messages, **options)
+        ChatTemplate(HuggingFaceSource(smol_folder)).render(messages, **options)

@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM
 
 from fleetwing import LLM, ModelError, SamplingParams
 from fleetwing.frontend.text.generation_config import GenerationConfig
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 GREEDY = (0.0, 0, 1.0, 0.0)
 TUNED = {"temperature": 0.6, "top_k": 20, "top_p": 0.9}
@@ -16,7 +17,7 @@ def load(folder, generation, config=None):
     (folder / "config.json").write_text(json.dumps(config or {}))
     if generation is not None:
         (folder / "generation_config.json").write_text(json.dumps(generation))
-    return GenerationConfig.load(folder)
+    return GenerationConfig.load(HuggingFaceSource(folder))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import pytest
 from fleetwing.frontend.text.messages import THINKING_TAGS
 from fleetwing.frontend.text.reasoning import ReasoningParser, ReasoningPhase, phase_after_prompt
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 
 @pytest.mark.parametrize(
@@ -40,10 +41,10 @@ def test_the_split_is_the_same_however_the_text_is_cut(phase, text, reasoning, a
 def test_only_the_last_turn_of_a_prompt_can_open_the_reasoning(
     sentencepiece_folder, prompt, starts_text, phase
 ):
-    tokenizer = Tokenizer(sentencepiece_folder)
+    tokenizer = Tokenizer(HuggingFaceSource(sentencepiece_folder))
     ids = tokenizer.encode(prompt)
     assert phase_after_prompt(ids, tokenizer, THINKING_TAGS, starts_text=starts_text) is phase
 
 
 def test_a_tag_that_is_a_special_token_keeps_its_text(sentencepiece_folder):
-    assert Tokenizer(sentencepiece_folder, ["<s>thought", "<think>"]).special_ids == {0, 2}
+    assert Tokenizer(HuggingFaceSource(sentencepiece_folder), ["<s>thought", "<think>"]).special_ids == {0, 2}

@@ -3,10 +3,11 @@ import pytest
 from fleetwing import ConfigError, RequestError
 from fleetwing.frontend.text import sandbox
 from fleetwing.frontend.text.chat_template import ChatTemplate
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 
 def render(folder, source):
-    return ChatTemplate(folder, source).render([{"role": "user", "content": "Hi"}])
+    return ChatTemplate(HuggingFaceSource(folder), source).render([{"role": "user", "content": "Hi"}])
 
 
 def repeated(statement):

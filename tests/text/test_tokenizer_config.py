@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from fleetwing import LLM, ModelError, SamplingParams
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 SIZE = small_tokenizer("first").get_vocab_size()
 TEXT = "a <new> b<other>c <|im_end|> <think> d"
@@ -63,7 +64,10 @@ def test_a_chat_has_tokens_that_only_the_config_lists(tiny_folder, tmp_path):
 
 @pytest.mark.parametrize("kind", FOLDERS)
 def test_ids_and_special_tokens_are_those_of_transformers(tmp_path, kind):
-    ours, theirs = Tokenizer(save(tmp_path, FOLDERS[kind])), AutoTokenizer.from_pretrained(tmp_path)
+    ours, theirs = (
+        Tokenizer(HuggingFaceSource(save(tmp_path, FOLDERS[kind]))),
+        AutoTokenizer.from_pretrained(tmp_path),
+    )
     assert ours.encode(TEXT) == theirs.encode(TEXT)
     assert ours.special_ids == {id for id, token in theirs.added_tokens_decoder.items() if token.special}
 
@@ -73,7 +77,7 @@ def test_ids_and_special_tokens_are_those_of_transformers(tmp_path, kind):
 def test_a_llama_tokenizer_obeys_add_prefix_space(tmp_path, kind, adds):
     save(tmp_path, {"tokenizer_config.json": {"tokenizer_class": "LlamaTokenizer", "add_prefix_space": adds}})
     small_tokenizer(kind).save(str(tmp_path / "tokenizer.json"))
-    ours, theirs = Tokenizer(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    ours, theirs = Tokenizer(HuggingFaceSource(tmp_path)), AutoTokenizer.from_pretrained(tmp_path)
     assert ours.encode("Hi there") == theirs.encode("Hi there")
     assert ours.pads_first_word == adds
 
@@ -81,4 +85,6 @@ def test_a_llama_tokenizer_obeys_add_prefix_space(tmp_path, kind, adds):
 @pytest.mark.parametrize("added", [["<new>"], {"x": entry("<new>")}, {"9": {"special": True}}, {"9": 9}])
 def test_a_list_that_cannot_be_read_is_named(tmp_path, added):
     with pytest.raises(ModelError, match="added or special tokens"):
-        Tokenizer(save(tmp_path, {"tokenizer_config.json": {"added_tokens_decoder": added}}))
+        Tokenizer(
+            HuggingFaceSource(save(tmp_path, {"tokenizer_config.json": {"added_tokens_decoder": added}}))
+        )

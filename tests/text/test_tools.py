@@ -5,6 +5,7 @@ import pytest
 from fleetwing import RequestError
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.tool_parsers import HERMES, LLAMA_3, MISTRAL, ToolCallParser, read_tools
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 TOOLS = [{"type": "function", "function": {"name": name, "description": f"does {name}"}} for name in "fg"]
 TRICKY = '{"a": "}\\"</tool_call>{\\\\", "arguments": {"b": [1.50]}}'
@@ -119,9 +120,9 @@ def test_bad_tools_are_refused(tools, choice, message):
 
 
 def test_a_template_that_knows_tools_gets_them_and_sets_the_format(tmp_path):
-    template = ChatTemplate(tmp_path, KNOWS_TOOLS)
+    template = ChatTemplate(HuggingFaceSource(tmp_path), KNOWS_TOOLS)
     assert template.call_format is LLAMA_3
-    assert ChatTemplate(tmp_path, KNOWS_TOOLS + "<tool_call>").call_format is HERMES
+    assert ChatTemplate(HuggingFaceSource(tmp_path), KNOWS_TOOLS + "<tool_call>").call_format is HERMES
     text = template.render(HISTORY, toolset=read_tools(TOOLS, None, None, LLAMA_3))
     calls = llama("f", '{"x": "é"}') * 2
     assert text == f"{json.dumps(TOOLS)}|user|assistant{calls}|tool|tool"
@@ -130,7 +131,7 @@ def test_a_template_that_knows_tools_gets_them_and_sets_the_format(tmp_path):
 @pytest.mark.parametrize("list_start", [" [", "["])
 def test_a_template_that_lists_calls_gets_ids_of_nine_characters(tmp_path, list_start):
     template = ChatTemplate(
-        tmp_path,
+        HuggingFaceSource(tmp_path),
         "{% for m in messages %}{% for call in m.tool_calls %}[TOOL_CALLS]"
         + list_start
         + "{{ call.function.name }}"
@@ -143,7 +144,7 @@ def test_a_template_that_lists_calls_gets_ids_of_nine_characters(tmp_path, list_
 
 
 def test_a_template_that_ignores_tools_is_told_in_messages(smol_folder):
-    template = ChatTemplate(smol_folder)
+    template = ChatTemplate(HuggingFaceSource(smol_folder))
     toolset = read_tools(TOOLS, None, None, template.call_format)
     text = template.render([{"role": "system", "content": "Be brief."}, *HISTORY], toolset=toolset)
     system, _, assistant, results, _ = text.split("<|im_end|>\n")

@@ -14,11 +14,11 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.frontend.vision import load_processor
 from fleetwing.frontend.vision.images import load_image
 from fleetwing.models import load_model
-from fleetwing.sources.json_files import read_json
+from fleetwing.sources.config import read_json
 
 
 def prepare(model, text, images, processor=None):
-    encode = functools.partial(Tokenizer(model.checkpoint.folder).encode, add_special_tokens=False)
+    encode = functools.partial(Tokenizer(model.source).encode, add_special_tokens=False)
     return (processor or load_processor(model)).prepare(text, list(map(load_image, images)), encode)
 
 
@@ -41,7 +41,7 @@ def pixels_of(piece, patch, merge):
 def assert_as_the_oracle(model, family, images):
     processor, text = load_processor(model), prompt_for(family, images)
     ids, media = prepare(model, text, images, processor)
-    oracle = oracle_processor(family, model.checkpoint.folder, media[0].length)
+    oracle = oracle_processor(family, model.source.path, media[0].length)
     expected = oracle(text=[text], images=images, return_tensors="np")
     assert ids == expected["input_ids"][0].tolist()
     assert sum(piece.opens_image for piece in media) == len(images)

@@ -26,6 +26,7 @@ from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.vision import load_processor
 from fleetwing.frontend.vision.images import ImageHandle, load_image
 from fleetwing.models import load_model
+from fleetwing.sources.huggingface import HuggingFaceSource
 
 SIZES = [(1, 1), (3, 2), (32, 32), (33, 32), (61, 37), (97, 96), (29, 170), (400, 2), (1, 199), (1201, 903)]
 IMAGES = [random_image(*size, seed=seed) for seed, size in enumerate(SIZES)]
@@ -63,7 +64,7 @@ def models(tmp_path_factory):
 
 
 def with_settings(model, settings):
-    write_json(model.checkpoint.folder / "preprocessor_config.json", settings)
+    write_json(model.source.path / "preprocessor_config.json", settings)
     return model
 
 
@@ -80,7 +81,7 @@ def test_layouts_at_the_published_sizes(models):
     qwen = QWEN_PATCHES | {"min_pixels": 3136, "max_pixels": 1_003_520}
     published = {"smolvlm": smolvlm, "qwen_vl": qwen, "internvl": INTERNVL.settings | {"max_patches": 12}}
     ours = {family: load_processor(with_settings(models[family], published[family])) for family in models}
-    tiler = oracle_processor("smolvlm", models["smolvlm"].checkpoint.folder, 64).image_processor
+    tiler = oracle_processor("smolvlm", models["smolvlm"].source.path, 64).image_processor
     for width, height in sizes:
         picture = ImageHandle(width, height, b"", b"")
         _, rows, columns = tiler.get_number_of_image_patches(height, width)
@@ -152,7 +153,7 @@ def test_the_processors_chat_template_comes_before_the_tokenizers(tmp_path):
     write_json(tmp_path / "tokenizer_config.json", {"chat_template": "tokenizer"})
     for name in ("processor_config.json", "chat_template.json", "chat_template.jinja"):
         (tmp_path / name).write_text(json.dumps({"chat_template": name}) if name.endswith("json") else name)
-        assert ChatTemplate(tmp_path).render([{"role": "user", "content": "Hi"}]) == name
+        assert ChatTemplate(HuggingFaceSource(tmp_path)).render([{"role": "user", "content": "Hi"}]) == name
 
 
 def test_digests_follow_all_that_a_tower_sees(tmp_path):

@@ -8,13 +8,13 @@ from support.random_vision_models import random_image, write_json
 from vision.prompts import assert_as_the_oracle, chat_differences
 
 from fleetwing.models import load_model
-from fleetwing.sources.hub import locate_model
-from fleetwing.sources.json_files import read_json
+from fleetwing.sources import open_source
+from fleetwing.sources.config import read_json
 
 
 @pytest.fixture(scope="module")
 def folder():
-    return locate_model("HuggingFaceTB/SmolVLM-256M-Instruct")
+    return open_source("HuggingFaceTB/SmolVLM-256M-Instruct").path
 
 
 def test_ids_and_pixels_at_the_published_settings(folder):

@@ -18,7 +18,9 @@ from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
 from fleetwing.frontend.text.messages import image_parts, image_path
-from fleetwing.sources.digest import file_digest, files_digest, model_digest
+from fleetwing.sources.adapters import adapter_files
+from fleetwing.sources.base import ModelSource
+from fleetwing.sources.digest import file_digest, files_digest
 from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.system import expand_home
 
@@ -28,13 +30,13 @@ Setup = dict[str, Any]
 _PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "cache_user", "priority", "speculate")
 
 
-def describe_setup(model_folder: Path, config: EngineConfig) -> Setup:
+def describe_setup(source: ModelSource, config: EngineConfig) -> Setup:
     """Goes by content, so a model that was moved is the same and one that was overwritten is not.
 
     A format may still be "auto" here. Only a loaded engine knows what that comes to.
     """
-    vocab_map = vocab_map_file(model_folder, config.vocab_map)
-    setup = {"model": model_digest(model_folder), **config.answer_settings()} | {
+    vocab_map = vocab_map_file(source, config.vocab_map)
+    setup = {"model": source.digest(), **config.answer_settings()} | {
         "chat_template": _digest_template(config.chat_template),
         "vocab_map": vocab_map and file_digest(vocab_map),
         "thinking_tags": ",".join(config.thinking_tags or ()) or None,
@@ -133,8 +135,6 @@ def _digest_template(template: str | Path | None) -> str | None:
 
 def _digest_adapter(path: Path, digest_files: Callable[[list[Path]], str] = files_digest) -> str:
     try:
-        folder = path if path.is_dir() else path.parent
-        weights = sorted(path.glob("*adapter_model.safetensors")) if path.is_dir() else [path]
-        return digest_files([*weights, *folder.glob("adapter_config.json")])
+        return digest_files(adapter_files(path))
     except (OSError, ModelError):
         return "unreadable"  # Its requests will fail, and no failure is kept.

@@ -10,7 +10,6 @@ import logging
 import time
 from collections.abc import Iterable
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 from fleetwing import __version__
@@ -29,6 +28,7 @@ from fleetwing.batch.items import (
     StoredAnswer,
 )
 from fleetwing.config import EngineConfig
+from fleetwing.sources.base import ModelSource
 from fleetwing.unicode import EncodingError, decode_text
 
 JOURNAL_VERSION = 2
@@ -221,11 +221,11 @@ class AnswerStore:
                     raise self._output.in_the_way("an output of ours")
                 self._in_output = found or []
 
-    def check(self, model_folder: Path, config: EngineConfig) -> Setup:
+    def check(self, source: ModelSource, config: EngineConfig) -> Setup:
         """Gives the setup, and refuses a journal of another as far as that shows without the engine."""
-        self._setup = describe_setup(model_folder, config)
+        self._setup = describe_setup(source, config)
         if any(map(version_1.is_version_1, self._stored())):
-            self._version_1_setup = version_1.describe_setup(model_folder, config)
+            self._version_1_setup = version_1.describe_setup(source, config)
         if self._journal:
             self._journal.check_setup(self._version_1_setup if self._journal.version == 1 else self._setup)
         return self._setup

@@ -15,6 +15,7 @@ from fleetwing.batch.items import ORIGIN, BatchItem, ItemError, Record, StoredAn
 from fleetwing.batch.openai_batch import ID_PREFIX
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
+from fleetwing.sources.base import ModelSource
 from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.system import expand_home
 
@@ -26,33 +27,18 @@ _SETTINGS = (
     "sink_tokens",
     "thinking_closing",
 )
-_MODEL_FILES = (
-    "config.json",
-    "generation_config.json",
-    "tokenizer*.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "*processor_config.json",
-    "additional_chat_templates/*.jinja",
-    "model*.safetensors",
-    "quantize_config.json",
-    "quant_config.json",
-    "hf_quant_config.json",
-)
 _SAMPLES, _SAMPLE_BYTES = 512, 8192
 
 
-def describe_setup(model_folder: Path, config: EngineConfig) -> Setup:
+def describe_setup(source: ModelSource, config: EngineConfig) -> Setup:
     """What version 1 would have stored for this run."""
-    model_files = [path for pattern in _MODEL_FILES for path in sorted(model_folder.glob(pattern))]
     template = config.chat_template
     if template is not None:
         path = expand_home(template)
         template = _sample([path]) if os.path.isfile(path) else digest_json(template)  # noqa: PTH113
-    vocab_map = vocab_map_file(model_folder, config.vocab_map)
+    vocab_map = vocab_map_file(source, config.vocab_map)
     return {
-        "model": _sample(model_files),
+        "model": _sample(source.version_1_files()),
         "chat_template": template,
         "vocab_map": vocab_map and _sample([vocab_map]),
         "thinking_tags": ",".join(config.thinking_tags or ()) or None,

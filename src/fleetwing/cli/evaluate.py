@@ -49,7 +49,7 @@ def evaluate(
     from fleetwing.batch.datasets import read_passages
     from fleetwing.frontend.text.tokenizer import Tokenizer
     from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks, scored_per_chunk
-    from fleetwing.models import fetch_model, load_model
+    from fleetwing.models import load_model
 
     config = EngineConfig.resolve(**engine)
     device = "cuda" if config.device == "cuda" else "cpu"
@@ -64,11 +64,10 @@ def evaluate(
     if json_path is not None:
         output = json_destination(json_path, _FORMAT, EVAL_VERSION, overwrite=overwrite, sources=[file])
     text = "\n\n".join(passage.text for passage in read_passages(file))
-    folder = fetch_model(model, config.revision)
-    loaded = load_model(folder)
+    loaded = load_model(model, revision=config.revision)
     if chunk_tokens > loaded.trained_context:
         raise ConfigError(f"--chunk-tokens exceeds the model's context of {loaded.trained_context} tokens")
-    cut = cut_chunks(text, Tokenizer(folder), chunk_tokens, chunks)
+    cut = cut_chunks(text, Tokenizer(loaded.source), chunk_tokens, chunks)
     if not cut:
         raise FileError(f"{file} is shorter than one chunk of {chunk_tokens} tokens; lower --chunk-tokens")
     if len(cut) < chunks:

@@ -8,7 +8,6 @@ begin with the leg and a kind.
 import dataclasses
 from base64 import b64decode, b64encode
 from collections.abc import AsyncGenerator, Mapping
-from pathlib import Path
 from typing import Any, Protocol
 
 from fleetwing.backends.step import SampleResult
@@ -19,6 +18,7 @@ from fleetwing.cluster.wire import Json
 from fleetwing.config import EngineConfig
 from fleetwing.engine.request import FinishedRequest, LogprobArrays
 from fleetwing.sources.adapters import Adapter, LoRAFactors
+from fleetwing.sources.base import ModelSource
 
 
 class ReplicaHandle(Protocol):
@@ -58,7 +58,7 @@ def pack_shipment(shipment: KVTransfer) -> Json:
     return {name: getattr(shipment, name) for name in ("fingerprint", "name", "indices", "data")}
 
 
-def describe_files(folder: Path, config: EngineConfig) -> Json:
+def describe_files(source: ModelSource, config: EngineConfig) -> Json:
     """The digests of the files that decide answers. A replica must have the same as its front."""
-    setup = describe_setup(folder, config)
+    setup = describe_setup(source, config)
     return {name.replace("_", " "): setup.get(name) for name in ("model", "chat_template", "vocab_map")}

@@ -235,7 +235,7 @@ class Replica:
         options = options | {"cache_event_capacity": _CACHE_EVENTS_KEPT}
         try:
             self.runtime = Runtime(model, EngineConfig.resolve(**options))
-            self._files = describe_files(self.runtime.folder, self.runtime.config)
+            self._files = describe_files(self.runtime.source, self.runtime.config)
         except FleetwingError as error:
             self._failure = str(error)
         else:

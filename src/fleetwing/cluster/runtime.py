@@ -70,7 +70,7 @@ class FleetRuntime(BaseRuntime[Fleet]):
 
     def _open_engine(self, name: str, model: Model) -> Fleet:
         name, names = MODEL.to_wire(name), list(self._cluster.roles)
-        files = describe_files(self.folder, self.config)
+        files = describe_files(self.source, self.config)
         with ExitStack() as stack:
             links = stack.enter_context(
                 self._deploy(name, dataclasses.replace(self.config, adapters=None).to_wire(), names)

@@ -31,7 +31,7 @@ from fleetwing.frontend.text.generation_config import GenerationConfig, StopReso
 from fleetwing.frontend.text.messages import CALL_MARKERS, THINKING_TAGS, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import fetch_if_usable, open_engine
-from fleetwing.models import Model, load_model
+from fleetwing.models import Model, trace_model
 from fleetwing.models.media import PictureMemory
 from fleetwing.params import SamplingParams
 from fleetwing.sources.vocab_map import find_vocab_map
@@ -49,16 +49,16 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     def __init__(self, model: str | os.PathLike[str], config: EngineConfig) -> None:
         self.config = config
         self._process = os.getpid()
-        self.folder = folder = fetch_if_usable(model, config, is_here=self._has_engine_here)
+        self.source = source = fetch_if_usable(model, config, is_here=self._has_engine_here)
         # The small files go first, so that a fault in one shows before the weights are read.
-        loaded = load_model(folder, config.attention_window, config.sink_tokens)
+        loaded = trace_model(source, config.attention_window, config.sink_tokens)
         self.vocab_size = loaded.vocab_size
-        self.generation = GenerationConfig.load(folder)
+        self.generation = GenerationConfig.load(source)
         renderer = renderer_class(loaded)
-        self.template = ChatTemplate(folder, config.chat_template, fallback=renderer.fallback_template)
+        self.template = ChatTemplate(source, config.chat_template, fallback=renderer.fallback_template)
         tags = Tags(*config.thinking_tags) if config.thinking_tags else None
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
-        self.tokenizer = Tokenizer(folder, (*(tags or THINKING_TAGS), *CALL_MARKERS))
+        self.tokenizer = Tokenizer(source, (*(tags or THINKING_TAGS), *CALL_MARKERS))
         self.renderer = renderer(loaded, self.tokenizer, self.template, config.max_image_tokens)
         tags = tags or self._own_tags()
         ends = StopResolver(
@@ -68,7 +68,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             self.tokenizer, self.generation, ends, self.vocab_size, tags, config.thinking_closing
         )
         self._warns_of_thinking = not tags and not self.template.mentions("enable_thinking")
-        vocab_map = find_vocab_map(folder, config.vocab_map, self.vocab_size)
+        vocab_map = find_vocab_map(source, config.vocab_map, self.vocab_size)
 
         self.engine = self._open_engine(os.fspath(model), dataclasses.replace(loaded, vocab_map=vocab_map))
         self.renderer.max_model_len = self.engine.max_model_len

@@ -119,7 +119,8 @@ class Tracer:
         extra = sorted(name for name in self.checkpoint.tensors.keys() - self._used if not spare(name))
         if extra:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
-            raise ModelError(f"The weights hold tensor {extra[0]}{more}, which config.json has no place for")
+            config = self.checkpoint.source.config.file
+            raise ModelError(f"The weights hold tensor {extra[0]}{more}, which {config} has no place for")
         logits = replace(logits, output=logits.output._replace(selected=True), modules=(head,))
         return Program(tuple(self._ops), logits, layers=tuple(self._layers), before=before, encoder=encoder)
 

@@ -16,7 +16,7 @@ from fleetwing.errors import ConfigError, EngineError
 from fleetwing.frontend.llm import LLM
 from fleetwing.ir.ops import Linear
 from fleetwing.measure.probe import Probe, TimedStep
-from fleetwing.models import fetch_model, load_model
+from fleetwing.models import load_model
 from fleetwing.params import SamplingParams
 from fleetwing.sources.vocab_map import find_vocab_map
 
@@ -93,9 +93,8 @@ def benchmark(
     seconds: float,
 ) -> Benchmark:
     """Runs all workloads in turn, round after round, so that a machine whose speed drifts favours none."""
-    folder = fetch_model(model, options.get("revision"))
-    loaded = load_model(folder)
-    vocab_map = find_vocab_map(folder, options.get("vocab_map"), loaded.vocab_size)
+    loaded = load_model(model, revision=options.get("revision"))
+    vocab_map = find_vocab_map(loaded.source, options.get("vocab_map"), loaded.vocab_size)
     head_rows = len(vocab_map) if vocab_map else loaded.vocab_size
     start_tokens = 1 if loaded.program.source else 0  # A decoder's comes between its source and its answer.
     limit = loaded.trained_context - start_tokens

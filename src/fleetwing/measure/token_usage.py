@@ -11,8 +11,9 @@ from fleetwing.errors import ConfigError
 from fleetwing.frontend.text.generation_config import GenerationConfig
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import load_draft
-from fleetwing.models import load_model
+from fleetwing.models import trace_model
 from fleetwing.models.eagle import EagleHead
+from fleetwing.sources.base import ModelSource
 
 _PIECE_CHARS = 1 << 18  # The tokenizer needs some hundred bytes for each token of a text.
 _ECHO_WEIGHT = 4  # Replies quote their inputs, so a token seen in both is likelier to come again.
@@ -30,13 +31,13 @@ class Reduction:
 
 
 class TokenUsage:
-    def __init__(self, folder: Path, size: int, draft: str | Path | None = None) -> None:
+    def __init__(self, source: ModelSource, size: int, draft: str | Path | None = None) -> None:
         """`size` is checked here, before any corpus is read."""
-        model = load_model(folder)
+        model = trace_model(source)
         self.vocab_size = model.vocab_size
-        self._tokenizer = Tokenizer(folder)
+        self._tokenizer = Tokenizer(source)
         self._size = size
-        self._always_kept = self._find_always_kept(folder)
+        self._always_kept = self._find_always_kept(source)
         self.always_kept_kinds = "special or single-byte"
         if draft is not None:
             head = load_draft(draft, model)
@@ -83,12 +84,12 @@ class TokenUsage:
             expected_coverage=float((written[ids].sum() - lucky) / written.sum()),
         )
 
-    def _find_always_kept(self, folder: Path) -> NDArray[np.bool_]:
+    def _find_always_kept(self, source: ModelSource) -> NDArray[np.bool_]:
         """With every single byte, any text can still be spelled."""
         kept = np.array([len(self._tokenizer.token_bytes(id)) == 1 for id in range(self.vocab_size)])
         # Tags for thinking and tool calls are added tokens, but often not marked as special.
         tokenizer = self._tokenizer
-        marks = {*tokenizer.added_tokens, *tokenizer.eos_ids, *GenerationConfig.load(folder).eos_token_ids}
+        marks = {*tokenizer.added_tokens, *tokenizer.eos_ids, *GenerationConfig.load(source).eos_token_ids}
         kept[[id for id in marks if 0 <= id < self.vocab_size]] = True
         return kept
 

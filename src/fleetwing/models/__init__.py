@@ -3,8 +3,8 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import cycle
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetwing.errors import ConfigError
@@ -13,11 +13,10 @@ from fleetwing.ir.tracer import Tracer
 from fleetwing.models import gemma3, llama, qwen, t5
 from fleetwing.models.layers.rope import trained_context
 from fleetwing.models.vision import internvl, qwen_vl, smolvlm
+from fleetwing.sources import open_source
+from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import AssumedCheckpoint, Checkpoint
 from fleetwing.sources.config import ModelConfig
-from fleetwing.sources.hub import MODEL, locate_model
-from fleetwing.sources.json_files import read_json
-from fleetwing.sources.quantized.layers import merge_quantized_layers
 
 
 class Family(NamedTuple):
@@ -57,43 +56,55 @@ class Model:
     config: ModelConfig = field(default_factory=lambda: ModelConfig({}))
     vocab_map: tuple[int, ...] | None = None  # the only ids that can be sampled, ascending
 
-
-def fetch_model(
-    model: str | os.PathLike[str], revision: str | None = None, check: Callable[[Path], object] | None = None
-) -> Path:
-    """Its folder. Before any weight is downloaded, the config is checked, by `check` if that is given."""
-    by_config = check or (lambda folder: load_model(folder, from_config=True))
-    return locate_model(model, revision, MODEL._replace(check=by_config))
+    @property
+    def source(self) -> ModelSource:
+        return self.checkpoint.source
 
 
 def load_model(
-    folder: Path,
+    model: str | os.PathLike[str] | ModelSource,
+    attention_window: Sequence[int | None] | None = None,
+    sink_tokens: int = 0,
+    *,
+    revision: str | None = None,
+) -> Model:
+    """Fetches and traces a model, by its path or its hub id."""
+    if isinstance(model, ModelSource):  # TRANSITION: use trace_model
+        return trace_model(model, attention_window, sink_tokens)
+    return trace_model(fetch_model(model, revision), attention_window, sink_tokens)
+
+
+def fetch_model(model: str | os.PathLike[str], revision: str | None = None) -> ModelSource:
+    """Opens a model's source. One that no family can run is refused before its weights are downloaded."""
+    return open_source(model, revision, check=partial(trace_model, from_config=True))
+
+
+def trace_model(
+    source: ModelSource,
     attention_window: Sequence[int | None] | None = None,
     sink_tokens: int = 0,
     *,
     from_config: bool = False,
 ) -> Model:
-    """Checks the folder and traces its model. No weight is read yet, and `from_config` needs none there."""
-    config, (_, forward, defaults) = _read_family(folder)
+    """Checks a source and traces its model. No weight is read yet, and `from_config` needs none there."""
+    config = source.config
+    _, forward, defaults = _family_of(config)
     context = trained_context(config.text(defaults))
     windows = [window or None for window in attention_window or [None]]
     _check_windows(windows, sink_tokens, context)
-    checkpoint = AssumedCheckpoint(folder) if from_config else Checkpoint(folder)
-    if not from_config:
-        merge_quantized_layers(checkpoint)
+    checkpoint = AssumedCheckpoint(source) if from_config else source.checkpoint()
     program = forward(config, Tracer(checkpoint, windows, sink_tokens))
     _check_windows_fit(program, windows)
     return Model(program, checkpoint, program.head.output.width, context, config)
 
 
-def _read_family(folder: Path) -> tuple[ModelConfig, Family]:
-    config = ModelConfig(values := read_json(folder / "config.json"))
-    if values.get("model_type") == "internvl_chat":
+def _family_of(config: ModelConfig) -> Family:
+    if config.as_dict().get("model_type") == "internvl_chat":
         config.refuse("model_type", internvl.USE_CONVERTED)
     family = FAMILIES[config.choice("model_type", FAMILIES)]
     if family.architecture not in (config.names("architectures") or [family.architecture]):
         config.refuse("architectures", f"supported: {family.architecture}")
-    return config, family
+    return family
 
 
 def _check_windows(windows: list[int | None], sink_tokens: int, context: int) -> None:

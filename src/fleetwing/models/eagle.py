@@ -5,7 +5,6 @@ It may be saved as EAGLE's authors and SpecForge do, or as vLLM's `speculators` 
 
 from dataclasses import dataclass, replace
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,9 +16,9 @@ from fleetwing.models import Model
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.attention import SelfAttention
 from fleetwing.models.layers.mlp import MLP
+from fleetwing.sources.base import EAGLE_TENSOR, ModelSource
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig
-from fleetwing.sources.json_files import read_json
 
 _TAPPED_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _VERSION_KEY, _VERSION = "fleetwing_format_version", 2
@@ -40,8 +39,8 @@ class EagleHead:
     token_ids: list[int]  # the base model's id for each of the head's logits
 
 
-def is_eagle(folder: Path) -> bool:
-    return "fc.weight" in Checkpoint(folder).tensors
+def is_eagle(source: ModelSource) -> bool:
+    return EAGLE_TENSOR in source.checkpoint().tensors
 
 
 def default_layers(count: int) -> list[int]:
@@ -60,8 +59,8 @@ def layer_settings(layers: list[int]) -> dict[str, Any]:
     return {_TAPPED_LAYERS: layers, "eagle_config": {_TAPPED_LAYERS: outputs}, _VERSION_KEY: _VERSION}
 
 
-def load_eagle(folder: Path, base: Model) -> EagleHead:
-    config, checkpoint = ModelConfig(read_json(folder / "config.json")), Checkpoint(folder)
+def load_eagle(source: ModelSource, base: Model) -> EagleHead:
+    config, checkpoint = source.config, source.checkpoint()
     if config.count(_VERSION_KEY, _VERSION) > _VERSION:
         config.refuse(_VERSION_KEY, "a later release wrote this head, so upgrade Fleetwing")
     layer = config
@@ -76,7 +75,7 @@ def load_eagle(folder: Path, base: Model) -> EagleHead:
         table = base.program.tensors("table")[0].names[0]
         checkpoint.borrow(_TABLE, base.checkpoint, table)
     taps = [tap.width for tap in base.program.taps]
-    if (expected := checkpoint.tensors["fc.weight"].shape[-1]) != sum(taps):
+    if (expected := checkpoint.tensors[EAGLE_TENSOR].shape[-1]) != sum(taps):
         raise ModelError(f"It reads {expected} features a token, and the base model has {sum(taps)}")
     program = _trace(config, layer, Tracer(checkpoint, [None], 0), taps)
     model = Model(program, checkpoint, base.vocab_size, base.trained_context, layer)

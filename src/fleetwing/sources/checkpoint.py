@@ -1,142 +1,212 @@
-"""The tensors of a model folder, read a slice at a time so that no whole copy is ever held."""
+"""A model's tensors by name, whatever file format holds them.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+A tensor is either stored, as plain values at an offset in a file, or derived from others by a function: a
+quantized matrix, or one that a family rearranges. Both give fp32 values a slice of rows at a time, so no
+whole copy of the weights is ever held.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from fleetwing.errors import ModelError
-from fleetwing.sources.json_files import shard_names
+from fleetwing.sources.digest import model_digest, remembered_equality
 from fleetwing.sources.quantized import QuantizedMatrix
 
+if TYPE_CHECKING:
+    from fleetwing.sources.base import ModelSource
+
 FLOAT_TYPES = ("BF16", "F16", "F32")
-_LFS_POINTER = b"version https://git-lfs"
+# Types go by their names in safetensors. 8-bit floats are mapped as their codes.
+_NUMPY_TYPES = {"BF16": "bfloat16", "F16": "f2", "F32": "f4", "F64": "f8", "F8_E4M3": "u1"} | {
+    f"{kind}{8 * size}": f"{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
+}
+_COMPARED_ROWS = 512
+
+RowReader = Callable[[slice], NDArray[np.float32]]
 
 
-class TensorInfo(NamedTuple):
+class StoredTensor(NamedTuple):
+    """A tensor whose values lie in a file, row after row."""
+
+    name: str
     file: Path
     dtype: str
     shape: tuple[int, ...]
+    offset: int
+    header: bytes  # what the file began with when `offset` was read from it
+
+    def map(self) -> NDArray[Any]:
+        """Maps the file afresh, since a lasting map would keep every page that was read resident."""
+        import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
+
+        dtype = _NUMPY_TYPES[self.require_type(_NUMPY_TYPES).dtype]
+        try:
+            with self.file.open("rb") as stream:
+                if stream.read(len(self.header)) != self.header:
+                    raise ModelError(f"{self.file} changed while it was loaded; try again")
+                if 0 in self.shape:
+                    return np.empty(self.shape, dtype)
+                return np.asarray(np.memmap(stream, dtype, "r", self.offset, self.shape))
+        except (OSError, ValueError) as error:
+            raise ModelError(f"Cannot read tensor {self.name} in {self.file}: {error}") from error
+
+    def read(self, rows: slice) -> NDArray[np.float32]:
+        values = np.array(np.atleast_1d(self.map())[rows], np.float32)
+        if not np.isfinite(values).all():
+            raise ModelError(f"Tensor {self.name} holds NaN or infinity; {self.file} is damaged")
+        return values
+
+    def require_type(self, dtypes: Collection[str]) -> Self:
+        if self.dtype not in dtypes:
+            raise ModelError(f"Tensor {self.name} has type {self.dtype}; supported: {', '.join(dtypes)}")
+        return self
+
+    def require_shape(self, *shape: int) -> Self:
+        if self.shape != shape:
+            self.refuse(f"has shape {list(self.shape)}, but the rest of its layer implies {list(shape)}")
+        return self
+
+    def matrix_shape(self) -> tuple[int, int]:
+        if len(self.shape) != 2 or 0 in self.shape:
+            self.refuse(f"has shape {list(self.shape)}, but must be a matrix")
+        return self.shape[0], self.shape[1]
+
+    def refuse(self, problem: str) -> NoReturn:
+        raise ModelError(f"Tensor {self.name} {problem}; {self.file} is damaged, or does not fit its config")
 
 
-class _Derived(NamedTuple):
-    sources: tuple[str, ...]
-    read: Callable[[slice], NDArray[np.float32]]
+class DerivedTensor(NamedTuple):
+    """A tensor whose rows a function computes."""
+
+    file: Path
+    dtype: str  # one that holds its values exactly
+    shape: tuple[int, ...]
+    read: RowReader
+    parents: Sequence[str] = ()  # the tensors that count as used along with it
+
+
+TensorInfo = StoredTensor | DerivedTensor
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.files = self._find_files()
+    """The table of a source's tensors. Tracing a model checks them against its config, and adds to them."""
+
+    def __init__(self, source: "ModelSource", files: Iterable[Path], tensors: Iterable[StoredTensor]) -> None:
+        self.source = source
         self.tensors: dict[str, TensorInfo] = {}
         self.quantized: dict[str, QuantizedMatrix] = {}  # the stored form of those tensors that have one
         self.quant_method: str | None = None
-        self._derived: dict[str, _Derived] = {}
-        for file in self.files:
-            with open_tensors(file) as tensors:
-                for name in tensors.keys():  # noqa: SIM118 - not a dict
-                    if name in self.tensors:
-                        raise ModelError(f"Tensor {name} is in both {self.tensors[name].file} and {file}")
-                    view = tensors.get_slice(name)
-                    self.tensors[name] = TensorInfo(file, view.get_dtype(), tuple(view.get_shape()))
+        self._files = list(files)
+        for tensor in tensors:
+            if (first := self.tensors.setdefault(tensor.name, tensor)) is not tensor:
+                raise ModelError(f"Tensor {tensor.name} is in both {first.file} and {tensor.file}")
 
-    def _find_files(self) -> list[Path]:
-        return weight_files(self.folder)
+    def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
+        return self.tensors[name].read(rows)
+
+    def require(self, name: str, shape: tuple[int, ...]) -> None:
+        """Raises ModelError unless there is a floating-point tensor of this name and shape."""
+        if (found := self._find(name)).shape != shape:
+            config = self.source.config.file
+            raise ModelError(
+                f"Tensor {name} has shape {list(found.shape)}, but {config} implies {list(shape)}"
+            )
+        if isinstance(found, StoredTensor):
+            found.require_type(FLOAT_TYPES)
+
+    def stored(self, name: str, dtypes: Collection[str]) -> StoredTensor:
+        tensor = self._find(name)
+        assert isinstance(tensor, StoredTensor)
+        return tensor.require_type(dtypes)
+
+    def take(self, name: str, dtypes: Collection[str]) -> StoredTensor:
+        """Removes a stored tensor from the table, to become part of a quantized matrix."""
+        tensor = self.stored(name, dtypes)
+        del self.tensors[name]
+        return tensor
+
+    def add_quantized(
+        self, name: str, file: Path, rows: int, matrix: QuantizedMatrix, spare: Sequence[str]
+    ) -> None:
+        """Adds a matrix that reads as its dequantized values. The `spare` tensors count as used with it."""
+        self.tensors[name] = DerivedTensor(file, "F32", (rows, len(matrix.groups)), matrix.dequantize, spare)
+        self.quantized[name] = matrix
+
+    def derive(
+        self, name: str, shape: tuple[int, ...], parents: Sequence[str], read: RowReader, dtype: str = "F32"
+    ) -> str:
+        """Adds a tensor whose rows `read` computes from others, and returns its name."""
+        self.tensors[name] = DerivedTensor(self.tensors[parents[0]].file, dtype, shape, read, tuple(parents))
+        return name
 
     def borrow(self, name: str, lender: "Checkpoint", lent: str) -> None:
         """Adds the lender's tensor `lent`, as `name`."""
-        self.tensors[name] = lender.tensors[lent]
-        self.files.append(self.tensors[name].file)
-        self._derived[name] = _Derived((), lambda rows: lender.read(lent, rows))
+        tensor = lender.tensors[lent]
+        self.tensors[name] = DerivedTensor(tensor.file, tensor.dtype, tensor.shape, tensor.read)
+        self._files.append(tensor.file)
         if lent in lender.quantized:
             self.quantized[name] = lender.quantized[lent]
 
-    def add_quantized(
-        self, name: str, info: TensorInfo, quantized: QuantizedMatrix, spare: Sequence[str]
-    ) -> None:
-        """`read` gives its dequantized values. The `spare` tensors count as used along with it."""
-        self.tensors[name], self.quantized[name] = info, quantized
-        self._derived[name] = _Derived(tuple(spare), quantized.dequantize)
-
-    def derive(
-        self,
-        name: str,
-        shape: tuple[int, ...],
-        sources: Sequence[str],
-        read: Callable[[slice], NDArray[np.float32]],
-        dtype: str = "F32",
-    ) -> str:
-        """Adds a tensor whose rows `read` computes from others. `dtype` must hold its values exactly."""
-        self.tensors[name] = TensorInfo(self.tensors[sources[0]].file, dtype, shape)
-        self._derived[name] = _Derived(tuple(sources), read)
-        return name
-
     def lineage(self, name: str) -> list[str]:
         """A tensor, and all that it is derived from."""
-        sources = self._derived[name].sources if name in self._derived else ()
-        return [name, *(each for source in sources for each in self.lineage(source))]
+        tensor = self.tensors.get(name)
+        parents = tensor.parents if isinstance(tensor, DerivedTensor) else ()
+        return [name, *(each for parent in parents for each in self.lineage(parent))]
 
-    def require(self, name: str, shape: tuple[int, ...]) -> None:
-        found = self.tensors.get(name)
-        if found is None:
-            raise ModelError(f"Tensor {name} is missing from the weights in {self.folder}")
-        if found.shape != shape:
-            raise ModelError(
-                f"Tensor {name} has shape {list(found.shape)}, but config.json implies {list(shape)}"
-            )
-        if found.dtype not in FLOAT_TYPES:
-            raise ModelError(f"Tensor {name} has type {found.dtype}; supported: {', '.join(FLOAT_TYPES)}")
+    def digest(self) -> str:
+        """The source's digest without its tokenizer and the like: all that decides logits from tokens."""
+        return model_digest(self.source.config_files(), self._files)
 
-    def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
+    def require_unchanged(self, digest: str) -> None:
+        """Call this after reading the tensors, so that nothing is kept under the digest of other bytes."""
+        if self.digest() != digest:
+            raise ModelError(f"The model in {self.source.path} changed while it was loaded; try again")
 
-        if name in self._derived:
-            return self._derived[name].read(rows)
-        # Opened afresh each time: an open file keeps every page that was read resident.
-        with open_tensors(self.tensors[name].file) as tensors:
-            values: NDArray[np.float32] = tensors.get_slice(name)[rows].astype(np.float32, copy=False)
-        if not np.isfinite(values).all():
-            raise ModelError(f"Tensor {name} holds NaN or infinity; {self.tensors[name].file} is damaged")
-        return values
+    def holds_copy(self, first: str, second: str) -> bool:
+        """Whether two matrices are equal. The answer is remembered, as a warm start reads no other tensor."""
+
+        def compare() -> bool:
+            is_copy = self._are_equal(first, second)
+            self.require_unchanged(digest)
+            return is_copy
+
+        digest = self.digest()
+        return remembered_equality([digest, first, second], compare)
+
+    def _are_equal(self, first: str, second: str) -> bool:
+        """Every row counts, since training may change only a few."""
+        one, other = self.tensors[first], self.tensors[second]
+        if one.shape != other.shape or len(one.shape) != 2:
+            return False
+        parts = (slice(row, row + _COMPARED_ROWS) for row in range(0, one.shape[0], _COMPARED_ROWS))
+        if isinstance(one, StoredTensor) and isinstance(other, StoredTensor) and one.dtype == other.dtype:
+            # Bytes are several times quicker to compare than values.
+            pairs = ((one.map()[rows].view(np.uint8), other.map()[rows].view(np.uint8)) for rows in parts)
+            return all(np.array_equal(*pair) for pair in pairs)
+        return all(np.array_equal(one.read(rows), other.read(rows)) for rows in parts)
+
+    def _find(self, name: str) -> TensorInfo:
+        if name not in self.tensors:
+            raise ModelError(f"Tensor {name} is missing from the weights in {self.source.path}")
+        return self.tensors[name]
 
 
 class AssumedCheckpoint(Checkpoint):
-    """Stands for weights that are not downloaded yet: it has each tensor that is required, in 16 bits."""
+    """A stand-in for weights that are not downloaded yet: it has each required tensor, as 16-bit zeros."""
 
-    def _find_files(self) -> list[Path]:
-        return []
+    def __init__(self, source: "ModelSource") -> None:
+        super().__init__(source, (), ())
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
-        self.tensors.setdefault(name, TensorInfo(self.folder, "BF16", shape))
+        self.tensors.setdefault(name, DerivedTensor(self.source.path, "BF16", shape, self._zeros(shape)))
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        return np.broadcast_to(np.float32(0), self.tensors[name].shape)[rows]
+        return self._zeros(self.tensors[name].shape)(rows)
 
-
-def weight_files(folder: Path) -> list[Path]:
-    single, index = folder / "model.safetensors", folder / "model.safetensors.index.json"
-    if single.exists():
-        return [single]
-    if not index.exists():
-        raise ModelError(f"{folder} has neither {single.name} nor {index.name}")
-    return [folder / name for name in shard_names(index)]
-
-
-@contextmanager
-def open_tensors(file: Path) -> Iterator[Any]:
-    try:
-        with safe_open(file, framework="numpy") as tensors:
-            yield tensors
-    except FileNotFoundError as error:
-        raise ModelError(f"{file} is missing") from error
-    except OSError as error:
-        raise ModelError(f"Cannot read {file}: {error}") from error
-    except SafetensorError as error:
-        with file.open("rb") as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"{file} is only a Git LFS pointer; run `git lfs pull` there") from error
-        raise ModelError(f"{file} is truncated or damaged ({error}); download it again") from error
+    @staticmethod
+    def _zeros(shape: tuple[int, ...]) -> RowReader:
+        return lambda rows: np.broadcast_to(np.float32(0), shape)[rows]

@@ -1,15 +1,17 @@
-"""Typed access to config.json, where every failure names the key."""
+"""A model's small files, and typed access to its config, where every failure names the file and the key."""
 
 import json
 import math
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
-from fleetwing.errors import ModelError
+from fleetwing.errors import FleetwingError, ModelError
+from fleetwing.unicode import EncodingError, decode_text
 
 
 class ModelConfig:
-    """A null counts as absent, and a key with no default is required."""
+    """A model's settings, or a section of them. A null is absent, and a key with no default is required."""
 
     def __init__(
         self,
@@ -22,7 +24,7 @@ class ModelConfig:
         self._given = values
         self._values = {key: value for key, value in values.items() if value is not None}
         self._prefix = prefix
-        self._file = file
+        self.file = file
 
     def __contains__(self, key: str) -> bool:
         return key in self._values
@@ -32,7 +34,7 @@ class ModelConfig:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "ModelConfig":
         """As in `transformers`, a null switches a default off."""
-        return ModelConfig({**defaults, **self._given}, self._prefix, self.outer, self._file)
+        return ModelConfig({**defaults, **self._given}, self._prefix, self.outer, self.file)
 
     def text(self, defaults: Mapping[str, Any] | None = None) -> "ModelConfig":
         """The settings of the language model, which a vision model may keep in a section."""
@@ -102,14 +104,43 @@ class ModelConfig:
         value = self._get(key, {})
         if not isinstance(value, dict):
             self.refuse(key, "it must be an object")
-        return ModelConfig(value, f"{self._prefix}{key}.", self, self._file)
+        return ModelConfig(value, f"{self._prefix}{key}.", self, self.file)
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         value = json.dumps(self._values.get(key))[:80]
-        raise ModelError(f"{self._file} has {self._prefix}{key} = {value}, which is not supported; {reason}")
+        raise ModelError(f"{self.file} has {self._prefix}{key} = {value}, which is not supported; {reason}")
 
     def _get(self, key: str, default: object) -> object:
         value = self._values.get(key, default)
         if value is None:
-            raise ModelError(f"{self._file} has no {self._prefix}{key}")
+            raise ModelError(f"{self.file} has no {self._prefix}{key}")
         return value
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(decode_text(path.read_bytes()))
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}") from error
+    except json.JSONDecodeError as error:
+        raise ModelError(
+            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
+        ) from error
+    except (EncodingError, ValueError, RecursionError) as error:
+        raise ModelError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} must hold a JSON object, not a {type(content).__name__}")
+    return content
+
+
+def read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def read_template(path: Path, error_type: type[FleetwingError]) -> str:
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise error_type(f"Cannot read the chat template {path}: {error.strerror}") from error
+    except EncodingError as error:
+        raise error_type(f"Cannot read the chat template {path}: {error}") from error

@@ -8,17 +8,13 @@ import hashlib
 import os
 import re
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from fleetwing.errors import ModelError
 from fleetwing.sources import cache
-from fleetwing.sources.checkpoint import Checkpoint, weight_files
-from fleetwing.sources.json_files import is_superseded
-from fleetwing.sources.quantized.schemes import SCHEME_FILES
-from fleetwing.sources.raw import are_equal
 from fleetwing.system import cache_folder, open_private
 
 _FORMAT_VERSION = 1
@@ -28,51 +24,18 @@ _TICK_NS = 2 * 10**9
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
 _ATTEMPTS = 3
 
-_NETWORK_FILES = ("config.json", *SCHEME_FILES)
-# The other files that can change an answer.
-_TEXT_AND_IMAGE_FILES = (
-    "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "processor_config.json",
-    "preprocessor_config.json",
-)
-
 _known: dict[str, str] = {}  # by the record's name, for when the cache cannot be written
 
 
-def model_digest(folder: Path) -> str:
-    """The digest of a model: its weights, configs, tokenizer and chat templates."""
-    named = [folder / name for name in (*_NETWORK_FILES, *_TEXT_AND_IMAGE_FILES)]
-    named += sorted(folder.glob("additional_chat_templates/*.jinja"))
-    return _combine([*_with_names(named), files_digest(weight_files(folder))])
+def model_digest(small_files: Iterable[Path], weight_files: Iterable[Path]) -> str:
+    """The digest of a model. A small file's name gives its role, so it counts; a weight file's does not."""
+    return _combine(
+        [*(f"{path.name} {file_digest(path)}" for path in small_files), files_digest(weight_files)]
+    )
 
 
-def checkpoint_digest(checkpoint: Checkpoint) -> str:
-    """The part of a model's digest that decides what it computes from tokens: its weights and config."""
-    named = (checkpoint.folder / name for name in _NETWORK_FILES)
-    return _combine([*_with_names(named), files_digest(checkpoint.files)])
-
-
-def require_unchanged(checkpoint: Checkpoint, digest: str) -> None:
-    """Call this after reading the tensors, so that nothing is kept under the digest of other bytes."""
-    if checkpoint_digest(checkpoint) != digest:
-        raise ModelError(f"The model in {checkpoint.folder} changed while it was loaded; try again")
-
-
-def holds_copy(checkpoint: Checkpoint, first: str, second: str) -> bool:
-    """Whether two matrices are equal. The answer is remembered, since a warm start reads no other tensor."""
-    digest = checkpoint_digest(checkpoint)
-    record = _combine([digest, first, second])[:32]
-    if not (answer := _recall(record)):
-        answer = "equal" if are_equal(checkpoint, first, second) else "different"
-        require_unchanged(checkpoint, digest)
-        _remember(record, answer)
-    return answer == "equal"
+def checkpoint_digest(checkpoint: Any) -> str:  # TRANSITION: use checkpoint.digest()
+    return str(checkpoint.digest())
 
 
 def files_digest(paths: Iterable[Path]) -> str:
@@ -89,6 +52,14 @@ def file_digest(path: Path) -> str:
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}") from error
     raise ModelError(f"{path} keeps changing while it is read; try again once it is completely written")
+
+
+def remembered_equality(question: Iterable[str], compare: Callable[[], bool]) -> bool:
+    """The result of a slow comparison, made once. The `question` must hold a digest of what is compared."""
+    record = _combine(question)[:32]
+    if not (answer := _recall(record)):
+        _remember(record, answer := "equal" if compare() else "different")
+    return answer == "equal"
 
 
 def _digest_if_unchanged(path: Path) -> str | None:
@@ -136,10 +107,6 @@ def _remember(record: str, answer: str) -> None:
     with suppress(OSError), open(cache.open_section("digests") / record, "wb", opener=open_private) as file:
         file.write(f"{answer}\n".encode())
     cache.forget_old_digests()
-
-
-def _with_names(paths: Iterable[Path]) -> list[str]:
-    return [f"{path.name} {file_digest(path)}" for path in paths if path.exists() and not is_superseded(path)]
 
 
 def _combine(parts: Iterable[str]) -> str:

@@ -1,4 +1,6 @@
-"""Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it there.
+"""The Hugging Face hub: finds a repository's snapshot in the local cache, or downloads it there.
+
+Which files a model needs is its format's business, which a `Selection` states.
 
 Importing `huggingface_hub` takes longer than the rest of start-up, so a cached model is found from the
 cache's documented layout: `models--<owner>--<name>/refs/<revision>` names a folder in `snapshots/`, and
@@ -9,32 +11,18 @@ import errno
 import logging
 import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Protocol
 
 from fleetwing.errors import ConfigError, FleetwingError, ModelError
-from fleetwing.sources.json_files import is_superseded, read_json, shard_names
-from fleetwing.sources.quantized.schemes import SCHEME_FILES
-from fleetwing.sources.vocab_map import vocab_map_file
+from fleetwing.sources.config import read_json
 from fleetwing.system import expand_home
 
 logger = logging.getLogger("fleetwing")
 
-_WEIGHTS = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-PICKLED_WEIGHTS = "pytorch_model.bin"
-_OPTIONAL = (
-    "generation_config.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-)
-_FOR_IMAGES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
-_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
-_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 30
 _CHECK_TIMEOUT_SECONDS = 5  # when the model could run without an answer
@@ -46,76 +34,70 @@ _ADVICE_BY_STATUS = {
     "429": "Wait and try again; the limits are higher with HF_TOKEN set",
 }
 
-_USE_ORIGINAL = "Pass the Hugging Face model that it was made from, as a hub id or a folder of safetensors."
-_OTHER_FORMATS = {
-    (".engine", ".plan"): f"a TensorRT engine, which Fleetwing does not run. {_USE_ORIGINAL}",
-    (".gguf",): f"GGUF weights, which Fleetwing does not read. {_USE_ORIGINAL}",
-    (".bin", ".pt", ".pth"): (
-        "pickled PyTorch weights, which are not safe to load. Convert them to safetensors: load the model "
-        "in transformers and call save_pretrained."
-    ),
-}
+
+class Repository:
+    """One commit of a repository, as the hub lists it. Making one asks the hub."""
+
+    def __init__(self, name: str, revision: str, storage: Path, timeout: float) -> None:
+        from huggingface_hub import HfApi
+
+        self.name, self._storage = name, storage
+        self._api = HfApi(library_name="fleetwing")
+        info = self._api.model_info(name, revision=revision, timeout=timeout)
+        self.commit = str(info.sha)
+        self.files = {sibling.rfilename for sibling in info.siblings or ()}
+        self.snapshot = storage / "snapshots" / self.commit
+
+    def begin_download(self, absent: Iterable[str]) -> None:
+        """Records the optional files that the commit lacks, so that no later start asks for them."""
+        logger.info("Fetching what is missing of %s into %s", self.name, self._storage)
+        marks = self._storage / ".no_exist" / self.commit
+        for name in absent:
+            marks.mkdir(parents=True, exist_ok=True)
+            (marks / name).touch()
+
+    def fetch(self, *names: str) -> None:
+        """Downloads those that the snapshot lacks, with the hub client's progress bars."""
+        for name in names:
+            self._api.hf_hub_download(self.name, name, revision=self.commit, cache_dir=self._storage.parent)
 
 
-class Contents(NamedTuple):
-    """What a folder must or may hold."""
+class Selection(Protocol):
+    """The files of a repository that one model needs."""
 
-    required: tuple[str, ...]
-    optional: tuple[str, ...]
-    weights: tuple[str, ...]  # any one of them, the first if there are several
-    check: Callable[[Path], object] | None = None  # may refuse a folder before its weights are downloaded
+    def can_run(self, snapshot: Path) -> bool:
+        """Whether a cached snapshot has all that is required."""
 
+    def optional_files(self, snapshot: Path) -> list[str]:
+        """The files that a snapshot that can run should also have, if its repository has them."""
 
-MODEL = Contents(("config.json", "tokenizer.json"), _OPTIONAL, (_WEIGHTS, _INDEX))
-# An EAGLE head has no tokenizer, and some are published only as pickles.
-DRAFT = Contents(("config.json",), ("tokenizer.json",), (_WEIGHTS, _INDEX, PICKLED_WEIGHTS))
+    def download(self, repo: Repository) -> None: ...
 
 
-def locate_model(
-    model: str | os.PathLike[str], revision: str | None = None, contents: Contents = MODEL
-) -> Path:
-    """An existing folder wins over a hub id of the same name. A cached model needs no network."""
-    if not isinstance(model, str | os.PathLike) or model == "":
-        raise ConfigError(f"model must be a hub id or a folder, not {model!r}")
-    path = expand_home(model)
-    try:
-        if path.is_dir():
-            if revision is not None:
-                raise ModelError(f"revision={revision!r} applies to a hub id, but {path} is a folder")
-            _check_contents(str(path), {entry.name for entry in path.iterdir()}, contents)
-            return path
-        if path.exists():
-            advice = _other_format([path.name]) or "not a model. Pass the folder that holds config.json."
-            raise ModelError(f"The file {path} is {advice}")
-        if not isinstance(model, str) or not _HUB_ID.fullmatch(model):
-            raise ModelError(f"The model folder {model} does not exist. A hub id is written as OWNER/NAME.")
-        return _locate_on_hub(model, "main" if revision is None else revision, contents)
-    except OSError as error:
-        raise ModelError(f"Cannot read the model {model}: {error}") from error
-
-
-def _locate_on_hub(repo: str, revision: str, contents: Contents) -> Path:
+def find_snapshot(repo: str, revision: str | None, selection: Selection) -> Path:
+    """The folder with the selected files of this revision. A complete one needs no network."""
+    revision = "main" if revision is None else revision
     if {"", ".", ".."} & set(re.split(r"[/\\]", revision)):
         raise ModelError(f"revision={revision!r} is not a branch, tag or commit")
     storage = _cache_folder() / f"models--{repo.replace('/', '--')}"
     ref = storage / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = storage / "snapshots" / commit
-    if _COMMIT.fullmatch(commit) and _can_run(snapshot, contents):
-        _fill_in(repo, commit, storage, contents)
+    if _COMMIT.fullmatch(commit) and selection.can_run(snapshot):
+        _fill_in(repo, commit, storage, selection)
         return snapshot
 
     try:
-        commit = _download(repo, revision, storage, contents, _TIMEOUT_SECONDS)
+        selection.download(remote := Repository(repo, revision, storage, _TIMEOUT_SECONDS))
     except FleetwingError:
         raise
     except Exception as error:  # Network errors belong to whichever HTTP library the hub client uses.
         hint = "" if "/" in repo else f"A hub id is written as OWNER/NAME, and {repo} has no owner. "
         raise ModelError(hint + _describe_failure(error, repo, revision, storage.parent)) from error
-    if commit != revision:
+    if remote.commit != revision:
         ref.parent.mkdir(parents=True, exist_ok=True)
-        ref.write_text(commit)  # A torn write is no commit, and only costs another look at the hub.
-    return storage / "snapshots" / commit
+        ref.write_text(remote.commit)  # A torn write is no commit, and only costs another look at the hub.
+    return remote.snapshot
 
 
 def _cache_folder() -> Path:
@@ -128,104 +110,27 @@ def _cache_folder() -> Path:
     return path
 
 
-def _fill_in(repo: str, commit: str, storage: Path, contents: Contents) -> None:
+def _fill_in(repo: str, commit: str, storage: Path, selection: Selection) -> None:
     """Another tool may have fetched only what it needed, and a skipped file can hold the EOS ids."""
-    snapshot = storage / "snapshots" / commit
-    sees = "vision_config" in read_json(snapshot / "config.json")
     missing = [
         name
-        for name in (*contents.optional, *(_FOR_IMAGES if sees else ()), *_asked_for(snapshot))
+        for name in selection.optional_files(storage / "snapshots" / commit)
         if not any((storage / part / commit / name).exists() for part in ("snapshots", ".no_exist"))
     ]
     if missing:
         with suppress(ModelError, KeyError, TypeError):  # Newer hub clients keep the commit's list of files.
             listed = read_json(storage / "trees" / f"{commit}.json")["files"]
             missing = [name for name in missing if name in listed]
-    missing = [name for name in missing if not is_superseded(snapshot / name)]
     if not missing:
         return
     try:
-        _download(repo, commit, storage, contents._replace(check=None), _CHECK_TIMEOUT_SECONDS)
+        selection.download(Repository(repo, commit, storage, _CHECK_TIMEOUT_SECONDS))
     except Exception as error:
         logger.warning(
             "The cached %s has no %s, and the hub could not be asked for any (%s). If the model has such a "
             "file, it may now stop or format chats wrongly; start it once online",
             *(repo, " or ".join(missing), _answer(error) or type(error).__name__),
         )
-
-
-def _asked_for(snapshot: Path) -> list[str]:
-    """The files that only the config calls for."""
-    return [file.name] if (file := vocab_map_file(snapshot, None)) else []
-
-
-def _can_run(snapshot: Path, contents: Contents) -> bool:
-    def has(name: str) -> bool:
-        return (snapshot / name).is_file()
-
-    return all(map(has, (*contents.required, *_weight_files(snapshot, has, contents))))
-
-
-def _weight_files(snapshot: Path, has: Callable[[str], bool], contents: Contents) -> list[str]:
-    name = next(filter(has, contents.weights), _WEIGHTS)
-    return shard_names(snapshot / _INDEX) if name == _INDEX else [name]
-
-
-def _download(repo: str, revision: str, storage: Path, contents: Contents, timeout: float) -> str:
-    """Fetches what is missing, with the hub client's progress bars, and gives the commit."""
-    from huggingface_hub import HfApi
-
-    api = HfApi(library_name="fleetwing")
-    info = api.model_info(repo, revision=revision, timeout=timeout)
-    commit = str(info.sha)
-    listed = {sibling.rfilename for sibling in info.siblings or ()}
-    _check_contents(repo, listed, contents)
-    if lacking := sorted(set(contents.required) - listed):
-        raise ModelError(f"{repo} has no {lacking[0]}")
-    logger.info("Fetching what is missing of %s into %s", repo, storage)
-
-    def fetch(name: str) -> None:
-        if name not in listed:
-            raise ModelError(f"{_INDEX} of {repo} names the file {name}, which is not in the repository")
-        api.hf_hub_download(repo, name, revision=commit, cache_dir=storage.parent)
-
-    wanted = {*contents.optional, *_FOR_IMAGES}
-    for name in wanted - listed:
-        (storage / ".no_exist" / commit).mkdir(parents=True, exist_ok=True)
-        (storage / ".no_exist" / commit / name).touch()
-    # Optional files go first, so that a download that breaks off leaves nothing that could run without them.
-    optional = (
-        name for name in listed if name in (*wanted, *SCHEME_FILES) or _NAMED_TEMPLATE.fullmatch(name)
-    )
-    for name in (*sorted(optional), *contents.required):
-        fetch(name)
-    snapshot = storage / "snapshots" / commit
-    for name in listed.intersection(_asked_for(snapshot)):
-        fetch(name)
-    if contents.check:
-        contents.check(snapshot)
-    if _WEIGHTS not in listed and _INDEX in listed:
-        fetch(_INDEX)
-    for name in _weight_files(snapshot, listed.__contains__, contents):
-        fetch(name)
-    return commit
-
-
-def _check_contents(model: str, names: Collection[str], contents: Contents) -> None:
-    if not any(name in names for name in contents.weights):
-        advice = _other_format(names)
-        raise ModelError(
-            f"{model} holds only {advice}" if advice else f"{model} has no {_WEIGHTS} or {_INDEX}"
-        )
-    if "config.json" not in names:
-        raise ModelError(f"{model} has no config.json")
-
-
-def _other_format(names: Collection[str]) -> str | None:
-    for suffixes, advice in _OTHER_FORMATS.items():
-        if any(name.endswith(suffixes) and name != "training_args.bin" for name in names):
-            return advice
-    return None
 
 
 def _describe_failure(error: Exception, repo: str, revision: str, cache: Path) -> str:

@@ -19,9 +19,8 @@ from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.loader import fetch_if_usable
-from fleetwing.models import Model, load_model
+from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import default_layers, with_taps
-from fleetwing.sources.checkpoint import weight_files
 from fleetwing.system import usable_cpus
 from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
 from fleetwing.training.head import Head
@@ -64,19 +63,18 @@ def train(
     resume: bool,
     restart: bool,
 ) -> Trained:
-    folder = fetch_if_usable(model, config)
-    base = load_model(folder)
+    base = trace_model(fetch_if_usable(model, config))
     if base.program.source:
         raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")
     layers = default_layers(len(base.program.layer_inputs))
     tap_config = replace(config, device="cpu", max_step_tokens=STEP_TOKENS)
     formats = {"quantization": Arithmetic.of(base, tap_config).quantization}
     task = {**prompts.digests, **asdict(recipe)}
-    sources = [*prompts.files, *weight_files(folder)]  # A head holds rows of the model's own weights.
+    sources = [*prompts.files, *base.source.weight_files()]  # A head holds rows of the model's weights.
     workspace = Workspace(output, sources)
     workspace.open(
-        describe_setup(folder, config) | formats | task,
-        lambda: version_1.describe_setup(folder, config) | task,
+        describe_setup(base.source, config) | formats | task,
+        lambda: version_1.describe_setup(base.source, config) | task,
         resume=resume,
         restart=restart,
     )

@@ -11,7 +11,7 @@ import torch
 from safetensors import SafetensorError
 
 from fleetwing.batch.files import FileError, OutputFile, explained
-from fleetwing.sources.json_files import read_json
+from fleetwing.sources.config import read_json
 
 RUN_VERSION = 2  # of run.json
 VERSION = 1  # of the head, and of the files of tensors

@@ -20,7 +20,6 @@ from fleetwing import system
 from fleetwing.backends.cpu._native import BUILD
 from fleetwing.sources import cache
 from fleetwing.sources.checkpoint import Checkpoint
-from fleetwing.sources.digest import checkpoint_digest, require_unchanged
 
 FORMAT_VERSION = 1
 _MAGIC = b"FWPACKED"
@@ -48,7 +47,7 @@ def load_or_pack(
     """
     cache.size_cap()  # A bad setting shows now, and not after the packing.
     cache.make_private()
-    digest = checkpoint_digest(checkpoint)
+    digest = checkpoint.digest()
     name = f"{digest[:32]}-{kind}.packed"
     sources = xxhash.xxh3_128_digest(repr((BUILD, digest, details)).encode())
     with contextlib.suppress(OSError):
@@ -60,7 +59,7 @@ def load_or_pack(
         log.info("The packed weights in %s are stale or damaged, and will be rebuilt", path)
 
     memory = make()
-    require_unchanged(checkpoint, digest)
+    checkpoint.require_unchanged(digest)
     weights = PackedWeights(memory, sources, xxhash.xxh3_128_digest(memory.data))
     place = ""
     try:

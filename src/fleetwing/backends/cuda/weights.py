@@ -16,7 +16,6 @@ from fleetwing.ir.ops import Role
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.sources.checkpoint import Checkpoint
-from fleetwing.sources.digest import checkpoint_digest, require_unchanged
 from fleetwing.sources.quantized import QuantizedMatrix
 
 Format = Literal["float", "int8", "uint4", "e4m3"]
@@ -165,13 +164,13 @@ class CUDAWeights:
 
     def load(self) -> str:
         """Gives a digest of the checkpoint, of its formats here, and of the kernels that will use it."""
-        digest = checkpoint_digest(self.checkpoint)
+        digest = self.checkpoint.digest()
         for matrix in self.matrices.values():
             matrix.load()
         for names, vector in self.vectors.items():
             values = np.concatenate([self.checkpoint.read(name).ravel() for name in names])
             vector.copy_(torch.from_numpy(values))
-        require_unchanged(self.checkpoint, digest)
+        self.checkpoint.require_unchanged(digest)
         kernels = version("fleetwing"), triton.__version__, self._device.capability
         formats = [(matrix.format, matrix.operand) for matrix in self.matrices.values()]
         return xxh3_128_hexdigest(repr((digest, formats, kernels)).encode())

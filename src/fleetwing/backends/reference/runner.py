@@ -56,7 +56,7 @@ class ReferenceRunner:
         self.kv_groups: Sequence[KVGroup] = groups
         self.weight_bytes = sum(4 * int(np.prod(info.shape)) for info in model.checkpoint.tensors.values())
         self.scratch_bytes = 0
-        self.fingerprint = f"reference {model.checkpoint.folder} {groups}"
+        self.fingerprint = f"reference {model.checkpoint.digest()} {groups}"
         self.settings: dict[str, str | int] = {"device": "reference"}
 
     def allocate_kv(self, blocks: Sequence[int]) -> None:

@@ -1,5 +1,6 @@
 """Messages to prompt text, by the model's own template."""
 
+import os
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.frontend.text.messages import clean_messages, joined_texts, plain_data
-from fleetwing.frontend.text.template_files import chosen_template, model_templates
-from fleetwing.frontend.text.tokenizer_config import TokenizerConfig
+from fleetwing.sources.base import ModelSource
+from fleetwing.sources.config import read_template
+from fleetwing.system import expand_home
 
 if TYPE_CHECKING:
     from jinja2 import Template
@@ -30,25 +32,27 @@ class _RefusedError(RequestError):
 class ChatTemplate:
     """Jinja is imported, and a template compiled, only when first needed: plain prompts never pay for it."""
 
-    def __init__(self, folder: Path, override: str | Path | None = None, fallback: str | None = None) -> None:
-        self._special_tokens = TokenizerConfig(folder).named_tokens
-        self._sources = model_templates(folder) or ({"default": fallback} if fallback else {})
+    def __init__(
+        self, source: ModelSource, override: str | Path | None = None, fallback: str | None = None
+    ) -> None:
+        self._special_tokens = source.special_tokens()
+        self._texts = source.chat_templates() or ({"default": fallback} if fallback else {})
         self._compiled: dict[str, Template] = {}
         if override is not None:
-            self._sources = {"default": chosen_template(override, self._sources)}
+            self._texts = {"default": _chosen_template(override, self._texts)}
             try:
                 self._template("default")
             except ModelError as error:
                 raise ConfigError(f"chat_template: {error}") from None
 
     def mentions(self, text: str) -> bool:
-        return any(text in source for source in self._sources.values())
+        return any(text in source for source in self._texts.values())
 
     @cached_property
     def call_format(self) -> "ToolCallFormat":
         from fleetwing.frontend.tool_parsers import detect_call_format
 
-        return detect_call_format(self._sources.get("tool_use") or self._sources.get("default", ""))
+        return detect_call_format(self._texts.get("tool_use") or self._texts.get("default", ""))
 
     @cached_property
     def image_text(self) -> str:
@@ -98,7 +102,7 @@ class ChatTemplate:
             given["enable_thinking"] = enable_thinking
         if toolset is not None:
             given["tools"] = toolset.definitions
-        uses_tools = given.get("tools") is not None and "tool_use" in self._sources
+        uses_tools = given.get("tools") is not None and "tool_use" in self._texts
         template = self._template("tool_use" if uses_tools else "default")
         chat = clean_messages(messages)
         if _has_calls(chat):
@@ -153,10 +157,10 @@ class ChatTemplate:
     def _template(self, name: str) -> "Template":
         if name in self._compiled:
             return self._compiled[name]
-        if not self._sources:
+        if not self._texts:
             raise RequestError("This model has no chat template. Set chat_template, or send plain prompts.")
-        if name not in self._sources:
-            names = ", ".join(sorted(self._sources))
+        if name not in self._texts:
+            names = ", ".join(sorted(self._texts))
             raise RequestError(
                 f"This model has no default chat template. Set chat_template to one of: {names}"
             )
@@ -164,11 +168,34 @@ class ChatTemplate:
         from fleetwing.frontend.text.sandbox import compile_template
 
         try:
-            self._compiled[name] = compile_template(self._sources[name])
+            self._compiled[name] = compile_template(self._texts[name])
         except Exception as error:  # Besides Jinja's errors, deep nesting overflows Python's compiler.
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ModelError(f"The chat template is not valid{line}: {error}") from error
         return self._compiled[name]
+
+
+def _chosen_template(choice: str | Path, named: dict[str, str]) -> str:
+    """What the `chat_template` setting stands for: one of the `named`, Jinja text, or a file."""
+    if isinstance(choice, str):
+        if choice in named:
+            return named[choice]
+        if _is_jinja(choice):
+            return choice
+    path = expand_home(choice)
+    if not os.path.exists(path):  # noqa: PTH110 - pathlib raises on some texts that are no path
+        raise ConfigError(
+            f"chat_template must be Jinja text, a file of it, or the name of one of the model's own "
+            f"({', '.join(sorted(named)) or 'it has none'}), and there is no file {path}"
+        )
+    text = read_template(path, ConfigError)
+    if not _is_jinja(text):
+        raise ConfigError(f"chat_template must be Jinja, but {path} has no {{{{ or {{% in it")
+    return text
+
+
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
 def _given_variables(extra: Mapping[str, Any] | None) -> dict[str, Any]:

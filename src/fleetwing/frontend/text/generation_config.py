@@ -13,7 +13,7 @@ from fleetwing.frontend.text.control_tokens import ControlTokens
 from fleetwing.frontend.text.detokenizer import StopStrings
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
-from fleetwing.sources.json_files import read_json
+from fleetwing.sources.base import ModelSource
 
 logger = logging.getLogger("fleetwing")
 
@@ -55,18 +55,12 @@ class GenerationConfig:
     suppressed_ids: frozenset[int]  # never generated
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
-        path = folder / "config.json"
-        settings = read_json(path)
-        eos_token_ids = _eos_token_ids(settings, path)
-        if isinstance(text := settings.get("text_config"), dict):
-            eos_token_ids |= _eos_token_ids(text, path)
-        # Older models have no file for these settings, and keep them in config.json.
-        if (folder / "generation_config.json").exists():
-            path = folder / "generation_config.json"
-            settings = read_json(path)
-            eos_token_ids |= _eos_token_ids(settings, path)
-
+    def load(cls, source: ModelSource) -> Self:
+        found = source.generation_settings()
+        eos_token_ids = frozenset[int]().union(
+            *(_token_ids(settings.get("eos_token_id"), "eos_token_id", path) for path, settings in found)
+        )
+        path, settings = found[-1]
         sampling: dict[str, Any] = {
             name: settings.get(name) for name in (*SamplingSettings._fields, "repetition_penalty")
         }
@@ -78,7 +72,7 @@ class GenerationConfig:
         if isinstance(words := settings.get("bad_words_ids"), list):
             singles = [word for word in words if isinstance(word, list) and len(word) == 1]
             barred |= _token_ids([word[0] for word in singles], "bad_words_ids", path) - eos_token_ids
-            settings["bad_words_ids"] = [word for word in words if word not in singles]
+            settings = settings | {"bad_words_ids": [word for word in words if word not in singles]}
         skipped = [
             f"{name}={settings[name]}"
             for name, neutral in _NOT_APPLIED.items()
@@ -110,10 +104,6 @@ class GenerationConfig:
 
 def _first_set(*values: Any) -> Any:
     return next(value for value in values if value is not None)
-
-
-def _eos_token_ids(settings: dict[str, Any], path: Path) -> frozenset[int]:
-    return _token_ids(settings.get("eos_token_id"), "eos_token_id", path)
 
 
 def _token_ids(value: object, name: str, path: Path) -> frozenset[int]:

@@ -12,8 +12,7 @@ import tokenizers
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ModelError
-from fleetwing.frontend.text.tokenizer_config import TokenizerConfig
-from fleetwing.unicode import decode_text
+from fleetwing.sources.base import ModelSource
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Llama's end of turn, and its end of a message that waits for a tool. Its early configs list neither.
@@ -23,34 +22,19 @@ _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"}
 class Tokenizer:
     """Safe to share between threads."""
 
-    def __init__(self, folder: Path, markers: Sequence[str] = ()) -> None:
+    def __init__(self, source: ModelSource, markers: Sequence[str] = ()) -> None:
         """A token within one of the `markers` counts as text, even if the file calls it special."""
         # We encode one text at a time, so the library's pool would only compete with the kernels.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise ModelError(
-                f"{folder} has no tokenizer.json. Loading the tokenizer in transformers and calling "
-                "save_pretrained writes one."
-            )
-        try:
-            self._inner = tokenizers.Tokenizer.from_str(decode_text(path.read_bytes()))
-        except Exception as error:  # The library raises plain Exception.
-            raise ModelError(f"Cannot read {path}: {error}") from error
-        # Some files keep these from training; they would cut or pad a prompt without a word.
-        self._inner.no_truncation()
-        self._inner.no_padding()
-        config = TokenizerConfig(folder)
-        self._inner.add_tokens(config.tokens_to_add(self._inner.get_added_tokens_decoder().values()))
-
+        self._inner, end_tokens, forbids_first_space = source.tokenizer()
         decoder = self._inner.decoder
         steps = _flatten(json.loads(decoder.__getstate__())) if decoder else [{"type": "none"}]
-        self._spell = _speller(steps, path)
+        self._spell = _speller(steps, source.tokenizer_file)
         self._bytes: dict[int, bytes] = {}
         added = self._inner.get_added_tokens_decoder()
         self.markers = tuple(markers)
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
-        ends = map(self._inner.token_to_id, config.end_tokens | _END_TOKENS)
+        ends = map(self._inner.token_to_id, end_tokens | _END_TOKENS)
         self.eos_ids: frozenset[int] = frozenset(token_id for token_id in ends if token_id is not None)
         self.special_ids = frozenset(
             token_id
@@ -59,7 +43,7 @@ class Tokenizer:
         )
         # SentencePiece puts a space before the first word of a text, and takes it off when decoding.
         self.pads_first_word = any(map(_strips_first_space, steps))
-        if self.pads_first_word and config.forbids_first_space:
+        if self.pads_first_word and forbids_first_space:
             self.pads_first_word, self._inner.normalizer = False, None
             self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
                 prepend_scheme="never", split=False

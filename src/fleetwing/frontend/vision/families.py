@@ -2,12 +2,11 @@
 
 import math
 from collections.abc import Callable
-from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from fleetwing.errors import ModelError, RequestError
+from fleetwing.errors import RequestError
 from fleetwing.frontend.vision.images import ImageHandle, Size
 from fleetwing.frontend.vision.processor import (
     CENTRED,
@@ -24,7 +23,6 @@ from fleetwing.ir.program import Program
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
 from fleetwing.sources.config import ModelConfig
-from fleetwing.sources.json_files import read_json
 
 _EDGE = "<fake_token_around_image>"
 _LONGEST_SIDE = 4096  # whatever the settings ask for
@@ -246,17 +244,4 @@ PROCESSORS: dict[str, Callable[[Model, ModelConfig, int], ImageProcessor]] = {
 
 def processor_for(model: Model, most_tokens: int) -> ImageProcessor:
     processor = PROCESSORS[model.config.choice("model_type", PROCESSORS)]
-    return processor(model, _settings(model.checkpoint.folder), most_tokens)
-
-
-def _settings(folder: Path) -> ModelConfig:
-    current, older = folder / "processor_config.json", folder / "preprocessor_config.json"
-    if current.exists() and "image_processor" in (
-        nested := ModelConfig(read_json(current), file=current.name)
-    ):
-        return nested.section("image_processor")
-    if not older.exists():
-        raise ModelError(
-            f"{folder} has no {older.name}, which says how to resize images. Copy it from the base model."
-        )
-    return ModelConfig(read_json(older), file=older.name)
+    return processor(model, model.source.image_processor_config(), most_tokens)

@@ -9,7 +9,6 @@ from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.rope import ThreeAxes
 from fleetwing.sources.config import ModelConfig
-from fleetwing.sources.digest import holds_copy
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +76,7 @@ def tied(model: Tracer, module: str, to: str) -> str:
     """
     if module == to or f"{module}.weight" not in model.checkpoint.tensors:
         return to
-    return to if holds_copy(model.checkpoint, f"{module}.weight", f"{to}.weight") else module
+    return to if model.checkpoint.holds_copy(f"{module}.weight", f"{to}.weight") else module
 
 
 def _is_tied(config: ModelConfig) -> bool:

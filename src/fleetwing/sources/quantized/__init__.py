@@ -11,7 +11,7 @@ Kind = Literal["uint4", "e4m3"]
 
 
 class QuantizedRows(NamedTuple):
-    """Some rows. A weight is `(code - zero) * scale` in uint4, and `e4m3(code) * scale` in e4m3."""
+    """Rows of a matrix. A weight is `(code - zero) * scale` in uint4, and `e4m3(code) * scale` in e4m3."""
 
     codes: NDArray[np.uint8]  # [row, column], one a byte
     scales: NDArray[np.float32]  # [row, group]
@@ -20,6 +20,8 @@ class QuantizedRows(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class QuantizedMatrix:
+    """A matrix as its stored codes, with a scale for each group of columns in a row."""
+
     kind: Kind
     groups: NDArray[np.int32]  # each column's group; not ascending if the tool reordered the columns
     scale_dtype: str  # as stored: F16, BF16 or F32

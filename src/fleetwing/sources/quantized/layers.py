@@ -8,10 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
-from fleetwing.sources.checkpoint import FLOAT_TYPES, Checkpoint, TensorInfo
+from fleetwing.sources.checkpoint import FLOAT_TYPES, Checkpoint, StoredTensor
 from fleetwing.sources.quantized import QuantizedMatrix, QuantizedRows
 from fleetwing.sources.quantized.schemes import QuantScheme, scheme_in_config, scheme_in_own_file
-from fleetwing.sources.raw import RawTensor, RawTensors
 
 _WORDS, _INTEGERS, _E4M3 = ("I32",), ("I32", "I64"), ("F8_E4M3",)
 # Which nibble of a word holds each of eight neighbours, counted from the lowest.
@@ -34,8 +33,8 @@ def merge_quantized_layers(checkpoint: Checkpoint) -> None:
         if name.endswith((".qweight", ".weight_packed"))
         or (name.endswith(".weight") and info.dtype not in FLOAT_TYPES)
     }
-    folder = checkpoint.folder
-    scheme = scheme_in_config(folder) or (scheme_in_own_file(folder) if found else None)
+    source = checkpoint.source
+    scheme = scheme_in_config(source.config) or (scheme_in_own_file(source.path) if found else None)
     if scheme is None:
         for name in found:
             if not name.endswith(".weight") or checkpoint.tensors[name].dtype in _E4M3:
@@ -46,35 +45,35 @@ def merge_quantized_layers(checkpoint: Checkpoint) -> None:
             f"config.json has a quantization_config for {scheme.method}, but no weight is quantized; "
             "remove it if the weights were converted back"
         )
-    tensors = RawTensors(checkpoint)
     for name, file in found.items():
         layer, _, part = name.rpartition(".")
         if part not in _READERS[scheme.method]:
             raise ModelError(f"Tensor {name} is not stored as quant_method {scheme.method} stores weights")
-        rows, quantized = _READERS[scheme.method][part](tensors, layer, scheme)
+        rows, quantized = _READERS[scheme.method][part](checkpoint, layer, scheme)
         weight, bias = f"{layer}.weight", f"{layer}.bias"
-        if weight in tensors:
+        if weight in checkpoint.tensors:
             raise ModelError(f"The weights hold both {weight} and {name}")
         # AutoGPTQ gave every layer a bias, which is zero where the model has none.
         spare = (
-            scheme.method == "gptq" and bias in tensors and not tensors.peek(bias, FLOAT_TYPES).map().any()
+            scheme.method == "gptq"
+            and bias in checkpoint.tensors
+            and not checkpoint.stored(bias, FLOAT_TYPES).map().any()
         )
-        info = TensorInfo(file, "F32", (rows, len(quantized.groups)))
-        checkpoint.add_quantized(weight, info, quantized, spare=[bias] if spare else [])
+        checkpoint.add_quantized(weight, file, rows, quantized, spare=[bias] if spare else [])
     for name in [name for name in checkpoint.tensors if name.rpartition(".")[2] in _SPARE]:
         del checkpoint.tensors[name]
     checkpoint.quant_method = scheme.method
 
 
-def _awq(tensors: RawTensors, layer: str, scheme: QuantScheme) -> _Layer:
+def _awq(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
     """Everything is transposed, and a word holds eight outputs."""
-    words = tensors.take(f"{layer}.qweight", _WORDS)
-    scales = tensors.take(f"{layer}.scales", FLOAT_TYPES)
+    words = checkpoint.take(f"{layer}.qweight", _WORDS)
+    scales = checkpoint.take(f"{layer}.scales", FLOAT_TYPES)
     (columns, width), (count, _) = words.matrix_shape(), scales.matrix_shape()
     scales.require_shape(count, 8 * width)
     zeros = None
-    if f"{layer}.qzeros" in tensors or not scheme.symmetric:
-        zeros = tensors.take(f"{layer}.qzeros", _WORDS).require_shape(count, width)
+    if f"{layer}.qzeros" in checkpoint.tensors or not scheme.symmetric:
+        zeros = checkpoint.take(f"{layer}.qzeros", _WORDS).require_shape(count, width)
 
     def read(rows: slice) -> QuantizedRows:
         steps = _finite(scales, scales.map().T[rows])
@@ -84,14 +83,14 @@ def _awq(tensors: RawTensors, layer: str, scheme: QuantScheme) -> _Layer:
     return 8 * width, QuantizedMatrix("uint4", _runs(scales, columns, count, scheme), scales.dtype, read)
 
 
-def _gptq(tensors: RawTensors, layer: str, scheme: QuantScheme) -> _Layer:
+def _gptq(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
     """Everything is transposed. A word holds the levels of eight inputs, or the zeros of eight outputs."""
-    words = tensors.take(f"{layer}.qweight", _WORDS)
-    scales = tensors.take(f"{layer}.scales", FLOAT_TYPES)
+    words = checkpoint.take(f"{layer}.qweight", _WORDS)
+    scales = checkpoint.take(f"{layer}.scales", FLOAT_TYPES)
     (depth, height), (count, _) = words.matrix_shape(), scales.matrix_shape()
     scales.require_shape(count, height)
-    zeros = tensors.take(f"{layer}.qzeros", _WORDS).require_shape(count, math.ceil(height / 8))
-    groups = _listed_groups(tensors, f"{layer}.g_idx", 8 * depth, count)
+    zeros = checkpoint.take(f"{layer}.qzeros", _WORDS).require_shape(count, math.ceil(height / 8))
+    groups = _listed_groups(checkpoint, f"{layer}.g_idx", 8 * depth, count)
 
     def read(rows: slice) -> QuantizedRows:
         points = (_rows_of(zeros.map().T, rows, height) + np.uint8(scheme.zero_offset)) & np.uint8(15)
@@ -101,19 +100,21 @@ def _gptq(tensors: RawTensors, layer: str, scheme: QuantScheme) -> _Layer:
     return height, QuantizedMatrix("uint4", groups, scales.dtype, read)
 
 
-def _packed(tensors: RawTensors, layer: str, scheme: QuantScheme) -> _Layer:
+def _packed(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
     """compressed-tensors: a word holds the levels of eight inputs, or the zeros of eight outputs."""
-    words = tensors.take(f"{layer}.weight_packed", _WORDS)
+    words = checkpoint.take(f"{layer}.weight_packed", _WORDS)
     words.matrix_shape()
-    height, columns = tensors.take(f"{layer}.weight_shape", _INTEGERS).require_shape(2).map().tolist()
+    height, columns = checkpoint.take(f"{layer}.weight_shape", _INTEGERS).require_shape(2).map().tolist()
     words.require_shape(height, math.ceil(columns / 8))
-    scales = tensors.take(f"{layer}.weight_scale", FLOAT_TYPES)
+    scales = checkpoint.take(f"{layer}.weight_scale", FLOAT_TYPES)
     count, read_scales = _scale_grid(scales, height, scheme)
     zeros = None
-    if f"{layer}.weight_zero_point" in tensors or not scheme.symmetric:
-        zeros = tensors.take(f"{layer}.weight_zero_point", ("I32", "I8"))  # Early versions did not pack them.
+    if f"{layer}.weight_zero_point" in checkpoint.tensors or not scheme.symmetric:
+        zeros = checkpoint.take(
+            f"{layer}.weight_zero_point", ("I32", "I8")
+        )  # Early versions did not pack them.
         zeros.require_shape(height if zeros.dtype == "I8" else math.ceil(height / 8), count)
-    groups = _listed_groups(tensors, f"{layer}.weight_g_idx", columns, count)
+    groups = _listed_groups(checkpoint, f"{layer}.weight_g_idx", columns, count)
 
     def read(rows: slice) -> QuantizedRows:
         steps = read_scales(rows)
@@ -129,12 +130,12 @@ def _packed(tensors: RawTensors, layer: str, scheme: QuantScheme) -> _Layer:
     return height, QuantizedMatrix("uint4", groups, scales.dtype, read)
 
 
-def _fp8(tensors: RawTensors, layer: str, scheme: QuantScheme) -> _Layer:
-    weight = tensors.take(f"{layer}.weight", _E4M3)
+def _fp8(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
+    weight = checkpoint.take(f"{layer}.weight", _E4M3)
     height, columns = weight.matrix_shape()
     # Under either name it is what the codes are multiplied by.
     name = f"{layer}.weight_scale_inv"
-    scales = tensors.take(name if name in tensors else f"{layer}.weight_scale", FLOAT_TYPES)
+    scales = checkpoint.take(name if name in checkpoint.tensors else f"{layer}.weight_scale", FLOAT_TYPES)
     count, read_scales = _scale_grid(scales, height, scheme)
 
     def read(rows: slice) -> QuantizedRows:
@@ -147,7 +148,7 @@ def _fp8(tensors: RawTensors, layer: str, scheme: QuantScheme) -> _Layer:
 
 
 # By method, then by the last part of the name of the tensor that holds the levels.
-_READERS: dict[str, dict[str, Callable[[RawTensors, str, QuantScheme], _Layer]]] = {
+_READERS: dict[str, dict[str, Callable[[Checkpoint, str, QuantScheme], _Layer]]] = {
     "awq": {"qweight": _awq},
     "gptq": {"qweight": _gptq},
     "compressed-tensors": {"weight_packed": _packed, "weight": _fp8},
@@ -156,7 +157,7 @@ _READERS: dict[str, dict[str, Callable[[RawTensors, str, QuantScheme], _Layer]]]
 
 
 def _scale_grid(
-    scales: RawTensor, height: int, scheme: QuantScheme
+    scales: StoredTensor, height: int, scheme: QuantScheme
 ) -> tuple[int, Callable[[slice], NDArray[np.float32]]]:
     """For scales by tensor, row, group or block: how many a row has, and how to read some rows' own."""
     match scales.shape:
@@ -172,12 +173,12 @@ def _scale_grid(
     return grid[1], lambda rows: _finite(scales, scales.map().reshape(grid)[np.arange(height)[rows] // band])
 
 
-def _runs(scales: RawTensor, columns: int, count: int, scheme: QuantScheme) -> NDArray[np.int32]:
+def _runs(scales: StoredTensor, columns: int, count: int, scheme: QuantScheme) -> NDArray[np.int32]:
     length = _run_length(scales, columns, count, [columns for _, columns in scheme.blocks])
     return np.arange(columns, dtype=np.int32) // length
 
 
-def _run_length(scales: RawTensor, size: int, count: int, lengths: Sequence[int]) -> int:
+def _run_length(scales: StoredTensor, size: int, count: int, lengths: Sequence[int]) -> int:
     """The last run may be short, so only the config can say how long the others are."""
     fitting = [length for length in (*lengths, size) if math.ceil(size / length) == count]
     if not fitting:
@@ -185,10 +186,10 @@ def _run_length(scales: RawTensor, size: int, count: int, lengths: Sequence[int]
     return fitting[0]
 
 
-def _listed_groups(tensors: RawTensors, name: str, columns: int, count: int) -> NDArray[np.int32] | None:
-    if name not in tensors:
+def _listed_groups(checkpoint: Checkpoint, name: str, columns: int, count: int) -> NDArray[np.int32] | None:
+    if name not in checkpoint.tensors:
         return None
-    tensor = tensors.take(name, _INTEGERS).require_shape(columns)
+    tensor = checkpoint.take(name, _INTEGERS).require_shape(columns)
     groups = tensor.map()
     if (groups == -1).all():  # never filled in
         return None
@@ -218,7 +219,7 @@ def _middles(scales: NDArray[np.float32]) -> NDArray[np.uint8]:
     return np.full(scales.shape, _MIDDLE, np.uint8)
 
 
-def _finite(tensor: RawTensor, values: NDArray[Any]) -> NDArray[np.float32]:
+def _finite(tensor: StoredTensor, values: NDArray[Any]) -> NDArray[np.float32]:
     floats = np.array(values, np.float32, order="C")
     if not np.isfinite(floats).all():
         tensor.refuse("holds NaN or infinity")

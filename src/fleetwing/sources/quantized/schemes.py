@@ -1,4 +1,4 @@
-"""What a model folder says about how it was quantized."""
+"""What a Hugging Face folder says about how it was quantized, in the settings of each tool."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from fleetwing.errors import ModelError
-from fleetwing.sources.json_files import read_json
+from fleetwing.sources.config import ModelConfig, read_json
 
 # Where AutoGPTQ, AutoAWQ and ModelOpt kept their settings before config.json had a place for them.
 SCHEME_FILES = {
@@ -21,7 +21,7 @@ Blocks = tuple[tuple[int, int], ...]  # the rows and columns of each
 
 
 class QuantScheme(NamedTuple):
-    """The tensors themselves show which layers are quantized."""
+    """How a checkpoint was quantized. The tensors themselves show which layers are quantized."""
 
     method: str
     blocks: Blocks = ()  # that may share a scale, besides all of a matrix or one row
@@ -29,11 +29,11 @@ class QuantScheme(NamedTuple):
     symmetric: bool = False  # zero points may be left out
 
 
-def scheme_in_config(folder: Path) -> QuantScheme | None:
-    config = read_json(folder / "config.json")
-    for prefix, scope in (("", config), ("text_config.", config.get("text_config"))):
+def scheme_in_config(config: ModelConfig) -> QuantScheme | None:
+    values = config.as_dict()
+    for prefix, scope in (("", values), ("text_config.", values.get("text_config"))):
         if isinstance(scope, dict) and scope.get("quantization_config") is not None:
-            return _scheme(_Settings(scope, "config.json", prefix).section("quantization_config"), None)
+            return _scheme(_Settings(scope, config.file, prefix).section("quantization_config"), None)
     return None
 
 
@@ -45,6 +45,8 @@ def scheme_in_own_file(folder: Path) -> QuantScheme | None:
 
 
 class _Settings:
+    """A section of a tool's settings. Unlike in a `ModelConfig`, choices ignore case and may be numbers."""
+
     def __init__(self, values: Mapping[str, Any], file: str, prefix: str) -> None:
         self.values = {key: value for key, value in values.items() if value is not None}
         self._file, self._prefix = file, prefix

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from fleetwing.errors import ModelError
-from fleetwing.sources.json_files import read_json
+from fleetwing.sources.config import read_optional_json
 
 _FLAGS = ("lstrip", "rstrip", "normalized", "single_word", "special")
 # Tokens that are in no vocabulary get their ids in this order.
@@ -42,6 +42,16 @@ class TokenizerConfig:
         is_llama = self._config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
         return is_llama and self._config.get("add_prefix_space") is False
 
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        entries = self._config.get("chat_template") or []
+        if isinstance(entries, str):
+            return {"default": entries}
+        if not isinstance(entries, list) or not all(map(_is_named_template, entries)):
+            file = self._folder / "tokenizer_config.json"
+            raise ModelError(f"{file}: chat_template must be a string or a list of named templates")
+        return {entry["name"]: entry["template"] for entry in entries}
+
     def tokens_to_add(self, present: Iterable[AddedToken]) -> list[AddedToken]:
         """What `tokenizer.json`, whose added tokens are `present`, lacks or flags otherwise."""
         known = {token.content: token for token in present}
@@ -73,8 +83,14 @@ class TokenizerConfig:
         return [_added(entries[key]) for key in sorted(entries, key=int)]
 
 
-def read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
+def is_superseded(file: Path) -> bool:
+    """Whether it is an `added_tokens.json` that nothing reads, as `tokenizer_config.json` has that list."""
+    config = file.with_name("tokenizer_config.json")
+    return file.name == "added_tokens.json" and "added_tokens_decoder" in read_optional_json(config)
+
+
+def _is_named_template(entry: object) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "template"))
 
 
 def _named(settings: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,259 @@
+"""The Hugging Face folder, as `save_pretrained` writes it: which of its files says what.
+
+`HuggingFaceSource` reads such a folder, and `_RepoFiles` names the files that a download of one needs.
+"""
+
+import re
+from collections.abc import Callable, Collection
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tokenizers
+
+from fleetwing.errors import ModelError
+from fleetwing.sources import hub
+from fleetwing.sources.base import EAGLE_TENSOR, ModelSource, StoredTokenizer
+from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.config import ModelConfig, read_json, read_optional_json, read_template
+from fleetwing.sources.quantized.layers import merge_quantized_layers
+from fleetwing.sources.quantized.schemes import SCHEME_FILES, scheme_in_config, scheme_in_own_file
+from fleetwing.sources.safetensors import converted_pickle, read_safetensors
+from fleetwing.sources.tokenizer_config import TokenizerConfig, is_superseded
+from fleetwing.sources.vocab_map import vocab_map_file
+from fleetwing.unicode import decode_text
+
+_WEIGHTS = "model.safetensors"
+_INDEX = "model.safetensors.index.json"
+_PICKLE = "pytorch_model.bin"  # Some EAGLE heads are published only so.
+_TEXT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
+_IMAGE_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
+# Stored fingerprints depend on the order of these two.
+_PROCESSOR_FILES = ("generation_config.json", "tokenizer.json", *_TEXT_FILES, *reversed(_IMAGE_FILES))
+_VERSION_1_FILES = (
+    *("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"),
+    *("chat_template.jinja", "chat_template.json", "*processor_config.json", _NAMED_TEMPLATES),
+    *("model*.safetensors", "quantize_config.json", "quant_config.json", "hf_quant_config.json"),
+)
+
+_USE_ORIGINAL = "Pass the Hugging Face model that it was made from, as a hub id or a folder of safetensors."
+_OTHER_FORMATS = {
+    (".engine", ".plan"): f"a TensorRT engine, which Fleetwing does not run. {_USE_ORIGINAL}",
+    (".gguf",): f"GGUF weights, which Fleetwing does not read. {_USE_ORIGINAL}",
+    (".bin", ".pt", ".pth"): (
+        "pickled PyTorch weights, which are not safe to load. Convert them to safetensors: load the model "
+        "in transformers and call save_pretrained."
+    ),
+}
+
+
+class HuggingFaceSource(ModelSource):
+    """A folder with `config.json`, `tokenizer.json` and safetensors weights. A draft's may be pickled."""
+
+    def __init__(self, folder: Path, is_draft: bool = False) -> None:
+        self.path = folder
+        self.tokenizer_file = folder / "tokenizer.json"
+        self._is_draft = is_draft
+
+    def _read_config(self) -> ModelConfig:
+        return ModelConfig(read_json(self.path / "config.json"))
+
+    def is_quantized(self) -> bool:
+        return bool(scheme_in_config(self.config) or scheme_in_own_file(self.path))
+
+    def checkpoint(self) -> Checkpoint:
+        files = self.weight_files()
+        tensors = (tensor for file in files for tensor in read_safetensors(file).tensors.values())
+        checkpoint = Checkpoint(self, files, tensors)
+        if (
+            EAGLE_TENSOR not in checkpoint.tensors
+        ):  # A head is plain, whatever it copied from its base's config.
+            merge_quantized_layers(checkpoint)
+        return checkpoint
+
+    def tokenizer(self) -> StoredTokenizer:
+        if not self.tokenizer_file.is_file():
+            raise ModelError(
+                f"{self.path} has no tokenizer.json. Loading the tokenizer in transformers and calling "
+                "save_pretrained writes one."
+            )
+        try:
+            tokenizer = tokenizers.Tokenizer.from_str(decode_text(self.tokenizer_file.read_bytes()))
+        except Exception as error:  # The library raises plain Exception.
+            raise ModelError(f"Cannot read {self.tokenizer_file}: {error}") from error
+        # Some files keep these from training; they would cut or pad a prompt without a word.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        config = self._tokenizer_config
+        tokenizer.add_tokens(config.tokens_to_add(tokenizer.get_added_tokens_decoder().values()))
+        return StoredTokenizer(tokenizer, config.end_tokens, config.forbids_first_space)
+
+    def vocabulary(self) -> object:
+        model = read_json(self.tokenizer_file).get("model")
+        return model.get("vocab") if isinstance(model, dict) else None
+
+    def special_tokens(self) -> dict[str, str]:
+        return self._tokenizer_config.named_tokens
+
+    def chat_templates(self) -> dict[str, str]:
+        """Template files come first, then an image processor's, which a tokenizer's may not match."""
+        files = {file.stem: file for file in self.path.glob(_NAMED_TEMPLATES)}
+        if (default := self.path / "chat_template.jinja").exists():
+            files["default"] = default
+        if files:
+            return {name: read_template(file, ModelError) for name, file in files.items()}
+        for name in ("chat_template.json", "processor_config.json"):
+            if isinstance(template := read_optional_json(self.path / name).get("chat_template"), str):
+                return {"default": template}
+        return self._tokenizer_config.chat_templates
+
+    def generation_settings(self) -> list[tuple[Path, dict[str, Any]]]:
+        """Older models have no `generation_config.json`, and keep these settings in `config.json`."""
+        file, config = self.path / "config.json", self.config.as_dict()
+        found = [(file, scope) for scope in (config.get("text_config"), config) if isinstance(scope, dict)]
+        if (file := self.path / "generation_config.json").exists():
+            found.append((file, read_json(file)))
+        return found
+
+    def image_processor_config(self) -> ModelConfig:
+        current, older = self.path / "processor_config.json", self.path / "preprocessor_config.json"
+        if "image_processor" in (outer := ModelConfig(read_optional_json(current), file=current.name)):
+            return outer.section("image_processor")
+        if not older.exists():
+            raise ModelError(
+                f"{self.path} has no {older.name}, which says how to resize images. "
+                "Copy it from the base model."
+            )
+        return ModelConfig(read_json(older), file=older.name)
+
+    def sidecar(self, name: str) -> Path:
+        return self.path / name
+
+    def weight_files(self) -> list[Path]:
+        if (self.path / _WEIGHTS).exists():
+            return [self.path / _WEIGHTS]
+        if (self.path / _INDEX).exists():
+            return [self.path / name for name in _shard_names(self.path / _INDEX)]
+        if self._is_draft and (self.path / _PICKLE).exists():
+            return [converted_pickle(self.path / _PICKLE, self.path / "config.json")]
+        raise ModelError(f"{self.path} has neither {_WEIGHTS} nor {_INDEX}")
+
+    def config_files(self) -> list[Path]:
+        return self._existing(("config.json", *SCHEME_FILES))
+
+    def processor_files(self) -> list[Path]:
+        return [*self._existing(_PROCESSOR_FILES), *sorted(self.path.glob(_NAMED_TEMPLATES))]
+
+    def version_1_files(self) -> list[Path]:
+        return [file for pattern in _VERSION_1_FILES for file in sorted(self.path.glob(pattern))]
+
+    @cached_property
+    def _tokenizer_config(self) -> TokenizerConfig:
+        return TokenizerConfig(self.path)
+
+    def _existing(self, names: Collection[str]) -> list[Path]:
+        files = (self.path / name for name in names)
+        return [file for file in files if file.exists() and not is_superseded(file)]
+
+
+def open_folder(folder: Path, is_draft: bool) -> HuggingFaceSource:
+    _RepoFiles(is_draft).check_names(str(folder), {entry.name for entry in folder.iterdir()})
+    return HuggingFaceSource(folder, is_draft)
+
+
+def open_repo(
+    repo: str, revision: str | None, check: Callable[[ModelSource], object] | None, is_draft: bool
+) -> HuggingFaceSource:
+    return HuggingFaceSource(hub.find_snapshot(repo, revision, _RepoFiles(is_draft, check)), is_draft)
+
+
+def other_format(names: Collection[str]) -> str | None:
+    """What these files are and what to do instead, if they are weights in a format that we do not read."""
+    for suffixes, advice in _OTHER_FORMATS.items():
+        if any(name.endswith(suffixes) and name != "training_args.bin" for name in names):
+            return advice
+    return None
+
+
+class _RepoFiles(NamedTuple):
+    """The `hub.Selection` of a Hugging Face folder. An EAGLE head has no tokenizer."""
+
+    is_draft: bool
+    check: Callable[[ModelSource], object] | None = None
+
+    @property
+    def required(self) -> tuple[str, ...]:
+        return ("config.json",) if self.is_draft else ("config.json", "tokenizer.json")
+
+    @property
+    def optional(self) -> tuple[str, ...]:
+        return ("tokenizer.json",) if self.is_draft else ("generation_config.json", *_TEXT_FILES)
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """Any one of these will do, and the first is preferred."""
+        return (_WEIGHTS, _INDEX, _PICKLE) if self.is_draft else (_WEIGHTS, _INDEX)
+
+    def check_names(self, model: str, names: Collection[str]) -> None:
+        if not any(name in names for name in self.weights):
+            advice = other_format(names)
+            raise ModelError(
+                f"{model} holds only {advice}" if advice else f"{model} has no {_WEIGHTS} or {_INDEX}"
+            )
+        if "config.json" not in names:
+            raise ModelError(f"{model} has no config.json")
+
+    def can_run(self, snapshot: Path) -> bool:
+        def has(name: str) -> bool:
+            return (snapshot / name).is_file()
+
+        return all(map(has, (*self.required, *self._weight_names(snapshot, has))))
+
+    def optional_files(self, snapshot: Path) -> list[str]:
+        source = HuggingFaceSource(snapshot)
+        for_images = _IMAGE_FILES if "vision_config" in source.config else ()
+        names = (*self.optional, *for_images, *_named_by_config(source))
+        return [name for name in names if not is_superseded(snapshot / name)]
+
+    def download(self, repo: hub.Repository) -> None:
+        self.check_names(repo.name, repo.files)
+        if lacking := sorted(set(self.required) - repo.files):
+            raise ModelError(f"{repo.name} has no {lacking[0]}")
+        source, could_run = HuggingFaceSource(repo.snapshot), self.can_run(repo.snapshot)
+        wanted = {*self.optional, *_IMAGE_FILES}
+        repo.begin_download(absent=wanted - repo.files)
+        wanted |= {*SCHEME_FILES, *filter(_NAMED_TEMPLATE.fullmatch, repo.files)}
+        # Optional files go first, so a download that breaks off leaves nothing that could run without them.
+        repo.fetch(*sorted(wanted & repo.files), *self.required)
+        repo.fetch(*repo.files.intersection(_named_by_config(source)))
+        if self.check and not could_run:
+            self.check(source)
+        if _WEIGHTS not in repo.files and _INDEX in repo.files:
+            repo.fetch(_INDEX)
+        for name in self._weight_names(repo.snapshot, repo.files.__contains__):
+            if name not in repo.files:
+                raise ModelError(
+                    f"{_INDEX} of {repo.name} names the file {name}, which is not in the repository"
+                )
+            repo.fetch(name)
+
+    def _weight_names(self, snapshot: Path, has: Callable[[str], bool]) -> list[str]:
+        name = next(filter(has, self.weights), _WEIGHTS)
+        return _shard_names(snapshot / _INDEX) if name == _INDEX else [name]
+
+
+def _named_by_config(source: ModelSource) -> list[str]:
+    return [file.name] if (file := vocab_map_file(source, None)) else []
+
+
+def _shard_names(index: Path) -> list[str]:
+    """The files among which a safetensors index divides the tensors."""
+    shards = read_json(index).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise ModelError(f"{index} has no weight_map from tensor names to files")
+    for name in shards.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise ModelError(f"{index} names {name!r}, which is not a file in its folder")
+    return sorted(set(shards.values()))
