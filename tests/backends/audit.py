@@ -69,7 +69,7 @@ class Recording:
 def audit(model, run):
     program = model.program
     cache = {}
-    for layers, blocks in zip(program.attention_groups, run.blocks, strict=True):
+    for layers, blocks in zip(program.cache_groups.values(), run.blocks, strict=True):
         cache |= zip(layers, read_layers(blocks, run.kv_type, layers), strict=True)
     values = {value: rows[:, : value.width].astype(np.float64) for value, rows in run.values.items()}
 

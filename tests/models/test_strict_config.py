@@ -92,5 +92,5 @@ def test_windows_that_do_not_fit_are_refused(folder, windows, sink_tokens, named
 
 def test_windows_repeat_over_the_layers(tmp_path):
     program = load_model(save_random_llama(tmp_path, num_hidden_layers=5), [64, 0], 4).program
-    groups = [[(op.window, op.sink_tokens) for op in layers] for layers in program.attention_groups]
+    groups = [[(op.window, op.sink_tokens) for op in layers] for layers in program.cache_groups.values()]
     assert groups == [[(64, 4)] * 3, [(None, 0)] * 2]

@@ -29,8 +29,8 @@ class Script:
             self._memory = np.zeros(self._layout.size, np.uint8)
             pack_weights(Machine("portable", 1), model.checkpoint, self._layout, self._memory, {})
         self._ops = (*model.program.body, model.program.head)
-        self._windows = [layers[0].window for layers in model.program.attention_groups]
-        for op, *_ in model.program.attention_groups:
+        self._windows = [layers[0].window for layers in model.program.cache_groups.values()]
+        for op, *_ in model.program.cache_groups.values():
             self._say("pool", KVType[kv_type].value, op.window or 0, op.sink_tokens)
         for op in self._ops:
             self._say("buffer", op.output.id, -(-op.output.width // GROUP) * GROUP, int(op.output.selected))

@@ -71,7 +71,7 @@ class Kit:
         model, rng, tensors = load_model(self.model), random.Random(path.name), {}
         normal = np.random.default_rng(rng.getrandbits(32)).normal
         ops = [op for graph in model.program.graphs for op in graph.body if isinstance(op, Linear)]
-        for layer, weight in (pair for op in ops for pair in zip(op.layers, op.weights, strict=True)):
+        for layer, weight in (pair for op in ops for pair in zip(op.modules, op.weights, strict=True)):
             if rng.random() < 0.5:
                 outputs, inputs = model.checkpoint.tensors[weight].shape
                 tensors[f"{layer}.lora_A.weight"] = normal(0, inputs**-0.5, (inputs, 4)).astype(np.float16)

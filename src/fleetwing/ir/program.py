@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.cache_spec import CacheSpec, FullAttentionSpec
+from fleetwing.ir.cache_spec import CacheSpec, FullAttentionSpec, PayloadSpec
 from fleetwing.ir.ops import Attention, Embed, Input, Linear, Op, Overlay, Role, Tensor, Value
 
 _Op = TypeVar("_Op", bound=Op)
@@ -64,6 +64,12 @@ class Graph:
     def all_tensors(self, *roles: Role) -> list[Tensor]:
         """The same over all its `graphs`."""
         return [tensor for graph in self.graphs for tensor in graph.tensors(*roles)]
+
+    @property
+    def adaptable(self) -> dict[str, str]:
+        """The modules of its own ops that an adapter can change, each with the name of its weight."""
+        tensors = (tensor for tensor in self.tensors() if tensor.modules)
+        return {module: name for t in tensors for module, name in zip(t.modules, t.names, strict=True)}
 
     def require_ops(self, lowerings: Container[type[Op]], backend: str) -> None:
         """Refuses the model if it has an op that a back end's table lacks."""
@@ -169,6 +175,7 @@ class Program(Graph):
     """A whole model. `head` stands apart since logits are large: back ends run it on a few rows at a time."""
 
     head: Linear
+    payload: PayloadSpec | None = None  # if every token's taps are kept in the cache
 
     @property
     def ops(self) -> tuple[Op, ...]:

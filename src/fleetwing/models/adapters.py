@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.ops import Linear
 from fleetwing.models import Model
 from fleetwing.models.gemma3 import UNREAD_TOWER
 from fleetwing.sources.adapters import Adapter, AdapterFile
@@ -18,8 +17,8 @@ _WRAPPERS = re.compile(r"^((language_)?model\.)+")
 def read_adapter(path: Path, model: Model) -> Adapter:
     file = AdapterFile(path)
     _check_other_tensors(file, model)
-    shapes = _layer_shapes(model)
-    own_names = {_plain(layer): layer for layer in shapes}
+    weights = {module: name for graph in model.program.graphs for module, name in graph.adaptable.items()}
+    own_names = {_plain(layer): layer for layer in weights}
     has_tower = any(_plain(tensor).startswith(UNREAD_TOWER) for tensor in model.checkpoint.tensors)
     skips_tower = has_tower and model.program.encoder is None
     layers = {}
@@ -29,7 +28,7 @@ def read_adapter(path: Path, model: Model) -> Adapter:
             continue  # A tower that is left unread has no effect on text, and nor has its adapter.
         if (own_name := own_names.get(_plain(layer))) is None:
             raise ModelError(f"{file.path} adapts {layer}, which is not a linear layer of this model")
-        down, up = layers[own_name] = file.factors(layer, *shapes[own_name])
+        down, up = layers[own_name] = file.factors(layer, *model.checkpoint.tensors[weights[own_name]].shape)
         for part in (f"{layer}\0{len(down)}\0".encode(), down.data, up.data):
             digest.update(part)
     if not layers:
@@ -40,14 +39,6 @@ def read_adapter(path: Path, model: Model) -> Adapter:
 def _plain(layer: str) -> str:
     """`transformers` has moved the parts of vision models, so adapters and weights name them apart."""
     return _WRAPPERS.sub("", layer)
-
-
-def _layer_shapes(model: Model) -> dict[str, tuple[int, ...]]:
-    ops = (op for graph in model.program.graphs for op in graph.ops if isinstance(op, Linear))
-    tensors = model.checkpoint.tensors
-    return {
-        layer: tensors[name].shape for op in ops for layer, name in zip(op.modules, op.weights, strict=True)
-    }
 
 
 def _check_other_tensors(file: AdapterFile, model: Model) -> None:

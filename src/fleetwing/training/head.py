@@ -27,14 +27,14 @@ class Head(nn.Module):
 
     def __init__(self, base: Model, examples: Sequence[Example], vocab_size: int) -> None:
         super().__init__()
-        body, read = base.program.body, base.checkpoint.read
-        last_norm = next(op for op in reversed(body) if isinstance(op, Norm))
+        program, read = base.program, base.checkpoint.read
+        last_norm = program.ops_of(Norm)[-1]
         self._config = _layer_config(base, last_norm)
         width, inner = self._config["hidden_size"], self._config["intermediate_size"]
         self._heads = heads = base.program.cached_attention[0].heads
         rope = read_rope(ModelConfig(self._config), heads.size)
         self._frequencies, self._score_scale = torch.tensor(rope.frequencies), rope.gain * heads.size**-0.5
-        self._embedding = torch.tensor(read(next(op.table for op in body if isinstance(op, Embed))))
+        self._embedding = torch.tensor(read(program.ops_of(Embed)[0].table))
         self.token_ids = _likeliest_tokens(examples, base.vocab_size, vocab_size)
         self._output = torch.tensor(read(base.program.head.weights[0])[self.token_ids.numpy()])
         # Channels of a residual stream differ in size a thousandfold. `fc` learns on evened ones.
@@ -130,7 +130,7 @@ def _layer_config(base: Model, last_norm: Norm) -> dict[str, Any]:
     """A head is a plain Llama layer whatever the base model's family, but has its sizes and positions."""
     text, heads = base.config.text(), base.program.cached_attention[0].heads
     stated = base.config.as_dict() | text.as_dict()
-    mlp = next(op for op in base.program.body if isinstance(op, Linear) and op.gated)
+    mlp = next(op for op in base.program.ops_of(Linear) if op.gated)
     config = {key: stated[key] for key in _INHERITED if key in stated}
     if "full_attention" in config.get("rope_parameters", ()):
         config["rope_parameters"] = config["rope_parameters"]["full_attention"]

@@ -66,7 +66,7 @@ def train(
     base = trace_model(fetch_if_usable(model, config))
     if base.program.source:
         raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")
-    layers = default_layers(len(base.program.layer_inputs))
+    layers = default_layers(len(base.program.layers))
     tap_config = replace(config, device="cpu", max_step_tokens=STEP_TOKENS)
     formats = {"quantization": Arithmetic.of(base, tap_config).quantization}
     task = {**prompts.digests, **asdict(recipe)}

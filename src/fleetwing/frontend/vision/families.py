@@ -219,7 +219,7 @@ class QwenVLProcessor(ImageProcessor):
 
 
 def _has_windows(program: Program) -> bool:
-    return any(isinstance(op, Attention) and op.mask == "segment" for g in program.graphs for op in g.ops)
+    return any(op.mask == "segment" for graph in program.graphs for op in graph.ops_of(Attention))
 
 
 def _linear_blend(sources: int, targets: int) -> Floats:
