@@ -16,6 +16,7 @@ from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args
 from fleetwing import config_kinds as kinds
 from fleetwing.config_kinds import Kind, choice, count, size
 from fleetwing.errors import ConfigError
+from fleetwing.quantization import RECIPES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Edge-LLM's default for each, and our limit. A tree's size counts its root.
@@ -79,7 +80,7 @@ class EngineConfig:
     )
     quantization: str = option(
         "Model",
-        choice("auto", "none", "int8", "int4"),
+        choice("auto", *RECIPES),
         "Weight format, made at load. auto keeps a quantized checkpoint's values.",
         "auto",
         answers=True,

@@ -24,6 +24,7 @@ from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.ir.ops import Embed, Linear
 from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
+from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import AssumedCheckpoint
@@ -36,8 +37,6 @@ from fleetwing.speculation.speculator import Speculator
 
 if TYPE_CHECKING:
     from fleetwing.backends.split.opening import EdgeCloud
-
-_LEAST_BITS = {"int4": 4, "int8": 8, "auto": 8, "none": 16}
 
 
 def fetch_if_usable(
@@ -128,7 +127,7 @@ def _least_bytes(model: Model, config: EngineConfig) -> int:
     names = {name for op in ops if isinstance(op, Linear) for name in op.weights}
     names |= {op.table for op in ops if isinstance(op, Embed)}
     is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)
-    bits = 4 if is_stored else _LEAST_BITS[config.quantization]
+    bits = 4 if is_stored else RECIPES[cpu_quantization(config.quantization, is_quantized=False)].bits
     return sum(math.prod(model.checkpoint.tensors[name].shape) for name in names) * bits // 8
 
 

@@ -1,7 +1,7 @@
 """Packed weights on disk, so that a second start maps them instead of converting them again.
 
 A file is a 4096-byte header (magic, version, a digest of all that went in, a checksum) and then the
-Layout's bytes. One that is stale, foreign or damaged is simply rebuilt.
+bytes of the `WeightLayout`. One that is stale, foreign or damaged is rebuilt.
 """
 
 import contextlib
@@ -29,6 +29,8 @@ log = logging.getLogger("fleetwing")
 
 
 class PackedWeights(NamedTuple):
+    """The memory of a model's packed weights, and the digests that identify it."""
+
     memory: NDArray[np.uint8]
     sources: bytes  # a digest of all that went in
     checksum: bytes  # of what came out
@@ -75,7 +77,7 @@ def load_or_pack(
 
 
 def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
-    """None unless the header and the size are right. The file counts as in use while it is mapped."""
+    """Maps the file, if its header and size are right. It counts as in use while it is mapped."""
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size != _HEADER.size + size:
             return None
@@ -88,7 +90,7 @@ def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
 
 
 def _store(path: Path, weights: PackedWeights) -> PackedWeights:
-    """Gives the same weights, mapped from the file. No fsync: the checksum catches one torn by a crash."""
+    """Writes the weights, and returns them mapped. No fsync: the checksum catches a file torn by a crash."""
     partial = path.with_name(f"{path.stem}.{os.urandom(8).hex()}.partial")
     cache.make_room(_HEADER.size + weights.memory.nbytes)
     try:

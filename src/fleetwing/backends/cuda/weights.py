@@ -1,4 +1,4 @@
-"""A stack of weight matrices on the card, and how a checkpoint's tensors become one."""
+"""A model's weights on the GPU: the format of each matrix, and how a checkpoint's tensors are converted."""
 
 from collections.abc import Sequence
 from importlib.metadata import version
@@ -15,11 +15,15 @@ from fleetwing.backends.cuda.sizes import round_up
 from fleetwing.ir.ops import Role
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
+from fleetwing.quantization import RECIPES
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.quantized import QuantizedMatrix
 
+Names = tuple[str, ...]
 Format = Literal["float", "int8", "uint4", "e4m3"]
 
+_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+_STORED_BITS = {"uint4": 4, "e4m3": 8}  # of the kinds of quantized tensor that the kernel reads as they are
 _OWN_GROUP = 64
 _GROUPS = (128, 64, 32)  # that the kernel takes
 _PIECE = 1 << 24  # weights that are converted at a time
@@ -27,7 +31,9 @@ _CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8)  # At 4 bits, the shares of a group's range
 
 
 class CUDAMatrix:
-    """`weights` is [output, depth]. With levels, `scales` is [group of columns, output].
+    """Some stacked weight matrices on the GPU, in one format.
+
+    `weights` is [output, depth]. If they are quantized, `scales` is [group of columns, output].
 
     - "int8": a byte is its level plus 128.
     - "e4m3": a byte is the code, and the scale is 256 times the true one.
@@ -134,18 +140,15 @@ def _to_4_bits(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.
     return codes(best).to(torch.uint8), best[..., 0], zeros[..., 0]
 
 
-# MERGED: Every tensor that some graphs of a model name, on the card, in the format that the options ask for.
-
-
-Names = tuple[str, ...]
-_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-
-
 class CUDAWeights:
-    """Keyed by the names that they stack. Memory is taken before any is filled, so a misfit shows at once."""
+    """The tensors of some graphs of a model, keyed by the names that they stack.
+
+    All their memory is allocated before any is filled, so a model that does not fit fails at once.
+    """
 
     def __init__(self, device: CUDADevice, model: Model, quantization: str, graphs: Sequence[Graph]) -> None:
-        self._device, self.checkpoint, self._quantization = device, model.checkpoint, quantization
+        self._device, self.checkpoint = device, model.checkpoint
+        self._recipe = RECIPES["none" if quantization == "auto" else quantization]
         program, tensors = model.program, model.checkpoint.tensors
         # Formats follow from the whole model, so that a part of it computes as the whole does.
         self._tables = {table.names for table in program.all_tensors("table")}
@@ -163,7 +166,7 @@ class CUDAWeights:
         self.nbytes = sum(each.nbytes for held in (self.matrices, self.vectors) for each in held.values())
 
     def load(self) -> str:
-        """Gives a digest of the checkpoint, of its formats here, and of the kernels that will use it."""
+        """Fills the memory. Returns a digest of the checkpoint, its formats here and the kernels."""
         digest = self.checkpoint.digest()
         for matrix in self.matrices.values():
             matrix.load()
@@ -179,7 +182,7 @@ class CUDAWeights:
         return self.vectors[tuple(filter(None, names))] if any(names) else None
 
     def _matrix(self, names: Names) -> CUDAMatrix:
-        checkpoint, asked = self.checkpoint, self._quantization
+        checkpoint, is_exact, bits = self.checkpoint, self._recipe.layers is None, self._recipe.bits
         parts = [checkpoint.quantized.get(name) for name in names]
         types = {
             self._usual_type if part else _TYPES[checkpoint.tensors[name].dtype]
@@ -190,12 +193,12 @@ class CUDAWeights:
         if (
             (stored := parts[0])
             and names not in self._tables
-            and (asked in ("auto", "none") or (asked, stored.kind) in (("int4", "uint4"), ("int8", "e4m3")))
+            and (is_exact or bits == _STORED_BITS[stored.kind])
             and all(p and p.kind == stored.kind and np.array_equal(p.groups, stored.groups) for p in parts)
         ):
             return CUDAMatrix(self._device, checkpoint, names, stored.kind, short_type, stored)
-        if asked in ("auto", "none"):
+        if is_exact:
             return CUDAMatrix(self._device, checkpoint, names, "float", own_type)
         # An error in the head goes straight into the logits, so it keeps 8 bits.
-        format: Format = "int8" if asked == "int8" or names in self._ends else "uint4"
+        format: Format = "int8" if bits > 4 or names in self._ends else "uint4"
         return CUDAMatrix(self._device, checkpoint, names, format, short_type)
