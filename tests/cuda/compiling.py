@@ -207,7 +207,7 @@ TRAITS = {
         ("BITS",),
         ("is_int8", "partials"),
         ("PADDED", "partials"),
-        ("REACH",),
+        ("MASK",),
         ("SINKS",),
         ("TREES",),
         ("bias", "has_sinks"),

@@ -112,7 +112,7 @@ def test_other_drafters_change_nothing(folder, alone, head, drafter):
         assert outputs_of(llm.generate(PROMPTS, PARAMS)) == alone
 
 
-def test_a_head_guesses_in_the_engine_as_it_did_in_training(folder, head):
+def test_a_head_drafts_in_the_engine_as_it_did_in_training(folder, head):
     module, example = head
     runner = ReferenceRunner(load_eagle(HuggingFaceSource(folder / "draft"), load_model(folder)).model)
     runner.allocate_kv([1])

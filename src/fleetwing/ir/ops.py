@@ -50,7 +50,7 @@ class CacheSlots(NamedTuple):
     spec: CacheSpec
 
 
-class Batch(Protocol):
+class StepSizes(Protocol):
     """The sizes of a step's sequences, which decide its work. A `Step` has them."""
 
     query_offsets: list[int]
@@ -86,7 +86,7 @@ class Op:
         """Its row in a profile."""
         return type(self).__name__.lower()
 
-    def multiply_adds(self, rows: int, batch: Batch) -> int:
+    def multiply_adds(self, rows: int, step: StepSizes) -> int:
         """The arithmetic that it cannot avoid for so many rows of output, or 0 if that is negligible."""
         return 0
 
@@ -217,7 +217,7 @@ class Linear(Op):
         """For example, "up" for model.layers.0.mlp.up_proj.weight."""
         return "+".join(weight.split(".")[-2].removesuffix("_proj") for weight in self.weights)
 
-    def multiply_adds(self, rows: int, batch: Batch) -> int:
+    def multiply_adds(self, rows: int, step: StepSizes) -> int:
         return rows * self.input.width * self.output.width * (2 if self.gated else 1)
 
 
@@ -290,19 +290,19 @@ class Attention(Op):
     def sink_tokens(self) -> int:
         return self.cache.spec.sink_tokens if self.cache and self.mask == "causal" else 0
 
-    def multiply_adds(self, rows: int, batch: Batch) -> int:
+    def multiply_adds(self, rows: int, step: StepSizes) -> int:
         """Counts whole contexts, whatever the window."""
-        counts = [end - start for start, end in pairwise(batch.query_offsets)]
-        return 2 * _pairs(self.mask, counts, batch) * self.output.width
+        counts = [end - start for start, end in pairwise(step.query_offsets)]
+        return 2 * _pairs(self.mask, counts, step) * self.output.width
 
 
-def _pairs(mask: MaskKind, counts: Sequence[int], batch: Batch) -> int:
+def _pairs(mask: MaskKind, counts: Sequence[int], step: StepSizes) -> int:
     """How many pairs of a query and a key a mask lets through."""
-    in_source: int = sum(map(mul, counts, batch.source_lengths))
+    in_source: int = sum(map(mul, counts, step.source_lengths))
     if mask == "source":
         return in_source
     # The last row of a sequence sees all its context, and under a causal mask each earlier row one key less.
     hidden = sum(n * (n - 1) // 2 for n in counts) if mask == "causal" else 0
     return (
-        sum(n * length for n, length in zip(counts, batch.context_lengths, strict=True)) - hidden - in_source
+        sum(n * length for n, length in zip(counts, step.context_lengths, strict=True)) - hidden - in_source
     )

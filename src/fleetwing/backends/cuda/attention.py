@@ -122,7 +122,7 @@ class AttentionLauncher:
         if not heads.query:
             return
 
-        mask = {"REACH": op.mask, "WINDOW": op.window or 0, "SINKS": op.sink_tokens}
+        mask = {"MASK": op.mask, "WINDOW": op.window or 0, "SINKS": op.sink_tokens}
         rows = [views[name] for name in ("positions", "floors", "ceilings", "firsts")]
         bias = self._weights.vector(op.bias)
         for name, count, partials in (("wide", shape.wide, None), ("narrow", shape.narrow, self._partials)):

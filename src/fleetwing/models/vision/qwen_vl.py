@@ -23,7 +23,7 @@ def qwen2_vl(config: ModelConfig, model: Tracer) -> Program:
     vision, branch, prefix = config.section("vision_config"), model.branch(), _tower_prefix(model)
     width = vision.count("embed_dim", 1280)
     inner = int(width * vision.number("mlp_ratio", 4))
-    layer = _Layer(vision, branch, width, inner, "quick_gelu", ("fc1", "fc2"))
+    layer = _TowerLayer(vision, branch, width, inner, "quick_gelu", ("fc1", "fc2"))
     x = _patches(vision, branch, width, 14, bias=False)
     for index in range(vision.count("depth", 32)):
         x = layer(f"{prefix}.blocks.{index}", x)
@@ -36,7 +36,7 @@ def qwen2_5_vl(config: ModelConfig, model: Tracer) -> Program:
     vision, branch, prefix = config.section("vision_config"), model.branch(), _tower_prefix(model)
     vision = vision.with_defaults({"fullatt_block_indexes": [7, 15, 23, 31]})
     width, inner = vision.count("hidden_size", 3584), vision.count("intermediate_size", 3420)
-    layer = _Layer(vision, branch, width, inner, "silu", GATED, "rms")
+    layer = _TowerLayer(vision, branch, width, inner, "silu", GATED, "rms")
     full = vision.indices("fullatt_block_indexes", 1 << 16)
     x = _patches(vision, branch, width, 14, bias=False)
     for index in range(vision.count("depth", 32)):
@@ -50,7 +50,7 @@ def qwen3_vl(config: ModelConfig, model: Tracer) -> Program:
     vision, branch, prefix = config.section("vision_config"), model.branch(), _tower_prefix(model)
     vision = vision.with_defaults({"deepstack_visual_indexes": [8, 16, 24]})
     width, inner = vision.count("hidden_size", 1152), vision.count("intermediate_size", 4304)
-    layer = _Layer(vision, branch, width, inner, "gelu_pytorch_tanh", ("linear_fc1", "linear_fc2"))
+    layer = _TowerLayer(vision, branch, width, inner, "gelu_pytorch_tanh", ("linear_fc1", "linear_fc2"))
     depth, patches = vision.count("depth", 27), vision.count("spatial_merge_size", 2) ** 2
     tapped, deep = vision.indices("deepstack_visual_indexes", depth), []
 
@@ -81,7 +81,7 @@ def _patches(vision: ModelConfig, model: Tracer, width: int, default_size: int, 
     return tower.embed_patches(model, path, width, size, frames=frames, bias=bias)
 
 
-class _Layer:
+class _TowerLayer:
     """A layer of the tower, whose attention turns by each patch's row and column."""
 
     def __init__(

@@ -44,16 +44,16 @@ def fold(model: Tracer, x: Value, rows: int) -> Value:
 def embed_patches(
     model: Tracer, path: str, width: int, size: int, *, frames: int | None = None, bias: bool = True
 ) -> Value:
-    """A convolution whose stride is its size is a matrix. Declare any POSITIONS before calling this.
+    """Traces the patch embedding, a convolution whose stride is its size, as a matrix product.
 
-    One for video sees a picture in each of its `frames`, so its weights for them add up.
+    Declare any POSITIONS first. For video the image fills each of the `frames`, so their weights add up.
     """
     pixels, has_positions = _CHANNELS * size * size, POSITIONS in model.checkpoint.tensors
     patches, *positions = model.inputs(pixels, width) if has_positions else model.inputs(pixels)
     kernel = model.tensor(f"{path}.weight", width, _CHANNELS, *([frames] if frames else []), size, size)
 
     def matrix(stored: NDArray[np.float32]) -> NDArray[np.float32]:
-        # Channels go last, as they lie in a picture.
+        # Channels go last, as they lie in an image.
         return np.moveaxis(stored.sum(axis=2) if frames else stored, 1, -1)
 
     model.derive(f"{path}.matrix.weight", (width, pixels), [kernel], matrix)

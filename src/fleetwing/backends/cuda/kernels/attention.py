@@ -29,7 +29,7 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 def attend(
     out, partials, queries, levels, scales, bias, waves, kept_shifts,
     tiles, positions, floors, ceilings, firsts, starts, tail, scale, rows,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, REACH: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, MASK: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, RADIUS: tl.constexpr, TREES: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
     LANES: tl.constexpr, KEYS: tl.constexpr, WAVES: tl.constexpr,
@@ -46,7 +46,7 @@ def attend(
     lane, channel = tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
     row, head = tl.load(tile) + lane // SHARING, kv_head * SHARING + lane % SHARING
     real = lane < count * SHARING
-    position, low, high = _seen(row, real, positions, floors, ceilings, rows, REACH, WINDOW, SINKS)
+    position, low, high = _seen(row, real, positions, floors, ceilings, rows, MASK, WINDOW, SINKS)
     lowest, highest = tl.min(tl.where(real, low, NEVER)), tl.max(tl.where(real, high, 0))
     source = tl.load(floors + tl.load(tile))  # where sinks start
     sequence, span_limit = tl.load(tile + 2), tl.load(tile + 4)
@@ -130,7 +130,7 @@ def attend(
 @triton.jit(do_not_specialize=["rows"])
 def merge(
     out, partials, positions, floors, ceilings, firsts, rows,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, REACH: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
+    HEADS: tl.constexpr, SIZE: tl.constexpr, MASK: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
     PADDED: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     """A row's pieces start at `firsts[row]`, which is -1 if `attend` has finished it."""
@@ -138,7 +138,7 @@ def merge(
     row, channel = lane // HEADS, tl.arange(0, PADDED)[None, :]
     first = tl.load(firsts + row, row < rows, -1)
     real = first >= 0
-    _, low, high = _seen(row, real, positions, floors, ceilings, rows, REACH, WINDOW, SINKS)
+    _, low, high = _seen(row, real, positions, floors, ceilings, rows, MASK, WINDOW, SINKS)
     pieces = tl.where(real, tl.maximum((high + SPAN - 1) // SPAN - low // SPAN, 0) + (1 if SINKS else 0), 0)
     peak, total = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
     mixed = tl.zeros([LANES, PADDED], tl.float32)
@@ -153,17 +153,20 @@ def merge(
 @triton.jit
 def _seen(
     row, real, positions, floors, ceilings, rows,
-    REACH: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
+    MASK: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
-    """Each row's position, and the range that it sees besides its sinks. A floor ends a source."""
+    """Each row's position, and the range that it sees besides its sinks.
+
+    A floor is where a row's segment starts, or where its sequence's source ends.
+    """
     position, floor = tl.load(positions + row, real, 0), tl.load(floors + row, real, 0)
-    if REACH == "causal":
+    if MASK == "causal":
         low, high = floor + SINKS, position + 1
         if WINDOW:
             low = tl.maximum(low, high - (WINDOW - SINKS))
-    elif REACH == "source":
+    elif MASK == "source":
         low, high = tl.zeros_like(floor), floor
-    elif REACH == "segment":
+    elif MASK == "segment":
         low, high = floor, tl.load(ceilings + row, real, 0)
     else:
         low, high = tl.zeros_like(floor), tl.zeros_like(floor) + rows

@@ -1,6 +1,6 @@
-"""One program for each Draw. It sorts nothing: bisection finds the edges of top-k and top-p.
+"""One program for each SampleRequest. It sorts nothing: bisection finds the edges of top-k and top-p.
 
-A row is read LANES logits at a time, so each lane sees every LANES-th id. draws.py writes the records.
+A row is read LANES logits at a time, so each lane sees every LANES-th id. cuda/samples.py writes the records.
 """
 
 import triton
@@ -13,7 +13,7 @@ _NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(base.NOT_FINITE), tl.constexpr(base
 _INFINITY = tl.constexpr(float("inf"))
 _NO_ID = tl.constexpr(2**31 - 1)
 _LARGEST_EDITED = tl.constexpr(1e37)
-_DEEPEST = tl.constexpr(70.0)  # A scaled logit this far below the top is never drawn.
+_DEEPEST = tl.constexpr(70.0)  # A scaled logit this far below the top is never sampled.
 
 
 @triton.jit
@@ -23,14 +23,14 @@ def sample(
 ):  # fmt: skip
     """Results go into `words`. `sampled` gets the token that the next step's placeholder stands for."""
     index = tl.program_id(0)
-    draw = samples + index * DRAW_FIELDS
-    if tl.load(draw) == 0:
+    record = samples + index * DRAW_FIELDS
+    if tl.load(record) == 0:
         return
-    result, token = words + tl.load(draw), tl.load(draw + 1)
-    logprobs, candidates = tl.load(draw + 2), tl.load(draw + 3)
+    result, token = words + tl.load(record), tl.load(record + 1)
+    logprobs, candidates = tl.load(record + 2), tl.load(record + 3)
     logits, work, listed = logits + index * STRIDE, work + index * STRIDE, listed + index * STRIDE
 
-    best, place, spoiled = _scan(work, logits, vocab_map, tl.load(draw + 4), VOCAB, LANES)
+    best, place, spoiled = _scan(work, logits, vocab_map, tl.load(record + 4), VOCAB, LANES)
     top, log_total = tl.max(best), 0.0
     if spoiled:
         token = tl.full([], _NOT_FINITE, tl.int32)
@@ -39,17 +39,17 @@ def sample(
             log_total = top + tl.log(_mass(work, STRIDE, -_INFINITY, top, 1.0, LANES))
         _list_best(result + 2, logprobs, logits, work, best, place, log_total, STRIDE, DEPTH)
         if token < 0:
-            if (tl.load(draw + 6) > 0) | (tl.load(draw + 8) > 0) | (tl.load(draw + 10) >= 0):
-                _edit(work, draw, words, LANES)
+            if (tl.load(record + 6) > 0) | (tl.load(record + 8) > 0) | (tl.load(record + 10) >= 0):
+                _edit(work, record, words, LANES)
                 best, place, _ = _scan(
-                    work, work, words + tl.load(draw + 9), tl.load(draw + 10), VOCAB, LANES
+                    work, work, words + tl.load(record + 9), tl.load(record + 10), VOCAB, LANES
                 )
                 top = tl.max(best)
             token = tl.where(top > -_INFINITY, tl.min(tl.where(best == top, place, _NO_ID)), _NOTHING_ALLOWED)
             lists = result + 2 + 3 * tl.maximum(logprobs, 0)
             _list_best(lists, candidates, logits, work, best, place, log_total, STRIDE, DEPTH)
-            if (token >= 0) & (_real(draw + 13) > 0):
-                token = _choose(work, listed, draw, best, top, token, VOCAB, STRIDE)
+            if (token >= 0) & (_real(record + 13) > 0):
+                token = _choose(work, listed, record, best, top, token, VOCAB, STRIDE)
     tl.store(result, token)
     tl.store(result + 1, (tl.load(logits + tl.maximum(token, 0)) - log_total).to(tl.int32, bitcast=True))
     tl.store(sampled + index, tl.maximum(token, 0))
@@ -79,11 +79,11 @@ def _scan(work, source, allowed, count, VOCAB: tl.constexpr, LANES: tl.constexpr
 
 
 @triton.jit
-def _edit(work, draw, words, LANES: tl.constexpr):
+def _edit(work, record, words, LANES: tl.constexpr):
     """Penalties, then offsets, which follow their ids. No id comes twice in either."""
-    penalty = _real(draw + 12)
+    penalty = _real(record + 12)
     for kind in range(2):
-        listed, count = words + tl.load(draw + 5 + 2 * kind), tl.load(draw + 6 + 2 * kind)
+        listed, count = words + tl.load(record + 5 + 2 * kind), tl.load(record + 6 + 2 * kind)
         for start in range(0, count, LANES):
             at = start + tl.arange(0, LANES)
             ids = tl.load(listed + at, at < count, 0)
@@ -117,10 +117,10 @@ def _list_best(out, count, logits, work, best, place, log_total, STRIDE: tl.cons
 
 
 @triton.jit
-def _choose(work, listed, draw, best, top, greedy, VOCAB: tl.constexpr, STRIDE: tl.constexpr):
-    """Narrows `work` to the tokens that can be drawn, with their ids in `listed`, and walks along them."""
+def _choose(work, listed, record, best, top, greedy, VOCAB: tl.constexpr, STRIDE: tl.constexpr):
+    """Narrows `work` to the tokens that can be sampled, with their ids in `listed`, and walks along them."""
     LANES: tl.constexpr = best.shape[0]
-    top_k, scale, top_p = tl.load(draw + 11), _real(draw + 13), _real(draw + 14)
+    top_k, scale, top_p = tl.load(record + 11), _real(record + 13), _real(record + 14)
     floor, mass = top - _DEEPEST / scale, 0.0
     if top_k > 0:  # At least k logits reach the k-th best of the lanes.
         maxima = listed.to(tl.pointer_type(tl.float32))
@@ -141,8 +141,8 @@ def _choose(work, listed, draw, best, top, greedy, VOCAB: tl.constexpr, STRIDE: 
             ties = tl.clamp(tl.ceil((target - above) / tl.exp((floor - top) * slope)), 1.0, 1.0 * VOCAB)
             count = _keep(work, listed, count, floor, ties.to(tl.int32), False, LANES)
 
-    floor = tl.maximum(floor, top - _real(draw + 15))
-    left = _real(draw + 16) * _mass(work, count, floor, top, scale, LANES)
+    floor = tl.maximum(floor, top - _real(record + 15))
+    left = _real(record + 16) * _mass(work, count, floor, top, scale, LANES)
     found = tl.full([LANES], _NO_ID, tl.int32)
     for start in range(0, count, LANES):
         at = start + tl.arange(0, LANES)
