@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from fleetwing import system
@@ -123,3 +124,30 @@ print(peak_memory() - start >> 20)
 """
     untouched, touched = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
     assert untouched < 8 and 56 < touched < 72
+
+
+def test_windows_asks_psutil_for_the_available_memory(monkeypatch):
+    expected = psutil.virtual_memory().available
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "platform", "win32")
+        available = system.available_memory()
+    assert available == pytest.approx(expected, rel=0.5)
+
+
+def test_a_file_appears_whole_or_not_at_all(tmp_path):
+    temporary, path = tmp_path / "temporary", tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(KeyboardInterrupt), system.write_then_rename(temporary, path):
+        temporary.write_text("ne")
+        raise KeyboardInterrupt
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+    with system.write_then_rename(temporary, path):
+        temporary.write_text("new")
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["new"]
+
+
+def test_a_folder_gives_way_to_that_of_a_quicker_writer(tmp_path):
+    for writer in ("first", "second"):
+        with system.write_then_rename(tmp_path / writer, tmp_path / "folder"):
+            (tmp_path / writer / "by" / writer).mkdir(parents=True)
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["by", "first", "folder"]

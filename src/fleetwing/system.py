@@ -39,9 +39,9 @@ def usable_cpus(root: Path = Path("/")) -> int:
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that this process can take without swapping or reaching its container's limit."""
     if sys.platform == "win32":
-        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own length
-        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
-        return int(status[2])
+        import psutil
+
+        return int(psutil.virtual_memory().available)
     if sys.platform == "darwin":
         return _sysctl("hw.memsize") * 3 // 4  # macOS keeps no honest count of what is free
     return min([_field(root / "proc/meminfo", "MemAvailable:") * 1024, *_memory_headroom(root)])
@@ -66,9 +66,9 @@ def free_address_space() -> int | None:
 def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     if sys.platform == "win32":
-        counters = (ctypes.c_uint64 * 9)(72)  # PROCESS_MEMORY_COUNTERS
-        ctypes.windll.psapi.GetProcessMemoryInfo(ctypes.c_void_p(-1), counters, 72)
-        return int(counters[1])
+        import psutil
+
+        return int(psutil.Process().memory_info().peak_wset)
     if sys.platform == "linux":
         # getrusage would include the peak of the process that started this one.
         return _field(Path("/proc/self/status"), "VmHWM:") * 1024
@@ -78,7 +78,7 @@ def peak_memory() -> int:
 
 
 def has_nvidia_gpu() -> bool:
-    """Whether there is a driver, and it has a card for this process."""
+    """Whether there is a driver, and it has a GPU for this process."""
     try:
         driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
@@ -88,7 +88,7 @@ def has_nvidia_gpu() -> bool:
 
 
 def tune_for_serving() -> None:
-    """For a process that serves, once its model is loaded."""
+    """Tunes the interpreter for a process that serves. Call it once the model is loaded."""
     # After each step the engine needs the GIL back. By default another thread could keep it for 5 ms.
     sys.setswitchinterval(0.0005)
     gc.collect()
@@ -96,31 +96,26 @@ def tune_for_serving() -> None:
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
-    """Unlike pathlib's, this never raises: a tilde that names no user stays, as it would in a shell."""
+    """Expands a tilde. Unlike pathlib's, this never raises: one that names no user stays, as in a shell."""
     try:
         return Path(path).expanduser()
     except (RuntimeError, ValueError):
         return Path(path)
 
 
-def home_folder() -> Path:
-    """Raises OSError if there is none, as for a container's user that has only a number."""
-    try:
-        return Path.home()
-    except RuntimeError:
-        raise FileNotFoundError(errno.ENOENT, "there is no home folder") from None
-
-
 def cache_folder() -> Path:
     """Where Fleetwing keeps what it can rebuild. Raises OSError if that needs a home, and there is none."""
     if chosen := os.environ.get("FLEETWING_CACHE"):
         return expand_home(chosen)
-    if sys.platform == "win32":
-        base = Path(os.environ.get("LOCALAPPDATA") or home_folder())
-    elif sys.platform == "darwin":
-        base = home_folder() / "Library/Caches"
-    else:
-        base = Path(os.environ.get("XDG_CACHE_HOME") or home_folder() / ".cache")
+    try:
+        if sys.platform == "win32":
+            base = Path(os.environ.get("LOCALAPPDATA") or Path.home())
+        elif sys.platform == "darwin":  # `platformdirs` would follow XDG_CACHE_HOME here too, and move it.
+            base = Path.home() / "Library/Caches"
+        else:
+            base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    except RuntimeError:  # as for a container's user that has only a number
+        raise FileNotFoundError(errno.ENOENT, "there is no home folder") from None
     return base / "fleetwing"
 
 
@@ -149,7 +144,7 @@ def write_then_rename(temporary: Path, path: Path) -> Iterator[None]:
 
 
 def set_access(path: Path, owner: int, group: int, mode: int) -> None:
-    """Sets what it may. If the file cannot have that group, the group that it has gets no access."""
+    """Sets a file's owner, group and mode as far as allowed. Any other group gets no access."""
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             os.chown(path, -1, group)
@@ -176,7 +171,7 @@ def make_private(path: Path, only_holding: re.Pattern[str] | None = None) -> Non
 
 
 def mark_in_use(file: BinaryIO) -> None:
-    """Until the file is closed, and every map of it too. Windows knows this by itself."""
+    """Takes a shared lock, until the file and all its maps are closed. Windows knows this by itself."""
     if sys.platform != "win32":
         import fcntl
 
@@ -217,7 +212,10 @@ def mapped_memory() -> int:
 
 
 def lock_file(path: Path) -> int | None:
-    """Creates and locks the file, until `unlock_file` or this process's end. None if someone else has it."""
+    """Creates and locks the file, until `unlock_file` or this process's end. None if someone else has it.
+
+    `filelock` would leave the file behind in the user's folder, and takes 10 ms to import.
+    """
     while True:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
         if not _try_lock(descriptor):
@@ -230,7 +228,7 @@ def lock_file(path: Path) -> int | None:
 
 
 def unlock_file(path: Path, descriptor: int) -> None:
-    """Removes the file too."""
+    """Releases the lock of `lock_file`, and removes its file."""
     if sys.platform == "win32":  # An open file cannot be removed there.
         os.close(descriptor)
     with contextlib.suppress(OSError):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fleetwing.errors import FleetwingError
-from fleetwing.system import lock_file, open_private, set_access, unlock_file
+from fleetwing.system import lock_file, open_private, set_access, unlock_file, write_then_rename
 from fleetwing.unicode import EncodingError, decode_text, position
 
 
@@ -169,15 +169,11 @@ class OutputFile:
                     stream.writelines(pieces)
                 return
             scratch = self._scratch_path()
-            try:
-                with open(scratch, "xb", opener=open_private) as file:
-                    file.writelines(pieces)
-                    file.flush()
-                    os.fsync(file.fileno())
+            with write_then_rename(scratch, self.path), open(scratch, "xb", opener=open_private) as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
                 self._set_access(scratch)
-                scratch.replace(self.path)
-            finally:
-                scratch.unlink(missing_ok=True)
 
     def append(self, data: bytes, *, sync: bool) -> None:
         """Adds to a file that `write` has begun."""

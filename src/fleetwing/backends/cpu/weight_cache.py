@@ -93,17 +93,12 @@ def _store(path: Path, weights: PackedWeights) -> PackedWeights:
     """Writes the weights, and returns them mapped. No fsync: the checksum catches a file torn by a crash."""
     partial = path.with_name(f"{path.stem}.{os.urandom(8).hex()}.partial")
     cache.make_room(_HEADER.size + weights.memory.nbytes)
-    try:
-        with open(partial, "xb", opener=system.open_private) as file:
-            # Writes that start on a huge page's edge let the page cache hold the file in huge pages.
-            first = system.HUGE_PAGE - _HEADER.size
-            file.write(weights.header + weights.memory[:first].tobytes())
-            file.write(weights.memory[first:].data)
-        cache.mark_used(partial)
-        partial.replace(path)
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with system.write_then_rename(partial, path), open(partial, "xb", opener=system.open_private) as file:
+        # Writes that start on a huge page's edge let the page cache hold the file in huge pages.
+        first = system.HUGE_PAGE - _HEADER.size
+        file.write(weights.header + weights.memory[:first].tobytes())
+        file.write(weights.memory[first:].data)
+    cache.mark_used(path)
     with contextlib.suppress(OSError):  # Another process may have replaced or deleted it already.
         mapped = _map(path, weights.sources, weights.memory.nbytes)
         if mapped and mapped.checksum == weights.checksum:
