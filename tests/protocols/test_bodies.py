@@ -4,19 +4,19 @@ import pytest
 
 from fleetwing import SamplingParams
 from fleetwing.errors import RequestError
-from fleetwing.protocols.openai import unsupported
 from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
+from fleetwing.protocols.openai.dialects import UNSUPPORTED_KEYS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}
 
 
 def chat(**fields):
-    return body_validator().validate(ChatBody, {"messages": HELLO} | fields).query()
+    return body_validator().validate(ChatBody, {"messages": HELLO} | fields).request()
 
 
 def completion(**fields):
-    return body_validator().validate(CompletionBody, {"prompt": "Once"} | fields).query()
+    return body_validator().validate(CompletionBody, {"prompt": "Once"} | fields).request()
 
 
 @pytest.mark.parametrize("body", [ChatBody, CompletionBody])
@@ -93,9 +93,9 @@ def test_nothing_that_would_change_the_answer_is_dropped(read, fields, message):
     assert message in str(caught.value)
 
 
-@pytest.mark.parametrize("key", unsupported.KEYS)
+@pytest.mark.parametrize("key", UNSUPPORTED_KEYS)
 def test_an_unsupported_key_is_refused_unless_it_asks_for_nothing(key):
-    for value in (None, *unsupported.KEYS[key].neutral):
+    for value in (None, *UNSUPPORTED_KEYS[key].neutral):
         assert chat(**{key: value}) == chat()
     with pytest.raises(RequestError, match=f"^{key}: this release does not support"):
         chat(**{key: 7})

@@ -21,11 +21,11 @@ TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
 def chat(**fields):
-    return body_validator().validate(ChatBody, {"messages": HELLO} | fields).query()
+    return body_validator().validate(ChatBody, {"messages": HELLO} | fields).request()
 
 
 def completion(**fields):
-    return body_validator().validate(CompletionBody, {"prompt": "Once"} | fields).query()
+    return body_validator().validate(CompletionBody, {"prompt": "Once"} | fields).request()
 
 
 def examples(kind, key):
@@ -131,8 +131,8 @@ def test_another_servers_field_asks_for_the_same_as_ours(theirs, ours):
 
 
 def test_a_completion_can_run_to_the_end_of_the_context():
-    query = completion(max_tokens=-1)
-    assert (query.params.max_tokens, query.prompt_only) == (None, False)
+    request = completion(max_tokens=-1)
+    assert (request.params.max_tokens, request.prompt_only) == (None, False)
 
 
 def test_a_request_that_wants_no_cache_shares_a_salt_with_no_other():

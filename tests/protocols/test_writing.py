@@ -6,9 +6,9 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from fleetwing import SamplingParams
-from fleetwing.protocols.common.protocol import GenerationRequest
-from fleetwing.protocols.openai.chunks import ChunkWriter
-from fleetwing.protocols.openai.responses import Responder
+from fleetwing.protocols.openai.bodies import OpenAIRequest
+from fleetwing.protocols.openai.chat import ChatProtocol
+from fleetwing.protocols.openai.completions import CompletionProtocol
 from fleetwing.results import Delta, Output, Result, ToolCall
 
 
@@ -35,12 +35,12 @@ def test_parallel_tool_calls_join_to_the_plain_reply():
         ]
     deltas.append(Delta(text="", token_ids=[], finish_reason="tool_calls", result=result))
 
-    responder = Responder(
-        GenerationRequest(params=SamplingParams(), messages=[{}], stream_usage=True), "id", "m", Bytes()
-    )
-    writer, state = ChunkWriter(responder), ChatCompletionStreamState()
-    middle = (piece for each in deltas for piece in writer.delta(0, each))
-    text = "".join([*writer.opening(), *middle, *writer.closing([result], {})])
+    request = OpenAIRequest(params=SamplingParams(), messages=[{}], stream_usage=True)
+    writer, state = ChatProtocol(request, "id", "m", Bytes()), ChatCompletionStreamState()
+    updates = request.stream_updates((0, delta) for delta in deltas)
+    middle = (piece for update in updates for piece in writer.stream_update(*update))
+    ending = writer.stream_end(request.whole_updates([result]), request.usage([result]))
+    text = "".join([*writer.stream_start(), *middle, *ending])
     *events, done, _ = text.split("\n\n")
     for event in events:
         state.handle_chunk(ChatCompletionChunk.model_validate_json(event.removeprefix("data: ")))
@@ -48,7 +48,7 @@ def test_parallel_tool_calls_join_to_the_plain_reply():
     assert done == "data: [DONE]"
     for completion in (
         state.current_completion_snapshot,
-        ChatCompletion.model_validate(responder.response([result])),
+        ChatCompletion.model_validate(writer.reply_object([result])),
     ):
         message = completion.choices[0].message
         assert (message.content, message.reasoning_content, completion.usage.total_tokens) == (
@@ -65,10 +65,10 @@ def test_scores_are_strict_json_and_the_best_of_lookalike_tokens_stays():
     output = Output(
         text="a", token_ids=[97], logprobs=[-math.inf], top_logprobs=[top], finish_reason="length"
     )
-    responder = Responder(
-        GenerationRequest(params=SamplingParams(logprobs=2), prompts=["xy"]), "id", "m", Bytes()
+    writer = CompletionProtocol(
+        OpenAIRequest(params=SamplingParams(logprobs=2), prompts=["xy"]), "id", "m", Bytes()
     )
-    body = responder.response([Result(outputs=[output], prompt_token_ids=[1])])
+    body = writer.reply_object([Result(outputs=[output], prompt_token_ids=[1])])
     assert body["choices"][0]["logprobs"] == {
         "tokens": ["a"],
         "token_logprobs": [-9999],

@@ -7,8 +7,8 @@ from contextlib import closing, contextmanager
 import pytest
 
 from fleetwing import SamplingParams
+from fleetwing.frontend.async_bridge import OutputCollector
 from fleetwing.protocols.common.protocol import GenerationRequest
-from fleetwing.server.feed import OutputCollector
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -95,8 +95,8 @@ def test_replies_with_no_max_tokens_end_at_their_share_of_the_limit(server, monk
 def test_long_replies_of_an_ordinary_size_are_left_as_asked(fields):
     from fleetwing.server.limits import with_bounded_replies
 
-    query = GenerationRequest(params=SamplingParams(**fields), prompts=["Once"])
-    assert with_bounded_replies(query, 131_072) == query
+    request = GenerationRequest(params=SamplingParams(**fields), prompts=["Once"])
+    assert with_bounded_replies(request, 131_072) == request
 
 
 def test_brackets_within_a_string_are_not_counted(server):
@@ -114,19 +114,19 @@ def test_checking_a_list_stops_at_its_first_fault(server, fields):
 
 
 def test_what_waits_for_a_slow_reader_is_kept_small(server, monkeypatch):
-    pieces = OutputCollector.pieces
+    deltas = OutputCollector.deltas
 
-    async def only_once_all_is_generated(feed, pace):
-        await feed.results()
+    async def only_once_all_is_generated(outputs, pace):
+        await outputs.results()
         held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-        async for each in pieces(feed, pace):
+        async for each in deltas(outputs, pace):
             yield each
 
     held = []
     body = {"prompt": "Once", "n": 16, "max_tokens": 100, "logprobs": 20, "ignore_eos": True, "seed": 0}
     whole = server.call("POST", TEXT, body | {"temperature": 1}).body["choices"]
-    monkeypatch.setattr(OutputCollector, "pieces", only_once_all_is_generated)
+    monkeypatch.setattr(OutputCollector, "deltas", only_once_all_is_generated)
     tracemalloc.start()
     events = server.call("POST", TEXT, body | {"temperature": 1, "stream": True}).text.split("\n\n")[:-2]
     assert held[0] < 60 * 16 * 100 * 21

@@ -1,25 +1,25 @@
+from fleetwing.frontend.async_bridge import Pacer
 from fleetwing.results import Delta
-from fleetwing.server.pacing import Pacer
 
 
-def pieces(*texts, index=0):
+def deltas(*texts, index=0):
     return [(0, Delta(index=index, text=text, token_ids=[1])) for text in texts]
 
 
 def test_a_burst_is_spread_out_but_no_first_token_waits():
     pacer = Pacer(1.0)
-    assert pacer.release(pieces("", "a", "b", "c", "d"), 10.0, flush=False) == pieces("", "a")
-    assert pacer.release(pieces("x", index=1), 10.5, flush=False) == pieces("x", index=1)
+    assert pacer.release(deltas("", "a", "b", "c", "d"), 10.0, flush=False) == deltas("", "a")
+    assert pacer.release(deltas("x", index=1), 10.5, flush=False) == deltas("x", index=1)
     assert pacer.next_release == 11.0
-    assert pacer.release([], 11.0, flush=False) == pieces("b")
-    assert pacer.release([], 11.1, flush=True) == pieces("c", "d")
+    assert pacer.release([], 11.0, flush=False) == deltas("b")
+    assert pacer.release([], 11.1, flush=True) == deltas("c", "d")
     assert pacer.next_release is None
 
 
 def test_a_token_that_is_already_late_is_not_held():
     pacer = Pacer(1.0)
     for now in (0.0, 1.5, 2.5):
-        assert pacer.release(pieces("a"), now, flush=False) == pieces("a")
+        assert pacer.release(deltas("a"), now, flush=False) == deltas("a")
 
 
 def test_a_paced_stream_starts_at_once_and_flushes_at_the_end(start):

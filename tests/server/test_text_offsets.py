@@ -8,8 +8,8 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers, processors
 
 from fleetwing import SamplingParams
 from fleetwing.frontend.text.tokenizer import Tokenizer
-from fleetwing.protocols.common.protocol import GenerationRequest
-from fleetwing.protocols.openai.responses import Responder
+from fleetwing.protocols.openai.bodies import OpenAIRequest
+from fleetwing.protocols.openai.completions import CompletionProtocol
 from fleetwing.results import Output, Result
 from fleetwing.sources.huggingface import HuggingFaceSource
 
@@ -59,9 +59,9 @@ def test_with_a_bos_a_first_space_and_a_normalizer(tmp_path):
         ids = tokenizer.encode(prompt)
         output = Output(text=text, token_ids=token_ids, logprobs=[0.0] * len(token_ids), finish_reason="stop")
         scores = {"prompt_logprobs": [0.0] * len(ids), "prompt_top_logprobs": [{}] * len(ids)}
-        query = GenerationRequest(params=SamplingParams(logprobs=0), prompts=[prompt], echo=True)
+        request = OpenAIRequest(params=SamplingParams(logprobs=0), prompts=[prompt], echo=True)
         result = Result(outputs=[output], prompt_token_ids=ids, **scores)
-        [choice] = Responder(query, "id", "m", tokenizer).response([result])["choices"]
+        [choice] = CompletionProtocol(request, "id", "m", tokenizer).reply_object([result])["choices"]
         return choice["logprobs"]["text_offset"]
 
     assert offsets("cafe\u0301 au", " lait", [0, 4, 1]) == [0, 0, 5, 8, 8, 13]

@@ -21,12 +21,12 @@ from fleetwing.protocols.common.validation import (
     TopK,
     TopLogprobs,
     TopP,
+    Unsupported,
     Validator,
     by_token_id,
 )
-from fleetwing.protocols.openai import dialects, unsupported
+from fleetwing.protocols.openai import dialects
 from fleetwing.protocols.openai.messages import MAX_MESSAGES, BaseMessage, Part
-from fleetwing.protocols.openai.unsupported import Unsupported
 
 _MEDIA_KEYS = "image images image_url image_urls image_path image_paths video videos audio audios"
 # A data set's columns may have these names, and `lora` is a slip for `lora_name`.
@@ -40,7 +40,7 @@ def _use(ours: str, names: str, *neutral: Any) -> dict[str, Unsupported]:
 
 # Other formats act on these, so taking them for keys of the user's own would drop a wish without a word.
 FOREIGN_KEYS = {
-    **{key: row for key, row in unsupported.KEYS.items() if key not in _NOT_FOREIGN},
+    **{key: row for key, row in dialects.UNSUPPORTED_KEYS.items() if key not in _NOT_FOREIGN},
     **_use("guided_decoding", "choice regex ebnf grammar json_object json_schema structured_outputs format"),
     **_use("guided_decoding", "guided_json guided_regex guided_choice guided_grammar"),
     **_use("guided_decoding", "response_format", {"type": "text"}),

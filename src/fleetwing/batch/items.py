@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.params import SamplingParams
-from fleetwing.protocols.openai.logprobs import Vocabulary
+from fleetwing.protocols.common.protocol import Vocabulary
 from fleetwing.results import Result
 from fleetwing.system import expand_home
 

@@ -13,10 +13,11 @@ from pydantic import field_validator
 from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, ItemResult, Record
 from fleetwing.errors import RequestError
 from fleetwing.protocols.common.json_text import JsonError, parse_json
-from fleetwing.protocols.common.protocol import GenerationRequest
+from fleetwing.protocols.common.protocol import HttpError
 from fleetwing.protocols.common.validation import FieldError, JsonObject, excerpt
-from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
-from fleetwing.protocols.openai.responses import Responder, error_body
+from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, OpenAIRequest, body_validator
+from fleetwing.protocols.openai.chat import ChatProtocol
+from fleetwing.protocols.openai.completions import CompletionProtocol
 
 ID_PREFIX = "batch_req_"
 
@@ -64,11 +65,11 @@ class OpenAiBatchFile:
         self._line_numbers: list[int] = []
         self._custom_ids: list[str | int | None] = []
         self._line_of_id: dict[str | int, int] = {}
-        self._query_of_line: dict[int, GenerationRequest] = {}
+        self._request_of_line: dict[int, OpenAIRequest] = {}
         self.entries = [self._read_line(number, line) for number, line in lines]
         self.batch_size = 1
         self.ignored_keys = self._validator.ignored_keys
-        named = {query.model for query in self._query_of_line.values() if query.model}
+        named = {request.model for request in self._request_of_line.values() if request.model}
         self.models_named = named.difference(adapter_names)
 
     def _read_line(self, number: int, line: str) -> BatchItem | ItemError:
@@ -79,9 +80,11 @@ class OpenAiBatchFile:
                 custom_id = fields["custom_id"]
                 if (first := self._line_of_id.setdefault(custom_id, number)) != number:
                     raise RequestError(f"custom_id: already used on line {first}; give each line its own")
-            query = self._query_of_line[number] = self._read_query(fields)
-            prompt = ChatPrompt(query.messages, query.chat_options) if query.messages else query.prompts[0]
-            return BatchItem(prompt, query.params, layout=_layout(query))
+            request = self._request_of_line[number] = self._read_request(fields)
+            prompt = (
+                ChatPrompt(request.messages, request.chat_options) if request.messages else request.prompts[0]
+            )
+            return BatchItem(prompt, request.params, layout=_layout(request))
         except JsonError as error:
             return ItemError(str(error))
         except RequestError as error:
@@ -90,20 +93,20 @@ class OpenAiBatchFile:
             self._line_numbers.append(number)
             self._custom_ids.append(custom_id)
 
-    def _read_query(self, fields: Any) -> GenerationRequest:
+    def _read_request(self, fields: Any) -> OpenAIRequest:
         line = self._validator.validate(_Line, fields)
         body: ChatBody | CompletionBody = self._validator.validate(line.body_type(), line.body, "body")
         try:
-            query = _fit_for_a_file(body.query())
-            if query.model and query.model in self._adapter_names:
-                return query.with_adapter(query.model)
+            request = _fit_for_a_file(body.request())
+            if request.model and request.model in self._adapter_names:
+                return request.with_adapter(request.model)
             # Any other name is a provider's model, for which ours stands in.
-            is_open = query.model not in (None, self._model) and query.params.adapter is None
-            if is_open and (meant := self._misspelt_adapter(query.model)):
+            is_open = request.model not in (None, self._model) and request.params.adapter is None
+            if is_open and (meant := self._misspelt_adapter(request.model)):
                 raise FieldError(
-                    "model", f"no adapter is named {excerpt(query.model)}; did you mean {meant!r}?"
+                    "model", f"no adapter is named {excerpt(request.model)}; did you mean {meant!r}?"
                 )
-            return query
+            return request
         except FieldError as error:
             raise FieldError(f"body.{error.field}", error.problem) from None
 
@@ -111,16 +114,16 @@ class OpenAiBatchFile:
         return f"line {self._line_numbers[index]}"
 
     def answered(self, index: int, answer: ItemResult, fingerprint: str) -> Record:
-        query = self._query_of_line[self._line_numbers[index]]
-        responder = Responder(query, fingerprint, answer.model, answer.vocabulary)
-        record = _record(fingerprint, 200, responder.response([answer.result]), None)
+        request = self._request_of_line[self._line_numbers[index]]
+        protocol = ChatProtocol if request.messages else CompletionProtocol
+        reply = protocol(request, fingerprint, answer.model, answer.vocabulary).reply_object([answer.result])
+        record = _record(fingerprint, 200, reply, None)
         return record | {"custom_id": self._custom_ids[index]}  # Outside the output, nothing else names it.
 
     def failed(self, error: str, fingerprint: str) -> Record:
         # Readers of these files look for a failure in one place or the other, so it is in both.
-        return _record(
-            fingerprint, 400, error_body(400, error), {"code": "invalid_request", "message": error}
-        )
+        body = ChatProtocol.error_body(HttpError(400, error))
+        return _record(fingerprint, 400, body, {"code": "invalid_request", "message": error})
 
     def text_of(self, record: Record) -> str:
         return "\n- - -\n".join(map(_choice_text, record["response"]["body"]["choices"]))
@@ -148,21 +151,21 @@ def _misspelt(names: Collection[str], typed: str) -> str | None:
     return None
 
 
-def _fit_for_a_file(query: GenerationRequest) -> GenerationRequest:
+def _fit_for_a_file(request: OpenAIRequest) -> OpenAIRequest:
     """A line is one job."""
-    if query.stream:
+    if request.stream:
         raise FieldError("stream", "a file cannot be streamed to; remove it")
-    if len(query.prompts) > 1:
+    if len(request.prompts) > 1:
         raise FieldError("prompt", "holds several prompts; give each a line of its own")
-    return query
+    return request
 
 
-def _layout(query: GenerationRequest) -> tuple[str, ...]:
+def _layout(request: OpenAIRequest) -> tuple[str, ...]:
     """Without an echo, `prompt_logprobs` among the parameters already says that they are listed."""
-    lists = query.echo and query.lists_prompt_logprobs
-    asked = {"echo": query.echo, "prompt_only": query.prompt_only, "lists_prompt_logprobs": lists}
-    asked |= {"hides_reasoning": query.hides_reasoning, "uses_functions": query.uses_functions}
-    asked["custom_tools"] = bool(query.custom_tools)
+    lists = request.echo and request.lists_prompt_logprobs
+    asked = {"echo": request.echo, "prompt_only": request.prompt_only, "lists_prompt_logprobs": lists}
+    asked |= {"hides_reasoning": request.hides_reasoning, "uses_functions": request.uses_functions}
+    asked["custom_tools"] = bool(request.custom_tools)
     return tuple(name for name, is_asked in asked.items() if is_asked)
 
 

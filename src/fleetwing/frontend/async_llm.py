@@ -2,15 +2,17 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Awaitable, Iterable
+from contextlib import aclosing, suppress
+from functools import partial
 from os import PathLike
-from typing import Any, ParamSpec, Self, TypeVar, Unpack
+from typing import Any, Self, Unpack
 
 from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
 from fleetwing.engine.pins import Pin
 from fleetwing.errors import RequestError
+from fleetwing.frontend.async_bridge import OutputCollector, run_in_thread
 from fleetwing.frontend.inputs import (
     ChatOptions,
     Conversation,
@@ -21,16 +23,12 @@ from fleetwing.frontend.inputs import (
     check_timeout,
     params_for_each,
 )
-from fleetwing.frontend.llm import RequestBatch
-from fleetwing.frontend.renderer import cancellable
+from fleetwing.frontend.llm import RequestBatch, submitted
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Result
 
 _EVENT_POLL_SECONDS = 0.05
-
-_P = ParamSpec("_P")
-_T = TypeVar("_T")
 
 
 class AsyncPin:
@@ -80,7 +78,7 @@ class AsyncLLM:
 
     async def generate(self, prompts: Prompt | Iterable[Prompt], params: Params = None) -> list[Result]:
         """Continues each string or list of token ids. A bad one gets `Result.error`; the rest finish."""
-        return await self._run(await _prepared(RequestBatch.from_prompts, self._runtime, prompts, params))
+        return await self._run(await run_in_thread(RequestBatch.from_prompts, self._runtime, prompts, params))
 
     async def chat(
         self,
@@ -90,7 +88,7 @@ class AsyncLLM:
     ) -> list[Result]:
         """Like `generate`, for lists of OpenAI-style messages."""
         chats = [await self._with_pictures(chat) for chat in as_conversations(conversations)]
-        batch = await _prepared(RequestBatch.from_chats, self._runtime, chats, params, options)
+        batch = await run_in_thread(RequestBatch.from_chats, self._runtime, chats, params, options)
         return await self._run(batch)
 
     async def stream(
@@ -103,24 +101,14 @@ class AsyncLLM:
         [params] = params_for_each(params, 1)
         check_streamable(params)
         source = await self._with_pictures(prompt_or_messages)
-        processor = await _prepared(self._runtime.prepare_either, source, params, **options)
-        loop = asyncio.get_running_loop()
-        deltas: asyncio.Queue[Delta] = asyncio.Queue()
-
-        def deliver(delta: Delta) -> None:
-            with suppress(RuntimeError):  # The loop may have closed since the stream was abandoned.
-                loop.call_soon_threadsafe(deltas.put_nowait, delta)
-
-        processor.on_delta = deliver
-        try:
-            self._runtime.submit([processor])
-            while (delta := await deltas.get()).result is None:
-                yield delta
-                self._loaded.unless_forked()
-            yield delta
-        finally:
-            if not self._loaded.is_forked:
-                self._loaded.cancel([processor])
+        processor = await run_in_thread(partial(self._runtime.prepare_either, source, params, **options))
+        outputs = OutputCollector([processor], stream=True)
+        with submitted(self._runtime, [processor]):
+            async with aclosing(outputs.deltas()) as batches:
+                async for deltas in batches:
+                    for _, delta in deltas:
+                        yield delta
+                        self._loaded.unless_forked()
 
     async def pin_prefix(
         self,
@@ -132,7 +120,7 @@ class AsyncLLM:
     ) -> AsyncPin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
         source = await self._with_pictures(prompt_or_messages)
-        prefix = await _prepared(self._runtime.renderer.prefix, source, **options)
+        prefix = await run_in_thread(partial(self._runtime.renderer.prefix, source, **options))
         pending = self._runtime.pin(prefix, cache_salt, adapter)
         try:
             return AsyncPin(await asyncio.wrap_future(pending))
@@ -184,22 +172,12 @@ class AsyncLLM:
         return self._loaded.unless_forked()
 
     async def _with_pictures(self, source: object) -> Any:
-        """Pictures are read first, or their requests would hold all of the loop's worker threads."""
+        """Loads any images first, or their requests would hold all of the loop's worker threads."""
         with suppress(RequestError):  # Preparing the request finds the fault again, and reports it.
             return await self._runtime.renderer.with_pictures(source)
         return source
 
     async def _run(self, batch: RequestBatch) -> list[Result]:
-        try:
-            self._runtime.submit(batch.processors)
-            for processor in batch.processors:
-                await asyncio.wrap_future(processor.future)
-        finally:
-            self._runtime.cancel(batch.processors)
+        with submitted(self._runtime, batch.processors):
+            await OutputCollector(batch.processors).results()
         return batch.results()
-
-
-async def _prepared(prepare: Callable[_P, _T], *args: _P.args, **kwargs: _P.kwargs) -> _T:
-    """On a worker thread, which stops if the task is cancelled."""
-    with cancellable():
-        return await asyncio.to_thread(prepare, *args, **kwargs)

@@ -1,8 +1,8 @@
-"""The requests of one `generate` or `chat` call."""
+"""`LLM`: the API for ordinary, blocking code."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from os import PathLike
 from queue import Empty, SimpleQueue
@@ -29,42 +29,6 @@ from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Result
 
-
-class RequestBatch:
-    """A fault in the call itself is raised. A fault in one prompt becomes that prompt's result."""
-
-    def __init__(
-        self, prepare: Callable[[Any, SamplingParams], OutputProcessor], sources: list[Any], params: object
-    ) -> None:
-        self.entries: list[OutputProcessor | Result] = []
-        for source, each in zip(sources, params_for_each(params, len(sources)), strict=True):
-            try:
-                self.entries.append(prepare(source, each))
-            except RequestError as error:
-                self.entries.append(rejected_result(error))
-        self.processors = [entry for entry in self.entries if isinstance(entry, OutputProcessor)]
-
-    @classmethod
-    def from_prompts(cls, runtime: Runtime, prompts: object, params: object) -> Self:
-        return cls(partial(runtime.prepare, splits_reasoning=True), as_prompts(prompts), params)
-
-    @classmethod
-    def from_chats(
-        cls, runtime: Runtime, conversations: object, params: object, options: ChatOptions
-    ) -> Self:
-        check_chat_options(options)
-        return cls(partial(runtime.prepare_chat, **options), as_conversations(conversations), params)
-
-    def results(self) -> list[Result]:
-        """In the order of the prompts, once every job has ended."""
-        return [
-            entry.future.result() if isinstance(entry, OutputProcessor) else entry for entry in self.entries
-        ]
-
-
-# MERGED: `LLM`: the API for ordinary, blocking code.
-
-
 # On Windows, Ctrl-C is noticed only between waits.
 _WAIT_SECONDS = 0.5
 
@@ -89,9 +53,8 @@ class LLM:
         **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """Like `generate`, for lists of OpenAI-style messages."""
-        return run_batch(
-            self._runtime, RequestBatch.from_chats(self._runtime, conversations, params, options)
-        )
+        batch = RequestBatch.from_chats(self._runtime, conversations, params, options)
+        return run_batch(self._runtime, batch)
 
     def stream(
         self,
@@ -156,27 +119,64 @@ class LLM:
     def _runtime(self) -> Runtime:
         return self._loaded.unless_forked()
 
-    def _deltas(self, job: OutputProcessor) -> Generator[Delta, None, None]:
+    def _deltas(self, processor: OutputProcessor) -> Generator[Delta, None, None]:
         deltas: SimpleQueue[Delta] = SimpleQueue()
-        job.on_delta = deltas.put
-        try:
-            self._runtime.submit([job])
+        processor.on_delta = deltas.put
+        with submitted(self._runtime, [processor]):
             while (delta := _take(deltas)).result is None:
                 yield delta
                 self._loaded.unless_forked()
             yield delta
-        finally:
-            if not self._loaded.is_forked:
-                self._loaded.cancel([job])
+
+
+class RequestBatch:
+    """The prepared requests of one `generate` or `chat` call.
+
+    A fault in the call itself is raised. A fault in one prompt becomes that prompt's result.
+    """
+
+    def __init__(
+        self, prepare: Callable[[Any, SamplingParams], OutputProcessor], sources: list[Any], params: object
+    ) -> None:
+        self.entries: list[OutputProcessor | Result] = []
+        for source, each in zip(sources, params_for_each(params, len(sources)), strict=True):
+            try:
+                self.entries.append(prepare(source, each))
+            except RequestError as error:
+                self.entries.append(rejected_result(error))
+        self.processors = [entry for entry in self.entries if isinstance(entry, OutputProcessor)]
+
+    @classmethod
+    def from_prompts(cls, runtime: Runtime, prompts: object, params: object) -> Self:
+        return cls(partial(runtime.prepare, splits_reasoning=True), as_prompts(prompts), params)
+
+    @classmethod
+    def from_chats(
+        cls, runtime: Runtime, conversations: object, params: object, options: ChatOptions
+    ) -> Self:
+        check_chat_options(options)
+        return cls(partial(runtime.prepare_chat, **options), as_conversations(conversations), params)
+
+    def results(self) -> list[Result]:
+        """The result of each prompt, in order. Call it once they have all finished."""
+        return [entry if isinstance(entry, Result) else entry.future.result() for entry in self.entries]
+
+
+@contextmanager
+def submitted(runtime: Runtime, processors: Sequence[OutputProcessor]) -> Iterator[None]:
+    """Submits requests, and cancels those that are unfinished when the block is left."""
+    try:
+        runtime.submit(processors)
+        yield
+    finally:
+        if not runtime.is_forked:
+            runtime.cancel(processors)
 
 
 def run_batch(runtime: Runtime, batch: RequestBatch) -> list[Result]:
-    try:
-        runtime.submit(batch.processors)
-        for job in batch.processors:
-            _wait_for(job.future)
-    finally:
-        runtime.cancel(batch.processors)
+    with submitted(runtime, batch.processors):
+        for processor in batch.processors:
+            _wait_for(processor.future)
     return batch.results()
 
 

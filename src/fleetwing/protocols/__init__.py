@@ -1,1 +1,1 @@
-"""Wire protocols. Each parses a body into a request, and writes a reply from what the engine gives."""
+"""Wire protocols. `common/protocol.py` says what one is, and `registry.py` lists those that are served."""

@@ -1,1 +1,1 @@
-"""The HTTP server. `app.create_app` makes the ASGI application, and `running.serve` runs it."""
+"""The HTTP server. `launcher` runs the `app`, whose `routes` pass each generation request to `handler`."""

@@ -1,171 +1,132 @@
-"""`/v1/chat/completions` and `/v1/completions`."""
+"""The one handler behind every generation route, whatever its protocol.
 
-import dataclasses
+It takes a place in the queue, has the protocol parse the body, prepares the prompts off the event loop, and
+submits them. Then it passes the reply's events to the protocol, and sends what that writes, no faster than
+the client reads. If the client leaves, the handler's task is cancelled, and the prompts with it.
+"""
+
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, closing
-from functools import partial
+from dataclasses import replace
 from itertools import chain, starmap
-from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Request, Response
 from starlette.types import Send
 
+from fleetwing.frontend.async_bridge import OutputCollector
 from fleetwing.frontend.output_processor import OutputProcessor
-from fleetwing.protocols.common.json_text import next_chunk
-from fleetwing.protocols.common.protocol import GenerationRequest
-from fleetwing.protocols.common.validation import JsonObject
-from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
-from fleetwing.protocols.openai.chunks import ChunkWriter, event
-from fleetwing.protocols.openai.responses import Json, Responder
+from fleetwing.protocols.common.events import Update, Usage
+from fleetwing.protocols.common.json_text import json_pieces, next_chunk
+from fleetwing.protocols.common.protocol import ApiProtocol, GenerationRequest, HttpError
 from fleetwing.results import Result
-from fleetwing.server.errors import HttpError
-from fleetwing.server.feed import OutputCollector
-from fleetwing.server.middleware import LogEntry, cache_scope_of, log_entry_of
 from fleetwing.server.service import Service
-from fleetwing.server.transport import ChunkSender, RawBody, WhileConnected
+from fleetwing.server.transport import ChunkSender, RawBody, RequestContext, WhileConnected, context_of
 
 _MOST_KEYS_LOGGED = 8
 
-BodyType = type[ChatBody] | type[CompletionBody]
+
+async def generate(service: Service, protocol: type[ApiProtocol], http: Request) -> Response:
+    body, context = await service.bodies.read(http), context_of(http.scope)
+
+    async def respond(send: Send) -> None:
+        with closing(body):
+            request, processors = await _prepare(service, protocol, body, context)
+            writer = protocol(request, context.id, service.name, service.runtime.tokenizer)
+            reply = _Reply(service, writer, processors, context, ChunkSender(send))
+            await (reply.stream() if request.stream else reply.send_whole())
+
+    return WhileConnected(respond)
 
 
-def add_generation_routes(app: FastAPI, service: Service) -> None:
-    async def generate(request: Request, body_type: BodyType) -> Response:
-        body = await service.bodies.read(request)
+async def _prepare(
+    service: Service, protocol: type[ApiProtocol], body: RawBody, context: RequestContext
+) -> tuple[GenerationRequest, list[OutputProcessor]]:
+    """Finds all that can be wrong with a request, while the response can still be given a status."""
 
-        async def respond(send: Send) -> None:
-            with closing(body):
-                await _respond(service, request, body_type, body, send)
+    def parse(fields: object) -> GenerationRequest:
+        validator = protocol.validator()
+        checked = validator.validate(protocol.body, fields)
+        if keys := sorted(validator.ignored_keys)[:_MOST_KEYS_LOGGED]:
+            context.log_fields["ignored"] = ",".join(ascii(key[:32])[1:-1] for key in keys)
+        return checked.request().in_cache_scope(context.cache_scope)
 
-        return WhileConnected(respond)
-
-    @app.post("/v1/chat/completions", openapi_extra=takes(ChatBody))
-    async def complete_chat(request: Request) -> Response:
-        return await generate(request, ChatBody)
-
-    @app.post("/v1/completions", openapi_extra=takes(CompletionBody))
-    async def complete_text(request: Request) -> Response:
-        return await generate(request, CompletionBody)
-
-
-async def _respond(
-    service: Service, request: Request, body_type: BodyType, body: RawBody, send: Send
-) -> None:
-    notes, cache_scope = log_entry_of(request.scope), cache_scope_of(request.scope)
-    # All that can be wrong with a request is found here, while it can still be given a status.
-    with service.place():
-        query = await service.parse(body, partial(_query, body_type, notes))
-        query = await service.read_pictures(query.within(cache_scope))
-        query, processors = await service.off_loop(service.prepare, query, is_large=body.is_large)
-    responder = Responder(query, notes.id, service.name, service.runtime.tokenizer)
-    running = service.running(
-        processors, stream=query.stream, on_end=partial(_note_results, notes, responder)
-    )
-    sender = ChunkSender(send)
-
-    if query.stream:
-        async with running as feed:
-            await sender.start()
-            ending = await _stream(service, responder, processors, feed, sender, notes)
-        await _send_pieces(service, sender, ending, is_long=query.echo, last=True)
-        return
-
-    async with running as feed:
-        results = await feed.results()
-    for job, result in zip(processors, results, strict=True):
-        service.check_result(job, result)
-    pieces = responder.pieces(results, _metrics(results))
-    text, has_more = await service.off_loop(next_chunk, pieces)
-    length = [] if has_more else [(b"content-length", b"%d" % len(text))]
-    await sender.start([(b"content-type", b"application/json"), *length])
-    await sender.send(text, last=not has_more)
-    if has_more:
-        await _send_pieces(service, sender, pieces, is_long=True, last=True)
+    with service.queue_slot():
+        request = await service.parse(body, parse)
+        # Images come first, so that none of the few threads that prepare prompts waits for one.
+        request = replace(request, messages=await service.runtime.renderer.with_pictures(request.messages))
+        return await service.off_loop(service.prepare, request, is_large=body.is_large)
 
 
-async def _send_pieces(
-    service: Service, sender: ChunkSender, pieces: Iterator[str], *, is_long: bool, last: bool = False
-) -> None:
-    """What may be long is made off the loop, and no faster than the client reads it."""
-    has_more = True
-    while has_more:
-        text, has_more = await service.off_loop(next_chunk, pieces) if is_long else next_chunk(pieces)
-        await sender.send(text, last=last and not has_more)
+class _Reply:
+    """The response to one prepared request."""
 
+    def __init__(
+        self,
+        service: Service,
+        writer: ApiProtocol,
+        processors: list[OutputProcessor],
+        context: RequestContext,
+        sender: ChunkSender,
+    ) -> None:
+        self._service, self._writer, self._processors = service, writer, processors
+        self._request, self._context, self._sender = writer.request, context, sender
+        # Then a stream's first and last pieces grow with the prompts, and are made off the loop.
+        self._shows_prompts = writer.request.echo or writer.request.lists_prompt_logprobs
 
-def _query(body_type: BodyType, notes: LogEntry, fields: object) -> GenerationRequest:
-    validator = body_validator()
-    checked: ChatBody | CompletionBody = validator.validate(body_type, fields)
-    if validator.ignored_keys:
-        keys = sorted(validator.ignored_keys)[:_MOST_KEYS_LOGGED]
-        notes.fields["ignored"] = ",".join(ascii(key[:32])[1:-1] for key in keys)
-    return checked.query()
+    async def send_whole(self) -> None:
+        async with self._service.running(self._processors, stream=False, on_end=self._log) as outputs:
+            results = await outputs.results()
+        self._service.check_results(self._processors)
+        pieces = json_pieces(self._writer.whole_reply(*self._summary(results)))
+        text, has_more = await self._service.off_loop(next_chunk, pieces)
+        await self._sender.start_json(length=None if has_more else len(text))
+        await self._sender.send(text, last=not has_more)
+        if has_more:
+            await self._send(pieces, off_loop=True, last=True)
 
+    async def stream(self) -> None:
+        async with self._service.running(self._processors, stream=True, on_end=self._log) as outputs:
+            await self._sender.start_stream(self._writer.stream_type)
+            await self._send(self._writer.stream_start(), off_loop=self._shows_prompts)
+            try:
+                await self._stream_updates(outputs)
+                ending = self._writer.stream_end(*self._summary(await outputs.results()))
+            except HttpError as error:
+                self._context.status, ending = error.status, iter([self._writer.stream_error(error)])
+        await self._send(ending, off_loop=self._shows_prompts, last=True)
 
-async def _stream(
-    service: Service,
-    responder: Responder,
-    processors: list[OutputProcessor],
-    feed: OutputCollector,
-    sender: ChunkSender,
-    notes: LogEntry,
-) -> Iterator[str]:
-    """Sends the chunks as they come, and gives the events that end the stream."""
-    writer, query = ChunkWriter(responder), responder.query
-    await _send_pieces(service, sender, writer.opening(), is_long=query.echo)
-    try:
-        async with aclosing(feed.pieces(service.pace)) as batches:
-            async for pieces in batches:
-                # A choice that was cut short has no finish reason of OpenAI's; the error event speaks for it.
-                sound = (each for each in pieces if each[1].finish_reason not in ("error", "cancelled"))
-                events = chain.from_iterable(starmap(writer.delta, sound))
-                is_long = query.lists_prompt_logprobs and any(delta.result for _, delta in pieces)
-                await _send_pieces(service, sender, events, is_long=is_long)
-                for index, delta in pieces:
-                    if delta.result:
-                        service.check_result(processors[index], delta.result)
-    except HttpError as error:
-        notes.status = error.status
-        return iter([event(error.body)])
-    results = await feed.results()
-    return writer.closing(results, _metrics(results))
+    async def _stream_updates(self, outputs: OutputCollector) -> None:
+        async with aclosing(outputs.deltas(self._service.pace)) as batches:
+            async for deltas in batches:
+                finished = [self._processors[number] for number, delta in deltas if delta.result]
+                written = starmap(self._writer.stream_update, self._request.stream_updates(deltas))
+                await self._send(
+                    chain.from_iterable(written), off_loop=self._shows_prompts and bool(finished)
+                )
+                if finished:
+                    self._service.check_results(finished)
 
+    async def _send(self, pieces: Iterator[str], *, off_loop: bool, last: bool = False) -> None:
+        has_more = True
+        while has_more:
+            text, has_more = (
+                await self._service.off_loop(next_chunk, pieces) if off_loop else next_chunk(pieces)
+            )
+            await self._sender.send(text, last=last and not has_more)
 
-def _metrics(results: Sequence[Result]) -> Json:
-    return {"metrics": dataclasses.asdict(results[0].metrics)} if len(results) == 1 else {}
+    def _summary(self, results: Sequence[Result]) -> tuple[Iterator[Update], Usage]:
+        metrics = results[0].metrics if len(results) == 1 else None
+        return self._request.whole_updates(results), replace(self._request.usage(results), metrics=metrics)
 
-
-def _note_results(notes: LogEntry, responder: Responder, results: Sequence[Result]) -> None:
-    usage = responder.usage(results)
-    reasons = {output.finish_reason for result in results for output in result.outputs}
-    notes.fields |= {
-        "model": responder.header["model"],
-        "prompt": usage["prompt_tokens"],
-        "cached": usage["prompt_tokens_details"]["cached_tokens"],
-        "generated": usage["completion_tokens"],
-        "queue": f"{max(result.metrics.queue_seconds for result in results):.3f}s",
-        "first_token": f"{max(result.metrics.first_token_seconds for result in results):.3f}s",
-        "finish": ",".join(sorted(reasons)),
-    }
-
-
-# MERGED: Describes request bodies in `/openapi.json`. FastAPI cannot, since the routes parse them by themselves.
-
-
-def takes(*bodies: type[JsonObject]) -> dict[str, Any]:
-    """The `openapi_extra` of a route that takes any one of these."""
-    schemas = [body.model_json_schema() for body in bodies]
-    schemas = [_inline(schema, schema.pop("$defs", {})) for schema in schemas]
-    schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def _inline(node: Any, definitions: dict[str, Any]) -> Any:
-    """Pydantic's references start at the schema's root, but a reader's would start at the document's."""
-    if isinstance(node, list):
-        return [_inline(each, definitions) for each in node]
-    if not isinstance(node, dict):
-        return node
-    if "$ref" in node:
-        return _inline(definitions[node["$ref"].removeprefix("#/$defs/")], definitions)
-    return {key: _inline(value, definitions) for key, value in node.items()}
+    def _log(self, results: Sequence[Result]) -> None:
+        usage = self._request.usage(results)
+        reasons = {output.finish_reason for result in results for output in result.outputs}
+        self._context.log_fields |= {
+            "model": self._writer.model,
+            "prompt": usage.prompt_tokens,
+            "cached": usage.cached_tokens,
+            "generated": usage.generated_tokens,
+            "queue": f"{max(result.metrics.queue_seconds for result in results):.3f}s",
+            "first_token": f"{max(result.metrics.first_token_seconds for result in results):.3f}s",
+            "finish": ",".join(sorted(reasons)),
+        }

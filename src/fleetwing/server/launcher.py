@@ -27,7 +27,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connect
 def serve(
     model: str, settings: ServerSettings, config: EngineConfig, kind: Callable[..., Service] = Service
 ) -> bool:
-    """Returns after a signal, with whether the engine was still well."""
+    """Serves until a signal. Returns whether the engine was still well."""
     # The port is taken first, so that a clash shows before the model loads.
     with bind(settings) as listener, closing(kind(model, settings, config)) as service:
         server = Server(service)
@@ -63,7 +63,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 
 class Server(uvicorn.Server):
-    """The first signal lets open requests finish. A second one, or the time limit, cancels them."""
+    """Uvicorn's server, which drains: a signal lets open requests finish, and a second one cancels them."""
 
     def __init__(self, service: Service) -> None:
         config = uvicorn.Config(

@@ -28,16 +28,16 @@ def check_json_size(text: str) -> None:
         raise FieldError("", f"The body is over the limit of {MAX_JSON_VALUES:,} values")
 
 
-def with_bounded_replies(query: GenerationRequest, max_model_len: int) -> GenerationRequest:
+def with_bounded_replies(request: GenerationRequest, max_model_len: int) -> GenerationRequest:
     """Replies with no `max_tokens` get an equal share of the limit. A lone one has all the context."""
-    params = query.params
-    outputs = max(len(query.prompts), 1) * max(params.n, params.best_of or 1, params.beam_width or 1)
+    params = request.params
+    outputs = max(len(request.prompts), 1) * max(params.n, params.best_of or 1, params.beam_width or 1)
     most = MAX_REPLY_TOKENS if params.logprobs is None else MAX_LISTED_TOKENS
     share = most // (outputs * (1 + (params.logprobs or 0)))
     if outputs == 1 or min(params.max_tokens or max_model_len, max_model_len) <= share:
-        return query
+        return request
     if params.max_tokens is None and params.min_tokens <= share:
-        return replace(query, params=replace(params, max_tokens=share))
+        return replace(request, params=replace(params, max_tokens=share))
     raise FieldError(
         "max_tokens" if params.max_tokens else "min_tokens",
         f"should be at most {share} for {outputs} outputs with {params.logprobs or 0} alternatives to each "
@@ -46,22 +46,22 @@ def with_bounded_replies(query: GenerationRequest, max_model_len: int) -> Genera
 
 
 def with_bounded_prompts(
-    query: GenerationRequest, processors: Iterable[OutputProcessor]
+    request: GenerationRequest, processors: Iterable[OutputProcessor]
 ) -> list[OutputProcessor]:
-    """Takes the jobs one by one, so that none is prepared once the body is over a limit."""
-    alternatives = query.params.prompt_logprobs
-    width = 0 if alternatives is None else query.params.n * (1 + alternatives)  # Each choice lists them.
+    """Takes the prompts one by one, so that none is prepared once the body is over a limit."""
+    alternatives = request.params.prompt_logprobs
+    width = 0 if alternatives is None else request.params.n * (1 + alternatives)  # Each choice lists them.
     taken: list[OutputProcessor] = []
     tokens = 0
-    for job in processors:
-        tokens += len(job.request.prompt)
+    for processor in processors:
+        tokens += len(processor.request.prompt)
         if taken and tokens > MAX_PROMPT_TOKENS:
             raise FieldError("prompt", f"has over {MAX_PROMPT_TOKENS:,} tokens in all; send fewer at once")
         if tokens * width > MAX_LISTED_TOKENS:
             raise FieldError(
-                "prompt_logprobs" if query.lists_prompt_logprobs else "logprobs",
+                "prompt_logprobs" if request.lists_prompt_logprobs else "logprobs",
                 f"would list over {MAX_LISTED_TOKENS:,} tokens and alternatives for the prompts; ask for "
                 "fewer alternatives or choices, or send less at once",
             )
-        taken.append(job)
+        taken.append(processor)
     return taken

@@ -15,7 +15,7 @@ _BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 
 
 class ServerMetrics:
-    """Safe on any thread."""
+    """The Prometheus registry of one server. Safe on any thread."""
 
     def __init__(self, engine: EngineClient) -> None:
         self.registry = registry = CollectorRegistry()

@@ -1,44 +1,32 @@
-"""Gives each request an id, a count and one line in the log. No text of a prompt or a reply is logged."""
+"""What every HTTP request passes through: the access log, and the checks of its host, origin and key."""
 
 import hmac
 import ipaddress
 import logging
-import secrets
 import socket
 import time
 from collections.abc import Collection
-from typing import Any
 from urllib.parse import quote, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fleetwing.cache.hashing import hash_fields
-from fleetwing.server.errors import HttpError
+from fleetwing.protocols.common.protocol import HttpError
+from fleetwing.protocols.registry import protocol_at
 from fleetwing.server.metrics import ServerMetrics
 from fleetwing.server.settings import ServerSettings
+from fleetwing.server.transport import RequestContext, context_of, error_response
 
 log = logging.getLogger("fleetwing")
 
-CLIENT_DEPARTED = 499  # nginx's code for it, which no client is ever sent
 _POLLED = ("/health", "/metrics")
-
-
-class LogEntry:
-    """What a route has to add to its request's line."""
-
-    def __init__(self) -> None:
-        self.id = secrets.token_hex(12)
-        self.status = CLIENT_DEPARTED  # until a response starts
-        self.fields: dict[str, Any] = {}
-
-
-def log_entry_of(scope: Scope) -> LogEntry:
-    notes: LogEntry = scope["fleetwing.notes"]
-    return notes
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
 class AccessLogMiddleware:
+    """Gives each request an id, a count and one line in the log. No text of a prompt or a reply is logged."""
+
     def __init__(self, app: ASGIApp, metrics: ServerMetrics) -> None:
         self._app = app
         self._metrics = metrics
@@ -47,70 +35,49 @@ class AccessLogMiddleware:
         if scope["type"] != "http":
             await self._app(scope, receive, send)
             return
-        notes = scope["fleetwing.notes"] = LogEntry()
+        context = context_of(scope)
         began, responded = time.perf_counter(), False
 
         async def send_and_note(message: Message) -> None:
             nonlocal responded
             if message["type"] == "http.response.start":
-                responded, notes.status = True, message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", notes.id.encode())]
+                responded, context.status = True, message["status"]
+                message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
             await send(message)
 
         try:
             await self._app(scope, receive, send_and_note)
         except Exception:
-            log.exception("Request %s met a bug", notes.id)
-            notes.status = 500
+            log.exception("Request %s met a bug", context.id)
+            context.status = 500
             if not responded:
-                error = HttpError(500, f"The server met a bug; its log has the details, under {notes.id}")
-                await error.response()(scope, receive, send_and_note)
+                error = HttpError(500, f"The server met a bug; its log has the details, under {context.id}")
+                await error_response(error, scope)(scope, receive, send_and_note)
         finally:
-            self._record(scope, notes, time.perf_counter() - began)
+            self._record(scope, context, time.perf_counter() - began)
 
-    def _record(self, scope: Scope, notes: LogEntry, seconds: float) -> None:
+    def _record(self, scope: Scope, context: RequestContext, seconds: float) -> None:
         # A label from the path itself would let clients grow the metrics without limit.
         route = getattr(scope.get("route"), "path", "other")
-        self._metrics.requests.labels(route, notes.status).inc()
-        level = logging.DEBUG if route in _POLLED and notes.status == 200 else logging.INFO
+        self._metrics.requests.labels(route, context.status).inc()
+        level = logging.DEBUG if route in _POLLED and context.status == 200 else logging.INFO
         path = quote(scope["path"][:100], errors="replace")
-        details = "".join(f" {name}={value}" for name, value in notes.fields.items())
+        details = "".join(f" {name}={value}" for name, value in context.log_fields.items())
         log.log(
-            level, "%s %s %d %.3fs id=%s%s", scope["method"], path, notes.status, seconds, notes.id, details
+            level,
+            "%s %s %d %.3fs id=%s%s",
+            scope["method"],
+            path,
+            context.status,
+            seconds,
+            context.id,
+            details,
         )
 
 
-# MERGED: Decides who may talk to the server, from the `Host`, `Origin` and `Authorization` headers.
-# MERGED:
-# MERGED: It also names the cache scope of each request that it lets in.
-
-
-_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
-
-
-def cache_scope_of(scope: Scope) -> str:
-    """A name for the clients that may share cached prefixes with this one."""
-    name: str = scope["fleetwing.cache_scope"]
-    return name
-
-
-def _bearer(headers: Headers) -> str:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    return key.strip() if scheme.lower() == "bearer" else ""
-
-
-def _address(scope: Scope) -> str:
-    """Empty if the client has already left."""
-    return scope["client"][0] if scope["client"] else ""
-
-
-def _is_local(scope: Scope, headers: Headers) -> bool:
-    if not (address := _address(scope)) or any(name in headers for name in _PROXY_HEADERS):
-        return False
-    return address == scope["server"][0] or ipaddress.ip_address(address).is_loopback
-
-
 class AuthMiddleware:
+    """Lets a request in or not, by its `Host`, `Origin` and API key, and names its cache scope."""
+
     def __init__(self, app: ASGIApp, settings: ServerSettings, keyless_paths: Collection[str]) -> None:
         self._app = app
         names = ("localhost", socket.gethostname(), settings.host, *settings.allowed_hosts)
@@ -121,13 +88,16 @@ class AuthMiddleware:
         self._keyless_paths = keyless_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None
+        app = self._app
         if scope["type"] == "http":
-            refusal, scope["fleetwing.cache_scope"] = self._refusal(scope), self._cache_scope(scope)
-        await (self._app if refusal is None else refusal.response())(scope, receive, send)
+            headers = Headers(scope=scope)
+            key = protocol_at(scope["path"]).api_key(headers)
+            context_of(scope).cache_scope = self._cache_scope(scope, headers, key)
+            if refusal := self._refusal(scope, headers, key):
+                app = error_response(refusal, scope)
+        await app(scope, receive, send)
 
-    def _refusal(self, scope: Scope) -> HttpError | None:
-        headers = Headers(scope=scope)
+    def _refusal(self, scope: Scope, headers: Headers, key: str) -> HttpError | None:
         host, origin = headers.get("host"), headers.get("origin")
         if host is not None and not self._knows_host(host):
             return HttpError(403, f"The host {host[:100]!r} is not allowed; the server needs --allow-host")
@@ -145,7 +115,7 @@ class AuthMiddleware:
             return None
         if scope["path"] in self._keyless_paths:
             return None
-        matches = [hmac.compare_digest(_bearer(headers).encode(), key.encode()) for key in self._keys]
+        matches = [hmac.compare_digest(key.encode(), known.encode()) for known in self._keys]
         if not any(matches):
             message = "The API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             return HttpError(401, message, code="invalid_api_key", headers={"WWW-Authenticate": "Bearer"})
@@ -153,13 +123,12 @@ class AuthMiddleware:
             return HttpError(403, "Only the server's first API key may use the routes under /admin")
         return None
 
-    def _cache_scope(self, scope: Scope) -> str:
-        headers = Headers(scope=scope)
+    def _cache_scope(self, scope: Scope, headers: Headers, key: str) -> str:
         if self._keys:
-            return hash_fields(key=_bearer(headers)).hex()
+            return hash_fields(key=key).hex()
         # Headers can be forged, but beside the address they only ever split a scope, as behind a proxy.
         forwarded = ",".join(headers.getlist("x-forwarded-for"))
-        return hash_fields(address=_address(scope), forwarded=forwarded, key=_bearer(headers)).hex()
+        return hash_fields(address=_address(scope), forwarded=forwarded, key=key).hex()
 
     def _knows_host(self, host: str) -> bool:
         """A web page can point a name of its own at this machine, but it cannot do so with an address."""
@@ -173,3 +142,14 @@ class AuthMiddleware:
 
     def _trusts_origin(self, origin: str, host: str | None) -> bool:
         return bool(self._origins & {origin, "*"}) or origin in (f"http://{host}", f"https://{host}")
+
+
+def _address(scope: Scope) -> str:
+    """The client's address, or an empty string if it has already left."""
+    return scope["client"][0] if scope["client"] else ""
+
+
+def _is_local(scope: Scope, headers: Headers) -> bool:
+    if not (address := _address(scope)) or any(name in headers for name in _PROXY_HEADERS):
+        return False
+    return address == scope["server"][0] or ipaddress.ip_address(address).is_loopback

@@ -1,4 +1,7 @@
-"""`/v1/models`, `/health` and `/metrics`."""
+"""The server's routes, by group. Those for generation are all one handler, which is in `handler.py`.
+
+A route's function has no docstring, since FastAPI would publish it in `/openapi.json`.
+"""
 
 import asyncio
 import dataclasses
@@ -16,29 +19,62 @@ from starlette.types import Send
 
 from fleetwing.cache.events import CacheEvent
 from fleetwing.frontend.inputs import as_token_ids
+from fleetwing.protocols.common.json_text import Json
+from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, server_sent_event, spell
 from fleetwing.protocols.common.validation import Count, Items, JsonObject, Validator
-from fleetwing.protocols.openai import unsupported
-from fleetwing.protocols.openai.bodies import ConversationBody
-from fleetwing.protocols.openai.chunks import event
-from fleetwing.protocols.openai.responses import Json, spell
-from fleetwing.server.errors import HttpError, json_response
-from fleetwing.server.handler import takes
+from fleetwing.protocols.openai.dialects import UNSUPPORTED_KEYS
+from fleetwing.protocols.openai.messages import ConversationBody
+from fleetwing.server.handler import generate
 from fleetwing.server.limits import MAX_DETOKENIZED
 from fleetwing.server.service import Service
-from fleetwing.server.transport import ChunkSender, WhileConnected
+from fleetwing.server.transport import ChunkSender, WhileConnected, json_response
+
+_MOST_TOKENS = 131_072  # Clients count a text that is over the context, to learn how much to cut.
+# One step of a path on every system: no separator, no drive, and no leading dot.
+_ADAPTER_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
+_EVENT_POLL_SECONDS = 0.05
+
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page/chat.css": ("chat.css", "text/css"),
+    "/page/chat.js": ("chat.js", "text/javascript"),
+    "/page/icon.svg": ("icon.svg", "image/svg+xml"),
+}
+
+_PAGE_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self' data:",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # The browser itself then refuses to turn a string into markup.
+)
+_PAGE_HEADERS = {
+    "Content-Security-Policy": "; ".join(_PAGE_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def add_generation_route(app: FastAPI, service: Service, path: str, protocol: type[ApiProtocol]) -> None:
+    @app.post(path, name=protocol.operation, openapi_extra=_takes(protocol.body))
+    async def route(request: Request) -> Response:
+        return await generate(service, protocol, request)
 
 
 def add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models")
     async def list_models() -> Response:
-        return json_response(
-            {"object": "list", "data": [model_card(service, n) for n in service.model_names]}
-        )
+        cards = [_model_card(service, name) for name in service.model_names]
+        return json_response({"object": "list", "data": cards})
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Response:
         service.check_model(name)
-        return json_response(model_card(service, name or service.name))
+        return json_response(_model_card(service, name or service.name))
 
     @app.get("/health")
     async def health() -> Response:
@@ -52,7 +88,7 @@ def add_status_routes(app: FastAPI, service: Service) -> None:
         return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def model_card(service: Service, name: str) -> Json:
+def _model_card(service: Service, name: str) -> Json:
     return {
         "id": name,
         "object": "model",
@@ -64,34 +100,34 @@ def model_card(service: Service, name: str) -> Json:
     }
 
 
-# MERGED: `/tokenize` and `/detokenize`.
-
-
-_MOST_TOKENS = 131_072  # Clients count a text that is over the context, to learn how much to cut.
-
-
 class TokenizeText(JsonObject):
+    """A body of `/tokenize` with a prompt."""
+
     model: str | None = None
     prompt: str
     add_special_tokens: bool = True
 
 
 class TokenizeChat(ConversationBody):
+    """A body of `/tokenize` with messages."""
+
     model: str | None = None
 
 
 class Detokenize(JsonObject):
+    """The body of `/detokenize`."""
+
     model: str | None = None
     tokens: Annotated[Items[Count], Field(max_length=MAX_DETOKENIZED)]
 
 
 def add_token_routes(app: FastAPI, service: Service) -> None:
-    @app.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
+    @app.post("/tokenize", openapi_extra=_takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
         body = await service.bodies.read(request)
 
         async def respond(send: Send) -> None:
-            with closing(body), service.place():
+            with closing(body), service.queue_slot():
                 asked, messages = await service.parse(body, _to_tokenize)
                 service.check_model(asked.model)
                 messages = await service.runtime.renderer.with_pictures(messages)
@@ -102,9 +138,9 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
 
         return WhileConnected(respond)
 
-    @app.post("/detokenize", openapi_extra=takes(Detokenize))
+    @app.post("/detokenize", openapi_extra=_takes(Detokenize))
     async def detokenize(request: Request) -> Response:
-        with closing(await service.bodies.read(request)) as body, service.place():
+        with closing(await service.bodies.read(request)) as body, service.queue_slot():
             return await service.parse(body, lambda fields: json_response(_detokenize(service, fields)))
 
 
@@ -114,7 +150,7 @@ def _to_tokenize(fields: object) -> tuple[TokenizeText | TokenizeChat, list[Json
         TokenizeText: "a body with a prompt",
         TokenizeChat: "a body with messages",
     }
-    validator = Validator(places, unsupported.KEYS)
+    validator = Validator(places, UNSUPPORTED_KEYS)
     if isinstance(fields, dict) and "messages" in fields:
         chat = validator.validate(TokenizeChat, fields)
         return chat, chat.plain_messages()
@@ -124,8 +160,9 @@ def _to_tokenize(fields: object) -> tuple[TokenizeText | TokenizeChat, list[Json
 def _tokenize(service: Service, asked: TokenizeText | TokenizeChat, messages: list[Json]) -> Json:
     runtime = service.runtime
     if isinstance(asked, TokenizeChat):
-        prompt = runtime.renderer.tokenize_chat(messages, asked.chat_options(), most_tokens=_MOST_TOKENS)
-        ids = [*prompt.ids, *prompt.answer_start]
+        ids = runtime.renderer.tokenize_chat(
+            messages, asked.chat_options(), most_tokens=_MOST_TOKENS
+        ).given_ids
     else:
         ids = runtime.renderer.encode(
             asked.prompt, add_special_tokens=asked.add_special_tokens, most_tokens=_MOST_TOKENS
@@ -134,7 +171,7 @@ def _tokenize(service: Service, asked: TokenizeText | TokenizeChat, messages: li
 
 
 def _detokenize(service: Service, fields: object) -> Json:
-    body = Validator({}, unsupported.KEYS).validate(Detokenize, fields)
+    body = Validator({}, UNSUPPORTED_KEYS).validate(Detokenize, fields)
     service.check_model(body.model)
     tokenizer = service.runtime.tokenizer
     ids = as_token_ids(body.tokens, service.runtime.vocab_size)
@@ -142,15 +179,8 @@ def _detokenize(service: Service, fields: object) -> Json:
     return {"prompt": text.removeprefix(" ") if tokenizer.pads_first_word else text}
 
 
-# MERGED: The routes under `/admin`, which exist only with `--management`.
-
-
-# One step of a path on every system: no separator, no drive, and no leading dot.
-_ADAPTER_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
-_EVENT_POLL_SECONDS = 0.05
-
-
 def add_management_routes(app: FastAPI, service: Service) -> None:
+    """Adds the routes under `/admin`, which exist only with `--management`."""
     runtime = service.runtime
     changing_adapters = asyncio.Lock()
     reading_events = asyncio.Lock()
@@ -170,7 +200,7 @@ def add_management_routes(app: FastAPI, service: Service) -> None:
             if name not in available:
                 raise HttpError(404, f"The folder given as --adapter-dir has no adapter {name[:200]!r}")
             await service.off_loop(runtime.adapters.load, name, available[name])
-        return json_response(model_card(service, name))
+        return json_response(_model_card(service, name))
 
     @app.delete("/admin/adapters/{name}")
     async def unload_adapter(name: str) -> Response:
@@ -207,7 +237,7 @@ def _available(folder: Path | None) -> dict[str, Path]:
 async def _send_events(service: Service, sender: ChunkSender) -> None:
     """The cache keeps a bounded backlog, so a slow reader loses the oldest and sees a gap in the ids."""
     engine = service.runtime.engine
-    await sender.start()
+    await sender.start_stream()
     while not service.draining and engine.status().failure is None:
         if events := engine.cache_events(0):
             await sender.send(await service.off_loop(_as_text, events))
@@ -216,38 +246,13 @@ async def _send_events(service: Service, sender: ChunkSender) -> None:
 
 
 def _as_text(events: Sequence[CacheEvent | dict[str, Any]]) -> str:
-    return "".join(event(each if isinstance(each, dict) else dataclasses.asdict(each)) for each in events)
-
-
-# MERGED: Serves the chat page. Its files are the same for everyone, so they need no key; its requests do.
-
-
-PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page/chat.css": ("chat.css", "text/css"),
-    "/page/chat.js": ("chat.js", "text/javascript"),
-    "/page/icon.svg": ("icon.svg", "image/svg+xml"),
-}
-
-_POLICY = (
-    "default-src 'none'",
-    "script-src 'self'",
-    "style-src 'self'",
-    "img-src 'self' data:",
-    "connect-src 'self'",
-    "base-uri 'none'",
-    "form-action 'none'",
-    "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # The browser itself then refuses to turn a string into markup.
-)
-_HEADERS = {
-    "Content-Security-Policy": "; ".join(_POLICY),
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
+    return "".join(
+        server_sent_event(each if isinstance(each, dict) else dataclasses.asdict(each)) for each in events
+    )
 
 
 def add_page_routes(app: FastAPI) -> None:
+    """Serves the chat page. Its files are the same for everyone, so they need no key; its requests do."""
     for path, (name, media_type) in PAGE_FILES.items():
         content = files("fleetwing.server").joinpath("page", name).read_bytes()
         app.get(path, include_in_schema=False)(_serving(content, media_type))
@@ -255,6 +260,25 @@ def add_page_routes(app: FastAPI) -> None:
 
 def _serving(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
     async def page_file() -> Response:
-        return Response(content, headers=_HEADERS, media_type=media_type)
+        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
     return page_file
+
+
+def _takes(*bodies: type[JsonObject]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that accepts any of these. FastAPI cannot tell, as we parse them."""
+    schemas = [body.model_json_schema() for body in bodies]
+    schemas = [_inline(schema, schema.pop("$defs", {})) for schema in schemas]
+    schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _inline(node: Any, definitions: dict[str, Any]) -> Any:
+    """Pydantic's references start at the schema's root, but a reader's would start at the document's."""
+    if isinstance(node, list):
+        return [_inline(each, definitions) for each in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        return _inline(definitions[node["$ref"].removeprefix("#/$defs/")], definitions)
+    return {key: _inline(value, definitions) for key, value in node.items()}

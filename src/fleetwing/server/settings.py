@@ -1,4 +1,4 @@
-"""The server's own settings. Those of the model and the engine are the keywords of `LLM`."""
+"""The server's own settings. Those of the model and the engine are in `EngineConfig`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,6 +10,8 @@ from fleetwing.errors import ConfigError
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
+    """The flags of `fleetwing serve` that concern HTTP, checked."""
+
     host: str = "127.0.0.1"
     port: int = 8000
     served_name: str | None = None

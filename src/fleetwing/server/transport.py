@@ -1,37 +1,50 @@
-"""Reading a body and writing a stream, with a client that may be slow or may leave at any time."""
+"""Reading a body and writing a response, with a client that may be slow or may leave at any time."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Sequence
+import secrets
+from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fleetwing.protocols.common.json_text import JsonError, parse_json
-from fleetwing.server.errors import HttpError, queue_full
+from fleetwing.protocols.common.json_text import JsonError, parse_json, to_json
+from fleetwing.protocols.common.protocol import ApiProtocol, HttpError
+from fleetwing.protocols.registry import protocol_at
 from fleetwing.server.limits import check_json_size
-from fleetwing.server.middleware import CLIENT_DEPARTED, log_entry_of
 from fleetwing.server.settings import ServerSettings
 from fleetwing.unicode import EncodingError, decode_text
 
-SMALL_BODY_BYTES = 256 << 10
+CLIENT_DEPARTED = 499  # nginx's code for it, which no client is ever sent
+_SMALL_BODY_BYTES = 256 << 10
 _MOST_WHOLE_BODIES = 16
 _TEXT_BODY_BYTES = 8 << 20
 _IMAGE_BODY_BYTES = 48 << 20  # A chat resends all its photos each turn, and base64 adds a third.
 _JSON_VALUE_BYTES = 100
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),  # or nginx would hold tokens back
-)
+
+
+@dataclass
+class RequestContext:
+    """What the middleware and the route of one HTTP request tell each other."""
+
+    id: str = field(default_factory=lambda: secrets.token_hex(12))
+    cache_scope: str = ""  # names the clients that may share cached prefixes with this one
+    status: int = CLIENT_DEPARTED  # until a response starts
+    log_fields: dict[str, Any] = field(default_factory=dict)
+
+
+def context_of(scope: Scope) -> RequestContext:
+    context: RequestContext = scope.get("fleetwing") or scope.setdefault("fleetwing", RequestContext())
+    return context
 
 
 @dataclass
 class RawBody:
-    """Its bytes are dropped when it is parsed, but its images live on, so it keeps its room until closed."""
+    """A request's bytes. Parsing drops them, but its images live on, so it holds its memory until closed."""
 
     data: bytearray
     is_large: bool
@@ -39,7 +52,7 @@ class RawBody:
 
 
 class BodyReader:
-    """Bodies that are still arriving hold no place in the queue, so they share a limit of their own.
+    """Reads bodies within a limit on their total size, since those still arriving hold no place in the queue.
 
     With a model that takes images, `image_bytes` of the memory budget are for bodies, until their requests
     end. A large body then waits for room before it is read.
@@ -55,19 +68,19 @@ class BodyReader:
         self._room = _MOST_WHOLE_BODIES * self._most
         self._too_large = f"The body is over the limit of {self._most} bytes, which --max-body-mib sets"
         if image_bytes is not None:
-            self._room = max(image_bytes, SMALL_BODY_BYTES)
+            self._room = max(image_bytes, _SMALL_BODY_BYTES)
         if self._room < self._most:
             self._most = self._room
             self._too_large = f"The body is over the limit of {self._most} bytes, which follows from --memory"
         self._waiting = 0
-        self._line = asyncio.Lock()
+        self._reserving = asyncio.Lock()
         self._freed = asyncio.Event()
 
     async def read(self, request: Request) -> RawBody:
         declared, data, held = int(request.headers.get("content-length", 0)), bytearray(), 0
         if declared > self._most:
             raise HttpError(413, self._too_large)
-        if self._takes_images and declared > SMALL_BODY_BYTES:
+        if self._takes_images and declared > _SMALL_BODY_BYTES:
             await self._reserve(declared)
             held = declared
         with ExitStack() as stack:
@@ -81,7 +94,7 @@ class BodyReader:
                         if held > self._most:
                             raise HttpError(413, self._too_large)
                         # Others' photos must not keep out a short request.
-                        is_spared = self._takes_images and held <= SMALL_BODY_BYTES
+                        is_spared = self._takes_images and held <= _SMALL_BODY_BYTES
                         if more and self.held_bytes > self._room and not is_spared:
                             raise queue_full()
             except TimeoutError:
@@ -91,14 +104,14 @@ class BodyReader:
             except ClientDisconnect:
                 raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
             close = stack.pop_all().close if self._takes_images else lambda: None
-            return RawBody(data, len(data) > SMALL_BODY_BYTES, close)
+            return RawBody(data, len(data) > _SMALL_BODY_BYTES, close)
 
     async def _reserve(self, size: int) -> None:
         if self._waiting > self._settings.max_queue:
             raise queue_full()
         self._waiting += 1
         try:
-            async with self._line:
+            async with self._reserving:
                 while self.held_bytes + size > self._room:
                     self._freed.clear()
                     await self._freed.wait()
@@ -112,7 +125,7 @@ class BodyReader:
 
 
 def parsing_bytes(body: RawBody) -> int:
-    """The most that `parse_body` takes. One emoji makes all of the text four bytes a character."""
+    """The most memory that `parse_body` takes. One emoji makes all of the text four bytes a character."""
     data = body.data
     return (3 if data.isascii() else 6) * len(data) + _JSON_VALUE_BYTES * data.count(b",")
 
@@ -125,6 +138,20 @@ def parse_body(body: RawBody) -> Any:
         return parse_json(text)
     except (EncodingError, JsonError) as error:
         raise HttpError(400, f"The body is not valid JSON: {error}") from None
+
+
+def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(to_json(body), status, headers, media_type="application/json")
+
+
+def error_response(error: HttpError, scope: Scope) -> Response:
+    """The error in the words of the protocol that the request's path speaks."""
+    return json_response(protocol_at(scope["path"]).error_body(error), error.status, error.headers)
+
+
+def queue_full() -> HttpError:
+    message = "The server's queue is full; try again shortly"
+    return HttpError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
 
 class WhileConnected(Response):
@@ -144,7 +171,7 @@ class WhileConnected(Response):
             responding.cancel()
             await asyncio.wait([responding])
         if responding.cancelled():
-            log_entry_of(scope).status = CLIENT_DEPARTED
+            context_of(scope).status = CLIENT_DEPARTED
             return
         try:
             responding.result()
@@ -158,14 +185,25 @@ async def _departure(receive: Receive) -> None:
 
 
 class ChunkSender:
-    """Sends a response's body as it is made: server-sent events, unless told otherwise."""
+    """Sends a response's body as it is made."""
 
     def __init__(self, send: Send) -> None:
         self._send = send
 
-    async def start(self, headers: Sequence[tuple[bytes, bytes]] = _STREAM_HEADERS) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+    async def start_stream(self, content_type: str = ApiProtocol.stream_type) -> None:
+        # Without the last header, nginx would hold tokens back.
+        await self._start(
+            {"content-type": content_type, "cache-control": "no-store", "x-accel-buffering": "no"}
+        )
+
+    async def start_json(self, length: int | None) -> None:
+        await self._start(
+            {"content-type": "application/json"} | ({"content-length": str(length)} if length else {})
+        )
 
     async def send(self, text: str, *, last: bool = False) -> None:
         if text or last:
             await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+
+    async def _start(self, headers: Mapping[str, str]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})

@@ -6,7 +6,7 @@ from typing import Any
 
 from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, ItemResult
 from fleetwing.cluster.wire import Json, pack_params, unpack_params
-from fleetwing.protocols.openai.logprobs import Vocabulary
+from fleetwing.protocols.common.protocol import Vocabulary
 from fleetwing.results import Metrics, Output, Result, ToolCall
 
 

@@ -23,7 +23,7 @@ from fleetwing.engine.stats import Profile
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.models import fetch_model
-from fleetwing.protocols.openai.logprobs import Vocabulary
+from fleetwing.protocols.common.protocol import Vocabulary
 
 log = logging.getLogger("fleetwing")
 

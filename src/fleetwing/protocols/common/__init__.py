@@ -1,0 +1,1 @@
+"""What every protocol shares: the neutral request, the events of a reply, and the checks of JSON."""

@@ -1,4 +1,8 @@
-"""JSON without Python's leniencies, and with a line and column for every fault."""
+"""JSON text, read strictly and written in pieces.
+
+Reading has none of Python's leniencies, and gives a line and column for every fault. Writing is lazy, so
+that a large response is never in memory, nor made in one go.
+"""
 
 import json
 import math
@@ -9,6 +13,8 @@ from typing import Any, NoReturn
 
 from fleetwing.errors import FleetwingError
 from fleetwing.unicode import position
+
+Json = dict[str, Any]
 
 MAX_NESTING = 64
 
@@ -28,6 +34,12 @@ _ADVICE = {
     "Invalid \\escape": "write a backslash in a string as \\\\",
     "Unterminated string starting at": "this string is never closed; is the file cut short?",
 }
+
+# ASCII only: some readers split lines at U+2028, and a message may quote a lone surrogate.
+to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False).encode
+
+_ITEMS_AT_ONCE = 16
+_CHUNK_CHARS = 256 << 10
 
 
 class JsonError(FleetwingError):
@@ -120,18 +132,8 @@ def _find_refused_token(text: str) -> tuple[int, str]:
     return 0, "not valid JSON"
 
 
-# MERGED: JSON written a piece at a time, so that a large response is never in memory, nor made in one go.
-
-
-# ASCII only: some readers split lines at U+2028, and a message may quote a lone surrogate.
-to_json = json.JSONEncoder(allow_nan=False, separators=(",", ":"), check_circular=False).encode
-
-_ITEMS_AT_ONCE = 16
-_CHUNK_CHARS = 256 << 10
-
-
 def json_pieces(value: Any) -> Iterator[str]:
-    """An iterator, in an object or in another iterator, stands for a list."""
+    """The text of a value. An iterator, in an object or in another iterator, stands for a list."""
     if isinstance(value, Iterator):
         opening = "["
         while items := list(islice(value, _ITEMS_AT_ONCE)):
@@ -163,7 +165,7 @@ def next_chunk(pieces: Iterator[str]) -> tuple[str, bool]:
 
 
 def _plain(value: Any) -> str | None:
-    """None if there is an iterator within."""
+    """The text of a value, or None if there is an iterator within."""
     try:
         return to_json(value)
     except TypeError:

@@ -1,41 +1,193 @@
-"""A checked body, in the terms that the model and the response need."""
+"""What a wire protocol is: the only code that knows the shape of one API's JSON.
 
+A protocol parses a body into a `GenerationRequest`, and writes the reply, streamed or whole, from the events
+of `events.py`. It also words errors and frames its stream. Whoever uses it, the server's handler or a batch
+file, does the rest: keys, limits, cache scopes and the engine.
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import ClassVar, Protocol, Self
 
+from fleetwing.errors import FleetwingError
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.params import SamplingParams
-from fleetwing.protocols.common.validation import FieldError
+from fleetwing.protocols.common.events import Event, Finish, Logprobs, Reasoning, Text, Update, Usage
+from fleetwing.protocols.common.json_text import Json, json_pieces, to_json
+from fleetwing.protocols.common.validation import FieldError, JsonObject, Validator
+from fleetwing.results import Delta, Output, Result
 
-Prompt = str | list[int]
+
+class HttpError(FleetwingError):
+    """A fault with its HTTP status, for a protocol to word. `param` is the field to blame, if one is."""
+
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        *,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param, self.headers = status, code, param, headers
 
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationRequest:
-    """What a body asks for. It has either messages or prompts."""
+    """What a body asks of the model, in no protocol's terms. It has either messages or prompts.
+
+    A protocol keeps the options that only its own replies read in a subclass.
+    """
 
     params: SamplingParams
-    messages: list[dict[str, Any]] = field(default_factory=list)
+    messages: list[Json] = field(default_factory=list)
     chat_options: ChatOptions = field(default_factory=ChatOptions)
-    prompts: list[Prompt] = field(default_factory=list)
+    prompts: list[str | list[int]] = field(default_factory=list)
     model: str | None = None
     stream: bool = False
-    stream_usage: bool = False
-    echo: bool = False
-    # For `max_tokens: 0`. The engine always draws a token, so the response leaves it out.
-    prompt_only: bool = False
-    lists_prompt_logprobs: bool = False
+    echo: bool = False  # the reply repeats each prompt
+    prompt_only: bool = False  # `max_tokens` is 0. The engine always samples a token, which no event shows
+    lists_prompt_logprobs: bool = False  # by themselves, and not only as part of an echo
     hides_reasoning: bool = False
-    uses_functions: bool = False  # OpenAI's older form of tools, whose reply has one `function_call`
-    custom_tools: frozenset[str] = frozenset()  # by name
 
-    def with_adapter(self, name: str) -> "GenerationRequest":
-        """For a `model` that names an adapter."""
+    def with_adapter(self, name: str) -> Self:
+        """The request, for a `model` that names an adapter."""
         if self.params.adapter not in (None, name):
             raise FieldError("adapter", f"differs from the adapter that model names, {name!r}; keep one")
         return replace(self, params=replace(self.params, adapter=name))
 
-    def within(self, cache_scope: str) -> "GenerationRequest":
-        """For a client of the server, whose own salt can narrow its scope but never leave it."""
-        salt, user = f"{cache_scope}:{self.params.cache_salt or ''}", self.params.cache_user or ""
+    def in_cache_scope(self, scope: str) -> Self:
+        """The request of a server's client, whose own salt can narrow its scope but never leave it."""
+        salt, user = f"{scope}:{self.params.cache_salt or ''}", self.params.cache_user or ""
         return replace(self, params=replace(self.params, cache_salt=salt, cache_user=user))
+
+    def stream_updates(self, deltas: Iterable[tuple[int, Delta]]) -> Iterator[Update]:
+        """An update for each delta, which comes with the number of its prompt."""
+        for number, delta in deltas:
+            if delta.finish_reason not in ("error", "cancelled"):
+                yield number * self.params.n + delta.index, self._events(delta, delta.result)
+
+    def whole_updates(self, results: Sequence[Result]) -> Iterator[Update]:
+        """An update for each choice, from a result for each prompt."""
+        for number, result in enumerate(results):
+            for index, output in enumerate(result.outputs):
+                yield number * self.params.n + index, self._events(output, result)
+
+    def usage(self, results: Sequence[Result]) -> Usage:
+        outputs = [] if self.prompt_only else [output for result in results for output in result.outputs]
+        return Usage(
+            prompt_tokens=sum(len(result.prompt_token_ids) for result in results),
+            cached_tokens=sum(result.num_cached_tokens for result in results),
+            generated_tokens=sum(len(output.token_ids) for output in outputs),
+        )
+
+    def _events(self, part: Delta | Output, result: Result | None) -> list[Event]:
+        if self.prompt_only:
+            scores: list[float] | None = None if part.logprobs is None else []
+            part = Delta(
+                text="", token_ids=[], logprobs=scores, finish_reason=part.finish_reason and "length"
+            )
+        events: list[Event] = []
+        if part.reasoning and not self.hides_reasoning:
+            events.append(Reasoning(part.reasoning))
+        if part.text:
+            events.append(Text(part.text))
+        events += part.tool_calls
+        if part.logprobs is not None:
+            events.append(Logprobs(part.token_ids, part.logprobs, part.top_logprobs))
+        if result and result.prompt_logprobs is not None:
+            scored = result.prompt_token_ids, result.prompt_logprobs, result.prompt_top_logprobs
+            events.append(Logprobs(*scored, of_prompt=True))
+        if part.finish_reason:
+            events.append(Finish(part.finish_reason))
+        return events
+
+
+class RequestBody(JsonObject):
+    """The schema of a protocol's body."""
+
+    @abstractmethod
+    def request(self) -> GenerationRequest:
+        """What the body asks for. Raises `RequestError` if its fields conflict."""
+
+
+class Vocabulary(Protocol):
+    """The part of a tokenizer that a reply needs, to spell tokens."""
+
+    special_ids: frozenset[int]
+
+    def token_text(self, token_id: int) -> str: ...
+
+    def token_bytes(self, token_id: int) -> bytes: ...
+
+    def token_starts(self, text: str) -> list[int]: ...
+
+
+class ApiProtocol(ABC):
+    """One API for generation. The class reads requests and words errors; an instance writes one reply.
+
+    A reply can be far larger than its request, so it is made only as it is read: a stream as any number of
+    pieces of text, and a whole reply as JSON in which an iterator stands for a list.
+    """
+
+    operation: ClassVar[str]  # its name in `/openapi.json`
+    body: ClassVar[type[RequestBody]]
+    stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
+
+    def __init__(self, request: GenerationRequest, id: str, model: str, vocabulary: Vocabulary) -> None:
+        """`request` is one that `body` gave, and `model` the name of the base model."""
+        self.request, self.id, self.vocabulary = request, id, vocabulary
+        self.model = request.params.adapter or model
+
+    @staticmethod
+    def api_key(headers: Mapping[str, str]) -> str:
+        """The key that a client has sent, or an empty string."""
+        scheme, _, key = headers.get("authorization", "").partition(" ")
+        return key.strip() if scheme.lower() == "bearer" else ""
+
+    @staticmethod
+    @abstractmethod
+    def validator() -> Validator:
+        """A new validator for `body`, which knows the keys that this API refuses."""
+
+    @staticmethod
+    @abstractmethod
+    def error_body(error: HttpError) -> Json: ...
+
+    @abstractmethod
+    def whole_reply(self, choices: Iterator[Update], usage: Usage) -> Json: ...
+
+    @abstractmethod
+    def stream_start(self) -> Iterator[str]: ...
+
+    @abstractmethod
+    def stream_update(self, index: int, events: list[Event]) -> Iterable[str]: ...
+
+    @abstractmethod
+    def stream_end(self, choices: Iterator[Update], usage: Usage) -> Iterator[str]:
+        """The last pieces of a stream. `choices` has each choice again, whole."""
+
+    @abstractmethod
+    def stream_error(self, error: HttpError) -> str:
+        """What ends a stream that has failed, in place of `stream_end`."""
+
+    def reply_object(self, results: Sequence[Result]) -> Json:
+        """The whole reply in memory, with no iterator left in it, as a batch file records it."""
+        reply = self.whole_reply(self.request.whole_updates(results), self.request.usage(results))
+        return dict(json.loads("".join(json_pieces(reply))))
+
+
+def server_sent_event(body: Json) -> str:
+    return f"data: {to_json(body)}\n\n"
+
+
+def spell(token_ids: Iterable[int], vocabulary: Vocabulary) -> str:
+    """The text of some tokens, with special tokens spelled out."""
+    spelled = bytearray()  # Joining would take 80 bytes more for each token.
+    for token_id in token_ids:
+        spelled += vocabulary.token_bytes(token_id)
+    return spelled.decode(errors="replace")

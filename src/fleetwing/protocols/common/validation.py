@@ -1,10 +1,15 @@
-"""Checks JSON objects against a schema, with rules for the keys that it does not list."""
+"""Checks the JSON objects of a body or a file against their schemas.
+
+A `JsonObject` subclass is a schema. Other servers' keys are first translated into its own. A key that it
+does not list is refused if it asks for something that we lack, or looks like a slip; any other may be the
+user's own, and passes unread. The types at the end are the values that several formats have in common.
+"""
 
 import difflib
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, lru_cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -19,15 +24,40 @@ from pydantic import (
 
 from fleetwing.errors import RequestError
 from fleetwing.params import MAX_BIAS, MAX_BIASED_TOKENS, MAX_LOGPROBS, Retention, RetentionRange
-from fleetwing.protocols.openai.dialects import Fields, Translation
-from fleetwing.protocols.openai.unsupported import Unsupported
+from fleetwing.protocols.common.json_text import Json
 
 # Judging a key takes a search, so one request may not ask for any number of them.
 _MOST_UNLISTED_KEYS = 256
+_MOST_RANGES = 4096
 
 _Item = TypeVar("_Item")
 # Only the first fault is reported, and Pydantic would keep a kilobyte for each of a million.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
+
+# From a key's value and the whole body to the keys that it stands for, which are translated in turn.
+# None leaves the key as it is, since a value of another shape may be the user's own. A ValueError refuses it.
+Translation = Callable[[Any, Json], Json | None]
+
+
+class Unsupported(NamedTuple):
+    """A key that other servers act on and we do not. It is refused unless its value asks for nothing."""
+
+    feature: str
+    neutral: tuple[Any, ...] = ()  # besides null, "", [], {} and, unless true is listed, false
+    instead: str | None = None  # our key for the same purpose
+    asks_when_empty: bool = False  # `{}` turns it on, with its defaults
+
+    def allows(self, value: Any) -> bool:
+        if value is False:
+            return not any(each is True for each in self.neutral)
+        if value == {}:
+            return not self.asks_when_empty
+        return value is None or value in ("", []) or value in self.neutral
+
+    @property
+    def problem(self) -> str:
+        advice = f"use {self.instead}" if self.instead else "remove it"
+        return f"this release does not support {self.feature}; {advice}"
 
 
 class FieldError(RequestError):
@@ -39,25 +69,33 @@ class FieldError(RequestError):
         self.problem = problem
 
 
-class _KeyFault(ValueError):
-    """Raised by an object about one of its keys."""
+class _BadKeyError(ValueError):
+    """A fault in one key, raised by the object that has it."""
 
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
         self.key = repr(key[:64])[1:-1]
 
 
-class JsonObject(BaseModel):
-    """One JSON object of a request. A null counts as a missing key."""
+def _describe(schema: Json, kind: type[Any]) -> None:
+    """Keeps a class's docstring, which is for developers, out of its published schema."""
+    schema.pop("description", None)
+    if kind.description:
+        schema["description"] = kind.description
 
-    model_config = ConfigDict(strict=True, frozen=True, defer_build=True)
+
+class JsonObject(BaseModel):
+    """The schema of one JSON object of a request. A null counts as a missing key."""
+
+    model_config = ConfigDict(strict=True, frozen=True, defer_build=True, json_schema_extra=_describe)
+    description: ClassVar[str | None] = None  # for `/openapi.json`
     allows_own_keys: ClassVar[bool] = True
     translations: ClassVar[Mapping[str, Translation]] = {}  # of other servers' keys
 
     @classmethod
     @cache
     def listed_keys(cls) -> dict[str, None]:
-        """As they are spelled in JSON, in order."""
+        """Its keys as they are spelled in JSON, in order."""
         return dict.fromkeys(field.alias or name for name, field in cls.model_fields.items())
 
     @model_validator(mode="before")
@@ -67,7 +105,7 @@ class JsonObject(BaseModel):
             raise ValueError(f"should be an object in braces, not {excerpt(fields)}")
         assert isinstance(info.context, Validator)
         known = cls.listed_keys()
-        kept: Fields = {}
+        kept: Json = {}
         sent_as: dict[str, str] = {}
         for sent, key, value in cls._translated(fields, fields):
             if key not in known:
@@ -75,11 +113,11 @@ class JsonObject(BaseModel):
             elif key not in kept:
                 kept[key], sent_as[key] = value, sent
             elif kept[key] != value:
-                raise _KeyFault(sent, f"differs from {sent_as[key]}, which sets the same thing; keep one")
+                raise _BadKeyError(sent, f"differs from {sent_as[key]}, which sets the same thing; keep one")
         return kept
 
     @classmethod
-    def _translated(cls, fields: Fields, whole: Fields) -> Iterator[tuple[str, str, Any]]:
+    def _translated(cls, fields: Json, whole: Json) -> Iterator[tuple[str, str, Any]]:
         """Each key as it was sent, our key for it, and the value."""
         for key, value in fields.items():
             if value is None or (key in cls.translations and value in ("", [], {})):
@@ -87,7 +125,7 @@ class JsonObject(BaseModel):
             try:
                 ours = cls.translations[key](value, whole) if key in cls.translations else None
             except ValueError as error:
-                raise _KeyFault(key, str(error)) from None
+                raise _BadKeyError(key, str(error)) from None
             if ours is None:
                 yield key, key, value
             else:
@@ -106,39 +144,39 @@ class Validator:
         """`places` names the levels between which users tend to misplace a setting."""
         self.ignored_keys: set[str] = set()
         self._unsupported = unsupported
-        self._elsewhere = {key: place for section, place in places.items() for key in section.listed_keys()}
-        self._guides: dict[type[JsonObject], KeyAdvisor] = {}
+        self._elsewhere = {key: place for schema, place in places.items() for key in schema.listed_keys()}
+        self._advisors: dict[type[JsonObject], KeyAdvisor] = {}
         self._unlisted: set[str] = set()  # in the value being checked
 
-    def validate(self, section: type[JsonObjectType], value: Any, path: str = "") -> JsonObjectType:
+    def validate(self, schema: type[JsonObjectType], value: Any, path: str = "") -> JsonObjectType:
         self._unlisted.clear()
         try:
-            return section.model_validate(value, context=self)
+            return schema.model_validate(value, context=self)
         except ValidationError as error:
             raise _first_fault(error, path) from None
 
-    def check_unlisted_key(self, section: type[JsonObject], key: str, value: Any) -> None:
+    def check_unlisted_key(self, schema: type[JsonObject], key: str, value: Any) -> None:
         if row := self._unsupported.get(key):
             if not row.allows(value):
-                raise _KeyFault(key, row.problem)
+                raise _BadKeyError(key, row.problem)
             return
         self._unlisted.add(key)
         if len(self._unlisted) > _MOST_UNLISTED_KEYS:
-            raise _KeyFault(key, f"unknown key, and over the limit of {_MOST_UNLISTED_KEYS} of those")
-        if section not in self._guides:
-            self._guides[section] = KeyAdvisor([*section.listed_keys(), *self._unsupported], self._elsewhere)
-        advice = self._guides[section].advice(key)
-        if advice is None and not section.allows_own_keys:
-            advice = f"unknown key; use {', '.join(section.listed_keys())}"
+            raise _BadKeyError(key, f"unknown key, and over the limit of {_MOST_UNLISTED_KEYS} of those")
+        if schema not in self._advisors:
+            self._advisors[schema] = KeyAdvisor([*schema.listed_keys(), *self._unsupported], self._elsewhere)
+        advice = self._advisors[schema].advice(key)
+        if advice is None and not schema.allows_own_keys:
+            advice = f"unknown key; use {', '.join(schema.listed_keys())}"
         if advice is not None:
-            raise _KeyFault(key, advice)
+            raise _BadKeyError(key, advice)
         self.ignored_keys.add(key)
 
 
 def _first_fault(error: ValidationError, path: str) -> FieldError:
     fault = error.errors(include_url=False)[0]
     cause = fault.get("ctx", {}).get("error")
-    for step in (*fault["loc"], cause.key) if isinstance(cause, _KeyFault) else fault["loc"]:
+    for step in (*fault["loc"], cause.key) if isinstance(cause, _BadKeyError) else fault["loc"]:
         path += f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
     if cause is not None:
         problem = str(cause)
@@ -162,9 +200,6 @@ def excerpt(value: Any) -> str:
         return {None: "null", True: "true", False: "false"}[value]
     text = repr(value)
     return text if len(text) <= 40 else text[:40] + "..."
-
-
-# MERGED: Tells a key of the user's own, such as `reference`, from a mistyped or misplaced key of ours.
 
 
 # Names that other engines and formats use for one setting.
@@ -199,9 +234,10 @@ _SIMILARITY = 0.83
 
 
 class KeyAdvisor:
-    """Knows the keys of one level of a format, and where the format's other keys go."""
+    """Tells a key of the user's own, such as `reference`, from a mistyped or misplaced key of ours."""
 
     def __init__(self, here: Collection[str], elsewhere: Mapping[str, str]) -> None:
+        """`here` has the keys of one level of a format, and `elsewhere` the place of each other key."""
         self._here = frozenset(here)
         self._elsewhere = {key: place for key, place in elsewhere.items() if key not in here}
         self._meanings = {_squash(key): key for key in (*self._elsewhere, *here)}
@@ -242,12 +278,6 @@ def _squash(key: str) -> str:
 
 def _swaps(word: str) -> list[str]:
     return [word[:i] + word[i + 1] + word[i] + word[i + 2 :] for i in range(len(word) - 1)]
-
-
-# MERGED: The kinds of value that OpenAI's bodies and Edge-LLM's files have in common.
-
-
-_MOST_RANGES = 4096
 
 
 def _whole(value: Any) -> Any:
@@ -301,6 +331,8 @@ def by_token_id(biases: Biases | None) -> dict[int, float] | None:
 
 
 class _RetentionRange(JsonObject):
+    """A `RetentionRange` as JSON."""
+
     allows_own_keys = False
 
     start: Count = 0
@@ -310,6 +342,8 @@ class _RetentionRange(JsonObject):
 
 
 class RetentionSection(JsonObject):
+    """A `Retention` as JSON."""
+
     allows_own_keys = False
 
     ranges: Items[_RetentionRange] = Field(default_factory=list, max_length=_MOST_RANGES)
@@ -317,10 +351,7 @@ class RetentionSection(JsonObject):
     decode_seconds: float | None = None
 
     def build(self) -> Retention:
+        ranges = [RetentionRange(**dict(each)) for each in self.ranges]
         return Retention(
-            ranges=[
-                RetentionRange(each.start, each.end, each.priority, each.seconds) for each in self.ranges
-            ],
-            decode_priority=self.decode_priority,
-            decode_seconds=self.decode_seconds,
+            ranges=ranges, decode_priority=self.decode_priority, decode_seconds=self.decode_seconds
         )

@@ -1,1 +1,1 @@
-"""The one translation between OpenAI's JSON bodies and our requests and results."""
+"""OpenAI's chat and completions protocols, for the server and for batch files alike."""

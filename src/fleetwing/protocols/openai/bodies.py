@@ -3,13 +3,13 @@
 import dataclasses
 import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, WithJsonSchema, field_validator, model_validator
 
-from fleetwing.frontend.inputs import ChatOptions, unstreamable_field
+from fleetwing.frontend.inputs import unstreamable_field
 from fleetwing.params import MAX_CHOICES, SamplingParams
-from fleetwing.protocols.common.protocol import GenerationRequest, Prompt
+from fleetwing.protocols.common.protocol import GenerationRequest, RequestBody
 from fleetwing.protocols.common.validation import (
     Biases,
     Count,
@@ -29,27 +29,41 @@ from fleetwing.protocols.common.validation import (
     Validator,
     by_token_id,
 )
-from fleetwing.protocols.openai import dialects, unsupported
-from fleetwing.protocols.openai.messages import Messages, Tools, as_function, as_function_choice, custom_name
+from fleetwing.protocols.openai import dialects
+from fleetwing.protocols.openai.messages import ConversationBody, custom_name
 
 MAX_PROMPTS = 256
 MAX_OUTPUTS = 1024  # for all of a body's prompts together
 
+Prompt = str | list[int]
 ChoiceCount = Annotated[Positive, Field(le=MAX_CHOICES)]
 Schema = Annotated[Any, WithJsonSchema({"type": ["object", "string", "null"]})]  # or the JSON text of one
-Effort = Literal["none", "default", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OpenAIRequest(GenerationRequest):
+    """A request with the options that shape an OpenAI reply."""
+
+    stream_usage: bool = False
+    uses_functions: bool = False  # the older form of tools, whose reply has one `function_call`
+    custom_tools: frozenset[str] = frozenset()  # by name
 
 
 class StreamOptions(JsonObject):
+    """A body's `stream_options`."""
+
     include_usage: bool = False
 
 
 class NamedSchema(JsonObject):
-    # `name`, `description` and `strict` pass unread: a schema always binds.
+    """The schema of a response format. It always binds, so `name`, `description` and `strict` pass unread."""
+
     definition: dict[str, Any] = Field(alias="schema", default_factory=lambda: {"type": "object"})
 
 
 class ResponseFormat(JsonObject):
+    """A body's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
     definition: Annotated[dict[str, Any] | None, Field(alias="schema")] = None  # where llama.cpp takes it
@@ -63,8 +77,8 @@ class ResponseFormat(JsonObject):
         return {"type": "object"} if self.type == "json_object" and given is None else given
 
 
-class GenerationBody(JsonObject):
-    """A field that has a namesake in `SamplingParams` is passed on to it, and checked there in full."""
+class GenerationBody(RequestBody):
+    """The fields of both bodies. Those that `SamplingParams` also has are checked there in full."""
 
     translations = dialects.GENERATION
 
@@ -129,8 +143,8 @@ class GenerationBody(JsonObject):
             raise FieldError(name, "cannot be streamed, since the best is known only at the end")
         return params
 
-    def _query(self, params: SamplingParams, **own: Any) -> GenerationRequest:
-        return GenerationRequest(
+    def _request(self, params: SamplingParams, **own: Any) -> OpenAIRequest:
+        return OpenAIRequest(
             params=params,
             model=self.model or None,
             stream=self.stream,
@@ -155,71 +169,9 @@ class GenerationBody(JsonObject):
 _PASSED_ON = GenerationBody.model_fields.keys() & {each.name for each in dataclasses.fields(SamplingParams)}
 
 
-class ConversationBody(JsonObject):
-    """Messages, with all that decides how they become a prompt."""
-
-    translations = dialects.CONVERSATION
-
-    messages: Messages
-    tools: Tools | None = None
-    tool_choice: Any = None
-    parallel_tool_calls: bool | None = None
-    functions: Tools | None = None
-    function_call: Any = None
-    reasoning_effort: Effort = "default"
-    # The rest are not OpenAI's.
-    enable_thinking: bool | None = None
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    documents: list[Any] | None = None
-
-    def plain_messages(self) -> list[dict[str, Any]]:
-        return [message.flattened("\n") for message in self.messages]
-
-    def chat_options(self) -> ChatOptions:
-        variables: dict[str, Any] = {"documents": self.documents} if self.documents else {}
-        if self.reasoning_effort not in ("none", "default"):
-            variables["reasoning_effort"] = self.reasoning_effort
-        options = {
-            "add_generation_prompt": self.add_generation_prompt,
-            "continue_final_message": self.messages[-1].prefix or self.continue_final_message,
-            "chat_template_kwargs": variables | (self.chat_template_kwargs or {})
-            or self.chat_template_kwargs,
-            "enable_thinking": self._thinks(),
-            **self._tool_options(),
-        }
-        return cast(ChatOptions, {name: value for name, value in options.items() if value is not None})
-
-    def _thinks(self) -> bool | None:
-        if self.reasoning_effort == "none":
-            if self.enable_thinking:
-                raise FieldError("reasoning_effort", "is 'none', but enable_thinking is true; keep one")
-            return False
-        # Many clients send an effort with every request, so the user's own switch outranks it.
-        if self.enable_thinking is not None or "enable_thinking" in (self.chat_template_kwargs or ()):
-            return self.enable_thinking
-        return None if self.reasoning_effort == "default" else True
-
-    def _tool_options(self) -> dict[str, Any]:
-        tools = self.tools and list(map(as_function, self.tools))
-        choice, parallel = as_function_choice(self.tool_choice), self.parallel_tool_calls
-        if self.functions:
-            if tools:
-                raise FieldError("functions", "is the older form of tools; keep one")
-            tools, parallel = [{"type": "function", "function": each} for each in self.functions], False
-        if choice is None and (self.functions or not tools):
-            named = self.function_call
-            choice = {"type": "function", "function": named} if isinstance(named, dict) else named
-        elif self.function_call not in (None, "auto", "none"):
-            raise FieldError("function_call", "is the older form of tool_choice; keep that")
-        if not tools and choice in (None, "auto", "none"):  # Clients send these even with no tools.
-            return {}
-        choice = "required" if choice == "any" else choice  # Mistral's word
-        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
-
-
 class ChatBody(GenerationBody, ConversationBody):
+    """The body of a chat completion."""
+
     translations = dialects.GENERATION | dialects.CONVERSATION
 
     max_tokens: PositiveLimit = None
@@ -236,7 +188,7 @@ class ChatBody(GenerationBody, ConversationBody):
             return {"top_logprobs": count} | fields | {"logprobs": count != 0}
         return fields
 
-    def query(self) -> GenerationRequest:
+    def request(self) -> OpenAIRequest:
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", 'has no effect alone; add "logprobs": true')
         if len({self.max_tokens, self.max_completion_tokens} - {None}) > 1:
@@ -245,7 +197,7 @@ class ChatBody(GenerationBody, ConversationBody):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        return self._query(
+        return self._request(
             params,
             messages=self.plain_messages(),
             chat_options=self.chat_options(),
@@ -256,6 +208,8 @@ class ChatBody(GenerationBody, ConversationBody):
 
 
 class CompletionBody(GenerationBody):
+    """The body of a text completion."""
+
     translations = dialects.GENERATION | dialects.COMPLETION
 
     prompt: Annotated[list[Any], Field(max_length=MAX_PROMPTS)]
@@ -277,7 +231,7 @@ class CompletionBody(GenerationBody):
     def _as_count(cls, logprobs: Any) -> Any:
         return {True: 0, False: None}[logprobs] if type(logprobs) is bool else logprobs
 
-    def query(self) -> GenerationRequest:
+    def request(self) -> OpenAIRequest:
         if len(self.prompt) * max(self.n, self.best_of or 1, self.beam_width or 1) > MAX_OUTPUTS:
             raise FieldError("prompt", f"asks for over {MAX_OUTPUTS} outputs in all; send fewer at once")
         prompt_only = self.max_tokens == 0
@@ -289,7 +243,7 @@ class CompletionBody(GenerationBody):
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if scores_echo else self.prompt_logprobs,
         )
-        return self._query(params, prompts=self.prompt, echo=self.echo, prompt_only=prompt_only)
+        return self._request(params, prompts=self.prompt, echo=self.echo, prompt_only=prompt_only)
 
 
 def _is_prompt(value: Any) -> bool:
@@ -297,10 +251,11 @@ def _is_prompt(value: Any) -> bool:
 
 
 def body_validator(outer_places: Mapping[type[JsonObject], str] | None = None) -> Validator:
+    """A validator for both bodies. `outer_places` names the objects around one, such as a file's line."""
     places: dict[type[JsonObject], str] = {
         StreamOptions: "stream_options",
         CompletionBody: "a body for /v1/completions",
         ChatBody: "a body for /v1/chat/completions",
         GenerationBody: "the body",  # last, so that it wins for the keys that both routes take
     }
-    return Validator({**places, **(outer_places or {})}, unsupported.KEYS)
+    return Validator({**places, **(outer_places or {})}, dialects.UNSUPPORTED_KEYS)

@@ -1,16 +1,14 @@
-"""Other servers' names for our request fields: vLLM's, llama.cpp's, Ollama's and hosted providers'.
+"""Other servers' request fields: vLLM's, llama.cpp's, Ollama's and hosted providers'.
 
-A body is translated before it is checked, so each value is checked once, as the field that it stands for.
-An empty value asks for nothing, so it is never translated.
+Those that have a counterpart here are translated before a body is checked, so each value is checked once, as
+the field that it stands for. The rest are refused by name. To support one, delete its row of
+`UNSUPPORTED_KEYS`, and give it a field or a translation. An empty value asks for nothing.
 """
 
-from collections.abc import Callable
 from typing import Any
 
-Fields = dict[str, Any]
-# From a key's value and the whole body to the keys that it stands for, which are translated in turn.
-# None leaves the key as it is, since a value of another shape may be the user's own. A ValueError refuses it.
-Translation = Callable[[Any, Fields], Fields | None]
+from fleetwing.protocols.common.json_text import Json
+from fleetwing.protocols.common.validation import Translation, Unsupported
 
 _STRUCTURED_KEYS = {
     "json": "json_schema",
@@ -37,38 +35,38 @@ def _dropped(*neutral: Any) -> Translation:
     return lambda value, _: {} if value in neutral else None
 
 
-def _opened(value: Any, _: Fields) -> Fields | None:
+def _opened(value: Any, _: Json) -> Json | None:
     """For an object whose keys belong in the body."""
     return value if isinstance(value, dict) else None
 
 
-def _structured_outputs(value: Any, _: Fields) -> Fields:
+def _structured_outputs(value: Any, _: Json) -> Json:
     if not isinstance(value, dict) or value.keys() - _STRUCTURED_KEYS.keys():
         raise ValueError(f"should be an object with one of {', '.join(list(_STRUCTURED_KEYS)[:5])}")
     return {ours: value[key] for key, ours in _STRUCTURED_KEYS.items() if ours and key in value}
 
 
-def _json_object(wanted: Any, _: Fields) -> Fields:
+def _json_object(wanted: Any, _: Json) -> Json:
     return {"json_schema": {"type": "object"}} if wanted else {}
 
 
-def _format(value: Any, _: Fields) -> Fields | None:
+def _format(value: Any, _: Json) -> Json | None:
     if value == "json":
         return {"json_object": True}
     return {"json_schema": value} if isinstance(value, dict) and value else None
 
 
-def _beam_search(wanted: Any, body: Fields) -> Fields:
+def _beam_search(wanted: Any, body: Json) -> Json:
     return {"beam_width": body.get("best_of") or body.get("n") or 1, "do_sample": False} if wanted else {}
 
 
-def _n_probs(count: Any, body: Fields) -> Fields:
+def _n_probs(count: Any, body: Json) -> Json:
     if count == 0:
         return {}
     return {"logprobs": True, "top_logprobs": count} if "messages" in body else {"logprobs": count}
 
 
-def _thinking(value: Any, _: Fields) -> Fields:
+def _thinking(value: Any, _: Json) -> Json:
     match value:
         case bool():
             return {"enable_thinking": value}
@@ -81,7 +79,7 @@ def _thinking(value: Any, _: Fields) -> Fields:
     raise ValueError('should be true, false, a level of effort, or like {"type": "enabled"}')
 
 
-def _reasoning(value: Any, body: Fields) -> Fields:
+def _reasoning(value: Any, body: Json) -> Json:
     if not isinstance(value, dict):
         return _thinking(value, body)
     return {
@@ -92,7 +90,7 @@ def _reasoning(value: Any, body: Fields) -> Fields:
     }
 
 
-def _past_reasoning(text: Any, message: Fields) -> Fields | None:
+def _past_reasoning(text: Any, message: Json) -> Json | None:
     if not isinstance(text, str) or message.get("role") != "assistant":
         return None
     return {} if message.get("reasoning_content") else {"reasoning_content": text}
@@ -148,4 +146,62 @@ MESSAGE: dict[str, Translation] = {
     "reasoning_content": _dropped(""),
     "tool_name": _renamed("name"),
     **_each("model user", lambda *_: {}),  # who wrote it, and not a misplaced setting
+}
+
+UNSUPPORTED_KEYS = {
+    "web_search_options": Unsupported("web search", asks_when_empty=True),
+    "moderation": Unsupported("moderation"),
+    "audio": Unsupported("audio"),
+    "modalities": Unsupported("output other than text", (["text"],)),
+    "suffix": Unsupported("filling in the middle"),
+    # The rest are vLLM's, SGLang's, llama.cpp's, Mistral's and transformers'.
+    "add_special_tokens": Unsupported("this key", (True,), "a prompt of token ids"),
+    "chat_template": Unsupported("a template in a request", instead="--chat-template"),
+    "safe_prompt": Unsupported("a provider's safety prompt", instead="a system message"),
+    "truncate_prompt_tokens": Unsupported("cutting a prompt"),
+    "prompt_embeds": Unsupported("a prompt of embeddings"),
+    "mm_processor_kwargs": Unsupported("a request's own image settings", instead="--max-image-tokens"),
+    "lora": Unsupported("adapters by number and scale", instead="adapter, with a name"),
+    "reasoning_format": Unsupported("reasoning within the content", ("auto", "deepseek", "parsed")),
+    "include_stop_str_in_output": Unsupported("keeping the stop string"),
+    "no_stop_trim": Unsupported("keeping the stop string"),
+    "skip_special_tokens": Unsupported("special tokens in the text", (True,)),
+    "return_tokens_as_token_ids": Unsupported("ids in place of tokens", instead="/tokenize"),
+    "logprob_token_ids": Unsupported("the scores of chosen tokens", instead="top_logprobs"),
+    "post_sampling_probs": Unsupported("probabilities after sampling", instead="logprobs"),
+    "stop_regex": Unsupported("stopping at a pattern", instead="stop"),
+    "n_indent": Unsupported("stopping at an indentation", (0,), "stop"),
+    "t_max_predict_ms": Unsupported("a time limit", (0, -1), "max_tokens"),
+    "repetition_detection": Unsupported("stopping at a repetition", instead="max_tokens"),
+    "early_stopping": Unsupported("ending a beam search early"),
+    "structural_tag": Unsupported("structural tags", instead="grammar"),
+    "grammar_lazy": Unsupported("a grammar that waits for a trigger"),
+    "guided_whitespace_pattern": Unsupported("a request's own white space in JSON", instead="grammar"),
+    "disable_additional_properties": Unsupported("this key", instead='"additionalProperties": false'),
+    "allowed_token_ids": Unsupported("this key", instead="logit_bias"),
+    "bad_words": Unsupported("banning words", instead="logit_bias"),
+    "banned_strings": Unsupported("banning words", instead="logit_bias"),
+    "logits_processors": Unsupported("code in a request"),
+    "custom_logit_processor": Unsupported("code in a request"),
+    "no_repeat_ngram_size": Unsupported("banning repeats", (0,), "repetition_penalty"),
+    "min_keep": Unsupported("a least number of candidates", (0, 1)),
+    "top_n_sigma": Unsupported("top-n-sigma sampling", (0, -1)),
+    "top_a": Unsupported("top-a sampling", (0,)),
+    **dict.fromkeys(("tfs_z", "tfs"), Unsupported("tail-free sampling", (1,))),
+    **dict.fromkeys(("typical_p", "typ_p", "typical"), Unsupported("typical sampling", (1,))),
+    "dry_multiplier": Unsupported("DRY sampling", (0,)),
+    "xtc_probability": Unsupported("XTC sampling", (0,)),
+    "mirostat": Unsupported("Mirostat sampling", (0,)),
+    "dynatemp_range": Unsupported("dynamic temperature", (0,)),
+    "adaptive_target": Unsupported("adaptive sampling", (-1, -0.01)),
+}
+
+UNSUPPORTED_PARTS = {
+    "image": Unsupported("an image by its path here", instead="image_url, with a data URL"),
+    "input_image": Unsupported("this type", instead="image_url"),
+    "video_url": Unsupported("video"),
+    "video": Unsupported("video"),
+    "audio": Unsupported("audio"),
+    "input_audio": Unsupported("audio"),
+    "file": Unsupported("attached files"),
 }

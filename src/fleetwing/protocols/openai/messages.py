@@ -1,26 +1,37 @@
-"""Messages and tools as OpenAI writes them."""
+"""Messages and tools as OpenAI writes them, and how they become those that chat templates know.
+
+A custom tool takes free text. The model is shown it as a function of one string, `input`.
+"""
 
 import json
 import re
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
+from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.text.messages import joined_texts, url_scheme
 from fleetwing.frontend.tool_parsers import MAX_TOOLS
 from fleetwing.protocols.common.validation import FieldError, Items, JsonObject, excerpt
 from fleetwing.protocols.openai import dialects
-from fleetwing.protocols.openai.unsupported import CONTENT_TYPES
 
 MAX_MESSAGES = 16_384
 _TYPES = ("text", "image_url")
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}  # what chat templates call them
 _TEMPLATE_KEYS = {"images", "name", "reasoning_content", "tool_calls", "tool_call_id"}
+# Whole characters only, since `max_tokens` can cut a call anywhere, even between two surrogates.
+_CHARACTER = r'[^"\\]|\\[^u]|\\ud[89ab]\w\w\\u\w{4}|\\u(?!d[89ab])\w{4}'
+_INPUT = re.compile(rf'[^:]*:\s*"((?:{_CHARACTER})*+)', re.IGNORECASE)
+
+
+Effort = Literal["none", "default", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ImageUrl(JsonObject):
+    """The image of a content part."""
+
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
@@ -33,9 +44,10 @@ class ImageUrl(JsonObject):
 
 
 class Part(JsonObject):
-    """Each type has its value under a key of the same name."""
+    """One part of a message's content."""
 
     model_config = ConfigDict(validate_default=True)
+    description = "Each type has its value under a key of the same name."
     types: ClassVar[tuple[str, ...]] = _TYPES
 
     type: Annotated[str, Field(json_schema_extra={"enum": [*_TYPES]})]
@@ -48,8 +60,8 @@ class Part(JsonObject):
     def _is_known(cls, kind: str) -> str:
         if kind in cls.types:
             return kind
-        if kind in CONTENT_TYPES:
-            raise ValueError(f"{kind}: {CONTENT_TYPES[kind].problem}")
+        if kind in dialects.UNSUPPORTED_PARTS:
+            raise ValueError(f"{kind}: {dialects.UNSUPPORTED_PARTS[kind].problem}")
         raise ValueError(f"should be {' or '.join(map(repr, cls.types))}, not {excerpt(kind)}")
 
     @field_validator("image_url", mode="before", json_schema_input_type=ImageUrl | str | None)
@@ -87,6 +99,8 @@ def _plain_part(part: Any) -> Any:
 
 
 class CalledFunction(JsonObject):
+    """The name and arguments of an earlier call."""
+
     name: str
     arguments: str = "{}"
 
@@ -97,6 +111,8 @@ class CalledFunction(JsonObject):
 
 
 class PastToolCall(JsonObject):
+    """A call in an earlier message of the assistant."""
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -112,6 +128,8 @@ class PastToolCall(JsonObject):
 
 
 class BaseMessage(JsonObject):
+    """A message, as OpenAI's bodies and Edge-LLM's files both have it."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Items[Part] | None = None
     images: SkipJsonSchema[list[Any] | None] = None  # Ollama's, passed on to be refused and not overlooked
@@ -137,7 +155,7 @@ class BaseMessage(JsonObject):
         return self
 
     def flattened(self, separator: str = "") -> dict[str, Any]:
-        """As chat templates know it. `separator` goes between text parts that follow each other."""
+        """The message as chat templates know it. `separator` goes between adjacent text parts."""
         rest = self.model_dump(include=_TEMPLATE_KEYS, exclude_none=True)
         if self.function_call and not self.tool_calls:
             rest["tool_calls"] = [{"type": "function", "function": self.function_call.model_dump()}]
@@ -150,8 +168,9 @@ class BaseMessage(JsonObject):
 
 
 class ChatMessage(BaseMessage):
-    """One of a body's messages."""
+    """A message of an OpenAI body."""
 
+    description = "One of a body's messages."
     translations = dialects.MESSAGE
 
     prefix: bool = False  # Mistral's and DeepSeek's `continue_final_message`
@@ -172,12 +191,68 @@ Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESS
 Tools = Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)]
 
 
-# MERGED: OpenAI's custom tools, whose input is free text. The model calls each as a function of one string.
+class ConversationBody(JsonObject):
+    """Messages, with all that decides how they become a prompt."""
 
+    translations = dialects.CONVERSATION
 
-# Whole characters only, since `max_tokens` can cut a call anywhere, even between two surrogates.
-_CHARACTER = r'[^"\\]|\\[^u]|\\ud[89ab]\w\w\\u\w{4}|\\u(?!d[89ab])\w{4}'
-_INPUT = re.compile(rf'[^:]*:\s*"((?:{_CHARACTER})*+)', re.IGNORECASE)
+    messages: Messages
+    tools: Tools | None = None
+    tool_choice: Any = None
+    parallel_tool_calls: bool | None = None
+    functions: Tools | None = None
+    function_call: Any = None
+    reasoning_effort: Effort = "default"
+    # The rest are not OpenAI's.
+    enable_thinking: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    documents: list[Any] | None = None
+
+    def plain_messages(self) -> list[dict[str, Any]]:
+        return [message.flattened("\n") for message in self.messages]
+
+    def chat_options(self) -> ChatOptions:
+        variables: dict[str, Any] = {"documents": self.documents} if self.documents else {}
+        if self.reasoning_effort not in ("none", "default"):
+            variables["reasoning_effort"] = self.reasoning_effort
+        options = {
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.messages[-1].prefix or self.continue_final_message,
+            "chat_template_kwargs": variables | (self.chat_template_kwargs or {})
+            or self.chat_template_kwargs,
+            "enable_thinking": self._thinks(),
+            **self._tool_options(),
+        }
+        return cast(ChatOptions, {name: value for name, value in options.items() if value is not None})
+
+    def _thinks(self) -> bool | None:
+        if self.reasoning_effort == "none":
+            if self.enable_thinking:
+                raise FieldError("reasoning_effort", "is 'none', but enable_thinking is true; keep one")
+            return False
+        # Many clients send an effort with every request, so the user's own switch outranks it.
+        if self.enable_thinking is not None or "enable_thinking" in (self.chat_template_kwargs or ()):
+            return self.enable_thinking
+        return None if self.reasoning_effort == "default" else True
+
+    def _tool_options(self) -> dict[str, Any]:
+        tools = self.tools and list(map(_as_function_tool, self.tools))
+        choice, parallel = _as_function_choice(self.tool_choice), self.parallel_tool_calls
+        if self.functions:
+            if tools:
+                raise FieldError("functions", "is the older form of tools; keep one")
+            tools, parallel = [{"type": "function", "function": each} for each in self.functions], False
+        if choice is None and (self.functions or not tools):
+            named = self.function_call
+            choice = {"type": "function", "function": named} if isinstance(named, dict) else named
+        elif self.function_call not in (None, "auto", "none"):
+            raise FieldError("function_call", "is the older form of tool_choice; keep that")
+        if not tools and choice in (None, "auto", "none"):  # Clients send these even with no tools.
+            return {}
+        choice = "required" if choice == "any" else choice  # Mistral's word
+        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
 
 
 def custom_name(tool: Any) -> str | None:
@@ -187,8 +262,8 @@ def custom_name(tool: Any) -> str | None:
     return None
 
 
-def as_function(tool: Any) -> Any:
-    """Any other tool is left as it is."""
+def _as_function_tool(tool: Any) -> Any:
+    """A custom tool as a strict function. Any other tool is left as it is."""
     if (name := custom_name(tool)) is None:
         return tool
     text = {"type": "string"}
@@ -209,12 +284,12 @@ def as_function(tool: Any) -> Any:
     return {"type": "function", "function": function}
 
 
-def as_function_choice(choice: Any) -> Any:
+def _as_function_choice(choice: Any) -> Any:
     """A `tool_choice` that names functions where it named custom tools."""
     match choice:
         case {"type": "allowed_tools", "allowed_tools": {"tools": [*tools]} as allowed}:
-            return choice | {"allowed_tools": {**allowed, "tools": list(map(as_function, tools))}}
-    return as_function(choice)
+            return choice | {"allowed_tools": {**allowed, "tools": list(map(_as_function_tool, tools))}}
+    return _as_function_tool(choice)
 
 
 def input_of(arguments: str) -> str:
