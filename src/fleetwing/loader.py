@@ -29,11 +29,9 @@ from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import AssumedCheckpoint
 from fleetwing.sources.vocab_map import find_vocab_map
-from fleetwing.speculation.drafters.base import Drafter, TreeShape
+from fleetwing.speculation.drafters.base import Drafter
 from fleetwing.speculation.drafters.lookup import LookupDrafter
 from fleetwing.speculation.drafters.model import STEP_TOKENS, DraftModel, ModelDrafter, within_window
-from fleetwing.speculation.sizing import AdaptiveSizer, DraftSizer, FixedSizer
-from fleetwing.speculation.speculator import Speculator
 
 if TYPE_CHECKING:
     from fleetwing.backends.split.opening import EdgeCloud
@@ -160,39 +158,29 @@ def open_engine(
         from fleetwing.backends.split.opening import EdgeCloud
 
         split = EdgeCloud(name)
-    runner, speculator = open_with_speculator(model, draft, config, split)
+    open_base = split.open if split else open_backend
+    drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
+    if draft:
+        runner, draft_model = open_both(model, draft, config, open_base, open_backend)
+        drafters.append(ModelDrafter(draft_model))
+    else:
+        runner, draft_model = open_base(model, config), None
     try:
         engine = Engine(
             runner,
             config,
             model.trained_context,
-            speculator=speculator,
+            drafters=drafters,
+            draft=draft_model,
             encoder=model.program.encoder,
             largest_span=largest_span,
-            pipelined=split is not None,
+            round_trip=split.round_trip_seconds if split else None,
             vocab_size=model.vocab_size,
         )
     except BaseException:
         runner.close()
         raise
     return engine, split
-
-
-def open_with_speculator(
-    base: Model, draft: Model | EagleHead | None, config: EngineConfig, split: "EdgeCloud | None" = None
-) -> tuple[ModelRunner, Speculator | None]:
-    open_base = split.open if split else open_backend
-    if config.speculation == "off":
-        return open_base(base, config), None
-    size: DraftSizer = AdaptiveSizer(config.tpot_target, split.round_trip_seconds if split else None)
-    if config.fixed_tree:
-        children, levels, nodes = config.fixed_tree
-        size = FixedSizer(TreeShape(children, levels, nodes - 1))
-    drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
-    if draft is None:
-        return open_base(base, config), Speculator(drafters, size)
-    runner, model = open_both(base, draft, config, open_base, open_backend)
-    return runner, Speculator([*drafters, ModelDrafter(model)], size, model)
 
 
 def load_draft(

@@ -57,7 +57,7 @@ def start(monkeypatch):
                 context,
                 runner.clock,
                 encoder=encoder,
-                pipelined=mode == "pipelined",
+                round_trip=(lambda: 0.0) if mode == "pipelined" else None,
             )
             cleanup.callback(engine.close)
             return engine

@@ -82,7 +82,13 @@ def test_slow_pictures_change_no_answer_and_leave_nothing_held(monkeypatch, seed
     rng, options = random.Random(seed), [*SETTINGS.values()][seed % len(SETTINGS)]
     runner, mode = SlowModel(), rng.choice(["plain", "overlapped", "pipelined"])
     stepped = runner if mode == "plain" else Overlapped(runner)
-    engine = Engine(stepped, EngineConfig(**options), 1024, encoder=TOWER, pipelined=mode == "pipelined")
+    engine = Engine(
+        stepped,
+        EngineConfig(**options),
+        1024,
+        encoder=TOWER,
+        round_trip=(lambda: 0.0) if mode == "pipelined" else None,
+    )
     alone = Engine(Model(), EngineConfig(prefix_caching=False), 1024, encoder=TOWER)
     with closing(engine), closing(alone):
         adapter, twin = engine.load_adapter(ADAPTER), alone.load_adapter(ADAPTER)

@@ -23,7 +23,8 @@ def start():
     with ExitStack() as cleanup:
 
         def start(runner, pipelined=False, encoder=None, **options):
-            engine = Engine(runner, EngineConfig(**options), 1024, encoder=encoder, pipelined=pipelined)
+            round_trip = (lambda: 0.0) if pipelined else None
+            engine = Engine(runner, EngineConfig(**options), 1024, encoder=encoder, round_trip=round_trip)
             cleanup.callback(engine.close)
             return engine
 

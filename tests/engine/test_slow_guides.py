@@ -72,10 +72,10 @@ class Slow:
 def start():
     with ExitStack() as cleanup:
 
-        def start(pace, windows=((None, 0),), overlaps=False, speculator=None, **options):
+        def start(pace, windows=((None, 0),), overlaps=False, drafters=None, **options):
             runner = LogitBackend(windows)
             inner = Deferred(runner) if overlaps else runner
-            engine = Engine(inner, EngineConfig(**options), 1024, pace.clock, speculator)
+            engine = Engine(inner, EngineConfig(**options), 1024, pace.clock, drafters)
             cleanup.callback(engine.close)
             cleanup.callback(pace.gate.set)
             pace.engine_thread = engine._loop.call(threading.current_thread)
@@ -133,43 +133,44 @@ def test_every_answer_is_what_a_quick_guide_gives(start, seed, overlaps):
     assert pace.calls_elsewhere
 
 
-class Guesser:
-    """Guesses three tokens of an answer that it knows, and then any token."""
+class KnowingDrafter:
+    """Drafts three tokens of an answer that it knows, and then any token."""
 
-    draft, runner_ups, prefill_seconds = None, 0, 0.0
+    prefill_seconds = 0.0
 
     def __init__(self):
         self.answers, self.hits = [], 0
 
-    def propose(self, tracks, rows, spare_rows):
-        for track in tracks:
-            known, node = track.tokens[1:], ROOT
+    def propose(self, drafts, budget):
+        for draft in drafts:
+            known, node = draft.tokens[1:], ROOT
             answer = next((each for each in self.answers if each[: len(known)] == known), [])
-            for token in [*answer[len(known) :][:3], 0][: track.room]:
-                node = track.tree.add(token, node, 0.5, self)
-        return True
+            for token in [*answer[len(known) :][:3], 0][: draft.room]:
+                node = draft.tree.add(token, node, 0.5, self)
 
-    def learn(self, verdict):
-        self.hits += len(verdict.path)
+    def learn(self, verified):
+        self.hits += len(verified.path)
 
-    def settle(self, seconds):
-        pass
+    def runner_ups(self, budget):
+        return 0
 
-    def forget(self, track):
+    def forget(self, draft):
         pass
 
 
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("chance", [0.01, 0.05])
 def test_guesses_change_no_answer_of_a_guide_that_is_slow_now_and_then(start, chance, overlaps):
-    engine, runner = start(pace := Pace(chance), overlaps=overlaps, speculator=(guesser := Guesser()))
+    engine, runner = start(
+        pace := Pace(chance), overlaps=overlaps, drafters=[drafter := KnowingDrafter()], draft_steps=4
+    )
     request = ask([1], 50, guide=Script(), choices=3, temperature=1.0)
     [plain] = decode(engine, runner, request)
-    guesser.answers = [plain.tokens(choice) for choice in range(3)]
+    drafter.answers = [plain.tokens(choice) for choice in range(3)]
     slow = [replace(request, guide=Slow(Script(), pace), logprobs=each, speculate=True) for each in (None, 0)]
     decode(engine, runner, *slow)
     assert pace.calls_elsewhere
-    assert guesser.hits
+    assert drafter.hits
 
 
 @pytest.mark.parametrize("logprobs", [None, 0])

@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from fleetwing.backends.step import SampleResult
+from fleetwing.backends.step import KVGroup, SampleResult
+from fleetwing.engine.cost_model import CostModel
 from fleetwing.speculation import speculator as speculator_module
 from fleetwing.speculation.drafters.base import (
     ROOT,
@@ -28,42 +29,47 @@ class ChainDrafter:
     def __init__(self, claimed, seconds=0.0):
         self.claimed, self.seconds = claimed, seconds
 
-    def propose(self, tracks, terms):
+    def propose(self, drafts, budget):
         self.now += self.seconds * self.drift
         self.spent += self.seconds
-        for track in tracks:
-            for depth in range(min(terms.shape.nodes, 12)):
-                track.tree.add(0, depth - 1, self.claimed ** (depth + 1), self)
+        for draft in drafts:
+            for depth in range(min(budget.shape.nodes, 12)):
+                draft.tree.add(0, depth - 1, self.claimed ** (depth + 1), self)
 
-    def runner_ups(self, terms):
+    def runner_ups(self, budget):
         return 0
 
-    def learn(self, verdict):
+    def learn(self, verified):
         pass
 
 
 @pytest.fixture
 def simulate(monkeypatch):
-    def simulate(drafter, true_chance, step_seconds, streams=1, size=None):
+    def simulate(
+        drafter, true_chance, step_seconds, streams=1, sizer=None, tpot_target=None, round_trip=None
+    ):
         """The speed-up, and the nodes of each step. The machine is noisy, and its speed drifts by 2x."""
         monkeypatch.setattr(speculator_module.time, "perf_counter", lambda: drafter.now)
-        speculator, rng = Speculator([drafter], size or AdaptiveSizer(None)), random.Random(0)
-        tracks = [DraftState([], [], None, None, True) for _ in range(streams)]
+        model = CostModel([KVGroup(None, 0, 1, 1)], round_trip=round_trip)
+        speculator, rng = Speculator([drafter], sizer or AdaptiveSizer(model, tpot_target)), random.Random(0)
+        drafts = [DraftState([], [], None, None, True) for _ in range(streams)]
         tokens, seconds, sizes = 0, 0.0, []
         for step in range(3000):
             drafter.drift = drift = 1 + abs(step % 600 - 300) / 300
-            for track in tracks:
-                track.tree = DraftTree()
-            assert speculator.propose(tracks, streams, 500)
-            sizes.append(sum(len(track.tree) for track in tracks))
-            for track in tracks:
+            for draft in drafts:
+                draft.tree = DraftTree()
+            assert speculator.propose(drafts, streams, model.overhead + streams * model.span(0, 1), 500)
+            sizes.append(sum(len(draft.tree) for draft in drafts))
+            for draft in drafts:
                 path = []
-                while len(path) < len(track.tree) and rng.random() < true_chance:
+                while len(path) < len(draft.tree) and rng.random() < true_chance:
                     path.append(len(path))
-                speculator.learn(VerifiedDraft(track, [], path))
+                speculator.learn(VerifiedDraft(draft, [], path))
                 tokens += 1 + len(path)
             seconds += step_seconds(streams + sizes[-1])
-            speculator.settle(step_seconds(streams + sizes[-1]) * drift * rng.uniform(0.95, 1.05))
+            measured = step_seconds(streams + sizes[-1]) * drift * rng.uniform(0.95, 1.05)
+            model.observe([(0, 1)] * streams, streams, measured, sizes[-1])
+            speculator.end_round(measured)
         return tokens / streams * step_seconds(streams) / (seconds + drafter.spent), sizes
 
     return simulate
@@ -96,7 +102,7 @@ def test_one_stall_does_not_stop_a_good_drafter(simulate):
     class Stalling(ChainDrafter):
         rounds = 0
 
-        def learn(self, verdict):
+        def learn(self, verified):
             self.rounds += 1
             self.now += 5 * (self.rounds == 20)
 
@@ -105,9 +111,7 @@ def test_one_stall_does_not_stop_a_good_drafter(simulate):
 
 def test_a_step_stays_within_the_latency_target(simulate):
     free, bounded = (
-        simulate(ChainDrafter(0.99), 0.99, lambda rows: 0.01 + 0.002 * rows, size=AdaptiveSizer(target))[1][
-            100:
-        ]
+        simulate(ChainDrafter(0.99), 0.99, lambda rows: 0.01 + 0.002 * rows, tpot_target=target)[1][100:]
         for target in (None, 0.03)
     )
     assert min(free) >= 10
@@ -115,29 +119,29 @@ def test_a_step_stays_within_the_latency_target(simulate):
 
 
 def test_a_fixed_tree_is_obeyed_at_any_cost(simulate):
-    _, sizes = simulate(ChainDrafter(0.1, 1.0), 0.0, knee_at(1), size=FixedSizer(TreeShape(1, 12, 7)))
+    _, sizes = simulate(ChainDrafter(0.1, 1.0), 0.0, knee_at(1), sizer=FixedSizer(TreeShape(1, 12, 7)))
     assert set(sizes) == {7}
 
 
 def test_lookup_recalls_runner_ups_within_a_salt_and_never_across():
-    drafter, terms = LookupDrafter(), DraftBudget(TreeShape(4, 1, 4))
+    drafter, budget = LookupDrafter(), DraftBudget(TreeShape(4, 1, 4))
 
-    def guesses(tokens, salt):
-        track = DraftState(tokens, [], salt, None, True, room=9)
-        drafter.propose([track], terms)
-        return track
+    def drafted(tokens, salt):
+        draft = DraftState(tokens, [], salt, None, True, room=9)
+        drafter.propose([draft], budget)
+        return draft
 
     drafter.learn(
-        VerifiedDraft(guesses([5, 6, 7], "a"), [SampleResult(1, 0, [], [(1, -0.5, 0), (2, -1.5, 0)])], [])
+        VerifiedDraft(drafted([5, 6, 7], "a"), [SampleResult(1, 0, [], [(1, -0.5, 0), (2, -1.5, 0)])], [])
     )
-    assert guesses([9, 7], "a").tree.tokens == [1, 2]
-    assert guesses([5, 6, 7], "b").tree.tokens == guesses([5, 6, 7], None).tree.tokens == []
+    assert drafted([9, 7], "a").tree.tokens == [1, 2]
+    assert drafted([5, 6, 7], "b").tree.tokens == drafted([5, 6, 7], None).tree.tokens == []
 
 
 def test_lookup_continues_the_longest_match():
-    track = DraftState([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3], [], None, None, True, room=3)
-    LookupDrafter().propose([track], DraftBudget(TreeShape(4, 8, 8)))
-    assert (track.tree.tokens, track.tree.parents) == ([4, 5, 6], [ROOT, 0, 1])
+    draft = DraftState([1, 2, 3, 4, 5, 6, 9, 3, 7, 1, 2, 3], [], None, None, True, room=3)
+    LookupDrafter().propose([draft], DraftBudget(TreeShape(4, 8, 8)))
+    assert (draft.tree.tokens, draft.tree.parents) == ([4, 5, 6], [ROOT, 0, 1])
 
 
 def test_a_known_round_trip_gives_trees_the_best_size_from_the_start(simulate):
@@ -146,7 +150,7 @@ def test_a_known_round_trip_gives_trees_the_best_size_from_the_start(simulate):
 
     best = max(range(13), key=lambda nodes: sum(0.7**depth for depth in range(nodes + 1)) / cost(nodes + 1))
     told, untold = (
-        simulate(ChainDrafter(0.7), 0.7, cost, size=size)[1][:20]
-        for size in (AdaptiveSizer(None, lambda: 0.05), AdaptiveSizer(None))
+        simulate(ChainDrafter(0.7), 0.7, cost, round_trip=round_trip)[1][:20]
+        for round_trip in (lambda: 0.05, None)
     )
     assert round(sum(untold) / 20) < round(sum(told) / 20) == best

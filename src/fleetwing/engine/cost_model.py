@@ -1,19 +1,26 @@
-"""What a step will cost, learned from the steps so far.
+"""What a step will cost, learned from the steps so far. The stage policies and draft sizing both ask it.
 
-A step costs the sum of five terms, each a count times a weight. An extended Kalman filter follows the
-weights' logarithms. So they stay positive, errors are relative, and a machine that speeds up or slows down
-moves all five alike: the filter expects that, and need not learn their proportions again.
+A step without draft tokens costs the sum of five terms, each a count times a weight. An extended Kalman
+filter follows the weights' logarithms. So they stay positive, errors are relative, and a machine that speeds
+up or slows down moves all five alike: the filter expects that, and need not learn their proportions again.
+
+Draft tokens multiply that cost by a factor, which is not linear: the first rows hide behind the reading of
+the weights, and later ones come in tiles. Speculation gains from just those bends, so the factor is a table
+of what each row adds. It learns from the ratio of one round's time to the last one's, which the machine's
+drift hardly affects. A round trip to another machine is measured, and no factor applies to it.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from operator import mul
 
 from fleetwing.backends.step import KVGroup
+from fleetwing.speculation.sizing import MOST_ROWS
 
-# First guesses, in seconds: for the step itself, a row, a row attending to a key, a key read, and a draw.
-_GUESSES = (1e-2, 5e-4, 2e-7, 1e-6, 2e-4)
-_GUESSED_WEIGHT_BYTES = 140 << 20  # They are for a model of this size on two cores, and grow with a larger.
+# In seconds: for the step itself, a row, a row attending to a key, a key read, and a sample.
+_PRIORS = (1e-2, 5e-4, 2e-7, 1e-6, 2e-4)
+_PRIOR_WEIGHT_BYTES = 140 << 20  # They are for a model of this size on two cores, and grow with a larger.
 # Variances of logarithms.
 _UNKNOWN_SPEED = 3.0**2
 _UNKNOWN_PROPORTION = 1.0**2
@@ -24,19 +31,35 @@ _MOST_SURPRISE = 2.5  # in standard deviations, so that one stall teaches little
 _MOST_SPREAD = 4.0  # A weight that sank further below the others could never be seen to matter again.
 _DOUBTED_DEVIATIONS, _MOST_DOUBT = 2.0, math.log(1.7)
 _ERROR_MEMORY = 100  # observations
+# For the table of rows.
+_KNEE = 6.0  # the prior for where arithmetic starts to take longer than reading
+_MOST_RATIO_SURPRISE = 0.3  # as a logarithm, so that one stall teaches little
+_LEAST_ROW_VARIANCE = 0.03  # as a share of the noise in one ratio
+_LEAST_WORK = 0.02  # of a step, however long its round trip is thought to be
 
 
 class CostModel:
-    def __init__(self, groups: Sequence[KVGroup], weight_bytes: int = 0) -> None:
+    """Predicts the seconds that steps take on one runner. `round_trip` is for a model on two machines."""
+
+    def __init__(
+        self, groups: Sequence[KVGroup], weight_bytes: int = 0, round_trip: Callable[[], float] | None = None
+    ) -> None:
         self.error = 0.0  # the recent mean of |predicted - actual| / actual
         self.widest = 0  # the most sequences seen in one step
         self._reach = max(group.window or math.inf for group in groups)
-        scale = max(weight_bytes / _GUESSED_WEIGHT_BYTES, 1.0)
-        self._weights = [guess * scale for guess in _GUESSES]
-        self._logs = [math.log(scale)] * len(_GUESSES)  # of each weight over its guess
-        terms = range(len(_GUESSES))
+        scale = max(weight_bytes / _PRIOR_WEIGHT_BYTES, 1.0)
+        self._weights = [prior * scale for prior in _PRIORS]
+        self._logs = [math.log(scale)] * len(_PRIORS)  # of each weight over its prior
+        terms = range(len(_PRIORS))
         self._covariance = [[_UNKNOWN_SPEED + _UNKNOWN_PROPORTION * (i == j) for j in terms] for i in terms]
         self._observations = 0
+        self._round_trip = round_trip
+        # Entry n is the logarithm of the cost of n + 1 rows over that of n.
+        logs = [math.log(math.hypot(1, rows / _KNEE)) for rows in range(MOST_ROWS + 1)]
+        self._rises = [more - fewer for fewer, more in pairwise(logs)]
+        self._rise_variances = [1.0] * MOST_ROWS
+        self._uses_table = False  # whether trees are sized by it, and so vary enough to teach it
+        self._last_round: tuple[int, float] | None = None  # its rows, and the seconds of its work
 
     @property
     def overhead(self) -> float:
@@ -44,7 +67,7 @@ class CostModel:
         return self._weights[0]
 
     def span(self, start: int, end: int, source: int = 0, samples: int = 1) -> float:
-        """Seconds that computing one sequence's positions `start` to `end`, with draws, adds to a step."""
+        """Seconds that computing one sequence's positions `start` to `end`, with samples, adds to a step."""
         _, row, pair, key, sample = self._weights
         pairs, keys = self._attention(start, end, source)
         return row * (end - start) + pair * pairs + key * keys + sample * samples
@@ -57,8 +80,17 @@ class CostModel:
         )
         return math.exp(min(_DOUBTED_DEVIATIONS * math.sqrt(max(variance, 0)) / sum(terms), _MOST_DOUBT))
 
-    def observe(self, spans: Sequence[tuple[int, ...]], samples: int, seconds: float) -> None:
-        """Each of `spans` is a start, an end and perhaps a source, as for `span`."""
+    def draft_factors(self, rows: int, seconds: float, most: int) -> list[float]:
+        """The factors by which 0 to `most` draft tokens lengthen a step of so many rows and seconds."""
+        self._uses_table = True
+        logs = list(accumulate(self._rises[rows : rows + most], initial=0.0))
+        work = self._work(seconds) / seconds
+        return [1 - work + work * math.exp(log) for log in accumulate(reversed(logs), min)][::-1]  # rising
+
+    def observe(
+        self, spans: Sequence[tuple[int, ...]], samples: int, seconds: float, drafts: int = 0
+    ) -> None:
+        """Learns the weights from a step. `spans` are arguments of `span`, and leave out the draft tokens."""
         self.widest = max(self.widest, len(spans))
         counts = [1.0, 0.0, 0.0, 0.0, samples]
         for start, end, *source in spans:
@@ -66,13 +98,38 @@ class CostModel:
             counts[1] += end - start
             counts[2] += pairs
             counts[3] += keys
+        if drafts and self._uses_table:  # What would the step have taken without them?
+            rows = int(counts[1])
+            seconds -= self._work(seconds) * (1 - math.exp(-sum(self._rises[rows : rows + drafts])))
+        else:  # Trees of a fixed size teach the table nothing, so their rows count as any others.
+            counts[1] += drafts
+            counts[4] += drafts
         terms = list(map(mul, self._weights, counts))
         predicted = sum(terms)
-        if self._observations:  # The first prediction is only a guess.
+        if self._observations:  # The first prediction rests only on the priors.
             error = abs(predicted - seconds) / seconds
             self.error += (error - self.error) / min(self._observations, _ERROR_MEMORY)
         self._observations += 1
         self._correct([term / predicted for term in terms], math.log(seconds / predicted))
+
+    def observe_round(self, rows: int, seconds: float) -> None:
+        """Learns the table from a round of speculation that had so many rows, draft tokens included."""
+        this = rows, self._work(seconds)
+        last, self._last_round = self._last_round, this
+        if last and last[0] != rows:
+            (few, few_seconds), (many, many_seconds) = sorted([last, this])
+            surprise = math.log(many_seconds / few_seconds) - sum(self._rises[few:many])
+            surprise = min(max(surprise, -_MOST_RATIO_SURPRISE), _MOST_RATIO_SURPRISE)
+            variances = self._rise_variances
+            total = sum(variances[few:many]) + 1
+            for row in range(few, many):  # a Kalman filter without covariances
+                gain = variances[row] / total
+                self._rises[row] += gain * surprise
+                variances[row] = max(variances[row] * (1 - gain), _LEAST_ROW_VARIANCE)
+
+    def _work(self, seconds: float) -> float:
+        """The part of a step's time that is not a round trip."""
+        return max(seconds - self._round_trip(), _LEAST_WORK * seconds) if self._round_trip else seconds
 
     def _attention(self, start: int, end: int, source: int = 0) -> tuple[float, float]:
         """The rows of a source attend to nothing. Those after it see all of it, besides their window."""
@@ -90,7 +147,7 @@ class CostModel:
         logs = [log + link * gain for log, link in zip(self._logs, links, strict=True)]
         floor = sum(logs) / len(logs) - _MOST_SPREAD
         self._logs = [max(log, floor) for log in logs]
-        self._weights = list(map(mul, _GUESSES, map(math.exp, self._logs)))
+        self._weights = list(map(mul, _PRIORS, map(math.exp, self._logs)))
         for i, row in enumerate(self._covariance):
             for j, link in enumerate(links):
                 row[j] += _SPEED_DRIFT - links[i] * link / variance

@@ -38,6 +38,9 @@ from fleetwing.errors import EngineError
 from fleetwing.ir.program import Graph
 from fleetwing.models.media import MediaSpan
 from fleetwing.sources.adapters import Adapter
+from fleetwing.speculation.drafters.base import Drafter
+from fleetwing.speculation.drafters.model import DraftModel
+from fleetwing.speculation.sizing import choose_sizer
 from fleetwing.speculation.speculator import Speculator
 
 logger = logging.getLogger("fleetwing")
@@ -234,13 +237,14 @@ class Engine:
         config: EngineConfig,
         trained_context: int,
         clock: Callable[[], float] = time.perf_counter,
-        speculator: Speculator | None = None,
+        drafters: list[Drafter] | None = None,
+        draft: DraftModel | None = None,
         encoder: Graph | None = None,
-        pipelined: bool = False,
+        round_trip: Callable[[], float] | None = None,
         largest_span: int = 0,
         vocab_size: int = 0,
     ) -> None:
-        draft = speculator.draft if speculator else None
+        """`draft` is the model behind one of the `drafters`. `round_trip` is for a model on two machines."""
         drafting = draft.runner if draft else None
         plan = plan_memory(
             runner, config, trained_context, drafting, encoder, largest_span, vocab_size=vocab_size
@@ -259,14 +263,17 @@ class Engine:
         self._queues = queues = RequestQueues(
             cache, self._adapters, self._ids, clock, reserves=config.admission == "reserve"
         )
-        self._cost_model = CostModel(runner.kv_groups, runner.weight_bytes)
+        self._cost_model = CostModel(runner.kv_groups, runner.weight_bytes, round_trip)
         self._recorder = StepRecorder(self._cost_model, clock(), has_draft=draft is not None)
         policy = choose_policy(config, self._cost_model, clock, overlaps=runner.overlaps)
-        overlap = PipelinePolicy(config) if pipelined else OverlapPolicy(config)
+        overlap = PipelinePolicy(config) if round_trip else OverlapPolicy(config)
         runs_ahead = runner.overlaps and overlap.runs_ahead
         verifier = None
-        if speculator:
-            verifier = Verifier(speculator, cache, runner, config.max_step_tokens, rests=runs_ahead)
+        if drafters:
+            speculator = Speculator(drafters, choose_sizer(config, self._cost_model))
+            verifier = Verifier(
+                speculator, self._cost_model, cache, runner, config.max_step_tokens, rests=runs_ahead
+            )
         runs = EncoderRunner(runner, self._adapters, clock)
         self._core = EngineCore(
             Scheduler(queues, cache, FairShares(queues, cache, config.max_batch_size), policy, overlap),

@@ -280,12 +280,6 @@ class StepRecorder:
             profile.add_step(getattr(handle, "device_seconds", seconds), rows, decode_rows, drafts)
         if now >= self._observe_at and seconds > 0:
             self._observe_at = now + _OBSERVATION_SECONDS
-            spans = [
-                (
-                    each.start,
-                    each.end + (len(each.draft.tree) if each.draft else 0),
-                    each.sequence.hashes.source_length,
-                )
-                for each in output.scheduled
-            ]
-            self._cost_model.observe(spans, output.scheduled[-1].samples.stop, seconds)
+            spans = [(each.start, each.end, each.sequence.hashes.source_length) for each in output.scheduled]
+            samples = output.scheduled[-1].samples.stop - output.num_drafts
+            self._cost_model.observe(spans, samples, seconds, output.num_drafts)

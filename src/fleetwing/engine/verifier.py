@@ -9,6 +9,7 @@ from contextlib import suppress
 from fleetwing.backends.step import LogitEdits, ModelRunner, SampleRequest, SampleResult
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
+from fleetwing.engine.cost_model import CostModel
 from fleetwing.engine.sequence import RequestFailure, SchedulerOutput, Sequence
 from fleetwing.engine.strategies.rules import DecodeRules
 from fleetwing.engine.strategies.sampling import SamplingStrategy
@@ -28,6 +29,7 @@ class Verifier:
     def __init__(
         self,
         speculator: Speculator,
+        cost_model: CostModel,
         cache: KVCacheCoordinator,
         runner: ModelRunner,
         step_tokens: int,
@@ -35,6 +37,7 @@ class Verifier:
         rests: bool,
     ) -> None:
         self._speculator = speculator
+        self._cost_model = cost_model
         self._cache = cache
         self._runner = runner
         self._step_tokens = step_tokens
@@ -61,9 +64,10 @@ class Verifier:
         if self._resting:
             self._resting -= 1
             return False
-        drafts = []
+        drafts, seconds = [], self._cost_model.overhead
         for scheduled in output.scheduled:
             sequence, strategy = scheduled.sequence, scheduled.sequence.strategy
+            seconds += self._cost_model.span(scheduled.start, scheduled.end, sequence.hashes.source_length)
             is_last_chunk = scheduled.end == len(sequence.tokens)
             if is_last_chunk and isinstance(strategy, SamplingStrategy) and strategy.takes_drafts:
                 scheduled.draft = draft = self._draft_state(sequence)
@@ -72,7 +76,7 @@ class Verifier:
                 draft.room = sequence.group.request.max_tokens - draft.generated - 1
                 drafts.append(draft)
         spare_rows = self._step_tokens - output.num_tokens
-        if drafts and spare_rows and self._speculator.propose(drafts, output.num_tokens, spare_rows):
+        if drafts and spare_rows and self._speculator.propose(drafts, output.num_tokens, seconds, spare_rows):
             output.num_speculating = len(drafts)
         elif drafts:
             self._resting = self._rest_steps
@@ -128,7 +132,7 @@ class Verifier:
     def end_round(self, gain: float, step_seconds: float) -> None:
         """Ends a round in which each sequence kept `gain` draft tokens, on average."""
         if step_seconds > 0:
-            self._speculator.settle(step_seconds)
+            self._speculator.end_round(step_seconds)
         self._gain += _SMOOTHING * (gain - self._gain)
         if self._gain < _LEAST_GAIN:
             self._resting = self._rest_steps
