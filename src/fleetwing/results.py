@@ -33,6 +33,8 @@ class Output:
 
 @dataclass(frozen=True, kw_only=True)
 class Metrics:
+    """The timings and cache use of one request."""
+
     queue_seconds: float = 0.0
     first_token_seconds: float = 0.0  # from submission
     decode_seconds: float = 0.0  # from the first token to the last

@@ -119,7 +119,7 @@ class BatchRunner:
         if prompt.apply_template:
             engine_job = runtime.prepare_chat(prompt.messages, params, **prompt.options)
         else:
-            pictures = runtime.renderer.pictures(prompt.messages)
+            pictures = runtime.renderer.load_images(prompt.messages)
             engine_job = runtime.prepare(runtime.renderer.tokenize(text, pictures, templated=False), params)
         system_text = self._system_prompt_text(prompt, text)
         saved, saves = 0, job.pin_system_prompt and not job.bypass_cache
@@ -179,7 +179,7 @@ class BatchRunner:
     ) -> int:
         """How many tokens of its system prompt are pinned. If it `saves`, they are pinned first."""
         renderer = self._runtime.renderer
-        pictures = renderer.pictures(chat.messages[:1]) if system_text else []
+        pictures = renderer.load_images(chat.messages[:1]) if system_text else []
         images = tuple(picture.digest for picture in pictures)
         if (key := (system_text, images, params.cache_salt, params.adapter)) in self._pinned or not saves:
             return self._pinned.get(key, 0)

@@ -94,7 +94,7 @@ def chat(
             try:
                 asked = [
                     *messages,
-                    {"role": "user", "content": _content(turn, paths, llm._runtime.renderer.reader)},
+                    {"role": "user", "content": _content(turn, paths, llm._runtime.renderer.image_loader)},
                 ]
                 reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking))
                 messages = [*asked, {"role": "assistant", "content": reply}]

@@ -49,7 +49,7 @@ class FleetRuntime(BaseRuntime[Fleet]):
     def prepare_chat(
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:
-        pictures = self.renderer.pictures(messages)
+        pictures = self.renderer.load_images(messages)
         job = super().prepare_chat(with_images(messages, pictures), params, **options)
         # A replica is told what we have found, so that it decodes a picture only to encode it.
         messages = with_images(messages, [vars(each) | {"digest": each.digest.hex()} for each in pictures])

@@ -16,7 +16,7 @@ from fleetwing.models import Model
 
 
 class AdapterRegistry:
-    """Safe to share between threads. Loading waits for the step under way."""
+    """The loaded LoRA adapters, by name. Any thread may use it; loading waits for the step under way."""
 
     def __init__(self, engine: EngineClient, model: Model) -> None:
         self._engine = engine
@@ -35,15 +35,17 @@ class AdapterRegistry:
 
     @contextmanager
     def rebinding(self, processors: Iterable[OutputProcessor]) -> Iterator[None]:
-        """Submit within this: since a job was prepared, its adapter's name may have moved to new weights."""
+        """Gives requests the weights that their adapters' names now have, and keeps those until submitted."""
         with self._lock:
-            for job in processors:
-                if job.adapter_name in self._handles:
-                    job.request = replace(job.request, adapter=self._handles[job.adapter_name])
+            for processor in processors:
+                if processor.adapter_name in self._handles:
+                    processor.request = replace(
+                        processor.request, adapter=self._handles[processor.adapter_name]
+                    )
             yield
 
     def load(self, name: str, path: str | os.PathLike[str]) -> None:
-        """A name that is taken moves to the new weights. Requests under way keep the old ones."""
+        """Loads an adapter. A name that is taken moves to the new weights, but not for requests under way."""
         from fleetwing.models.adapters import read_adapter
 
         check_name("name", "" if name is None else name)

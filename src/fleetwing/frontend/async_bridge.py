@@ -16,11 +16,13 @@ from concurrent.futures import Executor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from fleetwing.errors import RequestError
 from fleetwing.frontend.output_processor import OutputProcessor
-from fleetwing.frontend.renderer import cancellable
+from fleetwing.frontend.renderer import Renderer, cancellable
+from fleetwing.frontend.text.messages import with_images
 from fleetwing.results import Delta, Result
 
 # The engine hands out a step's tokens one by one, holding the GIL. Waiting this long lets it finish and
@@ -38,6 +40,16 @@ async def run_in_thread(work: Callable[..., _T], *args: object, executor: Execut
     """Runs `work` off the loop. If the task is cancelled, a prompt that it is tokenizing is given up."""
     with cancellable():
         return await asyncio.get_running_loop().run_in_executor(executor, copy_context().run, work, *args)
+
+
+async def load_images(renderer: Renderer, messages: object) -> Any:
+    """The messages with each image loaded. Await it before preparing them, so no worker waits for one."""
+    futures = []
+    for future in renderer.image_futures(messages) if renderer.takes_images else ():
+        with suppress(RequestError):  # The renderer raises it again, and says which part it is.
+            await asyncio.wrap_future(future)
+        futures.append(future)
+    return with_images(messages, [future.result() for future in futures])
 
 
 class OutputCollector:

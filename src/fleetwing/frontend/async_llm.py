@@ -12,7 +12,7 @@ from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
 from fleetwing.engine.pins import Pin
 from fleetwing.errors import RequestError
-from fleetwing.frontend.async_bridge import OutputCollector, run_in_thread
+from fleetwing.frontend.async_bridge import OutputCollector, load_images, run_in_thread
 from fleetwing.frontend.inputs import (
     ChatOptions,
     Conversation,
@@ -87,7 +87,7 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """Like `generate`, for lists of OpenAI-style messages."""
-        chats = [await self._with_pictures(chat) for chat in as_conversations(conversations)]
+        chats = [await self._with_images(chat) for chat in as_conversations(conversations)]
         batch = await run_in_thread(RequestBatch.from_chats, self._runtime, chats, params, options)
         return await self._run(batch)
 
@@ -100,7 +100,7 @@ class AsyncLLM:
         """Yields one reply in pieces. Closing the iterator cancels it."""
         [params] = params_for_each(params, 1)
         check_streamable(params)
-        source = await self._with_pictures(prompt_or_messages)
+        source = await self._with_images(prompt_or_messages)
         processor = await run_in_thread(partial(self._runtime.prepare_either, source, params, **options))
         outputs = OutputCollector([processor], stream=True)
         with submitted(self._runtime, [processor]):
@@ -119,7 +119,7 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> AsyncPin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
-        source = await self._with_pictures(prompt_or_messages)
+        source = await self._with_images(prompt_or_messages)
         prefix = await run_in_thread(partial(self._runtime.renderer.prefix, source, **options))
         pending = self._runtime.pin(prefix, cache_salt, adapter)
         try:
@@ -171,10 +171,9 @@ class AsyncLLM:
     def _runtime(self) -> Runtime:
         return self._loaded.unless_forked()
 
-    async def _with_pictures(self, source: object) -> Any:
-        """Loads any images first, or their requests would hold all of the loop's worker threads."""
+    async def _with_images(self, source: object) -> Any:
         with suppress(RequestError):  # Preparing the request finds the fault again, and reports it.
-            return await self._runtime.renderer.with_pictures(source)
+            return await load_images(self._runtime.renderer, source)
         return source
 
     async def _run(self, batch: RequestBatch) -> list[Result]:

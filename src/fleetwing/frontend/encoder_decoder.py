@@ -63,7 +63,7 @@ class EncoderDecoderRenderer(Renderer):
 
     def render(self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None) -> str:
         if options.get("continue_final_message"):
-            self._images_of(messages)
+            self._image_parts(messages)
             messages, _ = self._split_answer(messages)
             options = options | ChatOptions(continue_final_message=False)
         return super().render(messages, options, toolset)
@@ -95,7 +95,7 @@ class EncoderDecoderRenderer(Renderer):
             digest=digest,
             load=lambda: EncoderInput(token_ids=source),
         )
-        own = [*self._separator, *as_token_ids(begun, self._vocab_size)] if answered or begun else []
+        own = [*self._separator, *as_token_ids(begun, self.vocab_size)] if answered or begun else []
         return EncoderDecoderPrompt([*source, *own], (span,), begun=begun)
 
     def prefix(self, given: object, **options: Unpack[ChatOptions]) -> TokenPrompt:

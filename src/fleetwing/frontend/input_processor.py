@@ -1,8 +1,11 @@
-"""From checked token ids and `SamplingParams` to a job: defaults, the reader of the reply, and guides.
+"""From a prompt or messages and `SamplingParams` to a request that the engine can run.
 
+All that can be wrong with a request is found here, on the caller's thread. The renderer gives the tokens.
+This fills in the model's defaults, compiles any grammar into a guide, and sets up the parser of the reply.
 Each feature is imported when a request first uses it, so that plain requests start no later for it.
 """
 
+import logging
 import math
 import os
 import threading
@@ -11,13 +14,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from fleetwing.checks import check_name
-from fleetwing.engine.request import AdapterHandle, EngineRequest, Guide
+from fleetwing.config import EngineConfig
+from fleetwing.engine.request import EngineRequest, Guide
 from fleetwing.errors import ConfigError, RequestError
+from fleetwing.frontend.adapters import AdapterRegistry
+from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.output_processor import OutputProcessor
-from fleetwing.frontend.renderer import TokenPrompt
+from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.text.detokenizer import Detokenizer, ReplyParser, StopChecker, StopStrings
 from fleetwing.frontend.text.generation_config import GenerationConfig, StopResolver
-from fleetwing.frontend.text.messages import Tags
+from fleetwing.frontend.text.messages import THINKING_TAGS, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams, has_constraint
 
@@ -25,6 +31,8 @@ if TYPE_CHECKING:
     from fleetwing.frontend.structured.compiler import GrammarCompiler
     from fleetwing.frontend.text.reasoning import ReasoningParser
     from fleetwing.frontend.tool_parsers import Toolset
+
+logger = logging.getLogger("fleetwing")
 
 
 @dataclass(frozen=True)
@@ -39,64 +47,77 @@ class ReplyOptions:
 
 
 class InputProcessor:
-    """Safe to share between threads."""
+    """Makes one model's `EngineRequest`s, each in its `OutputProcessor`. Safe to share between threads."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        generation: GenerationConfig,
-        ends: StopResolver,
-        vocab_size: int,
-        thinking_tags: Tags | None,
-        thinking_closing: str | None,
-    ) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, renderer: Renderer, generation: GenerationConfig, config: EngineConfig) -> None:
+        tokenizer, template, vocab_size = renderer.tokenizer, renderer.template, renderer.vocab_size
+        self._renderer, self._tokenizer, self._vocab_size = renderer, tokenizer, vocab_size
         self._generation = generation
-        self._barred = {id: -math.inf for id in sorted(generation.suppressed_ids) if 0 <= id < vocab_size}
-        self._ends = ends
-        self._vocab_size = vocab_size
-        self._tags = thinking_tags
-        self._closing_ids = _closing_ids(tokenizer, thinking_tags, thinking_closing)
+        self._suppressed = {id: -math.inf for id in sorted(generation.suppressed_ids) if 0 <= id < vocab_size}
+        self._stops = StopResolver(tokenizer, generation, template, renderer.controls, vocab_size)
+        self._tags = Tags(*config.thinking_tags) if config.thinking_tags else _own_tags(renderer)
+        self._closing_ids = _closing_ids(tokenizer, self._tags, config.thinking_closing)
+        self._warns_of_thinking = not self._tags and not template.mentions("enable_thinking")
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
-    def make(
-        self,
-        prompt: TokenPrompt,
-        params: SamplingParams,
-        reply: ReplyOptions,
-        room: int,
-        adapter: AdapterHandle | None,
+    def process_prompt(
+        self, prompt: object, params: SamplingParams, adapters: AdapterRegistry, *, splits_reasoning: bool
     ) -> OutputProcessor:
-        """`room`: how many tokens fit after the prompt."""
+        """A request that continues text, token ids or a `TokenPrompt`."""
+        # Reasoning that stays in the text would spoil a constrained one, so there it must be asked for.
+        may_think = splits_reasoning or params.thinking_budget is not None
+        reply = ReplyOptions(may_think=may_think, splits_reasoning=splits_reasoning)
+        return self._process(self._renderer.validate(prompt), params, adapters, reply)
+
+    def process_chat(
+        self, messages: object, params: SamplingParams, adapters: AdapterRegistry, options: ChatOptions
+    ) -> OutputProcessor:
+        toolset = self._renderer.toolset(options)
+        prompt = self._renderer.tokenize_chat(messages, options, toolset)
+        if params.cache_user:
+            shared_length = self._renderer.shared_length(prompt, messages, options, toolset)
+            prompt = replace(prompt, shared_length=shared_length)
+        thinking = options.get("enable_thinking")
+        if thinking is None:
+            thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
+        if thinking and self._warns_of_thinking:  # No error, as clients send it to any model.
+            self._warns_of_thinking = False
+            logger.warning("Thinking cannot be switched on: this model's chat template has no such switch")
+        starts_text = not options.get("continue_final_message")
+        reply = ReplyOptions(starts_text, may_think=thinking is not False, toolset=toolset)
+        return self._process(self._renderer.validate(prompt), params, adapters, reply)
+
+    def _process(
+        self, prompt: TokenPrompt, params: SamplingParams, adapters: AdapterRegistry, reply: ReplyOptions
+    ) -> OutputProcessor:
+        if params.prompt_logprobs is not None:
+            prompt.check_scorable()
+        room = self._room_after(prompt, params)
+        adapter = adapters.find(params.adapter)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
+        if not reply.starts_text and not prompt.has_text(self._tokenizer.special_ids):
+            reply = replace(reply, starts_text=True)
         # A decoder that has only ever begun with a space would choose blindly among the tokens without one.
-        if (
-            prompt.answer_is_separate
-            and reply.starts_text
-            and self._tokenizer.pads_first_word
-            and self._tags is None
-        ):
-            reply = replace(reply, after_space=_is_constrained(params, reply))
+        if prompt.answer_is_separate and reply.starts_text and self._tokenizer.pads_first_word:
+            reply = replace(reply, after_space=self._tags is None and _is_constrained(params, reply))
         own_ids = prompt.continued_ids
-        # Grammars are compiled with the ends of a chat.
-        eos, strings = self._ends.for_request(
-            own_ids, params, is_chat=reply.starts_text or has_constraint(params)
-        )
+        is_chat = reply.starts_text or has_constraint(params)  # Grammars are compiled with a chat's stops.
+        eos, strings = self._stops.for_request(own_ids, params, is_chat=is_chat)
         stop_ids = {*(params.stop_token_ids or ()), *strings.tokens}
-        reader = self._reader(own_ids, params, reply, strings)
-        guide = self._guide(params, reply, reader)
+        parser = self._reply_parser(own_ids, params, reply, strings)
+        guide = self._guide(params, reply, parser)
         if guide is not None and stop_ids:
             from fleetwing.frontend.structured.guides import StopTokenGuide
 
-            guide = StopTokenGuide(guide, self._ends.chat_eos_ids, stop_ids)
+            guide = StopTokenGuide(guide, self._stops.chat_eos_ids, stop_ids)
         if not reply.splits_reasoning:
-            reader = replace(reader, thinking=None)
-        if params.searches_beams and (strings.given or reader.tools is not None):
+            parser = replace(parser, thinking=None)
+        if params.searches_beams and (strings.given or parser.tools is not None):
             from fleetwing.frontend.structured.guides import BeamStopGuide
 
-            guide = BeamStopGuide(reader.fork(), guide)
+            guide = BeamStopGuide(parser.fork(), guide)
         sampling = self._generation.sampling_for(params)
         choices = params.n if params.searches_beams else params.best_of or params.n
         needs_scores = params.best_of is not None and params.logprobs is None
@@ -111,7 +132,7 @@ class InputProcessor:
             top_p=sampling.top_p,
             min_p=sampling.min_p,
             seed=int.from_bytes(os.urandom(8)) if params.seed is None else params.seed % 2**64,
-            logit_bias={**(params.logit_bias or {}), **self._barred},
+            logit_bias={**(params.logit_bias or {}), **self._suppressed},
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=self._generation.repetition_penalty_for(params),
@@ -131,7 +152,15 @@ class InputProcessor:
             cache_user=params.cache_user,
             shared_length=prompt.shared_length,
         )
-        return OutputProcessor(request, prompt, params, reader)
+        return OutputProcessor(request, prompt, params, parser)
+
+    def _room_after(self, prompt: TokenPrompt, params: SamplingParams) -> int:
+        """How many tokens fit in the context after the prompt."""
+        length, context = len(prompt.ids), self._renderer.max_model_len
+        if (params.max_tokens or 0) > (room := context - length):
+            message = "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d"
+            logger.warning(message, length, room, params.max_tokens, context)
+        return room
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
         if (largest := max(ids, default=0)) >= self._vocab_size:
@@ -139,7 +168,7 @@ class InputProcessor:
                 f"{name} has the id {largest}, but this model's ids run from 0 to {self._vocab_size - 1}"
             )
 
-    def _reader(
+    def _reply_parser(
         self, prompt: list[int], params: SamplingParams, reply: ReplyOptions, strings: StopStrings
     ) -> ReplyParser:
         tools = None
@@ -151,17 +180,17 @@ class InputProcessor:
         drops_space = reply.after_space or (reply.starts_text and not _is_constrained(params, reply))
         return ReplyParser(
             Detokenizer(self._tokenizer, starts_text=drops_space),
-            self._splitter(prompt, params, reply),
+            self._reasoning_parser(prompt, params, reply),
             StopChecker([*strings.given]),
             tools,
             strings,
             params.min_tokens,
         )
 
-    def _splitter(
+    def _reasoning_parser(
         self, prompt: list[int], params: SamplingParams, reply: ReplyOptions
     ) -> "ReasoningParser | None":
-        """None if the reply is all answer."""
+        """The parser of the reply's reasoning, or None if it is all answer."""
         if self._tags is None:
             if params.thinking_budget is not None:
                 raise RequestError(
@@ -181,15 +210,15 @@ class InputProcessor:
         newlines = max(2, len(forced) - len(forced.rstrip(b"\n"))) if has_constraint(params) else None
         return ReasoningParser(self._tags, phase, newlines)
 
-    def _guide(self, params: SamplingParams, reply: ReplyOptions, reader: ReplyParser) -> Guide | None:
+    def _guide(self, params: SamplingParams, reply: ReplyOptions, parser: ReplyParser) -> Guide | None:
         guide: Guide | None = None
         answer_guide: Guide | None = None
         if _is_constrained(params, reply) or (reply.toolset is not None and reply.toolset.strict):
-            guide, answer_guide = self._constraints(params, reply, reader.thinking)
-        if params.thinking_budget is not None and reader.thinking is not None:
+            guide, answer_guide = self._constraints(params, reply, parser.thinking)
+        if params.thinking_budget is not None and parser.thinking is not None:
             from fleetwing.frontend.structured.guides import ThinkingBudgetGuide
 
-            counter = replace(reader, stops=StopChecker(()), tools=None).fork()
+            counter = replace(parser, stops=StopChecker(()), tools=None).fork()
             guide = ThinkingBudgetGuide(
                 counter, params.thinking_budget, self._closing_ids, guide, answer_guide
             )
@@ -198,13 +227,13 @@ class InputProcessor:
     def _constraints(
         self, params: SamplingParams, reply: ReplyOptions, thinking: "ReasoningParser | None"
     ) -> tuple[Guide, Guide]:
-        """For the whole reply, and for its answer alone."""
+        """The grammar's guide for the whole reply, and that for its answer alone."""
         from fleetwing.frontend.structured.compiler import GrammarCompiler
 
         with self._compiler_lock:
             if self._compiler is None:
                 self._compiler = GrammarCompiler(
-                    self._tokenizer, self._vocab_size, self._ends.chat_eos_ids, self._tags
+                    self._tokenizer, self._vocab_size, self._stops.chat_eos_ids, self._tags
                 )
         phase = thinking.phase if thinking else None
         return self._compiler.compile(params, reply.toolset, phase, after_space=reply.after_space)
@@ -215,7 +244,14 @@ def _is_constrained(params: SamplingParams, reply: ReplyOptions) -> bool:
     return (reply.toolset is not None and reply.toolset.required) or has_constraint(params)
 
 
+def _own_tags(renderer: Renderer) -> Tags | None:
+    closing = THINKING_TAGS.closing
+    thinks = renderer.tokenizer.has_token(closing) or renderer.template.mentions(closing)
+    return THINKING_TAGS if thinks else None
+
+
 def _closing_ids(tokenizer: Tokenizer, tags: Tags | None, text: str | None) -> list[int]:
+    """The tokens that are forced when a thinking budget is spent."""
     if tags is None:
         if text is not None:
             raise ConfigError(

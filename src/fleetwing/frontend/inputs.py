@@ -1,4 +1,4 @@
-"""The shapes that callers may pass: one or many, text or ids, lists or arrays."""
+"""Checks the arguments of the Python API, which may be one or many, text or ids, lists or arrays."""
 
 import reprlib
 import threading
@@ -54,7 +54,7 @@ def refuse_chat_options(options: ChatOptions) -> None:
 
 
 def unstreamable_field(params: SamplingParams) -> str | None:
-    """Which outputs of a search win is known only at the end, and a stream takes nothing back."""
+    """The field that rules out streaming, if any: which outputs of a search win is known only at the end."""
     if params.searches_beams:
         return "beam_width"
     return "best_of" if (params.best_of or params.n) > params.n else None
@@ -66,7 +66,7 @@ def check_streamable(params: SamplingParams) -> None:
 
 
 def check_timeout(timeout: Any) -> float | None:
-    """In seconds, with None for no limit."""
+    """The timeout in seconds, or None for no limit."""
     if timeout is None:
         return None
     if not isinstance(timeout, Real) or isinstance(timeout, bool) or not float(timeout) >= 0:
@@ -79,7 +79,7 @@ def is_conversation(value: object) -> bool:
 
 
 def as_prompts(prompts: Any) -> list[Any]:
-    """A lone prompt counts as a list of one."""
+    """The prompts as a list. A lone prompt counts as a list of one."""
     if isinstance(prompts, str):
         return [prompts]
     items = _as_list(prompts, "prompts")

@@ -1,49 +1,57 @@
-"""One request on its way through the engine, turning its tokens into deltas and a result."""
+"""From the engine's tokens to the caller's deltas and result.
+
+The engine knows only integers, and tells a listener of each token that it samples. An `OutputProcessor` is
+that listener for one request. It detokenizes, looks for stop strings, reasoning and tool calls, and tells the
+engine when the text says to stop. All this runs on the engine's thread, between two steps.
+"""
 
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import asdict, replace
 from functools import cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fleetwing.backends.step import SampleResult
-from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, TopLogprobArrays
-from fleetwing.frontend.choice import OutputBuilder, call_origin
+from fleetwing.engine.request import EngineRequest, FinishedRequest, TopLogprobArrays
 from fleetwing.frontend.renderer import TokenPrompt
-from fleetwing.frontend.text.detokenizer import ReplyParser
+from fleetwing.frontend.text.detokenizer import ReplyDelta, ReplyParser
 from fleetwing.params import SamplingParams
-from fleetwing.results import Delta, Metrics, Output, Result
+from fleetwing.results import Delta, FinishReason, Metrics, Output, Result, ToolCall
+
+if TYPE_CHECKING:
+    from hashlib import blake2b
 
 
 class OutputProcessor:
-    """The engine's listener for a request. Whoever waits on `future` is woken once, at the end."""
+    """One request's listener and its caller's handle. Whoever waits on `future` is woken only at the end."""
 
     def __init__(
-        self, request: EngineRequest, prompt: TokenPrompt, params: SamplingParams, reader: ReplyParser
+        self, request: EngineRequest, prompt: TokenPrompt, params: SamplingParams, parser: ReplyParser
     ) -> None:
         self.request = request
         self.adapter_name = params.adapter
         self.request_id: int | None = None  # the engine's, once submitted
         self.cancelled = False
-        self.is_outage = False  # as its outcome says
+        self.is_outage = False  # it failed because another machine was lost
         # Set before submitting, to stream. It runs on the engine's thread, so it must not block.
         self.on_delta: Callable[[Delta], object] | None = None
         self.future: Future[Result] = Future()
-        # Only the engine ends a job, even a cancelled one; asyncio must not cancel the future under it.
+        # Only the engine finishes a request, even a cancelled one, so no one may cancel its future.
         self.future.set_running_or_notify_cancel()
         self._prompt = prompt
         self._params = params
         self._is_packed = False
         self._stopped_itself = False  # The engine takes that for a stop, but it is a cancellation.
-        origin = cache(partial(call_origin, request))
+        id_prefix = cache(partial(_call_id_prefix, request))
         self._choices = [
-            OutputBuilder(index, request, params, reader.fork(), origin) for index in range(request.choices)
+            _OutputBuilder(index, request, params, parser.fork(), id_prefix)
+            for index in range(request.choices)
         ]
         self._last_delta: Delta | None = None  # of the choice that ended last, kept to carry the result
 
     def pack(self) -> None:
-        """Makes the result's tokens and scores arrays, which a reader can only count and iterate over.
+        """Makes the result's tokens and scores arrays, which a parser can only count and iterate over.
 
         They take an eighth of the memory of lists and dicts. Call it before submitting.
         """
@@ -52,13 +60,14 @@ class OutputProcessor:
             choice.pack()
 
     def on_token(self, choice: int, sampled: SampleResult) -> bool:
-        growing = self._choices[choice]
-        piece = growing.add(sampled)
+        """Takes a choice's next token, and returns whether the choice must stop."""
+        output = self._choices[choice]
+        parsed = output.add(sampled)
         if self.on_delta is not None:
-            self.on_delta(growing.delta(piece, [sampled]))
+            self.on_delta(output.delta(parsed, [sampled]))
         # Ctrl-C can land between submitting and learning the id; then this is the only way to stop.
         self._stopped_itself |= self.cancelled and self.request_id is None
-        return growing.reader.is_over or self._stopped_itself
+        return output.parser.is_over or self._stopped_itself
 
     def on_choice_end(self, choice: int, reason: FinishReason) -> None:
         ended = self._choices[choice]
@@ -68,35 +77,35 @@ class OutputProcessor:
         elif self.on_delta is not None:
             self.on_delta(delta)
 
-    def on_finish(self, outcome: FinishedRequest) -> None:
-        result, self.is_outage = self._result(outcome), outcome.is_outage
+    def on_finish(self, finished: FinishedRequest) -> None:
+        result, self.is_outage = self._result(finished), finished.is_outage
         self.future.set_result(result)
         if self.on_delta is not None:
-            delta = self._last_delta or Delta(text="", token_ids=[], finish_reason=outcome.finish_reason)
+            delta = self._last_delta or Delta(text="", token_ids=[], finish_reason=finished.finish_reason)
             self.on_delta(replace(delta, result=result))
 
     def _true_reason(self, reason: FinishReason) -> FinishReason:
         return "cancelled" if self._stopped_itself and reason != "error" else reason
 
-    def _result(self, outcome: FinishedRequest) -> Result:
-        scores = outcome.prompt_scores
+    def _result(self, finished: FinishedRequest) -> Result:
+        scores = finished.prompt_scores
         scored = self.request.prompt_logprobs is not None
         given = self._prompt.given_ids
         unpredicted = [None] * (len(given) - len(self._prompt.continued_ids) + 1)
         return Result(
-            outputs=self._outputs(self._true_reason(outcome.finish_reason)),
+            outputs=self._outputs(self._true_reason(finished.finish_reason)),
             prompt_token_ids=list(given),
             prompt_logprobs=[*unpredicted, *scores.logprobs] if scored else None,
             prompt_top_logprobs=self._prompt_top(scores.top, unpredicted) if scored else None,
-            num_cached_tokens=outcome.num_cached_tokens,
-            error=outcome.error,
+            num_cached_tokens=finished.num_cached_tokens,
+            error=finished.error,
             metrics=Metrics(
-                queue_seconds=outcome.queue_seconds,
-                first_token_seconds=outcome.first_token_seconds,
-                decode_seconds=outcome.decode_seconds,
-                mean_batch_size=outcome.mean_batch_size,
-                tokens_per_step=outcome.tokens_per_step,
-                **asdict(outcome.blocks),
+                queue_seconds=finished.queue_seconds,
+                first_token_seconds=finished.first_token_seconds,
+                decode_seconds=finished.decode_seconds,
+                mean_batch_size=finished.mean_batch_size,
+                tokens_per_step=finished.tokens_per_step,
+                **asdict(finished.blocks),
             ),
         )
 
@@ -112,13 +121,119 @@ class OutputProcessor:
             return [Output(text="", token_ids=[], finish_reason=reason)]
         if len(ended) <= self._params.n:
             return [choice.output() for choice in ended]
-        best = [
-            choice.output()
-            for choice in sorted(ended, key=OutputBuilder.score, reverse=True)[: self._params.n]
-        ]
+        ended.sort(key=_OutputBuilder.score, reverse=True)
+        best = [choice.output() for choice in ended[: self._params.n]]
         if reason in ("cancelled", "error"):  # A sample that was cut short might have beaten these.
             return [replace(output, finish_reason=reason, stop_reason=None) for output in best]
         return best
+
+
+class _OutputBuilder:
+    """One choice, kept in the form of its `Output`, so that finishing a long one stalls no step."""
+
+    def __init__(
+        self,
+        index: int,
+        request: EngineRequest,
+        params: SamplingParams,
+        parser: ReplyParser,
+        id_prefix: Callable[[], "blake2b"],
+    ) -> None:
+        self.index = index
+        self.parser = parser
+        self.finish_reason: FinishReason | None = None
+        self._request = request
+        self._params = params
+        self._id_prefix = id_prefix
+        self._token_ids: Any = []  # These three are lists, or what `pack` puts in their place.
+        self._logprobs: Any = []
+        self._top_logprobs: Any = []
+        self._text = bytearray()
+        self._reasoning = bytearray()
+        self._calls: dict[int, tuple[ToolCall, bytearray]] = {}  # first fragments, and arguments
+        self._logprob = 0.0
+        self._stop_token: int | str | None = None
+
+    def pack(self) -> None:
+        self._token_ids, self._logprobs, self._top_logprobs = array("i"), array("d"), TopLogprobArrays()
+
+    def add(self, sampled: SampleResult) -> ReplyDelta:
+        self._token_ids.append(sampled.token)
+        if self._params.logprobs is not None:
+            self._logprobs.append(sampled.logprob)
+            self._top_logprobs.append(dict(sampled.top))
+        self._logprob += sampled.logprob
+        if sampled.token not in self._request.stop_token_ids:
+            return self._keep(self.parser.add(sampled.token))
+        is_by_id = sampled.token in (self._params.stop_token_ids or ())
+        self._stop_token = sampled.token if is_by_id else self.parser.stop_strings.tokens.get(sampled.token)
+        return ReplyDelta()
+
+    def end(self, reason: FinishReason) -> ReplyDelta:
+        parsed = self._keep(self.parser.finish())
+        called = self.parser.tools is not None and self.parser.tools.has_only_whole_calls
+        self.finish_reason = "tool_calls" if called and reason == "stop" else reason
+        return parsed
+
+    def score(self) -> float:
+        return self._logprob / float(max(1, len(self._token_ids)) ** self._params.length_penalty)
+
+    def delta(self, parsed: ReplyDelta, sampled: list[SampleResult]) -> Delta:
+        scored = self._params.logprobs is not None
+        return Delta(
+            index=self.index,
+            text=parsed.text,
+            reasoning=parsed.reasoning,
+            tool_calls=list(parsed.tool_calls),
+            token_ids=[each.token for each in sampled],
+            logprobs=[each.logprob for each in sampled] if scored else None,
+            top_logprobs=[dict(each.top) for each in sampled] if scored else None,
+            cumulative_logprob=self._logprob if scored else None,
+            finish_reason=self.finish_reason,
+        )
+
+    def output(self) -> Output:
+        assert self.finish_reason is not None
+        scored = self._params.logprobs is not None
+        ranked = self._params.searches_beams or self._params.best_of is not None
+        return Output(
+            text=self._text.decode(),
+            reasoning=self._reasoning.decode() or None,
+            tool_calls=[replace(call, arguments=text.decode()) for call, text in self._calls.values()],
+            token_ids=self._token_ids,
+            finish_reason=self.finish_reason,
+            stop_reason=self.parser.stop_string or self._stop_token,
+            logprobs=self._logprobs if scored else None,
+            top_logprobs=self._top_logprobs if scored else None,
+            cumulative_logprob=self._logprob if scored or ranked else None,
+        )
+
+    def _keep(self, parsed: ReplyDelta) -> ReplyDelta:
+        if parsed.tool_calls:
+            calls = [
+                replace(call, id=self._call_id(call)) if call.name else call for call in parsed.tool_calls
+            ]
+            parsed = parsed._replace(tool_calls=calls)
+            for call in calls:
+                self._calls.setdefault(call.index, (call, bytearray()))[1].extend(call.arguments.encode())
+        self._text += parsed.text.encode()
+        if parsed.reasoning:
+            self._reasoning += parsed.reasoning.encode()
+        return parsed
+
+    def _call_id(self, call: ToolCall) -> str:
+        """An id that is the same whenever the reply is bound to be, and different in each turn of a chat."""
+        id_prefix = self._id_prefix().copy()
+        id_prefix.update(repr((self.index, call.index, call.name))[1:].encode())
+        return "call_" + id_prefix.hexdigest()
+
+
+def _call_id_prefix(request: EngineRequest) -> "blake2b":
+    """The hash that the ids of a request's calls all start from. A long prompt is slow to hash."""
+    from hashlib import blake2b
+
+    seed = request.seed if request.temperature else None
+    return blake2b(f"({seed}, {request.prompt}, ".encode(), digest_size=12)
 
 
 def rejected_result(error: Exception) -> Result:

@@ -1,15 +1,19 @@
-"""A prompt as the engine takes it."""
+"""From text, token ids or messages to the tokens and media that one model reads.
+
+The renderer applies the chat template, loads images and tokenizes, on the caller's thread or a worker's. It
+refuses a prompt that cannot fit as early as it can tell, so that an enormous one costs little.
+"""
 
 import sys
 import threading
 from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import takewhile
-from typing import TYPE_CHECKING, Any, ClassVar, Unpack
+from typing import TYPE_CHECKING, ClassVar, Unpack
 
 from fleetwing.engine.memory import most_prompt_chars
 from fleetwing.errors import RequestError
@@ -23,21 +27,48 @@ from fleetwing.frontend.inputs import (
 )
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.control_tokens import ControlTokens
-from fleetwing.frontend.text.messages import ImagePart, clean_messages, image_parts, with_images
+from fleetwing.frontend.text.messages import ImagePart, clean_messages, image_parts
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.frontend.vision import load_processor
 from fleetwing.models import Model
 from fleetwing.models.media import MediaSpan
 from fleetwing.models.t5 import decoder_start_token
 
+if TYPE_CHECKING:
+    from fleetwing.frontend.tool_parsers import Toolset
+    from fleetwing.frontend.vision.image_loader import ImageLoader
+    from fleetwing.frontend.vision.images import ImageHandle
+
+# Tokenizing a megabyte takes about a second and 140 MB, so a long text is first counted in pieces.
+_PIECE_CHARS = 32_768
+_CUT_TOKENS = 64  # more than cutting a text in two can add
+_UNLIKE_TEXTS = ("A", "\u4e00")  # No tokenizer starts them with the same token.
+
+_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
+
+
+@contextmanager
+def cancellable() -> Iterator[None]:
+    """Threads that are given this context stop preparing prompts once the block is left."""
+    cancelled = threading.Event()
+    token = _cancelled.set(cancelled)
+    try:
+        yield
+    finally:
+        cancelled.set()
+        _cancelled.reset(token)
+
+
+def _check_cancelled() -> None:
+    if (cancelled := _cancelled.get()) and cancelled.is_set():
+        raise CancelledError
+
 
 @dataclass(frozen=True)
 class TokenPrompt:
     """A prompt as the engine takes it: token ids, some of which may stand for media."""
 
-    answer_is_separate: ClassVar[bool] = (
-        False  # whether the answer is a text of its own, not more of this one
-    )
+    answer_is_separate: ClassVar[bool] = False  # the answer is a text of its own, not more of this one
     ids: list[int]
     media: tuple[MediaSpan, ...] = ()
     shared_length: int = 0  # as in `EngineRequest`
@@ -52,10 +83,6 @@ class TokenPrompt:
         """The last tokens, which the answer continues. Only they are penalized and scored."""
         return self.ids
 
-    @property
-    def answer_start(self) -> list[int]:
-        return self.given_ids[len(self.ids) :]
-
     def has_text(self, special_ids: Set[int]) -> bool:
         """Whether there is any text for the answer to continue."""
         return not all(id in special_ids for id in self.ids)
@@ -64,44 +91,11 @@ class TokenPrompt:
         """Raises if `prompt_logprobs` cannot be had."""
 
     def shared_with(self, other_ids: list[int]) -> "TokenPrompt":
-        """Its longest prefix that also starts the other, and cuts no piece of its media."""
+        """Its longest prefix that also starts the other, and cuts no span of its media."""
         pairs = takewhile(lambda pair: pair[0] == pair[1], zip(self.ids, other_ids, strict=False))
         length = sum(1 for _ in pairs)
         length = next((span.start for span in self.media if span.start < length < span.end), length)
         return TokenPrompt(self.ids[:length], tuple(span for span in self.media if span.end <= length))
-
-
-# MERGED: From text, token ids or messages to the tokens and media that one model reads.
-
-
-if TYPE_CHECKING:
-    from fleetwing.frontend.tool_parsers import Toolset
-    from fleetwing.frontend.vision.image_loader import ImageLoader
-    from fleetwing.frontend.vision.images import ImageHandle
-
-# Tokenizing a megabyte takes about a second and 140 MB, so a long text is first counted in pieces.
-_PIECE_CHARS = 32_768
-_CUT_TOKENS = 64  # more than cutting a text in two can add
-_UNLIKE_TEXTS = ("A", "\u4e00")  # No tokenizer starts them with the same token.
-
-_abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
-
-
-@contextmanager
-def cancellable() -> Iterator[None]:
-    """Threads that are given this context stop preparing prompts once the block is left."""
-    abandoned = threading.Event()
-    token = _abandoned.set(abandoned)
-    try:
-        yield
-    finally:
-        abandoned.set()
-        _abandoned.reset(token)
-
-
-def _check_wanted() -> None:
-    if (abandoned := _abandoned.get()) and abandoned.is_set():
-        raise CancelledError
 
 
 class Renderer:
@@ -116,9 +110,9 @@ class Renderer:
     ) -> None:
         self.max_model_len = model.trained_context  # until the engine has settled it
         self.affordable_chars = sys.maxsize  # in a prompt, by the memory budget
-        self._tokenizer = tokenizer
-        self._template = template
-        self._vocab_size = model.vocab_size
+        self.tokenizer = tokenizer
+        self.template = template
+        self.vocab_size = model.vocab_size
         self._processor = load_processor(model, max_image_tokens)
         self._separator = [decoder_start_token(model.config)] if model.program.source else []
 
@@ -127,7 +121,7 @@ class Renderer:
         return self._processor is not None
 
     @property
-    def reader(self) -> "ImageLoader | None":
+    def image_loader(self) -> "ImageLoader | None":
         return self._processor.reader if self._processor else None
 
     @property
@@ -138,22 +132,22 @@ class Renderer:
     @cached_property
     def controls(self) -> ControlTokens:
         marker = self._processor and self._processor.marker
-        return ControlTokens(self._tokenizer, lambda text: text == marker or self._template.mentions(text))
+        return ControlTokens(self.tokenizer, lambda text: text == marker or self.template.mentions(text))
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, templated: bool = False, most_tokens: int = 0
     ) -> list[int]:
-        """A raw prompt as it is written or, if `templated`, what `render` gave.
+        """Tokenizes a raw prompt as it is written or, if `templated`, what `render` gave.
 
         One that is far longer than the context, and than `most_tokens`, is refused from its start alone.
         """
-        encode = self.controls.encode if templated else self._tokenizer.encode
+        encode = self.controls.encode if templated else self.tokenizer.encode
         most = max(self.max_model_len, most_tokens)
         most_chars = min(most_prompt_chars(self.max_model_len), self.affordable_chars)
         # Pieces only count: a cut can change the tokens near it. The last characters are too few to matter.
         fewest = 0
         for start in range(0, min(len(text) - max(most, _PIECE_CHARS), most_chars), _PIECE_CHARS):
-            _check_wanted()
+            _check_cancelled()
             fewest += len(encode(text[start : start + _PIECE_CHARS], add_special_tokens=False)) - _CUT_TOKENS
             if fewest >= most:
                 raise self._too_long(f"at least {fewest}")
@@ -164,7 +158,7 @@ class Renderer:
                 f"The prompt exceeds the available context size: it has {len(text)} characters, and "
                 f"{limit} allows {most_chars}"
             )
-        _check_wanted()
+        _check_cancelled()
         return encode(text, add_special_tokens=add_special_tokens)
 
     def toolset(self, options: ChatOptions) -> "Toolset | None":
@@ -174,15 +168,15 @@ class Renderer:
             return None
         from fleetwing.frontend.tool_parsers import read_tools
 
-        return read_tools(tools, choice, options.get("parallel_tool_calls"), self._template.call_format)
+        return read_tools(tools, choice, options.get("parallel_tool_calls"), self.template.call_format)
 
     def render(self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None) -> str:
         """The prompt for some messages, with a marker for each image. `toolset` is that of the options.
 
         It may be escaped, so show only what `controls.unescape` makes of it.
         """
-        self._images_of(messages)
-        return self._template.render(
+        self._image_parts(messages)
+        return self.template.render(
             messages,
             add_generation_prompt=options.get("add_generation_prompt"),
             continue_final_message=bool(options.get("continue_final_message")),
@@ -193,39 +187,47 @@ class Renderer:
         )
 
     def join(self, messages: object) -> str:
-        """Their contents with no template around them. An image is written as the template writes it."""
-        image = self._template.image_text if self._images_of(messages) else ""
+        """The messages' contents, with no template. An image is written as the template writes it."""
+        image = self.template.image_text if self._image_parts(messages) else ""
         contents = (message.get("content", "") for message in clean_messages(messages))
         return "".join(
             content if isinstance(content, str) else "".join(part.get("text", image) for part in content)
             for content in contents
         )
 
-    def pictures(self, messages: object) -> list["ImageHandle"]:
-        readings = list(self._readings(messages))
-        return [reading.result() for reading in readings]
+    def load_images(self, messages: object) -> list["ImageHandle"]:
+        futures = list(self.image_futures(messages))
+        return [future.result() for future in futures]
 
-    async def with_pictures(self, messages: Any) -> Any:
-        """The messages with each image read into a `ImageHandle`. No thread waits for that meanwhile."""
-        import asyncio
+    def image_futures(self, messages: object) -> Iterator["Future[ImageHandle]"]:
+        """Loads the images one at a time, so that requests take turns, until the context is full."""
+        parts = self._image_parts(messages)
+        if not parts or self._processor is None:
+            return
+        from fleetwing.frontend.vision.image_loader import load_image_part
 
-        readings = []
-        for reading in self._readings(messages) if self.takes_images else ():
-            with suppress(RequestError):  # `_readings` raises it again, and says which part it is.
-                await asyncio.wrap_future(reading)
-            readings.append(reading)
-        return with_images(messages, [reading.result() for reading in readings])
+        tokens = 0
+        for count, part in enumerate(parts):
+            if tokens >= self.max_model_len:
+                raise self._too_long(f"at least {tokens}", f" for its first {count} image(s)")
+            try:
+                yield (future := load_image_part(part, self._processor.reader))
+                layout = self._processor.lay_out(future.result())
+            except RequestError as error:
+                # The future holds the error, whose frames would hold the future and every image, in a cycle.
+                raise RequestError(f"{part.where}: {error}") from error.with_traceback(None)
+            tokens += layout.tokens * layout.text.count(self._processor.marker)
 
     def tokenize(
-        self, text: str, pictures: Sequence["ImageHandle"], *, templated: bool = True, most_tokens: int = 0
+        self, text: str, images: Sequence["ImageHandle"], *, templated: bool = True, most_tokens: int = 0
     ) -> TokenPrompt:
-        """What `render` gave or, if not `templated`, what `join` did."""
+        """Tokenizes what `render` gave or, if not `templated`, what `join` did."""
         adds, processor = not (templated and self._templates_add_special_tokens), self._processor
         encode = partial(self.encode, templated=templated, most_tokens=most_tokens)
         if processor is None:
             return TokenPrompt(encode(text, add_special_tokens=adds))
         ids, media = processor.prepare(
-            text, pictures, lambda part: encode(part, add_special_tokens=adds and part != processor.marker)
+            text, images, lambda part: encode(part, add_special_tokens=adds and part != processor.marker)
         )
         return TokenPrompt(ids, tuple(media))
 
@@ -238,10 +240,10 @@ class Renderer:
         most_tokens: int = 0,
     ) -> TokenPrompt:
         text = self.render(messages, options, toolset)
-        return self.tokenize(text, self.pictures(messages), most_tokens=most_tokens)
+        return self.tokenize(text, self.load_images(messages), most_tokens=most_tokens)
 
     def validate(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
-        """Text, ids or a `TokenPrompt`, made ready for the engine."""
+        """Checks text, ids or a `TokenPrompt`, and makes it ready for the engine. A pin is not `answered`."""
         ids = self._checked_ids(prompt)
         return replace(prompt, ids=ids) if isinstance(prompt, TokenPrompt) else TokenPrompt(ids)
 
@@ -259,8 +261,8 @@ class Renderer:
             endings = [[], [{"role": "assistant", "content": "A"}, {"role": "user", "content": "A"}]]
         else:
             endings = [[{"role": "user", "content": text}] for text in _UNLIKE_TEXTS]
-        pictures = self.pictures(given)
-        one, other = (self.tokenize(self.render([*given, *end], options), pictures) for end in endings)
+        images = self.load_images(given)
+        one, other = (self.tokenize(self.render([*given, *end], options), images) for end in endings)
         return self.validate(one.shared_with(other.ids))
 
     def shared_length(
@@ -290,7 +292,7 @@ class Renderer:
         if isinstance(prompt, list) and len(prompt) >= self.max_model_len:
             raise self._too_long(str(len(prompt)))  # before each id is checked
         # Text is checked too: a tokenizer can have added tokens that the model has no row for.
-        ids = as_token_ids(self.encode(given) if isinstance(given, str) else given, self._vocab_size)
+        ids = as_token_ids(self.encode(given) if isinstance(given, str) else given, self.vocab_size)
         if not ids:
             raise RequestError("The prompt is empty")
         if len(ids) + len(self._separator) + following >= self.max_model_len:
@@ -299,26 +301,7 @@ class Renderer:
             raise self._too_long(str(len(ids) + following), detail)
         return ids
 
-    def _readings(self, messages: object) -> Iterator["Future[ImageHandle]"]:
-        """One at a time, so that requests take turns, and only until they fill the context."""
-        parts = self._images_of(messages)
-        if not parts or self._processor is None:
-            return
-        from fleetwing.frontend.vision.image_loader import load_image_part
-
-        tokens = 0
-        for count, part in enumerate(parts):
-            if tokens >= self.max_model_len:
-                raise self._too_long(f"at least {tokens}", f" for its first {count} image(s)")
-            try:
-                yield (reading := load_image_part(part, self._processor.reader))
-                layout = self._processor.lay_out(reading.result())
-            except RequestError as error:
-                # The future holds the error, whose frames would hold the future and every image, in a cycle.
-                raise RequestError(f"{part.where}: {error}") from error.with_traceback(None)
-            tokens += layout.tokens * layout.text.count(self._processor.marker)
-
-    def _images_of(self, messages: object) -> list[ImagePart]:
+    def _image_parts(self, messages: object) -> list[ImagePart]:
         parts = image_parts(messages)
         if parts and self._processor is None:
             raise RequestError(f"{parts[0].where} is an image, but this model reads only text")

@@ -22,13 +22,13 @@ from fleetwing.engine.request import EngineClient
 from fleetwing.errors import EngineError
 from fleetwing.frontend.adapters import AdapterRegistry
 from fleetwing.frontend.encoder_decoder import renderer_class
-from fleetwing.frontend.input_processor import InputProcessor, ReplyOptions
+from fleetwing.frontend.input_processor import InputProcessor
 from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.chat_template import ChatTemplate
-from fleetwing.frontend.text.generation_config import GenerationConfig, StopResolver
-from fleetwing.frontend.text.messages import CALL_MARKERS, THINKING_TAGS, Tags
+from fleetwing.frontend.text.generation_config import GenerationConfig
+from fleetwing.frontend.text.messages import CALL_MARKERS, THINKING_TAGS
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import fetch_if_usable, open_engine
 from fleetwing.models import Model, trace_model
@@ -56,26 +56,18 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self.generation = GenerationConfig.load(source)
         renderer = renderer_class(loaded)
         self.template = ChatTemplate(source, config.chat_template, fallback=renderer.fallback_template)
-        tags = Tags(*config.thinking_tags) if config.thinking_tags else None
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
-        self.tokenizer = Tokenizer(source, (*(tags or THINKING_TAGS), *CALL_MARKERS))
+        self.tokenizer = Tokenizer(source, (*(config.thinking_tags or THINKING_TAGS), *CALL_MARKERS))
         self.renderer = renderer(loaded, self.tokenizer, self.template, config.max_image_tokens)
-        tags = tags or self._own_tags()
-        ends = StopResolver(
-            self.tokenizer, self.generation, self.template, self.renderer.controls, self.vocab_size
-        )
-        self._jobs = InputProcessor(
-            self.tokenizer, self.generation, ends, self.vocab_size, tags, config.thinking_closing
-        )
-        self._warns_of_thinking = not tags and not self.template.mentions("enable_thinking")
+        self._inputs = InputProcessor(self.renderer, self.generation, config)
         vocab_map = find_vocab_map(source, config.vocab_map, self.vocab_size)
 
         self.engine = self._open_engine(os.fspath(model), dataclasses.replace(loaded, vocab_map=vocab_map))
         self.renderer.max_model_len = self.engine.max_model_len
-        if reader := self.renderer.reader:
-            reader.memory = PictureMemory.of(self.engine.picture_bytes)
+        if loader := self.renderer.image_loader:
+            loader.memory = PictureMemory.of(self.engine.picture_bytes)
         self._events_enabled = bool(config.cache_event_capacity)
-        # The engine's thread refers to jobs and never to us, so an abandoned runtime can be collected.
+        # The engine's thread refers to requests and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)
         self.adapters = AdapterRegistry(self.engine, loaded)
         try:
@@ -88,29 +80,13 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     def prepare(
         self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False
     ) -> OutputProcessor:
-        """A job that continues text, token ids or a `TokenPrompt`."""
-        # Reasoning that stays in the text would spoil a constrained one, so there it must be asked for.
-        may_think = splits_reasoning or params.thinking_budget is not None
-        return self._job(prompt, params, ReplyOptions(may_think=may_think, splits_reasoning=splits_reasoning))
+        """A request that continues text, token ids or a `TokenPrompt`, ready to submit."""
+        return self._inputs.process_prompt(prompt, params, self.adapters, splits_reasoning=splits_reasoning)
 
     def prepare_chat(
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:
-        toolset = self.renderer.toolset(options)
-        prompt = self.renderer.tokenize_chat(messages, options, toolset)
-        if params.cache_user:
-            shared_length = self.renderer.shared_length(prompt, messages, options, toolset)
-            prompt = dataclasses.replace(prompt, shared_length=shared_length)
-        thinking = options.get("enable_thinking")
-        if thinking is None:
-            thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
-        if thinking and self._warns_of_thinking:  # No error, as clients send it to any model.
-            self._warns_of_thinking = False
-            logger.warning("Thinking cannot be switched on: this model's chat template has no such switch")
-        starts_text = not options.get("continue_final_message")
-        return self._job(
-            prompt, params, ReplyOptions(starts_text, may_think=thinking is not False, toolset=toolset)
-        )
+        return self._inputs.process_chat(messages, params, self.adapters, options)
 
     def prepare_either(
         self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]
@@ -121,19 +97,19 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         return self.prepare(source, params, splits_reasoning=True)
 
     def submit(self, processors: Sequence[OutputProcessor]) -> None:
-        """Jobs given together reach the scheduler together. Each ends by setting its `future`."""
+        """Requests given together reach the scheduler together. Each ends by setting its `future`."""
         with self.adapters.rebinding(processors):
-            request_ids = self.engine.submit([(job.request, job) for job in processors])
-        for job, request_id in zip(processors, request_ids, strict=True):
-            job.request_id = request_id
-        self.cancel([job for job in processors if job.cancelled])  # by another thread, before there was an id
+            request_ids = self.engine.submit([(processor.request, processor) for processor in processors])
+        for processor, request_id in zip(processors, request_ids, strict=True):
+            processor.request_id = request_id
+        self.cancel([each for each in processors if each.cancelled])  # by another thread, before it had an id
 
     def cancel(self, processors: Iterable[OutputProcessor]) -> None:
-        """Unfinished jobs end within a step, with what they have so far."""
-        for job in processors:
-            job.cancelled = True
-            if job.request_id is not None and not job.future.done():
-                self.engine.cancel(job.request_id)
+        """Unfinished requests end within a step, with what they have so far."""
+        for processor in processors:
+            processor.cancelled = True
+            if processor.request_id is not None and not processor.future.done():
+                self.engine.cancel(processor.request_id)
 
     @property
     def records_events(self) -> bool:
@@ -165,25 +141,6 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     @abstractmethod
     def _open_engine(self, name: str, model: Model) -> AnyEngine:
         """`name` is the model as the user gave it."""
-
-    def _own_tags(self) -> Tags | None:
-        closing = THINKING_TAGS.closing
-        return THINKING_TAGS if self.tokenizer.has_token(closing) or self.template.mentions(closing) else None
-
-    def _job(self, given: object, params: SamplingParams, reply: ReplyOptions) -> OutputProcessor:
-        prompt = self.renderer.validate(given)
-        if params.prompt_logprobs is not None:
-            prompt.check_scorable()
-        ids = prompt.ids
-        room = self.engine.max_model_len - len(ids)
-        if params.max_tokens is not None and params.max_tokens > room:
-            logger.warning(
-                "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d",
-                *(len(ids), room, params.max_tokens, self.engine.max_model_len),
-            )
-        if not reply.starts_text and not prompt.has_text(self.tokenizer.special_ids):
-            reply = dataclasses.replace(reply, starts_text=True)
-        return self._jobs.make(prompt, params, reply, room, self.adapters.find(params.adapter))
 
 
 class Runtime(BaseRuntime[Engine]):

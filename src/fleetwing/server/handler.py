@@ -13,7 +13,7 @@ from itertools import chain, starmap
 from fastapi import Request, Response
 from starlette.types import Send
 
-from fleetwing.frontend.async_bridge import OutputCollector
+from fleetwing.frontend.async_bridge import OutputCollector, load_images
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.protocols.common.events import Update, Usage
 from fleetwing.protocols.common.json_text import json_pieces, next_chunk
@@ -52,8 +52,7 @@ async def _prepare(
 
     with service.queue_slot():
         request = await service.parse(body, parse)
-        # Images come first, so that none of the few threads that prepare prompts waits for one.
-        request = replace(request, messages=await service.runtime.renderer.with_pictures(request.messages))
+        request = replace(request, messages=await load_images(service.runtime.renderer, request.messages))
         return await service.off_loop(service.prepare, request, is_large=body.is_large)
 
 

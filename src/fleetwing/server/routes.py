@@ -18,6 +18,7 @@ from pydantic import Field
 from starlette.types import Send
 
 from fleetwing.cache.events import CacheEvent
+from fleetwing.frontend.async_bridge import load_images
 from fleetwing.frontend.inputs import as_token_ids
 from fleetwing.protocols.common.json_text import Json
 from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, server_sent_event, spell
@@ -130,7 +131,7 @@ def add_token_routes(app: FastAPI, service: Service) -> None:
             with closing(body), service.queue_slot():
                 asked, messages = await service.parse(body, _to_tokenize)
                 service.check_model(asked.model)
-                messages = await service.runtime.renderer.with_pictures(messages)
+                messages = await load_images(service.runtime.renderer, messages)
                 response = await service.off_loop(
                     lambda: json_response(_tokenize(service, asked, messages)), is_large=body.is_large
                 )

@@ -48,8 +48,8 @@ class Service:
         self.pace = _PACE_SHARE * config.tpot_target if settings.pace and config.tpot_target else None
         self.runtime, engines = self._open_runtime(model, config)
         self.metrics = ServerMetrics(self.runtime.engine)
-        reader = self.runtime.renderer.reader
-        self.bodies = BodyReader(settings, reader.memory.queued if reader else None)
+        loader = self.runtime.renderer.image_loader
+        self.bodies = BodyReader(settings, loader.memory.queued if loader else None)
         self.started = int(time.time())
         self.draining = False
         self._capacity: int = engines * config.max_batch_size + settings.max_queue
@@ -104,8 +104,8 @@ class Service:
 
     async def parse(self, body: RawBody, check: Callable[[Any], T]) -> T:
         """Parses a body off the loop, and returns what `check` makes of it."""
-        reader = self.runtime.renderer.reader
-        if reader is None or not body.is_large:
+        loader = self.runtime.renderer.image_loader
+        if loader is None or not body.is_large:
             return await self.off_loop(lambda: check(parse_body(body)), is_large=body.is_large)
         # A body of photos takes as much memory as decoding one does, so it waits in the same line.
         from fleetwing.frontend.vision.images import require_memory
@@ -114,7 +114,7 @@ class Service:
             require_memory("The body", parsing_bytes(body), room)
             return check(parse_body(body))
 
-        return await asyncio.wrap_future(reader.submit(work))
+        return await asyncio.wrap_future(loader.submit(work))
 
     def prepare(self, request: GenerationRequest) -> tuple[GenerationRequest, list[OutputProcessor]]:
         """Renders, tokenizes and compiles, so call it off the loop."""
