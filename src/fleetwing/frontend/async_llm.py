@@ -19,9 +19,8 @@ from fleetwing.frontend.inputs import (
     Params,
     Prompt,
     as_conversations,
-    check_streamable,
+    as_stream_params,
     check_timeout,
-    params_for_each,
 )
 from fleetwing.frontend.llm import RequestBatch, submitted
 from fleetwing.frontend.runtime import Runtime
@@ -98,8 +97,7 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[Delta, None]:
         """Yields one reply in pieces. Closing the iterator cancels it."""
-        [params] = params_for_each(params, 1)
-        check_streamable(params)
+        params = as_stream_params(params)
         source = await self._with_images(prompt_or_messages)
         processor = await run_in_thread(partial(self._runtime.prepare_either, source, params, **options))
         outputs = OutputCollector([processor], stream=True)

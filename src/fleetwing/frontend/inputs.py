@@ -60,9 +60,11 @@ def unstreamable_field(params: SamplingParams) -> str | None:
     return "best_of" if (params.best_of or params.n) > params.n else None
 
 
-def check_streamable(params: SamplingParams) -> None:
-    if name := unstreamable_field(params):
+def as_stream_params(params: object) -> SamplingParams:
+    [checked] = params_for_each(params, 1)
+    if name := unstreamable_field(checked):
         raise RequestError(f"{name} cannot be combined with streaming: the best is known only at the end")
+    return checked
 
 
 def check_timeout(timeout: Any) -> float | None:

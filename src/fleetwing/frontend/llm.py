@@ -19,8 +19,8 @@ from fleetwing.frontend.inputs import (
     Prompt,
     as_conversations,
     as_prompts,
+    as_stream_params,
     check_chat_options,
-    check_streamable,
     check_timeout,
     params_for_each,
 )
@@ -63,8 +63,7 @@ class LLM:
         **options: Unpack[ChatOptions],
     ) -> Generator[Delta, None, None]:
         """Yields one reply in pieces. Work starts at the first `next`; closing the iterator cancels it."""
-        [params] = params_for_each(params, 1)
-        check_streamable(params)
+        params = as_stream_params(params)
         return self._deltas(self._runtime.prepare_either(prompt_or_messages, params, **options))
 
     def pin_prefix(

@@ -10,16 +10,8 @@ from fleetwing.errors import EngineError, FleetwingError
 from fleetwing.frontend.inputs import PromptTooLongError
 from fleetwing.protocols.common.protocol import HttpError
 from fleetwing.protocols.common.validation import FieldError
-from fleetwing.protocols.registry import PROTOCOLS
 from fleetwing.server.middleware import AccessLogMiddleware, AuthMiddleware
-from fleetwing.server.routes import (
-    PAGE_FILES,
-    add_generation_route,
-    add_management_routes,
-    add_page_routes,
-    add_status_routes,
-    add_token_routes,
-)
+from fleetwing.server.routes import PAGE_FILES, add_routes
 from fleetwing.server.service import Service
 from fleetwing.server.transport import error_response
 
@@ -48,13 +40,7 @@ def create_app(service: Service) -> FastAPI:
         docs_url=None,  # Both of these pages load their scripts from a CDN.
         redoc_url=None,
     )
-    for path, protocol in PROTOCOLS.items():
-        add_generation_route(app, service, path, protocol)
-    add_token_routes(app, service)
-    add_status_routes(app, service)
-    add_page_routes(app)
-    if settings.management:
-        add_management_routes(app, service)
+    add_routes(app, service)
     return app
 
 

@@ -78,7 +78,8 @@ class _Reply:
         self._service.check_results(self._processors)
         pieces = json_pieces(self._writer.whole_reply(*self._summary(results)))
         text, has_more = await self._service.off_loop(next_chunk, pieces)
-        await self._sender.start_json(length=None if has_more else len(text))
+        length = {} if has_more else {"content-length": str(len(text))}
+        await self._sender.start({"content-type": "application/json", **length})
         await self._sender.send(text, last=not has_more)
         if has_more:
             await self._send(pieces, off_loop=True, last=True)

@@ -63,16 +63,8 @@ class AccessLogMiddleware:
         level = logging.DEBUG if route in _POLLED and context.status == 200 else logging.INFO
         path = quote(scope["path"][:100], errors="replace")
         details = "".join(f" {name}={value}" for name, value in context.log_fields.items())
-        log.log(
-            level,
-            "%s %s %d %.3fs id=%s%s",
-            scope["method"],
-            path,
-            context.status,
-            seconds,
-            context.id,
-            details,
-        )
+        line = f"{scope['method']} {path} {context.status} {seconds:.3f}s id={context.id}{details}"
+        log.log(level, "%s", line)
 
 
 class AuthMiddleware:
@@ -109,9 +101,8 @@ class AuthMiddleware:
         if not self._keys:
             # `--allow-origin *` lets in every page that a browser on this machine opens.
             if is_admin and not (_is_local(scope, headers) and origin in (None, *self._origins)):
-                return HttpError(
-                    403, "With no --api-key, only programs on the server's machine may use /admin"
-                )
+                message = "With no --api-key, only programs on the server's machine may use /admin"
+                return HttpError(403, message)
             return None
         if scope["path"] in self._keyless_paths:
             return None

@@ -25,6 +25,7 @@ from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, server_s
 from fleetwing.protocols.common.validation import Count, Items, JsonObject, Validator
 from fleetwing.protocols.openai.dialects import UNSUPPORTED_KEYS
 from fleetwing.protocols.openai.messages import ConversationBody
+from fleetwing.protocols.registry import PROTOCOLS
 from fleetwing.server.handler import generate
 from fleetwing.server.limits import MAX_DETOKENIZED
 from fleetwing.server.service import Service
@@ -60,13 +61,23 @@ _PAGE_HEADERS = {
 }
 
 
-def add_generation_route(app: FastAPI, service: Service, path: str, protocol: type[ApiProtocol]) -> None:
+def add_routes(app: FastAPI, service: Service) -> None:
+    for path, protocol in PROTOCOLS.items():
+        _add_generation_route(app, service, path, protocol)
+    _add_token_routes(app, service)
+    _add_status_routes(app, service)
+    _add_page_routes(app)
+    if service.settings.management:
+        _add_management_routes(app, service)
+
+
+def _add_generation_route(app: FastAPI, service: Service, path: str, protocol: type[ApiProtocol]) -> None:
     @app.post(path, name=protocol.operation, openapi_extra=_takes(protocol.body))
     async def route(request: Request) -> Response:
         return await generate(service, protocol, request)
 
 
-def add_status_routes(app: FastAPI, service: Service) -> None:
+def _add_status_routes(app: FastAPI, service: Service) -> None:
     @app.get("/v1/models")
     async def list_models() -> Response:
         cards = [_model_card(service, name) for name in service.model_names]
@@ -122,7 +133,7 @@ class Detokenize(JsonObject):
     tokens: Annotated[Items[Count], Field(max_length=MAX_DETOKENIZED)]
 
 
-def add_token_routes(app: FastAPI, service: Service) -> None:
+def _add_token_routes(app: FastAPI, service: Service) -> None:
     @app.post("/tokenize", openapi_extra=_takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
         body = await service.bodies.read(request)
@@ -180,7 +191,7 @@ def _detokenize(service: Service, fields: object) -> Json:
     return {"prompt": text.removeprefix(" ") if tokenizer.pads_first_word else text}
 
 
-def add_management_routes(app: FastAPI, service: Service) -> None:
+def _add_management_routes(app: FastAPI, service: Service) -> None:
     """Adds the routes under `/admin`, which exist only with `--management`."""
     runtime = service.runtime
     changing_adapters = asyncio.Lock()
@@ -252,7 +263,7 @@ def _as_text(events: Sequence[CacheEvent | dict[str, Any]]) -> str:
     )
 
 
-def add_page_routes(app: FastAPI) -> None:
+def _add_page_routes(app: FastAPI) -> None:
     """Serves the chat page. Its files are the same for everyone, so they need no key; its requests do."""
     for path, (name, media_type) in PAGE_FILES.items():
         content = files("fleetwing.server").joinpath("page", name).read_bytes()

@@ -145,9 +145,7 @@ class Service:
         finally:
             self.runtime.cancel(processors)
             on_end(await outputs.results())
-            self._large.pop(
-                outputs, None
-            )  # Until now its prompts were open, and would have filled the queue.
+            self._large.pop(outputs, None)  # Only now, or its open prompts would fill the queue.
 
     def cancel_all(self) -> None:
         self.runtime.cancel(list(self._open.values()))

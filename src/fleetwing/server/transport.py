@@ -22,8 +22,8 @@ from fleetwing.unicode import EncodingError, decode_text
 CLIENT_DEPARTED = 499  # nginx's code for it, which no client is ever sent
 _SMALL_BODY_BYTES = 256 << 10
 _MOST_WHOLE_BODIES = 16
-_TEXT_BODY_BYTES = 8 << 20
-_IMAGE_BODY_BYTES = 48 << 20  # A chat resends all its photos each turn, and base64 adds a third.
+_MAX_TEXT_BODY = 8 << 20
+_MAX_IMAGE_BODY = 48 << 20  # A chat resends all its photos each turn, and base64 adds a third.
 _JSON_VALUE_BYTES = 100
 
 
@@ -62,9 +62,7 @@ class BodyReader:
         self.held_bytes = 0
         self._settings = settings
         self._takes_images = image_bytes is not None
-        self._most = settings.max_body_bytes or (
-            _IMAGE_BODY_BYTES if self._takes_images else _TEXT_BODY_BYTES
-        )
+        self._most = settings.max_body_bytes or (_MAX_TEXT_BODY if image_bytes is None else _MAX_IMAGE_BODY)
         self._room = _MOST_WHOLE_BODIES * self._most
         self._too_large = f"The body is over the limit of {self._most} bytes, which --max-body-mib sets"
         if image_bytes is not None:
@@ -98,9 +96,8 @@ class BodyReader:
                         if more and self.held_bytes > self._room and not is_spared:
                             raise queue_full()
             except TimeoutError:
-                raise HttpError(
-                    408, "The body took too long to arrive", headers={"Connection": "close"}
-                ) from None
+                closing = {"Connection": "close"}
+                raise HttpError(408, "The body took too long to arrive", headers=closing) from None
             except ClientDisconnect:
                 raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
             close = stack.pop_all().close if self._takes_images else lambda: None
@@ -190,20 +187,13 @@ class ChunkSender:
     def __init__(self, send: Send) -> None:
         self._send = send
 
-    async def start_stream(self, content_type: str = ApiProtocol.stream_type) -> None:
-        # Without the last header, nginx would hold tokens back.
-        await self._start(
-            {"content-type": content_type, "cache-control": "no-store", "x-accel-buffering": "no"}
-        )
+    async def start(self, headers: Mapping[str, str]) -> None:
+        await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
 
-    async def start_json(self, length: int | None) -> None:
-        await self._start(
-            {"content-type": "application/json"} | ({"content-length": str(length)} if length else {})
-        )
+    async def start_stream(self, content_type: str = ApiProtocol.stream_type) -> None:
+        unbuffered = {"cache-control": "no-store", "x-accel-buffering": "no"}  # or nginx holds tokens back
+        await self.start({"content-type": content_type, **unbuffered})
 
     async def send(self, text: str, *, last: bool = False) -> None:
         if text or last:
             await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
-
-    async def _start(self, headers: Mapping[str, str]) -> None:
-        await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})

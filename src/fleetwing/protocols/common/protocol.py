@@ -127,6 +127,7 @@ class Vocabulary(Protocol):
     def token_starts(self, text: str) -> list[int]: ...
 
 
+@dataclass
 class ApiProtocol(ABC):
     """One API for generation. The class reads requests and words errors; an instance writes one reply.
 
@@ -138,10 +139,14 @@ class ApiProtocol(ABC):
     body: ClassVar[type[RequestBody]]
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
 
-    def __init__(self, request: GenerationRequest, id: str, model: str, vocabulary: Vocabulary) -> None:
-        """`request` is one that `body` gave, and `model` the name of the base model."""
-        self.request, self.id, self.vocabulary = request, id, vocabulary
-        self.model = request.params.adapter or model
+    request: GenerationRequest  # one that `body` gave
+    id: str
+    base_model: str
+    vocabulary: Vocabulary
+
+    @property
+    def model(self) -> str:
+        return self.request.params.adapter or self.base_model
 
     @staticmethod
     def api_key(headers: Mapping[str, str]) -> str:

@@ -8,7 +8,6 @@ from typing import ClassVar
 
 from fleetwing.protocols.common.events import Event, Finish, Logprobs, Reasoning, Text
 from fleetwing.protocols.common.json_text import Json
-from fleetwing.protocols.common.protocol import GenerationRequest, Vocabulary
 from fleetwing.protocols.openai.bodies import ChatBody
 from fleetwing.protocols.openai.messages import input_of
 from fleetwing.protocols.openai.replies import OpenAIProtocol, chat_layout
@@ -24,8 +23,8 @@ class ChatProtocol(OpenAIProtocol):
     blank_chunk: ClassVar[Json] = {"delta": {}}
     text_chunk = '"delta":{"content":%s}'
 
-    def __init__(self, request: GenerationRequest, id: str, model: str, vocabulary: Vocabulary) -> None:
-        super().__init__(request, id, model, vocabulary)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._held_calls: defaultdict[int, list[ToolCall]] = defaultdict(list)  # fragments, by choice
 
     def stream_start(self) -> Iterator[str]:

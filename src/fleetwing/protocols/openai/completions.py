@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from fleetwing.protocols.common.events import Event, Finish, Logprobs, Text, TokenScore
 from fleetwing.protocols.common.json_text import Json
-from fleetwing.protocols.common.protocol import GenerationRequest, Vocabulary, spell
+from fleetwing.protocols.common.protocol import Vocabulary, spell
 from fleetwing.protocols.openai.bodies import CompletionBody, Prompt
 from fleetwing.protocols.openai.replies import OpenAIProtocol, TextOffsets, text_layout
 
@@ -22,19 +22,17 @@ class CompletionProtocol(OpenAIProtocol):
     blank_chunk: ClassVar[Json] = {"text": ""}
     text_chunk = '"text":%s'
 
-    def __init__(self, request: GenerationRequest, id: str, model: str, vocabulary: Vocabulary) -> None:
-        super().__init__(request, id, model, vocabulary)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         # For each streamed choice. A score waits while its token's text is held back.
         self._unsent: dict[int, tuple[TextOffsets, deque[TokenScore]]] = {}
         # Both are slow to make for a long prompt, whose choices come one after another.
-        self._prompt_text = lru_cache(1)(partial(_prompt_text, request.prompts, vocabulary))
+        self._prompt_text = lru_cache(1)(partial(_prompt_text, self.request.prompts, self.vocabulary))
         self._prompt_offsets: dict[int, Iterable[int]] = {}
 
     def stream_start(self) -> Iterator[str]:
-        n = self.request.params.n
-        for index in (
-            range(n * len(self.request.prompts)) if self.request.echo and not self._sends_whole else ()
-        ):
+        n, echoes = self.request.params.n, self.request.echo and not self._sends_whole
+        for index in range(n * len(self.request.prompts)) if echoes else ():
             yield from self._chunk(index, {"text": self._prompt_text(index // n)})
 
     def _whole_content(self, index: int, events: list[Event]) -> Json:
@@ -42,16 +40,10 @@ class CompletionProtocol(OpenAIProtocol):
         number = index // self.request.params.n
         prompt, logprobs = self._prompt_text(number), None
         if scores:
-            runs = [scores]
-            offsets: Iterable[int] = TextOffsets(self.vocabulary, len(prompt)).add(
-                scores.token_ids, text, last=True
-            )
-            if self.request.echo and prompt_scores:
-                runs, offsets = (
-                    [prompt_scores, scores],
-                    chain(self._echo_offsets(number, prompt_scores), offsets),
-                )
-            logprobs = text_layout(runs, offsets, self.vocabulary)
+            echoed = prompt_scores if self.request.echo else None
+            starts = self._echo_offsets(number, echoed) if echoed else ()
+            offsets = TextOffsets(self.vocabulary, len(prompt)).add(scores.token_ids, text, last=True)
+            logprobs = text_layout([echoed or (), scores], chain(starts, offsets), self.vocabulary)
         return {"text": prompt + text if self.request.echo else text, "logprobs": logprobs}
 
     def _chunk_content(self, index: int, events: list[Event]) -> Json:

@@ -12,13 +12,7 @@ from typing import Any, ClassVar
 
 from fleetwing.protocols.common.events import Event, Finish, Logprobs, Text, TokenScore, Update, Usage
 from fleetwing.protocols.common.json_text import Json, json_pieces, to_json
-from fleetwing.protocols.common.protocol import (
-    ApiProtocol,
-    GenerationRequest,
-    HttpError,
-    Vocabulary,
-    server_sent_event,
-)
+from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, Vocabulary, server_sent_event
 from fleetwing.protocols.openai.bodies import OpenAIRequest, body_validator
 
 # JSON has no infinity, and this is what OpenAI writes in its place.
@@ -26,26 +20,26 @@ _IMPOSSIBLE = -9999.0
 _HEAD_CHARS = 64
 
 
+@dataclasses.dataclass
 class OpenAIProtocol(ApiProtocol):
     """The envelope of an OpenAI reply. A subclass writes the content of each choice."""
 
     request: OpenAIRequest
+    validator = staticmethod(body_validator)
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     blank_chunk: ClassVar[Json]  # the content of a streamed choice that has none
     text_chunk: ClassVar[str]  # that of one with only text, as JSON with a place for the string
 
-    def __init__(self, request: GenerationRequest, id: str, model: str, vocabulary: Vocabulary) -> None:
-        super().__init__(request, id, model, vocabulary)
+    def __post_init__(self) -> None:
         self._created = int(time.time())
         # All that comes before a choice is the same in every chunk, so it is serialized once.
         constant = self._header(self.chunk_object) | ({"usage": None} if self.request.stream_usage else {})
         self._chunk_start = f'data: {to_json(constant)[:-1]},"choices":['
+        is_scored = self.request.params.logprobs is not None
         # An echo's scores come first but are known last, so such a choice is sent whole, at the end.
-        self._sends_whole = request.prompt_only or (request.echo and request.params.logprobs is not None)
-
-    validator = staticmethod(body_validator)
+        self._sends_whole = self.request.prompt_only or (self.request.echo and is_scored)
 
     @staticmethod
     def error_body(error: HttpError) -> Json:
@@ -62,10 +56,8 @@ class OpenAIProtocol(ApiProtocol):
             return ()
         # Nearly every chunk has only text, and a string is far quicker to serialize than an object.
         if len(events) == 1 and type(event := events[0]) is Text:
-            text = self.text_chunk % to_json(event.text)
-            return (
-                f'{self._chunk_start}{{"index":{index},{text},"logprobs":null,"finish_reason":null}}]}}\n\n',
-            )
+            start, text = self._chunk_start, self.text_chunk % to_json(event.text)
+            return (f'{start}{{"index":{index},{text},"logprobs":null,"finish_reason":null}}]}}\n\n',)
         choice = self._chunk_content(index, events) | self._ending(events)
         return self._chunk(index, choice) if choice else ()
 
