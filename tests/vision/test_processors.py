@@ -112,7 +112,7 @@ def test_max_image_tokens_shrinks_only_the_pictures_that_exceed_it(models, famil
             layout, whole = capped.lay_out(picture), free.lay_out(picture)
             assert 0 < tokens(layout) <= most
             assert layout == whole or tokens(whole) > most
-            assert capped.rows(capped.resize(picture, layout), layout, 0).rows >= layout.tokens
+            assert capped.encoder_input(capped.resize(picture, layout), layout, 0).rows >= layout.tokens
             shrunk += layout != whole
     assert shrunk
 

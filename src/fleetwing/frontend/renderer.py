@@ -122,7 +122,7 @@ class Renderer:
 
     @property
     def image_loader(self) -> "ImageLoader | None":
-        return self._processor.reader if self._processor else None
+        return self._processor.loader if self._processor else None
 
     @property
     def largest_span(self) -> int:
@@ -211,7 +211,7 @@ class Renderer:
             if tokens >= self.max_model_len:
                 raise self._too_long(f"at least {tokens}", f" for its first {count} image(s)")
             try:
-                yield (future := load_image_part(part, self._processor.reader))
+                yield (future := load_image_part(part, self._processor.loader))
                 layout = self._processor.lay_out(future.result())
             except RequestError as error:
                 # The future holds the error, whose frames would hold the future and every image, in a cycle.

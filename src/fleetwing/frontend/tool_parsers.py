@@ -1,4 +1,8 @@
-"""The tools of a request, checked, and the formats in which models call them."""
+"""Tool calling: a request's tools, the formats in which models call them, and the parser of those calls.
+
+A `ToolCallFormat` is detected from the chat template's text. It serves three users: the template, to show a
+model tools that it would leave out; the grammar, to force a well-formed call; and `ToolCallParser`.
+"""
 
 import json
 import re
@@ -17,13 +21,15 @@ from fleetwing.results import ToolCall
 MAX_TOOLS = 128
 
 _NAME = re.compile(r"[\w.:/-]{1,128}", re.ASCII)
+_ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
+_UP_TO_ARGUMENTS = re.compile(r'\{"name": "([^"]+)", "\w+": ')
 
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """A call is a JSON object with a name and arguments. Without tags, calls can only begin a reply."""
+    """How a model writes calls, each a JSON object with a name and arguments."""
 
-    tags: Tags | None
+    tags: Tags | None  # Without any, calls can only begin a reply.
     arguments_key: str
     separator: str
     list_start: str = ""  # If there is one, the tags enclose all calls as a JSON list, and not each call.
@@ -45,7 +51,7 @@ class ToolCallFormat:
         return Tags("", "")
 
     def spell(self, calls: Iterable[tuple[str, str]]) -> str:
-        """From each call's name and the text of its arguments."""
+        """The text of some calls, from each one's name and the text of its arguments."""
         spelled = self.separator.join(self.head(name) + arguments + self.tail for name, arguments in calls)
         return self.frame.opening + spelled + self.frame.closing
 
@@ -56,7 +62,7 @@ MISTRAL = ToolCallFormat(CALL_LIST_TAGS, "arguments", ", ", list_start=" [")
 
 
 def detect_call_format(template_source: str) -> ToolCallFormat:
-    """A model whose template writes calls in no format that we know is taught Hermes."""
+    """The format that a chat template writes. A model with none that we know is taught Hermes."""
     if listed := re.search(r"\[TOOL_CALLS\]( ?\[)", template_source):
         return replace(MISTRAL, list_start=listed[1])
     writes_llama_calls = re.search(r'"parameters\\?": |<\|python_tag\|>', template_source)
@@ -65,6 +71,8 @@ def detect_call_format(template_source: str) -> ToolCallFormat:
 
 @dataclass(frozen=True)
 class Toolset:
+    """A request's tools and its `tool_choice`, checked."""
+
     definitions: list[dict[str, Any]]  # as given, for the template
     callable: dict[str, dict[str, Any]]  # by name, the parameters of those that this reply may call
     required: bool
@@ -76,7 +84,7 @@ class Toolset:
 def read_tools(
     tools: object, choice: object, parallel: bool | None, format: ToolCallFormat
 ) -> Toolset | None:
-    """None if the reply can call nothing."""
+    """Checks a request's tools and `tool_choice`. None if the reply can call nothing."""
     if isinstance(tools, str) or not isinstance(tools, Sequence | None) or len(tools or ()) > MAX_TOOLS:
         raise RequestError(f"tools must be a list of at most {MAX_TOOLS} tools, not {reprlib.repr(tools)}")
     definitions = plain_data(list(tools or ()), "tools")
@@ -130,7 +138,7 @@ def _read_function(definition: Any, where: str) -> tuple[str, dict[str, Any]]:
 
 
 def _allowed_tools(choice: Mapping[str, Any], names: Collection[str]) -> tuple[str, set[str]]:
-    """The mode, and the names."""
+    """The mode of an `allowed_tools` choice, and the names that it allows."""
     match choice.get("allowed_tools", choice):
         case {"mode": "auto" | "required" as mode, "tools": [*tools]}:
             return mode, {_chosen_name(tool, names) for tool in tools}
@@ -153,21 +161,16 @@ def _chosen_name(choice: object, names: Collection[str]) -> str:
     )
 
 
-# MERGED: Finds tool calls in an answer that arrives in pieces.
-
-
-_ARGUMENTS_KEY = re.compile(r'"(?:arguments|parameters)"\s*:\s*')
-_UP_TO_ARGUMENTS = re.compile(r'\{"name": "([^"]+)", "\w+": ')
-
-
 class _State(Enum):
+    """What a `ToolCallParser` is reading."""
+
     TEXT = auto()
     CALL = auto()  # after the opening tag, or where a call without tags may begin
     AFTER_CALL = auto()
 
 
 class ToolCallParser:
-    """Gives the same text and calls however the answer is cut.
+    """Finds tool calls in an answer that arrives in pieces, with the same result wherever those are cut.
 
     A call that the model writes freely may turn out malformed, and must then be shown as text, so it is
     held until it is whole. A required call is kept well formed by a grammar, so it is passed on as it grows.
@@ -310,7 +313,7 @@ class ToolCallParser:
         return ToolCall(index=self._calls, name=name, arguments=text)
 
     def _text_of(self, arguments: object) -> str:
-        """As the model wrote them: writing them anew could change a number or an escape."""
+        """The arguments as the model wrote them: writing them anew could change a number or an escape."""
         if isinstance(arguments, str) and isinstance(_STRICT_JSON.decode(arguments), dict):
             return arguments
         if isinstance(arguments, dict):

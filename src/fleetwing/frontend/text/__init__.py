@@ -1,1 +1,1 @@
-"""Between text and token ids: tokenizer, chat template, and reading a reply as it arrives."""
+"""Between text and token ids: tokenizer, chat template, and parsing a reply as it arrives."""

@@ -1,14 +1,23 @@
-"""Messages to prompt text, by the model's own template."""
+"""Messages to prompt text, by the model's own Jinja template.
 
+Templates differ in what they can take: some know no tools, no lists of parts or no system role. Nothing
+declares that, so `_BoundTemplate` finds out by rendering small probes, and the chat is rewritten to fit.
+"""
+
+import json
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
+from hashlib import sha256
+from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ConfigError, ModelError, RequestError
-from fleetwing.frontend.text.messages import clean_messages, joined_texts, plain_data
+from fleetwing.frontend.text.messages import TOOL_RESULT_TAGS, Chat, clean_messages, joined_texts, plain_data
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.config import read_template
 from fleetwing.system import expand_home
@@ -23,6 +32,9 @@ if TYPE_CHECKING:
 _END_MARK = "FLEETWING_FINAL_MESSAGE_ENDS_HERE "
 _PROBE = "fleetwing_probe"
 _PROBE_PART = {"type": "text", "text": _PROBE}
+_QUESTION = {"role": "user", "content": "A"}
+
+_Content = str | list[dict[str, Any]]
 
 
 class _RefusedError(RequestError):
@@ -30,7 +42,10 @@ class _RefusedError(RequestError):
 
 
 class ChatTemplate:
-    """Jinja is imported, and a template compiled, only when first needed: plain prompts never pay for it."""
+    """A model's chat templates, or the user's override.
+
+    Jinja is imported, and a template compiled, only when first needed: plain prompts never pay for it.
+    """
 
     def __init__(
         self, source: ModelSource, override: str | Path | None = None, fallback: str | None = None
@@ -46,7 +61,7 @@ class ChatTemplate:
                 raise ConfigError(f"chat_template: {error}") from None
 
     def mentions(self, text: str) -> bool:
-        return any(text in source for source in self._texts.values())
+        return any(text in template for template in self._texts.values())
 
     @cached_property
     def call_format(self) -> "ToolCallFormat":
@@ -62,8 +77,8 @@ class ChatTemplate:
 
     def texts_after_reply(self) -> Iterator[str]:
         """What it prints after the assistant's words: at the end of a chat, and before the user's next."""
-        question, reply = {"role": "user", "content": "A"}, {"role": "assistant", "content": _PROBE}
-        for chat in ([question, reply], [question, reply, question]):
+        reply = {"role": "assistant", "content": _PROBE}
+        for chat in ([_QUESTION, reply], [_QUESTION, reply, _QUESTION]):
             try:
                 yield self.render(chat, add_generation_prompt=False).partition(_PROBE)[2]
             except (ModelError, RequestError):  # Those are for a chat request to report.
@@ -72,7 +87,7 @@ class ChatTemplate:
     def text_after_reasoning(self) -> str:
         """What it prints between the assistant's reasoning and its words."""
         reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _PROBE)
-        chat = [{"role": "user", "content": "A"}, {"role": "assistant", "content": _PROBE} | reasoning]
+        chat = [_QUESTION, {"role": "assistant", "content": _PROBE} | reasoning]
         try:
             return "".join(self.render(chat, add_generation_prompt=False).split(_PROBE)[1:-1])
         except (ModelError, RequestError):
@@ -89,9 +104,10 @@ class ChatTemplate:
         toolset: "Toolset | None" = None,
         controls: "ControlTokens | None" = None,
     ) -> str:
-        """The text holds every special token that it needs, so encode it without adding any.
+        """The prompt's text. It holds every special token that it needs, so encode it without adding any.
 
-        With `controls`, only they can encode or show it, and no part of the request becomes one of them.
+        With `controls`, no text of the request can become a control token. The result may then be escaped,
+        so pass it to `controls.encode` or `controls.unescape`.
         """
         if add_generation_prompt is None:
             add_generation_prompt = not continue_final_message
@@ -106,15 +122,13 @@ class ChatTemplate:
         template = self._template("tool_use" if uses_tools else "default")
         chat = clean_messages(messages)
         if _has_calls(chat):
-            from fleetwing.frontend.text.tool_prompts import parse_past_arguments, shorten_call_ids
-
-            parse_past_arguments(chat)
+            _parse_past_arguments(chat)
             if self.call_format.list_start:
-                shorten_call_ids(chat)
+                _shorten_call_ids(chat)
 
-        def run(chat: list[dict[str, Any]], given: dict[str, Any]) -> str:
+        def run(chat: Chat, given: dict[str, Any]) -> str:
             variables = {"tools": None, "documents": None, **self._special_tokens, **given}
-            return self._render(template, chat, variables, toolset, continue_final_message)
+            return self._render(_BoundTemplate(template, variables), chat, toolset, continue_final_message)
 
         if controls is None:
             return run(chat, given)
@@ -124,32 +138,19 @@ class ChatTemplate:
         check_unicode("The prompt", text)
         return text if is_plain else controls.safe_prompt(text, run(*escaped))
 
-    def _render(
-        self,
-        template: "Template",
-        chat: list[dict[str, Any]],
-        variables: Mapping[str, Any],
-        toolset: "Toolset | None",
-        continues: bool,
-    ) -> str:
+    def _render(self, bound: "_BoundTemplate", chat: Chat, toolset: "Toolset | None", continues: bool) -> str:
         """Adds what the template lacks, and runs it on the first form of the chat that it takes."""
-        if _has_calls(chat) and not _prints_calls(template, variables):
-            from fleetwing.frontend.text.tool_prompts import spell_out_calls
-
-            chat = spell_out_calls(chat, self.call_format)
-        if toolset is not None and not _prints_tools(template, variables):
-            from fleetwing.frontend.text.tool_prompts import describe_tools
-
-            chat = describe_tools(chat, variables["tools"], toolset.format)
+        if _has_calls(chat) and not bound.prints_calls():
+            chat = _spell_out_calls(chat, self.call_format)
+        if toolset is not None and not bound.prints_tools():
+            chat = _describe_tools(chat, bound.variables["tools"], toolset.format)
         if continues:
             chat = [*chat[:-1], _with_end_mark(chat[-1])]
         try:
-            text = _run(template, _fitted(template, chat, variables), variables)
+            text = bound.run(bound.fit_content(chat))
         except _RefusedError:
-            from fleetwing.frontend.text.tool_prompts import rearrangements
-
-            others = (other for other in rearrangements(chat, self.call_format) if other and other != chat)
-            texts = (_probe(template, _fitted(template, other, variables), variables) for other in others)
+            others = (other for other in _rearrangements(chat, self.call_format) if other and other != chat)
+            texts = (bound.probe(bound.fit_content(other)) for other in others)
             if not (text := next(filter(None, texts), "")):
                 raise
         return _cut_at_mark(text) if continues else text
@@ -173,6 +174,69 @@ class ChatTemplate:
             line = f" at line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ModelError(f"The chat template is not valid{line}: {error}") from error
         return self._compiled[name]
+
+
+class _BoundTemplate(NamedTuple):
+    """A compiled template with a request's variables, on which its abilities may depend."""
+
+    template: "Template"
+    variables: dict[str, Any]
+
+    def run(self, chat: Chat) -> str:
+        from jinja2.exceptions import SecurityError
+
+        from fleetwing.frontend.text.sandbox import render_template
+
+        try:
+            return render_template(self.template, {**self.variables, "messages": chat})
+        except Exception as error:  # A template is a program, and can fail in any way.
+            if all("content" in message for message in chat):
+                kind = RequestError if isinstance(error, SecurityError) else _RefusedError
+                raise kind(f"The chat template failed on these messages: {error}") from error
+        # Templates that know about tool calls expect content to be missing; the others need a string.
+        return self.run([{"content": ""} | message for message in chat])
+
+    def probe(self, chat: Chat) -> str:
+        """Its text for this chat, or "" if it fails."""
+        try:
+            return self.run(chat)
+        except RequestError:
+            return ""
+
+    def fit_content(self, chat: Chat) -> Chat:
+        """Most text models' templates take only strings, and some vision models' only lists of parts."""
+        chat = [*map(dict, chat)]
+        with_parts = [message for message in chat if isinstance(message.get("content"), list)]
+        with_strings = [message for message in chat if isinstance(message.get("content"), str)]
+        if with_parts and not self._prints_parts():
+            for message in with_parts:
+                if any("text" not in part for part in message["content"]):
+                    raise RequestError(
+                        "The chat template takes only strings, so it has no place for an image"
+                    )
+                message["content"] = joined_texts(message["content"])
+        elif with_strings and not self._prints_strings() and self._prints_parts():
+            for message in with_strings:
+                message["content"] = [{"type": "text", "text": message["content"]}]
+        return chat
+
+    def prints_tools(self) -> bool:
+        function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
+        variables = self.variables | {"tools": [{"type": "function", "function": function}]}
+        return _PROBE in _BoundTemplate(self.template, variables).probe([_QUESTION])
+
+    def prints_calls(self) -> bool:
+        # Some templates insist on an id of nine characters.
+        call = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
+        return _PROBE in self.probe([_QUESTION, {"role": "assistant", "tool_calls": [call]}])
+
+    def _prints_strings(self) -> bool:
+        return _PROBE in self.probe([{"role": "user", "content": _PROBE}])
+
+    def _prints_parts(self) -> bool:
+        """Whether it prints the text in a list of parts. Most fail on a list, or print its brackets."""
+        text = self.probe([{"role": "user", "content": [_PROBE_PART]}])
+        return _PROBE in text and f"'{_PROBE}'" not in text and f'"{_PROBE}"' not in text
 
 
 def _chosen_template(choice: str | Path, named: dict[str, str]) -> str:
@@ -208,77 +272,6 @@ def _given_variables(extra: Mapping[str, Any] | None) -> dict[str, Any]:
     return given
 
 
-def _has_calls(chat: list[dict[str, Any]]) -> bool:
-    return any("tool_calls" in message or message["role"] == "tool" for message in chat)
-
-
-def _run(template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-    from jinja2.exceptions import SecurityError
-
-    from fleetwing.frontend.text.sandbox import render_template
-
-    try:
-        return render_template(template, {**variables, "messages": chat})
-    except Exception as error:  # A template is a program, and can fail in any way.
-        if all("content" in message for message in chat):
-            kind = RequestError if isinstance(error, SecurityError) else _RefusedError
-            raise kind(f"The chat template failed on these messages: {error}") from error
-    # Templates that know about tool calls expect content to be missing; the others need a string.
-    return _run(template, [{"content": ""} | message for message in chat], variables)
-
-
-def _probe(template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
-    try:
-        return _run(template, chat, variables)
-    except RequestError:
-        return ""
-
-
-def _fitted(
-    template: "Template", chat: list[dict[str, Any]], variables: Mapping[str, Any]
-) -> list[dict[str, Any]]:
-    """Most text models' templates take only strings, and some vision models' only lists of parts."""
-    chat = [*map(dict, chat)]
-    with_parts = [message for message in chat if isinstance(message.get("content"), list)]
-    with_strings = [message for message in chat if isinstance(message.get("content"), str)]
-    if with_parts and not _understands_parts(template, variables):
-        for message in with_parts:
-            if any("text" not in part for part in message["content"]):
-                raise RequestError("The chat template takes only strings, so it has no place for an image")
-            message["content"] = joined_texts(message["content"])
-    elif with_strings and _needs_parts(template, variables):
-        for message in with_strings:
-            message["content"] = [{"type": "text", "text": message["content"]}]
-    return chat
-
-
-def _needs_parts(template: "Template", variables: Mapping[str, Any]) -> bool:
-    prints_strings = _PROBE in _probe(template, [{"role": "user", "content": _PROBE}], variables)
-    return not prints_strings and _understands_parts(template, variables)
-
-
-def _understands_parts(template: "Template", variables: Mapping[str, Any]) -> bool:
-    """Whether it prints the text in a list of parts. Most fail on a list, or print its brackets."""
-    text = _probe(template, [{"role": "user", "content": [_PROBE_PART]}], variables)
-    return _PROBE in text and f"'{_PROBE}'" not in text and f'"{_PROBE}"' not in text
-
-
-def _prints_tools(template: "Template", variables: Mapping[str, Any]) -> bool:
-    function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-    tools = [{"type": "function", "function": function}]
-    return _PROBE in _probe(template, [{"role": "user", "content": "A"}], {**variables, "tools": tools})
-
-
-def _prints_calls(template: "Template", variables: Mapping[str, Any]) -> bool:
-    # Some templates insist on an id of nine characters.
-    call = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
-    chat: list[dict[str, Any]] = [
-        {"role": "user", "content": "A"},
-        {"role": "assistant", "tool_calls": [call]},
-    ]
-    return _PROBE in _probe(template, chat, variables)
-
-
 def _with_end_mark(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content")
     if isinstance(content, str):
@@ -294,3 +287,130 @@ def _cut_at_mark(text: str) -> str:
     if at < 0:
         raise RequestError("continue_final_message is set, but the chat template leaves that message out")
     return text[:at] if text.startswith(_END_MARK, at) else text[:at].rstrip()
+
+
+def _has_calls(chat: Chat) -> bool:
+    return any("tool_calls" in message or message["role"] == "tool" for message in chat)
+
+
+def _parse_past_arguments(chat: Chat) -> None:
+    """OpenAI's messages hold arguments as JSON text, which a template would quote a second time."""
+    for index, message in enumerate(chat):
+        calls = message.get("tool_calls", [])
+        for function in map(_function_of, calls) if isinstance(calls, list) else [None]:
+            if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+                raise RequestError(
+                    f"messages[{index}].tool_calls must be a list of calls that name a function"
+                )
+            arguments = function["arguments"] = function.get("arguments") or {}
+            if isinstance(arguments, str):
+                with suppress(ValueError, RecursionError):
+                    function["arguments"] = json.loads(arguments)
+        if not calls:  # Many templates look only for the key.
+            message.pop("tool_calls", None)
+
+
+def _shorten_call_ids(chat: Chat) -> None:
+    """Mistral's templates refuse an id that is not nine letters and digits long."""
+    for message in chat:
+        for holder, key in [
+            (message, "tool_call_id"),
+            *((call, "id") for call in message.get("tool_calls", [])),
+        ]:
+            if key in holder and not re.fullmatch(r"[A-Za-z0-9]{9}", id := str(holder[key])):
+                holder[key] = sha256(ascii(id).encode()).hexdigest()[:9]
+
+
+def _describe_tools(chat: Chat, definitions: list[dict[str, Any]], format: "ToolCallFormat") -> Chat:
+    listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
+    example = format.spell([("NAME", '{"PARAMETER": VALUE}')])
+    description = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
+    if chat[0]["role"] != "system":
+        return [{"role": "system", "content": description}, *chat]
+    return [chat[0] | {"content": _joined(chat[0].get("content", ""), f"\n\n{description}")}, *chat[1:]]
+
+
+def _spell_out_calls(chat: Chat, format: "ToolCallFormat") -> Chat:
+    """Calls join the assistant's text, and each run of results becomes one turn of the user's."""
+    spelled: Chat = []
+    opening, closing = TOOL_RESULT_TAGS
+    for are_results, run in groupby(chat, key=lambda message: message["role"] == "tool"):
+        if are_results:
+            results = (_joined(f"{opening}\n", each.get("content", ""), f"\n{closing}") for each in run)
+            spelled.append({"role": "user", "content": _joined_by("\n", results)})
+        else:
+            spelled += (_with_calls_as_text(message, format) for message in run)
+    return spelled
+
+
+def _rearrangements(chat: Chat, format: "ToolCallFormat") -> Iterator[Chat]:
+    """Other ways to say the same, from the least changed, for a template that refuses the chat as it is."""
+    yield _alternating(chat)
+    # Some templates take only one call in a message, or only whole arguments.
+    yield [
+        message if _is_one_whole_call(message) else _with_calls_as_text(message, format) for message in chat
+    ]
+    plain = _alternating(_spell_out_calls(chat, format))
+    yield plain
+    yield _alternating([each | {"role": "user"} if each["role"] == "system" else each for each in plain])
+
+
+def _alternating(chat: Chat) -> Chat:
+    """The chat with no empty reply, no two plain turns of one role in a row, and a reply after results."""
+    runs: list[Chat] = []
+    for message in chat:
+        role, last = message["role"], runs[-1][-1] if runs else {"role": None}
+        if role == "assistant" and not message.get("content") and "tool_calls" not in message:
+            continue
+        if role == last["role"] != "tool" and "tool_calls" not in last:
+            runs[-1].append(message)
+        elif (last["role"], role) == ("tool", "user"):
+            runs += [{"role": "assistant", "content": ""}], [message]
+        else:
+            runs.append([message])
+    return [_as_one_turn(run) if len(run) > 1 else run[0] for run in runs]
+
+
+def _as_one_turn(run: Chat) -> dict[str, Any]:
+    content = _joined_by("\n\n", (message["content"] for message in run if message.get("content")))
+    return {key: value for message in run for key, value in message.items()} | {"content": content}
+
+
+def _is_one_whole_call(message: dict[str, Any]) -> bool:
+    calls = message.get("tool_calls", [])
+    return len(calls) == 1 and isinstance(_function_of(calls[0])["arguments"], dict)
+
+
+def _with_calls_as_text(message: dict[str, Any], format: "ToolCallFormat") -> dict[str, Any]:
+    """The message with its calls in its content, as the model writes them."""
+    if "tool_calls" not in message:
+        return message
+    calls = format.spell(map(_name_and_arguments, message["tool_calls"]))
+    said = _joined(message.get("content", ""), f"\n{calls}")
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": said.lstrip() if isinstance(said, str) else said}
+
+
+def _function_of(call: Any) -> Any:
+    return call.get("function", call) if isinstance(call, dict) else None
+
+
+def _name_and_arguments(call: dict[str, Any]) -> tuple[str, str]:
+    function = _function_of(call)
+    arguments = function["arguments"]  # still text if the call was cut short
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return function["name"], text
+
+
+def _joined_by(separator: str, contents: Iterable[_Content]) -> _Content:
+    return _joined(*[piece for content in contents for piece in (separator, content)][1:])
+
+
+def _joined(*contents: _Content) -> _Content:
+    """One string, unless there is an image among them."""
+    parts: list[dict[str, Any]] = []
+    for content in contents:
+        if not isinstance(content, str) and all("text" in part for part in content):
+            content = joined_texts(content)
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
+    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts

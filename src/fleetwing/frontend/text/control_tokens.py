@@ -24,7 +24,7 @@ _REASONING_KEYS = ("reasoning_content", "reasoning")
 
 
 class ControlTokens:
-    """Safe to share between threads."""
+    """A model's control tokens, and the escapes that keep requests from spelling them. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, is_printed: Callable[[str], bool]) -> None:
         """`is_printed`: whether the model's prompts are marked up with some text."""
@@ -63,7 +63,7 @@ class ControlTokens:
         return [*map(self.escape, value)] if isinstance(value, list) else value
 
     def escape_message(self, message: dict[str, Any]) -> dict[str, Any]:
-        """Tags in the assistant's own words stay tokens, as the model wrote them."""
+        """An escaped copy. Tags in the assistant's own words stay tokens, as the model wrote them."""
         escaped: dict[str, Any] = self.escape(message)
         if message["role"].isalpha():
             escaped["role"] = message["role"]
@@ -80,7 +80,7 @@ class ControlTokens:
         return escaped
 
     def unescape(self, text: str) -> str:
-        """For display, as it no longer tells text from tokens. It has the same length."""
+        """The text for display. It has the same length, but does not tell text from control tokens."""
         for escape, char in self._unescaped.items():
             text = text.replace(escape, char)
         return text
@@ -127,7 +127,7 @@ class ControlTokens:
 
 
 def _delimiters(token: str) -> list[str]:
-    """With its bars too, since a template may put brackets of its own around a request's word."""
+    """A token's brackets, and its bars: a template may put brackets of its own around a request's word."""
     text = token.strip()
     return _DELIMITER.findall(text[:1] + text[-1:]) + [bar for bar in _BARS if bar in text]
 

@@ -1,4 +1,9 @@
-"""Generated tokens to text, as they arrive."""
+"""Generated tokens to a reply, as they arrive.
+
+A `ReplyParser` passes each token through four stages: the detokenizer, the reasoning parser, the stop checker
+and the tool-call parser. Each holds back text that may yet turn out to be the start of something, so what
+comes out is never taken back, and does not depend on where the tokens cut the text.
+"""
 
 import codecs
 from collections.abc import Mapping, Sequence
@@ -10,9 +15,82 @@ from typing import TYPE_CHECKING, NamedTuple, Self
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.results import ToolCall
 
+if TYPE_CHECKING:
+    from fleetwing.frontend.text.reasoning import ReasoningParser
+    from fleetwing.frontend.tool_parsers import ToolCallParser
+
+_MARKS = range(0xD800, 0xE000)  # Lone surrogates, which no reply's text holds.
+
+
+class ReplyDelta(NamedTuple):
+    """The part of a reply that a token has made safe to show."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+
+
+@dataclass(slots=True)
+class ReplyParser:
+    """Parses one reply, token by token, into reasoning, answer and tool calls. Stop strings see the answer.
+
+    Each stage keeps its state in immutable values, which makes a shallow copy of it a fork.
+    """
+
+    detokenizer: "Detokenizer"
+    thinking: "ReasoningParser | None"
+    stops: "StopChecker"
+    tools: "ToolCallParser | None"
+    stop_strings: "StopStrings"  # those that `stops` scans for
+    min_tokens: int = 0  # no stop string ends within so many tokens
+    tokens_read: int = 0
+
+    def add(self, token: int) -> ReplyDelta:
+        self.tokens_read += 1
+        return self._read(self.detokenizer.add(token) + self.stop_strings.marks.get(token, ""), last=False)
+
+    def finish(self) -> ReplyDelta:
+        """All that was still held back."""
+        return self._read(self.detokenizer.finish(), last=True)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the reply, as it was given."""
+        return self.stops.matched and self.stop_strings.given[self.stops.matched]
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the text says that the reply ends here."""
+        return self.stops.matched is not None or (self.tools is not None and self.tools.is_full)
+
+    def fork(self) -> Self:
+        return replace(
+            self,
+            detokenizer=copy(self.detokenizer),
+            thinking=copy(self.thinking),
+            stops=copy(self.stops),
+            tools=copy(self.tools),
+        )
+
+    def _read(self, text: str, *, last: bool) -> ReplyDelta:
+        reasoning = ""
+        if self.thinking is not None:
+            reasoning, text = self.thinking.add(text)
+            if last:
+                held_reasoning, held_text = self.thinking.finish()
+                reasoning, text = reasoning + held_reasoning, text + held_text
+        text = self.stops.add(text, may_stop=self.tokens_read > self.min_tokens)
+        if last:
+            text += self.stops.finish()
+        text, reasoning = self.stop_strings.unmarked(text), self.stop_strings.unmarked(reasoning)
+        if self.tools is None:
+            return ReplyDelta(text, reasoning)
+        text, calls = self.tools.add(text)
+        return ReplyDelta(text + self.tools.finish() if last else text, reasoning, calls)
+
 
 class Detokenizer:
-    """Gives out each character once its last byte has come. Special tokens have no text."""
+    """An incremental detokenizer. A character comes out with its last byte; special tokens have no text."""
 
     def __init__(self, tokenizer: Tokenizer, *, starts_text: bool) -> None:
         """`starts_text`: the tokens begin a text of their own, and do not continue the prompt's."""
@@ -35,12 +113,6 @@ class Detokenizer:
     def finish(self) -> str:
         """U+FFFD if the tokens ended inside a character."""
         return self._incomplete.decode(errors="replace")
-
-
-# MERGED: Stop strings, found in text that arrives in pieces.
-
-
-_MARKS = range(0xD800, 0xE000)  # Lone surrogates, which no reply's text holds.
 
 
 class StopStrings:
@@ -113,78 +185,3 @@ def start_of_partial_match(text: str, stop: str, earliest: int = 0) -> int:
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return len(text) if at < 0 else at
-
-
-# MERGED: Reads one reply, token by token, into reasoning, answer and tool calls.
-
-
-if TYPE_CHECKING:
-    from fleetwing.frontend.text.reasoning import ReasoningParser
-    from fleetwing.frontend.tool_parsers import ToolCallParser
-
-
-class ReplyDelta(NamedTuple):
-    """What has become safe to show. Nothing in it is ever taken back."""
-
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: Sequence[ToolCall] = ()
-
-
-@dataclass(slots=True)
-class ReplyParser:
-    """Text flows through the stages in the order of the fields, so stop strings see only the answer.
-
-    Each stage keeps its state in immutable values, which makes a shallow copy of it a fork.
-    """
-
-    detokenizer: Detokenizer
-    thinking: "ReasoningParser | None"
-    stops: StopChecker
-    tools: "ToolCallParser | None"
-    stop_strings: StopStrings  # those that `stops` scans for
-    min_tokens: int = 0  # no stop string ends within so many tokens
-    tokens_read: int = 0
-
-    def add(self, token: int) -> ReplyDelta:
-        self.tokens_read += 1
-        return self._read(self.detokenizer.add(token) + self.stop_strings.marks.get(token, ""), last=False)
-
-    def finish(self) -> ReplyDelta:
-        """All that was still held back."""
-        return self._read(self.detokenizer.finish(), last=True)
-
-    @property
-    def stop_string(self) -> str | None:
-        """The one that ended the reply, as it was given."""
-        return self.stops.matched and self.stop_strings.given[self.stops.matched]
-
-    @property
-    def is_over(self) -> bool:
-        """Whether the text says that the reply ends here."""
-        return self.stops.matched is not None or (self.tools is not None and self.tools.is_full)
-
-    def fork(self) -> Self:
-        return replace(
-            self,
-            detokenizer=copy(self.detokenizer),
-            thinking=copy(self.thinking),
-            stops=copy(self.stops),
-            tools=copy(self.tools),
-        )
-
-    def _read(self, text: str, *, last: bool) -> ReplyDelta:
-        reasoning = ""
-        if self.thinking is not None:
-            reasoning, text = self.thinking.add(text)
-            if last:
-                held_reasoning, held_text = self.thinking.finish()
-                reasoning, text = reasoning + held_reasoning, text + held_text
-        text = self.stops.add(text, may_stop=self.tokens_read > self.min_tokens)
-        if last:
-            text += self.stops.finish()
-        text, reasoning = self.stop_strings.unmarked(text), self.stop_strings.unmarked(reasoning)
-        if self.tools is None:
-            return ReplyDelta(text, reasoning)
-        text, calls = self.tools.add(text)
-        return ReplyDelta(text + self.tools.finish() if last else text, reasoning, calls)

@@ -1,4 +1,4 @@
-"""What a model's own files say about sampling and about where a reply ends."""
+"""A model's sampling defaults, and the tokens and strings that end a reply."""
 
 import logging
 from collections.abc import Set
@@ -41,6 +41,8 @@ _NOT_APPLIED: dict[str, object] = {
 
 
 class SamplingSettings(NamedTuple):
+    """A request's sampling parameters, with the model's defaults filled in."""
+
     temperature: float  # 0 is greedy
     top_k: int  # 0 is off
     top_p: float
@@ -49,6 +51,8 @@ class SamplingSettings(NamedTuple):
 
 @dataclass(frozen=True)
 class GenerationConfig:
+    """What a model's own files say about sampling and about where a reply ends."""
+
     eos_token_ids: frozenset[int]
     do_sample: bool
     defaults: SamplingParams
@@ -68,10 +72,10 @@ class GenerationConfig:
             defaults = SamplingParams(**sampling, stop=settings.get("stop_strings") or None)
         except RequestError as error:
             raise ModelError(f"{path}: {error}") from None
-        barred = _token_ids(settings.get("suppress_tokens"), "suppress_tokens", path)
+        suppressed = _token_ids(settings.get("suppress_tokens"), "suppress_tokens", path)
         if isinstance(words := settings.get("bad_words_ids"), list):
             singles = [word for word in words if isinstance(word, list) and len(word) == 1]
-            barred |= _token_ids([word[0] for word in singles], "bad_words_ids", path) - eos_token_ids
+            suppressed |= _token_ids([word[0] for word in singles], "bad_words_ids", path) - eos_token_ids
             settings = settings | {"bad_words_ids": [word for word in words if word not in singles]}
         skipped = [
             f"{name}={settings[name]}"
@@ -80,7 +84,7 @@ class GenerationConfig:
         ]
         if skipped:
             logger.warning("%s sets %s, which Fleetwing does not apply", path.name, ", ".join(skipped))
-        return cls(eos_token_ids, bool(settings.get("do_sample")), defaults, barred)
+        return cls(eos_token_ids, bool(settings.get("do_sample")), defaults, suppressed)
 
     def sampling_for(self, params: SamplingParams) -> SamplingSettings:
         """Fills what the request left unset. Without `do_sample`, a request that sets nothing is greedy."""
@@ -115,18 +119,15 @@ def _token_ids(value: object, name: str, path: Path) -> frozenset[int]:
     return frozenset(ids)
 
 
-# MERGED: The tokens and strings that end a reply, from all the places where a model or a request names them.
-
-
 class StopConditions(NamedTuple):
-    """Of one request."""
+    """The tokens and strings that end one request's replies."""
 
     eos_ids: frozenset[int]
     strings: StopStrings
 
 
 class StopResolver:
-    """Safe to share between threads."""
+    """Gathers stop conditions from the model, its chat template and a request. Threads may share it."""
 
     def __init__(
         self,
@@ -145,7 +146,7 @@ class StopResolver:
 
     @cached_property
     def chat_eos_ids(self) -> frozenset[int]:
-        """With the token by which the chat template ends the assistant's turn."""
+        """The EOS ids, with the token by which the chat template ends the assistant's turn."""
         tokens = (self._controls.first_in(text.lstrip()) for text in self._template.texts_after_reply())
         end = next((token for token in tokens if token is not None), None)
         if end is None:

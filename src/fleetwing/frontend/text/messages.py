@@ -1,4 +1,4 @@
-"""Checks OpenAI-style messages, and copies them into the plain data that a template may see."""
+"""OpenAI-style messages: checks them, copies them into plain data for a template, and finds their images."""
 
 import re
 import reprlib
@@ -13,11 +13,28 @@ from fleetwing.system import expand_home
 MAX_NESTING = 64
 
 Message = Mapping[str, Any]
+Chat = list[dict[str, Any]]  # checked messages
 
 _URL = re.compile(r"\s*(data(?=:)|[a-z][a-z0-9+.-]{1,30}(?=://))", re.IGNORECASE)
 
 
+class Tags(NamedTuple):
+    """The texts by which a model sets reasoning or a tool call apart from its answer."""
+
+    opening: str
+    closing: str
+
+
+THINKING_TAGS = Tags("<think>", "</think>")
+TOOL_CALL_TAGS = Tags("<tool_call>", "</tool_call>")
+TOOL_RESULT_TAGS = Tags("<tool_response>", "</tool_response>")
+CALL_LIST_TAGS = Tags("[TOOL_CALLS]", "]")  # Mistral's
+CALL_MARKERS = (*TOOL_CALL_TAGS, CALL_LIST_TAGS.opening)
+
+
 class ImagePart(NamedTuple):
+    """An image in a message, as the request gave it."""
+
     where: str
     source: object
     is_url: bool  # so it never names a file
@@ -25,7 +42,7 @@ class ImagePart(NamedTuple):
 
 
 def url_scheme(text: str) -> str | None:
-    """None for a path."""
+    """The scheme in lower case, or None for a path."""
     return found[1].lower() if (found := _URL.match(text)) else None
 
 
@@ -40,11 +57,11 @@ def image_path(named: str) -> Path | None:
 
 
 def is_message(value: object) -> bool:
-    """A mapping, or a Pydantic model such as the messages that OpenAI's client returns."""
+    """Whether it is a mapping, or a Pydantic model such as the messages that OpenAI's client returns."""
     return isinstance(value, Mapping) or hasattr(value, "model_dump")
 
 
-def clean_messages(messages: object) -> list[dict[str, Any]]:
+def clean_messages(messages: object) -> Chat:
     """A checked copy, in which an image is only `{"type": "image"}`.
 
     Keys that hold None are dropped, since many templates would print the word.
@@ -60,7 +77,7 @@ def joined_texts(parts: Iterable[Message], separator: str = "\n") -> str:
 
 
 def image_parts(messages: object) -> list[ImagePart]:
-    """In order. Faults in anything else are left for `clean_messages` to find."""
+    """The images in order. Faults in anything else are left for `clean_messages` to find."""
     found = []
     for index, message in enumerate(messages if isinstance(messages, Sequence) else ()):
         content = _fields(message).get("content") if is_message(message) else None
@@ -159,18 +176,3 @@ def _image_part(part: Message, where: str) -> ImagePart:
     if holder.get("detail") not in (None, "auto", "low", "high", "original"):
         raise RequestError(f"{where} has a 'detail' other than 'auto', 'low', 'high' or 'original'")
     return ImagePart(where, holder["url"], is_url=True, low_detail=holder.get("detail") == "low")
-
-
-# MERGED: The texts by which models set reasoning and tool calls apart from their answer.
-
-
-class Tags(NamedTuple):
-    opening: str
-    closing: str
-
-
-THINKING_TAGS = Tags("<think>", "</think>")
-TOOL_CALL_TAGS = Tags("<tool_call>", "</tool_call>")
-TOOL_RESULT_TAGS = Tags("<tool_response>", "</tool_response>")
-CALL_LIST_TAGS = Tags("[TOOL_CALLS]", "]")  # Mistral's
-CALL_MARKERS = (*TOOL_CALL_TAGS, CALL_LIST_TAGS.opening)

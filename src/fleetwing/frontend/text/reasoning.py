@@ -11,6 +11,8 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 
 
 class ReasoningPhase(Enum):
+    """Where a reply stands in relation to its reasoning."""
+
     UNDECIDED = auto()  # the opening tag may yet come
     THINKING = auto()
     CLOSED = auto()  # in the blank lines after the closing tag
@@ -20,7 +22,7 @@ class ReasoningPhase(Enum):
 def phase_after_prompt(
     prompt: Sequence[int], tokenizer: Tokenizer, tags: Tags, *, starts_text: bool
 ) -> ReasoningPhase:
-    """A template may open the reasoning itself, or open and close it to turn thinking off."""
+    """A reply's first phase. A template may open the reasoning, or also close it to turn thinking off."""
     last_turn = [*takewhile(lambda token: token not in tokenizer.special_ids, reversed(prompt))]
     text = b"".join(map(tokenizer.token_bytes, reversed(last_turn))).decode(errors="replace").rstrip()
     if starts_text and not text.endswith(tags):
@@ -32,7 +34,7 @@ def phase_after_prompt(
 
 
 class ReasoningParser:
-    """Parts reasoning from answer in text that arrives in pieces, wherever the pieces are cut.
+    """Separates reasoning from answer in text that arrives in pieces, wherever the pieces are cut.
 
     The tags, the white space around the reasoning and the newlines before the answer belong to neither.
     """

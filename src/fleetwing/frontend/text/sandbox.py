@@ -110,7 +110,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. Here only its body matters."""
+    """The tag `{% generation %}`, which marks the assistant's words for training. Only its body matters."""
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance attribute)
 
@@ -120,7 +120,7 @@ class _GenerationTag(Extension):
 
 
 class _AddChecks(NodeTransformer):
-    """Jinja has no hook for loops or for `~`, so those are sent through a filter."""
+    """Sends loops and `~` through a checking filter, since Jinja has no hook for them."""
 
     def visit_For(self, node: nodes.For) -> nodes.Node:
         self.generic_visit(node)
@@ -132,6 +132,8 @@ class _AddChecks(NodeTransformer):
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox with the filters and globals of `transformers`, and with our limits."""
+
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     concat = staticmethod(_checked_join)
 

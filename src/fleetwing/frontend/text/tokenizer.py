@@ -1,4 +1,4 @@
-"""A model's `tokenizer.json`: text to ids, and each id to the bytes that it stands for."""
+"""A model's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"}
 
 
 class Tokenizer:
-    """Safe to share between threads."""
+    """A byte-level or SentencePiece tokenizer, over the `tokenizers` library. Threads may share it."""
 
     def __init__(self, source: ModelSource, markers: Sequence[str] = ()) -> None:
         """A token within one of the `markers` counts as text, even if the file calls it special."""
@@ -89,7 +89,7 @@ class Tokenizer:
         return self._inner.token_to_id(text) is not None
 
     def token_bytes(self, token_id: int) -> bytes:
-        """Possibly part of a character. Empty for the ids that only pad a model's vocabulary."""
+        """A token's bytes, which may be part of a character. An id that only pads the vocabulary has none."""
         spelled = self._bytes.get(token_id)
         if spelled is None:
             spelled = self._bytes[token_id] = self._spell(self._inner.id_to_token(token_id) or "")
@@ -129,7 +129,7 @@ class RenamedTokenizer:
                 self._original_ids[token_id] = [piece.id for char in text for piece in model.tokenize(char)]
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """The original's ids."""
+        """The text's ids in the original tokenizer."""
         encoding = _encode(self._inner, text, add_special_tokens)
         ids: list[int] = []
         for token_id, is_around in zip(encoding.ids, encoding.special_tokens_mask, strict=True):

@@ -12,11 +12,12 @@ if TYPE_CHECKING:
 
 
 def load_processor(model: Model, max_image_tokens: int | None = None) -> "ImageProcessor | None":
-    """None if the model has no vision tower, and then Pillow is never imported."""
+    """The model's image processor. None if it has no vision tower, and then Pillow is never imported."""
     if not has_tower(model.program):
         if max_image_tokens is not None:
             raise ConfigError("max_image_tokens is set, but this model reads only text")
         return None
-    from fleetwing.frontend.vision.families import processor_for
+    from fleetwing.frontend.vision.families import PROCESSORS
 
-    return processor_for(model, max_image_tokens or sys.maxsize)
+    processor = PROCESSORS[model.config.choice("model_type", PROCESSORS)]
+    return processor(model, model.source.image_processor_config(), max_image_tokens or sys.maxsize)

@@ -1,4 +1,4 @@
-"""SmolVLM and Idefics3: a picture is stretched to whole tiles, each announced by its row and column."""
+"""The image processor of each vision family, and the `model_type`s that it serves."""
 
 import math
 from collections.abc import Callable
@@ -26,29 +26,33 @@ from fleetwing.sources.config import ModelConfig
 
 _EDGE = "<fake_token_around_image>"
 _LONGEST_SIDE = 4096  # whatever the settings ask for
+_MAX_ASPECT_RATIO = 200
+_LOW_DETAIL_PIXELS = 512 * 512
 
 
 class SmolVLMProcessor(TiledProcessor):
+    """SmolVLM and Idefics3: an image is stretched to whole tiles, each announced by its row and column."""
+
     marker = "<image>"
 
-    def __init__(self, model: Model, settings: ModelConfig, most_tokens: int) -> None:
+    def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
         patcher = Patchifier(model, settings, CENTRED, Image.Resampling.LANCZOS)
         tile = settings.section("max_image_size").count("longest_edge", 364)
         if tile < patcher.size or tile // patcher.size % patcher.merge:
             settings.refuse("max_image_size", f"a side must hold a multiple of {patcher.merge} patches")
-        super().__init__(patcher, tile, most_tokens)
+        super().__init__(patcher, tile, max_tokens)
         self._resizes = settings.flag("do_resize", True)
         self._splits = settings.flag("do_image_splitting", True)
         size = settings.section("size")
         self._longest = size.count("longest_edge", 4 * 364)
         self._fixed = (size.count("width"), size.count("height")) if "width" in size else None
 
-    def lay_out(self, picture: ImageHandle) -> ImageLayout:
-        size = picture.width, picture.height
+    def lay_out(self, image: ImageHandle) -> ImageLayout:
+        size = image.width, image.height
         if self._resizes:
             size = self._fixed or _scaled(*size, self._longest)
         columns, rows = _tiles_for(*size, self.tile) if self._splits else (1, 1)
-        while columns * rows > self.max_tiles(picture):
+        while columns * rows > self.max_tiles(image):
             size = _scaled(*size, (max(columns, rows) - 1) * self.tile)
             columns, rows = _tiles_for(*size, self.tile)
         text = f"{_EDGE}<global-img>{self.marker}{_EDGE}"
@@ -60,13 +64,13 @@ class SmolVLMProcessor(TiledProcessor):
             text = "\n".join([*lines, "", text])
         return ImageLayout(text, self.tokens, (size, (columns * self.tile, rows * self.tile)))
 
-    def resize(self, picture: ImageHandle, layout: ImageLayout) -> list[Image.Image]:
+    def resize(self, image: ImageHandle, layout: ImageLayout) -> list[Image.Image]:
         resample = self.patcher.resample
-        grid = super().resize(picture, layout)[0].resize(layout.sizes[1], resample)
+        grid = super().resize(image, layout)[0].resize(layout.sizes[1], resample)
         return [grid, grid.resize((self.tile, self.tile), resample)]
 
 
-# Both round as the model's own processor does, floating point included: a pixel more can be a row of tiles.
+# These round as the model's own processor does, floating point included: a pixel more can be a row of tiles.
 
 
 def _scaled(width: int, height: int, longest: int) -> tuple[int, int]:
@@ -88,29 +92,28 @@ def _with_long_side(width: int, height: int, side: int) -> tuple[int, int]:
     return (side, int(side / ratio)) if width >= height else (int(side * ratio), side)
 
 
-# MERGED: InternVL: a picture is stretched to the grid of tiles whose shape is nearest its own.
-
-
 class InternVLProcessor(TiledProcessor):
+    """InternVL: an image is stretched to the grid of tiles whose shape is nearest its own."""
+
     marker = "<IMG_CONTEXT>"
 
-    def __init__(self, model: Model, settings: ModelConfig, most_tokens: int) -> None:
+    def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
         patcher = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
         tile, size = patcher.table_side * patcher.size, settings.section("size")
         if (size.count("width"), size.count("height")) != (tile, tile):
             settings.refuse("size", f"the tower takes {tile} x {tile} pixels")
-        super().__init__(patcher, tile, most_tokens)
+        super().__init__(patcher, tile, max_tokens)
         # `crop_to_patches` is not read: the published models save it as false, and their processor sets it.
         fewest, most = settings.count("min_patches", 1), settings.count("max_patches", 12)
         if fewest > most:
             settings.refuse("min_patches", f"it must not exceed max_patches ({most})")
         self._counts = fewest, most
 
-    def lay_out(self, picture: ImageHandle) -> ImageLayout:
+    def lay_out(self, image: ImageHandle) -> ImageLayout:
         def misfit(grid: tuple[int, int]) -> float:
-            return abs(picture.width / picture.height - grid[0] / grid[1])
+            return abs(image.width / image.height - grid[0] / grid[1])
 
-        fewest, most = (min(count, self.max_tiles(picture)) for count in self._counts)
+        fewest, most = (min(count, self.max_tiles(image)) for count in self._counts)
         grids = [
             (columns, count // columns)
             for count in range(fewest, most + 1)
@@ -119,9 +122,9 @@ class InternVLProcessor(TiledProcessor):
         ]
         least = min(map(misfit, grids))
         nearest = [grid for grid in grids if misfit(grid) == least]
-        # Of those, the largest that the picture's own pixels would more than half fill.
-        tiles_worth = picture.width * picture.height / self.tile**2
-        columns, rows = next((g for g in reversed(nearest) if g[0] * g[1] < 2 * tiles_worth), nearest[0])
+        # Of those, the largest that the image's own pixels would more than half fill.
+        area_in_tiles = image.width * image.height / self.tile**2
+        columns, rows = next((g for g in reversed(nearest) if g[0] * g[1] < 2 * area_in_tiles), nearest[0])
         parts = columns * rows + (columns * rows > 1)
         text = f"<img>{self.marker * parts}</img>"
         return ImageLayout(text, self.tokens, ((columns * self.tile, rows * self.tile),))
@@ -130,17 +133,12 @@ class InternVLProcessor(TiledProcessor):
         return [*layout.sizes, (self.tile, self.tile)]
 
 
-# MERGED: The Qwen-VL models: a picture keeps its shape, and goes through the tower whole.
-
-
-_MAX_ASPECT_RATIO = 200
-_LOW_DETAIL_PIXELS = 512 * 512
-
-
 class QwenVLProcessor(ImageProcessor):
+    """The Qwen-VL models: an image keeps its shape, and goes through the tower whole."""
+
     marker = "<|image_pad|>"
 
-    def __init__(self, model: Model, settings: ModelConfig, most_tokens: int) -> None:
+    def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
         super().__init__()
         self.patcher = patcher = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
         for key, towers in (("patch_size", patcher.size), ("merge_size", patcher.merge)):
@@ -152,8 +150,8 @@ class QwenVLProcessor(ImageProcessor):
         fewest = size.count("shortest_edge", size.count("min_pixels", 56 * 56))
         most = size.count("longest_edge", size.count("max_pixels", 28 * 28 * 1280))
         self._fewest, self._most = settings.count("min_pixels", fewest), settings.count("max_pixels", most)
-        self._max_tokens = most_tokens
-        self.largest_part = min(most_tokens, self._most // self._unit**2) if self._resizes else most_tokens
+        self._max_tokens = max_tokens
+        self.largest_part = min(max_tokens, self._most // self._unit**2) if self._resizes else max_tokens
         self._window = 0  # its side, in tokens
         if _has_windows(model.program):
             vision = model.config.section("vision_config")
@@ -162,17 +160,17 @@ class QwenVLProcessor(ImageProcessor):
                 vision.refuse("window_size", f"it must be at least {self._unit}")
         self.recipe = (patcher.recipe, self._window)
 
-    def lay_out(self, picture: ImageHandle) -> ImageLayout:
-        rows, columns = self._grid(picture.height, picture.width)
+    def lay_out(self, image: ImageHandle) -> ImageLayout:
+        rows, columns = self._grid(image.height, image.width)
         most = self._max_tokens
-        if picture.low_detail:
+        if image.low_detail:
             most = min(most, _LOW_DETAIL_PIXELS // self._unit**2)
         if (excess := math.sqrt(rows * columns / most)) > 1:
             rows, columns = (min(max(int(side / excess), 1), most) for side in (rows, columns))
         size = columns * self._unit, rows * self._unit
         return ImageLayout(self.marker, rows * columns, (size,), (rows, columns))
 
-    def rows(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
+    def encoder_input(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
         assert layout.grid is not None
         patcher, (rows, columns) = self.patcher, layout.grid
         tokens, order, segments = np.arange(rows * columns), None, []
@@ -209,7 +207,7 @@ class QwenVLProcessor(ImageProcessor):
         return rows, columns
 
     def _embeddings(self, row: Indices, column: Indices) -> Floats | None:
-        """Qwen3-VL's square of position embeddings, stretched over the picture from corner to corner."""
+        """Qwen3-VL's square of position embeddings, stretched over the image from corner to corner."""
         table, side = self.patcher.positions, self.patcher.table_side
         if table is None:
             return None
@@ -229,9 +227,6 @@ def _linear_blend(sources: int, targets: int) -> Floats:
     return weights
 
 
-# MERGED: Which processor serves each `model_type`, and where its settings are.
-
-
 PROCESSORS: dict[str, Callable[[Model, ModelConfig, int], ImageProcessor]] = {
     "idefics3": SmolVLMProcessor,
     "smolvlm": SmolVLMProcessor,
@@ -240,8 +235,3 @@ PROCESSORS: dict[str, Callable[[Model, ModelConfig, int], ImageProcessor]] = {
     "qwen3_vl": QwenVLProcessor,
     "internvl": InternVLProcessor,
 }
-
-
-def processor_for(model: Model, most_tokens: int) -> ImageProcessor:
-    processor = PROCESSORS[model.config.choice("model_type", PROCESSORS)]
-    return processor(model, model.source.image_processor_config(), most_tokens)

@@ -1,4 +1,4 @@
-"""The threads that decode pictures, within their share of the memory budget."""
+"""The threads that decode images, within their share of the memory budget."""
 
 import os
 import reprlib
@@ -22,28 +22,28 @@ T = TypeVar("T")
 
 
 class ImageLoader:
-    """One thread works on small pictures and one on large, so a small one never waits for a large one.
+    """Two threads that decode images: one for small ones, which so never wait, and one for large ones.
 
     Each does one thing at a time, which bounds the memory whatever the load.
     """
 
     def __init__(self) -> None:
         self.memory = PictureMemory.of(MOST_PICTURE_BYTES)  # until the engine has settled it
-        self._small = WorkerPool(1, "fleetwing-small-pictures")
-        self._large = WorkerPool(1, "fleetwing-large-pictures")
+        self._small = WorkerPool(1, "fleetwing-small-images")
+        self._large = WorkerPool(1, "fleetwing-large-images")
         self._copied_bytes = 0
         self._lock = threading.RLock()  # A finalizer may run on a thread that holds it.
 
     def read(self, source: ImageData, *, low_detail: bool = False) -> Future[ImageHandle]:
-        def work(room: int) -> ImageHandle:
+        def work(budget: int) -> ImageHandle:
             # Both threads may be copying, so each takes half of what is left.
-            picture = load_image(source, room, (self.memory.queued - self._copied_bytes) // 2)
-            picture = replace(picture, low_detail=low_detail)
-            if (copy := picture.source) is not source:
-                size = len(copy) if isinstance(copy, bytes) else PIXEL_BYTES * picture.width * picture.height
+            image = load_image(source, budget, (self.memory.queued - self._copied_bytes) // 2)
+            image = replace(image, low_detail=low_detail)
+            if (copy := image.source) is not source:
+                size = len(copy) if isinstance(copy, bytes) else PIXEL_BYTES * image.width * image.height
                 self._count_copy(size)
-                weakref.finalize(picture, self._count_copy, -size)
-            return picture
+                weakref.finalize(image, self._count_copy, -size)
+            return image
 
         return self.submit(work)
 
@@ -74,22 +74,20 @@ class ImageLoader:
 
 
 def _without_frames(error: Exception) -> Exception:
-    """Those of a failed decoding hold its pixels."""
+    """The error without its traceback, whose frames hold the pixels of a failed decoding."""
     error.__cause__ = error.__context__ = None
     return error.with_traceback(None)
 
 
-# MERGED: From an image part of a message to a picture. Nothing is ever fetched.
-
-
-def load_image_part(part: ImagePart, reader: ImageLoader) -> Future[ImageHandle]:
+def load_image_part(part: ImagePart, loader: ImageLoader) -> Future[ImageHandle]:
+    """Starts to load the image of a message's part. Nothing is ever fetched."""
     source = part.source
     if isinstance(source, ImageHandle):
         known: Future[ImageHandle] = Future()
         known.set_result(source)
         return known
     if isinstance(source, str) and url_scheme(source) == "data":
-        return reader.read(source, low_detail=part.low_detail)
+        return loader.read(source, low_detail=part.low_detail)
     if part.is_url:
         raise RequestError(f"url must be a data URL (data:image/png;base64,...), not {reprlib.repr(source)}")
     if isinstance(source, str | os.PathLike):
@@ -97,7 +95,7 @@ def load_image_part(part: ImagePart, reader: ImageLoader) -> Future[ImageHandle]
             raise RequestError(
                 f"Images are never fetched: download {reprlib.repr(source)}, and give its path"
             )
-        return reader.read(path)
+        return loader.read(path)
     if isinstance(source, bytes | Image.Image):
-        return reader.read(source)
+        return loader.read(source)
     raise RequestError(f"image must be a path, a file's bytes or a PIL image, not {type(source).__name__}")

@@ -1,4 +1,8 @@
-"""Pixels to the rows that a tower takes."""
+"""What every vision family does with a prompt's images. A family adds only how it cuts one up.
+
+An image's layout, and so its placeholder tokens, follow from its shape alone. Each part of it, a tile or the
+whole, becomes a `MediaSpan`, whose pixels are decoded and cut into patches only when the engine asks.
+"""
 
 import functools
 import hashlib
@@ -31,7 +35,7 @@ CLIP: Colours = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0
 
 
 class Patchifier:
-    """`colours` and `resample` are the family's, for settings that name none."""
+    """Cuts pixels into patches. `colours` and `resample` are defaults for settings that name none."""
 
     def __init__(
         self, model: Model, settings: ModelConfig, colours: Colours, resample: Image.Resampling
@@ -57,11 +61,11 @@ class Patchifier:
 
     @property
     def table_side(self) -> int:
-        """The position embeddings are a square, which a class token's may follow."""
+        """The side of the square of position embeddings. A class token's embedding may follow it."""
         return 0 if self.positions is None else math.isqrt(len(self.positions))
 
     def places(self, tokens: Indices, columns: int) -> tuple[Indices, Indices]:
-        """The row and column of each patch of these tokens, in a picture `columns` tokens wide.
+        """The row and column of each patch of these tokens, in an image `columns` tokens wide.
 
         The patches of one token are consecutive, so that merging them is a Fold.
         """
@@ -84,43 +88,37 @@ class Patchifier:
         return features
 
 
-# MERGED: What every family does with a prompt's images. A family adds only how it cuts one up.
-
-
 class ImageLayout(NamedTuple):
-    """How one picture appears in a prompt. Each of its parts is one run of the tower."""
+    """How one image appears in a prompt. Each of its parts is one run of the tower."""
 
     text: str  # takes the marker's place, and holds the marker once for each part
     tokens: int  # of each part
-    sizes: tuple[Size, ...]  # every width and height that the picture is resized to
+    sizes: tuple[Size, ...]  # every width and height that the image is resized to
     grid: tuple[int, int] | None = None
 
 
 class ImageProcessor(ABC):
-    """Safe to share between threads."""
+    """Turns a rendered chat and its images into token ids and the tower's inputs. Threads may share it."""
 
     marker: str  # what the chat template prints for an image, and the token that its rows replace
     patcher: Patchifier
     largest_part: int  # in tokens
-    recipe: object  # Its repr names all that `resize` and `rows` depend on, besides their arguments.
+    recipe: object  # Its repr names all that `resize` and `encoder_input` depend on, besides their arguments.
 
     def __init__(self) -> None:
-        self.reader = ImageLoader()
+        self.loader = ImageLoader()
 
     def prepare(
-        self, text: str, pictures: Sequence[ImageHandle], encode: Callable[[str], list[int]]
+        self, text: str, images: Sequence[ImageHandle], encode: Callable[[str], list[int]]
     ) -> tuple[list[int], list[MediaSpan]]:
-        """The token ids of a rendered chat, and the runs of them that stand for its pictures.
-
-        No pixel is touched: the layout follows from a picture's shape.
-        """
+        """The token ids of a rendered chat, and the runs of them that stand for its images."""
         first, *following = text.split(self.marker)
-        if len(following) != len(pictures):
-            raise RequestError(self._mismatch(len(following), len(pictures)))
-        layouts = [self.lay_out(picture) for picture in pictures]
+        if len(following) != len(images):
+            raise RequestError(self._mismatch(len(following), len(images)))
+        layouts = [self.lay_out(image) for image in images]
         parts = [
             (pixels, index)
-            for pixels in (_Pixels(self, *each) for each in zip(pictures, layouts, strict=True))
+            for pixels in (_Pixels(self, *each) for each in zip(images, layouts, strict=True))
             for index in range(pixels.parts)
         ]
         short = encode(first + "".join(a.text + b for a, b in zip(layouts, following, strict=True)))
@@ -137,18 +135,18 @@ class ImageProcessor(ABC):
         return ids, media
 
     @abstractmethod
-    def lay_out(self, picture: ImageHandle) -> ImageLayout: ...
+    def lay_out(self, image: ImageHandle) -> ImageLayout: ...
 
     def first_sizes(self, layout: ImageLayout) -> Sequence[Size]:
-        """Those that are made straight from the picture."""
+        """The sizes that are made straight from the image."""
         return layout.sizes[:1]
 
-    def resize(self, picture: ImageHandle, layout: ImageLayout) -> list[Image.Image]:
-        """What all its parts are cut from."""
-        return picture.resized(self.first_sizes(layout), self.patcher.resample)
+    def resize(self, image: ImageHandle, layout: ImageLayout) -> list[Image.Image]:
+        """The resized images that all its parts are cut from."""
+        return image.resized(self.first_sizes(layout), self.patcher.resample)
 
     @abstractmethod
-    def rows(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
+    def encoder_input(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
         """The tower's input for one part."""
 
     def _media(self, start: int, pixels: "_Pixels", index: int) -> MediaSpan:
@@ -158,7 +156,7 @@ class ImageProcessor(ABC):
         return MediaSpan(
             start=start,
             length=layout.tokens,
-            digest=hashlib.sha256(pixels.picture.digest + recipe.encode()).digest(),
+            digest=hashlib.sha256(pixels.image.digest + recipe.encode()).digest(),
             load=functools.partial(pixels.load, index),
             grid=layout.grid,
             opens_image=index == 0,
@@ -166,20 +164,20 @@ class ImageProcessor(ABC):
             resized_bytes=pixels.resized_bytes,
         )
 
-    def _mismatch(self, markers: int, pictures: int) -> str:
+    def _mismatch(self, markers: int, images: int) -> str:
         cause = (
             "Text may not hold that marker: pass each image as a part of its message"
-            if markers > pictures
+            if markers > images
             else "The chat template left an image out"
         )
-        return f"The prompt has {markers} image marker(s), {self.marker}, for {pictures} image(s). {cause}"
+        return f"The prompt has {markers} image marker(s), {self.marker}, for {images} image(s). {cause}"
 
 
 class _Pixels:
-    """One picture of one prompt, which is decoded and resized once for all its parts."""
+    """One image of one prompt, which is decoded and resized once for all its parts."""
 
-    def __init__(self, processor: ImageProcessor, picture: ImageHandle, layout: ImageLayout) -> None:
-        self.picture, self.layout = picture, layout
+    def __init__(self, processor: ImageProcessor, image: ImageHandle, layout: ImageLayout) -> None:
+        self.image, self.layout = image, layout
         self.parts = layout.text.count(processor.marker)
         self._processor = processor
         self._started: Callable[[], Future[list[Image.Image]] | None] = lambda: None
@@ -188,17 +186,15 @@ class _Pixels:
         width, height = layout.sizes[-1]
         thumbnail = width * height // (self.parts - 1) if self.parts > 1 else 0
         self.resized_bytes = PIXEL_BYTES * (width * height + thumbnail)
-        # Rows are resized while the picture is whole, and columns once it has been dropped.
-        narrowed = (
-            PIXEL_BYTES * picture.height * sum(map(picture.narrowed_width, processor.first_sizes(layout)))
-        )
+        # Rows are resized while the image is whole, and columns once it has been dropped.
+        narrowed = PIXEL_BYTES * image.height * sum(map(image.narrowed_width, processor.first_sizes(layout)))
         steps = 2 * PIXEL_BYTES * sum(width * height for width, height in layout.sizes[:-1])
-        self._needed = narrowed + max(picture.decoding_bytes, steps + self.resized_bytes)
-        self._require(processor.reader.memory.large)
+        self._needed = narrowed + max(image.decoding_bytes, steps + self.resized_bytes)
+        self._require(processor.loader.memory.large)
 
     def prefetch(self) -> Future[list[Image.Image]]:
         if (future := self._started()) is None:
-            future = self._processor.reader.submit(self._resize)
+            future = self._processor.loader.submit(self._resize)
             self._started = weakref.ref(future)
         return future
 
@@ -208,31 +204,31 @@ class _Pixels:
             future = self._kept = self.prefetch()
         if index == self.parts - 1:
             self._kept = None
-        return self._processor.rows(future.result(), self.layout, index)
+        return self._processor.encoder_input(future.result(), self.layout, index)
 
-    def _resize(self, room: int) -> list[Image.Image]:
-        self._require(room)
-        return self._processor.resize(self.picture, self.layout)
+    def _resize(self, budget: int) -> list[Image.Image]:
+        self._require(budget)
+        return self._processor.resize(self.image, self.layout)
 
-    def _require(self, room: int) -> None:
-        require_memory(f"An image of {self.picture.width} x {self.picture.height}", self._needed, room)
-
-
-# MERGED: For towers that take one size: a picture becomes a grid of square tiles, and a thumbnail of it all.
+    def _require(self, budget: int) -> None:
+        require_memory(f"An image of {self.image.width} x {self.image.height}", self._needed, budget)
 
 
 class TiledProcessor(ImageProcessor):
-    """Its `resize` gives the grid as one image, and then the thumbnail."""
+    """A processor for a tower that takes one size: an image becomes square tiles, and a thumbnail.
 
-    def __init__(self, patcher: Patchifier, tile: int, most_tokens: int) -> None:
+    Its `resize` gives the grid of tiles as one image, and then the thumbnail.
+    """
+
+    def __init__(self, patcher: Patchifier, tile: int, max_tokens: int) -> None:
         super().__init__()
         self.patcher, self.tile = patcher, tile
         patches = tile // patcher.size
         columns = patches // patcher.merge
         self.tokens = self.largest_part = columns**2
-        if most_tokens < self.tokens:
-            raise ConfigError(f"max_image_tokens is {most_tokens}, but one tile takes {self.tokens}")
-        self._max_tiles = max(most_tokens // self.tokens - 1, 1)  # Several come with a thumbnail.
+        if max_tokens < self.tokens:
+            raise ConfigError(f"max_image_tokens is {max_tokens}, but one tile takes {self.tokens}")
+        self._max_tiles = max(max_tokens // self.tokens - 1, 1)  # Several come with a thumbnail.
         self._places = row, column = patcher.places(np.arange(self.tokens), columns)
         assert patcher.positions is not None
         side = patcher.table_side
@@ -240,10 +236,10 @@ class TiledProcessor(ImageProcessor):
         self._positions = np.concatenate([patcher.positions[nearest], patcher.positions[side**2 :]])
         self.recipe = (patcher.recipe, tile)
 
-    def max_tiles(self, picture: ImageHandle) -> int:
-        return 1 if picture.low_detail else self._max_tiles
+    def max_tiles(self, image: ImageHandle) -> int:
+        return 1 if image.low_detail else self._max_tiles
 
-    def rows(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
+    def encoder_input(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
         (grid, image), tile = resized, self.tile
         row, column = divmod(index, grid.width // tile)
         if row * tile < grid.height:
