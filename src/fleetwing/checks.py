@@ -44,7 +44,7 @@ def check_unicode(name: str, text: str) -> None:
 def check_integer(
     owner: object, name: str, least: int, most: int | None = None, *, required: bool = False
 ) -> None:
-    """Also turns a NumPy integer into a plain one."""
+    """Checks an integer's range, and turns a NumPy integer into a plain one."""
     value = getattr(owner, name)
     if value is None and not required:
         return
@@ -58,7 +58,7 @@ def check_integer(
 def check_number(
     owner: object, name: str, *, least: float | None = None, most: float = math.inf, required: bool = False
 ) -> None:
-    """Without `least`, it must be above 0. Also turns any real number into a plain float."""
+    """Checks a number's range, and turns it into a plain float. Without `least`, it must be above 0."""
     value = getattr(owner, name)
     if value is None and not required:
         return
@@ -71,13 +71,13 @@ def check_number(
 
 
 def check_is_schema(name: str, schema: Mapping[str, Any]) -> None:
-    """The standard ignores unknown keywords, so an example or a wrapper would silently allow anything."""
-    strangers = [key for key in schema if not _REMARK.fullmatch(key)]
-    if strangers and not any(map(_BINDING_KEYWORD.fullmatch, schema)):
+    """Refuses an example or a wrapper. The standard ignores unknown keywords, so it would allow anything."""
+    unknown = [key for key in schema if not _REMARK.fullmatch(key)]
+    if unknown and not any(map(_BINDING_KEYWORD.fullmatch, schema)):
         advice = 'Write {"type": "object", "properties": {...}}'
         if "schema" in schema:
             advice = "Pass only the value of its 'schema'"
-        raise RequestError(f"{name} constrains nothing: {reprlib.repr(strangers[0])} is no keyword. {advice}")
+        raise RequestError(f"{name} constrains nothing: {reprlib.repr(unknown[0])} is no keyword. {advice}")
 
 
 def as_float(value: object) -> float:

@@ -11,13 +11,13 @@ Result = TypeVar("Result")
 
 
 class WorkerPool:
-    """A queue of work for at most so many threads, which last only while there is any.
+    """A thread pool whose threads exist only while there is work.
 
     `ThreadPoolExecutor` refuses work once the main thread has ended, though a script's other threads go on.
     """
 
-    def __init__(self, most: int, name: str) -> None:
-        self._unstarted = most
+    def __init__(self, max_threads: int, name: str) -> None:
+        self._unstarted = max_threads
         self._name = name
         self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._lock = threading.Lock()

@@ -29,6 +29,8 @@ _NAMES: dict[Section, re.Pattern[str]] = {
 
 
 class _Entry(NamedTuple):
+    """A file or folder of the cache. Entries sort by their last use."""
+
     used: float
     size: int
     path: Path
@@ -43,7 +45,7 @@ def size_cap() -> int:
 
 
 def open_section(section: Section) -> Path:
-    """A folder of the cache, which now exists. Raises OSError."""
+    """Makes a folder of the cache if it is missing, and returns it. Raises OSError."""
     root = system.cache_folder()
     root.mkdir(0o700, parents=True, exist_ok=True)
     (root / section).mkdir(0o700, exist_ok=True)
@@ -97,7 +99,7 @@ def _entries(section: Section) -> list[_Entry]:
 
 
 def _delete(path: Path) -> bool:
-    """Whether it is gone. A process that has just opened the file reads on undisturbed."""
+    """Returns whether it is gone. A process that has just opened the file reads on undisturbed."""
     with suppress(OSError):
         if path.is_dir():
             # It goes under another name, so that half of it is never taken for an entry.

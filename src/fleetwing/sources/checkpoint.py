@@ -202,11 +202,8 @@ class AssumedCheckpoint(Checkpoint):
         super().__init__(source, (), ())
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
-        self.tensors.setdefault(name, DerivedTensor(self.source.path, "BF16", shape, self._zeros(shape)))
+        zeros = np.broadcast_to(np.float32(0), shape)
+        self.tensors.setdefault(name, DerivedTensor(self.source.path, "BF16", shape, zeros.__getitem__))
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
-        return self._zeros(self.tensors[name].shape)(rows)
-
-    @staticmethod
-    def _zeros(shape: tuple[int, ...]) -> RowReader:
-        return lambda rows: np.broadcast_to(np.float32(0), shape)[rows]
+        return np.broadcast_to(np.float32(0), self.tensors[name].shape)[rows]

@@ -2,12 +2,14 @@
 
 import json
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self, TypeVar
 
 from fleetwing.errors import FleetwingError, ModelError
 from fleetwing.unicode import EncodingError, decode_text
+
+T = TypeVar("T")
 
 
 class ModelConfig:
@@ -33,7 +35,7 @@ class ModelConfig:
         return dict(self._values)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "ModelConfig":
-        """As in `transformers`, a null switches a default off."""
+        """A copy with defaults for absent keys. As in `transformers`, a null switches a default off."""
         return ModelConfig({**defaults, **self._given}, self._prefix, self.outer, self.file)
 
     def text(self, defaults: Mapping[str, Any] | None = None) -> "ModelConfig":
@@ -42,45 +44,28 @@ class ModelConfig:
         return (self.section(key) if key else self).with_defaults(defaults or {})
 
     def count(self, key: str, default: int | None = None) -> int:
-        value = self._get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-            self.refuse(key, "it must be a whole number above 0")
-        return value
-
-    def number(self, key: str, default: float | None = None) -> float:
-        value = self._get(key, default)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-            self.refuse(key, "it must be a number above 0")
-        return float(value)
+        return self._valid(key, default, "a whole number above 0", lambda n: type(n) is int and n > 0)
 
     def index(self, key: str, default: int) -> int:
-        value = self._get(key, default)
-        if type(value) is not int or value < 0:
-            self.refuse(key, "it must be a whole number, 0 or above")
-        return value
+        return self._valid(key, default, "a whole number, 0 or above", lambda n: type(n) is int and n >= 0)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        return float(self._valid(key, default, "a number above 0", lambda n: _is_finite(n) and n > 0))
 
     def amount(self, key: str) -> float:
         """A number for which 0 means the same as absent."""
-        value = self._get(key, 0)
-        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-            self.refuse(key, "it must be a number, 0 or above")
-        return value
+        return self._valid(key, 0, "a number, 0 or above", lambda n: _is_finite(n) and n >= 0)
 
     def numbers(self, key: str, count: int, default: tuple[float, ...]) -> tuple[float, ...]:
-        """A lone number stands for all of them."""
+        """A list of `count` numbers, or a lone number that stands for all of them."""
         value = self._get(key, default)
         items: tuple[Any, ...] = tuple(value) if isinstance(value, list | tuple) else (value,) * count
-        if len(items) != count or not all(
-            type(item) in (int, float) and math.isfinite(item) for item in items
-        ):
+        if len(items) != count or not all(map(_is_finite, items)):
             self.refuse(key, f"it must be a number, or a list of {count}")
         return items
 
     def flag(self, key: str, default: bool) -> bool:
-        value = self._get(key, default)
-        if not isinstance(value, bool):
-            self.refuse(key, "it must be true or false")
-        return value
+        return self._valid(key, default, "true or false", lambda value: isinstance(value, bool))
 
     def choice(self, key: str, supported: Collection[str], default: str | None = None) -> str:
         value = self._get(key, default)
@@ -89,32 +74,40 @@ class ModelConfig:
         return value
 
     def names(self, key: str) -> list[str]:
-        value = self._get(key, [])
-        if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-            self.refuse(key, "it must be a list of strings")
-        return value
+        return self._list(key, "strings", lambda item: isinstance(item, str))
 
     def indices(self, key: str, count: int) -> list[int]:
-        value = self._get(key, [])
-        if not isinstance(value, list) or not all(type(item) is int and 0 <= item < count for item in value):
-            self.refuse(key, f"it must be a list of whole numbers from 0 to {count - 1}")
-        return value
+        kind = f"whole numbers from 0 to {count - 1}"
+        return self._list(key, kind, lambda item: type(item) is int and 0 <= item < count)
 
-    def section(self, key: str) -> "ModelConfig":
-        value = self._get(key, {})
-        if not isinstance(value, dict):
-            self.refuse(key, "it must be an object")
-        return ModelConfig(value, f"{self._prefix}{key}.", self, self.file)
+    def section(self, key: str) -> Self:
+        values: dict[str, Any] = self._valid(key, {}, "an object", lambda value: isinstance(value, dict))
+        return type(self)(values, f"{self._prefix}{key}.", self, self.file)
 
     def refuse(self, key: str, reason: str) -> NoReturn:
         value = json.dumps(self._values.get(key))[:80]
         raise ModelError(f"{self.file} has {self._prefix}{key} = {value}, which is not supported; {reason}")
 
-    def _get(self, key: str, default: object) -> object:
+    def _valid(self, key: str, default: T | None, wanted: str, is_valid: Callable[[Any], bool]) -> T:
+        value: T = self._get(key, default)
+        if not is_valid(value):
+            self.refuse(key, f"it must be {wanted}")
+        return value
+
+    def _list(self, key: str, kind: str, is_valid: Callable[[Any], bool]) -> list[Any]:
+        return self._valid(
+            key, [], f"a list of {kind}", lambda v: isinstance(v, list) and all(map(is_valid, v))
+        )
+
+    def _get(self, key: str, default: object) -> Any:
         value = self._values.get(key, default)
         if value is None:
             raise ModelError(f"{self.file} has no {self._prefix}{key}")
         return value
+
+
+def _is_finite(value: Any) -> bool:
+    return type(value) in (int, float) and -math.inf < value < math.inf
 
 
 def read_json(path: Path) -> dict[str, Any]:

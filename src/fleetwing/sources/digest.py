@@ -77,12 +77,12 @@ def _digest_if_unchanged(path: Path) -> str | None:
 
 
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
-    """The device is left out, since its number changes with each start of a container."""
+    """What changes when a file does. The device is left out: its number changes with each container."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _record_name(file: BinaryIO, status: os.stat_result) -> str:
-    """Also covers samples, since two builds of a read-only image can agree in inode and in both times."""
+    """Hashes the stamp, and samples too: two builds of a read-only image can agree in their stamps."""
     name = hashlib.sha256(repr((_FORMAT_VERSION, _stamp(status))).encode())
     for sample in range(1, _SAMPLES + 1):
         file.seek(max(status.st_size * sample // _SAMPLES - _SAMPLE_BYTES, 0))

@@ -1,15 +1,16 @@
 """The Hugging Face folder, as `save_pretrained` writes it: which of its files says what.
 
-`HuggingFaceSource` reads such a folder, and `_RepoFiles` names the files that a download of one needs.
+`HuggingFaceSource` reads such a folder as `transformers` does, with `_TokenizerConfig` for the tokens
+outside `tokenizer.json`. `_RepoFiles` names the files that a download of one needs.
 """
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tokenizers
+from tokenizers import AddedToken, Tokenizer
 
 from fleetwing.errors import ModelError
 from fleetwing.sources import hub
@@ -19,7 +20,6 @@ from fleetwing.sources.config import ModelConfig, read_json, read_optional_json,
 from fleetwing.sources.quantized.layers import merge_quantized_layers
 from fleetwing.sources.quantized.schemes import SCHEME_FILES, scheme_in_config, scheme_in_own_file
 from fleetwing.sources.safetensors import converted_pickle, read_safetensors
-from fleetwing.sources.tokenizer_config import TokenizerConfig, is_superseded
 from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.unicode import decode_text
 
@@ -30,13 +30,18 @@ _TEXT_FILES = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens
 _IMAGE_FILES = ("preprocessor_config.json", "processor_config.json", "chat_template.json")
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _NAMED_TEMPLATE = re.compile(r"additional_chat_templates/[\w.-]+\.jinja")
-# Stored fingerprints depend on the order of these two.
+# Stored fingerprints depend on the order within each of the next two.
 _PROCESSOR_FILES = ("generation_config.json", "tokenizer.json", *_TEXT_FILES, *reversed(_IMAGE_FILES))
 _VERSION_1_FILES = (
     *("config.json", "generation_config.json", "tokenizer*.json", "special_tokens_map.json"),
     *("chat_template.jinja", "chat_template.json", "*processor_config.json", _NAMED_TEMPLATES),
     *("model*.safetensors", "quantize_config.json", "quant_config.json", "hf_quant_config.json"),
 )
+
+_TOKEN_FLAGS = ("lstrip", "rstrip", "normalized", "single_word", "special")
+# Tokens that are in no vocabulary get their ids in this order.
+_STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+_END_NAMES = ("eos_token", "eot_token", "eom_token")
 
 _USE_ORIGINAL = "Pass the Hugging Face model that it was made from, as a hub id or a folder of safetensors."
 _OTHER_FORMATS = {
@@ -80,7 +85,7 @@ class HuggingFaceSource(ModelSource):
                 "save_pretrained writes one."
             )
         try:
-            tokenizer = tokenizers.Tokenizer.from_str(decode_text(self.tokenizer_file.read_bytes()))
+            tokenizer = Tokenizer.from_str(decode_text(self.tokenizer_file.read_bytes()))
         except Exception as error:  # The library raises plain Exception.
             raise ModelError(f"Cannot read {self.tokenizer_file}: {error}") from error
         # Some files keep these from training; they would cut or pad a prompt without a word.
@@ -150,12 +155,12 @@ class HuggingFaceSource(ModelSource):
         return [file for pattern in _VERSION_1_FILES for file in sorted(self.path.glob(pattern))]
 
     @cached_property
-    def _tokenizer_config(self) -> TokenizerConfig:
-        return TokenizerConfig(self.path)
+    def _tokenizer_config(self) -> "_TokenizerConfig":
+        return _TokenizerConfig(self.path)
 
     def _existing(self, names: Collection[str]) -> list[Path]:
         files = (self.path / name for name in names)
-        return [file for file in files if file.exists() and not is_superseded(file)]
+        return [file for file in files if file.exists() and not _is_superseded(file)]
 
 
 def open_folder(folder: Path, is_draft: bool) -> HuggingFaceSource:
@@ -175,6 +180,101 @@ def other_format(names: Collection[str]) -> str | None:
         if any(name.endswith(suffixes) and name != "training_args.bin" for name in names):
             return advice
     return None
+
+
+class _TokenizerConfig:
+    """`tokenizer_config.json`, with the `special_tokens_map.json` and `added_tokens.json` of older models."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._config = read_optional_json(folder / "tokenizer_config.json")
+        self._map = read_optional_json(folder / "special_tokens_map.json")
+        self._is_older = "added_tokens_decoder" not in self._config
+        self._settings = self._config | self._map if self._is_older else self._config
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        return {name: _text_of(token) for name, token in _named(self._settings).items()}
+
+    @property
+    def end_tokens(self) -> set[str]:
+        """The end tokens of both files, since a fine-tune often updates only one."""
+        named = map(_named, (self._config, self._map))
+        return {_text_of(tokens[name]) for tokens in named for name in _END_NAMES if name in tokens}
+
+    @property
+    def forbids_first_space(self) -> bool:
+        """Whether `transformers` puts no space before a text, even if `tokenizer.json` does."""
+        is_llama = self._config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
+        return is_llama and self._config.get("add_prefix_space") is False
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        entries = self._config.get("chat_template") or []
+        if isinstance(entries, str):
+            return {"default": entries}
+        if not isinstance(entries, list) or not all(map(_is_named_template, entries)):
+            file = self._folder / "tokenizer_config.json"
+            raise ModelError(f"{file}: chat_template must be a string or a list of named templates")
+        return {entry["name"]: entry["template"] for entry in entries}
+
+    def tokens_to_add(self, present: Iterable[AddedToken]) -> list[AddedToken]:
+        """What `tokenizer.json`, whose added tokens are `present`, lacks or flags otherwise."""
+        known = {token.content: token for token in present}
+        try:
+            named = [*_named(self._settings).values()]
+            extra = self._settings.get("extra_special_tokens")
+            listed = isinstance(extra, list) and extra
+            specials = [*named, *(listed or self._settings.get("additional_special_tokens") or ())]
+            tokens = [
+                token
+                for token in self._numbered_tokens({*map(_text_of, specials)})
+                if token.content not in known or (not self._is_older and token != known[token.content])
+            ]
+            names = {*map(_text_of, named)}
+            for token in tokens:
+                token.special |= token.content in names
+            known |= {token.content: token for token in tokens}
+            return tokens + [_added(each, special=True) for each in specials if _text_of(each) not in known]
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise ModelError(
+                f"{self._folder} lists added or special tokens in a form that we cannot read: {error!r}"
+            ) from None
+
+    def _numbered_tokens(self, specials: set[str]) -> list[AddedToken]:
+        if self._is_older:
+            ids = read_optional_json(self._folder / "added_tokens.json")
+            return [_added(text, special=text in specials) for text in sorted(ids, key=ids.__getitem__)]
+        entries = self._config["added_tokens_decoder"]
+        return [_added(entries[key]) for key in sorted(entries, key=int)]
+
+
+def _is_superseded(file: Path) -> bool:
+    """Whether it is an `added_tokens.json` that nothing reads, as `tokenizer_config.json` has that list."""
+    config = file.with_name("tokenizer_config.json")
+    return file.name == "added_tokens.json" and "added_tokens_decoder" in read_optional_json(config)
+
+
+def _is_named_template(entry: object) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("name", "template"))
+
+
+def _named(settings: dict[str, Any]) -> dict[str, Any]:
+    extra = settings.get("extra_special_tokens")
+    tokens = dict.fromkeys(_STANDARD_NAMES) | {
+        name: value for name, value in settings.items() if name.endswith("_token")
+    }
+    tokens |= extra if isinstance(extra, dict) else {}
+    return {name: token for name, token in tokens.items() if isinstance(_text_of(token), str)}
+
+
+def _text_of(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _added(token: Any, **flags: bool) -> AddedToken:
+    saved = {name: token[name] for name in _TOKEN_FLAGS if name in token} if isinstance(token, dict) else {}
+    return AddedToken(token["content"] if isinstance(token, dict) else token, **saved | flags)
 
 
 class _RepoFiles(NamedTuple):
@@ -215,7 +315,7 @@ class _RepoFiles(NamedTuple):
         source = HuggingFaceSource(snapshot)
         for_images = _IMAGE_FILES if "vision_config" in source.config else ()
         names = (*self.optional, *for_images, *_named_by_config(source))
-        return [name for name in names if not is_superseded(snapshot / name)]
+        return [name for name in names if not _is_superseded(snapshot / name)]
 
     def download(self, repo: hub.Repository) -> None:
         self.check_names(repo.name, repo.files)

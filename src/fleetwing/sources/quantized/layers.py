@@ -26,7 +26,7 @@ _Layer = tuple[int, QuantizedMatrix]  # with its number of rows
 
 
 def merge_quantized_layers(checkpoint: Checkpoint) -> None:
-    """Leaves a checkpoint that is not quantized as it is."""
+    """Replaces each quantized layer's tensors by one `QuantizedMatrix`. A plain checkpoint is unchanged."""
     found = {
         name: info.file
         for name, info in checkpoint.tensors.items()
@@ -66,7 +66,7 @@ def merge_quantized_layers(checkpoint: Checkpoint) -> None:
 
 
 def _awq(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
-    """Everything is transposed, and a word holds eight outputs."""
+    """AWQ: everything is transposed, and a word holds eight outputs."""
     words = checkpoint.take(f"{layer}.qweight", _WORDS)
     scales = checkpoint.take(f"{layer}.scales", FLOAT_TYPES)
     (columns, width), (count, _) = words.matrix_shape(), scales.matrix_shape()
@@ -84,7 +84,7 @@ def _awq(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
 
 
 def _gptq(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
-    """Everything is transposed. A word holds the levels of eight inputs, or the zeros of eight outputs."""
+    """GPTQ: all is transposed. A word holds the levels of eight inputs, or the zeros of eight outputs."""
     words = checkpoint.take(f"{layer}.qweight", _WORDS)
     scales = checkpoint.take(f"{layer}.scales", FLOAT_TYPES)
     (depth, height), (count, _) = words.matrix_shape(), scales.matrix_shape()

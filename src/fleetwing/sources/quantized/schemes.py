@@ -1,11 +1,10 @@
 """What a Hugging Face folder says about how it was quantized, in the settings of each tool."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from fleetwing.errors import ModelError
 from fleetwing.sources.config import ModelConfig, read_json
 
 # Where AutoGPTQ, AutoAWQ and ModelOpt kept their settings before config.json had a place for them.
@@ -33,121 +32,114 @@ def scheme_in_config(config: ModelConfig) -> QuantScheme | None:
     values = config.as_dict()
     for prefix, scope in (("", values), ("text_config.", values.get("text_config"))):
         if isinstance(scope, dict) and scope.get("quantization_config") is not None:
-            return _scheme(_Settings(scope, config.file, prefix).section("quantization_config"), None)
+            return _scheme(_Settings(scope, prefix, file=config.file).section("quantization_config"), None)
     return None
 
 
 def scheme_in_own_file(folder: Path) -> QuantScheme | None:
     for name, method in SCHEME_FILES.items():
         if (folder / name).exists():
-            return _scheme(_Settings(read_json(folder / name), name, ""), method)
+            return _scheme(_Settings(read_json(folder / name), file=name), method)
     return None
 
 
-class _Settings:
-    """A section of a tool's settings. Unlike in a `ModelConfig`, choices ignore case and may be numbers."""
+class _Settings(ModelConfig):
+    """A quantization tool's settings, or a section of them."""
 
-    def __init__(self, values: Mapping[str, Any], file: str, prefix: str) -> None:
-        self.values = {key: value for key, value in values.items() if value is not None}
-        self._file, self._prefix = file, prefix
+    def get(self, key: str, default: object = None) -> Any:
+        return self._values.get(key, default)
 
     def spelling(self, *keys: str) -> str:
-        return next((key for key in keys if key in self.values), keys[0])
+        return next((key for key in keys if key in self), keys[0])
 
-    def choice(self, key: str, supported: Collection[object], default: object = None) -> Any:
+    def option(self, key: str, supported: Collection[object], default: object = None) -> Any:
+        """Like `choice`, for values of any type and in any case."""
         options = {str(option).lower(): option for option in supported}
-        if (value := str(self.values.get(key, default)).lower()) not in options:
+        if (value := str(self.get(key, default)).lower()) not in options:
             self.refuse(key, f"supported: {', '.join(json.dumps(option) for option in supported)}")
         return options[value]
 
     def group(self, key: str, default: int) -> Blocks:
-        size = self.values.get(key, default)
+        size = self.get(key, default)
         if type(size) is not int or size == 0 or size < -1:
             self.refuse(key, "it must be a whole number above 0, or -1")
         return () if size == -1 else ((1, size),)
 
     def block(self, key: str) -> Blocks:
-        sides = self.values.get(key, list(_FP8_BLOCK))
+        sides = self.get(key, list(_FP8_BLOCK))
         if not isinstance(sides, list) or len(sides) != 2 or not all(type(n) is int and n > 0 for n in sides):
             self.refuse(key, "it must be two whole numbers above 0")
         return ((sides[0], sides[1]),)
 
-    def section(self, key: str) -> "_Settings":
-        if not isinstance(values := self.values.get(key, {}), dict):
-            self.refuse(key, "it must be an object")
-        return _Settings(values, self._file, f"{self._prefix}{key}.")
-
     def sections(self, key: str) -> list["_Settings"]:
         outer = self.section(key)
-        return [outer.section(name) for name in outer.values]
+        return [outer.section(name) for name in outer.as_dict()]
 
     def refuse(self, key: str, reason: str) -> NoReturn:
-        raise ModelError(
-            f"{self._file} has {self._prefix}{key} = {json.dumps(self.values.get(key))[:80]}, which is not "
-            f"supported; {reason}. The model's 16-bit weights also work, and can be quantized at load"
-        )
+        advice = "The model's 16-bit weights also work, and can be quantized at load"
+        super().refuse(key, f"{reason}. {advice}")
 
 
 def _scheme(settings: _Settings, default_method: str | None) -> QuantScheme:
-    producer = settings.values.get("producer")
-    if "quant_algo" in settings.values or (isinstance(producer, dict) and producer.get("name") == "modelopt"):
+    producer = settings.get("producer")
+    if "quant_algo" in settings or (isinstance(producer, dict) and producer.get("name") == "modelopt"):
         default_method = "modelopt"  # Some of its releases write no quant_method.
-    return _METHODS[settings.choice("quant_method", _METHODS, default_method)](settings)
+    return _METHODS[settings.option("quant_method", _METHODS, default_method)](settings)
 
 
 def _awq(settings: _Settings) -> QuantScheme:
-    settings.choice(settings.spelling("bits", "w_bit"), [4], 4)
+    settings.option(settings.spelling("bits", "w_bit"), [4], 4)
     for key in ("version", "format"):
-        settings.choice(key, ["gemm"], "gemm")
-    if settings.values.get("backend") == "llm-awq":
+        settings.option(key, ["gemm"], "gemm")
+    if settings.get("backend") == "llm-awq":
         settings.refuse("backend", "only AutoAWQ's layout is read")
     blocks = settings.group(settings.spelling("group_size", "q_group_size"), 128)
-    return QuantScheme("awq", blocks, symmetric=not settings.choice("zero_point", [True, False], True))
+    return QuantScheme("awq", blocks, symmetric=not settings.option("zero_point", [True, False], True))
 
 
 def _gptq(settings: _Settings) -> QuantScheme:
     blocks: Blocks = ()
     for part in (settings, *settings.sections("dynamic")):  # GPTQModel's settings for single layers
-        part.choice("bits", [4], 4)
+        part.option("bits", [4], 4)
         blocks += part.group("group_size", 128 if part is settings else -1)
-    settings.choice("is_marlin_format", [False], False)
-    settings.choice("pack_dtype", ["int32"], "int32")
+    settings.option("is_marlin_format", [False], False)
+    settings.option("pack_dtype", ["int32"], "int32")
     for key in ("adapter", "rotation"):
-        if settings.values.get(key):
+        if settings.get(key):
             settings.refuse(key, "it needs more than the stored weights at run time")
-    version = settings.choice(settings.spelling("checkpoint_format", "format"), ["gptq", "gptq_v2"], "gptq")
+    version = settings.option(settings.spelling("checkpoint_format", "format"), ["gptq", "gptq_v2"], "gptq")
     return QuantScheme("gptq", blocks, zero_offset=int(version == "gptq"))
 
 
 def _fp8(settings: _Settings) -> QuantScheme:
-    settings.choice("fmt", ["e4m3"], "e4m3")
+    settings.option("fmt", ["e4m3"], "e4m3")
     return QuantScheme("fp8", settings.block("weight_block_size"))
 
 
 def _modelopt(settings: _Settings) -> QuantScheme:
-    scope = settings.section("quantization") if "quantization" in settings.values else settings
-    scope.choice("quant_algo", ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"])
+    scope = settings.section("quantization") if "quantization" in settings else settings
+    scope.option("quant_algo", ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"])
     return QuantScheme("modelopt", (_FP8_BLOCK,))
 
 
 def _compressed_tensors(settings: _Settings) -> QuantScheme:
     formats = ["pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
-    settings.choice("format", formats)
-    settings.section("sparsity_config").choice("format", ["dense"], "dense")
-    if settings.values.get("transform_config"):
+    settings.option("format", formats)
+    settings.section("sparsity_config").option("format", ["dense"], "dense")
+    if settings.get("transform_config"):
         settings.refuse("transform_config", "it needs more than the stored weights at run time")
     blocks: Blocks = ()
     symmetric = False
     for group in settings.sections("config_groups"):
         weights = group.section("weights")
-        if not weights.values:
+        if not weights.as_dict():
             continue
-        is_integer = weights.choice("type", ["int", "float"], "int") == "int"
-        weights.choice("num_bits", [4] if is_integer else [8], 8)
-        weights.choice("strategy", ["tensor", "channel", "group", "block"], "tensor")
+        is_integer = weights.option("type", ["int", "float"], "int") == "int"
+        weights.option("num_bits", [4] if is_integer else [8], 8)
+        weights.option("strategy", ["tensor", "channel", "group", "block"], "tensor")
         blocks += weights.group("group_size", -1)
-        blocks += weights.block("block_structure") if "block_structure" in weights.values else ()
-        symmetric |= weights.choice("symmetric", [True, False], True)
+        blocks += weights.block("block_structure") if "block_structure" in weights else ()
+        symmetric |= weights.option("symmetric", [True, False], True)
     return QuantScheme("compressed-tensors", blocks, symmetric=symmetric)
 
 
