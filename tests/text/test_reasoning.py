@@ -21,9 +21,9 @@ from fleetwing.sources.huggingface import HuggingFaceSource
 )
 def test_the_split_is_the_same_however_the_text_is_cut(phase, text, reasoning, answer):
     for size in range(1, len(text) + 1):
-        splitter = ReasoningParser(THINKING_TAGS, phase)
-        pairs = [splitter.add(text[at : at + size]) for at in range(0, len(text), size)]
-        assert tuple(map("".join, zip(*pairs, splitter.finish(), strict=True))) == (reasoning, answer)
+        parser = ReasoningParser(THINKING_TAGS, phase)
+        pairs = [parser.add(text[at : at + size]) for at in range(0, len(text), size)]
+        assert tuple(map("".join, zip(*pairs, parser.finish(), strict=True))) == (reasoning, answer)
 
 
 @pytest.mark.parametrize(

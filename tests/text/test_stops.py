@@ -21,17 +21,17 @@ def test_any_split_of_the_text_gives_the_same_cut():
     for _ in range(2000):
         stops = [word(1, 6) for _ in range(rng.randint(0, 3))]
         pieces = [word(0, 4) for _ in range(8)]
-        scanner = StopChecker(stops)
-        shown = "".join(map(scanner.add, pieces)) + scanner.finish()
-        assert (shown, scanner.matched) == cut_slowly("".join(pieces), stops)
-        matches += scanner.matched is not None
+        checker = StopChecker(stops)
+        shown = "".join(map(checker.add, pieces)) + checker.finish()
+        assert (shown, checker.matched) == cut_slowly("".join(pieces), stops)
+        matches += checker.matched is not None
     assert 500 < matches < 1500
 
 
 def test_only_what_could_become_a_stop_is_held_back():
-    scanner = StopChecker(["END"])
-    assert [scanner.add(piece) for piece in ["an E", "N", "EMY E"]] == ["an ", "", "ENEMY "]
-    assert scanner.finish() == "E"
+    checker = StopChecker(["END"])
+    assert [checker.add(piece) for piece in ["an E", "N", "EMY E"]] == ["an ", "", "ENEMY "]
+    assert checker.finish() == "E"
 
 
 def test_a_long_held_text_is_not_searched_again_for_each_piece():
@@ -42,6 +42,6 @@ def test_a_long_held_text_is_not_searched_again_for_each_piece():
             Counted.comparisons += 1
             return super().startswith(start)
 
-    scanner = StopChecker(["a" * 500 + "b", Counted("a" + "c" * 500)])
-    assert "".join(map(scanner.add, "a" * 500)) == ""
+    checker = StopChecker(["a" * 500 + "b", Counted("a" + "c" * 500)])
+    assert "".join(map(checker.add, "a" * 500)) == ""
     assert Counted.comparisons <= 2 * 500

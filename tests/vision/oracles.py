@@ -16,7 +16,7 @@ TEXT = {
     "num_key_value_heads": 1,
     **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id")),
 }
-# So low a base that every frequency turns within a small picture, and a wrong axis shows.
+# So low a base that every frequency turns within a small image, and a wrong axis shows.
 ROPE = {"rope_type": "default", "rope_theta": 30.0, "mrope_section": [6, 5, 5]}
 LAYERS = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
 QWEN_LAYERS = {"depth": 3, "num_heads": 2, "patch_size": 4}

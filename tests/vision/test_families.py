@@ -87,7 +87,7 @@ def test_log_probabilities(name, tmp_path, target):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_chat_with_a_picture_in_each_turn(name, tmp_path):
+def test_a_chat_with_an_image_in_each_turn(name, tmp_path):
     recipe = FAMILIES[name]
     chat = [
         turn(IMAGES[0], "Look."),

@@ -11,7 +11,6 @@ from PIL import Image, ImageCms, features
 from support.random_vision_models import random_image
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.vision import images as pictures
 from fleetwing.frontend.vision import images as viewing
 from fleetwing.frontend.vision.images import load_image
 
@@ -32,8 +31,8 @@ def several_strips(monkeypatch):
     monkeypatch.setattr(viewing, "STRIP_PIXELS", 130)
 
 
-def pixels_of(picture):
-    return picture.resized([(picture.width, picture.height)], Image.Resampling.NEAREST)[0]
+def pixels_of(handle):
+    return handle.resized([(handle.width, handle.height)], Image.Resampling.NEAREST)[0]
 
 
 def assert_seen_as(file, expected, within=0):
@@ -41,9 +40,9 @@ def assert_seen_as(file, expected, within=0):
     expected = np.dstack([expected] * 3) if expected.ndim == 2 else expected
     (loaded := Image.open(io.BytesIO(file))).load()
     for source in (file, Image.open(io.BytesIO(file)), loaded):
-        picture = load_image(source)
-        assert (picture.height, picture.width, 3) == expected.shape
-        assert np.abs(np.asarray(pixels_of(picture), int) - expected).max() <= within
+        handle = load_image(source)
+        assert (handle.height, handle.width, 3) == expected.shape
+        assert np.abs(np.asarray(pixels_of(handle), int) - expected).max() <= within
 
 
 def with_hole(pixels, value):
@@ -166,7 +165,7 @@ def test_a_resize_in_strips_is_that_of_the_whole(resample):
 
 
 def test_the_digest_follows_content_and_shape(tmp_path):
-    (path := tmp_path / "picture.jpg").write_bytes(saved(IMAGE, "BMP"))
+    (path := tmp_path / "image.jpg").write_bytes(saved(IMAGE, "BMP"))
     assert len({load_image(source).digest for source in (IMAGE, saved(IMAGE), path)}) == 1
     reshaped = Image.frombytes("RGB", IMAGE.size[::-1], IMAGE.tobytes())
     touched = IMAGE.copy()
@@ -174,23 +173,23 @@ def test_the_digest_follows_content_and_shape(tmp_path):
     assert len({load_image(source).digest for source in (IMAGE, reshaped, touched)}) == 3
 
 
-def test_a_picture_is_not_changed_by_its_owner(tmp_path):
+def test_an_image_is_not_changed_by_its_owner(tmp_path):
     image = Image.new("RGB", (500, 400), "red")
     image.info["comment"] = "kept"
-    image.save(path := tmp_path / "picture.png")
+    image.save(path := tmp_path / "image.png")
     read = [load_image(image), load_image(path)]
     assert image.info == {"comment": "kept"}
     image.paste("blue", (0, 0, 500, 400))
     image.save(path)
-    for picture in read:
-        assert pixels_of(picture).getcolors() == [(500 * 400, (255, 0, 0))]
+    for handle in read:
+        assert pixels_of(handle).getcolors() == [(500 * 400, (255, 0, 0))]
     for source in (image, path):  # With no room for a copy, a change is an error and never another answer.
-        picture = load_image(source, copy_bytes=0)
-        assert picture.source is source
+        handle = load_image(source, copy_bytes=0)
+        assert handle.source is source
         image.putpixel((0, 0), (image.getpixel((0, 0))[0] + 1, 0, 0))
         image.save(path)
         with pytest.raises(RequestError, match="was changed while its request waited"):
-            pixels_of(picture)
+            pixels_of(handle)
 
 
 def claiming(width, height):
@@ -224,7 +223,7 @@ def test_bad_images_are_refused_with_the_cause(name):
 
 
 def test_bad_files_are_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(pictures, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr("fleetwing.frontend.vision.images.MAX_BYTES", 1 << 20)
     (tmp_path / "big").write_bytes(saved(IMAGE) + bytes(1 << 20))
     (tmp_path / "folder").mkdir()
     os.mkfifo(tmp_path / "pipe")

@@ -83,11 +83,11 @@ def test_layouts_at_the_published_sizes(models):
     ours = {family: load_processor(with_settings(models[family], published[family])) for family in models}
     tiler = oracle_processor("smolvlm", models["smolvlm"].source.path, 64).image_processor
     for width, height in sizes:
-        picture = ImageHandle(width, height, b"", b"")
+        handle = ImageHandle(width, height, b"", b"")
         _, rows, columns = tiler.get_number_of_image_patches(height, width)
-        assert ours["smolvlm"].lay_out(picture).sizes[-1] == (512 * columns, 512 * rows)
+        assert ours["smolvlm"].lay_out(handle).sizes[-1] == (512 * columns, 512 * rows)
         if max(width, height) <= 200 * min(width, height):
-            assert ours["qwen_vl"].lay_out(picture).sizes[0][::-1] == smart_resize(
+            assert ours["qwen_vl"].lay_out(handle).sizes[0][::-1] == smart_resize(
                 height, width, 8, 3136, 1_003_520
             )
         small = ImageHandle(
@@ -98,7 +98,7 @@ def test_layouts_at_the_published_sizes(models):
 
 
 @pytest.mark.parametrize("family", SETTINGS)
-def test_max_image_tokens_shrinks_only_the_pictures_that_exceed_it(models, family):
+def test_max_image_tokens_shrinks_only_the_images_that_exceed_it(models, family):
     model = with_settings(models[family], SETTINGS[family][0])
     free, shrunk = load_processor(model), 0
 
@@ -108,11 +108,11 @@ def test_max_image_tokens_shrinks_only_the_pictures_that_exceed_it(models, famil
     for parts in (1, 2, 3, 5):
         most = parts * getattr(free, "tokens", 3)
         capped = load_processor(model, most)
-        for picture in map(load_image, IMAGES):
-            layout, whole = capped.lay_out(picture), free.lay_out(picture)
+        for handle in map(load_image, IMAGES):
+            layout, whole = capped.lay_out(handle), free.lay_out(handle)
             assert 0 < tokens(layout) <= most
             assert layout == whole or tokens(whole) > most
-            assert capped.encoder_input(capped.resize(picture, layout), layout, 0).rows >= layout.tokens
+            assert capped.encoder_input(capped.resize(handle, layout), layout, 0).rows >= layout.tokens
             shrunk += layout != whole
     assert shrunk
 
@@ -121,8 +121,8 @@ def test_max_image_tokens_shrinks_only_the_pictures_that_exceed_it(models, famil
 def test_low_detail_is_one_tile_or_the_area_of_512_squared(models, family):
     roomy = {"max_pixels": 1 << 21} if family == "qwen_vl" else {}
     processor = load_processor(with_settings(models[family], SETTINGS[family][0] | roomy))
-    picture = load_image(IMAGES[-1])
-    whole, low = (processor.lay_out(replace(picture, low_detail=low)) for low in (False, True))
+    handle = load_image(IMAGES[-1])
+    whole, low = (processor.lay_out(replace(handle, low_detail=low)) for low in (False, True))
     assert low.text.count(processor.marker) == 1
     assert np.prod(low.sizes[-1]) <= min(512 * 512, np.prod(whole.sizes[-1]) / 2)
 
@@ -169,7 +169,7 @@ def test_digests_follow_all_that_a_tower_sees(tmp_path):
     assert len({digest for each in others for digest in each}) == sum(map(len, others))
 
 
-def test_a_picture_is_decoded_only_on_demand_and_once_for_all_tiles(tmp_path, monkeypatch):
+def test_an_image_is_decoded_only_on_demand_and_once_for_all_tiles(tmp_path, monkeypatch):
     model, decoded, resized = load_model(save_random_smolvlm(tmp_path)), [], ImageHandle.resized
     monkeypatch.setattr(ImageHandle, "resized", lambda *given: decoded.append(given) or resized(*given))
     _, media = prepare(model, "<image>", [IMAGES[2]])

@@ -24,7 +24,7 @@ from fleetwing.backends.step import ModelRunner
 from fleetwing.cache.hashing import hash_fields
 from fleetwing.cache.pool import KVBlock
 from fleetwing.errors import ConfigError
-from fleetwing.system import make_private, open_private
+from fleetwing.system import make_private, open_private, write_then_rename
 
 logger = logging.getLogger("fleetwing")
 
@@ -141,13 +141,12 @@ class BlockFolder:
             self._allowance = max(share, size)
         self._allowance -= size
         temporary = self._path / f"{name.hex()}.{os.urandom(8).hex()}.tmp"
-        try:
-            with open(temporary, "xb", opener=open_private) as file:
-                file.write(_header(name, data))
-                file.write(data.data)
-            temporary.replace(self._file(name))
-        finally:
-            temporary.unlink(missing_ok=True)
+        with (
+            write_then_rename(temporary, self._file(name)),
+            open(temporary, "xb", opener=open_private) as file,
+        ):
+            file.write(_header(name, data))
+            file.write(data.data)
 
     def _trim(self, target: int) -> None:
         """Deletes what killed writers left, then the least recently used files, down to `target` bytes."""
