@@ -162,7 +162,7 @@ for count in itertools.count():
 
 
 def test_two_processes_share_a_folder_and_may_be_killed_in_mid_write(tmp_path):
-    environment = {**os.environ, "PYTHONPATH": str(Path(disk.__file__).parents[2])}
+    environment = {**os.environ, "PYTHONPATH": str(Path(disk.__file__).parents[3])}
     command = [sys.executable, "-c", WRITER, str(tmp_path)]
     writers = [subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) for _ in range(2)]
     try:
