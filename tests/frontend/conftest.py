@@ -15,7 +15,7 @@ def llm(tiny_folder):
 
 @pytest.fixture
 def submitted(monkeypatch):
-    """Every job that is handed to an engine, so that a test can see how an abandoned one ended."""
+    """Every request that is handed to an engine, so that a test can see how an abandoned one ended."""
     processors = []
     submit = Runtime.submit
 
@@ -39,8 +39,8 @@ def brake(monkeypatch):
     brake = Brake()
     on_token = OutputProcessor.on_token
 
-    def hold(job, choice, drawn):
-        stop = on_token(job, choice, drawn)
+    def hold(processor, choice, sampled):
+        stop = on_token(processor, choice, sampled)
         brake.reached.set()
         brake.released.wait(60)
         return stop

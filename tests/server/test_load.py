@@ -159,7 +159,7 @@ def test_a_failed_engine_answers_everyone_and_turns_health_red(start):
 
 
 def test_a_bug_in_a_route_is_a_500_with_an_error_body(server, monkeypatch):
-    monkeypatch.setattr(server.service, "prepare", lambda query: 1 / 0)
+    monkeypatch.setattr(server.service, "prepare", lambda request: 1 / 0)
     response = server.call("POST", TEXT, SHORT)
     assert (response.status, response.body["error"]["type"]) == (500, "server_error")
     assert response.getheader("X-Request-Id") in response.body["error"]["message"]

@@ -121,11 +121,11 @@ def test_large_bodies_take_turns_and_a_small_one_waits_for_none(start, monkeypat
     server, entered, released = start(), threading.Semaphore(0), threading.Event()
     prepare = server.service.prepare
 
-    def held(query):
-        if len(query.prompts[0]) > 100:
+    def held(request):
+        if len(request.prompts[0]) > 100:
             entered.release()
             released.wait(PATIENCE)
-        return prepare(query)
+        return prepare(request)
 
     monkeypatch.setattr(server.service, "prepare", held)
     with ExitStack() as stack:
