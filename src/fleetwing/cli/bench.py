@@ -7,9 +7,9 @@ import typer
 
 from fleetwing import system
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_flags_for
+from fleetwing.cli.display import JsonPath
+from fleetwing.cli.flags import Debug, ModelName, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
-from fleetwing.cli.report import JsonPath, json_destination, print_table, write_json
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
 
@@ -23,7 +23,7 @@ _MOST_STREAMS = 256
 
 @with_engine_flags_for("revision", "vocab_map", "quantization", "kv_dtype", "device", "threads")
 def bench(
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     seconds: Annotated[
         int, typer.Option(min=0, metavar="N", help="About how long to measure; always one round at least.")
     ] = 20,
@@ -48,7 +48,7 @@ def bench(
     sizes = [_batch_size(text) for text in listed(batch_sizes or ["2,4,8,16"])]
     output = None
     if json_path is not None:
-        output = json_destination(json_path, _FORMAT, BENCH_VERSION, overwrite=overwrite)
+        output = display.json_output(json_path, _FORMAT, BENCH_VERSION, overwrite=overwrite)
 
     from fleetwing.measure.speed import benchmark
 
@@ -62,7 +62,7 @@ def bench(
     )
     _print(model, result, display.console_beside(output))
     if output:
-        write_json(output, _FORMAT, BENCH_VERSION, {"model": model, **dataclasses.asdict(result)})
+        display.write_json(output, _FORMAT, BENCH_VERSION, {"model": model, **dataclasses.asdict(result)})
     return 0
 
 
@@ -80,13 +80,13 @@ def _print(model: str, result: "Benchmark", out: TextIO) -> None:
 
     rounds = len(result.workloads[0].rounds_tokens_per_second)
     heading = [f"Median of {rounds}", "Tokens/s", "Range", "Ceiling", "Share", "Bound by", "In Python"]
-    print_table([heading, *map(_row, result.workloads)], out)
+    display.print_table([heading, *map(_row, result.workloads)], out)
 
     shown = [*result.workloads[:3], *result.workloads[3:][-1:]]  # Of the batches, only the largest.
     by_op = zip(*(speed.ops for speed in shown), strict=True)
     rows = [[ops[0].op, *map(_op_cell, ops)] for ops in by_op]
-    if rows:  # A card runs a step as one graph, whose ops have no times of their own.
-        print_table([["ms, share of ceiling", *map(_label, shown)], *rows], out)
+    if rows:  # A GPU runs a step as one graph, whose ops have no times of their own.
+        display.print_table([["ms, share of ceiling", *map(_label, shown)], *rows], out)
 
 
 def _label(speed: "Speed") -> str:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fleetwing.batch.files import read_stream, refuse_binary
-from fleetwing.cli.flags import Debug, Model, RayAddress, with_engine_flags, with_split_flags
+from fleetwing.cli.flags import Debug, ModelName, RayAddress, with_engine_flags, with_split_flags
 from fleetwing.cli.launch import log
 from fleetwing.cli.wording import describe_error
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
@@ -33,7 +33,7 @@ def _sampling(metavar: str, help: str) -> Any:
 @with_split_flags
 @with_engine_flags
 def chat(
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System prompt.")] = None,
     image: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="A picture for the first turn. Repeatable.")
@@ -49,8 +49,8 @@ def chat(
     ] = None,
     max_tokens: Annotated[int | None, _sampling("N", "Most tokens in a reply.")] = None,
     temperature: Annotated[float | None, _sampling("X", "0 is greedy.")] = None,
-    top_k: Annotated[int | None, _sampling("N", "Draw from the N likeliest tokens; 0 is off.")] = None,
-    top_p: Annotated[float | None, _sampling("X", "Draw from this much probability; 1 is off.")] = None,
+    top_k: Annotated[int | None, _sampling("N", "Sample from the N likeliest tokens; 0 is off.")] = None,
+    top_p: Annotated[float | None, _sampling("X", "Sample from this much probability; 1 is off.")] = None,
     min_p: Annotated[float | None, _sampling("X", "Skip tokens below this share of the likeliest.")] = None,
     repetition_penalty: Annotated[float | None, _sampling("X", "Above 1, discourages repeats.")] = None,
     seed: Annotated[int | None, _sampling("N", "Makes the replies repeatable.")] = None,
@@ -118,7 +118,7 @@ def _typed_path(text: str) -> str:
 
 
 def _content(text: str, paths: list[str], reader: "ImageLoader | None") -> str | list[dict[str, Any]]:
-    """Pictures are read once, so later turns do not depend on their files."""
+    """Builds a message's content. Images are read once, so later turns do not depend on their files."""
     if not paths:
         return text
     if not all(paths):
@@ -128,8 +128,8 @@ def _content(text: str, paths: list[str], reader: "ImageLoader | None") -> str |
     from fleetwing.frontend.text.messages import ImagePart
     from fleetwing.frontend.vision.image_loader import load_image_part
 
-    pictures = [load_image_part(ImagePart(path, path, is_url=False), reader).result() for path in paths]
-    return [*({"type": "image", "image": picture} for picture in pictures), {"type": "text", "text": text}]
+    images = [load_image_part(ImagePart(path, path, is_url=False), reader).result() for path in paths]
+    return [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
 
 
 def _only_adapter(chosen: str | None, named: Mapping[str, Path]) -> dict[str, Path]:

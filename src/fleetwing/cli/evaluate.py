@@ -9,9 +9,9 @@ import typer
 from fleetwing import system
 from fleetwing.batch.files import FileError
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, Model, Overwrite, listed, with_engine_flags_for
+from fleetwing.cli.display import JsonPath
+from fleetwing.cli.flags import Debug, ModelName, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
-from fleetwing.cli.report import JsonPath, json_destination, print_table, write_json
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
 
@@ -27,7 +27,7 @@ def evaluate(
     file: Annotated[
         Path, typer.Argument(metavar="TEXTFILE", help="Text, or a data set, like what it will read.")
     ],
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     quantization: Annotated[
         list[str] | None,
         typer.Option(metavar="FORMAT[,...]", help="Weight formats to score.", show_default="int8,int4"),
@@ -62,7 +62,7 @@ def evaluate(
     ]
     output = None
     if json_path is not None:
-        output = json_destination(json_path, _FORMAT, EVAL_VERSION, overwrite=overwrite, sources=[file])
+        output = display.json_output(json_path, _FORMAT, EVAL_VERSION, overwrite=overwrite, sources=[file])
     text = "\n\n".join(passage.text for passage in read_passages(file))
     loaded = load_model(model, revision=config.revision)
     if chunk_tokens > loaded.trained_context:
@@ -79,7 +79,7 @@ def evaluate(
     console = display.console_beside(output)
     print(f"{model} on {file}: {scored:,} tokens scored, in {len(cut)} x {chunk_tokens}", file=console)
     heading = ["Weights", "KV", "MB", "Perplexity", "Mean KL", "Std. error", "99% KL", "Same top token"]
-    print_table([heading, *map(_row, results)], console)
+    display.print_table([heading, *map(_row, results)], console)
     if output:
         reference, *others = map(dataclasses.asdict, results)
         figures = {
@@ -92,7 +92,7 @@ def evaluate(
             "reference": reference,
             "formats": others,
         }
-        write_json(output, _FORMAT, EVAL_VERSION, figures)
+        display.write_json(output, _FORMAT, EVAL_VERSION, figures)
     return 0
 
 

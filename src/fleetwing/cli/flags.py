@@ -1,4 +1,4 @@
-"""Flags that several commands share. Those of the engine are made from the keywords of `LLM`."""
+"""Flags that several commands share. Those of the engine are made from the fields of `EngineConfig`."""
 
 import inspect
 from collections.abc import Callable, Iterable
@@ -17,7 +17,7 @@ SPLIT_KEYWORDS = ["edge_first_layers", "edge_last_layers", "cloud_device", "clou
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-Model = Annotated[
+ModelName = Annotated[
     str,
     typer.Option(
         "--model", "-m", metavar="ID|DIR", help="Hugging Face id or folder.", rich_help_panel="Model"
@@ -49,7 +49,7 @@ Debug = Annotated[
 
 
 def with_engine_flags(command: Command) -> Command:
-    """Gives a command a flag for each keyword of `LLM`. They arrive in its `**` parameter."""
+    """Gives a command a flag for each engine option. They arrive in its `**` parameter."""
     return with_engine_flags_for(*ENGINE_KEYWORDS)(command)
 
 

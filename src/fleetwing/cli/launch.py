@@ -35,7 +35,7 @@ def new_app() -> typer.Typer:
 
 def launch(app: typer.Typer, name: str, args: Sequence[str] | None) -> int:
     program = typer.main.get_command(app)
-    _mend_streams()
+    _prepare_streams()
     _note_flags(program, sys.argv[1:] if args is None else args)
     with _logging_to_stderr() as handler, _terminating_gently():
         code = _run(program, name, args)
@@ -67,7 +67,7 @@ def _describe(error: FleetwingError | OSError | MemoryError) -> str:
     return advice or f"{error} (--debug shows where)"
 
 
-def _mend_streams() -> None:
+def _prepare_streams() -> None:
     # A stream is None if the parent process closed it.
     sys.stdin = sys.stdin or io.TextIOWrapper(io.BytesIO())
     sys.stdout = sys.stdout or Path(os.devnull).open("w")  # noqa: SIM115
@@ -89,7 +89,7 @@ def enable_debug(wanted: bool) -> None:
 
 
 class _StderrHandler(logging.Handler):
-    """Looks `sys.stderr` up each time, since a progress bar swaps it to keep lines above itself."""
+    """A log handler that looks `sys.stderr` up each time, since a progress bar swaps it."""
 
     has_written = False
 

@@ -22,6 +22,8 @@ _FIRST_FLAGS = (
 
 
 class _Command(typer.core.TyperCommand):
+    """A command whose long flags may be abbreviated."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         """Spells out abbreviations, as `getopt_long` does."""
         takes_value = {
@@ -50,7 +52,7 @@ def _tree_flag(suffix: str, help: str) -> Any:
 
 
 def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int, ...]) -> dict[str, Any]:
-    """Like that tool, it speculates only when asked to, so that profiles compare."""
+    """The settings for these flags. Like Edge-LLM, it drafts only if asked, so profiles compare."""
     usual = tuple(default for default, _ in TREE_SETTINGS.values())
     own = [name for name in ("draft_model", *TREE_SETTINGS) if flags[name] is not None]
     if not eagle:
@@ -103,8 +105,8 @@ def llm_inference(
         str,
         typer.Option("--draftCheckpointDir", metavar="ID|DIR", help="The head. Unset: draft/ in the model."),
     ] = "",
-    top_k: Annotated[int, _tree_flag("DraftTopK", "Guesses at each place.")] = 10,
-    steps: Annotated[int, _tree_flag("DraftStep", "Guesses in a row.")] = 6,
+    top_k: Annotated[int, _tree_flag("DraftTopK", "Draft tokens at each place.")] = 10,
+    steps: Annotated[int, _tree_flag("DraftStep", "Draft tokens in a row.")] = 6,
     tree_size: Annotated[int, _tree_flag("VerifyTreeSize", "Tokens verified at once.")] = 60,
     vision_dir: Annotated[
         str,

@@ -9,11 +9,13 @@ import typer
 
 from fleetwing.batch.files import FileError, OutputFile
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, Model, Overwrite, with_engine_flags_for
+from fleetwing.cli.flags import Debug, ModelName, Overwrite, with_engine_flags_for
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 
 
 class Method(StrEnum):
+    """How the tokens of a corpus are ranked."""
+
     FREQUENCY = "frequency"
     INPUT_AWARE = "input-aware"
 
@@ -28,7 +30,7 @@ def reduce_vocab(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE|DIR", help="Where the map goes.")
     ] = ".",
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     method: Annotated[
         Method,
         typer.Option(help="Rank by all the text, or by outputs with a bonus for what inputs also hold."),

@@ -6,7 +6,7 @@ import typer
 
 from fleetwing.cli.flags import (
     Debug,
-    Model,
+    ModelName,
     Overwrite,
     RayAddress,
     Replicas,
@@ -27,7 +27,7 @@ def run(
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="OUT", help="Where the answers go, in FILE's format.")
     ],
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     resume: Resume = False,
     restart: Restart = False,
     overwrite: Overwrite = False,

@@ -9,7 +9,7 @@ import typer
 
 from fleetwing.cli.flags import (
     Debug,
-    Model,
+    ModelName,
     RayAddress,
     Replicas,
     config_and_address,
@@ -34,7 +34,7 @@ def _replica_count(help: str) -> Any:
 @with_split_flags
 @with_engine_flags
 def serve(
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     host: Annotated[str, _flag(metavar="ADDRESS", help="Where to listen.")] = _DEFAULTS.host,
     port: Annotated[int, _flag(metavar="N", min=0, max=65535, help="0 takes a free one.")] = _DEFAULTS.port,
     served_name: Annotated[

@@ -8,7 +8,7 @@ import typer
 
 from fleetwing.batch.files import OutputFile, explained
 from fleetwing.cli import display
-from fleetwing.cli.flags import Debug, Model, with_engine_flags_for
+from fleetwing.cli.flags import Debug, ModelName, with_engine_flags_for
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
 
@@ -20,12 +20,14 @@ def train_draft(
         typer.Argument(metavar="PROMPTS...", help="A prompt a line, CSV, JSON, JSONL or request files."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="DIR", help="Where the head goes.")],
-    model: Model = DEFAULT_MODEL,
+    model: ModelName = DEFAULT_MODEL,
     max_tokens: Annotated[int, typer.Option(min=2, metavar="N", help="Most tokens in each answer.")] = 256,
     epochs: Annotated[int, typer.Option(min=1, metavar="N", help="Passes over the answers.")] = 4,
-    depth: Annotated[int, typer.Option(min=1, max=8, metavar="N", help="Guesses in a row to practise.")] = 3,
+    depth: Annotated[
+        int, typer.Option(min=1, max=8, metavar="N", help="Draft tokens in a row to train.")
+    ] = 3,
     vocab_size: Annotated[
-        int, typer.Option(min=2, metavar="N", help="How many of the commonest tokens the head can guess.")
+        int, typer.Option(min=2, metavar="N", help="How many of the commonest tokens the head can draft.")
     ] = 8192,
     resume: Annotated[bool, typer.Option("--resume", help="Go on with the run in that folder.")] = False,
     restart: Annotated[bool, typer.Option("--restart", help="Discard the run in that folder.")] = False,

@@ -21,6 +21,8 @@ _ECHO_WEIGHT = 4  # Replies quote their inputs, so a token seen in both is likel
 
 @dataclass(frozen=True)
 class Reduction:
+    """A reduced vocabulary, and how much of the corpus it covers."""
+
     ids: list[int]  # ascending
     always_kept: int
     from_corpus: int
@@ -31,6 +33,8 @@ class Reduction:
 
 
 class TokenUsage:
+    """Counts of each token in the inputs and the outputs of a corpus."""
+
     def __init__(self, source: ModelSource, size: int, draft: str | Path | None = None) -> None:
         """`size` is checked here, before any corpus is read."""
         model = trace_model(source)

@@ -1,4 +1,4 @@
-"""An EAGLE3 head in PyTorch, run as when it drafts: on its own hidden states after the first guess."""
+"""An EAGLE3 head in PyTorch, run as when it drafts: on its own hidden states after the first draft token."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -23,7 +23,7 @@ _SCALE_SAMPLE = 16  # examples
 
 
 class Head(nn.Module):
-    """Its embedding and output rows are the base model's and stay fixed, so little text goes far."""
+    """A trainable EAGLE3 head. Its embedding and output rows are the base model's and stay fixed."""
 
     def __init__(self, base: Model, examples: Sequence[Example], vocab_size: int) -> None:
         super().__init__()
@@ -57,17 +57,17 @@ class Head(nn.Module):
         )
         self.norm.weight.data = torch.tensor(read(last_norm.weight))
 
-    def guesses(self, example: Example, depth: int) -> Iterator[Tensor]:
-        """For each level d from 0: logits for the answer's tokens from d + 1 on, each guessed d + 1 ahead."""
+    def draft_logits(self, example: Example, depth: int) -> Iterator[Tensor]:
+        """For each level d from 0: logits for the answer's tokens from d + 1 on, drafted d + 1 ahead."""
         tokens, answer = example.tokens, len(example.best_ids)
-        end = len(tokens) - 2  # The last position that has a token to guess, plus one.
+        end = len(tokens) - 2  # The last position that has a token to draft, plus one.
         first = end - (answer - 1)
         x = self.fc(example.features[:end].float() * self._scales)
         queries, keys, values = self._project(x, tokens[1 : end + 1], 0)
         x, queries = x[first:], queries[:, first:]
         seen = torch.arange(end) <= torch.arange(first, end)[:, None]
         for level in range(min(depth, answer - 1)):
-            if level:  # Each row's guess sees the real past of its root, and its own earlier guesses.
+            if level:  # Each row sees the real past of its root, and its own earlier draft tokens.
                 x, seen = x[:-1], seen[:-1]
                 queries, own_keys, own_values = self._project(
                     x, tokens[first + level + 1 : -1], first + level

@@ -14,13 +14,15 @@ from fleetwing.frontend.text.messages import image_path, url_scheme
 
 
 class Prompts(NamedTuple):
+    """The conversations that a head is trained on."""
+
     conversations: list[Conversation]
     digests: dict[str, str]  # of the prompts as they are written, and of any image files that they name
     files: list[Path]  # all that they were read from
 
 
 def read_prompt_files(paths: Sequence[Path]) -> Prompts:
-    """An image is looked for as in a request file."""
+    """Reads the prompts in these files. An image is looked for as in a request file."""
     found = [(path, conversation) for path in paths for conversation in read_prompts(path)]
     conversations = [conversation for _, conversation in found]
     digests, images, files = {"prompts": _digest(conversations)}, [], list(paths)

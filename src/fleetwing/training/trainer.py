@@ -13,11 +13,13 @@ from fleetwing.training.workspace import Tensors
 _LEARNING_RATE = 1.2e-3  # at a width of 576; wider layers take smaller steps
 _WARMUP = 0.03
 _UPDATE_TOKENS = 384
-_LEVEL_DECAY = 0.8  # A deeper guess counts only if those before it were right.
+_LEVEL_DECAY = 0.8  # A deeper draft token counts only if those before it were right.
 _MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 class Trainer:
+    """The optimizer of a head, and its schedule of updates."""
+
     def __init__(
         self, head: Head, examples: Sequence[Example], epochs: int, depth: int, vocab_size: int
     ) -> None:
@@ -45,11 +47,11 @@ class Trainer:
         self.done += 1
 
     def agreement(self, examples: Sequence[Example]) -> float:
-        """How often the head's first guess is the model's likeliest token."""
+        """How often the head's first draft token is the model's likeliest token."""
         hits = total = 0
         with torch.no_grad():
             for example in examples:
-                [logits] = self._head.guesses(example, 1)
+                [logits] = self._head.draft_logits(example, 1)
                 hits += int((self._head.token_ids[logits.argmax(dim=1)] == example.best_ids[1:, 0]).sum())
                 total += len(logits)
         return hits / total
@@ -71,7 +73,7 @@ class Trainer:
         places = self._places[example.best_ids]
         targets = example.best_logprobs.exp() * (places >= 0)
         loss = torch.zeros(())
-        for level, logits in enumerate(self._head.guesses(example, self._depth)):
+        for level, logits in enumerate(self._head.draft_logits(example, self._depth)):
             logprobs = logits.log_softmax(dim=1).gather(1, places[level + 1 :].clamp(min=0))
             loss = loss - _LEVEL_DECAY**level * (logprobs * targets[level + 1 :]).sum()
         return loss

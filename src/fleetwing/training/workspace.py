@@ -19,7 +19,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 class Workspace:
-    """The folder `training`, inside that of the head. Its files are as private as the `sources`."""
+    """A run's state: the folder `training` beside the head. Its files are as private as the `sources`."""
 
     def __init__(self, output: Path, sources: Sequence[Path]) -> None:
         self.folder = output / "training"
@@ -71,7 +71,7 @@ class Workspace:
         save_tensors(self._path(name), tensors, self._sources)
 
     def load(self, name: str) -> Tensors:
-        """They are mapped, not read."""
+        """Maps the tensors stored under this name."""
         try:
             return safetensors.torch.load_file(self._path(name))
         except (OSError, SafetensorError) as error:
