@@ -14,6 +14,7 @@ from contextlib import closing
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import tokenizers
@@ -21,12 +22,12 @@ import torch
 import transformers
 
 from fleetwing import LLM, FleetwingError, SamplingParams
-from fleetwing.backends import open_backend
+from fleetwing.backends import open_device
 from fleetwing.backends.cuda.profiling import bandwidth
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
 from fleetwing.config import EngineConfig
-from fleetwing.models import load_model
+from fleetwing.models import Model, load_model
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
 # The family, SIZES, the query and KV heads, and whether the head is the embedding.
@@ -38,6 +39,11 @@ MODELS = {
 CHECKED_LAYERS = 2  # The reference holds fp32 weights in host memory.
 TOLERANCE = 0.25  # in a log-probability; docs/gpu.md
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def open_on_gpu(model: Model, **settings: Any) -> Any:
+    config = EngineConfig(device="cuda", **settings)
+    return open_device(config).open(model, config)
 
 
 def save_model(name, folder, most_layers=1000):
@@ -82,11 +88,11 @@ def difference_from_reference(name, folder, tokens):
     spans = [(0, tokens), *((at, at + 1) for at in range(tokens, len(ids)))]
     steps = [Step(ids[a:b], [0, b - a], [b], [[table]], [SampleRequest(b - a - 1)]) for a, b in spans]
     for runner in (
-        open_backend(model, EngineConfig(device="cuda", max_step_tokens=tokens)),
+        open_on_gpu(model, max_step_tokens=tokens),
         ReferenceRunner(model),
     ):
         with closing(runner):
-            runner.allocate_kv([len(table)])
+            runner.store.allocate([len(table)])
             results.append(torch.tensor(np.concatenate([*map(runner.logits, steps)])).log_softmax(-1))
     return (results[0] - results[1]).abs().max().item()
 
@@ -128,7 +134,7 @@ def time_ours(folder, config, arguments):
         matrices = runner._shared.weights.matrices
         unread = 0 if config.tie_word_embeddings else matrices["model.embed_tokens.weight",].nbytes
         context = arguments.prompt_tokens + arguments.new_tokens / 2
-        kv_bytes = context * sum(group.block_bytes for group in runner.kv_groups) / BLOCK_TOKENS
+        kv_bytes = context * sum(group.block_bytes for group in runner.store.groups) / BLOCK_TOKENS
         return [
             (
                 *rates(generate, config.vocab_size, batch, arguments),
@@ -173,7 +179,7 @@ def main(argv=None):
     try:
         with tempfile.TemporaryDirectory() as folder:
             save_model("toy", Path(folder))
-            with closing(open_backend(load_model(Path(folder)), EngineConfig(device="cuda"))) as runner:
+            with closing(open_on_gpu(load_model(Path(folder)))) as runner:
                 card, bytes_per_second = runner.settings["card"], bandwidth(runner.device)
         versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
         print(f"{card}: {bytes_per_second / 1e9:,.0f} GB/s measured; {versions}")

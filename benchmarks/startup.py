@@ -35,7 +35,7 @@ llm = LLM(sys.argv[1], quantization=sys.argv[2])
 backend, after_load = llm._runtime.engine.backend, peak_memory()
 prompts = [random.choices(range(9000), k=480) for _ in range(16)]
 llm.generate(prompts, SamplingParams(max_tokens=32, ignore_eos=True))
-weights, kv = backend.weight_bytes, 256 * backend.kv_groups[0].block_bytes
+weights, kv = backend.weight_bytes, 256 * backend.store.groups[0].block_bytes
 print(f"weights {weights / 1e6:.0f} MB; loading took another {(after_load - weights) / 1e6:.0f} MB;")
 print(f"  with {kv / 1e6:.0f} MB of KV in use, {(peak_memory() - weights - kv) / 1e6:.0f} MB beyond both")
 """

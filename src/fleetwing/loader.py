@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fleetwing import system
-from fleetwing.backends import card_for, open_backend
-from fleetwing.backends.step import KVGroup, ModelRunner, widest_group
+from fleetwing.backends import open_device
+from fleetwing.backends.base import KVGroup, ModelRunner, widest_group
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.memory import plan_memory, wanted_length
@@ -52,7 +52,7 @@ def fetch_if_usable(
         if config.vocab_map is not None:
             find_vocab_map(source, config.vocab_map, base.vocab_size)
         if is_here and config.device == "cuda":
-            card_for(EngineConfig(device="cuda"))
+            open_device(EngineConfig(device="cuda"))
         check_fit(base, None, config, is_here=is_here)
         if is_here and (name := draft_name(base, config)):
             draft = locate_draft(name, base, lambda source: check_draft_config(base, source, config))
@@ -74,7 +74,7 @@ def check_fit(
 ) -> None:
     """Raises the ConfigError that loading these would end in, if that can be told yet."""
     program = base.program
-    groups = [KVGroup(ops[0].window, ops[0].sink_tokens, len(ops), 0) for ops in program.attention_groups]
+    groups = [KVGroup(spec, len(ops), 0) for spec, ops in program.cache_groups.items()]
     wanted_length(groups, config, base.trained_context)
     if config.edge_layers:
         from fleetwing.backends.split.slicing import cut
@@ -94,20 +94,16 @@ def check_fit(
 
 
 def _plan_on_cpu(base: Model, draft: Model | EagleHead | None, config: EngineConfig) -> None:
-    from fleetwing.backends.cpu.runner import CPURunner
+    from fleetwing.backends.cpu.runner import CPUDevice
 
+    open_blank = CPUDevice(config.threads, is_blank=True).open
     with ExitStack() as cleanup:
-
-        def open_blank(model: Model, config: EngineConfig, beside: ModelRunner | None = None) -> ModelRunner:
-            runner = CPURunner(model, config, getattr(beside, "machine", None), is_blank=True)
-            cleanup.callback(runner.close)
-            return runner
-
-        if draft:
-            runner, drafting = open_both(base, draft, config, open_blank, open_blank)
-        else:
-            runner, drafting = open_blank(base, config), None
+        runner, drafting = (
+            open_both(base, draft, config, open_blank) if draft else (open_blank(base, config), None)
+        )
         own = drafting.runner if drafting else None
+        for each in filter(None, (runner, own)):
+            cleanup.callback(each.close)
         context, encoder = base.trained_context, base.program.encoder
         plan_memory(runner, config, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
 
@@ -158,10 +154,10 @@ def open_engine(
         from fleetwing.backends.split.opening import EdgeCloud
 
         split = EdgeCloud(name)
-    open_base = split.open if split else open_backend
+    open_base = split.open if split else open_device(config).open
     drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
     if draft:
-        runner, draft_model = open_both(model, draft, config, open_base, open_backend)
+        runner, draft_model = open_both(model, draft, config, open_base)
         drafters.append(ModelDrafter(draft_model))
     else:
         runner, draft_model = open_base(model, config), None
@@ -226,21 +222,17 @@ def open_both(
     draft: Model | EagleHead,
     config: EngineConfig,
     open_base: Callable[[Model, EngineConfig], ModelRunner],
-    open_beside: Callable[[Model, EngineConfig, ModelRunner], ModelRunner],
 ) -> tuple[ModelRunner, DraftModel]:
     with ExitStack() as cleanup:
         runner = open_base(draft.base if isinstance(draft, EagleHead) else base, config)
         cleanup.callback(runner.close)
-        group = runner.kv_groups[widest_group(runner.kv_groups)]
+        group = runner.store.groups[widest_group(runner.store.groups)]
         model = draft.model if isinstance(draft, EagleHead) else draft
         model = replace(model, program=within_window(model.program, group))
         fits_map = not isinstance(draft, EagleHead) and model.vocab_size >= base.vocab_size
         model = replace(model, vocab_map=base.vocab_map if fits_map else None)
-        own = open_beside(model, replace(config, max_step_tokens=STEP_TOKENS), runner)
+        own = runner.device.open(model, replace(config, max_step_tokens=STEP_TOKENS))
         cleanup.pop_all()
     if not isinstance(draft, EagleHead):
         return runner, DraftModel(own, model.vocab_size, range(base.vocab_size))
-    from fleetwing.speculation.features import FeatureKeeper
-
-    keeper = FeatureKeeper(runner, sum(tap.width for tap in draft.base.program.taps))
-    return keeper, DraftModel(own, model.vocab_size, draft.token_ids, keeper)
+    return runner, DraftModel(own, model.vocab_size, draft.token_ids, runner.payload)

@@ -136,7 +136,7 @@ def logits_after(runner, model, encoded, ids, sizes=(32,), adapter=-1):
     ids = [0] * given + ids
     table, logits = scattered_table(len(ids)), []
     shifts = np.random.default_rng(2).integers(-20, 20, (len(ids), 3), np.int32)
-    runner.allocate_kv([len(table)] * len(runner.kv_groups))
+    runner.store.allocate([len(table)] * len(runner.store.groups))
     for chunk, end in chunks(ids, sizes):
         start = end - len(chunk)
         step, values = step_for(runner, chunk, end, table), encoded[start:end]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fleetwing.backends import open_backend
+from fleetwing.backends import open_device
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
 from fleetwing.config import EngineConfig
 
@@ -13,8 +13,12 @@ from fleetwing.config import EngineConfig
 EVERY_HEIGHT = (*range(1, 14), 31)
 
 
+def open_runner(model, config):
+    return open_device(config).open(model, config)
+
+
 def cpu_runner(model, vocab_map=None, **options):
-    return open_backend(
+    return open_runner(
         replace(model, vocab_map=vocab_map), EngineConfig(**{"quantization": "none", "threads": 2} | options)
     )
 
@@ -40,7 +44,7 @@ def chunks(ids, sizes, start=0):
 
 def step_for(runner, chunk, context, table):
     samples = [SampleRequest(row, logprobs=0) for row in range(len(chunk))]
-    return Step(chunk, [0, len(chunk)], [context], [[table]] * len(runner.kv_groups), samples)
+    return Step(chunk, [0, len(chunk)], [context], [[table]] * len(runner.store.groups), samples)
 
 
 def feed(runner, ids, table, sizes=(32,), start=0):
@@ -51,13 +55,13 @@ def feed(runner, ids, table, sizes=(32,), start=0):
 def fill(runner, ids, table):
     """Computes the tokens' keys and values, and no logits."""
     for chunk, context in chunks(ids, [512]):
-        runner.step(Step(chunk, [0, len(chunk)], [context], [[table]] * len(runner.kv_groups))).result()
+        runner.step(Step(chunk, [0, len(chunk)], [context], [[table]] * len(runner.store.groups))).result()
 
 
 def logits_of(runner, ids, sizes=(32,)):
     """The logits of each token, from an empty cache."""
     table = scattered_table(len(ids))
-    runner.allocate_kv([len(table)] * len(runner.kv_groups))
+    runner.store.allocate([len(table)] * len(runner.store.groups))
     return feed(runner, ids, table, sizes)
 
 

@@ -46,7 +46,7 @@ def saved(folder, tmp_path):
 
 
 def logprobs(runner, slots, tokens=TOKENS):
-    runner.allocate_kv([len(slots)])
+    runner.store.allocate([len(slots)])
     size = len(tokens)
     step = Step(
         tokens * len(slots),

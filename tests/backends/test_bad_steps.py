@@ -19,7 +19,7 @@ LARGEST = 2**31 - 1
 def runner(probe, target, tmp_path):
     model = probe_model(tmp_path, heads=[Heads(1, 1, 16)] * 2) if target.is_interpreted else probe()
     runner = target.open(model, max_step_tokens=8)
-    runner.allocate_kv([4, 4])
+    runner.store.allocate([4, 4])
     return runner
 
 
@@ -49,10 +49,10 @@ def runner(probe, target, tmp_path):
             {"context_lengths": [128, 1], "block_tables": [[[0] * 4, [1]], [[NO_BLOCK, 0, 2, 3], [1]]]},
             "block id",
         ),
-        ({"draws": [SampleRequest(3)]}, "row"),
-        ({"draws": [SampleRequest(-1)]}, "row"),
-        ({"draws": [SampleRequest(0, token=VOCAB)]}, "token"),
-        ({"draws": [SampleRequest(0), SampleRequest(1)] * 50_000}, "too many draws"),
+        ({"samples": [SampleRequest(3)]}, "row"),
+        ({"samples": [SampleRequest(-1)]}, "row"),
+        ({"samples": [SampleRequest(0, token=VOCAB)]}, "token"),
+        ({"samples": [SampleRequest(0), SampleRequest(1)] * 50_000}, "too many draws"),
     ],
 )
 def test_a_malformed_step_is_refused(runner, target, fault, complaint):

@@ -72,7 +72,7 @@ def test_sources_and_answers_share_a_step(tmp_path, target):
     runner, ids = target.open(model), random_ids(model, 3)
     short, long = (runner.encode(encoder_input(model, rows)) for rows in (5, 9))
     alone = [logits_after(runner, model, encoded, ids) for encoded in (short, long)]
-    runner.allocate_kv([3])
+    runner.store.allocate([3])
     # The first and last sequences run whole, and the one between has only a part of its source.
     rows = np.array([*range(5), *range(8, 21)], np.int32)
     step = Step(
@@ -99,7 +99,7 @@ def test_sources_and_answers_share_a_step(tmp_path, target):
 )
 def test_a_back_end_checks_what_it_is_given(tmp_path, target, fields, message):
     runner = target.open(traced_model(tmp_path, vision))
-    runner.allocate_kv([1, 1])
+    runner.store.allocate([1, 1])
     with pytest.raises(ValueError, match=message):
         runner.step(Step([1, 2], [0, 2], [2], [[[0]]] * 2, **fields))
     with pytest.raises(ValueError, match="segments must cover"):

@@ -25,10 +25,10 @@ def record(model, ids, quantization="none", kv_dtype="fp16"):
         return lowered[0]
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fleetwing.backends.cpu.arithmetic.LoweredProgram", lower)
+        patch.setattr("fleetwing.backends.cpu.runner.LoweredProgram", lower)
         runner = cpu_runner(model, quantization=quantization, kv_dtype=kv_dtype, max_step_tokens=32)
-    table, groups = scattered_table(len(ids)), range(len(runner.kv_groups))
-    runner.allocate_kv([len(table) for _ in groups])
+    table, groups = scattered_table(len(ids)), range(len(runner.store.groups))
+    runner.store.allocate([len(table) for _ in groups])
     rows, logprobs = defaultdict(list), []
     for chunk, context in chunks(ids, EVERY_HEIGHT):
         sampled = runner.step(step_for(runner, chunk, context, table)).result()
@@ -38,7 +38,7 @@ def record(model, ids, quantization="none", kv_dtype="fp16"):
 
     matrices = {names: read_slot(slot, lowered[0]._weights) for names, slot in runner.layout.matrices.items()}
     values = {value: np.concatenate(parts) for value, parts in rows.items()}
-    blocks = [runner.export_blocks(group, table) for group in groups]
+    blocks = [runner.store.export_blocks(group, table) for group in groups]
     instruction_set = runner.settings["instruction_set"]
     return Recording(instruction_set, ids, kv_dtype, values, matrices, blocks, np.array(logprobs))
 

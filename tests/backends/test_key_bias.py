@@ -54,7 +54,7 @@ def run(runner, ids, shifts, table, context, **fields):
 
 def last_logits(runner, ids, shifts, sizes):
     table = scattered_table(len(ids))
-    runner.allocate_kv([len(table)])
+    runner.store.allocate([len(table)])
     parts = [
         run(runner, chunk, None if shifts is None else shifts[end - len(chunk) : end], table, end)
         for chunk, end in chunks(ids, sizes)
@@ -104,16 +104,16 @@ def test_positions_on_three_axes_go_wherever_their_keys_do(tmp_path, each_target
     expected = last_logits(sender, [ids[at] for at in line], shifts[line], sizes)
 
     table = scattered_table(start + 9)
-    sender.allocate_kv([len(table)])
+    sender.store.allocate([len(table)])
     run(sender, ids[:start], shifts[:start], table, start)
     nodes = run(sender, ids[start:-1], shifts[start:-1], table, start + 8, trees=[tree])
     assert_same_bits(nodes[-1], expected[-2])
 
-    sender.move_slots(0, table, [(slot, start + depth) for depth, slot in enumerate(path)])
-    receiver.allocate_kv([len(table) + 1])
-    receiver.import_blocks(0, table, sender.export_blocks(0, table))
+    sender.store.move_slots(0, table, [(slot, start + depth) for depth, slot in enumerate(path)])
+    receiver.store.allocate([len(table) + 1])
+    receiver.store.import_blocks(0, table, sender.store.export_blocks(0, table))
     last, kept = divmod(len(line) - 1, BLOCK_TOKENS)
-    receiver.copy_block(0, table[last], len(table), kept)
+    receiver.store.copy_block(0, table[last], len(table), kept)
     following = run(receiver, ids[-1:], shifts[-1:], [*table[:last], len(table)], len(line))
     assert_same_bits(following[0], expected[-1])
 

@@ -21,16 +21,16 @@ from fleetwing.ir.ops import Heads
 
 def last_logits_of_one_step(runner, ids, count=32):
     table = list(range(-(-len(ids) // BLOCK_TOKENS)))
-    runner.allocate_kv([len(table)] * len(runner.kv_groups))
+    runner.store.allocate([len(table)] * len(runner.store.groups))
     samples = [SampleRequest(row) for row in range(len(ids) - count, len(ids))]
-    return runner.logits(Step(ids, [0, len(ids)], [len(ids)], [[table]] * len(runner.kv_groups), samples))
+    return runner.logits(Step(ids, [0, len(ids)], [len(ids)], [[table]] * len(runner.store.groups), samples))
 
 
 def assert_same_however_run(target, model, ids, **options):
     at_once = last_logits_of_one_step(target.open(model, max_step_tokens=len(ids), **options), ids)
     if target.is_interpreted:  # It has time for the last tokens alone, in each kind of tile.
         runner, table = target.open(model, **options), scattered_table(len(ids))
-        runner.allocate_kv([len(table)] * len(runner.kv_groups))
+        runner.store.allocate([len(table)] * len(runner.store.groups))
         fill(runner, ids[:-32], table)
         assert_same_bits(feed(runner, ids, table, [1, 24, 7], start=len(ids) - 32), at_once)
         return
@@ -65,7 +65,7 @@ def test_neighbours_in_a_step_change_nothing(probe, each_target, format, kv_type
     prompts = [random_ids(model, length, seed=length) for length in lengths]
     alone = [logits_of(runner, ids) for ids in prompts]
 
-    runner.allocate_kv([100, 100])
+    runner.store.allocate([100, 100])
     tables, done = rng.permutation(100).reshape(5, 20).tolist(), [0] * 5
     while running := [s for s in rng.permutation(len(prompts)) if done[s] < len(prompts[s])]:
         pieces = [prompts[s][done[s] : done[s] + rng.choice([1, 1, 2, 7, 45])] for s in running]
@@ -88,9 +88,9 @@ def test_what_a_block_held_before_is_never_seen(probe, each_target, kv_type):
     runner, table = each_target.open(probe(), kv_dtype=kv_type), [0, 1, 2, 3]
     ids = probe_ids(each_target.sized(110, 3))
     expected = logits_of(runner, ids)
-    runner.allocate_kv([4, 4])
-    for index, group in enumerate(runner.kv_groups):
-        runner.import_blocks(index, table, np.full((4, group.block_bytes), 0xFF, np.uint8))  # all NaN
+    runner.store.allocate([4, 4])
+    for index, group in enumerate(runner.store.groups):
+        runner.store.import_blocks(index, table, np.full((4, group.block_bytes), 0xFF, np.uint8))  # all NaN
     assert_same_bits(feed(runner, ids, table, EVERY_HEIGHT), expected)
 
 

@@ -27,7 +27,7 @@ def run_tree(runner, table, start, tokens, tree, cuts):
     logits = []
     for begin, end in zip([0, *cuts], cuts, strict=False):
         samples = [SampleRequest(row) for row in range(end - begin)]
-        tables = [[table]] * len(runner.kv_groups)
+        tables = [[table]] * len(runner.store.groups)
         step = Step(tokens[begin:end], [0, end - begin], [start + end], tables, samples, trees=[tree[:end]])
         logits.append(runner.logits(step))
     return np.concatenate(logits)
@@ -35,7 +35,7 @@ def run_tree(runner, table, start, tokens, tree, cuts):
 
 def check_trees(runner, model, starts, assert_equal, nodes=NODES):
     table = scattered_table(max(starts) + NODES + 1)
-    runner.allocate_kv([len(table)] * len(runner.kv_groups))
+    runner.store.allocate([len(table)] * len(runner.store.groups))
     prompt, tokens = probe_ids(max(starts)), random_ids(model, nodes)
     fill(runner, prompt, table)
     for start in sorted(starts, reverse=True):
@@ -49,8 +49,8 @@ def check_trees(runner, model, starts, assert_equal, nodes=NODES):
 
         moves = [(start + node, start + depth) for depth, node in enumerate(paths[-1])]
         assert any(source != target for source, target in moves)
-        for group in range(len(runner.kv_groups)):
-            runner.move_slots(group, table, moves)
+        for group in range(len(runner.store.groups)):
+            runner.store.move_slots(group, table, moves)
         assert_equal(feed(runner, [*lines[-1], 5], table, start=len(lines[-1])), following)
 
 
@@ -76,7 +76,7 @@ def test_reference_trees(tmp_path, windows, sink_tokens):
 
 def test_bad_trees_and_moves_are_refused(probe, target):
     runner = target.open(probe())
-    runner.allocate_kv([1, 1])
+    runner.store.allocate([1, 1])
     for trees, message in [
         ([[-1, 1]], "parent"),
         ([[-2]], "parent"),
@@ -87,4 +87,4 @@ def test_bad_trees_and_moves_are_refused(probe, target):
             runner.step(Step([1, 2], [0, 2], [2], [[[0]]] * 2, trees=trees))
     for table, move in [([0], (32, 0)), ([0], (0, -1)), ([1], (1, 0))]:
         with pytest.raises(ValueError, match="out of range"):
-            runner.move_slots(0, table, [move])
+            runner.store.move_slots(0, table, [move])

@@ -52,7 +52,7 @@ DRAWS = [
 def test_draws_are_those_of_the_full_logits_within_the_map(tmp_path, target, quantization, dtype, adapted):
     model = load_model(save_random_llama(tmp_path, dtype=dtype, hidden_size=128))
     runner = target.open(model, quantization=quantization, vocab_map=VOCAB_MAP)
-    runner.allocate_kv([1])
+    runner.store.allocate([1])
     factors = (
         np.random.default_rng(0).normal(0, 0.2, shape).astype(np.float32) for shape in ((4, 128), (300, 4))
     )

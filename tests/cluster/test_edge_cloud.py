@@ -16,6 +16,7 @@ from support.random_models import save_random_llama
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.split import connection as messages
 from fleetwing.backends.split import opening
+from fleetwing.backends.step import BODY
 from fleetwing.errors import ConfigError
 from fleetwing.sources.huggingface import HuggingFaceSource
 
@@ -78,7 +79,9 @@ def whole(folder, common):
 
 
 def steps_in(link):
-    return [call[2] for message in link.sent for call in messages.unpack(message) if call[0] == "step"]
+    return [
+        call[1].get(BODY) for message in link.sent for call in messages.unpack(message) if call[0] == "step"
+    ]
 
 
 @pytest.mark.parametrize(
@@ -206,11 +209,11 @@ def test_no_token_id_crosses_while_calibrating_or_answering(folder, common, link
 def test_each_side_packs_and_caches_only_its_own_layers(folder, links):
     with LLM(folder, threads=1) as one, LLM(folder, threads=1, edge_first_layers=2) as two:
         whole, edge = one._runtime.engine.runner, two._runtime.engine.runner
-        cloud = links[0].cloud._side.layout
+        cloud = links[0].cloud._runner.layout
         assert edge.weight_bytes + cloud.size == whole.weight_bytes
         assert {name.split(".")[2] for names in cloud.matrices for name in names} == {"2", "3", "4"}
-        [group] = edge.kv_groups
-        assert 2 * group.remote_bytes == group.block_bytes == whole.kv_groups[0].block_bytes
+        [group] = edge.store.groups
+        assert 2 * group.remote_bytes == group.block_bytes == whole.store.groups[0].block_bytes
 
 
 @pytest.mark.parametrize("failure", [None, ConnectionError("The actor died"), TimeoutError()])
@@ -301,7 +304,7 @@ def test_the_cache_fits_the_cloud_too(folder, monkeypatch):
     load = link.cloud._on_load
     link.cloud._on_load = lambda scales: load(scales) | {"room": 1 << 20}
     with LLM(folder, threads=1, edge_first_layers=1) as llm:
-        [group] = llm._runtime.engine.runner.kv_groups
+        [group] = llm._runtime.engine.runner.store.groups
         assert 1 << 18 < llm.cache_stats().total_blocks * group.remote_bytes <= 1 << 20
     with pytest.raises(ConfigError, match="the edge and the cloud have room for"):
         LLM(folder, threads=1, edge_first_layers=1, max_model_len=2048)

@@ -33,7 +33,7 @@ def hold_pulls(cluster):
 
 def test_only_the_blocks_that_the_decoder_lacks_move(open_cluster):
     cluster = open_cluster(SPLIT)
-    decoder, block = cluster.engine("decode-0"), cluster.engine("decode-0").runner.kv_groups[0].block_bytes
+    decoder, block = cluster.engine("decode-0"), cluster.engine("decode-0").runner.store.groups[0].block_bytes
     prompt = list(range(100, 300))
     first = start(cluster.driver, prompt[:100], SAMPLED).future.result(60)
     assert (first.num_cached_tokens, decoder.cache_stats().reused_tokens) == (0, 99)

@@ -21,7 +21,7 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
 from fleetwing.backends.cuda.device import CUDADevice
-from fleetwing.backends.cuda.runner import CUDARunner
+from fleetwing.backends.cuda.runner import GraphExecutor
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
@@ -143,11 +143,9 @@ def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None
         checkpoint.quantized[name] = SimpleNamespace(
             kind=stored, groups=groups[:: -1 if stored == "uint4" else 1]
         )
-    with mock.patch.object(CUDAWeights, "load", str), mock.patch.object(CUDARunner, "_warm_up"):
-        runner = CUDARunner(
-            Model(program, checkpoint, 0, 0, vocab_map=vocab_map), EngineConfig(**options), device
-        )
-        runner.allocate_kv([32])
+    with mock.patch.object(CUDAWeights, "load", str), mock.patch.object(GraphExecutor, "warm_up"):
+        runner = device.open(Model(program, checkpoint, 0, 0, vocab_map=vocab_map), EngineConfig(**options))
+        runner.store.allocate([32])
     return runner
 
 
@@ -170,7 +168,7 @@ def launch_all(device):
             runner.step(step_of(rows))
         runner.step(step_of(8, trees=[[-1] * 8]))
     factors = LoRAFactors(np.zeros((16, 4096), np.float32), np.zeros((4096, 16), np.float32))
-    runner.copy_block(0, 0, 1, 5)
+    runner.store.copy_block(0, 0, 1, 5)
     runner.step(step_of(1, adapters=[runner.load_adapter(Adapter({"q": factors}, b""))]))
 
     runner = open_shapes(device, gemma_4b, window=1024)

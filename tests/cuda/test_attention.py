@@ -15,7 +15,7 @@ def test_long_contexts_match_the_reference(card, tmp_path, window, sink_tokens):
     model = load_model(save_random_llama(tmp_path, dtype=np.float32, **sizes), [window], sink_tokens)
     ids, table, results = random_ids(model, 530), scattered_table(530), []
     for runner in card.open(model), ReferenceRunner(model):
-        runner.allocate_kv([len(table)])
+        runner.store.allocate([len(table)])
         fill(runner, ids[:527], table)
         results.append(feed(runner, ids, table, start=527))
     np.testing.assert_allclose(*results, atol=0.005)

@@ -7,16 +7,16 @@ from unittest import mock
 
 import pytest
 import torch
+from backends.running import open_runner
 from triton.runtime import OutOfResources
 
 from fleetwing import LLM, ConfigError, system
-from fleetwing.backends import open_backend
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.config import EngineConfig
 
 
 def device_of(model, **options):
-    return open_backend(model, EngineConfig(**options)).settings["device"]
+    return open_runner(model, EngineConfig(**options)).settings["device"]
 
 
 def test_without_a_card_nothing_imports_torch(small_folder):

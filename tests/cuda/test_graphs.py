@@ -13,7 +13,7 @@ from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 def opened(target, model, **options):
     runner = target.open(model, **options)
-    runner.allocate_kv([6])
+    runner.store.allocate([6])
     return runner
 
 
@@ -27,7 +27,7 @@ def decoding(tokens, position, **fields):
 
 def assert_as_the_reference(runner, model, steps):
     reference = ReferenceRunner(model)
-    reference.allocate_kv([6])
+    reference.store.allocate([6])
     for step in steps:
         sampled, expected = (each.step(step).result() for each in (runner, reference))
         assert [each.token for each in sampled] == [each.token for each in expected]
@@ -40,9 +40,9 @@ def test_one_graph_serves_every_step_of_its_bucket(stand_in, small):
     runner = opened(stand_in, small)
     steps = [decoding(tokens, at) for at, tokens in enumerate([(1, 2, 3, 4), (5, 6, 7, 8), (9, 10, 11)])]
     assert_as_the_reference(runner, small, steps[:2])
-    before = runner.export_blocks(0, [3, 4, 5])
+    before = runner.store.export_blocks(0, [3, 4, 5])
     assert runner.step(steps[2]).result() and runner.device.cuda.replays == 2
-    np.testing.assert_array_equal(runner.export_blocks(0, [3, 4, 5]), before)  # Padding writes nothing.
+    np.testing.assert_array_equal(runner.store.export_blocks(0, [3, 4, 5]), before)  # Padding writes nothing.
 
 
 def test_replays_equal_plain_launches(card, small):
@@ -54,23 +54,23 @@ def test_replays_equal_plain_launches(card, small):
         samples = [SampleRequest(row, temperature=1, uniform=0.3, logprobs=1) for row in range(rows)]
         steps.append(Step(list(range(rows)), [0, rows], [3 + rows], [[[0]]], samples, trees=[tree]))
     for step in steps:
-        plain._body._launched.clear()
+        plain._passes[""]._launched.clear()
         assert recorded.step(step).result() == plain.step(step).result()
-    assert len(recorded._body._recordings) == 2 and not plain._body._recordings
+    assert len(recorded._passes[""]._recordings) == 2 and not plain._passes[""]._recordings
 
 
 def test_the_warm_up_records_decoding_and_touches_no_block(card, small, monkeypatch):
     monkeypatch.setattr("fleetwing.backends.cuda.runner.WARM_BATCHES", (1, 2))
     monkeypatch.setattr("fleetwing.backends.cuda.runner.WARM_PROMPTS", (16, 64))
     runner = opened(card, small, max_step_tokens=40)
-    assert not runner.export_blocks(0, range(6)).any()
+    assert not runner.store.export_blocks(0, range(6)).any()
     runner.device.launch = None  # so that only a replay can work
     assert_as_the_reference(runner, small, [decoding((1, 2), 0), decoding((3,), 1)])
 
 
 def test_a_change_of_adapters_leaves_no_stale_graph(card, small):
     runner, reference = opened(card, small), ReferenceRunner(small)
-    reference.allocate_kv([6])
+    reference.store.allocate([6])
     wide = adapter_for(small)
     layer = "model.layers.0.mlp.up_proj"
     narrow = Adapter({layer: LoRAFactors(*(3 * factor for factor in wide.layers[layer]))}, b"")
@@ -80,7 +80,7 @@ def test_a_change_of_adapters_leaves_no_stale_graph(card, small):
         for _ in range(2):
             logits = runner.logits(decoding((1, 2), 0, adapters=[slot, NO_ADAPTER]))
             np.testing.assert_allclose(logits, expected, atol=0.02)
-        assert any(shape.adapted for shape in runner._body._recordings)
+        assert any(shape.adapted for shape in runner._passes[""]._recordings)
 
     check(runner.load_adapter(narrow), reference.load_adapter(narrow))
     step = decoding((1, 2), 0, adapters=[0, NO_ADAPTER])
@@ -168,7 +168,7 @@ def test_the_stand_in_notices_a_graph_that_outlives_its_memory(stand_in, small):
     step = decoding((1,), 0, adapters=[runner.load_adapter(adapter_for(small))])
     for _ in range(2):
         runner.step(step).result()
-    runner._body._forget = lambda shapes=None: None
+    runner._passes[""]._forget = lambda shapes=None: None
     runner.load_adapter(adapter_for(small))
     with pytest.raises(AssertionError, match="freed"):
         runner.step(step).result()

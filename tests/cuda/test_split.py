@@ -86,7 +86,7 @@ def test_a_card_and_a_cpu_agree_within_the_tolerance(card, folder, links, caplog
         links[0].restart()  # The new cloud must be taken for the same.
         [ours], runner = answers(llm.generate(PROMPTS[:1], request)), llm._runtime.engine.runner
         assert (runner.settings["device"], runner.settings["cloud_device"]) == (edge, cloud)
-        assert (runner.device_memory is None) == (edge == "cpu")
+        assert (runner.device.memory is None) == (edge == "cpu")
     assert ours[0] == tokens and "not bit for bit" in caplog.text
     np.testing.assert_allclose(ours[1], logprobs, atol=0.02)
 

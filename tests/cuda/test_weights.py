@@ -88,7 +88,7 @@ def test_prefill_and_decoding_agree_at_real_widths(card, tmp_path, quantization,
     model = load_model(save_random_llama(tmp_path, dtype=ml_dtypes.bfloat16, num_hidden_layers=1, **sizes))
     runner = card.open(model, quantization=quantization, kv_dtype=kv_type)
     ids, table = random_ids(model, tokens), scattered_table(tokens)
-    runner.allocate_kv([len(table)])
+    runner.store.allocate([len(table)])
     samples = [SampleRequest(row) for row in range(tokens - card.sized(32, 1), tokens)]
     at_once = runner.logits(Step(ids, [0, tokens], [tokens], [[table]], samples))
     assert_same_bits(feed(runner, ids, table, [1], start=samples[0].row), at_once)

@@ -3,10 +3,12 @@
 import itertools
 import threading
 import time
+from types import SimpleNamespace
 
 from cache.harness import SlotStore, attended_positions, chain
 
-from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, FinishedStep, KVGroup, SampleResult
+from fleetwing.backends.base import KVGroup
+from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, FinishedStep, SampleResult
 from fleetwing.engine.request import EngineRequest
 from fleetwing.engine.strategies.sampling import stream_key, uniform
 
@@ -23,12 +25,25 @@ def _sample(state: int, random: float) -> int:
     return (state + int(random * VOCABULARY)) % VOCABULARY
 
 
-class HistoryBackend(SlotStore):
+class FakeRunner:
+    """What an engine reads of any runner, over a store of one integer a slot."""
+
+    overlaps = False
+    device = SimpleNamespace(memory=None)
+
+    def __init__(self, windows) -> None:
+        self.store = SlotStore(BLOCK_TOKENS, windows)
+
+    def encoding_bytes(self, tokens):
+        return 0
+
+
+class HistoryBackend(FakeRunner):
     weight_bytes = 100 << 20
     scratch_bytes = 10 << 20
 
     def __init__(self, windows=((None, 0),)) -> None:
-        super().__init__(BLOCK_TOKENS, windows)
+        super().__init__(windows)
         self.steps: list[list[int]] = []  # the rows of each sequence in each step
         self.before_step = lambda: None
         self.closed = 0
@@ -51,17 +66,19 @@ class HistoryBackend(SlotStore):
         origins = [0 if slot == NO_ADAPTER else self.adapters[slot] for slot in slots]
         for (sequence, position), token in zip(rows, step.token_ids, strict=True):
             for group, tables in enumerate(step.block_tables):
-                previous = self.read(group, tables[sequence], position - 1) if position else origins[sequence]
-                self.write(group, tables[sequence], position, chain(previous, token))
+                previous = (
+                    self.store.read(group, tables[sequence], position - 1) if position else origins[sequence]
+                )
+                self.store.write(group, tables[sequence], position, chain(previous, token))
 
         assert [draw.row for draw in step.samples] == sorted(draw.row for draw in step.samples)
         results = []
         for draw in step.samples:
             sequence, position = rows[draw.row]
             state = sum(
-                self.read(group, tables[sequence], attended)
+                self.store.read(group, tables[sequence], attended)
                 for group, tables in enumerate(step.block_tables)
-                for attended in attended_positions(self.kv_groups[group], position)
+                for attended in attended_positions(self.store.groups[group], position)
             )
             poisoned = step.token_ids[draw.row] == POISON
             results.append(SampleResult(-1, float("nan"), []) if poisoned else self.decide(state, draw))
@@ -95,7 +112,7 @@ def _values(tokens: list[int], adapter=None) -> list[int]:
 
 
 def state_after(runner: HistoryBackend, tokens: list[int], adapter=None) -> int:
-    return _state(runner.kv_groups, _values(tokens, adapter), len(tokens) - 1)
+    return _state(runner.store.groups, _values(tokens, adapter), len(tokens) - 1)
 
 
 def right_answer(runner: HistoryBackend, request: EngineRequest) -> list[int]:
@@ -103,7 +120,7 @@ def right_answer(runner: HistoryBackend, request: EngineRequest) -> list[int]:
     values, answer = _values(request.prompt, request.adapter), []
     for position in range(len(values), len(values) + request.max_tokens):
         random = uniform(stream_key(request.seed, 0), position) if request.temperature else 0.0
-        answer.append(_sample(_state(runner.kv_groups, values, position - 1), random))
+        answer.append(_sample(_state(runner.store.groups, values, position - 1), random))
         values.append(chain(values[-1], answer[-1]))
     return answer
 
@@ -111,7 +128,7 @@ def right_answer(runner: HistoryBackend, request: EngineRequest) -> list[int]:
 def right_scores(runner: HistoryBackend, prompt: list[int]) -> list[tuple[int, float]]:
     values = _values(prompt)
     return [
-        (token, _logprob(_state(runner.kv_groups, values, position), token))
+        (token, _logprob(_state(runner.store.groups, values, position), token))
         for position, token in enumerate(prompt[1:])
     ]
 

@@ -9,11 +9,12 @@ import pytest
 from engine.history_backend import Collector, answer, ask
 from engine.timed_backend import TimedBackend, Timer, step_seconds
 
-from fleetwing.backends.step import KVGroup
+from fleetwing.backends.base import KVGroup
 from fleetwing.config import EngineConfig
 from fleetwing.engine.cost_model import CostModel
 from fleetwing.engine.queues import MOST_OVERTAKES
 from fleetwing.errors import ConfigError
+from fleetwing.ir.cache_spec import attention_spec
 
 UNDISTURBED = step_seconds([(300, 301)] * 4, 4)
 TARGET = 3 * UNDISTURBED
@@ -109,7 +110,7 @@ def test_the_batch_grows_only_as_far_as_the_target_allows(timed, policy):
 
 @pytest.mark.parametrize("speed", [0.01, 1, 30])
 def test_the_predictor_learns_any_machine_and_follows_its_drift(speed):
-    rng, predictor = random.Random(0), CostModel([KVGroup(None, 0, 1, 1)])
+    rng, predictor = random.Random(0), CostModel([KVGroup(attention_spec(None), 1, 1)])
 
     def run(steps, slowness):
         for _ in range(steps):
@@ -130,7 +131,7 @@ def test_the_predictor_learns_any_machine_and_follows_its_drift(speed):
 
 
 def test_a_source_is_attended_to_whatever_the_window():
-    windowed, whole = (CostModel([KVGroup(window, 0, 1, 1)]) for window in (32, None))
+    windowed, whole = (CostModel([KVGroup(attention_spec(window), 1, 1)]) for window in (32, None))
     assert windowed.span(2010, 2011, source=2000) == whole.span(2010, 2011)
     assert windowed.span(2500, 2501, source=2000) == pytest.approx(whole.span(2031, 2032), rel=1e-3)
     # Its own rows only store keys and values.

@@ -8,10 +8,11 @@ from types import SimpleNamespace
 import pytest
 
 from fleetwing import system
-from fleetwing.backends.step import KVGroup
+from fleetwing.backends.base import KVGroup
 from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import ENDLESS_CONTEXT, INTERPRETER_BYTES, plan_memory
 from fleetwing.errors import ConfigError
+from fleetwing.ir.cache_spec import attention_spec
 
 MIB = 1 << 20
 FIXED = 420 * MIB + INTERPRETER_BYTES
@@ -24,12 +25,12 @@ def plan(monkeypatch):
     def plan(windows=((None, 0),), available=64 << 30, mapped=0, **options):
         monkeypatch.setattr(system, "available_memory", lambda: available)
         monkeypatch.setattr(system, "mapped_memory", lambda: mapped)
-        groups = [KVGroup(window, sinks, 1, MIB) for window, sinks in windows]
+        groups = [KVGroup(attention_spec(window, sinks), 1, MIB) for window, sinks in windows]
         runner = SimpleNamespace(
-            kv_groups=groups,
+            store=SimpleNamespace(groups=groups),
             weight_bytes=400 * MIB,
             scratch_bytes=20 * MIB,
-            device_memory=None,
+            device=SimpleNamespace(memory=None),
             encoding_bytes=lambda tokens: 0,
         )
         return plan_memory(runner, EngineConfig(**options), 8192, vocab_size=50 << 10)

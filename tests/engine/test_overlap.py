@@ -12,7 +12,7 @@ from engine.logit_backend import Answers, LogitBackend, Script
 from engine.test_decoding import SETTINGS, WINDOWS, workload
 from support.deferred import Deferred
 
-from fleetwing.backends.step import BlocksLost
+from fleetwing.backends.base import BlocksLost
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.sources.adapters import Adapter

@@ -5,10 +5,9 @@ import math
 import random
 import threading
 
-from cache.harness import SlotStore
-from engine.history_backend import PATIENCE
+from engine.history_backend import PATIENCE, FakeRunner
 
-from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, SampleResult
+from fleetwing.backends.step import FinishedStep, SampleResult
 
 
 def step_seconds(spans, samples):
@@ -18,11 +17,11 @@ def step_seconds(spans, samples):
     return math.hypot(0.015, 0.0012 * rows) + attention + (0.003 + 0.0002 * samples if samples else 0)
 
 
-class TimedBackend(SlotStore):
+class TimedBackend(FakeRunner):
     weight_bytes = scratch_bytes = 0
 
     def __init__(self, windows) -> None:
-        super().__init__(BLOCK_TOKENS, windows)
+        super().__init__(windows)
         self.now = 0.0
         self.slowness = lambda now: 1.0
         self.steps: list[list[int]] = []

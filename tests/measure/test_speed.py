@@ -4,15 +4,14 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+from backends.running import cpu_runner
 from models.checkpoints import save_t5
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.cpu.profiling import CPUCeilings
-from fleetwing.backends.cpu.runner import CPURunner
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.backends.work import Work, work_by_op
-from fleetwing.config import EngineConfig
 from fleetwing.measure.probe import Probe
 from fleetwing.models import load_model
 
@@ -22,7 +21,7 @@ def runner(tmp_path):
     model = load_model(
         save_random_llama(tmp_path, vocab_size=320, num_attention_heads=2, num_key_value_heads=1)
     )
-    with closing(CPURunner(model, EngineConfig(quantization="none"))) as runner:
+    with closing(cpu_runner(model)) as runner:
         yield runner
 
 
@@ -43,7 +42,7 @@ def test_work_is_counted_from_the_shape_of_a_step(runner):
 
 def test_an_encoder_is_counted_once_with_the_step_that_begins_its_input(tmp_path):
     save_t5(tmp_path, d_kv=32, num_heads=2)
-    with closing(CPURunner(load_model(tmp_path), EngineConfig(quantization="none"))) as t5:
+    with closing(cpu_runner(load_model(tmp_path))) as t5:
         # Two layers of width 64. The first 6 rows of one source, then the last 2 of another, and its start.
         overlay = OverlayRows(np.arange(8), np.zeros((8, 64), np.float32))
         step = Step(

@@ -85,7 +85,7 @@ def differences(folder, oracle, adapter=None, target=None):
     ids = random_ids(model, target.sized(150, 45) if target else 150)
     expected, table, found = oracle_logprobs(oracle, ids), scattered_table(len(ids)), []
     for runner in ReferenceRunner(model), (target.open if target else cpu_runner)(model):
-        runner.allocate_kv([len(table)] * len(runner.kv_groups))
+        runner.store.allocate([len(table)] * len(runner.store.groups))
         slots = [runner.load_adapter(read_adapter(adapter, model))] if adapter else []
         steps = [replace(step_for(runner, *chunk, table), adapters=slots) for chunk in chunks(ids, [29, 1])]
         found.append(np.abs(log_softmax(np.concatenate([*map(runner.logits, steps)])) - expected).max())

@@ -185,8 +185,8 @@ def test_layers_with_one_window_may_differ_in_their_sinks(tmp_path):
     model, logits = load_model(tmp_path, [0, 40], 4), []
     ids = random_ids(model, 100)
     for runner in ReferenceRunner(model), cpu_runner(model):
-        assert [(group.sink_tokens, group.layers) for group in runner.kv_groups] == [(0, 2), (4, 1)]
-        runner.allocate_kv([4, 4])
+        assert [(group.spec.sink_tokens, group.layers) for group in runner.store.groups] == [(0, 2), (4, 1)]
+        runner.store.allocate([4, 4])
         steps = (step_for(runner, *chunk, [2, 0, 3, 1]) for chunk in chunks(ids, [29, 1]))
         logits.append(log_softmax(np.concatenate([*map(runner.logits, steps)])))
     assert np.abs(logits[0] - logits[1]).max() < TOLERANCE

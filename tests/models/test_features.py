@@ -65,8 +65,8 @@ def head(folder):
     torch.manual_seed(0)
     base, layers = load_model(folder), default_layers(3)
     runner, tokens = ReferenceRunner(with_taps(base, layers)), PROMPTS[0][:32]
-    runner.allocate_kv([1] * len(runner.kv_groups))
-    runner.logits(Step(tokens, [0, 32], [32], [[[0]]] * len(runner.kv_groups)))
+    runner.store.allocate([1] * len(runner.store.groups))
+    runner.logits(Step(tokens, [0, 32], [32], [[[0]]] * len(runner.store.groups)))
     best = torch.tensor(tokens[8:])[:, None]
     example = Example(torch.tensor(tokens), torch.tensor(runner.taps(32)), best, torch.zeros(best.shape))
     module = Head(base, [example], 256).bfloat16().float()
@@ -115,7 +115,7 @@ def test_other_drafters_change_nothing(folder, alone, head, drafter):
 def test_a_head_drafts_in_the_engine_as_it_did_in_training(folder, head):
     module, example = head
     runner = ReferenceRunner(load_eagle(HuggingFaceSource(folder / "draft"), load_model(folder)).model)
-    runner.allocate_kv([1])
+    runner.store.allocate([1])
     step = Step(
         example.tokens[1:31].tolist(), [0, 30], [30], [[[0]]], [SampleRequest(row) for row in range(7, 30)]
     )

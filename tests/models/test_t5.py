@@ -38,8 +38,8 @@ def answer_logits(runner, source, answer, sizes=(29, 1), adapter=NO_ADAPTER):
     """`answer` begins with the start token. Chunks run across the end of the source."""
     encoded, ids = runner.encode(EncoderInput(token_ids=source), adapter), source + answer
     table = scattered_table(len(ids))
-    runner.allocate_kv([len(table)] * len(runner.kv_groups))
-    tables = [[table]] * len(runner.kv_groups)
+    runner.store.allocate([len(table)] * len(runner.store.groups))
+    tables = [[table]] * len(runner.store.groups)
     logits = []
     for chunk, context in chunks(ids, sizes):
         overlaid = encoded[context - len(chunk) : context]

@@ -1,7 +1,7 @@
 import pytest
 from speculation.drafts import alphabet_ids, save_narrow_llama, save_random_head
 
-from fleetwing.backends.cpu.runner import CPURunner
+from fleetwing.backends.cpu.store import CPUBlockStore
 
 
 @pytest.fixture(scope="session")
@@ -31,11 +31,11 @@ def drafting(request, small, head):
 @pytest.fixture
 def moves(monkeypatch):
     """Every slot that is moved, which happens only when a guess off the first branch is accepted."""
-    moved, move_slots = [], CPURunner.move_slots
+    moved, move_slots = [], CPUBlockStore.move_slots
 
     def spy(self, group, table, moves):
         moved.extend(moves)
         move_slots(self, group, table, moves)
 
-    monkeypatch.setattr(CPURunner, "move_slots", spy)
+    monkeypatch.setattr(CPUBlockStore, "move_slots", spy)
     return moved

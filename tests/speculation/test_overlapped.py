@@ -1,26 +1,38 @@
 """Drafters, trees and a head's features, on a back end whose steps overlap and which loses its blocks."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
+from backends.running import open_runner
 from speculation.test_same_output import GREEDY, answers, ask_all, common, plain, prompt_for  # noqa: F401
 from support.deferred import Deferred
 
 from fleetwing import LLM
-from fleetwing.backends import open_backend
-from fleetwing.backends.step import BlocksLost
+from fleetwing.backends.base import BlocksLost, ModelRunner
+from fleetwing.backends.step import BODY
+
+
+class DeferredBase(Deferred):
+    """Keeps the payload itself, so that it is fetched from steps that are still in flight."""
+
+    def __init__(self, model, config):
+        program = replace(model.program, payload=None)
+        super().__init__(inner := open_runner(replace(model, program=program), config))
+        ModelRunner.__init__(self, inner.device, model.program, self.store, inner.settings)
+
+    step = ModelRunner.step
+
+    def run(self, parts):
+        return super().step(parts[BODY])
 
 
 @pytest.fixture
 def deferred(monkeypatch):
-    """The base model's back end, once it is open."""
+    """The base model's runner, once it is open. A draft opens on the real device."""
     opened = []
-
-    def open_deferred(model, options, beside=None):
-        if beside:
-            return open_backend(model, options, beside.inner)
-        opened.append(Deferred(open_backend(model, options)))
-        return opened[-1]
-
-    monkeypatch.setattr("fleetwing.loader.open_backend", open_deferred)
+    device = SimpleNamespace(open=lambda *arguments: opened.append(DeferredBase(*arguments)) or opened[-1])
+    monkeypatch.setattr("fleetwing.loader.open_device", lambda config: device)
     return opened
 
 

@@ -1,17 +1,31 @@
-"""Makes any back end overlap as lazily as the contract allows, and holds its caller to that contract."""
+"""Makes any runner overlap as lazily as the contract allows, and holds its caller to that contract."""
 
 import copy
 from collections import deque
 
-from fleetwing.backends.step import BlocksLost
+from fleetwing.backends.base import BlocksLost
 
 
 class _Handle:
+    device_seconds = None
+
     def __init__(self, owner, step):
         self.owner, self.step, self.sampled = owner, step, None
 
     def result(self):
         return self.owner.collect(self)
+
+
+class _DeferredStore:
+    def __init__(self, owner):
+        self.owner = owner
+
+    def __getattr__(self, name):
+        return self.owner.in_order(self.owner.inner.store, name)
+
+    def allocate(self, blocks):
+        self.owner.forget_steps()
+        self.owner.inner.store.allocate(blocks)
 
 
 class Deferred:
@@ -20,7 +34,7 @@ class Deferred:
     overlaps = True
 
     def __init__(self, inner):
-        self.inner = inner
+        self.inner, self.store = inner, _DeferredStore(self)
         self.launched = []  # each step, and whether another was outstanding
         self.loses = lambda: None  # asked wherever a loss can show; may give a BlocksLost
         self.losses = 0
@@ -37,29 +51,31 @@ class Deferred:
         return sum(token < 0 for step, _ in self.launched for token in step.token_ids)
 
     def __getattr__(self, name):
-        member = getattr(self.inner, name)
+        return self.in_order(self.inner, name)
+
+    def in_order(self, target, name):
+        member = getattr(target, name)
         if not callable(member) or name == "clock":
             return member
 
-        def in_order(*arguments):
+        def call(*arguments):
             if name in ("taps", "export_blocks"):
                 self._check()
             self._run(self._outstanding)
             return member(*arguments)
 
-        return in_order
+        return call
 
-    def allocate_kv(self, blocks):
+    def forget_steps(self):
         self._outstanding.clear()
         self._loss = None
-        self.inner.allocate_kv(blocks)
 
     def step(self, step):
         self._check()
         assert len(self._outstanding) < 2
         assert self._outstanding or min(step.token_ids) >= 0
         self.launched.append((copy.deepcopy(step), bool(self._outstanding)))
-        self._outstanding.append(_Handle(self, copy.copy(self.launched[-1][0])))
+        self._outstanding.append(_Handle(self, self.launched[-1][0]))
         return self._outstanding[-1]
 
     def collect(self, handle):
@@ -71,9 +87,7 @@ class Deferred:
     def _run(self, handles):
         for handle in handles:
             if handle.sampled is None:
-                step = handle.step
-                step.token_ids = [t if t >= 0 else max(self._last[-1 - t].token, 0) for t in step.token_ids]
-                handle.sampled = self._last = self.inner.step(step).result()
+                handle.sampled = self._last = self.inner.step(handle.step.resolved(self._last)).result()
 
     def _check(self):
         if not self._loss and (loss := self.loses()):

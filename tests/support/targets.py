@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 import pytest
+from backends.running import open_runner
 
 from fleetwing import system
-from fleetwing.backends import open_backend
 from fleetwing.config import EngineConfig
 
 ON_CARD = ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
@@ -33,7 +33,7 @@ class Target:
 
     def open(self, model, threads=2, vocab_map=None, **options):
         options = {"quantization": "none", "threads": threads if self.is_cpu else None} | options
-        return open_backend(replace(model, vocab_map=vocab_map), EngineConfig(device=self.device, **options))
+        return open_runner(replace(model, vocab_map=vocab_map), EngineConfig(device=self.device, **options))
 
     def sized(self, usual, interpreted):
         """The interpreter takes some milliseconds for each program of each kernel."""

@@ -87,7 +87,7 @@ def chat_differences(folder, family, oracle, chat, images, max_tokens):
 def logprobs_of(runner, ids, media, sizes=(27, 1, 32, 1, 1), adapter=None):
     """Chunks end inside images, and single tokens follow them as in decoding."""
     table, layout, slots = scattered_table(len(ids)), MediaLayout(media), [] if adapter is None else [adapter]
-    runner.allocate_kv([len(table)] * len(runner.kv_groups))
+    runner.store.allocate([len(table)] * len(runner.store.groups))
     places = np.concatenate([np.arange(piece.start, piece.end) for piece in media])
     values = np.concatenate([runner.encode(piece.load(), *slots) for piece in media])
     logits = []

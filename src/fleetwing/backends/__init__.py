@@ -1,34 +1,27 @@
-"""Back ends run a model's Program and own its KV memory."""
+"""Back ends run a model's Program and own its cache's memory. `base.py` says what one is made of."""
 
 import logging
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from fleetwing import system
-from fleetwing.backends.step import ModelRunner
+from fleetwing.backends.base import Device
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
-from fleetwing.models import Model
-
-if TYPE_CHECKING:
-    from fleetwing.backends.cuda.device import CUDADevice
 
 logger = logging.getLogger("fleetwing")
 
 
-def open_backend(model: Model, config: EngineConfig, beside: ModelRunner | None = None) -> ModelRunner:
-    """Back ends that take turns, as a draft and its base model do, share their threads or their card."""
-    if gpu := getattr(beside, "device", None) if beside else card_for(config):
-        from fleetwing.backends.cuda.runner import CUDARunner
+def open_device(config: EngineConfig) -> Device:
+    """The device that the config asks for. Under "auto" that is a GPU, if one can be used."""
+    if gpu := _find_gpu(config):
+        return gpu
+    from fleetwing.backends.cpu.runner import CPUDevice
 
-        return CUDARunner(model, config, gpu)
-    from fleetwing.backends.cpu.runner import CPURunner
-
-    return CPURunner(model, config, getattr(beside, "machine", None))
+    return CPUDevice(config.threads)
 
 
-def card_for(config: EngineConfig) -> "CUDADevice | None":
-    """None stands for the CPU. PyTorch takes seconds to import, so the driver is asked first."""
+def _find_gpu(config: EngineConfig) -> Device | None:
+    """PyTorch takes seconds to import, so the driver is asked first."""
     if config.device == "cpu":
         return None
     if not system.has_nvidia_gpu():
@@ -40,7 +33,7 @@ def card_for(config: EngineConfig) -> "CUDADevice | None":
             'or use device="cpu"'
         )
     try:
-        gpu = _open_card()
+        gpu = _open_gpu()
     except ConfigError as error:
         if config.device == "cuda":
             raise
@@ -51,7 +44,7 @@ def card_for(config: EngineConfig) -> "CUDADevice | None":
     return gpu
 
 
-def _open_card() -> "CUDADevice":
+def _open_gpu() -> Device:
     if missing := [name for name in ("torch", "triton") if not find_spec(name)]:
         raise ConfigError(f'The GPU needs {" and ".join(missing)}: pip install "fleetwing[cuda]"')
     try:

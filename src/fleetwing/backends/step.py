@@ -1,48 +1,34 @@
-"""What the engine asks of a back end. Only integers and opaque bytes cross this line."""
+"""`Step`: one forward pass, as the engine hands it to a `ModelRunner`.
 
-import math
-from bisect import bisect_right
+A step is flat lists of integers: the rows to compute, the sequence that each belongs to, and the blocks
+that hold those sequences' keys and values. Logits never come back. The step says how to sample each row
+that matters, and the runner answers each `SampleRequest` with a `SampleResult`.
+
+The fields are listed here alone. A step slices, copies and serializes itself by their metadata, and routes
+its own rows to the graphs of a Program.
+"""
+
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass, field, fields, replace
+from itertools import accumulate, pairwise
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.errors import EngineError
-from fleetwing.ir.ops import Attention, Value
-from fleetwing.ir.program import Graph
 from fleetwing.models.media import EncoderInput
-from fleetwing.sources.adapters import Adapter
 
 BLOCK_TOKENS = 32
 NO_BLOCK = -1
 NO_ADAPTER = -1
-# What `SampleResult.token` is when no token could be drawn.
+# What `SampleResult.token` is when no token could be sampled.
 NOT_FINITE = -1
 NOTHING_ALLOWED = -2
+BODY = ""  # the name of a Program's own graph
 
-
-@dataclass(frozen=True)
-class KVGroup:
-    """The layers that share one attention window, and so one pool and one block table.
-
-    With a window, the token at position p attends to the first `sink_tokens` positions and to the
-    last `window - sink_tokens` up to and including p. With none it attends to all up to p.
-    Positions count from the end of a source, which is always attended to.
-    """
-
-    window: int | None
-    sink_tokens: int
-    layers: int
-    block_bytes: int
-    remote_bytes: int = 0  # how much of a block lies on another machine
-    remote_room: int | None = None  # the bytes that machine has for all groups, if it is known
-
-
-def widest_group(groups: Sequence[KVGroup]) -> int:
-    """Which group's blocks stay longest."""
-    return max(range(len(groups)), key=lambda index: groups[index].window or math.inf)
+# The metadata of a step's fields. An optional field is empty or None, or else has an entry for each.
+_PER_ROW, _PER_SEQUENCE = {"per": "row"}, {"per": "sequence"}
+_PRIVATE = {"private": True}  # It would tell the text, so it never leaves this machine.
 
 
 class LogitEdits(NamedTuple):
@@ -56,7 +42,10 @@ class LogitEdits(NamedTuple):
 
 
 class SampleRequest(NamedTuple):
-    """What to do with the logits of one row of a step. Ids are always those of the full vocabulary."""
+    """What to do with the logits of one row of a step. Ids are always those of the full vocabulary.
+
+    The native module reads this and its edits by position.
+    """
 
     row: int
     temperature: float = 0.0  # 0 is greedy
@@ -72,6 +61,8 @@ class SampleRequest(NamedTuple):
 
 
 class SampleResult(NamedTuple):
+    """The answer to one `SampleRequest`."""
+
     token: int  # or NOT_FINITE, or NOTHING_ALLOWED
     logprob: float  # NaN unless asked for
     top: list[tuple[int, float]]  # best first
@@ -84,6 +75,12 @@ class OverlayRows(NamedTuple):
 
     rows: NDArray[np.int32]  # rising
     values: NDArray[np.float32]  # one row for each
+
+    def renumbered(self, new_row: dict[int, int]) -> "OverlayRows | None":
+        """Those of the rows that have a new number, or None if none has."""
+        kept = [index for index, row in enumerate(self.rows.tolist()) if row in new_row]
+        rows = np.array([new_row[row] for row in self.rows[kept].tolist()], np.int32)
+        return OverlayRows(rows, self.values[kept]) if kept else None
 
 
 @dataclass(slots=True)
@@ -100,182 +97,143 @@ class Step:
     computed some of them. A node takes the position that follows its parent's, sees its ancestors but no
     other node, and gets the logits that plain decoding along its path would.
 
-    For a back end that `overlaps`, a token id of -1 - j is a placeholder. It stands for the token that draw j
-    of the step before this one gives, or for token 0 if that draw fails.
+    For a runner that `overlaps`, a token id of -1 - j is a placeholder. It stands for the token that sample j
+    of the step before this one gives, or for token 0 if that sample fails.
 
     In an encoder-decoder model the first `source_lengths[s]` tokens of a sequence are its source. Their rows
-    are all in the overlay, and have no draws.
+    are all in the overlay, and have no samples.
     """
 
-    token_ids: list[int]
+    token_ids: list[int] = field(metadata=_PER_ROW | _PRIVATE)
     query_offsets: list[int]
     context_lengths: list[int]
     block_tables: list[list[list[int]]]
-    samples: list[SampleRequest] = field(default_factory=list)
-    adapters: list[int] = field(default_factory=list)
-    trees: list[list[int]] = field(default_factory=list)
-    features: NDArray[np.float32] | None = None  # a row for each token, if the Program has an `Input`
+    samples: list[SampleRequest] = field(default_factory=list, metadata=_PRIVATE)
+    adapters: list[int] = field(default_factory=list, metadata=_PER_SEQUENCE)
+    trees: list[list[int]] = field(default_factory=list, metadata=_PER_SEQUENCE)
+    features: NDArray[np.float32] | None = field(default=None, metadata=_PER_ROW)  # for `Input` ops
     overlay: OverlayRows | None = None
-    shifts: NDArray[np.int32] | None = None  # [token, 3]: added to its rotary position on each axis
-    source_lengths: list[int] = field(default_factory=list)
+    # [row, 3]: added to its rotary position on each axis
+    shifts: NDArray[np.int32] | None = field(default=None, metadata=_PER_ROW)
+    source_lengths: list[int] = field(default_factory=list, metadata=_PER_SEQUENCE)
+    segments: list[int] = field(default_factory=list)  # only in an encoder's step: their edges, from row 0
+
+    @classmethod
+    def for_encoder(cls, input: EncoderInput, adapter: int) -> Self:
+        """An encoder's run, as a step of one sequence whose keys and values lie in a pool of their own."""
+        rows = input.rows
+        table = list(range(-(-rows // BLOCK_TOKENS)))
+        step = cls(list(input.token_ids) or [0] * rows, [0, rows], [rows], [[table]], features=input.features)
+        step.segments = list(input.segments) or [0, rows]
+        if adapter != NO_ADAPTER:
+            step.adapters = [adapter]
+        if input.positions is not None:
+            step.shifts = (input.positions - np.arange(rows)[:, None]).astype(np.int32)
+        return step
+
+    def route(self) -> "dict[str, Step]":
+        """The rows that each graph of the Program runs, by the graph's name and in the order to run them.
+
+        All go to the body, except a source's. Those run a graph that reads the encoder's output, and stores
+        the keys and values that the body cross-attends to. A graph that has no rows is left out.
+        """
+        if not self.source_lengths or self.overlay is None:
+            return {BODY: self}
+        before, after = [], []
+        spans = zip(pairwise(self.query_offsets), self.context_lengths, self.source_lengths, strict=True)
+        for (start, end), context, source in spans:
+            edge = max(end - max(context - source, 0), start)
+            before.append(range(start, edge))
+            after.append(range(edge, end))
+        source_rows = replace(self, overlay=None, trees=[], source_lengths=[]).take(before)
+        source_rows.features = self.overlay.values
+        parts = {"source": source_rows, BODY: self.take(after)}
+        return {name: part for name, part in parts.items() if part.token_ids}
+
+    def take(self, spans: Sequence[range]) -> Self:
+        """The step of only these rows: a run for each sequence, which is left out if its run is empty."""
+        rows = [row for span in spans for row in span]
+        sequences = [index for index, span in enumerate(spans) if span]
+        new_row = {row: index for index, row in enumerate(rows)}
+        part = replace(
+            self,
+            query_offsets=list(accumulate((len(span) for span in spans if span), initial=0)),
+            context_lengths=[
+                self.context_lengths[s] - (self.query_offsets[s + 1] - spans[s].stop) for s in sequences
+            ],
+            block_tables=[_pick(tables, sequences) for tables in self.block_tables],
+            samples=[each._replace(row=new_row[each.row]) for each in self.samples if each.row in new_row],
+            overlay=self.overlay and self.overlay.renumbered(new_row),
+        )
+        for each in _FIELDS:
+            if per := each.metadata.get("per"):
+                setattr(part, each.name, _pick(getattr(self, each.name), rows if per == "row" else sequences))
+        return part
+
+    def copy(self) -> Self:
+        """A copy that shares no list or array, so that it can run later."""
+        return type(self)(*(_copied(getattr(self, each.name)) for each in _FIELDS))
+
+    def resolved(self, previous: Sequence[SampleResult]) -> Self:
+        """The step with tokens for its placeholders, given the results of the step before."""
+        tokens = [token if token >= 0 else max(previous[-1 - token].token, 0) for token in self.token_ids]
+        return replace(self, token_ids=tokens)
+
+    def to_wire(self) -> dict[str, Any]:
+        """The fields that another machine may see, as lists and arrays."""
+        return {each.name: getattr(self, each.name) for each in _FIELDS if "private" not in each.metadata}
+
+    @classmethod
+    def from_wire(cls, values: dict[str, Any]) -> Self:
+        """The step that `to_wire` described. Every token id is 0, and it has no samples."""
+        step = cls([0] * values["query_offsets"][-1], **values)
+        step.overlay = step.overlay and OverlayRows(*step.overlay)
+        return step
 
 
-class BlocksLost(EngineError):
-    """A back end has lost its KV memory, as when a machine that held a part of it has restarted.
+_FIELDS = fields(Step)
 
-    Only what gives results raises this: `step`, `result`, `taps` and `export_blocks`. They do so until
-    `allocate_kv` is called again. If `is_final`, the open requests should wait no longer.
-    """
 
-    def __init__(self, message: str, *, is_final: bool = False) -> None:
-        super().__init__(message)
-        self.is_final = is_final
+def _pick(values: Any, indices: list[int]) -> Any:
+    if isinstance(values, np.ndarray):
+        return values[indices]
+    return values and [values[index] for index in indices]
+
+
+def _copied(value: Any) -> Any:
+    """Many times faster than `copy.deepcopy` on long lists of integers."""
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_copied(each) for each in value]
+    if isinstance(value, tuple):
+        return type(value)(*map(_copied, value))
+    return value.copy() if isinstance(value, list | np.ndarray) else value
 
 
 class StepHandle(Protocol):
     """A step that may still be running, so that a device can work while the next one is planned."""
 
     def result(self) -> list[SampleResult]:
-        """Waits for this step and no later one, then gives one entry for each of its draws."""
+        """Waits for this step and no later one, then gives a result for each of its samples."""
+
+    @property
+    def device_seconds(self) -> float | None:
+        """How long the step took by a GPU's own clock, if one timed it. Read it after `result`."""
 
 
 @dataclass(slots=True)
 class FinishedStep:
+    """The handle of a step that has run."""
+
     sampled: list[SampleResult]
+    device_seconds: ClassVar[None] = None
 
     def result(self) -> list[SampleResult]:
         return self.sampled
 
 
-class DeviceMemory(Protocol):
-    """The memory of a GPU, in bytes."""
+def __getattr__(name: str) -> Any:  # TRANSITION: these are in backends/base.py
+    from fleetwing.backends import base
 
-    is_shared: bool  # It is the host's own, as on a Jetson.
-
-    def free(self) -> int: ...
-
-    def peak(self) -> int:
-        """The most that this process has held."""
-
-
-class ModelRunner(Protocol):
-    """Runs a Program. One thread at a time calls it, and calls take effect in the order made.
-
-    One that `overlaps` returns from `step` without waiting, takes placeholder tokens, and allows two steps
-    whose results have not been asked for. Results are asked for in order, and once. Any other call may come
-    while steps are outstanding, and acts as if they had finished.
-
-    If it `encodes_concurrently`, other threads may be in `encode` meanwhile: one with a piece that fits the
-    scratch, and one with a piece that does not.
-    """
-
-    overlaps: bool
-    encodes_concurrently: bool
-    kv_groups: Sequence[KVGroup]
-    weight_bytes: int
-    scratch_bytes: int
-    fingerprint: str  # covers all that changes a block's bytes: weights, formats, windows, kernels, release
-    settings: dict[str, str | int]  # what the options resolved to
-
-    @property
-    def device_memory(self) -> DeviceMemory | None:
-        """Only a back end on a GPU has any."""
-
-    def allocate_kv(self, blocks: Sequence[int]) -> None:
-        """Makes a pool of that many blocks for each group. Memory is taken as blocks are first written."""
-
-    def step(self, step: Step) -> StepHandle:
-        """The caller may change the step's lists and arrays as soon as this returns."""
-
-    def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
-        """Runs the Program's encoder, and gives its output. It touches no block."""
-
-    def encoding_bytes(self, tokens: int) -> int:
-        """The memory that `encode` takes beyond the scratch, for a piece of so many tokens."""
-
-    def taps(self, rows: int) -> NDArray[np.float32]:
-        """A copy of the first rows of the Program's taps, side by side, as the last step left them."""
-
-    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
-        """Copies the first `tokens` slots, bit for bit, and leaves the target's other slots alone."""
-
-    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
-        """Copies each (source, target) of one sequence's slots in turn, to bring a tree's path into line."""
-
-    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
-        """A copy of the blocks, of shape [len(blocks), block_bytes], in a layout private to the back end."""
-
-    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None: ...
-
-    def load_adapter(self, adapter: Adapter) -> int:
-        """Gives the slot by which steps name it."""
-
-    def unload_adapter(self, slot: int) -> None: ...
-
-    def close(self) -> None: ...
-
-
-# MERGED: Encoder-decoder models: which rows of a step are a source's, and where their keys and values lie.
-
-
-def borrowed_slots(graph: Graph, source: Graph | None) -> dict[Value, Value]:
-    """Each op that writes or reads a source's keys and values, to the op of its layer that owns the slots."""
-    if not source:
-        return {}
-    readers = [op for op in graph.body if isinstance(op, Attention) and op.mask == "source"]
-    layers = zip(graph.cached_attention, readers, source.cached_attention, strict=True)
-    return {op.output: owner.output for owner, *borrowers in layers for op in borrowers}
-
-
-def split_sources(step: Step) -> tuple[Step | None, Step | None]:
-    """A step for `Program.source`, which must run first, and one for the body. None stands for no rows."""
-    if not step.source_lengths or step.overlay is None:
-        return None, step
-    sources = Step([], [0], [], [[] for _ in step.block_tables], features=step.overlay.values)
-    answers = Step([], [0], [], [[] for _ in step.block_tables])
-    removed = []  # for each sequence, the source rows up to its end
-    for index, (context, source) in enumerate(zip(step.context_lengths, step.source_lengths, strict=True)):
-        start, end = step.query_offsets[index : index + 2]
-        cut = end - min(end - start, max(context - source, 0))
-        if start < cut:
-            _add(sources, step, index, slice(start, cut), min(context, source))
-        if cut < end:
-            _add(answers, step, index, slice(cut, end), context)
-            answers.source_lengths.append(source)
-            answers.trees += step.trees[index : index + 1]
-        removed.append(len(sources.token_ids))
-    samples = [
-        sample._replace(row=sample.row - removed[bisect_right(step.query_offsets, sample.row) - 1])
-        for sample in step.samples
-    ]
-    return sources, replace(answers, samples=samples) if answers.token_ids else None
-
-
-def _add(part: Step, step: Step, sequence: int, rows: slice, context: int) -> None:
-    part.token_ids += step.token_ids[rows]
-    part.query_offsets.append(len(part.token_ids))
-    part.context_lengths.append(context)
-    part.adapters += step.adapters[sequence : sequence + 1]
-    for tables, all_tables in zip(part.block_tables, step.block_tables, strict=True):
-        tables.append(all_tables[sequence])
-
-
-# MERGED: A run of an encoder is a step of one sequence, whose keys and values lie in a pool of their own.
-
-
-def encoder_step(input: EncoderInput, adapter: int) -> Step:
-    rows = input.rows
-    step = Step(
-        list(input.token_ids) or [0] * rows, [0, rows], [rows], [[list(range(-(-rows // BLOCK_TOKENS)))]]
-    )
-    step.features = input.features
-    if adapter != NO_ADAPTER:
-        step.adapters = [adapter]
-    if input.positions is not None:
-        step.shifts = (input.positions - np.arange(rows)[:, None]).astype(np.int32)
-    return step
-
-
-def in_order(taps: Sequence[NDArray[np.float32]], input: EncoderInput) -> NDArray[np.float32]:
-    output = np.concatenate(taps, axis=1)
-    return output if input.order is None else output[input.order]
+    if name not in ("KVGroup", "ModelRunner", "BlocksLost", "widest_group"):
+        raise AttributeError(name)
+    return getattr(base, name)

@@ -2,13 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from operator import mul
 from typing import Protocol
 
-from fleetwing.backends.step import BLOCK_TOKENS, KVGroup, Step, split_sources
+from fleetwing.backends.base import BlockStore
+from fleetwing.backends.step import BLOCK_TOKENS, Step
 from fleetwing.ir.ops import Attention, Linear, Norm, Op
 from fleetwing.ir.program import Graph, Program
 
@@ -18,8 +18,8 @@ ENCODER, SOURCE = "encoder ", "source "  # before the names of their ops
 class Counted(Protocol):
     """A back end whose work can be counted."""
 
-    program: Program
-    kv_groups: Sequence[KVGroup]
+    program: Graph
+    store: BlockStore
     attention_format: str
 
     def matrix_of(self, op: Linear) -> tuple[int, str]:
@@ -64,7 +64,8 @@ def work_by_op(runner: Counted, step: Step, head_rows: int) -> dict[str, Work]:
     `head_rows` is the size of the vocabulary, or of the reduced one.
     """
     program, work = runner.program, defaultdict[str, Work](Work)
-    sources, answers = split_sources(step)
+    parts = step.route()
+    sources, answers = parts.get("source"), parts.get("")
     if sources and program.source and program.encoder:
         _count(work, runner, program.source, sources, SOURCE)
         spans = zip(pairwise(step.query_offsets), step.context_lengths, step.source_lengths, strict=True)
@@ -72,8 +73,8 @@ def work_by_op(runner: Counted, step: Step, head_rows: int) -> dict[str, Work]:
             if context == end - start:  # An input is encoded whole, for the step that begins it.
                 whole = Step([0] * length, [0, length], [length], [])
                 _count(work, runner, program.encoder, whole, ENCODER)
-    if answers:
-        block_bytes = sum(group.block_bytes for group in runner.kv_groups)
+    if answers and isinstance(program, Program):
+        block_bytes = sum(group.block_bytes for group in runner.store.groups)
         work["attention"].bytes_read = sum(answers.context_lengths) * block_bytes // BLOCK_TOKENS
         _count(work, runner, program, answers)
         work["head"] = _product(runner, program.head, answers, head_rows)

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from fleetwing.backends.step import SampleResult, widest_group
+from fleetwing.backends.base import widest_group
+from fleetwing.backends.step import SampleResult
 from fleetwing.cache.events import BlocksRemoved, BlocksStored
 from fleetwing.cluster.messages import pack_outcome
 from fleetwing.cluster.wire import Json
@@ -96,7 +97,7 @@ class CacheMirror:
     def __init__(self, engine: Engine) -> None:
         self.hashes: set[str] = set()
         self._engine = engine
-        self._group = widest_group(engine.runner.kv_groups)
+        self._group = widest_group(engine.runner.store.groups)
         self._next_id = 0
 
     def changes(self, with_events: bool) -> Json:

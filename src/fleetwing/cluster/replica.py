@@ -53,7 +53,7 @@ class ReplicaSession:
         # A call's legs start one by one, so that it has one place in each queue: for threads, pins and pulls.
         self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
         self._pulls = asyncio.Semaphore(_PULLS)
-        self._pin_room = engine.cache_stats().total_blocks * BLOCK_TOKENS // len(engine.runner.kv_groups)
+        self._pin_room = engine.cache_stats().total_blocks * BLOCK_TOKENS // len(engine.runner.store.groups)
         self._pin_queue = asyncio.Lock()
         self._unpinned = asyncio.Event()
 
@@ -77,7 +77,7 @@ class ReplicaSession:
         """A leg's pinned blocks, or why not. Either way they are pinned no longer."""
         leg = self._open.get(number)
         try:
-            if fingerprint != self._engine.runner.fingerprint:
+            if fingerprint != self._engine.runner.store.fingerprint:
                 return "the replicas have different weights, formats or kernels"
             if (
                 leg
@@ -190,7 +190,7 @@ class ReplicaSession:
             await asyncio.to_thread(shipment.spent.wait)
 
     async def _pull(self, source: Json) -> KVTransfer:
-        arguments = source["leg"], self._engine.runner.fingerprint, source["skip"]
+        arguments = source["leg"], self._engine.runner.store.fingerprint, source["skip"]
         try:
             async with asyncio.timeout(_PULL_SECONDS):
                 answer = await self._peer(source["replica"]).call("export", *arguments)
@@ -256,7 +256,7 @@ class Replica:
         self._outbox = outbox = EventBuffer()
         self._legs = legs = ReplicaSession(self.runtime, outbox, self._peer)
         self._connection, state = connection, self._state()
-        hello |= {"fingerprint": engine.runner.fingerprint, "max_model_len": engine.max_model_len}
+        hello |= {"fingerprint": engine.runner.store.fingerprint, "max_model_len": engine.max_model_len}
         hello |= {
             "settings": engine.runner.settings,
             "picture_bytes": engine.picture_bytes,

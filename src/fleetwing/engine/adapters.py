@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 
-from fleetwing.backends.step import ModelRunner
+from fleetwing.backends.base import ModelRunner
 from fleetwing.engine.request import AdapterHandle
 from fleetwing.errors import format_size
 from fleetwing.sources.adapters import Adapter

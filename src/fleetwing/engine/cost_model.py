@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from operator import mul
 
-from fleetwing.backends.step import KVGroup
+from fleetwing.backends.base import KVGroup
 from fleetwing.speculation.sizing import MOST_ROWS
 
 # In seconds: for the step itself, a row, a row attending to a key, a key read, and a sample.
@@ -46,7 +46,7 @@ class CostModel:
     ) -> None:
         self.error = 0.0  # the recent mean of |predicted - actual| / actual
         self.widest = 0  # the most sequences seen in one step
-        self._reach = max(group.window or math.inf for group in groups)
+        self._reach = max(group.spec.window or math.inf for group in groups)
         scale = max(weight_bytes / _PRIOR_WEIGHT_BYTES, 1.0)
         self._weights = [prior * scale for prior in _PRIORS]
         self._logs = [math.log(scale)] * len(_PRIORS)  # of each weight over its prior

@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from fleetwing.backends.step import BLOCK_TOKENS, BlocksLost, ModelRunner, Step, StepHandle
+from fleetwing.backends.base import BlocksLost, BlockStore, ModelRunner
+from fleetwing.backends.step import BLOCK_TOKENS, Step, StepHandle
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.cache.tiers.disk import BlockFolder, DiskTier
@@ -201,14 +202,14 @@ class EngineLoop:
 DEFAULT_DISK_BYTES = 4 << 30
 
 
-def _open_cache(plan: MemoryPlan, runner: ModelRunner, config: EngineConfig) -> KVCacheCoordinator:
+def _open_cache(plan: MemoryPlan, store: BlockStore, config: EngineConfig) -> KVCacheCoordinator:
     disk = None
     if config.kv_cache_dir is not None:
         folder = BlockFolder(config.kv_cache_dir, config.kv_disk_size or DEFAULT_DISK_BYTES)
-        disk = DiskTier(folder, runner)
+        disk = DiskTier(folder, store)
     cache = KVCacheCoordinator(
         plan.groups,
-        runner,
+        store,
         block_tokens=BLOCK_TOKENS,
         step_tokens=config.max_step_tokens,
         reuse=config.prefix_caching,
@@ -251,19 +252,19 @@ class Engine:
         )
         if draft:
             draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
-        runner.allocate_kv([group.blocks for group in plan.groups])
+        runner.store.allocate([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
         self.picture_bytes = plan.picture_bytes
         self.prompt_chars = plan.prompt_chars
         self._runner = runner
-        self._cache = cache = _open_cache(plan, runner, config)
+        self._cache = cache = _open_cache(plan, runner.store, config)
         self._clock = clock
         self._ids, self._calls = itertools.count(), itertools.count()
         self._adapters = AdapterSlots(runner, plan.spare_bytes)
         self._queues = queues = RequestQueues(
             cache, self._adapters, self._ids, clock, reserves=config.admission == "reserve"
         )
-        self._cost_model = CostModel(runner.kv_groups, runner.weight_bytes, round_trip)
+        self._cost_model = CostModel(runner.store.groups, runner.weight_bytes, round_trip)
         self._recorder = StepRecorder(self._cost_model, clock(), has_draft=draft is not None)
         policy = choose_policy(config, self._cost_model, clock, overlaps=runner.overlaps)
         overlap = PipelinePolicy(config) if round_trip else OverlapPolicy(config)
@@ -272,7 +273,7 @@ class Engine:
         if drafters:
             speculator = Speculator(drafters, choose_sizer(config, self._cost_model))
             verifier = Verifier(
-                speculator, self._cost_model, cache, runner, config.max_step_tokens, rests=runs_ahead
+                speculator, self._cost_model, cache, runner.store, config.max_step_tokens, rests=runs_ahead
             )
         runs = EncoderRunner(runner, self._adapters, clock)
         self._core = EngineCore(
@@ -347,7 +348,7 @@ class Engine:
         def export() -> KVTransfer | None:
             pin = self._queues.pinned.get(id)
             try:
-                return KVTransfer.of(pin.blocks, self._runner, skip) if pin else None
+                return KVTransfer.of(pin.blocks, self._runner.store, skip) if pin else None
             finally:
                 self._queues.cancel(id)
 
@@ -409,7 +410,7 @@ class Engine:
 
     def _current_profile(self) -> Profile:
         profile = self._recorder.profile
-        if gpu := self._runner.device_memory:
+        if gpu := self._runner.device.memory:
             profile.peak_gpu_bytes = gpu.peak()
             profile.gpu_has_own_memory = not gpu.is_shared
         return profile
@@ -418,7 +419,7 @@ class Engine:
         sequences = [_first_sequence(group, self._clock) for group in groups]
         for sequence in sequences:
             if shipment := sequence.group.request.shipment:
-                shipment.check(self._runner, sequence.hashes, BLOCK_TOKENS)
+                shipment.check(self._runner.store, sequence.hashes, BLOCK_TOKENS)
         self._loop.enqueue(sequences)
 
     def _unpin(self, id: int) -> None:

@@ -277,7 +277,7 @@ class StepRecorder:
             group.steps += 1
             group.batch_sizes += batch_size
         if rows:  # A GPU times its own steps. The cost model wants a request's wait, with the host's part.
-            profile.add_step(getattr(handle, "device_seconds", seconds), rows, decode_rows, drafts)
+            profile.add_step(handle.device_seconds or seconds, rows, decode_rows, drafts)
         if now >= self._observe_at and seconds > 0:
             self._observe_at = now + _OBSERVATION_SECONDS
             spans = [(each.start, each.end, each.sequence.hashes.source_length) for each in output.scheduled]

@@ -6,7 +6,8 @@ number included. It is kept only if it equals what its parent sampled, so nothin
 
 from contextlib import suppress
 
-from fleetwing.backends.step import LogitEdits, ModelRunner, SampleRequest, SampleResult
+from fleetwing.backends.base import BlockStore
+from fleetwing.backends.step import LogitEdits, SampleRequest, SampleResult
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.cost_model import CostModel
@@ -31,7 +32,7 @@ class Verifier:
         speculator: Speculator,
         cost_model: CostModel,
         cache: KVCacheCoordinator,
-        runner: ModelRunner,
+        store: BlockStore,
         step_tokens: int,
         *,
         rests: bool,
@@ -39,7 +40,7 @@ class Verifier:
         self._speculator = speculator
         self._cost_model = cost_model
         self._cache = cache
-        self._runner = runner
+        self._store = store
         self._step_tokens = step_tokens
         self._drafts: dict[int, tuple[SequenceBlocks, DraftState]] = {}
         self._rest_steps = _REST_STEPS if rests else 0
@@ -124,7 +125,7 @@ class Verifier:
         start = len(sequence.tokens)
         if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
             for table in sequence.blocks.tables:
-                self._runner.move_slots(table.pool.group, table.slots, moves)
+                self._store.move_slots(table.pool.group, table.slots, moves)
         if len(path) < len(tree):
             self._cache.roll_back(sequence.id, len(tree) - len(path))
         return results[:own], [sampled[node + 1] for node in path]

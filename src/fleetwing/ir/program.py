@@ -39,6 +39,7 @@ class Graph:
     name: str = ""  # comes before its ops' labels in a profile
     before: tuple["Graph", ...] = ()
     encoder: "Graph | None" = None
+    payload: PayloadSpec | None = None  # with one, the cache keeps the taps of every token
 
     @property
     def ops(self) -> tuple[Op, ...]:
@@ -175,7 +176,6 @@ class Program(Graph):
     """A whole model. `head` stands apart since logits are large: back ends run it on a few rows at a time."""
 
     head: Linear
-    payload: PayloadSpec | None = None  # if every token's taps are kept in the cache
 
     @property
     def ops(self) -> tuple[Op, ...]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from math import ceil, nan
 from time import perf_counter
@@ -17,7 +17,7 @@ from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, SampleResult, St
 from fleetwing.engine.engine import Engine
 
 if TYPE_CHECKING:
-    from fleetwing.backends.cuda.runner import CUDARunner, RunningStep
+    from fleetwing.backends.cuda.runner import CUDARunner
 
 
 class TimedStep(NamedTuple):
@@ -31,14 +31,15 @@ class TimedStep(NamedTuple):
 class _Landing:
     """A step on a card, which is timed when its result first comes, so that steps overlap as ever."""
 
-    running: "RunningStep"
+    running: StepHandle
     record: Callable[[float], None]
     sampled: list[SampleResult] | None = None
+    device_seconds = None
 
     def result(self) -> list[SampleResult]:
         if self.sampled is None:
             self.sampled = self.running.result()
-            self.record(self.running.device_seconds)
+            self.record(self.running.device_seconds or 0.0)
         return self.sampled
 
 
@@ -61,7 +62,7 @@ class Probe:
             finished = self.runner.step(step)
             whole = step.context_lengths[0] // BLOCK_TOKENS
             self._sample_blocks = [
-                self.runner.export_blocks(group, table[:whole])
+                self.runner.store.export_blocks(group, table[:whole])
                 for group, [table] in enumerate(step.block_tables)
             ]
             return finished
@@ -119,25 +120,22 @@ class Probe:
             return finished
         assert not isinstance(self.runner, CPURunner)
         if isinstance(self._latest, FinishedStep):  # The card has not seen what a pretended step drew.
-            step = replace(step, token_ids=self._real_tokens(step))
+            step = step.resolved(self._latest.result())
         self._latest = _Landing(self.runner.step(step), record)
         return self._latest
 
-    def _real_tokens(self, step: Step) -> list[int]:
-        """Waits for the step before, and puts its tokens in place of the placeholders."""
-        sampled = self._latest.result()
-        return [token if token >= 0 else max(sampled[-1 - token].token, 0) for token in step.token_ids]
-
     def _pretend(self, step: Step) -> FinishedStep:
         """Fills the step's new blocks with real keys and values, so that reading them costs in full."""
-        tokens = self._real_tokens(step)
+        tokens = step.resolved(self._latest.result()).token_ids
         for sequence, (start, end) in enumerate(pairwise(step.query_offsets)):
             length = step.context_lengths[sequence]
             new = range(ceil((length - (end - start)) / BLOCK_TOKENS), ceil(length / BLOCK_TOKENS))
             for group, samples in enumerate(self._sample_blocks):
                 table = step.block_tables[group][sequence]
                 for index in new:
-                    self.runner.import_blocks(group, [table[index]], samples[index % len(samples)][None])
+                    self.runner.store.import_blocks(
+                        group, [table[index]], samples[index % len(samples)][None]
+                    )
         self._start_clock()
         self._latest = FinishedStep([SampleResult(tokens[draw.row], nan, []) for draw in step.samples])
         return self._latest

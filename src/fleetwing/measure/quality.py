@@ -9,15 +9,16 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends import open_backend
+from fleetwing.backends import open_device
+from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.cpu.weights import WeightLayout
-from fleetwing.backends.step import BLOCK_TOKENS, ModelRunner, OverlayRows, SampleRequest, Step
+from fleetwing.backends.step import BLOCK_TOKENS, OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.frontend.text.tokenizer import Tokenizer
@@ -25,6 +26,10 @@ from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.t5 import decoder_start_token
 from fleetwing.system import available_memory
+
+if TYPE_CHECKING:
+    from fleetwing.backends.cpu.runner import CPURunner
+    from fleetwing.backends.cuda.runner import CUDARunner
 
 _STEP_TOKENS = 256
 _CHARS_PER_TOKEN = 6  # a generous first guess
@@ -84,11 +89,12 @@ def compare_formats(
     if device == "cpu":  # A GPU says for itself when it is full.
         _check_fit(model, formats)
     machine = EngineConfig(device=device, threads=threads, max_step_tokens=_STEP_TOKENS)
+    shared = open_device(machine)
     with ExitStack() as stack:
         readers: list[_Reader] = []
         for each in formats:
             options = replace(machine, quantization=each.quantization, kv_dtype=each.kv_dtype)
-            runner = open_backend(model, options, beside=readers[0].runner if readers else None)
+            runner = shared.open(model, options)
             stack.callback(runner.close)
             readers.append(_Reader(model, each, runner, len(chunks[0])))
         for chunk in chunks:
@@ -108,10 +114,6 @@ def _check_fit(model: Model, formats: Sequence[NumberFormat]) -> None:
         )
 
 
-class _ShowsLogits(ModelRunner, Protocol):
-    def logits(self, step: Step) -> NDArray[np.float32]: ...
-
-
 class _Prediction(NamedTuple):
     logprobs: NDArray[np.float32]  # a row for each position
     following: list[int]  # the token that the text has next
@@ -122,10 +124,10 @@ class _Reader:
 
     def __init__(self, model: Model, format: NumberFormat, runner: ModelRunner, chunk_tokens: int) -> None:
         self._model, self._format = model, format
-        self.runner = cast(_ShowsLogits, runner)
+        self.runner = cast("CPURunner | CUDARunner", runner)
         blocks = math.ceil(chunk_tokens / BLOCK_TOKENS)
-        self.runner.allocate_kv([blocks for _ in self.runner.kv_groups])
-        self._tables = [[list(range(blocks))] for _ in self.runner.kv_groups]
+        self.runner.store.allocate([blocks for _ in self.runner.store.groups])
+        self._tables = [[list(range(blocks))] for _ in self.runner.store.groups]
         self._surprises: list[NDArray[np.float32]] = []
         self._divergences: list[NDArray[np.float64]] = []
         self._agreements = 0

@@ -106,7 +106,7 @@ def benchmark(
     }
     with LLM(model, prefix_caching=False, speculation="off", **sizes, **options) as llm:
         bench = Bench(llm, head_rows)
-        if bench.runner.device_memory:  # A card compiles for a new shape of step, and then records it.
+        if bench.runner.device.memory:  # A card compiles for a new shape of step, and then records it.
             for workload in workloads * 2:
                 bench.run(workload, seed=0)
         rounds: list[list[list[TimedStep]]] = []

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fleetwing.errors import ModelError
+from fleetwing.ir.cache_spec import PayloadSpec
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
@@ -35,7 +36,7 @@ class EagleHead:
     """
 
     model: Model
-    base: Model  # with the taps that the head reads
+    base: Model  # with the taps that the head reads, as its payload
     token_ids: list[int]  # the base model's id for each of the head's logits
 
 
@@ -79,6 +80,7 @@ def load_eagle(source: ModelSource, base: Model) -> EagleHead:
         raise ModelError(f"It reads {expected} features a token, and the base model has {sum(taps)}")
     program = _trace(config, layer, Tracer(checkpoint, [None], 0), taps)
     model = Model(program, checkpoint, base.vocab_size, base.trained_context, layer)
+    base = replace(base, program=replace(base.program, payload=PayloadSpec(sum(taps))))
     return EagleHead(model, base, _token_ids(checkpoint, program.head.output.width, base.vocab_size))
 
 

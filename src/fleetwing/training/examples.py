@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fleetwing.backends.step import BLOCK_TOKENS, ModelRunner, Step
+from fleetwing.backends.base import ModelRunner
+from fleetwing.backends.step import BLOCK_TOKENS, Step
 from fleetwing.batch.datasets import Conversation
 from fleetwing.engine.media import MediaLayout, join_overlays
 from fleetwing.frontend.llm import RequestBatch, run_batch
@@ -73,13 +74,13 @@ def _features(tapped: ModelRunner, tokens: list[int], media: Sequence[MediaSpan]
     Only these know of pictures. A head reads their placeholders, and counts positions along one axis.
     """
     table = list(range(-(-len(tokens) // BLOCK_TOKENS)))
-    tapped.allocate_kv([len(table)] * len(tapped.kv_groups))
+    tapped.store.allocate([len(table)] * len(tapped.store.groups))
     layout = MediaLayout(media) if media else None
     outputs = {span.start: tapped.encode(span.load()) for span in media}
     parts = []
     for start in range(0, len(tokens), STEP_TOKENS):
         end = min(start + STEP_TOKENS, len(tokens))
-        step = Step(tokens[start:end], [0, end - start], [end], [[table]] * len(tapped.kv_groups))
+        step = Step(tokens[start:end], [0, end - start], [end], [[table]] * len(tapped.store.groups))
         if layout:
             step.overlay = join_overlays(layout.overlay(start, end, outputs))
             step.shifts = layout.shifts(start, end) if layout.has_grids else None

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from fleetwing.backends import open_backend
-from fleetwing.backends.cpu.arithmetic import Arithmetic
+from fleetwing.backends import open_device
+from fleetwing.backends.cpu.runner import weight_format
 from fleetwing.batch import version_1
 from fleetwing.batch.files import FileError
 from fleetwing.batch.fingerprints import describe_setup
@@ -68,7 +68,7 @@ def train(
         raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")
     layers = default_layers(len(base.program.layers))
     tap_config = replace(config, device="cpu", max_step_tokens=STEP_TOKENS)
-    formats = {"quantization": Arithmetic.of(base, tap_config).quantization}
+    formats = {"quantization": weight_format(base, tap_config)}
     task = {**prompts.digests, **asdict(recipe)}
     sources = [*prompts.files, *base.source.weight_files()]  # A head holds rows of the model's weights.
     workspace = Workspace(output, sources)
@@ -84,7 +84,7 @@ def train(
         logger.info("Answering %d prompts", len(prompts.conversations))
         with (
             closing(Runtime(model, replace(config, speculation="off"))) as runtime,
-            closing(open_backend(with_taps(base, layers), tap_config)) as tapped,
+            closing(open_device(tap_config).open(with_taps(base, layers), tap_config)) as tapped,
             progress(len(shards), len(shards) - len(missing), "batches of answers") as advance,
         ):
             for name, first in missing.items():

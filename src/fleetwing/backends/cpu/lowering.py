@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.backends.base import KVGroup
 from fleetwing.backends.cpu._native import (
     GROUP,
     MAX_HEAD_SIZE,
@@ -26,7 +27,7 @@ from fleetwing.backends.cpu._native import (
 from fleetwing.backends.cpu.adapters import PackedLowRank
 from fleetwing.backends.cpu.weights import WeightLayout, round_up
 from fleetwing.backends.key_bias import key_waves
-from fleetwing.backends.step import KVGroup, SampleResult, Step
+from fleetwing.backends.step import SampleResult, Step
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.ir.cache_spec import CacheSpec
 from fleetwing.ir.liveness import share_buffers
@@ -85,8 +86,8 @@ class LoweredProgram:
         if isinstance(graph, Program):
             self._add_head(graph.head, vocab_map)
         self.kv_groups = [
-            KVGroup(ops[0].window, ops[0].sink_tokens, len(ops), self.plan.block_bytes(pool))
-            for pool, ops in enumerate(graph.cache_groups.values())
+            KVGroup(spec, len(ops), self.plan.block_bytes(pool))
+            for pool, (spec, ops) in enumerate(graph.cache_groups.items())
         ]
         self.scratch_bytes += self.plan.scratch_bytes()
 

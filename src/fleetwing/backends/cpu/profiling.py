@@ -1,16 +1,14 @@
 """What this CPU can do at best, and how long each op of a step takes on it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from time import perf_counter
 
 import numpy as np
 
-from fleetwing.backends.cpu._native import Format, Plan
+from fleetwing.backends.cpu._native import Format
+from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.cpu.runner import CPURunner
-from fleetwing.backends.work import ENCODER, SOURCE, PeakRates, op_name
-from fleetwing.ir.ops import Input
-from fleetwing.ir.program import Graph
+from fleetwing.backends.work import PeakRates
 from fleetwing.system import available_memory, reserve_memory
 
 _STREAM_BYTES = 512 << 20  # well beyond any processor's cache
@@ -43,49 +41,35 @@ class CPUCeilings(PeakRates):
 
 
 class OpTimer:
-    """Times every op of a step, and those of the encoder if it ran for that step's sources."""
+    """A clock on every op of a step, and of the encoder's runs before it, if the encoder reads tokens."""
 
     def __init__(self, runner: CPURunner) -> None:
-        self._runner = runner
-        self._encoders: list[Plan] = []
-        program = runner.program
-        self._names = [*_names(program), "head", "sampling"]
-        self._encoder_names = _names(program.encoder, ENCODER) if program.encoder else []
-        self._source_names = _names(program.source, SOURCE) if program.source else []
-        if runner.encoder and runner.program.source:
-            runner.encoder.before_run = lambda lowered: self._start_encoder(lowered.plan)
+        self._passes = list(runner.passes.values())
+        self._encoder_runs: list[LoweredProgram] = []
+        self._encoder_labels: list[str] = []
+        if (encoder := runner.encoder) and encoder.graph.reads_tokens:
+            self._encoder_labels = [encoder.graph.label(op) for op in encoder.graph.body]
+            encoder.before_run = self._start_encoder
 
     def start(self) -> None:
-        for plan in filter(None, (self._runner.plan, self._runner.source_plan)):
-            plan.start_timing()
+        for lowered in self._passes:
+            lowered.plan.start_timing()
 
     def stop(self) -> dict[str, float]:
         """The seconds of each kind of op since `start`, summed over the layers."""
-        runner = self._runner
-        seconds: defaultdict[str, float] = defaultdict(float)
-        if self._encoder_names and runner.source_plan:
-            seconds.update(dict.fromkeys(self._encoder_names, 0.0))
-            for plan in self._encoders:
-                _add(seconds, self._encoder_names, plan.stop_timing()[:-2])
-            _add(seconds, self._source_names, runner.source_plan.stop_timing()[:-2])
-        _add(seconds, self._names, runner.plan.stop_timing())
+        seconds = defaultdict(float, dict.fromkeys(self._encoder_labels, 0.0))
+        for lowered in (*self._encoder_runs, *self._passes):
+            *ops, head, sampling = lowered.plan.stop_timing()
+            for label, taken in zip(lowered.labels, ops, strict=True):
+                seconds[label] += taken
         self.forget()
-        return seconds
+        return {**seconds, "head": head, "sampling": sampling}  # The body came last.
 
     def forget(self) -> None:
-        """For a step that is not timed."""
-        self._encoders.clear()
+        """Drops the encoder's runs for a step that is not timed."""
+        self._encoder_runs.clear()
 
-    def _start_encoder(self, plan: Plan) -> None:
-        if plan not in self._encoders:
-            plan.start_timing()
-            self._encoders.append(plan)
-
-
-def _names(graph: Graph, prefix: str = "") -> list[str]:
-    return [prefix + op_name(op) for op in graph.body if not isinstance(op, Input)]
-
-
-def _add(seconds: dict[str, float], names: Sequence[str], timings: Sequence[float]) -> None:
-    for name, taken in zip(names, timings, strict=True):
-        seconds[name] += taken
+    def _start_encoder(self, lowered: LoweredProgram) -> None:
+        if lowered not in self._encoder_runs:
+            lowered.plan.start_timing()
+            self._encoder_runs.append(lowered)

@@ -1,78 +1,215 @@
-"""Runs a Program's encoder, whose input can have any number of rows."""
+"""The CPU back end: each graph of a Program is one native `Plan`, and a step is one call of it."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from math import prod
+from weakref import WeakSet
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.cpu._native import KVType, Machine
+from fleetwing.backends.base import Balancing, Device, ModelRunner, Settings, choose_slot
+from fleetwing.backends.cpu._native import BUILD, KVType, Machine, instruction_sets
 from fleetwing.backends.cpu.adapters import PackedLowRank, pack_adapter
-from fleetwing.backends.cpu.arithmetic import Arithmetic
 from fleetwing.backends.cpu.loading import load_weights
-from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LoweredProgram
-from fleetwing.backends.cpu.store import KVPool
+from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LOWERINGS, LoweredProgram
+from fleetwing.backends.cpu.store import CPUBlockStore, KVPool
 from fleetwing.backends.cpu.weight_cache import PackedWeights
 from fleetwing.backends.cpu.weights import WeightLayout
-from fleetwing.backends.step import (
-    BLOCK_TOKENS,
-    NO_ADAPTER,
-    FinishedStep,
-    KVGroup,
-    SampleResult,
-    Step,
-    encoder_step,
-    in_order,
-    split_sources,
-)
+from fleetwing.backends.step import BLOCK_TOKENS, BODY, FinishedStep, Step
 from fleetwing.config import EngineConfig
-from fleetwing.ir.ops import Input, Linear
+from fleetwing.errors import ConfigError
+from fleetwing.ir.ops import Linear
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput
 from fleetwing.sources.adapters import Adapter
-from fleetwing.system import reserve_memory
+from fleetwing.system import reserve_memory, usable_cpus
 
-# Buffers for this many rows are kept, and count as scratch. A larger input has its own while it runs.
+# An encoder's buffers for this many rows are kept, as scratch. A larger input has its own while it runs.
 _KEPT_ROWS = 2048
-# Keys and values live for one layer only, so fewer bits would save nothing.
-_KV_TYPE = KVType.fp16
+# An encoder's keys and values live for one layer only, so fewer bits would save nothing.
+_ENCODER_KV_TYPE = KVType.fp16
+
+
+class CPUDevice(Device):
+    """This machine's cores. Its open runners share one pool of threads, which ends with the last of them.
+
+    The runners of one that `is_blank` read no weights. They tell their sizes, and cost next to no memory.
+    """
+
+    def __init__(self, threads: int | None = None, *, is_blank: bool = False) -> None:
+        usable = instruction_sets()
+        self.instruction_set = chosen = os.environ.get("FLEETWING_ISA") or usable[0]
+        if chosen not in usable:
+            raise ConfigError(f"FLEETWING_ISA is {chosen!r}, but this CPU can run only {', '.join(usable)}")
+        self.kernels = BUILD, chosen
+        self.runners: WeakSet[CPURunner] = WeakSet()  # the open ones
+        self._threads, self._is_blank = threads or usable_cpus(), is_blank
+
+    def settings(self, model: Model, config: EngineConfig) -> Settings:
+        stored_as = model.checkpoint.quant_method
+        return {
+            "device": "cpu",
+            "instruction_set": self.instruction_set,
+            "threads": self._threads,
+            "quantization": weight_format(model, config),
+            **({"stored_as": stored_as} if stored_as else {}),
+            "kv_dtype": _kv_type(config).name,
+        }
+
+    def open_parts(
+        self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
+    ) -> "list[CPURunner]":
+        model.program.require_ops(LOWERINGS, "cpu")
+        machine = next((runner.machine for runner in self.runners), None) or self.start_threads()
+        quantization = weight_format(model, config)
+        layout = WeightLayout(model, quantization, [graph for part in parts for graph in part.graphs])
+        if self._is_blank:
+            weights = PackedWeights(np.frombuffer(reserve_memory(layout.size), np.uint8), b"", b"")
+        else:
+            weights = load_weights(machine, self.instruction_set, model, layout, quantization, balancing)
+        return [CPURunner(self, machine, model, part, config, layout, weights) for part in parts]
+
+    def start_threads(self) -> Machine:
+        """A new pool of threads, which can work beside any other."""
+        return Machine(self.instruction_set, self._threads)
+
+
+def weight_format(model: Model, config: EngineConfig) -> str:
+    """What `quantization` comes to on a CPU."""
+    if config.quantization == "auto":
+        return "none" if model.checkpoint.quant_method else "int8"
+    return config.quantization
+
+
+def _kv_type(config: EngineConfig) -> KVType:
+    return KVType["fp16" if config.kv_dtype == "auto" else config.kv_dtype]
+
+
+class CPURunner(ModelRunner):
+    """A runner whose steps have finished when `step` returns."""
+
+    overlaps = False
+    encodes_concurrently = True
+    attention_format = "f32"  # Whatever the cache holds is widened first.
+    device: CPUDevice
+
+    def __init__(
+        self,
+        device: CPUDevice,
+        machine: Machine,
+        model: Model,
+        program: Graph,
+        config: EngineConfig,
+        layout: WeightLayout,
+        weights: PackedWeights,
+    ) -> None:
+        self.machine, self.layout, self._model = machine, layout, model
+        kv_type = _kv_type(config)
+        lower = partial(LoweredProgram, layout=layout, weights=weights.memory, vocab_map=model.vocab_map)
+        self.passes = {
+            graph.name: lower(machine, graph, max_rows=config.max_step_tokens, kv_type=kv_type)
+            for graph in program.passes
+        }
+        self.encoder = CPUEncoder(device, partial(lower, graph=program.encoder)) if program.encoder else None
+        self._adapter_slots: set[int] = set()
+        self.weight_bytes = layout.size
+        self.scratch_bytes = sum(each.scratch_bytes for each in (*self.passes.values(), self.encoder) if each)
+        covered = weights.sources, device.instruction_set, weights.checksum, kv_type.name, program
+        store = CPUBlockStore(list(self.passes.values()), xxhash.xxh3_128_hexdigest(repr(covered).encode()))
+        super().__init__(device, program, store, device.settings(model, config))
+        device.runners.add(self)
+
+    def run(self, parts: Mapping[str, Step]) -> FinishedStep:
+        for name, part in parts.items():
+            sampled = self.passes[name].run(part)
+        return FinishedStep(sampled)
+
+    def run_encoder(self, step: Step) -> NDArray[np.float32]:
+        assert self.encoder is not None
+        return self.encoder.run(step)
+
+    def encoding_bytes(self, tokens: int) -> int:
+        return self.encoder.bytes_for(tokens) if self.encoder else 0
+
+    def taps(self, rows: int) -> NDArray[np.float32]:
+        return np.concatenate(self.passes[BODY].taps(rows), axis=1)
+
+    def logits(self, step: Step) -> NDArray[np.float32]:
+        """Runs the step, and gives the whole row of logits of each row that its samples name."""
+        rows = len({sample.row for sample in step.samples})
+        if rows > LOGIT_ROWS:
+            raise ValueError(f"logits are kept for at most {LOGIT_ROWS} samples")
+        self.step(replace(step, samples=[sample._replace(in_prompt=True) for sample in step.samples]))
+        logits = self._model.program.head.output
+        return self.passes[BODY].arrays[logits][:rows, : logits.width].copy()
+
+    def matrix_of(self, op: Linear) -> tuple[int, str]:
+        """The bytes of an op's matrix, and the format of its arithmetic."""
+        slot = self.layout.matrices[op.weights]
+        return prod(slot.shape), slot.format.name
+
+    def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
+        slot, model = choose_slot(slot, self._adapter_slots), self._model
+        self._adapter_slots.add(slot)
+        for each in filter(None, (*self.passes.values(), self.encoder)):
+            each.add_adapter(
+                slot, pack_adapter(adapter, each.graph, model.checkpoint.tensors, model.vocab_map)
+            )
+        return slot
+
+    def unload_adapter(self, slot: int) -> None:
+        for lowered in self.passes.values():
+            lowered.plan.remove_adapter(slot)
+        if self.encoder:
+            self.encoder.remove_adapter(slot)
+        self._adapter_slots.remove(slot)
+
+    def close(self) -> None:
+        super().close()
+        self.device.runners.discard(self)
+        self.passes, self.encoder = {}, None
+        vars(self).pop("machine", None)
 
 
 class CPUEncoder:
-    """Its plans have threads of their own, and only `run` touches them, so steps can go on meanwhile."""
+    """A Program's encoder, whose input can have any number of rows.
 
-    def __init__(self, lower: Callable[..., LoweredProgram]) -> None:
-        self._lower = lower
+    Its plans have threads of their own, and only `run` touches them, so steps can go on meanwhile.
+    """
+
+    def __init__(self, device: CPUDevice, lower: Callable[..., LoweredProgram]) -> None:
+        self._device, self._lower = device, lower
         self._adapters: dict[int, dict[int, PackedLowRank]] = {}
         self._kept = self._bind(_KEPT_ROWS)
-        self.scratch_bytes = self._kept.scratch_bytes
+        self.graph, self.scratch_bytes = self._kept.graph, self._kept.scratch_bytes
         self.before_run: Callable[[LoweredProgram], None] | None = None  # for timing
 
     def bytes_for(self, tokens: int) -> int:
         """What a run that gives so many rows takes beyond the scratch, with its input and its output."""
-        graph = self._kept.graph
+        graph = self.graph
         rows = tokens * graph.taps[0].fold
         if rows <= _KEPT_ROWS:
             return 0
-        features = rows * sum(op.output.width for op in graph.body if isinstance(op, Input))
+        features = rows * graph.feature_width
         outputs = 2 * tokens * sum(tap.width for tap in graph.taps)  # before and after they are put in order
         return self.scratch_bytes * rows // _KEPT_ROWS + 4 * (features + outputs)
 
-    def run(self, input: EncoderInput, adapter: int) -> NDArray[np.float32]:
-        lowered = self._kept if input.rows <= _KEPT_ROWS else self._bind(input.rows)
+    def run(self, step: Step) -> NDArray[np.float32]:
+        rows = len(step.token_ids)
+        lowered = self._kept if rows <= _KEPT_ROWS else self._bind(rows)
         if self.before_run:
             self.before_run(lowered)
         with ExitStack() as cleanup:
-            if adapter != NO_ADAPTER:
-                cleanup.callback(lowered.plan.remove_adapter, adapter)
-                lowered.add_adapter(adapter, self._adapters[adapter])
-            lowered.run(encoder_step(input, adapter), input.segments)
-        return in_order(lowered.taps(input.rows), input)
+            for slot in step.adapters:
+                cleanup.callback(lowered.plan.remove_adapter, slot)
+                lowered.add_adapter(slot, self._adapters[slot])
+            lowered.run(step, step.segments)
+        return np.concatenate(lowered.taps(rows), axis=1)
 
     def add_adapter(self, slot: int, factors: dict[int, PackedLowRank]) -> None:
         self._adapters[slot] = factors
@@ -81,154 +218,8 @@ class CPUEncoder:
         del self._adapters[slot]
 
     def _bind(self, rows: int) -> LoweredProgram:
-        lowered = self._lower(max_rows=rows, kv_type=_KV_TYPE, own_threads=True)
-        pool = KVPool(_KV_TYPE, lowered.plan.block_bytes(0), -(-rows // BLOCK_TOKENS))
+        lowered = self._lower(self._device.start_threads(), max_rows=rows, kv_type=_ENCODER_KV_TYPE)
+        pool = KVPool(_ENCODER_KV_TYPE, lowered.plan.block_bytes(0), -(-rows // BLOCK_TOKENS))
         lowered.plan.bind_pool(0, pool.padded)
         lowered.scratch_bytes += pool.padded.nbytes
         return lowered
-
-
-# MERGED: Some layers of a model, or all, with their KV pools and adapters.
-
-
-class CPUStage:
-    def __init__(
-        self,
-        lower: Callable[..., LoweredProgram],
-        model: Model,
-        graph: Graph,
-        source: Graph | None,
-        config: EngineConfig,
-        encoder: Graph | None = None,
-    ) -> None:
-        self._lowered = lower(graph, vocab_map=model.vocab_map)
-        self._source = lower(source) if source else None
-        self.encoder = CPUEncoder(partial(lower, encoder)) if encoder else None
-        self._encoder_graph = encoder
-        self._pools: list[KVPool] = []
-        self._tensors = model.checkpoint.tensors
-        self._vocab_map = model.vocab_map
-        self.kv_groups: Sequence[KVGroup] = self._lowered.kv_groups
-        self.scratch_bytes = sum(lowered.scratch_bytes for lowered in self._caching())
-        self.scratch_bytes += self.encoder.scratch_bytes if self.encoder else 0
-
-    def allocate_kv(self, blocks: Sequence[int]) -> None:
-        groups = zip(self.kv_groups, blocks, strict=True)
-        self._pools = [KVPool(self._lowered.kv_type, group.block_bytes, count) for group, count in groups]
-        for index, pool in enumerate(self._pools):
-            for lowered in self._caching():
-                lowered.plan.bind_pool(index, pool.padded)
-
-    def run(self, sources: Step | None, answers: Step | None) -> list[SampleResult]:
-        """Takes a step as `split_sources` gives it."""
-        if sources and self._source:
-            self._source.run(sources)
-        return self._lowered.run(answers) if answers else []
-
-    def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
-        assert self.encoder is not None
-        return self.encoder.run(input, adapter)
-
-    def encoding_bytes(self, tokens: int) -> int:
-        return self.encoder.bytes_for(tokens) if self.encoder else 0
-
-    def taps(self, rows: int) -> NDArray[np.float32]:
-        return np.concatenate(self._lowered.taps(rows), axis=1)
-
-    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
-        self._pools[group].copy_slots(source, target, tokens)
-
-    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
-        self._lowered.plan.move_slots(group, table, moves)
-
-    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
-        return self._pools[group].blocks[list(blocks)]
-
-    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
-        self._pools[group].blocks[list(blocks)] = data
-
-    def add_adapter(self, slot: int, adapter: Adapter) -> None:
-        for lowered in self._caching():
-            lowered.add_adapter(slot, pack_adapter(adapter, lowered.graph, self._tensors, self._vocab_map))
-        if self.encoder and self._encoder_graph:
-            self.encoder.add_adapter(slot, pack_adapter(adapter, self._encoder_graph, self._tensors))
-
-    def remove_adapter(self, slot: int) -> None:
-        for lowered in self._caching():
-            lowered.plan.remove_adapter(slot)
-        if self.encoder:
-            self.encoder.remove_adapter(slot)
-
-    def close(self) -> None:
-        for name in ("_lowered", "_source", "encoder", "_pools"):
-            vars(self).pop(name, None)
-
-    def _caching(self) -> list[LoweredProgram]:
-        """The plans that read and write the pools."""
-        return [self._lowered, self._source] if self._source else [self._lowered]
-
-
-# MERGED: The Backend verbs over a native Plan.
-
-
-class CPURunner(CPUStage):
-    overlaps = False
-    encodes_concurrently = True
-    device_memory = None
-    attention_format = "f32"  # Whatever the cache holds is widened first.
-
-    def __init__(
-        self, model: Model, config: EngineConfig, machine: Machine | None = None, *, is_blank: bool = False
-    ) -> None:
-        """One that `is_blank` reads no weights. It only tells its sizes, and costs next to no memory."""
-        arithmetic = Arithmetic.of(model, config)
-        instruction_set, quantization = arithmetic.instruction_set, arithmetic.quantization
-        self.program = program = model.program
-        self.machine = machine or Machine(instruction_set, arithmetic.threads)
-        self.layout = WeightLayout(model, quantization)
-        if is_blank:
-            weights = PackedWeights(np.frombuffer(reserve_memory(self.layout.size), np.uint8), b"", b"")
-        else:
-            weights = load_weights(self.machine, instruction_set, model, self.layout, quantization)
-        lower = arithmetic.lowering(self.machine, self.layout, weights.memory)
-        super().__init__(lower, model, program, program.source, config, program.encoder)
-        self.plan = self._lowered.plan
-        self.source_plan = self._source.plan if self._source else None
-        self._adapter_slots: set[int] = set()
-
-        self.weight_bytes = self.layout.size
-        self.settings = arithmetic.settings
-        covered = (weights.sources, instruction_set, weights.checksum, arithmetic.kv_type.name, program)
-        self.fingerprint = "" if is_blank else xxhash.xxh3_128_hexdigest(repr(covered).encode())
-
-    def step(self, step: Step) -> FinishedStep:
-        return FinishedStep(self.run(*split_sources(step)))
-
-    def logits(self, step: Step) -> NDArray[np.float32]:
-        """Runs the step, and gives the whole row of logits of each row that its draws name."""
-        rows = len({sample.row for sample in step.samples})
-        if rows > LOGIT_ROWS:
-            raise ValueError(f"logits are kept for at most {LOGIT_ROWS} draws")
-        self.step(replace(step, samples=[sample._replace(in_prompt=True) for sample in step.samples]))
-        logits = self.program.head.output
-        return self._lowered.arrays[logits][:rows, : logits.width].copy()
-
-    def matrix_of(self, op: Linear) -> tuple[int, str]:
-        slot = self.layout.matrices[op.weights]
-        return prod(slot.shape), slot.format.name
-
-    def load_adapter(self, adapter: Adapter) -> int:
-        slot = min(set(range(len(self._adapter_slots) + 1)) - self._adapter_slots)
-        self._adapter_slots.add(slot)
-        self.add_adapter(slot, adapter)
-        return slot
-
-    def unload_adapter(self, slot: int) -> None:
-        self.remove_adapter(slot)
-        self._adapter_slots.remove(slot)
-
-    def close(self) -> None:
-        """Gives back the memory and ends the threads, even if someone still holds this object."""
-        super().close()
-        for name in ("plan", "source_plan", "machine"):
-            vars(self).pop(name, None)

@@ -1,6 +1,6 @@
 """LoRA adapters on the card, and for each matrix the table through which the kernels find them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -42,8 +42,8 @@ class CUDAAdapters:
     def __contains__(self, slot: object) -> bool:
         return slot in self._loaded
 
-    def free_slot(self) -> int:
-        return min(set(range(len(self._loaded) + 1)) - self._loaded.keys())
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._loaded)
 
     def load(self, slot: int, adapter: Adapter) -> None:
         factors = {

@@ -5,18 +5,23 @@ Work goes to the default stream, so it stays in order whichever thread asks for 
 
 import threading
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Protocol
 
 import numpy as np
 import torch
+import triton
 from numpy.typing import NDArray
 from triton.runtime import OutOfResources, driver
 
 from fleetwing import system
+from fleetwing.backends.base import Balancing, Device, DeviceMemory, ModelRunner, Settings
 from fleetwing.backends.cuda.sizes import power_of_two
+from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
+from fleetwing.ir.program import Graph
+from fleetwing.models import Model
 
 _OLDEST = (8, 0)  # Ampere: the first with bf16 tensor cores and asynchronous copies
 _capturing = threading.Lock()  # PyTorch allows a process one capture at a time.
@@ -39,7 +44,7 @@ class CUDAGraph(Protocol):
     def replay(self) -> None: ...
 
 
-class CUDADevice:
+class CUDADevice(Device):
     """The first card that CUDA_VISIBLE_DEVICES leaves."""
 
     def __init__(self, cuda: Any = torch.cuda, triton_driver: Any = driver) -> None:
@@ -75,7 +80,32 @@ class CUDADevice:
         # the terms of unpacked levels differently, so tiles of levels must not qualify, or bits would differ.
         self.has_warp_groups = card.major >= 9
         self.is_shared = bool(card.is_integrated)
+        self.kernels = f"Triton {triton.__version__}", "sm_{}{}".format(*self.capability)
         self._transfers, self._captures = cuda.Stream(), cuda.Stream()
+
+    def settings(self, model: Model, config: EngineConfig) -> Settings:
+        stored_as = model.checkpoint.quant_method
+        return {
+            "device": "cuda",
+            "card": self.name,
+            "quantization": "none" if config.quantization == "auto" else config.quantization,
+            **({"stored_as": stored_as} if stored_as else {}),
+            "kv_dtype": "fp16" if config.kv_dtype == "auto" else config.kv_dtype,
+        }
+
+    def open_parts(
+        self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
+    ) -> Sequence[ModelRunner]:
+        """A GPU's formats need no `balancing`."""
+        from fleetwing.backends.cuda.runner import open_runners  # All of that is built on this module.
+
+        smaller = "" if config.quantization == "int4" else ', a smaller quantization such as "int4"'
+        with room_for("The model", f'Use a card with more free memory{smaller}, or device="cpu"'):
+            return open_runners(self, model, config, parts)
+
+    @property
+    def memory(self) -> DeviceMemory:
+        return self
 
     def free(self) -> int:
         self.give_back()
@@ -150,7 +180,13 @@ class CUDADevice:
             self._cuda.empty_cache()
 
 
-# MERGED: Carries words of 32 bits to the card in one copy, and answers back, while earlier ones are under way.
+@contextmanager
+def room_for(what: str, advice: str) -> Iterator[None]:
+    """Turns a lack of GPU memory into an error that says what to do."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise ConfigError(f"{what} does not fit the GPU's free memory. {advice}") from error
 
 
 _LEAST_WORDS = 1 << 16

@@ -14,13 +14,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.backends.base import KVGroup
 from fleetwing.backends.cuda.checks import StepLimits, require
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.samples import DRAW_FIELDS, SampleRecords, Words, is_mapped
 from fleetwing.backends.cuda.sizes import bucket, ceil_div, power_of_two, round_up
 from fleetwing.backends.cuda.store import TouchedBlocks
 from fleetwing.backends.cuda.tiles import TILE_FIELDS, AttentionTiles, AttentionTiling
-from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, KVGroup, Step
+from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step
 
 _ADAPTED_ROWS: int = low_rank.TILE_ROWS.value
 # These sections are padded with -1, which makes a kernel pass over an entry, and the others with 0.
@@ -113,8 +114,8 @@ class Stager:
             shape, SampleRecords([], self.limits.logits, None, sections(shape, self.limits)["tail"].start)
         )
 
-    def stage(self, step: Step, blocks: Sequence[int], segments: Sequence[int] | None = None) -> StagedStep:
-        """With `segments` it is an encoder's step, which has no padding."""
+    def stage(self, step: Step, blocks: Sequence[int]) -> StagedStep:
+        """`blocks` has the size of each pool. An encoder's step gets no padding."""
         tail: list[int] = []
         rows, tiles = len(step.token_ids), AttentionTiles(self._tiling, tail)
         counts = [end - start for start, end in pairwise(step.query_offsets)]
@@ -139,10 +140,10 @@ class Stager:
             slots = contents["slots"] = _repeated(step.adapters, counts)
             sampled = contents["draw_slots"] = [slots[sample.row] for sample in step.samples]
             contents["adapted"], contents["draw_adapted"] = _adapter_tiles(slots), _adapter_tiles(sampled)
-        contents |= self._media(step, counts, segments)
+        contents |= self._media(step, counts)
 
         shape = StepShape(
-            rows=bucket(rows) if segments is None else rows,
+            rows=rows if step.segments else bucket(rows),
             samples=bucket(len(step.samples)),
             narrow=power_of_two(len(tiles.narrow) // TILE_FIELDS),
             wide=power_of_two(len(tiles.wide) // TILE_FIELDS),
@@ -163,7 +164,7 @@ class Stager:
         self, step: Step, group: int, counts: list[int], trees: list[list[int]], tail: list[int]
     ) -> tuple[list[int], TouchedBlocks]:
         """Adds the entries that some row attends to. Gives where each table starts, and how many it skips."""
-        window, sinks = self._groups[group].window, self._groups[group].sink_tokens
+        window, sinks = self._groups[group].spec.window, self._groups[group].spec.sink_tokens
         first, sources = len(tail), step.source_lengths or [0] * len(counts)
         starts: list[int] = []
         places: list[int] = []
@@ -182,13 +183,12 @@ class Stager:
             ]
         return starts, TouchedBlocks(tail[first:], places)
 
-    def _media(self, step: Step, counts: list[int], segments: Sequence[int] | None) -> dict[str, Section]:
+    def _media(self, step: Step, counts: list[int]) -> dict[str, Section]:
         limits, rows = self.limits, len(step.token_ids)
         contents: dict[str, Section] = {}
         if step.source_lengths:
             contents["floors"] = _repeated(step.source_lengths, counts)
-        if segments is not None:
-            edges = list(segments) or [0, rows]
+        if edges := step.segments:
             sizes = [end - start for start, end in pairwise(edges)]
             require(edges[0] == 0 and edges[-1] == rows and min(sizes) >= 0, "segments must cover the rows")
             contents["floors"], contents["ceilings"] = _repeated(edges, sizes), _repeated(edges[1:], sizes)

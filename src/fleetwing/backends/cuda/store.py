@@ -3,18 +3,20 @@
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fleetwing.backends.cuda.device import CUDADevice, Event, StagingRing
+from fleetwing.backends.base import BlockStore, KVGroup
+from fleetwing.backends.cuda.device import CUDADevice, Event, StagingRing, room_for
 from fleetwing.backends.cuda.kernels import store
 from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS, SHIFT_WORDS
 from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
-from fleetwing.backends.step import BLOCK_TOKENS, KVGroup, borrowed_slots
+from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.errors import ModelError
+from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.ops import Attention, Heads, Value
 from fleetwing.ir.program import Graph
 
@@ -67,22 +69,26 @@ class KVLayout(NamedTuple):
     layers: dict[Value, LayerLayout]  # by the op's output
 
 
-def cache_layout(graph: Graph, source: Graph | None, bits: int) -> KVLayout:
-    groups, layers = [], {}
-    for group, ops in enumerate(graph.attention_groups):
+def cache_layout(graph: Graph, bits: int) -> KVLayout:
+    """The layout for all the passes of a graph. Ops that have the same cache slots share a place."""
+    groups, places = [], {}
+    for group, (spec, ops) in enumerate(graph.cache_groups.items()):
         end = 0
         for op in ops:
-            layers[op.output] = _layer(op, group, end, bits)
-            end = layers[op.output].end
-        groups.append(KVGroup(op.window, op.sink_tokens, len(ops), end))
-    layers |= {op: layers[owner] for op, owner in borrowed_slots(graph, source).items()}
-    return KVLayout(groups, layers)
+            places[op.cache] = _layer(op, group, end, bits)
+            end = places[op.cache].end
+        groups.append(KVGroup(spec, len(ops), end))
+    return KVLayout(
+        groups, {op.output: places[op.cache] for each in graph.passes for op in each.ops_of(Attention)}
+    )
 
 
 def encoder_layout(encoder: Graph) -> KVLayout:
     """Keys and values live for one layer only, so all layers share a place, which is in fp16."""
-    layers = {op.output: _layer(op, 0, 0, 16) for op in encoder.body if isinstance(op, Attention)}
-    return KVLayout([KVGroup(None, 0, 1, max((layer.end for layer in layers.values()), default=16))], layers)
+    layers = {op.output: _layer(op, 0, 0, 16) for op in encoder.ops_of(Attention)}
+    return KVLayout(
+        [KVGroup(FullAttentionSpec(), 1, max((layer.end for layer in layers.values()), default=16))], layers
+    )
 
 
 def _layer(op: Attention, group: int, start: int, bits: int) -> LayerLayout:
@@ -130,26 +136,63 @@ class PinnedBlocks:
         return self._cells.get(array.ctypes.data) if array.flags.c_contiguous else None
 
 
-class CUDABlockStore:
-    """A transfer runs on a stream of its own, and waits only for the work that touches its blocks."""
+class PoolUser(Protocol):
+    """What launches kernels on the pools, and so has recorded their addresses."""
 
-    def __init__(self, device: CUDADevice, layout: KVLayout, blocks: Sequence[int]) -> None:
-        self._device = device
-        groups = list(zip(layout.groups, blocks, strict=True))
-        self.memory = [device.empty(n, group.block_bytes, dtype=torch.uint8).zero_() for group, n in groups]
-        self._host = [PinnedBlocks(device, group.block_bytes) for group in layout.groups]
+    def bind(self, pools: Sequence[torch.Tensor]) -> None: ...
+
+    def warm_up(self) -> None: ...
+
+
+class CUDABlockStore(BlockStore):
+    """Pools in the GPU's memory, bound to their `users`, of which the last runs the body.
+
+    A transfer runs on a stream of its own, and waits only for the work that touches its blocks.
+    """
+
+    def __init__(
+        self, device: CUDADevice, layout: KVLayout, users: Sequence[PoolUser], fingerprint: str
+    ) -> None:
+        self.groups, self.fingerprint = layout.groups, fingerprint
+        self._device, self._layout, self._users = device, layout, users
+        self._clear()
+
+    def allocate(self, blocks: Sequence[int]) -> None:
+        self._clear()
+        for user in self._users:
+            user.bind([])
+        with room_for("The KV cache", "Ask for less with memory, kv_cache_tokens or max_model_len"):
+            self._take_memory(blocks)
+        for user in self._users:
+            user.bind(self.memory)
+        self._users[-1].warm_up()
+
+    def close(self) -> None:
+        self._clear()
+        self._users = ()
+
+    def _clear(self) -> None:
+        self.memory: list[torch.Tensor] = []
+        self.block_counts = [0] * len(self.groups)
+        self._host = [PinnedBlocks(self._device, group.block_bytes) for group in self.groups]
+        self._planes: list[torch.Tensor] = []
+        self._mailbox: StagingRing | None = None
+        self._moves: list[list[int]] = [[] for _ in self.groups]
+        self._queued: deque[tuple[Event, dict[int, TouchedBlocks]]] = deque()
+        self._arriving: deque[tuple[Event, list[NDArray[np.uint8]]]] = deque()
+
+    def _take_memory(self, blocks: Sequence[int]) -> None:
+        device, layers = self._device, self._layout.layers.values()
+        groups = zip(self.groups, blocks, strict=True)
+        memory = [device.empty(n, group.block_bytes, dtype=torch.uint8).zero_() for group, n in groups]
         planes = [
-            sorted(
-                {plane for layer in layout.layers.values() if layer.group == group for plane in layer.planes}
-            )
-            for group in range(len(groups))
+            sorted({plane for layer in layers if layer.group == group for plane in layer.planes})
+            for group in range(len(self.groups))
         ]
         self._planes = [device.upload(np.array(each, np.int32) // 4) for each in planes]
         self._widest = [max(size for _, size in each) // 4 for each in planes]
         self._mailbox = StagingRing(device, _OUTSTANDING_MOVES)
-        self._moves: list[list[int]] = [[] for _ in groups]
-        self._queued: deque[tuple[Event, dict[int, TouchedBlocks]]] = deque()
-        self._arriving: deque[tuple[Event, list[NDArray[np.uint8]]]] = deque()
+        self.memory, self.block_counts = memory, list(blocks)
         device.finish()
 
     def note(self, done: Event, touched: dict[int, TouchedBlocks]) -> None:
@@ -177,6 +220,7 @@ class CUDABlockStore:
         for group, moves in enumerate(self._moves):
             if not moves:
                 continue
+            assert self._mailbox is not None
             self._moves[group] = []
             letter, pool, planes = self._mailbox.blank(len(moves)), self.memory[group], self._planes[group]
             letter.words[: len(moves)] = moves
@@ -243,5 +287,5 @@ class CUDABlockStore:
         return cell
 
     def _check(self, group: int, blocks: Sequence[int]) -> None:
-        if not all(0 <= block < len(self.memory[group]) for block in blocks):
+        if not all(0 <= block < self.block_counts[group] for block in blocks):
             raise ValueError("a block id is out of range")

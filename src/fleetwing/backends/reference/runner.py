@@ -1,124 +1,105 @@
-"""The Backend verbs, and a walk over a Program's ops."""
+"""The reference device and runner. `ops.py` computes each op."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fleetwing.backends.base import Balancing, Device, KVGroup, ModelRunner, Settings, choose_slot
 from fleetwing.backends.reference.ops import LOWERINGS, Floats, GraphRun
 from fleetwing.backends.reference.sampling import sample
-from fleetwing.backends.step import (
-    BLOCK_TOKENS,
-    NO_ADAPTER,
-    FinishedStep,
-    KVGroup,
-    Step,
-    encoder_step,
-    in_order,
-    split_sources,
-)
-from fleetwing.ir.ops import (
-    CacheSlots,
-    Value,
-)
+from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, Step
+from fleetwing.backends.store import ArrayStore
+from fleetwing.config import EngineConfig
+from fleetwing.ir.ops import CacheSlots, Value
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput
 from fleetwing.sources.adapters import Adapter
 
 
-class ReferenceRunner:
-    """Full-precision weights and fp16 KV. A block is [slot, channel], with its layers side by side."""
+class ReferenceDevice(Device):
+    """NumPy, on the calling thread. It has one number format, so a config changes nothing."""
+
+    kernels = f"NumPy {np.__version__}", "reference"
+
+    def settings(self, model: Model, config: EngineConfig) -> Settings:
+        return {"device": "reference"}
+
+    def open_parts(
+        self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
+    ) -> "list[ReferenceRunner]":
+        return [ReferenceRunner(model, part) for part in parts]
+
+
+class ReferenceRunner(ModelRunner):
+    """A runner with full-precision weights and fp16 KV. A slot has its layers' channels side by side."""
 
     overlaps = False
     encodes_concurrently = False
-    device_memory = None
+    scratch_bytes = 0
 
-    def __init__(self, model: Model, vocab_map: Sequence[int] | None = None) -> None:
-        model.program.require_ops(LOWERINGS, "reference")
-        self._vocab_map = vocab_map
-        self._adapters: list[Adapter | None] = []
-        self._program = program = model.program
+    def __init__(self, model: Model, program: Graph | None = None) -> None:
+        program, self._vocab_map = program or model.program, model.vocab_map
+        program.require_ops(LOWERINGS, "reference")
+        self._passes = {graph.name: graph for graph in program.passes}
+        self._adapters: dict[int, Adapter] = {}
         self._tensor = functools.cache(model.checkpoint.read)
-        self._pools: list[NDArray[np.float16]] = []
         self._values: dict[Value, Floats] = {}
         self._places: dict[CacheSlots, tuple[int, slice]] = {}
         groups = []
-        for group, layers in enumerate(program.cache_groups.values()):
+        for group, (spec, layers) in enumerate(program.cache_groups.items()):
             channels = 0
             for op in layers:
                 width = 2 * op.heads.kv * op.heads.size
                 assert op.cache
                 self._places[op.cache] = (group, slice(channels, channels + width))
                 channels += width
-            groups.append(KVGroup(op.window, op.sink_tokens, len(layers), BLOCK_TOKENS * channels * 2))
-        self.kv_groups: Sequence[KVGroup] = groups
+            groups.append(KVGroup(spec, len(layers), BLOCK_TOKENS * channels * 2))
         self.weight_bytes = sum(4 * int(np.prod(info.shape)) for info in model.checkpoint.tensors.values())
-        self.scratch_bytes = 0
-        self.fingerprint = f"reference {model.checkpoint.digest()} {groups}"
-        self.settings: dict[str, str | int] = {"device": "reference"}
+        self._kv = ArrayStore(groups, np.float16, f"reference {model.checkpoint.digest()} {groups}")
+        device = ReferenceDevice()
+        super().__init__(device, program, self._kv, device.settings(model, EngineConfig()))
 
-    def allocate_kv(self, blocks: Sequence[int]) -> None:
-        self._pools = [
-            np.zeros((count, BLOCK_TOKENS, group.block_bytes // BLOCK_TOKENS // 2), np.float16)
-            for count, group in zip(blocks, self.kv_groups, strict=True)
-        ]
-
-    def step(self, step: Step) -> FinishedStep:
-        rows = zip(self.logits(step), step.samples, strict=True)
+    def run(self, parts: Mapping[str, Step]) -> FinishedStep:
+        for name, part in parts.items():
+            output = self._compute(self._passes[name], part)
+        rows = zip(output, part.samples, strict=True) if part.samples else ()
         return FinishedStep([sample(logits, request, self._vocab_map) for logits, request in rows])
 
-    def logits(self, step: Step) -> Floats:
-        sources, answers = split_sources(step)
-        if sources and self._program.source:
-            self._run(self._program.source, sources)
-        if not answers:
-            return np.empty((0, 0), np.float32)
-        self._run(self._program, answers)
-        return self._values[self._program.head.output]
-
-    def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> Floats:
-        encoder = self._program.encoder
+    def run_encoder(self, step: Step) -> Floats:
+        encoder = self.program.encoder
         assert encoder is not None
-        self._run(encoder, encoder_step(input, adapter), input.segments)
-        return in_order([self._values[tap] for tap in encoder.taps], input)
+        self._compute(encoder, step)
+        return np.concatenate([self._values[tap] for tap in encoder.taps], axis=1)
 
     def encoding_bytes(self, tokens: int) -> int:
         """It keeps to no memory budget."""
         return 0
 
     def taps(self, rows: int) -> Floats:
-        return np.concatenate([self._values[tap][:rows] for tap in self._program.taps], axis=1)
+        return np.concatenate([self._values[tap][:rows] for tap in self.program.taps], axis=1)
 
-    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
-        self._pools[group][target, :tokens] = self._pools[group][source, :tokens]
+    def logits(self, step: Step) -> Floats:
+        """Runs the step, and gives a row of logits for each of its samples."""
+        self.step(step)
+        head = self.program.ops[-1].output
+        return self._values[head] if step.samples else np.empty((0, head.width), np.float32)
 
-    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
-        pool = self._pools[group]
-        for source, target in moves:
-            content = pool[table[source // BLOCK_TOKENS], source % BLOCK_TOKENS]
-            pool[table[target // BLOCK_TOKENS], target % BLOCK_TOKENS] = content
-
-    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
-        return self._pools[group][list(blocks)].reshape(len(blocks), -1).view(np.uint8)
-
-    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
-        self._pools[group][list(blocks)] = data.view(np.float16).reshape(len(blocks), BLOCK_TOKENS, -1)
-
-    def load_adapter(self, adapter: Adapter) -> int:
-        self._adapters.append(adapter)
-        return len(self._adapters) - 1
+    def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
+        slot = choose_slot(slot, self._adapters)
+        self._adapters[slot] = adapter
+        return slot
 
     def unload_adapter(self, slot: int) -> None:
-        self._adapters[slot] = None
+        del self._adapters[slot]
 
     def close(self) -> None:
-        self._pools = []
+        super().close()
         self._tensor.cache_clear()
 
-    def _run(self, graph: Graph, step: Step, segments: Sequence[int] = ()) -> None:
-        pools, places = self._pools, self._places.items()
+    def _compute(self, graph: Graph, step: Step) -> Floats:
+        """Keeps every op's output, and gives the last."""
+        pools, places = self._kv.pools, self._places.items()
         cache = {slots: (group, pools[group][:, :, channels]) for slots, (group, channels) in places if pools}
-        adapters = {slot: adapter for slot, adapter in enumerate(self._adapters) if adapter}
-        self._values |= GraphRun(step, self._tensor, adapters, cache, segments).compute(graph)
+        self._values |= GraphRun(step, self._tensor, self._adapters, cache, step.segments).compute(graph)
+        return self._values[graph.ops[-1].output]

@@ -1,26 +1,24 @@
 """The cloud's side. It answers messages, and knows nothing of how they travel."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends import card_for
+from fleetwing import system
+from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.cpu._native import BUILD
 from fleetwing.backends.split.connection import pack, unpack
-from fleetwing.backends.split.cpu_side import CPUSide
 from fleetwing.backends.split.side import Scales, Side, identity
-from fleetwing.backends.split.slicing import LayerSlice, cut
-from fleetwing.backends.stage import Stage
-from fleetwing.backends.step import Step
+from fleetwing.backends.split.slicing import cut
+from fleetwing.backends.step import BODY, Step
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, FleetwingError
 from fleetwing.ir.ops import Value
-from fleetwing.ir.program import Graph
-from fleetwing.models import Model, fetch_model, load_model
+from fleetwing.models import fetch_model, trace_model
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 
@@ -28,25 +26,17 @@ def release() -> str:
     return BUILD.split()[0]
 
 
-def open_side(
-    name: str, model: Model, config: EngineConfig, slices: Sequence[LayerSlice], encoder: Graph | None
-) -> Side:
-    """A side is on a card only when asked to be, so "auto" is the CPU."""
-    if config.device == "cuda" and (gpu := card_for(config)):
-        from fleetwing.backends.split.card_side import CardSide
-
-        return CardSide(gpu, model, config, slices, encoder)
-    return CPUSide(name, model, config, slices, encoder)
-
-
 class CloudWorker:
-    """A message is a list of calls, each the name of a verb and its arguments. The last one is answered."""
+    """The middle layers, behind messages.
+
+    A message is a list of calls, each the name of a verb and its arguments. The last one is answered.
+    """
 
     def __init__(self, threads: int | None) -> None:
         self._threads = threads
         self._is_open = False
         self._slots: set[int] = set()
-        self._stage: Stage
+        self._runner: ModelRunner
 
     def answer(self, message: bytes) -> bytes:
         started, result = time.perf_counter(), None
@@ -61,18 +51,18 @@ class CloudWorker:
 
     def _verb(self, name: str) -> Callable[..., Any]:
         if name in ("copy_block", "move_slots", "export_blocks", "import_blocks"):
-            verb: Callable[..., Any] = getattr(self._stage, name)
+            verb: Callable[..., Any] = getattr(self._runner.store, name)
         else:
             verb = getattr(self, f"_on_{name}")
         return verb
 
     def _on_open(self, order: dict[str, Any]) -> dict[str, Any]:
         self._is_open = False
-        vars(self).pop("_stage", None)
+        vars(self).pop("_runner", None)
         if order["release"] != release():
             raise ConfigError(f"it has Fleetwing {release()}, and the edge has {order['release']}")
         config = EngineConfig.resolve(**order["config"])
-        model = load_model(
+        model = trace_model(
             fetch_model(order["model"], config.revision), config.attention_window, config.sink_tokens
         )
         program = replace(model.program, taps=tuple(Value(*tap) for tap in order["taps"]))
@@ -80,11 +70,9 @@ class CloudWorker:
         if identity(model, layers) != order["identity"]:
             raise ConfigError(f"its copy of {order['model']} differs from the edge's")
         config = replace(config, threads=None if config.device == "cuda" else self._threads)
-        self._side = side = open_side(
-            "cloud-{}-{}".format(*order["edge_layers"]), model, config, [layers], None
-        )
+        self._side = side = Side("cloud-{}-{}".format(*order["edge_layers"]), model, config, [layers])
         self._is_open = True
-        return {"kernels": side.kernels, "settings": side.settings, "needs_scales": side.needs_scales}
+        return {"kernels": side.device.kernels, "settings": side.settings, "scale_count": side.scale_count}
 
     def _on_start_calibration(self) -> None:
         [self._meter] = self._side.start_calibration()
@@ -97,32 +85,38 @@ class CloudWorker:
         del self._meter
         return self._side.finish_calibration()
 
-    def _on_load(self, scales: Scales | None) -> dict[str, Any]:
-        [self._stage] = self._side.load(scales)
+    def _on_load(self, scales: Scales) -> dict[str, Any]:
+        [self._runner] = self._side.load(scales)
         self._slots.clear()
-        if self._side.device:  # This compiles the usual kernels, which could outlast a step's timeout.
-            self._stage.allocate_kv([1] * len(self._stage.kv_groups))
-        return {
-            "fingerprint": self._side.fingerprint,
-            "block_bytes": [group.block_bytes for group in self._stage.kv_groups],
-            "room": self._side.room(),
-        }
+        store = self._runner.store
+        if (
+            self._runner.device.memory
+        ):  # This compiles the usual kernels, which could outlast a step's timeout.
+            store.allocate([1] * len(store.groups))
+        sizes = [group.block_bytes for group in store.groups]
+        return {"fingerprint": store.fingerprint, "block_bytes": sizes, "room": self._room()}
+
+    def _room(self) -> int | None:
+        """The bytes that are left for a cache, if the system tells."""
+        if gpu := self._runner.device.memory:
+            return max(gpu.free() * 9 // 10, 1)
+        free = (system.available_memory() - system.mapped_memory()) * 9 // 10 - self._runner.scratch_bytes
+        return max(free, 1) if system.available_memory() else None
 
     def _on_reset(self, blocks: list[int]) -> None:
-        self._stage.allocate_kv(blocks)
+        self._runner.store.allocate(blocks)
         while self._slots:
-            self._stage.remove_adapter(self._slots.pop())
+            self._runner.unload_adapter(self._slots.pop())
 
     def _on_add_adapter(self, slot: int, layers: dict[str, list[NDArray[np.float32]]]) -> None:
         self._slots.add(slot)
-        self._stage.add_adapter(
-            slot, Adapter({name: LoRAFactors(*pair) for name, pair in layers.items()}, b"")
-        )
+        factors = {name: LoRAFactors(*pair) for name, pair in layers.items()}
+        self._runner.load_adapter(Adapter(factors, b""), slot)
 
     def _on_remove_adapter(self, slot: int) -> None:
         self._slots.remove(slot)
-        self._stage.remove_adapter(slot)
+        self._runner.unload_adapter(slot)
 
-    def _on_step(self, sources: Step | None, answers: Step | None) -> NDArray[np.float32] | None:
-        self._stage.run(sources, answers)
-        return self._stage.taps(len(answers.token_ids)) if answers else None
+    def _on_step(self, parts: dict[str, Step]) -> NDArray[np.float32] | None:
+        self._runner.run(parts).result()
+        return self._runner.taps(len(parts[BODY].token_ids)) if BODY in parts else None

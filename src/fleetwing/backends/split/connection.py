@@ -4,13 +4,16 @@ import json
 import logging
 import time
 from collections import deque
+from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import safetensors.numpy
 
-from fleetwing.backends.step import BlocksLost, OverlayRows, Step
+from fleetwing.backends.base import BlocksLost
+from fleetwing.backends.step import Step
 from fleetwing.errors import ConfigError
+from fleetwing.sources.adapters import LoRAFactors
 
 logger = logging.getLogger("fleetwing")
 
@@ -52,6 +55,7 @@ class CloudConnection:
         self._link = link
         self._timeout = timeout
         self._outbox: list[Call] = []
+        self._adapters: dict[int, dict[str, LoRAFactors]] = {}  # the cloud's parts, in case it restarts
         self._sent = self._answered = 0
         self._opening: list[Call] = []
         self._fingerprint = ""
@@ -79,8 +83,18 @@ class CloudConnection:
         """It goes with the next message."""
         self._outbox.append(call)
 
-    def reset(self) -> None:
-        self._loss, self._outbox, self._answered = None, [], self._sent
+    def add_adapter(self, slot: int, layers: dict[str, LoRAFactors]) -> None:
+        self._adapters[slot] = layers
+        self.post("add_adapter", slot, layers)
+
+    def remove_adapter(self, slot: int) -> None:
+        del self._adapters[slot]
+        self.post("remove_adapter", slot)
+
+    def reset(self, blocks: Sequence[int]) -> None:
+        """Forgets a loss and all that was under way. The cloud gets new pools, and its adapters again."""
+        self._loss, self._answered = None, self._sent
+        self._outbox = [("reset", list(blocks)), *(("add_adapter", *each) for each in self._adapters.items())]
 
     def check(self) -> None:
         if self._loss:
@@ -169,15 +183,7 @@ class CloudConnection:
         raise self._loss
 
 
-# MERGED: What crosses between the edge and the cloud: a safetensors file of arrays, one of which is JSON text.
-
-
-VERSION = 1
-# All of a step that crosses. Token ids and draws are not among it.
-_STEP_FIELDS = (
-    "query_offsets", "context_lengths", "block_tables", "adapters", "trees",
-    "features", "overlay", "shifts", "source_lengths",
-)  # fmt: skip
+VERSION = 2
 
 
 def pack(content: object) -> bytes:
@@ -185,7 +191,7 @@ def pack(content: object) -> bytes:
 
     def convert(value: object) -> object:
         if isinstance(value, Step):
-            return {"$step": {name: getattr(value, name) for name in _STEP_FIELDS}}
+            return {"$step": value.to_wire()}
         if not isinstance(value, np.ndarray):
             raise TypeError(f"A message cannot hold a {type(value).__name__}")
         arrays[name := str(len(arrays))] = np.ascontiguousarray(value)
@@ -199,9 +205,8 @@ def unpack(message: bytes) -> Any:
     arrays = safetensors.numpy.load(message)
 
     def restore(value: dict[str, Any]) -> object:
-        if fields := value.get("$step"):
-            fields["overlay"] = fields["overlay"] and OverlayRows(*fields["overlay"])
-            return Step([0] * fields["query_offsets"][-1], **fields)
+        if "$step" in value:
+            return Step.from_wire(value["$step"])
         return arrays[value["$array"]] if "$array" in value else value
 
     version, content = json.loads(arrays["json"].tobytes(), object_hook=restore)

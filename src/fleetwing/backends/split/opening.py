@@ -3,13 +3,12 @@
 import logging
 from contextlib import ExitStack
 
-from fleetwing.backends.split.cloud import open_side, release
+from fleetwing.backends.base import ModelRunner
+from fleetwing.backends.split.cloud import release
 from fleetwing.backends.split.connection import CloudConnection, Transport
-from fleetwing.backends.split.runner import CloudFacts, SplitRunner
-from fleetwing.backends.split.scales import find_scales
-from fleetwing.backends.split.side import identity
+from fleetwing.backends.split.runner import SplitRunner
+from fleetwing.backends.split.side import Side, find_scales, identity
 from fleetwing.backends.split.slicing import cut
-from fleetwing.backends.step import ModelRunner
 from fleetwing.cluster.session import require_ray
 from fleetwing.config import EngineConfig
 from fleetwing.config_kinds import MODEL
@@ -47,7 +46,7 @@ class EdgeCloud:
         assert layers
         counts = "{}-{}".format(*layers)
         slices = cut(model.program, *layers)
-        edge = open_side(f"edge-{counts}", model, config, slices[::2], model.program.encoder)
+        edge = Side(f"edge-{counts}", model, config, slices[::2])
         device = config.cloud_device or "cpu"
         if device == "cuda" and config.cloud_threads:
             logger.warning('cloud_threads has no effect with cloud_device="cuda"')
@@ -65,16 +64,16 @@ class EdgeCloud:
             self._cloud = cloud = CloudConnection(link, config.cloud_timeout or DEFAULT_TIMEOUT_SECONDS)
             cleanup.callback(cloud.close)
             there = cloud.prepare("open", order)
-            if tuple(there["kernels"]) != edge.kernels:
+            if tuple(there["kernels"]) != edge.device.kernels:
                 logger.warning(
                     "The edge computes with %s (build %s) and the cloud with %s (build %s). Answers are "
                     "repeatable, but not bit for bit those of one engine",
-                    *(*reversed(edge.kernels), *reversed(there["kernels"])),
+                    *(*reversed(edge.device.kernels), *reversed(there["kernels"])),
                 )
-            own_scales, cloud_scales = find_scales(model, slices, edge, cloud, f"scales-{counts}", there)
-            facts = CloudFacts(**cloud.prepare("load", cloud_scales))
-            cloud.reopens_with([("open", order), ("load", cloud_scales)], facts.fingerprint)
-            runner = SplitRunner(model, slices, edge, edge.load(own_scales), cloud, facts)
+            own_scales, cloud_scales = find_scales(model, edge, cloud, f"scales-{counts}", there)
+            loaded = cloud.prepare("load", cloud_scales)
+            cloud.reopens_with([("open", order), ("load", cloud_scales)], loaded["fingerprint"])
+            runner = SplitRunner(model.program, slices, edge.load(own_scales), cloud, loaded)
             cleanup.pop_all()
         runner.settings |= {"edge_first_layers": layers[0], "edge_last_layers": layers[1]}
         runner.settings |= {

@@ -1,223 +1,226 @@
-"""The edge's side, which to the engine is a whole back end.
+"""The edge's runner, which to the engine is a runner of the whole model.
 
-`step` runs the first layers and sends their output. `result` waits for the cloud, and runs the last layers.
+It has a runner for the first layers, a connection to the cloud, and a runner for the last layers. `run` runs
+the first layers and sends their output. The handle's `result` waits for the cloud, and runs the last layers.
 Any other call reaches each slice after the steps made before it, and only `export_blocks` and `taps` wait.
 """
 
-import copy
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any, ClassVar
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
+from fleetwing.backends.base import BlockStore, KVGroup, ModelRunner
 from fleetwing.backends.split.connection import CloudConnection, PendingReply
-from fleetwing.backends.split.side import Side, linears_of
 from fleetwing.backends.split.slicing import Slices, by_tap
-from fleetwing.backends.stage import Stage
-from fleetwing.backends.step import NO_ADAPTER, KVGroup, SampleResult, Step, split_sources
-from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput
-from fleetwing.sources.adapters import Adapter, LoRAFactors
+from fleetwing.backends.step import BODY, SampleResult, Step
+from fleetwing.backends.store import JoinedStore
+from fleetwing.ir.program import Program
+from fleetwing.sources.adapters import Adapter
 
 _TYPICAL_ROWS = 32  # Beyond this, a step's time on the wire is not a round trip's.
 
 
-@dataclass(frozen=True)
-class CloudFacts:
-    fingerprint: str
-    block_bytes: list[int]  # for each of its own groups
-    room: int | None  # for its cache, in bytes, if its system tells
-
-
 @dataclass(slots=True)
-class _Trip:
-    """A step that is at the cloud."""
+class _RoundTrip:
+    """The handle of a step that is at the cloud."""
 
-    ticket: PendingReply
-    sources: Step | None  # this and the next are for the last layers
-    answers: Step | None
-    finish_through: Callable[["_Trip"], None]
+    pipeline: "_Pipeline"
+    reply: PendingReply
+    parts: dict[str, Step]  # for the last layers
     afterwards: list[Callable[[], object]] = field(default_factory=list)
     sampled: list[SampleResult] | None = None
+    device_seconds: ClassVar[None] = None
 
     def result(self) -> list[SampleResult]:
-        self.finish_through(self)
+        self.pipeline.finish(self)
         return self.sampled or []
 
 
-class SplitRunner:
+class _Pipeline:
+    """The steps that the last layers have yet to run, in order, with the calls that must wait for each."""
+
+    def __init__(self, cloud: CloudConnection, last: ModelRunner) -> None:
+        self.cloud, self._last = cloud, last
+        self.trips: deque[_RoundTrip] = deque()
+        self.cloud_taps = np.empty((0, 0), np.float32)  # of the latest step to come back
+
+    def then(self, action: Callable[[], object]) -> None:
+        """Does something to the last layers once they have run every step so far."""
+        if self.trips:
+            self.trips[-1].afterwards.append(action)
+        else:
+            action()
+
+    def finish(self, wanted: _RoundTrip | None = None) -> None:
+        """Finishes the steps up to this one, or all of them."""
+        self.cloud.check()
+        while self.trips and (wanted is None or wanted.sampled is None):
+            trip = self.trips[0]
+            body = trip.parts.get(BODY)
+            is_typical = body is not None and len(body.token_ids) <= _TYPICAL_ROWS
+            taps = self.cloud.receive(trip.reply, is_typical=is_typical)
+            if body:
+                body.features = self.cloud_taps = taps
+            trip.sampled = self._last.run(trip.parts).result()
+            self.drop_oldest()
+
+    def drop_oldest(self) -> None:
+        for action in self.trips.popleft().afterwards:
+            action()
+
+
+class _CloudStore(BlockStore):
+    """The blocks of the middle layers. Calls travel with the next message, so they copy their arguments."""
+
+    def __init__(self, pipeline: _Pipeline, groups: Sequence[KVGroup], fingerprint: str) -> None:
+        self.groups, self.fingerprint = groups, fingerprint
+        self._pipeline, self._cloud = pipeline, pipeline.cloud
+
+    def allocate(self, blocks: Sequence[int]) -> None:
+        self._cloud.reset(blocks)
+
+    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
+        self._cloud.post("copy_block", group, source, target, tokens)
+
+    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        self._cloud.post("move_slots", group, list(table), list(moves))
+
+    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
+        reply = self._cloud.send("export_blocks", group, list(blocks))
+        self._pipeline.finish()  # Replies are received in order.
+        data: NDArray[np.uint8] = self._cloud.receive(reply)
+        return data
+
+    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+        self._cloud.post("import_blocks", group, list(blocks), data.copy())
+
+    def close(self) -> None:
+        """They go with the cloud."""
+
+
+class _LastStore(BlockStore):
+    """The blocks of the last layers. Calls wait for the steps at the cloud, so they copy their arguments."""
+
+    def __init__(self, pipeline: _Pipeline, store: BlockStore) -> None:
+        self.groups, self.fingerprint = store.groups, store.fingerprint
+        self._pipeline, self._store = pipeline, store
+
+    def allocate(self, blocks: Sequence[int]) -> None:
+        while self._pipeline.trips:
+            self._pipeline.drop_oldest()
+        self._store.allocate(blocks)
+
+    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
+        self._pipeline.then(partial(self._store.copy_block, group, source, target, tokens))
+
+    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        self._pipeline.then(partial(self._store.move_slots, group, list(table), list(moves)))
+
+    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
+        self._pipeline.finish()
+        return self._store.export_blocks(group, blocks)
+
+    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+        self._pipeline.then(partial(self._store.import_blocks, group, list(blocks), data.copy()))
+
+    def close(self) -> None:
+        self._store.close()
+
+
+class SplitRunner(ModelRunner):
+    """A runner of a model whose middle layers are on another machine. Its `device` is the edge's.
+
+    `loaded` is what the cloud said of its store. A block is those of the three slices, end to end.
+    """
+
     overlaps = True
 
     def __init__(
         self,
-        model: Model,
+        program: Program,
         slices: Slices,
-        edge: Side,
-        stages: Sequence[Stage],
+        edge: Sequence[ModelRunner],
         cloud: CloudConnection,
-        facts: CloudFacts,
+        loaded: Mapping[str, Any],
     ) -> None:
-        self._model, self._slices, self._cloud = model, slices, cloud
-        self._first, self._last = stages
-        self._trips: deque[_Trip] = deque()
-        self._latest: _Trip | None = None
-        self._middle_taps = np.empty((0, 0), np.float32)
-        self._cloud_layers = {layer for op in linears_of([slices.middle]) for layer in op.layers}
-        self._adapters: dict[int, dict[str, LoRAFactors]] = {}  # the cloud's parts, in case it restarts
-        self._slots: set[int] = set()  # also those that a step under way still needs
-        self.machine = edge.machine  # A draft shares this, or the card.
-        self.device = self.device_memory = edge.device
-        self.encodes_concurrently = edge.device is None
-
-        first_bytes, last_bytes = ([group.block_bytes for group in stage.kv_groups] for stage in stages)
-        sizes = [
-            dict(zip(each.groups, size, strict=True))
-            for each, size in zip(slices, (first_bytes, facts.block_bytes, last_bytes), strict=True)
-        ]
-        # For each group, the bytes of a block in each slice. An exported block is those end to end.
-        self._sizes = [[size.get(group, 0) for size in sizes] for group in sorted(set().union(*sizes))]
-        self.kv_groups: Sequence[KVGroup] = [
-            KVGroup(ops[0].window, ops[0].sink_tokens, len(ops), sum(parts), parts[1], facts.room)
-            for ops, parts in zip(model.program.attention_groups, self._sizes, strict=True)
-        ]
-        self.weight_bytes = edge.weight_bytes
-        self.scratch_bytes = sum(stage.scratch_bytes for stage in stages)
-        self.fingerprint = xxhash.xxh3_128_hexdigest(f"{edge.fingerprint}{facts.fingerprint}".encode())
-        self.settings = dict(edge.settings)
-
-    def allocate_kv(self, blocks: Sequence[int]) -> None:
-        while self._trips:
-            for action in self._trips.popleft().afterwards:
-                action()
-        first, middle, last = ([blocks[group] for group in each.groups] for each in self._slices)
-        self._first.allocate_kv(first)
-        self._last.allocate_kv(last)
-        self._cloud.reset()
-        self._cloud.post("reset", middle)
-        for slot, layers in self._adapters.items():
-            self._cloud.post("add_adapter", slot, layers)
-
-    def step(self, step: Step) -> _Trip:
-        self._cloud.require_cloud()
-        if self._latest and min(step.token_ids) < 0:
-            sampled = self._latest.result()
-            step = replace(
-                step, token_ids=[t if t >= 0 else max(sampled[-1 - t].token, 0) for t in step.token_ids]
+        self._slices, self._cloud = slices, cloud
+        self._first, self._last = first, last = edge
+        self._pipeline = pipeline = _Pipeline(cloud, last)
+        self._latest: _RoundTrip | None = None
+        self._cloud_layers = {
+            name for each in slices.middle.program.all_tensors("matrix") for name in each.modules
+        }
+        self.encodes_concurrently = first.encodes_concurrently
+        self.weight_bytes = first.weight_bytes  # The two share theirs.
+        self.scratch_bytes = first.scratch_bytes + last.scratch_bytes
+        groups = [
+            KVGroup(spec, len(ops), size, size, loaded["room"])
+            for (spec, ops), size in zip(
+                slices.middle.program.cache_groups.items(), loaded["block_bytes"], strict=True
             )
-        first, middle, last = self._slices
-        sources, answers = split_sources(step)
-        self._first.run(first.narrow_sources(sources), answers and first.narrow(answers, None))
-        outgoing = closing = None
-        if answers:
-            stream = self._first.taps(len(answers.token_ids))[:, : first.graph.taps[0].width]
-            outgoing = middle.narrow(answers, stream)
-        ticket = self._cloud.send("step", middle.narrow_sources(sources), outgoing)
-        if answers:
-            closing = last.narrow(answers, None)
-            closing.samples = [
-                copy.deepcopy(sample) if sample.edits else sample for sample in answers.samples
-            ]
-        self._latest = _Trip(ticket, last.narrow_sources(sources), closing, self._finish_through)
-        self._trips.append(self._latest)
+        ]
+        stores = (
+            first.store,
+            _CloudStore(pipeline, groups, loaded["fingerprint"]),
+            _LastStore(pipeline, last.store),
+        )
+        store = JoinedStore(*zip(stores, (each.groups for each in slices), strict=True))
+        super().__init__(first.device, program, store, dict(first.settings))
+
+    def run(self, parts: Mapping[str, Step]) -> _RoundTrip:
+        self._cloud.require_cloud()
+        body = parts.get(BODY)
+        if body and self._latest and min(body.token_ids) < 0:
+            parts = {**parts, BODY: body.resolved(self._latest.result())}
+        first, middle, last = (each.narrow(parts) for each in self._slices)
+        self._first.run(first).result()
+        if body:
+            stream = self._first.program.taps[0]
+            middle[BODY].features = self._first.taps(len(body.token_ids))[:, : stream.width]
+        reply = self._cloud.send("step", middle)
+        self._latest = _RoundTrip(self._pipeline, reply, {name: part.copy() for name, part in last.items()})
+        self._pipeline.trips.append(self._latest)
         return self._latest
 
-    def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
-        return self._first.encode(input, adapter)
+    def run_encoder(self, step: Step) -> NDArray[np.float32]:
+        return self._first.run_encoder(step)
 
     def encoding_bytes(self, tokens: int) -> int:
         return self._first.encoding_bytes(tokens)
 
     def taps(self, rows: int) -> NDArray[np.float32]:
-        self._finish_through(None)
-        first, middle, last = (each.graph.taps for each in self._slices)
-        found = by_tap(first, self._first.taps(rows)) | by_tap(middle, self._middle_taps[:rows])
+        self._pipeline.finish()
+        first, middle, last = (each.program.taps for each in self._slices)
+        found = by_tap(first, self._first.taps(rows)) | by_tap(middle, self._pipeline.cloud_taps[:rows])
         if last:
             found |= by_tap(last, self._last.taps(rows))
-        return np.concatenate([found[tap] for tap in self._model.program.taps], axis=1)
+        return np.concatenate([found[tap] for tap in self.program.taps], axis=1)
 
-    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
-        self._in_each_slice("copy_block", group, [(source, target, tokens)] * 3)
-
-    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
-        self._in_each_slice("move_slots", group, [(list(table), list(moves))] * 3)
-
-    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
-        parts = np.split(data.copy(), np.cumsum(self._sizes[group][:2]), axis=1)
-        self._in_each_slice("import_blocks", group, [(list(blocks), part) for part in parts])
-
-    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
-        self._cloud.require_cloud()
-        first, middle, last = self._own_numbers(group)
-        ticket = None if middle is None else self._cloud.send("export_blocks", middle, list(blocks))
-        self._finish_through(None)
-        parts = [
-            None if first is None else self._first.export_blocks(first, blocks),
-            self._cloud.receive(ticket) if ticket else None,
-            None if last is None else self._last.export_blocks(last, blocks),
-        ]
-        return np.concatenate([part for part in parts if part is not None], axis=1)
-
-    def load_adapter(self, adapter: Adapter) -> int:
-        """The slot is one that no step under way names, so both stages can take it, or refuse it, now."""
-        slot = min(set(range(len(self._slots) + 1)) - self._slots)
-        self._first.add_adapter(slot, adapter)
+    def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
+        """The last layers choose the slot, as they hold one until no step under way names it."""
+        slot = self._last.load_adapter(adapter, slot)
         try:
-            self._last.add_adapter(slot, adapter)
+            self._first.load_adapter(adapter, slot)
         except BaseException:
-            self._first.remove_adapter(slot)
+            self._last.unload_adapter(slot)
             raise
-        self._slots.add(slot)
-        self._adapters[slot] = {
-            name: pair for name, pair in adapter.layers.items() if name in self._cloud_layers
-        }
-        self._cloud.post("add_adapter", slot, self._adapters[slot])
+        layers = {name: pair for name, pair in adapter.layers.items() if name in self._cloud_layers}
+        self._cloud.add_adapter(slot, layers)
         return slot
 
     def unload_adapter(self, slot: int) -> None:
-        del self._adapters[slot]
-        self._first.remove_adapter(slot)
-        self._cloud.post("remove_adapter", slot)
-        self._after_trips(partial(self._last.remove_adapter, slot))
-        self._after_trips(partial(self._slots.remove, slot))
+        self._first.unload_adapter(slot)
+        self._cloud.remove_adapter(slot)
+        self._pipeline.then(partial(self._last.unload_adapter, slot))
 
     def close(self) -> None:
-        self._trips.clear()
+        self._pipeline.trips.clear()
         self._cloud.close()
-        vars(self).pop("machine", None)
         self._first.close()
         self._last.close()
-
-    def _own_numbers(self, group: int) -> list[int | None]:
-        return [each.groups.index(group) if group in each.groups else None for each in self._slices]
-
-    def _in_each_slice(self, verb: str, group: int, arguments: Sequence[tuple[object, ...]]) -> None:
-        first, middle, last = self._own_numbers(group)
-        if first is not None:
-            getattr(self._first, verb)(first, *arguments[0])
-        if middle is not None:
-            self._cloud.post(verb, middle, *arguments[1])
-        if last is not None:
-            self._after_trips(partial(getattr(self._last, verb), last, *arguments[2]))
-
-    def _after_trips(self, action: Callable[[], object]) -> None:
-        if self._trips:
-            self._trips[-1].afterwards.append(action)
-        else:
-            action()
-
-    def _finish_through(self, wanted: _Trip | None) -> None:
-        """Finishes the steps up to this one, or all of them."""
-        self._cloud.check()
-        while self._trips and (wanted is None or wanted.sampled is None):
-            trip = self._trips[0]
-            is_typical = trip.answers is not None and len(trip.answers.token_ids) <= _TYPICAL_ROWS
-            taps = self._cloud.receive(trip.ticket, is_typical=is_typical)
-            if trip.answers:
-                trip.answers.features = self._middle_taps = taps
-            trip.sampled = self._last.run(trip.sources, trip.answers)
-            for action in self._trips.popleft().afterwards:
-                action()
+        super().close()

@@ -1,71 +1,147 @@
-"""What the split asks of each side, whichever device it computes on."""
+"""One side of a split model, on whichever device, and the calibration that takes both sides.
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+Quantized weights on a CPU are balanced by a text that the whole model writes. It is written once, through
+the split, so its token ids stay at the edge too. The edge keeps the scales, so that a cloud can start on a
+fresh machine without it.
+"""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.cpu._native import Machine
+from fleetwing.backends import open_device
+from fleetwing.backends.base import Balancing, ModelRunner
+from fleetwing.backends.cpu.loading import (
+    CALIBRATION_BLOCKS,
+    CALIBRATION_SEQUENCES,
+    ActivationMeter,
+    balancing_scales,
+    generate_calibration_text,
+    needs_calibration,
+)
+from fleetwing.backends.cpu.runner import CPUDevice, weight_format
+from fleetwing.backends.cpu.weight_cache import load_or_pack
+from fleetwing.backends.cpu.weights import WeightLayout, pack_weights
+from fleetwing.backends.split.connection import CloudConnection
 from fleetwing.backends.split.slicing import LayerSlice
-from fleetwing.backends.stage import Stage
 from fleetwing.backends.step import SampleResult, Step
+from fleetwing.config import EngineConfig
+from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.ops import Linear
-from fleetwing.ir.program import Graph
 from fleetwing.models import Model
-from fleetwing.sources.digest import checkpoint_digest
+from fleetwing.system import reserve_memory
 
-if TYPE_CHECKING:
-    from fleetwing.backends.cuda.device import CUDADevice
+logger = logging.getLogger("fleetwing")
 
 Scales = NDArray[np.float32]  # the balancing scales of some linear ops, end to end
 
 
-def graphs_of(slices: Sequence[LayerSlice]) -> list[Graph]:
-    return [graph for each in slices for graph in (each.graph, each.source) if graph]
-
-
-def linears_of(slices: Sequence[LayerSlice]) -> list[Linear]:
-    return [op for graph in graphs_of(slices) for op in graph.ops if isinstance(op, Linear)]
-
-
 def identity(model: Model, layers: LayerSlice) -> str:
     """A digest of the model and of the ops that a side runs, which both sides must agree on."""
-    return xxhash.xxh3_128_hexdigest(repr((checkpoint_digest(model.checkpoint), layers)).encode())
+    return xxhash.xxh3_128_hexdigest(repr((model.checkpoint.digest(), layers)).encode())
 
 
-class SampleMeter(Protocol):
-    """Runs one slice's share of the calibration sample."""
+class _Passage:
+    """A runner in the place of an `ActivationMeter`, on a side that needs no scales of its own."""
 
-    def run(self, step: Step) -> list[SampleResult]: ...
+    def __init__(self, runner: ModelRunner) -> None:
+        self.runner = runner
+        runner.store.allocate([CALIBRATION_BLOCKS])
 
-    def output(self) -> NDArray[np.float32]: ...
+    def run(self, step: Step) -> list[SampleResult]:
+        return self.runner.step(step).result()
+
+    def output(self) -> NDArray[np.float32]:
+        return self.runner.taps(CALIBRATION_SEQUENCES)[:, : self.runner.program.taps[0].width]
 
 
-class Side(Protocol):
-    """Some slices on a CPU or on a card."""
+class Side:
+    """The slices that one machine runs, until they are loaded. It is on a GPU only when asked to be.
 
-    settings: dict[str, str | int]
-    kernels: tuple[str, str]  # their build, and the instruction set
-    needs_scales: bool
-    weight_bytes: int  # this and the next are known after `load`
-    fingerprint: str
+    `name` tells its packed weights from those of the whole model and of other cuts.
+    """
 
-    @property
-    def device(self) -> "CUDADevice | None": ...
+    def __init__(self, name: str, model: Model, config: EngineConfig, slices: Sequence[LayerSlice]) -> None:
+        self._name, self._model, self._config = name, model, config
+        self._parts = [each.program for each in slices]
+        self.device = open_device(config) if config.device == "cuda" else CPUDevice(config.threads)
+        self.settings = self.device.settings(model, config)
+        self._format = weight_format(model, config)
+        is_balanced = isinstance(self.device, CPUDevice) and needs_calibration(model, self._format)
+        linears = (op for part in self._parts for op in part.ops_of(Linear) if is_balanced)
+        self._widths = {op.weights: op.input.width for op in linears}  # of the matrices that it balances
+        self.scale_count = sum(self._widths.values())
+        self._meters: list[ActivationMeter] = []
+        self._passages: list[_Passage] = []
 
-    @property
-    def machine(self) -> Machine | None: ...
-
-    def start_calibration(self) -> Sequence[SampleMeter]:
-        """A meter for each slice. A side that needs no scales still runs the sample for the other."""
+    def start_calibration(self) -> Sequence[ActivationMeter | _Passage]:
+        """What runs each slice's share of the text. No setting of the run may change that text."""
+        model, device = replace(self._model, vocab_map=None), self.device
+        if isinstance(device, CPUDevice):
+            machine = device.start_threads()
+            layout = WeightLayout(model, self._format, [each for part in self._parts for each in part.graphs])
+            memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
+            self._weight_energies = pack_weights(machine, model.checkpoint, layout, memory, {})
+            self._meters = [ActivationMeter(machine, part, layout, memory) for part in self._parts]
+            return self._meters
+        config = EngineConfig(quantization=self._config.quantization, max_step_tokens=CALIBRATION_SEQUENCES)
+        parts = [
+            replace(part.with_cache(lambda _: FullAttentionSpec()), encoder=None) for part in self._parts
+        ]
+        self._passages = [_Passage(runner) for runner in device.open_parts(model, config, parts)]
+        return self._passages
 
     def finish_calibration(self) -> Scales:
-        """Empty unless it `needs_scales`."""
+        """Its `scale_count` scales."""
+        while self._passages:
+            self._passages.pop().runner.close()
+        if not self.scale_count:
+            return np.empty(0, np.float32)
+        energies = {names: energy for meter in self._meters for names, energy in meter.energies.items()}
+        found, self._meters = balancing_scales(energies, self._weight_energies), []
+        parts = [found.get(names, np.ones(width)) for names, width in self._widths.items()]
+        return np.concatenate(parts).astype(np.float32)
 
-    def load(self, scales: Scales | None) -> Sequence[Stage]:
-        """A stage for each slice. The first has the encoder."""
+    def load(self, scales: Scales) -> Sequence[ModelRunner]:
+        """A runner for each slice."""
+        parts = np.split(scales.astype(np.float64), np.cumsum(list(self._widths.values()), dtype=int))
+        by_names = dict(zip(self._widths, parts, strict=False))
+        return self.device.open_parts(self._model, self._config, self._parts, Balancing(self._name, by_names))
 
-    def room(self) -> int | None:
-        """The bytes that are left for a cache, if the system tells."""
+
+def find_scales(
+    model: Model, edge: Side, cloud: CloudConnection, name: str, there: Mapping[str, Any]
+) -> tuple[Scales, Scales]:
+    """The edge's and the cloud's. `there` is what the cloud said of itself, on which the text depends."""
+    scales = np.empty(0, np.float32)
+    if count := edge.scale_count + there["scale_count"]:
+        formats = dict.fromkeys(str(each["quantization"]) for each in (edge.settings, there["settings"]))
+        kind = "-".join([*formats, edge.device.kernels[1], name])
+        found = load_or_pack(
+            model.checkpoint,
+            kind,
+            tuple(there["kernels"]),
+            4 * count,
+            lambda: _calibrate(model, edge, cloud).view(np.uint8),
+        )
+        scales = found.memory.view(np.float32)
+    return scales[: edge.scale_count], scales[edge.scale_count :]
+
+
+def _calibrate(model: Model, edge: Side, cloud: CloudConnection) -> Scales:
+    logger.info("Calibrating the weights through the cloud; later starts read the outcome from the cache")
+    cloud.prepare("start_calibration")
+    first, last = edge.start_calibration()
+
+    def run(step: Step) -> list[SampleResult]:
+        first.run(replace(step, samples=[]))
+        features = cloud.prepare("measure", replace(step, features=first.output()))
+        return last.run(replace(step, features=features))
+
+    generate_calibration_text(model.vocab_size, run)
+    return np.concatenate([edge.finish_calibration(), cloud.prepare("finish_calibration")])

@@ -1,0 +1,216 @@
+"""The three parts of a back end.
+
+- A `Device` is the CPU's threads or a GPU. Models share it, and it opens a runner for each.
+- A `ModelRunner` holds one model's weights and adapters, and runs its steps and its encoder.
+- A `BlockStore` is the memory of that model's cache. The cache decides which block holds what, and has the
+  store copy, move, export and import them. The runner's kernels read and write them in place.
+
+Only integers and opaque bytes cross these interfaces. One thread at a time calls a runner and its store, and
+their calls take effect in the order made.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetwing.backends.step import NO_ADAPTER, Step, StepHandle
+from fleetwing.config import EngineConfig
+from fleetwing.errors import EngineError
+from fleetwing.ir.cache_spec import CacheSpec, widest
+from fleetwing.ir.program import Graph
+from fleetwing.models import Model
+from fleetwing.models.media import EncoderInput
+from fleetwing.sources.adapters import Adapter
+
+if TYPE_CHECKING:
+    from fleetwing.backends.store import PayloadStore
+
+Settings = dict[str, str | int]
+
+
+@dataclass(frozen=True)
+class KVGroup:
+    """The layers that have one cache spec, and so share one pool and one block table."""
+
+    spec: CacheSpec
+    layers: int
+    block_bytes: int
+    remote_bytes: int = 0  # how much of a block lies on another machine
+    remote_room: int | None = None  # the bytes that machine has for all groups, if it is known
+    window = property(lambda self: self.spec.window)  # TRANSITION: use `spec`
+    sink_tokens = property(lambda self: self.spec.sink_tokens)  # TRANSITION
+
+
+def widest_group(groups: Sequence[KVGroup]) -> int:
+    """The index of the group whose blocks stay longest."""
+    return widest([group.spec for group in groups])
+
+
+class BlocksLost(EngineError):
+    """The loss of a store's contents, as when a machine that held a part of them has restarted.
+
+    Only what gives results raises this: `step`, `result`, `taps` and `export_blocks`. They do so until the
+    store's `allocate` is called again. If `is_final`, the open requests should wait no longer.
+    """
+
+    def __init__(self, message: str, *, is_final: bool = False) -> None:
+        super().__init__(message)
+        self.is_final = is_final
+
+
+class BlockStore(Protocol):
+    """The memory of a model's cache: a pool of equal blocks for each group, each of `BLOCK_TOKENS` slots."""
+
+    groups: Sequence[KVGroup]
+    fingerprint: str  # covers all that changes a block's bytes: weights, formats, windows, kernels, release
+
+    def allocate(self, blocks: Sequence[int]) -> None:
+        """Makes a new pool of that many blocks for each group. Host memory is taken as it is written."""
+
+    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
+        """Copies the first `tokens` slots, bit for bit, and leaves the target's other slots alone."""
+
+    def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
+        """Copies each (source, target) of one sequence's slots in turn, to bring a tree's path into line."""
+
+    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
+        """A copy of the blocks, of shape [len(blocks), block_bytes], in a layout private to the store."""
+
+    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
+        """Fills the blocks with what a store of the same fingerprint exported."""
+
+    def close(self) -> None:
+        """Gives back the memory. The store's runner calls it."""
+
+    @property
+    def kv_groups(self) -> Sequence[KVGroup]:  # TRANSITION
+        return self.groups
+
+
+class ModelRunner(ABC):
+    """A Program, or some of its layers, loaded on a device.
+
+    One that `overlaps` returns from `step` without waiting, takes placeholder tokens, and allows two steps
+    whose results have not been asked for. Results are asked for in order, and once. Any other call, to it or
+    to its store, may come while steps are outstanding, and acts as if they had finished.
+
+    If it `encodes_concurrently`, other threads may be in `encode` meanwhile: one with an input that fits the
+    scratch, and one with an input that does not.
+
+    If the Program declares a payload, `store` keeps that in its blocks, and `payload` reads it.
+    """
+
+    overlaps: bool
+    encodes_concurrently: bool
+    weight_bytes: int
+    scratch_bytes: int
+    payload: "PayloadStore | None" = None
+
+    def __init__(self, device: "Device", program: Graph, store: BlockStore, settings: Settings) -> None:
+        self.device, self.program, self.store, self.settings = device, program, store, settings
+        if program.payload:
+            from fleetwing.backends.store import PayloadStore  # It is built on this module.
+
+            self.payload = PayloadStore(program.payload, store.groups, self.taps)
+            self.store = self.payload.joined_to(store)
+
+    def step(self, step: Step) -> StepHandle:
+        """Starts a step. The caller may change its lists and arrays as soon as this returns."""
+        if self.payload is None:
+            return self.run(step.route())
+        with self.payload.following(step):
+            return self.run(step.route())
+
+    def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
+        """Runs the Program's encoder, and gives its output. It touches no block."""
+        output = self.run_encoder(Step.for_encoder(input, adapter))
+        return output if input.order is None else output[input.order]
+
+    @abstractmethod
+    def run(self, parts: Mapping[str, Step]) -> StepHandle:
+        """Runs each named graph on its part of a step, in order. The last part has the samples."""
+
+    @abstractmethod
+    def run_encoder(self, step: Step) -> NDArray[np.float32]:
+        """Runs the encoder on a step of its own, and gives its taps side by side."""
+
+    @abstractmethod
+    def encoding_bytes(self, tokens: int) -> int:
+        """The memory that `encode` takes beyond the scratch, for an output of so many tokens."""
+
+    @abstractmethod
+    def taps(self, rows: int) -> NDArray[np.float32]:
+        """A copy of the first rows of the Program's taps, side by side, as the last step left them."""
+
+    @abstractmethod
+    def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
+        """Gives the slot by which steps name it. Runners of one model's layers are told the same `slot`."""
+
+    @abstractmethod
+    def unload_adapter(self, slot: int) -> None:
+        """Frees the slot, which no later step may name."""
+
+    def close(self) -> None:
+        """Gives back its memory and its store's, even if someone still holds this object."""
+        self.store.close()
+
+    if not TYPE_CHECKING:  # TRANSITION: use `store` and `device`
+
+        def __getattr__(self, name):
+            if name == "device_memory":
+                return self.device.memory
+            if name in ("kv_groups", "allocate_kv", "copy_block"):
+                return getattr(self.store, name.replace("kv_", "").replace("_kv", ""))
+            raise AttributeError(name)
+
+
+def choose_slot(wanted: int | None, taken: Collection[int]) -> int:
+    """The adapter slot that was asked for, or else the lowest free one."""
+    return min(set(range(len(taken) + 1)) - set(taken)) if wanted is None else wanted
+
+
+class DeviceMemory(Protocol):
+    """The memory of a GPU, in bytes."""
+
+    is_shared: bool  # It is the host's own, as on a Jetson.
+
+    def free(self) -> int: ...
+
+    def peak(self) -> int:
+        """The most that this process has held."""
+
+
+class Balancing(NamedTuple):
+    """The outcome of calibration for some layers of a model, which cannot calibrate by themselves."""
+
+    name: str  # tells their packed weights from those of the whole model and of other layers
+    scales: dict[tuple[str, ...], NDArray[np.float64]]  # of each input channel, by the matrix's names
+
+
+class Device(ABC):
+    """Where models compute. Its runners take turns, as a draft and its base model do."""
+
+    kernels: tuple[str, str]  # their build, and the instruction set
+
+    @property
+    def memory(self) -> DeviceMemory | None:
+        """None if it has only the host's."""
+        return None
+
+    def open(self, model: Model, config: EngineConfig) -> ModelRunner:
+        """Loads a whole model. Its store has no blocks until it is told to `allocate`."""
+        return self.open_parts(model, config, [model.program])[0]
+
+    @abstractmethod
+    def open_parts(
+        self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
+    ) -> Sequence[ModelRunner]:
+        """A runner for each run of the model's layers. They share one copy of the weights that they name."""
+
+    @abstractmethod
+    def settings(self, model: Model, config: EngineConfig) -> Settings:
+        """What the config resolves to for this model here, as logs and reports show it."""
