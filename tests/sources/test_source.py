@@ -23,7 +23,8 @@ class OneFileSource(ModelSource):
         self.path = self.tokenizer_file = file
         self._tensors, self._metadata = read_safetensors(file)
 
-    def _read_config(self):
+    @property
+    def config(self):
         return ModelConfig(json.loads(self._metadata["config"]), file=self.path.name)
 
     def is_quantized(self):

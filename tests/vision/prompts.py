@@ -47,7 +47,7 @@ def assert_as_the_oracle(model, family, images):
     assert sum(piece.opens_image for piece in media) == len(images)
     covered = [index for piece in media for index in range(piece.start, piece.end)]
     assert covered == [index for index, token in enumerate(ids) if token == oracle.image_token_id]
-    patch, merge = processor.patcher.size, processor.patcher.merge
+    patch, merge = processor.patchifier.size, processor.patchifier.merge
     rows = [pixels_of(piece, patch, merge) for piece in media]
     pixels = as_rows(expected["pixel_values"], family, patch, merge)
     np.testing.assert_allclose(np.concatenate(rows), pixels, rtol=1e-5, atol=1e-5)

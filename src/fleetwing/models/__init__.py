@@ -62,15 +62,13 @@ class Model:
 
 
 def load_model(
-    model: str | os.PathLike[str] | ModelSource,
+    model: str | os.PathLike[str],
     attention_window: Sequence[int | None] | None = None,
     sink_tokens: int = 0,
     *,
     revision: str | None = None,
 ) -> Model:
     """Fetches and traces a model, by its path or its hub id."""
-    if isinstance(model, ModelSource):  # TRANSITION: use trace_model
-        return trace_model(model, attention_window, sink_tokens)
     return trace_model(fetch_model(model, revision), attention_window, sink_tokens)
 
 

@@ -6,7 +6,6 @@ those alone. So another format is a subclass that translates, and a line in `ope
 """
 
 from abc import ABC, abstractmethod
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,12 +32,9 @@ class ModelSource(ABC):
     path: Path  # for messages. Only the source knows what lies there.
     tokenizer_file: Path
 
-    @cached_property
-    def config(self) -> ModelConfig:
-        return self._read_config()
-
+    @property
     @abstractmethod
-    def _read_config(self) -> ModelConfig: ...
+    def config(self) -> ModelConfig: ...
 
     @abstractmethod
     def is_quantized(self) -> bool:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from fleetwing.errors import ModelError
 from fleetwing.sources import cache
@@ -32,10 +32,6 @@ def model_digest(small_files: Iterable[Path], weight_files: Iterable[Path]) -> s
     return _combine(
         [*(f"{path.name} {file_digest(path)}" for path in small_files), files_digest(weight_files)]
     )
-
-
-def checkpoint_digest(checkpoint: Any) -> str:  # TRANSITION: use checkpoint.digest()
-    return str(checkpoint.digest())
 
 
 def files_digest(paths: Iterable[Path]) -> str:

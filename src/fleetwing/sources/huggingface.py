@@ -62,7 +62,8 @@ class HuggingFaceSource(ModelSource):
         self.tokenizer_file = folder / "tokenizer.json"
         self._is_draft = is_draft
 
-    def _read_config(self) -> ModelConfig:
+    @cached_property
+    def config(self) -> ModelConfig:
         return ModelConfig(read_json(self.path / "config.json"))
 
     def is_quantized(self) -> bool:

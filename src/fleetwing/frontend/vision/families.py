@@ -36,11 +36,11 @@ class SmolVLMProcessor(TiledProcessor):
     marker = "<image>"
 
     def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
-        patcher = Patchifier(model, settings, CENTRED, Image.Resampling.LANCZOS)
+        patchifier = Patchifier(model, settings, CENTRED, Image.Resampling.LANCZOS)
         tile = settings.section("max_image_size").count("longest_edge", 364)
-        if tile < patcher.size or tile // patcher.size % patcher.merge:
-            settings.refuse("max_image_size", f"a side must hold a multiple of {patcher.merge} patches")
-        super().__init__(patcher, tile, max_tokens)
+        if tile < patchifier.size or tile // patchifier.size % patchifier.merge:
+            settings.refuse("max_image_size", f"a side must hold a multiple of {patchifier.merge} patches")
+        super().__init__(patchifier, tile, max_tokens)
         self._resizes = settings.flag("do_resize", True)
         self._splits = settings.flag("do_image_splitting", True)
         size = settings.section("size")
@@ -65,7 +65,7 @@ class SmolVLMProcessor(TiledProcessor):
         return ImageLayout(text, self.tokens, (size, (columns * self.tile, rows * self.tile)))
 
     def resize(self, image: ImageHandle, layout: ImageLayout) -> list[Image.Image]:
-        resample = self.patcher.resample
+        resample = self.patchifier.resample
         grid = super().resize(image, layout)[0].resize(layout.sizes[1], resample)
         return [grid, grid.resize((self.tile, self.tile), resample)]
 
@@ -98,11 +98,11 @@ class InternVLProcessor(TiledProcessor):
     marker = "<IMG_CONTEXT>"
 
     def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
-        patcher = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
-        tile, size = patcher.table_side * patcher.size, settings.section("size")
+        patchifier = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
+        tile, size = patchifier.table_side * patchifier.size, settings.section("size")
         if (size.count("width"), size.count("height")) != (tile, tile):
             settings.refuse("size", f"the tower takes {tile} x {tile} pixels")
-        super().__init__(patcher, tile, max_tokens)
+        super().__init__(patchifier, tile, max_tokens)
         # `crop_to_patches` is not read: the published models save it as false, and their processor sets it.
         fewest, most = settings.count("min_patches", 1), settings.count("max_patches", 12)
         if fewest > most:
@@ -140,11 +140,11 @@ class QwenVLProcessor(ImageProcessor):
 
     def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
         super().__init__()
-        self.patcher = patcher = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
-        for key, towers in (("patch_size", patcher.size), ("merge_size", patcher.merge)):
+        self.patchifier = patchifier = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
+        for key, towers in (("patch_size", patchifier.size), ("merge_size", patchifier.merge)):
             if settings.count(key, towers) != towers:
                 settings.refuse(key, f"the tower's is {towers}")
-        self._unit = patcher.size * patcher.merge  # the side of one token, in pixels
+        self._unit = patchifier.size * patchifier.merge  # the side of one token, in pixels
         self._resizes = settings.flag("do_resize", True)
         size = settings.section("size")  # Its "edges" are areas, and it has had two spellings.
         fewest = size.count("shortest_edge", size.count("min_pixels", 56 * 56))
@@ -158,7 +158,7 @@ class QwenVLProcessor(ImageProcessor):
             self._window = vision.count("window_size", 112) // self._unit
             if not self._window:
                 vision.refuse("window_size", f"it must be at least {self._unit}")
-        self.recipe = (patcher.recipe, self._window)
+        self.recipe = (patchifier.recipe, self._window)
 
     def lay_out(self, image: ImageHandle) -> ImageLayout:
         rows, columns = self._grid(image.height, image.width)
@@ -172,17 +172,17 @@ class QwenVLProcessor(ImageProcessor):
 
     def encoder_input(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
         assert layout.grid is not None
-        patcher, (rows, columns) = self.patcher, layout.grid
+        patchifier, (rows, columns) = self.patchifier, layout.grid
         tokens, order, segments = np.arange(rows * columns), None, []
         if self._window:  # The tokens of a window go in together, and are put back in order at the end.
             windows = tokens // columns // self._window * columns + tokens % columns // self._window
             tokens = np.argsort(windows, kind="stable")
             order = np.argsort(tokens)
             _, sizes = np.unique(windows, return_counts=True)
-            segments = [0, *(sizes.cumsum() * patcher.merge**2).tolist()]
-        row, column = patcher.places(tokens, columns)
+            segments = [0, *(sizes.cumsum() * patchifier.merge**2).tolist()]
+        row, column = patchifier.places(tokens, columns)
         return EncoderInput(
-            features=patcher.features(resized[0], row, column, self._embeddings(row, column)),
+            features=patchifier.features(resized[0], row, column, self._embeddings(row, column)),
             positions=np.stack([np.zeros_like(row), row, column], axis=1).astype(np.int32),
             segments=segments,
             order=order,
@@ -208,7 +208,7 @@ class QwenVLProcessor(ImageProcessor):
 
     def _embeddings(self, row: Indices, column: Indices) -> Floats | None:
         """Qwen3-VL's square of position embeddings, stretched over the image from corner to corner."""
-        table, side = self.patcher.positions, self.patcher.table_side
+        table, side = self.patchifier.positions, self.patchifier.table_side
         if table is None:
             return None
         down, across = (_linear_blend(side, int(places.max()) + 1) for places in (row, column))

@@ -101,7 +101,7 @@ class ImageProcessor(ABC):
     """Turns a rendered chat and its images into token ids and the tower's inputs. Threads may share it."""
 
     marker: str  # what the chat template prints for an image, and the token that its rows replace
-    patcher: Patchifier
+    patchifier: Patchifier
     largest_part: int  # in tokens
     recipe: object  # Its repr names all that `resize` and `encoder_input` depend on, besides their arguments.
 
@@ -143,7 +143,7 @@ class ImageProcessor(ABC):
 
     def resize(self, image: ImageHandle, layout: ImageLayout) -> list[Image.Image]:
         """The resized images that all its parts are cut from."""
-        return image.resized(self.first_sizes(layout), self.patcher.resample)
+        return image.resized(self.first_sizes(layout), self.patchifier.resample)
 
     @abstractmethod
     def encoder_input(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
@@ -220,21 +220,21 @@ class TiledProcessor(ImageProcessor):
     Its `resize` gives the grid of tiles as one image, and then the thumbnail.
     """
 
-    def __init__(self, patcher: Patchifier, tile: int, max_tokens: int) -> None:
+    def __init__(self, patchifier: Patchifier, tile: int, max_tokens: int) -> None:
         super().__init__()
-        self.patcher, self.tile = patcher, tile
-        patches = tile // patcher.size
-        columns = patches // patcher.merge
+        self.patchifier, self.tile = patchifier, tile
+        patches = tile // patchifier.size
+        columns = patches // patchifier.merge
         self.tokens = self.largest_part = columns**2
         if max_tokens < self.tokens:
             raise ConfigError(f"max_image_tokens is {max_tokens}, but one tile takes {self.tokens}")
         self._max_tiles = max(max_tokens // self.tokens - 1, 1)  # Several come with a thumbnail.
-        self._places = row, column = patcher.places(np.arange(self.tokens), columns)
-        assert patcher.positions is not None
-        side = patcher.table_side
+        self._places = row, column = patchifier.places(np.arange(self.tokens), columns)
+        assert patchifier.positions is not None
+        side = patchifier.table_side
         nearest = row * side // patches * side + column * side // patches
-        self._positions = np.concatenate([patcher.positions[nearest], patcher.positions[side**2 :]])
-        self.recipe = (patcher.recipe, tile)
+        self._positions = np.concatenate([patchifier.positions[nearest], patchifier.positions[side**2 :]])
+        self.recipe = (patchifier.recipe, tile)
 
     def max_tiles(self, image: ImageHandle) -> int:
         return 1 if image.low_detail else self._max_tiles
@@ -244,4 +244,4 @@ class TiledProcessor(ImageProcessor):
         row, column = divmod(index, grid.width // tile)
         if row * tile < grid.height:
             image = grid.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
-        return EncoderInput(features=self.patcher.features(image, *self._places, self._positions))
+        return EncoderInput(features=self.patchifier.features(image, *self._places, self._positions))
