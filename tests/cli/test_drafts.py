@@ -47,7 +47,7 @@ def test_training_runs_the_head_as_pytorch_does(model, tmp_path):
     shutil.copy(model / "draft/config.json", tmp_path)
     oracle, tokens = EagleOracle(model, tmp_path, (2, 1, 0)), example.tokens.tolist()
     known = len(tokens) - len(example.best_ids) + 5
-    for level, logits in enumerate(head.guesses(example, 3)):
+    for level, logits in enumerate(head.draft_logits(example, 3)):
         expected = oracle.logprobs(tokens[:known], tokens[known : known + level])
         torch.testing.assert_close(
             logits[4].log_softmax(0), torch.tensor([*expected.values()]), atol=0.05, rtol=0

@@ -77,7 +77,7 @@ def test_a_head_is_trained_on_what_it_is_given_when_it_drafts(fleetwing, monkeyp
     prompt, width = len(result.prompt_token_ids), example.features.shape[1]
     np.testing.assert_array_equal(np.concatenate(given)[:prompt, :width], example.features[:prompt].float())
 
-    [logits] = torch_head.guesses(example, 1)
+    [logits] = torch_head.draft_logits(example, 1)
     expected = dict(zip(torch_head.token_ids.tolist(), logits[0].log_softmax(0).tolist(), strict=True))
     first_guesses = next(row for step in guessed for rows in step for row in rows)
     assert len(first_guesses) == 10

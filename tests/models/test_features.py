@@ -120,7 +120,7 @@ def test_a_head_drafts_in_the_engine_as_it_did_in_training(folder, head):
         example.tokens[1:31].tolist(), [0, 30], [30], [[[0]]], [SampleRequest(row) for row in range(7, 30)]
     )
     step.features = np.pad(example.features[:30].numpy(), [(0, 0), (0, 64)])
-    expected = next(module.guesses(example, 1)).detach().numpy()
+    expected = next(module.draft_logits(example, 1)).detach().numpy()
     assert np.abs(runner.logits(step) - expected).max() < TOLERANCE
 
 
