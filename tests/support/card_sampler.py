@@ -6,7 +6,7 @@ import numpy as np
 
 from fleetwing.backends.cuda import device
 from fleetwing.backends.cuda.sampler import CUDASampler
-from fleetwing.backends.cuda.samples import DRAW_FIELDS, SampleRecords
+from fleetwing.backends.cuda.samples import SAMPLE_FIELDS, SampleRecords
 
 
 def card_sampler():
@@ -14,7 +14,10 @@ def card_sampler():
     sampler_for = functools.cache(lambda size: CUDASampler(card, size, None))
 
     def draw_one(logits, draw):
-        sampler, samples = sampler_for(len(logits)), SampleRecords([draw], len(logits), None, at=DRAW_FIELDS)
+        sampler, samples = (
+            sampler_for(len(logits)),
+            SampleRecords([draw], len(logits), None, at=SAMPLE_FIELDS),
+        )
         room = np.full(samples.answer_at.stop - samples.answer_at.start, -7, np.int32)
         words = card.upload(np.concatenate([samples.records, *samples.edits, room]))
         sampler.logits[0, : len(logits)] = card.upload(logits)

@@ -150,6 +150,11 @@ class Step:
         parts = {"source": source_rows, BODY: self.take(after)}
         return {name: part for name, part in parts.items() if part.token_ids}
 
+    def begun_inputs(self) -> list[int]:
+        """The length of each source whose first rows are here. It was encoded whole, just before."""
+        spans = zip(pairwise(self.query_offsets), self.context_lengths, self.source_lengths, strict=False)
+        return [source for (start, end), context, source in spans if context == end - start]
+
     def take(self, spans: Sequence[range]) -> Self:
         """The step of only these rows: a run for each sequence, which is left out if its run is empty."""
         rows = [row for span in spans for row in span]

@@ -21,20 +21,9 @@ from fleetwing.backends.cuda.sampler import CUDASampler
 from fleetwing.backends.cuda.staging import StepShape
 from fleetwing.backends.cuda.store import KVLayout
 from fleetwing.backends.cuda.weights import CUDAWeights
+from fleetwing.ir import ops
 from fleetwing.ir.liveness import share_buffers
-from fleetwing.ir.ops import (
-    Attention,
-    Embed,
-    Fold,
-    Input,
-    Join,
-    Linear,
-    Norm,
-    Op,
-    Overlay,
-    SelectRows,
-    Value,
-)
+from fleetwing.ir.ops import Value
 from fleetwing.ir.program import Graph, Program
 
 
@@ -47,7 +36,7 @@ class ModelResources(NamedTuple):
     sampler: CUDASampler
 
 
-class Launch(NamedTuple):
+class OpLaunch(NamedTuple):
     """One op's launch: the buffer that it writes, how many rows, and the step that they belong to."""
 
     out: torch.Tensor
@@ -69,22 +58,22 @@ class LoweredGraph:
             op.output: samples if op.output.selected else rows // op.output.fold for op in graph.ops
         }
         self.buffers = _allocate(shared, graph, capacities)
-        self.attending = AttentionLauncher(self.device, graph, self.weights, layout, rows)
-        linears = {op: capacities[op.output] for op in graph.ops_of(Linear)}
+        self.attention = AttentionLauncher(self.device, graph, self.weights, layout, rows)
+        linears = {op: capacities[op.output] for op in graph.ops_of(ops.Linear)}
         self.linear = LinearLauncher(self.device, self.weights, linears, self._head)
         self.adapt()
         distinct = {id(buffer): buffer.nbytes for buffer in self.buffers.values()}
-        self.nbytes = sum(distinct.values()) + self.attending.nbytes + self.linear.nbytes
+        self.nbytes = sum(distinct.values()) + self.attention.nbytes + self.linear.nbytes
 
     def adapt(self) -> None:
         """Call it after the adapters change."""
         self.linear.adapt(self._adapters)
 
     def launch(self, shape: StepShape, views: Views) -> None:
-        self.attending.begin(shape, views)
+        self.attention.begin(shape, views)
         for op in self._graph.body:
             if rows := shape.samples if op.output.selected else shape.rows // op.output.fold:
-                LOWERINGS[type(op)](op, self, Launch(self.buffers[op.output], rows, shape, views))
+                LOWERINGS[type(op)](op, self, OpLaunch(self.buffers[op.output], rows, shape, views))
         if (head := self._head) and shape.samples:
             sampler, x, adapted = self.sampler, self.buffers[head.input], _adapted(head, shape, views)
             self.linear.shrink(head, x, shape.samples, adapted)
@@ -92,21 +81,21 @@ class LoweredGraph:
             for start in range(0, shape.samples, LOGIT_ROWS):
                 samples = range(start, min(start + LOGIT_ROWS, shape.samples))
                 self.linear.run(head, sampler.logits, x, samples, adapted, chosen=chosen)
-                sampler.run(samples, views["draws"], views["words"])
+                sampler.run(samples, views["samples"], views["words"])
 
 
-def _embed(op: Embed, on: LoweredGraph, at: Launch) -> None:
+def _embed(op: ops.Embed, on: LoweredGraph, at: OpLaunch) -> None:
     table = on.weights.matrices[(op.table,)]
     arguments = table.weights, table.scales, at.views["tokens"], on.sampler.last_sampled, float(op.scale)
     sizes: dict[str, Any] = {"HEIGHT": table.height, "DEPTH": table.depth, "GROUP": table.group}
     launch_by_rows(on.device, kernels.embed, at.out, at.rows, *arguments, **sizes)
 
 
-def _input(op: Input, on: LoweredGraph, at: Launch) -> None:
+def _input(op: ops.Input, on: LoweredGraph, at: OpLaunch) -> None:
     launch_gather(on.device, at.out, _floats(at.views["features"], at.shape.rows)[:, op.start :], at.rows)
 
 
-def _overlay(op: Overlay, on: LoweredGraph, at: Launch) -> None:
+def _overlay(op: ops.Overlay, on: LoweredGraph, at: OpLaunch) -> None:
     x = on.buffers[op.input]
     if at.shape.overlaid:
         values, which = _floats(at.views["overlay"], at.shape.overlaid)[:, op.start :], at.views["overlaid"]
@@ -115,46 +104,46 @@ def _overlay(op: Overlay, on: LoweredGraph, at: Launch) -> None:
         launch_gather(on.device, at.out, x, at.rows)
 
 
-def _join(op: Join, on: LoweredGraph, at: Launch) -> None:
+def _join(op: ops.Join, on: LoweredGraph, at: OpLaunch) -> None:
     launch_gather(on.device, at.out[:, : op.left.width], on.buffers[op.left], at.rows)
     launch_gather(on.device, at.out[:, op.left.width :], on.buffers[op.right], at.rows)
 
 
-def _fold(op: Fold, on: LoweredGraph, at: Launch) -> None:
+def _fold(op: ops.Fold, on: LoweredGraph, at: OpLaunch) -> None:
     folded = on.buffers[op.input].view(-1)[: at.rows * op.output.width].view(at.rows, -1)
     launch_gather(on.device, at.out, folded, at.rows)
 
 
-def _select_rows(op: SelectRows, on: LoweredGraph, at: Launch) -> None:
+def _select_rows(op: ops.SelectRows, on: LoweredGraph, at: OpLaunch) -> None:
     launch_gather(on.device, at.out, on.buffers[op.input], at.rows, which_rows=at.views["selected"])
 
 
-def _norm(op: Norm, on: LoweredGraph, at: Launch) -> None:
+def _norm(op: ops.Norm, on: LoweredGraph, at: OpLaunch) -> None:
     vectors, residual = map(on.weights.vector, (op.weight, op.bias)), op.residual and on.buffers[op.residual]
     arguments = on.buffers[op.input], *vectors, residual, float(op.epsilon)
     launch_by_rows(on.device, kernels.norm, at.out, at.rows, *arguments, whole_rows=True, KIND=op.kind)
 
 
-def _linear(op: Linear, on: LoweredGraph, at: Launch) -> None:
+def _linear(op: ops.Linear, on: LoweredGraph, at: OpLaunch) -> None:
     x, adapted = on.buffers[op.input], _adapted(op, at.shape, at.views)
     on.linear.shrink(op, x, at.rows, adapted)
     on.linear.run(op, at.out, x, range(at.rows), adapted, op.residual and on.buffers[op.residual])
 
 
-def _attention(op: Attention, on: LoweredGraph, at: Launch) -> None:
-    on.attending.run(op, at.out, on.buffers[op.input], at.shape, at.views)
+def _attention(op: ops.Attention, on: LoweredGraph, at: OpLaunch) -> None:
+    on.attention.run(op, at.out, on.buffers[op.input], at.shape, at.views)
 
 
-LOWERINGS: dict[type[Op], Callable[[Any, LoweredGraph, Launch], None]] = {
-    Embed: _embed,
-    Input: _input,
-    Overlay: _overlay,
-    Join: _join,
-    Fold: _fold,
-    SelectRows: _select_rows,
-    Norm: _norm,
-    Linear: _linear,
-    Attention: _attention,
+LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredGraph, OpLaunch], None]] = {
+    ops.Embed: _embed,
+    ops.Input: _input,
+    ops.Overlay: _overlay,
+    ops.Join: _join,
+    ops.Fold: _fold,
+    ops.SelectRows: _select_rows,
+    ops.Norm: _norm,
+    ops.Linear: _linear,
+    ops.Attention: _attention,
 }
 
 
@@ -162,8 +151,8 @@ def _floats(words: torch.Tensor, rows: int) -> torch.Tensor:
     return words.view(torch.float32).view(rows, -1)
 
 
-def _adapted(op: Linear, shape: StepShape, views: Views) -> AdaptedRows | None:
-    prefix, count = ("draw_", shape.draw_adapted) if op.output.selected else ("", shape.adapted)
+def _adapted(op: ops.Linear, shape: StepShape, views: Views) -> AdaptedRows | None:
+    prefix, count = ("sampled_", shape.sampled_adapted) if op.output.selected else ("", shape.adapted)
     return AdaptedRows(views[f"{prefix}slots"], views[f"{prefix}adapted"], count) if count else None
 
 

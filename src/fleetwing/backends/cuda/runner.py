@@ -232,7 +232,7 @@ class GraphExecutor:
             feature_width=graph.feature_width,
             overlay_width=graph.overlay_columns.stop,
         )
-        self.stager = Stager(limits, self.lowered.attending.tiling, layout.groups, vocab_map)
+        self.stager = Stager(limits, self.lowered.attention.tiling, layout.groups, vocab_map)
         self._mailbox = StagingRing(self._device, _OUTSTANDING_STEPS)
         self._recordings: OrderedDict[StepShape, CUDAGraph] = OrderedDict()
         self._launched: set[StepShape] = set()
@@ -245,7 +245,7 @@ class GraphExecutor:
 
     def bind(self, pools: Sequence[torch.Tensor]) -> None:
         self._forget()
-        self.lowered.attending.pools = pools
+        self.lowered.attention.pools = pools
 
     def warm_up(self) -> None:
         """Compiles the usual kernels and records the graphs for decoding, with steps that are all padding."""
@@ -273,7 +273,7 @@ class GraphExecutor:
         if mailbox.words is not words:
             self._forget()
         if shape.samples > self.lowered.samples:  # Many choices can share a row.
-            pools = self.lowered.attending.pools
+            pools = self.lowered.attention.pools
             samples = power_of_two(shape.samples)
             self.lowered = LoweredGraph(self._shared, self._graph, self._layout, self._rows, samples)
             self.bind(pools)

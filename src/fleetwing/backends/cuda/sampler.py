@@ -9,7 +9,7 @@ from fleetwing.backends.cuda.checks import MAX_SAMPLES
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels.sampling import sample
 from fleetwing.backends.cuda.linear import LOGIT_ROWS
-from fleetwing.backends.cuda.samples import DRAW_FIELDS
+from fleetwing.backends.cuda.samples import SAMPLE_FIELDS
 from fleetwing.backends.cuda.sizes import power_of_two, round_up
 
 MOST_LANES = 4096
@@ -38,7 +38,7 @@ class CUDASampler:
             sample,
             (len(samples),),
             *(self.last_sampled[samples.start :], self.logits, self._work, self._listed, self._mapped_bits),
-            *(records[DRAW_FIELDS * samples.start :], words),
+            *(records[SAMPLE_FIELDS * samples.start :], words),
             VOCAB=self._vocab_size,
             STRIDE=stride,
             LANES=self._lanes,

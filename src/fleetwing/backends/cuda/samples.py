@@ -11,7 +11,7 @@ from fleetwing.backends.cuda.kernels import sampling
 from fleetwing.backends.cuda.sizes import ceil_div
 from fleetwing.backends.step import LogitEdits, SampleRequest, SampleResult
 
-DRAW_FIELDS: int = sampling.DRAW_FIELDS.value
+SAMPLE_FIELDS: int = sampling.SAMPLE_FIELDS.value
 # 0: where the answer goes; 1: token; 2: logprobs; 3: candidates; 4: words of the vocabulary's map, or -1;
 # 5 to 10: where the repeated ids, the offsets and the allowed bits lie, each with its count; 11: top-k;
 # 12: penalty; 13: 1 / temperature, or 0; 14: top-p; 15: how far below the top min-p reaches; 16: uniform

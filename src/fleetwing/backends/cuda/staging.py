@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.base import KVGroup
 from fleetwing.backends.cuda.checks import StepLimits, require
 from fleetwing.backends.cuda.kernels import low_rank
-from fleetwing.backends.cuda.samples import DRAW_FIELDS, SampleRecords, Words, is_mapped
+from fleetwing.backends.cuda.samples import SAMPLE_FIELDS, SampleRecords, Words, is_mapped
 from fleetwing.backends.cuda.sizes import bucket, ceil_div, power_of_two, round_up
 from fleetwing.backends.cuda.store import TouchedBlocks
 from fleetwing.backends.cuda.tiles import TILE_FIELDS, AttentionTiles, AttentionTiling
@@ -25,7 +25,7 @@ from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step
 
 _ADAPTED_ROWS: int = low_rank.TILE_ROWS.value
 # These sections are padded with -1, which makes a kernel pass over an entry, and the others with 0.
-_SKIPPED = ("places", "firsts", "slots", "adapted", "draw_slots", "draw_adapted", "overlaid")
+_SKIPPED = ("places", "firsts", "slots", "adapted", "sampled_slots", "sampled_adapted", "overlaid")
 
 Section = list[int] | Words
 
@@ -39,8 +39,8 @@ class StepShape(NamedTuple):
     wide: int = 0
     has_paths: bool = False
     adapted: int = 0  # tiles of rows that share an adapter
-    draw_adapted: int = 0
-    is_reduced: bool = False  # no draw needs more of the head than the vocabulary's map
+    sampled_adapted: int = 0
+    is_reduced: bool = False  # no sample needs more of the head than the vocabulary's map
     has_shifts: bool = False
     overlaid: int = 0
 
@@ -56,11 +56,11 @@ def sections(shape: StepShape, limits: StepLimits) -> dict[str, slice]:
         "narrow": TILE_FIELDS * shape.narrow,
         "wide": TILE_FIELDS * shape.wide,
         "selected": shape.samples,
-        "draws": DRAW_FIELDS * shape.samples,
+        "samples": SAMPLE_FIELDS * shape.samples,
         "slots": shape.adapted and rows,
         "adapted": (1 + _ADAPTED_ROWS) * shape.adapted,
-        "draw_slots": shape.draw_adapted and shape.samples,
-        "draw_adapted": (1 + _ADAPTED_ROWS) * shape.draw_adapted,
+        "sampled_slots": shape.sampled_adapted and shape.samples,
+        "sampled_adapted": (1 + _ADAPTED_ROWS) * shape.sampled_adapted,
         "shifts": 3 * rows * shape.has_shifts,
         "overlaid": shape.overlaid and rows,
         "overlay": shape.overlaid * limits.overlay_width,
@@ -138,8 +138,8 @@ class Stager:
             contents[f"starts {group}"], contents[f"places {group}"] = starts, touched[group].written_places
         if any(slot != NO_ADAPTER for slot in step.adapters):
             slots = contents["slots"] = _repeated(step.adapters, counts)
-            sampled = contents["draw_slots"] = [slots[sample.row] for sample in step.samples]
-            contents["adapted"], contents["draw_adapted"] = _adapter_tiles(slots), _adapter_tiles(sampled)
+            sampled = contents["sampled_slots"] = [slots[sample.row] for sample in step.samples]
+            contents["adapted"], contents["sampled_adapted"] = _adapter_tiles(slots), _adapter_tiles(sampled)
         contents |= self._media(step, counts)
 
         shape = StepShape(
@@ -149,7 +149,7 @@ class Stager:
             wide=power_of_two(len(tiles.wide) // TILE_FIELDS),
             has_paths=tiles.has_paths,
             adapted=power_of_two(len(contents.get("adapted", ())) // (1 + _ADAPTED_ROWS)),
-            draw_adapted=power_of_two(len(contents.get("draw_adapted", ())) // (1 + _ADAPTED_ROWS)),
+            sampled_adapted=power_of_two(len(contents.get("sampled_adapted", ())) // (1 + _ADAPTED_ROWS)),
             is_reduced=bool(self._vocab_map)
             and all(is_mapped(sample, self._vocab_map) for sample in step.samples),
             has_shifts=step.shifts is not None,
@@ -157,7 +157,7 @@ class Stager:
         )
         at = sections(shape, self.limits)["tail"].start
         samples = SampleRecords(step.samples, self.limits.logits, self._vocab_map, at + len(tail))
-        contents["draws"] = samples.records
+        contents["samples"] = samples.records
         return StagedStep(shape, samples, contents, tail, touched)
 
     def _tables(

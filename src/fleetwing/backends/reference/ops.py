@@ -9,22 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step
-from fleetwing.ir.ops import (
-    Activation,
-    Attention,
-    CacheSlots,
-    Embed,
-    Fold,
-    Input,
-    Join,
-    Linear,
-    Norm,
-    NormKind,
-    Op,
-    Overlay,
-    SelectRows,
-    Value,
-)
+from fleetwing.ir import ops
+from fleetwing.ir.ops import Activation, CacheSlots, NormKind, Value
 from fleetwing.ir.program import Graph
 from fleetwing.sources.adapters import Adapter
 
@@ -68,16 +54,16 @@ class GraphRun:
         return [request.row for request in self.step.samples]
 
 
-def _embed(op: Embed, run: GraphRun) -> Floats:
+def _embed(op: ops.Embed, run: GraphRun) -> Floats:
     return run.tensor(op.table)[run.step.token_ids] * np.float32(op.scale)
 
 
-def _input(op: Input, run: GraphRun) -> Floats:
+def _input(op: ops.Input, run: GraphRun) -> Floats:
     assert run.step.features is not None
     return run.step.features[:, op.start : op.start + op.output.width]
 
 
-def _overlay(op: Overlay, run: GraphRun) -> Floats:
+def _overlay(op: ops.Overlay, run: GraphRun) -> Floats:
     x = run.values[op.input].copy()
     if run.step.overlay:
         rows, given = run.step.overlay
@@ -85,20 +71,20 @@ def _overlay(op: Overlay, run: GraphRun) -> Floats:
     return x
 
 
-def _join(op: Join, run: GraphRun) -> Floats:
+def _join(op: ops.Join, run: GraphRun) -> Floats:
     return np.concatenate([run.values[op.left], run.values[op.right]], axis=1)
 
 
-def _fold(op: Fold, run: GraphRun) -> Floats:
+def _fold(op: ops.Fold, run: GraphRun) -> Floats:
     x, count = run.values[op.input], op.output.fold // op.input.fold
     return x[: len(x) // count * count].reshape(-1, op.output.width)
 
 
-def _select_rows(op: SelectRows, run: GraphRun) -> Floats:
+def _select_rows(op: ops.SelectRows, run: GraphRun) -> Floats:
     return run.values[op.input][run.sampled_rows]
 
 
-def _norm(op: Norm, run: GraphRun) -> Floats:
+def _norm(op: ops.Norm, run: GraphRun) -> Floats:
     y = _normalize(run.values[op.input], op.epsilon, op.kind) * run.tensor(op.weight)
     y = y + run.tensor(op.bias) if op.bias else y
     return y if op.residual is None else y + run.values[op.residual]
@@ -112,7 +98,7 @@ def _normalize(x: Floats, epsilon: float, kind: NormKind = "rms") -> Floats:
     return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon))
 
 
-def _linear(op: Linear, run: GraphRun) -> Floats:
+def _linear(op: ops.Linear, run: GraphRun) -> Floats:
     step, x = run.step, run.values[op.input]
     parts = [x @ run.tensor(name).T for name in op.weights]
     slots = np.repeat(step.adapters or [NO_ADAPTER] * len(step.context_lengths), np.diff(step.query_offsets))
@@ -129,7 +115,7 @@ def _linear(op: Linear, run: GraphRun) -> Floats:
     return y if op.residual is None else y + run.values[op.residual]
 
 
-def _attention(op: Attention, run: GraphRun) -> Floats:
+def _attention(op: ops.Attention, run: GraphRun) -> Floats:
     if op.cache:
         group, pool = run.cache[op.cache]
     else:  # An encoder's keys and values are rounded like any others, and then dropped.
@@ -140,7 +126,7 @@ def _attention(op: Attention, run: GraphRun) -> Floats:
 
 
 def _attend(
-    op: Attention, run: GraphRun, sequence: int, pool: NDArray[np.float16], table: list[int]
+    op: ops.Attention, run: GraphRun, sequence: int, pool: NDArray[np.float16], table: list[int]
 ) -> Floats:
     """The output for one sequence's rows."""
     step, own_rows = run.step, slice(*run.step.query_offsets[sequence : sequence + 2])
@@ -210,7 +196,7 @@ def _unfold(
     return positions, on_path
 
 
-def _rotate(op: Attention, x: Floats, positions: NDArray[np.int64]) -> Floats:
+def _rotate(op: ops.Attention, x: Floats, positions: NDArray[np.int64]) -> Floats:
     if not op.frequencies:
         return x
     angles = positions[:, None, list(op.axes or [0])] * np.array(op.frequencies)
@@ -219,14 +205,14 @@ def _rotate(op: Attention, x: Floats, positions: NDArray[np.int64]) -> Floats:
     return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
 
 
-LOWERINGS: dict[type[Op], Callable[[Any, GraphRun], Floats]] = {
-    Embed: _embed,
-    Input: _input,
-    Overlay: _overlay,
-    Join: _join,
-    Fold: _fold,
-    SelectRows: _select_rows,
-    Norm: _norm,
-    Linear: _linear,
-    Attention: _attention,
+LOWERINGS: dict[type[ops.Op], Callable[[Any, GraphRun], Floats]] = {
+    ops.Embed: _embed,
+    ops.Input: _input,
+    ops.Overlay: _overlay,
+    ops.Join: _join,
+    ops.Fold: _fold,
+    ops.SelectRows: _select_rows,
+    ops.Norm: _norm,
+    ops.Linear: _linear,
+    ops.Attention: _attention,
 }

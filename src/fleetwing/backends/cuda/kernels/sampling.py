@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fleetwing.backends import step as base
 
-DRAW_FIELDS = tl.constexpr(17)
+SAMPLE_FIELDS = tl.constexpr(17)
 _NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(base.NOT_FINITE), tl.constexpr(base.NOTHING_ALLOWED)
 _INFINITY = tl.constexpr(float("inf"))
 _NO_ID = tl.constexpr(2**31 - 1)
@@ -23,7 +23,7 @@ def sample(
 ):  # fmt: skip
     """Results go into `words`. `sampled` gets the token that the next step's placeholder stands for."""
     index = tl.program_id(0)
-    record = samples + index * DRAW_FIELDS
+    record = samples + index * SAMPLE_FIELDS
     if tl.load(record) == 0:
         return
     result, token = words + tl.load(record), tl.load(record + 1)
