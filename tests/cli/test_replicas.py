@@ -1,63 +1,53 @@
-"""`fleetwing run --replicas`, with threads in the place of Ray. `tests/cluster/test_batch_run.py` has Ray."""
+"""`fleetwing run --replicas`, with replicas in this process. `tests/cluster/test_batch_run.py` has Ray."""
 
 import json
 import re
 import shutil
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from itertools import cycle
 from pathlib import Path
-from queue import SimpleQueue
 
 import pytest
+from cluster.local_replicas import LocalReplicas
 from support.random_vision_models import random_image, save_random_smolvlm
 
-from fleetwing.batch import fingerprints
-from fleetwing.batch import runner as batch_runner
-from fleetwing.cluster.request_files import runner
-from fleetwing.cluster.request_files.replica import BatchReplica
+from fleetwing.cluster import messages, runtime
+from fleetwing.cluster.dispatcher import Dispatcher
+from fleetwing.cluster.fleet import Fleet
+from fleetwing.cluster.replica import Replica
 from fleetwing.engine.stats import Profile
 
 JOURNAL = Path("out.json.journal")
 
 
-class ThreadFlow:
-    def __init__(self, replicas, concurrency):
-        self.pool = ThreadPoolExecutor(len(replicas) * concurrency)
-        self.sent = self.received = self.most_unanswered = 0
-        self._replicas = cycle(replicas)
-        self._ended = SimpleQueue()
+class Fleets:
+    """Deploys replicas in this process, and counts the requests of the latest fleet."""
 
-    def send(self, messages):
-        for message in messages:
-            self.pool.submit(next(self._replicas), message).add_done_callback(self._ended.put)
-        self.sent += len(messages)
-        self.most_unanswered = max(self.most_unanswered, self.sent - self.received)
+    def __init__(self):
+        self.on_start = lambda replicas: None
+        self.sent = self.most_unanswered = 0
 
-    def receive(self):
-        self.received += 1
-        return self._ended.get().result()
+    @contextmanager
+    def deploy(self, spec, cluster):
+        self.sent = self.most_unanswered = 0
+        self.replicas = LocalReplicas()
+        with self.replicas.deploy(spec, cluster) as handles:
+            self.on_start(self.replicas)
+            yield handles
 
 
 @pytest.fixture(autouse=True)
-def flows(monkeypatch):
-    """Those that were opened."""
-    opened = []
+def fleets(monkeypatch):
+    fleets, add = Fleets(), Dispatcher.add
 
-    @contextmanager
-    def on_threads(orders, options, cluster, concurrency):
-        replicas = [BatchReplica(orders, lambda: 1) for _ in range(cluster.replicas)]
-        opened.append(ThreadFlow(replicas, concurrency))
-        with opened[-1].pool:
-            try:
-                yield opened[-1]
-            finally:
-                for replica in replicas:
-                    replica.close()
+    def counting(dispatcher, request):
+        add(dispatcher, request)
+        fleets.sent += 1
+        fleets.most_unanswered = max(fleets.most_unanswered, len(dispatcher.requests))
 
-    monkeypatch.setattr(runner, "_flow_on_ray", on_threads)
-    return opened
+    monkeypatch.setattr(Dispatcher, "add", counting)
+    monkeypatch.setattr(runtime, "deploy", fleets.deploy)
+    return fleets
 
 
 @pytest.fixture
@@ -139,12 +129,63 @@ def test_images(both_ways, seeing):
     assert [each["error"] is None for each in responses] == [True, True, False]
 
 
-def test_batches_stay_full_while_only_a_window_is_out(run, flows, monkeypatch):
+def test_images_without_a_template(both_ways, seeing, write_requests):
+    parts = [{"type": "text", "text": "Look: "}, {"type": "image", "image": "0.png"}]
+    write_requests(said(parts), "Hello", apply_chat_template=False)
+    assert not any(each["error"] for each in json.loads(both_ways(*seeing))["responses"])
+
+
+def test_a_saved_system_prompt_is_pinned_on_each_replica(run, write_requests, fleets, monkeypatch):
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Why?"}]
+    write_requests(*[{"messages": chat, "save_system_prompt_kv_cache": True}] * 6)
+    held, profile = [], Fleet.profile
+
+    def at_the_end(fleet):
+        held.extend(fleets.replicas.engine(each.name).cache_stats().held_blocks for each in fleet.replicas)
+        return profile(fleet)
+
+    monkeypatch.setattr(Fleet, "profile", at_the_end)
+    assert run("--replicas", 2).code == 0
+    assert held == [1, 1]
+
+
+def test_requests_go_where_their_prefix_is(run):
+    prefixes = [[100 + group] * 256 for group in (0, 1, 1, 0, 0, 1, 1, 0)]
+    write_lines(*({"prompt": [*prefix, 9 + index]} for index, prefix in enumerate(prefixes)))
+    run("--replicas", 2, "--profile", "profile.json")
+    assert json.loads(Path("profile.json").read_text())["prefill"]["reused_tokens"] == 6 * 256
+
+
+def test_the_requests_of_a_lost_replica_are_answered_by_another(both_ways, fleets):
+    write_lines(*({"prompt": [9 + index], "temperature": 1, "logprobs": 1} for index in range(8)))
+    fleets.on_start = lambda replicas: setattr(replicas.handles["replica-0"], "events_left", 3)
+    both_ways()
+    assert fleets.replicas.handles["replica-0"].is_cut
+
+
+def test_a_run_stops_if_replicas_keep_dying_under_a_request(run, fleets):
+    write_lines(*[{"prompt": "Once", "ignore_eos": True}] * 3)
+
+    def doom(replicas):
+        handle = replicas.handles["replica-0"]
+
+        async def restart_and_die_again():
+            handle.is_cut, handle.events_left = False, 0
+
+        handle.before["reports"] = restart_and_die_again
+
+    fleets.on_start = doom
+    assert "3 replicas were lost" in run("--replicas", 1).error
+    assert JOURNAL.exists() and not Path("out.json").exists()
+    assert "3 of 3" in run("--resume").out
+
+
+def test_batches_stay_full_while_only_a_window_is_out(run, fleets, monkeypatch):
     rows, add_step = [], Profile.add_step
     monkeypatch.setattr(Profile, "add_step", lambda *args: rows.append(args[3]) or add_step(*args))
     write_lines(*({"prompt": [9], "max_tokens": 20 + 37 * i % 60, "ignore_eos": True} for i in range(60)))
     assert run("--replicas", 1, "--max-batch-size", 4, "--speculation", "off").code == 0
-    assert flows[0].most_unanswered == 8
+    assert fleets.most_unanswered == 8
     assert sum(rows) / len(rows) > 3.4  # Draining after each four would give about 2.8.
 
 
@@ -160,17 +201,18 @@ def test_the_profile_counts_all_replicas(run):
 
 
 @pytest.mark.parametrize("flags", [(), ("--replicas", 2), ("--replicas", 3)])
-def test_any_number_of_replicas_resumes(run, flows, monkeypatch, flags):
+def test_any_number_of_replicas_resumes(run, fleets, monkeypatch, flags):
     write_lines(*[{"prompt": "Once", "seed": None, "temperature": 2}] * 12)
-    receive = ThreadFlow.receive
+    outcome, received = runtime.FleetRunner._outcome, []
 
-    def interrupt(flow):
-        if flow.received == 2 + 5:
+    def interrupt(runner, prepared):
+        if len(received) == 5:
             raise KeyboardInterrupt
-        return receive(flow)
+        received.append(prepared)
+        return outcome(runner, prepared)
 
     with monkeypatch.context() as patch:
-        patch.setattr(ThreadFlow, "receive", interrupt)
+        patch.setattr(runtime.FleetRunner, "_outcome", interrupt)
         stopped = run("--replicas", 2)
     assert stopped.code == 130 and "5 of 12 answered" in stopped.err
     kept = [json.loads(line)["record"]["response"] for line in JOURNAL.read_text().splitlines()[1:]]
@@ -178,7 +220,7 @@ def test_any_number_of_replicas_resumes(run, flows, monkeypatch, flags):
     assert "12 of 12" in run("--resume", *flags).out
     responses = [json.loads(line)["response"] for line in Path("out.json").read_text().splitlines()]
     assert len(kept) == 5 and all(each in responses for each in kept)
-    assert not flags or flows[-1].sent == flags[1] + 7
+    assert not flags or fleets.sent == 7
 
 
 def test_a_reply_that_a_replicas_context_cut_is_redone(run):
@@ -192,8 +234,12 @@ def test_a_reply_that_a_replicas_context_cut_is_redone(run):
 def test_unlike_hardware_is_mentioned_once(run, write_requests, responses, monkeypatch):
     write_requests(*"abcdef")
     assert "unlike" not in run("--replicas", 3).err
-    chips, usual = ["amx", "avx2", "neon"], batch_runner._engine_setup
-    monkeypatch.setattr(batch_runner, "_engine_setup", lambda it: usual(it)._replace(hardware=chips.pop()))
+    chips, on_up = ["amx", "avx2", "neon"], Fleet.on_up
+
+    def with_another_chip(fleet, replica, hello):
+        on_up(fleet, replica, hello | {"settings": hello["settings"] | {"instruction_set": chips.pop()}})
+
+    monkeypatch.setattr(Fleet, "on_up", with_another_chip)
     assert run("--replicas", 3).err.count("unlike hardware") == 1
     assert {each["origin"]["hardware"] for each in responses()} == {"amx", "avx2", "neon"}
 
@@ -207,31 +253,30 @@ def test_a_model_that_does_not_load_spares_the_journal(run, write_requests):
     assert JOURNAL.read_text() == earlier
 
 
-@pytest.fixture
-def only_here(monkeypatch):
-    """Makes a function of `batch.fingerprints` find another file for the replicas, as on another node."""
+@pytest.mark.parametrize("elsewhere", ["absent.png", "other.png"])
+def test_an_image_that_a_node_sees_otherwise(run, seeing, write_requests, monkeypatch, elsewhere):
+    write_requests(*(said([{"type": "image", "image": f"{name}.png"}]) for name in (0, 1)))
+    random_image(40, 30, 2).save("other.png")
+    digest = messages.digest_image
 
-    def only_here(name, elsewhere):
-        digest = getattr(fingerprints, name)
+    def by_node(path):
+        return digest(path if threading.current_thread() is threading.main_thread() else elsewhere)
 
-        def by_node(path, **keys):
-            is_here = threading.current_thread() is threading.main_thread()
-            return digest(path if is_here else elsewhere, **keys)
-
-        monkeypatch.setattr(fingerprints, name, by_node)
-
-    return only_here
+    monkeypatch.setattr(messages, "digest_image", by_node)
+    error = run("--replicas", 2, *seeing).error
+    assert re.search(r"[01].png is missing or different.* same paths \(in a replica on", error)
 
 
-def test_an_image_that_a_node_cannot_see(run, seeing, only_here):
-    only_here("digest_image", "absent.png")
-    assert re.search(r"[01].png is missing or different.* same paths", run("--replicas", 2, *seeing).error)
-
-
-def test_an_adapter_that_differs_on_a_node(run, write_requests, save_adapter, only_here):
+def test_replicas_use_the_commands_adapter_whatever_their_nodes_have(
+    run, write_requests, responses, save_adapter, monkeypatch
+):
     write_requests(said("Hello", lora_name="own"), available_lora_weights={"own": save_adapter("own")})
-    only_here("_digest_adapter", Path(save_adapter("other", 1)))
-    assert "own is missing or different" in run("--replicas", 2).error
+    run()
+    expected, load = responses(), Fleet.load_adapter
+    monkeypatch.setattr(Fleet, "load_adapter", lambda *args: [save_adapter("own", 1), load(*args)][-1])
+    assert run("--replicas", 2).code == 0 and responses() == expected
+    run()
+    assert responses()[0]["output_text"] != expected[0]["output_text"]
 
 
 @pytest.mark.parametrize(
@@ -246,14 +291,14 @@ def test_a_node_with_other_files(run, write_requests, tiny_folder, monkeypatch, 
     write_requests("Hello")
     folder = Path(shutil.copytree(tiny_folder, "model")).absolute()
     Path("chat.jinja").write_text("{{ messages[0].content }}")
-    start = BatchReplica.__init__
-    monkeypatch.setattr(BatchReplica, "__init__", lambda *args: [change(), start(*args)][-1])
+    start = Replica.__init__
+    monkeypatch.setattr(Replica, "__init__", lambda *args: [change(), start(*args)][-1])
     assert message in run("--replicas", 1, "--model", folder, "--chat-template", "chat.jinja").error
 
 
 def test_a_node_with_another_release(run, write_requests, monkeypatch):
     write_requests("Hello")
-    monkeypatch.setattr(runner, "__version__", "0.0.1")
+    monkeypatch.setattr(runtime, "__version__", "0.0.1")
     assert "this is Fleetwing 0.0.1, but a node has" in run("--replicas", 1).error
 
 

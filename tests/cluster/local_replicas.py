@@ -1,9 +1,10 @@
-"""Real replicas in the test's own process, behind links that can be cut at any event. Only Ray is missing."""
+"""Real replicas in the test's process, behind handles that can be cut at any event. Only Ray is missing."""
 
 import asyncio
 import json
 import time
 from contextlib import aclosing, contextmanager
+from unittest import mock
 
 from fleetwing import SamplingParams
 from fleetwing.cluster.replica import Replica
@@ -26,7 +27,7 @@ class LocalHandle:
         self._make = make
         self.replica = make()
         self.is_cut = False
-        self.events_left = None  # The link is cut after so many more.
+        self.events_left = None  # It is cut after so many more.
         self.before = {}  # by method: a coroutine function that runs ahead of each call
 
     def restart(self):
@@ -35,13 +36,11 @@ class LocalHandle:
         self.is_cut = False
 
     async def call(self, method, *arguments):
-        if hook := self.before.get(method):
-            await hook()
-        await self._wait_for_restart()
+        await self._reach(method)
         return await getattr(self.replica, method)(*arguments)
 
     async def stream(self, method, *arguments):
-        await self._wait_for_restart()
+        await self._reach(method)
         async with aclosing(getattr(self.replica, method)(*arguments)) as reports:
             async for text in reports:
                 report = json.loads(text)
@@ -53,7 +52,9 @@ class LocalHandle:
                     self.events_left -= len(events)
                 yield text
 
-    async def _wait_for_restart(self):
+    async def _reach(self, method):
+        if hook := self.before.get(method):
+            await hook()
         while self.is_cut:
             await asyncio.sleep(0.005)
 
@@ -62,22 +63,25 @@ class LocalReplicas:
     """`deploy` stands where Ray Serve would. `differences` are options that one replica has for itself."""
 
     def __init__(self, differences=None):
-        self.links = {}
+        self.handles = {}
         self._differences = differences or {}
 
     @contextmanager
-    def deploy(self, model, options, names):
-        for name in names:
-            own = options | self._differences.get(name, {})
-            self.links[name] = LocalHandle(lambda own=own: Replica(model, own, self.links.__getitem__))
+    def deploy(self, spec, cluster):
+        for name in cluster.roles:
+            own = spec | {"config": {"threads": 1} | spec["config"] | self._differences.get(name, {})}
+            self.handles[name] = LocalHandle(lambda own=own: Replica(own, self.handles.__getitem__))
         try:
-            yield self.links
+            yield self.handles
         finally:
-            for link in self.links.values():
-                link.replica.close()
+            for handle in self.handles.values():
+                handle.replica.close()
+
+    def in_place_of_ray(self):
+        return mock.patch("fleetwing.cluster.runtime.deploy", self.deploy)
 
     def engine(self, name):
-        return self.links[name].replica.runtime.engine
+        return self.handles[name].replica.runtime.engine
 
     def break_engine(self, name):
         """A step of its own fails, which stops it for good."""
@@ -85,32 +89,32 @@ class LocalReplicas:
         def fail(step):
             raise OSError("the device is gone")
 
-        runtime = self.links[name].replica.runtime
+        runtime = self.handles[name].replica.runtime
         runtime.engine.runner.step = fail
         assert start(runtime, [1], SamplingParams(max_tokens=1)).future.result(PATIENCE).error
 
     def wait_until_nothing_is_held(self):
         """Sooner than a pin would expire."""
-        wait_until(lambda: not any(self.engine(name).cache_stats().held_blocks for name in self.links), 30)
+        wait_until(lambda: not any(self.engine(name).cache_stats().held_blocks for name in self.handles), 30)
 
 
 class LocalCluster(LocalReplicas):
     def __init__(self, folder, settings, differences=None, **options):
         super().__init__(differences)
-        self.driver = FleetRuntime(
-            str(folder), EngineConfig.resolve(threads=1, **options), ClusterSettings(**settings), self.deploy
-        )
-        self.totals = self.driver.engine.totals
+        config = EngineConfig.resolve(threads=1, **options)
+        with self.in_place_of_ray():
+            self.driver = FleetRuntime(str(folder), config, ClusterSettings(**settings))
+        self.stats = self.driver.engine.stats
 
     def wait_until_all_are_up(self):
-        wait_until(lambda: all(member.is_up for member in self.driver.engine._members))
+        wait_until(lambda: all(replica.is_up for replica in self.driver.engine.replicas))
 
     def close(self):
         self.driver.close()
 
 
 def start(runtime, source, params, **options):
-    """Submits a streamed request to a `Runtime` or a front. Its job gathers the `deltas`."""
+    """Submits a streamed request to a `Runtime` or a driver. Its job gathers the `deltas`."""
     processor = runtime.prepare_either(source, params, **options)
     processor.deltas = []
     processor.on_delta = processor.deltas.append

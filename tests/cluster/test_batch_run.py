@@ -59,7 +59,7 @@ def journaled():
 
 
 def replicas_in(namespace):
-    return [pid for pid, command in namespace.processes().items() if command.startswith("ray::MapWorker")]
+    return [pid for pid, command in namespace.processes().items() if command.startswith("ray::ServeReplica")]
 
 
 def check_against_one_engine(flags, kept):
@@ -78,8 +78,8 @@ def test_a_killed_replica_loses_and_repeats_nothing(namespace, flags):
         out, err = process.communicate(timeout=300)
         entries = [json.loads(line) for line in journal.readlines()[1:]]  # It is deleted, but still open.
     assert process.returncode == 0 and f"Answered {REQUESTS} of {REQUESTS}" in out, err
-    assert err.count("Loaded ") == 3 and err.count("a replica died") == 1
-    ours = r"Loaded |max_model_len=|Packing |warning: a replica died|\d+ of \d+ requests done"
+    assert err.count(" is up: ") == 3 and err.count(" is down: ") == 1
+    ours = r"replica-\d is up: |warning: replica-\d is down: |\d+ of \d+ requests done"
     assert [line for line in err.splitlines() if not re.match(ours, line)] == []
     assert out.startswith("Replicas ") and "raylet" not in out
     assert len({entry["fingerprint"] for entry in entries}) == len(entries) == REQUESTS

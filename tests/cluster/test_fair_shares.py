@@ -17,7 +17,7 @@ def test_a_short_request_does_not_wait_for_any_prompt_of_a_large_body(open_clust
     cluster = open_cluster(settings, max_batch_size=4, kv_cache_tokens=2048, speculation="off")
     body = [cluster.driver.prepare([100 + index] * 100, LONG) for index in range(32)]
     ended = threading.Event()
-    decoders = [name for name in cluster.links if not name.startswith("prefill")]
+    decoders = [name for name in cluster.handles if not name.startswith("prefill")]
     for name in decoders:  # Their steps are slow enough for the body to last.
         runner = cluster.engine(name).runner
         runner.step = lambda step, run=runner.step: (ended.wait(0.02), run(step))[1]

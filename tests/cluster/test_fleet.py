@@ -1,4 +1,4 @@
-"""Adapters, restarts and failures, as the front of a cluster meets them."""
+"""Adapters, restarts and failures, as the driver of a cluster meets them."""
 
 from dataclasses import replace
 
@@ -6,8 +6,7 @@ import pytest
 from cluster.local_replicas import answer_of, start, wait_until
 from cluster.requests_of_every_kind import SAMPLED, STORY
 
-from fleetwing.cluster import client as connection
-from fleetwing.cluster import dispatcher as dispatch
+from fleetwing.cluster import client, dispatcher
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.errors import ConfigError, ModelError
 
@@ -16,7 +15,7 @@ PIRATE = replace(SAMPLED, adapter="pirate")
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(connection, "_RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(client, "_RETRY_SECONDS", 0.01)
 
 
 def adapters_at(cluster, name):
@@ -30,15 +29,15 @@ def test_a_restarted_replica_gets_the_adapters_and_counters_keep_rising(
         open_cluster({"replicas": 1}, adapters=None),
         answer_of(start(one_engine, STORY, PIRATE)),
     )
-    link = cluster.links["replica-0"]
+    handle = cluster.handles["replica-0"]
     cluster.driver.adapters.load("pirate", adapter_dir / "pirate")
-    link.events_left = 3
+    handle.events_left = 3
     processor = start(cluster.driver, STORY, PIRATE)
     wait_until(lambda: cluster.driver.engine.status().failure)
     queried = cluster.driver.engine.cache_stats().queried_tokens
     # The name moves to other weights while the request waits, and the request keeps its own.
     cluster.driver.adapters.load("pirate", adapter_dir / "poet")
-    link.restart()
+    handle.restart()
     assert answer_of(processor) == expected != answer_of(start(cluster.driver, STORY, PIRATE))
     assert cluster.driver.engine.cache_stats().queried_tokens == 3 * queried > 0
     wait_until(lambda: adapters_at(cluster, "replica-0") == 1)
@@ -67,30 +66,30 @@ def test_the_errors_of_a_failed_engine_reach_no_client(open_cluster, one_engine)
 
     cluster.engine("replica-0").runner.step = fail
     assert answer_of(start(cluster.driver, STORY, SAMPLED)) == answer_of(start(one_engine, STORY, SAMPLED))
-    assert cluster.totals.resumed == 1 and cluster.driver.engine.status().failure is None
+    assert cluster.stats.resumed == 1 and cluster.driver.engine.status().failure is None
 
 
 def test_a_request_that_brings_replicas_down_is_given_up(open_cluster):
     cluster = open_cluster({"replicas": 4})
-    for link in cluster.links.values():
-        link.events_left = 2
+    for handle in cluster.handles.values():
+        handle.events_left = 2
     result = start(cluster.driver, STORY, SAMPLED).future.result(60)
     assert result.error == "3 replicas were lost while they ran this request"
     assert (len(result.outputs[0].token_ids), result.outputs[0].finish_reason) == (6, "error")
 
 
 def test_waiting_for_a_restart_has_an_end(open_cluster, monkeypatch):
-    monkeypatch.setattr(dispatch, "RESTART_SECONDS", 0.05)
+    monkeypatch.setattr(dispatcher, "RESTART_SECONDS", 0.05)
     cluster = open_cluster({"replicas": 1})
-    cluster.links["replica-0"].events_left = 1
+    cluster.handles["replica-0"].events_left = 1
     assert "No replica came back" in start(cluster.driver, STORY, SAMPLED).future.result(60).error
 
 
 def test_a_request_resumes_on_the_same_arithmetic_if_it_can(open_cluster, one_engine):
     cluster = open_cluster({"replicas": 3}, differences={"replica-1": {"kv_dtype": "int8"}})
-    cluster.links["replica-0"].events_left = 3
+    cluster.handles["replica-0"].events_left = 3
     assert answer_of(start(cluster.driver, STORY, SAMPLED)) == answer_of(start(one_engine, STORY, SAMPLED))
-    assert (cluster.totals.resumed, cluster.totals.mixed) == (1, 0)
+    assert (cluster.stats.resumed, cluster.stats.mixed) == (1, 0)
 
 
 def test_a_replica_that_cannot_load_says_why(open_cluster):

@@ -8,7 +8,7 @@ import pytest
 from cluster.local_replicas import answer_of, start, wait_until
 from cluster.requests_of_every_kind import SAMPLED, STORY
 
-from fleetwing.cluster import replica as legs
+from fleetwing.cluster import replica
 
 SPLIT = {"prefill_replicas": 1, "decode_replicas": 1}
 
@@ -27,7 +27,7 @@ def hold_pulls(cluster):
         while not released.is_set():
             await asyncio.sleep(0.005)
 
-    cluster.links["prefill-0"].before["export"] = wait
+    cluster.handles["prefill-0"].before["export"] = wait
     return waiting, released
 
 
@@ -37,10 +37,10 @@ def test_only_the_blocks_that_the_decoder_lacks_move(open_cluster):
     prompt = list(range(100, 300))
     first = start(cluster.driver, prompt[:100], SAMPLED).future.result(60)
     assert (first.num_cached_tokens, decoder.cache_stats().reused_tokens) == (0, 99)
-    assert cluster.totals.hand_off_bytes == 4 * block
+    assert cluster.stats.hand_off_bytes == 4 * block
     second = start(cluster.driver, prompt, SAMPLED).future.result(60)
     assert (second.num_cached_tokens, decoder.cache_stats().reused_tokens) == (100, 99 + 199)
-    assert cluster.totals.hand_off_bytes == (4 + 4) * block
+    assert cluster.stats.hand_off_bytes == (4 + 4) * block
     assert 0 < second.metrics.queue_seconds < second.metrics.first_token_seconds
 
 
@@ -77,13 +77,13 @@ def test_cancelling_unpins(open_cluster):
 def test_a_pin_expires_and_the_prompt_is_computed_again(open_cluster, expected, monkeypatch, caplog):
     cluster = open_cluster(SPLIT)
     waiting, released = hold_pulls(cluster)
-    monkeypatch.setattr(legs, "PIN_SECONDS", 0.05)
+    monkeypatch.setattr(replica, "PIN_SECONDS", 0.05)
     processor = start(cluster.driver, STORY, SAMPLED)
     assert waiting.wait(60)
     cluster.wait_until_nothing_is_held()
     released.set()
     assert answer_of(processor) == expected
-    assert cluster.totals.hand_offs == {"pulled": 0, "recomputed": 1}
+    assert cluster.stats.hand_offs == {"pulled": 0, "recomputed": 1}
     assert "pinned no longer" in caplog.text
 
 
@@ -93,9 +93,9 @@ def test_a_failed_pull_falls_back_to_computing(open_cluster, expected):
     async def fail():
         raise ConnectionError
 
-    cluster.links["prefill-0"].before["export"] = fail
+    cluster.handles["prefill-0"].before["export"] = fail
     assert answer_of(start(cluster.driver, STORY, SAMPLED)) == expected
-    assert cluster.totals.hand_offs == {"pulled": 0, "recomputed": 1}
+    assert cluster.stats.hand_offs == {"pulled": 0, "recomputed": 1}
     cluster.wait_until_nothing_is_held()
 
 
@@ -107,7 +107,7 @@ def test_a_decoder_does_not_wait_for_a_prefill_replica_that_has_died(open_cluste
     cluster.break_engine("prefill-0")
     wait_until(processor.future.done, 30)
     assert answer_of(processor) == expected
-    assert cluster.totals.hand_offs == {"pulled": 0, "recomputed": 1}
+    assert cluster.stats.hand_offs == {"pulled": 0, "recomputed": 1}
 
 
 def test_blocks_with_another_fingerprint_are_refused(open_cluster, expected, caplog):
@@ -116,6 +116,6 @@ def test_blocks_with_another_fingerprint_are_refused(open_cluster, expected, cap
     [output] = start(cluster.driver, STORY, SAMPLED).future.result(60).outputs
     assert len(output.token_ids) == SAMPLED.max_tokens
     assert output.logprobs[0] == expected[1][0].logprobs[0] and output.logprobs != expected[1][0].logprobs
-    assert (cluster.totals.hand_off_bytes, cluster.totals.mixed) == (0, 1)
+    assert (cluster.stats.hand_off_bytes, cluster.stats.mixed) == (0, 1)
     assert "different weights, formats or kernels" in caplog.text
     cluster.wait_until_nothing_is_held()

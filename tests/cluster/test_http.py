@@ -47,13 +47,9 @@ def serving(folder, adapter_dir=None, **options):
         port=0, served_name="tiny", api_keys=["key"], management=True, adapter_dir=adapter_dir
     )
     replicas, cluster = LocalReplicas(), ClusterSettings(replicas=2, router="round-robin")
-    service = FleetService(
-        str(folder),
-        settings,
-        EngineConfig.resolve(threads=1, **options),
-        cluster=cluster,
-        deploy=replicas.deploy,
-    )
+    config = EngineConfig.resolve(threads=1, **options)
+    with replicas.in_place_of_ray():
+        service = FleetService(str(folder), settings, config, cluster=cluster)
     with bind(settings) as listener, closing(service):
         server, port = Server(service), listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -88,7 +84,7 @@ def test_management_reaches_every_replica_and_metrics_add_them_up(served):
     with pytest.raises(openai.NotFoundError):
         served.chat(model="poet", messages=HELLO)
 
-    engines = [served.replicas.engine(name) for name in served.replicas.links]
+    engines = [served.replicas.engine(name) for name in served.replicas.handles]
     queried = sum(engine.cache_stats().queried_tokens for engine in engines)
     assert json.loads(served.text("/admin/cache"))["queried_tokens"] == queried
     metrics = served.text("/metrics")
@@ -96,7 +92,7 @@ def test_management_reaches_every_replica_and_metrics_add_them_up(served):
     assert 'fleetwing_replica_up{replica="replica-1",role="both"} 1.0' in metrics
 
     with served.response("/admin/cache/events") as response:
-        unseen = {(name, kind) for name in served.replicas.links for kind in ("created", "stored")}
+        unseen = {(name, kind) for name in served.replicas.handles for kind in ("created", "stored")}
         events = (json.loads(line.removeprefix(b"data: ")) for line in response if line.strip())
         while unseen:
             event = next(events)
@@ -113,7 +109,7 @@ def test_a_client_that_leaves_frees_its_replica(served):
     wait_until(lambda: 'fleetwing_outputs_total{finish_reason="cancelled"} 1.0' in served.text("/metrics"))
 
 
-def test_refusals_come_from_the_front_and_health_from_the_replicas(served):
+def test_refusals_come_from_the_driver_and_health_from_the_replicas(served):
     assert served.status("/v1/models", "GET", "wrong") == 401
     with pytest.raises(openai.BadRequestError, match="regex"):
         served.chat(model="tiny", messages=HELLO, extra_body={"regex": "("})
@@ -122,7 +118,7 @@ def test_refusals_come_from_the_front_and_health_from_the_replicas(served):
     assert served.status("/health") == 200
     served.replicas.break_engine("replica-1")
     wait_until(lambda: served.status("/health") == 503)
-    served.replicas.links["replica-1"].restart()
+    served.replicas.handles["replica-1"].restart()
     wait_until(lambda: served.status("/health") == 200)
 
 

@@ -12,27 +12,29 @@ from fleetwing.engine.request import EngineRequest
 
 
 def router_of(*roles):
-    members = [
+    replicas = [
         ReplicaInfo(str(index), role, is_up=True, max_model_len=4096) for index, role in enumerate(roles)
     ]
-    return Router(members, follows_prefixes=True), members
+    return Router(replicas, follows_prefixes=True), replicas
 
 
-def place(router, prompt, **keywords):
+def assign(router, prompt, **keywords):
     request = EngineRequest(prompt=prompt, max_tokens=100)
-    return router.place(request, block_hashes(request), **keywords)
+    return router.assign(request, block_hashes(request), **keywords)
 
 
 def test_a_prefix_draws_its_requests_until_its_replica_is_crowded():
     router, (first, second) = router_of("both", "both")
     shared = list(range(2000))
     second.cached.update(block_hashes(EngineRequest(prompt=shared, max_tokens=1)))
-    loads = [place(router, [*shared, index]) for index in range(40)]
-    assert [load.member for load in loads[:6]] == [second] * 5 + [first]
+    assignments = [assign(router, [*shared, index]) for index in range(40)]
+    assert [assignment.replica for assignment in assignments[:6]] == [second] * 5 + [first]
     assert abs(first.sequences - second.sequences) <= 20
-    for load in loads:
-        load.remove()
-    assert not any(each.sequences or each.backlog or each.coming or each.decoding for each in (first, second))
+    for assignment in assignments:
+        assignment.release()
+    assert not any(
+        each.sequences or each.pending_tokens or each.pending or each.decodes for each in (first, second)
+    )
 
 
 def test_a_system_prompt_that_all_share_leaves_no_cache_unused():
@@ -40,30 +42,30 @@ def test_a_system_prompt_that_all_share_leaves_no_cache_unused():
     chosen = Counter()
     for chat in range(100):
         prompt = [*range(500), *[chat] * 150]
-        load = place(router, prompt)
-        load.member.cached.update(block_hashes(EngineRequest(prompt=prompt, max_tokens=1)))
-        load.remove()
-        chosen[load.member] += 1
+        assignment = assign(router, prompt)
+        assignment.replica.cached.update(block_hashes(EngineRequest(prompt=prompt, max_tokens=1)))
+        assignment.release()
+        chosen[assignment.replica] += 1
     assert len(chosen) == 2 and min(chosen.values()) >= 40
 
 
 def test_a_flexible_replica_takes_whichever_work_there_is_and_never_both():
     router, (prefill, decode, flexible) = router_of("prefill", "decode", "flexible")
-    prompts = [place(router, [index] * 300) for index in range(4)]
-    assert Counter(load.member for load in prompts) == {prefill: 2, flexible: 2}
-    assert {place(router, [9] * 300, is_begun=True, pulls=True).member for _ in range(3)} == {decode}
-    for load in prompts:
-        load.remove()
-    assert place(router, [8] * 300, is_begun=True, pulls=True).member is flexible
-    assert {place(router, [index] * 300).member for index in range(4)} == {prefill}
+    prompts = [assign(router, [index] * 300) for index in range(4)]
+    assert Counter(assignment.replica for assignment in prompts) == {prefill: 2, flexible: 2}
+    assert {assign(router, [9] * 300, is_prefilled=True, pulls=True).replica for _ in range(3)} == {decode}
+    for assignment in prompts:
+        assignment.release()
+    assert assign(router, [8] * 300, is_prefilled=True, pulls=True).replica is flexible
+    assert {assign(router, [index] * 300).replica for index in range(4)} == {prefill}
 
 
 def test_when_one_side_is_down_the_other_does_all():
-    router, members = router_of("prefill", "decode")
-    for down, up in (members, members[::-1]):
+    router, replicas = router_of("prefill", "decode")
+    for down, up in (replicas, replicas[::-1]):
         down.is_up, up.is_up = False, True
-        load = place(router, [1] * 50)
-        assert load.member is up and not load.prefills
+        assignment = assign(router, [1] * 50)
+        assert assignment.replica is up and not assignment.is_prefill
 
 
 def reused_over_chats(cluster):
@@ -90,9 +92,9 @@ def test_following_prefixes_reuses_half_as_much_again_as_taking_turns(open_clust
         for router in ("prefix", "round-robin")
     )
     assert reused_over_chats(following) >= 1.5 * reused_over_chats(in_turn) > 0
-    for member in in_turn.driver.engine._members:  # By now blocks have been evicted too.
-        tree = in_turn.engine(member.name)._cache.pools[0].tree
-        wait_until(lambda member=member, tree=tree: member.cached == {each.hex() for each in tree.by_hash})
+    for replica in in_turn.driver.engine.replicas:  # By now blocks have been evicted too.
+        tree = in_turn.engine(replica.name)._cache.pools[0].tree
+        wait_until(lambda replica=replica, tree=tree: replica.cached == {each.hex() for each in tree.by_hash})
 
 
 def test_replicas_get_equal_shares_that_fit_the_nodes():

@@ -10,7 +10,7 @@ from speculation.drafts import alphabet_ids, save_narrow_llama, save_random_head
 from support.pictures import turn, url_part
 from support.random_vision_models import random_image, save_random_qwen_vl, save_random_smolvlm
 
-from fleetwing.cluster import client as connection
+from fleetwing.cluster import client
 from fleetwing.cluster.router import block_hashes
 from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
@@ -46,8 +46,8 @@ def test_every_kind_of_request_at_once(open_cluster, expected, settings, more):
     processors = start_all(cluster)
     for name, processor in processors.items():
         assert answer_of(processor) == expected[name], name
-    assert cluster.totals.hand_offs["recomputed"] == 0
-    assert cluster.totals.hand_offs["pulled"] == (0 if "replicas" in settings else len(REQUESTS))
+    assert cluster.stats.hand_offs["recomputed"] == 0
+    assert cluster.stats.hand_offs["pulled"] == (0 if "replicas" in settings else len(REQUESTS))
     if more.get("prefix_caching") is False:  # Then all that the decoder reuses is what it pulled.
         shipped = sum(len(processor.request.prompt) - 1 for processor in processors.values())
         assert cluster.engine("decode-0").cache_stats().reused_tokens == shipped
@@ -63,29 +63,29 @@ def test_every_kind_of_request_at_once(open_cluster, expected, settings, more):
     ],
 )
 def test_a_replica_dies_at_any_event(open_cluster, expected, monkeypatch, settings, victim, cuts):
-    monkeypatch.setattr(connection, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(client, "_RETRY_SECONDS", 0)
     cluster = open_cluster(settings)
-    link = cluster.links[victim]
+    handle = cluster.handles[victim]
     for name, (source, params, options) in REQUESTS.items():
         for cut in [0] if params.searches_beams else cuts:  # A search's answer comes in one report.
-            link.events_left = cut
+            handle.events_left = cut
             processor = start(cluster.driver, source, params, **options)
-            wait_until(lambda processor=processor: link.is_cut or processor.future.done())
-            link.is_cut, link.events_left = False, None
+            wait_until(lambda processor=processor: handle.is_cut or processor.future.done())
+            handle.is_cut, handle.events_left = False, None
             assert answer_of(processor) == expected[name], (name, cut)
             cluster.wait_until_all_are_up()
-    assert cluster.totals.resumed >= (len(REQUESTS) - 2) * (len(cuts) - 1) + 2
+    assert cluster.stats.resumed >= (len(REQUESTS) - 2) * (len(cuts) - 1) + 2
     cluster.wait_until_nothing_is_held()
 
 
 def test_a_request_with_no_seed_keeps_the_one_that_it_drew(open_cluster, one_engine):
     cluster = open_cluster({"replicas": 2})
-    cluster.links["replica-0"].events_left = 5
+    cluster.handles["replica-0"].events_left = 5
     processor = start(cluster.driver, STORY, replace(SAMPLED, seed=None))
     assert answer_of(processor) == answer_of(
         start(one_engine, STORY, replace(SAMPLED, seed=processor.request.seed))
     )
-    assert cluster.totals.resumed == 1
+    assert cluster.stats.resumed == 1
 
 
 def test_windows_with_sinks(open_cluster, tiny_folder):
@@ -111,11 +111,11 @@ def hands_off_alike(open_cluster, folder, requests, **options):
     ) as alone:
         for source, params in requests:
             assert answer_of(start(cluster.driver, source, params)) == answer_of(start(alone, source, params))
-        assert cluster.totals.hand_offs == {"pulled": len(requests), "recomputed": 0}
+        assert cluster.stats.hand_offs == {"pulled": len(requests), "recomputed": 0}
         source, params = requests[0]
-        cluster.links["decode-0"].events_left = 4
+        cluster.handles["decode-0"].events_left = 4
         assert answer_of(start(cluster.driver, source, params)) == answer_of(start(alone, source, params))
-    assert cluster.totals.resumed == 1
+    assert cluster.stats.resumed == 1
     return cluster
 
 
@@ -127,7 +127,7 @@ def test_images_are_encoded_on_the_prefill_side_only(open_cluster, tmp_path, sav
     assert not encoded_by(cluster, "decode-0") and encoded_by(cluster, "prefill-0")
     # The router names an image's blocks as the caches do.
     request = cluster.driver.prepare_chat(chats[1], LONG).request
-    assert block_hashes(request) and set(block_hashes(request)) <= cluster.driver.engine._members[0].cached
+    assert block_hashes(request) and set(block_hashes(request)) <= cluster.driver.engine.replicas[0].cached
 
 
 def test_t5_hands_over_its_source(open_cluster):

@@ -15,6 +15,7 @@ import pytest
 from fleetwing.cli.launch import Terminated, _terminating_gently
 from fleetwing.cluster.placement import ResourceShare, place_cloud
 from fleetwing.cluster.session import ray_session
+from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.errors import ConfigError
 
 
@@ -66,7 +67,7 @@ def errors_without_room(address):
     with (
         mock.patch.multiple(deployment, START_SECONDS=0.1, share_of_cluster=lambda *_: ResourceShare(99, 0)),
         pytest.raises(ConfigError) as of_replicas,
-        deployment.deployed("any", {}, ["replica-0"]),
+        deployment.deployed({"config": {}}, ClusterSettings(replicas=1)),
     ):
         pass
     return [str(raised.value) for raised in (of_cloud, of_replicas)]

@@ -62,19 +62,6 @@ def fingerprint_entries(
     return fingerprints
 
 
-class FileDigests:
-    """What is in the files that jobs name, so that two machines can tell whether they see the same."""
-
-    def __init__(self) -> None:
-        self._digest_adapter = cache(_digest_adapter)
-
-    def of(self, job: BatchItem) -> dict[str, str]:
-        digests = {name: digest_image(name) for name in image_files(job)}
-        if job.adapter_path is not None:
-            digests[str(job.adapter_path)] = self._digest_adapter(job.adapter_path)
-        return digests
-
-
 def image_files(job: BatchItem) -> dict[str, Path]:
     """The files of a job's images, by the names that it gives them."""
     parts = image_parts(job.prompt.messages) if isinstance(job.prompt, ChatPrompt) else []

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path, PureWindowsPath
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.params import SamplingParams
@@ -47,6 +47,16 @@ class EngineSetup(NamedTuple):
     formats: dict[str, str]  # of the weights and the KV cache, by their settings' names
     hardware: str
     max_model_len: int
+
+    @classmethod
+    def of(cls, runner_settings: Mapping[str, object], max_model_len: int) -> Self:
+        settings = {name: str(value) for name, value in runner_settings.items()}
+        formats = {name: settings[name] for name in ("quantization", "kv_dtype")}
+        if (in_cloud := settings.get("cloud_quantization")) not in (None, formats["quantization"]):
+            formats["quantization"] += f" with {in_cloud} in the cloud"
+        chips = ("instruction_set", "card", "cloud_instruction_set", "cloud_card")
+        hardware = " and ".join(dict.fromkeys(settings[name] for name in chips if name in settings))
+        return cls(formats, hardware, max_model_len)
 
 
 class DropInOptions(NamedTuple):

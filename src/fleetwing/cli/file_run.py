@@ -2,15 +2,14 @@
 
 import json
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from fleetwing.batch.files import OutputFile, sole_writer
-from fleetwing.batch.fingerprints import Setup, image_files
+from fleetwing.batch.fingerprints import image_files
 from fleetwing.batch.formats import is_from_edge_llm, read_output, read_report, read_request_file
 from fleetwing.batch.items import BatchItem, DropInOptions, ItemError, ItemResult, RequestFile, bind_adapter
 from fleetwing.batch.journal import AnswerStore
@@ -20,6 +19,9 @@ from fleetwing.cli.wording import as_flags
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import EngineConfig
 from fleetwing.loader import fetch_if_usable
+
+if TYPE_CHECKING:
+    from fleetwing.batch.runner import BatchRunner
 
 _RUNS_ARE_REQUESTS, _RUNS_ARE_BATCHES = _PROFILE_VERSIONS = (1, 2)
 _PROFILE_KEYS = {"peak_cpu_memory_bytes", "peak_gpu_memory_bytes", "peak_unified_memory_bytes"}  # It has one.
@@ -60,30 +62,28 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
     drop_in = DropInOptions(tuple(key for key, value in flags.items() if value)) if run.is_drop_in else None
     file = read_request_file(run.input, adapters, run.model, drop_in)
     _apply_overrides(run, file, adapters)
-    jobs = (entry for entry in file.entries if isinstance(entry, BatchItem))
-    output.add_sources({path for job in jobs for path in image_files(job).values()})
-    ledger = AnswerStore(file, output, resume=run.resume, restart=run.restart, overwrite=run.overwrite)
-    for side_file in ledger.side_files:
+    items = (entry for entry in file.entries if isinstance(entry, BatchItem))
+    output.add_sources({path for item in items for path in image_files(item).values()})
+    store = AnswerStore(file, output, resume=run.resume, restart=run.restart, overwrite=run.overwrite)
+    for side_file in store.side_files:
         side_file.refuse_if_same(Path(run.input), "input")
         if profile_output:
             side_file.refuse_if_same(profile_output.path, "profile")
-    ledger.load()
+    store.load()
     _note_what_is_unread(file, run.model)
 
-    setup = ledger.check(
-        fetch_if_usable(run.model, run.config, is_here=run.cluster.ray_address is None), run.config
-    )
+    store.check(fetch_if_usable(run.model, run.config, is_here=run.cluster.ray_address is None), run.config)
     for index, entry in enumerate(file.entries):
         if isinstance(entry, ItemError):
-            _settle(file, ledger, index, entry)
+            _settle(file, store, index, entry)
     try:
-        profile = _answer(run, file, ledger, setup)
-        ledger.finish()
+        profile = _answer(run, file, store)
+        store.finish()
     except (KeyboardInterrupt, Terminated):
-        if ledger.answers and not output.is_stream:
+        if store.answers and not output.is_stream:
             log.info(
                 "Stopped with %d of %d answered; add --resume to go on",
-                len(ledger.answers),
+                len(store.answers),
                 len(file.entries),
             )
         raise
@@ -95,14 +95,14 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
 
     console = display.console_beside(output)
     if run.print_answers:
-        for index, record in sorted(ledger.answers.items()):
+        for index, record in sorted(store.answers.items()):
             print(f"--- {file.label(index)}\n{file.text_of(record)}\n", file=console)
     if run.print_speeds and profile:
         display.print_speeds(profile, console)
     if run.print_stages and "stages" in profile:
         display.print_stages(profile["stages"], console)
-    _print_totals(run, ledger, time.monotonic() - started, console)
-    return 1 if ledger.failures else 0
+    _print_totals(run, store, time.monotonic() - started, console)
+    return 1 if store.failures else 0
 
 
 def _destinations(run: FileRun) -> tuple[OutputFile, OutputFile | None]:
@@ -118,7 +118,7 @@ def _destinations(run: FileRun) -> tuple[OutputFile, OutputFile | None]:
     source = Path(run.input)
     output = OutputFile(run.output, [source])
     output.refuse_if_same(source, "input")
-    if not (run.overwrite or run.resume):  # To resume, the ledger reads it anyway.
+    if not (run.overwrite or run.resume):  # To resume, the store reads it anyway.
         output.refuse_unless(is_output, "an output of ours")
     if run.profile_output is None:
         return output, None
@@ -148,76 +148,71 @@ def _note_what_is_unread(file: RequestFile, model: str) -> None:
         log.warning("the file asks for %s, but %s answers; --model chooses", display.listing(others), model)
 
 
-def _answer(run: FileRun, file: RequestFile, ledger: AnswerStore, setup: Setup) -> dict[str, Any]:
-    """Settles every job, and gives the profile if any had to run."""
-    total = len(file.entries)
-    if len(ledger.failures) == total:
-        ledger.begin(None)
-        return {}
-
-    from fleetwing.batch.runner import BatchRunner
-    from fleetwing.engine.stats import Profile
+@contextmanager
+def _open_runner(run: FileRun, batch_size: int, items: int) -> Iterator["BatchRunner"]:
+    """Loads the model, here or on replicas, for a file with so many items to answer."""
+    from fleetwing.batch.runner import DropInRunner, LocalRunner
     from fleetwing.frontend.runtime import Runtime
 
-    # With as many again in its queue, the engine never waits for this thread to tokenize.
-    concurrency = file.batch_size if run.is_drop_in else 2 * run.config.max_batch_size
-    # The runner loads each adapter when it is first named.
-    config = replace(run.config, adapters=None)
-    # Which earlier answers hold depends on what the settings come to, so the engine opens first.
-    with ExitStack() as stack:
-        if run.cluster.replicas:
-            from fleetwing.cluster.request_files.runner import open_replicas
+    config = replace(run.config, adapters=None)  # The runner loads each adapter when it is first named.
+    # With as many again in its queue, an engine never waits for this thread to tokenize.
+    concurrency = 2 * config.max_batch_size
+    if run.cluster.replicas:
+        from fleetwing.cluster.runtime import FleetRunner, FleetRuntime
 
-            cluster = replace(run.cluster, replicas=min(run.cluster.replicas, total - len(ledger.failures)))
-            replicas = stack.enter_context(
-                open_replicas(run.model, config.to_wire(), setup, cluster, concurrency)
-            )
-            jobs = ledger.begin(replicas.setup)
-            answer, profile = replicas.answer, replicas.profile
+        cluster = replace(run.cluster, replicas=min(run.cluster.replicas, items), needs_whole_cpus=True)
+        with closing(FleetRuntime(run.model, config, cluster)) as on_fleet:
+            yield FleetRunner(on_fleet, run.model, concurrency)
+        return
+    with closing(Runtime(run.model, config)) as runtime:
+        if run.is_drop_in:
+            is_profiled = bool(run.profile_output or run.print_speeds)
+            yield DropInRunner(runtime, run.model, batch_size, run.warmups, profiles_batches=is_profiled)
         else:
-            runtime = stack.enter_context(closing(Runtime(run.model, config)))
-            has_tiers = config.kv_cache_dir or config.kv_host_memory  # They ask for reuse.
-            runner = BatchRunner(
-                runtime, run.model, concurrency, reuses_only_pins=run.is_drop_in and not has_tiers
-            )
-            jobs = ledger.begin(runner.setup)
-            runner.warm_up([job for _, job in jobs[: file.batch_size]], run.warmups)
-            answer, profile = runner.answer, runtime.engine.profile
-            if run.is_drop_in and (run.profile_output or run.print_speeds):
-                batches = Profile()
-                answer, profile = partial(runner.answer_in_batches, profile=batches), batches.report
-        if not jobs:
+            yield LocalRunner(runtime, run.model, concurrency)
+
+
+def _answer(run: FileRun, file: RequestFile, store: AnswerStore) -> dict[str, Any]:
+    """Settles every item, and returns the profile if any had to run."""
+    total = len(file.entries)
+    if len(store.failures) == total:
+        store.begin(None)
+        return {}
+    # Which earlier answers hold depends on what the settings come to, so the engine opens first.
+    with _open_runner(run, file.batch_size, total - len(store.failures)) as runner:
+        items = store.begin(runner.setup)
+        if not items:
             return {}
         # The engine sees only a window of the file, so its own ordering is not enough.
-        jobs.sort(key=lambda entry: -entry[1].params.priority)
+        items.sort(key=lambda entry: -entry[1].params.priority)
         with (
-            display.progress(total, total - len(jobs), "requests") as advance,
-            closing(answer(jobs)) as outcomes,
+            display.progress(total, total - len(items), "requests") as advance,
+            closing(runner.answer(items)) as outcomes,
         ):
             for index, outcome in outcomes:
-                _settle(file, ledger, index, outcome)
+                _settle(file, store, index, outcome)
                 advance()
-        return profile()
+        return runner.profile()
 
 
-def _settle(file: RequestFile, ledger: AnswerStore, index: int, outcome: ItemResult | ItemError) -> None:
-    ledger.settle(index, outcome)
+def _settle(file: RequestFile, store: AnswerStore, index: int, outcome: ItemResult | ItemError) -> None:
+    store.settle(index, outcome)
     label = file.label(index)
     if isinstance(outcome, ItemResult):
         result = outcome.result
         generated = sum(len(output.token_ids) for output in result.outputs)
         sizes = len(result.prompt_token_ids), result.num_cached_tokens, generated
         log.debug("%s: %d prompt tokens, %d of them cached, and %d generated", label, *sizes)
-    elif len(ledger.failures) <= _MOST_FAILURES_SHOWN:
+    elif len(store.failures) <= _MOST_FAILURES_SHOWN:
         is_labelled = outcome.error.startswith((f"{label}:", f"{label},"))
         log.error("%s", as_flags(outcome.error if is_labelled else f"{label}: {outcome.error}"))
 
 
-def _print_totals(run: FileRun, ledger: AnswerStore, seconds: float, console: TextIO) -> None:
-    answered, failed = len(ledger.answers), len(ledger.failures)
+def _print_totals(run: FileRun, store: AnswerStore, seconds: float, console: TextIO) -> None:
+    answered, failed = len(store.answers), len(store.failures)
     totals = f"Answered {answered:,} of {answered + failed:,} in {seconds:.1f} s"
-    if ledger.kept:
-        totals += f", {ledger.kept:,} of them kept from the earlier run"
+    if store.kept:
+        totals += f", {store.kept:,} of them kept from the earlier run"
     print(f"{totals}. Wrote {run.output}", file=console)
     if failed:
         print(

@@ -1,17 +1,15 @@
-"""The front's line to one replica: orders out, reports in, and a new line whenever that one breaks."""
+"""The driver's connection to one replica: commands out, reports in, and a reconnection whenever it breaks."""
 
 import asyncio
 import json
 import logging
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import aclosing
-from typing import Protocol
+from typing import Any, Protocol
 
-from fleetwing import __version__
-from fleetwing.cluster.messages import ReplicaHandle
+from fleetwing.cluster.messages import Json, ReplicaHandle, dumps
 from fleetwing.cluster.router import ReplicaInfo
-from fleetwing.cluster.wire import VERSION, Json, dumps
 from fleetwing.errors import EngineError
 
 logger = logging.getLogger("fleetwing")
@@ -20,94 +18,85 @@ _RETRY_SECONDS = 0.5
 
 
 class ReplicaObserver(Protocol):
-    def on_up(self, line: "ReplicaClient", hello: Json) -> None: ...
+    """Hears what a `ReplicaClient` hears. `on_down` also follows each failure to connect."""
 
-    def on_report(self, line: "ReplicaClient", report: Json) -> None: ...
+    def on_up(self, replica: ReplicaInfo, hello: Json) -> None: ...
 
-    def on_down(self, line: "ReplicaClient", cause: str) -> None:
-        """Also when an attempt to connect fails."""
+    def on_report(self, replica: ReplicaInfo, report: Json) -> None: ...
+
+    def on_down(self, replica: ReplicaInfo, cause: str) -> None: ...
 
 
 class ReplicaClient:
-    """Only the fleet's event loop calls it. The replica is kept in step with `adapters` as they change."""
+    """The driver's end of a replica's session. It keeps the replica's adapters equal to `adapters`.
 
-    def __init__(
-        self, member: ReplicaInfo, link: ReplicaHandle, adapters: Mapping[int, Json], files: Json
-    ) -> None:
-        self.member = member
-        self._link = link
-        self._files = files
+    Only the fleet's event loop calls it.
+    """
+
+    def __init__(self, replica: ReplicaInfo, handle: ReplicaHandle, adapters: Mapping[int, Json]) -> None:
+        self.replica = replica
+        self.handle = handle
         self._adapters = adapters
-        self._loaded: dict[int, str | None] = {}  # with the reason, if the replica refused it
-        self._orders: list[Json] = []
-        self._pending = asyncio.Event()
-        self._changed = asyncio.Event()
+        self._loaded: dict[int, str | None] = {}  # each with the reason, if the replica refused it
+        self._commands: list[Sequence[Any]] = []
+        self._has_work = asyncio.Event()
+        self._loaded_changed = asyncio.Event()
 
-    def send(self, *orders: Json) -> None:
-        """They are dropped if the line breaks, and so is all that the replica held for us."""
-        if self.member.is_up:
-            self._orders += orders
-            self._pending.set()
+    def send(self, *commands: Sequence[Any]) -> None:
+        """Queues commands, and syncs the adapters. A broken connection drops them, with its session."""
+        if self.replica.is_up:
+            self._commands += commands
+            self._has_work.set()
 
-    async def adapter_refusal(self, number: int) -> str | None:
-        """Waits until the replica has a new adapter, unless it is down: then it gets it when it is back."""
+    async def wait_for_adapter(self, slot: int) -> str | None:
+        """Returns why the replica refused a new adapter, if it did. One that is down loads it once back."""
         self.send()
-        while self.member.is_up and number not in self._loaded:
-            self._changed.clear()
-            await self._changed.wait()
-        return self._loaded.get(number)
+        while self.replica.is_up and slot not in self._loaded:
+            self._loaded_changed.clear()
+            await self._loaded_changed.wait()
+        return self._loaded.get(slot)
 
-    async def keep_open(self, observer: ReplicaObserver, with_cache_events: bool) -> None:
+    async def stay_connected(self, observer: ReplicaObserver, with_cache_events: bool) -> None:
         while True:
             cause = "it closed the connection"
             try:
-                await self._converse(observer, with_cache_events)
+                await self._run_session(observer, with_cache_events)
             except Exception as error:
-                logger.debug("The connection to %s broke", self.member.name, exc_info=True)
+                logger.debug("The connection to %s broke", self.replica.name, exc_info=True)
                 cause = _first_line(error)
-            self._orders, self._loaded = [], {}
-            observer.on_down(self, cause)
-            self._changed.set()
+            self._commands, self._loaded = [], {}
+            observer.on_down(self.replica, cause)
+            self._loaded_changed.set()
             await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _converse(self, observer: ReplicaObserver, with_cache_events: bool) -> None:
-        name = secrets.token_hex(8)  # Orders for this line must not reach a restarted replica.
-        async with aclosing(self._link.stream("reports", name, with_cache_events)) as reports:
+    async def _run_session(self, observer: ReplicaObserver, with_cache_events: bool) -> None:
+        session = secrets.token_hex(8)  # so that no command of this session reaches a restarted replica
+        async with aclosing(self.handle.stream("reports", session, with_cache_events)) as reports:
             hello = json.loads(await anext(reports))
-            if hello["version"] != [VERSION, __version__]:
-                raise EngineError(f"its node has Fleetwing {hello['version'][1]}, and this is {__version__}")
-            if hello["failure"]:
+            if "failure" in hello:
                 raise EngineError(hello["failure"])
-            for what, digest in self._files.items():
-                if hello["files"][what] != digest:
-                    raise EngineError(f"its {what} differs from the front's; every node needs the same files")
-            self.member.cached = set(hello["stored"])
-            observer.on_up(self, hello)
-            async with asyncio.TaskGroup() as group:
-                sending = group.create_task(self._keep_sending(name))
+            observer.on_up(self.replica, hello)
+            async with asyncio.TaskGroup() as tasks:
+                sending = tasks.create_task(self._keep_sending(session))
                 async for text in reports:
-                    report = json.loads(text)
-                    self.member.cached.difference_update(report.get("removed", ()))
-                    self.member.cached.update(report.get("stored", ()))
-                    observer.on_report(self, report)
+                    observer.on_report(self.replica, json.loads(text))
                 sending.cancel()
 
-    async def _keep_sending(self, name: str) -> None:
-        """One call at a time, since Ray Serve does not keep calls in order."""
+    async def _keep_sending(self, session: str) -> None:
+        """Makes one call at a time, since Ray Serve does not keep calls in order."""
         while True:
-            self._pending.clear()
+            self._has_work.clear()
             while missing := self._adapters.keys() - self._loaded.keys():
-                number = min(missing)
-                self._loaded[number] = await self._link.call(
-                    "load_adapter", name, number, self._adapters[number]
-                )
-                self._changed.set()
-            orders, self._orders = self._orders, []
-            for number in self._loaded.keys() - self._adapters.keys():
-                orders.append({"kind": "unload", "adapter": number})
-                del self._loaded[number]
-            await self._link.call("send", name, dumps(orders))
-            await self._pending.wait()
+                slot = min(missing)
+                refusal = await self.handle.call("load_adapter", session, slot, self._adapters[slot])
+                self._loaded[slot] = refusal
+                self._loaded_changed.set()
+            commands, self._commands = self._commands, []
+            for slot in self._loaded.keys() - self._adapters.keys():
+                commands.append(("unload", slot))
+                del self._loaded[slot]
+            await self.handle.call("execute", session, dumps(commands))
+            await self._has_work.wait()
 
 
 def _first_line(error: BaseException) -> str:

@@ -1,7 +1,7 @@
 """Replicas as Ray Serve applications. Serve places them, checks their health and restarts them.
 
-Each is an application of its own, because the front must address one replica and not any of a set.
-Serve's proxy is never started: the front is the server.
+Each is an application of its own, because the driver must address one replica and not any of a set.
+Serve's proxy is never started: the driver is the server.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from ray._private import state
 from ray.serve.exceptions import RayServeException
 from ray.serve.schema import ApplicationStatus
 
-from fleetwing.cluster.messages import ReplicaHandle
+from fleetwing.cluster.messages import ReplicaHandle, ReplicaSpec
 from fleetwing.cluster.placement import (
     START_SECONDS,
     ResourceShare,
@@ -29,17 +29,20 @@ from fleetwing.cluster.placement import (
 )
 from fleetwing.cluster.ray_patches import keep_replica_to_loopback
 from fleetwing.cluster.replica import Replica
+from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.system import tune_for_serving
 
 _DEPLOYMENT = "engine"
-_MOST_CALLS = 1000  # One stream of reports, one call from the front, and two pulls from each decoder.
+_MOST_CALLS = 1000  # One stream of reports, one call from the driver, and two pulls from each decoder.
 _HEALTH_SECONDS = 2
-_ORPHAN_SECONDS = 30  # between a replica's looks at whether its front is alive
+_ORPHAN_SECONDS = 30  # between a replica's looks at whether its driver is alive
 _POLL_SECONDS = 0.2
 
 
 class ServeHandle:
+    """The `ReplicaHandle` of a Serve application."""
+
     def __init__(self, application: str) -> None:
         self._handle = serve.get_deployment_handle(_DEPLOYMENT, application, _check_exists=False)
 
@@ -56,19 +59,18 @@ class ServeHandle:
 
 
 class ServedReplica(Replica):
-    def __init__(
-        self, model: str, options: dict[str, Any], prefix: str, share: ResourceShare, job: str
-    ) -> None:
-        """`job` is Ray's id of the front."""
+    """A replica as a Serve deployment. It removes itself once its driver, the Ray job `job`, has died."""
+
+    def __init__(self, spec: ReplicaSpec, prefix: str, share: ResourceShare, job: str) -> None:
         keep_replica_to_loopback()
-        options = options | {"threads": options.get("threads") or threads_for(share)}
-        super().__init__(model, options, cache(lambda name: ServeHandle(prefix + name)))
+        spec["config"]["threads"] = spec["config"].get("threads") or threads_for(share)
+        super().__init__(spec, cache(lambda name: ServeHandle(prefix + name)))
         self._job, self._looked_at = job, time.monotonic()
-        logging.getLogger("fleetwing").addHandler(_Forwarder(self))
+        logging.getLogger("fleetwing").addHandler(_WarningForwarder(self))
         tune_for_serving()
 
     async def check_health(self) -> None:
-        """A replica that could not load stays until the front has heard why."""
+        """A replica that could not load stays until the driver has heard why."""
         if time.monotonic() - self._looked_at > _ORPHAN_SECONDS:
             self._looked_at = time.monotonic()
             await asyncio.to_thread(_remove_if_orphaned, serve.get_replica_context().app_name, self._job)
@@ -80,7 +82,9 @@ class ServedReplica(Replica):
         self.close()
 
 
-class _Forwarder(logging.Handler):
+class _WarningForwarder(logging.Handler):
+    """Sends a replica's warnings to the driver's log."""
+
     def __init__(self, replica: Replica) -> None:
         super().__init__(logging.WARNING)
         self._replica = replica
@@ -90,12 +94,17 @@ class _Forwarder(logging.Handler):
 
 
 @contextmanager
-def deployed(model: str, options: dict[str, Any], names: Sequence[str]) -> Iterator[dict[str, ReplicaHandle]]:
-    """Runs a replica for each name. Enter it within `ray_session`."""
+def deployed(spec: ReplicaSpec, cluster: ClusterSettings) -> Iterator[dict[str, ReplicaHandle]]:
+    """Runs the cluster's replicas, and gives their handles by name. Enter it within `ray_session`."""
     logging.getLogger("ray.serve").addFilter(
         lambda _: logging.getLogger("fleetwing").isEnabledFor(logging.DEBUG)
     )
-    share = share_of_cluster(len(names), options)
+    names = list(cluster.roles)
+    share = share_of_cluster(len(names), spec["config"])
+    if cluster.needs_whole_cpus and share.cpus < 1:
+        raise ConfigError(
+            f"Ray has too few free processors to give one to each of {len(names)} replicas; lower --replicas"
+        )
     prefix = f"fleetwing-{secrets.token_hex(4)}-"
     deployment = serve.deployment(
         name=_DEPLOYMENT,
@@ -105,7 +114,7 @@ def deployed(model: str, options: dict[str, Any], names: Sequence[str]) -> Itera
         graceful_shutdown_wait_loop_s=0.1,
         logging_config={"log_level": "WARNING", "enable_access_log": False},
     )(ServedReplica)
-    arguments = model, options, prefix, share, ray.get_runtime_context().get_job_id()
+    arguments = spec, prefix, share, ray.get_runtime_context().get_job_id()
     applications = [prefix + name for name in names]
     targets = [serve.RunTarget(deployment.bind(*arguments), each, route_prefix=None) for each in applications]
     was_running = _is_serve_running()
@@ -142,7 +151,7 @@ def _wait_until_running(applications: Sequence[str], prefix: str) -> None:
 
 
 def _remove_if_orphaned(application: str, job: str) -> None:
-    """Serve's applications outlive whoever made them. A front that is only paused is alive to Ray."""
+    """Serve's applications outlive whoever made them. A driver that is only paused is alive to Ray."""
     if not any(each["JobID"] == job and not each["IsDead"] for each in state.jobs()):
         serve.delete(application, _blocking=False)
 
@@ -152,7 +161,7 @@ def _is_serve_running() -> bool:
 
 
 def _remove(applications: Sequence[str], keeps_serve: bool) -> None:
-    """Serve itself goes too if we started it and no one else has come, since ours has no proxy."""
+    """Deletes our applications, and Serve too if we started it and are alone: ours has no proxy."""
     if not _is_serve_running():
         return
     if keeps_serve or serve.status().applications.keys() - set(applications):

@@ -1,104 +1,126 @@
-"""One request on its way through the cluster. Its listener hears one unbroken answer, whatever the legs."""
+"""Moves requests between replicas: to the first, on to a decode replica, and to another when one is lost.
+
+A request's seed is fixed before it leaves the driver, which also keeps each token as it arrives. A later
+attempt is given those tokens, computes them in one chunk with the prompt, and samples what the earlier one
+would have. So the listener hears one unbroken answer, however many attempts it takes.
+"""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
-from typing import NamedTuple
 
 from fleetwing.backends.step import SampleResult
 from fleetwing.cache.events import RequestStats
 from fleetwing.cluster.client import ReplicaClient
-from fleetwing.cluster.events import Event
-from fleetwing.cluster.messages import unpack_drawn, unpack_outcome
+from fleetwing.cluster.messages import Event, Json, StartAttempt, unpack_outcome, unpack_sample
 from fleetwing.cluster.router import Assignment, ReplicaInfo, Router, block_hashes
 from fleetwing.cluster.stats import FleetStats
-from fleetwing.cluster.wire import Json
 from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener, LogprobArrays
+
+logger = logging.getLogger("fleetwing")
+
+RESTART_SECONDS = 300.0  # how long a request waits while no replica is up
+_MOST_LOSSES = 3  # A request that brings replicas down must not go round them all.
+
+
+@dataclass
+class Route:
+    """What became of a request in the fleet. It is complete once the request has finished."""
+
+    settings: list[Json] = field(default_factory=list)  # of the replicas that computed it, once a fingerprint
+    is_abandoned: bool = False  # Its error is that of the replicas or their nodes, and not its own.
 
 
 @dataclass(frozen=True, kw_only=True)
 class PortableRequest(EngineRequest):
-    origin: str  # in JSON, the arguments that `Runtime` made it from, with which a replica makes it again
-    streams: bool = False  # someone waits for each token
+    """An engine request that a replica can rebuild. Grammars and images themselves cannot travel."""
 
-
-class PinnedPrompt(NamedTuple):
-    replica: str
-    leg: int
+    inputs: str  # JSON: the method of `Runtime` that prepared it, and the arguments
+    streams: bool = False  # Someone waits for each token.
+    pinned_prefix: int = 0  # Its replica keeps so many leading tokens cached from then on.
+    route: Route = field(default_factory=Route)
 
 
 class RoutedRequest:
+    """The driver's state of one open request: its current attempt, and what earlier ones gave."""
+
     def __init__(self, id: int, call: str, request: PortableRequest, listener: Listener) -> None:
         self.id = id
         self.request = request
         self.hashes = block_hashes(request)
-        self.leg = -1
-        self.load: Assignment | None = None  # None between legs
-        self.pinned: PinnedPrompt | None = None  # where its prompt's blocks wait
-        self.is_begun = False  # its prompt is not to go to a prefill replica again
-        self.fingerprint: str | None = None  # of the replica that drew its latest token
+        self.attempt = -1
+        self.assignment: Assignment | None = None  # None between attempts
+        self.pinned_at: tuple[str, int] | None = None  # the replica and attempt that hold its prompt's blocks
+        self.is_prefilled = False  # so it does not go to a prefill replica again
+        self.fingerprint: str | None = None  # of the replica that sampled its latest token
         self.losses = 0
-        self._call = call  # Its legs on one replica have one fair share of it.
+        self._call = call
         self._listener = listener
         self._tokens: list[list[int]] = [[] for _ in range(request.choices)]
         self._ended: set[int] = set()
         self._prefill: FinishedRequest | None = None
-        self._submitted_at = self._leg_at = time.perf_counter()
+        self._submitted_at = self._attempt_at = time.perf_counter()
         self._queue_seconds: float | None = None
         self._first_token_at: float | None = None
         self._is_resumed = False
 
     @property
-    def is_answered(self) -> bool:
+    def all_choices_ended(self) -> bool:
         return len(self._ended) == self.request.choices
 
-    def begin(self, leg: int, load: Assignment, skip: int) -> Json:
-        """Gives the order for a leg. The receiver has the first `skip` blocks of the prompt."""
+    def begin(self, attempt: int, assignment: Assignment) -> StartAttempt:
         request = self.request
-        self.leg, self.load, self._leg_at = leg, load, time.perf_counter()
+        self.attempt, self.assignment, self._attempt_at = attempt, assignment, time.perf_counter()
         self._is_resumed = self._first_token_at is not None
-        return {
-            "kind": "start",
-            "leg": leg,
-            "call": self._call,
-            "origin": request.origin,
-            "prompt": request.prompt,
-            "seed": request.seed,
-            "adapter": request.adapter.slot if request.adapter else None,
-            "prompt_logprobs": None if self._prefill else request.prompt_logprobs,
-            "given": [tokens.copy() for tokens in self._tokens],
-            "streams": request.streams,
-            "prefills": load.prefills,
-            "source": self.pinned and self.pinned._asdict() | {"skip": skip},
-        }
+        return StartAttempt(
+            attempt=attempt,
+            call=self._call,
+            inputs=request.inputs,
+            streams=request.streams,
+            pinned_prefix=request.pinned_prefix,
+            prompt=request.prompt,
+            seed=request.seed,
+            adapter=request.adapter.slot if request.adapter else None,
+            prompt_logprobs=None if self._prefill else request.prompt_logprobs,
+            given=[tokens.copy() for tokens in self._tokens],
+            is_prefill=assignment.is_prefill,
+            pull_from=self.pinned_at,
+            cached_blocks=assignment.replica.cached_blocks(self.hashes),
+        )
+
+    def note_progress(self, replica: ReplicaInfo) -> None:
+        """Records that this replica has computed the prompt."""
+        self.is_prefilled = True
+        if self.fingerprint != replica.fingerprint:
+            self.fingerprint = replica.fingerprint
+            self.request.route.settings.append(replica.settings)
 
     def add_token(self, choice: int, sampled: SampleResult) -> None:
-        assert self.load is not None
+        assert self.assignment is not None
         if self._first_token_at is None:
             self._first_token_at = time.perf_counter()
-        self.load.prompt_done()
-        self.is_begun, self.fingerprint = True, self.load.member.fingerprint
+        self.assignment.prompt_done()
+        self.note_progress(self.assignment.replica)
         self._tokens[choice].append(sampled.token)
         self._listener.on_token(choice, sampled)
 
     def end_choice(self, choice: int, reason: FinishReason) -> None:
-        """A prefill leg runs out of tokens by design, and a leg that is cut short may yet be made up for."""
-        assert self.load is not None
-        is_final = reason == "stop" or (reason == "length" and not self.load.prefills)
+        """Passes on a final end only. A prefill attempt hits its limit by design, and others are retried."""
+        assert self.assignment is not None
+        is_final = reason == "stop" or (reason == "length" and not self.assignment.is_prefill)
         if is_final and choice not in self._ended:
             self._ended.add(choice)
             self._listener.on_choice_end(choice, reason)
 
-    def note_prefill(self, outcome: FinishedRequest) -> None:
-        assert self.load is not None
+    def finish_prefill(self, outcome: FinishedRequest) -> None:
         self._note_times(outcome)
-        self._prefill, self.is_begun, self.fingerprint = outcome, True, self.load.member.fingerprint
+        self._prefill = outcome
 
     def finish(self, outcome: FinishedRequest) -> None:
-        """Takes the outcome of the last leg."""
+        """Ends the request with the outcome of its last attempt, and the prompt's figures from its first."""
         self._note_times(outcome)
         if outcome.finish_reason in ("cancelled", "error"):
             for choice in sorted(set(range(self.request.choices)) - self._ended):
@@ -117,9 +139,9 @@ class RoutedRequest:
             )
         )
 
-    def cut_short(self, error: str | None) -> None:
-        """Ends it here with what has come, as cancelled if there is no error."""
-        self._is_resumed = True  # No replica's clock has the whole of it.
+    def abort(self, error: str | None) -> None:
+        """Ends the request with the tokens that it has, as cancelled if there is no error."""
+        self._is_resumed = True  # No replica has timed the whole of it.
         self.finish(
             FinishedRequest(
                 finish_reason="error" if error else "cancelled",
@@ -127,7 +149,7 @@ class RoutedRequest:
                 prompt_scores=LogprobArrays(),
                 num_cached_tokens=0,
                 blocks=RequestStats(),
-                queue_seconds=(self._first_token_at or time.perf_counter()) - self._leg_at,
+                queue_seconds=(self._first_token_at or time.perf_counter()) - self._attempt_at,
                 first_token_seconds=0.0,
                 decode_seconds=0.0,
                 mean_batch_size=0.0,
@@ -138,155 +160,156 @@ class RoutedRequest:
     def _note_times(self, outcome: FinishedRequest) -> None:
         """Tokens arrive in bundles, so a replica's own times are the better ones."""
         if self._queue_seconds is None:
-            self._queue_seconds = self._leg_at - self._submitted_at + outcome.queue_seconds
+            self._queue_seconds = self._attempt_at - self._submitted_at + outcome.queue_seconds
         if self._first_token_at is not None and not self._is_resumed:
-            self._first_token_at = min(self._first_token_at, self._leg_at + outcome.first_token_seconds)
-
-
-# MERGED: Moves requests between replicas: to the first, on to a decoder, and to another when one is lost.
-
-
-logger = logging.getLogger("fleetwing")
-
-RESTART_SECONDS = 300.0  # how long a request waits while no replica is up
-_MOST_LOSSES = 3  # A request that brings replicas down must not go round them all.
+            self._first_token_at = min(self._first_token_at, self._attempt_at + outcome.first_token_seconds)
 
 
 class Dispatcher:
-    """Only the fleet's event loop calls it. `on_leave` hears of each request as it ends."""
+    """The open requests of a fleet. Each has one attempt under way, or waits for a replica to come up.
+
+    Only the fleet's event loop calls it. `on_remove` hears of each request as it ends.
+    """
 
     def __init__(
         self,
-        lines: Mapping[str, ReplicaClient],
+        clients: Mapping[str, ReplicaClient],
         router: Router,
-        totals: FleetStats,
-        on_leave: Callable[[RoutedRequest], None],
+        stats: FleetStats,
+        on_remove: Callable[[RoutedRequest], None],
     ) -> None:
-        self.flights: dict[int, RoutedRequest] = {}
-        self._lines = lines
+        self.requests: dict[int, RoutedRequest] = {}
+        self._clients = clients
         self._router = router
-        self._totals = totals
-        self._on_leave = on_leave
-        self._by_leg: dict[int, RoutedRequest] = {}
-        self._stranded: dict[RoutedRequest, asyncio.TimerHandle] = {}
-        self._legs = count()
+        self._stats = stats
+        self._on_remove = on_remove
+        self._by_attempt: dict[int, RoutedRequest] = {}
+        self._waiting: dict[RoutedRequest, asyncio.TimerHandle] = {}
+        self._attempt_ids = count()
 
-    def add(self, flight: RoutedRequest) -> None:
-        self.flights[flight.id] = flight
-        self._place(flight)
+    def add(self, routed: RoutedRequest) -> None:
+        self.requests[routed.id] = routed
+        self._start_attempt(routed)
 
-    def cut_short(self, flight: RoutedRequest, error: str | None = None) -> None:
-        """It ends at once, without waiting for a replica that may never answer."""
-        self._end_leg(flight, cancels=True)
-        self._leave(flight)
-        flight.cut_short(error)
+    def abort(self, routed: RoutedRequest, error: str | None = None, is_abandoned: bool = False) -> None:
+        """Ends a request at once, without waiting for a replica that may never answer."""
+        routed.request.route.is_abandoned = is_abandoned
+        self._end_attempt(routed, cancels=True)
+        self._remove(routed)
+        routed.abort(error)
 
-    def on_event(self, member: ReplicaInfo, event: Event) -> None:
-        leg, kind, *details = event
+    def on_event(self, replica: ReplicaInfo, event: Event) -> None:
+        attempt, kind, *details = event
         if kind == "warning":
-            logger.warning("%s: %s", member.name, *details)
-        elif flight := self._by_leg.get(leg):
+            logger.warning("%s: %s", replica.name, *details)
+        elif routed := self._by_attempt.get(attempt):
             try:
-                self._take(flight, member, event)
+                self._apply(routed, replica, event)
             except Exception as error:  # A listener's fault is its request's alone, as in an engine.
                 logger.exception("A listener failed")
-                if flight.id in self.flights:
-                    self.cut_short(flight, f"{type(error).__name__}: {error}")
+                if routed.id in self.requests:
+                    self.abort(routed, f"{type(error).__name__}: {error}")
 
-    def on_up(self) -> None:
-        for flight in list(self._stranded):
-            self._stranded.pop(flight).cancel()
-            self._place(flight)
+    def on_replica_up(self) -> None:
+        for routed in list(self._waiting):
+            self._waiting.pop(routed).cancel()
+            self._start_attempt(routed)
 
-    def on_lost(self, member: ReplicaInfo) -> None:
-        for flight in list(self.flights.values()):
-            was_there = flight.load is not None and flight.load.member is member
-            lost_blocks = flight.pinned is not None and flight.pinned.replica == member.name
+    def on_replica_lost(self, replica: ReplicaInfo) -> None:
+        for routed in list(self.requests.values()):
+            was_there = routed.assignment is not None and routed.assignment.replica is replica
+            lost_blocks = routed.pinned_at is not None and routed.pinned_at[0] == replica.name
             if lost_blocks:
-                flight.pinned = None
-                self._totals.hand_offs["recomputed"] += 1
-            if flight.load is None or not (was_there or lost_blocks):
+                routed.pinned_at = None
+                self._stats.hand_offs["recomputed"] += 1
+            if routed.assignment is None or not (was_there or lost_blocks):
                 continue
-            self._end_leg(flight, cancels=True)  # A pull would wait for the restart, and then find nothing.
-            flight.losses += was_there
-            if flight.losses == _MOST_LOSSES:
-                self.cut_short(flight, f"{_MOST_LOSSES} replicas were lost while they ran this request")
+            self._end_attempt(routed, cancels=True)  # A pull would wait for the restart, and find nothing.
+            routed.losses += was_there
+            if routed.losses == _MOST_LOSSES:
+                error = f"{_MOST_LOSSES} replicas were lost while they ran this request"
+                self.abort(routed, error, is_abandoned=True)
             else:
-                self._totals.resumed += was_there
-                self._place(flight)
+                self._stats.resumed += was_there
+                self._start_attempt(routed)
 
-    def _take(self, flight: RoutedRequest, member: ReplicaInfo, event: Event) -> None:
+    def _apply(self, routed: RoutedRequest, replica: ReplicaInfo, event: Event) -> None:
         match event[1:]:
             case ["token", choice, *sampled]:
-                flight.add_token(choice, unpack_drawn(*sampled))
+                routed.add_token(choice, unpack_sample(*sampled))
             case ["end", choice, reason]:
-                flight.end_choice(choice, reason)
+                routed.end_choice(choice, reason)
             case ["finish", outcome]:
-                self._finish_leg(flight, member, unpack_outcome(outcome))
-            case ["refused", error]:
-                self.cut_short(flight, error)
+                self._on_attempt_finished(routed, replica, unpack_outcome(outcome))
+            case ["refused", error, is_node_fault]:
+                self.abort(routed, error, is_abandoned=is_node_fault)
             case ["pulled", size]:
-                flight.pinned = None
-                self._totals.hand_offs["pulled"] += 1
-                self._totals.hand_off_bytes += size
+                routed.pinned_at = None
+                self._stats.hand_offs["pulled"] += 1
+                self._stats.hand_off_bytes += size
             case ["recomputed", cause]:
-                logger.warning("%s computes a prompt again, as %s", member.name, cause)
-                self._unpin(flight)
-                self._totals.hand_offs["recomputed"] += 1
+                logger.warning("%s computes a prompt again, as %s", replica.name, cause)
+                self._unpin(routed)
+                self._stats.hand_offs["recomputed"] += 1
 
-    def _finish_leg(self, flight: RoutedRequest, member: ReplicaInfo, outcome: FinishedRequest) -> None:
-        assert flight.load is not None
-        prefills = flight.load.prefills
-        if prefills:
-            flight.pinned = PinnedPrompt(member.name, flight.leg)
-        if not prefills or flight.is_answered:
-            self._end_leg(flight)
-            self._leave(flight)
-            flight.finish(outcome)
+    def _on_attempt_finished(
+        self, routed: RoutedRequest, replica: ReplicaInfo, outcome: FinishedRequest
+    ) -> None:
+        assert routed.assignment is not None
+        is_prefill = routed.assignment.is_prefill
+        self._end_attempt(routed)
+        if is_prefill:
+            routed.pinned_at = replica.name, routed.attempt
+        if not outcome.error:
+            routed.note_progress(replica)
+        if not is_prefill or routed.all_choices_ended:
+            self._remove(routed)
+            routed.finish(outcome)
             return
         if outcome.error:  # It may only have found no room to pin. If not, it fails again as a whole.
-            flight.is_begun = True
-            self._unpin(flight)
+            routed.is_prefilled = True
+            self._unpin(routed)
         else:
-            flight.note_prefill(outcome)
-        self._end_leg(flight)
-        self._place(flight)
+            routed.finish_prefill(outcome)
+        self._start_attempt(routed)
 
-    def _place(self, flight: RoutedRequest) -> None:
-        load = self._router.place(
-            flight.request,
-            flight.hashes,
-            is_begun=flight.is_begun,
-            pulls=flight.pinned is not None,
-            fingerprint=flight.fingerprint,
+    def _start_attempt(self, routed: RoutedRequest) -> None:
+        assignment = self._router.assign(
+            routed.request,
+            routed.hashes,
+            is_prefilled=routed.is_prefilled,
+            pulls=routed.pinned_at is not None,
+            fingerprint=routed.fingerprint,
         )
-        if load is None:
+        if assignment is None:
             error = f"No replica came back within {RESTART_SECONDS:.0f} seconds"
-            loop = asyncio.get_running_loop()
-            self._stranded[flight] = loop.call_later(RESTART_SECONDS, self.cut_short, flight, error)
+            self._waiting[routed] = asyncio.get_running_loop().call_later(
+                RESTART_SECONDS, lambda: self.abort(routed, error, is_abandoned=True)
+            )
             return
-        member, leg = load.member, next(self._legs)
-        if flight.fingerprint not in (None, member.fingerprint):
-            self._totals.mixed += 1
-        self._by_leg[leg] = flight
-        self._lines[member.name].send(flight.begin(leg, load, member.blocks_of(flight.hashes, surely=True)))
+        replica, attempt = assignment.replica, next(self._attempt_ids)
+        if routed.fingerprint not in (None, replica.fingerprint):
+            self._stats.mixed += 1
+        self._by_attempt[attempt] = routed
+        self._clients[replica.name].send(("start", routed.begin(attempt, assignment)))
 
-    def _end_leg(self, flight: RoutedRequest, *, cancels: bool = False) -> None:
-        if flight.load is not None:
+    def _end_attempt(self, routed: RoutedRequest, *, cancels: bool = False) -> None:
+        if routed.assignment is not None:
             if cancels:
-                self._lines[flight.load.member.name].send({"kind": "cancel", "leg": flight.leg})
-            flight.load.remove()
-            flight.load = None
-            del self._by_leg[flight.leg]
+                self._clients[routed.assignment.replica.name].send(("cancel", routed.attempt))
+            routed.assignment.release()
+            routed.assignment = None
+            del self._by_attempt[routed.attempt]
 
-    def _unpin(self, flight: RoutedRequest) -> None:
-        if flight.pinned:
-            self._lines[flight.pinned.replica].send({"kind": "cancel", "leg": flight.pinned.leg})
-            flight.pinned = None
+    def _unpin(self, routed: RoutedRequest) -> None:
+        if routed.pinned_at:
+            name, attempt = routed.pinned_at
+            self._clients[name].send(("cancel", attempt))
+            routed.pinned_at = None
 
-    def _leave(self, flight: RoutedRequest) -> None:
-        self._unpin(flight)
-        if timer := self._stranded.pop(flight, None):
+    def _remove(self, routed: RoutedRequest) -> None:
+        self._unpin(routed)
+        if timer := self._waiting.pop(routed, None):
             timer.cancel()
-        del self.flights[flight.id]
-        self._on_leave(flight)
+        del self.requests[routed.id]
+        self._on_remove(routed)

@@ -1,30 +1,26 @@
-"""Gathers what a replica has to tell the front, so that one message carries a step's worth or more."""
+"""Gathers a replica's events for the driver, so that one report carries a step's worth or more."""
 
 import asyncio
 import dataclasses
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
 
 from fleetwing.backends.base import widest_group
 from fleetwing.backends.step import SampleResult
 from fleetwing.cache.events import BlocksRemoved, BlocksStored
-from fleetwing.cluster.messages import pack_outcome
-from fleetwing.cluster.wire import Json
+from fleetwing.cluster.messages import Event, Json, pack_outcome
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener
 
-Event = Sequence[Any]
-
-# The least time from one message to the next, by what waits. A message costs the two processes some
-# milliseconds, which on a CPU come out of the engines' time.
+# The least time from one report to the next, by the kind of event that waits. A report costs the two
+# processes some milliseconds, which on a CPU come out of the engines' time.
 AT_ONCE, STREAMED, UNHURRIED = 0.0, 0.05, 0.25
 _GATHER_SECONDS = 0.001  # lets the engine hand out the rest of its step
 
 
 class EventBuffer:
-    """Any thread adds. The event loop that made it takes."""
+    """The events that wait for the next report. Any thread may add, and the loop that made it takes."""
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -48,51 +44,55 @@ class EventBuffer:
                 async with asyncio.timeout_at(due):
                     await self._hurried.wait()
         await asyncio.sleep(_GATHER_SECONDS)
-        # First: an event that is added meanwhile is either taken below or hurries the next message.
+        # First: an event that is added meanwhile is either taken below or hurries the next report.
         self._gap, self._taken_at = UNHURRIED, self._loop.time()
         return [self._events.popleft() for _ in range(len(self._events))]
 
 
 class EventRelay:
-    """A leg's listener. It reads the reply here too, so that a stop string ends it without a round trip."""
+    """An attempt's listener, which turns the engine's calls into events.
+
+    It passes tokens to a local `reader` too, so that a stop string ends a choice without a round trip.
+    """
 
     def __init__(
-        self, leg: int, request: EngineRequest, reader: Listener, outbox: EventBuffer, streams: bool
+        self, attempt: int, request: EngineRequest, reader: Listener, buffer: EventBuffer, streams: bool
     ) -> None:
-        self._leg = leg
+        self._attempt = attempt
         self._reader = reader
-        self._outbox = outbox
+        self._buffer = buffer
         self._gap = AT_ONCE if streams else UNHURRIED  # A first token is never held back.
-        self._shipment = request.shipment
-        self._known = [len(tokens) for tokens in request.given] or [0] * request.choices
-        # A search cannot be resumed, so the front must get all of its answer or none.
+        self._transfer = request.shipment
+        # The engine replays the tokens of earlier attempts, which the driver has.
+        self._replayed = [len(tokens) for tokens in request.given] or [0] * request.choices
+        # A beam search cannot be resumed, so the driver must get all of its answer or none.
         self._held: list[Event] | None = [] if request.beam_width else None
 
     def on_token(self, choice: int, sampled: SampleResult) -> bool:
-        if self._known[choice]:
-            self._known[choice] -= 1
+        if self._replayed[choice]:
+            self._replayed[choice] -= 1
         else:
-            self._tell((self._leg, "token", choice, *sampled[:3]))
+            self._tell((self._attempt, "token", choice, *sampled[:3]))
         return self._reader.on_token(choice, sampled)
 
     def on_choice_end(self, choice: int, reason: FinishReason) -> None:
-        self._tell((self._leg, "end", choice, reason))
+        self._tell((self._attempt, "end", choice, reason))
 
     def on_finish(self, outcome: FinishedRequest) -> None:
-        if self._shipment:
-            self._shipment.spend()
-        self._outbox.add([*(self._held or ()), (self._leg, "finish", pack_outcome(outcome))])
+        if self._transfer:
+            self._transfer.spend()
+        self._buffer.add([*(self._held or ()), (self._attempt, "finish", pack_outcome(outcome))])
 
     def _tell(self, event: Event) -> None:
         if self._held is None:
-            self._outbox.add([event], self._gap)
+            self._buffer.add([event], self._gap)
             self._gap = max(self._gap, STREAMED)
         else:
             self._held.append(event)
 
 
 class CacheMirror:
-    """Follows the cache's events, for the router: which blocks of the widest group are there."""
+    """The hashes of the widest group's cached blocks, followed by the cache's events for the router."""
 
     def __init__(self, engine: Engine) -> None:
         self.hashes: set[str] = set()
@@ -101,7 +101,7 @@ class CacheMirror:
         self._next_id = 0
 
     def changes(self, with_events: bool) -> Json:
-        """Since the last call. It is empty if there were none."""
+        """The hashes stored and removed since the last call, or nothing if the cache has not changed."""
         events = self._engine.cache_events(0)
         if not events:
             return {}

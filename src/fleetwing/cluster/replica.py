@@ -1,174 +1,338 @@
-"""A replica's share of the requests: it prepares them, and pulls or pins their prompts' blocks."""
+"""One engine of a fleet, as the driver and the other replicas call it. It knows nothing of Ray.
+
+A `Replica` outlives connections. All that it holds for the driver (attempts, pins and adapters) is in a
+`ReplicaSession`, which ends with the driver's stream of reports. So after any break both sides start afresh.
+"""
 
 import asyncio
 import json
 import logging
 import os
+import platform
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 from weakref import WeakValueDictionary
 
-from fleetwing import __version__
+from fleetwing import __version__, system
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.cache.tiers.transfer import KVTransfer, KVTransferRefused
 from fleetwing.cluster.events import UNHURRIED, CacheMirror, EventBuffer, EventRelay
-from fleetwing.cluster.messages import ReplicaHandle, describe_files, pack_shipment, unpack_adapter
-from fleetwing.cluster.wire import VERSION, Json, dumps, unpack_params
+from fleetwing.cluster.messages import (
+    VERSION,
+    FileMismatchError,
+    Json,
+    ReplicaHandle,
+    ReplicaSpec,
+    StartAttempt,
+    digest_model_files,
+    dumps,
+    unpack_adapter,
+    unpack_images,
+    unpack_params,
+)
 from fleetwing.config import EngineConfig
+from fleetwing.engine.pins import Pin
 from fleetwing.engine.request import AdapterHandle, EngineRequest
 from fleetwing.errors import EngineError, FleetwingError, RequestError
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import Runtime
-from fleetwing.frontend.text.messages import image_parts, with_images
+from fleetwing.models import fetch_model
 
 logger = logging.getLogger("fleetwing")
 
 PIN_SECONDS = 60.0
 _PULL_SECONDS = 120.0
-_PULLS = 2  # Shipments that may wait for room in the cache. The rest stay pinned where they are.
+_PULLS = 2  # Transfers that may wait for room in the cache. The rest stay pinned where they are.
+_CACHE_EVENT_CAPACITY = 1 << 16
+
+Peers = Callable[[str], ReplicaHandle]  # by name
+
+
+class Replica:
+    """An engine that takes commands and streams reports. If it cannot start, its first report says why."""
+
+    def __init__(self, spec: ReplicaSpec, peers: Peers) -> None:
+        self.has_reported = False
+        self._peers = peers
+        self._load_failure: str | None = None
+        self._session: ReplicaSession | None = None
+        try:
+            self.runtime = _load(spec)
+        except (FleetwingError, MemoryError) as error:
+            self._load_failure = _on_this_node(error)
+        else:
+            self._mirror = CacheMirror(self.runtime.engine)
+
+    @property
+    def failure(self) -> str | None:
+        return self._load_failure or self.runtime.engine.status().failure
+
+    async def reports(self, session_id: str, with_cache_events: bool) -> AsyncGenerator[str, None]:
+        """Opens a session, which replaces any earlier one and lasts as long as this stream."""
+        self.has_reported = True
+        if self.failure:
+            yield dumps({"failure": self.failure})
+            return
+        if self._session:
+            self._session.close()
+        self._session = session = ReplicaSession(session_id, self.runtime, self._peers)
+        engine, counters = self.runtime.engine, self._counters()
+        hello = {
+            "fingerprint": engine.runner.store.fingerprint,
+            "settings": engine.runner.settings,
+            "max_model_len": engine.max_model_len,
+            "picture_bytes": engine.picture_bytes,
+            "process": os.getpid(),
+            "stored": [*self._mirror.hashes],
+        }
+        try:
+            yield dumps(hello | counters)
+            while True:
+                events = await session.events.take()
+                # The errors of a failed engine are not for clients: the driver resumes their requests.
+                if self.failure or self._session is not session:
+                    raise EngineError(self.failure or "Another connection has taken over")
+                for event in events:
+                    if event[1] == "finish":
+                        session.on_finished(event[0])
+                before, counters = counters, self._counters()
+                changes = self._mirror.changes(with_cache_events)
+                if events or changes or counters != before:
+                    yield dumps({"events": events} | changes | counters)
+        finally:
+            if self._session is session:
+                session.close()
+                self._session = None
+
+    async def execute(self, session_id: str, commands: str) -> None:
+        session = self._current(session_id)
+        for kind, argument in json.loads(commands):
+            if kind == "start":
+                session.start(argument)
+            elif kind == "cancel":
+                session.cancel(argument)
+            elif handle := session.adapters.pop(argument, None):
+                self.runtime.engine.unload_adapter(handle)
+
+    async def load_adapter(self, session_id: str, slot: int, adapter: Json) -> str | None:
+        """Returns the reason if it is refused."""
+        session, engine = self._current(session_id), self.runtime.engine
+        try:
+            handle = await asyncio.to_thread(engine.load_adapter, unpack_adapter(adapter))
+        except (FleetwingError, MemoryError) as error:
+            return str(error) or "out of memory"
+        session.adapters[slot] = handle
+        if session is not self._session:
+            engine.unload_adapter(handle)
+        return None
+
+    async def export(self, attempt: int, fingerprint: str, skip: int) -> Json | str:
+        """For a decode replica: see `ReplicaSession.export`."""
+        session = self._session
+        return await session.export(attempt, fingerprint, skip) if session else "its replica has restarted"
+
+    async def profile(self) -> Json:
+        return {"counts": self.runtime.engine.profile_counts(), "peak_memory": system.peak_memory()}
+
+    def warn(self, message: str) -> None:
+        """Sends a line to the driver's log. Safe on any thread."""
+        if session := self._session:
+            session.events.add([(None, "warning", message)])
+
+    def close(self) -> None:
+        if not self._load_failure:
+            self.runtime.close()
+
+    def _current(self, session_id: str) -> "ReplicaSession":
+        if self._session is None or self._session.id != session_id:
+            raise EngineError("The replica has restarted")
+        return self._session
+
+    def _counters(self) -> Json:
+        status = self.runtime.engine.status()
+        return {
+            "status": vars(status) | {"batch_sizes": list(status.batch_sizes.items())},
+            "cache": vars(self.runtime.engine.cache_stats()),
+            "outage": self.runtime.outage(),
+        }
+
+
+def _load(spec: ReplicaSpec) -> Runtime:
+    """Loads the model, unless this node's release or files differ from the driver's."""
+    if spec["version"] != (VERSION, __version__):
+        raise FleetwingError(f"this is Fleetwing {spec['version'][1]}, but a node has {__version__}")
+    config = EngineConfig.resolve(**spec["config"] | {"cache_event_capacity": _CACHE_EVENT_CAPACITY})
+    for name, digest in digest_model_files(fetch_model(spec["model"], config.revision), config).items():
+        if digest != spec["files"][name]:
+            raise FileMismatchError(f"the {name}")
+    return Runtime(spec["model"], config)
+
+
+def _on_this_node(error: BaseException) -> str:
+    return f"{str(error) or 'out of memory'} (in a replica on {platform.node()})"
 
 
 @dataclass
 class _Attempt:
+    """An attempt that is starting, running, or holding its prompt for a decode replica."""
+
     starting: asyncio.Task[None]
     call: str
-    id: int | None = None  # the engine's
+    request_id: int | None = None  # the engine's
     pinned_tokens: int = 0
     expiry: asyncio.TimerHandle | None = None
 
 
 class ReplicaSession:
-    """Those of one connection to the front. Only its event loop calls this."""
+    """The attempts, pins and adapters of one connection to the driver. Only its event loop calls it."""
 
-    def __init__(self, runtime: Runtime, outbox: EventBuffer, peer: Callable[[str], ReplicaHandle]) -> None:
+    def __init__(self, id: str, runtime: Runtime, peers: Peers) -> None:
+        self.id = id
+        self.events = EventBuffer()
         self.adapters: dict[int, AdapterHandle] = {}
         self._runtime = runtime
         self._engine = engine = runtime.engine
-        self._outbox = outbox
-        self._peer = peer
-        self._open: dict[int, _Attempt] = {}
-        # A call's legs start one by one, so that it has one place in each queue: for threads, pins and pulls.
+        self._peers = peers
+        self._attempts: dict[int, _Attempt] = {}
+        self._prefix_pins: dict[object, Pin] = {}
+        # A call's attempts start one by one, so it has one place in each queue: for threads, pins and pulls.
         self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
         self._pulls = asyncio.Semaphore(_PULLS)
         self._pin_room = engine.cache_stats().total_blocks * BLOCK_TOKENS // len(engine.runner.store.groups)
         self._pin_queue = asyncio.Lock()
         self._unpinned = asyncio.Event()
 
-    def start(self, order: Json) -> None:
-        self._open[order["leg"]] = _Attempt(asyncio.create_task(self._start(order)), order["call"])
+    def start(self, command: StartAttempt) -> None:
+        starting = asyncio.create_task(self._start(command))
+        self._attempts[command["attempt"]] = _Attempt(starting, command["call"])
 
-    def cancel(self, number: int) -> None:
-        if leg := self._forget(number):
-            leg.starting.cancel()
-            if leg.id is not None:
-                self._engine.cancel(leg.id)
+    def cancel(self, id: int) -> None:
+        if attempt := self._forget(id):
+            attempt.starting.cancel()
+            if attempt.request_id is not None:
+                self._engine.cancel(attempt.request_id)
 
-    def finished(self, number: int) -> None:
-        leg = self._open.get(number)
-        if leg and leg.pinned_tokens:
-            leg.expiry = asyncio.get_running_loop().call_later(PIN_SECONDS, self.cancel, number)
+    def on_finished(self, id: int) -> None:
+        attempt = self._attempts.get(id)
+        if attempt and attempt.pinned_tokens:
+            attempt.expiry = asyncio.get_running_loop().call_later(PIN_SECONDS, self.cancel, id)
         else:
-            self._forget(number)
+            self._forget(id)
 
-    async def export(self, number: int, fingerprint: str, skip: int) -> Json | str:
-        """A leg's pinned blocks, or why not. Either way they are pinned no longer."""
-        leg = self._open.get(number)
+    async def export(self, id: int, fingerprint: str, skip: int) -> Json | str:
+        """Unpins a prefill attempt's blocks, and returns all but the first `skip`, or else why it cannot."""
+        request_id = attempt.request_id if (attempt := self._attempts.get(id)) else None
         try:
             if fingerprint != self._engine.runner.store.fingerprint:
                 return "the replicas have different weights, formats or kernels"
-            if (
-                leg
-                and leg.id is not None
-                and (blocks := await asyncio.to_thread(self._engine.export, leg.id, skip))
+            if request_id is not None and (
+                transfer := await asyncio.to_thread(self._engine.export, request_id, skip)
             ):
-                return pack_shipment(blocks)
+                return {name: getattr(transfer, name) for name in ("fingerprint", "name", "indices", "data")}
             return "its blocks were pinned no longer"
         finally:
-            self.cancel(number)
+            self.cancel(id)
 
     def close(self) -> None:
-        for number in list(self._open):
-            self.cancel(number)
+        for id in list(self._attempts):
+            self.cancel(id)
+        for pin in self._prefix_pins.values():
+            pin.close()
         for handle in self.adapters.values():
             self._engine.unload_adapter(handle)
 
-    def _forget(self, number: int) -> _Attempt | None:
-        leg = self._open.pop(number, None)
-        if leg and leg.expiry:
-            leg.expiry.cancel()
+    def _forget(self, id: int) -> _Attempt | None:
+        attempt = self._attempts.pop(id, None)
+        if attempt and attempt.expiry:
+            attempt.expiry.cancel()
         self._unpinned.set()
-        return leg
+        return attempt
 
-    async def _start(self, order: Json) -> None:
+    async def _start(self, command: StartAttempt) -> None:
+        id = command["attempt"]
         try:
-            turn = self._turns.setdefault((order["call"], order["prefills"]), asyncio.Lock())
+            turn = self._turns.setdefault((command["call"], command["is_prefill"]), asyncio.Lock())
             async with turn:
-                job, request = await asyncio.to_thread(self._prepare, order)
-                submit = partial(self._submit, order, job)
-                if order["prefills"]:
-                    await self._wait_to_pin(self._open[order["leg"]], len(request.prompt))
-                    # A search draws no token until it is over.
+                processor, request = await asyncio.to_thread(self._prepare, command)
+                submit = partial(self._submit, command, processor)
+                if command["pinned_prefix"]:
+                    await self._pin_prefix(request, command["pinned_prefix"])
+                if command["is_prefill"]:
+                    await self._wait_to_pin(self._attempts[id], len(request.prompt))
+                    # A beam search gives no token until it is over.
                     submit(replace(request, max_tokens=0 if request.beam_width else 1))
-                elif order["source"]:
+                elif source := command["pull_from"]:
                     async with self._pulls:
-                        await self._take_over(order, request, submit)
+                        await self._take_over(id, source, command["cached_blocks"], request, submit)
                 else:
                     submit(request)
         except Exception as error:
             if not isinstance(error, FleetwingError):
                 logger.exception("A request could not be started")
-            self._outbox.add([(order["leg"], "refused", str(error))])
-            self._forget(order["leg"])
+            is_node_fault = isinstance(error, FileMismatchError)
+            cause = _on_this_node(error) if is_node_fault else str(error)
+            self.events.add([(id, "refused", cause, is_node_fault)])
+            self._forget(id)
 
-    def _prepare(self, order: Json) -> tuple[OutputProcessor, EngineRequest]:
-        """Grammars and pixels cannot travel, so the job is made again from what the client sent."""
-        origin, prompt = json.loads(order["origin"]), order["prompt"]
-        params = unpack_params(origin["params"])
-        if "messages" in origin:
-            job = self._runtime.prepare_chat(_with_pictures(origin["messages"]), params, **origin["options"])
+    def _prepare(self, command: StartAttempt) -> tuple[OutputProcessor, EngineRequest]:
+        """Prepares the request again from its inputs, and then puts in what the driver has settled."""
+        inputs, prompt, slot = json.loads(command["inputs"]), command["prompt"], command["adapter"]
+        source, params, options = inputs["source"], unpack_params(inputs["params"]), inputs["options"]
+        if inputs["kind"] == "prompt":
+            processor = self._runtime.prepare(source, params, **options)
+        elif inputs["kind"] == "chat":
+            processor = self._runtime.prepare_chat(unpack_images(source), params, **options)
         else:
-            job = self._runtime.prepare(origin["prompt"], params, **origin["options"])
-        # A template may show the time, and then the front's prompt is the one that counts.
-        if job.request.media and len(job.request.prompt) != len(prompt):
+            processor = self._runtime.prepare_untemplated(unpack_images(source), params)
+        # A template may show the time, and then the driver's prompt is the one that counts.
+        if processor.request.media and len(processor.request.prompt) != len(prompt):
             raise RequestError("The chat template gave a replica another prompt than it gave the server")
-        if order["adapter"] is not None and order["adapter"] not in self.adapters:
+        if slot is not None and slot not in self.adapters:
             raise RequestError("The request's adapter could not be loaded on its replica")
-        return job, replace(
-            job.request,
+        return processor, replace(
+            processor.request,
             prompt=prompt,
-            call=order["call"],
-            seed=order["seed"],
-            given=order["given"],
-            prompt_logprobs=order["prompt_logprobs"],
-            adapter=self.adapters.get(order["adapter"]),
+            call=command["call"],
+            seed=command["seed"],
+            given=command["given"],
+            prompt_logprobs=command["prompt_logprobs"],
+            adapter=None if slot is None else self.adapters[slot],
         )
 
-    def _submit(self, order: Json, job: OutputProcessor, request: EngineRequest) -> None:
-        relay = EventRelay(order["leg"], request, job, self._outbox, order["streams"])
-        [self._open[order["leg"]].id] = self._engine.submit([(request, relay)], pinning=order["prefills"])
+    def _submit(self, command: StartAttempt, processor: OutputProcessor, request: EngineRequest) -> None:
+        relay = EventRelay(command["attempt"], request, processor, self.events, command["streams"])
+        [request_id] = self._engine.submit([(request, relay)], pinning=command["is_prefill"])
+        self._attempts[command["attempt"]].request_id = request_id
 
-    async def _wait_to_pin(self, leg: _Attempt, tokens: int) -> None:
-        """When decoders fall behind, prompts wait here and do not push out the pins of earlier ones.
+    async def _pin_prefix(self, request: EngineRequest, length: int) -> None:
+        """Computes and pins the start of a prompt, the first time that the session meets it."""
+        tokens, media = request.prompt[:length], tuple(span for span in request.media if span.end <= length)
+        key = tuple(tokens), tuple(span.digest for span in media), request.cache_salt, request.adapter
+        if key not in self._prefix_pins:
+            pinning = self._engine.pin(tokens, request.cache_salt, request.adapter, media=media)
+            self._prefix_pins[key] = await asyncio.wrap_future(pinning)
 
-        A call has half of the room, and a prompt that is longer still counts for no more.
+    async def _wait_to_pin(self, attempt: _Attempt, tokens: int) -> None:
+        """Waits for room to pin a prompt, so that slow decode replicas cost no earlier prompt its pin.
+
+        One call may fill half of the room. A single prompt may be longer, and then counts as that half.
         """
         share = self._pin_room // 2
-        while (own := self._pinned()[leg.call]) and own + tokens > share:
+        while (own := self._pinned_by_call()[attempt.call]) and own + tokens > share:
             await self._next_unpinning()
         async with self._pin_queue:
-            while (taken := sum(min(each, share) for each in self._pinned().values())) and (
+            while (taken := sum(min(each, share) for each in self._pinned_by_call().values())) and (
                 taken + tokens > self._pin_room
             ):
                 await self._next_unpinning()
-            leg.pinned_tokens = tokens + -tokens % BLOCK_TOKENS
+            attempt.pinned_tokens = tokens + -tokens % BLOCK_TOKENS
 
-    def _pinned(self) -> Counter[str]:
+    def _pinned_by_call(self) -> Counter[str]:
         tokens: Counter[str] = Counter()
-        for leg in self._open.values():
-            tokens[leg.call] += leg.pinned_tokens
+        for attempt in self._attempts.values():
+            tokens[attempt.call] += attempt.pinned_tokens
         return tokens
 
     async def _next_unpinning(self) -> None:
@@ -176,159 +340,33 @@ class ReplicaSession:
         await self._unpinned.wait()
 
     async def _take_over(
-        self, order: Json, request: EngineRequest, submit: Callable[[EngineRequest], None]
+        self,
+        id: int,
+        source: tuple[str, int],
+        skip: int,
+        request: EngineRequest,
+        submit: Callable[[EngineRequest], None],
     ) -> None:
+        """Submits a request with its prompt's blocks from a prefill replica, or without if that fails."""
         try:
-            shipment = await self._pull(order["source"])
-            size = sum(data.nbytes for data in shipment.data)
-            submit(replace(request, shipment=shipment))
+            transfer = await self._pull(*source, skip)
+            size = sum(data.nbytes for data in transfer.data)
+            submit(replace(request, shipment=transfer))
         except KVTransferRefused as refusal:
-            self._outbox.add([(order["leg"], "recomputed", str(refusal))])
+            self.events.add([(id, "recomputed", str(refusal))])
             submit(request)
         else:
-            self._outbox.add([(order["leg"], "pulled", size)], UNHURRIED)
-            await asyncio.to_thread(shipment.spent.wait)
+            self.events.add([(id, "pulled", size)], UNHURRIED)
+            await asyncio.to_thread(transfer.spent.wait)
 
-    async def _pull(self, source: Json) -> KVTransfer:
-        arguments = source["leg"], self._engine.runner.store.fingerprint, source["skip"]
+    async def _pull(self, name: str, attempt: int, skip: int) -> KVTransfer:
         try:
             async with asyncio.timeout(_PULL_SECONDS):
-                answer = await self._peer(source["replica"]).call("export", *arguments)
+                reply = await self._peers(name).call(
+                    "export", attempt, self._engine.runner.store.fingerprint, skip
+                )
         except Exception as error:
-            raise KVTransferRefused(
-                f"the pull from {source['replica']} failed: {type(error).__name__}"
-            ) from error
-        if isinstance(answer, str):
-            raise KVTransferRefused(answer)
-        return KVTransfer(**answer)
-
-
-def _with_pictures(messages: list[Json]) -> Any:
-    """The front sends each image as the fields of its `ImageHandle`."""
-    found: list[Any] = [part.source for part in image_parts(messages)]
-    if not found:
-        return messages
-    from fleetwing.frontend.vision.images import ImageHandle
-
-    return with_images(
-        messages, [ImageHandle(**each | {"digest": bytes.fromhex(each["digest"])}) for each in found]
-    )
-
-
-# MERGED: One engine of a cluster, as the front and the other replicas call it. It knows nothing of Ray.
-
-
-_CACHE_EVENTS_KEPT = 1 << 16
-
-
-class Replica:
-    """All that it holds for a front goes when that front's stream of reports ends, or another begins."""
-
-    def __init__(self, model: str, options: dict[str, Any], peer: Callable[[str], ReplicaHandle]) -> None:
-        """`options` are a config's wire form. If the model cannot load, the first report says why."""
-        self.has_reported = False
-        self._peer = peer
-        self._failure: str | None = None
-        self._connection: str | None = None
-        self._legs: ReplicaSession | None = None
-        self._outbox: EventBuffer | None = None
-        options = options | {"cache_event_capacity": _CACHE_EVENTS_KEPT}
-        try:
-            self.runtime = Runtime(model, EngineConfig.resolve(**options))
-            self._files = describe_files(self.runtime.source, self.runtime.config)
-        except FleetwingError as error:
-            self._failure = str(error)
-        else:
-            self._watch = CacheMirror(self.runtime.engine)
-
-    @property
-    def failure(self) -> str | None:
-        return self._failure or self.runtime.engine.status().failure
-
-    async def reports(self, connection: str, with_cache_events: bool) -> AsyncGenerator[str, None]:
-        self.has_reported = True
-        hello: Json = {"version": [VERSION, __version__], "failure": self.failure}
-        if hello["failure"]:
-            yield dumps(hello)
-            return
-        engine = self.runtime.engine
-        self._disconnect()
-        self._outbox = outbox = EventBuffer()
-        self._legs = legs = ReplicaSession(self.runtime, outbox, self._peer)
-        self._connection, state = connection, self._state()
-        hello |= {"fingerprint": engine.runner.store.fingerprint, "max_model_len": engine.max_model_len}
-        hello |= {
-            "settings": engine.runner.settings,
-            "picture_bytes": engine.picture_bytes,
-            "files": self._files,
-            "process": os.getpid(),
-            "stored": [*self._watch.hashes],
-        }
-        try:
-            yield dumps(hello | state)
-            while True:
-                events = await outbox.take()
-                # The errors of a failed engine are not for clients: the front resumes their requests.
-                if self.failure or self._connection != connection:
-                    raise EngineError(self.failure or "Another connection has taken over")
-                for event in events:
-                    if event[1] == "finish":
-                        legs.finished(event[0])
-                before, state, changes = state, self._state(), self._watch.changes(with_cache_events)
-                if events or changes or state != before:
-                    yield dumps({"events": events} | changes | state)
-        finally:
-            if self._connection == connection:
-                self._disconnect()
-
-    async def send(self, connection: str, orders: str) -> None:
-        legs = self._connected(connection)
-        for order in json.loads(orders):
-            if order["kind"] == "start":
-                legs.start(order)
-            elif order["kind"] == "cancel":
-                legs.cancel(order["leg"])
-            elif handle := legs.adapters.pop(order["adapter"], None):
-                self.runtime.engine.unload_adapter(handle)
-
-    async def load_adapter(self, connection: str, number: int, adapter: Json) -> str | None:
-        """Gives the reason if it is refused."""
-        legs, engine = self._connected(connection), self.runtime.engine
-        try:
-            handle = await asyncio.to_thread(engine.load_adapter, unpack_adapter(adapter))
-        except (FleetwingError, MemoryError) as error:
-            return str(error) or "out of memory"
-        legs.adapters[number] = handle
-        if legs is not self._legs:
-            engine.unload_adapter(handle)
-        return None
-
-    async def export(self, leg: int, fingerprint: str, skip: int) -> Json | str:
-        return await self._legs.export(leg, fingerprint, skip) if self._legs else "its replica has restarted"
-
-    def warn(self, message: str) -> None:
-        """For the front's log. Safe on any thread."""
-        if outbox := self._outbox:
-            outbox.add([(None, "warning", message)])
-
-    def close(self) -> None:
-        if not self._failure:
-            self.runtime.close()
-
-    def _connected(self, connection: str) -> ReplicaSession:
-        if self._legs is None or connection != self._connection:
-            raise EngineError("The replica has restarted")
-        return self._legs
-
-    def _disconnect(self) -> None:
-        if self._legs:
-            self._legs.close()
-        self._connection = self._legs = self._outbox = None
-
-    def _state(self) -> Json:
-        status = self.runtime.engine.status()
-        return {
-            "status": vars(status) | {"batch_sizes": list(status.batch_sizes.items())},
-            "cache": vars(self.runtime.engine.cache_stats()),
-            "outage": self.runtime.outage(),
-        }
+            raise KVTransferRefused(f"the pull from {name} failed: {type(error).__name__}") from error
+        if isinstance(reply, str):
+            raise KVTransferRefused(reply)
+        return KVTransfer(**reply)

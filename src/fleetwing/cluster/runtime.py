@@ -1,21 +1,34 @@
-"""`fleetwing serve` on replicas: the same server, with a `Fleet` where its engine would be."""
+"""A fleet in the place of an engine: the runtime, and its two users, the server and the batch runner."""
 
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, Unpack
 
+from fleetwing import __version__
+from fleetwing.batch.items import BatchItem, EngineSetup, ItemError, ItemResult
+from fleetwing.batch.runner import BatchRunner, PreparedItem
 from fleetwing.cluster.dispatcher import PortableRequest
 from fleetwing.cluster.fleet import Fleet
-from fleetwing.cluster.messages import ReplicaHandle, describe_files
+from fleetwing.cluster.messages import (
+    VERSION,
+    ReplicaHandle,
+    ReplicaSpec,
+    digest_model_files,
+    dumps,
+    pack_images,
+    pack_params,
+)
 from fleetwing.cluster.session import ray_session, require_ray
 from fleetwing.cluster.settings import ClusterSettings
-from fleetwing.cluster.wire import Json, dumps, pack_params
 from fleetwing.config import EngineConfig
 from fleetwing.config_kinds import MODEL
+from fleetwing.engine.request import EngineRequest
+from fleetwing.errors import EngineError
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.frontend.text.messages import with_images
 from fleetwing.models import Model
@@ -23,100 +36,138 @@ from fleetwing.params import SamplingParams
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 
-# Runs replicas of a model, with the keywords of `LLM`, under these names.
-Deploy = Callable[[str, dict[str, Any], Sequence[str]], AbstractContextManager[Mapping[str, ReplicaHandle]]]
+logger = logging.getLogger("fleetwing")
+
+
+@contextmanager
+def deploy(spec: ReplicaSpec, cluster: ClusterSettings) -> Iterator[Mapping[str, ReplicaHandle]]:
+    """Runs the cluster's replicas on Ray, and gives a handle for each by its name."""
+    with ray_session(cluster.ray_address):
+        from fleetwing.cluster.deployment import deployed
+
+        with deployed(spec, cluster) as handles:
+            yield handles
 
 
 class FleetRuntime(BaseRuntime[Fleet]):
-    """It loads no weights. Without `deploy`, the replicas run on Ray."""
+    """A runtime whose engine is a fleet. It loads no weights, and its requests carry their inputs along."""
 
-    def __init__(
-        self, model: str, config: EngineConfig, cluster: ClusterSettings, deploy: Deploy | None = None
-    ) -> None:
+    def __init__(self, model: str, config: EngineConfig, cluster: ClusterSettings) -> None:
+        require_ray()  # before the model is downloaded
         self._cluster = cluster
-        self._deploy = deploy or partial(_on_ray, cluster.ray_address)
-        self._stack = ExitStack()
+        self._deployment = ExitStack()
         super().__init__(model, config)
 
     def prepare(
         self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False
     ) -> OutputProcessor:
-        job = super().prepare(prompt, params, splits_reasoning=splits_reasoning)
-        return _with_origin(
-            job, params, {"prompt": prompt, "options": {"splits_reasoning": splits_reasoning}}
-        )
+        processor = super().prepare(prompt, params, splits_reasoning=splits_reasoning)
+        return _made_portable(processor, "prompt", prompt, params, {"splits_reasoning": splits_reasoning})
 
     def prepare_chat(
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:
-        pictures = self.renderer.load_images(messages)
-        job = super().prepare_chat(with_images(messages, pictures), params, **options)
-        # A replica is told what we have found, so that it decodes a picture only to encode it.
-        messages = with_images(messages, [vars(each) | {"digest": each.digest.hex()} for each in pictures])
-        return _with_origin(job, params, {"messages": messages, "options": options})
+        images = self.renderer.load_images(messages)
+        processor = super().prepare_chat(with_images(messages, images), params, **options)
+        return _made_portable(processor, "chat", pack_images(messages, images), params, options)
+
+    def prepare_untemplated(self, messages: object, params: SamplingParams) -> OutputProcessor:
+        images = self.renderer.load_images(messages)
+        processor = super().prepare_untemplated(with_images(messages, images), params)
+        return _made_portable(processor, "untemplated", pack_images(messages, images), params, {})
 
     def submit(self, processors: Sequence[OutputProcessor]) -> None:
-        for job in processors:
-            assert isinstance(job.request, PortableRequest)
-            job.request = dataclasses.replace(job.request, streams=job.on_delta is not None)
+        for processor in processors:
+            assert isinstance(processor.request, PortableRequest)
+            processor.request = replace(processor.request, streams=processor.on_delta is not None)
         super().submit(processors)
 
     def outage(self) -> str | None:
-        return self.engine.totals.outage()
+        return self.engine.stats.outage()
 
     def close(self) -> None:
-        with self._stack:
+        with self._deployment:
             super().close()
 
     def _open_engine(self, name: str, model: Model) -> Fleet:
-        name, names = MODEL.to_wire(name), list(self._cluster.roles)
-        files = describe_files(self.source, self.config)
+        spec = ReplicaSpec(
+            version=(VERSION, __version__),
+            model=MODEL.to_wire(name),
+            config=replace(self.config, adapters=None).to_wire(),  # The fleet sends their weights.
+            files=digest_model_files(self.source, self.config),
+        )
         with ExitStack() as stack:
-            links = stack.enter_context(
-                self._deploy(name, dataclasses.replace(self.config, adapters=None).to_wire(), names)
-            )
-            fleet = Fleet(links, self._cluster, files, self.config.cache_event_capacity)
-            self._stack = stack.pop_all()
+            handles = stack.enter_context(deploy(spec, self._cluster))
+            fleet = Fleet(handles, self._cluster, self.config.cache_event_capacity)
+            self._deployment = stack.pop_all()
         return fleet
 
 
+def _made_portable(
+    processor: OutputProcessor, kind: str, source: object, params: SamplingParams, options: object
+) -> OutputProcessor:
+    request = processor.request
+    settled = {"adapter": None, "max_tokens": request.max_tokens, "min_tokens": request.min_tokens}
+    inputs = {"kind": kind, "source": source, "params": pack_params(params) | settled, "options": options}
+    processor.request = PortableRequest(**vars(request), inputs=dumps(inputs))
+    return processor
+
+
 class FleetService(Service):
+    """The server's service on a fleet, with the fleet's metrics beside its own."""
+
     def __init__(
-        self,
-        model: str,
-        settings: ServerSettings,
-        config: EngineConfig,
-        *,
-        cluster: ClusterSettings,
-        deploy: Deploy | None = None,
+        self, model: str, settings: ServerSettings, config: EngineConfig, *, cluster: ClusterSettings
     ) -> None:
-        if deploy is None:
-            require_ray()
         self._cluster = cluster
-        self._deploy = deploy
         super().__init__(model, settings, config)
-        self.metrics.registry.register(self._fleet.totals)
+        self.metrics.registry.register(self._fleet.stats)
 
     def _open_runtime(self, model: str, config: EngineConfig) -> tuple[FleetRuntime, int]:
-        runtime = FleetRuntime(model, config, self._cluster, self._deploy)
+        runtime = FleetRuntime(model, config, self._cluster)
         self._fleet = runtime.engine
         return runtime, len(self._cluster.roles)
 
 
-@contextmanager
-def _on_ray(
-    address: str | None, model: str, options: dict[str, Any], names: Sequence[str]
-) -> Iterator[Mapping[str, ReplicaHandle]]:
-    with ray_session(address):
-        from fleetwing.cluster.deployment import deployed
+class FleetRunner(BatchRunner):
+    """The batch runner on a fleet. A fault of the fleet's stops the run, and fails no item."""
 
-        with deployed(model, options, names) as links:
-            yield links
+    def __init__(self, runtime: FleetRuntime, model_name: str, concurrency: int) -> None:
+        """`concurrency` is for each replica."""
+        self._fleet = fleet = runtime.engine
+        shortest = min(fleet.replicas, key=lambda replica: replica.max_model_len)
+        setup = EngineSetup.of(shortest.settings, fleet.max_model_len)
+        super().__init__(runtime, setup, model_name, concurrency * len(fleet.replicas))
+        self._hardware_seen: set[str] = set()
 
+    def profile(self) -> dict[str, Any]:
+        return self._fleet.profile()
 
-def _with_origin(job: OutputProcessor, params: SamplingParams, origin: Json) -> OutputProcessor:
-    request = job.request
-    settled = {"adapter": None, "max_tokens": request.max_tokens, "min_tokens": request.min_tokens}
-    text = dumps(origin | {"params": pack_params(params) | settled})
-    job.request = PortableRequest(**vars(request), origin=text)
-    return job
+    def _pin(self, prefix: TokenPrompt, params: SamplingParams) -> None:
+        """Nothing to do here: each replica pins a prefix when it first gets a request that names one."""
+
+    def _engine_request(self, item: BatchItem, request: EngineRequest, pinned: int) -> EngineRequest:
+        assert isinstance(request, PortableRequest)
+        return replace(request, pinned_prefix=pinned)
+
+    def _outcome(self, prepared: PreparedItem) -> ItemResult | ItemError:
+        request = prepared.processor.request
+        assert isinstance(request, PortableRequest)
+        if request.route.is_abandoned:
+            raise EngineError(prepared.processor.future.result().error)
+        outcome = super()._outcome(prepared)
+        if isinstance(outcome, ItemResult):
+            hardware = dict.fromkeys(EngineSetup.of(each, 0).hardware for each in request.route.settings)
+            outcome.origin["hardware"] = " and ".join(hardware)
+            for each in hardware:
+                self._note_hardware(each)
+        return outcome
+
+    def _note_hardware(self, hardware: str) -> None:
+        if len(self._hardware_seen) == 1 and hardware not in self._hardware_seen:
+            logger.warning(
+                "replicas answer on unlike hardware (%s; %s), which may word an answer otherwise; "
+                "each answer's `origin` says which gave it",
+                *sorted([*self._hardware_seen, hardware]),
+            )
+        self._hardware_seen.add(hardware)

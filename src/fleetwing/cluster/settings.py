@@ -11,12 +11,15 @@ ROUTERS = ("prefix", "round-robin")
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterSettings:
+    """The flags of a fleet. With no replicas, the command runs an engine of its own."""
+
     replicas: int = 0
     prefill_replicas: int = 0
     decode_replicas: int = 0
     flexible_replicas: int = 0
     router: str | None = None  # unset: "prefix"
     ray_address: str | None = None
+    needs_whole_cpus: bool = False  # for each replica. No flag: a file run sets it.
 
     def __post_init__(self) -> None:
         if self.router not in (None, *ROUTERS):
@@ -32,7 +35,7 @@ class ClusterSettings:
 
     @property
     def roles(self) -> dict[str, Role]:
-        """By the name that logs and metrics give each replica."""
+        """Each replica's role, by the name that logs and metrics give it."""
         counts: list[tuple[str, Role, int]] = [
             ("replica", "both", self.replicas),
             ("prefill", "prefill", self.prefill_replicas),

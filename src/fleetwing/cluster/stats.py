@@ -10,8 +10,8 @@ from prometheus_client.registry import Collector
 
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.cache.events import CacheStats
+from fleetwing.cluster.messages import Json
 from fleetwing.cluster.router import ReplicaInfo
-from fleetwing.cluster.wire import Json
 from fleetwing.engine.request import EngineStatus
 
 _FIELDS = [field.name for field in dataclasses.fields(CacheStats)]
@@ -20,20 +20,23 @@ _COUNTS = [name for name in _FIELDS if name not in (*_LEVELS, "block_tokens")]
 
 
 class FleetStats(Collector):
-    """The fleet's thread writes, and any may read. Counts never fall, even when a replica restarts."""
+    """The counters of a fleet, which never fall, even when a replica restarts.
 
-    def __init__(self, members: Sequence[ReplicaInfo]) -> None:
+    The fleet's thread writes them, and any may read.
+    """
+
+    def __init__(self, replicas: Sequence[ReplicaInfo]) -> None:
         self.hand_offs = {"pulled": 0, "recomputed": 0}
         self.hand_off_bytes = 0
         self.resumed = 0
         self.mixed = 0
-        self._members = members
+        self._replicas = replicas
         self._latest: dict[str, Json] = {}  # of each replica that is up
         self._counts: Counter[str] = Counter()
         self._batch_sizes: Counter[int] = Counter()
 
     def update(self, name: str, report: Json) -> None:
-        """What a replica counted before its first report is in the totals already, or is not ours."""
+        """Adds what a replica has counted since its last report. Its first report is the baseline."""
         before = self._latest.get(name, report)
         for key in _COUNTS:
             self._counts[key] += report["cache"][key] - before["cache"][key]
@@ -59,7 +62,7 @@ class FleetStats(Collector):
         )
 
     def outage(self) -> str | None:
-        """None while any replica has its cloud."""
+        """Why requests must wait, if the model is split and no replica can reach its cloud."""
         causes: list[str | None] = [report["outage"] for report in self._latest.copy().values()]
         return causes[0] if causes and all(causes) else None
 
@@ -72,9 +75,9 @@ class FleetStats(Collector):
         labels = ["replica", "role"]
         up = GaugeMetricFamily("fleetwing_replica_up", "1 while a replica serves.", labels=labels)
         load = GaugeMetricFamily("fleetwing_replica_requests", "Requests at a replica.", labels=labels)
-        for member in self._members:
-            up.add_metric([member.name, member.role], member.is_up)
-            load.add_metric([member.name, member.role], member.prefilling + member.decoding)
+        for replica in self._replicas:
+            up.add_metric([replica.name, replica.role], replica.is_up)
+            load.add_metric([replica.name, replica.role], replica.prefills + replica.decodes)
         hand_offs = CounterMetricFamily("fleetwing_hand_offs", "Prompts handed to a decoder.", labels=["how"])
         for how, number in self.hand_offs.items():
             hand_offs.add_metric([how], number)

@@ -88,6 +88,12 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     ) -> OutputProcessor:
         return self._inputs.process_chat(messages, params, self.adapters, options)
 
+    def prepare_untemplated(self, messages: object, params: SamplingParams) -> OutputProcessor:
+        """A request that continues the messages' contents, joined with no chat template around them."""
+        text, images = self.renderer.join(messages), self.renderer.load_images(messages)
+        prompt = self.renderer.tokenize(text, images, templated=False)
+        return self._inputs.process_prompt(prompt, params, self.adapters, splits_reasoning=False)
+
     def prepare_either(
         self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:

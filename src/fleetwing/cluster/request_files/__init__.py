@@ -1,1 +1,0 @@
-"""`fleetwing run` on replicas, on Ray Data. Only `flow` imports Ray."""
