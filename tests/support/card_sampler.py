@@ -5,8 +5,7 @@ import functools
 import numpy as np
 
 from fleetwing.backends.cuda import device
-from fleetwing.backends.cuda.sampler import CUDASampler
-from fleetwing.backends.cuda.samples import SAMPLE_FIELDS, SampleRecords
+from fleetwing.backends.cuda.sampler import SAMPLE_FIELDS, CUDASampler, SampleRecords
 
 
 def card_sampler():

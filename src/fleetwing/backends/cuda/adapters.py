@@ -1,4 +1,4 @@
-"""LoRA adapters on the card, and for each matrix the table through which the kernels find them."""
+"""LoRA adapters on the GPU, and for each matrix the table through which the kernels find them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -18,26 +18,28 @@ _FIELDS: int = low_rank.FACTOR_FIELDS.value
 
 
 class AdapterTable(NamedTuple):
+    """For one matrix, where each slot's factors lie and which outputs they change."""
+
     records: torch.Tensor
     ranks: int  # at least the largest in it
 
 
 class _Factors(NamedTuple):
+    """One adapted layer's two matrices, padded to whole steps of ranks."""
+
     down: torch.Tensor
     up: torch.Tensor
 
 
 class CUDAAdapters:
-    """`tables` are made anew at each change, so whatever has recorded their addresses must go too."""
+    """A runner's adapters. Each change makes new `tables`, so CUDA graphs that read the old must go."""
 
     def __init__(self, device: CUDADevice, graphs: Sequence[Graph], weights: CUDAWeights) -> None:
         self._device = device
         matrices = (tensor for graph in graphs for tensor in graph.tensors("matrix"))
         self._matrices = {each.modules: weights.matrices[each.names] for each in matrices if each.modules}
         self._loaded: dict[int, dict[str, _Factors]] = {}
-        self.tables: dict[
-            tuple[str, ...], AdapterTable
-        ] = {}  # by a matrix's modules, if an adapter changes it
+        self.tables: dict[tuple[str, ...], AdapterTable] = {}  # by the modules of an adapted matrix
 
     def __contains__(self, slot: object) -> bool:
         return slot in self._loaded

@@ -1,4 +1,4 @@
-"""The only code that knows it talks to a card: memory, copies, launches, streams, events and graphs.
+"""Every call that needs a GPU: memory, copies, launches, streams, events and graphs.
 
 Work goes to the default stream, so it stays in order whichever thread asks for it.
 """
@@ -23,6 +23,7 @@ from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 
+_LEAST_WORDS = 1 << 16  # of a staging buffer
 _OLDEST = (8, 0)  # Ampere: the first with bf16 tensor cores and asynchronous copies
 _capturing = threading.Lock()  # PyTorch allows a process one capture at a time.
 # What is made in a caller's inference mode could not be written to by the engine's thread.
@@ -30,6 +31,8 @@ _for_any_thread = torch.inference_mode(False)
 
 
 class Event(Protocol):
+    """A point in a stream, as `torch.cuda.Event` is."""
+
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
@@ -41,11 +44,13 @@ class Event(Protocol):
 
 
 class CUDAGraph(Protocol):
+    """Recorded launches, with their addresses and scalars."""
+
     def replay(self) -> None: ...
 
 
 class CUDADevice(Device):
-    """The first card that CUDA_VISIBLE_DEVICES leaves."""
+    """The first GPU that CUDA_VISIBLE_DEVICES leaves."""
 
     def __init__(self, cuda: Any = torch.cuda, triton_driver: Any = driver) -> None:
         if not cuda.is_available():
@@ -60,12 +65,12 @@ class CUDADevice(Device):
                 "Choose the card with CUDA_VISIBLE_DEVICES, not with torch.cuda.set_device"
             )
         self._cuda = cuda
-        card = cuda.get_device_properties(0)
-        self.name: str = card.name
-        self.capability: tuple[int, int] = card.major, card.minor
+        gpu = cuda.get_device_properties(0)
+        self.name: str = gpu.name
+        self.capability: tuple[int, int] = gpu.major, gpu.minor
         if self.capability < _OLDEST:
             raise ConfigError(
-                f"The {card.name} has compute capability {card.major}.{card.minor}, and the kernels need "
+                f"The {gpu.name} has compute capability {gpu.major}.{gpu.minor}, and the kernels need "
                 '8.0 (Ampere, Jetson Orin) or later. Use device="cpu"'
             )
         try:
@@ -75,11 +80,11 @@ class CUDADevice(Device):
                 f"Triton cannot start ({error}). It needs a C compiler and Python's headers: "
                 "on Debian, Ubuntu or a Jetson, install gcc and python3-dev"
             ) from error
-        self.processors: int = card.multi_processor_count
+        self.processors: int = gpu.multi_processor_count
         # From Hopper on, four warps can share a product whose left operand has 64 rows. Triton then orders
         # the terms of unpacked levels differently, so tiles of levels must not qualify, or bits would differ.
-        self.has_warp_groups = card.major >= 9
-        self.is_shared = bool(card.is_integrated)
+        self.has_warp_groups = gpu.major >= 9
+        self.is_shared = bool(gpu.is_integrated)
         self.kernels = f"Triton {triton.__version__}", "sm_{}{}".format(*self.capability)
         self._transfers, self._captures = cuda.Stream(), cuda.Stream()
 
@@ -121,11 +126,11 @@ class CUDADevice(Device):
 
     @_for_any_thread
     def pinned(self, size: int, dtype: torch.dtype) -> torch.Tensor:
-        """Host memory that the card can read and write by itself. PyTorch rounds it up to a power of two."""
+        """Host memory that the GPU can read and write by itself. PyTorch rounds it up to a power of two."""
         return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        """Between the card and pinned memory. It is only queued: leave both alone until an event says so."""
+        """Queues a copy between the GPU and pinned memory. Leave both alone until an event says so."""
         target.copy_(source, non_blocking=True)
 
     def upload(self, values: NDArray[Any], dtype: torch.dtype | None = None) -> torch.Tensor:
@@ -153,19 +158,19 @@ class CUDADevice(Device):
         return event  # type: ignore[no-any-return]
 
     def transferring(self) -> AbstractContextManager[object]:
-        """Meanwhile the current stream is one that runs beside the steps."""
+        """A context whose current stream is one that runs beside the steps."""
         return self._cuda.stream(self._transfers)  # type: ignore[no-any-return]
 
     def finish(self) -> None:
-        # Waiting for the whole card would spoil a capture on another thread.
+        # Waiting for the whole GPU would spoil a capture on another thread.
         self._cuda.current_stream().synchronize()
         self._transfers.synchronize()
 
     @_for_any_thread
     def capture(self, launches: Callable[[], None]) -> CUDAGraph:
-        """Records them, and runs nothing. They may not allocate or wait, and must have run once before."""
+        """Records launches without running them. They may not allocate or wait, and must have run before."""
         graph = self._cuda.CUDAGraph()
-        # `torch.cuda.graph` would wait for the card and empty every cache, in the middle of serving.
+        # `torch.cuda.graph` would wait for the GPU and empty every cache, in the middle of serving.
         with _capturing, self._cuda.stream(self._captures):
             graph.capture_begin(capture_error_mode="thread_local")
             try:
@@ -189,9 +194,6 @@ def room_for(what: str, advice: str) -> Iterator[None]:
         raise ConfigError(f"{what} does not fit the GPU's free memory. {advice}") from error
 
 
-_LEAST_WORDS = 1 << 16
-
-
 class StagingBuffer:
     """One use of a pinned buffer."""
 
@@ -212,34 +214,37 @@ class StagingBuffer:
 
 
 class StagingRing:
-    """The card has one buffer, as its stream reads each letter before the next arrives."""
+    """Pinned buffers that take turns to carry 32-bit words to the GPU in one copy, and answers back.
+
+    The GPU has a single buffer, `words`, as its stream reads each load before the next arrives.
+    """
 
     def __init__(self, device: CUDADevice, outstanding: int) -> None:
         self._device = device
         self.words = device.empty(_LEAST_WORDS, dtype=torch.int32)  # replaced when it is outgrown
-        self._letters = deque(
+        self._buffers = deque(
             StagingBuffer(device.pinned(_LEAST_WORDS, torch.int32)) for _ in range(outstanding)
         )
 
     def blank(self, size: int) -> StagingBuffer:
-        """A letter with room for so many words, its answer included."""
-        oldest = self._letters[0]
+        """The next buffer, with room for so many words, its answer included."""
+        oldest = self._buffers[0]
         oldest.answer()
         if size > len(self.words):
             self.words = self._device.empty(power_of_two(size), dtype=torch.int32)
         fits = size <= len(oldest.words)
-        self._letters[0] = StagingBuffer(
+        self._buffers[0] = StagingBuffer(
             oldest.pinned if fits else self._device.pinned(len(self.words), torch.int32)
         )
-        self._letters.rotate(-1)
-        return self._letters[-1]
+        self._buffers.rotate(-1)
+        return self._buffers[-1]
 
-    def send(self, letter: StagingBuffer, size: int) -> None:
-        self._device.copy(self.words[:size], letter.pinned[:size])
+    def send(self, buffer: StagingBuffer, size: int) -> None:
+        self._device.copy(self.words[:size], buffer.pinned[:size])
 
-    def seal(self, letter: StagingBuffer, answer_at: slice = slice(0)) -> Event:
-        """Call it after the work that reads the letter has been queued."""
+    def seal(self, buffer: StagingBuffer, answer_at: slice = slice(0)) -> Event:
+        """Queues the copy of the answer, after the work that reads the buffer. Gives the event of its end."""
         if answer_at.stop > (answer_at.start or 0):
-            self._device.copy(letter.pinned[answer_at], self.words[answer_at])
-        letter.answer_at, letter.done = answer_at, self._device.mark(timed=True)
-        return letter.done
+            self._device.copy(buffer.pinned[answer_at], self.words[answer_at])
+        buffer.answer_at, buffer.done = answer_at, self._device.mark(timed=True)
+        return buffer.done

@@ -1,4 +1,4 @@
-"""What a card can do at best, as PyTorch's own copies, sums and matrix products show it."""
+"""What a GPU can do at best, as PyTorch's own copies, sums and matrix products show it."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,7 +10,7 @@ from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.work import PeakRates
 
 OPERANDS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
-STREAM_BYTES = 512 << 20  # well beyond any card's cache
+STREAM_BYTES = 512 << 20  # well beyond any GPU's cache
 SIDE = 4096  # of the matrices that are multiplied
 _TRIES, _REPEATS = 3, 20
 
@@ -27,7 +27,7 @@ class CUDACeilings(PeakRates):
         device, rates = self._device, self.multiply_adds_per_second
         self.bytes_per_second = max(self.bytes_per_second, bandwidth(device))
         for name, best in rates.items():
-            # Equal values would draw less power than real ones, and so flatter the card.
+            # Equal values would take less power than real ones, and so flatter the GPU.
             left, right, out = (device.empty(SIDE, SIDE, dtype=OPERANDS[name]).normal_() for _ in range(3))
             rates[name] = max(best, SIDE**3 / _seconds(device, partial(torch.mm, left, right, out=out)))
 

@@ -8,7 +8,6 @@ import logging
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,15 +16,13 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.base import ModelRunner, choose_slot
 from fleetwing.backends.cuda.adapters import CUDAAdapters
-from fleetwing.backends.cuda.checks import StepLimits, check_step, require
 from fleetwing.backends.cuda.device import CUDADevice, CUDAGraph, Event, StagingBuffer, StagingRing, room_for
 from fleetwing.backends.cuda.linear import LOGIT_ROWS, ROW_CLASSES
 from fleetwing.backends.cuda.lowering import LOWERINGS, LoweredGraph, ModelResources
 from fleetwing.backends.cuda.profiling import OPERANDS
-from fleetwing.backends.cuda.sampler import CUDASampler
-from fleetwing.backends.cuda.samples import SampleRecords
+from fleetwing.backends.cuda.sampler import CUDASampler, SampleRecords
 from fleetwing.backends.cuda.sizes import bucket, ceil_div, power_of_two
-from fleetwing.backends.cuda.staging import StagedStep, Stager, StepShape, sections
+from fleetwing.backends.cuda.staging import StagedStep, Stager, StepLimits, StepShape, require, sections
 from fleetwing.backends.cuda.store import KV_BITS, CUDABlockStore, KVLayout, cache_layout, encoder_layout
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import (
@@ -49,27 +46,21 @@ _OUTSTANDING_STEPS = 2
 _MOST_RECORDINGS = 128
 
 
-class Launch(NamedTuple):
-    """The queued work of one graph: the buffer that its answer comes back in, and the event of its end."""
-
-    letter: StagingBuffer
-    done: Event
-
-
 @dataclass(slots=True)
 class RunningStep:
     """The handle of a step that is queued on the GPU."""
 
     samples: SampleRecords
     started: Event
-    launch: Launch
+    buffer: StagingBuffer  # that the results come back in
+    done: Event
 
     def result(self) -> list[SampleResult]:
-        return self.samples.read(self.launch.letter.answer())
+        return self.samples.read(self.buffer.answer())
 
     @property
     def device_seconds(self) -> float:
-        return self.started.elapsed_time(self.launch.done) / 1000
+        return self.started.elapsed_time(self.done) / 1000
 
 
 def open_runners(
@@ -130,23 +121,23 @@ class CUDARunner(ModelRunner):
     def run(self, parts: Mapping[str, Step]) -> RunningStep:
         staged = []  # Every part is checked before any is launched.
         for name, part in parts.items():
-            executor = self._passes[name]
-            check_step(part, executor.stager.limits, self._shared.adapters, self._last_samples)
-            staged.append((executor, executor.stager.stage(part, self._kv.block_counts)))
+            executor, adapters = self._passes[name], self._shared.adapters
+            staged.append(
+                (executor, executor.stager.stage(part, self._kv.block_counts, adapters, self._last_samples))
+            )
         self._kv.flush()
         started = self.device.mark(timed=True)
         for executor, each in staged:
-            launch = executor.run(each)
-            self._kv.note(launch.done, each.touched)
+            buffer, done = executor.run(each)
+            self._kv.note(done, each.touched)
         self._last_samples = len(part.samples)
-        return RunningStep(each.samples, started, launch)
+        return RunningStep(each.samples, started, buffer, done)
 
     def run_encoder(self, step: Step) -> NDArray[np.float32]:
         rows = len(step.token_ids)
         with room_for(f"An input of {rows} rows to the encoder", "Lower max_image_tokens or kv_cache_tokens"):
             executor = self._encoder(rows)
-            check_step(step, executor.stager.limits, self._shared.adapters, last_samples=0)
-            executor.run(executor.stager.stage(step, [len(step.block_tables[0][0])]))
+            executor.run(executor.stager.stage(step, [len(step.block_tables[0][0])], self._shared.adapters))
         return np.concatenate(executor.taps(rows), axis=1)
 
     def encoding_bytes(self, tokens: int) -> int:
@@ -209,7 +200,10 @@ class CUDARunner(ModelRunner):
 
 
 class GraphExecutor:
-    """A Shape is launched kernel by kernel the first time, which compiles them, and recorded the second."""
+    """One graph of a Program, lowered, with a CUDA graph for each shape of step that recurs.
+
+    A shape is launched kernel by kernel the first time, which compiles them, and recorded the second.
+    """
 
     def __init__(
         self,
@@ -233,14 +227,14 @@ class GraphExecutor:
             overlay_width=graph.overlay_columns.stop,
         )
         self.stager = Stager(limits, self.lowered.attention.tiling, layout.groups, vocab_map)
-        self._mailbox = StagingRing(self._device, _OUTSTANDING_STEPS)
+        self._ring = StagingRing(self._device, _OUTSTANDING_STEPS)
         self._recordings: OrderedDict[StepShape, CUDAGraph] = OrderedDict()
         self._launched: set[StepShape] = set()
         self._can_record = True
 
     @property
     def nbytes(self) -> int:
-        """Without any pool, and with room for its features to arrive."""
+        """Its memory without any pool, and with room for its features to arrive."""
         return self.lowered.nbytes + 4 * self._rows * self.stager.limits.feature_width
 
     def bind(self, pools: Sequence[torch.Tensor]) -> None:
@@ -262,38 +256,39 @@ class GraphExecutor:
         self._device.finish()
 
     def adapt(self) -> None:
-        """Call it after the adapters change."""
+        """Follows a change of the adapters."""
         self._forget([shape for shape in self._recordings if shape.adapted])
         self.lowered.adapt()
 
-    def run(self, staged: StagedStep) -> Launch:
-        shape, mailbox, answer_at = staged.shape, self._mailbox, staged.samples.answer_at
-        words = mailbox.words
-        letter = mailbox.blank(answer_at.stop)
-        if mailbox.words is not words:
+    def run(self, staged: StagedStep) -> tuple[StagingBuffer, Event]:
+        """Queues a step. Gives the buffer that its results come back in, and the event of its end."""
+        shape, ring, answer_at = staged.shape, self._ring, staged.samples.answer_at
+        words = ring.words
+        buffer = ring.blank(answer_at.stop)
+        if ring.words is not words:
             self._forget()
         if shape.samples > self.lowered.samples:  # Many choices can share a row.
             pools = self.lowered.attention.pools
             samples = power_of_two(shape.samples)
             self.lowered = LoweredGraph(self._shared, self._graph, self._layout, self._rows, samples)
             self.bind(pools)
-        staged.write(letter.words, sections(shape, self.stager.limits))
-        mailbox.send(letter, answer_at.start)
+        staged.write(buffer.words, sections(shape, self.stager.limits))
+        ring.send(buffer, answer_at.start)
         if recording := self._recordings.get(shape) or self._record(shape):
             self._recordings.move_to_end(shape)
             recording.replay()
         else:
             self._launch(shape)
             self._launched.add(shape)
-        return Launch(letter, mailbox.seal(letter, answer_at))
+        return buffer, ring.seal(buffer, answer_at)
 
     def taps(self, rows: int) -> list[NDArray[np.float32]]:
-        """Of a folded tap, the rows that so many tokens fill."""
+        """Waits, and downloads the rows of each tap that so many tokens fill."""
         buffers = self.lowered.buffers
         return [self._device.download(buffers[tap][: rows // tap.fold]) for tap in self._graph.taps]
 
     def _launch(self, shape: StepShape) -> None:
-        words = self._mailbox.words
+        words = self._ring.words
         views = {name: words[place] for name, place in sections(shape, self.stager.limits).items()}
         self.lowered.launch(shape, views | {"words": words})
 
@@ -312,7 +307,7 @@ class GraphExecutor:
         return recording
 
     def _forget(self, shapes: list[StepShape] | None = None) -> None:
-        """A recording holds addresses, so it must go when any of them changes. It may still be running."""
+        """Drops recordings, as an address that they hold has changed. It waits, since one may be running."""
         self._device.finish()
         for shape in list(self._recordings) if shapes is None else shapes:
             del self._recordings[shape]

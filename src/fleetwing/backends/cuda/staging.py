@@ -1,11 +1,13 @@
-"""Writes a Step as one run of words, which is all that the card learns of it.
+"""Checks a Step and writes it as one run of words, which is all that the GPU learns of it.
 
-First come sections whose sizes follow from the Shape alone, so a graph finds them where it did before. Block
-tables, paths, edits and answers vary in size: they come last, and records say where.
+First come sections whose sizes follow from the `StepShape` alone, so a CUDA graph finds them where it did
+before. Block tables, paths, edits and results vary in size: they come last, and records say where.
+
+A kernel trusts its indices, and a stray one ends the process's use of the GPU, so every one is checked.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
@@ -15,19 +17,30 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import KVGroup
-from fleetwing.backends.cuda.checks import StepLimits, require
 from fleetwing.backends.cuda.kernels import low_rank
-from fleetwing.backends.cuda.samples import SAMPLE_FIELDS, SampleRecords, Words, is_mapped
+from fleetwing.backends.cuda.sampler import MAX_SAMPLES, SAMPLE_FIELDS, SampleRecords, Words, is_mapped
 from fleetwing.backends.cuda.sizes import bucket, ceil_div, power_of_two, round_up
 from fleetwing.backends.cuda.store import TouchedBlocks
 from fleetwing.backends.cuda.tiles import TILE_FIELDS, AttentionTiles, AttentionTiling
 from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step
 
 _ADAPTED_ROWS: int = low_rank.TILE_ROWS.value
+_LONGEST_CONTEXT = 1 << 30
 # These sections are padded with -1, which makes a kernel pass over an entry, and the others with 0.
 _SKIPPED = ("places", "firsts", "slots", "adapted", "sampled_slots", "sampled_adapted", "overlaid")
 
 Section = list[int] | Words
+
+
+class StepLimits(NamedTuple):
+    """The sizes of what one graph can take."""
+
+    rows: int
+    tokens: int  # that the embedding has
+    logits: int
+    groups: int
+    feature_width: int
+    overlay_width: int
 
 
 class StepShape(NamedTuple):
@@ -47,7 +60,7 @@ class StepShape(NamedTuple):
 
 @lru_cache(1024)
 def sections(shape: StepShape, limits: StepLimits) -> dict[str, slice]:
-    """Each starts at a multiple of 16 bytes, as Triton compiles a kernel anew for another alignment."""
+    """Where each section lies. They start at multiples of 16 bytes, or Triton would compile kernels anew."""
     rows = shape.rows
     sizes = {
         **dict.fromkeys(("tokens", "positions", "floors", "ceilings", "firsts"), rows),
@@ -76,6 +89,8 @@ def sections(shape: StepShape, limits: StepLimits) -> dict[str, slice]:
 
 @dataclass
 class StagedStep:
+    """The contents of a step's sections, ready to be written to a pinned buffer."""
+
     shape: StepShape
     samples: SampleRecords
     contents: dict[str, Section] = field(default_factory=dict)
@@ -98,6 +113,8 @@ class StagedStep:
 
 
 class Stager:
+    """The translator of one graph's steps into sections."""
+
     def __init__(
         self,
         limits: StepLimits,
@@ -110,12 +127,17 @@ class Stager:
 
     def blank(self, shape: StepShape) -> StagedStep:
         """A step that is all padding."""
-        return StagedStep(
-            shape, SampleRecords([], self.limits.logits, None, sections(shape, self.limits)["tail"].start)
-        )
+        at = sections(shape, self.limits)["tail"].start
+        return StagedStep(shape, SampleRecords([], self.limits.logits, None, at))
 
-    def stage(self, step: Step, blocks: Sequence[int]) -> StagedStep:
-        """`blocks` has the size of each pool. An encoder's step gets no padding."""
+    def stage(
+        self, step: Step, blocks: Sequence[int], adapters: Container[int], last_samples: int = 0
+    ) -> StagedStep:
+        """Raises a ValueError if the step is malformed. An encoder's step gets no padding.
+
+        `blocks` has the size of each pool, and `last_samples` bounds the placeholders.
+        """
+        _check_step(step, self.limits, adapters, last_samples)
         tail: list[int] = []
         rows, tiles = len(step.token_ids), AttentionTiles(self._tiling, tail)
         counts = [end - start for start, end in pairwise(step.query_offsets)]
@@ -222,3 +244,55 @@ def _adapter_tiles(slots: list[int]) -> list[int]:
         for start in range(0, len(rows), _ADAPTED_ROWS):
             tiles += slot, *rows[start : start + _ADAPTED_ROWS]
     return tiles
+
+
+def require(holds: object, complaint: str) -> None:
+    if not holds:
+        raise ValueError(complaint)
+
+
+def _check_step(step: Step, limits: StepLimits, adapters: Container[int], last_samples: int) -> None:
+    """Checks all but the ids of blocks, which are checked as they are gathered."""
+    tokens, offsets, sequences = step.token_ids, step.query_offsets, len(step.context_lengths)
+    rows = len(tokens)
+    require(0 < rows <= limits.rows, "a step has no tokens, or too many")
+    require(-last_samples <= min(tokens) and max(tokens) < limits.tokens, "a token id is out of range")
+    covered = len(offsets) == sequences + 1 and offsets[0] == 0 and offsets[-1] == rows
+    require(covered, "query offsets do not cover the tokens")
+    counts = [end - start for start, end in pairwise(offsets)]
+    require(min(counts) > 0, "query offsets must rise")
+    fits = (n <= context <= _LONGEST_CONTEXT for n, context in zip(counts, step.context_lengths, strict=True))
+    require(all(fits), "a context length is wrong")
+    require(len(step.block_tables) == limits.groups, "each group needs its block tables")
+    complete = all(len(tables) == sequences for tables in step.block_tables)
+    require(complete, "each sequence needs a block table in each group")
+    require(len(step.samples) <= MAX_SAMPLES, "a step has too many samples")
+    for sample in step.samples:
+        require(0 <= sample.row < rows, "a sample's row is out of range")
+        require(sample.token < limits.logits, "a sample's token is out of range")
+    if step.adapters:
+        require(len(step.adapters) == sequences, "each sequence needs an adapter slot")
+        require(all(slot == NO_ADAPTER or slot in adapters for slot in step.adapters), "no such adapter")
+    if step.trees:
+        require(len(step.trees) == sequences, "each sequence needs a tree")
+        for tree, context in zip(step.trees, step.context_lengths, strict=True):
+            require(len(tree) <= context, "a tree is longer than its context")
+            require(all(-1 <= parent < node for node, parent in enumerate(tree)), "a parent must come first")
+    _check_media(step, limits, counts)
+
+
+def _check_media(step: Step, limits: StepLimits, counts: list[int]) -> None:
+    rows = len(step.token_ids)
+    if limits.feature_width:
+        shape = (0, 0) if step.features is None else step.features.shape
+        require(shape[0] == rows and shape[1] >= limits.feature_width, "each row needs its features")
+    require(step.shifts is None or step.shifts.shape == (rows, 3), "each row needs its shifts")
+    if step.overlay:
+        overlaid, values = step.overlay
+        require(((overlaid >= 0) & (overlaid < rows)).all(), "an overlaid row is out of range")
+        require(len(values) == len(overlaid), "each overlaid row needs values")
+        require(values.shape[1] >= limits.overlay_width, "the overlay is too narrow")
+    if step.source_lengths:
+        require(len(step.source_lengths) == len(counts), "each sequence needs a source length")
+        for source, context, count in zip(step.source_lengths, step.context_lengths, counts, strict=True):
+            require(0 <= source <= context - count, "a source must end before the rows")

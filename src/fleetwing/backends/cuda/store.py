@@ -1,4 +1,4 @@
-"""Where each attention op's keys and values lie in a block."""
+"""The GPU's block store: where each layer lies in a block, moves between blocks, and transfers."""
 
 import weakref
 from collections import deque
@@ -23,11 +23,15 @@ from fleetwing.ir.program import Graph
 KV_BITS = {"fp16": 16, "int8": 8, "int4": 4}
 _MAX_HEAD_SIZE = 256
 _RUN: int = SCALED_CHANNELS.value
+_SLAB_BLOCKS = 16
+_MOVED_WORDS = 128  # of each slot, by one program
+_OUTSTANDING_MOVES = 4
 
 
 class LayerLayout(NamedTuple):
-    """Two planes, each [slot, key heads and then value heads, cell]: the levels, and then their fp16 scales.
+    """Where one layer's keys and values lie in a block.
 
+    It has two planes, each [slot, key heads and then value heads, cell]: the levels, then their fp16 scales.
     In fp16 the levels are the values, and there are no scales. Otherwise a level is stored with 128 or 8
     added, at 4 bits with an even channel in the low half of a byte, and keys are Hadamard-transformed.
     Where a key bias turns on three axes, a third plane has each slot's shifts; see backends/key_bias.py.
@@ -65,6 +69,8 @@ class LayerLayout(NamedTuple):
 
 
 class KVLayout(NamedTuple):
+    """The groups of a cache, and the place in them of every attention op."""
+
     groups: Sequence[KVGroup]
     layers: dict[Value, LayerLayout]  # by the op's output
 
@@ -78,31 +84,21 @@ def cache_layout(graph: Graph, bits: int) -> KVLayout:
             places[op.cache] = _layer(op, group, end, bits)
             end = places[op.cache].end
         groups.append(KVGroup(spec, len(ops), end))
-    return KVLayout(
-        groups, {op.output: places[op.cache] for each in graph.passes for op in each.ops_of(Attention)}
-    )
+    layers = {op.output: places[op.cache] for each in graph.passes for op in each.ops_of(Attention)}
+    return KVLayout(groups, layers)
 
 
 def encoder_layout(encoder: Graph) -> KVLayout:
-    """Keys and values live for one layer only, so all layers share a place, which is in fp16."""
+    """An encoder's layout. Keys and values live for one layer only, so all share one place, in fp16."""
     layers = {op.output: _layer(op, 0, 0, 16) for op in encoder.ops_of(Attention)}
-    return KVLayout(
-        [KVGroup(FullAttentionSpec(), 1, max((layer.end for layer in layers.values()), default=16))], layers
-    )
+    size = max((layer.end for layer in layers.values()), default=16)
+    return KVLayout([KVGroup(FullAttentionSpec(), 1, size)], layers)
 
 
 def _layer(op: Attention, group: int, start: int, bits: int) -> LayerLayout:
     if op.heads.size > _MAX_HEAD_SIZE:
         raise ModelError(f"head_dim is {op.heads.size}; the GPU kernels take at most {_MAX_HEAD_SIZE}")
     return LayerLayout(group, start, op.heads, bits, keeps_shifts=bits < 16 and bool(op.key_bias and op.axes))
-
-
-# MERGED: The KV blocks on the card: moves within them, and transfers to and from pinned host memory.
-
-
-_SLAB_BLOCKS = 16
-_MOVED_WORDS = 128  # of each slot, by one program
-_OUTSTANDING_MOVES = 4
 
 
 class TouchedBlocks(NamedTuple):
@@ -121,7 +117,7 @@ class PinnedBlocks:
         self._cells: dict[int, torch.Tensor] = {}  # by address
 
     def take(self) -> NDArray[np.uint8]:
-        """The cell is free again once this array and its views are gone, on whichever thread."""
+        """A cell as an array. It is free again once that and its views are gone, on whichever thread."""
         if not self._free:
             slab = self._device.pinned(power_of_two(_SLAB_BLOCKS * self._size), torch.uint8)
             cells = [slab[end - self._size : end] for end in range(self._size, len(slab) + 1, self._size)]
@@ -176,7 +172,7 @@ class CUDABlockStore(BlockStore):
         self.block_counts = [0] * len(self.groups)
         self._host = [PinnedBlocks(self._device, group.block_bytes) for group in self.groups]
         self._planes: list[torch.Tensor] = []
-        self._mailbox: StagingRing | None = None
+        self._ring: StagingRing | None = None
         self._moves: list[list[int]] = [[] for _ in self.groups]
         self._queued: deque[tuple[Event, dict[int, TouchedBlocks]]] = deque()
         self._arriving: deque[tuple[Event, list[NDArray[np.uint8]]]] = deque()
@@ -191,12 +187,12 @@ class CUDABlockStore(BlockStore):
         ]
         self._planes = [device.upload(np.array(each, np.int32) // 4) for each in planes]
         self._widest = [max(size for _, size in each) // 4 for each in planes]
-        self._mailbox = StagingRing(device, _OUTSTANDING_MOVES)
+        self._ring = StagingRing(device, _OUTSTANDING_MOVES)
         self.memory, self.block_counts = memory, list(blocks)
         device.finish()
 
     def note(self, done: Event, touched: dict[int, TouchedBlocks]) -> None:
-        """Tells of work that has just been queued."""
+        """Records work that has just been queued, so that a transfer of its blocks can wait for it."""
         self._queued.append((done, touched))
         for waiting in (self._queued, self._arriving):
             while waiting and waiting[0][0].query():
@@ -216,24 +212,24 @@ class CUDABlockStore(BlockStore):
         self._moves[group] += [word for source, target in moves for word in (place(source), place(target), 1)]
 
     def flush(self) -> None:
-        """Moves are gathered until something depends on them, so that a batch's take one launch."""
+        """Launches the gathered moves. They wait until something depends on them, to share a launch."""
         for group, moves in enumerate(self._moves):
             if not moves:
                 continue
-            assert self._mailbox is not None
+            assert self._ring is not None
             self._moves[group] = []
-            letter, pool, planes = self._mailbox.blank(len(moves)), self.memory[group], self._planes[group]
-            letter.words[: len(moves)] = moves
-            self._mailbox.send(letter, len(moves))
+            buffer, pool, planes = self._ring.blank(len(moves)), self.memory[group], self._planes[group]
+            buffer.words[: len(moves)] = moves
+            self._ring.send(buffer, len(moves))
             self._device.launch(
                 store.move,
                 (len(planes), ceil_div(self._widest[group], _MOVED_WORDS)),
-                *(pool.view(torch.int32), planes, self._mailbox.words, len(moves) // 3),
+                *(pool.view(torch.int32), planes, self._ring.words, len(moves) // 3),
                 BLOCK_WORDS=pool.shape[1] // 4,
                 TILE_WORDS=_MOVED_WORDS,
             )
             blocks = [place // BLOCK_TOKENS for place in moves[::3] + moves[1::3]]
-            self.note(self._mailbox.seal(letter), {group: TouchedBlocks(blocks, moves[1::3])})
+            self.note(self._ring.seal(buffer), {group: TouchedBlocks(blocks, moves[1::3])})
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         """One block, as the secondary tier asks for, stays in the pinned memory that it arrives in."""

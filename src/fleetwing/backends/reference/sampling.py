@@ -1,4 +1,4 @@
-"""What a Draw means."""
+"""What a `SampleRequest` means."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from fleetwing.backends.step import NOT_FINITE, NOTHING_ALLOWED, LogitEdits, Sam
 
 
 def sample(logits: Floats, request: SampleRequest, vocab_map: Sequence[int] | None = None) -> SampleResult:
-    """Edits, temperature, top-k, top-p, then min-p. Ties go to the lower id; the draw walks ids upwards."""
+    """Edits, temperature, top-k, top-p, then min-p. Ties go to the lower id; sampling walks ids upwards."""
     if not np.isfinite(logits).all():
         return SampleResult(NOT_FINITE, np.nan, [])
     if vocab_map and not request.in_prompt and (request.token < 0 or request.token in vocab_map):

@@ -18,6 +18,8 @@ logger = logging.getLogger("fleetwing")
 
 
 class CloudActor:
+    """A `CloudWorker` in a process of Ray's. Unless told otherwise, it has a thread for each reserved CPU."""
+
     def __init__(self, threads: int | None, cpus: float) -> None:
         self._cloud = CloudWorker(threads or threads_for(ResourceShare(cpus, 0)))
 
@@ -26,7 +28,7 @@ class CloudActor:
 
 
 class _Session:
-    """A process has one connection to Ray, which its links share. That may be one that someone else made.
+    """This process's one connection to Ray, which its transports share. Someone else may have made it.
 
     A private Ray dies with the thread that started it, so the session has a thread of its own.
     """
@@ -87,6 +89,8 @@ _session = _Session()
 
 
 class RayTransport:
+    """A `Transport` to a `CloudActor` of its own."""
+
     def __init__(
         self, address: str | None, threads: int | None, edge_threads: int, needs_gpu: bool = False
     ) -> None:

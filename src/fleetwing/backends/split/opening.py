@@ -1,4 +1,4 @@
-"""From the keywords of `LLM` to a back end on two machines."""
+"""Opens a model across two machines: starts the cloud, calibrates both sides, and loads them."""
 
 import logging
 from contextlib import ExitStack
@@ -29,7 +29,10 @@ def open_link(address: str | None, threads: int | None, edge_threads: int, needs
 
 
 class EdgeCloud:
-    """`name` is the model's as the user gave it, by which the cloud finds its own copy."""
+    """The opener of one split model, which then reports on its connection.
+
+    `name` is the model's as the user gave it, by which the cloud finds its own copy.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name
@@ -60,8 +63,8 @@ class EdgeCloud:
         }
         with ExitStack() as cleanup:
             threads = config.cloud_threads, config.threads or usable_cpus()
-            link = open_link(config.ray_address, *threads, device == "cuda")
-            self._cloud = cloud = CloudConnection(link, config.cloud_timeout or DEFAULT_TIMEOUT_SECONDS)
+            transport = open_link(config.ray_address, *threads, device == "cuda")
+            self._cloud = cloud = CloudConnection(transport, config.cloud_timeout or DEFAULT_TIMEOUT_SECONDS)
             cleanup.callback(cloud.close)
             there = cloud.prepare("open", order)
             if tuple(there["kernels"]) != edge.device.kernels:
