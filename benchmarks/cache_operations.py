@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
 from fleetwing.cache.hashing import TokenHashes
+from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.params import Retention, RetentionRange
 
 SIZES = (10_000, 100_000)
@@ -58,8 +59,8 @@ def serve(cache: KVCacheCoordinator, prompts: list[Prompt]) -> float:
     retentions = [Retention(ranges=[RetentionRange(0, None, priority, 3600)]) for priority in (30, 35, 40)]
     started = time.perf_counter()
     for id, prompt in enumerate(prompts):
-        lease = cache.admit(id, TokenHashes(prompt, BLOCK_TOKENS), retention=retentions[id % 3])
-        cache.allocate_slots(id, len(prompt) - lease.length)
+        seq = cache.admit(id, TokenHashes(prompt, BLOCK_TOKENS), retention=retentions[id % 3])
+        cache.allocate_slots(id, len(prompt) - seq.length)
         cache.commit(id, len(prompt))
         cache.release(id)
         cache.refresh()
@@ -68,7 +69,10 @@ def serve(cache: KVCacheCoordinator, prompts: list[Prompt]) -> float:
 
 def full_cache(size: int, fill: Callable[[], Prompt]) -> tuple[KVCacheCoordinator, list[Prompt]]:
     cache = KVCacheCoordinator(
-        [GroupPlan(size, size // 10)], EmptyBlocks(), block_tokens=BLOCK_TOKENS, step_tokens=512
+        [GroupPlan(FullAttentionSpec(), size, size // 10)],
+        EmptyBlocks(),
+        block_tokens=BLOCK_TOKENS,
+        step_tokens=512,
     )
     prompts = []
     while cache.stats().evictions < size // 10:  # until the secondary tier is full too

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from fleetwing import system
 from fleetwing.backends import open_device
-from fleetwing.backends.base import KVGroup, ModelRunner, widest_group
+from fleetwing.backends.base import ModelRunner, widest_group
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.memory import plan_memory, wanted_length
@@ -74,8 +74,7 @@ def check_fit(
 ) -> None:
     """Raises the ConfigError that loading these would end in, if that can be told yet."""
     program = base.program
-    groups = [KVGroup(spec, len(ops), 0) for spec, ops in program.cache_groups.items()]
-    wanted_length(groups, config, base.trained_context)
+    wanted_length(list(program.cache_groups), config, base.trained_context)
     if config.edge_layers:
         from fleetwing.backends.split.slicing import cut
 

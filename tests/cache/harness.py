@@ -9,11 +9,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fleetwing.backends.step import NO_BLOCK, KVGroup
+from fleetwing.backends.base import KVGroup
+from fleetwing.backends.step import NO_BLOCK
 from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.cache.pool import PRIMARY, SECONDARY
 from fleetwing.cache.tiers.disk import BlockFolder, DiskTier
+from fleetwing.ir.cache_spec import attention_spec
 
 MODULUS = (1 << 61) - 1
 
@@ -27,31 +29,38 @@ def span(first: int, last: int) -> list[int]:
 
 
 def attended_positions(group: KVGroup, position: int) -> list[int]:
-    if group.window is None:
+    if group.spec.window is None:
         return list(range(position + 1))
-    sinks = min(group.sink_tokens, position + 1)
+    sinks = min(group.spec.sink_tokens, position + 1)
     return [
         *range(sinks),
-        *range(max(position - (group.window - group.sink_tokens) + 1, sinks), position + 1),
+        *range(max(position - (group.spec.window - group.spec.sink_tokens) + 1, sinks), position + 1),
     ]
 
 
+def group(blocks: int, secondary: int = 0, window: int | None = None, sink_tokens: int = 0) -> GroupPlan:
+    return GroupPlan(attention_spec(window, sink_tokens), blocks, secondary)
+
+
+def attention_work(spec):
+    """What a cost model asks of a cache with one such group."""
+    cache = KVCacheCoordinator([GroupPlan(spec, 1)], None, block_tokens=32, step_tokens=1)
+    return cache.attention_work
+
+
 class SlotStore:
-    """The block-moving half of a back end, with one integer a slot."""
+    """A block store with one integer a slot."""
 
     fingerprint = "slots"
-    overlaps = False
-    device_memory = None
 
     def __init__(self, block_tokens: int, windows: Sequence[tuple[int | None, int]]) -> None:
         self.block_tokens = block_tokens
-        self.kv_groups = [KVGroup(window, sinks, 1, 8 * block_tokens) for window, sinks in windows]
+        self.groups = [
+            KVGroup(attention_spec(window, sinks), 1, 8 * block_tokens) for window, sinks in windows
+        ]
 
-    def allocate_kv(self, blocks):
+    def allocate(self, blocks):
         self.pools = [np.zeros((count, self.block_tokens), np.int64) for count in blocks]
-
-    def encoding_bytes(self, tokens):
-        return 0
 
     def copy_block(self, group, source, target, tokens):
         assert source != target
@@ -78,9 +87,9 @@ class Driver:
     """Plays the engine's part, in the scenarios' words: admit, publish, gen, release and run."""
 
     def __init__(self, *groups: GroupPlan | int, block=4, step=1 << 20, folder=None, **options) -> None:
-        plans = [GroupPlan(group) if isinstance(group, int) else group for group in groups]
-        self.store = SlotStore(block, [(plan.window, plan.sink_tokens) for plan in plans])
-        self.store.allocate_kv([plan.blocks for plan in plans])
+        plans = [group(each) if isinstance(each, int) else each for each in groups]
+        self.store = SlotStore(block, [(plan.spec.window, plan.spec.sink_tokens) for plan in plans])
+        self.store.allocate([plan.blocks for plan in plans])
         self.now, self._step = 0.0, step
         self.disk = DiskTier(BlockFolder(folder, 1 << 30), self.store) if folder else None
         self.cache = KVCacheCoordinator(
@@ -103,11 +112,11 @@ class Driver:
     def free(self) -> int:
         return self.cache.stats().free_blocks
 
-    def lease(self, id):
+    def seq(self, id):
         return self.cache.live[id]
 
     def reused(self, id) -> int:
-        return self.lease(id).reused
+        return self.seq(id).reused
 
     def events(self):
         self.cache.refresh()
@@ -119,35 +128,35 @@ class Driver:
         id = next(self._ids)
         names = {"adapter": adapter, "salt": salt, "user": user, "shared_length": 5, "extra_ids": extra}
         hashes = TokenHashes(list(tokens), self.cache.block_tokens, **names)
-        lease = self.cache.admit(id, hashes, **options)
-        self.cache.allocate_slots(id, min(len(hashes.tokens) - lease.length, budget, self._step))
+        seq = self.cache.admit(id, hashes, **options)
+        self.cache.allocate_slots(id, min(len(hashes.tokens) - seq.length, budget, self._step))
         self._scopes[id] = (hash((adapter, salt)), extra)
-        self.compute(id, lease.reused)
+        self.compute(id, seq.reused)
         return id
 
     def fork(self, id) -> int:
-        self.cache.commit(id, self.lease(id).length)
+        self.cache.commit(id, self.seq(id).length)
         twin = next(self._ids)
-        self.cache.fork(id, twin, self.lease(id).hashes.copy())
+        self.cache.fork(id, twin, self.seq(id).hashes.copy())
         self._scopes[twin] = self._scopes[id]
         return twin
 
     def allocate_slots(self, id, count) -> None:
-        start = self.lease(id).length
+        start = self.seq(id).length
         self.cache.allocate_slots(id, count)
         self.compute(id, start)
 
     def gen(self, id, *tokens) -> None:
         """Appends each token and grows by one. What came before it is computed by then."""
         for token in tokens:
-            lease = self.lease(id)
-            self.cache.commit(id, lease.length)
-            lease.hashes.tokens.append(token)
+            seq = self.seq(id)
+            self.cache.commit(id, seq.length)
+            seq.hashes.tokens.append(token)
             self.allocate_slots(id, 1)
 
     def publish(self, id) -> None:
-        lease = self.lease(id)
-        self.cache.commit(id, max(lease.length - 1, lease.computed))
+        seq = self.seq(id)
+        self.cache.commit(id, max(seq.length - 1, seq.computed))
 
     def release(self, *ids) -> None:
         for id in ids:
@@ -166,29 +175,29 @@ class Driver:
 
     def expected(self, id) -> list[int]:
         scope, extra = self._scopes[id]
-        cells = itertools.zip_longest(self.lease(id).hashes.tokens, extra, fillvalue=0)
+        cells = itertools.zip_longest(self.seq(id).hashes.tokens, extra, fillvalue=0)
         return list(itertools.accumulate(map(hash, cells), chain, initial=scope))[1:]
 
     def compute(self, id, start) -> None:
         """Fills the slots from `start` on, as a step would, after checking those that it reads."""
-        lease, values = self.lease(id), self.expected(id)
+        seq, values = self.seq(id), self.expected(id)
         self.verify(id, start)
-        for group, table in enumerate(lease.tables):
-            for position in range(start, lease.length):
+        for group, table in enumerate(seq.tables):
+            for position in range(start, seq.length):
                 block = table.blocks[position // self.cache.block_tokens]
                 assert block.holders == 1 and not block.hash, "a shared block is about to be written"
                 self.store.write(group, table.slots, position, values[position])
 
     def verify(self, id, next_position) -> None:
-        lease, values = self.lease(id), self.expected(id)
-        for group, table in enumerate(lease.tables):
-            for position in attended_positions(self.store.kv_groups[group], next_position)[:-1]:
+        seq, values = self.seq(id), self.expected(id)
+        for group, table in enumerate(seq.tables):
+            for position in attended_positions(self.store.groups[group], next_position)[:-1]:
                 assert self.store.read(group, table.slots, position) == values[position]
 
     def audit(self) -> None:
         """Every slot has exactly one owner, and every count agrees with the blocks themselves."""
         for group, pool in enumerate(self.cache.pools):
-            tables = [lease.tables[group] for lease in self.cache.live.values()]
+            tables = [seq.tables[group] for seq in self.cache.live.values()]
             holds = [block for table in tables for block in table.blocks.values()]
             stored = list(pool.tree.by_hash.values())
             primary = {block for block in holds + stored if block.level == PRIMARY}

@@ -9,9 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from cache.harness import Driver, span
+from cache.harness import Driver, group, span
 
-from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.cache.tiers import disk
 from fleetwing.cache.tiers.disk import HEADER, BlockFolder, least_size_cap
 from fleetwing.errors import ConfigError
@@ -44,7 +43,7 @@ def payload(number, size=1000):
     return np.full((1, size), number % 256, np.uint8)
 
 
-@pytest.mark.parametrize("groups", [(32,), (GroupPlan(32, 0, 6, 1), 32)])
+@pytest.mark.parametrize("groups", [(32,), (group(32, 0, 6, 1), 32)])
 def test_a_later_cache_reuses_full_blocks(tmp_path, groups):
     assert session(tmp_path, PROMPT, groups=groups) == [0]
     assert session(tmp_path, PROMPT, [*span(0, 8), 99], groups=groups) == [16, 9 if len(groups) == 1 else 8]

@@ -2,9 +2,8 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from cache.harness import Driver, span
+from cache.harness import Driver, group, span
 
-from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.params import Retention, RetentionRange
 
 
@@ -13,7 +12,7 @@ def kinds(events):
 
 
 def test_k26_event_stream():
-    d = Driver(GroupPlan(8, 2), event_capacity=1024)
+    d = Driver(group(8, 2), event_capacity=1024)
     [created] = d.events()
     assert (created.kind, created.blocks) == ("created", ((8, 2),))
     assert d.events() == []
@@ -48,7 +47,7 @@ def test_k26_event_stream():
 
 
 def test_k27_overflow_loses_the_oldest():
-    d = Driver(GroupPlan(8, 2), event_capacity=1)
+    d = Driver(group(8, 2), event_capacity=1)
     id = d.admit(span(0, 9), adapter="42")
     d.publish(id)
     assert [(event.id, event.kind, event.parent) for event in d.events()] == [(1, "stored", None)]
@@ -60,7 +59,7 @@ def test_k27_overflow_loses_the_oldest():
 
 
 def test_k28_priority_events():
-    d = Driver(GroupPlan(8, 2), event_capacity=64)
+    d = Driver(group(8, 2), event_capacity=64)
     d.run(span(0, 7), retention=Retention(ranges=[RetentionRange(0, None, 50)]))
     created, *stored = d.events()
     assert created.kind == "created"

@@ -1,10 +1,9 @@
 """Priorities, eviction and the secondary tier: scenarios K10 to K15 and K30."""
 
 import pytest
-from cache.harness import Driver, span
+from cache.harness import Driver, group, span
 
 from fleetwing.cache.blocks import OutOfBlocks
-from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.params import Retention, RetentionRange
 
 
@@ -66,14 +65,14 @@ def test_a_duration_runs_only_while_the_block_is_free():
     for wait in (5, 0.9, 0.2):
         d.now += wait
         d.cache.refresh()
-        priorities.append(block.worth.priority)
+        priorities.append(block.retention.priority)
         if d.cache.live:
             d.release(id)
     assert priorities == [80, 80, 35]
 
 
 def test_k14_a_chain_matches_across_levels():
-    d = Driver(GroupPlan(4, 4))
+    d = Driver(group(4, 4))
     d.run(span(0, 11))
     d.run([1, *span(1, 11)])
     assert d.cache.stats().secondary_used_blocks == 2
@@ -96,7 +95,7 @@ def test_k15_leaves_and_exhaustion():
 
 
 def test_k30_copies_through_one_slot_at_each_level_keep_their_order():
-    d = Driver(GroupPlan(2, 1))
+    d = Driver(group(2, 1))
     prompts = [span(0, 4), span(10, 14)]
     for prompt in prompts:
         id = d.admit(prompt)

@@ -3,19 +3,18 @@
 import random
 
 import pytest
-from cache.harness import Driver
+from cache.harness import Driver, group
 
 from fleetwing.cache.blocks import OutOfBlocks
-from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.cache.hashing import key_tokens
 from fleetwing.params import Retention, RetentionRange
 
 LAYOUTS = {
-    "plain": [GroupPlan(12)],
-    "secondary": [GroupPlan(10, 5)],
-    "one secondary block": [GroupPlan(8, 1)],
-    "sinks": [GroupPlan(10, 3, 9, 2)],
-    "mixed": [GroupPlan(8, 2, 6), GroupPlan(14, 3)],
+    "plain": [group(12)],
+    "secondary": [group(10, 5)],
+    "one secondary block": [group(8, 1)],
+    "sinks": [group(10, 3, 9, 2)],
+    "mixed": [group(8, 2, 6), group(14, 3)],
 }
 STEP = 6
 
@@ -47,36 +46,36 @@ class Walk:
         )
 
     def step(self, id):
-        lease = self.d.lease(id)
-        if lease.computed < lease.length:
-            self.d.cache.commit(id, lease.length)
-        elif gap := len(lease.hashes.tokens) - lease.length:
+        seq = self.d.seq(id)
+        if seq.computed < seq.length:
+            self.d.cache.commit(id, seq.length)
+        elif gap := len(seq.hashes.tokens) - seq.length:
             self.d.allocate_slots(id, self.rng.randint(1, min(gap, STEP)))
         elif not self.reserve:
-            lease.hashes.tokens += self.tokens(3)
-        elif lease.length < lease.limit:
-            lease.hashes.tokens += self.tokens(1)
+            seq.hashes.tokens += self.tokens(3)
+        elif seq.length < seq.limit:
+            seq.hashes.tokens += self.tokens(1)
 
     def fork(self, id):
-        lease = self.d.lease(id)
-        if lease.computed == lease.length:
+        seq = self.d.seq(id)
+        if seq.computed == seq.length:
             self.d.fork(id)
 
     def roll_back(self, id):
-        lease = self.d.lease(id)
+        seq = self.d.seq(id)
         self.d.cache.roll_back(id, self.rng.randint(0, 6))
-        lease.hashes.tokens[lease.length :] = self.tokens(3)
+        seq.hashes.tokens[seq.length :] = self.tokens(3)
 
     def seal(self, id):
         self.d.cache.seal(id)
 
     def release(self, id):
-        self.seen.append(self.d.lease(id).hashes.tokens)
+        self.seen.append(self.d.seq(id).hashes.tokens)
         self.d.cache.release(id)
 
     def tree(self):
         return {
-            (pool.group, block.hash.hex()): [key_tokens(block.key), block.level, block.worth.priority]
+            (pool.group, block.hash.hex()): [key_tokens(block.key), block.level, block.retention.priority]
             for pool in self.d.cache.pools
             for block in pool.tree.by_hash.values()
         }
@@ -84,8 +83,8 @@ class Walk:
     def state(self):
         cache = self.d.cache
         live = {
-            id: (lease.length, lease.computed, [table.slots.copy() for table in lease.tables])
-            for id, lease in cache.live.items()
+            id: (seq.length, seq.computed, [table.slots.copy() for table in seq.tables])
+            for id, seq in cache.live.items()
         }
         order = [[block.released for block in pool.tree.by_hash.values()] for pool in cache.pools]
         return self.tree(), live, order, cache.stats(), [pool.tobytes() for pool in self.d.store.pools]
@@ -122,8 +121,8 @@ class Walk:
         self.follow_events()
         assert self.mirror == self.tree()
         d.audit()
-        for id, lease in d.cache.live.items():
-            d.verify(id, lease.computed)
+        for id, seq in d.cache.live.items():
+            d.verify(id, seq.computed)
         if d.disk:
             d.disk.flush()
 

@@ -3,13 +3,12 @@
 import random
 
 import pytest
-from cache.harness import Driver, span
+from cache.harness import Driver, group, span
 
 from fleetwing.cache.blocks import OutOfBlocks
-from fleetwing.cache.capacity import apportion
-from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.cache.hashing import TokenHashes, hash_fields, hash_key
 from fleetwing.cache.pool import SortedKeys
+from fleetwing.engine.memory import apportion
 
 T = [*span(100, 105), 0, 1, 2]
 E1, E2, E3 = [1, 1, 2, 2, 3, 3], [4, 4, 5, 5, 6, 6], [1, 1, 2, 2, 4, 4]
@@ -24,7 +23,7 @@ def test_k1_beams_share_the_prompt_until_they_write():
     d = Driver(24, block=64, reuse=False)
     shared = beams(d, 192, 8)
     assert d.held == 3
-    assert len({tuple(d.lease(id).tables[0].slots) for id in shared}) == 1
+    assert len({tuple(d.seq(id).tables[0].slots) for id in shared}) == 1
     with pytest.raises(ValueError, match="already"):
         d.cache.admit(shared[0], TokenHashes([1], 64))
     d.release(*shared)
@@ -32,7 +31,7 @@ def test_k1_beams_share_the_prompt_until_they_write():
     for held in (10, 20):
         for id in beams(d, 191, 8):
             d.gen(id, id)
-            assert len(d.lease(id).tables[0].slots) == 3
+            assert len(d.seq(id).tables[0].slots) == 3
         assert d.held == held
     with pytest.raises(ValueError, match="already"):
         d.cache.admit(id, TokenHashes([1], 64))
@@ -42,7 +41,7 @@ def test_k1_beams_share_the_prompt_until_they_write():
 
 
 def test_k2_blocks_survive_the_secondary_tier_and_a_partial_copy_leaves_other_slots_alone():
-    d = Driver(GroupPlan(4, 4), block=8)
+    d = Driver(group(4, 4), block=8)
     assert d.run(span(0, 16)) == (0, 3)
     d.run(span(100, 131))
     first = d.admit(span(0, 16))
@@ -51,10 +50,10 @@ def test_k2_blocks_survive_the_secondary_tier_and_a_partial_copy_leaves_other_sl
 
     pool = d.store.pools[0]
     before = pool.copy()
-    lease = d.cache.admit(-1, TokenHashes(span(0, 11), 8))
+    seq = d.cache.admit(-1, TokenHashes(span(0, 11), 8))
     d.cache.allocate_slots(-1, 1)
-    source, target = d.lease(first).tables[0].slots[1], lease.tables[0].slots[1]
-    assert lease.reused == 11 and source != target
+    source, target = d.seq(first).tables[0].slots[1], seq.tables[0].slots[1]
+    assert seq.reused == 11 and source != target
     assert list(pool[target]) == [*before[source, :3], *before[target, 3:]]
     assert list(pool[source]) == list(before[source])
 
@@ -144,7 +143,7 @@ def test_k9_statistics():
     d = Driver(16)
     for expected in ((0, 3, 3, 3), (2, 1, 1, 1)):
         id = d.admit(span(0, 8))
-        stats = d.lease(id).stats
+        stats = d.seq(id).stats
         assert (
             stats.reused_blocks,
             stats.allocated_blocks,
@@ -156,35 +155,39 @@ def test_k9_statistics():
     assert d.cache.stats().hit_rate == pytest.approx(8 / 18)
 
 
-def prompt_hashes(lease):
+def prompt_hashes(seq):
     """Each block's hash, with its predecessor's."""
-    hashes = lease.hashes
-    indices = range(len(lease.tables[0].slots))
-    return [(hash_key(hashes.key(index, lease.length)), hashes.hash(index - 1)) for index in indices]
+    hashes = seq.hashes
+    indices = range(len(seq.tables[0].slots))
+    return [(hash_key(hashes.key(index, seq.length)), hashes.hash(index - 1)) for index in indices]
+
+
+def find(d, block_hash):
+    return d.cache.managers[0].find(block_hash, d.cache.live.values())
 
 
 def test_k24_live_blocks_are_found_by_hash_with_reuse_off():
     d = Driver(16, reuse=False)
     id = d.admit(span(1000, 1015))
-    hashes = prompt_hashes(d.lease(id))
-    for slot, (block_hash, before) in zip(d.lease(id).tables[0].slots, hashes, strict=True):
-        assert d.cache.find(0, block_hash) == [(slot, before)]
+    hashes = prompt_hashes(d.seq(id))
+    for slot, (block_hash, before) in zip(d.seq(id).tables[0].slots, hashes, strict=True):
+        assert find(d, block_hash) == [(slot, before)]
     d.release(id)
-    assert [d.cache.find(0, block_hash) for block_hash, _ in hashes] == [[]] * 4
+    assert [find(d, block_hash) for block_hash, _ in hashes] == [[]] * 4
 
 
 def test_k25_blocks_are_found_by_hash_with_reuse_on():
     d = Driver(16)
     id = d.admit(span(1000, 1015))
-    noted = prompt_hashes(d.lease(id))
+    noted = prompt_hashes(d.seq(id))
     d.release(id)
     id = d.admit(span(1000, 1019))
     assert (d.reused(id), d.held) == (15, 5)
-    hashes = prompt_hashes(d.lease(id))
+    hashes = prompt_hashes(d.seq(id))
     assert hashes[:4] == noted
-    for slot, (block_hash, before) in zip(d.lease(id).tables[0].slots, hashes, strict=True):
-        assert d.cache.find(0, block_hash) == [(slot, before)]
-    assert d.cache.find(0, bytes(16)) == []
+    for slot, (block_hash, before) in zip(d.seq(id).tables[0].slots, hashes, strict=True):
+        assert find(d, block_hash) == [(slot, before)]
+    assert find(d, bytes(16)) == []
 
 
 def test_a_salt_keeps_caches_apart():
@@ -222,7 +225,7 @@ def test_bad_calls_raise():
         with pytest.raises(ValueError, match="Cannot"):
             call(id, 7)
     with pytest.raises(ValueError, match="fork"):
-        d.cache.fork(id, 99, d.lease(id).hashes.copy())
+        d.cache.fork(id, 99, d.seq(id).hashes.copy())
     with pytest.raises(KeyError):
         d.cache.release(99)
 

@@ -5,14 +5,13 @@ a fork copies when it first writes, so some counts differ; none by more than a b
 """
 
 import pytest
-from cache.harness import Driver, span
+from cache.harness import Driver, group, span
 
 from fleetwing.backends.step import NO_BLOCK
-from fleetwing.cache.coordinator import GroupPlan
 
 
 def driver(blocks, window, sinks=0):
-    return Driver(GroupPlan(blocks, 0, window, sinks), block=64, reuse=False)
+    return Driver(group(blocks, 0, window, sinks), block=64, reuse=False)
 
 
 def grow_beams(d, length, width, times):
@@ -30,7 +29,7 @@ def grow_beams(d, length, width, times):
 
 def sharing(d, ids):
     """For each column of the beams' tables, how many different blocks it names."""
-    columns = zip(*(d.lease(id).tables[0].slots for id in ids), strict=True)
+    columns = zip(*(d.seq(id).tables[0].slots for id in ids), strict=True)
     return [len(set(column) - {NO_BLOCK}) for column in columns]
 
 
@@ -89,7 +88,7 @@ def test_k21_eight_requests_of_four_beams_fill_the_pool():
 
 
 def test_k22_window_with_reuse():
-    d = Driver(GroupPlan(16, window=16))
+    d = Driver(group(16, window=16))
     assert d.run(span(1000, 1015), 1016, 1017) == (0, 5)
     assert d.run(span(1000, 1006), 1007, 1008) == (6, 3)
     assert d.run(span(1000, 1009)) == (9, 3)
@@ -98,10 +97,10 @@ def test_k22_window_with_reuse():
 
 
 def test_k23_two_windows():
-    d = Driver(GroupPlan(6, window=8), GroupPlan(10, window=16))
+    d = Driver(group(6, window=8), group(10, window=16))
 
     def held(id):
-        return tuple(len(table.blocks) for table in d.lease(id).tables)
+        return tuple(len(table.blocks) for table in d.seq(id).tables)
 
     id = d.admit(span(1000, 1006))
     assert (d.reused(id), held(id)) == (0, (2, 2))
@@ -119,9 +118,9 @@ def test_k23_two_windows():
 @pytest.mark.parametrize(
     "groups",
     [
-        [GroupPlan(7, window=16), GroupPlan(64)],
-        [GroupPlan(7, window=16), GroupPlan(11, window=32)],
-        [GroupPlan(7, window=16, sink_tokens=2)],
+        [group(7, window=16), group(64)],
+        [group(7, window=16), group(11, window=32)],
+        [group(7, window=16, sink_tokens=2)],
     ],
 )
 def test_a_long_chat_reuses_all_of_its_previous_turn_in_pools_that_barely_hold_a_window(groups):
@@ -135,7 +134,7 @@ def test_a_long_chat_reuses_all_of_its_previous_turn_in_pools_that_barely_hold_a
 
 
 def test_a_window_that_was_given_back_cannot_be_rewound_into():
-    d = Driver(GroupPlan(8, window=8))
+    d = Driver(group(8, window=8))
     id = d.admit(span(0, 19))
     d.cache.commit(id, 20)
     with pytest.raises(ValueError, match="window"):

@@ -45,10 +45,10 @@ def tokens(result):
 def shipped(source, prompt, skip=0):
     id, first = run(source, prompt, pinning=True, max_tokens=1)
     assert source.engine.cache_stats().held_blocks > 0
-    shipment = source.engine.export(id, skip)
+    kv_transfer = source.engine.export(id, skip)
     assert source.engine.cache_stats().held_blocks == 0
     assert source.engine.export(id) is None
-    return {"shipment": shipment, "given": tokens(first)}
+    return {"kv_transfer": kv_transfer, "given": tokens(first)}
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_shipped_blocks_are_a_hit_at_every_length(open_runtime, options):
     assert target.engine.cache_stats().held_blocks == 0
 
 
-def test_a_shipment_holds_a_whole_source_and_the_window_of_its_answer(tmp_path):
+def test_a_transfer_holds_a_whole_source_and_the_window_of_its_answer(tmp_path):
     from models.checkpoints import save_t5
 
     save_t5(tmp_path, vocab_size=VOCAB_SIZE)
@@ -84,7 +84,7 @@ def test_a_shipment_holds_a_whole_source_and_the_window_of_its_answer(tmp_path):
         closing(Runtime(tmp_path, EngineConfig.resolve(**options))) as target,
     ):
         begun = shipped(source, prompt)
-        assert begun["shipment"].indices == [[0, 1, 2, 5]]
+        assert begun["kv_transfer"].indices == [[0, 1, 2, 5]]
         _, result = run(target, prompt, **begun)
         assert (result.num_cached_tokens, tokens(result)) == (170, tokens(run(source, prompt)[1]))
 
@@ -94,7 +94,7 @@ def test_skipped_blocks_come_from_the_receiver_or_are_computed(open_runtime):
     run(warm, prompt[:70])
     for target, cached in ((warm, 99), (cold, 0)):
         begun = shipped(source, prompt, skip=2)
-        assert begun["shipment"].indices == [[2, 3]]
+        assert begun["kv_transfer"].indices == [[2, 3]]
         _, result = run(target, prompt, **begun)
         assert (result.num_cached_tokens, tokens(result)) == (cached, tokens(run(source, prompt)[1]))
 
@@ -106,7 +106,7 @@ def test_blocks_that_do_not_belong_are_refused(open_runtime):
         run(other, prompt, **begun)
     with pytest.raises(KVTransferRefused, match="salt"):
         run(source, prompt, cache_salt="other", **begun)
-    begun["shipment"].data[0] = begun["shipment"].data[0][:, 1:]
+    begun["kv_transfer"].data[0] = begun["kv_transfer"].data[0][:, 1:]
     with pytest.raises(KVTransferRefused, match="size"):
         run(source, prompt, **begun)
 

@@ -6,15 +6,16 @@ from functools import partial
 
 import numpy as np
 import pytest
+from cache.harness import attention_work
 from engine.history_backend import Collector, answer, ask
 from engine.timed_backend import TimedBackend, Timer, step_seconds
 
-from fleetwing.backends.base import KVGroup
+from fleetwing.cache.hashing import TokenHashes
 from fleetwing.config import EngineConfig
 from fleetwing.engine.cost_model import CostModel
 from fleetwing.engine.queues import MOST_OVERTAKES
 from fleetwing.errors import ConfigError
-from fleetwing.ir.cache_spec import attention_spec
+from fleetwing.ir.cache_spec import CrossAttentionSpec, FullAttentionSpec
 
 UNDISTURBED = step_seconds([(300, 301)] * 4, 4)
 TARGET = 3 * UNDISTURBED
@@ -110,14 +111,18 @@ def test_the_batch_grows_only_as_far_as_the_target_allows(timed, policy):
 
 @pytest.mark.parametrize("speed", [0.01, 1, 30])
 def test_the_predictor_learns_any_machine_and_follows_its_drift(speed):
-    rng, predictor = random.Random(0), CostModel([KVGroup(attention_spec(None), 1, 1)])
+    rng, predictor = random.Random(0), CostModel(attention_work(FullAttentionSpec()))
 
     def run(steps, slowness):
         for _ in range(steps):
             spans = [(start, start + 1) for start in rng.choices(range(2000), k=rng.randint(1, 8))]
             if rng.random() < 0.5:
                 spans.append((start := rng.randrange(2000), start + rng.randint(16, 256)))
-            predictor.observe(spans, len(spans), step_seconds(spans, len(spans)) * slowness / speed)
+            predictor.observe(
+                [(*span, None) for span in spans],
+                len(spans),
+                step_seconds(spans, len(spans)) * slowness / speed,
+            )
 
     def predicted():
         return (predictor.overhead + predictor.span(1000, 1100)) * speed / step_seconds([(1000, 1100)], 1)
@@ -131,11 +136,12 @@ def test_the_predictor_learns_any_machine_and_follows_its_drift(speed):
 
 
 def test_a_source_is_attended_to_whatever_the_window():
-    windowed, whole = (CostModel([KVGroup(attention_spec(window), 1, 1)]) for window in (32, None))
-    assert windowed.span(2010, 2011, source=2000) == whole.span(2010, 2011)
-    assert windowed.span(2500, 2501, source=2000) == pytest.approx(whole.span(2031, 2032), rel=1e-3)
+    windowed, whole = (CostModel(attention_work(CrossAttentionSpec(window))) for window in (32, None))
+    hashes = TokenHashes([], 32, extra_ids=[1] * 2000)
+    assert windowed.span(2010, 2011, hashes) == whole.span(2010, 2011)
+    assert windowed.span(2500, 2501, hashes) == pytest.approx(whole.span(2031, 2032), rel=1e-3)
     # Its own rows only store keys and values.
-    assert whole.span(1900, 2000, source=2000) == whole.span(0, 100, source=2000) < whole.span(0, 100)
+    assert whole.span(1900, 2000, hashes) == whole.span(0, 100, hashes) < whole.span(0, 100)
 
 
 def order_of_service(engine, priorities):

@@ -3,9 +3,11 @@
 import random
 
 import pytest
+from cache.harness import attention_work
 
-from fleetwing.backends.step import KVGroup, SampleResult
+from fleetwing.backends.step import SampleResult
 from fleetwing.engine.cost_model import CostModel
+from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.speculation import speculator as speculator_module
 from fleetwing.speculation.drafters.base import (
     ROOT,
@@ -50,7 +52,7 @@ def simulate(monkeypatch):
     ):
         """The speed-up, and the nodes of each step. The machine is noisy, and its speed drifts by 2x."""
         monkeypatch.setattr(speculator_module.time, "perf_counter", lambda: drafter.now)
-        model = CostModel([KVGroup(None, 0, 1, 1)], round_trip=round_trip)
+        model = CostModel(attention_work(FullAttentionSpec()), round_trip=round_trip)
         speculator, rng = Speculator([drafter], sizer or AdaptiveSizer(model, tpot_target)), random.Random(0)
         drafts = [DraftState([], [], None, None, True) for _ in range(streams)]
         tokens, seconds, sizes = 0, 0.0, []
@@ -68,7 +70,7 @@ def simulate(monkeypatch):
                 tokens += 1 + len(path)
             seconds += step_seconds(streams + sizes[-1])
             measured = step_seconds(streams + sizes[-1]) * drift * rng.uniform(0.95, 1.05)
-            model.observe([(0, 1)] * streams, streams, measured, sizes[-1])
+            model.observe([(0, 1, None)] * streams, streams, measured, sizes[-1])
             speculator.end_round(measured)
         return tokens / streams * step_seconds(streams) / (seconds + drafter.spent), sizes
 

@@ -1,45 +1,64 @@
-"""What one live sequence has of the cache, and what it has been promised."""
+"""What one live sequence holds in the cache, and what it has been promised."""
 
 from dataclasses import dataclass, field
 
+from fleetwing.backends.step import NO_BLOCK
 from fleetwing.cache.events import RequestStats
 from fleetwing.cache.hashing import TokenHashes
-from fleetwing.cache.pool import RetentionPriority, requested_worth
-from fleetwing.cache.table import BlockTable
+from fleetwing.cache.pool import KVBlock, RetentionPriority
 from fleetwing.errors import FleetwingError
 from fleetwing.params import Retention
 
 
 class OutOfBlocks(FleetwingError):
-    """The call needs more blocks than are free. It changed nothing."""
+    """The error of a call that needs more blocks than are free. The call changed nothing."""
+
+
+@dataclass(slots=True, eq=False)
+class BlockTable:
+    """The blocks that one sequence holds in one group."""
+
+    peak: int  # the most that it holds at once, up to the sequence's limit
+    blocks: dict[int, KVBlock] = field(default_factory=dict)  # by index, rising; there may be gaps
+    slots: list[int] = field(default_factory=list)  # what the back end reads: NO_BLOCK in the gaps
+
+    def put(self, index: int, block: KVBlock) -> None:
+        self.blocks[index] = block
+        self.pad(index + 1)
+        self.slots[index] = block.slot
+
+    def pad(self, width: int) -> None:
+        self.slots += [NO_BLOCK] * (width - len(self.slots))
 
 
 @dataclass(slots=True, eq=False)
 class SequenceBlocks:
-    """Read it freely; only the cache changes it. `computed <= length`, always."""
+    """One sequence's block tables, and how far they are filled. `computed <= length`, always."""
 
     hashes: TokenHashes
     tables: list[BlockTable]  # one for each group
     prompt_length: int
     retention: Retention | None
     limit: int  # the length up to which later admissions leave it room
-    peaks: list[int]  # for each group, the most blocks it holds at once on its way there
-    reused: int = 0
+    reused: int = 0  # tokens that admission found in the cache
+    cached_tokens: int = 0  # those of them that its request may be told of
     length: int = 0  # tokens that have a slot
     computed: int = 0  # tokens whose slots are filled
-    rewound_from: int = 0  # Blocks taken again up to this length are in `stats` already.
+    rolled_back_from: int = 0  # Blocks taken again up to this length are in `stats` already.
     stats: RequestStats = field(default_factory=RequestStats)
     slides_to: int | None = None  # Windows stop here, so that a request can go on from this position.
-    # These two let most decode steps pass without a look at any table.
-    writable: int = 0  # it can grow to this length without a new block
-    quiet_until: int = 0  # until so many tokens are computed, there is no block to store or pass
+    # These two let most decode steps pass without a call to any manager.
+    writable: int = 0  # It can grow to this length without a new block.
+    quiet_until: int = 0  # Until so many tokens are computed, there is no block to store or give back.
 
-    def worth(self, index: int) -> RetentionPriority | None:
-        position = index * self.tables[0].pool.geometry.block_tokens
-        return requested_worth(self.retention, position, self.prompt_length)
-
-    def outlook(self, group: int) -> tuple[int, int]:
-        """Two bounds that hold up to its limit: on the blocks it will add, and on all it will hold."""
-        table = self.tables[group]
-        more = min(table.blocks_to_grow(self.length, self.limit), self.peaks[group])
-        return more, max(len(table.blocks), self.peaks[group] if more else 0)
+    def retention_at(self, position: int) -> RetentionPriority | None:
+        """What the request asks for the block that starts at `position`, if anything."""
+        if (retention := self.retention) is None:
+            return None
+        if position >= self.prompt_length:
+            priority = retention.decode_priority
+            return None if priority is None else RetentionPriority(priority, retention.decode_seconds)
+        for span in retention.ranges:
+            if span.start <= position and (span.end is None or position < span.end):
+                return RetentionPriority(span.priority, span.seconds)
+        return None

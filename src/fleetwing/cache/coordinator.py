@@ -1,41 +1,51 @@
-"""The cache as the scheduler sees it: admit, then grow and commit each step, then release."""
+"""The KV cache as the engine sees it.
+
+A sequence is admitted with whatever prefix of it is cached. Each step allocates slots for its next tokens and
+commits those that were computed, and in the end it is released. A model's state falls into groups, one for
+each `CacheSpec`, and each group has a manager. The coordinator knows no kind of state: it finds the prefix
+that all managers agree on, proves that all have room before any acts, and keeps each sequence's counts.
+"""
 
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import cycle
 from typing import NamedTuple
 
-from fleetwing.cache.admission import can_all_finish, require_room, take_match
-from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
-from fleetwing.cache.capacity import Geometry
+from fleetwing.backends.base import BlockStore
+from fleetwing.backends.step import Step
+from fleetwing.cache.blocks import BlockTable, OutOfBlocks, SequenceBlocks
 from fleetwing.cache.events import CacheCreated, CacheStats, EventStream, RequestStats
-from fleetwing.cache.hashing import HASH_BYTES, TokenHashes, hash_key
-from fleetwing.cache.matching import Match, find_match, match_shipment
-from fleetwing.cache.pool import PRIMARY, BlockMover, BlockPool
-from fleetwing.cache.table import BlockTable
+from fleetwing.cache.hashing import TokenHashes
+from fleetwing.cache.managers import MANAGERS
+from fleetwing.cache.managers.base import CacheHit, CacheManager
+from fleetwing.cache.pool import BlockPool
 from fleetwing.cache.tiers.disk import DiskTier
-from fleetwing.cache.tiers.transfer import KVTransfer
+from fleetwing.cache.tiers.transfer import KVTransfer, prefix_name
+from fleetwing.ir.cache_spec import CacheSpec, widest
 from fleetwing.params import Retention
 
 
 class GroupPlan(NamedTuple):
+    """One group's kind, and the sizes of its pool."""
+
+    spec: CacheSpec
     blocks: int
     secondary_blocks: int = 0
-    window: int | None = None
-    sink_tokens: int = 0
 
 
 class KVCacheCoordinator:
-    """One thread calls it, except that any may read `events` and `stats`. A call that raises changes nothing.
+    """The cache of one model. A call that raises changes nothing.
 
-    `step_tokens` is the most that a sequence grows by between two commits.
+    One thread calls it, except that any may read `events` and `stats`. `step_tokens` is the most that a
+    sequence grows by between two commits.
     """
 
     def __init__(
         self,
         groups: Sequence[GroupPlan],
-        mover: BlockMover,
+        store: BlockStore,
         *,
         block_tokens: int,
         step_tokens: int,
@@ -50,19 +60,20 @@ class KVCacheCoordinator:
         self.events = EventStream(event_capacity)
         self.live: dict[int, SequenceBlocks] = {}
         self.pools = [
-            BlockPool(
-                group, Geometry(block_tokens, window, sinks), size, secondary_size, mover, self.events, clock
-            )
-            for group, (size, secondary_size, window, sinks) in enumerate(groups)
+            BlockPool(group, plan.blocks, plan.secondary_blocks, store, self.events, clock)
+            for group, plan in enumerate(groups)
         ]
+        self.managers = [
+            MANAGERS[type(plan.spec)](plan.spec, pool, block_tokens, disk, reuse)
+            for plan, pool in zip(groups, self.pools, strict=True)
+        ]
+        # For the cost model. The group that looks furthest back stands for all.
+        self.attention_work = self.managers[widest([plan.spec for plan in groups])].attention_work
+        self._store = store
         self._step_tokens = step_tokens
         self._counts: Counter[str] = Counter()
         sizes = tuple((pool.size, pool.secondary_size) for pool in self.pools)
         self.events.emit(CacheCreated, block_tokens=block_tokens, blocks=sizes)
-
-    @property
-    def free_blocks(self) -> int:
-        return sum(pool.free for pool in self.pools)
 
     def admit(
         self,
@@ -74,92 +85,82 @@ class KVCacheCoordinator:
         max_reuse: int | None = None,
         prompt_length: int | None = None,
         retention: Retention | None = None,
-        shipment: KVTransfer | None = None,
+        kv_transfer: KVTransfer | None = None,
     ) -> SequenceBlocks:
-        """Takes what can be reused of the history. `allocate_slots` then adds slots for the rest.
+        """Takes what can be reused of these tokens. `allocate_slots` then adds slots for the rest.
 
         It succeeds only if every live sequence can still reach its limit, and this one the greater of
         `limit` and its present length. `prompt_length` says where generated tokens start, if it has any.
         Past its present length it grows by one token a step, unless `in_chunks`.
-        A `shipment`, checked against this history, is taken even if reuse is off.
+        A `kv_transfer`, checked against these tokens, is taken even if reuse is off.
         """
         self._require_unused(id)
         known = len(hashes.tokens)
         limit = max(limit, known)
         chunked = limit if in_chunks else known
-        geometries = [pool.geometry.after_source(hashes.source_length) for pool in self.pools]
+        geometries = [manager.geometry(hashes) for manager in self.managers]
         peaks = [each.request_blocks(chunked, limit - chunked, self._step_tokens) for each in geometries]
         while True:
-            match = match_shipment(self.pools, hashes, shipment, known - 1) if shipment else None
-            match = match or self._find(hashes, max_reuse)
-            tables = list(map(BlockTable, self.pools, geometries))
-            lease = SequenceBlocks(hashes, tables, prompt_length or known, retention, limit, peaks)
-            require_room(lease, match, self.live.values())
-            hits = take_match(lease, match, self.disk, self.reuse)
-            if hits is not None:  # Otherwise a bad file is now gone, and the next match will be shorter.
+            hits = self._hits_with(kv_transfer, hashes) if kv_transfer else None
+            hits = hits or self._longest_hits(hashes, max_reuse)
+            seq = SequenceBlocks(
+                hashes, list(map(BlockTable, peaks)), prompt_length or known, retention, limit
+            )
+            for manager, hit, peak in zip(self.managers, hits, peaks, strict=True):
+                self._require_room(manager, manager.blocks_to_admit(seq, hit), peak)
+            found: Counter[str] = Counter()
+            if all(each.take_hit(seq, hit, found) for each, hit in zip(self.managers, hits, strict=True)):
                 break
-        reused = match.tokens - (match.tokens % self.block_tokens if hashes.whole_blocks else 0)
-        self._counts.update(hits, queried=known, reused=reused, missed=lease.stats.missed_blocks)
-        self.live[id] = lease
-        return lease
+            for manager in self.managers:  # A bad file is now gone, so the next hit will be shorter.
+                manager.roll_back(seq, 0)
+        seq.reused = seq.length = seq.computed = hits[0].tokens
+        seq.cached_tokens = hashes.reportable(min(manager.saved_tokens(seq) for manager in self.managers))
+        seq.stats.reused_blocks = found.total()
+        self._counts.update(
+            found, queried=known, reused=hashes.reportable(seq.reused), missed=seq.stats.missed_blocks
+        )
+        self.live[id] = seq
+        return seq
 
     def allocate_slots(self, id: int, tokens: int) -> None:
-        """Adds slots. A block that others can read is copied before it is written."""
-        lease = self.live[id]
-        length = lease.length + tokens
-        if length > lease.writable and tokens:
-            needs = [table.blocks_to_grow(lease.length, length) for table in lease.tables]
-            for table, need in zip(lease.tables, needs, strict=True):
-                # A block that only the tree shares can make way for its own copy.
-                last = table.blocks.get(lease.length // self.block_tokens)
-                if need > table.pool.free + bool(last and last.hash and last.holders == 1):
-                    raise OutOfBlocks(f"{need} more blocks are needed, and {table.pool.free} are free")
-            for table, need in zip(lease.tables, needs, strict=True):
-                again = max(table.geometry.blocks(min(lease.rewound_from, length)) - len(table.slots), 0)
-                lease.stats.allocated_blocks += need - again
-                lease.stats.new_blocks += max(min(need, table.pool.blank) - again, 0)
-                table.allocate_slots(lease.length, length)
-            lease.writable = length + -length % self.block_tokens
-        lease.length = length
+        """Adds slots for so many more tokens, or raises `OutOfBlocks`."""
+        seq = self.live[id]
+        length = seq.length + tokens
+        if length > seq.writable and tokens:
+            for manager in self.managers:
+                manager.check_allocate(seq, length)
+            seq.writable = min(manager.allocate(seq, length) for manager in self.managers)
+        seq.length = length
+
+    def fill_step(self, step: Step, batch: Sequence[SequenceBlocks]) -> None:
+        """Gives a step of these sequences its block tables, and whatever else their groups' kernels need."""
+        for manager in self.managers:
+            manager.fill_step(step, batch)
 
     def commit(self, id: int, computed: int) -> None:
-        """Records that the first `computed` tokens are final and their slots filled.
-
-        Their full blocks become reusable, and blocks that have left a window are given back.
-        """
-        lease = self.live[id]
-        before = lease.computed
-        if not before <= computed <= min(lease.length, len(lease.hashes.tokens)):
-            raise ValueError(f"Cannot commit {computed} tokens: {before} are, and {lease.length} have slots")
-        lease.computed = computed
-        if computed < lease.quiet_until:
-            return
-        filled = range(before // self.block_tokens, computed // self.block_tokens)
-        keys = [(index, lease.hashes.key(index, computed)) for index in filled] if self.reuse else []
-        lease.quiet_until = (filled.stop + 1) * self.block_tokens
-        for table in lease.tables:
-            table.store(lease.hashes, keys, lease.worth)
-            if self.disk:
-                self.disk.keep(table.pool.group, (table.blocks[index] for index in filled))
-            table.slide(before, computed if lease.slides_to is None else min(computed, lease.slides_to))
-            if next_pass := table.geometry.next_pass(computed):
-                lease.quiet_until = min(lease.quiet_until, next_pass)
+        """Records that the first `computed` tokens are final, and their slots filled and reusable."""
+        seq = self.live[id]
+        before = seq.computed
+        if not before <= computed <= min(seq.length, len(seq.hashes.tokens)):
+            raise ValueError(f"Cannot commit {computed} tokens: {before} are, and {seq.length} have slots")
+        seq.computed = computed
+        if computed >= seq.quiet_until:
+            seq.quiet_until = min(manager.commit(seq, before) for manager in self.managers)
 
     def roll_back(self, id: int, tokens: int) -> None:
-        """Removes the last slots. The owner may then replace the history's tokens from there on."""
-        lease = self.live[id]
-        length = lease.length - tokens
-        if not 0 <= length <= lease.length:
-            raise ValueError(f"Cannot rewind {tokens} of {lease.length} tokens")
-        for table in lease.tables:
-            if length and len(table.geometry.passed(length)) < len(table.geometry.passed(lease.computed)):
-                raise ValueError(f"Cannot rewind to {length} tokens: its window has been given back")
-        for table in lease.tables:
-            table.truncate(length)
-        lease.hashes.forget_from(length)
-        lease.rewound_from = max(lease.rewound_from, lease.length)
-        lease.length, lease.computed = length, min(lease.computed, length)
-        lease.writable = lease.quiet_until = 0
+        """Removes the last slots. The owner may then replace the sequence's tokens from there on."""
+        seq = self.live[id]
+        length = seq.length - tokens
+        if not 0 <= length <= seq.length:
+            raise ValueError(f"Cannot roll back {tokens} of {seq.length} tokens")
+        for manager in self.managers:
+            manager.check_roll_back(seq, length)
+        for manager in self.managers:
+            manager.roll_back(seq, length)
+        seq.hashes.forget_from(length)
+        seq.rolled_back_from = max(seq.rolled_back_from, seq.length)
+        seq.length, seq.computed = length, min(seq.computed, length)
+        seq.writable = seq.quiet_until = 0
 
     def fork(self, id: int, new_id: int, hashes: TokenHashes) -> SequenceBlocks:
         """A second sequence with the same computed tokens and limit, and `hashes`, a copy of the first's.
@@ -167,46 +168,50 @@ class KVCacheCoordinator:
         It takes no block until it grows, but succeeds only if every live sequence can still reach its limit.
         """
         self._require_unused(new_id)
-        lease = self.live[id]
-        if lease.computed < lease.length:
+        seq = self.live[id]
+        if seq.computed < seq.length:
             raise ValueError("Cannot fork a sequence that has slots still to be filled")
-        lease.writable = 0
-        tables = [table.fork() for table in lease.tables]
-        twin = replace(lease, hashes=hashes, tables=tables, stats=RequestStats())
-        self.live[new_id] = twin
-        if twin.limit > twin.length and not can_all_finish(self.pools, self.live.values()):
+        seq.writable = 0
+        tables = [manager.fork(seq) for manager in self.managers]
+        twin = self.live[new_id] = replace(seq, hashes=hashes, tables=tables, stats=RequestStats())
+        if twin.limit > twin.length and any(max(self._room(manager)) < 0 for manager in self.managers):
             self.discard(new_id)
             raise OutOfBlocks("The blocks that a fork would need are promised to other sequences")
         return twin
 
     def seal(self, id: int) -> None:
         """Makes every computed token reusable, those of a partly filled block too, and keeps holding them."""
-        lease = self.live[id]
-        if not self.reuse:
-            return
-        full, tail = divmod(lease.computed, self.block_tokens)
-        for table in lease.tables:
-            table.truncate(lease.computed)
-            # While a fork may still append to the block, storing it is left to that fork.
-            if tail and table.blocks[full].holders == 1:
-                table.store(lease.hashes, [(full, lease.hashes.key(full, lease.computed))], lease.worth)
-            if self.disk:  # Last to first, so that a chain is trimmed from its end.
-                blocks = (block for index, block in reversed(table.blocks.items()) if index < full)
-                self.disk.keep(table.pool.group, blocks)
-        lease.length = lease.limit = lease.computed
-        lease.writable = 0
+        seq = self.live[id]
+        if self.reuse:
+            for manager in self.managers:
+                manager.seal(seq)
+            seq.length = seq.limit = seq.computed
+            seq.writable = 0
 
     def release(self, id: int) -> None:
+        """Ends a sequence, and leaves its tokens cached."""
         self.seal(id)
         self.discard(id)
 
     def discard(self, id: int) -> None:
-        """Releases a sequence without storing its partly filled block."""
-        for table in self.live.pop(id).tables:
-            table.truncate(0)
+        """Ends a sequence without storing its partly filled block."""
+        seq = self.live.pop(id)
+        for manager in self.managers:
+            manager.roll_back(seq, 0)
+
+    def export(self, id: int, skip: int = 0) -> KVTransfer:
+        """Copies a computed prompt for another cache, which has the first `skip` blocks."""
+        seq = self.live[id]
+        tokens = seq.prompt_length - 1
+        indices = [manager.blocks_to_send(seq, tokens, skip) for manager in self.managers]
+        data = [
+            self._store.export_blocks(group, [table.slots[index] for index in indices[group]])
+            for group, table in enumerate(seq.tables)
+        ]
+        return KVTransfer(self._store.fingerprint, prefix_name(seq.hashes, tokens), indices, data)
 
     def forget(self) -> None:
-        """Ends every lease and empties the tiers in memory. It holds even after a call that broke off."""
+        """Ends every sequence and empties the tiers in memory. It works even after a call that broke off."""
         self.live.clear()
         for pool in self.pools:
             pool.forget()
@@ -222,35 +227,36 @@ class KVCacheCoordinator:
             self.disk.drain()
         self.events.flush()
 
-    def count_cached(self, hashes: TokenHashes, max_reuse: int | None) -> int:
-        """How many of its tokens `admit` would find now."""
-        return self._find(hashes, max_reuse).tokens
+    @property
+    def free_blocks(self) -> int:
+        return sum(pool.free for pool in self.pools)
 
-    def is_being_computed(self, hashes: TokenHashes, live: Iterable[SequenceBlocks]) -> bool:
-        """Whether one of these is about to fill a new block, which this history could then reuse."""
+    def blocks_needed(self, hashes: TokenHashes, length: int) -> int:
+        """The blocks that a sequence would be promised for this length, if it shared none."""
+        return sum(manager.geometry(hashes).beam_blocks(length) for manager in self.managers)
+
+    def blocks_claimed(self, seqs: Sequence[SequenceBlocks]) -> int:
+        """The blocks that these sequences hold or have been promised."""
+        return sum(
+            len({block.slot for seq in seqs for block in seq.tables[manager.group].blocks.values()})
+            + sum(manager.outlook(seq)[0] for seq in seqs)
+            for manager in self.managers
+        )
+
+    def count_cached(self, hashes: TokenHashes, max_reuse: int | None) -> int:
+        """How many of these tokens `admit` would find now."""
+        return self._longest_hits(hashes, max_reuse)[0].tokens
+
+    def is_being_computed(self, hashes: TokenHashes, seqs: Iterable[SequenceBlocks]) -> bool:
+        """Whether one of `seqs` is about to fill a new block that these tokens could then reuse."""
         reusable = (len(hashes.tokens) - 1) // self.block_tokens if self.reuse else 0
-        for lease in live:
-            index = lease.computed // self.block_tokens
-            if index < min(len(lease.hashes.tokens) // self.block_tokens, reusable):
+        for seq in seqs:
+            index = seq.computed // self.block_tokens
+            if index < min(len(seq.hashes.tokens) // self.block_tokens, reusable):
                 name = hashes.hash(index)
-                if lease.hashes.hash(index) == name and any(
-                    name not in each.tree.by_hash for each in self.pools
-                ):
+                if seq.hashes.hash(index) == name and any(each.lacks(name) for each in self.managers):
                     return True
         return False
-
-    def find(self, group: int, block_hash: bytes) -> list[tuple[int, bytes]]:
-        """The slot and the predecessor's hash of each primary block, stored or live, that has this hash."""
-        found = {}
-        if (stored := self.pools[group].tree.by_hash.get(block_hash)) and stored.level == PRIMARY:
-            found[stored.slot] = stored.key[:HASH_BYTES]
-        for lease in self.live.values():
-            for index, block in lease.tables[group].blocks.items():
-                if not block.hash and index * self.block_tokens < len(lease.hashes.tokens):
-                    key = lease.hashes.key(index, lease.length)
-                    if hash_key(key) == block_hash:
-                        found[block.slot] = key[:HASH_BYTES]
-        return list(found.items())
 
     def stats(self, preemptions: int = 0) -> CacheStats:
         total = sum(pool.size for pool in self.pools)
@@ -276,11 +282,43 @@ class KVCacheCoordinator:
             preemptions=preemptions,
         )
 
-    def _find(self, hashes: TokenHashes, max_reuse: int | None) -> Match:
+    def _longest_hits(self, hashes: TokenHashes, max_reuse: int | None) -> list[CacheHit]:
+        """Each group's hit for the longest prefix that all have. They shorten it in turn until all agree."""
         known = len(hashes.tokens)
         # The last token is always computed, for its logits.
-        most = min(known - 1, known if max_reuse is None else max_reuse) if self.reuse else 0
-        return find_match(self.pools, hashes, most, self.disk.has if self.disk else lambda *_: False)
+        tokens = reusable = min(known - 1, known if max_reuse is None else max_reuse) if self.reuse else 0
+        agreed: dict[int, CacheHit] = {}
+        managers = cycle(self.managers)
+        while len(agreed) < len(self.managers):
+            manager = next(managers)
+            hit = manager.longest_hit(hashes, tokens, reusable)
+            if hit.tokens < tokens:
+                tokens, agreed = hit.tokens, {}
+            agreed[manager.group] = hit
+        return [agreed[manager.group] for manager in self.managers]
+
+    def _hits_with(self, transfer: KVTransfer, hashes: TokenHashes) -> list[CacheHit] | None:
+        """None if the transfer leaves out a block that has since been evicted here."""
+        hits = [manager.hit_at(hashes, len(hashes.tokens) - 1) for manager in self.managers]
+        for hit, sent in zip(hits, transfer.indices, strict=True):
+            if not {index for index, block in hit.blocks.items() if block is None} <= set(sent):
+                return None
+        return [hit._replace(transfer=transfer) for hit in hits]
+
+    def _room(self, manager: CacheManager) -> tuple[int, int]:
+        """What a group has left once every live sequence has reached its limit, in any order of steps.
+
+        These are two lower bounds, and either will do. The first, the free blocks less what each sequence
+        adds, gives credit for sharing. The second, the pool less each one's peak, for blocks given back.
+        """
+        outlooks = [manager.outlook(seq) for seq in self.live.values()]
+        pool = manager.pool
+        return pool.free - sum(more for more, _ in outlooks), pool.size - sum(most for _, most in outlooks)
+
+    def _require_room(self, manager: CacheManager, need: int, peak: int) -> None:
+        spare, beside_peaks = self._room(manager)
+        if need > spare and peak > beside_peaks:
+            raise OutOfBlocks(f"{min(need, peak)} KV blocks are needed, and {max(spare, 0)} are to spare")
 
     def _require_unused(self, id: int) -> None:
         if id in self.live:

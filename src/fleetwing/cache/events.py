@@ -1,4 +1,7 @@
-"""The event stream, from which a reader such as a router can mirror the tree. Hashes are in hex."""
+"""What the cache tells the outside: its counters, and the events from which a router can mirror its tree.
+
+Block counts are sums over the cache groups. Hashes are in hex.
+"""
 
 import threading
 from collections import deque
@@ -9,6 +12,8 @@ from typing import Literal
 
 @dataclass(frozen=True, kw_only=True)
 class CacheCreated:
+    """The first event, which gives the sizes of the pools."""
+
     id: int
     kind: Literal["created"] = field(default="created", init=False)
     block_tokens: int
@@ -17,6 +22,8 @@ class CacheCreated:
 
 @dataclass(frozen=True)
 class StoredBlock:
+    """One block of a `BlocksStored` event."""
+
     hash: str
     tokens: tuple[int, ...]
     level: int
@@ -25,6 +32,8 @@ class StoredBlock:
 
 @dataclass(frozen=True, kw_only=True)
 class BlocksStored:
+    """The event for consecutive blocks that joined the tree."""
+
     id: int
     kind: Literal["stored"] = field(default="stored", init=False)
     group: int
@@ -35,6 +44,8 @@ class BlocksStored:
 
 @dataclass(frozen=True, kw_only=True)
 class BlockUpdated:
+    """The event for a stored block whose level or priority changed."""
+
     id: int
     kind: Literal["updated"] = field(default="updated", init=False)
     group: int
@@ -45,6 +56,8 @@ class BlockUpdated:
 
 @dataclass(frozen=True, kw_only=True)
 class BlocksRemoved:
+    """The event for blocks that left the tree."""
+
     id: int
     kind: Literal["removed"] = field(default="removed", init=False)
     group: int
@@ -55,7 +68,7 @@ CacheEvent = CacheCreated | BlocksStored | BlockUpdated | BlocksRemoved
 
 
 class EventStream:
-    """One thread emits and flushes; any may read. When it overflows, the oldest events are lost."""
+    """A bounded queue of events that loses the oldest. One thread emits and flushes; any may read."""
 
     def __init__(self, capacity: int) -> None:
         self.enabled = capacity > 0
@@ -92,11 +105,10 @@ class EventStream:
             self._changed.notify_all()
 
 
-# MERGED: The cache's counters. Block counts are sums over the window groups.
-
-
 @dataclass(slots=True)
 class RequestStats:
+    """One request's counts of blocks."""
+
     reused_blocks: int = 0  # a partial match counts as one
     missed_blocks: int = 0
     allocated_blocks: int = 0
@@ -115,6 +127,8 @@ class RequestStats:
 
 @dataclass(frozen=True, kw_only=True)
 class CacheStats:
+    """The state of the KV cache, and its totals since the start."""
+
     block_tokens: int
     total_blocks: int  # held + free
     held_blocks: int  # by running requests and by pins

@@ -1,4 +1,8 @@
-"""Names for blocks. A block's hash covers everything that its keys and values depend on."""
+"""Block hashes. A block's hash covers everything that its contents depend on.
+
+The key of a block is its parent's hash, then one fixed-width cell for each token, and its hash is that of
+its key. Keys therefore sort by parent and then by content, so a partial match can be found by bisection.
+"""
 
 import copy
 from array import array
@@ -10,7 +14,7 @@ CELL_BYTES = 16  # a token id and its extra id, 64 bits each
 
 
 def hash_fields(**fields: bytes | str | None) -> bytes:
-    """Tags and lengths keep any two different sets of fields apart. None differs from empty."""
+    """A hash in which tags and lengths keep different sets of fields apart. None differs from empty."""
     hasher = blake2b(digest_size=HASH_BYTES, person=b"fields")
     for tag, value in fields.items():
         if value is not None:
@@ -38,10 +42,7 @@ def shared_tokens(first: bytes, second: bytes) -> int:
 class TokenHashes:
     """The tokens of one sequence, and the chain of hashes over them.
 
-    The key of a block is its parent's hash, then one fixed-width cell for each token. Keys therefore sort
-    by parent and then by content, which is what lets a partial match be found by bisection.
-
-    `tokens` is the owner's list, which it appends to. `extra_ids` tell apart placeholder tokens whose
+    `tokens` is the owner's list, which it appends to. `extra_ids` tell apart the tokens of media, whose
     embeddings differ, and are 0 beyond their end. `adapter` must name the adapter's content.
 
     A `user` shares only the first `shared_length` tokens with other users: the next token's extra id is
@@ -49,8 +50,8 @@ class TokenHashes:
     """
 
     __slots__ = (
-        "_block_tokens", "_chain", "_extra_ids", "_salt", "_shared_length", "_user_id",
-        "adapter", "source_length", "tokens", "whole_blocks",
+        "_chain", "_extra_ids", "_salt", "_shared_length", "_user_id",
+        "adapter", "block_tokens", "media_end", "tokens", "whole_blocks",
     )  # fmt: skip
 
     def __init__(
@@ -63,14 +64,13 @@ class TokenHashes:
         user: str | None = None,
         shared_length: int = 0,
         extra_ids: Sequence[int] = (),
-        source_length: int = 0,
     ) -> None:
         self.tokens = tokens
         self.adapter = adapter
-        self.source_length = source_length  # so many tokens never leave a window
+        self.media_end = len(extra_ids)  # the position after the last token of any media
         # A user matches a stored block only by all of its tokens, or could guess them one at a time.
         self.whole_blocks = user is not None
-        self._block_tokens = block_tokens
+        self.block_tokens = block_tokens
         self._salt = salt
         self._user_id = int.from_bytes(hash_fields(user=user)[:8]) if user else 0
         self._shared_length = shared_length
@@ -79,8 +79,8 @@ class TokenHashes:
 
     def key(self, index: int, end: int) -> bytes:
         """The key of block `index`, holding the tokens before position `end`."""
-        start = index * self._block_tokens
-        tokens = self.tokens[start : min(end, start + self._block_tokens)]
+        start = index * self.block_tokens
+        tokens = self.tokens[start : min(end, start + self.block_tokens)]
         cells = array("Q", bytes(CELL_BYTES * len(tokens)))
         cells[::2] = array("Q", tokens)
         if extra_ids := self._extra_ids[start : start + len(tokens)]:
@@ -98,9 +98,13 @@ class TokenHashes:
             chain.append(hash_key(self.key(len(chain) - 1, len(self.tokens))))
         return chain[index + 1]
 
+    def reportable(self, reused: int) -> int:
+        """A count of reused tokens as it may be shown. A user sees only whole blocks of it."""
+        return reused - reused % self.block_tokens if self.whole_blocks else reused
+
     def forget_from(self, position: int) -> None:
         """Drops the hashes that cover `position` or beyond, because those tokens may change."""
-        del self._chain[position // self._block_tokens + 1 :]
+        del self._chain[position // self.block_tokens + 1 :]
 
     def copy(self) -> "TokenHashes":
         twin = copy.copy(self)

@@ -1,23 +1,31 @@
-"""The record of one block, and how much it is worth keeping."""
+"""The blocks of one cache group: who holds them, which are worth keeping, and at which level they are.
+
+A block that is stored in the tree outlives its holders, and is evicted only when its slot is needed: to the
+secondary level, in host memory, if there is one. Storing, matching and evicting each take O(log n) time.
+"""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from heapq import heapify, heappop, heappush
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.cache.capacity import Geometry
+from fleetwing.backends.base import BlockStore
 from fleetwing.cache.events import BlocksRemoved, BlockUpdated, EventStream
 from fleetwing.cache.hashing import CELL_BYTES, HASH_BYTES, hash_key, shared_tokens
-from fleetwing.params import Retention
 
 PRIMARY, SECONDARY = 0, 1
+_RUN_LIMIT = 512
+# Both heaps here delete lazily, and are rebuilt once stale entries outnumber live ones by this many.
+_STALE_ALLOWANCE = 64
 
 
 class RetentionPriority(NamedTuple):
+    """How much a block is worth keeping. The lowest priority is evicted first."""
+
     priority: int
     seconds: float | None = None  # how long the priority lasts once the block is free
 
@@ -27,7 +35,7 @@ DEFAULT_PRIORITY = RetentionPriority(35)
 
 @dataclass(slots=True, eq=False)
 class KVBlock:
-    """Private to its holders until it is stored in the tree. From then on it is never written."""
+    """The record of one block. It is private until it is stored in the tree, and then never written."""
 
     slot: int  # in the primary pool; meaningless at the secondary level
     holders: int = 1
@@ -35,30 +43,9 @@ class KVBlock:
     key: bytes = b""  # empty unless stored, and so is the hash
     hash: bytes = b""
     parent: bytes = b""  # the hash of a block that must outlive this one, if there is one
-    worth: RetentionPriority = DEFAULT_PRIORITY
+    retention: RetentionPriority = DEFAULT_PRIORITY
     released: int = 0  # when it last became free, on a counter
     data: NDArray[np.uint8] | None = None  # the exported contents, at the secondary level
-
-
-def requested_worth(
-    retention: Retention | None, position: int, prompt_length: int
-) -> RetentionPriority | None:
-    """What a request asks for the block that starts at `position`, if anything."""
-    if retention is None:
-        return None
-    if position >= prompt_length:
-        priority = retention.decode_priority
-        return None if priority is None else RetentionPriority(priority, retention.decode_seconds)
-    for span in retention.ranges:
-        if span.start <= position and (span.end is None or position < span.end):
-            return RetentionPriority(span.priority, span.seconds)
-    return None
-
-
-# MERGED: The stored blocks of one group, found by hash or by the longest run of leading tokens.
-
-
-_RUN_LIMIT = 512
 
 
 class SortedKeys:
@@ -97,7 +84,10 @@ class SortedKeys:
 
 
 class BlockTree:
-    """Blocks name their parents by hash, not by reference, so a window may leave gaps in a chain."""
+    """The stored blocks of one group, found by hash or by the longest run of leading tokens.
+
+    Blocks name their parents by hash, not by reference, so a window may leave gaps in a chain.
+    """
 
     def __init__(self) -> None:
         self.by_hash: dict[bytes, KVBlock] = {}
@@ -140,15 +130,8 @@ class BlockTree:
         )
 
 
-# MERGED: Which free block goes next, and when a priority runs out.
-
-
-# Both heaps here delete lazily, and are rebuilt once stale entries outnumber live ones by this many.
-_STALE_ALLOWANCE = 64
-
-
 def _rank(block: KVBlock) -> int:
-    return block.worth.priority << 56 | block.released
+    return block.retention.priority << 56 | block.released
 
 
 class EvictionQueue:
@@ -227,42 +210,27 @@ class Deadlines:
                 yield block
 
 
-# MERGED: The blocks of one group: who holds them, which are worth keeping, and at which level they are.
-
-
-class BlockMover(Protocol):
-    """The part of a back end that the cache uses. Calls take effect in the order made."""
-
-    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None: ...
-
-    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]: ...
-
-    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None: ...
-
-
 class BlockPool:
-    """Each primary slot is blank, cached (free, but still in the tree) or held.
+    """The slots of one group. Each primary slot is blank, cached (free, but still in the tree) or held.
 
-    Nothing here checks for room. The cache does, before it changes anything.
+    Nothing here checks for room.
     """
 
     def __init__(
         self,
         group: int,
-        geometry: Geometry,
         size: int,
         secondary_size: int,
-        mover: BlockMover,
+        store: BlockStore,
         events: EventStream,
         clock: Callable[[], float],
     ) -> None:
         self.group = group
-        self.geometry = geometry
         self.size = size
         self.secondary_size = secondary_size
         self.events = events
         self.evictions = 0
-        self._mover = mover
+        self._store = store
         self._clock = clock
         self._releases = 0
         self._start_empty()
@@ -297,7 +265,7 @@ class BlockPool:
 
     def allocate_filled(self, data: NDArray[np.uint8]) -> KVBlock:
         block = self.allocate()
-        self._mover.import_blocks(self.group, [block.slot], data)
+        self._store.import_blocks(self.group, [block.slot], data)
         return block
 
     def allocate_copy(self, source: KVBlock, tokens: int) -> KVBlock:
@@ -309,9 +277,9 @@ class BlockPool:
         slot, data = source.slot, source.data
         block = self.allocate()
         if data is not None:
-            self._mover.import_blocks(self.group, [block.slot], data)
+            self._store.import_blocks(self.group, [block.slot], data)
         elif block.slot != slot:
-            self._mover.copy_block(self.group, slot, block.slot, tokens)
+            self._store.copy_block(self.group, slot, block.slot, tokens)
         return block
 
     def hold(self, block: KVBlock) -> None:
@@ -330,16 +298,16 @@ class BlockPool:
         self._releases += 1
         block.released = self._releases
         self._free[block.level].add(block)
-        if block.worth.seconds is not None:
-            self.deadlines.add(block, self._clock() + block.worth.seconds)
+        if block.retention.seconds is not None:
+            self.deadlines.add(block, self._clock() + block.retention.seconds)
 
     def store(
-        self, block: KVBlock, index: int, key: bytes, worth: RetentionPriority | None, *, whole: bool
-    ) -> tuple[KVBlock, bool]:
-        """Offers an unshared block to the tree. Gives the block to hold now, and whether it is new there.
+        self, block: KVBlock, key: bytes, retention: RetentionPriority | None, *, shields: bool, whole: bool
+    ) -> KVBlock:
+        """Offers an unshared block to the tree. Returns it, or the stored duplicate to hold in its place.
 
         Trading a duplicate for the original at once means that whoever holds a stored block also holds
-        its ancestors, so in a group without a window no block ever loses its parent.
+        its ancestors. A block that `shields` its parent is evicted before it.
         `whole` is as in `BlockTree.relatives`.
         """
         shorter, existing = self.tree.relatives(key, whole=whole)
@@ -348,32 +316,30 @@ class BlockPool:
             self.hold(existing)
             if existing.level == SECONDARY:
                 self.onboard(existing)  # into the slot just given back
-            self.set_worth(existing, worth)
-            return existing, False
-        block.key, block.hash, block.worth = key, hash_key(key), worth or DEFAULT_PRIORITY
-        # Beyond the first window a block is of use without its ancestors, so it does not shield them.
-        shields = index > 0 and not self.geometry.passed(index * self.geometry.block_tokens)
+            self.set_retention(existing, retention)
+            return existing
+        block.key, block.hash, block.retention = key, hash_key(key), retention or DEFAULT_PRIORITY
         block.parent = key[:HASH_BYTES] if shields else b""
         self.tree.add(block)
         if shorter is not None and not shorter.holders:
-            block.worth = worth or shorter.worth
+            block.retention = retention or shorter.retention
             self._free[shorter.level].remove(shorter)
             self._drop(shorter)
-        return block, True
+        return block
 
-    def set_worth(self, block: KVBlock, worth: RetentionPriority | None) -> None:
+    def set_retention(self, block: KVBlock, retention: RetentionPriority | None) -> None:
         """For a stored block that is in no eviction queue. None leaves it as it is."""
-        if worth is None:
+        if retention is None:
             return
-        if worth.priority != block.worth.priority:
-            change = (block.worth.priority, worth.priority)
+        if retention.priority != block.retention.priority:
+            change = (block.retention.priority, retention.priority)
             self.events.emit(BlockUpdated, group=self.group, hash=block.hash.hex(), priority=change)
-        block.worth = worth
+        block.retention = retention
 
     def expire(self) -> None:
         for block in self.deadlines.pop_due(self._clock()):
             self._free[block.level].remove(block)
-            self.set_worth(block, DEFAULT_PRIORITY)
+            self.set_retention(block, DEFAULT_PRIORITY)
             self._free[block.level].add(block)
 
     def onboard(self, block: KVBlock) -> None:
@@ -382,7 +348,7 @@ class BlockPool:
         assert data is not None
         self.secondary_used -= 1
         block.slot, block.data = self._take_slot(), None
-        self._mover.import_blocks(self.group, [block.slot], data)
+        self._store.import_blocks(self.group, [block.slot], data)
         self._set_level(block, PRIMARY)
 
     def _take_slot(self) -> int:
@@ -398,7 +364,7 @@ class BlockPool:
     def _offload(self, block: KVBlock) -> None:
         if self.secondary_used == self.secondary_size:
             self._drop(self._free[SECONDARY].pop())
-        block.data = self._mover.export_blocks(self.group, [block.slot])
+        block.data = self._store.export_blocks(self.group, [block.slot])
         self._blank.append(block.slot)
         self.secondary_used += 1
         self._set_level(block, SECONDARY)

@@ -62,7 +62,7 @@ class EventRelay:
         self._reader = reader
         self._buffer = buffer
         self._gap = AT_ONCE if streams else UNHURRIED  # A first token is never held back.
-        self._transfer = request.shipment
+        self._transfer = request.kv_transfer
         # The engine replays the tokens of earlier attempts, which the driver has.
         self._replayed = [len(tokens) for tokens in request.given] or [0] * request.choices
         # A beam search cannot be resumed, so the driver must get all of its answer or none.

@@ -351,7 +351,7 @@ class ReplicaSession:
         try:
             transfer = await self._pull(*source, skip)
             size = sum(data.nbytes for data in transfer.data)
-            submit(replace(request, shipment=transfer))
+            submit(replace(request, kv_transfer=transfer))
         except KVTransferRefused as refusal:
             self.events.add([(id, "recomputed", str(refusal))])
             submit(request)

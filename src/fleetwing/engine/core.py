@@ -11,7 +11,8 @@ import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fleetwing.backends.step import NO_ADAPTER, BlocksLost, ModelRunner, SampleResult, Step, StepHandle
+from fleetwing.backends.base import BlocksLost, ModelRunner
+from fleetwing.backends.step import NO_ADAPTER, SampleResult, Step, StepHandle
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.encoder import EncoderScheduler
 from fleetwing.engine.queues import RequestQueues
@@ -93,7 +94,7 @@ class EngineCore:
     def _execute(self, output: SchedulerOutput) -> PendingStep:
         """Writes the step down as flat lists, and hands it to the runner."""
         started = self._clock() - output.seconds
-        step = Step([], [0], [], [[] for _ in self._cache.pools])
+        step = Step([], [0], [], [])
         token_ids, samples = step.token_ids, step.samples
         for scheduled in output.scheduled:
             sequence, start, end = scheduled.sequence, scheduled.start, scheduled.end
@@ -108,10 +109,9 @@ class EngineCore:
             scheduled.samples = slice(first_sample, len(samples))
             step.query_offsets.append(len(token_ids))
             step.context_lengths.append(scheduled.blocks.length)
-            for table in scheduled.blocks.tables:
-                step.block_tables[table.pool.group].append(table.slots)
             if sequence.adapter_slot != NO_ADAPTER and not step.adapters:
                 step.adapters = [each.adapter_slot for each in output.sequences]
+        self._cache.fill_step(step, [scheduled.blocks for scheduled in output.scheduled])
         output.num_drafts = len(token_ids) - output.num_tokens
         if output.num_drafts:
             step.trees = [each.draft.tree.parents if each.draft else [] for each in output.scheduled]
@@ -185,7 +185,7 @@ class EngineCore:
         logger.log(logging.ERROR if loss.is_final else logging.DEBUG, "%s", loss)
         self.in_flight = None
         self._queues.start_over()
-        self._runner.allocate_kv([pool.size for pool in self._cache.pools])
+        self._runner.store.allocate([pool.size for pool in self._cache.pools])
         if loss.is_final:
             for group in list(self._queues.groups.values()):
                 group.is_outage = True

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from operator import mul
 
-from fleetwing.backends.base import KVGroup
+from fleetwing.cache.hashing import TokenHashes
 from fleetwing.speculation.sizing import MOST_ROWS
 
 # In seconds: for the step itself, a row, a row attending to a key, a key read, and a sample.
@@ -37,16 +37,19 @@ _MOST_RATIO_SURPRISE = 0.3  # as a logarithm, so that one stall teaches little
 _LEAST_ROW_VARIANCE = 0.03  # as a share of the noise in one ratio
 _LEAST_WORK = 0.02  # of a step, however long its round trip is thought to be
 
+# The query-key pairs that some positions of a sequence score, and the keys that they read.
+AttentionWork = Callable[[int, int, TokenHashes | None], tuple[float, float]]
+
 
 class CostModel:
     """Predicts the seconds that steps take on one runner. `round_trip` is for a model on two machines."""
 
     def __init__(
-        self, groups: Sequence[KVGroup], weight_bytes: int = 0, round_trip: Callable[[], float] | None = None
+        self, attention: AttentionWork, weight_bytes: int = 0, round_trip: Callable[[], float] | None = None
     ) -> None:
         self.error = 0.0  # the recent mean of |predicted - actual| / actual
         self.widest = 0  # the most sequences seen in one step
-        self._reach = max(group.spec.window or math.inf for group in groups)
+        self._attention = attention
         scale = max(weight_bytes / _PRIOR_WEIGHT_BYTES, 1.0)
         self._weights = [prior * scale for prior in _PRIORS]
         self._logs = [math.log(scale)] * len(_PRIORS)  # of each weight over its prior
@@ -66,15 +69,15 @@ class CostModel:
         """Seconds for a step, before any of its sequences."""
         return self._weights[0]
 
-    def span(self, start: int, end: int, source: int = 0, samples: int = 1) -> float:
+    def span(self, start: int, end: int, hashes: TokenHashes | None = None, samples: int = 1) -> float:
         """Seconds that computing one sequence's positions `start` to `end`, with samples, adds to a step."""
         _, row, pair, key, sample = self._weights
-        pairs, keys = self._attention(start, end, source)
+        pairs, keys = self._attention(start, end, hashes)
         return row * (end - start) + pair * pairs + key * keys + sample * samples
 
-    def doubt(self, start: int, end: int, source: int = 0) -> float:
+    def doubt(self, start: int, end: int, hashes: TokenHashes | None = None) -> float:
         """The factor by which `span` may well be off. It is large until steps of that kind have been seen."""
-        terms = list(map(mul, self._weights, (0, end - start, *self._attention(start, end, source), 1)))
+        terms = list(map(mul, self._weights, (0, end - start, *self._attention(start, end, hashes), 1)))
         variance = sum(
             term * sum(map(mul, row, terms)) for term, row in zip(terms, self._covariance, strict=True)
         )
@@ -88,13 +91,17 @@ class CostModel:
         return [1 - work + work * math.exp(log) for log in accumulate(reversed(logs), min)][::-1]  # rising
 
     def observe(
-        self, spans: Sequence[tuple[int, ...]], samples: int, seconds: float, drafts: int = 0
+        self,
+        spans: Sequence[tuple[int, int, TokenHashes | None]],
+        samples: int,
+        seconds: float,
+        drafts: int = 0,
     ) -> None:
         """Learns the weights from a step. `spans` are arguments of `span`, and leave out the draft tokens."""
         self.widest = max(self.widest, len(spans))
         counts = [1.0, 0.0, 0.0, 0.0, samples]
-        for start, end, *source in spans:
-            pairs, keys = self._attention(start, end, *source)
+        for start, end, hashes in spans:
+            pairs, keys = self._attention(start, end, hashes)
             counts[1] += end - start
             counts[2] += pairs
             counts[3] += keys
@@ -130,13 +137,6 @@ class CostModel:
     def _work(self, seconds: float) -> float:
         """The part of a step's time that is not a round trip."""
         return max(seconds - self._round_trip(), _LEAST_WORK * seconds) if self._round_trip else seconds
-
-    def _attention(self, start: int, end: int, source: int = 0) -> tuple[float, float]:
-        """The rows of a source attend to nothing. Those after it see all of it, besides their window."""
-        if end <= source:
-            return 0, 0
-        start, reach = max(start, source), source + self._reach
-        return (end - start) * min((start + end) / 2, reach), min(end, reach + end - start)
 
     def _correct(self, shares: list[float], surprise: float) -> None:
         """The terms' shares of the prediction are the derivatives of its logarithm by theirs."""

@@ -225,7 +225,7 @@ def _first_sequence(group: SequenceGroup, clock: Callable[[], float]) -> Sequenc
     hashes = request.hashes(group.layout.extra_ids if group.layout else ())
     sequence = Sequence(group.id, group, hashes, choose_strategy(request, clock))
     if request.prompt_logprobs is not None:
-        sequence.unscored = len(request.prompt) - request.source_length - 1
+        sequence.unscored = len(request.prompt) - request.prompt_logprobs_from
     return sequence
 
 
@@ -264,7 +264,7 @@ class Engine:
         self._queues = queues = RequestQueues(
             cache, self._adapters, self._ids, clock, reserves=config.admission == "reserve"
         )
-        self._cost_model = CostModel(runner.store.groups, runner.weight_bytes, round_trip)
+        self._cost_model = CostModel(cache.attention_work, runner.weight_bytes, round_trip)
         self._recorder = StepRecorder(self._cost_model, clock(), has_draft=draft is not None)
         policy = choose_policy(config, self._cost_model, clock, overlaps=runner.overlaps)
         overlap = PipelinePolicy(config) if round_trip else OverlapPolicy(config)
@@ -314,7 +314,6 @@ class Engine:
         adapter: AdapterHandle | None = None,
         *,
         media: tuple[MediaSpan, ...] = (),
-        source_length: int = 0,
     ) -> Future[Pin]:
         """Computes a prefix and holds it. One that cannot be held logs a warning and has no tokens."""
         id = next(self._ids)
@@ -329,7 +328,6 @@ class Engine:
                 prompt=prompt,
                 max_tokens=0,
                 media=media,
-                source_length=source_length,
                 cache_salt=cache_salt,
                 adapter=adapter,
             )
@@ -343,12 +341,12 @@ class Engine:
         return self._loop.call(lambda: self._adapters.load(adapter))
 
     def export(self, id: int, skip: int = 0) -> KVTransfer | None:
-        """Copies a pinned prompt, as in `KVTransfer.of`, and unpins it. None if it is pinned no longer."""
+        """Copies a pinned prompt, less its first `skip` blocks, and unpins it. None if it is not pinned."""
 
         def export() -> KVTransfer | None:
             pin = self._queues.pinned.get(id)
             try:
-                return KVTransfer.of(pin.blocks, self._runner.store, skip) if pin else None
+                return self._cache.export(pin.id, skip) if pin else None
             finally:
                 self._queues.cancel(id)
 
@@ -418,8 +416,8 @@ class Engine:
     def _enqueue(self, groups: list[SequenceGroup]) -> None:
         sequences = [_first_sequence(group, self._clock) for group in groups]
         for sequence in sequences:
-            if shipment := sequence.group.request.shipment:
-                shipment.check(self._runner.store, sequence.hashes, BLOCK_TOKENS)
+            if kv_transfer := sequence.group.request.kv_transfer:
+                kv_transfer.check(self._runner.store, sequence.hashes)
         self._loop.enqueue(sequences)
 
     def _unpin(self, id: int) -> None:

@@ -116,7 +116,7 @@ class FairShares:
         if by_call.keys() <= {call}:
             return False
         need = self._need(head) if head else 0
-        claims = {each: self._claim(sequences) for each, sequences in by_call.items()}
+        claims = {each: self._cache.blocks_claimed([s.blocks for s in own]) for each, own in by_call.items()}
         total = sum(claims.values())
         for other in sorted(claims, key=claims.__getitem__, reverse=True):
             if other == call or claims[other] < (1 if has_begun else _LARGER) * (claims.get(call, 0) + need):
@@ -139,14 +139,4 @@ class FairShares:
     def _need(self, sequence: Sequence) -> int:
         """The blocks that a waiting sequence would be promised, if it shared none."""
         length = max(self._queues.reservation(sequence), len(sequence.tokens))
-        source = sequence.hashes.source_length
-        return sum(pool.geometry.after_source(source).beam_blocks(length) for pool in self._cache.pools)
-
-    def _claim(self, sequences: list[Sequence]) -> int:
-        """The blocks that they hold or have been promised."""
-        live = [sequence.blocks for sequence in sequences]
-        return sum(
-            len({block.slot for blocks in live for block in blocks.tables[group].blocks.values()})
-            + sum(blocks.outlook(group)[0] for blocks in live)
-            for group in range(len(self._cache.pools))
-        )
+        return self._cache.blocks_needed(sequence.hashes, length)

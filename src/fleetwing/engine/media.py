@@ -1,60 +1,90 @@
-"""What a prompt's media change about its tokens: their names in the cache, and their rotary positions."""
+"""What a prompt's media change about its tokens: their hashes, embeddings and rotary positions."""
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from hashlib import shake_128
+from itertools import pairwise
 from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.step import OverlayRows
-from fleetwing.cache.hashing import hash_fields
+from fleetwing.backends.base import ModelRunner
+from fleetwing.backends.step import BLOCK_TOKENS, OverlayRows, Step
+from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
+from fleetwing.cache.hashing import TokenHashes, hash_fields
 from fleetwing.models.media import MediaSpan
 
+EncoderOutput = NDArray[np.float32]  # a row for each token of a span
 _START, _END = attrgetter("start"), attrgetter("end")
 
 
 class MediaLayout:
-    """It never changes, so all of a request's sequences share one."""
+    """The media spans of one prompt. It never changes, so all of a request's sequences share one."""
 
     def __init__(self, spans: Sequence[MediaSpan]) -> None:
         self._spans = spans
         self.end = spans[-1].end
         self.extra_ids = _extra_ids(spans)
-        self.has_grids = any(span.grid for span in spans)
-        self._shifts = _shifts(spans) if self.has_grids else np.zeros((1, 3), np.int32)
+        self._has_grids = any(span.grid for span in spans)
+        self._shifts = _shifts(spans) if self._has_grids else np.zeros((1, 3), np.int32)
 
     def within(self, start: int, end: int) -> Sequence[MediaSpan]:
-        """The pieces that have a token at any of these positions."""
+        """The spans that have a token at any of these positions."""
         spans = self._spans
         return spans[bisect_right(spans, start, key=_END) : bisect_right(spans, end - 1, key=_START)]
 
-    def overlay(self, start: int, end: int, outputs: Mapping[int, NDArray[np.float32]]) -> list[OverlayRows]:
-        """A part for each piece at these positions, with rows from 0. `outputs` go by a piece's start."""
+    def attach(
+        self, step: Step, row: int, start: int, end: int, outputs: Mapping[int, EncoderOutput]
+    ) -> None:
+        """Adds positions `start` to `end` to the step's overlay and shifts, from `row` on.
+
+        `outputs` are the encoder's, by the start of their spans.
+        """
+        if self._has_grids:
+            if step.shifts is None:
+                step.shifts = np.zeros((len(step.token_ids), 3), np.int32)
+            step.shifts[row : row + end - start] = self.shifts(start, end)
         parts = []
         for span in self.within(start, end):
             low, high = max(span.start, start), min(span.end, end)
-            rows = np.arange(low - start, high - start, dtype=np.int32)
+            rows = np.arange(row + low - start, row + high - start, dtype=np.int32)
             parts.append(OverlayRows(rows, outputs[span.start][low - span.start : high - span.start]))
-        return parts
+        if parts:
+            all_rows, values = zip(*filter(None, (step.overlay, *parts)), strict=True)
+            step.overlay = OverlayRows(np.concatenate(all_rows), np.concatenate(values))
 
     def shifts(self, start: int, end: int) -> NDArray[np.int32]:
-        """As in `Step.shifts`. All that follows the last piece is shifted alike, guesses in a tree too."""
+        """As in `Step.shifts`. All that follows the last span is shifted alike, draft tokens too."""
         return self._shifts.take(np.arange(start, end), axis=0, mode="clip")
 
 
-def join_overlays(parts: Sequence[OverlayRows]) -> OverlayRows | None:
-    """As in `Step.overlay`."""
-    if not parts:
-        return None
-    rows, values = zip(*parts, strict=True)
-    return OverlayRows(np.concatenate(rows), np.concatenate(values))
+def prompt_steps(
+    runner: ModelRunner, ids: list[int], media: Sequence[MediaSpan], cuts: Sequence[int]
+) -> Iterator[Step]:
+    """The steps that read one prompt without an engine, from each of the rising `cuts` to the next.
+
+    Each pool of the runner's store must have room for the whole prompt.
+    """
+    layout = MediaLayout(media) if media else None
+    outputs = {span.start: runner.encode(span.load()) for span in media}
+    plans = [GroupPlan(group.spec, -(-len(ids) // BLOCK_TOKENS)) for group in runner.store.groups]
+    cache = KVCacheCoordinator(
+        plans, runner.store, block_tokens=BLOCK_TOKENS, step_tokens=len(ids), reuse=False
+    )
+    blocks = cache.admit(0, TokenHashes(ids, BLOCK_TOKENS, extra_ids=layout.extra_ids if layout else ()))
+    cache.allocate_slots(0, len(ids))
+    for start, end in pairwise(cuts):
+        step = Step(ids[start:end], [0, end - start], [end], [])
+        cache.fill_step(step, [blocks])
+        if layout:
+            layout.attach(step, 0, start, end, outputs)
+        yield step
 
 
 def _extra_ids(spans: Sequence[MediaSpan]) -> "array[int]":
-    """Each token has 64 bits of its own, so a false match of n tokens needs a collision in 64 n bits."""
+    """64 bits for each token of the spans, so a false match of n tokens needs a collision in 64 n bits."""
     ids = array("Q")
     for span in spans:
         name = hash_fields(digest=span.digest, shape=repr((span.length, span.grid)))
@@ -63,7 +93,7 @@ def _extra_ids(spans: Sequence[MediaSpan]) -> "array[int]":
 
 
 def _shifts(spans: Sequence[MediaSpan]) -> NDArray[np.int32]:
-    """A row for each position up to the one after the last piece.
+    """A row for each position up to the one after the last span.
 
     A grid's tokens count their row and column on the second and third axes, from the position at which it
     starts. The text after it goes on from the largest of them.

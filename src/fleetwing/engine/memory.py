@@ -1,4 +1,8 @@
-"""Divides one memory budget, and settles the context length that it allows."""
+"""The memory plan: divides one budget, and settles the context length that it allows.
+
+The budget first pays for what is fixed: weights, scratch and the interpreter. What is left is the room, of
+which the KV pools take as much as is of use. Each group's manager says how many blocks a request needs.
+"""
 
 import logging
 from bisect import bisect_right
@@ -6,12 +10,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fleetwing import system
-from fleetwing.backends.step import BLOCK_TOKENS, KVGroup, ModelRunner, widest_group
-from fleetwing.cache.capacity import Geometry, apportion
+from fleetwing.backends.base import ModelRunner
+from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.cache.coordinator import GroupPlan
+from fleetwing.cache.managers import MANAGERS
+from fleetwing.cache.managers.sliding_window import largest_window
 from fleetwing.cache.tiers.disk import QUEUE_BYTES, least_size_cap
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, format_size
+from fleetwing.ir.cache_spec import CacheSpec, widest
 from fleetwing.ir.program import Graph
 from fleetwing.models.media import MOST_PICTURE_BYTES
 
@@ -24,30 +31,34 @@ _MODEST_KV_BYTES = 1 << 30  # unasked, the cache takes this, or one whole contex
 _MOST_CONTEXTS = 64  # beyond room for this many whole contexts, or one per batch row, more is not taken
 _ENCODED_ROWS = 16384  # An encoder's outputs are kept for so many tokens, within a share of the budget.
 _ENCODED_SHARE = 1 / 8
-_LEAST_PICTURE_BYTES = 192 << 20  # enough for a photo of 12 million pixels
-_AMPLE_PICTURE_BYTES = 768 << 20  # enough for the photos of any phone, several at once
+_LEAST_IMAGE_BYTES = 192 << 20  # enough for a photo of 12 million pixels
+_AMPLE_IMAGE_BYTES = 768 << 20  # enough for the photos of any phone, several at once
 _LEAST_PROMPT_CHARS = 1_000_000  # The memory for these also covers parsing a body of 8 MiB.
 _BYTES_PER_CHAR = 140  # while a text is tokenized
 _BYTES_PER_VOCABULARY_TOKEN = 1024  # once grammars have indexed them
 
 
 def most_prompt_chars(max_model_len: int) -> int:
-    """Megabytes of spaces make few tokens, and cost as much as prose, which has four characters a token."""
+    """The longest prompt text: three times that of prose. Spaces make few tokens, but cost as much."""
     return max(_LEAST_PROMPT_CHARS, 12 * max_model_len)
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
+    """The context length, the pools, and the bytes that the budget has for everything else."""
+
     max_model_len: int
     groups: list[GroupPlan]
     spare_bytes: int  # what the budget leaves for adapters, and for a run of the encoder on a large input
     draft_blocks: int  # A draft's cache, if there is one, holds as many tokens as the widest group.
     encoded_bytes: int  # for the cache of an encoder's outputs
-    picture_bytes: int  # for decoding pictures, and for their files while they wait
+    picture_bytes: int  # for decoding images, and for their files while they wait
     prompt_chars: int  # the most that a prompt may have
 
 
 class _Planner:
+    """The budget, its `fixed` parts by name, and the `room` that they leave."""
+
     def __init__(
         self,
         runner: ModelRunner,
@@ -57,19 +68,15 @@ class _Planner:
         is_trial: bool,
     ) -> None:
         self.config = config
-        self.groups = runner.kv_groups
-        # A source never leaves a window, and may fill the context.
-        self.slides = not (encoder and encoder.reads_tokens)
-        self.geometries = [
-            Geometry(BLOCK_TOKENS, group.window if self.slides else None, group.sink_tokens)
-            for group in self.groups
-        ]
+        self.groups = runner.store.groups
+        self.specs = [group.spec for group in self.groups]
+        self.geometries = [MANAGERS[type(spec)].planned_geometry(spec, BLOCK_TOKENS) for spec in self.specs]
         self.own_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
         self.block_costs = self.own_costs.copy()
-        self.widest = widest_group(self.groups)
+        self.widest = widest(self.specs)
         if draft:
             self.block_costs[self.widest] += (
-                sum(group.block_bytes for group in draft.kv_groups) + RECORD_BYTES
+                sum(group.block_bytes for group in draft.store.groups) + RECORD_BYTES
             )
         self.fixed = {
             "weights": runner.weight_bytes,
@@ -78,12 +85,12 @@ class _Planner:
         }
         # The weights and the interpreter are in memory already.
         taken = runner.weight_bytes + (draft.weight_bytes if draft else 0)
-        gpu = runner.device_memory
-        self.on_card = gpu is not None and not gpu.is_shared  # Then the budget is the card's alone.
+        gpu = runner.device.memory
+        self.on_gpu = gpu is not None and not gpu.is_shared  # Then the budget is the GPU's alone.
         free = gpu.free() if gpu else system.available_memory()
-        # Unasked, a card's cache fills the budget, so adapters and encoders may have half of the rest.
-        self.reserve = free // 20 if self.on_card and config.memory is None else 0
-        if self.on_card:
+        # Unasked, a GPU's cache fills the budget, so adapters and encoders may have half of the rest.
+        self.reserve = free // 20 if self.on_gpu and config.memory is None else 0
+        if self.on_gpu:
             self.budget = free * 9 // 10 + taken
         else:
             queue = QUEUE_BYTES + 2 * sum(self.block_costs) if config.kv_cache_dir is not None else 0
@@ -99,9 +106,9 @@ class _Planner:
         self.room = self.budget - sum(self.fixed.values())
         row_bytes = 4 * sum(tap.width for tap in encoder.taps) if encoder else 0
         kept_rows = _ENCODED_ROWS if config.prefix_caching else 0
-        host_room = system.available_memory() if self.on_card else max(self.room, 0)
+        host_room = system.available_memory() if self.on_gpu else max(self.room, 0)
         self.encoded_bytes = min(kept_rows * row_bytes, int(host_room * _ENCODED_SHARE))
-        if not self.on_card:
+        if not self.on_gpu:
             # A step's own rows are held twice: as outputs, and as its overlay.
             self.fixed["encoder outputs"] = self.encoded_bytes + 2 * config.max_step_tokens * row_bytes
             self.room -= self.fixed["encoder outputs"]
@@ -110,16 +117,16 @@ class _Planner:
                 f"kv_host_memory is {format_size(config.kv_host_memory)}, but the host has only "
                 f"{format_size(host_room)} available, and pinned memory cannot be swapped"
             )
-        self.pictures = 0  # the bytes that they would like
+        self.images = 0  # the bytes that decoding them would like
         if encoder and not encoder.reads_tokens:
-            share = host_room // (2 if self.on_card or config.memory is None else 4)
-            self.pictures = min(max(share, _AMPLE_PICTURE_BYTES), MOST_PICTURE_BYTES)
+            share = host_room // (2 if self.on_gpu or config.memory is None else 4)
+            self.images = min(max(share, _AMPLE_IMAGE_BYTES), MOST_PICTURE_BYTES)
         self.remote = any(group.remote_bytes for group in self.groups)
         if self.remote:
             self.room = self._room_on_both_machines()
 
     def _room_on_both_machines(self) -> int:
-        """Costs count whole blocks, of which each machine holds a share."""
+        """The room for whole blocks, when each machine holds a share of every block."""
         shares = [
             group.remote_bytes / cost for group, cost in zip(self.groups, self.block_costs, strict=True)
         ]
@@ -127,7 +134,7 @@ class _Planner:
         return int(here if there is None else min(here, there / max(shares)))
 
     def set_aside_for_requests(self, chars: int, vocab_size: int) -> int:
-        """Pays for preparing one request. Gives how many of so many characters its prompt may have."""
+        """Pays for preparing one request. Returns how many of `chars` characters its prompt may have."""
         chars = min(chars, max(self.room // 4 // _BYTES_PER_CHAR, _LEAST_PROMPT_CHARS))
         self.fixed["requests"] = _BYTES_PER_CHAR * chars + _BYTES_PER_VOCABULARY_TOKEN * vocab_size
         self.room -= self.fixed["requests"]
@@ -146,8 +153,8 @@ class _Planner:
         return [share // cost for share, cost in zip(shares, costs, strict=True)]
 
     def too_small(self, what: str, needed: int, advice: str = "") -> ConfigError:
-        available = "the GPU's free memory" if self.on_card else "the memory available"
-        available += " under ulimit -v" if system.address_space_limit() and not self.on_card else ""
+        available = "the GPU's free memory" if self.on_gpu else "the memory available"
+        available += " under ulimit -v" if system.address_space_limit() and not self.on_gpu else ""
         budget = "memory" if self.budget == self.config.memory else available
         if self.remote:
             return ConfigError(
@@ -178,7 +185,7 @@ class _Planner:
         """The context length and the pools, when they follow from the budget.
 
         They leave `encoding` bytes, or half of the room, unless an explicit max_model_len needs those.
-        Of the rest they leave pictures up to three quarters: a little first, and more once a context fits.
+        Of the rest they leave images up to three quarters: a little first, and more once a context fits.
         """
         config = self.config
 
@@ -193,16 +200,19 @@ class _Planner:
         if config.max_model_len is not None and longest(self.room) < wanted:
             advice = f" At most max_model_len={longest(self.room)} fits"
             capacity = self.room // sum(self.block_costs)
-            window = self.geometries[0].largest_window(capacity, wanted, 0, config.max_step_tokens, beams=1)
-            advice += f", or this length with attention_window={window}." if window and self.slides else "."
+            window = largest_window(
+                BLOCK_TOKENS, self.specs[0].sink_tokens, capacity, wanted, 0, config.max_step_tokens
+            )
+            helps = window and _windows_bound(self.specs)
+            advice += f", or this length with attention_window={window}." if helps else "."
             raise self.too_small(f"max_model_len={wanted}", self.cost(self.need(wanted)), advice)
 
-        is_modest = config.memory is None and not self.on_card
+        is_modest = config.memory is None and not self.on_gpu
         room = self.room // 2 if is_modest else self.room  # Leave some to other programs.
         rest = self.room - min(encoding, self.room // 2)
-        for_pictures = max(rest - self.cost(self.need(wanted)), _LEAST_PICTURE_BYTES)
-        for_pictures = min(for_pictures, rest * 3 // 4, self.pictures)
-        room = min(room, rest if self.on_card else rest - for_pictures)
+        for_images = max(rest - self.cost(self.need(wanted)), _LEAST_IMAGE_BYTES)
+        for_images = min(for_images, rest * 3 // 4, self.images)
+        room = min(room, rest if self.on_gpu else rest - for_images)
         length = config.max_model_len or longest(room) or longest(self.room)
         need = self.need(length)
         if is_modest:
@@ -212,19 +222,28 @@ class _Planner:
         return length, [least + more for least, more in zip(need, extra, strict=True)]
 
 
-def wanted_length(
-    groups: Sequence[KVGroup], config: EngineConfig, trained_context: int, slides: bool = True
-) -> int:
+def apportion(total: int, weights: Sequence[int]) -> list[int]:
+    """Splits `total` in proportion to the weights. What rounding leaves goes one each to the first ones."""
+    shares = [total * weight // sum(weights) for weight in weights]
+    leftover = total - sum(shares)
+    return [share + (index < leftover) for index, share in enumerate(shares)]
+
+
+def _windows_bound(specs: Sequence[CacheSpec]) -> bool:
+    return all(MANAGERS[type(spec)].is_bounded_by_window for spec in specs)
+
+
+def wanted_length(specs: Sequence[CacheSpec], config: EngineConfig, trained_context: int) -> int:
     """The context length, if memory were no limit."""
     asked = config.max_model_len
     # Under windows no token looks further back than the model was trained to, however long the text.
     # A model's own windows are no such promise: its makers say how far it reads with them.
-    has_sinks = any(group.sink_tokens for group in groups)
+    has_sinks = any(spec.sink_tokens for spec in specs)
     unbounded = (has_sinks or any(config.attention_window or ())) and all(
-        group.window is not None and group.window <= trained_context for group in groups
+        spec.window is not None and spec.window <= trained_context for spec in specs
     )
     if asked is None:
-        return ENDLESS_CONTEXT if unbounded and has_sinks and slides else trained_context
+        return ENDLESS_CONTEXT if unbounded and has_sinks and _windows_bound(specs) else trained_context
     if asked > trained_context and not unbounded:
         raise ConfigError(
             f"max_model_len={asked} exceeds the model's trained context of {trained_context} tokens. "
@@ -246,7 +265,7 @@ def plan_memory(
     vocab_size: int = 0,
     is_trial: bool = False,
 ) -> MemoryPlan:
-    """Each pool holds at least one request of the longest length, so a request on its own always finishes.
+    """A plan in which each pool holds one request of the longest length, so a lone request always finishes.
 
     `largest_span` is the most tokens that one run of the encoder may be asked for. A plan that
     `is_trial` is for weights that are not in memory yet, and logs nothing.
@@ -257,16 +276,16 @@ def plan_memory(
         logger.warning(
             "memory is %s, but only %s is available", format_size(config.memory), format_size(planner.budget)
         )
-    wanted = wanted_length(runner.kv_groups, config, trained_context, planner.slides)
+    wanted = wanted_length(planner.specs, config, trained_context)
     chars = most_prompt_chars(wanted)
-    if config.is_served and config.memory is not None and not planner.on_card:
+    if config.is_served and config.memory is not None and not planner.on_gpu:
         chars = planner.set_aside_for_requests(chars, vocab_size)
     encoding = runner.encoding_bytes(min(largest_span, wanted))
     if config.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted, encoding)
     else:
         length, blocks = planner.fit_tokens(config.kv_cache_tokens, wanted)
-    least = least_size_cap([group.block_bytes for group in runner.kv_groups])
+    least = least_size_cap([group.block_bytes for group in runner.store.groups])
     if config.kv_disk_size is not None and config.kv_disk_size < least:
         raise ConfigError(f"kv_disk_size={config.kv_disk_size} holds no block: it needs {least} bytes")
     secondary = planner.split(config.kv_host_memory, blocks, planner.own_costs)
@@ -285,16 +304,13 @@ def plan_memory(
             format_size(planner.cost(blocks)),
             format_size(planner.budget),
         )
-    groups = [
-        GroupPlan(primary, host, group.window, group.sink_tokens)
-        for primary, host, group in zip(blocks, secondary, runner.kv_groups, strict=True)
-    ]
+    groups = list(map(GroupPlan, planner.specs, blocks, secondary))
     spare_bytes = planner.room - planner.cost(blocks) + planner.reserve
-    pictures = planner.pictures
-    if not planner.on_card:
-        pictures = min(pictures, spare_bytes - min(encoding, planner.room // 2, spare_bytes * 7 // 8))
-        spare_bytes -= pictures
+    images = planner.images
+    if not planner.on_gpu:
+        images = min(images, spare_bytes - min(encoding, planner.room // 2, spare_bytes * 7 // 8))
+        spare_bytes -= images
     chars = min(chars, most_prompt_chars(length))
     return MemoryPlan(
-        length, groups, spare_bytes, blocks[planner.widest], planner.encoded_bytes, pictures, chars
+        length, groups, spare_bytes, blocks[planner.widest], planner.encoded_bytes, images, chars
     )

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
+from fleetwing.cache.hashing import TokenHashes
 from fleetwing.config import EngineConfig
 from fleetwing.engine.cost_model import CostModel
 from fleetwing.engine.fairness import StepCandidates
@@ -77,7 +78,7 @@ class SchedulingPolicy:
     def seconds(self, sequence: Sequence, start: int, end: int) -> float:
         """What computing these of its positions adds to a step."""
         samples = end - start if sequence.unscored else 1
-        return self._cost_model.span(start, end, sequence.hashes.source_length, samples)
+        return self._cost_model.span(start, end, sequence.hashes, samples)
 
     def longest_step(self, candidates: StepCandidates) -> float:
         """The seconds that the step may take. A new request waits for it, and then for its own."""
@@ -144,15 +145,15 @@ class SchedulingPolicy:
     def _decode_seconds(self, places: Mapping[Sequence, int]) -> float:
         span = self._cost_model.span
         return self._cost_model.overhead + sum(
-            span(len(each.tokens) - 1, len(each.tokens), each.hashes.source_length) * count
+            span(len(each.tokens) - 1, len(each.tokens), each.hashes) * count
             for each, count in places.items()
         )
 
     def _prefill_seconds(self, prefill: Sequence) -> float:
         """The time to its first token, in full steps. What is cached of it counts once it is admitted."""
-        start, end, source = _still_to_compute(prefill)
+        start, end, hashes = _still_to_compute(prefill)
         steps = math.ceil((end - start) / self._config.max_step_tokens)
-        return steps * self._cost_model.overhead + self._cost_model.span(start, end, source)
+        return steps * self._cost_model.overhead + self._cost_model.span(start, end, hashes)
 
 
 class ThroughputFirst(SchedulingPolicy):
@@ -224,9 +225,9 @@ def _fair_places(sequence: Sequence, batch: list[Sequence]) -> dict[Sequence, in
     return places
 
 
-def _still_to_compute(prefill: Sequence) -> tuple[int, int, int]:
+def _still_to_compute(prefill: Sequence) -> tuple[int, int, TokenHashes]:
     start = 0 if prefill.group.admission_order is None else prefill.blocks.computed
-    return start, len(prefill.tokens), prefill.hashes.source_length
+    return start, len(prefill.tokens), prefill.hashes
 
 
 def choose_policy(

@@ -222,13 +222,13 @@ class RequestQueues:
                 max_reuse=sequence.max_reuse,
                 prompt_length=len(request.prompt),
                 retention=request.retention,
-                shipment=request.shipment if is_new and sequence.can_skip_cached else None,
+                kv_transfer=request.kv_transfer if is_new and sequence.can_skip_cached else None,
             )
         except OutOfBlocks:
             self._note_stuck(sequence)
             raise
-        if request.shipment:
-            request.shipment.spend()
+        if request.kv_transfer:
+            request.kv_transfer.spend()
         if group.is_pin:  # Whoever takes the prompt up computes its last token again.
             sequence.blocks.slides_to = len(request.prompt) - 1
         self.waiting.pop(call)
@@ -237,7 +237,7 @@ class RequestQueues:
             group.tokens_lost += max(sequence.num_cached - sequence.blocks.reused, 0)
         if is_new:
             group.admission_order, group.admitted_at = next(self._ids), self._clock()
-            group.cached_tokens = sequence.blocks.reused
+            group.cached_tokens = sequence.blocks.cached_tokens
         self._run(sequence)
         return sequence
 

@@ -110,7 +110,6 @@ class EngineRequest:
     prompt: list[int]
     max_tokens: int
     media: Sequence[MediaSpan] = ()  # in order, apart from each other, and within the prompt
-    source_length: int = 0  # so many tokens are an encoder-decoder model's input, and its one piece of media
     min_tokens: int = 0  # no stop token is drawn until so many tokens are generated
     temperature: float = 0.0
     top_k: int = 0
@@ -120,7 +119,8 @@ class EngineRequest:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     presence_penalty: float = 0.0  # this and the next count generated tokens
     frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0  # counts the prompt too, but not a source
+    repetition_penalty: float = 1.0  # counts the prompt too
+    penalties_from: int = 0  # the first position of the prompt that counts
     repeat_last_n: int | None = None  # how many of the latest tokens the three count
     stop_token_ids: frozenset[int] = frozenset()
     choices: int = 1  # independent samples or, in beam search, how many hypotheses to return
@@ -129,6 +129,7 @@ class EngineRequest:
     guide: Guide | None = None
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    prompt_logprobs_from: int = 1  # the first position that gets one
     adapter: AdapterHandle | None = None
     speculate: bool = True
     priority: int = 0  # higher is sooner
@@ -141,9 +142,9 @@ class EngineRequest:
     shared_length: int = 0  # so many leading tokens are shared with other values of `cache_user`
     max_reuse: int | None = None  # the most tokens that it may take from the cache
     # For a request that another engine began. Each choice takes its `given` tokens as if it had drawn them,
-    # and the listener hears them again, without scores. A shipment is unused under `prompt_logprobs`.
+    # and the listener hears them again, without scores. A transfer is unused under `prompt_logprobs`.
     given: Sequence[Sequence[int]] = ()
-    shipment: KVTransfer | None = None
+    kv_transfer: KVTransfer | None = None
 
     def hashes(self, extra_ids: Sequence[int]) -> TokenHashes:
         """The prompt as the cache names it. `extra_ids` are those of its media."""
@@ -155,7 +156,6 @@ class EngineRequest:
             user=self.cache_user,
             shared_length=self.shared_length,
             extra_ids=extra_ids,
-            source_length=self.source_length,
         )
 
     def salt_at(self, position: int) -> str:
@@ -171,7 +171,7 @@ class FinishedRequest:
     finish_reason: FinishReason  # "cancelled" or "error" if it was cut short, else that of its last choice
     error: str | None
     is_outage: bool = False  # The error is no fault of the request's, which may well succeed later.
-    prompt_scores: LogprobArrays  # for the prompt's second token onwards, if asked for
+    prompt_scores: LogprobArrays  # from `prompt_logprobs_from` on, if asked for
     num_cached_tokens: int
     blocks: RequestStats  # over all its sequences; one that resumes after a preemption is looked up again
     queue_seconds: float

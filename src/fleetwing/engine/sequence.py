@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Protocol, TypeVar, TypeVarTuple
 
-from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, NOTHING_ALLOWED, SampleRequest, SampleResult
+from fleetwing.backends.step import NO_ADAPTER, NOTHING_ALLOWED, SampleRequest, SampleResult
 from fleetwing.cache.blocks import SequenceBlocks
 from fleetwing.cache.events import RequestStats
 from fleetwing.cache.hashing import TokenHashes
@@ -102,17 +102,13 @@ class SequenceGroup:
                 if choice not in self._ended_choices:
                     self._tell(self.listener.on_choice_end, choice, reason)
         first = self.first_token_at
-        # What the cache lacks of a source can be had only by encoding all of it again.
-        cached = self.cached_tokens if self.cached_tokens >= self.request.source_length else 0
-        if self.request.cache_user is not None:
-            cached -= cached % BLOCK_TOKENS
         stepped = self.request.choices + self.decode_rows
         outcome = FinishedRequest(
             finish_reason=reason,
             error=self.error,
             is_outage=self.is_outage,
             prompt_scores=self.prompt_scores,
-            num_cached_tokens=cached,
+            num_cached_tokens=self.cached_tokens,
             blocks=self.block_stats,
             queue_seconds=(now if self.admitted_at is None else self.admitted_at) - self.submitted_at,
             first_token_seconds=0.0 if first is None else first - self.submitted_at,

@@ -102,7 +102,7 @@ class Profile:
         self._computed_tokens = 0
         self._prefill = _Timings()
         self._generation = _Timings()
-        self._source_ms = 0.0  # of encoders, for the step to come
+        self._encoding_ms = 0.0  # of encoders, for the step to come
         self._images = _Timings()
         self._image_runs = self._image_count = self._image_tokens = 0
         self._lock = threading.Lock()
@@ -115,13 +115,13 @@ class Profile:
                 self.rounds += decode_rows
                 self._generation.add(ms_per_row * (decode_rows + drafts))
             if rows > decode_rows:
-                self._prefill.add(ms_per_row * (rows - decode_rows) + self._source_ms)
-                self._source_ms = 0.0
+                self._prefill.add(ms_per_row * (rows - decode_rows) + self._encoding_ms)
+                self._encoding_ms = 0.0
                 self._computed_tokens += rows - decode_rows
 
-    def add_source(self, seconds: float) -> None:
-        """Encoding the input of an encoder-decoder model is part of its prefill."""
-        self._source_ms += 1000 * seconds
+    def add_text_encoding(self, seconds: float) -> None:
+        """One run of an encoder over text, which counts as part of the next prefill."""
+        self._encoding_ms += 1000 * seconds
 
     def add_image(self, seconds: float, tokens: int, *, opens_image: bool, opens_run: bool) -> None:
         """One run of a vision tower, over an image or a tile."""
@@ -280,6 +280,6 @@ class StepRecorder:
             profile.add_step(handle.device_seconds or seconds, rows, decode_rows, drafts)
         if now >= self._observe_at and seconds > 0:
             self._observe_at = now + _OBSERVATION_SECONDS
-            spans = [(each.start, each.end, each.sequence.hashes.source_length) for each in output.scheduled]
+            spans = [(each.start, each.end, each.sequence.hashes) for each in output.scheduled]
             samples = output.scheduled[-1].samples.stop - output.num_drafts
             self._cost_model.observe(spans, samples, seconds, output.num_drafts)

@@ -68,7 +68,7 @@ class Verifier:
         drafts, seconds = [], self._cost_model.overhead
         for scheduled in output.scheduled:
             sequence, strategy = scheduled.sequence, scheduled.sequence.strategy
-            seconds += self._cost_model.span(scheduled.start, scheduled.end, sequence.hashes.source_length)
+            seconds += self._cost_model.span(scheduled.start, scheduled.end, sequence.hashes)
             is_last_chunk = scheduled.end == len(sequence.tokens)
             if is_last_chunk and isinstance(strategy, SamplingStrategy) and strategy.takes_drafts:
                 scheduled.draft = draft = self._draft_state(sequence)
@@ -124,8 +124,8 @@ class Verifier:
         self._speculator.learn(VerifiedDraft(draft, sampled, path))
         start = len(sequence.tokens)
         if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
-            for table in sequence.blocks.tables:
-                self._store.move_slots(table.pool.group, table.slots, moves)
+            for group, table in enumerate(sequence.blocks.tables):
+                self._store.move_slots(group, table.slots, moves)
         if len(path) < len(tree):
             self._cache.roll_back(sequence.id, len(tree) - len(path))
         return results[:own], [sampled[node + 1] for node in path]

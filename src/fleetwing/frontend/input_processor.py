@@ -124,7 +124,6 @@ class InputProcessor:
         request = EngineRequest(
             prompt=prompt.ids,
             media=prompt.media,
-            source_length=len(prompt.ids) - len(own_ids),
             max_tokens=min(params.max_tokens or room, room),
             min_tokens=min(params.min_tokens, room),
             temperature=sampling.temperature,
@@ -137,6 +136,7 @@ class InputProcessor:
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=self._generation.repetition_penalty_for(params),
             repeat_last_n=params.repeat_last_n,
+            penalties_from=len(prompt.ids) - len(own_ids),
             stop_token_ids=eos.union(stop_ids),
             choices=choices,
             beam_width=(params.beam_width or 0) if params.searches_beams else 0,
@@ -144,6 +144,7 @@ class InputProcessor:
             guide=guide,
             logprobs=0 if needs_scores else params.logprobs,
             prompt_logprobs=params.prompt_logprobs,
+            prompt_logprobs_from=len(prompt.ids) - len(own_ids) + 1,
             adapter=adapter,
             speculate=params.speculate,
             priority=params.priority,

@@ -163,7 +163,6 @@ class Runtime(BaseRuntime[Engine]):
             cache_salt,
             self.adapters.find(adapter),
             media=prefix.media,
-            source_length=len(prefix.ids) - len(prefix.continued_ids),
         )
 
     def outage(self) -> str | None:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from fleetwing.backends.base import ModelRunner
-from fleetwing.backends.step import BLOCK_TOKENS, Step
+from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.batch.datasets import Conversation
-from fleetwing.engine.media import MediaLayout, join_overlays
+from fleetwing.engine.media import prompt_steps
 from fleetwing.frontend.llm import RequestBatch, run_batch
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import Runtime
@@ -73,17 +73,9 @@ def _features(tapped: ModelRunner, tokens: list[int], media: Sequence[MediaSpan]
 
     Only these know of pictures. A head reads their placeholders, and counts positions along one axis.
     """
-    table = list(range(-(-len(tokens) // BLOCK_TOKENS)))
-    tapped.store.allocate([len(table)] * len(tapped.store.groups))
-    layout = MediaLayout(media) if media else None
-    outputs = {span.start: tapped.encode(span.load()) for span in media}
+    tapped.store.allocate([-(-len(tokens) // BLOCK_TOKENS)] * len(tapped.store.groups))
     parts = []
-    for start in range(0, len(tokens), STEP_TOKENS):
-        end = min(start + STEP_TOKENS, len(tokens))
-        step = Step(tokens[start:end], [0, end - start], [end], [[table]] * len(tapped.store.groups))
-        if layout:
-            step.overlay = join_overlays(layout.overlay(start, end, outputs))
-            step.shifts = layout.shifts(start, end) if layout.has_grids else None
+    for step in prompt_steps(tapped, tokens, media, [*range(0, len(tokens), STEP_TOKENS), len(tokens)]):
         tapped.step(step).result()
-        parts.append(tapped.taps(end - start))
+        parts.append(tapped.taps(len(step.token_ids)))
     return torch.from_numpy(np.concatenate(parts)).bfloat16()

@@ -1,7 +1,8 @@
-"""A folder of block files that outlives the process, and that several processes may share.
+"""The disk tier: a folder of full blocks that outlives the process, and that several processes may share.
 
-Nothing is locked. A file appears by rename, and is trusted only if its header and checksum are right,
-so the worst that a crash, a race or a stranger's file can cause is a miss.
+Blocks are written on a thread of their own, and read when no pool has them. Nothing is locked. A file appears
+by rename, and is trusted only if its header and checksum are right, so the worst that a crash, a race or a
+stranger's file can cause is a miss.
 """
 
 import logging
@@ -20,7 +21,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.step import ModelRunner
+from fleetwing.backends.base import BlockStore
 from fleetwing.cache.hashing import hash_fields
 from fleetwing.cache.pool import KVBlock
 from fleetwing.errors import ConfigError
@@ -32,6 +33,7 @@ MAGIC, VERSION = b"FLEETWKV", 1
 HEADER = struct.Struct("<8sI16sQ16s")  # magic, version, name, payload bytes, the payload's XXH3-128
 QUEUE_BYTES = 32 << 20  # payloads waiting for the writer, plus at most one more
 _QUEUE_ENTRIES = 4096
+_EXPORT_BYTES_PER_STEP = 32 << 20  # Exporting is a copy on the engine's thread, so a step does only so much.
 _OUR_FILE = re.compile(r"[0-9a-f]{32}\.(kv|[0-9a-f]{16}\.tmp)")  # nothing else is counted or deleted
 _ABANDONED_SECONDS = 600
 _SLICES = 16
@@ -48,7 +50,7 @@ def _header(name: bytes, data: NDArray[np.uint8]) -> bytes:
 
 
 class BlockFolder:
-    """One thread calls it. Reads happen on that thread, and all that changes the folder on another."""
+    """The files, by name. One thread calls it and reads; another makes every change to the folder."""
 
     def __init__(self, path: Path, size_cap: int) -> None:
         try:
@@ -171,18 +173,13 @@ class BlockFolder:
                 excess -= size
 
 
-# MERGED: The disk tier: full blocks are written behind the engine's back, and read when memory lacks them.
-
-
-# Exporting is a copy on the engine's thread, so a step takes on only so much of it.
-_EXPORT_BYTES_PER_STEP = 32 << 20
-
-
 class DiskTier:
-    def __init__(self, folder: BlockFolder, runner: ModelRunner) -> None:
+    """Moves one store's blocks to and from a folder. A file's name covers the store's fingerprint."""
+
+    def __init__(self, folder: BlockFolder, store: BlockStore) -> None:
         self._folder = folder
-        self._runner = runner
-        self._buffers = [np.empty((1, group.block_bytes), np.uint8) for group in runner.kv_groups]
+        self._store = store
+        self._buffers = [np.empty((1, group.block_bytes), np.uint8) for group in store.groups]
         # Blocks wait here uncopied, and unheld: one that is dropped before its turn is not written.
         self.backlog: OrderedDict[tuple[int, bytes], KVBlock] = OrderedDict()
 
@@ -193,7 +190,7 @@ class DiskTier:
         buffer = self._buffers[group]
         if not self._folder.read(self._name(group, block_hash), buffer):
             return False
-        self._runner.import_blocks(group, [slot], buffer)
+        self._store.import_blocks(group, [slot], buffer)
         return True
 
     def keep(self, group: int, blocks: Iterable[KVBlock]) -> None:
@@ -202,7 +199,7 @@ class DiskTier:
         A request gives priority 0 to what no one will ask for again, so those are not worth a file.
         """
         for block in blocks:
-            if block.hash and block.worth.priority:
+            if block.hash and block.retention.priority:
                 self.backlog[group, block.hash] = block
                 self.backlog.move_to_end((group, block.hash))
 
@@ -216,7 +213,7 @@ class DiskTier:
             del self.backlog[group, block_hash]
             name = self._name(group, block_hash)
             if block.hash and not self._folder.touch(name):
-                data = self._runner.export_blocks(group, [block.slot]) if block.data is None else block.data
+                data = self._store.export_blocks(group, [block.slot]) if block.data is None else block.data
                 self._folder.write(name, data)
                 exported += data.nbytes
 
@@ -230,4 +227,4 @@ class DiskTier:
         self._folder.close()
 
     def _name(self, group: int, block_hash: bytes) -> bytes:
-        return hash_fields(model=self._runner.fingerprint, group=str(group), block=block_hash)
+        return hash_fields(model=self._store.fingerprint, group=str(group), block=block_hash)

@@ -27,7 +27,7 @@ class Penalties:
         self._places: dict[int, tuple[int, int]] = {}  # a generated token's index and count
         self._seen: set[int] = set()  # stays empty without a repetition penalty
         if request.repetition_penalty != 1:
-            self._seen.update(request.prompt[request.source_length :])
+            self._seen.update(request.prompt[request.penalties_from :])
         self._repeated = np.array(sorted(self._seen), np.int32)
 
     @staticmethod
@@ -77,7 +77,7 @@ class RecentPenalties(Penalties):
 
     def __init__(self, request: EngineRequest, length: int) -> None:
         super().__init__(request)
-        prompt = request.prompt[max(request.source_length, len(request.prompt) - length) :]
+        prompt = request.prompt[max(request.penalties_from, len(request.prompt) - length) :]
         self._length = length
         self._window = deque(prompt)
         self._counts = Counter(prompt)

@@ -5,12 +5,14 @@ import math
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.step import BLOCK_TOKENS, KVGroup, ModelRunner, SampleRequest, Step, widest_group
+from fleetwing.backends.base import KVGroup, ModelRunner, widest_group
+from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
+from fleetwing.backends.store import JoinedStore, PayloadStore
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
 from fleetwing.cache.hashing import TokenHashes
@@ -32,40 +34,19 @@ def within_window(program: Program, group: KVGroup) -> Program:
     """The draft gets as many blocks as `group`, so no layer may look further back. Narrower windows stay."""
 
     def narrowed(spec: CacheSpec) -> CacheSpec:
-        if group.window is None or (spec.window and spec.window <= group.window - group.sink_tokens):
+        if group.spec.window is None or (
+            spec.window and spec.window <= group.spec.window - group.spec.sink_tokens
+        ):
             return spec
-        return attention_spec(group.window, group.sink_tokens)
+        return attention_spec(group.spec.window, group.spec.sink_tokens)
 
     return program.with_cache(narrowed)
-
-
-class MergedGroups:
-    """Shows a cache the blocks with one number, from each group of a back end, as one block."""
-
-    def __init__(self, runner: ModelRunner) -> None:
-        self._runner = runner
-        self._groups = range(len(runner.kv_groups))
-
-    def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
-        for each in self._groups:
-            self._runner.copy_block(each, source, target, tokens)
-
-    def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
-        return np.concatenate([self._runner.export_blocks(each, blocks) for each in self._groups], axis=1)
-
-    def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
-        ends = np.cumsum([each.block_bytes for each in self._runner.kv_groups])
-        for each, part in enumerate(np.split(data, ends[:-1], axis=1)):
-            self._runner.import_blocks(each, blocks, np.ascontiguousarray(part))
 
 
 # MERGED: Runs a draft, be it a small model or an EAGLE head, over a paged cache of its own.
 # MERGED:
 # MERGED: It computes nothing until it is asked for guesses, and then catches up with the sequence.
 
-
-if TYPE_CHECKING:
-    from fleetwing.speculation.features import FeatureKeeper
 
 STEP_TOKENS = 128
 Candidates = list[tuple[int, float]]  # ids of the base model with their log-probabilities, best first
@@ -106,7 +87,7 @@ class DraftModel:
         runner: ModelRunner,
         vocab_size: int,
         token_ids: Sequence[int],
-        features: "FeatureKeeper | None" = None,
+        features: PayloadStore | None = None,
     ) -> None:
         self.runner = runner
         self.prefill_seconds = 0.0
@@ -120,16 +101,18 @@ class DraftModel:
     def allocate(self, blocks: int, step_tokens: int, reuse: bool) -> None:
         """Under a window, `blocks` hold a sequence only if it is read in chunks of `step_tokens`."""
         self._chunk = min(step_tokens, STEP_TOKENS)
-        groups = self.runner.kv_groups
-        group = groups[widest_group(groups)]
-        self.runner.allocate_kv([blocks] * len(groups))
+        # One block table serves all its layers, whatever their windows.
+        groups = self.runner.store.groups
+        spec = groups[widest_group(groups)].spec
+        store = JoinedStore((self.runner.store, [0] * len(groups)))
+        store.allocate([blocks])
         self._cache = KVCacheCoordinator(
-            [GroupPlan(blocks, 0, group.window, group.sink_tokens)],
-            MergedGroups(self.runner),
+            [GroupPlan(spec, blocks)],
+            store,
             block_tokens=BLOCK_TOKENS,
             step_tokens=self._chunk,
             # What a head makes of features that have left the window is of no use to a shorter prompt.
-            reuse=reuse and not (self._features and group.window),
+            reuse=reuse and not (self._features and spec.window),
         )
 
     def begin(
@@ -242,7 +225,7 @@ class DraftModel:
         if not batch:
             return []
         tables = [rows.follower.blocks.tables[0].slots for rows in batch]
-        step = Step([], [0], [], [tables] * len(self.runner.kv_groups))
+        step = Step([], [0], [], [tables] * len(self.runner.store.groups))
         for follower, tokens, samples in batch:
             step.token_ids += [token if token < self._vocab_size else 0 for token in tokens]
             end = len(step.token_ids)
@@ -266,7 +249,7 @@ class DraftModel:
             for rows in batch
         ]
 
-    def _gather_features(self, batch: list[_Rows], keeper: "FeatureKeeper") -> NDArray[np.float32]:
+    def _gather_features(self, batch: list[_Rows], keeper: PayloadStore) -> NDArray[np.float32]:
         total = sum(len(rows.tokens) for rows in batch)
         features = np.zeros((total, keeper.width + self.runner.taps(0).shape[1]), np.float32)
         row = 0
