@@ -23,14 +23,14 @@ def pytest_configure(config):
 
 
 def pytest_generate_tests(metafunc):
-    if names := {"target", "each_target", "card"} & set(metafunc.fixturenames):
-        from support.targets import ON_CARD
+    if names := {"target", "each_target", "gpu"} & set(metafunc.fixturenames):
+        from support.targets import ON_GPU
 
         from fleetwing.backends.cpu._native import instruction_sets
 
-        cpus = {"target": ["cpu"], "each_target": instruction_sets(), "card": []}
+        cpus = {"target": ["cpu"], "each_target": instruction_sets(), "gpu": []}
         for name in names:
-            metafunc.parametrize(name, [*cpus[name], *ON_CARD], indirect=True)
+            metafunc.parametrize(name, [*cpus[name], *ON_GPU], indirect=True)
 
 
 def pytest_itemcollected(item):
@@ -44,7 +44,7 @@ def pytest_collection_modifyitems(items):
     def is_wanted(item):
         marker = item.get_closest_marker("interpreted")
         values = item.callspec.params if marker else {}
-        if "interpreted" not in (values.get(name) for name in ("target", "each_target", "card")):
+        if "interpreted" not in (values.get(name) for name in ("target", "each_target", "gpu")):
             return True
         return any(all(values[name] == value for name, value in case.items()) for case in marker.args)
 
@@ -58,7 +58,7 @@ def _target(request, monkeypatch):
 
 
 # Every back end; the same with each of this CPU's instruction sets; and the GPU's back end alone.
-target, each_target, card = (pytest.fixture(_target, name=name) for name in ("target", "each_target", "card"))
+target, each_target, gpu = (pytest.fixture(_target, name=name) for name in ("target", "each_target", "gpu"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,4 +1,4 @@
-"""Compiles the kernels of real launches for real cards, with no card. Run it in a process of its own, since
+"""Compiles the kernels of real launches for real GPUs, with no GPU. Run it in a process of its own, since
 Triton either interprets or compiles. It prints a line of JSON for each kernel; --all compiles every launch.
 
 The models have the shapes of well-known ones, with one layer and no weights: memory is only reserved.
@@ -35,16 +35,16 @@ from fleetwing.models.media import EncoderInput
 from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
-CARDS = {87: 16, 90: 132}  # the processors of an AGX Orin and of an H100
+GPUS = {87: 16, 90: 132}  # the processors of an AGX Orin and of an H100
 
 
 class Recorder(CUDADevice):
     """Keeps each distinct launch, as Triton's own binder sees it."""
 
     def __init__(self, capability):
-        card = SimpleNamespace(name="", multi_processor_count=CARDS[capability], is_integrated=0)
-        card.major, card.minor = divmod(capability, 10)
-        cuda = mock.MagicMock(get_device_properties=lambda _: card, current_device=lambda: 0)
+        gpu = SimpleNamespace(name="", multi_processor_count=GPUS[capability], is_integrated=0)
+        gpu.major, gpu.minor = divmod(capability, 10)
+        cuda = mock.MagicMock(get_device_properties=lambda _: gpu, current_device=lambda: 0)
         super().__init__(cuda, mock.Mock())
         self.target, self.launches = GPUTarget("cuda", capability, 32), {}
         self._runner = make_backend(self.target)
@@ -256,9 +256,9 @@ def main(capability, everything=False):
     for name, source, options, values in chosen if everything else variants(device.launches):
         kernel = triton.compile(source, target=device.target, options=options.__dict__)
         constants = {key: str(value) for key, value in values.items() if key.isupper()}
-        print(json.dumps({"card": capability, "kernel": name, **describe(kernel), **constants}), flush=True)
+        print(json.dumps({"gpu": capability, "kernel": name, **describe(kernel), **constants}), flush=True)
 
 
 if __name__ == "__main__":
-    for capability in CARDS:
+    for capability in GPUS:
         main(capability, everything="--all" in sys.argv)

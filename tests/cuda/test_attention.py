@@ -10,11 +10,11 @@ from fleetwing.models import load_model
 
 
 @pytest.mark.parametrize(("window", "sink_tokens"), [(None, 0), (400, 270)])
-def test_long_contexts_match_the_reference(card, tmp_path, window, sink_tokens):
+def test_long_contexts_match_the_reference(gpu, tmp_path, window, sink_tokens):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = load_model(save_random_llama(tmp_path, dtype=np.float32, **sizes), [window], sink_tokens)
     ids, table, results = random_ids(model, 530), scattered_table(530), []
-    for runner in card.open(model), ReferenceRunner(model):
+    for runner in gpu.open(model), ReferenceRunner(model):
         runner.store.allocate([len(table)])
         fill(runner, ids[:527], table)
         results.append(feed(runner, ids, table, start=527))

@@ -3,16 +3,14 @@
 import json
 
 import pytest
-from cuda.test_llm import on_card, params
+from cuda.test_llm import on_gpu, params
 
 from fleetwing.cli.bench import bench
 from fleetwing.measure.probe import Probe
 
 
-def test_every_workload_is_timed_against_the_cards_ceilings(
-    card, small_folder, tmp_path, monkeypatch, capsys
-):
-    if card.is_interpreted:
+def test_every_workload_is_timed_against_the_gpus_ceilings(gpu, small_folder, tmp_path, monkeypatch, capsys):
+    if gpu.is_interpreted:
         monkeypatch.setattr("fleetwing.measure.speed.STREAM_CONTEXT", 32)
         monkeypatch.setattr("fleetwing.measure.speed._DECODE_STEPS", 1)
     sizes = {"prompt_tokens": 4, "context_tokens": 40, "batch_sizes": ["2"]}
@@ -28,9 +26,9 @@ def test_every_workload_is_timed_against_the_cards_ceilings(
     assert "Decode 2 x" in report and "share of ceiling" not in report
 
 
-def test_timed_steps_overlap_and_decode_from_real_contexts(card, small_folder):
+def test_timed_steps_overlap_and_decode_from_real_contexts(gpu, small_folder):
     prompt = list(range(32))
-    with on_card(small_folder, prefix_caching=False) as llm:
+    with on_gpu(small_folder, prefix_caching=False) as llm:
         probe = Probe(llm._runtime.engine)
         with probe.keeping_blocks():
             llm.generate(prompt, params(max_tokens=1))

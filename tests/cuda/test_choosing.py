@@ -19,20 +19,20 @@ def device_of(model, **options):
     return open_runner(model, EngineConfig(**options)).settings["device"]
 
 
-def test_without_a_card_nothing_imports_torch(small_folder):
+def test_without_a_gpu_nothing_imports_torch(small_folder):
     program = "import sys, fleetwing; fleetwing.LLM(sys.argv[1]).close(); print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program, small_folder], text=True) == "False\n"
 
 
-def test_asking_for_a_card_that_is_not_there_says_what_to_do(small_folder):
+def test_asking_for_a_gpu_that_is_not_there_says_what_to_do(small_folder):
     with pytest.raises(ConfigError, match=r'no NVIDIA GPU.*nvidia-smi.*device="cpu"'):
         LLM(small_folder, device="cuda")
 
 
-@pytest.mark.parametrize(("status", "cards", "found"), [(0, 1, True), (0, 0, False), (100, 1, False)])
-def test_the_driver_is_asked_for_its_cards(monkeypatch, status, cards, found):
+@pytest.mark.parametrize(("status", "gpus", "found"), [(0, 1, True), (0, 0, False), (100, 1, False)])
+def test_the_driver_is_asked_for_its_gpus(monkeypatch, status, gpus, found):
     driver = SimpleNamespace(
-        cuInit=lambda flags: status, cuDeviceGetCount=lambda count: setattr(count._obj, "value", cards)
+        cuInit=lambda flags: status, cuDeviceGetCount=lambda count: setattr(count._obj, "value", gpus)
     )
     monkeypatch.setattr("ctypes.CDLL", lambda name: driver)
     assert system.has_nvidia_gpu() is found
@@ -41,7 +41,7 @@ def test_the_driver_is_asked_for_its_cards(monkeypatch, status, cards, found):
 @pytest.mark.parametrize(
     ("missing", "advice"), [("triton", r"pip install \"fleetwing\[cuda\]\""), (None, "Install a build")]
 )
-def test_a_card_without_its_software(small, monkeypatch, caplog, missing, advice):
+def test_a_gpu_without_its_software(small, monkeypatch, caplog, missing, advice):
     monkeypatch.setattr(system, "has_nvidia_gpu", lambda: True)
     monkeypatch.setattr("fleetwing.backends.find_spec", lambda name: name != missing)
     with pytest.raises(ConfigError, match=advice) as refusal:
@@ -49,7 +49,7 @@ def test_a_card_without_its_software(small, monkeypatch, caplog, missing, advice
     assert device_of(small) == "cpu" and str(refusal.value) in caplog.text
 
 
-def test_auto_prefers_a_card_that_is_new_enough(stand_in, small, caplog):
+def test_auto_prefers_a_gpu_that_is_new_enough(stand_in, small, caplog):
     assert [device_of(small, device=name) for name in ("auto", "cuda", "cpu")] == ["cuda", "cuda", "cpu"]
     assert device_of(small, threads=2) == "cuda" and "threads has no effect" in caplog.text
     stand_in.properties |= {"major": 7, "minor": 5}
@@ -71,8 +71,8 @@ def torch_cuda():
     cuda.stream = mock.create_autospec(torch.cuda.stream, return_value=mock.MagicMock())
     cuda.current_stream.return_value, cuda.max_memory_reserved.return_value = cuda.Stream(), 5
     cuda.mem_get_info.return_value, cuda.current_device.return_value = (3, 4), 0
-    card = {"name": "", "major": 9, "minor": 0, "multi_processor_count": 1, "is_integrated": 0}
-    cuda.get_device_properties.return_value = SimpleNamespace(**card)
+    gpu = {"name": "", "major": 9, "minor": 0, "multi_processor_count": 1, "is_integrated": 0}
+    cuda.get_device_properties.return_value = SimpleNamespace(**gpu)
     return cuda
 
 
@@ -86,7 +86,7 @@ def test_the_device_calls_torch_as_its_signatures_ask():
     assert (device.free(), device.peak(), launches.call_count) == (3, 5, 1)
 
 
-def test_another_current_card_is_refused():
+def test_another_current_gpu_is_refused():
     cuda = torch_cuda()
     cuda.current_device.return_value = 1
     with pytest.raises(ConfigError, match="CUDA_VISIBLE_DEVICES"):
@@ -97,10 +97,10 @@ def test_memory_taken_in_inference_mode_can_be_written_outside_it(monkeypatch):
     device = CUDADevice(torch_cuda(), mock.Mock())
     monkeypatch.setattr(torch, "empty", lambda size, dtype, **_: torch.zeros(size, dtype=dtype))
     with torch.inference_mode():
-        on_card, pinned = device.empty(2, dtype=torch.int32), device.pinned(2, torch.int32)
+        on_gpu, pinned = device.empty(2, dtype=torch.int32), device.pinned(2, torch.int32)
     pinned.fill_(7)
-    device.copy(on_card, pinned)
-    assert on_card.tolist() == [7, 7]
+    device.copy(on_gpu, pinned)
+    assert on_gpu.tolist() == [7, 7]
 
 
 def test_triton_without_a_c_compiler_says_what_to_install():
@@ -109,7 +109,7 @@ def test_triton_without_a_c_compiler_says_what_to_install():
         CUDADevice(torch_cuda(), driver)
 
 
-def test_a_kernel_too_large_for_the_card_gets_fewer_stages():
+def test_a_kernel_too_large_for_the_gpu_gets_fewer_stages():
     device, too_large = CUDADevice(torch_cuda(), mock.Mock()), OutOfResources(2, 1, "shared memory")
     launch = mock.Mock(side_effect=[too_large, too_large, None, too_large])
     device.launch({(1,): launch}, (1,), num_stages=4)

@@ -45,8 +45,8 @@ def test_one_graph_serves_every_step_of_its_bucket(stand_in, small):
     np.testing.assert_array_equal(runner.store.export_blocks(0, [3, 4, 5]), before)  # Padding writes nothing.
 
 
-def test_replays_equal_plain_launches(card, small):
-    recorded, plain = opened(card, small), opened(card, small)
+def test_replays_equal_plain_launches(gpu, small):
+    recorded, plain = opened(gpu, small), opened(gpu, small)
     trees = [[-1, -1, 0], [-1, 0, 0], [-1, -1]]
     steps = [decoding(tokens, at) for at, tokens in enumerate([(1, 2, 3, 4), (5, 6, 7), (9, 10, 11)])]
     for tree in trees:
@@ -59,17 +59,17 @@ def test_replays_equal_plain_launches(card, small):
     assert len(recorded._passes[""]._recordings) == 2 and not plain._passes[""]._recordings
 
 
-def test_the_warm_up_records_decoding_and_touches_no_block(card, small, monkeypatch):
+def test_the_warm_up_records_decoding_and_touches_no_block(gpu, small, monkeypatch):
     monkeypatch.setattr("fleetwing.backends.cuda.runner.WARM_BATCHES", (1, 2))
     monkeypatch.setattr("fleetwing.backends.cuda.runner.WARM_PROMPTS", (16, 64))
-    runner = opened(card, small, max_step_tokens=40)
+    runner = opened(gpu, small, max_step_tokens=40)
     assert not runner.store.export_blocks(0, range(6)).any()
     runner.device.launch = None  # so that only a replay can work
     assert_as_the_reference(runner, small, [decoding((1, 2), 0), decoding((3,), 1)])
 
 
-def test_a_change_of_adapters_leaves_no_stale_graph(card, small):
-    runner, reference = opened(card, small), ReferenceRunner(small)
+def test_a_change_of_adapters_leaves_no_stale_graph(gpu, small):
+    runner, reference = opened(gpu, small), ReferenceRunner(small)
     reference.store.allocate([6])
     wide = adapter_for(small)
     layer = "model.layers.0.mlp.up_proj"
@@ -99,8 +99,8 @@ def test_a_failed_capture_is_one_warning_and_plain_launches(stand_in, small, cap
     assert caplog.text.count("Cannot capture a CUDA graph") == 1 and not runner.device.cuda.replays
 
 
-def test_graphs_follow_buffers_that_are_outgrown(card, small):
-    runner, step = opened(card, small, max_step_tokens=2), decoding((1,), 0)
+def test_graphs_follow_buffers_that_are_outgrown(gpu, small):
+    runner, step = opened(gpu, small, max_step_tokens=2), decoding((1,), 0)
     expected = [runner.step(step).result() for _ in range(2)][-1]
     everything = LogitEdits(allowed=np.full(70_000, -1, np.int32))
     many = [SampleRequest(0, logprobs=0)] * 70  # more than the step has rows, and than the head takes at once
@@ -108,8 +108,8 @@ def test_graphs_follow_buffers_that_are_outgrown(card, small):
         assert runner.step(replace(step, samples=samples)).result() == expected * len(samples)
 
 
-def test_placeholders_stand_for_tokens_that_are_not_known_yet(card, small):
-    runner, plain = opened(card, small), opened(card, small)
+def test_placeholders_stand_for_tokens_that_are_not_known_yet(gpu, small):
+    runner, plain = opened(gpu, small), opened(gpu, small)
     first = decoding((1, 2, 3), 0)
     first.samples[1] = SampleRequest(1, edits=LogitEdits(allowed=np.zeros(1, np.int32)))
     one, failed, three = (sampled.token for sampled in plain.step(first).result())
@@ -137,8 +137,8 @@ def test_a_step_waits_for_nothing_and_takes_one_copy_each_way(stand_in, small):
     assert not handles[1].started.query()
 
 
-def test_contexts_beyond_the_room_for_pieces_give_the_same_bits(card, small, monkeypatch):
-    runner = opened(card, small)
+def test_contexts_beyond_the_room_for_pieces_give_the_same_bits(gpu, small, monkeypatch):
+    runner = opened(gpu, small)
     step = Step(
         [1, 2, 3, 4],
         [0, 1, 4],
@@ -153,7 +153,7 @@ def test_contexts_beyond_the_room_for_pieces_give_the_same_bits(card, small, mon
 
 
 @pytest.mark.parametrize("quantization", ["none", "int4"])
-def test_the_tiles_of_a_large_card_give_the_same_bits(stand_in, small, quantization):
+def test_the_tiles_of_a_large_gpu_give_the_same_bits(stand_in, small, quantization):
     results = []
     for major, processors in ((8, 1), (9, 132)):
         stand_in.properties |= {"major": major, "multi_processor_count": processors}

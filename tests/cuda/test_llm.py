@@ -24,12 +24,12 @@ def answers(results):
     return [(each.token_ids, each.logprobs) for result in results for each in result.outputs]
 
 
-def on_card(folder, **options):
+def on_gpu(folder, **options):
     return LLM(folder, **{"device": "cuda", "speculation": "off", "max_model_len": 96} | options)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
-def test_overlapped_steps_give_the_answers_of_the_plain_loop(card, small_folder, tmp_path, monkeypatch):
+def test_overlapped_steps_give_the_answers_of_the_plain_loop(gpu, small_folder, tmp_path, monkeypatch):
     save_peft_adapter(small_folder, tmp_path, target_modules=["v_proj"])
     requests = [
         params(temperature=1.0, top_p=0.9, seed=1, n=2),
@@ -39,14 +39,14 @@ def test_overlapped_steps_give_the_answers_of_the_plain_loop(card, small_folder,
     options = {"adapters": {"tuned": tmp_path}, "max_step_tokens": 20}
     tokens, step = [], CUDARunner.step
     monkeypatch.setattr(CUDARunner, "step", lambda self, s: tokens.extend(s.token_ids) or step(self, s))
-    with on_card(small_folder, **options) as llm:
+    with on_gpu(small_folder, **options) as llm:
         overlapped, profile = answers(llm.generate(PROMPTS, requests)), llm.profile()
     assert min(tokens) < 0
     assert profile["peak_gpu_memory_bytes"] > 0 and profile["stages"][0]["total_gpu_time_ms"] > 0
 
     tokens.clear()
     monkeypatch.setattr(CUDARunner, "overlaps", False)
-    with on_card(small_folder, **options) as llm:
+    with on_gpu(small_folder, **options) as llm:
         assert answers(llm.generate(PROMPTS, requests)) == overlapped
     assert min(tokens) >= 0
     with LLM(small_folder, device="cpu", quantization="none", **options) as llm:
@@ -56,38 +56,38 @@ def test_overlapped_steps_give_the_answers_of_the_plain_loop(card, small_folder,
 
 
 @pytest.mark.parametrize("kind", ["draft", "eagle"])
-def test_a_draft_shares_the_card_and_changes_no_answer(card, small_folder, tmp_path, kind):
+def test_a_draft_shares_the_gpu_and_changes_no_answer(gpu, small_folder, tmp_path, kind):
     draft = small_folder if kind == "draft" else save_random_head(tmp_path, small_folder, list(range(40)))
-    with on_card(small_folder) as llm:
+    with on_gpu(small_folder) as llm:
         expected = answers(llm.generate([[9, 8]], params()))
     tree = {"draft_top_k": 2, "draft_steps": 2, "draft_tree_size": 4}
-    with on_card(small_folder, speculation=kind, draft_model=draft, **tree) as llm:
+    with on_gpu(small_folder, speculation=kind, draft_model=draft, **tree) as llm:
         assert answers(llm.generate([[9, 8]], params())) == expected
         profile = llm.profile()
-    assert profile["peak_gpu_memory_bytes"] > 0 and len(card.cards) in (0, 2)
+    assert profile["peak_gpu_memory_bytes"] > 0 and len(gpu.gpus) in (0, 2)
     assert profile["eagle_generation"]["average_acceptance_rate"] > (1 if kind == "draft" else 0)
 
 
-def test_a_prefix_comes_back_from_pinned_memory(card, small_folder):
+def test_a_prefix_comes_back_from_pinned_memory(gpu, small_folder):
     first, second = list(range(33)), list(range(100, 140))
-    with on_card(small_folder, max_model_len=64, kv_cache_tokens=64, kv_host_memory="1MiB") as llm:
+    with on_gpu(small_folder, max_model_len=64, kv_cache_tokens=64, kv_host_memory="1MiB") as llm:
         cold, _, warm = (llm.generate([ids], params(max_tokens=1))[0] for ids in (first, second, first))
     assert warm.num_cached_tokens == 32 and answers([warm]) == answers([cold])
 
 
-def test_a_step_is_profiled_by_the_cards_clock(stand_in, small_folder, monkeypatch):
-    monkeypatch.setattr("support.stand_in_card.Event.elapsed_time", lambda self, end: 1234.0)
-    with on_card(small_folder) as llm:
+def test_a_step_is_profiled_by_the_gpus_clock(stand_in, small_folder, monkeypatch):
+    monkeypatch.setattr("support.stand_in_gpu.Event.elapsed_time", lambda self, end: 1234.0)
+    with on_gpu(small_folder) as llm:
         llm.generate([[9]], params(max_tokens=1))
         assert llm.profile()["stages"][0]["total_gpu_time_ms"] == pytest.approx(1234)
 
 
 def cache_bytes(folder, **options):
-    with on_card(folder, max_model_len=2048, max_batch_size=256, **options) as llm:
+    with on_gpu(folder, max_model_len=2048, max_batch_size=256, **options) as llm:
         return llm._runtime.engine.runner._kv.memory[0].nbytes
 
 
-def test_the_cache_is_sized_from_the_cards_free_memory(stand_in, small_folder, monkeypatch):
+def test_the_cache_is_sized_from_the_gpus_free_memory(stand_in, small_folder, monkeypatch):
     sizes = []
     for mebibytes in (12, 22):
         stand_in.properties["memory"] = mebibytes << 20
@@ -126,10 +126,10 @@ def test_an_adapter_fits_beside_a_cache_that_fills_the_budget(stand_in, small_fo
     assert "Adapters take" in caplog.text
 
 
-def test_what_does_not_fit_the_card_is_named(stand_in, small_folder):
+def test_what_does_not_fit_the_gpu_is_named(stand_in, small_folder):
     stand_in.properties["memory"] = 100_000
     with pytest.raises(ConfigError, match=r'model does not fit.*"int4"'):
-        on_card(small_folder)
+        on_gpu(small_folder)
     stand_in.properties["memory"] = 12 << 20
     with pytest.raises(ConfigError, match="the GPU's free memory"):
-        on_card(small_folder, kv_cache_tokens=1 << 20)
+        on_gpu(small_folder, kv_cache_tokens=1 << 20)

@@ -7,10 +7,10 @@ from support.card_sampler import card_sampler
 from fleetwing.backends.reference import sample
 
 
-def test_a_row_of_many_turns_agrees_with_the_reference(card, monkeypatch):
+def test_a_row_of_many_turns_agrees_with_the_reference(gpu, monkeypatch):
     monkeypatch.setattr("fleetwing.backends.cuda.sampler.MOST_LANES", 128)
     draw_one = card_sampler()
-    cases = [case for case in map(random_case, range(card.sized(1500, 200))) if len(case[0]) == 333]
+    cases = [case for case in map(random_case, range(gpu.sized(1500, 200))) if len(case[0]) == 333]
     assert len(cases) > 30
     for logits, draw in cases:
         ours, expected = draw_one(logits, draw), sample(logits, draw)

@@ -1,4 +1,4 @@
-"""The edge/cloud split with a card on one side or both. The cloud is in this process."""
+"""The edge/cloud split with a GPU on one side or both. The cloud is in this process."""
 
 import sys
 from unittest import mock
@@ -18,7 +18,7 @@ from fleetwing.backends.split import opening
 from fleetwing.cluster import placement
 
 COMMON = {"speculation": "off", "max_model_len": 64}
-ON_CARDS = {"edge_first_layers": 1, "cloud_device": "cuda"}
+ON_GPUS = {"edge_first_layers": 1, "cloud_device": "cuda"}
 PROMPTS = [[5, 6, 7], [9]]
 
 
@@ -38,7 +38,7 @@ def folder(tmp_path_factory):
 
 def whole_and_split(folder, ask, **options):
     results = []
-    for split in ({}, ON_CARDS):
+    for split in ({}, ON_GPUS):
         with LLM(folder, device="cuda", **COMMON | options | split) as llm:
             results.append(answers(ask(llm)))
     return results
@@ -46,7 +46,7 @@ def whole_and_split(folder, ask, **options):
 
 @pytest.mark.interpreted({"formats": "int4"})
 @pytest.mark.parametrize("formats", ["auto", "int8", "int4"])
-def test_two_cards_give_what_one_does(card, folder, tmp_path, formats):
+def test_two_gpus_give_what_one_does(gpu, folder, tmp_path, formats):
     requests = [params(max_tokens=2, temperature=1.0, seed=1, n=2), params(max_tokens=1, adapter="tuned")]
     options = {"adapters": save_adapter(folder, tmp_path / "tuned"), "quantization": formats}
     whole, split = whole_and_split(
@@ -57,8 +57,8 @@ def test_two_cards_give_what_one_does(card, folder, tmp_path, formats):
 
 @pytest.mark.interpreted()  # Each would take the interpreter many seconds.
 @pytest.mark.parametrize("kind", ["t5", "image", "eagle"])
-def test_encoders_and_heads_stay_on_the_edges_card(card, folder, tmp_path, monkeypatch, kind):
-    options, ask = {}, lambda llm: llm.generate(PROMPTS[:1], params(max_tokens=card.sized(8, 1)))
+def test_encoders_and_heads_stay_on_the_edges_gpu(gpu, folder, tmp_path, monkeypatch, kind):
+    options, ask = {}, lambda llm: llm.generate(PROMPTS[:1], params(max_tokens=gpu.sized(8, 1)))
     if kind == "t5":
         from models.checkpoints import save_t5
 
@@ -78,7 +78,7 @@ def test_encoders_and_heads_stay_on_the_edges_card(card, folder, tmp_path, monke
 
 
 @pytest.mark.parametrize(("edge", "cloud"), [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_card_and_a_cpu_agree_within_the_tolerance(card, folder, links, caplog, edge, cloud):
+def test_a_gpu_and_a_cpu_agree_within_the_tolerance(gpu, folder, links, caplog, edge, cloud):
     options, request = COMMON | {"quantization": "none"}, params(max_tokens=2)
     with LLM(folder, device="cpu", **options) as llm:
         [(tokens, logprobs)] = answers(llm.generate(PROMPTS[:1], request))
@@ -92,10 +92,8 @@ def test_a_card_and_a_cpu_agree_within_the_tolerance(card, folder, links, caplog
 
 
 @pytest.mark.parametrize(("edge", "cloud"), [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_card_runs_the_sample_that_calibrates_a_cpu(
-    card, folder, tmp_path, monkeypatch, links, edge, cloud
-):
-    if card.is_interpreted:  # Two steps, not 128.
+def test_a_gpu_runs_the_sample_that_calibrates_a_cpu(gpu, folder, tmp_path, monkeypatch, links, edge, cloud):
+    if gpu.is_interpreted:  # Two steps, not 128.
         monkeypatch.setattr("fleetwing.backends.cpu.loading.BLOCK_TOKENS", 1)
         monkeypatch.setattr("fleetwing.backends.cpu.loading._ROUNDS", 1)
     monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path))
@@ -113,13 +111,13 @@ def test_a_card_runs_the_sample_that_calibrates_a_cpu(
     assert [any(b'"measure"' in message for message in link.sent) for link in links] == [True, False]
 
 
-def test_unasked_both_sides_stay_on_the_cpu(card, folder):
+def test_unasked_both_sides_stay_on_the_cpu(gpu, folder):
     with LLM(folder, edge_first_layers=1, quantization="none", threads=1) as llm:
         settings = llm._runtime.engine.runner.settings
     assert (settings["device"], settings["cloud_device"]) == ("cpu", "cpu")
 
 
-def test_each_cloud_asks_ray_for_a_whole_card(monkeypatch):
+def test_each_cloud_asks_ray_for_a_whole_gpu(monkeypatch):
     ray = mock.Mock()
     ray.get_runtime_context().get_node_id.return_value = "edge"
     monkeypatch.setitem(sys.modules, "ray", ray)
@@ -127,11 +125,11 @@ def test_each_cloud_asks_ray_for_a_whole_card(monkeypatch):
     monkeypatch.setattr(placement, "_free_resources", lambda: dict(nodes))
     with pytest.raises(ConfigError, match="no free GPU for the cloud"):
         placement.place_cloud("head", None, True)
-    nodes["card"] = {"CPU": 8.0, "GPU": 1.0}
+    nodes["gpu"] = {"CPU": 8.0, "GPU": 1.0}
     asked = placement.place_cloud("head", None, True)
     assert (asked["num_cpus"], asked["num_gpus"]) == (1, 1)
     assert "num_gpus" not in placement.place_cloud("head", None)
-    assert placement.share_of_cluster(2, ON_CARDS).gpus == 0
-    assert placement.share_of_cluster(1, ON_CARDS | {"device": "cuda"}).gpus == 1
+    assert placement.share_of_cluster(2, ON_GPUS).gpus == 0
+    assert placement.share_of_cluster(1, ON_GPUS | {"device": "cuda"}).gpus == 1
     with pytest.raises(ConfigError, match="need 4 free GPUs, and Ray has 2"):
-        placement.share_of_cluster(2, ON_CARDS | {"device": "cuda"})
+        placement.share_of_cluster(2, ON_GPUS | {"device": "cuda"})

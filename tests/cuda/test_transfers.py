@@ -10,9 +10,9 @@ NEXT = Step([4], [0, 1], [4], [[[0]]], [SampleRequest(0, logprobs=0)])
 
 
 @pytest.mark.parametrize("hasty", [False, True])
-def test_transfers_keep_their_place_among_steps(card, small, hasty):
-    card.properties["hasty_transfers"] = hasty
-    runner = card.open(small)
+def test_transfers_keep_their_place_among_steps(gpu, small, hasty):
+    gpu.properties["hasty_transfers"] = hasty
+    runner = gpu.open(small)
     runner.store.allocate([3])
     blank = runner.store.export_blocks(0, [1])
     runner.step(PROMPT).result()
@@ -46,8 +46,8 @@ def test_an_offload_is_pinned_and_does_not_wait_for_the_step_under_way(stand_in,
     assert not runner.store.export_blocks(0, range(2, 20)).any() and not running.started.query()
 
 
-def test_a_pinned_cell_is_reused_only_once_its_copy_is_done(card, small):
-    runner = card.open(small)
+def test_a_pinned_cell_is_reused_only_once_its_copy_is_done(gpu, small):
+    runner = gpu.open(small)
     runner.store.allocate([40])
     data = np.random.default_rng(0).integers(0, 256, (40, runner.store.groups[0].block_bytes), np.uint8)
     for block in range(40):

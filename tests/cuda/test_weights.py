@@ -31,10 +31,10 @@ def formats(runner):
 
 
 @pytest.mark.parametrize("tool", TOOLS)
-def test_a_quantized_checkpoint_is_held_as_it_is_stored(card, plain, tmp_path, tool):
+def test_a_quantized_checkpoint_is_held_as_it_is_stored(gpu, plain, tmp_path, tool):
     save_quantized(plain, tmp_path, TOOLS[tool][0])
     model = load_model(tmp_path)
-    runner = card.open(model, quantization="auto")
+    runner = gpu.open(model, quantization="auto")
     assert formats(runner) == sorted(["float", *[TOOLS[tool][1]] * 4])
     logits = logits_of(runner, IDS)
     np.testing.assert_allclose(logits, logits_of(ReferenceRunner(model), IDS), atol=0.02)
@@ -54,9 +54,9 @@ def values_of(matrix):
 @pytest.mark.parametrize(
     ("quantization", "body", "noise"), [("int8", "int8", 0.007), ("int4", "uint4", 0.095)]
 )
-def test_levels_made_at_load_are_close_and_multiplied_exactly(card, plain, quantization, body, noise):
+def test_levels_made_at_load_are_close_and_multiplied_exactly(gpu, plain, quantization, body, noise):
     model = load_model(plain)
-    runner = card.open(model, quantization=quantization)
+    runner = gpu.open(model, quantization=quantization)
     assert formats(runner) == sorted(["int8", *[body] * 4])
     for names, matrix in runner._shared.weights.matrices.items():
         rounded = np.split(values_of(matrix).astype(np.float32), np.cumsum(matrix.heights)[:-1])
@@ -70,25 +70,25 @@ def test_levels_made_at_load_are_close_and_multiplied_exactly(card, plain, quant
 
 
 @pytest.mark.parametrize("kv_type", ["int8", "int4"])
-def test_a_quantized_cache_is_as_close_as_the_cpus(card, plain, kv_type):
+def test_a_quantized_cache_is_as_close_as_the_cpus(gpu, plain, kv_type):
     model = load_model(plain)
     expected = logits_of(ReferenceRunner(model), IDS)
-    ours, cpus = (logits_of(open(model, kv_dtype=kv_type), IDS) for open in (card.open, cpu_runner))
+    ours, cpus = (logits_of(open(model, kv_dtype=kv_type), IDS) for open in (gpu.open, cpu_runner))
     assert 0.5 < np.linalg.norm(ours - expected) / np.linalg.norm(cpus - expected) < 1.5
 
 
 @pytest.mark.interpreted({"quantization": "int8", "kv_type": "int4"})
 @pytest.mark.parametrize("kv_type", ["fp16", "int4"])
 @pytest.mark.parametrize("quantization", ["none", "int8", "int4"])
-def test_prefill_and_decoding_agree_at_real_widths(card, tmp_path, quantization, kv_type):
-    """Only such matrices get a large card's widest tiles, and with them its other instructions."""
-    card.properties["major"] = 9
-    width, head, tokens = card.sized((2048, 128, 512), (32, 16, 20))
+def test_prefill_and_decoding_agree_at_real_widths(gpu, tmp_path, quantization, kv_type):
+    """Only such matrices get a large GPU's widest tiles, and with them its other instructions."""
+    gpu.properties["major"] = 9
+    width, head, tokens = gpu.sized((2048, 128, 512), (32, 16, 20))
     sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": width // head}
     model = load_model(save_random_llama(tmp_path, dtype=ml_dtypes.bfloat16, num_hidden_layers=1, **sizes))
-    runner = card.open(model, quantization=quantization, kv_dtype=kv_type)
+    runner = gpu.open(model, quantization=quantization, kv_dtype=kv_type)
     ids, table = random_ids(model, tokens), scattered_table(tokens)
     runner.store.allocate([len(table)])
-    samples = [SampleRequest(row) for row in range(tokens - card.sized(32, 1), tokens)]
+    samples = [SampleRequest(row) for row in range(tokens - gpu.sized(32, 1), tokens)]
     at_once = runner.logits(Step(ids, [0, tokens], [tokens], [[table]], samples))
     assert_same_bits(feed(runner, ids, table, [1], start=samples[0].row), at_once)

@@ -9,8 +9,8 @@ from fleetwing.backends.cuda.sampler import SAMPLE_FIELDS, CUDASampler, SampleRe
 
 
 def card_sampler():
-    card = device.CUDADevice()
-    sampler_for = functools.cache(lambda size: CUDASampler(card, size, None))
+    gpu = device.CUDADevice()
+    sampler_for = functools.cache(lambda size: CUDASampler(gpu, size, None))
 
     def draw_one(logits, draw):
         sampler, samples = (
@@ -18,9 +18,9 @@ def card_sampler():
             SampleRecords([draw], len(logits), None, at=SAMPLE_FIELDS),
         )
         room = np.full(samples.answer_at.stop - samples.answer_at.start, -7, np.int32)
-        words = card.upload(np.concatenate([samples.records, *samples.edits, room]))
-        sampler.logits[0, : len(logits)] = card.upload(logits)
+        words = gpu.upload(np.concatenate([samples.records, *samples.edits, room]))
+        sampler.logits[0, : len(logits)] = gpu.upload(logits)
         sampler.run(range(1), words, words)
-        return samples.read(card.download(words[samples.answer_at]))[0]
+        return samples.read(gpu.download(words[samples.answer_at]))[0]
 
     return draw_one

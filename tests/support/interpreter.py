@@ -1,4 +1,4 @@
-"""Runs one launch in Triton's interpreter, made to round as a card does and to notice a stray access.
+"""Runs one launch in Triton's interpreter, made to round as a GPU does and to notice a stray access.
 
 As it comes, the interpreter has no bf16 arithmetic, sums a `dot` in an order that depends on its shape, and
 cannot loop to a bound in a tensor under NumPy 2.4. This leans on the insides of the pinned Triton.
@@ -175,7 +175,7 @@ def _argument(value):
 
 
 def interpret(kernel, grid, arguments, constants):
-    """Programs run last to first, since a card promises no order."""
+    """Programs run last to first, since a GPU promises no order."""
     builder, grid = interpreter.interpreter_builder, (*grid, 1, 1)[:3]
     constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
     # Rows that only pad a step hold NaNs.

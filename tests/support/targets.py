@@ -8,7 +8,7 @@ from backends.running import open_runner
 from fleetwing import system
 from fleetwing.config import EngineConfig
 
-ON_CARD = ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
+ON_GPU = ["interpreted", pytest.param("gpu", marks=pytest.mark.gpu)]
 # A GPU multiplies a bf16 model in bf16, so its activations keep 8 bits between the ops.
 BF16_TOLERANCE = 0.25
 
@@ -19,8 +19,8 @@ class Target:
         self.is_interpreted = name == "interpreted"
         self.is_cpu = name not in ("interpreted", "gpu")
         self.device = "cpu" if self.is_cpu else "cuda"
-        self.properties = {}  # that stand-in cards are made with
-        self.cards = []
+        self.properties = {}  # that stand-in GPUs are made with
+        self.gpus = []
         if self.is_interpreted:
             self._stand_in(patch)
         elif name == "gpu" and not system.has_nvidia_gpu():
@@ -44,13 +44,13 @@ class Target:
 
     def _stand_in(self, patch):
         pytest.importorskip("triton")
-        from support.stand_in_card import StandIn
+        from support.stand_in_gpu import StandIn
 
-        def open_card():
-            self.cards.append(StandIn(**self.properties))
-            return self.cards[-1]
+        def open_gpu():
+            self.gpus.append(StandIn(**self.properties))
+            return self.gpus[-1]
 
-        patch.setattr("fleetwing.backends.cuda.device.CUDADevice", open_card)
+        patch.setattr("fleetwing.backends.cuda.device.CUDADevice", open_gpu)
         patch.setattr("fleetwing.backends.cuda.profiling.STREAM_BYTES", 1 << 18)
         patch.setattr("fleetwing.backends.cuda.profiling.SIDE", 16)
         patch.setattr(system, "has_nvidia_gpu", lambda: True)

@@ -1,6 +1,6 @@
-"""A card on the CPU: `CUDADevice` itself, over a strict imitation of the parts of `torch.cuda` that it calls.
+"""A GPU on the CPU: `CUDADevice` itself, over a strict imitation of the parts of `torch.cuda` that it calls.
 
-Queued work runs as late as a card could run it, only once something waits for it, so a missing wait or a
+Queued work runs as late as a GPU could run it, only once something waits for it, so a missing wait or a
 buffer reused too early gives wrong numbers. A graph keeps addresses and scalars, and none of the Python.
 """
 
@@ -87,8 +87,8 @@ class Graph:
 
 class Cuda:
     def __init__(self, memory, **properties):
-        card = {"name": "stand-in", "major": 8, "minor": 7, "multi_processor_count": 1, "is_integrated": 0}
-        self.get_device_properties = lambda _: SimpleNamespace(**card | properties)
+        gpu = {"name": "stand-in", "major": 8, "minor": 7, "multi_processor_count": 1, "is_integrated": 0}
+        self.get_device_properties = lambda _: SimpleNamespace(**gpu | properties)
         self.Stream, self.Event, self.CUDAGraph = Stream, partial(Event, self), partial(Graph, self)
         self.default, self._thread = Stream(), threading.local()
         self.replays, self.refuses_captures = 0, False
