@@ -42,6 +42,9 @@ build/lowest.txt: pyproject.toml | $(DEV)/installed
 $(RUN)/installed: PACKAGE := .
 # Compiling all of PyTorch, transformers and Ray takes minutes, and the tests import little of them.
 $(DEV)/installed: PACKAGE := --no-compile ".[test,lint]"
+# mypy learns the native module's types from a stub, which is generated from the module just installed.
+$(DEV)/installed: THEN := PYTHONPATH= $(DEV)/bin/python -m nanobind.stubgen --quiet \
+	-m fleetwing.backends.cpu._native -O src/fleetwing/backends/cpu
 $(LOWEST)/installed: PACKAGE := --no-compile --constraint build/lowest.txt . pytest
 $(LOWEST)/installed: build/lowest.txt
 
@@ -49,4 +52,5 @@ $(LOWEST)/installed: build/lowest.txt
 $(RUN)/installed $(DEV)/installed $(LOWEST)/installed: $(SOURCES)
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PACKAGE)
+	$(THEN)
 	touch $@

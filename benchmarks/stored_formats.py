@@ -21,6 +21,7 @@ from features import alternate, decode_rate
 from peers import model_id
 
 from fleetwing import LLM, SamplingParams
+from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.models import load_model
 from fleetwing.sources import open_source
@@ -73,7 +74,7 @@ def main() -> None:
             started = perf_counter()
             llm = LLM(folder, quantization=quantization, kv_cache_tokens=4096, speculation="off")
             seconds, engines[name] = perf_counter() - started, stack.enter_context(llm)
-            size = WeightLayout(load_model(folder), quantization).size
+            size = WeightLayout(load_model(folder), quantization, CPUDevice().instruction_set).size
             print(f"{name}: {size / 1e6:.0f} MB, first start in {seconds:.1f} s", flush=True)
             if values and arguments.check:
                 print(f"{name}: within {largest_difference(llm, source, values):.4f} of transformers")

@@ -1,6 +1,9 @@
-// The Python face of the native code. Sizes are checked here, where arrays turn into pointers.
+// The Python face of the native code, from which `make lint` generates the type stub.
+//
+// Arrays turn into pointers here, so this is where their shapes are checked and their owners kept alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +12,10 @@
 
 #include <map>
 
+#include "formats/kv_slots.h"
+#include "ops/copies.h"
+#include "ops/embed.h"
+#include "ops/norm.h"
 #include "plan.h"
 
 namespace nb = nanobind;
@@ -22,19 +29,25 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Vector = Array<const float, 1>;
 using Ids = Array<const int32_t, 1>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-using Keepsakes = std::vector<nb::ndarray<nb::ro>>;
+using Arrays = std::vector<nb::ndarray<nb::ro>>;
 
 // A view, with the arrays that its pointers lead into.
 template <class View>
 struct Owned {
   View view;
-  Keepsakes arrays;
+  Arrays arrays;
 };
 
+using RowsArg = const Owned<Buffer>&;
+using OptionalRowsArg = const Owned<Buffer>*;
+using MatrixArg = const Owned<Matrix>&;
+using OptionalVector = std::optional<Vector>;
+
+// A plan that keeps alive the arrays it reads. `keep` turns an argument from Python into the form that an op takes.
 struct OwningPlan : Plan {
   using Plan::Plan;
-  Keepsakes arrays;
-  std::map<int, Keepsakes> adapter_arrays;
+  Arrays arrays;
+  std::map<int, Arrays> adapter_arrays;
 
   template <class View>
   View keep(const Owned<View>& owned) {
@@ -42,54 +55,69 @@ struct OwningPlan : Plan {
     return owned.view;
   }
 
+  std::optional<Buffer> keep(OptionalRowsArg buffer) { return buffer ? std::optional(keep(*buffer)) : std::nullopt; }
+
   template <class T>
-  T* keep(const Array<T, 1>& vector, size_t size) {
-    require(vector.size() >= size, "a vector is too short");
+  std::span<T> keep(const Array<T, 1>& vector) {
     arrays.emplace_back(vector);
-    return vector.data();
+    return {vector.data(), vector.size()};
   }
 
-  std::optional<Buffer> keep(const Owned<Buffer>* buffer) {
-    return buffer ? std::optional(keep(*buffer)) : std::nullopt;
+  std::span<const float> keep(const OptionalVector& vector) {
+    return vector ? keep(*vector) : std::span<const float>();
   }
 
-  NormWeights keep(const Vector& weight, const std::optional<Vector>& bias, int width, float epsilon, NormKind kind) {
-    const size_t padded = ceil_div(width, kGroup) * kGroup;
-    return {keep(weight, padded), bias ? keep(*bias, padded) : nullptr, width, epsilon, kind};
+  template <class T>
+    requires std::is_arithmetic_v<T> || std::is_enum_v<T>
+  T keep(T setting) {
+    return setting;
   }
 };
 
-const float* input_scales(Format format, const std::optional<Vector>& scales, size_t groups) {
-  const bool integer = format == Format::int8 || format == Format::int4;
-  require(integer ? scales && scales->size() == groups * kGroup : !scales, "wrong input scales for this format");
+// Binds `plan.name(...)`, which adds an op. `Arguments` stand for those of its constructor, after the context.
+template <class Op, class... Arguments>
+void def_op(nb::class_<OwningPlan>& plan, const char* name, const auto&... names) {
+  plan.def(name, [](OwningPlan& self, Arguments... arguments) { self.add<Op>(self.keep(arguments)...); }, names...);
+}
+
+int groups_in(int columns) {
+  require(columns > 0 && columns % kGroup == 0, "columns must be whole groups");
+  return columns / kGroup;
+}
+
+const float* input_scales(const WeightFormat& format, const OptionalVector& scales, size_t columns) {
+  require(format.takes_input_scales ? scales && scales->size() == columns : !scales,
+          "wrong input scales for this format");
   return scales ? scales->data() : nullptr;
 }
 
+// Python's named tuples, by position.
 using EditFields = std::tuple<std::optional<Ids>, float, std::optional<Ids>, std::optional<Vector>, std::optional<Ids>>;
-using DrawFields = std::tuple<int, double, int, double, double, int, int, double, int, bool, std::optional<EditFields>>;
-using DrawnFields = std::tuple<int, float, decltype(Drawn::top), decltype(Drawn::candidates)>;
+using RequestFields =
+    std::tuple<int, double, int, double, double, int, int, double, int, bool, std::optional<EditFields>>;
+using ResultFields = std::tuple<int, float, decltype(SampleResult::top), decltype(SampleResult::candidates)>;
 
 template <class T>
 std::span<T> span_of(const std::optional<Array<T, 1>>& array) {
   return array ? std::span(array->data(), array->size()) : std::span<T>();
 }
 
-Edits to_edits(const EditFields& fields) {
+LogitEdits to_edits(const EditFields& fields) {
   const auto& [repeated, penalty, offset_ids, offsets, allowed] = fields;
   require(span_of(offset_ids).size() == span_of(offsets).size(), "each offset needs an id");
   return {span_of(repeated), penalty, span_of(offset_ids), span_of(offsets),
           allowed ? std::optional(span_of(allowed)) : std::nullopt};
 }
 
-Draw to_draw(const DrawFields& fields) {
+SampleRequest to_request(const RequestFields& fields) {
   const auto& [row, temperature, top_k, top_p, uniform, token, logprobs, min_p, candidates, in_prompt, edits] = fields;
-  Draw draw{row, temperature, top_k, top_p, uniform, token, logprobs, min_p, candidates, in_prompt};
-  if (edits) draw.edits = to_edits(*edits);
-  return draw;
+  SampleRequest request{row, temperature, top_k, top_p, uniform, token, logprobs, min_p, candidates, in_prompt};
+  if (edits) request.edits = to_edits(*edits);
+  return request;
 }
 
-DrawnFields to_fields(Drawn&& drawn) {
-  return {drawn.token, drawn.logprob, std::move(drawn.top), std::move(drawn.candidates)};
+ResultFields to_fields(SampleResult&& result) {
+  return {result.token, result.logprob, std::move(result.top), std::move(result.candidates)};
 }
 
 void make_buffer(Owned<Buffer>* self, Array<float, 2> rows, bool selected, int fold) {
@@ -97,39 +125,57 @@ void make_buffer(Owned<Buffer>* self, Array<float, 2> rows, bool selected, int f
   self->arrays.emplace_back(rows);
 }
 
-void make_matrix(Owned<Matrix>* self, Array<const uint8_t, 3> data, Format format, std::optional<Vector> scales,
-                 std::optional<Ids> order) {
-  require(data.size() > 0 && data.shape(2) == kGroupBytes[int(format)], "wrong shape for this format");
-  const float* factors = input_scales(format, scales, data.shape(1));
-  new (self) Owned<Matrix>{{data.data(), format, int(data.shape(0)), int(data.shape(1)), factors}, {}};
-  self->arrays.emplace_back(data);
+void make_matrix(Owned<Matrix>* self, const WeightFormat& format, int columns, Array<const uint8_t, 2> panels,
+                 OptionalVector scales, std::optional<Ids> order) {
+  const int groups = groups_in(columns);
+  require(panels.size() > 0 && panels.shape(1) == format.panel_bytes(groups), "wrong shape for this format");
+  require(!order || (format.takes_input_order && int(order->size()) == columns), "wrong input order for this format");
+  for (int channel : span_of(order)) require(channel >= 0 && channel < columns, "an input channel is out of range");
+  const Matrix matrix{
+      panels.data(),        &format, int(panels.shape(0)), groups, input_scales(format, scales, columns),
+      span_of(order).data()};
+  new (self) Owned<Matrix>{matrix, {}};
+  self->arrays.emplace_back(panels);
   if (scales) self->arrays.emplace_back(*scales);
-  if (!order) return;
-  const size_t columns = data.shape(1) * kGroup;
-  require((format == Format::uint4 || format == Format::uint4_32) && order->size() == columns,
-          "wrong input order for this format");
-  for (size_t channel : span_of(order)) require(channel < columns, "an input channel is out of range");
-  self->view.input_order = order->data();
-  self->arrays.emplace_back(*order);
+  if (order) self->arrays.emplace_back(*order);
 }
 
-void pack(Machine& machine, Format format, Array<const float, 2> weights, std::optional<Vector> scales,
-          Array<uint8_t, 3> panels) {
-  require(machine.linear(format).pack, "this format is not made from floats");
-  require(weights.shape(0) == panels.shape(0) * kPanel && weights.shape(1) == panels.shape(1) * kGroup &&
-              panels.shape(2) == kGroupBytes[int(format)],
+void copy_rows(MatrixArg owned, Ids rows, Array<uint8_t, 2> target) {
+  const Matrix& matrix = owned.view;
+  const size_t bytes = matrix.format->panel_bytes(matrix.groups);
+  require(rows.size() == target.shape(0) * kPanel && target.shape(1) == bytes, "the rows do not fit the panels");
+  for (size_t index = 0; index < rows.size(); ++index) {
+    const int row = rows(index);
+    require(row >= 0 && row < matrix.panels * kPanel, "a row is out of range");
+    matrix.format->copy_row(matrix.data + row / kPanel * bytes, row % kPanel, target.data() + index / kPanel * bytes,
+                            index % kPanel, matrix.groups);
+  }
+}
+
+void pack(CPUContext& cpu, const WeightFormat& format, int columns, Array<const uint8_t, 2> rows, OptionalVector scales,
+          Array<uint8_t, 2> panels) {
+  const int groups = groups_in(columns);
+  require(rows.shape(0) == panels.shape(0) * kPanel && rows.shape(1) == format.source_row_bytes(groups) &&
+              panels.shape(1) == format.panel_bytes(groups),
           "the weights do not fit the panels");
-  const float* factors = input_scales(format, scales, panels.shape(1));
+  const float* factors = input_scales(format, scales, columns);
   nb::gil_scoped_release unlocked;
-  machine.pack(format, weights.data(), int(panels.shape(0)), int(panels.shape(1)), factors, panels.data());
+  cpu.pack(format, rows.data(), int(panels.shape(0)), groups, factors, panels.data());
 }
 
-DrawnFields draw_one(Machine& machine, Vector logits, const DrawFields& fields) {
-  const Draw draw = to_draw(fields);
-  require(logits.size() > 0 && draw.token < int(logits.size()), "a draw's token is out of range");
+void copy_slots(KVType type, Array<const uint8_t, 1> source, Array<uint8_t, 1> target, int count) {
+  const size_t pair_bytes = 2 * kTileBytes[int(type)];
+  require(source.size() == target.size() && source.size() % pair_bytes == 0, "the blocks do not match");
+  require(count >= 0 && count <= kTile, "a block does not have so many slots");
+  copy_first_slots(type, source.size() / pair_bytes, source.data(), target.data(), count);
+}
+
+ResultFields sample_row(CPUContext& cpu, Vector logits, const RequestFields& fields) {
+  const SampleRequest request = to_request(fields);
+  require(logits.size() > 0 && request.token < int(logits.size()), "a draw's token is out of range");
   std::vector<float> padded(logits.data(), logits.data() + logits.size());
   padded.resize(padded.size() + kGroup);
-  return to_fields(Sampler(machine.kernels, {int(logits.size())}).draw(padded.data(), draw));
+  return to_fields(Sampler(cpu.kernels, {int(logits.size())}).sample(padded.data(), request));
 }
 
 void add_low_rank(OwningPlan& plan, int slot, int index, Array<const uint16_t, 2> down, Vector scales,
@@ -151,17 +197,16 @@ void add_low_rank(OwningPlan& plan, int slot, int index, Array<const uint16_t, 2
   [&](const auto&... array) { (plan.adapter_arrays[slot].emplace_back(array), ...); }(down, scales, up, panels);
 }
 
-void add_attention(OwningPlan& plan, const Owned<Buffer>& output, const Owned<Buffer>& input,
-                   std::tuple<int, int, int> heads, const std::vector<std::pair<double, int>>& turns, int pool,
-                   float scale, Reach reach, const std::optional<std::tuple<Vector, Vector, float>>& norms,
-                   const std::optional<Vector>& bias,
+void add_attention(OwningPlan& plan, RowsArg output, RowsArg input, std::tuple<int, int, int> heads,
+                   const std::vector<std::pair<double, int>>& rotary, int pool, float scale, MaskKind mask,
+                   const std::optional<std::tuple<Vector, Vector, float>>& norms, const OptionalVector& bias,
                    const std::vector<std::vector<std::tuple<int, int, float, uint32_t, uint64_t>>>& waves) {
   const auto [query, kv, size] = heads;
-  AttentionOptions options{.scale = scale, .reach = reach, .bias = span_of(bias)};
+  AttentionOptions options{.scale = scale, .mask = mask, .bias = span_of(bias)};
   if (norms) {
     const auto& [query_weight, key_weight, epsilon] = *norms;
-    options.query_norm = plan.keep(query_weight, {}, size, epsilon, NormKind::rms);
-    options.key_norm = plan.keep(key_weight, {}, size, epsilon, NormKind::rms);
+    options.query_norm = norm_weights(plan.keep(query_weight), {}, size, epsilon, NormKind::rms);
+    options.key_norm = norm_weights(plan.keep(key_weight), {}, size, epsilon, NormKind::rms);
   }
   for (const auto& of_head : waves) {
     auto& own = options.waves.emplace_back();
@@ -170,27 +215,36 @@ void add_attention(OwningPlan& plan, const Owned<Buffer>& output, const Owned<Bu
     }
   }
   std::vector<Rotary::Channel> channels;
-  for (const auto& [frequency, axis] : turns) channels.push_back({frequency, axis});
-  plan.add_attention(plan.keep(output), plan.keep(input), {query, kv, size}, std::move(channels), pool, options);
+  for (const auto& [frequency, axis] : rotary) channels.push_back({frequency, axis});
+  plan.add<Attention>(plan.keep(output), plan.keep(input), Heads{query, kv, size}, channels, plan.pool(pool), options);
 }
 
-std::vector<DrawnFields> run(OwningPlan& plan, std::vector<int32_t> token_ids, std::vector<int32_t> query_offsets,
-                             std::vector<int32_t> context_lengths, decltype(Step::block_tables) block_tables,
-                             const std::vector<DrawFields>& draws, std::vector<int32_t> adapters,
-                             decltype(Step::trees) trees,
-                             const std::optional<std::tuple<Ids, Array<const float, 2>>>& overlay,
-                             const std::optional<Array<const int32_t, 2>>& shifts, std::vector<int32_t> source_lengths,
-                             std::vector<int32_t> segments) {
-  nb::gil_scoped_release unlocked;
+template <class T>
+void read_field(nb::handle step, const char* name, T& value) {
+  if (!nb::try_cast(step.attr(name), value))
+    throw nb::type_error(("a step has the wrong type of " + std::string(name)).c_str());
+}
+
+// Reads Python's `Step` by the names of its fields, and runs it without the GIL.
+std::vector<ResultFields> run(OwningPlan& plan, nb::handle given) {
   Step step;
-  step.token_ids = std::move(token_ids);
-  step.query_offsets = std::move(query_offsets);
-  step.context_lengths = std::move(context_lengths);
-  step.block_tables = std::move(block_tables);
-  step.adapters = std::move(adapters);
-  step.trees = std::move(trees);
-  step.source_lengths = std::move(source_lengths);
-  step.segments = std::move(segments);
+  read_field(given, "token_ids", step.token_ids);
+  read_field(given, "query_offsets", step.query_offsets);
+  read_field(given, "context_lengths", step.context_lengths);
+  read_field(given, "block_tables", step.block_tables);
+  read_field(given, "adapters", step.adapters);
+  read_field(given, "trees", step.trees);
+  read_field(given, "source_lengths", step.source_lengths);
+  read_field(given, "segments", step.segments);
+  // These own the arrays that the step points into.
+  std::vector<RequestFields> samples;
+  std::optional<std::tuple<Ids, Array<const float, 2>>> overlay;
+  std::optional<Array<const int32_t, 2>> shifts;
+  read_field(given, "samples", samples);
+  read_field(given, "overlay", overlay);
+  read_field(given, "shifts", shifts);
+
+  nb::gil_scoped_release unlocked;
   if (shifts) step.shifts = {shifts->data(), shifts->size()};
   if (overlay) {
     const auto& [rows, values] = *overlay;
@@ -199,28 +253,19 @@ std::vector<DrawnFields> run(OwningPlan& plan, std::vector<int32_t> token_ids, s
     step.overlay = values.data();
     step.overlay_width = values.shape(1);
   }
-  for (const DrawFields& fields : draws) step.draws.push_back(to_draw(fields));
-  std::vector<DrawnFields> results;
-  for (Drawn& drawn : plan.run(std::move(step))) results.push_back(to_fields(std::move(drawn)));
+  for (const RequestFields& fields : samples) step.samples.push_back(to_request(fields));
+  std::vector<ResultFields> results;
+  for (SampleResult& result : plan.run(std::move(step))) results.push_back(to_fields(std::move(result)));
   return results;
 }
 
-void bind_layouts(nb::module_& m) {
+void bind_constants(nb::module_& m) {
   m.attr("BUILD") = FLEETWING_BUILD;
   m.attr("PANEL") = kPanel;
   m.attr("GROUP") = kGroup;
   m.attr("TILE") = kTile;
   m.attr("RANK_STEP") = kRankStep;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
-  nb::enum_<Format>(m, "Format")
-      .value("f32", Format::f32)
-      .value("f16", Format::f16)
-      .value("bf16", Format::bf16)
-      .value("int8", Format::int8)
-      .value("int4", Format::int4)
-      .value("uint4", Format::uint4)
-      .value("uint4_32", Format::uint4_32)
-      .value("e4m3", Format::e4m3);
   nb::enum_<KVType>(m, "KVType").value("fp16", KVType::f16).value("int8", KVType::int8).value("int4", KVType::int4);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
@@ -233,70 +278,86 @@ void bind_layouts(nb::module_& m) {
       .value("rms", NormKind::rms)
       .value("layer", NormKind::layer)
       .value("scale", NormKind::scale);
-  nb::enum_<Reach>(m, "Reach")
-      .value("causal", Reach::causal)
-      .value("source", Reach::source)
-      .value("all", Reach::all)
-      .value("segment", Reach::segment);
-  m.def("group_bytes", [](Format format) { return kGroupBytes[int(format)]; });
-  m.def("tile_bytes", [](KVType type) { return kTileBytes[int(type)]; });
-  nb::class_<Owned<Buffer>>(m, "Buffer").def("__init__", make_buffer, "rows"_a.noconvert(), "selected"_a, "fold"_a);
-  nb::class_<Owned<Matrix>>(m, "Matrix")
-      .def("__init__", make_matrix, "panels"_a, "format"_a, "input_scales"_a.none(), "input_order"_a = nb::none());
+  nb::enum_<MaskKind>(m, "MaskKind")
+      .value("causal", MaskKind::causal)
+      .value("cross", MaskKind::cross)
+      .value("all", MaskKind::all)
+      .value("segment", MaskKind::segment);
 }
 
-void bind_machine(nb::module_& m) {
-  m.def("instruction_sets", instruction_sets);
-  nb::class_<Machine>(m, "Machine")
-      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def("spin", &Machine::spin, Unlocked())
+void bind_formats(nb::module_& m) {
+  nb::class_<WeightFormat>(m, "WeightFormat",
+                           "An entry of the table of weight formats; see native/formats/weight_format.h.")
+      .def_ro("name", &WeightFormat::name)
+      .def_ro("holds", &WeightFormat::holds)
+      .def_ro("stored_run", &WeightFormat::stored_run)
+      .def_ro("stored_scale_bits", &WeightFormat::stored_scale_bits)
+      .def_ro("takes_input_scales", &WeightFormat::takes_input_scales)
+      .def_ro("takes_input_order", &WeightFormat::takes_input_order)
+      .def_prop_ro("can_be_table", [](const WeightFormat& self) { return self.unpack_row != nullptr; })
       .def(
-          "stream", [](Machine& self, const Array<const uint8_t, 1>& data) { self.stream(data.data(), data.size()); },
+          "panel_bytes", [](const WeightFormat& self, int columns) { return self.panel_bytes(groups_in(columns)); },
+          "columns"_a)
+      .def("__repr__", [](const WeightFormat& self) { return std::string("<WeightFormat ") + self.name + ">"; });
+  m.def(
+      "weight_formats",
+      [](const std::string& instruction_set) {
+        std::map<std::string, const WeightFormat*> table;
+        for (const WeightFormat& format : weight_formats(kernels_for(instruction_set))) table[format.name] = &format;
+        return table;
+      },
+      "instruction_set"_a, nb::rv_policy::reference);
+  nb::class_<Owned<Matrix>>(m, "Matrix", "A view of packed weights.")
+      .def("__init__", make_matrix, "format"_a, "columns"_a, "panels"_a, "input_scales"_a.none(),
+           "input_order"_a = nb::none())
+      .def("copy_rows", copy_rows, "rows"_a, "panels"_a.noconvert());
+  m.def("tile_bytes", [](KVType type) { return kTileBytes[int(type)]; });
+  m.def("copy_slots", copy_slots, "type"_a, "source"_a, "target"_a.noconvert(), "count"_a);
+}
+
+void bind_context(nb::module_& m) {
+  m.def("instruction_sets", instruction_sets);
+  nb::class_<CPUContext>(m, "CPUContext", "The kernels of one instruction set, and the threads that run them.")
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def("spin", &CPUContext::spin, Unlocked())
+      .def(
+          "stream",
+          [](CPUContext& self, const Array<const uint8_t, 1>& data) { self.stream(data.data(), data.size()); },
           Unlocked())
-      .def("pack", pack, "format"_a, "weights"_a, "input_scales"_a.none(), "panels"_a.noconvert())
-      .def("draw", draw_one);
+      .def("pack", pack, "format"_a, "columns"_a, "rows"_a, "input_scales"_a.none(), "panels"_a.noconvert())
+      .def("sample", sample_row);
+}
+
+void bind_ops(nb::class_<OwningPlan>& plan) {
+  def_op<Embed, RowsArg, MatrixArg, int, float>(plan, "add_embed", "output"_a, "table"_a, "width"_a, "scale"_a);
+  def_op<Overlay, RowsArg, RowsArg, int, int, bool>(plan, "add_overlay", "output"_a, "input"_a, "start"_a, "width"_a,
+                                                    "adds"_a);
+  def_op<Norm, RowsArg, RowsArg, Vector, OptionalVector, OptionalRowsArg, int, float, NormKind>(
+      plan, "add_norm", "output"_a, "input"_a, "weight"_a, "bias"_a.none(), "residual"_a.none(), "width"_a, "epsilon"_a,
+      "kind"_a);
+  def_op<Linear, RowsArg, RowsArg, MatrixArg, OptionalVector, OptionalRowsArg, bool, Activation>(
+      plan, "add_linear", "output"_a, "input"_a, "matrix"_a, "bias"_a.none(), "residual"_a.none(), "gated"_a,
+      "activation"_a);
+  def_op<Fold, RowsArg, RowsArg, int>(plan, "add_fold", "output"_a, "input"_a, "width"_a);
+  def_op<Join, RowsArg, RowsArg, int, RowsArg, int>(plan, "add_join", "output"_a, "left"_a, "left_width"_a, "right"_a,
+                                                    "right_width"_a);
+  def_op<SelectRows, RowsArg, RowsArg>(plan, "add_select_rows", "output"_a, "input"_a);
+  plan.def("add_attention", add_attention, "output"_a, "input"_a, "heads"_a, "rotary"_a, "pool"_a, "scale"_a, "mask"_a,
+           "norms"_a.none(), "bias"_a.none(), "waves"_a = nb::tuple());
 }
 
 void bind_plan(nb::module_& m) {
-  using Rows = const Owned<Buffer>&;
-  using Weights = const Owned<Matrix>&;
-  nb::class_<OwningPlan>(m, "Plan")
-      .def(nb::init<Machine&, int>(), "machine"_a, "max_rows"_a, nb::keep_alive<1, 2>())
+  nb::class_<Owned<Buffer>>(m, "Buffer", "A view of activations.")
+      .def("__init__", make_buffer, "rows"_a.noconvert(), "selected"_a, "fold"_a);
+  nb::class_<OwningPlan> plan(m, "Plan", "A Program bound to memory, which is replayed for each step.");
+  bind_ops(plan);
+  plan.def(nb::init<CPUContext&, int>(), "context"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("add_pool", &Plan::add_pool)
-      .def("add_embed", [](OwningPlan& p, Rows output, Weights table, int width,
-                           float scale) { p.add_embed(p.keep(output), p.keep(table), width, scale); })
-      .def("add_overlay", [](OwningPlan& p, Rows output, Rows input, int start, int width,
-                             bool adds) { p.add_overlay(p.keep(output), p.keep(input), start, width, adds); })
-      .def(
-          "add_norm",
-          [](OwningPlan& p, Rows output, Rows input, Vector weight, std::optional<Vector> bias,
-             const Owned<Buffer>* residual, int width, float epsilon, NormKind kind) {
-            p.add_norm(p.keep(output), p.keep(input), p.keep(weight, bias, width, epsilon, kind), p.keep(residual));
-          },
-          "output"_a, "input"_a, "weight"_a, "bias"_a.none(), "residual"_a.none(), "width"_a, "epsilon"_a, "kind"_a)
-      .def(
-          "add_linear",
-          [](OwningPlan& p, Rows output, Rows input, Weights matrix, std::optional<Vector> bias,
-             const Owned<Buffer>* residual, bool gated, Activation activation) {
-            p.add_linear(p.keep(output), p.keep(input), p.keep(matrix),
-                         bias ? p.keep(*bias, matrix.view.panels * kPanel) : nullptr, p.keep(residual), gated,
-                         activation);
-          },
-          "output"_a, "input"_a, "matrix"_a, "bias"_a.none(), "residual"_a.none(), "gated"_a, "activation"_a)
-      .def("add_attention", add_attention, "output"_a, "input"_a, "heads"_a, "turns"_a, "pool"_a, "scale"_a, "reach"_a,
-           "norms"_a.none(), "bias"_a.none(), "waves"_a = nb::tuple())
-      .def("add_fold",
-           [](OwningPlan& p, Rows output, Rows input, int width) { p.add_fold(p.keep(output), p.keep(input), width); })
-      .def("add_join",
-           [](OwningPlan& p, Rows output, Rows left, int left_width, Rows right, int right_width) {
-             p.add_join(p.keep(output), p.keep(left), left_width, p.keep(right), right_width);
-           })
-      .def("add_select", [](OwningPlan& p, Rows output, Rows input) { p.add_select(p.keep(output), p.keep(input)); })
-      .def("set_head", [](OwningPlan& p, Rows logits, Rows input, Weights matrix,
+      .def("set_head", [](OwningPlan& p, RowsArg logits, RowsArg input, MatrixArg matrix,
                           int vocab_size) { p.set_head(p.keep(logits), p.keep(input), p.keep(matrix), vocab_size); })
       .def("set_reduced_head",
-           [](OwningPlan& p, Rows logits, Rows input, Weights matrix, Ids ids) {
-             p.set_reduced_head(p.keep(logits), p.keep(input), p.keep(matrix), {int(ids.size()), p.keep(ids, 1)});
+           [](OwningPlan& p, RowsArg logits, RowsArg input, MatrixArg matrix, Ids ids) {
+             p.set_reduced_head(p.keep(logits), p.keep(input), p.keep(matrix), {int(ids.size()), p.keep(ids).data()});
            })
       .def("add_low_rank", add_low_rank)
       .def("remove_adapter",
@@ -304,7 +365,7 @@ void bind_plan(nb::module_& m) {
              p.remove_adapter(slot);
              p.adapter_arrays.erase(slot);
            })
-      .def("block_bytes", &Plan::block_bytes)
+      .def("block_bytes", [](OwningPlan& p, int pool) { return p.pool(pool).block_bytes; })
       .def("scratch_bytes", &Plan::scratch_bytes)
       .def(
           "bind_pool",
@@ -314,8 +375,7 @@ void bind_plan(nb::module_& m) {
           },
           "pool"_a, "blocks"_a.noconvert())
       .def("move_slots", &Plan::move_slots, Unlocked())
-      .def("run", run, "token_ids"_a, "query_offsets"_a, "context_lengths"_a, "block_tables"_a, "draws"_a, "adapters"_a,
-           "trees"_a, "overlay"_a.none(), "shifts"_a.none(), "source_lengths"_a, "segments"_a)
+      .def("run", run, "step"_a)
       .def("start_timing", &Plan::start_timing)
       .def("stop_timing", &Plan::stop_timing);
 }
@@ -325,7 +385,8 @@ void bind_plan(nb::module_& m) {
 NB_MODULE(_native, m) {
   // An engine that is still open at exit holds these objects on purpose.
   nb::set_leak_warnings(false);
-  bind_layouts(m);
-  bind_machine(m);
+  bind_constants(m);
+  bind_formats(m);
+  bind_context(m);
   bind_plan(m);
 }

@@ -24,12 +24,6 @@ void assign_adapters(Step& step) {
 void check_encoded_parts(const Step& step) {
   for (int row : step.overlay_rows) require(row >= 0 && row < step.tokens(), "an overlay's row is out of range");
   require(step.shifts.empty() || int(step.shifts.size()) == step.tokens() * kAxes, "each token needs its shifts");
-  const auto& sources = step.source_lengths;
-  require(sources.empty() || int(sources.size()) == step.sequences(), "each sequence needs a source length");
-  for (int s = 0; s < int(sources.size()); ++s) {
-    require(sources[s] > 0 && sources[s] <= std::min(step.first_slot(s), step.tree_start(s)),
-            "a source must come before the rows");
-  }
   const auto& segments = step.segments;
   require(segments.empty() || (step.sequences() == 1 && segments.front() == 0 &&
                                segments.back() == step.context_lengths[0] && std::ranges::is_sorted(segments)),
@@ -49,64 +43,21 @@ void assign_positions(Step& step) {
 
 }  // namespace
 
-Plan::Plan(Machine& machine, int max_rows) : machine_(machine), max_rows_(max_rows) {
+Plan::Plan(CPUContext& cpu, int max_rows) : context_{cpu, max_rows} {
   require(max_rows > 0, "a plan needs at least one row");
 }
 
-Buffer Plan::checked(Buffer buffer) const {
-  require(buffer.fold > 0 && buffer.capacity >= max_rows_ / buffer.fold, "a buffer has too few rows");
-  return buffer;
+void Plan::check_operand(const Buffer& buffer) const {
+  require(buffer.fold > 0 && buffer.capacity >= context_.max_rows / buffer.fold, "a buffer has too few rows");
+}
+
+void Plan::check_operand(const std::optional<Buffer>& buffer) const {
+  if (buffer) check_operand(*buffer);
 }
 
 int Plan::add_pool(KVType type, int window, int sinks) {
   require(sinks >= 0 && (window > sinks || (window == 0 && sinks == 0)), "a window must be larger than its sinks");
   return pools_.emplace_back(KVPool{int(pools_.size()), type, window, sinks}).index;
-}
-
-void Plan::add_embed(Buffer output, Matrix table, int width, float scale) {
-  ops_.push_back(std::make_unique<Embed>(machine_, checked(output), table, width, scale));
-}
-
-void Plan::add_overlay(Buffer output, Buffer input, int start, int width, bool adds) {
-  ops_.push_back(std::make_unique<Overlay>(checked(output), checked(input), start, width, adds));
-}
-
-void Plan::add_norm(Buffer output, Buffer input, NormWeights weights, std::optional<Buffer> residual) {
-  if (residual) checked(*residual);
-  ops_.push_back(std::make_unique<Norm>(machine_, checked(output), checked(input), weights, residual));
-}
-
-void Plan::add_linear(Buffer output, Buffer input, Matrix matrix, const float* bias, std::optional<Buffer> residual,
-                      bool gated, Activation activation) {
-  const Epilogue epilogue{output, residual ? checked(*residual) : Rows{}, bias, gated, activation};
-  auto linear = std::make_unique<Linear>(machine_, linear_work_, checked(output), checked(input), matrix, epilogue);
-  linears_.push_back(linear.get());
-  ops_.push_back(std::move(linear));
-}
-
-void Plan::add_attention(Buffer output, Buffer input, Heads heads, std::vector<Rotary::Channel> channels,
-                         int pool_index, const AttentionOptions& options) {
-  require(int(channels.size()) * 2 == heads.size, "attention: wrong number of frequencies");
-  KVPool& pool = pools_.at(pool_index);
-  const int last_in_window = pool.sinks ? pool.window - 1 : 0;
-  const auto shared =
-      std::ranges::find_if(rotaries_, [&](const Rotary& r) { return r.matches(channels, last_in_window); });
-  const Rotary& rotary =
-      shared != rotaries_.end() ? *shared : rotaries_.emplace_back(std::move(channels), max_rows_, last_in_window);
-  ops_.push_back(std::make_unique<Attention>(machine_, attention_work_, pool, rotary, checked(output), checked(input),
-                                             heads, options));
-}
-
-void Plan::add_fold(Buffer output, Buffer input, int width) {
-  ops_.push_back(std::make_unique<Fold>(checked(output), checked(input), width));
-}
-
-void Plan::add_join(Buffer output, Buffer left, int left_width, Buffer right, int right_width) {
-  ops_.push_back(std::make_unique<Join>(checked(output), checked(left), left_width, checked(right), right_width));
-}
-
-void Plan::add_select(Buffer output, Buffer input) {
-  ops_.push_back(std::make_unique<SelectRows>(checked(output), checked(input)));
 }
 
 void Plan::set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size) {
@@ -121,20 +72,24 @@ void Plan::set_reduced_head(Buffer logits, Buffer input, Matrix matrix, Vocabula
 
 void Plan::add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary) {
   require(logits.capacity > 0 && vocabulary.size > 0 && vocabulary.size <= matrix.panels * kPanel, "head: wrong size");
-  Linear linear(machine_, linear_work_, logits, checked(input), matrix, {logits, {}, nullptr, false});
+  check_operand(input);
+  check_operand(matrix);
+  auto linear = std::make_unique<Linear>(context_, logits, input, matrix, std::span<const float>(), std::nullopt, false,
+                                         Activation::none);
   Head& head = heads_.emplace_back(Head{std::move(linear), logits, vocabulary, {}});
-  for (int thread = 0; thread < machine_.pool.size(); ++thread)
-    head.samplers.emplace_back(machine_.kernels, vocabulary);
-  linears_.push_back(&head.linear);
+  for (int thread = 0; thread < context_.cpu.pool.size(); ++thread) {
+    head.samplers.emplace_back(context_.cpu.kernels, vocabulary);
+  }
 }
 
 void Plan::remove_adapter(int slot) {
-  for (Linear* linear : linears_) linear->set_adapter(slot, std::nullopt);
+  for (Linear* linear : context_.workspace<LinearWorkspace>().ops) linear->set_adapter(slot, std::nullopt);
 }
 
 size_t Plan::scratch_bytes() const {
-  return linear_work_.prepared.bytes() + attention_work_.queries.bytes() + attention_work_.partials.bytes() +
-         attention_work_.paths.bytes();
+  size_t bytes = 0;
+  for (const auto& workspace : context_.workspaces) bytes += workspace->scratch_bytes();
+  return bytes;
 }
 
 void Plan::bind_pool(int index, uint8_t* data, int blocks, size_t stride) {
@@ -146,12 +101,12 @@ void Plan::bind_pool(int index, uint8_t* data, int blocks, size_t stride) {
 }
 
 void Plan::move_slots(int pool, const std::vector<int32_t>& table, const std::vector<std::pair<int, int>>& moves) {
-  pools_.at(pool).move_slots(table, moves, machine_.pool);
+  pools_.at(pool).move_slots(table, moves, context_.cpu.pool);
 }
 
 void Plan::check(const Step& step) const {
   constexpr int kLongestContext = 1 << 30;
-  require(step.tokens() > 0 && step.tokens() <= max_rows_, "a step has no tokens, or too many");
+  require(step.tokens() > 0 && step.tokens() <= context_.max_rows, "a step has no tokens, or too many");
   require(int(step.query_offsets.size()) == step.sequences() + 1 && step.query_offsets.front() == 0 &&
               step.query_offsets.back() == step.tokens(),
           "query offsets do not cover the tokens");
@@ -170,9 +125,9 @@ void Plan::check(const Step& step) const {
   for (const KVPool& pool : pools_) pool.check(step);
   require(step.adapters.empty() || int(step.adapters.size()) == step.sequences(),
           "each sequence needs an adapter slot");
-  for (const Draw& draw : step.draws) {
-    require(draw.row >= 0 && draw.row < step.tokens(), "a draw's row is out of range");
-    require(!heads_.empty() && draw.token < heads_.front().vocabulary.size, "a draw's token is out of range");
+  for (const SampleRequest& request : step.samples) {
+    require(request.row >= 0 && request.row < step.tokens(), "a draw's row is out of range");
+    require(!heads_.empty() && request.token < heads_.front().vocabulary.size, "a draw's token is out of range");
   }
 }
 
@@ -186,45 +141,46 @@ void Plan::timed(size_t index, const Body& body) {
 
 std::vector<Plan::Selection> Plan::select_rows(Step& step) {
   std::vector<Selection> selections;
-  for (int index = 0; index < int(step.draws.size()); ++index) {
-    const Draw& draw = step.draws[index];
-    const bool reduced = !draw.in_prompt && (draw.token < 0 || heads_.back().vocabulary.index_of(draw.token) >= 0);
+  for (int index = 0; index < int(step.samples.size()); ++index) {
+    const SampleRequest& request = step.samples[index];
+    const bool reduced =
+        !request.in_prompt && (request.token < 0 || heads_.back().vocabulary.index_of(request.token) >= 0);
     Head* head = reduced ? &heads_.back() : &heads_.front();
-    if (selections.empty() || selections.back().head != head || step.selected_rows.back() != draw.row) {
+    if (selections.empty() || selections.back().head != head || step.selected_rows.back() != request.row) {
       selections.push_back({head, index, index});
-      step.selected_rows.push_back(draw.row);
+      step.selected_rows.push_back(request.row);
     }
-    ++selections.back().end_draw;
+    ++selections.back().end_request;
   }
-  require(int(selections.size()) <= max_rows_, "a step has too many draws");
+  require(int(selections.size()) <= context_.max_rows, "a step has too many draws");
   return selections;
 }
 
-std::vector<Drawn> Plan::draw(const Step& step, const std::vector<Selection>& selections) {
-  std::vector<Drawn> drawn(step.draws.size());
+std::vector<SampleResult> Plan::sample(const Step& step, const std::vector<Selection>& selections) {
+  std::vector<SampleResult> results(step.samples.size());
   for (int first = 0, end = 0; first < int(selections.size()); first = end) {
     Head& head = *selections[first].head;
     while (end < int(selections.size()) && end - first < head.logits.capacity && selections[end].head == &head) ++end;
-    timed(ops_.size(), [&] { head.linear.run_rows(step, first, end - first); });
+    timed(ops_.size(), [&] { head.linear->run_rows(step, first, end - first); });
     timed(ops_.size() + 1, [&] {
-      machine_.pool.for_each(end - first, [&](int row, int thread) {
-        for (int index = selections[first + row].first_draw; index < selections[first + row].end_draw; ++index) {
-          drawn[index] = head.samplers[thread].draw(head.logits.row(row), step.draws[index]);
+      context_.cpu.pool.for_each(end - first, [&](int row, int thread) {
+        for (int index = selections[first + row].first_request; index < selections[first + row].end_request; ++index) {
+          results[index] = head.samplers[thread].sample(head.logits.row(row), step.samples[index]);
         }
       });
     });
   }
-  return drawn;
+  return results;
 }
 
-std::vector<Drawn> Plan::run(Step step) {
+std::vector<SampleResult> Plan::run(Step step) {
   check(step);
   const std::vector<Selection> selections = select_rows(step);
   assign_adapters(step);
   assign_positions(step);
-  for (Rotary& rotary : rotaries_) rotary.update(step, machine_.pool);
+  for (const auto& workspace : context_.workspaces) workspace->begin_step(step, context_.cpu.pool);
   for (size_t index = 0; index < ops_.size(); ++index) timed(index, [&] { ops_[index]->run(step); });
-  return draw(step, selections);
+  return sample(step, selections);
 }
 
 }  // namespace fleetwing

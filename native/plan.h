@@ -1,82 +1,83 @@
-// A Program bound to memory, which is replayed for each step. It owns none of the weights or buffers.
+// The replay loop.
+//
+// Python lowers a Program once, by adding its ops to a Plan, each with its buffers and packed weights. From then on a
+// step is one call of `run`, without the GIL: check the step, run every op in order, compute logits for the rows that
+// sample requests name, and sample. Logits never cross into Python.
 #pragma once
 
 #include <deque>
-#include <optional>
+#include <utility>
 
-#include "attention_op.h"
-#include "linear_op.h"
-#include "row_ops.h"
+#include "ops/attention.h"
+#include "ops/linear.h"
 
 namespace fleetwing {
 
+// A Program bound to memory. It owns none of the weights, buffers or KV blocks.
 class Plan {
  public:
-  Plan(Machine& machine, int max_rows);
+  Plan(CPUContext& cpu, int max_rows);
+  Plan(const Plan&) = delete;  // Its ops point into it.
 
-  int add_pool(KVType type, int window, int sinks);
-  void add_embed(Buffer output, Matrix table, int width, float scale);
-  void add_overlay(Buffer output, Buffer input, int start, int width, bool adds);
-  void add_norm(Buffer output, Buffer input, NormWeights weights, std::optional<Buffer> residual);
-  void add_linear(Buffer output, Buffer input, Matrix matrix, const float* bias, std::optional<Buffer> residual,
-                  bool gated, Activation activation);
-  void add_attention(Buffer output, Buffer input, Heads heads, std::vector<Rotary::Channel> channels, int pool,
-                     const AttentionOptions& options);
-  void add_fold(Buffer output, Buffer input, int width);
-  void add_join(Buffer output, Buffer left, int left_width, Buffer right, int right_width);
-  void add_select(Buffer output, Buffer input);
+  // Appends an op, which is made from the plan's context and these arguments.
+  template <class T, class... Arguments>
+  void add(Arguments&&... arguments) {
+    (check_operand(arguments), ...);
+    ops_.push_back(std::make_unique<T>(context_, std::forward<Arguments>(arguments)...));
+  }
   // The head runs over as many rows at a time as `logits` holds.
   void set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size);
-  // Takes over every draw that is not in a prompt and does not score a token outside it.
+  // Takes over every request that is not in a prompt and does not score a token outside it.
   void set_reduced_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary);
 
   // Linear ops are numbered in the order they were added, heads included.
-  Linear& linear(int index) { return *linears_.at(index); }
+  Linear& linear(int index) { return *context_.workspace<LinearWorkspace>().ops.at(index); }
   void remove_adapter(int slot);
 
-  size_t block_bytes(int pool) const { return pools_.at(pool).block_bytes; }
-  size_t scratch_bytes() const;
+  int add_pool(KVType type, int window, int sinks);
+  KVPool& pool(int index) { return pools_.at(index); }
   void bind_pool(int pool, uint8_t* data, int blocks, size_t stride);
   void move_slots(int pool, const std::vector<int32_t>& table, const std::vector<std::pair<int, int>>& moves);
 
-  // Runs the body, and makes the step's draws.
-  std::vector<Drawn> run(Step step);
+  size_t scratch_bytes() const;
+
+  // Runs the ops, and answers the step's sample requests.
+  std::vector<SampleResult> run(Step step);
 
   // While timing is on, these add up the seconds of each op, then of the head, then of sampling.
   void start_timing() { seconds_.assign(ops_.size() + 2, 0); }
   std::vector<double> stop_timing() { return std::exchange(seconds_, {}); }
 
  private:
+  // A language-model head, and what samples from its logits.
   struct Head {
-    Linear linear;
+    std::unique_ptr<Linear> linear;
     Buffer logits;
     Vocabulary vocabulary;
     std::vector<Sampler> samplers;  // one for each thread
   };
 
-  // A row that needs logits, and the run of draws that read them.
+  // A row that needs logits, and the run of sample requests that read them.
   struct Selection {
     Head* head;
-    int first_draw, end_draw;
+    int first_request, end_request;
   };
 
   void add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary);
   std::vector<Selection> select_rows(Step& step);
-  std::vector<Drawn> draw(const Step& step, const std::vector<Selection>& selections);
+  std::vector<SampleResult> sample(const Step& step, const std::vector<Selection>& selections);
   void check(const Step& step) const;
-  Buffer checked(Buffer buffer) const;
+  void check_operand(const Buffer& buffer) const;
+  void check_operand(const std::optional<Buffer>& buffer) const;
+  void check_operand(const Matrix& matrix) const { context_.cpu.check(*matrix.format); }
+  void check_operand(const auto&) const {}
   template <class Body>
   void timed(size_t index, const Body& body);
 
-  Machine& machine_;
-  const int max_rows_;
-  LinearWork linear_work_;
-  AttentionWork attention_work_;
+  OpContext context_;
   std::deque<KVPool> pools_;
-  std::deque<Rotary> rotaries_;
   std::vector<std::unique_ptr<Op>> ops_;
   std::deque<Head> heads_;  // the full one, then perhaps a reduced one
-  std::vector<Linear*> linears_;
   std::vector<double> seconds_;
 };
 

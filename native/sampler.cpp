@@ -6,7 +6,7 @@
 #include <cmath>
 #include <functional>
 
-#include "machine.h"
+#include "cpu_context.h"
 
 namespace fleetwing {
 namespace {
@@ -39,39 +39,39 @@ Sampler::Sampler(const Kernels& kernels, Vocabulary vocabulary)
   ranked_.reserve(vocabulary.size);
 }
 
-Drawn Sampler::draw(const float* logits, const Draw& draw) {
-  if (!look_at(logits)) return {kNotFinite, NAN};
-  Drawn drawn{draw.token, NAN};
+SampleResult Sampler::sample(const float* logits, const SampleRequest& request) {
+  if (!set_logits(logits)) return {kNotFinite, NAN};
+  SampleResult result{request.token, NAN};
   double log_total = NAN;
-  if (draw.logprobs >= 0 || draw.candidates > 0) {
+  if (request.logprobs >= 0 || request.candidates > 0) {
     kernels_.exp_sums(logits, vocabulary_.size, top_, 1, nullptr, sums_.data());
     log_total = top_ + std::log(total());
   }
-  rank_best(draw.logprobs);
-  for (Rank rank : ranked_) drawn.top.emplace_back(vocabulary_.id_at(rank.index), float(rank.logit - log_total));
+  rank_best(request.logprobs);
+  for (Rank rank : ranked_) result.top.emplace_back(vocabulary_.id_at(rank.index), float(rank.logit - log_total));
 
-  if (draw.token < 0) {
-    if (draw.edits) edit(*draw.edits);
+  if (request.token < 0) {
+    if (request.edits) edit(*request.edits);
     if (top_ == kForbidden) return {kNothingAllowed, NAN};
-    rank_best(draw.candidates);
+    rank_best(request.candidates);
     for (Rank rank : ranked_) {
-      drawn.candidates.emplace_back(vocabulary_.id_at(rank.index), float(logits[rank.index] - log_total),
-                                    float(rank.logit - log_total));
+      result.candidates.emplace_back(vocabulary_.id_at(rank.index), float(logits[rank.index] - log_total),
+                                     float(rank.logit - log_total));
     }
-    drawn.token = vocabulary_.id_at(draw.temperature > 0 ? sample(draw) : best());
+    result.token = vocabulary_.id_at(request.temperature > 0 ? sample_all(request) : best());
   }
-  if (draw.logprobs >= 0) drawn.logprob = float(logits[vocabulary_.index_of(drawn.token)] - log_total);
-  return drawn;
+  if (request.logprobs >= 0) result.logprob = float(logits[vocabulary_.index_of(result.token)] - log_total);
+  return result;
 }
 
-bool Sampler::look_at(const float* logits) {
+bool Sampler::set_logits(const float* logits) {
   logits_ = logits;
   const bool finite = kernels_.group_maxima(logits, vocabulary_.size, maxima_.data());
   top_ = *std::ranges::max_element(maxima_);
   return finite;
 }
 
-void Sampler::edit(const Edits& edits) {
+void Sampler::edit(const LogitEdits& edits) {
   std::copy_n(logits_, vocabulary_.size, edited_.begin());
   const auto change = [&](int id, const auto& changed) {
     const int index = vocabulary_.index_of(id);
@@ -91,7 +91,7 @@ void Sampler::edit(const Edits& edits) {
            [&](float logit) { return offset == -INFINITY ? kForbidden : bounded(logit + offset); });
   }
   if (edits.allowed) keep_only(*edits.allowed);
-  look_at(edited_.data());
+  set_logits(edited_.data());
 }
 
 void Sampler::keep_only(std::span<const int32_t> words) {
@@ -170,14 +170,14 @@ Sampler::Rank Sampler::nucleus_end(double mass, float scale) {
 }
 
 // Both ways of sampling walk the kept tokens in order of id. If rounding leaves mass over, the best gets it.
-int Sampler::sample(const Draw& draw) {
-  const float scale = float(std::clamp(1 / draw.temperature, 1e-30, 1e30));
-  const float lowest = std::max(above(kForbidden), top_ + float(std::log(std::clamp(draw.min_p, 0.0, 1.0))) / scale);
-  if (draw.top_k > 0 && draw.top_k < vocabulary_.size) return sample_ranked(draw, scale, lowest);
+int Sampler::sample_all(const SampleRequest& request) {
+  const float scale = float(std::clamp(1 / request.temperature, 1e-30, 1e30));
+  const float lowest = std::max(above(kForbidden), top_ + float(std::log(std::clamp(request.min_p, 0.0, 1.0))) / scale);
+  if (request.top_k > 0 && request.top_k < vocabulary_.size) return sample_top_k(request, scale, lowest);
 
   kernels_.exp_sums(logits_, vocabulary_.size, top_, scale, weights_.data(), sums_.data());
   Rank last{lowest, vocabulary_.size};
-  if (draw.top_p < 1) last = std::min(last, nucleus_end(draw.top_p * total(), scale));
+  if (request.top_p < 1) last = std::min(last, nucleus_end(request.top_p * total(), scale));
   if (last.logit > above(kForbidden)) {
     kernels_.sums_from(logits_, weights_.data(), maxima_.data(), int(maxima_.size()), last.logit, sums_.data());
   }
@@ -186,7 +186,7 @@ int Sampler::sample(const Draw& draw) {
       if (rank.logit == last.logit && last < rank) sums_[rank.index / kGroup] -= weights_[rank.index];
     }
   }
-  double mass = draw.uniform * total();
+  double mass = request.uniform * total();
   int group = 0;
   while (group + 1 < int(sums_.size()) && mass >= sums_[group]) mass -= sums_[group++];
   for (int index = group * kGroup; index < vocabulary_.size; ++index) {
@@ -195,17 +195,17 @@ int Sampler::sample(const Draw& draw) {
   return best();
 }
 
-int Sampler::sample_ranked(const Draw& draw, float scale, float lowest) {
-  rank_best(draw.top_k);
+int Sampler::sample_top_k(const SampleRequest& request, float scale, float lowest) {
+  rank_best(request.top_k);
   double mass = 0, kept_mass = 0;
   for (Rank rank : ranked_) mass += weights_[rank.index] = std::exp((rank.logit - top_) * scale);
   size_t kept = 0;
-  while (kept < ranked_.size() && kept_mass < draw.top_p * mass && ranked_[kept].logit >= lowest) {
+  while (kept < ranked_.size() && kept_mass < request.top_p * mass && ranked_[kept].logit >= lowest) {
     kept_mass += weights_[ranked_[kept++].index];
   }
   ranked_.resize(kept);
   std::ranges::sort(ranked_, {}, &Rank::index);
-  mass = draw.uniform * kept_mass;
+  mass = request.uniform * kept_mass;
   for (Rank rank : ranked_) {
     if ((mass -= weights_[rank.index]) < 0) return rank.index;
   }

@@ -7,14 +7,15 @@
 #include <utility>
 #include <vector>
 
-#include "kernels.h"
+#include "kernels/kernels.h"
 
 namespace fleetwing {
 
-// These mirror the names in backends/base.py, which says what the fields mean.
+// These mirror the Python names, whose classes say what the fields mean.
 constexpr int kNotFinite = -1, kNothingAllowed = -2;
 
-struct Edits {
+// Changes to a row's logits before a token is chosen.
+struct LogitEdits {
   std::span<const int32_t> repeated;
   float penalty = 1;
   std::span<const int32_t> offset_ids;
@@ -22,7 +23,8 @@ struct Edits {
   std::optional<std::span<const int32_t>> allowed;
 };
 
-struct Draw {
+// What to do with the logits of one row.
+struct SampleRequest {
   int row = 0;
   double temperature = 0;
   int top_k = 0;
@@ -33,17 +35,18 @@ struct Draw {
   double min_p = 0;
   int candidates = 0;
   bool in_prompt = false;
-  std::optional<Edits> edits = {};
+  std::optional<LogitEdits> edits = {};
 };
 
-struct Drawn {
+// The token and log-probabilities that answer a request.
+struct SampleResult {
   int token;
   float logprob;
   std::vector<std::pair<int, float>> top = {};
   std::vector<std::tuple<int, float, float>> candidates = {};
 };
 
-// Which token each logit stands for: those in `ids`, ascending, or with none the first `size`.
+// The tokens that a head's logits stand for: those in `ids`, ascending, or with none the first `size`.
 struct Vocabulary {
   int size;
   const int32_t* ids = nullptr;
@@ -52,13 +55,13 @@ struct Vocabulary {
   int index_of(int id) const;  // -1 if absent
 };
 
-// Never sorts the vocabulary: the maximum of each group of logits shows which groups can be skipped.
+// One thread's sampler. It never sorts the vocabulary: each group's largest logit shows which groups can be skipped.
 class Sampler {
  public:
   Sampler(const Kernels& kernels, Vocabulary vocabulary);
 
   // `logits` is readable up to a whole number of groups. A token to score must be in the vocabulary.
-  Drawn draw(const float* logits, const Draw& draw);
+  SampleResult sample(const float* logits, const SampleRequest& request);
 
  private:
   // A place in the ranking, where ties go to the lower index.
@@ -69,14 +72,14 @@ class Sampler {
     bool operator<(const Rank& other) const { return logit != other.logit ? logit > other.logit : index < other.index; }
   };
 
-  bool look_at(const float* logits);
-  void edit(const Edits& edits);
+  bool set_logits(const float* logits);
+  void edit(const LogitEdits& edits);
   void keep_only(std::span<const int32_t> words);
   void collect(float lowest, float beyond);
   void rank_best(int count);
   int best() const;
-  int sample(const Draw& draw);
-  int sample_ranked(const Draw& draw, float scale, float lowest);
+  int sample_all(const SampleRequest& request);
+  int sample_top_k(const SampleRequest& request, float scale, float lowest);
   Rank nucleus_end(double mass, float scale);
   double total() const;
 

@@ -55,7 +55,9 @@ void ThreadPool::Signal::wait(int microseconds_awake, const Ready& ready) {
 // checks the condition, so one of the two always sees the other.
 void ThreadPool::Signal::notify() {
   if (sleepers_ == 0) return;
-  { std::lock_guard lock(mutex_); }
+  {
+    std::lock_guard lock(mutex_);
+  }
   condition_.notify_all();
 }
 

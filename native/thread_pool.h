@@ -11,8 +11,8 @@
 
 namespace fleetwing {
 
-// Each thread starts on its own run of consecutive tasks, which keeps its reads in one stream, and
-// then takes from the ends of the others' runs. A job is over when its tasks are, not when every thread
+// A work-stealing pool. Each thread starts on its own run of consecutive tasks, which keeps its reads in one stream,
+// and then takes from the ends of the others' runs. A job is over when its tasks are, not when every thread
 // has reported, so a thread that the system has paused holds up nobody unless it is inside a task.
 class ThreadPool {
  public:
@@ -34,7 +34,7 @@ class ThreadPool {
  private:
   using Call = void (*)(const void*, int, int);
 
-  // The tasks from the low word up to the high word are unclaimed.
+  // One thread's unclaimed tasks: those from the low word up to the high word.
   struct alignas(128) Share {
     std::atomic<uint64_t> range{0};
   };

@@ -51,5 +51,5 @@ def test_the_config_alone_gives_the_size_of_the_weights(tmp_path, family):
         load_model(tmp_path / "whole"),
         trace_model(HuggingFaceSource(tmp_path / "bare"), from_config=True),
     )
-    assert WeightLayout(bare, "int8").size == WeightLayout(whole, "int8").size
-    assert WeightLayout(bare, "none").size <= WeightLayout(whole, "none").size
+    assert WeightLayout(bare, "int8", "portable").size == WeightLayout(whole, "int8", "portable").size
+    assert WeightLayout(bare, "none", "portable").size <= WeightLayout(whole, "none", "portable").size

@@ -1,7 +1,7 @@
 // Attention over the paged cache. Scores and weighted values are both products with 32 by 32 tiles.
 #pragma once
 
-// Reads an integer tile. A scale belongs to a position: a lane of a key tile, a depth of a value tile.
+// A view of an integer tile. A scale belongs to a position: a lane of a key tile, a depth of a value tile.
 template <int Bits, bool IsKeys>
 struct IntegerColumns {
   static constexpr int kStepBytes = kTile * Bits / 8;
@@ -18,6 +18,7 @@ struct IntegerColumns {
   }
 };
 
+// The reading and writing of fp16 KV tiles.
 struct HalfTiles {
   static constexpr size_t kBytes = kTileBytes[int(KVType::f16)];
   static constexpr bool kRotated = false;
@@ -37,12 +38,13 @@ struct HalfTiles {
   }
 };
 
+// The reading and writing of int8 or int4 KV tiles.
 template <KVType Type, int Bits>
 struct IntegerTiles {
   static constexpr size_t kBytes = kTileBytes[int(Type)], kScalesAt = kBytes - 2 * kTile;
   static constexpr bool kRotated = true;
   // With few levels, clipping the largest value a little costs less than a coarser step for all.
-  static constexpr float kHighest = (1 << (Bits - 1)) - 1, kReach = Bits == 4 ? 7.5f : kHighest;
+  static constexpr float kHighest = (1 << (Bits - 1)) - 1, kExtent = Bits == 4 ? 7.5f : kHighest;
 
   template <bool IsKeys>
   static FW_INLINE IntegerColumns<Bits, IsKeys> columns(const uint8_t* tile, float* scales) {
@@ -53,7 +55,7 @@ struct IntegerTiles {
   template <bool IsKeys>
   static FW_INLINE void put(uint8_t* tile, int slot, Channels<kTile> channels) {
     channels.rotate();
-    const Floats scale = round_to_half(splat(max(channels.largest_magnitude() / kReach, 0x1p-24f)));
+    const Floats scale = round_to_half(splat(max(channels.largest_magnitude() / kExtent, 0x1p-24f)));
     uint16_t halves[kLanes];
     store_halves(halves, scale);
     store(tile + kScalesAt + 2 * slot, halves[0]);
@@ -82,11 +84,11 @@ struct HeadVector {
   }
   FW_INLINE Channels<kTile> chunk(int index) const { return load<Channels<kTile>>(channels + index * kTile); }
 
-  FW_INLINE void set_turned(const float* __restrict from, const float* __restrict turn, int size, float scale) {
+  FW_INLINE void set_with_rope(const float* __restrict from, const float* __restrict cos_sin, int size, float scale) {
     const int half = size / 2;
     for (int c = 0; c < half; ++c) {
-      channels[c] = (from[c] * turn[c] - from[half + c] * turn[half + c]) * scale;
-      channels[half + c] = (from[half + c] * turn[c] + from[c] * turn[half + c]) * scale;
+      channels[c] = (from[c] * cos_sin[c] - from[half + c] * cos_sin[half + c]) * scale;
+      channels[half + c] = (from[half + c] * cos_sin[c] + from[c] * cos_sin[half + c]) * scale;
     }
     pad(size);
   }
@@ -116,10 +118,10 @@ struct WaveColumns {
 };
 
 template <class Tiles>
-void store_position(uint8_t* tiles, int slot, const float* key, const float* value, const float* turn, int size,
+void store_position(uint8_t* tiles, int slot, const float* key, const float* value, const float* cos_sin, int size,
                     Waves waves, int position, const int32_t* shifts) {
   HeadVector keys, values;
-  keys.set_turned(key, turn, size, 1);
+  keys.set_with_rope(key, cos_sin, size, 1);
   for (const Wave* wave = waves.data; wave < waves.data + waves.count; ++wave) {
     const uint32_t offset = uint32_t(position % kTile) + shifts[wave->axis];
     keys.channels[wave->channel] -= wave->amplitude * cosine(*wave, position / kTile, offset + Words{})[0];
@@ -134,29 +136,29 @@ void store_position(uint8_t* tiles, int slot, const float* key, const float* val
 
 // Queries carry the softmax's scale, and scores come out as powers of two.
 template <class Tiles>
-void prepare_query(const float* query, const float* turn, int size, float scale, Waves waves, float* output,
+void prepare_query(const float* query, const float* cos_sin, int size, float scale, Waves waves, float* output,
                    size_t chunk_stride) {
-  HeadVector turned;
-  turned.set_turned(query, turn, size, kLog2E * scale);
+  HeadVector with_rope;
+  with_rope.set_with_rope(query, cos_sin, size, kLog2E * scale);
   for (int chunk = 0; chunk * kTile < size; ++chunk, output += chunk_stride) {
-    Channels<kTile> channels = turned.chunk(chunk);
+    Channels<kTile> channels = with_rope.chunk(chunk);
     if (Tiles::kRotated) channels.rotate();
     store(output, channels);
   }
   for (int i = 0; i < waves.count; ++i) {
-    output[i / kTile * chunk_stride + i % kTile] = turned.channels[waves.data[i].channel] * waves.data[i].amplitude;
+    output[i / kTile * chunk_stride + i % kTile] = with_rope.channels[waves.data[i].channel] * waves.data[i].amplitude;
   }
 }
 
 // Gives the scores back what store_position took from the keys.
 template <int Rows>
-__attribute__((noinline)) void add_waves(const SpanJob& job, float (*scores)[Rows][kTile]) {
+__attribute__((noinline)) void add_waves(const SpanArguments& span, float (*scores)[Rows][kTile]) {
   Prefetcher none{};
-  for (int block = 0; block < job.blocks->count; ++block) {
+  for (int block = 0; block < span.blocks->count; ++block) {
     Words offsets[kAxes][kTile / kLanes];
     for (int axis = 0; axis < kAxes; ++axis) {
       for (int slot = 0; slot < kTile; slot += kLanes) {
-        const Words shifts = job.shifts ? load<Words>(job.shifts[axis] + block * kTile + slot) : Words{};
+        const Words shifts = span.shifts ? load<Words>(span.shifts[axis] + block * kTile + slot) : Words{};
         offsets[axis][slot / kLanes] = (Words)(slot + kLaneNumbers) + shifts;
       }
     }
@@ -165,10 +167,10 @@ __attribute__((noinline)) void add_waves(const SpanJob& job, float (*scores)[Row
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
         sums[row] = F32Columns{reinterpret_cast<const uint8_t*>(scores[block][row])}.at(0, lane);
       }
-      for (int first = 0; first < job.waves.count; first += kTile) {
-        const float* const weights = job.queries + (job.chunks + first / kTile) * job.chunk_stride;
-        const WaveColumns columns{job.waves.data + first, job.blocks->first + block, offsets};
-        accumulate<kTile>(sums, weights, columns, lane, min(kTile, job.waves.count - first), none);
+      for (int first = 0; first < span.waves.count; first += kTile) {
+        const float* const weights = span.queries + (span.chunks + first / kTile) * span.chunk_stride;
+        const WaveColumns columns{span.waves.data + first, span.blocks->first + block, offsets};
+        accumulate<kTile>(sums, weights, columns, lane, min(kTile, span.waves.count - first), none);
       }
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
         F32Columns::put(reinterpret_cast<uint8_t*>(scores[block][row]), lane, sums[row]);
@@ -190,8 +192,8 @@ FW_INLINE void add_bias(float* scores, int block_stride, int first_block, int bl
 
 // Turns one row's scores into weights in place. Positions it does not see get exactly 0, so the
 // sums are the same whichever blocks the other rows of its tile brought in.
-FW_INLINE void soften(float* scores, int block_stride, int first_block, int blocks, int begin, int end,
-                      Partial& partial) {
+FW_INLINE void softmax_weights(float* scores, int block_stride, int first_block, int blocks, int begin, int end,
+                               Partial& partial) {
   Floats tops = splat(-kInfinity), weights{};
   for (int block = 0; block < blocks; ++block) {
     const int start = (first_block + block) * kTile;
@@ -216,12 +218,12 @@ FW_INLINE void soften(float* scores, int block_stride, int first_block, int bloc
   partial.weight = sum_lanes(weights);
 }
 
-// Blocks lie far apart, so the hardware cannot guess the next. For each tile that is read, one of the
-// next span is fetched, in order of address.
+// The prefetching of the next span. Blocks lie far apart, so the hardware cannot guess the next. For each tile that
+// is read, one of the next span is fetched, in order of address.
 template <class Tiles>
 class NextSpan {
  public:
-  explicit NextSpan(const SpanJob& job) : blocks_(*job.next), head_bytes_(job.chunks * 2 * Tiles::kBytes) {}
+  explicit NextSpan(const SpanArguments& span) : blocks_(*span.next), head_bytes_(span.chunks * 2 * Tiles::kBytes) {}
 
   // For one slice of one tile.
   FW_INLINE Prefetcher share() {
@@ -240,19 +242,19 @@ class NextSpan {
 };
 
 template <class Tiles, int Rows>
-__attribute__((noinline)) void attend_rows(const SpanJob& job, int end, Partial* partials) {
-  const int first = job.blocks->first, blocks = job.blocks->count;
-  const auto keys = [&](int block, int chunk) { return job.blocks->tiles[block] + chunk * 2 * Tiles::kBytes; };
+__attribute__((noinline)) void attend_rows(const SpanArguments& span, int end, Partial* partials) {
+  const int first = span.blocks->first, blocks = span.blocks->count;
+  const auto keys = [&](int block, int chunk) { return span.blocks->tiles[block] + chunk * 2 * Tiles::kBytes; };
   alignas(64) float scores[kSpan / kTile][Rows][kTile], scales[kTile];
-  NextSpan<Tiles> next(job);
+  NextSpan<Tiles> next(span);
 
   for (int block = 0; block < blocks; ++block) {
     for (int lane = 0; lane < kHalf; lane += kLanes) {
       Pair sums[Rows] = {};
-      for (int chunk = 0; chunk < job.chunks; ++chunk) {
+      for (int chunk = 0; chunk < span.chunks; ++chunk) {
         Prefetcher prefetcher = next.share();
         const auto columns = Tiles::template columns<true>(keys(block, chunk), scales);
-        accumulate<kTile>(sums, job.queries + chunk * job.chunk_stride, columns, lane, kTile, prefetcher);
+        accumulate<kTile>(sums, span.queries + chunk * span.chunk_stride, columns, lane, kTile, prefetcher);
       }
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
         F32Columns::put(reinterpret_cast<uint8_t*>(scores[block][row]), lane, sums[row]);
@@ -260,14 +262,14 @@ __attribute__((noinline)) void attend_rows(const SpanJob& job, int end, Partial*
     }
   }
 
-  if (Tiles::kRotated && job.waves.count) add_waves<Rows>(job, scores);
+  if (Tiles::kRotated && span.waves.count) add_waves<Rows>(span, scores);
   for (int row = 0; row < Rows; ++row) {
     float* const own = &scores[0][0][0] + row * kTile;
-    if (job.biases) add_bias(own, Rows * kTile, first, blocks, job.biases[row]);
-    soften(own, Rows * kTile, first, blocks, job.begins[row], job.ends[row], partials[row]);
+    if (span.biases) add_bias(own, Rows * kTile, first, blocks, span.biases[row]);
+    softmax_weights(own, Rows * kTile, first, blocks, span.begins[row], span.ends[row], partials[row]);
   }
 
-  for (int chunk = 0; chunk < job.chunks; ++chunk) {
+  for (int chunk = 0; chunk < span.chunks; ++chunk) {
     for (int lane = 0; lane < kHalf; lane += kLanes) {
       Pair sums[Rows] = {};
       for (int block = 0; block < blocks; ++block) {
@@ -286,14 +288,14 @@ __attribute__((noinline)) void attend_rows(const SpanJob& job, int end, Partial*
 }
 
 template <class Tiles>
-void attend(const SpanJob& job, Partial* partials) {
+void attend(const SpanArguments& span, Partial* partials) {
   int end = 0;
-  for (int row = 0; row < job.rows; ++row) {
+  for (int row = 0; row < span.rows; ++row) {
     partials[row].weight = 0;
-    if (job.begins[row] < job.ends[row]) end = max(end, job.ends[row]);
+    if (span.begins[row] < span.ends[row]) end = max(end, span.ends[row]);
   }
   if (end == 0) return;
-  with_constant<kFloatTileRows>(job.rows, [&]<int Rows>() { attend_rows<Tiles, Rows>(job, end, partials); });
+  with_constant<kFloatTileRows>(span.rows, [&]<int Rows>() { attend_rows<Tiles, Rows>(span, end, partials); });
 }
 
 // A weight of 0 marks a partial that saw nothing. Skipping those keeps the result exact.

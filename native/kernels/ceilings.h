@@ -27,8 +27,6 @@ double spin_integers(int rounds) {
   return double(rounds) * kChains * kLanes * 4;
 }
 
-double spin_two_digits(int rounds) { return spin_integers<4>(rounds) / 2; }
-
 void stream(const uint8_t* data, size_t bytes) {
   Prefetcher prefetcher{reinterpret_cast<uintptr_t>(data) + kShortLead, 64};
   for (size_t at = 0; at + 64 <= bytes; at += 64) {

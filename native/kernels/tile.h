@@ -9,11 +9,12 @@ constexpr int kHalf = 16;
 constexpr int kSlices = kHalf / kLanes;
 constexpr int kFloatTileRows = kRegisters == 32 ? 12 : 6;
 
+// One slice of the 32 columns.
 struct Pair {
   Floats low, high;
 };
 
-// Walks ahead of the reader at a steady pace, so that memory stays busy while sums are computed.
+// A prefetch pointer. It walks ahead of the reader at a steady pace, so that memory stays busy while sums are computed.
 struct Prefetcher {
   uintptr_t next;  // not a pointer, since it may run past the end of the data
   size_t stride;
@@ -27,6 +28,7 @@ struct Prefetcher {
   }
 };
 
+// The `Columns` types are views of [depth][32 columns] in some type. `at` reads a slice as fp32, and `put` writes one.
 struct F32Columns {
   static constexpr int kStepBytes = 128;
   const uint8_t* data;

@@ -1,4 +1,4 @@
-"""Reads packed weights and KV blocks from their description in native/kernels.h, without the kernels."""
+"""Reads packed weights and KV blocks from their description in native/formats, without the kernels."""
 
 from typing import NamedTuple
 
@@ -46,7 +46,8 @@ class Packed(NamedTuple):
 
 def read_slot(slot, memory):
     scales, order = (part and part.within(memory) for part in (slot.input_scales, slot.input_order))
-    return read_matrix(slot.within(memory), slot.format.name, scales, order)
+    data = slot.within(memory).reshape(slot.panels, slot.columns // GROUP, -1)
+    return read_matrix(data, slot.format.name, scales, order)
 
 
 def read_matrix(data, format, input_scales, input_order=None):

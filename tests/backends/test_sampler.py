@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
+from fleetwing.backends.cpu._native import CPUContext
 
-from fleetwing.backends.cpu._native import Machine
 from fleetwing.backends.reference import sample
 from fleetwing.backends.step import NOT_FINITE, NOTHING_ALLOWED, LogitEdits, SampleRequest, SampleResult
 
@@ -14,8 +14,8 @@ def draw_natively(each_target):
         from support.card_sampler import card_sampler
 
         return card_sampler()
-    machine = Machine(each_target.name, 1)
-    return lambda logits, draw: SampleResult(*machine.draw(logits, draw))
+    context = CPUContext(each_target.name, 1)
+    return lambda logits, draw: SampleResult(*context.sample(logits, draw))
 
 
 def random_edits(rng, size):

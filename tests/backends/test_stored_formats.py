@@ -9,8 +9,7 @@ from backends.running import EVERY_HEIGHT, assert_same_bits, cpu_runner, logits_
 from support.quantized_models import awq, fp8_blocks, fp8_channels, gptq, mixed, packed, save_quantized
 from support.random_models import save_random_llama
 
-from fleetwing.backends.cpu import loading
-from fleetwing.backends.cpu import weights as packing
+from fleetwing.backends.cpu import loading, weights
 from fleetwing.backends.reference import ReferenceRunner, sample
 from fleetwing.backends.step import SampleRequest
 from fleetwing.models import load_model
@@ -56,13 +55,13 @@ def test_any_chunks_and_threads(probe, instruction_set):
     ],
 )
 def test_auto_keeps_the_stored_levels(quantized, monkeypatch, caplog, tool, format, bits):
-    monkeypatch.setattr(packing, "_CHUNK_WEIGHTS", 3 * 32 * 128)  # Chunks then end inside tensors.
+    monkeypatch.setattr(weights, "_CHUNK_WEIGHTS", 3 * 32 * 128)  # Chunks then end inside tensors.
     model = quantized(tool)
     runner = cpu_runner(model, quantization="auto")
     assert runner.settings["quantization"] == "none"
     assert runner.settings["stored_as"] == tool.settings["quant_method"]
     assert formats_of(runner) == {"f16", format}
-    assert np.prod(runner.layout.matrices[("lm_head.weight",)].shape) * 8 == bits * 320 * 128
+    assert runner.layout.matrices[("lm_head.weight",)].nbytes * 8 == bits * 320 * 128
     assert "32 bits" not in caplog.text
     assert_near_reference(runner, model)
 

@@ -7,6 +7,9 @@
 #include <iostream>
 #include <map>
 
+#include "ops/copies.h"
+#include "ops/embed.h"
+#include "ops/norm.h"
 #include "plan.h"
 
 namespace {
@@ -17,9 +20,10 @@ using Bytes = std::vector<uint8_t>;
 
 constexpr int kMaxRows = 32;
 
-Floats read_floats(const std::string& name) {
-  Floats values(std::filesystem::file_size(name) / sizeof(float));
-  std::ifstream(name, std::ios::binary).read(reinterpret_cast<char*>(values.data()), values.size() * sizeof(float));
+template <class T>
+std::vector<T> read_file(const std::string& name) {
+  std::vector<T> values(std::filesystem::file_size(name) / sizeof(T));
+  std::ifstream(name, std::ios::binary).read(reinterpret_cast<char*>(values.data()), values.size() * sizeof(T));
   return values;
 }
 
@@ -28,10 +32,10 @@ void append(const std::string& name, const T* data, size_t count) {
   std::ofstream(name, std::ios::binary | std::ios::app).write(reinterpret_cast<const char*>(data), count * sizeof(T));
 }
 
-// Each tensor has an allocation of its own and of its exact size, so that a sanitizer sees any overrun.
+// The script's interpreter. Each tensor has an allocation of its exact size, so that a sanitizer sees any overrun.
 class Interpreter {
  public:
-  Interpreter(const std::string& instruction_set, int threads) : machine_(instruction_set, threads) {}
+  Interpreter(const std::string& instruction_set, int threads) : cpu_(instruction_set, threads) {}
 
   void run() {
     const std::map<std::string, void (Interpreter::*)()> commands = {
@@ -40,7 +44,7 @@ class Interpreter {
         {"norm", &Interpreter::add_norm},     {"linear", &Interpreter::add_linear},
         {"select", &Interpreter::add_select}, {"attention", &Interpreter::add_attention},
         {"head", &Interpreter::set_head},     {"allocate", &Interpreter::allocate},
-        {"step", &Interpreter::step},         {"packed", &Interpreter::add_packed_matrix},
+        {"step", &Interpreter::step},
     };
     for (std::string command; script_ >> command;) (this->*commands.at(command))();
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
@@ -66,9 +70,17 @@ class Interpreter {
   Buffer next_buffer() { return buffers_.at(next<std::string>()); }
   Matrix next_matrix() { return matrices_.at(next<std::string>()); }
 
-  const float* next_vector() {
+  std::span<const float> next_vector() {
     const auto name = next<std::string>();
-    return name == "-" ? nullptr : floats_.emplace_back(read_floats(name)).data();
+    return name == "-" ? std::span<const float>() : floats_.emplace_back(read_file<float>(name));
+  }
+
+  const WeightFormat& next_format() {
+    const auto name = next<std::string>();
+    for (const WeightFormat& format : weight_formats(cpu_.kernels)) {
+      if (name == format.name) return format;
+    }
+    throw std::invalid_argument("there is no format " + name);
   }
 
   std::optional<Buffer> next_residual() {
@@ -76,7 +88,11 @@ class Interpreter {
     return name == "-" ? std::nullopt : std::optional(buffers_.at(name));
   }
 
-  NormWeights next_norm() { return {next_vector(), next_vector(), next(), next<float>(), NormKind(next())}; }
+  NormWeights next_head_norm() {
+    const auto weight = next_vector();
+    const int width = next();
+    return norm_weights(weight, {}, width, next<float>(), NormKind::rms);
+  }
 
   void add_buffer() {
     Buffer& buffer = buffers_[next<std::string>()];
@@ -86,25 +102,23 @@ class Interpreter {
     buffer.data = floats_.emplace_back(kMaxRows * buffer.stride).data();
   }
 
+  // The rows are packed in reverse and copied into place, so that both of a format's ways to fill a panel are audited.
   void add_matrix() {
     const auto name = next<std::string>();
-    const auto format = Format(next());
+    const WeightFormat& format = next_format();
     const int panels = next(), groups = next();
-    const float* scales = next_vector();
-    Bytes& packed = packed_.emplace_back(panels * groups * kGroupBytes[int(format)]);
-    machine_.pack(format, read_floats(name).data(), panels, groups, scales, packed.data());
+    const float* scales = next_vector().data();
+    const auto* order = reinterpret_cast<const int32_t*>(next_vector().data());
+    const size_t bytes = format.panel_bytes(groups);
+    Bytes reversed(panels * bytes);
+    cpu_.pack(format, read_file<uint8_t>(name).data(), panels, groups, scales, reversed.data());
+    Bytes& packed = packed_.emplace_back(reversed.size());
+    for (int to = 0, from = panels * kPanel - 1; from >= 0; ++to, --from) {
+      format.copy_row(&reversed[from / kPanel * bytes], from % kPanel, &packed[to / kPanel * bytes], to % kPanel,
+                      groups);
+    }
     append("out/" + name, packed.data(), packed.size());
-    matrices_[name] = {packed.data(), format, panels, groups, scales};
-  }
-
-  void add_packed_matrix() {
-    const auto name = next<std::string>();
-    const auto format = Format(next());
-    const int panels = next(), groups = next();
-    const auto* order = reinterpret_cast<const int32_t*>(next_vector());
-    const auto* data = reinterpret_cast<const uint8_t*>(floats_.emplace_back(read_floats(name)).data());
-    append("out/" + name, data, panels * groups * kGroupBytes[int(format)]);
-    matrices_[name] = {data, format, panels, groups, nullptr, order};
+    matrices_[name] = {packed.data(), &format, panels, groups, scales, order};
   }
 
   void add_pool() {
@@ -117,27 +131,30 @@ class Interpreter {
     const Buffer output = next_buffer();
     const Matrix table = next_matrix();
     const int width = next();
-    plan_.add_embed(output, table, width, next<float>());
+    plan_.add<Embed>(output, table, width, next<float>());
   }
 
   void add_norm() {
     const Buffer output = next_buffer(), input = next_buffer();
-    const NormWeights weights = next_norm();
-    plan_.add_norm(output, input, weights, next_residual());
+    const auto weight = next_vector(), bias = next_vector();
+    const auto residual = next_residual();
+    const int width = next();
+    const float epsilon = next<float>();
+    plan_.add<Norm>(output, input, weight, bias, residual, width, epsilon, NormKind(next()));
   }
 
   void add_linear() {
     const Buffer output = next_buffer(), input = next_buffer();
     const Matrix matrix = next_matrix();
-    const float* bias = next_vector();
+    const auto bias = next_vector();
     const auto residual = next_residual();
     const bool gated = next();
-    plan_.add_linear(output, input, matrix, bias, residual, gated, Activation(next()));
+    plan_.add<Linear>(output, input, matrix, bias, residual, gated, Activation(next()));
   }
 
   void add_select() {
     const Buffer output = next_buffer(), input = next_buffer();
-    plan_.add_select(output, input);
+    plan_.add<SelectRows>(output, input);
   }
 
   void add_attention() {
@@ -147,7 +164,7 @@ class Interpreter {
     for (double frequency : next_list<double>()) channels.push_back({frequency, 0});
     const int pool = next();
     AttentionOptions options{next<float>()};
-    if (next()) options.query_norm = next_norm(), options.key_norm = next_norm();
+    if (next()) options.query_norm = next_head_norm(), options.key_norm = next_head_norm();
     const auto bias = next_list<float>();
     options.bias = bias;
     options.waves.resize(next());
@@ -155,7 +172,7 @@ class Interpreter {
       waves.resize(next());
       for (Wave& wave : waves) wave = {next(), next(), next<float>(), next<uint32_t>(), next<uint64_t>()};
     }
-    plan_.add_attention(output, input, heads, channels, pool, options);
+    plan_.add<Attention>(output, input, heads, channels, plan_.pool(pool), options);
   }
 
   void set_head() {
@@ -167,8 +184,8 @@ class Interpreter {
   void allocate() {
     table_ = next_list<int32_t>();
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
-      pools_[pool].resize(table_.size() * plan_.block_bytes(pool));
-      plan_.bind_pool(pool, pools_[pool].data(), table_.size(), plan_.block_bytes(pool));
+      pools_[pool].resize(table_.size() * plan_.pool(pool).block_bytes);
+      plan_.bind_pool(pool, pools_[pool].data(), table_.size(), plan_.pool(pool).block_bytes);
     }
   }
 
@@ -180,20 +197,20 @@ class Interpreter {
     step.block_tables.assign(pools_.size(), {table_});
     // Every way of sampling is taken, for the sanitizers' sake.
     for (int row = 0; row < step.tokens(); ++row) {
-      step.draws.push_back({.row = row,
-                            .temperature = row % 5 / 2.0,
-                            .top_k = row % 3 * 7,
-                            .top_p = row % 2 ? 1 : 0.8,
-                            .uniform = 0.6,
-                            .logprobs = 1});
+      step.samples.push_back({.row = row,
+                              .temperature = row % 5 / 2.0,
+                              .top_k = row % 3 * 7,
+                              .top_p = row % 2 ? 1 : 0.8,
+                              .uniform = 0.6,
+                              .logprobs = 1});
     }
-    for (const Drawn& drawn : plan_.run(step)) append("out/best_logprobs", &drawn.top.at(0).second, 1);
+    for (const SampleResult& result : plan_.run(step)) append("out/best_logprobs", &result.top.at(0).second, 1);
     for (const auto& [name, buffer] : buffers_) append("out/" + name, buffer.data, step.tokens() * buffer.stride);
   }
 
   std::ifstream script_{"script"};
-  Machine machine_;
-  Plan plan_{machine_, kMaxRows};
+  CPUContext cpu_;
+  Plan plan_{cpu_, kMaxRows};
   std::map<std::string, Buffer> buffers_;
   std::map<std::string, Matrix> matrices_;
   std::deque<Floats> floats_;

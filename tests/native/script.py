@@ -1,7 +1,8 @@
 """Runs a Program through driver.cpp.
 
-A folder holds `script`, with one command on each line, and the fp32 tensors that it names. A list is
-its length and then its items. The driver leaves each packed matrix, value and pool in `out`.
+A folder holds `script`, with one command on each line, and the tensors that it names. A list is
+its length and then its items. A matrix's rows are in reverse order.
+The driver leaves each packed matrix, value and pool in `out`.
 """
 
 from itertools import chain
@@ -11,10 +12,10 @@ from backends.audit import Recording
 from backends.layouts import BITS, GROUP, PANEL, in_panel_order, padded, read_matrix
 from backends.probe import STORED
 from backends.running import chunks, scattered_table
+from fleetwing.backends.cpu._native import Activation, CPUContext, KVType, NormKind
 from native.builds import run
 
-from fleetwing.backends.cpu._native import Activation, Format, KVType, Machine, NormKind
-from fleetwing.backends.cpu.weights import WeightLayout, pack_weights
+from fleetwing.backends.cpu.weights import WeightLayout, _source_rows, pack_weights
 from fleetwing.backends.key_bias import key_waves
 from fleetwing.ir.ops import Attention, Embed, Linear, Norm, SelectRows
 
@@ -24,10 +25,10 @@ class Script:
         folder.mkdir()
         self._folder, self._read, self._format, self._kv_type = folder, model.checkpoint.read, format, kv_type
         self._lines, self._matrices = [], {}
-        if format == STORED:  # Python packs these.
-            self._layout = WeightLayout(model, "none")
+        if format == STORED:  # The layout chooses their formats, and the order of their columns.
+            self._layout = WeightLayout(model, "none", "portable")
             self._memory = np.zeros(self._layout.size, np.uint8)
-            pack_weights(Machine("portable", 1), model.checkpoint, self._layout, self._memory, {})
+            pack_weights(CPUContext("portable", 1), self._layout, self._memory, {})
         self._ops = (*model.program.body, model.program.head)
         self._windows = [layers[0].window for layers in model.program.cache_groups.values()]
         for op, *_ in model.program.cache_groups.values():
@@ -59,8 +60,12 @@ class Script:
             case Embed():
                 self._say("embed", output, self._matrix((op.table,), gated=False), op.output.width, op.scale)
             case Norm():
-                weights = self._norm(op.weight, op.bias, op.input.width, op.epsilon, op.kind)
-                self._say("norm", output, op.input.id, *weights, op.residual.id if op.residual else "-")
+                files, residual = (
+                    map(self._vector, (op.weight, op.bias)),
+                    op.residual.id if op.residual else "-",
+                )
+                settings = op.input.width, op.epsilon, NormKind[op.kind].value
+                self._say("norm", output, op.input.id, *files, residual, *settings)
             case Linear() if op is self._ops[-1]:
                 self._say("head", output, op.input.id, self._matrix(op.weights, gated=False), op.output.width)
             case Linear():
@@ -80,7 +85,7 @@ class Script:
                 frequencies, pool = (len(op.frequencies), *op.frequencies), self._windows.index(op.window)
                 words = [*op.heads, *frequencies, pool, op.scale, int(bool(op.norms))]
                 for weight in op.norms[:2] if op.norms else ():
-                    words += self._norm(weight, None, op.heads.size, op.norms.epsilon, "rms")
+                    words += [self._vector(weight), op.heads.size, op.norms.epsilon]
                 bias = self._read(op.bias).ravel() if op.bias else ()
                 self._say("attention", output, op.input.id, *words, len(bias), *bias, *self._waves(op))
             case SelectRows():
@@ -90,15 +95,12 @@ class Script:
         waves = key_waves(op, self._read(op.key_bias)) if op.key_bias and self._kv_type != "fp16" else []
         return [len(waves), *(word for own in waves for word in (len(own), *chain(*own)))]
 
-    def _norm(self, weight, bias, width, epsilon, kind):
-        files = [
-            self._save(name, padded(self._read(name), GROUP)) if name else "-" for name in (weight, bias)
-        ]
-        return [*files, width, epsilon, NormKind[kind].value]
+    def _vector(self, name):
+        return self._save(name, padded(self._read(name), GROUP)) if name else "-"
 
     def _matrix(self, names, gated):
         if self._format == STORED:
-            return self._packed_matrix(names)
+            return self._stored_matrix(names)
         weights = padded(self._stacked(names, gated), GROUP)
         grid = weights.shape[0] // PANEL, weights.shape[1] // GROUP
         scales = np.random.default_rng(0).uniform(0.7, 1.4, weights.shape[1]).astype(np.float32)
@@ -106,17 +108,19 @@ class Script:
         sizes = np.linalg.norm(weights, axis=0) / np.linalg.norm(weights, axis=0).max()
         scales *= np.where((sizes > 0) & (sizes < 0.02), sizes, 1)
         scales_file = self._save(f"{names[0]}.scales", scales) if self._format in BITS else "-"
-        self._say("matrix", self._save(names[0], weights), Format[self._format].value, *grid, scales_file)
+        self._say("matrix", self._save(names[0], weights[::-1]), self._format, *grid, scales_file, "-")
         self._matrices[names] = grid, self._format, scales
         return names[0]
 
-    def _packed_matrix(self, names):
+    def _stored_matrix(self, names):
         slot = self._layout.matrices[names]
         order = slot.input_order and slot.input_order.within(self._memory)
         order_file = "-" if order is None else self._save(f"{names[0]}.order", order)
-        file = self._save(names[0], slot.within(self._memory))
-        self._say("packed", file, slot.format.value, *slot.shape[:2], order_file)
-        self._matrices[names] = slot.shape[:2], slot.format.name, None, order
+        checkpoint, grid = self._layout.model.checkpoint, (slot.panels, slot.columns // GROUP)
+        moved = None if order is None else order.view(np.int32)[: checkpoint.tensors[names[0]].shape[1]]
+        rows = np.concatenate([rows for _, rows in _source_rows(checkpoint, names, slot, moved)])
+        self._say("matrix", self._save(names[0], rows[::-1]), slot.format.name, *grid, "-", order_file)
+        self._matrices[names] = grid, slot.format.name, None, order
         return names[0]
 
     def _stacked(self, names, gated):

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from fleetwing.backends import open_device
 from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
+from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.backends.step import BLOCK_TOKENS, OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
@@ -86,10 +87,10 @@ def compare_formats(
     formats = list(dict.fromkeys([REFERENCE, *formats]))
     if (highest := max(map(max, chunks))) >= model.vocab_size:
         raise ModelError(f"The text holds token {highest}, but the model has only {model.vocab_size} tokens")
-    if device == "cpu":  # A GPU says for itself when it is full.
-        _check_fit(model, formats)
     machine = EngineConfig(device=device, threads=threads, max_step_tokens=_STEP_TOKENS)
     shared = open_device(machine)
+    if device == "cpu" and isinstance(shared, CPUDevice):  # A GPU says for itself when it is full.
+        _check_fit(model, formats, shared.instruction_set)
     with ExitStack() as stack:
         readers: list[_Reader] = []
         for each in formats:
@@ -105,8 +106,9 @@ def compare_formats(
         return [reader.quality() for reader in readers]
 
 
-def _check_fit(model: Model, formats: Sequence[NumberFormat]) -> None:
-    needed = sum(WeightLayout(model, name).size for name in {each.quantization for each in formats})
+def _check_fit(model: Model, formats: Sequence[NumberFormat], instruction_set: str) -> None:
+    names = {each.quantization for each in formats}
+    needed = sum(WeightLayout(model, name, instruction_set).size for name in names)
     if needed > (available := available_memory()):
         raise ConfigError(
             f"The reference and these formats take {needed / 1e6:,.0f} MB together, but only "

@@ -1,4 +1,4 @@
-"""Lays an adapter's factors out for one packed matrix. The layout is `LoRAFactors` in native/kernels.h."""
+"""Lays an adapter's factors out for one packed matrix, as `LowRank` in native/kernels/kernels.h."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar

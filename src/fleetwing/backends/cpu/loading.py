@@ -1,6 +1,9 @@
-"""Finds which input channels matter, from text that the model writes itself.
+"""From a checkpoint to packed weights: out of the cache if they are there, else packed and cached.
 
-It needs no data set and no tokenizer, suits any language, and comes out the same every time.
+A format that rounds activations needs a scale for each input channel, so that no channel drowns the others.
+Calibration finds those. The model is packed with scales of 1 and generates about a thousand tokens, while
+the size of every matrix's input is measured. Then it is packed again. That needs no data set and no
+tokenizer, suits any language, and comes out the same every time.
 """
 
 import logging
@@ -11,35 +14,78 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.cpu._native import Format, KVType, Machine
+from fleetwing.backends.cpu._native import CPUContext, KVType
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.cpu.store import KVPool
 from fleetwing.backends.cpu.weight_cache import PackedWeights, load_or_pack
-from fleetwing.backends.cpu.weights import Energies, WeightLayout, pack_weights
+from fleetwing.backends.cpu.weights import PerChannel, WeightLayout, pack_weights
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, SampleResult, Step
 from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.program import Graph
-from fleetwing.models import Model
 from fleetwing.system import reserve_memory
 
 CALIBRATION_SEQUENCES = 8
 _BLOCKS = 2
 CALIBRATION_BLOCKS = CALIBRATION_SEQUENCES * _BLOCKS
 _ROUNDS = 2
-# Keeps a channel that the sample happened not to use from being given no precision at all.
+# Keeps a channel that the text happened not to use from being given no precision at all.
 _FLOOR = 0.01
+
+log = logging.getLogger("fleetwing")
+
+
+def load_weights(
+    context: CPUContext, layout: WeightLayout, part: tuple[str, PerChannel] | None = None
+) -> PackedWeights:
+    """The layout's memory, filled. A `part` of a model cannot calibrate, so it has a name and its scales."""
+    _warn_of_widened(layout)
+    model, quantization = layout.model, layout.quantization
+    # Formats and calibration depend on the kernels, so each instruction set has weights of its own.
+    kind, scales = f"{quantization}-{layout.instruction_set}", part[1] if part else {}
+    digests = [xxhash.xxh3_64_digest(values.tobytes()) for values in scales.values()]
+
+    def pack() -> NDArray[np.uint8]:
+        log.info("Packing the weights (quantization %s); later starts read them from the cache", quantization)
+        memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
+        weight_energies = pack_weights(context, layout, memory, scales)
+        if not part and needs_calibration(layout):
+            # The plain packing is good enough to show how large each channel's activations are.
+            meter = ActivationMeter(context, model.program, layout, memory)
+            generate_calibration_text(model.program.head.output.width, meter.run)
+            balanced = balancing_scales(meter.energies, weight_energies)
+            pack_weights(context, layout, memory, balanced)
+        return memory
+
+    details = model.config.as_dict(), layout.matrices, layout.vectors, digests
+    return load_or_pack(model.checkpoint, f"{kind}-{part[0]}" if part else kind, details, layout.size, pack)
+
+
+def needs_calibration(layout: WeightLayout) -> bool:
+    """Whether a format takes input scales, and the model can generate text without another's features."""
+    is_dependent = any(graph.feature_width for graph in layout.model.program.passes)
+    return any(slot.input_scales for slot in layout.matrices.values()) and not is_dependent
+
+
+def _warn_of_widened(layout: WeightLayout) -> None:
+    wide = (name for names, slot in layout.matrices.items() if slot.format.name == "f32" for name in names)
+    if widened := [name for name in wide if name in layout.model.checkpoint.quantized]:
+        log.warning(
+            "No compact format holds the stored values of %d quantized tensors, such as %s, so they take 32 "
+            "bits a weight. Quantization int8 or int4 would round them again, to be smaller and faster",
+            *(len(widened), widened[0]),
+        )
 
 
 class ActivationMeter:
-    """Runs the sample's steps through a model, or some of its layers, and sums their inputs' squares."""
+    """A model, or some of its layers, that sums the squares of each matrix's input as it runs steps."""
 
     def __init__(
-        self, machine: Machine, graph: Graph, layout: WeightLayout, weights: NDArray[np.uint8]
+        self, context: CPUContext, graph: Graph, layout: WeightLayout, weights: NDArray[np.uint8]
     ) -> None:
         # Windows are a setting of the run, and must not change the packed weights.
         graph = graph.with_cache(lambda spec: FullAttentionSpec())
         self._lowered = lowered = LoweredProgram(
-            machine,
+            context,
             graph,
             layout,
             weights,
@@ -59,42 +105,34 @@ class ActivationMeter:
         return sampled
 
     def output(self) -> NDArray[np.float32]:
-        """The first tap."""
+        """The first tap of the last step: what these layers pass on."""
         return self._lowered.taps(CALIBRATION_SEQUENCES)[0]
 
 
 def generate_calibration_text(vocab_size: int, run: Callable[[Step], list[SampleResult]]) -> None:
-    streams = range(CALIBRATION_SEQUENCES)
-    tables = [[list(range(stream * _BLOCKS, (stream + 1) * _BLOCKS)) for stream in streams]]
+    """Samples the same text every time, by calling `run` with each step."""
+    count = CALIBRATION_SEQUENCES
+    rows = range(count)
+    tables = [[list(range(row * _BLOCKS, (row + 1) * _BLOCKS)) for row in rows]]
     uniform = random.Random(0).random
     for _ in range(_ROUNDS):
         # Tokenizers give common words low ids.
-        tokens = [int(vocab_size * (0.01 + 0.1 * uniform())) for _ in streams]
-        for context in range(1, _BLOCKS * BLOCK_TOKENS + 1):
-            samples = [
-                SampleRequest(stream, temperature=1.0, top_p=0.98, uniform=uniform()) for stream in streams
-            ]
-            sampled = run(
-                Step(
-                    tokens,
-                    [*streams, CALIBRATION_SEQUENCES],
-                    [context] * CALIBRATION_SEQUENCES,
-                    tables,
-                    samples,
-                )
-            )
+        tokens = [int(vocab_size * (0.01 + 0.1 * uniform())) for _ in rows]
+        for length in range(1, _BLOCKS * BLOCK_TOKENS + 1):
+            samples = [SampleRequest(row, temperature=1.0, top_p=0.98, uniform=uniform()) for row in rows]
+            sampled = run(Step(tokens, [*rows, count], [length] * count, tables, samples))
             tokens = [max(each.token, 0) for each in sampled]
 
 
-def balancing_scales(activations: Energies, weights: Energies) -> Energies:
+def balancing_scales(activations: PerChannel, weights: PerChannel) -> PerChannel:
     """What to multiply each input channel by, and to divide its weights by.
 
     After the rotation, a group's rounding noise is proportional to the energy of its inputs times that
     of its weights. That product is least when each channel's energy is the same on both sides.
     """
     scales = {}
-    for names, energy in activations.items():
-        ratio = _floored(weights[names]) / _floored(energy)
+    for names in activations.keys() & weights.keys():
+        ratio = _floored(weights[names]) / _floored(activations[names])
         if np.isfinite(ratio).all():
             scales[names] = np.sqrt(np.sqrt(ratio))
     return scales
@@ -102,55 +140,3 @@ def balancing_scales(activations: Energies, weights: Energies) -> Energies:
 
 def _floored(energy: NDArray[np.float64]) -> NDArray[np.float64]:
     return energy / (float(np.median(energy)) + 1e-6 * float(energy.mean()) + 1e-30) + _FLOOR
-
-
-# MERGED: From a checkpoint to packed weights: out of the cache if they are there, else converted and cached.
-
-
-log = logging.getLogger("fleetwing")
-
-
-def load_weights(
-    machine: Machine,
-    instruction_set: str,
-    model: Model,
-    layout: WeightLayout,
-    quantization: str,
-    part: tuple[str, Energies] | None = None,
-) -> PackedWeights:
-    """A `part` of a model cannot calibrate by itself, so it comes with a name and its balancing scales."""
-    _warn_of_widened(model, layout)
-    # Calibration runs on the kernels, so each instruction set has weights of its own.
-    kind, scales = f"{quantization}-{instruction_set}", part[1] if part else {}
-    digests = [xxhash.xxh3_64_digest(values.tobytes()) for values in scales.values()]
-
-    def pack() -> NDArray[np.uint8]:
-        log.info("Packing the weights (quantization %s); later starts read them from the cache", quantization)
-        memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
-        weight_energies = pack_weights(machine, model.checkpoint, layout, memory, scales)
-        if not part and needs_calibration(model, quantization):
-            # The plain packing is good enough to show how large each channel's activations are.
-            meter = ActivationMeter(machine, model.program, layout, memory)
-            generate_calibration_text(model.program.head.output.width, meter.run)
-            balanced = balancing_scales(meter.energies, weight_energies)
-            pack_weights(machine, model.checkpoint, layout, memory, balanced)
-        return memory
-
-    details = model.config.as_dict(), layout.matrices, layout.vectors, digests
-    return load_or_pack(model.checkpoint, f"{kind}-{part[0]}" if part else kind, details, layout.size, pack)
-
-
-def needs_calibration(model: Model, quantization: str) -> bool:
-    """A model that needs another's features cannot write a sample by itself."""
-    is_dependent = any(graph.feature_width for graph in model.program.passes)
-    return quantization != "none" and not is_dependent
-
-
-def _warn_of_widened(model: Model, layout: WeightLayout) -> None:
-    wide = (name for names, slot in layout.matrices.items() if slot.format is Format.f32 for name in names)
-    if widened := [name for name in wide if name in model.checkpoint.quantized]:
-        log.warning(
-            "No compact format holds the stored values of %d quantized tensors, such as %s, so they take 32 "
-            "bits a weight. Quantization int8 or int4 would round them again, to be smaller and faster",
-            *(len(widened), widened[0]),
-        )

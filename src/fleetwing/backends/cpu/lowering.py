@@ -4,7 +4,7 @@
 a native op must allow its output to be an input of the same shape.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
 
@@ -17,12 +17,12 @@ from fleetwing.backends.cpu._native import (
     MAX_HEAD_SIZE,
     Activation,
     Buffer,
+    CPUContext,
     KVType,
-    Machine,
+    MaskKind,
     Matrix,
     NormKind,
     Plan,
-    Reach,
 )
 from fleetwing.backends.cpu.adapters import PackedLowRank
 from fleetwing.backends.cpu.weights import WeightLayout, round_up
@@ -58,7 +58,7 @@ class LoweredProgram:
 
     def __init__(
         self,
-        machine: Machine,
+        context: CPUContext,
         graph: Graph,
         layout: WeightLayout,
         weights: NDArray[np.uint8],
@@ -68,7 +68,7 @@ class LoweredProgram:
         vocab_map: tuple[int, ...] | None = None,
         keep_values: bool = False,
     ) -> None:
-        self.plan = Plan(machine, max_rows)
+        self.plan = Plan(context, max_rows)
         self.graph, self.max_rows, self.kv_type = graph, max_rows, kv_type
         self.arrays, self.scratch_bytes = _allocate(graph, max_rows, keep_values)
         self.inputs: list[Input] = []  # These have no native op: `run` fills their buffers.
@@ -91,25 +91,12 @@ class LoweredProgram:
         ]
         self.scratch_bytes += self.plan.scratch_bytes()
 
-    def run(self, step: Step, segments: Sequence[int] = ()) -> list[SampleResult]:
+    def run(self, step: Step) -> list[SampleResult]:
         for op in self.inputs:
             assert step.features is not None
             part = step.features[:, op.start : op.start + op.output.width]
             self.arrays[op.output][: len(part), : op.output.width] = part
-        sampled = self.plan.run(
-            step.token_ids,
-            step.query_offsets,
-            step.context_lengths,
-            step.block_tables,
-            step.samples,
-            step.adapters,
-            step.trees,
-            step.overlay,
-            step.shifts,
-            step.source_lengths,
-            segments,
-        )
-        return [SampleResult(*fields) for fields in sampled]
+        return [SampleResult(*fields) for fields in self.plan.run(step)]
 
     def taps(self, rows: int) -> list[NDArray[np.float32]]:
         """Views of what the last step's first `rows` rows left."""
@@ -167,7 +154,7 @@ def _fold(op: Fold, to: LoweredProgram) -> None:
 
 
 def _select_rows(op: SelectRows, to: LoweredProgram) -> None:
-    to.plan.add_select(to.buffer(op.output), to.buffer(op.input))
+    to.plan.add_select_rows(to.buffer(op.output), to.buffer(op.input))
 
 
 def _norm(op: Norm, to: LoweredProgram) -> None:
@@ -200,9 +187,10 @@ def _attention(op: Attention, to: LoweredProgram) -> None:
         bias = to.vector(op.bias)[: to.layout.count(op.bias)]
     if op.key_bias and to.kv_type is not KVType.fp16:
         waves = key_waves(op, to.vector(op.key_bias)[: op.heads.kv * size])
-    turns = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
+    rotary = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
     buffers, pool = (to.buffer(op.output), to.buffer(op.input)), to.pools[op.cache and op.cache.spec]
-    to.plan.add_attention(*buffers, op.heads, turns, pool, op.scale, Reach[op.mask], norms, bias, waves)
+    mask = MaskKind["cross" if op.mask == "source" else op.mask]
+    to.plan.add_attention(*buffers, op.heads, rotary, pool, op.scale, mask, norms, bias, waves)
 
 
 LOWERINGS: dict[type[Op], Callable[[Any, LoweredProgram], None]] = {

@@ -5,7 +5,6 @@ from time import perf_counter
 
 import numpy as np
 
-from fleetwing.backends.cpu._native import Format
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.cpu.runner import CPURunner
 from fleetwing.backends.work import PeakRates
@@ -20,7 +19,7 @@ class CPUCeilings(PeakRates):
     """The best rates seen so far, on the back end's own threads. A disturbance can only lower a reading."""
 
     def __init__(self, runner: CPURunner) -> None:
-        self._machine = runner.machine
+        self._context, self._formats = runner.context, runner.layout.formats
         self._buffer = np.frombuffer(reserve_memory(min(_STREAM_BYTES, available_memory() // 4)), np.uint8)
         self._buffer[:] = 1  # Untouched pages are all the same page.
         formats = {runner.attention_format, *(slot.format.name for slot in runner.layout.matrices.values())}
@@ -32,11 +31,11 @@ class CPUCeilings(PeakRates):
         rates = self.multiply_adds_per_second
         for _ in range(_TRIES):
             started = perf_counter()
-            self._machine.stream(self._buffer)
+            self._context.stream(self._buffer)
             self.bytes_per_second = max(self.bytes_per_second, self._buffer.size / (perf_counter() - started))
             for name, best in rates.items():
                 started = perf_counter()
-                done = self._machine.spin(Format[name], _SPIN_ROUNDS)
+                done = self._context.spin(self._formats[name], _SPIN_ROUNDS)
                 rates[name] = max(best, done / (perf_counter() - started))
 
 

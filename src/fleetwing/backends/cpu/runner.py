@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from math import prod
 from weakref import WeakSet
 
 import numpy as np
@@ -13,7 +12,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import Balancing, Device, ModelRunner, Settings, choose_slot
-from fleetwing.backends.cpu._native import BUILD, KVType, Machine, instruction_sets
+from fleetwing.backends.cpu._native import BUILD, CPUContext, KVType, instruction_sets
 from fleetwing.backends.cpu.adapters import PackedLowRank, pack_adapter
 from fleetwing.backends.cpu.loading import load_weights
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LOWERINGS, LoweredProgram
@@ -26,6 +25,7 @@ from fleetwing.errors import ConfigError
 from fleetwing.ir.ops import Linear
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
+from fleetwing.quantization import cpu_quantization
 from fleetwing.sources.adapters import Adapter
 from fleetwing.system import reserve_memory, usable_cpus
 
@@ -65,25 +65,23 @@ class CPUDevice(Device):
         self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
     ) -> "list[CPURunner]":
         model.program.require_ops(LOWERINGS, "cpu")
-        machine = next((runner.machine for runner in self.runners), None) or self.start_threads()
-        quantization = weight_format(model, config)
-        layout = WeightLayout(model, quantization, [graph for part in parts for graph in part.graphs])
+        context = next((runner.context for runner in self.runners), None) or self.start_threads()
+        graphs = [graph for part in parts for graph in part.graphs]
+        layout = WeightLayout(model, weight_format(model, config), self.instruction_set, graphs)
         if self._is_blank:
             weights = PackedWeights(np.frombuffer(reserve_memory(layout.size), np.uint8), b"", b"")
         else:
-            weights = load_weights(machine, self.instruction_set, model, layout, quantization, balancing)
-        return [CPURunner(self, machine, model, part, config, layout, weights) for part in parts]
+            weights = load_weights(context, layout, balancing)
+        return [CPURunner(self, context, model, part, config, layout, weights) for part in parts]
 
-    def start_threads(self) -> Machine:
+    def start_threads(self) -> CPUContext:
         """A new pool of threads, which can work beside any other."""
-        return Machine(self.instruction_set, self._threads)
+        return CPUContext(self.instruction_set, self._threads)
 
 
 def weight_format(model: Model, config: EngineConfig) -> str:
     """What `quantization` comes to on a CPU."""
-    if config.quantization == "auto":
-        return "none" if model.checkpoint.quant_method else "int8"
-    return config.quantization
+    return cpu_quantization(config.quantization, is_quantized=bool(model.checkpoint.quant_method))
 
 
 def _kv_type(config: EngineConfig) -> KVType:
@@ -101,18 +99,18 @@ class CPURunner(ModelRunner):
     def __init__(
         self,
         device: CPUDevice,
-        machine: Machine,
+        context: CPUContext,
         model: Model,
         program: Graph,
         config: EngineConfig,
         layout: WeightLayout,
         weights: PackedWeights,
     ) -> None:
-        self.machine, self.layout, self._model = machine, layout, model
+        self.context, self.layout, self._model = context, layout, model
         kv_type = _kv_type(config)
         lower = partial(LoweredProgram, layout=layout, weights=weights.memory, vocab_map=model.vocab_map)
         self.passes = {
-            graph.name: lower(machine, graph, max_rows=config.max_step_tokens, kv_type=kv_type)
+            graph.name: lower(context, graph, max_rows=config.max_step_tokens, kv_type=kv_type)
             for graph in program.passes
         }
         self.encoder = CPUEncoder(device, partial(lower, graph=program.encoder)) if program.encoder else None
@@ -151,7 +149,7 @@ class CPURunner(ModelRunner):
     def matrix_of(self, op: Linear) -> tuple[int, str]:
         """The bytes of an op's matrix, and the format of its arithmetic."""
         slot = self.layout.matrices[op.weights]
-        return prod(slot.shape), slot.format.name
+        return slot.nbytes, slot.format.name
 
     def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
         slot, model = choose_slot(slot, self._adapter_slots), self._model
@@ -173,7 +171,7 @@ class CPURunner(ModelRunner):
         super().close()
         self.device.runners.discard(self)
         self.passes, self.encoder = {}, None
-        vars(self).pop("machine", None)
+        vars(self).pop("context", None)
 
 
 class CPUEncoder:
@@ -208,7 +206,7 @@ class CPUEncoder:
             for slot in step.adapters:
                 cleanup.callback(lowered.plan.remove_adapter, slot)
                 lowered.add_adapter(slot, self._adapters[slot])
-            lowered.run(step, step.segments)
+            lowered.run(step)
         return np.concatenate(lowered.taps(rows), axis=1)
 
     def add_adapter(self, slot: int, factors: dict[int, PackedLowRank]) -> None:

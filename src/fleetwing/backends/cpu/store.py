@@ -1,4 +1,4 @@
-"""The CPU's block store. The layout of a tile is described in native/kernels.h."""
+"""The CPU's block store. The layout of a tile is described in native/formats/kv_tiles.h."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import BlockStore
-from fleetwing.backends.cpu._native import TILE, KVType, tile_bytes
+from fleetwing.backends.cpu._native import TILE, KVType, copy_slots, tile_bytes
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.system import reserve_memory
@@ -30,7 +30,8 @@ class CPUBlockStore(BlockStore):
                 plan.bind_pool(index, pool.padded)
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
-        self._pools[group].copy_slots(source, target, tokens)
+        blocks = self._pools[group].blocks
+        copy_slots(self._type, blocks[source], blocks[target], tokens)
 
     def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
         self._plans[-1].move_slots(group, table, moves)
@@ -49,28 +50,8 @@ class KVPool:
     """The blocks of one group. `padded` is what the kernels see, and `blocks` leaves out the padding."""
 
     def __init__(self, kv_type: KVType, block_bytes: int, blocks: int) -> None:
-        self._type = kv_type
         # With an odd number of tile pairs between blocks, one head's tiles spread over all of a cache's sets.
         pair = 2 * tile_bytes(kv_type)
         stride = (block_bytes // pair | 1) * pair
         self.padded = np.frombuffer(reserve_memory(blocks * stride), np.uint8).reshape(blocks, stride)
         self.blocks = self.padded[:, :block_bytes]
-
-    def copy_slots(self, source: int, target: int, tokens: int) -> None:
-        mask = self._mask(tokens)
-        into, out_of = (self.blocks[block].reshape(-1, mask.size) for block in (target, source))
-        into ^= (into ^ out_of) & mask
-
-    def _mask(self, tokens: int) -> NDArray[np.uint8]:
-        """The bits of a key tile and a value tile that belong to the first `tokens` positions."""
-        chosen = np.where(np.arange(TILE) < tokens, 0xFF, 0).astype(np.uint8)
-        keys: NDArray[np.uint8] = np.tile(chosen, (TILE, 1))
-        parts: list[NDArray[np.integer]] = []
-        for tile in (keys, keys.T):
-            if self._type is KVType.fp16:
-                parts.append(tile.repeat(2))
-            else:
-                low, high = np.split(tile, 2, axis=1)
-                levels = tile if self._type is KVType.int8 else (low & 0x0F) | (high & 0xF0)
-                parts += [levels.ravel(), chosen.repeat(2)]
-        return np.concatenate(parts, dtype=np.uint8)

@@ -71,8 +71,13 @@ class Side:
         self._parts = [each.program for each in slices]
         self.device = open_device(config) if config.device == "cuda" else CPUDevice(config.threads)
         self.settings = self.device.settings(model, config)
-        self._format = weight_format(model, config)
-        is_balanced = isinstance(self.device, CPUDevice) and needs_calibration(model, self._format)
+        self._layout = None
+        if isinstance(self.device, CPUDevice):
+            graphs = [graph for part in self._parts for graph in part.graphs]
+            self._layout = WeightLayout(
+                model, weight_format(model, config), self.device.instruction_set, graphs
+            )
+        is_balanced = self._layout is not None and needs_calibration(self._layout)
         linears = (op for part in self._parts for op in part.ops_of(Linear) if is_balanced)
         self._widths = {op.weights: op.input.width for op in linears}  # of the matrices that it balances
         self.scale_count = sum(self._widths.values())
@@ -82,12 +87,11 @@ class Side:
     def start_calibration(self) -> Sequence[ActivationMeter | _Passage]:
         """What runs each slice's share of the text. No setting of the run may change that text."""
         model, device = replace(self._model, vocab_map=None), self.device
-        if isinstance(device, CPUDevice):
-            machine = device.start_threads()
-            layout = WeightLayout(model, self._format, [each for part in self._parts for each in part.graphs])
+        if isinstance(device, CPUDevice) and (layout := self._layout):
+            context = device.start_threads()
             memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
-            self._weight_energies = pack_weights(machine, model.checkpoint, layout, memory, {})
-            self._meters = [ActivationMeter(machine, part, layout, memory) for part in self._parts]
+            self._weight_energies = pack_weights(context, layout, memory, {})
+            self._meters = [ActivationMeter(context, part, layout, memory) for part in self._parts]
             return self._meters
         config = EngineConfig(quantization=self._config.quantization, max_step_tokens=CALIBRATION_SEQUENCES)
         parts = [

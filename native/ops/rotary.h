@@ -1,15 +1,17 @@
-// Each row's cosines and sines, worked out once a step for all the layers that share them.
+// Rotary position embeddings.
 #pragma once
 
 #include <algorithm>
 #include <cmath>
 
-#include "op.h"
+#include "ops/op.h"
 
 namespace fleetwing {
 
+// Each row's cosines and sines, worked out once a step for all the layers that share them.
 class Rotary {
  public:
+  // One rotated pair of channels.
   struct Channel {
     double frequency;
     int axis;
@@ -20,7 +22,7 @@ class Rotary {
       : channels_(std::move(channels)),
         max_rows_(max_rows),
         last_in_window_(last_in_window),
-        turns_((max_rows + size_t(1)) * 2 * channels_.size()) {
+        table_((max_rows + size_t(1)) * 2 * channels_.size()) {
     for (Channel channel : channels_) require(channel.axis >= 0 && channel.axis < kAxes, "there is no such axis");
     fill(max_rows, last_in_window, nullptr);
   }
@@ -34,10 +36,10 @@ class Rotary {
       fill(row, step.positions[row], step.shifts.empty() ? nullptr : &step.shifts[row * kAxes]);
     });
   }
-  const float* turn(int row) const { return &turns_[row * 2 * channels_.size()]; }
+  const float* cos_sin(int row) const { return &table_[row * 2 * channels_.size()]; }
   // Sinks are scored as if the window had never moved, so no distance exceeds those seen in training.
-  const float* turn_for_sinks(int row, int position) const {
-    return turn(position < last_in_window_ ? row : max_rows_);
+  const float* cos_sin_for_sinks(int row, int position) const {
+    return cos_sin(position < last_in_window_ ? row : max_rows_);
   }
 
  private:
@@ -46,14 +48,14 @@ class Rotary {
     const size_t half = channels_.size();
     for (size_t c = 0; c < half; ++c) {
       const double angle = (position + (shifts ? shifts[channels_[c].axis] : 0)) * channels_[c].frequency;
-      turns_[row * 2 * half + c] = float(std::cos(angle));
-      turns_[row * 2 * half + half + c] = float(std::sin(angle));
+      table_[row * 2 * half + c] = float(std::cos(angle));
+      table_[row * 2 * half + half + c] = float(std::sin(angle));
     }
   }
 
   std::vector<Channel> channels_;
   int max_rows_, last_in_window_;
-  std::vector<float> turns_;
+  std::vector<float> table_;
 };
 
 }  // namespace fleetwing

@@ -1,28 +1,36 @@
 // What an op sees of a step, and what it must provide.
+//
+// An op is a class in this folder, made once from an `OpContext` and its buffers, weights and settings. Its constructor
+// checks every size, so that `run` need not. `run` shares the step's rows among the threads, and calls a kernel where
+// speed matters. To add one, write that class and bind it with `def_op` in module.cpp. The plan knows no op by name but
+// the head's `Linear`.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <new>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "machine.h"
+#include "cpu_context.h"
 #include "sampler.h"
 
 namespace fleetwing {
 
+// The LoRA adapter of each row of a step.
 struct RowAdapters {
   std::vector<int32_t> slots;    // for each row; negative for none
   std::vector<int32_t> adapted;  // the rows that have one, grouped by slot
 };
 
-// Mirrors the class of the same name in backends/base.py.
+// One forward pass. It mirrors Python's `Step`, which says what the fields mean.
 struct Step {
   std::vector<int32_t> token_ids;
   std::vector<int32_t> query_offsets;
   std::vector<int32_t> context_lengths;
   std::vector<std::vector<std::vector<int32_t>>> block_tables;
-  std::vector<Draw> draws;
+  std::vector<SampleRequest> samples;
   std::vector<int32_t> adapters;
   std::vector<std::vector<int32_t>> trees;
   std::span<const int32_t> overlay_rows;
@@ -34,7 +42,7 @@ struct Step {
 
   // The plan works these out from the rest.
   std::vector<int32_t> positions;      // of each row; below its slot for a tree's node off the first branch
-  std::vector<int32_t> selected_rows;  // the rows that draws name, once for each head that they need
+  std::vector<int32_t> selected_rows;  // the rows that sample requests name, once for each head that they need
   RowAdapters token_adapters, selected_adapters;
 
   int tokens() const { return int(token_ids.size()); }
@@ -51,7 +59,7 @@ struct Step {
   }
 };
 
-// Activations that Python owns. They have a row for each `fold` tokens or, if `selected`, for each selected row.
+// A view of activations that Python owns, with a row for each `fold` tokens or, if `selected`, for each selected row.
 struct Buffer : Rows {
   int capacity;
   bool selected;
@@ -94,10 +102,51 @@ inline void prefetch(const void* line) {
   asm volatile("");  // GCC drops the calls to a function that only prefetches, as having no effect.
 }
 
+// State that all of a plan's ops of one kind share, such as scratch memory.
+class Workspace {
+ public:
+  virtual ~Workspace() = default;
+  virtual size_t scratch_bytes() const = 0;
+  // Runs once a step, before any op.
+  virtual void begin_step(const Step&, ThreadPool&) {}
+};
+
+// What a plan gives each of its ops.
+struct OpContext {
+  CPUContext& cpu;
+  const int max_rows;
+  std::vector<std::unique_ptr<Workspace>> workspaces = {};
+
+  // The plan's one workspace of this type, which is made on first use.
+  template <class T>
+  T& workspace() {
+    for (const auto& each : workspaces) {
+      if (T* found = dynamic_cast<T*>(each.get())) return *found;
+    }
+    return static_cast<T&>(*workspaces.emplace_back(std::make_unique<T>()));
+  }
+};
+
+// One op of a Program, bound to its memory.
 class Op {
  public:
   virtual ~Op() = default;
   virtual void run(const Step& step) = 0;
 };
+
+// Calls body(row) for each row, a few to a task, since one row costs less than handing it to another thread.
+template <class Body>
+void for_each_row(CPUContext& cpu, int rows, const Body& body) {
+  constexpr int kRowsPerTask = 8;
+  cpu.pool.for_each(ceil_div(rows, kRowsPerTask), [&](int task, int) {
+    for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) body(row);
+  });
+}
+
+// The data of a vector of weights, which must have at least `size`. An empty one stands for none, and gives null.
+inline const float* optional_vector(std::span<const float> vector, size_t size) {
+  require(vector.empty() || vector.size() >= size, "a vector is too short");
+  return vector.empty() ? nullptr : vector.data();
+}
 
 }  // namespace fleetwing

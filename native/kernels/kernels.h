@@ -1,52 +1,14 @@
-// The data layouts, and the table of kernels that each instruction set provides.
+// The table of kernels that each instruction set provides, and the types of their arguments.
 //
-// Kernels are compiled once for each instruction set. Keep functions out of this header: the linker
-// would keep one copy of each, perhaps one with instructions that the CPU lacks.
+// Kernels are compiled once for each instruction set. Keep functions out of this header and those that it
+// includes: the linker would keep one copy of each, perhaps one with instructions that the CPU lacks.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "formats/kv_tiles.h"
+#include "formats/weight_format.h"
 
 namespace fleetwing {
 
-// A matrix is a run of panels of 32 output rows. A panel is a run of groups of 64 input channels.
-// Lanes are always outputs, so no product ends in a horizontal sum.
-constexpr int kPanel = 32;
-constexpr int kGroup = 64;
-
-// Within a group, where "low" is outputs 0-15 and "high" is 16-31:
-//   f32, f16  [channel][output]
-//   bf16      [channel][16] words, each a low output under the high one
-//   int8      [4 channels][output][channel], offset by 128, then 32 fp16 scales
-//   int4      [4 channels][16][channel], a low output's nibble under the high one's, offset by 8; scales
-// int8 and int4 hold the weights in a rotated basis; see docs/architecture.md.
-//
-// The rest hold a quantized checkpoint's own levels:
-//   uint4     nibbles as in int4, then 32 words, each an fp32 scale with a zero point in its last 4 bits
-//   uint4_32  the same, with 32 words for the first 32 channels and 32 for the others
-//   e4m3      [channel][16] byte pairs, a low output under the high one, then 32 fp32 scales times 256
-enum class Format { f32, f16, bf16, int8, int4, uint4, uint4_32, e4m3 };
-constexpr int kFormats = 8;
-constexpr size_t kGroupBytes[kFormats] = {8192, 4096, 4096, 2048 + 64, 1024 + 64, 1024 + 128, 1024 + 256, 2048 + 128};
-
-struct Matrix {
-  const uint8_t* data;
-  Format format;
-  int panels;
-  int groups;
-  const float* input_scales;             // int8 and int4: applied to each input channel before the rotation
-  const int32_t* input_order = nullptr;  // uint4 and uint4_32: the input channel for each column; may be null
-};
-
-// KV is stored in tiles of 32 positions by 32 channels: keys as [channel][position], so that lanes
-// are positions, and values as [position][channel]. Integer tiles are rotated, pack column c + 16
-// over column c at 4 bits, and end with an fp16 scale for each position. A head is a run of
-// (key tile, value tile) pairs, and a block is the heads of its layers. Where waves follow three axes,
-// one more pair comes after the first such layer: a position's row of values starts with its shifts.
-constexpr int kTile = 32;
-enum class KVType { f16, int8, int4 };
-constexpr int kKVTypes = 3;
-constexpr size_t kTileBytes[kKVTypes] = {2048, 1024 + 64, 512 + 64};
 constexpr int kMaxHeadSize = 256;
 constexpr int kAxes = 3;  // of a position
 
@@ -58,7 +20,7 @@ struct Wave {
   uint64_t rate;
 };
 
-// Those of one KV head.
+// The waves of one KV head.
 struct Waves {
   const Wave* data;
   int count;
@@ -76,7 +38,7 @@ struct Rows {
 // One adapter's change to one matrix, in fp16. The ranks of stacked layers are stacked too.
 constexpr int kRankStep = 4;
 struct LowRank {
-  // A panel adds `depth` ranks, from `low` on to its low half and from `high` on to its high half.
+  // One panel's part. It adds `depth` ranks, from `low` on to its low half and from `high` on to its high half.
   struct Panel {
     int32_t low, high, depth, first_step;
   };
@@ -90,7 +52,7 @@ struct LowRank {
 
 enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu };
 
-// What a linear kernel does with each finished sum.
+// The last stage of a matrix product: what is done with each finished sum.
 struct Epilogue {
   Rows output;
   Rows residual;                             // data may be null
@@ -101,36 +63,21 @@ struct Epilogue {
   Rows reduced = {};                         // each adapted row's input, reduced to the ranks
 };
 
-struct LinearKernels {
-  int tile_rows;
-  size_t prepared_group_bytes;  // of one row
-  // Lays out up to `tile_rows` rows of input as one tile, quantized if the format is.
-  void (*prepare)(const Matrix&, Rows input, int first_row, int rows, uint8_t* tile);
-  // One panel times the consecutive tiles that hold `rows` rows.
-  void (*multiply)(const Matrix&, int panel, const uint8_t* tiles, int first_row, int rows, const Epilogue&);
-  // This and `pack` are null in the formats that hold a checkpoint's own levels.
-  void (*unpack_row)(const Matrix&, int row, float* output);
-  // Packs kPanel rows of `groups * kGroup` weights, which are divided by the input scales.
-  void (*pack)(const float* weights, int groups, const float* input_scales, uint8_t* panel);
-  // Runs the inner instructions on registers alone, and returns how many multiply-adds that was.
-  double (*spin)(int rounds);
-};
-
 // One KV head in some consecutive blocks of one span.
 struct SpanBlocks {
   const uint8_t* tiles[kSpan / kTile];
   int first, count;  // `first` counts blocks from the start of the sequence
 };
 
-// What one query's scores gain: `middle[key's position - position]`, as powers of two. The table runs on
+// The relative position bias of one query: `middle[key's position - position]`, as powers of two. The table runs on
 // past the radius for a whole tile each way.
 struct ScoreBias {
   const float* middle;
   int radius, position;
 };
 
-// Up to `attention_rows` queries of one KV head, against positions that lie within one span.
-struct SpanJob {
+// The arguments of attention for up to `attention_rows` queries of one KV head, against positions within one span.
+struct SpanArguments {
   const SpanBlocks* blocks;  // those that any row sees
   int chunks;                // tiles across a head
   const float* queries;      // [chunk][row][kTile]; further chunks hold a weight for each wave
@@ -152,18 +99,21 @@ struct Partial {
   float padding[14];
 };
 
+// The attention kernels for one KV type.
 struct AttentionKernels {
-  // `turn` holds the cosines, then the sines, of the position.
-  void (*store)(uint8_t* tiles, int slot, const float* key, const float* value, const float* turn, int size,
+  // `cos_sin` holds the cosines, then the sines, of the position.
+  void (*store)(uint8_t* tiles, int slot, const float* key, const float* value, const float* cos_sin, int size,
                 Waves waves, int position, const int32_t* shifts);
-  void (*prepare_query)(const float* query, const float* turn, int size, float scale, Waves waves, float* output,
+  void (*prepare_query)(const float* query, const float* cos_sin, int size, float scale, Waves waves, float* output,
                         size_t chunk_stride);
-  void (*attend)(const SpanJob&, Partial* partials);
+  void (*attend)(const SpanArguments&, Partial* partials);
   void (*merge)(Partial& total, const Partial& next, int chunks);
   void (*finish)(const Partial& total, int size, float* output);
 };
 
 enum class NormKind { rms, layer, scale };
+
+// A norm's parameters.
 struct NormWeights {
   const float* weight;  // both are padded with zeros to whole groups
   const float* bias;    // may be null
@@ -174,8 +124,10 @@ struct NormWeights {
 
 constexpr int kLimits = 8;  // that one pass over the logits tries for the edge of top-p
 
+// Every kernel of one instruction set.
 struct Kernels {
-  LinearKernels linear[kFormats];
+  const WeightFormat* weight_formats;
+  int weight_format_count;
   AttentionKernels attention[kKVTypes];
   int attention_rows;
   void (*norm)(const NormWeights&, const float* input, const float* residual, float* output);

@@ -1,6 +1,7 @@
-#include "machine.h"
+#include "isa/dispatch.h"
 
 #include <algorithm>
+#include <stdexcept>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -20,6 +21,7 @@ namespace portable { extern const Kernels kKernels; }
 
 namespace {
 
+// A built table of kernels, and its name.
 struct InstructionSet {
   const char* name;
   const Kernels& kernels;
@@ -31,6 +33,7 @@ bool has_bits(uint32_t word, std::initializer_list<int> bits) {
   return std::ranges::all_of(bits, [&](int bit) { return word >> bit & 1; });
 }
 
+// The answer to one CPUID query.
 struct Leaf {
   uint32_t eax = 0, ebx = 0, ecx = 0, edx = 0;
   Leaf(int leaf, int subleaf) { __get_cpuid_count(leaf, subleaf, &eax, &ebx, &ecx, &edx); }
@@ -77,13 +80,6 @@ std::vector<InstructionSet> usable_sets() {
   return sets;
 }
 
-const Kernels& kernels_for(const std::string& name) {
-  for (const InstructionSet& set : usable_sets()) {
-    if (name == set.name) return set.kernels;
-  }
-  throw std::invalid_argument("this CPU cannot run " + name);
-}
-
 }  // namespace
 
 std::vector<std::string> instruction_sets() {
@@ -92,28 +88,11 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
-Machine::Machine(const std::string& instruction_set, int threads)
-    : kernels(kernels_for(instruction_set)), pool(std::max(threads, 1)) {}
-
-void Machine::pack(Format format, const float* weights, int panels, int groups, const float* input_scales,
-                   uint8_t* output) {
-  pool.for_each(panels, [&](size_t panel, int) {
-    linear(format).pack(weights + panel * kPanel * groups * kGroup, groups, input_scales,
-                        output + panel * groups * kGroupBytes[int(format)]);
-  });
-}
-
-double Machine::spin(Format format, int rounds) {
-  std::vector<double> done(16 * pool.size());
-  pool.for_each(int(done.size()), [&](int task, int) { done[task] = linear(format).spin(rounds); });
-  return done[0] * double(done.size());
-}
-
-void Machine::stream(const uint8_t* data, size_t bytes) {
-  constexpr size_t kPiece = 1 << 20;
-  pool.for_each(int((bytes + kPiece - 1) / kPiece), [&](size_t piece, int) {
-    kernels.stream(data + piece * kPiece, std::min(kPiece, bytes - piece * kPiece));
-  });
+const Kernels& kernels_for(const std::string& name) {
+  for (const InstructionSet& set : usable_sets()) {
+    if (name == set.name) return set.kernels;
+  }
+  throw std::invalid_argument("this CPU cannot run " + name);
 }
 
 }  // namespace fleetwing

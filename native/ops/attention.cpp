@@ -1,10 +1,10 @@
-#include "attention_op.h"
+#include "ops/attention.h"
 
 #include <algorithm>
 #include <numbers>
 #include <utility>
 
-#include "kv_slots.h"
+#include "formats/kv_slots.h"
 
 namespace fleetwing {
 
@@ -15,7 +15,17 @@ static int source_length(const Step& step, int sequence) {
   return step.source_lengths.empty() ? 0 : step.source_lengths[sequence];
 }
 
+static void check_sources(const Step& step) {
+  const auto& sources = step.source_lengths;
+  require(sources.empty() || int(sources.size()) == step.sequences(), "each sequence needs a source length");
+  for (int s = 0; s < int(sources.size()); ++s) {
+    require(sources[s] > 0 && sources[s] <= std::min(step.first_slot(s), step.tree_start(s)),
+            "a source must come before the rows");
+  }
+}
+
 void KVPool::check(const Step& step) const {
+  check_sources(step);
   const auto& tables = step.block_tables[index];
   require(int(tables.size()) == step.sequences(), "each sequence needs a block table in each group");
   for (int sequence = 0; sequence < step.sequences(); ++sequence) {
@@ -49,43 +59,51 @@ void KVPool::move_slots(std::span<const int32_t> table, std::span<const std::pai
   });
 }
 
-Attention::Attention(Machine& machine, AttentionWork& work, KVPool& pool, const Rotary& rotary, Buffer output,
-                     Buffer input, Heads heads, const AttentionOptions& options)
-    : machine_(machine),
-      kernels_(machine.kernels.attention[int(pool.type)]),
-      work_(work),
+const Rotary& AttentionWorkspace::rotary_for(std::vector<Rotary::Channel> channels, const KVPool& pool, int max_rows) {
+  const int last_in_window = pool.sinks ? pool.window - 1 : 0;
+  const auto found =
+      std::ranges::find_if(rotaries, [&](const Rotary& r) { return r.matches(channels, last_in_window); });
+  return found != rotaries.end() ? *found : rotaries.emplace_back(std::move(channels), max_rows, last_in_window);
+}
+
+Attention::Attention(OpContext& context, Buffer output, Buffer input, Heads heads,
+                     const std::vector<Rotary::Channel>& channels, KVPool& pool, const AttentionOptions& options)
+    : cpu_(context.cpu),
+      kernels_(cpu_.kernels.attention[int(pool.type)]),
+      work_(context.workspace<AttentionWorkspace>()),
       pool_(pool),
-      rotary_(rotary),
+      rotary_(work_.rotary_for(channels, pool, context.max_rows)),
       output_(output),
       input_(input),
       heads_(heads),
       options_(options),
       head_bytes_(heads.chunks() * 2 * kTileBytes[int(pool.type)]),
       query_chunks_(heads.chunks()) {
+  require(int(channels.size()) * 2 == heads.size, "attention: wrong number of frequencies");
   require(heads.kv > 0 && heads.query >= 0 && heads.query % heads.kv == 0, "attention: wrong head counts");
   require(heads.size > 0 && heads.size <= kMaxHeadSize, "attention: wrong head size");
-  const int input_heads = heads.query + (options.reach == Reach::source ? 0 : 2 * heads.kv);
+  const int input_heads = heads.query + (options.mask == MaskKind::cross ? 0 : 2 * heads.kv);
   require(input.holds(input_heads * heads.size) && output.holds(heads.query * heads.size), "attention: wrong width");
-  require(options.reach == Reach::causal || options.reach == Reach::source || !pool.window,
+  require(options.mask == MaskKind::causal || options.mask == MaskKind::cross || !pool.window,
           "attention: an encoder has no window");
-  require(!pool.data && machine.kernels.attention_rows <= kMostRows, "attention: the pool is already laid out");
-  take_place_in(pool);
-  if (!options.bias.empty()) keep_bias(options.bias);
-  if (!options.waves.empty()) take_waves(pool);
+  require(!pool.data && cpu_.kernels.attention_rows <= kMostRows, "attention: the pool is already laid out");
+  claim_slots(pool);
+  if (!options.bias.empty()) set_bias(options.bias);
+  if (!options.waves.empty()) set_waves(pool);
   const size_t query_rows = size_t(input.capacity) * heads.query;
-  work.queries.reserve((pool.sinks ? 2 : 1) * query_rows * query_chunks_ * kTile * sizeof(float));
-  work.partials.reserve(AttentionWork::kSlots * sizeof(Partial));
-  work.paths.reserve(machine.pool.size() * kSpanBlocks * head_bytes_);
-  work.writes.reserve(query_rows);
-  work.tasks.reserve(query_rows + AttentionWork::kSlots);
+  work_.queries.reserve((pool.sinks ? 2 : 1) * query_rows * query_chunks_ * kTile * sizeof(float));
+  work_.partials.reserve(AttentionWorkspace::kSlots * sizeof(Partial));
+  work_.paths.reserve(cpu_.pool.size() * kSpanBlocks * head_bytes_);
+  work_.writes.reserve(query_rows);
+  work_.tasks.reserve(query_rows + AttentionWorkspace::kSlots);
 }
 
 // An encoder's layers all use the same bytes in turn, and a source lies in those of the layer before.
-void Attention::take_place_in(KVPool& pool) {
+void Attention::claim_slots(KVPool& pool) {
   const size_t bytes = heads_.kv * head_bytes_;
-  if (options_.reach == Reach::causal) {
+  if (options_.mask == MaskKind::causal) {
     layer_offset_ = std::exchange(pool.block_bytes, pool.block_bytes + bytes);
-  } else if (options_.reach == Reach::source) {
+  } else if (options_.mask == MaskKind::cross) {
     require(pool.block_bytes >= bytes, "attention: no layer holds the source");
     layer_offset_ = pool.block_bytes - bytes;
   } else {
@@ -93,7 +111,7 @@ void Attention::take_place_in(KVPool& pool) {
   }
 }
 
-void Attention::keep_bias(std::span<const float> table) {
+void Attention::set_bias(std::span<const float> table) {
   require(heads_.query > 0 && table.size() % heads_.query == 0 && table.size() / heads_.query % 2 == 1,
           "attention: wrong bias");
   const int length = int(table.size()) / heads_.query;
@@ -105,8 +123,8 @@ void Attention::keep_bias(std::span<const float> table) {
   }
 }
 
-void Attention::take_waves(KVPool& pool) {
-  require(int(options_.waves.size()) == heads_.kv && pool.type != KVType::f16 && options_.reach == Reach::causal,
+void Attention::set_waves(KVPool& pool) {
+  require(int(options_.waves.size()) == heads_.kv && pool.type != KVType::f16 && options_.mask == MaskKind::causal,
           "attention: waves are for each head of an integer cache");
   for (const auto& waves : options_.waves) {
     for (const Wave& wave : waves) {
@@ -124,7 +142,7 @@ void Attention::take_waves(KVPool& pool) {
 const float* Attention::normed(const float* head, const std::optional<NormWeights>& weights, float* room) const {
   if (!weights) return head;
   std::fill(std::copy_n(head, heads_.size, room), room + ceil_div(heads_.size, kGroup) * kGroup, 0.0f);
-  machine_.kernels.norm(*weights, room, nullptr, room);
+  cpu_.kernels.norm(*weights, room, nullptr, room);
   return room;
 }
 
@@ -132,11 +150,11 @@ void Attention::run(const Step& step) {
   list_work(step);
   // Every write comes first, so a row may read what another sequence stores in this same step.
   const int writes = int(work_.writes.size()), tasks = int(work_.tasks.size());
-  machine_.pool.for_each(writes, [&](int index, int) {
-    if (index + 1 < writes && options_.reach != Reach::source) prefetch_slot(step, work_.writes[index + 1]);
+  cpu_.pool.for_each(writes, [&](int index, int) {
+    if (index + 1 < writes && options_.mask != MaskKind::cross) prefetch_slot(step, work_.writes[index + 1]);
     write(step, work_.writes[index]);
   });
-  machine_.pool.for_each(tasks, [&](int index, int thread) {
+  cpu_.pool.for_each(tasks, [&](int index, int thread) {
     attend(step, work_.tasks[index], work_.tasks[std::min(index + 1, tasks - 1)], thread);
   });
 }
@@ -144,7 +162,7 @@ void Attention::run(const Step& step) {
 void Attention::list_work(const Step& step) {
   work_.writes.clear();
   work_.tasks.clear();
-  const int tile = machine_.kernels.attention_rows;
+  const int tile = cpu_.kernels.attention_rows;
   int slots = 0;
   for (int sequence = 0; sequence < step.sequences(); ++sequence) {
     const int start = step.first_slot(sequence), tokens = step.context_lengths[sequence] - start;
@@ -160,7 +178,7 @@ void Attention::list_work(const Step& step) {
         const int last = (range.end - 1) / kSpan, first = std::min(last, range.begin / kSpan);
         const int spans = last - first + 1;
         // A few rows with a long context are too little to share out, so each span becomes a task.
-        if (rows <= 2 * tile && spans > 1 && slots + (spans + 1) * piece.count <= AttentionWork::kSlots) {
+        if (rows <= 2 * tile && spans > 1 && slots + (spans + 1) * piece.count <= AttentionWorkspace::kSlots) {
           work_.parts_done[slots].store(0, std::memory_order_relaxed);
           for (int part = 0; part < spans; ++part) work_.tasks.push_back({piece, first + part, 1, slots, part, spans});
           slots += spans * piece.count;
@@ -186,19 +204,19 @@ void Attention::prefetch_slot(const Step& step, Piece piece) const {
 void Attention::write(const Step& step, Piece piece) {
   const int size = heads_.size, per_kv = heads_.per_kv(), first_slot = step.first_slot(piece.sequence);
   uint8_t* const tiles = tiles_of(step, piece, (first_slot + piece.first) / kTile);
-  const bool stores = options_.reach != Reach::source;
+  const bool stores = options_.mask != MaskKind::cross;
   const Waves waves = waves_of(piece.head);
   alignas(64) float room[kMaxHeadSize];
   for (int token = piece.first; token < piece.first + piece.count; ++token) {
     const int row = step.query_offsets[piece.sequence] + token;
     for (int member = 0; member < per_kv; ++member) {
       const float* query = normed(input_.row(row) + (piece.head * per_kv + member) * size, options_.query_norm, room);
-      const auto prepare = [&](const float* turn, bool for_sinks) {
-        kernels_.prepare_query(query, turn, size, options_.scale, waves,
+      const auto prepare = [&](const float* cos_sin, bool for_sinks) {
+        kernels_.prepare_query(query, cos_sin, size, options_.scale, waves,
                                queries(step, piece, token * per_kv + member, for_sinks), chunk_stride(step));
       };
-      prepare(rotary_.turn(row), false);
-      if (pool_.sinks) prepare(rotary_.turn_for_sinks(row, step.positions[row]), true);
+      prepare(rotary_.cos_sin(row), false);
+      if (pool_.sinks) prepare(rotary_.cos_sin_for_sinks(row, step.positions[row]), true);
     }
     if (!stores) continue;
     const float* key = input_.row(row) + (heads_.query + piece.head) * size;
@@ -208,7 +226,7 @@ void Attention::write(const Step& step, Piece piece) {
       std::memcpy(shifts_of(step, piece.sequence, first_slot + token), shifts, sizeof shifts);
     }
     kernels_.store(tiles, (first_slot + token) % kTile, normed(key, options_.key_norm, room), key + heads_.kv * size,
-                   rotary_.turn(row), size, waves, step.positions[row], shifts);
+                   rotary_.cos_sin(row), size, waves, step.positions[row], shifts);
   }
 }
 
@@ -254,7 +272,7 @@ void Attention::attend_span(const Step& step, Piece piece, int span, const SpanB
     count = std::min(piece.count - row, per_kv - (piece.first + row) % per_kv);
     const Piece node{piece.sequence, piece.head, piece.first + row, count};
     SpanBlocks blocks = blocks_of(step, node, span);
-    line_up(step, node, within(visible(step, node), span), blocks, thread);
+    gather_path(step, node, within(visible(step, node), span), blocks, thread);
     attend_blocks(step, node, span, blocks, next, partials + row);
   }
 }
@@ -284,7 +302,7 @@ void Attention::attend_blocks(const Step& step, Piece piece, int span, const Spa
 
 // Swaps blocks for copies in which the node and its ancestors lie where plain decoding would have put
 // them. The kernel then adds the same terms in the same order.
-void Attention::line_up(const Step& step, Piece node, Range seen, SpanBlocks& blocks, int thread) const {
+void Attention::gather_path(const Step& step, Piece node, Range seen, SpanBlocks& blocks, int thread) const {
   uint8_t* const copies = work_.paths.as<uint8_t>() + thread * kSpanBlocks * head_bytes_;
   int slot = step.first_slot(node.sequence) + node.first / heads_.per_kv();
   for (int at = position(step, node, 0); at < slot; --at, slot = step.parent_slot(node.sequence, slot)) {
@@ -296,7 +314,7 @@ void Attention::line_up(const Step& step, Piece node, Range seen, SpanBlocks& bl
   }
 }
 
-// The shifts of the blocks that hold `seen`. A tree's node finds those of its path, as in line_up.
+// The shifts of the blocks that hold `seen`. A tree's node finds those of its path, as in gather_path.
 void Attention::gather_shifts(const Step& step, Piece piece, Range seen, int32_t (*shifts)[kSpan]) const {
   if (seen.begin == seen.end) return;
   const int start = seen.begin / kTile * kTile;
@@ -336,12 +354,12 @@ Attention::Visible Attention::visible(const Step& step, Piece piece) const {
 // What the tokens at positions `low` to `high` see between them.
 Attention::Visible Attention::visible(const Step& step, int sequence, int low, int high) const {
   const int source = source_length(step, sequence);
-  if (options_.reach == Reach::causal) {
+  if (options_.mask == MaskKind::causal) {
     const Range sinks = pool_.sinks ? Range{source, std::min(source + pool_.sinks, high + 1)} : Range{};
     return {{std::max(source + pool_.sinks, pool_.first_recent(low)), high + 1}, sinks};
   }
-  if (options_.reach == Reach::source) return {{0, source}, {}};
-  if (options_.reach == Reach::all || step.segments.empty()) return {{0, step.context_lengths[sequence]}, {}};
+  if (options_.mask == MaskKind::cross) return {{0, source}, {}};
+  if (options_.mask == MaskKind::all || step.segments.empty()) return {{0, step.context_lengths[sequence]}, {}};
   return {{std::ranges::upper_bound(step.segments, low)[-1], *std::ranges::upper_bound(step.segments, high)}, {}};
 }
 

@@ -1,9 +1,27 @@
-// Products with the levels that a quantized checkpoint stores. Python packs them, since that only moves bytes.
+// The formats that hold a quantized checkpoint's own codes and scales exactly. A group of a panel is:
+//   e4m3      [channel][16] byte pairs, a low output under the high one, then 32 fp32 scales times 256
+//   uint4     a NibbleSection, then 32 words, each an fp32 scale with a zero point in its last 4 bits
+//   uint4_32  the same, with 32 words for the first 32 channels and 32 for the others
 #pragma once
 
-// 8-bit floats times fp32 activations. Widening the codes is most of the work, so the scales are applied
+// A source row of these formats: a byte of code for each column, an fp32 scale for each `Run` columns, and then a
+// byte of zero point for each of those runs.
+template <int Run>
+struct StoredRow {
+  static constexpr int kRuns = kGroup / Run;
+  static constexpr size_t kBytes = kGroup + kRuns * (sizeof(float) + 1);  // for each group
+  const uint8_t *codes, *scales, *zeros;
+
+  StoredRow(const uint8_t* rows, int row, int groups)
+      : codes(rows + row * groups * kBytes),
+        scales(codes + groups * kGroup),
+        zeros(scales + groups * kRuns * sizeof(float)) {}
+};
+
+// The product of 8-bit floats and fp32 activations. Widening the codes is most of the work, so the scales are applied
 // once, to a group's sums.
-struct E4M3Product : FloatProduct<Format::e4m3, void> {
+struct E4M3Product : FloatProduct<F32Columns> {
+  static constexpr size_t kScalesAt = kGroup * kPanel, kBytes = kScalesAt + kPanel * sizeof(float);
   static constexpr int kTileRows = kRegisters == 32 ? kFloatTileRows : 5;  // The widening needs registers too.
   using Codes = uint16_t __attribute__((vector_size(2 * kLanes)));
   using SignedCodes = int16_t __attribute__((vector_size(2 * kLanes)));
@@ -31,23 +49,56 @@ struct E4M3Product : FloatProduct<Format::e4m3, void> {
       }
     }
     prefetcher.advance<2>();
-    const Pair scales = F32Columns{group + kGroup * kPanel}.at(0, lane);
+    const Pair scales = F32Columns{group + kScalesAt}.at(0, lane);
     FW_UNROLL for (int row = 0; row < Rows; ++row) {
       sums[row] = {fma(parts[row].low, scales.low, sums[row].low), fma(parts[row].high, scales.high, sums[row].high)};
     }
   }
 };
 
-// 4-bit levels, with a scale and a zero point for every `Run` channels, times 16-bit activations.
+// The moves of e4m3 codes and scales into a panel.
+struct E4M3Packing {
+  static constexpr size_t kScalesAt = E4M3Product::kScalesAt;
+  static constexpr float kGain = 256;  // The product reads a code as fp16, which makes it this much too small.
+
+  static void pack(const uint8_t* rows, int groups, const float*, uint8_t* panel) {
+    for (int group = 0; group < groups; ++group, panel += E4M3Product::kBytes) {
+      for (int output = 0; output < kPanel; ++output) {
+        const StoredRow<kGroup> row(rows, output, groups);
+        for (int c = 0; c < kGroup; ++c) panel[c * kPanel + interleaved(output)] = row.codes[group * kGroup + c];
+        store(panel + kScalesAt + output * 4, load<float>(row.scales + group * 4) * kGain);
+      }
+    }
+  }
+
+  static void copy_in_group(const uint8_t* source, int from, uint8_t* target, int to) {
+    copy_cells<uint8_t>(source, interleaved(from), target, interleaved(to), kGroup);
+    copy_cells<uint32_t>(source + kScalesAt, from, target + kScalesAt, to, 1);
+  }
+};
+
+constexpr WeightFormat e4m3_format(const char* name) {
+  return {.name = name,
+          .holds = "e4m3",
+          .stored_run = kGroup,
+          .stored_scale_bits = 32,
+          .source_row_bytes = per_group<StoredRow<kGroup>::kBytes>,
+          .panel_bytes = per_group<E4M3Product::kBytes>,
+          .pack = E4M3Packing::pack,
+          .copy_row = copy_each_group<E4M3Product::kBytes, E4M3Packing::copy_in_group>,
+          .product = tiled_product<E4M3Product>(spin_floats)};
+}
+
+// The product of 4-bit levels, with a scale and a zero point for every `Run` channels, and 16-bit activations.
 //
 // The levels cannot be rotated, so 8-bit activations would be too coarse. Each activation is two 8-bit
 // digits instead, which go through the integer dot product like two rows and share the unpacked weights.
-template <Format F, int Run>
+template <int Run>
 struct TwoDigitProduct {
-  using Nibbles = IntegerProduct<Format::int4, 4>;
-  static constexpr size_t kBytes = kGroupBytes[int(F)];
+  using Nibbles = IntegerProduct<4>;
   static constexpr int kTileRows = Nibbles::kTileRows / 2, kWideRows = 0, kShortLeadRows = 0;
   static constexpr int kRuns = kGroup / Run;
+  static constexpr size_t kBytes = NibbleSection::kBytes + kRuns * kPanel * 4;
   static constexpr float kBase = 254;  // so that neither digit is ever -128
 
   struct Input {
@@ -95,7 +146,7 @@ struct TwoDigitProduct {
       Nibbles::add_steps<Run / 4, 2 * Rows>(low, high, group + run * Run / 4 * Nibbles::kStepBytes, lane, prefetcher,
                                             [&](int i) { return inputs[i / 2].digits[i % 2] + run * Run; });
       prefetcher.advance<2>();
-      const uint8_t* words = group + Nibbles::kSteps * Nibbles::kStepBytes + (run * kPanel + lane) * 4;
+      const uint8_t* words = group + NibbleSection::kBytes + (run * kPanel + lane) * 4;
       const Scaling low_scaling(words), high_scaling(words + kHalf * 4);
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
         const Floats step = splat(inputs[row].runs[run].step), sum = splat(inputs[row].runs[run].sum);
@@ -105,6 +156,7 @@ struct TwoDigitProduct {
     }
   }
 
+  // The scales and zero points of some outputs, for one run.
   struct Scaling {
     Floats scale, shift;  // The dot product takes 8 for the zero point, and `shift` makes up the difference.
 
@@ -118,3 +170,47 @@ struct TwoDigitProduct {
     }
   };
 };
+
+// The moves of 4-bit levels, scales and zero points into a panel.
+template <int Run>
+struct Uint4Packing {
+  static constexpr int kRuns = kGroup / Run;
+  static constexpr size_t kWordsAt = NibbleSection::kBytes;
+
+  static void pack(const uint8_t* rows, int groups, const float*, uint8_t* panel) {
+    for (int group = 0; group < groups; ++group, panel += TwoDigitProduct<Run>::kBytes) {
+      for (int output = 0; output < kPanel; ++output) {
+        const StoredRow<Run> row(rows, output, groups);
+        for (int step = 0; step < NibbleSection::kSteps; ++step) {
+          NibbleSection::put(panel, step, output, load<uint32_t>(row.codes + group * kGroup + step * 4));
+        }
+        for (int run = 0, index = group * kRuns; run < kRuns; ++run, ++index) {
+          store(panel + kWordsAt + (run * kPanel + output) * 4,
+                load<uint32_t>(row.scales + index * 4) | row.zeros[index]);
+        }
+      }
+    }
+  }
+
+  static void copy_in_group(const uint8_t* source, int from, uint8_t* target, int to) {
+    NibbleSection::copy(source, from, target, to);
+    copy_cells<uint32_t>(source + kWordsAt, from, target + kWordsAt, to, kRuns);
+  }
+};
+
+inline double spin_two_digits(int rounds) { return spin_integers<4>(rounds) / 2; }
+
+template <int Run>
+constexpr WeightFormat uint4_format(const char* name) {
+  using Product = TwoDigitProduct<Run>;
+  return {.name = name,
+          .holds = "uint4",
+          .stored_run = Run,
+          .stored_scale_bits = 16,  // A wider scale leaves no room for the zero point.
+          .takes_input_order = true,
+          .source_row_bytes = per_group<StoredRow<Run>::kBytes>,
+          .panel_bytes = per_group<Product::kBytes>,
+          .pack = Uint4Packing<Run>::pack,
+          .copy_row = copy_each_group<Product::kBytes, Uint4Packing<Run>::copy_in_group>,
+          .product = tiled_product<Product>(spin_two_digits)};
+}

@@ -1,28 +1,33 @@
 // A matrix product, with each row's adapter: how its work is split into tasks.
 #pragma once
 
-#include <optional>
-
-#include "op.h"
+#include "ops/op.h"
 
 namespace fleetwing {
 
-// What all the linear ops use in turn.
-struct LinearWork {
-  // Some ranks of one adapter, for the rows at `RowAdapters::adapted[first...]`.
+class Linear;
+
+// The scratch memory and task lists that all of a plan's linear ops use in turn.
+struct LinearWorkspace final : Workspace {
+  // A task: some ranks of one adapter, for the rows at `RowAdapters::adapted[first...]`.
   struct Reduction {
     const LowRank* adapter;
     int first, count, first_rank;
   };
 
+  size_t scratch_bytes() const override { return prepared.bytes(); }
+
+  std::vector<Linear*> ops;  // in the order they were made, which is how adapters name them
   Scratch prepared, reduced;
   std::vector<Reduction> reductions;
   std::vector<const LowRank*> row_adapters, in_use;
 };
 
+// A matrix product in any weight format, then bias, adapter, activation and residual.
 class Linear final : public Op {
  public:
-  Linear(Machine& machine, LinearWork& work, Buffer output, Buffer input, Matrix matrix, Epilogue epilogue);
+  Linear(OpContext& context, Buffer output, Buffer input, Matrix matrix, std::span<const float> bias,
+         std::optional<Buffer> residual, bool gated, Activation activation);
 
   const Matrix& matrix() const { return matrix_; }
   void set_adapter(int slot, std::optional<LowRank> adapter);
@@ -32,12 +37,12 @@ class Linear final : public Op {
 
  private:
   void list_reductions(const RowAdapters& adapters, int first, int rows);
-  void reduce(const RowAdapters& adapters, LinearWork::Reduction task, int first, Rows reduced) const;
+  void reduce(const RowAdapters& adapters, LinearWorkspace::Reduction task, int first, Rows reduced) const;
   void prefetch_adapters(int panel) const;
 
-  Machine& machine_;
-  const LinearKernels& kernels_;
-  LinearWork& work_;
+  CPUContext& cpu_;
+  const ProductKernels& kernels_;
+  LinearWorkspace& work_;
   Buffer input_;
   Matrix matrix_;
   Epilogue epilogue_;

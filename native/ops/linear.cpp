@@ -1,4 +1,4 @@
-#include "linear_op.h"
+#include "ops/linear.h"
 
 #include <algorithm>
 
@@ -13,20 +13,22 @@ constexpr int kRowsPerReduction = 16;
 
 }  // namespace
 
-Linear::Linear(Machine& machine, LinearWork& work, Buffer output, Buffer input, Matrix matrix, Epilogue epilogue)
-    : machine_(machine),
-      kernels_(machine.linear(matrix.format)),
-      work_(work),
+Linear::Linear(OpContext& context, Buffer output, Buffer input, Matrix matrix, std::span<const float> bias,
+               std::optional<Buffer> residual, bool gated, Activation activation)
+    : cpu_(context.cpu),
+      kernels_(matrix.format->product),
+      work_(context.workspace<LinearWorkspace>()),
       input_(input),
       matrix_(matrix),
-      epilogue_(epilogue),
+      epilogue_{output, residual ? Rows(*residual) : Rows{}, optional_vector(bias, matrix.panels * kPanel), gated,
+                activation},
       capacity_(output.capacity),
-      row_bytes_(matrix.groups * kernels_.prepared_group_bytes) {
-  const int width = matrix.panels * (epilogue.gated ? kPanel / 2 : kPanel);
+      row_bytes_(kernels_.prepared_row_bytes(matrix.groups)) {
+  const int width = matrix.panels * (gated ? kPanel / 2 : kPanel);
   require(input.holds(matrix.groups * kGroup) && output.holds(width), "linear: wrong width");
-  require(!epilogue.residual.data || (!epilogue.gated && epilogue.residual.stride >= size_t(width)),
-          "linear: wrong residual");
-  work.prepared.reserve(capacity_ * row_bytes_);
+  require(!residual || (!gated && residual->stride >= size_t(width)), "linear: wrong residual");
+  work_.prepared.reserve(capacity_ * row_bytes_);
+  work_.ops.push_back(this);
 }
 
 void Linear::set_adapter(int slot, std::optional<LowRank> adapter) {
@@ -51,7 +53,7 @@ void Linear::run_rows(const Step& step, int first, int rows) {
 
   uint8_t* const prepared = work_.prepared.as<uint8_t>();
   const int tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
-  machine_.pool.for_each(tiles + int(work_.reductions.size()), [&](int task, int) {
+  cpu_.pool.for_each(tiles + int(work_.reductions.size()), [&](int task, int) {
     if (task >= tiles) return reduce(adapters, work_.reductions[task - tiles], first, epilogue.reduced);
     const int row = task * tile;
     kernels_.prepare(matrix_, input_, first + row, std::min(tile, rows - row), prepared + row * row_bytes_);
@@ -59,7 +61,7 @@ void Linear::run_rows(const Step& step, int first, int rows) {
 
   const int most_tiles = std::max(kLeastBandRows / tile, int(kBandBytes / (tile * row_bytes_)));
   const int band = ceil_div(tiles, ceil_div(tiles, most_tiles)) * tile;
-  machine_.pool.for_each(ceil_div(rows, band) * matrix_.panels, [&](int task, int) {
+  cpu_.pool.for_each(ceil_div(rows, band) * matrix_.panels, [&](int task, int) {
     const int row = task / matrix_.panels * band, panel = task % matrix_.panels;
     prefetch_adapters(panel);
     kernels_.multiply(matrix_, panel, prepared + row * row_bytes_, row, std::min(band, rows - row), epilogue);
@@ -90,7 +92,7 @@ void Linear::list_reductions(const RowAdapters& adapters, int first, int rows) {
   }
 }
 
-void Linear::reduce(const RowAdapters& adapters, LinearWork::Reduction task, int first, Rows reduced) const {
+void Linear::reduce(const RowAdapters& adapters, LinearWorkspace::Reduction task, int first, Rows reduced) const {
   const float* inputs[kRowsPerReduction];
   float* outputs[kRowsPerReduction];
   for (int i = 0; i < task.count; ++i) {
@@ -98,7 +100,7 @@ void Linear::reduce(const RowAdapters& adapters, LinearWork::Reduction task, int
     inputs[i] = input_.row(row);
     outputs[i] = reduced.data + (row - first) * reduced.stride;
   }
-  const Kernels& kernels = machine_.kernels;
+  const Kernels& kernels = cpu_.kernels;
   for (int i = 0; i < task.count; i += kernels.reduce_rows) {
     kernels.reduce(*task.adapter, task.first_rank, matrix_.groups * kGroup, inputs + i, outputs + i,
                    std::min(kernels.reduce_rows, task.count - i));

@@ -31,6 +31,8 @@ struct Dot : WideDot<1 << (Bits - 1)> {
 
 #else
 
+#define FLEETWING_OVERRIDES "isa/avx2_formats.h"
+
 // Widening every product would double the work, so a whole group is summed in 16 bits; see NarrowSums.
 template <int Bits>
 struct Dot {

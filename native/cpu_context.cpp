@@ -1,0 +1,38 @@
+#include "cpu_context.h"
+
+#include <algorithm>
+
+namespace fleetwing {
+
+CPUContext::CPUContext(const std::string& instruction_set, int threads)
+    : kernels(kernels_for(instruction_set)), pool(std::max(threads, 1)) {}
+
+void CPUContext::check(const WeightFormat& format) const {
+  require(std::ranges::any_of(weight_formats(kernels), [&](const WeightFormat& own) { return &own == &format; }),
+          "the weight format is another instruction set's");
+}
+
+void CPUContext::pack(const WeightFormat& format, const uint8_t* rows, int panels, int groups,
+                      const float* input_scales, uint8_t* output) {
+  check(format);
+  pool.for_each(panels, [&](size_t panel, int) {
+    format.pack(rows + panel * kPanel * format.source_row_bytes(groups), groups, input_scales,
+                output + panel * format.panel_bytes(groups));
+  });
+}
+
+double CPUContext::spin(const WeightFormat& format, int rounds) {
+  check(format);
+  std::vector<double> done(16 * pool.size());
+  pool.for_each(int(done.size()), [&](int task, int) { done[task] = format.product.spin(rounds); });
+  return done[0] * double(done.size());
+}
+
+void CPUContext::stream(const uint8_t* data, size_t bytes) {
+  constexpr size_t kPiece = 1 << 20;
+  pool.for_each(int((bytes + kPiece - 1) / kPiece), [&](size_t piece, int) {
+    kernels.stream(data + piece * kPiece, std::min(kPiece, bytes - piece * kPiece));
+  });
+}
+
+}  // namespace fleetwing

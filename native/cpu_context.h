@@ -1,0 +1,39 @@
+// What all native work runs on.
+#pragma once
+
+#include <span>
+#include <stdexcept>
+
+#include "isa/dispatch.h"
+#include "thread_pool.h"
+
+namespace fleetwing {
+
+inline std::span<const WeightFormat> weight_formats(const Kernels& kernels) {
+  return {kernels.weight_formats, size_t(kernels.weight_format_count)};
+}
+
+// The kernels of one instruction set, and the threads that run them. Plans that take turns may share one.
+struct CPUContext {
+  CPUContext(const std::string& instruction_set, int threads);
+
+  // Refuses an entry of another instruction set's table, whose layout and rounding may differ.
+  void check(const WeightFormat& format) const;
+  // Packs `panels * kPanel` source rows.
+  void pack(const WeightFormat& format, const uint8_t* rows, int panels, int groups, const float* input_scales,
+            uint8_t* output);
+  // These two find the peak rates of arithmetic and of memory. `spin` returns the multiply-adds of all threads.
+  double spin(const WeightFormat& format, int rounds);
+  void stream(const uint8_t* data, size_t bytes);
+
+  const Kernels& kernels;
+  ThreadPool pool;
+};
+
+inline void require(bool condition, const char* message) {
+  if (!condition) throw std::invalid_argument(message);
+}
+
+constexpr int ceil_div(int count, int size) { return (count + size - 1) / size; }
+
+}  // namespace fleetwing

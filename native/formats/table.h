@@ -1,0 +1,41 @@
+// The table of weight formats. It is built once for each instruction set, inside that set's namespace.
+//
+// To add a format, write its layout, packing and product in a header here, and give it an entry. A format that holds
+// a checkpoint's type is then used wherever it is the smallest that fits. One that rounds the weights also needs a
+// recipe in quantization.py.
+//
+// An instruction set may replace any entry, layout and all, since each set packs weights of its own. It lists the
+// replacements as `kOverrides`, in the header that its FLEETWING_OVERRIDES names.
+#pragma once
+
+// clang-format off
+#include "layout.h"
+#include "floats.h"
+#include "rotated.h"
+#include "stored.h"
+// clang-format on
+
+#ifdef FLEETWING_OVERRIDES
+#include FLEETWING_OVERRIDES
+#endif
+
+constexpr auto kWeightFormats = [] {
+  std::array table{
+      float_format<F32Columns>("f32", "F32"),
+      float_format<F16Columns>("f16", "F16"),
+      float_format<BF16Columns>("bf16", "BF16"),
+      rotated_format<8>("int8"),
+      rotated_format<4>("int4"),
+      uint4_format<64>("uint4"),
+      uint4_format<32>("uint4_32"),
+      e4m3_format("e4m3"),
+  };
+#ifdef FLEETWING_OVERRIDES
+  for (const WeightFormat& own : kOverrides) {
+    size_t index = 0;
+    while (__builtin_strcmp(table.at(index).name, own.name)) ++index;
+    table[index] = own;
+  }
+#endif
+  return table;
+}();

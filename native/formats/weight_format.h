@@ -1,0 +1,67 @@
+// What the rest of the program knows of a weight format: one entry of the table in formats/table.h.
+//
+// A matrix is a run of panels of 32 outputs. Its input channels are padded to whole groups of 64. Lanes are
+// always outputs, so no product ends in a horizontal sum. That much is common to all formats. The bytes within a
+// panel, and the form in which a product wants its activations, are known to the format's own file alone.
+// Everything else, Python included, asks the entry for sizes and calls its functions.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fleetwing {
+
+constexpr int kPanel = 32;
+constexpr int kGroup = 64;
+
+struct Rows;
+struct Epilogue;
+struct WeightFormat;
+
+// A view of a packed matrix.
+struct Matrix {
+  const uint8_t* data;
+  const WeightFormat* format;
+  int panels;
+  int groups;
+  const float* input_scales = nullptr;   // a factor for each input channel, by which its weights were divided
+  const int32_t* input_order = nullptr;  // the input channel for each column, if they were moved
+};
+
+// The kernels of a format's matrix product.
+struct ProductKernels {
+  int tile_rows;
+  size_t (*prepared_row_bytes)(int groups);
+  // Lays out up to `tile_rows` rows of input as one tile, quantized if the format is.
+  void (*prepare)(const Matrix&, Rows input, int first_row, int rows, uint8_t* tile);
+  // One panel times the consecutive tiles that hold `rows` rows.
+  void (*multiply)(const Matrix&, int panel, const uint8_t* tiles, int first_row, int rows, const Epilogue&);
+  // Runs the inner instructions on registers alone, and returns how many multiply-adds that was.
+  double (*spin)(int rounds);
+};
+
+// The traits and kernels of one weight format on one instruction set. Sizes are functions of a row's length, so a
+// scale may cover part of a group, several groups or the whole row.
+struct WeightFormat {
+  const char* name;
+  // The checkpoint's type that it holds exactly, such as "BF16" or "uint4". Empty if it rounds the weights itself.
+  const char* holds = "";
+  // If it is packed from a quantized checkpoint's codes: how many columns must share a scale, and how wide a scale
+  // it keeps exactly. Both are 0 if it is packed from fp32 values.
+  int stored_run = 0;
+  int stored_scale_bits = 0;
+  bool takes_input_scales = false;  // It needs `Matrix::input_scales`.
+  bool takes_input_order = false;   // It allows `Matrix::input_order`.
+
+  size_t (*source_row_bytes)(int groups);
+  size_t (*panel_bytes)(int groups);
+  // Packs kPanel consecutive source rows into a panel.
+  void (*pack)(const uint8_t* rows, int groups, const float* input_scales, uint8_t* panel);
+  // Copies one output from a panel to another, bit for bit.
+  void (*copy_row)(const uint8_t* source, int from, uint8_t* target, int to, int groups);
+  // One row as fp32, which lets a tied embedding be stored once. Null if the format cannot be a lookup table.
+  void (*unpack_row)(const Matrix&, int row, float* output) = nullptr;
+  ProductKernels product;
+};
+
+}  // namespace fleetwing
