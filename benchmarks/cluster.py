@@ -117,7 +117,7 @@ def replicas(arguments: argparse.Namespace) -> None:
                 shares[name].append(rate / baseline)
     for name, each in shares.items():
         print(f"two replicas, {name}: {median(each):.1%} of that ({min(each):.1%}-{max(each):.1%})", end="; ")
-        print(f"the front and Ray took {median(overheads[name]):.1%} of the processor time")
+        print(f"the driver and Ray took {median(overheads[name]):.1%} of the processor time")
 
 
 def chat_turn(server: ServerProcess, turn: int, messages: list[dict]) -> dict:

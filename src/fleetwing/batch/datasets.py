@@ -1,4 +1,8 @@
-"""The text in a user's file, be it plain, a table, a data set in JSON, or a request or response file."""
+"""Text and prompts from a user's file: plain text, a table, a data set in JSON, or one of our own files.
+
+`read_passages` finds all the text, for `eval` and `reduce-vocab`. `read_prompts` finds prompts to answer, for
+`train-draft`.
+"""
 
 import json
 import logging
@@ -11,6 +15,10 @@ from fleetwing.batch.files import FileError, read_text, refuse_binary
 from fleetwing.batch.formats import filled_lines
 from fleetwing.batch.tables import read_table
 from fleetwing.protocols.common.json_text import JsonError, parse_json
+
+logger = logging.getLogger("fleetwing")
+
+Conversation = list[dict[str, Any]]
 
 _INPUT_KEYS = ("prompt", "input", "instruction", "question", "context", "article", "document", "system")
 _OUTPUT_KEYS = (
@@ -29,9 +37,25 @@ _NOT_TEXT = (
     "available_lora_weights",
 )
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_CONTAINER_KEYS = ("requests", "body")
+_TEXT_KEYS = ("prompt", "instruction", "question", "input", "text")
+# Keys beside a prompt that would change its answer, each with the value that does not.
+_UNUSED = {
+    "apply_chat_template": True,
+    "enable_thinking": False,
+    "lora_name": "",
+    "adapter": "",
+    "system": "",
+    "context": "",
+    "tools": [],
+    "image": "",
+    "images": [],
+}
 
 
 class Passage(NamedTuple):
+    """A piece of text, which is either input to a model or a sample of its output."""
+
     text: str
     is_output: bool
 
@@ -44,7 +68,7 @@ def read_plain_text(path: Path) -> str:
 
 
 def read_passages(path: Path) -> Iterator[Passage]:
-    """Text that is on neither side counts as output: a sample of what the model is to write."""
+    """Yields all the text in a file. What is neither clearly input nor output counts as output."""
     text = read_plain_text(path)
     records = read_records(path, text, (*_NEUTRAL_KEYS[:2], *_INPUT_KEYS, *_OUTPUT_KEYS))
     if records is None:
@@ -63,7 +87,7 @@ def read_passages(path: Path) -> Iterator[Passage]:
 
 
 def read_records(path: Path, text: str, columns: Collection[str]) -> Iterator[Any] | None:
-    """None for plain text. A table must have one of `columns`."""
+    """The JSON values or table rows of a file, or None for plain text. A table needs one of `columns`."""
     if (document := _container(text)) is not None:
         return iter([document])
     first_line = next((line for _, line in filled_lines(text)), "")
@@ -89,7 +113,7 @@ def _parse(line: str, number: int) -> Any:
 
 
 def _passages(record: Any) -> Iterator[Passage]:
-    """In the order in which they are written."""
+    """The passages in one record, in the order in which they are written."""
     pending = [(record, True, True)]  # a value, whether a string there is text, and whether it is output
     while pending:
         value, is_text, is_output = pending.pop()
@@ -109,31 +133,8 @@ def _passages(record: Any) -> Iterator[Passage]:
                     pending.append((item, name in _NEUTRAL_KEYS, is_output))
 
 
-# MERGED: The prompts in a user's file: one on each line, a table, a data set in JSON, or a request file.
-
-
-logger = logging.getLogger("fleetwing")
-
-Conversation = list[dict[str, Any]]
-
-_HOLDERS = ("requests", "body")
-_TEXT_KEYS = ("prompt", "instruction", "question", "input", "text")
-# Keys beside a prompt that would change its answer, each with the value that does not.
-_UNUSED = {
-    "apply_chat_template": True,
-    "enable_thinking": False,
-    "lora_name": "",
-    "adapter": "",
-    "system": "",
-    "context": "",
-    "tools": [],
-    "image": "",
-    "images": [],
-}
-
-
 def read_prompts(path: Path) -> list[Conversation]:
-    """Each ends where the model is to answer."""
+    """The prompts in a file, each as a conversation that ends where the model is to answer."""
     text = read_plain_text(path)
     records = read_records(path, text, _TEXT_KEYS)
     if records is None:
@@ -169,8 +170,8 @@ def _items(records: Iterator[Any], unused: set[str]) -> Iterator[Any]:
                 yield {"messages": value}
             elif isinstance(value, list):
                 pending += reversed(value)
-            elif isinstance(value, dict) and (holder := next((k for k in _HOLDERS if k in value), None)):
-                pending.append(value[holder])
+            elif isinstance(value, dict) and (key := next((k for k in _CONTAINER_KEYS if k in value), None)):
+                pending.append(value[key])
             else:
                 yield value
 

@@ -34,7 +34,7 @@ _ANSWER_ALONE, _WITH_REASONING = 1, 2
 
 
 class EdgeLlmFile:
-    """A record has the layout of version 1, and `full_text` if there is reasoning."""
+    """The `RequestFile` of Edge-LLM. Its records have version 1's layout, plus `full_text` if they reason."""
 
     def __init__(self, name: str, document: Any, drop_in: DropInOptions | None = None) -> None:
         self._shows_reasoning = drop_in is not None

@@ -1,4 +1,8 @@
-"""Sorts the keys that Edge-LLM does not define: the user's own pass, and other formats' settings fail."""
+"""The keys of TensorRT Edge-LLM's request file, with ours among them, and the parameters that they make.
+
+Edge-LLM skips every key that it does not define. We let the user's own keys pass too, but refuse those that
+are settings in other formats. The first half of this file tells the two apart, and the second is the schema.
+"""
 
 import re
 from collections.abc import Callable
@@ -32,13 +36,16 @@ _MEDIA_KEYS = "image images image_url image_urls image_path image_paths video vi
 # A data set's columns may have these names, and `lora` is a slip for `lora_name`.
 _NOT_FOREIGN = ("modalities", "moderation", "suffix", "lora")
 _PLAIN_VALUE = re.compile(r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
+_GREEDY_BELOW = 0.001
+_NUMBERS = ("temperature", "top_p", "top_k", "max_generate_length", "batch_size", "sampling_seed")
+_MOST_KEYS_JUDGED = 256  # An object with more is refused anyway.
 
 
 def _use(ours: str, names: str, *neutral: Any) -> dict[str, Unsupported]:
     return dict.fromkeys(names.split(), Unsupported("this key here", neutral, ours))
 
 
-# Other formats act on these, so taking them for keys of the user's own would drop a wish without a word.
+# Other formats act on these, so taking them for keys of the user's own would silently drop a setting.
 FOREIGN_KEYS = {
     **{key: row for key, row in dialects.UNSUPPORTED_KEYS.items() if key not in _NOT_FOREIGN},
     **_use("guided_decoding", "choice regex ebnf grammar json_object json_schema structured_outputs format"),
@@ -104,7 +111,7 @@ _HINTS: dict[str, Callable[[Any], bool]] = {
 }
 
 
-def is_users_own(key: str, value: Any, meant: str | None, *, takes_no_text: bool, images: set[str]) -> bool:
+def _is_users_own(key: str, value: Any, meant: str | None, *, takes_no_text: bool, images: set[str]) -> bool:
     """Whether a key is the user's, although it is or resembles the key `meant`, which may take no text.
 
     `images` are those that the messages beside it show, so that naming them again asks for nothing.
@@ -120,16 +127,8 @@ def is_users_own(key: str, value: Any, meant: str | None, *, takes_no_text: bool
     return takes_no_text and isinstance(value, str) and not _PLAIN_VALUE.fullmatch(value)
 
 
-# MERGED: The keys of TensorRT Edge-LLM's request file, with ours among them, and the parameters that they make.
-
-
-_GREEDY_BELOW = 0.001
-_NUMBERS = ("temperature", "top_p", "top_k", "max_generate_length", "batch_size", "sampling_seed")
-_MOST_KEYS_JUDGED = 256  # An object with more is refused anyway.
-
-
 class _WithOwnKeys(JsonObject):
-    """Edge-LLM skips every key that it does not know, so its users keep their own anywhere."""
+    """An object that may hold keys of the user's own, which are dropped and noted as ignored."""
 
     @model_validator(mode="before")
     @classmethod
@@ -149,7 +148,7 @@ class _WithOwnKeys(JsonObject):
             return False  # a past turn's
         meant = _meaning_of(key)
         takes_no_text = meant in _SamplingKeys.model_fields or (key != meant and meant in _NUMBERS)
-        return is_users_own(key, fields[key], meant, takes_no_text=takes_no_text, images=_images_in(fields))
+        return _is_users_own(key, fields[key], meant, takes_no_text=takes_no_text, images=_images_in(fields))
 
 
 @lru_cache(maxsize=1024)
@@ -170,6 +169,8 @@ def _images_in(value: Any) -> set[str]:
 
 
 class _GuidedDecoding(JsonObject):
+    """The value of `guided_decoding`: one constraint on the answer."""
+
     allows_own_keys = False
 
     json_object: bool = False
@@ -225,6 +226,8 @@ class _SharedKeys(_SamplingKeys, _WithOwnKeys):
 
 
 class EdgeLlmTopLevel(_SharedKeys):
+    """The file's top level. Its requests are checked one by one, so that a bad one fails alone."""
+
     requests: Annotated[list[Any], Field(min_length=1)]
     batch_size: Positive = 1
     temperature: Temperature = 1.0
@@ -237,11 +240,13 @@ class EdgeLlmTopLevel(_SharedKeys):
 
 
 class _FilePart(Part, _WithOwnKeys):
+    """A part of a message's content, which may be an image with a path."""
+
     types = (*Part.types, "image")
 
 
 class _FileMessage(BaseMessage, _WithOwnKeys):
-    """Unlike one that came over HTTP, it may name an image by its path."""
+    """A message in a file. Unlike one that came over HTTP, it may name an image by its path."""
 
     translations = dialects.MESSAGE
 
@@ -249,6 +254,8 @@ class _FileMessage(BaseMessage, _WithOwnKeys):
 
 
 class EdgeLlmRequest(_SharedKeys):
+    """One entry of `requests`."""
+
     messages: Annotated[list[_FileMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     lora_name: str = ""
     save_system_prompt_kv_cache: bool = False

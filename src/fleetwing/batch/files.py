@@ -1,4 +1,8 @@
-"""The fault that stops a whole file, as opposed to the `RequestError` that fails one request in it."""
+"""Reading and writing a user's files, with errors that say what to do.
+
+Input is text of a bounded size. An output is checked before the work begins, appears whole or not at all, and
+has one writer at a time.
+"""
 
 import logging
 import os
@@ -14,22 +18,7 @@ from fleetwing.errors import FleetwingError
 from fleetwing.system import lock_file, open_private, set_access, unlock_file, write_then_rename
 from fleetwing.unicode import EncodingError, decode_text, position
 
-
-class FileError(FleetwingError):
-    """A file cannot be read or written, or is not what it should be."""
-
-
-@contextmanager
-def explained(failure: str, advice: str) -> Iterator[None]:
-    """Turns the system's error into one that says what failed, why, and what to do."""
-    try:
-        yield
-    except OSError as error:
-        raise FileError(f"{failure}: {error.strerror}; {advice}") from None
-
-
-# MERGED: Reads a user's text file, up to a size limit.
-
+log = logging.getLogger("fleetwing")
 
 MAX_FILE_BYTES = 256 * 2**20
 
@@ -42,10 +31,25 @@ _NOT_TEXT = {
     b"PAR1\x15": "a Parquet table",
     b"\x1f\x8b": "compressed with gzip",
 }
+# These may lead to a regular file, but that file is the shell's to open.
+_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
+
+
+class FileError(FleetwingError):
+    """A fault of a whole file, which stops the run. A `RequestError` fails only one request in it."""
+
+
+@contextmanager
+def explained(failure: str, advice: str) -> Iterator[None]:
+    """Turns the system's error into one that says what failed, why, and what to do."""
+    try:
+        yield
+    except OSError as error:
+        raise FileError(f"{failure}: {error.strerror}; {advice}") from None
 
 
 def read_text(path: Path, *, escape_bad_bytes: bool = False) -> str:
-    """The file as `decode_text` reads it."""
+    """Reads a text file in any encoding that `decode_text` knows."""
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise _too_large(str(path))
@@ -57,7 +61,7 @@ def read_text(path: Path, *, escape_bad_bytes: bool = False) -> str:
 
 
 def read_stream(stream: BinaryIO, name: str, *, escape_bad_bytes: bool = False) -> str:
-    """The same for a file that is open, or a pipe, which has no size to ask for."""
+    """Like `read_text`, for an open file or a pipe, whose size is not known beforehand."""
     data = stream.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise _too_large(name)
@@ -70,7 +74,7 @@ def read_stream(stream: BinaryIO, name: str, *, escape_bad_bytes: bool = False) 
 
 
 def refuse_binary(text: str, name: str) -> str:
-    """For text with no syntax to give a binary file away."""
+    """Returns the text unless it holds a NUL. It is for formats with no syntax to expose a binary file."""
     if (offset := text.find("\0")) >= 0:
         raise FileError(f"{name} is not a text file: {position(text, offset)} holds a NUL")
     return text
@@ -80,18 +84,10 @@ def _too_large(name: str) -> FileError:
     return FileError(f"{name} is over the limit of {MAX_FILE_BYTES >> 20} MiB; split it into smaller files")
 
 
-# MERGED: A file that is checked before the work begins, and appears whole or not at all.
-
-
-log = logging.getLogger("fleetwing")
-
-# These may lead to a regular file, but that file is the shell's to open.
-_DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
-
-
 class OutputFile:
-    """A file to write. It keeps the link, owner and mode of the one that it replaces, as far as it may:
-    nobody can read it who cannot read every one of its sources, the files that its content comes from.
+    """A file to write. It keeps the link, owner and mode of the one that it replaces, as far as it may.
+
+    Its *sources* are the files that its content comes from. Only those who can read all of them can read it.
     """
 
     def __init__(self, name: str, sources: Iterable[Path] = ()) -> None:
@@ -205,11 +201,9 @@ class OutputFile:
         return explained(f"cannot write {self.name}", "fix that or choose another path")
 
 
-# MERGED: Keeps two runs off one output. The operating system holds the lock, so a killed run leaves none.
-
-
 @contextmanager
 def sole_writer(output: OutputFile) -> Iterator[None]:
+    """Keeps other runs off an output. The operating system holds the lock, so a killed run leaves none."""
     if output.is_stream:
         yield
         return

@@ -31,7 +31,7 @@ _PARAMS_WITHOUT_EFFECT = ("retention", "cache_salt", "cache_user", "priority", "
 
 
 def describe_setup(source: ModelSource, config: EngineConfig) -> Setup:
-    """Goes by content, so a model that was moved is the same and one that was overwritten is not.
+    """Describes files by content, so a model that was moved is the same and an overwritten one is not.
 
     A format may still be "auto" here. Only a loaded engine knows what that comes to.
     """
@@ -50,7 +50,7 @@ def fingerprint_entries(
     setup: Setup,
     digest_files: Callable[[list[Path]], str] = files_digest,
 ) -> list[str]:
-    """Equal requests are numbered, since each is a sample of its own. Position plays no other part."""
+    """One fingerprint for each entry. Position plays no part, but equal requests are numbered, as samples."""
     setup_digest = digest_json(setup)
     seen: Counter[str] = Counter()
     adapters, images = cache(partial(_digest_adapter, digest_files=digest_files)), cache(digest_image)
@@ -62,9 +62,9 @@ def fingerprint_entries(
     return fingerprints
 
 
-def image_files(job: BatchItem) -> dict[str, Path]:
-    """The files of a job's images, by the names that it gives them."""
-    parts = image_parts(job.prompt.messages) if isinstance(job.prompt, ChatPrompt) else []
+def image_files(item: BatchItem) -> dict[str, Path]:
+    """The files of an item's images, by the names that it gives them."""
+    parts = image_parts(item.prompt.messages) if isinstance(item.prompt, ChatPrompt) else []
     named = (str(part.source) for part in parts if not part.is_url)
     return {name: path for name in named if (path := image_path(name))}
 
@@ -84,7 +84,7 @@ def digest_json(value: Any) -> str:
 
 
 def _content(
-    entry: BatchItem | ItemError, digest_adapter: Callable[[Path], str], digest_picture: Callable[[str], str]
+    entry: BatchItem | ItemError, digest_adapter: Callable[[Path], str], digest_of_image: Callable[[str], str]
 ) -> Any:
     if isinstance(entry, ItemError):
         return entry.error
@@ -99,20 +99,20 @@ def _content(
         params["adapter"] = digest_adapter(entry.adapter_path)  # Its name plays no part.
     if not isinstance(entry.prompt, ChatPrompt):
         return [entry.prompt, params, *entry.layout]
-    messages = [_by_content(message, digest_picture) for message in entry.prompt.messages]
+    messages = [_by_content(message, digest_of_image) for message in entry.prompt.messages]
     return [dataclasses.replace(entry.prompt, messages=messages), params, *entry.layout]
 
 
-def _by_content(message: dict[str, Any], digest_picture: Callable[[str], str]) -> dict[str, Any]:
+def _by_content(message: dict[str, Any], digest_of_image: Callable[[str], str]) -> dict[str, Any]:
     if isinstance(parts := message["content"], str):
         return message
     return message | {
-        "content": [digest_picture(part["image"]) if "image" in part else part for part in parts]
+        "content": [digest_of_image(part["image"]) if "image" in part else part for part in parts]
     }
 
 
 def _digest_template(template: str | Path | None) -> str | None:
-    """The same for a file as for its text."""
+    """A template's digest, which is the same for a file as for its text."""
     if template is None:
         return None
     if os.path.isfile(path := expand_home(template)):  # noqa: PTH113 - it never raises

@@ -1,4 +1,7 @@
-"""Opens a request file, telling its format from its content."""
+"""Tells a file's format from its content: request files to answer, and the outputs of earlier runs.
+
+An earlier output is read back to resume from it, and so that no other kind of file is overwritten.
+"""
 
 import json
 import re
@@ -19,6 +22,8 @@ _EXPECTED = 'write {"requests": [...]}, or OpenAI batch lines with "custom_id" a
 _LINES_SNIFFED = 100
 # Joining files that each begin with a byte-order mark leaves marks at the starts of lines.
 _FILLED_LINE = re.compile(r"^\ufeff*+([^\S\n]*+\S.*)", re.MULTILINE)
+_BATCH_VERSION = 1  # that of a line with no "version"
+_FINGERPRINT = re.compile(r"[0-9a-f]{24}")
 
 
 def read_request_file(
@@ -59,6 +64,7 @@ def _batch_lines(name: str, text: str, error_as_one_document: JsonError) -> Iter
 
 
 def filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yields each line that is not blank, with its number."""
     number, counted_to = 1, 0
     for line in _FILLED_LINE.finditer(text):
         number += text.count("\n", counted_to, line.start())
@@ -77,13 +83,6 @@ def _is_batch_line(value: Any) -> bool:
     if not isinstance(value, dict) or "requests" in value or "messages" in value:
         return False
     return len(value.keys() & {"custom_id", "method", "url", "body"}) >= 2
-
-
-# MERGED: Reads back the files that an earlier run wrote: to resume from them, and to tell them from other files.
-
-
-_BATCH_VERSION = 1  # that of a line with no "version"
-_FINGERPRINT = re.compile(r"[0-9a-f]{24}")
 
 
 def read_output(path: Path) -> list[StoredAnswer] | None:

@@ -1,4 +1,9 @@
-"""What the runner needs of a request file, whatever its format."""
+"""What a batch is made of, whatever its file's format: items, their results, and stored answers.
+
+A format is a `RequestFile`. It turns each request into a `BatchItem` or an `ItemError`, turns each
+`ItemResult` into a JSON record, and writes the output from the records. The runner and the journal see no
+more.
+"""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,13 +20,15 @@ from fleetwing.system import expand_home
 MAX_REQUESTS = 1_000_000
 
 Record = dict[str, Any]
-"""A response as JSON, less whatever depends on the request's place in its file."""
+"""A response as JSON, without whatever depends on the request's position in its file."""
 
 ORIGIN = "origin"
 """An answered record's key for its `release` and `hardware`, and `cut_at` if the context cut the reply."""
 
 
 class StoredAnswer(NamedTuple):
+    """A record from a journal or an output, with the fingerprint of the request that it answers."""
+
     fingerprint: str
     record: Record
 
@@ -42,7 +49,7 @@ class StoredAnswer(NamedTuple):
 
 
 class EngineSetup(NamedTuple):
-    """What the settings came to in a loaded engine."""
+    """The formats, hardware and context length that the settings resolved to in a loaded engine."""
 
     formats: dict[str, str]  # of the weights and the KV cache, by their settings' names
     hardware: str
@@ -60,13 +67,15 @@ class EngineSetup(NamedTuple):
 
 
 class DropInOptions(NamedTuple):
-    """Given if a file is read for `llm_inference`, which does as Edge-LLM does wherever the two differ."""
+    """Options for reading a file for `llm_inference`, which follows Edge-LLM wherever the two differ."""
 
     overridden: tuple[str, ...] = ()  # the top-level keys that flags set
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
+    """A prompt in the form of messages. The names of its fields are part of stored fingerprints."""
+
     messages: list[dict[str, Any]]
     options: ChatOptions = field(default_factory=ChatOptions)
     apply_template: bool = True
@@ -74,27 +83,27 @@ class ChatPrompt:
 
 @dataclass(frozen=True, slots=True)
 class BatchItem:
-    """A request that passed its format's checks."""
+    """One request of a file, which has passed its format's checks."""
 
     prompt: ChatPrompt | str | list[int]
     params: SamplingParams
     pin_system_prompt: bool = False
     bypass_cache: bool = False
-    asks_for_reuse: bool = False  # of any prefix, in so many words
+    asks_for_reuse: bool = False  # The file explicitly allows reuse of any prefix.
     adapter_path: Path | None = None  # where `params.adapter` is
     layout: tuple[str, ...] = ()  # what changes its record besides the result, such as an echo
 
 
 @dataclass(frozen=True, slots=True)
 class ItemError:
-    """A request that did not."""
+    """A request that failed its format's checks, or failed to run."""
 
     error: str
 
 
 @dataclass(frozen=True, slots=True)
 class ItemResult:
-    """What the model made of a job."""
+    """An item's result, with all else that a format needs to write its record."""
 
     result: Result
     prompt_text: str
@@ -105,7 +114,7 @@ class ItemResult:
 
 
 class RequestFile(Protocol):
-    """A file that has been read, and knows how its answers are written.
+    """A file of requests that has been read, and writes its answers in its own format.
 
     Each record carries its request's fingerprint, so that a later run can tell which answers still hold.
     """
@@ -116,7 +125,7 @@ class RequestFile(Protocol):
     models_named: set[str]
 
     def label(self, index: int) -> str:
-        """How a message points the user to a request."""
+        """A request's position as messages give it, such as `line 3`."""
 
     def answered(self, index: int, answer: ItemResult, fingerprint: str) -> Record: ...
 
@@ -132,23 +141,20 @@ class RequestFile(Protocol):
         """Whether an answered record is in this file's format."""
 
 
-# MERGED: Where the adapter that each request names is, by its file and by the command line.
-
-
 def resolve_path(typed: str, request_file: Path) -> Path:
-    """From the working directory, else from the file's folder. One that is in neither comes back as typed."""
+    """Looks for a path from the working directory, then from the file's folder. Else it stays as typed."""
     as_typed = expand_home(typed)
     from_windows = Path(PureWindowsPath(typed).as_posix())
     places = (base / path for path in (as_typed, from_windows) for base in (Path(), request_file.parent))
     return next(filter(os.path.exists, places), as_typed)
 
 
-def bind_adapter(job: BatchItem, from_flags: Mapping[str, Path]) -> BatchItem | ItemError:
-    """As with any setting, a flag wins over the file."""
-    name = job.params.adapter
+def bind_adapter(item: BatchItem, from_flags: Mapping[str, Path]) -> BatchItem | ItemError:
+    """Sets the path of an item's adapter. As with any setting, a flag wins over the file."""
+    name = item.params.adapter
     if name is None:
-        return job
-    path = from_flags.get(name, job.adapter_path)
+        return item
+    path = from_flags.get(name, item.adapter_path)
     if path is None:
         return ItemError(
             f"no adapter is named {name[:64]!r}; pass --adapters NAME=PATH, or list it in an Edge-LLM "
@@ -156,4 +162,4 @@ def bind_adapter(job: BatchItem, from_flags: Mapping[str, Path]) -> BatchItem | 
         )
     if not os.path.exists(path):  # noqa: PTH110 - pathlib raises on some texts that are no path
         return ItemError(f"adapter {name[:64]!r}: there is nothing at {str(path)[:200]!r}; check the path")
-    return replace(job, adapter_path=path)
+    return replace(item, adapter_path=path)

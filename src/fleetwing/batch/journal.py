@@ -1,8 +1,9 @@
-"""The two files beside an output that hold the answers which it does not.
+"""Keeps a run's answers safe until its output is written, and takes over those of earlier runs.
 
-The journal has each answer from the moment it is finished until the output is written. The file of unused
-answers has those of earlier runs that a resumed run had no request for. In both, the first line is a header
-with the format and its version, and every other line is one answer.
+Two files lie beside the output. The journal has each answer from the moment it is finished until the output
+is written. The file of unused answers has those of earlier runs that a resumed run had no request for. In
+both, the first line is a header with the format and its version, and every other line is one answer.
+`AnswerStore` works with all three files.
 """
 
 import json
@@ -31,6 +32,8 @@ from fleetwing.config import EngineConfig
 from fleetwing.sources.base import ModelSource
 from fleetwing.unicode import EncodingError, decode_text
 
+log = logging.getLogger("fleetwing")
+
 JOURNAL_VERSION = 2
 UNUSED_VERSION = 1
 _JOURNAL_FORMAT = "fleetwing-journal"
@@ -38,10 +41,12 @@ _UNUSED_FORMAT = "fleetwing-unused-answers"
 # A written line survives a kill at once. Surviving a power cut takes a sync, which is too slow for each.
 _SYNC_SECONDS = 2.0
 _DIGESTED = ("model", "chat_template", "vocab_map")
+# These say where a request stands in its file, and are no part of its answer.
+_PLACE_KEYS = ("request_idx", "batch_idx", "messages", "custom_id")
 
 
 class Journal:
-    """Lines are only appended, so a kill can damage nothing but the last."""
+    """The file of an unfinished run's answers. It is only appended to, so a kill harms only its last line."""
 
     def __init__(self, output: OutputFile) -> None:
         self.file = output.beside(".journal")
@@ -98,7 +103,7 @@ class Journal:
 
 
 class UnusedAnswers:
-    """The file exists only while it holds an answer."""
+    """The file of earlier answers that the output does not hold. It exists only while it has one."""
 
     def __init__(self, output: OutputFile) -> None:
         self.file = output.beside(".unused")
@@ -159,18 +164,10 @@ def _parse(line: bytes) -> dict[str, Any]:
     return fields if isinstance(fields, dict) else {}
 
 
-# MERGED: Which requests of a run have their response, and the files that keep those responses safe.
-
-
-log = logging.getLogger("fleetwing")
-
-# These say where a request stands in its file, and are no part of its answer.
-_PLACE_KEYS = ("request_idx", "batch_idx", "messages", "custom_id")
-
-
 class AnswerStore:
-    """Used in this order: `load`, `check`, `begin`, `settle` for each entry that is still open, `finish`.
+    """The answers and failures of one run, and the files that keep them.
 
+    Call `load`, `check`, `begin`, `settle` for each entry that is still open, and `finish`, in that order.
     Nothing on disk changes before `begin`. Failures are never journaled, so resuming tries them again.
     A resumed run destroys no answer: each one that it found ends in the output or among the unused answers.
     """
@@ -221,19 +218,18 @@ class AnswerStore:
                     raise self._output.in_the_way("an output of ours")
                 self._in_output = found or []
 
-    def check(self, source: ModelSource, config: EngineConfig) -> Setup:
-        """Gives the setup, and refuses a journal of another as far as that shows without the engine."""
+    def check(self, source: ModelSource, config: EngineConfig) -> None:
+        """Refuses a journal of another model or other settings, as far as that shows without the engine."""
         self._setup = describe_setup(source, config)
         if any(map(version_1.is_version_1, self._stored())):
             self._version_1_setup = version_1.describe_setup(source, config)
         if self._journal:
             self._journal.check_setup(self._version_1_setup if self._journal.version == 1 else self._setup)
-        return self._setup
 
     def begin(self, engine: EngineSetup | None) -> list[tuple[int, BatchItem]]:
-        """Takes over the earlier answers that still hold, and gives the jobs that remain.
+        """Takes over the earlier answers that still hold, and returns the items that remain.
 
-        There is no `engine` if the file has no job for one.
+        There is no `engine` if the file has no item to run.
         """
         setup = self._setup | (engine.formats if engine else {})
         self._fingerprints = fingerprint_entries(self._file.entries, setup)
@@ -294,7 +290,7 @@ class AnswerStore:
                 answers[:] = map(migrate, answers)
 
     def _take(self, stored: Iterable[StoredAnswer], engine: EngineSetup) -> None:
-        """The newest answer of a request wins. One that the context cut holds until that has more room."""
+        """Takes each request's newest answer, unless a shorter context than this engine's cut it."""
         earlier = {
             fingerprint: record
             for fingerprint, record in stored

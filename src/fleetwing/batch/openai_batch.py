@@ -23,7 +23,7 @@ ID_PREFIX = "batch_req_"
 
 
 class _Line(JsonObject):
-    """Most providers take the route from the job, so their lines have neither `method` nor `url`."""
+    """One line of the input. Most providers set the route for the whole file, and omit `method` and `url`."""
 
     custom_id: Any
     method: Literal["POST", "post"] = "POST"
@@ -54,6 +54,8 @@ class _Line(JsonObject):
 
 
 class OpenAiBatchFile:
+    """The `RequestFile` of OpenAI's batch API. Each line holds a body that the server would take."""
+
     def __init__(
         self, lines: Iterable[tuple[int, str]], adapter_names: Collection[str] = (), model: str | None = None
     ) -> None:
@@ -152,7 +154,7 @@ def _misspelt(names: Collection[str], typed: str) -> str | None:
 
 
 def _fit_for_a_file(request: OpenAIRequest) -> OpenAIRequest:
-    """A line is one job."""
+    """Refuses what a line cannot ask for: a stream, or several prompts."""
     if request.stream:
         raise FieldError("stream", "a file cannot be streamed to; remove it")
     if len(request.prompts) > 1:

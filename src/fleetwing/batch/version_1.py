@@ -1,8 +1,8 @@
 """Migrates the answers and training runs of format version 1, and is needed for nothing else.
 
 That version knew a model, template, map or adapter by samples of its files, and took settings as typed. So
-its fingerprints are worked out again here. An answer that matches one is given today's, and from then on
-goes by every byte.
+its fingerprints are worked out again here. An answer that matches one is given the current one, and from then
+on goes by every byte.
 """
 
 import os
@@ -52,22 +52,22 @@ def is_version_1(answer: StoredAnswer) -> bool:
 
 
 class AnswerMigration:
-    """Takes a file's entries with today's fingerprints, and what `describe_setup` gave."""
+    """Gives answers of version 1 the current fingerprints of their requests. `setup` is version 1's."""
 
     def __init__(
         self, entries: Sequence[BatchItem | ItemError], fingerprints: Sequence[str], setup: Setup
     ) -> None:
         old = fingerprint_entries(entries, setup, _sample)
-        self._today = dict(zip(old, zip(fingerprints, entries, strict=True), strict=True))
+        self._current = dict(zip(old, zip(fingerprints, entries, strict=True), strict=True))
         self._max_model_len = setup["max_model_len"]
 
     def __call__(self, answer: StoredAnswer) -> StoredAnswer:
-        """One that answers no request of this file is left as it is."""
-        fingerprint, job = self._today.get(answer.fingerprint, ("", None))
-        if not isinstance(job, BatchItem):
+        """Returns the answer in the current format, or as it is if it answers no request of this file."""
+        fingerprint, item = self._current.get(answer.fingerprint, ("", None))
+        if not isinstance(item, BatchItem):
             return answer
         record: Record = answer.record | {ORIGIN: {"release": None, "hardware": None}}
-        if cut_at := self._cut_at(record, job):
+        if cut_at := self._cut_at(record, item):
             record[ORIGIN]["cut_at"] = cut_at
         if "response" in record:
             record["id"] = ID_PREFIX + fingerprint
@@ -75,12 +75,12 @@ class AnswerMigration:
             record["fingerprint"] = fingerprint
         return StoredAnswer(fingerprint, record)
 
-    def _cut_at(self, record: Record, job: BatchItem) -> int | None:
+    def _cut_at(self, record: Record, item: BatchItem) -> int | None:
         """The length of the context that may have cut the reply, as far as its record tells."""
         if "response" in record:
             body = record["response"]["body"]
             cut = sum(choice["finish_reason"] == "length" for choice in body["choices"])
-            limit, usage = job.params.max_tokens, body["usage"]
+            limit, usage = item.params.max_tokens, body["usage"]
             if cut and (limit is None or 0 < usage["completion_tokens"] < cut * limit):
                 return int(usage["prompt_tokens"] + usage["completion_tokens"] // cut)
             return None

@@ -12,6 +12,8 @@ _GRAIN = 1000  # Ray counts resources in steps of a ten-thousandth, so a coarser
 
 
 class ResourceShare(NamedTuple):
+    """The logical processors and GPUs that one actor reserves. Either may be a fraction."""
+
     cpus: float
     gpus: float
 
@@ -23,18 +25,18 @@ def largest_share(nodes: Sequence[float], replicas: int) -> float:
 
 
 def share_of_cluster(replicas: int, options: Mapping[str, Any]) -> ResourceShare:
-    """An equal part of what is free, or no more than `threads`. A GPU is shared only if there are too few."""
+    """Each replica's equal part of what is free, up to `threads`. GPUs are shared only if too few."""
     nodes = list(_free_resources().values())
     gpus = 0.0
-    wants_card = options.get("device") != "cpu"
-    if options.get("cloud_device") == "cuda":  # Each cloud takes a whole card, so the edges must leave them.
-        wants_card = options.get("device") == "cuda"
-        cards, needed = sum(int(node.get("GPU", 0)) for node in nodes), replicas * (1 + wants_card)
-        if cards < needed:
+    wants_gpu = options.get("device") != "cpu"
+    if options.get("cloud_device") == "cuda":  # Each cloud takes a whole GPU, so the edges must leave them.
+        wants_gpu = options.get("device") == "cuda"
+        free, needed = sum(int(node.get("GPU", 0)) for node in nodes), replicas * (1 + wants_gpu)
+        if free < needed:
             raise ConfigError(
-                f'With cloud_device="cuda" these replicas need {needed} free GPUs, and Ray has {cards}'
+                f'With cloud_device="cuda" these replicas need {needed} free GPUs, and Ray has {free}'
             )
-    if wants_card and (with_gpus := [node for node in nodes if node.get("GPU")]):
+    if wants_gpu and (with_gpus := [node for node in nodes if node.get("GPU")]):
         devices = [1.0 for node in with_gpus for _ in range(int(node["GPU"]))]
         nodes, gpus = with_gpus, largest_share(devices, replicas)
     cpus = largest_share([node.get("CPU", 0.0) for node in nodes], replicas)
@@ -45,13 +47,13 @@ def share_of_cluster(replicas: int, options: Mapping[str, Any]) -> ResourceShare
 
 
 def place_cloud(address: str | None, threads: int | None, needs_gpu: bool = False) -> dict[str, Any]:
-    """The options of its actor. On a cluster that is named, it runs on any node but this one."""
+    """The options of the cloud's actor. On a joined cluster, it runs on any node but this one."""
     import ray
 
-    card = {"num_gpus": 1} if needs_gpu else {}
+    gpu = {"num_gpus": 1} if needs_gpu else {}
     if ray.get_runtime_context().worker.mode == ray.WORKER_MODE:
         # Replicas start together. If each one's cloud took what looked free, the others' would wait for ever.
-        return {"num_cpus": 0, "scheduling_strategy": "SPREAD", **card}
+        return {"num_cpus": 0, "scheduling_strategy": "SPREAD", **gpu}
     nodes, labels = _free_resources(), {}
     if address is not None:
         here = ray.get_runtime_context().get_node_id()
@@ -67,11 +69,11 @@ def place_cloud(address: str | None, threads: int | None, needs_gpu: bool = Fals
         )
     free = max(node.get("CPU", 0.0) for node in fitting)
     threads = 1 if needs_gpu else threads
-    return {"num_cpus": int(min(free, threads or free)), "label_selector": labels, **card}
+    return {"num_cpus": int(min(free, threads or free)), "label_selector": labels, **gpu}
 
 
 def threads_for(share: ResourceShare) -> int:
-    """On the replica's node. Ray counts logical processors, and threads are best counted in cores."""
+    """The threads for a share of this node. Ray counts logical processors, and threads go by cores."""
     import ray
 
     here = ray.get_runtime_context().get_node_id()
@@ -80,7 +82,7 @@ def threads_for(share: ResourceShare) -> int:
 
 
 def not_started(what: str) -> ConfigError:
-    """Ray would wait without end for processors that another job took after we had counted them."""
+    """The error for a start that timed out. Ray would wait for ever for processors that another job took."""
     return ConfigError(
         f"Ray did not start {what} within {START_SECONDS:g} s. If `ray status` shows that other jobs hold "
         "the processors, end those or try again later"
@@ -88,7 +90,7 @@ def not_started(what: str) -> ConfigError:
 
 
 def _free_resources() -> dict[str, dict[str, float]]:
-    """By node id."""
+    """The free resources of each node, by its id."""
     from ray._private.state import available_resources_per_node
 
     nodes: dict[str, dict[str, float]] = available_resources_per_node()

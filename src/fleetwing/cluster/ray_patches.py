@@ -1,6 +1,7 @@
 """What we replace inside Ray, where it has no setting. The `cluster` extra pins its minor version for this.
 
-If Ray renames one of these, we fail rather than start with its default.
+These keep Ray from listening on the network, from calling out, and from writing into a run's output. If Ray
+renames one of them, we fail rather than start with its default.
 """
 
 import logging
@@ -30,7 +31,7 @@ def without_side_services() -> Iterator[None]:
 
 @contextmanager
 def rereading_environment() -> Iterator[None]:
-    """For a private Ray. Ray reads its reach and its token once, on import, which may have been earlier."""
+    """Keeps a private Ray on loopback and behind its token, even if Ray was imported earlier."""
     from ray._private import ray_constants
     from ray._private.authentication_test_utils import reset_auth_token_state
 
@@ -40,7 +41,7 @@ def rereading_environment() -> Iterator[None]:
 
 
 def logging_notices() -> AbstractContextManager[None]:
-    """Ray would report each death of a worker on standard output, where answers may be going."""
+    """Logs the deaths of workers, which Ray would print on standard output, where answers may be going."""
     from ray._private import worker
 
     def log(notice: dict[str, Any], ignore_prefix: bool) -> None:
@@ -49,15 +50,8 @@ def logging_notices() -> AbstractContextManager[None]:
     return _replaced(worker, "print_to_stdstream", log)
 
 
-def without_crash_handler() -> AbstractContextManager[None]:
-    """Ray's C++ would take a SIGTERM to this process for a crash, and print a stack dump."""
-    from ray._private import ray_constants
-
-    return _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
-
-
 def keep_replica_to_loopback() -> None:
-    """Each Serve replica opens a gRPC port on every interface, even in a Ray that is on loopback."""
+    """Binds a Serve replica's gRPC port to loopback if Ray is there. Serve would use every interface."""
     import ray
 
     if ray.util.get_node_ip_address() in ("127.0.0.1", "::1"):

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
-from fleetwing.cluster import ray_patches as overrides
+from fleetwing.cluster import ray_patches
 from fleetwing.errors import ConfigError
 
 # For any node that we start. Ray's own processes read these, and inherit them from us.
@@ -42,11 +42,13 @@ _RAY_VARIABLES = ("RAY_", "PYTHONBREAKPOINT")
 
 
 def require_ray() -> None:
-    """Call this before importing a module that imports Ray."""
+    """Checks that Ray is installed, and sets what it reads on import. Call it before importing Ray."""
     if importlib.util.find_spec("ray") is None:
         raise ConfigError(
             "Running on several processes or machines needs Ray: pip install 'fleetwing[cluster]'"
         )
+    # Ray's C++ would take a SIGTERM to this process for a crash, and print a stack dump.
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
 
 
 @contextmanager
@@ -65,12 +67,12 @@ def ray_session(address: str | None = None, *, cpus: int | None = None) -> Itera
         arguments = _private(stack, cpus) if address is None else _joining(address)
         import ray
 
-        stack.enter_context(overrides.logging_notices())
+        stack.enter_context(ray_patches.logging_notices())
         stack.callback(ray.shutdown)
         if sys.platform != "win32":  # The exit of a forked child would end its parent's Ray.
             os.register_at_fork(after_in_child=lambda: atexit.unregister(ray.shutdown))
         try:
-            with _keeping_sigterm(), overrides.without_side_services(), overrides.without_crash_handler():
+            with _keeping_sigterm(), ray_patches.without_side_services():
                 ray.init(**arguments, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             what = "start Ray" if address is None else f"join Ray at {address}, which needs a node here too"
@@ -90,7 +92,7 @@ def _private(stack: ExitStack, cpus: int | None) -> dict[str, Any]:
         # On loopback, a head that refuses connections is dead. What outlives it would try for a minute.
         RAY_gcs_rpc_server_reconnect_timeout_s="10",
     )
-    stack.enter_context(overrides.rereading_environment())
+    stack.enter_context(ray_patches.rereading_environment())
 
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(parent) + len("/fw12345678/r") > _LONGEST_TEMP_FOLDER and os.name == "posix":
@@ -121,7 +123,7 @@ def _joining(address: str) -> dict[str, Any]:
 
 @contextmanager
 def _keeping_environment() -> Iterator[None]:
-    """Only Ray's variables are put back. The program around an `LLM` may set others meanwhile."""
+    """Restores Ray's variables afterwards, and no others: the program around an `LLM` may set those."""
 
     def of_ray() -> dict[str, str]:
         return {name: value for name, value in os.environ.items() if name.startswith(_RAY_VARIABLES)}
@@ -137,7 +139,7 @@ def _keeping_environment() -> Iterator[None]:
 
 @contextmanager
 def _keeping_sigterm() -> Iterator[None]:
-    """`ray.init` replaces the handler, which our commands need in order to end gently."""
+    """Restores the handler of SIGTERM, which `ray.init` replaces and our commands need to end gently."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield
@@ -148,7 +150,7 @@ def _keeping_sigterm() -> Iterator[None]:
 
 @contextmanager
 def _interruptible() -> Iterator[None]:
-    """Ray's waits garble what a handler of SIGTERM raises. So it unwinds as Ctrl-C, and is sent again."""
+    """Unwinds on SIGTERM as on Ctrl-C, then sends it again. Ray's waits garble any other exception."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
