@@ -41,8 +41,6 @@ class KVGroup:
     block_bytes: int
     remote_bytes: int = 0  # how much of a block lies on another machine
     remote_room: int | None = None  # the bytes that machine has for all groups, if it is known
-    window = property(lambda self: self.spec.window)  # TRANSITION: use `spec`
-    sink_tokens = property(lambda self: self.spec.sink_tokens)  # TRANSITION
 
 
 def widest_group(groups: Sequence[KVGroup]) -> int:
@@ -85,10 +83,6 @@ class BlockStore(Protocol):
 
     def close(self) -> None:
         """Gives back the memory. The store's runner calls it."""
-
-    @property
-    def kv_groups(self) -> Sequence[KVGroup]:  # TRANSITION
-        return self.groups
 
 
 class ModelRunner(ABC):
@@ -158,15 +152,6 @@ class ModelRunner(ABC):
         """Gives back its memory and its store's, even if someone still holds this object."""
         self.store.close()
 
-    if not TYPE_CHECKING:  # TRANSITION: use `store` and `device`
-
-        def __getattr__(self, name):
-            if name == "device_memory":
-                return self.device.memory
-            if name in ("kv_groups", "allocate_kv", "copy_block"):
-                return getattr(self.store, name.replace("kv_", "").replace("_kv", ""))
-            raise AttributeError(name)
-
 
 def choose_slot(wanted: int | None, taken: Collection[int]) -> int:
     """The adapter slot that was asked for, or else the lowest free one."""
@@ -178,7 +163,8 @@ class DeviceMemory(Protocol):
 
     is_shared: bool  # It is the host's own, as on a Jetson.
 
-    def free(self) -> int: ...
+    def free(self) -> int:
+        """What no process holds."""
 
     def peak(self) -> int:
         """The most that this process has held."""

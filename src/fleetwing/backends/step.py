@@ -234,11 +234,3 @@ class FinishedStep:
 
     def result(self) -> list[SampleResult]:
         return self.sampled
-
-
-def __getattr__(name: str) -> Any:  # TRANSITION: these are in backends/base.py
-    from fleetwing.backends import base
-
-    if name not in ("KVGroup", "ModelRunner", "BlocksLost", "widest_group"):
-        raise AttributeError(name)
-    return getattr(base, name)
