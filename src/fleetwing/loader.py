@@ -188,15 +188,15 @@ def load_draft(
         if not source.shares_vocabulary(base.source):
             raise ModelError("Its tokenizer has another vocabulary than the base model's")
         draft = trace_model(source)
-        if draft.program.source:
-            raise ModelError("It is an encoder-decoder model")
+        if kind := draft.sequence_format.kind:
+            raise ModelError(f"It is {kind}")
         return draft
 
 
 def locate_draft(name: str | Path, base: Model, check: Callable[[ModelSource], object] | None) -> ModelSource:
     with _blaming_draft(name):
-        if base.program.source:
-            raise ModelError("An encoder-decoder model takes no draft model")
+        if kind := base.sequence_format.kind:
+            raise ModelError(f"{kind.capitalize()} takes no draft model")
         return open_source(name, check=check, is_draft=True)
 
 

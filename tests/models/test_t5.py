@@ -21,7 +21,6 @@ from fleetwing.loader import load_draft
 from fleetwing.models import load_model
 from fleetwing.models.adapters import read_adapter
 from fleetwing.models.media import EncoderInput
-from fleetwing.models.t5 import decoder_start_token
 from fleetwing.sources import open_source
 
 FLAN = {"own_head": True, "tie_word_embeddings": False, "feed_forward_proj": "gated-gelu"}
@@ -164,7 +163,7 @@ def test_flan_t5_small_matches():
     folder = open_source("google/flan-t5-small").path
     model, encode = load_model(folder), Tokenizer.from_file(str(folder / "tokenizer.json")).encode
     source = encode("Translate to German: " + "The house is wonderful, and the garden is large. " * 14).ids
-    answer = [decoder_start_token(model.config), *encode("Das Haus ist schön, und der Garten ist groß.").ids]
+    answer = [*model.sequence_format.separator, *encode("Das Haus ist schön, und der Garten ist groß.").ids]
     expected = oracle_logprobs(load_oracle(folder, transformers.T5ForConditionalGeneration), source, answer)
     found = log_softmax(answer_logits(cpu_runner(model), source, answer))
     assert np.abs(found - expected).max() < TOLERANCE

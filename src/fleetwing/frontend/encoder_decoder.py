@@ -17,7 +17,7 @@ from fleetwing.frontend.inputs import ChatOptions, as_token_ids, is_conversation
 from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.text.messages import clean_messages
 from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput, MediaSpan
+from fleetwing.models.t5 import EncoderDecoderFormat, source_span
 
 if TYPE_CHECKING:
     from fleetwing.frontend.tool_parsers import Toolset
@@ -87,14 +87,7 @@ class EncoderDecoderRenderer(Renderer):
     def validate(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
         begun = prompt.begun if isinstance(prompt, EncoderDecoderPrompt) else []
         source = self._checked_ids(prompt, len(begun))
-        digest = hash_fields(source=array("Q", source).tobytes())
-        span = MediaSpan(
-            start=0,
-            length=len(source),
-            modality="text",
-            digest=digest,
-            load=lambda: EncoderInput(token_ids=source),
-        )
+        span = source_span(source, hash_fields(source=array("Q", source).tobytes()))
         own = [*self._separator, *as_token_ids(begun, self.vocab_size)] if answered or begun else []
         return EncoderDecoderPrompt([*source, *own], (span,), begun=begun)
 
@@ -115,4 +108,4 @@ class EncoderDecoderRenderer(Renderer):
 
 
 def renderer_class(model: Model) -> type[Renderer]:
-    return EncoderDecoderRenderer if model.program.source else Renderer
+    return EncoderDecoderRenderer if isinstance(model.sequence_format, EncoderDecoderFormat) else Renderer

@@ -32,7 +32,6 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.frontend.vision import load_processor
 from fleetwing.models import Model
 from fleetwing.models.media import MediaSpan
-from fleetwing.models.t5 import decoder_start_token
 
 if TYPE_CHECKING:
     from fleetwing.frontend.tool_parsers import Toolset
@@ -114,7 +113,7 @@ class Renderer:
         self.template = template
         self.vocab_size = model.vocab_size
         self._processor = load_processor(model, max_image_tokens)
-        self._separator = [decoder_start_token(model.config)] if model.program.source else []
+        self._separator = model.sequence_format.separator
 
     @property
     def takes_images(self) -> bool:

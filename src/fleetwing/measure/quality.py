@@ -1,14 +1,14 @@
 """How far a number format moves a model's predictions from those of its own weights.
 
 The method is that of llama.cpp's perplexity tool, so that figures compare: the text is cut into chunks, each
-is read from an empty cache, and only predictions with at least half a chunk of context are scored. An
-encoder-decoder model gets the first half as its input, and the second as its answer.
+is read from an empty cache, and only predictions with at least half a chunk of context are scored.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
@@ -19,13 +19,12 @@ from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weights import WeightLayout
-from fleetwing.backends.step import BLOCK_TOKENS, OverlayRows, SampleRequest, Step
+from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest
 from fleetwing.config import EngineConfig
+from fleetwing.engine.media import prompt_steps
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput
-from fleetwing.models.t5 import decoder_start_token
 from fleetwing.system import available_memory
 
 if TYPE_CHECKING:
@@ -129,27 +128,20 @@ class _Reader:
         self.runner = cast("CPURunner | CUDARunner", runner)
         blocks = math.ceil(chunk_tokens / BLOCK_TOKENS)
         self.runner.store.allocate([blocks for _ in self.runner.store.groups])
-        self._tables = [[list(range(blocks))] for _ in self.runner.store.groups]
         self._surprises: list[NDArray[np.float32]] = []
         self._divergences: list[NDArray[np.float64]] = []
         self._agreements = 0
 
     def predict(self, chunk: list[int]) -> Iterator[_Prediction]:
         half, last = len(chunk) // 2, len(chunk) - 1
-        encoded = None
-        if self._model.program.source:
-            config = self._model.config
-            source = [*chunk[2 : half + 1], config.index("eos_token_id", 1)]
-            chunk = [*source, decoder_start_token(config), *chunk[half + 1 :]]
-            encoded = self.runner.encode(EncoderInput(token_ids=source))
-        for start in range(0, half, _STEP_TOKENS):
-            step = self._step(chunk, start, end := min(start + _STEP_TOKENS, half))
-            if encoded is not None:
-                step.overlay = OverlayRows(np.arange(end - start, dtype=np.int32), encoded[start:end])
-            self.runner.step(step).result()
-        for start in range(half, last, LOGIT_ROWS):
-            end = min(start + LOGIT_ROWS, last)
-            step = self._step(chunk, start, end)
+        chunk, media = self._model.sequence_format.for_scoring(chunk)
+        cuts = [*range(0, half, _STEP_TOKENS), *range(half, last, LOGIT_ROWS), last]
+        for (start, end), step in zip(
+            pairwise(cuts), prompt_steps(self.runner, chunk, media, cuts), strict=True
+        ):
+            if start < half:
+                self.runner.step(step).result()
+                continue
             step.samples = [SampleRequest(row) for row in range(end - start)]
             logits = self.runner.logits(step)
             if not np.isfinite(logits).all():
@@ -175,7 +167,3 @@ class _Reader:
             p99_kl=float(np.percentile(divergences, 99)),
             same_top_token=self._agreements / divergences.size,
         )
-
-    def _step(self, chunk: list[int], start: int, end: int) -> Step:
-        sources = [len(chunk) // 2] if self._model.program.source else []
-        return Step(chunk[start:end], [0, end - start], [end], self._tables, source_lengths=sources)

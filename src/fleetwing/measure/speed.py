@@ -96,7 +96,7 @@ def benchmark(
     loaded = load_model(model, revision=options.get("revision"))
     vocab_map = find_vocab_map(loaded.source, options.get("vocab_map"), loaded.vocab_size)
     head_rows = len(vocab_map) if vocab_map else loaded.vocab_size
-    start_tokens = 1 if loaded.program.source else 0  # A decoder's comes between its source and its answer.
+    start_tokens = len(loaded.sequence_format.separator)
     limit = loaded.trained_context - start_tokens
     workloads = standard_workloads(prompt_tokens, context_tokens, batch_sizes, limit)
     sizes: dict[str, Any] = {

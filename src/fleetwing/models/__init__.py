@@ -12,6 +12,7 @@ from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import gemma3, llama, qwen, t5
 from fleetwing.models.layers.rope import trained_context
+from fleetwing.models.media import SequenceFormat
 from fleetwing.models.vision import internvl, qwen_vl, smolvlm
 from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
@@ -25,6 +26,7 @@ class Family(NamedTuple):
     architecture: str  # the class that `transformers` saves it from
     forward: Callable[[ModelConfig, Tracer], Program]
     defaults: Mapping[str, Any] = {}  # for the text model's keys that config.json leaves out
+    sequence_format: type[SequenceFormat] = SequenceFormat
 
 
 # By `model_type`.
@@ -41,7 +43,7 @@ FAMILIES = {
     "qwen2_5_vl": Family("Qwen2_5_VLForConditionalGeneration", qwen_vl.qwen2_5_vl, qwen_vl.DEFAULTS),
     "qwen3_vl": Family("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl, qwen_vl.DEFAULTS_3),
     "internvl": Family("InternVLForConditionalGeneration", internvl.internvl, qwen.DEFAULTS),
-    "t5": Family("T5ForConditionalGeneration", t5.t5, t5.DEFAULTS),
+    "t5": Family("T5ForConditionalGeneration", t5.t5, t5.DEFAULTS, t5.EncoderDecoderFormat),
 }
 
 
@@ -54,6 +56,7 @@ class Model:
     vocab_size: int
     trained_context: int
     config: ModelConfig = field(default_factory=lambda: ModelConfig({}))
+    sequence_format: SequenceFormat = field(default_factory=lambda: SequenceFormat(ModelConfig({})))
     vocab_map: tuple[int, ...] | None = None  # the only ids that can be sampled, ascending
 
     @property
@@ -86,14 +89,14 @@ def trace_model(
 ) -> Model:
     """Checks a source and traces its model. No weight is read yet, and `from_config` needs none there."""
     config = source.config
-    _, forward, defaults = _family_of(config)
+    _, forward, defaults, sequence_format = _family_of(config)
     context = trained_context(config.text(defaults))
     windows = [window or None for window in attention_window or [None]]
     _check_windows(windows, sink_tokens, context)
     checkpoint = AssumedCheckpoint(source) if from_config else source.checkpoint()
     program = forward(config, Tracer(checkpoint, windows, sink_tokens))
     _check_windows_fit(program, windows)
-    return Model(program, checkpoint, program.head.output.width, context, config)
+    return Model(program, checkpoint, program.head.output.width, context, config, sequence_format(config))
 
 
 def _family_of(config: ModelConfig) -> Family:

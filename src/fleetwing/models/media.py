@@ -1,4 +1,4 @@
-"""What goes into an encoder, and where in a prompt its output belongs."""
+"""What a sequence is made of besides text: an encoder's input, and where its output belongs."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+
+from fleetwing.sources.config import ModelConfig
 
 MOST_PICTURE_BYTES = 3 << 30  # With so much, every picture within the limits can be decoded.
 
@@ -33,7 +35,7 @@ class EncoderInput:
     token_ids: Sequence[int] = ()
     features: NDArray[np.float32] | None = None
     positions: NDArray[np.int32] | None = None  # [row, 3] for the rotation; by default, each row's number
-    segments: Sequence[int] = ()  # rising offsets from 0 to the number of rows, for the reach "segment"
+    segments: Sequence[int] = ()  # rising offsets from 0 to the number of rows, for the mask "segment"
     order: NDArray[np.intp] | None = None  # output row i is row `order[i]` of the taps
 
     @property
@@ -43,7 +45,7 @@ class EncoderInput:
 
 @dataclass(frozen=True, kw_only=True)
 class MediaSpan:
-    """A run of a prompt's tokens that stand for one output of the encoder: an image, a tile, or a source."""
+    """A run of a prompt's tokens that stand for one output of the encoder, such as an image or a tile."""
 
     start: int
     length: int
@@ -60,3 +62,21 @@ class MediaSpan:
     @property
     def end(self) -> int:
         return self.start + self.length
+
+
+class SequenceFormat:
+    """How a family makes one sequence of a prompt and its answer. In this one they are a single text."""
+
+    kind: str | None = None  # What such a model is, if no causal language model. Drafts need one of those.
+
+    def __init__(self, config: ModelConfig) -> None:
+        self._config = config
+
+    @property
+    def separator(self) -> Sequence[int]:
+        """The tokens that go between the two."""
+        return ()
+
+    def for_scoring(self, text: list[int]) -> tuple[list[int], list[MediaSpan]]:
+        """A sequence of the text's length, in which its second half is predicted from its first."""
+        return text, []

@@ -6,7 +6,9 @@ beams, preemption and the prefix cache need nothing new.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.decoder import first_saved, tied
 from fleetwing.models.layers.mlp import ACTIVATIONS, MLP, read_activation
+from fleetwing.models.media import EncoderInput, MediaSpan, SequenceFormat
 from fleetwing.sources.config import ModelConfig
 
 DEFAULTS = {
@@ -62,9 +65,25 @@ def t5(config: ModelConfig, model: Tracer) -> Program:
     )
 
 
-def decoder_start_token(config: ModelConfig) -> int:
-    """T5 starts its answers with the padding token."""
-    return config.index("decoder_start_token_id", config.index("pad_token_id", 0))
+class EncoderDecoderFormat(SequenceFormat):
+    """The source as one span of media, then the decoder's start token, then the answer."""
+
+    kind = "an encoder-decoder model"
+
+    @property
+    def separator(self) -> Sequence[int]:
+        return [self._config.index("decoder_start_token_id", self._config.index("pad_token_id", 0))]
+
+    def for_scoring(self, text: list[int]) -> tuple[list[int], list[MediaSpan]]:
+        half = len(text) // 2
+        source = [*text[2 : half + 1], self._config.index("eos_token_id", 1)]
+        return [*source, *self.separator, *text[half + 1 :]], [source_span(source, digest=b"never cached")]
+
+
+def source_span(source: list[int], digest: bytes) -> MediaSpan:
+    """The whole source is one span, since each of its rows depends on all its tokens."""
+    load = partial(EncoderInput, token_ids=source)
+    return MediaSpan(start=0, length=len(source), modality="text", digest=digest, load=load)
 
 
 def _encoder(config: ModelConfig, model: Tracer) -> Graph:

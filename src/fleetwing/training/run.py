@@ -64,8 +64,8 @@ def train(
     restart: bool,
 ) -> Trained:
     base = trace_model(fetch_if_usable(model, config))
-    if base.program.source:
-        raise ModelError(f"{model} is an encoder-decoder model, for which no draft can be trained")
+    if kind := base.sequence_format.kind:
+        raise ModelError(f"{model} is {kind}, for which no draft can be trained")
     layers = default_layers(len(base.program.layers))
     tap_config = replace(config, device="cpu", max_step_tokens=STEP_TOKENS)
     formats = {"quantization": weight_format(base, tap_config)}
