@@ -121,7 +121,7 @@ def test_a_sequence_goes_on_in_another_back_end(open_probe, target):
 def test_the_fingerprint_follows_all_that_changes_a_block(tmp_path, target):
     def fingerprint(name, windows=None, sinks=0, config=(), **options):
         folder = save_random_llama(tmp_path / name, **dict(config))
-        return target.open(load_model(folder, windows, sinks), **options).fingerprint
+        return target.open(load_model(folder, windows, sinks), **options).store.fingerprint
 
     plain = fingerprint("plain")
     assert fingerprint("moved", threads=1, max_step_tokens=7) == plain

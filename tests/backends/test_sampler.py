@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from fleetwing.backends.cpu._native import CPUContext
 
+from fleetwing.backends.cpu._native import CPUContext
 from fleetwing.backends.reference import sample
 from fleetwing.backends.step import NOT_FINITE, NOTHING_ALLOWED, LogitEdits, SampleRequest, SampleResult
 
@@ -11,9 +11,9 @@ from fleetwing.backends.step import NOT_FINITE, NOTHING_ALLOWED, LogitEdits, Sam
 @pytest.fixture
 def draw_natively(each_target):
     if not each_target.is_cpu:
-        from support.card_sampler import card_sampler
+        from support.gpu_sampler import gpu_sampler
 
-        return card_sampler()
+        return gpu_sampler()
     context = CPUContext(each_target.name, 1)
     return lambda logits, draw: SampleResult(*context.sample(logits, draw))
 

@@ -19,6 +19,8 @@ _Number = TypeVar("_Number", bound=np.generic)
 
 
 class PackedLowRank(NamedTuple):
+    """One adapter's factors for one matrix, in fp16, with a scale for each rank."""
+
     down: NDArray[np.uint16]
     scales: NDArray[np.float32]
     up: NDArray[np.uint16]

@@ -16,7 +16,7 @@ _TRIES = 3
 
 
 class CPUCeilings(PeakRates):
-    """The best rates seen so far, on the back end's own threads. A disturbance can only lower a reading."""
+    """The best rates seen so far, on the runner's own threads. A disturbance can only lower a reading."""
 
     def __init__(self, runner: CPURunner) -> None:
         self._context, self._formats = runner.context, runner.layout.formats
@@ -27,7 +27,6 @@ class CPUCeilings(PeakRates):
         self.multiply_adds_per_second = dict.fromkeys(sorted(formats), 0.0)
 
     def measure(self) -> None:
-        """Call it only while no step runs."""
         rates = self.multiply_adds_per_second
         for _ in range(_TRIES):
             started = perf_counter()

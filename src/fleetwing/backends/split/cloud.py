@@ -89,9 +89,8 @@ class CloudWorker:
         [self._runner] = self._side.load(scales)
         self._slots.clear()
         store = self._runner.store
-        if (
-            self._runner.device.memory
-        ):  # This compiles the usual kernels, which could outlast a step's timeout.
+        if self._runner.device.memory:
+            # This compiles a GPU's usual kernels, which could outlast a step's timeout.
             store.allocate([1] * len(store.groups))
         sizes = [group.block_bytes for group in store.groups]
         return {"fingerprint": store.fingerprint, "block_bytes": sizes, "room": self._room()}

@@ -8,6 +8,7 @@ fresh machine without it.
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,7 +25,7 @@ from fleetwing.backends.cpu.loading import (
     generate_calibration_text,
     needs_calibration,
 )
-from fleetwing.backends.cpu.runner import CPUDevice, weight_format
+from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weight_cache import load_or_pack
 from fleetwing.backends.cpu.weights import WeightLayout, pack_weights
 from fleetwing.backends.split.connection import CloudConnection
@@ -46,7 +47,7 @@ def identity(model: Model, layers: LayerSlice) -> str:
     return xxhash.xxh3_128_hexdigest(repr((model.checkpoint.digest(), layers)).encode())
 
 
-class _Passage:
+class _Passthrough:
     """A runner in the place of an `ActivationMeter`, on a side that needs no scales of its own."""
 
     def __init__(self, runner: ModelRunner) -> None:
@@ -71,22 +72,21 @@ class Side:
         self._parts = [each.program for each in slices]
         self.device = open_device(config) if config.device == "cuda" else CPUDevice(config.threads)
         self.settings = self.device.settings(model, config)
-        self._layout = None
+        self._layout = None  # Only a CPU's formats are balanced.
         if isinstance(self.device, CPUDevice):
             graphs = [graph for part in self._parts for graph in part.graphs]
-            self._layout = WeightLayout(
-                model, weight_format(model, config), self.device.instruction_set, graphs
-            )
+            quantization = str(self.settings["quantization"])
+            self._layout = WeightLayout(model, quantization, self.device.instruction_set, graphs)
         is_balanced = self._layout is not None and needs_calibration(self._layout)
         linears = (op for part in self._parts for op in part.ops_of(Linear) if is_balanced)
         self._widths = {op.weights: op.input.width for op in linears}  # of the matrices that it balances
         self.scale_count = sum(self._widths.values())
         self._meters: list[ActivationMeter] = []
-        self._passages: list[_Passage] = []
+        self._passthroughs: list[_Passthrough] = []
 
-    def start_calibration(self) -> Sequence[ActivationMeter | _Passage]:
+    def start_calibration(self) -> Sequence[ActivationMeter | _Passthrough]:
         """What runs each slice's share of the text. No setting of the run may change that text."""
-        model, device = replace(self._model, vocab_map=None), self.device
+        device = self.device
         if isinstance(device, CPUDevice) and (layout := self._layout):
             context = device.start_threads()
             memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
@@ -94,16 +94,15 @@ class Side:
             self._meters = [ActivationMeter(context, part, layout, memory) for part in self._parts]
             return self._meters
         config = EngineConfig(quantization=self._config.quantization, max_step_tokens=CALIBRATION_SEQUENCES)
-        parts = [
-            replace(part.with_cache(lambda _: FullAttentionSpec()), encoder=None) for part in self._parts
-        ]
-        self._passages = [_Passage(runner) for runner in device.open_parts(model, config, parts)]
-        return self._passages
+        model, spec = replace(self._model, vocab_map=None), FullAttentionSpec()
+        parts = [replace(each, encoder=None).with_cache(lambda _: spec) for each in self._parts]
+        self._passthroughs = [_Passthrough(runner) for runner in device.open_parts(model, config, parts)]
+        return self._passthroughs
 
     def finish_calibration(self) -> Scales:
-        """Its `scale_count` scales."""
-        while self._passages:
-            self._passages.pop().runner.close()
+        """Gives this side's scales, of which there are `scale_count`."""
+        while self._passthroughs:
+            self._passthroughs.pop().runner.close()
         if not self.scale_count:
             return np.empty(0, np.float32)
         energies = {names: energy for meter in self._meters for names, energy in meter.energies.items()}
@@ -112,7 +111,7 @@ class Side:
         return np.concatenate(parts).astype(np.float32)
 
     def load(self, scales: Scales) -> Sequence[ModelRunner]:
-        """A runner for each slice."""
+        """Opens a runner for each slice."""
         parts = np.split(scales.astype(np.float64), np.cumsum(list(self._widths.values()), dtype=int))
         by_names = dict(zip(self._widths, parts, strict=False))
         return self.device.open_parts(self._model, self._config, self._parts, Balancing(self._name, by_names))
@@ -126,18 +125,14 @@ def find_scales(
     if count := edge.scale_count + there["scale_count"]:
         formats = dict.fromkeys(str(each["quantization"]) for each in (edge.settings, there["settings"]))
         kind = "-".join([*formats, edge.device.kernels[1], name])
-        found = load_or_pack(
-            model.checkpoint,
-            kind,
-            tuple(there["kernels"]),
-            4 * count,
-            lambda: _calibrate(model, edge, cloud).view(np.uint8),
-        )
+        calibrate = partial(_calibrate, model, edge, cloud)
+        found = load_or_pack(model.checkpoint, kind, tuple(there["kernels"]), 4 * count, calibrate)
         scales = found.memory.view(np.float32)
     return scales[: edge.scale_count], scales[edge.scale_count :]
 
 
-def _calibrate(model: Model, edge: Side, cloud: CloudConnection) -> Scales:
+def _calibrate(model: Model, edge: Side, cloud: CloudConnection) -> NDArray[np.uint8]:
+    """The bytes of both sides' scales."""
     logger.info("Calibrating the weights through the cloud; later starts read the outcome from the cache")
     cloud.prepare("start_calibration")
     first, last = edge.start_calibration()
@@ -148,4 +143,4 @@ def _calibrate(model: Model, edge: Side, cloud: CloudConnection) -> Scales:
         return last.run(replace(step, features=features))
 
     generate_calibration_text(model.vocab_size, run)
-    return np.concatenate([edge.finish_calibration(), cloud.prepare("finish_calibration")])
+    return np.concatenate([edge.finish_calibration(), cloud.prepare("finish_calibration")]).view(np.uint8)

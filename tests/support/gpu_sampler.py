@@ -8,11 +8,11 @@ from fleetwing.backends.cuda import device
 from fleetwing.backends.cuda.sampler import SAMPLE_FIELDS, CUDASampler, SampleRecords
 
 
-def card_sampler():
+def gpu_sampler():
     gpu = device.CUDADevice()
     sampler_for = functools.cache(lambda size: CUDASampler(gpu, size, None))
 
-    def draw_one(logits, draw):
+    def sample_one(logits, draw):
         sampler, samples = (
             sampler_for(len(logits)),
             SampleRecords([draw], len(logits), None, at=SAMPLE_FIELDS),
@@ -23,4 +23,4 @@ def card_sampler():
         sampler.run(range(1), words, words)
         return samples.read(gpu.download(words[samples.answer_at]))[0]
 
-    return draw_one
+    return sample_one
