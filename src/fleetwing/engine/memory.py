@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fleetwing import system
-from fleetwing.backends.base import ModelRunner
+from fleetwing.backends.base import DeviceMemory, ModelRunner
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.cache.managers import MANAGERS
@@ -75,17 +75,22 @@ class _Planner:
         self.block_costs = self.own_costs.copy()
         self.widest = widest(self.specs)
         if draft:
-            self.block_costs[self.widest] += (
-                sum(group.block_bytes for group in draft.store.groups) + RECORD_BYTES
-            )
+            self.block_costs[self.widest] += sum(g.block_bytes for g in draft.store.groups) + RECORD_BYTES
         self.fixed = {
             "weights": runner.weight_bytes,
             "scratch": runner.scratch_bytes,
             "draft": draft.weight_bytes + draft.scratch_bytes if draft else 0,
         }
-        # The weights and the interpreter are in memory already.
         taken = runner.weight_bytes + (draft.weight_bytes if draft else 0)
-        gpu = runner.device.memory
+        self._settle_budget(runner.device.memory, taken, is_trial)
+        self._set_aside_for_encoder(encoder)
+        self.remote = any(group.remote_bytes for group in self.groups)
+        if self.remote:
+            self.room = self._room_on_both_machines()
+
+    def _settle_budget(self, gpu: DeviceMemory | None, taken: int, is_trial: bool) -> None:
+        """The budget is 90% of what is free, plus the weights and interpreter, which have `taken` theirs."""
+        config = self.config
         self.on_gpu = gpu is not None and not gpu.is_shared  # Then the budget is the GPU's alone.
         free = gpu.free() if gpu else system.available_memory()
         # Unasked, a GPU's cache fills the budget, so adapters and encoders may have half of the rest.
@@ -104,6 +109,10 @@ class _Planner:
         if config.memory is not None:  # Where the system tells nothing, the user's word is all there is.
             self.budget = min(config.memory, self.budget) if free else config.memory
         self.room = self.budget - sum(self.fixed.values())
+
+    def _set_aside_for_encoder(self, encoder: Graph | None) -> None:
+        """Pays for its outputs, and works out what decoding images would like of the host's memory."""
+        config = self.config
         row_bytes = 4 * sum(tap.width for tap in encoder.taps) if encoder else 0
         kept_rows = _ENCODED_ROWS if config.prefix_caching else 0
         host_room = system.available_memory() if self.on_gpu else max(self.room, 0)
@@ -117,13 +126,10 @@ class _Planner:
                 f"kv_host_memory is {format_size(config.kv_host_memory)}, but the host has only "
                 f"{format_size(host_room)} available, and pinned memory cannot be swapped"
             )
-        self.images = 0  # the bytes that decoding them would like
+        self.images = 0
         if encoder and not encoder.reads_tokens:
             share = host_room // (2 if self.on_gpu or config.memory is None else 4)
             self.images = min(max(share, _AMPLE_IMAGE_BYTES), MOST_PICTURE_BYTES)
-        self.remote = any(group.remote_bytes for group in self.groups)
-        if self.remote:
-            self.room = self._room_on_both_machines()
 
     def _room_on_both_machines(self) -> int:
         """The room for whole blocks, when each machine holds a share of every block."""

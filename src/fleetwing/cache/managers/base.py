@@ -115,7 +115,7 @@ class CacheManager(ABC):
 
     @abstractmethod
     def longest_hit(self, hashes: TokenHashes, tokens: int, reusable: int) -> CacheHit:
-        """The longest hit of at most `tokens`. Only the first `reusable` tokens may be compared."""
+        """The longest hit of at most `tokens`. A stored block is compared with the first `reusable`."""
 
     @abstractmethod
     def hit_at(self, hashes: TokenHashes, tokens: int) -> CacheHit:
@@ -143,7 +143,7 @@ class CacheManager(ABC):
 
     @abstractmethod
     def allocate(self, seq: SequenceBlocks, length: int) -> int:
-        """Makes the slots from `seq.length` to `length` writable. Returns the length that now is."""
+        """Makes the slots from `seq.length` to `length` writable. Returns how far it can then grow."""
 
     @abstractmethod
     def commit(self, seq: SequenceBlocks, before: int) -> int:

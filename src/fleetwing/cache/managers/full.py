@@ -1,4 +1,4 @@
-"""Full attention: a sequence holds a block for every 32 of its tokens, until it ends.
+"""Full attention: a sequence holds a block for every `block_tokens` of its tokens, until it ends.
 
 A computed block goes into the pool's tree, where any prompt with the same start can share it. A stored or
 shared block is never written again, so whoever appends to one first copies it.

@@ -62,7 +62,7 @@ def largest_window(
 
 
 class SlidingWindowManager(FullAttentionManager):
-    """The manager of keys and values under a window. A sequence whose geometry has none is as in full."""
+    """The manager of keys and values under a window. Without one, it acts as for full attention."""
 
     @staticmethod
     def geometry_of(spec: CacheSpec, block_tokens: int) -> Geometry:
@@ -71,14 +71,14 @@ class SlidingWindowManager(FullAttentionManager):
         return WindowGeometry(block_tokens, spec.window, spec.sink_tokens)
 
     def longest_hit(self, hashes: TokenHashes, tokens: int, reusable: int) -> CacheHit:
-        """A long prefix can match where a shorter one does not, so the search jumps down below each gap."""
+        """A long prefix can match where a shorter one does not, so it retries below each missing block."""
         geometry, full = self.geometry(hashes), tokens // self._block_tokens
-        gap = self._first_missing(hashes, range(min(geometry.passed(0).start, full)))  # among the sinks
+        missing = self._first_missing(hashes, range(min(geometry.passed(0).start, full)))  # among the sinks
         while True:
-            full = full if gap is None else gap
+            full = full if missing is None else missing
             hit = self._hit_after(hashes, full, tokens, reusable)
-            gap = self._first_missing(hashes, range(geometry.passed(hit.tokens).stop, full))
-            if gap is None:
+            missing = self._first_missing(hashes, range(geometry.passed(hit.tokens).stop, full))
+            if missing is None:
                 return hit
 
     def commit(self, seq: SequenceBlocks, before: int) -> int:
