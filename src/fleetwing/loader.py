@@ -21,7 +21,6 @@ from fleetwing.engine.engine import Engine
 from fleetwing.engine.memory import plan_memory, wanted_length
 from fleetwing.errors import ConfigError, ModelError, format_size
 from fleetwing.frontend.text.chat_template import ChatTemplate
-from fleetwing.ir.ops import Embed, Linear
 from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
 from fleetwing.quantization import RECIPES, cpu_quantization
@@ -65,7 +64,7 @@ def check_draft_config(base: Model, source: ModelSource, config: EngineConfig) -
     """An EAGLE head is not counted yet. Its config can be that of a model of one layer, or of none."""
     with suppress(ModelError):
         draft = trace_model(source, from_config=True)
-        if len(draft.program.layer_inputs) > 1:
+        if len(draft.program.layers) > 1:
             check_fit(base, draft, config)
 
 
@@ -116,9 +115,7 @@ def _has_unknown_format(model: Model, config: EngineConfig) -> bool:
 
 
 def _least_bytes(model: Model, config: EngineConfig) -> int:
-    ops = [op for graph in model.program.graphs for op in graph.ops]
-    names = {name for op in ops if isinstance(op, Linear) for name in op.weights}
-    names |= {op.table for op in ops if isinstance(op, Embed)}
+    names = {name for tensor in model.program.all_tensors("matrix", "table") for name in tensor.names}
     is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)
     bits = 4 if is_stored else RECIPES[cpu_quantization(config.quantization, is_quantized=False)].bits
     return sum(math.prod(model.checkpoint.tensors[name].shape) for name in names) * bits // 8

@@ -25,7 +25,7 @@ FREQUENCIES = tuple(100 ** (-channel / HEADS.size) for channel in range(0, HEADS
 
 
 def _attention(model, x, layer, heads=HEADS, **options):
-    kv = 0 if options.get("mask") == "source" else heads.kv
+    kv = 0 if options.get("mask") == "cross" else heads.kv
     widths = {
         f"{layer}.{name}": n * heads.size for name, n in {"q": heads.query, "k": kv, "v": kv}.items() if n
     }
@@ -80,7 +80,7 @@ def encoder_decoder(model):
         model.begin_layer(x)
         h = _attention(model, x, layer, bias=bias, cache=cache)
         x = model.linear(h, {f"{layer}.o": WIDTH}, residual=x)
-        h = _attention(model, x, f"{layer}.cross", mask="source", cache=cache)
+        h = _attention(model, x, f"{layer}.cross", mask="cross", cache=cache)
         x = _mlp(model, model.linear(h, {f"{layer}.cross.o": WIDTH}, residual=x), layer, "relu")
     return _finish(model, x, encoder=encoded, before=(source.graph(name="source"),))
 

@@ -126,7 +126,7 @@ def t5_base(model):
     x = model.attention(
         _qkv(model, model.embed("embed", 32128, 768), "", heads), heads, bias=bias, cache=cache
     )
-    x = model.attention(model.linear(x, {"cross": 768}, activation="relu"), heads, mask="source", cache=cache)
+    x = model.attention(model.linear(x, {"cross": 768}, activation="relu"), heads, mask="cross", cache=cache)
     graphs = {"encoder": encoder.graph(encoded), "before": (source.graph(name="source"),)}
     return model.finish(x, "head", 32128, tied_to="embed", spare=lambda _: True, **graphs)
 

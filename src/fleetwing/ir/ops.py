@@ -16,7 +16,7 @@ from fleetwing.ir.cache_spec import CacheSpec
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
 NormKind = Literal["rms", "layer", "scale"]
-MaskKind = Literal["causal", "source", "all", "segment"]
+MaskKind = Literal["causal", "cross", "all", "segment"]
 Role = Literal["matrix", "table", "vector", "bias"]
 
 
@@ -94,9 +94,6 @@ class Op:
         """The same op on other values."""
         inputs: dict[str, Any] = {name: new_input(value) for name, value in self._inputs_by_field().items()}
         return replace(self, output=output, **inputs)
-
-    def _replace(self, **fields: Any) -> Self:  # TRANSITION
-        return replace(self, **fields)
 
     def _inputs_by_field(self) -> dict[str, Value]:
         return {name: v for name, v in vars(self).items() if isinstance(v, Value) and name != "output"}
@@ -209,10 +206,6 @@ class Linear(Op):
         return [matrix, Tensor("bias", self.biases, self.gated)] if self.biases else [matrix]
 
     @property
-    def layers(self) -> tuple[str, ...]:  # TRANSITION
-        return self.modules
-
-    @property
     def label(self) -> str:
         """For example, "up" for model.layers.0.mlp.up_proj.weight."""
         return "+".join(weight.split(".")[-2].removesuffix("_proj") for weight in self.weights)
@@ -247,7 +240,7 @@ class Attention(Op):
 
     - "causal": itself and the earlier tokens within the window, and the sinks. In an encoder-decoder model
       these all come after the sequence's source.
-    - "source": all of its sequence's source.
+    - "cross": all of its sequence's source.
     - "all", "segment": in an encoder, which keeps no cache, every row or those of its own segment.
 
     `bias` is [query head, 2 * radius + 1]. A score gains the entry at radius + key's position - query's
@@ -273,10 +266,6 @@ class Attention(Op):
         return vectors(self.bias, self.key_bias, *(self.norms[:2] if self.norms else ()))
 
     @property
-    def pool(self) -> tuple[int | None, int]:  # TRANSITION
-        return (self.cache.spec.window, self.cache.spec.sink_tokens) if self.cache else (None, 0)
-
-    @property
     def stores(self) -> bool:
         """Whether `input` has keys and values."""
         return self.input.width > self.output.width
@@ -299,7 +288,7 @@ class Attention(Op):
 def _pairs(mask: MaskKind, counts: Sequence[int], step: StepSizes) -> int:
     """How many pairs of a query and a key a mask lets through."""
     in_source: int = sum(map(mul, counts, step.source_lengths))
-    if mask == "source":
+    if mask == "cross":
         return in_source
     # The last row of a sequence sees all its context, and under a causal mask each earlier row one key less.
     hidden = sum(n * (n - 1) // 2 for n in counts) if mask == "causal" else 0

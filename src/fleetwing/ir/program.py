@@ -10,7 +10,7 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.cache_spec import CacheSpec, FullAttentionSpec, PayloadSpec
+from fleetwing.ir.cache_spec import CacheSpec, PayloadSpec
 from fleetwing.ir.ops import Attention, Embed, Input, Linear, Op, Overlay, Role, Tensor, Value
 
 _Op = TypeVar("_Op", bound=Op)
@@ -127,21 +127,6 @@ class Graph:
 
         before = tuple(graph.with_cache(change) for graph in self.before)
         return replace(self, body=tuple(map(changed, self.body)), before=before)
-
-    @property
-    def source(self) -> "Graph | None":  # TRANSITION: use `passes`
-        return self.before[0] if self.before else None
-
-    @property
-    def attention_groups(self) -> list[list[Attention]]:  # TRANSITION: use `cache_groups`
-        return list(self.cache_groups.values())
-
-    @property
-    def layer_inputs(self) -> list[Value]:  # TRANSITION: use `layers`
-        return [layer.input for layer in self.layers]
-
-    def with_window(self, window: None, sink_tokens: int) -> Self:  # TRANSITION: use `with_cache`
-        return self.with_cache(lambda spec: FullAttentionSpec())
 
     def cut(self, start: int, stop: int) -> "Graph":
         """Layers `start` to `stop` as a graph of their own.

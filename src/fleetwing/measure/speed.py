@@ -14,7 +14,6 @@ from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.backends.work import PeakRates, Work, work_by_op
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.frontend.llm import LLM
-from fleetwing.ir.ops import Linear
 from fleetwing.measure.probe import Probe, TimedStep
 from fleetwing.models import load_model
 from fleetwing.params import SamplingParams
@@ -202,8 +201,8 @@ class Bench:
             return CPUCeilings(runner)
         from fleetwing.backends.cuda.profiling import CUDACeilings
 
-        linears = (op for graph in runner.program.graphs for op in graph.ops if isinstance(op, Linear))
-        formats = {runner.attention_format, *(runner.matrix_of(op)[1] for op in linears)}
+        matrices = runner.program.all_tensors("matrix")
+        formats = {runner.attention_format, *(runner.matrix_of(each.names)[1] for each in matrices)}
         return CUDACeilings(runner.device, formats)
 
     def _generate(self, workload: Workload, seed: int) -> None:

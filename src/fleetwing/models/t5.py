@@ -48,7 +48,7 @@ def t5(config: ModelConfig, model: Tracer) -> Program:
         model.begin_layer(x)
         slots.append(cache := model.kv_slots(spec=CrossAttentionSpec))
         x = stack.attention(f"decoder.block.{index}.layer.0", x, "causal", cache)
-        x = stack.attention(f"decoder.block.{index}.layer.1", x, "source", cache)
+        x = stack.attention(f"decoder.block.{index}.layer.1", x, "cross", cache)
         x = stack.feed_forward(f"decoder.block.{index}.layer.2", x)
 
     # Before `transformers` 5, tying meant scaling too. Since then every config says that it is tied.
@@ -126,7 +126,7 @@ class _Stack:
 
     def attention(self, path: str, x: Value, mask: MaskKind, cache: CacheSlots | None = None) -> Value:
         model, heads, h = self._model, self.heads, self.norm(f"{path}.layer_norm", x)
-        module, parts, bias = ("EncDec", "q", None) if mask == "source" else ("Self", "qkv", self._bias)
+        module, parts, bias = ("EncDec", "q", None) if mask == "cross" else ("Self", "qkv", self._bias)
         h = model.linear(h, {f"{path}.{module}Attention.{part}": heads.query * heads.size for part in parts})
         h = model.attention(h, heads, scale=1.0, cache=cache, mask=mask, bias=bias)
         return model.linear(h, {f"{path}.{module}Attention.o": x.width}, residual=x)

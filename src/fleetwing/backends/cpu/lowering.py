@@ -29,21 +29,10 @@ from fleetwing.backends.cpu.weights import WeightLayout, round_up
 from fleetwing.backends.key_bias import key_waves
 from fleetwing.backends.step import SampleResult, Step
 from fleetwing.errors import ConfigError, ModelError
-from fleetwing.ir.cache_spec import CacheSpec
+from fleetwing.ir import ops
+from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.liveness import share_buffers
-from fleetwing.ir.ops import (
-    Attention,
-    Embed,
-    Fold,
-    Input,
-    Join,
-    Linear,
-    Norm,
-    Op,
-    Overlay,
-    SelectRows,
-    Value,
-)
+from fleetwing.ir.ops import Value
 from fleetwing.ir.program import Graph, Program
 from fleetwing.system import reserve_memory
 
@@ -71,23 +60,18 @@ class LoweredProgram:
         self.plan = Plan(context, max_rows)
         self.graph, self.max_rows, self.kv_type = graph, max_rows, kv_type
         self.arrays, self.scratch_bytes = _allocate(graph, max_rows, keep_values)
-        self.inputs: list[Input] = []  # These have no native op: `run` fills their buffers.
+        self.inputs: list[ops.Input] = []  # These have no native op: `run` fills their buffers.
         self.layout, self._weights = layout, weights
         # An encoder keeps no cache, but its keys and values need a pool while a layer runs.
-        specs: list[CacheSpec | None] = [*graph.cache_groups] or [None]
-        self.pools = {
-            spec: self.plan.add_pool(
-                kv_type, (spec.window or 0) if spec else 0, spec.sink_tokens if spec else 0
-            )
-            for spec in specs
-        }
+        specs = list(graph.cache_groups) or [FullAttentionSpec()]
+        self.pools = {spec: self.plan.add_pool(kv_type, spec.window or 0, spec.sink_tokens) for spec in specs}
         for op in graph.body:
             LOWERINGS[type(op)](op, self)
         if isinstance(graph, Program):
             self._add_head(graph.head, vocab_map)
         self.kv_groups = [
-            KVGroup(spec, len(ops), self.plan.block_bytes(pool))
-            for pool, (spec, ops) in enumerate(graph.cache_groups.items())
+            KVGroup(spec, len(layers), self.plan.block_bytes(pool))
+            for pool, (spec, layers) in enumerate(graph.cache_groups.items())
         ]
         self.scratch_bytes += self.plan.scratch_bytes()
 
@@ -118,10 +102,10 @@ class LoweredProgram:
         return self.layout.matrices[names].native(self._weights)
 
     def vector(self, *names: str) -> NDArray[np.float32]:
-        """It is padded with zeros."""
+        """A packed vector, which is padded with zeros."""
         return self.layout.vectors[names].within(self._weights)
 
-    def _add_head(self, head: Linear, vocab_map: tuple[int, ...] | None) -> None:
+    def _add_head(self, head: ops.Linear, vocab_map: tuple[int, ...] | None) -> None:
         slot = self.layout.matrices[head.weights]
         logits, hidden = self.buffer(head.output), self.buffer(head.input)
         self.plan.set_head(logits, hidden, slot.native(self._weights), head.output.width)
@@ -132,32 +116,32 @@ class LoweredProgram:
             self.scratch_bytes += matrix_bytes
 
 
-def _embed(op: Embed, to: LoweredProgram) -> None:
+def _embed(op: ops.Embed, to: LoweredProgram) -> None:
     to.plan.add_embed(to.buffer(op.output), to.matrix(op.table), op.output.width, op.scale)
 
 
-def _input(op: Input, to: LoweredProgram) -> None:
+def _input(op: ops.Input, to: LoweredProgram) -> None:
     to.inputs.append(op)
 
 
-def _overlay(op: Overlay, to: LoweredProgram) -> None:
+def _overlay(op: ops.Overlay, to: LoweredProgram) -> None:
     to.plan.add_overlay(to.buffer(op.output), to.buffer(op.input), op.start, op.output.width, op.adds)
 
 
-def _join(op: Join, to: LoweredProgram) -> None:
+def _join(op: ops.Join, to: LoweredProgram) -> None:
     left, right = to.buffer(op.left), to.buffer(op.right)
     to.plan.add_join(to.buffer(op.output), left, op.left.width, right, op.right.width)
 
 
-def _fold(op: Fold, to: LoweredProgram) -> None:
+def _fold(op: ops.Fold, to: LoweredProgram) -> None:
     to.plan.add_fold(to.buffer(op.output), to.buffer(op.input), op.input.width)
 
 
-def _select_rows(op: SelectRows, to: LoweredProgram) -> None:
+def _select_rows(op: ops.SelectRows, to: LoweredProgram) -> None:
     to.plan.add_select_rows(to.buffer(op.output), to.buffer(op.input))
 
 
-def _norm(op: Norm, to: LoweredProgram) -> None:
+def _norm(op: ops.Norm, to: LoweredProgram) -> None:
     output, input, residual = (
         to.buffer(op.output),
         to.buffer(op.input),
@@ -167,7 +151,7 @@ def _norm(op: Norm, to: LoweredProgram) -> None:
     to.plan.add_norm(output, input, weight, bias, residual, op.input.width, op.epsilon, NormKind[op.kind])
 
 
-def _linear(op: Linear, to: LoweredProgram) -> None:
+def _linear(op: ops.Linear, to: LoweredProgram) -> None:
     output, input, residual = (
         to.buffer(op.output),
         to.buffer(op.input),
@@ -177,7 +161,7 @@ def _linear(op: Linear, to: LoweredProgram) -> None:
     to.plan.add_linear(output, input, matrix, bias, residual, op.gated, Activation[op.activation])
 
 
-def _attention(op: Attention, to: LoweredProgram) -> None:
+def _attention(op: ops.Attention, to: LoweredProgram) -> None:
     size, norms, bias, waves = op.heads.size, None, None, []
     if size > MAX_HEAD_SIZE or size % 2:
         raise ModelError(f"head_dim is {size}; the CPU kernels take even sizes of at most {MAX_HEAD_SIZE}")
@@ -188,21 +172,21 @@ def _attention(op: Attention, to: LoweredProgram) -> None:
     if op.key_bias and to.kv_type is not KVType.fp16:
         waves = key_waves(op, to.vector(op.key_bias)[: op.heads.kv * size])
     rotary = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
-    buffers, pool = (to.buffer(op.output), to.buffer(op.input)), to.pools[op.cache and op.cache.spec]
-    mask = MaskKind["cross" if op.mask == "source" else op.mask]
+    buffers, pool = (to.buffer(op.output), to.buffer(op.input)), to.pools[op.cache.spec] if op.cache else 0
+    mask = MaskKind[op.mask]
     to.plan.add_attention(*buffers, op.heads, rotary, pool, op.scale, mask, norms, bias, waves)
 
 
-LOWERINGS: dict[type[Op], Callable[[Any, LoweredProgram], None]] = {
-    Embed: _embed,
-    Input: _input,
-    Overlay: _overlay,
-    Join: _join,
-    Fold: _fold,
-    SelectRows: _select_rows,
-    Norm: _norm,
-    Linear: _linear,
-    Attention: _attention,
+LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredProgram], None]] = {
+    ops.Embed: _embed,
+    ops.Input: _input,
+    ops.Overlay: _overlay,
+    ops.Join: _join,
+    ops.Fold: _fold,
+    ops.SelectRows: _select_rows,
+    ops.Norm: _norm,
+    ops.Linear: _linear,
+    ops.Attention: _attention,
 }
 
 

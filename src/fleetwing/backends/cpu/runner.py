@@ -22,7 +22,6 @@ from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.backends.step import BLOCK_TOKENS, BODY, FinishedStep, Step
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
-from fleetwing.ir.ops import Linear
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.quantization import cpu_quantization
@@ -146,9 +145,9 @@ class CPURunner(ModelRunner):
         logits = self._model.program.head.output
         return self.passes[BODY].arrays[logits][:rows, : logits.width].copy()
 
-    def matrix_of(self, op: Linear) -> tuple[int, str]:
-        """The bytes of an op's matrix, and the format of its arithmetic."""
-        slot = self.layout.matrices[op.weights]
+    def matrix_of(self, names: tuple[str, ...]) -> tuple[int, str]:
+        """The bytes of a matrix, and the format of its arithmetic."""
+        slot = self.layout.matrices[names]
         return slot.nbytes, slot.format.name
 
     def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:

@@ -33,7 +33,6 @@ from fleetwing.backends.step import (
     Step,
 )
 from fleetwing.config import EngineConfig
-from fleetwing.ir.ops import Linear
 from fleetwing.ir.program import Graph, Program
 from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter
@@ -156,9 +155,9 @@ class CUDARunner(ModelRunner):
         width = self._passes[BODY].stager.limits.logits
         return self.device.download(self._shared.sampler.logits[: len(samples), :width])
 
-    def matrix_of(self, op: Linear) -> tuple[int, str]:
-        """The bytes of an op's matrix, and the format of its arithmetic, to which levels are widened."""
-        matrix = self._shared.weights.matrices[op.weights]
+    def matrix_of(self, names: tuple[str, ...]) -> tuple[int, str]:
+        """The bytes of a matrix, and the format of its arithmetic, to which levels are widened."""
+        matrix = self._shared.weights.matrices[names]
         return matrix.nbytes, next(name for name, dtype in OPERANDS.items() if dtype is matrix.operand)
 
     def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:

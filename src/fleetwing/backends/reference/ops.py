@@ -170,7 +170,7 @@ def _attend(
     segment = np.searchsorted(run.segments, everything, side="right")
     seen = {
         "causal": on_path & ~in_source & (is_sink | (age < window - op.sink_tokens)),
-        "source": np.broadcast_to(in_source, age.shape),
+        "cross": np.broadcast_to(in_source, age.shape),
         "all": np.ones_like(on_path),
         "segment": segment[rows, None] == segment,
     }

@@ -164,7 +164,7 @@ def _seen(
         low, high = floor + SINKS, position + 1
         if WINDOW:
             low = tl.maximum(low, high - (WINDOW - SINKS))
-    elif MASK == "source":
+    elif MASK == "cross":
         low, high = tl.zeros_like(floor), floor
     elif MASK == "segment":
         low, high = floor, tl.load(ceilings + row, real, 0)
