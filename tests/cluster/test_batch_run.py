@@ -72,13 +72,16 @@ def check_against_one_engine(flags, kept):
         assert CIRCUMSTANCES.sub("", lines[index]) == CIRCUMSTANCES.sub("", alone[index])
 
 
-def test_a_killed_replica_loses_and_repeats_nothing(namespace, flags):
+@pytest.mark.parametrize("killed", [1, 2])
+def test_a_killed_replica_loses_and_repeats_nothing(namespace, flags, killed):
     with under_way(namespace, *flags) as process, JOURNAL.open() as journal:
-        os.kill(replicas_in(namespace)[0], signal.SIGKILL)
+        for process_id in replicas_in(namespace)[:killed]:
+            os.kill(process_id, signal.SIGKILL)
         out, err = process.communicate(timeout=300)
         entries = [json.loads(line) for line in journal.readlines()[1:]]  # It is deleted, but still open.
     assert process.returncode == 0 and f"Answered {REQUESTS} of {REQUESTS}" in out, err
-    assert err.count(" is up: ") == 3 and err.count(" is down: ") == 1
+    restarts = err.count(" is up: ") - 2  # A run waits for one only if it has no replica left.
+    assert restarts in (killed - 1, killed) and err.count(" is down: ") == killed
     ours = r"replica-\d is up: |warning: replica-\d is down: |\d+ of \d+ requests done"
     assert [line for line in err.splitlines() if not re.match(ours, line)] == []
     assert out.startswith("Replicas ") and "raylet" not in out

@@ -25,27 +25,27 @@ class EventBuffer:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._events: deque[Event] = deque()
-        self._gap = UNHURRIED
+        self._interval = UNHURRIED
         self._hurried = asyncio.Event()
         self._taken_at = self._loop.time()
 
-    def add(self, events: Sequence[Event], gap: float = AT_ONCE) -> None:
+    def add(self, events: Sequence[Event], interval: float = AT_ONCE) -> None:
         """Events that are added together are taken together."""
         self._events.extend(events)
-        if gap < self._gap:
-            self._gap = gap
+        if interval < self._interval:
+            self._interval = interval
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._hurried.set)
 
     async def take(self) -> list[Event]:
-        while (due := self._taken_at + self._gap) > self._loop.time():
+        while (due := self._taken_at + self._interval) > self._loop.time():
             self._hurried.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(due):
                     await self._hurried.wait()
         await asyncio.sleep(_GATHER_SECONDS)
         # First: an event that is added meanwhile is either taken below or hurries the next report.
-        self._gap, self._taken_at = UNHURRIED, self._loop.time()
+        self._interval, self._taken_at = UNHURRIED, self._loop.time()
         return [self._events.popleft() for _ in range(len(self._events))]
 
 
@@ -61,7 +61,7 @@ class EventRelay:
         self._attempt = attempt
         self._reader = reader
         self._buffer = buffer
-        self._gap = AT_ONCE if streams else UNHURRIED  # A first token is never held back.
+        self._interval = AT_ONCE if streams else UNHURRIED  # A first token is never held back.
         self._transfer = request.kv_transfer
         # The engine replays the tokens of earlier attempts, which the driver has.
         self._replayed = [len(tokens) for tokens in request.given] or [0] * request.choices
@@ -85,8 +85,8 @@ class EventRelay:
 
     def _tell(self, event: Event) -> None:
         if self._held is None:
-            self._buffer.add([event], self._gap)
-            self._gap = max(self._gap, STREAMED)
+            self._buffer.add([event], self._interval)
+            self._interval = max(self._interval, STREAMED)
         else:
             self._held.append(event)
 
@@ -105,7 +105,7 @@ class CacheMirror:
         events = self._engine.cache_events(0)
         if not events:
             return {}
-        # After a gap it is safer to forget blocks that are there than to promise some that are not.
+        # After missed events it is safer to forget blocks that are there than to promise some that are not.
         present = dict.fromkeys(self.hashes if events[0].id != self._next_id else (), False)
         self._next_id = events[-1].id + 1
         for event in events:

@@ -1,4 +1,4 @@
-"""How much of a cluster each replica or cloud asks Ray for, and how many threads that is worth."""
+"""How much of a cluster each replica or cloud asks Ray for, and how many threads it then runs."""
 
 import math
 from collections.abc import Mapping, Sequence
