@@ -1,7 +1,7 @@
 from contextlib import ExitStack
 
 import pytest
-from engine.history_backend import HistoryBackend
+from engine.history_runner import HistoryRunner
 
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
@@ -12,7 +12,7 @@ def start():
     """Starts an engine on a back end of its own, and closes it after the test."""
     with ExitStack() as cleanup:
 
-        def start(windows=((None, 0),), trained_context=1024, model=HistoryBackend, **options):
+        def start(windows=((None, 0),), trained_context=1024, model=HistoryRunner, **options):
             runner = model(windows)
             engine = Engine(runner, EngineConfig(**options), trained_context, runner.clock)
             cleanup.callback(engine.close)

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from engine.history_backend import PATIENCE, Collector, answer, ask, right_answer
+from engine.history_runner import PATIENCE, Collector, answer, ask, right_answer
 
 from fleetwing.errors import EngineError
 from fleetwing.sources.adapters import Adapter, LoRAFactors

@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 import pytest
-from engine.history_backend import ask
-from engine.logit_backend import VOCABULARY, Answers, LogitBackend, Script, decode
+from engine.history_runner import ask
+from engine.logit_runner import VOCABULARY, Answers, LogitRunner, Script, decode
 
 from fleetwing.sources.adapters import Adapter
 
@@ -25,7 +25,7 @@ SETTINGS = {
 
 @pytest.fixture
 def start(start):
-    return partial(start, model=LogitBackend)
+    return partial(start, model=LogitRunner)
 
 
 def workload(seed, adapter, count=10):

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import pytest
 from engine import test_media as media
-from engine.history_backend import Collector, HistoryBackend, answer, ask, right_answer
-from engine.logit_backend import Answers, LogitBackend, decode
+from engine.history_runner import Collector, HistoryRunner, answer, ask, right_answer
+from engine.logit_runner import Answers, LogitRunner, decode
 from engine.test_decoding import SETTINGS, WINDOWS, workload
-from engine.timed_backend import TimedBackend, Timer, step_seconds
+from engine.timed_runner import TimedRunner, Timer, step_seconds
 from support.deferred import Deferred
 
 from fleetwing.backends.step import FinishedStep
@@ -23,7 +23,7 @@ CONTEXT = 8192
 SHORT = 30  # tokens of a newcomer's prompt
 
 
-class Model(TimedBackend):
+class Model(TimedRunner):
     """It also serves beams and an encoder. A tile takes as long as on two cores."""
 
     encodes_concurrently = False
@@ -192,7 +192,7 @@ def test_tiles_take_turns_with_a_newcomer(start, own):
 
 
 def test_calls_divide_the_seats_and_one_alone_has_them_all(start):
-    engine, heard = start(runner := HistoryBackend(), max_batch_size=8), []
+    engine, heard = start(runner := HistoryRunner(), max_batch_size=8), []
     listeners = [Answers(lambda *_, name=name: heard.append(name)) for name in "ab"]
     submit_apart(engine, zip([ask([1], 30, choices=16), ask([2], 10, choices=8)], listeners, strict=True))
     assert all(listener.outcome.error is None for listener in listeners)
@@ -201,7 +201,7 @@ def test_calls_divide_the_seats_and_one_alone_has_them_all(start):
 
 
 def test_equal_calls_go_in_order_and_compute_their_common_prefix_once(start):
-    engine, order = start(runner := HistoryBackend()), []
+    engine, order = start(runner := HistoryRunner()), []
     requests = [ask(text(640) + text(300, index + 1), 1) for index in range(8)]
     collectors = [Collector(lambda _, index=index: order.append(index)) for index in range(8)]
     submit_apart(engine, zip(requests, collectors, strict=True))
@@ -210,7 +210,7 @@ def test_equal_calls_go_in_order_and_compute_their_common_prefix_once(start):
 
 
 def test_a_newcomer_does_not_wait_for_the_prompt_whose_seat_it_took(start):
-    engine, ended = start(runner := HistoryBackend(), max_batch_size=2, max_step_tokens=32), []
+    engine, ended = start(runner := HistoryRunner(), max_batch_size=2, max_step_tokens=32), []
     heavy, newcomer = (
         [ask([1], 500), ask(text(200), 1)],
         Collector(lambda _: ended.append(len(runner.steps))),
@@ -222,7 +222,7 @@ def test_a_newcomer_does_not_wait_for_the_prompt_whose_seat_it_took(start):
 
 
 def test_equal_calls_do_not_preempt_each_other_to_start(start):
-    engine = start(HistoryBackend(), kv_cache_tokens=640, admission="reserve")
+    engine = start(HistoryRunner(), kv_cache_tokens=640, admission="reserve")
     collectors = [Collector() for _ in range(12)]
     submit_apart(engine, [(ask(text(20, index), 100), each) for index, each in enumerate(collectors)])
     assert all(collector.outcome.error is None for collector in collectors)
@@ -230,7 +230,7 @@ def test_equal_calls_do_not_preempt_each_other_to_start(start):
 
 
 def test_priorities_order_calls_and_starve_none(start):
-    engine, order = start(HistoryBackend(), max_batch_size=1), []
+    engine, order = start(HistoryRunner(), max_batch_size=1), []
     priorities = [0, 0, 5, *[9] * 30]
     collectors = [Collector(lambda _, index=index: order.append(index)) for index in range(len(priorities))]
     requests = [ask(text(40 if priority else 2), 1, priority=priority) for priority in priorities]
@@ -241,7 +241,7 @@ def test_priorities_order_calls_and_starve_none(start):
 
 @pytest.mark.parametrize("options", [{}, {"prefix_caching": False}, {"admission": "reserve"}])
 def test_a_request_that_needs_the_whole_cache_ends_among_endless_short_ones(start, options):
-    engine = start(runner := HistoryBackend(), kv_cache_tokens=1024, max_step_tokens=64, **options)
+    engine = start(runner := HistoryRunner(), kv_cache_tokens=1024, max_step_tokens=64, **options)
     large, collector, short = ask(text(960), 60), Collector(), []
 
     def add_one():
@@ -259,7 +259,7 @@ def test_a_request_that_needs_the_whole_cache_ends_among_endless_short_ones(star
 
 @pytest.mark.parametrize("width", [2, 4])
 def test_a_beam_search_that_needs_the_whole_cache_ends_among_endless_short_requests(start, width):
-    engine, short = start(runner := LogitBackend(), context=512, kv_cache_tokens=512, max_step_tokens=64), []
+    engine, short = start(runner := LogitRunner(), context=512, kv_cache_tokens=512, max_step_tokens=64), []
 
     def add_one():
         if len(runner.steps) < 2000 and sum(not each.outcomes for each in short) < 3:
@@ -290,7 +290,7 @@ class Apart:
 def test_sharing_changes_no_answer(start, seed):
     windows, options = [*WINDOWS.values()][seed % len(WINDOWS)], [*SETTINGS.values()][seed % len(SETTINGS)]
     mode = ["plain", "overlapped", "pipelined"][seed // 2 % 3]
-    engine = start(runner := LogitBackend(windows), mode, context=1024, **options)
+    engine = start(runner := LogitRunner(windows), mode, context=1024, **options)
     decode(Apart(engine, seed), runner, *workload(seed, engine.load_adapter(Adapter({}, b"7"))))
     assert engine.cache_stats().held_blocks == 0
     assert max(map(sum, runner.steps)) <= options.get("max_step_tokens", 512)

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import pytest
 from cache.harness import attention_work
-from engine.history_backend import Collector, answer, ask
-from engine.timed_backend import TimedBackend, Timer, step_seconds
+from engine.history_runner import Collector, answer, ask
+from engine.timed_runner import TimedRunner, Timer, step_seconds
 
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.config import EngineConfig
@@ -24,7 +24,7 @@ FULL_SPEED_PREFILL = 4 * step_seconds([(750, 1250)], 1)
 
 @pytest.fixture
 def timed(start):
-    return partial(start, model=TimedBackend, trained_context=1 << 16, kv_cache_tokens=1 << 16)
+    return partial(start, model=TimedRunner, trained_context=1 << 16, kv_cache_tokens=1 << 16)
 
 
 def disturb(timed, arrivals=(1, 2, 3), slowness=lambda now: 1.0, length=2000, **options):

@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from engine.history_backend import PATIENCE, POISON, Collector, answer, ask, right_answer
+from engine.history_runner import PATIENCE, POISON, Collector, answer, ask, right_answer
 
 from fleetwing.errors import EngineError
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from engine.history_backend import PATIENCE, Collector, HistoryBackend, ask, right_answer
+from engine.history_runner import PATIENCE, Collector, HistoryRunner, ask, right_answer
 
 from fleetwing.backends.step import NO_ADAPTER
 from fleetwing.config import EngineConfig
@@ -26,7 +26,7 @@ def mixed(token, value, shift):
     return 2000 + hash((token, int(value), *map(int, shift))) % 10**6
 
 
-class SeeingBackend(HistoryBackend):
+class SeeingRunner(HistoryRunner):
     """An encoder's run takes a second on its clock, and a step a millisecond."""
 
     encodes_concurrently = False
@@ -53,7 +53,7 @@ class SeeingBackend(HistoryBackend):
         return super().step(replace(step, token_ids=list(map(mixed, step.token_ids, values, shifts))))
 
 
-class SlowSeeingBackend(SeeingBackend):
+class SlowSeeingRunner(SeeingRunner):
     """Pieces of more than 40 tokens are large, and their runs last until `release` is set."""
 
     encodes_concurrently = True
@@ -128,7 +128,7 @@ def check(engine, runner, *requests, offset=0):
 def start():
     with ExitStack() as cleanup:
 
-        def start(model=SeeingBackend, **options):
+        def start(model=SeeingRunner, **options):
             runner = model()
             engine = Engine(runner, EngineConfig(**options), 1024, runner.clock, encoder=TOWER)
             cleanup.callback(engine.close)
@@ -249,7 +249,7 @@ def begin(engine, request):
 @pytest.mark.parametrize("step_tokens", [13, 512])
 @pytest.mark.parametrize("caching", [True, False])
 def test_text_and_small_pictures_are_answered_while_a_large_one_is_encoded(start, step_tokens, caching):
-    engine, runner = start(SlowSeeingBackend, max_step_tokens=step_tokens, prefix_caching=caching)
+    engine, runner = start(SlowSeeingRunner, max_step_tokens=step_tokens, prefix_caching=caching)
     requests = [about(1, 2, grid=(10, 10)), about(3, grid=(10, 10))]
     collectors = [begin(engine, each)[1] for each in requests]
     assert runner.entered.acquire(timeout=PATIENCE)
@@ -263,7 +263,7 @@ def test_text_and_small_pictures_are_answered_while_a_large_one_is_encoded(start
 
 
 def test_a_run_outlives_its_request_with_its_adapter_and_serves_the_next_try(start):
-    engine, runner = start(SlowSeeingBackend)
+    engine, runner = start(SlowSeeingRunner)
     factors = {"tower": LoRAFactors(np.zeros((1, 1)), np.zeros((1, 1)))}
     first = engine.load_adapter(Adapter(factors, b"6"))
     id, collector = begin(engine, about(1, grid=(10, 10), adapter=first))
@@ -280,7 +280,7 @@ def test_a_run_outlives_its_request_with_its_adapter_and_serves_the_next_try(sta
 
 
 def test_the_back_end_is_closed_only_after_a_run(start):
-    engine, runner = start(SlowSeeingBackend)
+    engine, runner = start(SlowSeeingRunner)
     _, collector = begin(engine, about(1, grid=(10, 10)))
     assert runner.entered.acquire(timeout=PATIENCE)
     (closing := threading.Thread(target=engine.close)).start()
@@ -292,7 +292,7 @@ def test_the_back_end_is_closed_only_after_a_run(start):
 
 @pytest.mark.parametrize("own", [(), (4,)], ids=["text", "picture"])
 def test_a_longer_prompt_passes_those_that_wait_for_the_encoder(start, own):
-    engine, runner = start(SlowSeeingBackend, max_step_tokens=64)
+    engine, runner = start(SlowSeeingRunner, max_step_tokens=64)
     collectors = [begin(engine, about(1, grid=(10, 10)))[1]]
     assert runner.entered.acquire(timeout=PATIENCE)
     collectors.append(begin(engine, about(2, grid=(8, 8)))[1])
@@ -302,7 +302,7 @@ def test_a_longer_prompt_passes_those_that_wait_for_the_encoder(start, own):
 
 
 def test_a_prompt_does_not_wait_for_text_that_it_shares_with_a_call_that_sits_out(start):
-    engine, runner = start(SlowSeeingBackend)
+    engine, runner = start(SlowSeeingRunner)
     text, large = about(question=range(40)), about(1, grid=(10, 10))
     engine.submit([(large, Collector()), (text, sibling := Collector())])
     assert runner.entered.acquire(timeout=PATIENCE)

@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from engine.history_backend import PATIENCE
-from engine.logit_backend import Answers, LogitBackend
+from engine.history_runner import PATIENCE
+from engine.logit_runner import Answers, LogitRunner
 from engine.test_decoding import SETTINGS, workload
-from engine.test_media import TOWER, SeeingBackend, about, run
+from engine.test_media import TOWER, SeeingRunner, about, run
 from support.deferred import Deferred
 
 from fleetwing.config import EngineConfig
@@ -22,8 +22,8 @@ from fleetwing.sources.adapters import Adapter, LoRAFactors
 ADAPTER = Adapter({"tower": LoRAFactors(np.zeros((1, 1)), np.zeros((1, 1)))}, b"6")
 
 
-class Model(SeeingBackend):
-    decide = LogitBackend.decide
+class Model(SeeingRunner):
+    decide = LogitRunner.decide
 
 
 class SlowModel(Model):

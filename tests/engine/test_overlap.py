@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import pytest
 from engine import test_media as media
-from engine.history_backend import PATIENCE, POISON, Collector, HistoryBackend, answer, ask, right_answer
-from engine.logit_backend import Answers, LogitBackend, Script
+from engine.history_runner import PATIENCE, POISON, Collector, HistoryRunner, answer, ask, right_answer
+from engine.logit_runner import Answers, LogitRunner, Script
 from engine.test_decoding import SETTINGS, WINDOWS, workload
 from support.deferred import Deferred
 
@@ -68,11 +68,11 @@ def losing_now_and_then(seed):
 def test_listeners_hear_what_they_do_from_the_plain_loop(start, tmp_path, seed):
     windows, options = [*WINDOWS.values()][seed % len(WINDOWS)], [*SETTINGS.values()][seed % len(SETTINGS)]
     options = {"max_step_tokens": 100} | options
-    expected = transcript(start(LogitBackend(windows), **options), seed)
+    expected = transcript(start(LogitRunner(windows), **options), seed)
     if options.get("prefix_caching", True):
         options = options | [{}, {"kv_host_memory": 40_000}, {"kv_cache_dir": tmp_path}][seed // 2 % 3]
     for pipelined in (False, True):
-        runner = Deferred(LogitBackend(windows))
+        runner = Deferred(LogitRunner(windows))
         if pipelined:
             runner.loses = losing_now_and_then(seed)
         assert transcript(start(runner, pipelined, **options), seed) == expected
@@ -85,7 +85,7 @@ def test_listeners_hear_what_they_do_from_the_plain_loop(start, tmp_path, seed):
 
 
 def test_plain_requests_never_leave_the_device_idle_and_waste_no_row(start):
-    runner = Deferred(HistoryBackend())
+    runner = Deferred(HistoryRunner())
     engine = start(runner, max_step_tokens=16)
     answer(engine, runner, ask(range(40), 70, prompt_logprobs=0), ask([5], 50, temperature=1.0))
     assert runner.overlapped == len(runner.launched) - 1
@@ -94,7 +94,7 @@ def test_plain_requests_never_leave_the_device_idle_and_waste_no_row(start):
 
 
 def test_the_row_after_a_stop_token_is_neither_heard_nor_counted_nor_cached(start):
-    runner = Deferred(HistoryBackend())
+    runner = Deferred(HistoryRunner())
     engine, collector = start(runner), Collector()
     tokens = right_answer(runner, ask(range(28), 4))
     engine.submit([(ask(range(28), 20, stop_token_ids=frozenset(tokens[3:])), collector)])
@@ -107,7 +107,7 @@ def test_the_row_after_a_stop_token_is_neither_heard_nor_counted_nor_cached(star
 
 
 def test_a_draw_that_fails_under_a_placeholder_ends_only_its_request(start):
-    runner = Deferred(HistoryBackend())
+    runner = Deferred(HistoryRunner())
     engine = start(runner)
     bad, good = media.run(engine, ask([1, POISON], 9), ask([2], 9))
     assert (bad.outcome.error, bad.tokens) == ("The model's logits were not finite", [])
@@ -119,14 +119,14 @@ def test_a_draw_that_fails_under_a_placeholder_ends_only_its_request(start):
     ("others", "options", "ahead"), [(3, {}, 39), (1, {}, 0), (3, {"tpot_target": 99}, 0)]
 )
 def test_others_go_on_past_a_guided_request_if_they_are_the_majority(start, others, options, ahead):
-    runner = Deferred(LogitBackend())
+    runner = Deferred(LogitRunner())
     requests = [ask([1], 40, guide=Script(cue=None)), *(ask([2 + n], 40) for n in range(others))]
     media.run(start(runner, **options), *requests)
     assert ahead <= runner.overlapped <= ahead + 2
 
 
 def test_in_a_pipeline_answers_pass_between_the_chunks_of_a_prompt(start):
-    runner = Deferred(HistoryBackend())
+    runner = Deferred(HistoryRunner())
     engine, later = start(runner, pipelined=True), Collector()
 
     def arrive(first):
@@ -142,7 +142,7 @@ def test_in_a_pipeline_answers_pass_between_the_chunks_of_a_prompt(start):
 
 @pytest.mark.parametrize("step_tokens", [13, 512])
 def test_images_are_encoded_and_shifted_with_a_step_in_flight(start, step_tokens):
-    runner = Deferred(media.SeeingBackend())
+    runner = Deferred(media.SeeingRunner())
     engine = start(runner, encoder=media.TOWER, max_step_tokens=step_tokens, kv_cache_tokens=256)
     media.check(engine, runner, *(media.about(content, 9, max_tokens=60) for content in (1, 2, 3)))
     assert runner.placeholders
@@ -150,7 +150,7 @@ def test_images_are_encoded_and_shifted_with_a_step_in_flight(start, step_tokens
 
 
 def test_a_final_loss_fails_open_requests_frees_pins_and_leaves_the_engine_usable(start):
-    runner = Deferred(HistoryBackend())
+    runner = Deferred(HistoryRunner())
     engine = start(runner, cache_event_capacity=99)
     pin = engine.pin(list(range(70)), None).result(PATIENCE)
     runner.loses = lambda: len(runner.launched) > 5 and BlocksLost("The cloud is gone", is_final=True)

@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from engine.history_backend import PATIENCE, answer, ask
+from engine.history_runner import PATIENCE, answer, ask
 
 
 def pin(engine, prompt, salt=None):

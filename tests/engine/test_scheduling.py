@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from engine.history_backend import Collector, answer, ask
+from engine.history_runner import Collector, answer, ask
 
 from fleetwing.cache.events import RequestStats
 from fleetwing.engine.strategies.sampling import stream_key, uniform

@@ -7,8 +7,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
-from engine.history_backend import PATIENCE, ask
-from engine.logit_backend import Answers, LogitBackend, Script, decode
+from engine.history_runner import PATIENCE, ask
+from engine.logit_runner import Answers, LogitRunner, Script, decode
 from engine.test_decoding import SETTINGS, WINDOWS, Faulty, workload
 from support.deferred import Deferred
 
@@ -73,7 +73,7 @@ def start():
     with ExitStack() as cleanup:
 
         def start(pace, windows=((None, 0),), overlaps=False, drafters=None, **options):
-            runner = LogitBackend(windows)
+            runner = LogitRunner(windows)
             inner = Deferred(runner) if overlaps else runner
             engine = Engine(inner, EngineConfig(**options), 1024, pace.clock, drafters)
             cleanup.callback(engine.close)

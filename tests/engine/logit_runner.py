@@ -5,7 +5,7 @@ import threading
 from functools import cache
 
 import numpy as np
-from engine.history_backend import PATIENCE, HistoryBackend, state_after
+from engine.history_runner import PATIENCE, HistoryRunner, state_after
 
 from fleetwing.backends.reference import sample
 from fleetwing.backends.step import SampleRequest
@@ -19,7 +19,7 @@ def _logits(state):
     return np.random.default_rng(state).normal(0, 2, VOCABULARY).astype(np.float32)
 
 
-class LogitBackend(HistoryBackend):
+class LogitRunner(HistoryRunner):
     def decide(self, state, draw):
         return sample(_logits(state), draw)
 

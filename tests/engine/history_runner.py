@@ -38,7 +38,7 @@ class FakeRunner:
         return 0
 
 
-class HistoryBackend(FakeRunner):
+class HistoryRunner(FakeRunner):
     weight_bytes = 100 << 20
     scratch_bytes = 10 << 20
 
@@ -111,11 +111,11 @@ def _values(tokens: list[int], adapter=None) -> list[int]:
     return list(itertools.accumulate(tokens, chain, initial=int(adapter.digest) if adapter else 0))[1:]
 
 
-def state_after(runner: HistoryBackend, tokens: list[int], adapter=None) -> int:
+def state_after(runner: HistoryRunner, tokens: list[int], adapter=None) -> int:
     return _state(runner.store.groups, _values(tokens, adapter), len(tokens) - 1)
 
 
-def right_answer(runner: HistoryBackend, request: EngineRequest) -> list[int]:
+def right_answer(runner: HistoryRunner, request: EngineRequest) -> list[int]:
     """Worked out with no cache at all."""
     values, answer = _values(request.prompt, request.adapter), []
     for position in range(len(values), len(values) + request.max_tokens):
@@ -125,7 +125,7 @@ def right_answer(runner: HistoryBackend, request: EngineRequest) -> list[int]:
     return answer
 
 
-def right_scores(runner: HistoryBackend, prompt: list[int]) -> list[tuple[int, float]]:
+def right_scores(runner: HistoryRunner, prompt: list[int]) -> list[tuple[int, float]]:
     values = _values(prompt)
     return [
         (token, _logprob(_state(runner.store.groups, values, position), token))

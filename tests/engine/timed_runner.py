@@ -1,11 +1,11 @@
-"""A back end that computes nothing, and whose steps move a simulated clock."""
+"""A runner that computes nothing, and whose steps move a simulated clock."""
 
 import itertools
 import math
 import random
 import threading
 
-from engine.history_backend import PATIENCE, FakeRunner
+from engine.history_runner import PATIENCE, FakeRunner
 
 from fleetwing.backends.step import FinishedStep, SampleResult
 
@@ -17,7 +17,7 @@ def step_seconds(spans, samples):
     return math.hypot(0.015, 0.0012 * rows) + attention + (0.003 + 0.0002 * samples if samples else 0)
 
 
-class TimedBackend(FakeRunner):
+class TimedRunner(FakeRunner):
     weight_bytes = scratch_bytes = 0
 
     def __init__(self, windows) -> None:
