@@ -32,7 +32,7 @@ class _Turns:
     def answer(self, side: int, llm: LLM, chats: list[object], params: SamplingParams) -> Answered:
         engine, waited, has_drawn = llm._runtime.engine, 0.0, False
         # Trees are sized by what steps cost, which must not include the other engine's turns.
-        engine._core._clock = lambda: perf_counter() - waited
+        engine._core.clock = lambda: perf_counter() - waited
 
         def step_in_turn(step):
             nonlocal waited, has_drawn

@@ -139,7 +139,7 @@ def test_t5_hands_over_its_source(open_cluster):
 
 
 def encoded_by(cluster, name):
-    return len(cluster.engine(name)._core._encoder._outputs._entries)
+    return len(cluster.engine(name)._core.encoder._outputs._entries)
 
 
 @pytest.mark.parametrize("kind", ["draft", "eagle"])

@@ -23,9 +23,9 @@ def guesses(monkeypatch):
     """All that the draft says: the known tokens, a path of guesses, and what it expects after them."""
     said, add = [], ModelDrafter._add
 
-    def spy(self, track, node, number, guesses, terms):
-        said.append((track.tokens.copy(), node.path, guesses))
-        add(self, track, node, number, guesses, terms)
+    def spy(self, draft, node, number, guesses, budget):
+        said.append((draft.tokens.copy(), node.path, guesses))
+        add(self, draft, node, number, guesses, budget)
 
     monkeypatch.setattr(ModelDrafter, "_add", spy)
     return said

@@ -63,6 +63,6 @@ def test_a_head_guesses_as_well_from_features_that_were_in_flight(base, head, re
 
 def test_a_drafter_with_nothing_to_offer_makes_way_for_overlap(base, deferred):
     with LLM(base, threads=1) as llm:
-        llm._runtime.engine._core._verifier._speculator._accounts.clear()
+        llm._runtime.engine._core.verifier.speculator._accounts.clear()
         llm.generate("12", GREEDY)
     assert deferred[0].placeholders >= 24

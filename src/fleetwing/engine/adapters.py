@@ -1,4 +1,4 @@
-"""Keeps an adapter in the back end for as long as any request or pin names it."""
+"""Keeps an adapter in the runner for as long as any request or pin names it."""
 
 import logging
 from collections import Counter
@@ -10,11 +10,11 @@ from fleetwing.sources.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
 
-_BYTES_PER_WEIGHT = 2  # as back ends hold an adapter
+_BYTES_PER_WEIGHT = 2  # as runners hold an adapter
 
 
 class AdapterSlots:
-    """Counts references, of which the load itself is one. Only the engine's thread calls it."""
+    """The loaded adapters' reference counts, in which the load is one. Only the engine's thread calls it."""
 
     def __init__(self, runner: ModelRunner, spare_bytes: int) -> None:
         self._runner = runner
@@ -44,7 +44,7 @@ class AdapterSlots:
             self.release(handle)
 
     def acquire(self, handle: AdapterHandle) -> bool:
-        """False if its slot has been freed, and so may hold another adapter by now."""
+        """Takes a reference. False if the slot has been freed, and so may hold another adapter."""
         if handle not in self._references:
             return False
         self._references[handle] += 1

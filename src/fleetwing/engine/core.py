@@ -9,6 +9,7 @@ This runs once for every token of a lone stream, so nothing in it may cost more 
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fleetwing.backends.base import BlocksLost, ModelRunner
@@ -33,67 +34,52 @@ class PendingStep(NamedTuple):
     started: float  # on the engine's clock, moved up by the time that the encoder and the drafters took
 
 
+@dataclass(eq=False)
 class EngineCore:
-    """Runs steps. If it `runs_ahead`, a sequence goes on with a placeholder for a token that is in flight."""
+    """Runs an engine's steps. Only the engine's thread calls it."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        queues: RequestQueues,
-        cache: KVCacheCoordinator,
-        runner: ModelRunner,
-        recorder: StepRecorder,
-        clock: Callable[[], float],
-        *,
-        verifier: Verifier | None,
-        encoder: EncoderScheduler | None,
-        runs_ahead: bool,
-    ) -> None:
-        self.in_flight: PendingStep | None = None
-        self.stand_in: Callable[[Step], StepHandle] | None = None  # for the runner's `step`
-        self._scheduler = scheduler
-        self._queues = queues
-        self._cache = cache
-        self._runner = runner
-        self._recorder = recorder
-        self._clock = clock
-        self._verifier = verifier
-        self._encoder = encoder
-        self._runs_ahead = runs_ahead
-        self._guides = GuideScheduler(queues, cache)
+    scheduler: Scheduler
+    queues: RequestQueues
+    cache: KVCacheCoordinator
+    runner: ModelRunner
+    guides: GuideScheduler
+    encoder: EncoderScheduler | None
+    verifier: Verifier | None
+    recorder: StepRecorder
+    clock: Callable[[], float]
+    in_flight: PendingStep | None = None
+    stand_in: Callable[[Step], StepHandle] | None = None  # for the runner's `step`
 
     def step(self) -> None:
         output = self._schedule()
         pending = self._execute(output) if output else None
-        if not self._runner.overlaps:
-            if pending:
-                self._update(pending)
-            return
-        earlier, self.in_flight = self.in_flight, pending
-        if earlier:
-            self._update(earlier)
+        if self.runner.overlaps:  # This step stays in flight, and the one before it is due.
+            pending, self.in_flight = self.in_flight, pending
         if pending:
-            self._look_ahead(pending.output)
+            self._update(pending)
+        if self.in_flight:
+            self._look_ahead(self.in_flight.output)
 
     def _schedule(self) -> SchedulerOutput:
         """Chooses the step's tokens, takes back those whose inputs are not ready, and adds draft tokens."""
-        self._guides.collect()
-        started = self._clock()
-        output = self._scheduler.schedule(self._encoder.stalled_calls() if self._encoder else frozenset())
-        self._guides.prepare(output, may_wait=self.in_flight is None)
-        output.seconds = self._clock() - started
-        if self._encoder:
-            self._encoder.supply(output, self._recorder.profile)
+        self.guides.collect()
+        started = self.clock()
+        output = self.scheduler.schedule(self.encoder.stalled_calls() if self.encoder else frozenset())
+        self.guides.prepare(output, may_wait=self.in_flight is None)
+        output.seconds = self.clock() - started
+        if self.encoder:
+            self.encoder.supply(output, self.recorder.profile)
         # One round of speculation at a time.
-        if self._verifier and output and not (self.in_flight and self.in_flight.output.num_speculating):
-            started = self._clock()
-            if self._verifier.propose(output):
-                self._recorder.profile.add_drafting(self._clock() - started, self._verifier.prefill_seconds)
+        if self.verifier and output and not (self.in_flight and self.in_flight.output.num_speculating):
+            started = self.clock()
+            if self.verifier.propose(output):
+                prefill_seconds = self.verifier.speculator.prefill_seconds
+                self.recorder.profile.add_drafting(self.clock() - started, prefill_seconds)
         return output
 
     def _execute(self, output: SchedulerOutput) -> PendingStep:
         """Writes the step down as flat lists, and hands it to the runner."""
-        started = self._clock() - output.seconds
+        started = self.clock() - output.seconds
         step = Step([], [0], [], [])
         token_ids, samples = step.token_ids, step.samples
         for scheduled in output.scheduled:
@@ -104,62 +90,62 @@ class EngineCore:
             except RequestFailure as failure:  # Its tokens run all the same, and it ends after them.
                 sequence.group.error, scheduled.draft = str(failure), None
             token_ids += [sequence.placeholder] if sequence.placeholder else sequence.tokens[start:end]
-            if self._verifier and scheduled.draft:
-                token_ids += self._verifier.attach(sequence, scheduled.draft, samples)
+            if self.verifier and scheduled.draft:
+                token_ids += self.verifier.attach(sequence, scheduled.draft, samples)
             scheduled.samples = slice(first_sample, len(samples))
             step.query_offsets.append(len(token_ids))
             step.context_lengths.append(scheduled.blocks.length)
             if sequence.adapter_slot != NO_ADAPTER and not step.adapters:
                 step.adapters = [each.adapter_slot for each in output.sequences]
-        self._cache.fill_step(step, [scheduled.blocks for scheduled in output.scheduled])
+        self.cache.fill_step(step, [scheduled.blocks for scheduled in output.scheduled])
         output.num_drafts = len(token_ids) - output.num_tokens
         if output.num_drafts:
             step.trees = [each.draft.tree.parents if each.draft else [] for each in output.scheduled]
-        if self._encoder:
-            self._encoder.attach(step, output.sequences)
-        return PendingStep(output, (self.stand_in or self._runner.step)(step), started)
+        if self.encoder:
+            self.encoder.attach(step, output.sequences)
+        return PendingStep(output, (self.stand_in or self.runner.step)(step), started)
 
     def _update(self, pending: PendingStep) -> None:
         """Waits for the step's results, and gives each sequence its own."""
         output, handle, started = pending
         results = handle.result()
-        now = self._clock()
+        now = self.clock()
         current = output.scheduled
-        if self._runner.overlaps:
+        if self.runner.overlaps:
             current = [scheduled for scheduled in current if scheduled.is_current]
             for scheduled in current:
                 scheduled.sequence.placeholder, scheduled.sequence.status = 0, SequenceStatus.RUNNING
-        self._recorder.record(output, current, handle, started, now)  # before a listener can read the profile
+        self.recorder.record(output, current, handle, started, now)  # before a listener can read the profile
         accepted = 0
         for scheduled in current:
             if scheduled.sequence.has_blocks:  # Its request may have failed earlier in this loop.
                 accepted += self._advance(scheduled, results[scheduled.samples], now)
-        if self._verifier and output.num_speculating:
-            self._verifier.end_round(accepted / output.num_speculating, now - started)
+        if self.verifier and output.num_speculating:
+            self.verifier.end_round(accepted / output.num_speculating, now - started)
 
     def _advance(self, scheduled: ScheduledSequence, results: list[SampleResult], now: float) -> int:
         """Commits one sequence's tokens and appends what follows. Returns the draft tokens that it kept."""
         sequence, group = scheduled.sequence, scheduled.sequence.group
         after_drafts: list[SampleResult] = []
-        if self._verifier and scheduled.draft:
-            results, after_drafts = self._verifier.accept(sequence, scheduled.draft, results)
-        self._cache.commit(sequence.id, scheduled.end)
+        if self.verifier and scheduled.draft:
+            results, after_drafts = self.verifier.accept(sequence, scheduled.draft, results)
+        self.cache.commit(sequence.id, scheduled.end)
         kept = 0
         if group.error is None:
             try:
-                sequence.advance(results, self._queues, now)
+                sequence.advance(results, self.queues, now)
                 for result in after_drafts:  # as if each accepted draft token had had a step of its own
                     if sequence.is_finished:
                         break
-                    self._cache.commit(sequence.id, len(sequence.tokens))
+                    self.cache.commit(sequence.id, len(sequence.tokens))
                     kept += 1
                     group.free_tokens += 1
-                    self._recorder.profile.accepted_tokens += 1
-                    sequence.advance([result], self._queues, now)
+                    self.recorder.profile.accepted_tokens += 1
+                    sequence.advance([result], self.queues, now)
             except RequestFailure as failure:
                 group.error = str(failure)
         if group.error is not None or not group.sequences:
-            self._queues.finish(group, group.reason if group.error is None else "error")
+            self.queues.finish(group, group.reason if group.error is None else "error")
         return kept
 
     def _look_ahead(self, output: SchedulerOutput) -> None:
@@ -171,11 +157,11 @@ class EngineCore:
             if not scheduled.is_current:
                 continue
             sequence = scheduled.sequence
-            self._cache.commit(sequence.id, scheduled.end)
+            self.cache.commit(sequence.id, scheduled.end)
             if scheduled.end < len(sequence.tokens):  # Its next chunk can follow at once.
                 continue
-            speculates = scheduled.draft or (self._verifier and self._verifier.waits_for(sequence))
-            if self._runs_ahead and sequence.strategy.can_run_ahead and not speculates:
+            speculates = scheduled.draft or (self.verifier and self.verifier.waits_for(sequence))
+            if self.scheduler.overlap.runs_ahead and sequence.strategy.can_run_ahead and not speculates:
                 sequence.placeholder = -scheduled.samples.stop  # In a `Step`, -1 - j stands for sample j.
             else:
                 sequence.status = SequenceStatus.AWAITING
@@ -184,14 +170,14 @@ class EngineCore:
         """Recomputes every sequence after the loss of the KV memory, or fails them if the loss is final."""
         logger.log(logging.ERROR if loss.is_final else logging.DEBUG, "%s", loss)
         self.in_flight = None
-        self._queues.start_over()
-        self._runner.store.allocate([pool.size for pool in self._cache.pools])
+        self.queues.start_over()
+        self.runner.store.allocate([pool.size for pool in self.cache.pools])
         if loss.is_final:
-            for group in list(self._queues.groups.values()):
+            for group in list(self.queues.groups.values()):
                 group.is_outage = True
-                self._queues.fail(group, str(loss))
+                self.queues.fail(group, str(loss))
 
     def close(self) -> None:
         """Waits for whatever still uses the runner on another thread."""
-        if self._encoder:
-            self._encoder.close()
+        if self.encoder:
+            self.encoder.close()

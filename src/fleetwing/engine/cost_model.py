@@ -39,6 +39,7 @@ _LEAST_WORK = 0.02  # of a step, however long its round trip is thought to be
 
 # The query-key pairs that some positions of a sequence score, and the keys that they read.
 AttentionWork = Callable[[int, int, TokenHashes | None], tuple[float, float]]
+Span = tuple[int, int, TokenHashes | None]  # the first arguments of `CostModel.span`
 
 
 class CostModel:
@@ -90,14 +91,8 @@ class CostModel:
         work = self._work(seconds) / seconds
         return [1 - work + work * math.exp(log) for log in accumulate(reversed(logs), min)][::-1]  # rising
 
-    def observe(
-        self,
-        spans: Sequence[tuple[int, int, TokenHashes | None]],
-        samples: int,
-        seconds: float,
-        drafts: int = 0,
-    ) -> None:
-        """Learns the weights from a step. `spans` are arguments of `span`, and leave out the draft tokens."""
+    def observe(self, spans: Sequence[Span], samples: int, seconds: float, drafts: int = 0) -> None:
+        """Learns the weights from a step. Its `spans` and `samples` leave out its draft tokens."""
         self.widest = max(self.widest, len(spans))
         counts = [1.0, 0.0, 0.0, 0.0, samples]
         for start, end, hashes in spans:

@@ -1,6 +1,7 @@
-"""The engine's thread. Only it touches the queues, the cache and the back ends.
+"""Puts an engine together, and gives it a thread of its own.
 
-Other threads post it commands, which it runs between steps.
+Only that thread touches the queues, the cache and the runners. Other threads call `Engine`, which posts it
+commands, and it runs those between two steps of the `EngineCore`.
 """
 
 import itertools
@@ -31,9 +32,10 @@ from fleetwing.engine.policy import OverlapPolicy, PipelinePolicy, choose_policy
 from fleetwing.engine.queues import RequestQueues
 from fleetwing.engine.request import AdapterHandle, EngineRequest, EngineStatus, Listener
 from fleetwing.engine.scheduler import Scheduler
-from fleetwing.engine.sequence import Sequence, SequenceGroup
+from fleetwing.engine.sequence import CallId, Sequence, SequenceGroup
 from fleetwing.engine.stats import Profile, StepRecorder
 from fleetwing.engine.strategies import choose_strategy
+from fleetwing.engine.strategies.guides import GuideScheduler
 from fleetwing.engine.verifier import Verifier
 from fleetwing.errors import EngineError
 from fleetwing.ir.program import Graph
@@ -46,27 +48,205 @@ from fleetwing.speculation.speculator import Speculator
 
 logger = logging.getLogger("fleetwing")
 
+DEFAULT_DISK_BYTES = 4 << 30
 _DISK_POLL_SECONDS = 0.005  # how often an otherwise idle engine feeds the disk, while blocks wait for it
 
 T = TypeVar("T")
 
 
-class EngineLoop:
-    """Runs from the moment it is made, and closes the back ends when it stops."""
+class Engine:
+    """A model's runner, cache and scheduler, on their own thread. Every method is safe on any thread."""
 
     def __init__(
         self,
-        queues: RequestQueues,
-        core: EngineCore,
-        cache: KVCacheCoordinator,
-        backends: list[ModelRunner],
-        clock: Callable[[], float],
+        runner: ModelRunner,
+        config: EngineConfig,
+        trained_context: int,
+        clock: Callable[[], float] = time.perf_counter,
+        drafters: list[Drafter] | None = None,
+        draft: DraftModel | None = None,
+        encoder: Graph | None = None,
+        round_trip: Callable[[], float] | None = None,
+        largest_span: int = 0,
+        vocab_size: int = 0,
     ) -> None:
-        self._queues = queues
-        self._core = core
-        self._cache = cache
-        self._runners = backends
+        """`draft` is the model behind one of the `drafters`. `round_trip` is for a model on two machines."""
+        drafting = draft.runner if draft else None
+        plan = plan_memory(
+            runner, config, trained_context, drafting, encoder, largest_span, vocab_size=vocab_size
+        )
+        if draft:
+            draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
+        runner.store.allocate([group.blocks for group in plan.groups])
+        self.max_model_len = plan.max_model_len
+        self.picture_bytes = plan.picture_bytes
+        self.prompt_chars = plan.prompt_chars
+        self._runner = runner
+        self._cache = cache = _open_cache(plan, runner.store, config)
         self._clock = clock
+        self._ids, self._calls = itertools.count(), itertools.count()
+        self._adapters = AdapterSlots(runner, plan.spare_bytes)
+        reserves = config.admission == "reserve"
+        self._queues = queues = RequestQueues(cache, self._adapters, self._ids, clock, reserves)
+        self._cost_model = cost_model = CostModel(cache.attention_work, runner.weight_bytes, round_trip)
+        self._recorder = recorder = StepRecorder(cost_model, clock(), has_draft=draft is not None)
+        policy = choose_policy(config, cost_model, clock, overlaps=runner.overlaps)
+        overlap = PipelinePolicy(config) if round_trip else OverlapPolicy(config)
+        shares = FairShares(queues, cache, config.max_batch_size)
+        scheduler = Scheduler(queues, cache, shares, policy, overlap)
+        verifier = encoding = None
+        if drafters:
+            speculator = Speculator(drafters, choose_sizer(config, cost_model))
+            rests = runner.overlaps and overlap.runs_ahead
+            verifier = Verifier(speculator, cost_model, cache, runner.store, config.max_step_tokens, rests)
+        if encoder:
+            runs = EncoderRunner(runner, self._adapters, clock)
+            encoding = EncoderScheduler(encoder, runner, queues, cache, plan, runs)
+        guides = GuideScheduler(queues, cache)
+        self._core = EngineCore(scheduler, queues, cache, runner, guides, encoding, verifier, recorder, clock)
+        self._loop = EngineLoop(self._core, [runner, draft.runner] if draft else [runner])
+
+    def submit(self, requests: list[tuple[EngineRequest, Listener]], *, pinning: bool = False) -> list[int]:
+        """Queues the requests together and returns their ids. The caller has checked tokens and lengths.
+
+        With `pinning` each samples one token at most, and holds its prompt until `export` or `cancel`.
+        """
+        now, call = self._clock(), next(self._calls)
+        sequences = [
+            self._first_sequence(next(self._ids), request.call or call, request, listener, now, pinning)
+            for request, listener in requests
+        ]
+        self._loop.enqueue(sequences)
+        return [sequence.id for sequence in sequences]
+
+    def cancel(self, id: int) -> None:
+        """Ends a request before the next step. One that has already ended is left alone."""
+        self._loop.cancel(id)
+
+    def pin(
+        self,
+        prompt: list[int],
+        cache_salt: str | None,
+        adapter: AdapterHandle | None = None,
+        *,
+        media: tuple[MediaSpan, ...] = (),
+    ) -> Future[Pin]:
+        """Computes a prefix and holds it. One that cannot be held logs a warning and has no tokens."""
+        id = next(self._ids)
+        pin = Pin(len(prompt), lambda: id in self._queues.pinned, lambda: self._unpin(id))
+        listener = PinListener(pin, lambda: self._loop.stopped)
+        if not self._cache.reuse:
+            listener.settle("prefix_caching is off")
+        elif not 0 < len(prompt) <= self.max_model_len:
+            listener.settle(f"it has {len(prompt)} tokens, and max_model_len is {self.max_model_len}")
+        else:
+            request = EngineRequest(
+                prompt=prompt, max_tokens=0, media=media, cache_salt=cache_salt, adapter=adapter
+            )
+            sequence = self._first_sequence(id, next(self._calls), request, listener, self._clock(), True)
+            self._loop.enqueue([sequence])
+        return listener.future
+
+    def load_adapter(self, adapter: Adapter) -> AdapterHandle:
+        """Waits for the step under way. If the runner refuses the adapter, that is raised here."""
+        return self._loop.call(lambda: self._adapters.load(adapter))
+
+    def export(self, id: int, skip: int = 0) -> KVTransfer | None:
+        """Copies a pinned prompt, less its first `skip` blocks, and unpins it. None if it is not pinned."""
+
+        def export() -> KVTransfer | None:
+            pin = self._queues.pinned.get(id)
+            try:
+                return self._cache.export(pin.id, skip) if pin else None
+            finally:
+                self._queues.cancel(id)
+
+        return self._loop.call(export)
+
+    def unload_adapter(self, handle: AdapterHandle) -> None:
+        """Frees its slot once no request or pin uses it. It does not wait for that."""
+
+        def unload() -> None:
+            if not self._loop.failure:
+                self._adapters.unload(handle)
+
+        self._loop.post(unload)
+
+    @property
+    def runner(self) -> ModelRunner:
+        """For measuring. Call it only while the engine is idle, or from a stand-in."""
+        return self._runner
+
+    @contextmanager
+    def steps_through(self, stand_in: Callable[[Step], StepHandle]) -> Iterator[None]:
+        """Meanwhile steps go to `stand_in`, on the engine's thread, and not to the runner."""
+        self._core.stand_in = stand_in
+        try:
+            yield
+        finally:
+            self._core.stand_in = None
+
+    def status(self) -> EngineStatus:
+        running = len({sequence.group for sequence in self._queues.running.copy()})
+        batch_sizes = dict(self._recorder.batch_sizes)
+        return EngineStatus(
+            waiting=max(self._loop.unreceived + len(self._queues.groups) - running, 0),
+            running=running,
+            failure=self._loop.failure,
+            steps=sum(batch_sizes.values()),
+            batch_sizes=batch_sizes,
+            predictor_error=self._cost_model.error,
+        )
+
+    def profile(self) -> dict[str, Any]:
+        return self._current_profile().report()
+
+    def profile_counts(self) -> dict[str, Any]:
+        return self._current_profile().counts()
+
+    def reset_profile(self) -> None:
+        self._recorder.reset_profile()
+
+    def cache_stats(self) -> CacheStats:
+        return self._cache.stats(self._queues.preemptions)
+
+    def cache_events(self, timeout: float | None) -> list[CacheEvent]:
+        return self._cache.events.read(timeout)
+
+    def close(self) -> None:
+        """Cancels open requests, finishes writing the disk tier, and closes the runners."""
+        self._loop.close()
+
+    def _current_profile(self) -> Profile:
+        profile = self._recorder.profile
+        if gpu := self._runner.device.memory:
+            profile.peak_gpu_bytes = gpu.peak()
+            profile.gpu_has_own_memory = not gpu.is_shared
+        return profile
+
+    def _first_sequence(
+        self, id: int, call: CallId, request: EngineRequest, listener: Listener, now: float, is_pin: bool
+    ) -> Sequence:
+        group = SequenceGroup(id, call, request, listener, now, is_pin=is_pin)
+        hashes = request.hashes(group.layout.extra_ids if group.layout else ())
+        if request.kv_transfer:
+            request.kv_transfer.check(self._runner.store, hashes)
+        sequence = Sequence(id, group, hashes, choose_strategy(request, self._clock))
+        if request.prompt_logprobs is not None:
+            sequence.unscored = len(request.prompt) - request.prompt_logprobs_from
+        return sequence
+
+    def _unpin(self, id: int) -> None:
+        self.cancel(id)
+        self._loop.catch_up()
+
+
+class EngineLoop:
+    """The engine's thread. It runs from the moment it is made, and closes the runners when it stops."""
+
+    def __init__(self, core: EngineCore, runners: list[ModelRunner]) -> None:
+        self._core, self._queues, self._cache = core, core.queues, core.cache
+        self._runners = runners
         self._submitted = self._received = 0
         self._commands: SimpleQueue[Callable[[], object]] = SimpleQueue()
         # Once `stopped` is set, under this lock, no command that needs an answer is posted.
@@ -93,6 +273,7 @@ class EngineLoop:
             self._commands.put(lambda: self._queues.cancel(id))
 
     def post(self, command: Callable[[], object]) -> bool:
+        """Has the command run between steps. False if the engine has stopped."""
         with self._gate:
             if self.stopped:
                 return False
@@ -134,7 +315,7 @@ class EngineLoop:
         for sequence in sequences:
             self._received += 1
             if self.failure:
-                sequence.group.refuse(self.failure, self._clock())
+                sequence.group.refuse(self.failure, self._core.clock())
             else:
                 self._queues.add(sequence)
 
@@ -147,8 +328,10 @@ class EngineLoop:
             if disk := self._cache.disk:
                 cleanup.callback(disk.close)
             try:
-                self._turn_until_stopped()
-                self._cancel_all()
+                self._step_until_stopped()
+                self._run_last_commands()
+                for id in [*self._queues.groups, *self._queues.pinned]:
+                    self._queues.cancel(id)
                 if disk:
                     with suppress(BlocksLost):
                         disk.flush()
@@ -156,7 +339,7 @@ class EngineLoop:
                 logger.exception("The engine failed")
                 self._fail_all(f"The engine failed: {type(error).__name__}: {error}")
 
-    def _turn_until_stopped(self) -> None:
+    def _step_until_stopped(self) -> None:
         queues, core, cache, commands = self._queues, self._core, self._cache, self._commands
         while not self.stopped:
             if not commands.empty():
@@ -179,13 +362,8 @@ class EngineLoop:
             return
         command()
 
-    def _cancel_all(self) -> None:
-        self._run_last_commands()
-        for id in [*self._queues.groups, *self._queues.pinned]:
-            self._queues.cancel(id)
-
     def _fail_all(self, message: str) -> None:
-        """The cache's state is now unknown, so nothing may touch it."""
+        """Answers every request without touching the cache, whose state is unknown."""
         with self._gate:
             self.stopped = self.failure = message
         self._queues.abandon(message)
@@ -194,12 +372,6 @@ class EngineLoop:
     def _run_last_commands(self) -> None:
         while not self._commands.empty():
             self._commands.get()()
-
-
-# MERGED: Puts an engine together, and offers the calls that any thread may make on it.
-
-
-DEFAULT_DISK_BYTES = 4 << 30
 
 
 def _open_cache(plan: MemoryPlan, store: BlockStore, config: EngineConfig) -> KVCacheCoordinator:
@@ -218,208 +390,3 @@ def _open_cache(plan: MemoryPlan, store: BlockStore, config: EngineConfig) -> KV
     )
     cache.events.flush()
     return cache
-
-
-def _first_sequence(group: SequenceGroup, clock: Callable[[], float]) -> Sequence:
-    request = group.request
-    hashes = request.hashes(group.layout.extra_ids if group.layout else ())
-    sequence = Sequence(group.id, group, hashes, choose_strategy(request, clock))
-    if request.prompt_logprobs is not None:
-        sequence.unscored = len(request.prompt) - request.prompt_logprobs_from
-    return sequence
-
-
-class Engine:
-    """Owns the back end. Every method is safe on any thread."""
-
-    def __init__(
-        self,
-        runner: ModelRunner,
-        config: EngineConfig,
-        trained_context: int,
-        clock: Callable[[], float] = time.perf_counter,
-        drafters: list[Drafter] | None = None,
-        draft: DraftModel | None = None,
-        encoder: Graph | None = None,
-        round_trip: Callable[[], float] | None = None,
-        largest_span: int = 0,
-        vocab_size: int = 0,
-    ) -> None:
-        """`draft` is the model behind one of the `drafters`. `round_trip` is for a model on two machines."""
-        drafting = draft.runner if draft else None
-        plan = plan_memory(
-            runner, config, trained_context, drafting, encoder, largest_span, vocab_size=vocab_size
-        )
-        if draft:
-            draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
-        runner.store.allocate([group.blocks for group in plan.groups])
-        self.max_model_len = plan.max_model_len
-        self.picture_bytes = plan.picture_bytes
-        self.prompt_chars = plan.prompt_chars
-        self._runner = runner
-        self._cache = cache = _open_cache(plan, runner.store, config)
-        self._clock = clock
-        self._ids, self._calls = itertools.count(), itertools.count()
-        self._adapters = AdapterSlots(runner, plan.spare_bytes)
-        self._queues = queues = RequestQueues(
-            cache, self._adapters, self._ids, clock, reserves=config.admission == "reserve"
-        )
-        self._cost_model = CostModel(cache.attention_work, runner.weight_bytes, round_trip)
-        self._recorder = StepRecorder(self._cost_model, clock(), has_draft=draft is not None)
-        policy = choose_policy(config, self._cost_model, clock, overlaps=runner.overlaps)
-        overlap = PipelinePolicy(config) if round_trip else OverlapPolicy(config)
-        runs_ahead = runner.overlaps and overlap.runs_ahead
-        verifier = None
-        if drafters:
-            speculator = Speculator(drafters, choose_sizer(config, self._cost_model))
-            verifier = Verifier(
-                speculator, self._cost_model, cache, runner.store, config.max_step_tokens, rests=runs_ahead
-            )
-        runs = EncoderRunner(runner, self._adapters, clock)
-        self._core = EngineCore(
-            Scheduler(queues, cache, FairShares(queues, cache, config.max_batch_size), policy, overlap),
-            queues,
-            cache,
-            runner,
-            self._recorder,
-            clock,
-            verifier=verifier,
-            encoder=EncoderScheduler(encoder, runner, queues, cache, plan, runs) if encoder else None,
-            runs_ahead=runs_ahead,
-        )
-        backends = [runner, draft.runner] if draft else [runner]
-        self._loop = EngineLoop(queues, self._core, cache, backends, clock)
-
-    def submit(self, requests: list[tuple[EngineRequest, Listener]], *, pinning: bool = False) -> list[int]:
-        """Queues the requests together and gives their ids. The caller has checked tokens and lengths.
-
-        With `pinning` each draws one token at most, and holds its prompt until `export` or `cancel`.
-        """
-        now, call = self._clock(), next(self._calls)
-        groups = [
-            SequenceGroup(next(self._ids), request.call or call, request, listener, now, is_pin=pinning)
-            for request, listener in requests
-        ]
-        self._enqueue(groups)
-        return [group.id for group in groups]
-
-    def cancel(self, id: int) -> None:
-        """Ends a request before the next step. One that has already ended is left alone."""
-        self._loop.cancel(id)
-
-    def pin(
-        self,
-        prompt: list[int],
-        cache_salt: str | None,
-        adapter: AdapterHandle | None = None,
-        *,
-        media: tuple[MediaSpan, ...] = (),
-    ) -> Future[Pin]:
-        """Computes a prefix and holds it. One that cannot be held logs a warning and has no tokens."""
-        id = next(self._ids)
-        pin = Pin(len(prompt), lambda: id in self._queues.pinned, lambda: self._unpin(id))
-        listener = PinListener(pin, lambda: self._loop.stopped)
-        if not self._cache.reuse:
-            listener.settle("prefix_caching is off")
-        elif not 0 < len(prompt) <= self.max_model_len:
-            listener.settle(f"it has {len(prompt)} tokens, and max_model_len is {self.max_model_len}")
-        else:
-            request = EngineRequest(
-                prompt=prompt,
-                max_tokens=0,
-                media=media,
-                cache_salt=cache_salt,
-                adapter=adapter,
-            )
-            self._enqueue(
-                [SequenceGroup(id, next(self._calls), request, listener, self._clock(), is_pin=True)]
-            )
-        return listener.future
-
-    def load_adapter(self, adapter: Adapter) -> AdapterHandle:
-        """Waits for the step under way. If the back end refuses the adapter, that is raised here."""
-        return self._loop.call(lambda: self._adapters.load(adapter))
-
-    def export(self, id: int, skip: int = 0) -> KVTransfer | None:
-        """Copies a pinned prompt, less its first `skip` blocks, and unpins it. None if it is not pinned."""
-
-        def export() -> KVTransfer | None:
-            pin = self._queues.pinned.get(id)
-            try:
-                return self._cache.export(pin.id, skip) if pin else None
-            finally:
-                self._queues.cancel(id)
-
-        return self._loop.call(export)
-
-    def unload_adapter(self, handle: AdapterHandle) -> None:
-        """Frees its slot once no request or pin uses it. It does not wait for that."""
-
-        def unload() -> None:
-            if not self._loop.failure:
-                self._adapters.unload(handle)
-
-        self._loop.post(unload)
-
-    @property
-    def runner(self) -> ModelRunner:
-        """For measuring. Call it only while the engine is idle, or from a stand-in."""
-        return self._runner
-
-    @contextmanager
-    def steps_through(self, stand_in: Callable[[Step], StepHandle]) -> Iterator[None]:
-        """Meanwhile steps go to `stand_in`, on the engine's thread, and not to the back end."""
-        self._core.stand_in = stand_in
-        try:
-            yield
-        finally:
-            self._core.stand_in = None
-
-    def status(self) -> EngineStatus:
-        running = len({sequence.group for sequence in self._queues.running.copy()})
-        batch_sizes = dict(self._recorder.batch_sizes)
-        return EngineStatus(
-            waiting=max(self._loop.unreceived + len(self._queues.groups) - running, 0),
-            running=running,
-            failure=self._loop.failure,
-            steps=sum(batch_sizes.values()),
-            batch_sizes=batch_sizes,
-            predictor_error=self._cost_model.error,
-        )
-
-    def profile(self) -> dict[str, Any]:
-        return self._current_profile().report()
-
-    def profile_counts(self) -> dict[str, Any]:
-        return self._current_profile().counts()
-
-    def reset_profile(self) -> None:
-        self._recorder.reset_profile()
-
-    def cache_stats(self) -> CacheStats:
-        return self._cache.stats(self._queues.preemptions)
-
-    def cache_events(self, timeout: float | None) -> list[CacheEvent]:
-        return self._cache.events.read(timeout)
-
-    def close(self) -> None:
-        """Cancels open requests, finishes writing the disk tier, and closes the back end."""
-        self._loop.close()
-
-    def _current_profile(self) -> Profile:
-        profile = self._recorder.profile
-        if gpu := self._runner.device.memory:
-            profile.peak_gpu_bytes = gpu.peak()
-            profile.gpu_has_own_memory = not gpu.is_shared
-        return profile
-
-    def _enqueue(self, groups: list[SequenceGroup]) -> None:
-        sequences = [_first_sequence(group, self._clock) for group in groups]
-        for sequence in sequences:
-            if kv_transfer := sequence.group.request.kv_transfer:
-                kv_transfer.check(self._runner.store, sequence.hashes)
-        self._loop.enqueue(sequences)
-
-    def _unpin(self, id: int) -> None:
-        self.cancel(id)
-        self._loop.catch_up()

@@ -49,7 +49,7 @@ class PinListener:
         self._why_stopped = why_stopped
 
     def on_token(self, choice: int, sampled: SampleResult) -> bool:
-        raise AssertionError("A pin draws no token")
+        raise AssertionError("A pin samples no token")
 
     def on_choice_end(self, choice: int, reason: FinishReason) -> None:
         """Only the outcome matters."""

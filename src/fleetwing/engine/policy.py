@@ -138,9 +138,8 @@ class SchedulingPolicy:
         return math.inf
 
     def _uncomputed_seconds(self, sequence: Sequence) -> float:
-        return self.seconds(
-            sequence, sequence.blocks.computed, sequence.blocks.computed + sequence.num_uncomputed
-        )
+        start = sequence.blocks.computed
+        return self.seconds(sequence, start, start + sequence.num_uncomputed)
 
     def _decode_seconds(self, places: Mapping[Sequence, int]) -> float:
         span = self._cost_model.span
@@ -166,17 +165,15 @@ class ThroughputFirst(SchedulingPolicy):
         return self._is_due(sequence, batch, openings) and super().admits(sequence, batch, openings)
 
     def _is_due(self, sequence: Sequence, batch: list[Sequence], openings: int) -> bool:
-        if sequence.group.admission_order is not None or any(
-            other.group.first_token_at is None for other in batch
-        ):
+        is_resuming = sequence.group.admission_order is not None
+        if is_resuming or any(other.group.first_token_at is None for other in batch):
             return True  # The step is held up by a prefill already.
         if len(sequence.tokens) >= self._config.max_step_tokens:
             return True  # It fills a step alone, so no company is worth waiting for.
         waited, needed = self._clock() - sequence.group.submitted_at, self._prefill_seconds(sequence)
         deadline = self._config.ttft_target or math.inf
-        ready_in = (
-            needed + self._decode_seconds({each: each.strategy.num_sequences for each in batch})
-        ) * _DEADLINE_MARGIN
+        decoding = self._decode_seconds({each: each.strategy.num_sequences for each in batch})
+        ready_in = (needed + decoding) * _DEADLINE_MARGIN
         others = len(_fair_places(sequence, batch)) - 1
         return waited * openings >= needed * others or waited + ready_in >= deadline
 

@@ -10,7 +10,6 @@ from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
 from fleetwing.cache.blocks import OutOfBlocks
@@ -22,7 +21,6 @@ from fleetwing.engine.sequence import CallId, DecodeStrategy, Sequence, Sequence
 logger = logging.getLogger("fleetwing")
 
 MOST_OVERTAKES = 7
-_STALE_ALLOWANCE = 64
 
 _PLACE, _RANK = attrgetter("place"), attrgetter("rank")
 
@@ -38,53 +36,43 @@ class _CallQueue:
         self.is_overdue = False  # Other queues have passed it so often that its priority no longer counts.
         self.place: tuple[float, ...] = ()  # among the queues, lowest first
         self.prompt_tokens = 0
-        self._resuming: list[Sequence] = []  # by rank; short, as nothing new starts while it has any
-        self._new: OrderedDict[int, Sequence] = OrderedDict()  # by arrival
-        self._heap: list[tuple[int, int]] = []  # deleted from lazily
+        self._sorted: list[Sequence] = []  # by `_queue_order`
+        self._new: OrderedDict[Sequence, None] = OrderedDict()  # those never admitted, by arrival
         self._overtakes = 0
 
     def __len__(self) -> int:
-        return len(self._new) + len(self._resuming)
+        return len(self._sorted)
 
     def add(self, sequence: Sequence) -> None:
         self.prompt_tokens += len(sequence.group.request.prompt)
+        insort(self._sorted, sequence, key=_queue_order)
         if sequence.group.admission_order is None:
-            self._new[sequence.id] = sequence
-            heappush(self._heap, (-sequence.group.request.priority, sequence.id))
-        else:
-            insort(self._resuming, sequence, key=_RANK)
+            self._new[sequence] = None
 
     def head(self) -> Sequence:
-        if self._resuming:
-            return self._resuming[0]
-        if self._overtakes >= MOST_OVERTAKES:
-            return next(iter(self._new.values()))
-        while self._heap[0][1] not in self._new:
-            heappop(self._heap)
-        return self._new[self._heap[0][1]]
+        first = self._sorted[0]
+        return next(iter(self._new)) if self._overtakes >= MOST_OVERTAKES and first in self._new else first
 
     def pop(self) -> None:
-        head = self.head()
-        if not self._resuming:
-            self._overtakes = 0 if head.id == next(iter(self._new)) else self._overtakes + 1
-        self.discard(head)
+        if (head := self.head()) in self._new:
+            self._overtakes = 0 if head is next(iter(self._new)) else self._overtakes + 1
+        self.remove(head)
 
-    def discard(self, sequence: Sequence) -> None:
-        if self._new.pop(sequence.id, None):
-            if len(self._heap) > 2 * len(self._new) + _STALE_ALLOWANCE:
-                self._heap = [entry for entry in self._heap if entry[1] in self._new]
-                heapify(self._heap)
-        elif sequence in self._resuming:
-            self._resuming.remove(sequence)
-        else:
-            return
+    def remove(self, sequence: Sequence) -> None:
         self.prompt_tokens -= len(sequence.group.request.prompt)
+        del self._sorted[bisect_left(self._sorted, _queue_order(sequence), key=_queue_order)]
+        self._new.pop(sequence, None)
 
     def find_place(self) -> None:
-        if self._resuming:
-            self.place = (0, *self._resuming[0].rank)
+        if (head := self.head()) in self._new:
+            self.place = (1, -math.inf if self.is_overdue else -head.group.request.priority, self.turn)
         else:
-            self.place = (1, -math.inf if self.is_overdue else -self.head().group.request.priority, self.turn)
+            self.place = _queue_order(head)
+
+
+def _queue_order(sequence: Sequence) -> tuple[int, ...]:
+    is_new = sequence.group.admission_order is None
+    return (1, -sequence.group.request.priority, sequence.id) if is_new else (0, *sequence.rank)
 
 
 class WaitingQueue:
@@ -142,10 +130,9 @@ class WaitingQueue:
             self._by_call.move_to_end(oldest)
             self._put_back(oldest)
 
-    def discard(self, sequence: Sequence) -> None:
-        if (call := sequence.group.call) in self._by_call:
-            self._take_out(call).discard(sequence)
-            self._put_back(call)
+    def remove(self, sequence: Sequence) -> None:
+        self._take_out(sequence.group.call).remove(sequence)
+        self._put_back(sequence.group.call)
 
     def _take_out(self, call: CallId) -> _CallQueue:
         """Takes a call's queue out of the order while it changes."""
@@ -177,7 +164,6 @@ class RequestQueues:
         adapters: AdapterSlots,
         ids: Iterator[int],
         clock: Callable[[], float],
-        *,
         reserves: bool,
     ) -> None:
         self.groups: dict[int, SequenceGroup] = {}  # every request that has not finished
@@ -340,8 +326,8 @@ class RequestQueues:
             let_go(sequence.id)
             sequence.group.block_stats.add(sequence.blocks.stats)
             self.running.remove(sequence)
-        else:
-            self.waiting.discard(sequence)
+        elif sequence.status is SequenceStatus.WAITING:
+            self.waiting.remove(sequence)
         sequence.status = SequenceStatus.FINISHED
         del sequence.group.sequences[sequence.id]
         self._stuck.clear()

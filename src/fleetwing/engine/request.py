@@ -1,4 +1,4 @@
-"""Log-probabilities kept in arrays, where one takes 12 bytes. In a tuple or a dict it takes 80 to 120."""
+"""What goes into the engine and what comes out of it: token ids, never text."""
 
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -15,57 +15,6 @@ from fleetwing.cache.tiers.transfer import KVTransfer
 from fleetwing.models.media import MediaSpan
 from fleetwing.params import Retention
 from fleetwing.sources.adapters import Adapter
-
-
-@dataclass
-class TopLogprobArrays:
-    """For each position, the likeliest tokens with their log-probabilities, best first."""
-
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
-    counts: "array[int]" = field(default_factory=lambda: array("B"))  # how many each position has
-
-    def append(self, top: Mapping[int, float]) -> None:
-        self.tokens.extend(top)
-        self.logprobs.extend(top.values())
-        self.counts.append(len(top))
-
-    def __len__(self) -> int:
-        return len(self.counts)
-
-    def __iter__(self) -> Iterator[dict[int, float]]:
-        end = 0
-        for count in self.counts:
-            start, end = end, end + count
-            yield dict(zip(self.tokens[start:end], self.logprobs[start:end], strict=True))
-
-
-@dataclass
-class LogprobArrays:
-    """A run of scored tokens, such as a prompt's."""
-
-    tokens: "array[int]" = field(default_factory=lambda: array("i"))
-    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
-    top: TopLogprobArrays = field(default_factory=TopLogprobArrays)
-
-    def extend(self, scored: Iterable[SampleResult]) -> None:
-        for sampled in scored:
-            self.tokens.append(sampled.token)
-            self.logprobs.append(sampled.logprob)
-            self.top.append(dict(sampled.top))
-
-    def arrays(self) -> "list[array[int] | array[float]]":
-        return [self.tokens, self.logprobs, self.top.tokens, self.top.logprobs, self.top.counts]
-
-    def __len__(self) -> int:
-        return len(self.tokens)
-
-    def __iter__(self) -> Iterator[SampleResult]:
-        return map(SampleResult, self.tokens, self.logprobs, ([*top.items()] for top in self.top))
-
-
-# MERGED: What goes into the engine and what comes out of it: token ids, never text.
-
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
 BATCH_FILE = "batch file"  # the call of a run that has its engine to itself, so that no one waits for a step
@@ -94,7 +43,7 @@ class Guide(Protocol):
         """
 
     def allowed(self) -> NDArray[np.int32] | None:
-        """What may be drawn next, as in `Edits.allowed`. The array is read until this guide's next call."""
+        """What may be sampled next, as in `LogitEdits.allowed`. It is read until this guide's next call."""
 
     def accept(self, token: int) -> bool:
         """Takes each generated token but a final stop token. True ends the choice with "stop"."""
@@ -105,12 +54,12 @@ class Guide(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineRequest:
-    """A request with every default filled in."""
+    """A request as the engine takes it, with every default filled in."""
 
     prompt: list[int]
     max_tokens: int
     media: Sequence[MediaSpan] = ()  # in order, apart from each other, and within the prompt
-    min_tokens: int = 0  # no stop token is drawn until so many tokens are generated
+    min_tokens: int = 0  # no stop token is sampled until so many tokens are generated
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -133,15 +82,13 @@ class EngineRequest:
     adapter: AdapterHandle | None = None
     speculate: bool = True
     priority: int = 0  # higher is sooner
-    call: str | None = (
-        None  # A call's requests have one fair share. Unnamed, those submitted together are one.
-    )
+    call: str | None = None  # A call has one fair share. Unnamed, requests submitted together are one.
     retention: Retention | None = None
     cache_salt: str | None = None
     cache_user: str | None = None
     shared_length: int = 0  # so many leading tokens are shared with other values of `cache_user`
     max_reuse: int | None = None  # the most tokens that it may take from the cache
-    # For a request that another engine began. Each choice takes its `given` tokens as if it had drawn them,
+    # For a request that another engine began. Each choice takes its `given` tokens as if it had sampled them,
     # and the listener hears them again, without scores. A transfer is unused under `prompt_logprobs`.
     given: Sequence[Sequence[int]] = ()
     kv_transfer: KVTransfer | None = None
@@ -164,9 +111,56 @@ class EngineRequest:
         return repr((self.cache_salt, user or None))
 
 
+@dataclass
+class TopLogprobArrays:
+    """For each position, the likeliest tokens with their log-probabilities, best first."""
+
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    counts: "array[int]" = field(default_factory=lambda: array("B"))  # how many each position has
+
+    def append(self, top: Mapping[int, float]) -> None:
+        self.tokens.extend(top)
+        self.logprobs.extend(top.values())
+        self.counts.append(len(top))
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def __iter__(self) -> Iterator[dict[int, float]]:
+        end = 0
+        for count in self.counts:
+            start, end = end, end + count
+            yield dict(zip(self.tokens[start:end], self.logprobs[start:end], strict=True))
+
+
+@dataclass
+class LogprobArrays:
+    """A run of tokens with their log-probabilities, at 12 bytes each. Tuples would take 80 to 120."""
+
+    tokens: "array[int]" = field(default_factory=lambda: array("i"))
+    logprobs: "array[float]" = field(default_factory=lambda: array("d"))
+    top: TopLogprobArrays = field(default_factory=TopLogprobArrays)
+
+    def extend(self, scored: Iterable[SampleResult]) -> None:
+        for sampled in scored:
+            self.tokens.append(sampled.token)
+            self.logprobs.append(sampled.logprob)
+            self.top.append(dict(sampled.top))
+
+    def arrays(self) -> "list[array[int] | array[float]]":
+        return [self.tokens, self.logprobs, self.top.tokens, self.top.logprobs, self.top.counts]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __iter__(self) -> Iterator[SampleResult]:
+        return map(SampleResult, self.tokens, self.logprobs, ([*top.items()] for top in self.top))
+
+
 @dataclass(frozen=True, kw_only=True)
 class FinishedRequest:
-    """How a request ended."""
+    """How a request ended, with its metrics."""
 
     finish_reason: FinishReason  # "cancelled" or "error" if it was cut short, else that of its last choice
     error: str | None
@@ -203,6 +197,8 @@ class Listener(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class EngineStatus:
+    """The load on an engine, and its health."""
+
     waiting: int  # requests, preempted ones included
     running: int
     failure: str | None  # why the engine stopped, unless it was closed
@@ -212,10 +208,10 @@ class EngineStatus:
 
 
 class EngineClient(Protocol):
-    """What a server needs of an `Engine`, which a cluster of them offers too."""
+    """What a server needs of an `Engine`. A fleet of replicas offers it too."""
 
     max_model_len: int
-    picture_bytes: int  # what the memory budget has for pictures
+    picture_bytes: int  # what the memory budget has for images
 
     def submit(self, requests: list[tuple[EngineRequest, Listener]]) -> list[int]: ...
 

@@ -32,60 +32,55 @@ class _Batch:
     stalled: Set[CallId]
 
 
+@dataclass(eq=False)
 class Scheduler:
     """Spends each step's budgets of tokens, sequences and KV blocks."""
 
-    def __init__(
-        self,
-        queues: RequestQueues,
-        cache: KVCacheCoordinator,
-        shares: FairShares,
-        policy: SchedulingPolicy,
-        overlap: OverlapPolicy,
-    ) -> None:
-        self._queues = queues
-        self._cache = cache
-        self._shares = shares
-        self._policy = policy
-        self._overlap = overlap
+    queues: RequestQueues
+    cache: KVCacheCoordinator
+    shares: FairShares
+    policy: SchedulingPolicy
+    overlap: OverlapPolicy
 
     def schedule(self, stalled: Set[CallId]) -> SchedulerOutput:
         """Chooses the next step's tokens, and allocates their KV slots.
 
         A `stalled` call may be unable to use its tokens, so its prefills get only what the others leave.
         """
-        running, waiting = self._queues.running, self._queues.waiting
+        running, waiting = self.queues.running, self.queues.waiting
         if len(running) == 1 and not waiting.size and running[0].num_uncomputed == 1:  # a lone stream
             self._allocate_slots(running[0], 1)
             return SchedulerOutput(running)
 
-        budget = self._overlap.step_budget(running)
-        candidates = self._shares.share_sequences(budget.sequences, budget.awaiting)
+        budget = self.overlap.step_budget(running)
+        candidates = self.shares.share_sequences(budget.sequences, budget.awaiting)
         if not candidates.calls:
             return SchedulerOutput([])
         if candidates.num_prefill_calls:
-            budget = self._overlap.with_prefills(budget, len(candidates.calls))
-        seconds = self._policy.longest_step(candidates)
+            budget = self.overlap.with_prefills(budget, len(candidates.calls))
+        seconds = self.policy.longest_step(candidates)
 
-        tokens, decodes = budget.tokens, candidates.decodes if budget.takes_decodes else []
-        for sequence in self._policy.select_decodes(decodes, candidates, tokens, seconds):
+        # Decodes come first.
+        decodes = candidates.decodes if budget.takes_decodes else []
+        tokens = budget.tokens
+        for sequence in self.policy.select_decodes(decodes, candidates, tokens, seconds):
             count = min(sequence.num_uncomputed, tokens)
             if count and self._allocate_slots(sequence, count):
                 tokens -= count
         output = SchedulerOutput(decodes)
-        if not candidates.num_prefill_calls or not tokens or (output and not self._overlap.mixes_stages):
+        if not candidates.num_prefill_calls or not tokens or (output and not self.overlap.mixes_stages):
             return output
 
-        # The awaiting sequences sit this step out, but will be back in the next, so the policy counts them.
+        # Prefills get the rest. The policy counts the awaiting sequences, which are back in the next step.
         prefills, heads = sorted(candidates.prefills, key=attrgetter("rank")), candidates.heads
         beside, first = [*budget.awaiting, *output.sequences], (prefills or heads)[0]
-        left = self._policy.prefill_budget(beside, tokens, seconds, first, len(prefills) + waiting.size)
+        left = self.policy.prefill_budget(beside, tokens, seconds, first, len(prefills) + waiting.size)
         members = dict.fromkeys([*budget.awaiting, *decodes, *prefills])
         admitting = dict.fromkeys(head.group.call for head in heads)
         batch = _Batch(members, prefills, admitting, candidates.spare_sequences, stalled)
         if candidates.num_prefill_calls > 1:
             with left.part(SHORTER_CALLS_SHARE) as part:
-                for call in self._shares.shorter_calls(prefills, heads, stalled, self._policy.seconds):
+                for call in self.shares.shorter_calls(prefills, heads, stalled, self.policy.seconds):
                     self._schedule_prefills(batch, {call}, part)
         self._schedule_prefills(batch, candidates.calls - stalled, left)
         self._schedule_prefills(batch, candidates.calls & stalled, left)
@@ -96,7 +91,7 @@ class Scheduler:
         for prefill in batch.prefills:
             if prefill.group.call in calls:
                 self._schedule_chunk(prefill, budget)
-        waiting = self._queues.waiting
+        waiting = self.queues.waiting
         turns = deque(call for call in batch.admitting if call in calls)
         while turns and budget.tokens:
             call = turns.popleft()
@@ -117,19 +112,19 @@ class Scheduler:
 
     def _allocate_slots(self, sequence: Sequence, count: int) -> bool:
         """Preempts the newest sequences until the slots fit. False if this one was preempted too."""
-        running = self._queues.running
+        running = self.queues.running
         while sequence.has_blocks:
             try:
-                self._cache.allocate_slots(sequence.id, count)
+                self.cache.allocate_slots(sequence.id, count)
                 return True
             except OutOfBlocks:
-                if not self._shares.preempt_for(running[-1].group.call):
-                    self._queues.preempt(running[-1])
+                if not self.shares.preempt_for(running[-1].group.call):
+                    self.queues.preempt(running[-1])
         return False
 
     def _admit(self, head: Sequence, batch: _Batch) -> Sequence | None:
         """Starts the first waiting sequence of this one's call, if it may start and its blocks fit."""
-        queues, group = self._queues, head.group
+        queues, group = self.queues, head.group
         others = [sequence for sequence in batch.members if sequence.has_blocks]
         if self._must_wait(head, others, batch):
             return None
@@ -138,7 +133,7 @@ class Scheduler:
             try:
                 return queues.admit_next(group.call)
             except OutOfBlocks as shortage:
-                if self._shares.preempt_for(group.call, head, has_begun=has_preempted):
+                if self.shares.preempt_for(group.call, head, has_begun=has_preempted):
                     has_preempted = True
                 elif any(sequence.has_blocks for sequence in others):
                     break  # They will free their blocks in time.
@@ -147,13 +142,13 @@ class Scheduler:
         return None
 
     def _must_wait(self, head: Sequence, others: list[Sequence], batch: _Batch) -> bool:
-        waiting = self._queues.waiting
-        if waiting.held_up and not self._shares.may_overtake(head, {each.group.call for each in others}):
+        waiting = self.queues.waiting
+        if waiting.held_up and not self.shares.may_overtake(head, {each.group.call for each in others}):
             return True
         if not others:
             return False
         openings = min(max(batch.spare_sequences, 0) + len(batch.admitting), waiting.size)
-        if self._queues.is_stuck(head) or not self._policy.admits(head, others, openings):
+        if self.queues.is_stuck(head) or not self.policy.admits(head, others, openings):
             waiting.held_up.setdefault(head.group.call, 0)
             return True
         # Requests that arrive together compute their common prefix once, at the price of one step.
@@ -164,4 +159,4 @@ class Scheduler:
             if (each.is_prefill or each.blocks.length > each.blocks.computed)
             and (head.group.can_stall or each.group.call not in batch.stalled)
         )
-        return head.can_skip_cached and self._cache.is_being_computed(head.hashes, advancing)
+        return head.can_skip_cached and self.cache.is_being_computed(head.hashes, advancing)

@@ -257,7 +257,6 @@ class SequenceControl(Protocol):
 class DecodeStrategy(ABC):
     """Decides what follows one sequence. Its methods may raise `RequestFailure`."""
 
-    __slots__ = ()
     num_sequences = 1  # how many sequences this one is about to become
     in_lockstep = False  # whether no sequence of its request advances until all have been computed
 

@@ -108,7 +108,7 @@ class Profile:
         self._lock = threading.Lock()
 
     def add_step(self, seconds: float, rows: int, decode_rows: int, drafts: int = 0) -> None:
-        """A mixed step's time is split by rows. Neither count of them includes draft tokens."""
+        """Adds a step, whose time is split by rows. Neither count of them includes the draft tokens."""
         ms_per_row = 1000 * seconds / (rows + drafts)
         with self._lock:
             if decode_rows:
@@ -138,7 +138,7 @@ class Profile:
                 self._draft_prefill.add(1000 * prefill_seconds)
 
     def counts(self) -> dict[str, Any]:
-        """As plain data. Unlike a report, with its percentiles, this can be added to another engine's."""
+        """The profile as plain data, which unlike a report's percentiles can be added to another's."""
         with self._lock:
             held = {name: value for name, value in vars(self).items() if value is not self._lock}
             return {
@@ -172,7 +172,7 @@ class Profile:
         self.add_counts(counts)
 
     def report(self, peak_memory: int | None = None) -> dict[str, Any]:
-        """`peak_memory` is that of this process, unless it is given."""
+        """The profile in Edge-LLM's layout. `peak_memory` is that of this process, unless it is given."""
         report: dict[str, Any] = {}
         stages = []
         with self._lock:
@@ -212,7 +212,7 @@ class Profile:
         return report
 
     def _report_generation(self, report: dict[str, Any]) -> list[dict[str, Any]]:
-        """Adds its section, and gives its stages."""
+        """Adds its section, and returns its stages."""
         runs, tokens = max(self.generation_runs, 1), self.rounds + self.accepted_tokens
         stages = {
             "eagle_draft_prefill": self._draft_prefill,

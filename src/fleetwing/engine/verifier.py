@@ -5,6 +5,7 @@ number included. It is kept only if it equals what its parent sampled, so nothin
 """
 
 from contextlib import suppress
+from dataclasses import dataclass, field
 
 from fleetwing.backends.base import BlockStore
 from fleetwing.backends.step import LogitEdits, SampleRequest, SampleResult
@@ -24,33 +25,19 @@ _REST_STEPS = 8
 _SMOOTHING = 0.2
 
 
+@dataclass(eq=False)
 class Verifier:
     """The engine's side of speculation. A round is `propose`, `attach`, a step, `accept`, `end_round`."""
 
-    def __init__(
-        self,
-        speculator: Speculator,
-        cost_model: CostModel,
-        cache: KVCacheCoordinator,
-        store: BlockStore,
-        step_tokens: int,
-        *,
-        rests: bool,
-    ) -> None:
-        self._speculator = speculator
-        self._cost_model = cost_model
-        self._cache = cache
-        self._store = store
-        self._step_tokens = step_tokens
-        self._drafts: dict[int, tuple[SequenceBlocks, DraftState]] = {}
-        self._rest_steps = _REST_STEPS if rests else 0
-        self._resting = 0
-        self._gain = 1.0
-
-    @property
-    def prefill_seconds(self) -> float:
-        """What the last `propose` spent on a draft model's prefills."""
-        return self._speculator.prefill_seconds
+    speculator: Speculator
+    cost_model: CostModel
+    cache: KVCacheCoordinator
+    store: BlockStore
+    max_step_tokens: int
+    rests: bool  # whether steps without drafts could overlap
+    _drafts: dict[int, tuple[SequenceBlocks, DraftState]] = field(default_factory=dict)  # by sequence
+    _resting: int = 0  # steps until the next round
+    _gain: float = 1.0  # the draft tokens that a sequence has kept, in recent rounds
 
     def waits_for(self, sequence: Sequence) -> bool:
         """Whether the next step is to draft after the token that this one is sampling."""
@@ -59,16 +46,16 @@ class Verifier:
     def propose(self, output: SchedulerOutput) -> bool:
         """Gives a draft to each scheduled sequence that can take one. False if this step has no round."""
         for id, (blocks, draft) in list(self._drafts.items()):
-            if self._cache.live.get(id) is not blocks:  # It has finished, or been preempted.
+            if self.cache.live.get(id) is not blocks:  # It has finished, or been preempted.
                 del self._drafts[id]
-                self._speculator.forget(draft)
+                self.speculator.forget(draft)
         if self._resting:
             self._resting -= 1
             return False
-        drafts, seconds = [], self._cost_model.overhead
+        drafts, seconds = [], self.cost_model.overhead
         for scheduled in output.scheduled:
             sequence, strategy = scheduled.sequence, scheduled.sequence.strategy
-            seconds += self._cost_model.span(scheduled.start, scheduled.end, sequence.hashes)
+            seconds += self.cost_model.span(scheduled.start, scheduled.end, sequence.hashes)
             is_last_chunk = scheduled.end == len(sequence.tokens)
             if is_last_chunk and isinstance(strategy, SamplingStrategy) and strategy.takes_drafts:
                 scheduled.draft = draft = self._draft_state(sequence)
@@ -76,19 +63,19 @@ class Verifier:
                 draft.generated = strategy.rules.generated
                 draft.room = sequence.group.request.max_tokens - draft.generated - 1
                 drafts.append(draft)
-        spare_rows = self._step_tokens - output.num_tokens
-        if drafts and spare_rows and self._speculator.propose(drafts, output.num_tokens, seconds, spare_rows):
+        spare_rows = self.max_step_tokens - output.num_tokens
+        if drafts and spare_rows and self.speculator.propose(drafts, output.num_tokens, seconds, spare_rows):
             output.num_speculating = len(drafts)
         elif drafts:
-            self._resting = self._rest_steps
+            self._resting = _REST_STEPS if self.rests else 0
             for scheduled in output.scheduled:
                 scheduled.draft = None
         return output.num_speculating > 0
 
     def attach(self, sequence: Sequence, draft: DraftState, samples: list[SampleRequest]) -> list[int]:
         """Gives the tree its slots, and adds its samples after the sequence's own. Returns its tokens."""
-        if self._speculator.runner_ups:
-            samples[-1] = samples[-1]._replace(candidates=self._speculator.runner_ups)
+        if self.speculator.runner_ups:
+            samples[-1] = samples[-1]._replace(candidates=self.speculator.runner_ups)
         if not draft.tree:
             return []
         strategy, root = sequence.strategy, samples[-1]
@@ -121,31 +108,30 @@ class Verifier:
         while (child := tree.children.get((node, sampled[node + 1].token))) is not None:
             path.append(child)
             node = child
-        self._speculator.learn(VerifiedDraft(draft, sampled, path))
+        self.speculator.learn(VerifiedDraft(draft, sampled, path))
         start = len(sequence.tokens)
         if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
             for group, table in enumerate(sequence.blocks.tables):
-                self._store.move_slots(group, table.slots, moves)
+                self.store.move_slots(group, table.slots, moves)
         if len(path) < len(tree):
-            self._cache.roll_back(sequence.id, len(tree) - len(path))
+            self.cache.roll_back(sequence.id, len(tree) - len(path))
         return results[:own], [sampled[node + 1] for node in path]
 
     def end_round(self, gain: float, step_seconds: float) -> None:
         """Ends a round in which each sequence kept `gain` draft tokens, on average."""
         if step_seconds > 0:
-            self._speculator.end_round(step_seconds)
+            self.speculator.end_round(step_seconds)
         self._gain += _SMOOTHING * (gain - self._gain)
         if self._gain < _LEAST_GAIN:
-            self._resting = self._rest_steps
+            self._resting = _REST_STEPS if self.rests else 0
 
     def _draft_state(self, sequence: Sequence) -> DraftState:
         if sequence.id not in self._drafts:
             blocks, request = sequence.blocks, sequence.group.request
             tables = [table.slots for table in blocks.tables]
             salt = request.salt_at(len(request.prompt))
-            draft = DraftState(
-                sequence.tokens, tables, salt, sequence.hashes.adapter, not request.temperature
-            )
+            is_greedy = not request.temperature
+            draft = DraftState(sequence.tokens, tables, salt, sequence.hashes.adapter, is_greedy)
             if sequence.group.layout:
                 draft.extra_ids = sequence.group.layout.extra_ids
             self._drafts[sequence.id] = blocks, draft
@@ -154,10 +140,10 @@ class Verifier:
     def _allocate_slots(self, sequence: Sequence, nodes: int) -> int:
         """Allocates slots without preempting. With no block free, the tree gets the rest of the last one."""
         try:
-            self._cache.allocate_slots(sequence.id, nodes)
+            self.cache.allocate_slots(sequence.id, nodes)
         except OutOfBlocks:
-            nodes = -sequence.blocks.length % self._cache.block_tokens
-            self._cache.allocate_slots(sequence.id, nodes)
+            nodes = -sequence.blocks.length % self.cache.block_tokens
+            self.cache.allocate_slots(sequence.id, nodes)
         return nodes
 
 

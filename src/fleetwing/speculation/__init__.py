@@ -1,1 +1,1 @@
-"""Guesses at the next tokens. They decide how fast an answer comes, and never what it says."""
+"""Draft tokens. They decide how fast an answer comes, and never what it says."""

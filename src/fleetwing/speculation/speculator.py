@@ -60,7 +60,7 @@ class Speculator:
         return True
 
     def learn(self, verified: VerifiedDraft) -> None:
-        sources = verified.track.tree.sources
+        sources = verified.draft.tree.sources
         self._verified += sources
         self._accepted += [sources[node] for node in verified.path]
         for account in self._working:

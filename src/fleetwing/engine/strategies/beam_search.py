@@ -6,14 +6,13 @@ from typing import NamedTuple
 from fleetwing.backends.step import NOT_FINITE, SampleRequest, SampleResult
 from fleetwing.engine.request import EngineRequest, FinishReason
 from fleetwing.engine.sequence import (
-    DecodeStrategy,
     RequestFailure,
     Sequence,
     SequenceControl,
     SequenceGroup,
     guarded,
 )
-from fleetwing.engine.strategies.rules import DecodeRules
+from fleetwing.engine.strategies.rules import DecodeRules, RuledStrategy
 
 _LARGEST_EXPONENT = 600.0  # keeps any length penalty within a float's range
 
@@ -43,7 +42,7 @@ class _Hypothesis(NamedTuple):
     reason: FinishReason
 
 
-class BeamStrategy(DecodeStrategy):
+class BeamStrategy(RuledStrategy):
     """One beam. It advances one token a round, forced or not, so that equal lengths are compared."""
 
     in_lockstep = True
@@ -55,10 +54,6 @@ class BeamStrategy(DecodeStrategy):
         self._place = place  # among the beams of its round, best first
         self._is_forced = False
         self.rules = path.rules
-
-    @property
-    def needs_guide(self) -> bool:
-        return self.rules.guide is not None
 
     def sample_requests(self, sequence: Sequence, row: int) -> list[SampleRequest]:
         request, rules = self._search.request, self.rules
@@ -74,14 +69,10 @@ class BeamStrategy(DecodeStrategy):
         [sampled] = results
         if sampled.token == NOT_FINITE:
             raise RequestFailure.of(sampled)
-        options = (
-            [(sampled.token, sampled.logprob, sampled.logprob)] if self._is_forced else sampled.candidates
-        )
+        path, forced = self._path, [(sampled.token, sampled.logprob, sampled.logprob)]
         candidates = [
-            _Candidate(
-                self._path.score + score, SampleResult(token, logprob, sampled.top), sequence, self._path
-            )
-            for token, logprob, score in options
+            _Candidate(path.score + score, SampleResult(token, logprob, sampled.top), sequence, path)
+            for token, logprob, score in (forced if self._is_forced else sampled.candidates)
         ]
         self._search.offer(self._place, candidates, sequence.group, control)
 
@@ -136,7 +127,7 @@ class BeamSearch:
         return path.score * math.exp(min(max(exponent, -_LARGEST_EXPONENT), _LARGEST_EXPONENT))
 
     def _can_improve(self, best: _Path) -> bool:
-        """A heuristic: it judges the best open path as if that ended now."""
+        """Whether a better hypothesis may come. It judges the best open path as if that ended now."""
         is_full = len(self._hypotheses) == self.request.beam_width
         return not is_full or self._penalized(best) > self._hypotheses[-1].score
 

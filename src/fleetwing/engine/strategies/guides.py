@@ -11,9 +11,7 @@ from weakref import WeakValueDictionary
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.queues import RequestQueues
 from fleetwing.engine.sequence import CallId, RequestFailure, SchedulerOutput, Sequence, SequenceGroup
-from fleetwing.engine.strategies.beam_search import BeamStrategy
-from fleetwing.engine.strategies.rules import GUIDE_SECONDS, DecodeRules
-from fleetwing.engine.strategies.sampling import SamplingStrategy
+from fleetwing.engine.strategies.rules import GUIDE_SECONDS, RuledStrategy
 from fleetwing.threads import WorkerPool
 
 _THREADS_A_CALL = 2
@@ -48,8 +46,7 @@ class GuideScheduler:
             try:
                 job.future.result()
                 for sequence in job.sequences:
-                    if isinstance(sequence.strategy, SamplingStrategy):
-                        sequence.strategy.catch_up(sequence, self._queues)
+                    _strategy(sequence).catch_up(sequence, self._queues)
             except RequestFailure as failure:
                 self._queues.fail(group, str(failure))
             else:
@@ -70,7 +67,7 @@ class GuideScheduler:
         seconds: defaultdict[CallId, float] = defaultdict(float)
         for group, sequences in groups.items():
             sampling = [sequence for sequence in sequences if sequence.blocks.length == len(sequence.tokens)]
-            timer = _rules(sequences[0]).timer
+            timer = _strategy(sequences[0]).rules.timer
             if group not in self._jobs and self._prepare_group(group, sampling):
                 seconds[group.call] += timer.seconds
                 timer.start_step(is_crowded=is_shared and seconds[group.call] > GUIDE_SECONDS)
@@ -85,13 +82,14 @@ class GuideScheduler:
         """Whether they can all sample now. If not, they have a job."""
         late = []
         for sequence in sequences:
-            rules = _rules(sequence)
-            if _is_behind(sequence) or (rules.timer.is_slow and not rules.is_prepared):
+            strategy = _strategy(sequence)
+            rules = strategy.rules
+            if strategy.is_behind or (rules.timer.is_slow and not rules.is_prepared):
                 late.append(sequence)
             else:
                 rules.prepare()
         if late:
-            _rules(late[0]).timer.is_slow = True  # so that no step in flight calls its guides meanwhile
+            _strategy(late[0]).rules.timer.is_slow = True  # so that no step in flight calls its guides
             threads = self._threads.get(group.call) or WorkerPool(_THREADS_A_CALL, "fleetwing-guide")
             self._threads[group.call] = threads
             self._jobs[group] = _GuideJob(late, threads.submit(_work, group, late), threads)
@@ -100,18 +98,10 @@ class GuideScheduler:
 
 def _work(group: SequenceGroup, sequences: list[Sequence]) -> None:
     for sequence in sequences:
-        if not group.sequences:  # It has been cancelled.
-            return
-        if isinstance(sequence.strategy, SamplingStrategy) and sequence.strategy.is_behind:
-            sequence.strategy.read_ahead()
-        else:
-            _rules(sequence).prepare()
+        if group.sequences:  # It may have been cancelled.
+            _strategy(sequence).read_ahead()
 
 
-def _is_behind(sequence: Sequence) -> bool:
-    return isinstance(sequence.strategy, SamplingStrategy) and sequence.strategy.is_behind
-
-
-def _rules(sequence: Sequence) -> DecodeRules:
-    assert isinstance(sequence.strategy, SamplingStrategy | BeamStrategy)
-    return sequence.strategy.rules
+def _strategy(sequence: Sequence) -> RuledStrategy:
+    assert isinstance(sequence.strategy, RuledStrategy)
+    return sequence.strategy

@@ -1,21 +1,37 @@
-"""Bias, penalties and `min_tokens` as arrays that a token updates in place, whatever the length."""
+"""What one answer may say next, and when it is complete: logit edits, guides and stop rules.
+
+Sampling and beam search share these rules. A strategy gives them each token, and asks them for the edits to
+the next token's logits, which the runner applies.
+"""
 
 import copy
 from collections import Counter, deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.step import LogitEdits
 from fleetwing.engine.request import EngineRequest, FinishReason
-from fleetwing.engine.sequence import RequestFailure, guarded
+from fleetwing.engine.sequence import (
+    Arguments,
+    DecodeStrategy,
+    RequestFailure,
+    Result,
+    Sequence,
+    SequenceControl,
+    guarded,
+)
+
+GUIDE_SECONDS = 0.005  # what a request's guides may take of the engine's thread in each step
 
 
 class Penalties:
-    """The offsets are the stop tokens', then the bias, then one for each distinct generated token."""
+    """Bias, penalties and `min_tokens`, as arrays that each token updates in place, whatever the length.
+
+    The offsets are the stop tokens', then the bias, then one for each distinct generated token.
+    """
 
     def __init__(self, request: EngineRequest) -> None:
         self._request = request
@@ -25,22 +41,16 @@ class Penalties:
         self._offsets = np.array([-np.inf] * len(stops) + [*request.logit_bias.values()], np.float32)
         self._size = len(self._ids)
         self._places: dict[int, tuple[int, int]] = {}  # a generated token's index and count
-        self._seen: set[int] = set()  # stays empty without a repetition penalty
-        if request.repetition_penalty != 1:
-            self._seen.update(request.prompt[request.penalties_from :])
-        self._repeated = np.array(sorted(self._seen), np.int32)
-
-    @staticmethod
-    def count_for(request: EngineRequest) -> bool:
-        return bool(request.presence_penalty or request.frequency_penalty or request.repetition_penalty != 1)
-
-    @staticmethod
-    def apply_to(request: EngineRequest) -> bool:
-        counted = Penalties.count_for(request)
-        return bool(counted or request.logit_bias or (request.min_tokens and request.stop_token_ids))
+        last_n = request.repeat_last_n
+        first = max(request.penalties_from, 0 if last_n is None else len(request.prompt) - last_n)
+        prompt = request.prompt[first:] if _counts_tokens(request) else []
+        self._window = deque(() if last_n is None else prompt)  # the tokens that count, if some will cease to
+        self._prompt_in_window = len(self._window)
+        self._seen = Counter(prompt if request.repetition_penalty != 1 else ())
+        self._repeated = np.array(sorted(self._seen), np.int32)  # starts with the tokens in `_seen`
 
     def edits(self, generated: int, allowed: NDArray[np.int32] | None) -> LogitEdits:
-        """Views, which hold until the next `add`."""
+        """The edits after so many tokens. They are views, which hold until the next `add`."""
         request = self._request
         repeated = self._repeated[: len(self._seen)] if self._seen else None
         live = slice(0 if generated < request.min_tokens else self._stops, self._size)
@@ -49,90 +59,51 @@ class Penalties:
         return LogitEdits(repeated, request.repetition_penalty, self._ids[live], self._offsets[live], allowed)
 
     def add(self, token: int) -> None:
-        request = self._request
-        if self._seen and token not in self._seen:
-            if len(self._seen) == len(self._repeated):
-                self._repeated = np.resize(self._repeated, 2 * len(self._seen))
-            self._repeated[len(self._seen)] = token
-            self._seen.add(token)
-        if request.presence_penalty or request.frequency_penalty:
-            index, count = self._places.get(token, (self._size, 0))
-            if index == len(self._ids):
-                self._ids = np.resize(self._ids, 2 * index + 1)
-                self._offsets = np.resize(self._offsets, 2 * index + 1)
-            self._size += not count
-            self._places[token] = index, count + 1
-            self._ids[index] = token
-            self._offsets[index] = -request.presence_penalty - request.frequency_penalty * (count + 1)
+        """Counts a generated token. Under `repeat_last_n` the oldest may cease to count."""
+        self._count(token, 1, is_generated=True)
+        if self._request.repeat_last_n is not None:
+            self._window.append(token)
+            if len(self._window) > self._request.repeat_last_n:
+                self._prompt_in_window -= 1
+                self._count(self._window.popleft(), -1, is_generated=self._prompt_in_window < 0)
 
     def fork(self) -> "Penalties":
         twin = copy.copy(self)
         twin._ids, twin._offsets, twin._places = self._ids.copy(), self._offsets.copy(), self._places.copy()
         twin._repeated, twin._seen = self._repeated.copy(), self._seen.copy()
+        twin._window = self._window.copy()
         return twin
 
+    def _count(self, token: int, change: int, *, is_generated: bool) -> None:
+        request, seen = self._request, self._seen
+        if request.repetition_penalty != 1:
+            if token not in seen:
+                if len(seen) == len(self._repeated):
+                    self._repeated = np.resize(self._repeated, 2 * len(seen) + 1)
+                self._repeated[len(seen)] = token
+            seen[token] += change
+            if not seen[token]:
+                del seen[token]
+                self._repeated[np.argmax(self._repeated == token)] = self._repeated[len(seen)]
+        if is_generated and (request.presence_penalty or request.frequency_penalty):
+            index, count = self._places.get(token, (self._size, 0))
+            if index == len(self._ids):
+                self._ids = np.resize(self._ids, 2 * index + 1)
+                self._offsets = np.resize(self._offsets, 2 * index + 1)
+            self._size, count = max(self._size, index + 1), count + change
+            self._places[token] = index, count
+            self._ids[index] = token
+            penalty = request.presence_penalty + request.frequency_penalty * count
+            self._offsets[index] = -penalty if count else 0
 
-class RecentPenalties(Penalties):
-    """For `repeat_last_n`. A token also leaves the window, so the arrays are made anew for each sample."""
 
-    def __init__(self, request: EngineRequest, length: int) -> None:
-        super().__init__(request)
-        prompt = request.prompt[max(request.penalties_from, len(request.prompt) - length) :]
-        self._length = length
-        self._window = deque(prompt)
-        self._counts = Counter(prompt)
-        self._generated: Counter[int] = Counter()  # those in the window that are not the prompt's
-        self._of_prompt = len(prompt)
-
-    def edits(self, generated: int, allowed: NDArray[np.int32] | None) -> LogitEdits:
-        request = self._request
-        repeated = (
-            np.fromiter(self._counts, np.int32) if request.repetition_penalty != 1 and self._counts else None
-        )
-        first = 0 if generated < request.min_tokens else self._stops
-        counts = np.fromiter(self._generated.values(), np.float64)
-        offsets = (-request.presence_penalty - request.frequency_penalty * counts).astype(np.float32)
-        offsets = np.concatenate([self._offsets[first:], offsets])
-        ids = np.concatenate([self._ids[first:], np.fromiter(self._generated, np.int32)])
-        if not len(ids):
-            return LogitEdits(repeated, request.repetition_penalty, allowed=allowed)
-        return LogitEdits(repeated, request.repetition_penalty, ids, offsets, allowed)
-
-    def add(self, token: int) -> None:
-        self._window.append(token)
-        self._counts[token] += 1
-        self._generated[token] += 1
-        if len(self._window) > self._length:
-            oldest = self._window.popleft()
-            for counts in (self._counts,) if self._of_prompt else (self._counts, self._generated):
-                counts[oldest] -= 1
-                if not counts[oldest]:
-                    del counts[oldest]
-            self._of_prompt = max(self._of_prompt - 1, 0)
-
-    def fork(self) -> "RecentPenalties":
-        twin = copy.copy(self)
-        twin._window, twin._counts, twin._generated = (
-            self._window.copy(),
-            self._counts.copy(),
-            self._generated.copy(),
-        )
-        return twin
+def _counts_tokens(request: EngineRequest) -> bool:
+    return bool(request.presence_penalty or request.frequency_penalty or request.repetition_penalty != 1)
 
 
 def penalties_for(request: EngineRequest) -> Penalties | None:
-    if request.repeat_last_n is not None and Penalties.count_for(request):
-        return RecentPenalties(request, request.repeat_last_n)
-    return Penalties(request) if Penalties.apply_to(request) else None
-
-
-# MERGED: What one answer may say next, and when it is complete. Sampling and beam search share these rules.
-
-
-GUIDE_SECONDS = 0.005  # what a request's guides may take of the engine's thread in each step
-
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
+    applies = _counts_tokens(request) or request.logit_bias or (request.min_tokens and request.stop_token_ids)
+    return Penalties(request) if applies else None
 
 
 class GuideTimer:
@@ -148,7 +119,7 @@ class GuideTimer:
         return not self.is_slow and self.seconds < GUIDE_SECONDS / 2
 
     def start_step(self, *, is_crowded: bool) -> None:
-        """Guides that were slow in the last step are expected to be so in this."""
+        """Starts again from 0. Guides that were slow in the last step are expected to be so in this."""
         self.is_slow, self.seconds = is_crowded or self.seconds > GUIDE_SECONDS, 0.0
 
     def ask(self, call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
@@ -161,18 +132,10 @@ class GuideTimer:
 
 
 class DecodeRules:
-    """Until its first token it only reads the request's own guide, so a queued request costs no fork."""
+    """The penalties, guide and stop rules of one answer, as far as it has come.
 
-    __slots__ = (
-        "_allowed",
-        "_forced",
-        "_penalties",
-        "_request",
-        "generated",
-        "guide",
-        "is_prepared",
-        "timer",
-    )
+    Until its first token it only reads the request's own guide, so a queued request costs no fork.
+    """
 
     def __init__(self, request: EngineRequest, clock: Callable[[], float]) -> None:
         self.generated = 0
@@ -191,7 +154,7 @@ class DecodeRules:
     @property
     def needs_tokens(self) -> bool:
         """Whether the edits depend on which tokens came, and not only on how many."""
-        return self.guide is not None or (self._penalties is not None and Penalties.count_for(self._request))
+        return self.guide is not None or _counts_tokens(self._request)
 
     def prepare(self) -> None:
         """Asks the guide now what the next sample would ask it."""
@@ -209,14 +172,14 @@ class DecodeRules:
         return self._forced[0] if self._forced else -1
 
     def edits(self, unseen: int = 0) -> LogitEdits | None:
-        """`unseen` tokens are sampled, but not yet accepted."""
+        """The edits to the next token's logits. So many `unseen` tokens are sampled, and not yet accepted."""
         allowed = None if self.guide is None else self._mask()
         if self._penalties:
             return self._penalties.edits(self.generated + unseen, allowed)
         return None if allowed is None else LogitEdits(allowed=allowed)
 
     def accept(self, token: int) -> FinishReason | None:
-        """Gives a reason if this token is the answer's last."""
+        """Takes a generated token. Returns a reason if it is the answer's last."""
         self.generated += 1
         if token in self._request.stop_token_ids:
             return "stop"
@@ -245,3 +208,25 @@ class DecodeRules:
         assert self.guide is not None
         self._allowed = self._allowed or (self.timer.ask(self.guide.allowed),)
         return self._allowed[0]
+
+
+class RuledStrategy(DecodeStrategy):
+    """A strategy that follows `DecodeRules`, whose guide may then work on another thread."""
+
+    rules: DecodeRules
+
+    @property
+    def needs_guide(self) -> bool:
+        return self.rules.guide is not None
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether its guide has tokens still to take before it can sample."""
+        return False
+
+    def read_ahead(self) -> None:
+        """Does the guide's work for the next sample. It touches only the rules, so any thread may do it."""
+        self.rules.prepare()
+
+    def catch_up(self, sequence: Sequence, control: SequenceControl) -> None:
+        """Gives the sequence any forced tokens that `read_ahead` found, or ends it if that found its end."""

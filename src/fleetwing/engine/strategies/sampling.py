@@ -10,7 +10,7 @@ from itertools import islice
 from fleetwing.backends.step import LogitEdits, SampleRequest, SampleResult
 from fleetwing.engine.request import EngineRequest, FinishReason
 from fleetwing.engine.sequence import DecodeStrategy, RequestFailure, Sequence, SequenceControl, guarded
-from fleetwing.engine.strategies.rules import DecodeRules
+from fleetwing.engine.strategies.rules import DecodeRules, RuledStrategy
 
 _READ_AHEAD = 256  # forced tokens at a time, since their listener then hears them all between two steps
 _MASK = (1 << 64) - 1
@@ -46,13 +46,8 @@ class PrefillOnlyStrategy(DecodeStrategy):
             sequence.group.end_choice(choice, "length")
 
 
-class SamplingStrategy(DecodeStrategy):
+class SamplingStrategy(RuledStrategy):
     """One choice. Choice 0 computes the prompt, and samples each other choice's first token from its row."""
-
-    __slots__ = (
-        "_ahead", "_ending", "_failure", "_index", "_key", "_listed", "_reason", "_request", "_unread",
-        "num_sequences", "rules",
-    )  # fmt: skip
 
     def __init__(self, request: EngineRequest, rules: DecodeRules, index: int = 0) -> None:
         self.num_sequences = 1 if index else request.choices
@@ -69,7 +64,6 @@ class SamplingStrategy(DecodeStrategy):
 
     @property
     def is_behind(self) -> bool:
-        """Whether it needs `read_ahead` and then `catch_up`, before it can sample."""
         return bool(self._unread)
 
     @property
@@ -78,10 +72,8 @@ class SamplingStrategy(DecodeStrategy):
 
     @property
     def takes_drafts(self) -> bool:
-        rules = self.rules
-        return (
-            self._request.speculate and rules.generated > 0 and not self._ending and not rules.timer.is_slow
-        )
+        is_decoding = self.rules.generated > 0 and not self._ending
+        return self._request.speculate and is_decoding and not self.rules.timer.is_slow
 
     @property
     def can_run_ahead(self) -> bool:
@@ -130,7 +122,6 @@ class SamplingStrategy(DecodeStrategy):
         self._end_if(reason, sequence, control)
 
     def read_ahead(self) -> None:
-        """Lets a slow guide take its unread tokens. It touches only the rules, so any thread may do it."""
         try:
             for token in islice(self._read(while_quick=False), _READ_AHEAD):
                 self._ahead.append(token)
@@ -140,7 +131,6 @@ class SamplingStrategy(DecodeStrategy):
             self.rules.prepare()
 
     def catch_up(self, sequence: Sequence, control: SequenceControl) -> None:
-        """Appends the forced tokens that `read_ahead` found, or ends the choice if it found its end."""
         ahead, self._ahead = self._ahead, []
         reason = self._take_forced(sequence, ahead)
         if self._failure and not reason:
@@ -159,10 +149,8 @@ class SamplingStrategy(DecodeStrategy):
         return [sample._replace(uniform=uniform(key, position)) for key in keys]
 
     def _fan_out(self, sequence: Sequence, results: list[SampleResult], control: SequenceControl) -> None:
-        others = [
-            SamplingStrategy(self._request, self.rules.fork(), index)
-            for index in range(1, self.num_sequences)
-        ]
+        indices = range(1, self.num_sequences)
+        others = [SamplingStrategy(self._request, self.rules.fork(), index) for index in indices]
         sequences = [sequence, *(control.fork(sequence, choice) for choice in others)]
         self.num_sequences = 1
         for branch, sampled in zip(sequences, results, strict=True):

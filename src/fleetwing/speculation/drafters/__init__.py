@@ -1,0 +1,1 @@
+"""The sources of draft tokens. Each is a `Drafter`."""

@@ -1,4 +1,8 @@
-"""Guesses at what follows one sequence."""
+"""What the engine asks of a drafter, and what drafters share.
+
+In a round, each drafter adds nodes to a sequence's `DraftTree`, with the chance that the answer goes through
+each. The base model verifies the best of them in one step, and the drafters learn from what it sampled.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -9,6 +13,12 @@ from typing import NamedTuple, Protocol
 from fleetwing.backends.step import SampleResult
 
 ROOT = -1  # as a parent: the sequence's last known token
+TokenPath = tuple[int, ...]  # draft tokens, from the root
+Offers = dict[TokenPath, list[tuple[int, Hashable]]]  # the tokens thought to follow each, with their kinds
+
+_PRIOR_TRIES = 6.0
+_MEMORY = 200.0  # tries
+_MOST_SALTS = 64
 
 
 class TreeShape(NamedTuple):
@@ -20,7 +30,7 @@ class TreeShape(NamedTuple):
 
 
 class DraftTree:
-    """A parent comes before its children and is at least as likely. Siblings differ."""
+    """Draft tokens after one sequence. A parent comes before its children, and is at least as likely."""
 
     __slots__ = ("chances", "children", "parents", "sources", "tokens")
 
@@ -35,6 +45,7 @@ class DraftTree:
         return len(self.tokens)
 
     def add(self, token: int, parent: int, chance: float, source: object) -> int:
+        """Returns the node for this token after this parent. Siblings differ, so it may be an old one."""
         node = self.children.setdefault((parent, token), len(self.tokens))
         if node < len(self.tokens):
             self.chances[node] = max(self.chances[node], chance)
@@ -65,23 +76,20 @@ class DraftTree:
         return self.select(order)
 
 
-# MERGED: What the engine asks of a drafter. A round is `propose`, one step of the base model, then `learn`.
-
-
 @dataclass(slots=True, eq=False)
 class DraftState:
-    """A sequence for as long as it holds its blocks. A fork, or one that resumes, gets a new track."""
+    """A sequence as drafters see it, while it has its blocks. A fork, or one that resumes, gets another."""
 
     tokens: list[int]  # all that are known; the sequence's own list, so it grows
     tables: list[list[int]]  # its own block tables, one for each group of the base model
     salt: str | None
     adapter: str | None
     is_greedy: bool
-    extra_ids: Sequence[int] = ()  # as in its `History`
+    extra_ids: Sequence[int] = ()  # as in its `TokenHashes`
     # These are about the present round.
     computed: int = 0  # by the base model, before the step
     generated: int = 0
-    room: int = 0  # how many guesses in a row the answer could still use
+    room: int = 0  # how many draft tokens in a row the answer could still use
     tree: DraftTree = field(default_factory=DraftTree)
 
 
@@ -99,9 +107,9 @@ class DraftBudget(NamedTuple):
 
 
 class VerifiedDraft(NamedTuple):
-    """What the base model made of a track's tree. `track.tokens` does not show it yet."""
+    """What the base model sampled along a tree. `draft.tokens` does not show it yet."""
 
-    track: DraftState
+    draft: DraftState
     sampled: Sequence[SampleResult]  # after the last known token, then after each node
     path: list[int]  # the accepted nodes
 
@@ -111,35 +119,28 @@ class VerifiedDraft(NamedTuple):
 
 
 class Drafter(Protocol):
+    """A source of draft tokens. A round is `propose`, one step of the base model, then `learn`."""
+
     @property
     def prefill_seconds(self) -> float:
-        """Spent so far on the past of new tracks, which pays off over many rounds."""
+        """The time spent so far on the past of new sequences, which pays off over many rounds."""
 
-    def propose(self, tracks: list[DraftState], terms: DraftBudget) -> None:
-        """Adds to each track's tree."""
+    def propose(self, drafts: list[DraftState], budget: DraftBudget) -> None:
+        """Adds nodes to each tree."""
 
-    def runner_ups(self, terms: DraftBudget) -> int:
-        """How many candidates it wants in each of `VerifiedDraft.drawn`."""
+    def runner_ups(self, budget: DraftBudget) -> int:
+        """How many candidates it wants in each of `VerifiedDraft.sampled`."""
 
-    def learn(self, verdict: VerifiedDraft) -> None:
-        """Follows `propose`, unless the sequence has failed."""
+    def learn(self, verified: VerifiedDraft) -> None:
+        """Takes the round's outcome. It follows `propose`, unless the sequence has failed."""
 
-    def forget(self, track: DraftState) -> None:
-        """Its sequence has ended or been preempted."""
-
-
-# MERGED: How often guesses of each kind have come true.
-
-
-TokenPath = tuple[int, ...]  # guessed tokens, from the root
-Offers = dict[TokenPath, list[tuple[int, Hashable]]]  # the tokens thought to follow each, with their kinds
-
-_PRIOR_TRIES = 6.0
-_MEMORY = 200.0  # tries
-_MOST_SALTS = 64
+    def forget(self, draft: DraftState) -> None:
+        """Drops what it keeps for a sequence that has finished or been preempted."""
 
 
 class AcceptanceRates:
+    """How often draft tokens of each kind have been accepted. A drafter defines its own kinds."""
+
     def __init__(self) -> None:
         self._records: dict[Hashable, list[float]] = {}  # the chance, and the tries that it rests on
 
@@ -152,7 +153,7 @@ class AcceptanceRates:
         return prior
 
     def learn(self, offers: Offers, taken: list[int]) -> None:
-        """Every offer along the real path is judged, also those that were not worth a row."""
+        """Judges every offer along the path that was taken, also those that got no row."""
         for depth, actual in enumerate(taken):
             for token, kind in offers.get(tuple(taken[:depth]), ()):
                 record = self._records[kind]
@@ -162,10 +163,5 @@ class AcceptanceRates:
 
 
 def rates_by_salt() -> Callable[[str | None, bool], AcceptanceRates]:
-    """Gives the odds for a `cache_salt`, greedy or not. Only the most recent salts are remembered."""
-
-    @lru_cache(_MOST_SALTS)
-    def odds(salt: str | None, is_greedy: bool) -> AcceptanceRates:
-        return AcceptanceRates()
-
-    return odds
+    """Makes a store of rates by `cache_salt` and greediness, which keeps only the most recent salts."""
+    return lru_cache(_MOST_SALTS)(lambda salt, is_greedy: AcceptanceRates())

@@ -1,6 +1,7 @@
-"""What the model thought might follow the last one, two or three tokens, whenever it has seen them.
+"""Drafts that need no weights: matches in the text so far, and runner-ups of earlier steps.
 
-The idea is Token Recycling's (Luo et al., 2024): a step's runner-ups cost nothing, and often come up later.
+The second is the idea of Token Recycling (Luo et al., 2024): the tokens that nearly won a step cost nothing
+to keep, and often come up later. Tokens are held as the characters of a string, so a search needs no index.
 """
 
 import struct
@@ -21,22 +22,30 @@ from fleetwing.speculation.drafters.base import (
 )
 from fleetwing.system import reserve_memory
 
-WIDTH = 6
-ORDERS = 3
+_REACH = 1 << 14  # how many tokens back a match is looked for
+_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 28)  # the grades of a match
+# Priors, soon replaced by experience: by grade, and by the length of a remembered context.
+_MATCH_PRIORS = (0.0, 0.12, 0.3, 0.45, 0.55, 0.68, 0.8, 0.88, 0.95)
+_RECALL_PRIORS = (0.0, 0.6, 0.8, 0.9)
+_FAINTEST = 0.02  # a remembered probability below this is not offered
+_DEAR = 0.55  # Runner-ups hardly ever reach this chance, so at higher prices they are not gathered.
+_CHARACTERS = 0x110000
+
+WIDTH = 6  # runner-ups for each context
+ORDERS = 3  # tokens in the longest context
 # The hash of a salt and a context, how often it was seen, its best tokens, and their mean probabilities.
 _ENTRY = struct.Struct(f"qI{WIDTH}i{WIDTH}f4x")
 _ENTRIES = 1 << 17
-TABLE_BYTES = _ENTRIES * _ENTRY.size
 _MEMORY = 8  # sightings
 _KEPT = 0.35  # how much a shorter context still counts once a longer one is known
 _PADDING = [(-1, 0.0)] * WIDTH
 
 
 class RunnerUpTable:
-    """A table of fixed size, in which a newcomer replaces whatever had its place."""
+    """The likeliest tokens after short contexts. A newcomer replaces whatever had its place."""
 
     def __init__(self) -> None:
-        self._table = reserve_memory(TABLE_BYTES)
+        self._table = reserve_memory(_ENTRIES * _ENTRY.size)
 
     def recall(self, salt: str | None, context: str) -> tuple[dict[int, float], int]:
         """Rough probabilities of the next token, and the length of the longest context that was known."""
@@ -55,7 +64,7 @@ class RunnerUpTable:
         return chances, longest
 
     def remember(self, salt: str | None, context: str, best: Sequence[tuple[int, float, float]]) -> None:
-        """`best` is `Drawn.candidates`."""
+        """Averages in a sample's `candidates`."""
         fresh = [(token, exp(logprob)) for token, logprob, _ in best]
         for order in range(1, min(ORDERS, len(context)) + 1):
             key = hash((salt, context[-order:]))
@@ -74,82 +83,72 @@ class RunnerUpTable:
             _ENTRY.pack_into(self._table, place, key, seen, *tokens, *chances)
 
 
-# MERGED: Drafts with no weights: text repeats itself, and so do the model's second thoughts.
-# MERGED:
-# MERGED: Tokens are held as the characters of a string, so that searching them needs no index.
-
-
-_REACH = 1 << 14  # how many tokens back a match is looked for
-_LENGTHS = (1, 2, 3, 4, 6, 10, 16, 28)  # the grades of a match
-# First guesses, soon replaced by experience: by grade, and by the length of a remembered context.
-_MATCH_PRIORS = (0.0, 0.12, 0.3, 0.45, 0.55, 0.68, 0.8, 0.88, 0.95)
-_RECALL_PRIORS = (0.0, 0.6, 0.8, 0.9)
-_FAINTEST = 0.02  # a remembered probability below this is not offered
-_DEAR = 0.55  # Runner-ups hardly ever reach this chance, so at higher prices they are not gathered.
-_CHARACTERS = 0x110000
-
-
 @dataclass(slots=True)
-class _Notes:
+class _LookupState:
+    """What the drafter keeps of one sequence."""
+
     text: str = ""
     known: int = 0  # tokens that have gone into it
     # Of the present round:
     offers: Offers = field(default_factory=dict)
-    odds: AcceptanceRates = field(default_factory=AcceptanceRates)
+    rates: AcceptanceRates = field(default_factory=AcceptanceRates)
 
 
 class LookupDrafter:
+    """Drafts by continuing the best match in a sequence's own text, and from remembered runner-ups."""
+
     prefill_seconds = 0.0
 
     def __init__(self) -> None:
-        self._notes: dict[DraftState, _Notes] = {}
+        self._states: dict[DraftState, _LookupState] = {}
         self._runner_ups = RunnerUpTable()
-        self._odds = rates_by_salt()
+        self._rates = rates_by_salt()
+        self._recalls = False  # whether this round uses runner-ups
 
-    def runner_ups(self, terms: DraftBudget) -> int:
-        return WIDTH if terms.price(0) < _DEAR else 0
+    def runner_ups(self, budget: DraftBudget) -> int:
+        return WIDTH if budget.price(0) < _DEAR else 0
 
-    def propose(self, tracks: list[DraftState], terms: DraftBudget) -> None:
-        recalls = bool(self.runner_ups(terms))
-        for track in tracks:
-            notes = self._notes.get(track) or self._notes.setdefault(track, _Notes())
-            new = track.tokens[max(notes.known, len(track.tokens) - _REACH) :]
-            notes.text = (notes.text + "".join([chr(token % _CHARACTERS) for token in new]))[-_REACH:]
-            notes.known, notes.offers = len(track.tokens), {}
-            notes.odds = self._odds(track.salt, track.is_greedy)
-            self._grow(track, notes, terms, recalls)
+    def propose(self, drafts: list[DraftState], budget: DraftBudget) -> None:
+        self._recalls = bool(self.runner_ups(budget))
+        for draft in drafts:
+            state = self._states.get(draft) or self._states.setdefault(draft, _LookupState())
+            new = draft.tokens[max(state.known, len(draft.tokens) - _REACH) :]
+            state.text = (state.text + "".join([chr(token % _CHARACTERS) for token in new]))[-_REACH:]
+            state.known, state.offers = len(draft.tokens), {}
+            state.rates = self._rates(draft.salt, draft.is_greedy)
+            self._grow(draft, state, budget)
 
-    def learn(self, verdict: VerifiedDraft) -> None:
-        track, notes = verdict.track, self._notes[verdict.track]
-        notes.odds.learn(notes.offers, verdict.taken)
-        if not verdict.sampled[0].candidates:
+    def learn(self, verified: VerifiedDraft) -> None:
+        draft, state = verified.draft, self._states[verified.draft]
+        state.rates.learn(state.offers, verified.taken)
+        if not verified.sampled[0].candidates:
             return
-        contexts = [notes.text[-ORDERS:]]
-        for token, parent in zip(track.tree.tokens, track.tree.parents, strict=True):
+        contexts = [state.text[-ORDERS:]]
+        for token, parent in zip(draft.tree.tokens, draft.tree.parents, strict=True):
             contexts.append(contexts[parent + 1][1 - ORDERS :] + chr(token % _CHARACTERS))
-        for context, sampled in zip(contexts, verdict.sampled, strict=True):
-            self._runner_ups.remember(track.salt, context, sampled.candidates)
+        for context, sampled in zip(contexts, verified.sampled, strict=True):
+            self._runner_ups.remember(draft.salt, context, sampled.candidates)
 
-    def forget(self, track: DraftState) -> None:
-        self._notes.pop(track, None)
+    def forget(self, draft: DraftState) -> None:
+        self._states.pop(draft, None)
 
-    def _grow(self, track: DraftState, notes: _Notes, terms: DraftBudget, recalls: bool) -> None:
-        """Best first, so it can stop at the first node that is not worth its price."""
-        tree, shape = track.tree, terms.shape
-        levels, least = min(shape.levels, track.room), terms.price(0)
+    def _grow(self, draft: DraftState, state: _LookupState, budget: DraftBudget) -> None:
+        """Adds nodes best first, and stops at the first that would not repay its row."""
+        tree, shape = draft.tree, budget.shape
+        levels, least = min(shape.levels, draft.room), budget.price(0)
         # Minus the chance, the path, the parent, the context before the last token, and its match's grade.
         waiting: list[tuple[float, TokenPath, int, str, int]] = []
         path: TokenPath = ()
-        node, chance, context, grade = ROOT, 1.0, notes.text[-_LENGTHS[-1] :], 0
+        node, chance, context, grade = ROOT, 1.0, state.text[-_LENGTHS[-1] :], 0
         while True:
             if len(path) < levels:
-                copied, grade = _match(notes.text, context, grade)
-                options = self._options(track, notes, path, context, copied, grade, recalls)
+                copied, grade = _match(state.text, context, grade)
+                options = self._options(draft.salt, state, path, context, copied, grade)
                 for share, token in options[: shape.children]:
                     if chance * share > least:
                         known_grade = grade if token == copied else 0
                         heappush(waiting, (-chance * share, (*path, token), node, context, known_grade))
-            if not waiting or -waiting[0][0] <= terms.price(len(tree)):
+            if not waiting or -waiting[0][0] <= budget.price(len(tree)):
                 return
             negated, path, parent, context, grade = heappop(waiting)
             chance, context = -negated, context + chr(path[-1] % _CHARACTERS)
@@ -158,20 +157,13 @@ class LookupDrafter:
                 return
 
     def _options(
-        self,
-        track: DraftState,
-        notes: _Notes,
-        path: TokenPath,
-        context: str,
-        copied: int,
-        grade: int,
-        recalls: bool,
+        self, salt: str | None, state: _LookupState, path: TokenPath, context: str, copied: int, grade: int
     ) -> list[tuple[float, int]]:
         """The chance and the id of each token that may follow a path, best first."""
-        recalled, order = self._runner_ups.recall(track.salt, context) if recalls else ({}, 0)
+        recalled, order = self._runner_ups.recall(salt, context) if self._recalls else ({}, 0)
         if grade:
             recalled.setdefault(copied, 0.0)
-        options, odds = [], notes.odds
+        options, rates = [], state.rates
         offers: list[tuple[int, Hashable]] = []
         for token, probability in recalled.items():
             if token == copied:
@@ -181,12 +173,12 @@ class LookupDrafter:
             else:
                 own_grade = -(grade > 2)  # A good match for another token speaks against this one.
             kind = own_grade, order, int(6 * probability**0.5)
-            if (chance := odds.chance(kind)) is None:
+            if (chance := rates.chance(kind)) is None:
                 misses = (1 - _MATCH_PRIORS[max(own_grade, 0)]) * (1 - probability * _RECALL_PRIORS[order])
-                chance = odds.start(kind, 1 - misses)
+                chance = rates.start(kind, 1 - misses)
             options.append((chance, token))
             offers.append((token, kind))
-        notes.offers[path] = offers
+        state.offers[path] = offers
         options.sort(reverse=True)
         return options
 
