@@ -71,7 +71,7 @@ class Fleet:
             raise
         # Any replica may get any request, so only the least is sure.
         self.max_model_len = min(each.max_model_len for each in self.replicas)
-        self.picture_bytes = min(each.picture_bytes for each in self.replicas)
+        self.image_bytes = min(each.image_bytes for each in self.replicas)
 
     def submit(self, requests: list[tuple[EngineRequest, Listener]]) -> list[int]:
         batch, call = [], str(next(self._ids))
@@ -148,7 +148,7 @@ class Fleet:
         if known and hello["fingerprint"] not in known:
             logger.warning("%s has other formats or kernels, so its answers may differ", replica.name)
         replica.fingerprint, replica.settings = hello["fingerprint"], hello["settings"]
-        replica.max_model_len, replica.picture_bytes = hello["max_model_len"], hello["picture_bytes"]
+        replica.max_model_len, replica.image_bytes = hello["max_model_len"], hello["image_bytes"]
         replica.cached = set(hello["stored"])
         shown = replica.settings | {key: hello[key] for key in ("max_model_len", "process")}
         logger.info("%s is up: %s", replica.name, ", ".join(f"{key}={value}" for key, value in shown.items()))

@@ -83,7 +83,7 @@ class Replica:
             "fingerprint": engine.runner.store.fingerprint,
             "settings": engine.runner.settings,
             "max_model_len": engine.max_model_len,
-            "picture_bytes": engine.picture_bytes,
+            "image_bytes": engine.image_bytes,
             "process": os.getpid(),
             "stored": [*self._mirror.hashes],
         }

@@ -37,7 +37,7 @@ class ReplicaInfo:
     fingerprint: str = ""  # Replicas with the same one give the same tokens.
     settings: dict[str, Any] = field(default_factory=dict)  # its formats and hardware
     max_model_len: int = 0
-    picture_bytes: int = 0
+    image_bytes: int = 0
     cached: set[str] = field(default_factory=set)  # block hashes
     pending: Counter[str] = field(default_factory=Counter)  # those of the prompts that it has yet to compute
     pending_tokens: int = 0

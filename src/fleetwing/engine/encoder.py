@@ -33,7 +33,7 @@ from fleetwing.engine.sequence import (
 from fleetwing.engine.stats import Profile
 from fleetwing.errors import format_size
 from fleetwing.ir.program import Graph
-from fleetwing.models.media import MediaSpan, PictureMemory
+from fleetwing.models.media import ImageMemory, MediaSpan
 from fleetwing.threads import WorkerPool
 
 # A step waits so long for a run. Taking turns gets more out of the cores than sharing them does.
@@ -223,7 +223,7 @@ class EncoderScheduler:
         self._runs = runs
         self._outputs = EncoderCache(plan.encoded_bytes)
         self._spare_bytes = plan.spare_bytes
-        self._prefetches = _Prefetches(PictureMemory.of(plan.picture_bytes).resized)
+        self._prefetches = _Prefetches(ImageMemory.of(plan.image_bytes).resized)
         # By sequence and then by a span's start: what this step needs, or the next of a span cut in two.
         self._in_use: dict[int, dict[int, EncoderOutput]] = {}
         self._last_served: set[CallId] = set()  # the calls for which the last step ran the encoder

@@ -79,7 +79,7 @@ class Engine:
             draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
         runner.store.allocate([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
-        self.picture_bytes = plan.picture_bytes
+        self.image_bytes = plan.image_bytes
         self.prompt_chars = plan.prompt_chars
         self._runner = runner
         self._cache = cache = _open_cache(plan, runner.store, config)

@@ -20,7 +20,7 @@ from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, format_size
 from fleetwing.ir.cache_spec import CacheSpec, widest
 from fleetwing.ir.program import Graph
-from fleetwing.models.media import MOST_PICTURE_BYTES
+from fleetwing.models.media import MOST_IMAGE_BYTES
 
 logger = logging.getLogger("fleetwing")
 
@@ -52,7 +52,7 @@ class MemoryPlan:
     spare_bytes: int  # what the budget leaves for adapters, and for a run of the encoder on a large input
     draft_blocks: int  # A draft's cache, if there is one, holds as many tokens as the widest group.
     encoded_bytes: int  # for the cache of an encoder's outputs
-    picture_bytes: int  # for decoding images, and for their files while they wait
+    image_bytes: int  # for decoding images, and for their files while they wait
     prompt_chars: int  # the most that a prompt may have
 
 
@@ -129,7 +129,7 @@ class _Planner:
         self.images = 0
         if encoder and not encoder.reads_tokens:
             share = host_room // (2 if self.on_gpu or config.memory is None else 4)
-            self.images = min(max(share, _AMPLE_IMAGE_BYTES), MOST_PICTURE_BYTES)
+            self.images = min(max(share, _AMPLE_IMAGE_BYTES), MOST_IMAGE_BYTES)
 
     def _room_on_both_machines(self) -> int:
         """The room for whole blocks, when each machine holds a share of every block."""

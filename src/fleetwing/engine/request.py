@@ -211,7 +211,7 @@ class EngineClient(Protocol):
     """What a server needs of an `Engine`. A fleet of replicas offers it too."""
 
     max_model_len: int
-    picture_bytes: int  # what the memory budget has for images
+    image_bytes: int  # what the memory budget has for images
 
     def submit(self, requests: list[tuple[EngineRequest, Listener]]) -> list[int]: ...
 

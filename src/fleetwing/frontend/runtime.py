@@ -32,7 +32,7 @@ from fleetwing.frontend.text.messages import CALL_MARKERS, THINKING_TAGS
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import fetch_if_usable, open_engine
 from fleetwing.models import Model, trace_model
-from fleetwing.models.media import PictureMemory
+from fleetwing.models.media import ImageMemory
 from fleetwing.params import SamplingParams
 from fleetwing.sources.vocab_map import find_vocab_map
 
@@ -65,7 +65,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self.engine = self._open_engine(os.fspath(model), dataclasses.replace(loaded, vocab_map=vocab_map))
         self.renderer.max_model_len = self.engine.max_model_len
         if loader := self.renderer.image_loader:
-            loader.memory = PictureMemory.of(self.engine.picture_bytes)
+            loader.memory = ImageMemory.of(self.engine.image_bytes)
         self._events_enabled = bool(config.cache_event_capacity)
         # The engine's thread refers to requests and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)

@@ -10,19 +10,19 @@ from numpy.typing import NDArray
 
 from fleetwing.sources.config import ModelConfig
 
-MOST_PICTURE_BYTES = 3 << 30  # With so much, every picture within the limits can be decoded.
+MOST_IMAGE_BYTES = 3 << 30  # With so much, every image within the limits can be decoded.
 
 
-class PictureMemory(NamedTuple):
-    """How the bytes that the budget has for pictures are divided."""
+class ImageMemory(NamedTuple):
+    """How the bytes that the budget has for images are divided."""
 
     queued: int  # for files and HTTP bodies whose requests have not ended
-    resized: int  # for pictures that the tower is working through
-    small: int  # for decoding a small picture
+    resized: int  # for images that the tower is working through
+    small: int  # for decoding a small image
     large: int  # and, at the same time, a large one
 
     @classmethod
-    def of(cls, total: int) -> "PictureMemory":
+    def of(cls, total: int) -> "ImageMemory":
         queued, resized = min(total * 3 // 10, 768 << 20), min(total // 20, 128 << 20)
         small = min(total // 10, 96 << 20)
         return cls(queued, resized, small, total - queued - resized - small)
@@ -55,7 +55,7 @@ class MediaSpan:
     grid: tuple[int, int] | None = None  # its rows and columns of tokens, if positions have three axes
     opens_image: bool = False  # it is an image's first tile, or all of it
     # Starts the slow part of `load` on another thread. Its result, of `resized_bytes`, lasts as long as the
-    # future does, and serves all the tiles of one picture.
+    # future does, and serves all the tiles of one image.
     prefetch: Callable[[], Future[Any]] | None = None
     resized_bytes: int = 0
 

@@ -15,7 +15,7 @@ from PIL import Image
 from fleetwing.errors import RequestError
 from fleetwing.frontend.text.messages import ImagePart, image_path, url_scheme
 from fleetwing.frontend.vision.images import PIXEL_BYTES, ImageData, ImageHandle, ImageMemoryError, load_image
-from fleetwing.models.media import MOST_PICTURE_BYTES, PictureMemory
+from fleetwing.models.media import MOST_IMAGE_BYTES, ImageMemory
 from fleetwing.threads import WorkerPool
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class ImageLoader:
     """
 
     def __init__(self) -> None:
-        self.memory = PictureMemory.of(MOST_PICTURE_BYTES)  # until the engine has settled it
+        self.memory = ImageMemory.of(MOST_IMAGE_BYTES)  # until the engine has settled it
         self._small = WorkerPool(1, "fleetwing-small-images")
         self._large = WorkerPool(1, "fleetwing-large-images")
         self._copied_bytes = 0
