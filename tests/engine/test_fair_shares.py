@@ -191,7 +191,7 @@ def test_tiles_take_turns_with_a_newcomer(start, own):
     assert longest_wait(timers) < 1.2 + 0.7 * len(own)
 
 
-def test_calls_divide_the_seats_and_one_alone_has_them_all(start):
+def test_calls_divide_the_sequence_budget_and_one_alone_has_them_all(start):
     engine, heard = start(runner := HistoryRunner(), max_batch_size=8), []
     listeners = [Answers(lambda *_, name=name: heard.append(name)) for name in "ab"]
     submit_apart(engine, zip([ask([1], 30, choices=16), ask([2], 10, choices=8)], listeners, strict=True))
@@ -209,7 +209,7 @@ def test_equal_calls_go_in_order_and_compute_their_common_prefix_once(start):
     assert (order, runner.rows) == ([*range(8)], 640 + 8 * 300)
 
 
-def test_a_newcomer_does_not_wait_for_the_prompt_whose_seat_it_took(start):
+def test_a_newcomer_does_not_wait_for_the_prompt_whose_place_it_took(start):
     engine, ended = start(runner := HistoryRunner(), max_batch_size=2, max_step_tokens=32), []
     heavy, newcomer = (
         [ask([1], 500), ask(text(200), 1)],

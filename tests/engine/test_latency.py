@@ -1,4 +1,4 @@
-"""The predictor, the stage policies and priorities, in simulated time."""
+"""The cost model, the stage policies and priorities, in simulated time."""
 
 import math
 import random
@@ -87,7 +87,7 @@ def test_a_first_token_that_is_lost_or_safe_disturbs_no_one(timed, ttft_target):
     assert max(gaps) < 1.5 * TARGET
 
 
-def test_throughput_first_holds_a_prompt_until_its_empty_seat_has_cost_more(timed):
+def test_throughput_first_holds_a_prompt_until_its_empty_place_has_cost_more(timed):
     def queued(arrivals, length=200, **options):
         _, _, prompts = disturb(timed, arrivals, length=length, stage_policy="throughput-first", **options)
         return prompts[0].outcome.queue_seconds
@@ -110,22 +110,22 @@ def test_the_batch_grows_only_as_far_as_the_target_allows(timed, policy):
 
 
 @pytest.mark.parametrize("speed", [0.01, 1, 30])
-def test_the_predictor_learns_any_machine_and_follows_its_drift(speed):
-    rng, predictor = random.Random(0), CostModel(attention_work(FullAttentionSpec()))
+def test_the_cost_model_learns_any_machine_and_follows_its_drift(speed):
+    rng, model = random.Random(0), CostModel(attention_work(FullAttentionSpec()))
 
     def run(steps, slowness):
         for _ in range(steps):
             spans = [(start, start + 1) for start in rng.choices(range(2000), k=rng.randint(1, 8))]
             if rng.random() < 0.5:
                 spans.append((start := rng.randrange(2000), start + rng.randint(16, 256)))
-            predictor.observe(
+            model.observe(
                 [(*span, None) for span in spans],
                 len(spans),
                 step_seconds(spans, len(spans)) * slowness / speed,
             )
 
     def predicted():
-        return (predictor.overhead + predictor.span(1000, 1100)) * speed / step_seconds([(1000, 1100)], 1)
+        return (model.overhead + model.span(1000, 1100)) * speed / step_seconds([(1000, 1100)], 1)
 
     run(100, 1)
     assert predicted() == pytest.approx(1, rel=0.15)

@@ -106,7 +106,7 @@ def test_the_row_after_a_stop_token_is_neither_heard_nor_counted_nor_cached(star
     assert later.outcome.num_cached_tokens == 31
 
 
-def test_a_draw_that_fails_under_a_placeholder_ends_only_its_request(start):
+def test_a_sample_that_fails_under_a_placeholder_ends_only_its_request(start):
     runner = Deferred(HistoryRunner())
     engine = start(runner)
     bad, good = media.run(engine, ask([1, POISON], 9), ask([2], 9))
@@ -125,7 +125,7 @@ def test_others_go_on_past_a_guided_request_if_they_are_the_majority(start, othe
     assert ahead <= runner.overlapped <= ahead + 2
 
 
-def test_in_a_pipeline_answers_pass_between_the_chunks_of_a_prompt(start):
+def test_in_a_pipeline_decodes_pass_between_the_chunks_of_a_prefill(start):
     runner = Deferred(HistoryRunner())
     engine, later = start(runner, pipelined=True), Collector()
 

@@ -160,7 +160,7 @@ class KnowingDrafter:
 
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("chance", [0.01, 0.05])
-def test_guesses_change_no_answer_of_a_guide_that_is_slow_now_and_then(start, chance, overlaps):
+def test_drafts_change_no_answer_of_a_guide_that_is_slow_now_and_then(start, chance, overlaps):
     engine, runner = start(
         pace := Pace(chance), overlaps=overlaps, drafters=[drafter := KnowingDrafter()], draft_steps=4
     )

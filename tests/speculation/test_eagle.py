@@ -19,13 +19,13 @@ TREE = {"speculation": "eagle", "draft_top_k": 3, "draft_steps": 3}
 
 
 @pytest.fixture
-def guesses(monkeypatch):
-    """All that the draft says: the known tokens, a path of guesses, and what it expects after them."""
+def candidates(monkeypatch):
+    """All that the draft says: the known tokens, a path of candidates, and what it expects after them."""
     said, add = [], ModelDrafter._add
 
-    def spy(self, draft, node, number, guesses, budget):
-        said.append((draft.tokens.copy(), node.path, guesses))
-        add(self, draft, node, number, guesses, budget)
+    def spy(self, draft, node, number, candidates, budget):
+        said.append((draft.tokens.copy(), node.path, candidates))
+        add(self, draft, node, number, candidates, budget)
 
     monkeypatch.setattr(ModelDrafter, "_add", spy)
     return said
@@ -42,9 +42,9 @@ def guesses(monkeypatch):
         ((1, 3, 5), {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 2, 4]}}),
     ],
 )
-def test_logits_match_pytorch_at_every_level(tmp_path, base, guesses, layers, overrides):
+def test_logits_match_pytorch_at_every_level(tmp_path, base, candidates, layers, overrides):
     head = save_random_head(tmp_path, base, alphabet_ids(base), **overrides)
-    check_guesses(base, head, EagleOracle(base, head, layers), guesses)
+    check_guesses(base, head, EagleOracle(base, head, layers), candidates)
 
 
 @pytest.mark.parametrize(
@@ -55,7 +55,7 @@ def test_logits_match_pytorch_at_every_level(tmp_path, base, guesses, layers, ov
         ([0, 4, 2], ["fc_norm", "norm_output", "qwen3"]),
     ],
 )
-def test_a_head_as_speculators_saves_it(tmp_path, base, guesses, layers, variants):
+def test_a_head_as_speculators_saves_it(tmp_path, base, candidates, layers, variants):
     window = {"sliding_window": 20, "layer_types": ["sliding_attention"]} if "window" in variants else {}
     plain = save_random_head(tmp_path / "plain", base, alphabet_ids(base), head_dim=16, **window)
     norms = {
@@ -82,14 +82,14 @@ def test_a_head_as_speculators_saves_it(tmp_path, base, guesses, layers, variant
     (tmp_path / "config.json").write_text(json.dumps(config))
     renamed = {name.replace("midlayer", "layers.0"): tensor for name, tensor in tensors.items()}
     save_file(renamed, tmp_path / "model.safetensors")
-    check_guesses(base, tmp_path, EagleOracle(base, plain, layers or (2, 3, 3), variants), guesses)
+    check_guesses(base, tmp_path, EagleOracle(base, plain, layers or (2, 3, 3), variants), candidates)
 
 
-def check_guesses(base, head, oracle, guesses):
+def check_guesses(base, head, oracle, candidates):
     with LLM(base, draft_model=head, quantization="none", **TREE) as llm:
         llm.generate([PROMPT], SamplingParams(max_tokens=10, temperature=0))
-    assert {len(path) for _, path, _ in guesses} == {0, 1, 2}
-    for known, path, found in guesses:
+    assert {len(path) for _, path, _ in candidates} == {0, 1, 2}
+    for known, path, found in candidates:
         expected = oracle.logprobs(known, path)
         assert found == [(token, pytest.approx(expected[token], abs=0.02)) for token, _ in found]
         assert found[0][1] == pytest.approx(max(expected.values()), abs=0.02)
@@ -97,11 +97,11 @@ def check_guesses(base, head, oracle, guesses):
 
 @pytest.mark.parametrize("shared", [63, 64, 65, 149])
 @pytest.mark.parametrize("tier", ["memory", "disk"])
-def test_a_prefix_hit_changes_no_guess(tmp_path, base, head, guesses, shared, tier):
+def test_a_prefix_hit_changes_no_draft(tmp_path, base, head, candidates, shared, tier):
     def ask(llm):
-        guesses.clear()
+        candidates.clear()
         [result] = llm.generate([PROMPT], PARAMS)
-        return result.num_cached_tokens, result.metrics.tokens_per_step, guesses.copy()
+        return result.num_cached_tokens, result.metrics.tokens_per_step, candidates.copy()
 
     with LLM(base, draft_model=head, **TREE) as llm:
         _, *cold = ask(llm)
@@ -117,15 +117,15 @@ def test_a_prefix_hit_changes_no_guess(tmp_path, base, head, guesses, shared, ti
     assert cold[0] > 1
 
 
-def test_a_pickled_head_reads_like_its_safetensors(tmp_path, base, head, guesses):
+def test_a_pickled_head_reads_like_its_safetensors(tmp_path, base, head, candidates):
     shutil.copy(head / "config.json", tmp_path)
     torch.save(load_file(head / "model.safetensors"), tmp_path / "pytorch_model.bin")
     runs = []
     for folder in (head, tmp_path):
         with LLM(base, draft_model=folder, **TREE) as llm:
             llm.generate([PROMPT], PARAMS)
-        runs.append(guesses.copy())
-        guesses.clear()
+        runs.append(candidates.copy())
+        candidates.clear()
     assert runs[0] == runs[1] != []
 
 

@@ -46,7 +46,7 @@ def test_answers_are_those_of_plain_decoding(base, common, drafting, plain, move
     assert all([moves, runner.overlapped, runner.losses])
 
 
-def test_a_head_guesses_as_well_from_features_that_were_in_flight(base, head, request, monkeypatch):
+def test_a_head_drafts_as_well_from_features_that_were_in_flight(base, head, request, monkeypatch):
     monkeypatch.setattr("fleetwing.engine.verifier._REST_STEPS", 0)
 
     def tokens_per_step():

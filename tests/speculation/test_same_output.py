@@ -137,7 +137,7 @@ def test_the_default_on_a_real_model(smol_folder):
 
 
 @pytest.mark.parametrize("how", ["cancelled", "error"])
-def test_a_request_that_ends_among_accepted_guesses_leaves_the_others_alone(base, drafting, how):
+def test_a_request_that_ends_among_accepted_drafts_leaves_the_others_alone(base, drafting, how):
     with LLM(base, **drafting) as llm:
         expected, runtime = llm.generate("12345", replace(SAMPLED, speculate=False)), llm._runtime
         for length in range(20, 28):
