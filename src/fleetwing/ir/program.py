@@ -36,7 +36,7 @@ class Graph:
     _: KW_ONLY
     layers: tuple[Layer, ...] = ()  # none in an encoder, which always runs whole
     taps: tuple[Value, ...] = ()  # what can be read after a step
-    name: str = ""  # comes before its ops' labels in a profile
+    name: str = ""  # by which a step routes rows to it, and a profile labels its ops; none for the body
     before: tuple["Graph", ...] = ()
     encoder: "Graph | None" = None
     payload: PayloadSpec | None = None  # with one, the cache keeps the taps of every token
@@ -55,7 +55,7 @@ class Graph:
         return [self, *self.before, *([self.encoder] if self.encoder else [])]
 
     def ops_of(self, kind: type[_Op]) -> list[_Op]:
-        """For the code that implements one kind of op."""
+        """Its ops of one kind, for the code that implements that kind."""
         return [op for op in self.ops if isinstance(op, kind)]
 
     def tensors(self, *roles: Role) -> list[Tensor]:
@@ -63,7 +63,7 @@ class Graph:
         return [tensor for op in self.ops for tensor in op.tensors if not roles or tensor.role in roles]
 
     def all_tensors(self, *roles: Role) -> list[Tensor]:
-        """The same over all its `graphs`."""
+        """The weights with these roles in all its `graphs`."""
         return [tensor for graph in self.graphs for tensor in graph.tensors(*roles)]
 
     @property
@@ -109,7 +109,7 @@ class Graph:
 
     @property
     def cache_groups(self) -> dict[CacheSpec, list[Attention]]:
-        """The same, by spec. The layers of one group share a pool and a block table."""
+        """`cached_attention` by spec. The layers of one group share a pool and a block table."""
         groups: dict[CacheSpec, list[Attention]] = {}
         for op in self.cached_attention:
             assert op.cache
@@ -120,9 +120,9 @@ class Graph:
         """The same graph, with `change` applied to every cache spec."""
 
         def changed(op: Op) -> Op:
-            fields: dict[str, Any] = (
-                {"cache": op.cache._replace(spec=change(op.cache.spec))} if op.cache else {}
-            )
+            if not op.cache:
+                return op
+            fields: dict[str, Any] = {"cache": op.cache._replace(spec=change(op.cache.spec))}
             return replace(op, **fields)
 
         before = tuple(graph.with_cache(change) for graph in self.before)
