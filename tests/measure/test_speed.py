@@ -65,7 +65,7 @@ def test_the_ceiling_is_the_slower_of_memory_and_arithmetic(runner):
 def test_only_full_decode_steps_are_computed_and_their_contexts_are_real(tiny_folder):
     prompt = list(range(100, 164))
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
-    with LLM(tiny_folder, prefix_caching=False, max_step_tokens=70) as llm:
+    with LLM(tiny_folder, prefix_caching=False, speculation="off", max_step_tokens=70) as llm:
         probe = Probe(llm._runtime.engine)
         with probe.keeping_blocks():
             llm.generate(prompt, SamplingParams(max_tokens=1))
