@@ -14,7 +14,7 @@ from statistics import median
 
 from fleetwing import LLM
 from fleetwing.config import DEFAULT_MODEL
-from fleetwing.measure.speed import Bench, standard_workloads
+from fleetwing.measure.speed import Benchmark, standard_workloads
 from fleetwing.models import load_model
 from fleetwing.sources import open_source
 from fleetwing.system import cache_folder
@@ -42,10 +42,10 @@ def random_qwen3() -> Path:
     return folder
 
 
-def open_bench(stack: ExitStack, folder: Path, quantization: str) -> Bench:
+def open_bench(stack: ExitStack, folder: Path, quantization: str) -> Benchmark:
     sizes = {"max_model_len": 4200, "max_batch_size": 16, "kv_cache_tokens": 4400}
     llm = LLM(folder, prefix_caching=False, speculation="off", quantization=quantization, **sizes)
-    return Bench(stack.enter_context(llm), load_model(folder).vocab_size)
+    return Benchmark(stack.enter_context(llm), load_model(folder).vocab_size)
 
 
 def main() -> None:

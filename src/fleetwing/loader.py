@@ -1,15 +1,18 @@
-"""Refuses settings that cannot work, before any weights are downloaded or packed.
+"""Assembles an engine: a model's source, its Program, a device, a runner with its store, and drafters.
 
-For this machine's CPU it makes the real memory plan, on back ends whose weights are blank. For a GPU or
-another machine it can only compare `memory` with the least that the weights could take.
+Weights are slow to download and to pack, so settings that cannot work are refused before either.
+`fetch_if_usable` traces the model from its config alone, and `open_engine` checks once more with the real
+tensors' types. For this machine's CPU the check is the real memory plan, made on runners whose weights are
+blank. For a GPU or another machine it can only compare `memory` with the least that the weights could take.
 """
 
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -35,11 +38,15 @@ from fleetwing.speculation.drafters.model import STEP_TOKENS, DraftModel, ModelD
 if TYPE_CHECKING:
     from fleetwing.backends.split.opening import EdgeCloud
 
+logger = logging.getLogger("fleetwing")
+
+Draft = Model | EagleHead
+
 
 def fetch_if_usable(
     model: str | os.PathLike[str], config: EngineConfig, *, is_here: bool = True
 ) -> ModelSource:
-    """The model's source. `is_here` if its engine will run here."""
+    """Opens the model's source, and downloads no weights that cannot run. `is_here` if the engine will."""
     for path in (config.adapters or {}).values():
         if not os.path.exists(path):  # noqa: PTH110 - it never raises
             raise ModelError(f"There is no adapter at {path}")
@@ -53,24 +60,130 @@ def fetch_if_usable(
         if is_here and config.device == "cuda":
             open_device(EngineConfig(device="cuda"))
         check_fit(base, None, config, is_here=is_here)
-        if is_here and (name := draft_name(base, config)):
-            draft = locate_draft(name, base, lambda source: check_draft_config(base, source, config))
-            check_draft_config(base, draft, config)
+        if is_here and (name := _draft_name(base, config)):
+            check_draft = partial(_check_draft_config, base, config)
+            check_draft(_open_draft_source(name, base, check_draft))
 
     return open_source(model, config.revision, check=check)
 
 
-def check_draft_config(base: Model, source: ModelSource, config: EngineConfig) -> None:
-    """An EAGLE head is not counted yet. Its config can be that of a model of one layer, or of none."""
+def open_engine(
+    name: str, model: Model, config: EngineConfig, largest_span: int
+) -> "tuple[Engine, EdgeCloud | None]":
+    """Loads the weights and starts an engine. `name` is the model as the user gave it."""
+    draft = _find_draft(model, config)
+    check_fit(model, draft, config)
+    split = None
+    if config.edge_layers:
+        from fleetwing.backends.split.opening import EdgeCloud
+
+        split = EdgeCloud(name)
+    open_base = split.open if split else open_device(config).open
+    drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
+    with ExitStack() as cleanup:
+        runner, draft_model = _open_runners(model, draft, config, open_base, cleanup)
+        drafters += [ModelDrafter(draft_model)] if draft_model else []
+        engine = Engine(
+            runner,
+            config,
+            model.trained_context,
+            drafters=drafters,
+            draft=draft_model,
+            encoder=model.program.encoder,
+            largest_span=largest_span,
+            round_trip=split.round_trip_seconds if split else None,
+            vocab_size=model.vocab_size,
+        )
+        cleanup.pop_all()
+    return engine, split
+
+
+def _open_runners(
+    base: Model,
+    draft: Draft | None,
+    config: EngineConfig,
+    open_base: Callable[[Model, EngineConfig], ModelRunner],
+    cleanup: ExitStack,
+) -> tuple[ModelRunner, DraftModel | None]:
+    """The base model's runner, and the draft's on the same device. `cleanup` closes both."""
+    runner = open_base(draft.base if isinstance(draft, EagleHead) else base, config)
+    cleanup.callback(runner.close)
+    if draft is None:
+        return runner, None
+    token_ids: Sequence[int]
+    if isinstance(draft, EagleHead):
+        model, token_ids = draft.model, draft.token_ids
+    else:
+        model = replace(draft, vocab_map=base.vocab_map) if draft.vocab_size >= base.vocab_size else draft
+        token_ids = range(base.vocab_size)
+    program = within_window(model.program, runner.store.groups[widest_group(runner.store.groups)])
+    own = runner.device.open(replace(model, program=program), replace(config, max_step_tokens=STEP_TOKENS))
+    cleanup.callback(own.close)
+    return runner, DraftModel(own, model.vocab_size, token_ids, runner.payload)
+
+
+def _find_draft(base: Model, config: EngineConfig) -> Draft | None:
+    """The draft that the config asks for, if any."""
+    name = _draft_name(base, config)
+    if name is None:
+        return None
+    draft = load_draft(name, base, partial(_check_draft_config, base, config))
+    kind = "eagle" if isinstance(draft, EagleHead) else "draft"
+    if config.speculation not in (None, "auto", kind):
+        what = "an EAGLE3 head" if kind == "eagle" else "a whole model"
+        raise ConfigError(f"speculation is {config.speculation!r}, but {name} is {what}: use {kind!r}")
+    logger.info("Drafting with %s", name)
+    return draft
+
+
+def load_draft(name: str | Path, base: Model, check: Callable[[ModelSource], object] | None = None) -> Draft:
+    """Fetches and traces a draft for `base`. `check` may refuse it before its weights are downloaded."""
+    source = _open_draft_source(name, base, check)
+    with _blaming_draft(name):
+        if is_eagle(source):
+            return load_eagle(source, base)
+        if not source.shares_vocabulary(base.source):
+            raise ModelError("Its tokenizer has another vocabulary than the base model's")
+        draft = trace_model(source)
+        if kind := draft.sequence_format.kind:
+            raise ModelError(f"It is {kind}")
+        return draft
+
+
+def _draft_name(base: Model, config: EngineConfig) -> str | Path | None:
+    if config.draft_model is not None or config.speculation != "eagle":
+        return config.draft_model
+    if not (folder := base.source.bundled_draft()).is_dir():
+        raise ConfigError(f"speculation is 'eagle', which needs a draft_model or the folder {folder}")
+    return folder
+
+
+def _open_draft_source(
+    name: str | Path, base: Model, check: Callable[[ModelSource], object] | None
+) -> ModelSource:
+    with _blaming_draft(name):
+        if kind := base.sequence_format.kind:
+            raise ModelError(f"{kind.capitalize()} takes no draft model")
+        return open_source(name, check=check, is_draft=True)
+
+
+@contextmanager
+def _blaming_draft(name: str | Path) -> Iterator[None]:
+    try:
+        yield
+    except ModelError as error:
+        raise ModelError(f"Cannot use {name} as the draft: {error}") from error
+
+
+def _check_draft_config(base: Model, config: EngineConfig, source: ModelSource) -> None:
+    """Checks that a draft model fits too. An EAGLE head, with one layer or none, is passed over."""
     with suppress(ModelError):
         draft = trace_model(source, from_config=True)
         if len(draft.program.layers) > 1:
             check_fit(base, draft, config)
 
 
-def check_fit(
-    base: Model, draft: Model | EagleHead | None, config: EngineConfig, *, is_here: bool = True
-) -> None:
+def check_fit(base: Model, draft: Draft | None, config: EngineConfig, *, is_here: bool = True) -> None:
     """Raises the ConfigError that loading these would end in, if that can be told yet."""
     program = base.program
     wanted_length(list(program.cache_groups), config, base.trained_context)
@@ -91,17 +204,13 @@ def check_fit(
         )
 
 
-def _plan_on_cpu(base: Model, draft: Model | EagleHead | None, config: EngineConfig) -> None:
+def _plan_on_cpu(base: Model, draft: Draft | None, config: EngineConfig) -> None:
     from fleetwing.backends.cpu.runner import CPUDevice
 
     open_blank = CPUDevice(config.threads, is_blank=True).open
     with ExitStack() as cleanup:
-        runner, drafting = (
-            open_both(base, draft, config, open_blank) if draft else (open_blank(base, config), None)
-        )
-        own = drafting.runner if drafting else None
-        for each in filter(None, (runner, own)):
-            cleanup.callback(each.close)
+        runner, draft_model = _open_runners(base, draft, config, open_blank, cleanup)
+        own = draft_model.runner if draft_model else None
         context, encoder = base.trained_context, base.program.encoder
         plan_memory(runner, config, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
 
@@ -119,116 +228,3 @@ def _least_bytes(model: Model, config: EngineConfig) -> int:
     is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)
     bits = 4 if is_stored else RECIPES[cpu_quantization(config.quantization, is_quantized=False)].bits
     return sum(math.prod(model.checkpoint.tensors[name].shape) for name in names) * bits // 8
-
-
-logger = logging.getLogger("fleetwing")
-
-
-def find_draft(
-    base: Model, config: EngineConfig, check: Callable[[ModelSource], object] | None = None
-) -> Model | EagleHead | None:
-    """The draft that the settings ask for. `check` may refuse it before its weights are downloaded."""
-    name = draft_name(base, config)
-    if name is None:
-        return None
-    draft = load_draft(name, base, check)
-    kind = "eagle" if isinstance(draft, EagleHead) else "draft"
-    if config.speculation not in (None, "auto", kind):
-        what = "an EAGLE3 head" if kind == "eagle" else "a whole model"
-        raise ConfigError(f"speculation is {config.speculation!r}, but {name} is {what}: use {kind!r}")
-    logger.info("Drafting with %s", name)
-    return draft
-
-
-def open_engine(
-    name: str, model: Model, config: EngineConfig, largest_span: int
-) -> "tuple[Engine, EdgeCloud | None]":
-    draft = find_draft(model, config, lambda source: check_draft_config(model, source, config))
-    check_fit(model, draft, config)
-    split = None
-    if config.edge_layers:
-        from fleetwing.backends.split.opening import EdgeCloud
-
-        split = EdgeCloud(name)
-    open_base = split.open if split else open_device(config).open
-    drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
-    if draft:
-        runner, draft_model = open_both(model, draft, config, open_base)
-        drafters.append(ModelDrafter(draft_model))
-    else:
-        runner, draft_model = open_base(model, config), None
-    try:
-        engine = Engine(
-            runner,
-            config,
-            model.trained_context,
-            drafters=drafters,
-            draft=draft_model,
-            encoder=model.program.encoder,
-            largest_span=largest_span,
-            round_trip=split.round_trip_seconds if split else None,
-            vocab_size=model.vocab_size,
-        )
-    except BaseException:
-        runner.close()
-        raise
-    return engine, split
-
-
-def load_draft(
-    name: str | Path, base: Model, check: Callable[[ModelSource], object] | None = None
-) -> Model | EagleHead:
-    source = locate_draft(name, base, check)
-    with _blaming_draft(name):
-        if is_eagle(source):
-            return load_eagle(source, base)
-        if not source.shares_vocabulary(base.source):
-            raise ModelError("Its tokenizer has another vocabulary than the base model's")
-        draft = trace_model(source)
-        if kind := draft.sequence_format.kind:
-            raise ModelError(f"It is {kind}")
-        return draft
-
-
-def locate_draft(name: str | Path, base: Model, check: Callable[[ModelSource], object] | None) -> ModelSource:
-    with _blaming_draft(name):
-        if kind := base.sequence_format.kind:
-            raise ModelError(f"{kind.capitalize()} takes no draft model")
-        return open_source(name, check=check, is_draft=True)
-
-
-@contextmanager
-def _blaming_draft(name: str | Path) -> Iterator[None]:
-    try:
-        yield
-    except ModelError as error:
-        raise ModelError(f"Cannot use {name} as the draft: {error}") from error
-
-
-def draft_name(base: Model, config: EngineConfig) -> str | Path | None:
-    if config.draft_model is not None or config.speculation != "eagle":
-        return config.draft_model
-    if not (folder := base.source.bundled_draft()).is_dir():
-        raise ConfigError(f"speculation is 'eagle', which needs a draft_model or the folder {folder}")
-    return folder
-
-
-def open_both(
-    base: Model,
-    draft: Model | EagleHead,
-    config: EngineConfig,
-    open_base: Callable[[Model, EngineConfig], ModelRunner],
-) -> tuple[ModelRunner, DraftModel]:
-    with ExitStack() as cleanup:
-        runner = open_base(draft.base if isinstance(draft, EagleHead) else base, config)
-        cleanup.callback(runner.close)
-        group = runner.store.groups[widest_group(runner.store.groups)]
-        model = draft.model if isinstance(draft, EagleHead) else draft
-        model = replace(model, program=within_window(model.program, group))
-        fits_map = not isinstance(draft, EagleHead) and model.vocab_size >= base.vocab_size
-        model = replace(model, vocab_map=base.vocab_map if fits_map else None)
-        own = runner.device.open(model, replace(config, max_step_tokens=STEP_TOKENS))
-        cleanup.pop_all()
-    if not isinstance(draft, EagleHead):
-        return runner, DraftModel(own, model.vocab_size, range(base.vocab_size))
-    return runner, DraftModel(own, model.vocab_size, draft.token_ids, runner.payload)

@@ -14,7 +14,7 @@ from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
 
 if TYPE_CHECKING:
-    from fleetwing.measure.speed import Benchmark, OpSpeed, Speed
+    from fleetwing.measure.speed import OpSpeed, Speed, SpeedReport
 
 BENCH_VERSION = 1
 _FORMAT = "fleetwing-bench"
@@ -72,7 +72,7 @@ def _batch_size(text: str) -> int:
     return int(text)
 
 
-def _print(model: str, result: "Benchmark", out: TextIO) -> None:
+def _print(model: str, result: "SpeedReport", out: TextIO) -> None:
     settings = ", ".join(f"{name}={value}" for name, value in result.settings.items())
     print(f"{model}: {result.weight_bytes / 1e6:,.0f} MB, {settings}", file=out)
     rates = ", ".join(f"{name} {rate / 1e9:,.0f}" for name, rate in result.multiply_adds_per_second.items())

@@ -30,6 +30,8 @@ _MOST_FAILURES_SHOWN = 20
 
 @dataclass(frozen=True, kw_only=True)
 class FileRun:
+    """The arguments of one run, from either command."""
+
     input: str
     output: str
     profile_output: str | None
@@ -49,8 +51,8 @@ class FileRun:
 
 
 def run_file(run: FileRun) -> int:
-    """Gives the exit code. Whatever can be found wrong without the model is found before it loads."""
-    output, profile_output = _destinations(run)
+    """Answers the file, and returns the exit code. Faults that need no model are found before it loads."""
+    output, profile_output = _output_files(run)
     with sole_writer(output):
         return _run_alone(run, output, profile_output)
 
@@ -105,7 +107,7 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
     return 1 if store.failures else 0
 
 
-def _destinations(run: FileRun) -> tuple[OutputFile, OutputFile | None]:
+def _output_files(run: FileRun) -> tuple[OutputFile, OutputFile | None]:
     def is_output(path: Path) -> bool:
         # Edge-LLM's scripts use one path run after run.
         return read_output(path) is not None or (run.is_drop_in and is_from_edge_llm(path))

@@ -47,9 +47,9 @@ def train_draft(
     with explained(f"cannot make the folder {output}", "fix that or choose another"):
         output.mkdir(parents=True, exist_ok=True)
     with sole_writer(OutputFile(str(output / "model.safetensors"))):
-        from fleetwing.training.run import Recipe, train
+        from fleetwing.training.run import TrainingConfig, train
 
-        recipe = Recipe(max_tokens, epochs, depth, vocab_size)
+        recipe = TrainingConfig(max_tokens, epochs, depth, vocab_size)
         trained = train(
             model, config, asked, recipe, output, display.progress, resume=resume, restart=restart
         )

@@ -21,15 +21,17 @@ if TYPE_CHECKING:
 
 
 class TimedStep(NamedTuple):
+    """A step, and how long it took."""
+
     step: Step
     seconds: float  # since the step before it ended, so with all that the engine did in between
     kernel_seconds: float
-    op_seconds: dict[str, float]  # Empty on a card, where a step is one graph.
+    op_seconds: dict[str, float]  # Empty on a GPU, where a step is one graph.
 
 
 @dataclass
-class _Landing:
-    """A step on a card, which is timed when its result first comes, so that steps overlap as ever."""
+class _TimedHandle:
+    """A step on a GPU, which is timed when its result first comes, so that steps overlap as ever."""
 
     running: StepHandle
     record: Callable[[float], None]
@@ -44,14 +46,14 @@ class _Landing:
 
 
 class Probe:
-    """Use its methods only while the engine is idle."""
+    """A stand-in for an engine's runner that times its steps. Use it only while the engine is idle."""
 
     def __init__(self, engine: Engine) -> None:
         self.runner = cast("CPURunner | CUDARunner", engine.runner)
         self._engine = engine
         self._timer = OpTimer(self.runner) if isinstance(self.runner, CPURunner) else None
         self._latest: StepHandle = FinishedStep([])
-        self._sample_blocks: list[NDArray[np.uint8]] = []  # for each group
+        self._kept_blocks: list[NDArray[np.uint8]] = []  # for each group
         self._last_ended = 0.0
 
     @contextmanager
@@ -61,7 +63,7 @@ class Probe:
         def compute_and_keep(step: Step) -> StepHandle:
             finished = self.runner.step(step)
             whole = step.context_lengths[0] // BLOCK_TOKENS
-            self._sample_blocks = [
+            self._kept_blocks = [
                 self.runner.store.export_blocks(group, table[:whole])
                 for group, [table] in enumerate(step.block_tables)
             ]
@@ -119,9 +121,9 @@ class Probe:
             record(sum(op_seconds.values()), op_seconds)
             return finished
         assert not isinstance(self.runner, CPURunner)
-        if isinstance(self._latest, FinishedStep):  # The card has not seen what a pretended step drew.
+        if isinstance(self._latest, FinishedStep):  # The GPU has not seen what a pretended step sampled.
             step = step.resolved(self._latest.result())
-        self._latest = _Landing(self.runner.step(step), record)
+        self._latest = _TimedHandle(self.runner.step(step), record)
         return self._latest
 
     def _pretend(self, step: Step) -> FinishedStep:
@@ -130,12 +132,10 @@ class Probe:
         for sequence, (start, end) in enumerate(pairwise(step.query_offsets)):
             length = step.context_lengths[sequence]
             new = range(ceil((length - (end - start)) / BLOCK_TOKENS), ceil(length / BLOCK_TOKENS))
-            for group, samples in enumerate(self._sample_blocks):
+            for group, kept in enumerate(self._kept_blocks):
                 table = step.block_tables[group][sequence]
                 for index in new:
-                    self.runner.store.import_blocks(
-                        group, [table[index]], samples[index % len(samples)][None]
-                    )
+                    self.runner.store.import_blocks(group, [table[index]], kept[index % len(kept)][None])
         self._start_clock()
-        self._latest = FinishedStep([SampleResult(tokens[draw.row], nan, []) for draw in step.samples])
+        self._latest = FinishedStep([SampleResult(tokens[sample.row], nan, []) for sample in step.samples])
         return self._latest

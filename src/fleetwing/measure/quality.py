@@ -32,11 +32,13 @@ if TYPE_CHECKING:
     from fleetwing.backends.cuda.runner import CUDARunner
 
 _STEP_TOKENS = 256
-_CHARS_PER_TOKEN = 6  # a generous first guess
+_CHARS_PER_TOKEN = 6  # a generous first estimate
 _SPARE_TOKENS = 64  # Cutting a text can change its last few tokens.
 
 
 class NumberFormat(NamedTuple):
+    """A weight format with a KV type."""
+
     quantization: str
     kv_dtype: str
 
@@ -46,6 +48,8 @@ REFERENCE = NumberFormat("none", "fp16")
 
 @dataclass(frozen=True)
 class Quality:
+    """One format's scores on the text."""
+
     quantization: str
     kv_dtype: str
     weight_bytes: int
@@ -116,6 +120,8 @@ def _check_fit(model: Model, formats: Sequence[NumberFormat], instruction_set: s
 
 
 class _Prediction(NamedTuple):
+    """What one format predicts for some positions of a chunk."""
+
     logprobs: NDArray[np.float32]  # a row for each position
     following: list[int]  # the token that the text has next
 

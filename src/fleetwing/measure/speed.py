@@ -37,6 +37,8 @@ _TEXT = (
 
 
 class Workload(NamedTuple):
+    """One row of the benchmark."""
+
     name: Literal["prefill", "decode", "long_decode", "batch_decode"]
     streams: int
     context_tokens: int
@@ -53,6 +55,8 @@ class Workload(NamedTuple):
 
 @dataclass(frozen=True)
 class OpSpeed:
+    """The time that one kind of op took in a workload."""
+
     op: str
     seconds: float  # for each prompt, or each decode step
     share_of_ceiling: float | None
@@ -60,6 +64,8 @@ class OpSpeed:
 
 @dataclass(frozen=True)
 class Speed:
+    """The result of one workload."""
+
     name: str
     streams: int
     context_tokens: int
@@ -73,7 +79,9 @@ class Speed:
 
 
 @dataclass(frozen=True)
-class Benchmark:
+class SpeedReport:
+    """The result of all workloads, with the machine's ceilings."""
+
     settings: dict[str, str | int]
     weight_bytes: int
     head_rows: int
@@ -90,7 +98,7 @@ def benchmark(
     context_tokens: int | None,
     batch_sizes: Sequence[int],
     seconds: float,
-) -> Benchmark:
+) -> SpeedReport:
     """Runs all workloads in turn, round after round, so that a machine whose speed drifts favours none."""
     loaded = load_model(model, revision=options.get("revision"))
     vocab_map = find_vocab_map(loaded.source, options.get("vocab_map"), loaded.vocab_size)
@@ -104,8 +112,8 @@ def benchmark(
         "kv_cache_tokens": max(each.streams * (each.length + 2 * BLOCK_TOKENS) for each in workloads),
     }
     with LLM(model, prefix_caching=False, speculation="off", **sizes, **options) as llm:
-        bench = Bench(llm, head_rows)
-        if bench.runner.device.memory:  # A card compiles for a new shape of step, and then records it.
+        bench = Benchmark(llm, head_rows)
+        if bench.runner.device.memory:  # A GPU compiles for a new shape of step, and then records it.
             for workload in workloads * 2:
                 bench.run(workload, seed=0)
         rounds: list[list[list[TimedStep]]] = []
@@ -114,7 +122,7 @@ def benchmark(
         while not rounds or (monotonic() - started) * (1 + 0.5 / len(rounds)) < seconds:
             bench.ceilings.measure()
             rounds.append([bench.run(workload, seed=len(rounds)) for workload in workloads])
-        return Benchmark(
+        return SpeedReport(
             bench.runner.settings,
             bench.runner.weight_bytes,
             head_rows,
@@ -144,7 +152,9 @@ def standard_workloads(
     return workloads
 
 
-class Bench:
+class Benchmark:
+    """Runs workloads on one loaded model, and sums up their timings."""
+
     def __init__(self, llm: LLM, head_rows: int) -> None:
         # Requests go in through the public API, but ops are timed where it does not reach.
         runtime = llm._runtime

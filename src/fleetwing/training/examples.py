@@ -71,7 +71,7 @@ def examples_in(shard: Tensors) -> Iterator[Example]:
 def _features(tapped: ModelRunner, tokens: list[int], media: Sequence[MediaSpan]) -> torch.Tensor:
     """In the precision that the engine keeps them in.
 
-    Only these know of pictures. A head reads their placeholders, and counts positions along one axis.
+    Only these know of images. A head reads their placeholders, and counts positions along one axis.
     """
     tapped.store.allocate([-(-len(tokens) // BLOCK_TOKENS)] * len(tapped.store.groups))
     parts = []

@@ -39,7 +39,9 @@ _SAVE_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Recipe:
+class TrainingConfig:
+    """The settings of a training run."""
+
     max_tokens: int
     epochs: int
     depth: int
@@ -47,6 +49,8 @@ class Recipe:
 
 
 class Trained(NamedTuple):
+    """What a finished run was trained on, and how well it did."""
+
     answers: int
     tokens: int
     agreement: float | None  # on held-out answers, if there were enough to spare any
@@ -56,7 +60,7 @@ def train(
     model: str,
     config: EngineConfig,
     prompts: Prompts,
-    recipe: Recipe,
+    recipe: TrainingConfig,
     output: Path,
     progress: Progress,
     *,
@@ -107,7 +111,7 @@ def train(
 
 
 def _fit(
-    base: Model, examples: list[Example], recipe: Recipe, workspace: Workspace, progress: Progress
+    base: Model, examples: list[Example], recipe: TrainingConfig, workspace: Workspace, progress: Progress
 ) -> tuple[Head, Trainer]:
     torch.manual_seed(0)
     head = Head(base, examples, recipe.vocab_size)
