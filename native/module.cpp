@@ -172,7 +172,7 @@ void copy_slots(KVType type, Array<const uint8_t, 1> source, Array<uint8_t, 1> t
 
 ResultFields sample_row(CPUContext& cpu, Vector logits, const RequestFields& fields) {
   const SampleRequest request = to_request(fields);
-  require(logits.size() > 0 && request.token < int(logits.size()), "a draw's token is out of range");
+  require(logits.size() > 0 && request.token < int(logits.size()), "a sample's token is out of range");
   std::vector<float> padded(logits.data(), logits.data() + logits.size());
   padded.resize(padded.size() + kGroup);
   return to_fields(Sampler(cpu.kernels, {int(logits.size())}).sample(padded.data(), request));

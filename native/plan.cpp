@@ -126,8 +126,8 @@ void Plan::check(const Step& step) const {
   require(step.adapters.empty() || int(step.adapters.size()) == step.sequences(),
           "each sequence needs an adapter slot");
   for (const SampleRequest& request : step.samples) {
-    require(request.row >= 0 && request.row < step.tokens(), "a draw's row is out of range");
-    require(!heads_.empty() && request.token < heads_.front().vocabulary.size, "a draw's token is out of range");
+    require(request.row >= 0 && request.row < step.tokens(), "a sample's row is out of range");
+    require(!heads_.empty() && request.token < heads_.front().vocabulary.size, "a sample's token is out of range");
   }
 }
 
@@ -152,7 +152,7 @@ std::vector<Plan::Selection> Plan::select_rows(Step& step) {
     }
     ++selections.back().end_request;
   }
-  require(int(selections.size()) <= context_.max_rows, "a step has too many draws");
+  require(int(selections.size()) <= context_.max_rows, "a step has too many samples");
   return selections;
 }
 

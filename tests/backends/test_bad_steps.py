@@ -52,7 +52,7 @@ def runner(probe, target, tmp_path):
         ({"samples": [SampleRequest(3)]}, "row"),
         ({"samples": [SampleRequest(-1)]}, "row"),
         ({"samples": [SampleRequest(0, token=VOCAB)]}, "token"),
-        ({"samples": [SampleRequest(0), SampleRequest(1)] * 50_000}, "too many (samples|draws)"),
+        ({"samples": [SampleRequest(0), SampleRequest(1)] * 50_000}, "too many samples"),
     ],
 )
 def test_a_malformed_step_is_refused(runner, target, fault, complaint):

@@ -42,7 +42,7 @@ def test_a_quantized_checkpoint_is_held_as_it_is_stored(gpu, plain, tmp_path, to
 
 
 def values_of(matrix):
-    """Reads the layout as `Matrix` describes it."""
+    """Reads the layout as `CUDAMatrix` describes it."""
     codes = matrix.weights.cpu().numpy().astype(np.int32).reshape(matrix.height, len(matrix.scales), -1)
     scales = matrix.scales.cpu().numpy().T[..., None]
     if matrix.format == "int8":
