@@ -12,9 +12,9 @@ from backends.audit import Recording
 from backends.layouts import BITS, GROUP, PANEL, in_panel_order, padded, read_matrix
 from backends.probe import STORED
 from backends.running import chunks, scattered_table
-from fleetwing.backends.cpu._native import Activation, CPUContext, KVType, NormKind
 from native.builds import run
 
+from fleetwing.backends.cpu._native import Activation, CPUContext, KVType, NormKind
 from fleetwing.backends.cpu.weights import WeightLayout, _source_rows, pack_weights
 from fleetwing.backends.key_bias import key_waves
 from fleetwing.ir.ops import Attention, Embed, Linear, Norm, SelectRows
