@@ -74,7 +74,7 @@ def test_a_step_needs_its_pools(probe, target):
         target.open(probe()).step(GOOD).result()
 
 
-def test_a_step_may_draw_nothing(runner):
+def test_a_step_may_sample_nothing(runner):
     assert runner.step(replace(GOOD, samples=[])).result() == []
 
 

@@ -72,7 +72,8 @@ def test_layers_and_tensors_do_not_depend_on_attention():
     program = hybrid("convolution", "attention", "convolution")
     assert len(program.layers) == 3 and len(program.cached_attention) == 1
     assert [tensor.names for tensor in program.tensors("vector")] == [("0.taps",), ("2.taps",)]
-    assert list(program.adaptable) == ["0.mlp", "1.qkv", "1.mlp", "2.mlp", "head"]
+    modules = [module for tensor in program.tensors() for module in tensor.modules]
+    assert modules == ["0.mlp", "1.qkv", "1.mlp", "2.mlp", "head"]
 
 
 @pytest.mark.parametrize("forward", [vision, encoder_decoder, lambda _: hybrid("convolution", "attention")])

@@ -13,35 +13,27 @@ logger = logging.getLogger("fleetwing")
 
 def open_device(config: EngineConfig) -> Device:
     """The device that the config asks for. Under "auto" that is a GPU, if one can be used."""
-    if gpu := _find_gpu(config):
-        return gpu
-    from fleetwing.backends.cpu.runner import CPUDevice
-
-    return CPUDevice(config.threads)
-
-
-def _find_gpu(config: EngineConfig) -> Device | None:
-    """PyTorch takes seconds to import, so the driver is asked first."""
-    if config.device == "cpu":
-        return None
-    if not system.has_nvidia_gpu():
-        if config.device == "auto":
-            return None
+    # PyTorch takes seconds to import, so the driver is asked first.
+    if config.device != "cpu" and system.has_nvidia_gpu():
+        try:
+            gpu = _open_gpu()
+        except ConfigError as error:
+            if config.device == "cuda":
+                raise
+            logger.warning("Running on the CPU. %s", error)
+        else:
+            if config.threads is not None:
+                logger.warning('threads has no effect on a GPU; to run on the CPU, use device="cpu"')
+            return gpu
+    elif config.device == "cuda":
         raise ConfigError(
             'device is "cuda", but no NVIDIA GPU was found. Check that nvidia-smi lists one, that '
             "CUDA_VISIBLE_DEVICES does not hide it, and that a container is given it (--gpus all); "
             'or use device="cpu"'
         )
-    try:
-        gpu = _open_gpu()
-    except ConfigError as error:
-        if config.device == "cuda":
-            raise
-        logger.warning("Running on the CPU. %s", error)
-        return None
-    if config.threads is not None:
-        logger.warning('threads has no effect on a GPU; to run on the CPU, use device="cpu"')
-    return gpu
+    from fleetwing.backends.cpu.runner import CPUDevice
+
+    return CPUDevice(config.threads)
 
 
 def _open_gpu() -> Device:

@@ -107,17 +107,19 @@ class ModelRunner(ABC):
     def __init__(self, device: "Device", program: Graph, store: BlockStore, settings: Settings) -> None:
         self.device, self.program, self.store, self.settings = device, program, store, settings
         if program.payload:
-            from fleetwing.backends.store import PayloadStore  # It is built on this module.
+            from fleetwing.backends.store import JoinedStore, PayloadStore  # They are built on this module.
 
             self.payload = PayloadStore(program.payload, store.groups, self.taps)
-            self.store = self.payload.joined_to(store)
+            self.store = JoinedStore((store, range(len(store.groups))), (self.payload, [self.payload.group]))
 
     def step(self, step: Step) -> StepHandle:
         """Starts a step. The caller may change its lists and arrays as soon as this returns."""
         if self.payload is None:
             return self.run(step.route())
-        with self.payload.following(step):
-            return self.run(step.route())
+        self.payload.collect()  # This step overwrites the taps of the one before.
+        handle = self.run(step.route())
+        self.payload.expect(step)
+        return handle
 
     def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
         """Runs the Program's encoder, and gives its output. It touches no block."""
@@ -171,7 +173,7 @@ class DeviceMemory(Protocol):
 
 
 class Balancing(NamedTuple):
-    """The outcome of calibration for some layers of a model, which cannot calibrate by themselves."""
+    """Calibrated input scales for a part of a split model, which cannot generate text to find its own."""
 
     name: str  # tells their packed weights from those of the whole model and of other layers
     scales: dict[tuple[str, ...], NDArray[np.float64]]  # of each input channel, by the matrix's names

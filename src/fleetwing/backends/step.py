@@ -150,8 +150,8 @@ class Step:
         parts = {"source": source_rows, BODY: self.take(after)}
         return {name: part for name, part in parts.items() if part.token_ids}
 
-    def begun_inputs(self) -> list[int]:
-        """The length of each source whose first rows are here. It was encoded whole, just before."""
+    def new_source_lengths(self) -> list[int]:
+        """The length of each source that starts in this step, and so has just been through the encoder."""
         spans = zip(pairwise(self.query_offsets), self.context_lengths, self.source_lengths, strict=False)
         return [source for (start, end), context, source in spans if context == end - start]
 

@@ -5,8 +5,8 @@ how a payload rides with the keys and values, how a model split over two machine
 the groups of a draft model share one block table.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
@@ -107,7 +107,7 @@ class JoinedStore(BlockStore):
 
 
 def _joined(groups: Sequence[KVGroup], remote_room: int | None) -> KVGroup:
-    """Its blocks must stay as long as any piece is needed."""
+    """The sum of some groups. It has the widest spec, since a block must stay while any piece is needed."""
     return replace(
         groups[widest_group(groups)],
         layers=sum(group.layers for group in groups),
@@ -129,23 +129,16 @@ class PayloadStore(ArrayStore):
     ) -> None:
         from ml_dtypes import bfloat16  # Residual streams can outgrow fp16.
 
-        self.width, self._taps, self._group = spec.width, taps, widest_group(groups)
+        self.width, self._taps, self.group = spec.width, taps, widest_group(groups)
         size = BLOCK_TOKENS * spec.width * np.dtype(bfloat16).itemsize
-        super().__init__([replace(groups[self._group], layers=0, block_bytes=size, remote_bytes=0)], bfloat16)
+        super().__init__([replace(groups[self.group], layers=0, block_bytes=size, remote_bytes=0)], bfloat16)
         self._due: tuple[list[int], list[int]] | None = None  # the block and slot of the last step's rows
 
-    def joined_to(self, store: BlockStore) -> JoinedStore:
-        """The store of the keys and values, with the payload in its blocks."""
-        return JoinedStore((store, range(len(store.groups))), (self, [self._group]))
-
-    @contextmanager
-    def following(self, step: Step) -> Iterator[None]:
-        """Goes around the start of a step, which overwrites the taps of the step before."""
-        self._collect()
-        yield
+    def expect(self, step: Step) -> None:
+        """Notes where the taps of a step that has just started belong."""
         self._due = blocks, slots = [], []
         for (first, last), end, table in zip(
-            pairwise(step.query_offsets), step.context_lengths, step.block_tables[self._group], strict=True
+            pairwise(step.query_offsets), step.context_lengths, step.block_tables[self.group], strict=True
         ):
             own_blocks, own_slots = _places(table, end - (last - first), end)
             blocks += own_blocks
@@ -153,7 +146,7 @@ class PayloadStore(ArrayStore):
 
     def read(self, tables: list[list[int]], start: int, end: int) -> NDArray[np.float32]:
         """The payload of a sequence's positions. Those that a window has given back read as zeros."""
-        blocks, slots = _places(tables[self._group], start, end)
+        blocks, slots = _places(tables[self.group], start, end)
         values: NDArray[np.float32] = self._pool(0)[blocks, slots].astype(np.float32)
         if NO_BLOCK in blocks:
             values[np.equal(blocks, NO_BLOCK)] = 0
@@ -164,10 +157,11 @@ class PayloadStore(ArrayStore):
         super().allocate(blocks)
 
     def _pool(self, group: int) -> NDArray[Any]:
-        self._collect()
+        self.collect()
         return self.pools[group]
 
-    def _collect(self) -> None:
+    def collect(self) -> None:
+        """Fetches the taps of the last step, if that is still to do."""
         due, self._due = self._due, None
         if due:
             with suppress(BlocksLost):  # The engine hears of it from the step.

@@ -1,4 +1,4 @@
-"""The work that a step cannot avoid, and so the least time that it could take."""
+"""A roofline model: the bytes and multiply-adds that a step needs, and so the least time it could take."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -24,7 +24,7 @@ class Counted(Protocol):
 
 @dataclass
 class Work:
-    """What cannot be avoided: reading weights and cached keys and values once, and the multiply-adds."""
+    """The least work of some ops: one read of their weights and cached KV, and their multiply-adds."""
 
     bytes_read: int = 0
     multiply_adds: Counter[str] = field(default_factory=Counter)  # by the format of the arithmetic
@@ -35,7 +35,7 @@ class Work:
 
 
 class PeakRates(ABC):
-    """The best that a device has been seen to do."""
+    """The highest memory bandwidth and arithmetic rates that have been measured on a device."""
 
     bytes_per_second: float
     multiply_adds_per_second: dict[str, float]
@@ -62,7 +62,7 @@ def work_by_op(runner: Counted, step: Step, head_rows: int) -> dict[str, Work]:
     program, parts, work = runner.program, step.route(), defaultdict[str, Work](Work)
     runs = [(graph, parts[graph.name]) for graph in program.passes if graph.name in parts]
     if program.encoder:
-        runs += [(program.encoder, Step([0] * n, [0, n], [n], [])) for n in step.begun_inputs()]
+        runs += [(program.encoder, Step([0] * n, [0, n], [n], [])) for n in step.new_source_lengths()]
     for graph, part in runs:
         for op in graph.body:
             if (own := _work_of(op, runner, part)).multiply_adds:

@@ -6,7 +6,7 @@ Weight layouts, calibration, adapters, memory plans, profiles and the cutting of
 new op needs its class here, and an entry in the `LOWERINGS` table of each back end that can run it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import mul
@@ -87,7 +87,7 @@ class Op:
         return type(self).__name__.lower()
 
     def multiply_adds(self, rows: int, step: StepSizes) -> int:
-        """The arithmetic that it cannot avoid for so many rows of output, or 0 if that is negligible."""
+        """The least number of multiply-adds that `rows` rows of output take, or 0 if that is negligible."""
         return 0
 
     def rewired(self, output: Value, new_input: Callable[[Value], Value]) -> Self:
@@ -99,7 +99,7 @@ class Op:
         return {name: v for name, v in vars(self).items() if isinstance(v, Value) and name != "output"}
 
 
-def vectors(*names: str | None) -> list[Tensor]:
+def _vectors(*names: str | None) -> list[Tensor]:
     return [Tensor("vector", (name,)) for name in names if name]
 
 
@@ -180,7 +180,7 @@ class Norm(Op):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return vectors(self.weight, self.bias)
+        return _vectors(self.weight, self.bias)
 
 
 @dataclass(frozen=True)
@@ -263,7 +263,7 @@ class Attention(Op):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return vectors(self.bias, self.key_bias, *(self.norms[:2] if self.norms else ()))
+        return _vectors(self.bias, self.key_bias, *(self.norms[:2] if self.norms else ()))
 
     @property
     def stores(self) -> bool:
@@ -280,18 +280,11 @@ class Attention(Op):
         return self.cache.spec.sink_tokens if self.cache and self.mask == "causal" else 0
 
     def multiply_adds(self, rows: int, step: StepSizes) -> int:
-        """Counts whole contexts, whatever the window."""
+        """Counts the pairs of a query and a key that the mask lets through, whatever the window."""
         counts = [end - start for start, end in pairwise(step.query_offsets)]
-        return 2 * _pairs(self.mask, counts, step) * self.output.width
-
-
-def _pairs(mask: MaskKind, counts: Sequence[int], step: StepSizes) -> int:
-    """How many pairs of a query and a key a mask lets through."""
-    in_source: int = sum(map(mul, counts, step.source_lengths))
-    if mask == "cross":
-        return in_source
-    # The last row of a sequence sees all its context, and under a causal mask each earlier row one key less.
-    hidden = sum(n * (n - 1) // 2 for n in counts) if mask == "causal" else 0
-    return (
-        sum(n * length for n, length in zip(counts, step.context_lengths, strict=True)) - hidden - in_source
-    )
+        in_source: int = sum(map(mul, counts, step.source_lengths))
+        in_context: int = sum(map(mul, counts, step.context_lengths))
+        # A sequence's last row sees all its context, and under a causal mask each earlier row one key less.
+        hidden = sum(n * (n - 1) // 2 for n in counts) if self.mask == "causal" else 0
+        pairs = in_source if self.mask == "cross" else in_context - hidden - in_source
+        return 2 * pairs * self.output.width

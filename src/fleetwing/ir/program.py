@@ -35,7 +35,7 @@ class Graph:
     body: tuple[Op, ...]
     _: KW_ONLY
     layers: tuple[Layer, ...] = ()  # none in an encoder, which always runs whole
-    taps: tuple[Value, ...] = ()  # what can be read after a step
+    taps: tuple[Value, ...] = ()  # values that a runner keeps readable after a step, such as hidden states
     name: str = ""  # by which a step routes rows to it, and a profile labels its ops; none for the body
     before: tuple["Graph", ...] = ()
     encoder: "Graph | None" = None
@@ -65,12 +65,6 @@ class Graph:
     def all_tensors(self, *roles: Role) -> list[Tensor]:
         """The weights with these roles in all its `graphs`."""
         return [tensor for graph in self.graphs for tensor in graph.tensors(*roles)]
-
-    @property
-    def adaptable(self) -> dict[str, str]:
-        """The modules of its own ops that an adapter can change, each with the name of its weight."""
-        tensors = (tensor for tensor in self.tensors() if tensor.modules)
-        return {module: name for t in tensors for module, name in zip(t.modules, t.names, strict=True)}
 
     def require_ops(self, lowerings: Container[type[Op]], backend: str) -> None:
         """Refuses the model if it has an op that a back end's table lacks."""

@@ -8,36 +8,20 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
+from fleetwing.ir import ops
 from fleetwing.ir.cache_spec import CacheSpec, attention_spec
-from fleetwing.ir.ops import (
-    Activation,
-    Attention,
-    CacheSlots,
-    Embed,
-    HeadNorms,
-    Heads,
-    Input,
-    Join,
-    Linear,
-    MaskKind,
-    Norm,
-    NormKind,
-    Op,
-    SelectRows,
-    Value,
-)
+from fleetwing.ir.ops import Activation, CacheSlots, HeadNorms, Heads, MaskKind, NormKind, Op, Value
 from fleetwing.ir.program import Graph, Layer, Program
 from fleetwing.sources.checkpoint import Checkpoint
 
 
 class Tracer:
-    """Builds one Graph. `windows` and `sink_tokens` are the user's, and repeat over the layers."""
+    """The builder of one Graph. `windows` and `sink_tokens` are the user's, and repeat over the layers."""
 
     def __init__(self, checkpoint: Checkpoint, windows: Sequence[int | None], sink_tokens: int) -> None:
         self.checkpoint = checkpoint
@@ -79,6 +63,11 @@ class Tracer:
 
         return self.tensor(checkpoint.derive(name, shape, stored, read), *shape)
 
+    def saved_as(self, *paths: str) -> str:
+        """The first of a module's possible paths that the checkpoint uses, or else the first of all."""
+        names = self.checkpoint.tensors
+        return next((path for path in paths if any(name.startswith(f"{path}.") for name in names)), paths[0])
+
     def begin_layer(self, x: Value) -> None:
         """Marks the start of a layer, which reads no earlier value but `x`."""
         self._layers.append(Layer(x, len(self._ops)))
@@ -115,13 +104,15 @@ class Tracer:
     ) -> Program:
         """Ends the model with its output head. `spare` tells which unused tensors are harmless."""
         hidden = self._select_rows(x)
-        logits = self._linear(hidden, {tied_to or head: vocab_size}, vocab_size, bias=False)
+        weight = self.tensor(f"{tied_to or head}.weight", vocab_size, hidden.width)
         extra = sorted(name for name in self.checkpoint.tensors.keys() - self._used if not spare(name))
         if extra:
             more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
             config = self.checkpoint.source.config.file
             raise ModelError(f"The weights hold tensor {extra[0]}{more}, which {config} has no place for")
-        logits = replace(logits, output=logits.output._replace(selected=True), modules=(head,))
+        logits = ops.Linear(
+            self.value(vocab_size)._replace(selected=True), hidden, (weight,), modules=(head,)
+        )
         return Program(tuple(self._ops), logits, layers=tuple(self._layers), before=before, encoder=encoder)
 
     def _select_rows(self, x: Value) -> Value:
@@ -137,9 +128,8 @@ class Tracer:
         @functools.cache
         def selected(value: Value) -> Value:
             output = self.value(value.width)._replace(selected=True)
-            return self.add(
-                tail[value].rewired(output, selected) if value in tail else SelectRows(output, value)
-            )
+            op = tail[value].rewired(output, selected) if value in tail else ops.SelectRows(output, value)
+            return self.add(op)
 
         return selected(x)
 
@@ -147,23 +137,23 @@ class Tracer:
 
     def embed(self, module: str, vocab_size: int, width: int, *, scale: float = 1.0) -> Value:
         table = self.tensor(f"{module}.weight", vocab_size, width)
-        return self.add(Embed(self.value(width), table, scale))
+        return self.add(ops.Embed(self.value(width), table, scale))
 
     def inputs(self, *widths: int) -> list[Value]:
         """The step's features, cut into parts. Call it first, as they are written before any op runs."""
         starts = itertools.accumulate(widths, initial=0)
-        return [self.add(Input(self.value(w), start)) for w, start in zip(widths, starts, strict=False)]
+        return [self.add(ops.Input(self.value(w), start)) for w, start in zip(widths, starts, strict=False)]
 
     def join(self, left: Value, right: Value) -> Value:
-        return self.add(Join(self.value(left.width + right.width, left.fold), left, right))
+        return self.add(ops.Join(self.value(left.width + right.width, left.fold), left, right))
 
     def norm(
         self, x: Value, module: str, epsilon: float, *, kind: NormKind = "rms", residual: Value | None = None
     ) -> Value:
-        """The kind "layer" has a bias."""
+        """Adds a norm. Only the kind "layer" has a bias."""
         weight = self.tensor(f"{module}.weight", x.width)
         bias = self.tensor(f"{module}.bias", x.width) if kind == "layer" else None
-        return self.add(Norm(self.value(x.width, x.fold), x, weight, epsilon, kind, bias, residual))
+        return self.add(ops.Norm(self.value(x.width, x.fold), x, weight, epsilon, kind, bias, residual))
 
     def linear(
         self,
@@ -176,8 +166,10 @@ class Tracer:
         residual: Value | None = None,
     ) -> Value:
         """`modules` maps each name to its output width. Their outputs lie side by side, unless `gated`."""
-        op = self._linear(x, modules, sum(modules.values()) // (2 if gated else 1), bias)
-        return self.add(replace(op, activation=activation, gated=gated, residual=residual))
+        weights = tuple(self.tensor(f"{module}.weight", rows, x.width) for module, rows in modules.items())
+        biases = tuple(self.tensor(f"{module}.bias", rows) for module, rows in modules.items() if bias)
+        output = self.value(sum(modules.values()) // (2 if gated else 1), x.fold)
+        return self.add(ops.Linear(output, x, weights, biases, residual, gated, tuple(modules), activation))
 
     def attention(
         self,
@@ -192,20 +184,15 @@ class Tracer:
         norms: HeadNorms | None = None,
         bias: str | None = None,
     ) -> Value:
-        """Under a causal mask it has new `kv_slots`, unless `cache` gives some."""
+        """Adds attention. Under a causal mask it gets new `kv_slots`, unless `cache` names some."""
         cache = cache or (self.kv_slots() if mask == "causal" else None)
         output, scale = self.value(heads.query * heads.size), heads.size**-0.5 if scale is None else scale
         # After a norm of the keys, the projection's bias is not a constant part of them.
         key_bias = self._key_bias(qkv) if mask == "causal" and not norms else None
         return self.add(
-            Attention(output, qkv, heads, frequencies, scale, cache, mask, axes, norms, bias, key_bias)
+            ops.Attention(output, qkv, heads, frequencies, scale, cache, mask, axes, norms, bias, key_bias)
         )
 
     def _key_bias(self, qkv: Value) -> str | None:
         projection = self.graph().producer(qkv)
         return next((t.names[1] for t in projection.tensors if t.role == "bias" and len(t.names) == 3), None)
-
-    def _linear(self, x: Value, modules: Mapping[str, int], width: int, bias: bool) -> Linear:
-        weights = tuple(self.tensor(f"{module}.weight", rows, x.width) for module, rows in modules.items())
-        biases = tuple(self.tensor(f"{module}.bias", rows) for module, rows in modules.items() if bias)
-        return Linear(self.value(width, x.fold), x, weights, biases, modules=tuple(modules))

@@ -1,4 +1,8 @@
-"""Model families. Each is one function that a Tracer turns into a Program."""
+"""Model families, and how a source becomes a traced `Model`.
+
+A family is one function of a config and a `Tracer`. It computes nothing: it names the checkpoint's tensors
+and records ops, as a Program that any back end can run. `FAMILIES` finds it by `model_type`.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

@@ -17,7 +17,8 @@ _WRAPPERS = re.compile(r"^((language_)?model\.)+")
 def read_adapter(path: Path, model: Model) -> Adapter:
     file = AdapterFile(path)
     _check_other_tensors(file, model)
-    weights = {module: name for graph in model.program.graphs for module, name in graph.adaptable.items()}
+    matrices = model.program.all_tensors("matrix")
+    weights = {module: name for m in matrices for module, name in zip(m.modules, m.names, strict=False)}
     own_names = {_plain(layer): layer for layer in weights}
     has_tower = any(_plain(tensor).startswith(UNREAD_TOWER) for tensor in model.checkpoint.tensors)
     skips_tower = has_tower and model.program.encoder is None

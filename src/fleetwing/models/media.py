@@ -65,16 +65,16 @@ class MediaSpan:
 
 
 class SequenceFormat:
-    """How a family makes one sequence of a prompt and its answer. In this one they are a single text."""
+    """How a family joins a prompt and its answer in one sequence. By default the answer just continues it."""
 
-    kind: str | None = None  # What such a model is, if no causal language model. Drafts need one of those.
+    kind: str | None = None  # for errors, such as "an encoder-decoder model"; None is a causal language model
 
     def __init__(self, config: ModelConfig) -> None:
         self._config = config
 
     @property
     def separator(self) -> Sequence[int]:
-        """The tokens that go between the two."""
+        """The tokens between the prompt and the answer."""
         return ()
 
     def for_scoring(self, text: list[int]) -> tuple[list[int], list[MediaSpan]]:

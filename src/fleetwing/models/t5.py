@@ -17,7 +17,7 @@ from fleetwing.ir.ops import CacheSlots, Heads, MaskKind, Value
 from fleetwing.ir.program import Graph, Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
-from fleetwing.models.layers.decoder import first_saved, tied
+from fleetwing.models.layers.decoder import tied
 from fleetwing.models.layers.mlp import ACTIVATIONS, MLP, read_activation
 from fleetwing.models.media import EncoderInput, MediaSpan, SequenceFormat
 from fleetwing.sources.config import ModelConfig
@@ -113,7 +113,7 @@ class _Stack:
         self.norm = Normalization(model, config.number("layer_norm_epsilon", 1e-6))
         self.heads = Heads(config.count("num_heads"), config.count("num_heads"), config.count("d_kv"))
         heads = ["lm_head"] if config.flag("tie_word_embeddings", True) else []
-        self.shared = first_saved(model, *_TABLES, *heads)
+        self.shared = model.saved_as(*_TABLES, *heads)
         self._table = tied(model, f"{name}.embed_tokens", self.shared)
         self._bias = _position_bias(config, model, name)
         kind = config.choice("feed_forward_proj", _FEED_FORWARDS, "relu")

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import torch
 
 from fleetwing.backends import open_device
-from fleetwing.backends.cpu.runner import weight_format
 from fleetwing.batch import version_1
 from fleetwing.batch.files import FileError
 from fleetwing.batch.fingerprints import describe_setup
@@ -21,6 +20,7 @@ from fleetwing.frontend.runtime import Runtime
 from fleetwing.loader import fetch_if_usable
 from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import default_layers, with_taps
+from fleetwing.quantization import cpu_quantization
 from fleetwing.system import usable_cpus
 from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
 from fleetwing.training.head import Head
@@ -72,7 +72,8 @@ def train(
         raise ModelError(f"{model} is {kind}, for which no draft can be trained")
     layers = default_layers(len(base.program.layers))
     tap_config = replace(config, device="cpu", max_step_tokens=STEP_TOKENS)
-    formats = {"quantization": weight_format(base, tap_config)}
+    is_quantized = bool(base.checkpoint.quant_method)
+    formats = {"quantization": cpu_quantization(tap_config.quantization, is_quantized=is_quantized)}
     task = {**prompts.digests, **asdict(recipe)}
     sources = [*prompts.files, *base.source.weight_files()]  # A head holds rows of the model's weights.
     workspace = Workspace(output, sources)

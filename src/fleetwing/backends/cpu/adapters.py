@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from fleetwing.backends.cpu._native import GROUP, PANEL, RANK_STEP
 from fleetwing.backends.cpu.weights import round_up
 from fleetwing.ir.program import Graph, Program
+from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter, LoRAFactors
-from fleetwing.sources.checkpoint import TensorInfo
 from fleetwing.system import reserve_memory
 
 _HALF = PANEL // 2
@@ -27,24 +27,22 @@ class PackedLowRank(NamedTuple):
     panels: NDArray[np.int32]
 
 
-def pack_adapter(
-    adapter: Adapter, graph: Graph, tensors: Mapping[str, TensorInfo], vocab_map: Sequence[int] | None = None
-) -> dict[int, PackedLowRank]:
-    """By the number of each matrix that it changes. A reduced head follows the full one."""
-    packed = {}
+def pack_adapter(adapter: Adapter, graph: Graph, model: Model) -> dict[int, PackedLowRank]:
+    """The factors for each matrix that it changes, by number. A reduced head's is after the full head's."""
+    packed, tensors, vocab_map = {}, model.checkpoint.tensors, model.vocab_map
     for index, matrix in enumerate(graph.tensors("matrix")):
         parts = [adapter.layers.get(module) for module in matrix.modules]
         if not any(parts):
             continue
-        packed[index] = pack_low_rank(parts, [tensors[name].shape[0] for name in matrix.names], matrix.gated)
+        packed[index] = _pack_low_rank(parts, [tensors[name].shape[0] for name in matrix.names], matrix.gated)
         if vocab_map and isinstance(graph, Program) and matrix in graph.head.tensors:
             reduced = [LoRAFactors(part.down, part.up[list(vocab_map)]) for part in parts if part]
-            packed[index + 1] = pack_low_rank(reduced, [len(vocab_map)], False)
+            packed[index + 1] = _pack_low_rank(reduced, [len(vocab_map)], False)
     return _gathered(packed)
 
 
-def pack_low_rank(parts: Sequence[LoRAFactors | None], heights: Sequence[int], gated: bool) -> PackedLowRank:
-    """`parts` go with the layers that the matrix stacks, whose numbers of outputs are `heights`."""
+def _pack_low_rank(parts: Sequence[LoRAFactors | None], heights: Sequence[int], gated: bool) -> PackedLowRank:
+    """`parts` go with the modules that the matrix stacks, whose numbers of outputs are `heights`."""
     present = [part for part in parts if part]
     ranks = round_up(sum(len(part.down) for part in present), RANK_STEP)
     inputs = present[0].down.shape[1]
@@ -104,10 +102,8 @@ def _without_zeros(halves: NDArray[np.float32]) -> tuple[NDArray[np.float32], ND
 
 def _peaks(rows: NDArray[np.float32]) -> NDArray[np.float32]:
     """A power of two near each row's largest magnitude, so that dividing by it rounds nothing."""
-    peaks: NDArray[np.float32] = np.ldexp(
-        np.float32(1), np.frexp(np.abs(rows).max(axis=1))[1], dtype=np.float32
-    )
-    return peaks
+    _, exponents = np.frexp(np.abs(rows).max(axis=1))
+    return np.asarray(np.ldexp(np.float32(1), exponents, dtype=np.float32))
 
 
 def _as_halves(values: NDArray[np.float32]) -> NDArray[np.uint16]:

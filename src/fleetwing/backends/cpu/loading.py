@@ -14,9 +14,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from fleetwing.backends.base import Balancing
 from fleetwing.backends.cpu._native import CPUContext, KVType
 from fleetwing.backends.cpu.lowering import LoweredProgram
-from fleetwing.backends.cpu.store import KVPool
+from fleetwing.backends.cpu.store import allocate_pool
 from fleetwing.backends.cpu.weight_cache import PackedWeights, load_or_pack
 from fleetwing.backends.cpu.weights import PerChannel, WeightLayout, pack_weights
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, SampleResult, Step
@@ -34,14 +35,12 @@ _FLOOR = 0.01
 log = logging.getLogger("fleetwing")
 
 
-def load_weights(
-    context: CPUContext, layout: WeightLayout, part: tuple[str, PerChannel] | None = None
-) -> PackedWeights:
-    """The layout's memory, filled. A `part` of a model cannot calibrate, so it has a name and its scales."""
+def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | None) -> PackedWeights:
+    """The layout's memory, filled. A whole model is calibrated here, and a `part` brings its own scales."""
     _warn_of_widened(layout)
     model, quantization = layout.model, layout.quantization
     # Formats and calibration depend on the kernels, so each instruction set has weights of its own.
-    kind, scales = f"{quantization}-{layout.instruction_set}", part[1] if part else {}
+    kind, scales = f"{quantization}-{layout.instruction_set}", part.scales if part else {}
     digests = [xxhash.xxh3_64_digest(values.tobytes()) for values in scales.values()]
 
     def pack() -> NDArray[np.uint8]:
@@ -57,7 +56,7 @@ def load_weights(
         return memory
 
     details = model.config.as_dict(), layout.matrices, layout.vectors, digests
-    return load_or_pack(model.checkpoint, f"{kind}-{part[0]}" if part else kind, details, layout.size, pack)
+    return load_or_pack(model.checkpoint, f"{kind}-{part.name}" if part else kind, details, layout.size, pack)
 
 
 def needs_calibration(layout: WeightLayout) -> bool:
@@ -84,7 +83,7 @@ class ActivationMeter:
     ) -> None:
         # Windows are a setting of the run, and must not change the packed weights.
         graph = graph.with_cache(lambda spec: FullAttentionSpec())
-        self._lowered = lowered = LoweredProgram(
+        self._lowered = LoweredProgram(
             context,
             graph,
             layout,
@@ -93,8 +92,7 @@ class ActivationMeter:
             kv_type=KVType.int8,
             keep_values=True,
         )
-        pool = KVPool(KVType.int8, lowered.kv_groups[0].block_bytes, CALIBRATION_BLOCKS)
-        lowered.plan.bind_pool(0, pool.padded)
+        allocate_pool([self._lowered], 0, CALIBRATION_BLOCKS)
         self._operands = [(each.names, each.operand) for each in graph.tensors("matrix") if each.operand]
         self.energies = {names: np.zeros(x.width) for names, x in self._operands}
 

@@ -11,19 +11,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import KVGroup
-from fleetwing.backends.cpu._native import (
-    GROUP,
-    MAX_HEAD_SIZE,
-    Activation,
-    Buffer,
-    CPUContext,
-    KVType,
-    MaskKind,
-    Matrix,
-    NormKind,
-    Plan,
-)
+from fleetwing.backends.cpu import _native as native
+from fleetwing.backends.cpu._native import GROUP, MAX_HEAD_SIZE, Buffer, CPUContext, KVType, Matrix, Plan
 from fleetwing.backends.cpu.adapters import PackedLowRank
 from fleetwing.backends.cpu.weights import WeightLayout, round_up
 from fleetwing.backends.key_bias import key_waves
@@ -58,7 +47,7 @@ class LoweredProgram:
         keep_values: bool = False,
     ) -> None:
         self.plan = Plan(context, max_rows)
-        self.graph, self.max_rows, self.kv_type = graph, max_rows, kv_type
+        self.graph, self.kv_type = graph, kv_type
         self.arrays, self.scratch_bytes = _allocate(graph, max_rows, keep_values)
         self.inputs: list[ops.Input] = []  # These have no native op: `run` fills their buffers.
         self.layout, self._weights = layout, weights
@@ -69,10 +58,6 @@ class LoweredProgram:
             LOWERINGS[type(op)](op, self)
         if isinstance(graph, Program):
             self._add_head(graph.head, vocab_map)
-        self.kv_groups = [
-            KVGroup(spec, len(layers), self.plan.block_bytes(pool))
-            for pool, (spec, layers) in enumerate(graph.cache_groups.items())
-        ]
         self.scratch_bytes += self.plan.scratch_bytes()
 
     def run(self, step: Step) -> list[SampleResult]:
@@ -142,23 +127,17 @@ def _select_rows(op: ops.SelectRows, to: LoweredProgram) -> None:
 
 
 def _norm(op: ops.Norm, to: LoweredProgram) -> None:
-    output, input, residual = (
-        to.buffer(op.output),
-        to.buffer(op.input),
-        op.residual and to.buffer(op.residual),
-    )
+    output, input = to.buffer(op.output), to.buffer(op.input)
+    residual, kind = op.residual and to.buffer(op.residual), native.NormKind[op.kind]
     weight, bias = to.vector(op.weight), to.vector(op.bias) if op.bias else None
-    to.plan.add_norm(output, input, weight, bias, residual, op.input.width, op.epsilon, NormKind[op.kind])
+    to.plan.add_norm(output, input, weight, bias, residual, op.input.width, op.epsilon, kind)
 
 
 def _linear(op: ops.Linear, to: LoweredProgram) -> None:
-    output, input, residual = (
-        to.buffer(op.output),
-        to.buffer(op.input),
-        op.residual and to.buffer(op.residual),
-    )
+    output, input = to.buffer(op.output), to.buffer(op.input)
+    residual = op.residual and to.buffer(op.residual)
     matrix, bias = to.matrix(*op.weights), to.vector(*op.biases) if op.biases else None
-    to.plan.add_linear(output, input, matrix, bias, residual, op.gated, Activation[op.activation])
+    to.plan.add_linear(output, input, matrix, bias, residual, op.gated, native.Activation[op.activation])
 
 
 def _attention(op: ops.Attention, to: LoweredProgram) -> None:
@@ -173,7 +152,7 @@ def _attention(op: ops.Attention, to: LoweredProgram) -> None:
         waves = key_waves(op, to.vector(op.key_bias)[: op.heads.kv * size])
     rotary = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
     buffers, pool = (to.buffer(op.output), to.buffer(op.input)), to.pools[op.cache.spec] if op.cache else 0
-    mask = MaskKind[op.mask]
+    mask = native.MaskKind[op.mask]
     to.plan.add_attention(*buffers, op.heads, rotary, pool, op.scale, mask, norms, bias, waves)
 
 

@@ -16,7 +16,7 @@ _TRIES = 3
 
 
 class CPUCeilings(PeakRates):
-    """The best rates seen so far, on the runner's own threads. A disturbance can only lower a reading."""
+    """The peak rates of a runner's own threads. The best reading counts, as noise can only lower one."""
 
     def __init__(self, runner: CPURunner) -> None:
         self._context, self._formats = runner.context, runner.layout.formats
@@ -39,7 +39,7 @@ class CPUCeilings(PeakRates):
 
 
 class OpTimer:
-    """A clock on every op of a step, and of the encoder's runs before it, if the encoder reads tokens."""
+    """A profiler of each op in a step. It includes the runs of a text encoder just before that step."""
 
     def __init__(self, runner: CPURunner) -> None:
         self._passes = list(runner.passes.values())

@@ -1,4 +1,8 @@
-"""The CPU back end: each graph of a Program is one native `Plan`, and a step is one call of it."""
+"""The CPU's device and runner.
+
+Opening a model packs its weights (`loading.py`), and binds each graph of its Program to a native `Plan`
+(`lowering.py`). A step is then one call of that plan, which runs on the device's threads without the GIL.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +20,7 @@ from fleetwing.backends.cpu._native import BUILD, CPUContext, KVType, instructio
 from fleetwing.backends.cpu.adapters import PackedLowRank, pack_adapter
 from fleetwing.backends.cpu.loading import load_weights
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LOWERINGS, LoweredProgram
-from fleetwing.backends.cpu.store import CPUBlockStore, KVPool
+from fleetwing.backends.cpu.store import CPUBlockStore, allocate_pool
 from fleetwing.backends.cpu.weight_cache import PackedWeights
 from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.backends.step import BLOCK_TOKENS, BODY, FinishedStep, Step
@@ -37,7 +41,7 @@ _ENCODER_KV_TYPE = KVType.fp16
 class CPUDevice(Device):
     """This machine's cores. Its open runners share one pool of threads, which ends with the last of them.
 
-    The runners of one that `is_blank` read no weights. They tell their sizes, and cost next to no memory.
+    The runners of one that `is_blank` read no weights. They only report sizes, for a trial memory plan.
     """
 
     def __init__(self, threads: int | None = None, *, is_blank: bool = False) -> None:
@@ -55,9 +59,9 @@ class CPUDevice(Device):
             "device": "cpu",
             "instruction_set": self.instruction_set,
             "threads": self._threads,
-            "quantization": weight_format(model, config),
+            "quantization": cpu_quantization(config.quantization, is_quantized=bool(stored_as)),
             **({"stored_as": stored_as} if stored_as else {}),
-            "kv_dtype": _kv_type(config).name,
+            "kv_dtype": "fp16" if config.kv_dtype == "auto" else config.kv_dtype,
         }
 
     def open_parts(
@@ -66,7 +70,8 @@ class CPUDevice(Device):
         model.program.require_ops(LOWERINGS, "cpu")
         context = next((runner.context for runner in self.runners), None) or self.start_threads()
         graphs = [graph for part in parts for graph in part.graphs]
-        layout = WeightLayout(model, weight_format(model, config), self.instruction_set, graphs)
+        quantization = str(self.settings(model, config)["quantization"])
+        layout = WeightLayout(model, quantization, self.instruction_set, graphs)
         if self._is_blank:
             weights = PackedWeights(np.frombuffer(reserve_memory(layout.size), np.uint8), b"", b"")
         else:
@@ -76,15 +81,6 @@ class CPUDevice(Device):
     def start_threads(self) -> CPUContext:
         """A new pool of threads, which can work beside any other."""
         return CPUContext(self.instruction_set, self._threads)
-
-
-def weight_format(model: Model, config: EngineConfig) -> str:
-    """What `quantization` comes to on a CPU."""
-    return cpu_quantization(config.quantization, is_quantized=bool(model.checkpoint.quant_method))
-
-
-def _kv_type(config: EngineConfig) -> KVType:
-    return KVType["fp16" if config.kv_dtype == "auto" else config.kv_dtype]
 
 
 class CPURunner(ModelRunner):
@@ -106,7 +102,8 @@ class CPURunner(ModelRunner):
         weights: PackedWeights,
     ) -> None:
         self.context, self.layout, self._model = context, layout, model
-        kv_type = _kv_type(config)
+        settings = device.settings(model, config)
+        kv_type = KVType[str(settings["kv_dtype"])]
         lower = partial(LoweredProgram, layout=layout, weights=weights.memory, vocab_map=model.vocab_map)
         self.passes = {
             graph.name: lower(context, graph, max_rows=config.max_step_tokens, kv_type=kv_type)
@@ -118,7 +115,7 @@ class CPURunner(ModelRunner):
         self.scratch_bytes = sum(each.scratch_bytes for each in (*self.passes.values(), self.encoder) if each)
         covered = weights.sources, device.instruction_set, weights.checksum, kv_type.name, program
         store = CPUBlockStore(list(self.passes.values()), xxhash.xxh3_128_hexdigest(repr(covered).encode()))
-        super().__init__(device, program, store, device.settings(model, config))
+        super().__init__(device, program, store, settings)
         device.runners.add(self)
 
     def run(self, parts: Mapping[str, Step]) -> FinishedStep:
@@ -151,12 +148,10 @@ class CPURunner(ModelRunner):
         return slot.nbytes, slot.format.name
 
     def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
-        slot, model = choose_slot(slot, self._adapter_slots), self._model
+        slot = choose_slot(slot, self._adapter_slots)
         self._adapter_slots.add(slot)
         for each in filter(None, (*self.passes.values(), self.encoder)):
-            each.add_adapter(
-                slot, pack_adapter(adapter, each.graph, model.checkpoint.tensors, model.vocab_map)
-            )
+            each.add_adapter(slot, pack_adapter(adapter, each.graph, self._model))
         return slot
 
     def unload_adapter(self, slot: int) -> None:
@@ -216,7 +211,5 @@ class CPUEncoder:
 
     def _bind(self, rows: int) -> LoweredProgram:
         lowered = self._lower(self._device.start_threads(), max_rows=rows, kv_type=_ENCODER_KV_TYPE)
-        pool = KVPool(_ENCODER_KV_TYPE, lowered.plan.block_bytes(0), -(-rows // BLOCK_TOKENS))
-        lowered.plan.bind_pool(0, pool.padded)
-        lowered.scratch_bytes += pool.padded.nbytes
+        lowered.scratch_bytes += allocate_pool([lowered], 0, -(-rows // BLOCK_TOKENS)).nbytes
         return lowered

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BlockStore
-from fleetwing.backends.cpu._native import TILE, KVType, copy_slots, tile_bytes
+from fleetwing.backends.base import BlockStore, KVGroup
+from fleetwing.backends.cpu._native import TILE, copy_slots, tile_bytes
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.system import reserve_memory
@@ -15,43 +15,44 @@ assert BLOCK_TOKENS == TILE, "a block is one tile long"
 
 
 class CPUBlockStore(BlockStore):
-    """Pools of KV tiles in host memory, bound to the plans that use them, of which the body's is last."""
+    """Pools of KV tiles in host memory, which all of a Program's `passes` share. The last is the body."""
 
-    def __init__(self, passes: Sequence[LoweredProgram], fingerprint: str = "") -> None:
-        self.groups, self.fingerprint = passes[-1].kv_groups, fingerprint
-        self._type, self._plans = passes[-1].kv_type, [each.plan for each in passes]
-        self._pools: list[KVPool] = []
+    def __init__(self, passes: Sequence[LoweredProgram], fingerprint: str) -> None:
+        self._passes, self.fingerprint = list(passes), fingerprint
+        self._pools: list[NDArray[np.uint8]] = []  # each [block, byte], without the padding
+        self.groups = [
+            KVGroup(spec, len(layers), passes[-1].plan.block_bytes(index))
+            for index, (spec, layers) in enumerate(passes[-1].graph.cache_groups.items())
+        ]
 
     def allocate(self, blocks: Sequence[int]) -> None:
-        groups = zip(self.groups, blocks, strict=True)
-        self._pools = [KVPool(self._type, group.block_bytes, count) for group, count in groups]
-        for index, pool in enumerate(self._pools):
-            for plan in self._plans:
-                plan.bind_pool(index, pool.padded)
+        self._pools = [
+            allocate_pool(self._passes, index, count)[:, : group.block_bytes]
+            for index, (group, count) in enumerate(zip(self.groups, blocks, strict=True))
+        ]
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
-        blocks = self._pools[group].blocks
-        copy_slots(self._type, blocks[source], blocks[target], tokens)
+        copy_slots(self._passes[-1].kv_type, self._pools[group][source], self._pools[group][target], tokens)
 
     def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
-        self._plans[-1].move_slots(group, table, moves)
+        self._passes[-1].plan.move_slots(group, table, moves)
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
-        return self._pools[group].blocks[list(blocks)]
+        return self._pools[group][list(blocks)]
 
     def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
-        self._pools[group].blocks[list(blocks)] = data
+        self._pools[group][list(blocks)] = data
 
     def close(self) -> None:
-        self._plans, self._pools = [], []
+        self._passes, self._pools = [], []
 
 
-class KVPool:
-    """The blocks of one group. `padded` is what the kernels see, and `blocks` leaves out the padding."""
-
-    def __init__(self, kv_type: KVType, block_bytes: int, blocks: int) -> None:
-        # With an odd number of tile pairs between blocks, one head's tiles spread over all of a cache's sets.
-        pair = 2 * tile_bytes(kv_type)
-        stride = (block_bytes // pair | 1) * pair
-        self.padded = np.frombuffer(reserve_memory(blocks * stride), np.uint8).reshape(blocks, stride)
-        self.blocks = self.padded[:, :block_bytes]
+def allocate_pool(passes: Sequence[LoweredProgram], index: int, blocks: int) -> NDArray[np.uint8]:
+    """A new pool of padded blocks, as [block, byte]. It is bound to the passes, which keep it alive."""
+    # With an odd number of tile pairs between blocks, one head's tiles spread over all of a CPU cache's sets.
+    pair = 2 * tile_bytes(passes[-1].kv_type)
+    stride = (passes[-1].plan.block_bytes(index) // pair | 1) * pair
+    pool = np.frombuffer(reserve_memory(blocks * stride), np.uint8).reshape(blocks, stride)
+    for each in passes:
+        each.plan.bind_pool(index, pool)
+    return pool

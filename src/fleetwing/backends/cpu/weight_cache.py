@@ -35,10 +35,6 @@ class PackedWeights(NamedTuple):
     sources: bytes  # a digest of all that went in
     checksum: bytes  # of what came out
 
-    @property
-    def header(self) -> bytes:
-        return _HEADER.pack(_MAGIC, FORMAT_VERSION, self.sources, self.checksum)
-
 
 def load_or_pack(
     checkpoint: Checkpoint, kind: str, details: object, size: int, make: Callable[[], NDArray[np.uint8]]
@@ -92,11 +88,12 @@ def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
 def _store(path: Path, weights: PackedWeights) -> PackedWeights:
     """Writes the weights, and returns them mapped. No fsync: the checksum catches a file torn by a crash."""
     partial = path.with_name(f"{path.stem}.{os.urandom(8).hex()}.partial")
+    header = _HEADER.pack(_MAGIC, FORMAT_VERSION, weights.sources, weights.checksum)
     cache.make_room(_HEADER.size + weights.memory.nbytes)
     with system.write_then_rename(partial, path), open(partial, "xb", opener=system.open_private) as file:
         # Writes that start on a huge page's edge let the page cache hold the file in huge pages.
         first = system.HUGE_PAGE - _HEADER.size
-        file.write(weights.header + weights.memory[:first].tobytes())
+        file.write(header + weights.memory[:first].tobytes())
         file.write(weights.memory[first:].data)
     cache.mark_used(path)
     with contextlib.suppress(OSError):  # Another process may have replaced or deleted it already.

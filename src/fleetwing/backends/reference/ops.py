@@ -1,7 +1,7 @@
 """What each op means, in plain NumPy. The other back ends are tested against this."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,7 +41,6 @@ class GraphRun:
     tensor: Callable[[str], Floats]
     adapters: Mapping[int, Adapter]  # by slot
     cache: Mapping[CacheSlots, tuple[int, NDArray[np.float16]]]  # the group, and its [block, slot, channel]
-    segments: Sequence[int] = ()
     values: dict[Value, Floats] = field(default_factory=dict)
 
     def compute(self, graph: Graph) -> dict[Value, Floats]:
@@ -167,7 +166,7 @@ def _attend(
     unmoved = np.minimum(positions, source + window - 1)
     scores = np.where(is_sink, scores_at(unmoved), scores_at(positions))
     in_source = everything < source
-    segment = np.searchsorted(run.segments, everything, side="right")
+    segment = np.searchsorted(step.segments, everything, side="right")
     seen = {
         "causal": on_path & ~in_source & (is_sink | (age < window - op.sink_tokens)),
         "cross": np.broadcast_to(in_source, age.shape),

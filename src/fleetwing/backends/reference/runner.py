@@ -101,5 +101,5 @@ class ReferenceRunner(ModelRunner):
         """Keeps every op's output, and gives the last."""
         pools, places = self._kv.pools, self._places.items()
         cache = {slots: (group, pools[group][:, :, channels]) for slots, (group, channels) in places if pools}
-        self._values |= GraphRun(step, self._tensor, self._adapters, cache, step.segments).compute(graph)
+        self._values |= GraphRun(step, self._tensor, self._adapters, cache).compute(graph)
         return self._values[graph.ops[-1].output]

@@ -20,7 +20,7 @@ class Host:
     # Its first tap replaces the embeddings of its tokens. Any further ones are added after the first layers.
     encoder: Graph | None = None
     axes: ThreeAxes | None = None
-    spare: Callable[[str], bool] = lambda tensor: False
+    spare: Callable[[str], bool] = lambda tensor: False  # whether an unused tensor is harmless
 
 
 ALONE = Host()
@@ -44,7 +44,7 @@ def decoder(
     width, vocab_size = config.count("hidden_size"), config.count("vocab_size")
     table = f"{host.prefix}.embed_tokens"
     if is_tied := _is_tied(config):
-        table = first_saved(model, table, host.head)
+        table = model.saved_as(table, host.head)  # Tools differ in which of the two they keep.
     overlays = len(host.encoder.taps) if host.encoder else 0
 
     def overlaid(x: Value, tap: int) -> Value:
@@ -62,11 +62,6 @@ def decoder(
     x = norm(f"{host.prefix}.norm", x)
     tied_to = tied(model, host.head, table) if is_tied else None
     return model.finish(x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder)
-
-
-def first_saved(model: Tracer, *modules: str) -> str:
-    """The name that tied modules' weights were saved under, since tools differ in which they keep."""
-    return next((module for module in modules if f"{module}.weight" in model.checkpoint.tensors), modules[0])
 
 
 def tied(model: Tracer, module: str, to: str) -> str:

@@ -22,9 +22,10 @@ _TEXT_MODELS = {"qwen2": qwen.qwen2, "qwen3": qwen.qwen3, "llama": llama.llama}
 
 def internvl(config: ModelConfig, model: Tracer) -> Program:
     forward = _TEXT_MODELS[config.text().choice("model_type", _TEXT_MODELS, "qwen2")]
-    head = tower.saved_as(model, "lm_head", "language_model.lm_head")
+    # `transformers` has moved these modules over the years.
+    head = model.saved_as("lm_head", "language_model.lm_head")
     host = Host(
-        prefix=tower.saved_as(model, "model.language_model", "language_model.model"),
+        prefix=model.saved_as("model.language_model", "language_model.model"),
         head=head,
         encoder=_encoder(config, model.branch()),
         spare=lambda tensor: tensor.endswith("embeddings.mask_token"),
@@ -35,7 +36,7 @@ def internvl(config: ModelConfig, model: Tracer) -> Program:
 
 def _encoder(config: ModelConfig, model: Tracer) -> Graph:
     vision = config.section("vision_config")
-    prefix = tower.saved_as(model, "model.vision_tower", "vision_tower")
+    prefix = model.saved_as("model.vision_tower", "vision_tower")
     config.choice("vision_feature_select_strategy", ("default",), "default")
     if config.numbers("vision_feature_layer", 1, (-1,)) != (-1,):
         config.refuse("vision_feature_layer", "only the last layer, -1, is read")
@@ -51,7 +52,7 @@ def _encoder(config: ModelConfig, model: Tracer) -> Graph:
     if not vision.flag("use_mean_pooling", True):
         x = model.norm(x, f"{prefix}.layernorm", epsilon, kind="layer")
 
-    projector = tower.saved_as(model, "model.multi_modal_projector", "multi_modal_projector")
+    projector = model.saved_as("model.multi_modal_projector", "multi_modal_projector")
     x = model.norm(tower.fold(model, x, int(merge) ** 2), f"{projector}.layer_norm", 1e-5, kind="layer")
     text_width = config.text().count("hidden_size")
     activation = read_activation(config, "gelu", "projector_hidden_act")

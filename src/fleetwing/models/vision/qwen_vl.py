@@ -1,9 +1,10 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: towers that take any shape, before a Qwen with three-axis positions."""
 
 import math
+from collections.abc import Callable
 
 from fleetwing.ir.ops import MaskKind, NormKind, Value
-from fleetwing.ir.program import Graph, Program
+from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import qwen
 from fleetwing.models.layers import Normalization
@@ -20,73 +21,57 @@ _AXES_3 = ThreeAxes((24, 20, 20), interleaved=True)
 
 
 def qwen2_vl(config: ModelConfig, model: Tracer) -> Program:
-    vision, branch, prefix = config.section("vision_config"), model.branch(), _tower_prefix(model)
+    vision = config.section("vision_config")
     width = vision.count("embed_dim", 1280)
     inner = int(width * vision.number("mlp_ratio", 4))
-    layer = _TowerLayer(vision, branch, width, inner, "quick_gelu", ("fc1", "fc2"))
-    x = _patches(vision, branch, width, 14, bias=False)
-    for index in range(vision.count("depth", 32)):
-        x = layer(f"{prefix}.blocks.{index}", x)
-    x = _merged(config, branch, layer.norm(f"{prefix}.merger.ln_q", x))
-    return qwen.qwen2(config.text(DEFAULTS), model, _host(model, branch.graph(x), _AXES))
+    vit = _Tower(config, model.branch(), width, inner, "quick_gelu", ("fc1", "fc2"))
+    return _before_qwen2(config, model, vit, lambda index: "all")
 
 
 def qwen2_5_vl(config: ModelConfig, model: Tracer) -> Program:
     """Most layers attend within windows, which the processor lays out as segments."""
-    vision, branch, prefix = config.section("vision_config"), model.branch(), _tower_prefix(model)
-    vision = vision.with_defaults({"fullatt_block_indexes": [7, 15, 23, 31]})
+    vision = config.section("vision_config").with_defaults({"fullatt_block_indexes": [7, 15, 23, 31]})
     width, inner = vision.count("hidden_size", 3584), vision.count("intermediate_size", 3420)
-    layer = _TowerLayer(vision, branch, width, inner, "silu", GATED, "rms")
+    vit = _Tower(config, model.branch(), width, inner, "silu", GATED, "rms")
     full = vision.indices("fullatt_block_indexes", 1 << 16)
-    x = _patches(vision, branch, width, 14, bias=False)
-    for index in range(vision.count("depth", 32)):
-        x = layer(f"{prefix}.blocks.{index}", x, "all" if index in full else "segment")
-    x = _merged(config, branch, layer.norm(f"{prefix}.merger.ln_q", x))
-    return qwen.qwen2(config.text(DEFAULTS), model, _host(model, branch.graph(x), _AXES))
+    return _before_qwen2(config, model, vit, lambda index: "all" if index in full else "segment")
+
+
+def _before_qwen2(
+    config: ModelConfig, model: Tracer, vit: "_Tower", mask: Callable[[int], MaskKind]
+) -> Program:
+    x = vit.embed(14, bias=False)
+    for index in range(config.section("vision_config").count("depth", 32)):
+        x = vit.layer(index, x, mask(index))
+    x = vit.project("merger.mlp", vit.fold(vit.norm("merger.ln_q", x)), ("0", "2"))
+    return qwen.qwen2(config.text(DEFAULTS), model, vit.host(_AXES, x))
 
 
 def qwen3_vl(config: ModelConfig, model: Tracer) -> Program:
     """Some layers of the tower have an output of their own, each added after an early layer of the text."""
-    vision, branch, prefix = config.section("vision_config"), model.branch(), _tower_prefix(model)
-    vision = vision.with_defaults({"deepstack_visual_indexes": [8, 16, 24]})
+    vision = config.section("vision_config").with_defaults({"deepstack_visual_indexes": [8, 16, 24]})
     width, inner = vision.count("hidden_size", 1152), vision.count("intermediate_size", 4304)
-    layer = _TowerLayer(vision, branch, width, inner, "gelu_pytorch_tanh", ("linear_fc1", "linear_fc2"))
-    depth, patches = vision.count("depth", 27), vision.count("spatial_merge_size", 2) ** 2
+    modules, branch, depth = ("linear_fc1", "linear_fc2"), model.branch(), vision.count("depth", 27)
+    vit = _Tower(config, branch, width, inner, "gelu_pytorch_tanh", modules)
     tapped, deep = vision.indices("deepstack_visual_indexes", depth), []
-
-    def project(x: Value, merger: str) -> Value:
-        return _projected(config, branch, x, merger, ("linear_fc1", "linear_fc2"))
-
     side = math.isqrt(vision.count("num_position_embeddings", 2304))
-    tower.declare_positions(branch, f"{prefix}.pos_embed", side, width)
-    x = _patches(vision, branch, width, 16, bias=True)
+    tower.declare_positions(branch, f"{vit.prefix}.pos_embed", side, width)
+    x = vit.embed(16, bias=True)
     for index in range(depth):
-        x = layer(f"{prefix}.blocks.{index}", x)
+        x = vit.layer(index, x, "all")
         if index in tapped:
-            merger = f"{prefix}.deepstack_merger_list.{tapped.index(index)}"
-            deep.append(project(layer.norm(f"{merger}.norm", tower.fold(branch, x, patches)), merger))
-    x = project(tower.fold(branch, layer.norm(f"{prefix}.merger.norm", x), patches), f"{prefix}.merger")
-    host = _host(model, branch.graph(x, *deep), _AXES_3)
-    return qwen.qwen3(config.text(DEFAULTS_3), model, host)
+            merger = f"deepstack_merger_list.{tapped.index(index)}"
+            deep.append(vit.project(merger, vit.norm(f"{merger}.norm", vit.fold(x)), modules))
+    x = vit.project("merger", vit.fold(vit.norm("merger.norm", x)), modules)
+    return qwen.qwen3(config.text(DEFAULTS_3), model, vit.host(_AXES_3, x, *deep))
 
 
-def _tower_prefix(model: Tracer) -> str:
-    return tower.saved_as(model, "model.visual", "visual")
-
-
-def _patches(vision: ModelConfig, model: Tracer, width: int, default_size: int, *, bias: bool) -> Value:
-    size = tower.square_side(vision, "patch_size", default_size)
-    frames = vision.count("temporal_patch_size", 2)
-    path = f"{_tower_prefix(model)}.patch_embed.proj"
-    return tower.embed_patches(model, path, width, size, frames=frames, bias=bias)
-
-
-class _TowerLayer:
-    """A layer of the tower, whose attention turns by each patch's row and column."""
+class _Tower:
+    """The parts of a tower whose attention turns by each patch's row and column. Paths follow `prefix`."""
 
     def __init__(
         self,
-        vision: ModelConfig,
+        config: ModelConfig,
         model: Tracer,
         width: int,
         inner: int,
@@ -94,6 +79,9 @@ class _TowerLayer:
         mlp: tuple[str, ...],
         norm: NormKind = "layer",
     ) -> None:
+        self._config, self._model, self._width = config, model, width
+        self._vision = vision = config.section("vision_config")
+        self.prefix = model.saved_as("model.visual", "visual")
         heads = tower.tower_heads(vision, "num_heads", width, 16, rotary=True)
         rope = vision.section("rope_parameters")
         rope.choice("rope_type", ("axial", "default"), "axial")
@@ -101,23 +89,29 @@ class _TowerLayer:
         frequencies = tuple(theta ** (-channel / heads.size) for channel in range(0, heads.size, 4))
         self._attention = tower.TowerAttention(model, heads, ("qkv", "proj"), frequencies)
         self._mlp = MLP(model, inner, read_activation(vision, activation), mlp, bias=True)
-        self.norm = Normalization(model, 1e-6, norm)
+        self._norm = Normalization(model, 1e-6, norm)
 
-    def __call__(self, path: str, x: Value, mask: MaskKind = "all") -> Value:
-        x = self._attention(f"{path}.attn", self.norm(f"{path}.norm1", x), x, mask)
-        return self._mlp(f"{path}.mlp", self.norm(f"{path}.norm2", x), x)
+    def embed(self, default_size: int, *, bias: bool) -> Value:
+        size = tower.square_side(self._vision, "patch_size", default_size)
+        frames, path = self._vision.count("temporal_patch_size", 2), f"{self.prefix}.patch_embed.proj"
+        return tower.embed_patches(self._model, path, self._width, size, frames=frames, bias=bias)
 
+    def layer(self, index: int, x: Value, mask: MaskKind) -> Value:
+        path = f"{self.prefix}.blocks.{index}"
+        x = self._attention(f"{path}.attn", self._norm(f"{path}.norm1", x), x, mask)
+        return self._mlp(f"{path}.mlp", self._norm(f"{path}.norm2", x), x)
 
-def _merged(config: ModelConfig, model: Tracer, x: Value) -> Value:
-    x = tower.fold(model, x, config.section("vision_config").count("spatial_merge_size", 2) ** 2)
-    return _projected(config, model, x, f"{_tower_prefix(model)}.merger.mlp", ("0", "2"))
+    def norm(self, path: str, x: Value) -> Value:
+        return self._norm(f"{self.prefix}.{path}", x)
 
+    def fold(self, x: Value) -> Value:
+        return tower.fold(self._model, x, self._vision.count("spatial_merge_size", 2) ** 2)
 
-def _projected(config: ModelConfig, model: Tracer, x: Value, path: str, modules: tuple[str, str]) -> Value:
-    """The MLP that leads from the tower to the text model."""
-    return MLP(model, x.width, "gelu", modules, bias=True, width=config.text().count("hidden_size"))(path, x)
+    def project(self, path: str, x: Value, modules: tuple[str, str]) -> Value:
+        """The MLP that leads from the tower to the text model."""
+        width = self._config.text().count("hidden_size")
+        return MLP(self._model, x.width, "gelu", modules, bias=True, width=width)(f"{self.prefix}.{path}", x)
 
-
-def _host(model: Tracer, encoder: Graph, axes: ThreeAxes) -> Host:
-    prefix = tower.saved_as(model, "model.language_model", "model")
-    return Host(prefix=prefix, encoder=encoder, axes=axes)
+    def host(self, axes: ThreeAxes, *outputs: Value) -> Host:
+        prefix = self._model.saved_as("model.language_model", "model")
+        return Host(prefix=prefix, encoder=self._model.graph(*outputs), axes=axes)

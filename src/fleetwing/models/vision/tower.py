@@ -81,12 +81,6 @@ def square_side(config: ModelConfig, key: str, default: int) -> int:
     return int(height)
 
 
-def saved_as(model: Tracer, *spellings: str) -> str:
-    """The first of a module's paths that the weights use. `transformers` has moved some over the years."""
-    names = model.checkpoint.tensors
-    return next((s for s in spellings if any(name.startswith(f"{s}.") for name in names)), spellings[0])
-
-
 def has_tower(program: Program) -> bool:
     return program.encoder is not None and not program.encoder.reads_tokens
 
