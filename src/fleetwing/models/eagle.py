@@ -84,34 +84,34 @@ def load_eagle(source: ModelSource, base: Model) -> EagleHead:
     return EagleHead(model, base, _token_ids(checkpoint, program.head.output.width, base.vocab_size))
 
 
-def _trace(config: ModelConfig, layer: ModelConfig, model: Tracer, taps: list[int]) -> Program:
+def _trace(config: ModelConfig, layer: ModelConfig, tracer: Tracer, taps: list[int]) -> Program:
     """`layer` has the settings of the decoder layer, which `speculators` keeps apart from the head's."""
 
     def has(variant: str) -> bool:
         return _scope_of(variant, config).flag(variant, False)
 
     width, vocab_size = layer.count("hidden_size"), layer.count("vocab_size")
-    name = "layers.0" if "layers.0.hidden_norm.weight" in model.checkpoint.tensors else "midlayer"
+    name = "layers.0" if "layers.0.hidden_norm.weight" in tracer.checkpoint.tensors else "midlayer"
     window = layer.count("sliding_window") if "sliding_attention" in layer.names("layer_types") else None
-    norm, bias = Normalization.from_config(layer, model), layer.flag("attention_bias", False)
-    head_norm = norm if f"{name}.self_attn.q_norm.weight" in model.checkpoint.tensors else None
-    attention = SelfAttention(layer, model, qkv_bias=bias, output_bias=bias, head_norm=head_norm)
-    mlp = MLP.from_config(layer, model, bias=layer.flag("mlp_bias", False))
+    norm, bias = Normalization.from_config(layer, tracer), layer.flag("attention_bias", False)
+    head_norm = norm if f"{name}.self_attn.q_norm.weight" in tracer.checkpoint.tensors else None
+    attention = SelfAttention(layer, tracer, qkv_bias=bias, output_bias=bias, head_norm=head_norm)
+    mlp = MLP.from_config(layer, tracer, bias=layer.flag("mlp_bias", False))
     if has("fc_norm"):
-        *parts, hidden = model.inputs(*taps, width)
-        x = reduce(model.join, [norm(f"fc_norm.{index}", part) for index, part in enumerate(parts)])
+        *parts, hidden = tracer.inputs(*taps, width)
+        x = reduce(tracer.join, [norm(f"fc_norm.{index}", part) for index, part in enumerate(parts)])
     else:
-        x, hidden = model.inputs(sum(taps), width)
+        x, hidden = tracer.inputs(sum(taps), width)
         x = norm("input_norm", x) if has("norm_before_fc") else x
-    x = model.linear(x, {"fc": width}, residual=hidden)
+    x = tracer.linear(x, {"fc": width}, residual=hidden)
 
-    model.begin_layer(x)
-    token = norm(f"{name}.input_layernorm", model.embed("embed_tokens", vocab_size, width))
+    tracer.begin_layer(x)
+    token = norm(f"{name}.input_layernorm", tracer.embed("embed_tokens", vocab_size, width))
     normed = norm(f"{name}.hidden_norm", x)
     residual = normed if has("norm_before_residual") else x
-    x = attention(f"{name}.self_attn", model.join(token, normed), residual, window)
+    x = attention(f"{name}.self_attn", tracer.join(token, normed), residual, window)
     x = mlp(f"{name}.mlp", norm(f"{name}.post_attention_layernorm", x), residual=x)
-    program = model.finish(
+    program = tracer.finish(
         norm("norm", x),
         "lm_head",
         config.count("draft_vocab_size", vocab_size),

@@ -28,7 +28,7 @@ DEFAULTS = {
 UNREAD_TOWER = ("vision_tower.", "multi_modal_projector.")
 
 
-def gemma3_text(config: ModelConfig, model: Tracer, host: Host = ALONE) -> Program:
+def gemma3_text(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Program:
     text = config.text(DEFAULTS)
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
         if key in text:
@@ -38,12 +38,12 @@ def gemma3_text(config: ModelConfig, model: Tracer, host: Host = ALONE) -> Progr
     bias, period = text.flag("attention_bias", False), text.count("sliding_window_pattern", 6)
     scale, window = text.number("query_pre_attn_scalar", 256) ** -0.5, text.count("sliding_window")
     slides = sliding_layers(text, lambda index: (index + 1) % period != 0)
-    norm = Normalization.from_config(text, model, offset=1.0)
+    norm = Normalization.from_config(text, tracer, offset=1.0)
     full, sliding = (
-        SelfAttention(text, model, qkv_bias=bias, output_bias=bias, head_norm=norm, scale=scale, rope=rope)
+        SelfAttention(text, tracer, qkv_bias=bias, output_bias=bias, head_norm=norm, scale=scale, rope=rope)
         for rope in _ropes(text)
     )
-    mlp = MLP.from_config(text, model, read_activation(text, "gelu_pytorch_tanh", "hidden_activation"))
+    mlp = MLP.from_config(text, tracer, read_activation(text, "gelu_pytorch_tanh", "hidden_activation"))
 
     def layer(index: int, path: str, x: Value) -> Value:
         """Each block's output is normed too, before it is added."""
@@ -53,18 +53,18 @@ def gemma3_text(config: ModelConfig, model: Tracer, host: Host = ALONE) -> Progr
         h = mlp(f"{path}.mlp", norm(f"{path}.pre_feedforward_layernorm", x))
         return norm(f"{path}.post_feedforward_layernorm", h, residual=x)
 
-    return decoder(text, model, layer, norm, host, embedding_scale=text.count("hidden_size") ** 0.5)
+    return decoder(text, tracer, layer, norm, host, embedding_scale=text.count("hidden_size") ** 0.5)
 
 
-def gemma3(config: ModelConfig, model: Tracer) -> Program:
-    if "model.language_model.embed_tokens.weight" in model.checkpoint.tensors:
+def gemma3(config: ModelConfig, tracer: Tracer) -> Program:
+    if "model.language_model.embed_tokens.weight" in tracer.checkpoint.tensors:
         prefix, head = "model.language_model", "lm_head"
     else:
         prefix, head = "language_model.model", "language_model.lm_head"
     host = Host(
         prefix=prefix, head=head, spare=lambda name: name.removeprefix("model.").startswith(UNREAD_TOWER)
     )
-    return gemma3_text(config, model, host)
+    return gemma3_text(config, tracer, host)
 
 
 def _ropes(config: ModelConfig) -> tuple[ModelConfig, ModelConfig]:

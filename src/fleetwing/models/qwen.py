@@ -14,17 +14,17 @@ from fleetwing.sources.config import ModelConfig
 DEFAULTS = {"max_position_embeddings": 32768, "sliding_window": 4096}
 
 
-def qwen2(config: ModelConfig, model: Tracer, host: Host = ALONE) -> Program:
+def qwen2(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Program:
     text = config.text(DEFAULTS)
-    attention = SelfAttention(text, model, qkv_bias=True, axes=host.axes)
-    return llama_decoder(text, model, attention, MLP.from_config(text, model), host, _windows(text))
+    attention = SelfAttention(text, tracer, qkv_bias=True, axes=host.axes)
+    return llama_decoder(text, tracer, attention, MLP.from_config(text, tracer), host, _windows(text))
 
 
-def qwen3(config: ModelConfig, model: Tracer, host: Host = ALONE) -> Program:
+def qwen3(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Program:
     text = config.text(DEFAULTS | {"head_dim": 128})
-    bias, norm = text.flag("attention_bias", False), Normalization.from_config(text, model)
-    attention = SelfAttention(text, model, qkv_bias=bias, output_bias=bias, head_norm=norm, axes=host.axes)
-    return llama_decoder(text, model, attention, MLP.from_config(text, model), host, _windows(text))
+    bias, norm = text.flag("attention_bias", False), Normalization.from_config(text, tracer)
+    attention = SelfAttention(text, tracer, qkv_bias=bias, output_bias=bias, head_norm=norm, axes=host.axes)
+    return llama_decoder(text, tracer, attention, MLP.from_config(text, tracer), host, _windows(text))
 
 
 def _windows(config: ModelConfig) -> Callable[[int], int | None]:

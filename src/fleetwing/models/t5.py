@@ -37,16 +37,16 @@ _FEED_FORWARDS = {name: name for name in ACTIVATIONS} | {f"gated-{name}": name f
 _FEED_FORWARDS["gated-gelu"] = "gelu_new"  # what the name has always meant
 
 
-def t5(config: ModelConfig, model: Tracer) -> Program:
+def t5(config: ModelConfig, tracer: Tracer) -> Program:
     config = config.text(DEFAULTS)
     width, vocab_size = config.count("d_model"), config.count("vocab_size")
-    encoder = _encoder(config, model.branch())
+    encoder = _encoder(config, tracer.branch())
 
-    stack, slots = _Stack(config, model, "decoder"), []
+    stack, slots = _Stack(config, tracer, "decoder"), []
     x = stack.embed()
     for index in range(config.count("num_decoder_layers", config.count("num_layers"))):
-        model.begin_layer(x)
-        slots.append(cache := model.kv_slots(spec=CrossAttentionSpec))
+        tracer.begin_layer(x)
+        slots.append(cache := tracer.kv_slots(spec=CrossAttentionSpec))
         x = stack.attention(f"decoder.block.{index}.layer.0", x, "causal", cache)
         x = stack.attention(f"decoder.block.{index}.layer.1", x, "cross", cache)
         x = stack.feed_forward(f"decoder.block.{index}.layer.2", x)
@@ -54,14 +54,14 @@ def t5(config: ModelConfig, model: Tracer) -> Program:
     # Before `transformers` 5, tying meant scaling too. Since then every config says that it is tied.
     is_tied = config.flag("tie_word_embeddings", True)
     scale = width**-0.5 if config.flag("scale_decoder_outputs", is_tied) else 1
-    return model.finish(
+    return tracer.finish(
         replace(stack.norm, scale=scale)("decoder.final_layer_norm", x),
         "lm_head",
         vocab_size,
-        tied_to=tied(model, "lm_head", stack.shared) if is_tied else None,
+        tied_to=tied(tracer, "lm_head", stack.shared) if is_tied else None,
         spare=_is_spare,
         encoder=encoder,
-        before=(_source(model.branch(), slots, width, stack.heads),),
+        before=(_source(tracer.branch(), slots, width, stack.heads),),
     )
 
 
@@ -86,56 +86,56 @@ def source_span(source: list[int], digest: bytes) -> MediaSpan:
     return MediaSpan(start=0, length=len(source), modality="text", digest=digest, load=load)
 
 
-def _encoder(config: ModelConfig, model: Tracer) -> Graph:
-    stack = _Stack(config, model, "encoder")
+def _encoder(config: ModelConfig, tracer: Tracer) -> Graph:
+    stack = _Stack(config, tracer, "encoder")
     x = stack.embed()
     for index in range(config.count("num_layers")):
         x = stack.attention(f"encoder.block.{index}.layer.0", x, "all")
         x = stack.feed_forward(f"encoder.block.{index}.layer.1", x)
-    return model.graph(stack.norm("encoder.final_layer_norm", x))
+    return tracer.graph(stack.norm("encoder.final_layer_norm", x))
 
 
-def _source(model: Tracer, slots: list[CacheSlots], width: int, heads: Heads) -> Graph:
-    [encoded] = model.inputs(width)
+def _source(tracer: Tracer, slots: list[CacheSlots], width: int, heads: Heads) -> Graph:
+    [encoded] = tracer.inputs(width)
     for index, cache in enumerate(slots):
-        model.begin_layer(encoded)
+        tracer.begin_layer(encoded)
         path = f"decoder.block.{index}.layer.1.EncDecAttention"
-        keys_and_values = model.linear(encoded, {f"{path}.{name}": heads.kv * heads.size for name in "kv"})
-        model.attention(keys_and_values, heads._replace(query=0), scale=1.0, cache=cache)
-    return model.graph(name="source")
+        keys_and_values = tracer.linear(encoded, {f"{path}.{name}": heads.kv * heads.size for name in "kv"})
+        tracer.attention(keys_and_values, heads._replace(query=0), scale=1.0, cache=cache)
+    return tracer.graph(name="source")
 
 
 class _Stack:
     """The blocks of the encoder or of the decoder. Each norms its input, and adds its output to it."""
 
-    def __init__(self, config: ModelConfig, model: Tracer, name: str) -> None:
-        self._config, self._model = config, model
-        self.norm = Normalization(model, config.number("layer_norm_epsilon", 1e-6))
+    def __init__(self, config: ModelConfig, tracer: Tracer, name: str) -> None:
+        self._tracer, self._table_shape = tracer, (config.count("vocab_size"), config.count("d_model"))
+        self.norm = Normalization(tracer, config.number("layer_norm_epsilon", 1e-6))
         self.heads = Heads(config.count("num_heads"), config.count("num_heads"), config.count("d_kv"))
         heads = ["lm_head"] if config.flag("tie_word_embeddings", True) else []
-        self.shared = model.saved_as(*_TABLES, *heads)
-        self._table = tied(model, f"{name}.embed_tokens", self.shared)
-        self._bias = _position_bias(config, model, name)
+        self.shared = tracer.saved_as(*_TABLES, *heads)
+        self._table = tied(tracer, f"{name}.embed_tokens", self.shared)
+        self._bias = _position_bias(config, tracer, name)
         kind = config.choice("feed_forward_proj", _FEED_FORWARDS, "relu")
         activation = read_activation(config, _FEED_FORWARDS[kind], "dense_act_fn")
         ups = ("wi_0", "wi_1") if config.flag("is_gated_act", kind.startswith("gated-")) else ("wi",)
-        self._mlp = MLP(model, config.count("d_ff"), activation, (*ups, "wo"))
+        self._mlp = MLP(tracer, config.count("d_ff"), activation, (*ups, "wo"))
 
     def embed(self) -> Value:
-        return self._model.embed(self._table, self._config.count("vocab_size"), self._config.count("d_model"))
+        return self._tracer.embed(self._table, *self._table_shape)
 
     def attention(self, path: str, x: Value, mask: MaskKind, cache: CacheSlots | None = None) -> Value:
-        model, heads, h = self._model, self.heads, self.norm(f"{path}.layer_norm", x)
+        tracer, heads, h = self._tracer, self.heads, self.norm(f"{path}.layer_norm", x)
         module, parts, bias = ("EncDec", "q", None) if mask == "cross" else ("Self", "qkv", self._bias)
-        h = model.linear(h, {f"{path}.{module}Attention.{part}": heads.query * heads.size for part in parts})
-        h = model.attention(h, heads, scale=1.0, cache=cache, mask=mask, bias=bias)
-        return model.linear(h, {f"{path}.{module}Attention.o": x.width}, residual=x)
+        h = tracer.linear(h, {f"{path}.{module}Attention.{part}": heads.query * heads.size for part in parts})
+        h = tracer.attention(h, heads, scale=1.0, cache=cache, mask=mask, bias=bias)
+        return tracer.linear(h, {f"{path}.{module}Attention.o": x.width}, residual=x)
 
     def feed_forward(self, path: str, x: Value) -> Value:
         return self._mlp(f"{path}.DenseReluDense", self.norm(f"{path}.layer_norm", x), residual=x)
 
 
-def _position_bias(config: ModelConfig, model: Tracer, stack: str) -> str:
+def _position_bias(config: ModelConfig, tracer: Tracer, stack: str) -> str:
     """The first layer's buckets, which all layers share, spelled out for each distance."""
     path, heads = f"{stack}.block.0.layer.0.SelfAttention", config.count("num_heads")
     count = config.count("relative_attention_num_buckets", 32)
@@ -144,7 +144,7 @@ def _position_bias(config: ModelConfig, model: Tracer, stack: str) -> str:
         config.refuse("relative_attention_num_buckets", "it must be at least 4")
     if not count // 2 < radius <= 1 << 16:
         config.refuse("relative_attention_max_distance", f"it must be from {count // 2 + 1} to {1 << 16}")
-    stored = model.tensor(f"{path}.relative_attention_bias.weight", count, heads)
+    stored = tracer.tensor(f"{path}.relative_attention_bias.weight", count, heads)
     offsets = range(-radius, radius + 1)
     if stack == "encoder":
         buckets = [
@@ -152,7 +152,7 @@ def _position_bias(config: ModelConfig, model: Tracer, stack: str) -> str:
         ]
     else:
         buckets = [_bucket(max(-offset, 0), count, radius) for offset in offsets]
-    return model.derive(f"{path}.bias_by_distance", (heads, len(buckets)), [stored], lambda b: b[buckets].T)
+    return tracer.derive(f"{path}.bias_by_distance", (heads, len(buckets)), [stored], lambda b: b[buckets].T)
 
 
 def _bucket(distance: int, count: int, radius: int) -> int:

@@ -18,23 +18,24 @@ from fleetwing.sources.config import ModelConfig
 class Normalization:
     """An RMS norm or a layer norm, whose weights are those stored, plus `offset`, times `scale`."""
 
-    model: Tracer
+    tracer: Tracer
     epsilon: float
     kind: NormKind = "rms"
     offset: float = 0
     scale: float = 1
 
     @classmethod
-    def from_config(cls, config: ModelConfig, model: Tracer, *, offset: float = 0) -> Self:
-        return cls(model, config.number("rms_norm_eps", 1e-6), offset=offset)
+    def from_config(cls, config: ModelConfig, tracer: Tracer, *, offset: float = 0) -> Self:
+        return cls(tracer, config.number("rms_norm_eps", 1e-6), offset=offset)
 
     def __call__(self, path: str, x: Value, residual: Value | None = None) -> Value:
-        return self.model.norm(x, self.module(path, x.width), self.epsilon, kind=self.kind, residual=residual)
+        module = self.module(path, x.width)
+        return self.tracer.norm(x, module, self.epsilon, kind=self.kind, residual=residual)
 
     def module(self, path: str, width: int) -> str:
         """The path under which its weights are found with the offset and the scale applied."""
         if (self.offset, self.scale) == (0, 1):
             return path
-        offset, scale, stored = self.offset, self.scale, self.model.tensor(f"{path}.weight", width)
-        self.model.derive(f"{path}.adjusted.weight", (width,), [stored], lambda w: (w + offset) * scale)
+        offset, scale, stored = self.offset, self.scale, self.tracer.tensor(f"{path}.weight", width)
+        self.tracer.derive(f"{path}.adjusted.weight", (width,), [stored], lambda w: (w + offset) * scale)
         return f"{path}.adjusted"

@@ -15,7 +15,7 @@ class SelfAttention:
     def __init__(
         self,
         config: ModelConfig,
-        model: Tracer,
+        tracer: Tracer,
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
@@ -24,7 +24,7 @@ class SelfAttention:
         rope: ModelConfig | None = None,  # its own settings, if layers do not all turn alike
         axes: ThreeAxes | None = None,
     ) -> None:
-        self._model, self._head_norm = model, head_norm
+        self._tracer, self._head_norm = tracer, head_norm
         self._qkv_bias, self._output_bias = qkv_bias, output_bias
         self._heads = heads = _read_heads(config)
         self._frequencies, gain = read_rope(config, heads.size, rope)
@@ -35,26 +35,26 @@ class SelfAttention:
     def __call__(
         self, path: str, x: Value, residual: Value | None = None, window: int | None = None
     ) -> Value:
-        model, heads = self._model, self._heads
+        tracer, heads = self._tracer, self._heads
         counts = {"q": heads.query, "k": heads.kv, "v": heads.kv}
         widths = {f"{path}.{name}_proj": count * heads.size for name, count in counts.items()}
-        h = model.attention(
-            model.linear(x, widths, bias=self._qkv_bias),
+        h = tracer.attention(
+            tracer.linear(x, widths, bias=self._qkv_bias),
             heads,
             self._frequencies,
             scale=self._scale,
             # A window that holds the whole context never moves, and the cache has less to do without it.
-            cache=model.kv_slots(window if window and window < self._context else None),
+            cache=tracer.kv_slots(window if window and window < self._context else None),
             axes=self._axes,
             norms=head_norms(self._head_norm, path, heads.size) if self._head_norm else None,
         )
         width = (residual or x).width
-        return model.linear(h, {f"{path}.o_proj": width}, bias=self._output_bias, residual=residual)
+        return tracer.linear(h, {f"{path}.o_proj": width}, bias=self._output_bias, residual=residual)
 
 
 def head_norms(norm: Normalization, path: str, size: int) -> HeadNorms:
     modules = [norm.module(f"{path}.{name}", size) for name in ("q_norm", "k_norm")]
-    query, key = (norm.model.tensor(f"{module}.weight", size) for module in modules)
+    query, key = (norm.tracer.tensor(f"{module}.weight", size) for module in modules)
     return HeadNorms(query, key, norm.epsilon)
 
 

@@ -28,7 +28,7 @@ ALONE = Host()
 
 def decoder(
     config: ModelConfig,
-    model: Tracer,
+    tracer: Tracer,
     layer: Callable[[int, str, Value], Value],
     norm: Normalization,
     host: Host = ALONE,
@@ -44,15 +44,15 @@ def decoder(
     width, vocab_size = config.count("hidden_size"), config.count("vocab_size")
     table = f"{host.prefix}.embed_tokens"
     if is_tied := _is_tied(config):
-        table = model.saved_as(table, host.head)  # Tools differ in which of the two they keep.
+        table = tracer.saved_as(table, host.head)  # Tools differ in which of the two they keep.
     overlays = len(host.encoder.taps) if host.encoder else 0
 
     def overlaid(x: Value, tap: int) -> Value:
-        return model.add(Overlay(model.value(width), x, tap * width, adds=tap > 0)) if tap < overlays else x
+        return tracer.add(Overlay(tracer.value(width), x, tap * width, adds=tap > 0)) if tap < overlays else x
 
-    x = overlaid(model.embed(table, vocab_size, width, scale=embedding_scale), 0)
+    x = overlaid(tracer.embed(table, vocab_size, width, scale=embedding_scale), 0)
     for index in range(config.count("num_hidden_layers")):
-        model.begin_layer(x)
+        tracer.begin_layer(x)
         x = overlaid(layer(index, f"{host.prefix}.layers.{index}", x), index + 1)
 
     def spare(tensor: str) -> bool:
@@ -60,18 +60,18 @@ def decoder(
         return tensor == f"{host.head}.weight" or tensor.endswith("rotary_emb.inv_freq") or host.spare(tensor)
 
     x = norm(f"{host.prefix}.norm", x)
-    tied_to = tied(model, host.head, table) if is_tied else None
-    return model.finish(x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder)
+    tied_to = tied(tracer, host.head, table) if is_tied else None
+    return tracer.finish(x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder)
 
 
-def tied(model: Tracer, module: str, to: str) -> str:
+def tied(tracer: Tracer, module: str, to: str) -> str:
     """The module whose weights a tied one uses.
 
     As in `transformers`, it keeps any that were saved for it and differ, as after a fine-tune of them.
     """
-    if module == to or f"{module}.weight" not in model.checkpoint.tensors:
+    if module == to or f"{module}.weight" not in tracer.checkpoint.tensors:
         return to
-    return to if model.checkpoint.holds_copy(f"{module}.weight", f"{to}.weight") else module
+    return to if tracer.checkpoint.holds_copy(f"{module}.weight", f"{to}.weight") else module
 
 
 def _is_tied(config: ModelConfig) -> bool:

@@ -28,7 +28,7 @@ def read_activation(config: ModelConfig, default: str, key: str = "hidden_act") 
 class MLP:
     """A projection up to `inner` channels, an activation, and a projection down."""
 
-    model: Tracer
+    tracer: Tracer
     inner: int
     activation: Activation
     modules: tuple[str, ...] = GATED  # gate, up and down; or, with no gate, up and down
@@ -37,14 +37,14 @@ class MLP:
 
     @classmethod
     def from_config(
-        cls, config: ModelConfig, model: Tracer, activation: Activation | None = None, *, bias: bool = False
+        cls, config: ModelConfig, tracer: Tracer, activation: Activation | None = None, *, bias: bool = False
     ) -> Self:
         """Llama's gated MLP."""
         inner = config.count("intermediate_size")
-        return cls(model, inner, activation or read_activation(config, "silu"), bias=bias)
+        return cls(tracer, inner, activation or read_activation(config, "silu"), bias=bias)
 
     def __call__(self, path: str, x: Value, residual: Value | None = None) -> Value:
         *ups, down = (f"{path}.{module}" for module in self.modules)
         widths, gated = dict.fromkeys(ups, self.inner), len(ups) == 2
-        h = self.model.linear(x, widths, bias=self.bias, activation=self.activation, gated=gated)
-        return self.model.linear(h, {down: self.width or x.width}, bias=self.bias, residual=residual)
+        h = self.tracer.linear(x, widths, bias=self.bias, activation=self.activation, gated=gated)
+        return self.tracer.linear(h, {down: self.width or x.width}, bias=self.bias, residual=residual)

@@ -20,38 +20,38 @@ _AXES = ThreeAxes((16, 24, 24))
 _AXES_3 = ThreeAxes((24, 20, 20), interleaved=True)
 
 
-def qwen2_vl(config: ModelConfig, model: Tracer) -> Program:
+def qwen2_vl(config: ModelConfig, tracer: Tracer) -> Program:
     vision = config.section("vision_config")
     width = vision.count("embed_dim", 1280)
     inner = int(width * vision.number("mlp_ratio", 4))
-    vit = _Tower(config, model.branch(), width, inner, "quick_gelu", ("fc1", "fc2"))
-    return _before_qwen2(config, model, vit, lambda index: "all")
+    vit = _Tower(config, tracer.branch(), width, inner, "quick_gelu", ("fc1", "fc2"))
+    return _before_qwen2(config, tracer, vit, lambda index: "all")
 
 
-def qwen2_5_vl(config: ModelConfig, model: Tracer) -> Program:
+def qwen2_5_vl(config: ModelConfig, tracer: Tracer) -> Program:
     """Most layers attend within windows, which the processor lays out as segments."""
     vision = config.section("vision_config").with_defaults({"fullatt_block_indexes": [7, 15, 23, 31]})
     width, inner = vision.count("hidden_size", 3584), vision.count("intermediate_size", 3420)
-    vit = _Tower(config, model.branch(), width, inner, "silu", GATED, "rms")
+    vit = _Tower(config, tracer.branch(), width, inner, "silu", GATED, "rms")
     full = vision.indices("fullatt_block_indexes", 1 << 16)
-    return _before_qwen2(config, model, vit, lambda index: "all" if index in full else "segment")
+    return _before_qwen2(config, tracer, vit, lambda index: "all" if index in full else "segment")
 
 
 def _before_qwen2(
-    config: ModelConfig, model: Tracer, vit: "_Tower", mask: Callable[[int], MaskKind]
+    config: ModelConfig, tracer: Tracer, vit: "_Tower", mask: Callable[[int], MaskKind]
 ) -> Program:
     x = vit.embed(14, bias=False)
     for index in range(config.section("vision_config").count("depth", 32)):
         x = vit.layer(index, x, mask(index))
     x = vit.project("merger.mlp", vit.fold(vit.norm("merger.ln_q", x)), ("0", "2"))
-    return qwen.qwen2(config.text(DEFAULTS), model, vit.host(_AXES, x))
+    return qwen.qwen2(config.text(DEFAULTS), tracer, vit.host(_AXES, x))
 
 
-def qwen3_vl(config: ModelConfig, model: Tracer) -> Program:
+def qwen3_vl(config: ModelConfig, tracer: Tracer) -> Program:
     """Some layers of the tower have an output of their own, each added after an early layer of the text."""
     vision = config.section("vision_config").with_defaults({"deepstack_visual_indexes": [8, 16, 24]})
     width, inner = vision.count("hidden_size", 1152), vision.count("intermediate_size", 4304)
-    modules, branch, depth = ("linear_fc1", "linear_fc2"), model.branch(), vision.count("depth", 27)
+    modules, branch, depth = ("linear_fc1", "linear_fc2"), tracer.branch(), vision.count("depth", 27)
     vit = _Tower(config, branch, width, inner, "gelu_pytorch_tanh", modules)
     tapped, deep = vision.indices("deepstack_visual_indexes", depth), []
     side = math.isqrt(vision.count("num_position_embeddings", 2304))
@@ -63,7 +63,7 @@ def qwen3_vl(config: ModelConfig, model: Tracer) -> Program:
             merger = f"deepstack_merger_list.{tapped.index(index)}"
             deep.append(vit.project(merger, vit.norm(f"{merger}.norm", vit.fold(x)), modules))
     x = vit.project("merger", vit.fold(vit.norm("merger.norm", x)), modules)
-    return qwen.qwen3(config.text(DEFAULTS_3), model, vit.host(_AXES_3, x, *deep))
+    return qwen.qwen3(config.text(DEFAULTS_3), tracer, vit.host(_AXES_3, x, *deep))
 
 
 class _Tower:
@@ -72,29 +72,29 @@ class _Tower:
     def __init__(
         self,
         config: ModelConfig,
-        model: Tracer,
+        tracer: Tracer,
         width: int,
         inner: int,
         activation: str,
         mlp: tuple[str, ...],
         norm: NormKind = "layer",
     ) -> None:
-        self._config, self._model, self._width = config, model, width
+        self._config, self._tracer, self._width = config, tracer, width
         self._vision = vision = config.section("vision_config")
-        self.prefix = model.saved_as("model.visual", "visual")
+        self.prefix = tracer.saved_as("model.visual", "visual")
         heads = tower.tower_heads(vision, "num_heads", width, 16, rotary=True)
         rope = vision.section("rope_parameters")
         rope.choice("rope_type", ("axial", "default"), "axial")
         theta = rope.number("rope_theta", 10_000.0)
         frequencies = tuple(theta ** (-channel / heads.size) for channel in range(0, heads.size, 4))
-        self._attention = tower.TowerAttention(model, heads, ("qkv", "proj"), frequencies)
-        self._mlp = MLP(model, inner, read_activation(vision, activation), mlp, bias=True)
-        self._norm = Normalization(model, 1e-6, norm)
+        self._attention = tower.TowerAttention(tracer, heads, ("qkv", "proj"), frequencies)
+        self._mlp = MLP(tracer, inner, read_activation(vision, activation), mlp, bias=True)
+        self._norm = Normalization(tracer, 1e-6, norm)
 
     def embed(self, default_size: int, *, bias: bool) -> Value:
         size = tower.square_side(self._vision, "patch_size", default_size)
         frames, path = self._vision.count("temporal_patch_size", 2), f"{self.prefix}.patch_embed.proj"
-        return tower.embed_patches(self._model, path, self._width, size, frames=frames, bias=bias)
+        return tower.embed_patches(self._tracer, path, self._width, size, frames=frames, bias=bias)
 
     def layer(self, index: int, x: Value, mask: MaskKind) -> Value:
         path = f"{self.prefix}.blocks.{index}"
@@ -105,13 +105,13 @@ class _Tower:
         return self._norm(f"{self.prefix}.{path}", x)
 
     def fold(self, x: Value) -> Value:
-        return tower.fold(self._model, x, self._vision.count("spatial_merge_size", 2) ** 2)
+        return tower.fold(self._tracer, x, self._vision.count("spatial_merge_size", 2) ** 2)
 
     def project(self, path: str, x: Value, modules: tuple[str, str]) -> Value:
         """The MLP that leads from the tower to the text model."""
         width = self._config.text().count("hidden_size")
-        return MLP(self._model, x.width, "gelu", modules, bias=True, width=width)(f"{self.prefix}.{path}", x)
+        return MLP(self._tracer, x.width, "gelu", modules, bias=True, width=width)(f"{self.prefix}.{path}", x)
 
     def host(self, axes: ThreeAxes, *outputs: Value) -> Host:
-        prefix = self._model.saved_as("model.language_model", "model")
-        return Host(prefix=prefix, encoder=self._model.graph(*outputs), axes=axes)
+        prefix = self._tracer.saved_as("model.language_model", "model")
+        return Host(prefix=prefix, encoder=self._tracer.graph(*outputs), axes=axes)

@@ -23,48 +23,48 @@ _CHANNELS = 3
 class TowerAttention:
     """A tower's mixer: attention in both directions, which keeps no cache."""
 
-    model: Tracer
+    tracer: Tracer
     heads: Heads
     modules: tuple[str, ...]  # q, k and v, or one that holds them all; and then the output
     frequencies: tuple[float, ...] = ()  # used twice: for a patch's row, then for its column
 
     def __call__(self, path: str, x: Value, residual: Value, mask: MaskKind = "all") -> Value:
-        model, (*projections, output) = self.model, (f"{path}.{module}" for module in self.modules)
-        qkv = model.linear(x, dict.fromkeys(projections, 3 * x.width // len(projections)), bias=True)
+        tracer, (*projections, output) = self.tracer, (f"{path}.{module}" for module in self.modules)
+        qkv = tracer.linear(x, dict.fromkeys(projections, 3 * x.width // len(projections)), bias=True)
         axes = (1,) * len(self.frequencies) + (2,) * len(self.frequencies)
-        h = model.attention(qkv, self.heads, 2 * self.frequencies, mask=mask, axes=axes)
-        return model.linear(h, {output: x.width}, bias=True, residual=residual)
+        h = tracer.attention(qkv, self.heads, 2 * self.frequencies, mask=mask, axes=axes)
+        return tracer.linear(h, {output: x.width}, bias=True, residual=residual)
 
 
-def fold(model: Tracer, x: Value, rows: int) -> Value:
+def fold(tracer: Tracer, x: Value, rows: int) -> Value:
     """Lays so many consecutive patches side by side, as one token."""
-    return model.add(Fold(model.value(x.width * rows, x.fold * rows), x))
+    return tracer.add(Fold(tracer.value(x.width * rows, x.fold * rows), x))
 
 
 def embed_patches(
-    model: Tracer, path: str, width: int, size: int, *, frames: int | None = None, bias: bool = True
+    tracer: Tracer, path: str, width: int, size: int, *, frames: int | None = None, bias: bool = True
 ) -> Value:
     """Traces the patch embedding, a convolution whose stride is its size, as a matrix product.
 
     Declare any POSITIONS first. For video the image fills each of the `frames`, so their weights add up.
     """
-    pixels, has_positions = _CHANNELS * size * size, POSITIONS in model.checkpoint.tensors
-    patches, *positions = model.inputs(pixels, width) if has_positions else model.inputs(pixels)
-    kernel = model.tensor(f"{path}.weight", width, _CHANNELS, *([frames] if frames else []), size, size)
+    pixels, has_positions = _CHANNELS * size * size, POSITIONS in tracer.checkpoint.tensors
+    patches, *positions = tracer.inputs(pixels, width) if has_positions else tracer.inputs(pixels)
+    kernel = tracer.tensor(f"{path}.weight", width, _CHANNELS, *([frames] if frames else []), size, size)
 
     def matrix(stored: NDArray[np.float32]) -> NDArray[np.float32]:
         # Channels go last, as they lie in an image.
         return np.moveaxis(stored.sum(axis=2) if frames else stored, 1, -1)
 
-    model.derive(f"{path}.matrix.weight", (width, pixels), [kernel], matrix)
+    tracer.derive(f"{path}.matrix.weight", (width, pixels), [kernel], matrix)
     if bias:
-        model.derive(f"{path}.matrix.bias", (width,), [model.tensor(f"{path}.bias", width)], lambda b: b)
-    return model.linear(patches, {f"{path}.matrix": width}, bias=bias, residual=next(iter(positions), None))
+        tracer.derive(f"{path}.matrix.bias", (width,), [tracer.tensor(f"{path}.bias", width)], lambda b: b)
+    return tracer.linear(patches, {f"{path}.matrix": width}, bias=bias, residual=next(iter(positions), None))
 
 
-def declare_positions(model: Tracer, path: str, side: int, width: int) -> None:
-    table = model.tensor(f"{path}.weight", side * side, width)
-    model.derive(POSITIONS, (side * side, width), [table], lambda stored: stored)
+def declare_positions(tracer: Tracer, path: str, side: int, width: int) -> None:
+    table = tracer.tensor(f"{path}.weight", side * side, width)
+    tracer.derive(POSITIONS, (side * side, width), [table], lambda stored: stored)
 
 
 def tower_heads(config: ModelConfig, key: str, width: int, default: int, *, rotary: bool = False) -> Heads:
