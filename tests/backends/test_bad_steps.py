@@ -28,7 +28,7 @@ def runner(probe, target, tmp_path):
     [
         ({"token_ids": []}, "no tokens"),
         ({"token_ids": [5] * 9, "query_offsets": [0, 8, 9], "context_lengths": [8, 1]}, "too many"),
-        ({"token_ids": [5, -1, 7]}, "token id"),  # also as a placeholder, since no draw comes before it
+        ({"token_ids": [5, -1, 7]}, "token id"),  # also as a placeholder, since no sample comes before it
         ({"token_ids": [5, 6, LARGEST]}, "token id"),
         ({"query_offsets": []}, "offsets"),
         ({"query_offsets": [1, 2, 3]}, "offsets"),

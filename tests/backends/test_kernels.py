@@ -32,7 +32,7 @@ def record(model, ids, quantization="none", kv_dtype="fp16"):
     rows, logprobs = defaultdict(list), []
     for chunk, context in chunks(ids, EVERY_HEIGHT):
         sampled = runner.step(step_for(runner, chunk, context, table)).result()
-        logprobs += [draw.logprob for draw in sampled]
+        logprobs += [each.logprob for each in sampled]
         for value, array in lowered[0].arrays.items():
             rows[value].append(array[: len(chunk)].copy())
 

@@ -9,13 +9,13 @@ from fleetwing.backends.step import NOT_FINITE, NOTHING_ALLOWED, LogitEdits, Sam
 
 
 @pytest.fixture
-def draw_natively(each_target):
+def sample_natively(each_target):
     if not each_target.is_cpu:
         from support.gpu_sampler import gpu_sampler
 
         return gpu_sampler()
     context = CPUContext(each_target.name, 1)
-    return lambda logits, draw: SampleResult(*context.sample(logits, draw))
+    return lambda logits, request: SampleResult(*context.sample(logits, request))
 
 
 def random_edits(rng, size):
@@ -37,7 +37,7 @@ def random_case(seed):
     logits = rng.normal(0, rng.choice([0.1, 2, 8]), size)
     if rng.random() < 0.4:
         logits = np.round(logits)  # many ties
-    draw = SampleRequest(
+    request = SampleRequest(
         row=0,
         temperature=float(rng.choice([0, 0.2, 1, 3])),
         top_k=int(rng.choice([0, 0, 1, 5, 200])),
@@ -48,46 +48,46 @@ def random_case(seed):
         candidates=int(rng.choice([0, 8])),
         edits=random_edits(rng, size) if rng.random() < 0.4 else None,
     )
-    return logits.astype(np.float32), draw
+    return logits.astype(np.float32), request
 
 
-def test_agrees_with_the_reference(draw_natively, each_target):
+def test_agrees_with_the_reference(sample_natively, each_target):
     for seed in range(each_target.sized(1500, 60)):
-        logits, draw = random_case(seed)
-        ours, expected = draw_natively(logits, draw), sample(logits, draw)
+        logits, request = random_case(seed)
+        ours, expected = sample_natively(logits, request), sample(logits, request)
         assert ours.token == expected.token, seed
         np.testing.assert_allclose(ours.logprob, expected.logprob, atol=2e-5)
         np.testing.assert_allclose(ours.top, expected.top, atol=2e-5)
         np.testing.assert_allclose(ours.candidates, expected.candidates, atol=2e-5)
 
 
-def test_a_scored_token_ignores_edits_and_temperature(draw_natively):
+def test_a_scored_token_ignores_edits_and_temperature(sample_natively):
     logits = np.log(np.array([0.5, 0.25, 0.25], np.float32))
     forbid_all = LogitEdits(allowed=np.zeros(1, np.int32))
-    sampled = draw_natively(logits, SampleRequest(0, temperature=5, token=2, logprobs=0, edits=forbid_all))
+    sampled = sample_natively(logits, SampleRequest(0, temperature=5, token=2, logprobs=0, edits=forbid_all))
     assert (sampled.token, sampled.logprob) == (2, pytest.approx(np.log(0.25)))
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf])
-def test_logits_that_are_not_finite_are_reported(draw_natively, fault):
+def test_logits_that_are_not_finite_are_reported(sample_natively, fault):
     logits = np.zeros(200, np.float32)
     logits[197] = fault
-    assert draw_natively(logits, SampleRequest(0)).token == NOT_FINITE
+    assert sample_natively(logits, SampleRequest(0)).token == NOT_FINITE
 
 
-def test_an_empty_mask_is_reported(draw_natively):
-    draw = SampleRequest(0, temperature=1, edits=LogitEdits(allowed=np.zeros(2, np.int32)))
-    assert draw_natively(np.zeros(200, np.float32), draw).token == NOTHING_ALLOWED
+def test_an_empty_mask_is_reported(sample_natively):
+    request = SampleRequest(0, temperature=1, edits=LogitEdits(allowed=np.zeros(2, np.int32)))
+    assert sample_natively(np.zeros(200, np.float32), request).token == NOTHING_ALLOWED
 
 
 @pytest.mark.interpreted({"uniform": 1 - 2**-53}, {"uniform": 0.0, "top_p": 1.0})
 @pytest.mark.parametrize("temperature", [1e-300, 1e-9, 1e9, 1e300])
 @pytest.mark.parametrize("uniform", [0.0, 0.5, 1 - 2**-53])
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (0, 0.9), (50, 0.9), (0, 1e-300)])
-def test_extreme_settings_never_draw_a_forbidden_token(draw_natively, temperature, uniform, top_k, top_p):
+def test_extreme_settings_never_sample_a_forbidden_token(sample_natively, temperature, uniform, top_k, top_p):
     logits = np.random.default_rng(0).normal(0, 3, 500).astype(np.float32)
     only_5_and_70 = LogitEdits(allowed=np.array([1 << 5, 0, 1 << 6], np.int32))
-    assert draw_natively(
+    assert sample_natively(
         logits, SampleRequest(0, temperature, top_k, top_p, uniform, edits=only_5_and_70)
     ).token in (
         5,

@@ -1,9 +1,13 @@
 """The stores that serve every back end, and the device that several models share."""
 
+import sys
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
+from backends.encoded import traced_model, vision
 from backends.running import step_for
 from support.random_models import save_random_llama
 
@@ -79,9 +83,21 @@ def test_a_payload_does_not_make_a_step_wait_for_its_gpu(model, monkeypatch):
 def test_the_runners_of_a_device_share_its_threads_until_the_last_closes(model):
     device, config = CPUDevice(threads=2), EngineConfig(quantization="none")
     first, second = device.open(model, config), device.open(model, config)
-    threads = first.machine
+    threads = first.context
     first.close()
     third = device.open(model, config)
-    assert second.machine is third.machine is threads
+    assert second.context is third.context is threads
     second.close(), third.close()
-    assert device.open(model, config).machine is not threads
+    assert device.open(model, config).context is not threads
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_closing_a_runner_ends_its_threads_and_its_encoders(tmp_path):
+    model, before = traced_model(tmp_path, vision), set(Path("/proc/self/task").iterdir())
+    runner = CPUDevice(threads=3).open(model, EngineConfig(quantization="none"))
+    started = set(Path("/proc/self/task").iterdir()) - before
+    assert len(started) >= 4  # Each pool counts its caller as one thread.
+    runner.close()
+    deadline = time.monotonic() + 10  # A joined thread can stay listed for a moment.
+    while any(thread.exists() for thread in started):
+        assert time.monotonic() < deadline

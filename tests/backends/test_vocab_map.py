@@ -24,7 +24,7 @@ VOCAB_MAP = tuple(range(3, 300, 4))
 OFFSETS = LogitEdits(
     offset_ids=np.array([7, 8, 11], np.int32), offsets=np.array([9, 50, -np.inf], np.float32)
 )
-DRAWS = [
+REQUESTS = [
     SampleRequest(0, logprobs=3),
     SampleRequest(1, token=8, logprobs=2, in_prompt=True),
     SampleRequest(1, token=7, logprobs=2, in_prompt=True),
@@ -49,7 +49,7 @@ DRAWS = [
     ],
 )
 @pytest.mark.parametrize("adapted", [False, True])
-def test_draws_are_those_of_the_full_logits_within_the_map(tmp_path, target, quantization, dtype, adapted):
+def test_samples_are_those_of_the_full_logits_within_the_map(tmp_path, target, quantization, dtype, adapted):
     model = load_model(save_random_llama(tmp_path, dtype=dtype, hidden_size=128))
     runner = target.open(model, quantization=quantization, vocab_map=VOCAB_MAP)
     runner.store.allocate([1])
@@ -57,19 +57,19 @@ def test_draws_are_those_of_the_full_logits_within_the_map(tmp_path, target, qua
         np.random.default_rng(0).normal(0, 0.2, shape).astype(np.float32) for shape in ((4, 128), (300, 4))
     )
     slots = [runner.load_adapter(Adapter({"lm_head": LoRAFactors(*factors)}, b""))] if adapted else []
-    step = Step([5, 6, 7, 8, 9], [0, 5], [5], [[[0]]], DRAWS, slots)
+    step = Step([5, 6, 7, 8, 9], [0, 5], [5], [[[0]]], REQUESTS, slots)
 
     logits, results = runner.logits(step), runner.step(step).result()
 
-    for draw, sampled in zip(DRAWS, results, strict=True):
-        expected = sample(logits[draw.row], draw, VOCAB_MAP)
+    for request, sampled in zip(REQUESTS, results, strict=True):
+        expected = sample(logits[request.row], request, VOCAB_MAP)
         assert sampled.token == expected.token
         for field in ("logprob", "top", "candidates"):
             np.testing.assert_allclose(getattr(sampled, field), getattr(expected, field), atol=1e-5)
     assert [sampled.token for sampled in results[-2:]] == [35, NOTHING_ALLOWED]
-    within = [index for index, draw in enumerate(DRAWS) if not draw.in_prompt and draw.token != 8]
+    within = [index for index, request in enumerate(REQUESTS) if not request.in_prompt and request.token != 8]
     runner.logits(replace(step, token_ids=[9, 8, 7, 6, 5]))  # so that no logit is left over
-    alone = runner.step(replace(step, samples=[DRAWS[index] for index in within])).result()
+    alone = runner.step(replace(step, samples=[REQUESTS[index] for index in within])).result()
     assert repr(alone) == repr([results[index] for index in within])
 
 

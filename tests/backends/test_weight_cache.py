@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -143,3 +144,22 @@ def test_packing_ignores_threads_and_run_settings(cache, folder, instruction_set
         contents.append(file.read_bytes())
         file.unlink()
     assert len(set(contents)) == 1
+
+
+PRINT_FINGERPRINT = """
+import sys
+from fleetwing.backends import open_device
+from fleetwing.config import EngineConfig
+from fleetwing.models import load_model
+config = EngineConfig(device="cpu", quantization="int4")
+print(open_device(config).open(load_model(sys.argv[1], [40, None], 4), config).store.fingerprint)
+"""
+
+
+def test_processes_that_each_pack_the_weights_agree_on_the_fingerprint(folder, tmp_path):
+    def fingerprint(seed):
+        environment = os.environ | {"PYTHONHASHSEED": seed, "FLEETWING_CACHE": str(tmp_path / seed)}
+        return subprocess.check_output([sys.executable, "-c", PRINT_FINGERPRINT, folder], env=environment)
+
+    first = fingerprint("1")
+    assert first.strip() and fingerprint("2") == first

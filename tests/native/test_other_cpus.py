@@ -53,8 +53,8 @@ def test_vnni_over_simde(built, tmp_path, instruction_set, format, kv_type):
     ],
 )
 def test_the_installed_extension_runs_on_an_older_x86_cpu(cpu, expected):
-    draw = json.dumps(SampleRequest(row=2, temperature=1.0, top_p=0.9, uniform=0.5, logprobs=0))
-    command = (sys.executable, SOURCES / "bare_extension.py", _native.__file__, draw)
+    request = json.dumps(SampleRequest(row=2, temperature=1.0, top_p=0.9, uniform=0.5, logprobs=0))
+    command = (sys.executable, SOURCES / "bare_extension.py", _native.__file__, request)
     emulated = json.loads(run(tool("qemu-x86_64"), "-cpu", cpu, *command))
     assert list(emulated) == expected
     here = json.loads(run(*command))
