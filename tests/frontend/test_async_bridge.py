@@ -35,3 +35,9 @@ def test_one_model_serves_one_event_loop_after_another(llm):
         return [delta.text async for delta in llm.stream("a", SamplingParams(max_tokens=6, seed=1))]
 
     assert run(answer()) == run(answer())
+
+
+def test_an_awaited_result_does_not_wait_for_deltas_to_gather(llm, monkeypatch):
+    monkeypatch.setattr("fleetwing.frontend.async_bridge._GATHER_SECONDS", 600)
+    [result] = run(llm.generate("a", SamplingParams(max_tokens=50, ignore_eos=True)))
+    assert result.outputs[0].finish_reason == "length"

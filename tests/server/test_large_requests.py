@@ -1,5 +1,6 @@
 """Requests at and past the limits of size. Others go on beside them, and their memory is bounded."""
 
+import asyncio
 import json
 import tracemalloc
 from contextlib import closing, contextmanager
@@ -117,7 +118,7 @@ def test_what_waits_for_a_slow_reader_is_kept_small(server, monkeypatch):
     deltas = OutputCollector.deltas
 
     async def only_once_all_is_generated(outputs, pace):
-        await outputs.results()
+        await asyncio.gather(*map(asyncio.wrap_future, outputs._futures))
         held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
         async for each in deltas(outputs, pace):

@@ -107,7 +107,7 @@ def test_stop_keeps_the_text_so_far_and_cancels_the_request(page, server):
     expect(page.locator(".assistant .text")).not_to_be_empty()
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".assistant small")).to_have_text("Stopped")
-    server.wait_until(lambda: all(processor.cancelled for processor in server.service._open.values()))
+    server.wait_until(lambda: all(processor.cancelled for processor, _ in server.service._open.values()))
     server.gate.open()
     server.wait_until(lambda: server.metric("outputs_total", finish_reason="cancelled") == 1)
     expect(page.locator(".assistant .text")).not_to_be_empty()

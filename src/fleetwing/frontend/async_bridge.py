@@ -1,8 +1,8 @@
 """The one bridge between an event loop and our threads, for `AsyncLLM` and the server alike.
 
-Work that grows with a request goes out to a worker thread through `run_in_thread`. Deltas and results come
-back from the engine's thread through an `OutputCollector`. The engine only ever appends to that, so no reader
-can hold it up, and what a slow reader has yet to take is compressed.
+Work that grows with a request goes out to a worker thread through `run_in_thread`. Results come back from the
+engine's thread through `results_of`, and a stream's deltas through an `OutputCollector`. The engine only ever
+appends to that, so no reader can hold it up, and what a slow reader has yet to take is compressed.
 """
 
 import asyncio
@@ -52,20 +52,22 @@ async def load_images(renderer: Renderer, messages: object) -> Any:
     return with_images(messages, [future.result() for future in futures])
 
 
+async def results_of(processors: Sequence[OutputProcessor]) -> list[Result]:
+    """Waits for every prompt to finish. If all have, it does not suspend, and so cannot be cancelled."""
+    futures = (processor.future for processor in processors)
+    return [future.result() if future.done() else await asyncio.wrap_future(future) for future in futures]
+
+
 class OutputCollector:
-    """The outputs of one call's prompts, as an event loop awaits them. Make it before submitting them.
+    """The deltas of one call's prompts, as an event loop awaits them. Make it before submitting them.
 
     It holds only their futures. A cycle through the processors would keep a reply until some collection.
     """
 
     def __init__(
-        self,
-        processors: Sequence[OutputProcessor],
-        *,
-        stream: bool = False,
-        observe_gap: Callable[[float], None] | None = None,
+        self, processors: Sequence[OutputProcessor], observe_gap: Callable[[float], None] | None = None
     ) -> None:
-        """`stream` allows `deltas`. `observe_gap` is then given the seconds between a choice's tokens."""
+        """`observe_gap` is given the seconds between a choice's tokens."""
         self._futures = [processor.future for processor in processors]
         loop = asyncio.get_running_loop()
         self._waker = _wakers.setdefault(loop, _Waker(loop))
@@ -73,18 +75,8 @@ class OutputCollector:
         self._backlog = _Backlog()
         self._observe_gap = observe_gap
         self._last_token_at: dict[tuple[int, int], float] = {}
-        for number, processor in enumerate(processors) if stream else ():
+        for number, processor in enumerate(processors):
             processor.on_delta = partial(self._add, number)
-
-    async def results(self) -> list[Result]:
-        """Waits for every prompt to finish."""
-        waker, changed = self._waker, self._changed
-        for future in self._futures:
-            if not future.done():
-                future.add_done_callback(lambda _: waker.set_soon(changed))
-            while not future.done():
-                await self._next_change()
-        return [future.result() for future in self._futures]
 
     async def deltas(self, pace: float | None = None) -> AsyncGenerator[list[IndexedDelta], None]:
         """Yields the deltas that have come since the last time, until every prompt has given its result.

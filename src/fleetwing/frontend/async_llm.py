@@ -12,7 +12,7 @@ from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
 from fleetwing.engine.pins import Pin
 from fleetwing.errors import RequestError
-from fleetwing.frontend.async_bridge import OutputCollector, load_images, run_in_thread
+from fleetwing.frontend.async_bridge import OutputCollector, load_images, results_of, run_in_thread
 from fleetwing.frontend.inputs import (
     ChatOptions,
     Conversation,
@@ -100,7 +100,7 @@ class AsyncLLM:
         params = as_stream_params(params)
         source = await self._with_images(prompt_or_messages)
         processor = await run_in_thread(partial(self._runtime.prepare_either, source, params, **options))
-        outputs = OutputCollector([processor], stream=True)
+        outputs = OutputCollector([processor])
         with submitted(self._runtime, [processor]):
             async with aclosing(outputs.deltas()) as batches:
                 async for deltas in batches:
@@ -176,5 +176,5 @@ class AsyncLLM:
 
     async def _run(self, batch: RequestBatch) -> list[Result]:
         with submitted(self._runtime, batch.processors):
-            await OutputCollector(batch.processors).results()
+            await results_of(batch.processors)
         return batch.results()

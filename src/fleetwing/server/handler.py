@@ -7,13 +7,13 @@ the client reads. If the client leaves, the handler's task is cancelled, and the
 
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, starmap
 
 from fastapi import Request, Response
 from starlette.types import Send
 
-from fleetwing.frontend.async_bridge import OutputCollector, load_images
+from fleetwing.frontend.async_bridge import OutputCollector, load_images, results_of
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.protocols.common.events import Update, Usage
 from fleetwing.protocols.common.json_text import json_pieces, next_chunk
@@ -56,73 +56,69 @@ async def _prepare(
         return await service.off_loop(service.prepare, request, is_large=body.is_large)
 
 
+@dataclass
 class _Reply:
     """The response to one prepared request."""
 
-    def __init__(
-        self,
-        service: Service,
-        writer: ApiProtocol,
-        processors: list[OutputProcessor],
-        context: RequestContext,
-        sender: ChunkSender,
-    ) -> None:
-        self._service, self._writer, self._processors = service, writer, processors
-        self._request, self._context, self._sender = writer.request, context, sender
-        # Then a stream's first and last pieces grow with the prompts, and are made off the loop.
-        self._shows_prompts = writer.request.echo or writer.request.lists_prompt_logprobs
+    service: Service
+    writer: ApiProtocol
+    processors: list[OutputProcessor]
+    context: RequestContext
+    sender: ChunkSender
 
     async def send_whole(self) -> None:
-        async with self._service.running(self._processors, stream=False, on_end=self._log) as outputs:
-            results = await outputs.results()
-        self._service.check_results(self._processors)
-        pieces = json_pieces(self._writer.whole_reply(*self._summary(results)))
-        text, has_more = await self._service.off_loop(next_chunk, pieces)
+        async with self.service.running(self.processors, on_end=self._log):
+            results = await results_of(self.processors)
+        self.service.check_results(self.processors)
+        pieces = json_pieces(self.writer.whole_reply(*self._summary(results)))
+        text, has_more = await self.service.off_loop(next_chunk, pieces)
         length = {} if has_more else {"content-length": str(len(text))}
-        await self._sender.start({"content-type": "application/json", **length})
-        await self._sender.send(text, last=not has_more)
+        await self.sender.start({"content-type": "application/json", **length})
+        await self.sender.send(text, last=not has_more)
         if has_more:
-            await self._send(pieces, off_loop=True, last=True)
+            await self._send(pieces, is_long=True, last=True)
 
     async def stream(self) -> None:
-        async with self._service.running(self._processors, stream=True, on_end=self._log) as outputs:
-            await self._sender.start_stream(self._writer.stream_type)
-            await self._send(self._writer.stream_start(), off_loop=self._shows_prompts)
+        outputs = OutputCollector(self.processors, self.service.metrics.between_tokens.observe)
+        # If it shows the prompts, its first and last pieces grow with them.
+        is_long = self.writer.request.echo or self.writer.request.lists_prompt_logprobs
+        async with self.service.running(self.processors, on_end=self._log):
+            await self.sender.start_stream(self.writer.stream_type)
+            await self._send(self.writer.stream_start(), is_long=is_long)
             try:
-                await self._stream_updates(outputs)
-                ending = self._writer.stream_end(*self._summary(await outputs.results()))
+                await self._stream_updates(outputs, long_ends=is_long)
+                ending = self.writer.stream_end(*self._summary(await results_of(self.processors)))
             except HttpError as error:
-                self._context.status, ending = error.status, iter([self._writer.stream_error(error)])
-        await self._send(ending, off_loop=self._shows_prompts, last=True)
+                self.context.status, ending = error.status, iter([self.writer.stream_error(error)])
+        await self._send(ending, is_long=is_long, last=True)
 
-    async def _stream_updates(self, outputs: OutputCollector) -> None:
-        async with aclosing(outputs.deltas(self._service.pace)) as batches:
+    async def _stream_updates(self, outputs: OutputCollector, *, long_ends: bool) -> None:
+        async with aclosing(outputs.deltas(self.service.pace)) as batches:
             async for deltas in batches:
-                finished = [self._processors[number] for number, delta in deltas if delta.result]
-                written = starmap(self._writer.stream_update, self._request.stream_updates(deltas))
-                await self._send(
-                    chain.from_iterable(written), off_loop=self._shows_prompts and bool(finished)
-                )
+                finished = [self.processors[number] for number, delta in deltas if delta.result]
+                written = starmap(self.writer.stream_update, self.writer.request.stream_updates(deltas))
+                await self._send(chain.from_iterable(written), is_long=long_ends and bool(finished))
                 if finished:
-                    self._service.check_results(finished)
+                    self.service.check_results(finished)
 
-    async def _send(self, pieces: Iterator[str], *, off_loop: bool, last: bool = False) -> None:
+    async def _send(self, pieces: Iterator[str], *, is_long: bool, last: bool = False) -> None:
+        """Sends pieces no faster than the client reads. What may be long is made off the loop."""
         has_more = True
         while has_more:
             text, has_more = (
-                await self._service.off_loop(next_chunk, pieces) if off_loop else next_chunk(pieces)
+                await self.service.off_loop(next_chunk, pieces) if is_long else next_chunk(pieces)
             )
-            await self._sender.send(text, last=last and not has_more)
+            await self.sender.send(text, last=last and not has_more)
 
     def _summary(self, results: Sequence[Result]) -> tuple[Iterator[Update], Usage]:
-        metrics = results[0].metrics if len(results) == 1 else None
-        return self._request.whole_updates(results), replace(self._request.usage(results), metrics=metrics)
+        request, metrics = self.writer.request, results[0].metrics if len(results) == 1 else None
+        return request.whole_updates(results), replace(request.usage(results), metrics=metrics)
 
     def _log(self, results: Sequence[Result]) -> None:
-        usage = self._request.usage(results)
+        usage = self.writer.request.usage(results)
         reasons = {output.finish_reason for result in results for output in result.outputs}
-        self._context.log_fields |= {
-            "model": self._writer.model,
+        self.context.log_fields |= {
+            "model": self.writer.model,
             "prompt": usage.prompt_tokens,
             "cached": usage.cached_tokens,
             "generated": usage.generated_tokens,

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 from fleetwing.config import EngineConfig
 from fleetwing.engine.request import EngineClient
 from fleetwing.errors import ConfigError
-from fleetwing.frontend.async_bridge import OutputCollector, run_in_thread
+from fleetwing.frontend.async_bridge import results_of, run_in_thread
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import BaseRuntime, Runtime
 from fleetwing.protocols.common.protocol import GenerationRequest, HttpError
@@ -56,9 +57,7 @@ class Service:
         self._share = max(self._capacity // 2, 1)  # the most places that one body takes
         self._preparing = 0
         # A prompt leaves when the engine finishes it, so a slow reader takes no one's place.
-        self._open: dict[Future[Result], OutputProcessor] = {}
-        # The bodies that have more prompts than they take places.
-        self._large: dict[OutputCollector, list[OutputProcessor]] = {}
+        self._open: dict[Future[Result], tuple[OutputProcessor, object]] = {}  # each with its body's mark
         self._workers = ThreadPoolExecutor(_WORKERS, thread_name_prefix="fleetwing-prepare")
         # Large bodies take turns, so that the memory for one is enough, and small ones never wait for them.
         self._large_worker = ThreadPoolExecutor(1, thread_name_prefix="fleetwing-prepare-large")
@@ -92,7 +91,7 @@ class Service:
     @contextmanager
     def queue_slot(self) -> Iterator[None]:
         """Holds a place in the queue while a body is checked and tokenized."""
-        self._check_room(taken=self._preparing + len(self._open))
+        self._check_room(self._preparing)
         self._preparing += 1
         try:
             yield
@@ -126,29 +125,26 @@ class Service:
 
     @asynccontextmanager
     async def running(
-        self, processors: list[OutputProcessor], *, stream: bool, on_end: Callable[[list[Result]], None]
-    ) -> AsyncIterator[OutputCollector]:
+        self, processors: list[OutputProcessor], on_end: Callable[[list[Result]], None]
+    ) -> AsyncIterator[None]:
         """Submits a body's prompts. However the block is left, all have finished when it returns."""
         # A body holds one place until it is read, so others may since have turned out to need many.
-        self._check_room(taken=len(self._open))
-        outputs = OutputCollector(processors, stream=stream, observe_gap=self.metrics.between_tokens.observe)
+        self._check_room(preparing=0)
         for processor in processors:
             processor.pack()
         self.runtime.submit(processors)
+        body = object()
         for processor in processors:
-            self._open[processor.future] = processor
+            self._open[processor.future] = processor, body
             processor.future.add_done_callback(self._on_finish)
-        if len(processors) > self._share:
-            self._large[outputs] = processors
         try:
-            yield outputs
+            yield
         finally:
             self.runtime.cancel(processors)
-            on_end(await outputs.results())
-            self._large.pop(outputs, None)  # Only now, or its open prompts would fill the queue.
+            on_end(await results_of(processors))
 
     def cancel_all(self) -> None:
-        self.runtime.cancel(list(self._open.values()))
+        self.runtime.cancel(processor for processor, _ in list(self._open.values()))
 
     def close(self) -> None:
         for workers in (self._workers, self._large_worker):
@@ -165,11 +161,10 @@ class Service:
         """Returns the runtime and the number of its engines, each with a batch of its own."""
         return Runtime(model, replace(config, is_served=True)), 1
 
-    def _check_room(self, taken: int) -> None:
+    def _check_room(self, preparing: int) -> None:
         self.check_health()
-        for processors in self._large.values():
-            taken -= max(sum(processor.future in self._open for processor in processors) - self._share, 0)
-        if taken >= self._capacity:
+        prompts = Counter(body for _, body in list(self._open.values()))  # The engine's thread removes some.
+        if preparing + sum(min(count, self._share) for count in prompts.values()) >= self._capacity:
             raise queue_full()
 
     def _on_finish(self, future: Future[Result]) -> None:
