@@ -1,7 +1,7 @@
 import pytest
 
-from fleetwing.frontend.text.messages import THINKING_TAGS
 from fleetwing.frontend.text.reasoning import ReasoningParser, ReasoningPhase, phase_after_prompt
+from fleetwing.frontend.text.tags import THINKING_TAGS
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.sources.huggingface import HuggingFaceSource
 

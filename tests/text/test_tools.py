@@ -4,7 +4,7 @@ import pytest
 
 from fleetwing import RequestError
 from fleetwing.frontend.text.chat_template import ChatTemplate
-from fleetwing.frontend.tool_parsers import HERMES, LLAMA_3, MISTRAL, ToolCallParser, read_tools
+from fleetwing.frontend.text.tool_parsers import HERMES, LLAMA_3, MISTRAL, ToolCallParser, read_tools
 from fleetwing.sources.huggingface import HuggingFaceSource
 
 TOOLS = [{"type": "function", "function": {"name": name, "description": f"does {name}"}} for name in "fg"]

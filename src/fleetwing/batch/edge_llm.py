@@ -20,7 +20,8 @@ from fleetwing.batch.items import (
 )
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import ChatOptions
-from fleetwing.frontend.text.messages import THINKING_TAGS, url_scheme
+from fleetwing.frontend.text.messages import url_scheme
+from fleetwing.frontend.text.tags import THINKING_TAGS
 from fleetwing.protocols.common.validation import Validator
 from fleetwing.protocols.openai.messages import content_parts
 from fleetwing.results import Output

@@ -23,14 +23,14 @@ from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.text.detokenizer import Detokenizer, ReplyParser, StopChecker, StopStrings
 from fleetwing.frontend.text.generation_config import GenerationConfig, StopResolver
-from fleetwing.frontend.text.messages import THINKING_TAGS, Tags
+from fleetwing.frontend.text.tags import THINKING_TAGS, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams, has_constraint
 
 if TYPE_CHECKING:
     from fleetwing.frontend.structured.compiler import GrammarCompiler
     from fleetwing.frontend.text.reasoning import ReasoningParser
-    from fleetwing.frontend.tool_parsers import Toolset
+    from fleetwing.frontend.text.tool_parsers import Toolset
 
 logger = logging.getLogger("fleetwing")
 
@@ -174,7 +174,7 @@ class InputProcessor:
     ) -> ReplyParser:
         tools = None
         if reply.toolset is not None:
-            from fleetwing.frontend.tool_parsers import ToolCallParser
+            from fleetwing.frontend.text.tool_parsers import ToolCallParser
 
             tools = ToolCallParser(reply.toolset)
         # A grammar has judged every byte, a first space included.

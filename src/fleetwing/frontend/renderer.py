@@ -34,7 +34,7 @@ from fleetwing.models import Model
 from fleetwing.models.media import MediaSpan
 
 if TYPE_CHECKING:
-    from fleetwing.frontend.tool_parsers import Toolset
+    from fleetwing.frontend.text.tool_parsers import Toolset
     from fleetwing.frontend.vision.image_loader import ImageLoader
     from fleetwing.frontend.vision.images import ImageHandle
 
@@ -165,7 +165,7 @@ class Renderer:
         tools, choice = options.get("tools"), options.get("tool_choice")
         if tools is None and choice is None:
             return None
-        from fleetwing.frontend.tool_parsers import read_tools
+        from fleetwing.frontend.text.tool_parsers import read_tools
 
         return read_tools(tools, choice, options.get("parallel_tool_calls"), self.template.call_format)
 

@@ -28,7 +28,7 @@ from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.generation_config import GenerationConfig
-from fleetwing.frontend.text.messages import CALL_MARKERS, THINKING_TAGS
+from fleetwing.frontend.text.tags import CALL_MARKERS, THINKING_TAGS
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import fetch_if_usable, open_engine
 from fleetwing.models import Model, trace_model

@@ -22,13 +22,13 @@ from fleetwing.frontend.structured.limits import Fuel, OutOfFuel, charge_lark, o
 from fleetwing.frontend.structured.patterns import lark_literal
 from fleetwing.frontend.structured.unique_items import UniqueItemsSchema, UniqueItemsTracker
 from fleetwing.frontend.structured.vocabulary import GrammarVocabulary
-from fleetwing.frontend.text.messages import Tags
 from fleetwing.frontend.text.reasoning import ReasoningPhase
+from fleetwing.frontend.text.tags import Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams, has_constraint
 
 if TYPE_CHECKING:
-    from fleetwing.frontend.tool_parsers import Toolset
+    from fleetwing.frontend.text.tool_parsers import Toolset
 
 _MAX_FORCED_BYTES = 1 << 20  # in one run, over all of a request's choices or beams
 _MAX_LEXER_STATES = 250_000

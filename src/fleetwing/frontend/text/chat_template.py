@@ -17,7 +17,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ConfigError, ModelError, RequestError
-from fleetwing.frontend.text.messages import TOOL_RESULT_TAGS, Chat, clean_messages, joined_texts, plain_data
+from fleetwing.frontend.text.messages import Chat, clean_messages, joined_texts, plain_data
+from fleetwing.frontend.text.tags import TOOL_RESULT_TAGS
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.config import read_template
 from fleetwing.system import expand_home
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
     from fleetwing.frontend.text.control_tokens import ControlTokens
-    from fleetwing.frontend.tool_parsers import ToolCallFormat, Toolset
+    from fleetwing.frontend.text.tool_parsers import ToolCallFormat, Toolset
 
 # Put where the final message ends, to find that place again. The space shows if the template trims.
 _END_MARK = "FLEETWING_FINAL_MESSAGE_ENDS_HERE "
@@ -65,7 +66,7 @@ class ChatTemplate:
 
     @cached_property
     def call_format(self) -> "ToolCallFormat":
-        from fleetwing.frontend.tool_parsers import detect_call_format
+        from fleetwing.frontend.text.tool_parsers import detect_call_format
 
         return detect_call_format(self._texts.get("tool_use") or self._texts.get("default", ""))
 

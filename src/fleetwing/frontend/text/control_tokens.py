@@ -11,7 +11,7 @@ from functools import cached_property
 from itertools import groupby, zip_longest
 from typing import Any
 
-from fleetwing.frontend.text.messages import THINKING_TAGS, TOOL_RESULT_TAGS
+from fleetwing.frontend.text.tags import THINKING_TAGS, TOOL_RESULT_TAGS
 from fleetwing.frontend.text.tokenizer import RenamedTokenizer, Tokenizer
 
 _BARS = "|\uff5c"

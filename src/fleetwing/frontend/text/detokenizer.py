@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple, Self
 
+from fleetwing.frontend.text.tags import start_of_partial_match
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.results import ToolCall
 
 if TYPE_CHECKING:
     from fleetwing.frontend.text.reasoning import ReasoningParser
-    from fleetwing.frontend.tool_parsers import ToolCallParser
+    from fleetwing.frontend.text.tool_parsers import ToolCallParser
 
 _MARKS = range(0xD800, 0xE000)  # Lone surrogates, which no reply's text holds.
 
@@ -177,11 +178,3 @@ class StopChecker:
     def finish(self) -> str:
         """What was held back for a stop string that never came."""
         return self._held
-
-
-def start_of_partial_match(text: str, stop: str, earliest: int = 0) -> int:
-    """Where the longest ending that could grow into `stop` begins, or the length of the text."""
-    at = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
-    while at >= 0 and not stop.startswith(text[at:]):
-        at = text.find(stop[0], at + 1)
-    return len(text) if at < 0 else at

@@ -18,20 +18,6 @@ Chat = list[dict[str, Any]]  # checked messages
 _URL = re.compile(r"\s*(data(?=:)|[a-z][a-z0-9+.-]{1,30}(?=://))", re.IGNORECASE)
 
 
-class Tags(NamedTuple):
-    """The texts by which a model sets reasoning or a tool call apart from its answer."""
-
-    opening: str
-    closing: str
-
-
-THINKING_TAGS = Tags("<think>", "</think>")
-TOOL_CALL_TAGS = Tags("<tool_call>", "</tool_call>")
-TOOL_RESULT_TAGS = Tags("<tool_response>", "</tool_response>")
-CALL_LIST_TAGS = Tags("[TOOL_CALLS]", "]")  # Mistral's
-CALL_MARKERS = (*TOOL_CALL_TAGS, CALL_LIST_TAGS.opening)
-
-
 class ImagePart(NamedTuple):
     """An image in a message, as the request gave it."""
 

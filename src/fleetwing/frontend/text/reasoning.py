@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import takewhile
 
-from fleetwing.frontend.text.detokenizer import start_of_partial_match
-from fleetwing.frontend.text.messages import Tags
+from fleetwing.frontend.text.tags import Tags, start_of_partial_match
 from fleetwing.frontend.text.tokenizer import Tokenizer
 
 

@@ -13,7 +13,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.text.messages import joined_texts, url_scheme
-from fleetwing.frontend.tool_parsers import MAX_TOOLS
+from fleetwing.frontend.text.tool_parsers import MAX_TOOLS
 from fleetwing.protocols.common.validation import FieldError, Items, JsonObject, excerpt
 from fleetwing.protocols.openai import dialects
 

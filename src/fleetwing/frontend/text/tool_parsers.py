@@ -13,8 +13,8 @@ from enum import Enum, auto
 from typing import Any, NoReturn
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.text.detokenizer import start_of_partial_match
-from fleetwing.frontend.text.messages import CALL_LIST_TAGS, TOOL_CALL_TAGS, Tags, plain_data
+from fleetwing.frontend.text.messages import plain_data
+from fleetwing.frontend.text.tags import CALL_LIST_TAGS, TOOL_CALL_TAGS, Tags, start_of_partial_match
 from fleetwing.params import schema_text
 from fleetwing.results import ToolCall
 
