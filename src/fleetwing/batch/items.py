@@ -12,8 +12,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Protocol, Self
 
 from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
-from fleetwing.protocols.common.protocol import Vocabulary
 from fleetwing.results import Result
 from fleetwing.system import expand_home
 
@@ -109,7 +109,7 @@ class ItemResult:
     prompt_text: str
     system_prompt_text: str
     model: str
-    vocabulary: Vocabulary
+    vocabulary: Tokenizer
     origin: Record = field(default_factory=dict)  # see `ORIGIN`
 
 

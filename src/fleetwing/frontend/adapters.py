@@ -38,10 +38,8 @@ class AdapterRegistry:
         """Gives requests the weights that their adapters' names now have, and keeps those until submitted."""
         with self._lock:
             for processor in processors:
-                if processor.adapter_name in self._handles:
-                    processor.request = replace(
-                        processor.request, adapter=self._handles[processor.adapter_name]
-                    )
+                if (name := processor.adapter_name) in self._handles:
+                    processor.request = replace(processor.request, adapter=self._handles[name])
             yield
 
     def load(self, name: str, path: str | os.PathLike[str]) -> None:

@@ -98,8 +98,8 @@ class AsyncLLM:
     ) -> AsyncGenerator[Delta, None]:
         """Yields one reply in pieces. Closing the iterator cancels it."""
         params = as_stream_params(params)
-        source = await self._with_images(prompt_or_messages)
-        processor = await run_in_thread(partial(self._runtime.prepare_either, source, params, **options))
+        given = await self._with_images(prompt_or_messages)
+        processor = await run_in_thread(partial(self._runtime.prepare_either, given, params, **options))
         outputs = OutputCollector([processor])
         with submitted(self._runtime, [processor]):
             async with aclosing(outputs.deltas()) as batches:
@@ -117,8 +117,8 @@ class AsyncLLM:
         **options: Unpack[ChatOptions],
     ) -> AsyncPin:
         """Computes a prefix now, and holds it in the cache until the handle is closed."""
-        source = await self._with_images(prompt_or_messages)
-        prefix = await run_in_thread(partial(self._runtime.renderer.prefix, source, **options))
+        given = await self._with_images(prompt_or_messages)
+        prefix = await run_in_thread(partial(self._runtime.renderer.prefix, given, **options))
         pending = self._runtime.pin(prefix, cache_salt, adapter)
         try:
             return AsyncPin(await asyncio.wrap_future(pending))
@@ -169,10 +169,10 @@ class AsyncLLM:
     def _runtime(self) -> Runtime:
         return self._loaded.unless_forked()
 
-    async def _with_images(self, source: object) -> Any:
+    async def _with_images(self, given: object) -> Any:
         with suppress(RequestError):  # Preparing the request finds the fault again, and reports it.
-            return await load_images(self._runtime.renderer, source)
-        return source
+            return await load_images(self._runtime.renderer, given)
+        return given
 
     async def _run(self, batch: RequestBatch) -> list[Result]:
         with submitted(self._runtime, batch.processors):

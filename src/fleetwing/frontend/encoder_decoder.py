@@ -69,14 +69,9 @@ class EncoderDecoderRenderer(Renderer):
         return super().render(messages, options, toolset)
 
     def tokenize_chat(
-        self,
-        messages: object,
-        options: ChatOptions,
-        toolset: "Toolset | None" = None,
-        *,
-        most_tokens: int = 0,
+        self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None, *, count_to: int = 0
     ) -> TokenPrompt:
-        prompt = super().tokenize_chat(messages, options, toolset, most_tokens=most_tokens)
+        prompt = super().tokenize_chat(messages, options, toolset, count_to=count_to)
         if not options.get("continue_final_message"):
             return prompt
         _, answer = self._split_answer(messages)

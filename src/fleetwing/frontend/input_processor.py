@@ -201,10 +201,8 @@ class InputProcessor:
         from fleetwing.frontend.text.reasoning import ReasoningParser, ReasoningPhase, phase_after_prompt
 
         phase = phase_after_prompt(prompt, self._tokenizer, self._tags, starts_text=reply.starts_text)
-        answers_at_once = (
-            phase is ReasoningPhase.UNDECIDED and not reply.may_think and _is_constrained(params, reply)
-        )
-        if answers_at_once or phase is ReasoningPhase.ANSWERING:
+        answers_at_once = not reply.may_think and _is_constrained(params, reply)
+        if phase is ReasoningPhase.ANSWERING or (phase is ReasoningPhase.UNDECIDED and answers_at_once):
             return None
         # A grammar lets two line breaks follow the closing tag, and takes any more for the answer's own.
         forced = b"".join(map(self._tokenizer.token_bytes, self._closing_ids))
@@ -212,32 +210,26 @@ class InputProcessor:
         return ReasoningParser(self._tags, phase, newlines)
 
     def _guide(self, params: SamplingParams, reply: ReplyOptions, parser: ReplyParser) -> Guide | None:
-        guide: Guide | None = None
-        answer_guide: Guide | None = None
+        guide = answer_guide = None
         if _is_constrained(params, reply) or (reply.toolset is not None and reply.toolset.strict):
-            guide, answer_guide = self._constraints(params, reply, parser.thinking)
-        if params.thinking_budget is not None and parser.thinking is not None:
-            from fleetwing.frontend.structured.guides import ThinkingBudgetGuide
+            phase = parser.thinking.phase if parser.thinking else None
+            compiler = self._grammar_compiler()
+            guide, answer_guide = compiler.compile(params, reply.toolset, phase, reply.after_space)
+        if params.thinking_budget is None or parser.thinking is None:
+            return guide
+        from fleetwing.frontend.structured.guides import ThinkingBudgetGuide
 
-            counter = replace(parser, stops=StopChecker(()), tools=None).fork()
-            guide = ThinkingBudgetGuide(
-                counter, params.thinking_budget, self._closing_ids, guide, answer_guide
-            )
-        return guide
+        counter = replace(parser, stops=StopChecker(()), tools=None).fork()
+        return ThinkingBudgetGuide(counter, guide, params.thinking_budget, self._closing_ids, answer_guide)
 
-    def _constraints(
-        self, params: SamplingParams, reply: ReplyOptions, thinking: "ReasoningParser | None"
-    ) -> tuple[Guide, Guide]:
-        """The grammar's guide for the whole reply, and that for its answer alone."""
+    def _grammar_compiler(self) -> "GrammarCompiler":
         from fleetwing.frontend.structured.compiler import GrammarCompiler
 
         with self._compiler_lock:
             if self._compiler is None:
-                self._compiler = GrammarCompiler(
-                    self._tokenizer, self._vocab_size, self._stops.chat_eos_ids, self._tags
-                )
-        phase = thinking.phase if thinking else None
-        return self._compiler.compile(params, reply.toolset, phase, after_space=reply.after_space)
+                eos_ids = self._stops.chat_eos_ids
+                self._compiler = GrammarCompiler(self._tokenizer, self._vocab_size, eos_ids, self._tags)
+            return self._compiler
 
 
 def _is_constrained(params: SamplingParams, reply: ReplyOptions) -> bool:

@@ -24,10 +24,10 @@ from fleetwing.frontend.inputs import (
     check_timeout,
     params_for_each,
 )
-from fleetwing.frontend.output_processor import OutputProcessor, rejected_result
+from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import SamplingParams
-from fleetwing.results import Delta, Result
+from fleetwing.results import Delta, Output, Result
 
 # On Windows, Ctrl-C is noticed only between waits.
 _WAIT_SECONDS = 0.5
@@ -135,14 +135,15 @@ class RequestBatch:
     """
 
     def __init__(
-        self, prepare: Callable[[Any, SamplingParams], OutputProcessor], sources: list[Any], params: object
+        self, prepare: Callable[[Any, SamplingParams], OutputProcessor], prompts: list[Any], params: object
     ) -> None:
         self.entries: list[OutputProcessor | Result] = []
-        for source, each in zip(sources, params_for_each(params, len(sources)), strict=True):
+        for prompt, each in zip(prompts, params_for_each(params, len(prompts)), strict=True):
             try:
-                self.entries.append(prepare(source, each))
+                self.entries.append(prepare(prompt, each))
             except RequestError as error:
-                self.entries.append(rejected_result(error))
+                output = Output(text="", token_ids=[], finish_reason="error")
+                self.entries.append(Result(outputs=[output], prompt_token_ids=[], error=str(error)))
         self.processors = [entry for entry in self.entries if isinstance(entry, OutputProcessor)]
 
     @classmethod

@@ -8,9 +8,10 @@ engine when the text says to stop. All this runs on the engine's thread, between
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from hashlib import blake2b
+from typing import Any
 
 from fleetwing.backends.step import SampleResult
 from fleetwing.engine.request import EngineRequest, FinishedRequest, TopLogprobArrays
@@ -18,9 +19,6 @@ from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.detokenizer import ReplyDelta, ReplyParser
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, FinishReason, Metrics, Output, Result, ToolCall
-
-if TYPE_CHECKING:
-    from hashlib import blake2b
 
 
 class OutputProcessor:
@@ -51,7 +49,7 @@ class OutputProcessor:
         self._last_delta: Delta | None = None  # of the choice that ended last, kept to carry the result
 
     def pack(self) -> None:
-        """Makes the result's tokens and scores arrays, which a parser can only count and iterate over.
+        """Keeps the result's tokens and scores in arrays, which its reader can only count and iterate over.
 
         They take an eighth of the memory of lists and dicts. Call it before submitting.
         """
@@ -128,23 +126,18 @@ class OutputProcessor:
         return best
 
 
+@dataclass
 class _OutputBuilder:
     """One choice, kept in the form of its `Output`, so that finishing a long one stalls no step."""
 
-    def __init__(
-        self,
-        index: int,
-        request: EngineRequest,
-        params: SamplingParams,
-        parser: ReplyParser,
-        id_prefix: Callable[[], "blake2b"],
-    ) -> None:
-        self.index = index
-        self.parser = parser
-        self.finish_reason: FinishReason | None = None
-        self._request = request
-        self._params = params
-        self._id_prefix = id_prefix
+    index: int
+    request: EngineRequest
+    params: SamplingParams
+    parser: ReplyParser
+    id_prefix: Callable[[], blake2b]
+    finish_reason: FinishReason | None = None
+
+    def __post_init__(self) -> None:
         self._token_ids: Any = []  # These three are lists, or what `pack` puts in their place.
         self._logprobs: Any = []
         self._top_logprobs: Any = []
@@ -159,13 +152,13 @@ class _OutputBuilder:
 
     def add(self, sampled: SampleResult) -> ReplyDelta:
         self._token_ids.append(sampled.token)
-        if self._params.logprobs is not None:
+        if self.params.logprobs is not None:
             self._logprobs.append(sampled.logprob)
             self._top_logprobs.append(dict(sampled.top))
         self._logprob += sampled.logprob
-        if sampled.token not in self._request.stop_token_ids:
+        if sampled.token not in self.request.stop_token_ids:
             return self._keep(self.parser.add(sampled.token))
-        is_by_id = sampled.token in (self._params.stop_token_ids or ())
+        is_by_id = sampled.token in (self.params.stop_token_ids or ())
         self._stop_token = sampled.token if is_by_id else self.parser.stop_strings.tokens.get(sampled.token)
         return ReplyDelta()
 
@@ -176,10 +169,10 @@ class _OutputBuilder:
         return parsed
 
     def score(self) -> float:
-        return self._logprob / float(max(1, len(self._token_ids)) ** self._params.length_penalty)
+        return self._logprob / float(max(1, len(self._token_ids)) ** self.params.length_penalty)
 
     def delta(self, parsed: ReplyDelta, sampled: list[SampleResult]) -> Delta:
-        scored = self._params.logprobs is not None
+        scored = self.params.logprobs is not None
         return Delta(
             index=self.index,
             text=parsed.text,
@@ -194,8 +187,8 @@ class _OutputBuilder:
 
     def output(self) -> Output:
         assert self.finish_reason is not None
-        scored = self._params.logprobs is not None
-        ranked = self._params.searches_beams or self._params.best_of is not None
+        scored = self.params.logprobs is not None
+        ranked = self.params.searches_beams or self.params.best_of is not None
         return Output(
             text=self._text.decode(),
             reasoning=self._reasoning.decode() or None,
@@ -210,9 +203,7 @@ class _OutputBuilder:
 
     def _keep(self, parsed: ReplyDelta) -> ReplyDelta:
         if parsed.tool_calls:
-            calls = [
-                replace(call, id=self._call_id(call)) if call.name else call for call in parsed.tool_calls
-            ]
+            calls = [self._with_id(call) if call.name else call for call in parsed.tool_calls]
             parsed = parsed._replace(tool_calls=calls)
             for call in calls:
                 self._calls.setdefault(call.index, (call, bytearray()))[1].extend(call.arguments.encode())
@@ -221,22 +212,14 @@ class _OutputBuilder:
             self._reasoning += parsed.reasoning.encode()
         return parsed
 
-    def _call_id(self, call: ToolCall) -> str:
-        """An id that is the same whenever the reply is bound to be, and different in each turn of a chat."""
-        id_prefix = self._id_prefix().copy()
+    def _with_id(self, call: ToolCall) -> ToolCall:
+        """The call with an id that repeats whenever the reply is bound to, and differs in each turn."""
+        id_prefix = self.id_prefix().copy()
         id_prefix.update(repr((self.index, call.index, call.name))[1:].encode())
-        return "call_" + id_prefix.hexdigest()
+        return replace(call, id="call_" + id_prefix.hexdigest())
 
 
-def _call_id_prefix(request: EngineRequest) -> "blake2b":
+def _call_id_prefix(request: EngineRequest) -> blake2b:
     """The hash that the ids of a request's calls all start from. A long prompt is slow to hash."""
-    from hashlib import blake2b
-
     seed = request.seed if request.temperature else None
     return blake2b(f"({seed}, {request.prompt}, ".encode(), digest_size=12)
-
-
-def rejected_result(error: Exception) -> Result:
-    """The result of a request that never reached the engine."""
-    output = Output(text="", token_ids=[], finish_reason="error")
-    return Result(outputs=[output], prompt_token_ids=[], error=str(error))

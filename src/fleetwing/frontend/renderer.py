@@ -134,14 +134,14 @@ class Renderer:
         return ControlTokens(self.tokenizer, lambda text: text == marker or self.template.mentions(text))
 
     def encode(
-        self, text: str, *, add_special_tokens: bool = True, templated: bool = False, most_tokens: int = 0
+        self, text: str, *, add_special_tokens: bool = True, templated: bool = False, count_to: int = 0
     ) -> list[int]:
         """Tokenizes a raw prompt as it is written or, if `templated`, what `render` gave.
 
-        One that is far longer than the context, and than `most_tokens`, is refused from its start alone.
+        One that is far longer than the context, and than `count_to`, is refused from its start alone.
         """
         encode = self.controls.encode if templated else self.tokenizer.encode
-        most = max(self.max_model_len, most_tokens)
+        most = max(self.max_model_len, count_to)
         most_chars = min(most_prompt_chars(self.max_model_len), self.affordable_chars)
         # Pieces only count: a cut can change the tokens near it. The last characters are too few to matter.
         fewest = 0
@@ -218,11 +218,11 @@ class Renderer:
             tokens += layout.tokens * layout.text.count(self._processor.marker)
 
     def tokenize(
-        self, text: str, images: Sequence["ImageHandle"], *, templated: bool = True, most_tokens: int = 0
+        self, text: str, images: Sequence["ImageHandle"], *, templated: bool = True, count_to: int = 0
     ) -> TokenPrompt:
         """Tokenizes what `render` gave or, if not `templated`, what `join` did."""
         adds, processor = not (templated and self._templates_add_special_tokens), self._processor
-        encode = partial(self.encode, templated=templated, most_tokens=most_tokens)
+        encode = partial(self.encode, templated=templated, count_to=count_to)
         if processor is None:
             return TokenPrompt(encode(text, add_special_tokens=adds))
         ids, media = processor.prepare(
@@ -231,15 +231,10 @@ class Renderer:
         return TokenPrompt(ids, tuple(media))
 
     def tokenize_chat(
-        self,
-        messages: object,
-        options: ChatOptions,
-        toolset: "Toolset | None" = None,
-        *,
-        most_tokens: int = 0,
+        self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None, *, count_to: int = 0
     ) -> TokenPrompt:
         text = self.render(messages, options, toolset)
-        return self.tokenize(text, self.load_images(messages), most_tokens=most_tokens)
+        return self.tokenize(text, self.load_images(messages), count_to=count_to)
 
     def validate(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
         """Checks text, ids or a `TokenPrompt`, and makes it ready for the engine. A pin is not `answered`."""

@@ -42,7 +42,7 @@ AnyEngine = TypeVar("AnyEngine", bound=EngineClient, covariant=True)
 
 
 class BaseRuntime(ABC, Generic[AnyEngine]):
-    """All that is the same wherever the engine is. Safe to share between threads."""
+    """A model's renderer, input processor and adapters, before an engine that may be remote. Thread-safe."""
 
     _has_engine_here = False
 
@@ -53,20 +53,19 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         # The small files go first, so that a fault in one shows before the weights are read.
         loaded = trace_model(source, config.attention_window, config.sink_tokens)
         self.vocab_size = loaded.vocab_size
-        self.generation = GenerationConfig.load(source)
+        generation = GenerationConfig.load(source)
         renderer = renderer_class(loaded)
-        self.template = ChatTemplate(source, config.chat_template, fallback=renderer.fallback_template)
+        template = ChatTemplate(source, config.chat_template, fallback=renderer.fallback_template)
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
         self.tokenizer = Tokenizer(source, (*(config.thinking_tags or THINKING_TAGS), *CALL_MARKERS))
-        self.renderer = renderer(loaded, self.tokenizer, self.template, config.max_image_tokens)
-        self._inputs = InputProcessor(self.renderer, self.generation, config)
+        self.renderer = renderer(loaded, self.tokenizer, template, config.max_image_tokens)
+        self._inputs = InputProcessor(self.renderer, generation, config)
         vocab_map = find_vocab_map(source, config.vocab_map, self.vocab_size)
 
         self.engine = self._open_engine(os.fspath(model), dataclasses.replace(loaded, vocab_map=vocab_map))
         self.renderer.max_model_len = self.engine.max_model_len
         if loader := self.renderer.image_loader:
             loader.memory = ImageMemory.of(self.engine.image_bytes)
-        self._events_enabled = bool(config.cache_event_capacity)
         # The engine's thread refers to requests and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)
         self.adapters = AdapterRegistry(self.engine, loaded)
@@ -95,12 +94,13 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         return self._inputs.process_prompt(prompt, params, self.adapters, splits_reasoning=False)
 
     def prepare_either(
-        self, source: object, params: SamplingParams, **options: Unpack[ChatOptions]
+        self, given: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:
-        if is_conversation(source):
-            return self.prepare_chat(source, params, **options)
+        """A request for a prompt or for messages, whichever is given."""
+        if is_conversation(given):
+            return self.prepare_chat(given, params, **options)
         refuse_chat_options(options)
-        return self.prepare(source, params, splits_reasoning=True)
+        return self.prepare(given, params, splits_reasoning=True)
 
     def submit(self, processors: Sequence[OutputProcessor]) -> None:
         """Requests given together reach the scheduler together. Each ends by setting its `future`."""
@@ -119,8 +119,9 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 
     @property
     def records_events(self) -> bool:
-        """False once no more can come."""
-        return self._events_enabled and self._finalizer.alive and self.engine.status().failure is None
+        """Whether more cache events can come."""
+        capacity = self.config.cache_event_capacity
+        return capacity > 0 and self._finalizer.alive and self.engine.status().failure is None
 
     @property
     def is_forked(self) -> bool:
@@ -150,7 +151,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 
 
 class Runtime(BaseRuntime[Engine]):
-    """The engine is in this process. It has the profile, cache statistics and cache events."""
+    """A runtime whose engine is in this process, and so can pin prefixes."""
 
     _has_engine_here = True
 
@@ -158,12 +159,7 @@ class Runtime(BaseRuntime[Engine]):
         self, prefix: TokenPrompt, cache_salt: str | None = None, adapter: str | None = None
     ) -> Future[Pin]:
         check_name("cache_salt", cache_salt)
-        return self.engine.pin(
-            prefix.ids,
-            cache_salt,
-            self.adapters.find(adapter),
-            media=prefix.media,
-        )
+        return self.engine.pin(prefix.ids, cache_salt, self.adapters.find(adapter), media=prefix.media)
 
     def outage(self) -> str | None:
         return self._split.outage() if self._split else None
@@ -179,7 +175,7 @@ class Runtime(BaseRuntime[Engine]):
 
 
 def _close_abandoned(engine: EngineClient, process: int) -> None:
-    """The collector can run on any thread, even one that `close` would wait for, such as the disk tier's."""
+    """Closes a collected runtime's engine. This may be a thread that `close` waits for, as the disk's is."""
     if os.getpid() != process:
         return
     if threading.current_thread() is threading.main_thread():

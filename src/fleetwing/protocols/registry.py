@@ -1,4 +1,7 @@
-"""The protocols that the server speaks. Each entry gets a route, and its body a place in `/openapi.json`."""
+"""The protocols that the server speaks. Each entry gets a route, and its body a place in `/openapi.json`.
+
+An API's routes that generate nothing, such as its list of models, go in `server/routes.py`.
+"""
 
 from fleetwing.protocols.common.protocol import ApiProtocol
 from fleetwing.protocols.openai.chat import ChatProtocol

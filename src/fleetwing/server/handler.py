@@ -103,11 +103,9 @@ class _Reply:
 
     async def _send(self, pieces: Iterator[str], *, is_long: bool, last: bool = False) -> None:
         """Sends pieces no faster than the client reads. What may be long is made off the loop."""
-        has_more = True
+        off_loop, has_more = self.service.off_loop, True
         while has_more:
-            text, has_more = (
-                await self.service.off_loop(next_chunk, pieces) if is_long else next_chunk(pieces)
-            )
+            text, has_more = await off_loop(next_chunk, pieces) if is_long else next_chunk(pieces)
             await self.sender.send(text, last=last and not has_more)
 
     def _summary(self, results: Sequence[Result]) -> tuple[Iterator[Update], Usage]:

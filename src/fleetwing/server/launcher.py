@@ -89,9 +89,8 @@ class Server(uvicorn.Server):
             host, port = listener.getsockname()[:2]
             if not ipaddress.ip_address(host).is_loopback and not self._service.settings.api_keys:
                 log.warning("Other machines can reach this server, and it has no --api-key")
-            log.info(
-                "Serving %s at http://%s:%d", self._service.name, f"[{host}]" if ":" in host else host, port
-            )
+            url_host = f"[{host}]" if ":" in host else host
+            log.info("Serving %s at http://%s:%d", self._service.name, url_host, port)
 
     async def on_tick(self, counter: int) -> bool:
         self._drop_stalled_readers()
@@ -111,7 +110,7 @@ class Server(uvicorn.Server):
             deadline.cancel()
 
     def _drop_stalled_readers(self) -> None:
-        """Closing would wait for the unsent bytes, so such a connection is aborted."""
+        """Aborts each connection that has read nothing for too long. Closing would wait for its bytes."""
         now, before, self._unsent = asyncio.get_running_loop().time(), self._unsent, {}
         for transport in [connection.transport for connection in self.server_state.connections]:
             if size := transport.get_write_buffer_size():

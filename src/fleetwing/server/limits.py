@@ -16,7 +16,7 @@ MAX_LISTED_TOKENS = 1 << 21  # scored, with their alternatives; for the replies,
 
 
 def check_json_size(text: str) -> None:
-    """Before parsing, which holds the GIL and can take 20 bytes of memory for each one of the text."""
+    """Refuses too many values before parsing, which holds the GIL and can take 20 times the text's size."""
     if sum(map(text.count, ",[{")) <= MAX_JSON_NODES // 4:
         return
     pieces = text.replace("\\\\", "").replace('\\"', "").split('"', 2 * MAX_JSON_NODES + 2)
@@ -29,7 +29,7 @@ def check_json_size(text: str) -> None:
 
 
 def with_bounded_replies(request: GenerationRequest, max_model_len: int) -> GenerationRequest:
-    """Replies with no `max_tokens` get an equal share of the limit. A lone one has all the context."""
+    """The request within the limit on replies. With no `max_tokens`, several outputs share it equally."""
     params = request.params
     outputs = max(len(request.prompts), 1) * max(params.n, params.best_of or 1, params.beam_width or 1)
     most = MAX_REPLY_TOKENS if params.logprobs is None else MAX_LISTED_TOKENS

@@ -122,7 +122,7 @@ class AuthMiddleware:
         return hash_fields(address=_address(scope), forwarded=forwarded, key=key).hex()
 
     def _knows_host(self, host: str) -> bool:
-        """A web page can point a name of its own at this machine, but it cannot do so with an address."""
+        """Whether it is an allowed name or any address. DNS rebinding needs a name of the page's own."""
         try:
             name = urlsplit(f"//{host}").hostname or ""
             if not self._hosts & {name, "*"}:

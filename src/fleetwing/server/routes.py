@@ -31,7 +31,7 @@ from fleetwing.server.limits import MAX_DETOKENIZED
 from fleetwing.server.service import Service
 from fleetwing.server.transport import ChunkSender, WhileConnected, json_response
 
-_MOST_TOKENS = 131_072  # Clients count a text that is over the context, to learn how much to cut.
+_COUNT_TO = 131_072  # Clients count a text that is over the context, to learn how much to cut.
 # One step of a path on every system: no separator, no drive, and no leading dot.
 _ADAPTER_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)
 _EVENT_POLL_SECONDS = 0.05
@@ -158,10 +158,7 @@ def _add_token_routes(app: FastAPI, service: Service) -> None:
 
 def _to_tokenize(fields: object) -> tuple[TokenizeText | TokenizeChat, list[Json]]:
     """The checked body, and any messages of it."""
-    places: dict[type[JsonObject], str] = {
-        TokenizeText: "a body with a prompt",
-        TokenizeChat: "a body with messages",
-    }
+    places: dict[Any, str] = {TokenizeText: "a body with a prompt", TokenizeChat: "a body with messages"}
     validator = Validator(places, UNSUPPORTED_KEYS)
     if isinstance(fields, dict) and "messages" in fields:
         chat = validator.validate(TokenizeChat, fields)
@@ -170,16 +167,12 @@ def _to_tokenize(fields: object) -> tuple[TokenizeText | TokenizeChat, list[Json
 
 
 def _tokenize(service: Service, asked: TokenizeText | TokenizeChat, messages: list[Json]) -> Json:
-    runtime = service.runtime
+    renderer = service.runtime.renderer
     if isinstance(asked, TokenizeChat):
-        ids = runtime.renderer.tokenize_chat(
-            messages, asked.chat_options(), most_tokens=_MOST_TOKENS
-        ).given_ids
+        ids = renderer.tokenize_chat(messages, asked.chat_options(), count_to=_COUNT_TO).given_ids
     else:
-        ids = runtime.renderer.encode(
-            asked.prompt, add_special_tokens=asked.add_special_tokens, most_tokens=_MOST_TOKENS
-        )
-    return {"tokens": ids, "count": len(ids), "max_model_len": runtime.engine.max_model_len}
+        ids = renderer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens, count_to=_COUNT_TO)
+    return {"tokens": ids, "count": len(ids), "max_model_len": renderer.max_model_len}
 
 
 def _detokenize(service: Service, fields: object) -> Json:
@@ -258,9 +251,8 @@ async def _send_events(service: Service, sender: ChunkSender) -> None:
 
 
 def _as_text(events: Sequence[CacheEvent | dict[str, Any]]) -> str:
-    return "".join(
-        server_sent_event(each if isinstance(each, dict) else dataclasses.asdict(each)) for each in events
-    )
+    bodies = (each if isinstance(each, dict) else dataclasses.asdict(each) for each in events)
+    return "".join(map(server_sent_event, bodies))
 
 
 def _add_page_routes(app: FastAPI) -> None:

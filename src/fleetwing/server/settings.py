@@ -27,10 +27,9 @@ class ServerSettings:
     adapter_dir: Path | None = None
 
     def __post_init__(self) -> None:
-        if not all(
-            key and key.isascii() and key.isprintable() and key == key.strip() for key in self.api_keys
-        ):
-            raise ConfigError("--api-key must be printable ASCII, not empty, with no space at either end")
+        for key in self.api_keys:
+            if not (key and key.isascii() and key.isprintable() and key == key.strip()):
+                raise ConfigError("--api-key must be printable ASCII, not empty, with no space at either end")
         for origin in self.allowed_origins:
             if origin != "*" and not _is_origin(origin):
                 raise ConfigError(f"--allow-origin takes a form such as https://example.com, not {origin!r}")

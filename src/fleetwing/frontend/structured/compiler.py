@@ -8,7 +8,8 @@ and an `AnyOfGuide` follows them together.
 import json
 import re
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
@@ -25,10 +26,8 @@ from fleetwing.frontend.structured.vocabulary import GrammarVocabulary
 from fleetwing.frontend.text.reasoning import ReasoningPhase
 from fleetwing.frontend.text.tags import Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.frontend.text.tool_parsers import Toolset
 from fleetwing.params import SamplingParams, has_constraint
-
-if TYPE_CHECKING:
-    from fleetwing.frontend.text.tool_parsers import Toolset
 
 _MAX_FORCED_BYTES = 1 << 20  # in one run, over all of a request's choices or beams
 _MAX_LEXER_STATES = 250_000
@@ -65,54 +64,36 @@ class GrammarCompiler:
         self._idle_matcher = LLMatcher(self._index, "", log_level=0)
 
     def compile(
-        self,
-        params: SamplingParams,
-        toolset: "Toolset | None",
-        phase: ReasoningPhase | None,
-        *,
-        after_space: bool,
+        self, params: SamplingParams, toolset: Toolset | None, phase: ReasoningPhase | None, after_space: bool
     ) -> tuple[Guide, Guide]:
         """Guides for the whole reply and for its answer alone. `phase` is None if it is all answer."""
         return on_deep_stack(lambda: self._compile(params, toolset, phase, after_space))
 
+    def _grammars(self, params: SamplingParams, toolset: Toolset | None) -> list["AnswerGrammar"]:
+        """A grammar for each kind of answer that the request allows."""
+        grammar = partial(AnswerGrammar, self._vocabulary, self._thinking, Fuel())
+        if toolset and toolset.required:
+            return [grammar(toolset)]
+        grammars = [grammar(params)] if has_constraint(params) else []
+        return [*grammars, grammar(toolset, allows_text=not grammars)] if toolset else grammars
+
     def _compile(
-        self,
-        params: SamplingParams,
-        toolset: "Toolset | None",
-        phase: ReasoningPhase | None,
-        after_space: bool,
+        self, params: SamplingParams, toolset: Toolset | None, phase: ReasoningPhase | None, after_space: bool
     ) -> tuple[Guide, Guide]:
-        grammars, fuel = [], Fuel()
-        if has_constraint(params) and not (toolset and toolset.required):
-            grammars.append(AnswerGrammar(params, self._vocabulary, self._thinking, fuel))
-        if toolset:
-            allows_text = not grammars and not toolset.required
-            grammars.append(
-                AnswerGrammar(toolset, self._vocabulary, self._thinking, fuel, allows_text=allows_text)
-            )
-        answers = [
-            self._guide(
-                each, each.alone(after_space=after_space), each.unique_tracker(after_reasoning=False), params
-            )
-            for each in grammars
-        ]
+        grammars = self._grammars(params, toolset)
+        answers = [self._guide(each, *each.alone(after_space=after_space), params) for each in grammars]
         answer = self._any_of(answers, [])
         if phase is None:
             return answer, answer
         opened = phase is ReasoningPhase.THINKING
-        reasoned = [
-            guide
-            if each.has_reasoning and params.thinking_budget is None
-            else self._guide(
-                each, each.after_reasoning(opened=opened), each.unique_tracker(after_reasoning=True), params
-            )
-            for each, guide in zip(grammars, answers, strict=True)
-        ]
-        if opened:
-            return self._any_of(reasoned, []), answer
-        return self._any_of(
-            [guide for guide in answers if not any(guide is r for r in reasoned)], reasoned
-        ), answer
+        unreasoned, reasoned = [], []
+        for grammar, guide in zip(grammars, answers, strict=True):
+            if grammar.has_reasoning and params.thinking_budget is None:
+                reasoned.append(guide)
+            else:
+                unreasoned.append(guide)
+                reasoned.append(self._guide(grammar, *grammar.after_reasoning(opened=opened), params))
+        return self._any_of(reasoned, []) if opened else self._any_of(unreasoned, reasoned), answer
 
     def _any_of(self, answers: list[GrammarGuide], reasoned: list[GrammarGuide]) -> Guide:
         if len(answers + reasoned) == 1:
@@ -150,14 +131,14 @@ class GrammarCompiler:
 
 
 class AnswerGrammar:
-    """The grammar of one kind of answer: to the request's constraint, tool calls, or text with calls."""
+    """The grammar of one kind of answer: what the request's constraint allows, calls, or text with calls."""
 
     def __init__(
         self,
-        constraint: "SamplingParams | Toolset",
         vocabulary: GrammarVocabulary,
         thinking: Tags | None,
         fuel: Fuel,
+        constraint: SamplingParams | Toolset,
         *,
         allows_text: bool = False,
     ) -> None:
@@ -173,12 +154,10 @@ class AnswerGrammar:
         try:
             if isinstance(constraint, SamplingParams):
                 answer = self._constraint(constraint)
+            elif allows_text:
+                answer = self._text_with_calls(constraint)
             else:
-                answer = (
-                    self._text_with_calls(constraint)
-                    if allows_text
-                    else self._calls(constraint, constraint.callable)
-                )
+                answer = self._calls(constraint, constraint.callable)
             self._unique = {
                 head.encode(): UniqueItemsSchema(each)
                 for head, each in self.schemas.items()
@@ -190,21 +169,22 @@ class AnswerGrammar:
             raise RequestError(f"{self.field} cannot be enforced: it is nested too deeply") from None
         self._rules.append(f"answer: {answer}")
 
-    def alone(self, *, after_space: bool = False) -> str:
-        return self._starting_with('" " answer' if after_space else "answer")
+    def alone(self, *, after_space: bool) -> tuple[str, UniqueItemsTracker | None]:
+        """The grammar of the answer by itself, and the tracker of any `uniqueItems`."""
+        return self._starting_with('" " answer' if after_space else "answer"), self._tracker(awaited="")
 
-    def after_reasoning(self, *, opened: bool) -> str:
-        """The grammar with free reasoning first. Its line breaks are lazy, to stay out of the answer."""
+    def after_reasoning(self, *, opened: bool) -> tuple[str, UniqueItemsTracker | None]:
+        """The same with free reasoning first. Its line breaks are lazy, to stay out of the answer."""
         tags = self._thinking
         assert tags is not None
-        return self._starting_with(
+        text = self._starting_with(
             f"{'' if opened else lark_literal(tags.opening)} reasoning (newline newline?)? answer",
             f"reasoning[lazy]: /(?s:.*)/ {lark_literal(tags.closing)}",
             r'newline[lazy]: "\n"',
         )
+        return text, self._tracker(awaited=tags.closing)
 
-    def unique_tracker(self, *, after_reasoning: bool) -> UniqueItemsTracker | None:
-        awaited = self._thinking.closing if self._thinking and after_reasoning else ""
+    def _tracker(self, awaited: str) -> UniqueItemsTracker | None:
         return UniqueItemsTracker(self._unique, awaited.encode()) if self._unique else None
 
     def _starting_with(self, start: str, *rules: str) -> str:
@@ -234,17 +214,15 @@ class AnswerGrammar:
             self.has_reasoning |= any(token.includes(id) for token in tokens_in(root))
         return self._lark(gbnf_to_lark(root, len(vocabulary.tokens), vocabulary.eos_token_ids))
 
-    def _calls(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> str:
+    def _calls(self, toolset: Toolset, bound: Collection[str], already_written: str = "") -> str:
         self._define_call(toolset, bound)
         calls = f"call ({lark_literal(toolset.format.separator)} call)*" if toolset.parallel else "call"
         opening, closing = toolset.format.frame
-        return (
-            f"{lark_literal(opening.removeprefix(already_written))} {calls} {lark_literal(closing)}"
-            if opening
-            else calls
-        )
+        if not opening:
+            return calls
+        return f"{lark_literal(opening.removeprefix(already_written))} {calls} {lark_literal(closing)}"
 
-    def _text_with_calls(self, toolset: "Toolset") -> str:
+    def _text_with_calls(self, toolset: Toolset) -> str:
         """The rule for free text in which any call, once begun, must be completed."""
         if (tags := toolset.format.tags) is None:
             # Keys come in any order and may be escaped, so no opening of an object is safe to leave free.
@@ -259,7 +237,7 @@ class AnswerGrammar:
         self._define_call(toolset, toolset.strict, already_written=tags.opening)
         return "(opening call)* PROSE"
 
-    def _define_call(self, toolset: "Toolset", bound: Collection[str], already_written: str = "") -> None:
+    def _define_call(self, toolset: Toolset, bound: Collection[str], already_written: str = "") -> None:
         """Adds the rule `call`. Tools that are not `bound` to their schemas take any object."""
         calls = []
         for name, parameters in toolset.callable.items():

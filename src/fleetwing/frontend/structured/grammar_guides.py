@@ -51,13 +51,12 @@ class GrammarGuide:
             started = time.perf_counter()
             mask = np.frombuffer(self.matcher.compute_bitmask(), np.int32)
             self._is_slow = time.perf_counter() - started > _SLOW_MASK_SECONDS
-            self._check_forced_length()
+            if len(self.matcher.compute_ff_bytes()) > (most := self.max_forced_bytes):
+                raise RequestError(f"The constraint leaves no choice for more than {most} bytes")
             self._check()
-            self._mask = (
-                self._without_repeats(mask, self.unique)
-                if self.unique and self.unique.is_in_unique_array
-                else mask
-            )
+            if self.unique and self.unique.is_in_unique_array:
+                mask = self._without_repeats(mask, self.unique)
+            self._mask = mask
         return self._mask
 
     def allowed_unforced(self) -> NDArray[np.int32]:
@@ -98,18 +97,13 @@ class GrammarGuide:
             return
         if not hasattr(_per_thread, "executor"):
             _per_thread.executor = LLExecutor(1)
-        _per_thread.executor.consume_token_par(
-            [(self.matcher, token), (self.idle_matcher.deep_copy(), token)]
-        )
+        both = [(self.matcher, token), (self.idle_matcher.deep_copy(), token)]
+        _per_thread.executor.consume_token_par(both)
 
     def _without_repeats(self, mask: NDArray[np.int32], unique: UniqueItemsTracker) -> NDArray[np.int32]:
         allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)
         allowed[list(unique.refused_tokens(allowed, self.vocabulary))] = False
         return np.packbits(allowed, bitorder="little").view(np.int32)
-
-    def _check_forced_length(self) -> None:
-        if len(self.matcher.compute_ff_bytes()) > self.max_forced_bytes:
-            raise RequestError(f"The constraint leaves no choice for more than {self.max_forced_bytes} bytes")
 
     def _check_writable(self) -> None:
         if unwritable := self.vocabulary.unwritable:
@@ -119,9 +113,8 @@ class GrammarGuide:
 
     def _check(self) -> None:
         if self.matcher.is_error():
-            raise RequestError(
-                " ".join(_EXCERPT.sub("", self.matcher.get_error()).split())[:_MAX_ERROR_CHARS]
-            )
+            words = _EXCERPT.sub("", self.matcher.get_error()).split()
+            raise RequestError(" ".join(words)[:_MAX_ERROR_CHARS])
 
 
 @dataclass
@@ -169,8 +162,5 @@ class AnyOfGuide:
         return all(are_complete)
 
     def fork(self) -> "AnyOfGuide":
-        return replace(
-            self,
-            answers=[guide.fork() for guide in self.answers],
-            reasoned=[guide.fork() for guide in self.reasoned],
-        )
+        answers = [guide.fork() for guide in self.answers]
+        return replace(self, answers=answers, reasoned=[guide.fork() for guide in self.reasoned])

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,56 +13,10 @@ from fleetwing.frontend.text.reasoning import ReasoningPhase
 
 
 @dataclass
-class ThinkingBudgetGuide:
-    """A guide that forces the end of the reasoning after an exact number of tokens.
+class _ParsingGuide:
+    """A guide that follows the reply's text, and otherwise leaves it to an inner guide, if there is one."""
 
-    It counts from the token after the opening tag, or from the first if the prompt has opened the reasoning.
-    """
-
-    reader: ReplyParser
-    budget: int  # the tokens that are left
-    closing: Sequence[int]  # what is left to force once the budget is spent
-    constraint: Guide | None  # of the reasoning and the answer
-    # Of the answer alone. It takes over after a forced closing, which may cut a character in two and so
-    # be more than `constraint` can follow.
-    answer_constraint: Guide | None
-    is_closing: bool = False
-
-    def forced(self) -> Sequence[int]:
-        if self._is_spent():
-            return self.closing
-        return self.constraint.forced() if self.constraint else ()
-
-    def allowed(self) -> NDArray[np.int32] | None:
-        return self.constraint.allowed() if self.constraint else None
-
-    def accept(self, token: int) -> bool:
-        if self._is_spent():
-            self.reader.add(token)
-            self.closing = self.closing[1:]
-            self.is_closing = bool(self.closing)
-            if not self.closing:
-                self.constraint = self.answer_constraint and self.answer_constraint.fork()
-            return False
-        self.budget -= self._is_thinking()
-        self.reader.add(token)
-        return self.constraint is not None and self.constraint.accept(token)
-
-    def fork(self) -> "ThinkingBudgetGuide":
-        return replace(self, reader=self.reader.fork(), constraint=self.constraint and self.constraint.fork())
-
-    def _is_thinking(self) -> bool:
-        return self.reader.thinking is not None and self.reader.thinking.phase is ReasoningPhase.THINKING
-
-    def _is_spent(self) -> bool:
-        return self.is_closing or (self.budget == 0 and self._is_thinking())
-
-
-@dataclass
-class BeamStopGuide:
-    """A guide that ends a beam at a stop string or a call. For samples, the output processor does that."""
-
-    reader: ReplyParser
+    parser: ReplyParser
     inner: Guide | None
 
     def forced(self) -> Sequence[int]:
@@ -71,12 +26,53 @@ class BeamStopGuide:
         return self.inner.allowed() if self.inner else None
 
     def accept(self, token: int) -> bool:
-        self.reader.add(token)
-        is_complete = self.inner is not None and self.inner.accept(token)
-        return is_complete or self.reader.is_over
+        self.parser.add(token)
+        return self.inner is not None and self.inner.accept(token)
 
-    def fork(self) -> "BeamStopGuide":
-        return BeamStopGuide(self.reader.fork(), self.inner and self.inner.fork())
+    def fork(self) -> Self:
+        return replace(self, parser=self.parser.fork(), inner=self.inner and self.inner.fork())
+
+
+@dataclass
+class ThinkingBudgetGuide(_ParsingGuide):
+    """A guide that forces the end of the reasoning after an exact number of tokens.
+
+    It counts from the token after the opening tag, or from the first if the prompt has opened the reasoning.
+    """
+
+    budget: int  # the tokens that are left
+    closing: Sequence[int]  # what is left to force once the budget is spent
+    # It takes over after a forced closing, which may cut a character in two and so be more than `inner`,
+    # the guide of both reasoning and answer, can follow.
+    answer_guide: Guide | None
+    is_closing: bool = False
+
+    def forced(self) -> Sequence[int]:
+        return self.closing if self._is_spent() else super().forced()
+
+    def accept(self, token: int) -> bool:
+        if not self._is_spent():
+            self.budget -= self._is_thinking()
+            return super().accept(token)
+        self.parser.add(token)
+        self.closing = self.closing[1:]
+        self.is_closing = bool(self.closing)
+        if not self.closing:
+            self.inner = self.answer_guide and self.answer_guide.fork()
+        return False
+
+    def _is_thinking(self) -> bool:
+        return self.parser.thinking is not None and self.parser.thinking.phase is ReasoningPhase.THINKING
+
+    def _is_spent(self) -> bool:
+        return self.is_closing or (self.budget == 0 and self._is_thinking())
+
+
+class BeamStopGuide(_ParsingGuide):
+    """A guide that ends a beam at a stop string or a call. For samples, the output processor does that."""
+
+    def accept(self, token: int) -> bool:
+        return super().accept(token) or self.parser.is_over
 
 
 @dataclass
@@ -102,5 +98,5 @@ class StopTokenGuide:
     def accept(self, token: int) -> bool:
         return self.inner.accept(token)
 
-    def fork(self) -> "StopTokenGuide":
+    def fork(self) -> Self:
         return replace(self, inner=self.inner.fork())

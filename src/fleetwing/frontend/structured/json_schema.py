@@ -51,9 +51,7 @@ class JSONSchema:
 
     def __init__(self, schema: SchemaNode, label: str, fuel: Fuel) -> None:
         self.label = label
-        self.unique_arrays: list[
-            SchemaNode
-        ] = []  # the arrays with `uniqueItems`, which is left for `unique.py` to enforce
+        self.unique_arrays: list[SchemaNode] = []  # those that had `uniqueItems`
         self._fuel = fuel
         self._original = schema
         self._definitions: dict[str, Any] = {}  # Whatever is referred to moves here, under a number.
@@ -92,10 +90,8 @@ class JSONSchema:
         for each in nodes:
             if isinstance(each, dict) and id(each) not in seen:
                 seen.add(id(each))
-                nodes += [
-                    self._target(each),
-                    *(b for key in ("allOf", "anyOf", "oneOf") for b in each.get(key, ())),
-                ]
+                nodes.append(self._target(each))
+                nodes += [branch for key in ("allOf", "anyOf", "oneOf") for branch in each.get(key, ())]
         return list({id(each): each for each in nodes if isinstance(each, dict)}.values())
 
     def blame(self) -> RequestError | None:
@@ -174,9 +170,8 @@ class JSONSchema:
         target: Any = self._original
         try:
             for step in unquote(reference).split("/")[1:]:
-                target = target[
-                    int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")
-                ]
+                key = step.replace("~1", "/").replace("~0", "~")
+                target = target[int(key) if isinstance(target, list) else key]
         except (LookupError, TypeError, ValueError):
             raise RequestError(f"$ref points at nothing: {reference[:80]!r}") from None
         return target
@@ -188,11 +183,7 @@ class JSONSchema:
         """`propertyNames` becomes properties if it lists the names, and else a part of each pattern."""
         names, patterned = node.pop("propertyNames", True), node.get("patternProperties", {})
         declared, required = node.get("properties", {}), node.get("required", [])
-        if (
-            not isinstance(patterned, dict)
-            or not isinstance(declared, dict)
-            or not isinstance(required, list)
-        ):
+        if not (isinstance(patterned, dict) and isinstance(declared, dict) and isinstance(required, list)):
             if names is not True:
                 node["propertyNames"] = names
             return

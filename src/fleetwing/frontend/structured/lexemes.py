@@ -105,13 +105,10 @@ def _drop_dead_ends(root: Rule) -> None:
     def is_in_doubt(item: Item) -> bool:
         return isinstance(item.symbol, Rule) or item.symbol == Chars(())
 
-    fit = set(
-        _bottom_up(
-            (rule, (item.symbol for item in sequence if item.least and is_in_doubt(item)))
-            for rule in rules
-            for sequence in rule.alternatives
-        )
-    )
+    def needs(sequence: list[Item]) -> Iterator[object]:
+        return (item.symbol for item in sequence if item.least and is_in_doubt(item))
+
+    fit = set(_bottom_up((rule, needs(sequence)) for rule in rules for sequence in rule.alternatives))
     if root not in fit:
         raise RequestError("grammar cannot be enforced: no text fits its root rule")
 
@@ -224,11 +221,7 @@ class _LexemePlan:
             self._sizes[rule] = size, optional
 
     def _is_regular(self, item: Item) -> bool:
-        return (
-            item.symbol in self._sizes
-            if isinstance(item.symbol, Rule)
-            else not isinstance(item.symbol, TokenSet)
-        )
+        return isinstance(item.symbol, Chars | str) or item.symbol in self._sizes
 
     def _parse(self, first: Rule, *, joins: bool = True) -> None:
         rules = [first]
@@ -239,10 +232,8 @@ class _LexemePlan:
             self.rules[rule] = [
                 [_PlannedItem(item, self._is_regular(item)) for item in each] for each in sequences
             ]
-            for parts in self.rules[rule]:
-                rules += [
-                    part.symbol for part in parts if isinstance(part.symbol, Rule) and not part.is_lexeme
-                ]
+            parsed = (part.symbol for parts in self.rules[rule] for part in parts if not part.is_lexeme)
+            rules += [symbol for symbol in parsed if isinstance(symbol, Rule)]
 
     def _joined(self, sequence: list[Item]) -> list[Item]:
         """The sequence, with each run of items that a lexeme can hold made into one."""

@@ -91,7 +91,7 @@ def _regex(conjuncts: list[Lookahead], fuel: Fuel) -> str:
         return plain
     wholes = [Lookahead(Group(((each.body, Anchor.END),)), each.is_negated) for each in conjuncts]
     moves, accepts = _Derivatives(fuel).automaton((*wholes, ANYTHING))
-    return _eliminate(*_minimal(moves, accepts, fuel), fuel)
+    return _eliminate(_minimal(moves, accepts, fuel), accepts, fuel)
 
 
 class _Derivatives:
@@ -182,9 +182,8 @@ class _Derivatives:
                 rests += [tail] if self._holds(node) else []
             elif isinstance(node, Lookahead):
                 ahead = self._of((node.body, ANYTHING))
-                after |= self._all(
-                    [_negated(ahead) if node.is_negated else ahead, self._of(tail, outer | {rest})]
-                )
+                ahead = _negated(ahead) if node.is_negated else ahead
+                after |= self._all([ahead, self._of(tail, outer | {rest})])
             elif isinstance(node, Repeat | _Repeated):
                 repeat, done = node if isinstance(node, _Repeated) else (node, 0)
                 if done >= repeat.least:
@@ -209,9 +208,7 @@ def _negated(condition: _Condition) -> _Condition:
     return frozenset([frozenset([_Not(condition)])])
 
 
-def _minimal(
-    moves: list[dict[int, Chars]], accepts: list[bool], fuel: Fuel
-) -> tuple[dict[int, dict[int, Chars]], list[bool]]:
+def _minimal(moves: list[dict[int, Chars]], accepts: list[bool], fuel: Fuel) -> dict[int, dict[int, Chars]]:
     """Minimizes an automaton: states that no text tells apart are merged into the first of them."""
     heads = [0] * len(moves)
     while True:
@@ -227,7 +224,7 @@ def _minimal(
             for state in range(len(moves))
         ]
         if finer == heads:
-            return {state: merged[state] for state in firsts.values()}, accepts
+            return {state: merged[state] for state in firsts.values()}
         heads = finer
 
 

@@ -64,11 +64,9 @@ class UniqueItemsSchema:
         self._items = {key: compiled[grammar] for key, grammar in grammars.items()}
 
     def open(self, outer: _Frame | None, is_array: bool, start: int) -> _Frame:
-        inner = (
-            [each for node in outer.nodes for each in _inner(node, outer.place)]
-            if outer
-            else [self.schema.root]
-        )
+        inner = [self.schema.root]
+        if outer:
+            inner = [each for node in outer.nodes for each in _inner(node, outer.place)]
         nodes = [node for each in inner for node in self.schema.alternatives(each)]
         nodes = list({id(node): node for node in nodes}.values())
         items = [self._items[id(node)] for node in nodes if is_array and id(node) in self._items]
@@ -127,11 +125,9 @@ class UniqueItemsTracker:
     def _look_for_json(self, text: bytes) -> "UniqueItemsTracker | None":
         if self.awaited:
             _, found, rest = text.partition(self.awaited)
-            return (
-                UniqueItemsTracker(self.schemas).read(rest)
-                if found
-                else replace(self, text=text[-len(self.awaited) :])
-            )
+            if found:
+                return UniqueItemsTracker(self.schemas).read(rest)
+            return replace(self, text=text[-len(self.awaited) :])
         for head, schema in self.schemas.items():
             if (at := text.find(head)) >= 0:
                 return UniqueItemsTracker(self.schemas, schema=schema).read(text[at + len(head) :])
@@ -148,18 +144,16 @@ class UniqueItemsTracker:
             elif char in "[{":
                 frames.append(schema.open(frames[-1] if frames else None, char == "[", at + 1))
             elif frames and char == ":":
-                frames[-1] = frames[-1]._replace(
-                    place=str(json.loads(text[frames[-1].start : at])), start=at + 1
-                )
+                key = str(json.loads(text[frames[-1].start : at]))
+                frames[-1] = frames[-1]._replace(place=key, start=at + 1)
             elif frames and char in ",]}":
                 frame = frames.pop()
                 value = text[frame.start : at].strip()
                 if frame.items and value:
                     if (known := _value(value)) in frame.values:
                         return None
-                    frame = frame._replace(
-                        values=frame.values | {known}, texts=tuple(sorted((*frame.texts, value)))
-                    )
+                    texts = tuple(sorted((*frame.texts, value)))
+                    frame = frame._replace(values=frame.values | {known}, texts=texts)
                 if char == "," and frame.is_array:
                     frames.append(frame._replace(place=int(frame.place) + 1, start=at + 1))
                 elif char == ",":

@@ -205,16 +205,14 @@ class _BoundTemplate(NamedTuple):
             return ""
 
     def fit_content(self, chat: Chat) -> Chat:
-        """Most text models' templates take only strings, and some vision models' only lists of parts."""
+        """The chat with contents that it can print. Many take only strings, and some only lists of parts."""
         chat = [*map(dict, chat)]
         with_parts = [message for message in chat if isinstance(message.get("content"), list)]
         with_strings = [message for message in chat if isinstance(message.get("content"), str)]
         if with_parts and not self._prints_parts():
+            if any("text" not in part for message in with_parts for part in message["content"]):
+                raise RequestError("The chat template takes only strings, so it has no place for an image")
             for message in with_parts:
-                if any("text" not in part for part in message["content"]):
-                    raise RequestError(
-                        "The chat template takes only strings, so it has no place for an image"
-                    )
                 message["content"] = joined_texts(message["content"])
         elif with_strings and not self._prints_strings() and self._prints_parts():
             for message in with_strings:
@@ -295,7 +293,7 @@ def _has_calls(chat: Chat) -> bool:
 
 
 def _parse_past_arguments(chat: Chat) -> None:
-    """OpenAI's messages hold arguments as JSON text, which a template would quote a second time."""
+    """Turns each call's arguments from JSON text, which a template would quote again, into an object."""
     for index, message in enumerate(chat):
         calls = message.get("tool_calls", [])
         for function in map(_function_of, calls) if isinstance(calls, list) else [None]:
@@ -312,12 +310,10 @@ def _parse_past_arguments(chat: Chat) -> None:
 
 
 def _shorten_call_ids(chat: Chat) -> None:
-    """Mistral's templates refuse an id that is not nine letters and digits long."""
+    """Hashes each id to nine letters and digits. Mistral's templates refuse any other."""
     for message in chat:
-        for holder, key in [
-            (message, "tool_call_id"),
-            *((call, "id") for call in message.get("tool_calls", [])),
-        ]:
+        of_calls = [(call, "id") for call in message.get("tool_calls", [])]
+        for holder, key in [(message, "tool_call_id"), *of_calls]:
             if key in holder and not re.fullmatch(r"[A-Za-z0-9]{9}", id := str(holder[key])):
                 holder[key] = sha256(ascii(id).encode()).hexdigest()[:9]
 

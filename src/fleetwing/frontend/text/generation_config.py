@@ -119,60 +119,50 @@ def _token_ids(value: object, name: str, path: Path) -> frozenset[int]:
     return frozenset(ids)
 
 
-class StopConditions(NamedTuple):
-    """The tokens and strings that end one request's replies."""
-
-    eos_ids: frozenset[int]
-    strings: StopStrings
-
-
+@dataclass
 class StopResolver:
     """Gathers stop conditions from the model, its chat template and a request. Threads may share it."""
 
-    def __init__(
-        self,
-        tokenizer: Tokenizer,
-        generation: GenerationConfig,
-        template: ChatTemplate,
-        controls: ControlTokens,
-        vocab_size: int,
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._template = template
-        self._controls = controls
-        self._vocab_size = vocab_size
-        self._stop_strings = generation.defaults.stop_strings
-        self._eos_ids = self._in_vocabulary(generation.eos_token_ids | tokenizer.eos_ids)
+    tokenizer: Tokenizer
+    generation: GenerationConfig
+    template: ChatTemplate
+    controls: ControlTokens
+    vocab_size: int
+
+    def __post_init__(self) -> None:
+        self._eos_ids = self._in_vocabulary(self.generation.eos_token_ids | self.tokenizer.eos_ids)
 
     @cached_property
     def chat_eos_ids(self) -> frozenset[int]:
         """The EOS ids, with the token by which the chat template ends the assistant's turn."""
-        tokens = (self._controls.first_in(text.lstrip()) for text in self._template.texts_after_reply())
+        tokens = (self.controls.first_in(text.lstrip()) for text in self.template.texts_after_reply())
         end = next((token for token in tokens if token is not None), None)
         if end is None:
             return self._eos_ids
         # One token may close each part of a reply, and then the answer is still to come.
-        text = self._tokenizer.added_tokens[end]
-        if text in self._tokenizer.markers or text in self._template.text_after_reasoning():
+        text = self.tokenizer.added_tokens[end]
+        if text in self.tokenizer.markers or text in self.template.text_after_reasoning():
             return self._eos_ids
         return self._eos_ids | self._in_vocabulary({end})
 
-    def for_request(self, prompt: list[int], params: SamplingParams, *, is_chat: bool) -> StopConditions:
-        """A raw prompt counts as a chat if it has a control token other than a BOS."""
+    def for_request(
+        self, prompt: list[int], params: SamplingParams, *, is_chat: bool
+    ) -> tuple[frozenset[int], StopStrings]:
+        """A request's EOS ids and stop strings. A raw prompt with control tokens after its BOS is a chat."""
         if params.ignore_eos:
             eos_ids, strings = frozenset[int](), params.stop_strings
         else:
-            is_chat = is_chat or not self._controls.ids.isdisjoint(prompt[1:])
+            is_chat = is_chat or not self.controls.ids.isdisjoint(prompt[1:])
             eos_ids = self.chat_eos_ids if is_chat else self._eos_ids
-            strings = params.stop_strings + self._stop_strings
-        added = self._tokenizer.added_tokens
+            strings = params.stop_strings + self.generation.defaults.stop_strings
+        added = self.tokenizer.added_tokens
         special = {
             token: added[token]
             for text in strings
-            for token in self._tokenizer.encode(text, add_special_tokens=False)
-            if token in self._tokenizer.special_ids and token < self._vocab_size and token not in eos_ids
+            for token in self.tokenizer.encode(text, add_special_tokens=False)
+            if token in self.tokenizer.special_ids and token < self.vocab_size and token not in eos_ids
         }
-        return StopConditions(eos_ids, StopStrings(strings, special))
+        return eos_ids, StopStrings(strings, special)
 
     def _in_vocabulary(self, ids: Set[int]) -> frozenset[int]:
-        return frozenset(token for token in ids if 0 <= token < self._vocab_size)
+        return frozenset(token for token in ids if 0 <= token < self.vocab_size)

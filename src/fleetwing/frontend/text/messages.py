@@ -57,9 +57,9 @@ def clean_messages(messages: object) -> Chat:
     return [_clean_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
 
 
-def joined_texts(parts: Iterable[Message], separator: str = "\n") -> str:
+def joined_texts(parts: Iterable[Message]) -> str:
     """Text parts as one text. Each is a block of its own, so `Add 12` and `34` must not run together."""
-    return separator.join(part["text"] for part in parts if part["text"])
+    return "\n".join(part["text"] for part in parts if part["text"])
 
 
 def image_parts(messages: object) -> list[ImagePart]:

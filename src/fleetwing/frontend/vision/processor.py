@@ -114,13 +114,14 @@ class ImageProcessor(ABC):
         """The token ids of a rendered chat, and the runs of them that stand for its images."""
         first, *following = text.split(self.marker)
         if len(following) != len(images):
-            raise RequestError(self._mismatch(len(following), len(images)))
+            cause = "The chat template left an image out"
+            if len(following) > len(images):
+                cause = "Text may not hold that marker: pass each image as a part of its message"
+            counts = f"{len(following)} image marker(s), {self.marker}, for {len(images)} image(s)"
+            raise RequestError(f"The prompt has {counts}. {cause}")
         layouts = [self.lay_out(image) for image in images]
-        parts = [
-            (pixels, index)
-            for pixels in (_Pixels(self, *each) for each in zip(images, layouts, strict=True))
-            for index in range(pixels.parts)
-        ]
+        pixels = [_Pixels(self, image, layout) for image, layout in zip(images, layouts, strict=True)]
+        parts = [(each, index) for each in pixels for index in range(each.parts)]
         short = encode(first + "".join(a.text + b for a, b in zip(layouts, following, strict=True)))
         placeholder, *rest = encode(self.marker)
         if rest or short.count(placeholder) != len(parts):
@@ -163,14 +164,6 @@ class ImageProcessor(ABC):
             prefetch=pixels.prefetch,
             resized_bytes=pixels.resized_bytes,
         )
-
-    def _mismatch(self, markers: int, images: int) -> str:
-        cause = (
-            "Text may not hold that marker: pass each image as a part of its message"
-            if markers > images
-            else "The chat template left an image out"
-        )
-        return f"The prompt has {markers} image marker(s), {self.marker}, for {images} image(s). {cause}"
 
 
 class _Pixels:

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NoReturn
+from typing import Any
 
 from fleetwing.errors import FleetwingError
 from fleetwing.unicode import position
@@ -76,12 +76,8 @@ def _finite_float(literal: str) -> float:
     return number
 
 
-def _no_constant(literal: str) -> NoReturn:
-    raise ValueError(literal)
-
-
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_unique_keys, parse_float=_finite_float, parse_constant=_no_constant
+    object_pairs_hook=_unique_keys, parse_float=_finite_float, parse_constant=_finite_float
 )
 
 

@@ -9,10 +9,11 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Protocol, Self
+from typing import ClassVar, Self
 
 from fleetwing.errors import FleetwingError
 from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
 from fleetwing.protocols.common.events import Event, Finish, Logprobs, Reasoning, Text, Update, Usage
 from fleetwing.protocols.common.json_text import Json, json_pieces, to_json
@@ -115,18 +116,6 @@ class RequestBody(JsonObject):
         """What the body asks for. Raises `RequestError` if its fields conflict."""
 
 
-class Vocabulary(Protocol):
-    """The part of a tokenizer that a reply needs, to spell tokens."""
-
-    special_ids: frozenset[int]
-
-    def token_text(self, token_id: int) -> str: ...
-
-    def token_bytes(self, token_id: int) -> bytes: ...
-
-    def token_starts(self, text: str) -> list[int]: ...
-
-
 @dataclass
 class ApiProtocol(ABC):
     """One API for generation. The class reads requests and words errors; an instance writes one reply.
@@ -142,7 +131,7 @@ class ApiProtocol(ABC):
     request: GenerationRequest  # one that `body` gave
     id: str
     base_model: str
-    vocabulary: Vocabulary
+    tokenizer: Tokenizer
 
     @property
     def model(self) -> str:
@@ -190,9 +179,9 @@ def server_sent_event(body: Json) -> str:
     return f"data: {to_json(body)}\n\n"
 
 
-def spell(token_ids: Iterable[int], vocabulary: Vocabulary) -> str:
+def spell(token_ids: Iterable[int], tokenizer: Tokenizer) -> str:
     """The text of some tokens, with special tokens spelled out."""
     spelled = bytearray()  # Joining would take 80 bytes more for each token.
     for token_id in token_ids:
-        spelled += vocabulary.token_bytes(token_id)
+        spelled += tokenizer.token_bytes(token_id)
     return spelled.decode(errors="replace")

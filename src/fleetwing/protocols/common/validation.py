@@ -330,7 +330,7 @@ def by_token_id(biases: Biases | None) -> dict[int, float] | None:
     return {int(key): bias for key, bias in biases.items()} if biases else None
 
 
-class _RetentionRange(JsonObject):
+class RangeSection(JsonObject):
     """A `RetentionRange` as JSON."""
 
     allows_own_keys = False
@@ -346,7 +346,7 @@ class RetentionSection(JsonObject):
 
     allows_own_keys = False
 
-    ranges: Items[_RetentionRange] = Field(default_factory=list, max_length=_MOST_RANGES)
+    ranges: Items[RangeSection] = Field(default_factory=list, max_length=_MOST_RANGES)
     decode_priority: Count | None = None
     decode_seconds: float | None = None
 

@@ -36,7 +36,7 @@ class ChatProtocol(OpenAIProtocol):
         message = {"role": "assistant", "content": None if calls else "", "refusal": None} | texts
         if calls:
             message |= self._calls_field(list(map(self._call, calls)))
-        logprobs = scores and {"content": chat_layout(scores, self.vocabulary), "refusal": None}
+        logprobs = scores and {"content": chat_layout(scores, self.tokenizer), "refusal": None}
         return {"message": message, "logprobs": logprobs}
 
     def _chunk_content(self, index: int, events: list[Event]) -> Json:
@@ -48,7 +48,7 @@ class ChatProtocol(OpenAIProtocol):
             delta |= self._calls_field(list(map(self._call_fragment, calls)))
         choice = {"delta": delta} if delta else {}
         if scores and scores.token_ids:
-            choice["logprobs"] = {"content": list(chat_layout(scores, self.vocabulary)), "refusal": None}
+            choice["logprobs"] = {"content": list(chat_layout(scores, self.tokenizer)), "refusal": None}
         return choice
 
     def _call(self, call: ToolCall) -> Json:

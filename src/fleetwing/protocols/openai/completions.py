@@ -6,9 +6,10 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import ClassVar
 
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.protocols.common.events import Event, Finish, Logprobs, Text, TokenScore
 from fleetwing.protocols.common.json_text import Json
-from fleetwing.protocols.common.protocol import Vocabulary, spell
+from fleetwing.protocols.common.protocol import spell
 from fleetwing.protocols.openai.bodies import CompletionBody, Prompt
 from fleetwing.protocols.openai.replies import OpenAIProtocol, TextOffsets, text_layout
 
@@ -27,7 +28,7 @@ class CompletionProtocol(OpenAIProtocol):
         # For each streamed choice. A score waits while its token's text is held back.
         self._unsent: dict[int, tuple[TextOffsets, deque[TokenScore]]] = {}
         # Both are slow to make for a long prompt, whose choices come one after another.
-        self._prompt_text = lru_cache(1)(partial(_prompt_text, self.request.prompts, self.vocabulary))
+        self._prompt_text = lru_cache(1)(partial(_prompt_text, self.request.prompts, self.tokenizer))
         self._prompt_offsets: dict[int, Iterable[int]] = {}
 
     def stream_start(self) -> Iterator[str]:
@@ -42,8 +43,8 @@ class CompletionProtocol(OpenAIProtocol):
         if scores:
             echoed = prompt_scores if self.request.echo else None
             starts = self._echo_offsets(number, echoed) if echoed else ()
-            offsets = TextOffsets(self.vocabulary, len(prompt)).add(scores.token_ids, text, last=True)
-            logprobs = text_layout([echoed or (), scores], chain(starts, offsets), self.vocabulary)
+            offsets = TextOffsets(self.tokenizer, len(prompt)).add(scores.token_ids, text, last=True)
+            logprobs = text_layout([echoed or (), scores], chain(starts, offsets), self.tokenizer)
         return {"text": prompt + text if self.request.echo else text, "logprobs": logprobs}
 
     def _chunk_content(self, index: int, events: list[Event]) -> Json:
@@ -53,11 +54,11 @@ class CompletionProtocol(OpenAIProtocol):
             return choice
         if index not in self._unsent:
             start = len(self._prompt_text(index // self.request.params.n))
-            self._unsent[index] = TextOffsets(self.vocabulary, start), deque()
+            self._unsent[index] = TextOffsets(self.tokenizer, start), deque()
         finder, waiting = self._unsent[index]
         waiting.extend(scores)
         if offsets := finder.add(scores.token_ids, text, last=isinstance(events[-1], Finish)):
-            layout = text_layout([[waiting.popleft() for _ in offsets]], offsets, self.vocabulary)
+            layout = text_layout([[waiting.popleft() for _ in offsets]], offsets, self.tokenizer)
             choice["logprobs"] = {key: list(items) for key, items in layout.items()}
         return choice
 
@@ -67,15 +68,15 @@ class CompletionProtocol(OpenAIProtocol):
             ids, text = scores.token_ids, self._prompt_text(number)
             offsets: Iterable[int]
             if isinstance(self.request.prompts[number], str):  # A second BOS is no part of a prompt.
-                offsets = self.vocabulary.token_starts(text)[-len(ids) :]
+                offsets = self.tokenizer.token_starts(text)[-len(ids) :]
             else:
-                offsets = TextOffsets(self.vocabulary, shows_special=True).add(ids, text, last=True)
+                offsets = TextOffsets(self.tokenizer, shows_special=True).add(ids, text, last=True)
             self._prompt_offsets = {number: offsets}
         return self._prompt_offsets[number]
 
 
-def _prompt_text(prompts: list[Prompt], vocabulary: Vocabulary, number: int) -> str:
-    return prompt if isinstance(prompt := prompts[number], str) else spell(prompt, vocabulary)
+def _prompt_text(prompts: list[Prompt], tokenizer: Tokenizer, number: int) -> str:
+    return prompt if isinstance(prompt := prompts[number], str) else spell(prompt, tokenizer)
 
 
 def _gather(events: list[Event]) -> tuple[str, Logprobs | None, Logprobs | None]:

@@ -70,10 +70,10 @@ def _thinking(value: Any, _: Json) -> Json:
     match value:
         case bool():
             return {"enable_thinking": value}
+        case str() if value in _SWITCHES:
+            return {"enable_thinking": _SWITCHES[value]}
         case str():
-            return (
-                {"enable_thinking": _SWITCHES[value]} if value in _SWITCHES else {"reasoning_effort": value}
-            )
+            return {"reasoning_effort": value}
         case {"type": str(kind)} if kind in _SWITCHES:
             return {"enable_thinking": _SWITCHES[kind], "thinking_budget": value.get("budget_tokens")}
     raise ValueError('should be true, false, a level of effort, or like {"type": "enabled"}')

@@ -154,14 +154,14 @@ class BaseMessage(JsonObject):
             raise ValueError("content is missing or null; give it a value")
         return self
 
-    def flattened(self, separator: str = "") -> dict[str, Any]:
-        """The message as chat templates know it. `separator` goes between adjacent text parts."""
+    def flattened(self, *, separates_texts: bool = False) -> dict[str, Any]:
+        """The message as chat templates know it. `separates_texts` puts a line break between text parts."""
         rest = self.model_dump(include=_TEMPLATE_KEYS, exclude_none=True)
         if self.function_call and not self.tool_calls:
             rest["tool_calls"] = [{"type": "function", "function": self.function_call.model_dump()}]
         parts = [part.plain() for part in self.content or ()] or content_parts(self.refusal or "")
-        if separator:
-            parts = _with_texts_joined(parts, separator)
+        if separates_texts:
+            parts = _with_texts_joined(parts)
         content = "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
         role = _TEMPLATE_ROLES.get(self.role, self.role)
         return {"role": role, "content": content} | {key: value for key, value in rest.items() if value}
@@ -176,13 +176,11 @@ class ChatMessage(BaseMessage):
     prefix: bool = False  # Mistral's and DeepSeek's `continue_final_message`
 
 
-def _with_texts_joined(parts: list[dict[str, Any]], separator: str) -> list[dict[str, Any]]:
+def _with_texts_joined(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
     joined: list[dict[str, Any]] = []
     for is_text, run in groupby(parts, key=lambda part: "text" in part):
-        if is_text:
-            joined += content_parts(joined_texts(run, separator))
-        else:
-            joined += run
+        adjacent = list(run)
+        joined += content_parts(joined_texts(adjacent)) if is_text else adjacent
     return joined
 
 
@@ -211,7 +209,7 @@ class ConversationBody(JsonObject):
     documents: list[Any] | None = None
 
     def plain_messages(self) -> list[dict[str, Any]]:
-        return [message.flattened("\n") for message in self.messages]
+        return [message.flattened(separates_texts=True) for message in self.messages]
 
     def chat_options(self) -> ChatOptions:
         variables: dict[str, Any] = {"documents": self.documents} if self.documents else {}

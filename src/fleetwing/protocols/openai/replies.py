@@ -10,9 +10,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import Any, ClassVar
 
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.protocols.common.events import Event, Finish, Logprobs, Text, TokenScore, Update, Usage
 from fleetwing.protocols.common.json_text import Json, json_pieces, to_json
-from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, Vocabulary, server_sent_event
+from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, server_sent_event
 from fleetwing.protocols.openai.bodies import OpenAIRequest, body_validator
 
 # JSON has no infinity, and this is what OpenAI writes in its place.
@@ -30,7 +31,7 @@ class OpenAIProtocol(ApiProtocol):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
     blank_chunk: ClassVar[Json]  # the content of a streamed choice that has none
-    text_chunk: ClassVar[str]  # that of one with only text, as JSON with a place for the string
+    text_chunk: ClassVar[str]  # the content of one that has only text, as JSON with %s for the string
 
     def __post_init__(self) -> None:
         self._created = int(time.time())
@@ -77,7 +78,7 @@ class OpenAIProtocol(ApiProtocol):
 
     @abstractmethod
     def _chunk_content(self, index: int, events: list[Event]) -> Json:
-        """The same of a streamed choice, less the keys that have nothing new."""
+        """A streamed choice's delta or text, and its `logprobs`, less the keys that have nothing new."""
 
     def _header(self, kind: str) -> Json:
         return {"id": self.id_prefix + self.id, "object": kind, "created": self._created, "model": self.model}
@@ -99,7 +100,7 @@ class OpenAIProtocol(ApiProtocol):
                     is_function = reason == "tool_calls" and self.request.uses_functions
                     ending["finish_reason"] = "function_call" if is_function else reason
                 case Logprobs(of_prompt=True) if self.request.lists_prompt_logprobs:
-                    ending["prompt_logprobs"] = chat_layout(event, self.vocabulary)
+                    ending["prompt_logprobs"] = chat_layout(event, self.tokenizer)
         return ending
 
 
@@ -113,14 +114,14 @@ def _usage_fields(usage: Usage) -> Json:
     return {"usage": counts} | ({"metrics": dataclasses.asdict(usage.metrics)} if usage.metrics else {})
 
 
-def chat_layout(scores: Iterable[TokenScore], vocabulary: Vocabulary) -> Iterator[Json]:
+def chat_layout(scores: Iterable[TokenScore], tokenizer: Tokenizer) -> Iterator[Json]:
     """The layout of chats: an entry for each token."""
 
     def entry(token_id: int, logprob: float | None) -> Json:
         return {
-            "token": vocabulary.token_text(token_id),
+            "token": tokenizer.token_text(token_id),
             "logprob": _finite(logprob),
-            "bytes": list(vocabulary.token_bytes(token_id)),
+            "bytes": list(tokenizer.token_bytes(token_id)),
         }
 
     for token_id, logprob, others in scores:
@@ -128,13 +129,13 @@ def chat_layout(scores: Iterable[TokenScore], vocabulary: Vocabulary) -> Iterato
 
 
 def text_layout(
-    runs: Sequence[Iterable[TokenScore]], offsets: Iterable[int], vocabulary: Vocabulary
+    runs: Sequence[Iterable[TokenScore]], offsets: Iterable[int], tokenizer: Tokenizer
 ) -> dict[str, Iterator[Any]]:
     """The layout of completions. `runs` are joined, and each must allow several passes."""
     return {
-        "tokens": (vocabulary.token_text(scored.token_id) for scored in chain(*runs)),
+        "tokens": (tokenizer.token_text(scored.token_id) for scored in chain(*runs)),
         "token_logprobs": (_finite(scored.logprob) for scored in chain(*runs)),
-        "top_logprobs": (_by_text(scored, vocabulary) for scored in chain(*runs)),
+        "top_logprobs": (_by_text(scored, tokenizer) for scored in chain(*runs)),
         "text_offset": iter(offsets),
     }
 
@@ -146,10 +147,10 @@ class TextOffsets:
     at that end.
     """
 
-    def __init__(self, vocabulary: Vocabulary, start: int = 0, *, shows_special: bool = False) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: Tokenizer, start: int = 0, *, shows_special: bool = False) -> None:
+        self._tokenizer = tokenizer
         self._start = start
-        self._hidden = frozenset() if shows_special else vocabulary.special_ids
+        self._hidden = frozenset() if shows_special else tokenizer.special_ids
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._head = ""  # the first characters that the tokens spell
         self._spelled = 0  # how many they spell in all
@@ -168,7 +169,7 @@ class TextOffsets:
         return array("q", (self._start + min(max(at - self._dropped, 0), self._shown) for at in reached))
 
     def _spell(self, token_id: int) -> int:
-        spelled = b"" if token_id in self._hidden else self._vocabulary.token_bytes(token_id)
+        spelled = b"" if token_id in self._hidden else self._tokenizer.token_bytes(token_id)
         # Its first byte is part of a character still to be completed, or else of the last one so far.
         text = self._decoder.decode(spelled[:1])
         at = self._spelled + len(text) - bool(text and not self._decoder.getstate()[0])
@@ -179,14 +180,14 @@ class TextOffsets:
         return at
 
 
-def _by_text(scored: TokenScore, vocabulary: Vocabulary) -> dict[str, float | None] | None:
+def _by_text(scored: TokenScore, tokenizer: Tokenizer) -> dict[str, float | None] | None:
     """This layout lists the chosen token among the alternatives, even when it is not a top one."""
     if scored.logprob is None:
         return None
     listed: dict[str, float | None] = {}
     for token_id, logprob in (*(scored.alternatives or {}).items(), (scored.token_id, scored.logprob)):
         # Parts of characters all show as U+FFFD. Harnesses look for the maximum, so the best one stays.
-        listed.setdefault(vocabulary.token_text(token_id), _finite(logprob))
+        listed.setdefault(tokenizer.token_text(token_id), _finite(logprob))
     return listed
 
 
