@@ -16,6 +16,7 @@ from fleetwing.cluster.dispatcher import Dispatcher
 from fleetwing.cluster.fleet import Fleet
 from fleetwing.cluster.replica import Replica
 from fleetwing.engine.stats import Profile
+from fleetwing.errors import EngineError
 
 JOURNAL = Path("out.json.journal")
 
@@ -175,9 +176,43 @@ def test_a_run_stops_if_replicas_keep_dying_under_a_request(run, fleets):
         handle.before["reports"] = restart_and_die_again
 
     fleets.on_start = doom
-    assert "3 replicas were lost" in run("--replicas", 1).error
+    assert "9 replicas were lost" in run("--replicas", 1).error  # the first attempt, and eight retries
     assert JOURNAL.exists() and not Path("out.json").exists()
     assert "3 of 3" in run("--resume").out
+
+
+def test_a_run_stops_if_too_few_processors_are_left(run, fleets):
+    write_lines(*[{"prompt": "Once", "ignore_eos": True}] * 3)
+
+    def no_room():
+        raise EngineError("A node has gone")
+
+    def vanish(replicas):
+        handle = replicas.handles["replica-0"]
+        handle.events_left, handle.check_room = 0, no_room
+
+    fleets.on_start = vanish
+    assert "A node has gone" in run("--replicas", 1).error
+    assert "3 of 3" in run("--resume").out
+
+
+def test_a_run_stops_if_a_replica_restarts_on_a_node_with_other_files(run, fleets):
+    write_lines(*[{"prompt": "Once", "ignore_eos": True}] * 3)
+    Path("chat.jinja").write_text("{{ messages[0].content }}")
+
+    def move(replicas):
+        handle = replicas.handles["replica-0"]
+
+        async def restart_elsewhere():
+            if handle.is_cut:
+                Path("chat.jinja").write_text("Other")
+                handle.restart()
+
+        handle.events_left, handle.before["reports"] = 0, restart_elsewhere
+
+    fleets.on_start = move
+    error = run("--replicas", 1, "--chat-template", "chat.jinja").error
+    assert re.search(r"the chat template is missing or different.* \(in a replica on", error)
 
 
 def test_batches_stay_full_while_only_a_window_is_out(run, fleets, monkeypatch):

@@ -52,6 +52,9 @@ class LocalHandle:
                     self.events_left -= len(events)
                 yield text
 
+    def check_room(self):
+        """There is always room here."""
+
     async def _reach(self, method):
         if hook := self.before.get(method):
             await hook()

@@ -9,13 +9,16 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from cluster.local_replicas import wait_until
 
 from fleetwing.cli.main import main
+from fleetwing.errors import EngineError
 
 JOURNAL = Path("out.jsonl.journal")
+ERRORS = Path("stderr.txt")
 REQUESTS = 24
 CIRCUMSTANCES = re.compile(r'"(created|cached_tokens)": \d+')
 
@@ -36,17 +39,20 @@ def flags(smol_folder, tmp_path, monkeypatch):
 @contextmanager
 def under_way(namespace, *flags):
     """Gives the command's process once it has its first answers."""
-    with namespace.popen(
-        [sys.executable, "-m", "fleetwing", *flags, "-o", "out.jsonl", "--replicas", "2"],
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        process_group=0,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
-    ) as process:
+    with (
+        ERRORS.open("w") as errors,
+        namespace.popen(
+            [sys.executable, "-m", "fleetwing", *flags, "-o", "out.jsonl", "--replicas", "2"],
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            process_group=0,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
+        ) as process,
+    ):
         try:
             while len(journaled()) < 2:
-                assert process.poll() is None, process.stderr.read()
+                assert process.poll() is None, ERRORS.read_text()
                 time.sleep(0.01)
             yield process
         finally:
@@ -75,13 +81,19 @@ def check_against_one_engine(flags, kept):
 @pytest.mark.parametrize("killed", [1, 2])
 def test_a_killed_replica_loses_and_repeats_nothing(namespace, flags, killed):
     with under_way(namespace, *flags) as process, JOURNAL.open() as journal:
-        for process_id in replicas_in(namespace)[:killed]:
+        replicas = replicas_in(namespace)
+        for process_id in replicas[:killed]:
             os.kill(process_id, signal.SIGKILL)
-        out, err = process.communicate(timeout=300)
+        for process_id in replicas[killed:]:  # Alone, it could finish the file before the restart.
+            os.kill(process_id, signal.SIGSTOP)
+            try:
+                wait_until(lambda: ERRORS.read_text().count(" is up: ") == 3, 300)
+            finally:
+                os.kill(process_id, signal.SIGCONT)
+        out, err = process.communicate(timeout=300)[0], ERRORS.read_text()
         entries = [json.loads(line) for line in journal.readlines()[1:]]  # It is deleted, but still open.
     assert process.returncode == 0 and f"Answered {REQUESTS} of {REQUESTS}" in out, err
-    restarts = err.count(" is up: ") - 2  # A run waits for one only if it has no replica left.
-    assert restarts in (killed - 1, killed) and err.count(" is down: ") == killed
+    assert 3 <= err.count(" is up: ") <= 2 + killed and err.count(" is down: ") == killed
     ours = r"replica-\d is up: |warning: replica-\d is down: |\d+ of \d+ requests done"
     assert [line for line in err.splitlines() if not re.match(ours, line)] == []
     assert out.startswith("Replicas ") and "raylet" not in out
@@ -96,8 +108,8 @@ def test_a_run_on_two_nodes_is_interrupted_and_resumed_on_none(two_nodes, flags)
     with under_way(two_nodes.head, *flags, "--ray-address", two_nodes.address) as process:
         assert [len(replicas_in(side)) for side in sides] == [1, 1]
         os.killpg(process.pid, signal.SIGINT)
-        _, err = process.communicate(timeout=120)
-    kept = journaled()
+        process.communicate(timeout=120)
+    kept, err = journaled(), ERRORS.read_text()
     assert process.returncode == 130 and "Traceback" not in err
     assert "add --resume" in err and len(kept) < REQUESTS
     assert main([*flags, "-o", "out.jsonl", "--resume"]) == 0
@@ -110,3 +122,15 @@ def test_too_few_processors(two_nodes, flags):
     ran = two_nodes.head.run([sys.executable, "-m", "fleetwing", *flags, "-o", "out", *cluster], check=False)
     [line] = ran.stderr.splitlines()
     assert ran.returncode == 1 and "too few free processors" in line
+
+
+def test_a_replica_has_no_room_once_the_cluster_is_smaller_than_its_fleet(can_run_ray):
+    from fleetwing.cluster import deployment
+
+    with mock.patch.object(deployment, "serve"), mock.patch.object(deployment, "ray") as ray:
+        handle = deployment.ServeHandle("replica-0", fleet_cpus=4)
+        ray.cluster_resources.return_value = {"CPU": 4.0}
+        handle.check_room()
+        ray.cluster_resources.return_value = {"CPU": 2.0}
+        with pytest.raises(EngineError, match="leaving 2 of the 4 processors"):
+            handle.check_room()

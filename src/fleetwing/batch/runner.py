@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from operator import itemgetter
 from pathlib import Path
@@ -65,6 +66,10 @@ class BatchRunner(ABC):
         waiting = iter(items)
         running: dict[int, PreparedItem] = {}
         ended: SimpleQueue[int] = SimpleQueue()
+
+        def announce_end(index: int, future: object) -> None:
+            ended.put(index)
+
         try:
             while True:
                 fresh = []
@@ -76,11 +81,11 @@ class BatchRunner(ABC):
                         yield index, ItemError(str(error))
                         continue
                     fresh.append(running[index].processor)
-                    _announce_end(fresh[-1], ended, index)
+                    fresh[-1].future.add_done_callback(partial(announce_end, index))
                 if not running:
                     return
                 self._runtime.submit(fresh)
-                for index in _take_all(ended):
+                for index in self._take_all(ended):
                     yield index, self._outcome(running.pop(index))
         finally:
             self._runtime.cancel(prepared.processor for prepared in running.values())
@@ -93,12 +98,25 @@ class BatchRunner(ABC):
     def _pin(self, prefix: TokenPrompt, params: SamplingParams) -> None:
         """Keeps a system prompt cached until the runtime closes. It is called once for each."""
 
+    def _check_engine(self) -> None:  # noqa: B027 - a local engine's faults end its requests
+        """Raises if the run must stop. It is called again and again while items are awaited."""
+
     def _wants_pinned_length(self, item: BatchItem) -> bool:
         return _pins(item)
 
     def _engine_request(self, item: BatchItem, request: EngineRequest, pinned: int) -> EngineRequest:
         """The request as it is submitted. Its first `pinned` tokens are a pinned system prompt."""
         return request
+
+    def _take_all(self, ended: SimpleQueue[int]) -> list[int]:
+        """Waits for one, then takes any others that are there, so that their successors start together."""
+        indices: list[int] = []
+        while not indices or not ended.empty():
+            if not indices:
+                self._check_engine()
+            with suppress(Empty):
+                indices.append(ended.get(timeout=_WAIT_SECONDS))
+        return indices
 
     def _prepare(self, item: BatchItem) -> PreparedItem:
         runtime, prompt = self._runtime, item.prompt
@@ -271,16 +289,3 @@ def _is_cut_by_context(params: SamplingParams, most_tokens: int, result: Result)
         return False
     has_losers = params.searches_beams or (params.best_of or 0) > params.n
     return has_losers or any(len(output.token_ids) >= most_tokens for output in result.outputs)
-
-
-def _announce_end(processor: OutputProcessor, ended: SimpleQueue[int], index: int) -> None:
-    processor.future.add_done_callback(lambda _: ended.put(index))
-
-
-def _take_all(ended: SimpleQueue[int]) -> list[int]:
-    """Waits for one, then takes any others that are there, so that their successors start together."""
-    indices: list[int] = []
-    while not indices or not ended.empty():
-        with suppress(Empty):
-            indices.append(ended.get(timeout=_WAIT_SECONDS))
-    return indices

@@ -162,7 +162,7 @@ def _open_runner(run: FileRun, batch_size: int, items: int) -> Iterator["BatchRu
     if run.cluster.replicas:
         from fleetwing.cluster.runtime import FleetRunner, FleetRuntime
 
-        cluster = replace(run.cluster, replicas=min(run.cluster.replicas, items), needs_whole_cpus=True)
+        cluster = replace(run.cluster, replicas=min(run.cluster.replicas, items), is_file_run=True)
         with closing(FleetRuntime(run.model, config, cluster)) as on_fleet:
             yield FleetRunner(on_fleet, run.model, concurrency)
         return

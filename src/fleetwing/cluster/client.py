@@ -30,7 +30,7 @@ class ReplicaObserver(Protocol):
 class ReplicaClient:
     """The driver's end of a replica's session. It keeps the replica's adapters equal to `adapters`.
 
-    Only the fleet's event loop calls it.
+    Only the fleet's event loop calls it, but for `check_restart`.
     """
 
     def __init__(self, replica: ReplicaInfo, handle: ReplicaHandle, adapters: Mapping[int, Json]) -> None:
@@ -38,6 +38,7 @@ class ReplicaClient:
         self.handle = handle
         self._adapters = adapters
         self._loaded: dict[int, str | None] = {}  # each with the reason, if the replica refused it
+        self._load_failure: str | None = None  # why its latest process could not load the model
         self._commands: list[Sequence[Any]] = []
         self._has_work = asyncio.Event()
         self._loaded_changed = asyncio.Event()
@@ -47,6 +48,13 @@ class ReplicaClient:
         if self.replica.is_up:
             self._commands += commands
             self._has_work.set()
+
+    def check_restart(self) -> None:
+        """Raises EngineError if the replica is down, and a restart cannot bring it back."""
+        if not self.replica.is_up:
+            if self._load_failure:
+                raise EngineError(self._load_failure)
+            self.handle.check_room()
 
     async def wait_for_adapter(self, slot: int) -> str | None:
         """Returns why the replica refused a new adapter, if it did. One that is down loads it once back."""
@@ -73,6 +81,7 @@ class ReplicaClient:
         session = secrets.token_hex(8)  # so that no command of this session reaches a restarted replica
         async with aclosing(self.handle.stream("reports", session, with_cache_events)) as reports:
             hello = json.loads(await anext(reports))
+            self._load_failure = hello.get("load_failure")
             if "failure" in hello:
                 raise EngineError(hello["failure"])
             observer.on_up(self.replica, hello)

@@ -34,16 +34,17 @@ from fleetwing.errors import ConfigError, EngineError
 from fleetwing.system import tune_for_serving
 
 _DEPLOYMENT = "engine"
-_MOST_CALLS = 1000  # One stream of reports, one call from the driver, and two pulls from each decoder.
+_MOST_CALLS = 1000  # The driver's stream and its one call, and two pulls from each decode replica.
 _HEALTH_SECONDS = 2
 _ORPHAN_SECONDS = 30  # between a replica's looks at whether its driver is alive
 _POLL_SECONDS = 0.2
 
 
 class ServeHandle:
-    """The `ReplicaHandle` of a Serve application."""
+    """The `ReplicaHandle` of a Serve application. `fleet_cpus` is what all the replicas reserve together."""
 
-    def __init__(self, application: str) -> None:
+    def __init__(self, application: str, fleet_cpus: float = 0) -> None:
+        self._fleet_cpus = fleet_cpus
         self._handle = serve.get_deployment_handle(_DEPLOYMENT, application, _check_exists=False)
 
     async def call(self, method: str, *arguments: Any) -> Any:
@@ -56,6 +57,13 @@ class ServeHandle:
                 yield answer
         finally:
             answers.cancel()
+
+    def check_room(self) -> None:
+        if (left := ray.cluster_resources().get("CPU", 0)) < self._fleet_cpus:
+            raise EngineError(
+                f"A node has gone, leaving {left:g} of the {self._fleet_cpus:g} processors that the replicas "
+                "need; pass --resume, with fewer --replicas"
+            )
 
 
 class ServedReplica(Replica):
@@ -101,7 +109,7 @@ def deployed(spec: ReplicaSpec, cluster: ClusterSettings) -> Iterator[dict[str, 
     )
     names = list(cluster.roles)
     share = share_of_cluster(len(names), spec["config"])
-    if cluster.needs_whole_cpus and share.cpus < 1:
+    if cluster.is_file_run and share.cpus < 1:
         raise ConfigError(
             f"Ray has too few free processors to give one to each of {len(names)} replicas; lower --replicas"
         )
@@ -126,7 +134,7 @@ def deployed(spec: ReplicaSpec, cluster: ClusterSettings) -> Iterator[dict[str, 
         except (RuntimeError, RayServeException, ray.exceptions.RayError) as error:
             cause = str(error).strip().rpartition("\n")[2]
             raise ConfigError(f"Ray could not start the replicas: {cause}") from error
-        yield {name: ServeHandle(prefix + name) for name in names}
+        yield {name: ServeHandle(prefix + name, len(names) * share.cpus) for name in names}
     finally:
         _remove(applications, was_running)
 

@@ -23,7 +23,6 @@ from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReaso
 logger = logging.getLogger("fleetwing")
 
 RESTART_SECONDS = 300.0  # how long a request waits while no replica is up
-_MOST_LOSSES = 3  # A request that brings replicas down must not go round them all.
 
 
 @dataclass
@@ -168,7 +167,8 @@ class RoutedRequest:
 class Dispatcher:
     """The open requests of a fleet. Each has one attempt under way, or waits for a replica to come up.
 
-    Only the fleet's event loop calls it. `on_remove` hears of each request as it ends.
+    Only the fleet's event loop calls it. `on_remove` hears of each request as it ends. A request that has
+    lost `most_losses` replicas is given up: one that brings them down must not go round them all.
     """
 
     def __init__(
@@ -177,12 +177,14 @@ class Dispatcher:
         router: Router,
         stats: FleetStats,
         on_remove: Callable[[RoutedRequest], None],
+        most_losses: int,
     ) -> None:
         self.requests: dict[int, RoutedRequest] = {}
         self._clients = clients
         self._router = router
         self._stats = stats
         self._on_remove = on_remove
+        self._most_losses = most_losses
         self._by_attempt: dict[int, RoutedRequest] = {}
         self._waiting: dict[RoutedRequest, asyncio.TimerHandle] = {}
         self._attempt_ids = count()
@@ -226,8 +228,8 @@ class Dispatcher:
                 continue
             self._end_attempt(routed, cancels=True)  # A pull would wait for the restart, and find nothing.
             routed.losses += was_there
-            if routed.losses == _MOST_LOSSES:
-                error = f"{_MOST_LOSSES} replicas were lost while they ran this request"
+            if routed.losses == self._most_losses:
+                error = f"{routed.losses} replicas were lost while they ran this request"
                 self.abort(routed, error, is_abandoned=True)
             else:
                 self._stats.resumed += was_there

@@ -32,6 +32,7 @@ logger = logging.getLogger("fleetwing")
 T = TypeVar("T")
 
 _CLOSED = "The engine is closed"
+_RETRIES, _FILE_RETRIES = 2, 8  # A file's request has more, as giving it up stops the whole run.
 _PROFILE_SECONDS = 30  # A call to a replica that has just died would wait for its restart.
 
 
@@ -53,7 +54,10 @@ class Fleet:
             each.name: ReplicaClient(each, handles[each.name], self._adapters) for each in self.replicas
         }
         self._router = Router(self.replicas, follows_prefixes=settings.router != "round-robin")
-        self._dispatcher = Dispatcher(self._clients, self._router, self.stats, self._release_adapter)
+        attempts = 1 + (_FILE_RETRIES if settings.is_file_run else _RETRIES)
+        self._dispatcher = Dispatcher(
+            self._clients, self._router, self.stats, self._release_adapter, attempts
+        )
         self._cache_events: queue.Queue[Json] = queue.Queue(cache_event_capacity)
         self._down_causes: dict[str, str] = {}
         self._ids = count()
@@ -119,6 +123,11 @@ class Fleet:
                 merged.add_counts(reply["counts"])
                 peak_memory += reply["peak_memory"]
         return {"replicas": len(self.replicas)} | merged.report(peak_memory)
+
+    def check_restarts(self) -> None:
+        """Raises EngineError if a replica is down for good. Ray would try to restart it without end."""
+        for client in self._clients.values():
+            client.check_restart()
 
     def close(self) -> None:
         """Cancels open requests. Whoever deployed the replicas stops them."""

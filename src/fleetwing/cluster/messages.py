@@ -47,6 +47,9 @@ class ReplicaHandle(Protocol):
 
     def stream(self, method: str, *arguments: Any) -> AsyncGenerator[str, None]: ...
 
+    def check_room(self) -> None:
+        """Raises EngineError if the cluster has too few processors left to restart it."""
+
 
 class ReplicaSpec(TypedDict):
     """What a replica loads, and what it must have in common with the driver."""

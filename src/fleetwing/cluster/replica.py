@@ -56,24 +56,24 @@ class Replica:
     def __init__(self, spec: ReplicaSpec, peers: Peers) -> None:
         self.has_reported = False
         self._peers = peers
-        self._load_failure: str | None = None
+        self.load_failure: str | None = None
         self._session: ReplicaSession | None = None
         try:
             self.runtime = _load(spec)
         except (FleetwingError, MemoryError) as error:
-            self._load_failure = _on_this_node(error)
+            self.load_failure = _on_this_node(error)
         else:
             self._mirror = CacheMirror(self.runtime.engine)
 
     @property
     def failure(self) -> str | None:
-        return self._load_failure or self.runtime.engine.status().failure
+        return self.load_failure or self.runtime.engine.status().failure
 
     async def reports(self, session_id: str, with_cache_events: bool) -> AsyncGenerator[str, None]:
         """Opens a session, which replaces any earlier one and lasts as long as this stream."""
         self.has_reported = True
         if self.failure:
-            yield dumps({"failure": self.failure})
+            yield dumps({"failure": self.failure, "load_failure": self.load_failure})
             return
         if self._session:
             self._session.close()
@@ -142,7 +142,7 @@ class Replica:
             session.events.add([(None, "warning", message)])
 
     def close(self) -> None:
-        if not self._load_failure:
+        if not self.load_failure:
             self.runtime.close()
 
     def _current(self, session_id: str) -> "ReplicaSession":

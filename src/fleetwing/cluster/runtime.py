@@ -143,6 +143,9 @@ class FleetRunner(BatchRunner):
     def profile(self) -> dict[str, Any]:
         return self._fleet.profile()
 
+    def _check_engine(self) -> None:
+        self._fleet.check_restarts()
+
     def _pin(self, prefix: TokenPrompt, params: SamplingParams) -> None:
         """Nothing to do here: each replica pins a prefix when it first gets a request that names one."""
 

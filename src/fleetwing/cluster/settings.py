@@ -19,7 +19,7 @@ class ClusterSettings:
     flexible_replicas: int = 0
     router: str | None = None  # unset: "prefix"
     ray_address: str | None = None
-    needs_whole_cpus: bool = False  # for each replica. No flag: a file run sets it.
+    is_file_run: bool = False  # No flag. Its replicas need whole processors, and its requests more retries.
 
     def __post_init__(self) -> None:
         if self.router not in (None, *ROUTERS):
