@@ -40,6 +40,16 @@ def rereading_environment() -> Iterator[None]:
         yield
 
 
+def without_crash_handler() -> AbstractContextManager[None]:
+    """Keeps Ray's C++ from taking a SIGTERM to this process for a crash, and printing a stack dump.
+
+    Ray reads the variable of this name on import, which the program around an `LLM` may have done already.
+    """
+    from ray._private import ray_constants
+
+    return _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+
+
 def logging_notices() -> AbstractContextManager[None]:
     """Logs the deaths of workers, which Ray would print on standard output, where answers may be going."""
     from ray._private import worker

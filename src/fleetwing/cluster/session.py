@@ -42,13 +42,11 @@ _RAY_VARIABLES = ("RAY_", "PYTHONBREAKPOINT")
 
 
 def require_ray() -> None:
-    """Checks that Ray is installed, and sets what it reads on import. Call it before importing Ray."""
+    """Checks that Ray is installed. Call it before importing a module that imports Ray."""
     if importlib.util.find_spec("ray") is None:
         raise ConfigError(
             "Running on several processes or machines needs Ray: pip install 'fleetwing[cluster]'"
         )
-    # Ray's C++ would take a SIGTERM to this process for a crash, and print a stack dump.
-    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
 
 
 @contextmanager
@@ -72,7 +70,7 @@ def ray_session(address: str | None = None, *, cpus: int | None = None) -> Itera
         if sys.platform != "win32":  # The exit of a forked child would end its parent's Ray.
             os.register_at_fork(after_in_child=lambda: atexit.unregister(ray.shutdown))
         try:
-            with _keeping_sigterm(), ray_patches.without_side_services():
+            with _keeping_sigterm(), ray_patches.without_side_services(), ray_patches.without_crash_handler():
                 ray.init(**arguments, logging_level=logging.ERROR, log_to_driver=False)
         except (ConnectionError, RuntimeError, ray.exceptions.RayError) as error:
             what = "start Ray" if address is None else f"join Ray at {address}, which needs a node here too"
