@@ -181,9 +181,11 @@ def mark_in_use(file: BinaryIO) -> None:
 
 def is_in_use(path: Path) -> bool:
     """Whether any process, this one included, has called `mark_in_use` on the file."""
+    from filelock import lock_descriptor
+
     try:
         with path.open("r+b") as file:
-            return not _try_lock(file.fileno())
+            return not lock_descriptor(file.fileno(), blocking=False)
     except OSError:
         return False
 
@@ -209,48 +211,6 @@ def map_file(file: BinaryIO) -> memoryview:
 def mapped_memory() -> int:
     """Bytes that `map_file` has mapped now. They count as available, but taking them would mean thrashing."""
     return sum(size for _, _, size in set(_mapped_files.values()))
-
-
-def lock_file(path: Path) -> int | None:
-    """Creates and locks the file, until `unlock_file` or this process's end. None if someone else has it.
-
-    `filelock` would leave the file behind in the user's folder, and takes 10 ms to import.
-    """
-    while True:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-        if not _try_lock(descriptor):
-            os.close(descriptor)
-            return None
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(descriptor), path.stat()):
-                return descriptor
-        os.close(descriptor)  # The last holder removed the file just after we opened it.
-
-
-def unlock_file(path: Path, descriptor: int) -> None:
-    """Releases the lock of `lock_file`, and removes its file."""
-    if sys.platform == "win32":  # An open file cannot be removed there.
-        os.close(descriptor)
-    with contextlib.suppress(OSError):
-        path.unlink()
-    if sys.platform != "win32":
-        os.close(descriptor)
-
-
-def _try_lock(descriptor: int) -> bool:
-    """False only if someone else holds it. On a file system without locks, the caller goes on unguarded."""
-    try:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        return error.errno not in (errno.EAGAIN, errno.EACCES)
-    return True
 
 
 def _ask_for_huge_pages(region: mmap.mmap) -> None:

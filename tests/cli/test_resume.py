@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import shutil
@@ -138,3 +139,15 @@ def test_a_second_run_on_one_output_is_refused(run, interrupted_run, write_reque
     assert JOURNAL.read_bytes() == before
     assert run("--resume").code == 0
     assert {path.name for path in Path().iterdir()} == {"in.json", "out.json", "other.json"}
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs flock")
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK])
+def test_a_file_system_without_locks_still_takes_an_output(run, write_requests, monkeypatch, number):
+    def refuse(*arguments):
+        raise OSError(number, os.strerror(number))
+
+    write_requests("Hello")
+    monkeypatch.setattr("fcntl.flock", refuse)
+    assert run().code == 0
+    assert {path.name for path in Path().iterdir()} == {"in.json", "out.json"}

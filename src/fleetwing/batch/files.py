@@ -4,6 +4,7 @@ Input is text of a bounded size. An output is checked before the work begins, ap
 has one writer at a time.
 """
 
+import errno
 import logging
 import os
 import secrets
@@ -15,7 +16,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fleetwing.errors import FleetwingError
-from fleetwing.system import lock_file, open_private, set_access, unlock_file, write_then_rename
+from fleetwing.system import open_private, set_access, write_then_rename
 from fleetwing.unicode import EncodingError, decode_text, position
 
 log = logging.getLogger("fleetwing")
@@ -33,6 +34,7 @@ _NOT_TEXT = {
 }
 # These may lead to a regular file, but that file is the shell's to open.
 _DESCRIPTORS = ("/dev/stdout", "/dev/stderr", "/dev/fd/")
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
 
 class FileError(FleetwingError):
@@ -207,16 +209,24 @@ def sole_writer(output: OutputFile) -> Iterator[None]:
     if output.is_stream:
         yield
         return
+    from filelock import FileLock, Timeout
+
     # The output and its journal are both replaced in the course of a run, so neither can carry the lock.
     name = blake2b(os.fsencode(output.path.name), digest_size=6).hexdigest()
     path = output.path.with_name(f".fleetwing-{name}.lock")
+    lock = FileLock(path, blocking=False, fallback_to_soft=False)
     try:
-        descriptor = lock_file(path)
+        lock.acquire()
+    except Timeout:
+        raise FileError(
+            f"another run is writing {output.name}; wait for it to end, or choose another path"
+        ) from None
     except OSError as error:
-        raise FileError(f"cannot lock {output.name} through {path}: {error.strerror}") from None
-    if descriptor is None:
-        raise FileError(f"another run is writing {output.name}; wait for it to end, or choose another path")
+        if error.errno not in _NO_LOCKS:  # On a file system without locks, the run goes on unguarded.
+            raise FileError(f"cannot lock {output.name} through {path}: {error.strerror}") from None
     try:
         yield
     finally:
-        unlock_file(path, descriptor)
+        with suppress(OSError):  # `filelock` leaves its file, and refuses a lock on one that was removed.
+            path.unlink()
+        lock.release()
