@@ -4,7 +4,6 @@
 `train-draft`.
 """
 
-import json
 import logging
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fleetwing.batch.edge_llm import FAILURE_TEXT
 from fleetwing.batch.files import FileError, read_text, refuse_binary
-from fleetwing.batch.formats import filled_lines
+from fleetwing.batch.formats import filled_lines, loose_json
 from fleetwing.batch.tables import read_table
 from fleetwing.protocols.common.json_text import JsonError, parse_json
 
@@ -88,27 +87,19 @@ def read_passages(path: Path) -> Iterator[Passage]:
 
 def read_records(path: Path, text: str, columns: Collection[str]) -> Iterator[Any] | None:
     """The JSON values or table rows of a file, or None for plain text. A table needs one of `columns`."""
-    if (document := _container(text)) is not None:
+    if (document := loose_json(text, dict | list)) is not None:
         return iter([document])
     first_line = next((line for _, line in filled_lines(text)), "")
-    if path.suffix.lower() in _JSON_SUFFIXES[1:] or isinstance(_container(first_line), dict):
+    if path.suffix.lower() in _JSON_SUFFIXES[1:] or loose_json(first_line) is not None:
         return (_parse(line, number) for number, line in filled_lines(text))
     if path.suffix.lower() in _JSON_SUFFIXES:
         return map(parse_json, [text])
     return read_table(path, text, columns)
 
 
-def _container(text: str) -> Any:
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict | list) else None
-
-
 def _parse(line: str, number: int) -> Any:
     """Data sets are often lax, with NaN for a missing value, so the strict parser only explains faults."""
-    value = _container(line)
+    value = loose_json(line, dict | list)
     return parse_json(line, first_line=number) if value is None else value
 
 

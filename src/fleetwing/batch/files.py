@@ -5,6 +5,7 @@ has one writer at a time.
 """
 
 import errno
+import json
 import logging
 import os
 import secrets
@@ -159,6 +160,9 @@ class OutputFile:
     def write(self, pieces: Iterable[str]) -> None:
         # A request may hold half of a surrogate pair. UTF-8 cannot, but its backslash form is valid JSON.
         self.write_bytes(piece.encode(errors="backslashreplace") for piece in pieces)
+
+    def write_json(self, document: object) -> None:
+        self.write([json.dumps(document, indent=2), "\n"])
 
     def write_bytes(self, pieces: Iterable[bytes]) -> None:
         with self._explained():

@@ -120,7 +120,7 @@ def _digest_template(template: str | Path | None) -> str | None:
     return sha256(os.fsencode(template)).hexdigest()
 
 
-def _digest_adapter(path: Path, digest_files: Callable[[list[Path]], str] = files_digest) -> str:
+def _digest_adapter(path: Path, digest_files: Callable[[list[Path]], str]) -> str:
     try:
         return digest_files(adapter_files(path))
     except (OSError, ModelError):

@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from fleetwing.batch.edge_llm import EdgeLlmFile, stored_records
@@ -32,7 +33,7 @@ def read_request_file(
     model: str | None = None,
     drop_in: DropInOptions | None = None,
 ) -> RequestFile:
-    """Raises `FileError` for a fault of the whole file; a faulty request becomes a `Rejected` entry."""
+    """Raises `FileError` for a fault of the whole file; a faulty request becomes an `ItemError`."""
     text = read_text(Path(name), escape_bad_bytes=True)
     if not text or text.isspace():
         raise FileError(f"{name} is empty; {_EXPECTED}")
@@ -89,7 +90,7 @@ def read_output(path: Path) -> list[StoredAnswer] | None:
     """The answers in a response file or a batch output. None unless all of it is ours and can be read."""
     text = _json_text(path)
     with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        document = _parse(text)
+        document = loose_json(text) or {}
         if "responses" in document:
             is_known = True
             stored = [StoredAnswer(record["fingerprint"], record) for record in stored_records(document)]
@@ -112,7 +113,7 @@ def is_from_edge_llm(path: Path) -> bool:
 
 def read_report(path: Path) -> dict[str, Any]:
     """The JSON object that a file holds, or an empty one if it holds anything else."""
-    return _parse(_json_text(path))
+    return loose_json(_json_text(path)) or {}
 
 
 def _json_text(path: Path) -> str:
@@ -124,9 +125,10 @@ def _json_text(path: Path) -> str:
     return ""
 
 
-def _parse(text: str) -> dict[str, Any]:
+def loose_json(text: str, kinds: type | UnionType = dict) -> Any:
+    """The value that Python's lenient parser finds, or None if there is none of these kinds."""
     try:
-        document = json.loads(text)
+        value = json.loads(text)
     except (ValueError, RecursionError):
-        return {}
-    return document if isinstance(document, dict) else {}
+        return None
+    return value if isinstance(value, kinds) else None

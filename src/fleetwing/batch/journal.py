@@ -17,7 +17,7 @@ from fleetwing import __version__
 from fleetwing.batch import version_1
 from fleetwing.batch.files import FileError, OutputFile, explained
 from fleetwing.batch.fingerprints import Setup, describe_setup, fingerprint_entries
-from fleetwing.batch.formats import read_output
+from fleetwing.batch.formats import loose_json, read_output
 from fleetwing.batch.items import (
     ORIGIN,
     BatchItem,
@@ -158,10 +158,9 @@ def _line(fields: dict[str, Any]) -> bytes:
 def _parse(line: bytes) -> dict[str, Any]:
     """A line's object, or an empty one if the line is damaged."""
     try:
-        fields = json.loads(decode_text(line))
-    except (EncodingError, ValueError, RecursionError):
+        return loose_json(decode_text(line)) or {}
+    except EncodingError:
         return {}
-    return fields if isinstance(fields, dict) else {}
 
 
 class AnswerStore:

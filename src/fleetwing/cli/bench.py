@@ -7,8 +7,7 @@ import typer
 
 from fleetwing import system
 from fleetwing.cli import display
-from fleetwing.cli.display import JsonPath
-from fleetwing.cli.flags import Debug, ModelName, Overwrite, listed, with_engine_flags_for
+from fleetwing.cli.flags import Debug, JsonPath, ModelName, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
@@ -16,8 +15,7 @@ from fleetwing.errors import ConfigError
 if TYPE_CHECKING:
     from fleetwing.measure.speed import OpSpeed, Speed, SpeedReport
 
-BENCH_VERSION = 1
-_FORMAT = "fleetwing-bench"
+_FORMAT, _VERSION = "fleetwing-bench", 1
 _MOST_STREAMS = 256
 
 
@@ -46,9 +44,7 @@ def bench(
         if system.has_nvidia_gpu():
             log.warning("This times the CPU. For the GPU, add --device cuda")
     sizes = [_batch_size(text) for text in listed(batch_sizes or ["2,4,8,16"])]
-    output = None
-    if json_path is not None:
-        output = display.json_output(json_path, _FORMAT, BENCH_VERSION, overwrite=overwrite)
+    output = None if json_path is None else display.JsonReport(json_path, _FORMAT, _VERSION, overwrite)
 
     from fleetwing.measure.speed import benchmark
 
@@ -62,7 +58,7 @@ def bench(
     )
     _print(model, result, display.console_beside(output))
     if output:
-        display.write_json(output, _FORMAT, BENCH_VERSION, {"model": model, **dataclasses.asdict(result)})
+        output.save({"model": model, **dataclasses.asdict(result)})
     return 0
 
 

@@ -117,18 +117,18 @@ def _typed_path(text: str) -> str:
     return text
 
 
-def _content(text: str, paths: list[str], reader: "ImageLoader | None") -> str | list[dict[str, Any]]:
+def _content(text: str, paths: list[str], loader: "ImageLoader | None") -> str | list[dict[str, Any]]:
     """Builds a message's content. Images are read once, so later turns do not depend on their files."""
     if not paths:
         return text
     if not all(paths):
         raise RequestError(f"{_IMAGE} takes the path of a picture")
-    if reader is None:
+    if loader is None:
         raise RequestError(f"{paths[0]} is an image, but this model reads only text")
     from fleetwing.frontend.text.messages import ImagePart
     from fleetwing.frontend.vision.image_loader import load_image_part
 
-    images = [load_image_part(ImagePart(path, path, is_url=False), reader).result() for path in paths]
+    images = [load_image_part(ImagePart(path, path, is_url=False), loader).result() for path in paths]
     return [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
 
 

@@ -1,16 +1,14 @@
 """What commands show: progress, speeds and tables for people, and the same figures as JSON."""
 
-import json
 import os
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TextIO
+from typing import Any, TextIO
 
-import typer
-
+from fleetwing import __version__
 from fleetwing.batch.files import OutputFile
 from fleetwing.cli.launch import log
 
@@ -18,7 +16,7 @@ _SECONDS_BETWEEN_LOG_LINES = 10
 
 
 def console_beside(output: OutputFile | None) -> TextIO:
-    """When a command's output goes down a pipe, nothing else may."""
+    """The stream for a command's report: standard error if its output goes down a pipe."""
     return sys.stderr if output and output.is_stream and output.path != Path(os.devnull) else sys.stdout
 
 
@@ -106,34 +104,25 @@ def _print_row(name: str, cells: list[str], out: TextIO) -> None:
     print(name + "".join(f" {cell:>6}" for cell in cells), file=out)
 
 
-JsonPath = Annotated[
-    str | None, typer.Option("--json", metavar="OUT", help="Also write the figures as JSON.")
-]
+class JsonReport(OutputFile):
+    """The file of a command's --json. It replaces only an earlier report of the same format."""
 
+    def __init__(self, name: str, format: str, version: int, overwrite: bool, *sources: Path) -> None:
+        from fleetwing.batch.formats import read_report
 
-def json_output(
-    name: str, format: str, version: int, *, overwrite: bool, sources: Sequence[Path] = ()
-) -> OutputFile:
-    """Where `write_json` may write a report of this format."""
-    from fleetwing.batch.formats import read_report
+        def is_same_kind(path: Path) -> bool:
+            report = read_report(path)
+            return report.get("format") == format and report.get("version") in range(1, version + 1)
 
-    def is_same_kind(path: Path) -> bool:
-        report = read_report(path)
-        return report.get("format") == format and report.get("version") in range(1, version + 1)
+        super().__init__(name, sources)
+        self._header = {"format": format, "version": version, "fleetwing": __version__}
+        for source in sources:
+            self.refuse_if_same(source, "input")
+        if not overwrite:
+            self.refuse_unless(is_same_kind, f"a {format} report")
 
-    output = OutputFile(name, sources)
-    for source in sources:
-        output.refuse_if_same(source, "input")
-    if not overwrite:
-        output.refuse_unless(is_same_kind, f"a {format} report")
-    return output
-
-
-def write_json(output: OutputFile, format: str, version: int, figures: dict[str, Any]) -> None:
-    from fleetwing import __version__
-
-    document = {"format": format, "version": version, "fleetwing": __version__, **figures}
-    output.write([json.dumps(document, indent=2), "\n"])
+    def save(self, figures: dict[str, Any]) -> None:
+        self.write_json(self._header | figures)
 
 
 def print_table(rows: Sequence[Sequence[str]], out: TextIO) -> None:

@@ -9,8 +9,7 @@ import typer
 from fleetwing import system
 from fleetwing.batch.files import FileError
 from fleetwing.cli import display
-from fleetwing.cli.display import JsonPath
-from fleetwing.cli.flags import Debug, ModelName, Overwrite, listed, with_engine_flags_for
+from fleetwing.cli.flags import Debug, JsonPath, ModelName, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
@@ -18,8 +17,7 @@ from fleetwing.errors import ConfigError
 if TYPE_CHECKING:
     from fleetwing.measure.quality import Quality
 
-EVAL_VERSION = 1
-_FORMAT = "fleetwing-eval"
+_FORMAT, _VERSION = "fleetwing-eval", 1
 
 
 @with_engine_flags_for("revision", "device", "threads")
@@ -60,9 +58,7 @@ def evaluate(
         for weights in _named_formats("quantization", quantization or ["int8", "int4"])
         for kv in _named_formats("kv_dtype", kv_dtype or ["fp16"])
     ]
-    output = None
-    if json_path is not None:
-        output = display.json_output(json_path, _FORMAT, EVAL_VERSION, overwrite=overwrite, sources=[file])
+    output = None if json_path is None else display.JsonReport(json_path, _FORMAT, _VERSION, overwrite, file)
     text = "\n\n".join(passage.text for passage in read_passages(file))
     loaded = load_model(model, revision=config.revision)
     if chunk_tokens > loaded.trained_context:
@@ -92,7 +88,7 @@ def evaluate(
             "reference": reference,
             "formats": others,
         }
-        display.write_json(output, _FORMAT, EVAL_VERSION, figures)
+        output.save(figures)
     return 0
 
 

@@ -1,6 +1,5 @@
 """The run of one request file, as both `fleetwing run` and `llm_inference` do it."""
 
-import json
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -42,7 +41,6 @@ class FileRun:
     overwrite: bool
     print_answers: bool
     print_speeds: bool
-    print_stages: bool = False
     batch_size: int | None = None
     max_tokens: int | None = None
     is_drop_in: bool = False  # Wherever Edge-LLM differs from `fleetwing run`, it does as that tool does.
@@ -93,7 +91,7 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
         log.info("No request had to run, so %s was left as it is", profile_output.name)
     elif profile_output:
         version = _RUNS_ARE_BATCHES if run.is_drop_in else _RUNS_ARE_REQUESTS
-        profile_output.write([json.dumps({"version": version, **profile}, indent=2), "\n"])
+        profile_output.write_json({"version": version, **profile})
 
     console = display.console_beside(output)
     if run.print_answers:
@@ -101,8 +99,8 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
             print(f"--- {file.label(index)}\n{file.text_of(record)}\n", file=console)
     if run.print_speeds and profile:
         display.print_speeds(profile, console)
-    if run.print_stages and "stages" in profile:
-        display.print_stages(profile["stages"], console)
+        if run.is_drop_in and "stages" in profile:
+            display.print_stages(profile["stages"], console)
     _print_totals(run, store, time.monotonic() - started, console)
     return 1 if store.failures else 0
 

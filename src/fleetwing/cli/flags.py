@@ -28,6 +28,9 @@ Restart = Annotated[bool, typer.Option("--restart", help="Discard the answers of
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a file that is not an earlier output of the same kind.")
 ]
+JsonPath = Annotated[
+    str | None, typer.Option("--json", metavar="OUT", help="Also write the figures as JSON.")
+]
 Replicas = Annotated[
     int | None,
     typer.Option(
@@ -48,16 +51,6 @@ Debug = Annotated[
 ]
 
 
-def with_engine_flags(command: Command) -> Command:
-    """Gives a command a flag for each engine option. They arrive in its `**` parameter."""
-    return with_engine_flags_for(*ENGINE_KEYWORDS)(command)
-
-
-def with_split_flags(command: Command) -> Command:
-    """Adds those of the edge/cloud split. The command takes `RayAddress` itself, as replicas use it too."""
-    return with_engine_flags_for(*SPLIT_KEYWORDS)(command)
-
-
 def config_and_address(
     flags: dict[str, Any], address: str | None, has_replicas: bool
 ) -> tuple[EngineConfig, str | None]:
@@ -68,27 +61,27 @@ def config_and_address(
     return EngineConfig.resolve(**flags, ray_address=address), None
 
 
-def with_engine_flags_for(*keywords: str) -> Callable[[Command], Command]:
-    """The same, for a command on which only these have a bearing."""
-    return lambda command: add_flags(command, (_engine_flag(name, OPTIONS[name]) for name in keywords))
-
-
 def listed(values: Iterable[str]) -> list[str]:
     """The items of a flag that may be repeated, or hold several with commas between."""
     return [item.strip() for value in values for item in value.split(",")]
 
 
-def add_flags(command: Command, flags: Iterable[inspect.Parameter]) -> Command:
-    """Typer reads a function's signature, so flags that are not written out in it are added to it."""
-    signature = inspect.signature(command)
-    named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
-    command.__signature__ = signature.replace(parameters=[*named, *flags])  # type: ignore[attr-defined]
-    return command
+def with_engine_flags_for(*keywords: str) -> Callable[[Command], Command]:
+    """Gives a command a flag for each of these engine options. They arrive in its `**` parameter."""
+
+    def add_flags(command: Command) -> Command:
+        signature = inspect.signature(command)  # Typer reads its flags from this.
+        named = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+        added = [_engine_flag(name, OPTIONS[name]) for name in keywords]
+        command.__signature__ = signature.replace(parameters=named + added)  # type: ignore[attr-defined]
+        return command
+
+    return add_flags
 
 
-def flag(name: str, value_type: Any, default: Any, option: Any) -> inspect.Parameter:
-    annotation = Annotated[value_type, option]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+with_engine_flags = with_engine_flags_for(*ENGINE_KEYWORDS)
+# For the edge/cloud split. The command takes `RayAddress` itself, as replicas use it too.
+with_split_flags = with_engine_flags_for(*SPLIT_KEYWORDS)
 
 
 def _engine_flag(name: str, option: Option) -> inspect.Parameter:
@@ -100,4 +93,5 @@ def _engine_flag(name: str, option: Option) -> inspect.Parameter:
         help=option.help,
         rich_help_panel=option.group,
     )
-    return flag(name, option.kind.flag_type | None, option.default, declaration)
+    hint = Annotated[option.kind.flag_type | None, declaration]  # type: ignore[name-defined]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default, annotation=hint)

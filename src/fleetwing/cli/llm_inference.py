@@ -141,7 +141,6 @@ def llm_inference(
             is_drop_in=True,
             print_answers=dump_output,
             print_speeds=dump_profile,
-            print_stages=dump_profile,
             batch_size=batch_size,
             max_tokens=max_generate_length,
             warmups=warmup,

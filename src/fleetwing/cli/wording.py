@@ -21,7 +21,7 @@ flag_of: dict[str, str] = {}
 
 
 def as_flags(message: str, *, only_with_values: bool = False) -> str:
-    """A keyword that is also a plain word, such as `memory`, counts only at the start or with a value."""
+    """Respells keywords as flags. A plain word like `memory` counts only at the start or with a value."""
 
     def respell(found: re.Match[str]) -> str:
         keyword, _, quoted_value = found.groups()

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from fleetwing.cluster.messages import Json, ReplicaHandle, dumps
 from fleetwing.cluster.router import ReplicaInfo
 from fleetwing.errors import EngineError
+from fleetwing.sources.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
 
@@ -33,7 +34,7 @@ class ReplicaClient:
     Only the fleet's event loop calls it, but for `check_restart`.
     """
 
-    def __init__(self, replica: ReplicaInfo, handle: ReplicaHandle, adapters: Mapping[int, Json]) -> None:
+    def __init__(self, replica: ReplicaInfo, handle: ReplicaHandle, adapters: Mapping[int, Adapter]) -> None:
         self.replica = replica
         self.handle = handle
         self._adapters = adapters

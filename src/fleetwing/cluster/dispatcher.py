@@ -15,7 +15,7 @@ from itertools import count
 from fleetwing.backends.step import SampleResult
 from fleetwing.cache.events import RequestStats
 from fleetwing.cluster.client import ReplicaClient
-from fleetwing.cluster.messages import Event, Json, StartAttempt, unpack_outcome, unpack_sample
+from fleetwing.cluster.messages import Event, Json, StartAttempt, unpack_outcome
 from fleetwing.cluster.router import Assignment, ReplicaInfo, Router, block_hashes
 from fleetwing.cluster.stats import FleetStats
 from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener, LogprobArrays
@@ -237,8 +237,8 @@ class Dispatcher:
 
     def _apply(self, routed: RoutedRequest, replica: ReplicaInfo, event: Event) -> None:
         match event[1:]:
-            case ["token", choice, *sampled]:
-                routed.add_token(choice, unpack_sample(*sampled))
+            case ["token", choice, token, logprob, top]:
+                routed.add_token(choice, SampleResult(token, logprob, list(map(tuple, top))))
             case ["end", choice, reason]:
                 routed.end_choice(choice, reason)
             case ["finish", outcome]:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 from fleetwing.cache.events import CacheStats
 from fleetwing.cluster.client import ReplicaClient
 from fleetwing.cluster.dispatcher import Dispatcher, PortableRequest, RoutedRequest
-from fleetwing.cluster.messages import Json, ReplicaHandle, pack_adapter
+from fleetwing.cluster.messages import Json, ReplicaHandle
 from fleetwing.cluster.router import ReplicaInfo, Router
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.cluster.stats import FleetStats
@@ -48,7 +48,7 @@ class Fleet:
         """Waits until every replica is up, or raises why one could not start."""
         self.replicas = [ReplicaInfo(name, role) for name, role in settings.roles.items()]
         self.stats = FleetStats(self.replicas)
-        self._adapters: dict[int, Json] = {}  # An open request keeps its adapter here, in case it must move.
+        self._adapters: dict[int, Adapter] = {}  # An open request keeps its own here, in case it must move.
         self._adapter_users: Counter[int] = Counter()  # open requests, and one more until it is unloaded
         self._clients = {
             each.name: ReplicaClient(each, handles[each.name], self._adapters) for each in self.replicas
@@ -224,7 +224,7 @@ class Fleet:
         return await asyncio.gather(*timed, return_exceptions=True)
 
     async def _load_adapter(self, slot: int, adapter: Adapter) -> None:
-        self._adapters[slot] = pack_adapter(adapter)
+        self._adapters[slot] = adapter
         self._count_adapter_users(slot, 1)
         refusals = await asyncio.gather(*(client.wait_for_adapter(slot) for client in self._clients.values()))
         for name, refusal in zip(self._clients, refusals, strict=True):

@@ -16,11 +16,10 @@ describes it, and each later one has its counters, the changes to its cache, and
 import dataclasses
 import json
 from base64 import b64decode, b64encode
-from collections.abc import AsyncGenerator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
-from fleetwing.backends.step import SampleResult
 from fleetwing.batch.fingerprints import describe_setup, digest_image
 from fleetwing.cache.events import RequestStats
 from fleetwing.config import EngineConfig
@@ -28,7 +27,6 @@ from fleetwing.engine.request import FinishedRequest, LogprobArrays
 from fleetwing.errors import FleetwingError
 from fleetwing.frontend.text.messages import image_parts, image_path, with_images
 from fleetwing.params import Retention, RetentionRange, SamplingParams
-from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.base import ModelSource
 
 if TYPE_CHECKING:
@@ -141,10 +139,6 @@ def _unpack_image(fields: Any) -> "ImageHandle":
     return ImageHandle(**fields | {"digest": bytes.fromhex(fields["digest"])})
 
 
-def unpack_sample(token: int, logprob: float, top: list[list[Any]]) -> SampleResult:
-    return SampleResult(token, logprob, [(other, score) for other, score in top])
-
-
 def pack_outcome(outcome: FinishedRequest) -> Json:
     scores = [b64encode(each).decode() for each in outcome.prompt_scores.arrays()]
     return vars(outcome) | {"prompt_scores": scores, "blocks": dataclasses.asdict(outcome.blocks)}
@@ -156,11 +150,3 @@ def unpack_outcome(fields: Json) -> FinishedRequest:
         each.frombytes(b64decode(packed))
     fields = fields | {"prompt_scores": scores, "blocks": RequestStats(**fields["blocks"])}
     return FinishedRequest(**fields)
-
-
-def pack_adapter(adapter: Adapter) -> Json:
-    return {"digest": adapter.digest, "layers": {name: list(pair) for name, pair in adapter.layers.items()}}
-
-
-def unpack_adapter(fields: Mapping[str, Any]) -> Adapter:
-    return Adapter({name: LoRAFactors(*pair) for name, pair in fields["layers"].items()}, fields["digest"])

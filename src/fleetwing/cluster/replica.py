@@ -28,7 +28,6 @@ from fleetwing.cluster.messages import (
     StartAttempt,
     digest_model_files,
     dumps,
-    unpack_adapter,
     unpack_images,
     unpack_params,
 )
@@ -39,6 +38,7 @@ from fleetwing.errors import EngineError, FleetwingError, RequestError
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.models import fetch_model
+from fleetwing.sources.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
 
@@ -116,11 +116,11 @@ class Replica:
             elif handle := session.adapters.pop(argument, None):
                 self.runtime.engine.unload_adapter(handle)
 
-    async def load_adapter(self, session_id: str, slot: int, adapter: Json) -> str | None:
+    async def load_adapter(self, session_id: str, slot: int, adapter: Adapter) -> str | None:
         """Returns the reason if it is refused."""
         session, engine = self._current(session_id), self.runtime.engine
         try:
-            handle = await asyncio.to_thread(engine.load_adapter, unpack_adapter(adapter))
+            handle = await asyncio.to_thread(engine.load_adapter, adapter)
         except (FleetwingError, MemoryError) as error:
             return str(error) or "out of memory"
         session.adapters[slot] = handle

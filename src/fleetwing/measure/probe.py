@@ -1,4 +1,4 @@
-"""Stands between a running engine and its back end, to time the steps that a benchmark is about."""
+"""Stands between a running engine and its runner, to time the steps that a benchmark is about."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager

@@ -1,7 +1,8 @@
 """How far a number format moves a model's predictions from those of its own weights.
 
 The method is that of llama.cpp's perplexity tool, so that figures compare: the text is cut into chunks, each
-is read from an empty cache, and only predictions with at least half a chunk of context are scored.
+is read from an empty cache, and only predictions with at least half a chunk of context are scored. An
+encoder-decoder model gets the first half as its input, and the second as its answer.
 """
 
 import math
@@ -83,7 +84,7 @@ def compare_formats(
     chunk_done: Callable[[], None],
     device: str = "cpu",
 ) -> list[Quality]:
-    """The reference first, then each format.
+    """Scores the reference, and then each format.
 
     All of them read each chunk side by side, a few rows at a time, so that no logits pile up.
     """
@@ -95,18 +96,17 @@ def compare_formats(
     if device == "cpu" and isinstance(shared, CPUDevice):  # A GPU says for itself when it is full.
         _check_fit(model, formats, shared.instruction_set)
     with ExitStack() as stack:
-        readers: list[_Reader] = []
+        scorers: list[_Scorer] = []
         for each in formats:
-            options = replace(machine, quantization=each.quantization, kv_dtype=each.kv_dtype)
-            runner = shared.open(model, options)
+            runner = shared.open(model, replace(machine, **each._asdict()))
             stack.callback(runner.close)
-            readers.append(_Reader(model, each, runner, len(chunks[0])))
+            scorers.append(_Scorer(model, each, runner, len(chunks[0])))
         for chunk in chunks:
-            for predictions in zip(*(reader.predict(chunk) for reader in readers), strict=True):
-                for reader, prediction in zip(readers, predictions, strict=True):
-                    reader.score(prediction, reference=predictions[0])
+            for predictions in zip(*(scorer.predict(chunk) for scorer in scorers), strict=True):
+                for scorer, prediction in zip(scorers, predictions, strict=True):
+                    scorer.score(prediction, reference=predictions[0])
             chunk_done()
-        return [reader.quality() for reader in readers]
+        return [scorer.quality() for scorer in scorers]
 
 
 def _check_fit(model: Model, formats: Sequence[NumberFormat], instruction_set: str) -> None:
@@ -126,7 +126,7 @@ class _Prediction(NamedTuple):
     following: list[int]  # the token that the text has next
 
 
-class _Reader:
+class _Scorer:
     """The model in one format, and its scores so far."""
 
     def __init__(self, model: Model, format: NumberFormat, runner: ModelRunner, chunk_tokens: int) -> None:
@@ -142,9 +142,8 @@ class _Reader:
         half, last = len(chunk) // 2, len(chunk) - 1
         chunk, media = self._model.sequence_format.for_scoring(chunk)
         cuts = [*range(0, half, _STEP_TOKENS), *range(half, last, LOGIT_ROWS), last]
-        for (start, end), step in zip(
-            pairwise(cuts), prompt_steps(self.runner, chunk, media, cuts), strict=True
-        ):
+        steps = prompt_steps(self.runner, chunk, media, cuts)
+        for (start, end), step in zip(pairwise(cuts), steps, strict=True):
             if start < half:
                 self.runner.step(step).result()
                 continue

@@ -52,9 +52,7 @@ class LoRAFactors(NamedTuple):
 class Adapter:
     """A LoRA adapter that has been matched to a model."""
 
-    layers: dict[
-        str, LoRAFactors
-    ]  # by the layer's path in the checkpoint, such as "model.layers.0.mlp.up_proj"
+    layers: dict[str, LoRAFactors]  # by their paths in the checkpoint, such as "model.layers.0.mlp.up_proj"
     digest: bytes  # of the content, so that cached blocks follow the weights and not a name
 
 

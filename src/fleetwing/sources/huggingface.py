@@ -73,9 +73,7 @@ class HuggingFaceSource(ModelSource):
         files = self.weight_files()
         tensors = (tensor for file in files for tensor in read_safetensors(file).tensors.values())
         checkpoint = Checkpoint(self, files, tensors)
-        if (
-            EAGLE_TENSOR not in checkpoint.tensors
-        ):  # A head is plain, whatever it copied from its base's config.
+        if EAGLE_TENSOR not in checkpoint.tensors:  # A head is plain, whatever its config has copied.
             merge_quantized_layers(checkpoint)
         return checkpoint
 

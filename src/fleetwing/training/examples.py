@@ -26,7 +26,7 @@ _TEMPERATURE = 0.7  # Greedy answers of small models fall into loops, which teac
 
 
 class Example(NamedTuple):
-    """Row i of `best_ids` and `best_logprobs` is about token i of the answer."""
+    """One answer to learn from. Row i of `best_ids` and `best_logprobs` is about its token i."""
 
     tokens: torch.Tensor  # the prompt and the answer
     features: torch.Tensor  # of each of them
@@ -44,8 +44,9 @@ def make_shard(
     ]
     shard: Tensors = {}
     batch = RequestBatch.from_chats(runtime, prompts, params, {})
-    for number, (job, result) in enumerate(zip(batch.entries, run_batch(runtime, batch), strict=True), first):
-        if result.error or not isinstance(job, OutputProcessor):
+    answered = zip(batch.entries, run_batch(runtime, batch), strict=True)
+    for number, (entry, result) in enumerate(answered, first):
+        if result.error or not isinstance(entry, OutputProcessor):
             logger.warning("Prompt %d is left out: %s", number + 1, result.error)
             continue
         [output] = result.outputs
@@ -55,7 +56,7 @@ def make_shard(
         best = [list(top.items())[:ALTERNATIVES] for top in output.top_logprobs]
         example = Example(
             torch.tensor(tokens),
-            _features(tapped, tokens, job.request.media),
+            _features(tapped, tokens, entry.request.media),
             torch.tensor([[token for token, _ in row] for row in best]),
             torch.tensor([[logprob for _, logprob in row] for row in best]),
         )
@@ -69,9 +70,9 @@ def examples_in(shard: Tensors) -> Iterator[Example]:
 
 
 def _features(tapped: ModelRunner, tokens: list[int], media: Sequence[MediaSpan]) -> torch.Tensor:
-    """In the precision that the engine keeps them in.
+    """The base model's tapped hidden states for these tokens, in the precision that the engine keeps.
 
-    Only these know of images. A head reads their placeholders, and counts positions along one axis.
+    Only these carry images. A head reads their placeholders, and counts positions along one axis.
     """
     tapped.store.allocate([-(-len(tokens) // BLOCK_TOKENS)] * len(tapped.store.groups))
     parts = []

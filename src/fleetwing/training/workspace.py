@@ -1,6 +1,5 @@
 """The files of a training run. Each appears whole or not at all, so a run can stop anywhere and go on."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -87,7 +86,7 @@ class Workspace:
 
 
 def save_json(path: Path, record: Mapping[str, Any], sources: Sequence[Path]) -> None:
-    OutputFile(str(path), sources).write([json.dumps(record, indent=2), "\n"])
+    OutputFile(str(path), sources).write_json(record)
 
 
 def _as_typed(key: str) -> str:

@@ -110,9 +110,7 @@ def _packed(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
     count, read_scales = _scale_grid(scales, height, scheme)
     zeros = None
     if f"{layer}.weight_zero_point" in checkpoint.tensors or not scheme.symmetric:
-        zeros = checkpoint.take(
-            f"{layer}.weight_zero_point", ("I32", "I8")
-        )  # Early versions did not pack them.
+        zeros = checkpoint.take(f"{layer}.weight_zero_point", ("I32", "I8"))  # I8: early versions, unpacked
         zeros.require_shape(height if zeros.dtype == "I8" else math.ceil(height / 8), count)
     groups = _listed_groups(checkpoint, f"{layer}.weight_g_idx", columns, count)
 
