@@ -280,10 +280,12 @@ def test_unlike_hardware_is_mentioned_once(run, write_requests, responses, monke
     chips, on_up = ["amx", "avx2", "neon"], Fleet.on_up
 
     def with_another_chip(fleet, replica, hello):
-        on_up(fleet, replica, hello | {"settings": hello["settings"] | {"instruction_set": chips.pop()}})
+        settings = hello["settings"] | {"instruction_set": chips.pop()}
+        on_up(fleet, replica, hello | {"settings": settings, "fingerprint": settings["instruction_set"]})
 
     monkeypatch.setattr(Fleet, "on_up", with_another_chip)
-    assert run("--replicas", 3).err.count("unlike hardware") == 1
+    err = run("--replicas", 3).err
+    assert err.count("unlike hardware") == err.count("warning: ") == 1
     assert {each["origin"]["hardware"] for each in responses()} == {"amx", "avx2", "neon"}
 
 

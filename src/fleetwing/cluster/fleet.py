@@ -59,6 +59,7 @@ class Fleet:
             self._clients, self._router, self.stats, self._release_adapter, attempts
         )
         self._cache_events: queue.Queue[Json] = queue.Queue(cache_event_capacity)
+        self._warns_of_unlike = not settings.is_file_run  # `FleetRunner` has a warning of its own.
         self._down_causes: dict[str, str] = {}
         self._ids = count()
         self._gate = threading.RLock()  # Once `_is_closed` is set under this, nothing more is posted.
@@ -154,7 +155,7 @@ class Fleet:
 
     def on_up(self, replica: ReplicaInfo, hello: Json) -> None:
         known = {each.fingerprint for each in self.replicas if each.fingerprint}
-        if known and hello["fingerprint"] not in known:
+        if known and hello["fingerprint"] not in known and self._warns_of_unlike:
             logger.warning("%s has other formats or kernels, so its answers may differ", replica.name)
         replica.fingerprint, replica.settings = hello["fingerprint"], hello["settings"]
         replica.max_model_len, replica.image_bytes = hello["max_model_len"], hello["image_bytes"]
