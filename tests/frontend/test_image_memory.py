@@ -1,4 +1,4 @@
-"""Decoding a picture, and a tower that takes it whole, are paid for from the memory budget."""
+"""Decoding an image, and a tower that takes it whole, are paid for from the memory budget."""
 
 import json
 import re
@@ -39,7 +39,7 @@ def start(folder, **options):
     return LLM(folder, threads=1, memory=INTERPRETER_BYTES + (144 << 20), **{"speculation": "off"} | options)
 
 
-def test_the_cache_leaves_room_for_a_large_picture_and_a_larger_one_fails_alone(folder):
+def test_the_cache_leaves_room_for_a_large_image_and_a_larger_one_fails_alone(folder):
     with start(folder) as llm:
         huge, large = llm.chat([HUGE, LARGE], ONE)
     assert large.error is None
@@ -55,7 +55,7 @@ def test_memory_that_others_have_taken_since_the_start_counts_too(folder, monkey
         assert small.error is shrinking.chat(LARGE, ONE)[0].error is None
 
 
-def test_a_picture_is_paid_for_beside_an_eagle_head_too(folder, tmp_path, monkeypatch):
+def test_an_image_is_paid_for_beside_an_eagle_head_too(folder, tmp_path, monkeypatch):
     twin = save_random_llama(tmp_path / "twin", vocab_size=VOCAB_SIZE)
     head = save_random_head(tmp_path / "head", twin, range(10))
     with start(folder, speculation="eagle", draft_model=head) as llm:
@@ -98,7 +98,7 @@ def test_the_largest_photos_at_once_stay_inside_the_budget(tiled, tmp_path):
     assert errors == [None] * len(paths)
 
 
-def test_the_budget_may_refuse_a_picture_but_never_changes_its_answer(tiled, tmp_path):
+def test_the_budget_may_refuse_an_image_but_never_changes_its_answer(tiled, tmp_path):
     (path := tmp_path / "photo.jpg").write_bytes(file_bytes(random_image(900, 700), "JPEG"))
     # More copies of it than a small budget keeps while they wait
     chats = [[turn(each)] for each in [path, Image.open(path), *[Image.open(path).convert("RGB")] * 8]]

@@ -21,7 +21,7 @@ from support.random_vision_models import (
 )
 
 from fleetwing import LLM, AsyncLLM, ConfigError, RequestError, SamplingParams
-from fleetwing.frontend.vision import image_loader as reader
+from fleetwing.frontend.vision import image_loader
 from fleetwing.sources.vocab_map import write_vocab_map
 from fleetwing.speculation.drafters.model import DraftModel
 
@@ -88,7 +88,7 @@ def alone(llm):
     return answers([llm.chat(*request)[0] for request in REQUESTS])
 
 
-def test_the_answer_follows_the_picture_and_the_towers_adapter(llm, alone):
+def test_the_answer_follows_the_image_and_the_towers_adapter(llm, alone):
     assert alone[0] != alone[1]
     assert answers(llm.chat(FIRST, SAMPLED)) != [alone[5]]
 
@@ -143,7 +143,7 @@ def test_blocks_that_wait_for_a_later_tile_are_counted_once(llm):
     assert result.metrics.allocated_blocks == result.metrics.new_blocks == result.metrics.missed_blocks
 
 
-def test_a_pinned_picture_is_not_encoded_again(folder, alone):
+def test_a_pinned_image_is_not_encoded_again(folder, alone):
     with start(folder) as llm, llm.pin_prefix(FIRST) as pin:
         encoded = llm.profile()["multimodal"]
         [result] = llm.chat(*REQUESTS[0])
@@ -172,7 +172,7 @@ def test_drafts_are_accepted_and_change_nothing(folder, drafts, drafter, tmp_pat
     assert results[2].metrics.tokens_per_step > 1
 
 
-def test_a_head_does_not_reuse_what_it_made_of_another_picture(folder, drafts, monkeypatch):
+def test_a_head_does_not_reuse_what_it_made_of_another_image(folder, drafts, monkeypatch):
     reused, follow = [], DraftModel._follow
 
     def spy(self, track):
@@ -189,7 +189,7 @@ def test_a_head_does_not_reuse_what_it_made_of_another_picture(folder, drafts, m
     assert found[1] < 10 < 40 < found[2]
 
 
-def test_every_form_of_one_picture_gives_one_answer(llm, alone, tmp_path):
+def test_every_form_of_one_image_gives_one_answer(llm, alone, tmp_path):
     CAT.save(path := tmp_path / "a cat.png")
     data = path.read_bytes()
     urls = [
@@ -203,7 +203,7 @@ def test_every_form_of_one_picture_gives_one_answer(llm, alone, tmp_path):
     assert list(llm.stream(*REQUESTS[0]))[-1].result.outputs == alone[0][0]
 
 
-def test_a_bad_picture_fails_its_own_request_with_the_cause(llm, alone, tmp_path):
+def test_a_bad_image_fails_its_own_request_with_the_cause(llm, alone, tmp_path):
     CAT.save(path := tmp_path / "cat.png")
     bad = [
         (tmp_path / "none.png", "none.png does not exist"),
@@ -227,13 +227,13 @@ def test_a_bad_picture_fails_its_own_request_with_the_cause(llm, alone, tmp_path
         llm.stream([{"role": "user", "content": "Look", "images": [path]}])
 
 
-def test_pictures_beyond_the_context_are_not_even_read(folder, tmp_path):
+def test_images_beyond_the_context_are_not_even_read(folder, tmp_path):
     with start(folder, max_model_len=100) as llm:
         [result] = llm.chat([turn(*[CAT] * 4, tmp_path / "none.png")])
     assert "maximum context length is 100" in result.error
 
 
-def test_a_tool_may_answer_with_a_picture(llm):
+def test_a_tool_may_answer_with_an_image(llm):
     call = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": "{}"}}]}
     chats = [[turn("Look"), call, turn("Seen:", each, role="tool")] for each in (CAT, DOG)]
     cat, dog = answers(llm.chat(chats, GREEDY))
@@ -248,10 +248,10 @@ def test_a_template_that_takes_only_parts_gets_strings_as_parts(folder):
         assert "left an image out" in llm.chat(FIRST)[0].error
 
 
-def test_the_event_loop_reads_no_picture(folder, alone, monkeypatch):
-    threads, read = set(), reader.read_picture
+def test_the_event_loop_reads_no_image(folder, alone, monkeypatch):
+    threads, read = set(), image_loader.load_image
     monkeypatch.setattr(
-        reader, "read_picture", lambda *given: threads.add(threading.current_thread()) or read(*given)
+        image_loader, "load_image", lambda *given: threads.add(threading.current_thread()) or read(*given)
     )
 
     async def ask():

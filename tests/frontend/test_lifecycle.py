@@ -119,7 +119,7 @@ def test_every_public_name_can_be_imported():
     assert not hasattr(fleetwing, "Runtime")
 
 
-def test_a_thread_that_outlives_the_main_one_can_use_constraints_and_pictures(tmp_path):
+def test_a_thread_that_outlives_the_main_one_can_use_constraints_and_images(tmp_path):
     code = """if True:
         import sys, threading
         from PIL import Image

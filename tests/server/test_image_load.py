@@ -1,4 +1,4 @@
-"""Beside requests with pictures, the server goes on answering and keeps to its memory."""
+"""Beside requests with images, the server goes on answering and keeps to its memory."""
 
 import gc
 import json
@@ -29,7 +29,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("passing", "requests"), [(0, 4), (1, 1)], ids=["to check it", "to encode it"])
-def test_short_requests_do_not_wait_while_a_large_picture_is_decoded(
+def test_short_requests_do_not_wait_while_a_large_image_is_decoded(
     start, folder, monkeypatch, passing, requests
 ):
     server = start(folder=folder, memory=FIXED_BYTES + (256 << 20))

@@ -28,7 +28,7 @@ def seeing(serve, folder):
         yield server
 
 
-def test_pictures_across_turns_get_the_python_apis_answer(seeing, folder):
+def test_images_across_turns_get_the_python_apis_answer(seeing, folder):
     with LLM(folder, threads=1) as llm:
         [result] = llm.chat(CHAT, SamplingParams(max_tokens=12, logprobs=0))
     reply = seeing.chat_both_ways(CHAT, max_tokens=12, logprobs=True)
@@ -38,7 +38,7 @@ def test_pictures_across_turns_get_the_python_apis_answer(seeing, folder):
     assert seeing.client.models.retrieve("tiny").input_modalities == ["text", "image"]
 
 
-def test_low_detail_is_one_tile_for_that_picture_alone(seeing, folder):
+def test_low_detail_is_one_tile_for_that_image_alone(seeing, folder):
     def detailed(detail):
         return turn({"type": "image_url", "image_url": url_part(CAT)["image_url"] | {"detail": detail}})
 

@@ -75,7 +75,7 @@ PASTE = """(box, bytes) => {
 }"""
 
 
-def test_pictures_are_chosen_pasted_removed_and_sent(page, start, tmp_path):
+def test_images_are_chosen_pasted_removed_and_sent(page, start, tmp_path):
     server, cat, dog = start(folder=save_random_smolvlm(tmp_path)), random_image(40, 30), random_image(30, 40)
     cat.save(tmp_path / "cat.png")
     (tmp_path / "broken.png").write_bytes(b"no picture")
