@@ -124,7 +124,7 @@ def test_too_few_processors(two_nodes, flags):
     assert ran.returncode == 1 and "too few free processors" in line
 
 
-def test_a_replica_has_no_room_once_the_cluster_is_smaller_than_its_fleet(can_run_ray):
+def error_of_a_shrunken_cluster():
     from fleetwing.cluster import deployment
 
     with mock.patch.object(deployment, "serve"), mock.patch.object(deployment, "ray") as ray:
@@ -132,5 +132,10 @@ def test_a_replica_has_no_room_once_the_cluster_is_smaller_than_its_fleet(can_ru
         ray.cluster_resources.return_value = {"CPU": 4.0}
         handle.check_room()
         ray.cluster_resources.return_value = {"CPU": 2.0}
-        with pytest.raises(EngineError, match="leaving 2 of the 4 processors"):
+        with pytest.raises(EngineError) as raised:
             handle.check_room()
+    return str(raised.value)
+
+
+def test_a_replica_has_no_room_once_the_cluster_is_smaller_than_its_fleet(namespace):
+    assert "leaving 2 of the 4 processors" in namespace.call(error_of_a_shrunken_cluster)
