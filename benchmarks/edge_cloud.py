@@ -26,22 +26,22 @@ OPEN_PROMPTS = [
 ]
 
 
-class DelayedLink:
+class DelayedTransport:
     """Holds each message back for a round trip. Like a cable, it can hold several at once."""
 
-    def __init__(self, link, seconds: float) -> None:
-        self._link, self._seconds, self._sender = link, seconds, ThreadPoolExecutor(1)
-        self.is_up, self.restart, self.close = link.is_up, link.restart, link.close
+    def __init__(self, transport, seconds: float) -> None:
+        self._transport, self._seconds, self._sender = transport, seconds, ThreadPoolExecutor(1)
+        self.is_up, self.restart, self.close = transport.is_up, transport.restart, transport.close
 
     def send(self, message: bytes):
         return self._sender.submit(self._send_at, perf_counter() + self._seconds, message)
 
     def receive(self, pending, timeout):
-        return self._link.receive(pending.result(), timeout)
+        return self._transport.receive(pending.result(), timeout)
 
     def _send_at(self, due: float, message: bytes):
         sleep(max(due - perf_counter(), 0))
-        return self._link.send(message)
+        return self._transport.send(message)
 
 
 def cable_bytes() -> int:
@@ -58,7 +58,7 @@ def measure(settings: dict, options: dict, held_back: float) -> dict[str, list[f
     with LLM(settings["model"], threads=settings["threads"], device="cpu", **options) as llm:
         cloud = getattr(llm._runtime.engine.runner, "_cloud", None)
         if cloud and held_back:
-            cloud._link = DelayedLink(cloud._link, held_back)
+            cloud._transport = DelayedTransport(cloud._transport, held_back)
 
         def traffic() -> tuple[int, int]:
             return (cloud.bytes_sent + cloud.bytes_received, cable_bytes()) if cloud else (0, 0)

@@ -41,18 +41,18 @@ def survive_the_cloud(folder, address):
     ) as llm:
         seen["on_sigterm"] = _printed_on_sigterm()
         connection = llm._runtime.engine.runner._cloud
-        actor = connection._link._actor
+        actor = connection._transport._actor
         pid, seen["network"] = ray.get(actor.__ray_call__.remote(_whereabouts))
         seen["split"] = [_said(result) for result in llm.chat(CHATS, PARAMS)]
 
-        receive, answers = connection._link.receive, iter(range(1000))
+        receive, answers = connection._transport.receive, iter(range(1000))
 
         def receive_or_kill(*arguments):
             if next(answers) == 8:
                 os.kill(pid, signal.SIGKILL)
             return receive(*arguments)
 
-        connection._link.receive = receive_or_kill
+        connection._transport.receive = receive_or_kill
         deltas = list(llm.stream(CHATS[0], PARAMS))
         seen["streamed"] = [token for delta in deltas for token in delta.token_ids]
         seen["resumed"] = _said(deltas[-1].result)

@@ -1,9 +1,9 @@
-"""A cloud in this process, behind a link that records what crosses and can break as a network does."""
+"""A cloud in this process, behind a transport that records what crosses and can break as a network does."""
 
 from fleetwing.backends.split.cloud import CloudWorker
 
 
-class LocalLink:
+class LocalTransport:
     def __init__(self):
         self.cloud = CloudWorker(threads=1)
         self.sent, self.before_message = [], lambda: None

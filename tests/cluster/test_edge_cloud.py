@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import safetensors.numpy
-from cluster.local_cloud import LocalLink
+from cluster.local_cloud import LocalTransport
 from speculation.drafts import alphabet_ids, save_narrow_llama, save_random_head
 from support import random_vision_models as vision
 from support.quantized_models import gptq, save_quantized
@@ -33,11 +33,11 @@ TREE = {"draft_top_k": 4, "draft_steps": 3, "draft_tree_size": 12}
 
 
 @pytest.fixture(autouse=True)
-def links(monkeypatch):
+def transports(monkeypatch):
     made = []
-    monkeypatch.setattr(opening, "open_link", lambda *_: made.append(LocalLink()) or made[-1])
+    monkeypatch.setattr(opening, "open_transport", lambda *_: made.append(LocalTransport()) or made[-1])
     yield made
-    assert all(link.is_closed for link in made)
+    assert all(transport.is_closed for transport in made)
 
 
 def save_adapter(model, folder):
@@ -78,9 +78,12 @@ def whole(folder, common):
         return answers(llm.generate(PROMPTS, KINDS))
 
 
-def steps_in(link):
+def steps_in(transport):
     return [
-        call[1].get(BODY) for message in link.sent for call in messages.unpack(message) if call[0] == "step"
+        call[1].get(BODY)
+        for message in transport.sent
+        for call in messages.unpack(message)
+        if call[0] == "step"
     ]
 
 
@@ -93,7 +96,7 @@ def steps_in(link):
         ((1, 1), {"attention_window": [0, 40, 40, 64, 40, 64], "sink_tokens": 4}),
     ],
 )
-def test_every_kind_of_request_in_every_format(folder, common, links, layers, options):
+def test_every_kind_of_request_in_every_format(folder, common, transports, layers, options):
     with LLM(folder, **common, **options) as llm:
         expected = answers(llm.generate(PROMPTS, KINDS))
     split = dict(zip(("edge_first_layers", "edge_last_layers"), layers, strict=True))
@@ -101,7 +104,7 @@ def test_every_kind_of_request_in_every_format(folder, common, links, layers, op
         assert answers(llm.generate(PROMPTS, KINDS)) == expected
         assert llm.cache_stats().preemptions
         assert llm.cache_stats().held_blocks == 0
-    assert links[0].most_in_flight == 2
+    assert transports[0].most_in_flight == 2
 
 
 def test_a_quantized_checkpoint(tmp_path):
@@ -133,7 +136,7 @@ def test_an_adapter_takes_the_slot_of_another(folder, common, whole):
         assert answers(llm.generate(PROMPTS, KINDS)) == whole
 
 
-def test_trees_cut_round_trips_and_a_head_reads_taps_from_both_sides(tmp_path, smol_folder, links):
+def test_trees_cut_round_trips_and_a_head_reads_taps_from_both_sides(tmp_path, smol_folder, transports):
     base = save_narrow_llama(tmp_path / "base", smol_folder, num_hidden_layers=6)
     head = save_random_head(tmp_path / "head", base, alphabet_ids(base))
     options = {"threads": 1, "draft_model": head, "speculation": "eagle", "quantization": "none", **TREE}
@@ -143,10 +146,10 @@ def test_trees_cut_round_trips_and_a_head_reads_taps_from_both_sides(tmp_path, s
             results += llm.generate("3141592653", replace(SAMPLED, max_tokens=48))
     assert answers(results[1:]) == answers(results[:1]) * 2
     assert len({result.metrics.tokens_per_step for result in results}) == 1
-    assert len(steps_in(links[0])) < 40
+    assert len(steps_in(transports[0])) < 40
 
 
-def test_images_with_features_that_are_added_in_the_cloud(tmp_path, monkeypatch, links):
+def test_images_with_features_that_are_added_in_the_cloud(tmp_path, monkeypatch, transports):
     monkeypatch.setitem(vision._TEXT, "num_hidden_layers", 4)
     folder = vision.save_random_qwen_vl(tmp_path, version="3")
     # Two more layers need head norms, and a second addition falls after the cloud's first layer.
@@ -170,7 +173,7 @@ def test_images_with_features_that_are_added_in_the_cloud(tmp_path, monkeypatch,
         LLM(folder, threads=1, edge_first_layers=1, max_step_tokens=20) as two,
     ):
         assert answers(two.chat(chat, SAMPLED)) == answers(one.chat(chat, SAMPLED))
-    assert {step.overlay.values.shape[1] for step in steps_in(links[0]) if step.overlay} == {64}
+    assert {step.overlay.values.shape[1] for step in steps_in(transports[0]) if step.overlay} == {64}
 
 
 @pytest.mark.parametrize("windows", [{}, {"attention_window": [5, 0, 7], "sink_tokens": 2}], ids=str)
@@ -187,7 +190,9 @@ def test_an_encoder_decoder_model(tmp_path, windows):
         assert answers(two.generate(PROMPTS, kinds)) == answers(one.generate(PROMPTS, kinds))
 
 
-def test_no_token_id_crosses_while_calibrating_or_answering(folder, common, links, tmp_path, monkeypatch):
+def test_no_token_id_crosses_while_calibrating_or_answering(
+    folder, common, transports, tmp_path, monkeypatch
+):
     """Two prompts of one length cause the very same messages, but for the hidden states."""
     monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path))
     params, outputs = replace(SAMPLED, logit_bias={11: 1.0}, prompt_logprobs=0, adapter="tuned"), []
@@ -195,7 +200,7 @@ def test_no_token_id_crosses_while_calibrating_or_answering(folder, common, link
         with LLM(folder, **common, edge_first_layers=1, speculation="off") as llm:
             outputs += llm.generate([prompt], params)[0].outputs
     assert outputs[0].token_ids != outputs[1].token_ids
-    cold, warm = ([safetensors.numpy.load(message) for message in link.sent] for link in links)
+    cold, warm = ([safetensors.numpy.load(message) for message in transport.sent] for transport in transports)
     texts = [[arrays.pop("json").tobytes() for arrays in each] for each in (cold, warm)]
     assert {array.dtype for arrays in cold + warm for array in arrays.values()} == {np.dtype(np.float32)}
     assert texts[0][-params.max_tokens - 1 :] == texts[1][1:]
@@ -206,10 +211,10 @@ def test_no_token_id_crosses_while_calibrating_or_answering(folder, common, link
     assert not any(b'"measure"' in text for text in texts[1])
 
 
-def test_each_side_packs_and_caches_only_its_own_layers(folder, links):
+def test_each_side_packs_and_caches_only_its_own_layers(folder, transports):
     with LLM(folder, threads=1) as one, LLM(folder, threads=1, edge_first_layers=2) as two:
         whole, edge = one._runtime.engine.runner, two._runtime.engine.runner
-        cloud = links[0].cloud._runner.layout
+        cloud = transports[0].cloud._runner.layout
         assert edge.weight_bytes + cloud.size == whole.weight_bytes
         assert {name.split(".")[2] for names in cloud.matrices for name in names} == {"2", "3", "4"}
         [group] = edge.store.groups
@@ -217,53 +222,57 @@ def test_each_side_packs_and_caches_only_its_own_layers(folder, links):
 
 
 @pytest.mark.parametrize("failure", [None, ConnectionError("The actor died"), TimeoutError()])
-def test_requests_outlive_the_cloud(folder, common, whole, links, tmp_path, monkeypatch, failure):
+def test_requests_outlive_the_cloud(folder, common, whole, transports, tmp_path, monkeypatch, failure):
     with LLM(folder, **common, edge_first_layers=1, max_step_tokens=48, kv_cache_dir=tmp_path / "kv") as llm:
-        [link], pin = links, llm.pin_prefix(PROMPTS[3])
+        [transport], pin = transports, llm.pin_prefix(PROMPTS[3])
         monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path))  # It comes back on a machine that has nothing.
-        start = len(link.sent)
+        start = len(transport.sent)
 
         def fail_twice():
-            if len(link.sent) - start in (4, 25):
-                link.failure = failure
+            if len(transport.sent) - start in (4, 25):
+                transport.failure = failure
                 if not failure:
-                    link.restart()
-            elif isinstance(link.failure, ConnectionError) and len(link.sent) - start not in (5, 6, 26):
-                link.restart()
+                    transport.restart()
+            elif isinstance(transport.failure, ConnectionError) and len(transport.sent) - start not in (
+                5,
+                6,
+                26,
+            ):
+                transport.restart()
 
-        link.before_message = fail_twice
+        transport.before_message = fail_twice
         assert answers(llm.generate(PROMPTS, KINDS)) == whole
-        assert (link.restarts, pin.num_tokens, llm.cache_stats().held_blocks) == (2, 0, 0)
+        assert (transport.restarts, pin.num_tokens, llm.cache_stats().held_blocks) == (2, 0, 0)
 
 
-def test_requests_fail_if_the_cloud_stays_away_and_later_ones_try_again(folder, common, whole, links):
+def test_requests_fail_if_the_cloud_stays_away_and_later_ones_try_again(folder, common, whole, transports):
     with LLM(folder, **common, edge_first_layers=1, cloud_timeout=0.1) as llm:
-        links[0].failure = ConnectionError("The node is gone")
+        transports[0].failure = ConnectionError("The node is gone")
         for result in llm.generate(PROMPTS, KINDS):
             assert "did not come back within cloud_timeout (0.1 s)" in result.error
         assert llm.cache_stats().held_blocks == 0
-        links[0].restart()
+        transports[0].restart()
         assert answers(llm.generate(PROMPTS, KINDS)) == whole
 
 
-def test_a_step_that_kills_the_cloud_is_not_tried_for_ever(folder, links):
+def test_a_step_that_kills_the_cloud_is_not_tried_for_ever(folder, transports):
     with LLM(folder, threads=1, edge_first_layers=1) as llm:
-        [link] = links
-        link.before_message = lambda: b'"step"' in link.sent[-1] and link.restart()
+        [transport] = transports
+        transport.before_message = lambda: b'"step"' in transport.sent[-1] and transport.restart()
         assert "lost 5 times" in llm.generate(PROMPTS[:1], SAMPLED)[0].error
 
 
 def test_other_kernels_are_a_warning_at_the_start_and_refused_after_a_restart(folder, monkeypatch, caplog):
-    link, cloud_kernels = LocalLink(), ["portable"]
-    monkeypatch.setattr(opening, "open_link", lambda *_: link)
-    link.before_message = lambda: monkeypatch.setenv("FLEETWING_ISA", *cloud_kernels)
+    transport, cloud_kernels = LocalTransport(), ["portable"]
+    monkeypatch.setattr(opening, "open_transport", lambda *_: transport)
+    transport.before_message = lambda: monkeypatch.setenv("FLEETWING_ISA", *cloud_kernels)
     with LLM(folder, threads=1, edge_first_layers=1, quantization="none") as llm:
         if llm._runtime.engine.runner.settings["instruction_set"] == "portable":
             pytest.skip("this CPU has one instruction set")
         assert "not bit for bit those of one engine" in caplog.text
         assert llm.generate(PROMPTS[:1], SAMPLED)[0].error is None
         cloud_kernels[0] = ""
-        link.restart()
+        transport.restart()
         assert "other weights or kernels" in llm.generate(PROMPTS[:1], SAMPLED)[0].error
         assert "other weights or kernels" in llm._runtime.outage()
 
@@ -292,17 +301,17 @@ def test_another_model_or_release_in_the_cloud_is_refused(folder, tmp_path, monk
         ({"cloud_threads": 2}, "cloud_threads needs edge_first_layers"),
     ],
 )
-def test_settings_that_cannot_work(folder, links, options, message):
+def test_settings_that_cannot_work(folder, transports, options, message):
     with pytest.raises(ConfigError, match=message):
         LLM(folder, **options)
-    assert not links
+    assert not transports
 
 
 def test_the_cache_fits_the_cloud_too(folder, monkeypatch):
-    link = LocalLink()
-    monkeypatch.setattr(opening, "open_link", lambda *_: link)
-    load = link.cloud._on_load
-    link.cloud._on_load = lambda scales: load(scales) | {"room": 1 << 20}
+    transport = LocalTransport()
+    monkeypatch.setattr(opening, "open_transport", lambda *_: transport)
+    load = transport.cloud._on_load
+    transport.cloud._on_load = lambda scales: load(scales) | {"room": 1 << 20}
     with LLM(folder, threads=1, edge_first_layers=1) as llm:
         [group] = llm._runtime.engine.runner.store.groups
         assert 1 << 18 < llm.cache_stats().total_blocks * group.remote_bytes <= 1 << 20

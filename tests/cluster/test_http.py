@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import openai
 import pytest
-from cluster.local_cloud import LocalLink
+from cluster.local_cloud import LocalTransport
 from cluster.local_replicas import PATIENCE, LocalReplicas, wait_until
 from support.random_models import save_random_llama
 from support.random_vision_models import save_tokenizer
@@ -124,12 +124,14 @@ def test_refusals_come_from_the_driver_and_health_from_the_replicas(served):
 
 def test_a_lost_cloud_is_not_blamed_on_the_request(tmp_path, monkeypatch):
     save_tokenizer(folder := save_random_llama(tmp_path, num_hidden_layers=3, vocab_size=320), "smolvlm")
-    links = []
-    monkeypatch.setattr(opening, "open_link", lambda *_: links.append(LocalLink()) or links[-1])
+    transports = []
+    monkeypatch.setattr(
+        opening, "open_transport", lambda *_: transports.append(LocalTransport()) or transports[-1]
+    )
     with serving(folder, quantization="none", edge_first_layers=1, cloud_timeout=0.1) as served:
         assert served.status("/health") == 200
-        for link in links:
-            link.failure = ConnectionError("The node is gone")
+        for transport in transports:
+            transport.failure = ConnectionError("The node is gone")
         wait_until(lambda: served.status("/health") == 503)
         hello = {"model": "tiny", "messages": [{"role": "user", "content": "Hello"}]}
         with pytest.raises(openai.InternalServerError, match=r"503.*did not come back"):
@@ -137,7 +139,7 @@ def test_a_lost_cloud_is_not_blamed_on_the_request(tmp_path, monkeypatch):
         with pytest.raises(openai.APIError) as raised:
             list(served.chat(**hello, stream=True))
         assert raised.value.code == "cloud_lost"
-        links[0].restart()
+        transports[0].restart()
         wait_until(lambda: served.status("/health") == 200)
 
 

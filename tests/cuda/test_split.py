@@ -5,7 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from cluster.local_cloud import LocalLink
+from cluster.local_cloud import LocalTransport
 from cluster.test_edge_cloud import save_adapter
 from cuda.conftest import SMALL
 from cuda.test_llm import answers, params
@@ -23,9 +23,9 @@ PROMPTS = [[5, 6, 7], [9]]
 
 
 @pytest.fixture(autouse=True)
-def links(monkeypatch):
+def transports(monkeypatch):
     made = []
-    monkeypatch.setattr(opening, "open_link", lambda *_: made.append(LocalLink()) or made[-1])
+    monkeypatch.setattr(opening, "open_transport", lambda *_: made.append(LocalTransport()) or made[-1])
     return made
 
 
@@ -78,12 +78,12 @@ def test_encoders_and_heads_stay_on_the_edges_gpu(gpu, folder, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize(("edge", "cloud"), [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_gpu_and_a_cpu_agree_within_the_tolerance(gpu, folder, links, caplog, edge, cloud):
+def test_a_gpu_and_a_cpu_agree_within_the_tolerance(gpu, folder, transports, caplog, edge, cloud):
     options, request = COMMON | {"quantization": "none"}, params(max_tokens=2)
     with LLM(folder, device="cpu", **options) as llm:
         [(tokens, logprobs)] = answers(llm.generate(PROMPTS[:1], request))
     with LLM(folder, device=edge, cloud_device=cloud, edge_last_layers=1, **options) as llm:
-        links[0].restart()  # The new cloud must be taken for the same.
+        transports[0].restart()  # The new cloud must be taken for the same.
         [ours], runner = answers(llm.generate(PROMPTS[:1], request)), llm._runtime.engine.runner
         assert (runner.settings["device"], runner.settings["cloud_device"]) == (edge, cloud)
         assert (runner.device.memory is None) == (edge == "cpu")
@@ -92,7 +92,9 @@ def test_a_gpu_and_a_cpu_agree_within_the_tolerance(gpu, folder, links, caplog, 
 
 
 @pytest.mark.parametrize(("edge", "cloud"), [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_gpu_runs_the_sample_that_calibrates_a_cpu(gpu, folder, tmp_path, monkeypatch, links, edge, cloud):
+def test_a_gpu_runs_the_sample_that_calibrates_a_cpu(
+    gpu, folder, tmp_path, monkeypatch, transports, edge, cloud
+):
     if gpu.is_interpreted:  # Two steps, not 128.
         monkeypatch.setattr("fleetwing.backends.cpu.loading.BLOCK_TOKENS", 1)
         monkeypatch.setattr("fleetwing.backends.cpu.loading._ROUNDS", 1)
@@ -108,7 +110,10 @@ def test_a_gpu_runs_the_sample_that_calibrates_a_cpu(gpu, folder, tmp_path, monk
     assert formats == {"cpu": "int8", "cuda": "none"}
     np.testing.assert_allclose(ours, expected, atol=0.25)
     LLM(folder, **split, **COMMON).close()
-    assert [any(b'"measure"' in message for message in link.sent) for link in links] == [True, False]
+    assert [any(b'"measure"' in message for message in transport.sent) for transport in transports] == [
+        True,
+        False,
+    ]
 
 
 def test_unasked_both_sides_stay_on_the_cpu(gpu, folder):

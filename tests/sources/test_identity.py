@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import torch
-from cluster.local_cloud import LocalLink
+from cluster.local_cloud import LocalTransport
 from safetensors.numpy import load_file, save_file
 from support.random_models import save_random_llama
 from tokenizers import Tokenizer, decoders, models
@@ -53,11 +53,11 @@ def test_replaced_weights_reuse_neither_packed_weights_nor_disk_blocks(folder, t
 
 
 def test_five_paths_to_one_model_share_one_packed_copy_and_their_disk_blocks(folder, tmp_path, cache):
-    (tmp_path / "link").symlink_to(folder)
+    (tmp_path / "transport").symlink_to(folder)
     paths = [
-        tmp_path / "link",
+        tmp_path / "transport",
         shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile),
-        shutil.copytree(folder, tmp_path / "hard", copy_function=os.link),
+        shutil.copytree(folder, tmp_path / "hard", copy_function=os.transport),
         shutil.copytree(folder, tmp_path / "snapshot", copy_function=os.symlink),
     ]
     first, _ = answer(folder, kv_cache_dir=tmp_path / "kv")
@@ -97,7 +97,7 @@ def test_a_cloud_whose_copy_differs_in_one_number_is_refused(tmp_path, monkeypat
     tensors = load_file(tuned / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.weight"][-1, -1] += 1
     save_file(tensors, tuned / "model.safetensors", metadata={"format": "pt"})
-    monkeypatch.setattr("fleetwing.backends.split.opening.open_link", lambda *_: LocalLink())
+    monkeypatch.setattr("fleetwing.backends.split.opening.open_transport", lambda *_: LocalTransport())
     monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: HuggingFaceSource(tuned))
     with pytest.raises(ValueError, match="differs from the edge's"):
         answer(folder, edge_first_layers=1)

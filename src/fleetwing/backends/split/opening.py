@@ -21,7 +21,7 @@ DEFAULT_TIMEOUT_SECONDS = 60.0
 _SHOWN = ("device", "card", "instruction_set", "threads", "quantization")  # of the cloud's settings
 
 
-def open_link(address: str | None, threads: int | None, edge_threads: int, needs_gpu: bool) -> Transport:
+def open_transport(address: str | None, threads: int | None, edge_threads: int, needs_gpu: bool) -> Transport:
     require_ray()
     from fleetwing.backends.split.actor import RayTransport
 
@@ -63,7 +63,7 @@ class EdgeCloud:
         }
         with ExitStack() as cleanup:
             threads = config.cloud_threads, config.threads or usable_cpus()
-            transport = open_link(config.ray_address, *threads, device == "cuda")
+            transport = open_transport(config.ray_address, *threads, device == "cuda")
             self._cloud = cloud = CloudConnection(transport, config.cloud_timeout or DEFAULT_TIMEOUT_SECONDS)
             cleanup.callback(cloud.close)
             there = cloud.prepare("open", order)
