@@ -131,7 +131,7 @@ def time_ours(folder, config, arguments):
             assert all(len(result.outputs[0].token_ids) == count for result in results)
 
         runner = llm._runtime.engine.runner
-        matrices = runner._shared.weights.matrices
+        matrices = runner.resources.weights.matrices
         unread = 0 if config.tie_word_embeddings else matrices["model.embed_tokens.weight",].nbytes
         context = arguments.prompt_tokens + arguments.new_tokens / 2
         kv_bytes = context * sum(group.block_bytes for group in runner.store.groups) / BLOCK_TOKENS

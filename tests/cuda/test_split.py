@@ -14,6 +14,7 @@ from support import random_vision_models as vision
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, ConfigError
+from fleetwing.backends.cuda.weights import CUDAMatrix
 from fleetwing.backends.split import opening
 from fleetwing.cluster import placement
 
@@ -92,7 +93,7 @@ def test_a_gpu_and_a_cpu_agree_within_the_tolerance(gpu, folder, transports, cap
 
 
 @pytest.mark.parametrize(("edge", "cloud"), [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_gpu_runs_the_sample_that_calibrates_a_cpu(
+def test_a_gpu_runs_the_text_that_calibrates_a_cpu(
     gpu, folder, tmp_path, monkeypatch, transports, edge, cloud
 ):
     if gpu.is_interpreted:  # Two steps, not 128.
@@ -103,11 +104,14 @@ def test_a_gpu_runs_the_sample_that_calibrates_a_cpu(
     with LLM(folder, device="cpu", quantization="none", **COMMON) as llm:
         expected = llm.generate(PROMPTS[0], request)[0].prompt_logprobs[1:]
     split = {"device": edge, "cloud_device": cloud, "edge_last_layers": 1}
+    loaded, load = [], CUDAMatrix.load
+    monkeypatch.setattr(CUDAMatrix, "load", lambda self: loaded.append(self._names) or load(self))
     with LLM(folder, **split, **COMMON) as llm:
         settings = llm._runtime.engine.runner.settings
         ours = llm.generate(PROMPTS[0], request)[0].prompt_logprobs[1:]
     formats = {edge: settings["quantization"], cloud: settings["cloud_quantization"]}
     assert formats == {"cpu": "int8", "cuda": "none"}
+    assert loaded and len(loaded) == len(set(loaded))
     np.testing.assert_allclose(ours, expected, atol=0.25)
     LLM(folder, **split, **COMMON).close()
     assert [any(b'"measure"' in message for message in transport.sent) for transport in transports] == [

@@ -27,7 +27,7 @@ def plain(tmp_path_factory):
 
 
 def formats(runner):
-    return sorted(matrix.format for matrix in runner._shared.weights.matrices.values())
+    return sorted(matrix.format for matrix in runner.resources.weights.matrices.values())
 
 
 @pytest.mark.parametrize("tool", TOOLS)
@@ -58,7 +58,7 @@ def test_levels_made_at_load_are_close_and_multiplied_exactly(gpu, plain, quanti
     model = load_model(plain)
     runner = gpu.open(model, quantization=quantization)
     assert formats(runner) == sorted(["int8", *[body] * 4])
-    for names, matrix in runner._shared.weights.matrices.items():
+    for names, matrix in runner.resources.weights.matrices.items():
         rounded = np.split(values_of(matrix).astype(np.float32), np.cumsum(matrix.heights)[:-1])
         for name, values in zip(names, rounded, strict=True):
             given = model.checkpoint.read(name)

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
@@ -16,12 +16,16 @@ from numpy.typing import NDArray
 from triton.runtime import OutOfResources, driver
 
 from fleetwing import system
-from fleetwing.backends.base import Balancing, Device, DeviceMemory, ModelRunner, Settings
+from fleetwing.backends.base import Balancing, Device, DeviceMemory, Settings
 from fleetwing.backends.cuda.sizes import power_of_two
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
+
+if TYPE_CHECKING:
+    from fleetwing.backends.cuda.runner import CUDARunner
+    from fleetwing.backends.cuda.weights import CUDAWeights
 
 _LEAST_WORDS = 1 << 16  # of a staging buffer
 _OLDEST = (8, 0)  # Ampere: the first with bf16 tensor cores and asynchronous copies
@@ -99,14 +103,24 @@ class CUDADevice(Device):
         }
 
     def open_parts(
-        self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
-    ) -> Sequence[ModelRunner]:
-        """A GPU's formats need no `balancing`."""
-        from fleetwing.backends.cuda.runner import open_runners  # All of that is built on this module.
+        self,
+        model: Model,
+        config: EngineConfig,
+        parts: Sequence[Graph],
+        balancing: Balancing | None = None,
+        weights: "CUDAWeights | None" = None,
+    ) -> "list[CUDARunner]":
+        """A GPU's formats need no `balancing`. `weights` are those of earlier runners of the same layers."""
+        from fleetwing.backends.cuda.lowering import LOWERINGS  # These are built on this module.
+        from fleetwing.backends.cuda.runner import CUDARunner
+        from fleetwing.backends.cuda.weights import CUDAWeights
 
+        model.program.require_ops(LOWERINGS, "cuda")
         smaller = "" if config.quantization == "int4" else ', a smaller quantization such as "int4"'
         with room_for("The model", f'Use a card with more free memory{smaller}, or device="cpu"'):
-            return open_runners(self, model, config, parts)
+            graphs = [graph for part in parts for graph in part.graphs]
+            weights = weights or CUDAWeights(self, model, config.quantization, graphs)
+            return [CUDARunner(self, model, part, config, weights) for part in parts]
 
     @property
     def memory(self) -> DeviceMemory:

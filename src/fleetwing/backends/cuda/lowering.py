@@ -49,15 +49,15 @@ class LoweredGraph:
     """A Graph that is ready to run on the GPU."""
 
     def __init__(
-        self, shared: ModelResources, graph: Graph, layout: KVLayout, rows: int, samples: int
+        self, resources: ModelResources, graph: Graph, layout: KVLayout, rows: int, samples: int
     ) -> None:
-        self.device, self.weights, self._adapters, self.sampler = shared
+        self.device, self.weights, self._adapters, self.sampler = resources
         self._graph, self._head = graph, graph.head if isinstance(graph, Program) else None
         self.samples = samples
         capacities = {
             op.output: samples if op.output.selected else rows // op.output.fold for op in graph.ops
         }
-        self.buffers = _allocate(shared, graph, capacities)
+        self.buffers = _allocate(resources, graph, capacities)
         self.attention = AttentionLauncher(self.device, graph, self.weights, layout, rows)
         linears = {op: capacities[op.output] for op in graph.ops_of(ops.Linear)}
         self.linear = LinearLauncher(self.device, self.weights, linears, self._head)
@@ -157,14 +157,14 @@ def _adapted(op: ops.Linear, shape: StepShape, views: Views) -> AdaptedRows | No
 
 
 def _allocate(
-    shared: ModelResources, graph: Graph, capacities: Mapping[Value, int]
+    resources: ModelResources, graph: Graph, capacities: Mapping[Value, int]
 ) -> dict[Value, torch.Tensor]:
     """A buffer for each value of the body. One that only matrices multiply has their operands' type."""
     wanted = defaultdict[Value, set[torch.dtype]](set, {tap: {torch.float32} for tap in graph.taps})
     for op in graph.ops:
         matrices = [(tensor.operand, tensor.names) for tensor in op.tensors if tensor.operand]
         for value, names in matrices:
-            wanted[value].add(shared.weights.matrices[names].operand)
+            wanted[value].add(resources.weights.matrices[names].operand)
         for value in Counter(op.inputs) - Counter(value for value, _ in matrices):
             wanted[value].add(torch.float32)
 
@@ -176,6 +176,7 @@ def _allocate(
     owners = share_buffers(graph, kind, in_place=False)
     kinds = {owner: kind(owner) for owner in owners.values()}
     held = {
-        owner: shared.device.empty(rows, width, dtype=dtype) for owner, (rows, width, dtype) in kinds.items()
+        owner: resources.device.empty(rows, width, dtype=dtype)
+        for owner, (rows, width, dtype) in kinds.items()
     }
     return {value: held[owner] for value, owner in owners.items()}

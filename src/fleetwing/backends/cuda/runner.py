@@ -3,35 +3,28 @@
 Nothing waits for the GPU until a result is asked for, so the engine plans the next step meanwhile.
 """
 
-import functools
 import logging
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
-import xxhash
 from numpy.typing import NDArray
+from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.base import ModelRunner, choose_slot
 from fleetwing.backends.cuda.adapters import CUDAAdapters
 from fleetwing.backends.cuda.device import CUDADevice, CUDAGraph, Event, StagingBuffer, StagingRing, room_for
 from fleetwing.backends.cuda.linear import LOGIT_ROWS, ROW_CLASSES
-from fleetwing.backends.cuda.lowering import LOWERINGS, LoweredGraph, ModelResources
+from fleetwing.backends.cuda.lowering import LoweredGraph, ModelResources
 from fleetwing.backends.cuda.profiling import OPERANDS
 from fleetwing.backends.cuda.sampler import CUDASampler, SampleRecords
 from fleetwing.backends.cuda.sizes import bucket, ceil_div, power_of_two
 from fleetwing.backends.cuda.staging import StagedStep, Stager, StepLimits, StepShape, require, sections
 from fleetwing.backends.cuda.store import KV_BITS, CUDABlockStore, KVLayout, cache_layout, encoder_layout
 from fleetwing.backends.cuda.weights import CUDAWeights
-from fleetwing.backends.step import (
-    BLOCK_TOKENS,
-    BODY,
-    SampleRequest,
-    SampleResult,
-    Step,
-)
+from fleetwing.backends.step import BLOCK_TOKENS, BODY, SampleRequest, SampleResult, Step
 from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Graph, Program
 from fleetwing.models import Model
@@ -62,23 +55,10 @@ class RunningStep:
         return self.started.elapsed_time(self.done) / 1000
 
 
-def open_runners(
-    device: CUDADevice, model: Model, config: EngineConfig, parts: Sequence[Graph]
-) -> "list[CUDARunner]":
-    """A runner for each part, over one copy of the weights."""
-    model.program.require_ops(LOWERINGS, "cuda")
-    weights = CUDAWeights(
-        device, model, config.quantization, [each for part in parts for each in part.graphs]
-    )
-    load = functools.cache(weights.load)
-    return [CUDARunner(device, model, part, config, weights, load) for part in parts]
-
-
 class CUDARunner(ModelRunner):
     """A runner that queues its steps on a GPU.
 
-    It takes its buffers before it calls `load`, which fills the weights and gives their digest, so that a
-    model that does not fit is refused at once.
+    It takes its buffers before it loads `weights`, so that a model that does not fit is refused at once.
     """
 
     overlaps = True
@@ -87,13 +67,7 @@ class CUDARunner(ModelRunner):
     device: CUDADevice
 
     def __init__(
-        self,
-        device: CUDADevice,
-        model: Model,
-        program: Graph,
-        config: EngineConfig,
-        weights: CUDAWeights,
-        load: Callable[[], str],
+        self, device: CUDADevice, model: Model, program: Graph, config: EngineConfig, weights: CUDAWeights
     ) -> None:
         settings, self._encoder_graph = device.settings(model, config), program.encoder
         layout = cache_layout(program, KV_BITS[str(settings["kv_dtype"])])
@@ -101,10 +75,10 @@ class CUDARunner(ModelRunner):
         vocab_map = model.vocab_map if head else None
         sampler = CUDASampler(device, head.output.width if head else 1, vocab_map)
         adapters = CUDAAdapters(device, program.graphs, weights)
-        self._shared = shared = ModelResources(device, weights, adapters, sampler)
+        self.resources = resources = ModelResources(device, weights, adapters, sampler)
         self._passes = {
             graph.name: GraphExecutor(
-                shared, graph, layout, config.max_step_tokens, vocab_map if graph is program else None
+                resources, graph, layout, config.max_step_tokens, vocab_map if graph is program else None
             )
             for graph in program.passes
         }
@@ -113,14 +87,14 @@ class CUDARunner(ModelRunner):
         self.weight_bytes = weights.nbytes
         self.scratch_bytes = sampler.nbytes + self._encoder_bytes
         self.scratch_bytes += sum(each.nbytes for each in self._passes.values())
-        fingerprint = xxhash.xxh3_128_hexdigest(repr((load(), settings["kv_dtype"], program)).encode())
+        fingerprint = xxh3_128_hexdigest(repr((weights.load(), settings["kv_dtype"], program)).encode())
         self._kv = CUDABlockStore(device, layout, list(self._passes.values()), fingerprint)
         super().__init__(device, program, self._kv, settings)
 
     def run(self, parts: Mapping[str, Step]) -> RunningStep:
         staged = []  # Every part is checked before any is launched.
         for name, part in parts.items():
-            executor, adapters = self._passes[name], self._shared.adapters
+            executor, adapters = self._passes[name], self.resources.adapters
             staged.append(
                 (executor, executor.stager.stage(part, self._kv.block_counts, adapters, self._last_samples))
             )
@@ -136,7 +110,7 @@ class CUDARunner(ModelRunner):
         rows = len(step.token_ids)
         with room_for(f"An input of {rows} rows to the encoder", "Lower max_image_tokens or kv_cache_tokens"):
             executor = self._encoder(rows)
-            executor.run(executor.stager.stage(step, [len(step.block_tables[0][0])], self._shared.adapters))
+            executor.run(executor.stager.stage(step, [len(step.block_tables[0][0])], self.resources.adapters))
         return np.concatenate(executor.taps(rows), axis=1)
 
     def encoding_bytes(self, tokens: int) -> int:
@@ -153,17 +127,17 @@ class CUDARunner(ModelRunner):
         require(len(samples) <= LOGIT_ROWS, f"logits are kept for at most {LOGIT_ROWS} samples")
         self.step(replace(step, samples=list(samples.values()))).result()
         width = self._passes[BODY].stager.limits.logits
-        return self.device.download(self._shared.sampler.logits[: len(samples), :width])
+        return self.device.download(self.resources.sampler.logits[: len(samples), :width])
 
     def matrix_of(self, names: tuple[str, ...]) -> tuple[int, str]:
         """The bytes of a matrix, and the format of its arithmetic, to which levels are widened."""
-        matrix = self._shared.weights.matrices[names]
+        matrix = self.resources.weights.matrices[names]
         return matrix.nbytes, next(name for name, dtype in OPERANDS.items() if dtype is matrix.operand)
 
     def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
-        slot = choose_slot(slot, set(self._shared.adapters))
+        slot = choose_slot(slot, set(self.resources.adapters))
         with room_for("The adapter", "Unload another, or make room with kv_cache_tokens"):
-            self._shared.adapters.load(slot, adapter)
+            self.resources.adapters.load(slot, adapter)
             try:
                 self._adapt()
             except torch.OutOfMemoryError:
@@ -172,7 +146,7 @@ class CUDARunner(ModelRunner):
         return slot
 
     def unload_adapter(self, slot: int) -> None:
-        self._shared.adapters.unload(slot)
+        self.resources.adapters.unload(slot)
         self._adapt()
 
     def close(self) -> None:
@@ -181,7 +155,7 @@ class CUDARunner(ModelRunner):
         finally:
             super().close()
             self._passes = {}
-            vars(self).pop("_shared", None)
+            vars(self).pop("resources", None)
         self.device.give_back()
 
     def _adapt(self) -> None:
@@ -192,9 +166,9 @@ class CUDARunner(ModelRunner):
         """An executor for one input of so many rows, with a pool of its own."""
         assert self._encoder_graph is not None
         layout = encoder_layout(self._encoder_graph)
-        executor = GraphExecutor(self._shared, self._encoder_graph, layout, rows)
+        executor = GraphExecutor(self.resources, self._encoder_graph, layout, rows)
         size = ceil_div(rows, BLOCK_TOKENS), layout.groups[0].block_bytes
-        executor.bind([self._shared.device.empty(*size, dtype=torch.uint8)])
+        executor.bind([self.resources.device.empty(*size, dtype=torch.uint8)])
         return executor
 
 
@@ -206,16 +180,16 @@ class GraphExecutor:
 
     def __init__(
         self,
-        shared: ModelResources,
+        resources: ModelResources,
         graph: Graph,
         layout: KVLayout,
         rows: int,
         vocab_map: Sequence[int] | None = None,
     ) -> None:
-        self._shared, self._device, self._graph, self._layout = shared, shared.device, graph, layout
+        self._resources, self._device, self._graph, self._layout = resources, resources.device, graph, layout
         self._rows, self._is_mapped = bucket(rows), bool(vocab_map)
-        self.lowered = LoweredGraph(shared, graph, layout, self._rows, self._rows)
-        matrices = shared.weights.matrices
+        self.lowered = LoweredGraph(resources, graph, layout, self._rows, self._rows)
+        matrices = resources.weights.matrices
         tables = (matrices[table.names].height for table in graph.tensors("table"))
         limits = StepLimits(
             rows=rows,
@@ -269,7 +243,7 @@ class GraphExecutor:
         if shape.samples > self.lowered.samples:  # Many choices can share a row.
             pools = self.lowered.attention.pools
             samples = power_of_two(shape.samples)
-            self.lowered = LoweredGraph(self._shared, self._graph, self._layout, self._rows, samples)
+            self.lowered = LoweredGraph(self._resources, self._graph, self._layout, self._rows, samples)
             self.bind(pools)
         staged.write(buffer.words, sections(shape, self.stager.limits))
         ring.send(buffer, answer_at.start)

@@ -147,7 +147,7 @@ class CUDAWeights:
     """
 
     def __init__(self, device: CUDADevice, model: Model, quantization: str, graphs: Sequence[Graph]) -> None:
-        self._device, self.checkpoint = device, model.checkpoint
+        self._device, self.checkpoint, self._digest = device, model.checkpoint, ""
         self._recipe = RECIPES["none" if quantization == "auto" else quantization]
         program, tensors = model.program, model.checkpoint.tensors
         # Formats follow from the whole model, so that a part of it computes as the whole does.
@@ -166,7 +166,9 @@ class CUDAWeights:
         self.nbytes = sum(each.nbytes for held in (self.matrices, self.vectors) for each in held.values())
 
     def load(self) -> str:
-        """Fills the memory. Returns a digest of the checkpoint, its formats here and the kernels."""
+        """Fills the memory, once. Returns a digest of the checkpoint, its formats here and the kernels."""
+        if self._digest:
+            return self._digest
         digest = self.checkpoint.digest()
         for matrix in self.matrices.values():
             matrix.load()
@@ -176,7 +178,8 @@ class CUDAWeights:
         self.checkpoint.require_unchanged(digest)
         kernels = version("fleetwing"), triton.__version__, self._device.capability
         formats = [(matrix.format, matrix.operand) for matrix in self.matrices.values()]
-        return xxh3_128_hexdigest(repr((digest, formats, kernels)).encode())
+        self._digest = xxh3_128_hexdigest(repr((digest, formats, kernels)).encode())
+        return self._digest
 
     def vector(self, *names: str | None) -> torch.Tensor | None:
         return self.vectors[tuple(filter(None, names))] if any(names) else None

@@ -9,7 +9,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import xxhash
@@ -25,9 +25,9 @@ from fleetwing.backends.cpu.loading import (
     generate_calibration_text,
     needs_calibration,
 )
-from fleetwing.backends.cpu.runner import CPUDevice
+from fleetwing.backends.cpu.runner import CPUDevice, weight_format
 from fleetwing.backends.cpu.weight_cache import load_or_pack
-from fleetwing.backends.cpu.weights import WeightLayout, pack_weights
+from fleetwing.backends.cpu.weights import PerChannel, WeightLayout, pack_weights
 from fleetwing.backends.split.connection import CloudConnection
 from fleetwing.backends.split.slicing import LayerSlice
 from fleetwing.backends.step import SampleResult, Step
@@ -36,6 +36,10 @@ from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.ops import Linear
 from fleetwing.models import Model
 from fleetwing.system import reserve_memory
+
+if TYPE_CHECKING:
+    from fleetwing.backends.cuda.device import CUDADevice
+    from fleetwing.backends.cuda.weights import CUDAWeights
 
 logger = logging.getLogger("fleetwing")
 
@@ -48,7 +52,7 @@ def identity(model: Model, layers: LayerSlice) -> str:
 
 
 class _Passthrough:
-    """A runner in the place of an `ActivationMeter`, on a side that needs no scales of its own."""
+    """A runner in the place of an `ActivationMeter`, on a GPU, whose formats need no scales."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner = runner
@@ -70,48 +74,53 @@ class Side:
     def __init__(self, name: str, model: Model, config: EngineConfig, slices: Sequence[LayerSlice]) -> None:
         self._name, self._model, self._config = name, model, config
         self._parts = [each.program for each in slices]
-        self.device = open_device(config) if config.device == "cuda" else CPUDevice(config.threads)
-        self.settings = self.device.settings(model, config)
-        self._layout = None  # Only a CPU's formats are balanced.
-        if isinstance(self.device, CPUDevice):
+        self.device: CPUDevice | CUDADevice
+        self._widths: dict[tuple[str, ...], int] = {}  # of the matrices that it balances
+        if config.device == "cuda":
+            self.device = cast("CUDADevice", open_device(config))
+        else:
+            self.device = CPUDevice(config.threads)
             graphs = [graph for part in self._parts for graph in part.graphs]
-            quantization = str(self.settings["quantization"])
-            self._layout = WeightLayout(model, quantization, self.device.instruction_set, graphs)
-        is_balanced = self._layout is not None and needs_calibration(self._layout)
-        linears = (op for part in self._parts for op in part.ops_of(Linear) if is_balanced)
-        self._widths = {op.weights: op.input.width for op in linears}  # of the matrices that it balances
-        self.scale_count = sum(self._widths.values())
-        self._meters: list[ActivationMeter] = []
-        self._passthroughs: list[_Passthrough] = []
+            isa = self.device.instruction_set
+            self._layout = WeightLayout(model, weight_format(model, config), isa, graphs)
+            if needs_calibration(self._layout):
+                linears = (op for part in self._parts for op in part.ops_of(Linear))
+                self._widths = {op.weights: op.input.width for op in linears}
+        self.settings, self.scale_count = self.device.settings(model, config), sum(self._widths.values())
+        self._weight_energies: PerChannel = {}
+        self._gpu_weights: CUDAWeights | None = None  # kept from calibration, so that they are loaded once
 
     def start_calibration(self) -> Sequence[ActivationMeter | _Passthrough]:
         """What runs each slice's share of the text. No setting of the run may change that text."""
-        device = self.device
-        if isinstance(device, CPUDevice) and (layout := self._layout):
-            context = device.start_threads()
+        self._meters: Sequence[ActivationMeter | _Passthrough]
+        if isinstance(self.device, CPUDevice):
+            context, layout = self.device.start_threads(), self._layout
             memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
             self._weight_energies = pack_weights(context, layout, memory, {})
             self._meters = [ActivationMeter(context, part, layout, memory) for part in self._parts]
             return self._meters
         config = EngineConfig(quantization=self._config.quantization, max_step_tokens=CALIBRATION_SEQUENCES)
-        model, spec = replace(self._model, vocab_map=None), FullAttentionSpec()
-        parts = [replace(each, encoder=None).with_cache(lambda _: spec) for each in self._parts]
-        self._passthroughs = [_Passthrough(runner) for runner in device.open_parts(model, config, parts)]
-        return self._passthroughs
+        parts = [part.with_cache(lambda _: FullAttentionSpec()) for part in self._parts]
+        runners = self.device.open_parts(replace(self._model, vocab_map=None), config, parts)
+        self._gpu_weights, self._meters = runners[0].resources.weights, [*map(_Passthrough, runners)]
+        return self._meters
 
     def finish_calibration(self) -> Scales:
         """Gives this side's scales, of which there are `scale_count`."""
-        while self._passthroughs:
-            self._passthroughs.pop().runner.close()
-        if not self.scale_count:
-            return np.empty(0, np.float32)
-        energies = {names: energy for meter in self._meters for names, energy in meter.energies.items()}
-        found, self._meters = balancing_scales(energies, self._weight_energies), []
+        energies: dict[tuple[str, ...], NDArray[np.float64]] = {}
+        for meter in vars(self).pop("_meters"):
+            if isinstance(meter, _Passthrough):
+                meter.runner.close()
+            else:
+                energies |= meter.energies
+        found = balancing_scales(energies, self._weight_energies)
         parts = [found.get(names, np.ones(width)) for names, width in self._widths.items()]
-        return np.concatenate(parts).astype(np.float32)
+        return np.concatenate([np.empty(0), *parts]).astype(np.float32)
 
     def load(self, scales: Scales) -> Sequence[ModelRunner]:
         """Opens a runner for each slice."""
+        if not isinstance(self.device, CPUDevice):
+            return self.device.open_parts(self._model, self._config, self._parts, weights=self._gpu_weights)
         parts = np.split(scales.astype(np.float64), np.cumsum(list(self._widths.values()), dtype=int))
         by_names = dict(zip(self._widths, parts, strict=False))
         return self.device.open_parts(self._model, self._config, self._parts, Balancing(self._name, by_names))
