@@ -41,6 +41,12 @@ def test_a_quantized_checkpoint_is_held_as_it_is_stored(gpu, plain, tmp_path, to
     assert_same_bits(logits_of(runner, IDS[:2]), logits[:2])
 
 
+def test_a_key_bias_is_held_only_with_its_matrix(gpu, tmp_path):
+    model = load_model(save_random_llama(tmp_path, num_hidden_layers=1, attention_bias=True))
+    names = [name for stack in gpu.open(model).resources.weights.vectors for name in stack]
+    assert names.count("model.layers.0.self_attn.k_proj.bias") == 1
+
+
 def values_of(matrix):
     """Reads the layout as `CUDAMatrix` describes it."""
     codes = matrix.weights.cpu().numpy().astype(np.int32).reshape(matrix.height, len(matrix.scales), -1)

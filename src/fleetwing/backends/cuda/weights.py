@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.sizes import round_up
-from fleetwing.ir.ops import Role
+from fleetwing.ir.ops import Attention, Role
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.quantization import RECIPES
@@ -159,9 +159,12 @@ class CUDAWeights:
             return dict.fromkeys(tensor.names for graph in graphs for tensor in graph.tensors(*roles))
 
         self.matrices = {names: self._matrix(names) for names in stacks("matrix") | stacks("table")}
+        # The kernels read a key bias as waves, which the attention's launcher makes from the checkpoint.
+        unread = {(op.key_bias,) for graph in graphs for op in graph.ops_of(Attention)}
+        vectors = [names for names in stacks("vector") if names not in unread]
         self.vectors = {
             names: device.empty(sum(int(np.prod(tensors[n].shape)) for n in names), dtype=torch.float32)
-            for names in stacks("vector", "bias")
+            for names in dict.fromkeys([*vectors, *stacks("bias")])
         }
         self.nbytes = sum(each.nbytes for held in (self.matrices, self.vectors) for each in held.values())
 
