@@ -56,7 +56,7 @@ def measure(settings: dict, options: dict, held_back: float) -> dict[str, list[f
     tokens, streams = settings["tokens"], settings["streams"]
     answer = SamplingParams(max_tokens=tokens, temperature=0, ignore_eos=True)
     with LLM(settings["model"], threads=settings["threads"], device="cpu", **options) as llm:
-        cloud = getattr(llm._runtime.engine.runner, "_cloud", None)
+        cloud = getattr(llm._runtime.engine.runner, "cloud", None)
         if cloud and held_back:
             cloud._transport = DelayedTransport(cloud._transport, held_back)
 

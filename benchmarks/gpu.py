@@ -1,9 +1,9 @@
-"""Prefill and decoding on an NVIDIA GPU, beside `transformers` and beside the card's measured bandwidth.
+"""Prefill and decoding on an NVIDIA GPU, beside `transformers` and beside the GPU's measured bandwidth.
 
     python benchmarks/gpu.py
 
 It needs the `cuda` extra and `transformers`, and no network: the weights are random, in bf16, with the shapes
-of real models. The 8B takes 16 GB in the temporary folder (TMPDIR), and a card of 24 GB.
+of real models. The 8B takes 16 GB in the temporary folder (TMPDIR), and a GPU of 24 GB.
 """
 
 import argparse
@@ -87,10 +87,7 @@ def difference_from_reference(name, folder, tokens):
     table, results = list(range(len(ids) // BLOCK_TOKENS + 1)), []
     spans = [(0, tokens), *((at, at + 1) for at in range(tokens, len(ids)))]
     steps = [Step(ids[a:b], [0, b - a], [b], [[table]], [SampleRequest(b - a - 1)]) for a, b in spans]
-    for runner in (
-        open_on_gpu(model, max_step_tokens=tokens),
-        ReferenceRunner(model),
-    ):
+    for runner in open_on_gpu(model, max_step_tokens=tokens), ReferenceRunner(model):
         with closing(runner):
             runner.store.allocate([len(table)])
             results.append(torch.tensor(np.concatenate([*map(runner.logits, steps)])).log_softmax(-1))
@@ -180,9 +177,9 @@ def main(argv=None):
         with tempfile.TemporaryDirectory() as folder:
             save_model("toy", Path(folder))
             with closing(open_on_gpu(load_model(Path(folder)))) as runner:
-                card, bytes_per_second = runner.settings["card"], bandwidth(runner.device)
+                gpu, bytes_per_second = runner.settings["card"], bandwidth(runner.device)
         versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
-        print(f"{card}: {bytes_per_second / 1e9:,.0f} GB/s measured; {versions}")
+        print(f"{gpu}: {bytes_per_second / 1e9:,.0f} GB/s measured; {versions}")
         for name in arguments.models:
             with tempfile.TemporaryDirectory() as folder:
                 measure(name, Path(folder), bytes_per_second, arguments)

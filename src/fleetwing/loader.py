@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from fleetwing import system
 from fleetwing.backends import open_device
@@ -36,7 +36,8 @@ from fleetwing.speculation.drafters.lookup import LookupDrafter
 from fleetwing.speculation.drafters.model import STEP_TOKENS, DraftModel, ModelDrafter, within_window
 
 if TYPE_CHECKING:
-    from fleetwing.backends.split.opening import EdgeCloud
+    from fleetwing.backends.split.connection import CloudConnection
+    from fleetwing.backends.split.runner import SplitRunner
 
 logger = logging.getLogger("fleetwing")
 
@@ -69,19 +70,17 @@ def fetch_if_usable(
 
 def open_engine(
     name: str, model: Model, config: EngineConfig, largest_span: int
-) -> "tuple[Engine, EdgeCloud | None]":
+) -> "tuple[Engine, CloudConnection | None]":
     """Loads the weights and starts an engine. `name` is the model as the user gave it."""
     draft = _find_draft(model, config)
     check_fit(model, draft, config)
-    split = None
     if config.edge_layers:
-        from fleetwing.backends.split.opening import EdgeCloud
-
-        split = EdgeCloud(name)
-    open_base = split.open if split else open_device(config).open
+        from fleetwing.backends.split.opening import open_split
+    open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
     drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
     with ExitStack() as cleanup:
         runner, draft_model = _open_runners(model, draft, config, open_base, cleanup)
+        cloud = cast("SplitRunner", runner).cloud if config.edge_layers else None
         drafters += [ModelDrafter(draft_model)] if draft_model else []
         engine = Engine(
             runner,
@@ -91,11 +90,11 @@ def open_engine(
             draft=draft_model,
             encoder=model.program.encoder,
             largest_span=largest_span,
-            round_trip=split.round_trip_seconds if split else None,
+            round_trip=cloud.round_trip_seconds if cloud else None,
             vocab_size=model.vocab_size,
         )
         cleanup.pop_all()
-    return engine, split
+    return engine, cloud
 
 
 def _open_runners(

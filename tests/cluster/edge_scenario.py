@@ -40,7 +40,7 @@ def survive_the_cloud(folder, address):
         folder, threads=1, max_model_len=256, edge_last_layers=2, cloud_threads=1, ray_address=address
     ) as llm:
         seen["on_sigterm"] = _printed_on_sigterm()
-        connection = llm._runtime.engine.runner._cloud
+        connection = llm._runtime.engine.runner.cloud
         actor = connection._transport._actor
         pid, seen["network"] = ray.get(actor.__ray_call__.remote(_whereabouts))
         seen["split"] = [_said(result) for result in llm.chat(CHATS, PARAMS)]

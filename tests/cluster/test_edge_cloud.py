@@ -204,10 +204,14 @@ def test_no_token_id_crosses_while_calibrating_or_answering(
     texts = [[arrays.pop("json").tobytes() for arrays in each] for each in (cold, warm)]
     assert {array.dtype for arrays in cold + warm for array in arrays.values()} == {np.dtype(np.float32)}
     assert texts[0][-params.max_tokens - 1 :] == texts[1][1:]
-    # The sample's two rounds write different tokens, and a later start needs none.
-    sample = [text for text in texts[0] if b'"measure"' in text]
-    assert len(sample) == 128
-    assert sample[:64] == sample[64:]
+    # A new field of a step crosses unless it is private, so docs/cluster.md must be checked against it.
+    *_, (_, parts) = json.loads(texts[1][-1])[1]
+    sizes = {"query_offsets", "context_lengths", "block_tables", "source_lengths", "segments"}
+    assert parts[BODY]["$step"].keys() == sizes | {"adapters", "trees", "features", "overlay", "shifts"}
+    # The calibration text's two rounds write different tokens, and a later start needs none.
+    measured = [text for text in texts[0] if b'"measure"' in text]
+    assert len(measured) == 128
+    assert measured[:64] == measured[64:]
     assert not any(b'"measure"' in text for text in texts[1])
 
 
@@ -285,7 +289,7 @@ def test_another_model_or_release_in_the_cloud_is_refused(folder, tmp_path, monk
     monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: HuggingFaceSource(tuned))
     with pytest.raises(ConfigError, match="differs from the edge's"):
         LLM(folder, edge_first_layers=1)
-    monkeypatch.setattr(opening, "release", lambda: "0.0.1")
+    monkeypatch.setattr(opening, "RELEASE", "0.0.1")
     with pytest.raises(ConfigError, match=r"the edge has 0\.0\.1"):
         LLM(folder, edge_first_layers=1)
 

@@ -47,7 +47,7 @@ class Recorder(CUDADevice):
         cuda = mock.MagicMock(get_device_properties=lambda _: gpu, current_device=lambda: 0)
         super().__init__(cuda, mock.Mock())
         self.target, self.launches = GPUTarget("cuda", capability, 32), {}
-        self._runner = make_backend(self.target)
+        self._compiler = make_backend(self.target)
 
     def empty(self, *shape, dtype):
         return torch.empty(shape, dtype=dtype)
@@ -61,9 +61,9 @@ class Recorder(CUDADevice):
         super().launch(keep, grid, *arguments, **constants)
 
     def _keep(self, kernel, given, named):
-        binder = create_function_from_signature(kernel.signature, kernel.params, self._runner)
+        binder = create_function_from_signature(kernel.signature, kernel.params, self._compiler)
         bound, specialization, options = binder(*given, **named)
-        options, *source = kernel._pack_args(self._runner, named, bound, specialization, options)
+        options, *source = kernel._pack_args(self._compiler, named, bound, specialization, options)
         traits = named | {
             name: value is not None for name, value in zip(kernel.arg_names, given, strict=False)
         }
@@ -150,7 +150,7 @@ def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None
 
 
 def step_of(rows, **fields):
-    """With one layer, only rows that have a draw reach the MLP."""
+    """With one layer, only rows that have a sample reach the MLP."""
     samples = [SampleRequest(row) for row in range(sum(fields.get("source_lengths", [])), rows)]
     return Step([1] * rows, [0, rows], [1000], [[list(range(32))]], samples, **fields)
 

@@ -7,7 +7,7 @@ import pytest
 from backends.encoded import adapter_for
 
 from fleetwing.backends.reference import ReferenceRunner
-from fleetwing.backends.step import NO_ADAPTER, NOTHING_ALLOWED, LogitEdits, SampleRequest, Step
+from fleetwing.backends.step import BODY, NO_ADAPTER, NOTHING_ALLOWED, LogitEdits, SampleRequest, Step
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 
@@ -54,9 +54,9 @@ def test_replays_equal_plain_launches(gpu, small):
         samples = [SampleRequest(row, temperature=1, uniform=0.3, logprobs=1) for row in range(rows)]
         steps.append(Step(list(range(rows)), [0, rows], [3 + rows], [[[0]]], samples, trees=[tree]))
     for step in steps:
-        plain._passes[""]._launched.clear()
+        plain._passes[BODY]._launched.clear()
         assert recorded.step(step).result() == plain.step(step).result()
-    assert len(recorded._passes[""]._recordings) == 2 and not plain._passes[""]._recordings
+    assert len(recorded._passes[BODY]._recordings) == 2 and not plain._passes[BODY]._recordings
 
 
 def test_the_warm_up_records_decoding_and_touches_no_block(gpu, small, monkeypatch):
@@ -80,7 +80,7 @@ def test_a_change_of_adapters_leaves_no_stale_graph(gpu, small):
         for _ in range(2):
             logits = runner.logits(decoding((1, 2), 0, adapters=[slot, NO_ADAPTER]))
             np.testing.assert_allclose(logits, expected, atol=0.02)
-        assert any(shape.adapted for shape in runner._passes[""]._recordings)
+        assert any(shape.adapted for shape in runner._passes[BODY]._recordings)
 
     check(runner.load_adapter(narrow), reference.load_adapter(narrow))
     step = decoding((1, 2), 0, adapters=[0, NO_ADAPTER])
@@ -168,7 +168,7 @@ def test_the_stand_in_notices_a_graph_that_outlives_its_memory(stand_in, small):
     step = decoding((1,), 0, adapters=[runner.load_adapter(adapter_for(small))])
     for _ in range(2):
         runner.step(step).result()
-    runner._passes[""]._forget = lambda shapes=None: None
+    runner._passes[BODY]._forget = lambda shapes=None: None
     runner.load_adapter(adapter_for(small))
     with pytest.raises(AssertionError, match="freed"):
         runner.step(step).result()

@@ -53,11 +53,11 @@ def test_replaced_weights_reuse_neither_packed_weights_nor_disk_blocks(folder, t
 
 
 def test_five_paths_to_one_model_share_one_packed_copy_and_their_disk_blocks(folder, tmp_path, cache):
-    (tmp_path / "transport").symlink_to(folder)
+    (tmp_path / "link").symlink_to(folder)
     paths = [
-        tmp_path / "transport",
+        tmp_path / "link",
         shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile),
-        shutil.copytree(folder, tmp_path / "hard", copy_function=os.transport),
+        shutil.copytree(folder, tmp_path / "hard", copy_function=os.link),
         shutil.copytree(folder, tmp_path / "snapshot", copy_function=os.symlink),
     ]
     first, _ = answer(folder, kv_cache_dir=tmp_path / "kv")

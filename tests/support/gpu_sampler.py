@@ -12,11 +12,9 @@ def gpu_sampler():
     gpu = device.CUDADevice()
     sampler_for = functools.cache(lambda size: CUDASampler(gpu, size, None))
 
-    def sample_one(logits, draw):
-        sampler, samples = (
-            sampler_for(len(logits)),
-            SampleRecords([draw], len(logits), None, at=SAMPLE_FIELDS),
-        )
+    def sample_one(logits, request):
+        sampler = sampler_for(len(logits))
+        samples = SampleRecords([request], len(logits), None, at=SAMPLE_FIELDS)
         room = np.full(samples.answer_at.stop - samples.answer_at.start, -7, np.int32)
         words = gpu.upload(np.concatenate([samples.records, *samples.edits, room]))
         sampler.logits[0, : len(logits)] = gpu.upload(logits)

@@ -1,6 +1,6 @@
 """LoRA adapters on the GPU, and for each matrix the table through which the kernels find them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,14 +38,8 @@ class CUDAAdapters:
         self._device = device
         matrices = (tensor for graph in graphs for tensor in graph.tensors("matrix"))
         self._matrices = {each.modules: weights.matrices[each.names] for each in matrices if each.modules}
-        self._loaded: dict[int, dict[str, _Factors]] = {}
+        self.loaded: dict[int, dict[str, _Factors]] = {}  # by slot, and then by module
         self.tables: dict[tuple[str, ...], AdapterTable] = {}  # by the modules of an adapted matrix
-
-    def __contains__(self, slot: object) -> bool:
-        return slot in self._loaded
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self._loaded)
 
     def load(self, slot: int, adapter: Adapter) -> None:
         factors = {
@@ -54,10 +48,10 @@ class CUDAAdapters:
             for layer in modules
             if layer in adapter.layers
         }
-        self._hold(self._loaded | {slot: factors})
+        self._hold(self.loaded | {slot: factors})
 
     def unload(self, slot: int) -> None:
-        self._hold({other: factors for other, factors in self._loaded.items() if other != slot})
+        self._hold({other: factors for other, factors in self.loaded.items() if other != slot})
 
     def _upload(self, factors: LoRAFactors, operand: torch.dtype) -> _Factors:
         padding = -len(factors.down) % RANK_STEP
@@ -78,4 +72,4 @@ class CUDAAdapters:
             if ranks := int(records[..., 2].max()):
                 tables[modules] = AdapterTable(self._device.upload(records), power_of_two(ranks))
         self._device.finish()  # Steps under way know the old factors by their addresses alone.
-        self._loaded, self.tables = loaded, tables
+        self.loaded, self.tables = loaded, tables

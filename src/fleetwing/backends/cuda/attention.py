@@ -54,11 +54,8 @@ class AttentionLauncher:
         ops = [(op, layout.layers[op.output]) for op in graph.ops_of(Attention)]
         self._waves: dict[Value, _Waves] = {}
         for op, layer in ops:
-            if (
-                op.key_bias
-                and layer.bits < 16
-                and (waves := key_waves(op, weights.checkpoint.read(op.key_bias)))
-            ):
+            bias = op.key_bias if layer.bits < 16 else None
+            if bias and (waves := key_waves(op, weights.checkpoint.read(bias))):
                 most = round_up(max(map(len, waves)), attention.WAVE_RUN.value)
                 self._waves[op.output] = _Waves(device.upload(_wave_table(waves, layer.padded)), most)
         queries = (
@@ -97,9 +94,8 @@ class AttentionLauncher:
         levels = pool[layer.start :].view(torch.float16 if layer.bits == 16 else torch.uint8)
         scales = pool[layer.planes[1][0] :].view(torch.float16) if layer.bits < 16 else None
         waves = self._waves.get(op.output, _Waves())
-        kept_shifts = (
-            pool[layer.planes[2][0] :].view(torch.int32) if waves.most and layer.keeps_shifts else None
-        )
+        has_shifts = waves.most and layer.keeps_shifts
+        kept_shifts = pool[layer.planes[2][0] :].view(torch.int32) if has_shifts else None
         sizes = {"HEADS": heads.query, "SIZE": heads.size, "PADDED": layer.padded}
         block_bytes = self._layout.groups[layer.group].block_bytes
         cache = {"BITS": layer.bits, "STORED": layer.stored, "BLOCK_BYTES": block_bytes}
@@ -134,19 +130,9 @@ class AttentionLauncher:
             device.launch(
                 attention.attend,
                 (count, heads.kv, 1 if partials is None else splits),
-                *(
-                    out,
-                    partials,
-                    self._queries,
-                    levels,
-                    scales,
-                    bias,
-                    waves.table,
-                    kept_shifts,
-                    views[name],
-                    *rows,
-                ),
-                *(views[f"starts {layer.group}"], views["tail"], float(op.scale), shape.rows),
+                *(out, partials, self._queries, levels, scales, bias, waves.table, kept_shifts),
+                *(views[name], *rows, views[f"starts {layer.group}"], views["tail"]),
+                *(float(op.scale), shape.rows),
                 **sizes,
                 **cache,
                 **mask,

@@ -7,12 +7,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 import triton
 from numpy.typing import NDArray
+from torch.cuda import CUDAGraph, Event
 from triton.runtime import OutOfResources, driver
 
 from fleetwing import system
@@ -32,25 +33,6 @@ _OLDEST = (8, 0)  # Ampere: the first with bf16 tensor cores and asynchronous co
 _capturing = threading.Lock()  # PyTorch allows a process one capture at a time.
 # What is made in a caller's inference mode could not be written to by the engine's thread.
 _for_any_thread = torch.inference_mode(False)
-
-
-class Event(Protocol):
-    """A point in a stream, as `torch.cuda.Event` is."""
-
-    def query(self) -> bool: ...
-
-    def synchronize(self) -> None: ...
-
-    def wait(self) -> None:
-        """Holds back the current stream, and not the caller."""
-
-    def elapsed_time(self, end: Any, /) -> float: ...
-
-
-class CUDAGraph(Protocol):
-    """Recorded launches, with their addresses and scalars."""
-
-    def replay(self) -> None: ...
 
 
 class CUDADevice(Device):
@@ -167,9 +149,9 @@ class CUDADevice(Device):
 
     def mark(self, timed: bool = False) -> Event:
         """An event that is reached once the current stream has done all that it holds now."""
-        event = self._cuda.Event(enable_timing=timed)
+        event: Event = self._cuda.Event(enable_timing=timed)
         event.record()
-        return event  # type: ignore[no-any-return]
+        return event
 
     def transferring(self) -> AbstractContextManager[object]:
         """A context whose current stream is one that runs beside the steps."""
@@ -183,7 +165,7 @@ class CUDADevice(Device):
     @_for_any_thread
     def capture(self, launches: Callable[[], None]) -> CUDAGraph:
         """Records launches without running them. They may not allocate or wait, and must have run before."""
-        graph = self._cuda.CUDAGraph()
+        graph: CUDAGraph = self._cuda.CUDAGraph()
         # `torch.cuda.graph` would wait for the GPU and empty every cache, in the middle of serving.
         with _capturing, self._cuda.stream(self._captures):
             graph.capture_begin(capture_error_mode="thread_local")
@@ -191,7 +173,7 @@ class CUDADevice(Device):
                 launches()
             finally:
                 graph.capture_end()
-        return graph  # type: ignore[no-any-return]
+        return graph
 
     def give_back(self) -> None:
         """Returns what no tensor holds any more to the driver."""

@@ -18,7 +18,7 @@ from fleetwing.ir.ops import Linear
 
 LOGIT_ROWS = 64
 ROW_CLASSES = (16, 64, 256, 512)  # Tiles differ only between these, which bounds the kernels to compile.
-_OPERANDS = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
+_TRITON_TYPES = {torch.bfloat16: tl.bfloat16, torch.float16: tl.float16, torch.float32: tl.float32}
 _STAGE_BYTES = 24 << 10  # Four stages fit the 99 KiB of shared memory that the smallest GPUs have.
 _SHRINK_DEPTH, _SHRINK_SPLITS, _EXPAND_OUTPUTS = 128, 8, 128
 
@@ -151,7 +151,7 @@ class LinearLauncher:
             DEPTH=matrix.depth,
             FORMAT=matrix.format,
             GROUP=matrix.group,
-            OPERAND=_OPERANDS[matrix.operand],
+            OPERAND=_TRITON_TYPES[matrix.operand],
             PARTS=_parts(matrix),
             GATED=op.gated,
             ACTIVATION=op.activation,
@@ -172,5 +172,5 @@ def _splits(matrix: CUDAMatrix) -> int:
 
 
 def _low_rank_constants(matrix: CUDAMatrix, ranks: int) -> dict[str, object]:
-    layers, operand = len(matrix.heights), _OPERANDS[matrix.operand]
+    layers, operand = len(matrix.heights), _TRITON_TYPES[matrix.operand]
     return {"LAYERS": layers, "RANKS": ranks, "SPLITS": _splits(matrix), "OPERAND": operand}

@@ -51,7 +51,7 @@ class LoweredGraph:
     def __init__(
         self, resources: ModelResources, graph: Graph, layout: KVLayout, rows: int, samples: int
     ) -> None:
-        self.device, self.weights, self._adapters, self.sampler = resources
+        self.device, self.weights, adapters, self.sampler = resources
         self._graph, self._head = graph, graph.head if isinstance(graph, Program) else None
         self.samples = samples
         capacities = {
@@ -61,13 +61,9 @@ class LoweredGraph:
         self.attention = AttentionLauncher(self.device, graph, self.weights, layout, rows)
         linears = {op: capacities[op.output] for op in graph.ops_of(ops.Linear)}
         self.linear = LinearLauncher(self.device, self.weights, linears, self._head)
-        self.adapt()
+        self.linear.adapt(adapters)
         distinct = {id(buffer): buffer.nbytes for buffer in self.buffers.values()}
         self.nbytes = sum(distinct.values()) + self.attention.nbytes + self.linear.nbytes
-
-    def adapt(self) -> None:
-        """Call it after the adapters change."""
-        self.linear.adapt(self._adapters)
 
     def launch(self, shape: StepShape, views: Views) -> None:
         self.attention.begin(shape, views)

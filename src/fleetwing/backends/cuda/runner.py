@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.cuda import CUDAGraph, Event
 from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.base import ModelRunner, choose_slot
 from fleetwing.backends.cuda.adapters import CUDAAdapters
-from fleetwing.backends.cuda.device import CUDADevice, CUDAGraph, Event, StagingBuffer, StagingRing, room_for
+from fleetwing.backends.cuda.device import CUDADevice, StagingBuffer, StagingRing, room_for
 from fleetwing.backends.cuda.linear import LOGIT_ROWS, ROW_CLASSES
 from fleetwing.backends.cuda.lowering import LoweredGraph, ModelResources
 from fleetwing.backends.cuda.profiling import OPERANDS
@@ -52,7 +53,7 @@ class RunningStep:
 
     @property
     def device_seconds(self) -> float:
-        return self.started.elapsed_time(self.done) / 1000
+        return float(self.started.elapsed_time(self.done)) / 1000
 
 
 class CUDARunner(ModelRunner):
@@ -69,7 +70,7 @@ class CUDARunner(ModelRunner):
     def __init__(
         self, device: CUDADevice, model: Model, program: Graph, config: EngineConfig, weights: CUDAWeights
     ) -> None:
-        settings, self._encoder_graph = device.settings(model, config), program.encoder
+        self.device, self.program, settings = device, program, device.settings(model, config)
         layout = cache_layout(program, KV_BITS[str(settings["kv_dtype"])])
         head = program.head if isinstance(program, Program) else None
         vocab_map = model.vocab_map if head else None
@@ -92,12 +93,11 @@ class CUDARunner(ModelRunner):
         super().__init__(device, program, self._kv, settings)
 
     def run(self, parts: Mapping[str, Step]) -> RunningStep:
+        blocks, slots = self._kv.block_counts, self.resources.adapters.loaded
         staged = []  # Every part is checked before any is launched.
         for name, part in parts.items():
-            executor, adapters = self._passes[name], self.resources.adapters
-            staged.append(
-                (executor, executor.stager.stage(part, self._kv.block_counts, adapters, self._last_samples))
-            )
+            executor = self._passes[name]
+            staged.append((executor, executor.stager.stage(part, blocks, slots, self._last_samples)))
         self._kv.flush()
         started = self.device.mark(timed=True)
         for executor, each in staged:
@@ -109,17 +109,17 @@ class CUDARunner(ModelRunner):
     def run_encoder(self, step: Step) -> NDArray[np.float32]:
         rows = len(step.token_ids)
         with room_for(f"An input of {rows} rows to the encoder", "Lower max_image_tokens or kv_cache_tokens"):
-            executor = self._encoder(rows)
-            executor.run(executor.stager.stage(step, [len(step.block_tables[0][0])], self.resources.adapters))
-        return np.concatenate(executor.taps(rows), axis=1)
+            executor, slots = self._encoder(rows), self.resources.adapters.loaded
+            executor.run(executor.stager.stage(step, [len(step.block_tables[0][0])], slots))
+        return executor.taps(rows)
 
     def encoding_bytes(self, tokens: int) -> int:
         """An estimate, in proportion to the room that the scratch leaves for an input of the usual size."""
-        rows = tokens * self._encoder_graph.taps[0].fold if self._encoder_graph else 0
+        rows = tokens * self.program.encoder.taps[0].fold if self.program.encoder else 0
         return max(rows - _USUAL_ENCODER_ROWS, 0) * self._encoder_bytes // _USUAL_ENCODER_ROWS
 
     def taps(self, rows: int) -> NDArray[np.float32]:
-        return np.concatenate(self._passes[BODY].taps(rows), axis=1)
+        return self._passes[BODY].taps(rows)
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Runs the step, and gives the whole row of logits of each row that its samples name."""
@@ -135,7 +135,7 @@ class CUDARunner(ModelRunner):
         return matrix.nbytes, next(name for name, dtype in OPERANDS.items() if dtype is matrix.operand)
 
     def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
-        slot = choose_slot(slot, set(self.resources.adapters))
+        slot = choose_slot(slot, self.resources.adapters.loaded)
         with room_for("The adapter", "Unload another, or make room with kv_cache_tokens"):
             self.resources.adapters.load(slot, adapter)
             try:
@@ -164,11 +164,11 @@ class CUDARunner(ModelRunner):
 
     def _encoder(self, rows: int) -> "GraphExecutor":
         """An executor for one input of so many rows, with a pool of its own."""
-        assert self._encoder_graph is not None
-        layout = encoder_layout(self._encoder_graph)
-        executor = GraphExecutor(self.resources, self._encoder_graph, layout, rows)
+        assert self.program.encoder is not None
+        layout = encoder_layout(self.program.encoder)
+        executor = GraphExecutor(self.resources, self.program.encoder, layout, rows)
         size = ceil_div(rows, BLOCK_TOKENS), layout.groups[0].block_bytes
-        executor.bind([self.resources.device.empty(*size, dtype=torch.uint8)])
+        executor.bind([self.device.empty(*size, dtype=torch.uint8)])
         return executor
 
 
@@ -231,7 +231,7 @@ class GraphExecutor:
     def adapt(self) -> None:
         """Follows a change of the adapters."""
         self._forget([shape for shape in self._recordings if shape.adapted])
-        self.lowered.adapt()
+        self.lowered.linear.adapt(self._resources.adapters)
 
     def run(self, staged: StagedStep) -> tuple[StagingBuffer, Event]:
         """Queues a step. Gives the buffer that its results come back in, and the event of its end."""
@@ -255,10 +255,10 @@ class GraphExecutor:
             self._launched.add(shape)
         return buffer, ring.seal(buffer, answer_at)
 
-    def taps(self, rows: int) -> list[NDArray[np.float32]]:
-        """Waits, and downloads the rows of each tap that so many tokens fill."""
-        buffers = self.lowered.buffers
-        return [self._device.download(buffers[tap][: rows // tap.fold]) for tap in self._graph.taps]
+    def taps(self, rows: int) -> NDArray[np.float32]:
+        """Waits, and downloads the rows of each tap that so many tokens fill, side by side."""
+        taps = (self.lowered.buffers[tap][: rows // tap.fold] for tap in self._graph.taps)
+        return np.concatenate([self._device.download(tap) for tap in taps], axis=1)
 
     def _launch(self, shape: StepShape) -> None:
         words = self._ring.words

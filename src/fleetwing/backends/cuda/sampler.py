@@ -59,9 +59,7 @@ class SampleRecords:
                 results.append(SampleResult(token, math.nan, []))
                 continue
             top = [(ids[i], reals[i + 1]) for i in best if ids[i] >= 0]
-            listed = (
-                [] if is_scored else [(ids[i], reals[i + 1], reals[i + 2]) for i in edited if ids[i] >= 0]
-            )
+            listed = [(ids[i], reals[i + 1], reals[i + 2]) for i in edited if ids[i] >= 0 and not is_scored]
             results.append(SampleResult(token, logprob, top, listed))
         return results
 

@@ -3,14 +3,15 @@
 import weakref
 from collections import deque
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.cuda import Event
 
 from fleetwing.backends.base import BlockStore, KVGroup
-from fleetwing.backends.cuda.device import CUDADevice, Event, StagingRing, room_for
+from fleetwing.backends.cuda.device import CUDADevice, StagingRing, room_for
 from fleetwing.backends.cuda.kernels import store
 from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS, SHIFT_WORDS
 from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
@@ -19,6 +20,9 @@ from fleetwing.errors import ModelError
 from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.ops import Attention, Heads, Value
 from fleetwing.ir.program import Graph
+
+if TYPE_CHECKING:
+    from fleetwing.backends.cuda.runner import GraphExecutor
 
 KV_BITS = {"fp16": 16, "int8": 8, "int4": 4}
 _MAX_HEAD_SIZE = 256
@@ -128,44 +132,45 @@ class PinnedBlocks:
         weakref.finalize(array, self._free.append, cell)
         return array
 
-    def cell_of(self, array: NDArray[np.uint8]) -> torch.Tensor | None:
-        return self._cells.get(array.ctypes.data) if array.flags.c_contiguous else None
+    def pin(self, array: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """The array itself if it is a cell, or else a copy in one."""
+        if array.flags.c_contiguous and array.ctypes.data in self._cells:
+            return array
+        pinned = self.take()
+        pinned[:] = array
+        return pinned
 
-
-class PoolUser(Protocol):
-    """What launches kernels on the pools, and so has recorded their addresses."""
-
-    def bind(self, pools: Sequence[torch.Tensor]) -> None: ...
-
-    def warm_up(self) -> None: ...
+    def cell_of(self, array: NDArray[np.uint8]) -> torch.Tensor:
+        return self._cells[array.ctypes.data]
 
 
 class CUDABlockStore(BlockStore):
-    """Pools in the GPU's memory, bound to their `users`, of which the last runs the body.
+    """Pools in the GPU's memory, bound to the `executors` that use them, of which the last runs the body.
 
-    A transfer runs on a stream of its own, and waits only for the work that touches its blocks.
+    A transfer runs on a stream of its own, and waits only for the work that touches its blocks. That
+    wait is `Event.wait`, which holds back the stream and not the caller.
     """
 
     def __init__(
-        self, device: CUDADevice, layout: KVLayout, users: Sequence[PoolUser], fingerprint: str
+        self, device: CUDADevice, layout: KVLayout, executors: "Sequence[GraphExecutor]", fingerprint: str
     ) -> None:
         self.groups, self.fingerprint = layout.groups, fingerprint
-        self._device, self._layout, self._users = device, layout, users
+        self._device, self._layout, self._executors = device, layout, executors
         self._clear()
 
     def allocate(self, blocks: Sequence[int]) -> None:
         self._clear()
-        for user in self._users:
-            user.bind([])
+        for executor in self._executors:
+            executor.bind([])
         with room_for("The KV cache", "Ask for less with memory, kv_cache_tokens or max_model_len"):
             self._take_memory(blocks)
-        for user in self._users:
-            user.bind(self.memory)
-        self._users[-1].warm_up()
+        for executor in self._executors:
+            executor.bind(self.memory)
+        self._executors[-1].warm_up()
 
     def close(self) -> None:
         self._clear()
-        self._users = ()
+        self._executors = ()
 
     def _clear(self) -> None:
         self.memory: list[torch.Tensor] = []
@@ -254,11 +259,8 @@ class CUDABlockStore(BlockStore):
                 if group in touched and not set(blocks).isdisjoint(touched[group].blocks):
                     done.wait()
             for block, content in zip(blocks, data, strict=True):
-                if host.cell_of(content) is None:
-                    content, given = host.take(), content
-                    content[:] = given
-                held.append(content)
-                device.copy(pool[block], self._cell(group, content))
+                held.append(host.pin(content))
+                device.copy(pool[block], host.cell_of(held[-1]))
             arrived = device.mark()
         arrived.wait()
         self._arriving.append((arrived, held))
@@ -272,15 +274,10 @@ class CUDABlockStore(BlockStore):
                 if any(place // BLOCK_TOKENS in wanted for place in places):
                     done.wait()
             for block, array in zip(blocks, arrays, strict=True):
-                device.copy(self._cell(group, array), self.memory[group][block])
+                device.copy(self._host[group].cell_of(array), self.memory[group][block])
             device.mark().synchronize()
         self._arriving.clear()
         return arrays
-
-    def _cell(self, group: int, array: NDArray[np.uint8]) -> torch.Tensor:
-        cell = self._host[group].cell_of(array)
-        assert cell is not None
-        return cell
 
     def _check(self, group: int, blocks: Sequence[int]) -> None:
         if not all(0 <= block < self.block_counts[group] for block in blocks):

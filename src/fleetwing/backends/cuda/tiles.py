@@ -92,8 +92,7 @@ class AttentionTiles:
         return True
 
     def _cover(self, narrow: bool, sequence: int, first: int, rows: int, span_limit: int) -> None:
-        tiles, size = (
-            (self.narrow, self._tiling.narrow_rows) if narrow else (self.wide, self._tiling.wide_rows)
-        )
+        tiles = self.narrow if narrow else self.wide
+        size = self._tiling.narrow_rows if narrow else self._tiling.wide_rows
         for row in range(first, first + rows, size):
             tiles += row, min(size, first + rows - row), sequence, 0, span_limit, NEVER, 0, 0

@@ -86,10 +86,10 @@ class CUDAMatrix:
             groups = self._stored.groups[self._order[:: self.group]]
             ordered = levels.codes if self.order is None else levels.codes.take(self._order, axis=1)
             arrays = ordered, levels.scales[:, groups], levels.zeros[:, groups]
-            codes, scales, zeros = (self._send(array) for array in arrays)
+            codes, scales, zeros = (self._device.upload(np.asarray(array)) for array in arrays)
             codes = self._padded(codes)
         else:
-            values = self._padded(self._send(self._checkpoint.read(name, rows)))
+            values = self._padded(self._device.upload(self._checkpoint.read(name, rows)))
             if self.format == "float":
                 self.weights[into] = values
                 return
@@ -102,9 +102,6 @@ class CUDAMatrix:
         assert self.scales is not None
         self.weights[into] = codes.reshape(len(codes), -1)
         self.scales[:, into] = (scales * 256 if self.format == "e4m3" else scales).T
-
-    def _send(self, array: NDArray[np.generic]) -> torch.Tensor:
-        return self._device.upload(np.ascontiguousarray(array))
 
     def _padded(self, values: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.pad(values, (0, self.depth - values.shape[1]))

@@ -1,7 +1,6 @@
 """The cloud's side. It answers messages, and knows nothing of how they travel."""
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -21,9 +20,8 @@ from fleetwing.ir.ops import Value
 from fleetwing.models import fetch_model, trace_model
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
-
-def release() -> str:
-    return BUILD.split()[0]
+RELEASE = BUILD.split()[0]
+_STORE_VERBS = ("copy_block", "move_slots", "export_blocks", "import_blocks")  # passed straight to the store
 
 
 class CloudWorker:
@@ -44,23 +42,18 @@ class CloudWorker:
             for verb, *arguments in unpack(message):
                 if verb != "open" and not self._is_open:
                     return pack({"restarted": True})
-                result = self._verb(verb)(*arguments)
+                on_store = verb in _STORE_VERBS
+                call = getattr(self._runner.store, verb) if on_store else getattr(self, f"_on_{verb}")
+                result = call(*arguments)
         except FleetwingError as error:
             return pack({"error": str(error)})
         return pack({"result": result, "seconds": time.perf_counter() - started})
 
-    def _verb(self, name: str) -> Callable[..., Any]:
-        if name in ("copy_block", "move_slots", "export_blocks", "import_blocks"):
-            verb: Callable[..., Any] = getattr(self._runner.store, name)
-        else:
-            verb = getattr(self, f"_on_{name}")
-        return verb
-
     def _on_open(self, order: dict[str, Any]) -> dict[str, Any]:
         self._is_open = False
         vars(self).pop("_runner", None)
-        if order["release"] != release():
-            raise ConfigError(f"it has Fleetwing {release()}, and the edge has {order['release']}")
+        if order["release"] != RELEASE:
+            raise ConfigError(f"it has Fleetwing {RELEASE}, and the edge has {order['release']}")
         config = EngineConfig.resolve(**order["config"])
         model = trace_model(
             fetch_model(order["model"], config.revision), config.attention_window, config.sink_tokens

@@ -90,7 +90,7 @@ class CloudConnection:
     """Calls to the cloud over a transport. They arrive in order, and replies must be received in order."""
 
     def __init__(self, transport: Transport, timeout: float) -> None:
-        self.round_trip_seconds = 0.0  # of recent steps, less the cloud's own work
+        self._round_trip = 0.0
         self.bytes_sent = self.bytes_received = 0
         self._transport = transport
         self._timeout = timeout
@@ -172,9 +172,13 @@ class CloudConnection:
         self._answered = sent.number
         if is_typical and sent.sent_at and sent.number == self._sent:  # It never waited in line.
             seen = max(time.perf_counter() - sent.sent_at - reply["seconds"], 0.0)
-            usual = self.round_trip_seconds or seen
-            self.round_trip_seconds = usual + _SMOOTHING * (min(seen, 2 * usual) - usual)
+            usual = self._round_trip or seen
+            self._round_trip = usual + _SMOOTHING * (min(seen, 2 * usual) - usual)
         return reply["result"]
+
+    def round_trip_seconds(self) -> float:
+        """The time on the wire of recent steps, without the cloud's own work."""
+        return self._round_trip
 
     def outage(self) -> str | None:
         """Why the cloud cannot be used, or None. Safe on any thread.

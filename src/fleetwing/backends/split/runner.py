@@ -19,7 +19,7 @@ from fleetwing.backends.split.connection import CloudConnection, PendingReply
 from fleetwing.backends.split.slicing import Slices, by_tap
 from fleetwing.backends.step import BODY, SampleResult, Step
 from fleetwing.backends.store import JoinedStore
-from fleetwing.ir.program import Program
+from fleetwing.ir.program import Graph, Program
 from fleetwing.sources.adapters import Adapter
 
 _TYPICAL_ROWS = 32  # Beyond this, a step's time on the wire is not a round trip's.
@@ -77,8 +77,10 @@ class _Pipeline:
 class _CloudStore(BlockStore):
     """The blocks of the middle layers. Calls travel with the next message, so they copy their arguments."""
 
-    def __init__(self, pipeline: _Pipeline, groups: Sequence[KVGroup], fingerprint: str) -> None:
-        self.groups, self.fingerprint = groups, fingerprint
+    def __init__(self, pipeline: _Pipeline, layers: Graph, loaded: Mapping[str, Any]) -> None:
+        groups = zip(layers.cache_groups.items(), loaded["block_bytes"], strict=True)
+        self.groups = [KVGroup(spec, len(ops), size, size, loaded["room"]) for (spec, ops), size in groups]
+        self.fingerprint = loaded["fingerprint"]
         self._pipeline, self._cloud = pipeline, pipeline.cloud
 
     def allocate(self, blocks: Sequence[int]) -> None:
@@ -100,7 +102,7 @@ class _CloudStore(BlockStore):
         self._cloud.post("import_blocks", group, list(blocks), data.copy())
 
     def close(self) -> None:
-        """They go with the cloud."""
+        """The blocks go when the connection closes."""
 
 
 class _LastStore(BlockStore):
@@ -148,41 +150,29 @@ class SplitRunner(ModelRunner):
         cloud: CloudConnection,
         loaded: Mapping[str, Any],
     ) -> None:
-        self._slices, self._cloud = slices, cloud
+        self._slices, self.cloud, middle = slices, cloud, slices.middle.program
         self._first, self._last = first, last = edge
         self._pipeline = pipeline = _Pipeline(cloud, last)
         self._latest: _RoundTrip | None = None
-        self._cloud_layers = {
-            name for each in slices.middle.program.all_tensors("matrix") for name in each.modules
-        }
+        self._cloud_layers = {name for graph in middle.graphs for name in graph.adaptable}
         self.encodes_concurrently = first.encodes_concurrently
         self.weight_bytes = first.weight_bytes  # The two share theirs.
         self.scratch_bytes = first.scratch_bytes + last.scratch_bytes
-        groups = [
-            KVGroup(spec, len(ops), size, size, loaded["room"])
-            for (spec, ops), size in zip(
-                slices.middle.program.cache_groups.items(), loaded["block_bytes"], strict=True
-            )
-        ]
-        stores = (
-            first.store,
-            _CloudStore(pipeline, groups, loaded["fingerprint"]),
-            _LastStore(pipeline, last.store),
-        )
+        stores = first.store, _CloudStore(pipeline, middle, loaded), _LastStore(pipeline, last.store)
         store = JoinedStore(*zip(stores, (each.groups for each in slices), strict=True))
         super().__init__(first.device, program, store, dict(first.settings))
 
     def run(self, parts: Mapping[str, Step]) -> _RoundTrip:
-        self._cloud.require_cloud()
+        self.cloud.require_cloud()
         body = parts.get(BODY)
         if body and self._latest and min(body.token_ids) < 0:
             parts = {**parts, BODY: body.resolved(self._latest.result())}
-        first, middle, last = (each.narrow(parts) for each in self._slices)
+        first, middle, last = ({name: each.narrow(parts[name]) for name in parts} for each in self._slices)
         self._first.run(first).result()
         if body:
             stream = self._first.program.taps[0]
             middle[BODY].features = self._first.taps(len(body.token_ids))[:, : stream.width]
-        reply = self._cloud.send("step", middle)
+        reply = self.cloud.send("step", middle)
         self._latest = _RoundTrip(self._pipeline, reply, {name: part.copy() for name, part in last.items()})
         self._pipeline.trips.append(self._latest)
         return self._latest
@@ -210,17 +200,17 @@ class SplitRunner(ModelRunner):
             self._last.unload_adapter(slot)
             raise
         layers = {name: pair for name, pair in adapter.layers.items() if name in self._cloud_layers}
-        self._cloud.add_adapter(slot, layers)
+        self.cloud.add_adapter(slot, layers)
         return slot
 
     def unload_adapter(self, slot: int) -> None:
         self._first.unload_adapter(slot)
-        self._cloud.remove_adapter(slot)
+        self.cloud.remove_adapter(slot)
         self._pipeline.then(partial(self._last.unload_adapter, slot))
 
     def close(self) -> None:
         self._pipeline.trips.clear()
-        self._cloud.close()
+        self.cloud.close()
         self._first.close()
         self._last.close()
         super().close()

@@ -1,6 +1,6 @@
 """Cuts a Program between layers, where the residual stream is all that passes from one op to the next."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
@@ -22,11 +22,8 @@ class LayerSlice:
     groups: list[int]  # the whole model's number for each of its KV groups
     columns: range  # of the overlay, so that an image's embeddings stay with the layers that read them
 
-    def narrow(self, parts: Mapping[str, Step]) -> dict[str, Step]:
-        """Its share of a routed step: its own tables and overlay, and the samples if it has the head."""
-        return {name: self._narrow(part) for name, part in parts.items()}
-
-    def _narrow(self, step: Step) -> Step:
+    def narrow(self, step: Step) -> Step:
+        """Its share of a step: its own tables and overlay, and the samples if it has the head."""
         overlay = None
         if step.overlay and self.columns:
             values = step.overlay.values[:, self.columns.start : self.columns.stop]
@@ -52,15 +49,12 @@ def cut(program: Program, first_layers: int, last_layers: int) -> Slices:
             f"edge_first_layers ({first_layers}) and edge_last_layers ({last_layers}) leave none of the "
             f"model's {count} layers for the cloud"
         )
-    parts = (program.cut(*ends) for ends in pairwise([0, first_layers, count - last_layers, count]))
-    return Slices(
-        *(
-            LayerSlice(
-                part.with_own_overlay(), list(map(specs.index, part.cache_groups)), part.overlay_columns
-            )
-            for part in parts
-        )
-    )
+    slices = []
+    for start, stop in pairwise([0, first_layers, count - last_layers, count]):
+        part = program.cut(start, stop)
+        groups = [specs.index(spec) for spec in part.cache_groups]
+        slices.append(LayerSlice(part.with_own_overlay(), groups, part.overlay_columns))
+    return Slices(*slices)
 
 
 def by_tap(taps: Sequence[Value], values: NDArray[np.float32]) -> dict[Value, NDArray[np.float32]]:

@@ -48,7 +48,7 @@ def attend(
     real = lane < count * SHARING
     position, low, high = _seen(row, real, positions, floors, ceilings, rows, MASK, WINDOW, SINKS)
     lowest, highest = tl.min(tl.where(real, low, NEVER)), tl.max(tl.where(real, high, 0))
-    source = tl.load(floors + tl.load(tile))  # where sinks start
+    sinks_at = tl.load(floors + tl.load(tile))
     sequence, span_limit = tl.load(tile + 2), tl.load(tile + 4)
     first = tl.maximum(lowest // SPAN, tl.load(tile + 3))
     last = tl.maximum(tl.minimum((highest + SPAN - 1) // SPAN, span_limit), first)
@@ -68,11 +68,11 @@ def attend(
         own_low, own_high, scored_from, own_queries = low, high, position, queries
         if HAS_SINKS:
             is_sinks = piece < first
-            begin = tl.where(is_sinks, source, begin)
-            end = tl.where(is_sinks, tl.minimum(highest, source + SINKS), end)
-            own_low = tl.where(is_sinks, source, low)
-            own_high = tl.where(is_sinks, tl.minimum(high, source + SINKS), high)
-            scored_from = tl.where(is_sinks, tl.minimum(position, source + WINDOW - 1), position)
+            begin = tl.where(is_sinks, sinks_at, begin)
+            end = tl.where(is_sinks, tl.minimum(highest, sinks_at + SINKS), end)
+            own_low = tl.where(is_sinks, sinks_at, low)
+            own_high = tl.where(is_sinks, tl.minimum(high, sinks_at + SINKS), high)
+            scored_from = tl.where(is_sinks, tl.minimum(position, sinks_at + WINDOW - 1), position)
             own_queries = queries + tl.where(is_sinks, QUERY, 0)
             query = tl.load(own_queries + channel, real[:, None], 0.0)
 
@@ -87,7 +87,7 @@ def attend(
                 slot = tl.where(on_path, tl.load(path + (at - tree_start), on_path, 0), at)
             entry = slot // BLOCK_TOKENS
             if WINDOW:
-                entry -= tl.where(entry * BLOCK_TOKENS >= source + SINKS, skipped, 0)
+                entry -= tl.where(entry * BLOCK_TOKENS >= sinks_at + SINKS, skipped, 0)
             block = tl.load(table + entry, inside, 0).to(tl.int64)
             line = slot % BLOCK_TOKENS * (2 * KV_HEADS) + kv_head
             keys = _cached(levels, scales, block, line, inside, BITS, STORED, PADDED, BLOCK_BYTES)
@@ -157,7 +157,7 @@ def _seen(
 ):  # fmt: skip
     """Each row's position, and the range that it sees besides its sinks.
 
-    A floor is where a row's segment starts, or where its sequence's source ends.
+    A row's floor is where its own run of positions starts. A cross mask sees those before it.
     """
     position, floor = tl.load(positions + row, real, 0), tl.load(floors + row, real, 0)
     if MASK == "causal":

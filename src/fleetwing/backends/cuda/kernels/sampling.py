@@ -1,15 +1,15 @@
 """One program for each SampleRequest. It sorts nothing: bisection finds the edges of top-k and top-p.
 
-A row is read LANES logits at a time, so each lane sees every LANES-th id. cuda/samples.py writes the records.
+A row is read LANES logits at a time, so each lane sees every LANES-th id. cuda/sampler.py writes the records.
 """
 
 import triton
 import triton.language as tl
 
-from fleetwing.backends import step as base
+from fleetwing.backends import step
 
 SAMPLE_FIELDS = tl.constexpr(17)
-_NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(base.NOT_FINITE), tl.constexpr(base.NOTHING_ALLOWED)
+_NOT_FINITE, _NOTHING_ALLOWED = tl.constexpr(step.NOT_FINITE), tl.constexpr(step.NOTHING_ALLOWED)
 _INFINITY = tl.constexpr(float("inf"))
 _NO_ID = tl.constexpr(2**31 - 1)
 _LARGEST_EDITED = tl.constexpr(1e37)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from fleetwing.backends import step as base
+from fleetwing.backends import step as host
 
-BLOCK_TOKENS = tl.constexpr(base.BLOCK_TOKENS)
+BLOCK_TOKENS = tl.constexpr(host.BLOCK_TOKENS)
 SCALED_CHANNELS = tl.constexpr(32)  # So many channels of one token share a scale.
 SHIFT_WORDS = tl.constexpr(4)  # of a slot: its three shifts, and one for alignment
 # For each channel of a KV head: amplitude, axis, phase, the rate's high and low words, and, in place i,
