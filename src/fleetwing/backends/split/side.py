@@ -25,7 +25,7 @@ from fleetwing.backends.cpu.loading import (
     generate_calibration_text,
     needs_calibration,
 )
-from fleetwing.backends.cpu.runner import CPUDevice, weight_format
+from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weight_cache import load_or_pack
 from fleetwing.backends.cpu.weights import PerChannel, WeightLayout, pack_weights
 from fleetwing.backends.split.connection import CloudConnection
@@ -81,8 +81,8 @@ class Side:
         else:
             self.device = CPUDevice(config.threads)
             graphs = [graph for part in self._parts for graph in part.graphs]
-            isa = self.device.instruction_set
-            self._layout = WeightLayout(model, weight_format(model, config), isa, graphs)
+            quantization = str(self.device.settings(model, config)["quantization"])
+            self._layout = WeightLayout(model, quantization, self.device.instruction_set, graphs)
             if needs_calibration(self._layout):
                 linears = (op for part in self._parts for op in part.ops_of(Linear))
                 self._widths = {op.weights: op.input.width for op in linears}
