@@ -154,7 +154,7 @@ class SplitRunner(ModelRunner):
         self._first, self._last = first, last = edge
         self._pipeline = pipeline = _Pipeline(cloud, last)
         self._latest: _RoundTrip | None = None
-        self._cloud_layers = {name for graph in middle.graphs for name in graph.adaptable}
+        self._cloud_layers = {name for tensor in middle.all_tensors("matrix") for name in tensor.modules}
         self.encodes_concurrently = first.encodes_concurrently
         self.weight_bytes = first.weight_bytes  # The two share theirs.
         self.scratch_bytes = first.scratch_bytes + last.scratch_bytes
