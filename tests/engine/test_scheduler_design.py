@@ -4,7 +4,7 @@ import inspect
 import re
 
 import pytest
-from engine.history_backend import Collector, ask
+from engine.history_runner import Collector, ask
 
 from fleetwing.engine import fairness, scheduler
 from fleetwing.engine.sequence import SequenceStatus
