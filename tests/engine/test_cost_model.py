@@ -6,27 +6,41 @@ import pytest
 
 from fleetwing.engine.cost_model import CostModel
 
-STREAM = [(100, 101, None)]
-
 
 def tiled(rows):
     """Rows come in tiles of four, so three draft tokens are free and the fourth is not."""
     return 0.005 + 0.004 * -(-rows // 4)
 
 
+def cost_model(**options):
+    return CostModel(lambda start, end, hashes: (0, 0), **options)
+
+
 def test_draft_tokens_teach_their_own_cost_and_do_not_inflate_a_plain_step():
-    model, rng = CostModel(lambda start, end, hashes: (0, 0)), random.Random(0)
-    for _ in range(600):
-        factors, drafts = model.draft_factors(1, model.overhead + model.span(100, 101), 7), rng.randrange(8)
-        model.observe(STREAM, 1, tiled(1 + drafts), drafts)
+    model, rng = cost_model(), random.Random(0)
+    for drafts in [*(rng.randrange(8) for _ in range(600)), *[5] * 20]:
+        model.observe([(100, 101 + drafts, None)], 1 + drafts, tiled(1 + drafts))
         model.observe_round(1 + drafts, tiled(1 + drafts))
-    assert model.overhead + model.span(100, 101) == pytest.approx(tiled(1), rel=0.02)
-    assert factors == pytest.approx([tiled(1 + drafts) / tiled(1) for drafts in range(8)], rel=0.05)
+    plain = model.without_drafts(model.overhead + model.span(100, 106, samples=6), 1, 5)
+    assert plain == pytest.approx(tiled(1), rel=0.02)
+    assert model.draft_factors(1, plain, 7) == pytest.approx(
+        [tiled(1 + drafts) / tiled(1) for drafts in range(8)], rel=0.05
+    )
+
+
+def test_the_trees_of_a_lone_stream_teach_what_a_second_stream_would_add():
+    model, rng = cost_model(), random.Random(0)
+    for rows in (rng.randrange(1, 9) for _ in range(300)):
+        model.draft_factors(1, 0.01, 7)
+        model.observe([(100, 100 + rows, None)], rows, 0.01 + 0.004 * rows)
+    assert (model.overhead, model.span(100, 101)) == pytest.approx((0.01, 0.004), rel=0.05)
     assert model.error < 0.02
 
 
-def test_the_rows_of_a_fixed_tree_count_as_any_others():
-    with_tree, with_rows = (CostModel(lambda start, end, hashes: (0, 0)) for _ in range(2))
-    with_tree.observe(STREAM, 1, 0.02, drafts=59)
-    with_rows.observe([(100, 160, None)], 60, 0.02)
-    assert (with_tree.overhead, with_tree.span(0, 9)) == (with_rows.overhead, with_rows.span(0, 9))
+def test_a_round_trip_is_not_taken_for_work_whether_or_not_a_wait_hides_it():
+    model = cost_model(round_trip=lambda: 0.05)
+    for _ in range(100):
+        model.observe([(0, 1, None)], 1, 0.05 + 0.011)
+        model.observe([(0, 40, None)], 0, 0.05, queued=0.061)
+    assert model.overhead + model.span(0, 1) == pytest.approx(0.061, rel=0.02)
+    assert model.overhead + model.span(0, 40, samples=0) == pytest.approx(0.1, rel=0.02)

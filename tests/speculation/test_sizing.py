@@ -60,7 +60,9 @@ def simulate(monkeypatch):
             drafter.drift = drift = 1 + abs(step % 600 - 300) / 300
             for draft in drafts:
                 draft.tree = DraftTree()
-            assert speculator.propose(drafts, streams, model.overhead + streams * model.span(0, 1), 500)
+            last = sizes[-1] if sizes else 0
+            predicted = model.overhead + model.span(0, streams + last, samples=streams + last)
+            assert speculator.propose(drafts, streams, model.without_drafts(predicted, streams, last), 500)
             sizes.append(sum(len(draft.tree) for draft in drafts))
             for draft in drafts:
                 path = []
@@ -70,7 +72,7 @@ def simulate(monkeypatch):
                 tokens += 1 + len(path)
             seconds += step_seconds(streams + sizes[-1])
             measured = step_seconds(streams + sizes[-1]) * drift * rng.uniform(0.95, 1.05)
-            model.observe([(0, 1, None)] * streams, streams, measured, sizes[-1])
+            model.observe([(0, streams + sizes[-1], None)], streams + sizes[-1], measured)
             speculator.end_round(measured)
         return tokens / streams * step_seconds(streams) / (seconds + drafter.spent), sizes
 

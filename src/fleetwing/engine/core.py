@@ -92,14 +92,14 @@ class EngineCore:
             token_ids += [sequence.placeholder] if sequence.placeholder else sequence.tokens[start:end]
             if self.verifier and scheduled.draft:
                 token_ids += self.verifier.attach(sequence, scheduled.draft, samples)
+                scheduled.num_drafts = len(scheduled.draft.tree)
             scheduled.samples = slice(first_sample, len(samples))
             step.query_offsets.append(len(token_ids))
             step.context_lengths.append(scheduled.blocks.length)
             if sequence.adapter_slot != NO_ADAPTER and not step.adapters:
                 step.adapters = [each.adapter_slot for each in output.sequences]
         self.cache.fill_step(step, [scheduled.blocks for scheduled in output.scheduled])
-        output.num_drafts = len(token_ids) - output.num_tokens
-        if output.num_drafts:
+        if len(token_ids) > output.num_tokens:
             step.trees = [each.draft.tree.parents if each.draft else [] for each in output.scheduled]
         if self.encoder:
             self.encoder.attach(step, output.sequences)

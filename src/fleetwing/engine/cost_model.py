@@ -1,13 +1,14 @@
 """What a step will cost, learned from the steps so far. The stage policies and draft sizing both ask it.
 
-A step without draft tokens costs the sum of five terms, each a count times a weight. An extended Kalman
-filter follows the weights' logarithms. So they stay positive, errors are relative, and a machine that speeds
-up or slows down moves all five alike: the filter expects that, and need not learn their proportions again.
+A step costs the sum of five terms, each a count times a weight. An extended Kalman filter follows the
+weights' logarithms. So they stay positive, errors are relative, and a machine that speeds up or slows down
+moves all five alike: the filter expects that, and need not learn their proportions again.
 
-Draft tokens multiply that cost by a factor, which is not linear: the first rows hide behind the reading of
-the weights, and later ones come in tiles. Speculation gains from just those bends, so the factor is a table
-of what each row adds. It learns from the ratio of one round's time to the last one's, which the machine's
-drift hardly affects. A round trip to another machine is measured, and no factor applies to it.
+That sum smooths over some bends: the first rows hide behind the reading of the weights, and later ones come
+in tiles. Speculation gains from just those, so a table holds the factor that each further row adds. It learns
+from the ratio of one round's time to the last one's, which the machine's drift hardly affects.
+
+A round trip to another machine is measured, and neither the weights nor the table include it.
 """
 
 import math
@@ -57,18 +58,17 @@ class CostModel:
         terms = range(len(_PRIORS))
         self._covariance = [[_UNKNOWN_SPEED + _UNKNOWN_PROPORTION * (i == j) for j in terms] for i in terms]
         self._observations = 0
-        self._round_trip = round_trip
+        self._round_trip = round_trip or (lambda: 0.0)
         # Entry n is the logarithm of the cost of n + 1 rows over that of n.
         logs = [math.log(math.hypot(1, rows / _KNEE)) for rows in range(MOST_ROWS + 1)]
         self._rises = [more - fewer for fewer, more in pairwise(logs)]
         self._rise_variances = [1.0] * MOST_ROWS
-        self._uses_table = False  # whether trees are sized by it, and so vary enough to teach it
         self._last_round: tuple[int, float] | None = None  # its rows, and the seconds of its work
 
     @property
     def overhead(self) -> float:
         """Seconds for a step, before any of its sequences."""
-        return self._weights[0]
+        return self._weights[0] + self._round_trip()
 
     def span(self, start: int, end: int, hashes: TokenHashes | None = None, samples: int = 1) -> float:
         """Seconds that computing one sequence's positions `start` to `end`, with samples, adds to a step."""
@@ -86,30 +86,31 @@ class CostModel:
 
     def draft_factors(self, rows: int, seconds: float, most: int) -> list[float]:
         """The factors by which 0 to `most` draft tokens lengthen a step of so many rows and seconds."""
-        self._uses_table = True
         logs = list(accumulate(self._rises[rows : rows + most], initial=0.0))
         work = self._work(seconds) / seconds
         return [1 - work + work * math.exp(log) for log in accumulate(reversed(logs), min)][::-1]  # rising
 
-    def observe(self, spans: Sequence[Span], samples: int, seconds: float, drafts: int = 0) -> None:
-        """Learns the weights from a step. Its `spans` and `samples` leave out its draft tokens."""
+    def without_drafts(self, seconds: float, rows: int, drafts: int) -> float:
+        """What a step of so many rows would take, if it takes `seconds` with so many draft tokens besides."""
+        return seconds - self._work(seconds) * (1 - math.exp(-sum(self._rises[rows : rows + drafts])))
+
+    def observe(self, spans: Sequence[Span], samples: int, seconds: float, queued: float = 0.0) -> None:
+        """Learns the weights from a step that was `queued` behind another, and then took `seconds`.
+
+        Draft tokens count as any other rows and samples: in a lone stream, only they tell the terms apart.
+        """
         self.widest = max(self.widest, len(spans))
+        seconds = min(seconds, self._work(queued + seconds))  # The wait may have hidden its round trip.
         counts = [1.0, 0.0, 0.0, 0.0, samples]
         for start, end, hashes in spans:
             pairs, keys = self._attention(start, end, hashes)
             counts[1] += end - start
             counts[2] += pairs
             counts[3] += keys
-        if drafts and self._uses_table:  # What would the step have taken without them?
-            rows = int(counts[1])
-            seconds -= self._work(seconds) * (1 - math.exp(-sum(self._rises[rows : rows + drafts])))
-        else:  # Trees of a fixed size teach the table nothing, so their rows count as any others.
-            counts[1] += drafts
-            counts[4] += drafts
         terms = list(map(mul, self._weights, counts))
         predicted = sum(terms)
         if self._observations:  # The first prediction rests only on the priors.
-            error = abs(predicted - seconds) / seconds
+            error = abs(predicted - seconds) / (seconds + self._round_trip())
             self.error += (error - self.error) / min(self._observations, _ERROR_MEMORY)
         self._observations += 1
         self._correct([term / predicted for term in terms], math.log(seconds / predicted))
@@ -131,7 +132,7 @@ class CostModel:
 
     def _work(self, seconds: float) -> float:
         """The part of a step's time that is not a round trip."""
-        return max(seconds - self._round_trip(), _LEAST_WORK * seconds) if self._round_trip else seconds
+        return max(seconds - self._round_trip(), _LEAST_WORK * seconds)
 
     def _correct(self, shares: list[float], surprise: float) -> None:
         """The terms' shares of the prediction are the derivatives of its logarithm by theirs."""

@@ -289,6 +289,7 @@ class ScheduledSequence:
     end: int
     samples: slice = field(init=False)  # which of the step's are its own, once the step is written
     draft: DraftState | None = None  # if it speculates
+    num_drafts: int = 0  # the draft tokens that the step verifies for it
 
     @property
     def is_current(self) -> bool:
@@ -299,11 +300,11 @@ class ScheduledSequence:
 class SchedulerOutput:
     """What one step computes: of these sequences, each token that has a KV slot and is not yet computed."""
 
-    __slots__ = ("num_drafts", "num_speculating", "num_tokens", "scheduled", "seconds", "sequences")
+    __slots__ = ("num_speculating", "num_tokens", "scheduled", "seconds", "sequences")
 
     def __init__(self, sequences: Iterable[Sequence]) -> None:
         self.seconds = 0.0  # that scheduling took, which includes loading prefixes from other tiers
-        self.num_speculating = self.num_drafts = 0  # sequences, and their draft tokens
+        self.num_speculating = 0  # sequences
         self._fill(sequences)
 
     def __bool__(self) -> bool:

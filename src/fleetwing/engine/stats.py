@@ -264,8 +264,7 @@ class StepRecorder:
         for scheduled in current:
             group = scheduled.sequence.group
             rows += scheduled.end - scheduled.start
-            if scheduled.draft:
-                drafts += len(scheduled.draft.tree)
+            drafts += scheduled.num_drafts
             if not group.steps:
                 profile.prefill_runs += 1
                 profile.reused_tokens += scheduled.blocks.reused
@@ -280,6 +279,6 @@ class StepRecorder:
             profile.add_step(handle.device_seconds or seconds, rows, decode_rows, drafts)
         if now >= self._observe_at and seconds > 0:
             self._observe_at = now + _OBSERVATION_SECONDS
-            spans = [(each.start, each.end, each.sequence.hashes) for each in output.scheduled]
-            samples = output.scheduled[-1].samples.stop - output.num_drafts
-            self._cost_model.observe(spans, samples, seconds, output.num_drafts)
+            spans = [(s.start, s.end + s.num_drafts, s.sequence.hashes) for s in output.scheduled]
+            samples = output.scheduled[-1].samples.stop
+            self._cost_model.observe(spans, samples, seconds, queued=now - started - seconds)

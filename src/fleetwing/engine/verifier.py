@@ -52,21 +52,23 @@ class Verifier:
         if self._resting:
             self._resting -= 1
             return False
-        drafts, seconds = [], self.cost_model.overhead
+        drafts = []
         for scheduled in output.scheduled:
             sequence, strategy = scheduled.sequence, scheduled.sequence.strategy
-            seconds += self.cost_model.span(scheduled.start, scheduled.end, sequence.hashes)
             is_last_chunk = scheduled.end == len(sequence.tokens)
             if is_last_chunk and isinstance(strategy, SamplingStrategy) and strategy.takes_drafts:
                 scheduled.draft = draft = self._draft_state(sequence)
-                draft.computed, draft.tree = scheduled.start, DraftTree()
-                draft.generated = strategy.rules.generated
+                draft.computed, draft.generated = scheduled.start, strategy.rules.generated
                 draft.room = sequence.group.request.max_tokens - draft.generated - 1
                 drafts.append(draft)
-        spare_rows = self.max_step_tokens - output.num_tokens
-        if drafts and spare_rows and self.speculator.propose(drafts, output.num_tokens, seconds, spare_rows):
+        if not drafts:
+            return False
+        seconds, spare_rows = self._plain_seconds(output), self.max_step_tokens - output.num_tokens
+        for draft in drafts:
+            draft.tree = DraftTree()
+        if spare_rows and self.speculator.propose(drafts, output.num_tokens, seconds, spare_rows):
             output.num_speculating = len(drafts)
-        elif drafts:
+        else:
             self._resting = _REST_STEPS if self.rests else 0
             for scheduled in output.scheduled:
                 scheduled.draft = None
@@ -124,6 +126,15 @@ class Verifier:
         self._gain += _SMOOTHING * (gain - self._gain)
         if self._gain < _LEAST_GAIN:
             self._resting = _REST_STEPS if self.rests else 0
+
+    def _plain_seconds(self, output: SchedulerOutput) -> float:
+        """The step's time without drafts. The model fits recent steps best, so it starts from their trees."""
+        model, seconds, total = self.cost_model, self.cost_model.overhead, 0
+        for each in output.scheduled:
+            nodes = len(each.draft.tree) if each.draft else 0
+            seconds += model.span(each.start, each.end + nodes, each.sequence.hashes, 1 + nodes)
+            total += nodes
+        return model.without_drafts(seconds, output.num_tokens, total)
 
     def _draft_state(self, sequence: Sequence) -> DraftState:
         if sequence.id not in self._drafts:
