@@ -1,4 +1,4 @@
-"""A back end whose slots hold a hash of the token history, and a driver that checks every slot it reads.
+"""A block store whose slots hold a hash of the token history, and a driver that checks every slot it reads.
 
 A wrong table entry, a missed copy, a block overwritten while shared or a bad tier all show as a wrong hash.
 """

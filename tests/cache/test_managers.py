@@ -84,7 +84,10 @@ class StateManager(CacheManager):
         return 1
 
     def outlook(self, seq):
-        return 0, 1
+        return self._is_shared(seq), 1
+
+    def _is_shared(self, seq):
+        return seq.tables[self.group].blocks[0].holders > 1
 
     def take_hit(self, seq, hit, found):
         pool = self.pool
@@ -92,24 +95,31 @@ class StateManager(CacheManager):
         return True
 
     def check_allocate(self, seq, length):
-        pass
+        if self._is_shared(seq) and not self.pool.free:
+            raise OutOfBlocks("No block is free")
 
     def allocate(self, seq, length):
+        if self._is_shared(seq):
+            self.pool.release(shared := seq.tables[self.group].blocks[0])
+            seq.tables[self.group].put(0, self.pool.allocate_copy(shared, 4))
         return 1 << 30
 
-    commit = allocate
+    def commit(self, seq, before):
+        return 1 << 30
 
     def roll_back(self, seq, length):
         assert length == 0
         self.pool.release(seq.tables[self.group].blocks.pop(0))
 
     def fork(self, seq):
-        (table := BlockTable(1)).put(0, self.pool.allocate_copy(seq.tables[self.group].blocks[0], 4))
+        self.pool.hold(block := seq.tables[self.group].blocks[0])
+        (table := BlockTable(1)).put(0, block)
         return table
 
     def seal(self, seq):
         table, key = seq.tables[self.group], prefix_name(seq.hashes, seq.computed)
-        table.put(0, self.pool.store(table.blocks[0], key, None, shields=False, whole=False))
+        if not self._is_shared(seq):
+            table.put(0, self.pool.store(table.blocks[0], key, None, shields=False, whole=False))
 
     def blocks_to_send(self, seq, tokens, skip):
         return [0]
@@ -126,9 +136,16 @@ def test_a_new_kind_of_state_needs_only_a_spec_and_a_manager(monkeypatch):
     assert (seq.reused, [len(table.blocks) for table in seq.tables]) == (6, [4, 1])
     assert cache.blocks_needed(seq.hashes, 40) == 10 + 1
     cache.fork(2, 3, seq.hashes.copy())
+    cache.allocate_slots(3, 1)
+    assert cache.live[3].tables[1].slots != seq.tables[1].slots
     compute(cache, 4, [50])
+    before = cache.stats()
     with pytest.raises(OutOfBlocks):
         compute(cache, 5, [60])
-    for id in (2, 3, 4):
+    cache.fork(4, 6, cache.live[4].hashes.copy())
+    with pytest.raises(OutOfBlocks):  # Attention has room for its copy, but must not make it.
+        cache.allocate_slots(6, 1)
+    assert cache.stats() == before
+    for id in (2, 3, 4, 6):
         cache.release(id)
     assert cache.stats().held_blocks == 0

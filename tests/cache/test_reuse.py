@@ -6,7 +6,7 @@ import pytest
 from cache.harness import Driver, group, span
 
 from fleetwing.cache.blocks import OutOfBlocks
-from fleetwing.cache.hashing import TokenHashes, hash_fields, hash_key
+from fleetwing.cache.hashing import HASH_BYTES, TokenHashes, hash_fields, hash_key
 from fleetwing.cache.pool import SortedKeys
 from fleetwing.engine.memory import apportion
 
@@ -163,7 +163,14 @@ def prompt_hashes(seq):
 
 
 def find(d, block_hash):
-    return d.cache.managers[0].find(block_hash, d.cache.live.values())
+    """The slot and the predecessor's hash of each block, stored or live, that has this hash."""
+    stored = d.cache.pools[0].tree.by_hash.get(block_hash)
+    found = {(stored.slot, stored.key[:HASH_BYTES])} if stored else set()
+    for seq in d.cache.live.values():
+        for block, (own, before) in zip(seq.tables[0].blocks.values(), prompt_hashes(seq), strict=True):
+            if not block.hash and own == block_hash:
+                found.add((block.slot, before))
+    return list(found)
 
 
 def test_k24_live_blocks_are_found_by_hash_with_reuse_off():

@@ -20,7 +20,7 @@ class BlockTable:
 
     peak: int  # the most that it holds at once, up to the sequence's limit
     blocks: dict[int, KVBlock] = field(default_factory=dict)  # by index, rising; there may be gaps
-    slots: list[int] = field(default_factory=list)  # what the back end reads: NO_BLOCK in the gaps
+    slots: list[int] = field(default_factory=list)  # what the runner reads: NO_BLOCK in the gaps
 
     def put(self, index: int, block: KVBlock) -> None:
         self.blocks[index] = block

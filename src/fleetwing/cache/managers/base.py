@@ -78,7 +78,7 @@ class CacheManager(ABC):
 
     def __init__(
         self, spec: CacheSpec, pool: BlockPool, block_tokens: int, disk: DiskTier | None, reuse: bool
-    ):
+    ) -> None:
         self.pool = pool
         self.group = pool.group
         self._block_tokens = block_tokens
@@ -94,7 +94,7 @@ class CacheManager(ABC):
     @classmethod
     def planned_geometry(cls, spec: CacheSpec, block_tokens: int) -> Geometry:
         """The arithmetic that is enough for any sequence, by which the pool is sized."""
-        return cls.geometry_of(spec, block_tokens)
+        return cls.geometry_of(spec, block_tokens) if cls.is_bounded_by_window else Geometry(block_tokens)
 
     def geometry(self, hashes: TokenHashes) -> Geometry:
         """The arithmetic for one sequence."""
@@ -158,7 +158,7 @@ class CacheManager(ABC):
 
     @abstractmethod
     def fork(self, seq: SequenceBlocks) -> BlockTable:
-        """A table that shares this sequence's state until either is written."""
+        """A table that shares this sequence's blocks until either is written. It takes no free block."""
 
     @abstractmethod
     def seal(self, seq: SequenceBlocks) -> None:

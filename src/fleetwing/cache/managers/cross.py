@@ -12,17 +12,12 @@ from fleetwing.cache.blocks import SequenceBlocks
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.cache.managers.base import Geometry
 from fleetwing.cache.managers.sliding_window import SlidingWindowManager, WindowGeometry
-from fleetwing.ir.cache_spec import CacheSpec
 
 
 class CrossAttentionManager(SlidingWindowManager):
     """The manager of a source's keys and values, and of the decoder's own after them."""
 
-    is_bounded_by_window = False
-
-    @classmethod
-    def planned_geometry(cls, spec: CacheSpec, block_tokens: int) -> Geometry:
-        return Geometry(block_tokens)  # A source may fill the context.
+    is_bounded_by_window = False  # A source may fill the context.
 
     def geometry(self, hashes: TokenHashes) -> Geometry:
         """To a window, the source is so many more sinks."""

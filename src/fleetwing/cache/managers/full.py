@@ -9,7 +9,7 @@ from collections.abc import Iterable
 
 from fleetwing.cache.blocks import BlockTable, OutOfBlocks, SequenceBlocks
 from fleetwing.cache.events import BlocksStored, StoredBlock
-from fleetwing.cache.hashing import HASH_BYTES, TokenHashes, hash_key, key_tokens
+from fleetwing.cache.hashing import TokenHashes, key_tokens
 from fleetwing.cache.managers.base import CacheHit, CacheManager, Geometry
 from fleetwing.cache.pool import PRIMARY, SECONDARY
 from fleetwing.ir.cache_spec import CacheSpec
@@ -129,19 +129,6 @@ class FullAttentionManager(CacheManager):
     def blocks_to_send(self, seq: SequenceBlocks, tokens: int, skip: int) -> list[int]:
         geometry = self.geometry(seq.hashes)
         return geometry.attended(tokens, geometry.blocks(tokens))[min(skip, tokens // self._block_tokens) :]
-
-    def find(self, block_hash: bytes, live: Iterable[SequenceBlocks]) -> list[tuple[int, bytes]]:
-        """The slot and the predecessor's hash of each primary block, stored or live, that has this hash."""
-        found = {}
-        if (stored := self.pool.tree.by_hash.get(block_hash)) and stored.level == PRIMARY:
-            found[stored.slot] = stored.key[:HASH_BYTES]
-        for seq in live:
-            for index, block in seq.tables[self.group].blocks.items():
-                if not block.hash and index * self._block_tokens < len(seq.hashes.tokens):
-                    key = seq.hashes.key(index, seq.length)
-                    if hash_key(key) == block_hash:
-                        found[block.slot] = key[:HASH_BYTES]
-        return list(found.items())
 
     def _first_missing(self, hashes: TokenHashes, indices: range) -> int | None:
         """The first of these full blocks that is in no tier."""
