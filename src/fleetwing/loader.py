@@ -82,16 +82,13 @@ def open_engine(
         runner, draft_model = _open_runners(model, draft, config, open_base, cleanup)
         cloud = cast("SplitRunner", runner).cloud if config.edge_layers else None
         drafters += [ModelDrafter(draft_model)] if draft_model else []
+        own, encoder = draft_model.runner if draft_model else None, model.program.encoder
+        plan = plan_memory(
+            runner, config, model.trained_context, own, encoder, largest_span, vocab_size=model.vocab_size
+        )
+        round_trip = cloud.round_trip_seconds if cloud else None
         engine = Engine(
-            runner,
-            config,
-            model.trained_context,
-            drafters=drafters,
-            draft=draft_model,
-            encoder=model.program.encoder,
-            largest_span=largest_span,
-            round_trip=cloud.round_trip_seconds if cloud else None,
-            vocab_size=model.vocab_size,
+            runner, config, plan, drafters=drafters, draft=draft_model, encoder=encoder, round_trip=round_trip
         )
         cleanup.pop_all()
     return engine, cloud

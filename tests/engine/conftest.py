@@ -1,20 +1,19 @@
 from contextlib import ExitStack
 
 import pytest
-from engine.history_runner import HistoryRunner
+from engine.history_runner import HistoryRunner, start_engine
 
 from fleetwing.config import EngineConfig
-from fleetwing.engine.engine import Engine
 
 
 @pytest.fixture
 def start():
-    """Starts an engine on a back end of its own, and closes it after the test."""
+    """Starts an engine on a runner of its own, and closes it after the test."""
     with ExitStack() as cleanup:
 
         def start(windows=((None, 0),), trained_context=1024, model=HistoryRunner, **options):
             runner = model(windows)
-            engine = Engine(runner, EngineConfig(**options), trained_context, runner.clock)
+            engine = start_engine(runner, EngineConfig(**options), trained_context, runner.clock)
             cleanup.callback(engine.close)
             return engine, runner
 

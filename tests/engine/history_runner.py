@@ -9,6 +9,8 @@ from cache.harness import SlotStore, attended_positions, chain
 
 from fleetwing.backends.base import KVGroup
 from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, FinishedStep, SampleResult
+from fleetwing.engine.engine import Engine
+from fleetwing.engine.memory import plan_memory
 from fleetwing.engine.request import EngineRequest
 from fleetwing.engine.strategies.sampling import stream_key, uniform
 
@@ -23,6 +25,11 @@ def _logprob(state: int, token: int) -> float:
 
 def _sample(state: int, random: float) -> int:
     return (state + int(random * VOCABULARY)) % VOCABULARY
+
+
+def start_engine(runner, config, trained_context, *clock, encoder=None, **parts):
+    plan = plan_memory(runner, config, trained_context, encoder=encoder)
+    return Engine(runner, config, plan, *clock, encoder=encoder, **parts)
 
 
 class FakeRunner:
@@ -71,25 +78,25 @@ class HistoryRunner(FakeRunner):
                 )
                 self.store.write(group, tables[sequence], position, chain(previous, token))
 
-        assert [draw.row for draw in step.samples] == sorted(draw.row for draw in step.samples)
+        assert [asked.row for asked in step.samples] == sorted(asked.row for asked in step.samples)
         results = []
-        for draw in step.samples:
-            sequence, position = rows[draw.row]
+        for asked in step.samples:
+            sequence, position = rows[asked.row]
             state = sum(
                 self.store.read(group, tables[sequence], attended)
                 for group, tables in enumerate(step.block_tables)
                 for attended in attended_positions(self.store.groups[group], position)
             )
-            poisoned = step.token_ids[draw.row] == POISON
-            results.append(SampleResult(-1, float("nan"), []) if poisoned else self.decide(state, draw))
+            poisoned = step.token_ids[asked.row] == POISON
+            results.append(SampleResult(-1, float("nan"), []) if poisoned else self.decide(state, asked))
         return FinishedStep(results)
 
     def clock(self) -> float:
         return time.perf_counter()
 
-    def decide(self, state, draw):
-        token = draw.token if draw.token >= 0 else _sample(state, draw.uniform)
-        return SampleResult(token, _logprob(state, token) if draw.logprobs >= 0 else float("nan"), [])
+    def decide(self, state, asked):
+        token = asked.token if asked.token >= 0 else _sample(state, asked.uniform)
+        return SampleResult(token, _logprob(state, token) if asked.logprobs >= 0 else float("nan"), [])
 
     def load_adapter(self, adapter) -> int:
         slot = next(slot for slot in itertools.count() if slot not in self.adapters)

@@ -20,8 +20,8 @@ def _logits(state):
 
 
 class LogitRunner(HistoryRunner):
-    def decide(self, state, draw):
-        return sample(_logits(state), draw)
+    def decide(self, state, asked):
+        return sample(_logits(state), asked)
 
 
 class Script:
@@ -81,8 +81,8 @@ def _right_choice(runner, request, choice):
         plain, edited, token = _outlook(runner, request, answer)
         if token is None:
             random = uniform(stream_key(request.seed, choice), len(request.prompt) + len(answer))
-            draw = SampleRequest(0, request.temperature, uniform=random, min_p=request.min_p)
-            token = sample(np.maximum(edited, -1e9).astype(np.float32), draw).token
+            asked = SampleRequest(0, request.temperature, uniform=random, min_p=request.min_p)
+            token = sample(np.maximum(edited, -1e9).astype(np.float32), asked).token
         answer.append(token)
         logprobs.append(plain[token])
     return answer, logprobs, _reason(request, answer)

@@ -16,7 +16,7 @@ SETTINGS = {
     "tight": {"kv_cache_tokens": 256},
     "room for one": {"kv_cache_tokens": 128, "max_step_tokens": 20},
     "no reuse": {"kv_cache_tokens": 192, "prefix_caching": False},
-    "one seat": {"kv_cache_tokens": 320, "max_batch_size": 1},
+    "one sequence": {"kv_cache_tokens": 320, "max_batch_size": 1},
     "tiny steps": {"kv_cache_tokens": 320, "max_step_tokens": 3},
     "reserve": {"kv_cache_tokens": 512, "max_step_tokens": 20, "admission": "reserve"},
     "targets": {"kv_cache_tokens": 320, "tpot_target": 1e-6, "ttft_target": 1e-2},

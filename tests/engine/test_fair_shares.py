@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 from engine import test_media as media
-from engine.history_runner import Collector, HistoryRunner, answer, ask, right_answer
+from engine.history_runner import Collector, HistoryRunner, answer, ask, right_answer, start_engine
 from engine.logit_runner import Answers, LogitRunner, decode
 from engine.test_decoding import SETTINGS, WINDOWS, workload
 from engine.timed_runner import TimedRunner, Timer, step_seconds
@@ -15,7 +15,6 @@ from support.deferred import Deferred
 
 from fleetwing.backends.step import FinishedStep
 from fleetwing.config import EngineConfig
-from fleetwing.engine.engine import Engine
 from fleetwing.engine.queues import MOST_OVERTAKES
 from fleetwing.sources.adapters import Adapter
 
@@ -51,7 +50,7 @@ def start(monkeypatch):
     with ExitStack() as cleanup:
 
         def start(runner, mode="plain", encoder=None, context=CONTEXT, **options):
-            engine = Engine(
+            engine = start_engine(
                 runner if mode == "plain" else Deferred(runner),
                 EngineConfig(**{"kv_cache_tokens": 4 * CONTEXT} | options),
                 context,
@@ -183,7 +182,7 @@ def test_a_cached_chat_counts_as_short(start):
     assert longest_wait(newcomers_beside(engine, runner, [ask(text(3000), 1)], [runner.now], turn)) < 2
 
 
-@pytest.mark.parametrize("own", [(), (99,)], ids=["text", "picture"])
+@pytest.mark.parametrize("own", [(), (99,)], ids=["text", "image"])
 def test_tiles_take_turns_with_a_newcomer(start, own):
     engine = start(runner := Model(), encoder=media.TOWER)
     newcomer = media.about(*own, grid=(4, 4), question=text(SHORT))

@@ -66,7 +66,7 @@ def test_bad_logits_and_bad_listeners_fail_only_their_own_requests(start):
     assert engine.cache_stats().held_blocks == 0
 
 
-def test_when_the_back_end_fails_nothing_hangs(start):
+def test_when_the_runner_fails_nothing_hangs(start):
     engine, runner = start(max_batch_size=1, cache_event_capacity=8)
     pin = engine.pin([1, 2, 3], None).result(PATIENCE)
     collectors, futures = [Collector() for _ in range(3)], []

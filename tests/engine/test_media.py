@@ -7,11 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from engine.history_runner import PATIENCE, Collector, HistoryRunner, ask, right_answer
+from engine.history_runner import PATIENCE, Collector, HistoryRunner, ask, right_answer, start_engine
 
 from fleetwing.backends.step import NO_ADAPTER
 from fleetwing.config import EngineConfig
-from fleetwing.engine.engine import Engine
 from fleetwing.errors import RequestError
 from fleetwing.ir.ops import Linear, Value
 from fleetwing.ir.program import Graph
@@ -75,7 +74,7 @@ class SlowSeeingRunner(SeeingRunner):
         self.events.append("close")
 
 
-def piece(start, content, grid=(5, 8)):
+def media_span(start, content, grid=(5, 8)):
     length = grid[0] * grid[1]
     features = (100 * content + np.arange(length, dtype=np.float32))[:, None]
     load = lambda: EncoderInput(features=features)  # noqa: E731
@@ -87,7 +86,7 @@ def piece(start, content, grid=(5, 8)):
 def about(*contents, grid=(5, 8), question=(4, 5, 6), max_tokens=4, **fields):
     prompt, media = [1, 2], []
     for content in contents:
-        media.append(piece(len(prompt), content, grid))
+        media.append(media_span(len(prompt), content, grid))
         prompt += [PLACEHOLDER] * media[-1].length + [3]
     return ask([*prompt, *question], max_tokens, media=media, **fields)
 
@@ -130,7 +129,7 @@ def start():
 
         def start(model=SeeingRunner, **options):
             runner = model()
-            engine = Engine(runner, EngineConfig(**options), 1024, runner.clock, encoder=TOWER)
+            engine = start_engine(runner, EngineConfig(**options), 1024, runner.clock, encoder=TOWER)
             cleanup.callback(engine.close)
             return engine, runner
 
@@ -139,7 +138,7 @@ def start():
 
 @pytest.mark.parametrize("caching", [True, False])
 @pytest.mark.parametrize("step_tokens", [1, 13, 512])
-def test_any_chunking_gives_the_answer_and_encodes_each_piece_once(start, step_tokens, caching):
+def test_any_chunking_gives_the_answer_and_encodes_each_span_once(start, step_tokens, caching):
     engine, runner = start(max_step_tokens=step_tokens, prefix_caching=caching)
     check(engine, runner, about(1, 2), about(), about(3, 4, 5, grid=(2, 1)), about(6))
     assert runner.events.count("encode") == 6
@@ -189,16 +188,16 @@ def test_streams_go_on_between_tiles_whose_time_is_kept_apart(start):
     assert profile["stages"][-1]["stage_id"] == "multimodal_processing"
 
 
-def test_a_piece_that_fails_to_load_ends_only_its_request_and_leaves_no_block(start):
+def test_a_span_that_fails_to_load_ends_only_its_request_and_leaves_no_block(start):
     def load():
-        raise RequestError("The picture is cut short")
+        raise RequestError("The image is cut short")
 
     engine, runner = start()
     good = about(1, 2)
     bad, other = run(
         engine, replace(good, media=[good.media[0], replace(good.media[1], load=load)]), about(3)
     )
-    assert (bad.outcome.error, bad.tokens) == ("The picture is cut short", [])
+    assert (bad.outcome.error, bad.tokens) == ("The image is cut short", [])
     assert other.tokens == expected(runner, about(3))
     assert engine.cache_stats().held_blocks == 0
     assert check(engine, runner, good) == [43]
@@ -219,7 +218,7 @@ def test_the_oldest_outputs_make_way(start, monkeypatch):
         assert runner.events.count("encode") == encoded
 
 
-def test_others_go_on_while_pictures_are_decoded_and_only_two_huge_ones_are_held(start):
+def test_others_go_on_while_images_are_decoded_and_only_two_huge_ones_are_held(start):
     engine, runner = start(max_step_tokens=32)
     futures = {}
 
@@ -248,7 +247,7 @@ def begin(engine, request):
 
 @pytest.mark.parametrize("step_tokens", [13, 512])
 @pytest.mark.parametrize("caching", [True, False])
-def test_text_and_small_pictures_are_answered_while_a_large_one_is_encoded(start, step_tokens, caching):
+def test_text_and_small_images_are_answered_while_a_large_one_is_encoded(start, step_tokens, caching):
     engine, runner = start(SlowSeeingRunner, max_step_tokens=step_tokens, prefix_caching=caching)
     requests = [about(1, 2, grid=(10, 10)), about(3, grid=(10, 10))]
     collectors = [begin(engine, each)[1] for each in requests]
@@ -279,7 +278,7 @@ def test_a_run_outlives_its_request_with_its_adapter_and_serves_the_next_try(sta
     assert first.slot not in runner.adapters
 
 
-def test_the_back_end_is_closed_only_after_a_run(start):
+def test_the_runner_is_closed_only_after_a_run(start):
     engine, runner = start(SlowSeeingRunner)
     _, collector = begin(engine, about(1, grid=(10, 10)))
     assert runner.entered.acquire(timeout=PATIENCE)
@@ -290,7 +289,7 @@ def test_the_back_end_is_closed_only_after_a_run(start):
     assert runner.events[-2:] == ["encode", "close"]
 
 
-@pytest.mark.parametrize("own", [(), (4,)], ids=["text", "picture"])
+@pytest.mark.parametrize("own", [(), (4,)], ids=["text", "image"])
 def test_a_longer_prompt_passes_those_that_wait_for_the_encoder(start, own):
     engine, runner = start(SlowSeeingRunner, max_step_tokens=64)
     collectors = [begin(engine, about(1, grid=(10, 10)))[1]]

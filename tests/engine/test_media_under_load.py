@@ -1,4 +1,4 @@
-"""Several calls at once, with slow pictures among every other feature. Each gets what it would get alone."""
+"""Several calls at once, with slow images among every other feature. Each gets what it would get alone."""
 
 import random
 import threading
@@ -9,14 +9,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from engine.history_runner import PATIENCE
+from engine.history_runner import PATIENCE, start_engine
 from engine.logit_runner import Answers, LogitRunner
 from engine.test_decoding import SETTINGS, workload
 from engine.test_media import TOWER, SeeingRunner, about, run
 from support.deferred import Deferred
 
 from fleetwing.config import EngineConfig
-from fleetwing.engine.engine import Engine
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 ADAPTER = Adapter({"tower": LoRAFactors(np.zeros((1, 1)), np.zeros((1, 1)))}, b"6")
@@ -45,7 +44,7 @@ class Overlapped(Deferred):
         return self.inner.encode(input, adapter)
 
 
-def slow_to_decode(piece, rng):
+def slow_to_decode(span, rng):
     future, delay, timers = Future(), rng.random() / 200, []
 
     def prefetch():
@@ -54,10 +53,10 @@ def slow_to_decode(piece, rng):
             timers[0].start()
         return future
 
-    return replace(piece, prefetch=prefetch, resized_bytes=rng.choice([1, 1 << 40]))
+    return replace(span, prefetch=prefetch, resized_bytes=rng.choice([1, 1 << 40]))
 
 
-def with_pictures(request, rng):
+def with_images(request, rng):
     grid = rng.choice([(2, 3), (4, 5)])
     shown = about(*(10 * grid[0] + rng.randrange(4) for _ in range(rng.randrange(3))), grid=grid)
     return replace(
@@ -77,22 +76,22 @@ def heard(listener):
 
 
 @pytest.mark.parametrize("seed", range(len(SETTINGS)))
-def test_slow_pictures_change_no_answer_and_leave_nothing_held(monkeypatch, seed):
+def test_slow_images_change_no_answer_and_leave_nothing_held(monkeypatch, seed):
     monkeypatch.setattr("fleetwing.engine.encoder._PATIENCE_SECONDS", 0.001)
     rng, options = random.Random(seed), [*SETTINGS.values()][seed % len(SETTINGS)]
     runner, mode = SlowModel(), rng.choice(["plain", "overlapped", "pipelined"])
     stepped = runner if mode == "plain" else Overlapped(runner)
-    engine = Engine(
+    engine = start_engine(
         stepped,
         EngineConfig(**options),
         1024,
         encoder=TOWER,
         round_trip=(lambda: 0.0) if mode == "pipelined" else None,
     )
-    alone = Engine(Model(), EngineConfig(prefix_caching=False), 1024, encoder=TOWER)
+    alone = start_engine(Model(), EngineConfig(prefix_caching=False), 1024, encoder=TOWER)
     with closing(engine), closing(alone):
         adapter, twin = engine.load_adapter(ADAPTER), alone.load_adapter(ADAPTER)
-        requests = [with_pictures(each, rng) for each in workload(seed, adapter)]
+        requests = [with_images(each, rng) for each in workload(seed, adapter)]
         listeners, ids, cancelled, pins = [Answers() for _ in requests], [], set(), []
         for request, listener in zip(requests, listeners, strict=True):
             ids += engine.submit([(request, listener)])

@@ -7,14 +7,22 @@ from dataclasses import replace
 
 import pytest
 from engine import test_media as media
-from engine.history_runner import PATIENCE, POISON, Collector, HistoryRunner, answer, ask, right_answer
+from engine.history_runner import (
+    PATIENCE,
+    POISON,
+    Collector,
+    HistoryRunner,
+    answer,
+    ask,
+    right_answer,
+    start_engine,
+)
 from engine.logit_runner import Answers, LogitRunner, Script
 from engine.test_decoding import SETTINGS, WINDOWS, workload
 from support.deferred import Deferred
 
 from fleetwing.backends.base import BlocksLost
 from fleetwing.config import EngineConfig
-from fleetwing.engine.engine import Engine
 from fleetwing.sources.adapters import Adapter
 
 
@@ -24,7 +32,9 @@ def start():
 
         def start(runner, pipelined=False, encoder=None, **options):
             round_trip = (lambda: 0.0) if pipelined else None
-            engine = Engine(runner, EngineConfig(**options), 1024, encoder=encoder, round_trip=round_trip)
+            engine = start_engine(
+                runner, EngineConfig(**options), 1024, encoder=encoder, round_trip=round_trip
+            )
             cleanup.callback(engine.close)
             return engine
 

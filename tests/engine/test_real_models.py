@@ -1,4 +1,4 @@
-"""Beams and choices through the public API and the native back end."""
+"""Beams and choices through the public API and the CPU runner."""
 
 import pytest
 from support.random_models import save_random_llama

@@ -130,7 +130,7 @@ def test_random_numbers_are_uniform_and_keyed_by_seed_choice_and_position():
     keys = [stream_key(seed, choice) for seed in (0, 1, 2, -1, 1 << 63) for choice in (0, 1)]
     samples = [uniform(key, position) for key in keys for position in range(1000)]
     assert len(set(samples)) == len(samples)
-    counts = [sum(int(draw * 10) == tenth for draw in samples) for tenth in range(10)]
+    counts = [sum(int(value * 10) == tenth for value in samples) for tenth in range(10)]
     assert sum(counts) == len(samples)
     assert sum((count - 1000) ** 2 / 1000 for count in counts) < 27.9  # chi-square, 9 degrees, p = 0.001
 

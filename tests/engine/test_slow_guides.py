@@ -7,13 +7,12 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
-from engine.history_runner import PATIENCE, ask
+from engine.history_runner import PATIENCE, ask, start_engine
 from engine.logit_runner import Answers, LogitRunner, Script, decode
 from engine.test_decoding import SETTINGS, WINDOWS, Faulty, workload
 from support.deferred import Deferred
 
 from fleetwing.config import EngineConfig
-from fleetwing.engine.engine import Engine
 from fleetwing.speculation.drafters.base import ROOT
 
 
@@ -75,7 +74,7 @@ def start():
         def start(pace, windows=((None, 0),), overlaps=False, drafters=None, **options):
             runner = LogitRunner(windows)
             inner = Deferred(runner) if overlaps else runner
-            engine = Engine(inner, EngineConfig(**options), 1024, pace.clock, drafters)
+            engine = start_engine(inner, EngineConfig(**options), 1024, pace.clock, drafters=drafters)
             cleanup.callback(engine.close)
             cleanup.callback(pace.gate.set)
             pace.engine_thread = engine._loop.call(threading.current_thread)

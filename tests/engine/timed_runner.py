@@ -11,7 +11,7 @@ from fleetwing.backends.step import FinishedStep, SampleResult
 
 
 def step_seconds(spans, samples):
-    """Not of the predictor's form: as on a CPU, the first rows hide behind reading the weights."""
+    """Not of the cost model's form: as on a CPU, the first rows hide behind reading the weights."""
     rows = sum(end - start for start, end in spans)
     attention = sum((end - start) * (start + end) / 2 * 6e-7 + end * 2e-6 for start, end in spans)
     return math.hypot(0.015, 0.0012 * rows) + attention + (0.003 + 0.0002 * samples if samples else 0)

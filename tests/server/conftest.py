@@ -80,7 +80,7 @@ class LiveServer:
     def __init__(self, service, server, port, key):
         self.service, self.uvicorn, self.port = service, server, port
         self.engine = service.runtime.engine
-        self.gate = Gate(self.engine._runner)
+        self.gate = Gate(self.engine.runner)
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
 

@@ -30,7 +30,7 @@ def drafting(request, small, head):
 
 @pytest.fixture
 def moves(monkeypatch):
-    """Every slot that is moved, which happens only when a guess off the first branch is accepted."""
+    """Every slot that is moved, which happens only when a draft token off the first branch is accepted."""
     moved, move_slots = [], CPUBlockStore.move_slots
 
     def spy(self, group, table, moves):

@@ -46,13 +46,13 @@ class EagleOracle(torch.nn.Module):
         self.load_state_dict(tensors)
 
     @torch.no_grad()
-    def logprobs(self, known, guessed=()):
-        """By id, for the token after the known ones and a path of guesses."""
+    def logprobs(self, known, drafted=()):
+        """By id, for the token after the known ones and a path of draft tokens."""
         states = self._states(known[:-1])
         taps = [norm(states[layer]) for norm, layer in zip(self.fc_norm, self._layers, strict=True)]
         features = self.fc(self.input_norm(torch.cat(taps, dim=-1)))
-        tokens = [*known[1:], *guessed]
-        for _ in range(len(guessed) + 1):
+        tokens = [*known[1:], *drafted]
+        for _ in range(len(drafted) + 1):
             hidden = self._layer(features, tokens[: features.shape[1]])[:, -1:]
             features = torch.cat(
                 [features, self.norm(hidden) if "norm_output" in self._variants else hidden], dim=1

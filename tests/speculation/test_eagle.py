@@ -44,7 +44,7 @@ def candidates(monkeypatch):
 )
 def test_logits_match_pytorch_at_every_level(tmp_path, base, candidates, layers, overrides):
     head = save_random_head(tmp_path, base, alphabet_ids(base), **overrides)
-    check_guesses(base, head, EagleOracle(base, head, layers), candidates)
+    check_drafts(base, head, EagleOracle(base, head, layers), candidates)
 
 
 @pytest.mark.parametrize(
@@ -82,10 +82,10 @@ def test_a_head_as_speculators_saves_it(tmp_path, base, candidates, layers, vari
     (tmp_path / "config.json").write_text(json.dumps(config))
     renamed = {name.replace("midlayer", "layers.0"): tensor for name, tensor in tensors.items()}
     save_file(renamed, tmp_path / "model.safetensors")
-    check_guesses(base, tmp_path, EagleOracle(base, plain, layers or (2, 3, 3), variants), candidates)
+    check_drafts(base, tmp_path, EagleOracle(base, plain, layers or (2, 3, 3), variants), candidates)
 
 
-def check_guesses(base, head, oracle, candidates):
+def check_drafts(base, head, oracle, candidates):
     with LLM(base, draft_model=head, quantization="none", **TREE) as llm:
         llm.generate([PROMPT], SamplingParams(max_tokens=10, temperature=0))
     assert {len(path) for _, path, _ in candidates} == {0, 1, 2}

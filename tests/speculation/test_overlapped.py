@@ -1,4 +1,4 @@
-"""Drafters, trees and a head's features, on a back end whose steps overlap and which loses its blocks."""
+"""Drafters, trees and a head's features, on a runner whose steps overlap and which loses its blocks."""
 
 from dataclasses import replace
 from types import SimpleNamespace

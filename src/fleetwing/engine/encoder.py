@@ -82,10 +82,10 @@ class _Run(NamedTuple):
     is_large: bool
 
 
-class EncoderRunner:
+class EncoderRuns:
     """The runs whose outputs have not been taken yet. One large span and one small can be under way at once.
 
-    A span is large if it needs memory beyond the back end's scratch. Only the engine's thread calls this.
+    A span is large if it needs memory beyond the runner's scratch. Only the engine's thread calls this.
     """
 
     def __init__(self, runner: ModelRunner, adapters: AdapterSlots, clock: Callable[[], float]) -> None:
@@ -137,9 +137,6 @@ class EncoderRunner:
     def abandoned(self) -> list[EncoderCacheKey]:
         """The keys of those whose requests have ended."""
         return [key for key, run in self._runs.items() if not run.group.sequences]
-
-    def close(self) -> None:
-        wait(self.pending())
 
     def _under_way(self) -> list[_Run]:
         return [run for run in self._runs.values() if not run.future.done()]
@@ -214,7 +211,7 @@ class EncoderScheduler:
         queues: RequestQueues,
         cache: KVCacheCoordinator,
         plan: MemoryPlan,
-        runs: EncoderRunner,
+        runs: EncoderRuns,
     ) -> None:
         self._layers = {module for matrix in graph.tensors("matrix") for module in matrix.modules}
         self._runner = runner
@@ -277,7 +274,7 @@ class EncoderScheduler:
             wait(pending, _IDLE_SECONDS, FIRST_COMPLETED)
 
     def close(self) -> None:
-        self._runs.close()
+        wait(self._runs.pending())
 
     def attach(self, step: Step, batch: list[Sequence]) -> None:
         """Gives the step its overlay and shifts."""

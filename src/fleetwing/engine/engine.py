@@ -24,9 +24,9 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.adapters import AdapterSlots
 from fleetwing.engine.core import EngineCore
 from fleetwing.engine.cost_model import CostModel
-from fleetwing.engine.encoder import EncoderRunner, EncoderScheduler
+from fleetwing.engine.encoder import EncoderRuns, EncoderScheduler
 from fleetwing.engine.fairness import FairShares
-from fleetwing.engine.memory import MemoryPlan, plan_memory
+from fleetwing.engine.memory import MemoryPlan
 from fleetwing.engine.pins import Pin, PinListener
 from fleetwing.engine.policy import OverlapPolicy, PipelinePolicy, choose_policy
 from fleetwing.engine.queues import RequestQueues
@@ -61,46 +61,43 @@ class Engine:
         self,
         runner: ModelRunner,
         config: EngineConfig,
-        trained_context: int,
+        plan: MemoryPlan,
         clock: Callable[[], float] = time.perf_counter,
+        *,
         drafters: list[Drafter] | None = None,
         draft: DraftModel | None = None,
         encoder: Graph | None = None,
         round_trip: Callable[[], float] | None = None,
-        largest_span: int = 0,
-        vocab_size: int = 0,
     ) -> None:
         """`draft` is the model behind one of the `drafters`. `round_trip` is for a model on two machines."""
-        drafting = draft.runner if draft else None
-        plan = plan_memory(
-            runner, config, trained_context, drafting, encoder, largest_span, vocab_size=vocab_size
-        )
         if draft:
             draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
         runner.store.allocate([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
         self.image_bytes = plan.image_bytes
         self.prompt_chars = plan.prompt_chars
-        self._runner = runner
+        self.runner = runner  # for measuring: step it only while the engine is idle, or from a stand-in
         self._cache = cache = _open_cache(plan, runner.store, config)
         self._clock = clock
         self._ids, self._calls = itertools.count(), itertools.count()
         self._adapters = AdapterSlots(runner, plan.spare_bytes)
         reserves = config.admission == "reserve"
         self._queues = queues = RequestQueues(cache, self._adapters, self._ids, clock, reserves)
+
         self._cost_model = cost_model = CostModel(cache.attention_work, runner.weight_bytes, round_trip)
         self._recorder = recorder = StepRecorder(cost_model, clock(), has_draft=draft is not None)
         policy = choose_policy(config, cost_model, clock, overlaps=runner.overlaps)
         overlap = PipelinePolicy(config) if round_trip else OverlapPolicy(config)
         shares = FairShares(queues, cache, config.max_batch_size)
         scheduler = Scheduler(queues, cache, shares, policy, overlap)
+
         verifier = encoding = None
         if drafters:
             speculator = Speculator(drafters, choose_sizer(config, cost_model))
             rests = runner.overlaps and overlap.runs_ahead
             verifier = Verifier(speculator, cost_model, cache, runner.store, config.max_step_tokens, rests)
         if encoder:
-            runs = EncoderRunner(runner, self._adapters, clock)
+            runs = EncoderRuns(runner, self._adapters, clock)
             encoding = EncoderScheduler(encoder, runner, queues, cache, plan, runs)
         guides = GuideScheduler(queues, cache)
         self._core = EngineCore(scheduler, queues, cache, runner, guides, encoding, verifier, recorder, clock)
@@ -172,11 +169,6 @@ class Engine:
 
         self._loop.post(unload)
 
-    @property
-    def runner(self) -> ModelRunner:
-        """For measuring. Call it only while the engine is idle, or from a stand-in."""
-        return self._runner
-
     @contextmanager
     def steps_through(self, stand_in: Callable[[Step], StepHandle]) -> Iterator[None]:
         """Meanwhile steps go to `stand_in`, on the engine's thread, and not to the runner."""
@@ -219,7 +211,7 @@ class Engine:
 
     def _current_profile(self) -> Profile:
         profile = self._recorder.profile
-        if gpu := self._runner.device.memory:
+        if gpu := self.runner.device.memory:
             profile.peak_gpu_bytes = gpu.peak()
             profile.gpu_has_own_memory = not gpu.is_shared
         return profile
@@ -230,7 +222,7 @@ class Engine:
         group = SequenceGroup(id, call, request, listener, now, is_pin=is_pin)
         hashes = request.hashes(group.layout.extra_ids if group.layout else ())
         if request.kv_transfer:
-            request.kv_transfer.check(self._runner.store, hashes)
+            request.kv_transfer.check(self.runner.store, hashes)
         sequence = Sequence(id, group, hashes, choose_strategy(request, self._clock))
         if request.prompt_logprobs is not None:
             sequence.unscored = len(request.prompt) - request.prompt_logprobs_from
@@ -238,7 +230,8 @@ class Engine:
 
     def _unpin(self, id: int) -> None:
         self.cancel(id)
-        self._loop.catch_up()
+        with suppress(EngineError):  # An engine that stops lets go of its pins.
+            self._loop.call(lambda: None)  # Commands run in order, so this waits for the cancellation.
 
 
 class EngineLoop:
@@ -297,12 +290,6 @@ class EngineLoop:
         elif not self.post(command):
             raise EngineError(self.stopped)
         return done.result()
-
-    def catch_up(self) -> None:
-        """Waits until the commands posted so far have run."""
-        done = threading.Event()
-        if threading.current_thread() is not self._thread and self.post(done.set):
-            done.wait()
 
     def close(self) -> None:
         with self._gate:

@@ -5,13 +5,7 @@ from typing import NamedTuple
 
 from fleetwing.backends.step import NOT_FINITE, SampleRequest, SampleResult
 from fleetwing.engine.request import EngineRequest, FinishReason
-from fleetwing.engine.sequence import (
-    RequestFailure,
-    Sequence,
-    SequenceControl,
-    SequenceGroup,
-    guarded,
-)
+from fleetwing.engine.sequence import RequestFailure, Sequence, SequenceControl, SequenceGroup, guarded
 from fleetwing.engine.strategies.rules import DecodeRules, RuledStrategy
 
 _LARGEST_EXPONENT = 600.0  # keeps any length penalty within a float's range

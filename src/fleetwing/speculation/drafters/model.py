@@ -117,7 +117,7 @@ class DraftModel:
     ) -> dict[DraftState, Candidates]:
         """Starts a round: what may follow each sequence that it can catch up with."""
         # A head needs the features of every token but the last, and forced tokens have none yet.
-        ready = [t for t in drafts if not self._features or t.computed == len(t.tokens) - 1]
+        ready = [draft for draft in drafts if not self._features or draft.computed == len(draft.tokens) - 1]
         roots: dict[DraftState, Candidates] = {}
         known = [seq for draft in ready if draft in self._sequences and (seq := self._follow(draft))]
         prefill_tokens = self._catch_up(sorted(known, key=_uncomputed), children, prefill_tokens, roots)
@@ -301,9 +301,8 @@ class ModelDrafter:
     def propose(self, drafts: list[DraftState], budget: DraftBudget) -> None:
         drafts = [draft for draft in drafts if draft.room and self._can_repay_round(draft, budget)]
         self._rounds = {}
-        for draft, candidates in self._model.begin(
-            drafts, budget.shape.children, budget.prefill_tokens
-        ).items():
+        roots = self._model.begin(drafts, budget.shape.children, budget.prefill_tokens)
+        for draft, candidates in roots.items():
             self._rounds[draft] = _Round(self._rates(draft.salt, draft.is_greedy))
             self._add(draft, _Node(1.0, ROOT, (), ROOT), ROOT, candidates, budget)
         for _ in range(budget.shape.levels - 1):
@@ -375,7 +374,6 @@ class ModelDrafter:
 
 def within_window(program: Program, group: KVGroup) -> Program:
     """Narrows a draft's attention to the window of `group`, since it gets only as many blocks as that."""
-
     window, sinks = group.spec.window, group.spec.sink_tokens
 
     def narrowed(spec: CacheSpec) -> CacheSpec:
