@@ -149,7 +149,7 @@ def load_draft(name: str | Path, base: Model, check: Callable[[ModelSource], obj
 def _draft_name(base: Model, config: EngineConfig) -> str | Path | None:
     if config.draft_model is not None or config.speculation != "eagle":
         return config.draft_model
-    if not (folder := base.source.bundled_draft()).is_dir():
+    if not (folder := base.source.sidecar("draft")).is_dir():  # the model's own head
         raise ConfigError(f"speculation is 'eagle', which needs a draft_model or the folder {folder}")
     return folder
 

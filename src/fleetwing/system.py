@@ -110,7 +110,7 @@ def cache_folder() -> Path:
     try:
         if sys.platform == "win32":
             base = Path(os.environ.get("LOCALAPPDATA") or Path.home())
-        elif sys.platform == "darwin":  # `platformdirs` would follow XDG_CACHE_HOME here too, and move it.
+        elif sys.platform == "darwin":  # `platformdirs` would follow XDG_CACHE_HOME here too.
             base = Path.home() / "Library/Caches"
         else:
             base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")

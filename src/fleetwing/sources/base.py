@@ -93,7 +93,3 @@ class ModelSource(ABC):
         """Added tokens may differ, as between a model and its chat version."""
         is_same_file = file_digest(self.tokenizer_file) == file_digest(other.tokenizer_file)
         return is_same_file or self.vocabulary() == other.vocabulary()
-
-    def bundled_draft(self) -> Path:
-        """Where the model's own EAGLE head would be."""
-        return self.sidecar("draft")

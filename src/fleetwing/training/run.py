@@ -12,7 +12,7 @@ import torch
 
 from fleetwing.backends import open_device
 from fleetwing.batch import version_1
-from fleetwing.batch.files import FileError
+from fleetwing.batch.files import FileError, OutputFile
 from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
@@ -26,7 +26,7 @@ from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_
 from fleetwing.training.head import Head
 from fleetwing.training.prompts import Prompts
 from fleetwing.training.trainer import Trainer
-from fleetwing.training.workspace import Workspace, save_json, save_tensors
+from fleetwing.training.workspace import Workspace, save_tensors
 
 logger = logging.getLogger("fleetwing")
 
@@ -106,7 +106,7 @@ def train(
     del examples[_HELD_OUT - 1 :: _HELD_OUT]
     head, trainer = _fit(base, examples, recipe, workspace, progress)
     save_tensors(output / "model.safetensors", head.public_tensors(), sources)
-    save_json(output / "config.json", head.public_config(layers), sources)
+    OutputFile(str(output / "config.json"), sources).write_json(head.public_config(layers))
     tokens = sum(len(example.best_ids) for example in examples)
     return Trained(len(examples), tokens, trainer.agreement(held_out) if held_out else None)
 

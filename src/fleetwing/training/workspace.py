@@ -54,7 +54,7 @@ class Workspace:
                 )
         with explained(f"cannot prepare {self.folder}", "fix that or choose another folder"):
             self.folder.mkdir(exist_ok=True)
-        save_json(self._record, {"version": RUN_VERSION, **setup}, self._sources)
+        OutputFile(str(self._record), self._sources).write_json({"version": RUN_VERSION, **setup})
 
     def discard(self) -> None:
         """Removes the run's own files, and the folder unless someone has put others there."""
@@ -83,10 +83,6 @@ class Workspace:
 
     def _path(self, name: str) -> Path:
         return self.folder / f"{name}.safetensors"
-
-
-def save_json(path: Path, record: Mapping[str, Any], sources: Sequence[Path]) -> None:
-    OutputFile(str(path), sources).write_json(record)
 
 
 def _as_typed(key: str) -> str:
