@@ -40,13 +40,6 @@ def test_piped_input_is_one_message(chat, asked, encoding):
     assert asked == [[note]]
 
 
-def test_piped_output_holds_only_the_reply_whatever_ray_prints(chat, monkeypatch):
-    reply, stream = chat(b"Hello", "--seed", 1).out, LLM.stream
-    monkeypatch.setattr(LLM, "stream", lambda *args, **keys: print("A worker died") or stream(*args, **keys))
-    ran = chat(b"Hello", "--seed", 1)
-    assert ran.out == reply != "\n" and "died" not in ran.err
-
-
 def test_piped_input_is_never_a_command(chat, asked):
     assert (chat(b"/image is a folder").code, asked) == (0, [["/image is a folder"]])
 

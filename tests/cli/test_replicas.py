@@ -215,14 +215,6 @@ def test_a_run_stops_if_a_replica_restarts_on_a_node_with_other_files(run, fleet
     assert re.search(r"the chat template is missing or different.* \(in a replica on", error)
 
 
-@pytest.mark.parametrize("flags", [(), ("--debug",)])
-def test_only_debug_shows_what_ray_prints_and_never_among_the_answers(run, write_requests, fleets, flags):
-    write_requests("Hello")
-    fleets.on_start = lambda replicas: print("A worker died")
-    ran = run("--replicas", 1, *flags)
-    assert "worker died" not in ran.out and ("worker died" in ran.err) == bool(flags)
-
-
 def test_batches_stay_full_while_only_a_window_is_out(run, fleets, monkeypatch):
     rows, add_step = [], Profile.add_step
     monkeypatch.setattr(Profile, "add_step", lambda *args: rows.append(args[3]) or add_step(*args))

@@ -6,13 +6,13 @@ import shlex
 import sys
 from collections.abc import Generator, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TextIO
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fleetwing.batch.files import read_stream, refuse_binary
 from fleetwing.cli.flags import Debug, ModelName, RayAddress, with_engine_flags, with_split_flags
-from fleetwing.cli.launch import hiding_stdout, log
+from fleetwing.cli.launch import log
 from fleetwing.cli.wording import describe_error
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError, RequestError
@@ -81,8 +81,8 @@ def chat(
     from fleetwing import LLM
 
     opening: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
-    messages, attached, out = opening, image or [], sys.stdout
-    with contextlib.nullcontext() if interactive else hiding_stdout(), LLM(model, **engine) as llm:
+    messages, attached = opening, image or []
+    with LLM(model, **engine) as llm:
         for turn in _typed_turns(llm._runtime.renderer.takes_images) if interactive else piped:
             if interactive and turn == _CLEAR:
                 messages, attached = opening, []
@@ -96,7 +96,7 @@ def chat(
                     *messages,
                     {"role": "user", "content": _content(turn, paths, llm._runtime.renderer.image_loader)},
                 ]
-                reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking), out)
+                reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking))
                 messages = [*asked, {"role": "assistant", "content": reply}]
             except RequestError as error:
                 if not interactive:
@@ -140,7 +140,7 @@ def _only_adapter(chosen: str | None, named: Mapping[str, Path]) -> dict[str, Pa
     return {chosen: named.get(chosen, Path(chosen))}
 
 
-def _show_reply(deltas: Generator[Delta, None, None], out: TextIO) -> str:
+def _show_reply(deltas: Generator[Delta, None, None]) -> str:
     """Prints the reply as it comes, and returns as much of its answer as was shown.
 
     Reasoning goes to standard error, so that piped output holds only answers.
@@ -155,9 +155,9 @@ def _show_reply(deltas: Generator[Delta, None, None], out: TextIO) -> str:
                 _print_dimmed("\n\n")
                 is_reasoning = False
             reply += delta.text
-            print(delta.text, end="", file=out, flush=True)
+            print(delta.text, end="", flush=True)
             result = delta.result
-    print(file=out, flush=True)
+    print(flush=True)
     if result is not None and result.error is not None:
         raise RequestError(result.error)
     return reply

@@ -13,7 +13,7 @@ from fleetwing.batch.formats import is_from_edge_llm, read_output, read_report, 
 from fleetwing.batch.items import BatchItem, DropInOptions, ItemError, ItemResult, RequestFile, bind_adapter
 from fleetwing.batch.journal import AnswerStore
 from fleetwing.cli import display
-from fleetwing.cli.launch import Terminated, hiding_stdout, log
+from fleetwing.cli.launch import Terminated, log
 from fleetwing.cli.wording import as_flags
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import EngineConfig
@@ -179,7 +179,7 @@ def _answer(run: FileRun, file: RequestFile, store: AnswerStore) -> dict[str, An
         store.begin(None)
         return {}
     # Which earlier answers hold depends on what the settings come to, so the engine opens first.
-    with hiding_stdout(), _open_runner(run, file.batch_size, total - len(store.failures)) as runner:
+    with _open_runner(run, file.batch_size, total - len(store.failures)) as runner:
         items = store.begin(runner.setup)
         if not items:
             return {}

@@ -7,7 +7,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 from typing import Any, NoReturn
@@ -86,19 +86,6 @@ def _note_flags(program: Any, args: Sequence[str]) -> None:
 def enable_debug(wanted: bool) -> None:
     if wanted:
         log.setLevel(logging.DEBUG)
-
-
-@contextmanager
-def hiding_stdout() -> Iterator[None]:
-    """Drops what is printed within, or sends it to standard error under --debug.
-
-    Ray prints each death of a worker on standard output, where answers may go. It has no setting for that.
-    """
-    with (
-        Path(os.devnull).open("w") as null,
-        redirect_stdout(sys.stderr if log.level == logging.DEBUG else null),
-    ):
-        yield
 
 
 class _StderrHandler(logging.Handler):

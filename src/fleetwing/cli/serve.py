@@ -16,7 +16,6 @@ from fleetwing.cli.flags import (
     with_engine_flags,
     with_split_flags,
 )
-from fleetwing.cli.launch import hiding_stdout
 from fleetwing.cluster.settings import ROUTERS, ClusterSettings
 from fleetwing.config import DEFAULT_MODEL
 from fleetwing.server.settings import ServerSettings
@@ -112,11 +111,10 @@ def serve(
         router=router,
         ray_address=ray_address,
     )
-    from fleetwing.server import launcher
+    from fleetwing.server import launcher as running
 
-    with hiding_stdout():
-        if cluster.roles:
-            from fleetwing.cluster.runtime import FleetService
+    if cluster.roles:
+        from fleetwing.cluster.runtime import FleetService
 
-            return 0 if launcher.serve(model, settings, config, partial(FleetService, cluster=cluster)) else 1
-        return 0 if launcher.serve(model, settings, config) else 1
+        return 0 if running.serve(model, settings, config, partial(FleetService, cluster=cluster)) else 1
+    return 0 if running.serve(model, settings, config) else 1

@@ -1,9 +1,10 @@
 """What we replace inside Ray, where it has no setting. The `cluster` extra pins its minor version for this.
 
-These keep Ray from listening on the network, from calling out, and from taking over SIGTERM. If Ray renames
-one of them, we fail rather than start with its default.
+These keep Ray from listening on the network, from calling out, and from writing into a run's output. If Ray
+renames one of them, we fail rather than start with its default.
 """
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -47,6 +48,16 @@ def without_crash_handler() -> AbstractContextManager[None]:
     from ray._private import ray_constants
 
     return _replaced(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+
+
+def logging_notices() -> AbstractContextManager[None]:
+    """Logs the deaths of workers, which Ray would print on standard output, where answers may be going."""
+    from ray._private import worker
+
+    def log(notice: dict[str, Any], ignore_prefix: bool) -> None:
+        logging.getLogger("fleetwing").debug("Ray: %s", " ".join(notice["lines"]))
+
+    return _replaced(worker, "print_to_stdstream", log)
 
 
 def keep_replica_to_loopback() -> None:

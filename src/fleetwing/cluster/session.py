@@ -65,6 +65,7 @@ def ray_session(address: str | None = None, *, cpus: int | None = None) -> Itera
         arguments = _private(stack, cpus) if address is None else _joining(address)
         import ray
 
+        stack.enter_context(ray_patches.logging_notices())
         stack.callback(ray.shutdown)
         if sys.platform != "win32":  # The exit of a forked child would end its parent's Ray.
             os.register_at_fork(after_in_child=lambda: atexit.unregister(ray.shutdown))
