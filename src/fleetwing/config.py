@@ -76,7 +76,7 @@ class EngineConfig:
         answers=True,
     )
     max_image_tokens: int | None = option(
-        "Model", count(1), "Larger pictures are shrunk. Unset: as the model's files say.", answers=True
+        "Model", count(1), "Larger images are shrunk. Unset: as the model's files say.", answers=True
     )
     quantization: str = option(
         "Model",

@@ -75,7 +75,7 @@ def open_engine(
     draft = _find_draft(model, config)
     check_fit(model, draft, config)
     if config.edge_layers:
-        from fleetwing.backends.split.opening import open_split
+        from fleetwing.backends.split.runner import open_split
     open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
     drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
     with ExitStack() as cleanup:

@@ -121,7 +121,7 @@ def test_positions_on_three_axes_go_wherever_their_keys_do(tmp_path, each_target
 @pytest.mark.parametrize("sinks", [{}, {"attention_window": 40, "sink_tokens": 3}], ids=["axes", "sinks"])
 def test_an_answer_is_the_same_in_a_batch_after_a_hit_under_a_tree_and_split(tmp_path, monkeypatch, sinks):
     """The first layer has no waves, so with three axes only some of the split's parts keep shifts."""
-    monkeypatch.setattr("fleetwing.backends.split.opening.open_transport", lambda *_: LocalTransport())
+    monkeypatch.setattr("fleetwing.backends.split.runner.open_transport", lambda *_: LocalTransport())
     monkeypatch.setitem(vision._TEXT, "num_hidden_layers", 3)
     vision.save_random_qwen_vl(tmp_path)
     if sinks:  # They need positions on one axis, so only the tokenizer is kept.

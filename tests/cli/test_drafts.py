@@ -19,8 +19,7 @@ from fleetwing.sources.huggingface import HuggingFaceSource
 from fleetwing.sources.vocab_map import find_vocab_map
 from fleetwing.training import run as training_run
 from fleetwing.training.examples import examples_in
-from fleetwing.training.head import Head
-from fleetwing.training.trainer import Trainer
+from fleetwing.training.head import Head, Trainer
 
 PROMPTS = [f"Question {number * 37}" for number in range(60)]
 

@@ -15,7 +15,7 @@ from support.random_models import save_random_llama
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.split import connection as messages
-from fleetwing.backends.split import opening
+from fleetwing.backends.split import runner as split_runner
 from fleetwing.backends.step import BODY
 from fleetwing.errors import ConfigError
 from fleetwing.sources.huggingface import HuggingFaceSource
@@ -35,7 +35,7 @@ TREE = {"draft_top_k": 4, "draft_steps": 3, "draft_tree_size": 12}
 @pytest.fixture(autouse=True)
 def transports(monkeypatch):
     made = []
-    monkeypatch.setattr(opening, "open_transport", lambda *_: made.append(LocalTransport()) or made[-1])
+    monkeypatch.setattr(split_runner, "open_transport", lambda *_: made.append(LocalTransport()) or made[-1])
     yield made
     assert all(transport.is_closed for transport in made)
 
@@ -268,7 +268,7 @@ def test_a_step_that_kills_the_cloud_is_not_tried_for_ever(folder, transports):
 
 def test_other_kernels_are_a_warning_at_the_start_and_refused_after_a_restart(folder, monkeypatch, caplog):
     transport, cloud_kernels = LocalTransport(), ["portable"]
-    monkeypatch.setattr(opening, "open_transport", lambda *_: transport)
+    monkeypatch.setattr(split_runner, "open_transport", lambda *_: transport)
     transport.before_message = lambda: monkeypatch.setenv("FLEETWING_ISA", *cloud_kernels)
     with LLM(folder, threads=1, edge_first_layers=1, quantization="none") as llm:
         if llm._runtime.engine.runner.settings["instruction_set"] == "portable":
@@ -289,7 +289,7 @@ def test_another_model_or_release_in_the_cloud_is_refused(folder, tmp_path, monk
     monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: HuggingFaceSource(tuned))
     with pytest.raises(ConfigError, match="differs from the edge's"):
         LLM(folder, edge_first_layers=1)
-    monkeypatch.setattr(opening, "RELEASE", "0.0.1")
+    monkeypatch.setattr(split_runner, "RELEASE", "0.0.1")
     with pytest.raises(ConfigError, match=r"the edge has 0\.0\.1"):
         LLM(folder, edge_first_layers=1)
 
@@ -313,7 +313,7 @@ def test_settings_that_cannot_work(folder, transports, options, message):
 
 def test_the_cache_fits_the_cloud_too(folder, monkeypatch):
     transport = LocalTransport()
-    monkeypatch.setattr(opening, "open_transport", lambda *_: transport)
+    monkeypatch.setattr(split_runner, "open_transport", lambda *_: transport)
     load = transport.cloud._on_load
     transport.cloud._on_load = lambda scales: load(scales) | {"room": 1 << 20}
     with LLM(folder, threads=1, edge_first_layers=1) as llm:

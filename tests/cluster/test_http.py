@@ -12,11 +12,11 @@ from cluster.local_replicas import PATIENCE, LocalReplicas, wait_until
 from support.random_models import save_random_llama
 from support.random_vision_models import save_tokenizer
 
-from fleetwing.backends.split import opening
+from fleetwing.backends.split import runner as split_runner
 from fleetwing.cluster.runtime import FleetService
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import EngineConfig
-from fleetwing.server.launcher import Server, bind
+from fleetwing.server.app import Server, bind
 from fleetwing.server.settings import ServerSettings
 
 HELLO = [{"role": "user", "content": "Hello " * 40}]
@@ -126,7 +126,7 @@ def test_a_lost_cloud_is_not_blamed_on_the_request(tmp_path, monkeypatch):
     save_tokenizer(folder := save_random_llama(tmp_path, num_hidden_layers=3, vocab_size=320), "smolvlm")
     transports = []
     monkeypatch.setattr(
-        opening, "open_transport", lambda *_: transports.append(LocalTransport()) or transports[-1]
+        split_runner, "open_transport", lambda *_: transports.append(LocalTransport()) or transports[-1]
     )
     with serving(folder, quantization="none", edge_first_layers=1, cloud_timeout=0.1) as served:
         assert served.status("/health") == 200

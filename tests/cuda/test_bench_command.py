@@ -6,7 +6,7 @@ import pytest
 from cuda.test_llm import on_gpu, params
 
 from fleetwing.cli.bench import bench
-from fleetwing.measure.probe import Probe
+from fleetwing.measure.speed import Probe
 
 
 def test_every_workload_is_timed_against_the_gpus_ceilings(gpu, small_folder, tmp_path, monkeypatch, capsys):

@@ -15,7 +15,7 @@ from support.random_models import save_random_llama
 
 from fleetwing import LLM, ConfigError
 from fleetwing.backends.cuda.weights import CUDAMatrix
-from fleetwing.backends.split import opening
+from fleetwing.backends.split import runner as split_runner
 from fleetwing.cluster import placement
 
 COMMON = {"speculation": "off", "max_model_len": 64}
@@ -26,7 +26,7 @@ PROMPTS = [[5, 6, 7], [9]]
 @pytest.fixture(autouse=True)
 def transports(monkeypatch):
     made = []
-    monkeypatch.setattr(opening, "open_transport", lambda *_: made.append(LocalTransport()) or made[-1])
+    monkeypatch.setattr(split_runner, "open_transport", lambda *_: made.append(LocalTransport()) or made[-1])
     return made
 
 

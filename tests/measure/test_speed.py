@@ -12,7 +12,7 @@ from fleetwing import LLM, SamplingParams
 from fleetwing.backends.cpu.profiling import CPUCeilings
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.backends.work import Work, work_by_op
-from fleetwing.measure.probe import Probe
+from fleetwing.measure.speed import Probe
 from fleetwing.models import load_model
 
 

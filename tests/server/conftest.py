@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from fleetwing import LLM
 from fleetwing.config import EngineConfig
-from fleetwing.server.launcher import Server, bind
+from fleetwing.server.app import Server, bind
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from fleetwing import SamplingParams
-from fleetwing.protocols.common.events import Finish, Text
-from fleetwing.protocols.common.protocol import ApiProtocol, GenerationRequest, RequestBody
+from fleetwing.protocols.common.protocol import ApiProtocol, Finish, GenerationRequest, RequestBody, Text
 from fleetwing.protocols.common.validation import Validator
 from fleetwing.protocols.registry import PROTOCOLS
 

@@ -13,7 +13,7 @@ from schemathesis.checks import not_a_server_error
 
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
-from fleetwing.server.launcher import bind
+from fleetwing.server.app import bind
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 

@@ -97,7 +97,7 @@ def test_a_cloud_whose_copy_differs_in_one_number_is_refused(tmp_path, monkeypat
     tensors = load_file(tuned / "model.safetensors")
     tensors["model.layers.1.mlp.up_proj.weight"][-1, -1] += 1
     save_file(tensors, tuned / "model.safetensors", metadata={"format": "pt"})
-    monkeypatch.setattr("fleetwing.backends.split.opening.open_transport", lambda *_: LocalTransport())
+    monkeypatch.setattr("fleetwing.backends.split.runner.open_transport", lambda *_: LocalTransport())
     monkeypatch.setattr("fleetwing.backends.split.cloud.fetch_model", lambda *_: HuggingFaceSource(tuned))
     with pytest.raises(ValueError, match="differs from the edge's"):
         answer(folder, edge_first_layers=1)

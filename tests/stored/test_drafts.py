@@ -15,7 +15,7 @@ from speculation.eagle_oracle import EagleOracle
 from fleetwing import LLM, SamplingParams
 from fleetwing.cli.main import main
 from fleetwing.speculation.drafters.model import ModelDrafter
-from fleetwing.training.trainer import Trainer
+from fleetwing.training.head import Trainer
 
 STORED = Path(__file__).parent / "version_1/draft"
 FLAGS = ["--max-tokens=8", "--epochs=6", "--vocab-size=16", "--quantization=none", "--threads=1"]

@@ -36,7 +36,7 @@ def chat(
     model: ModelName = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System prompt.")] = None,
     image: Annotated[
-        list[str] | None, typer.Option(metavar="PATH", help="A picture for the first turn. Repeatable.")
+        list[str] | None, typer.Option(metavar="PATH", help="An image for the first turn. Repeatable.")
     ] = None,
     adapter: Annotated[
         str | None, typer.Option(metavar="PATH|NAME", help="A LoRA adapter, or one that --adapters names.")
@@ -122,7 +122,7 @@ def _content(text: str, paths: list[str], loader: "ImageLoader | None") -> str |
     if not paths:
         return text
     if not all(paths):
-        raise RequestError(f"{_IMAGE} takes the path of a picture")
+        raise RequestError(f"{_IMAGE} takes the path of an image")
     if loader is None:
         raise RequestError(f"{paths[0]} is an image, but this model reads only text")
     from fleetwing.frontend.text.messages import ImagePart
@@ -175,7 +175,7 @@ def _typed_turns(takes_images: bool) -> Iterator[str]:
 
     log.info("Ctrl-C stops a reply, %s forgets the conversation, and Ctrl-D leaves.", _CLEAR)
     if takes_images:
-        log.info("%s PATH attaches a picture to your next turn.", _IMAGE)
+        log.info("%s PATH attaches an image to your next turn.", _IMAGE)
     while True:
         try:
             if turn := input("\n>>> ").strip():

@@ -82,9 +82,7 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
     except (KeyboardInterrupt, Terminated):
         if store.answers and not output.is_stream:
             log.info(
-                "Stopped with %d of %d answered; add --resume to go on",
-                len(store.answers),
-                len(file.entries),
+                "Stopped with %d of %d answered; add --resume to go on", len(store.answers), len(file.entries)
             )
         raise
     if profile_output and not profile:

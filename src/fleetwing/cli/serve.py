@@ -111,10 +111,10 @@ def serve(
         router=router,
         ray_address=ray_address,
     )
-    from fleetwing.server import launcher as running
+    from fleetwing.server import app
 
     if cluster.roles:
         from fleetwing.cluster.runtime import FleetService
 
-        return 0 if running.serve(model, settings, config, partial(FleetService, cluster=cluster)) else 1
-    return 0 if running.serve(model, settings, config) else 1
+        return 0 if app.serve(model, settings, config, partial(FleetService, cluster=cluster)) else 1
+    return 0 if app.serve(model, settings, config) else 1

@@ -55,6 +55,8 @@ def train_draft(
         )
     print(f"Trained on {trained.answers:,} answers of {trained.tokens:,} tokens")
     if trained.agreement is not None:
-        print(f"On other answers, its first guess is the model's own {trained.agreement:.0%} of the time")
+        print(
+            f"On other answers, its first draft token is the model's own {trained.agreement:.0%} of the time"
+        )
     print(f"Wrote {output}; pass it as --draft-model. {output / 'training'} is only for --resume.")
     return 0

@@ -1,19 +1,37 @@
-"""The ASGI application: its middleware, its routes, and the status that each kind of fault gets."""
+"""The ASGI application, and its run under Uvicorn from taking the port to draining."""
 
+import asyncio
+import ipaddress
+import logging
+import os
+import socket
+from collections.abc import Callable
+from contextlib import closing
+from types import FrameType
+
+import uvicorn
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 
 from fleetwing import __version__
-from fleetwing.errors import EngineError, FleetwingError
+from fleetwing.config import EngineConfig
+from fleetwing.errors import ConfigError, EngineError, FleetwingError
 from fleetwing.frontend.inputs import PromptTooLongError
 from fleetwing.protocols.common.protocol import HttpError
 from fleetwing.protocols.common.validation import FieldError
 from fleetwing.server.middleware import AccessLogMiddleware, AuthMiddleware
 from fleetwing.server.routes import PAGE_FILES, add_routes
 from fleetwing.server.service import Service
+from fleetwing.server.settings import ServerSettings
 from fleetwing.server.transport import error_response
+from fleetwing.system import tune_for_serving
+
+log = logging.getLogger("fleetwing")
+
+_LAST_WORDS_SECONDS = 5  # after the drain, for cancelled requests to be sent their errors
+_KEEP_ALIVE_SECONDS = 75  # longer than clients and proxies keep an idle connection, so they close it first
 
 
 def create_app(service: Service) -> FastAPI:
@@ -77,3 +95,110 @@ def _routing_advice(error: HTTPException, request: Request) -> str:
     if path.startswith("/admin/"):
         return "Routes under /admin need --management, and /openapi.json then lists them"
     return "/openapi.json lists the routes"
+
+
+def serve(
+    model: str, settings: ServerSettings, config: EngineConfig, kind: Callable[..., Service] = Service
+) -> bool:
+    """Serves until a signal. Returns whether the engine was still well."""
+    # The port is taken first, so that a clash shows before the model loads.
+    with bind(settings) as listener, closing(kind(model, settings, config)) as service:
+        server = Server(service)
+        tune_for_serving()
+        server.run([listener])
+        return service.runtime.engine.status().failure is None
+
+
+def bind(settings: ServerSettings) -> socket.socket:
+    listener = None
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            settings.host, settings.port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP
+        )[0]
+        # asyncio turns Nagle's delay off only for sockets whose protocol is spelled out.
+        listener = socket.socket(family, kind, protocol)
+        if os.name == "posix":  # On Windows this would let two servers share the port.
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+        listener.listen()
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        cause = getattr(error, "strerror", error)
+        where = f"{settings.host} port {settings.port}"
+        raise ConfigError(f"Cannot listen on {where}: {cause}; change --host or --port") from None
+    return listener
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Uvicorn answers each offer of HTTP/2 with two warnings, one of which says to install WebSockets."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
+
+
+class Server(uvicorn.Server):
+    """Uvicorn's server, which drains: a signal lets open requests finish, and a second one cancels them."""
+
+    def __init__(self, service: Service) -> None:
+        config = uvicorn.Config(
+            create_app(service),
+            lifespan="off",
+            ws="none",
+            http="h11",  # Left to choose, Uvicorn takes httptools, which drops a body that offers an upgrade.
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
+        self._service = service
+        self._impatient = False
+        self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when just so many
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        for listener in sockets or ():
+            host, port = listener.getsockname()[:2]
+            if not ipaddress.ip_address(host).is_loopback and not self._service.settings.api_keys:
+                log.warning("Other machines can reach this server, and it has no --api-key")
+            url_host = f"[{host}]" if ":" in host else host
+            log.info("Serving %s at http://%s:%d", self._service.name, url_host, port)
+
+    async def on_tick(self, counter: int) -> bool:
+        self._drop_stalled_readers()
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self._impatient = self.should_exit
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        log.info("Finishing open requests; signal again to cancel them")
+        self._service.draining = True
+        deadline = asyncio.create_task(self._cut_short())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            deadline.cancel()
+
+    def _drop_stalled_readers(self) -> None:
+        """Aborts each connection that has read nothing for too long. Closing would wait for its bytes."""
+        now, before, self._unsent = asyncio.get_running_loop().time(), self._unsent, {}
+        for transport in [connection.transport for connection in self.server_state.connections]:
+            if size := transport.get_write_buffer_size():
+                last_size, since = before.get(transport, (0, now))
+                self._unsent[transport] = size, since if size == last_size else now
+                if size == last_size and now - since > self._service.settings.stall_seconds:
+                    transport.abort()
+
+    async def _cut_short(self) -> None:
+        now = asyncio.get_running_loop().time
+        deadline = now() + self._service.settings.drain_seconds
+        while now() < deadline and not self._impatient:
+            await asyncio.sleep(0.05)
+            self._drop_stalled_readers()
+        self._service.cancel_all()
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

@@ -15,9 +15,8 @@ from starlette.types import Send
 
 from fleetwing.frontend.async_bridge import OutputCollector, load_images, results_of
 from fleetwing.frontend.output_processor import OutputProcessor
-from fleetwing.protocols.common.events import Update, Usage
 from fleetwing.protocols.common.json_text import json_pieces, next_chunk
-from fleetwing.protocols.common.protocol import ApiProtocol, GenerationRequest, HttpError
+from fleetwing.protocols.common.protocol import ApiProtocol, GenerationRequest, HttpError, Update, Usage
 from fleetwing.results import Result
 from fleetwing.server.service import Service
 from fleetwing.server.transport import ChunkSender, RawBody, RequestContext, WhileConnected, context_of

@@ -23,9 +23,8 @@ from fleetwing.models.eagle import default_layers, with_taps
 from fleetwing.quantization import cpu_quantization
 from fleetwing.system import usable_cpus
 from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
-from fleetwing.training.head import Head
+from fleetwing.training.head import Head, Trainer
 from fleetwing.training.prompts import Prompts
-from fleetwing.training.trainer import Trainer
 from fleetwing.training.workspace import Workspace, save_tensors
 
 logger = logging.getLogger("fleetwing")

@@ -3,10 +3,13 @@
 It has a runner for the first layers, a connection to the cloud, and a runner for the last layers. `run` runs
 the first layers and sends their output. The handle's `result` waits for the cloud, and runs the last layers.
 Any other call reaches each slice after the steps made before it, and only `export_blocks` and `taps` wait.
+`open_split` starts the cloud, calibrates both sides and loads them.
 """
 
+import logging
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, ClassVar
@@ -15,14 +18,25 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import BlockStore, KVGroup, ModelRunner
-from fleetwing.backends.split.connection import CloudConnection, PendingReply
-from fleetwing.backends.split.slicing import Slices, by_tap
+from fleetwing.backends.split.cloud import RELEASE
+from fleetwing.backends.split.connection import CloudConnection, PendingReply, Transport
+from fleetwing.backends.split.side import Side, find_scales, identity
+from fleetwing.backends.split.slicing import Slices, by_tap, cut
 from fleetwing.backends.step import BODY, SampleResult, Step
 from fleetwing.backends.store import JoinedStore
+from fleetwing.cluster.session import require_ray
+from fleetwing.config import EngineConfig
+from fleetwing.config_kinds import MODEL
 from fleetwing.ir.program import Graph, Program
+from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter
+from fleetwing.system import usable_cpus
+
+logger = logging.getLogger("fleetwing")
 
 _TYPICAL_ROWS = 32  # Beyond this, a step's time on the wire is not a round trip's.
+DEFAULT_TIMEOUT_SECONDS = 60.0
+_SHOWN = ("device", "card", "instruction_set", "threads", "quantization")  # of the cloud's settings
 
 
 @dataclass(slots=True)
@@ -214,3 +228,50 @@ class SplitRunner(ModelRunner):
         self._first.close()
         self._last.close()
         super().close()
+
+
+def open_transport(address: str | None, threads: int | None, edge_threads: int, needs_gpu: bool) -> Transport:
+    require_ray()
+    from fleetwing.backends.split.actor import RayTransport
+
+    return RayTransport(address, threads, edge_threads, needs_gpu)
+
+
+def open_split(name: str, model: Model, config: EngineConfig) -> SplitRunner:
+    """Loads both sides. `name` is the model's as the user gave it, by which the cloud finds its own copy."""
+    layers = config.edge_layers
+    assert layers
+    counts = "{}-{}".format(*layers)
+    slices = cut(model.program, *layers)
+    edge = Side(f"edge-{counts}", model, config, slices[::2])
+    device = config.cloud_device or "cpu"
+    if device == "cuda" and config.cloud_threads:
+        logger.warning('cloud_threads has no effect with cloud_device="cuda"')
+    order = {
+        "release": RELEASE,
+        "model": MODEL.to_wire(name),
+        "config": config.for_cloud().to_wire(),
+        "taps": model.program.taps,
+        "edge_layers": layers,
+        "identity": identity(model, slices.middle),
+    }
+    with ExitStack() as cleanup:
+        threads = config.cloud_threads, config.threads or usable_cpus()
+        transport = open_transport(config.ray_address, *threads, device == "cuda")
+        cloud = CloudConnection(transport, config.cloud_timeout or DEFAULT_TIMEOUT_SECONDS)
+        cleanup.callback(cloud.close)
+        there = cloud.prepare("open", order)
+        if tuple(there["kernels"]) != edge.device.kernels:
+            logger.warning(
+                "The edge computes with %s (build %s) and the cloud with %s (build %s). Answers are "
+                "repeatable, but not bit for bit those of one engine",
+                *(*reversed(edge.device.kernels), *reversed(there["kernels"])),
+            )
+        own_scales, cloud_scales = find_scales(model, edge, cloud, f"scales-{counts}", there)
+        loaded = cloud.prepare("load", cloud_scales)
+        cloud.reopens_with([("open", order), ("load", cloud_scales)], loaded["fingerprint"])
+        runner = SplitRunner(model.program, slices, edge.load(own_scales), cloud, loaded)
+        cleanup.pop_all()
+    runner.settings |= {"edge_first_layers": layers[0], "edge_last_layers": layers[1]}
+    runner.settings |= {f"cloud_{key}": value for key, value in there["settings"].items() if key in _SHOWN}
+    return runner

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import groupby
 from typing import ClassVar
 
-from fleetwing.protocols.common.events import Event, Finish, Logprobs, Reasoning, Text
 from fleetwing.protocols.common.json_text import Json
+from fleetwing.protocols.common.protocol import Event, Finish, Logprobs, Reasoning, Text
 from fleetwing.protocols.openai.bodies import ChatBody
 from fleetwing.protocols.openai.messages import input_of
 from fleetwing.protocols.openai.replies import OpenAIProtocol, chat_layout

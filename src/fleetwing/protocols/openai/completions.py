@@ -7,9 +7,8 @@ from itertools import chain
 from typing import ClassVar
 
 from fleetwing.frontend.text.tokenizer import Tokenizer
-from fleetwing.protocols.common.events import Event, Finish, Logprobs, Text, TokenScore
 from fleetwing.protocols.common.json_text import Json
-from fleetwing.protocols.common.protocol import spell
+from fleetwing.protocols.common.protocol import Event, Finish, Logprobs, Text, TokenScore, spell
 from fleetwing.protocols.openai.bodies import CompletionBody, Prompt
 from fleetwing.protocols.openai.replies import OpenAIProtocol, TextOffsets, text_layout
 

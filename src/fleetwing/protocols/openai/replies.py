@@ -11,9 +11,19 @@ from itertools import chain
 from typing import Any, ClassVar
 
 from fleetwing.frontend.text.tokenizer import Tokenizer
-from fleetwing.protocols.common.events import Event, Finish, Logprobs, Text, TokenScore, Update, Usage
 from fleetwing.protocols.common.json_text import Json, json_pieces, to_json
-from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, server_sent_event
+from fleetwing.protocols.common.protocol import (
+    ApiProtocol,
+    Event,
+    Finish,
+    HttpError,
+    Logprobs,
+    Text,
+    TokenScore,
+    Update,
+    Usage,
+    server_sent_event,
+)
 from fleetwing.protocols.openai.bodies import OpenAIRequest, body_validator
 
 # JSON has no infinity, and this is what OpenAI writes in its place.
