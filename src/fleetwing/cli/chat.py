@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fleetwing.batch.files import read_stream, refuse_binary
-from fleetwing.cli.flags import Debug, ModelName, RayAddress, with_engine_flags, with_split_flags
+from fleetwing.cli.flags import Debug, ModelName, RayAddress, from_flags, with_all_engine_flags
 from fleetwing.cli.launch import log
 from fleetwing.cli.wording import describe_error
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
@@ -30,9 +30,9 @@ def _sampling(metavar: str, help: str) -> Any:
     return typer.Option(metavar=metavar, help=help, rich_help_panel="Sampling (unset: the model's own)")
 
 
-@with_split_flags
-@with_engine_flags
+@with_all_engine_flags
 def chat(
+    context: typer.Context,
     model: ModelName = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System prompt.")] = None,
     image: Annotated[
@@ -60,18 +60,7 @@ def chat(
     **engine: Any,
 ) -> int:
     """Talk with a model. Piped input is one message."""
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        repetition_penalty=repetition_penalty,
-        seed=seed,
-        stop=stop,
-        thinking_budget=thinking_budget,
-        adapter=adapter,
-    )
+    params = from_flags(SamplingParams, context)
     engine["ray_address"] = ray_address
     engine["adapters"] = _only_adapter(adapter, EngineConfig.resolve(**engine).adapters or {})
 

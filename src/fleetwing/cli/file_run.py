@@ -29,18 +29,18 @@ _MOST_FAILURES_SHOWN = 20
 
 @dataclass(frozen=True, kw_only=True)
 class FileRun:
-    """The arguments of one run, from either command."""
+    """The arguments of one run. Both commands fill it from their parameters of the same names."""
 
     input: str
     output: str
-    profile_output: str | None
+    profile_output: str | None = None
     model: str
     config: EngineConfig
     resume: bool
     restart: bool
     overwrite: bool
     print_answers: bool
-    print_speeds: bool
+    print_speeds: bool = True
     batch_size: int | None = None
     max_tokens: int | None = None
     is_drop_in: bool = False  # Wherever Edge-LLM differs from `fleetwing run`, it does as that tool does.

@@ -1,5 +1,6 @@
 """Flags that several commands share. Those of the engine are made from the fields of `EngineConfig`."""
 
+import dataclasses
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, TypeVar
@@ -7,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 import typer
 
 from fleetwing.cli.launch import enable_debug
+from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import OPTIONS, EngineConfig, Option
 
 # No command reads cache events, so a flag to record them would do nothing.
@@ -16,6 +18,7 @@ ENGINE_KEYWORDS = [
 SPLIT_KEYWORDS = ["edge_first_layers", "edge_last_layers", "cloud_device", "cloud_threads", "cloud_timeout"]
 
 Command = TypeVar("Command", bound=Callable[..., Any])
+Settings = TypeVar("Settings")
 
 ModelName = Annotated[
     str,
@@ -51,14 +54,21 @@ Debug = Annotated[
 ]
 
 
-def config_and_address(
-    flags: dict[str, Any], address: str | None, has_replicas: bool
-) -> tuple[EngineConfig, str | None]:
-    """The engine's config and the replicas' Ray address. Without replicas, the address is a split model's."""
+def from_flags(kind: type[Settings], context: typer.Context, **others: Any) -> Settings:
+    """Fills a dataclass from the command's parameters of the same names. Unset flags leave its defaults."""
+    names = {field.name for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    given = {name: value for name in names if (value := context.params.get(name)) not in (None, ())}
+    return kind(**given | others)
+
+
+def config_and_cluster(context: typer.Context, flags: dict[str, Any]) -> tuple[EngineConfig, ClusterSettings]:
+    """The settings of the engine and of its replicas. With no replicas, --ray-address is a split model's."""
     config = EngineConfig.resolve(**flags)
+    has_replicas = any(count for name, count in context.params.items() if name.endswith("replicas"))
     if has_replicas or not config.edge_layers:
-        return config, address
-    return EngineConfig.resolve(**flags, ray_address=address), None
+        return config, from_flags(ClusterSettings, context)
+    config = EngineConfig.resolve(**flags, ray_address=context.params["ray_address"])
+    return config, from_flags(ClusterSettings, context, ray_address=None)
 
 
 def listed(values: Iterable[str]) -> list[str]:
@@ -80,8 +90,8 @@ def with_engine_flags_for(*keywords: str) -> Callable[[Command], Command]:
 
 
 with_engine_flags = with_engine_flags_for(*ENGINE_KEYWORDS)
-# For the edge/cloud split. The command takes `RayAddress` itself, as replicas use it too.
-with_split_flags = with_engine_flags_for(*SPLIT_KEYWORDS)
+# With those of the edge/cloud split. The command takes `RayAddress` itself, as replicas use it too.
+with_all_engine_flags = with_engine_flags_for(*ENGINE_KEYWORDS, *SPLIT_KEYWORDS)
 
 
 def _engine_flag(name: str, option: Option) -> inspect.Parameter:

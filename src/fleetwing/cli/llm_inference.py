@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from fleetwing.cli import wording
-from fleetwing.cli.flags import Debug, Overwrite, Restart, Resume, with_engine_flags
+from fleetwing.cli.flags import Debug, Overwrite, Restart, Resume, from_flags, with_engine_flags
 from fleetwing.cli.launch import launch, log, new_app
 from fleetwing.config import TREE_SETTINGS, EngineConfig
 from fleetwing.errors import ConfigError
@@ -75,27 +75,29 @@ def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int
 @app.command(cls=_Command)
 @with_engine_flags
 def llm_inference(
+    context: typer.Context,
     engine_dir: Annotated[
         str, typer.Option("--engineDir", metavar="ID|DIR", help="Hugging Face id or folder.")
     ],
-    input_file: Annotated[str, typer.Option("--inputFile", metavar="FILE", help="The requests.")],
-    output_file: Annotated[str, typer.Option("--outputFile", metavar="FILE", help="Where the answers go.")],
+    input: Annotated[str, typer.Option("--inputFile", metavar="FILE", help="The requests.")],
+    output: Annotated[str, typer.Option("--outputFile", metavar="FILE", help="Where the answers go.")],
     batch_size: Annotated[
         int | None,
         typer.Option("--batchSize", min=1, metavar="N", help="Requests at once. Overrides the file."),
     ] = None,
-    max_generate_length: Annotated[
+    max_tokens: Annotated[
         int | None,
         typer.Option("--maxGenerateLength", min=1, metavar="N", help="Most new tokens. Overrides the file."),
     ] = None,
-    warmup: Annotated[
-        int, typer.Option(min=0, metavar="N", help="Times to run the first batch before profiling.")
+    warmups: Annotated[
+        int,
+        typer.Option("--warmup", min=0, metavar="N", help="Times to run the first batch before profiling."),
     ] = 0,
-    dump_output: Annotated[bool, typer.Option("--dumpOutput", help="Also print the answers.")] = False,
-    dump_profile: Annotated[
+    print_answers: Annotated[bool, typer.Option("--dumpOutput", help="Also print the answers.")] = False,
+    print_speeds: Annotated[
         bool, typer.Option("--dumpProfile", help="Print timings and memory use.")
     ] = False,
-    profile_file: Annotated[
+    profile_output: Annotated[
         str | None, typer.Option("--profileOutputFile", metavar="FILE", help="Write them as JSON.")
     ] = None,
     eagle: Annotated[
@@ -128,24 +130,8 @@ def llm_inference(
 
     from fleetwing.cli.file_run import FileRun, run_file
 
-    return run_file(
-        FileRun(
-            input=input_file,
-            output=output_file,
-            profile_output=profile_file,
-            model=engine_dir,
-            config=EngineConfig.resolve(**flags),
-            resume=resume,
-            restart=restart,
-            overwrite=overwrite,
-            is_drop_in=True,
-            print_answers=dump_output,
-            print_speeds=dump_profile,
-            batch_size=batch_size,
-            max_tokens=max_generate_length,
-            warmups=warmup,
-        )
-    )
+    config = EngineConfig.resolve(**flags)
+    return run_file(from_flags(FileRun, context, model=engine_dir, config=config, is_drop_in=True))
 
 
 def main(args: Sequence[str] | None = None) -> int:

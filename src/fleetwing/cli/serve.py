@@ -12,11 +12,11 @@ from fleetwing.cli.flags import (
     ModelName,
     RayAddress,
     Replicas,
-    config_and_address,
-    with_engine_flags,
-    with_split_flags,
+    config_and_cluster,
+    from_flags,
+    with_all_engine_flags,
 )
-from fleetwing.cluster.settings import ROUTERS, ClusterSettings
+from fleetwing.cluster.settings import ROUTERS
 from fleetwing.config import DEFAULT_MODEL
 from fleetwing.server.settings import ServerSettings
 
@@ -31,9 +31,9 @@ def _replica_count(help: str) -> Any:
     return typer.Option(metavar="N", min=1, help=help, rich_help_panel="Cluster")
 
 
-@with_split_flags
-@with_engine_flags
+@with_all_engine_flags
 def serve(
+    context: typer.Context,
     model: ModelName = DEFAULT_MODEL,
     host: Annotated[str, _flag(metavar="ADDRESS", help="Where to listen.")] = _DEFAULTS.host,
     port: Annotated[int, _flag(metavar="N", min=0, max=65535, help="0 takes a free one.")] = _DEFAULTS.port,
@@ -87,30 +87,16 @@ def serve(
     # Typer would split the variable at its spaces, and make a key of each word.
     if not api_key and (key := os.environ.get("FLEETWING_API_KEY")):
         api_key = [key]
-    settings = ServerSettings(
-        host=host,
-        port=port,
-        served_name=served_name,
+    settings = from_flags(
+        ServerSettings,
+        context,
         api_keys=api_key or (),
         allowed_hosts=allow_host or (),
         allowed_origins=allow_origin or (),
-        max_queue=max_queue,
         max_body_bytes=max_body_mib and max_body_mib << 20,
-        drain_seconds=drain_seconds,
-        pace=pace,
-        management=management,
-        adapter_dir=adapter_dir,
+        adapter_dir=adapter_dir,  # The context has it as a string.
     )
-    has_replicas = any((replicas, prefill_replicas, decode_replicas, flexible_replicas))
-    config, ray_address = config_and_address(engine, ray_address, has_replicas)
-    cluster = ClusterSettings(
-        replicas=replicas or 0,
-        prefill_replicas=prefill_replicas or 0,
-        decode_replicas=decode_replicas or 0,
-        flexible_replicas=flexible_replicas or 0,
-        router=router,
-        ray_address=ray_address,
-    )
+    config, cluster = config_and_cluster(context, engine)
     from fleetwing.server import app
 
     if cluster.roles:

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from fleetwing.batch.files import OutputFile, explained
+from fleetwing.batch.files import OutputFile, explained, sole_writer
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, ModelName, with_engine_flags_for
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
@@ -40,7 +40,6 @@ def train_draft(
         raise ConfigError("--resume and --restart are opposites; give one")
     if not find_spec("torch"):
         raise ConfigError("train-draft needs PyTorch: pip install 'fleetwing[train]'")
-    from fleetwing.batch.files import sole_writer
     from fleetwing.training.prompts import read_prompt_files
 
     asked = read_prompt_files(prompts)
