@@ -74,13 +74,10 @@ def read_passages(path: Path) -> Iterator[Passage]:
         yield Passage(text, is_output=True)
         return
     found = False
-    try:
-        for record in records:
-            for passage in _passages(record):
-                found = True
-                yield passage
-    except JsonError as error:
-        raise FileError(f"{path}: {error}") from None
+    for record in records:
+        for passage in _passages(record):
+            found = True
+            yield passage
     if not found:
         raise FileError(f'{path} has no text under a key such as "text", "messages", "prompt" or "output"')
 
@@ -91,16 +88,18 @@ def read_records(path: Path, text: str, columns: Collection[str]) -> Iterator[An
         return iter([document])
     first_line = next((line for _, line in filled_lines(text)), "")
     if path.suffix.lower() in _JSON_SUFFIXES[1:] or loose_json(first_line) is not None:
-        return (_parse(line, number) for number, line in filled_lines(text))
+        return (_parse(path, line, number) for number, line in filled_lines(text))
     if path.suffix.lower() in _JSON_SUFFIXES:
-        return map(parse_json, [text])
+        return iter([_parse(path, text, 1)])
     return read_table(path, text, columns)
 
 
-def _parse(line: str, number: int) -> Any:
+def _parse(path: Path, text: str, first_line: int) -> Any:
     """Data sets are often lax, with NaN for a missing value, so the strict parser only explains faults."""
-    value = loose_json(line, dict | list)
-    return parse_json(line, first_line=number) if value is None else value
+    try:
+        return value if (value := loose_json(text, dict | list)) is not None else parse_json(text, first_line)
+    except JsonError as error:
+        raise FileError(f"{path}: {error}") from None
 
 
 def _passages(record: Any) -> Iterator[Passage]:
@@ -132,16 +131,11 @@ def read_prompts(path: Path) -> list[Conversation]:
         records = (line.strip() for _, line in filled_lines(text))
     prompts: list[Conversation] = []
     unused: set[str] = set()
-    try:
-        for item in _items(records, unused):
-            if not (conversation := _conversation(item)):
-                keys = ", ".join(f'"{key}"' for key in _TEXT_KEYS)
-                raise FileError(
-                    f'{path}: prompt {len(prompts) + 1} has no "messages", and no text under {keys}'
-                )
-            prompts.append(conversation)
-    except JsonError as error:
-        raise FileError(f"{path}: {error}") from None
+    for item in _items(records, unused):
+        if not (conversation := _conversation(item)):
+            keys = ", ".join(f'"{key}"' for key in _TEXT_KEYS)
+            raise FileError(f'{path}: prompt {len(prompts) + 1} has no "messages", and no text under {keys}')
+        prompts.append(conversation)
     if not prompts:
         raise FileError(f"{path} holds no prompts")
     if unused:

@@ -16,12 +16,13 @@ from fleetwing.batch.items import (
     ItemError,
     ItemResult,
     Record,
+    resolve_images,
     resolve_path,
 )
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import ChatOptions
-from fleetwing.frontend.text.messages import url_scheme
 from fleetwing.frontend.text.tags import THINKING_TAGS
+from fleetwing.protocols.common.protocol import spell
 from fleetwing.protocols.common.validation import Validator
 from fleetwing.protocols.openai.messages import content_parts
 from fleetwing.results import Output
@@ -76,10 +77,7 @@ class EdgeLlmFile:
             add_generation_prompt=top.add_generation_prompt, enable_thinking=request.enable_thinking
         )
         messages = [message.flattened() for message in request.messages]
-        for parts in (message["content"] for message in messages if isinstance(message["content"], list)):
-            for part in parts:
-                if "image" in part and not url_scheme(part["image"]):
-                    part["image"] = str(resolve_path(part["image"], Path(self._name)))
+        resolve_images(messages, Path(self._name))
         return BatchItem(
             ChatPrompt(messages, options, top.apply_chat_template),
             params,
@@ -157,10 +155,7 @@ def _full_text(answer: ItemResult, output: Output) -> str:
     """The reply as the model wrote it, with its tags, up to the end of the answer."""
     vocabulary, stop = answer.vocabulary, output.stop_reason
     tokens = output.token_ids[:-1] if isinstance(stop, int) else output.token_ids
-    spelled = b"".join(
-        vocabulary.token_bytes(token) for token in tokens if token not in vocabulary.special_ids
-    )
-    text = spelled.decode(errors="replace")
+    text = spell((token for token in tokens if token not in vocabulary.special_ids), vocabulary)
     before, found, _ = text.rpartition(output.text + stop) if isinstance(stop, str) else ("", "", "")
     return before + output.text if found else text
 

@@ -248,8 +248,6 @@ class _FilePart(Part, _WithOwnKeys):
 class _FileMessage(BaseMessage, _WithOwnKeys):
     """A message in a file. Unlike one that came over HTTP, it may name an image by its path."""
 
-    translations = dialects.MESSAGE
-
     content: list[_FilePart] | None = None  # type: ignore[assignment]
 
 

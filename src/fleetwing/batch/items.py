@@ -12,6 +12,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Protocol, Self
 
 from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.text.messages import url_scheme
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
 from fleetwing.results import Result
@@ -147,6 +148,17 @@ def resolve_path(typed: str, request_file: Path) -> Path:
     from_windows = Path(PureWindowsPath(typed).as_posix())
     places = (base / path for path in (as_typed, from_windows) for base in (Path(), request_file.parent))
     return next(filter(os.path.exists, places), as_typed)
+
+
+def resolve_images(messages: list[dict[str, Any]], request_file: Path) -> list[str]:
+    """Resolves image paths in place, and returns them with any URLs. The chat reports a faulty part."""
+    images = []
+    for content in (message.get("content") for message in messages):
+        for part in content if isinstance(content, list) else ():
+            if isinstance(part, dict) and isinstance(named := part.get("image"), str):
+                part["image"] = named if url_scheme(named) else str(resolve_path(named, request_file))
+                images.append(part["image"])
+    return images
 
 
 def bind_adapter(item: BatchItem, from_flags: Mapping[str, Path]) -> BatchItem | ItemError:

@@ -1,1 +1,1 @@
-"""The HTTP server. `launcher` runs the `app`, whose `routes` pass each generation request to `handler`."""
+"""The HTTP server. `app` runs it, and its `routes` pass each generation request to `handler`."""

@@ -130,6 +130,8 @@ class PastToolCall(JsonObject):
 class BaseMessage(JsonObject):
     """A message, as OpenAI's bodies and Edge-LLM's files both have it."""
 
+    translations = dialects.MESSAGE
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: Items[Part] | None = None
     images: SkipJsonSchema[list[Any] | None] = None  # Ollama's, passed on to be refused and not overlooked
@@ -171,7 +173,6 @@ class ChatMessage(BaseMessage):
     """A message of an OpenAI body."""
 
     description = "One of a body's messages."
-    translations = dialects.MESSAGE
 
     prefix: bool = False  # Mistral's and DeepSeek's `continue_final_message`
 
