@@ -52,7 +52,7 @@ def one_engine(tiny_folder, options):
 @pytest.fixture
 def shared_tokenizers(monkeypatch):
     """Loading one again for every replica would take most of these tests' time."""
-    monkeypatch.setattr("fleetwing.frontend.runtime.Tokenizer", _load_tokenizer)
+    monkeypatch.setattr("fleetwing.frontend.renderer.Tokenizer", _load_tokenizer)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from functools import cached_property, partial
 from itertools import takewhile
 from typing import TYPE_CHECKING, ClassVar, Unpack
 
+from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import most_prompt_chars
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import (
@@ -28,6 +29,7 @@ from fleetwing.frontend.inputs import (
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.control_tokens import ControlTokens
 from fleetwing.frontend.text.messages import ImagePart, clean_messages, image_parts
+from fleetwing.frontend.text.tags import CALL_MARKERS, THINKING_TAGS
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.frontend.vision import load_processor
 from fleetwing.models import Model
@@ -35,7 +37,6 @@ from fleetwing.models.media import MediaSpan
 
 if TYPE_CHECKING:
     from fleetwing.frontend.text.tool_parsers import Toolset
-    from fleetwing.frontend.vision.image_loader import ImageLoader
     from fleetwing.frontend.vision.images import ImageHandle
 
 # Tokenizing a megabyte takes about a second and 140 MB, so a long text is first counted in pieces.
@@ -104,24 +105,17 @@ class Renderer:
     why_no_prefixes: ClassVar[str | None] = None  # if prompts that start alike have nothing to share
     _templates_add_special_tokens: ClassVar[bool] = True
 
-    def __init__(
-        self, model: Model, tokenizer: Tokenizer, template: ChatTemplate, max_image_tokens: int | None = None
-    ) -> None:
+    def __init__(self, model: Model, config: EngineConfig) -> None:
         self.max_model_len = model.trained_context  # until the engine has settled it
         self.affordable_chars = sys.maxsize  # in a prompt, by the memory budget
-        self.tokenizer = tokenizer
-        self.template = template
+        self.template = ChatTemplate(model.source, config.chat_template, self.fallback_template)
+        # This holds the GIL throughout, so nothing is gained by loading it on another thread.
+        self.tokenizer = Tokenizer(model.source, (*(config.thinking_tags or THINKING_TAGS), *CALL_MARKERS))
         self.vocab_size = model.vocab_size
-        self._processor = load_processor(model, max_image_tokens)
+        self._processor = load_processor(model, config.max_image_tokens)
+        self.takes_images = self._processor is not None
+        self.image_loader = self._processor.loader if self._processor else None
         self._separator = model.sequence_format.separator
-
-    @property
-    def takes_images(self) -> bool:
-        return self._processor is not None
-
-    @property
-    def image_loader(self) -> "ImageLoader | None":
-        return self._processor.loader if self._processor else None
 
     @property
     def largest_span(self) -> int:

@@ -26,10 +26,7 @@ from fleetwing.frontend.input_processor import InputProcessor
 from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
-from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.generation_config import GenerationConfig
-from fleetwing.frontend.text.tags import CALL_MARKERS, THINKING_TAGS
-from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import fetch_if_usable, open_engine
 from fleetwing.models import Model, trace_model
 from fleetwing.models.media import ImageMemory
@@ -54,11 +51,8 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         loaded = trace_model(source, config.attention_window, config.sink_tokens)
         self.vocab_size = loaded.vocab_size
         generation = GenerationConfig.load(source)
-        renderer = renderer_class(loaded)
-        template = ChatTemplate(source, config.chat_template, fallback=renderer.fallback_template)
-        # This holds the GIL throughout, so nothing is gained by loading it on another thread.
-        self.tokenizer = Tokenizer(source, (*(config.thinking_tags or THINKING_TAGS), *CALL_MARKERS))
-        self.renderer = renderer(loaded, self.tokenizer, template, config.max_image_tokens)
+        self.renderer = renderer_class(loaded)(loaded, config)
+        self.tokenizer = self.renderer.tokenizer
         self._inputs = InputProcessor(self.renderer, generation, config)
         vocab_map = find_vocab_map(source, config.vocab_map, self.vocab_size)
 
