@@ -169,15 +169,7 @@ class Renderer:
         It may be escaped, so show only what `controls.unescape` makes of it.
         """
         self._image_parts(messages)
-        return self.template.render(
-            messages,
-            add_generation_prompt=options.get("add_generation_prompt"),
-            continue_final_message=bool(options.get("continue_final_message")),
-            chat_template_kwargs=options.get("chat_template_kwargs"),
-            enable_thinking=options.get("enable_thinking"),
-            toolset=toolset or self.toolset(options),
-            controls=self.controls,
-        )
+        return self.template.render(messages, toolset or self.toolset(options), self.controls, **options)
 
     def join(self, messages: object) -> str:
         """The messages' contents, with no template. An image is written as the template writes it."""

@@ -13,10 +13,11 @@ from functools import cached_property
 from hashlib import sha256
 from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ConfigError, ModelError, RequestError
+from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.text.messages import Chat, clean_messages, joined_texts, plain_data
 from fleetwing.frontend.text.tags import TOOL_RESULT_TAGS
 from fleetwing.sources.base import ModelSource
@@ -97,25 +98,22 @@ class ChatTemplate:
     def render(
         self,
         messages: object,
-        *,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        enable_thinking: bool | None = None,
         toolset: "Toolset | None" = None,
         controls: "ControlTokens | None" = None,
+        **options: Unpack[ChatOptions],
     ) -> str:
         """The prompt's text. It holds every special token that it needs, so encode it without adding any.
 
-        With `controls`, no text of the request can become a control token. The result may then be escaped,
-        so pass it to `controls.encode` or `controls.unescape`.
+        The options' tools count only as the `toolset` read from them. With `controls`, no text of the request
+        can become a control token, and the result is for `controls.encode` or `controls.unescape`.
         """
-        if add_generation_prompt is None:
-            add_generation_prompt = not continue_final_message
-        elif add_generation_prompt and continue_final_message:
+        continues = bool(options.get("continue_final_message"))
+        if (opens_turn := options.get("add_generation_prompt")) is None:
+            opens_turn = not continues
+        elif opens_turn and continues:
             raise RequestError("add_generation_prompt and continue_final_message cannot both be true")
-        given = _given_variables(chat_template_kwargs) | {"add_generation_prompt": add_generation_prompt}
-        if enable_thinking is not None:
+        given = _given_variables(options.get("chat_template_kwargs")) | {"add_generation_prompt": opens_turn}
+        if (enable_thinking := options.get("enable_thinking")) is not None:
             given["enable_thinking"] = enable_thinking
         if toolset is not None:
             given["tools"] = toolset.definitions
@@ -129,7 +127,7 @@ class ChatTemplate:
 
         def run(chat: Chat, given: dict[str, Any]) -> str:
             variables = {"tools": None, "documents": None, **self._special_tokens, **given}
-            return self._render(_BoundTemplate(template, variables), chat, toolset, continue_final_message)
+            return self._render(_BoundTemplate(template, variables), chat, toolset, continues)
 
         if controls is None:
             return run(chat, given)
