@@ -1,4 +1,4 @@
-"""From a prompt or messages and `SamplingParams` to a request that the engine can run.
+"""From a prompt and `SamplingParams` to a request that the engine can run.
 
 All that can be wrong with a request is found here, on the caller's thread. The renderer gives the tokens.
 This fills in the model's defaults, compiles any grammar into a guide, and sets up the parser of the reply.
@@ -18,7 +18,6 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.request import EngineRequest, Guide
 from fleetwing.errors import ConfigError, RequestError
 from fleetwing.frontend.adapters import AdapterRegistry
-from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.text.detokenizer import Detokenizer, ReplyParser, StopChecker, StopStrings
@@ -39,9 +38,9 @@ logger = logging.getLogger("fleetwing")
 class ReplyOptions:
     """What is known of a reply beyond its prompt's tokens."""
 
-    starts_text: bool = False  # it is a new message, not more of the prompt
-    may_think: bool = True
     splits_reasoning: bool = True  # if not, reasoning and its tags stay in the text, as it was written
+    starts_text: bool = False  # it is a new message, not more of the prompt
+    enable_thinking: bool | None = None
     toolset: "Toolset | None" = None
     after_space: bool = False  # its grammar starts with a space that is no part of the text
 
@@ -61,36 +60,14 @@ class InputProcessor:
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
-    def process_prompt(
-        self, prompt: object, params: SamplingParams, adapters: AdapterRegistry, *, splits_reasoning: bool
+    def process(
+        self, given: object, params: SamplingParams, adapters: AdapterRegistry, reply: ReplyOptions
     ) -> OutputProcessor:
         """A request that continues text, token ids or a `TokenPrompt`."""
-        # Reasoning that stays in the text would spoil a constrained one, so there it must be asked for.
-        may_think = splits_reasoning or params.thinking_budget is not None
-        reply = ReplyOptions(may_think=may_think, splits_reasoning=splits_reasoning)
-        return self._process(self._renderer.validate(prompt), params, adapters, reply)
-
-    def process_chat(
-        self, messages: object, params: SamplingParams, adapters: AdapterRegistry, options: ChatOptions
-    ) -> OutputProcessor:
-        toolset = self._renderer.toolset(options)
-        prompt = self._renderer.tokenize_chat(messages, options, toolset)
-        if params.cache_user:
-            shared_length = self._renderer.shared_length(prompt, messages, options, toolset)
-            prompt = replace(prompt, shared_length=shared_length)
-        thinking = options.get("enable_thinking")
-        if thinking is None:
-            thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
-        if thinking and self._warns_of_thinking:  # No error, as clients send it to any model.
+        if reply.enable_thinking and self._warns_of_thinking:  # No error, as clients send it to any model.
             self._warns_of_thinking = False
             logger.warning("Thinking cannot be switched on: this model's chat template has no such switch")
-        starts_text = not options.get("continue_final_message")
-        reply = ReplyOptions(starts_text, may_think=thinking is not False, toolset=toolset)
-        return self._process(self._renderer.validate(prompt), params, adapters, reply)
-
-    def _process(
-        self, prompt: TokenPrompt, params: SamplingParams, adapters: AdapterRegistry, reply: ReplyOptions
-    ) -> OutputProcessor:
+        prompt = self._renderer.validate(given)
         if params.prompt_logprobs is not None:
             prompt.check_scorable()
         room = self._room_after(prompt, params)
@@ -201,7 +178,9 @@ class InputProcessor:
         from fleetwing.frontend.text.reasoning import ReasoningParser, ReasoningPhase, phase_after_prompt
 
         phase = phase_after_prompt(prompt, self._tokenizer, self._tags, starts_text=reply.starts_text)
-        answers_at_once = not reply.may_think and _is_constrained(params, reply)
+        # Reasoning that stays in the text would spoil a constrained one, so there it must be asked for.
+        may_think = reply.splits_reasoning or params.thinking_budget is not None
+        answers_at_once = (reply.enable_thinking is False or not may_think) and _is_constrained(params, reply)
         if phase is ReasoningPhase.ANSWERING or (phase is ReasoningPhase.UNDECIDED and answers_at_once):
             return None
         # A grammar lets two line breaks follow the closing tag, and takes any more for the answer's own.

@@ -22,7 +22,7 @@ from fleetwing.engine.request import EngineClient
 from fleetwing.errors import EngineError
 from fleetwing.frontend.adapters import AdapterRegistry
 from fleetwing.frontend.encoder_decoder import renderer_class
-from fleetwing.frontend.input_processor import InputProcessor
+from fleetwing.frontend.input_processor import InputProcessor, ReplyOptions
 from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
@@ -74,18 +74,28 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False
     ) -> OutputProcessor:
         """A request that continues text, token ids or a `TokenPrompt`, ready to submit."""
-        return self._inputs.process_prompt(prompt, params, self.adapters, splits_reasoning=splits_reasoning)
+        return self._inputs.process(prompt, params, self.adapters, ReplyOptions(splits_reasoning))
 
     def prepare_chat(
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:
-        return self._inputs.process_chat(messages, params, self.adapters, options)
+        toolset = self.renderer.toolset(options)
+        prompt = self.renderer.tokenize_chat(messages, options, toolset)
+        if params.cache_user:
+            shared_length = self.renderer.shared_length(prompt, messages, options, toolset)
+            prompt = dataclasses.replace(prompt, shared_length=shared_length)
+        thinking = options.get("enable_thinking")
+        if thinking is None:
+            thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
+        starts_text = not options.get("continue_final_message")
+        reply = ReplyOptions(starts_text=starts_text, enable_thinking=thinking, toolset=toolset)
+        return self._inputs.process(prompt, params, self.adapters, reply)
 
     def prepare_untemplated(self, messages: object, params: SamplingParams) -> OutputProcessor:
         """A request that continues the messages' contents, joined with no chat template around them."""
         text, images = self.renderer.join(messages), self.renderer.load_images(messages)
         prompt = self.renderer.tokenize(text, images, templated=False)
-        return self._inputs.process_prompt(prompt, params, self.adapters, splits_reasoning=False)
+        return self._inputs.process(prompt, params, self.adapters, ReplyOptions(splits_reasoning=False))
 
     def prepare_either(
         self, given: object, params: SamplingParams, **options: Unpack[ChatOptions]
