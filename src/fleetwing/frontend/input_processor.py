@@ -111,7 +111,7 @@ class InputProcessor:
             logit_bias={**(params.logit_bias or {}), **self._suppressed},
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
-            repetition_penalty=self._generation.repetition_penalty_for(params),
+            repetition_penalty=sampling.repetition_penalty,
             repeat_last_n=params.repeat_last_n,
             penalties_from=len(prompt.ids) - len(own_ids),
             stop_token_ids=eos.union(stop_ids),

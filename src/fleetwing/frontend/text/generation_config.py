@@ -47,6 +47,7 @@ class SamplingSettings(NamedTuple):
     top_k: int  # 0 is off
     top_p: float
     min_p: float
+    repetition_penalty: float
 
 
 @dataclass(frozen=True)
@@ -65,9 +66,7 @@ class GenerationConfig:
             *(_token_ids(settings.get("eos_token_id"), "eos_token_id", path) for path, settings in found)
         )
         path, settings = found[-1]
-        sampling: dict[str, Any] = {
-            name: settings.get(name) for name in (*SamplingSettings._fields, "repetition_penalty")
-        }
+        sampling: dict[str, Any] = {name: settings.get(name) for name in SamplingSettings._fields}
         try:
             defaults = SamplingParams(**sampling, stop=settings.get("stop_strings") or None)
         except RequestError as error:
@@ -92,18 +91,13 @@ class GenerationConfig:
         samples = (self.do_sample or asks_to_sample or bool(params.min_p)) and not params.searches_beams
         temperature = _first_set(params.temperature, self.defaults.temperature, 1.0)
         top_p = _first_set(params.top_p, self.defaults.top_p, 1.0)
+        penalty = _first_set(params.repetition_penalty, self.defaults.repetition_penalty, 1.0)
         # A nucleus always holds the best token, so one of no mass holds that alone.
         if temperature < _GREEDY_BELOW or top_p == 0 or not samples:
-            return SamplingSettings(0.0, 0, 1.0, 0.0)
-        return SamplingSettings(
-            temperature,
-            max(0, _first_set(params.top_k, self.defaults.top_k, 0)),
-            top_p,
-            _first_set(params.min_p, self.defaults.min_p, 0.0),
-        )
-
-    def repetition_penalty_for(self, params: SamplingParams) -> float:
-        return float(_first_set(params.repetition_penalty, self.defaults.repetition_penalty, 1.0))
+            return SamplingSettings(0.0, 0, 1.0, 0.0, penalty)
+        top_k = max(0, _first_set(params.top_k, self.defaults.top_k, 0))
+        min_p = _first_set(params.min_p, self.defaults.min_p, 0.0)
+        return SamplingSettings(temperature, top_k, top_p, min_p, penalty)
 
 
 def _first_set(*values: Any) -> Any:
