@@ -251,7 +251,7 @@ class DropInRunner(LocalRunner):
             return
         while batch := list(islice(waiting, self._concurrency)):
             yield from super().answer(batch)
-            self._batches.add_batch(engine.profile_counts())
+            self._batches.add_batch(engine.current_profile().counts())
             engine.reset_profile()
 
     def profile(self) -> dict[str, Any]:

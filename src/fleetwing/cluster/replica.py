@@ -134,7 +134,7 @@ class Replica:
         return await session.export(attempt, fingerprint, skip) if session else "its replica has restarted"
 
     async def profile(self) -> Json:
-        return {"counts": self.runtime.engine.profile_counts(), "peak_memory": system.peak_memory()}
+        return {"counts": self.runtime.engine.current_profile().counts(), "peak_memory": system.peak_memory()}
 
     def warn(self, message: str) -> None:
         """Sends a line to the driver's log. Safe on any thread."""

@@ -85,7 +85,8 @@ class Engine:
         self._queues = queues = RequestQueues(cache, self._adapters, self._ids, clock, reserves)
 
         self._cost_model = cost_model = CostModel(cache.attention_work, runner.weight_bytes, round_trip)
-        self._recorder = recorder = StepRecorder(cost_model, clock(), has_draft=draft is not None)
+        self._has_draft = draft is not None
+        self._recorder = recorder = StepRecorder(Profile(self._has_draft), cost_model, clock())
         policy = choose_policy(config, cost_model, clock, overlaps=runner.overlaps)
         overlap = PipelinePolicy(config) if round_trip else OverlapPolicy(config)
         shares = FairShares(queues, cache, config.max_batch_size)
@@ -191,13 +192,17 @@ class Engine:
         )
 
     def profile(self) -> dict[str, Any]:
-        return self._current_profile().report()
+        return self.current_profile().report()
 
-    def profile_counts(self) -> dict[str, Any]:
-        return self._current_profile().counts()
+    def current_profile(self) -> Profile:
+        profile = self._recorder.profile
+        if gpu := self.runner.device.memory:
+            profile.peak_gpu_bytes = gpu.peak()
+            profile.gpu_has_own_memory = not gpu.is_shared
+        return profile
 
     def reset_profile(self) -> None:
-        self._recorder.reset_profile()
+        self._recorder.profile = Profile(self._has_draft)
 
     def cache_stats(self) -> CacheStats:
         return self._cache.stats(self._queues.preemptions)
@@ -208,13 +213,6 @@ class Engine:
     def close(self) -> None:
         """Cancels open requests, finishes writing the disk tier, and closes the runners."""
         self._loop.close()
-
-    def _current_profile(self) -> Profile:
-        profile = self._recorder.profile
-        if gpu := self.runner.device.memory:
-            profile.peak_gpu_bytes = gpu.peak()
-            profile.gpu_has_own_memory = not gpu.is_shared
-        return profile
 
     def _first_sequence(
         self, id: int, call: CallId, request: EngineRequest, listener: Listener, now: float, is_pin: bool

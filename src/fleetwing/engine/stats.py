@@ -237,15 +237,11 @@ class Profile:
 class StepRecorder:
     """Keeps the books of the engine's steps."""
 
-    def __init__(self, cost_model: CostModel, now: float, *, has_draft: bool) -> None:
-        self.profile = Profile(has_draft)
+    def __init__(self, profile: Profile, cost_model: CostModel, now: float) -> None:
+        self.profile = profile
         self.batch_sizes: defaultdict[int, int] = defaultdict(int)  # how many steps had each
         self._cost_model = cost_model
-        self._has_draft = has_draft
         self._observe_at = self._ended_at = now
-
-    def reset_profile(self) -> None:
-        self.profile = Profile(self._has_draft)
 
     def record(
         self,
