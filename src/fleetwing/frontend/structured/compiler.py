@@ -55,7 +55,7 @@ class GrammarCompiler:
     def __init__(
         self, tokenizer: Tokenizer, vocab_size: int, eos_token_ids: frozenset[int], thinking: Tags | None
     ) -> None:
-        eos = sorted(token for token in eos_token_ids if 0 <= token < vocab_size)
+        eos = sorted(eos_token_ids)
         if not eos:
             raise RequestError("Structured output needs an eos_token_id, and this model's config has none")
         self._vocabulary = GrammarVocabulary(tokenizer, vocab_size, eos)
