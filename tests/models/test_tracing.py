@@ -8,7 +8,6 @@ from backends.encoded import encoder_decoder, vision
 
 from fleetwing.ir.liveness import share_buffers
 from fleetwing.ir.ops import Heads, Input, Op, Tensor, Value
-from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 
 WIDTH = 8
@@ -82,7 +81,7 @@ def test_a_cut_gives_each_op_to_one_part_and_passes_on_the_residual_stream(forwa
     first, last = program.cut(0, 1), program.cut(1, 2)
     assert first.taps == (program.layers[1].input,) and last.body[0] == Input(first.taps[0], 0)
     assert (first.encoder, last.encoder) == (program.encoder, None)
-    assert not isinstance(first, Program) and last.head == program.head
+    assert first.head is None and last.head == program.head
     for whole, one, other in zip(program.passes, first.passes, last.passes, strict=True):
         assert (*one.body, *other.body[1:]) == whole.body
         assert [part.body[part.layers[0].start] for part in (one, other)] == [

@@ -8,7 +8,7 @@ from typing import Protocol
 from fleetwing.backends.base import BlockStore
 from fleetwing.backends.step import BLOCK_TOKENS, Step
 from fleetwing.ir.ops import Op
-from fleetwing.ir.program import Graph, Program
+from fleetwing.ir.program import Graph
 
 
 class Counted(Protocol):
@@ -67,10 +67,9 @@ def work_by_op(runner: Counted, step: Step, head_rows: int) -> dict[str, Work]:
         for op in graph.body:
             if (own := _work_of(op, runner, part)).multiply_adds:
                 work[graph.label(op)].add(own)
-    if (body := parts.get(program.name)) and isinstance(program, Program):
+    if (body := parts.get(program.name)) and (head := program.head):
         for (op, *_), group in zip(program.cache_groups.values(), runner.store.groups, strict=True):
             work[op.label].bytes_read += sum(body.context_lengths) * group.block_bytes // BLOCK_TOKENS
-        head = program.head
         work["head"] = _work_of(replace(head, output=head.output._replace(width=head_rows)), runner, body)
         work["head"].bytes_read = work["head"].bytes_read * head_rows // head.output.width
     return work

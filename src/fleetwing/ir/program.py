@@ -6,7 +6,7 @@ is gathered from the ops' own descriptions.
 """
 
 from collections.abc import Callable, Container
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 from fleetwing.errors import ModelError
@@ -29,10 +29,11 @@ class Graph:
 
     An `encoder` makes the rows of a step's overlay, as a vision tower does from an image: its taps, side by
     side. The graphs `before` this one fill its cache. Each has the same layers, and takes some of a step's
-    rows in its place.
+    rows in its place. A `head` gives logits, which are large, so back ends run it on a few rows at a time.
     """
 
     body: tuple[Op, ...]
+    head: Linear | None = None
     _: KW_ONLY
     layers: tuple[Layer, ...] = ()  # none in an encoder, which always runs whole
     taps: tuple[Value, ...] = ()  # values that a runner keeps readable after a step, such as hidden states
@@ -43,7 +44,7 @@ class Graph:
 
     @property
     def ops(self) -> tuple[Op, ...]:
-        return self.body
+        return (*self.body, self.head) if self.head else self.body
 
     @property
     def passes(self) -> list["Graph"]:
@@ -126,7 +127,7 @@ class Graph:
         """Layers `start` to `stop` as a graph of their own.
 
         It reads the residual stream from the step's features, and its first tap is the stream that it passes
-        on. The first part has the embedding and the encoder instead, and the last has the final ops.
+        on. The first part has the embedding and the encoder instead, and the last has the head.
         """
         first, following = self.layers[start], self.layers[stop : stop + 1]
         begin = first.start if start else 0
@@ -136,6 +137,7 @@ class Graph:
         opening = (Input(first.input, 0),) if start else ()
         return Graph(
             (*opening, *ops),
+            None if following else self.head,
             layers=tuple(Layer(x, index - begin + len(opening)) for x, index in self.layers[start:stop]),
             taps=tuple(dict.fromkeys([*passed_on, *(tap for tap in self.taps if tap in made)])),
             name=self.name,
@@ -152,15 +154,6 @@ class Graph:
 
 @dataclass(frozen=True)
 class Program(Graph):
-    """A whole model. `head` stands apart since logits are large: back ends run it on a few rows at a time."""
+    """A whole model: a Graph that has its head."""
 
-    head: Linear
-
-    @property
-    def ops(self) -> tuple[Op, ...]:
-        return (*self.body, self.head)
-
-    def cut(self, start: int, stop: int) -> Graph:
-        """The part that has the last layer has the head too."""
-        part = super().cut(start, stop)
-        return Program(**vars(part), head=self.head) if stop == len(self.layers) else part
+    head: Linear = field()  # without the default

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, RANK_STEP
 from fleetwing.backends.cpu.weights import round_up
-from fleetwing.ir.program import Graph, Program
+from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.system import reserve_memory
@@ -35,7 +35,7 @@ def pack_adapter(adapter: Adapter, graph: Graph, model: Model) -> dict[int, Pack
         if not any(parts):
             continue
         packed[index] = _pack_low_rank(parts, [tensors[name].shape[0] for name in matrix.names], matrix.gated)
-        if vocab_map and isinstance(graph, Program) and matrix in graph.head.tensors:
+        if vocab_map and graph.head and matrix in graph.head.tensors:
             reduced = [LoRAFactors(part.down, part.up[list(vocab_map)]) for part in parts if part]
             packed[index + 1] = _pack_low_rank(reduced, [len(vocab_map)], False)
     return _gathered(packed)

@@ -22,7 +22,7 @@ from fleetwing.ir import ops
 from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.liveness import share_buffers
 from fleetwing.ir.ops import Value
-from fleetwing.ir.program import Graph, Program
+from fleetwing.ir.program import Graph
 from fleetwing.system import reserve_memory
 
 LOGIT_ROWS = 32  # The head runs on so many rows at a time, which bounds the memory for logits.
@@ -56,7 +56,7 @@ class LoweredProgram:
         self.pools = {spec: self.plan.add_pool(kv_type, spec.window or 0, spec.sink_tokens) for spec in specs}
         for op in graph.body:
             LOWERINGS[type(op)](op, self)
-        if isinstance(graph, Program):
+        if graph.head:
             self._add_head(graph.head, vocab_map)
         self.scratch_bytes += self.plan.scratch_bytes()
 
@@ -173,7 +173,7 @@ def _allocate(graph: Graph, max_rows: int, keep_values: bool) -> tuple[dict[Valu
     """An array for each value, and their total size."""
     owners = share_buffers(graph, lambda value: value if keep_values else value._replace(id=0), in_place=True)
     heights = {owner: max(max_rows // owner.fold, 1) for owner in owners.values()}
-    if head := graph.head if isinstance(graph, Program) else None:
+    if head := graph.head:
         owners[head.output], heights[head.output] = head.output, LOGIT_ROWS
     sizes = [rows * round_up(owner.width, GROUP) for owner, rows in heights.items()]
     try:

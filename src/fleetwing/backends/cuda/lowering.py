@@ -24,7 +24,7 @@ from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.ir import ops
 from fleetwing.ir.liveness import share_buffers
 from fleetwing.ir.ops import Value
-from fleetwing.ir.program import Graph, Program
+from fleetwing.ir.program import Graph
 
 
 class ModelResources(NamedTuple):
@@ -52,25 +52,24 @@ class LoweredGraph:
         self, resources: ModelResources, graph: Graph, layout: KVLayout, rows: int, samples: int
     ) -> None:
         self.device, self.weights, adapters, self.sampler = resources
-        self._graph, self._head = graph, graph.head if isinstance(graph, Program) else None
-        self.samples = samples
+        self.graph, self.samples = graph, samples
         capacities = {
             op.output: samples if op.output.selected else rows // op.output.fold for op in graph.ops
         }
         self.buffers = _allocate(resources, graph, capacities)
         self.attention = AttentionLauncher(self.device, graph, self.weights, layout, rows)
         linears = {op: capacities[op.output] for op in graph.ops_of(ops.Linear)}
-        self.linear = LinearLauncher(self.device, self.weights, linears, self._head)
+        self.linear = LinearLauncher(self.device, self.weights, linears, graph.head)
         self.linear.adapt(adapters)
         distinct = {id(buffer): buffer.nbytes for buffer in self.buffers.values()}
         self.nbytes = sum(distinct.values()) + self.attention.nbytes + self.linear.nbytes
 
     def launch(self, shape: StepShape, views: Views) -> None:
         self.attention.begin(shape, views)
-        for op in self._graph.body:
+        for op in self.graph.body:
             if rows := shape.samples if op.output.selected else shape.rows // op.output.fold:
                 LOWERINGS[type(op)](op, self, OpLaunch(self.buffers[op.output], rows, shape, views))
-        if (head := self._head) and shape.samples:
+        if (head := self.graph.head) and shape.samples:
             sampler, x, adapted = self.sampler, self.buffers[head.input], _adapted(head, shape, views)
             self.linear.shrink(head, x, shape.samples, adapted)
             chosen = sampler.mapped_ids if shape.is_reduced else None

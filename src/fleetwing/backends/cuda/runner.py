@@ -27,7 +27,7 @@ from fleetwing.backends.cuda.store import KV_BITS, CUDABlockStore, KVLayout, cac
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import BLOCK_TOKENS, BODY, SampleRequest, SampleResult, Step
 from fleetwing.config import EngineConfig
-from fleetwing.ir.program import Graph, Program
+from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter
 
@@ -72,9 +72,8 @@ class CUDARunner(ModelRunner):
     ) -> None:
         self.device, self.program, settings = device, program, device.settings(model, config)
         layout = cache_layout(program, KV_BITS[str(settings["kv_dtype"])])
-        head = program.head if isinstance(program, Program) else None
-        vocab_map = model.vocab_map if head else None
-        sampler = CUDASampler(device, head.output.width if head else 1, vocab_map)
+        vocab_size, vocab_map = (program.head.output.width, model.vocab_map) if program.head else (1, None)
+        sampler = CUDASampler(device, vocab_size, vocab_map)
         adapters = CUDAAdapters(device, program.graphs, weights)
         self.resources = resources = ModelResources(device, weights, adapters, sampler)
         self._passes = {
@@ -194,7 +193,7 @@ class GraphExecutor:
         limits = StepLimits(
             rows=rows,
             tokens=min(tables, default=2**31),
-            logits=graph.head.output.width if isinstance(graph, Program) else 0,
+            logits=graph.head.output.width if graph.head else 0,
             groups=len(layout.groups),
             feature_width=graph.feature_width,
             overlay_width=graph.overlay_columns.stop,

@@ -29,7 +29,7 @@ class LayerSlice:
             values = step.overlay.values[:, self.columns.start : self.columns.stop]
             overlay = OverlayRows(step.overlay.rows, np.ascontiguousarray(values))
         tables = [step.block_tables[group] for group in self.groups]
-        samples = step.samples if isinstance(self.program, Program) else []
+        samples = step.samples if self.program.head else []
         return replace(step, block_tables=tables, overlay=overlay, samples=samples)
 
 
