@@ -12,7 +12,7 @@ their calls take effect in the order made.
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,7 @@ from fleetwing.sources.adapters import Adapter
 if TYPE_CHECKING:
     from fleetwing.backends.store import PayloadStore
 
-Settings = dict[str, str | int]
+Settings = dict[str, str | int]  # what a config resolves to for a model on a device, for logs and reports
 
 
 @dataclass(frozen=True)
@@ -172,13 +172,6 @@ class DeviceMemory(Protocol):
         """The most that this process has held."""
 
 
-class Balancing(NamedTuple):
-    """Calibrated input scales for a part of a split model, which cannot generate text to find its own."""
-
-    name: str  # tells their packed weights from those of the whole model and of other layers
-    scales: dict[tuple[str, ...], NDArray[np.float64]]  # of each input channel, by the matrix's names
-
-
 class Device(ABC):
     """Where models compute. Its runners take turns, as a draft and its base model do."""
 
@@ -194,11 +187,12 @@ class Device(ABC):
         return self.open_parts(model, config, [model.program])[0]
 
     @abstractmethod
-    def open_parts(
-        self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
-    ) -> Sequence[ModelRunner]:
+    def open_parts(self, model: Model, config: EngineConfig, parts: Sequence[Graph]) -> Sequence[ModelRunner]:
         """A runner for each run of the model's layers. They share one copy of the weights that they name."""
 
-    @abstractmethod
-    def settings(self, model: Model, config: EngineConfig) -> Settings:
-        """What the config resolves to for this model here, as logs and reports show it."""
+
+def format_settings(model: Model, config: EngineConfig, quantization: str) -> Settings:
+    """The number formats that a model runs in, given the `quantization` that its device chose."""
+    stored = {"stored_as": method} if (method := model.checkpoint.quant_method) else {}
+    kv_dtype = "fp16" if config.kv_dtype == "auto" else config.kv_dtype
+    return {"quantization": quantization, **stored, "kv_dtype": kv_dtype}

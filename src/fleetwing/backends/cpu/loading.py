@@ -9,12 +9,12 @@ tokenizer, suits any language, and comes out the same every time.
 import logging
 import random
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import Balancing
 from fleetwing.backends.cpu._native import CPUContext, KVType
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.cpu.store import allocate_pool
@@ -33,6 +33,13 @@ _ROUNDS = 2
 _FLOOR = 0.01
 
 log = logging.getLogger("fleetwing")
+
+
+class Balancing(NamedTuple):
+    """Calibrated input scales for a part of a split model, which cannot generate text to find its own."""
+
+    name: str  # tells their packed weights from those of the whole model and of other layers
+    scales: PerChannel
 
 
 def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | None) -> PackedWeights:

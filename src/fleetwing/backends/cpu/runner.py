@@ -15,10 +15,10 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import Balancing, Device, ModelRunner, Settings, choose_slot
+from fleetwing.backends.base import Device, ModelRunner, Settings, choose_slot, format_settings
 from fleetwing.backends.cpu._native import BUILD, CPUContext, KVType, instruction_sets
 from fleetwing.backends.cpu.adapters import PackedLowRank, pack_adapter
-from fleetwing.backends.cpu.loading import load_weights
+from fleetwing.backends.cpu.loading import Balancing, load_weights
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LOWERINGS, LoweredProgram
 from fleetwing.backends.cpu.store import CPUBlockStore, allocate_pool
 from fleetwing.backends.cpu.weight_cache import PackedWeights
@@ -54,29 +54,22 @@ class CPUDevice(Device):
         self._threads, self._is_blank = threads or usable_cpus(), is_blank
 
     def settings(self, model: Model, config: EngineConfig) -> Settings:
-        stored_as = model.checkpoint.quant_method
-        return {
-            "device": "cpu",
-            "instruction_set": self.instruction_set,
-            "threads": self._threads,
-            "quantization": cpu_quantization(config.quantization, is_quantized=bool(stored_as)),
-            **({"stored_as": stored_as} if stored_as else {}),
-            "kv_dtype": "fp16" if config.kv_dtype == "auto" else config.kv_dtype,
-        }
+        own: Settings = {"device": "cpu", "instruction_set": self.instruction_set, "threads": self._threads}
+        quantization = cpu_quantization(config.quantization, is_quantized=bool(model.checkpoint.quant_method))
+        return own | format_settings(model, config, quantization)
 
     def open_parts(
         self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
     ) -> "list[CPURunner]":
         model.program.require_ops(LOWERINGS, "cpu")
         context = next((runner.context for runner in self.runners), None) or self.start_threads()
-        graphs = [graph for part in parts for graph in part.graphs]
         quantization = str(self.settings(model, config)["quantization"])
-        layout = WeightLayout(model, quantization, self.instruction_set, graphs)
+        layout = WeightLayout(model, quantization, self.instruction_set, parts)
         if self._is_blank:
             weights = PackedWeights(np.frombuffer(reserve_memory(layout.size), np.uint8), b"", b"")
         else:
             weights = load_weights(context, layout, balancing)
-        return [CPURunner(self, context, model, part, config, layout, weights) for part in parts]
+        return [CPURunner(self, context, part, config, layout, weights) for part in parts]
 
     def start_threads(self) -> CPUContext:
         """A new pool of threads, which can work beside any other."""
@@ -95,13 +88,12 @@ class CPURunner(ModelRunner):
         self,
         device: CPUDevice,
         context: CPUContext,
-        model: Model,
         program: Graph,
         config: EngineConfig,
         layout: WeightLayout,
         weights: PackedWeights,
     ) -> None:
-        self.context, self.layout, self._model = context, layout, model
+        self.context, self.layout, model = context, layout, layout.model
         settings = device.settings(model, config)
         kv_type = KVType[str(settings["kv_dtype"])]
         lower = partial(LoweredProgram, layout=layout, weights=weights.memory, vocab_map=model.vocab_map)
@@ -139,7 +131,7 @@ class CPURunner(ModelRunner):
         if rows > LOGIT_ROWS:
             raise ValueError(f"logits are kept for at most {LOGIT_ROWS} samples")
         self.step(replace(step, samples=[sample._replace(in_prompt=True) for sample in step.samples]))
-        logits = self._model.program.head.output
+        logits = self.layout.model.program.head.output
         return self.passes[BODY].arrays[logits][:rows, : logits.width].copy()
 
     def matrix_of(self, names: tuple[str, ...]) -> tuple[int, str]:
@@ -151,7 +143,7 @@ class CPURunner(ModelRunner):
         slot = choose_slot(slot, self._adapter_slots)
         self._adapter_slots.add(slot)
         for each in filter(None, (*self.passes.values(), self.encoder)):
-            each.add_adapter(slot, pack_adapter(adapter, each.graph, self._model))
+            each.add_adapter(slot, pack_adapter(adapter, each.graph, self.layout.model))
         return slot
 
     def unload_adapter(self, slot: int) -> None:

@@ -79,11 +79,11 @@ class MatrixSlot(NamedTuple):
 class WeightLayout:
     """The slots of a model's tensors, in the order that a step reads them. Making one reads no weights.
 
-    `graphs` are the parts of the model to hold, if not all of it.
+    `parts` are the runs of layers to hold, if not the whole model.
     """
 
     def __init__(
-        self, model: Model, quantization: str, instruction_set: str, graphs: Sequence[Graph] = ()
+        self, model: Model, quantization: str, instruction_set: str, parts: Sequence[Graph] = ()
     ) -> None:
         self.model, self.quantization, self.instruction_set = model, quantization, instruction_set
         self.formats = weight_formats(instruction_set)
@@ -91,7 +91,7 @@ class WeightLayout:
         self.matrices: dict[Names, MatrixSlot] = {}
         self.vectors: dict[Names, VectorSlot] = {}
         recipe, program = RECIPES[quantization], model.program
-        for graph in graphs or program.graphs:
+        for graph in (graph for part in parts or [program] for graph in part.graphs):
             layers = recipe.encoder if graph is program.encoder else recipe.layers
             for tensor in graph.tensors():
                 if tensor.role in ("matrix", "table"):

@@ -17,7 +17,7 @@ from torch.cuda import CUDAGraph, Event
 from triton.runtime import OutOfResources, driver
 
 from fleetwing import system
-from fleetwing.backends.base import Balancing, Device, DeviceMemory, Settings
+from fleetwing.backends.base import Device, DeviceMemory, Settings, format_settings
 from fleetwing.backends.cuda.sizes import power_of_two
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
@@ -75,24 +75,13 @@ class CUDADevice(Device):
         self._transfers, self._captures = cuda.Stream(), cuda.Stream()
 
     def settings(self, model: Model, config: EngineConfig) -> Settings:
-        stored_as = model.checkpoint.quant_method
-        return {
-            "device": "cuda",
-            "card": self.name,
-            "quantization": "none" if config.quantization == "auto" else config.quantization,
-            **({"stored_as": stored_as} if stored_as else {}),
-            "kv_dtype": "fp16" if config.kv_dtype == "auto" else config.kv_dtype,
-        }
+        quantization = "none" if config.quantization == "auto" else config.quantization
+        return {"device": "cuda", "card": self.name, **format_settings(model, config, quantization)}
 
     def open_parts(
-        self,
-        model: Model,
-        config: EngineConfig,
-        parts: Sequence[Graph],
-        balancing: Balancing | None = None,
-        weights: "CUDAWeights | None" = None,
+        self, model: Model, config: EngineConfig, parts: Sequence[Graph], weights: "CUDAWeights | None" = None
     ) -> "list[CUDARunner]":
-        """A GPU's formats need no `balancing`. `weights` are those of earlier runners of the same layers."""
+        """`weights` are those of earlier runners of the same layers."""
         from fleetwing.backends.cuda.lowering import LOWERINGS  # These are built on this module.
         from fleetwing.backends.cuda.runner import CUDARunner
         from fleetwing.backends.cuda.weights import CUDAWeights
@@ -100,8 +89,8 @@ class CUDADevice(Device):
         model.program.require_ops(LOWERINGS, "cuda")
         smaller = "" if config.quantization == "int4" else ', a smaller quantization such as "int4"'
         with room_for("The model", f'Use a card with more free memory{smaller}, or device="cpu"'):
-            graphs = [graph for part in parts for graph in part.graphs]
-            weights = weights or CUDAWeights(self, model, config.quantization, graphs)
+            quantization = str(self.settings(model, config)["quantization"])
+            weights = weights or CUDAWeights(self, model, quantization, parts)
             return [CUDARunner(self, model, part, config, weights) for part in parts]
 
     @property

@@ -138,14 +138,14 @@ def _to_4_bits(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.
 
 
 class CUDAWeights:
-    """The tensors of some graphs of a model, keyed by the names that they stack.
+    """The tensors of some parts of a model, keyed by the names that they stack.
 
     All their memory is allocated before any is filled, so a model that does not fit fails at once.
     """
 
-    def __init__(self, device: CUDADevice, model: Model, quantization: str, graphs: Sequence[Graph]) -> None:
+    def __init__(self, device: CUDADevice, model: Model, quantization: str, parts: Sequence[Graph]) -> None:
         self._device, self.checkpoint, self._digest = device, model.checkpoint, ""
-        self._recipe = RECIPES["none" if quantization == "auto" else quantization]
+        self._recipe, graphs = RECIPES[quantization], [graph for part in parts for graph in part.graphs]
         program, tensors = model.program, model.checkpoint.tensors
         # Formats follow from the whole model, so that a part of it computes as the whole does.
         self._tables = {table.names for table in program.all_tensors("table")}

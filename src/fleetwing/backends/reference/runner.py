@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fleetwing.backends.base import Balancing, Device, KVGroup, ModelRunner, Settings, choose_slot
+from fleetwing.backends.base import Device, KVGroup, ModelRunner, choose_slot
 from fleetwing.backends.reference.ops import LOWERINGS, Floats, GraphRun
 from fleetwing.backends.reference.sampling import sample
 from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, Step
@@ -22,12 +22,7 @@ class ReferenceDevice(Device):
 
     kernels = f"NumPy {np.__version__}", "reference"
 
-    def settings(self, model: Model, config: EngineConfig) -> Settings:
-        return {"device": "reference"}
-
-    def open_parts(
-        self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
-    ) -> "list[ReferenceRunner]":
+    def open_parts(self, model: Model, config: EngineConfig, parts: Sequence[Graph]) -> Sequence[ModelRunner]:
         return [ReferenceRunner(model, part) for part in parts]
 
 
@@ -57,8 +52,7 @@ class ReferenceRunner(ModelRunner):
             groups.append(KVGroup(spec, len(layers), BLOCK_TOKENS * channels * 2))
         self.weight_bytes = sum(4 * int(np.prod(info.shape)) for info in model.checkpoint.tensors.values())
         self._kv = ArrayStore(groups, np.float16, f"reference {model.checkpoint.digest()} {groups}")
-        device = ReferenceDevice()
-        super().__init__(device, program, self._kv, device.settings(model, EngineConfig()))
+        super().__init__(ReferenceDevice(), program, self._kv, {"device": "reference"})
 
     def run(self, parts: Mapping[str, Step]) -> FinishedStep:
         for name, part in parts.items():

@@ -16,11 +16,12 @@ import xxhash
 from numpy.typing import NDArray
 
 from fleetwing.backends import open_device
-from fleetwing.backends.base import Balancing, ModelRunner
+from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.cpu.loading import (
     CALIBRATION_BLOCKS,
     CALIBRATION_SEQUENCES,
     ActivationMeter,
+    Balancing,
     balancing_scales,
     generate_calibration_text,
     needs_calibration,
@@ -74,19 +75,18 @@ class Side:
     def __init__(self, name: str, model: Model, config: EngineConfig, slices: Sequence[LayerSlice]) -> None:
         self._name, self._model, self._config = name, model, config
         self._parts = [each.program for each in slices]
-        self.device: CPUDevice | CUDADevice
+        self.device: CPUDevice | CUDADevice = (
+            cast("CUDADevice", open_device(config)) if config.device == "cuda" else CPUDevice(config.threads)
+        )
+        self.settings = self.device.settings(model, config)
         self._widths: dict[tuple[str, ...], int] = {}  # of the matrices that it balances
-        if config.device == "cuda":
-            self.device = cast("CUDADevice", open_device(config))
-        else:
-            self.device = CPUDevice(config.threads)
-            graphs = [graph for part in self._parts for graph in part.graphs]
-            quantization = str(self.device.settings(model, config)["quantization"])
-            self._layout = WeightLayout(model, quantization, self.device.instruction_set, graphs)
+        if isinstance(self.device, CPUDevice):
+            quantization = str(self.settings["quantization"])
+            self._layout = WeightLayout(model, quantization, self.device.instruction_set, self._parts)
             if needs_calibration(self._layout):
                 linears = (op for part in self._parts for op in part.ops_of(Linear))
                 self._widths = {op.weights: op.input.width for op in linears}
-        self.settings, self.scale_count = self.device.settings(model, config), sum(self._widths.values())
+        self.scale_count = sum(self._widths.values())
         self._weight_energies: PerChannel = {}
         self._gpu_weights: CUDAWeights | None = None  # kept from calibration, so that they are loaded once
 
