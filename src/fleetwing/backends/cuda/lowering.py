@@ -52,7 +52,7 @@ class LoweredGraph:
         self, resources: ModelResources, graph: Graph, layout: KVLayout, rows: int, samples: int
     ) -> None:
         self.device, self.weights, adapters, self.sampler = resources
-        self.graph, self.samples = graph, samples
+        self._graph, self.samples = graph, samples
         capacities = {
             op.output: samples if op.output.selected else rows // op.output.fold for op in graph.ops
         }
@@ -66,10 +66,10 @@ class LoweredGraph:
 
     def launch(self, shape: StepShape, views: Views) -> None:
         self.attention.begin(shape, views)
-        for op in self.graph.body:
+        for op in self._graph.body:
             if rows := shape.samples if op.output.selected else shape.rows // op.output.fold:
                 LOWERINGS[type(op)](op, self, OpLaunch(self.buffers[op.output], rows, shape, views))
-        if (head := self.graph.head) and shape.samples:
+        if (head := self._graph.head) and shape.samples:
             sampler, x, adapted = self.sampler, self.buffers[head.input], _adapted(head, shape, views)
             self.linear.shrink(head, x, shape.samples, adapted)
             chosen = sampler.mapped_ids if shape.is_reduced else None

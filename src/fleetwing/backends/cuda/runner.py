@@ -77,9 +77,7 @@ class CUDARunner(ModelRunner):
         adapters = CUDAAdapters(device, program.graphs, weights)
         self.resources = resources = ModelResources(device, weights, adapters, sampler)
         self._passes = {
-            graph.name: GraphExecutor(
-                resources, graph, layout, config.max_step_tokens, vocab_map if graph is program else None
-            )
+            graph.name: GraphExecutor(resources, graph, layout, config.max_step_tokens)
             for graph in program.passes
         }
         self._encoder_bytes = self._encoder(_USUAL_ENCODER_ROWS).nbytes if program.encoder else 0
@@ -177,14 +175,8 @@ class GraphExecutor:
     A shape is launched kernel by kernel the first time, which compiles them, and recorded the second.
     """
 
-    def __init__(
-        self,
-        resources: ModelResources,
-        graph: Graph,
-        layout: KVLayout,
-        rows: int,
-        vocab_map: Sequence[int] | None = None,
-    ) -> None:
+    def __init__(self, resources: ModelResources, graph: Graph, layout: KVLayout, rows: int) -> None:
+        vocab_map = resources.sampler.vocab_map if graph.head else None
         self._resources, self._device, self._graph, self._layout = resources, resources.device, graph, layout
         self._rows, self._is_mapped = bucket(rows), bool(vocab_map)
         self.lowered = LoweredGraph(resources, graph, layout, self._rows, self._rows)

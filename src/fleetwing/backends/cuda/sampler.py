@@ -110,7 +110,7 @@ class CUDASampler:
     """
 
     def __init__(self, device: CUDADevice, vocab_size: int, vocab_map: Sequence[int] | None) -> None:
-        self._device, self._vocab_size = device, vocab_size
+        self._device, self._vocab_size, self.vocab_map = device, vocab_size, vocab_map
         self._lanes = min(max(power_of_two(vocab_size), 128), MOST_LANES)
         stride = round_up(vocab_size, self._lanes)
         self.logits, self._work = (device.empty(LOGIT_ROWS, stride, dtype=torch.float32) for _ in range(2))
