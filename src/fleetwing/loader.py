@@ -7,7 +7,6 @@ blank. For a GPU or another machine it can only compare `memory` with the least 
 """
 
 import logging
-import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -223,4 +222,4 @@ def _least_bytes(model: Model, config: EngineConfig) -> int:
     names = {name for tensor in model.program.all_tensors("matrix", "table") for name in tensor.names}
     is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)
     bits = 4 if is_stored else RECIPES[cpu_quantization(config.quantization, is_quantized=False)].bits
-    return sum(math.prod(model.checkpoint.tensors[name].shape) for name in names) * bits // 8
+    return model.checkpoint.size(names) * bits // 8

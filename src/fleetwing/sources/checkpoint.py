@@ -5,6 +5,7 @@ quantized matrix, or one that a family rearranges. Both give fp32 values a slice
 whole copy of the weights is ever held.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
@@ -107,6 +108,10 @@ class Checkpoint:
 
     def read(self, name: str, rows: slice = slice(None)) -> NDArray[np.float32]:
         return self.tensors[name].read(rows)
+
+    def size(self, names: Iterable[str]) -> int:
+        """How many values these tensors hold."""
+        return sum(math.prod(self.tensors[name].shape) for name in names)
 
     def require(self, name: str, shape: tuple[int, ...]) -> None:
         """Raises ModelError unless there is a floating-point tensor of this name and shape."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, RANK_STEP
-from fleetwing.backends.cpu.weights import round_up
+from fleetwing.backends.sizes import round_up
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter, LoRAFactors

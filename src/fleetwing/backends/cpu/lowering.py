@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from fleetwing.backends.cpu import _native as native
 from fleetwing.backends.cpu._native import GROUP, MAX_HEAD_SIZE, Buffer, CPUContext, KVType, Matrix, Plan
 from fleetwing.backends.cpu.adapters import PackedLowRank
-from fleetwing.backends.cpu.weights import WeightLayout, round_up
+from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.backends.key_bias import key_waves
+from fleetwing.backends.sizes import round_up
 from fleetwing.backends.step import SampleResult, Step
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.ir import ops
@@ -147,7 +148,7 @@ def _attention(op: ops.Attention, to: LoweredProgram) -> None:
     if op.norms:
         norms = to.vector(op.norms.query), to.vector(op.norms.key), op.norms.epsilon
     if op.bias:
-        bias = to.vector(op.bias)[: to.layout.count(op.bias)]
+        bias = to.vector(op.bias)[: to.layout.model.checkpoint.size([op.bias])]
     if op.key_bias and to.kv_type is not KVType.fp16:
         waves = key_waves(op, to.vector(op.key_bias)[: op.heads.kv * size])
     rotary = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))

@@ -23,6 +23,7 @@ from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LOWERINGS, LoweredProgra
 from fleetwing.backends.cpu.store import CPUBlockStore, allocate_pool
 from fleetwing.backends.cpu.weight_cache import PackedWeights
 from fleetwing.backends.cpu.weights import WeightLayout
+from fleetwing.backends.sizes import ceil_div
 from fleetwing.backends.step import BLOCK_TOKENS, BODY, FinishedStep, Step
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
@@ -203,5 +204,5 @@ class CPUEncoder:
 
     def _bind(self, rows: int) -> LoweredProgram:
         lowered = self._lower(self._device.start_threads(), max_rows=rows, kv_type=_ENCODER_KV_TYPE)
-        lowered.scratch_bytes += allocate_pool([lowered], 0, -(-rows // BLOCK_TOKENS)).nbytes
+        lowered.scratch_bytes += allocate_pool([lowered], 0, ceil_div(rows, BLOCK_TOKENS)).nbytes
         return lowered

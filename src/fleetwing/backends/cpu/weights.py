@@ -4,7 +4,6 @@ Python chooses each matrix's format and reads the checkpoint. How the bytes lie 
 known only to the table in native/formats, which this module asks for sizes and traits, and packs through.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, CPUContext, Matrix, WeightFormat, weight_formats
+from fleetwing.backends.sizes import ceil_div, round_up
 from fleetwing.ir.ops import Tensor
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
@@ -24,10 +24,6 @@ Names = tuple[str, ...]  # of the checkpoint's tensors that a matrix or a vector
 PerChannel = Mapping[Names, NDArray[np.float64]]  # a number for each input channel of each matrix
 
 _CHUNK_WEIGHTS = 1 << 21  # that are read and packed at a time
-
-
-def round_up(count: int, multiple: int) -> int:
-    return -(-count // multiple) * multiple
 
 
 class VectorSlot(NamedTuple):
@@ -64,7 +60,7 @@ class MatrixSlot(NamedTuple):
 
     def native_rows(self, memory: NDArray[np.uint8], rows: NDArray[np.int32]) -> tuple[Matrix, int]:
         """A new matrix of just these rows, bit for bit, and its size."""
-        count = round_up(len(rows), PANEL) // PANEL
+        count = ceil_div(len(rows), PANEL)
         panels = np.frombuffer(reserve_memory(count * self.format.panel_bytes(self.columns)), np.uint8)
         panels = panels.reshape(count, -1)
         self.native(memory).copy_rows(np.resize(rows, count * PANEL), panels)
@@ -90,7 +86,7 @@ class WeightLayout:
         self.size = 0
         self.matrices: dict[Names, MatrixSlot] = {}
         self.vectors: dict[Names, VectorSlot] = {}
-        recipe, program = RECIPES[quantization], model.program
+        recipe, program, checkpoint = RECIPES[quantization], model.program, model.checkpoint
         for graph in (graph for part in parts or [program] for graph in part.graphs):
             layers = recipe.encoder if graph is program.encoder else recipe.layers
             for tensor in graph.tensors():
@@ -98,17 +94,14 @@ class WeightLayout:
                     is_head = tensor.role == "table" or tensor.names == program.head.weights
                     matrix = self._add_matrix(tensor, recipe.head if is_head else layers)
                 elif tensor.names not in self.vectors:
-                    size = matrix.panels * PANEL if tensor.role == "bias" else self.count(*tensor.names)
+                    size = matrix.panels * PANEL if tensor.role == "bias" else checkpoint.size(tensor.names)
                     self.vectors[tensor.names] = self._vector(size, tensor.gated)
-
-    def count(self, *names: str) -> int:
-        return sum(math.prod(self.model.checkpoint.tensors[name].shape) for name in names)
 
     def _add_matrix(self, tensor: Tensor, format_name: str | None) -> MatrixSlot:
         checkpoint, names = self.model.checkpoint, tensor.names
         if names not in self.matrices:
             shapes = [checkpoint.tensors[name].shape for name in names]
-            panels = round_up(sum(shape[0] for shape in shapes), PANEL) // PANEL
+            panels = ceil_div(sum(shape[0] for shape in shapes), PANEL)
             columns = round_up(shapes[0][1], GROUP)
             format = self.formats[format_name] if format_name else self._exact_format(tensor, columns)
             scales = self._vector(columns) if format.takes_input_scales else None

@@ -8,8 +8,8 @@ import torch
 
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import low_rank
-from fleetwing.backends.cuda.sizes import power_of_two
 from fleetwing.backends.cuda.weights import CUDAWeights
+from fleetwing.backends.sizes import power_of_two
 from fleetwing.ir.program import Graph
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 

@@ -12,11 +12,11 @@ from fleetwing.backends.cuda import tiles
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import attention, store
 from fleetwing.backends.cuda.kernels.rows import TILE_SIZE
-from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
 from fleetwing.backends.cuda.staging import StepShape
 from fleetwing.backends.cuda.store import KVLayout
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.key_bias import Wave, key_waves
+from fleetwing.backends.sizes import ceil_div, power_of_two, round_up
 from fleetwing.ir.ops import Attention, Value
 from fleetwing.ir.program import Graph
 

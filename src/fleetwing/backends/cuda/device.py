@@ -18,7 +18,7 @@ from triton.runtime import OutOfResources, driver
 
 from fleetwing import system
 from fleetwing.backends.base import Device, DeviceMemory, Settings, format_settings
-from fleetwing.backends.cuda.sizes import power_of_two
+from fleetwing.backends.sizes import power_of_two
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Graph

@@ -12,8 +12,8 @@ from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.kernels.linear import linear
 from fleetwing.backends.cuda.kernels.rows import launch_gather
-from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
 from fleetwing.backends.cuda.weights import CUDAMatrix, CUDAWeights
+from fleetwing.backends.sizes import ceil_div, power_of_two
 from fleetwing.ir.ops import Linear
 
 LOGIT_ROWS = 64

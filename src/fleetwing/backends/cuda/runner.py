@@ -21,10 +21,10 @@ from fleetwing.backends.cuda.linear import LOGIT_ROWS, ROW_CLASSES
 from fleetwing.backends.cuda.lowering import LoweredGraph, ModelResources
 from fleetwing.backends.cuda.profiling import OPERANDS
 from fleetwing.backends.cuda.sampler import CUDASampler, SampleRecords
-from fleetwing.backends.cuda.sizes import bucket, ceil_div, power_of_two
-from fleetwing.backends.cuda.staging import StagedStep, Stager, StepLimits, StepShape, require, sections
+from fleetwing.backends.cuda.staging import StagedStep, Stager, StepLimits, StepShape, bucket, sections
 from fleetwing.backends.cuda.store import KV_BITS, CUDABlockStore, KVLayout, cache_layout, encoder_layout
 from fleetwing.backends.cuda.weights import CUDAWeights
+from fleetwing.backends.sizes import ceil_div, power_of_two
 from fleetwing.backends.step import BLOCK_TOKENS, BODY, SampleRequest, SampleResult, Step
 from fleetwing.config import EngineConfig
 from fleetwing.ir.program import Graph
@@ -121,7 +121,8 @@ class CUDARunner(ModelRunner):
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Runs the step, and gives the whole row of logits of each row that its samples name."""
         samples = {sample.row: SampleRequest(sample.row, in_prompt=True) for sample in step.samples}
-        require(len(samples) <= LOGIT_ROWS, f"logits are kept for at most {LOGIT_ROWS} samples")
+        if len(samples) > LOGIT_ROWS:
+            raise ValueError(f"logits are kept for at most {LOGIT_ROWS} samples")
         self.step(replace(step, samples=list(samples.values()))).result()
         width = self._passes[BODY].stager.limits.logits
         return self.device.download(self.resources.sampler.logits[: len(samples), :width])

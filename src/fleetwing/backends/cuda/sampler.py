@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import sampling
 from fleetwing.backends.cuda.linear import LOGIT_ROWS
-from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
+from fleetwing.backends.sizes import ceil_div, power_of_two, round_up
 from fleetwing.backends.step import LogitEdits, SampleRequest, SampleResult
 
 MAX_SAMPLES = 1 << 16  # in one step

@@ -19,13 +19,14 @@ from numpy.typing import NDArray
 from fleetwing.backends.base import KVGroup
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.sampler import MAX_SAMPLES, SAMPLE_FIELDS, SampleRecords, Words, is_mapped
-from fleetwing.backends.cuda.sizes import bucket, ceil_div, power_of_two, round_up
 from fleetwing.backends.cuda.store import TouchedBlocks
 from fleetwing.backends.cuda.tiles import TILE_FIELDS, AttentionTiles, AttentionTiling
+from fleetwing.backends.sizes import ceil_div, power_of_two, round_up
 from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step
 
 _ADAPTED_ROWS: int = low_rank.TILE_ROWS.value
 _LONGEST_CONTEXT = 1 << 30
+_ROW_STEP = 64
 # These sections are padded with -1, which makes a kernel pass over an entry, and the others with 0.
 _SKIPPED = ("places", "firsts", "slots", "adapted", "sampled_slots", "sampled_adapted", "overlaid")
 
@@ -56,6 +57,11 @@ class StepShape(NamedTuple):
     is_reduced: bool = False  # no sample needs more of the head than the vocabulary's map
     has_shifts: bool = False
     overlaid: int = 0
+
+
+def bucket(rows: int) -> int:
+    """Steps are padded to few sizes, so that graphs recur. Each fills the same tiles as the true size."""
+    return power_of_two(rows) if rows <= _ROW_STEP else round_up(rows, _ROW_STEP)
 
 
 @lru_cache(1024)

@@ -14,7 +14,7 @@ from fleetwing.backends.base import BlockStore, KVGroup
 from fleetwing.backends.cuda.device import CUDADevice, StagingRing, room_for
 from fleetwing.backends.cuda.kernels import store
 from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS, SHIFT_WORDS
-from fleetwing.backends.cuda.sizes import ceil_div, power_of_two, round_up
+from fleetwing.backends.sizes import ceil_div, power_of_two, round_up
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.errors import ModelError
 from fleetwing.ir.cache_spec import FullAttentionSpec

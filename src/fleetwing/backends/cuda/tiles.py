@@ -7,7 +7,7 @@ the one to stop at, where a tree starts, and where in the step's tail the slots 
 from collections.abc import Sequence
 
 from fleetwing.backends.cuda.kernels import attention
-from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
+from fleetwing.backends.sizes import ceil_div, power_of_two
 from fleetwing.ir.ops import Attention
 from fleetwing.ir.program import Graph
 

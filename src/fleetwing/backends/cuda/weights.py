@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.cuda.device import CUDADevice
-from fleetwing.backends.cuda.sizes import round_up
+from fleetwing.backends.sizes import round_up
 from fleetwing.ir.ops import Attention, Role
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
@@ -160,7 +160,7 @@ class CUDAWeights:
         unread = {(op.key_bias,) for graph in graphs for op in graph.ops_of(Attention)}
         vectors = [names for names in stacks("vector") if names not in unread]
         self.vectors = {
-            names: device.empty(sum(int(np.prod(tensors[n].shape)) for n in names), dtype=torch.float32)
+            names: device.empty(self.checkpoint.size(names), dtype=torch.float32)
             for names in dict.fromkeys([*vectors, *stacks("bias")])
         }
         self.nbytes = sum(each.nbytes for held in (self.matrices, self.vectors) for each in held.values())

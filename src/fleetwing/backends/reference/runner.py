@@ -50,7 +50,7 @@ class ReferenceRunner(ModelRunner):
                 self._places[op.cache] = (group, slice(channels, channels + width))
                 channels += width
             groups.append(KVGroup(spec, len(layers), BLOCK_TOKENS * channels * 2))
-        self.weight_bytes = sum(4 * int(np.prod(info.shape)) for info in model.checkpoint.tensors.values())
+        self.weight_bytes = 4 * model.checkpoint.size(model.checkpoint.tensors)
         self._kv = ArrayStore(groups, np.float16, f"reference {model.checkpoint.digest()} {groups}")
         super().__init__(ReferenceDevice(), program, self._kv, {"device": "reference"})
 

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels.linear import byte_levels
-from fleetwing.backends.cuda.sizes import ceil_div, power_of_two
+from fleetwing.backends.sizes import ceil_div, power_of_two
 
 TILE_SIZE = 2048  # values
 
