@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import KVGroup, ModelRunner, widest_group
+from fleetwing.backends.base import KVGroup, ModelRunner
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
 from fleetwing.backends.store import JoinedStore, PayloadStore
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
@@ -99,9 +99,8 @@ class DraftModel:
         """Makes its cache. Under a window, `blocks` hold a sequence only in chunks of `step_tokens`."""
         self._chunk = min(step_tokens, STEP_TOKENS)
         # One block table serves all its layers, whatever their windows.
-        groups = self.runner.store.groups
-        spec = groups[widest_group(groups)].spec
-        store = JoinedStore((self.runner.store, [0] * len(groups)))
+        store = JoinedStore((self.runner.store, [0] * len(self.runner.store.groups)))
+        spec = store.groups[0].spec
         store.allocate([blocks])
         self._cache = KVCacheCoordinator(
             [GroupPlan(spec, blocks)],
