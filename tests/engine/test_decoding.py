@@ -120,7 +120,7 @@ def test_forced_tokens_are_one_chunk_and_count_towards_the_limit(start, logprobs
     guide = Script(cue=None, opening=(1, 3, 5, 7))
     [answers] = decode(engine, runner, ask([9, 9], 6, guide=guide, logprobs=logprobs))
     assert runner.steps == [[2], [4], [1]]
-    assert answers.outcome.tokens_per_step == 2
+    assert answers.outcome.metrics.tokens_per_step == 2
     [cut] = decode(engine, runner, ask([9, 9], 3, guide=guide, logprobs=logprobs))
     assert (cut.tokens(), guide.due) == ([1, 3, 5], (1, 3, 5, 7))
 

@@ -99,7 +99,7 @@ def newcomers_beside(engine, runner, heavy, moments=(0.0, 2.1, 5.3, 8.7), newcom
 
 
 def longest_wait(timers):
-    return max(timer.outcome.first_token_seconds for timer in timers)
+    return max(timer.outcome.metrics.first_token_seconds for timer in timers)
 
 
 def choices(count, **fields):

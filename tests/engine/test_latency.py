@@ -57,7 +57,7 @@ def test_long_prompts_keep_streams_within_their_target(timed, slowness):
 def test_prefill_first_trades_the_streams_for_the_first_token(timed):
     _, gaps, [prompt] = disturb(timed, [1], tpot_target=TARGET, stage_policy="prefill-first")
     assert max(gaps) > 10 * TARGET
-    assert prompt.outcome.first_token_seconds < 1.1 * FULL_SPEED_PREFILL
+    assert prompt.outcome.metrics.first_token_seconds < 1.1 * FULL_SPEED_PREFILL
 
 
 def test_a_prompt_advances_under_a_target_that_nothing_can_meet(timed):
@@ -71,13 +71,13 @@ def test_a_prompt_advances_under_a_target_that_nothing_can_meet(timed):
 def test_a_first_token_with_less_slack_goes_first(timed, tpot_target):
     ttft_target = 1.25 * FULL_SPEED_PREFILL
     _, _, [prompt] = disturb(timed, [1], tpot_target=tpot_target, ttft_target=ttft_target)
-    assert prompt.outcome.first_token_seconds <= ttft_target
+    assert prompt.outcome.metrics.first_token_seconds <= ttft_target
 
 
 def test_a_first_token_that_short_steps_bring_in_time_stalls_no_one(timed):
     ttft_target = 1.5 * FULL_SPEED_PREFILL
     _, gaps, [prompt] = disturb(timed, [1], tpot_target=TARGET, ttft_target=ttft_target)
-    assert prompt.outcome.first_token_seconds <= ttft_target
+    assert prompt.outcome.metrics.first_token_seconds <= ttft_target
     assert max(gaps) <= 1.2 * TARGET
 
 
@@ -90,7 +90,7 @@ def test_a_first_token_that_is_lost_or_safe_disturbs_no_one(timed, ttft_target):
 def test_throughput_first_holds_a_prompt_until_its_empty_place_has_cost_more(timed):
     def queued(arrivals, length=200, **options):
         _, _, prompts = disturb(timed, arrivals, length=length, stage_policy="throughput-first", **options)
-        return prompts[0].outcome.queue_seconds
+        return prompts[0].outcome.metrics.queue_seconds
 
     prefill = step_seconds([(0, 200)], 1)
     assert 3 * prefill < queued([1]) < 5.5 * prefill

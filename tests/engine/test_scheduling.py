@@ -1,11 +1,11 @@
 """Batching, chunking, reuse and preemption change the work done, and never an answer."""
 
 import random
+from dataclasses import replace
 
 import pytest
 from engine.history_runner import Collector, answer, ask
 
-from fleetwing.cache.events import RequestStats
 from fleetwing.engine.strategies.sampling import stream_key, uniform
 
 WINDOWS = {
@@ -71,7 +71,7 @@ def test_a_finished_row_is_refilled_at_once(start):
     engine, runner = start(max_batch_size=2)
     first, *_ = answer(engine, runner, ask([1], 4), ask([2], 1), ask([3, 3], 2))
     assert runner.steps == [[1, 1], [1, 2], [1, 1], [1]]
-    assert first.outcome.mean_batch_size == 7 / 4
+    assert first.outcome.metrics.mean_batch_size == 7 / 4
 
 
 @pytest.mark.parametrize("shared", [31, 32, 33, 99])
@@ -137,6 +137,6 @@ def test_random_numbers_are_uniform_and_keyed_by_seed_choice_and_position():
 
 def test_a_request_reports_its_blocks(start):
     engine, runner = start()
-    cold, warm = (answer(engine, runner, ask(range(65), 40))[0].outcome.blocks for _ in range(2))
-    assert cold == RequestStats(reused_blocks=0, missed_blocks=3, allocated_blocks=4, new_blocks=4)
-    assert warm == RequestStats(reused_blocks=2, missed_blocks=1, allocated_blocks=2, new_blocks=2)
+    cold, warm = (answer(engine, runner, ask(range(65), 40))[0].outcome.metrics for _ in range(2))
+    assert cold == replace(cold, reused_blocks=0, missed_blocks=3, allocated_blocks=4, new_blocks=4)
+    assert warm == replace(warm, reused_blocks=2, missed_blocks=1, allocated_blocks=2, new_blocks=2)

@@ -9,7 +9,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from itertools import count
 
 from fleetwing.backends.step import SampleResult
@@ -19,6 +19,7 @@ from fleetwing.cluster.messages import Event, Json, StartAttempt, unpack_outcome
 from fleetwing.cluster.router import Assignment, ReplicaInfo, Router, block_hashes
 from fleetwing.cluster.stats import FleetStats
 from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener, LogprobArrays
+from fleetwing.results import Metrics
 
 logger = logging.getLogger("fleetwing")
 
@@ -115,53 +116,46 @@ class RoutedRequest:
             self._listener.on_choice_end(choice, reason)
 
     def finish_prefill(self, outcome: FinishedRequest) -> None:
-        self._note_times(outcome)
+        self._note_times(outcome.metrics)
         self._prefill = outcome
 
     def finish(self, outcome: FinishedRequest) -> None:
         """Ends the request with the outcome of its last attempt, and the prompt's figures from its first."""
-        self._note_times(outcome)
+        self._note_times(outcome.metrics)
         if outcome.finish_reason in ("cancelled", "error"):
             for choice in sorted(set(range(self.request.choices)) - self._ended):
                 self._listener.on_choice_end(choice, outcome.finish_reason)
-        first, prefill = self._first_token_at, self._prefill or outcome
+        first, prefill, last = self._first_token_at, self._prefill or outcome, outcome.metrics
+        blocks = {each.name: getattr(prefill.metrics, each.name) for each in fields(RequestStats)}
+        metrics = replace(last, queue_seconds=self._queue_seconds or 0.0, **blocks)
         if first is not None:
-            seconds = time.perf_counter() - first if self._is_resumed else outcome.decode_seconds
-            outcome = replace(outcome, first_token_seconds=first - self._submitted_at, decode_seconds=seconds)
+            seconds = time.perf_counter() - first if self._is_resumed else last.decode_seconds
+            metrics = replace(metrics, first_token_seconds=first - self._submitted_at, decode_seconds=seconds)
+        scores, cached = prefill.prompt_scores, prefill.num_cached_tokens
         self._listener.on_finish(
-            replace(
-                outcome,
-                queue_seconds=self._queue_seconds or 0.0,
-                prompt_scores=prefill.prompt_scores,
-                num_cached_tokens=prefill.num_cached_tokens,
-                blocks=prefill.blocks,
-            )
+            replace(outcome, prompt_scores=scores, num_cached_tokens=cached, metrics=metrics)
         )
 
     def abort(self, error: str | None) -> None:
         """Ends the request with the tokens that it has, as cancelled if there is no error."""
         self._is_resumed = True  # No replica has timed the whole of it.
+        waited = (self._first_token_at or time.perf_counter()) - self._attempt_at
         self.finish(
             FinishedRequest(
                 finish_reason="error" if error else "cancelled",
                 error=error,
                 prompt_scores=LogprobArrays(),
                 num_cached_tokens=0,
-                blocks=RequestStats(),
-                queue_seconds=(self._first_token_at or time.perf_counter()) - self._attempt_at,
-                first_token_seconds=0.0,
-                decode_seconds=0.0,
-                mean_batch_size=0.0,
-                tokens_per_step=0.0,
+                metrics=Metrics(queue_seconds=waited),
             )
         )
 
-    def _note_times(self, outcome: FinishedRequest) -> None:
+    def _note_times(self, times: Metrics) -> None:
         """Tokens arrive in bundles, so a replica's own times are the better ones."""
         if self._queue_seconds is None:
-            self._queue_seconds = self._attempt_at - self._submitted_at + outcome.queue_seconds
+            self._queue_seconds = self._attempt_at - self._submitted_at + times.queue_seconds
         if self._first_token_at is not None and not self._is_resumed:
-            self._first_token_at = min(self._first_token_at, self._attempt_at + outcome.first_token_seconds)
+            self._first_token_at = min(self._first_token_at, self._attempt_at + times.first_token_seconds)
 
 
 class Dispatcher:

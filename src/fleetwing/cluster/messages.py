@@ -21,12 +21,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
 from fleetwing.batch.fingerprints import describe_setup, digest_image
-from fleetwing.cache.events import RequestStats
 from fleetwing.config import EngineConfig
 from fleetwing.engine.request import FinishedRequest, LogprobArrays
 from fleetwing.errors import FleetwingError
 from fleetwing.frontend.text.messages import image_parts, image_path, with_images
 from fleetwing.params import Retention, RetentionRange, SamplingParams
+from fleetwing.results import Metrics
 from fleetwing.sources.base import ModelSource
 
 if TYPE_CHECKING:
@@ -141,12 +141,12 @@ def _unpack_image(fields: Any) -> "ImageHandle":
 
 def pack_outcome(outcome: FinishedRequest) -> Json:
     scores = [b64encode(each).decode() for each in outcome.prompt_scores.arrays()]
-    return vars(outcome) | {"prompt_scores": scores, "blocks": dataclasses.asdict(outcome.blocks)}
+    return vars(outcome) | {"prompt_scores": scores, "metrics": vars(outcome.metrics)}
 
 
 def unpack_outcome(fields: Json) -> FinishedRequest:
     scores = LogprobArrays()
     for each, packed in zip(scores.arrays(), fields["prompt_scores"], strict=True):
         each.frombytes(b64decode(packed))
-    fields = fields | {"prompt_scores": scores, "blocks": RequestStats(**fields["blocks"])}
+    fields = fields | {"prompt_scores": scores, "metrics": Metrics(**fields["metrics"])}
     return FinishedRequest(**fields)

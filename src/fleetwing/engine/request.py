@@ -9,11 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.step import BLOCK_TOKENS, SampleResult
-from fleetwing.cache.events import CacheEvent, CacheStats, RequestStats
+from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.cache.tiers.transfer import KVTransfer
 from fleetwing.models.media import MediaSpan
 from fleetwing.params import Retention
+from fleetwing.results import Metrics
 from fleetwing.sources.adapters import Adapter
 
 FinishReason = Literal["stop", "length", "cancelled", "error"]
@@ -167,12 +168,7 @@ class FinishedRequest:
     is_outage: bool = False  # The error is no fault of the request's, which may well succeed later.
     prompt_scores: LogprobArrays  # from `prompt_logprobs_from` on, if asked for
     num_cached_tokens: int
-    blocks: RequestStats  # over all its sequences; one that resumes after a preemption is looked up again
-    queue_seconds: float
-    first_token_seconds: float  # from submission
-    decode_seconds: float  # from the first token to the last
-    mean_batch_size: float
-    tokens_per_step: float
+    metrics: Metrics
 
 
 class Listener(Protocol):

@@ -8,7 +8,7 @@ last, and then appends a token, forks the sequence or ends it.
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import Enum, auto
 from typing import Protocol, TypeVar, TypeVarTuple
 
@@ -19,6 +19,7 @@ from fleetwing.cache.hashing import TokenHashes
 from fleetwing.engine.media import MediaLayout
 from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener, LogprobArrays
 from fleetwing.errors import RequestError
+from fleetwing.results import Metrics
 from fleetwing.speculation.drafters.base import DraftState
 
 logger = logging.getLogger("fleetwing")
@@ -103,18 +104,21 @@ class SequenceGroup:
                     self._tell(self.listener.on_choice_end, choice, reason)
         first = self.first_token_at
         stepped = self.request.choices + self.decode_rows
+        metrics = Metrics(
+            queue_seconds=(now if self.admitted_at is None else self.admitted_at) - self.submitted_at,
+            first_token_seconds=0.0 if first is None else first - self.submitted_at,
+            decode_seconds=0.0 if first is None else self.last_token_at - first,
+            mean_batch_size=self.batch_sizes / max(self.steps, 1),
+            tokens_per_step=0.0 if first is None else 1 + self.free_tokens / stepped,
+            **asdict(self.block_stats),
+        )
         outcome = FinishedRequest(
             finish_reason=reason,
             error=self.error,
             is_outage=self.is_outage,
             prompt_scores=self.prompt_scores,
             num_cached_tokens=self.cached_tokens,
-            blocks=self.block_stats,
-            queue_seconds=(now if self.admitted_at is None else self.admitted_at) - self.submitted_at,
-            first_token_seconds=0.0 if first is None else first - self.submitted_at,
-            decode_seconds=0.0 if first is None else self.last_token_at - first,
-            mean_batch_size=self.batch_sizes / max(self.steps, 1),
-            tokens_per_step=0.0 if first is None else 1 + self.free_tokens / stepped,
+            metrics=metrics,
         )
         self._tell(self.listener.on_finish, outcome)
 

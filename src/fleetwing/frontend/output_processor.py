@@ -8,7 +8,7 @@ engine when the text says to stop. All this runs on the engine's thread, between
 from array import array
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from hashlib import blake2b
 from typing import Any
@@ -18,7 +18,7 @@ from fleetwing.engine.request import EngineRequest, FinishedRequest, TopLogprobA
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.detokenizer import ReplyDelta, ReplyParser
 from fleetwing.params import SamplingParams
-from fleetwing.results import Delta, FinishReason, Metrics, Output, Result, ToolCall
+from fleetwing.results import Delta, FinishReason, Output, Result, ToolCall
 
 
 class OutputProcessor:
@@ -97,14 +97,7 @@ class OutputProcessor:
             prompt_top_logprobs=self._prompt_top(scores.top, unpredicted) if scored else None,
             num_cached_tokens=finished.num_cached_tokens,
             error=finished.error,
-            metrics=Metrics(
-                queue_seconds=finished.queue_seconds,
-                first_token_seconds=finished.first_token_seconds,
-                decode_seconds=finished.decode_seconds,
-                mean_batch_size=finished.mean_batch_size,
-                tokens_per_step=finished.tokens_per_step,
-                **asdict(finished.blocks),
-            ),
+            metrics=finished.metrics,
         )
 
     def _prompt_top(self, top: TopLogprobArrays, unpredicted: list[None]) -> Any:
