@@ -6,8 +6,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar, TypeVarTuple
 
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
+_Arguments = TypeVarTuple("_Arguments")
+_Returned = TypeVar("_Returned")
 
 
 class WorkerPool:
@@ -22,8 +22,8 @@ class WorkerPool:
         self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._lock = threading.Lock()
 
-    def submit(self, work: Callable[[*Arguments], Result], *arguments: *Arguments) -> Future[Result]:
-        future: Future[Result] = Future()
+    def submit(self, work: Callable[[*_Arguments], _Returned], *arguments: *_Arguments) -> Future[_Returned]:
+        future: Future[_Returned] = Future()
         with self._lock:
             if self._unstarted:
                 threading.Thread(target=self._serve, name=self._name).start()

@@ -186,13 +186,13 @@ class Driver:
             for position in range(start, seq.length):
                 block = table.blocks[position // self.cache.block_tokens]
                 assert block.holders == 1 and not block.hash, "a shared block is about to be written"
-                self.store.write(group, table.slots, position, values[position])
+                self.store.write(group, table.block_ids, position, values[position])
 
     def verify(self, id, next_position) -> None:
         seq, values = self.seq(id), self.expected(id)
         for group, table in enumerate(seq.tables):
             for position in attended_positions(self.store.groups[group], next_position)[:-1]:
-                assert self.store.read(group, table.slots, position) == values[position]
+                assert self.store.read(group, table.block_ids, position) == values[position]
 
     def audit(self) -> None:
         """Every slot has exactly one owner, and every count agrees with the blocks themselves."""
@@ -203,7 +203,7 @@ class Driver:
             primary = {block for block in holds + stored if block.level == PRIMARY}
             assert all(block.holders == holds.count(block) for block in holds + stored)
             assert all(block.level == PRIMARY for block in holds)
-            assert sorted([block.slot for block in primary] + pool._blank) == list(range(pool.size))
+            assert sorted([block.block_id for block in primary] + pool._blank) == list(range(pool.size))
             assert pool.cached == len(primary) - len(set(holds))
             assert (
                 pool.secondary_used
@@ -211,5 +211,7 @@ class Driver:
                 <= pool.secondary_size
             )
             for table in tables:
-                live = {index: slot for index, slot in enumerate(table.slots) if slot != NO_BLOCK}
-                assert list(live.items()) == [(index, block.slot) for index, block in table.blocks.items()]
+                live = {index: slot for index, slot in enumerate(table.block_ids) if slot != NO_BLOCK}
+                assert list(live.items()) == [
+                    (index, block.block_id) for index, block in table.blocks.items()
+                ]

@@ -47,7 +47,7 @@ def test_a_source_outlives_the_window_and_the_step_is_told_its_length():
     seq = compute(cache, 0, span(0, 29), extra_ids=[7] * 10)
     assert list(seq.tables[0].blocks) == [0, 1, 2, 6, 7]
     cache.fill_step(step := Step([], [0], [], []), [seq])
-    assert (step.block_tables, step.source_lengths) == ([[seq.tables[0].slots]], [10])
+    assert (step.block_tables, step.source_lengths) == ([[seq.tables[0].block_ids]], [10])
     # A part of a source is reused, but spares nothing, since all of it is encoded again.
     other = cache.admit(1, TokenHashes(span(0, 29), 4, extra_ids=[7] * 8 + [8] * 2))
     assert (other.reused, other.cached_tokens) == (8, 0)
@@ -137,7 +137,7 @@ def test_a_new_kind_of_state_needs_only_a_spec_and_a_manager(monkeypatch):
     assert cache.blocks_needed(seq.hashes, 40) == 10 + 1
     cache.fork(2, 3, seq.hashes.copy())
     cache.allocate_slots(3, 1)
-    assert cache.live[3].tables[1].slots != seq.tables[1].slots
+    assert cache.live[3].tables[1].block_ids != seq.tables[1].block_ids
     compute(cache, 4, [50])
     before = cache.stats()
     with pytest.raises(OutOfBlocks):

@@ -83,7 +83,7 @@ class Walk:
     def state(self):
         cache = self.d.cache
         live = {
-            id: (seq.length, seq.computed, [table.slots.copy() for table in seq.tables])
+            id: (seq.length, seq.computed, [table.block_ids.copy() for table in seq.tables])
             for id, seq in cache.live.items()
         }
         order = [[block.released for block in pool.tree.by_hash.values()] for pool in cache.pools]

@@ -23,7 +23,7 @@ def test_k1_beams_share_the_prompt_until_they_write():
     d = Driver(24, block=64, reuse=False)
     shared = beams(d, 192, 8)
     assert d.held == 3
-    assert len({tuple(d.seq(id).tables[0].slots) for id in shared}) == 1
+    assert len({tuple(d.seq(id).tables[0].block_ids) for id in shared}) == 1
     with pytest.raises(ValueError, match="already"):
         d.cache.admit(shared[0], TokenHashes([1], 64))
     d.release(*shared)
@@ -31,7 +31,7 @@ def test_k1_beams_share_the_prompt_until_they_write():
     for held in (10, 20):
         for id in beams(d, 191, 8):
             d.gen(id, id)
-            assert len(d.seq(id).tables[0].slots) == 3
+            assert len(d.seq(id).tables[0].block_ids) == 3
         assert d.held == held
     with pytest.raises(ValueError, match="already"):
         d.cache.admit(id, TokenHashes([1], 64))
@@ -52,7 +52,7 @@ def test_k2_blocks_survive_the_secondary_tier_and_a_partial_copy_leaves_other_sl
     before = pool.copy()
     seq = d.cache.admit(-1, TokenHashes(span(0, 11), 8))
     d.cache.allocate_slots(-1, 1)
-    source, target = d.seq(first).tables[0].slots[1], seq.tables[0].slots[1]
+    source, target = d.seq(first).tables[0].block_ids[1], seq.tables[0].block_ids[1]
     assert seq.reused == 11 and source != target
     assert list(pool[target]) == [*before[source, :3], *before[target, 3:]]
     assert list(pool[source]) == list(before[source])
@@ -158,18 +158,18 @@ def test_k9_statistics():
 def prompt_hashes(seq):
     """Each block's hash, with its predecessor's."""
     hashes = seq.hashes
-    indices = range(len(seq.tables[0].slots))
+    indices = range(len(seq.tables[0].block_ids))
     return [(hash_key(hashes.key(index, seq.length)), hashes.hash(index - 1)) for index in indices]
 
 
 def find(d, block_hash):
     """The slot and the predecessor's hash of each block, stored or live, that has this hash."""
     stored = d.cache.pools[0].tree.by_hash.get(block_hash)
-    found = {(stored.slot, stored.key[:HASH_BYTES])} if stored else set()
+    found = {(stored.block_id, stored.key[:HASH_BYTES])} if stored else set()
     for seq in d.cache.live.values():
         for block, (own, before) in zip(seq.tables[0].blocks.values(), prompt_hashes(seq), strict=True):
             if not block.hash and own == block_hash:
-                found.add((block.slot, before))
+                found.add((block.block_id, before))
     return list(found)
 
 
@@ -177,7 +177,7 @@ def test_k24_live_blocks_are_found_by_hash_with_reuse_off():
     d = Driver(16, reuse=False)
     id = d.admit(span(1000, 1015))
     hashes = prompt_hashes(d.seq(id))
-    for slot, (block_hash, before) in zip(d.seq(id).tables[0].slots, hashes, strict=True):
+    for slot, (block_hash, before) in zip(d.seq(id).tables[0].block_ids, hashes, strict=True):
         assert find(d, block_hash) == [(slot, before)]
     d.release(id)
     assert [find(d, block_hash) for block_hash, _ in hashes] == [[]] * 4
@@ -192,7 +192,7 @@ def test_k25_blocks_are_found_by_hash_with_reuse_on():
     assert (d.reused(id), d.held) == (15, 5)
     hashes = prompt_hashes(d.seq(id))
     assert hashes[:4] == noted
-    for slot, (block_hash, before) in zip(d.seq(id).tables[0].slots, hashes, strict=True):
+    for slot, (block_hash, before) in zip(d.seq(id).tables[0].block_ids, hashes, strict=True):
         assert find(d, block_hash) == [(slot, before)]
     assert find(d, bytes(16)) == []
 

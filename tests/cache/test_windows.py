@@ -29,7 +29,7 @@ def grow_beams(d, length, width, times):
 
 def sharing(d, ids):
     """For each column of the beams' tables, how many different blocks it names."""
-    columns = zip(*(d.seq(id).tables[0].slots for id in ids), strict=True)
+    columns = zip(*(d.seq(id).tables[0].block_ids for id in ids), strict=True)
     return [len(set(column) - {NO_BLOCK}) for column in columns]
 
 

@@ -17,7 +17,7 @@ from fleetwing.protocols.common.json_text import JsonError, parse_json
 
 logger = logging.getLogger("fleetwing")
 
-Conversation = list[dict[str, Any]]
+RawConversation = list[dict[str, Any]]
 
 _INPUT_KEYS = ("prompt", "input", "instruction", "question", "context", "article", "document", "system")
 _OUTPUT_KEYS = (
@@ -123,13 +123,13 @@ def _passages(record: Any) -> Iterator[Passage]:
                     pending.append((item, name in _NEUTRAL_KEYS, is_output))
 
 
-def read_prompts(path: Path) -> list[Conversation]:
+def read_prompts(path: Path) -> list[RawConversation]:
     """The prompts in a file, each as a conversation that ends where the model is to answer."""
     text = read_plain_text(path)
     records = read_records(path, text, _TEXT_KEYS)
     if records is None:
         records = (line.strip() for _, line in filled_lines(text))
-    prompts: list[Conversation] = []
+    prompts: list[RawConversation] = []
     unused: set[str] = set()
     for item in _items(records, unused):
         if not (conversation := _conversation(item)):
@@ -161,7 +161,7 @@ def _items(records: Iterator[Any], unused: set[str]) -> Iterator[Any]:
                 yield value
 
 
-def _conversation(item: Any) -> Conversation:
+def _conversation(item: Any) -> RawConversation:
     fields = item if isinstance(item, dict) else {"prompt": item}
     messages = fields.get("messages")
     if isinstance(messages, list) and all(isinstance(message, dict) for message in messages):

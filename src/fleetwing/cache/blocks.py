@@ -20,15 +20,15 @@ class BlockTable:
 
     peak: int  # the most that it holds at once, up to the sequence's limit
     blocks: dict[int, KVBlock] = field(default_factory=dict)  # by index, rising; there may be gaps
-    slots: list[int] = field(default_factory=list)  # what the runner reads: NO_BLOCK in the gaps
+    block_ids: list[int] = field(default_factory=list)  # what the runner reads: NO_BLOCK in the gaps
 
     def put(self, index: int, block: KVBlock) -> None:
         self.blocks[index] = block
         self.pad(index + 1)
-        self.slots[index] = block.slot
+        self.block_ids[index] = block.block_id
 
     def pad(self, width: int) -> None:
-        self.slots += [NO_BLOCK] * (width - len(self.slots))
+        self.block_ids += [NO_BLOCK] * (width - len(self.block_ids))
 
 
 @dataclass(slots=True, eq=False)

@@ -205,7 +205,7 @@ class KVCacheCoordinator:
         tokens = seq.prompt_length - 1
         indices = [manager.blocks_to_send(seq, tokens, skip) for manager in self.managers]
         data = [
-            self._store.export_blocks(group, [table.slots[index] for index in indices[group]])
+            self._store.export_blocks(group, [table.block_ids[index] for index in indices[group]])
             for group, table in enumerate(seq.tables)
         ]
         return KVTransfer(self._store.fingerprint, prefix_name(seq.hashes, tokens), indices, data)
@@ -238,7 +238,7 @@ class KVCacheCoordinator:
     def blocks_claimed(self, seqs: Sequence[SequenceBlocks]) -> int:
         """The blocks that these sequences hold or have been promised."""
         return sum(
-            len({block.slot for seq in seqs for block in seq.tables[manager.group].blocks.values()})
+            len({block.block_id for seq in seqs for block in seq.tables[manager.group].blocks.values()})
             + sum(manager.outlook(seq)[0] for seq in seqs)
             for manager in self.managers
         )

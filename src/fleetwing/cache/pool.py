@@ -1,6 +1,6 @@
 """The blocks of one cache group: who holds them, which are worth keeping, and at which level they are.
 
-A block that is stored in the tree outlives its holders, and is evicted only when its slot is needed: to the
+A block that is stored in the tree outlives its holders, and is evicted only when its room is needed: to the
 secondary level, in host memory, if there is one. Storing, matching and evicting each take O(log n) time.
 """
 
@@ -37,7 +37,7 @@ DEFAULT_PRIORITY = RetentionPriority(35)
 class KVBlock:
     """The record of one block. It is private until it is stored in the tree, and then never written."""
 
-    slot: int  # in the primary pool; meaningless at the secondary level
+    block_id: int  # in the primary pool; meaningless at the secondary level
     holders: int = 1
     level: int = PRIMARY
     key: bytes = b""  # empty unless stored, and so is the hash
@@ -211,7 +211,7 @@ class Deadlines:
 
 
 class BlockPool:
-    """The slots of one group. Each primary slot is blank, cached (free, but still in the tree) or held.
+    """The blocks of one group. Each primary one is blank, cached (free, but still in the tree) or held.
 
     Nothing here checks for room.
     """
@@ -243,7 +243,7 @@ class BlockPool:
         self._blank = list(reversed(range(self.size)))  # a stack, so that untouched memory is used last
 
     def forget(self) -> None:
-        """Makes every slot blank, whoever holds it."""
+        """Makes every block blank, whoever holds it."""
         if hashes := tuple(block_hash.hex() for block_hash in self.tree.by_hash):
             self.events.emit(BlocksRemoved, group=self.group, hashes=hashes)
         self._start_empty()
@@ -261,25 +261,25 @@ class BlockPool:
         return len(self._blank) + len(self._free[PRIMARY])
 
     def allocate(self) -> KVBlock:
-        return KVBlock(self._take_slot())
+        return KVBlock(self._take_id())
 
     def allocate_filled(self, data: NDArray[np.uint8]) -> KVBlock:
         block = self.allocate()
-        self._store.import_blocks(self.group, [block.slot], data)
+        self._store.import_blocks(self.group, [block.block_id], data)
         return block
 
     def allocate_copy(self, source: KVBlock, tokens: int) -> KVBlock:
         """A private block that starts with the source's first tokens.
 
-        A free source may itself be the victim. Its slot then has the tokens already, so a copy
+        A free source may itself be the victim. Its memory then has the tokens already, so a copy
         never needs more room than a blank block would.
         """
-        slot, data = source.slot, source.data
+        block_id, data = source.block_id, source.data
         block = self.allocate()
         if data is not None:
-            self._store.import_blocks(self.group, [block.slot], data)
-        elif block.slot != slot:
-            self._store.copy_block(self.group, slot, block.slot, tokens)
+            self._store.import_blocks(self.group, [block.block_id], data)
+        elif block.block_id != block_id:
+            self._store.copy_block(self.group, block_id, block.block_id, tokens)
         return block
 
     def hold(self, block: KVBlock) -> None:
@@ -293,7 +293,7 @@ class BlockPool:
         if block.holders:
             return
         if not block.hash:
-            self._blank.append(block.slot)
+            self._blank.append(block.block_id)
             return
         self._releases += 1
         block.released = self._releases
@@ -315,7 +315,7 @@ class BlockPool:
             self.release(block)
             self.hold(existing)
             if existing.level == SECONDARY:
-                self.onboard(existing)  # into the slot just given back
+                self.onboard(existing)  # into the block just given back
             self.set_retention(existing, retention)
             return existing
         block.key, block.hash, block.retention = key, hash_key(key), retention or DEFAULT_PRIORITY
@@ -347,11 +347,11 @@ class BlockPool:
         data = block.data
         assert data is not None
         self.secondary_used -= 1
-        block.slot, block.data = self._take_slot(), None
-        self._store.import_blocks(self.group, [block.slot], data)
+        block.block_id, block.data = self._take_id(), None
+        self._store.import_blocks(self.group, [block.block_id], data)
         self._set_level(block, PRIMARY)
 
-    def _take_slot(self) -> int:
+    def _take_id(self) -> int:
         if not self._blank:
             victim = self._free[PRIMARY].pop()
             self.evictions += 1
@@ -364,8 +364,8 @@ class BlockPool:
     def _offload(self, block: KVBlock) -> None:
         if self.secondary_used == self.secondary_size:
             self._drop(self._free[SECONDARY].pop())
-        block.data = self._store.export_blocks(self.group, [block.slot])
-        self._blank.append(block.slot)
+        block.data = self._store.export_blocks(self.group, [block.block_id])
+        self._blank.append(block.block_id)
         self.secondary_used += 1
         self._set_level(block, SECONDARY)
         self._free[SECONDARY].add(block)
@@ -380,7 +380,7 @@ class BlockPool:
         self.deadlines.discard(block)
         self.tree.remove(block)
         if block.level == PRIMARY:
-            self._blank.append(block.slot)
+            self._blank.append(block.block_id)
         else:
             block.data = None
             self.secondary_used -= 1

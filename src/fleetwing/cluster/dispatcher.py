@@ -15,11 +15,11 @@ from itertools import count
 from fleetwing.backends.step import SampleResult
 from fleetwing.cache.events import RequestStats
 from fleetwing.cluster.client import ReplicaClient
-from fleetwing.cluster.messages import Event, Json, StartAttempt, unpack_outcome
+from fleetwing.cluster.messages import Json, ReplicaEvent, StartAttempt, unpack_outcome
 from fleetwing.cluster.router import Assignment, ReplicaInfo, Router, block_hashes
 from fleetwing.cluster.stats import FleetStats
-from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener, LogprobArrays
-from fleetwing.results import Metrics
+from fleetwing.engine.request import EngineRequest, FinishedRequest, Listener, LogprobArrays
+from fleetwing.results import FinishReason, Metrics
 
 logger = logging.getLogger("fleetwing")
 
@@ -194,7 +194,7 @@ class Dispatcher:
         self._remove(routed)
         routed.abort(error)
 
-    def on_event(self, replica: ReplicaInfo, event: Event) -> None:
+    def on_event(self, replica: ReplicaInfo, event: ReplicaEvent) -> None:
         attempt, kind, *details = event
         if kind == "warning":
             logger.warning("%s: %s", replica.name, *details)
@@ -229,7 +229,7 @@ class Dispatcher:
                 self._stats.resumed += was_there
                 self._start_attempt(routed)
 
-    def _apply(self, routed: RoutedRequest, replica: ReplicaInfo, event: Event) -> None:
+    def _apply(self, routed: RoutedRequest, replica: ReplicaInfo, event: ReplicaEvent) -> None:
         match event[1:]:
             case ["token", choice, token, logprob, top]:
                 routed.add_token(choice, SampleResult(token, logprob, list(map(tuple, top))))

@@ -9,9 +9,10 @@ from contextlib import suppress
 from fleetwing.backends.base import widest_group
 from fleetwing.backends.step import SampleResult
 from fleetwing.cache.events import BlocksRemoved, BlocksStored
-from fleetwing.cluster.messages import Event, Json, pack_outcome
+from fleetwing.cluster.messages import Json, ReplicaEvent, pack_outcome
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener
+from fleetwing.engine.request import EngineRequest, FinishedRequest, Listener
+from fleetwing.results import FinishReason
 
 # The least time from one report to the next, by the kind of event that waits. A report costs the two
 # processes some milliseconds, which on a CPU come out of the engines' time.
@@ -24,12 +25,12 @@ class EventBuffer:
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._events: deque[Event] = deque()
+        self._events: deque[ReplicaEvent] = deque()
         self._interval = UNHURRIED
         self._hurried = asyncio.Event()
         self._taken_at = self._loop.time()
 
-    def add(self, events: Sequence[Event], interval: float = AT_ONCE) -> None:
+    def add(self, events: Sequence[ReplicaEvent], interval: float = AT_ONCE) -> None:
         """Events that are added together are taken together."""
         self._events.extend(events)
         if interval < self._interval:
@@ -37,7 +38,7 @@ class EventBuffer:
             with suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(self._hurried.set)
 
-    async def take(self) -> list[Event]:
+    async def take(self) -> list[ReplicaEvent]:
         while (due := self._taken_at + self._interval) > self._loop.time():
             self._hurried.clear()
             with suppress(TimeoutError):
@@ -66,7 +67,7 @@ class EventRelay:
         # The engine replays the tokens of earlier attempts, which the driver has.
         self._replayed = [len(tokens) for tokens in request.given] or [0] * request.choices
         # A beam search cannot be resumed, so the driver must get all of its answer or none.
-        self._held: list[Event] | None = [] if request.beam_width else None
+        self._held: list[ReplicaEvent] | None = [] if request.beam_width else None
 
     def on_token(self, choice: int, sampled: SampleResult) -> bool:
         if self._replayed[choice]:
@@ -83,7 +84,7 @@ class EventRelay:
             self._transfer.spend()
         self._buffer.add([*(self._held or ()), (self._attempt, "finish", pack_outcome(outcome))])
 
-    def _tell(self, event: Event) -> None:
+    def _tell(self, event: ReplicaEvent) -> None:
         if self._held is None:
             self._buffer.add([event], self._interval)
             self._interval = max(self._interval, STREAMED)

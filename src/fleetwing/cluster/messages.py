@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 VERSION = 2
 
 Json = dict[str, Any]
-Event = Sequence[Any]
+ReplicaEvent = Sequence[Any]
 
 
 class ReplicaHandle(Protocol):

@@ -151,7 +151,7 @@ class EngineCore:
     def _look_ahead(self, output: SchedulerOutput) -> None:
         """Lets the next step be scheduled as if this one, which is in flight, had run.
 
-        The step before has been updated from, so this one's tokens are all known, and can name its blocks.
+        The previous step's results are applied, so this one's tokens are all known, and can name its blocks.
         """
         for scheduled in output.scheduled:
             if not scheduled.is_current:

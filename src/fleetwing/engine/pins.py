@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import Self
 
 from fleetwing.backends.step import SampleResult
-from fleetwing.engine.request import FinishedRequest, FinishReason
+from fleetwing.engine.request import FinishedRequest
 from fleetwing.errors import EngineError
+from fleetwing.results import FinishReason
 
 logger = logging.getLogger("fleetwing")
 

@@ -15,8 +15,8 @@ from operator import attrgetter
 from fleetwing.cache.blocks import OutOfBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.adapters import AdapterSlots
-from fleetwing.engine.request import FinishReason
 from fleetwing.engine.sequence import CallId, DecodeStrategy, Sequence, SequenceGroup, SequenceStatus
+from fleetwing.results import FinishReason
 
 logger = logging.getLogger("fleetwing")
 

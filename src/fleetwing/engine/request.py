@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,10 +14,9 @@ from fleetwing.cache.hashing import TokenHashes
 from fleetwing.cache.tiers.transfer import KVTransfer
 from fleetwing.models.media import MediaSpan
 from fleetwing.params import Retention
-from fleetwing.results import Metrics
+from fleetwing.results import FinishReason, Metrics
 from fleetwing.sources.adapters import Adapter
 
-FinishReason = Literal["stop", "length", "cancelled", "error"]
 BATCH_FILE = "batch file"  # the call of a run that has its engine to itself, so that no one waits for a step
 
 

@@ -17,15 +17,15 @@ from fleetwing.cache.blocks import SequenceBlocks
 from fleetwing.cache.events import RequestStats
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.engine.media import MediaLayout
-from fleetwing.engine.request import EngineRequest, FinishedRequest, FinishReason, Listener, LogprobArrays
+from fleetwing.engine.request import EngineRequest, FinishedRequest, Listener, LogprobArrays
 from fleetwing.errors import RequestError
-from fleetwing.results import Metrics
+from fleetwing.results import FinishReason, Metrics
 from fleetwing.speculation.drafters.base import DraftState
 
 logger = logging.getLogger("fleetwing")
 
-Arguments = TypeVarTuple("Arguments")
-Result = TypeVar("Result")
+_Arguments = TypeVarTuple("_Arguments")
+_Returned = TypeVar("_Returned")
 CallId = int | str  # `EngineRequest.call`, or else a number for the requests that were submitted together
 
 MAX_DECODE_TOKENS = 8  # A sequence with more uncomputed tokens is a prefill.
@@ -41,7 +41,7 @@ class RequestFailure(Exception):
         return cls("The model's logits were not finite")
 
 
-def guarded(call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+def guarded(call: Callable[[*_Arguments], _Returned], *arguments: *_Arguments) -> _Returned:
     """Calls a listener, a guide or an encoder, whose faults are its request's alone."""
     try:
         return call(*arguments)
@@ -123,7 +123,7 @@ class SequenceGroup:
         self._tell(self.listener.on_finish, outcome)
 
     @staticmethod
-    def _tell(call: Callable[[*Arguments], None], *arguments: *Arguments) -> None:
+    def _tell(call: Callable[[*_Arguments], None], *arguments: *_Arguments) -> None:
         try:
             call(*arguments)
         except BaseException:

@@ -114,7 +114,7 @@ class Verifier:
         start = len(sequence.tokens)
         if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
             for group, table in enumerate(sequence.blocks.tables):
-                self.store.move_slots(group, table.slots, moves)
+                self.store.move_slots(group, table.block_ids, moves)
         if len(path) < len(tree):
             self.cache.roll_back(sequence.id, len(tree) - len(path))
         return results[:own], [sampled[node + 1] for node in path]
@@ -139,7 +139,7 @@ class Verifier:
     def _draft_state(self, sequence: Sequence) -> DraftState:
         if sequence.id not in self._drafts:
             blocks, request = sequence.blocks, sequence.group.request
-            tables = [table.slots for table in blocks.tables]
+            tables = [table.block_ids for table in blocks.tables]
             salt = request.salt_at(len(request.prompt))
             is_greedy = not request.temperature
             draft = DraftState(sequence.tokens, tables, salt, sequence.hashes.adapter, is_greedy)

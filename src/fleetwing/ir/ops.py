@@ -17,7 +17,7 @@ from fleetwing.ir.cache_spec import CacheSpec
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
 NormKind = Literal["rms", "layer", "scale"]
 MaskKind = Literal["causal", "cross", "all", "segment"]
-Role = Literal["matrix", "table", "vector", "bias"]
+TensorRole = Literal["matrix", "table", "vector", "bias"]
 
 
 class Value(NamedTuple):
@@ -36,7 +36,7 @@ class Tensor(NamedTuple):
     stays in fp32. So does a "bias", whose entries go with the rows of the matrix listed just before it.
     """
 
-    role: Role
+    role: TensorRole
     names: tuple[str, ...]
     gated: bool = False  # its two halves are gate and up, which a back end may interleave
     operand: Value | None = None  # what a matrix multiplies

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from fleetwing.errors import ModelError
 from fleetwing.ir.cache_spec import CacheSpec, PayloadSpec
-from fleetwing.ir.ops import Attention, Embed, Input, Linear, Op, Overlay, Role, Tensor, Value
+from fleetwing.ir.ops import Attention, Embed, Input, Linear, Op, Overlay, Tensor, TensorRole, Value
 
 _Op = TypeVar("_Op", bound=Op)
 
@@ -59,11 +59,11 @@ class Graph:
         """Its ops of one kind, for the code that implements that kind."""
         return [op for op in self.ops if isinstance(op, kind)]
 
-    def tensors(self, *roles: Role) -> list[Tensor]:
+    def tensors(self, *roles: TensorRole) -> list[Tensor]:
         """The weights of its ops that have one of these roles, or all. A shared one comes up repeatedly."""
         return [tensor for op in self.ops for tensor in op.tensors if not roles or tensor.role in roles]
 
-    def all_tensors(self, *roles: Role) -> list[Tensor]:
+    def all_tensors(self, *roles: TensorRole) -> list[Tensor]:
         """The weights with these roles in all its `graphs`."""
         return [tensor for graph in self.graphs for tensor in graph.tensors(*roles)]
 

@@ -20,8 +20,8 @@ DEFAULT_SIZE = "20GiB"
 _MOST_DIGESTS = 1000
 _ABANDONED_SECONDS = 3600
 
-Section = Literal["weights", "converted", "digests"]
-_NAMES: dict[Section, re.Pattern[str]] = {
+CacheSection = Literal["weights", "converted", "digests"]
+_NAMES: dict[CacheSection, re.Pattern[str]] = {
     "weights": re.compile(r"[0-9a-f]{16,32}-[\w-]+\.(packed|[0-9a-f]{16}\.partial)"),
     "converted": re.compile(r"[0-9a-f]{16,32}(\.partial)?"),
     "digests": re.compile(r"[0-9a-f]{32}"),
@@ -44,7 +44,7 @@ def size_cap() -> int:
     return size
 
 
-def open_section(section: Section) -> Path:
+def open_section(section: CacheSection) -> Path:
     """Makes a folder of the cache if it is missing, and returns it. Raises OSError."""
     root = system.cache_folder()
     root.mkdir(0o700, parents=True, exist_ok=True)
@@ -86,7 +86,7 @@ def forget_old_digests() -> None:
         _delete(entry.path)
 
 
-def _entries(section: Section) -> list[_Entry]:
+def _entries(section: CacheSection) -> list[_Entry]:
     entries = []
     with suppress(OSError):
         for path in (system.cache_folder() / section).iterdir():

@@ -9,7 +9,7 @@ import torch
 
 from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.step import BLOCK_TOKENS
-from fleetwing.batch.datasets import Conversation
+from fleetwing.batch.datasets import RawConversation
 from fleetwing.engine.media import prompt_steps
 from fleetwing.frontend.llm import RequestBatch, run_batch
 from fleetwing.frontend.output_processor import OutputProcessor
@@ -35,7 +35,7 @@ class Example(NamedTuple):
 
 
 def make_shard(
-    runtime: Runtime, tapped: ModelRunner, prompts: Sequence[Conversation], first: int, max_tokens: int
+    runtime: Runtime, tapped: ModelRunner, prompts: Sequence[RawConversation], first: int, max_tokens: int
 ) -> Tensors:
     """Examples as they are stored. `first` numbers the first prompt, and so seeds its answer."""
     params = [

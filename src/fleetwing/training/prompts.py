@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import xxhash
 
-from fleetwing.batch.datasets import Conversation, read_prompts
+from fleetwing.batch.datasets import RawConversation, read_prompts
 from fleetwing.batch.fingerprints import digest_image
 from fleetwing.batch.items import resolve_images
 from fleetwing.frontend.text.messages import image_path
@@ -16,7 +16,7 @@ from fleetwing.frontend.text.messages import image_path
 class Prompts(NamedTuple):
     """The conversations that a head is trained on."""
 
-    conversations: list[Conversation]
+    conversations: list[RawConversation]
     digests: dict[str, str]  # of the prompts as they are written, and of any image files that they name
     files: list[Path]  # all that they were read from
 

@@ -12,7 +12,7 @@ from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.sizes import round_up
-from fleetwing.ir.ops import Attention, Role
+from fleetwing.ir.ops import Attention, TensorRole
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.quantization import RECIPES
@@ -152,7 +152,7 @@ class CUDAWeights:
         self._ends = {*self._tables, program.head.weights}
         self._usual_type = _TYPES[tensors[min(self._tables)[0]].dtype]
 
-        def stacks(*roles: Role) -> dict[Names, None]:
+        def stacks(*roles: TensorRole) -> dict[Names, None]:
             return dict.fromkeys(tensor.names for graph in graphs for tensor in graph.tensors(*roles))
 
         self.matrices = {names: self._matrix(names) for names in stacks("matrix") | stacks("table")}

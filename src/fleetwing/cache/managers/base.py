@@ -111,11 +111,11 @@ class CacheManager(ABC):
     def fill_step(self, step: Step, batch: Sequence[SequenceBlocks]) -> None:
         """Gives the step what this group's kernels need to know of these sequences."""
         group = self.group
-        step.block_tables.append([seq.tables[group].slots for seq in batch])
+        step.block_tables.append([seq.tables[group].block_ids for seq in batch])
 
     @abstractmethod
     def longest_hit(self, hashes: TokenHashes, tokens: int, reusable: int) -> CacheHit:
-        """The longest hit of at most `tokens`. A stored block is compared with the first `reusable`."""
+        """The longest hit of at most `tokens`. A stored block is compared with the first `reusable` tokens."""
 
     @abstractmethod
     def hit_at(self, hashes: TokenHashes, tokens: int) -> CacheHit:

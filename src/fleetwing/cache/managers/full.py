@@ -73,7 +73,7 @@ class FullAttentionManager(CacheManager):
     def blocks_to_allocate(self, seq: SequenceBlocks, length: int) -> int:
         if length <= seq.length:
             return 0
-        return self._geometry.blocks(length) - len(seq.tables[self.group].slots) + self._must_copy(seq)
+        return self._geometry.blocks(length) - len(seq.tables[self.group].block_ids) + self._must_copy(seq)
 
     def check_allocate(self, seq: SequenceBlocks, length: int) -> None:
         need = self.blocks_to_allocate(seq, length)
@@ -85,14 +85,14 @@ class FullAttentionManager(CacheManager):
     def allocate(self, seq: SequenceBlocks, length: int) -> int:
         pool, table, blocks = self.pool, seq.tables[self.group], self._geometry.blocks
         need = self.blocks_to_allocate(seq, length)
-        again = max(blocks(min(seq.rolled_back_from, length)) - len(table.slots), 0)
+        again = max(blocks(min(seq.rolled_back_from, length)) - len(table.block_ids), 0)
         seq.stats.allocated_blocks += need - again
         seq.stats.new_blocks += max(min(need, pool.blank) - again, 0)
         if self._must_copy(seq):
             index, tokens = divmod(seq.length, self._block_tokens)
             pool.release(shared := table.blocks[index])
             table.put(index, pool.allocate_copy(shared, tokens))
-        for index in range(len(table.slots), blocks(length)):
+        for index in range(len(table.block_ids), blocks(length)):
             table.put(index, pool.allocate())
         return blocks(length) * self._block_tokens
 
@@ -108,13 +108,13 @@ class FullAttentionManager(CacheManager):
         table, keep = seq.tables[self.group], self._geometry.blocks(length)
         while table.blocks and next(reversed(table.blocks)) >= keep:  # Last first, as they should be evicted.
             self.pool.release(table.blocks.popitem()[1])
-        del table.slots[keep:]
+        del table.block_ids[keep:]
 
     def fork(self, seq: SequenceBlocks) -> BlockTable:
         table = seq.tables[self.group]
         for block in table.blocks.values():
             self.pool.hold(block)
-        return BlockTable(table.peak, table.blocks.copy(), table.slots.copy())
+        return BlockTable(table.peak, table.blocks.copy(), table.block_ids.copy())
 
     def seal(self, seq: SequenceBlocks) -> None:
         self.roll_back(seq, seq.computed)
@@ -165,7 +165,7 @@ class FullAttentionManager(CacheManager):
                 table.put(index, pool.allocate_filled(hit.transfer.block(self.group, index)))
             else:
                 table.put(index, blank := pool.allocate())
-                if not (self._disk and self._disk.load(self.group, seq.hashes.hash(index), blank.slot)):
+                if not (self._disk and self._disk.load(self.group, seq.hashes.hash(index), blank.block_id)):
                     return False
         loaded = [index for index, block in hit.blocks.items() if not block]
         if self._reuse:

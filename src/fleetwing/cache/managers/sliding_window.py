@@ -90,7 +90,7 @@ class SlidingWindowManager(FullAttentionManager):
         for index in range(geometry.passed(before).stop, geometry.passed(position).stop):
             if block := table.blocks.pop(index, None):
                 self.pool.release(block)
-                table.slots[index] = NO_BLOCK
+                table.block_ids[index] = NO_BLOCK
         return min(quiet_until, geometry.next_pass(seq.computed))
 
     def check_roll_back(self, seq: SequenceBlocks, length: int) -> None:

@@ -186,11 +186,11 @@ class DiskTier:
     def has(self, group: int, block_hash: bytes) -> bool:
         return self._name(group, block_hash) in self._folder
 
-    def load(self, group: int, block_hash: bytes, slot: int) -> bool:
+    def load(self, group: int, block_hash: bytes, block_id: int) -> bool:
         buffer = self._buffers[group]
         if not self._folder.read(self._name(group, block_hash), buffer):
             return False
-        self._store.import_blocks(group, [slot], buffer)
+        self._store.import_blocks(group, [block_id], buffer)
         return True
 
     def keep(self, group: int, blocks: Iterable[KVBlock]) -> None:
@@ -213,7 +213,9 @@ class DiskTier:
             del self.backlog[group, block_hash]
             name = self._name(group, block_hash)
             if block.hash and not self._folder.touch(name):
-                data = self._store.export_blocks(group, [block.slot]) if block.data is None else block.data
+                data = (
+                    self._store.export_blocks(group, [block.block_id]) if block.data is None else block.data
+                )
                 self._folder.write(name, data)
                 exported += data.nbytes
 

@@ -4,9 +4,10 @@ import math
 from typing import NamedTuple
 
 from fleetwing.backends.step import NOT_FINITE, SampleRequest, SampleResult
-from fleetwing.engine.request import EngineRequest, FinishReason
+from fleetwing.engine.request import EngineRequest
 from fleetwing.engine.sequence import RequestFailure, Sequence, SequenceControl, SequenceGroup, guarded
 from fleetwing.engine.strategies.rules import DecodeRules, RuledStrategy
+from fleetwing.results import FinishReason
 
 _LARGEST_EXPONENT = 600.0  # keeps any length penalty within a float's range
 

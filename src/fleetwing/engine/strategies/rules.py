@@ -13,16 +13,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.step import LogitEdits
-from fleetwing.engine.request import EngineRequest, FinishReason
+from fleetwing.engine.request import EngineRequest
 from fleetwing.engine.sequence import (
-    Arguments,
     DecodeStrategy,
     RequestFailure,
-    Result,
     Sequence,
     SequenceControl,
+    _Arguments,
+    _Returned,
     guarded,
 )
+from fleetwing.results import FinishReason
 
 GUIDE_SECONDS = 0.005  # what a request's guides may take of the engine's thread in each step
 
@@ -122,7 +123,7 @@ class GuideTimer:
         """Starts again from 0. Guides that were slow in the last step are expected to be so in this."""
         self.is_slow, self.seconds = is_crowded or self.seconds > GUIDE_SECONDS, 0.0
 
-    def ask(self, call: Callable[[*Arguments], Result], *arguments: *Arguments) -> Result:
+    def ask(self, call: Callable[[*_Arguments], _Returned], *arguments: *_Arguments) -> _Returned:
         started = self._clock()
         try:
             return guarded(call, *arguments)

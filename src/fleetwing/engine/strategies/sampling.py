@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from fleetwing.backends.step import LogitEdits, SampleRequest, SampleResult
-from fleetwing.engine.request import EngineRequest, FinishReason
+from fleetwing.engine.request import EngineRequest
 from fleetwing.engine.sequence import DecodeStrategy, RequestFailure, Sequence, SequenceControl, guarded
 from fleetwing.engine.strategies.rules import DecodeRules, RuledStrategy
+from fleetwing.results import FinishReason
 
 _READ_AHEAD = 256  # forced tokens at a time, since their listener then hears them all between two steps
 _MASK = (1 << 64) - 1

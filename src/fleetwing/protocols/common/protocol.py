@@ -106,7 +106,7 @@ class GenerationRequest:
     """
 
     params: SamplingParams
-    messages: list[Json] = field(default_factory=list)
+    messages: list[Json] = field(default_factory=list)  # as `LLM.chat` takes them, which is OpenAI's form
     chat_options: ChatOptions = field(default_factory=ChatOptions)
     prompts: list[str | list[int]] = field(default_factory=list)
     model: str | None = None

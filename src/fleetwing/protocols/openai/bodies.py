@@ -35,7 +35,7 @@ from fleetwing.protocols.openai.messages import ConversationBody, custom_name
 MAX_PROMPTS = 256
 MAX_OUTPUTS = 1024  # for all of a body's prompts together
 
-Prompt = str | list[int]
+CompletionPrompt = str | list[int]
 ChoiceCount = Annotated[Positive, Field(le=MAX_CHOICES)]
 Schema = Annotated[Any, WithJsonSchema({"type": ["object", "string", "null"]})]  # or the JSON text of one
 
@@ -217,7 +217,9 @@ class CompletionBody(GenerationBody):
     logprobs: TopLogprobs | None = None
     echo: bool = False
 
-    @field_validator("prompt", mode="before", json_schema_input_type=Prompt | list[Prompt])
+    @field_validator(
+        "prompt", mode="before", json_schema_input_type=CompletionPrompt | list[CompletionPrompt]
+    )
     @classmethod
     def _as_several(cls, prompt: Any) -> Any:
         if _is_prompt(prompt):

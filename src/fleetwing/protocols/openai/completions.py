@@ -9,7 +9,7 @@ from typing import ClassVar
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.protocols.common.json_text import Json
 from fleetwing.protocols.common.protocol import Event, Finish, Logprobs, Text, TokenScore, spell
-from fleetwing.protocols.openai.bodies import CompletionBody, Prompt
+from fleetwing.protocols.openai.bodies import CompletionBody, CompletionPrompt
 from fleetwing.protocols.openai.replies import OpenAIProtocol, TextOffsets, text_layout
 
 
@@ -74,7 +74,7 @@ class CompletionProtocol(OpenAIProtocol):
         return self._prompt_offsets[number]
 
 
-def _prompt_text(prompts: list[Prompt], tokenizer: Tokenizer, number: int) -> str:
+def _prompt_text(prompts: list[CompletionPrompt], tokenizer: Tokenizer, number: int) -> str:
     return prompt if isinstance(prompt := prompts[number], str) else spell(prompt, tokenizer)
 
 

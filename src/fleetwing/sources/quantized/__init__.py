@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Kind = Literal["uint4", "e4m3"]
+Encoding = Literal["uint4", "e4m3"]
 
 
 class QuantizedRows(NamedTuple):
@@ -22,7 +22,7 @@ class QuantizedRows(NamedTuple):
 class QuantizedMatrix:
     """A matrix as its stored codes, with a scale for each group of columns in a row."""
 
-    kind: Kind
+    kind: Encoding
     groups: NDArray[np.int32]  # each column's group; not ascending if the tool reordered the columns
     scale_dtype: str  # as stored: F16, BF16 or F32
     read: Callable[[slice], QuantizedRows]  # reads no other rows than these

@@ -218,7 +218,7 @@ class DraftModel:
     def _run(self, batch: list[_Rows], children: int) -> list[list[Candidates]]:
         if not batch:
             return []
-        tables = [rows.seq.blocks.tables[0].slots for rows in batch]
+        tables = [rows.seq.blocks.tables[0].block_ids for rows in batch]
         step = Step([], [0], [], [tables] * len(self.runner.store.groups))
         for seq, tokens, samples in batch:
             step.token_ids += [token if token < self._vocab_size else 0 for token in tokens]
