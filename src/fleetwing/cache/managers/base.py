@@ -115,7 +115,7 @@ class CacheManager(ABC):
 
     @abstractmethod
     def longest_hit(self, hashes: TokenHashes, tokens: int, reusable: int) -> CacheHit:
-        """The longest hit of at most `tokens`. A stored block is compared with the first `reusable` tokens."""
+        """The longest hit of at most `tokens`. Blocks are compared with the first `reusable` tokens."""
 
     @abstractmethod
     def hit_at(self, hashes: TokenHashes, tokens: int) -> CacheHit:
