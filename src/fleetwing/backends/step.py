@@ -150,10 +150,11 @@ class Step:
         parts = {"source": source_rows, BODY: self.take(after)}
         return {name: part for name, part in parts.items() if part.token_ids}
 
-    def new_source_lengths(self) -> list[int]:
-        """The length of each source that starts in this step, and so has just been through the encoder."""
+    def encoder_steps(self) -> "list[Step]":
+        """Steps as large as the encoder's runs for the sources that start in this one, to count its work."""
         spans = zip(pairwise(self.query_offsets), self.context_lengths, self.source_lengths, strict=False)
-        return [source for (start, end), context, source in spans if context == end - start]
+        sizes = [source for (start, end), context, source in spans if context == end - start]
+        return [Step([0] * rows, [0, rows], [rows], []) for rows in sizes]
 
     def take(self, spans: Sequence[range]) -> Self:
         """The step of only these rows: a run for each sequence, which is left out if its run is empty."""

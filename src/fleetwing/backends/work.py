@@ -62,7 +62,7 @@ def work_by_op(runner: Counted, step: Step, head_rows: int) -> dict[str, Work]:
     program, parts, work = runner.program, step.route(), defaultdict[str, Work](Work)
     runs = [(graph, parts[graph.name]) for graph in program.passes if graph.name in parts]
     if program.encoder:
-        runs += [(program.encoder, Step([0] * n, [0, n], [n], [])) for n in step.new_source_lengths()]
+        runs += [(program.encoder, each) for each in step.encoder_steps()]
     for graph, part in runs:
         for op in graph.body:
             if (own := _work_of(op, runner, part)).multiply_adds:

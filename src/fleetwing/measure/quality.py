@@ -1,8 +1,7 @@
 """How far a number format moves a model's predictions from those of its own weights.
 
 The method is that of llama.cpp's perplexity tool, so that figures compare: the text is cut into chunks, each
-is read from an empty cache, and only predictions with at least half a chunk of context are scored. An
-encoder-decoder model gets the first half as its input, and the second as its answer.
+is read from an empty cache, and only predictions with at least half a chunk of context are scored.
 """
 
 import math

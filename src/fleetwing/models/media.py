@@ -67,7 +67,7 @@ class MediaSpan:
 class SequenceFormat:
     """How a family joins a prompt and its answer in one sequence. By default the answer just continues it."""
 
-    kind: str | None = None  # for errors, such as "an encoder-decoder model"; None is a causal language model
+    kind: str | None = None  # what errors call such a model; None is a causal language model
 
     def __init__(self, config: ModelConfig) -> None:
         self._config = config

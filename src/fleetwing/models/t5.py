@@ -75,6 +75,7 @@ class EncoderDecoderFormat(SequenceFormat):
         return [self._config.index("decoder_start_token_id", self._config.index("pad_token_id", 0))]
 
     def for_scoring(self, text: list[int]) -> tuple[list[int], list[MediaSpan]]:
+        """The first half of the text is the source, and the second the answer."""
         half = len(text) // 2
         source = [*text[2 : half + 1], self._config.index("eos_token_id", 1)]
         return [*source, *self.separator, *text[half + 1 :]], [source_span(source, digest=b"never cached")]
