@@ -249,7 +249,9 @@ def _check_against_reference(model, run, logits):
         parts = _halves(weights, axis=0) if names in gated else np.split(weights, edges)
         for name, part in zip(names, parts, strict=True):
             tensors[name] = part[: tensors[name].shape[0], : tensors[name].shape[1]]
-    rounded = SimpleNamespace(**vars(model.checkpoint), read=tensors.get, digest=str)
+    rounded = SimpleNamespace(
+        **vars(model.checkpoint), read=tensors.get, digest=str, size=model.checkpoint.size
+    )
     expected = logits_of(ReferenceRunner(replace(model, checkpoint=rounded)), run.ids, [len(run.ids)])
     quantized = any(matrix.steps is not None for matrix in run.matrices.values())
     noise = np.abs(logits - expected).mean() / expected.std()

@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 from dataclasses import replace
+from functools import partial
 from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from unittest import mock
@@ -34,6 +35,7 @@ from fleetwing.models.layers.attention import head_norms
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
+from fleetwing.sources.checkpoint import Checkpoint
 
 GPUS = {87: 16, 90: 132}  # the processors of an AGX Orin and of an H100
 
@@ -137,6 +139,7 @@ def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None
         {name: SimpleNamespace(shape=shape, dtype=dtype)}
     )
     checkpoint.read = lambda name: np.full(checkpoint.tensors[name].shape, 9, np.float32)
+    checkpoint.size = partial(Checkpoint.size, checkpoint)
     program = forward(Tracer(checkpoint, [window], sinks))
     for name, info in checkpoint.tensors.items() if stored else ():
         groups = np.arange(info.shape[-1]) // 128

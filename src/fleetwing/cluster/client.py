@@ -79,7 +79,7 @@ class ReplicaClient:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _run_session(self, observer: ReplicaObserver, with_cache_events: bool) -> None:
-        session = secrets.token_hex(8)  # so that no command of this session reaches a restarted replica
+        session = secrets.token_hex(8)  # so that a restarted replica takes no earlier command
         async with aclosing(self.handle.stream("reports", session, with_cache_events)) as reports:
             hello = json.loads(await anext(reports))
             self._load_failure = hello.get("load_failure")
