@@ -1,7 +1,7 @@
 """Times Fleetwing beside its peers, by turns, and prints each row's median rates and median ratio.
 
     python benchmarks/peers.py 360M
-    python benchmarks/compare.py 360M --formats int8 int4 none defaults --openvino --q4-k-m
+    python benchmarks/compare.py 360M --formats int8 int5 int4 none defaults --openvino --transformers
 
 A machine's speed drifts, so a ratio is always taken between runs of the same round.
 The format `defaults` is `LLM` with nothing set but the threads, so it speculates.
@@ -9,6 +9,7 @@ The format `defaults` is `LLM` with nothing set but the threads, so it speculate
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 import time
@@ -17,28 +18,32 @@ from pathlib import Path
 from statistics import median
 
 from contestants import ROWS
-from peers import OPENVINO_PYTHON, SIZES
+from peers import OPENVINO_PYTHON, PEER_DIR, SIZES
 
 from fleetwing.system import usable_cpus
 
-EQUIVALENTS = {"int8": "Q8_0", "int4": "Q4_0", "none": "f16", "defaults": "Q8_0"}
+EQUIVALENTS = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0", "none": "f16", "defaults": "Q8_0"}
 ENGINES = {
     "fleetwing": (sys.executable, "ours"),
     "llama.cpp": (sys.executable, "llama"),
     "openvino": (str(OPENVINO_PYTHON), "openvino_peer"),
+    "transformers": (sys.executable, "transformers_peer"),
 }
 
 
 class Contestant:
-    def __init__(self, name: str, size: str, threads: int, stack: ExitStack) -> None:
-        engine, format = name.split()
-        python, module = ENGINES[engine]
+    def __init__(self, name: str, arguments: argparse.Namespace, stack: ExitStack) -> None:
+        (engine, format), environment = name.split(), dict(os.environ)
+        python, module = (arguments.baseline, "ours") if engine == "baseline" else ENGINES[engine]
+        if engine == "baseline":  # Two builds would replace each other's packed weights.
+            environment |= {"PYTHONPATH": "", "FLEETWING_CACHE": str(PEER_DIR / "baseline")}
         self._name = name
         self._log = Path(f"out/{engine}-{format}.log").resolve()
         self._log.parent.mkdir(exist_ok=True)
         process = subprocess.Popen(
-            [python, "-m", f"contestants.{module}", size, format, str(threads)],
+            [python, "-m", f"contestants.{module}", arguments.size, format, str(arguments.threads)],
             cwd=Path(__file__).parent,
+            env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=stack.enter_context(self._log.open("w")),
@@ -58,10 +63,10 @@ class Contestant:
 def pairings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
     pairs = []
     for format in arguments.formats:
-        peers = [f"llama.cpp {EQUIVALENTS[format]}"]
+        peers = [f"baseline {format}" if arguments.baseline else f"llama.cpp {EQUIVALENTS[format]}"]
         if format in ("int8", "int4"):
             peers += [f"openvino {EQUIVALENTS[format]}"] if arguments.openvino else []
-            peers += ["llama.cpp Q4_K_M"] if arguments.q4_k_m else []
+            peers += ["transformers bf16"] if arguments.transformers else []
         pairs += [(f"fleetwing {format}", peer) for peer in peers]
     return pairs
 
@@ -74,7 +79,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=usable_cpus())
     parser.add_argument("--openvino", action="store_true", help="add OpenVINO GenAI")
-    parser.add_argument("--q4-k-m", action="store_true", help="add llama.cpp's most used format")
+    parser.add_argument("--transformers", action="store_true", help="add transformers in bf16")
+    parser.add_argument(
+        "--baseline", help="a Python with another build of ours, to time in llama.cpp's place"
+    )
     parser.add_argument("--json", type=Path, help="write every run here")
     arguments = parser.parse_args()
 
@@ -84,7 +92,7 @@ def main() -> None:
     with ExitStack() as stack:
         contestants = {}
         for name in names:  # One at a time, so that none is still loading while another is timed.
-            contestants[name] = Contestant(name, arguments.size, arguments.threads, stack)
+            contestants[name] = Contestant(name, arguments, stack)
             contestants[name].rate("decode")
         print("| Row | Ours | Tokens/s | Peer | Tokens/s | Ratio | Range |\n|---|---|--:|---|--:|--:|---|")
         for row in arguments.rows:

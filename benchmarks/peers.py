@@ -7,12 +7,14 @@ llama.cpp is compiled here because ready-made builds leave out this CPU's vector
 """
 
 import argparse
+import importlib
 import os
 import subprocess
 import sys
 import tarfile
 import venv
 from pathlib import Path
+from types import ModuleType
 
 PEER_DIR = Path(os.environ.get("PEER_DIR") or Path.home() / ".cache/fleetwing-peers")
 LLAMA_CPP_PYTHON = "0.3.38"
@@ -35,6 +37,16 @@ def gguf(size: str, format: str) -> Path:
     return PEER_DIR / f"SmolLM2-{size}-Instruct-{format}.gguf"
 
 
+def llama_api() -> ModuleType:
+    """llama.cpp's C API, started. It is just the bindings, which need no other package."""
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(PROGRAMS)
+    sys.modules["llama_cpp"] = package = ModuleType("llama_cpp")
+    package.__path__ = [str(BINDINGS / "llama_cpp")]
+    api = importlib.import_module("llama_cpp.llama_cpp")
+    api.llama_backend_init()
+    return api
+
+
 def _run(*command: object) -> None:
     subprocess.run([str(word) for word in command], check=True)
 
@@ -48,6 +60,10 @@ def _build_llama_cpp() -> None:
         with tarfile.open(f"{BINDINGS}.tar.gz") as archive:
             archive.extractall(PEER_DIR, filter="data")
     if not all((PROGRAMS / target).exists() for target in _TARGETS):
+        # GCC 12's intrinsic declares that it reads 8 bytes of the 64, which crashes llama.cpp's AMX path.
+        amx = _SOURCE / "ggml/src/ggml-cpu/amx/mmq.cpp"
+        load = 'asm volatile("ldtilecfg %0" :: "m"(tc))'
+        amx.write_text(amx.read_text().replace("_tile_loadconfig(&tc)", load))
         options = [
             "-DCMAKE_BUILD_TYPE=Release",
             "-DGGML_NATIVE=ON",

@@ -15,23 +15,23 @@ void CPUContext::check(const WeightFormat& format) const {
 void CPUContext::pack(const WeightFormat& format, const uint8_t* rows, int panels, int groups,
                       const float* input_scales, uint8_t* output) {
   check(format);
-  pool.for_each(panels, [&](size_t panel, int) {
+  std::vector<float> scratch(size_t(pool.size()) * groups * kGroup);
+  pool.for_each(panels, [&](size_t panel, size_t thread) {
     format.pack(rows + panel * kPanel * format.source_row_bytes(groups), groups, input_scales,
-                output + panel * format.panel_bytes(groups));
+                &scratch[thread * groups * kGroup], output + panel * format.panel_bytes(groups));
   });
 }
 
-double CPUContext::spin(const WeightFormat& format, int rounds) {
-  check(format);
+double CPUContext::spin(Spin loop, int rounds) {
   std::vector<double> done(16 * pool.size());
-  pool.for_each(int(done.size()), [&](int task, int) { done[task] = format.product.spin(rounds); });
+  pool.for_each(int(done.size()), [&](int task, int) { done[task] = loop(rounds); });
   return done[0] * double(done.size());
 }
 
-void CPUContext::stream(const uint8_t* data, size_t bytes) {
-  constexpr size_t kPiece = 1 << 20;
+void CPUContext::stream(const uint8_t* data, size_t bytes, ReadPattern pattern) {
+  constexpr size_t kPiece = 4 << 20;
   pool.for_each(int((bytes + kPiece - 1) / kPiece), [&](size_t piece, int) {
-    kernels.stream(data + piece * kPiece, std::min(kPiece, bytes - piece * kPiece));
+    kernels.stream(data + piece * kPiece, std::min(kPiece, bytes - piece * kPiece), pattern);
   });
 }
 

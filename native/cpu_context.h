@@ -23,10 +23,11 @@ struct CPUContext {
   void pack(const WeightFormat& format, const uint8_t* rows, int panels, int groups, const float* input_scales,
             uint8_t* output);
   // These two find the peak rates of arithmetic and of memory. `spin` returns the multiply-adds of all threads.
-  double spin(const WeightFormat& format, int rounds);
-  void stream(const uint8_t* data, size_t bytes);
+  double spin(Spin loop, int rounds);
+  void stream(const uint8_t* data, size_t bytes, ReadPattern pattern);
 
   const Kernels& kernels;
+  const size_t cache_bytes = second_level_cache_bytes();
   ThreadPool pool;
 };
 

@@ -95,6 +95,7 @@ const float* input_scales(const WeightFormat& format, const OptionalVector& scal
 using EditFields = std::tuple<std::optional<Ids>, float, std::optional<Ids>, std::optional<Vector>, std::optional<Ids>>;
 using RequestFields =
     std::tuple<int, double, int, double, double, int, int, double, int, bool, std::optional<EditFields>>;
+using PatternFields = std::tuple<int, int, bool>;
 using ResultFields = std::tuple<int, float, decltype(SampleResult::top), decltype(SampleResult::candidates)>;
 
 template <class T>
@@ -114,6 +115,12 @@ SampleRequest to_request(const RequestFields& fields) {
   SampleRequest request{row, temperature, top_k, top_p, uniform, token, logprobs, min_p, candidates, in_prompt};
   if (edits) request.edits = to_edits(*edits);
   return request;
+}
+
+ReadPattern to_pattern(PatternFields fields) {
+  const auto [places, lead, non_temporal] = fields;
+  require(places > 0 && lead >= 0, "a read pattern is out of range");
+  return {places, lead, non_temporal};
 }
 
 ResultFields to_fields(SampleResult&& result) {
@@ -266,7 +273,11 @@ void bind_constants(nb::module_& m) {
   m.attr("TILE") = kTile;
   m.attr("RANK_STEP") = kRankStep;
   m.attr("MAX_HEAD_SIZE") = kMaxHeadSize;
-  nb::enum_<KVType>(m, "KVType").value("fp16", KVType::f16).value("int8", KVType::int8).value("int4", KVType::int4);
+  nb::enum_<KVType>(m, "KVType")
+      .value("fp16", KVType::f16)
+      .value("int16", KVType::int16)
+      .value("int8", KVType::int8)
+      .value("int4", KVType::int4);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)
@@ -294,6 +305,7 @@ void bind_formats(nb::module_& m) {
       .def_ro("stored_scale_bits", &WeightFormat::stored_scale_bits)
       .def_ro("takes_input_scales", &WeightFormat::takes_input_scales)
       .def_ro("takes_input_order", &WeightFormat::takes_input_order)
+      .def_prop_ro("cheap_rows", [](const WeightFormat& self) { return self.product.cheap_rows; })
       .def_prop_ro("can_be_table", [](const WeightFormat& self) { return self.unpack_row != nullptr; })
       .def(
           "panel_bytes", [](const WeightFormat& self, int columns) { return self.panel_bytes(groups_in(columns)); },
@@ -317,13 +329,30 @@ void bind_formats(nb::module_& m) {
 
 void bind_context(nb::module_& m) {
   m.def("instruction_sets", instruction_sets);
+  m.def(
+      "fastest_kv_type", [](const std::string& name) { return kernels_for(name).fastest_kv_type; },
+      "instruction_set"_a);
   nb::class_<CPUContext>(m, "CPUContext", "The kernels of one instruction set, and the threads that run them.")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def("spin", &CPUContext::spin, Unlocked())
+      .def(
+          "spin_product",
+          [](CPUContext& self, const WeightFormat& format, int rounds) {
+            self.check(format);
+            return self.spin(format.product.spin, rounds);
+          },
+          Unlocked())
+      .def(
+          "spin_attention",
+          [](CPUContext& self, KVType type, int rounds) {
+            return self.spin(self.kernels.attention[int(type)].spin, rounds);
+          },
+          Unlocked())
       .def(
           "stream",
-          [](CPUContext& self, const Array<const uint8_t, 1>& data) { self.stream(data.data(), data.size()); },
-          Unlocked())
+          [](CPUContext& self, const Array<const uint8_t, 1>& data, PatternFields pattern) {
+            self.stream(data.data(), data.size(), to_pattern(pattern));
+          },
+          "data"_a, "pattern"_a, Unlocked())
       .def("pack", pack, "format"_a, "columns"_a, "rows"_a, "input_scales"_a.none(), "panels"_a.noconvert())
       .def("sample", sample_row);
 }
@@ -359,6 +388,7 @@ void bind_plan(nb::module_& m) {
            [](OwningPlan& p, RowsArg logits, RowsArg input, MatrixArg matrix, Ids ids) {
              p.set_reduced_head(p.keep(logits), p.keep(input), p.keep(matrix), {int(ids.size()), p.keep(ids).data()});
            })
+      .def("set_read_pattern", [](OwningPlan& p, PatternFields fields) { p.set_read_pattern(to_pattern(fields)); })
       .def("add_low_rank", add_low_rank)
       .def("remove_adapter",
            [](OwningPlan& p, int slot) {

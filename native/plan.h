@@ -32,6 +32,7 @@ class Plan {
 
   // Linear ops are numbered in the order they were added, heads included.
   Linear& linear(int index) { return *context_.workspace<LinearWorkspace>().ops.at(index); }
+  void set_read_pattern(ReadPattern pattern) { context_.read_pattern = pattern; }
   void remove_adapter(int slot);
 
   int add_pool(KVType type, int window, int sinks);

@@ -43,8 +43,13 @@ def pytest_collection_modifyitems(items):
 
     def is_wanted(item):
         marker = item.get_closest_marker("interpreted")
-        values = item.callspec.params if marker else {}
-        if "interpreted" not in (values.get(name) for name in ("target", "each_target", "gpu")):
+        values = item.callspec.params if hasattr(item, "callspec") else {}
+        targets = {str(values.get(name)) for name in ("target", "each_target", "gpu")}
+        if targets & {"interpreted", "gpu"} and (
+            values.get("format") == "int5" or values.get("kv_type") == "int16"
+        ):
+            return False  # Only a CPU has these.
+        if not marker or "interpreted" not in targets:
             return True
         return any(all(values[name] == value for name, value in case.items()) for case in marker.args)
 

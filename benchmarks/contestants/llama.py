@@ -6,19 +6,13 @@ import os
 import sys
 from time import perf_counter
 
-from peers import BINDINGS, PEER_DIR, PROGRAMS, gguf
+from peers import PEER_DIR, gguf, llama_api
 
 from contestants import Row, serve
 
-os.environ["LLAMA_CPP_LIB_PATH"] = str(PROGRAMS)
-# Just the C bindings, which need no other package.
-sys.modules["llama_cpp"] = package = type(sys)("llama_cpp")
-package.__path__ = [str(BINDINGS / "llama_cpp")]
-import llama_cpp.llama_cpp as api  # noqa: E402
-
+api = llama_api()
 size, format, threads = sys.argv[1:4]
 flash_attention = int(os.environ.get("FLASH_ATTENTION", "-1"))  # 0 or 1; the default is llama.cpp's choice
-api.llama_backend_init()
 model = api.llama_model_load_from_file(bytes(gguf(size, format)), api.llama_model_default_params())
 batch = api.llama_batch_init(512, 0, 1)
 
@@ -44,7 +38,9 @@ def context_for(row: Row) -> object:
     params = api.llama_context_default_params()
     params.n_threads = params.n_threads_batch = int(threads)
     params.n_seq_max, params.flash_attn_type = row.streams, flash_attention
-    params.n_ctx = row.streams * (row.prompt_tokens + row.steps)
+    params.kv_unified = bool(row.shared_tokens)  # Only so does it keep one copy of a prefix.
+    copies = 1 if row.shared_tokens else row.streams
+    params.n_ctx = copies * row.prompt_tokens + row.streams * row.steps
     context = api.llama_init_from_model(model, params)
     if row.steps:
         # A long prompt takes minutes and its values do not affect speed, so all formats load one state.
@@ -53,10 +49,12 @@ def context_for(row: Row) -> object:
         if not state.exists():
             prefill(context, row.prompts()[0])
             assert api.llama_state_seq_save_file(context, bytes(state), 0, tokens, 0)
-        for sequence in range(row.streams):
+        for sequence in range(copies):
             assert api.llama_state_seq_load_file(
                 context, bytes(state), sequence, tokens, 1, ctypes.byref(count)
             )
+        for sequence in range(copies, row.streams):
+            api.llama_memory_seq_cp(api.llama_get_memory(context), 0, sequence, -1, -1)
     return context
 
 

@@ -10,7 +10,7 @@ from contestants import Row, serve
 from fleetwing import LLM, SamplingParams
 
 size, quantization, threads = sys.argv[1:]
-PLAIN = {"quantization": quantization, "kv_dtype": "fp16", "kv_cache_tokens": 16384, "speculation": "off"}
+PLAIN = {"quantization": quantization, "kv_cache_tokens": 16384, "speculation": "off"}
 is_plain = quantization != "defaults"
 llm = LLM(model_id(size), threads=int(threads), **(PLAIN if is_plain else {}))
 seeds = itertools.count()

@@ -8,7 +8,7 @@
 template <class Columns>
 struct FloatProduct {
   static constexpr size_t kBytes = kGroup * Columns::kStepBytes;
-  static constexpr int kTileRows = kFloatTileRows, kWideRows = 0, kShortLeadRows = 0;
+  static constexpr int kTileRows = kFloatTileRows;
   using Input = Channels<kGroup>;
 
   static FW_INLINE void prepare(const float* row, const Matrix&, int group, Input& input) {
@@ -27,7 +27,7 @@ template <class Columns>
 struct FloatPacking {
   static constexpr size_t kBytes = kGroup * Columns::kStepBytes;
 
-  static void pack(const uint8_t* rows, int groups, const float*, uint8_t* panel) {
+  static void pack(const uint8_t* rows, int groups, const float*, float*, uint8_t* panel) {
     for (int group = 0; group < groups; ++group) {
       GroupOfWeights part;
       for (int output = 0; output < kPanel; ++output) {

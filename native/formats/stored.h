@@ -23,7 +23,7 @@ struct StoredRow {
 struct E4M3Product : FloatProduct<F32Columns> {
   static constexpr size_t kScalesAt = kGroup * kPanel, kBytes = kScalesAt + kPanel * sizeof(float);
   static constexpr int kTileRows = kRegisters == 32 ? kFloatTileRows : 5;  // The widening needs registers too.
-  using Codes = uint16_t __attribute__((vector_size(2 * kLanes)));
+  using Codes = Halves;
   using SignedCodes = int16_t __attribute__((vector_size(2 * kLanes)));
 
   // A code with a zero put in after its sign is the fp16 of 1/256 of its value. Subnormals stay subnormal
@@ -61,7 +61,7 @@ struct E4M3Packing {
   static constexpr size_t kScalesAt = E4M3Product::kScalesAt;
   static constexpr float kGain = 256;  // The product reads a code as fp16, which makes it this much too small.
 
-  static void pack(const uint8_t* rows, int groups, const float*, uint8_t* panel) {
+  static void pack(const uint8_t* rows, int groups, const float*, float*, uint8_t* panel) {
     for (int group = 0; group < groups; ++group, panel += E4M3Product::kBytes) {
       for (int output = 0; output < kPanel; ++output) {
         const StoredRow<kGroup> row(rows, output, groups);
@@ -95,8 +95,7 @@ constexpr WeightFormat e4m3_format(const char* name) {
 // digits instead, which go through the integer dot product like two rows and share the unpacked weights.
 template <int Run>
 struct TwoDigitProduct {
-  using Nibbles = IntegerProduct<4>;
-  static constexpr int kTileRows = Nibbles::kTileRows / 2, kWideRows = 0, kShortLeadRows = 0;
+  static constexpr int kTileRows = kRegisters == 32 ? 4 : Dot<4>::kNarrow ? 3 : 2;
   static constexpr int kRuns = kGroup / Run;
   static constexpr size_t kBytes = NibbleSection::kBytes + kRuns * kPanel * 4;
   static constexpr float kBase = 254;  // so that neither digit is ever -128
@@ -128,14 +127,20 @@ struct TwoDigitProduct {
           sums[digit] += digits[digit];
         }
       }
-      input.runs[run] = {{Nibbles::correction(to_levels(sums[0])), Nibbles::correction(to_levels(sums[1]))},
+      input.runs[run] = {{correction(sums[0]), correction(sums[1])},
                          largest * (1 / (127 * kBase)),
                          sum_lanes(sums[0] * kBase + sums[1])};
     }
   }
 
+  // Where a sum starts, given each lane's total of digits. `NarrowSums` end in range, since 32 * 8 * 127 < 2^15.
   // A NaN reaches the output through the run's sum. As an integer it only has to be harmless.
-  static FW_INLINE Ints to_levels(Floats sums) { return round_to_ints(sums) << 16 >> 16; }
+  static FW_INLINE int32_t correction(Floats totals) {
+    const Floats corrections = to_floats((round_to_ints(totals) << 16 >> 16) * -Dot<4>::kOffset);
+    static_assert(!Dot<4>::kNarrow || kLanes == 8);
+    if constexpr (Dot<4>::kNarrow) return NarrowSums::both(corrections);
+    else return int32_t(sum_lanes(corrections));
+  }
 
   template <int Rows>
   static FW_INLINE void add_group(Pair (&sums)[Rows], const Input* inputs, const uint8_t* group, int lane,
@@ -143,8 +148,16 @@ struct TwoDigitProduct {
     FW_UNROLL for (int run = 0; run < kRuns; ++run) {
       Ints low[2 * Rows], high[2 * Rows];
       FW_UNROLL for (int i = 0; i < 2 * Rows; ++i) low[i] = high[i] = splat(inputs[i / 2].runs[run].corrections[i % 2]);
-      Nibbles::add_steps<Run / 4, 2 * Rows>(low, high, group + run * Run / 4 * Nibbles::kStepBytes, lane, prefetcher,
-                                            [&](int i) { return inputs[i / 2].digits[i % 2] + run * Run; });
+      FW_UNROLL for (int step = run * Run / 4; step < (run + 1) * Run / 4; ++step) {
+        prefetcher.advance<1>();
+        const Ints both = load<Ints>(group + step * 64 + lane * 4);
+        const Ints low_levels = both & 0x0f0f0f0f, high_levels = (both >> 4) & 0x0f0f0f0f;
+        FW_UNROLL for (int i = 0; i < 2 * Rows; ++i) {
+          const Ints four = splat(load<int32_t>(inputs[i / 2].digits[i % 2] + step * 4));
+          Dot<4>::add(low[i], low_levels, four);
+          Dot<4>::add(high[i], high_levels, four);
+        }
+      }
       prefetcher.advance<2>();
       const uint8_t* words = group + NibbleSection::kBytes + (run * kPanel + lane) * 4;
       const Scaling low_scaling(words), high_scaling(words + kHalf * 4);
@@ -177,7 +190,7 @@ struct Uint4Packing {
   static constexpr int kRuns = kGroup / Run;
   static constexpr size_t kWordsAt = NibbleSection::kBytes;
 
-  static void pack(const uint8_t* rows, int groups, const float*, uint8_t* panel) {
+  static void pack(const uint8_t* rows, int groups, const float*, float*, uint8_t* panel) {
     for (int group = 0; group < groups; ++group, panel += TwoDigitProduct<Run>::kBytes) {
       for (int output = 0; output < kPanel; ++output) {
         const StoredRow<Run> row(rows, output, groups);

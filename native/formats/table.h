@@ -11,6 +11,8 @@
 // clang-format off
 #include "layout.h"
 #include "floats.h"
+#include "levels.h"
+#include "kernels/integer_linear.h"
 #include "rotated.h"
 #include "stored.h"
 // clang-format on
@@ -20,12 +22,14 @@
 #endif
 
 constexpr auto kWeightFormats = [] {
+  constexpr auto kRotated = rotated_formats<DotUnit>();
   std::array table{
       float_format<F32Columns>("f32", "F32"),
       float_format<F16Columns>("f16", "F16"),
       float_format<BF16Columns>("bf16", "BF16"),
-      rotated_format<8>("int8"),
-      rotated_format<4>("int4"),
+      kRotated[0],
+      kRotated[1],
+      kRotated[2],
       uint4_format<64>("uint4"),
       uint4_format<32>("uint4_32"),
       e4m3_format("e4m3"),

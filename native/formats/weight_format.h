@@ -28,16 +28,36 @@ struct Matrix {
   const int32_t* input_order = nullptr;  // the input channel for each column, if they were moved
 };
 
-// The kernels of a format's matrix product.
+// Runs a kernel's inner instructions on registers alone, and returns how many multiply-adds that was.
+using Spin = double (*)(int rounds);
+
+// How a thread reads what it needs only once. It changes speed alone, and CPUs differ by half in which is fastest.
+struct ReadPattern {
+  int places = 1;             // that it reads by turns
+  int lead = 6144;            // how many bytes ahead it prefetches in each
+  bool non_temporal = false;  // The prefetches ask caches not to keep the data.
+};
+
+// Some panels of a matrix, evenly spaced.
+struct Panels {
+  int first, count, stride;
+  ReadPattern pattern;
+};
+
+constexpr int kMostPanels = 4;
+constexpr int kMostBandRows = 528;  // that one call multiplies
+
+// The kernels of a format's matrix product. `scratch` is a row of fp32 that the calling thread has to itself.
 struct ProductKernels {
   int tile_rows;
+  int few_rows = 0;    // Up to so many rows, it takes a panel for each of the pattern's places. Otherwise it takes one.
+  int cheap_rows = 6;  // about as many as take no longer to multiply than their weights take to read
   size_t (*prepared_row_bytes)(int groups);
-  // Lays out up to `tile_rows` rows of input as one tile, quantized if the format is.
-  void (*prepare)(const Matrix&, Rows input, int first_row, int rows, uint8_t* tile);
-  // One panel times the consecutive tiles that hold `rows` rows.
-  void (*multiply)(const Matrix&, int panel, const uint8_t* tiles, int first_row, int rows, const Epilogue&);
-  // Runs the inner instructions on registers alone, and returns how many multiply-adds that was.
-  double (*spin)(int rounds);
+  // Lays out up to `tile_rows` rows of input as one tile, quantized if the format is. It may fill a whole tile's bytes.
+  void (*prepare)(const Matrix&, Rows input, int first_row, int rows, float* scratch, uint8_t* tile);
+  // Panels times the consecutive tiles that hold `rows` rows.
+  void (*multiply)(const Matrix&, Panels, const uint8_t* tiles, int first_row, int rows, const Epilogue&);
+  Spin spin;
 };
 
 // The traits and kernels of one weight format on one instruction set. Sizes are functions of a row's length, so a
@@ -56,7 +76,7 @@ struct WeightFormat {
   size_t (*source_row_bytes)(int groups);
   size_t (*panel_bytes)(int groups);
   // Packs kPanel consecutive source rows into a panel.
-  void (*pack)(const uint8_t* rows, int groups, const float* input_scales, uint8_t* panel);
+  void (*pack)(const uint8_t* rows, int groups, const float* input_scales, float* scratch, uint8_t* panel);
   // Copies one output from a panel to another, bit for bit.
   void (*copy_row)(const uint8_t* source, int from, uint8_t* target, int to, int groups);
   // One row as fp32, which lets a tied embedding be stored once. Null if the format cannot be a lookup table.

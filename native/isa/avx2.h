@@ -5,6 +5,7 @@
 #include "vectors.h"
 
 constexpr int kRegisters = 16;
+constexpr bool kPairsBeatFloats = true;
 
 FW_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 FW_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
@@ -20,7 +21,13 @@ FW_INLINE void store_bytes(void* to, Ints value) {
   store<int64_t>(to, _mm_cvtsi128_si64(_mm_packs_epi16(shorts, shorts)));
 }
 
+FW_INLINE Ints look_up(Ints table, Ints indices) { return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices); }
+
 #ifdef FLEETWING_AVXVNNI
+
+FW_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+  return (Ints)_mm256_dpwssd_avx_epi32((__m256i)sum, (__m256i)a, (__m256i)b);
+}
 
 template <int Bits>
 struct Dot : WideDot<1 << (Bits - 1)> {
@@ -33,7 +40,11 @@ struct Dot : WideDot<1 << (Bits - 1)> {
 
 #define FLEETWING_OVERRIDES "isa/avx2_formats.h"
 
-// Widening every product would double the work, so a whole group is summed in 16 bits; see NarrowSums.
+FW_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+  return launder((Ints)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b)));
+}
+
+// Widening every product would double the work, so many are summed in 16 bits; see NarrowSums.
 template <int Bits>
 struct Dot {
   static constexpr int kOffset = 1 << (Bits - 1);

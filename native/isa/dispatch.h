@@ -11,5 +11,7 @@ namespace fleetwing {
 // The sets that this build has and this CPU can run, fastest first. The last is always "portable".
 std::vector<std::string> instruction_sets();
 const Kernels& kernels_for(const std::string& name);
+// The size of a core's second-level cache, or a common one where the system does not say.
+size_t second_level_cache_bytes();
 
 }  // namespace fleetwing

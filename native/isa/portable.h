@@ -5,9 +5,9 @@
 #include "vectors.h"
 
 constexpr int kRegisters = 16;
+constexpr bool kPairsBeatFloats = true;
 
-using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = int8_t __attribute__((vector_size(kLanes)));
+using LaneBytes = int8_t __attribute__((vector_size(kLanes)));
 using Shorts = int16_t __attribute__((vector_size(4 * kLanes)));
 using UnsignedShorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 
@@ -29,17 +29,39 @@ FW_INLINE void store_halves(void* to, Floats value) {
   store(to, __builtin_convertvector(half, Halves));
 }
 
-FW_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
-FW_INLINE void store_bytes(void* to, Ints value) { store(to, __builtin_convertvector(value, Bytes)); }
+FW_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<LaneBytes>(from), Ints); }
+FW_INLINE void store_bytes(void* to, Ints value) { store(to, __builtin_convertvector(value, LaneBytes)); }
+
+FW_INLINE Ints look_up(Ints table, Ints indices) {
+#ifdef __aarch64__
+  return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+#else
+  Bytes found;
+  FW_UNROLL for (int i = 0; i < 16; ++i) found[i] = ((Bytes)table)[((Bytes)indices)[i]];
+  return (Ints)found;
+#endif
+}
+
+FW_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
+#ifdef __x86_64__
+  return (Ints)_mm_add_epi32((__m128i)sum, _mm_madd_epi16((__m128i)a, (__m128i)b));
+#else
+  const auto lower = [](Ints pairs) { return (Ints)((Words)pairs << 16) >> 16; };
+  return (Ints)((Words)sum + (Words)(lower(a) * lower(b)) + (Words)((a >> 16) * (b >> 16)));
+#endif
+}
 
 // A stored weight times an activation fits 16 bits, which every baseline can multiply in vectors.
 template <int Bits>
 struct Dot : WideDot<1 << (Bits - 1)> {
   static FW_INLINE Ints widen_pairs(Shorts pairs) { return ((Ints)((Words)pairs << 16) >> 16) + ((Ints)pairs >> 16); }
   static FW_INLINE void add(Ints& sum, Ints weights, Ints activations) {
-    const UnsignedShorts stored = (UnsignedShorts)weights;
-    const Shorts even = (Shorts)(stored & 0xff) * ((Shorts)((UnsignedShorts)activations << 8) >> 8);
-    const Shorts odd = (Shorts)(stored >> 8) * ((Shorts)activations >> 8);
-    sum += widen_pairs(even) + widen_pairs(odd);
+    const Shorts even = (Shorts)((UnsignedShorts)weights & 0xff), odd = (Shorts)((UnsignedShorts)weights >> 8);
+    const Shorts even_inputs = (Shorts)((UnsignedShorts)activations << 8) >> 8, odd_inputs = (Shorts)activations >> 8;
+#ifdef __x86_64__
+    sum = add_pairs(add_pairs(sum, (Ints)even, (Ints)even_inputs), (Ints)odd, (Ints)odd_inputs);
+#else
+    sum += widen_pairs(even * even_inputs) + widen_pairs(odd * odd_inputs);
+#endif
   }
 };

@@ -3,12 +3,15 @@
 #pragma once
 
 #define FW_INLINE inline __attribute__((always_inline))
-#define FW_UNROLL _Pragma("GCC unroll 16")
+#define FW_UNROLL _Pragma("GCC unroll 32")
+#define FW_ROLLED _Pragma("GCC unroll 1")
 
 constexpr int kLanes = FLEETWING_LANES;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 FW_INLINE T load(const void* from) {
@@ -40,7 +43,12 @@ FW_INLINE Vector launder(Vector value) {
   return value;
 }
 
-// Each set defines Dot<8> and Dot<4>, which sum the products of four stored weights in each lane
+// Each set defines these:
+//   look_up(table, indices)  for each byte, the one that it names among the 16 that the table repeats
+//   add_pairs(sum, a, b)     `sum`, plus in each lane the products of the two 16-bit halves of `a` and of `b`. It wraps
+//   kPairsBeatFloats         whether that is faster than widening fp16 and two `fma`
+//
+// Each also defines Dot<8> and Dot<4>, which sum the products of four stored weights in each lane
 // with four broadcast activations. Where the instruction multiplies weights as stored, `kOffset` says
 // by how much they are too high, and the caller starts the sum at the correction.
 // This is all that a set with a native dot product needs to add `add` to.

@@ -27,10 +27,25 @@ double spin_integers(int rounds) {
   return double(rounds) * kChains * kLanes * 4;
 }
 
-void stream(const uint8_t* data, size_t bytes) {
-  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(data) + kShortLead, 64};
-  for (size_t at = 0; at + 64 <= bytes; at += 64) {
-    prefetcher.advance<1>();
-    launder(load<Words>(data + at));
+double spin_pairs(int rounds) {
+  Ints sums[kChains] = {}, operand = launder(Ints{});
+  for (int round = 0; round < rounds; ++round) {
+    FW_UNROLL for (Ints& sum : sums) {
+      operand = launder(operand);
+      sum = launder(add_pairs(sum, operand, operand));
+    }
+  }
+  return double(rounds) * kChains * kLanes * 2;
+}
+
+void stream(const uint8_t* data, size_t bytes, ReadPattern pattern) {
+  constexpr int kTurn = 512;
+  const size_t length = bytes / pattern.places / kTurn * kTurn;
+  for (const uint8_t* first = data; first < data + length; first += kTurn) {
+    for (int place = 0; place < pattern.places; ++place) {
+      const uint8_t* const lines = first + place * length;
+      prefetch_ahead<kTurn>(lines, pattern);
+      FW_UNROLL for (int at = 0; at < kTurn; at += 64) launder(load<Words>(lines + at));
+    }
   }
 }

@@ -27,7 +27,7 @@ struct Waves {
 };
 
 // Attention is reduced over spans that start at multiples of this, whoever computes them.
-constexpr int kSpan = 256;
+constexpr int kSpan = 256, kSpanBlocks = kSpan / kTile;
 
 // Rows of activations. The stride is a multiple of kGroup, and columns past the width stay zero.
 struct Rows {
@@ -65,38 +65,44 @@ struct Epilogue {
 
 // One KV head in some consecutive blocks of one span.
 struct SpanBlocks {
-  const uint8_t* tiles[kSpan / kTile];
+  const uint8_t* tiles[kSpanBlocks];
   int first, count;  // `first` counts blocks from the start of the sequence
 };
 
 // The relative position bias of one query: `middle[key's position - position]`, as powers of two. The table runs on
 // past the radius for a whole tile each way.
 struct ScoreBias {
-  const float* middle;
+  const float* middle;  // null if there is none
   int radius, position;
 };
 
-// The arguments of attention for up to `attention_rows` queries of one KV head, against positions within one span.
-struct SpanArguments {
-  const SpanBlocks* blocks;  // those that any row sees
-  int chunks;                // tiles across a head
-  const float* queries;      // [chunk][row][kTile]; further chunks hold a weight for each wave
-  size_t chunk_stride;
-  int rows;
-  const int* begins;  // row r sees begins[r] <= position < ends[r], perhaps nothing
-  const int* ends;
-  const SpanBlocks* next;   // likely to be read after these
-  const ScoreBias* biases;  // for each row; may be null
-  Waves waves;
-  const int32_t (*shifts)[kSpan];  // [axis][position from the start of the first block]; may be null
-};
-
 // One row's softmax so far: the top score, then sums of weights and weighted values relative to it.
+// A weight of 0 marks one that has seen nothing. Only as many values as the head has need exist.
 struct Partial {
-  float values[kMaxHeadSize];
   float top;
   float weight;
   float padding[14];
+  float values[kMaxHeadSize];
+};
+
+// One query head of one token.
+struct QueryRow {
+  const float* query;  // as `prepare_query` left it
+  Partial* total;      // into which the span is merged
+  int begin, end;      // It sees begin <= position < end, perhaps nothing of this span.
+  ScoreBias bias;
+};
+
+// The arguments of attention for some queries of one KV head, against positions within one span.
+struct SpanArguments {
+  const SpanBlocks* blocks;  // those that any row sees
+  const SpanBlocks* next;    // likely to be read after these
+  int chunks;                // tiles across a head
+  const QueryRow* rows;
+  int row_count;
+  Waves waves;
+  const int32_t (*shifts)[kSpan];  // [axis][position from the start of the first block]; may be null
+  bool non_temporal;               // as in `ReadPattern`
 };
 
 // The attention kernels for one KV type.
@@ -104,11 +110,12 @@ struct AttentionKernels {
   // `cos_sin` holds the cosines, then the sines, of the position.
   void (*store)(uint8_t* tiles, int slot, const float* key, const float* value, const float* cos_sin, int size,
                 Waves waves, int position, const int32_t* shifts);
-  void (*prepare_query)(const float* query, const float* cos_sin, int size, float scale, Waves waves, float* output,
-                        size_t chunk_stride);
-  void (*attend)(const SpanArguments&, Partial* partials);
+  // The output has kTile floats for each chunk of the head, and for every kTile waves.
+  void (*prepare_query)(const float* query, const float* cos_sin, int size, float scale, Waves waves, float* output);
+  void (*attend)(const SpanArguments&);
   void (*merge)(Partial& total, const Partial& next, int chunks);
   void (*finish)(const Partial& total, int size, float* output);
+  Spin spin;
 };
 
 enum class NormKind { rms, layer, scale };
@@ -129,7 +136,8 @@ struct Kernels {
   const WeightFormat* weight_formats;
   int weight_format_count;
   AttentionKernels attention[kKVTypes];
-  int attention_rows;
+  int attention_rows;      // that go over a span together
+  KVType fastest_kv_type;  // of those with 16 bits
   void (*norm)(const NormWeights&, const float* input, const float* residual, float* output);
   // kRankStep ranks, from `first_rank` on, of up to `reduce_rows` rows.
   void (*reduce)(const LowRank&, int first_rank, int channels, const float* const* inputs, float* const* outputs,
@@ -149,8 +157,8 @@ struct Kernels {
   uint64_t (*within)(const float* group, float lowest, float beyond);
   // Each word has a bit for each of 32 logits. Those whose bit is clear become `forbidden`.
   void (*mask)(const int32_t* words, int count, float forbidden, float* logits);
-  // Reads memory as fast as one thread can.
-  void (*stream)(const uint8_t* data, size_t bytes);
+  // Only reads memory, and may leave out the last few KiB.
+  void (*stream)(const uint8_t* data, size_t bytes, ReadPattern);
 };
 
 }  // namespace fleetwing

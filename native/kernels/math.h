@@ -61,14 +61,28 @@ FW_INLINE float max_lanes(Floats x) {
 
 // 2^x within 2e-7, for x up to 127. Exactly 1 at 0, and exactly 0 below -100, which keeps masked
 // positions out of sums and subnormals, which are slow, out of products.
-FW_INLINE Floats exp2(Floats x) {
-  const Floats bounded = max(splat(-101.0f), x), shifted = bounded + kRounder;
-  const Floats fraction = bounded - (shifted - kRounder);
-  Floats power = splat(1.3264722e-3f);
-  for (float term : {9.6715129e-3f, 5.5507336e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.0f}) {
-    power = fma(power, fraction, splat(term));
+// It takes several vectors a stage at a time, since one alone is a chain of instructions that all wait.
+template <int Count>
+FW_INLINE void exp2(Floats (&x)[Count]) {
+  Floats shifted[Count], fraction[Count], power[Count];
+  FW_UNROLL for (int i = 0; i < Count; ++i) {
+    shifted[i] = x[i] + kRounder;
+    fraction[i] = x[i] - (shifted[i] - kRounder);
+    power[i] = splat(1.3264722e-3f);
   }
-  return x < -100.0f ? Floats{} : power * (Floats)(((Words)shifted + 127) << 23);
+  for (float term : {9.6715129e-3f, 5.5507336e-2f, 2.4022242e-1f, 6.9314698e-1f, 1.0f}) {
+    FW_UNROLL for (int i = 0; i < Count; ++i) power[i] = fma(power[i], fraction[i], splat(term));
+    if constexpr (Count > 1) FW_UNROLL for (Floats& each : power) each = launder(each);
+  }
+  FW_UNROLL for (int i = 0; i < Count; ++i) {
+    x[i] = x[i] < -100.0f ? Floats{} : power[i] * (Floats)(((Words)shifted[i] + 127) << 23);
+  }
+}
+
+FW_INLINE Floats exp2(Floats x) {
+  Floats one[] = {x};
+  exp2(one);
+  return one[0];
 }
 
 // x times the sigmoid of `by`.
@@ -83,23 +97,24 @@ FW_INLINE Floats gelu(Floats x) {
   return x * (x < 0.0f ? tail : 1.0f - tail);
 }
 
-FW_INLINE Floats activate(Activation activation, Floats x) {
+// Calls `body` with the function, so that the choice is made once for a whole loop.
+template <class Body>
+FW_INLINE void with_activation(Activation activation, const Body& body) {
   switch (activation) {
     case Activation::none:
-      break;
+      return body([](Floats x) { return x; });
     case Activation::silu:
-      return gate(x, x);
+      return body([](Floats x) { return gate(x, x); });
     case Activation::gelu:
-      return gelu(x);
+      return body([](Floats x) { return gelu(x); });
     // (1 + tanh(u)) / 2 is the sigmoid of 2u, and 1.5957691 is 2 * sqrt(2 / pi).
     case Activation::gelu_tanh:
-      return gate(x, x * fma(x * x, splat(0.044715f * 1.5957691f), splat(1.5957691f)));
+      return body([](Floats x) { return gate(x, x * fma(x * x, splat(0.044715f * 1.5957691f), splat(1.5957691f))); });
     case Activation::quick_gelu:
-      return gate(x, x * 1.702f);
+      return body([](Floats x) { return gate(x, x * 1.702f); });
     case Activation::relu:
-      return max(Floats{}, x);
+      return body([](Floats x) { return max(Floats{}, x); });
   }
-  return x;
 }
 
 template <int Distance = 1>
@@ -111,6 +126,21 @@ FW_INLINE Floats butterflies(Floats x) {
     return butterflies<Distance * 2>(fma(x, signs, exchange<Distance>(x, kEachLane)));
   }
 }
+
+// Without a dot product instruction, a lane holds two 16-bit sums: one over channels 0 and 1 of every four, and one
+// over 2 and 3. They may wrap on the way, and are exact if they end in range.
+struct NarrowSums {
+  // Each lane's total over the lanes that go into the same sum.
+  static FW_INLINE Floats gather(Floats x) {
+    x += exchange<1>(x, kEachLane);
+    return x + exchange<kLanes / 2>(x, kEachLane);
+  }
+
+  static FW_INLINE int32_t both(Floats terms) {
+    const Floats sums = gather(terms);
+    return int32_t(uint16_t(int32_t(sums[0])) | uint32_t(int32_t(sums[2])) << 16);
+  }
+};
 
 // A run of channels held in registers.
 template <int Width>

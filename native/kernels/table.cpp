@@ -25,26 +25,27 @@ namespace {  // nothing built with this set's flags may be shared with the rest 
 #include "math.h"
 #include "tile.h"
 #include "low_rank.h"
+#include "epilogue.h"
 #include "linear.h"
+#include "ceilings.h"
 #include "attention.h"
+#include "float_attention.h"
+#include "int16_attention.h"
 #include "rowwise.h"
 #include "logits.h"
-#include "ceilings.h"
 #include "formats/table.h"
 // clang-format on
-
-template <class Tiles>
-constexpr AttentionKernels kAttention = {store_position<Tiles>, prepare_query<Tiles>, attend<Tiles>, merge,
-                                         finish<Tiles>};
 
 }  // namespace
 
 extern constexpr Kernels kKernels = {
     .weight_formats = kWeightFormats.data(),
     .weight_format_count = kWeightFormats.size(),
-    .attention = {kAttention<HalfTiles>, kAttention<IntegerTiles<KVType::int8, 8>>,
-                  kAttention<IntegerTiles<KVType::int4, 4>>},
+    .attention = {kAttention<FloatTiles<HalfStorage>>, kAttention<Int16Tiles>,
+                  kAttention<FloatTiles<RotatedStorage<KVType::int8, 8>>>,
+                  kAttention<FloatTiles<RotatedStorage<KVType::int4, 4>>>},
     .attention_rows = kFloatTileRows,
+    .fastest_kv_type = kPairsBeatFloats ? KVType::int16 : KVType::f16,
     .norm = norm,
     .reduce = reduce,
     .reduce_rows = kReduceRows,

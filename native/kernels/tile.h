@@ -14,19 +14,45 @@ struct Pair {
   Floats low, high;
 };
 
+// Calls body(sum, row, column) for each vector of a register tile that is [slice][row][low or high].
+template <int Slices, int Rows, class Body>
+FW_INLINE void for_each_sum(Ints (&tile)[Slices][Rows][2], int lane, const Body& body) {
+  FW_UNROLL for (int slice = 0; slice < Slices; ++slice) {
+    FW_UNROLL for (int half = 0; half < 2; ++half) {
+      FW_UNROLL for (int row = 0; row < Rows; ++row)
+          body(tile[slice][row][half], row, half * kHalf + slice * kLanes + lane);
+    }
+  }
+}
+
+// How many slices such a tile takes at once. A few rows leave registers for whole cache lines.
+constexpr int slices_at_once(int rows) { return rows * kSlices <= kRegisters * 3 / 8 ? kSlices : 1; }
+
 // A prefetch pointer. It walks ahead of the reader at a steady pace, so that memory stays busy while sums are computed.
 struct Prefetcher {
   uintptr_t next;  // not a pointer, since it may run past the end of the data
   size_t stride;
 
   template <int Lines>
-  FW_INLINE void advance() {
-    FW_UNROLL for (int line = 0; line < Lines; ++line) {
-      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, 2);
-      next += stride;
+  FW_INLINE void advance(bool non_temporal = false) {
+    if (non_temporal) fetch<Lines, 0>();
+    else fetch<Lines, 2>();
+  }
+
+ private:
+  template <int Lines, int Locality>
+  FW_INLINE void fetch() {
+    FW_UNROLL for (int line = 0; line < Lines; ++line, next += stride) {
+      __builtin_prefetch(reinterpret_cast<const void*>(next), 0, Locality);
     }
   }
 };
+
+// Prefetches for one who is about to read so many bytes.
+template <int Bytes>
+FW_INLINE void prefetch_ahead(const uint8_t* from, ReadPattern pattern) {
+  Prefetcher{reinterpret_cast<uintptr_t>(from) + pattern.lead, 64}.advance<Bytes / 64>(pattern.non_temporal);
+}
 
 // The `Columns` types are views of [depth][32 columns] in some type. `at` reads a slice as fp32, and `put` writes one.
 struct F32Columns {

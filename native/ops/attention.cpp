@@ -8,55 +8,10 @@
 
 namespace fleetwing {
 
-constexpr int kMostRows = 12;
-constexpr int kSpanBlocks = kSpan / kTile;
-
-static int source_length(const Step& step, int sequence) {
-  return step.source_lengths.empty() ? 0 : step.source_lengths[sequence];
-}
-
-static void check_sources(const Step& step) {
-  const auto& sources = step.source_lengths;
-  require(sources.empty() || int(sources.size()) == step.sequences(), "each sequence needs a source length");
-  for (int s = 0; s < int(sources.size()); ++s) {
-    require(sources[s] > 0 && sources[s] <= std::min(step.first_slot(s), step.tree_start(s)),
-            "a source must come before the rows");
-  }
-}
-
-void KVPool::check(const Step& step) const {
-  check_sources(step);
-  const auto& tables = step.block_tables[index];
-  require(int(tables.size()) == step.sequences(), "each sequence needs a block table in each group");
-  for (int sequence = 0; sequence < step.sequences(); ++sequence) {
-    const auto& table = tables[sequence];
-    const int context = step.context_lengths[sequence];
-    require(int(table.size()) >= ceil_div(context, kTile), "a block table is shorter than its context");
-    const auto check_positions = [&](int begin, int end) {
-      for (int i = begin / kTile; begin < end && i < ceil_div(end, kTile); ++i) {
-        require(table[i] >= 0 && table[i] < blocks, "a block id is out of range");
-      }
-    };
-    check_positions(0, std::min(source_length(step, sequence) + sinks, context));
-    const int tree_start = step.tree_start(sequence);
-    check_positions(std::min(tree_start, first_recent(std::min(tree_start, step.first_slot(sequence)))), context);
-  }
-}
-
-void KVPool::move_slots(std::span<const int32_t> table, std::span<const std::pair<int, int>> moves,
-                        ThreadPool& threads) {
-  const auto has = [&](int slot) {
-    return slot >= 0 && size_t(slot / kTile) < table.size() && table[slot / kTile] >= 0 && table[slot / kTile] < blocks;
-  };
-  for (const auto& [from, to] : moves) require(has(from) && has(to), "a moved slot is out of range");
-  const size_t pair_bytes = 2 * kTileBytes[int(type)], pairs = block_bytes / pair_bytes;
-  threads.for_each(threads.size(), [&](int part, int) {
-    const size_t first = pairs * part / threads.size(), end = pairs * (part + 1) / threads.size();
-    const auto at = [&](int slot) {
-      return KVSlot{data + table[slot / kTile] * stride + first * pair_bytes, slot % kTile};
-    };
-    for (const auto& [from, to] : moves) copy_slot(type, end - first, at(from), at(to));
-  });
+// The part that lies in a span.
+static Range within(Range whole, int span) {
+  const int begin = std::max(span * kSpan, whole.begin);
+  return {begin, std::max(begin, std::min((span + 1) * kSpan, whole.end))};
 }
 
 const Rotary& AttentionWorkspace::rotary_for(std::vector<Rotary::Channel> channels, const KVPool& pool, int max_rows) {
@@ -69,6 +24,7 @@ const Rotary& AttentionWorkspace::rotary_for(std::vector<Rotary::Channel> channe
 Attention::Attention(OpContext& context, Buffer output, Buffer input, Heads heads,
                      const std::vector<Rotary::Channel>& channels, KVPool& pool, const AttentionOptions& options)
     : cpu_(context.cpu),
+      pattern_(context.read_pattern),
       kernels_(cpu_.kernels.attention[int(pool.type)]),
       work_(context.workspace<AttentionWorkspace>()),
       pool_(pool),
@@ -78,6 +34,7 @@ Attention::Attention(OpContext& context, Buffer output, Buffer input, Heads head
       heads_(heads),
       options_(options),
       head_bytes_(heads.chunks() * 2 * kTileBytes[int(pool.type)]),
+      partial_bytes_(offsetof(Partial, values) + heads.chunks() * kTile * sizeof(float)),
       query_chunks_(heads.chunks()) {
   require(int(channels.size()) * 2 == heads.size, "attention: wrong number of frequencies");
   require(heads.kv > 0 && heads.query >= 0 && heads.query % heads.kv == 0, "attention: wrong head counts");
@@ -86,16 +43,14 @@ Attention::Attention(OpContext& context, Buffer output, Buffer input, Heads head
   require(input.holds(input_heads * heads.size) && output.holds(heads.query * heads.size), "attention: wrong width");
   require(options.mask == MaskKind::causal || options.mask == MaskKind::cross || !pool.window,
           "attention: an encoder has no window");
-  require(!pool.data && cpu_.kernels.attention_rows <= kMostRows, "attention: the pool is already laid out");
+  require(!pool.data, "attention: the pool is already laid out");
   claim_slots(pool);
   if (!options.bias.empty()) set_bias(options.bias);
   if (!options.waves.empty()) set_waves(pool);
   const size_t query_rows = size_t(input.capacity) * heads.query;
   work_.queries.reserve((pool.sinks ? 2 : 1) * query_rows * query_chunks_ * kTile * sizeof(float));
-  work_.partials.reserve(AttentionWorkspace::kSlots * sizeof(Partial));
+  work_.partials.reserve(AttentionWorkspace::kPartialBytes + sizeof(Partial));
   work_.paths.reserve(cpu_.pool.size() * kSpanBlocks * head_bytes_);
-  work_.writes.reserve(query_rows);
-  work_.tasks.reserve(query_rows + AttentionWorkspace::kSlots);
 }
 
 // An encoder's layers all use the same bytes in turn, and a source lies in those of the layer before.
@@ -124,9 +79,11 @@ void Attention::set_bias(std::span<const float> table) {
 }
 
 void Attention::set_waves(KVPool& pool) {
-  require(int(options_.waves.size()) == heads_.kv && pool.type != KVType::f16 && options_.mask == MaskKind::causal,
-          "attention: waves are for each head of an integer cache");
+  const bool is_coarse = pool.type == KVType::int8 || pool.type == KVType::int4;
+  require(int(options_.waves.size()) == heads_.kv && is_coarse && options_.mask == MaskKind::causal,
+          "attention: waves are for each head of an int8 or int4 cache");
   for (const auto& waves : options_.waves) {
+    require(waves.size() <= kMaxHeadSize, "attention: too many waves");
     for (const Wave& wave : waves) {
       require(wave.channel >= 0 && wave.channel < heads_.size && wave.axis >= 0 && wave.axis < kAxes,
               "attention: wrong wave");
@@ -147,186 +104,314 @@ const float* Attention::normed(const float* head, const std::optional<NormWeight
 }
 
 void Attention::run(const Step& step) {
-  list_work(step);
   // Every write comes first, so a row may read what another sequence stores in this same step.
-  const int writes = int(work_.writes.size()), tasks = int(work_.tasks.size());
-  cpu_.pool.for_each(writes, [&](int index, int) {
-    if (index + 1 < writes && options_.mask != MaskKind::cross) prefetch_slot(step, work_.writes[index + 1]);
-    write(step, work_.writes[index]);
-  });
-  cpu_.pool.for_each(tasks, [&](int index, int thread) {
-    attend(step, work_.tasks[index], work_.tasks[std::min(index + 1, tasks - 1)], thread);
-  });
+  write_all(step);
+  list_pieces(step);
+  work_.tasks.clear();
+  for (int head = 0; head < heads_.kv; ++head) {
+    for (const Piece& piece : work_.whole) work_.tasks.push_back({&piece, 1, head, piece.first_span()});
+  }
+  // As many split pieces at a time as have room for their partials.
+  std::span<Piece> waiting = work_.split;
+  do {
+    size_t count = 0;
+    for (size_t slots = 0; count < waiting.size(); ++count) {
+      Piece& piece = waiting[count];
+      piece.slot = int(std::exchange(slots, slots + heads_.kv * piece.spans() * piece.count));
+      if (slots * partial_bytes_ > AttentionWorkspace::kPartialBytes) break;
+    }
+    list_span_tasks(step, waiting.first(count));
+    run_tasks(step);
+    cpu_.pool.for_each(int(count) * heads_.kv, [&](int index, int thread) {
+      merge_parts(step, waiting[index / heads_.kv], index % heads_.kv, thread);
+    });
+    waiting = waiting.subspan(count);
+  } while (!waiting.empty());
 }
 
-void Attention::list_work(const Step& step) {
+void Attention::write_all(const Step& step) {
   work_.writes.clear();
-  work_.tasks.clear();
-  const int tile = cpu_.kernels.attention_rows;
-  int slots = 0;
-  for (int sequence = 0; sequence < step.sequences(); ++sequence) {
-    const int start = step.first_slot(sequence), tokens = step.context_lengths[sequence] - start;
-    const int rows = tokens * heads_.per_kv();
-    for (int head = 0; head < heads_.kv; ++head) {
+  for (int head = 0; head < heads_.kv; ++head) {
+    for (int sequence = 0; sequence < step.sequences(); ++sequence) {
+      const int start = step.first_slot(sequence), tokens = step.context_lengths[sequence] - start;
       for (int token = 0, count; token < tokens; token += count) {
         count = std::min(tokens - token, kTile - (start + token) % kTile);
         work_.writes.push_back({sequence, head, token, count});
       }
-      for (int row = 0; row < rows; row += tile) {
-        const Piece piece{sequence, head, row, std::min(tile, rows - row)};
-        const Range range = visible(step, piece).recent;
-        const int last = (range.end - 1) / kSpan, first = std::min(last, range.begin / kSpan);
-        const int spans = last - first + 1;
-        // A few rows with a long context are too little to share out, so each span becomes a task.
-        if (rows <= 2 * tile && spans > 1 && slots + (spans + 1) * piece.count <= AttentionWorkspace::kSlots) {
-          work_.parts_done[slots].store(0, std::memory_order_relaxed);
-          for (int part = 0; part < spans; ++part) work_.tasks.push_back({piece, first + part, 1, slots, part, spans});
-          slots += spans * piece.count;
-        } else {
-          work_.tasks.push_back({piece, first, spans, -1, 0, 1});
-        }
-      }
     }
   }
+  const int writes = int(work_.writes.size());
+  cpu_.pool.for_each(writes, [&](int index, int) {
+    if (index + 1 < writes && options_.mask != MaskKind::cross) prefetch_slot(step, work_.writes[index + 1]);
+    write(step, work_.writes[index]);
+  });
 }
 
-// A key is a column, so storing one touches every line of its tiles. A value is one row.
-void Attention::prefetch_slot(const Step& step, Piece piece) const {
-  const int slot = step.first_slot(piece.sequence) + piece.first;
-  const size_t tile = kTileBytes[int(pool_.type)];
-  uint8_t* const tiles = tiles_of(step, piece, slot / kTile);
-  for (uint8_t* keys = tiles; keys < tiles + head_bytes_; keys += 2 * tile) {
-    for (size_t at = 0; at < tile; at += 64) prefetch(keys + at);
-    prefetch(value_row(pool_.type, {keys, slot % kTile}));
+// A key is a column, so storing one touches every row of its tiles. A value is in one row.
+void Attention::prefetch_slot(const Step& step, Write write) const {
+  const int slot = step.first_slot(write.sequence) + write.first, index = slot % kTile;
+  const TileShape tile(pool_.type);
+  uint8_t* const tiles = tiles_of(step, write.sequence, write.head, slot / kTile);
+  for (uint8_t* keys = tiles; keys < tiles + head_bytes_; keys += 2 * tile.bytes) {
+    for (size_t row = 0; row < tile.rows; ++row) prefetch(keys + row * tile.row_bytes + index * tile.row_bytes / kTile);
+    for (size_t at = 0; at < tile.row_bytes; at += 64) prefetch(value_row(pool_.type, {keys, index}) + at);
+    if (tile.scale_bytes) prefetch(keys + tile.bytes - 1), prefetch(keys + 2 * tile.bytes - 1);
   }
 }
 
-void Attention::write(const Step& step, Piece piece) {
-  const int size = heads_.size, per_kv = heads_.per_kv(), first_slot = step.first_slot(piece.sequence);
-  uint8_t* const tiles = tiles_of(step, piece, (first_slot + piece.first) / kTile);
+void Attention::write(const Step& step, Write write) {
+  const int size = heads_.size, per_kv = heads_.per_kv(), first_slot = step.first_slot(write.sequence);
+  uint8_t* const tiles = tiles_of(step, write.sequence, write.head, (first_slot + write.first) / kTile);
   const bool stores = options_.mask != MaskKind::cross;
-  const Waves waves = waves_of(piece.head);
+  const Waves waves = waves_of(write.head);
   alignas(64) float room[kMaxHeadSize];
-  for (int token = piece.first; token < piece.first + piece.count; ++token) {
-    const int row = step.query_offsets[piece.sequence] + token;
+  for (int token = write.first; token < write.first + write.count; ++token) {
+    const int row = step.query_offsets[write.sequence] + token;
     for (int member = 0; member < per_kv; ++member) {
-      const float* query = normed(input_.row(row) + (piece.head * per_kv + member) * size, options_.query_norm, room);
+      const float* own = normed(input_.row(row) + (write.head * per_kv + member) * size, options_.query_norm, room);
       const auto prepare = [&](const float* cos_sin, bool for_sinks) {
-        kernels_.prepare_query(query, cos_sin, size, options_.scale, waves,
-                               queries(step, piece, token * per_kv + member, for_sinks), chunk_stride(step));
+        float* const output = query(step, write.head, row * per_kv + member, for_sinks);
+        kernels_.prepare_query(own, cos_sin, size, options_.scale, waves, output);
       };
       prepare(rotary_.cos_sin(row), false);
       if (pool_.sinks) prepare(rotary_.cos_sin_for_sinks(row, step.positions[row]), true);
     }
     if (!stores) continue;
-    const float* key = input_.row(row) + (heads_.query + piece.head) * size;
+    const float* key = input_.row(row) + (heads_.query + write.head) * size;
     int32_t shifts[kAxes] = {};
     if (keeps_shifts_ && !step.shifts.empty()) std::copy_n(&step.shifts[row * kAxes], kAxes, shifts);
-    if (keeps_shifts_ && piece.head == 0) {
-      std::memcpy(shifts_of(step, piece.sequence, first_slot + token), shifts, sizeof shifts);
+    if (keeps_shifts_ && write.head == 0) {
+      std::memcpy(shifts_of(step, write.sequence, first_slot + token), shifts, sizeof shifts);
     }
     kernels_.store(tiles, (first_slot + token) % kTile, normed(key, options_.key_norm, room), key + heads_.kv * size,
                    rotary_.cos_sin(row), size, waves, step.positions[row], shifts);
   }
 }
 
-// However the spans are shared out, they are merged in one order: the recent ones, then the sinks.
-void Attention::attend(const Step& step, const Task& task, const Task& next, int thread) {
-  const Piece piece = task.piece;
-  alignas(64) Partial totals[kMostRows], latest[kMostRows];
-  const SpanBlocks after = blocks_of(step, next.piece, next.first_span);
-  const auto merge = [&](const Partial* partials) {
-    for (int row = 0; row < piece.count; ++row) kernels_.merge(totals[row], partials[row], heads_.chunks());
-  };
-  for (int row = 0; row < piece.count; ++row) totals[row].weight = 0;
-
-  if (task.slot >= 0) {
-    Partial* const parts = work_.partials.as<Partial>() + task.slot;
-    attend_span(step, piece, task.first_span, after, parts + task.part * piece.count, thread);
-    if (work_.parts_done[task.slot].fetch_add(1, std::memory_order_acq_rel) + 1 < task.parts) return;
-    for (int part = 0; part < task.parts; ++part) merge(parts + part * piece.count);
-  } else {
-    for (int span = task.first_span, end = span + task.spans; span < end; ++span) {
-      attend_span(step, piece, span, span + 1 < end ? blocks_of(step, piece, span + 1) : after, latest, thread);
-      merge(latest);
+// A few rows with a long context are too little to share out, so they are split by span. Many rows are cut into the
+// largest pieces that leave each thread several: a piece reads a span from memory once, for all its rows.
+void Attention::list_pieces(const Step& step) {
+  constexpr int kPiecesPerThread = 8;
+  work_.whole.clear();
+  work_.split.clear();
+  const int tile = cpu_.kernels.attention_rows;
+  const int64_t tiles = int64_t(step.tokens()) * heads_.query / tile;
+  const int most = tile * int(std::clamp<int64_t>(tiles / (kPiecesPerThread * cpu_.pool.size()), 1, kMostRows / tile));
+  for (int sequence = 0; sequence < step.sequences(); ++sequence) {
+    const int rows = (step.context_lengths[sequence] - step.first_slot(sequence)) * heads_.per_kv();
+    if (rows > 0 && rows <= kMostRows) {
+      const Piece piece = piece_of(step, sequence, 0, rows);
+      if (piece.spans() > 1 && partial_bytes_ * heads_.kv * piece.spans() * rows <= AttentionWorkspace::kPartialBytes) {
+        work_.split.push_back(piece);
+        continue;
+      }
+    }
+    for (int row = 0; row < rows; row += most) {
+      work_.whole.push_back(piece_of(step, sequence, row, std::min(most, rows - row)));
     }
   }
-  const Range sinks = visible(step, piece).sinks;
-  for (int span = sinks.begin / kSpan; span * kSpan < sinks.end; ++span) {
-    attend_span(step, piece, kSinkSpan - span, after, latest, thread);
-    merge(latest);
-  }
-  for (int row = 0; row < piece.count; ++row) kernels_.finish(totals[row], heads_.size, output(step, piece, row));
+  // Sequences that share a prefix become neighbours.
+  const auto& tables = step.block_tables[pool_.index];
+  std::ranges::sort(work_.split,
+                    [&](const Piece& a, const Piece& b) { return tables[a.sequence] < tables[b.sequence]; });
 }
 
-// Rows share a pass over the span, unless it reaches into a tree, where each node sees a path of its own.
-void Attention::attend_span(const Step& step, Piece piece, int span, const SpanBlocks& next, Partial* partials,
-                            int thread) {
-  // A tree's first branch comes first, so the last row tells whether any is off it.
-  const int per_kv = heads_.per_kv(), last = piece.count - 1;
-  const bool in_line = position(step, piece, last) == step.first_slot(piece.sequence) + (piece.first + last) / per_kv;
-  if (in_line || within(visible(step, piece), span).end <= step.tree_start(piece.sequence)) {
-    return attend_blocks(step, piece, span, blocks_of(step, piece, span), next, partials);
-  }
-  for (int row = 0, count; row < piece.count; row += count) {
-    count = std::min(piece.count - row, per_kv - (piece.first + row) % per_kv);
-    const Piece node{piece.sequence, piece.head, piece.first + row, count};
-    SpanBlocks blocks = blocks_of(step, node, span);
-    gather_path(step, node, within(visible(step, node), span), blocks, thread);
-    attend_blocks(step, node, span, blocks, next, partials + row);
+// Heads are innermost, since a block has them side by side.
+void Attention::list_span_tasks(const Step& step, std::span<const Piece> pieces) {
+  int end = 0;
+  for (const Piece& piece : pieces) end = std::max(end, piece.recent.end);
+  for (int span = 0; span * kSpan < end; ++span) {
+    for (size_t first = 0, last; first < pieces.size(); first = last) {
+      const Piece& leader = pieces[first];
+      last = first + 1;
+      if (span < leader.first_span() || span * kSpan >= leader.recent.end) continue;
+      for (int rows = leader.count; last < pieces.size(); ++last) {
+        if ((rows += pieces[last].count) > kMostRows || !share_span(step, leader, pieces[last], span)) break;
+      }
+      for (int head = 0; head < heads_.kv; ++head) work_.tasks.push_back({&leader, int(last - first), head, span});
+    }
   }
 }
 
-void Attention::attend_blocks(const Step& step, Piece piece, int span, const SpanBlocks& blocks, const SpanBlocks& next,
-                              Partial* partials) {
-  int begins[kMostRows], ends[kMostRows];
-  ScoreBias biases[kMostRows];
-  for (int row = 0; row < piece.count; ++row) {
-    const int at = position(step, piece, row);
-    const Range seen = within(visible(step, piece.sequence, at, at), span);
-    begins[row] = seen.begin, ends[row] = seen.end;
-    if (bias_.empty()) continue;
-    const size_t length = bias_.size() / heads_.query;
-    const int head = piece.head * heads_.per_kv() + (piece.first + row) % heads_.per_kv();
-    // Sinks are scored as if the window had never moved.
-    const int from = span <= kSinkSpan ? std::min(at, source_length(step, piece.sequence) + pool_.window - 1) : at;
-    biases[row] = {&bias_[head * length + length / 2], bias_radius_, from};
-  }
-  int32_t shifts[kAxes][kSpan];
-  if (keeps_shifts_) gather_shifts(step, piece, within(visible(step, piece), span), shifts);
-  const float* first_query = queries(step, piece, piece.first, span <= kSinkSpan);
-  kernels_.attend({&blocks, heads_.chunks(), first_query, chunk_stride(step), piece.count, begins, ends, &next,
-                   bias_.empty() ? nullptr : biases, waves_of(piece.head), keeps_shifts_ ? shifts : nullptr},
-                  partials);
+// Whether two pieces read the same blocks of a span, with no tree in them.
+bool Attention::share_span(const Step& step, const Piece& first, const Piece& other, int span) const {
+  const Range seen = within(first.recent, span), also = within(other.recent, span);
+  const int begin = seen.begin / kTile, end = ceil_div(seen.end, kTile);
+  if (seen.begin == seen.end || also.begin == also.end) return false;
+  if (also.begin / kTile != begin || ceil_div(also.end, kTile) != end) return false;
+  if (seen.end > step.tree_start(first.sequence) || also.end > step.tree_start(other.sequence)) return false;
+  const auto& tables = step.block_tables[pool_.index];
+  return std::equal(tables[first.sequence].begin() + begin, tables[first.sequence].begin() + end,
+                    tables[other.sequence].begin() + begin);
 }
 
-// Swaps blocks for copies in which the node and its ancestors lie where plain decoding would have put
+void Attention::run_tasks(const Step& step) {
+  const int count = int(work_.tasks.size());
+  cpu_.pool.for_each(count, [&](int index, int thread) {
+    const Task &task = work_.tasks[index], &next = work_.tasks[std::min(index + 1, count - 1)];
+    const SpanBlocks after = blocks_of(step, next.pieces->sequence, next.head, within(next.pieces->recent, next.span));
+    if (task.pieces->slot < 0) attend_whole(step, *task.pieces, task.head, after, thread);
+    else attend_part(step, task, after, thread);
+  });
+  work_.tasks.clear();
+}
+
+void Attention::attend_whole(const Step& step, const Piece& piece, int head, const SpanBlocks& after, int thread) {
+  alignas(64) Partial totals[kMostRows];
+  QueryRow rows[kMostRows];
+  describe_rows(step, piece, head, false, totals, rows);
+  for (int span = piece.first_span(), end = span + piece.spans(); span < end; ++span) {
+    const SpanBlocks next =
+        span + 1 < end ? blocks_of(step, piece.sequence, head, within(piece.recent, span + 1)) : after;
+    attend_span(step, piece, head, within(piece.recent, span), {rows, size_t(piece.count)}, next, thread);
+  }
+  finish(step, piece, head, totals, thread);
+}
+
+void Attention::attend_part(const Step& step, const Task& task, const SpanBlocks& after, int thread) {
+  QueryRow rows[kMostRows];
+  size_t count = 0;
+  for (const Piece& piece : std::span(task.pieces, task.count)) {
+    describe_rows(step, piece, task.head, false, parts_of(piece, task.head, task.span), rows + count);
+    count += piece.count;
+  }
+  attend_span(step, *task.pieces, task.head, within(task.pieces->recent, task.span), {rows, count}, after, thread);
+}
+
+void Attention::merge_parts(const Step& step, const Piece& piece, int head, int thread) {
+  Partial* const totals = parts_of(piece, head, piece.first_span());
+  for (int index = piece.count; index < piece.spans() * piece.count; ++index) {
+    kernels_.merge(*partial(totals, index % piece.count), *partial(totals, index), heads_.chunks());
+  }
+  finish(step, piece, head, totals, thread);
+}
+
+// The sinks come after the recent spans, however those were shared out.
+void Attention::finish(const Step& step, const Piece& piece, int head, Partial* totals, int thread) {
+  if (pool_.sinks) {
+    QueryRow rows[kMostRows];
+    describe_rows(step, piece, head, true, totals, rows);
+    for (int span = piece.sinks.begin / kSpan; span * kSpan < piece.sinks.end; ++span) {
+      attend_span(step, piece, head, within(piece.sinks, span), {rows, size_t(piece.count)}, {}, thread);
+    }
+  }
+  for (int row = 0, per_kv = heads_.per_kv(); row < piece.count; ++row) {
+    const int token = step.query_offsets[piece.sequence] + (piece.first + row) / per_kv;
+    float* const output = output_.row(token) + (head * per_kv + (piece.first + row) % per_kv) * heads_.size;
+    kernels_.finish(*partial(totals, row), heads_.size, output);
+  }
+}
+
+// Rows share a pass over the span, but for a tree's nodes off its first branch, which each see a path of their own.
+void Attention::attend_span(const Step& step, const Piece& piece, int head, Range seen, std::span<const QueryRow> rows,
+                            const SpanBlocks& next, int thread) {
+  const int sequence = piece.sequence, per_kv = heads_.per_kv(), first_slot = step.first_slot(sequence);
+  const int32_t* const positions = &step.positions[step.query_offsets[sequence]];
+  const auto is_in_line = [&](int token) { return positions[token] == first_slot + token; };
+  for (int row = 0, end; row < int(rows.size()); row = end) {
+    const int token = (piece.first + row) / per_kv;
+    SpanBlocks blocks = blocks_of(step, sequence, head, seen);
+    end = int(rows.size());
+    if (seen.end > step.tree_start(sequence)) {
+      int last = token + 1;
+      while (is_in_line(token) && last * per_kv < piece.first + end && is_in_line(last)) ++last;
+      end = std::min(end, last * per_kv - piece.first);
+      gather_path(step, sequence, token, head, seen, blocks, thread);
+    }
+    int32_t shifts[kAxes][kSpan];
+    if (keeps_shifts_) gather_shifts(step, sequence, token, seen, shifts);
+    kernels_.attend({&blocks, &next, heads_.chunks(), &rows[row], end - row, waves_of(head),
+                     keeps_shifts_ ? shifts : nullptr, pattern_.non_temporal});
+  }
+}
+
+// Calls body(position, slot) for the token and each ancestor in `seen` that lies in another slot than its position.
+template <class Body>
+static void for_each_displaced(const Step& step, int sequence, int token, Range seen, const Body& body) {
+  int slot = step.first_slot(sequence) + token;
+  for (int at = step.positions[step.query_offsets[sequence] + token]; at < slot; --at) {
+    if (at >= seen.begin && at < seen.end) body(at, slot);
+    slot = step.parent_slot(sequence, slot);
+  }
+}
+
+// Swaps blocks for copies in which a node and its ancestors lie where plain decoding would have put
 // them. The kernel then adds the same terms in the same order.
-void Attention::gather_path(const Step& step, Piece node, Range seen, SpanBlocks& blocks, int thread) const {
+void Attention::gather_path(const Step& step, int sequence, int token, int head, Range seen, SpanBlocks& blocks,
+                            int thread) const {
   uint8_t* const copies = work_.paths.as<uint8_t>() + thread * kSpanBlocks * head_bytes_;
-  int slot = step.first_slot(node.sequence) + node.first / heads_.per_kv();
-  for (int at = position(step, node, 0); at < slot; --at, slot = step.parent_slot(node.sequence, slot)) {
-    if (at < seen.begin || at >= seen.end) continue;
+  for_each_displaced(step, sequence, token, seen, [&](int at, int slot) {
     const int index = at / kTile - blocks.first;
     uint8_t* const copy = copies + index * head_bytes_;
     if (blocks.tiles[index] != copy) std::memcpy(copy, std::exchange(blocks.tiles[index], copy), head_bytes_);
-    copy_slot(pool_.type, heads_.chunks(), {tiles_of(step, node, slot / kTile), slot % kTile}, {copy, at % kTile});
-  }
+    const KVSlot from{tiles_of(step, sequence, head, slot / kTile), slot % kTile};
+    copy_slot(pool_.type, heads_.chunks(), from, {copy, at % kTile});
+  });
 }
 
-// The shifts of the blocks that hold `seen`. A tree's node finds those of its path, as in gather_path.
-void Attention::gather_shifts(const Step& step, Piece piece, Range seen, int32_t (*shifts)[kSpan]) const {
+// The shifts of the blocks that hold `seen`. A tree's node finds those of its path.
+void Attention::gather_shifts(const Step& step, int sequence, int token, Range seen, int32_t (*shifts)[kSpan]) const {
   if (seen.begin == seen.end) return;
   const int start = seen.begin / kTile * kTile;
   const auto take = [&](int at, int slot) {
-    const uint8_t* const kept = shifts_of(step, piece.sequence, slot);
+    const uint8_t* const kept = shifts_of(step, sequence, slot);
     for (int axis = 0; axis < kAxes; ++axis) std::memcpy(&shifts[axis][at - start], kept + 4 * axis, 4);
   };
   for (int at = start; at < ceil_div(seen.end, kTile) * kTile; ++at) take(at, at);
-  int slot = step.first_slot(piece.sequence) + piece.first / heads_.per_kv();
-  for (int at = position(step, piece, 0); at < slot; --at, slot = step.parent_slot(piece.sequence, slot)) {
-    if (at >= seen.begin && at < seen.end) take(at, slot);
+  for_each_displaced(step, sequence, token, seen, take);
+}
+
+// The recent positions come first, so for those it also empties the totals.
+void Attention::describe_rows(const Step& step, const Piece& piece, int head, bool for_sinks, Partial* totals,
+                              QueryRow* rows) const {
+  const int per_kv = heads_.per_kv(), first_token = step.query_offsets[piece.sequence];
+  for (int row = 0; row < piece.count; ++row) {
+    const int own = piece.first + row, at = step.positions[first_token + own / per_kv];
+    const Range seen = visible(step, piece.sequence, at, for_sinks);
+    rows[row] = {
+        query(step, head, first_token * per_kv + own, for_sinks), partial(totals, row), seen.begin, seen.end, {}};
+    if (!for_sinks) rows[row].total->weight = 0;
+    if (bias_.empty()) continue;
+    const size_t length = bias_.size() / heads_.query;
+    // Sinks are scored as if the window had never moved.
+    const int from = for_sinks ? std::min(at, step.source_length(piece.sequence) + pool_.window - 1) : at;
+    rows[row].bias = {&bias_[(head * per_kv + own % per_kv) * length + length / 2], bias_radius_, from};
   }
+}
+
+Attention::Piece Attention::piece_of(const Step& step, int sequence, int first, int count) const {
+  const int32_t* const positions = &step.positions[step.query_offsets[sequence]];
+  const int per_kv = heads_.per_kv();
+  const auto [low, high] = std::minmax_element(positions + first / per_kv, positions + ceil_div(first + count, per_kv));
+  const Range recent{visible(step, sequence, *low, false).begin, visible(step, sequence, *high, false).end};
+  return {sequence, first, count, recent, visible(step, sequence, *high, true)};
+}
+
+// The sinks that the token at a position sees, or else the other positions. Neither end falls as the position rises.
+Range Attention::visible(const Step& step, int sequence, int position, bool for_sinks) const {
+  const int source = step.source_length(sequence);
+  if (options_.mask == MaskKind::causal) {
+    if (for_sinks) return {source, std::min(source + pool_.sinks, position + 1)};
+    return {std::max(source + pool_.sinks, pool_.first_recent(position)), position + 1};
+  }
+  if (for_sinks) return {};
+  if (options_.mask == MaskKind::cross) return {0, source};
+  if (options_.mask == MaskKind::all || step.segments.empty()) return {0, step.context_lengths[sequence]};
+  const auto end = std::ranges::upper_bound(step.segments, position);
+  return {end[-1], *end};
+}
+
+SpanBlocks Attention::blocks_of(const Step& step, int sequence, int head, Range seen) const {
+  SpanBlocks blocks{{}, seen.begin / kTile, 0};
+  for (int block = blocks.first; seen.begin < seen.end && block * kTile < seen.end; ++block) {
+    blocks.tiles[blocks.count++] = tiles_of(step, sequence, head, block);
+  }
+  return blocks;
+}
+
+uint8_t* Attention::tiles_of(const Step& step, int sequence, int head, int block) const {
+  const size_t id = step.block_tables[pool_.index][sequence][block];
+  return pool_.data + id * pool_.stride + layer_offset_ + head * head_bytes_;
 }
 
 uint8_t* Attention::shifts_of(const Step& step, int sequence, int slot) const {
@@ -339,64 +424,20 @@ Waves Attention::waves_of(int head) const {
   return {options_.waves[head].data(), int(options_.waves[head].size())};
 }
 
-int Attention::position(const Step& step, Piece piece, int row) const {
-  return step.positions[step.query_offsets[piece.sequence] + (piece.first + row) / heads_.per_kv()];
+// Queries are [KV head][token and query head][channel]; those for sinks follow the others.
+float* Attention::query(const Step& step, int head, int row, bool for_sinks) const {
+  const size_t first = size_t(head + (for_sinks ? heads_.kv : 0)) * step.tokens() * heads_.per_kv();
+  return work_.queries.as<float>() + (first + row) * query_chunks_ * kTile;
 }
 
-Attention::Visible Attention::visible(const Step& step, Piece piece) const {
-  const int32_t* const first = &step.positions[step.query_offsets[piece.sequence]];
-  const int per_kv = heads_.per_kv();
-  const auto [low, high] =
-      std::minmax_element(first + piece.first / per_kv, first + ceil_div(piece.first + piece.count, per_kv));
-  return visible(step, piece.sequence, *low, *high);
+// Partials lie as close together as the head's size allows.
+Partial* Attention::partial(Partial* first, size_t index) const {
+  return reinterpret_cast<Partial*>(reinterpret_cast<uint8_t*>(first) + index * partial_bytes_);
 }
 
-// What the tokens at positions `low` to `high` see between them.
-Attention::Visible Attention::visible(const Step& step, int sequence, int low, int high) const {
-  const int source = source_length(step, sequence);
-  if (options_.mask == MaskKind::causal) {
-    const Range sinks = pool_.sinks ? Range{source, std::min(source + pool_.sinks, high + 1)} : Range{};
-    return {{std::max(source + pool_.sinks, pool_.first_recent(low)), high + 1}, sinks};
-  }
-  if (options_.mask == MaskKind::cross) return {{0, source}, {}};
-  if (options_.mask == MaskKind::all || step.segments.empty()) return {{0, step.context_lengths[sequence]}, {}};
-  return {{std::ranges::upper_bound(step.segments, low)[-1], *std::ranges::upper_bound(step.segments, high)}, {}};
-}
-
-// The part that lies in a span. Spans of sinks are numbered down from kSinkSpan.
-Attention::Range Attention::within(Visible visible, int span) const {
-  const bool sinks = span <= kSinkSpan;
-  const int start = (sinks ? kSinkSpan - span : span) * kSpan;
-  const Range whole = sinks ? visible.sinks : visible.recent;
-  const int begin = std::max(start, whole.begin);
-  return {begin, std::max(begin, std::min(start + kSpan, whole.end))};
-}
-
-SpanBlocks Attention::blocks_of(const Step& step, Piece piece, int span) const {
-  const Range seen = within(visible(step, piece), span);
-  SpanBlocks blocks{{}, seen.begin / kTile, 0};
-  for (int block = blocks.first; seen.begin < seen.end && block * kTile < seen.end; ++block) {
-    blocks.tiles[blocks.count++] = tiles_of(step, piece, block);
-  }
-  return blocks;
-}
-
-uint8_t* Attention::tiles_of(const Step& step, Piece piece, int block) const {
-  const size_t id = step.block_tables[pool_.index][piece.sequence][block];
-  return pool_.data + id * pool_.stride + layer_offset_ + piece.head * head_bytes_;
-}
-
-float* Attention::output(const Step& step, Piece piece, int row) const {
-  const int token = (piece.first + row) / heads_.per_kv(), member = (piece.first + row) % heads_.per_kv();
-  return output_.row(step.query_offsets[piece.sequence] + token) +
-         (piece.head * heads_.per_kv() + member) * heads_.size;
-}
-
-// Queries are [KV head][chunk][token and query head][channel]; those for sinks follow the others.
-float* Attention::queries(const Step& step, Piece piece, int row, bool for_sinks) const {
-  const size_t head = piece.head + (for_sinks ? heads_.kv : 0);
-  const size_t first_row = step.query_offsets[piece.sequence] * heads_.per_kv();
-  return work_.queries.as<float>() + head * query_chunks_ * chunk_stride(step) + (first_row + row) * kTile;
+Partial* Attention::parts_of(const Piece& piece, int head, int span) const {
+  const int part = head * piece.spans() + span - piece.first_span();
+  return partial(work_.partials.as<Partial>(), piece.slot + part * piece.count);
 }
 
 }  // namespace fleetwing

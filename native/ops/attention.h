@@ -2,13 +2,13 @@
 //
 // A step first stores every new key and value, and then attends, always reading from the cache. Positions are
 // reduced in fixed spans, whose partial softmaxes are merged in one order. So a row gets the same bits whether one
-// thread walks its whole context or each span is a task of its own. The mask, the window and the sinks only decide
-// which positions a row sees, in `visible`.
+// thread walks its whole context, each span is a task of its own, or other sequences with the same blocks join that
+// task. The mask, the window and the sinks only decide which positions a row sees, in `visible`.
 #pragma once
 
-#include <atomic>
 #include <deque>
 
+#include "ops/kv_pool.h"
 #include "ops/rotary.h"
 
 namespace fleetwing {
@@ -19,24 +19,6 @@ struct Heads {
 
   int chunks() const { return ceil_div(size, kTile); }
   int per_kv() const { return query / kv; }
-};
-
-// The KV blocks of one cache group: the layers that share a window. A window of 0 is none.
-struct KVPool {
-  int index;
-  KVType type;
-  int window, sinks;
-  size_t block_bytes = 0;                    // grows as layers are added
-  std::optional<size_t> shifts_offset = {};  // of the tiles that keep each position's shifts
-  uint8_t* data = nullptr;
-  size_t stride = 0;
-  int blocks = 0;
-
-  // The first position after the sinks that the token at `position` sees.
-  int first_recent(int position) const { return window ? std::max(sinks, position + 1 - (window - sinks)) : 0; }
-  void check(const Step& step) const;
-  // Each move is from one slot of a sequence to another, and they happen in order.
-  void move_slots(std::span<const int32_t> table, std::span<const std::pair<int, int>> moves, ThreadPool& threads);
 };
 
 // Which positions a token sees; ir/ops.py says what each means.
@@ -51,22 +33,35 @@ struct AttentionOptions {
   std::vector<std::vector<Wave>> waves = {};  // for each KV head, or empty
 };
 
+// A run of positions.
+struct Range {
+  int begin, end;
+};
+
 // The rotary tables, task lists and scratch memory that all of a plan's attention ops share.
 struct AttentionWorkspace final : Workspace {
-  // Consecutive rows of one sequence and one KV head. To write, they are tokens in one block; to attend,
-  // they are (token, query head) pairs, as many as the kernel holds in registers.
-  struct Piece {
+  // Some tokens of one sequence that go into one block, for one KV head.
+  struct Write {
     int sequence, head, first, count;
   };
 
-  // Some spans of a piece. A piece that is split keeps its partials from `slot` on; else `slot` is -1.
-  struct Task {
-    Piece piece;
-    int first_span, spans;
-    int slot, part, parts;
+  // Consecutive rows of one sequence. Each KV head has a row for every token and query head.
+  struct Piece {
+    int sequence, first, count;
+    Range recent, sinks;  // what they see between them
+    int slot = -1;        // If each span is a task: where its partials start, as [head][span][row].
+
+    int first_span() const { return std::min(recent.begin, recent.end - 1) / kSpan; }
+    int spans() const { return (recent.end - 1) / kSpan - first_span() + 1; }
   };
 
-  static constexpr int kSlots = 4096;
+  // For one KV head: a whole piece from `span` on, or that span alone of some pieces that have the same blocks there.
+  struct Task {
+    const Piece* pieces;
+    int count, head, span;
+  };
+
+  static constexpr size_t kPartialBytes = 4 << 20;
 
   size_t scratch_bytes() const override { return queries.bytes() + partials.bytes() + paths.bytes(); }
   void begin_step(const Step& step, ThreadPool& threads) override {
@@ -76,9 +71,9 @@ struct AttentionWorkspace final : Workspace {
   const Rotary& rotary_for(std::vector<Rotary::Channel> channels, const KVPool& pool, int max_rows);
 
   std::deque<Rotary> rotaries;
-  std::vector<Piece> writes;
+  std::vector<Write> writes;
+  std::vector<Piece> whole, split;
   std::vector<Task> tasks;
-  std::atomic<int> parts_done[kSlots] = {};
   Scratch partials, queries;
   Scratch paths;  // for each thread, a span of one head in which a tree's node has its ancestors in line
 };
@@ -91,46 +86,48 @@ class Attention final : public Op {
   void run(const Step& step) override;
 
  private:
+  using Write = AttentionWorkspace::Write;
   using Piece = AttentionWorkspace::Piece;
   using Task = AttentionWorkspace::Task;
-  static constexpr int kSinkSpan = -1;
-
-  // A run of positions.
-  struct Range {
-    int begin, end;
-  };
-
-  // The positions that some rows see.
-  struct Visible {
-    Range recent, sinks;
-  };
+  static constexpr int kMostRows = 48;  // in a task
 
   void claim_slots(KVPool& pool);
   void set_bias(std::span<const float> table);
   void set_waves(KVPool& pool);
+
+  void write_all(const Step& step);
+  void prefetch_slot(const Step& step, Write write) const;
+  void write(const Step& step, Write write);
   const float* normed(const float* head, const std::optional<NormWeights>& weights, float* room) const;
-  void list_work(const Step& step);
-  void prefetch_slot(const Step& step, Piece piece) const;
-  void write(const Step& step, Piece piece);
-  void attend(const Step& step, const Task& task, const Task& next, int thread);
-  void attend_span(const Step& step, Piece piece, int span, const SpanBlocks& next, Partial* partials, int thread);
-  void attend_blocks(const Step& step, Piece piece, int span, const SpanBlocks& blocks, const SpanBlocks& next,
-                     Partial* partials);
-  void gather_path(const Step& step, Piece node, Range seen, SpanBlocks& blocks, int thread) const;
-  void gather_shifts(const Step& step, Piece piece, Range seen, int32_t (*shifts)[kSpan]) const;
+
+  void list_pieces(const Step& step);
+  void list_span_tasks(const Step& step, std::span<const Piece> pieces);
+  bool share_span(const Step& step, const Piece& first, const Piece& other, int span) const;
+  void run_tasks(const Step& step);
+  void attend_whole(const Step& step, const Piece& piece, int head, const SpanBlocks& after, int thread);
+  void attend_part(const Step& step, const Task& task, const SpanBlocks& after, int thread);
+  void merge_parts(const Step& step, const Piece& piece, int head, int thread);
+  void finish(const Step& step, const Piece& piece, int head, Partial* totals, int thread);
+  void attend_span(const Step& step, const Piece& piece, int head, Range seen, std::span<const QueryRow> rows,
+                   const SpanBlocks& next, int thread);
+  void gather_path(const Step& step, int sequence, int token, int head, Range seen, SpanBlocks& blocks,
+                   int thread) const;
+  void gather_shifts(const Step& step, int sequence, int token, Range seen, int32_t (*shifts)[kSpan]) const;
+  void describe_rows(const Step& step, const Piece& piece, int head, bool for_sinks, Partial* totals,
+                     QueryRow* rows) const;
+
+  Piece piece_of(const Step& step, int sequence, int first, int count) const;
+  Range visible(const Step& step, int sequence, int position, bool for_sinks) const;
+  SpanBlocks blocks_of(const Step& step, int sequence, int head, Range seen) const;
+  uint8_t* tiles_of(const Step& step, int sequence, int head, int block) const;
   uint8_t* shifts_of(const Step& step, int sequence, int slot) const;
   Waves waves_of(int head) const;
-  int position(const Step& step, Piece piece, int row) const;
-  Visible visible(const Step& step, Piece piece) const;
-  Visible visible(const Step& step, int sequence, int low, int high) const;
-  Range within(Visible visible, int span) const;
-  SpanBlocks blocks_of(const Step& step, Piece piece, int span) const;
-  uint8_t* tiles_of(const Step& step, Piece piece, int block) const;
-  float* output(const Step& step, Piece piece, int row) const;
-  float* queries(const Step& step, Piece piece, int row, bool for_sinks) const;
-  size_t chunk_stride(const Step& step) const { return size_t(step.tokens()) * heads_.per_kv() * kTile; }
+  float* query(const Step& step, int head, int row, bool for_sinks) const;
+  Partial* partial(Partial* first, size_t index) const;
+  Partial* parts_of(const Piece& piece, int head, int span) const;
 
   CPUContext& cpu_;
+  const ReadPattern& pattern_;
   const AttentionKernels& kernels_;
   AttentionWorkspace& work_;
   const KVPool& pool_;
@@ -138,7 +135,7 @@ class Attention final : public Op {
   Buffer output_, input_;
   Heads heads_;
   AttentionOptions options_;
-  size_t head_bytes_, layer_offset_ = 0;
+  size_t head_bytes_, partial_bytes_, layer_offset_ = 0;
   std::vector<float> bias_;  // as ScoreBias wants it
   int bias_radius_ = 0;
   int query_chunks_;  // a head's, and then those for its waves

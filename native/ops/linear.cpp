@@ -5,8 +5,8 @@
 namespace fleetwing {
 namespace {
 
-// A band of inputs stays in a core's own cache while the panels stream past it.
-constexpr size_t kBandBytes = 300 << 10;
+// A band of inputs takes this much of a core's own cache, and stays there while the panels stream past it.
+constexpr double kBandShare = 0.6;
 // With fewer rows than this, reading the weights again would cost more than the cache saves.
 constexpr int kLeastBandRows = 48;
 constexpr int kRowsPerReduction = 16;
@@ -16,6 +16,7 @@ constexpr int kRowsPerReduction = 16;
 Linear::Linear(OpContext& context, Buffer output, Buffer input, Matrix matrix, std::span<const float> bias,
                std::optional<Buffer> residual, bool gated, Activation activation)
     : cpu_(context.cpu),
+      pattern_(context.read_pattern),
       kernels_(matrix.format->product),
       work_(context.workspace<LinearWorkspace>()),
       input_(input),
@@ -27,7 +28,8 @@ Linear::Linear(OpContext& context, Buffer output, Buffer input, Matrix matrix, s
   const int width = matrix.panels * (gated ? kPanel / 2 : kPanel);
   require(input.holds(matrix.groups * kGroup) && output.holds(width), "linear: wrong width");
   require(!residual || (!gated && residual->stride >= size_t(width)), "linear: wrong residual");
-  work_.prepared.reserve(capacity_ * row_bytes_);
+  work_.prepared.reserve(ceil_div(capacity_, kernels_.tile_rows) * kernels_.tile_rows * row_bytes_);
+  work_.rows.reserve(size_t(cpu_.pool.size()) * matrix.groups * kGroup * sizeof(float));
   work_.ops.push_back(this);
 }
 
@@ -53,18 +55,39 @@ void Linear::run_rows(const Step& step, int first, int rows) {
 
   uint8_t* const prepared = work_.prepared.as<uint8_t>();
   const int tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
-  cpu_.pool.for_each(tiles + int(work_.reductions.size()), [&](int task, int) {
+  cpu_.pool.for_each(tiles + int(work_.reductions.size()), [&](int task, size_t thread) {
     if (task >= tiles) return reduce(adapters, work_.reductions[task - tiles], first, epilogue.reduced);
     const int row = task * tile;
-    kernels_.prepare(matrix_, input_, first + row, std::min(tile, rows - row), prepared + row * row_bytes_);
+    float* const scratch = work_.rows.as<float>() + thread * matrix_.groups * kGroup;
+    kernels_.prepare(matrix_, input_, first + row, std::min(tile, rows - row), scratch, prepared + row * row_bytes_);
   });
+  if (rows <= kernels_.few_rows) multiply_few(rows, epilogue);
+  else multiply_many(rows, epilogue);
+}
 
-  const int most_tiles = std::max(kLeastBandRows / tile, int(kBandBytes / (tile * row_bytes_)));
-  const int band = ceil_div(tiles, ceil_div(tiles, most_tiles)) * tile;
+// Each thread's share of the panels is cut into runs, and a task takes the next panel of every run.
+void Linear::multiply_few(int rows, const Epilogue& epilogue) {
+  const int threads = cpu_.pool.size();
+  const int tasks = ceil_div(ceil_div(matrix_.panels, threads), std::min(pattern_.places, kMostPanels));
+  cpu_.pool.for_each(threads * tasks, [&](int task, int) {
+    const auto boundary = [&](int64_t share) { return int(matrix_.panels * share / threads); };
+    const int first = boundary(task / tasks) + task % tasks, end = boundary(task / tasks + 1);
+    if (first >= end) return;
+    for (int panel = first; panel < end; panel += tasks) prefetch_adapters(panel);
+    kernels_.multiply(matrix_, {first, ceil_div(end - first, tasks), tasks, pattern_}, work_.prepared.as<uint8_t>(), 0,
+                      rows, epilogue);
+  });
+}
+
+void Linear::multiply_many(int rows, const Epilogue& epilogue) {
+  const int tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
+  const int most_rows = std::clamp(int(kBandShare * cpu_.cache_bytes / row_bytes_), kLeastBandRows, kMostBandRows);
+  const int band = ceil_div(tiles, ceil_div(tiles, most_rows / tile)) * tile;
   cpu_.pool.for_each(ceil_div(rows, band) * matrix_.panels, [&](int task, int) {
     const int row = task / matrix_.panels * band, panel = task % matrix_.panels;
     prefetch_adapters(panel);
-    kernels_.multiply(matrix_, panel, prepared + row * row_bytes_, row, std::min(band, rows - row), epilogue);
+    kernels_.multiply(matrix_, {panel, 1, 1, pattern_}, work_.prepared.as<uint8_t>() + row * row_bytes_, row,
+                      std::min(band, rows - row), epilogue);
   });
 }
 

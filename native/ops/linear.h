@@ -19,6 +19,7 @@ struct LinearWorkspace final : Workspace {
 
   std::vector<Linear*> ops;  // in the order they were made, which is how adapters name them
   Scratch prepared, reduced;
+  Scratch rows;  // one for each thread
   std::vector<Reduction> reductions;
   std::vector<const LowRank*> row_adapters, in_use;
 };
@@ -38,9 +39,12 @@ class Linear final : public Op {
  private:
   void list_reductions(const RowAdapters& adapters, int first, int rows);
   void reduce(const RowAdapters& adapters, LinearWorkspace::Reduction task, int first, Rows reduced) const;
+  void multiply_few(int rows, const Epilogue& epilogue);
+  void multiply_many(int rows, const Epilogue& epilogue);
   void prefetch_adapters(int panel) const;
 
   CPUContext& cpu_;
+  const ReadPattern& pattern_;
   const ProductKernels& kernels_;
   LinearWorkspace& work_;
   Buffer input_;

@@ -50,6 +50,7 @@ struct Step {
   int first_slot(int sequence) const {
     return context_lengths[sequence] - (query_offsets[sequence + 1] - query_offsets[sequence]);
   }
+  int source_length(int sequence) const { return source_lengths.empty() ? 0 : source_lengths[sequence]; }
   int tree_start(int sequence) const {
     return context_lengths[sequence] - (trees.empty() ? 0 : int(trees[sequence].size()));
   }
@@ -115,6 +116,7 @@ class Workspace {
 struct OpContext {
   CPUContext& cpu;
   const int max_rows;
+  ReadPattern read_pattern = {};
   std::vector<std::unique_ptr<Workspace>> workspaces = {};
 
   // The plan's one workspace of this type, which is made on first use.

@@ -122,7 +122,7 @@ class EngineConfig:
     )
     kv_dtype: str = option(
         "Cache",
-        choice("auto", "fp16", "int8", "int4"),
+        choice("auto", "fp16", "int16", "int8", "int4"),
         "Format of cached keys and values.",
         "auto",
         answers=True,

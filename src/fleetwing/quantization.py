@@ -19,6 +19,7 @@ class Recipe(NamedTuple):
 RECIPES = {
     "none": Recipe(16),
     "int8": Recipe(8, layers="int8", encoder="int8", head="int8"),
+    "int5": Recipe(4, layers="int5", encoder="int8", head="int8"),
     "int4": Recipe(4, layers="int4", encoder="int8", head="int8"),
 }
 

@@ -11,6 +11,7 @@ import numpy as np
 from backends.layouts import (
     BITS,
     GROUP,
+    LEVELS,
     PANEL,
     RUNS,
     TILE,
@@ -19,6 +20,7 @@ from backends.layouts import (
     padded,
     read_layers,
     rotated,
+    row_rotation,
 )
 from backends.running import log_softmax, logits_of
 from scipy.special import expit, ndtr, softmax
@@ -33,13 +35,16 @@ ROUNDING = 2e-6
 TIE = 1e-3
 # The highest level of an activation of two digits. So large a number leaves fp32 fewer bits for its fraction.
 TWO_DIGITS, TWO_DIGIT_TIE = 127 * 254, 1e-2
-# Rounding 64 normal values with the best scale leaves 0.57% of their size at 8 bits, and 9.0% at 4.
-WEIGHT_NOISE = {"int8": 0.0065, "int4": 0.1}
-# AVX2 sums 8-bit products in 16 bits, so 32 levels may be at most this long. That step leaves 0.97%.
+# Rounding a thousand normal values with one scale leaves 0.77% of their size at 8 bits, 5% at 5, 9.7% at 4.
+WEIGHT_NOISE = {"int8": 0.008, "int5": 0.053, "int4": 0.1}
+# AVX2 sums products in 16 bits, so the levels of one sum may be at most this long.
 NARROW_LENGTH, NARROW_WEIGHT_NOISE = 178, 0.01
+NARROW_TERMS = {"int8": 16, "int5": 32, "int4": 32}
+# In int16 attention: the length of a query or key, the highest value and weight, and the terms of a sum.
+INT16_LENGTH, INT16_VALUE, INT16_WEIGHTS, SPAN = 32700, 8191, 32767, 256
 # The mean error of logits that each step of the model adds up to, as a share of their spread.
 ACTIVATION_NOISE, NARROW_ACTIVATION_NOISE = 0.03, 0.05  # Narrow sums make steps 1.7 times as coarse.
-KV_NOISE = {"fp16": 0.001, "int8": 0.025, "int4": 0.3}
+KV_NOISE = {"fp16": 0.001, "int16": 0.001, "int8": 0.025, "int4": 0.3}
 # The kernels' cosine, by the square of an angle in turns.
 COSINE = np.float32([45.595549, -82.378033, 64.669441, -19.730842, 0.99995823])
 # Each with its greatest slope.
@@ -63,7 +68,7 @@ class Recording:
     best_logprobs: np.ndarray
 
     def sums_are_narrow(self, matrix):
-        return self.instruction_set == "avx2" and matrix.format == "int8"
+        return self.instruction_set == "avx2" and matrix.format in LEVELS
 
 
 def audit(model, run):
@@ -122,24 +127,25 @@ def _check_packing(run, names, parts, gated):
     if matrix.steps is None:
         np.testing.assert_array_equal(matrix.stored, weights)
         return
-    target, half_range = rotated(weights / matrix.input_scales, GROUP), 2 ** (BITS[matrix.format] - 1)
-    ends = -half_range * matrix.steps, (half_range - 1) * matrix.steps
-    reachable = np.clip(target, np.minimum(*ends), np.maximum(*ends))
-    _assert_within(matrix.stored, reachable, (0.5 + TIE) * np.abs(matrix.steps), "a weight's level")
+    target, levels = weights / matrix.input_scales @ row_rotation(weights.shape[1]), LEVELS[matrix.format]
     used = target.any(axis=1)
-    noise = np.linalg.norm((matrix.stored - target)[used], axis=1) / np.linalg.norm(target[used], axis=1)
-    narrow = run.sums_are_narrow(matrix)
-    assert np.median(noise) < (NARROW_WEIGHT_NOISE if narrow else WEIGHT_NOISE[matrix.format])
+    assert np.abs(matrix.stored[~used]).max(initial=0) < 1e-30
+    exact, stored = (part[used] / matrix.steps[used] for part in (target, matrix.stored))
+    nearest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, exact)]
+    _assert_within(stored, exact, np.abs(nearest - exact) + TIE, "a weight's level")
+    noise = np.linalg.norm(stored - exact, axis=1) / np.linalg.norm(exact, axis=1)
+    is_coarser = run.sums_are_narrow(matrix) and matrix.format == "int8"
+    assert np.median(noise) < (NARROW_WEIGHT_NOISE if is_coarser else WEIGHT_NOISE[matrix.format])
 
 
-def _activation_steps(groups, narrow):
-    steps = np.maximum(np.abs(groups).max(axis=2), 1e-30) / 127
-    if narrow:
-        by_sum = groups.reshape(*steps.shape, -1, 2, 2)
-        pairs = np.abs(by_sum.sum(axis=4)).max(axis=(2, 3))
-        lengths = np.sqrt(np.square(by_sum).sum(axis=(2, 4))).max(axis=2)
+def _activation_steps(rows, narrow_terms):
+    steps = np.maximum(np.abs(rows).max(axis=1), 1e-30) / 127
+    if narrow_terms:
+        by_sum = rows.reshape(len(rows), -1, narrow_terms // 2, 2, 2)
+        pairs = np.abs(by_sum.sum(axis=4)).max(axis=(1, 2, 3))
+        lengths = np.sqrt(np.square(by_sum).sum(axis=(2, 4))).max(axis=(1, 2))
         steps = np.maximum.reduce([steps, pairs / 127, lengths / NARROW_LENGTH])
-    return steps[..., None]
+    return steps[:, None]
 
 
 def _in_two_digits(x, matrix):
@@ -153,11 +159,10 @@ def _in_two_digits(x, matrix):
 def _linear(op, values, run, checkpoint):
     matrix, x, doubt = run.matrices[op.weights], padded(values[op.input], GROUP), 0
     if matrix.steps is not None:
-        groups = rotated(x * matrix.input_scales, GROUP).reshape(len(x), -1, GROUP)
-        steps = _activation_steps(groups, run.sums_are_narrow(matrix))
-        levels = np.rint(groups / steps)
-        doubt = (steps * (np.abs(groups / steps - levels) > 0.5 - TIE)).reshape(x.shape)
-        x = (levels * steps).reshape(x.shape)
+        x = x * matrix.input_scales @ row_rotation(x.shape[1])
+        steps = _activation_steps(x, run.sums_are_narrow(matrix) and NARROW_TERMS[matrix.format])
+        levels = np.rint(x / steps)
+        x, doubt = levels * steps, steps * (np.abs(x / steps - levels) > 0.5 - TIE)
     elif matrix.format in RUNS:
         x, doubt = _in_two_digits(x, matrix)
     bias = in_panel_order([checkpoint.read(name) for name in op.biases], op.gated) if op.biases else 0
@@ -186,10 +191,10 @@ def _attention(op, qkv, checkpoint, kv_type, levels, steps):
         q = q / _size(q, op.norms.epsilon) * checkpoint.read(op.norms.query)
         k = k / _size(k, op.norms.epsilon) * checkpoint.read(op.norms.key)
     levels, steps = levels[:, at], steps[:, at]
-    waves = key_waves(op, checkpoint.read(op.key_bias)) if op.key_bias and kv_type != "fp16" else []
+    waves = key_waves(op, checkpoint.read(op.key_bias)) if op.key_bias and kv_type in BITS else []
     left_out = padded(np.stack([_sum_of_waves(waves, k.shape), np.zeros_like(v)]), TILE)
     _check_stored(padded(np.stack([_turned(k, at, op), v]), TILE), left_out, kv_type, levels, steps)
-    stored = levels if kv_type == "fp16" else rotated(levels * steps, TILE) + left_out
+    stored = rotated(levels * steps, TILE) + left_out if kv_type in BITS else levels * steps
     keys, values = padded(stored, TILE).repeat(heads.query // heads.kv, axis=2).swapaxes(1, 2)
 
     def scores(positions):
@@ -206,8 +211,20 @@ def _attention(op, qkv, checkpoint, kv_type, levels, steps):
     # An error in a score is a relative error in its weight.
     spread = 1 + np.abs(both * seen).max(axis=2, keepdims=True)
     slack = ROUNDING * spread * (weights @ np.abs(values).max(axis=2, keepdims=True))
+    if kv_type == "int16":
+        query_steps = np.linalg.norm(q, axis=2).T[..., None] / np.sqrt(heads.size) / INT16_LENGTH
+        slack = slack + _int16_slack(weights, query_steps, keys, values, seen)
     mixed = np.broadcast_arrays(weights @ values, slack)
     return (part[..., : heads.size].swapaxes(0, 1).reshape(len(at), -1) for part in mixed)
+
+
+def _int16_slack(weights, query_steps, keys, values, seen):
+    """The most that rounding the queries, and then the weights, can move an output."""
+    sizes = np.abs(values).max(axis=2, keepdims=True)
+    moved = weights * np.expm1(query_steps / 2 * np.abs(keys).sum(axis=2)[:, None])
+    from_queries = moved @ sizes + moved.sum(axis=2, keepdims=True) * (weights @ sizes)
+    terms = np.minimum(seen.sum(axis=1, keepdims=True), SPAN)
+    return from_queries + (weights @ sizes) * 1.01 * terms / 2 / INT16_WEIGHTS
 
 
 def _sum_of_waves(waves, shape):
@@ -230,6 +247,12 @@ def _check_stored(exact, left_out, kv_type, levels, steps):
         half_step = np.spacing(np.abs(exact).astype(np.float16)).astype(np.float64) / 2
         slack = half_step + ROUNDING / 4 * np.abs(exact).max(axis=3, keepdims=True)
         _assert_within(levels, exact, slack, "a stored key or value")
+        return
+    if kv_type == "int16":
+        slack = steps / 2 + ROUNDING / 4 * np.abs(exact).max(axis=3, keepdims=True)
+        _assert_within(levels * steps, exact, slack, "a stored key or value")
+        reach = np.linalg.norm(levels[0], axis=2) / INT16_LENGTH, np.abs(levels[1]).max(axis=2) / INT16_VALUE
+        _assert_within(np.array(reach), np.full(np.shape(reach), 0.9962), 0.0041, "the reach of the levels")
         return
     highest, in_steps = 2 ** (BITS[kv_type] - 1) - 1, rotated(exact - left_out, TILE) / steps
     doubt = ROUNDING * np.abs(left_out).max(axis=3, keepdims=True) / steps  # A key may be all bias.

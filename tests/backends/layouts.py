@@ -4,11 +4,18 @@ from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-from scipy.linalg import hadamard
+from scipy.linalg import block_diag, hadamard
 
 PANEL, GROUP, TILE = 32, 64, 32
-TILE_BYTES = {"fp16": 2048, "int8": 1088, "int4": 576}
-BITS = {"int8": 8, "int4": 4}
+TILE_BYTES = {"fp16": 2048, "int16": 2112, "int8": 1088, "int4": 576}
+BITS = {"int8": 8, "int4": 4}  # of the rotated KV types
+# For each rotated weight format, its levels from 0 up. Each level m has the twin -m - 1.
+_UPPER_LEVELS = {
+    "int8": range(128),
+    "int5": [*range(12), 13, 15, 18, 22],
+    "int4": [1, 4, 7, 10, 14, 18, 23, 31],
+}
+LEVELS = {name: np.r_[~np.flip(upper), upper] for name, upper in _UPPER_LEVELS.items()}
 RUNS = {"uint4": 64, "uint4_32": 32}  # the channels that share a scale
 
 
@@ -23,6 +30,20 @@ def rotated(values, width):
     return (values.reshape(-1, width) @ hadamard(width) / np.sqrt(width)).reshape(values.shape)
 
 
+def row_rotation(columns):
+    """The orthonormal matrix by which whole rows are multiplied."""
+
+    def across(groups):
+        if groups < 2:
+            return np.eye(groups)
+        mix, first = np.eye(groups), (groups + 1) // 2
+        for group in range(groups // 2):
+            mix[np.ix_(*[[group, first + group]] * 2)] = hadamard(2) / np.sqrt(2)
+        return mix @ block_diag(across(first), across(groups // 2))
+
+    return np.kron(across(columns // GROUP), hadamard(GROUP) / np.sqrt(GROUP))
+
+
 def in_panel_order(parts, gated):
     """Stacks a linear op's weights or biases, and pads them to whole panels."""
     if not gated:
@@ -32,7 +53,7 @@ def in_panel_order(parts, gated):
 
 
 class Packed(NamedTuple):
-    """A matrix as [output, channel]. In an integer format, `stored` is rotated, and a multiple of `steps`."""
+    """A matrix as [output, channel]. In a rotated format, `stored` is levels times each row's `steps`."""
 
     format: str
     stored: np.ndarray
@@ -41,18 +62,20 @@ class Packed(NamedTuple):
     input_order: np.ndarray | None = None  # in which the kernel takes the channels
 
     def dequantized(self):
-        return self.stored if self.steps is None else rotated(self.stored, GROUP) * self.input_scales
+        if self.steps is None:
+            return self.stored
+        return self.stored @ row_rotation(self.stored.shape[1]).T * self.input_scales
 
 
 def read_slot(slot, memory):
     scales, order = (part and part.within(memory) for part in (slot.input_scales, slot.input_order))
-    data = slot.within(memory).reshape(slot.panels, slot.columns // GROUP, -1)
-    return read_matrix(data, slot.format.name, scales, order)
+    return read_matrix(slot.within(memory), slot.columns // GROUP, slot.format.name, scales, order)
 
 
-def read_matrix(data, format, input_scales, input_order=None):
-    """`data` is [panel, group, byte]."""
-    grid = data.shape[:2]
+def read_matrix(panels, groups, format, input_scales, input_order=None):
+    """`panels` is [panel, byte]."""
+    grid = len(panels), groups
+    data = (panels[:, : -4 * PANEL] if format in LEVELS else panels).reshape(*grid, -1)
 
     def as_matrix(by_output):  # from [panel, group, output, channel]
         return by_output.swapaxes(1, 2).reshape(grid[0] * PANEL, grid[1] * GROUP).astype(np.float64)
@@ -75,13 +98,24 @@ def read_matrix(data, format, input_scales, input_order=None):
         words = data.view(np.uint32).reshape(*grid, GROUP, PANEL // 2)
         both = np.concatenate([words << 16, words & 0xFFFF0000], axis=3).view(np.float32)
         return Packed(format, as_matrix(both.swapaxes(2, 3)))
-    if format not in BITS:
+    if format not in LEVELS:
         values = data.view(np.float16 if format == "f16" else np.float32).reshape(*grid, GROUP, PANEL)
         return Packed(format, as_matrix(values.swapaxes(2, 3)))
-    stored = data[..., : -2 * PANEL].reshape(*grid, GROUP // 4, -1, 4).astype(int)
-    levels = stored - 128 if format == "int8" else np.concatenate([stored & 15, stored >> 4], axis=3) - 8
-    steps = as_matrix(data[..., -2 * PANEL :].copy().view(np.float16)[..., None].repeat(GROUP, axis=3))
-    return Packed(format, as_matrix(levels.swapaxes(2, 3)) * steps, steps, input_scales.astype(np.float64))
+    levels = as_matrix(LEVELS[format][_level_indices(data, format)].swapaxes(2, 3))
+    steps = panels[:, -4 * PANEL :].copy().view(np.float32).reshape(-1, 1).astype(np.float64)
+    return Packed(format, levels * steps, steps, input_scales.astype(np.float64))
+
+
+def _level_indices(data, format):
+    """From [panel, group, byte] to [panel, group, step, output, channel]."""
+    if format == "int8":
+        return data.reshape(*data.shape[:2], GROUP // 4, PANEL, 4)
+    quads = data.reshape(*data.shape[:2], 4, -1, PANEL // 2, 4)
+    indices = np.stack([quads[:, :, :, :4] & 15, quads[:, :, :, :4] >> 4], axis=4)
+    if format == "int5":
+        is_upper = quads[:, :, :, 4, None, None] >> np.arange(8).reshape(4, 2, 1, 1) & 1
+        indices = np.where(is_upper, 16 + indices, 15 - indices)
+    return indices.reshape(*data.shape[:2], GROUP // 4, PANEL, 4)
 
 
 def read_tiles(blocks, kv_type):
@@ -89,6 +123,10 @@ def read_tiles(blocks, kv_type):
     tiles = np.ascontiguousarray(blocks).reshape(len(blocks), -1, 2, TILE_BYTES[kv_type])
     if kv_type == "fp16":
         levels, steps = tiles.view(np.float16), np.ones((*tiles.shape[:3], TILE))
+    elif kv_type == "int16":
+        words, steps = (part.copy() for part in np.split(tiles, [-2 * TILE], axis=3))
+        levels = np.moveaxis(words.view(np.int16).reshape(*tiles.shape[:3], TILE // 2, TILE, 2), 5, 3)
+        steps = steps.view(ml_dtypes.bfloat16).astype(np.float32)
     else:
         levels, steps = tiles[..., : -2 * TILE].view(np.int8), tiles[..., -2 * TILE :].copy().view(np.float16)
     levels = levels.reshape(*tiles.shape[:3], TILE, -1)

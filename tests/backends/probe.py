@@ -23,15 +23,16 @@ FORMATS = {
     "f16": (np.float16, "none"),
     "bf16": (ml_dtypes.bfloat16, "none"),
     "int8": (np.float32, "int8"),
+    "int5": (np.float32, "int5"),
     "int4": (np.float32, "int4"),
 }
 # The probe in this format is a quantized checkpoint, with every format that holds stored levels.
 STORED = "stored"
-KV_TYPES = ("fp16", "int8", "int4")
+KV_TYPES = ("fp16", "int16", "int8", "int4")
 
 
-def probe_model(folder, format="f32", heads=HEADS, windows=(None, 70), sink_tokens=3):
-    sizes = {"hidden_size": WIDTH, "intermediate_size": INNER, "vocab_size": VOCAB}
+def probe_model(folder, format="f32", heads=HEADS, windows=(None, 70), sink_tokens=3, inner=INNER):
+    sizes = {"hidden_size": WIDTH, "intermediate_size": inner, "vocab_size": VOCAB}
     config = CONFIG | sizes | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False}
     tensors = {}
     for index, (query, kv, size) in enumerate(heads):
@@ -48,7 +49,12 @@ def probe_model(folder, format="f32", heads=HEADS, windows=(None, 70), sink_toke
         save_quantized(folder, folder / STORED, mixed(_stored_scheme), layers=("_proj", "lm_head"))
         folder /= STORED
     checkpoint = HuggingFaceSource(folder).checkpoint()
-    return Model(_trace(Tracer(checkpoint, windows, sink_tokens), heads), checkpoint, VOCAB, 2048)
+    return Model(_trace(Tracer(checkpoint, windows, sink_tokens), heads, inner), checkpoint, VOCAB, 2048)
+
+
+def long_rows_model(folder):
+    """Its rows of 19 groups take several chunks of unequal length, and halve unevenly in the rotation."""
+    return probe_model(folder, heads=HEADS[1:2], inner=1200)
 
 
 def _stored_scheme(layer):
@@ -83,7 +89,7 @@ def _add_extremes(tensors):
     tensors["model.layers.0.mlp.down_proj.weight"][:, 1] /= 200
 
 
-def _trace(model, layers):
+def _trace(model, layers, inner):
     x = model.embed("model.embed_tokens", VOCAB, WIDTH)
     for index, heads in enumerate(layers):
         model.begin_layer(x)
@@ -99,7 +105,7 @@ def _trace(model, layers):
         h = model.attention(model.linear(h, qkv, bias=True), heads, frequencies, norms=norms, bias=bias)
         x = model.linear(h, {f"{layer}.self_attn.o_proj": WIDTH}, bias=True, residual=x)
         h = model.norm(x, f"{layer}.post_attention_layernorm", 1e-5, kind="layer" if index else "rms")
-        widths = {f"{layer}.mlp.{name}_proj": INNER for name in ("gate", "up")}
+        widths = {f"{layer}.mlp.{name}_proj": inner for name in ("gate", "up")}
         activation = ("silu", "gelu", "gelu_tanh")[index % 3]
         h = model.linear(h, widths, bias=True, activation=activation, gated=True)
         x = model.linear(h, {f"{layer}.mlp.down_proj": WIDTH}, bias=True, residual=x)

@@ -9,8 +9,8 @@ from fleetwing.backends import open_device
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
 from fleetwing.config import EngineConfig
 
-# Tiles are up to 12 rows high, so these sizes reach every height, alone and after whole tiles.
-EVERY_HEIGHT = (*range(1, 14), 31)
+# Register tiles are up to 12 rows high, and AMX's 16, so these sizes reach every height and a second tile.
+EVERY_HEIGHT = (*range(1, 14), 16, 31)
 
 
 def open_runner(model, config):

@@ -74,7 +74,7 @@ def test_k4_scales_lie_beside_their_levels(tmp_path, target, kv_type, bits):
 
 def test_k16_a_block_is_its_keys_and_values_and_nothing_more(tmp_path, target):
     model = shaped_model(tmp_path, layers=2, heads=2, size=64)
-    for runner in (target.open(model), ReferenceRunner(model)):
+    for runner in (target.open(model, kv_dtype="fp16"), ReferenceRunner(model)):
         [group] = runner.store.groups
         assert 128 * 64 // BLOCK_TOKENS * group.block_bytes == 8_388_608
 
@@ -83,7 +83,7 @@ def test_layers_with_different_head_counts_share_their_windows_pool(tmp_path, ta
     heads = [Heads(6, kv, 64) for kv in (3, 2, 1, 2)]
     head_bytes = 2 * BLOCK_TOKENS * 64 * 2
     for windows, expected in (([None], [(None, 4, 8)]), ([None, 64, 64], [(None, 2, 5), (64, 2, 3)])):
-        groups = target.open(probe_model(tmp_path, "f32", heads, windows, 0)).store.groups
+        groups = target.open(probe_model(tmp_path, "f32", heads, windows, 0), kv_dtype="fp16").store.groups
         assert [
             (group.spec.window, group.layers, group.block_bytes / head_bytes) for group in groups
         ] == expected

@@ -5,15 +5,15 @@ from collections import defaultdict
 import numpy as np
 import pytest
 from backends.audit import Recording, audit
-from backends.layouts import read_slot
-from backends.probe import FORMATS, KV_TYPES, STORED, probe_ids, probe_model
+from backends.layouts import LEVELS, read_slot
+from backends.probe import FORMATS, KV_TYPES, STORED, long_rows_model, probe_ids, probe_model
 from backends.running import EVERY_HEIGHT, chunks, cpu_runner, logits_of, scattered_table, step_for
 from safetensors.numpy import load_file, save_file
 from support.random_models import save_random_llama
 
 from fleetwing import ConfigError, ModelError
 from fleetwing.backends.cpu.lowering import LoweredProgram
-from fleetwing.ir.ops import Heads
+from fleetwing.ir.ops import Attention, Heads
 from fleetwing.models import load_model
 
 
@@ -51,6 +51,20 @@ def test_every_op_is_exact_but_for_its_rounding(probe, instruction_set, format, 
     audit(probe(format), run)
 
 
+@pytest.mark.parametrize("format", LEVELS)
+def test_long_rows_are_exact_too(tmp_path, instruction_set, format):
+    model = long_rows_model(tmp_path)
+    audit(model, record(model, probe_ids(140), format, "int16"))
+
+
+def test_int16_sums_do_not_overflow_when_every_term_is_at_its_highest(tmp_path, instruction_set):
+    """The same token throughout has the same values, and without rotary positions the same weight."""
+    model = probe_model(tmp_path, heads=[Heads(2, 1, 256)], windows=[None], sink_tokens=0)
+    [op] = (op for op in model.program.body if isinstance(op, Attention))
+    object.__setattr__(op, "frequencies", (0.0,) * 128)
+    audit(model, record(model, [0] * 260, kv_dtype="int16"))
+
+
 def test_stored_levels_are_kept_and_multiplied_exactly(probe, instruction_set):
     run = record(probe(STORED), probe_ids(150))
     assert {matrix.format for matrix in run.matrices.values()} == {"f32", "uint4", "uint4_32", "e4m3"}
@@ -59,7 +73,14 @@ def test_stored_levels_are_kept_and_multiplied_exactly(probe, instruction_set):
 
 @pytest.mark.parametrize(
     ("windows", "sink_tokens", "kv_type"),
-    [([None, 1], 0, "fp16"), ([32, 256], 0, "int8"), ([33, 520], 32, "int4"), ([300, 600], 290, "fp16")],
+    [
+        ([None, 1], 0, "fp16"),
+        ([None, 1], 0, "int16"),
+        ([32, 256], 0, "int8"),
+        ([33, 520], 32, "int4"),
+        ([300, 600], 290, "fp16"),
+        ([300, 600], 290, "int16"),
+    ],
 )
 def test_long_contexts_windows_and_sinks(tmp_path, instruction_set, windows, sink_tokens, kv_type):
     model = probe_model(tmp_path, "f32", [Heads(2, 1, 24), Heads(1, 1, 256)], windows, sink_tokens)

@@ -8,6 +8,7 @@ from backends.probe import FORMATS, HEADS, KV_TYPES, probe_ids, probe_model
 from backends.running import (
     EVERY_HEIGHT,
     assert_same_bits,
+    cpu_runner,
     feed,
     fill,
     logits_of,
@@ -24,6 +25,14 @@ def last_logits_of_one_step(runner, ids, count=32):
     runner.store.allocate([len(table)] * len(runner.store.groups))
     samples = [SampleRequest(row) for row in range(len(ids) - count, len(ids))]
     return runner.logits(Step(ids, [0, len(ids)], [len(ids)], [[table]] * len(runner.store.groups), samples))
+
+
+def last_logits_together(runner, parts):
+    """Each part is a sequence's new tokens, the context that they reach, and its block table."""
+    pieces, contexts, tables = map(list, zip(*parts, strict=True))
+    offsets = [0, *itertools.accumulate(map(len, pieces))]
+    samples, groups = [SampleRequest(end - 1) for end in offsets[1:]], len(runner.store.groups)
+    return runner.logits(Step(list(itertools.chain(*pieces)), offsets, contexts, [tables] * groups, samples))
 
 
 def assert_same_however_run(target, model, ids, **options):
@@ -57,7 +66,9 @@ def test_contexts_of_several_spans(tmp_path, each_target, kv_type, windows, sink
 
 
 @pytest.mark.interpreted({"format": "bf16"})
-@pytest.mark.parametrize(("format", "kv_type"), [("bf16", "fp16"), ("int8", "int4"), ("int4", "int8")])
+@pytest.mark.parametrize(
+    ("format", "kv_type"), [("bf16", "fp16"), ("int8", "int4"), ("int5", "int16"), ("int4", "int8")]
+)
 def test_neighbours_in_a_step_change_nothing(probe, each_target, format, kv_type):
     model, rng = probe(format), np.random.default_rng(0)
     runner = each_target.open(model, quantization=FORMATS[format][1], kv_dtype=kv_type)
@@ -69,17 +80,47 @@ def test_neighbours_in_a_step_change_nothing(probe, each_target, format, kv_type
     tables, done = rng.permutation(100).reshape(5, 20).tolist(), [0] * 5
     while running := [s for s in rng.permutation(len(prompts)) if done[s] < len(prompts[s])]:
         pieces = [prompts[s][done[s] : done[s] + rng.choice([1, 1, 2, 7, 45])] for s in running]
-        offsets = [0, *itertools.accumulate(map(len, pieces))]
         for s, piece in zip(running, pieces, strict=True):
             done[s] += len(piece)
-        step = Step(
-            list(itertools.chain(*pieces)),
-            offsets,
-            [done[s] for s in running],
-            [[tables[s] for s in running]] * 2,
-            [SampleRequest(end - 1) for end in offsets[1:]],
+        parts = [(piece, done[s], tables[s]) for s, piece in zip(running, pieces, strict=True)]
+        assert_same_bits(
+            last_logits_together(runner, parts), np.stack([alone[s][done[s] - 1] for s in running])
         )
-        assert_same_bits(runner.logits(step), np.stack([alone[s][done[s] - 1] for s in running]))
+
+
+@pytest.mark.parametrize("kv_type", ["fp16", "int16", "int4"])
+@pytest.mark.parametrize(("windows", "sink_tokens"), [([None, 500], 0), ([300, 600], 5)])
+def test_one_pass_over_shared_blocks_changes_nothing(
+    tmp_path, instruction_set, kv_type, windows, sink_tokens
+):
+    """Sequences branch off two texts at different blocks, so that a span has none, some or all of them."""
+    model = probe_model(tmp_path, "f16", [Heads(6, 2, 16), Heads(2, 2, 40)], windows, sink_tokens)
+    runner, rng = cpu_runner(model, kv_dtype=kv_type), np.random.default_rng(0)
+    texts = [random_ids(model, 800, seed) for seed in (0, 1)]
+    branches = [(text, blocks) for text in (0, 1) for blocks in (0, 8, 15, 16, 16, 24, 24, 25, 25, 25, 25)]
+    runner.store.allocate([50 + 3 * len(branches)] * 2)
+    for text, ids in enumerate(texts):
+        fill(runner, ids, list(range(25 * text, 25 * text + 25)))
+
+    parts, alone = [], []
+    for index in rng.permutation(len(branches)).tolist():
+        (text, blocks), new = branches[index], int(rng.choice([1, 1, 1, 2, 5]))
+        ids = texts[text][: blocks * BLOCK_TOKENS] + random_ids(model, new + index, seed=index)
+        table = [*range(25 * text, 25 * text + blocks), *range(50 + 3 * index, 53 + 3 * index)]
+        alone.append(feed(runner, ids, table, start=blocks * BLOCK_TOKENS)[-1])
+        parts.append((ids[-new:], len(ids), table))
+    assert_same_bits(last_logits_together(runner, parts), np.stack(alone))
+
+
+def test_more_long_contexts_than_have_room_for_their_partial_sums(tmp_path):
+    model = probe_model(tmp_path, "f16", [Heads(16, 1, 256)], [None], 0)
+    runner, ids = cpu_runner(model), probe_ids(1024)
+    runner.store.allocate([64])
+    fill(runner, ids, list(range(32)))
+    tables = [[*range(32), own] for own in range(32, 64)]
+    alone = [feed(runner, [*ids, 1, 2, table[-1]], table, start=1024)[-1] for table in tables]
+    parts = [([1, 2, table[-1]], 1027, table) for table in tables]
+    assert_same_bits(last_logits_together(runner, parts), np.stack(alone))
 
 
 @pytest.mark.interpreted({"kv_type": "int4"})

@@ -45,7 +45,7 @@ def test_a_format_that_holds_a_type_keeps_it_exactly(instruction_set, name):
     format = weight_formats(instruction_set)[name]
     rows, values = source_rows(format)
     panels, _ = pack(instruction_set, format, rows)
-    read = read_matrix(panels.reshape(len(panels), COLUMNS // GROUP, -1), name, None)
+    read = read_matrix(panels, COLUMNS // GROUP, name, None)
     np.testing.assert_array_equal(read.dequantized(), values)
 
 

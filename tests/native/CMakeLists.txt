@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.20)
 project(fleetwing_drivers LANGUAGES CXX)
 
-option(FLEETWING_EMULATED "Build the VNNI kernels over SIMDe, so that AVX2 is enough to run them" OFF)
+option(FLEETWING_EMULATED "Build the VNNI and AMX kernels over SIMDe and stand-ins, so that AVX2 is enough to run them" OFF)
 if(FLEETWING_EMULATED)
   add_compile_definitions(FLEETWING_EMULATED)
   include_directories(.)

@@ -1,4 +1,4 @@
-// AVX-512 and AVX-VNNI intrinsics for a CPU that has only AVX2. Add a header here when a kernel needs one.
+// AMX, AVX-512 and AVX-VNNI intrinsics for a CPU that has only AVX2. Add a header here when a kernel needs one.
 #pragma once
 
 #include <immintrin.h>
@@ -9,6 +9,8 @@
 #include <simde/x86/avx512/cvts.h>
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/fmadd.h>
+
+#include "emulated_tiles.h"
 
 // SIMDe 0.7 lacks the rest. Each is its AVX2 twin, applied to both halves.
 namespace {
@@ -42,12 +44,29 @@ inline __m512i emulated_cvtepi8_epi32(__m128i x) {
   return joined<__m512i>(_mm256_cvtepi8_epi32(x), _mm256_cvtepi8_epi32(_mm_unpackhi_epi64(x, x)));
 }
 
+inline __m256i emulated_dpwssd(__m256i sum, __m256i a, __m256i b) {
+  return _mm256_add_epi32(sum, _mm256_madd_epi16(a, b));
+}
+
+template <class Function, class... Vectors>
+inline __m512i on_both_halves(Function function, Vectors... vectors) {
+  return joined<__m512i>(function(half_of<__m256i>(vectors, 0)...), function(half_of<__m256i>(vectors, 1)...));
+}
+
+inline __m256i emulated_shuffle_epi8(__m256i table, __m256i indices) { return _mm256_shuffle_epi8(table, indices); }
+
 }  // namespace
 
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_cvtepi8_epi32
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
+#undef _mm512_dpwssd_epi32
+#undef _mm512_shuffle_epi8
+#define _mm256_dpwssd_avx_epi32 emulated_dpwssd
+#define _mm512_dpwssd_epi32(...) on_both_halves(emulated_dpwssd, __VA_ARGS__)
+#define _mm512_shuffle_epi8(...) on_both_halves(emulated_shuffle_epi8, __VA_ARGS__)
 #define _mm512_cvtph_ps emulated_cvtph_ps
 #define _mm512_cvtps_ph(x, rounding) emulated_cvtps_ph<rounding>(x)
 #define _mm512_cvtepi8_epi32 emulated_cvtepi8_epi32

@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 from backends.audit import Recording
-from backends.layouts import BITS, GROUP, PANEL, in_panel_order, padded, read_matrix
+from backends.layouts import BITS, GROUP, LEVELS, PANEL, in_panel_order, padded, read_matrix
 from backends.probe import STORED
 from backends.running import chunks, scattered_table
 from native.builds import run
@@ -47,8 +47,8 @@ class Script:
 
         values = {op.output: self._output(op.output.id, np.float32, len(ids)) for op in self._ops}
         matrices = {
-            names: read_matrix(self._output(names[0], np.uint8, *grid), *description)
-            for names, (grid, *description) in self._matrices.items()
+            names: read_matrix(self._output(names[0], np.uint8, panels), *description)
+            for names, (panels, *description) in self._matrices.items()
         }
         blocks = [self._output(f"pool{i}", np.uint8, len(table))[table] for i in range(len(self._windows))]
         logprobs = self._output("best_logprobs", np.float32)
@@ -92,7 +92,7 @@ class Script:
                 self._say("select", output, op.input.id)
 
     def _waves(self, op):
-        waves = key_waves(op, self._read(op.key_bias)) if op.key_bias and self._kv_type != "fp16" else []
+        waves = key_waves(op, self._read(op.key_bias)) if op.key_bias and self._kv_type in BITS else []
         return [len(waves), *(word for own in waves for word in (len(own), *chain(*own)))]
 
     def _vector(self, name):
@@ -107,9 +107,9 @@ class Script:
         # As calibration would, balance a channel whose tiny weights make up for a huge input.
         sizes = np.linalg.norm(weights, axis=0) / np.linalg.norm(weights, axis=0).max()
         scales *= np.where((sizes > 0) & (sizes < 0.02), sizes, 1)
-        scales_file = self._save(f"{names[0]}.scales", scales) if self._format in BITS else "-"
+        scales_file = self._save(f"{names[0]}.scales", scales) if self._format in LEVELS else "-"
         self._say("matrix", self._save(names[0], weights[::-1]), self._format, *grid, scales_file, "-")
-        self._matrices[names] = grid, self._format, scales
+        self._matrices[names] = *grid, self._format, scales
         return names[0]
 
     def _stored_matrix(self, names):
@@ -120,7 +120,7 @@ class Script:
         moved = None if order is None else order.view(np.int32)[: checkpoint.tensors[names[0]].shape[1]]
         rows = np.concatenate([rows for _, rows in _source_rows(checkpoint, names, slot, moved)])
         self._say("matrix", self._save(names[0], rows[::-1]), slot.format.name, *grid, "-", order_file)
-        self._matrices[names] = grid, slot.format.name, None, order
+        self._matrices[names] = *grid, slot.format.name, None, order
         return names[0]
 
     def _stacked(self, names, gated):

@@ -1,12 +1,14 @@
 """Kernels for processors other than this one, run in emulation."""
 
 import json
+import os
 import sys
 from pathlib import Path
 
 import pytest
+from backends.layouts import LEVELS
 from native.builds import ON_X86, SOURCES, require, run, tool
-from native.checks import FORMAT_PAIRS, check_kernels
+from native.checks import FORMAT_PAIRS, check_kernels, check_matrix_unit
 
 from fleetwing.backends.cpu import _native
 from fleetwing.backends.step import SampleRequest
@@ -14,13 +16,21 @@ from fleetwing.backends.step import SampleRequest
 pytestmark = pytest.mark.emulated
 
 WITH_DOT_PRODUCT, WITHOUT_DOT_PRODUCT = "cortex-a76", "cortex-a72"  # Raspberry Pi 5 and 4
+WITH_I8MM = "max"
+needs_avx2 = pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason="the emulation needs AVX2")
 
 
 def on_arm(built, cpu):
     return tool("qemu-aarch64"), "-cpu", cpu, built("arm") / "driver"
 
 
-def test_an_arm_cpu_gets_neon_only_with_the_dot_product(built):
+def over_simde(built):
+    require(Path("/usr/include/simde").is_dir(), "libsimde-dev")
+    return [built("simde") / "driver"]
+
+
+def test_an_arm_cpu_gets_only_the_sets_that_it_has(built):
+    assert run(*on_arm(built, WITH_I8MM)).split() == ["i8mm", "neon", "portable"]
     assert run(*on_arm(built, WITH_DOT_PRODUCT)).split() == ["neon", "portable"]
     assert run(*on_arm(built, WITHOUT_DOT_PRODUCT)).split() == ["portable"]
 
@@ -30,17 +40,34 @@ def test_neon(built, tmp_path, format, kv_type):
     check_kernels(tmp_path, on_arm(built, WITH_DOT_PRODUCT), "neon", format, kv_type)
 
 
-@pytest.mark.parametrize(("format", "kv_type"), [("f16", "fp16"), ("int8", "int4")])
+@pytest.mark.parametrize("format", LEVELS)
+def test_i8mm(built, tmp_path, format):
+    check_matrix_unit(tmp_path, on_arm(built, WITH_I8MM), "i8mm", "neon", format)
+
+
+@pytest.mark.parametrize(("format", "kv_type"), [("f16", "int16"), ("int5", "int4")])
 def test_portable_on_an_older_arm_cpu(built, tmp_path, format, kv_type):
     check_kernels(tmp_path, on_arm(built, WITHOUT_DOT_PRODUCT), "portable", format, kv_type)
 
 
-@pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason="the emulation itself needs AVX2")
+@needs_avx2
 @pytest.mark.parametrize(("format", "kv_type"), FORMAT_PAIRS)
 @pytest.mark.parametrize("instruction_set", ["avx512vnni", "avxvnni"])
 def test_vnni_over_simde(built, tmp_path, instruction_set, format, kv_type):
-    require(Path("/usr/include/simde").is_dir(), "libsimde-dev")
-    check_kernels(tmp_path, [built("simde") / "driver"], instruction_set, format, kv_type)
+    check_kernels(tmp_path, over_simde(built), instruction_set, format, kv_type)
+
+
+@needs_avx2
+@pytest.mark.parametrize("format", LEVELS)
+def test_amx_over_stand_ins(built, tmp_path, format):
+    check_matrix_unit(tmp_path, over_simde(built), "amx", "avx512vnni", format)
+
+
+@needs_avx2
+def test_where_the_system_refuses_tiles_vnni_takes_over(built):
+    """The emulated CPU has tiles, and asks the real kernel for them."""
+    sets = run(*over_simde(built), env=os.environ | {"ASK_FOR_TILES": "1"}).split()
+    assert sets[0] == ("amx" if "amx" in _native.instruction_sets() else "avx512vnni")
 
 
 @pytest.mark.skipif(not ON_X86 or sys.platform != "linux", reason="needs the x86-64 Linux extension")
@@ -60,7 +87,7 @@ def test_the_installed_extension_runs_on_an_older_x86_cpu(cpu, expected):
     here = json.loads(run(*command))
     for kernels, by_format in emulated.items():
         for format, logprobs in by_format.items():
-            # AVX2 rounds int8 to scales of its own, so only a real AVX2 gives the same numbers.
-            same_rounding = kernels if format == "int8" else "portable"
+            # AVX2 rounds rotated formats to scales of its own, so only a real AVX2 gives the same numbers.
+            same_rounding = kernels if format in LEVELS else "portable"
             if same_rounding in here:
                 assert logprobs == pytest.approx(here[same_rounding][format], abs=1e-4), (kernels, format)

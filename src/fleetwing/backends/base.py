@@ -191,8 +191,8 @@ class Device(ABC):
         """A runner for each run of the model's layers. They share one copy of the weights that they name."""
 
 
-def format_settings(model: Model, config: EngineConfig, quantization: str) -> Settings:
-    """The number formats that a model runs in, given the `quantization` that its device chose."""
+def format_settings(model: Model, config: EngineConfig, quantization: str, auto_kv_dtype: str) -> Settings:
+    """The number formats that a model runs in, given those that its device chose."""
     stored = {"stored_as": method} if (method := model.checkpoint.quant_method) else {}
-    kv_dtype = "fp16" if config.kv_dtype == "auto" else config.kv_dtype
+    kv_dtype = auto_kv_dtype if config.kv_dtype == "auto" else config.kv_dtype
     return {"quantization": quantization, **stored, "kv_dtype": kv_dtype}

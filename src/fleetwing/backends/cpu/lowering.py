@@ -6,6 +6,7 @@ a native op must allow its output to be an input of the same shape.
 
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.cpu import _native as native
 from fleetwing.backends.cpu._native import GROUP, MAX_HEAD_SIZE, Buffer, CPUContext, KVType, Matrix, Plan
 from fleetwing.backends.cpu.adapters import PackedLowRank
+from fleetwing.backends.cpu.reading import ReadTuner
 from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.backends.key_bias import key_waves
 from fleetwing.backends.sizes import round_up
@@ -27,6 +29,7 @@ from fleetwing.ir.program import Graph
 from fleetwing.system import reserve_memory
 
 LOGIT_ROWS = 32  # The head runs on so many rows at a time, which bounds the memory for logits.
+_MOST_TUNED_ROWS = 32  # More wait for arithmetic on any CPU, and not for memory.
 
 
 class LoweredProgram:
@@ -47,7 +50,8 @@ class LoweredProgram:
         vocab_map: tuple[int, ...] | None = None,
         keep_values: bool = False,
     ) -> None:
-        self.plan = Plan(context, max_rows)
+        self.plan, self.tuner = Plan(context, max_rows), ReadTuner()
+        self.plan.set_read_pattern(self.tuner.pattern)
         self.graph, self.kv_type = graph, kv_type
         self.arrays, self.scratch_bytes = _allocate(graph, max_rows, keep_values)
         self.inputs: list[ops.Input] = []  # These have no native op: `run` fills their buffers.
@@ -66,7 +70,12 @@ class LoweredProgram:
             assert step.features is not None
             part = step.features[:, op.start : op.start + op.output.width]
             self.arrays[op.output][: len(part), : op.output.width] = part
-        return [SampleResult(*fields) for fields in self.plan.run(step)]
+        rows, started = len(step.token_ids), perf_counter()
+        sampled = self.plan.run(step)
+        if rows <= _MOST_TUNED_ROWS:
+            self.tuner.observe(rows, perf_counter() - started)
+            self.plan.set_read_pattern(self.tuner.pattern)
+        return [SampleResult(*fields) for fields in sampled]
 
     def taps(self, rows: int) -> list[NDArray[np.float32]]:
         """Views of what the last step's first `rows` rows left."""
@@ -149,7 +158,7 @@ def _attention(op: ops.Attention, to: LoweredProgram) -> None:
         norms = to.vector(op.norms.query), to.vector(op.norms.key), op.norms.epsilon
     if op.bias:
         bias = to.vector(op.bias)[: to.layout.model.checkpoint.size([op.bias])]
-    if op.key_bias and to.kv_type is not KVType.fp16:
+    if op.key_bias and to.kv_type in (KVType.int8, KVType.int4):
         waves = key_waves(op, to.vector(op.key_bias)[: op.heads.kv * size])
     rotary = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
     buffers, pool = (to.buffer(op.output), to.buffer(op.input)), to.pools[op.cache.spec] if op.cache else 0

@@ -16,7 +16,7 @@ import xxhash
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import Device, ModelRunner, Settings, choose_slot, format_settings
-from fleetwing.backends.cpu._native import BUILD, CPUContext, KVType, instruction_sets
+from fleetwing.backends.cpu._native import BUILD, CPUContext, KVType, fastest_kv_type, instruction_sets
 from fleetwing.backends.cpu.adapters import PackedLowRank, pack_adapter
 from fleetwing.backends.cpu.loading import Balancing, load_weights
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LOWERINGS, LoweredProgram
@@ -35,8 +35,6 @@ from fleetwing.system import reserve_memory, usable_cpus
 
 # An encoder's buffers for this many rows are kept, as scratch. A larger input has its own while it runs.
 _KEPT_ROWS = 2048
-# An encoder's keys and values live for one layer only, so fewer bits would save nothing.
-_ENCODER_KV_TYPE = KVType.fp16
 
 
 class CPUDevice(Device):
@@ -50,14 +48,14 @@ class CPUDevice(Device):
         self.instruction_set = chosen = os.environ.get("FLEETWING_ISA") or usable[0]
         if chosen not in usable:
             raise ConfigError(f"FLEETWING_ISA is {chosen!r}, but this CPU can run only {', '.join(usable)}")
-        self.kernels = BUILD, chosen
+        self.kernels, self.kv_type = (BUILD, chosen), fastest_kv_type(chosen)
         self.runners: WeakSet[CPURunner] = WeakSet()  # the open ones
         self._threads, self._is_blank = threads or usable_cpus(), is_blank
 
     def settings(self, model: Model, config: EngineConfig) -> Settings:
         own: Settings = {"device": "cpu", "instruction_set": self.instruction_set, "threads": self._threads}
         quantization = cpu_quantization(config.quantization, is_quantized=bool(model.checkpoint.quant_method))
-        return own | format_settings(model, config, quantization)
+        return own | format_settings(model, config, quantization, self.kv_type.name)
 
     def open_parts(
         self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
@@ -82,7 +80,6 @@ class CPURunner(ModelRunner):
 
     overlaps = False
     encodes_concurrently = True
-    attention_format = "f32"  # Whatever the cache holds is widened first.
     device: CPUDevice
 
     def __init__(
@@ -96,7 +93,8 @@ class CPURunner(ModelRunner):
     ) -> None:
         self.context, self.layout, model = context, layout, layout.model
         settings = device.settings(model, config)
-        kv_type = KVType[str(settings["kv_dtype"])]
+        self.kv_type = kv_type = KVType[str(settings["kv_dtype"])]
+        self.attention_format = "int16" if kv_type is KVType.int16 else "f32"  # The other types are widened.
         lower = partial(LoweredProgram, layout=layout, weights=weights.memory, vocab_map=model.vocab_map)
         self.passes = {
             graph.name: lower(context, graph, max_rows=config.max_step_tokens, kv_type=kv_type)
@@ -203,6 +201,7 @@ class CPUEncoder:
         del self._adapters[slot]
 
     def _bind(self, rows: int) -> LoweredProgram:
-        lowered = self._lower(self._device.start_threads(), max_rows=rows, kv_type=_ENCODER_KV_TYPE)
+        # Its keys and values live for one layer only, so fewer than 16 bits would save nothing.
+        lowered = self._lower(self._device.start_threads(), max_rows=rows, kv_type=self._device.kv_type)
         lowered.scratch_bytes += allocate_pool([lowered], 0, ceil_div(rows, BLOCK_TOKENS)).nbytes
         return lowered

@@ -5,6 +5,7 @@ known only to the table in native/formats, which this module asks for sizes and 
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from hashlib import shake_128
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -162,7 +163,7 @@ def pack_weights(
 ) -> PerChannel:
     """Fills `memory`, and returns the mean square of each column of the matrices that take input scales.
 
-    Such a matrix gets ones if `input_scales` has none for it.
+    Their sizes are 1 for a matrix that `input_scales` lacks.
     """
     checkpoint, energies = layout.model.checkpoint, {}
     for names, vector in layout.vectors.items():
@@ -176,8 +177,8 @@ def pack_weights(
             slot.input_order.within(memory).view(np.int32)[:] = np.r_[order, columns : slot.columns]
         if slot.input_scales:
             scales = slot.input_scales.within(memory)
-            scales[:] = 1
-            scales[:columns] = input_scales.get(names, 1)
+            scales[:] = _random_signs(slot.columns)
+            scales[:columns] *= input_scales.get(names, 1)
         squares = np.zeros(columns)
         for first, rows in _source_rows(checkpoint, names, slot, order):
             if slot.input_scales:
@@ -187,6 +188,11 @@ def pack_weights(
         if slot.input_scales:
             energies[names] = squares / (slot.panels * PANEL)
     return energies
+
+
+def _random_signs(count: int) -> NDArray[np.float64]:
+    """Always the same ones. Without them, the rotation would gather a row's mean into one channel."""
+    return 1.0 - 2.0 * np.unpackbits(np.frombuffer(shake_128().digest(count // 8), np.uint8))
 
 
 def _source_rows(

@@ -1,0 +1,164 @@
+"""Scores our weight formats and llama.cpp's against the same reference: `transformers` in fp32.
+
+    python benchmarks/peers.py 360M
+    python benchmarks/quality.py 360M wikitext-2-test.txt PROMPTS.jsonl --formats int8 Q8_0
+
+The text is scored as by `fleetwing eval`. Each short prompt goes into the model's template, and the
+reference's own answer is scored, from its first token on. The reference's predictions are kept in $PEER_DIR.
+"""
+
+import argparse
+import json
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+from peers import PEER_DIR, SIZES, gguf, llama_api, model_id
+from scipy.special import log_softmax
+
+from fleetwing.backends import open_device
+from fleetwing.backends.cpu.lowering import LOGIT_ROWS
+from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest
+from fleetwing.config import EngineConfig
+from fleetwing.engine.media import prompt_steps
+from fleetwing.models import load_model
+from fleetwing.quantization import RECIPES
+from fleetwing.sources import open_source
+from fleetwing.system import usable_cpus
+
+CHUNKS, CHUNK_TOKENS = 8, 512
+LONGEST_PROMPT, ANSWER_TOKENS = 300, 48  # in characters, and in tokens
+GGUF_FORMATS = ("Q8_0", "Q4_K_M", "Q4_0")
+
+
+class Passage(NamedTuple):
+    """Some tokens, of which the predictions from position `first` on are scored."""
+
+    kind: str
+    ids: list[int]
+    first: int
+
+
+Predict = Callable[[Passage], np.ndarray]  # gives a row of logits for each scored position
+
+
+def reference(size: str, text: str, prompts: list[str]) -> tuple[list[Passage], np.ndarray]:
+    """The passages, and the reference's log-probabilities for them all, end to end."""
+    stem = f"{size}-{xxhash.xxh3_64_hexdigest(json.dumps([text, prompts]).encode())}"
+    passages_file, logprobs_file = PEER_DIR / f"{stem}.json", PEER_DIR / f"{stem}.npy"
+    if not passages_file.exists():
+        passages, logprobs = zip(*_run_transformers(size, text, prompts), strict=True)
+        np.save(logprobs_file, np.concatenate(logprobs))
+        passages_file.write_text(json.dumps(passages))
+    return [Passage(*each) for each in json.loads(passages_file.read_text())], np.load(logprobs_file, "r")
+
+
+def _run_transformers(size: str, text: str, prompts: list[str]) -> Iterator[tuple[Passage, np.ndarray]]:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    torch.set_grad_enabled(False)
+    tokenizer = AutoTokenizer.from_pretrained(model_id(size), padding_side="left")
+    model = AutoModelForCausalLM.from_pretrained(model_id(size), dtype=torch.float32)
+    ids = tokenizer.encode(text)
+    for start in range(0, CHUNKS * CHUNK_TOKENS, CHUNK_TOKENS):
+        passage = Passage("text", ids[start : start + CHUNK_TOKENS - 1], CHUNK_TOKENS // 2)
+        logits = model(torch.tensor([passage.ids]), logits_to_keep=len(passage.ids) - passage.first).logits
+        yield passage, logits[0].log_softmax(1).numpy()
+
+    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    batch = tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
+    )
+    done = model.generate(
+        **batch,
+        do_sample=False,
+        max_new_tokens=ANSWER_TOKENS,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    for row, logits in enumerate(torch.stack(done.logits, dim=1)):
+        prompt = batch["input_ids"][row][batch["attention_mask"][row] == 1].tolist()
+        answer = [*done.sequences[row, -len(logits) : -1].tolist(), tokenizer.eos_token_id]
+        answer = answer[: answer.index(tokenizer.eos_token_id)]
+        passage = Passage("chats", prompt + answer, len(prompt) - 1)
+        yield passage, logits[: len(answer) + 1].log_softmax(1).numpy()
+
+
+def fleetwing(size: str, quantization: str) -> tuple[int, Predict]:
+    config = EngineConfig(device="cpu", quantization=quantization)
+    runner = open_device(config).open(load_model(open_source(model_id(size)).path), config)
+    runner.store.allocate([CHUNK_TOKENS // BLOCK_TOKENS])
+
+    def predict(passage: Passage) -> np.ndarray:
+        cuts = [0, *range(passage.first, len(passage.ids), LOGIT_ROWS), len(passage.ids)]
+        steps, logits = iter(prompt_steps(runner, passage.ids, (), cuts)), []
+        runner.step(next(steps))
+        for (start, end), step in zip(pairwise(cuts[1:]), steps, strict=True):
+            step.samples = [SampleRequest(row) for row in range(end - start)]
+            logits.append(runner.logits(step))
+        return np.concatenate(logits)
+
+    return runner.weight_bytes, predict
+
+
+def llama_cpp(size: str, format: str) -> tuple[int, Predict]:
+    api = llama_api()
+    model = api.llama_model_load_from_file(bytes(gguf(size, format)), api.llama_model_default_params())
+    params = api.llama_context_default_params()
+    params.n_ctx, params.n_threads_batch = CHUNK_TOKENS, usable_cpus()
+    context, batch = api.llama_init_from_model(model, params), api.llama_batch_init(CHUNK_TOKENS, 0, 1)
+    vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
+
+    def predict(passage: Passage) -> np.ndarray:
+        api.llama_memory_clear(api.llama_get_memory(context), False)
+        batch.n_tokens = len(passage.ids)
+        for at, token in enumerate(passage.ids):
+            batch.token[at], batch.pos[at], batch.n_seq_id[at], batch.seq_id[at][0] = token, at, 1, 0
+            batch.logits[at] = at >= passage.first
+        assert api.llama_decode(context, batch) == 0
+        shape = len(passage.ids) - passage.first, vocab_size
+        return np.ctypeslib.as_array(api.llama_get_logits(context), shape)
+
+    return api.llama_model_size(model), predict
+
+
+def score(predict: Predict, passages: list[Passage], expected: np.ndarray) -> Iterator[str]:
+    """For each kind of passage, the mean KL and how often the top token is the reference's."""
+    kinds: dict[str, list[np.ndarray]] = {}
+    for passage in passages:
+        own = log_softmax(predict(passage), axis=1)
+        theirs, expected = expected[: len(own)], expected[len(own) :]
+        divergences = (np.exp(theirs) * (theirs - own)).sum(axis=1, dtype=np.float64)
+        kinds.setdefault(passage.kind, []).append(np.c_[divergences, own.argmax(1) == theirs.argmax(1)])
+    for rows in kinds.values():
+        divergences, agreements = np.concatenate(rows).T
+        error = divergences.std() / np.sqrt(len(divergences))
+        yield f"{divergences.mean():.5f} ± {error:.5f} | {agreements.mean():.1%}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("size", choices=SIZES)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("prompts", type=Path, help="JSON lines, each with a `prompt`")
+    formats = [*RECIPES, *GGUF_FORMATS]
+    parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
+    arguments = parser.parse_args()
+
+    prompts = [json.loads(line)["prompt"] for line in arguments.prompts.read_text().splitlines()]
+    prompts = [prompt for prompt in prompts if len(prompt) <= LONGEST_PROMPT]
+    passages, expected = reference(arguments.size, arguments.text.read_text(), prompts)
+    print("| Weights | MB | KL on text | Same top token | KL on chats | Same top token |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for format in arguments.formats:
+        weight_bytes, predict = (fleetwing if format in RECIPES else llama_cpp)(arguments.size, format)
+        scores = " | ".join(score(predict, passages, expected))
+        print(f"| {format} | {weight_bytes / 1e6:.0f} | {scores} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
