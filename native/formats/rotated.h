@@ -206,7 +206,7 @@ constexpr WeightFormat rotated_format(const char* name) {
                       .copy_row = Packing::copy_row,
                       .product = {.tile_rows = Unit::kTileRows,
                                   .few_rows = Unit::kFewRows,
-                                  .cheap_rows = Unit::kCheapRows,
+                                  .cheap_rows = Unit::kCheapRows * Levels::kGroupBytes / Int8Levels::kGroupBytes,
                                   .prepared_row_bytes = InputTile<Unit>::row_bytes,
                                   .prepare = prepare_rotated<Unit>,
                                   .multiply = Product::multiply,

@@ -5,7 +5,7 @@
 struct MatrixUnit : VectorUnit<MatrixUnit> {
   static constexpr int kFewRows = 8;  // Up to here, staging would cost what it saves.
   static constexpr bool kAlwaysStages = true;
-  static constexpr int kCheapRows = 8;
+  static constexpr int kCheapRows = 12;
 
   static constexpr int padded(int rows) { return rows + rows % 2; }
   static constexpr int place(int row, int channel) {

@@ -71,7 +71,7 @@ struct VectorUnit {
   static constexpr int kBurstSteps = 4;                        // so many steps from each.
   static constexpr int kChunkGroups = kLanes == 16 ? 16 : 8;
   static constexpr bool kAlwaysStages = false;  // If set, even 8-bit levels are copied before they are multiplied.
-  static constexpr int kCheapRows = kLanes == 16 ? 12 : 6;  // about as many as take as long as reading 8-bit weights
+  static constexpr int kCheapRows = kLanes == 16 ? 14 : 8;  // about as many as take as long as reading 8-bit weights
   static constexpr int kInputBytes = kGroup;                // for each row and group
 
   // Made before `add_chunk` is used on a thread.
@@ -218,12 +218,14 @@ struct IntegerProduct {
     for (int i = 0; i < panels.count; ++i) finish_sums(sums[i], tile, matrix, panel_at(panels, i), first_row, epilogue);
   }
 
-  // Nothing may have prefetched the weights, so where that is faster it reads their four quarters by turns.
-  static __attribute__((noinline)) void stage(const uint8_t* weights, int groups, int places, uint8_t* levels) {
+  // `pattern` is for weights that are not yet in a cache. Its places are the four quarters of the chunk.
+  static __attribute__((noinline)) void stage(const uint8_t* weights, int groups, const ReadPattern* pattern,
+                                              uint8_t* levels) {
     constexpr int kQuadBytes = Levels::kGroupBytes / 4;
-    const int run = places > 1 ? groups : 1;
+    const int run = pattern && pattern->places > 1 ? groups : 1;
     for (int at = 0; at < run; ++at) {
       for (int quad = at; quad < 4 * groups; quad += run) {
+        if (pattern) prefetch_ahead<kQuadBytes>(weights + quad * kQuadBytes, *pattern);
         FW_UNROLL for (int step = 0; step < 4; step += 2) {
           uint8_t* const target = levels + (quad * 4 + step) * Int8Levels::kStepBytes;
           Unit::template stage<Levels>(weights + quad * kQuadBytes, step, target);
@@ -240,6 +242,8 @@ struct IntegerProduct {
     [[maybe_unused]] const typename Unit::Setup setup;
     const int panel = panels.first, groups = matrix.groups,
               chunks = (groups + Unit::kChunkGroups - 1) / Unit::kChunkGroups;
+    // A matrix unit is done with so few rows too soon to prefetch meanwhile, so staging does the reading.
+    const bool is_hurried = Unit::kAlwaysStages && rows <= Unit::kCheapRows;
     const auto tile_at = [&](int row, int most) {
       return Tile{tiles + row * Tile::row_bytes(groups), min(rows - row, most), groups};
     };
@@ -248,9 +252,9 @@ struct IntegerProduct {
       count = (groups - first) / (chunks - chunk);
       const bool is_last = first + count == groups;
       const uint8_t* const weights = start_of(matrix, panel) + first * Levels::kGroupBytes;
-      if (kStages) stage(weights, count, panels.pattern.places, staged);
-      // The next chunk, perhaps of the next panel, may be one group longer. Cheap rows leave no time to fetch it.
-      const int ahead = rows > Unit::kCheapRows ? (count + 1) * Levels::kGroupBytes : 0;
+      if (kStages) stage(weights, count, is_hurried ? &panels.pattern : nullptr, staged);
+      // The next chunk, perhaps of the next panel, may be one group longer.
+      const int ahead = is_hurried ? 0 : (count + 1) * Levels::kGroupBytes;
       ChunkPrefetcher prefetcher(weights + count * Levels::kGroupBytes, ahead, count * kGroupSteps * rows * kSlices);
       for (int row = 0; row < rows; row += Unit::kChunkRows) {
         const Tile inputs = tile_at(row, Unit::kChunkRows);

@@ -3,8 +3,11 @@
 import numpy as np
 import pytest
 from backends.layouts import GROUP, PANEL, read_matrix
+from support.random_models import save_random_llama
 
 from fleetwing.backends.cpu._native import Buffer, CPUContext, Matrix, Plan, instruction_sets, weight_formats
+from fleetwing.backends.cpu.weights import WeightLayout
+from fleetwing.models import load_model
 from fleetwing.quantization import RECIPES
 
 ROWS, COLUMNS = 3 * PANEL, 2 * GROUP
@@ -34,7 +37,7 @@ def pack(instruction_set, format, rows):
 
 
 def test_every_instruction_set_has_the_formats_that_recipes_name(instruction_set):
-    named = {name for each in RECIPES.values() for name in (each.layers, each.encoder, each.head) if name}
+    named = {name for each in RECIPES.values() for name in each[1:] if name}
     table = weight_formats(instruction_set)
     assert list(table) == NAMES and named <= set(table)
     assert all(table[each.head].can_be_table for each in RECIPES.values() if each.head)
@@ -82,3 +85,15 @@ def test_a_plan_refuses_another_instruction_sets_format():
     plan = Plan(CPUContext(instruction_sets()[0], 1), 1)
     with pytest.raises(ValueError, match="another instruction set"):
         plan.add_embed(Buffer(np.zeros((1, COLUMNS), np.float32), False, 1), table, COLUMNS, 1)
+
+
+@pytest.mark.parametrize(
+    ("quantization", "width", "up", "down"),
+    [("int4", 64, "int4", "int4"), ("int5", 64, "int5", "int5"), ("int5", 2048, "int4", "int5")],
+)
+def test_each_part_of_a_model_gets_its_recipes_format(tmp_path, quantization, width, up, down):
+    model = load_model(save_random_llama(tmp_path, hidden_size=width, head_dim=16))
+    slots = WeightLayout(model, quantization, "portable").matrices
+    formats = {(names[0].split(".")[-2], slot.format.name) for names, slot in slots.items()}
+    expected = {"q_proj": "int5", "o_proj": "int5", "gate_proj": up, "down_proj": down}
+    assert formats - {("lm_head", "int8")} == {*expected.items(), ("embed_tokens", "int8")}

@@ -56,6 +56,12 @@ def test_auto_prefers_a_gpu_that_is_new_enough(stand_in, small, caplog):
     assert device_of(small) == "cpu" and "compute capability 7.5" in caplog.text
 
 
+@pytest.mark.parametrize(("name", "value"), [("quantization", "int5"), ("kv_dtype", "int16")])
+def test_a_format_that_only_a_cpu_has_is_refused(stand_in, small, name, value):
+    with pytest.raises(ConfigError, match=f'Only a CPU has {name}="{value}"'):
+        device_of(small, device="cuda", **{name: value})
+
+
 def torch_cuda():
     """Refuses any call that the signatures of `torch.cuda` would."""
     cuda = mock.NonCallableMock(spec=[])

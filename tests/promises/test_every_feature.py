@@ -31,7 +31,7 @@ PER_REQUEST = [
     ("speculated",),
 ]
 CACHE_COUNTERS = ("preemptions", "evictions", "secondary_hits", "disk_hits")
-PER_ENGINE = ("cancelled", "batched", "attention_window", "sink_tokens", "fp16", "int8", "int4")
+PER_ENGINE = ("cancelled", "batched", "attention_window", "sink_tokens", "fp16", "int16", "int8", "int4")
 
 
 @pytest.fixture(scope="module")

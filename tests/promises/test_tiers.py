@@ -18,6 +18,7 @@ WINDOWS = {"attention_window": 70, "sink_tokens": 4}
 SETTINGS = {
     "real model": ("smol_folder", {}),
     "fp16": ("tiny_folder", {"kv_dtype": "fp16"}),
+    "int16": ("tiny_folder", {"kv_dtype": "int16"}),
     "int8": ("tiny_folder", {"kv_dtype": "int8"}),
     "int4": ("tiny_folder", {"kv_dtype": "int4"}),
     "sinks": ("tiny_folder", WINDOWS),

@@ -98,8 +98,8 @@ def draw_formats(rng, kit):
     """The settings that may change an answer."""
     window = rng.choice(kit.windows)
     return {
-        "quantization": rng.choice(["none", "int8", "int4"]),
-        "kv_dtype": rng.choice(["fp16", "int8", "int4"]),
+        "quantization": rng.choice(["none", "int8", "int5", "int4"]),
+        "kv_dtype": rng.choice(["fp16", "int16", "int8", "int4"]),
         "attention_window": window,
         "sink_tokens": rng.choice([0, 3]) if window and not kit.three_axes else 0,
         "vocab_map": rng.choice([None, None, kit.vocab_map]),

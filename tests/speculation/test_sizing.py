@@ -47,12 +47,10 @@ class ChainDrafter:
 
 @pytest.fixture
 def simulate(monkeypatch):
-    def simulate(
-        drafter, true_chance, step_seconds, streams=1, sizer=None, tpot_target=None, round_trip=None
-    ):
+    def simulate(drafter, true_chance, step_seconds, streams=1, sizer=None, tpot_target=None, **prior):
         """The speed-up, and the nodes of each step. The machine is noisy, and its speed drifts by 2x."""
         monkeypatch.setattr(speculator_module.time, "perf_counter", lambda: drafter.now)
-        model = CostModel(attention_work(FullAttentionSpec()), round_trip=round_trip)
+        model = CostModel(attention_work(FullAttentionSpec()), **prior)
         speculator, rng = Speculator([drafter], sizer or AdaptiveSizer(model, tpot_target)), random.Random(0)
         drafts = [DraftState([], [], None, None, True) for _ in range(streams)]
         tokens, seconds, sizes = 0, 0.0, []
@@ -89,6 +87,11 @@ def test_it_comes_close_to_the_best_fixed_size(simulate, knee, chance):
     cost = knee_at(knee)
     best = max(sum(chance**d for d in range(nodes + 1)) * cost(1) / cost(nodes + 1) for nodes in range(13))
     assert simulate(ChainDrafter(chance), chance, cost)[0] > 0.93 * best
+
+
+def test_rows_that_the_kernels_make_cheap_are_used_from_the_start(simulate):
+    usual, told = (simulate(ChainDrafter(0.7), 0.7, knee_at(32), cheap_rows=rows)[1] for rows in (6, 32))
+    assert sum(told[:20]) > 1.5 * sum(usual[:20])
 
 
 def test_a_busy_machine_verifies_next_to_nothing(simulate):

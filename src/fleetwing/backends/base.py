@@ -102,6 +102,7 @@ class ModelRunner(ABC):
     encodes_concurrently: bool
     weight_bytes: int
     scratch_bytes: int
+    cheap_rows = 6  # about as many as take as long to multiply as the weights take to read
     payload: "PayloadStore | None" = None
 
     def __init__(self, device: "Device", program: Graph, store: BlockStore, settings: Settings) -> None:

@@ -33,7 +33,6 @@ _MOST_SPREAD = 4.0  # A weight that sank further below the others could never be
 _DOUBTED_DEVIATIONS, _MOST_DOUBT = 2.0, math.log(1.7)
 _ERROR_MEMORY = 100  # observations
 # For the table of rows.
-_KNEE = 6.0  # the prior for where arithmetic starts to take longer than reading
 _MOST_RATIO_SURPRISE = 0.3  # as a logarithm, so that one stall teaches little
 _LEAST_ROW_VARIANCE = 0.03  # as a share of the noise in one ratio
 _LEAST_WORK = 0.02  # of a step, however long its round trip is thought to be
@@ -44,10 +43,17 @@ Span = tuple[int, int, TokenHashes | None]  # the first arguments of `CostModel.
 
 
 class CostModel:
-    """Predicts the seconds that steps take on one runner. `round_trip` is for a model on two machines."""
+    """Predicts the seconds that steps take on one runner. `round_trip` is for a model on two machines.
+
+    `cheap_rows` is the prior for where arithmetic starts to take longer than reading the weights.
+    """
 
     def __init__(
-        self, attention: AttentionWork, weight_bytes: int = 0, round_trip: Callable[[], float] | None = None
+        self,
+        attention: AttentionWork,
+        weight_bytes: int = 0,
+        round_trip: Callable[[], float] | None = None,
+        cheap_rows: int = 6,
     ) -> None:
         self.error = 0.0  # the recent mean of |predicted - actual| / actual
         self.widest = 0  # the most sequences seen in one step
@@ -60,7 +66,7 @@ class CostModel:
         self._observations = 0
         self._round_trip = round_trip or (lambda: 0.0)
         # Entry n is the logarithm of the cost of n + 1 rows over that of n.
-        logs = [math.log(math.hypot(1, rows / _KNEE)) for rows in range(MOST_ROWS + 1)]
+        logs = [math.log(math.hypot(1, rows / cheap_rows)) for rows in range(MOST_ROWS + 1)]
         self._rises = [more - fewer for fewer, more in pairwise(logs)]
         self._rise_variances = [1.0] * MOST_ROWS
         self._last_round: tuple[int, float] | None = None  # its rows, and the seconds of its work

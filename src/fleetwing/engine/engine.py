@@ -84,7 +84,9 @@ class Engine:
         reserves = config.admission == "reserve"
         self._queues = queues = RequestQueues(cache, self._adapters, self._ids, clock, reserves)
 
-        self._cost_model = cost_model = CostModel(cache.attention_work, runner.weight_bytes, round_trip)
+        self._cost_model = cost_model = CostModel(
+            cache.attention_work, runner.weight_bytes, round_trip, runner.cheap_rows
+        )
         self._has_draft = draft is not None
         self._recorder = recorder = StepRecorder(Profile(self._has_draft), cost_model, clock())
         policy = choose_policy(config, cost_model, clock, overlaps=runner.overlaps)

@@ -4,6 +4,7 @@
 a native op must allow its output to be an input of the same shape.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from time import perf_counter
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.cpu import _native as native
 from fleetwing.backends.cpu._native import GROUP, MAX_HEAD_SIZE, Buffer, CPUContext, KVType, Matrix, Plan
 from fleetwing.backends.cpu.adapters import PackedLowRank
-from fleetwing.backends.cpu.reading import ReadTuner
+from fleetwing.backends.cpu.reading import READ_PATTERNS, ReadTuner
 from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.backends.key_bias import key_waves
 from fleetwing.backends.sizes import round_up
@@ -50,8 +51,9 @@ class LoweredProgram:
         vocab_map: tuple[int, ...] | None = None,
         keep_values: bool = False,
     ) -> None:
-        self.plan, self.tuner = Plan(context, max_rows), ReadTuner()
-        self.plan.set_read_pattern(self.tuner.pattern)
+        self.plan = Plan(context, max_rows)
+        # One for each doubling of the rows: a pattern that does 16 rows no harm may slow one row.
+        self._tuners = defaultdict[int, ReadTuner](ReadTuner)
         self.graph, self.kv_type = graph, kv_type
         self.arrays, self.scratch_bytes = _allocate(graph, max_rows, keep_values)
         self.inputs: list[ops.Input] = []  # These have no native op: `run` fills their buffers.
@@ -70,11 +72,13 @@ class LoweredProgram:
             assert step.features is not None
             part = step.features[:, op.start : op.start + op.output.width]
             self.arrays[op.output][: len(part), : op.output.width] = part
-        rows, started = len(step.token_ids), perf_counter()
+        rows = len(step.token_ids)
+        tuner = self._tuners[rows.bit_length()] if rows <= _MOST_TUNED_ROWS else None
+        self.plan.set_read_pattern(tuner.pattern if tuner else READ_PATTERNS[0])
+        started = perf_counter()
         sampled = self.plan.run(step)
-        if rows <= _MOST_TUNED_ROWS:
-            self.tuner.observe(rows, perf_counter() - started)
-            self.plan.set_read_pattern(self.tuner.pattern)
+        if tuner:
+            tuner.observe(rows, perf_counter() - started)
         return [SampleResult(*fields) for fields in sampled]
 
     def taps(self, rows: int) -> list[NDArray[np.float32]]:

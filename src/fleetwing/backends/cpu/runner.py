@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from statistics import fmean
 from weakref import WeakSet
 
 import numpy as np
@@ -103,6 +104,8 @@ class CPURunner(ModelRunner):
         self.encoder = CPUEncoder(device, partial(lower, graph=program.encoder)) if program.encoder else None
         self._adapter_slots: set[int] = set()
         self.weight_bytes = layout.size
+        slots = layout.matrices.values()
+        self.cheap_rows = round(fmean((s.format.cheap_rows for s in slots), [s.nbytes for s in slots]))
         self.scratch_bytes = sum(each.scratch_bytes for each in (*self.passes.values(), self.encoder) if each)
         covered = weights.sources, device.instruction_set, weights.checksum, kv_type.name, program
         store = CPUBlockStore(list(self.passes.values()), xxhash.xxh3_128_hexdigest(repr(covered).encode()))

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, CPUContext, Matrix, WeightFormat, weight_formats
 from fleetwing.backends.sizes import ceil_div, round_up
-from fleetwing.ir.ops import Tensor
+from fleetwing.ir.ops import Linear, Tensor
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
-from fleetwing.quantization import RECIPES
+from fleetwing.quantization import RECIPES, WIDE_MODEL, Recipe
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.quantized import QuantizedMatrix
 from fleetwing.system import reserve_memory
@@ -89,11 +89,16 @@ class WeightLayout:
         self.vectors: dict[Names, VectorSlot] = {}
         recipe, program, checkpoint = RECIPES[quantization], model.program, model.checkpoint
         for graph in (graph for part in parts or [program] for graph in part.graphs):
-            layers = recipe.encoder if graph is program.encoder else recipe.layers
+            special = _feed_forward_formats(graph, recipe)
             for tensor in graph.tensors():
                 if tensor.role in ("matrix", "table"):
+                    format = (
+                        recipe.encoder
+                        if graph is program.encoder
+                        else special.get(tensor.names, recipe.layers)
+                    )
                     is_head = tensor.role == "table" or tensor.names == program.head.weights
-                    matrix = self._add_matrix(tensor, recipe.head if is_head else layers)
+                    matrix = self._add_matrix(tensor, recipe.head if is_head else format)
                 elif tensor.names not in self.vectors:
                     size = matrix.panels * PANEL if tensor.role == "bias" else checkpoint.size(tensor.names)
                     self.vectors[tensor.names] = self._vector(size, tensor.gated)
@@ -132,6 +137,15 @@ class WeightLayout:
     def _take(self, size: int) -> int:
         self.size += size
         return self.size - size
+
+
+def _feed_forward_formats(graph: Graph, recipe: Recipe) -> dict[Names, str | None]:
+    """The formats of the matrices that have an activation, and of those that read one's output."""
+    ups = {op.output: op for op in graph.ops_of(Linear) if op.activation != "none"}
+    formats = {op.weights: recipe.feed_forward for op in graph.ops_of(Linear) if op.input in ups}
+    for up in ups.values():
+        formats[up.weights] = recipe.wide_up if up.input.width >= WIDE_MODEL else recipe.feed_forward
+    return formats
 
 
 def _quantized_parts(checkpoint: Checkpoint, names: Names) -> list[QuantizedMatrix]:
