@@ -23,6 +23,10 @@ struct Int8Levels {
     const uint8_t* const from = steps + step * kStepBytes + lane * 4;
     return {load<Ints>(from), load<Ints>(from + 64)};
   }
+  static FW_INLINE void write(uint8_t* steps, int step, int lane, LevelPair levels) {
+    store(steps + step * kStepBytes + lane * 4, levels.low);
+    store(steps + step * kStepBytes + lane * 4 + 64, levels.high);
+  }
   static FW_INLINE uint32_t get(const uint8_t* panel, int step, int output) {
     return load<uint32_t>(panel + step * kStepBytes + output * 4) ^ 0x80808080;
   }

@@ -79,8 +79,5 @@ struct NarrowUnit : VectorUnit<NarrowUnit<Steps>> {
   }
 };
 
-#ifndef N8
-#define N8 8
-#endif
 // Shorter bursts allow finer scales, which only 8-bit weights can use.
-constexpr auto kOverrides = rotated_formats<NarrowUnit<N8>, NarrowUnit<16>>();
+constexpr auto kOverrides = rotated_formats<NarrowUnit<8>, NarrowUnit<16>>();

@@ -46,12 +46,15 @@ class ChunkPrefetcher {
   int pace_, owed_ = 0;
 };
 
-// Adds some steps, of four channels each, to sums that are [slice][row][low or high].
-template <class Unit, class Levels, int Steps, int Slices, int Rows>
-FW_INLINE void add_steps(Ints (&sums)[Slices][Rows][2], const uint8_t* inputs, const uint8_t* weights, int lane) {
+// Adds some steps, of four channels each, to sums that are [slice][row][low or high]. It can keep the levels as it
+// unpacked them.
+template <class Unit, class Levels, int Steps, bool Keeps = false, int Slices, int Rows>
+FW_INLINE void add_steps(Ints (&sums)[Slices][Rows][2], const uint8_t* inputs, const uint8_t* weights, int lane,
+                         uint8_t* kept = nullptr) {
   FW_UNROLL for (int step = 0; step < Steps; ++step) {
     FW_UNROLL for (int slice = 0; slice < Slices; ++slice) {
       const LevelPair levels = Levels::read(weights, step, lane + slice * kLanes);
+      if constexpr (Keeps) Int8Levels::write(kept, step, lane + slice * kLanes, levels);
       const Ints low = Dot<8>::prepare(levels.low), high = Dot<8>::prepare(levels.high);
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
         const Ints four = splat(load<int32_t>(inputs + Unit::place(row, step * 4)));
@@ -98,9 +101,7 @@ struct VectorUnit {
   static FW_INLINE void stage(const uint8_t* weights, int step, uint8_t* target) {
     FW_UNROLL for (int i = 0; i < 2; ++i) {
       FW_UNROLL for (int lane = 0; lane < kHalf; lane += kLanes) {
-        const LevelPair levels = Levels::read(weights, step + i, lane);
-        store(target + i * Int8Levels::kStepBytes + lane * 4, levels.low);
-        store(target + i * Int8Levels::kStepBytes + lane * 4 + 64, levels.high);
+        Int8Levels::write(target, i, lane, Levels::read(weights, step + i, lane));
       }
     }
   }
@@ -131,16 +132,20 @@ struct VectorUnit {
     });
   }
 
-  template <int Rows>
+  // Given narrower levels, it leaves them unpacked in `staged`.
+  template <int Rows, class Levels = Int8Levels>
   static __attribute__((noinline)) void add_slice(IntegerSums* sums, const uint8_t* inputs, int groups,
-                                                  const uint8_t* levels, int lane, ChunkPrefetcher& shared) {
+                                                  const uint8_t* levels, int lane, ChunkPrefetcher& shared,
+                                                  uint8_t* staged = nullptr) {
+    constexpr bool kKeeps = !std::is_same_v<Levels, Int8Levels>;
     ChunkPrefetcher prefetcher = shared;
     Ints tile[1][Rows][2];
     for_each_sum(tile, lane, [&](Ints& sum, int row, int column) { sum = load<Ints>(sums[row].at + column); });
-    for (int group = 0; group < groups; ++group, inputs += Rows * kGroup, levels += Int8Levels::kGroupBytes) {
-      for (int step = 0; step < kGroupSteps; step += 4) {
+    for (int group = 0; group < groups; ++group, inputs += Rows * kGroup) {
+      FW_ROLLED for (int step = 0; step < kGroupSteps; step += 4, levels += Levels::kGroupBytes / 4) {
         prefetcher.advance(4 * Rows);
-        add_steps<Self, Int8Levels, 4>(tile, inputs + step * 4, levels + step * Int8Levels::kStepBytes, lane);
+        add_steps<Self, Levels, 4, kKeeps>(tile, inputs + step * 4, levels, lane, staged);
+        if (kKeeps) staged += 4 * Int8Levels::kStepBytes;
       }
     }
     for_each_sum(tile, lane, [&](Ints sum, int row, int column) { store(sums[row].at + column, sum); });
@@ -237,6 +242,8 @@ struct IntegerProduct {
   static void multiply_many(const Matrix& matrix, Panels panels, const uint8_t* tiles, int first_row, int rows,
                             const Epilogue& epilogue) {
     constexpr bool kStages = Unit::kAlwaysStages || !std::is_same_v<Levels, Int8Levels>;
+    // With registers to spare, the first tile of rows stages the levels on its way, and the rest need not wait.
+    constexpr bool kFuses = kStages && !Unit::kAlwaysStages && kRegisters == 32;
     alignas(64) uint8_t staged[kStages ? Unit::kChunkGroups * Int8Levels::kGroupBytes : 1];
     IntegerSums all_sums[kMostBandRows + Unit::kChunkRows];
     [[maybe_unused]] const typename Unit::Setup setup;
@@ -252,7 +259,7 @@ struct IntegerProduct {
       count = (groups - first) / (chunks - chunk);
       const bool is_last = first + count == groups;
       const uint8_t* const weights = start_of(matrix, panel) + first * Levels::kGroupBytes;
-      if (kStages) stage(weights, count, is_hurried ? &panels.pattern : nullptr, staged);
+      if (kStages && !kFuses) stage(weights, count, is_hurried ? &panels.pattern : nullptr, staged);
       // The next chunk, perhaps of the next panel, may be one group longer.
       const int ahead = is_hurried ? 0 : (count + 1) * Levels::kGroupBytes;
       ChunkPrefetcher prefetcher(weights + count * Levels::kGroupBytes, ahead, count * kGroupSteps * rows * kSlices);
@@ -263,7 +270,13 @@ struct IntegerProduct {
           start_sums(sums + part, tile_at(row + part, Unit::kTileRows));
         }
         if (is_last) prefetch_outputs(epilogue, first_row + row, inputs.rows, panel);
-        Unit::add_chunk(sums, inputs, first, count, kStages ? staged : weights, prefetcher);
+        if constexpr (kFuses) {
+          for (int lane = 0; row == 0 && lane < kHalf; lane += kLanes) {
+            Unit::template add_slice<Unit::kTileRows, Levels>(sums, inputs.group(first), count, weights, lane,
+                                                              prefetcher, staged);
+          }
+        }
+        if (!kFuses || row > 0) Unit::add_chunk(sums, inputs, first, count, kStages ? staged : weights, prefetcher);
         for (int part = 0; is_last && part < inputs.rows; part += Unit::kTileRows) {
           finish_sums(sums + part, tile_at(row + part, Unit::kTileRows), matrix, panel, first_row + row + part,
                       epilogue);

@@ -108,9 +108,7 @@ void Attention::run(const Step& step) {
   write_all(step);
   list_pieces(step);
   work_.tasks.clear();
-  for (int head = 0; head < heads_.kv; ++head) {
-    for (const Piece& piece : work_.whole) work_.tasks.push_back({&piece, 1, head, piece.first_span()});
-  }
+  list_whole_tasks();
   // As many split pieces at a time as have room for their partials.
   std::span<Piece> waiting = work_.split;
   do {
@@ -131,9 +129,9 @@ void Attention::run(const Step& step) {
 
 void Attention::write_all(const Step& step) {
   work_.writes.clear();
-  for (int head = 0; head < heads_.kv; ++head) {
-    for (int sequence = 0; sequence < step.sequences(); ++sequence) {
-      const int start = step.first_slot(sequence), tokens = step.context_lengths[sequence] - start;
+  for (int sequence = 0; sequence < step.sequences(); ++sequence) {
+    const int start = step.first_slot(sequence), tokens = step.context_lengths[sequence] - start;
+    for (int head = 0; head < heads_.kv; ++head) {
       for (int token = 0, count; token < tokens; token += count) {
         count = std::min(tokens - token, kTile - (start + token) % kTile);
         work_.writes.push_back({sequence, head, token, count});
@@ -216,6 +214,17 @@ void Attention::list_pieces(const Step& step) {
                     [&](const Piece& a, const Piece& b) { return tables[a.sequence] < tables[b.sequence]; });
 }
 
+// A sequence's pieces follow each other within a head, and so find its blocks in the cache.
+void Attention::list_whole_tasks() {
+  const std::vector<Piece>& pieces = work_.whole;
+  for (size_t first = 0, end = 0; first < pieces.size(); first = end) {
+    while (end < pieces.size() && pieces[end].sequence == pieces[first].sequence) ++end;
+    for (int head = 0; head < heads_.kv; ++head) {
+      for (size_t i = first; i < end; ++i) work_.tasks.push_back({&pieces[i], 1, head, pieces[i].first_span()});
+    }
+  }
+}
+
 // Heads are innermost, since a block has them side by side.
 void Attention::list_span_tasks(const Step& step, std::span<const Piece> pieces) {
   int end = 0;
@@ -246,14 +255,41 @@ bool Attention::share_span(const Step& step, const Piece& first, const Piece& ot
 }
 
 void Attention::run_tasks(const Step& step) {
-  const int count = int(work_.tasks.size());
-  cpu_.pool.for_each(count, [&](int index, int thread) {
-    const Task &task = work_.tasks[index], &next = work_.tasks[std::min(index + 1, count - 1)];
-    const SpanBlocks after = blocks_of(step, next.pieces->sequence, next.head, within(next.pieces->recent, next.span));
+  const int run = heads_in_run();
+  cpu_.pool.for_each(int(work_.tasks.size()), [&](int index, int thread) {
+    const Task& task = work_.tasks[index];
+    const SpanBlocks after = blocks_ahead(step, index, run);
     if (task.pieces->slot < 0) attend_whole(step, *task.pieces, task.head, after, thread);
     else attend_part(step, task, after, thread);
   });
   work_.tasks.clear();
+}
+
+// How many heads are prefetched together, as one run of memory in each block. Long runs come faster, but must fit the
+// cache, and each thread waits for its first.
+int Attention::heads_in_run() const {
+  constexpr size_t kLeastRunsPerThread = 16;
+  const auto has_several_pieces = [](const Piece& piece) { return piece.first > 0; };
+  if (std::ranges::any_of(work_.whole, has_several_pieces)) return 1;  // Then a head's tasks follow each other.
+  const size_t fitting = cpu_.cache_bytes / 3 / (kSpanBlocks * head_bytes_);
+  const size_t plenty = work_.tasks.size() / (kLeastRunsPerThread * cpu_.pool.size());
+  int run = std::max(1, int(std::min(fitting, plenty)));
+  while (heads_.kv % run) --run;
+  return run;
+}
+
+// What a task prefetches. Each `run` of tasks shares out the next run's first span, in order of address.
+SpanBlocks Attention::blocks_ahead(const Step& step, size_t index, int run) const {
+  if (index + run >= work_.tasks.size()) return {};
+  const Task& later = work_.tasks[index + run];
+  const int share = later.head % run;
+  const SpanBlocks starts =
+      blocks_of(step, later.pieces->sequence, later.head - share, within(later.pieces->recent, later.span));
+  SpanBlocks blocks = starts;
+  for (int i = 0, at = share * starts.count; i < starts.count; ++i, ++at) {
+    blocks.tiles[i] = starts.tiles[at / run] + at % run * head_bytes_;
+  }
+  return blocks;
 }
 
 void Attention::attend_whole(const Step& step, const Piece& piece, int head, const SpanBlocks& after, int thread) {

@@ -101,9 +101,12 @@ class Attention final : public Op {
   const float* normed(const float* head, const std::optional<NormWeights>& weights, float* room) const;
 
   void list_pieces(const Step& step);
+  void list_whole_tasks();
   void list_span_tasks(const Step& step, std::span<const Piece> pieces);
   bool share_span(const Step& step, const Piece& first, const Piece& other, int span) const;
   void run_tasks(const Step& step);
+  int heads_in_run() const;
+  SpanBlocks blocks_ahead(const Step& step, size_t index, int run) const;
   void attend_whole(const Step& step, const Piece& piece, int head, const SpanBlocks& after, int thread);
   void attend_part(const Step& step, const Task& task, const SpanBlocks& after, int thread);
   void merge_parts(const Step& step, const Piece& piece, int head, int thread);

@@ -6,27 +6,34 @@ its own, and goes by `bits`.
 
 from typing import NamedTuple
 
-# A model this wide loses less to rounding than a narrower one.
-WIDE_MODEL = 2048
-
 
 class Recipe(NamedTuple):
     """The CPU's weight format for each part of a model. None keeps the checkpoint's values exactly."""
 
     bits: int  # the fewest that a weight of an unquantized checkpoint then takes
     layers: str | None = None  # for the matrices that no other field names, which are mostly attention's
-    feed_forward: str | None = None
-    wide_up: str | None = None  # a feed-forward block's first matrices, in a model of WIDE_MODEL or more
+    up: str | None = None  # the matrices of a feed-forward block before its activation,
+    down: str | None = None  # and after it
     encoder: str | None = None  # It runs over many rows at once, where fewer than 8 bits would save no time.
     head: str | None = None  # and the embedding. An error here goes straight into the logits.
 
 
 RECIPES = {
     "none": Recipe(16),
-    "int8": Recipe(8, layers="int8", feed_forward="int8", wide_up="int8", encoder="int8", head="int8"),
-    "int5": Recipe(4, layers="int5", feed_forward="int5", wide_up="int4", encoder="int8", head="int8"),
-    "int4": Recipe(4, layers="int5", feed_forward="int4", wide_up="int4", encoder="int8", head="int8"),
+    "int8": Recipe(8, layers="int8", up="int8", down="int8", encoder="int8", head="int8"),
+    "int5": Recipe(4, layers="int5", up="int4", down="int5", encoder="int8", head="int8"),
+    "int4": Recipe(4, layers="int4", up="int4", down="int4", encoder="int8", head="int8"),
 }
+# Narrow models lose more to rounding, and a bit costs them few megabytes.
+_LEAST_WIDE = 2048
+_NARROW_RECIPES = RECIPES | {
+    "int5": RECIPES["int5"]._replace(up="int5"),
+    "int4": RECIPES["int4"]._replace(layers="int5"),
+}
+
+
+def recipe_for(quantization: str, hidden_size: int) -> Recipe:
+    return (RECIPES if hidden_size >= _LEAST_WIDE else _NARROW_RECIPES)[quantization]
 
 
 def cpu_quantization(asked: str, *, is_quantized: bool) -> str:

@@ -36,7 +36,7 @@ def drive(tuner, slowness, steps, rng):
 )
 def test_the_fastest_pattern_is_soon_found_and_trials_cost_little(slowness, seed):
     tuner, rng = ReadTuner(), random.Random(seed)
-    drive(tuner, slowness, 64, rng)
+    drive(tuner, slowness, 100, rng)
     assert slowness[READ_PATTERNS.index(tuner.best)] == 1
     assert drive(tuner, slowness, 5000, rng) < 1.01
 
@@ -44,5 +44,5 @@ def test_the_fastest_pattern_is_soon_found_and_trials_cost_little(slowness, seed
 def test_a_machine_that_changes_is_followed():
     tuner, rng = ReadTuner(), random.Random(0)
     drive(tuner, (1, 1.5, 1.5, 1.5), 100, rng)
-    drive(tuner, (1.5, 1.5, 1.5, 1), 1100, rng)
+    drive(tuner, (1.5, 1.5, 1.5, 1), 1200, rng)
     assert tuner.best == READ_PATTERNS[3]

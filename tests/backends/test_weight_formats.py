@@ -88,12 +88,17 @@ def test_a_plan_refuses_another_instruction_sets_format():
 
 
 @pytest.mark.parametrize(
-    ("quantization", "width", "up", "down"),
-    [("int4", 64, "int4", "int4"), ("int5", 64, "int5", "int5"), ("int5", 2048, "int4", "int5")],
+    ("quantization", "width", "attention", "up", "down"),
+    [
+        ("int4", 64, "int5", "int4", "int4"),
+        ("int4", 2048, "int4", "int4", "int4"),
+        ("int5", 64, "int5", "int5", "int5"),
+        ("int5", 2048, "int5", "int4", "int5"),
+    ],
 )
-def test_each_part_of_a_model_gets_its_recipes_format(tmp_path, quantization, width, up, down):
+def test_each_part_of_a_model_gets_its_recipes_format(tmp_path, quantization, width, attention, up, down):
     model = load_model(save_random_llama(tmp_path, hidden_size=width, head_dim=16))
     slots = WeightLayout(model, quantization, "portable").matrices
     formats = {(names[0].split(".")[-2], slot.format.name) for names, slot in slots.items()}
-    expected = {"q_proj": "int5", "o_proj": "int5", "gate_proj": up, "down_proj": down}
+    expected = {"q_proj": attention, "o_proj": attention, "gate_proj": up, "down_proj": down}
     assert formats - {("lm_head", "int8")} == {*expected.items(), ("embed_tokens", "int8")}

@@ -1,7 +1,7 @@
 """Finds how this CPU reads memory fastest, by trying a few ways on the steps that a model runs anyway.
 
-A step with few rows takes as long as reading its weights. A Xeon reads half as fast again at four places by
-turns as at one, and a Zen 5 a third slower. No way changes a result, so they can be tried on real requests.
+A step with few rows takes as long as reading its weights. Reading at four places by turns is 1.5x as fast
+as at one on a Xeon, and 0.7x on a Zen 5. No way changes a result, so all can be tried on real requests.
 """
 
 from itertools import cycle
@@ -20,12 +20,12 @@ class ReadPattern(NamedTuple):
 READ_PATTERNS = (
     ReadPattern(1, 6144, False),
     ReadPattern(4, 1024, False),
-    ReadPattern(1, 6144, True),
+    ReadPattern(1, 4096, True),
     ReadPattern(4, 512, False),
 )
-_PAIRS, _HASTY_PAIRS = 7, 3  # of steps in a trial, and in one whose outcome is plain
+_PAIRS, _HASTY_PAIRS = 15, 3  # of steps in a trial, and in one whose outcome is plain
 _PLAIN_RATIO = 1.15
-_WINNING_RATIO = 0.985
+_WINNING_RATIO = 0.995
 _REST_STEPS = 1000  # between two rounds of trials
 
 
@@ -52,7 +52,7 @@ class ReadTuner:
         self.pattern = self.best if is_rival else self._rival
         if last and last[0] == rows and last[1] > 0 and seconds > 0:
             self._ratios.append(seconds / last[1] if is_rival else last[1] / seconds)
-            is_plain = min(self._ratios) > _PLAIN_RATIO or max(self._ratios) < 1 / _PLAIN_RATIO
+            is_plain = median(self._ratios) > _PLAIN_RATIO or max(self._ratios) < 1 / _PLAIN_RATIO
             if len(self._ratios) >= (_HASTY_PAIRS if is_plain else _PAIRS):
                 self._end_trial()
 

@@ -16,7 +16,7 @@ from fleetwing.backends.sizes import ceil_div, round_up
 from fleetwing.ir.ops import Linear, Tensor
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
-from fleetwing.quantization import RECIPES, WIDE_MODEL, Recipe
+from fleetwing.quantization import Recipe, recipe_for
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.quantized import QuantizedMatrix
 from fleetwing.system import reserve_memory
@@ -87,7 +87,8 @@ class WeightLayout:
         self.size = 0
         self.matrices: dict[Names, MatrixSlot] = {}
         self.vectors: dict[Names, VectorSlot] = {}
-        recipe, program, checkpoint = RECIPES[quantization], model.program, model.checkpoint
+        program, checkpoint = model.program, model.checkpoint
+        recipe = recipe_for(quantization, program.head.input.width)
         for graph in (graph for part in parts or [program] for graph in part.graphs):
             special = _feed_forward_formats(graph, recipe)
             for tensor in graph.tensors():
@@ -142,10 +143,8 @@ class WeightLayout:
 def _feed_forward_formats(graph: Graph, recipe: Recipe) -> dict[Names, str | None]:
     """The formats of the matrices that have an activation, and of those that read one's output."""
     ups = {op.output: op for op in graph.ops_of(Linear) if op.activation != "none"}
-    formats = {op.weights: recipe.feed_forward for op in graph.ops_of(Linear) if op.input in ups}
-    for up in ups.values():
-        formats[up.weights] = recipe.wide_up if up.input.width >= WIDE_MODEL else recipe.feed_forward
-    return formats
+    downs = {op.weights: recipe.down for op in graph.ops_of(Linear) if op.input in ups}
+    return downs | {op.weights: recipe.up for op in ups.values()}
 
 
 def _quantized_parts(checkpoint: Checkpoint, names: Names) -> list[QuantizedMatrix]:
