@@ -22,7 +22,7 @@ from fleetwing.sources import open_source
 
 SIZE = "360M"
 MODEL = peers.model_id(SIZE)
-GGUF_TYPES = {"int8": "Q8_0", "int4": "Q4_0"}
+GGUF_TYPES = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0"}
 SLOT_TOKENS = 2048
 TOPICS = ("tides", "bread", "glaciers", "bees", "bridges", "chess", "volcanoes", "maps", "clocks", "rivers")
 READERS = ("a child", "an engineer", "a historian", "a tourist", "a farmer", "a sailor", "a teacher")
@@ -107,7 +107,7 @@ def contenders(args: argparse.Namespace) -> dict[str, tuple[list[object], dict[s
     ours = servers.fleetwing_command(
         MODEL,
         *("--quantization", args.quantization, "--threads", args.threads, "--max-batch-size", args.clients),
-        *("--kv-dtype", "fp16", "--kv-cache-tokens", context, "--max-model-len", SLOT_TOKENS),
+        *("--kv-cache-tokens", context, "--max-model-len", SLOT_TOKENS),
     )
     theirs = [
         peers.PROGRAMS / "llama-server",

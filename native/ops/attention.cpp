@@ -1,6 +1,7 @@
 #include "ops/attention.h"
 
 #include <algorithm>
+#include <climits>
 #include <numbers>
 #include <utility>
 
@@ -109,22 +110,37 @@ void Attention::run(const Step& step) {
   list_pieces(step);
   work_.tasks.clear();
   list_whole_tasks();
-  // As many split pieces at a time as have room for their partials.
-  std::span<Piece> waiting = work_.split;
-  do {
-    size_t count = 0;
-    for (size_t slots = 0; count < waiting.size(); ++count) {
-      Piece& piece = waiting[count];
-      piece.slot = int(std::exchange(slots, slots + heads_.kv * piece.spans() * piece.count));
-      if (slots * partial_bytes_ > AttentionWorkspace::kPartialBytes) break;
-    }
-    list_span_tasks(step, waiting.first(count));
+  for (std::span<Piece> waiting = work_.split; !waiting.empty();)
+    waiting = waiting.subspan(attend_split(step, waiting));
+  run_tasks(step);
+}
+
+// Takes as many of the pieces as have room for a few partials each, and returns their number. Their spans go in
+// rounds of as many as the room allows, so that a prefix of any length is shared by all.
+size_t Attention::attend_split(const Step& step, std::span<Piece> pieces) {
+  size_t count = 0, rows = 0;
+  int begin = INT_MAX, end = 0;
+  for (; count < pieces.size() && spans_with_room(rows + pieces[count].count) >= kLeastRoundSpans; ++count) {
+    Piece& piece = pieces[count];
+    piece.slot = int(std::exchange(rows, rows + piece.count));
+    begin = std::min(begin, piece.first_span()), end = std::max(end, piece.end_span());
+  }
+  pieces = pieces.first(count);
+  round_spans_ = std::min(spans_with_room(rows), end - begin);
+  for (int first = begin; first < end; first += round_spans_) {
+    const Range round{first, first + round_spans_};
+    list_span_tasks(step, pieces, round);
     run_tasks(step);
     cpu_.pool.for_each(int(count) * heads_.kv, [&](int index, int thread) {
-      merge_parts(step, waiting[index / heads_.kv], index % heads_.kv, thread);
+      merge_parts(step, pieces[index / heads_.kv], index % heads_.kv, round, thread);
     });
-    waiting = waiting.subspan(count);
-  } while (!waiting.empty());
+  }
+  return count;
+}
+
+// For how many spans so many rows of every head can keep partials, beside their totals.
+int Attention::spans_with_room(size_t rows) const {
+  return int(AttentionWorkspace::kPartialBytes / (rows * heads_.kv * partial_bytes_)) - 1;
 }
 
 void Attention::write_all(const Step& step) {
@@ -199,7 +215,7 @@ void Attention::list_pieces(const Step& step) {
     const int rows = (step.context_lengths[sequence] - step.first_slot(sequence)) * heads_.per_kv();
     if (rows > 0 && rows <= kMostRows) {
       const Piece piece = piece_of(step, sequence, 0, rows);
-      if (piece.spans() > 1 && partial_bytes_ * heads_.kv * piece.spans() * rows <= AttentionWorkspace::kPartialBytes) {
+      if (piece.end_span() - piece.first_span() > 1 && spans_with_room(rows) >= kLeastRoundSpans) {
         work_.split.push_back(piece);
         continue;
       }
@@ -226,14 +242,12 @@ void Attention::list_whole_tasks() {
 }
 
 // Heads are innermost, since a block has them side by side.
-void Attention::list_span_tasks(const Step& step, std::span<const Piece> pieces) {
-  int end = 0;
-  for (const Piece& piece : pieces) end = std::max(end, piece.recent.end);
-  for (int span = 0; span * kSpan < end; ++span) {
+void Attention::list_span_tasks(const Step& step, std::span<const Piece> pieces, Range spans) {
+  for (int span = spans.begin; span < spans.end; ++span) {
     for (size_t first = 0, last; first < pieces.size(); first = last) {
       const Piece& leader = pieces[first];
       last = first + 1;
-      if (span < leader.first_span() || span * kSpan >= leader.recent.end) continue;
+      if (span < leader.first_span() || span >= leader.end_span()) continue;
       for (int rows = leader.count; last < pieces.size(); ++last) {
         if ((rows += pieces[last].count) > kMostRows || !share_span(step, leader, pieces[last], span)) break;
       }
@@ -296,7 +310,7 @@ void Attention::attend_whole(const Step& step, const Piece& piece, int head, con
   alignas(64) Partial totals[kMostRows];
   QueryRow rows[kMostRows];
   describe_rows(step, piece, head, false, totals, rows);
-  for (int span = piece.first_span(), end = span + piece.spans(); span < end; ++span) {
+  for (int span = piece.first_span(), end = piece.end_span(); span < end; ++span) {
     const SpanBlocks next =
         span + 1 < end ? blocks_of(step, piece.sequence, head, within(piece.recent, span + 1)) : after;
     attend_span(step, piece, head, within(piece.recent, span), {rows, size_t(piece.count)}, next, thread);
@@ -308,18 +322,23 @@ void Attention::attend_part(const Step& step, const Task& task, const SpanBlocks
   QueryRow rows[kMostRows];
   size_t count = 0;
   for (const Piece& piece : std::span(task.pieces, task.count)) {
-    describe_rows(step, piece, task.head, false, parts_of(piece, task.head, task.span), rows + count);
+    describe_rows(step, piece, task.head, false, parts_of(piece, task.head, 1 + task.span % round_spans_),
+                  rows + count);
     count += piece.count;
   }
   attend_span(step, *task.pieces, task.head, within(task.pieces->recent, task.span), {rows, count}, after, thread);
 }
 
-void Attention::merge_parts(const Step& step, const Piece& piece, int head, int thread) {
-  Partial* const totals = parts_of(piece, head, piece.first_span());
-  for (int index = piece.count; index < piece.spans() * piece.count; ++index) {
-    kernels_.merge(*partial(totals, index % piece.count), *partial(totals, index), heads_.chunks());
+void Attention::merge_parts(const Step& step, const Piece& piece, int head, Range spans, int thread) {
+  Partial* const totals = parts_of(piece, head, 0);
+  for (int span = std::max(spans.begin, piece.first_span()); span < std::min(spans.end, piece.end_span()); ++span) {
+    Partial* const parts = parts_of(piece, head, 1 + span % round_spans_);
+    for (int row = 0; row < piece.count; ++row) {
+      if (span == piece.first_span()) partial(totals, row)->weight = 0;
+      kernels_.merge(*partial(totals, row), *partial(parts, row), heads_.chunks());
+    }
+    if (span + 1 == piece.end_span()) finish(step, piece, head, totals, thread);
   }
-  finish(step, piece, head, totals, thread);
 }
 
 // The sinks come after the recent spans, however those were shared out.
@@ -471,9 +490,10 @@ Partial* Attention::partial(Partial* first, size_t index) const {
   return reinterpret_cast<Partial*>(reinterpret_cast<uint8_t*>(first) + index * partial_bytes_);
 }
 
-Partial* Attention::parts_of(const Piece& piece, int head, int span) const {
-  const int part = head * piece.spans() + span - piece.first_span();
-  return partial(work_.partials.as<Partial>(), piece.slot + part * piece.count);
+// A split piece's partials are [head][part][row]. Part 0 is the total, and the others are the spans of a round.
+Partial* Attention::parts_of(const Piece& piece, int head, int part) const {
+  const size_t parts = 1 + round_spans_, first = piece.slot * heads_.kv * parts;
+  return partial(work_.partials.as<Partial>(), first + (head * parts + part) * piece.count);
 }
 
 }  // namespace fleetwing

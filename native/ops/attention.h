@@ -33,7 +33,7 @@ struct AttentionOptions {
   std::vector<std::vector<Wave>> waves = {};  // for each KV head, or empty
 };
 
-// A run of positions.
+// A run of positions, or of spans.
 struct Range {
   int begin, end;
 };
@@ -49,10 +49,10 @@ struct AttentionWorkspace final : Workspace {
   struct Piece {
     int sequence, first, count;
     Range recent, sinks;  // what they see between them
-    int slot = -1;        // If each span is a task: where its partials start, as [head][span][row].
+    int slot = -1;        // If each span is a task: how many rows keep partials before these.
 
     int first_span() const { return std::min(recent.begin, recent.end - 1) / kSpan; }
-    int spans() const { return (recent.end - 1) / kSpan - first_span() + 1; }
+    int end_span() const { return ceil_div(recent.end, kSpan); }
   };
 
   // For one KV head: a whole piece from `span` on, or that span alone of some pieces that have the same blocks there.
@@ -90,6 +90,7 @@ class Attention final : public Op {
   using Piece = AttentionWorkspace::Piece;
   using Task = AttentionWorkspace::Task;
   static constexpr int kMostRows = 48;  // in a task
+  static constexpr int kLeastRoundSpans = 3;
 
   void claim_slots(KVPool& pool);
   void set_bias(std::span<const float> table);
@@ -102,14 +103,16 @@ class Attention final : public Op {
 
   void list_pieces(const Step& step);
   void list_whole_tasks();
-  void list_span_tasks(const Step& step, std::span<const Piece> pieces);
+  void list_span_tasks(const Step& step, std::span<const Piece> pieces, Range spans);
+  size_t attend_split(const Step& step, std::span<Piece> pieces);
+  int spans_with_room(size_t rows) const;
   bool share_span(const Step& step, const Piece& first, const Piece& other, int span) const;
   void run_tasks(const Step& step);
   int heads_in_run() const;
   SpanBlocks blocks_ahead(const Step& step, size_t index, int run) const;
   void attend_whole(const Step& step, const Piece& piece, int head, const SpanBlocks& after, int thread);
   void attend_part(const Step& step, const Task& task, const SpanBlocks& after, int thread);
-  void merge_parts(const Step& step, const Piece& piece, int head, int thread);
+  void merge_parts(const Step& step, const Piece& piece, int head, Range spans, int thread);
   void finish(const Step& step, const Piece& piece, int head, Partial* totals, int thread);
   void attend_span(const Step& step, const Piece& piece, int head, Range seen, std::span<const QueryRow> rows,
                    const SpanBlocks& next, int thread);
@@ -127,7 +130,7 @@ class Attention final : public Op {
   Waves waves_of(int head) const;
   float* query(const Step& step, int head, int row, bool for_sinks) const;
   Partial* partial(Partial* first, size_t index) const;
-  Partial* parts_of(const Piece& piece, int head, int span) const;
+  Partial* parts_of(const Piece& piece, int head, int part) const;
 
   CPUContext& cpu_;
   const ReadPattern& pattern_;
@@ -141,7 +144,8 @@ class Attention final : public Op {
   size_t head_bytes_, partial_bytes_, layer_offset_ = 0;
   std::vector<float> bias_;  // as ScoreBias wants it
   int bias_radius_ = 0;
-  int query_chunks_;  // a head's, and then those for its waves
+  int query_chunks_;     // a head's, and then those for its waves
+  int round_spans_ = 0;  // of the split pieces that are being run
   bool keeps_shifts_ = false;
 };
 

@@ -35,8 +35,8 @@ ROUNDING = 2e-6
 TIE = 1e-3
 # The highest level of an activation of two digits. So large a number leaves fp32 fewer bits for its fraction.
 TWO_DIGITS, TWO_DIGIT_TIE = 127 * 254, 1e-2
-# Rounding a thousand normal values with one scale leaves 0.77% of their size at 8 bits, 5% at 5, 9.7% at 4.
-WEIGHT_NOISE = {"int8": 0.008, "int5": 0.053, "int4": 0.1}
+# The best levels for normal values leave 5.0% of their size at 5 bits, and 9.7% at 4.
+TABLE_NOISE = {"int5": 0.053, "int4": 0.1}
 # AVX2 sums products in 16 bits, so the levels of one sum may be at most this long.
 NARROW_LENGTH, NARROW_WEIGHT_NOISE = 178, 0.01
 NARROW_TERMS = {"int8": 16, "int5": 32, "int4": 32}
@@ -134,8 +134,10 @@ def _check_packing(run, names, parts, gated):
     nearest = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, exact)]
     _assert_within(stored, exact, np.abs(nearest - exact) + TIE, "a weight's level")
     noise = np.linalg.norm(stored - exact, axis=1) / np.linalg.norm(exact, axis=1)
-    is_coarser = run.sums_are_narrow(matrix) and matrix.format == "int8"
-    assert np.median(noise) < (NARROW_WEIGHT_NOISE if is_coarser else WEIGHT_NOISE[matrix.format])
+    # The largest of n normal values is below sqrt(2 ln n), and rounding leaves 1 / sqrt(12) of a step.
+    at_8_bits = np.sqrt(2 * np.log(weights.shape[1]) / 12) / 127
+    at_8_bits = NARROW_WEIGHT_NOISE if run.sums_are_narrow(matrix) else at_8_bits
+    assert np.median(noise) < TABLE_NOISE.get(matrix.format, at_8_bits)
 
 
 def _activation_steps(rows, narrow_terms):

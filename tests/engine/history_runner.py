@@ -36,6 +36,7 @@ class FakeRunner:
     """What an engine reads of any runner, over a store of one integer a slot."""
 
     overlaps = False
+    cheap_rows = 6
     device = SimpleNamespace(memory=None)
 
     def __init__(self, windows) -> None:

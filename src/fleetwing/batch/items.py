@@ -60,6 +60,8 @@ class EngineSetup(NamedTuple):
     def of(cls, runner_settings: Mapping[str, object], max_model_len: int) -> Self:
         settings = {name: str(value) for name, value in runner_settings.items()}
         formats = {name: settings[name] for name in ("quantization", "kv_dtype")}
+        if formats["kv_dtype"] == "int16":  # The default differs by processor, which `hardware` covers.
+            formats["kv_dtype"] = "fp16"
         if (in_cloud := settings.get("cloud_quantization")) not in (None, formats["quantization"]):
             formats["quantization"] += f" with {in_cloud} in the cloud"
         chips = ("instruction_set", "card", "cloud_instruction_set", "cloud_card")

@@ -132,7 +132,7 @@ def generate_calibration_text(vocab_size: int, run: Callable[[Step], list[Sample
 def balancing_scales(activations: PerChannel, weights: PerChannel) -> PerChannel:
     """What to multiply each input channel by, and to divide its weights by.
 
-    After the rotation, a group's rounding noise is proportional to the energy of its inputs times that
+    After the rotation, a row's rounding noise is proportional to the energy of its inputs times that
     of its weights. That product is least when each channel's energy is the same on both sides.
     """
     scales = {}

@@ -101,11 +101,14 @@ class CPURunner(ModelRunner):
             graph.name: lower(context, graph, max_rows=config.max_step_tokens, kv_type=kv_type)
             for graph in program.passes
         }
-        self.encoder = CPUEncoder(device, partial(lower, graph=program.encoder)) if program.encoder else None
+        # An encoder's keys and values live for one layer only, so fewer than 16 bits would save nothing.
+        unrounded = kv_type if kv_type in (KVType.fp16, KVType.int16) else device.kv_type
+        lower_encoder = partial(lower, graph=program.encoder, kv_type=unrounded)
+        self.encoder = CPUEncoder(device, lower_encoder) if program.encoder else None
         self._adapter_slots: set[int] = set()
         self.weight_bytes = layout.size
-        slots = layout.matrices.values()
-        self.cheap_rows = round(fmean((s.format.cheap_rows for s in slots), [s.nbytes for s in slots]))
+        if slots := [layout.matrices[each.names] for each in program.tensors("matrix")]:
+            self.cheap_rows = round(fmean([s.format.cheap_rows for s in slots], [s.nbytes for s in slots]))
         self.scratch_bytes = sum(each.scratch_bytes for each in (*self.passes.values(), self.encoder) if each)
         covered = weights.sources, device.instruction_set, weights.checksum, kv_type.name, program
         store = CPUBlockStore(list(self.passes.values()), xxhash.xxh3_128_hexdigest(repr(covered).encode()))
@@ -204,7 +207,6 @@ class CPUEncoder:
         del self._adapters[slot]
 
     def _bind(self, rows: int) -> LoweredProgram:
-        # Its keys and values live for one layer only, so fewer than 16 bits would save nothing.
-        lowered = self._lower(self._device.start_threads(), max_rows=rows, kv_type=self._device.kv_type)
+        lowered = self._lower(self._device.start_threads(), max_rows=rows)
         lowered.scratch_bytes += allocate_pool([lowered], 0, ceil_div(rows, BLOCK_TOKENS)).nbytes
         return lowered

@@ -176,7 +176,7 @@ def pack_weights(
 ) -> PerChannel:
     """Fills `memory`, and returns the mean square of each column of the matrices that take input scales.
 
-    Their sizes are 1 for a matrix that `input_scales` lacks.
+    A matrix that `input_scales` lacks gets only the random signs.
     """
     checkpoint, energies = layout.model.checkpoint, {}
     for names, vector in layout.vectors.items():

@@ -77,9 +77,9 @@ class CUDADevice(Device):
     def settings(self, model: Model, config: EngineConfig) -> Settings:
         quantization = "none" if config.quantization == "auto" else config.quantization
         if quantization == "int5":
-            raise ConfigError('Only a CPU has quantization="int5". On a GPU, use "int8" or "int4"')
+            raise ConfigError('Only a CPU has quantization="int5". Use "int8" or "int4", or device="cpu"')
         if config.kv_dtype == "int16":
-            raise ConfigError('Only a CPU has kv_dtype="int16". On a GPU, "fp16" has the same size')
+            raise ConfigError('Only a CPU has kv_dtype="int16". Use "fp16", or device="cpu"')
         return {"device": "cuda", "card": self.name, **format_settings(model, config, quantization, "fp16")}
 
     def open_parts(

@@ -36,7 +36,7 @@ logger = logging.getLogger("fleetwing")
 
 _TYPICAL_ROWS = 32  # Beyond this, a step's time on the wire is not a round trip's.
 DEFAULT_TIMEOUT_SECONDS = 60.0
-_SHOWN = ("device", "card", "instruction_set", "threads", "quantization")  # of the cloud's settings
+_SHOWN = ("device", "card", "instruction_set", "threads", "quantization", "kv_dtype")  # of the cloud
 
 
 @dataclass(slots=True)
@@ -171,6 +171,7 @@ class SplitRunner(ModelRunner):
         self._cloud_layers = {name for tensor in middle.all_tensors("matrix") for name in tensor.modules}
         self.encodes_concurrently = first.encodes_concurrently
         self.weight_bytes = first.weight_bytes  # The two share theirs.
+        self.cheap_rows = first.cheap_rows
         self.scratch_bytes = first.scratch_bytes + last.scratch_bytes
         stores = first.store, _CloudStore(pipeline, middle, loaded), _LastStore(pipeline, last.store)
         store = JoinedStore(*zip(stores, (each.groups for each in slices), strict=True))
