@@ -73,7 +73,8 @@ struct Int5Levels {
     const uint8_t* const quad = steps + step / 4 * kQuadBytes + lane * 4;
     const LevelPair upper = look_up_nibbles(kTable, quad + step % 4 * 64);
     const auto flips = [&](int half) {
-      return (Ints)((load<Bytes>(quad + kSignsAt) & uint8_t(1 << bit(step, half))) == 0);
+      const uint8_t mask = 1 << bit(step, half);
+      return (Ints)((load<Bytes>(quad + kSignsAt) & mask) == 0);
     };
     return {upper.low ^ flips(0), upper.high ^ flips(1)};
   }

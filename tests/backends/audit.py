@@ -82,8 +82,7 @@ def audit(model, run):
         match op:
             case Embed():
                 _check_packing(run, (op.table,), [model.checkpoint.read(op.table)], gated=False)
-                expected = run.matrices[(op.table,)].dequantized()[run.ids, : op.output.width]
-                slack = ROUNDING * np.abs(expected).sum(axis=1, keepdims=True)
+                expected, slack = _embed(run.matrices[(op.table,)], run.ids, op.output.width)
             case SelectRows():
                 expected, slack = values[op.input], 0
             case Norm():
@@ -106,6 +105,14 @@ def _assert_within(actual, expected, slack, what):
     excess = np.abs(actual - expected) - slack
     at = np.unravel_index(np.argmax(excess), excess.shape)
     assert excess[at] <= 1e-12, f"{what}: {actual[at]} at {at}, but {expected[at]} was expected"
+
+
+def _embed(table, ids, width):
+    """Only undoing a rotation adds anything up, and that happens before the input scales."""
+    scales = 0 if table.steps is None else np.abs(table.input_scales[:width])
+    return table.dequantized()[ids, :width], ROUNDING * np.linalg.norm(table.stored[ids], axis=1)[
+        :, None
+    ] * scales
 
 
 def _norm(op, x, checkpoint):

@@ -22,7 +22,7 @@ def model(request, tmp_path_factory):
 @pytest.mark.parametrize("rows", [1, 6, 70, 290])
 def test_results_match_the_reference(model, each_target, rows, adapted):
     given, ids, results = encoder_input(model, rows), random_ids(model, each_target.sized(50, 18)), []
-    for runner in (each_target.open(model), ReferenceRunner(model)):
+    for runner in (each_target.open(model, kv_dtype="fp16"), ReferenceRunner(model)):
         slot = runner.load_adapter(adapter_for(model)) if adapted else -1
         encoded = runner.encode(given, slot)
         results.append((encoded, logits_after(runner, model, encoded, ids, adapter=slot)))

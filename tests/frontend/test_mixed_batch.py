@@ -51,7 +51,7 @@ def test_a_batch_of_every_feature_equals_each_request_alone(tiny_folder, adapter
             replace(BASE, min_p=0.5),
             replace(BASE, stop_token_ids=[first]),
             replace(BASE, stop_token_ids=[first], min_tokens=2),
-            replace(BASE, stop=plain.text[8:11]),
+            replace(BASE, stop=plain.text[30:33]),
             replace(BASE, n=3),
             replace(BASE, n=2, best_of=4),
             replace(BASE, n=2, beam_width=3, temperature=0),

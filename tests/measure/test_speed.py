@@ -21,7 +21,7 @@ def runner(tmp_path):
     model = load_model(
         save_random_llama(tmp_path, vocab_size=320, num_attention_heads=2, num_key_value_heads=1)
     )
-    with closing(cpu_runner(model)) as runner:
+    with closing(cpu_runner(model, kv_dtype="fp16")) as runner:
         yield runner
 
 

@@ -1,5 +1,8 @@
 """A real model, unquantized and through the public interface, against `transformers` in fp32."""
 
+import inspect
+import textwrap
+
 import numpy as np
 import transformers
 from models.oracle import TOLERANCE, load_oracle, oracle_logprobs
@@ -68,9 +71,22 @@ def test_prompt_ids_logprobs_and_greedy_tokens_match(smol_folder, capsys):
     assert np.max(differences) <= TOLERANCE
 
 
+def test_an_int16_cache_is_closer_to_fp32_than_an_fp16_one(smol_folder):
+    oracle, errors = load_oracle(smol_folder), {}
+    for kv_dtype in ("fp16", "int16"):
+        with LLM(smol_folder, quantization="none", kv_dtype=kv_dtype) as llm:
+            [result] = llm.generate(
+                inspect.getsource(textwrap)[:1500], SamplingParams(max_tokens=1, prompt_logprobs=0)
+            )
+        ids = result.prompt_token_ids
+        expected = oracle_logprobs(oracle, ids[:-1])[np.arange(len(ids) - 1), ids[1:]]
+        errors[kv_dtype] = np.linalg.norm(expected - result.prompt_logprobs[1:])
+    assert errors["int16"] < errors["fp16"]
+
+
 def test_where_fp32_is_missed_the_fp16_cache_is_the_whole_cause(smol_folder, monkeypatch):
     """After "la la", rounding keys and values to fp16 moves a log-probability by 0.07, in the oracle too."""
-    with LLM(smol_folder, quantization="none") as llm:
+    with LLM(smol_folder, quantization="none", kv_dtype="fp16") as llm:
         [result] = llm.generate("la " * 40, SamplingParams(max_tokens=1, prompt_logprobs=0))
     oracle, rotate = load_oracle(smol_folder), modeling_llama.apply_rotary_pos_emb
 

@@ -58,7 +58,8 @@ class Script:
         output = op.output.id
         match op:
             case Embed():
-                self._say("embed", output, self._matrix((op.table,), gated=False), op.output.width, op.scale)
+                table = self._matrix((op.table,), False, "int8" if self._format in LEVELS else None)
+                self._say("embed", output, table, op.output.width, op.scale)
             case Norm():
                 files, residual = (
                     map(self._vector, (op.weight, op.bias)),
@@ -98,9 +99,10 @@ class Script:
     def _vector(self, name):
         return self._save(name, padded(self._read(name), GROUP)) if name else "-"
 
-    def _matrix(self, names, gated):
+    def _matrix(self, names, gated, format=None):
         if self._format == STORED:
             return self._stored_matrix(names)
+        format = format or self._format
         weights = padded(self._stacked(names, gated), GROUP)
         grid = weights.shape[0] // PANEL, weights.shape[1] // GROUP
         scales = np.random.default_rng(0).uniform(0.7, 1.4, weights.shape[1]).astype(np.float32)
@@ -108,8 +110,8 @@ class Script:
         sizes = np.linalg.norm(weights, axis=0) / np.linalg.norm(weights, axis=0).max()
         scales *= np.where((sizes > 0) & (sizes < 0.02), sizes, 1)
         scales_file = self._save(f"{names[0]}.scales", scales) if self._format in LEVELS else "-"
-        self._say("matrix", self._save(names[0], weights[::-1]), self._format, *grid, scales_file, "-")
-        self._matrices[names] = *grid, self._format, scales
+        self._say("matrix", self._save(names[0], weights[::-1]), format, *grid, scales_file, "-")
+        self._matrices[names] = *grid, format, scales
         return names[0]
 
     def _stored_matrix(self, names):

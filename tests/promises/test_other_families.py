@@ -13,7 +13,7 @@ from promises.workloads import DIGITS, Kit
 from support.random_vision_models import TOKEN_IDS, VOCAB_SIZE, save_tokenizer
 
 WORKLOADS = int(os.environ.get("FLEETWING_WORKLOADS", "5"))
-FIRST_SEED = 3  # Five from here draw every KV type and drafter.
+FIRST_SEED = 26  # Five from here draw every KV type and drafter.
 TOKENS = {"vocab_size": VOCAB_SIZE, "eos_token_id": TOKEN_IDS["<|im_end|>"]}
 
 
