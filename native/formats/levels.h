@@ -2,7 +2,7 @@
 //   8 bits  [output][channel], offset by 128
 //   4 bits  [16][channel] codes, a low output's under the high one's. A code is an index into the 16 rising levels
 //   5 bits  the same, with an index into the 16 levels from 0 up. After every four steps come [16][channel] bytes
-//           of signs, whose bit 2 * step + half is clear for a negative level
+//           of signs, whose bit 2 * step + half is set for a negative level
 // Below 8 bits, each level m from 0 up has the negative twin -m - 1, which differs from it in every bit. Rotated
 // weights are normally distributed, so the levels are the whole numbers that come closest to Lloyd and Max's for that
 // curve.
@@ -72,14 +72,14 @@ struct Int5Levels {
   static FW_INLINE LevelPair read(const uint8_t* steps, int step, int lane) {
     const uint8_t* const quad = steps + step / 4 * kQuadBytes + lane * 4;
     const LevelPair upper = look_up_nibbles(kTable, quad + step % 4 * 64);
-    const auto flips = [&](int half) {
-      const uint8_t mask = 1 << bit(step, half);
-      return (Ints)((load<Bytes>(quad + kSignsAt) & mask) == 0);
+    // Shifting the sign into place takes no register for a mask.
+    const auto with_sign = [&](Ints levels, int half) {
+      return levels ^ (Ints)((SignedBytes)(load<Words>(quad + kSignsAt) << (7 - bit(step, half))) < 0);
     };
-    return {upper.low ^ flips(0), upper.high ^ flips(1)};
+    return {with_sign(upper.low, 0), with_sign(upper.high, 1)};
   }
-  // Its fifth bit is set for a level from 0 up.
-  static FW_INLINE Ints code(Ints index, Ints is_negative) { return is_negative ? index : index + 16; }
+  // Its fifth bit is set for a negative level.
+  static FW_INLINE Ints code(Ints index, Ints is_negative) { return is_negative ? index + 16 : index; }
   static uint32_t get(const uint8_t* panel, int step, int output) {
     const uint8_t* const quad = panel + step / 4 * kQuadBytes;
     const uint32_t signs = load<uint32_t>(quad + kSignsAt + output % kHalf * 4) >> bit(step, output / kHalf);

@@ -44,12 +44,15 @@ struct NarrowUnit : VectorUnit<NarrowUnit<Steps>> {
 
   template <class Levels, int Slices, int Rows>
   static FW_INLINE void add_burst(IntegerSums* sums, const uint8_t* inputs, int burst, const uint8_t* weights,
-                                  int lane) {
+                                  int lane, const ReadPattern* pattern = nullptr) {
     Ints tile[Slices][Rows][2];
     for_each_sum(tile, lane, [&](Ints& sum, int row, int) {
       sum = splat(load<int32_t>(inputs + row * kInputBytes + kGroup + 4 * burst));
     });
-    add_steps<NarrowUnit, Levels, Steps>(tile, inputs + burst * Steps * 4, weights, lane);
+    FW_UNROLL for (int step = 0; step < Steps; step += 4, weights += Levels::kGroupBytes / 4) {
+      if (pattern) prefetch_ahead<Levels::kGroupBytes / 4>(weights, *pattern);
+      add_steps<NarrowUnit, Levels, 4>(tile, inputs + (burst * Steps + step) * 4, weights, lane);
+    }
     for_each_sum(tile, lane, [&](Ints sum, int row, int column) {
       store(sums[row].at + column, load<Ints>(sums[row].at + column) + Dot<8>::total(sum));
     });
@@ -60,8 +63,7 @@ struct NarrowUnit : VectorUnit<NarrowUnit<Steps>> {
                                    const uint8_t* weights, int lane, ReadPattern pattern) {
     constexpr int kBytes = Levels::kGroupBytes / kBursts;
     FW_ROLLED for (unsigned burst = first; burst < unsigned(first + count); ++burst, weights += kBytes) {
-      if (lane == 0) prefetch_ahead<kBytes>(weights, pattern);
-      add_burst<Levels, Slices, Rows>(sums, inputs.group(burst / kBursts), burst % kBursts, weights, lane);
+      add_burst<Levels, Slices, Rows>(sums, inputs.group(burst / kBursts), burst % kBursts, weights, lane, lane ? nullptr : &pattern);
     }
   }
 

@@ -32,15 +32,30 @@ FW_INLINE void store_halves(void* to, Floats value) {
 FW_INLINE Ints load_bytes(const void* from) { return __builtin_convertvector(load<LaneBytes>(from), Ints); }
 FW_INLINE void store_bytes(void* to, Ints value) { store(to, __builtin_convertvector(value, LaneBytes)); }
 
-FW_INLINE Ints look_up(Ints table, Ints indices) {
-#ifdef __aarch64__
-  return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
-#else
-  Bytes found;
-  FW_UNROLL for (int i = 0; i < 16; ++i) found[i] = ((Bytes)table)[((Bytes)indices)[i]];
-  return (Ints)found;
-#endif
+[[maybe_unused]] __attribute__((noinline)) Ints look_up_bytewise(Ints table, Ints indices) {
+  uint8_t entries[16], found[16];
+  store(entries, table), store(found, indices);
+  for (uint8_t& each : found) each = entries[each];
+  return load<Ints>(found);
 }
+
+#if defined(__aarch64__)
+FW_INLINE Ints look_up(Ints table, Ints indices) { return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices); }
+#elif defined(__x86_64__)
+// The byte shuffle came just after the baseline, and is many times faster.
+const bool kHasShuffle = [] {
+  uint32_t eax, ebx, ecx, edx;
+  return __get_cpuid(1, &eax, &ebx, &ecx, &edx) && ecx & bit_SSSE3;
+}();
+
+FW_INLINE Ints look_up(Ints table, Ints indices) {
+  if (__builtin_expect(!kHasShuffle, 0)) return look_up_bytewise(table, indices);
+  asm volatile("pshufb %1, %0" : "+x"(table) : "x"(indices));
+  return table;
+}
+#else
+FW_INLINE Ints look_up(Ints table, Ints indices) { return look_up_bytewise(table, indices); }
+#endif
 
 FW_INLINE Ints add_pairs(Ints sum, Ints a, Ints b) {
 #ifdef __x86_64__

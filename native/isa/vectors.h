@@ -11,7 +11,7 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
-using Bytes = uint8_t __attribute__((vector_size(4 * kLanes)));
+using SignedBytes = int8_t __attribute__((vector_size(4 * kLanes)));
 
 template <class T>
 FW_INLINE T load(const void* from) {

@@ -9,6 +9,9 @@
 
 #include "kernels.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 #if defined(FLEETWING_EMULATED)
 #include "emulated_intrinsics.h"
 #elif defined(__x86_64__)

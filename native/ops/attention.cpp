@@ -156,7 +156,8 @@ void Attention::write_all(const Step& step) {
   }
   const int writes = int(work_.writes.size());
   cpu_.pool.for_each(writes, [&](int index, int) {
-    if (index + 1 < writes && options_.mask != MaskKind::cross) prefetch_slot(step, work_.writes[index + 1]);
+    constexpr int kLead = 3;  // One token's write is over sooner than memory answers.
+    if (index + kLead < writes && options_.mask != MaskKind::cross) prefetch_slot(step, work_.writes[index + kLead]);
     write(step, work_.writes[index]);
   });
 }
@@ -241,8 +242,9 @@ void Attention::list_whole_tasks() {
   }
 }
 
-// Heads are innermost, since a block has them side by side.
 void Attention::list_span_tasks(const Step& step, std::span<const Piece> pieces, Range spans) {
+  std::vector<Task>& passes = work_.passes;
+  passes.clear();
   for (int span = spans.begin; span < spans.end; ++span) {
     for (size_t first = 0, last; first < pieces.size(); first = last) {
       const Piece& leader = pieces[first];
@@ -251,7 +253,19 @@ void Attention::list_span_tasks(const Step& step, std::span<const Piece> pieces,
       for (int rows = leader.count; last < pieces.size(); ++last) {
         if ((rows += pieces[last].count) > kMostRows || !share_span(step, leader, pieces[last], span)) break;
       }
-      for (int head = 0; head < heads_.kv; ++head) work_.tasks.push_back({&leader, int(last - first), head, span});
+      passes.push_back({&leader, int(last - first), 0, span});
+    }
+  }
+  // A block has its heads side by side, so they follow each other. But shared passes take far longer than the others,
+  // and then only whole heads give each thread an equal share.
+  const auto add = [&](Task task, int head) { task.head = head, work_.tasks.push_back(task); };
+  if (std::ranges::any_of(passes, [](const Task& task) { return task.count > 1; })) {
+    for (int head = 0; head < heads_.kv; ++head) {
+      for (const Task& task : passes) add(task, head);
+    }
+  } else {
+    for (const Task& task : passes) {
+      for (int head = 0; head < heads_.kv; ++head) add(task, head);
     }
   }
 }
@@ -283,8 +297,8 @@ void Attention::run_tasks(const Step& step) {
 // cache, and each thread waits for its first.
 int Attention::heads_in_run() const {
   constexpr size_t kLeastRunsPerThread = 16;
-  const auto has_several_pieces = [](const Piece& piece) { return piece.first > 0; };
-  if (std::ranges::any_of(work_.whole, has_several_pieces)) return 1;  // Then a head's tasks follow each other.
+  const auto keeps_head = [](const Task& task, const Task& next) { return task.head == next.head; };
+  if (std::ranges::adjacent_find(work_.tasks, keeps_head) != work_.tasks.end()) return 1;
   const size_t fitting = cpu_.cache_bytes / 3 / (kSpanBlocks * head_bytes_);
   const size_t plenty = work_.tasks.size() / (kLeastRunsPerThread * cpu_.pool.size());
   int run = std::max(1, int(std::min(fitting, plenty)));

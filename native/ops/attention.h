@@ -73,7 +73,7 @@ struct AttentionWorkspace final : Workspace {
   std::deque<Rotary> rotaries;
   std::vector<Write> writes;
   std::vector<Piece> whole, split;
-  std::vector<Task> tasks;
+  std::vector<Task> tasks, passes;  // `passes` are one head's tasks, while they are listed
   Scratch partials, queries;
   Scratch paths;  // for each thread, a span of one head in which a tree's node has its ancestors in line
 };

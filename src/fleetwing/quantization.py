@@ -24,16 +24,13 @@ RECIPES = {
     "int5": Recipe(4, layers="int5", up="int4", down="int5", encoder="int8", head="int8"),
     "int4": Recipe(4, layers="int4", up="int4", down="int4", encoder="int8", head="int8"),
 }
-# Narrow models lose more to rounding, and a bit costs them few megabytes.
 _LEAST_WIDE = 2048
-_NARROW_RECIPES = RECIPES | {
-    "int5": RECIPES["int5"]._replace(up="int5"),
-    "int4": RECIPES["int4"]._replace(layers="int5"),
-}
 
 
 def recipe_for(quantization: str, hidden_size: int) -> Recipe:
-    return (RECIPES if hidden_size >= _LEAST_WIDE else _NARROW_RECIPES)[quantization]
+    """Narrow models lose more to rounding, and a bit costs them few megabytes, so their int5 has no 4 bits."""
+    recipe = RECIPES[quantization]
+    return recipe._replace(up="int5") if quantization == "int5" and hidden_size < _LEAST_WIDE else recipe
 
 
 def cpu_quantization(asked: str, *, is_quantized: bool) -> str:

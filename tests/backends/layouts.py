@@ -113,8 +113,8 @@ def _level_indices(data, format):
     quads = data.reshape(*data.shape[:2], 4, -1, PANEL // 2, 4)
     indices = np.stack([quads[:, :, :, :4] & 15, quads[:, :, :, :4] >> 4], axis=4)
     if format == "int5":
-        is_upper = quads[:, :, :, 4, None, None] >> np.arange(8).reshape(4, 2, 1, 1) & 1
-        indices = np.where(is_upper, 16 + indices, 15 - indices)
+        is_negative = quads[:, :, :, 4, None, None] >> np.arange(8).reshape(4, 2, 1, 1) & 1
+        indices = np.where(is_negative, 15 - indices, 16 + indices)
     return indices.reshape(*data.shape[:2], GROUP // 4, PANEL, 4)
 
 

@@ -90,8 +90,7 @@ def test_a_plan_refuses_another_instruction_sets_format():
 @pytest.mark.parametrize(
     ("quantization", "width", "attention", "up", "down"),
     [
-        ("int4", 64, "int5", "int4", "int4"),
-        ("int4", 2048, "int4", "int4", "int4"),
+        ("int4", 64, "int4", "int4", "int4"),
         ("int5", 64, "int5", "int5", "int5"),
         ("int5", 2048, "int5", "int4", "int5"),
     ],

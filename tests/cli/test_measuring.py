@@ -66,7 +66,7 @@ def test_bench_reports_every_workload_and_op(bench):
     figures = json.loads(Path("out.json").read_bytes())
     assert (ran.code, figures["format"], figures["version"]) == (0, "fleetwing-bench", 1)
     attention = {"int16": "int16", "fp16": "f32"}[figures["settings"]["kv_dtype"]]
-    assert figures["multiply_adds_per_second"].keys() == {attention, "int8", "int5", "int4"}
+    assert figures["multiply_adds_per_second"].keys() == {attention, "int8", "int4"}
     assert [(each["name"], each["streams"], each["context_tokens"]) for each in figures["workloads"]] == [
         ("prefill", 1, 600),
         ("decode", 1, 128),

@@ -74,6 +74,7 @@ def test_where_the_system_refuses_tiles_vnni_takes_over(built):
 @pytest.mark.parametrize(
     ("cpu", "expected"),
     [
+        ("Opteron_G3", ["portable"]),  # no byte shuffle
         ("Nehalem", ["portable"]),  # no AVX
         ("IvyBridge", ["portable"]),  # AVX and F16C, but no AVX2
         ("Haswell", ["avx2", "portable"]),  # no VNNI
