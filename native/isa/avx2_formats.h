@@ -43,8 +43,8 @@ struct NarrowUnit : VectorUnit<NarrowUnit<Steps>> {
   }
 
   template <class Levels, int Slices, int Rows>
-  static FW_INLINE void add_burst(IntegerSums* sums, const uint8_t* inputs, int burst, const uint8_t* weights,
-                                  int lane, const ReadPattern* pattern = nullptr) {
+  static FW_INLINE void add_burst(IntegerSums* sums, const uint8_t* inputs, int burst, const uint8_t* weights, int lane,
+                                  const ReadPattern* pattern = nullptr) {
     Ints tile[Slices][Rows][2];
     for_each_sum(tile, lane, [&](Ints& sum, int row, int) {
       sum = splat(load<int32_t>(inputs + row * kInputBytes + kGroup + 4 * burst));
@@ -63,7 +63,8 @@ struct NarrowUnit : VectorUnit<NarrowUnit<Steps>> {
                                    const uint8_t* weights, int lane, ReadPattern pattern) {
     constexpr int kBytes = Levels::kGroupBytes / kBursts;
     FW_ROLLED for (unsigned burst = first; burst < unsigned(first + count); ++burst, weights += kBytes) {
-      add_burst<Levels, Slices, Rows>(sums, inputs.group(burst / kBursts), burst % kBursts, weights, lane, lane ? nullptr : &pattern);
+      add_burst<Levels, Slices, Rows>(sums, inputs.group(burst / kBursts), burst % kBursts, weights, lane,
+                                      lane ? nullptr : &pattern);
     }
   }
 
