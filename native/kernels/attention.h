@@ -29,14 +29,15 @@ struct HeadVector {
   }
 };
 
-// The prefetching of the next span. Blocks lie far apart, so the hardware cannot guess the next. For each tile that
-// is read, in however many parts, one of the next span is fetched, in order of address.
+// The prefetching of the next span. Blocks lie far apart, so the hardware cannot guess the next. They are fetched in
+// order of address, evenly over the reading of this span, and never faster.
 class NextSpan {
  public:
   NextSpan(const SpanArguments& span, size_t tile_bytes, int passes)
-      : blocks_(*span.next),
-        head_bytes_(span.chunks * 2 * tile_bytes),
-        slice_bytes_((tile_bytes + passes * kSlices - 1) / (passes * kSlices)) {}
+      : blocks_(*span.next), head_bytes_(span.chunks * 2 * tile_bytes) {
+    const size_t slices = max(1, span.blocks->count * passes * kSlices);
+    slice_bytes_ = min(tile_bytes / kSlices, (tile_bytes + tile_bytes / 8) * blocks_.count / slices);
+  }
 
   // For some slices of one tile. It is to be advanced `Lines` times.
   template <int Lines = kTile>
@@ -50,8 +51,8 @@ class NextSpan {
 
  private:
   const SpanBlocks& blocks_;
-  const size_t head_bytes_, slice_bytes_;
-  size_t offset_ = 0;
+  const size_t head_bytes_;
+  size_t slice_bytes_, offset_ = 0;
   int block_ = 0;
 };
 

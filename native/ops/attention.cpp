@@ -340,7 +340,14 @@ void Attention::attend_part(const Step& step, const Task& task, const SpanBlocks
                   rows + count);
     count += piece.count;
   }
-  attend_span(step, *task.pieces, task.head, within(task.pieces->recent, task.span), {rows, count}, after, thread);
+  // Sequences that part ways within a span still have its first blocks in common, which need no prefetching.
+  const Range seen = within(task.pieces->recent, task.span);
+  const SpanBlocks own = blocks_of(step, task.pieces->sequence, task.head, seen);
+  SpanBlocks fresh{};
+  for (int i = 0; i < after.count; ++i) {
+    if (after.tiles[i] != own.tiles[i]) fresh.tiles[fresh.count++] = after.tiles[i];
+  }
+  attend_span(step, *task.pieces, task.head, seen, {rows, count}, fresh, thread);
 }
 
 void Attention::merge_parts(const Step& step, const Piece& piece, int head, Range spans, int thread) {

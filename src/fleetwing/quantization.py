@@ -28,7 +28,7 @@ _LEAST_WIDE = 2048
 
 
 def recipe_for(quantization: str, hidden_size: int) -> Recipe:
-    """Narrow models lose more to rounding, and a bit costs them few megabytes, so their int5 has no 4 bits."""
+    """Narrow models lose more to rounding, and a bit costs them little, so their int5 has no 4-bit part."""
     recipe = RECIPES[quantization]
     return recipe._replace(up="int5") if quantization == "int5" and hidden_size < _LEAST_WIDE else recipe
 
