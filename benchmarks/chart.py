@@ -14,7 +14,8 @@ from contestants import ROWS
 COLOURS = {"fleetwing": "#0b6bcb", "llama.cpp": "#8a8f98", "openvino": "#c3c7cd"}
 BARS = (
     *("fleetwing int8", "llama.cpp Q8_0", "openvino Q8_0"),
-    *("fleetwing int4", "llama.cpp Q4_0", "llama.cpp Q4_K_M", "openvino Q4_0"),
+    *("fleetwing int5", "llama.cpp Q4_K_M"),
+    *("fleetwing int4", "llama.cpp Q4_0", "openvino Q4_0"),
 )
 
 
@@ -26,8 +27,9 @@ def main() -> None:
         for side in ("ours", "peer")
     }
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "fleetwing", "font.size": 9}
-    figure, panels = plt.subplots(1, len(ROWS), sharey=True, figsize=(10, 2.9), layout="constrained")
-    for panel, (key, row) in zip(panels, ROWS.items(), strict=True):
+    rows = {key: ROWS[key] for key, _ in rates}
+    figure, panels = plt.subplots(1, len(rows), sharey=True, figsize=(10, 2.9), layout="constrained")
+    for panel, (key, row) in zip(panels, rows.items(), strict=True):
         names = [name for name in BARS if (key, name) in rates]
         colours = [COLOURS[name.split()[0]] for name in names]
         panel.bar_label(panel.barh(names, [rates[key, name] for name in names], color=colours), fmt=" %.0f")
