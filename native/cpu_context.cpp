@@ -1,6 +1,7 @@
 #include "cpu_context.h"
 
 #include <algorithm>
+#include <atomic>
 
 namespace fleetwing {
 
@@ -12,14 +13,18 @@ void CPUContext::check(const WeightFormat& format) const {
           "the weight format is another instruction set's");
 }
 
-void CPUContext::pack(const WeightFormat& format, const uint8_t* rows, int panels, int groups,
+bool CPUContext::pack(const WeightFormat& format, const uint8_t* rows, int panels, int groups,
                       const float* input_scales, uint8_t* output) {
   check(format);
   std::vector<float> scratch(size_t(pool.size()) * groups * kGroup);
+  std::atomic<bool> is_finite = true;
   pool.for_each(panels, [&](size_t panel, size_t thread) {
+    uint8_t* const packed = output + panel * format.panel_bytes(groups);
     format.pack(rows + panel * kPanel * format.source_row_bytes(groups), groups, input_scales,
-                &scratch[thread * groups * kGroup], output + panel * format.panel_bytes(groups));
+                &scratch[thread * groups * kGroup], packed);
+    if (format.is_finite && !format.is_finite(packed, groups)) is_finite = false;
   });
+  return is_finite;
 }
 
 double CPUContext::spin(Spin loop, int rounds) {

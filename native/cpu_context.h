@@ -19,8 +19,8 @@ struct CPUContext {
 
   // Refuses an entry of another instruction set's table, whose layout and rounding may differ.
   void check(const WeightFormat& format) const;
-  // Packs `panels * kPanel` source rows.
-  void pack(const WeightFormat& format, const uint8_t* rows, int panels, int groups, const float* input_scales,
+  // Packs `panels * kPanel` source rows. False if they hold NaN or infinity, as far as the format checks.
+  bool pack(const WeightFormat& format, const uint8_t* rows, int panels, int groups, const float* input_scales,
             uint8_t* output);
   // These two find the peak rates of arithmetic and of memory. `spin` returns the multiply-adds of all threads.
   double spin(Spin loop, int rounds);

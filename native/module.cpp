@@ -41,6 +41,7 @@ struct Owned {
 using RowsArg = const Owned<Buffer>&;
 using OptionalRowsArg = const Owned<Buffer>*;
 using MatrixArg = const Owned<Matrix>&;
+using StackArg = const std::vector<Owned<Matrix>>&;
 using OptionalVector = std::optional<Vector>;
 
 // A plan that keeps alive the arrays it reads. `keep` turns an argument from Python into the form that an op takes.
@@ -53,6 +54,12 @@ struct OwningPlan : Plan {
   View keep(const Owned<View>& owned) {
     arrays.insert(arrays.end(), owned.arrays.begin(), owned.arrays.end());
     return owned.view;
+  }
+
+  std::vector<Matrix> keep(StackArg stack) {
+    std::vector<Matrix> parts;
+    for (MatrixArg part : stack) parts.push_back(keep(part));
+    return parts;
   }
 
   std::optional<Buffer> keep(OptionalRowsArg buffer) { return buffer ? std::optional(keep(*buffer)) : std::nullopt; }
@@ -80,8 +87,8 @@ void def_op(nb::class_<OwningPlan>& plan, const char* name, const auto&... names
   plan.def(name, [](OwningPlan& self, Arguments... arguments) { self.add<Op>(self.keep(arguments)...); }, names...);
 }
 
-int groups_in(int columns) {
-  require(columns > 0 && columns % kGroup == 0, "columns must be whole groups");
+int groups_in(const WeightFormat& format, int columns) {
+  require(columns > 0 && columns % format.column_multiple == 0, "columns must be whole groups");
   return columns / kGroup;
 }
 
@@ -134,7 +141,7 @@ void make_buffer(Owned<Buffer>* self, Array<float, 2> rows, bool selected, int f
 
 void make_matrix(Owned<Matrix>* self, const WeightFormat& format, int columns, Array<const uint8_t, 2> panels,
                  OptionalVector scales, std::optional<Ids> order) {
-  const int groups = groups_in(columns);
+  const int groups = groups_in(format, columns);
   require(panels.size() > 0 && panels.shape(1) == format.panel_bytes(groups), "wrong shape for this format");
   require(!order || (format.takes_input_order && int(order->size()) == columns), "wrong input order for this format");
   for (int channel : span_of(order)) require(channel >= 0 && channel < columns, "an input channel is out of range");
@@ -159,15 +166,15 @@ void copy_rows(MatrixArg owned, Ids rows, Array<uint8_t, 2> target) {
   }
 }
 
-void pack(CPUContext& cpu, const WeightFormat& format, int columns, Array<const uint8_t, 2> rows, OptionalVector scales,
+bool pack(CPUContext& cpu, const WeightFormat& format, int columns, Array<const uint8_t, 2> rows, OptionalVector scales,
           Array<uint8_t, 2> panels) {
-  const int groups = groups_in(columns);
+  const int groups = groups_in(format, columns);
   require(rows.shape(0) == panels.shape(0) * kPanel && rows.shape(1) == format.source_row_bytes(groups) &&
               panels.shape(1) == format.panel_bytes(groups),
           "the weights do not fit the panels");
   const float* factors = input_scales(format, scales, columns);
   nb::gil_scoped_release unlocked;
-  cpu.pack(format, rows.data(), int(panels.shape(0)), groups, factors, panels.data());
+  return cpu.pack(format, rows.data(), int(panels.shape(0)), groups, factors, panels.data());
 }
 
 void copy_slots(KVType type, Array<const uint8_t, 1> source, Array<uint8_t, 1> target, int count) {
@@ -190,9 +197,9 @@ void add_low_rank(OwningPlan& plan, int slot, int index, Array<const uint16_t, 2
   Linear& linear = plan.linear(index);
   const LowRank adapter{int(down.shape(0)), down.data(), scales.data(), up.data(),
                         reinterpret_cast<const LowRank::Panel*>(panels.data())};
-  require(adapter.ranks % kRankStep == 0 && int(down.shape(1)) == linear.matrix().groups * kGroup &&
-              scales.size() == down.shape(0) && up.shape(1) == kPanel &&
-              int(panels.shape(0)) == linear.matrix().panels && panels.shape(1) == 4,
+  require(adapter.ranks % kRankStep == 0 && int(down.shape(1)) == linear.groups() * kGroup &&
+              scales.size() == down.shape(0) && up.shape(1) == kPanel && int(panels.shape(0)) == linear.panels() &&
+              panels.shape(1) == 4,
           "the adapter does not fit the matrix");
   for (const LowRank::Panel& panel : std::span(adapter.panels, panels.shape(0))) {
     const auto fits = [&](int start, size_t size) { return start >= 0 && size_t(start) + panel.depth <= size; };
@@ -303,13 +310,14 @@ void bind_formats(nb::module_& m) {
       .def_ro("holds", &WeightFormat::holds)
       .def_ro("stored_run", &WeightFormat::stored_run)
       .def_ro("stored_scale_bits", &WeightFormat::stored_scale_bits)
+      .def_ro("column_multiple", &WeightFormat::column_multiple)
       .def_ro("takes_input_scales", &WeightFormat::takes_input_scales)
       .def_ro("takes_input_order", &WeightFormat::takes_input_order)
       .def_prop_ro("cheap_rows", [](const WeightFormat& self) { return self.product.cheap_rows; })
       .def_prop_ro("can_be_table", [](const WeightFormat& self) { return self.unpack_row != nullptr; })
       .def(
-          "panel_bytes", [](const WeightFormat& self, int columns) { return self.panel_bytes(groups_in(columns)); },
-          "columns"_a)
+          "panel_bytes",
+          [](const WeightFormat& self, int columns) { return self.panel_bytes(groups_in(self, columns)); }, "columns"_a)
       .def("__repr__", [](const WeightFormat& self) { return std::string("<WeightFormat ") + self.name + ">"; });
   m.def(
       "weight_formats",
@@ -364,8 +372,8 @@ void bind_ops(nb::class_<OwningPlan>& plan) {
   def_op<Norm, RowsArg, RowsArg, Vector, OptionalVector, OptionalRowsArg, int, float, NormKind>(
       plan, "add_norm", "output"_a, "input"_a, "weight"_a, "bias"_a.none(), "residual"_a.none(), "width"_a, "epsilon"_a,
       "kind"_a);
-  def_op<Linear, RowsArg, RowsArg, MatrixArg, OptionalVector, OptionalRowsArg, bool, Activation>(
-      plan, "add_linear", "output"_a, "input"_a, "matrix"_a, "bias"_a.none(), "residual"_a.none(), "gated"_a,
+  def_op<Linear, RowsArg, RowsArg, StackArg, OptionalVector, OptionalRowsArg, bool, Activation>(
+      plan, "add_linear", "output"_a, "input"_a, "parts"_a, "bias"_a.none(), "residual"_a.none(), "gated"_a,
       "activation"_a);
   def_op<Fold, RowsArg, RowsArg, int>(plan, "add_fold", "output"_a, "input"_a, "width"_a);
   def_op<Join, RowsArg, RowsArg, int, RowsArg, int>(plan, "add_join", "output"_a, "left"_a, "left_width"_a, "right"_a,

@@ -74,8 +74,8 @@ void Plan::add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocab
   require(logits.capacity > 0 && vocabulary.size > 0 && vocabulary.size <= matrix.panels * kPanel, "head: wrong size");
   check_operand(input);
   check_operand(matrix);
-  auto linear = std::make_unique<Linear>(context_, logits, input, matrix, std::span<const float>(), std::nullopt, false,
-                                         Activation::none);
+  auto linear = std::make_unique<Linear>(context_, logits, input, std::vector{matrix}, std::span<const float>(),
+                                         std::nullopt, false, Activation::none);
   Head& head = heads_.emplace_back(Head{std::move(linear), logits, vocabulary, {}});
   for (int thread = 0; thread < context_.cpu.pool.size(); ++thread) {
     head.samplers.emplace_back(context_.cpu.kernels, vocabulary);

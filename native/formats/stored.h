@@ -93,6 +93,7 @@ constexpr WeightFormat e4m3_format(const char* name) {
 //
 // The levels cannot be rotated, so 8-bit activations would be too coarse. Each activation is two 8-bit
 // digits instead, which go through the integer dot product like two rows and share the unpacked weights.
+// `NarrowSums` end in range, since 32 * 8 * 127 < 2^15.
 template <int Run>
 struct TwoDigitProduct {
   static constexpr int kTileRows = kRegisters == 32 ? 4 : Dot<4>::kNarrow ? 3 : 2;
@@ -127,19 +128,10 @@ struct TwoDigitProduct {
           sums[digit] += digits[digit];
         }
       }
-      input.runs[run] = {{correction(sums[0]), correction(sums[1])},
+      input.runs[run] = {{correction_for<Dot<4>::kOffset>(sums[0]), correction_for<Dot<4>::kOffset>(sums[1])},
                          largest * (1 / (127 * kBase)),
                          sum_lanes(sums[0] * kBase + sums[1])};
     }
-  }
-
-  // Where a sum starts, given each lane's total of digits. `NarrowSums` end in range, since 32 * 8 * 127 < 2^15.
-  // A NaN reaches the output through the run's sum. As an integer it only has to be harmless.
-  static FW_INLINE int32_t correction(Floats totals) {
-    const Floats corrections = to_floats((round_to_ints(totals) << 16 >> 16) * -Dot<4>::kOffset);
-    static_assert(!Dot<4>::kNarrow || kLanes == 8);
-    if constexpr (Dot<4>::kNarrow) return NarrowSums::both(corrections);
-    else return int32_t(sum_lanes(corrections));
   }
 
   template <int Rows>

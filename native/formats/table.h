@@ -15,6 +15,9 @@
 #include "kernels/integer_linear.h"
 #include "rotated.h"
 #include "stored.h"
+#include "kernels/run_linear.h"
+#include "gguf_types.h"
+#include "gguf.h"
 // clang-format on
 
 #ifdef FLEETWING_OVERRIDES
@@ -33,6 +36,19 @@ constexpr auto kWeightFormats = [] {
       uint4_format<64>("uint4"),
       uint4_format<32>("uint4_32"),
       e4m3_format("e4m3"),
+      gguf_format<Q8_0>("Q8_0"),
+      gguf_format<PlainType<4, false>>("Q4_0"),
+      gguf_format<PlainType<4, true>>("Q4_1"),
+      gguf_format<PlainType<5, false>>("Q5_0"),
+      gguf_format<PlainType<5, true>>("Q5_1"),
+      gguf_format<Q2_K>("Q2_K"),
+      gguf_format<Q3_K>("Q3_K"),
+      gguf_format<KType<4>>("Q4_K"),
+      gguf_format<KType<5>>("Q5_K"),
+      gguf_format<Q6_K>("Q6_K"),
+      gguf_format<IQ4_NL>("IQ4_NL"),
+      gguf_format<IQ4_XS>("IQ4_XS"),
+      gguf_format<MXFP4>("MXFP4"),
   };
 #ifdef FLEETWING_OVERRIDES
   for (const WeightFormat& own : kOverrides) {

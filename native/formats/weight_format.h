@@ -64,12 +64,13 @@ struct ProductKernels {
 // scale may cover part of a group, several groups or the whole row.
 struct WeightFormat {
   const char* name;
-  // The checkpoint's type that it holds exactly, such as "BF16" or "uint4". Empty if it rounds the weights itself.
+  // The checkpoint's type that it holds exactly, such as "BF16", "uint4" or "Q4_K". Empty if it rounds weights itself.
   const char* holds = "";
   // If it is packed from a quantized checkpoint's codes: how many columns must share a scale, and how wide a scale
-  // it keeps exactly. Both are 0 if it is packed from fp32 values.
+  // it keeps exactly. Both are 0 if it is packed from fp32 values, or from a GGUF file's rows.
   int stored_run = 0;
   int stored_scale_bits = 0;
+  int column_multiple = kGroup;     // of which a row must have a whole number
   bool takes_input_scales = false;  // It needs `Matrix::input_scales`.
   bool takes_input_order = false;   // It allows `Matrix::input_order`.
 
@@ -77,6 +78,8 @@ struct WeightFormat {
   size_t (*panel_bytes)(int groups);
   // Packs kPanel consecutive source rows into a panel.
   void (*pack)(const uint8_t* rows, int groups, const float* input_scales, float* scratch, uint8_t* panel);
+  // Whether a panel holds neither NaN nor infinity. Null if its source rows have been checked already.
+  bool (*is_finite)(const uint8_t* panel, int groups) = nullptr;
   // Copies one output from a panel to another, bit for bit.
   void (*copy_row)(const uint8_t* source, int from, uint8_t* target, int to, int groups);
   // One row as fp32, which lets a tied embedding be stored once. Null if the format cannot be a lookup table.

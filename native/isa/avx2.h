@@ -54,6 +54,11 @@ struct Dot {
     sum = (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations));
     sum = launder(sum);  // or the compiler reorders the additions, and runs out of registers
   }
+  // For signed weights of any size, in 32 bits. Their signs move to the activations, so that no pair saturates.
+  static FW_INLINE void add_signed(Ints& sum, Ints weights, Ints activations) {
+    const __m256i moved = _mm256_sign_epi8((__m256i)activations, (__m256i)weights);
+    sum = launder(sum + total((Ints)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights), moved)));
+  }
   static FW_INLINE Ints total(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 };
 

@@ -19,6 +19,7 @@ FW_INLINE void for_each_vector(int rows, const Body& body) {
 __attribute__((noinline)) void write_outputs(PanelSums<float>* sums, const Epilogue& epilogue, int first_row, int rows,
                                              int panel) {
   const Epilogue to = epilogue;  // A copy stays in registers across stores.
+  panel += to.first_panel;
   const auto sum = [&](int row, int column) { return load<Floats>(sums[row].at + column); };
   const auto place = [&](Rows in, int row, int width) {
     return in.data + (first_row + row) * in.stride + panel * width;
@@ -57,7 +58,8 @@ __attribute__((noinline)) void write_outputs(PanelSums<float>* sums, const Epilo
 // Another core may hold these lines. They arrive while the sums are worked out.
 FW_INLINE void prefetch_outputs(const Epilogue& to, int first_row, int rows, int panel) {
   for (int row = first_row; row < first_row + rows; ++row) {
-    const float* output = to.output.data + row * to.output.stride + panel * (to.gated ? kHalf : kPanel);
+    const float* output =
+        to.output.data + row * to.output.stride + (to.first_panel + panel) * (to.gated ? kHalf : kPanel);
     __builtin_prefetch(output, 1);
     if (!to.gated) __builtin_prefetch(output + kHalf, 1);
   }

@@ -61,6 +61,7 @@ struct Epilogue {
   Activation activation = Activation::none;  // of the gates, if there are any
   const LowRank* const* adapters = nullptr;  // for each row, perhaps null
   Rows reduced = {};                         // each adapted row's input, reduced to the ranks
+  int first_panel = 0;                       // of the outputs, where the matrix is a later part of a stack
 };
 
 // One KV head in some consecutive blocks of one span.

@@ -142,6 +142,16 @@ struct NarrowSums {
   }
 };
 
+// Where a sum starts that multiplies codes which are `Offset` too high, given each lane's total of activation levels.
+// A NaN must reach the output in another way. As an integer it only has to be harmless.
+template <int Offset>
+FW_INLINE int32_t correction_for(Floats totals) {
+  const Floats corrections = to_floats((round_to_ints(totals) << 16 >> 16) * -Offset);
+  static_assert(!Dot<4>::kNarrow || kLanes == 8);
+  if constexpr (Dot<4>::kNarrow) return NarrowSums::both(corrections);
+  else return int32_t(sum_lanes(corrections));
+}
+
 // A run of channels held in registers.
 template <int Width>
 struct Channels {

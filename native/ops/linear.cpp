@@ -13,23 +13,30 @@ constexpr int kRowsPerReduction = 16;
 
 }  // namespace
 
-Linear::Linear(OpContext& context, Buffer output, Buffer input, Matrix matrix, std::span<const float> bias,
-               std::optional<Buffer> residual, bool gated, Activation activation)
+Linear::Linear(OpContext& context, Buffer output, Buffer input, const std::vector<Matrix>& parts,
+               std::span<const float> bias, std::optional<Buffer> residual, bool gated, Activation activation)
     : cpu_(context.cpu),
       pattern_(context.read_pattern),
-      kernels_(matrix.format->product),
       work_(context.workspace<LinearWorkspace>()),
       input_(input),
-      matrix_(matrix),
-      epilogue_{output, residual ? Rows(*residual) : Rows{}, optional_vector(bias, matrix.panels * kPanel), gated,
-                activation},
-      capacity_(output.capacity),
-      row_bytes_(kernels_.prepared_row_bytes(matrix.groups)) {
-  const int width = matrix.panels * (gated ? kPanel / 2 : kPanel);
-  require(input.holds(matrix.groups * kGroup) && output.holds(width), "linear: wrong width");
+      capacity_(output.capacity) {
+  require(!parts.empty(), "linear: it needs a matrix");
+  size_t prepared_bytes = 0;
+  for (const Matrix& matrix : parts) {
+    cpu_.check(*matrix.format);
+    require(matrix.groups == parts[0].groups, "linear: its parts differ in width");
+    const ProductKernels& kernels = matrix.format->product;
+    const Part& part =
+        parts_.emplace_back(Part{matrix, kernels, kernels.prepared_row_bytes(matrix.groups), prepared_bytes});
+    prepared_bytes += (ceil_div(capacity_, kernels.tile_rows) * kernels.tile_rows * part.row_bytes + 63) / 64 * 64;
+    panels_ += matrix.panels;
+  }
+  work_.prepared.reserve(prepared_bytes);
+  epilogue_ = {output, residual ? Rows(*residual) : Rows{}, optional_vector(bias, panels_ * kPanel), gated, activation};
+  const int width = panels_ * (gated ? kPanel / 2 : kPanel);
+  require(input.holds(groups() * kGroup) && output.holds(width), "linear: wrong width");
   require(!residual || (!gated && residual->stride >= size_t(width)), "linear: wrong residual");
-  work_.prepared.reserve(ceil_div(capacity_, kernels_.tile_rows) * kernels_.tile_rows * row_bytes_);
-  work_.rows.reserve(size_t(cpu_.pool.size()) * matrix.groups * kGroup * sizeof(float));
+  work_.rows.reserve(size_t(cpu_.pool.size()) * groups() * kGroup * sizeof(float));
   work_.ops.push_back(this);
 }
 
@@ -53,41 +60,54 @@ void Linear::run_rows(const Step& step, int first, int rows) {
     epilogue.reduced = {work_.reduced.as<float>(), size_t(most_ranks_)};
   }
 
-  uint8_t* const prepared = work_.prepared.as<uint8_t>();
-  const int tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
-  cpu_.pool.for_each(tiles + int(work_.reductions.size()), [&](int task, size_t thread) {
-    if (task >= tiles) return reduce(adapters, work_.reductions[task - tiles], first, epilogue.reduced);
-    const int row = task * tile;
-    float* const scratch = work_.rows.as<float>() + thread * matrix_.groups * kGroup;
-    kernels_.prepare(matrix_, input_, first + row, std::min(tile, rows - row), scratch, prepared + row * row_bytes_);
+  // The output may be the input, so all parts are prepared before any is multiplied.
+  const auto tiles_of = [&](const Part& part) { return ceil_div(rows, part.kernels.tile_rows); };
+  int tasks = int(work_.reductions.size());
+  for (const Part& part : parts_) tasks += tiles_of(part);
+  cpu_.pool.for_each(tasks, [&](int task, size_t thread) {
+    for (const Part& part : parts_) {
+      if (task < tiles_of(part)) {
+        const int tile = part.kernels.tile_rows, row = task * tile;
+        float* const scratch = work_.rows.as<float>() + thread * groups() * kGroup;
+        return part.kernels.prepare(part.matrix, input_, first + row, std::min(tile, rows - row), scratch,
+                                    prepared(part, row));
+      }
+      task -= tiles_of(part);
+    }
+    reduce(adapters, work_.reductions[task], first, epilogue.reduced);
   });
-  if (rows <= kernels_.few_rows) multiply_few(rows, epilogue);
-  else multiply_many(rows, epilogue);
+  for (const Part& part : parts_) {
+    if (rows <= part.kernels.few_rows) multiply_few(part, rows, epilogue);
+    else multiply_many(part, rows, epilogue);
+    epilogue.first_panel += part.matrix.panels;
+  }
 }
 
 // Each thread's share of the panels is cut into runs, and a task takes the next panel of every run.
-void Linear::multiply_few(int rows, const Epilogue& epilogue) {
+void Linear::multiply_few(const Part& part, int rows, const Epilogue& epilogue) {
+  const Matrix& matrix = part.matrix;
   const int threads = cpu_.pool.size();
-  const int tasks = ceil_div(ceil_div(matrix_.panels, threads), std::min(pattern_.places, kMostPanels));
+  const int tasks = ceil_div(ceil_div(matrix.panels, threads), std::min(pattern_.places, kMostPanels));
   cpu_.pool.for_each(threads * tasks, [&](int task, int) {
-    const auto boundary = [&](int64_t share) { return int(matrix_.panels * share / threads); };
+    const auto boundary = [&](int64_t share) { return int(matrix.panels * share / threads); };
     const int first = boundary(task / tasks) + task % tasks, end = boundary(task / tasks + 1);
     if (first >= end) return;
-    for (int panel = first; panel < end; panel += tasks) prefetch_adapters(panel);
-    kernels_.multiply(matrix_, {first, ceil_div(end - first, tasks), tasks, pattern_}, work_.prepared.as<uint8_t>(), 0,
-                      rows, epilogue);
+    for (int panel = first; panel < end; panel += tasks) prefetch_adapters(epilogue.first_panel + panel);
+    part.kernels.multiply(matrix, {first, ceil_div(end - first, tasks), tasks, pattern_}, prepared(part, 0), 0, rows,
+                          epilogue);
   });
 }
 
-void Linear::multiply_many(int rows, const Epilogue& epilogue) {
-  const int tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
-  const int most_rows = std::clamp(int(kBandShare * cpu_.cache_bytes / row_bytes_), kLeastBandRows, kMostBandRows);
+void Linear::multiply_many(const Part& part, int rows, const Epilogue& epilogue) {
+  const Matrix& matrix = part.matrix;
+  const int tile = part.kernels.tile_rows, tiles = ceil_div(rows, tile);
+  const int most_rows = std::clamp(int(kBandShare * cpu_.cache_bytes / part.row_bytes), kLeastBandRows, kMostBandRows);
   const int band = ceil_div(tiles, ceil_div(tiles, most_rows / tile)) * tile;
-  cpu_.pool.for_each(ceil_div(rows, band) * matrix_.panels, [&](int task, int) {
-    const int row = task / matrix_.panels * band, panel = task % matrix_.panels;
-    prefetch_adapters(panel);
-    kernels_.multiply(matrix_, {panel, 1, 1, pattern_}, work_.prepared.as<uint8_t>() + row * row_bytes_, row,
-                      std::min(band, rows - row), epilogue);
+  cpu_.pool.for_each(ceil_div(rows, band) * matrix.panels, [&](int task, int) {
+    const int row = task / matrix.panels * band, panel = task % matrix.panels;
+    prefetch_adapters(epilogue.first_panel + panel);
+    part.kernels.multiply(matrix, {panel, 1, 1, pattern_}, prepared(part, row), row, std::min(band, rows - row),
+                          epilogue);
   });
 }
 
@@ -125,7 +145,7 @@ void Linear::reduce(const RowAdapters& adapters, LinearWorkspace::Reduction task
   }
   const Kernels& kernels = cpu_.kernels;
   for (int i = 0; i < task.count; i += kernels.reduce_rows) {
-    kernels.reduce(*task.adapter, task.first_rank, matrix_.groups * kGroup, inputs + i, outputs + i,
+    kernels.reduce(*task.adapter, task.first_rank, groups() * kGroup, inputs + i, outputs + i,
                    std::min(kernels.reduce_rows, task.count - i));
   }
 }
