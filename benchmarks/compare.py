@@ -5,6 +5,7 @@
 
 A machine's speed drifts, so a ratio is always taken between runs of the same round.
 The format `defaults` is `LLM` with nothing set but the threads, so it speculates.
+A format such as `Q4_K_M` has both engines run the same GGUF file.
 """
 
 import argparse
@@ -18,11 +19,12 @@ from pathlib import Path
 from statistics import median
 
 from contestants import ROWS
-from peers import OPENVINO_PYTHON, PEER_DIR, SIZES
+from peers import OPENVINO_PYTHON, PEER_DIR, QUANTS, SIZES
 
 from fleetwing.system import usable_cpus
 
 EQUIVALENTS = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0", "none": "f16", "defaults": "Q8_0"}
+EQUIVALENTS |= {quant: quant for quant in (*QUANTS, "f16")}
 ENGINES = {
     "fleetwing": (sys.executable, "ours"),
     "llama.cpp": (sys.executable, "llama"),

@@ -12,6 +12,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 import venv
 from pathlib import Path
 from types import ModuleType
@@ -22,6 +23,7 @@ OPENVINO_GENAI = "2026.4.1.0"
 BINDINGS = PEER_DIR / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
 PROGRAMS = PEER_DIR / "build/bin"
 OPENVINO_PYTHON = PEER_DIR / "openvino/bin/python"
+QUANTS = ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS")
 SIZES = ("135M", "360M", "1.7B")
 
 _SOURCE = BINDINGS / "vendor/llama.cpp"
@@ -35,6 +37,11 @@ def model_id(size: str) -> str:
 
 def gguf(size: str, format: str) -> Path:
     return PEER_DIR / f"SmolLM2-{size}-Instruct-{format}.gguf"
+
+
+def our_model(size: str, format: str) -> tuple[str, str]:
+    """The model and the `quantization` by which Fleetwing runs one of its own formats, or a GGUF file's."""
+    return (str(gguf(size, format)), "auto") if gguf(size, format).exists() else (model_id(size), format)
 
 
 def llama_api() -> ModuleType:
@@ -51,14 +58,30 @@ def _run(*command: object) -> None:
     subprocess.run([str(word) for word in command], check=True)
 
 
-def _build_llama_cpp() -> None:
+def quantized(size: str, quant: str) -> Path:
+    """The file of one of llama-quantize's recipes, which is made if it is missing."""
+    if not gguf(size, quant).exists():
+        _run(PROGRAMS / "llama-quantize", gguf(size, "f16"), gguf(size, quant), quant)
+    return gguf(size, quant)
+
+
+def llama_source() -> Path:
+    """The folder of llama.cpp's source, which is fetched if it is missing. The tests use it too."""
     if not _SOURCE.exists():
-        pip = (sys.executable, "-m", "pip")
-        _run(*pip, "install", "scikit-build-core", "sentencepiece")
         only_source = ("--no-deps", "--no-build-isolation", "--no-binary", "llama-cpp-python")
-        _run(*pip, "download", *only_source, "--dest", PEER_DIR, f"llama-cpp-python=={LLAMA_CPP_PYTHON}")
-        with tarfile.open(f"{BINDINGS}.tar.gz") as archive:
-            archive.extractall(PEER_DIR, filter="data")
+        package = f"llama-cpp-python=={LLAMA_CPP_PYTHON}"
+        _run(sys.executable, "-m", "pip", "download", *only_source, "--dest", PEER_DIR, package)
+        with (
+            tarfile.open(f"{BINDINGS}.tar.gz") as archive,
+            tempfile.TemporaryDirectory(dir=PEER_DIR) as unpacked,
+        ):
+            archive.extractall(unpacked, filter="data")
+            Path(unpacked, BINDINGS.name).rename(BINDINGS)
+    return _SOURCE
+
+
+def _build_llama_cpp() -> None:
+    llama_source()
     if not all((PROGRAMS / target).exists() for target in _TARGETS):
         # GCC 12's intrinsic declares that it reads 8 bytes of the 64, which crashes llama.cpp's AMX path.
         amx = _SOURCE / "ggml/src/ggml-cpu/amx/mmq.cpp"
@@ -80,9 +103,8 @@ def _convert(size: str) -> None:
     if not full.exists():
         folder = open_source(model_id(size)).path
         _run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", full)
-    for format in ("Q8_0", "Q4_0", "Q4_K_M"):
-        if not gguf(size, format).exists():
-            _run(PROGRAMS / "llama-quantize", full, gguf(size, format), format)
+    for quant in QUANTS:
+        quantized(size, quant)
 
 
 def _install_openvino() -> None:

@@ -5,18 +5,21 @@
 
 The text is scored as by `fleetwing eval`. Each short prompt goes into the model's template, and the
 reference's own answer is scored, from its first token on. The reference's predictions are kept in $PEER_DIR.
+
+With --same-file, both engines run each GGUF format's file, and the reference has that file's own weights,
+dequantized by `transformers`. What is left is the error that an engine's arithmetic adds.
 """
 
 import argparse
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from peers import PEER_DIR, SIZES, gguf, llama_api, model_id
+from peers import PEER_DIR, SIZES, gguf, llama_api, model_id, our_model, quantized
 from scipy.special import log_softmax
 
 from fleetwing.backends import open_device
@@ -26,7 +29,6 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.media import prompt_steps
 from fleetwing.models import load_model
 from fleetwing.quantization import RECIPES
-from fleetwing.sources import open_source
 from fleetwing.system import usable_cpus
 
 CHUNKS, CHUNK_TOKENS = 8, 512
@@ -50,19 +52,22 @@ def reference(size: str, text: str, prompts: list[str]) -> tuple[list[Passage], 
     stem = f"{size}-{xxhash.xxh3_64_hexdigest(json.dumps([text, prompts]).encode())}"
     passages_file, logprobs_file = PEER_DIR / f"{stem}.json", PEER_DIR / f"{stem}.npy"
     if not passages_file.exists():
-        passages, logprobs = zip(*_run_transformers(size, text, prompts), strict=True)
+        passages, logprobs = zip(*_run_transformers(size, None, text, prompts), strict=True)
         np.save(logprobs_file, np.concatenate(logprobs))
         passages_file.write_text(json.dumps(passages))
     return [Passage(*each) for each in json.loads(passages_file.read_text())], np.load(logprobs_file, "r")
 
 
-def _run_transformers(size: str, text: str, prompts: list[str]) -> Iterator[tuple[Passage, np.ndarray]]:
+def _run_transformers(
+    size: str, file: Path | None, text: str, prompts: list[str]
+) -> Iterator[tuple[Passage, np.ndarray]]:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.set_grad_enabled(False)
     tokenizer = AutoTokenizer.from_pretrained(model_id(size), padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(model_id(size), dtype=torch.float32)
+    folder, options = (file.parent, {"gguf_file": file.name}) if file else (model_id(size), {})
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
     ids = tokenizer.encode(text)
     for start in range(0, CHUNKS * CHUNK_TOKENS, CHUNK_TOKENS):
         passage = Passage("text", ids[start : start + CHUNK_TOKENS - 1], CHUNK_TOKENS // 2)
@@ -88,9 +93,10 @@ def _run_transformers(size: str, text: str, prompts: list[str]) -> Iterator[tupl
         yield passage, logits[: len(answer) + 1].log_softmax(1).numpy()
 
 
-def fleetwing(size: str, quantization: str) -> tuple[int, Predict]:
+def fleetwing(size: str, format: str) -> tuple[int, Predict]:
+    model, quantization = our_model(size, format)
     config = EngineConfig(device="cpu", quantization=quantization)
-    runner = open_device(config).open(load_model(open_source(model_id(size)).path), config)
+    runner = open_device(config).open(load_model(model), config)
     runner.store.allocate([CHUNK_TOKENS // BLOCK_TOKENS])
 
     def predict(passage: Passage) -> np.ndarray:
@@ -126,7 +132,7 @@ def llama_cpp(size: str, format: str) -> tuple[int, Predict]:
     return api.llama_model_size(model), predict
 
 
-def score(predict: Predict, passages: list[Passage], expected: np.ndarray) -> Iterator[str]:
+def score(predict: Predict, passages: Sequence[Passage], expected: np.ndarray) -> Iterator[str]:
     """For each kind of passage, the mean KL and how often the top token is the reference's."""
     kinds: dict[str, list[np.ndarray]] = {}
     for passage in passages:
@@ -145,19 +151,34 @@ def main() -> None:
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("text", type=Path)
     parser.add_argument("prompts", type=Path, help="JSON lines, each with a `prompt`")
-    formats = [*RECIPES, *GGUF_FORMATS]
-    parser.add_argument("--formats", nargs="+", choices=formats, default=formats)
+    parser.add_argument("--formats", nargs="+", help="ours, such as int8, and llama-quantize's, such as Q8_0")
+    parser.add_argument("--same-file", action="store_true")
     arguments = parser.parse_args()
-
+    size, text = arguments.size, arguments.text.read_text()
     prompts = [json.loads(line)["prompt"] for line in arguments.prompts.read_text().splitlines()]
     prompts = [prompt for prompt in prompts if len(prompt) <= LONGEST_PROMPT]
-    passages, expected = reference(arguments.size, arguments.text.read_text(), prompts)
+
+    def report(
+        name: str, engine: tuple[int, Predict], passages: Sequence[Passage], expected: np.ndarray
+    ) -> None:
+        weight_bytes, predict = engine
+        print(
+            f"| {name} | {weight_bytes / 1e6:.0f} | {' | '.join(score(predict, passages, expected))} |",
+            flush=True,
+        )
+
     print("| Weights | MB | KL on text | Same top token | KL on chats | Same top token |")
     print("|---|--:|--:|--:|--:|--:|")
-    for format in arguments.formats:
-        weight_bytes, predict = (fleetwing if format in RECIPES else llama_cpp)(arguments.size, format)
-        scores = " | ".join(score(predict, passages, expected))
-        print(f"| {format} | {weight_bytes / 1e6:.0f} | {scores} |", flush=True)
+    for format in arguments.formats or (GGUF_FORMATS if arguments.same_file else [*RECIPES, *GGUF_FORMATS]):
+        file = None if format in RECIPES else quantized(size, format)
+        if file and arguments.same_file:
+            passages, logprobs = zip(*_run_transformers(size, file, text, prompts), strict=True)
+            for engine in (fleetwing, llama_cpp):
+                report(
+                    f"{format} on {engine.__name__}", engine(size, format), passages, np.concatenate(logprobs)
+                )
+        else:
+            report(format, (llama_cpp if file else fleetwing)(size, format), *reference(size, text, prompts))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ find_package(Threads REQUIRED)
 
 # A compiler that fused a multiply and an add in one tile shape but not in another would break "same answer".
 add_compile_options(-ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra -Wno-psabi)
+# GCC 12 may write a loop's addresses as offsets from null. It then takes the loop for unreachable, and drops its calls.
+add_compile_options(-fno-delete-null-pointer-checks)
 # GCC 12 reports its own intrinsics headers.
 add_compile_options("$<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized;-Wno-maybe-uninitialized>")
 

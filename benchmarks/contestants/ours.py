@@ -4,15 +4,16 @@ import itertools
 import sys
 from time import perf_counter
 
-from peers import model_id
+from peers import our_model
 
 from contestants import Row, serve
 from fleetwing import LLM, SamplingParams
 
-size, quantization, threads = sys.argv[1:]
+size, format, threads = sys.argv[1:]
+model, quantization = our_model(size, format)
 PLAIN = {"quantization": quantization, "kv_cache_tokens": 16384, "speculation": "off"}
-is_plain = quantization != "defaults"
-llm = LLM(model_id(size), threads=int(threads), **(PLAIN if is_plain else {}))
+is_plain = format != "defaults"
+llm = LLM(model, threads=int(threads), **(PLAIN if is_plain else {}))
 seeds = itertools.count()
 prepared: set[Row] = set()
 

@@ -47,13 +47,17 @@ class ChunkPrefetcher {
 };
 
 // Adds some steps, of four channels each, to sums that are [slice][row][low or high]. It can keep the levels as it
-// unpacked them.
+// unpacked them. Given a `pattern`, it prefetches.
 template <class Unit, class Levels, int Steps, bool Keeps = false, int Slices, int Rows>
 FW_INLINE void add_steps(Ints (&sums)[Slices][Rows][2], const uint8_t* inputs, const uint8_t* weights, int lane,
-                         uint8_t* kept = nullptr) {
+                         const ReadPattern* pattern = nullptr, uint8_t* kept = nullptr) {
+  Prefetcher prefetcher{reinterpret_cast<uintptr_t>(weights) + (pattern ? pattern->lead : 0), 64};
   FW_UNROLL for (int step = 0; step < Steps; ++step) {
+    constexpr int kLines = Levels::kGroupBytes * Steps / kGroupSteps / 64;
+    if (pattern && lane == 0) prefetcher.advance_share<kLines, Steps>(step, pattern->non_temporal);
     FW_UNROLL for (int slice = 0; slice < Slices; ++slice) {
-      const LevelPair levels = Levels::read(weights, step, lane + slice * kLanes);
+      LevelPair levels = Levels::read(weights, step, lane + slice * kLanes);
+      if (pattern) levels = {launder(levels.low), launder(levels.high)};
       if constexpr (Keeps) Int8Levels::write(kept, step, lane + slice * kLanes, levels);
       const Ints low = Dot<8>::prepare(levels.low), high = Dot<8>::prepare(levels.high);
       FW_UNROLL for (int row = 0; row < Rows; ++row) {
@@ -114,10 +118,9 @@ struct VectorUnit {
     Ints tile[Slices][Rows][2];
     for_each_sum(tile, lane, [&](Ints& sum, int row, int column) { sum = load<Ints>(sums[row].at + column); });
     FW_ROLLED for (unsigned burst = first; burst < unsigned(first + count); ++burst, weights += kBytes) {
-      if (lane == 0) prefetch_ahead<kBytes>(weights, pattern);
       const uint8_t* const own =
           inputs.group(burst / kBursts) + Self::place(0, burst % kBursts * Self::kBurstSteps * 4);
-      add_steps<Self, Levels, Self::kBurstSteps>(tile, own, weights, lane);
+      add_steps<Self, Levels, Self::kBurstSteps>(tile, own, weights, lane, &pattern);
     }
     for_each_sum(tile, lane, [&](Ints sum, int row, int column) { store(sums[row].at + column, sum); });
   }
@@ -144,7 +147,7 @@ struct VectorUnit {
     for (int group = 0; group < groups; ++group, inputs += Rows * kGroup) {
       FW_ROLLED for (int step = 0; step < kGroupSteps; step += 4, levels += Levels::kGroupBytes / 4) {
         prefetcher.advance(4 * Rows);
-        add_steps<Self, Levels, 4, kKeeps>(tile, inputs + step * 4, levels, lane, staged);
+        add_steps<Self, Levels, 4, kKeeps>(tile, inputs + step * 4, levels, lane, nullptr, staged);
         if (kKeeps) staged += 4 * Int8Levels::kStepBytes;
       }
     }

@@ -116,7 +116,7 @@ template <class Type, class View>
 struct RunProduct {
   using Shape = RunShape<Type::kRun, Type::kShifts, Type::kWide>;
   using Input = typename Shape::Input;
-  static constexpr int kTileRows = kRegisters == 32 ? 8 : 4, kFewRows = kRegisters == 32 ? 4 : 2;
+  static constexpr int kTileRows = kRegisters == 32 ? 8 : 4;
   static constexpr int kRuns = Type::kWeights / Type::kRun, kBytes = Type::kBytes * kPanel;  // of a superblock
   static constexpr int kChunkRuns = 512 / Type::kRun;
 
@@ -125,8 +125,9 @@ struct RunProduct {
   static void multiply(const Matrix& matrix, Panels panels, const uint8_t* tiles, int first_row, int rows,
                        const Epilogue& epilogue) {
     const auto* const inputs = reinterpret_cast<const Input*>(tiles);
-    if (rows > kFewRows) return multiply_many(matrix, panels.first, inputs, first_row, rows, epilogue);
-    with_constant<kFewRows>(rows, [&]<int Rows>() { multiply_few<Rows>(matrix, panels, inputs, first_row, epilogue); });
+    if (rows > kTileRows) return multiply_many(matrix, panels.first, inputs, first_row, rows, epilogue);
+    with_constant<kTileRows>(rows,
+                             [&]<int Rows>() { multiply_few<Rows>(matrix, panels, inputs, first_row, epilogue); });
   }
 
  private:
@@ -147,9 +148,13 @@ struct RunProduct {
     for (int count = runs_in(matrix.groups) / kRuns; count > 0; --count, superblock += kBytes) {
       FW_ROLLED for (unsigned run = 0; run < kRuns; ++run, inputs += Rows) {
         FW_ROLLED for (int i = 0; i < panels.count; ++i) {
+          asm volatile("" : "+r"(inputs));  // or the compiler broadcasts them all beforehand, and spills them
           const uint8_t* const own = superblock + i * stride;
-          prefetch_ahead<64 * kRunLines>(own + run * (kBytes / kRuns), pattern);
-          const auto codes = [&](int step, int output) { return Type::codes(View{own, output}, run, step); };
+          Prefetcher prefetcher{reinterpret_cast<uintptr_t>(own) + run * (kBytes / kRuns) + pattern.lead, 64};
+          const auto codes = [&](int step, int output) {
+            if (output == 0) prefetcher.advance_share<kRunLines, Shape::kSteps>(step, pattern.non_temporal);
+            return launder(Type::codes(View{own, output}, run, step));
+          };
           const auto scaling = [&](int output) { return Type::scaling(View{own, output}, run); };
           FW_ROLLED for (int lane = 0; lane < kHalf; lane += kLanes) {
             Shape::template add<Rows>(sums[i], inputs, lane, codes, scaling);
@@ -209,7 +214,7 @@ template <class Type, class View>
 constexpr ProductKernels run_product() {
   using Product = RunProduct<Type, View>;
   return {.tile_rows = Product::kTileRows,
-          .few_rows = Product::kFewRows,
+          .few_rows = Product::kTileRows,
           .cheap_rows = (DotUnit::kCheapRows * 3 * Type::kBytes / Type::kWeights + 2) / 4,  // 3/4 of int8's speed
           .prepared_row_bytes = Product::input_bytes,
           .prepare = prepare_runs<Type::kRun, Type::kMiddle>,

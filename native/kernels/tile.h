@@ -39,6 +39,15 @@ struct Prefetcher {
     else fetch<Lines, 2>();
   }
 
+  // One step's share of so many lines. A few at a time are read up to 20% faster than a burst, of which some CPUs
+  // drop a part. The caller must `launder` what each step reads, or the compiler moves them all to the front.
+  template <int Lines, int Steps>
+  FW_INLINE void advance_share(int step, bool non_temporal) {
+    asm volatile("" : "+r"(next));
+    if (step < Lines % Steps) advance<Lines / Steps + 1>(non_temporal);
+    else advance<Lines / Steps>(non_temporal);
+  }
+
  private:
   template <int Lines, int Locality>
   FW_INLINE void fetch() {

@@ -221,5 +221,6 @@ def _has_unknown_format(model: Model, config: EngineConfig) -> bool:
 def _least_bytes(model: Model, config: EngineConfig) -> int:
     names = {name for tensor in model.program.all_tensors("matrix", "table") for name in tensor.names}
     is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)
-    bits = 4 if is_stored else RECIPES[cpu_quantization(config.quantization, is_quantized=False)].bits
+    rounded = RECIPES[cpu_quantization(config.quantization, is_quantized=False)]
+    bits = model.source.least_bits if is_stored else rounded.bits
     return model.checkpoint.size(names) * bits // 8

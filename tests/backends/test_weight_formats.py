@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from backends.gguf_types import TYPES, random_rows
 from backends.layouts import GROUP, PANEL, read_matrix
 from support.random_models import save_random_llama
 
@@ -10,13 +11,15 @@ from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.models import load_model
 from fleetwing.quantization import RECIPES
 
-ROWS, COLUMNS = 3 * PANEL, 2 * GROUP
+ROWS, COLUMNS = 3 * PANEL, 4 * GROUP
 NAMES = list(weight_formats("portable"))
 
 
 def source_rows(format):
     """Random rows as the format packs them, and the values that they stand for if it keeps those exactly."""
     rng = np.random.default_rng(0)
+    if format.name in TYPES:
+        return random_rows(format.name, ROWS, COLUMNS), None
     if not format.stored_run:
         values = rng.integers(-100, 100, (ROWS, COLUMNS)).astype(np.float32) / 64  # Every type holds these.
         return values.view(np.uint8), values
@@ -43,7 +46,9 @@ def test_every_instruction_set_has_the_formats_that_recipes_name(instruction_set
     assert all(table[each.head].can_be_table for each in RECIPES.values() if each.head)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if weight_formats("portable")[name].holds])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if weight_formats("portable")[name].holds and name not in TYPES]
+)
 def test_a_format_that_holds_a_type_keeps_it_exactly(instruction_set, name):
     format = weight_formats(instruction_set)[name]
     rows, values = source_rows(format)

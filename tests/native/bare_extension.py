@@ -29,6 +29,8 @@ def packed(native, context, format):
         runs = WIDTH // format.stored_run
         ends = array("f", [1 / 64] * runs).tobytes() + bytes([8] * runs)
         rows = b"".join(bytes((row + i * i) % 16 for i in range(WIDTH)) + ends for row in range(WIDTH))
+    elif format.name[0].isupper():  # One of GGUF's. These bytes make a small scale wherever it lies.
+        rows = bytes(0x10 + i * i % 16 for i in range(2 * format.panel_bytes(WIDTH)))
     else:
         rows = floats([WIDTH * WIDTH], lambda i: (i * i % 17 - 8) / 64).tobytes()
     context.pack(format, WIDTH, memoryview(rows).cast("B", [WIDTH, len(rows) // WIDTH]), scales, panels)
@@ -50,7 +52,7 @@ def logprob(native, instruction_set, format, kv_type, request):
     pool = plan.add_pool(kv_type, 0, 0)
     plan.add_embed(x, table, WIDTH, 1)
     plan.add_norm(x, x, ones, None, None, WIDTH, 1e-5, native.NormKind.rms)
-    plan.add_linear(qkv, x, matrix, None, None, False, native.Activation.none)
+    plan.add_linear(qkv, x, [matrix], None, None, False, native.Activation.none)
     plan.add_attention(mixed, qkv, (2, 1, 16), [(0.5, 0)] * 8, pool, 0.25, native.MaskKind.causal, None, None)
     plan.add_select_rows(chosen, mixed)
     plan.set_head(logits, chosen, matrix, WIDTH)
@@ -70,6 +72,7 @@ if __name__ == "__main__":
         name: {
             format.name: [logprob(native, name, format, kv, request) for kv in native.KVType]
             for format in native.weight_formats(name).values()
+            if format.column_multiple <= WIDTH
         }
         for name in native.instruction_sets()
     }

@@ -149,7 +149,7 @@ class Interpreter {
     const auto bias = next_vector();
     const auto residual = next_residual();
     const bool gated = next();
-    plan_.add<Linear>(output, input, matrix, bias, residual, gated, Activation(next()));
+    plan_.add<Linear>(output, input, std::vector{matrix}, bias, residual, gated, Activation(next()));
   }
 
   void add_select() {

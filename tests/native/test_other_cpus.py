@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from backends.layouts import LEVELS
 from native.builds import ON_X86, SOURCES, require, run, tool
-from native.checks import FORMAT_PAIRS, check_kernels, check_matrix_unit
+from native.checks import FORMAT_PAIRS, check_gguf_types, check_kernels, check_matrix_unit
 
 from fleetwing.backends.cpu import _native
 from fleetwing.backends.step import SampleRequest
@@ -38,6 +38,17 @@ def test_an_arm_cpu_gets_only_the_sets_that_it_has(built):
 @pytest.mark.parametrize(("format", "kv_type"), FORMAT_PAIRS)
 def test_neon(built, tmp_path, format, kv_type):
     check_kernels(tmp_path, on_arm(built, WITH_DOT_PRODUCT), "neon", format, kv_type)
+
+
+@pytest.mark.parametrize("instruction_set", ["neon", "portable"])
+def test_gguf_types_on_arm(built, tmp_path, instruction_set):
+    check_gguf_types(tmp_path, on_arm(built, WITH_DOT_PRODUCT), instruction_set)
+
+
+@needs_avx2
+@pytest.mark.parametrize("instruction_set", ["avx512vnni", "avxvnni"])
+def test_gguf_types_over_simde(built, tmp_path, instruction_set):
+    check_gguf_types(tmp_path, over_simde(built), instruction_set)
 
 
 @pytest.mark.parametrize("format", LEVELS)

@@ -2,7 +2,7 @@
 
 import pytest
 from native.builds import run
-from native.checks import FORMAT_PAIRS, check_kernels
+from native.checks import FORMAT_PAIRS, check_gguf_types, check_kernels
 
 from fleetwing.backends.cpu._native import instruction_sets
 
@@ -13,6 +13,11 @@ pytestmark = pytest.mark.emulated
 @pytest.mark.parametrize("instruction_set", [instruction_sets()[0], "portable"], ids=["best", "portable"])
 def test_no_stray_access_or_undefined_behaviour(built, tmp_path, instruction_set, format, kv_type):
     check_kernels(tmp_path, [built("address") / "driver"], instruction_set, format, kv_type)
+
+
+@pytest.mark.parametrize("instruction_set", [instruction_sets()[0], "portable"], ids=["best", "portable"])
+def test_gguf_types(built, tmp_path, instruction_set):
+    check_gguf_types(tmp_path, [built("address") / "driver"], instruction_set)
 
 
 def test_the_thread_pool_runs_each_task_once_without_a_race(built):

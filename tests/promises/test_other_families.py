@@ -67,7 +67,10 @@ class GemmaKit(TextKit):
 
 @pytest.mark.parametrize("family", [T5Kit, GemmaKit])
 def test_every_feature_works_with_this_family(family, tmp_path):
-    kit = family(tmp_path)
+    assert_every_feature_works(family(tmp_path), tmp_path)
+
+
+def assert_every_feature_works(kit, tmp_path):
     seen = run_workloads(range(FIRST_SEED, FIRST_SEED + WORKLOADS), [kit], tmp_path)
     found = {
         name for key, count in seen.items() if count for name in ([key] if isinstance(key, str) else key)

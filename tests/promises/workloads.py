@@ -34,6 +34,7 @@ class Kit:
     """A vision model, with drafts and adapters that fit it."""
 
     drafters = DRAFTERS
+    quantizations = ("none", "int8", "int5", "int4")
     windows = (None, None, 48, [40, 0], [64, 100])
 
     def __init__(self, folder, three_axes=False):
@@ -98,7 +99,7 @@ def draw_formats(rng, kit):
     """The settings that may change an answer."""
     window = rng.choice(kit.windows)
     return {
-        "quantization": rng.choice(["none", "int8", "int5", "int4"]),
+        "quantization": rng.choice(kit.quantizations),
         "kv_dtype": rng.choice(["fp16", "int16", "int8", "int4"]),
         "attention_window": window,
         "sink_tokens": rng.choice([0, 3]) if window and not kit.three_axes else 0,

@@ -1,15 +1,11 @@
-import hashlib
 import io
 import json
 import shutil
-import socket
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
 
 import pytest
 from huggingface_hub import constants, try_to_load_from_cache
+from support.hub import COMMITS, DRAFT, REPO, Hub, mock_hub
 from support.random_models import CONFIG
 
 from fleetwing import LLM, ConfigError, ModelError
@@ -17,9 +13,6 @@ from fleetwing.cli.main import main
 from fleetwing.sources import open_source
 from fleetwing.sources.huggingface import HuggingFaceSource
 
-REPO = "acme/tiny"
-DRAFT = "acme/draft"  # has the same files
-COMMITS = {"main": "a" * 40, "refs/pr/1": "b" * 40}
 NEEDED = {
     "config.json": "{}",
     "generation_config.json": "{}",
@@ -39,83 +32,10 @@ UNNEEDED = [
 ]
 
 
-class Hub(BaseHTTPRequestHandler):
-    """As much of the hub's HTTP interface as one model needs."""
-
-    def do_GET(self):
-        hub, path = self.server, unquote(urlsplit(self.path).path)
-        path = path.replace(DRAFT, REPO)
-        hub.requests.append((self.command, path))
-        if hub.refusal and path.startswith(hub.refusal[0]):
-            self.reply(*hub.refusal[1:])
-        elif path.startswith(f"/api/models/{REPO}/revision/"):
-            self.describe(path.partition("/revision/")[2])
-        elif not path.startswith(f"/{REPO}/resolve/"):
-            self.reply(404, {"X-Error-Code": "RepoNotFound"})
-        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            self.reply(401, {"X-Error-Code": "GatedRepo"})
-        else:
-            self.send_file(*path.partition("/resolve/")[2].split("/", 1))
-
-    do_HEAD = do_GET
-
-    def describe(self, revision):
-        commit = COMMITS.get(revision, revision)
-        if commit not in COMMITS.values():
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
-        siblings = [{"rfilename": name} for name in self.server.files]
-        return self.reply(200, {}, json.dumps({"id": REPO, "sha": commit, "siblings": siblings}).encode())
-
-    def send_file(self, commit, name):
-        if name == self.server.failing and self.command == "GET":
-            return self.reply(400, {})
-        body = self.server.files[name].encode()
-        etag = hashlib.sha1(name.encode() + body).hexdigest()
-        return self.reply(200, {"X-Repo-Commit": commit, "ETag": f'"{etag}"'}, body)
-
-    def reply(self, status, headers, body=b""):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(body)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *args):
-        pass
-
-
-def allow_only(address, monkeypatch):
-    """If a new client version finds its way around the mock, the test fails and nothing is sent."""
-    look_up = socket.getaddrinfo
-
-    def guarded(host, port, *args, **kwargs):
-        if (host, port) != address:
-            pytest.fail(f"The hub client tried to reach {host}:{port}")
-        return look_up(host, port, *args, **kwargs)
-
-    monkeypatch.setattr(socket, "getaddrinfo", guarded)
-
-
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.files = NEEDED | dict.fromkeys(UNNEEDED, "unneeded")
-        server.requests, server.token, server.failing = [], None, None
-        server.refusal = None  # the start of the paths, the status, the headers and the body
-        # The client works out both of these from HF_ENDPOINT when it is imported.
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        file_url = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", file_url)
-        allow_only(server.server_address, monkeypatch)
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        monkeypatch.setenv("HF_TOKEN", "hf_stranger")
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with mock_hub(NEEDED | dict.fromkeys(UNNEEDED, "unneeded"), tmp_path / "cache", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def contents(folder):
@@ -330,7 +250,6 @@ def test_offline_mode_is_explained(hub, monkeypatch):
 @pytest.mark.parametrize(
     ("names", "message"),
     [
-        (["q4.gguf"], "GGUF.*Pass the Hugging Face model"),
         (["config.json", "pytorch_model.bin"], "Convert them to safetensors"),
         (
             ["config.json", "llm.engine", "embedding.safetensors"],
@@ -371,13 +290,13 @@ def test_folders_never_reach_the_hub(hub, tmp_path, monkeypatch):
     assert open_source(REPO).path.resolve() == open_source(folder).path.resolve() == folder.resolve()
     for model, revision, message in [
         (folder, "main", "is a folder"),
-        (folder / "q4.gguf", None, "GGUF"),
+        (folder / "q4.gguf", None, "is truncated"),
         (folder / "model.safetensors", None, "Pass the folder"),
         (tmp_path / "absent", None, "does not exist"),
         ("./absent", None, "does not exist"),
     ]:
         with pytest.raises(ModelError, match=message):
             open_source(model, revision)
-    with pytest.raises(ConfigError, match="hub id or a folder"):
+    with pytest.raises(ConfigError, match="hub id, a folder or a GGUF file"):
         open_source("")
     assert hub.requests == []

@@ -9,6 +9,7 @@ Only integers and opaque bytes cross these interfaces. One thread at a time call
 their calls take effect in the order made.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,15 +20,18 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.step import NO_ADAPTER, Step, StepHandle
 from fleetwing.config import EngineConfig
-from fleetwing.errors import EngineError
+from fleetwing.errors import EngineError, format_size
 from fleetwing.ir.cache_spec import CacheSpec, widest
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
 from fleetwing.sources.adapters import Adapter
+from fleetwing.sources.checkpoint import Checkpoint, stored_bytes
 
 if TYPE_CHECKING:
     from fleetwing.backends.store import PayloadStore
+
+log = logging.getLogger("fleetwing")
 
 Settings = dict[str, str | int]  # what a config resolves to for a model on a device, for logs and reports
 
@@ -197,3 +201,18 @@ def format_settings(model: Model, config: EngineConfig, quantization: str, auto_
     stored = {"stored_as": method} if (method := model.checkpoint.quant_method) else {}
     kv_dtype = auto_kv_dtype if config.kv_dtype == "auto" else config.kv_dtype
     return {"quantization": quantization, **stored, "kv_dtype": kv_dtype}
+
+
+def warn_of_rounded(checkpoint: Checkpoint, matrices: Mapping[tuple[str, ...], int]) -> None:
+    """Says what it costs that these stacks of a GGUF file's tensors, with their bytes, were made int8."""
+    if not matrices:
+        return
+    tensors = [checkpoint.tensors[name] for names in matrices for name in names]
+    log.warning(
+        "%d tensors of type %s have no kernel here as they are stored, so they are rounded to int8. They "
+        "take %s of memory, and %s in the file",
+        len(tensors),
+        " or ".join(sorted({tensor.dtype for tensor in tensors})),
+        format_size(sum(matrices.values())),
+        format_size(sum(map(stored_bytes, tensors))),
+    )

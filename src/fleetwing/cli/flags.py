@@ -23,7 +23,11 @@ Settings = TypeVar("Settings")
 ModelName = Annotated[
     str,
     typer.Option(
-        "--model", "-m", metavar="ID|DIR", help="Hugging Face id or folder.", rich_help_panel="Model"
+        "--model",
+        "-m",
+        metavar="ID|PATH",
+        help="Hugging Face id, ID:QUANT, folder or GGUF file.",
+        rich_help_panel="Model",
     ),
 ]
 Resume = Annotated[bool, typer.Option("--resume", help="Keep an earlier run's answers and do only the rest.")]

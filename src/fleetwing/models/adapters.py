@@ -9,13 +9,13 @@ import numpy as np
 from fleetwing.errors import ModelError
 from fleetwing.models import Model
 from fleetwing.models.gemma3 import UNREAD_TOWER
-from fleetwing.sources.adapters import Adapter, AdapterFile
+from fleetwing.sources.adapters import Adapter, AdapterFile, open_adapter
 
-_WRAPPERS = re.compile(r"^((language_)?model\.)+")
+_WRAPPERS = re.compile(r"^((language_|text_)?model\.)+")
 
 
 def read_adapter(path: Path, model: Model) -> Adapter:
-    file = AdapterFile(path)
+    file = open_adapter(path, model.program.cached_attention[0].heads.size)
     _check_other_tensors(file, model)
     matrices = model.program.all_tensors("matrix")
     weights = {module: name for m in matrices for module, name in zip(m.modules, m.names, strict=False)}

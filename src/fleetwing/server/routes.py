@@ -234,7 +234,9 @@ def _add_management_routes(app: FastAPI, service: Service) -> None:
 def _available(folder: Path | None) -> dict[str, Path]:
     """PEFT folders by their names, and single files by their stems."""
     entries = sorted(folder.iterdir()) if folder and folder.is_dir() else []
-    found = {path.stem: path for path in entries if path.suffix == ".safetensors" and path.is_file()}
+    found = {
+        path.stem: path for path in entries if path.suffix in (".safetensors", ".gguf") and path.is_file()
+    }
     found |= {path.name: path for path in entries if path.is_dir()}
     return {name: path for name, path in found.items() if _ADAPTER_NAME.fullmatch(name)}
 

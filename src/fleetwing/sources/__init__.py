@@ -2,10 +2,15 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.sources import hub, huggingface
 from fleetwing.sources.base import ModelSource
+from fleetwing.sources.gguf import names
+from fleetwing.sources.gguf.header import is_gguf
+from fleetwing.sources.gguf.repos import QuantFiles
+from fleetwing.sources.gguf.source import open_file
 from fleetwing.system import expand_home
 
 
@@ -18,23 +23,84 @@ def open_source(
 ) -> ModelSource:
     """Opens a model by its path or its hub id. An existing path wins, and a cached model needs no network.
 
-    During a download, `check` sees the source before its weights are fetched, and may refuse it.
-    A draft may lack a tokenizer, and may have only pickled weights.
+    `:QUANT` after a folder or a hub id chooses among its GGUF files. During a download, `check` sees the
+    source before its weights are fetched, and may refuse it. A draft may lack a tokenizer, and may have only
+    pickled weights.
     """
     if not isinstance(model, str | os.PathLike) or model == "":
-        raise ConfigError(f"model must be a hub id or a folder, not {model!r}")
-    path = expand_home(model)
+        raise ConfigError(f"model must be a hub id, a folder or a GGUF file, not {model!r}")
     try:
-        if path.is_dir():
+        place, quant = split_quant(os.fspath(model))
+        if (path := expand_home(place)).exists():
             if revision is not None:
-                raise ModelError(f"revision={revision!r} applies to a hub id, but {path} is a folder")
-            return huggingface.open_folder(path, is_draft)
-        if path.exists():
-            advice = huggingface.other_format([path.name])
-            advice = advice or "not a model. Pass the folder that holds config.json."
-            raise ModelError(f"The file {path} is {advice}")
-        if not isinstance(model, str) or not hub.REPO_ID.fullmatch(model):
+                kind = "folder" if path.is_dir() else "file"
+                raise ModelError(f"revision={revision!r} applies to a hub id, but {path} is a {kind}")
+            return _open_folder(path, quant, is_draft) if path.is_dir() else _open_file(path, quant, is_draft)
+        if path.suffix.lower() == ".gguf":
+            raise ModelError(
+                f"The model file {place} does not exist. One on the hub is written OWNER/NAME:QUANT."
+            )
+        if not isinstance(model, str) or not hub.REPO_ID.fullmatch(place):
             raise ModelError(f"The model folder {model} does not exist. A hub id is written as OWNER/NAME.")
-        return huggingface.open_repo(model, revision, check, is_draft)
+        files = _RepoFiles(place, quant, is_draft, check)
+        return files.source(hub.find_snapshot(place, revision, files))
     except OSError as error:
         raise ModelError(f"Cannot read the model {model}: {error}") from error
+
+
+def split_quant(model: str) -> tuple[str, str | None]:
+    """A model's path or hub id, and the quant after it."""
+    place, _, quant = model.rpartition(":")
+    is_drive = os.name == "nt" and len(place) == 1
+    return (
+        (model, None) if not (place and quant) or is_drive or expand_home(model).exists() else (place, quant)
+    )
+
+
+def _open_file(file: Path, quant: str | None, is_draft: bool) -> ModelSource:
+    if not is_gguf(file):
+        advice = huggingface.other_format([file.name])
+        advice = advice or "not a model. Pass the folder that holds config.json, or a GGUF file."
+        raise ModelError(f"The file {file} is {advice}")
+    if quant:
+        raise ModelError(f"{file} is one file, so :{quant} has nothing to choose among")
+    return open_file(file, is_draft)
+
+
+def _open_folder(folder: Path, quant: str | None, is_draft: bool) -> ModelSource:
+    files = {entry.name for entry in folder.iterdir()}
+    if _means_gguf(files, quant, is_draft):
+        return open_file(folder / names.choose_model(str(folder), files, quant), is_draft)
+    huggingface.RepoFiles(is_draft).check_names(str(folder), files)
+    return huggingface.HuggingFaceSource(folder, is_draft)
+
+
+def _means_gguf(files: set[str], quant: str | None, is_draft: bool) -> bool:
+    """Where there are both kinds of weights, only a quant asks for GGUF."""
+    has_others = not files.isdisjoint(huggingface.RepoFiles(is_draft).weights)
+    return quant is not None or (not has_others and bool(names.model_names(files)))
+
+
+class _RepoFiles:
+    """The `hub.Selection` of whichever format a repository turns out to have."""
+
+    def __init__(
+        self, repo: str, quant: str | None, is_draft: bool, check: Callable[[ModelSource], object] | None
+    ) -> None:
+        self._quant, self._is_draft = quant, is_draft
+        self._folder, self._gguf = (
+            huggingface.RepoFiles(is_draft, check),
+            QuantFiles(repo, quant, is_draft, check),
+        )
+
+    def can_run(self, snapshot: Path) -> bool:
+        return (not self._quant and self._folder.can_run(snapshot)) or self._gguf.can_run(snapshot)
+
+    def optional_files(self, snapshot: Path) -> list[str]:
+        return (self._gguf if self._gguf.source else self._folder).optional_files(snapshot)
+
+    def download(self, repo: hub.Repository) -> None:
+        (self._gguf if _means_gguf(repo.files, self._quant, self._is_draft) else self._folder).download(repo)
+
+    def source(self, snapshot: Path) -> ModelSource:
+        return self._gguf.source or huggingface.HuggingFaceSource(snapshot, self._is_draft)

@@ -1,7 +1,8 @@
-"""LoRA adapters: their one form in memory, and the files that hold them, PEFT's or Edge-LLM's."""
+"""LoRA adapters: their one form in memory, and the files that hold them, PEFT's, Edge-LLM's or GGUF."""
 
 import math
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,9 @@ from numpy.typing import NDArray
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import FLOAT_TYPES
 from fleetwing.sources.config import read_json
+from fleetwing.sources.gguf.architectures import architecture_of, is_interleaved, renamed
+from fleetwing.sources.gguf.header import is_gguf, read_header
+from fleetwing.sources.gguf.tensors import read_tensors, with_halves_apart
 from fleetwing.sources.safetensors import read_safetensors
 from fleetwing.system import expand_home
 
@@ -22,6 +26,7 @@ PROCESSED_WEIGHTS = "processed_adapter_model.safetensors"
 MAX_RANK = 1024
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+_GGUF_FACTOR = re.compile(r"(.+\.weight)\.lora_([ab])")
 # Settings that we apply, or that matter only in training or in choosing layers. Any other that is set
 # may change what the adapter computes, so it is refused, including those that PEFT has yet to add.
 _UNDERSTOOD = {
@@ -56,16 +61,47 @@ class Adapter:
     digest: bytes  # of the content, so that cached blocks follow the weights and not a name
 
 
-class AdapterFile:
-    """A stored adapter: a PEFT folder, or Edge-LLM's processed file. Layers go by the file's names."""
+class AdapterFile(ABC):
+    """A stored adapter. Layers go by their names in `transformers`, as the file has or implies them."""
 
     def __init__(self, path: Path) -> None:
-        self.path = file = _weights_file(expand_home(path))
+        self.path = path
+        self.layers: dict[str, dict[str, NDArray[np.float32]]] = {}  # the matrices "A" and "B" of each
+        self.others: dict[str, NDArray[np.float32]] = {}  # the matrices that are no factors
+
+    def factors(self, layer: str, outputs: int, inputs: int) -> LoRAFactors:
+        """A layer's factors, checked against the shape that it has in the model."""
+        file, stored = self.path, self.layers[layer]
+        if len(stored) < 2:
+            raise ModelError(f"{file} has only lora_{next(iter(stored))} for {layer}")
+        down, up = (self._upright(stored[key]) for key in "AB")
+        if down.shape[1:] != (inputs,) or up.shape != (outputs, len(down)) or not 0 < len(down) <= MAX_RANK:
+            raise ModelError(
+                f"{file} has shapes {list(stored['A'].shape)} and {list(stored['B'].shape)} for {layer}, "
+                f"which takes {inputs} inputs and gives {outputs} (ranks go up to {MAX_RANK}); "
+                "is it for another model?"
+            )
+        up = up * np.float32(self._scale(layer, len(down)))
+        if not (np.isfinite(down).all() and np.isfinite(up).all()):
+            raise ModelError(f"{file} holds NaN or infinity for {layer}")
+        return LoRAFactors(np.ascontiguousarray(down), np.ascontiguousarray(up))
+
+    def _upright(self, factor: NDArray[np.float32]) -> NDArray[np.float32]:
+        """A factor as [output, input]."""
+        return factor
+
+    @abstractmethod
+    def _scale(self, layer: str, rank: int) -> float: ...
+
+
+class _SafetensorsAdapter(AdapterFile):
+    """A PEFT folder, or Edge-LLM's processed file, whose factors are transposed and already scaled."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(file)
         self._config_file = config = file.with_name(PEFT_CONFIG)
         is_peft = file.name == PEFT_WEIGHTS or (file.name != PROCESSED_WEIGHTS and config.exists())
         self._config = _checked(read_json(config), config) if is_peft else None
-        self.layers: dict[str, dict[str, NDArray[np.float32]]] = {}  # the matrices "A" and "B" of each
-        self.others: dict[str, NDArray[np.float32]] = {}  # the matrices that are no factors
         for name, tensor in read_safetensors(file).tensors.items():
             if tensor.dtype not in FLOAT_TYPES or len(tensor.shape) != 2:
                 raise ModelError(f"{file} holds {name}, which is not a floating-point matrix of plain LoRA")
@@ -75,31 +111,50 @@ class AdapterFile:
             else:
                 self.others[name] = values
 
-    def factors(self, layer: str, outputs: int, inputs: int) -> LoRAFactors:
-        """A layer's factors, checked against the shape that it has in the model."""
-        file, stored = self.path, self.layers[layer]
-        if len(stored) < 2:
-            raise ModelError(f"{file} has only lora_{next(iter(stored))} for {layer}")
-        # Edge-LLM stores both factors transposed, with the scale already in the second.
-        down, up = (stored[key] if self._config else stored[key].T for key in "AB")
-        if down.shape[1:] != (inputs,) or up.shape != (outputs, len(down)) or not 0 < len(down) <= MAX_RANK:
-            raise ModelError(
-                f"{file} has shapes {list(stored['A'].shape)} and {list(stored['B'].shape)} for {layer}, "
-                f"which takes {inputs} inputs and gives {outputs} (ranks go up to {MAX_RANK}); "
-                "is it for another model?"
-            )
-        if self._config:
-            up = up * np.float32(_scale(self._config, self._config_file, layer, len(down)))
-        if not (np.isfinite(down).all() and np.isfinite(up).all()):
-            raise ModelError(f"{file} holds NaN or infinity for {layer}")
-        return LoRAFactors(np.ascontiguousarray(down), np.ascontiguousarray(up))
+    def _upright(self, factor: NDArray[np.float32]) -> NDArray[np.float32]:
+        return factor if self._config else factor.T
+
+    def _scale(self, layer: str, rank: int) -> float:
+        return _peft_scale(self._config, self._config_file, layer, rank) if self._config else 1
+
+
+class _GGUFAdapter(AdapterFile):
+    """An adapter that llama.cpp's converter made from a PEFT folder."""
+
+    def __init__(self, file: Path, head_size: int) -> None:
+        super().__init__(file)
+        header = read_header(file)
+        header.require_kind(["adapter"])
+        settings, (architecture, _) = header.settings("adapter."), architecture_of(header)
+        settings.choice("type", ["lora"])
+        if "alora.invocation_tokens" in settings:
+            settings.refuse("alora.invocation_tokens", "an adapter applies to every token")
+        self._alpha = settings.amount("lora.alpha")
+        for name, tensor in read_tensors([header]).items():
+            if not (match := _GGUF_FACTOR.fullmatch(name)) or len(tensor.shape) != 2:
+                raise ModelError(
+                    f"{file} holds {name}; only lora_a and lora_b of linear layers are supported"
+                )
+            if match[2] == "b" and is_interleaved(architecture, name):
+                tensor = with_halves_apart(tensor, head_size)
+            layer = renamed(match[1], architecture.modules).removesuffix(".weight")
+            self.layers.setdefault(layer, {})[match[2].upper()] = tensor.read(slice(None))
+
+    def _scale(self, layer: str, rank: int) -> float:
+        return self._alpha / rank if self._alpha else 1
+
+
+def open_adapter(path: Path, head_size: int) -> AdapterFile:
+    """Reads an adapter's file or folder. GGUF orders rows by heads, whose size only the model knows."""
+    file = _weights_file(expand_home(path))
+    return _GGUFAdapter(file, head_size) if is_gguf(file) else _SafetensorsAdapter(file)
 
 
 def adapter_files(path: Path) -> list[Path]:
     """The files that identify the adapter at `path`, in the order that stored fingerprints depend on."""
     if path.is_dir():
         return [*sorted(path.glob(f"*{PEFT_WEIGHTS}")), *path.glob(PEFT_CONFIG)]
-    return [path, *path.parent.glob(PEFT_CONFIG)]
+    return [path] if is_gguf(path) else [path, *path.parent.glob(PEFT_CONFIG)]
 
 
 def _weights_file(path: Path) -> Path:
@@ -111,6 +166,7 @@ def _weights_file(path: Path) -> Path:
         if (path / name).exists():
             return path / name
     hint = "; save it again as safetensors, not as a pickle" if (path / "adapter_model.bin").exists() else ""
+    hint = hint or ("; a GGUF adapter is passed as its file" if any(path.glob("*.gguf")) else "")
     raise ModelError(f"{path} has neither {PEFT_WEIGHTS} nor {PROCESSED_WEIGHTS}{hint}")
 
 
@@ -133,7 +189,7 @@ def _checked(config: dict[str, Any], file: Path) -> dict[str, Any]:
     return config
 
 
-def _scale(config: Mapping[str, Any], file: Path, layer: str, rank: int) -> float:
+def _peft_scale(config: Mapping[str, Any], file: Path, layer: str, rank: int) -> float:
     def setting(key: str, patterns: str) -> float:
         try:
             found = (

@@ -16,6 +16,7 @@ from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.digest import file_digest, model_digest
 
 EAGLE_TENSOR = "fc.weight"  # Only an EAGLE head has it.
+ROPE_FACTORS = "rope_factors"  # What each rotary frequency is divided by, if a checkpoint lists that.
 
 
 class StoredTokenizer(NamedTuple):
@@ -31,6 +32,7 @@ class ModelSource(ABC):
 
     path: Path  # for messages. Only the source knows what lies there.
     tokenizer_file: Path
+    least_bits = 4  # that a quantized weight takes in this format
 
     @property
     @abstractmethod
@@ -46,10 +48,6 @@ class ModelSource(ABC):
 
     @abstractmethod
     def tokenizer(self) -> StoredTokenizer: ...
-
-    @abstractmethod
-    def vocabulary(self) -> object:
-        """The tokenizer's vocabulary without its added tokens, in a form that serves only to compare."""
 
     @abstractmethod
     def special_tokens(self) -> dict[str, str]:
@@ -91,5 +89,9 @@ class ModelSource(ABC):
 
     def shares_vocabulary(self, other: "ModelSource") -> bool:
         """Added tokens may differ, as between a model and its chat version."""
-        is_same_file = file_digest(self.tokenizer_file) == file_digest(other.tokenizer_file)
-        return is_same_file or self.vocabulary() == other.vocabulary()
+        if file_digest(self.tokenizer_file) == file_digest(other.tokenizer_file):
+            return True
+        both = self.tokenizer().tokenizer, other.tokenizer().tokenizer
+        added = {id for each in both for id in each.get_added_tokens_decoder()}
+        own, others = ({t: id for t, id in each.get_vocab().items() if id not in added} for each in both)
+        return own == others

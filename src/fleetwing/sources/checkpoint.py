@@ -38,7 +38,12 @@ class StoredTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int
-    header: bytes  # what the file began with when `offset` was read from it
+    header: bytes  # what the file held at `header_at` when `offset` was read from it
+    header_at: int = 0
+
+    @property
+    def read_encoded(self) -> None:
+        """Its values are plain; see `DerivedTensor`."""
 
     def map(self) -> NDArray[Any]:
         """Maps the file afresh, since a lasting map would keep every page that was read resident."""
@@ -47,6 +52,7 @@ class StoredTensor(NamedTuple):
         dtype = _NUMPY_TYPES[self.require_type(_NUMPY_TYPES).dtype]
         try:
             with self.file.open("rb") as stream:
+                stream.seek(self.header_at)
                 if stream.read(len(self.header)) != self.header:
                     raise ModelError(f"{self.file} changed while it was loaded; try again")
                 if 0 in self.shape:
@@ -88,9 +94,18 @@ class DerivedTensor(NamedTuple):
     shape: tuple[int, ...]
     read: RowReader
     parents: Sequence[str] = ()  # the tensors that count as used along with it
+    # Its rows as they are stored, if `dtype` is one of GGUF's quantized types.
+    read_encoded: Callable[[slice], NDArray[np.uint8]] | None = None
 
 
 TensorInfo = StoredTensor | DerivedTensor
+
+
+def stored_bytes(tensor: TensorInfo) -> int:
+    """The size of a tensor in its own type."""
+    if tensor.read_encoded:
+        return tensor.shape[0] * tensor.read_encoded(slice(1)).nbytes
+    return math.prod(tensor.shape) * (4 if tensor.dtype == "F32" else 2)
 
 
 class Checkpoint:
@@ -151,7 +166,9 @@ class Checkpoint:
     def borrow(self, name: str, lender: "Checkpoint", lent: str) -> None:
         """Adds the lender's tensor `lent`, as `name`."""
         tensor = lender.tensors[lent]
-        self.tensors[name] = DerivedTensor(tensor.file, tensor.dtype, tensor.shape, tensor.read)
+        self.tensors[name] = DerivedTensor(
+            tensor.file, tensor.dtype, tensor.shape, tensor.read, read_encoded=tensor.read_encoded
+        )
         self._files.append(tensor.file)
         if lent in lender.quantized:
             self.quantized[name] = lender.quantized[lent]

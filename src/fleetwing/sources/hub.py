@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from fleetwing.errors import ConfigError, FleetwingError, ModelError
 from fleetwing.sources.config import read_json
@@ -55,6 +55,13 @@ class Repository:
         for name in absent:
             marks.mkdir(parents=True, exist_ok=True)
             (marks / name).touch()
+
+    def open(self, name: str) -> Any:
+        """One file as a stream with a `size`. Only what is read from it is downloaded."""
+        from huggingface_hub import HfFileSystem
+
+        files = HfFileSystem(skip_instance_cache=True)
+        return files.open(f"{self.name}@{self.commit}/{name}", "rb", cache_type="none")
 
     def fetch(self, *names: str) -> None:
         """Downloads those that the snapshot lacks, with the hub client's progress bars."""

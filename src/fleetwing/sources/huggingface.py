@@ -1,7 +1,7 @@
 """The Hugging Face folder, as `save_pretrained` writes it: which of its files says what.
 
 `HuggingFaceSource` reads such a folder as `transformers` does, with `_TokenizerConfig` for the tokens
-outside `tokenizer.json`. `_RepoFiles` names the files that a download of one needs.
+outside `tokenizer.json`. `RepoFiles` names the files that a download of one needs.
 """
 
 import re
@@ -46,7 +46,6 @@ _END_NAMES = ("eos_token", "eot_token", "eom_token")
 _USE_ORIGINAL = "Pass the Hugging Face model that it was made from, as a hub id or a folder of safetensors."
 _OTHER_FORMATS = {
     (".engine", ".plan"): f"a TensorRT engine, which Fleetwing does not run. {_USE_ORIGINAL}",
-    (".gguf",): f"GGUF weights, which Fleetwing does not read. {_USE_ORIGINAL}",
     (".bin", ".pt", ".pth"): (
         "pickled PyTorch weights, which are not safe to load. Convert them to safetensors: load the model "
         "in transformers and call save_pretrained."
@@ -93,10 +92,6 @@ class HuggingFaceSource(ModelSource):
         config = self._tokenizer_config
         tokenizer.add_tokens(config.tokens_to_add(tokenizer.get_added_tokens_decoder().values()))
         return StoredTokenizer(tokenizer, config.end_tokens, config.forbids_first_space)
-
-    def vocabulary(self) -> object:
-        model = read_json(self.tokenizer_file).get("model")
-        return model.get("vocab") if isinstance(model, dict) else None
 
     def special_tokens(self) -> dict[str, str]:
         return self._tokenizer_config.named_tokens
@@ -160,17 +155,6 @@ class HuggingFaceSource(ModelSource):
     def _existing(self, names: Collection[str]) -> list[Path]:
         files = (self.path / name for name in names)
         return [file for file in files if file.exists() and not _is_superseded(file)]
-
-
-def open_folder(folder: Path, is_draft: bool) -> HuggingFaceSource:
-    _RepoFiles(is_draft).check_names(str(folder), {entry.name for entry in folder.iterdir()})
-    return HuggingFaceSource(folder, is_draft)
-
-
-def open_repo(
-    repo: str, revision: str | None, check: Callable[[ModelSource], object] | None, is_draft: bool
-) -> HuggingFaceSource:
-    return HuggingFaceSource(hub.find_snapshot(repo, revision, _RepoFiles(is_draft, check)), is_draft)
 
 
 def other_format(names: Collection[str]) -> str | None:
@@ -276,7 +260,7 @@ def _added(token: Any, **flags: bool) -> AddedToken:
     return AddedToken(token["content"] if isinstance(token, dict) else token, **saved | flags)
 
 
-class _RepoFiles(NamedTuple):
+class RepoFiles(NamedTuple):
     """The `hub.Selection` of a Hugging Face folder. An EAGLE head has no tokenizer."""
 
     is_draft: bool

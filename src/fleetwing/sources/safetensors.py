@@ -39,8 +39,7 @@ def read_safetensors(file: Path) -> SafetensorsFile:
         raise ModelError(f"Cannot read {file}: {error}") from error
     except SafetensorError as error:
         with file.open("rb") as stream:
-            if stream.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ModelError(f"{file} is only a Git LFS pointer; run `git lfs pull` there") from error
+            refuse_lfs_pointer(file, stream.read(len(_LFS_POINTER)))
         raise ModelError(f"{file} is truncated or damaged ({error}); download it again") from error
     entries = json.loads(header[8:])
     metadata = entries.pop("__metadata__", None) or {}
@@ -49,6 +48,11 @@ def read_safetensors(file: Path) -> SafetensorsFile:
         offset = len(header) + entry["data_offsets"][0]
         tensors[name] = StoredTensor(name, file, entry["dtype"], tuple(entry["shape"]), offset, header)
     return SafetensorsFile(tensors, metadata)
+
+
+def refuse_lfs_pointer(file: Path, start: bytes) -> None:
+    if start.startswith(_LFS_POINTER):
+        raise ModelError(f"{file} is only a Git LFS pointer; run `git lfs pull` there")
 
 
 def converted_pickle(pickle: Path, config: Path) -> Path:

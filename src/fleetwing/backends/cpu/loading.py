@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from fleetwing.backends.base import warn_of_rounded
 from fleetwing.backends.cpu._native import CPUContext, KVType
 from fleetwing.backends.cpu.lowering import LoweredProgram
 from fleetwing.backends.cpu.store import allocate_pool
@@ -45,6 +46,9 @@ class Balancing(NamedTuple):
 def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | None) -> PackedWeights:
     """The layout's memory, filled. A whole model is calibrated here, and a `part` brings its own scales."""
     _warn_of_widened(layout)
+    if layout.quantization == "none":
+        rounded = {names: slot.nbytes for names, slot in layout.matrices.items() if slot.input_scales}
+        warn_of_rounded(layout.model.checkpoint, rounded)
     model, quantization = layout.model, layout.quantization
     # Formats and calibration depend on the kernels, so each instruction set has weights of its own.
     kind, scales = f"{quantization}-{layout.instruction_set}", part.scales if part else {}
@@ -100,7 +104,8 @@ class ActivationMeter:
             keep_values=True,
         )
         allocate_pool([self._lowered], 0, CALIBRATION_BLOCKS)
-        self._operands = [(each.names, each.operand) for each in graph.tensors("matrix") if each.operand]
+        matrices = graph.tensors("matrix")
+        self._operands = [(part, m.operand) for m in matrices if m.operand for part in layout.stacks[m.names]]
         self.energies = {names: np.zeros(x.width) for names, x in self._operands}
 
     def run(self, step: Step) -> list[SampleResult]:

@@ -97,8 +97,8 @@ class LoweredProgram:
     def buffer(self, value: Value) -> Buffer:
         return Buffer(self.arrays[value], value.selected, value.fold)
 
-    def matrix(self, *names: str) -> Matrix:
-        return self.layout.matrices[names].native(self._weights)
+    def matrices(self, *names: str) -> list[Matrix]:
+        return [slot.native(self._weights) for slot in self.layout.slots(names)]
 
     def vector(self, *names: str) -> NDArray[np.float32]:
         """A packed vector, which is padded with zeros."""
@@ -116,7 +116,7 @@ class LoweredProgram:
 
 
 def _embed(op: ops.Embed, to: LoweredProgram) -> None:
-    to.plan.add_embed(to.buffer(op.output), to.matrix(op.table), op.output.width, op.scale)
+    to.plan.add_embed(to.buffer(op.output), to.matrices(op.table)[0], op.output.width, op.scale)
 
 
 def _input(op: ops.Input, to: LoweredProgram) -> None:
@@ -150,8 +150,8 @@ def _norm(op: ops.Norm, to: LoweredProgram) -> None:
 def _linear(op: ops.Linear, to: LoweredProgram) -> None:
     output, input = to.buffer(op.output), to.buffer(op.input)
     residual = op.residual and to.buffer(op.residual)
-    matrix, bias = to.matrix(*op.weights), to.vector(*op.biases) if op.biases else None
-    to.plan.add_linear(output, input, matrix, bias, residual, op.gated, native.Activation[op.activation])
+    parts, bias = to.matrices(*op.weights), to.vector(*op.biases) if op.biases else None
+    to.plan.add_linear(output, input, parts, bias, residual, op.gated, native.Activation[op.activation])
 
 
 def _attention(op: ops.Attention, to: LoweredProgram) -> None:

@@ -107,7 +107,7 @@ class CPURunner(ModelRunner):
         self.encoder = CPUEncoder(device, lower_encoder) if program.encoder else None
         self._adapter_slots: set[int] = set()
         self.weight_bytes = layout.size
-        if slots := [layout.matrices[each.names] for each in program.tensors("matrix")]:
+        if slots := [slot for each in program.tensors("matrix") for slot in layout.slots(each.names)]:
             self.cheap_rows = round(fmean([s.format.cheap_rows for s in slots], [s.nbytes for s in slots]))
         self.scratch_bytes = sum(each.scratch_bytes for each in (*self.passes.values(), self.encoder) if each)
         covered = weights.sources, device.instruction_set, weights.checksum, kv_type.name, program
@@ -141,8 +141,8 @@ class CPURunner(ModelRunner):
 
     def matrix_of(self, names: tuple[str, ...]) -> tuple[int, str]:
         """The bytes of a matrix, and the format of its arithmetic."""
-        slot = self.layout.matrices[names]
-        return slot.nbytes, slot.format.name
+        slots = self.layout.slots(names)
+        return sum(slot.nbytes for slot in slots), slots[0].format.name
 
     def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
         slot = choose_slot(slot, self._adapter_slots)

@@ -6,6 +6,7 @@ known only to the table in native/formats, which this module asks for sizes and 
 
 from collections.abc import Iterator, Mapping, Sequence
 from hashlib import shake_128
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,11 +14,12 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, CPUContext, Matrix, WeightFormat, weight_formats
 from fleetwing.backends.sizes import ceil_div, round_up
+from fleetwing.errors import ModelError
 from fleetwing.ir.ops import Linear, Tensor
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.quantization import Recipe, recipe_for
-from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.checkpoint import FLOAT_TYPES, Checkpoint
 from fleetwing.sources.quantized import QuantizedMatrix
 from fleetwing.system import reserve_memory
 
@@ -76,7 +78,8 @@ class MatrixSlot(NamedTuple):
 class WeightLayout:
     """The slots of a model's tensors, in the order that a step reads them. Making one reads no weights.
 
-    `parts` are the runs of layers to hold, if not the whole model.
+    `parts` are the runs of layers to hold, if not the whole model. The tensors that an op stacks are one
+    matrix, unless they are stored in different types.
     """
 
     def __init__(
@@ -86,6 +89,7 @@ class WeightLayout:
         self.formats = weight_formats(instruction_set)
         self.size = 0
         self.matrices: dict[Names, MatrixSlot] = {}
+        self.stacks: dict[Names, list[Names]] = {}  # the matrices that an op's tensors became
         self.vectors: dict[Names, VectorSlot] = {}
         program, checkpoint = model.program, model.checkpoint
         recipe = recipe_for(quantization, program.head.input.width)
@@ -99,10 +103,23 @@ class WeightLayout:
                         else special.get(tensor.names, recipe.layers)
                     )
                     is_head = tensor.role == "table" or tensor.names == program.head.weights
-                    matrix = self._add_matrix(tensor, recipe.head if is_head else format)
+                    panels = self._add_stack(tensor, recipe.head if is_head else format)
                 elif tensor.names not in self.vectors:
-                    size = matrix.panels * PANEL if tensor.role == "bias" else checkpoint.size(tensor.names)
+                    size = panels * PANEL if tensor.role == "bias" else checkpoint.size(tensor.names)
                     self.vectors[tensor.names] = self._vector(size, tensor.gated)
+
+    def slots(self, names: Names) -> list[MatrixSlot]:
+        return [self.matrices[part] for part in self.stacks[names]]
+
+    def _add_stack(self, tensor: Tensor, format_name: str | None) -> int:
+        """Returns its number of panels."""
+        tensors = self.model.checkpoint.tensors
+        parts = [tuple(run) for _, run in groupby(tensor.names, lambda name: tensors[name].dtype)]
+        is_cut_at_panels = not any(tensors[name].shape[0] % PANEL for name in tensor.names[:-1])
+        if format_name or tensor.gated or not is_cut_at_panels:
+            parts = [tensor.names]
+        self.stacks[tensor.names] = parts
+        return sum(self._add_matrix(tensor._replace(names=part), format_name).panels for part in parts)
 
     def _add_matrix(self, tensor: Tensor, format_name: str | None) -> MatrixSlot:
         checkpoint, names = self.model.checkpoint, tensor.names
@@ -110,7 +127,7 @@ class WeightLayout:
             shapes = [checkpoint.tensors[name].shape for name in names]
             panels = ceil_div(sum(shape[0] for shape in shapes), PANEL)
             columns = round_up(shapes[0][1], GROUP)
-            format = self.formats[format_name] if format_name else self._exact_format(tensor, columns)
+            format = self.formats[format_name] if format_name else self._format_as_stored(tensor, columns)
             scales = self._vector(columns) if format.takes_input_scales else None
             is_reordered = _input_order(format, _quantized_parts(checkpoint, names)) is not None
             order = self._vector(columns) if is_reordered else None
@@ -118,8 +135,11 @@ class WeightLayout:
             self.matrices[names] = MatrixSlot(offset, format, panels, columns, tensor.gated, scales, order)
         return self.matrices[names]
 
-    def _exact_format(self, tensor: Tensor, columns: int) -> WeightFormat:
-        """The smallest format that holds the checkpoint's values as they are. fp32 always does."""
+    def _format_as_stored(self, tensor: Tensor, columns: int) -> WeightFormat:
+        """The smallest format that holds the checkpoint's values as they are.
+
+        Where none does, fp32 serves. But GGUF's other types are for models that barely fit, so they get int8.
+        """
         checkpoint = self.model.checkpoint
         dtypes = {checkpoint.tensors[name].dtype for name in tensor.names}
         parts = _quantized_parts(checkpoint, tensor.names)
@@ -129,7 +149,8 @@ class WeightLayout:
             if (_holds_codes(format, parts) if format.stored_run else dtypes == {format.holds})
             and (format.can_be_table or tensor.role != "table")
         )
-        return min(fitting, key=lambda format: format.panel_bytes(columns), default=self.formats["f32"])
+        otherwise = self.formats["f32" if dtypes <= set(FLOAT_TYPES) else "int8"]
+        return min(fitting, key=lambda format: format.panel_bytes(columns), default=otherwise)
 
     def _vector(self, size: int, gated: bool = False) -> VectorSlot:
         size = round_up(size, GROUP)
@@ -197,7 +218,10 @@ def pack_weights(
             if slot.input_scales:
                 squares += np.square(rows[:, :columns]).sum(axis=0)
             panels = slot.within(memory)[first : first + len(rows) // PANEL]
-            context.pack(slot.format, slot.columns, np.ascontiguousarray(rows).view(np.uint8), scales, panels)
+            source = np.ascontiguousarray(rows).view(np.uint8)
+            if not context.pack(slot.format, slot.columns, source, scales, panels):
+                file = checkpoint.tensors[names[0]].file
+                raise ModelError(f"Tensor {' or '.join(names)} holds NaN or infinity; {file} is damaged")
         if slot.input_scales:
             energies[names] = squares / (slot.panels * PANEL)
     return energies
@@ -216,8 +240,10 @@ def _source_rows(
     def read(name: str, rows: slice) -> NDArray[Any]:
         if slot.format.stored_run:
             return _stored_rows(checkpoint.quantized[name], rows, slot.format.stored_run, order)
-        values = checkpoint.read(name, rows)
-        padding = slot.columns - values.shape[1]
+        tensor = checkpoint.tensors[name]
+        read_rows = tensor.read_encoded if tensor.dtype == slot.format.holds else None
+        values = (read_rows or tensor.read)(rows)
+        padding = values.shape[1] * slot.columns // tensor.shape[1] - values.shape[1]
         return np.pad(values, ((0, 0), (0, padding))) if padding else values
 
     most = max(1, _CHUNK_WEIGHTS // (PANEL * slot.columns))

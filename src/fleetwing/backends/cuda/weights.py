@@ -10,6 +10,7 @@ import triton
 from numpy.typing import NDArray
 from xxhash import xxh3_128_hexdigest
 
+from fleetwing.backends.base import warn_of_rounded
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.sizes import round_up
 from fleetwing.ir.ops import Attention, TensorRole
@@ -25,6 +26,7 @@ Format = Literal["float", "int8", "uint4", "e4m3"]
 _TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 _STORED_BITS = {"uint4": 4, "e4m3": 8}  # of the kinds of quantized tensor that the kernel reads as they are
 _OWN_GROUP = 64
+_GGUF_GROUP = 32  # as in its types, so that Q8_0 keeps its levels
 _GROUPS = (128, 64, 32)  # that the kernel takes
 _PIECE = 1 << 24  # weights that are converted at a time
 _CLIPS = (1.0, 0.95, 0.9, 0.85, 0.8)  # At 4 bits, the shares of a group's range that are tried.
@@ -56,7 +58,8 @@ class CUDAMatrix:
         self.heights = [checkpoint.tensors[name].shape[0] for name in names]
         self.height, self.columns = sum(self.heights), checkpoint.tensors[names[0]].shape[1]
         self._device, self._checkpoint, self._names, self._stored = device, checkpoint, names, stored
-        self.group, order = _arrange(stored.groups) if stored else (_OWN_GROUP, np.arange(self.columns))
+        group = _GGUF_GROUP if format == "int8" and _is_encoded(checkpoint, names) else _OWN_GROUP
+        self.group, order = _arrange(stored.groups) if stored else (group, np.arange(self.columns))
         self.depth = round_up(len(order), 16 if format == "float" else self.group)
         self._order = np.pad(order, (0, self.depth - len(order)), constant_values=-1)
         self.order = None
@@ -107,6 +110,11 @@ class CUDAMatrix:
         return torch.nn.functional.pad(values, (0, self.depth - values.shape[1]))
 
 
+def _is_encoded(checkpoint: Checkpoint, names: Sequence[str]) -> bool:
+    """Whether any of these has one of GGUF's quantized types."""
+    return any(checkpoint.tensors[name].dtype not in _TYPES for name in names)
+
+
 def _arrange(groups: NDArray[np.int32]) -> tuple[int, NDArray[np.intp]]:
     """A size of group, and an order of the columns in which none of ours spans two of the checkpoint's."""
     sizes = np.unique(groups, return_counts=True)[1]
@@ -150,7 +158,7 @@ class CUDAWeights:
         # Formats follow from the whole model, so that a part of it computes as the whole does.
         self._tables = {table.names for table in program.all_tensors("table")}
         self._ends = {*self._tables, program.head.weights}
-        self._usual_type = _TYPES[tensors[min(self._tables)[0]].dtype]
+        self._usual_type = _TYPES.get(tensors[min(self._tables)[0]].dtype, torch.bfloat16)
 
         def stacks(*roles: TensorRole) -> dict[Names, None]:
             return dict.fromkeys(tensor.names for graph in graphs for tensor in graph.tensors(*roles))
@@ -170,6 +178,9 @@ class CUDAWeights:
         if self._digest:
             return self._digest
         digest = self.checkpoint.digest()
+        if self._recipe.layers is None:
+            rounded = {names: m.nbytes for names, m in self.matrices.items() if m.format == "int8"}
+            warn_of_rounded(self.checkpoint, rounded)
         for matrix in self.matrices.values():
             matrix.load()
         for names, vector in self.vectors.items():
@@ -188,7 +199,7 @@ class CUDAWeights:
         checkpoint, is_exact, bits = self.checkpoint, self._recipe.layers is None, self._recipe.bits
         parts = [checkpoint.quantized.get(name) for name in names]
         types = {
-            self._usual_type if part else _TYPES[checkpoint.tensors[name].dtype]
+            self._usual_type if part else _TYPES.get(checkpoint.tensors[name].dtype, self._usual_type)
             for name, part in zip(names, parts, strict=True)
         }
         own_type = types.pop() if len(types) == 1 else torch.float32
@@ -200,7 +211,7 @@ class CUDAWeights:
             and all(p and p.kind == stored.kind and np.array_equal(p.groups, stored.groups) for p in parts)
         ):
             return CUDAMatrix(self._device, checkpoint, names, stored.kind, short_type, stored)
-        if is_exact:
+        if is_exact and not _is_encoded(checkpoint, names):
             return CUDAMatrix(self._device, checkpoint, names, "float", own_type)
         # An error in the head goes straight into the logits, so it keeps 8 bits.
         format: Format = "int8" if bits > 4 or names in self._ends else "uint4"

@@ -1,11 +1,14 @@
 """Causal self-attention with rotary positions: the mixer of Llama and its relatives."""
 
 from collections.abc import Callable
+from operator import truediv
 
+from fleetwing.errors import ModelError
 from fleetwing.ir.ops import HeadNorms, Heads, Value
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.rope import ThreeAxes, read_rope, rope_axes, trained_context
+from fleetwing.sources.base import ROPE_FACTORS
 from fleetwing.sources.config import ModelConfig
 
 
@@ -28,6 +31,11 @@ class SelfAttention:
         self._qkv_bias, self._output_bias = qkv_bias, output_bias
         self._heads = heads = _read_heads(config)
         self._frequencies, gain = read_rope(config, heads.size, rope)
+        if ROPE_FACTORS in tracer.checkpoint.tensors:
+            factors = tracer.checkpoint.read(tracer.tensor(ROPE_FACTORS, heads.size // 2))
+            if factors.min() <= 0:
+                raise ModelError(f"{config.file} has rotary factors that are not above 0, so it is damaged")
+            self._frequencies = tuple(map(truediv, self._frequencies, factors.tolist()))
         self._scale = gain * (scale or heads.size**-0.5)
         self._axes = rope_axes(config, heads.size, axes) if axes else ()
         self._context = trained_context(config)

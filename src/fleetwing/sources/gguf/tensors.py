@@ -1,0 +1,100 @@
+"""A GGUF file's tensors as a `Checkpoint` holds them, and the moves of rows that undo the converter's."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fleetwing.errors import ModelError
+from fleetwing.sources.checkpoint import FLOAT_TYPES, DerivedTensor, StoredTensor, TensorInfo
+from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.types import dequantize
+
+Reader = Callable[[slice], NDArray[Any]]
+
+
+def read_tensors(headers: Sequence[Header]) -> dict[str, TensorInfo]:
+    """The tensors of a file's parts, by their names there. No weight is read."""
+    tensors: dict[str, TensorInfo] = {}
+    for header in headers:
+        for name in header.tensors:
+            if name in tensors:
+                raise ModelError(f"Tensor {name} is in both {tensors[name].file} and {header.path}")
+            tensors[name] = _tensor(header, name)
+    return tensors
+
+
+def _tensor(header: Header, name: str) -> TensorInfo:
+    type, shape, offset = header.tensors[name]
+    stored = StoredTensor(name, header.path, type.name, shape, offset, header.table, header.table_at)
+    if type.name in FLOAT_TYPES:
+        return stored
+    encoded = stored._replace(dtype="U8", shape=(*shape[:-1], shape[-1] // type.weights * type.size))
+
+    def read(rows: slice) -> NDArray[np.float32]:
+        is_vector = len(shape) == 1
+        values = dequantize(encoded.map()[slice(None) if is_vector else rows], type.name)
+        if not np.isfinite(values).all():
+            raise ModelError(f"Tensor {name} holds NaN or infinity; {header.path} is damaged")
+        return values[rows] if is_vector else values
+
+    return DerivedTensor(header.path, type.name, shape, read, read_encoded=lambda rows: encoded.map()[rows])
+
+
+def rotary_order(height: int, head_size: int) -> NDArray[np.intp]:
+    """Where each row of a query or key projection is stored, if each head's halves are interleaved."""
+    return np.arange(height).reshape(-1, head_size // 2, 2).swapaxes(1, 2).ravel()
+
+
+def with_halves_apart(tensor: TensorInfo, head_size: int) -> TensorInfo:
+    """A projection whose heads rotate neighbouring rows together, as one whose heads rotate their halves."""
+    if head_size % 2 or tensor.shape[0] % head_size:
+        return tensor  # Tracing refuses it, with the shape that it should have.
+
+    def read(readers: Sequence[Reader], rows: slice) -> NDArray[Any]:
+        wanted = rotary_order(tensor.shape[0], head_size)[rows]
+        first = wanted.min()
+        return np.take(readers[0](slice(first, wanted.max() + 1)), wanted - first, axis=0)
+
+    return _with_moved_rows([tensor], tensor.shape, read)
+
+
+def stacked(name: str, parts: Sequence[TensorInfo]) -> TensorInfo:
+    """Tensors of one shape, each below the last."""
+    if len({part.shape for part in parts}) > 1:
+        raise ModelError(f"The parts of tensor {name} differ in shape; {parts[0].file} is damaged")
+    *starts, height = accumulate((part.shape[0] for part in parts), initial=0)
+
+    def read(readers: Sequence[Reader], rows: slice) -> NDArray[Any]:
+        first, end, _ = rows.indices(height)
+        spans = [(each, max(first - at, 0), end - at) for each, at in zip(readers, starts, strict=True)]
+        return np.concatenate([each(slice(a, b)) for each, a, b in spans if a < min(b, parts[0].shape[0])])
+
+    return _with_moved_rows(parts, (height, *parts[0].shape[1:]), read)
+
+
+def computed(
+    parts: Sequence[TensorInfo], shape: tuple[int, ...], compute: Callable[..., NDArray[np.float32]]
+) -> TensorInfo:
+    """A tensor that is small enough to compute whole from others."""
+
+    def read(rows: slice) -> NDArray[np.float32]:
+        return compute(*(part.read(slice(None)) for part in parts)).reshape(shape)[rows]
+
+    return DerivedTensor(parts[0].file, "F32", shape, read)
+
+
+def _with_moved_rows(
+    parts: Sequence[TensorInfo],
+    shape: tuple[int, ...],
+    read: Callable[[Sequence[Reader], slice], NDArray[Any]],
+) -> TensorInfo:
+    """Rows can move without being decoded, as long as they are all of one type."""
+    dtype, *others = {part.dtype for part in parts}
+    encoded = [part.read_encoded for part in parts if part.read_encoded]
+    read_encoded = partial(read, encoded) if encoded and not others else None
+    read_values = partial(read, [part.read for part in parts])
+    return DerivedTensor(parts[0].file, "F32" if others else dtype, shape, read_values, (), read_encoded)

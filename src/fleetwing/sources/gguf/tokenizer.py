@@ -1,0 +1,249 @@
+"""Rebuilds a model's tokenizer, for the `tokenizers` library, from the vocabulary in its GGUF file.
+
+The file holds the tokens, and either BPE's merges or SentencePiece's scores. How text is split into words
+first is not stored, only named, so `_PRE_TOKENIZERS` lists the names that we know.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from fleetwing.errors import ModelError
+from fleetwing.sources.base import StoredTokenizer
+from fleetwing.sources.gguf.header import Header
+
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
+_SPACE = "\u2581"
+_MOST_TOKEN_CHARS = 1024
+# The ids that a file may state, by the names that chat templates give their tokens.
+_NAMED_IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
+_NAMED_IDS |= {"mask": "mask", "eot": "eot", "eom": "eom"}
+# A model may list several EOS ids, and the converter keeps one. llama.cpp too knows the others by their text.
+_END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<end_of_turn>", "<end_of_utterance>"}
+
+
+class _PreTokenizer(NamedTuple):
+    """How a byte-level BPE vocabulary cuts text into words."""
+
+    patterns: tuple[str, ...]  # Each cuts the pieces that the last one left.
+    takes_whole_words: bool = False  # A word that is a token is that token, whatever the merges would give.
+    adds_bos: bool = False  # unless the file says
+    composes: bool = False  # Text is put in Unicode's form NFC first.
+
+
+_CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+# The letters with a case, but for those that DeepSeek's list leaves out.
+_CASED = (
+    r"[\p{Lu}\p{Ll}\p{Lt}&&[^"
+    "\u0560\u0588\u10c7-\u10ff\u1c80-\u1c8a\u2d00-\u2d2d\ua790-\ua7fa\uab30-\uab68"
+    "\U00010570-\U000105bc\U00010d50-\U00010d85\U00016e40-\U0001dfff]]"
+)
+
+
+def _words(digits: str, letters: str = r"\p{L}") -> str:
+    """The pattern of GPT-4, which later models vary."""
+    return rf"{_CONTRACTION}|{_LEAD}[{letters}]+|{digits}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_BLANKS}"
+
+
+def _cased_words(digits: str, ending: str = "") -> str:
+    """The pattern of GPT-4o, which also cuts where a capital follows a small letter."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    words = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_BLANKS}"
+
+
+_ONE_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+# By `tokenizer.ggml.pre`.
+_PRE_TOKENIZERS = {
+    name: pre_tokenizer
+    for names, pre_tokenizer in {
+        "gpt-2 olmo mpt trillion granite-docling": _PreTokenizer((_GPT2,)),
+        "smollm starcoder refact command-r minerva-7b": _PreTokenizer((_ONE_DIGIT, _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3": _PreTokenizer((_words(_THREE_DIGITS),), True, True),
+        "dbrx smaug-bpe": _PreTokenizer((_words(_THREE_DIGITS),)),
+        "qwen2 deepseek-r1-qwen": _PreTokenizer((_words(_ONE_DIGIT),), composes=True),
+        "qwen35": _PreTokenizer((_words(_ONE_DIGIT, r"\p{L}\p{M}"),)),
+        "tekken pixtral": _PreTokenizer((_cased_words(_ONE_DIGIT),), True, True),
+        "gpt-4o": _PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
+        "deepseek-coder": _PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _ONE_DIGIT)),
+        "deepseek-llm": _PreTokenizer(
+            (
+                *(r"[\r\n]", rf"\s?{_CASED}+"),
+                "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3000-\u3002]+",
+                *(r"\s+$", _CJK, r"\p{N}+"),
+            )
+        ),
+    }.items()
+    for name in names.split()
+}
+
+
+class Vocabulary:
+    """The tokenizer's part of a header. Making one refuses a kind that we do not know, and builds nothing."""
+
+    def __init__(self, header: Header) -> None:
+        self._header = header
+        self._meta = meta = header.settings("tokenizer.ggml.")
+        self._kind = meta.choice("model", _BUILDERS)
+        if self._kind == "gpt2" and "pre" not in meta:
+            raise ModelError(
+                f"{header.path} has no tokenizer.ggml.pre, so it does not say how to split text. Files from "
+                "before May 2024 lack it: use a newer one"
+            )
+        self._pre = _PRE_TOKENIZERS[meta.choice("pre", _PRE_TOKENIZERS)] if self._kind == "gpt2" else None
+        self.tokens = meta.names("tokens")
+        if not self.tokens or max(map(len, self.tokens)) > _MOST_TOKEN_CHARS:
+            meta.refuse("tokens", f"there must be some, each of at most {_MOST_TOKEN_CHARS} characters")
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """Such as `bos_token`. SentencePiece's own ids hold where the file states none."""
+        ids: dict[str, Any] = {"llama": {"unk": 0, "bos": 1, "eos": 2}, "t5": {"pad": 0, "eos": 1, "unk": 2}}
+        ids = ids.get(self._kind, {})
+        ids |= {
+            n: self._meta.index(key, 0)
+            for n, own in _NAMED_IDS.items()
+            if (key := f"{own}_token_id") in self._meta
+        }
+        return {f"{name}_token": self.tokens[id] for name, id in ids.items() if id < len(self.tokens)}
+
+    @cached_property
+    def added_tokens(self) -> dict[str, bool]:
+        """The tokens that are found in a text before it is split, and whether each is a control token."""
+        named = {*self.named_tokens.values()}
+        return {
+            token: kind != _USER_DEFINED or token in named
+            for token, kind in zip(self.tokens, self._types, strict=True)
+            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token
+        }
+
+    def build(self) -> StoredTokenizer:
+        try:
+            tokenizer = _BUILDERS[self._kind](self)
+        except ModelError:
+            raise
+        except Exception as error:  # The library raises plain Exception.
+            raise ModelError(f"The tokenizer in {self._header.path} is damaged: {error!r:.200}") from error
+        added = self.added_tokens
+        tokenizer.add_tokens([AddedToken(text, special=added[text], normalized=False) for text in added])
+        self._add_ends(tokenizer)
+        ends = {text for name, text in self.named_tokens.items() if name[:3] in ("eos", "eot", "eom")}
+        return StoredTokenizer(tokenizer, ends | (_END_TOKENS & added.keys()), forbids_first_space=False)
+
+    def _add_ends(self, tokenizer: Tokenizer) -> None:
+        """Has it put a BOS before a text and an EOS after it, if the model wants them."""
+        usual = {"bos": self._pre.adds_bos if self._pre else self._kind == "llama", "eos": self._kind == "t5"}
+        special = [
+            {"id": name, "tokens": [text], "ids": [tokenizer.token_to_id(text)]}
+            for name, default in usual.items()
+            if self._meta.flag(f"add_{name}_token", default)
+            and (text := self.named_tokens.get(f"{name}_token")) in self._ids
+        ]
+        template = [
+            name for name in ("bos", "$A", "eos") if name in ("$A", *(each["id"] for each in special))
+        ]
+        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=special)
+
+    def _byte_level(self) -> Tokenizer:
+        assert self._pre is not None
+        merges = [tuple(merge.split(" ", 1)) for merge in self._meta.names("merges")]
+        tokenizer = Tokenizer(self._bpe(merges, ignore_merges=self._pre.takes_whole_words))
+        if self._meta.flag("normalizer.nfc", self._pre.composes):
+            tokenizer.normalizer = normalizers.NFC()
+        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._pre.patterns]
+        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+        tokenizer.decoder = decoders.ByteLevel()
+        return tokenizer
+
+    def _sentencepiece_bpe(self) -> Tokenizer:
+        """SentencePiece joins whichever neighbours make the best piece, so each cut of a piece is a merge."""
+        ids, scores = self._ids, self._scores
+        pieces = [token for token, kind in zip(self.tokens, self._types, strict=True) if kind == _NORMAL]
+        pieces.sort(key=lambda piece: -scores[ids.get(piece, 0)])
+        merges = [
+            (piece[:cut], piece[cut:])
+            for piece in pieces
+            for cut in range(len(piece) - 1, 0, -1)
+            if piece[:cut] in ids and piece[cut:] in ids
+        ]
+        unknown = self.named_tokens.get("unk_token")
+        tokenizer = Tokenizer(self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+        spaces = normalizers.Replace(" ", _SPACE)
+        if (scheme := self._prepend_scheme) == "always":
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), spaces])
+        else:
+            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        tokenizer.decoder = decoders.Sequence(
+            steps if scheme == "never" else [*steps, decoders.Strip(" ", 1)]
+        )
+        return tokenizer
+
+    def _unigram(self) -> Tokenizer:
+        unknown = self._ids.get(self.named_tokens.get("unk_token", ""))
+        tokenizer = Tokenizer(models.Unigram(list(zip(self._ids, self._scores, strict=False)), unknown))
+        steps: list[Any] = []
+        if table := self._meta.as_dict().get("precompiled_charsmap"):
+            steps.append(normalizers.Precompiled(bytes(byte & 255 for byte in table)))
+        if self._meta.flag("remove_extra_whitespaces", False):
+            steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=self._prepend_scheme)
+        tokenizer.decoder = decoders.Metaspace(prepend_scheme=self._prepend_scheme)
+        return tokenizer
+
+    def _bpe(self, merges: list[Any], **options: Any) -> models.BPE:
+        return models.BPE(self._ids, merges, **options)
+
+    @property
+    def _prepend_scheme(self) -> str:
+        """Where a space goes before text: at its start, after each control token too, or nowhere.
+
+        Few files say which of the first two. llama.cpp takes the second, but Mistral's templates write those
+        spaces themselves, and would get two.
+        """
+        if not self._meta.flag("add_space_prefix", True):
+            return "never"
+        template = self._header.metadata.get("tokenizer.chat_template")
+        is_mistral = "[INST]" in self.added_tokens or (isinstance(template, str) and "' [INST] '" in template)
+        schemes = ("always", "first", "never")
+        return self._meta.choice("metaspace.prepend_scheme", schemes, "first" if is_mistral else "always")
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        """Each token's id, in order. The tokens at the end that only pad the embedding are left out."""
+        count = next((i + 1 for i in reversed(range(len(self.tokens))) if self._types[i] != _UNUSED), 0)
+        ids = dict(zip(self.tokens, range(count), strict=False))
+        if len(ids) < count:
+            twice = next(token for id, token in enumerate(self.tokens) if ids[token] != id)
+            raise ModelError(f"The tokenizer in {self._header.path} is damaged: it has {twice!r:.80} twice")
+        return ids
+
+    @cached_property
+    def _types(self) -> list[float]:
+        return self._for_each_token("token_type", _NORMAL)
+
+    @cached_property
+    def _scores(self) -> list[float]:
+        return self._for_each_token("scores", 0)
+
+    def _for_each_token(self, key: str, default: int) -> list[float]:
+        values = self._meta.as_dict().get(key, [default] * len(self.tokens))
+        if not isinstance(values, list) or len(values) != len(self.tokens) or isinstance(values[0], str):
+            self._meta.refuse(key, f"it must have a number for each of the {len(self.tokens)} tokens")
+        return values
+
+
+# By `tokenizer.ggml.model`.
+_BUILDERS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
+    "gpt2": Vocabulary._byte_level,
+    "llama": Vocabulary._sentencepiece_bpe,
+    "t5": Vocabulary._unigram,
+}

@@ -1,0 +1,110 @@
+"""A rebuilt tokenizer gives the ids that llama.cpp's test files expect, and those of the source folder."""
+
+import functools
+import shutil
+from pathlib import Path
+
+import pytest
+import transformers
+from gguf_files.making import llama_cpp, rewrite
+from huggingface_hub import hf_hub_download
+
+from fleetwing import ModelError
+from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.sources import open_source
+from fleetwing.sources.gguf.header import read_header
+from fleetwing.sources.gguf.tokenizer import Vocabulary
+
+VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "qwen35", "deepseek-llm", "deepseek-coder"]
+VOCABULARIES += ["phi-3", "gpt-2", "starcoder", "refact", "command-r", "mpt"]
+
+
+class VocabularyFile:
+    """As much of a source as a tokenizer needs. These files have no tensors."""
+
+    def __init__(self, name, **metadata):
+        self.tokenizer_file = llama_cpp() / f"models/ggml-vocab-{name}.gguf"
+        header = read_header(self.tokenizer_file)
+        self.tokenizer = Vocabulary(header._replace(metadata=header.metadata | metadata)).build
+
+
+@functools.cache
+def texts():
+    file = llama_cpp() / "models/ggml-vocab-llama-bpe.gguf.inp"
+    return file.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+
+
+@pytest.mark.parametrize("name", VOCABULARIES)
+def test_the_ids_are_those_that_llama_cpp_expects(name):
+    source = VocabularyFile(name)
+    tokenizer = Tokenizer(source)
+    given = Path(f"{source.tokenizer_file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{source.tokenizer_file}.out").read_text().splitlines()
+    assert len(given) > 40
+    for text, line in zip(given, lines, strict=True):
+        ids = tokenizer.encode(text, add_special_tokens=False)
+        assert ids == [*map(int, line.split())], text
+        padded = " " + text if tokenizer.pads_first_word and text else text
+        assert b"".join(map(tokenizer.token_bytes, ids)).decode() == padded
+
+
+@pytest.mark.parametrize(
+    ("name", "around", "ends"),
+    [("llama-spm", [1], {2}), ("llama-bpe", [128000], {128001, 128009}), ("qwen2", [], {151643, 151645})],
+)
+def test_the_start_and_end_tokens(name, around, ends):
+    tokenizer = Tokenizer(VocabularyFile(name))
+    assert tokenizer.encode("") == around and tokenizer.eos_ids >= ends
+
+
+@pytest.mark.parametrize(
+    ("metadata", "expected"),
+    [
+        ({}, " Hi<s>  there"),
+        ({"tokenizer.chat_template": "{{ bos_token + ' [INST] ' }}"}, " Hi<s> there"),
+        ({"tokenizer.ggml.add_space_prefix": False}, "Hi<s> there"),
+    ],
+    ids=["Llama 2", "Mistral", "Gemma"],
+)
+def test_where_sentencepiece_adds_a_space(metadata, expected):
+    tokenizer = Tokenizer(VocabularyFile("llama-spm", **metadata))
+    ids = tokenizer.encode("Hi<s> there", add_special_tokens=False)
+    assert b"".join(map(tokenizer.token_bytes, ids)).decode() == expected
+
+
+def test_smollm2_has_the_ids_of_its_folder(tmp_path, convert, tiny_folder):
+    source, folder = open_source(convert(tiny_folder, tmp_path / "model.gguf")), open_source(tiny_folder)
+    ours, theirs = Tokenizer(source), Tokenizer(folder)
+    assert [*map(ours.encode, texts())] == [*map(theirs.encode, texts())]
+    assert ours.special_ids == theirs.special_ids and ours.eos_ids >= theirs.eos_ids
+    assert source.chat_templates() == folder.chat_templates()
+    assert source.special_tokens() == folder.special_tokens()
+    assert source.shares_vocabulary(folder) and folder.shares_vocabulary(source)
+
+
+def test_t5_has_the_ids_of_its_folder(tmp_path, convert):
+    for name in ("config.json", "spiece.model", "tokenizer_config.json"):
+        shutil.copyfile(hf_hub_download("google/flan-t5-small", name), tmp_path / name)
+    file = convert(tmp_path, tmp_path / "vocabulary.gguf", "--vocab-only")
+    ours = Vocabulary(read_header(file)).build().tokenizer
+    theirs = transformers.AutoTokenizer.from_pretrained("google/flan-t5-small")
+    for text in texts():
+        assert ours.encode(text).ids == theirs.encode(text), text
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ({"pre": "new-2031"}, r'tokenizer.ggml.pre = "new-2031", which is not supported; supported: .*qwen2'),
+        ({"pre": "default"}, r'tokenizer.ggml.pre = "default"'),
+        ({"pre": None}, "does not say how to split text"),
+        ({"model": "rwkv"}, r'tokenizer.ggml.model = "rwkv"'),
+        ({"token_type": [1, 1]}, "a number for each of the 320 tokens"),
+        ({"merges": ["no such"]}, "The tokenizer in .* is damaged"),
+        ({"tokens": ["a"] * 320}, "has 'a' twice"),
+    ],
+)
+def test_a_tokenizer_that_we_cannot_rebuild_is_refused(tmp_path, tiny, metadata, message):
+    changes = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
+    with pytest.raises(ModelError, match=message):
+        open_source(rewrite(tiny.f16, tmp_path / "model.gguf", metadata=changes)).tokenizer()
