@@ -208,6 +208,21 @@ def map_file(file: BinaryIO) -> memoryview:
     return memoryview(region)
 
 
+def map_new_file(file: BinaryIO, size: int) -> memoryview:
+    """Gives an empty file this size, and maps it for writing. Raises OSError if the disk lacks room.
+
+    That must show now, since a write to a map can fail only by ending the process.
+    """
+    if shutil.disk_usage(file.name).free < size:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if sys.platform == "linux":
+        os.posix_fallocate(file.fileno(), 0, size)
+    file.truncate(size)
+    region = mmap.mmap(file.fileno(), size)
+    _ask_for_huge_pages(region)
+    return memoryview(region)
+
+
 def mapped_memory() -> int:
     """Bytes that `map_file` has mapped now. They count as available, but taking them would mean thrashing."""
     return sum(size for _, _, size in set(_mapped_files.values()))

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from backends.running import assert_same_bits, cpu_runner, logits_of
@@ -123,6 +124,14 @@ def test_a_failed_write_leaves_nothing_behind(cache, folder, monkeypatch, caplog
     answer(folder)
     assert os.strerror(errno.ENOSPC) in caplog.text
     assert files_in(cache) == []
+
+
+def test_a_full_disk_shows_before_anything_is_packed_into_it(cache, folder, monkeypatch, caplog):
+    with monkeypatch.context() as patch:
+        patch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+        uncached = answer(folder)
+    assert os.strerror(errno.ENOSPC) in caplog.text and files_in(cache) == []
+    assert_same_bits(uncached, answer(folder))
 
 
 def test_what_a_killed_writer_left_is_removed_but_not_a_running_ones_file(cache, folder):

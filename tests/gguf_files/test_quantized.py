@@ -39,7 +39,7 @@ def formats_of(runner):
 
 @pytest.mark.parametrize("name", TYPES)
 def test_a_type_with_a_kernel(tmp_path, tiny, caplog, monkeypatch, name):
-    monkeypatch.setattr(weights, "_CHUNK_WEIGHTS", 3 * 32 * 256)  # Chunks then end inside heads.
+    monkeypatch.setattr(weights, "_CHUNK_WEIGHTS", 3 * 8 * 256)  # Chunks then end inside heads.
     file = rewrite(tiny.f16, tmp_path / "model.gguf", lambda _: name)
     runner = cpu_runner(load_model(file), quantization="auto")
     assert formats_of(runner) == {name} and runner.settings["stored_as"] == "gguf"

@@ -47,8 +47,8 @@ class StoredTensor(NamedTuple):
 
     def map(self) -> NDArray[Any]:
         """Maps the file afresh, since a lasting map would keep every page that was read resident."""
-        import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
-
+        if self.dtype == "BF16":
+            import ml_dtypes  # noqa: F401 - it teaches NumPy bfloat16, and takes half a second
         dtype = _NUMPY_TYPES[self.require_type(_NUMPY_TYPES).dtype]
         try:
             with self.file.open("rb") as stream:

@@ -24,7 +24,6 @@ from fleetwing.backends.cpu.weights import PerChannel, WeightLayout, pack_weight
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, SampleResult, Step
 from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.program import Graph
-from fleetwing.system import reserve_memory
 
 CALIBRATION_SEQUENCES = 8
 _BLOCKS = 2
@@ -54,9 +53,8 @@ def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | No
     kind, scales = f"{quantization}-{layout.instruction_set}", part.scales if part else {}
     digests = [xxhash.xxh3_64_digest(values.tobytes()) for values in scales.values()]
 
-    def pack() -> NDArray[np.uint8]:
+    def pack(memory: NDArray[np.uint8]) -> None:
         log.info("Packing the weights (quantization %s); later starts read them from the cache", quantization)
-        memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
         weight_energies = pack_weights(context, layout, memory, scales)
         if not part and needs_calibration(layout):
             # The plain packing is good enough to show how large each channel's activations are.
@@ -64,7 +62,6 @@ def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | No
             generate_calibration_text(model.program.head.output.width, meter.run)
             balanced = balancing_scales(meter.energies, weight_energies)
             pack_weights(context, layout, memory, balanced)
-        return memory
 
     details = model.config.as_dict(), layout.matrices, layout.vectors, digests
     return load_or_pack(model.checkpoint, f"{kind}-{part.name}" if part else kind, details, layout.size, pack)

@@ -37,9 +37,9 @@ class PackedWeights(NamedTuple):
 
 
 def load_or_pack(
-    checkpoint: Checkpoint, kind: str, details: object, size: int, make: Callable[[], NDArray[np.uint8]]
+    checkpoint: Checkpoint, kind: str, details: object, size: int, pack: Callable[[NDArray[np.uint8]], None]
 ) -> PackedWeights:
-    """The `size` bytes that `make` gives, from the cache if they are there.
+    """The `size` bytes that `pack` fills in, from the cache if they are there.
 
     A model has one file of each `kind`. It is rebuilt when the kernels or the `details` change.
     """
@@ -56,20 +56,27 @@ def load_or_pack(
             return found
         log.info("The packed weights in %s are stale or damaged, and will be rebuilt", path)
 
-    memory = make()
-    checkpoint.require_unchanged(digest)
-    weights = PackedWeights(memory, sources, xxhash.xxh3_128_digest(memory.data))
+    def fill(memory: memoryview) -> bytes:
+        pack(np.frombuffer(memory, np.uint8))
+        checkpoint.require_unchanged(digest)
+        return xxhash.xxh3_128_digest(memory)
+
     place = ""
     try:
         place = f" in {system.cache_folder()}"
-        return _store(cache.open_section("weights") / name, weights)
+        path = cache.open_section("weights") / name
+        _store(path, sources, size, fill)
+        if found := _map(path, sources, size):  # Another process may have replaced it already.
+            cache.make_room()  # Others may have written meanwhile.
+            return found
     except OSError as error:
         log.warning(
             "Cannot cache the packed weights%s (%s), so each start packs them again. Set FLEETWING_CACHE to "
             "a folder that you can write to, with room for %d MB",
             *(place, error.strerror, size // 10**6 + 1),
         )
-        return weights
+    memory = system.reserve_memory(size)
+    return PackedWeights(np.frombuffer(memory, np.uint8), sources, fill(memory))
 
 
 def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
@@ -85,20 +92,15 @@ def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
     return PackedWeights(np.frombuffer(content, np.uint8, offset=_HEADER.size), sources, checksum)
 
 
-def _store(path: Path, weights: PackedWeights) -> PackedWeights:
-    """Writes the weights, and returns them mapped. No fsync: the checksum catches a file torn by a crash."""
+def _store(path: Path, sources: bytes, size: int, fill: Callable[[memoryview], bytes]) -> None:
+    """Has the weights packed straight into the file's pages, so that memory never holds them twice.
+
+    No fsync: the checksum catches a file torn by a crash.
+    """
     partial = path.with_name(f"{path.stem}.{os.urandom(8).hex()}.partial")
-    header = _HEADER.pack(_MAGIC, FORMAT_VERSION, weights.sources, weights.checksum)
-    cache.make_room(_HEADER.size + weights.memory.nbytes)
-    with system.write_then_rename(partial, path), open(partial, "xb", opener=system.open_private) as file:
-        # Writes that start on a huge page's edge let the page cache hold the file in huge pages.
-        first = system.HUGE_PAGE - _HEADER.size
-        file.write(header + weights.memory[:first].tobytes())
-        file.write(weights.memory[first:].data)
+    cache.make_room(_HEADER.size + size)
+    with system.write_then_rename(partial, path), open(partial, "x+b", opener=system.open_private) as file:
+        content = system.map_new_file(file, _HEADER.size + size)
+        _HEADER.pack_into(content, 0, _MAGIC, FORMAT_VERSION, sources, fill(content[_HEADER.size :]))
+        del content  # Windows renames no file that is mapped.
     cache.mark_used(path)
-    with contextlib.suppress(OSError):  # Another process may have replaced or deleted it already.
-        mapped = _map(path, weights.sources, weights.memory.nbytes)
-        if mapped and mapped.checksum == weights.checksum:
-            cache.make_room()  # Others may have written meanwhile.
-            return mapped
-    return weights

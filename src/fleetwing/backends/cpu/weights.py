@@ -4,7 +4,7 @@ Python chooses each matrix's format and reads the checkpoint. How the bytes lie 
 known only to the table in native/formats, which this module asks for sizes and traits, and packs through.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from hashlib import shake_128
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -241,16 +241,23 @@ def _source_rows(
         if slot.format.stored_run:
             return _stored_rows(checkpoint.quantized[name], rows, slot.format.stored_run, order)
         tensor = checkpoint.tensors[name]
-        read_rows = tensor.read_encoded if tensor.dtype == slot.format.holds else None
-        values = (read_rows or tensor.read)(rows)
+        values = (_reader_as_stored(checkpoint, name, slot) or tensor.read)(rows)
         padding = values.shape[1] * slot.columns // tensor.shape[1] - values.shape[1]
         return np.pad(values, ((0, 0), (0, padding))) if padding else values
 
-    most = max(1, _CHUNK_WEIGHTS // (PANEL * slot.columns))
+    # Rows that stay encoded are smaller. And threads that fill the same huge page would wait for each other.
+    is_encoded = all(_reader_as_stored(checkpoint, name, slot) for name in names)
+    most = max(1, _CHUNK_WEIGHTS * (4 if is_encoded else 1) // (PANEL * slot.columns))
     for first in range(0, slot.panels, most):
         count = min(most, slot.panels - first) * PANEL
         pieces = [read(*each) for each in _slices(checkpoint, names, slot.gated, first * PANEL, count)]
         yield first, _in_panel_order(pieces, slot.gated, count)
+
+
+def _reader_as_stored(checkpoint: Checkpoint, name: str, slot: MatrixSlot) -> Callable[[slice], Any] | None:
+    """What reads a GGUF tensor's own bytes, if its format is packed from those."""
+    tensor = checkpoint.tensors[name]
+    return tensor.read_encoded if tensor.dtype == slot.format.holds else None
 
 
 def _stored_rows(
@@ -284,6 +291,8 @@ def _in_panel_order(pieces: Sequence[NDArray[Any]], gated: bool, count: int) -> 
     if not gated:
         missing = np.zeros((count - sum(map(len, pieces)), *row_shape), dtype)
         return pieces[0] if len(pieces[0]) == count else np.concatenate([*pieces, missing])
-    halves = np.zeros((2, count // 2, *row_shape), dtype)
-    halves[:, : len(pieces[0])] = pieces
-    return halves.reshape(2, -1, PANEL // 2, *row_shape).swapaxes(0, 1).reshape(count, *row_shape)
+    half = PANEL // 2
+    panels = np.empty((count // PANEL, 2, half, *row_shape), dtype)
+    for index, piece in enumerate(pieces):
+        panels[:, index] = _in_panel_order([piece], False, count // 2).reshape(-1, half, *row_shape)
+    return panels.reshape(count, *row_shape)
