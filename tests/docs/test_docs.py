@@ -34,6 +34,7 @@ CANNOT_RUN = {
     r"^python benchmarks/|^fleetwing bench|wikitext|made-up\.jsonl": "is a benchmark, or prepares one",
     r"^fleetwing train-draft|--draft-model head": "trains for minutes, or needs what that makes",
     r"^pip install|^make ": "installs packages",
+    r"-GGUF:": "downloads a large model",
     r"^lm_eval ": "needs another project's program",
 }
 PROGRAMS = {"fleetwing": main.main, "llm_inference": llm_inference.main}
