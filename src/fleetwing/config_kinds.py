@@ -74,6 +74,12 @@ def _absolute(value: str | Path) -> str:
     return str(expand_home(value).absolute() if is_path else value)
 
 
+def _absolute_model(value: str | Path) -> str:
+    """A folder may have a quant after it."""
+    folder, _, quant = str(value).rpartition(":")
+    return f"{_absolute(folder)}:{quant}" if os.path.isdir(folder) else _absolute(value)  # noqa: PTH112
+
+
 def _all_absolute(paths: Mapping[str, Path]) -> dict[str, str]:
     return {name: _absolute(path) for name, path in paths.items()}
 
@@ -117,7 +123,7 @@ def _windows(value: object) -> list[int | None] | None:
 SWITCH = Kind("True or False", lambda value: value if isinstance(value, bool) else None, bool, "")
 TEXT = Kind("a string that is not empty", _text)
 TEXT_OR_FILE = Kind("a string or a path", _text_or_file, str, "TEXT|FILE", _absolute)
-MODEL = Kind("a hub id or a folder", _text_or_file, str, "ID|DIR", _absolute)
+MODEL = Kind("a hub id, a folder or a GGUF file", _text_or_file, str, "ID|PATH", _absolute_model)
 FOLDER = Kind("the path of a folder", _path, Path, "DIR", _absolute)
 FILE = Kind("the path of a file", _path, Path, "FILE", _absolute)
 NAMED_PATHS = Kind(

@@ -72,17 +72,24 @@ def test_auto_keeps_the_stored_levels(quantized, monkeypatch, caplog, tool, form
         (awq(16), LAYERS),
         (packed(scale_type=np.float32), LAYERS),
         (fp8_blocks((32, 32)), LAYERS),
-        (awq(), ("k_proj",)),
+        (awq(), ("up_proj",)),
         (packed(), ("embed_tokens",)),
         (mixed(lambda layer: fp8_channels() if "q_proj" in layer else packed(64)), LAYERS),
         (mixed(lambda layer: packed(64, actorder="group" if "up_proj" in layer else None)), LAYERS),
     ],
-    ids=["small groups", "fp32 scales", "small blocks", "part of a stack", "table", "kinds", "orders"],
+    ids=["small groups", "fp32 scales", "small blocks", "half of a gated pair", "table", "kinds", "orders"],
 )
 def test_what_no_compact_format_holds_is_exact_and_logged(quantized, caplog, tool, layers):
     model = quantized(tool, layers)
     runner = cpu_runner(model)
     assert "f32" in formats_of(runner) and "take 32 bits a weight" in caplog.text
+    assert_near_reference(runner, model)
+
+
+def test_a_stack_that_is_partly_quantized_keeps_each_part_as_stored(quantized):
+    model = quantized(awq(), ("k_proj",))
+    runner = cpu_runner(model)
+    assert formats_of(runner) == {"f16", "uint4"}
     assert_near_reference(runner, model)
 
 

@@ -175,7 +175,7 @@ def answer(model, *parts):
     return result.prompt_token_ids, result.outputs[0].logprobs
 
 
-def test_which_tower_a_model_takes(tmp_path, convert):
+def test_which_tower_a_model_takes(tmp_path, convert, caplog):
     _, file, tower = save_vision_model(tmp_path, convert, "Qwen2-VL")
     expected, with_tower = answer(file, IMAGES[0], "Look."), load_model(file).source.digest()
     original = tower.rename(tmp_path / "tower")
@@ -185,6 +185,7 @@ def test_which_tower_a_model_takes(tmp_path, convert):
 
     beside("mmproj-other-f16.gguf", metadata={"general.name": "Other"}, tensors=lambda name, v: (name, v / 2))
     beside("mmproj-seer-f16.gguf", metadata={"clip.vision.projection_dim": 128})
+    file.with_name("mmproj-unfinished-f16.gguf").write_bytes(original.read_bytes()[:5000])
     assert load_model(file).program.encoder is None
     assert load_model(file).source.digest() != with_tower
 
@@ -193,6 +194,11 @@ def test_which_tower_a_model_takes(tmp_path, convert):
 
     beside("mmproj-F32.gguf", metadata={"general.name": None}, tensors=swap)
     assert answer(file, IMAGES[0], "Look.") == expected
+    beside("mmproj-F32.gguf", metadata={"general.name": "Other"})
+    assert load_model(file).program.encoder and "is named 'Other' and not 'Folder'" in caplog.text
+    file.with_name("mmproj-F32.gguf").write_bytes(b"GGUF")
+    with pytest.raises(ModelError, match=r"mmproj-F32\.gguf is truncated"):
+        load_model(file)
     with pytest.raises(ModelError, match=r"is a vision tower\. Pass the model's own file"):
         load_model(original)
 

@@ -41,6 +41,10 @@ PUBLISHED = [
         (PUBLISHED, "bf16", "BF16/M-BF16-00001-of-00002.gguf"),
         (PUBLISHED, "M-IQ4_XS.gguf", "M-IQ4_XS.gguf"),
         (["M-Q8_0.gguf", "M-F16.gguf"], None, "M-Q8_0.gguf"),
+        (["M-Q4_K_M-imat.gguf", "M-Q8_0-imat.gguf", "M.imatrix.gguf"], "Q4_K_M", "M-Q4_K_M-imat.gguf"),
+        (["M-NEO-Imatrix-Q4_K_M.gguf"], None, "M-NEO-Imatrix-Q4_K_M.gguf"),
+        (["M-Q4_K_M.gguf", "M-Q8_0.gguf", "ggml-model-f16.gguf"], None, "M-Q4_K_M.gguf"),
+        (["m-q8_0.gguf", "m-q8_0-00001-of-00002.gguf", "m-q8_0-00002-of-00002.gguf"], "Q8_0", "m-q8_0.gguf"),
         (["model.gguf", "mmproj.gguf"], None, "model.gguf"),
     ],
 )
@@ -143,3 +147,6 @@ def test_parts_in_a_folder_and_one_tower_are_downloaded(hub, tmp_path, convert):
         hub.requests.clear()
         assert [file.name for file in fetch_model(f"{REPO}:F16").weight_files()][2:] == ["mmproj-F16.gguf"]
     assert len(cached(tmp_path)) == 3 and hub.requests == []
+    files = fetch_model(f"{REPO}:F16").weight_files()
+    for name in f"{files[2].parent}:F16", files[1]:  # The same layout works as a folder.
+        assert open_source(name).weight_files() == files

@@ -139,6 +139,7 @@ def test_a_header_with_random_damage_loads_or_is_refused(tmp_path, tiny):
         ({"llama.expert_count": 8}, "llama.expert_count = 8, .* no mixtures of experts"),
         ({"llama.rope.dimension_count": 16}, "llama.rope.dimension_count = 16"),
         ({"llama.rope.scaling.type": "longrope"}, 'llama.rope.scaling.type = "longrope"'),
+        ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor = 2.0"),
         ({"llama.pooling_type": 1}, "an embedding model"),
         ({"llama.block_count": None}, "has no llama.block_count"),
         ({"llama.block_count": 1}, "tensor model.layers.1.* has no place for"),

@@ -9,7 +9,7 @@ import transformers
 from gguf_files.making import llama_cpp, rewrite
 from huggingface_hub import hf_hub_download
 
-from fleetwing import ModelError
+from fleetwing import LLM, ModelError, SamplingParams
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.sources import open_source
 from fleetwing.sources.gguf.header import read_header
@@ -108,3 +108,27 @@ def test_a_tokenizer_that_we_cannot_rebuild_is_refused(tmp_path, tiny, metadata,
     changes = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
     with pytest.raises(ModelError, match=message):
         open_source(rewrite(tiny.f16, tmp_path / "model.gguf", metadata=changes)).tokenizer()
+
+
+def test_a_turns_marks_are_control_tokens_however_the_file_types_them(tmp_path, tiny):
+    changes = {"tokenizer.ggml.token_type": [1] * 320, "tokenizer.ggml.eos_token_id": None}
+    ours = Tokenizer(open_source(rewrite(tiny.f16, tmp_path / "model.gguf", metadata=changes)))
+    assert ours.encode("<|im_start|><|im_end|>") == [256, 257]
+    assert 257 in ours.eos_ids and {256, 257} <= ours.special_ids
+
+
+@pytest.mark.parametrize(
+    ("template", "maker", "count"),
+    [
+        ("[INST]{{ messages[0].content }}", None, 1),
+        ("{{ bos_token }}[INST]{{ messages[0].content }}", None, 1),
+        ("User: {{ messages[0].content }}", "Unsloth", 1),
+        ("User: {{ messages[0].content }}", None, 0),  # as from the folder
+    ],
+)
+def test_a_bos_that_an_export_took_out_of_the_template_is_put_back(tmp_path, tiny, template, maker, count):
+    changes = {"tokenizer.ggml.add_bos_token": True, "tokenizer.ggml.bos_token_id": 258}
+    changes |= {"tokenizer.chat_template": template, "general.quantized_by": maker}
+    with LLM(rewrite(tiny.f16, tmp_path / "model.gguf", metadata=changes)) as llm:
+        [result] = llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=1))
+    assert result.prompt_token_ids.count(258) == count == (result.prompt_token_ids[0] == 258)

@@ -64,7 +64,7 @@ def models(tmp_path_factory):
     mistral = {"model_type": "mistral", "architectures": ["MistralForCausalLM"], "sliding_window": 32}
     for name, settings in {"text": {}, "other": {}, "mistral": mistral}.items():
         save_tokenizer(save_random_llama(folder / name, vocab_size=VOCAB_SIZE, **settings), "smolvlm")
-    (folder / "other/tokenizer.json").write_text('{"model": {"vocab": {"a": 0}}}')
+    (folder / "other/tokenizer.json").write_text('{"model": {"vocab": {"a": 0}, "merges": []}}')
     save_t5(folder / "t5", vocab_size=VOCAB_SIZE)
     save_tokenizer(folder / "t5", "smolvlm")
     save_random_qwen_vl(folder / "qwen_vl", version="3")

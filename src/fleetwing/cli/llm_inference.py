@@ -77,7 +77,7 @@ def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int
 def llm_inference(
     context: typer.Context,
     engine_dir: Annotated[
-        str, typer.Option("--engineDir", metavar="ID|DIR", help="Hugging Face id or folder.")
+        str, typer.Option("--engineDir", metavar="ID|PATH", help="Hugging Face id, folder or GGUF file.")
     ],
     input: Annotated[str, typer.Option("--inputFile", metavar="FILE", help="The requests.")],
     output: Annotated[str, typer.Option("--outputFile", metavar="FILE", help="Where the answers go.")],

@@ -10,7 +10,7 @@ from fleetwing.sources.base import ModelSource
 from fleetwing.sources.gguf import names
 from fleetwing.sources.gguf.header import is_gguf
 from fleetwing.sources.gguf.repos import QuantFiles
-from fleetwing.sources.gguf.source import open_file
+from fleetwing.sources.gguf.source import files_in, open_file, open_in
 from fleetwing.system import expand_home
 
 
@@ -69,8 +69,10 @@ def _open_file(file: Path, quant: str | None, is_draft: bool) -> ModelSource:
 
 def _open_folder(folder: Path, quant: str | None, is_draft: bool) -> ModelSource:
     files = {entry.name for entry in folder.iterdir()}
+    if quant or files.isdisjoint(huggingface.RepoFiles(is_draft).weights):
+        files = files_in(folder)
     if _means_gguf(files, quant, is_draft):
-        return open_file(folder / names.choose_model(str(folder), files, quant), is_draft)
+        return open_in(folder, names.choose_model(str(folder), files, quant), files, is_draft)
     huggingface.RepoFiles(is_draft).check_names(str(folder), files)
     return huggingface.HuggingFaceSource(folder, is_draft)
 

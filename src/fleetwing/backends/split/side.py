@@ -140,8 +140,8 @@ def find_scales(
     return scales[: edge.scale_count], scales[edge.scale_count :]
 
 
-def _calibrate(model: Model, edge: Side, cloud: CloudConnection) -> NDArray[np.uint8]:
-    """The bytes of both sides' scales."""
+def _calibrate(model: Model, edge: Side, cloud: CloudConnection, memory: NDArray[np.uint8]) -> None:
+    """Fills `memory` with both sides' scales."""
     logger.info("Calibrating the weights through the cloud; later starts read the outcome from the cache")
     cloud.prepare("start_calibration")
     first, last = edge.start_calibration()
@@ -152,4 +152,4 @@ def _calibrate(model: Model, edge: Side, cloud: CloudConnection) -> NDArray[np.u
         return last.run(replace(step, features=features))
 
     generate_calibration_text(model.vocab_size, run)
-    return np.concatenate([edge.finish_calibration(), cloud.prepare("finish_calibration")]).view(np.uint8)
+    memory.view(np.float32)[:] = np.r_[edge.finish_calibration(), cloud.prepare("finish_calibration")]

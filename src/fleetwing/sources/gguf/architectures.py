@@ -107,6 +107,8 @@ def _vocab_size(tensors: Tensors) -> int:
 def _rope(meta: ModelConfig) -> Json:
     """Llama 3's scaling is not here: the converter works it out, as the tensor ROPE_FACTORS."""
     rope: Json = {"rope_theta": meta.number("rope.freq_base", 10_000.0)}
+    if meta.number("rope.scaling.attn_factor", 1) != 1:
+        meta.refuse("rope.scaling.attn_factor", "it must be 1")
     if sections := meta.indices("rope.dimension_sections", 1 << 16):
         rope["mrope_section"] = sections[:3]
     kind = meta.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")

@@ -14,9 +14,10 @@ _TOWER_QUANTS = ("f16", "bf16", "f32", "q8_0")  # in the order that we prefer th
 
 _PART = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 _QUANT = re.compile(
-    r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|(?:MX|NV)FP4\w*))$", re.I
+    r"(?:^|[-._])((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?))(?=[-._]|$)",
+    re.I,
 )
-_SIDECAR = re.compile(r"mmproj|imatrix|^(mtp|eagle3|dflash)-", re.IGNORECASE)
+_SIDECAR = re.compile(r"(?i:mmproj)|^imatrix|imatrix\.gguf$|^(mtp|eagle3|dflash)-")
 _MOST_LISTED = 30
 
 
@@ -32,18 +33,22 @@ def part_names(name: str) -> list[str]:
 def model_names(names: Collection[str]) -> list[str]:
     """The files that may each be a whole model, or its first part."""
     models = (name for name in names if _is_gguf(name) and not _SIDECAR.search(PurePosixPath(name).name))
-    return sorted({_PART.sub(r"\1-00001-of-\3\4", name) for name in models})
+    firsts = {_PART.sub(r"\1-00001-of-\3\4", name) for name in models}
+    # A quant may be published both whole and split.
+    return sorted(
+        name for name in firsts if not _PART.fullmatch(name) or _PART.sub(r"\1\4", name) not in firsts
+    )
 
 
 def choose_model(place: str, names: Collection[str], quant: str | None) -> str:
     """The first file of the model that `place:quant` means. `quant` may also be a file's name."""
     models = model_names(names)
     if quant is not None:
-        found = _matching(models, quant)
-    elif not _is_one_model(models) or len(models) == 1:
-        found = models
-    else:
+        found = [quant] if quant in names and _is_gguf(quant) else _matching(models, quant)
+    elif _is_one_model([name for name in models if model_name(name) != "ggml"]):  # an old converter's default
         found = next(filter(None, (_matching(models, default) for default in DEFAULT_QUANTS)), models)
+    else:
+        found = models
     if len(found) == 1:
         return found[0]
     if not models:
@@ -103,5 +108,6 @@ def _label(name: str) -> tuple[str, str]:
     """A file's model, in small letters, and its quant."""
     stem = _PART.sub(r"\1\4", PurePosixPath(name).name)[: -len(".gguf")]
     stem = re.sub(r"[-._]mmproj$", "", stem)
-    match = _QUANT.search(stem)
-    return (stem[: match.start()].lower(), match[1]) if match else (stem.lower(), "")
+    if not (matches := list(_QUANT.finditer(stem))):
+        return stem.lower(), ""
+    return (stem[: matches[-1].start()] + stem[matches[-1].end() :]).lower(), matches[-1][1]

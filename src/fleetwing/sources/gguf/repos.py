@@ -5,7 +5,7 @@ a name came to is noted beside the snapshot, as only the hub knows what else it 
 """
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -16,7 +16,7 @@ from fleetwing.sources.base import ModelSource
 from fleetwing.sources.config import read_json
 from fleetwing.sources.gguf import names
 from fleetwing.sources.gguf.header import Header, parse_header, read_header
-from fleetwing.sources.gguf.source import GGUFSource
+from fleetwing.sources.gguf.source import GGUFSource, open_in
 
 _NOTE_VERSION = 1
 
@@ -39,7 +39,7 @@ class QuantFiles:
             found = names.named(names.model_names(local), self._quant) if self._quant else []
             files = local
         if len(found) == 1 and files | set(names.part_names(found[0])) <= local:
-            self._open(snapshot, found[0], files)
+            self.source = open_in(snapshot, found[0], files, self._is_draft)
         return self.source is not None
 
     def optional_files(self, snapshot: Path) -> list[str]:
@@ -60,14 +60,9 @@ class QuantFiles:
         wanted = [path.relative_to(repo.snapshot).as_posix() for path in remote.weight_files()]
         repo.begin_download(absent=())
         repo.fetch(*wanted)
-        self._open(repo.snapshot, name, wanted)
+        self.source = open_in(repo.snapshot, name, wanted, self._is_draft)
         (note := self._note(repo.snapshot)).parent.mkdir(parents=True, exist_ok=True)
         note.write_text(json.dumps({"version": _NOTE_VERSION, "files": wanted}))
-
-    def _open(self, snapshot: Path, name: str, files: Collection[str]) -> None:
-        self.source = GGUFSource(
-            snapshot, name, files, lambda own: read_header(snapshot / own), self._is_draft
-        )
 
     def _note(self, snapshot: Path) -> Path:
         name = f"{'draft' if self._is_draft else 'model'}-{quote((self._quant or '').lower(), safe='')}.json"

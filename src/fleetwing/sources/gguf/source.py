@@ -22,6 +22,8 @@ logger = logging.getLogger("fleetwing")
 # From the keys under `general.sampling` to those of `transformers`.
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _SAMPLING |= {"penalty_repeat": "repetition_penalty"}
+# Unsloth takes the BOS out of a template, since llama.cpp adds one. The formats with these marks all had it.
+_AFTER_BOS = ("<|start_header_id|>", "<start_of_turn>", "[INST]", "<\uff5cUser\uff5c>")
 # InternVL's own code puts the images into the text, so most of its files have a template that takes no parts.
 _PLACE_IMAGES = (
     "{% set joined = namespace(messages=[], text='') %}{% for message in messages %}"
@@ -91,10 +93,7 @@ class GGUFSource(ModelSource):
             if not stem and name[:1] in ("", ".") and text:
                 if not isinstance(text, str):
                     self._header.settings().refuse(key, "it must be a string")
-                lacks_images = (
-                    self.config.as_dict()["model_type"] == "internvl" and "<IMG_CONTEXT>" not in text
-                )
-                templates[name[1:] or "default"] = _PLACE_IMAGES + text if lacks_images else text
+                templates[name[1:] or "default"] = self._mended(text)
         return templates
 
     def generation_settings(self) -> list[tuple[Path, dict[str, Any]]]:
@@ -115,38 +114,73 @@ class GGUFSource(ModelSource):
     def weight_files(self) -> list[Path]:
         return [header.path for header in (*self._parts, *([self._tower.header] if self._tower else []))]
 
+    def _mended(self, template: str) -> str:
+        """A chat template that also does what llama.cpp does around it, where the model depends on that."""
+        bos = self.special_tokens().get("bos_token", "")
+        if self._vocabulary.adds("bos") and "bos_token" not in template and bos not in template:
+            maker = str(self._header.metadata.get("general.quantized_by"))
+            if "unsloth" in maker.lower() or any(mark in template for mark in _AFTER_BOS):
+                template = "{{ bos_token }}" + template
+        is_internvl = self.config.as_dict()["model_type"] == "internvl"
+        return _PLACE_IMAGES + template if is_internvl and "<IMG_CONTEXT>" not in template else template
+
     def _find_tower(
         self, kinds: list[str], name: str, files: Collection[str], read: Callable[[str], Header]
     ) -> Tower | None:
         """A folder may hold many models' towers, so one must fit this model and also be named for it."""
-        own = self._header.metadata
-        named_after = names.model_name(name)
+        title, named_after = self._header.metadata.get("general.name"), names.model_name(name)
         candidates = names.tower_names(files, name)
         unnamed = []
         for candidate in sorted(candidates, key=lambda each: names.model_name(each) != named_after):
-            header = read(candidate)
+            label = names.model_name(candidate)
+            try:
+                header = read(candidate)
+            except ModelError:
+                if label in ("", named_after):
+                    raise
+                continue  # such as another model's unfinished download
             width = header.metadata.get("clip.vision.projection_dim")
             if projector_name(header) not in kinds or width != self._text_config["hidden_size"]:
                 continue
-            title, label = header.metadata.get("general.name"), names.model_name(candidate)
-            if (title and title == own.get("general.name")) or label == named_after:
+            if (title and title == header.metadata.get("general.name")) or label == named_after:
+                logger.info("Images go through %s", header.path)
                 return Tower(header)
             unnamed += [] if label else [header]
         if unnamed:
+            other = unnamed[0].metadata.get("general.name")
+            level = logging.WARNING if title and other else logging.INFO
+            logger.log(
+                level, "Images go through %s, which is named %a and not %a", unnamed[0].path, other, title
+            )
             return Tower(unnamed[0])
         passed = f" Not for this model: {', '.join(map(ascii, candidates))}" if candidates else ""
         logger.info("%s takes no images without its mmproj file beside it.%s", self.path, passed)
         return None
 
 
+def files_in(folder: Path) -> set[str]:
+    """The names in a folder, and the GGUF files one level down, where large quants are published."""
+    below = (path.relative_to(folder).as_posix() for path in folder.glob("*/*.gguf"))
+    return {*(entry.name for entry in folder.iterdir()), *below}
+
+
+def open_in(folder: Path, name: str, files: Collection[str], is_draft: bool) -> GGUFSource:
+    return GGUFSource(folder, name, files, lambda own: read_header(folder / own), is_draft)
+
+
 def open_file(file: Path, is_draft: bool) -> GGUFSource:
-    """Opens a GGUF file, or any part of a split one."""
-    folder = file.parent
+    """Opens a GGUF file, or any part of a split one. In its quant's own folder, it may have a tower above."""
+    folder = (
+        file.parent.parent if file.parent.name and names.named([file.name], file.parent.name) else file.parent
+    )
+    name = file.relative_to(folder).as_posix()
     try:
-        files = [entry.name for entry in folder.iterdir()]
+        files = {
+            path.relative_to(folder).as_posix() for each in {folder, file.parent} for path in each.iterdir()
+        }
     except PermissionError:  # A folder can give up a file that it will not list.
-        files = names.part_names(file.name)
-    return GGUFSource(folder, file.name, files, lambda name: read_header(folder / name), is_draft)
+        files = set(names.part_names(name))
+    return open_in(folder, name, files, is_draft)
 
 
 def _read_parts(

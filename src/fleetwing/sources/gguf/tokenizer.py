@@ -22,6 +22,8 @@ _NAMED_IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", 
 _NAMED_IDS |= {"mask": "mask", "eot": "eot", "eom": "eom"}
 # A model may list several EOS ids, and the converter keeps one. llama.cpp too knows the others by their text.
 _END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<end_of_turn>", "<end_of_utterance>"}
+# Some files type these as ordinary pieces.
+_TURN_MARKS = _END_TOKENS | {"<|im_start|>", "<start_of_turn>", "<|eot_id|>", "<|eom_id|>"}
 
 
 class _PreTokenizer(NamedTuple):
@@ -116,12 +118,17 @@ class Vocabulary:
     @cached_property
     def added_tokens(self) -> dict[str, bool]:
         """The tokens that are found in a text before it is split, and whether each is a control token."""
-        named = {*self.named_tokens.values()}
+        marks = _TURN_MARKS | {text for text in self.named_tokens.values() if text.startswith(("<", "["))}
         return {
-            token: kind != _USER_DEFINED or token in named
+            token: kind != _USER_DEFINED or token in marks
             for token, kind in zip(self.tokens, self._types, strict=True)
-            if kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token
+            if (kind in (_UNKNOWN, _CONTROL, _USER_DEFINED) and token) or (kind == _NORMAL and token in marks)
         }
+
+    def adds(self, end: str) -> bool:
+        """Whether a text gets a "bos" before it, or an "eos" after it."""
+        usual = {"bos": self._pre.adds_bos if self._pre else self._kind == "llama", "eos": self._kind == "t5"}
+        return self._meta.flag(f"add_{end}_token", usual[end]) and f"{end}_token" in self.named_tokens
 
     def build(self) -> StoredTokenizer:
         try:
@@ -137,17 +144,9 @@ class Vocabulary:
         return StoredTokenizer(tokenizer, ends | (_END_TOKENS & added.keys()), forbids_first_space=False)
 
     def _add_ends(self, tokenizer: Tokenizer) -> None:
-        """Has it put a BOS before a text and an EOS after it, if the model wants them."""
-        usual = {"bos": self._pre.adds_bos if self._pre else self._kind == "llama", "eos": self._kind == "t5"}
-        special = [
-            {"id": name, "tokens": [text], "ids": [tokenizer.token_to_id(text)]}
-            for name, default in usual.items()
-            if self._meta.flag(f"add_{name}_token", default)
-            and (text := self.named_tokens.get(f"{name}_token")) in self._ids
-        ]
-        template = [
-            name for name in ("bos", "$A", "eos") if name in ("$A", *(each["id"] for each in special))
-        ]
+        texts = {end: self.named_tokens[f"{end}_token"] for end in ("bos", "eos") if self.adds(end)}
+        special = [{"id": end, "tokens": [t], "ids": [self.tokens.index(t)]} for end, t in texts.items()]
+        template = [name for name in ("bos", "$A", "eos") if name in (*texts, "$A")]
         tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=special)
 
     def _byte_level(self) -> Tokenizer:

@@ -115,7 +115,7 @@ def _smolvlm(meta: ModelConfig, tensors: Tensors) -> tuple[Json, Json]:
     # The file's epsilon is the converter's default where the model stated none, and SigLIP's is this one.
     vision, tile = _vit(meta, tensors) | {"layer_norm_eps": 1e-6}, meta.count("image_size")
     config = {"model_type": "idefics3", "scale_factor": meta.count("projector.scale_factor")}
-    longest = meta.count("preproc_image_size", tile)
+    longest = meta.count("preproc_image_size", 4 * tile)
     settings = {"max_image_size": {"longest_edge": tile}, "size": {"longest_edge": longest}}
     return config | {"vision_config": vision}, settings
 
