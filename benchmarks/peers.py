@@ -61,7 +61,9 @@ def _run(*command: object) -> None:
 def quantized(size: str, quant: str) -> Path:
     """The file of one of llama-quantize's recipes, which is made if it is missing."""
     if not gguf(size, quant).exists():
-        _run(PROGRAMS / "llama-quantize", gguf(size, "f16"), gguf(size, quant), quant)
+        # Its recipe for MXFP4 applies that type only to experts.
+        options, recipe = (["--tensor-type", "blk=mxfp4"], "Q8_0") if quant == "MXFP4" else ([], quant)
+        _run(PROGRAMS / "llama-quantize", *options, gguf(size, "f16"), gguf(size, quant), recipe)
     return gguf(size, quant)
 
 

@@ -57,7 +57,8 @@ def with_halves_apart(tensor: TensorInfo, head_size: int) -> TensorInfo:
     def read(readers: Sequence[Reader], rows: slice) -> NDArray[Any]:
         wanted = rotary_order(tensor.shape[0], head_size)[rows]
         first = wanted.min()
-        return np.take(readers[0](slice(first, wanted.max() + 1)), wanted - first, axis=0)
+        moved: NDArray[Any] = readers[0](slice(first, wanted.max() + 1))[wanted - first]
+        return moved
 
     return _with_moved_rows([tensor], tensor.shape, read)
 
