@@ -116,7 +116,7 @@ template <class Type, class View>
 struct RunProduct {
   using Shape = RunShape<Type::kRun, Type::kShifts, Type::kWide>;
   using Input = typename Shape::Input;
-  static constexpr int kTileRows = kRegisters == 32 ? 8 : 4;
+  static constexpr int kTileRows = kRegisters == 32 ? 6 : 4;
   static constexpr int kRuns = Type::kWeights / Type::kRun, kBytes = Type::kBytes * kPanel;  // of a superblock
   static constexpr int kChunkRuns = 512 / Type::kRun;
 
@@ -141,7 +141,7 @@ struct RunProduct {
     const size_t stride = panels.stride * panel_bytes(matrix);
     const uint8_t* superblock = matrix.data + panels.first * panel_bytes(matrix);
     ReadPattern pattern = panels.pattern;
-    pattern.lead = max(pattern.lead, kBytes);  // Its first run reads from all over a superblock.
+    pattern.lead += kBytes * 3 / 4;  // The first run reads from all over a superblock.
     PanelSums<float> sums[kMostPanels][Rows] = {};
     for (int i = 0; i < panels.count; ++i)
       prefetch_outputs(epilogue, first_row, Rows, panels.first + i * panels.stride);

@@ -20,7 +20,7 @@ class ReadPattern(NamedTuple):
 READ_PATTERNS = (
     ReadPattern(1, 6144, False),
     ReadPattern(4, 1024, False),
-    ReadPattern(1, 4096, True),
+    ReadPattern(1, 5120, True),
     ReadPattern(4, 512, False),
 )
 _PAIRS, _HASTY_PAIRS = 15, 3  # of steps in a trial, and in one whose outcome is plain
