@@ -1,9 +1,9 @@
 // The matrix product of integer weights that have a scale for every run of 16 or 32 channels, as GGUF's do.
 //
-// Activations are rounded to 8 bits with a scale for each of the same runs. A run's products are summed exactly, and
-// then scaled and added in fp32, in the order of the runs. As in integer_linear.h there are two loops with the same
-// results. A few rows decode the weights in registers. More rows share a chunk that was decoded once, so their loop
-// is the same for every type with the same `RunShape`.
+// Activations are rounded to 8 bits, with a scale for each stretch. That is one run or, where a superblock has several,
+// two. A run's products are summed exactly, and then scaled and added in fp32, in order. As in integer_linear.h there
+// are two loops with the same results. A few rows decode the weights in registers. More rows share a chunk that was
+// decoded once, so their loop is the same for every type with the same `RunShape`.
 #pragma once
 
 // The code of the level 0 where codes fill a byte. Without a dot product they stay signed; see `add_signed`.
@@ -14,43 +14,48 @@ struct Scaling {
   Floats scale, shift = Floats{};
 };
 
-// One row's activations for one run.
-template <int Run>
-struct RunInput {
-  int8_t levels[Run];
-  int32_t correction;  // where its sums start, to make up for the offset of the codes
-  float step, sum;     // a level's worth, and that of them all
+// One row's activations for one stretch.
+template <int Run, int Runs>
+struct StretchInput {
+  int8_t levels[Runs][Run];
+  int32_t corrections[Runs];  // where each run's sums start, to make up for the offset of the codes
+  float totals[Runs];         // of each run's levels
+  float step;
 };
 
-// `ProductKernels::prepare`. A tile is [run][row].
-template <int Run, int Middle>
-void prepare_runs(const Matrix& matrix, Rows source, int first_row, int rows, float*, uint8_t* tile) {
+// `ProductKernels::prepare`. A tile is [stretch][row].
+template <int Run, int Runs, int Middle>
+void prepare_stretches(const Matrix& matrix, Rows source, int first_row, int rows, float*, uint8_t* tile) {
+  constexpr int kWidth = Run * Runs, kRunVectors = Run / kLanes;
   for (int row = 0; row < rows; ++row) {
     const float* values = source.data + (first_row + row) * source.stride;
-    for (int run = 0; run < matrix.groups * kGroup / Run; ++run, values += Run) {
-      RunInput<Run>& input = reinterpret_cast<RunInput<Run>*>(tile)[run * rows + row];
-      Channels<Run> channels;
+    for (int stretch = 0; stretch < matrix.groups * kGroup / kWidth; ++stretch, values += kWidth) {
+      auto& input = reinterpret_cast<StretchInput<Run, Runs>*>(tile)[stretch * rows + row];
+      Channels<kWidth> channels;
       FW_UNROLL for (int i = 0; i < channels.kVectors; ++i) channels.parts[i] = load<Floats>(values + i * kLanes);
       const float largest = max(1e-30f, channels.largest_magnitude()), inverse = 127 / largest;
-      Floats totals{};
-      FW_UNROLL for (int i = 0; i < channels.kVectors; ++i) {
-        const Floats levels = round(channels.parts[i] * inverse);
-        store_bytes(input.levels + i * kLanes, round_to_ints(levels));
-        totals += levels;
+      float step = largest * (1.0f / 127);
+      FW_UNROLL for (int run = 0; run < Runs; ++run) {
+        Floats totals{};
+        FW_UNROLL for (int i = 0; i < kRunVectors; ++i) {
+          const Floats levels = round(channels.parts[run * kRunVectors + i] * inverse);
+          store_bytes(input.levels[run] + i * kLanes, round_to_ints(levels));
+          totals += levels;
+        }
+        const float total = input.totals[run] = sum_lanes(totals);
+        input.corrections[run] = correction_for<Middle>(totals);
+        step += total - total;  // A NaN reaches the output this way.
       }
-      const float total = sum_lanes(totals);
-      input.correction = correction_for<Middle>(totals);
-      input.step = largest * (1.0f / 127) + (total - total);  // A NaN reaches the output this way.
-      input.sum = input.step * total;
+      input.step = step;
     }
   }
 }
 
 // All that the arithmetic depends on. With `NarrowSums`, half a run's products of codes that are not `Wide` fit 16
 // bits: 16 * 16 * 127 and 8 * 32 * 127 are both below 2^15.
-template <int Run, bool Shifts, bool Wide>
+template <int Run, int Runs, bool Shifts, bool Wide>
 struct RunShape {
-  using Input = RunInput<Run>;
+  using Input = StretchInput<Run, Runs>;
   static constexpr int kSteps = Run / 4;
   static constexpr bool kIsSigned = Wide && Dot<8>::kNarrow;
 
@@ -60,28 +65,36 @@ struct RunShape {
     float scaling[1 + Shifts][kPanel];
   };
 
-  // Adds one slice of a run to the sums. `codes` takes a step and the first of a vector's outputs, `scaling` the
-  // latter.
+  // Adds one slice of a stretch to the sums. `codes` and `scaling` take a run of it, and the first of some outputs.
   template <int Rows>
   static FW_INLINE void add(PanelSums<float>* sums, const Input* inputs, int lane, const auto& codes,
                             const auto& scaling) {
-    Ints tile[Rows][2];
-    FW_UNROLL for (int row = 0; row < Rows; ++row) tile[row][0] = tile[row][1] = splat(inputs[row].correction);
-    FW_UNROLL for (int step = 0; step < kSteps; ++step) {
-      const Ints both[] = {(Ints)codes(step, lane), (Ints)codes(step, kHalf + lane)};
-      FW_UNROLL for (int row = 0; row < Rows; ++row) {
-        const Ints four = splat(load<int32_t>(inputs[row].levels + 4 * step));
-        FW_UNROLL for (int half = 0; half < 2; ++half) add_products<Dot<4>>(tile[row][half], both[half], four);
+    Floats scaled[Rows][2];
+    FW_UNROLL for (int run = 0; run < Runs; ++run) {
+      Ints tile[Rows][2];
+      FW_UNROLL for (int row = 0; row < Rows; ++row) tile[row][0] = tile[row][1] = splat(inputs[row].corrections[run]);
+      FW_UNROLL for (int step = 0; step < kSteps; ++step) {
+        const Ints both[] = {(Ints)codes(run, lane, step), (Ints)codes(run, kHalf + lane, step)};
+        FW_UNROLL for (int row = 0; row < Rows; ++row) {
+          const Ints four = splat(load<int32_t>(inputs[row].levels[run] + 4 * step));
+          FW_UNROLL for (int half = 0; half < 2; ++half) add_products<Dot<4>>(tile[row][half], both[half], four);
+        }
+      }
+      FW_UNROLL for (int half = 0; half < 2; ++half) {
+        const Scaling own = scaling(run, half * kHalf + lane);
+        FW_UNROLL for (int row = 0; row < Rows; ++row) {
+          const Floats exact = to_floats(kIsSigned ? tile[row][half] : Dot<4>::total(tile[row][half]));
+          Floats& sum = scaled[row][half];
+          sum = run == 0 ? exact * own.scale : fma(exact, own.scale, sum);
+          if constexpr (Shifts) sum = fma(splat(inputs[row].totals[run]), own.shift, sum);
+          if (run + 1 < Runs) sum = launder(sum);  // or the compiler holds it back, and runs out of registers
+        }
       }
     }
-    const Scaling both[] = {scaling(lane), scaling(kHalf + lane)};
     FW_UNROLL for (int row = 0; row < Rows; ++row) {
-      const Floats step = splat(inputs[row].step), total = splat(inputs[row].sum);
       FW_UNROLL for (int half = 0; half < 2; ++half) {
         float* const kept = sums[row].at + half * kHalf + lane;
-        const Ints exact = kIsSigned ? tile[row][half] : Dot<4>::total(tile[row][half]);
-        const Floats sum = fma(to_floats(exact) * step, both[half].scale, load<Floats>(kept));
-        store(kept, Shifts ? fma(total, both[half].shift, sum) : sum);
+        store(kept, fma(scaled[row][half], splat(inputs[row].step), load<Floats>(kept)));
       }
     }
   }
@@ -90,13 +103,15 @@ struct RunShape {
   static __attribute__((noinline)) void add_staged(PanelSums<float>* sums, const Input* inputs, const Staged* staged,
                                                    int runs, ChunkPrefetcher& shared) {
     ChunkPrefetcher prefetcher = shared;
-    FW_ROLLED for (; runs > 0; --runs, ++staged, inputs += Rows) {
-      prefetcher.advance(Rows);
+    FW_ROLLED for (; runs > 0; runs -= Runs, staged += Runs, inputs += Rows) {
+      prefetcher.advance(Runs * Rows);
+      const auto codes = [&](int run, int output, int step) { return load<Words>(&staged[run].codes[step][output]); };
+      const auto scaling = [&](int run, int output) {
+        const auto& both = staged[run].scaling;
+        return Scaling{load<Floats>(&both[0][output]), load<Floats>(&both[Shifts][output])};
+      };
       FW_ROLLED for (int lane = 0; lane < kHalf; lane += kLanes) {
-        const auto codes = [&](int step, int output) { return load<Words>(&staged->codes[step][output]); };
-        add<Rows>(sums, inputs, lane, codes, [&](int output) {
-          return Scaling{load<Floats>(&staged->scaling[0][output]), load<Floats>(&staged->scaling[Shifts][output])};
-        });
+        add<Rows>(sums, inputs, lane, codes, scaling);
         asm volatile("" ::: "memory");  // or the compiler keeps the sums in registers that it does not have
       }
     }
@@ -114,13 +129,14 @@ struct RunShape {
 // The two loops, for one type. A `View` of a superblock and an output is what the type decodes.
 template <class Type, class View>
 struct RunProduct {
-  using Shape = RunShape<Type::kRun, Type::kShifts, Type::kWide>;
-  using Input = typename Shape::Input;
-  static constexpr int kTileRows = kRegisters == 32 ? 6 : 4;
   static constexpr int kRuns = Type::kWeights / Type::kRun, kBytes = Type::kBytes * kPanel;  // of a superblock
-  static constexpr int kChunkRuns = 512 / Type::kRun;
+  static constexpr int kStretchRuns = kRuns > 1 ? 2 : 1, kChunkRuns = 512 / Type::kRun;
+  // With more rows, scaling them takes too long to overlap with the next run's products.
+  static constexpr int kTileRows = kRegisters == 32 ? 6 : 4;
+  using Shape = RunShape<Type::kRun, kStretchRuns, Type::kShifts, Type::kWide>;
+  using Input = typename Shape::Input;
 
-  static size_t input_bytes(int groups) { return runs_in(groups) * sizeof(Input); }
+  static size_t input_bytes(int groups) { return runs_in(groups) / kStretchRuns * sizeof(Input); }
 
   static void multiply(const Matrix& matrix, Panels panels, const uint8_t* tiles, int first_row, int rows,
                        const Epilogue& epilogue) {
@@ -146,16 +162,17 @@ struct RunProduct {
     for (int i = 0; i < panels.count; ++i)
       prefetch_outputs(epilogue, first_row, Rows, panels.first + i * panels.stride);
     for (int count = runs_in(matrix.groups) / kRuns; count > 0; --count, superblock += kBytes) {
-      FW_ROLLED for (unsigned run = 0; run < kRuns; ++run, inputs += Rows) {
+      FW_ROLLED for (unsigned stretch = 0; stretch < kRuns / kStretchRuns; ++stretch, inputs += Rows) {
+        const unsigned first = stretch * kStretchRuns;
         FW_ROLLED for (int i = 0; i < panels.count; ++i) {
           asm volatile("" : "+r"(inputs));  // or the compiler broadcasts them all beforehand, and spills them
           const uint8_t* const own = superblock + i * stride;
-          Prefetcher prefetcher{reinterpret_cast<uintptr_t>(own) + run * (kBytes / kRuns) + pattern.lead, 64};
-          const auto codes = [&](int step, int output) {
+          Prefetcher prefetcher{reinterpret_cast<uintptr_t>(own) + first * (kBytes / kRuns) + pattern.lead, 64};
+          const auto codes = [&](int run, int output, int step) {
             if (output == 0) prefetcher.advance_share<kRunLines, Shape::kSteps>(step, pattern.non_temporal);
-            return launder(Type::codes(View{own, output}, run, step));
+            return launder(Type::codes(View{own, output}, first + run, step));
           };
-          const auto scaling = [&](int output) { return Type::scaling(View{own, output}, run); };
+          const auto scaling = [&](int run, int output) { return Type::scaling(View{own, output}, first + run); };
           FW_ROLLED for (int lane = 0; lane < kHalf; lane += kLanes) {
             Shape::template add<Rows>(sums[i], inputs, lane, codes, scaling);
           }
@@ -202,7 +219,8 @@ struct RunProduct {
         if (first == 0) for_each_vector<kPanel>(height, [&](int i, int at) { store(sums[i].at + at, Floats{}); });
         if (is_last) prefetch_outputs(epilogue, first_row + row, height, panel);
         with_constant<kTileRows>(height, [&]<int Rows>() {
-          Shape::template add_staged<Rows>(sums, tiles + size_t(row) * runs + first * Rows, staged, count, prefetcher);
+          Shape::template add_staged<Rows>(sums, tiles + (size_t(row) * runs + first * Rows) / kStretchRuns, staged,
+                                           count, prefetcher);
         });
         if (is_last) write_outputs(sums, epilogue, first_row + row, height, panel);
       }
@@ -217,7 +235,7 @@ constexpr ProductKernels run_product() {
           .few_rows = Product::kTileRows,
           .cheap_rows = (DotUnit::kCheapRows * 3 * Type::kBytes / Type::kWeights + 2) / 4,  // 3/4 of int8's speed
           .prepared_row_bytes = Product::input_bytes,
-          .prepare = prepare_runs<Type::kRun, Type::kMiddle>,
+          .prepare = prepare_stretches<Type::kRun, Product::kStretchRuns, Type::kMiddle>,
           .multiply = Product::multiply,
           .spin = spin_integers<8>};
 }

@@ -11,7 +11,7 @@ import numpy as np
 from fleetwing.sources.gguf.types import KERNEL_TYPES
 
 TYPES = {each.name: each for each in KERNEL_TYPES.values() if each.weights > 1}
-SHORT_RUNS = ("Q2_K", "Q3_K", "Q6_K")
+LONG_STRETCHES = ("Q4_K", "Q5_K", "IQ4_XS")
 ROWS, COLUMNS = 96, 768  # three panels, and a chunk and a half
 
 
@@ -44,8 +44,8 @@ def activations(rows, columns=COLUMNS):
 
 
 def assert_product(actual, inputs, rows, name):
-    """It must be the exact product of the file's weights and activations rounded to 8 bits in runs."""
-    runs = inputs.reshape(len(inputs), -1, 16 if name in SHORT_RUNS else 32)
+    """It must be the exact product of the file's weights and activations rounded to 8 bits in stretches."""
+    runs = inputs.reshape(len(inputs), -1, 64 if name in LONG_STRETCHES else 32)
     largest = np.maximum(np.abs(runs).max(axis=2, keepdims=True), np.float32(1e-30))
     rounded = (np.rint(runs * (127 / largest)) * (largest / 127)).reshape(inputs.shape).astype(np.float64)
     weights = dequantized(rows, name).astype(np.float64)
