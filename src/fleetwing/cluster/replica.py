@@ -260,7 +260,10 @@ class ReplicaSession:
                 if command["pinned_prefix"]:
                     await self._pin_prefix(request, command["pinned_prefix"])
                 if command["is_prefill"]:
-                    await self._wait_to_pin(self._attempts[id], len(request.prompt))
+                    # The first token takes a slot too, and each of several choices a copy of the last block.
+                    copies = request.choices if request.choices > 1 else 0
+                    tokens = len(request.prompt) + 1 + copies * BLOCK_TOKENS
+                    await self._wait_to_pin(self._attempts[id], tokens)
                     # A beam search gives no token until it is over.
                     submit(replace(request, max_tokens=0 if request.beam_width else 1))
                 elif source := command["pull_from"]:
