@@ -14,7 +14,9 @@
 
 #include "formats/kv_slots.h"
 #include "ops/copies.h"
+#include "ops/elementwise.h"
 #include "ops/embed.h"
+#include "ops/experts.h"
 #include "ops/norm.h"
 #include "plan.h"
 
@@ -211,26 +213,17 @@ void add_low_rank(OwningPlan& plan, int slot, int index, Array<const uint16_t, 2
   [&](const auto&... array) { (plan.adapter_arrays[slot].emplace_back(array), ...); }(down, scales, up, panels);
 }
 
-void add_attention(OwningPlan& plan, RowsArg output, RowsArg input, std::tuple<int, int, int> heads,
-                   const std::vector<std::pair<double, int>>& rotary, int pool, float scale, MaskKind mask,
-                   const std::optional<std::tuple<Vector, Vector, float>>& norms, const OptionalVector& bias,
+void add_attention(OwningPlan& plan, RowsArg output, RowsArg input, std::tuple<int, int, int> heads, int pool,
+                   AttentionOptions options,
                    const std::vector<std::vector<std::tuple<int, int, float, uint32_t, uint64_t>>>& waves) {
   const auto [query, kv, size] = heads;
-  AttentionOptions options{.scale = scale, .mask = mask, .bias = span_of(bias)};
-  if (norms) {
-    const auto& [query_weight, key_weight, epsilon] = *norms;
-    options.query_norm = norm_weights(plan.keep(query_weight), {}, size, epsilon, NormKind::rms);
-    options.key_norm = norm_weights(plan.keep(key_weight), {}, size, epsilon, NormKind::rms);
-  }
   for (const auto& of_head : waves) {
     auto& own = options.waves.emplace_back();
     for (const auto& [channel, axis, amplitude, phase, rate] : of_head) {
       own.push_back({channel, axis, amplitude, phase, rate});
     }
   }
-  std::vector<Rotary::Channel> channels;
-  for (const auto& [frequency, axis] : rotary) channels.push_back({frequency, axis});
-  plan.add<Attention>(plan.keep(output), plan.keep(input), Heads{query, kv, size}, channels, plan.pool(pool), options);
+  plan.add<Attention>(plan.keep(output), plan.keep(input), Heads{query, kv, size}, plan.pool(pool), options);
 }
 
 template <class T>
@@ -250,6 +243,7 @@ std::vector<ResultFields> run(OwningPlan& plan, nb::handle given) {
   read_field(given, "trees", step.trees);
   read_field(given, "source_lengths", step.source_lengths);
   read_field(given, "segments", step.segments);
+  read_field(given, "lookahead", step.lookahead);
   // These own the arrays that the step points into.
   std::vector<RequestFields> samples;
   std::optional<std::tuple<Ids, Array<const float, 2>>> overlay;
@@ -379,8 +373,38 @@ void bind_ops(nb::class_<OwningPlan>& plan) {
   def_op<Join, RowsArg, RowsArg, int, RowsArg, int>(plan, "add_join", "output"_a, "left"_a, "left_width"_a, "right"_a,
                                                     "right_width"_a);
   def_op<SelectRows, RowsArg, RowsArg>(plan, "add_select_rows", "output"_a, "input"_a);
-  plan.def("add_attention", add_attention, "output"_a, "input"_a, "heads"_a, "rotary"_a, "pool"_a, "scale"_a, "mask"_a,
-           "norms"_a.none(), "bias"_a.none(), "waves"_a = nb::tuple());
+  def_op<Slice, RowsArg, RowsArg, int, int>(plan, "add_slice", "output"_a, "input"_a, "start"_a, "width"_a);
+  def_op<Gate, RowsArg, RowsArg, RowsArg, int, Activation>(plan, "add_gate", "output"_a, "input"_a, "gates"_a,
+                                                           "width"_a, "activation"_a);
+  def_op<Clamp, RowsArg, RowsArg, int, float, float>(plan, "add_clamp", "output"_a, "input"_a, "width"_a, "low"_a,
+                                                     "high"_a);
+  def_op<Experts, RowsArg, RowsArg, RowsArg, OptionalRowsArg, MatrixArg, OptionalVector, MatrixArg, OptionalVector, int,
+         int, bool, OptionalVector, Activation, float>(
+      plan, "add_experts", "output"_a, "input"_a, "scores"_a, "residual"_a.none(), "up"_a, "up_bias"_a.none(), "down"_a,
+      "down_bias"_a.none(), "count"_a, "chosen"_a, "renormalizes"_a, "gains"_a.none(), "activation"_a, "limit"_a);
+  plan.def("add_attention", add_attention, "output"_a, "input"_a, "heads"_a, "pool"_a, "options"_a,
+           "waves"_a = nb::tuple());
+}
+
+void bind_attention_options(nb::module_& m) {
+  nb::class_<AttentionOptions>(m, "AttentionOptions", "The settings of one attention op.")
+      .def(nb::init())
+      .def_rw("scale", &AttentionOptions::scale)
+      .def_rw("mask", &AttentionOptions::mask)
+      .def_rw("looks_ahead", &AttentionOptions::looks_ahead)
+      .def_rw("slots", &AttentionOptions::slots)
+      .def_rw("stores", &AttentionOptions::stores)
+      .def_rw("keys_are_values", &AttentionOptions::keys_are_values)
+      .def_rw("rotary", &AttentionOptions::rotary)
+      .def_rw("rotary_gain", &AttentionOptions::rotary_gain)
+      .def_rw("growth_rate", &AttentionOptions::growth_rate)
+      .def_rw("growth_period", &AttentionOptions::growth_period)
+      .def_rw("query_norm", &AttentionOptions::query_norm)
+      .def_rw("key_norm", &AttentionOptions::key_norm)
+      .def_rw("value_norm", &AttentionOptions::value_norm)
+      .def_rw("epsilon", &AttentionOptions::epsilon)
+      .def_rw("bias", &AttentionOptions::bias)
+      .def_rw("sink_logits", &AttentionOptions::sink_logits);
 }
 
 void bind_plan(nb::module_& m) {
@@ -390,11 +414,14 @@ void bind_plan(nb::module_& m) {
   bind_ops(plan);
   plan.def(nb::init<CPUContext&, int>(), "context"_a, "max_rows"_a, nb::keep_alive<1, 2>())
       .def("add_pool", &Plan::add_pool)
-      .def("set_head", [](OwningPlan& p, RowsArg logits, RowsArg input, MatrixArg matrix,
-                          int vocab_size) { p.set_head(p.keep(logits), p.keep(input), p.keep(matrix), vocab_size); })
+      .def("set_head",
+           [](OwningPlan& p, RowsArg logits, RowsArg input, MatrixArg matrix, int vocab_size, float soft_cap) {
+             p.set_head(p.keep(logits), p.keep(input), p.keep(matrix), vocab_size, soft_cap);
+           })
       .def("set_reduced_head",
-           [](OwningPlan& p, RowsArg logits, RowsArg input, MatrixArg matrix, Ids ids) {
-             p.set_reduced_head(p.keep(logits), p.keep(input), p.keep(matrix), {int(ids.size()), p.keep(ids).data()});
+           [](OwningPlan& p, RowsArg logits, RowsArg input, MatrixArg matrix, Ids ids, float soft_cap) {
+             p.set_reduced_head(p.keep(logits), p.keep(input), p.keep(matrix), {int(ids.size()), p.keep(ids).data()},
+                                soft_cap);
            })
       .def("set_read_pattern", [](OwningPlan& p, PatternFields fields) { p.set_read_pattern(to_pattern(fields)); })
       .def("add_low_rank", add_low_rank)
@@ -426,5 +453,6 @@ NB_MODULE(_native, m) {
   bind_constants(m);
   bind_formats(m);
   bind_context(m);
+  bind_attention_options(m);
   bind_plan(m);
 }

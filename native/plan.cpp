@@ -30,6 +30,20 @@ void check_encoded_parts(const Step& step) {
           "segments must cover one sequence");
 }
 
+void check_lookahead(const Step& step) {
+  if (step.lookahead.empty()) return;
+  require(int(step.lookahead.size()) == step.tokens(), "each token needs its lookahead");
+  for (int s = 0; s < step.sequences(); ++s) {
+    for (int row = step.query_offsets[s], slot = step.first_slot(s), before = 0; row < step.query_offsets[s + 1];
+         ++row, ++slot) {
+      const int ahead = step.lookahead[row];
+      require(ahead >= std::max(before - 1, 0) && (ahead == 0 || ahead < step.tree_start(s) - slot),
+              "a lookahead is out of range");
+      before = ahead;
+    }
+  }
+}
+
 void assign_positions(Step& step) {
   std::vector<int32_t> in_tree;
   for (int s = 0; s < step.sequences(); ++s) {
@@ -60,22 +74,24 @@ int Plan::add_pool(KVType type, int window, int sinks) {
   return pools_.emplace_back(KVPool{int(pools_.size()), type, window, sinks}).index;
 }
 
-void Plan::set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size) {
+void Plan::set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size, float soft_cap) {
   require(heads_.empty(), "the head is already set");
-  add_head(logits, input, matrix, {vocab_size});
+  add_head(logits, input, matrix, {vocab_size}, soft_cap);
 }
 
-void Plan::set_reduced_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary) {
+void Plan::set_reduced_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary, float soft_cap) {
   require(heads_.size() == 1, "a reduced head follows the full one");
-  add_head(logits, input, matrix, vocabulary);
+  add_head(logits, input, matrix, vocabulary, soft_cap);
 }
 
-void Plan::add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary) {
+void Plan::add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary, float soft_cap) {
   require(logits.capacity > 0 && vocabulary.size > 0 && vocabulary.size <= matrix.panels * kPanel, "head: wrong size");
   check_operand(input);
   check_operand(matrix);
+  // An error in its input goes straight into the logits. Each of two digits takes a row of a band.
+  matrix.is_fine = matrix.format->fine_product.multiply && 2 * logits.capacity <= kMostBandRows;
   auto linear = std::make_unique<Linear>(context_, logits, input, std::vector{matrix}, std::span<const float>(),
-                                         std::nullopt, false, Activation::none);
+                                         std::nullopt, false, Activation::none, soft_cap);
   Head& head = heads_.emplace_back(Head{std::move(linear), logits, vocabulary, {}});
   for (int thread = 0; thread < context_.cpu.pool.size(); ++thread) {
     head.samplers.emplace_back(context_.cpu.kernels, vocabulary);
@@ -121,6 +137,7 @@ void Plan::check(const Step& step) const {
     for (int node = 0; int parent : step.trees[s]) require(parent >= -1 && parent < node++, "a parent must come first");
   }
   check_encoded_parts(step);
+  check_lookahead(step);
   require(step.block_tables.size() == pools_.size(), "each group needs its block tables");
   for (const KVPool& pool : pools_) pool.check(step);
   require(step.adapters.empty() || int(step.adapters.size()) == step.sequences(),

@@ -26,9 +26,9 @@ class Plan {
     ops_.push_back(std::make_unique<T>(context_, std::forward<Arguments>(arguments)...));
   }
   // The head runs over as many rows at a time as `logits` holds.
-  void set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size);
+  void set_head(Buffer logits, Buffer input, Matrix matrix, int vocab_size, float soft_cap = 0);
   // Takes over every request that is not in a prompt and does not score a token outside it.
-  void set_reduced_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary);
+  void set_reduced_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary, float soft_cap);
 
   // Linear ops are numbered in the order they were added, heads included.
   Linear& linear(int index) { return *context_.workspace<LinearWorkspace>().ops.at(index); }
@@ -64,7 +64,7 @@ class Plan {
     int first_request, end_request;
   };
 
-  void add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary);
+  void add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary, float soft_cap);
   std::vector<Selection> select_rows(Step& step);
   std::vector<SampleResult> sample(const Step& step, const std::vector<Selection>& selections);
   void check(const Step& step) const;

@@ -87,5 +87,6 @@ constexpr WeightFormat gguf_format(const char* name) {
           .is_finite = Packing::is_finite,
           .copy_row = Packing::copy_row,
           .unpack_row = Packing::unpack_row,
-          .product = run_product<Type, Superblock>()};
+          .product = run_product<Type, Superblock, 1>(),
+          .fine_product = run_product<Type, Superblock, 2>()};
 }

@@ -209,6 +209,7 @@ constexpr WeightFormat rotated_format(const char* name) {
                                   .cheap_rows = Unit::kCheapRows * Levels::kGroupBytes / Int8Levels::kGroupBytes,
                                   .prepared_row_bytes = InputTile<Unit>::row_bytes,
                                   .prepare = prepare_rotated<Unit>,
+                                  .copy_input = InputTile<Unit>::copy_row,
                                   .multiply = Product::multiply,
                                   .spin = Unit::spin}};
   if constexpr (Packing::kIsInt8) format.unpack_row = Packing::unpack_row;

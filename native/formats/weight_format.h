@@ -26,6 +26,7 @@ struct Matrix {
   int groups;
   const float* input_scales = nullptr;   // a factor for each input channel, by which its weights were divided
   const int32_t* input_order = nullptr;  // the input channel for each column, if they were moved
+  bool is_fine = false;                  // It is multiplied by its format's `fine_product`.
 };
 
 // Runs a kernel's inner instructions on registers alone, and returns how many multiply-adds that was.
@@ -47,6 +48,12 @@ struct Panels {
 constexpr int kMostPanels = 4;
 constexpr int kMostBandRows = 528;  // that one call multiplies
 
+// One row of a tile of prepared input that has so many `rows`.
+struct TileRow {
+  uint8_t* tile;
+  int rows, row;
+};
+
 // The kernels of a format's matrix product. `scratch` is a row of fp32 that the calling thread has to itself.
 struct ProductKernels {
   int tile_rows;
@@ -55,6 +62,8 @@ struct ProductKernels {
   size_t (*prepared_row_bytes)(int groups);
   // Lays out up to `tile_rows` rows of input as one tile, quantized if the format is. It may fill a whole tile's bytes.
   void (*prepare)(const Matrix&, Rows input, int first_row, int rows, float* scratch, uint8_t* tile);
+  // Copies a prepared row, which is quicker than preparing it again.
+  void (*copy_input)(int groups, TileRow from, TileRow to) = nullptr;
   // Panels times the consecutive tiles that hold `rows` rows.
   void (*multiply)(const Matrix&, Panels, const uint8_t* tiles, int first_row, int rows, const Epilogue&);
   Spin spin;
@@ -85,6 +94,8 @@ struct WeightFormat {
   // One row as fp32, which lets a tied embedding be stored once. Null if the format cannot be a lookup table.
   void (*unpack_row)(const Matrix&, int row, float* output) = nullptr;
   ProductKernels product;
+  // A slower one with less error in the activations, for a head. Its functions are null if there is none.
+  ProductKernels fine_product = {};
 };
 
 }  // namespace fleetwing

@@ -37,6 +37,18 @@ __attribute__((noinline)) void write_outputs(PanelSums<float>* sums, const Epilo
       F32Columns::put(own, lane, add_low_rank(before, *adapter, place(to.reduced, row, 0), panel, lane));
     }
   }
+  if (to.limit) {
+    const Floats high = splat(to.limit);  // In this order, `min` and `max` keep a NaN.
+    for_each_vector<kHalf>(rows, [&](int row, int column) {
+      store(sums[row].at + column, min(high, sum(row, column)));
+      store(sums[row].at + kHalf + column, max(-high, min(high, sum(row, kHalf + column))) + 1.0f);
+    });
+  }
+  if (to.soft_cap) {  // tanh(u) is twice the sigmoid of 2u, less 1.
+    for_each_vector<kPanel>(rows, [&](int row, int column) {
+      store(sums[row].at + column, gate(splat(2 * to.soft_cap), sum(row, column) * (2 / to.soft_cap)) - to.soft_cap);
+    });
+  }
   with_activation(to.activation, [&](auto activate) {
     if (to.gated) {
       for_each_vector<kHalf>(rows, [&](int row, int column) {

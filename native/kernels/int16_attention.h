@@ -52,8 +52,8 @@ struct Int16Tiles {
                                                Partial* partials) {
     constexpr int kAtOnce = slices_at_once(Rows);
     const bool non_temporal = Rows <= 8 && span.non_temporal;  // More rows do not wait for memory.
-    static_assert(kMostChunks <= kSpanBlocks);
-    alignas(64) int32_t words[kSpanBlocks][Rows][kHalf];  // the queries by chunk, and later the weights by block
+    static_assert(kSpanBlocks <= kMostChunks);
+    alignas(64) int32_t words[kMostChunks][Rows][kHalf];  // the queries by chunk, and later the weights by block
     alignas(64) float scores[Rows][kSpan], value_scales[kSpan], row_scales[Rows];
     FW_ROLLED for (int row = 0; row < Rows; ++row) {
       const float* query = pass.rows[row].query;
@@ -99,7 +99,7 @@ struct Int16Tiles {
  private:
   static constexpr int kStepBytes = 4 * kTile, kLines = kBytes / 64;
   static constexpr float kLength = 32700, kHighestValue = 8191, kHighestWeight = 32767, kAllWeights = 262000;
-  static constexpr float kSmallest = 1e-15f, kLargest = 1e18f;  // The squares of a head stay within fp32.
+  static constexpr float kSmallest = 1e-15f, kLargest = 5e17f;  // The squares of a head stay within fp32.
 
   // A bf16 scale, rounded up so that no level is too high.
   struct Scale {

@@ -25,6 +25,19 @@ struct InputTile {
   FW_INLINE Byte* group(int index) const { return data + size_t(index) * Unit::padded(rows) * Unit::kInputBytes; }
   FW_INLINE Byte* scale(int row) const { return group(groups) + row * sizeof(RowScale); }
   static size_t row_bytes(int groups) { return groups * Unit::kInputBytes + sizeof(RowScale); }
+
+  // `ProductKernels::copy_input`.
+  static void copy_row(int groups, TileRow from, TileRow to) {
+    constexpr int kRun = Unit::place(0, 8) == 8 ? Unit::kInputBytes : 8;
+    const InputTile<Unit, uint8_t> source{from.tile, from.rows, groups}, target{to.tile, to.rows, groups};
+    for (int group = 0; group < groups; ++group) {
+      FW_UNROLL for (int at = 0; at < Unit::kInputBytes; at += kRun) {
+        __builtin_memcpy(target.group(group) + Unit::place(to.row, at), source.group(group) + Unit::place(from.row, at),
+                         kRun);
+      }
+    }
+    store(target.scale(to.row), load<RowScale>(source.scale(from.row)));
+  }
 };
 
 // Spreads the prefetching of some bytes evenly over some work, which is counted in steps times rows times slices.

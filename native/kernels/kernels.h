@@ -9,7 +9,7 @@
 
 namespace fleetwing {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 constexpr int kAxes = 3;  // of a position
 
 // One channel of a rotated key bias, which integer tiles leave out; see backends/key_bias.py.
@@ -62,6 +62,8 @@ struct Epilogue {
   const LowRank* const* adapters = nullptr;  // for each row, perhaps null
   Rows reduced = {};                         // each adapted row's input, reduced to the ranks
   int first_panel = 0;                       // of the outputs, where the matrix is a later part of a stack
+  float limit = 0;                           // of gates and ups, as `Experts` in ir/ops.py says; 0 is none
+  float soft_cap = 0;                        // of logits; 0 is none
 };
 
 // One KV head in some consecutive blocks of one span.
@@ -140,6 +142,11 @@ struct Kernels {
   int attention_rows;      // that go over a span together
   KVType fastest_kv_type;  // of those with 16 bits
   void (*norm)(const NormWeights&, const float* input, const float* residual, float* output);
+  // These two take whole groups.
+  void (*gate)(Activation, const float* gates, const float* input, int width, float* output);
+  // The weighted sum of some rows, in their order, plus a residual that may be null.
+  void (*mix)(const float* const* rows, const float* weights, int count, const float* residual, int width,
+              float* output);
   // kRankStep ranks, from `first_rank` on, of up to `reduce_rows` rows.
   void (*reduce)(const LowRank&, int first_rank, int channels, const float* const* inputs, float* const* outputs,
                  int rows);

@@ -22,6 +22,15 @@ void prepare_tile(const Matrix& matrix, Rows source, int first_row, int rows, fl
   }
 }
 
+// `ProductKernels::copy_input`, for a tile that is [part][row] and has so many parts in a group.
+template <class Part, int Parts = 1>
+void copy_parts(int groups, TileRow from, TileRow to) {
+  for (int part = 0; part < groups * Parts; ++part) {
+    __builtin_memcpy(to.tile + (part * to.rows + to.row) * sizeof(Part),
+                     from.tile + (part * from.rows + from.row) * sizeof(Part), sizeof(Part));
+  }
+}
+
 template <class Product, int Rows>
 __attribute__((noinline)) void multiply_slice(const Matrix& matrix, int panel, const typename Product::Input* inputs,
                                               int lane, PanelSums<float>* finished, Prefetcher& shared) {
@@ -68,6 +77,7 @@ constexpr ProductKernels tiled_product(Spin spin) {
   return {.tile_rows = Product::kTileRows,
           .prepared_row_bytes = prepared_row_bytes<Product>,
           .prepare = prepare_tile<Product>,
+          .copy_input = copy_parts<typename Product::Input>,
           .multiply = multiply_panel<Product>,
           .spin = spin};
 }

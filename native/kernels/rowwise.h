@@ -32,3 +32,27 @@ void norm(const NormWeights& weights, const float* input, const float* residual,
     store(output + c, y);
   }
 }
+
+void gate_row(Activation activation, const float* gates, const float* input, int width, float* output) {
+  with_activation(activation, [&](auto activate) {
+    for (int c = 0; c < width; c += kLanes) {
+      store(output + c, activate(load<Floats>(gates + c)) * load<Floats>(input + c));
+    }
+  });
+}
+
+void mix_rows(const float* const* rows, const float* weights, int count, const float* residual, int width,
+              float* output) {
+  for (int c = 0; c < width; c += kGroup) {
+    Channels<kGroup> sums = {};
+    for (int row = 0; row < count; ++row) {
+      FW_UNROLL for (int i = 0; i < sums.kVectors; ++i) {
+        sums.parts[i] = fma(load<Floats>(rows[row] + c + i * kLanes), splat(weights[row]), sums.parts[i]);
+      }
+    }
+    FW_UNROLL for (int i = 0; i < sums.kVectors; ++i) {
+      const int at = c + i * kLanes;
+      store(output + at, residual ? sums.parts[i] + load<Floats>(residual + at) : sums.parts[i]);
+    }
+  }
+}

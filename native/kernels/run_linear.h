@@ -4,6 +4,8 @@
 // two. A run's products are summed exactly, and then scaled and added in fp32, in order. As in integer_linear.h there
 // are two loops with the same results. A few rows decode the weights in registers. More rows share a chunk that was
 // decoded once, so their loop is the same for every type with the same `RunShape`.
+//
+// The fine product gives each activation a second 8-bit digit, which goes through the loops as a row of its own.
 #pragma once
 
 // The code of the level 0 where codes fill a byte. Without a dot product they stay signed; see `add_signed`.
@@ -23,32 +25,53 @@ struct StretchInput {
   float step;
 };
 
-// `ProductKernels::prepare`. A tile is [stretch][row].
+// Rounds a stretch, and leaves in `channels` what that lost.
 template <int Run, int Runs, int Middle>
+FW_INLINE void round_stretch(Channels<Run * Runs>& channels, StretchInput<Run, Runs>& input) {
+  constexpr int kRunVectors = Run / kLanes;
+  const float largest = max(1e-30f, channels.largest_magnitude()), inverse = 127 / largest;
+  float step = largest * (1.0f / 127);
+  FW_UNROLL for (int run = 0; run < Runs; ++run) {
+    Floats totals{};
+    FW_UNROLL for (int i = 0; i < kRunVectors; ++i) {
+      Floats& part = channels.parts[run * kRunVectors + i];
+      const Floats levels = round(part * inverse);
+      store_bytes(input.levels[run] + i * kLanes, round_to_ints(levels));
+      totals += levels;
+      part -= levels * step;
+    }
+    const float total = input.totals[run] = sum_lanes(totals);
+    input.corrections[run] = correction_for<Middle>(totals);
+    step += total - total;  // A NaN reaches the output this way.
+  }
+  input.step = step;
+}
+
+// `ProductKernels::prepare`. A tile is [stretch][row][digit].
+template <int Run, int Runs, int Middle, int Digits>
 void prepare_stretches(const Matrix& matrix, Rows source, int first_row, int rows, float*, uint8_t* tile) {
-  constexpr int kWidth = Run * Runs, kRunVectors = Run / kLanes;
+  constexpr int kWidth = Run * Runs;
   for (int row = 0; row < rows; ++row) {
     const float* values = source.data + (first_row + row) * source.stride;
     for (int stretch = 0; stretch < matrix.groups * kGroup / kWidth; ++stretch, values += kWidth) {
-      auto& input = reinterpret_cast<StretchInput<Run, Runs>*>(tile)[stretch * rows + row];
+      auto* const inputs = reinterpret_cast<StretchInput<Run, Runs>*>(tile) + (stretch * rows + row) * Digits;
       Channels<kWidth> channels;
       FW_UNROLL for (int i = 0; i < channels.kVectors; ++i) channels.parts[i] = load<Floats>(values + i * kLanes);
-      const float largest = max(1e-30f, channels.largest_magnitude()), inverse = 127 / largest;
-      float step = largest * (1.0f / 127);
-      FW_UNROLL for (int run = 0; run < Runs; ++run) {
-        Floats totals{};
-        FW_UNROLL for (int i = 0; i < kRunVectors; ++i) {
-          const Floats levels = round(channels.parts[run * kRunVectors + i] * inverse);
-          store_bytes(input.levels[run] + i * kLanes, round_to_ints(levels));
-          totals += levels;
-        }
-        const float total = input.totals[run] = sum_lanes(totals);
-        input.corrections[run] = correction_for<Middle>(totals);
-        step += total - total;  // A NaN reaches the output this way.
-      }
-      input.step = step;
+      FW_UNROLL for (int digit = 0; digit < Digits; ++digit) round_stretch<Run, Runs, Middle>(channels, inputs[digit]);
     }
   }
+}
+
+// `write_outputs`, for rows that may be pairs of digits.
+FW_INLINE void write_digits(PanelSums<float>* sums, const Matrix& matrix, const Epilogue& epilogue, int first_row,
+                            int rows, int panel) {
+  if (matrix.is_fine) {
+    first_row /= 2, rows /= 2;
+    for_each_vector<kPanel>(rows, [&](int row, int at) {
+      store(sums[row].at + at, load<Floats>(sums[2 * row].at + at) + load<Floats>(sums[2 * row + 1].at + at));
+    });
+  }
+  write_outputs(sums, epilogue, first_row, rows, panel);
 }
 
 // All that the arithmetic depends on. With `NarrowSums`, half a run's products of codes that are not `Wide` fit 16
@@ -136,11 +159,15 @@ struct RunProduct {
   using Shape = RunShape<Type::kRun, kStretchRuns, Type::kShifts, Type::kWide>;
   using Input = typename Shape::Input;
 
-  static size_t input_bytes(int groups) { return runs_in(groups) / kStretchRuns * sizeof(Input); }
+  template <int Digits>
+  static size_t input_bytes(int groups) {
+    return runs_in(groups) / kStretchRuns * sizeof(Input) * Digits;
+  }
 
   static void multiply(const Matrix& matrix, Panels panels, const uint8_t* tiles, int first_row, int rows,
                        const Epilogue& epilogue) {
     const auto* const inputs = reinterpret_cast<const Input*>(tiles);
+    first_row <<= matrix.is_fine, rows <<= matrix.is_fine;
     if (rows > kTileRows) return multiply_many(matrix, panels.first, inputs, first_row, rows, epilogue);
     with_constant<kTileRows>(rows,
                              [&]<int Rows>() { multiply_few<Rows>(matrix, panels, inputs, first_row, epilogue); });
@@ -160,7 +187,7 @@ struct RunProduct {
     pattern.lead += kBytes * 3 / 4;  // The first run reads from all over a superblock.
     PanelSums<float> sums[kMostPanels][Rows] = {};
     for (int i = 0; i < panels.count; ++i)
-      prefetch_outputs(epilogue, first_row, Rows, panels.first + i * panels.stride);
+      prefetch_outputs(epilogue, first_row >> matrix.is_fine, Rows >> matrix.is_fine, panels.first + i * panels.stride);
     for (int count = runs_in(matrix.groups) / kRuns; count > 0; --count, superblock += kBytes) {
       FW_ROLLED for (unsigned stretch = 0; stretch < kRuns / kStretchRuns; ++stretch, inputs += Rows) {
         const unsigned first = stretch * kStretchRuns;
@@ -180,7 +207,7 @@ struct RunProduct {
       }
     }
     for (int i = 0; i < panels.count; ++i) {
-      write_outputs(sums[i], epilogue, first_row, Rows, panels.first + i * panels.stride);
+      write_digits(sums[i], matrix, epilogue, first_row, Rows, panels.first + i * panels.stride);
     }
   }
 
@@ -217,25 +244,27 @@ struct RunProduct {
         const int height = min(kTileRows, rows - row);
         PanelSums<float>* const sums = all_sums + row;
         if (first == 0) for_each_vector<kPanel>(height, [&](int i, int at) { store(sums[i].at + at, Floats{}); });
-        if (is_last) prefetch_outputs(epilogue, first_row + row, height, panel);
+        if (is_last) prefetch_outputs(epilogue, (first_row + row) >> matrix.is_fine, height >> matrix.is_fine, panel);
         with_constant<kTileRows>(height, [&]<int Rows>() {
           Shape::template add_staged<Rows>(sums, tiles + (size_t(row) * runs + first * Rows) / kStretchRuns, staged,
                                            count, prefetcher);
         });
-        if (is_last) write_outputs(sums, epilogue, first_row + row, height, panel);
+        if (is_last) write_digits(sums, matrix, epilogue, first_row + row, height, panel);
       }
     }
   }
 };
 
-template <class Type, class View>
+template <class Type, class View, int Digits>
 constexpr ProductKernels run_product() {
   using Product = RunProduct<Type, View>;
-  return {.tile_rows = Product::kTileRows,
-          .few_rows = Product::kTileRows,
+  using Row = typename Product::Input[Digits];
+  return {.tile_rows = Product::kTileRows / Digits,
+          .few_rows = Product::kTileRows / Digits,
           .cheap_rows = (DotUnit::kCheapRows * 3 * Type::kBytes / Type::kWeights + 2) / 4,  // 3/4 of int8's speed
-          .prepared_row_bytes = Product::input_bytes,
-          .prepare = prepare_stretches<Type::kRun, Product::kStretchRuns, Type::kMiddle>,
+          .prepared_row_bytes = Product::template input_bytes<Digits>,
+          .prepare = prepare_stretches<Type::kRun, Product::kStretchRuns, Type::kMiddle, Digits>,
+          .copy_input = copy_parts<Row, kGroup / Type::kRun / Product::kStretchRuns>,
           .multiply = Product::multiply,
           .spin = spin_integers<8>};
 }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <numbers>
 #include <utility>
 
 #include "formats/kv_slots.h"
@@ -13,95 +12,6 @@ namespace fleetwing {
 static Range within(Range whole, int span) {
   const int begin = std::max(span * kSpan, whole.begin);
   return {begin, std::max(begin, std::min((span + 1) * kSpan, whole.end))};
-}
-
-const Rotary& AttentionWorkspace::rotary_for(std::vector<Rotary::Channel> channels, const KVPool& pool, int max_rows) {
-  const int last_in_window = pool.sinks ? pool.window - 1 : 0;
-  const auto found =
-      std::ranges::find_if(rotaries, [&](const Rotary& r) { return r.matches(channels, last_in_window); });
-  return found != rotaries.end() ? *found : rotaries.emplace_back(std::move(channels), max_rows, last_in_window);
-}
-
-Attention::Attention(OpContext& context, Buffer output, Buffer input, Heads heads,
-                     const std::vector<Rotary::Channel>& channels, KVPool& pool, const AttentionOptions& options)
-    : cpu_(context.cpu),
-      pattern_(context.read_pattern),
-      kernels_(cpu_.kernels.attention[int(pool.type)]),
-      work_(context.workspace<AttentionWorkspace>()),
-      pool_(pool),
-      rotary_(work_.rotary_for(channels, pool, context.max_rows)),
-      output_(output),
-      input_(input),
-      heads_(heads),
-      options_(options),
-      head_bytes_(heads.chunks() * 2 * kTileBytes[int(pool.type)]),
-      partial_bytes_(offsetof(Partial, values) + heads.chunks() * kTile * sizeof(float)),
-      query_chunks_(heads.chunks()) {
-  require(int(channels.size()) * 2 == heads.size, "attention: wrong number of frequencies");
-  require(heads.kv > 0 && heads.query >= 0 && heads.query % heads.kv == 0, "attention: wrong head counts");
-  require(heads.size > 0 && heads.size <= kMaxHeadSize, "attention: wrong head size");
-  const int input_heads = heads.query + (options.mask == MaskKind::cross ? 0 : 2 * heads.kv);
-  require(input.holds(input_heads * heads.size) && output.holds(heads.query * heads.size), "attention: wrong width");
-  require(options.mask == MaskKind::causal || options.mask == MaskKind::cross || !pool.window,
-          "attention: an encoder has no window");
-  require(!pool.data, "attention: the pool is already laid out");
-  claim_slots(pool);
-  if (!options.bias.empty()) set_bias(options.bias);
-  if (!options.waves.empty()) set_waves(pool);
-  const size_t query_rows = size_t(input.capacity) * heads.query;
-  work_.queries.reserve((pool.sinks ? 2 : 1) * query_rows * query_chunks_ * kTile * sizeof(float));
-  work_.partials.reserve(AttentionWorkspace::kPartialBytes + sizeof(Partial));
-  work_.paths.reserve(cpu_.pool.size() * kSpanBlocks * head_bytes_);
-}
-
-// An encoder's layers all use the same bytes in turn, and a source lies in those of the layer before.
-void Attention::claim_slots(KVPool& pool) {
-  const size_t bytes = heads_.kv * head_bytes_;
-  if (options_.mask == MaskKind::causal) {
-    layer_offset_ = std::exchange(pool.block_bytes, pool.block_bytes + bytes);
-  } else if (options_.mask == MaskKind::cross) {
-    require(pool.block_bytes >= bytes, "attention: no layer holds the source");
-    layer_offset_ = pool.block_bytes - bytes;
-  } else {
-    pool.block_bytes = std::max(pool.block_bytes, bytes);
-  }
-}
-
-void Attention::set_bias(std::span<const float> table) {
-  require(heads_.query > 0 && table.size() % heads_.query == 0 && table.size() / heads_.query % 2 == 1,
-          "attention: wrong bias");
-  const int length = int(table.size()) / heads_.query;
-  bias_radius_ = length / 2;
-  for (int head = 0; head < heads_.query; ++head) {
-    for (int at = -kTile; at < length + kTile; ++at) {
-      bias_.push_back(table[head * length + std::clamp(at, 0, length - 1)] * std::numbers::log2e_v<float>);
-    }
-  }
-}
-
-void Attention::set_waves(KVPool& pool) {
-  const bool is_coarse = pool.type == KVType::int8 || pool.type == KVType::int4;
-  require(int(options_.waves.size()) == heads_.kv && is_coarse && options_.mask == MaskKind::causal,
-          "attention: waves are for each head of an int8 or int4 cache");
-  for (const auto& waves : options_.waves) {
-    require(waves.size() <= kMaxHeadSize, "attention: too many waves");
-    for (const Wave& wave : waves) {
-      require(wave.channel >= 0 && wave.channel < heads_.size && wave.axis >= 0 && wave.axis < kAxes,
-              "attention: wrong wave");
-    }
-    query_chunks_ = std::max(query_chunks_, heads_.chunks() + ceil_div(int(waves.size()), kTile));
-  }
-  keeps_shifts_ = rotary_.has_axes();
-  if (keeps_shifts_ && !pool.shifts_offset) {
-    pool.shifts_offset = std::exchange(pool.block_bytes, pool.block_bytes + 2 * kTileBytes[int(pool.type)]);
-  }
-}
-
-const float* Attention::normed(const float* head, const std::optional<NormWeights>& weights, float* room) const {
-  if (!weights) return head;
-  std::fill(std::copy_n(head, heads_.size, room), room + ceil_div(heads_.size, kGroup) * kGroup, 0.0f);
-  cpu_.kernels.norm(*weights, room, nullptr, room);
-  return room;
 }
 
 void Attention::run(const Step& step) {
@@ -141,66 +51,6 @@ size_t Attention::attend_split(const Step& step, std::span<Piece> pieces) {
 // For how many spans so many rows of every head can keep partials, beside their totals.
 int Attention::spans_with_room(size_t rows) const {
   return int(AttentionWorkspace::kPartialBytes / (rows * heads_.kv * partial_bytes_)) - 1;
-}
-
-void Attention::write_all(const Step& step) {
-  work_.writes.clear();
-  for (int sequence = 0; sequence < step.sequences(); ++sequence) {
-    const int start = step.first_slot(sequence), tokens = step.context_lengths[sequence] - start;
-    for (int head = 0; head < heads_.kv; ++head) {
-      for (int token = 0, count; token < tokens; token += count) {
-        count = std::min(tokens - token, kTile - (start + token) % kTile);
-        work_.writes.push_back({sequence, head, token, count});
-      }
-    }
-  }
-  const int writes = int(work_.writes.size());
-  cpu_.pool.for_each(writes, [&](int index, int) {
-    constexpr int kLead = 3;  // One token's write is over sooner than memory answers.
-    if (index + kLead < writes && options_.mask != MaskKind::cross) prefetch_slot(step, work_.writes[index + kLead]);
-    write(step, work_.writes[index]);
-  });
-}
-
-// A key is a column, so storing one touches every row of its tiles. A value is in one row.
-void Attention::prefetch_slot(const Step& step, Write write) const {
-  const int slot = step.first_slot(write.sequence) + write.first, index = slot % kTile;
-  const TileShape tile(pool_.type);
-  uint8_t* const tiles = tiles_of(step, write.sequence, write.head, slot / kTile);
-  for (uint8_t* keys = tiles; keys < tiles + head_bytes_; keys += 2 * tile.bytes) {
-    for (size_t row = 0; row < tile.rows; ++row) prefetch(keys + row * tile.row_bytes + index * tile.row_bytes / kTile);
-    for (size_t at = 0; at < tile.row_bytes; at += 64) prefetch(value_row(pool_.type, {keys, index}) + at);
-    if (tile.scale_bytes) prefetch(keys + tile.bytes - 1), prefetch(keys + 2 * tile.bytes - 1);
-  }
-}
-
-void Attention::write(const Step& step, Write write) {
-  const int size = heads_.size, per_kv = heads_.per_kv(), first_slot = step.first_slot(write.sequence);
-  uint8_t* const tiles = tiles_of(step, write.sequence, write.head, (first_slot + write.first) / kTile);
-  const bool stores = options_.mask != MaskKind::cross;
-  const Waves waves = waves_of(write.head);
-  alignas(64) float room[kMaxHeadSize];
-  for (int token = write.first; token < write.first + write.count; ++token) {
-    const int row = step.query_offsets[write.sequence] + token;
-    for (int member = 0; member < per_kv; ++member) {
-      const float* own = normed(input_.row(row) + (write.head * per_kv + member) * size, options_.query_norm, room);
-      const auto prepare = [&](const float* cos_sin, bool for_sinks) {
-        float* const output = query(step, write.head, row * per_kv + member, for_sinks);
-        kernels_.prepare_query(own, cos_sin, size, options_.scale, waves, output);
-      };
-      prepare(rotary_.cos_sin(row), false);
-      if (pool_.sinks) prepare(rotary_.cos_sin_for_sinks(row, step.positions[row]), true);
-    }
-    if (!stores) continue;
-    const float* key = input_.row(row) + (heads_.query + write.head) * size;
-    int32_t shifts[kAxes] = {};
-    if (keeps_shifts_ && !step.shifts.empty()) std::copy_n(&step.shifts[row * kAxes], kAxes, shifts);
-    if (keeps_shifts_ && write.head == 0) {
-      std::memcpy(shifts_of(step, write.sequence, first_slot + token), shifts, sizeof shifts);
-    }
-    kernels_.store(tiles, (first_slot + token) % kTile, normed(key, options_.key_norm, room), key + heads_.kv * size,
-                   rotary_.cos_sin(row), size, waves, step.positions[row], shifts);
-  }
 }
 
 // A few rows with a long context are too little to share out, so they are split by span. Many rows are cut into the
@@ -373,8 +223,9 @@ void Attention::finish(const Step& step, const Piece& piece, int head, Partial* 
   }
   for (int row = 0, per_kv = heads_.per_kv(); row < piece.count; ++row) {
     const int token = step.query_offsets[piece.sequence] + (piece.first + row) / per_kv;
-    float* const output = output_.row(token) + (head * per_kv + (piece.first + row) % per_kv) * heads_.size;
-    kernels_.finish(*partial(totals, row), heads_.size, output);
+    const int query_head = head * per_kv + (piece.first + row) % per_kv;
+    if (!sink_logits_.empty()) kernels_.merge(*partial(totals, row), sink_logits_[query_head], heads_.chunks());
+    kernels_.finish(*partial(totals, row), heads_.size, output_.row(token) + query_head * heads_.size);
   }
 }
 
@@ -467,8 +318,12 @@ Attention::Piece Attention::piece_of(const Step& step, int sequence, int first, 
 Range Attention::visible(const Step& step, int sequence, int position, bool for_sinks) const {
   const int source = step.source_length(sequence);
   if (options_.mask == MaskKind::causal) {
-    if (for_sinks) return {source, std::min(source + pool_.sinks, position + 1)};
-    return {std::max(source + pool_.sinks, pool_.first_recent(position)), position + 1};
+    int end = position + 1;
+    if (options_.looks_ahead && !step.lookahead.empty() && position < step.tree_start(sequence)) {
+      end += step.lookahead[step.query_offsets[sequence] + position - step.first_slot(sequence)];
+    }
+    if (for_sinks) return {source, std::min(source + pool_.sinks, end)};
+    return {std::max(source + pool_.sinks, pool_.first_recent(position)), end};
   }
   if (for_sinks) return {};
   if (options_.mask == MaskKind::cross) return {0, source};

@@ -24,13 +24,21 @@ struct Heads {
 // Which positions a token sees; ir/ops.py says what each means.
 enum class MaskKind { causal, cross, all, segment };
 
-// The settings of one attention op.
+// The settings of one attention op, which ir/ops.py explains. An empty vector stands for none.
 struct AttentionOptions {
-  float scale;
+  float scale = 1;
   MaskKind mask = MaskKind::causal;
-  std::optional<NormWeights> query_norm = {}, key_norm = {};
-  std::span<const float> bias = {};           // [query head][2 * radius + 1]
-  std::vector<std::vector<Wave>> waves = {};  // for each KV head, or empty
+  bool looks_ahead = false;
+  int slots = 0;  // Ops with the same number use the same bytes of the pool.
+  bool stores = true, keys_are_values = false;
+  std::vector<std::pair<double, int>> rotary;  // the frequency and the axis of each pair of channels that turns
+  float rotary_gain = 1, growth_rate = 0;
+  int growth_period = 1;
+  std::vector<float> query_norm, key_norm, value_norm;  // padded to whole groups
+  float epsilon = 0;
+  std::vector<float> bias;               // [query head][2 * radius + 1]
+  std::vector<float> sink_logits;        // for each query head
+  std::vector<std::vector<Wave>> waves;  // for each KV head
 };
 
 // A run of positions, or of spans.
@@ -81,8 +89,8 @@ struct AttentionWorkspace final : Workspace {
 // One attention layer: head norms, rotary positions, the KV write and the scores.
 class Attention final : public Op {
  public:
-  Attention(OpContext& context, Buffer output, Buffer input, Heads heads, const std::vector<Rotary::Channel>& channels,
-            KVPool& pool, const AttentionOptions& options);
+  Attention(OpContext& context, Buffer output, Buffer input, Heads heads, KVPool& pool,
+            const AttentionOptions& options);
   void run(const Step& step) override;
 
  private:
@@ -92,14 +100,15 @@ class Attention final : public Op {
   static constexpr int kMostRows = 48;  // in a task
   static constexpr int kLeastRoundSpans = 3;
 
+  // In attention_store.cpp.
   void claim_slots(KVPool& pool);
   void set_bias(std::span<const float> table);
   void set_waves(KVPool& pool);
-
   void write_all(const Step& step);
   void prefetch_slot(const Step& step, Write write) const;
   void write(const Step& step, Write write);
-  const float* normed(const float* head, const std::optional<NormWeights>& weights, float* room) const;
+  const float* normed(const float* head, const std::vector<float>& weights, float* room) const;
+  const float* paired(const float* head, float gain, float* room) const;
 
   void list_pieces(const Step& step);
   void list_whole_tasks();
@@ -144,8 +153,9 @@ class Attention final : public Op {
   size_t head_bytes_, partial_bytes_, layer_offset_ = 0;
   std::vector<float> bias_;  // as ScoreBias wants it
   int bias_radius_ = 0;
-  int query_chunks_;     // a head's, and then those for its waves
-  int round_spans_ = 0;  // of the split pieces that are being run
+  std::vector<Partial> sink_logits_;  // as spans with no values
+  int query_chunks_;                  // a head's, and then those for its waves
+  int round_spans_ = 0;               // of the split pieces that are being run
   bool keeps_shifts_ = false;
 };
 

@@ -1,6 +1,8 @@
 // The ops that only move rows.
 #pragma once
 
+#include <cstring>
+
 #include "ops/op.h"
 
 namespace fleetwing {
@@ -67,6 +69,25 @@ class Join final : public Op {
  private:
   Buffer output_, left_, right_;
   int left_width_, right_width_;
+};
+
+// Keeps a run of columns.
+class Slice final : public Op {
+ public:
+  Slice(OpContext&, Buffer output, Buffer input, int start, int width)
+      : output_(output), input_(input), start_(start), width_(width) {
+    require(start >= 0 && width > 0 && input.holds(start + width) && output.holds(width), "slice: wrong width");
+  }
+
+  void run(const Step& step) override {
+    for (int row = 0; row < output_.rows_in(step); ++row) {
+      std::memmove(output_.row(row), input_.row(row) + start_, width_ * sizeof(float));
+    }
+  }
+
+ private:
+  Buffer output_, input_;
+  int start_, width_;
 };
 
 // Keeps the rows whose logits the step needs.

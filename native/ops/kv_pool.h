@@ -1,6 +1,8 @@
 // The memory of the paged KV cache, as attention ops see it.
 #pragma once
 
+#include <map>
+
 #include "ops/op.h"
 
 namespace fleetwing {
@@ -12,6 +14,7 @@ struct KVPool {
   int window, sinks;
   size_t block_bytes = 0;                    // grows as layers are added
   std::optional<size_t> shifts_offset = {};  // of the tiles that keep each position's shifts
+  std::map<int, size_t> layer_offsets = {};  // by the number of a layer's slots
   uint8_t* data = nullptr;
   size_t stride = 0;
   int blocks = 0;

@@ -5,16 +5,21 @@
 namespace fleetwing {
 namespace {
 
-// A band of inputs takes this much of a core's own cache, and stays there while the panels stream past it.
-constexpr double kBandShare = 0.6;
-// With fewer rows than this, reading the weights again would cost more than the cache saves.
-constexpr int kLeastBandRows = 48;
 constexpr int kRowsPerReduction = 16;
 
 }  // namespace
 
+int band_rows(const CPUContext& cpu, int tile_rows, size_t row_bytes, int rows) {
+  constexpr double kShare = 0.6;  // of a core's own cache
+  constexpr int kLeast = 48;      // With fewer rows, reading the weights again would cost more than the cache saves.
+  const int most = std::clamp(int(kShare * cpu.cache_bytes / row_bytes), kLeast, kMostBandRows);
+  const int tiles = ceil_div(rows, tile_rows);
+  return ceil_div(tiles, ceil_div(tiles, most / tile_rows)) * tile_rows;
+}
+
 Linear::Linear(OpContext& context, Buffer output, Buffer input, const std::vector<Matrix>& parts,
-               std::span<const float> bias, std::optional<Buffer> residual, bool gated, Activation activation)
+               std::span<const float> bias, std::optional<Buffer> residual, bool gated, Activation activation,
+               float soft_cap)
     : cpu_(context.cpu),
       pattern_(context.read_pattern),
       work_(context.workspace<LinearWorkspace>()),
@@ -25,7 +30,7 @@ Linear::Linear(OpContext& context, Buffer output, Buffer input, const std::vecto
   for (const Matrix& matrix : parts) {
     cpu_.check(*matrix.format);
     require(matrix.groups == parts[0].groups, "linear: its parts differ in width");
-    const ProductKernels& kernels = matrix.format->product;
+    const ProductKernels& kernels = matrix.is_fine ? matrix.format->fine_product : matrix.format->product;
     const Part& part =
         parts_.emplace_back(Part{matrix, kernels, kernels.prepared_row_bytes(matrix.groups), prepared_bytes});
     prepared_bytes += (ceil_div(capacity_, kernels.tile_rows) * kernels.tile_rows * part.row_bytes + 63) / 64 * 64;
@@ -33,6 +38,7 @@ Linear::Linear(OpContext& context, Buffer output, Buffer input, const std::vecto
   }
   work_.prepared.reserve(prepared_bytes);
   epilogue_ = {output, residual ? Rows(*residual) : Rows{}, optional_vector(bias, panels_ * kPanel), gated, activation};
+  epilogue_.soft_cap = soft_cap;
   const int width = panels_ * (gated ? kPanel / 2 : kPanel);
   require(input.holds(groups() * kGroup) && output.holds(width), "linear: wrong width");
   require(!residual || (!gated && residual->stride >= size_t(width)), "linear: wrong residual");
@@ -100,9 +106,7 @@ void Linear::multiply_few(const Part& part, int rows, const Epilogue& epilogue) 
 
 void Linear::multiply_many(const Part& part, int rows, const Epilogue& epilogue) {
   const Matrix& matrix = part.matrix;
-  const int tile = part.kernels.tile_rows, tiles = ceil_div(rows, tile);
-  const int most_rows = std::clamp(int(kBandShare * cpu_.cache_bytes / part.row_bytes), kLeastBandRows, kMostBandRows);
-  const int band = ceil_div(tiles, ceil_div(tiles, most_rows / tile)) * tile;
+  const int band = band_rows(cpu_, part.kernels.tile_rows, part.row_bytes, rows);
   cpu_.pool.for_each(ceil_div(rows, band) * matrix.panels, [&](int task, int) {
     const int row = task / matrix.panels * band, panel = task % matrix.panels;
     prefetch_adapters(epilogue.first_panel + panel);

@@ -7,6 +7,10 @@ namespace fleetwing {
 
 class Linear;
 
+// How many of so many rows of input to take at a time: a band, which stays in the cache while the panels stream past
+// it.
+int band_rows(const CPUContext& cpu, int tile_rows, size_t row_bytes, int rows);
+
 // The scratch memory and task lists that all of a plan's linear ops use in turn.
 struct LinearWorkspace final : Workspace {
   // A task: some ranks of one adapter, for the rows at `RowAdapters::adapted[first...]`.
@@ -29,7 +33,7 @@ struct LinearWorkspace final : Workspace {
 class Linear final : public Op {
  public:
   Linear(OpContext& context, Buffer output, Buffer input, const std::vector<Matrix>& parts, std::span<const float> bias,
-         std::optional<Buffer> residual, bool gated, Activation activation);
+         std::optional<Buffer> residual, bool gated, Activation activation, float soft_cap = 0);
 
   int groups() const { return parts_[0].matrix.groups; }
   int panels() const { return panels_; }

@@ -39,6 +39,7 @@ struct Step {
   std::span<const int32_t> shifts;  // kAxes for each token, or empty
   std::vector<int32_t> source_lengths;
   std::vector<int32_t> segments;  // an encoder's
+  std::vector<int32_t> lookahead;
 
   // The plan works these out from the rest.
   std::vector<int32_t> positions;      // of each row; below its slot for a tree's node off the first branch

@@ -107,5 +107,5 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(probe, monkeypatch):
 
 
 def test_heads_too_large_for_the_kernels_are_refused(tmp_path):
-    with pytest.raises(ModelError, match="head_dim is 258"):
-        cpu_runner(load_model(save_random_llama(tmp_path, head_dim=258)))
+    with pytest.raises(ModelError, match="head_dim is 514"):
+        cpu_runner(load_model(save_random_llama(tmp_path, head_dim=514)))

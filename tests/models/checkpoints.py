@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 from backends.running import chunks, cpu_runner, log_softmax, random_ids, scattered_table, step_for
-from models.oracle import oracle_logprobs
+from models.oracle import SameTies, oracle_logprobs, with_router_taps
 
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.models import load_model
@@ -33,7 +33,9 @@ def randomize(model, norm_offset=0.0):
         if "norm" in name and "bias" not in name:
             weight.data.uniform_(0.5 - norm_offset, 1.5 - norm_offset)
         else:
-            weight.data.normal_(0, 0.3 if weight.ndim == 1 else 1.4 * weight.shape[1] ** -0.5)
+            weight.data.normal_(
+                0, 0.3 if weight.ndim == 1 else 1.4 * weight.shape[-1 if "experts" in name else 1] ** -0.5
+            )
     return model.eval()
 
 
@@ -81,14 +83,20 @@ def slide_t5(model, windows, sinks):
 
 def differences(folder, oracle, adapter=None, target=None):
     """The largest difference in any log-probability, on the reference and on the target, or else the CPU."""
-    model = load_model(folder)
+    model = with_router_taps(load_model(folder))
     ids = random_ids(model, target.sized(150, 45) if target else 150)
-    expected, table, found = oracle_logprobs(oracle, ids), scattered_table(len(ids)), []
+    table, found = scattered_table(len(ids)), []
     for runner in ReferenceRunner(model), (target.open if target else cpu_runner)(model):
         runner.store.allocate([len(table)] * len(runner.store.groups))
         slots = [runner.load_adapter(read_adapter(adapter, model))] if adapter else []
         steps = [replace(step_for(runner, *chunk, table), adapters=slots) for chunk in chunks(ids, [29, 1])]
-        found.append(np.abs(log_softmax(np.concatenate([*map(runner.logits, steps)])) - expected).max())
+        logits, scores = [], []
+        for step in steps:
+            logits.append(runner.logits(step))
+            scores += [runner.taps(len(step.token_ids))] if model.program.taps else []
+        with SameTies(model, scores):
+            expected = oracle_logprobs(oracle, ids)
+        found.append(np.abs(log_softmax(np.concatenate(logits)) - expected).max())
     return found
 
 

@@ -53,9 +53,11 @@ def logprob(native, instruction_set, format, kv_type, request):
     plan.add_embed(x, table, WIDTH, 1)
     plan.add_norm(x, x, ones, None, None, WIDTH, 1e-5, native.NormKind.rms)
     plan.add_linear(qkv, x, [matrix], None, None, False, native.Activation.none)
-    plan.add_attention(mixed, qkv, (2, 1, 16), [(0.5, 0)] * 8, pool, 0.25, native.MaskKind.causal, None, None)
+    options = native.AttentionOptions()
+    options.rotary, options.scale = [(0.5, 0)] * 8, 0.25
+    plan.add_attention(mixed, qkv, (2, 1, 16), pool, options)
     plan.add_select_rows(chosen, mixed)
-    plan.set_head(logits, chosen, matrix, WIDTH)
+    plan.set_head(logits, chosen, matrix, WIDTH, 0)
     plan.bind_pool(pool, zeroed_bytes(1, plan.block_bytes(pool)))
     step = SimpleNamespace(token_ids=[5, 6, 7], query_offsets=[0, ROWS], context_lengths=[ROWS])
     vars(step).update(block_tables=[[[0]]], samples=[request], overlay=None, shifts=None)

@@ -117,6 +117,9 @@ class Step:
     shifts: NDArray[np.int32] | None = field(default=None, metadata=_PER_ROW)
     source_lengths: list[int] = field(default_factory=list, metadata=_PER_SEQUENCE)
     segments: list[int] = field(default_factory=list)  # only in an encoder's step: their edges, from row 0
+    # How many of the next rows each one sees too, in attention that `looks_ahead`: the rest of its image.
+    # They are in this step, of its sequence, and in no tree. No row sees further than the next one does.
+    lookahead: list[int] = field(default_factory=list, metadata=_PER_ROW)
 
     @classmethod
     def for_encoder(cls, input: EncoderInput, adapter: int) -> Self:

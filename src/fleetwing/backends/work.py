@@ -81,4 +81,6 @@ def _work_of(op: Op, runner: Counted, step: Step) -> Work:
         return Work()
     matrices = [runner.matrix_of(tensor.names) for tensor in op.tensors if tensor.role == "matrix"]
     arithmetic = matrices[0][1] if matrices else runner.attention_format
-    return Work(sum(size for size, _ in matrices), Counter({arithmetic: multiply_adds}))
+    return Work(
+        round(op.share_read(rows) * sum(size for size, _ in matrices)), Counter({arithmetic: multiply_adds})
+    )

@@ -34,6 +34,8 @@ class Tensor(NamedTuple):
 
     A "matrix" multiplies a value, and a "table" is read a row at a time; either may be quantized. A "vector"
     stays in fp32. So does a "bias", whose entries go with the rows of the matrix listed just before it.
+
+    With several `experts`, `names` are so many runs of equal shapes, and each run is a stack of its own.
     """
 
     role: TensorRole
@@ -41,6 +43,13 @@ class Tensor(NamedTuple):
     gated: bool = False  # its two halves are gate and up, which a back end may interleave
     operand: Value | None = None  # what a matrix multiplies
     modules: tuple[str, ...] = ()  # what adapters call each of `names`, if they can change it
+    experts: int = 1
+
+
+def by_expert(names: tuple[str, ...], experts: int) -> list[tuple[str, ...]]:
+    """A Tensor's names, cut into each expert's."""
+    size = len(names) // experts
+    return [names[start : start + size] for start in range(0, len(names), size)]
 
 
 class CacheSlots(NamedTuple):
@@ -89,6 +98,10 @@ class Op:
     def multiply_adds(self, rows: int, step: StepSizes) -> int:
         """The least number of multiply-adds that `rows` rows of output take, or 0 if that is negligible."""
         return 0
+
+    def share_read(self, rows: int) -> float:
+        """The share of its matrices that so many rows are expected to read."""
+        return 1
 
     def rewired(self, output: Value, new_input: Callable[[Value], Value]) -> Self:
         """The same op on other values."""
@@ -149,6 +162,16 @@ class Join(Gather):
 
 
 @dataclass(frozen=True)
+class Slice(Gather):
+    """The columns of `input` from `start` on."""
+
+    mixes_rows = False
+
+    input: Value
+    start: int
+
+
+@dataclass(frozen=True)
 class Fold(Gather):
     """Each run of consecutive rows, side by side. Rows left over at the end are dropped."""
 
@@ -184,10 +207,33 @@ class Norm(Op):
 
 
 @dataclass(frozen=True)
+class Gate(Op):
+    """`input` times the `activation` of `gate`, column by column."""
+
+    mixes_rows = False
+
+    input: Value
+    gate: Value
+    activation: Activation = "none"
+
+
+@dataclass(frozen=True)
+class Clamp(Op):
+    """`input`, held between two bounds."""
+
+    mixes_rows = False
+
+    input: Value
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
 class Linear(Op):
     """The `activation` of `input` times the stacked `weights` plus `biases` and each row's adapter.
 
     `residual` is added last. If `gated`, the weights are gate and up, and give activation(gate) * up.
+    Only a head may have a `soft_cap`, which turns each logit y into soft_cap * tanh(y / soft_cap).
     """
 
     mixes_rows = False
@@ -199,6 +245,7 @@ class Linear(Op):
     gated: bool = False
     modules: tuple[str, ...] = ()  # what adapters call each of the weights
     activation: Activation = "none"
+    soft_cap: float = 0
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -214,6 +261,56 @@ class Linear(Op):
         return rows * self.input.width * self.output.width * (2 if self.gated else 1)
 
 
+@dataclass(frozen=True)
+class Experts(Op):
+    """A mixture of experts: the weighted sum of the `chosen` gated MLPs that score highest, plus `residual`.
+
+    `scores` has a column for each expert, and of equal ones the first wins. The weights are a softmax of the
+    chosen scores if it `renormalizes`, and otherwise of all. Each is then multiplied by its expert's entry in
+    `gains`. A row's terms are added in the order of their scores, whatever else is in the step.
+
+    With a `limit`, an expert's inner values are activation(min(gate, limit)) * (clip(up, ±limit) + 1).
+    """
+
+    mixes_rows = False
+
+    input: Value
+    scores: Value
+    chosen: int
+    inner: int  # the width of one expert
+    ups: tuple[str, ...]  # each expert's gate and up in turn
+    downs: tuple[str, ...]
+    activation: Activation
+    renormalizes: bool = True
+    up_biases: tuple[str, ...] = ()
+    down_biases: tuple[str, ...] = ()
+    gains: str | None = None
+    limit: float = 0
+    residual: Value | None = None
+
+    @property
+    def count(self) -> int:
+        return len(self.downs)
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """What the down matrices multiply never leaves the op, so they have no operand."""
+        stacks = [
+            Tensor("matrix", self.ups, True, self.input, experts=self.count),
+            Tensor("bias", self.up_biases, True, experts=self.count),
+            Tensor("matrix", self.downs, experts=self.count),
+            Tensor("bias", self.down_biases, experts=self.count),
+        ]
+        return [stack for stack in stacks if stack.names] + _vectors(self.gains)
+
+    def multiply_adds(self, rows: int, step: StepSizes) -> int:
+        return rows * self.chosen * self.inner * (2 * self.input.width + self.output.width)
+
+    def share_read(self, rows: int) -> float:
+        """It takes the rows to choose independently. Rows of one text agree more often, and read less."""
+        return 1 - (1 - self.chosen / self.count) ** rows
+
+
 class Heads(NamedTuple):
     """How many query heads and KV heads an attention has, and the channels of each."""
 
@@ -226,25 +323,37 @@ class HeadNorms(NamedTuple):
     """RMS weights for each query head and each key head, applied before the rotation."""
 
     query: str
-    key: str
+    key: str | None  # None if the op has no keys
     epsilon: float
+    values: bool = False  # Each value head is normalized too, with no weights.
+
+
+class QueryGrowth(NamedTuple):
+    """A factor on the query at position p: 1 + rate * ln(1 + p // period)."""
+
+    rate: float
+    period: int
 
 
 @dataclass(frozen=True)
 class Attention(Op):
     """Attention over the cache: it rotates queries and keys, stores keys and values, and then attends.
 
-    `input` is queries, keys and values side by side. With queries alone the op stores nothing, and with no
-    query heads it only stores. Channels c and c + size / 2 turn by `frequencies[c]` times the position on
-    axis `axes[c]`; with no frequencies nothing turns. A token sees, by `mask`:
+    `input` is queries, keys and values side by side. Without values, the keys serve as them, as they are
+    before their norm. With queries alone the op stores nothing, and with no query heads it only stores.
+
+    With n `frequencies`, channels c and c + n turn by `frequencies[c]` times the position on axis `axes[c]`.
+    A query's first 2n channels are also multiplied by `rotary_gain`. A token sees, by `mask`:
 
     - "causal": itself and the earlier tokens within the window, and the sinks. In an encoder-decoder model
-      these all come after the sequence's source.
+      these all come after the sequence's source. If it `looks_ahead`, also the step's `lookahead` later ones.
     - "cross": all of its sequence's source.
     - "all", "segment": in an encoder, which keeps no cache, every row or those of its own segment.
 
     `bias` is [query head, 2 * radius + 1]. A score gains the entry at radius + key's position - query's
     position, or the nearer end. For sinks, a query's position goes no further than the first window's end.
+
+    `sink_logits` has a score for each query head, which takes its share of the softmax and has no value.
 
     `key_bias` changes no result. It names a bias that the keys in `input` already hold, which a back end
     keeps out of a quantized cache.
@@ -260,15 +369,23 @@ class Attention(Op):
     norms: HeadNorms | None = None
     bias: str | None = None
     key_bias: str | None = None
+    sink_logits: str | None = None
+    rotary_gain: float = 1
+    query_growth: QueryGrowth | None = None
+    looks_ahead: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
-        return _vectors(self.bias, self.key_bias, *(self.norms[:2] if self.norms else ()))
+        return _vectors(self.bias, self.key_bias, self.sink_logits, *(self.norms[:2] if self.norms else ()))
 
     @property
     def stores(self) -> bool:
-        """Whether `input` has keys and values."""
+        """Whether `input` has keys."""
         return self.input.width > self.output.width
+
+    @property
+    def keys_are_values(self) -> bool:
+        return self.input.width == (self.heads.query + self.heads.kv) * self.heads.size
 
     @property
     def window(self) -> int | None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from fleetwing.errors import ModelError
 from fleetwing.ir.cache_spec import CacheSpec, PayloadSpec
-from fleetwing.ir.ops import Attention, Embed, Input, Linear, Op, Overlay, Tensor, TensorRole, Value
+from fleetwing.ir.ops import Attention, Embed, Experts, Input, Linear, Op, Overlay, Tensor, TensorRole, Value
 
 _Op = TypeVar("_Op", bound=Op)
 
@@ -96,6 +96,12 @@ class Graph:
         """Which columns of a step's overlay it reads."""
         edges = [edge for op in self.ops_of(Overlay) for edge in (op.start, op.start + op.output.width)]
         return range(min(edges, default=0), max(edges, default=0))
+
+    @property
+    def routers(self) -> list[Linear]:
+        """The products whose outputs choose experts."""
+        scores = {op.scores for op in self.ops_of(Experts)}
+        return [op for op in self.ops_of(Linear) if op.output in scores]
 
     @property
     def cached_attention(self) -> list[Attention]:

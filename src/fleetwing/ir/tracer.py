@@ -8,6 +8,8 @@ import copy
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +17,7 @@ from numpy.typing import NDArray
 from fleetwing.errors import ModelError
 from fleetwing.ir import ops
 from fleetwing.ir.cache_spec import CacheSpec, attention_spec
-from fleetwing.ir.ops import Activation, CacheSlots, HeadNorms, Heads, MaskKind, NormKind, Op, Value
+from fleetwing.ir.ops import Activation, CacheSlots, Heads, MaskKind, NormKind, Op, Value
 from fleetwing.ir.program import Graph, Layer, Program
 from fleetwing.sources.checkpoint import Checkpoint
 
@@ -63,6 +65,15 @@ class Tracer:
 
         return self.tensor(checkpoint.derive(name, shape, stored, read), *shape)
 
+    def split(self, module: str, width: int, parts: Mapping[str, int]) -> list[str]:
+        """Cuts a module whose matrix stacks `parts` of so many rows into modules of their own."""
+        stacked, modules, start = self.tensor(f"{module}.weight", sum(parts.values()), width), [], 0
+        for part, rows in parts.items():
+            modules.append(f"{module}.{part}")
+            self.checkpoint.add_rows(f"{modules[-1]}.weight", stacked, range(start, start + rows))
+            start += rows
+        return modules
+
     def saved_as(self, *paths: str) -> str:
         """The first of a module's possible paths that the checkpoint uses, or else the first of all."""
         names = self.checkpoint.tensors
@@ -101,6 +112,7 @@ class Tracer:
         spare: Callable[[str], bool],
         encoder: Graph | None = None,
         before: tuple[Graph, ...] = (),
+        soft_cap: float = 0,
     ) -> Program:
         """Ends the model with its output head. `spare` tells which unused tensors are harmless."""
         hidden = self._select_rows(x)
@@ -111,7 +123,11 @@ class Tracer:
             config = self.checkpoint.source.config.file
             raise ModelError(f"The weights hold tensor {extra[0]}{more}, which {config} has no place for")
         logits = ops.Linear(
-            self.value(vocab_size)._replace(selected=True), hidden, (weight,), modules=(head,)
+            self.value(vocab_size)._replace(selected=True),
+            hidden,
+            (weight,),
+            modules=(head,),
+            soft_cap=soft_cap,
         )
         return Program(tuple(self._ops), logits, layers=tuple(self._layers), before=before, encoder=encoder)
 
@@ -180,19 +196,23 @@ class Tracer:
         scale: float | None = None,
         cache: CacheSlots | None = None,
         mask: MaskKind = "causal",
-        axes: tuple[int, ...] = (),
-        norms: HeadNorms | None = None,
-        bias: str | None = None,
+        **fields: Any,
     ) -> Value:
-        """Adds attention. Under a causal mask it gets new `kv_slots`, unless `cache` names some."""
+        """Adds attention, with any other `fields` of the op.
+
+        Under a causal mask it gets new `kv_slots`, unless `cache` names some.
+        """
         cache = cache or (self.kv_slots() if mask == "causal" else None)
         output, scale = self.value(heads.query * heads.size), heads.size**-0.5 if scale is None else scale
-        # After a norm of the keys, the projection's bias is not a constant part of them.
-        key_bias = self._key_bias(qkv) if mask == "causal" and not norms else None
-        return self.add(
-            ops.Attention(output, qkv, heads, frequencies, scale, cache, mask, axes, norms, bias, key_bias)
-        )
+        op = ops.Attention(output, qkv, heads, frequencies, scale, cache, mask, **fields)
+        return self.add(replace(op, key_bias=self._key_bias(op)))
 
-    def _key_bias(self, qkv: Value) -> str | None:
-        projection = self.graph().producer(qkv)
+    def _key_bias(self, op: ops.Attention) -> str | None:
+        # After a norm of the keys, the projection's bias is not a constant part of them.
+        if op.mask != "causal" or op.norms or 2 * len(op.frequencies) not in (0, op.heads.size):
+            return None
+        graph = self.graph()
+        if not op.stores:
+            return next(other.key_bias for other in graph.cached_attention if other.cache == op.cache)
+        projection = graph.producer(op.input)
         return next((t.names[1] for t in projection.tensors if t.role == "bias" and len(t.names) == 3), None)

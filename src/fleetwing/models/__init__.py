@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models import gemma3, llama, qwen, t5
+from fleetwing.models import gemma3, granite, llama, qwen, t5
 from fleetwing.models.layers.rope import trained_context
 from fleetwing.models.media import SequenceFormat
 from fleetwing.models.vision import internvl, qwen_vl, smolvlm
@@ -37,10 +37,15 @@ class Family(NamedTuple):
 FAMILIES = {
     "llama": Family("LlamaForCausalLM", llama.llama),
     "mistral": Family("MistralForCausalLM", llama.mistral, llama.MISTRAL_DEFAULTS),
+    "mixtral": Family("MixtralForCausalLM", llama.mixtral, llama.MIXTRAL_DEFAULTS),
     "qwen2": Family("Qwen2ForCausalLM", qwen.qwen2, qwen.DEFAULTS),
     "qwen3": Family("Qwen3ForCausalLM", qwen.qwen3, qwen.DEFAULTS),
+    "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.qwen3_moe, qwen.DEFAULTS),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma3.gemma3_text, gemma3.DEFAULTS),
     "gemma3": Family("Gemma3ForConditionalGeneration", gemma3.gemma3, gemma3.DEFAULTS),
+    "granite": Family("GraniteForCausalLM", granite.granite),
+    "granitemoe": Family("GraniteMoeForCausalLM", granite.granitemoe),
+    "granitemoeshared": Family("GraniteMoeSharedForCausalLM", granite.granitemoe),
     "idefics3": Family("Idefics3ForConditionalGeneration", smolvlm.smolvlm),
     "smolvlm": Family("SmolVLMForConditionalGeneration", smolvlm.smolvlm),
     "qwen2_vl": Family("Qwen2VLForConditionalGeneration", qwen_vl.qwen2_vl, qwen_vl.DEFAULTS),

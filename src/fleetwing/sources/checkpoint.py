@@ -7,8 +7,9 @@ whole copy of the weights is ever held.
 
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +28,7 @@ _NUMPY_TYPES = {"BF16": "bfloat16", "F16": "f2", "F32": "f4", "F64": "f8", "F8_E
 }
 _COMPARED_ROWS = 512
 
+_T = TypeVar("_T")
 RowReader = Callable[[slice], NDArray[np.float32]]
 
 
@@ -62,7 +64,11 @@ class StoredTensor(NamedTuple):
             raise ModelError(f"Cannot read tensor {self.name} in {self.file}: {error}") from error
 
     def read(self, rows: slice) -> NDArray[np.float32]:
-        values = np.array(np.atleast_1d(self.map())[rows], np.float32)
+        return self.widened(np.atleast_1d(self.map())[rows])
+
+    def widened(self, part: NDArray[Any]) -> NDArray[np.float32]:
+        """A part of its map, as fp32 values that are all finite."""
+        values = np.array(part, np.float32, order="C")
         if not np.isfinite(values).all():
             raise ModelError(f"Tensor {self.name} holds NaN or infinity; {self.file} is damaged")
         return values
@@ -115,6 +121,7 @@ class Checkpoint:
         self.source = source
         self.tensors: dict[str, TensorInfo] = {}
         self.quantized: dict[str, QuantizedMatrix] = {}  # the stored form of those tensors that have one
+        self.cuts: dict[str, tuple[str, range]] = {}  # where those from `add_rows` lie in their parents
         self.quant_method: str | None = None
         self._files = list(files)
         for tensor in tensors:
@@ -162,6 +169,36 @@ class Checkpoint:
         """Adds a tensor whose rows `read` computes from others, and returns its name."""
         self.tensors[name] = DerivedTensor(self.tensors[parents[0]].file, dtype, shape, read, tuple(parents))
         return name
+
+    def add_rows(self, name: str, parent: str, rows: range) -> str:
+        """Adds some evenly spaced rows of a tensor, in the form that they are stored in."""
+        whole = self.tensors[parent]
+
+        def part_of(read: Callable[[slice], _T]) -> Callable[[slice], _T]:
+            return lambda part: read(slice(rows[part].start, rows[part].stop, rows.step))
+
+        shape, encoded = (len(rows), *whole.shape[1:]), whole.read_encoded and part_of(whole.read_encoded)
+        self.tensors[name] = DerivedTensor(
+            whole.file, whole.dtype, shape, part_of(whole.read), [parent], encoded
+        )
+        if matrix := self.quantized.get(parent):
+            self.quantized[name] = replace(matrix, read=part_of(matrix.read))
+        self.cuts[name] = parent, rows
+        return name
+
+    def add_slab(self, name: str, parent: str, index: int, *, transposed: bool = False) -> str:
+        """Adds one entry along the first axis of a plain tensor, such as an expert's matrix."""
+        whole = self.tensors[parent]
+        shape = whole.shape[:0:-1] if transposed else whole.shape[1:]
+
+        def read(rows: slice) -> NDArray[np.float32]:
+            if isinstance(whole, StoredTensor):
+                slab = whole.map()[index]
+                return whole.widened((slab.T if transposed else slab)[rows])
+            slab = whole.read(slice(index, index + 1))[0]
+            return np.ascontiguousarray((slab.T if transposed else slab)[rows])
+
+        return self.derive(name, shape, [parent], read, whole.dtype)
 
     def borrow(self, name: str, lender: "Checkpoint", lent: str) -> None:
         """Adds the lender's tensor `lent`, as `name`."""

@@ -92,7 +92,7 @@ class LoweredProgram:
     @property
     def labels(self) -> list[str]:
         """The name in a profile of each native op of the body."""
-        return [self.graph.label(op) for op in self.graph.body if op not in self.inputs]
+        return [self.graph.label(op) for op in self.graph.body if not isinstance(op, ops.Input)]
 
     def buffer(self, value: Value) -> Buffer:
         return Buffer(self.arrays[value], value.selected, value.fold)
@@ -107,11 +107,11 @@ class LoweredProgram:
     def _add_head(self, head: ops.Linear, vocab_map: tuple[int, ...] | None) -> None:
         slot = self.layout.matrices[head.weights]
         logits, hidden = self.buffer(head.output), self.buffer(head.input)
-        self.plan.set_head(logits, hidden, slot.native(self._weights), head.output.width)
+        self.plan.set_head(logits, hidden, slot.native(self._weights), head.output.width, head.soft_cap)
         if vocab_map:
             ids = np.array(vocab_map, np.int32)
             matrix, matrix_bytes = slot.native_rows(self._weights, ids)
-            self.plan.set_reduced_head(logits, hidden, matrix, ids)
+            self.plan.set_reduced_head(logits, hidden, matrix, ids, head.soft_cap)
             self.scratch_bytes += matrix_bytes
 
 
@@ -132,6 +132,10 @@ def _join(op: ops.Join, to: LoweredProgram) -> None:
     to.plan.add_join(to.buffer(op.output), left, op.left.width, right, op.right.width)
 
 
+def _slice(op: ops.Slice, to: LoweredProgram) -> None:
+    to.plan.add_slice(to.buffer(op.output), to.buffer(op.input), op.start, op.output.width)
+
+
 def _fold(op: ops.Fold, to: LoweredProgram) -> None:
     to.plan.add_fold(to.buffer(op.output), to.buffer(op.input), op.input.width)
 
@@ -147,6 +151,15 @@ def _norm(op: ops.Norm, to: LoweredProgram) -> None:
     to.plan.add_norm(output, input, weight, bias, residual, op.input.width, op.epsilon, kind)
 
 
+def _gate(op: ops.Gate, to: LoweredProgram) -> None:
+    buffers = to.buffer(op.output), to.buffer(op.input), to.buffer(op.gate)
+    to.plan.add_gate(*buffers, op.output.width, native.Activation[op.activation])
+
+
+def _clamp(op: ops.Clamp, to: LoweredProgram) -> None:
+    to.plan.add_clamp(to.buffer(op.output), to.buffer(op.input), op.output.width, op.low, op.high)
+
+
 def _linear(op: ops.Linear, to: LoweredProgram) -> None:
     output, input = to.buffer(op.output), to.buffer(op.input)
     residual = op.residual and to.buffer(op.residual)
@@ -154,20 +167,52 @@ def _linear(op: ops.Linear, to: LoweredProgram) -> None:
     to.plan.add_linear(output, input, parts, bias, residual, op.gated, native.Activation[op.activation])
 
 
+def _experts(op: ops.Experts, to: LoweredProgram) -> None:
+    buffers = to.buffer(op.output), to.buffer(op.input), to.buffer(op.scores)
+    (up,), (down,) = to.matrices(*op.ups), to.matrices(*op.downs)
+    up_bias, down_bias = (to.vector(*names) if names else None for names in (op.up_biases, op.down_biases))
+    to.plan.add_experts(
+        *buffers,
+        residual=op.residual and to.buffer(op.residual),
+        up=up,
+        up_bias=up_bias,
+        down=down,
+        down_bias=down_bias,
+        count=op.count,
+        chosen=op.chosen,
+        renormalizes=op.renormalizes,
+        gains=to.vector(op.gains) if op.gains else None,
+        activation=native.Activation[op.activation],
+        limit=op.limit,
+    )
+
+
 def _attention(op: ops.Attention, to: LoweredProgram) -> None:
-    size, norms, bias, waves = op.heads.size, None, None, []
+    size, options = op.heads.size, native.AttentionOptions()
     if size > MAX_HEAD_SIZE or size % 2:
         raise ModelError(f"head_dim is {size}; the CPU kernels take even sizes of at most {MAX_HEAD_SIZE}")
+    options.scale, options.mask, options.looks_ahead = op.scale, native.MaskKind[op.mask], op.looks_ahead
+    options.slots = op.cache.number if op.cache else 0
+    options.stores, options.keys_are_values = op.stores, op.keys_are_values
+    options.rotary, options.rotary_gain = (
+        list(zip_longest(op.frequencies, op.axes, fillvalue=0)),
+        op.rotary_gain,
+    )
     if op.norms:
-        norms = to.vector(op.norms.query), to.vector(op.norms.key), op.norms.epsilon
+        options.query_norm, options.epsilon = to.vector(op.norms.query).tolist(), op.norms.epsilon
+        options.key_norm = to.vector(op.norms.key).tolist() if op.norms.key else []
+        options.value_norm = [1.0] * round_up(size, GROUP) * op.norms.values
     if op.bias:
-        bias = to.vector(op.bias)[: to.layout.model.checkpoint.size([op.bias])]
+        options.bias = to.vector(op.bias)[: to.layout.model.checkpoint.size([op.bias])].tolist()
+    if op.sink_logits:
+        options.sink_logits = to.vector(op.sink_logits)[: op.heads.query].tolist()
+    if op.query_growth:
+        options.growth_rate, options.growth_period = op.query_growth
+    waves = []
     if op.key_bias and to.kv_type in (KVType.int8, KVType.int4):
         waves = key_waves(op, to.vector(op.key_bias)[: op.heads.kv * size])
-    rotary = list(zip_longest(op.frequencies or [0.0] * (size // 2), op.axes, fillvalue=0))
-    buffers, pool = (to.buffer(op.output), to.buffer(op.input)), to.pools[op.cache.spec] if op.cache else 0
-    mask = native.MaskKind[op.mask]
-    to.plan.add_attention(*buffers, op.heads, rotary, pool, op.scale, mask, norms, bias, waves)
+    pool = to.pools[op.cache.spec] if op.cache else 0
+    to.plan.add_attention(to.buffer(op.output), to.buffer(op.input), op.heads, pool, options, waves)
 
 
 LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredProgram], None]] = {
@@ -175,10 +220,14 @@ LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredProgram], None]] = {
     ops.Input: _input,
     ops.Overlay: _overlay,
     ops.Join: _join,
+    ops.Slice: _slice,
     ops.Fold: _fold,
     ops.SelectRows: _select_rows,
     ops.Norm: _norm,
+    ops.Gate: _gate,
+    ops.Clamp: _clamp,
     ops.Linear: _linear,
+    ops.Experts: _experts,
     ops.Attention: _attention,
 }
 

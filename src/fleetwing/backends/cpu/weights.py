@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.cpu._native import GROUP, PANEL, CPUContext, Matrix, WeightFormat, weight_formats
 from fleetwing.backends.sizes import ceil_div, round_up
 from fleetwing.errors import ModelError
-from fleetwing.ir.ops import Linear, Tensor
+from fleetwing.ir.ops import Experts, Linear, Tensor, by_expert
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.quantization import Recipe, recipe_for
@@ -35,6 +35,7 @@ class VectorSlot(NamedTuple):
     offset: int
     size: int
     gated: bool = False
+    experts: int = 1  # Each has an equal part, of whole panels.
 
     def within(self, memory: NDArray[np.uint8]) -> NDArray[np.float32]:
         return memory[self.offset : self.offset + 4 * self.size].view(np.float32)
@@ -50,6 +51,7 @@ class MatrixSlot(NamedTuple):
     gated: bool
     input_scales: VectorSlot | None
     input_order: VectorSlot | None  # of int32
+    experts: int = 1  # Each has an equal run of the panels.
 
     @property
     def nbytes(self) -> int:
@@ -106,7 +108,7 @@ class WeightLayout:
                     panels = self._add_stack(tensor, recipe.head if is_head else format)
                 elif tensor.names not in self.vectors:
                     size = panels * PANEL if tensor.role == "bias" else checkpoint.size(tensor.names)
-                    self.vectors[tensor.names] = self._vector(size, tensor.gated)
+                    self.vectors[tensor.names] = self._vector(size, tensor.gated, tensor.experts)
 
     def slots(self, names: Names) -> list[MatrixSlot]:
         return [self.matrices[part] for part in self.stacks[names]]
@@ -116,7 +118,7 @@ class WeightLayout:
         tensors = self.model.checkpoint.tensors
         parts = [tuple(run) for _, run in groupby(tensor.names, lambda name: tensors[name].dtype)]
         is_cut_at_panels = not any(tensors[name].shape[0] % PANEL for name in tensor.names[:-1])
-        if format_name or tensor.gated or not is_cut_at_panels:
+        if format_name or tensor.gated or tensor.experts > 1 or not is_cut_at_panels:
             parts = [tensor.names]
         self.stacks[tensor.names] = parts
         return sum(self._add_matrix(tensor._replace(names=part), format_name).panels for part in parts)
@@ -124,15 +126,19 @@ class WeightLayout:
     def _add_matrix(self, tensor: Tensor, format_name: str | None) -> MatrixSlot:
         checkpoint, names = self.model.checkpoint, tensor.names
         if names not in self.matrices:
-            shapes = [checkpoint.tensors[name].shape for name in names]
-            panels = ceil_div(sum(shape[0] for shape in shapes), PANEL)
+            shapes = [checkpoint.tensors[name].shape for name in by_expert(names, tensor.experts)[0]]
+            # Experts keep their inner values in shared scratch, so they must write the padding too.
+            multiple = PANEL if tensor.experts == 1 else GROUP * (1 + tensor.gated)
+            panels = tensor.experts * round_up(sum(shape[0] for shape in shapes), multiple) // PANEL
             columns = round_up(shapes[0][1], GROUP)
             format = self.formats[format_name] if format_name else self._format_as_stored(tensor, columns)
             scales = self._vector(columns) if format.takes_input_scales else None
             is_reordered = _input_order(format, _quantized_parts(checkpoint, names)) is not None
             order = self._vector(columns) if is_reordered else None
             offset = self._take(panels * format.panel_bytes(columns))
-            self.matrices[names] = MatrixSlot(offset, format, panels, columns, tensor.gated, scales, order)
+            self.matrices[names] = MatrixSlot(
+                offset, format, panels, columns, tensor.gated, scales, order, tensor.experts
+            )
         return self.matrices[names]
 
     def _format_as_stored(self, tensor: Tensor, columns: int) -> WeightFormat:
@@ -152,9 +158,9 @@ class WeightLayout:
         otherwise = self.formats["f32" if dtypes <= set(FLOAT_TYPES) else "int8"]
         return min(fitting, key=lambda format: format.panel_bytes(columns), default=otherwise)
 
-    def _vector(self, size: int, gated: bool = False) -> VectorSlot:
+    def _vector(self, size: int, gated: bool = False, experts: int = 1) -> VectorSlot:
         size = round_up(size, GROUP)
-        return VectorSlot(self._take(4 * size), size, gated)
+        return VectorSlot(self._take(4 * size), size, gated, experts)
 
     def _take(self, size: int) -> int:
         self.size += size
@@ -162,10 +168,17 @@ class WeightLayout:
 
 
 def _feed_forward_formats(graph: Graph, recipe: Recipe) -> dict[Names, str | None]:
-    """The formats of the matrices that have an activation, and of those that read one's output."""
+    """The formats of the matrices that have an activation, and of those that read one's output.
+
+    A router is kept as it is stored: it is small, and an error in it changes which experts run.
+    """
     ups = {op.output: op for op in graph.ops_of(Linear) if op.activation != "none"}
     downs = {op.weights: recipe.down for op in graph.ops_of(Linear) if op.input in ups}
-    return downs | {op.weights: recipe.up for op in ups.values()}
+    formats = downs | {op.weights: recipe.up for op in ups.values()}
+    formats |= {router.weights: None for router in graph.routers}
+    for experts in graph.ops_of(Experts):
+        formats |= {experts.ups: recipe.up, experts.downs: recipe.down}
+    return formats
 
 
 def _quantized_parts(checkpoint: Checkpoint, names: Names) -> list[QuantizedMatrix]:
@@ -201,9 +214,11 @@ def pack_weights(
     """
     checkpoint, energies = layout.model.checkpoint, {}
     for names, vector in layout.vectors.items():
-        slices = _slices(checkpoint, names, vector.gated, 0, vector.size)
-        pieces = [checkpoint.read(name, rows).ravel() for name, rows in slices]
-        vector.within(memory)[:] = _in_panel_order(pieces, vector.gated, vector.size)
+        parts = vector.within(memory).reshape(vector.experts, -1)
+        for own, part in zip(by_expert(names, vector.experts), parts, strict=True):
+            slices = _slices(checkpoint, own, vector.gated, 0, len(part))
+            pieces = [checkpoint.read(name, rows).ravel() for name, rows in slices]
+            part[:] = _in_panel_order(pieces, vector.gated, len(part))
     for names, slot in layout.matrices.items():
         columns, scales = checkpoint.tensors[names[0]].shape[1], None
         order = _input_order(slot.format, _quantized_parts(checkpoint, names))
@@ -220,8 +235,9 @@ def pack_weights(
             panels = slot.within(memory)[first : first + len(rows) // PANEL]
             source = np.ascontiguousarray(rows).view(np.uint8)
             if not context.pack(slot.format, slot.columns, source, scales, panels):
-                file = checkpoint.tensors[names[0]].file
-                raise ModelError(f"Tensor {' or '.join(names)} holds NaN or infinity; {file} is damaged")
+                own = by_expert(names, slot.experts)[first * slot.experts // slot.panels]
+                file = checkpoint.tensors[own[0]].file
+                raise ModelError(f"Tensor {' or '.join(own)} holds NaN or infinity; {file} is damaged")
         if slot.input_scales:
             energies[names] = squares / (slot.panels * PANEL)
     return energies
@@ -248,10 +264,12 @@ def _source_rows(
     # Rows that stay encoded are smaller. And threads that fill the same huge page would wait for each other.
     is_encoded = all(_reader_as_stored(checkpoint, name, slot) for name in names)
     most = max(1, _CHUNK_WEIGHTS * (4 if is_encoded else 1) // (PANEL * slot.columns))
-    for first in range(0, slot.panels, most):
-        count = min(most, slot.panels - first) * PANEL
-        pieces = [read(*each) for each in _slices(checkpoint, names, slot.gated, first * PANEL, count)]
-        yield first, _in_panel_order(pieces, slot.gated, count)
+    most, panels = round_up(most, 4), slot.panels // slot.experts  # so that no chunk is all padding
+    for expert, own in enumerate(by_expert(names, slot.experts)):
+        for first in range(0, panels, most):
+            count = min(most, panels - first) * PANEL
+            pieces = [read(*each) for each in _slices(checkpoint, own, slot.gated, first * PANEL, count)]
+            yield expert * panels + first, _in_panel_order(pieces, slot.gated, count)
 
 
 def _reader_as_stored(checkpoint: Checkpoint, name: str, slot: MatrixSlot) -> Callable[[slice], Any] | None:

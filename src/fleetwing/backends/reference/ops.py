@@ -74,6 +74,10 @@ def _join(op: ops.Join, run: GraphRun) -> Floats:
     return np.concatenate([run.values[op.left], run.values[op.right]], axis=1)
 
 
+def _slice(op: ops.Slice, run: GraphRun) -> Floats:
+    return run.values[op.input][:, op.start : op.start + op.output.width]
+
+
 def _fold(op: ops.Fold, run: GraphRun) -> Floats:
     x, count = run.values[op.input], op.output.fold // op.input.fold
     return x[: len(x) // count * count].reshape(-1, op.output.width)
@@ -97,6 +101,14 @@ def _normalize(x: Floats, epsilon: float, kind: NormKind = "rms") -> Floats:
     return np.asarray(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + epsilon))
 
 
+def _gate(op: ops.Gate, run: GraphRun) -> Floats:
+    return run.values[op.input] * ACTIVATIONS[op.activation](run.values[op.gate])
+
+
+def _clamp(op: ops.Clamp, run: GraphRun) -> Floats:
+    return np.clip(run.values[op.input], op.low, op.high)
+
+
 def _linear(op: ops.Linear, run: GraphRun) -> Floats:
     step, x = run.step, run.values[op.input]
     parts = [x @ run.tensor(name).T for name in op.weights]
@@ -111,6 +123,29 @@ def _linear(op: ops.Linear, run: GraphRun) -> Floats:
         y += np.concatenate([run.tensor(name) for name in op.biases])
     activate = ACTIVATIONS[op.activation]
     y = activate(y[:, : op.output.width]) * y[:, op.output.width :] if op.gated else activate(y)
+    y = op.soft_cap * np.tanh(y / op.soft_cap) if op.soft_cap else y
+    return y if op.residual is None else y + run.values[op.residual]
+
+
+def _experts(op: ops.Experts, run: GraphRun) -> Floats:
+    x, scores = run.values[op.input], run.values[op.scores]
+    chosen = np.argsort(-scores, axis=1, kind="stable")[:, : op.chosen]
+    powers = np.exp(scores - scores.max(axis=1, keepdims=True))
+    weights = np.take_along_axis(powers, chosen, axis=1)
+    weights /= (weights if op.renormalizes else powers).sum(axis=1, keepdims=True)
+    weights *= run.tensor(op.gains)[chosen] if op.gains else 1
+
+    def project(x: Floats, matrices: tuple[str, ...], biases: tuple[str, ...], index: int) -> Floats:
+        return x @ run.tensor(matrices[index]).T + (run.tensor(biases[index]) if biases else 0)
+
+    terms = np.zeros((*chosen.shape, op.output.width), np.float32)
+    for expert in np.unique(chosen):
+        rows, ranks = np.nonzero(chosen == expert)
+        gate, up = (project(x[rows], op.ups, op.up_biases, 2 * expert + half) for half in (0, 1))
+        if op.limit:
+            gate, up = np.minimum(gate, op.limit), np.clip(up, -op.limit, op.limit) + 1
+        terms[rows, ranks] = project(ACTIVATIONS[op.activation](gate) * up, op.downs, op.down_biases, expert)
+    y: Floats = (terms * weights[:, :, None]).sum(axis=1)
     return y if op.residual is None else y + run.values[op.residual]
 
 
@@ -139,9 +174,16 @@ def _attend(
     all_positions, on_path = _unfold(tree, length, rows)
     positions = all_positions[rows]
     q, k, v = np.split(qkv.reshape(len(qkv), -1, heads.size), [heads.query, heads.query + heads.kv], axis=1)
+    v = k if op.keys_are_values else v
     if op.norms:
         q = _normalize(q, op.norms.epsilon) * run.tensor(op.norms.query)
-        k = _normalize(k, op.norms.epsilon) * run.tensor(op.norms.key)
+        k = _normalize(k, op.norms.epsilon) * run.tensor(op.norms.key) if op.norms.key else k
+        v = _normalize(v, op.norms.epsilon) if op.norms.values else v
+    q = q * np.where(np.arange(heads.size) < 2 * len(op.frequencies), op.rotary_gain, 1).astype(np.float32)
+    if growth := op.query_growth:
+        q *= 1 + growth.rate * np.log1p(positions // growth.period)[:, None, None]
+    if op.looks_ahead and step.lookahead:
+        on_path |= (everything > rows[:, None]) & (everything <= (rows + step.lookahead[own_rows])[:, None])
     if op.stores:
         new = np.concatenate([_rotate(op, k, positions[:, None] + shifts), v], axis=1)
         pool[blocks[rows], slots[rows]] = new.reshape(len(qkv), -1)
@@ -174,8 +216,10 @@ def _attend(
         "segment": segment[rows, None] == segment,
     }
     scores[:, ~seen[op.mask]] = -np.inf
-    weights = np.exp(scores - scores.max(axis=2, keepdims=True))
-    mixed: Floats = weights @ values / weights.sum(axis=2, keepdims=True)
+    sink = run.tensor(op.sink_logits)[:, None, None] if op.sink_logits else np.float32(-np.inf)
+    top = np.maximum(scores.max(axis=2, keepdims=True), sink)
+    weights = np.exp(scores - top)
+    mixed: Floats = weights @ values / (weights.sum(axis=2, keepdims=True) + np.exp(sink - top))
     return mixed.transpose(1, 0, 2).reshape(len(qkv), -1)
 
 
@@ -200,8 +244,8 @@ def _rotate(op: ops.Attention, x: Floats, positions: NDArray[np.int64]) -> Float
         return x
     angles = positions[:, None, list(op.axes or [0])] * np.array(op.frequencies)
     cos, sin = np.cos(angles).astype(np.float32), np.sin(angles).astype(np.float32)
-    first, second = np.split(x, 2, axis=2)
-    return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=2)
+    first, second, rest = np.split(x, [len(op.frequencies), 2 * len(op.frequencies)], axis=2)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=2)
 
 
 LOWERINGS: dict[type[ops.Op], Callable[[Any, GraphRun], Floats]] = {
@@ -209,9 +253,13 @@ LOWERINGS: dict[type[ops.Op], Callable[[Any, GraphRun], Floats]] = {
     ops.Input: _input,
     ops.Overlay: _overlay,
     ops.Join: _join,
+    ops.Slice: _slice,
     ops.Fold: _fold,
     ops.SelectRows: _select_rows,
     ops.Norm: _norm,
+    ops.Gate: _gate,
+    ops.Clamp: _clamp,
     ops.Linear: _linear,
+    ops.Experts: _experts,
     ops.Attention: _attention,
 }

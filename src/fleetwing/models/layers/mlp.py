@@ -34,6 +34,7 @@ class MLP:
     modules: tuple[str, ...] = GATED  # gate, up and down; or, with no gate, up and down
     bias: bool = False
     width: int | None = None  # of its output, if not that of its input
+    is_fused: bool = False  # The first of its two `modules` has the gate's rows, and then the up's.
 
     @classmethod
     def from_config(
@@ -45,6 +46,8 @@ class MLP:
 
     def __call__(self, path: str, x: Value, residual: Value | None = None) -> Value:
         *ups, down = (f"{path}.{module}" for module in self.modules)
+        if self.is_fused:
+            ups = self.tracer.split(ups[0], x.width, {"gate": self.inner, "up": self.inner})
         widths, gated = dict.fromkeys(ups, self.inner), len(ups) == 2
         h = self.tracer.linear(x, widths, bias=self.bias, activation=self.activation, gated=gated)
         return self.tracer.linear(h, {down: self.width or x.width}, bias=self.bias, residual=residual)

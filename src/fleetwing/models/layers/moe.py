@@ -1,0 +1,102 @@
+"""The feed-forward block of a mixture of experts: a router, and many small gated MLPs.
+
+Checkpoints either have a module for each expert, or fuse each projection of all the experts in one tensor.
+Those are cut apart here, so that the op always names plain matrices.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from fleetwing.ir import ops
+from fleetwing.ir.ops import Activation, Value
+from fleetwing.ir.tracer import Tracer
+from fleetwing.models.layers.mlp import GATED
+from fleetwing.sources.config import ModelConfig
+
+_MOST_EXPERTS = 4096
+
+
+class Fused(NamedTuple):
+    """A block's tensors that are [expert, output, input]. The first has a gate's rows, and then the up's."""
+
+    gate_up: str = "experts.gate_up_proj"
+    down: str = "experts.down_proj"
+    is_transposed: bool = False  # They are [expert, input, output].
+    is_interleaved: bool = False  # The rows of the gate and of the up take turns.
+
+
+def read_counts(
+    config: ModelConfig, count_key: str, chosen_key: str = "num_experts_per_tok"
+) -> tuple[int, int]:
+    """How many experts a layer has, and how many of them a token takes."""
+    count, chosen = config.count(count_key), config.count(chosen_key)
+    if count > _MOST_EXPERTS:
+        config.refuse(count_key, f"a layer may have at most {_MOST_EXPERTS} experts")
+    if chosen > count:
+        config.refuse(chosen_key, f"it cannot exceed {count_key} ({count})")
+    return count, chosen
+
+
+@dataclass(frozen=True)
+class MoE:
+    """A router's Linear and one Experts op. A shared expert is an MLP, whose output is the `residual`."""
+
+    tracer: Tracer
+    count: int
+    chosen: int
+    inner: int
+    activation: Activation
+    renormalizes: bool = True
+    limit: float = 0
+    bias: bool = False  # of the router and of every projection
+    router: str = "gate"
+    modules: tuple[str, ...] = GATED  # of each expert, under `experts.N`
+    fused: Fused = field(default_factory=Fused)
+
+    def __call__(self, path: str, x: Value, residual: Value | None = None) -> Value:
+        scores = self.tracer.linear(x, {f"{path}.{self.router}": self.count}, bias=self.bias)
+        return self.experts(path, x, scores, residual)
+
+    def experts(
+        self, path: str, x: Value, scores: Value, residual: Value | None = None, gains: str | None = None
+    ) -> Value:
+        """The op alone, for a family with a router of its own."""
+        ups, downs = self._tensors(path, "weight", (self.inner, x.width), (x.width, self.inner))
+        output = self.tracer.value(x.width)
+        op = ops.Experts(output, x, scores, self.chosen, self.inner, ups, downs, self.activation)
+        if self.bias:
+            up_biases, down_biases = self._tensors(path, "bias", (self.inner,), (x.width,))
+            op = replace(op, up_biases=up_biases, down_biases=down_biases)
+        return self.tracer.add(
+            replace(op, renormalizes=self.renormalizes, gains=gains, limit=self.limit, residual=residual)
+        )
+
+    def _tensors(
+        self, path: str, kind: str, up_shape: tuple[int, ...], down_shape: tuple[int, ...]
+    ) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The weights or the biases: each expert's gate and up, and each expert's down."""
+        tracer = self.tracer
+        names = [
+            [f"{path}.experts.{n}.{module}.{kind}" for module in self.modules] for n in range(self.count)
+        ]
+        gate_up, down = (f"{path}.{name}{'_bias' * (kind == 'bias')}" for name in self.fused[:2])
+        if gate_up in tracer.checkpoint.tensors:
+            inner, is_interleaved = self.inner, self.fused.is_interleaved
+            rows = range(2 * inner)
+            halves = (rows[::2], rows[1::2]) if is_interleaved else (rows[:inner], rows[inner:])
+            pairs = [f"{gate_up}.{n}" for n in range(self.count)]
+            self._cut(gate_up, pairs, (2 * inner, *up_shape[1:]))
+            self._cut(down, [own[2] for own in names], down_shape)
+            for pair, own in zip(pairs, names, strict=True):
+                for name, half in zip(own, halves, strict=False):
+                    tracer.checkpoint.add_rows(name, pair, half)
+        return (
+            tuple(tracer.tensor(name, *up_shape) for own in names for name in own[:2]),
+            tuple(tracer.tensor(own[2], *down_shape) for own in names),
+        )
+
+    def _cut(self, fused: str, names: list[str], shape: tuple[int, ...]) -> None:
+        transposed = self.fused.is_transposed
+        self.tracer.tensor(fused, self.count, *(shape[::-1] if transposed else shape))
+        for index, name in enumerate(names):
+            self.tracer.checkpoint.add_slab(name, fused, index, transposed=transposed)
