@@ -136,7 +136,7 @@ def test_a_header_with_random_damage_loads_or_is_refused(tmp_path, tiny):
     ("metadata", "message"),
     [
         ({"general.architecture": "rwkv7"}, 'general.architecture = "rwkv7", .* supported: llama, qwen2'),
-        ({"llama.expert_count": 8}, "llama.expert_count = 8, .* no mixtures of experts"),
+        ({"llama.expert_count": 8}, "has no llama.expert_used_count"),
         ({"llama.rope.dimension_count": 16}, "llama.rope.dimension_count = 16"),
         ({"llama.rope.scaling.type": "longrope"}, 'llama.rope.scaling.type = "longrope"'),
         ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor = 2.0"),

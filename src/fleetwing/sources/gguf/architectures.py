@@ -19,14 +19,14 @@ Tensors = Mapping[str, TensorInfo]
 Json = dict[str, Any]
 
 _MOST_HEAD_SIZE = 1 << 12
-_MODULE = re.compile(r"(?P<before>(?:\w+\.)?\w+\.)(?P<layer>\d+)(?P<after>\.\w+.*)")
+_MODULE = re.compile(r"((?:\w+\.)?\w+\.)(\d+)(\.\w+.*?)(?:\.(\d+))?")
 
 
 class Architecture(NamedTuple):
     """How the converter stored one family."""
 
     config: Callable[[ModelConfig, Tensors], Json]  # from the metadata under the architecture's name
-    modules: Mapping[str, str]  # from GGUF's names to those of `transformers`. N stands for a layer's number
+    modules: Mapping[str, str]  # from GGUF's names to those of `transformers`. N is a layer, and E an expert
     interleaves_heads: bool = False  # The rows of queries and keys that rotate together are neighbours.
     norm_offset: float = 0  # which the converter added to each norm's weights
 
@@ -37,8 +37,10 @@ def renamed(name: str, modules: Mapping[str, str]) -> str:
     if name in modules or module in modules:
         return modules.get(name) or modules[module] + dot + part
     for own, rest in ((name, ""), (module, dot + part)):
-        if (match := _MODULE.fullmatch(own)) and (found := modules.get(f"{match[1]}N{match[3]}")):
-            return found.replace(".N.", f".{match[2]}.") + rest
+        if match := _MODULE.fullmatch(own):
+            before, layer, after, expert = match.groups()
+            if found := modules.get(f"{before}N{after}{'.E' if expert else ''}"):
+                return found.replace(".N.", f".{layer}.").replace(".E.", f".{expert}.") + rest
     return name
 
 
@@ -76,8 +78,6 @@ def _decoder(model_type: str, meta: ModelConfig, tensors: Tensors) -> Json:
     for key in ("attention.value_length", "rope.dimension_count"):
         if meta.count(key, head_size) != head_size:
             meta.refuse(key, f"it must be the size of a head, {head_size}")
-    if meta.index("expert_count", 0):
-        meta.refuse("expert_count", "Fleetwing runs no mixtures of experts")
     if not meta.flag("attention.causal", True) or meta.index("pooling_type", 0):
         key = "pooling_type" if meta.index("pooling_type", 0) else "attention.causal"
         meta.refuse(key, "that is an embedding model, which writes no text")
@@ -137,6 +137,35 @@ def _gemma3(meta: ModelConfig, tensors: Tensors) -> Json:
         "sliding_window_pattern": meta.count("attention.sliding_window_pattern", 6) if window else 1,
         "rope_local_base_freq": meta.number("rope.freq_base_swa", 10_000.0),
         "final_logit_softcapping": meta.amount("final_logit_softcapping") or None,
+    }
+
+
+def _experts(meta: ModelConfig) -> Json:
+    if meta.amount("expert_weights_scale") not in (0, 1):
+        meta.refuse("expert_weights_scale", "it must be 1")
+    return {
+        "num_local_experts": meta.count("expert_count"),
+        "num_experts_per_tok": meta.count("expert_used_count"),
+    }
+
+
+def _llama(meta: ModelConfig, tensors: Tensors) -> Json:
+    config = _decoder("llama", meta, tensors)
+    return config | _experts(meta) | {"model_type": "mixtral"} if meta.index("expert_count", 0) else config
+
+
+def _granite(meta: ModelConfig, tensors: Tensors) -> Json:
+    if not meta.flag("rope.scaling.finetuned", True):
+        meta.refuse("rope.scaling.finetuned", "in Granite that switches the rotary positions off")
+    config = _decoder("granite", meta, tensors)
+    if meta.index("expert_count", 0):
+        shared = meta.index("expert_shared_feed_forward_length", 0)
+        config |= _experts(meta) | {"model_type": "granitemoe", "shared_intermediate_size": shared}
+    return config | {
+        "attention_multiplier": meta.amount("attention.scale") or config["head_dim"] ** -0.5,
+        "embedding_multiplier": meta.amount("embedding_scale") or 1,
+        "residual_multiplier": meta.amount("residual_scale") or 1,
+        "logits_scaling": meta.number("logit_scale"),
     }
 
 
@@ -202,6 +231,22 @@ _LLAMA = {
         **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
     },
 )
+_MIXTRAL = _LLAMA | in_layers(
+    "blk",
+    "model.layers",
+    {
+        "ffn_gate_inp": "block_sparse_moe.gate",
+        **{f"ffn_{a}.E": f"block_sparse_moe.experts.E.w{n}" for n, a in enumerate(("gate", "down", "up"), 1)},
+    },
+)
+_GRANITE = _LLAMA | in_layers(
+    "blk",
+    "model.layers",
+    {
+        "ffn_gate_inp": "block_sparse_moe.router",
+        **{f"ffn_{name}.E": f"block_sparse_moe.experts.E.{name}_proj" for name in ("gate", "up", "down")},
+    },
+)
 _GEMMA = _LLAMA | in_layers(
     "blk",
     "model.layers",
@@ -214,11 +259,13 @@ _GEMMA = _LLAMA | in_layers(
 
 # By `general.architecture`. Mistral is stored as "llama". Without their towers the Qwen-VLs are plain Qwens.
 ARCHITECTURES = {
-    "llama": Architecture(partial(_decoder, "llama"), _LLAMA, interleaves_heads=True),
+    "llama": Architecture(_llama, _MIXTRAL, interleaves_heads=True),
     "qwen2": Architecture(partial(_decoder, "qwen2"), _LLAMA),
     "qwen3": Architecture(partial(_decoder, "qwen3"), _LLAMA),
     "qwen2vl": Architecture(partial(_decoder, "qwen2"), _LLAMA),
     "qwen3vl": Architecture(partial(_decoder, "qwen3"), _LLAMA),
     "gemma3": Architecture(_gemma3, _GEMMA, norm_offset=1),
+    "granite": Architecture(_granite, _GRANITE, interleaves_heads=True),
+    "granitemoe": Architecture(_granite, _GRANITE, interleaves_heads=True),
     "t5": Architecture(_t5, _t5_modules()),
 }

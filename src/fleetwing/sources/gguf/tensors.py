@@ -1,6 +1,7 @@
 """A GGUF file's tensors as a `Checkpoint` holds them, and the moves of rows that undo the converter's."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,25 +11,55 @@ from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import FLOAT_TYPES, DerivedTensor, StoredTensor, TensorInfo
-from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.header import Header, TensorEntry
 from fleetwing.sources.gguf.types import dequantize
 
 Reader = Callable[[slice], NDArray[Any]]
+
+MOST_TENSORS = 1 << 18  # once each expert's are counted. The largest models have a third of that.
+_ALL_EXPERTS = re.compile(r"(blk\.\d+\.ffn)_(gate|up|down|gate_up)_exps\.(weight|bias)")
 
 
 def read_tensors(headers: Sequence[Header]) -> dict[str, TensorInfo]:
     """The tensors of a file's parts, by their names there. No weight is read."""
     tensors: dict[str, TensorInfo] = {}
     for header in headers:
-        for name in header.tensors:
-            if name in tensors:
-                raise ModelError(f"Tensor {name} is in both {tensors[name].file} and {header.path}")
-            tensors[name] = _tensor(header, name)
+        for stored_name, whole in header.tensors.items():
+            for name, entry in _by_expert(stored_name, whole):
+                if name in tensors:
+                    raise ModelError(f"Tensor {name} is in both {tensors[name].file} and {header.path}")
+                if len(tensors) == MOST_TENSORS:
+                    raise ModelError(
+                        f"{header.path} has too many experts: the limit is {MOST_TENSORS:,} tensors in all"
+                    )
+                tensors[name] = _tensor(header, stored_name, entry)
     return tensors
 
 
-def _tensor(header: Header, name: str) -> TensorInfo:
-    type, shape, offset = header.tensors[name]
+def _by_expert(name: str, entry: TensorEntry) -> Iterator[tuple[str, TensorEntry]]:
+    """Cuts a tensor that stacks a layer's experts into those of early files, such as blk.0.ffn_up.7.weight.
+
+    In `ffn_gate_up_exps` each expert has its gate's rows, and then its up's.
+    """
+    match = _ALL_EXPERTS.fullmatch(name)
+    parts = match[2].split("_") if match else []
+    if not match or len(entry.shape) != 2 + (match[3] == "weight") or entry.shape[1] % len(parts):
+        yield name, entry
+        return
+    count, rows, *width = entry.shape
+    one = entry._replace(shape=(rows // len(parts), *width))
+    if one.shape[-1] % one.type.weights:
+        yield name, entry  # Tracing refuses it.
+        return
+    size = one.nbytes
+    for index in range(count * len(parts)):
+        expert, part = divmod(index, len(parts))
+        own = TensorEntry(one.type, one.shape, one.offset + index * size)
+        yield f"{match[1]}_{parts[part]}.{expert}.{match[3]}", own
+
+
+def _tensor(header: Header, name: str, entry: TensorEntry) -> TensorInfo:
+    type, shape, offset = entry
     stored = StoredTensor(name, header.path, type.name, shape, offset, header.table, header.table_at)
     if type.name in FLOAT_TYPES:
         return stored
