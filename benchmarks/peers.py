@@ -24,7 +24,9 @@ BINDINGS = PEER_DIR / f"llama_cpp_python-{LLAMA_CPP_PYTHON}"
 PROGRAMS = PEER_DIR / "build/bin"
 OPENVINO_PYTHON = PEER_DIR / "openvino/bin/python"
 QUANTS = ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS")
-SIZES = ("135M", "360M", "1.7B")
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
+MODELS["1B-A400M"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
+SIZES = tuple(MODELS)
 
 _SOURCE = BINDINGS / "vendor/llama.cpp"
 _TARGETS = ("llama-bench", "llama-completion", "llama-perplexity", "llama-quantize", "llama-server")
@@ -32,11 +34,11 @@ _LEFT_OUT = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "BUILD_UI", "USE_PREB
 
 
 def model_id(size: str) -> str:
-    return f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    return MODELS[size]
 
 
 def gguf(size: str, format: str) -> Path:
-    return PEER_DIR / f"SmolLM2-{size}-Instruct-{format}.gguf"
+    return PEER_DIR / f"{MODELS[size].partition('/')[2]}-{format}.gguf"
 
 
 def our_model(size: str, format: str) -> tuple[str, str]:
