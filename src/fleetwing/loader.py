@@ -192,7 +192,9 @@ def check_fit(base: Model, draft: Draft | None, config: EngineConfig, *, is_here
     is_cpu = config.device == "cpu" or (config.device == "auto" and not system.has_nvidia_gpu())
     if is_here and is_cpu and not any(_has_unknown_format(model, config) for model in models):
         _plan_on_cpu(base, draft, config)
-    elif config.memory and config.memory < (least := sum(_least_bytes(model, config) for model in models)):
+    elif config.memory and config.memory < (
+        least := sum(_least_bytes(model, config, is_cpu) for model in models)
+    ):
         raise ConfigError(
             f"memory is {format_size(config.memory)}, but the weights alone take at least "
             f"{format_size(least)}. Give it more memory, or use a smaller model or quantization."
@@ -218,8 +220,9 @@ def _has_unknown_format(model: Model, config: EngineConfig) -> bool:
     return model.source.is_quantized()
 
 
-def _least_bytes(model: Model, config: EngineConfig) -> int:
-    names = {name for tensor in model.program.all_tensors("matrix", "table") for name in tensor.names}
+def _least_bytes(model: Model, config: EngineConfig, pages_experts: bool) -> int:
+    tensors = model.program.all_tensors("matrix", "table")
+    names = {name for tensor in tensors if tensor.experts == 1 or not pages_experts for name in tensor.names}
     is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)
     rounded = RECIPES[cpu_quantization(config.quantization, is_quantized=False)]
     bits = model.source.least_bits if is_stored else rounded.bits

@@ -199,6 +199,13 @@ def reserve_memory(size: int) -> memoryview:
     return memoryview(region)[:size]
 
 
+def blank_memory(size: int) -> memoryview:
+    """Zeros that cannot be written. The system grants any amount of them, however little memory it has."""
+    if sys.platform == "win32":
+        return reserve_memory(size)
+    return memoryview(mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ))[:size]
+
+
 def map_file(file: BinaryIO) -> memoryview:
     """The whole file, read-only, shared with every other process that maps it."""
     region = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

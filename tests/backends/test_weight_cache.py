@@ -12,6 +12,8 @@ import pytest
 from backends.running import assert_same_bits, cpu_runner, logits_of
 from support.random_models import save_random_llama
 
+from fleetwing import ConfigError
+from fleetwing.backends.cpu import loading, weight_cache
 from fleetwing.models import load_model
 
 HEADER_BYTES = 4096
@@ -69,14 +71,53 @@ DAMAGE = {
 }
 
 
+@pytest.mark.parametrize("sealed_bytes", [0, 1 << 30], ids=["large", "small"])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_file_is_rebuilt(cache, folder, damage):
+def test_a_damaged_file_is_rebuilt(cache, folder, monkeypatch, damage, sealed_bytes):
+    monkeypatch.setattr(weight_cache, "_SEALED_BYTES", sealed_bytes)
     expected = answer(folder)
     [file] = files_in(cache)
     content = file.read_bytes()
     file.write_bytes(DAMAGE[damage](content))
     assert_same_bits(answer(folder), expected)
     assert (files_in(cache), file.read_bytes()) == ([file], content)
+
+
+def test_a_large_file_is_read_whole_only_after_something_touched_it(cache, folder, monkeypatch):
+    monkeypatch.setattr(weight_cache, "_SEALED_BYTES", 0)
+    expected, sizes, digest = answer(folder), [], weight_cache.xxhash.xxh3_128_digest
+    monkeypatch.setattr("xxhash.xxh3_128_digest", lambda data: sizes.append(len(data)) or digest(data))
+    [file] = files_in(cache)
+    for is_touched in (False, True, False):
+        sizes.clear()
+        if is_touched:
+            file.touch()
+        assert_same_bits(answer(folder), expected)
+        assert (file.stat().st_size - HEADER_BYTES in sizes) == is_touched
+
+
+def test_packing_shows_progress_and_can_be_interrupted(cache, folder, monkeypatch, caplog):
+    def interrupt(record):
+        if (
+            record.msg.startswith("%s:")
+            and record.args[0].startswith("Packing again")
+            and record.args[1] > 50
+        ):
+            raise KeyboardInterrupt
+        return True
+
+    monkeypatch.setattr(loading, "_SECONDS_BETWEEN_LOG_LINES", 0)
+    monkeypatch.setattr(loading.log, "filters", [interrupt])
+    with caplog.at_level(logging.INFO, "fleetwing"), pytest.raises(KeyboardInterrupt):
+        answer(folder)
+    assert "Calibrating: 50%, about" in caplog.text and files_in(cache) == []
+
+
+def test_weights_that_fit_neither_the_cache_nor_memory_are_refused(cache, folder, monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=1000))
+    monkeypatch.setattr("fleetwing.system.available_memory", lambda: 1000)
+    with pytest.raises(ConfigError, match=r"more than the memory available.*FLEETWING_CACHE"):
+        answer(folder)
 
 
 def test_the_sound_file_of_another_model_is_not_used(cache, folder, tmp_path):

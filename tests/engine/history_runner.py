@@ -13,6 +13,7 @@ from fleetwing.engine.engine import Engine
 from fleetwing.engine.memory import plan_memory
 from fleetwing.engine.request import EngineRequest
 from fleetwing.engine.strategies.sampling import stream_key, uniform
+from fleetwing.ir.program import Graph
 
 VOCABULARY = 1000
 POISON = VOCABULARY  # The logits that follow this token are not finite.
@@ -38,6 +39,7 @@ class FakeRunner:
     overlaps = False
     cheap_rows = 6
     device = SimpleNamespace(memory=None)
+    program = Graph(())
 
     def __init__(self, windows) -> None:
         self.store = SlotStore(BLOCK_TOKENS, windows)

@@ -44,3 +44,9 @@ def test_a_round_trip_is_not_taken_for_work_whether_or_not_a_wait_hides_it():
         model.observe([(0, 40, None)], 0, 0.05, queued=0.061)
     assert model.overhead + model.span(0, 1) == pytest.approx(0.061, rel=0.02)
     assert model.overhead + model.span(0, 40, samples=0) == pytest.approx(0.1, rel=0.02)
+
+
+def test_a_draft_token_that_brings_in_more_experts_costs_more_from_the_start():
+    dense, sparse = cost_model(), cost_model(reading_factor=lambda rows: 0.25 + 0.75 * rows)
+    assert dense.draft_factors(1, 0.01, 1)[1] < 1.1
+    assert sparse.draft_factors(1, 0.01, 1)[1] == pytest.approx(1.75, abs=0.03)

@@ -22,13 +22,14 @@ FIXED = 420 * MIB + INTERPRETER_BYTES
 def plan(monkeypatch):
     """Plans for a model whose blocks are 1 MiB, so that its 8,192 tokens take 256 MiB."""
 
-    def plan(windows=((None, 0),), available=64 << 30, mapped=0, **options):
+    def plan(windows=((None, 0),), available=64 << 30, mapped=0, pageable=0, **options):
         monkeypatch.setattr(system, "available_memory", lambda: available)
         monkeypatch.setattr(system, "mapped_memory", lambda: mapped)
         groups = [KVGroup(attention_spec(window, sinks), 1, MIB) for window, sinks in windows]
         runner = SimpleNamespace(
             store=SimpleNamespace(groups=groups),
             weight_bytes=400 * MIB,
+            pageable_bytes=pageable,
             scratch_bytes=20 * MIB,
             device=SimpleNamespace(memory=None),
             encoding_bytes=lambda tokens: 0,
@@ -142,3 +143,22 @@ def test_kv_cache_tokens_sets_the_pool(plan):
 def test_bad_settings_are_refused_by_name(plan, options, message):
     with pytest.raises(ConfigError, match=message):
         plan(**options)
+
+
+@pytest.mark.parametrize("limit", [{"available": 900 * MIB}, {"memory": 600 * MIB}])
+def test_experts_that_do_not_fit_run_from_their_file(plan, caplog, limit):
+    assert plan(**limit, mapped=400 * MIB).max_model_len < 8192
+    caplog.clear()
+    assert plan(**limit, mapped=400 * MIB, pageable=380 * MIB).max_model_len == 8192
+    [warning] = caplog.messages
+    assert "of the experts' 380" in warning and "mapped file" in warning
+
+
+def test_experts_that_fit_change_nothing(plan, caplog):
+    assert plan(pageable=380 * MIB) == plan()
+    assert "mapped file" not in caplog.text
+
+
+def test_the_other_weights_must_still_fit(plan):
+    with pytest.raises(ConfigError, match="after weights 100"):
+        plan(memory=200 * MIB, pageable=300 * MIB)

@@ -2,12 +2,22 @@
 
 import numpy as np
 from backends.audit import audit
-from backends.gguf_types import COLUMNS, ROWS, TYPES, activations, assert_product, assert_table, random_rows
-from backends.layouts import GROUP, PANEL
+from backends.gguf_types import (
+    COLUMNS,
+    ROWS,
+    TYPES,
+    activations,
+    assert_product,
+    assert_table,
+    dequantized,
+    random_rows,
+)
+from backends.layouts import GROUP, LEVELS, PANEL
 from backends.probe import STORED, long_rows_model, probe_ids, probe_model
 from backends.running import EVERY_HEIGHT, assert_same_bits, chunks
 from native.builds import run as run_program
 from native.script import Script
+from scipy.special import softmax
 
 # Products and attention share no kernel, so a few pairs reach all that every pair would.
 FORMAT_PAIRS = [("f32", "fp16"), ("f16", "int8"), ("bf16", "int4"), ("int8", "int16"), ("int4", "int8")]
@@ -68,3 +78,60 @@ def check_gguf_types(folder, driver, instruction_set):
         assert_table(looked_up, random_rows(name)[ids], name)
         assert_product(products[:, :ROWS], inputs[ids], random_rows(name), name)
         assert_same_bits(products, products[ids])
+    # A head takes two digits of each activation, which leave 1/254 of the error of one.
+    logits = np.fromfile(folder / "out/logits", np.float32).reshape(len(ids), -1)[:, :ROWS]
+    weights = dequantized(random_rows("Q8_0"), "Q8_0").astype(np.float64)
+    largest = np.abs(inputs[ids]).reshape(len(ids), -1, 32).max(axis=2).repeat(32, axis=1)
+    np.testing.assert_array_less(
+        np.abs(logits - inputs[ids] @ weights.T), largest @ np.abs(weights.T) / 50_000 + 1e-20
+    )
+    assert_same_bits(logits, logits[ids])
+
+
+def check_experts(folder, driver, instruction_set, format):
+    """Experts give the weighted sum of what plain products with their matrices do, in any size of step."""
+    rng, count, chosen, heights = np.random.default_rng(0), 3, 2, (1, 2, 7, 32, 21)
+    width = max(TYPES[format].weights if format in TYPES else 0, 2 * GROUP)
+    inputs, scores = rng.standard_normal((PANEL, width), np.float32), np.zeros((PANEL, GROUP), np.float32)
+    scores[:, :count] = rng.integers(0, 3, (PANEL, count))  # with many ties
+    rng.uniform(0.7, 1.4, width).astype(np.float32).tofile(folder / "scales")
+    lines = []
+
+    def add_matrix(name, rows, format, columns=width):
+        rows[::-1].tofile(folder / name)
+        scales = "scales" if format in LEVELS else "-"
+        lines.append(f"matrix {name} {format} {len(rows) // PANEL} {columns // GROUP} {scales} -")
+
+    for name, table in ("x", inputs), ("scores", scores):
+        add_matrix(f"{name}.table", table, "f32", table.shape[1])
+        lines += [f"buffer {name} {table.shape[1]} 0", f"embed {name} {name}.table {table.shape[1]} 1"]
+    for name, height in ("up", 2 * width), ("down", width):
+        shape = count * height, width
+        rows = random_rows(format, *shape) if format in TYPES else rng.standard_normal(shape, np.float32)
+        add_matrix(name, rows, format)
+        for expert, own in enumerate(np.split(rows, count)):
+            add_matrix(f"{name}{expert}", own, format)
+    for n in range(count):
+        lines += [f"buffer h{n} {width} 0", f"linear h{n} x up{n} - - 1 1"]
+        lines += [f"buffer y{n} {width} 0", f"linear y{n} h{n} down{n} - - 0 0"]
+    lines += [f"buffer y {width} 0", f"experts y x scores up down {count} {chosen}"]
+    lines += [
+        f"buffer last {width} 1",
+        "select last x",
+        f"buffer logits {width} 1",
+        f"head logits last down0 {width}",
+    ]
+    ids = np.arange(sum(heights)) % PANEL
+    lines += [f"step {len(chunk)} {' '.join(map(str, chunk))}" for chunk, _ in chunks(ids, heights)]
+    (folder / "script").write_text("\n".join(lines))
+    run_program(*driver, folder, instruction_set, "3")
+
+    def read(name):
+        return np.fromfile(folder / "out" / name, np.float32).reshape(len(ids), -1)
+
+    best = np.argsort(-scores[ids, :count], kind="stable")[:, :chosen]
+    weights = softmax(np.take_along_axis(scores[ids], best, axis=1), axis=1)
+    terms = np.stack([read(f"y{n}") for n in range(count)])[best.T, range(len(ids))] * weights.T[..., None]
+    slack = 1e-6 * (np.abs(terms).sum(axis=0) + np.abs(inputs[ids]))
+    np.testing.assert_array_less(np.abs(read("y") - terms.sum(axis=0) - inputs[ids]), slack)
+    assert_same_bits(read("y"), read("y")[ids])

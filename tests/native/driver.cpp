@@ -9,6 +9,7 @@
 
 #include "ops/copies.h"
 #include "ops/embed.h"
+#include "ops/experts.h"
 #include "ops/norm.h"
 #include "plan.h"
 
@@ -44,7 +45,7 @@ class Interpreter {
         {"norm", &Interpreter::add_norm},     {"linear", &Interpreter::add_linear},
         {"select", &Interpreter::add_select}, {"attention", &Interpreter::add_attention},
         {"head", &Interpreter::set_head},     {"allocate", &Interpreter::allocate},
-        {"step", &Interpreter::step},
+        {"step", &Interpreter::step},         {"experts", &Interpreter::add_experts},
     };
     for (std::string command; script_ >> command;) (this->*commands.at(command))();
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
@@ -86,12 +87,6 @@ class Interpreter {
   std::optional<Buffer> next_residual() {
     const auto name = next<std::string>();
     return name == "-" ? std::nullopt : std::optional(buffers_.at(name));
-  }
-
-  NormWeights next_head_norm() {
-    const auto weight = next_vector();
-    const int width = next();
-    return norm_weights(weight, {}, width, next<float>(), NormKind::rms);
   }
 
   void add_buffer() {
@@ -152,6 +147,15 @@ class Interpreter {
     plan_.add<Linear>(output, input, std::vector{matrix}, bias, residual, gated, Activation(next()));
   }
 
+  void add_experts() {
+    const Buffer output = next_buffer(), input = next_buffer(), scores = next_buffer();
+    const Matrix up = next_matrix(), down = next_matrix();
+    const int count = next(), chosen = next();
+    const std::span<const float> none;
+    plan_.add<Experts>(output, input, scores, input, up, none, down, none, count, chosen, true, none, Activation::silu,
+                       0.0f);
+  }
+
   void add_select() {
     const Buffer output = next_buffer(), input = next_buffer();
     plan_.add<SelectRows>(output, input);
@@ -160,19 +164,20 @@ class Interpreter {
   void add_attention() {
     const Buffer output = next_buffer(), input = next_buffer();
     const Heads heads{next(), next(), next()};
-    std::vector<Rotary::Channel> channels;
-    for (double frequency : next_list<double>()) channels.push_back({frequency, 0});
+    AttentionOptions options;
+    for (double frequency : next_list<double>()) options.rotary.emplace_back(frequency, 0);
     const int pool = next();
-    AttentionOptions options{next<float>()};
-    if (next()) options.query_norm = next_head_norm(), options.key_norm = next_head_norm();
-    const auto bias = next_list<float>();
-    options.bias = bias;
+    options.scale = next<float>();
+    options.query_norm = next_list<float>();
+    options.key_norm = next_list<float>();
+    options.epsilon = next<float>();
+    options.bias = next_list<float>();
     options.waves.resize(next());
     for (auto& waves : options.waves) {
       waves.resize(next());
       for (Wave& wave : waves) wave = {next(), next(), next<float>(), next<uint32_t>(), next<uint64_t>()};
     }
-    plan_.add<Attention>(output, input, heads, channels, plan_.pool(pool), options);
+    plan_.add<Attention>(output, input, heads, plan_.pool(pool), options);
   }
 
   void set_head() {

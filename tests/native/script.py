@@ -84,9 +84,11 @@ class Script:
                 )
             case Attention():
                 frequencies, pool = (len(op.frequencies), *op.frequencies), self._windows.index(op.window)
-                words = [*op.heads, *frequencies, pool, op.scale, int(bool(op.norms))]
-                for weight in op.norms[:2] if op.norms else ():
-                    words += [self._vector(weight), op.heads.size, op.norms.epsilon]
+                words = [*op.heads, *frequencies, pool, op.scale]
+                for weight in op.norms[:2] if op.norms else (None, None):
+                    values = padded(self._read(weight), GROUP) if weight else ()
+                    words += [len(values), *values]
+                words.append(op.norms.epsilon if op.norms else 0)
                 bias = self._read(op.bias).ravel() if op.bias else ()
                 self._say("attention", output, op.input.id, *words, len(bias), *bias, *self._waves(op))
             case SelectRows():

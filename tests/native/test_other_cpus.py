@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from backends.layouts import LEVELS
 from native.builds import ON_X86, SOURCES, require, run, tool
-from native.checks import FORMAT_PAIRS, check_gguf_types, check_kernels, check_matrix_unit
+from native.checks import FORMAT_PAIRS, check_experts, check_gguf_types, check_kernels, check_matrix_unit
 
 from fleetwing.backends.cpu import _native
 from fleetwing.backends.step import SampleRequest
@@ -72,6 +72,19 @@ def test_vnni_over_simde(built, tmp_path, instruction_set, format, kv_type):
 @pytest.mark.parametrize("format", LEVELS)
 def test_amx_over_stand_ins(built, tmp_path, format):
     check_matrix_unit(tmp_path, over_simde(built), "amx", "avx512vnni", format)
+
+
+@pytest.mark.parametrize(
+    ("instruction_set", "format"), [("i8mm", "int4"), ("neon", "int8"), ("neon", "Q4_0")]
+)
+def test_experts_on_arm(built, tmp_path, instruction_set, format):
+    check_experts(tmp_path, on_arm(built, WITH_I8MM), instruction_set, format)
+
+
+@needs_avx2
+@pytest.mark.parametrize("instruction_set", ["amx", "avx512vnni", "avxvnni", "avx2"])
+def test_experts_over_simde(built, tmp_path, instruction_set):
+    check_experts(tmp_path, over_simde(built), instruction_set, "int4")
 
 
 @needs_avx2

@@ -2,7 +2,7 @@
 
 import pytest
 from native.builds import run
-from native.checks import FORMAT_PAIRS, check_gguf_types, check_kernels
+from native.checks import FORMAT_PAIRS, check_experts, check_gguf_types, check_kernels
 
 from fleetwing.backends.cpu._native import instruction_sets
 
@@ -18,6 +18,15 @@ def test_no_stray_access_or_undefined_behaviour(built, tmp_path, instruction_set
 @pytest.mark.parametrize("instruction_set", [instruction_sets()[0], "portable"], ids=["best", "portable"])
 def test_gguf_types(built, tmp_path, instruction_set):
     check_gguf_types(tmp_path, [built("address") / "driver"], instruction_set)
+
+
+@pytest.mark.parametrize("format", ["bf16", "int8", "int5", "MXFP4", "Q4_K", "Q6_K"])
+def test_experts(built, tmp_path, format):
+    check_experts(tmp_path, [built("address") / "driver"], instruction_sets()[0], format)
+
+
+def test_the_tasks_of_experts_do_not_race(built, tmp_path):
+    check_experts(tmp_path, [built("thread") / "driver"], instruction_sets()[0], "int8")
 
 
 def test_the_thread_pool_runs_each_task_once_without_a_race(built):

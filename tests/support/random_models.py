@@ -22,6 +22,12 @@ CONFIG = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+MIXTRAL = {
+    "architectures": ["MixtralForCausalLM"],
+    "model_type": "mixtral",
+    "num_local_experts": 5,
+    "num_experts_per_tok": 3,
+}
 
 
 def random_tensors(config, seed=0):
@@ -52,8 +58,12 @@ def random_tensors(config, seed=0):
             "o": (width, query),
         }.items():
             linear(f"{layer}.self_attn.{name}_proj", *shape, config.get("attention_bias"), gain=1.3)
-        for name, shape in {"gate": (inner, width), "up": (inner, width), "down": (width, inner)}.items():
-            linear(f"{layer}.mlp.{name}_proj", *shape, config.get("mlp_bias"))
+        if experts := config.get("num_local_experts"):
+            linear(f"{layer}.mlp.gate", experts, width)
+        for block in [f"mlp.experts.{n}" for n in range(experts)] if experts else ["mlp"]:
+            modules = ("w1", "w3", "w2") if experts else ("gate_proj", "up_proj", "down_proj")
+            for name, shape in zip(modules, [(inner, width), (inner, width), (width, inner)], strict=True):
+                linear(f"{layer}.{block}.{name}", *shape, config.get("mlp_bias"))
     return tensors
 
 

@@ -105,6 +105,7 @@ class ModelRunner(ABC):
     overlaps: bool
     encodes_concurrently: bool
     weight_bytes: int
+    pageable_bytes = 0  # of those weights: experts in a mapped file, which need not all be in memory at once
     scratch_bytes: int
     cheap_rows = 6  # about as many as take as long to multiply as the weights take to read
     payload: "PayloadStore | None" = None

@@ -45,7 +45,8 @@ Span = tuple[int, int, TokenHashes | None]  # the first arguments of `CostModel.
 class CostModel:
     """Predicts the seconds that steps take on one runner. `round_trip` is for a model on two machines.
 
-    `cheap_rows` is the prior for where arithmetic starts to take longer than reading the weights.
+    `cheap_rows` is the prior for where arithmetic starts to take longer than reading the weights, and
+    `reading_factor` for how that reading grows with the rows, as each draft token brings in more experts.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class CostModel:
         weight_bytes: int = 0,
         round_trip: Callable[[], float] | None = None,
         cheap_rows: int = 6,
+        reading_factor: Callable[[int], float] = lambda rows: 1,
     ) -> None:
         self.error = 0.0  # the recent mean of |predicted - actual| / actual
         self.widest = 0  # the most sequences seen in one step
@@ -66,7 +68,10 @@ class CostModel:
         self._observations = 0
         self._round_trip = round_trip or (lambda: 0.0)
         # Entry n is the logarithm of the cost of n + 1 rows over that of n.
-        logs = [math.log(math.hypot(1, rows / cheap_rows)) for rows in range(MOST_ROWS + 1)]
+        logs = [
+            math.log(math.hypot(reading_factor(max(rows, 1)), rows / cheap_rows))
+            for rows in range(MOST_ROWS + 1)
+        ]
         self._rises = [more - fewer for fewer, more in pairwise(logs)]
         self._rise_variances = [1.0] * MOST_ROWS
         self._last_round: tuple[int, float] | None = None  # its rows, and the seconds of its work

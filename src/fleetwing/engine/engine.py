@@ -85,7 +85,11 @@ class Engine:
         self._queues = queues = RequestQueues(cache, self._adapters, self._ids, clock, reserves)
 
         self._cost_model = cost_model = CostModel(
-            cache.attention_work, runner.weight_bytes, round_trip, runner.cheap_rows
+            cache.attention_work,
+            runner.weight_bytes,
+            round_trip,
+            runner.cheap_rows,
+            runner.program.reading_factor,
         )
         self._has_draft = draft is not None
         self._recorder = recorder = StepRecorder(Profile(self._has_draft), cost_model, clock())

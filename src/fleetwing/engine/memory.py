@@ -2,6 +2,7 @@
 
 The budget first pays for what is fixed: weights, scratch and the interpreter. What is left is the room, of
 which the KV pools take as much as is of use. Each group's manager says how many blocks a request needs.
+Experts that do not fit get only what is left, and the system reads them from their file as they are chosen.
 """
 
 import logging
@@ -28,12 +29,14 @@ INTERPRETER_BYTES = 160 << 20  # Python, its libraries and the tokenizer
 RECORD_BYTES = 1536  # the cache's own record of one block
 ENDLESS_CONTEXT = 1 << 30  # positions stay within 32 bits
 _MODEST_KV_BYTES = 1 << 30  # unasked, the cache takes this, or one whole context if that is more
+_PAGED_CONTEXT = 8192  # tokens, for which experts make room unless another length is asked for
 _MOST_CONTEXTS = 64  # beyond room for this many whole contexts, or one per batch row, more is not taken
 _ENCODED_ROWS = 16384  # An encoder's outputs are kept for so many tokens, within a share of the budget.
 _ENCODED_SHARE = 1 / 8
 _LEAST_IMAGE_BYTES = 192 << 20  # enough for a photo of 12 million pixels
 _AMPLE_IMAGE_BYTES = 768 << 20  # enough for the photos of any phone, several at once
 _LEAST_PROMPT_CHARS = 1_000_000  # The memory for these also covers parsing a body of 8 MiB.
+_REQUEST_BYTES = 512 << 20  # enough for preparing a request, with the largest vocabularies
 _BYTES_PER_CHAR = 140  # while a text is tokenized
 _BYTES_PER_VOCABULARY_TOKEN = 1024  # once grammars have indexed them
 
@@ -66,6 +69,7 @@ class _Planner:
         draft: ModelRunner | None,
         encoder: Graph | None,
         is_trial: bool,
+        wanted: int,
     ) -> None:
         self.config = config
         self.groups = runner.store.groups
@@ -83,6 +87,7 @@ class _Planner:
         }
         taken = runner.weight_bytes + (draft.weight_bytes if draft else 0)
         self._settle_budget(runner.device.memory, taken, is_trial)
+        self.paged = self._page_experts(runner.pageable_bytes, wanted, encoder)
         self._set_aside_for_encoder(encoder)
         self.remote = any(group.remote_bytes for group in self.groups)
         if self.remote:
@@ -102,13 +107,30 @@ class _Planner:
             self.fixed |= {"interpreter": INTERPRETER_BYTES, "kv_host_memory": config.kv_host_memory}
             self.fixed["disk queue"] = queue
             mapped = taken if is_trial else system.mapped_memory()
-            self.budget = (free - mapped) * 9 // 10 + taken + INTERPRETER_BYTES
+            self.budget = min((free - mapped) * 9 // 10, free - mapped) + taken + INTERPRETER_BYTES
             if (space := system.free_address_space()) is not None:
                 reserved = sum(self.fixed[name] for name in ("weights", "scratch", "draft", "interpreter"))
                 self.budget = min(self.budget, space * 9 // 10 + reserved)
         if config.memory is not None:  # Where the system tells nothing, the user's word is all there is.
             self.budget = min(config.memory, self.budget) if free else config.memory
         self.room = self.budget - sum(self.fixed.values())
+
+    def _page_experts(self, pageable: int, wanted: int, encoder: Graph | None) -> int:
+        """Leaves so many bytes of experts out of the budget that a useful context fits, and returns them."""
+        config = self.config
+        tokens = config.max_model_len or min(wanted, _PAGED_CONTEXT)
+        needed = max(
+            self.cost(self.need(tokens)),
+            (config.kv_cache_tokens or 0) // BLOCK_TOKENS * sum(self.block_costs),
+        )
+        needed *= 1 if config.memory else 2  # Unasked, the cache takes half of the room.
+        needed += (
+            _AMPLE_IMAGE_BYTES * bool(encoder) + _REQUEST_BYTES * config.is_served + sum(self.block_costs)
+        )
+        paged = min(max(needed - self.room, 0), pageable)
+        self.fixed["weights"] -= paged
+        self.room += paged
+        return paged
 
     def _set_aside_for_encoder(self, encoder: Graph | None) -> None:
         """Pays for its outputs, and works out what decoding images would like of the host's memory."""
@@ -276,13 +298,13 @@ def plan_memory(
     `largest_span` is the most tokens that one run of the encoder may be asked for. A plan that
     `is_trial` is for weights that are not in memory yet, and logs nothing.
     """
-    planner = _Planner(runner, config, draft, encoder, is_trial)
+    wanted = wanted_length([group.spec for group in runner.store.groups], config, trained_context)
+    planner = _Planner(runner, config, draft, encoder, is_trial, wanted)
     if config.memory is not None and planner.budget < config.memory and not is_trial:
         # Pages are taken as blocks fill, so a budget beyond the machine's would end in a kill much later.
         logger.warning(
             "memory is %s, but only %s is available", format_size(config.memory), format_size(planner.budget)
         )
-    wanted = wanted_length(planner.specs, config, trained_context)
     chars = most_prompt_chars(wanted)
     if config.is_served and config.memory is not None and not planner.on_gpu:
         chars = planner.set_aside_for_requests(chars, vocab_size)
@@ -299,6 +321,12 @@ def plan_memory(
         least = -(-planner.cost(blocks) // min(blocks))
         raise ConfigError(f"kv_host_memory={config.kv_host_memory} holds no block: it needs {least} bytes")
 
+    if planner.paged and not is_trial:
+        logger.warning(
+            "The memory budget of %s lacks room for %s of the experts' %s. They run from their mapped file, "
+            "which is slower whenever the system has to read it again",
+            *map(format_size, (planner.budget, planner.paged, runner.pageable_bytes)),
+        )
     shrunk = length < wanted and config.kv_cache_tokens is None
     if not is_trial:
         logger.log(

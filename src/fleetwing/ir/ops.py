@@ -257,8 +257,13 @@ class Linear(Op):
         """For example, "up" for model.layers.0.mlp.up_proj.weight."""
         return "+".join(weight.split(".")[-2].removesuffix("_proj") for weight in self.weights)
 
+    @property
+    def row_weights(self) -> int:
+        """How many weights multiply each row."""
+        return self.input.width * self.output.width * (2 if self.gated else 1)
+
     def multiply_adds(self, rows: int, step: StepSizes) -> int:
-        return rows * self.input.width * self.output.width * (2 if self.gated else 1)
+        return rows * self.row_weights
 
 
 @dataclass(frozen=True)
@@ -303,8 +308,12 @@ class Experts(Op):
         ]
         return [stack for stack in stacks if stack.names] + _vectors(self.gains)
 
+    @property
+    def row_weights(self) -> int:
+        return self.chosen * self.inner * (2 * self.input.width + self.output.width)
+
     def multiply_adds(self, rows: int, step: StepSizes) -> int:
-        return rows * self.chosen * self.inner * (2 * self.input.width + self.output.width)
+        return rows * self.row_weights
 
     def share_read(self, rows: int) -> float:
         """It takes the rows to choose independently. Rows of one text agree more often, and read less."""

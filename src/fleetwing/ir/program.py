@@ -75,6 +75,14 @@ class Graph:
                 f"This model needs the op {' and the op '.join(missing)}, which the {backend} back end lacks"
             )
 
+    def reading_factor(self, rows: int) -> float:
+        """How many times more weights so many rows are expected to read than one does."""
+        if Experts not in map(type, self.body):
+            return 1
+        products = [op for op in self.ops if isinstance(op, Linear | Experts)]
+        read = sum(op.row_weights * op.share_read(rows) / op.share_read(1) for op in products)
+        return read / sum(op.row_weights for op in products)
+
     def producer(self, value: Value) -> Op:
         return next(op for op in reversed(self.body) if op.output == value)
 

@@ -1,7 +1,8 @@
 """The weight cache: a folder of what was made from models' files, private and of limited size.
 
-Any number of processes share it. An entry's mtime is its last use, and a shared lock marks it as in use.
-The user chooses the folder, so only names of the forms that we write are counted, changed or deleted.
+Any number of processes share it. An entry's mtime is its last use, or the atime of packed weights if that is
+later. A shared lock marks it as in use. The user chooses the folder, so only names of the forms that we write
+are counted, changed or deleted.
 """
 
 import os
@@ -62,10 +63,10 @@ def make_private() -> None:
                 system.make_private(path)
 
 
-def mark_used(path: Path) -> None:
+def mark_used(path: Path, mtime_ns: int | None = None) -> None:
     with suppress(OSError):
         now = time.time_ns()  # The file system's own clock is too coarse to order two quick starts.
-        os.utime(path, ns=(now, now))
+        os.utime(path, ns=(now, mtime_ns or now))
 
 
 def make_room(size: int = 0) -> None:
@@ -94,7 +95,9 @@ def _entries(section: CacheSection) -> list[_Entry]:
                 if _NAMES[section].fullmatch(path.name) and not path.is_symlink():
                     files = list(path.iterdir()) if path.is_dir() else [path]
                     size = sum(file.stat().st_size for file in files)
-                    entries.append(_Entry(path.stat().st_mtime, size, path, files))
+                    status = path.stat()
+                    used = max(status.st_mtime, status.st_atime if path.suffix == ".packed" else 0)
+                    entries.append(_Entry(used, size, path, files))
     return entries
 
 

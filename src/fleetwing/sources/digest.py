@@ -5,6 +5,7 @@ its inode, size, mtime and ctime. No program can set a ctime, so a change shows 
 """
 
 import hashlib
+import logging
 import os
 import re
 import time
@@ -19,6 +20,7 @@ from fleetwing.system import cache_folder, open_private
 
 _FORMAT_VERSION = 1
 _REMEMBERED_BYTES = 8 << 20  # A smaller file is read in a few milliseconds.
+_ANNOUNCED_BYTES = 2 << 30
 # The coarsest clock of a file system, FAT's. Within one tick, a second change leaves the times as they were.
 _TICK_NS = 2 * 10**9
 _SAMPLES, _SAMPLE_BYTES = 8, 4096
@@ -64,6 +66,8 @@ def _digest_if_unchanged(path: Path) -> str | None:
         record = _record_name(file, status) if status.st_size >= _REMEMBERED_BYTES else None
         if record and (digest := _recall(record)):
             return digest
+        if status.st_size >= _ANNOUNCED_BYTES:
+            logging.getLogger("fleetwing").info("Reading %s once, to know it by its content", path.name)
         digest = hashlib.file_digest(file, "sha256").hexdigest()
         if _stamp(os.fstat(file.fileno())) != _stamp(status):
             return None

@@ -9,6 +9,7 @@ tokenizer, suits any language, and comes out the same every time.
 import logging
 import random
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ CALIBRATION_SEQUENCES = 8
 _BLOCKS = 2
 CALIBRATION_BLOCKS = CALIBRATION_SEQUENCES * _BLOCKS
 _ROUNDS = 2
+_SECONDS_BETWEEN_LOG_LINES = 5
 # Keeps a channel that the text happened not to use from being given no precision at all.
 _FLOOR = 0.01
 
@@ -55,16 +57,35 @@ def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | No
 
     def pack(memory: NDArray[np.uint8]) -> None:
         log.info("Packing the weights (quantization %s); later starts read them from the cache", quantization)
-        weight_energies = pack_weights(context, layout, memory, scales)
+        advance = _progress("Packing", layout.size)
+        weight_energies = pack_weights(context, layout, memory, scales, advance=advance)
         if not part and needs_calibration(layout):
             # The plain packing is good enough to show how large each channel's activations are.
             meter = ActivationMeter(context, model.program, layout, memory)
             generate_calibration_text(model.program.head.output.width, meter.run)
             balanced = balancing_scales(meter.energies, weight_energies)
-            pack_weights(context, layout, memory, balanced)
+            advance = _progress(
+                "Packing again, balanced", sum(layout.matrices[names].nbytes for names in balanced)
+            )
+            pack_weights(context, layout, memory, balanced, balanced.keys(), advance)
 
     details = model.config.as_dict(), layout.matrices, layout.vectors, digests
     return load_or_pack(model.checkpoint, f"{kind}-{part.name}" if part else kind, details, layout.size, pack)
+
+
+def _progress(task: str, total: int) -> Callable[[int], None]:
+    """A function to call with each amount that is done. It logs a line now and then."""
+    done, started = 0, monotonic()
+    logged_at = started
+
+    def advance(amount: int) -> None:
+        nonlocal done, logged_at
+        done += amount
+        if (now := monotonic()) - logged_at >= _SECONDS_BETWEEN_LOG_LINES:
+            logged_at, left = now, (now - started) * (total - done) / done
+            log.info("%s: %d%%, about %d s left", task, 100 * done // total, left)
+
+    return advance
 
 
 def needs_calibration(layout: WeightLayout) -> bool:
@@ -121,7 +142,7 @@ def generate_calibration_text(vocab_size: int, run: Callable[[Step], list[Sample
     count = CALIBRATION_SEQUENCES
     rows = range(count)
     tables = [[list(range(row * _BLOCKS, (row + 1) * _BLOCKS)) for row in rows]]
-    uniform = random.Random(0).random
+    uniform, advance = random.Random(0).random, _progress("Calibrating", _ROUNDS * _BLOCKS * BLOCK_TOKENS)
     for _ in range(_ROUNDS):
         # Tokenizers give common words low ids.
         tokens = [int(vocab_size * (0.01 + 0.1 * uniform())) for _ in rows]
@@ -129,6 +150,7 @@ def generate_calibration_text(vocab_size: int, run: Callable[[Step], list[Sample
             samples = [SampleRequest(row, temperature=1.0, top_p=0.98, uniform=uniform()) for row in rows]
             sampled = run(Step(tokens, [*rows, count], [length] * count, tables, samples))
             tokens = [max(each.token, 0) for each in sampled]
+            advance(1)
 
 
 def balancing_scales(activations: PerChannel, weights: PerChannel) -> PerChannel:

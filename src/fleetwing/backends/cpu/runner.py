@@ -32,7 +32,7 @@ from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.quantization import cpu_quantization
 from fleetwing.sources.adapters import Adapter
-from fleetwing.system import reserve_memory, usable_cpus
+from fleetwing.system import blank_memory, usable_cpus
 
 # An encoder's buffers for this many rows are kept, as scratch. A larger input has its own while it runs.
 _KEPT_ROWS = 2048
@@ -66,7 +66,7 @@ class CPUDevice(Device):
         quantization = str(self.settings(model, config)["quantization"])
         layout = WeightLayout(model, quantization, self.instruction_set, parts)
         if self._is_blank:
-            weights = PackedWeights(np.frombuffer(reserve_memory(layout.size), np.uint8), b"", b"")
+            weights = PackedWeights(np.frombuffer(blank_memory(layout.size), np.uint8), b"", b"")
         else:
             weights = load_weights(context, layout, balancing)
         return [CPURunner(self, context, part, config, layout, weights) for part in parts]
@@ -107,6 +107,7 @@ class CPURunner(ModelRunner):
         self.encoder = CPUEncoder(device, lower_encoder) if program.encoder else None
         self._adapter_slots: set[int] = set()
         self.weight_bytes = layout.size
+        self.pageable_bytes = sum(slot.nbytes for slot in layout.matrices.values() if slot.experts > 1)
         if slots := [slot for each in program.tensors("matrix") for slot in layout.slots(each.names)]:
             self.cheap_rows = round(fmean([s.format.cheap_rows for s in slots], [s.nbytes for s in slots]))
         self.scratch_bytes = sum(each.scratch_bytes for each in (*self.passes.values(), self.encoder) if each)

@@ -2,6 +2,9 @@
 
 A file is a 4096-byte header (magic, version, a digest of all that went in, a checksum) and then the
 bytes of the `WeightLayout`. One that is stale, foreign or damaged is rebuilt.
+
+A large file would take too long to check on every start. Once it is on disk and known to be sound, it is
+sealed: it gets an mtime that follows from its checksum. Any write changes that, and has it checked again.
 """
 
 import contextlib
@@ -18,12 +21,14 @@ from numpy.typing import NDArray
 
 from fleetwing import system
 from fleetwing.backends.cpu._native import BUILD
+from fleetwing.errors import ConfigError, format_size
 from fleetwing.sources import cache
 from fleetwing.sources.checkpoint import Checkpoint
 
 FORMAT_VERSION = 1
 _MAGIC = b"FWPACKED"
 _HEADER = struct.Struct("<8sI16s16s4052x")
+_SEALED_BYTES = 2 << 30  # A smaller file is checked in a tenth of a second, sooner than it is synced.
 
 log = logging.getLogger("fleetwing")
 
@@ -51,8 +56,8 @@ def load_or_pack(
     with contextlib.suppress(OSError):
         path = system.cache_folder() / "weights" / name
         found = _map(path, sources, size)
-        if found and xxhash.xxh3_128_digest(found.memory.data) == found.checksum:
-            cache.mark_used(path)
+        if found and (_is_sealed(path, found) or xxhash.xxh3_128_digest(found.memory.data) == found.checksum):
+            _mark_sound(path, found)
             return found
         log.info("The packed weights in %s are stale or damaged, and will be rebuilt", path)
 
@@ -67,9 +72,15 @@ def load_or_pack(
         path = cache.open_section("weights") / name
         _store(path, sources, size, fill)
         if found := _map(path, sources, size):  # Another process may have replaced it already.
+            _mark_sound(path, found)
             cache.make_room()  # Others may have written meanwhile.
             return found
     except OSError as error:
+        if 0 < system.available_memory() < size:
+            raise ConfigError(
+                f"The weights take {format_size(size)}, more than the memory available, and cannot be "
+                f"mapped from a file{place} ({error.strerror}). Set FLEETWING_CACHE to a folder with room."
+            ) from error
         log.warning(
             "Cannot cache the packed weights%s (%s), so each start packs them again. Set FLEETWING_CACHE to "
             "a folder that you can write to, with room for %d MB",
@@ -92,6 +103,27 @@ def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
     return PackedWeights(np.frombuffer(content, np.uint8, offset=_HEADER.size), sources, checksum)
 
 
+def _seal_of(weights: PackedWeights) -> int:
+    """A time in 2001 or 2002, in nanoseconds. It is an even second, as FAT keeps no other."""
+    return (10**9 + 2 * int.from_bytes(weights.checksum[:3])) * 10**9
+
+
+def _is_sealed(path: Path, weights: PackedWeights) -> bool:
+    return weights.memory.size >= _SEALED_BYTES and path.stat().st_mtime_ns == _seal_of(weights)
+
+
+def _mark_sound(path: Path, weights: PackedWeights) -> None:
+    """Notes this use of a sound file, and seals a large one. No crash can tear it after the sync."""
+    if weights.memory.size < _SEALED_BYTES:
+        cache.mark_used(path)
+        return
+    with contextlib.suppress(OSError):
+        if not _is_sealed(path, weights):
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        cache.mark_used(path, _seal_of(weights))
+
+
 def _store(path: Path, sources: bytes, size: int, fill: Callable[[memoryview], bytes]) -> None:
     """Has the weights packed straight into the file's pages, so that memory never holds them twice.
 
@@ -103,4 +135,3 @@ def _store(path: Path, sources: bytes, size: int, fill: Callable[[memoryview], b
         content = system.map_new_file(file, _HEADER.size + size)
         _HEADER.pack_into(content, 0, _MAGIC, FORMAT_VERSION, sources, fill(content[_HEADER.size :]))
         del content  # Windows renames no file that is mapped.
-    cache.mark_used(path)

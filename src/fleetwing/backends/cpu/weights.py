@@ -4,7 +4,7 @@ Python chooses each matrix's format and reads the checkpoint. How the bytes lie 
 known only to the table in native/formats, which this module asks for sizes and traits, and packs through.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from hashlib import shake_128
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -206,11 +206,17 @@ def _input_order(format: WeightFormat, parts: Sequence[QuantizedMatrix]) -> NDAr
 
 
 def pack_weights(
-    context: CPUContext, layout: WeightLayout, memory: NDArray[np.uint8], input_scales: PerChannel
+    context: CPUContext,
+    layout: WeightLayout,
+    memory: NDArray[np.uint8],
+    input_scales: PerChannel,
+    matrices: Collection[Names] | None = None,
+    advance: Callable[[int], None] = lambda _: None,
 ) -> PerChannel:
     """Fills `memory`, and returns the mean square of each column of the matrices that take input scales.
 
-    A matrix that `input_scales` lacks gets only the random signs.
+    A matrix that `input_scales` lacks gets only the random signs. Given `matrices`, it packs no others.
+    `advance` is told the bytes of each piece that is done.
     """
     checkpoint, energies = layout.model.checkpoint, {}
     for names, vector in layout.vectors.items():
@@ -220,6 +226,8 @@ def pack_weights(
             pieces = [checkpoint.read(name, rows).ravel() for name, rows in slices]
             part[:] = _in_panel_order(pieces, vector.gated, len(part))
     for names, slot in layout.matrices.items():
+        if matrices is not None and names not in matrices:
+            continue
         columns, scales = checkpoint.tensors[names[0]].shape[1], None
         order = _input_order(slot.format, _quantized_parts(checkpoint, names))
         if slot.input_order and order is not None:
@@ -231,13 +239,14 @@ def pack_weights(
         squares = np.zeros(columns)
         for first, rows in _source_rows(checkpoint, names, slot, order):
             if slot.input_scales:
-                squares += np.square(rows[:, :columns]).sum(axis=0)
+                squares += np.einsum("rc,rc->c", rows, rows)[:columns]
             panels = slot.within(memory)[first : first + len(rows) // PANEL]
             source = np.ascontiguousarray(rows).view(np.uint8)
             if not context.pack(slot.format, slot.columns, source, scales, panels):
                 own = by_expert(names, slot.experts)[first * slot.experts // slot.panels]
                 file = checkpoint.tensors[own[0]].file
                 raise ModelError(f"Tensor {' or '.join(own)} holds NaN or infinity; {file} is damaged")
+            advance(panels.nbytes)
         if slot.input_scales:
             energies[names] = squares / (slot.panels * PANEL)
     return energies
