@@ -96,9 +96,9 @@ class EngineConfig:
     memory: int | None = option(
         "Machine", size(1), "One budget for weights, KV cache and scratch, such as 2GiB."
     )
-    # It changes only a reply that it cuts, and such a reply records that itself.
+    # It changes a reply that it cuts, which records that itself, and LongRoPE's factors, which a setup names.
     max_model_len: int | None = option(
-        "Machine", count(2), "Most tokens in a prompt and its reply. Unset: as many as fit."
+        "Machine", count(2), "Most tokens in a prompt and its reply. Unset: as many as fit.", cloud=True
     )
     max_batch_size: int = option(
         "Machine", count(1), "Most sequences in one step; each choice or beam is one.", 64

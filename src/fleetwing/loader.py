@@ -52,7 +52,7 @@ def fetch_if_usable(
             raise ModelError(f"There is no adapter at {path}")
 
     def check(source: ModelSource) -> None:
-        base = trace_model(source, config.attention_window, config.sink_tokens, from_config=True)
+        base = trace_for(source, config, from_config=True)
         if config.chat_template is not None:
             ChatTemplate(source, config.chat_template)
         if config.vocab_map is not None:
@@ -65,6 +65,12 @@ def fetch_if_usable(
             check_draft(_open_draft_source(name, base, check_draft))
 
     return open_source(model, config.revision, check=check)
+
+
+def trace_for(source: ModelSource, config: EngineConfig, *, from_config: bool = False) -> Model:
+    """Traces a model with the settings that change its Program."""
+    windows, sinks, length = config.attention_window, config.sink_tokens, config.max_model_len
+    return trace_model(source, windows, sinks, max_model_len=length, from_config=from_config)
 
 
 def open_engine(
@@ -139,7 +145,7 @@ def load_draft(name: str | Path, base: Model, check: Callable[[ModelSource], obj
             return load_eagle(source, base)
         if not source.shares_vocabulary(base.source):
             raise ModelError("Its tokenizer has another vocabulary than the base model's")
-        draft = trace_model(source)
+        draft = trace_model(source, max_model_len=base.trained_context)
         if kind := draft.sequence_format.kind:
             raise ModelError(f"It is {kind}")
         return draft

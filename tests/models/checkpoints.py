@@ -36,7 +36,19 @@ def randomize(model, norm_offset=0.0):
             weight.data.normal_(
                 0, 0.3 if weight.ndim == 1 else 1.4 * weight.shape[-1 if "experts" in name else 1] ** -0.5
             )
+    if "gemma4" in model.config.model_type:
+        _randomize_gemma4(model)
     return model.eval()
+
+
+def _randomize_gemma4(model):
+    """It does not scale its scores, has no offset in its norms, and has factors that start at 1."""
+    for name, weight in model.state_dict().items():
+        if "norm" in name or name.endswith(("layer_scalar", "router.scale", "per_expert_scale")):
+            weight.uniform_(0.5, 1.5)
+            weight *= len(weight) ** -0.5 if name.endswith("q_norm.weight") else 1
+        elif name.endswith("router.proj.weight"):
+            weight *= weight.shape[1] ** 0.5
 
 
 def save_decoder(folder, model_type, dtype=torch.float32, **settings):

@@ -25,7 +25,7 @@ def folder(tmp_path):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"hidden_act": "mish"}, 'hidden_act = "mish"'),
         ({"rope_scaling": {"type": "su", "factor": 2.0}}, 'rope_scaling.type = "su"'),
-        ({"rope_parameters": {"rope_type": "longrope"}}, 'rope_parameters.rope_type = "longrope"'),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "no rope_parameters.original_max_position"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8.0}}, "no rope_scaling.low_freq_factor"),
         ({"rope_scaling": 2}, "rope_scaling = 2"),
         ({"rope_theta": 0}, "rope_theta = 0"),

@@ -60,7 +60,7 @@ def evaluate(
     ]
     output = None if json_path is None else display.JsonReport(json_path, _FORMAT, _VERSION, overwrite, file)
     text = "\n\n".join(passage.text for passage in read_passages(file))
-    loaded = load_model(model, revision=config.revision)
+    loaded = load_model(model, max_model_len=chunk_tokens, revision=config.revision)
     if chunk_tokens > loaded.trained_context:
         raise ConfigError(f"--chunk-tokens exceeds the model's context of {loaded.trained_context} tokens")
     cut = cut_chunks(text, Tokenizer(loaded.source), chunk_tokens, chunks)

@@ -27,8 +27,8 @@ from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.generation_config import GenerationConfig
-from fleetwing.loader import fetch_if_usable, open_engine
-from fleetwing.models import Model, trace_model
+from fleetwing.loader import fetch_if_usable, open_engine, trace_for
+from fleetwing.models import Model
 from fleetwing.models.media import ImageMemory
 from fleetwing.params import SamplingParams
 from fleetwing.sources.vocab_map import find_vocab_map
@@ -48,7 +48,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self._process = os.getpid()
         self.source = source = fetch_if_usable(model, config, is_here=self._has_engine_here)
         # The small files go first, so that a fault in one shows before the weights are read.
-        loaded = trace_model(source, config.attention_window, config.sink_tokens)
+        loaded = trace_for(source, config)
         self.vocab_size = loaded.vocab_size
         generation = GenerationConfig.load(source)
         self.renderer = renderer_class(loaded)(loaded, config)

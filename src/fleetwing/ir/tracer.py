@@ -23,10 +23,15 @@ from fleetwing.sources.checkpoint import Checkpoint
 
 
 class Tracer:
-    """The builder of one Graph. `windows` and `sink_tokens` are the user's, and repeat over the layers."""
+    """The builder of one Graph. `windows` and `sink_tokens` are the user's, and repeat over the layers.
 
-    def __init__(self, checkpoint: Checkpoint, windows: Sequence[int | None], sink_tokens: int) -> None:
-        self.checkpoint = checkpoint
+    `context` is the most tokens that the model is set up to read, by which LongRoPE chooses its factors.
+    """
+
+    def __init__(
+        self, checkpoint: Checkpoint, windows: Sequence[int | None], sink_tokens: int, context: int = 0
+    ) -> None:
+        self.checkpoint, self.context = checkpoint, context
         self._windows = windows
         self._sink_tokens = sink_tokens
         self._ops: list[Op] = []
@@ -80,7 +85,7 @@ class Tracer:
         return next((path for path in paths if any(name.startswith(f"{path}.") for name in names)), paths[0])
 
     def begin_layer(self, x: Value) -> None:
-        """Marks the start of a layer, which reads no earlier value but `x`."""
+        """Marks the start of a layer, whose residual stream is `x`."""
         self._layers.append(Layer(x, len(self._ops)))
 
     def kv_slots(

@@ -1,5 +1,6 @@
 """Times prefill and decoding through the public API, and sets each against what the machine allows."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -229,7 +230,7 @@ def benchmark(
     seconds: float,
 ) -> SpeedReport:
     """Runs all workloads in turn, round after round, so that a machine whose speed drifts favours none."""
-    loaded = load_model(model, revision=options.get("revision"))
+    loaded = load_model(model, max_model_len=sys.maxsize, revision=options.get("revision"))
     vocab_map = find_vocab_map(loaded.source, options.get("vocab_map"), loaded.vocab_size)
     head_rows = len(vocab_map) if vocab_map else loaded.vocab_size
     start_tokens = len(loaded.sequence_format.separator)

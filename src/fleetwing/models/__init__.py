@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models import gemma3, granite, llama, qwen, t5
-from fleetwing.models.layers.rope import trained_context
+from fleetwing.models import gemma3, gemma4, gpt_oss, granite, llama, mistral3, phi3, qwen, smollm3, t5
+from fleetwing.models.layers.rope import short_context, trained_context
 from fleetwing.models.media import SequenceFormat
 from fleetwing.models.vision import internvl, qwen_vl, smolvlm
 from fleetwing.sources import open_source
@@ -38,11 +38,18 @@ FAMILIES = {
     "llama": Family("LlamaForCausalLM", llama.llama),
     "mistral": Family("MistralForCausalLM", llama.mistral, llama.MISTRAL_DEFAULTS),
     "mixtral": Family("MixtralForCausalLM", llama.mixtral, llama.MIXTRAL_DEFAULTS),
+    "ministral3": Family("Ministral3ForCausalLM", mistral3.ministral3, mistral3.DEFAULTS),
+    "mistral3": Family("Mistral3ForConditionalGeneration", mistral3.mistral3, llama.MISTRAL_DEFAULTS),
     "qwen2": Family("Qwen2ForCausalLM", qwen.qwen2, qwen.DEFAULTS),
     "qwen3": Family("Qwen3ForCausalLM", qwen.qwen3, qwen.DEFAULTS),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.qwen3_moe, qwen.DEFAULTS),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma3.gemma3_text, gemma3.DEFAULTS),
     "gemma3": Family("Gemma3ForConditionalGeneration", gemma3.gemma3, gemma3.DEFAULTS),
+    "gemma4_text": Family("Gemma4ForCausalLM", gemma4.gemma4_text, gemma4.DEFAULTS),
+    "gemma4": Family("Gemma4ForConditionalGeneration", gemma4.gemma4, gemma4.DEFAULTS),
+    "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss, gpt_oss.DEFAULTS),
+    "phi3": Family("Phi3ForCausalLM", phi3.phi3, phi3.DEFAULTS),
+    "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3, smollm3.DEFAULTS),
     "granite": Family("GraniteForCausalLM", granite.granite),
     "granitemoe": Family("GraniteMoeForCausalLM", granite.granitemoe),
     "granitemoeshared": Family("GraniteMoeSharedForCausalLM", granite.granitemoe),
@@ -63,7 +70,7 @@ class Model:
     program: Program
     checkpoint: Checkpoint
     vocab_size: int
-    trained_context: int
+    trained_context: int  # with LongRoPE, as far as the factors that it was traced with reach
     config: ModelConfig = field(default_factory=lambda: ModelConfig({}))
     sequence_format: SequenceFormat = field(default_factory=lambda: SequenceFormat(ModelConfig({})))
     vocab_map: tuple[int, ...] | None = None  # the only ids that can be sampled, ascending
@@ -78,10 +85,13 @@ def load_model(
     attention_window: Sequence[int | None] | None = None,
     sink_tokens: int = 0,
     *,
+    max_model_len: int | None = None,
     revision: str | None = None,
 ) -> Model:
     """Fetches and traces a model, by its path or its hub id."""
-    return trace_model(fetch_model(model, revision), attention_window, sink_tokens)
+    return trace_model(
+        fetch_model(model, revision), attention_window, sink_tokens, max_model_len=max_model_len
+    )
 
 
 def fetch_model(model: str | os.PathLike[str], revision: str | None = None) -> ModelSource:
@@ -94,18 +104,31 @@ def trace_model(
     attention_window: Sequence[int | None] | None = None,
     sink_tokens: int = 0,
     *,
+    max_model_len: int | None = None,
     from_config: bool = False,
 ) -> Model:
     """Checks a source and traces its model. No weight is read yet, and `from_config` needs none there."""
     config = source.config
     _, forward, defaults, sequence_format = _family_of(config)
     context = trained_context(config.text(defaults))
+    is_long = takes_long_factors(config, max_model_len, attention_window)
+    context = context if is_long else min(context, short_context(config.text(defaults)) or context)
     windows = [window or None for window in attention_window or [None]]
     _check_windows(windows, sink_tokens, context)
     checkpoint = AssumedCheckpoint(source) if from_config else source.checkpoint()
-    program = forward(config, Tracer(checkpoint, windows, sink_tokens))
+    checkpoint.variant = "long_factor" if is_long else ""
+    program = forward(config, Tracer(checkpoint, windows, sink_tokens, context))
     _check_windows_fit(program, windows)
     return Model(program, checkpoint, program.head.output.width, context, config, sequence_format(config))
+
+
+def takes_long_factors(
+    config: ModelConfig, max_model_len: int | None, attention_window: Sequence[int | None] | None
+) -> bool:
+    """Whether the model has LongRoPE, and these settings ask for more than its short factors serve."""
+    short = short_context(config.text())
+    asked = max(length or 0 for length in (max_model_len, *(attention_window or ())))
+    return short is not None and short < min(asked, trained_context(config.text()))
 
 
 def _family_of(config: ModelConfig) -> Family:

@@ -78,7 +78,7 @@ def load_eagle(source: ModelSource, base: Model) -> EagleHead:
     taps = [tap.width for tap in base.program.taps]
     if (expected := checkpoint.tensors[EAGLE_TENSOR].shape[-1]) != sum(taps):
         raise ModelError(f"It reads {expected} features a token, and the base model has {sum(taps)}")
-    program = _trace(config, layer, Tracer(checkpoint, [None], 0), taps)
+    program = _trace(config, layer, Tracer(checkpoint, [None], 0, base.trained_context), taps)
     model = Model(program, checkpoint, base.vocab_size, base.trained_context, layer)
     base = replace(base, program=replace(base.program, payload=PayloadSpec(sum(taps))))
     return EagleHead(model, base, _token_ids(checkpoint, program.head.output.width, base.vocab_size))

@@ -30,10 +30,10 @@ def llama(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Program:
     return llama_decoder(text, tracer, attention, mlp, host)
 
 
-def mistral(config: ModelConfig, tracer: Tracer) -> Program:
+def mistral(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Program:
     text = config.text(MISTRAL_DEFAULTS)
     attention, mlp = SelfAttention(text, tracer), MLP.from_config(text, tracer)
-    return llama_decoder(text, tracer, attention, mlp, ALONE, _windows(text))
+    return llama_decoder(text, tracer, attention, mlp, host, _windows(text))
 
 
 def mixtral(config: ModelConfig, tracer: Tracer) -> Program:

@@ -8,6 +8,7 @@ whole copy of the weights is ever held.
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
+from hashlib import sha256
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self, TypeVar
 
@@ -123,6 +124,7 @@ class Checkpoint:
         self.quantized: dict[str, QuantizedMatrix] = {}  # the stored form of those tensors that have one
         self.cuts: dict[str, tuple[str, range]] = {}  # where those from `add_rows` lie in their parents
         self.quant_method: str | None = None
+        self.variant = ""  # which of several ways to run these weights a setting has chosen, if not the usual
         self._files = list(files)
         for tensor in tensors:
             if (first := self.tensors.setdefault(tensor.name, tensor)) is not tensor:
@@ -186,6 +188,26 @@ class Checkpoint:
         self.cuts[name] = parent, rows
         return name
 
+    def add_with_row(self, name: str, parent: str, row: int, copied: int) -> str:
+        """Adds a table that is its parent, in the form that it is stored in, with one row from elsewhere."""
+        whole = self.tensors[parent]
+
+        def patched(read: Callable[[slice], NDArray[Any]]) -> Callable[[slice], NDArray[Any]]:
+            def read_rows(rows: slice) -> NDArray[Any]:
+                values, wanted = read(rows), range(whole.shape[0])[rows]
+                if row in wanted:
+                    values = np.array(values)
+                    values[wanted.index(row)] = read(slice(copied, copied + 1))[0]
+                return values
+
+            return read_rows
+
+        encoded = whole.read_encoded and patched(whole.read_encoded)
+        self.tensors[name] = DerivedTensor(
+            whole.file, whole.dtype, whole.shape, patched(whole.read), [parent], encoded
+        )
+        return name
+
     def add_slab(self, name: str, parent: str, index: int, *, transposed: bool = False) -> str:
         """Adds one entry along the first axis of a plain tensor, such as an expert's matrix."""
         whole = self.tensors[parent]
@@ -218,7 +240,8 @@ class Checkpoint:
 
     def digest(self) -> str:
         """The source's digest without its tokenizer and the like: all that decides logits from tokens."""
-        return model_digest(self.source.config_files(), self._files)
+        digest = model_digest(self.source.config_files(), self._files)
+        return sha256(f"{digest} {self.variant}".encode()).hexdigest() if self.variant else digest
 
     def require_unchanged(self, digest: str) -> None:
         """Call this after reading the tensors, so that nothing is kept under the digest of other bytes."""

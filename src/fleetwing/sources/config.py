@@ -38,6 +38,10 @@ class ModelConfig:
         """A copy with defaults for absent keys. As in `transformers`, a null switches a default off."""
         return ModelConfig({**defaults, **self._given}, self._prefix, self.outer, self.file)
 
+    def with_values(self, values: Mapping[str, Any]) -> "ModelConfig":
+        """A copy in which these keys are replaced."""
+        return ModelConfig({**self._given, **values}, self._prefix, self.outer, self.file)
+
     def text(self, defaults: Mapping[str, Any] | None = None) -> "ModelConfig":
         """The settings of the language model, which a vision model may keep in a section."""
         key = next((key for key in ("text_config", "llm_config") if key in self), None)
@@ -56,7 +60,7 @@ class ModelConfig:
         """A number for which 0 means the same as absent."""
         return self._valid(key, 0, "a number, 0 or above", lambda n: _is_finite(n) and n >= 0)
 
-    def numbers(self, key: str, count: int, default: tuple[float, ...]) -> tuple[float, ...]:
+    def numbers(self, key: str, count: int, default: tuple[float, ...] | None = None) -> tuple[float, ...]:
         """A list of `count` numbers, or a lone number that stands for all of them."""
         value = self._get(key, default)
         items: tuple[Any, ...] = tuple(value) if isinstance(value, list | tuple) else (value,) * count

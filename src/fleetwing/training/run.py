@@ -66,7 +66,7 @@ def train(
     resume: bool,
     restart: bool,
 ) -> Trained:
-    base = trace_model(fetch_if_usable(model, config))
+    base = trace_model(fetch_if_usable(model, config), max_model_len=config.max_model_len)
     if kind := base.sequence_format.kind:
         raise ModelError(f"{model} is {kind}, for which no draft can be trained")
     layers = default_layers(len(base.program.layers))

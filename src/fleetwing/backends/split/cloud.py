@@ -56,7 +56,10 @@ class CloudWorker:
             raise ConfigError(f"it has Fleetwing {RELEASE}, and the edge has {order['release']}")
         config = EngineConfig.resolve(**order["config"])
         model = trace_model(
-            fetch_model(order["model"], config.revision), config.attention_window, config.sink_tokens
+            fetch_model(order["model"], config.revision),
+            config.attention_window,
+            config.sink_tokens,
+            max_model_len=config.max_model_len,
         )
         program = replace(model.program, taps=tuple(Value(*tap) for tap in order["taps"]))
         layers = cut(program, *order["edge_layers"]).middle

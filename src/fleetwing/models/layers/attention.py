@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import truediv
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.ops import HeadNorms, Heads, Value
+from fleetwing.ir.ops import CacheSlots, HeadNorms, Heads, QueryGrowth, Value
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.rope import ThreeAxes, read_rope, rope_axes, trained_context
@@ -22,48 +22,88 @@ class SelfAttention:
         *,
         qkv_bias: bool = False,
         output_bias: bool = False,
+        is_fused: bool = False,  # The first three are one, qkv_proj.
+        keys_are_values: bool = False,  # There is no v_proj.
         head_norm: Normalization | None = None,  # for q_norm and k_norm
+        norms_values: bool = False,  # with its epsilon, and no weights
         scale: float | None = None,  # of the scores; by default, one over the root of a head's size
+        has_sink_logits: bool = False,
         rope: ModelConfig | None = None,  # its own settings, if layers do not all turn alike
+        may_turn_part: bool = False,
+        query_growth: QueryGrowth | None = None,
         axes: ThreeAxes | None = None,
+        looks_ahead: bool = False,
     ) -> None:
-        self._tracer, self._head_norm = tracer, head_norm
-        self._qkv_bias, self._output_bias = qkv_bias, output_bias
+        self._tracer, self._head_norm, self._norms_values = tracer, head_norm, norms_values
+        self._qkv_bias, self._output_bias, self._is_fused = qkv_bias, output_bias, is_fused
+        self._projections, self._has_sink_logits = "qk" if keys_are_values else "qkv", has_sink_logits
+        self._query_growth, self._looks_ahead = query_growth, looks_ahead
         self._heads = heads = _read_heads(config)
-        self._frequencies, gain = read_rope(config, heads.size, rope)
+        self._frequencies, self._gain = read_rope(
+            config,
+            heads.size,
+            rope,
+            context=tracer.context,
+            may_turn_part=may_turn_part,
+            grows_queries=query_growth is not None,
+        )
         if ROPE_FACTORS in tracer.checkpoint.tensors:
-            factors = tracer.checkpoint.read(tracer.tensor(ROPE_FACTORS, heads.size // 2))
+            factors = tracer.checkpoint.read(tracer.tensor(ROPE_FACTORS, len(self._frequencies)))
             if factors.min() <= 0:
                 raise ModelError(f"{config.file} has rotary factors that are not above 0, so it is damaged")
             self._frequencies = tuple(map(truediv, self._frequencies, factors.tolist()))
-        self._scale = gain * (scale or heads.size**-0.5)
+        self._scale = scale or heads.size**-0.5
         self._axes = rope_axes(config, heads.size, axes) if axes else ()
         self._context = trained_context(config)
+        self._slots: CacheSlots | None = None
 
     def __call__(
-        self, path: str, x: Value, residual: Value | None = None, window: int | None = None
+        self,
+        path: str,
+        x: Value,
+        residual: Value | None = None,
+        window: int | None = None,
+        *,
+        turns: bool = True,  # whether the layer has rotary positions
+        shares_kv: bool = False,  # It has only queries, and attends to what this mixer stored last.
     ) -> Value:
-        tracer, heads = self._tracer, self._heads
-        counts = {"q": heads.query, "k": heads.kv, "v": heads.kv}
-        widths = {f"{path}.{name}_proj": count * heads.size for name, count in counts.items()}
-        h = tracer.attention(
-            tracer.linear(x, widths, bias=self._qkv_bias),
-            heads,
-            self._frequencies,
-            scale=self._scale,
+        tracer, heads, norm = self._tracer, self._heads, self._head_norm
+        qkv = self._project(path, x, "q" if shares_kv else self._projections)
+        if not shares_kv:
             # A window that holds the whole context never moves, and the cache has less to do without it.
-            cache=tracer.kv_slots(window if window and window < self._context else None),
+            self._slots = tracer.kv_slots(window if window and window < self._context else None)
+        frequencies, gain = (self._frequencies, self._gain) if turns else ((), 1)
+        is_whole = 2 * len(frequencies) == heads.size
+        norms = norm and head_norms(norm, path, heads.size, has_keys=not shares_kv)
+        h = tracer.attention(
+            qkv,
+            heads,
+            frequencies,
+            scale=self._scale * (gain if is_whole else 1),
+            rotary_gain=1 if is_whole else gain,
+            cache=self._slots,
             axes=self._axes,
-            norms=head_norms(self._head_norm, path, heads.size) if self._head_norm else None,
+            norms=norms and norms._replace(values=self._norms_values and not shares_kv),
+            sink_logits=tracer.tensor(f"{path}.sinks", heads.query) if self._has_sink_logits else None,
+            query_growth=self._query_growth,
+            looks_ahead=self._looks_ahead,
         )
         width = (residual or x).width
         return tracer.linear(h, {f"{path}.o_proj": width}, bias=self._output_bias, residual=residual)
 
+    def _project(self, path: str, x: Value, names: str) -> Value:
+        tracer, (query, kv, size) = self._tracer, self._heads
+        rows = {name: size * (query if name == "q" else kv) for name in names}
+        modules = [f"{path}.{name}_proj" for name in names]
+        modules = tracer.split(f"{path}.qkv_proj", x.width, rows) if self._is_fused else modules
+        return tracer.linear(x, dict(zip(modules, rows.values(), strict=True)), bias=self._qkv_bias)
 
-def head_norms(norm: Normalization, path: str, size: int) -> HeadNorms:
-    modules = [norm.module(f"{path}.{name}", size) for name in ("q_norm", "k_norm")]
-    query, key = (norm.tracer.tensor(f"{module}.weight", size) for module in modules)
-    return HeadNorms(query, key, norm.epsilon)
+
+def head_norms(norm: Normalization, path: str, size: int, *, has_keys: bool = True) -> HeadNorms:
+    def weight(name: str) -> str:
+        return norm.tracer.tensor(norm.module(f"{path}.{name}", size) + ".weight", size)
+
+    return HeadNorms(weight("q_norm"), weight("k_norm") if has_keys else None, norm.epsilon)
 
 
 def sliding_layers(config: ModelConfig, otherwise: Callable[[int], bool]) -> Callable[[int], bool]:

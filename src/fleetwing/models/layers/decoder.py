@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 from fleetwing.ir.ops import Overlay, Value
 from fleetwing.ir.program import Graph, Program
@@ -22,6 +23,15 @@ class Host:
     axes: ThreeAxes | None = None
     spare: Callable[[str], bool] = lambda tensor: False  # whether an unused tensor is harmless
 
+    @classmethod
+    def with_unread(cls, tracer: Tracer, towers: tuple[str, ...]) -> Self:
+        """A host whose `towers` are left unread. Versions of `transformers` name its text model apart."""
+        prefix = tracer.saved_as("model.language_model", "language_model.model", "language_model")
+        head = tracer.saved_as("lm_head", "language_model.lm_head")
+        return cls(
+            prefix=prefix, head=head, spare=lambda name: name.removeprefix("model.").startswith(towers)
+        )
+
 
 ALONE = Host()
 
@@ -34,6 +44,7 @@ def decoder(
     host: Host = ALONE,
     *,
     embedding_scale: float = 1.0,
+    soft_cap: float = 0,
 ) -> Program:
     """Traces a whole text model. `layer` takes a layer's index, its path and the residual stream.
 
@@ -61,7 +72,9 @@ def decoder(
 
     x = norm(f"{host.prefix}.norm", x)
     tied_to = tied(tracer, host.head, table) if is_tied else None
-    return tracer.finish(x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder)
+    return tracer.finish(
+        x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder, soft_cap=soft_cap
+    )
 
 
 def tied(tracer: Tracer, module: str, to: str) -> str:

@@ -1,20 +1,23 @@
 """Rotary frequencies. They never depend on a sequence's length, so cached keys stay valid."""
 
 import math
+from operator import truediv
 from typing import NamedTuple
 
+from fleetwing.ir.ops import QueryGrowth
 from fleetwing.sources.config import ModelConfig
 
 # Up to the trained length "dynamic" changes nothing, and "mrope" only says that positions have three axes.
-_KINDS = ("default", "linear", "yarn", "llama3", "dynamic", "mrope")
+_KINDS = ("default", "linear", "yarn", "llama3", "longrope", "proportional", "dynamic", "mrope")
 _ORIGINAL = "original_max_position_embeddings"
+_PARTIAL, _GROWTH = "partial_rotary_factor", "llama_4_scaling_beta"
 
 
 class Rope(NamedTuple):
     """The angle that each pair of a head's channels turns by, from one position to the next."""
 
     frequencies: tuple[float, ...]
-    gain: float = 1.0  # multiplies the attention scores
+    gain: float = 1.0  # multiplies what the pairs add to the attention scores
 
 
 class ThreeAxes(NamedTuple):
@@ -31,16 +34,26 @@ def rope_settings(config: ModelConfig) -> ModelConfig:
     return config.section("rope_scaling") if "rope_scaling" in config else rope
 
 
-def read_rope(config: ModelConfig, head_size: int, settings: ModelConfig | None = None) -> Rope:
-    """`settings` is for models whose layers do not all turn alike."""
+def read_rope(
+    config: ModelConfig,
+    head_size: int,
+    settings: ModelConfig | None = None,
+    *,
+    context: int = 0,
+    may_turn_part: bool = False,
+    grows_queries: bool = False,
+) -> Rope:
+    """`settings` is for models whose layers do not all turn alike, and `context` is the `Tracer`'s.
+
+    The flags tell what the family implements. Without them, the keys for those are refused.
+    """
     rope = settings or rope_settings(config)
-    for scope in (config, rope):
-        if scope.number("partial_rotary_factor", 1.0) != 1.0:
-            scope.refuse("partial_rotary_factor", "whole heads are rotated")
+    turned = _turned_channels(config, rope, head_size, may_turn_part)
+    head_size = head_size if _kind(rope) == "proportional" else turned
     if config.flag("rope_interleaved", False):
         config.refuse("rope_interleaved", "a head's two halves are paired")
-    if rope.amount("llama_4_scaling_beta"):
-        rope.refuse("llama_4_scaling_beta", "queries are not scaled by position")
+    if rope.amount(_GROWTH) and not grows_queries:
+        rope.refuse(_GROWTH, "this family's queries are not scaled by position")
     theta = rope.number("rope_theta", config.number("rope_theta", 10_000.0))
     if _kind(rope) == "dynamic" and "alpha" in rope:  # NTK scaling by a fixed amount, as in vLLM
         theta *= rope.number("alpha") ** (head_size / max(head_size - 2, 1))
@@ -54,9 +67,21 @@ def read_rope(config: ModelConfig, head_size: int, settings: ModelConfig | None 
         case "yarn":
             kept, factor = _yarn_kept(config, rope, theta, head_size), _yarn_factor(config, rope)
             gain = _yarn_magnitude(rope, factor) ** 2  # Queries and keys both grow by it.
+        case "longrope":
+            return _longrope(config, rope, plain, context)
+        case "proportional":  # The pairs are those of a whole head, and the slow ones stand still.
+            factor, moving = rope.number("factor", 1), turned // 2
+            return Rope(tuple(f / factor if pair < moving else 0.0 for pair, f in enumerate(plain)))
         case _:
             return Rope(plain)
     return Rope(tuple(f * (k + (1 - k) / factor) for f, k in zip(plain, kept, strict=True)), gain)
+
+
+def read_query_growth(config: ModelConfig) -> QueryGrowth | None:
+    rope = rope_settings(config)
+    return (
+        QueryGrowth(rope.amount(_GROWTH), _original_context(config, rope)) if rope.amount(_GROWTH) else None
+    )
 
 
 def rope_axes(config: ModelConfig, head_size: int, layout: ThreeAxes) -> tuple[int, ...]:
@@ -78,8 +103,47 @@ def trained_context(config: ModelConfig) -> int:
     return context
 
 
+def short_context(config: ModelConfig) -> int | None:
+    """If the model has LongRoPE, the longest context that its short factors serve."""
+    rope = rope_settings(config)
+    if _kind(rope) != "longrope":
+        return None
+    return config.count(_ORIGINAL) if _ORIGINAL in config else rope.count(_ORIGINAL)
+
+
 def _kind(rope: ModelConfig) -> str:
-    return rope.choice("rope_type" if "rope_type" in rope else "type", _KINDS, "default")
+    key = "rope_type" if "rope_type" in rope else "type"
+    if "long_factor" in rope and rope.as_dict().get(key) in ("su", "yarn"):  # as the first Phi-3 called it
+        return "longrope"
+    return rope.choice(key, _KINDS, "default")
+
+
+def _turned_channels(config: ModelConfig, rope: ModelConfig, head_size: int, may_turn_part: bool) -> int:
+    is_proportional = _kind(rope) == "proportional"
+    for scope in (config, rope):
+        if scope.number(_PARTIAL, 1) != 1 and not (may_turn_part or is_proportional):
+            scope.refuse(_PARTIAL, "this family rotates whole heads")
+    scope = rope if _PARTIAL in rope else config
+    share = scope.number(_PARTIAL, 1)
+    turned = int(head_size * min(share, 1))
+    if share > 1 or turned < 2 or (turned % 2 and not is_proportional):
+        scope.refuse(_PARTIAL, f"it must leave an even number of a head's {head_size} channels")
+    return turned
+
+
+def _longrope(config: ModelConfig, rope: ModelConfig, plain: tuple[float, ...], context: int) -> Rope:
+    """`transformers` changes to the long factors as a sequence grows. We choose once, by the `context`."""
+    for key in ("short_mscale", "long_mscale"):
+        if key in rope:
+            rope.refuse(key, "one attention_factor serves both sets of factors")
+    original = _original_context(config, rope)
+    factors = {key: rope.numbers(key, len(plain)) for key in ("short_factor", "long_factor")}
+    for key, values in factors.items():
+        if min(values) <= 0:
+            rope.refuse(key, "each must be above 0")
+    chosen = factors["long_factor" if context > original else "short_factor"]
+    suggested = math.sqrt(1 + math.log(max(_yarn_factor(config, rope), 1), max(original, 2)))
+    return Rope(tuple(map(truediv, plain, chosen)), rope.number("attention_factor", suggested) ** 2)
 
 
 def _stated_context(config: ModelConfig) -> int:
