@@ -8,8 +8,10 @@ import pytest
 from fleetwing.batch import edge_llm
 from fleetwing.batch.edge_llm_schema import FOREIGN_KEYS
 from fleetwing.batch.files import FileError
+from fleetwing.batch.fingerprints import fingerprint_entries
 from fleetwing.batch.formats import read_request_file
 from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, RequestFile
+from fleetwing.frontend.inputs import template_variables
 from fleetwing.params import Retention, RetentionRange, SamplingParams
 
 HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
@@ -34,6 +36,17 @@ def test_the_defaults_are_edge_llms(read: Read) -> None:
     options = {"add_generation_prompt": True, "enable_thinking": False}
     assert file.entries == [BatchItem(ChatPrompt(HELLO["messages"], options), params)]
     assert file.batch_size == 1
+
+
+def test_an_effort_decides_thinking_unless_the_file_does_and_is_in_the_fingerprint(read: Read) -> None:
+    low, quiet = HELLO | {"reasoning_effort": "low"}, HELLO | {"enable_thinking": False}
+    entries = read(HELLO, low, quiet, reasoning_effort="high").entries
+    assert [template_variables(entry.prompt.options) for entry in entries] == [
+        {"reasoning_effort": "high", "enable_thinking": True},
+        {"reasoning_effort": "low", "enable_thinking": True},
+        {"reasoning_effort": "high", "enable_thinking": False},
+    ]
+    assert fingerprint_entries(entries[:1], {}) != fingerprint_entries(entries[1:2], {})
 
 
 def test_a_request_inherits_and_overrides(read: Read) -> None:

@@ -110,7 +110,7 @@ print(*sys.modules)
 """
     heavy = {"asyncio", "huggingface_hub", "jinja2", "pydantic", "rich", "torch", "transformers", "typer"}
     heavy |= {"llguidance", "fleetwing.frontend.structured", "fleetwing.models.adapters"}
-    heavy |= {"fleetwing.frontend.text.reasoning", "fleetwing.frontend.text.tool_parsers"}
+    heavy |= {"fleetwing.frontend.text.reasoning", "fleetwing.frontend.tools.parser"}
     assert heavy & set(run_python(code, tiny_folder).split()) == set()
 
 

@@ -1,12 +1,12 @@
 """Replies that only a trained model would write, put into a random one's mouth: tool calls and reasoning."""
 
 import json
-from dataclasses import dataclass, replace
+from functools import partial
 
 import openai
 import pytest
+from support.real_templates import begin_every_reply_with
 
-from fleetwing.frontend.input_processor import InputProcessor
 from fleetwing.protocols.openai.messages import input_of
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -22,38 +22,9 @@ FORMATS = {
 }
 
 
-@dataclass
-class Script:
-    """Writes its tokens, which the request's own guide must allow, and leaves the rest to the model."""
-
-    tokens: list
-    inner: object
-
-    def forced(self):
-        return self.tokens[:1] or (self.inner.forced() if self.inner else ())
-
-    def allowed(self):
-        return self.inner and self.inner.allowed()
-
-    def accept(self, token):
-        self.tokens = self.tokens[1:]
-        return bool(self.inner and self.inner.accept(token))
-
-    def fork(self):
-        return replace(self, inner=self.inner and self.inner.fork())
-
-
 @pytest.fixture
 def writes(monkeypatch):
-    guide = InputProcessor._guide
-
-    def begin_every_reply_with(text):
-        def scripted(maker, *args):
-            return Script(maker._tokenizer.encode(text), guide(maker, *args))
-
-        monkeypatch.setattr(InputProcessor, "_guide", scripted)
-
-    return begin_every_reply_with
+    return partial(begin_every_reply_with, monkeypatch)
 
 
 @pytest.fixture(scope="module", params=FORMATS)

@@ -1,5 +1,6 @@
 import pytest
 from support.chat_models import save_chat_model
+from support.real_templates import FAMILIES, save_family
 
 from fleetwing import LLM
 
@@ -28,3 +29,18 @@ def bytewise(tmp_path_factory):
     """A random model that thinks and calls tools. Its tokens are single bytes, and its tags."""
     with LLM(save_chat_model(tmp_path_factory.mktemp("bytewise")), threads=1) as llm:
         yield llm
+
+
+@pytest.fixture(scope="package")
+def family_model(tmp_path_factory):
+    """Gives a random model with a family's real template, by the family's name."""
+    loaded = {}
+
+    def load(name):
+        if name not in loaded:
+            loaded[name] = LLM(save_family(tmp_path_factory.mktemp("family"), FAMILIES[name]), threads=1)
+        return loaded[name]
+
+    yield load
+    for llm in loaded.values():
+        llm.close()

@@ -24,6 +24,7 @@ class Follower:
         self._guide = processor.request.guide
         self._ends = processor.request.stop_token_ids
         self._ids = _ids_by_text(runtime.tokenizer, runtime.vocab_size)
+        self._spell = runtime.tokenizer.token_bytes
 
     def accepts(self, reply):
         """Of token ids, or of text, which is written in the longest tokens allowed."""
@@ -59,8 +60,11 @@ class Follower:
                     starts.append((text + char, after))
         return found
 
-    def draw(self, rng, favoured=b'",]}', longest=300):
-        """Any reply, or None if it grew too long. For a model whose tokens are bytes."""
+    def draw(self, rng, favoured=b'",]}', longest=300, closings=()):
+        """Any reply, or None if it grew too long. For a model whose tokens are bytes.
+
+        `closings` are texts too long to come by chance, which it often writes where they are allowed.
+        """
         texts = {token: text for text, token in self._ids.items() if len(text) == 1}
         weights = {
             token: 15 if text in favoured else 1 if text.isascii() else 0.05 for token, text in texts.items()
@@ -68,8 +72,17 @@ class Follower:
         weights |= dict.fromkeys(self._ends, 15)
         guide, reply = self._guide.fork(), b""
         while len(reply) < longest:
+            if (
+                closings
+                and rng.random() < 0.25
+                and (after := self.after((text := rng.choice(closings)).decode(), guide))
+            ):
+                guide, reply = after, reply + text
             allowed = np.unpackbits(guide.allowed().view(np.uint8), bitorder="little").nonzero()[0].tolist()
             tokens = [token for token in allowed if token in weights]
+            if not tokens and allowed:  # A marker's own token is forced.
+                tokens = allowed[:1]
+                texts[tokens[0]], weights[tokens[0]] = self._spell(tokens[0]), 1
             assert tokens, f"Nothing may follow {reply}"
             [token] = rng.choices(tokens, [weights[token] for token in tokens])
             if token in self._ends:

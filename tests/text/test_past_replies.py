@@ -20,8 +20,9 @@ TAKES_TURNS = (
 # Like Mistral's: calls and results do not count as turns. It also reads the arguments one by one.
 SKIPS_CALLS = (
     "{% set seen = namespace(turns=0) %}{% for m in messages %}({{ m.role }})"
-    "{% if m.tool_calls %}[TOOL_CALLS][{% for call in m.tool_calls %}{{ call.function.name }}"
-    "{% for key, value in call.function.arguments | items %} {{ value }};{% endfor %}{% endfor %}]"
+    "{% if m.tool_calls %}[TOOL_CALLS][{% for call in m.tool_calls %}"
+    "{{ {'name': call.function.name, 'arguments': dict(call.function.arguments | items)} | tojson }};"
+    "{% endfor %}]"
     "{% else %}{{ m.content }}{% if m.role != 'tool' %}"
     "{% if (m.role == 'user') != (seen.turns is even) %}{{ raise_exception('Take turns') }}{% endif %}"
     "{% set seen.turns = seen.turns + 1 %}{% endif %}{% endif %}{% endfor %}"
@@ -56,7 +57,8 @@ CASES = {
     "user after native result": (
         SKIPS_CALLS,
         [ASK, TWO, RESULT, RESULT, AGAIN],
-        "(user)Q(assistant)[TOOL_CALLS][f 1;f 2;](tool)R(tool)R(assistant)(user)More",
+        '(user)Q(assistant)[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}};'
+        '{"name": "f", "arguments": {"x": 2}};](tool)R(tool)R(assistant)(user)More',
     ),
     "cut call": (
         SKIPS_CALLS,

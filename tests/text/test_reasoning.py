@@ -1,7 +1,7 @@
 import pytest
 
 from fleetwing.frontend.text.reasoning import ReasoningParser, ReasoningPhase, phase_after_prompt
-from fleetwing.frontend.text.tags import THINKING_TAGS
+from fleetwing.frontend.text.tags import PLAIN_REASONING, THINKING_TAGS
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.sources.huggingface import HuggingFaceSource
 
@@ -21,7 +21,7 @@ from fleetwing.sources.huggingface import HuggingFaceSource
 )
 def test_the_split_is_the_same_however_the_text_is_cut(phase, text, reasoning, answer):
     for size in range(1, len(text) + 1):
-        parser = ReasoningParser(THINKING_TAGS, phase)
+        parser = ReasoningParser(PLAIN_REASONING, phase)
         pairs = [parser.add(text[at : at + size]) for at in range(0, len(text), size)]
         assert tuple(map("".join, zip(*pairs, parser.finish(), strict=True))) == (reasoning, answer)
 

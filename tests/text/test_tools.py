@@ -4,7 +4,9 @@ import pytest
 
 from fleetwing import RequestError
 from fleetwing.frontend.text.chat_template import ChatTemplate
-from fleetwing.frontend.text.tool_parsers import HERMES, LLAMA_3, MISTRAL, ToolCallParser, read_tools
+from fleetwing.frontend.tools.formats import HERMES, LLAMA_3, MISTRAL_LIST
+from fleetwing.frontend.tools.parser import ToolCallParser
+from fleetwing.frontend.tools.toolset import read_tools
 from fleetwing.sources.huggingface import HuggingFaceSource
 
 TOOLS = [{"type": "function", "function": {"name": name, "description": f"does {name}"}} for name in "fg"]
@@ -61,8 +63,13 @@ def parse_every_way(text, format, choice="auto", parallel=None):
         (HERMES, '<tool_call>{"arguments": "{\\"a\\": 1}", "name": "g"}', "", [("g", '{"a": 1}')]),
         (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", [("g", "{}")]),
         (HERMES, hermes("h") + hermes("f"), hermes("h"), [("f", "{}")]),
-        (MISTRAL, "So. " + MISTRAL.spell([("f", TRICKY), ("g", "{}")]), "So.", [("f", TRICKY), ("g", "{}")]),
-        (MISTRAL, '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "1"}]\n\nOK', "OK", [("f", "{}")]),
+        (
+            MISTRAL_LIST,
+            "So. " + MISTRAL_LIST.spell([("f", TRICKY), ("g", "{}")]),
+            "So.",
+            [("f", TRICKY), ("g", "{}")],
+        ),
+        (MISTRAL_LIST, '[TOOL_CALLS][{"name": "f", "arguments": {}, "id": "1"}]\n\nOK', "OK", [("f", "{}")]),
         (LLAMA_3, f" {llama('f', TRICKY)}; {llama('g')}\n", "", [("f", TRICKY), ("g", "{}")]),
     ],
 )
@@ -83,8 +90,8 @@ def test_calls_are_found(format, text, shown, calls):
         (LLAMA_3, '{"name": "f"} is a name'),
         (LLAMA_3, "Like " + llama("f")),
         (LLAMA_3, " \n"),
-        (MISTRAL, "[TOOL_CALLS] [1, 2]"),
-        (MISTRAL, MISTRAL.spell([("h", "{}"), ("i", "{}")])),
+        (MISTRAL_LIST, "[TOOL_CALLS] [1, 2]"),
+        (MISTRAL_LIST, MISTRAL_LIST.spell([("h", "{}"), ("i", "{}")])),
     ],
 )
 def test_anything_else_stays_text(format, text):
@@ -121,8 +128,9 @@ def test_bad_tools_are_refused(tools, choice, message):
 
 def test_a_template_that_knows_tools_gets_them_and_sets_the_format(tmp_path):
     template = ChatTemplate(HuggingFaceSource(tmp_path), KNOWS_TOOLS)
-    assert template.call_format is LLAMA_3
-    assert ChatTemplate(HuggingFaceSource(tmp_path), KNOWS_TOOLS + "<tool_call>").call_format is HERMES
+    assert template.tool_support({}).format is LLAMA_3
+    in_tags = KNOWS_TOOLS.replace('{"name"', '<tool_call>{"name"').replace('"parameters"', '"arguments"')
+    assert ChatTemplate(HuggingFaceSource(tmp_path), in_tags).tool_support({}).format is HERMES
     text = template.render(HISTORY, toolset=read_tools(TOOLS, None, None, LLAMA_3))
     calls = llama("f", '{"x": "é"}') * 2
     assert text == f"{json.dumps(TOOLS)}|user|assistant{calls}|tool|tool"
@@ -134,10 +142,10 @@ def test_a_template_that_lists_calls_gets_ids_of_nine_characters(tmp_path, list_
         HuggingFaceSource(tmp_path),
         "{% for m in messages %}{% for call in m.tool_calls %}[TOOL_CALLS]"
         + list_start
-        + "{{ call.function.name }}"
+        + "{{ call.function | tojson }}"
         "|{{ call.id }}|{% endfor %}{% if m.role == 'tool' %}|{{ m.tool_call_id }}|{% endif %}{% endfor %}",
     )
-    assert template.call_format.frame == ("[TOOL_CALLS]" + list_start, "]")
+    assert template.tool_support({}).format.frame == ("[TOOL_CALLS]" + list_start, "]")
     ids = template.render(HISTORY).split("|")[1::2]
     assert ids == [ids[0]] * 4 and len(ids[0]) == 9 and ids[0].isalnum()
     assert HISTORY[2]["tool_call_id"] == HISTORY[1]["tool_calls"][0]["id"] == "1"
@@ -145,7 +153,7 @@ def test_a_template_that_lists_calls_gets_ids_of_nine_characters(tmp_path, list_
 
 def test_a_template_that_ignores_tools_is_told_in_messages(smol_folder):
     template = ChatTemplate(HuggingFaceSource(smol_folder))
-    toolset = read_tools(TOOLS, None, None, template.call_format)
+    toolset = read_tools(TOOLS, None, None, template.tool_support({}).format)
     text = template.render([{"role": "system", "content": "Be brief."}, *HISTORY], toolset=toolset)
     system, _, assistant, results, _ = text.split("<|im_end|>\n")
     assert system.startswith("<|im_start|>system\nBe brief.\n\n")

@@ -20,7 +20,7 @@ from fleetwing.batch.items import (
     resolve_path,
 )
 from fleetwing.errors import RequestError
-from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.inputs import ChatOptions, resolve_effort
 from fleetwing.frontend.text.tags import THINKING_TAGS
 from fleetwing.protocols.common.protocol import spell
 from fleetwing.protocols.common.validation import Validator
@@ -67,15 +67,12 @@ class EdgeLlmFile:
         try:
             own = validator.validate(EdgeLlmRequest, fields)
             request = own.inheriting(top)
-            params = sampling_params(top, request)
+            params, options = sampling_params(top, request), _chat_options(top, own, request)
         except RequestError as error:
             return ItemError(str(error))
         model = fields.get("model")
         if isinstance(model, str) and model in self._adapter_paths and model != params.adapter:
             return ItemError("model: names an adapter, but has no effect here; use lora_name")
-        options = ChatOptions(
-            add_generation_prompt=top.add_generation_prompt, enable_thinking=request.enable_thinking
-        )
         messages = [message.flattened() for message in request.messages]
         resolve_images(messages, Path(self._name))
         return BatchItem(
@@ -138,6 +135,20 @@ class EdgeLlmFile:
 
     def is_own(self, record: Record) -> bool:
         return "output_text" in record
+
+
+def _chat_options(top: EdgeLlmTopLevel, own: EdgeLlmRequest, request: EdgeLlmRequest) -> ChatOptions:
+    """`request` is the request's `own` keys with those that it inherits."""
+    options = ChatOptions(
+        add_generation_prompt=top.add_generation_prompt, reasoning_effort=request.reasoning_effort
+    )
+    # Thinking is off unless the file asks for it, as an effort does.
+    if (
+        request.reasoning_effort == "default"
+        or "enable_thinking" in own.model_fields_set | top.model_fields_set
+    ):
+        options["enable_thinking"] = request.enable_thinking
+    return resolve_effort(options)
 
 
 def _choice(answer: ItemResult, output: Output) -> Record:

@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, model_validator
 
+from fleetwing.frontend.inputs import Effort
 from fleetwing.params import SamplingParams
 from fleetwing.protocols.common.validation import (
     Biases,
@@ -57,7 +58,7 @@ FOREIGN_KEYS = {
     **_use("temperature", "do_sample", True),
     **_use("repetition_penalty", "repeat_last_n", -1),
     **_use("available_lora_weights and lora_name", "lora_path lora_weights"),
-    **_use("enable_thinking and thinking_budget", "reasoning_effort reasoning thinking think", "none"),
+    **_use("enable_thinking, reasoning_effort and thinking_budget", "reasoning thinking think", "none"),
     **_use("thinking_budget", "thinking_budget_tokens"),
     **_use("a system message", "default_system_prompt"),
     **_use("its keys at this level", "options extra_body sampling sampling_params generation_config"),
@@ -220,6 +221,7 @@ class _SharedKeys(_SamplingKeys, _WithOwnKeys):
     num_logprobs: TopLogprobs = 0
     guided_decoding: _GuidedDecoding | None = None
     enable_thinking: bool = False
+    reasoning_effort: Effort = "default"
     context_cache_lookup_policy: Literal["use_cache", "bypass"] = "use_cache"
     retention: RetentionSection | None = None
     cache_salt: str | None = None

@@ -20,7 +20,7 @@ from fleetwing.models import Model
 from fleetwing.models.t5 import EncoderDecoderFormat, source_span
 
 if TYPE_CHECKING:
-    from fleetwing.frontend.text.tool_parsers import Toolset
+    from fleetwing.frontend.tools.toolset import Toolset
 
 
 @dataclass(frozen=True)

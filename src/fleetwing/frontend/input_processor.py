@@ -22,14 +22,15 @@ from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.text.detokenizer import Detokenizer, ReplyParser, StopChecker, StopStrings
 from fleetwing.frontend.text.generation_config import GenerationConfig, StopResolver
-from fleetwing.frontend.text.tags import THINKING_TAGS, Tags
+from fleetwing.frontend.text.tags import HARMONY_REASONING, ReasoningFormat, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams, has_constraint
 
 if TYPE_CHECKING:
     from fleetwing.frontend.structured.compiler import GrammarCompiler
+    from fleetwing.frontend.text.harmony import ChannelParser
     from fleetwing.frontend.text.reasoning import ReasoningParser
-    from fleetwing.frontend.text.tool_parsers import Toolset
+    from fleetwing.frontend.tools.toolset import Toolset
 
 logger = logging.getLogger("fleetwing")
 
@@ -54,9 +55,13 @@ class InputProcessor:
         self._generation = generation
         self._suppressed = {id: -math.inf for id in sorted(generation.suppressed_ids) if 0 <= id < vocab_size}
         self._stops = StopResolver(tokenizer, generation, template, renderer.controls, vocab_size)
-        self._tags = Tags(*config.thinking_tags) if config.thinking_tags else _own_tags(renderer)
+        self._reasoning = renderer.reasoning
+        self._tags = self._reasoning.tags if self._reasoning else None
+        self._has_channels = self._reasoning is HARMONY_REASONING
         self._closing_ids = _closing_ids(tokenizer, self._tags, config.thinking_closing)
-        self._warns_of_thinking = not self._tags and not template.mentions("enable_thinking")
+        self._warns_of_thinking = not self._tags and not any(
+            map(template.mentions, ("enable_thinking", "reasoning_effort"))
+        )
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
@@ -91,7 +96,7 @@ class InputProcessor:
             guide = StopTokenGuide(guide, self._stops.chat_eos_ids, stop_ids)
         if not reply.splits_reasoning:
             parser = replace(parser, thinking=None)
-        if params.searches_beams and (strings.given or parser.tools is not None):
+        if params.searches_beams and (strings.given or parser.tools is not None or self._has_channels):
             from fleetwing.frontend.structured.guides import BeamStopGuide
 
             guide = BeamStopGuide(parser.fork(), guide)
@@ -151,7 +156,7 @@ class InputProcessor:
     ) -> ReplyParser:
         tools = None
         if reply.toolset is not None:
-            from fleetwing.frontend.text.tool_parsers import ToolCallParser
+            from fleetwing.frontend.tools.parser import ToolCallParser
 
             tools = ToolCallParser(reply.toolset)
         # A grammar has judged every byte, a first space included.
@@ -167,39 +172,79 @@ class InputProcessor:
 
     def _reasoning_parser(
         self, prompt: list[int], params: SamplingParams, reply: ReplyOptions
-    ) -> "ReasoningParser | None":
+    ) -> "ReasoningParser | ChannelParser | None":
         """The parser of the reply's reasoning, or None if it is all answer."""
-        if self._tags is None:
+        if (format := self._reasoning) is None:
             if params.thinking_budget is not None:
                 raise RequestError(
                     "thinking_budget needs thinking tags, and this model has none: load it with thinking_tags"
                 )
             return None
+        if self._has_channels:
+            return self._channel_parser(prompt, params, reply)
         from fleetwing.frontend.text.reasoning import ReasoningParser, ReasoningPhase, phase_after_prompt
 
-        phase = phase_after_prompt(prompt, self._tokenizer, self._tags, starts_text=reply.starts_text)
-        # Reasoning that stays in the text would spoil a constrained one, so there it must be asked for.
-        may_think = reply.splits_reasoning or params.thinking_budget is not None
-        answers_at_once = (reply.enable_thinking is False or not may_think) and _is_constrained(params, reply)
+        phase = phase_after_prompt(prompt, self._tokenizer, format.tags, starts_text=reply.starts_text)
+        is_constrained = _is_constrained(params, reply)
+        # What a grammar allows, it also takes for the answer.
+        is_loose = format.is_loose and not is_constrained and not (reply.toolset and reply.toolset.strict)
+        if is_loose and reply.starts_text and phase is ReasoningPhase.ANSWERING:
+            phase = ReasoningPhase.UNDECIDED
+        answers_at_once = (reply.enable_thinking is False or not _may_think(params, reply)) and is_constrained
         if phase is ReasoningPhase.ANSWERING or (phase is ReasoningPhase.UNDECIDED and answers_at_once):
             return None
+        if not has_constraint(params):
+            marker = reply.toolset.format.marker if is_loose and reply.toolset else ""
+            return ReasoningParser(format, phase, call_marker=marker)
         # A grammar lets two line breaks follow the closing tag, and takes any more for the answer's own.
         forced = b"".join(map(self._tokenizer.token_bytes, self._closing_ids))
-        newlines = max(2, len(forced) - len(forced.rstrip(b"\n"))) if has_constraint(params) else None
-        return ReasoningParser(self._tags, phase, newlines)
+        newlines = max(2, len(forced) - len(forced.rstrip(b"\n")))
+        return ReasoningParser(ReasoningFormat(format.tags), phase, newlines)
+
+    def _channel_parser(
+        self, prompt: list[int], params: SamplingParams, reply: ReplyOptions
+    ) -> "ChannelParser | None":
+        from fleetwing.frontend.text.harmony import ChannelParser
+        from fleetwing.frontend.text.reasoning import ReasoningPhase
+
+        parser = ChannelParser.after_prompt(prompt, self._tokenizer, may_end=not params.ignore_eos)
+        phase = parser.phase if parser else ReasoningPhase.ANSWERING
+        if phase is ReasoningPhase.ANSWERING and reply.toolset is not None and reply.toolset.required:
+            raise RequestError("This model cannot be made to call a tool within a message that it continues")
+        is_bare = not _may_think(params, reply) and _is_constrained(params, reply)
+        return None if is_bare and phase is ReasoningPhase.UNDECIDED else parser
 
     def _guide(self, params: SamplingParams, reply: ReplyOptions, parser: ReplyParser) -> Guide | None:
         guide = answer_guide = None
-        if _is_constrained(params, reply) or (reply.toolset is not None and reply.toolset.strict):
-            phase = parser.thinking.phase if parser.thinking else None
-            compiler = self._grammar_compiler()
-            guide, answer_guide = compiler.compile(params, reply.toolset, phase, reply.after_space)
-        if params.thinking_budget is None or parser.thinking is None:
+        budget, toolset = params.thinking_budget, reply.toolset
+        if self._has_channels or _is_constrained(params, reply) or (toolset is not None and toolset.strict):
+            guide, answer_guide = self._grammar_guides(params, reply, parser)
+        if budget is None or parser.thinking is None:
             return guide
         from fleetwing.frontend.structured.guides import ThinkingBudgetGuide
 
         counter = replace(parser, stops=StopChecker(()), tools=None).fork()
-        return ThinkingBudgetGuide(counter, guide, params.thinking_budget, self._closing_ids, answer_guide)
+        return ThinkingBudgetGuide(counter, guide, budget, self._closing_ids, answer_guide)
+
+    def _grammar_guides(
+        self, params: SamplingParams, reply: ReplyOptions, parser: ReplyParser
+    ) -> tuple[Guide, Guide] | tuple[None, None]:
+        """Those for the whole reply and for its answer alone, if it needs any."""
+        from fleetwing.frontend.text.reasoning import ReasoningPhase
+
+        phase, toolset = parser.thinking.phase if parser.thinking else None, reply.toolset
+        has_header = self._has_channels and phase not in (None, ReasoningPhase.ANSWERING)
+        if self._has_channels:
+            toolset = toolset if has_header else None
+            # Its template has no switch, and the model could begin another message of reasoning.
+            is_off = reply.enable_thinking is False and phase is ReasoningPhase.UNDECIDED
+            is_limited = has_header and (is_off or params.thinking_budget is not None)
+            if not (is_limited or _is_constrained(params, reply) or (toolset and toolset.strict)):
+                return None, None
+            phase = phase if has_header and not is_off else None
+        return self._grammar_compiler().compile(
+            params, toolset, phase, after_space=reply.after_space, has_header=has_header
+        )
 
     def _grammar_compiler(self) -> "GrammarCompiler":
         from fleetwing.frontend.structured.compiler import GrammarCompiler
@@ -216,10 +261,9 @@ def _is_constrained(params: SamplingParams, reply: ReplyOptions) -> bool:
     return (reply.toolset is not None and reply.toolset.required) or has_constraint(params)
 
 
-def _own_tags(renderer: Renderer) -> Tags | None:
-    closing = THINKING_TAGS.closing
-    thinks = renderer.tokenizer.has_token(closing) or renderer.template.mentions(closing)
-    return THINKING_TAGS if thinks else None
+def _may_think(params: SamplingParams, reply: ReplyOptions) -> bool:
+    """Whether it may under a constraint, which reasoning that stays in the text would spoil."""
+    return reply.splits_reasoning or params.thinking_budget is not None
 
 
 def _closing_ids(tokenizer: Tokenizer, tags: Tags | None, text: str | None) -> list[int]:

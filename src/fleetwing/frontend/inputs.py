@@ -4,17 +4,19 @@ import reprlib
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from numbers import Integral, Number, Real
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from numpy.typing import NDArray
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.text.messages import Message, is_message
+from fleetwing.frontend.text.messages import Message, is_message, plain_data
 from fleetwing.params import SamplingParams
 
 Prompt: TypeAlias = str | Sequence[int] | NDArray[Any]
 Conversation: TypeAlias = Sequence[Message]
 Params: TypeAlias = SamplingParams | Sequence[SamplingParams] | None
+Effort = Literal["none", "default", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
 class PromptTooLongError(RequestError):
@@ -28,6 +30,7 @@ class ChatOptions(TypedDict, total=False):
     continue_final_message: bool  # leave the last message open, for the model to go on with
     chat_template_kwargs: Mapping[str, Any] | None  # more variables for the template
     enable_thinking: bool | None  # unset: as the template likes
+    reasoning_effort: Effort | None  # "none" turns thinking off. A level turns it on, and is passed on.
     tools: Sequence[Mapping[str, Any]] | None  # in OpenAI's form
     tool_choice: str | Mapping[str, Any] | None  # "auto", "none", "required", or OpenAI's form for a name
     parallel_tool_calls: bool | None  # False: at most one call
@@ -45,6 +48,39 @@ def check_chat_options(options: Mapping[str, object]) -> None:
             raise RequestError(f"Unknown keyword {name!r}. The keywords for messages are: {known}.")
         if name in _SWITCHES and not isinstance(value, bool | None):
             raise RequestError(f"{name} must be True or False, not {reprlib.repr(value)}")
+        if name == "reasoning_effort" and not (
+            value is None or (isinstance(value, str) and value in EFFORTS)
+        ):
+            raise RequestError(f"{name} must be one of {', '.join(EFFORTS)}, not {reprlib.repr(value)}")
+
+
+def resolve_effort(options: ChatOptions) -> ChatOptions:
+    """The same options, with `reasoning_effort` said as `enable_thinking` and a variable for the template."""
+    resolved, extra = options.copy(), options.get("chat_template_kwargs")
+    effort, thinks = resolved.pop("reasoning_effort", None), options.get("enable_thinking")
+    if not isinstance(extra, Mapping | None):
+        raise RequestError(f"chat_template_kwargs must be a dict, not a {type(extra).__name__}")
+    if effort == "none":
+        if thinks:
+            raise RequestError("reasoning_effort is 'none', but enable_thinking is true; keep one")
+        resolved["enable_thinking"] = False
+    elif effort not in (None, "default"):
+        resolved["chat_template_kwargs"] = {"reasoning_effort": effort, **(extra or {})}
+        # Many clients send an effort with every request, so the user's own switch outranks it.
+        if thinks is None and "enable_thinking" not in (extra or ()):
+            resolved["enable_thinking"] = True
+    return resolved
+
+
+def template_variables(options: ChatOptions) -> dict[str, Any]:
+    """A checked copy of `chat_template_kwargs`, with what the other options say about thinking."""
+    options = resolve_effort(options)
+    given: dict[str, Any] = plain_data(options.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    for name in ("messages", "add_generation_prompt", "continue_final_message"):
+        if name in given:
+            raise RequestError(f"{name} is an argument of its own, not a key of chat_template_kwargs")
+    thinks = options.get("enable_thinking")
+    return given if thinks is None else given | {"enable_thinking": thinks}
 
 
 def refuse_chat_options(options: ChatOptions) -> None:

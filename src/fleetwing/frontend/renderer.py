@@ -19,6 +19,7 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import most_prompt_chars
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import (
+    EFFORTS,
     ChatOptions,
     PromptTooLongError,
     as_token_ids,
@@ -29,14 +30,22 @@ from fleetwing.frontend.inputs import (
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.control_tokens import ControlTokens
 from fleetwing.frontend.text.messages import ImagePart, clean_messages, image_parts
-from fleetwing.frontend.text.tags import CALL_MARKERS, THINKING_TAGS
+from fleetwing.frontend.text.tags import (
+    HARMONY_MARKERS,
+    HARMONY_REASONING,
+    PLAIN_REASONING,
+    THINKING_TAGS,
+    ReasoningFormat,
+    Tags,
+)
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.frontend.tools.formats import HARMONY
 from fleetwing.frontend.vision import load_processor
 from fleetwing.models import Model
 from fleetwing.models.media import MediaSpan
 
 if TYPE_CHECKING:
-    from fleetwing.frontend.text.tool_parsers import Toolset
+    from fleetwing.frontend.tools.toolset import Toolset
     from fleetwing.frontend.vision.images import ImageHandle
 
 # Tokenizing a megabyte takes about a second and 140 MB, so a long text is first counted in pieces.
@@ -110,7 +119,7 @@ class Renderer:
         self.affordable_chars = sys.maxsize  # in a prompt, by the memory budget
         self.template = ChatTemplate(model.source, config.chat_template, self.fallback_template)
         # This holds the GIL throughout, so nothing is gained by loading it on another thread.
-        self.tokenizer = Tokenizer(model.source, (*(config.thinking_tags or THINKING_TAGS), *CALL_MARKERS))
+        self.tokenizer, self.reasoning = _tokenizer_and_reasoning(model, self.template, config.thinking_tags)
         self.vocab_size = model.vocab_size
         self._processor = load_processor(model, config.max_image_tokens)
         self.takes_images = self._processor is not None
@@ -125,7 +134,8 @@ class Renderer:
     @cached_property
     def controls(self) -> ControlTokens:
         marker = self._processor and self._processor.marker
-        return ControlTokens(self.tokenizer, lambda text: text == marker or self.template.mentions(text))
+        end = (self.reasoning or PLAIN_REASONING).tags.closing
+        return ControlTokens(self.tokenizer, lambda text: text == marker or self.template.mentions(text), end)
 
     def encode(
         self, text: str, *, add_special_tokens: bool = True, templated: bool = False, count_to: int = 0
@@ -159,9 +169,16 @@ class Renderer:
         tools, choice = options.get("tools"), options.get("tool_choice")
         if tools is None and choice is None:
             return None
-        from fleetwing.frontend.text.tool_parsers import read_tools
+        from fleetwing.frontend.tools.toolset import read_tools
 
-        return read_tools(tools, choice, options.get("parallel_tool_calls"), self.template.call_format)
+        format = self.template.tool_support(options).format
+        toolset = read_tools(tools, choice, options.get("parallel_tool_calls"), format)
+        if toolset and format is HARMONY and self.reasoning is not HARMONY_REASONING:
+            raise RequestError(
+                "tools cannot be used: this chat template writes calls in Harmony's format, which needs the "
+                f"tokens {', '.join(HARMONY_MARKERS)} and no thinking_tags"
+            )
+        return toolset
 
     def render(self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None) -> str:
         """The prompt for some messages, with a marker for each image. `toolset` is that of the options.
@@ -256,7 +273,11 @@ class Renderer:
         count = next((i for i, role in enumerate(roles) if role not in ("system", "developer")), len(roles))
         # A template's other variables, such as documents, may be the user's own.
         variables = options.get("chat_template_kwargs") or {}
-        switches = {name: value for name, value in variables.items() if isinstance(value, bool)}
+        switches: dict[str, object] = {
+            name: value for name, value in variables.items() if isinstance(value, bool)
+        }
+        if variables.get("reasoning_effort") in EFFORTS:
+            switches["reasoning_effort"] = variables["reasoning_effort"]
         options = options | ChatOptions(chat_template_kwargs=switches, continue_final_message=False)
         chats = ([*messages[:count], {"role": "user", "content": text}] for text in _UNLIKE_TEXTS)
         try:
@@ -295,3 +316,17 @@ class Renderer:
             f"hold the prompt and at least {more} more. However, your prompt has {tokens} tokens{detail}. "
             "Please reduce the length of the messages."
         )
+
+
+def _tokenizer_and_reasoning(
+    model: Model, template: ChatTemplate, tags: tuple[str, str] | None
+) -> tuple[Tokenizer, ReasoningFormat | None]:
+    """How the model marks its reasoning, if it does, and a tokenizer in which a reply's markers have text."""
+    reasoning = template.reasoning
+    if tags is not None and (reasoning is None or reasoning.tags != tags):
+        reasoning = ReasoningFormat(Tags(*tags))
+    if reasoning is HARMONY_REASONING:
+        tokenizer = Tokenizer(model.source, structure=HARMONY_MARKERS)
+        return tokenizer, reasoning if tokenizer.structural_tokens else None
+    tokenizer = Tokenizer(model.source, (*(reasoning or PLAIN_REASONING).tags, *template.call_markers))
+    return tokenizer, reasoning or (PLAIN_REASONING if tokenizer.has_token(THINKING_TAGS.closing) else None)

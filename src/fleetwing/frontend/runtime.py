@@ -23,7 +23,7 @@ from fleetwing.errors import EngineError
 from fleetwing.frontend.adapters import AdapterRegistry
 from fleetwing.frontend.encoder_decoder import renderer_class
 from fleetwing.frontend.input_processor import InputProcessor, ReplyOptions
-from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options
+from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options, template_variables
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.generation_config import GenerationConfig
@@ -84,9 +84,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         if params.cache_user:
             shared_length = self.renderer.shared_length(prompt, messages, options, toolset)
             prompt = dataclasses.replace(prompt, shared_length=shared_length)
-        thinking = options.get("enable_thinking")
-        if thinking is None:
-            thinking = (options.get("chat_template_kwargs") or {}).get("enable_thinking")
+        thinking = template_variables(options).get("enable_thinking")
         starts_text = not options.get("continue_final_message")
         reply = ReplyOptions(starts_text=starts_text, enable_thinking=thinking, toolset=toolset)
         return self._inputs.process(prompt, params, self.adapters, reply)

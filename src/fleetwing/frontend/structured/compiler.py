@@ -7,26 +7,26 @@ and an `AnyOfGuide` follows them together.
 
 import json
 import re
-from collections.abc import Collection
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from fleetwing.engine.request import Guide
 from fleetwing.errors import RequestError
+from fleetwing.frontend.structured.calls import CallGrammar
 from fleetwing.frontend.structured.gbnf import is_gbnf, parse_gbnf
 from fleetwing.frontend.structured.grammar_guides import AnyOfGuide, GrammarGuide
-from fleetwing.frontend.structured.json_schema import JSONSchema
+from fleetwing.frontend.structured.lark_rules import ANY_TEXT, LarkRules
 from fleetwing.frontend.structured.lexemes import gbnf_to_lark, tokens_in
-from fleetwing.frontend.structured.limits import Fuel, OutOfFuel, charge_lark, on_deep_stack
+from fleetwing.frontend.structured.limits import Fuel, OutOfFuel, on_deep_stack
 from fleetwing.frontend.structured.patterns import lark_literal
-from fleetwing.frontend.structured.unique_items import UniqueItemsSchema, UniqueItemsTracker
+from fleetwing.frontend.structured.unique_items import Tracker, UniqueItemsSchema, UniqueItemsTracker
 from fleetwing.frontend.structured.vocabulary import GrammarVocabulary
 from fleetwing.frontend.text.reasoning import ReasoningPhase
-from fleetwing.frontend.text.tags import Tags
+from fleetwing.frontend.text.tags import HARMONY_REASONING, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
-from fleetwing.frontend.text.tool_parsers import Toolset
+from fleetwing.frontend.tools.toolset import Toolset
 from fleetwing.params import SamplingParams, has_constraint
 
 _MAX_FORCED_BYTES = 1 << 20  # in one run, over all of a request's choices or beams
@@ -35,15 +35,6 @@ _MAX_ROW_ITEMS = 2000
 _BEAM_ROW_ITEMS = 200
 _PLACE = re.compile(r"at (\d+)\((\d+)\): ")
 _LARK_START = re.compile(r"^[ \t]*(%llguidance\b|[?!]?start\b)", re.MULTILINE)
-_MAY_ADD_PROPERTIES = {
-    "additionalProperties",
-    "patternProperties",
-    "minProperties",
-    "allOf",
-    "anyOf",
-    "oneOf",
-    "$ref",
-}
 
 
 class GrammarCompiler:
@@ -64,23 +55,39 @@ class GrammarCompiler:
         self._idle_matcher = LLMatcher(self._index, "", log_level=0)
 
     def compile(
-        self, params: SamplingParams, toolset: Toolset | None, phase: ReasoningPhase | None, after_space: bool
+        self,
+        params: SamplingParams,
+        toolset: Toolset | None,
+        phase: ReasoningPhase | None,
+        *,
+        after_space: bool = False,
+        has_header: bool = False,
     ) -> tuple[Guide, Guide]:
-        """Guides for the whole reply and for its answer alone. `phase` is None if it is all answer."""
-        return on_deep_stack(lambda: self._compile(params, toolset, phase, after_space))
+        """Guides for the whole reply and for its answer alone. `phase` is None if it is all answer.
 
-    def _grammars(self, params: SamplingParams, toolset: Toolset | None) -> list["AnswerGrammar"]:
+        `has_header`: whether the answer is a Harmony message that is still to be begun.
+        """
+        return on_deep_stack(
+            lambda: self._compile(self._grammars(params, toolset, has_header), params, phase, after_space)
+        )
+
+    def _grammars(
+        self, params: SamplingParams, toolset: Toolset | None, has_header: bool
+    ) -> list["AnswerGrammar"]:
         """A grammar for each kind of answer that the request allows."""
-        grammar = partial(AnswerGrammar, self._vocabulary, self._thinking, Fuel())
+        grammar = partial(AnswerGrammar, self._vocabulary, self._thinking, Fuel(), has_header=has_header)
         if toolset and toolset.required:
             return [grammar(toolset)]
-        grammars = [grammar(params)] if has_constraint(params) else []
+        grammars = [grammar(params)] if has_constraint(params) or not toolset else []
         return [*grammars, grammar(toolset, allows_text=not grammars)] if toolset else grammars
 
     def _compile(
-        self, params: SamplingParams, toolset: Toolset | None, phase: ReasoningPhase | None, after_space: bool
+        self,
+        grammars: list["AnswerGrammar"],
+        params: SamplingParams,
+        phase: ReasoningPhase | None,
+        after_space: bool,
     ) -> tuple[Guide, Guide]:
-        grammars = self._grammars(params, toolset)
         answers = [self._guide(each, *each.alone(after_space=after_space), params) for each in grammars]
         answer = self._any_of(answers, [])
         if phase is None:
@@ -102,7 +109,7 @@ class GrammarCompiler:
         return AnyOfGuide(answers, reasoned, opening.encode(), self._vocabulary.tokens)
 
     def _guide(
-        self, grammar: "AnswerGrammar", text: str, unique: UniqueItemsTracker | None, params: SamplingParams
+        self, grammar: "AnswerGrammar", text: str, unique: Tracker | None, params: SamplingParams
     ) -> GrammarGuide:
         row_items = _MAX_ROW_ITEMS
         # Beams take their tokens on the engine's thread, and ambiguity costs the cube of a row's length.
@@ -122,7 +129,7 @@ class GrammarCompiler:
         try:
             guide.forced()  # Some faults show only in a mask.
         except RequestError as error:
-            for schema in grammar.schemas.values():
+            for schema in grammar.rules.schemas:
                 if blamed := schema.blame():
                     raise blamed from None
             problem = _PLACE.sub(r"line \1, column \2: " if grammar.is_verbatim else "", str(error))
@@ -141,133 +148,68 @@ class AnswerGrammar:
         constraint: SamplingParams | Toolset,
         *,
         allows_text: bool = False,
+        has_header: bool = False,
     ) -> None:
         self.field = "tools"  # of the request, to name in an error
         self.is_verbatim = False  # whether the lines that llguidance names are the user's
         self.has_reasoning = False  # It names the closing tag, so it describes the whole reply.
-        self.schemas: dict[str, JSONSchema] = {}  # by the text that comes just before their JSON
+        self.rules = rules = LarkRules(vocabulary.structural_ids, fuel)
         self._vocabulary = vocabulary
         self._thinking = thinking
-        self._fuel = fuel
-        self._parts: list[dict[str, Any]] = []
-        self._rules: list[str] = []
+        self._unique: Tracker | None = None
         try:
             if isinstance(constraint, SamplingParams):
-                answer = self._constraint(constraint)
-            elif allows_text:
-                answer = self._text_with_calls(constraint)
+                header = rules.literal(HARMONY_REASONING.answer_opening) if has_header else ""
+                answer = f"{header} {self._constraint(constraint)}"
+                self.has_reasoning &= not vocabulary.structural_ids
             else:
-                answer = self._calls(constraint, constraint.callable)
-            self._unique = {
-                head.encode(): UniqueItemsSchema(each)
-                for head, each in self.schemas.items()
-                if each.unique_arrays
-            }
+                calls = CallGrammar(rules, constraint, is_optional=allows_text)
+                answer = calls.within_text(thinking) if allows_text else calls.alone()
+                self._unique = calls.tracker()
         except OutOfFuel as error:
             raise RequestError(f"{self.field} cannot be enforced: {error}") from None
         except RecursionError:
             raise RequestError(f"{self.field} cannot be enforced: it is nested too deeply") from None
-        self._rules.append(f"answer: {answer}")
+        self._answer = rules.rule(answer)
 
-    def alone(self, *, after_space: bool) -> tuple[str, UniqueItemsTracker | None]:
+    def alone(self, *, after_space: bool) -> tuple[str, Tracker | None]:
         """The grammar of the answer by itself, and the tracker of any `uniqueItems`."""
-        return self._starting_with('" " answer' if after_space else "answer"), self._tracker(awaited="")
+        return self.rules.grammar(f'" " {self._answer}' if after_space else self._answer), self._unique
 
-    def after_reasoning(self, *, opened: bool) -> tuple[str, UniqueItemsTracker | None]:
+    def after_reasoning(self, *, opened: bool) -> tuple[str, Tracker | None]:
         """The same with free reasoning first. Its line breaks are lazy, to stay out of the answer."""
-        tags = self._thinking
+        tags, rules = self._thinking, self.rules
         assert tags is not None
-        text = self._starting_with(
-            f"{'' if opened else lark_literal(tags.opening)} reasoning (newline newline?)? answer",
-            f"reasoning[lazy]: /(?s:.*)/ {lark_literal(tags.closing)}",
-            r'newline[lazy]: "\n"',
-        )
-        return text, self._tracker(awaited=tags.closing)
-
-    def _tracker(self, awaited: str) -> UniqueItemsTracker | None:
-        return UniqueItemsTracker(self._unique, awaited.encode()) if self._unique else None
-
-    def _starting_with(self, start: str, *rules: str) -> str:
-        lark = "\n".join([f"start: {start}", *rules, *self._rules])
-        return json.dumps({"grammars": [{"lark_grammar": lark}, *self._parts]})
+        newline = rules.lazy(r'"\n"')
+        gap = "" if self._vocabulary.structural_ids else f"({newline} {newline}?)?"
+        opening = "" if opened else rules.literal(tags.opening)
+        start = f"{opening} {rules.through(tags.closing)} {gap} {self._answer}"
+        return rules.grammar(start), self._unique and replace(self._unique, awaited=tags.closing.encode())
 
     def _constraint(self, params: SamplingParams) -> str:
         if isinstance(params.json_schema, str):
             self.field = "json_schema"
-            return self._schema(json.loads(params.json_schema), self.field, head="")
+            schema = self.rules.schema(json.loads(params.json_schema), self.field)
+            if schema.unique_arrays:
+                self._unique = UniqueItemsTracker({b"": UniqueItemsSchema(schema)})
+            return self.rules.json(schema.document)
         if params.regex is not None:
             self.field = "regex"
-            return self._lark(f"start: /{regex_to_lark(params.regex, 'd')}/")
+            return self.rules.lark(f"start: /{regex_to_lark(params.regex, 'd')}/")
         if params.choice is not None:
             self.field = "choice"
-            return self._lark(f"start: CHOICE\nCHOICE: {' | '.join(map(lark_literal, params.choice))}")
-        assert params.grammar is not None
+            return self.rules.lark(f"start: CHOICE\nCHOICE: {' | '.join(map(lark_literal, params.choice))}")
+        if params.grammar is None:
+            self.field = "thinking_budget"
+            return ANY_TEXT
         self.field = "grammar"
         closing = self._thinking and self._thinking.closing
         self.has_reasoning = closing is not None and closing in params.grammar
         if not is_gbnf(params.grammar) and _LARK_START.search(params.grammar):
             self.is_verbatim = True
-            return self._lark(params.grammar)
+            return self.rules.lark(params.grammar)
         vocabulary = self._vocabulary
         root = parse_gbnf(params.grammar, vocabulary.find_token)
         if closing and (id := vocabulary.find_token(closing)) is not None:
             self.has_reasoning |= any(token.includes(id) for token in tokens_in(root))
-        return self._lark(gbnf_to_lark(root, len(vocabulary.tokens), vocabulary.eos_token_ids))
-
-    def _calls(self, toolset: Toolset, bound: Collection[str], already_written: str = "") -> str:
-        self._define_call(toolset, bound)
-        calls = f"call ({lark_literal(toolset.format.separator)} call)*" if toolset.parallel else "call"
-        opening, closing = toolset.format.frame
-        if not opening:
-            return calls
-        return f"{lark_literal(opening.removeprefix(already_written))} {calls} {lark_literal(closing)}"
-
-    def _text_with_calls(self, toolset: Toolset) -> str:
-        """The rule for free text in which any call, once begun, must be completed."""
-        if (tags := toolset.format.tags) is None:
-            # Keys come in any order and may be escaped, so no opening of an object is safe to leave free.
-            prose = r"PROSE: /\s*[^\s{](?s:.*)/"
-            if self._thinking is not None:  # Or prose would swallow the reasoning, and a call after it.
-                prose += rf" & ~(/\s*/ {lark_literal(self._thinking.opening)} /(?s:.*)/)"
-            self._rules.append(prose)
-            return f"PROSE | {self._calls(toolset, toolset.strict)}"
-        self._rules += ["PROSE: /(?s:.*)/", f"opening[lazy]: PROSE {lark_literal(tags.opening)}"]
-        if toolset.format.list_start:
-            return f"(opening {self._calls(toolset, toolset.strict, already_written=tags.opening)})* PROSE"
-        self._define_call(toolset, toolset.strict, already_written=tags.opening)
-        return "(opening call)* PROSE"
-
-    def _define_call(self, toolset: Toolset, bound: Collection[str], already_written: str = "") -> None:
-        """Adds the rule `call`. Tools that are not `bound` to their schemas take any object."""
-        calls = []
-        for name, parameters in toolset.callable.items():
-            head = toolset.format.head(name)
-            arguments = self._schema(_closed(parameters if name in bound else {}), f"The tool {name!r}", head)
-            calls.append(f"{lark_literal(head.removeprefix(already_written))} {arguments}")
-        self._rules.append(f"call: ({' | '.join(calls)}) {lark_literal(toolset.format.tail)}")
-
-    def _schema(self, schema: dict[str, Any], label: str, head: str) -> str:
-        self.schemas[head] = JSONSchema(schema, label, self._fuel)
-        return self._part(json_schema=self.schemas[head].document)
-
-    def _lark(self, lark: str) -> str:
-        charge_lark(lark, self._fuel)
-        return self._part(lark_grammar=lark)
-
-    def _part(self, **definition: object) -> str:
-        name = f"part_{len(self._parts)}"
-        self._parts.append({"name": name, **definition})
-        return f"@{name}"
-
-
-def _closed(parameters: dict[str, Any]) -> dict[str, Any]:
-    """A function's schema, without the undeclared arguments that it has no use for but rarely forbids."""
-    declared, required = parameters.get("properties"), parameters.get("required", [])
-    lists_all = (
-        isinstance(declared, dict)
-        and isinstance(required, list)
-        and all(str(name) in declared for name in required)
-    )
-    if lists_all and not _MAY_ADD_PROPERTIES & parameters.keys():
-        return parameters | {"type": "object", "additionalProperties": False}
-    return parameters | {"type": "object"}
+        return self.rules.lark(gbnf_to_lark(root, len(vocabulary.tokens), vocabulary.eos_token_ids))

@@ -13,7 +13,7 @@ from llguidance import LLExecutor, LLMatcher
 from numpy.typing import NDArray
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.structured.unique_items import UniqueItemsTracker
+from fleetwing.frontend.structured.unique_items import Tracker
 from fleetwing.frontend.structured.vocabulary import GrammarVocabulary
 
 _MAX_ERROR_CHARS = 500
@@ -31,7 +31,7 @@ class GrammarGuide:
 
     matcher: LLMatcher
     vocabulary: GrammarVocabulary
-    unique: UniqueItemsTracker | None
+    unique: Tracker | None
     max_forced_bytes: int  # in one run
     idle_matcher: LLMatcher  # one that has failed, and so does nothing; see `_consume`
     _is_slow: bool = field(default=False, init=False)
@@ -62,7 +62,7 @@ class GrammarGuide:
     def allowed_unforced(self) -> NDArray[np.int32]:
         """The mask, with every token that begins the forced text. `allowed` has only the usual one."""
         mask, vocabulary = self.allowed().view(np.uint32).copy(), self.vocabulary
-        text = self.matcher.compute_ff_bytes()[: vocabulary.longest_token]
+        text = self._forced_text()[: vocabulary.longest_token]
         for token in (token for end in range(len(text)) for token in vocabulary.ids.get(text[: end + 1], ())):
             if self.can_take(token):
                 mask[token // 32] |= 1 << token % 32
@@ -90,6 +90,10 @@ class GrammarGuide:
         twin.matcher = self.matcher.deep_copy()
         return twin
 
+    def _forced_text(self) -> bytes:
+        """Up to any token that has no text, which llguidance writes as the byte 0xFF and its id."""
+        return self.matcher.compute_ff_bytes().partition(b"\xff")[0]
+
     def _consume(self, token: int) -> None:
         """Advances the matcher, without the GIL if it is slow. llguidance does that only for two at once."""
         if not self._is_slow:
@@ -100,14 +104,14 @@ class GrammarGuide:
         both = [(self.matcher, token), (self.idle_matcher.deep_copy(), token)]
         _per_thread.executor.consume_token_par(both)
 
-    def _without_repeats(self, mask: NDArray[np.int32], unique: UniqueItemsTracker) -> NDArray[np.int32]:
+    def _without_repeats(self, mask: NDArray[np.int32], unique: Tracker) -> NDArray[np.int32]:
         allowed = np.unpackbits(mask.view(np.uint8), bitorder="little").view(np.bool_)
         allowed[list(unique.refused_tokens(allowed, self.vocabulary))] = False
         return np.packbits(allowed, bitorder="little").view(np.int32)
 
     def _check_writable(self) -> None:
         if unwritable := self.vocabulary.unwritable:
-            text = self.matcher.compute_ff_bytes().decode(errors="ignore")
+            text = self._forced_text().decode(errors="ignore")
             if char := next((char for char in text if not unwritable.isdisjoint(char.encode())), None):
                 raise RequestError(f"This model's vocabulary has no token with {char!r}")
 

@@ -41,23 +41,22 @@ class ThinkingBudgetGuide(_ParsingGuide):
     """
 
     budget: int  # the tokens that are left
-    closing: Sequence[int]  # what is left to force once the budget is spent
+    closing: Sequence[int]  # what to force once the budget is spent
     # It takes over after a forced closing, which may cut a character in two and so be more than `inner`,
     # the guide of both reasoning and answer, can follow.
     answer_guide: Guide | None
-    is_closing: bool = False
+    closed: int = 0  # how many tokens of the closing have been forced
 
     def forced(self) -> Sequence[int]:
-        return self.closing if self._is_spent() else super().forced()
+        return self.closing[self.closed :] if self._is_spent() else super().forced()
 
     def accept(self, token: int) -> bool:
         if not self._is_spent():
             self.budget -= self._is_thinking()
             return super().accept(token)
         self.parser.add(token)
-        self.closing = self.closing[1:]
-        self.is_closing = bool(self.closing)
-        if not self.closing:
+        self.closed = (self.closed + 1) % len(self.closing)
+        if not self.closed:
             self.inner = self.answer_guide and self.answer_guide.fork()
         return False
 
@@ -65,7 +64,7 @@ class ThinkingBudgetGuide(_ParsingGuide):
         return self.parser.thinking is not None and self.parser.thinking.phase is ReasoningPhase.THINKING
 
     def _is_spent(self) -> bool:
-        return self.is_closing or (self.budget == 0 and self._is_thinking())
+        return self.closed > 0 or (self.budget == 0 and self._is_thinking())
 
 
 class BeamStopGuide(_ParsingGuide):

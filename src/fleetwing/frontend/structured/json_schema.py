@@ -9,7 +9,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import unquote
 
 from llguidance import LLMatcher
 
@@ -18,6 +17,7 @@ from fleetwing.errors import RequestError
 from fleetwing.frontend.structured.limits import Fuel, OutOfFuel, charge_schema
 from fleetwing.frontend.structured.lookahead import regex_of_all, regexes_of
 from fleetwing.frontend.structured.patterns import has_rust_syntax
+from fleetwing.frontend.tools.arguments import follow_pointer
 
 SchemaNode = dict[str, Any]
 
@@ -52,6 +52,7 @@ class JSONSchema:
     def __init__(self, schema: SchemaNode, label: str, fuel: Fuel) -> None:
         self.label = label
         self.unique_arrays: list[SchemaNode] = []  # those that had `uniqueItems`
+        self.is_rewritten = True  # If not, it has references that only llguidance can follow.
         self._fuel = fuel
         self._original = schema
         self._definitions: dict[str, Any] = {}  # Whatever is referred to moves here, under a number.
@@ -67,12 +68,16 @@ class JSONSchema:
                 self._definitions[number] = self._rewrite(target, field, 0)
         except _NotAPointer:
             self.root, self.unique_arrays, self._places, self._definitions = schema, [], [], {}
+            self.is_rewritten = False
         for _, node in self._places:
             self._require_tags(node)
         self.document = self.root | ({"$defs": self._definitions} if self._definitions else {}) | _OPTIONS
 
     def grammar_of(self, node: Any) -> str:
         """The llguidance grammar of one subschema by itself."""
+        return _grammar(self.document_of(node))
+
+    def document_of(self, node: Any) -> SchemaNode:
         definitions: dict[str, Any] = {}
         parts = [node]
         for part in parts:
@@ -82,7 +87,7 @@ class JSONSchema:
         dialect = {key: value for key, value in self.root.items() if key == "$schema"}
         document = dialect | {"allOf": [node], "$defs": definitions} | _OPTIONS
         charge_schema(document, self._fuel)
-        return _grammar(document)
+        return document
 
     def alternatives(self, node: Any) -> list[SchemaNode]:
         """The node, and every subschema that may bear on the same value."""
@@ -90,7 +95,7 @@ class JSONSchema:
         for each in nodes:
             if isinstance(each, dict) and id(each) not in seen:
                 seen.add(id(each))
-                nodes.append(self._target(each))
+                nodes.append(self.target(each))
                 nodes += [branch for key in ("allOf", "anyOf", "oneOf") for branch in each.get(key, ())]
         return list({id(each): each for each in nodes if isinstance(each, dict)}.values())
 
@@ -167,16 +172,12 @@ class JSONSchema:
     def _resolve(self, reference: object) -> Any:
         if not isinstance(reference, str) or reference[:2] not in ("#", "#/"):
             raise _NotAPointer
-        target: Any = self._original
         try:
-            for step in unquote(reference).split("/")[1:]:
-                key = step.replace("~1", "/").replace("~0", "~")
-                target = target[int(key) if isinstance(target, list) else key]
-        except (LookupError, TypeError, ValueError):
+            return follow_pointer(self._original, reference)
+        except LookupError:
             raise RequestError(f"$ref points at nothing: {reference[:80]!r}") from None
-        return target
 
-    def _target(self, node: SchemaNode) -> Any:
+    def target(self, node: SchemaNode) -> Any:
         return self._definitions.get(node.get("$ref", "").removeprefix(_DEFINITIONS))
 
     def _rewrite_keys(self, node: SchemaNode) -> None:
@@ -280,14 +281,14 @@ class JSONSchema:
                     return []
                 objects.append(node)
             else:
-                inner = node.get("oneOf") or node.get("anyOf") or [self._target(node)]
+                inner = node.get("oneOf") or node.get("anyOf") or [self.target(node)]
                 nodes += [] if id(node) in seen else inner
                 seen.add(id(node))
         return objects
 
     def values(self, node: Any) -> set[object]:
         """The scalars in a node's `enum` or `const`. Empty if it lists none, or something else."""
-        for each in (node, self._target(node)) if isinstance(node, dict) else ():
+        for each in (node, self.target(node)) if isinstance(node, dict) else ():
             listed = isinstance(each, dict) and ([each["const"]] if "const" in each else each.get("enum"))
             if isinstance(listed, list) and not any(isinstance(value, list | dict) for value in listed):
                 return set(listed)
@@ -357,7 +358,7 @@ _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
 _EMAIL = rf"(?:[\w'+-]+\.)*[\w'+-]*[\w+-]@(?:{_LABEL}\.)+[A-Za-z]{{2,}}"
 
 
-def _ipv6() -> str:
+def ipv6_pattern() -> str:
     def groups(least: int, most: int) -> str:
         some = f"{_HEX}{{1,4}}(?::{_HEX}{{1,4}}){{{max(least - 1, 0)},{most - 1}}}" if most else ""
         return some if least else f"(?:{some})?"
@@ -406,9 +407,9 @@ FORMATS = {
     **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in range(1, 9)},
     "ipv4": _IPV4,
     "ipv4interface": _IPV4 + _IPV4_PREFIX,
-    "ipv6interface": _ipv6() + _IPV6_PREFIX,
-    "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
-    "ipvanyinterface": f"{_IPV4}{_IPV4_PREFIX}|{_ipv6()}{_IPV6_PREFIX}",
+    "ipv6interface": ipv6_pattern() + _IPV6_PREFIX,
+    "ipvanyaddress": f"{_IPV4}|{ipv6_pattern()}",
+    "ipvanyinterface": f"{_IPV4}{_IPV4_PREFIX}|{ipv6_pattern()}{_IPV6_PREFIX}",
     "ipv4network": _IPV4_NETWORK,
     "ipv6network": _IPV6_NETWORK,
     "ipvanynetwork": f"{_IPV4_NETWORK}|{_IPV6_NETWORK}",

@@ -55,8 +55,10 @@ class _Frame(NamedTuple):
 class UniqueItemsSchema:
     """A schema that has unique arrays, with the grammars of their items."""
 
-    def __init__(self, schema: JSONSchema) -> None:
+    def __init__(self, schema: JSONSchema, root: SchemaNode | None = None) -> None:
+        """`root`: the subschema of the JSON that is read, if that is not the whole."""
         self.schema = schema
+        self._root = schema.root if root is None else root
         grammars = {
             id(node): schema.grammar_of({"anyOf": _item_schemas(node)}) for node in schema.unique_arrays
         }
@@ -64,7 +66,7 @@ class UniqueItemsSchema:
         self._items = {key: compiled[grammar] for key, grammar in grammars.items()}
 
     def open(self, outer: _Frame | None, is_array: bool, start: int) -> _Frame:
-        inner = [self.schema.root]
+        inner = [self._root]
         if outer:
             inner = [each for node in outer.nodes for each in _inner(node, outer.place)]
         nodes = [node for each in inner for node in self.schema.alternatives(each)]
@@ -99,6 +101,10 @@ class UniqueItemsTracker:
         """The tracker after this text, or None if a unique array must then repeat an item."""
         if self.schema is None:
             return self._look_for_json(self.text + piece)
+        if (
+            not self.text and b"" not in self.schemas and piece[:1] not in b"[{"
+        ):  # It is a scalar, or no JSON.
+            return UniqueItemsTracker(self.schemas).read(piece)
         try:
             return self._read_json(self.schema, self.text + piece)
         except (ValueError, RecursionError):  # It was prose that looked like the head of a call.
@@ -131,7 +137,7 @@ class UniqueItemsTracker:
         for head, schema in self.schemas.items():
             if (at := text.find(head)) >= 0:
                 return UniqueItemsTracker(self.schemas, schema=schema).read(text[at + len(head) :])
-        return replace(self, text=text[-max(map(len, self.schemas)) :])
+        return replace(self, text=text[-max(map(len, self.schemas), default=1) :])
 
     def _read_json(self, schema: UniqueItemsSchema, text: bytes) -> "UniqueItemsTracker | None":
         frames, in_string, is_escaped = [*self.frames], self.in_string, self.is_escaped
@@ -163,6 +169,38 @@ class UniqueItemsTracker:
         if any(frame.values and _must_repeat(text[frame.start :].lstrip(), frame) for frame in frames):
             return None
         return UniqueItemsTracker(self.schemas, b"", schema, text, tuple(frames), in_string, is_escaped)
+
+
+@dataclass(frozen=True)
+class ParameterTracker:
+    """The same for calls in which only the values of parameters are JSON. Tools may share their names."""
+
+    tools: Mapping[bytes, UniqueItemsTracker]  # by the head of a call
+    awaited: bytes = b""
+    current: UniqueItemsTracker | None = None  # of the call being read
+    text: bytes = b""  # the last bytes
+
+    def read(self, piece: bytes) -> "ParameterTracker | None":
+        text, heads = self.text + piece, [self.awaited] if self.awaited else self.tools
+        if not (self.current and self.current.frames):
+            ends = [(at + len(head), len(head), head) for head in heads if (at := text.rfind(head)) >= 0]
+            end, _, head = max(ends, default=(0, 0, b""))  # One tool's name may begin or end another's.
+            if end > len(self.text):
+                return ParameterTracker(self.tools, b"", self.tools.get(head), text[:end]).read(text[end:])
+        current = self.current and self.current.read(piece)
+        if self.current and not current:
+            return None
+        return replace(self, current=current, text=text[-max(map(len, heads)) :])
+
+    def refused_tokens(self, allowed: NDArray[np.bool_], vocabulary: GrammarVocabulary) -> Iterator[int]:
+        return self.current.refused_tokens(allowed, vocabulary) if self.current else iter(())
+
+    @property
+    def is_in_unique_array(self) -> bool:
+        return self.current is not None and self.current.is_in_unique_array
+
+
+Tracker = UniqueItemsTracker | ParameterTracker
 
 
 def _must_repeat(first: bytes, frame: _Frame) -> bool:

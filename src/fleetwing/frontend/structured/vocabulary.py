@@ -22,7 +22,8 @@ class GrammarVocabulary:
         self._textless = {
             token for token, text in enumerate(spelled) if not text or token in tokenizer.special_ids
         }
-        self._textless.update(eos)
+        self._textless.update(eos, tokenizer.structural_tokens)
+        self.structural_ids = {text: token for token, text in tokenizer.structural_tokens.items()}
         self.eos_token_ids = eos
         self.tokens = [text or b"<unused>" for text in spelled]
         self.special_token_ids = sorted(self._textless)

@@ -1,25 +1,32 @@
 """Messages to prompt text, by the model's own Jinja template.
 
 Templates differ in what they can take: some know no tools, no lists of parts or no system role. Nothing
-declares that, so `_BoundTemplate` finds out by rendering small probes, and the chat is rewritten to fit.
+declares that, so `BoundTemplate` finds out by rendering small probes, and the chat is rewritten to fit.
 """
 
 import json
+import logging
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator
 from functools import cached_property
-from hashlib import sha256
-from itertools import groupby
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ConfigError, ModelError, RequestError
-from fleetwing.frontend.inputs import ChatOptions
-from fleetwing.frontend.text.messages import Chat, clean_messages, joined_texts, plain_data
-from fleetwing.frontend.text.tags import TOOL_RESULT_TAGS
+from fleetwing.frontend.inputs import ChatOptions, template_variables
+from fleetwing.frontend.text import chat_forms
+from fleetwing.frontend.text.bound_template import PROBE, PROBE_PART, QUESTION, BoundTemplate, RefusedError
+from fleetwing.frontend.text.messages import REASONING_KEYS, Chat, clean_messages
+from fleetwing.frontend.text.tags import (
+    GEMMA_4_REASONING,
+    HARMONY_END_TOKENS,
+    HARMONY_REASONING,
+    find_reasoning_format,
+)
+from fleetwing.frontend.tools.detection import ToolSupport, detect_tool_support
+from fleetwing.frontend.tools.formats import HERMES, MISTRAL, plausible_formats
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.config import read_template
 from fleetwing.system import expand_home
@@ -28,19 +35,15 @@ if TYPE_CHECKING:
     from jinja2 import Template
 
     from fleetwing.frontend.text.control_tokens import ControlTokens
-    from fleetwing.frontend.text.tool_parsers import ToolCallFormat, Toolset
+    from fleetwing.frontend.tools.toolset import Toolset
+
+logger = logging.getLogger("fleetwing")
 
 # Put where the final message ends, to find that place again. The space shows if the template trims.
 _END_MARK = "FLEETWING_FINAL_MESSAGE_ENDS_HERE "
-_PROBE = "fleetwing_probe"
-_PROBE_PART = {"type": "text", "text": _PROBE}
-_QUESTION = {"role": "user", "content": "A"}
-
-_Content = str | list[dict[str, Any]]
-
-
-class _RefusedError(RequestError):
-    """A template failed on some messages, within the sandbox's limits."""
+_TESTS_THINKING = re.compile(r"if +(?:not +)?thinking *-?%}")
+_KNOWS_NO_EFFORT = re.compile(r"""effort[^\n]*["']none["']""")
+_HARMONY_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss knows three levels
 
 
 class ChatTemplate:
@@ -61,37 +64,58 @@ class ChatTemplate:
                 self._template("default")
             except ModelError as error:
                 raise ConfigError(f"chat_template: {error}") from None
+        self._source = "\n".join(self._texts.values())
+        self._tools_template = "tool_use" if "tool_use" in self._texts else "default"
+        self.reasoning = find_reasoning_format(self._source)
+        formats = plausible_formats(self._source)
+        # The tokens that a reply's calls may hold, and those that may end it besides the model's own.
+        self.call_markers = sorted({MISTRAL.marker, *(tag for each in formats for tag in each.tags)})
+        self.end_tokens = [token for each in formats for token in each.end_tokens]
+        self.end_tokens += HARMONY_END_TOKENS if self.reasoning is HARMONY_REASONING else ()
 
     def mentions(self, text: str) -> bool:
-        return any(text in template for template in self._texts.values())
+        return text in self._source
+
+    def tool_support(self, options: ChatOptions) -> ToolSupport:
+        """It goes by the request's variables only if the template cannot run without them."""
+        return self._usual_tool_support or self._detect_tool_support(template_variables(options))
 
     @cached_property
-    def call_format(self) -> "ToolCallFormat":
-        from fleetwing.frontend.text.tool_parsers import detect_call_format
+    def _usual_tool_support(self) -> ToolSupport | None:
+        bound = self._bind(self._tools_template, {"tools": []})
+        if not bound.probe_fitted([QUESTION]):
+            return None
+        if (support := self._detect_tool_support({})).is_foreign:
+            logger.warning(
+                "The chat template's format of tool calls is unknown, so the model is taught Hermes'"
+            )
+        return support
 
-        return detect_call_format(self._texts.get("tool_use") or self._texts.get("default", ""))
+    def _detect_tool_support(self, variables: dict[str, Any]) -> ToolSupport:
+        bound = self._bind(self._tools_template, variables | {"tools": [], "add_generation_prompt": False})
+        return detect_tool_support(bound, self._texts[self._tools_template], self.reasoning)
 
     @cached_property
     def image_text(self) -> str:
         """What it prints for an image."""
-        text = self.render([{"role": "user", "content": [_PROBE_PART, {"type": "image"}, _PROBE_PART]}])
-        return text.partition(_PROBE)[2].rpartition(_PROBE)[0]
+        text = self.render([{"role": "user", "content": [PROBE_PART, {"type": "image"}, PROBE_PART]}])
+        return text.partition(PROBE)[2].rpartition(PROBE)[0]
 
     def texts_after_reply(self) -> Iterator[str]:
         """What it prints after the assistant's words: at the end of a chat, and before the user's next."""
-        reply = {"role": "assistant", "content": _PROBE}
-        for chat in ([_QUESTION, reply], [_QUESTION, reply, _QUESTION]):
+        reply = {"role": "assistant", "content": PROBE}
+        for chat in ([QUESTION, reply], [QUESTION, reply, QUESTION]):
             try:
-                yield self.render(chat, add_generation_prompt=False).partition(_PROBE)[2]
+                yield self.render(chat, add_generation_prompt=False).partition(PROBE)[2]
             except (ModelError, RequestError):  # Those are for a chat request to report.
                 return
 
     def text_after_reasoning(self) -> str:
         """What it prints between the assistant's reasoning and its words."""
-        reasoning = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _PROBE)
-        chat = [_QUESTION, {"role": "assistant", "content": _PROBE} | reasoning]
+        reasoning = dict.fromkeys(REASONING_KEYS, PROBE)
+        chat = [QUESTION, {"role": "assistant", "content": PROBE} | reasoning]
         try:
-            return "".join(self.render(chat, add_generation_prompt=False).split(_PROBE)[1:-1])
+            return "".join(self.render(chat, add_generation_prompt=False).split(PROBE)[1:-1])
         except (ModelError, RequestError):
             return ""
 
@@ -112,47 +136,63 @@ class ChatTemplate:
             opens_turn = not continues
         elif opens_turn and continues:
             raise RequestError("add_generation_prompt and continue_final_message cannot both be true")
-        given = _given_variables(options.get("chat_template_kwargs")) | {"add_generation_prompt": opens_turn}
-        if (enable_thinking := options.get("enable_thinking")) is not None:
-            given["enable_thinking"] = enable_thinking
+        given = self._own_variables(template_variables(options)) | {"add_generation_prompt": opens_turn}
         if toolset is not None:
             given["tools"] = toolset.definitions
-        uses_tools = given.get("tools") is not None and "tool_use" in self._texts
-        template = self._template("tool_use" if uses_tools else "default")
+        name = "default" if given.get("tools") is None else self._tools_template
+        self._template(name)
         chat = clean_messages(messages)
-        if _has_calls(chat):
-            _parse_past_arguments(chat)
-            if self.call_format.list_start:
-                _shorten_call_ids(chat)
+        support = self.tool_support(options) if toolset is not None or chat_forms.has_calls(chat) else None
+        if support is not None:
+            chat_forms.parse_past_arguments(chat)
+            if support.format.has_short_ids:
+                chat_forms.shorten_call_ids(chat)
 
         def run(chat: Chat, given: dict[str, Any]) -> str:
-            variables = {"tools": None, "documents": None, **self._special_tokens, **given}
-            return self._render(_BoundTemplate(template, variables), chat, toolset, continues)
+            if continues:
+                chat = [*chat[:-1], _with_end_mark(chat[-1])]
+            bound = self._bind(name, given)
+            if support is not None and toolset is not None:
+                text = _run_with_tools(bound, chat, support)
+            else:
+                text = _run(bound, chat, support and support._replace(is_foreign=False))
+            # Gemma 4's template opens no turn after results if the assistant also spoke when it called.
+            if self.reasoning is GEMMA_4_REASONING and opens_turn and text.endswith("<turn|>\n"):
+                text += "<|turn>model\n"
+            return _cut_at_mark(text) if continues else text
 
         if controls is None:
             return run(chat, given)
         escaped = [*map(controls.escape_message, chat)], controls.escape(given)
         is_plain = escaped == (chat, given)
-        text = run(chat, given)
+        try:
+            text = run(chat, given)
+        except RefusedError:  # Harmony's template refuses a reply that spells a header.
+            if is_plain:
+                raise
+            check_unicode("The prompt", json.dumps([chat, given], ensure_ascii=False))
+            return controls.safe_prompt(None, run(*escaped))
         check_unicode("The prompt", text)
         return text if is_plain else controls.safe_prompt(text, run(*escaped))
 
-    def _render(self, bound: "_BoundTemplate", chat: Chat, toolset: "Toolset | None", continues: bool) -> str:
-        """Adds what the template lacks, and runs it on the first form of the chat that it takes."""
-        if _has_calls(chat) and not bound.prints_calls():
-            chat = _spell_out_calls(chat, self.call_format)
-        if toolset is not None and not bound.prints_tools():
-            chat = _describe_tools(chat, bound.variables["tools"], toolset.format)
-        if continues:
-            chat = [*chat[:-1], _with_end_mark(chat[-1])]
-        try:
-            text = bound.run(bound.fit_content(chat))
-        except _RefusedError:
-            others = (other for other in _rearrangements(chat, self.call_format) if other and other != chat)
-            texts = (bound.probe(bound.fit_content(other)) for other in others)
-            if not (text := next(filter(None, texts), "")):
-                raise
-        return _cut_at_mark(text) if continues else text
+    def _own_variables(self, given: dict[str, Any]) -> dict[str, Any]:
+        """The request's variables, with what it says of thinking also in this template's own words."""
+        thinks, effort = given.get("enable_thinking"), given.get("reasoning_effort")
+        if self.reasoning is HARMONY_REASONING and isinstance(effort, str):
+            return given | {"reasoning_effort": _HARMONY_EFFORTS.get(effort, effort)}
+        if thinks is None or self.mentions("enable_thinking"):
+            return given
+        if _TESTS_THINKING.search(self._source):
+            return {"thinking": thinks} | given
+        return (
+            {"reasoning_effort": "none"} | given
+            if not thinks and _KNOWS_NO_EFFORT.search(self._source)
+            else given
+        )
+
+    def _bind(self, name: str, given: dict[str, Any]) -> BoundTemplate:
+        variables = {"tools": None, "documents": None, **self._special_tokens, **given}
+        return BoundTemplate(self._template(name), variables)
 
     def _template(self, name: str) -> "Template":
         if name in self._compiled:
@@ -175,65 +215,45 @@ class ChatTemplate:
         return self._compiled[name]
 
 
-class _BoundTemplate(NamedTuple):
-    """A compiled template with a request's variables, on which its abilities may depend."""
-
-    template: "Template"
-    variables: dict[str, Any]
-
-    def run(self, chat: Chat) -> str:
-        from jinja2.exceptions import SecurityError
-
-        from fleetwing.frontend.text.sandbox import render_template
-
+def _run_with_tools(bound: BoundTemplate, chat: Chat, support: ToolSupport) -> str:
+    """Shows the model the tools in the variable `tools`, in the template's own way if it has one."""
+    tools = bound.variables["tools"]
+    if support.tools_in == "system":
+        return _run(bound, chat_forms.list_tools_in_system(chat, tools), support)
+    if support.tools_in is not None:
         try:
-            return render_template(self.template, {**self.variables, "messages": chat})
-        except Exception as error:  # A template is a program, and can fail in any way.
-            if all("content" in message for message in chat):
-                kind = RequestError if isinstance(error, SecurityError) else _RefusedError
-                raise kind(f"The chat template failed on these messages: {error}") from error
-        # Templates that know about tool calls expect content to be missing; the others need a string.
-        return self.run([{"content": ""} | message for message in chat])
+            return _run(bound.with_variables(**{support.tools_in: tools}), chat, support)
+        except RefusedError:
+            return _run(
+                bound.with_variables(**{support.tools_in: chat_forms.completed_tools(tools)}), chat, support
+            )
+    chat = chat_forms.describe_tools(chat, tools, support.format)
+    bound = bound.with_variables(tools=[]) if support.is_foreign else bound
+    for form in (chat, chat_forms.without_system(chat)):  # A template may leave out the system message.
+        if chat_forms.TOOLS_INTRODUCTION in (text := _run(bound, form, support)):
+            return text
+    raise RequestError(
+        "tools cannot be used with this chat template: it has no format of tool calls that Fleetwing knows, "
+        "and leaves out the message that would teach the model one"
+    )
 
-    def probe(self, chat: Chat) -> str:
-        """Its text for this chat, or "" if it fails."""
-        try:
-            return self.run(chat)
-        except RequestError:
-            return ""
 
-    def fit_content(self, chat: Chat) -> Chat:
-        """The chat with contents that it can print. Many take only strings, and some only lists of parts."""
-        chat = [*map(dict, chat)]
-        with_parts = [message for message in chat if isinstance(message.get("content"), list)]
-        with_strings = [message for message in chat if isinstance(message.get("content"), str)]
-        if with_parts and not self._prints_parts():
-            if any("text" not in part for message in with_parts for part in message["content"]):
-                raise RequestError("The chat template takes only strings, so it has no place for an image")
-            for message in with_parts:
-                message["content"] = joined_texts(message["content"])
-        elif with_strings and not self._prints_strings() and self._prints_parts():
-            for message in with_strings:
-                message["content"] = [{"type": "text", "text": message["content"]}]
-        return chat
-
-    def prints_tools(self) -> bool:
-        function = {"name": _PROBE, "description": "", "parameters": {"type": "object", "properties": {}}}
-        variables = self.variables | {"tools": [{"type": "function", "function": function}]}
-        return _PROBE in _BoundTemplate(self.template, variables).probe([_QUESTION])
-
-    def prints_calls(self) -> bool:
-        # Some templates insist on an id of nine characters.
-        call = {"id": "123456789", "type": "function", "function": {"name": _PROBE, "arguments": {}}}
-        return _PROBE in self.probe([_QUESTION, {"role": "assistant", "tool_calls": [call]}])
-
-    def _prints_strings(self) -> bool:
-        return _PROBE in self.probe([{"role": "user", "content": _PROBE}])
-
-    def _prints_parts(self) -> bool:
-        """Whether it prints the text in a list of parts. Most fail on a list, or print its brackets."""
-        text = self.probe([{"role": "user", "content": [_PROBE_PART]}])
-        return _PROBE in text and f"'{_PROBE}'" not in text and f'"{_PROBE}"' not in text
+def _run(bound: BoundTemplate, chat: Chat, support: ToolSupport | None) -> str:
+    """Writes the past calls that the template would not, and runs it on the first form that it takes."""
+    format = support.format if support else HERMES
+    if support and chat_forms.has_calls(chat):
+        if support.is_foreign or not bound.prints_calls():
+            is_native = support.tools_in is not None and bound.prints_results()
+            chat = (chat_forms.with_calls_as_text if is_native else chat_forms.spell_out_calls)(chat, format)
+        elif any(len(message.get("tool_calls", ())) > 1 for message in chat) and bound.drops_calls():
+            chat = chat_forms.one_call_a_message(chat)
+    try:
+        return bound.run(bound.fit(chat))
+    except RefusedError:
+        others = (other for other in chat_forms.rearrangements(chat, format) if other and other != chat)
+        if not (text := next(filter(None, map(bound.probe_fitted, others)), "")):
+            raise
+        return text
 
 
 def _chosen_template(choice: str | Path, named: dict[str, str]) -> str:
@@ -259,16 +279,6 @@ def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-def _given_variables(extra: Mapping[str, Any] | None) -> dict[str, Any]:
-    if not isinstance(extra, Mapping | None):
-        raise RequestError(f"chat_template_kwargs must be a dict, not a {type(extra).__name__}")
-    given: dict[str, Any] = plain_data(extra or {}, "chat_template_kwargs")
-    for name in ("messages", "add_generation_prompt", "continue_final_message"):
-        if name in given:
-            raise RequestError(f"{name} is an argument of its own, not a key of chat_template_kwargs")
-    return given
-
-
 def _with_end_mark(message: dict[str, Any]) -> dict[str, Any]:
     content = message.get("content")
     if isinstance(content, str):
@@ -284,128 +294,3 @@ def _cut_at_mark(text: str) -> str:
     if at < 0:
         raise RequestError("continue_final_message is set, but the chat template leaves that message out")
     return text[:at] if text.startswith(_END_MARK, at) else text[:at].rstrip()
-
-
-def _has_calls(chat: Chat) -> bool:
-    return any("tool_calls" in message or message["role"] == "tool" for message in chat)
-
-
-def _parse_past_arguments(chat: Chat) -> None:
-    """Turns each call's arguments from JSON text, which a template would quote again, into an object."""
-    for index, message in enumerate(chat):
-        calls = message.get("tool_calls", [])
-        for function in map(_function_of, calls) if isinstance(calls, list) else [None]:
-            if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-                raise RequestError(
-                    f"messages[{index}].tool_calls must be a list of calls that name a function"
-                )
-            arguments = function["arguments"] = function.get("arguments") or {}
-            if isinstance(arguments, str):
-                with suppress(ValueError, RecursionError):
-                    function["arguments"] = json.loads(arguments)
-        if not calls:  # Many templates look only for the key.
-            message.pop("tool_calls", None)
-
-
-def _shorten_call_ids(chat: Chat) -> None:
-    """Hashes each id to nine letters and digits. Mistral's templates refuse any other."""
-    for message in chat:
-        of_calls = [(call, "id") for call in message.get("tool_calls", [])]
-        for holder, key in [(message, "tool_call_id"), *of_calls]:
-            if key in holder and not re.fullmatch(r"[A-Za-z0-9]{9}", id := str(holder[key])):
-                holder[key] = sha256(ascii(id).encode()).hexdigest()[:9]
-
-
-def _describe_tools(chat: Chat, definitions: list[dict[str, Any]], format: "ToolCallFormat") -> Chat:
-    listing = "\n".join(json.dumps(definition, ensure_ascii=False) for definition in definitions)
-    example = format.spell([("NAME", '{"PARAMETER": VALUE}')])
-    description = f"You can call these tools:\n{listing}\n\nTo call one, write:\n{example}"
-    if chat[0]["role"] != "system":
-        return [{"role": "system", "content": description}, *chat]
-    return [chat[0] | {"content": _joined(chat[0].get("content", ""), f"\n\n{description}")}, *chat[1:]]
-
-
-def _spell_out_calls(chat: Chat, format: "ToolCallFormat") -> Chat:
-    """Calls join the assistant's text, and each run of results becomes one turn of the user's."""
-    spelled: Chat = []
-    opening, closing = TOOL_RESULT_TAGS
-    for are_results, run in groupby(chat, key=lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (_joined(f"{opening}\n", each.get("content", ""), f"\n{closing}") for each in run)
-            spelled.append({"role": "user", "content": _joined_by("\n", results)})
-        else:
-            spelled += (_with_calls_as_text(message, format) for message in run)
-    return spelled
-
-
-def _rearrangements(chat: Chat, format: "ToolCallFormat") -> Iterator[Chat]:
-    """Other ways to say the same, from the least changed, for a template that refuses the chat as it is."""
-    yield _alternating(chat)
-    # Some templates take only one call in a message, or only whole arguments.
-    yield [
-        message if _is_one_whole_call(message) else _with_calls_as_text(message, format) for message in chat
-    ]
-    plain = _alternating(_spell_out_calls(chat, format))
-    yield plain
-    yield _alternating([each | {"role": "user"} if each["role"] == "system" else each for each in plain])
-
-
-def _alternating(chat: Chat) -> Chat:
-    """The chat with no empty reply, no two plain turns of one role in a row, and a reply after results."""
-    runs: list[Chat] = []
-    for message in chat:
-        role, last = message["role"], runs[-1][-1] if runs else {"role": None}
-        if role == "assistant" and not message.get("content") and "tool_calls" not in message:
-            continue
-        if role == last["role"] != "tool" and "tool_calls" not in last:
-            runs[-1].append(message)
-        elif (last["role"], role) == ("tool", "user"):
-            runs += [{"role": "assistant", "content": ""}], [message]
-        else:
-            runs.append([message])
-    return [_as_one_turn(run) if len(run) > 1 else run[0] for run in runs]
-
-
-def _as_one_turn(run: Chat) -> dict[str, Any]:
-    content = _joined_by("\n\n", (message["content"] for message in run if message.get("content")))
-    return {key: value for message in run for key, value in message.items()} | {"content": content}
-
-
-def _is_one_whole_call(message: dict[str, Any]) -> bool:
-    calls = message.get("tool_calls", [])
-    return len(calls) == 1 and isinstance(_function_of(calls[0])["arguments"], dict)
-
-
-def _with_calls_as_text(message: dict[str, Any], format: "ToolCallFormat") -> dict[str, Any]:
-    """The message with its calls in its content, as the model writes them."""
-    if "tool_calls" not in message:
-        return message
-    calls = format.spell(map(_name_and_arguments, message["tool_calls"]))
-    said = _joined(message.get("content", ""), f"\n{calls}")
-    rest = {key: value for key, value in message.items() if key != "tool_calls"}
-    return rest | {"content": said.lstrip() if isinstance(said, str) else said}
-
-
-def _function_of(call: Any) -> Any:
-    return call.get("function", call) if isinstance(call, dict) else None
-
-
-def _name_and_arguments(call: dict[str, Any]) -> tuple[str, str]:
-    function = _function_of(call)
-    arguments = function["arguments"]  # still text if the call was cut short
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return function["name"], text
-
-
-def _joined_by(separator: str, contents: Iterable[_Content]) -> _Content:
-    return _joined(*[piece for content in contents for piece in (separator, content)][1:])
-
-
-def _joined(*contents: _Content) -> _Content:
-    """One string, unless there is an image among them."""
-    parts: list[dict[str, Any]] = []
-    for content in contents:
-        if not isinstance(content, str) and all("text" in part for part in content):
-            content = joined_texts(content)
-        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
-    return "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts

@@ -11,6 +11,7 @@ from functools import cached_property
 from itertools import groupby, zip_longest
 from typing import Any
 
+from fleetwing.frontend.text.messages import REASONING_KEYS
 from fleetwing.frontend.text.tags import THINKING_TAGS, TOOL_RESULT_TAGS
 from fleetwing.frontend.text.tokenizer import RenamedTokenizer, Tokenizer
 
@@ -20,15 +21,20 @@ _BRACKETED = re.compile(r"[<\[].*\w.*[>\]]")
 _DELIMITER = re.compile(r"[^\w\s]")
 _FIRST_ESCAPE = 0xDB80
 _PRINTED_ESCAPE = re.compile(r"\\u(db[89a-f][0-9a-f])")  # as `repr` and ASCII-only JSON write one
-_REASONING_KEYS = ("reasoning_content", "reasoning")
 
 
 class ControlTokens:
     """A model's control tokens, and the escapes that keep requests from spelling them. Thread-safe."""
 
-    def __init__(self, tokenizer: Tokenizer, is_printed: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        is_printed: Callable[[str], bool],
+        reasoning_end: str = THINKING_TAGS.closing,
+    ) -> None:
         """`is_printed`: whether the model's prompts are marked up with some text."""
         self._tokenizer = tokenizer
+        self._reasoning_end = reasoning_end
         tags = (*tokenizer.markers, *TOOL_RESULT_TAGS)
         # Many are not flagged as special. Other added tokens are plain vocabulary: words, spaces or HTML.
         self._ids = {
@@ -37,6 +43,7 @@ class ControlTokens:
             if (token in tokenizer.special_ids and text.strip())
             or _BARRED.fullmatch(text)
             or text in tags
+            or token in tokenizer.structural_tokens
             or (_BRACKETED.fullmatch(text) and (any(text in tag for tag in tags) or is_printed(text)))
         }
         self.ids = frozenset(self._ids.values())
@@ -44,7 +51,8 @@ class ControlTokens:
         self._in_replies = [
             text
             for text, token in self._ids.items()
-            if text in tags or not (token in tokenizer.special_ids or _BARRED.fullmatch(text))
+            if (text in tags or not (token in tokenizer.special_ids or _BARRED.fullmatch(text)))
+            and token not in tokenizer.structural_tokens
         ]
         marks = {mark for text in self._ids for mark in _delimiters(text) or [text]}
         # A token with no delimiter, such as a bare word, is escaped wherever it is spelled whole.
@@ -68,12 +76,12 @@ class ControlTokens:
         if message["role"].isalpha():
             escaped["role"] = message["role"]
         if message["role"] == "assistant":
-            in_reasoning = [tag for tag in self._in_replies if tag != THINKING_TAGS.closing]
+            in_reasoning = [tag for tag in self._in_replies if tag not in self._reasoning_end]
             content = escaped.get("content")
             for holder, key, tags in [
                 (escaped, "content", self._in_replies),
                 *((part, "text", self._in_replies) for part in content or () if isinstance(content, list)),
-                *((escaped, key, in_reasoning) for key in _REASONING_KEYS),
+                *((escaped, key, in_reasoning) for key in REASONING_KEYS),
             ]:
                 for tag in tags if isinstance(holder.get(key), str) else ():
                     holder[key] = holder[key].replace(self.escape(tag), tag)
@@ -85,14 +93,14 @@ class ControlTokens:
             text = text.replace(escape, char)
         return text
 
-    def safe_prompt(self, plain: str, escaped: str) -> str:
+    def safe_prompt(self, plain: str | None, escaped: str) -> str:
         """Of a template's outputs for a request and for its escaped copy, the one to `encode`.
 
         The plain one is exact even if the template looks for a delimiter, so it is used unless it has
-        other control tokens.
+        other control tokens, or is None because the template refused them.
         """
-        pairs = zip_longest(self._pattern.finditer(plain), self._pattern.finditer(escaped))
-        if all(one and other and one[0] == other[0] for one, other in pairs):
+        pairs = zip_longest(self._pattern.finditer(plain or ""), self._pattern.finditer(escaped))
+        if plain is not None and all(one and other and one[0] == other[0] for one, other in pairs):
             return plain
         return _PRINTED_ESCAPE.sub(self._escape_printed_as, escaped)
 

@@ -17,8 +17,9 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.results import ToolCall
 
 if TYPE_CHECKING:
+    from fleetwing.frontend.text.harmony import ChannelParser
     from fleetwing.frontend.text.reasoning import ReasoningParser
-    from fleetwing.frontend.text.tool_parsers import ToolCallParser
+    from fleetwing.frontend.tools.parser import ToolCallParser
 
 _MARKS = range(0xD800, 0xE000)  # Lone surrogates, which no reply's text holds.
 
@@ -35,11 +36,11 @@ class ReplyDelta(NamedTuple):
 class ReplyParser:
     """Parses one reply, token by token, into reasoning, answer and tool calls. Stop strings see the answer.
 
-    Each stage keeps its state in immutable values, which makes a shallow copy of it a fork.
+    A `copy` of any stage is a fork of it, and costs little: they keep their state in immutable values.
     """
 
     detokenizer: "Detokenizer"
-    thinking: "ReasoningParser | None"
+    thinking: "ReasoningParser | ChannelParser | None"
     stops: "StopChecker"
     tools: "ToolCallParser | None"
     stop_strings: "StopStrings"  # those that `stops` scans for
@@ -48,11 +49,11 @@ class ReplyParser:
 
     def add(self, token: int) -> ReplyDelta:
         self.tokens_read += 1
-        return self._read(self.detokenizer.add(token) + self.stop_strings.marks.get(token, ""), last=False)
+        return self._read(self.detokenizer.add(token) + self.stop_strings.marks.get(token, ""), token)
 
     def finish(self) -> ReplyDelta:
         """All that was still held back."""
-        return self._read(self.detokenizer.finish(), last=True)
+        return self._read(self.detokenizer.finish(), None)
 
     @property
     def stop_string(self) -> str | None:
@@ -62,7 +63,10 @@ class ReplyParser:
     @property
     def is_over(self) -> bool:
         """Whether the text says that the reply ends here."""
-        return self.stops.matched is not None or (self.tools is not None and self.tools.is_full)
+        is_full = self.tools is not None and self.tools.is_full
+        return (
+            self.stops.matched is not None or is_full or (self.thinking is not None and self.thinking.is_over)
+        )
 
     def fork(self) -> Self:
         return replace(
@@ -73,10 +77,13 @@ class ReplyParser:
             tools=copy(self.tools),
         )
 
-    def _read(self, text: str, *, last: bool) -> ReplyDelta:
-        reasoning = ""
+    def _read(self, text: str, token: int | None) -> ReplyDelta:
+        """`token`: the one that spelled the text, or None at the end."""
+        reasoning, last = "", token is None
         if self.thinking is not None:
-            reasoning, text = self.thinking.add(text)
+            reasoning, text = self.thinking.add(text, -1 if token is None else token)
+            if self.tools is not None and self.thinking.is_past_calls:
+                self.tools.stop_looking()
             if last:
                 held_reasoning, held_text = self.thinking.finish()
                 reasoning, text = reasoning + held_reasoning, text + held_text

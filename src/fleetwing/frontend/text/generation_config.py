@@ -124,14 +124,17 @@ class StopResolver:
     vocab_size: int
 
     def __post_init__(self) -> None:
-        self._eos_ids = self._in_vocabulary(self.generation.eos_token_ids | self.tokenizer.eos_ids)
+        ids = self.generation.eos_token_ids | self.tokenizer.eos_ids
+        ids |= self.tokenizer.ids_of(self.template.end_tokens)
+        # Some files list the end of a Harmony message, after which the answer is still to come.
+        self._eos_ids = self._in_vocabulary(ids.difference(self.tokenizer.structural_tokens))
 
     @cached_property
     def chat_eos_ids(self) -> frozenset[int]:
         """The EOS ids, with the token by which the chat template ends the assistant's turn."""
         tokens = (self.controls.first_in(text.lstrip()) for text in self.template.texts_after_reply())
         end = next((token for token in tokens if token is not None), None)
-        if end is None:
+        if end is None or end in self.tokenizer.structural_tokens:
             return self._eos_ids
         # One token may close each part of a reply, and then the answer is still to come.
         text = self.tokenizer.added_tokens[end]

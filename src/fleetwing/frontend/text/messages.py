@@ -11,6 +11,7 @@ from fleetwing.errors import RequestError
 from fleetwing.system import expand_home
 
 MAX_NESTING = 64
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # where templates look for past reasoning
 
 Message = Mapping[str, Any]
 Chat = list[dict[str, Any]]  # checked messages

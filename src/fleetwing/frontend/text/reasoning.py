@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from itertools import takewhile
 
-from fleetwing.frontend.text.tags import Tags, start_of_partial_match
+from fleetwing.frontend.text.tags import ReasoningFormat, Tags, start_of_partial_match
 from fleetwing.frontend.text.tokenizer import Tokenizer
 
 
@@ -38,38 +38,51 @@ class ReasoningParser:
     The tags, the white space around the reasoning and the newlines before the answer belong to neither.
     """
 
-    def __init__(self, tags: Tags, phase: ReasoningPhase, newlines: int | None = None) -> None:
-        """`newlines`: how many at most are dropped before the answer, if not all."""
+    is_over = is_past_calls = False  # Only a `ChannelParser` can tell these.
+
+    def __init__(
+        self,
+        format: ReasoningFormat,
+        phase: ReasoningPhase,
+        newlines: int | None = None,
+        call_marker: str = "",
+    ) -> None:
+        """At most so many `newlines` are dropped before the answer. A `call_marker` also ends reasoning."""
         self.phase = phase
         self._newlines = sys.maxsize if newlines is None else newlines
-        self._tags = tags
+        self._format = format
+        self._closings = [text for text in (format.tags.closing, call_marker) if text]
+        self._answer_closings = () if format.answer_opening else format.answer_closings
         self._held = ""
         self._has_reasoned = False
 
-    def add(self, piece: str) -> tuple[str, str]:
-        """The reasoning and the answer that are now safe to show."""
+    def add(self, piece: str, token: int = -1) -> tuple[str, str]:
+        """The reasoning and the answer that are now safe to show. Only the text counts, not its token."""
         text, self._held, reasoning = self._held + piece, "", ""
         if self.phase is ReasoningPhase.UNDECIDED:
             text = self._look_for_opening(text)
         if self.phase is ReasoningPhase.THINKING:
             reasoning, text = self._look_for_closing(text)
         if self.phase is ReasoningPhase.CLOSED:
-            dropped = min(len(text) - len(text.lstrip("\n")), self._newlines)
-            self._newlines -= dropped
-            if text := text[dropped:]:
-                self.phase = ReasoningPhase.ANSWERING
+            text = self._look_for_answer(text)
+        if self.phase is ReasoningPhase.ANSWERING and self._answer_closings:
+            shown = text.rstrip()  # With one more character, a whole closing is held as a partial one is.
+            end = min(start_of_partial_match(shown, f"{each}.") for each in self._answer_closings)
+            text, self._held = (text[:end], text[end:]) if end < len(shown) else (text, "")
         return reasoning, text
 
     def finish(self) -> tuple[str, str]:
         """What was held back for a tag that never came."""
-        return (self._held.rstrip(), "") if self.phase is ReasoningPhase.THINKING else ("", self._held)
+        if self.phase is ReasoningPhase.THINKING:
+            return self._held.rstrip(), ""
+        return "", "" if self._held.rstrip() in self._answer_closings else self._held
 
     def _look_for_opening(self, text: str) -> str:
-        start = text.lstrip()
-        if start.startswith(self._tags.opening):
+        start, opening = text.lstrip(), self._format.tags.opening
+        if start.startswith(opening):
             self.phase = ReasoningPhase.THINKING
-            return start.removeprefix(self._tags.opening)
-        if self._tags.opening.startswith(start):
+            return start.removeprefix(opening)
+        if opening.startswith(start):
             self._held = text
             return ""
         self.phase = ReasoningPhase.ANSWERING
@@ -78,11 +91,23 @@ class ReasoningParser:
     def _look_for_closing(self, text: str) -> tuple[str, str]:
         if not self._has_reasoned:
             text = text.lstrip()
-        reasoning, closed, answer = text.partition(self._tags.closing)
-        if closed:
+        if found := [at for closing in self._closings if (at := text.find(closing)) >= 0]:
             self.phase = ReasoningPhase.CLOSED
-            return reasoning.rstrip(), answer
-        reasoning = text[: start_of_partial_match(text, self._tags.closing)].rstrip()
+            return text[: min(found)].rstrip(), text[min(found) :].removeprefix(self._format.tags.closing)
+        reasoning = text[: min(start_of_partial_match(text, closing) for closing in self._closings)].rstrip()
         self._held = text[len(reasoning) :]
         self._has_reasoned |= bool(reasoning)
         return reasoning, ""
+
+    def _look_for_answer(self, text: str) -> str:
+        dropped = min(len(text) - len(text.lstrip("\n")), self._newlines)
+        self._newlines -= dropped
+        text, opening = text[dropped:], self._format.answer_opening
+        if opening and not self._answer_closings and text.startswith(opening):
+            self._answer_closings = self._format.answer_closings
+            return self._look_for_answer(text.removeprefix(opening))
+        if not text or (not self._answer_closings and opening.startswith(text)):
+            self._held = text
+            return ""
+        self.phase = ReasoningPhase.ANSWERING
+        return text

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,13 @@ _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"}
 class Tokenizer:
     """A byte-level or SentencePiece tokenizer, over the `tokenizers` library. Threads may share it."""
 
-    def __init__(self, source: ModelSource, markers: Sequence[str] = ()) -> None:
-        """A token within one of the `markers` counts as text, even if the file calls it special."""
+    def __init__(
+        self, source: ModelSource, markers: Sequence[str] = (), structure: Sequence[str] = ()
+    ) -> None:
+        """A token within one of the `markers` counts as text, even if the file calls it special.
+
+        So do the tokens of a reply's `structure`, if it has them all. No spelling stands in for those.
+        """
         # We encode one text at a time, so the library's pool would only compete with the kernels.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         self._inner, end_tokens, forbids_first_space = source.tokenizer()
@@ -34,13 +39,14 @@ class Tokenizer:
         added = self._inner.get_added_tokens_decoder()
         self.markers = tuple(markers)
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
-        ends = map(self._inner.token_to_id, end_tokens | _END_TOKENS)
-        self.eos_ids: frozenset[int] = frozenset(token_id for token_id in ends if token_id is not None)
+        structural = {id: text for id, text in self.added_tokens.items() if text in structure}
+        self.structural_tokens = structural if len(structural) == len(structure) else {}
+        self.eos_ids = self.ids_of(end_tokens | _END_TOKENS)
         self.special_ids = frozenset(
             token_id
             for token_id, token in added.items()
             if token.special and not any(token.content in marker for marker in markers)
-        )
+        ).difference(self.structural_tokens)
         # SentencePiece puts a space before the first word of a text, and takes it off when decoding.
         self.pads_first_word = any(map(_strips_first_space, steps))
         if self.pads_first_word and forbids_first_space:
@@ -84,6 +90,10 @@ class Tokenizer:
             starts.append(reached if start == end or text[reached:start].isspace() else start)
             reached = max(reached, end)
         return starts
+
+    def ids_of(self, texts: Iterable[str]) -> frozenset[int]:
+        """The ids of those texts that are tokens."""
+        return frozenset(id for id in map(self._inner.token_to_id, texts) if id is not None)
 
     def has_token(self, text: str) -> bool:
         return self._inner.token_to_id(text) is not None

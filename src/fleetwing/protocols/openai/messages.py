@@ -11,9 +11,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.inputs import ChatOptions, Effort, resolve_effort
 from fleetwing.frontend.text.messages import joined_texts, url_scheme
-from fleetwing.frontend.text.tool_parsers import MAX_TOOLS
+from fleetwing.frontend.tools.toolset import MAX_TOOLS
 from fleetwing.protocols.common.validation import FieldError, Items, JsonObject, excerpt
 from fleetwing.protocols.openai import dialects
 
@@ -24,9 +24,6 @@ _TEMPLATE_KEYS = {"images", "name", "reasoning_content", "tool_calls", "tool_cal
 # Whole characters only, since `max_tokens` can cut a call anywhere, even between two surrogates.
 _CHARACTER = r'[^"\\]|\\[^u]|\\ud[89ab]\w\w\\u\w{4}|\\u(?!d[89ab])\w{4}'
 _INPUT = re.compile(rf'[^:]*:\s*"((?:{_CHARACTER})*+)', re.IGNORECASE)
-
-
-Effort = Literal["none", "default", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ImageUrl(JsonObject):
@@ -214,27 +211,19 @@ class ConversationBody(JsonObject):
 
     def chat_options(self) -> ChatOptions:
         variables: dict[str, Any] = {"documents": self.documents} if self.documents else {}
-        if self.reasoning_effort not in ("none", "default"):
-            variables["reasoning_effort"] = self.reasoning_effort
+        if self.reasoning_effort == "none" and self.enable_thinking:
+            raise FieldError("reasoning_effort", "is 'none', but enable_thinking is true; keep one")
         options = {
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.messages[-1].prefix or self.continue_final_message,
             "chat_template_kwargs": variables | (self.chat_template_kwargs or {})
             or self.chat_template_kwargs,
-            "enable_thinking": self._thinks(),
+            "enable_thinking": self.enable_thinking,
+            "reasoning_effort": self.reasoning_effort,
             **self._tool_options(),
         }
-        return cast(ChatOptions, {name: value for name, value in options.items() if value is not None})
-
-    def _thinks(self) -> bool | None:
-        if self.reasoning_effort == "none":
-            if self.enable_thinking:
-                raise FieldError("reasoning_effort", "is 'none', but enable_thinking is true; keep one")
-            return False
-        # Many clients send an effort with every request, so the user's own switch outranks it.
-        if self.enable_thinking is not None or "enable_thinking" in (self.chat_template_kwargs or ()):
-            return self.enable_thinking
-        return None if self.reasoning_effort == "default" else True
+        given = {name: value for name, value in options.items() if value is not None}
+        return resolve_effort(cast(ChatOptions, given))
 
     def _tool_options(self) -> dict[str, Any]:
         tools = self.tools and list(map(_as_function_tool, self.tools))
