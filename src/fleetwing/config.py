@@ -76,7 +76,10 @@ class EngineConfig:
         answers=True,
     )
     max_image_tokens: int | None = option(
-        "Model", count(1), "Larger images are shrunk. Unset: as the model's files say.", answers=True
+        "Model",
+        count(0),
+        "Larger images are shrunk; 0 loads no vision tower. Unset: as the model's files say.",
+        answers=True,
     )
     quantization: str = option(
         "Model",

@@ -20,11 +20,13 @@ from fleetwing.backends import open_device
 from fleetwing.backends.base import ModelRunner, widest_group
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.memory import plan_memory, wanted_length
+from fleetwing.engine.media import with_room_for_spans
+from fleetwing.engine.memory import MemoryPlan, plan_memory, wanted_length
 from fleetwing.errors import ConfigError, ModelError, format_size
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
+from fleetwing.models.vision.tower import has_tower
 from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
@@ -41,6 +43,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("fleetwing")
 
 Draft = Model | EagleHead
+_AMPLE_CONTEXT = 8192  # An optional vision tower may shrink the context to this, and no further.
 
 
 def fetch_if_usable(
@@ -52,7 +55,7 @@ def fetch_if_usable(
             raise ModelError(f"There is no adapter at {path}")
 
     def check(source: ModelSource) -> None:
-        base = trace_for(source, config, from_config=True)
+        base = _fit_tower(trace_for(source, config, from_config=True), config, is_here)
         if config.chat_template is not None:
             ChatTemplate(source, config.chat_template)
         if config.vocab_map is not None:
@@ -70,7 +73,37 @@ def fetch_if_usable(
 def trace_for(source: ModelSource, config: EngineConfig, *, from_config: bool = False) -> Model:
     """Traces a model with the settings that change its Program."""
     windows, sinks, length = config.attention_window, config.sink_tokens, config.max_model_len
-    return trace_model(source, windows, sinks, max_model_len=length, from_config=from_config)
+    model = trace_model(source, windows, sinks, max_model_len=length, from_config=from_config)
+    return model.without_tower("max_image_tokens is 0") if config.max_image_tokens == 0 else model
+
+
+def trace_to_fit(source: ModelSource, config: EngineConfig, *, is_here: bool) -> Model:
+    """As `trace_for`, and without an optional vision tower that the memory budget cannot afford."""
+    model = _fit_tower(trace_for(source, config), config, is_here)
+    if model.is_tower_optional and not has_tower(model.program) and config.max_image_tokens is None:
+        logger.warning("Images will be refused, as %s", model.why_no_images)
+    return model
+
+
+def _fit_tower(model: Model, config: EngineConfig, is_here: bool) -> Model:
+    if not (model.is_tower_optional and has_tower(model.program)) or config.max_image_tokens:
+        return model
+    text = model.without_tower(
+        "the memory budget has too little room for the vision tower. Give it more memory, or set "
+        "max_image_tokens to load the tower anyway"
+    )
+    length = _context_that_fits(model, config, is_here)
+    is_ample = length >= min(_AMPLE_CONTEXT, config.max_model_len or model.trained_context)
+    return model if is_ample or length >= _context_that_fits(text, config, is_here) else text
+
+
+def _context_that_fits(model: Model, config: EngineConfig, is_here: bool) -> int:
+    """0 if the model does not fit. Where no plan can be made yet, its trained context."""
+    try:
+        plan = check_fit(model, None, config, is_here=is_here)
+    except ConfigError:
+        return 0
+    return plan.max_model_len if plan else model.trained_context
 
 
 def open_engine(
@@ -78,18 +111,19 @@ def open_engine(
 ) -> "tuple[Engine, CloudConnection | None]":
     """Loads the weights and starts an engine. `name` is the model as the user gave it."""
     draft = _find_draft(model, config)
-    check_fit(model, draft, config)
+    sized = with_room_for_spans(config, model.program, largest_span)
+    check_fit(model, draft, sized)
     if config.edge_layers:
         from fleetwing.backends.split.runner import open_split
     open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
     drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
     with ExitStack() as cleanup:
-        runner, draft_model = _open_runners(model, draft, config, open_base, cleanup)
+        runner, draft_model = _open_runners(model, draft, sized, open_base, cleanup)
         cloud = cast("SplitRunner", runner).cloud if config.edge_layers else None
         drafters += [ModelDrafter(draft_model)] if draft_model else []
         own, encoder = draft_model.runner if draft_model else None, model.program.encoder
         plan = plan_memory(
-            runner, config, model.trained_context, own, encoder, largest_span, vocab_size=model.vocab_size
+            runner, sized, model.trained_context, own, encoder, largest_span, vocab_size=model.vocab_size
         )
         round_trip = cloud.round_trip_seconds if cloud else None
         engine = Engine(
@@ -148,7 +182,7 @@ def load_draft(name: str | Path, base: Model, check: Callable[[ModelSource], obj
         draft = trace_model(source, max_model_len=base.trained_context)
         if kind := draft.sequence_format.kind:
             raise ModelError(f"It is {kind}")
-        return draft
+        return draft.without_tower("it is a draft")
 
 
 def _draft_name(base: Model, config: EngineConfig) -> str | Path | None:
@@ -179,35 +213,38 @@ def _blaming_draft(name: str | Path) -> Iterator[None]:
 def _check_draft_config(base: Model, config: EngineConfig, source: ModelSource) -> None:
     """Checks that a draft model fits too. An EAGLE head, with one layer or none, is passed over."""
     with suppress(ModelError):
-        draft = trace_model(source, from_config=True)
+        draft = trace_model(source, from_config=True).without_tower("it is a draft")
         if len(draft.program.layers) > 1:
             check_fit(base, draft, config)
 
 
-def check_fit(base: Model, draft: Draft | None, config: EngineConfig, *, is_here: bool = True) -> None:
-    """Raises the ConfigError that loading these would end in, if that can be told yet."""
+def check_fit(
+    base: Model, draft: Draft | None, config: EngineConfig, *, is_here: bool = True
+) -> MemoryPlan | None:
+    """Raises the ConfigError that loading these would end in, if that can be told yet. Gives its plan."""
     program = base.program
     wanted_length(list(program.cache_groups), config, base.trained_context)
     if config.edge_layers:
         from fleetwing.backends.split.slicing import cut
 
         cut(program, *config.edge_layers)
-        return
+        return None
     base = replace(base, vocab_map=None)
     models = [base, *([draft.model if isinstance(draft, EagleHead) else draft] if draft else [])]
     is_cpu = config.device == "cpu" or (config.device == "auto" and not system.has_nvidia_gpu())
     if is_here and is_cpu and not any(_has_unknown_format(model, config) for model in models):
-        _plan_on_cpu(base, draft, config)
-    elif config.memory and config.memory < (
+        return _plan_on_cpu(base, draft, config)
+    if config.memory and config.memory < (
         least := sum(_least_bytes(model, config, is_cpu) for model in models)
     ):
         raise ConfigError(
             f"memory is {format_size(config.memory)}, but the weights alone take at least "
             f"{format_size(least)}. Give it more memory, or use a smaller model or quantization."
         )
+    return None
 
 
-def _plan_on_cpu(base: Model, draft: Draft | None, config: EngineConfig) -> None:
+def _plan_on_cpu(base: Model, draft: Draft | None, config: EngineConfig) -> MemoryPlan:
     from fleetwing.backends.cpu.runner import CPUDevice
 
     open_blank = CPUDevice(config.threads, is_blank=True).open
@@ -215,7 +252,7 @@ def _plan_on_cpu(base: Model, draft: Draft | None, config: EngineConfig) -> None
         runner, draft_model = _open_runners(base, draft, config, open_blank, cleanup)
         own = draft_model.runner if draft_model else None
         context, encoder = base.trained_context, base.program.encoder
-        plan_memory(runner, config, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
+        return plan_memory(runner, config, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
 
 
 def _has_unknown_format(model: Model, config: EngineConfig) -> bool:

@@ -38,6 +38,7 @@ class FakeRunner:
 
     overlaps = False
     cheap_rows = 6
+    pageable_bytes = 0
     device = SimpleNamespace(memory=None)
     program = Graph(())
 

@@ -19,12 +19,16 @@ SPECIAL_TOKENS = [
     *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
     *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
     *("<img>", "</img>", "<IMG_CONTEXT>", "<video>"),
+    *("<start_of_image>", "<end_of_image>", "<image_soft_token>"),
+    *("<|image>", "<image|>", "<|image|>", "<|video|>", "<|audio>", "<audio|>", "<|audio|>"),
 ]
 TOKEN_IDS = {token: 256 + index for index, token in enumerate(SPECIAL_TOKENS)}
 IMAGE_TEXTS = {
     "smolvlm": "<image>",
     "qwen_vl": "<|vision_start|><|image_pad|><|vision_end|>",
     "internvl": "<IMG_CONTEXT>\n",
+    "gemma3": "<start_of_image>",
+    "gemma4": "<|image|>",
 }
 _TEMPLATE = """\
 {% for message in messages %}<|im_start|>{{ message.role }}

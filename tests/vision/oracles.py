@@ -90,6 +90,71 @@ INTERNVL = Recipe(
     {"size": {"height": 24, "width": 24}, "max_patches": 6, "crop_to_patches": False},
 )
 
+# An image is longer than a window, so its first tokens see its last, but not the reverse.
+GEMMA_TEXT = TEXT | {
+    "head_dim": 32,
+    "sliding_window": 12,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+GEMMA_3 = Recipe(
+    "Gemma3",
+    "gemma3",
+    {
+        "text_config": GEMMA_TEXT | {"query_pre_attn_scalar": 32},
+        "vision_config": LAYERS | {"image_size": 32, "patch_size": 4, "vision_use_head": False},
+        "mm_tokens_per_image": 16,
+        "image_token_index": TOKEN_IDS["<image_soft_token>"],
+    },
+    {"size": {"height": 32, "width": 32}},
+)
+# As the large models: their sliding layers see a whole image.
+GEMMA_4 = Recipe(
+    "Gemma4",
+    "gemma4",
+    {
+        "text_config": GEMMA_TEXT
+        | {
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_hidden_layers": 4,
+            "global_head_dim": 32,
+            "hidden_size_per_layer_input": 0,
+            "use_bidirectional_attention": "vision",
+            "pad_token_id": 5,
+        },
+        "vision_config": LAYERS
+        | {
+            "num_key_value_heads": 2,
+            "head_dim": 24,
+            "patch_size": 4,
+            "pooling_kernel_size": 3,
+            "position_embedding_size": 900,
+            "standardize": True,
+        },
+        "image_token_id": TOKEN_IDS["<|image|>"],
+    },
+    {"patch_size": 4, "max_soft_tokens": 70},
+)
+GEMMA_4_SMALL = GEMMA_4.but(
+    text={
+        "use_bidirectional_attention": None,
+        "hidden_size_per_layer_input": 16,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "num_kv_shared_layers": 2,
+    },
+    vision={"use_clipped_linears": True, "standardize": False},
+)
+_ROLES = {
+    "internvl": {
+        "start_image": "<img>",
+        "end_image": "</img>",
+        "context_image": "<IMG_CONTEXT>",
+        "video": "<video>",
+    },
+    "gemma3": {"boi": "<start_of_image>", "eoi": "<end_of_image>", "image": "<image_soft_token>"},
+    "gemma4": {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>"}
+    | {"boa": "<|audio>", "eoa": "<audio|>", "audio": "<|audio|>"},
+}
+
 
 def build(recipe, folder, **saving):
     """Saves a whole model folder, and gives the model."""
@@ -104,10 +169,27 @@ def build(recipe, folder, **saving):
             weight.data.uniform_(0.5, 1.5)
         else:
             weight.data.normal_(0, 1.2 * weight[0].numel() ** -0.5)
+    if "Gemma" in recipe.name:
+        _suit_gemma(model, is_3=recipe.name == "Gemma3")
     model.save_pretrained(folder, **saving)
     save_tokenizer(folder, recipe.family)
     write_json(folder / "preprocessor_config.json", recipe.settings)
     return model.eval()
+
+
+def _suit_gemma(model, is_3):
+    """Gemma 3 adds 1 to its RMS norms. Gemma 4 does not scale its scores, and has bounds that start open."""
+    for name, weight in model.state_dict().items():
+        if is_3 and weight.ndim == 1 and "vision_tower" not in name:
+            weight -= 1
+        elif not is_3 and name.endswith("q_norm.weight"):
+            weight *= 0.2
+        elif name.endswith(("std_bias", "std_scale")):
+            weight.uniform_(0.5, 2)
+        elif name.endswith(("_min", "_max")) and "layers.0.self_attn.o_proj" not in name:
+            # As published, a layer's k_proj has the bounds of its q_proj for the input.
+            weight.fill_(1.5 if "input" in name and "v_proj" not in name else torch.rand(()).item() + 1)
+            weight *= -0.8 if name.endswith("_min") else 1
 
 
 def oracle_processor(family, folder, tokens_per_tile=None):
@@ -116,14 +198,10 @@ def oracle_processor(family, folder, tokens_per_tile=None):
         "smolvlm": ("Idefics3", "Idefics3", {"image_seq_len": tokens_per_tile}),
         "qwen_vl": ("Qwen2VL", "Qwen2VL", {}),
         "internvl": ("InternVL", "GotOcr2", {"image_seq_length": tokens_per_tile}),
+        "gemma3": ("Gemma3", "Gemma3", {"image_seq_length": tokens_per_tile}),
+        "gemma4": ("Gemma4", "Gemma4", {"feature_extractor": None, "video_processor": None}),
     }[family]
-    roles = {
-        "start_image": "<img>",
-        "end_image": "</img>",
-        "context_image": "<IMG_CONTEXT>",
-        "video": "<video>",
-    }
-    extra = {f"{role}_token": token for role, token in roles.items()} if family == "internvl" else {}
+    extra = {f"{role}_token": token for role, token in _ROLES.get(family, {}).items()}
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_file=str(folder / "tokenizer.json"), extra_special_tokens=extra
     )
@@ -133,7 +211,14 @@ def oracle_processor(family, folder, tokens_per_tile=None):
             pass
 
     image_processor = getattr(transformers, f"{images}ImageProcessorPil").from_pretrained(folder)
-    return WithoutVideo(image_processor=image_processor, tokenizer=tokenizer, **options)
+    processor = WithoutVideo(image_processor=image_processor, tokenizer=tokenizer, **options)
+    if family == "gemma3":  # Its processor takes these from each call alone.
+        saved = image_processor.to_dict()
+        panning = {key: value for key, value in saved.items() if "pan_and_scan" in key and value is not None}
+        processor.images_kwargs = processor.images_kwargs | panning
+    if family == "gemma4":
+        processor.text_kwargs = {}  # It would pad.
+    return processor
 
 
 def prompt_for(family, images):

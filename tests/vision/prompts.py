@@ -1,6 +1,8 @@
 """Takes a prompt with images through a processor, and then through a back end or `LLM`."""
 
 import functools
+import itertools
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,7 +10,6 @@ from backends.running import chunks, log_softmax, scattered_table, step_for
 from vision.oracles import oracle_logprobs, oracle_processor, prompt_for
 
 from fleetwing import LLM, SamplingParams
-from fleetwing.backends.step import OverlayRows
 from fleetwing.engine.media import MediaLayout
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.frontend.vision import load_processor
@@ -31,6 +32,15 @@ def as_rows(pixel_values, family, patch, merge):
     return tiles.transpose(0, 2, 5, 3, 6, 4, 7, 1).reshape(-1, 3 * patch**2)
 
 
+def gemma4_rows(pixel_values, places, merge):
+    """Without the padding, and centred as the oracle's tower would."""
+    rows = []
+    for patches, (x, y) in zip(pixel_values, places.swapaxes(1, 2), strict=True):
+        order = np.lexsort([x, y, x // merge, y // merge])
+        rows.append(2 * patches[order[x[order] >= 0]] - 1)
+    return np.concatenate(rows)
+
+
 def pixels_of(piece, patch, merge):
     """Without position embeddings or a class token, and with any windows undone."""
     given = piece.load()
@@ -46,10 +56,13 @@ def assert_as_the_oracle(model, family, images):
     assert ids == expected["input_ids"][0].tolist()
     assert sum(piece.opens_image for piece in media) == len(images)
     covered = [index for piece in media for index in range(piece.start, piece.end)]
-    assert covered == [index for index, token in enumerate(ids) if token == oracle.image_token_id]
+    assert covered == [index for index, token in enumerate(ids) if token in oracle.image_token_ids]
     patch, merge = processor.patchifier.size, processor.patchifier.merge
     rows = [pixels_of(piece, patch, merge) for piece in media]
-    pixels = as_rows(expected["pixel_values"], family, patch, merge)
+    if family == "gemma4":
+        pixels = gemma4_rows(expected["pixel_values"], expected["image_position_ids"], merge)
+    else:
+        pixels = as_rows(expected["pixel_values"], family, patch, merge)
     np.testing.assert_allclose(np.concatenate(rows), pixels, rtol=1e-5, atol=1e-5)
 
 
@@ -72,8 +85,8 @@ def chat_differences(folder, family, oracle, chat, images, max_tokens):
 
     ids = result.prompt_token_ids + output.token_ids
     inputs |= {"input_ids": torch.tensor([ids]), "attention_mask": None}
-    if "mm_token_type_ids" in inputs:
-        inputs["mm_token_type_ids"] = (inputs["input_ids"] == placeholder).int()
+    for key in inputs.keys() & {"mm_token_type_ids", "token_type_ids"}:
+        inputs[key] = (inputs["input_ids"] == placeholder).int()
     scores = result.prompt_logprobs[1:] + output.logprobs
     rivals = result.prompt_top_logprobs[1:] + output.top_logprobs
     rows = zip(oracle_logprobs(oracle, inputs)[:-1], ids[1:], scores, rivals, strict=True)
@@ -85,16 +98,16 @@ def chat_differences(folder, family, oracle, chat, images, max_tokens):
 
 
 def logprobs_of(runner, ids, media, sizes=(27, 1, 32, 1, 1), adapter=None):
-    """Chunks end inside images, and single tokens follow them as in decoding."""
+    """Chunks end inside images where they may, and single tokens follow them as in decoding."""
     table, layout, slots = scattered_table(len(ids)), MediaLayout(media), [] if adapter is None else [adapter]
     runner.store.allocate([len(table)] * len(runner.store.groups))
-    places = np.concatenate([np.arange(piece.start, piece.end) for piece in media])
-    values = np.concatenate([runner.encode(piece.load(), *slots) for piece in media])
+    outputs = {piece.start: runner.encode(piece.load(), *slots) for piece in media}
+    ends = {run.stop if (run := layout.unbroken_at(end)) else end for _, end in chunks(ids, sizes)}
     logits = []
-    for chunk, end in chunks(ids, sizes):
-        step, start = step_for(runner, chunk, end, table), end - len(chunk)
-        if (inside := (start <= places) & (places < end)).any():
-            step.overlay = OverlayRows((places[inside] - start).astype(np.int32), values[inside])
+    for start, end in itertools.pairwise([0, *sorted(ends)]):
+        step = step_for(runner, ids[start:end], end, table)
+        layout.attach(step, 0, start, end, outputs)
         step.shifts, step.adapters = layout.shifts(start, end), slots
-        logits.append(runner.logits(step))
+        for first in range(0, end - start, 32):  # A runner gives the logits of so many rows at most.
+            logits.append(runner.logits(replace(step, samples=step.samples[first : first + 32])))
     return log_softmax(np.concatenate(logits))

@@ -13,6 +13,9 @@ from safetensors.numpy import load_file, save_file
 from support.pictures import turn
 from support.random_vision_models import random_image, write_json
 from vision.oracles import (
+    GEMMA_3,
+    GEMMA_4,
+    GEMMA_4_SMALL,
     INTERNVL,
     QWEN_2,
     QWEN_2_5,
@@ -38,6 +41,9 @@ FAMILIES = {
     "Qwen2.5-VL": QWEN_2_5,
     "Qwen3-VL": QWEN_3,
     "InternVL": INTERNVL,
+    "Gemma 3": GEMMA_3,
+    "Gemma 4": GEMMA_4,
+    "Gemma 4, small": GEMMA_4_SMALL,
 }
 VARIANTS = FAMILIES | {
     # As in SmolVLM2-2.2B, the patches do not fill the tile.
@@ -45,6 +51,13 @@ VARIANTS = FAMILIES | {
         vision={"image_size": 38}, scale_factor=3, settings={"max_image_size": {"longest_edge": 38}}
     ),
     "SmolVLM, smaller tiles": SMOLVLM.but(settings={"max_image_size": {"longest_edge": 16}}),
+    "Gemma 3, panning, with SigLIP's head": GEMMA_3.but(
+        vision={"vision_use_head": True}, settings={"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 20}
+    ),
+    "Gemma 4, both ways over shared keys": GEMMA_4_SMALL.but(
+        text={"use_bidirectional_attention": "vision", "sliding_window": 100},
+        vision={"num_key_value_heads": 1},
+    ),
     "Qwen2-VL, tied": QWEN_2.but(tie_word_embeddings=True),
     "Qwen3-VL, tied, merging 3": QWEN_3.but(
         vision={"spatial_merge_size": 3}, settings={"merge_size": 3}, tie_word_embeddings=True
@@ -136,7 +149,7 @@ def edit_config(folder, edit):
     write_json(folder / "config.json", config)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if "Gemma" not in name])
 def test_the_spellings_of_each_version(name, tmp_path):
     case = Case(FAMILIES[name], tmp_path, save_original_format=False)
     assert case.error(ReferenceRunner(case.model)) < TOLERANCE

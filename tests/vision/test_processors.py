@@ -15,9 +15,10 @@ from support.random_vision_models import (
     save_random_smolvlm,
     write_json,
 )
+from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import get_optimal_tiled_canvas
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
-from vision.oracles import INTERNVL, QWEN_2_5, SMOLVLM, build, oracle_processor
+from vision.oracles import GEMMA_3, GEMMA_4, INTERNVL, QWEN_2_5, SMOLVLM, build, oracle_processor
 from vision.prompts import assert_as_the_oracle, prepare
 
 from fleetwing import LLM
@@ -52,13 +53,26 @@ SETTINGS = {
         INTERNVL.settings | COLOURS | {"min_patches": 2, "max_patches": 12, "crop_to_patches": True},
         INTERNVL.settings | {"max_patches": 1},
     ],
+    "gemma3": [
+        GEMMA_3.settings | {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 2},
+        GEMMA_3.settings | {"do_pan_and_scan": None, "pan_and_scan_max_num_crops": None},
+        GEMMA_3.settings | COLOURS | {"do_pan_and_scan": True, "resample": 3},
+        GEMMA_3.settings
+        | {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 25, "pan_and_scan_max_num_crops": 7}
+        | {"pan_and_scan_min_ratio_to_activate": 1.01},
+    ],
+    "gemma4": [
+        GEMMA_4.settings | {"max_soft_tokens": 280},
+        GEMMA_4.settings | COLOURS | {"do_normalize": True},
+    ],
 }
 
 
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
-    folders = {recipe.family: tmp_path_factory.mktemp("model") for recipe in (SMOLVLM, QWEN_2_5, INTERNVL)}
-    for recipe in (SMOLVLM, QWEN_2_5, INTERNVL):
+    recipes = (SMOLVLM, QWEN_2_5, INTERNVL, GEMMA_3, GEMMA_4)
+    folders = {recipe.family: tmp_path_factory.mktemp("model") for recipe in recipes}
+    for recipe in recipes:
         build(recipe, folders[recipe.family])
     return {family: load_model(folder) for family, folder in folders.items()}
 
@@ -80,7 +94,8 @@ def test_layouts_at_the_published_sizes(models):
     smolvlm = {"size": {"longest_edge": 2048}, "max_image_size": {"longest_edge": 512}}
     qwen = QWEN_PATCHES | {"min_pixels": 3136, "max_pixels": 1_003_520}
     published = {"smolvlm": smolvlm, "qwen_vl": qwen, "internvl": INTERNVL.settings | {"max_patches": 12}}
-    ours = {family: load_processor(with_settings(models[family], published[family])) for family in models}
+    published["gemma4"] = SETTINGS["gemma4"][0]
+    ours = {family: load_processor(with_settings(models[family], published[family])) for family in published}
     tiler = oracle_processor("smolvlm", models["smolvlm"].source.path, 64).image_processor
     for width, height in sizes:
         handle = ImageHandle(width, height, b"", b"")
@@ -90,6 +105,9 @@ def test_layouts_at_the_published_sizes(models):
             assert ours["qwen_vl"].lay_out(handle).sizes[0][::-1] == smart_resize(
                 height, width, 8, 3136, 1_003_520
             )
+        assert ours["gemma4"].lay_out(handle).sizes[0][::-1] == get_aspect_ratio_preserving_size(
+            height, width, 4, 280 * 9, 3
+        )
         small = ImageHandle(
             -(-width // 19), -(-height // 19), b"", b""
         )  # This tower's tiles are 24 pixels, not 448.
@@ -124,7 +142,8 @@ def test_low_detail_is_one_tile_or_the_area_of_512_squared(models, family):
     handle = load_image(IMAGES[-1])
     whole, low = (processor.lay_out(replace(handle, low_detail=low)) for low in (False, True))
     assert low.text.count(processor.marker) == 1
-    assert np.prod(low.sizes[-1]) <= min(512 * 512, np.prod(whole.sizes[-1]) / 2)
+    whole_area = sum(map(np.prod, whole.sizes)) if whole.boxes else np.prod(whole.sizes[-1])
+    assert np.prod(low.sizes[-1]) <= min(512 * 512, whole_area / 2)
 
 
 def test_a_max_image_tokens_that_cannot_hold_is_refused(tmp_path, tiny_folder):
@@ -204,6 +223,11 @@ def test_bad_prompts(tmp_path):
         ("qwen_vl", {"patch_size": 14}),
         ("internvl", {"size": {"height": 48, "width": 48}}),
         ("internvl", {"min_patches": 7}),
+        ("gemma3", {"size": {"height": 64, "width": 64}}),
+        ("gemma3", {"do_resize": False}),
+        ("gemma4", {"max_soft_tokens": 100}),
+        ("gemma4", {"max_soft_tokens": 560}),
+        ("gemma4", {"pooling_kernel_size": 2}),
     ],
 )
 def test_bad_settings_are_named(models, family, change):

@@ -277,7 +277,7 @@ class EncoderScheduler:
         wait(self._runs.pending())
 
     def attach(self, step: Step, batch: list[Sequence]) -> None:
-        """Gives the step its overlay and shifts."""
+        """Gives the step its overlay, shifts and lookahead."""
         for sequence, row in zip(batch, step.query_offsets, strict=False):
             if layout := sequence.group.layout:
                 end, outputs = sequence.blocks.length, self._in_use.pop(sequence.id, {})
@@ -323,11 +323,12 @@ class EncoderScheduler:
         if needed <= room:
             return
         most = bisect_right(range(1, span.length), room, key=self._runner.encoding_bytes)
-        what, advice = _TOO_LARGE[span.modality]
+        what, shrink = _TOO_LARGE[span.modality]
+        advice = f"{shrink} to {most} or fewer" if span.can_shrink else "Give it more memory"
         holder = "the memory budget" if room == self._spare_bytes else "the machine"
         raise RequestFailure(
             f"Encoding {what} of {span.length} tokens needs {format_size(needed)}, but {holder} has "
-            f"{format_size(room)} to spare. {advice} to {most} or fewer"
+            f"{format_size(room)} to spare. {advice}"
         )
 
 

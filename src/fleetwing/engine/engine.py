@@ -374,7 +374,7 @@ def _open_cache(plan: MemoryPlan, store: BlockStore, config: EngineConfig) -> KV
         plan.groups,
         store,
         block_tokens=BLOCK_TOKENS,
-        step_tokens=config.max_step_tokens,
+        step_tokens=plan.step_tokens,
         reuse=config.prefix_caching,
         disk=disk,
         event_capacity=config.cache_event_capacity,

@@ -1,8 +1,9 @@
-"""What a prompt's media change about its tokens: their hashes, embeddings and rotary positions."""
+"""What a prompt's media change about its tokens: their hashes, embeddings, rotary positions and masks."""
 
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from hashlib import shake_128
 from itertools import pairwise
 from operator import attrgetter
@@ -14,6 +15,8 @@ from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.step import BLOCK_TOKENS, OverlayRows, Step
 from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
 from fleetwing.cache.hashing import TokenHashes, hash_fields
+from fleetwing.config import EngineConfig
+from fleetwing.ir.program import Graph
 from fleetwing.models.media import MediaSpan
 
 EncoderOutput = NDArray[np.float32]  # a row for each token of a span
@@ -35,10 +38,17 @@ class MediaLayout:
         spans = self._spans
         return spans[bisect_right(spans, start, key=_END) : bisect_right(spans, end - 1, key=_START)]
 
+    def unbroken_at(self, end: int) -> range | None:
+        """The bidirectional span that a chunk would cut in two by ending here, if any."""
+        for span in self.within(end, end + 1):
+            if span.is_bidirectional and span.start < end:
+                return range(span.start, span.end)
+        return None
+
     def attach(
         self, step: Step, row: int, start: int, end: int, outputs: Mapping[int, EncoderOutput]
     ) -> None:
-        """Adds positions `start` to `end` to the step's overlay and shifts, from `row` on.
+        """Adds positions `start` to `end` to the step's overlay, shifts and lookahead, from `row` on.
 
         `outputs` are the encoder's, by the start of their spans.
         """
@@ -51,6 +61,11 @@ class MediaLayout:
             low, high = max(span.start, start), min(span.end, end)
             rows = np.arange(row + low - start, row + high - start, dtype=np.int32)
             parts.append(OverlayRows(rows, outputs[span.start][low - span.start : high - span.start]))
+            if span.is_bidirectional:
+                # A prefix hit may end inside it, as those keys and values were made with the rest in view.
+                assert high == span.end, "A chunk ends inside a bidirectional span"
+                step.lookahead = step.lookahead or [0] * len(step.token_ids)
+                step.lookahead[row + low - start : row + high - start] = reversed(range(high - low))
         if parts:
             all_rows, values = zip(*filter(None, (step.overlay, *parts)), strict=True)
             step.overlay = OverlayRows(np.concatenate(all_rows), np.concatenate(values))
@@ -60,14 +75,26 @@ class MediaLayout:
         return self._shifts.take(np.arange(start, end), axis=0, mode="clip")
 
 
+def with_room_for_spans(config: EngineConfig, program: Graph, largest_span: int) -> EngineConfig:
+    """The config by which runners and caches are sized.
+
+    A step that has one token left for a bidirectional span computes all of it, so it can exceed its budget.
+    """
+    excess = max(largest_span - 1, 0) if program.looks_ahead else 0
+    return replace(config, max_step_tokens=config.max_step_tokens + excess)
+
+
 def prompt_steps(
     runner: ModelRunner, ids: list[int], media: Sequence[MediaSpan], cuts: Sequence[int]
 ) -> Iterator[Step]:
     """The steps that read one prompt without an engine, from each of the rising `cuts` to the next.
 
-    Each pool of the runner's store must have room for the whole prompt.
+    A cut inside a bidirectional span moves to its end. Each pool of the runner's store must have room for the
+    whole prompt.
     """
     layout = MediaLayout(media) if media else None
+    if layout:
+        cuts = sorted({run.stop if (run := layout.unbroken_at(cut)) else cut for cut in cuts})
     outputs = {span.start: runner.encode(span.load()) for span in media}
     plans = [GroupPlan(group.spec, -(-len(ids) // BLOCK_TOKENS)) for group in runner.store.groups]
     cache = KVCacheCoordinator(

@@ -57,6 +57,7 @@ class MemoryPlan:
     encoded_bytes: int  # for the cache of an encoder's outputs
     image_bytes: int  # for decoding images, and for their files while they wait
     prompt_chars: int  # the most that a prompt may have
+    step_tokens: int  # the most that the pools allow a step
 
 
 class _Planner:
@@ -346,5 +347,12 @@ def plan_memory(
         spare_bytes -= images
     chars = min(chars, most_prompt_chars(length))
     return MemoryPlan(
-        length, groups, spare_bytes, blocks[planner.widest], planner.encoded_bytes, images, chars
+        length,
+        groups,
+        spare_bytes,
+        blocks[planner.widest],
+        planner.encoded_bytes,
+        images,
+        chars,
+        config.max_step_tokens,
     )

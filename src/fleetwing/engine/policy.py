@@ -33,12 +33,17 @@ _PIPELINED_CHUNK = 128  # the most prefill tokens that go between two steps of d
 
 
 class PrefillBudget:
-    """The tokens and the seconds that one step has left for prefills."""
+    """The tokens and the seconds that one step has left for prefills.
+
+    Only its first chunk may exceed it, by the rest of a run of tokens that cannot be cut.
+    """
 
     def __init__(self, policy: "SchedulingPolicy", tokens: int, seconds: float) -> None:
         self.tokens = tokens
         self._seconds = seconds
         self._policy = policy
+        self._is_untouched = True  # by its parts too
+        self.first_chunk: int | None = None  # the size of the first that was asked of it, and not of a part
 
     @contextmanager
     def part(self, fraction: float) -> Iterator["PrefillBudget"]:
@@ -46,18 +51,23 @@ class PrefillBudget:
         part = PrefillBudget(self._policy, int(self.tokens * fraction), self._seconds * fraction)
         tokens, seconds = self.tokens - part.tokens, self._seconds * (1 - fraction)
         yield part
+        self._is_untouched = part._is_untouched
         self.tokens, self._seconds = tokens + part.tokens, seconds + max(part._seconds, 0)
 
     def take(self, prefill: Sequence) -> int:
-        """How many more of its tokens to compute now. At least one, if it has any and `tokens` is not 0."""
+        """How many more of its tokens to compute now. The step's first chunk has at least one."""
         start, end = prefill.blocks.length, len(prefill.tokens)
         taken, cost = min(end - start, self.tokens), partial(self._policy.seconds, prefill, start)
+        if self._seconds < math.inf and cost(start + taken) > self._seconds:
+            taken = max(bisect_right(range(start + 1, start + taken), self._seconds, key=cost), 1)
+        taken = prefill.fit_chunk(taken, may_grow=self._is_untouched)
         if self._seconds < math.inf:
-            if cost(start + taken) > self._seconds:
-                taken = max(bisect_right(range(start + 1, start + taken), self._seconds, key=cost), 1)
             self._seconds -= cost(start + taken)
         is_spent = start + taken < end or self._seconds <= 0  # No prefill passes one that was cut short.
-        self.tokens = 0 if is_spent else self.tokens - taken
+        self.tokens = 0 if is_spent else max(self.tokens - taken, 0)
+        self._is_untouched = False
+        if self.first_chunk is None:
+            self.first_chunk = taken
         return taken
 
 

@@ -4,6 +4,9 @@ There is no prefill phase and no decode phase. A sequence knows some tokens and 
 each step spends a budget of tokens on the difference: first on decodes, which lack only a few, then on the
 prefills that are under way, then on the queue. Chunked prefill and resuming after preemption follow.
 
+A sequence may have runs of tokens that must be computed in one step. A chunk stops short of one that does not
+fit, unless it is the step's first, which then exceeds the budget. So whoever is in front always advances.
+
 When blocks run out the newest sequence is preempted, so the oldest always advances. How long a step may take
 is decided in `policy.py`, and how concurrent calls share it in `fairness.py`.
 """
@@ -41,6 +44,7 @@ class Scheduler:
     shares: FairShares
     policy: SchedulingPolicy
     overlap: OverlapPolicy
+    _owes_front: bool = False  # Shorter calls left the one in front no room for its next run.
 
     def schedule(self, stalled: Set[CallId]) -> SchedulerOutput:
         """Chooses the next step's tokens, and allocates their KV slots.
@@ -64,9 +68,9 @@ class Scheduler:
         decodes = candidates.decodes if budget.takes_decodes else []
         tokens = budget.tokens
         for sequence in self.policy.select_decodes(decodes, candidates, tokens, seconds):
-            count = min(sequence.num_uncomputed, tokens)
+            count = sequence.fit_chunk(min(sequence.num_uncomputed, tokens), may_grow=True)
             if count and self._allocate_slots(sequence, count):
-                tokens -= count
+                tokens = max(tokens - count, 0)
         output = SchedulerOutput(decodes)
         if not candidates.num_prefill_calls or not tokens or (output and not self.overlap.mixes_stages):
             return output
@@ -78,12 +82,13 @@ class Scheduler:
         members = dict.fromkeys([*budget.awaiting, *decodes, *prefills])
         admitting = dict.fromkeys(head.group.call for head in heads)
         batch = _Batch(members, prefills, admitting, candidates.spare_sequences, stalled)
-        if candidates.num_prefill_calls > 1:
+        if candidates.num_prefill_calls > 1 and not self._owes_front:
             with left.part(SHORTER_CALLS_SHARE) as part:
                 for call in self.shares.shorter_calls(prefills, heads, stalled, self.policy.seconds):
                     self._schedule_prefills(batch, {call}, part)
         self._schedule_prefills(batch, candidates.calls - stalled, left)
         self._schedule_prefills(batch, candidates.calls & stalled, left)
+        self._owes_front = left.first_chunk == 0
         return SchedulerOutput(batch.members)
 
     def _schedule_prefills(self, batch: _Batch, calls: Set[CallId], budget: PrefillBudget) -> None:

@@ -210,6 +210,16 @@ class Sequence:
         scored = len(self.tokens) - self.unscored - 1
         return scored if asked is None else min(asked, scored)
 
+    def fit_chunk(self, count: int, *, may_grow: bool) -> int:
+        """How many more tokens to give slots, in place of `count`, if some must be computed in one step.
+
+        The chunk stops short of such a run. If that leaves nothing, it takes the whole run if it `may_grow`.
+        """
+        layout, start = self.group.layout, self.blocks.length
+        if not count or layout is None or (run := layout.unbroken_at(start + count)) is None:
+            return count
+        return run.stop - start if may_grow and run.start <= start else max(run.start - start, 0)
+
     def add_samples(self, samples: list[SampleRequest], first_row: int, start: int, end: int) -> None:
         """Adds what it needs sampled from its positions `start` to `end`, which begin at `first_row`."""
         known = len(self.tokens)

@@ -66,7 +66,7 @@ class Verifier:
         seconds, spare_rows = self._plain_seconds(output), self.max_step_tokens - output.num_tokens
         for draft in drafts:
             draft.tree = DraftTree()
-        if spare_rows and self.speculator.propose(drafts, output.num_tokens, seconds, spare_rows):
+        if spare_rows > 0 and self.speculator.propose(drafts, output.num_tokens, seconds, spare_rows):
             output.num_speculating = len(drafts)
         else:
             self._resting = _REST_STEPS if self.rests else 0

@@ -124,6 +124,7 @@ class Renderer:
         self._processor = load_processor(model, config.max_image_tokens)
         self.takes_images = self._processor is not None
         self.image_loader = self._processor.loader if self._processor else None
+        self._why_no_images = model.why_no_images
         self._separator = model.sequence_format.separator
 
     @property
@@ -305,7 +306,7 @@ class Renderer:
     def _image_parts(self, messages: object) -> list[ImagePart]:
         parts = image_parts(messages)
         if parts and self._processor is None:
-            raise RequestError(f"{parts[0].where} is an image, but this model reads only text")
+            raise RequestError(f"{parts[0].where} is an image, but {self._why_no_images}")
         return parts
 
     def _too_long(self, tokens: str, detail: str = "") -> PromptTooLongError:

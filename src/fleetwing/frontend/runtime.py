@@ -27,7 +27,7 @@ from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.generation_config import GenerationConfig
-from fleetwing.loader import fetch_if_usable, open_engine, trace_for
+from fleetwing.loader import fetch_if_usable, open_engine, trace_to_fit
 from fleetwing.models import Model
 from fleetwing.models.media import ImageMemory
 from fleetwing.params import SamplingParams
@@ -48,7 +48,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self._process = os.getpid()
         self.source = source = fetch_if_usable(model, config, is_here=self._has_engine_here)
         # The small files go first, so that a fault in one shows before the weights are read.
-        loaded = trace_for(source, config)
+        loaded = trace_to_fit(source, config, is_here=self._has_engine_here)
         self.vocab_size = loaded.vocab_size
         generation = GenerationConfig.load(source)
         self.renderer = renderer_class(loaded)(loaded, config)

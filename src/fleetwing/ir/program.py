@@ -106,6 +106,11 @@ class Graph:
         return range(min(edges, default=0), max(edges, default=0))
 
     @property
+    def looks_ahead(self) -> bool:
+        """Whether any of its attention reads a step's `lookahead`."""
+        return any(op.looks_ahead for op in self.ops_of(Attention))
+
+    @property
     def routers(self) -> list[Linear]:
         """The products whose outputs choose experts."""
         scores = {op.scores for op in self.ops_of(Experts)}

@@ -6,18 +6,19 @@ and records ops, as a Program that any back end can run. `FAMILIES` finds it by 
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from fleetwing.errors import ConfigError
+from fleetwing.errors import ConfigError, ModelError
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import gemma3, gemma4, gpt_oss, granite, llama, mistral3, phi3, qwen, smollm3, t5
 from fleetwing.models.layers.rope import short_context, trained_context
 from fleetwing.models.media import SequenceFormat
 from fleetwing.models.vision import internvl, qwen_vl, smolvlm
+from fleetwing.models.vision.tower import has_tower
 from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import AssumedCheckpoint, Checkpoint
@@ -31,6 +32,8 @@ class Family(NamedTuple):
     forward: Callable[[ModelConfig, Tracer], Program]
     defaults: Mapping[str, Any] = {}  # for the text model's keys that config.json leaves out
     sequence_format: type[SequenceFormat] = SequenceFormat
+    # For a family that many run for text alone: it traces a checkpoint whose tower is missing or unusable.
+    without_tower: Callable[[ModelConfig, Tracer], Program] | None = None
 
 
 # By `model_type`.
@@ -44,9 +47,19 @@ FAMILIES = {
     "qwen3": Family("Qwen3ForCausalLM", qwen.qwen3, qwen.DEFAULTS),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.qwen3_moe, qwen.DEFAULTS),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma3.gemma3_text, gemma3.DEFAULTS),
-    "gemma3": Family("Gemma3ForConditionalGeneration", gemma3.gemma3, gemma3.DEFAULTS),
+    "gemma3": Family(
+        "Gemma3ForConditionalGeneration",
+        gemma3.gemma3,
+        gemma3.DEFAULTS,
+        without_tower=gemma3.gemma3_without_tower,
+    ),
     "gemma4_text": Family("Gemma4ForCausalLM", gemma4.gemma4_text, gemma4.DEFAULTS),
-    "gemma4": Family("Gemma4ForConditionalGeneration", gemma4.gemma4, gemma4.DEFAULTS),
+    "gemma4": Family(
+        "Gemma4ForConditionalGeneration",
+        gemma4.gemma4,
+        gemma4.DEFAULTS,
+        without_tower=gemma4.gemma4_without_tower,
+    ),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss, gpt_oss.DEFAULTS),
     "phi3": Family("Phi3ForCausalLM", phi3.phi3, phi3.DEFAULTS),
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3, smollm3.DEFAULTS),
@@ -74,10 +87,18 @@ class Model:
     config: ModelConfig = field(default_factory=lambda: ModelConfig({}))
     sequence_format: SequenceFormat = field(default_factory=lambda: SequenceFormat(ModelConfig({})))
     vocab_map: tuple[int, ...] | None = None  # the only ids that can be sampled, ascending
+    is_tower_optional: bool = False  # whether it should rather refuse images than fail to start
+    why_no_images: str = "this model reads only text"  # if it has no tower
 
     @property
     def source(self) -> ModelSource:
         return self.checkpoint.source
+
+    def without_tower(self, why: str) -> Self:
+        """The model with any vision tower left unread. Its other ops stay as they are."""
+        if not has_tower(self.program):
+            return self
+        return replace(self, program=replace(self.program, encoder=None), why_no_images=why)
 
 
 def load_model(
@@ -109,17 +130,32 @@ def trace_model(
 ) -> Model:
     """Checks a source and traces its model. No weight is read yet, and `from_config` needs none there."""
     config = source.config
-    _, forward, defaults, sequence_format = _family_of(config)
+    _, forward, defaults, sequence_format, without_tower = _family_of(config)
     context = trained_context(config.text(defaults))
     is_long = takes_long_factors(config, max_model_len, attention_window)
     context = context if is_long else min(context, short_context(config.text(defaults)) or context)
     windows = [window or None for window in attention_window or [None]]
     _check_windows(windows, sink_tokens, context)
-    checkpoint = AssumedCheckpoint(source) if from_config else source.checkpoint()
-    checkpoint.variant = "long_factor" if is_long else ""
-    program = forward(config, Tracer(checkpoint, windows, sink_tokens, context))
-    _check_windows_fit(program, windows)
-    return Model(program, checkpoint, program.head.output.width, context, config, sequence_format(config))
+
+    def trace(forward: Callable[[ModelConfig, Tracer], Program]) -> Model:
+        checkpoint = AssumedCheckpoint(source) if from_config else source.checkpoint()
+        checkpoint.variant = "long_factor" if is_long else ""
+        program = forward(config, Tracer(checkpoint, windows, sink_tokens, context))
+        _check_windows_fit(program, windows)
+        return Model(program, checkpoint, program.head.output.width, context, config, sequence_format(config))
+
+    if without_tower is None:
+        return trace(forward)
+    try:
+        model = replace(trace(forward), is_tower_optional=True)
+    except ModelError as error:  # If the text model is at fault, this raises again.
+        why = f"the model's vision tower cannot run. {error}"
+        return replace(trace(without_tower), is_tower_optional=True, why_no_images=why)
+    try:
+        source.image_processor_config()
+    except ModelError as error:
+        return model.without_tower(f"the model's image settings cannot be read. {error}")
+    return model
 
 
 def takes_long_factors(

@@ -8,8 +8,7 @@ import numpy as np
 
 from fleetwing.errors import ModelError
 from fleetwing.models import Model
-from fleetwing.models.gemma3 import UNREAD_TOWER
-from fleetwing.sources.adapters import Adapter, AdapterFile, open_adapter
+from fleetwing.sources.adapters import Adapter, AdapterFile, LoRAFactors, open_adapter
 
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.)+")
 
@@ -20,16 +19,17 @@ def read_adapter(path: Path, model: Model) -> Adapter:
     matrices = model.program.all_tensors("matrix")
     weights = {module: name for m in matrices for module, name in zip(m.modules, m.names, strict=False)}
     own_names = {_plain(layer): layer for layer in weights}
-    has_tower = any(_plain(tensor).startswith(UNREAD_TOWER) for tensor in model.checkpoint.tensors)
-    skips_tower = has_tower and model.program.encoder is None
+    unread = _unread_tensors(model)
     layers = {}
     digest = hashlib.sha256()
     for layer in sorted(file.layers):
-        if skips_tower and _plain(layer).startswith(UNREAD_TOWER):
-            continue  # A tower that is left unread has no effect on text, and nor has its adapter.
         if (own_name := own_names.get(_plain(layer))) is None:
+            if f"{_plain(layer)}.weight" in unread:
+                continue  # A tower that is left unread has no effect, and nor has its adapter.
             raise ModelError(f"{file.path} adapts {layer}, which is not a linear layer of this model")
-        down, up = layers[own_name] = file.factors(layer, *model.checkpoint.tensors[weights[own_name]].shape)
+        down, up = file.factors(layer, *model.checkpoint.tensors[weights[own_name]].shape)
+        up = up[model.checkpoint.row_orders.get(weights[own_name], slice(None))]
+        layers[own_name] = LoRAFactors(down, up)
         for part in (f"{layer}\0{len(down)}\0".encode(), down.data, up.data):
             digest.update(part)
     if not layers:
@@ -39,7 +39,14 @@ def read_adapter(path: Path, model: Model) -> Adapter:
 
 def _plain(layer: str) -> str:
     """`transformers` has moved the parts of vision models, so adapters and weights name them apart."""
-    return _WRAPPERS.sub("", layer)
+    return _WRAPPERS.sub("", layer).replace("vision_tower.vision_model.", "vision_tower.")
+
+
+def _unread_tensors(model: Model) -> set[str]:
+    """The plain names of the checkpoint's tensors that no op depends on."""
+    checkpoint, names = model.checkpoint, (name for t in model.program.all_tensors() for name in t.names)
+    read = {each for name in names for each in checkpoint.lineage(name)}
+    return set(map(_plain, checkpoint.tensors.keys() - read))
 
 
 def _check_other_tensors(file: AdapterFile, model: Model) -> None:

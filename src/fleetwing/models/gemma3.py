@@ -1,5 +1,6 @@
-"""Gemma 3, alone or as the text model of a checkpoint with a vision tower, which is left unread."""
+"""Gemma 3, alone or behind a vision tower. The tokens of one image attend to each other in every layer."""
 
+from dataclasses import replace
 from functools import partial
 
 from fleetwing.ir.ops import Value
@@ -10,6 +11,7 @@ from fleetwing.models.layers.attention import SelfAttention, sliding_layers
 from fleetwing.models.layers.decoder import ALONE, Host, decoder
 from fleetwing.models.layers.mlp import MLP, read_activation
 from fleetwing.models.layers.rope import rope_settings
+from fleetwing.models.vision.gemma3 import gemma3_encoder
 from fleetwing.sources.config import ModelConfig
 
 # The larger checkpoints state only what differs from these.
@@ -25,7 +27,7 @@ DEFAULTS = {
     "tie_word_embeddings": True,
     "sliding_window": 4096,
 }
-UNREAD_TOWER = ("vision_tower.", "multi_modal_projector.")
+_TOWER = ("vision_tower.", "multi_modal_projector.")
 
 
 def gemma3_text(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Program:
@@ -40,7 +42,16 @@ def gemma3_text(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Prog
     slides = sliding_layers(text, lambda index: (index + 1) % period != 0)
     norm = Normalization.from_config(text, tracer, offset=1.0)
     full, sliding = (
-        SelfAttention(text, tracer, qkv_bias=bias, output_bias=bias, head_norm=norm, scale=scale, rope=rope)
+        SelfAttention(
+            text,
+            tracer,
+            qkv_bias=bias,
+            output_bias=bias,
+            head_norm=norm,
+            scale=scale,
+            rope=rope,
+            looks_ahead=host.encoder is not None,
+        )
         for rope in _ropes(text)
     )
     mlp = MLP.from_config(text, tracer, read_activation(text, "gelu_pytorch_tanh", "hidden_activation"))
@@ -57,14 +68,13 @@ def gemma3_text(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Prog
 
 
 def gemma3(config: ModelConfig, tracer: Tracer) -> Program:
-    if "model.language_model.embed_tokens.weight" in tracer.checkpoint.tensors:
-        prefix, head = "model.language_model", "lm_head"
-    else:
-        prefix, head = "language_model.model", "language_model.lm_head"
-    host = Host(
-        prefix=prefix, head=head, spare=lambda name: name.removeprefix("model.").startswith(UNREAD_TOWER)
-    )
-    return gemma3_text(config, tracer, host)
+    encoder = gemma3_encoder(config, tracer.branch(), config.text(DEFAULTS).count("hidden_size"))
+    host = Host.with_unread(tracer, ("vision_tower.head.", "vision_tower.vision_model.head."))
+    return gemma3_text(config, tracer, replace(host, encoder=encoder))
+
+
+def gemma3_without_tower(config: ModelConfig, tracer: Tracer) -> Program:
+    return gemma3_text(config, tracer, Host.with_unread(tracer, _TOWER))
 
 
 def _ropes(config: ModelConfig) -> tuple[ModelConfig, ModelConfig]:

@@ -18,6 +18,7 @@ from fleetwing.models.layers.attention import SelfAttention, sliding_layers
 from fleetwing.models.layers.decoder import ALONE, Host, decoder
 from fleetwing.models.layers.mlp import MLP, read_activation
 from fleetwing.models.layers.moe import MoE, read_counts
+from fleetwing.models.vision.gemma4 import gemma4_encoder
 from fleetwing.sources.config import ModelConfig
 
 DEFAULTS = {
@@ -37,7 +38,7 @@ DEFAULTS = {
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     },
 }
-UNREAD_TOWERS = ("vision_tower.", "embed_vision.", "audio_tower.", "embed_audio.")
+_VISION, _AUDIO = ("vision_tower.", "embed_vision."), ("audio_tower.", "embed_audio.")
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
 _KV_TENSOR = re.compile(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.\w+")
 
@@ -82,7 +83,12 @@ def gemma4_text(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Prog
 
 
 def gemma4(config: ModelConfig, tracer: Tracer) -> Program:
-    return gemma4_text(config, tracer, Host.with_unread(tracer, UNREAD_TOWERS))
+    encoder = gemma4_encoder(config, tracer.branch(), config.text(DEFAULTS).count("hidden_size"))
+    return gemma4_text(config, tracer, replace(Host.with_unread(tracer, _AUDIO), encoder=encoder))
+
+
+def gemma4_without_tower(config: ModelConfig, tracer: Tracer) -> Program:
+    return gemma4_text(config, tracer, Host.with_unread(tracer, (*_VISION, *_AUDIO)))
 
 
 def _attention(
@@ -182,6 +188,7 @@ class _PerLayerInputs:
             if max(image, pad) >= rows:
                 config.refuse("vocab_size_per_layer_input", "image_token_id and pad_token_id need a row")
             table = tracer.checkpoint.add_with_row(f"{table}.for_images", table, image, pad)
+            tracer.tensor(table, rows, width)
         self._embedded = tracer.add(Embed(tracer.value(width), table, (self._width / 2) ** 0.5))
         self._projected = tracer.linear(embedded, {f"{prefix}.per_layer_model_projection": width})
 

@@ -53,6 +53,9 @@ class MediaSpan:
     load: Callable[[], EncoderInput]  # called only if the output is in no cache, so a queue holds no pixels
     modality: Literal["image", "text"] = "image"
     grid: tuple[int, int] | None = None  # its rows and columns of tokens, if positions have three axes
+    # Its tokens attend to each other in both directions, so a step that computes one computes all after it.
+    is_bidirectional: bool = False
+    can_shrink: bool = True  # whether a user has a way to make it shorter
     opens_image: bool = False  # it is an image's first tile, or all of it
     # Starts the slow part of `load` on another thread. Its result, of `resized_bytes`, lasts as long as the
     # future does, and serves all the tiles of one image.

@@ -65,11 +65,22 @@ class StoredTensor(NamedTuple):
             raise ModelError(f"Cannot read tensor {self.name} in {self.file}: {error}") from error
 
     def read(self, rows: slice) -> NDArray[np.float32]:
-        return self.widened(np.atleast_1d(self.map())[rows])
+        return self._finite(self.values(rows))
+
+    def values(self, rows: slice, *, slab: int | None = None) -> NDArray[np.float32]:
+        """Some rows in fp32, finite or not, of the whole or of one entry along its first axis."""
+        is_bf16 = self.dtype == "BF16"  # It is the upper half of fp32, so a start need not import ml_dtypes.
+        whole = (self._replace(dtype="U16") if is_bf16 else self).map()
+        part = np.atleast_1d(whole if slab is None else whole[slab])[rows]
+        if is_bf16:
+            return np.asarray(np.left_shift(part, 16, dtype=np.uint32, order="C")).view(np.float32)
+        return np.array(part, np.float32, order="C")
 
     def widened(self, part: NDArray[Any]) -> NDArray[np.float32]:
         """A part of its map, as fp32 values that are all finite."""
-        values = np.array(part, np.float32, order="C")
+        return self._finite(np.array(part, np.float32, order="C"))
+
+    def _finite(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
         if not np.isfinite(values).all():
             raise ModelError(f"Tensor {self.name} holds NaN or infinity; {self.file} is damaged")
         return values
@@ -123,6 +134,7 @@ class Checkpoint:
         self.tensors: dict[str, TensorInfo] = {}
         self.quantized: dict[str, QuantizedMatrix] = {}  # the stored form of those tensors that have one
         self.cuts: dict[str, tuple[str, range]] = {}  # where those from `add_rows` lie in their parents
+        self.row_orders: dict[str, NDArray[np.intp]] = {}  # of those from `add_reordered`
         self.quant_method: str | None = None
         self.variant = ""  # which of several ways to run these weights a setting has chosen, if not the usual
         self._files = list(files)
@@ -208,6 +220,20 @@ class Checkpoint:
         )
         return name
 
+    def add_reordered(self, name: str, parent: str, order: NDArray[np.intp]) -> str:
+        """Adds a small tensor whose row i is its parent's row `order[i]`."""
+        whole = self.tensors[parent]
+
+        def reordered(read: Callable[[slice], NDArray[Any]]) -> Callable[[slice], NDArray[Any]]:
+            return lambda rows: read(slice(None))[order[rows]]
+
+        encoded = whole.read_encoded and reordered(whole.read_encoded)
+        self.tensors[name] = DerivedTensor(
+            whole.file, whole.dtype, whole.shape, reordered(whole.read), [parent], encoded
+        )
+        self.row_orders[name] = order
+        return name
+
     def add_slab(self, name: str, parent: str, index: int, *, transposed: bool = False) -> str:
         """Adds one entry along the first axis of a plain tensor, such as an expert's matrix."""
         whole = self.tensors[parent]
@@ -215,8 +241,9 @@ class Checkpoint:
 
         def read(rows: slice) -> NDArray[np.float32]:
             if isinstance(whole, StoredTensor):
-                slab = whole.map()[index]
-                return whole.widened((slab.T if transposed else slab)[rows])
+                return whole.widened(
+                    whole.map()[index].T[rows] if transposed else whole.values(rows, slab=index)
+                )
             slab = whole.read(slice(index, index + 1))[0]
             return np.ascontiguousarray((slab.T if transposed else slab)[rows])
 

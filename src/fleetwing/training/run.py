@@ -11,14 +11,16 @@ from typing import NamedTuple
 import torch
 
 from fleetwing.backends import open_device
+from fleetwing.backends.base import ModelRunner
 from fleetwing.batch import version_1
 from fleetwing.batch.files import FileError, OutputFile
 from fleetwing.batch.fingerprints import describe_setup
 from fleetwing.config import EngineConfig
+from fleetwing.engine.media import with_room_for_spans
 from fleetwing.errors import ModelError
 from fleetwing.frontend.runtime import Runtime
-from fleetwing.loader import fetch_if_usable
-from fleetwing.models import Model, trace_model
+from fleetwing.loader import fetch_if_usable, trace_for
+from fleetwing.models import Model
 from fleetwing.models.eagle import default_layers, with_taps
 from fleetwing.quantization import cpu_quantization
 from fleetwing.system import usable_cpus
@@ -55,6 +57,11 @@ class Trained(NamedTuple):
     agreement: float | None  # on held-out answers, if there were enough to spare any
 
 
+def _open_tapped(model: Model, config: EngineConfig, runtime: Runtime) -> ModelRunner:
+    config = with_room_for_spans(config, model.program, runtime.renderer.largest_span)
+    return open_device(config).open(model, config)
+
+
 def train(
     model: str,
     config: EngineConfig,
@@ -66,7 +73,7 @@ def train(
     resume: bool,
     restart: bool,
 ) -> Trained:
-    base = trace_model(fetch_if_usable(model, config), max_model_len=config.max_model_len)
+    base = trace_for(fetch_if_usable(model, config), config)
     if kind := base.sequence_format.kind:
         raise ModelError(f"{model} is {kind}, for which no draft can be trained")
     layers = default_layers(len(base.program.layers))
@@ -88,7 +95,7 @@ def train(
         logger.info("Answering %d prompts", len(prompts.conversations))
         with (
             closing(Runtime(model, replace(config, speculation="off"))) as runtime,
-            closing(open_device(tap_config).open(with_taps(base, layers), tap_config)) as tapped,
+            closing(_open_tapped(with_taps(base, layers), tap_config, runtime)) as tapped,
             progress(len(shards), len(shards) - len(missing), "batches of answers") as advance,
         ):
             for name, first in missing.items():

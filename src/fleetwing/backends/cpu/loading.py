@@ -53,6 +53,8 @@ def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | No
     model, quantization = layout.model, layout.quantization
     # Formats and calibration depend on the kernels, so each instruction set has weights of its own.
     kind, scales = f"{quantization}-{layout.instruction_set}", part.scales if part else {}
+    if model.is_tower_optional and not model.program.encoder:  # so that neither file replaces the other
+        kind += "-text"
     digests = [xxhash.xxh3_64_digest(values.tobytes()) for values in scales.values()]
 
     def pack(memory: NDArray[np.uint8]) -> None:

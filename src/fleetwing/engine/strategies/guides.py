@@ -73,7 +73,11 @@ class GuideScheduler:
                 timer.start_step(is_crowded=is_shared and seconds[group.call] > GUIDE_SECONDS)
             else:
                 for sequence in sampling:
-                    self._cache.roll_back(sequence.id, 1)
+                    blocks = sequence.blocks
+                    run = group.layout and group.layout.unbroken_at(blocks.length - 1)
+                    self._cache.roll_back(
+                        sequence.id, blocks.length - max(run.start, blocks.computed) if run else 1
+                    )
         output.trim()
         if not output and may_wait:
             wait([self._jobs[group].future for group in groups], _IDLE_SECONDS)

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
 def load_processor(model: Model, max_image_tokens: int | None = None) -> "ImageProcessor | None":
     """The model's image processor. None if it has no vision tower, and then Pillow is never imported."""
     if not has_tower(model.program):
-        if max_image_tokens is not None:
-            raise ConfigError("max_image_tokens is set, but this model reads only text")
+        if max_image_tokens:
+            raise ConfigError(f"max_image_tokens is set, but {model.why_no_images}")
         return None
     from fleetwing.frontend.vision.families import PROCESSORS
 

@@ -7,6 +7,7 @@ import numpy as np
 from PIL import Image
 
 from fleetwing.errors import RequestError
+from fleetwing.frontend.vision.gemma import Gemma3Processor, Gemma4Processor
 from fleetwing.frontend.vision.images import ImageHandle, Size
 from fleetwing.frontend.vision.processor import (
     CENTRED,
@@ -40,7 +41,7 @@ class SmolVLMProcessor(TiledProcessor):
         tile = settings.section("max_image_size").count("longest_edge", 364)
         if tile < patchifier.size or tile // patchifier.size % patchifier.merge:
             settings.refuse("max_image_size", f"a side must hold a multiple of {patchifier.merge} patches")
-        super().__init__(patchifier, tile, max_tokens)
+        super().__init__(model, patchifier, tile, max_tokens)
         self._resizes = settings.flag("do_resize", True)
         self._splits = settings.flag("do_image_splitting", True)
         size = settings.section("size")
@@ -102,7 +103,7 @@ class InternVLProcessor(TiledProcessor):
         tile, size = patchifier.table_side * patchifier.size, settings.section("size")
         if (size.count("width"), size.count("height")) != (tile, tile):
             settings.refuse("size", f"the tower takes {tile} x {tile} pixels")
-        super().__init__(patchifier, tile, max_tokens)
+        super().__init__(model, patchifier, tile, max_tokens)
         # `crop_to_patches` is not read: the published models save it as false, and their processor sets it.
         fewest, most = settings.count("min_patches", 1), settings.count("max_patches", 12)
         if fewest > most:
@@ -139,7 +140,7 @@ class QwenVLProcessor(ImageProcessor):
     marker = "<|image_pad|>"
 
     def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
-        super().__init__()
+        super().__init__(model)
         self.patchifier = patchifier = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
         for key, towers in (("patch_size", patchifier.size), ("merge_size", patchifier.merge)):
             if settings.count(key, towers) != towers:
@@ -234,4 +235,6 @@ PROCESSORS: dict[str, Callable[[Model, ModelConfig, int], ImageProcessor]] = {
     "qwen2_5_vl": QwenVLProcessor,
     "qwen3_vl": QwenVLProcessor,
     "internvl": InternVLProcessor,
+    "gemma3": Gemma3Processor,
+    "gemma4": Gemma4Processor,
 }

@@ -59,6 +59,7 @@ _SIDEWAYS = (_Turn.TRANSPOSE, _Turn.ROTATE_270, _Turn.TRANSVERSE, _Turn.ROTATE_9
 _TOP_IS_STORED_LAST = (_Turn.ROTATE_180, _Turn.FLIP_TOP_BOTTOM, _Turn.TRANSVERSE, _Turn.ROTATE_90)
 
 Size = tuple[int, int]
+Box = tuple[int, int, int, int]  # left, top, right and bottom
 ImageData = bytes | str | Path | Image.Image  # A string is a data URL.
 
 
@@ -85,28 +86,48 @@ class ImageHandle:
     decoding_bytes: int = 0  # the most memory that reading it takes
     low_detail: bool = False  # as OpenAI's `detail` asks: one tile, or about as many pixels
 
-    def resized(self, sizes: Sequence[Size], resample: Image.Resampling) -> list[Image.Image]:
-        """The image as a viewer shows it, at each size, with the pixels that `Image.resize` would give."""
-        narrowed = self._narrowed([self.narrowed_width(size) for size in sizes], resample)
+    def resized(
+        self, sizes: Sequence[Size], resample: Image.Resampling, boxes: Sequence[Box] = ()
+    ) -> list[Image.Image]:
+        """The image as a viewer shows it, at each size, with the pixels that `Image.resize` would give.
+
+        With `boxes`, it is cropped to one for each size first.
+        """
+        narrowed = self._narrowed(self.narrowed_sizes(sizes, boxes), resample, self._boxes(sizes, boxes))
         return [image.resize(size, resample) for image, size in zip(narrowed, sizes, strict=True)]
 
-    def narrowed_width(self, size: Size) -> int:
-        """The width to which rows can be resized a strip at a time, as Pillow resizes rows before columns.
+    def narrowed_sizes(self, sizes: Sequence[Size], boxes: Sequence[Box] = ()) -> list[Size]:
+        """The sizes that can be reached a strip at a time, as Pillow resizes rows before columns.
 
         Where the height shrinks far more than the width, it may begin with columns, so rows stay whole.
         """
-        return self.width if self.height - size[1] > max(2 * (self.width - size[0]), 0) else size[0]
+        crops = [(right - left, bottom - top) for left, top, right, bottom in self._boxes(sizes, boxes)]
+        return [
+            (width if height - size[1] > max(2 * (width - size[0]), 0) else size[0], height)
+            for (width, height), size in zip(crops, sizes, strict=True)
+        ]
 
-    def _narrowed(self, widths: list[int], resample: Image.Resampling) -> list[Image.Image]:
+    def _boxes(self, sizes: Sequence[Size], boxes: Sequence[Box]) -> Sequence[Box]:
+        return boxes or [(0, 0, self.width, self.height)] * len(sizes)
+
+    def _narrowed(
+        self, sizes: list[Size], resample: Image.Resampling, boxes: Sequence[Box]
+    ) -> list[Image.Image]:
         with _naming(self.source):
             view = RGBView(_open(self.source, sys.maxsize)[0])
-            images = [Image.new("RGB", (width, view.height)) for width in widths]
+            images = [Image.new("RGB", size) for size in sizes]
             digest = _new_digest(view) if isinstance(self.source, Path | Image.Image) else None
             for top, strip in view.strips():
                 if digest:
                     digest.update(strip.tobytes())
-                for image in images:
-                    image.paste(strip.resize((image.width, strip.height), resample), (0, top))
+                for image, (left, first, right, last) in zip(images, boxes, strict=True):
+                    if top < last and first < top + strip.height:  # Pasting drops the rows outside.
+                        rows = (
+                            strip
+                            if right - left == strip.width
+                            else strip.crop((left, 0, right, strip.height))
+                        )
+                        image.paste(rows.resize((image.width, strip.height), resample), (0, top - first))
             if digest and digest.digest() != self.digest:
                 raise _UnfitError("was changed while its request waited")
         return images

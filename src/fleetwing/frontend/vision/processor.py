@@ -20,7 +20,7 @@ from PIL import Image
 
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.frontend.vision.image_loader import ImageLoader
-from fleetwing.frontend.vision.images import PIXEL_BYTES, ImageHandle, Size, require_memory
+from fleetwing.frontend.vision.images import PIXEL_BYTES, Box, ImageHandle, Size, require_memory
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput, MediaSpan
 from fleetwing.models.vision.tower import POSITIONS, patch_geometry
@@ -35,10 +35,19 @@ CLIP: Colours = ((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0
 
 
 class Patchifier:
-    """Cuts pixels into patches. `colours` and `resample` are defaults for settings that name none."""
+    """Cuts pixels into patches. `colours` and `resample` are defaults for settings that name none.
+
+    If it `centres`, it then stretches the range 0 to 1 over -1 to 1, as some towers begin by doing.
+    """
 
     def __init__(
-        self, model: Model, settings: ModelConfig, colours: Colours, resample: Image.Resampling
+        self,
+        model: Model,
+        settings: ModelConfig,
+        colours: Colours,
+        resample: Image.Resampling,
+        *,
+        centres: bool = False,
     ) -> None:
         self.size, self.merge = patch_geometry(model.program)
         checkpoint = model.checkpoint
@@ -53,6 +62,8 @@ class Patchifier:
             deviation = np.array(settings.numbers("image_std", 3, colours[1]))
             if not deviation.all():
                 settings.refuse("image_std", "it must not be 0")
+        if centres:
+            mean, deviation = mean + deviation / 2, deviation / 2
         self._gain = np.tile(factor / deviation, self.size**2).astype(np.float32)
         self._offset = np.tile(-mean / deviation, self.size**2).astype(np.float32)
         # The position embeddings reach a back end as input, so its fingerprint does not cover them.
@@ -95,18 +106,21 @@ class ImageLayout(NamedTuple):
     tokens: int  # of each part
     sizes: tuple[Size, ...]  # every width and height that the image is resized to
     grid: tuple[int, int] | None = None
+    boxes: tuple[Box, ...] = ()  # what is cropped for each of the sizes, if not the whole image
 
 
 class ImageProcessor(ABC):
     """Turns a rendered chat and its images into token ids and the tower's inputs. Threads may share it."""
 
     marker: str  # what the chat template prints for an image, and the token that its rows replace
+    placeholder: int | None = None  # If there is one, the marker stays, and the rows follow it under this id.
     patchifier: Patchifier
     largest_part: int  # in tokens
     recipe: object  # Its repr names all that `resize` and `encoder_input` depend on, besides their arguments.
 
-    def __init__(self) -> None:
+    def __init__(self, model: Model) -> None:
         self.loader = ImageLoader()
+        self._is_bidirectional = model.program.looks_ahead
 
     def prepare(
         self, text: str, images: Sequence[ImageHandle], encode: Callable[[str], list[int]]
@@ -123,16 +137,20 @@ class ImageProcessor(ABC):
         pixels = [_Pixels(self, image, layout) for image, layout in zip(images, layouts, strict=True)]
         parts = [(each, index) for each in pixels for index in range(each.parts)]
         short = encode(first + "".join(a.text + b for a, b in zip(layouts, following, strict=True)))
-        placeholder, *rest = encode(self.marker)
-        if rest or short.count(placeholder) != len(parts):
+        if not images:  # Text needs no token for the marker.
+            return short, []
+        marker, *rest = encode(self.marker)
+        if rest or short.count(marker) != len(parts):
             raise ModelError(f"The model's tokenizer does not read {self.marker} as one token")
 
         ids: list[int] = []
         media: list[MediaSpan] = []
         for token in short:
-            if token == placeholder:
+            if token != marker or self.placeholder is not None:
+                ids.append(token)
+            if token == marker:
                 media.append(self._media(len(ids), *parts[len(media)]))
-            ids += [token] * (media[-1].length if token == placeholder else 1)
+                ids += [marker if self.placeholder is None else self.placeholder] * media[-1].length
         return ids, media
 
     @abstractmethod
@@ -140,11 +158,11 @@ class ImageProcessor(ABC):
 
     def first_sizes(self, layout: ImageLayout) -> Sequence[Size]:
         """The sizes that are made straight from the image."""
-        return layout.sizes[:1]
+        return layout.sizes if layout.boxes else layout.sizes[:1]
 
     def resize(self, image: ImageHandle, layout: ImageLayout) -> list[Image.Image]:
         """The resized images that all its parts are cut from."""
-        return image.resized(self.first_sizes(layout), self.patchifier.resample)
+        return image.resized(self.first_sizes(layout), self.patchifier.resample, layout.boxes)
 
     @abstractmethod
     def encoder_input(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
@@ -160,6 +178,8 @@ class ImageProcessor(ABC):
             digest=hashlib.sha256(pixels.image.digest + recipe.encode()).digest(),
             load=functools.partial(pixels.load, index),
             grid=layout.grid,
+            is_bidirectional=self._is_bidirectional,
+            can_shrink=not isinstance(self, TiledProcessor),
             opens_image=index == 0,
             prefetch=pixels.prefetch,
             resized_bytes=pixels.resized_bytes,
@@ -178,9 +198,11 @@ class _Pixels:
 
         width, height = layout.sizes[-1]
         thumbnail = width * height // (self.parts - 1) if self.parts > 1 else 0
-        self.resized_bytes = PIXEL_BYTES * (width * height + thumbnail)
+        pixels = sum(map(math.prod, layout.sizes)) if layout.boxes else width * height + thumbnail
+        self.resized_bytes = PIXEL_BYTES * pixels
         # Rows are resized while the image is whole, and columns once it has been dropped.
-        narrowed = PIXEL_BYTES * image.height * sum(map(image.narrowed_width, processor.first_sizes(layout)))
+        narrowed_sizes = image.narrowed_sizes(processor.first_sizes(layout), layout.boxes)
+        narrowed = PIXEL_BYTES * sum(map(math.prod, narrowed_sizes))
         steps = 2 * PIXEL_BYTES * sum(width * height for width, height in layout.sizes[:-1])
         self._needed = narrowed + max(image.decoding_bytes, steps + self.resized_bytes)
         self._require(processor.loader.memory.large)
@@ -213,8 +235,8 @@ class TiledProcessor(ImageProcessor):
     Its `resize` gives the grid of tiles as one image, and then the thumbnail.
     """
 
-    def __init__(self, patchifier: Patchifier, tile: int, max_tokens: int) -> None:
-        super().__init__()
+    def __init__(self, model: Model, patchifier: Patchifier, tile: int, max_tokens: int) -> None:
+        super().__init__(model)
         self.patchifier, self.tile = patchifier, tile
         patches = tile // patchifier.size
         columns = patches // patchifier.merge
@@ -237,4 +259,7 @@ class TiledProcessor(ImageProcessor):
         row, column = divmod(index, grid.width // tile)
         if row * tile < grid.height:
             image = grid.crop((column * tile, row * tile, (column + 1) * tile, (row + 1) * tile))
-        return EncoderInput(features=self.patchifier.features(image, *self._places, self._positions))
+        return self.tile_input(image)
+
+    def tile_input(self, tile: Image.Image) -> EncoderInput:
+        return EncoderInput(features=self.patchifier.features(tile, *self._places, self._positions))

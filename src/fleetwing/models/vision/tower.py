@@ -10,9 +10,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.ir.ops import Fold, Heads, MaskKind, Value
+from fleetwing.ir.ops import Fold, Heads, MaskKind, Slice, Value
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
+from fleetwing.sources.checkpoint import DerivedTensor
 from fleetwing.sources.config import ModelConfig
 
 POSITIONS = "tower.positions"  # [place, width]: a square in reading order, then any class token's
@@ -41,6 +42,24 @@ def fold(tracer: Tracer, x: Value, rows: int) -> Value:
     return tracer.add(Fold(tracer.value(x.width * rows, x.fold * rows), x))
 
 
+def pool(tracer: Tracer, x: Value, rows: int, path: str, *, gain: float = 1) -> Value:
+    """The mean of so many consecutive patches, times `gain`, as one token."""
+    declare_constant(tracer, f"{path}.pooling.weight", x.width, gain / rows)
+    folded, total = fold(tracer, x, rows), None
+    for start in range(0, folded.width, x.width):
+        patch = tracer.add(Slice(tracer.value(x.width, folded.fold), folded, start))
+        total = tracer.norm(patch, f"{path}.pooling", 0, kind="scale", residual=total)
+    assert total is not None
+    return total
+
+
+def declare_constant(tracer: Tracer, name: str, width: int, value: float) -> None:
+    values = np.full(width, value, np.float32)
+    tracer.checkpoint.tensors[name] = DerivedTensor(
+        tracer.checkpoint.source.path, "F32", (width,), values.__getitem__
+    )
+
+
 def embed_patches(
     tracer: Tracer, path: str, width: int, size: int, *, frames: int | None = None, bias: bool = True
 ) -> Value:
@@ -67,14 +86,16 @@ def declare_positions(tracer: Tracer, path: str, side: int, width: int) -> None:
     tracer.derive(POSITIONS, (side * side, width), [table], lambda stored: stored)
 
 
-def tower_heads(config: ModelConfig, key: str, width: int, default: int, *, rotary: bool = False) -> Heads:
+def tower_heads(
+    config: ModelConfig, key: str, width: int, default: int | None = None, *, rotary: bool = False
+) -> Heads:
     count = config.count(key, default)
     if width % (count * (4 if rotary else 2)):
         config.refuse(key, f"it must cut {width} into heads whose size is a multiple of {4 if rotary else 2}")
     return Heads(count, count, width // count)
 
 
-def square_side(config: ModelConfig, key: str, default: int) -> int:
+def square_side(config: ModelConfig, key: str, default: int = 0) -> int:
     height, width = config.numbers(key, 2, (default, default))
     if height != width or height < 1 or height % 1:
         config.refuse(key, "it must be the side of a square, in whole pixels")
