@@ -13,6 +13,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+import tokenizers
 from filelock import FileLock
 
 PEERS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/peers.py"))
@@ -64,19 +65,25 @@ def quantize(values, name):
     """A matrix's rows in one of GGUF's types, as llama-quantize rounds them."""
     type, values = gguf.GGMLQuantizationType[name], np.ascontiguousarray(values, np.float32)
     rows = np.zeros(gguf.quant_shape_to_byte_shape(values.shape, type), np.uint8)
-    importance = np.ones(values.shape[1], np.float32).ctypes if name.startswith(("IQ1", "IQ2")) else None
-    sizes = map(ctypes.c_int64, (0, *values.shape))
+    width = values.shape[-1]
+    importance = np.ones(width, np.float32).ctypes if name.startswith(("IQ1", "IQ2")) else None
+    sizes = map(ctypes.c_int64, (0, values.size // width, width))
     _ggml().ggml_quantize_chunk(int(type), values.ctypes, rows.ctypes, *sizes, importance)
     return rows
 
 
 def rewrite(
-    source, target, types=lambda name: None, metadata=(), tensors=lambda name, values: (name, values)
+    source,
+    target,
+    types=lambda name: None,
+    metadata=(),
+    tensors=lambda name, values: (name, values),
+    added=(),
 ):
     """A copy of an unquantized file.
 
     `types` may name another type for a matrix. `metadata` has keys to set, or with None to leave out.
-    `tensors` may change a tensor's name and values, or leave it out.
+    `tensors` may change a tensor's name and values, or leave it out. `added` has more tensors.
     """
     reader, metadata = gguf.GGUFReader(source), dict(metadata)
     architecture = metadata.pop("general.architecture", reader.fields["general.architecture"].contents())
@@ -88,8 +95,9 @@ def rewrite(
     for key, value in metadata.items():
         if value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, values in filter(None, (tensors(each.name, each.data) for each in reader.tensors)):
-        if type := values.ndim == 2 and types(name):
+    kept = dict(filter(None, (tensors(each.name, each.data) for each in reader.tensors)))
+    for name, values in (kept | dict(added)).items():
+        if type := (values.ndim == 2 or "_exps." in name) and name.endswith(".weight") and types(name):
             writer.add_tensor(name, quantize(values, type), raw_dtype=gguf.GGMLQuantizationType[type])
         else:
             writer.add_tensor(name, values)
@@ -106,7 +114,20 @@ def q4_k_m(name):
     return "Q6_K" if is_finer else "Q4_K"
 
 
-def name_the_tokenizer(folder):
+def name_the_tokenizer(folder, name="PreTrainedTokenizerFast"):
     """The converter opens it through `transformers`, which would take it for the family's own."""
     file = folder / "tokenizer_config.json"
-    file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tokenizer_class": name}))
+
+
+def save_gemma4_tokenizer(folder, vocab_size, special=()):
+    """The converter wants one that spells with bytes what it has no piece for."""
+    named = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
+    pieces = [*named.values(), *(f"<0x{byte:02X}>" for byte in range(256)), *special, "a", "b", "ab"]
+    pieces += [f"<unused{n}>" for n in range(vocab_size - len(pieces))]
+    ids = {piece: id for id, piece in enumerate(pieces)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [("a", "b")], byte_fallback=True))
+    tokenizer.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback()])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(named | {"extra_special_tokens": [*special]}))
+    name_the_tokenizer(folder)

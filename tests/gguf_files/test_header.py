@@ -137,6 +137,9 @@ def test_a_header_with_random_damage_loads_or_is_refused(tmp_path, tiny):
     [
         ({"general.architecture": "rwkv7"}, 'general.architecture = "rwkv7", .* supported: llama, qwen2'),
         ({"llama.expert_count": 8}, "has no llama.expert_used_count"),
+        ({"llama.expert_count": 1 << 30, "llama.expert_used_count": 2}, "the limit is 262,144 tensors"),
+        ({"llama.block_count": 1 << 30}, "llama.block_count = 1073741824, .* the limit is 1024"),
+        ({"prism.hadamard.version": 1}, "need their inputs rotated"),
         ({"llama.rope.dimension_count": 16}, "llama.rope.dimension_count = 16"),
         ({"llama.rope.scaling.type": "longrope"}, 'llama.rope.scaling.type = "longrope"'),
         ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor = 2.0"),

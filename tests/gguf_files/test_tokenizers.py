@@ -16,7 +16,7 @@ from fleetwing.sources.gguf.header import read_header
 from fleetwing.sources.gguf.tokenizer import Vocabulary
 
 VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "qwen35", "deepseek-llm", "deepseek-coder"]
-VOCABULARIES += ["phi-3", "gpt-2", "starcoder", "refact", "command-r", "mpt"]
+VOCABULARIES += ["phi-3", "gpt-2", "starcoder", "refact", "command-r", "mpt", "gemma-4"]
 
 
 class VocabularyFile:
@@ -29,16 +29,18 @@ class VocabularyFile:
 
 
 @functools.cache
-def texts():
-    file = llama_cpp() / "models/ggml-vocab-llama-bpe.gguf.inp"
-    return file.read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+def texts(name="ggml-vocab-llama-bpe.gguf"):
+    separator = "\n__ggml_vocab_test__\n"
+    return (llama_cpp() / f"models/{name}.inp").read_bytes().decode().removesuffix(separator).split(separator)
 
 
-@pytest.mark.parametrize("name", VOCABULARIES)
+@pytest.mark.parametrize("name", [*VOCABULARIES, "smaug-bpe"])
 def test_the_ids_are_those_that_llama_cpp_expects(name):
-    source = VocabularyFile(name)
+    # SmolLM3 has Llama 3's tokenizer, but adds no BOS, so the converter takes it for Smaug's.
+    renamed = VocabularyFile("llama-bpe", **{"tokenizer.ggml.pre": name}) if name == "smaug-bpe" else None
+    source = renamed or VocabularyFile(name)
     tokenizer = Tokenizer(source)
-    given = Path(f"{source.tokenizer_file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    given = texts(source.tokenizer_file.name)
     lines = Path(f"{source.tokenizer_file}.out").read_text().splitlines()
     assert len(given) > 40
     for text, line in zip(given, lines, strict=True):
@@ -55,6 +57,51 @@ def test_the_ids_are_those_that_llama_cpp_expects(name):
 def test_the_start_and_end_tokens(name, around, ends):
     tokenizer = Tokenizer(VocabularyFile(name))
     assert tokenizer.encode("") == around and tokenizer.eos_ids >= ends
+
+
+def test_gemma_4_starts_ends_and_marks_its_turns():
+    tokenizer = Tokenizer(VocabularyFile("gemma-4", **{"tokenizer.ggml.add_bos_token": False}))
+    assert tokenizer.encode("<|turn><|channel></s>")[:3] == [2, 105, 100]
+    assert tokenizer.eos_ids == {1, 50, 106} and {48, 49, 51, 52, 100, 101} < tokenizer.special_ids
+
+
+def test_phi_3s_marks_take_in_the_blanks_after_them():
+    tokenizer = Tokenizer(VocabularyFile("phi-3"))
+    assert tokenizer.encode("<|user|>\nHi <|end|>\n<|assistant|>\n") == [1, 32010, 6324, 29871, 32007, 32001]
+    assert tokenizer.eos_ids == {32000, 32007}
+
+
+@pytest.mark.parametrize(
+    ("marks", "ends"),
+    [(["<|end|>", "<|user|>", "<|system|>"], {317}), (["<|end|>", "<|return|>", "<|call|>"], {318, 319})],
+    ids=["Phi-4-mini", "Harmony"],
+)
+def test_what_ends_a_turn(tmp_path, tiny, marks, ends):
+    stored = read_header(tiny.f16).metadata
+    changes = {"tokenizer.ggml.tokens": stored["tokenizer.ggml.tokens"][:317] + marks}
+    changes["tokenizer.ggml.token_type"] = stored["tokenizer.ggml.token_type"][:317] + [3] * 3
+    tokenizer = Tokenizer(open_source(rewrite(tiny.f16, tmp_path / "model.gguf", metadata=changes)))
+    assert tokenizer.eos_ids & {317, 318, 319} == ends
+
+
+def test_the_name_of_a_format_is_no_chat_template(tmp_path, tiny):
+    file = rewrite(
+        tiny.f16, tmp_path / "model.gguf", metadata={"tokenizer.chat_template": "mistral-v7-tekken"}
+    )
+    with LLM(file) as llm:
+        [result] = llm.chat([{"role": "user", "content": "Hi"}])
+    assert "has no chat template" in str(result.error)
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [("tekken", "1|2|3|4| Mc|Coy|'s"), ("tekken-num3", "1|234| Mc|Coy|'s"), ("gpt-4o", "123|4| Mc|Coy's")],
+)
+def test_where_the_patterns_without_a_test_file_cut(tiny, pre, words):
+    header = read_header(tiny.f16)
+    built = Vocabulary(header._replace(metadata=header.metadata | {"tokenizer.ggml.pre": pre})).build()
+    text = words.replace("|", "")
+    assert "|".join(text[a:b] for _, (a, b) in built.tokenizer.pre_tokenizer.pre_tokenize_str(text)) == words
 
 
 @pytest.mark.parametrize(

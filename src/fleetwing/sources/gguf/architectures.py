@@ -1,25 +1,24 @@
-"""For each of GGUF's architectures: the config and the tensor names that it had in `transformers`.
+"""GGUF's architectures, and the names and the layout that their tensors had in `transformers`.
 
-A new family is one more entry of `ARCHITECTURES`. Most need only `_decoder`'s config with their `model_type`,
+A new family is one more entry of `ARCHITECTURES`. Most need only `configs.decoder` with their `model_type`,
 and the names of their own tensors.
 """
 
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fleetwing.sources.base import ROPE_FACTORS
 from fleetwing.sources.checkpoint import TensorInfo
 from fleetwing.sources.config import ModelConfig
+from fleetwing.sources.gguf import configs
+from fleetwing.sources.gguf.configs import Json, Tensors
 from fleetwing.sources.gguf.header import Header
-from fleetwing.sources.gguf.tensors import computed, with_halves_apart
+from fleetwing.sources.gguf.tensors import computed, some_rows, stacked, with_halves_apart
 
-Tensors = Mapping[str, TensorInfo]
-Json = dict[str, Any]
-
-_MOST_HEAD_SIZE = 1 << 12
 _MODULE = re.compile(r"((?:\w+\.)?\w+\.)(\d+)(\.\w+.*?)(?:\.(\d+))?")
+_GATED = ("gate_proj", "up_proj", "down_proj")
 
 
 class Architecture(NamedTuple):
@@ -29,6 +28,7 @@ class Architecture(NamedTuple):
     modules: Mapping[str, str]  # from GGUF's names to those of `transformers`. N is a layer, and E an expert
     interleaves_heads: bool = False  # The rows of queries and keys that rotate together are neighbours.
     norm_offset: float = 0  # which the converter added to each norm's weights
+    settings: tuple[str, ...] = ()  # the tensors that became part of the config
 
 
 def renamed(name: str, modules: Mapping[str, str]) -> str:
@@ -50,14 +50,36 @@ def in_layers(own: str, theirs: str, modules: Mapping[str, str]) -> dict[str, st
 
 def translate_tensors(architecture: Architecture, config: Json, tensors: Tensors) -> dict[str, TensorInfo]:
     """A text model's tensors, with the names and the values that they had before the converter."""
+    own = {name: tensor for name, tensor in tensors.items() if name not in architecture.settings}
+    if "blk.N.attn_qkv" not in architecture.modules:
+        _cut_attention(own)
+    if "blk.N.ffn_gate_up_shexp" in architecture.modules:
+        _join_shared_experts(own)
     translated = {}
-    for name, tensor in tensors.items():
+    for name, tensor in own.items():
         if is_interleaved(architecture, name):
             tensor = with_halves_apart(tensor, config["head_dim"])
         elif architecture.norm_offset and name.endswith("norm.weight"):
             tensor = computed([tensor], tensor.shape, lambda stored: stored - architecture.norm_offset)
         translated[renamed(name, architecture.modules)] = tensor
     return translated
+
+
+def _cut_attention(tensors: dict[str, TensorInfo]) -> None:
+    """Undoes the converter's --fuse-qkv. The output projection shows how many of the rows are queries."""
+    for name in [name for name in tensors if ".attn_qkv." in name]:
+        output = tensors.get(f"{name.partition('.attn_qkv.')[0]}.attn_output.weight")
+        if output and (queries := output.shape[-1]) + 1 < (height := tensors[name].shape[0]):
+            fused, cuts = tensors.pop(name), (0, queries, (queries + height) // 2, height)
+            for part, first, end in zip("qkv", cuts, cuts[1:], strict=False):
+                tensors[name.replace(".attn_qkv.", f".attn_{part}.")] = some_rows(fused, range(first, end))
+
+
+def _join_shared_experts(tensors: dict[str, TensorInfo]) -> None:
+    for gate in [name for name in tensors if ".ffn_gate_shexp." in name]:
+        up, both = (gate.replace("_gate_", part) for part in ("_up_", "_gate_up_"))
+        if up in tensors:
+            tensors[both] = stacked(both, [tensors.pop(gate), tensors.pop(up)])
 
 
 def is_interleaved(architecture: Architecture, name: str) -> bool:
@@ -67,127 +89,9 @@ def is_interleaved(architecture: Architecture, name: str) -> bool:
 def architecture_of(header: Header) -> tuple[Architecture, ModelConfig]:
     """A file's architecture, and the metadata under its name."""
     name = header.settings("general.").choice("architecture", ARCHITECTURES)
+    if "prism.hadamard.version" in header.metadata:
+        header.settings().refuse("prism.hadamard.version", "its weights need their inputs rotated first")
     return ARCHITECTURES[name], header.settings(f"{name}.")
-
-
-def _decoder(model_type: str, meta: ModelConfig, tensors: Tensors) -> Json:
-    width, heads = meta.count("embedding_length"), meta.count("attention.head_count")
-    if (head_size := meta.count("attention.key_length", max(width // heads, 1))) > _MOST_HEAD_SIZE:
-        key = "attention.key_length" if "attention.key_length" in meta else "embedding_length"
-        meta.refuse(key, f"a head may have at most {_MOST_HEAD_SIZE} channels")
-    for key in ("attention.value_length", "rope.dimension_count"):
-        if meta.count(key, head_size) != head_size:
-            meta.refuse(key, f"it must be the size of a head, {head_size}")
-    if not meta.flag("attention.causal", True) or meta.index("pooling_type", 0):
-        key = "pooling_type" if meta.index("pooling_type", 0) else "attention.causal"
-        meta.refuse(key, "that is an embedding model, which writes no text")
-    return {
-        "model_type": model_type,
-        "vocab_size": _vocab_size(tensors),
-        "hidden_size": width,
-        "intermediate_size": meta.count("feed_forward_length"),
-        "num_hidden_layers": meta.count("block_count"),
-        "num_attention_heads": heads,
-        "num_key_value_heads": meta.count("attention.head_count_kv", heads),
-        "head_dim": head_size,
-        "max_position_embeddings": meta.count("context_length"),
-        "rms_norm_eps": meta.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(meta),
-        "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
-    }
-
-
-def _vocab_size(tensors: Tensors) -> int:
-    """Without the table any size will do, as tracing then names what is missing."""
-    return tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else 1
-
-
-def _rope(meta: ModelConfig) -> Json:
-    """Llama 3's scaling is not here: the converter works it out, as the tensor ROPE_FACTORS."""
-    rope: Json = {"rope_theta": meta.number("rope.freq_base", 10_000.0)}
-    if meta.number("rope.scaling.attn_factor", 1) != 1:
-        meta.refuse("rope.scaling.attn_factor", "it must be 1")
-    if sections := meta.indices("rope.dimension_sections", 1 << 16):
-        rope["mrope_section"] = sections[:3]
-    kind = meta.choice("rope.scaling.type", ("none", "linear", "yarn"), "linear")
-    factor = meta.amount("rope.scaling.factor") or meta.amount("rope.scale_linear")
-    if kind == "none" or not factor:
-        return rope
-    rope |= {"rope_type": kind, "factor": factor}
-    stored = meta.as_dict()
-    rope |= {
-        key: stored[f"rope.scaling.{own}"] for own, key in _YARN.items() if f"rope.scaling.{own}" in meta
-    }
-    # The converter gives two settings one key. Only the one that multiplies YaRN's own factor is set below 1.
-    if factor := meta.amount("rope.scaling.yarn_attn_factor"):
-        rope["attn_factor" if factor < 1 else "attention_factor"] = factor
-    return rope
-
-
-def _gemma3(meta: ModelConfig, tensors: Tensors) -> Json:
-    config = _decoder("gemma3_text", meta, tensors)
-    # The file does not state the scale of the scores. Only the 27B's is not a head's size.
-    is_27b, window = config["num_hidden_layers"] == 62, meta.index("attention.sliding_window", 0)
-    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
-    return config | {
-        "query_pre_attn_scalar": scalar,
-        "sliding_window": window or config["max_position_embeddings"],
-        "sliding_window_pattern": meta.count("attention.sliding_window_pattern", 6) if window else 1,
-        "rope_local_base_freq": meta.number("rope.freq_base_swa", 10_000.0),
-        "final_logit_softcapping": meta.amount("final_logit_softcapping") or None,
-    }
-
-
-def _experts(meta: ModelConfig) -> Json:
-    if meta.amount("expert_weights_scale") not in (0, 1):
-        meta.refuse("expert_weights_scale", "it must be 1")
-    return {
-        "num_local_experts": meta.count("expert_count"),
-        "num_experts_per_tok": meta.count("expert_used_count"),
-    }
-
-
-def _llama(meta: ModelConfig, tensors: Tensors) -> Json:
-    config = _decoder("llama", meta, tensors)
-    return config | _experts(meta) | {"model_type": "mixtral"} if meta.index("expert_count", 0) else config
-
-
-def _granite(meta: ModelConfig, tensors: Tensors) -> Json:
-    if not meta.flag("rope.scaling.finetuned", True):
-        meta.refuse("rope.scaling.finetuned", "in Granite that switches the rotary positions off")
-    config = _decoder("granite", meta, tensors)
-    if meta.index("expert_count", 0):
-        shared = meta.index("expert_shared_feed_forward_length", 0)
-        config |= _experts(meta) | {"model_type": "granitemoe", "shared_intermediate_size": shared}
-    return config | {
-        "attention_multiplier": meta.amount("attention.scale") or config["head_dim"] ** -0.5,
-        "embedding_multiplier": meta.amount("embedding_scale") or 1,
-        "residual_multiplier": meta.amount("residual_scale") or 1,
-        "logits_scaling": meta.number("logit_scale"),
-    }
-
-
-def _t5(meta: ModelConfig, tensors: Tensors) -> Json:
-    """The first T5 has no gates, and scales its output for a tied head. Later ones have gates and a head."""
-    is_gated, is_tied = "enc.blk.0.ffn_gate.weight" in tensors, "output.weight" not in tensors
-    return {
-        "model_type": "t5",
-        "vocab_size": _vocab_size(tensors),
-        "d_model": meta.count("embedding_length"),
-        "d_ff": meta.count("feed_forward_length"),
-        "d_kv": meta.count("attention.key_length"),
-        "num_heads": meta.count("attention.head_count"),
-        "num_layers": meta.count("block_count"),
-        "num_decoder_layers": meta.count("decoder_block_count", meta.count("block_count")),
-        "layer_norm_epsilon": meta.number("attention.layer_norm_rms_epsilon"),
-        "relative_attention_num_buckets": meta.count("attention.relative_buckets_count"),
-        "decoder_start_token_id": meta.index("decoder_start_token_id", 0),
-        "feed_forward_proj": "gated-gelu" if is_gated else "relu",
-        "tie_word_embeddings": is_tied,
-        "scale_decoder_outputs": is_tied or not is_gated,
-    }
 
 
 def _t5_modules() -> dict[str, str]:
@@ -206,13 +110,17 @@ def _t5_modules() -> dict[str, str]:
     return modules
 
 
-_YARN = {
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_truncate": "truncate",
-    "yarn_ext_factor": "extrapolation_factor",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-}
+def _llama_and(layer: Mapping[str, str]) -> dict[str, str]:
+    return _LLAMA | in_layers("blk", "model.layers", layer)
+
+
+def _experts(block: str, router: str, modules: tuple[str, ...] = _GATED) -> dict[str, str]:
+    """The router of a layer's block of experts, and the gate, up and down of each."""
+    own = (f"ffn_{name}.E" for name in ("gate", "up", "down"))
+    experts = {name: f"{block}experts.E.{module}" for name, module in zip(own, modules, strict=True)}
+    return experts | {"ffn_gate_inp": block + router}
+
+
 _T5_FEED_FORWARD = {"gate": "wi_0", "up": "wi_1", "down": "wo"}
 _LLAMA = {
     "token_embd": "model.embed_tokens",
@@ -231,41 +139,58 @@ _LLAMA = {
         **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
     },
 )
-_MIXTRAL = _LLAMA | in_layers(
-    "blk",
-    "model.layers",
-    {
-        "ffn_gate_inp": "block_sparse_moe.gate",
-        **{f"ffn_{a}.E": f"block_sparse_moe.experts.E.w{n}" for n, a in enumerate(("gate", "down", "up"), 1)},
-    },
+_MIXTRAL = _llama_and(_experts("block_sparse_moe.", "gate", ("w1", "w3", "w2")))
+_QWEN3_MOE = _llama_and(_experts("mlp.", "gate"))
+_GRANITE = _llama_and(
+    _experts("block_sparse_moe.", "router")
+    | {"ffn_gate_up_shexp": "shared_mlp.input_linear", "ffn_down_shexp": "shared_mlp.output_linear"}
 )
-_GRANITE = _LLAMA | in_layers(
-    "blk",
-    "model.layers",
-    {
-        "ffn_gate_inp": "block_sparse_moe.router",
-        **{f"ffn_{name}.E": f"block_sparse_moe.experts.E.{name}_proj" for name in ("gate", "up", "down")},
-    },
+_GPT_OSS = _llama_and(
+    _experts("mlp.", "router")
+    | {"attn_sinks.weight": "self_attn.sinks", "post_attention_norm": "post_attention_layernorm"}
 )
-_GEMMA = _LLAMA | in_layers(
-    "blk",
-    "model.layers",
+_PHI3 = _llama_and({"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"})
+_GEMMA_NORMS = {
+    "post_attention_norm": "post_attention_layernorm",
+    "ffn_norm": "pre_feedforward_layernorm",
+    "post_ffw_norm": "post_feedforward_layernorm",
+}
+_GEMMA4 = {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+} | _llama_and(
     {
-        "post_attention_norm": "post_attention_layernorm",
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    },
+        **_GEMMA_NORMS,
+        **_experts("", "router.proj"),
+        "ffn_gate_inp.scale": "router.scale",
+        "ffn_down_exps.scale": "router.per_expert_scale",
+        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+        **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
+        "inp_gate": "per_layer_input_gate",
+        "proj": "per_layer_projection",
+        "post_norm": "post_per_layer_input_norm",
+        "layer_output_scale.weight": "layer_scalar",
+    }
 )
 
 # By `general.architecture`. Mistral is stored as "llama". Without their towers the Qwen-VLs are plain Qwens.
 ARCHITECTURES = {
-    "llama": Architecture(_llama, _MIXTRAL, interleaves_heads=True),
-    "qwen2": Architecture(partial(_decoder, "qwen2"), _LLAMA),
-    "qwen3": Architecture(partial(_decoder, "qwen3"), _LLAMA),
-    "qwen2vl": Architecture(partial(_decoder, "qwen2"), _LLAMA),
-    "qwen3vl": Architecture(partial(_decoder, "qwen3"), _LLAMA),
-    "gemma3": Architecture(_gemma3, _GEMMA, norm_offset=1),
-    "granite": Architecture(_granite, _GRANITE, interleaves_heads=True),
-    "granitemoe": Architecture(_granite, _GRANITE, interleaves_heads=True),
-    "t5": Architecture(_t5, _t5_modules()),
+    "llama": Architecture(configs.llama, _MIXTRAL, interleaves_heads=True),
+    "qwen2": Architecture(partial(configs.decoder, "qwen2"), _LLAMA),
+    "qwen3": Architecture(partial(configs.decoder, "qwen3"), _LLAMA),
+    "qwen3moe": Architecture(configs.qwen3_moe, _QWEN3_MOE),
+    "qwen2vl": Architecture(partial(configs.decoder, "qwen2"), _LLAMA),
+    "qwen3vl": Architecture(partial(configs.decoder, "qwen3"), _LLAMA),
+    "gemma3": Architecture(configs.gemma3, _llama_and(_GEMMA_NORMS), norm_offset=1),
+    "gemma4": Architecture(configs.gemma4, _GEMMA4, settings=("rope_freqs.weight",)),
+    "gpt-oss": Architecture(configs.gpt_oss, _GPT_OSS),
+    "granite": Architecture(configs.granite, _GRANITE, interleaves_heads=True),
+    "granitemoe": Architecture(configs.granite, _GRANITE, interleaves_heads=True),
+    "mistral3": Architecture(configs.mistral3, _MIXTRAL, interleaves_heads=True),
+    "phi3": Architecture(
+        configs.phi3, _PHI3, settings=("rope_factors_long.weight", "rope_factors_short.weight")
+    ),
+    "smollm3": Architecture(configs.smollm3, _LLAMA, interleaves_heads=True),
+    "t5": Architecture(configs.t5, _t5_modules()),
 }

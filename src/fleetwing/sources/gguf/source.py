@@ -1,6 +1,7 @@
 """`GGUFSource`: a model in a GGUF file, with that file's other parts and its vision tower."""
 
 import logging
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -23,7 +24,9 @@ logger = logging.getLogger("fleetwing")
 _SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
 _SAMPLING |= {"penalty_repeat": "repetition_penalty"}
 # Unsloth takes the BOS out of a template, since llama.cpp adds one. The formats with these marks all had it.
-_AFTER_BOS = ("<|start_header_id|>", "<start_of_turn>", "[INST]", "<\uff5cUser\uff5c>")
+_AFTER_BOS = ("<|start_header_id|>", "<start_of_turn>", "<|turn>", "[INST]", "<\uff5cUser\uff5c>")
+# The converter gives some Mistrals no template, only the name of a format that llama.cpp has in C++.
+_BUILT_IN_TEMPLATE = re.compile(r"mistral-v\d+(-tekken)?")
 # InternVL's own code puts the images into the text, so most of its files have a template that takes no parts.
 _PLACE_IMAGES = (
     "{% set joined = namespace(messages=[], text='') %}{% for message in messages %}"
@@ -93,7 +96,8 @@ class GGUFSource(ModelSource):
             if not stem and name[:1] in ("", ".") and text:
                 if not isinstance(text, str):
                     self._header.settings().refuse(key, "it must be a string")
-                templates[name[1:] or "default"] = self._mended(text)
+                if not _BUILT_IN_TEMPLATE.fullmatch(text):
+                    templates[name[1:] or "default"] = self._mended(text)
         return templates
 
     def generation_settings(self) -> list[tuple[Path, dict[str, Any]]]:

@@ -94,6 +94,13 @@ def with_halves_apart(tensor: TensorInfo, head_size: int) -> TensorInfo:
     return _with_moved_rows([tensor], tensor.shape, read)
 
 
+def some_rows(tensor: TensorInfo, kept: range) -> TensorInfo:
+    def read(readers: Sequence[Reader], rows: slice) -> NDArray[Any]:
+        return readers[0](slice(kept[rows].start, kept[rows].stop, kept[rows].step))
+
+    return _with_moved_rows([tensor], (len(kept), *tensor.shape[1:]), read)
+
+
 def stacked(name: str, parts: Sequence[TensorInfo]) -> TensorInfo:
     """Tensors of one shape, each below the last."""
     if len({part.shape for part in parts}) > 1:

@@ -4,6 +4,7 @@ The file holds the tokens, and either BPE's merges or SentencePiece's scores. Ho
 first is not stored, only named, so `_PRE_TOKENIZERS` lists the names that we know.
 """
 
+import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,8 +23,11 @@ _NAMED_IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", 
 _NAMED_IDS |= {"mask": "mask", "eot": "eot", "eom": "eom"}
 # A model may list several EOS ids, and the converter keeps one. llama.cpp too knows the others by their text.
 _END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<end_of_turn>", "<end_of_utterance>"}
-# Some files type these as ordinary pieces.
-_TURN_MARKS = _END_TOKENS | {"<|im_start|>", "<start_of_turn>", "<|eot_id|>", "<|eom_id|>"}
+_END_TOKENS |= {"<eos>", "<turn|>", "<|tool_response>", "<|end|>"}
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # Beside these, <|end|> ends only one message of a turn.
+# Some files type these as ordinary pieces, and the converter types Gemma 4's as text.
+_TURN_MARKS = _END_TOKENS | _HARMONY_ENDS | {"<|im_start|>", "<start_of_turn>", "<|eot_id|>", "<|eom_id|>"}
+_TURN_MARKS |= {"<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<tool_response|>", '<|"|>'}
 
 
 class _PreTokenizer(NamedTuple):
@@ -61,6 +65,7 @@ def _cased_words(digits: str, ending: str = "") -> str:
 
 
 _ONE_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # threes, counted from a number's end
 # By `tokenizer.ggml.pre`.
 _PRE_TOKENIZERS = {
     name: pre_tokenizer
@@ -68,10 +73,12 @@ _PRE_TOKENIZERS = {
         "gpt-2 olmo mpt trillion granite-docling": _PreTokenizer((_GPT2,)),
         "smollm starcoder refact command-r minerva-7b": _PreTokenizer((_ONE_DIGIT, _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3": _PreTokenizer((_words(_THREE_DIGITS),), True, True),
-        "dbrx smaug-bpe": _PreTokenizer((_words(_THREE_DIGITS),)),
+        "smaug-bpe": _PreTokenizer((_words(_THREE_DIGITS),), takes_whole_words=True),
+        "dbrx": _PreTokenizer((_words(_THREE_DIGITS),)),
         "qwen2 deepseek-r1-qwen": _PreTokenizer((_words(_ONE_DIGIT),), composes=True),
         "qwen35": _PreTokenizer((_words(_ONE_DIGIT, r"\p{L}\p{M}"),)),
         "tekken pixtral": _PreTokenizer((_cased_words(_ONE_DIGIT),), True, True),
+        "tekken-num3": _PreTokenizer((_cased_words(_THOUSANDS),), True, True),
         "gpt-4o": _PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),)),
         "deepseek-coder": _PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _ONE_DIGIT)),
         "deepseek-llm": _PreTokenizer(
@@ -127,6 +134,8 @@ class Vocabulary:
 
     def adds(self, end: str) -> bool:
         """Whether a text gets a "bos" before it, or an "eos" after it."""
+        if (self._kind, end) == ("gemma4", "bos"):  # Its first files say no, but the model needs one.
+            return "bos_token" in self.named_tokens
         usual = {"bos": self._pre.adds_bos if self._pre else self._kind == "llama", "eos": self._kind == "t5"}
         return self._meta.flag(f"add_{end}_token", usual[end]) and f"{end}_token" in self.named_tokens
 
@@ -138,10 +147,24 @@ class Vocabulary:
         except Exception as error:  # The library raises plain Exception.
             raise ModelError(f"The tokenizer in {self._header.path} is damaged: {error!r:.200}") from error
         added = self.added_tokens
-        tokenizer.add_tokens([AddedToken(text, special=added[text], normalized=False) for text in added])
+        strips = self._stripping_tokens()
+        tokenizer.add_tokens(
+            [AddedToken(text, special=added[text], rstrip=text in strips, normalized=False) for text in added]
+        )
         self._add_ends(tokenizer)
         ends = {text for name, text in self.named_tokens.items() if name[:3] in ("eos", "eot", "eom")}
-        return StoredTokenizer(tokenizer, ends | (_END_TOKENS & added.keys()), forbids_first_space=False)
+        ends |= _END_TOKENS & added.keys()
+        if added.keys() >= _HARMONY_ENDS:
+            ends = (ends | _HARMONY_ENDS) - {"<|end|>"}
+        return StoredTokenizer(tokenizer, ends, forbids_first_space=False)
+
+    def _stripping_tokens(self) -> set[str]:
+        """Those that take in the blanks after them. No file says so, but Phi-3's prompts depend on it."""
+        general = self._header.settings("general.").as_dict()
+        is_phi3 = re.search("(?i)phi-?3", f"{general.get('architecture')} {general.get('name')}")
+        if not (is_phi3 and self._kind == "llama"):
+            return set()
+        return self.added_tokens.keys() - {"<unk>", "<s>", "<|endoftext|>"}
 
     def _add_ends(self, tokenizer: Tokenizer) -> None:
         texts = {end: self.named_tokens[f"{end}_token"] for end in ("bos", "eos") if self.adds(end)}
@@ -151,8 +174,7 @@ class Vocabulary:
 
     def _byte_level(self) -> Tokenizer:
         assert self._pre is not None
-        merges = [tuple(merge.split(" ", 1)) for merge in self._meta.names("merges")]
-        tokenizer = Tokenizer(self._bpe(merges, ignore_merges=self._pre.takes_whole_words))
+        tokenizer = Tokenizer(self._bpe(self._listed_merges(), ignore_merges=self._pre.takes_whole_words))
         if self._meta.flag("normalizer.nfc", self._pre.composes):
             tokenizer.normalizer = normalizers.NFC()
         splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._pre.patterns]
@@ -172,6 +194,13 @@ class Vocabulary:
             for cut in range(len(piece) - 1, 0, -1)
             if piece[:cut] in ids and piece[cut:] in ids
         ]
+        return self._bpe_of_characters(merges)
+
+    def _gemma4(self) -> Tokenizer:
+        """SentencePiece's BPE, with its merges in place of scores."""
+        return self._bpe_of_characters(self._listed_merges())
+
+    def _bpe_of_characters(self, merges: list[Any]) -> Tokenizer:
         unknown = self.named_tokens.get("unk_token")
         tokenizer = Tokenizer(self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
         steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
@@ -198,6 +227,9 @@ class Vocabulary:
         tokenizer.decoder = decoders.Metaspace(prepend_scheme=self._prepend_scheme)
         return tokenizer
 
+    def _listed_merges(self) -> list[tuple[str, ...]]:
+        return [tuple(merge.split(" ", 1)) for merge in self._meta.names("merges")]
+
     def _bpe(self, merges: list[Any], **options: Any) -> models.BPE:
         return models.BPE(self._ids, merges, **options)
 
@@ -208,7 +240,7 @@ class Vocabulary:
         Few files say which of the first two. llama.cpp takes the second, but Mistral's templates write those
         spaces themselves, and would get two.
         """
-        if not self._meta.flag("add_space_prefix", True):
+        if not self._meta.flag("add_space_prefix", self._kind != "gemma4"):
             return "never"
         template = self._header.metadata.get("tokenizer.chat_template")
         is_mistral = "[INST]" in self.added_tokens or (isinstance(template, str) and "' [INST] '" in template)
@@ -244,5 +276,6 @@ class Vocabulary:
 _BUILDERS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
     "gpt2": Vocabulary._byte_level,
     "llama": Vocabulary._sentencepiece_bpe,
+    "gemma4": Vocabulary._gemma4,
     "t5": Vocabulary._unigram,
 }

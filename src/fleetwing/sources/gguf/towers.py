@@ -13,7 +13,8 @@ import numpy as np
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import TensorInfo
 from fleetwing.sources.config import ModelConfig
-from fleetwing.sources.gguf.architectures import Json, Tensors, in_layers, renamed
+from fleetwing.sources.gguf.architectures import in_layers, renamed
+from fleetwing.sources.gguf.configs import Json, Tensors
 from fleetwing.sources.gguf.header import Header
 from fleetwing.sources.gguf.tensors import computed, read_tensors, stacked
 
