@@ -9,7 +9,12 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support.random_vision_models import random_image, save_random_qwen_vl, save_random_smolvlm
+from support.random_vision_models import (
+    random_image,
+    save_random_gemma3,
+    save_random_qwen_vl,
+    save_random_smolvlm,
+)
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.models import load_model
@@ -24,6 +29,7 @@ MODELS = {
     "smolvlm": save_random_smolvlm,
     "qwen2.5": save_random_qwen_vl,
     "qwen3": partial(save_random_qwen_vl, version="3"),
+    "gemma3": save_random_gemma3,
 }
 SHARD = "head/training/answers-0000000.safetensors"
 TRAIN = (
@@ -59,7 +65,7 @@ def test_a_head_is_trained_on_what_it_is_given_when_it_drafts(fleetwing, monkeyp
     write_prompts(chat(named("absent.png")), chat(named("a.png"), inline), chat({"type": "image"}), chat())
     for module in (training_examples, training_run):
         monkeypatch.setattr(module, "STEP_TOKENS", 23)  # Chunks end inside pictures.
-    assert "Trained on 2 answers" in fleetwing(*TRAIN, "--max-image-tokens", 48).out
+    assert "Trained on 2 answers" in fleetwing(*TRAIN, "--max-image-tokens", 64).out
     examples = list(examples_in(load_file(SHARD)))
     example, torch_head = examples[0], Head(load_model(model), examples, 64)
     torch_head.qkv.weight.data *= 4  # Attention that is not flat shows a wrong position.
@@ -69,7 +75,7 @@ def test_a_head_is_trained_on_what_it_is_given_when_it_drafts(fleetwing, monkeyp
     gather, run = DraftModel._gather_features, DraftModel._run
     monkeypatch.setattr(DraftModel, "_gather_features", lambda *args: keep(given, gather(*args)))
     monkeypatch.setattr(DraftModel, "_run", lambda *args: keep(guessed, run(*args)))
-    settings = {"quantization": "none", "threads": 1, "max_image_tokens": 48, "draft_steps": 1}
+    settings = {"quantization": "none", "threads": 1, "max_image_tokens": 64, "draft_steps": 1}
     with LLM(model, speculation="eagle", draft_model="head", **settings) as llm:
         params = SamplingParams(max_tokens=12, temperature=0.7, seed=1)
         [result] = llm.chat([chat(named("data/a.png"), inline)], params)

@@ -149,6 +149,18 @@ def test_trees_cut_round_trips_and_a_head_reads_taps_from_both_sides(tmp_path, s
     assert len(steps_in(transports[0])) < 40
 
 
+def test_an_image_whose_tokens_see_each_other_in_the_cloud_too(tmp_path, transports):
+    folder = vision.save_random_gemma3(tmp_path, layers=4)
+    parts = [{"type": "image", "image": vision.random_image(56, 40, seed)} for seed in range(2)]
+    chats = [[{"role": "user", "content": parts[:count]}] for count in (1, 2)]
+    with (
+        LLM(folder, threads=1) as one,
+        LLM(folder, threads=1, edge_first_layers=1, max_step_tokens=20) as two,
+    ):
+        assert answers(two.chat(chats, SAMPLED)) == answers(one.chat(chats, SAMPLED))
+    assert max(max(step.lookahead, default=0) for step in steps_in(transports[0]) if step) == 63
+
+
 def test_images_with_features_that_are_added_in_the_cloud(tmp_path, monkeypatch, transports):
     monkeypatch.setitem(vision._TEXT, "num_hidden_layers", 4)
     folder = vision.save_random_qwen_vl(tmp_path, version="3")

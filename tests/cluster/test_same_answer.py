@@ -8,7 +8,12 @@ from cluster.local_replicas import answer_of, start, wait_until
 from cluster.requests_of_every_kind import BEAMS, REQUESTS, SAMPLED, STORY
 from speculation.drafts import alphabet_ids, save_narrow_llama, save_random_head
 from support.pictures import turn, url_part
-from support.random_vision_models import random_image, save_random_qwen_vl, save_random_smolvlm
+from support.random_vision_models import (
+    random_image,
+    save_random_gemma3,
+    save_random_qwen_vl,
+    save_random_smolvlm,
+)
 
 from fleetwing.cluster import client
 from fleetwing.cluster.router import block_hashes
@@ -119,7 +124,7 @@ def hands_off_alike(open_cluster, folder, requests, **options):
     return cluster
 
 
-@pytest.mark.parametrize("save", [save_random_smolvlm, save_random_qwen_vl])
+@pytest.mark.parametrize("save", [save_random_smolvlm, save_random_qwen_vl, save_random_gemma3])
 def test_images_are_encoded_on_the_prefill_side_only(open_cluster, tmp_path, save):
     chats = [[turn("Look: ", url_part(random_image(200, 150, seed)), "What is it?")] for seed in (0, 1)]
     requests = [(chats[0], LONG), (chats[1], LONG), (chats[1], BEAMS)]

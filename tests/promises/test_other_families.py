@@ -10,7 +10,7 @@ import pytest
 from models.checkpoints import save_decoder, save_t5
 from promises.test_every_feature import CACHE_COUNTERS, PER_ENGINE, PER_REQUEST, run_workloads
 from promises.workloads import DIGITS, Kit
-from support.random_vision_models import TOKEN_IDS, VOCAB_SIZE, save_tokenizer
+from support.random_vision_models import TOKEN_IDS, VOCAB_SIZE, save_random_gemma3, save_tokenizer
 
 WORKLOADS = int(os.environ.get("FLEETWING_WORKLOADS", "5"))
 FIRST_SEED = 26  # Five from here draw every KV type and drafter.
@@ -65,7 +65,16 @@ class GemmaKit(TextKit):
         save_tokenizer(self.model, "smolvlm")
 
 
-@pytest.mark.parametrize("family", [T5Kit, GemmaKit])
+class SeeingGemmaKit(Kit):
+    """Its images are longer than its windows, and than some steps."""
+
+    windows = GemmaKit.windows
+
+    def save_model(self):
+        save_random_gemma3(self.model)
+
+
+@pytest.mark.parametrize("family", [SeeingGemmaKit, T5Kit, GemmaKit])
 def test_every_feature_works_with_this_family(family, tmp_path):
     assert_every_feature_works(family(tmp_path), tmp_path)
 
@@ -75,6 +84,6 @@ def assert_every_feature_works(kit, tmp_path):
     found = {
         name for key, count in seen.items() if count for name in ([key] if isinstance(key, str) else key)
     }
-    features = {name for group in PER_REQUEST for name in group} - {"image"}
+    features = {name for group in PER_REQUEST for name in group} - (set() if kit.images else {"image"})
     wanted = {*CACHE_COUNTERS, *PER_ENGINE, *features, *kit.drafters} - {"auto", "off"}
     assert sorted(wanted - found) == []

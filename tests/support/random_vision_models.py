@@ -37,6 +37,8 @@ _TEMPLATE = """\
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
 _TEXT = CONFIG | {"vocab_size": VOCAB_SIZE, "eos_token_id": TOKEN_IDS["<|im_end|>"]}
+_SIGLIP = {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
+_SIGLIP |= {"image_size": 32, "patch_size": 4}
 
 
 def random_image(width, height, seed=0):
@@ -65,29 +67,46 @@ def write_json(path, content):
 
 def save_random_smolvlm(folder, *, seed=0, longest_edge=64):
     """Tiles of 32 pixels and 16 tokens. A square picture is 4 and a thumbnail; a wide one, 2 and that."""
-    vision = {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = {
         "model_type": "idefics3",
         "text_config": _TEXT,
-        "vision_config": vision | {"image_size": 32, "patch_size": 4},
+        "vision_config": _SIGLIP,
         "scale_factor": 2,
         "image_token_id": TOKEN_IDS["<image>"],
         "tie_word_embeddings": True,
     }
     tensors = _Tensors(random_tensors(_TEXT, seed), seed, text_prefix="model.text_model.")
-    tower = "model.vision_model"
-    tensors.linear(f"{tower}.embeddings.patch_embedding", WIDTH, 3, 4, 4)
-    tensors.linear(f"{tower}.embeddings.position_embedding", 64, WIDTH, bias=False)
-    for layer in (f"{tower}.encoder.layers.{index}" for index in range(2)):
-        tensors.norms(f"{layer}.layer_norm1", f"{layer}.layer_norm2")
-        for name in ("q", "k", "v", "out"):
-            tensors.linear(f"{layer}.self_attn.{name}_proj", WIDTH, WIDTH)
-        tensors.linear(f"{layer}.mlp.fc1", 48, WIDTH)
-        tensors.linear(f"{layer}.mlp.fc2", WIDTH, 48)
-    tensors.norms(f"{tower}.post_layernorm")
+    tensors.siglip("model.vision_model")
     tensors.linear("model.connector.modality_projection.proj", _TEXT["hidden_size"], 4 * WIDTH, bias=False)
     settings = {"size": {"longest_edge": longest_edge}, "max_image_size": {"longest_edge": 32}}
     return _save(folder, "smolvlm", config, settings, tensors)
+
+
+def save_random_gemma3(folder, *, seed=0, layers=2):
+    """An image is 64 tokens that see each other, and every other layer has a window of 40.
+
+    Its tensors have the names that the published checkpoints do.
+    """
+    text, width = _TEXT | {"num_hidden_layers": layers}, _TEXT["hidden_size"]
+    own = {"head_dim": 16, "query_pre_attn_scalar": 16, "sliding_window": 40, "sliding_window_pattern": 2}
+    config = {
+        "model_type": "gemma3",
+        "text_config": {k: v for k, v in text.items() if k not in ("model_type", "architectures")} | own,
+        "vision_config": _SIGLIP,
+        "mm_tokens_per_image": 64,
+        "image_token_index": TOKEN_IDS["<image_soft_token>"],
+    }
+    tensors = _Tensors(random_tensors(text, seed), seed, text_prefix="language_model.model.")
+    for layer in (f"language_model.model.layers.{index}" for index in range(layers)):
+        blocks = (f"{layer}.{side}_feedforward_layernorm" for side in ("pre", "post"))
+        tensors.norms(*blocks, width=width, bias=False)
+        tensors.norms(f"{layer}.self_attn.q_norm", f"{layer}.self_attn.k_norm", width=16, bias=False)
+    tensors.norms("multi_modal_projector.mm_soft_emb_norm", bias=False)
+    tensors |= {name: values - 1 for name, values in tensors.items() if name.endswith("norm.weight")}
+    tensors.siglip("vision_tower.vision_model")
+    projection = np.random.default_rng(seed).normal(0, WIDTH**-0.5, (WIDTH, width))
+    tensors["multi_modal_projector.mm_input_projection_weight"] = projection
+    return _save(folder, "gemma3", config, {"size": {"height": 32, "width": 32}}, tensors)
 
 
 def save_random_qwen_vl(folder, *, version="2.5", seed=0, max_tokens=64):
@@ -145,6 +164,17 @@ class _Tensors(dict):
         self[f"{name}.weight"] = self._rng.normal(0, 1.3 * np.prod(inputs) ** -0.5, (rows, *inputs))
         if bias:
             self[f"{name}.bias"] = self._rng.normal(0, 0.3, rows)
+
+    def siglip(self, tower):
+        self.linear(f"{tower}.embeddings.patch_embedding", WIDTH, 3, 4, 4)
+        self.linear(f"{tower}.embeddings.position_embedding", 64, WIDTH, bias=False)
+        for layer in (f"{tower}.encoder.layers.{index}" for index in range(2)):
+            self.norms(f"{layer}.layer_norm1", f"{layer}.layer_norm2")
+            for name in ("q", "k", "v", "out"):
+                self.linear(f"{layer}.self_attn.{name}_proj", WIDTH, WIDTH)
+            self.linear(f"{layer}.mlp.fc1", 48, WIDTH)
+            self.linear(f"{layer}.mlp.fc2", WIDTH, 48)
+        self.norms(f"{tower}.post_layernorm")
 
     def norms(self, *names, width=WIDTH, bias=True):
         for name in names:

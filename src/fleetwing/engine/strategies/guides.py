@@ -73,7 +73,7 @@ class GuideScheduler:
                 timer.start_step(is_crowded=is_shared and seconds[group.call] > GUIDE_SECONDS)
             else:
                 for sequence in sampling:
-                    blocks = sequence.blocks
+                    blocks = sequence.blocks  # Its last token waits, with any span that ends there.
                     run = group.layout and group.layout.unbroken_at(blocks.length - 1)
                     self._cache.roll_back(
                         sequence.id, blocks.length - max(run.start, blocks.computed) if run else 1
