@@ -55,6 +55,7 @@ SCHEMAS = {
         [{"x": "1"}, {"x": "22"}],
     ),
     "lengths": (one({"type": "string", "minLength": 2, "maxLength": 3}), [{"x": "é\n"}]),
+    "long": (one({"type": "string", "minLength": 1, "maxLength": 400}), [{"x": '<<|"</param <'}]),
     "pattern": (one({"type": "string", "pattern": "^[0-9]{2}/[a-c]$"}), [{"x": "12/a"}]),
     "date": (one({"type": ["string", "null"], "format": "date"}), [{"x": "2024-02-29"}, {"x": None}]),
     "uri": (one({"type": "string", "format": "uri"}), [{"x": "https://example.org/a?b=c#d"}]),
@@ -158,6 +159,16 @@ def test_a_strict_tool_binds_a_call_after_free_text(family_model, name):
         assert follower.accepts(encode(llm, lead + text)) == is_allowed, text
     for marker, rest in llm._runtime.renderer.toolset({"tools": tools}).format.other_starts:
         assert not marker or follower.after(f"So. {marker}{rest}other") is None
+
+
+@pytest.mark.parametrize("name", ["qwen3-coder", "gemma4"])
+def test_a_bare_string_cannot_hold_what_ends_it(family_model, name):
+    follower, toolset = calling(
+        family_model(name), one({"type": "string", "minLength": 30, "maxLength": 400})
+    )
+    before, _, after = toolset.format.spell([("f", {"x": "@"})]).partition("@")
+    assert follower.accepts(before + "a" * 30 + after)
+    assert follower.after(before + "a" + closings(toolset.format)[0].decode()) is None
 
 
 def test_what_a_syntax_cannot_say_is_refused_or_written_as_json(family_model):

@@ -142,6 +142,10 @@ def test_a_call_without_its_marker_stays_text_where_a_grammar_should_have_bound_
     assert parse([text], GRANITE_3, tools=[TOOLS[0] | {"strict": True}]) == (text, [])
 
 
+def test_what_follows_a_list_is_no_part_of_it():
+    assert parse_every_way(python("f()") + ", f(i=1)", LFM2) == (", f(i=1)", [("f", {})])
+
+
 @pytest.mark.parametrize("format", [*FORMATS, HARMONY], ids=lambda format: format.title)
 def test_what_a_format_writes_it_reads(format):
     tricky = "a \"b\" 'c', \\ é\n<x>{[(" + "".join(format.tags).replace("</parameter>", "").replace(

@@ -6,18 +6,16 @@ be restated. What is left, such as a `oneOf` of whole sets of parameters in XML,
 """
 
 from collections.abc import Iterable
-from itertools import combinations
-from typing import Any, NamedTuple
-
-from llguidance import LLMatcher
+from typing import Any
 
 from fleetwing.checks import is_list_of
 from fleetwing.errors import RequestError
+from fleetwing.frontend.structured.branches import Branch, BranchFinder, OnlyJsonError
 from fleetwing.frontend.structured.json_schema import JSONSchema, SchemaNode, ipv6_pattern
-from fleetwing.frontend.structured.lark_rules import ANY_TEXT, LarkRules
+from fleetwing.frontend.structured.lark_rules import LarkRules
 from fleetwing.frontend.structured.limits import charge_regex
 from fleetwing.frontend.structured.patterns import has_rust_syntax, lark_literal
-from fleetwing.frontend.tools.arguments import kind_of, kinds_of_types, kinds_of_value
+from fleetwing.frontend.tools.arguments import kind_of, kinds_of_value
 from fleetwing.frontend.tools.formats import (
     JSON_CONSTANTS,
     PYTHON_CONSTANTS,
@@ -26,27 +24,8 @@ from fleetwing.frontend.tools.formats import (
     as_json,
 )
 
-_NUMBER_KEYWORDS = {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"}
-_OBJECT_SHAPE = {"properties", "patternProperties", "additionalProperties"}
-_ARRAY_SHAPE = {"items", "prefixItems", "additionalItems"}
-_KEYWORDS = {
-    "string": {"minLength", "maxLength", "pattern", "format"},
-    "number": _NUMBER_KEYWORDS,
-    "integer": _NUMBER_KEYWORDS,
-    "array": _ARRAY_SHAPE | {"minItems", "maxItems"},
-    "object": _OBJECT_SHAPE | {"required", "minProperties", "maxProperties"},
-}
-_OWN_KEYWORDS = set[str]().union(*_KEYWORDS.values()) - {"pattern"}
-# The rest of JSON Schema's assertions. llguidance enforces or refuses them.
-_FOREIGN_KEYWORDS = {
-    *("not", "if", "then", "else", "contains", "minContains", "maxContains", "propertyNames", "uniqueItems"),
-    *("dependencies", "dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"),
-    *("$dynamicRef", "$recursiveRef", "divisibleBy", "extends", "disallow"),
-}
-_ALL_KINDS = kinds_of_types(None)
 _FIRST_CHARS = {"array": r"\[", "object": r"\{", "number": r"\-0-9", "integer": r"\-0-9"}
 _OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_-]{0,63}/"
-_MAX_DEPTH = 32
 _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _URI_CHAR = r"(?:[A-Za-z0-9._~!$&'()*+,;=:@\x2f?-]|%[0-9A-Fa-f]{2})"
 _DATE = "(?:[0-9]+D|[0-9]+M(?:[0-9]+D)?|[0-9]+Y(?:[0-9]+M(?:[0-9]+D)?)?)"
@@ -59,35 +38,6 @@ _FORMATS = {
     "duration": f"P(?:{_DATE}(?:{_TIME})?|{_TIME}|[0-9]+W)",
     "ipv6": ipv6_pattern(),
 }
-
-
-class _OnlyJsonError(Exception):
-    """The signal that a subschema can be enforced only on JSON. Its argument names the reason."""
-
-
-class _Branch(NamedTuple):
-    """One alternative of a subschema, with no references or combinations left at its own level."""
-
-    kinds: frozenset[str] = _ALL_KINDS
-    keywords: SchemaNode = {}  # noqa: RUF012 (it is never changed)
-    patterns: tuple[str, ...] = ()
-    listed: tuple[Any, ...] | None = None  # by `enum` or `const`
-
-    def node(self) -> SchemaNode:
-        """The branch as a subschema, without its list of values."""
-        types = sorted({"boolean" if kind in ("true", "false") else kind for kind in self.kinds})
-        patterns = {"allOf": [{"pattern": each} for each in self.patterns]} if self.patterns else {}
-        return self.keywords | patterns | {"type": types}
-
-    def only(self, *kinds: str) -> "_Branch":
-        """The branch for values of those kinds."""
-        names = set[str]().union(*(_KEYWORDS.get(kind, ()) for kind in kinds))
-        keywords = {key: value for key, value in self.keywords.items() if key in names}
-        return _Branch(self.kinds & set(kinds), keywords, self.patterns * ("string" in kinds), self.listed)
-
-    @property
-    def is_free(self) -> bool:
-        return bool(self.kinds) and not self.keywords and not self.patterns and self.listed is None
 
 
 def parameter_grammar(
@@ -104,7 +54,7 @@ def parameter_grammar(
     )
     try:
         return grammar.arguments(), grammar.unique
-    except _OnlyJsonError as error:
+    except OnlyJsonError as error:
         if isinstance(syntax, LiteralSyntax) and syntax.raw_quote and not schema.unique_arrays:
             return rules.json(schema.document), {}
         reason = (
@@ -120,6 +70,7 @@ class _Grammar:
         self.unique: dict[str, SchemaNode] = {}
         self._rules = rules
         self._schema = schema
+        self._finder = BranchFinder(schema, rules.fuel)
         self._key_text = syntax.key_text
         if isinstance(syntax, XmlSyntax):
             self._around_key, self._around, self._separator = tuple(syntax.key), ("", syntax.end), ""
@@ -133,8 +84,8 @@ class _Grammar:
 
     def arguments(self) -> str:
         if not self._schema.is_rewritten:
-            raise _OnlyJsonError("a reference by $id or $anchor")
-        branches = self._branches(self._schema.root)
+            raise OnlyJsonError("a reference by $id or $anchor")
+        branches = self._finder.branches(self._schema.root)
         if len(branches) > 1:  # A member that one of them does not declare could be taken for another's.
             branches = [*map(_without_undeclared, branches)]
         return self._rules.rule(_any_of(self._object(each, is_outermost=True) for each in branches))
@@ -146,95 +97,45 @@ class _Grammar:
     def _json(self, node: Any) -> str:
         return self._rules.json(self._schema.document_of(node))
 
-    def _branches(self, node: Any, depth: int = 0) -> list[_Branch]:
-        if isinstance(node, bool):
-            return [_Branch()] * node
-        if not isinstance(node, dict) or depth > _MAX_DEPTH:
-            raise _OnlyJsonError("a schema that refers to itself")
-        if foreign := _FOREIGN_KEYWORDS & node.keys():
-            raise _OnlyJsonError(min(foreign))
-        listed = [node["const"]] if "const" in node else node.get("enum")
-        if not isinstance(listed, list | None) or ("const" in node and "enum" in node):
-            raise _OnlyJsonError("that enum")
-        own = _Branch(
-            kinds_of_types(node.get("type")),
-            {key: value for key, value in node.items() if key in _OWN_KEYWORDS},
-            (node["pattern"],) if "pattern" in node else (),
-            None if listed is None else tuple(listed),
-        )
-        parts = [*node.get("allOf", ()), *([self._schema.target(node)] if "$ref" in node else [])]
-        choices = [self._branches(part, depth + 1) for part in parts]
-        for key in node.keys() & {"anyOf", "oneOf"}:
-            groups = [self._branches(each, depth + 1) for each in node[key]]
-            if key == "oneOf" and not all(self._are_apart(*pair) for pair in combinations(groups, 2)):
-                raise _OnlyJsonError("a oneOf whose branches may overlap")
-            choices.append([branch for group in groups for branch in group])
-        branches = [own]
-        for choice in choices:
-            self._rules.fuel.burn(20 + 20 * len(branches) * len(choice), "branches")
-            branches = [both for one in branches for other in choice if (both := _merged(one, other)).kinds]
-        return branches
-
-    def _are_apart(self, ones: list[_Branch], others: list[_Branch]) -> bool:
-        self._rules.fuel.burn(1 + len(ones) * len(others), "branches")
-        return all(
-            not one.kinds & other.kinds
-            or (one.listed and other.listed and not any(map(other.listed.__contains__, one.listed)))
-            for one in ones
-            for other in others
-        )
-
-    def _listed(self, branch: _Branch) -> list[Any]:
-        """The values that it lists, and that its other keywords allow."""
-        values = [value for value in branch.listed or () if kind_of(value) in branch.kinds]
-        if not branch.keywords and not branch.patterns:
-            return values
-        self._rules.fuel.burn(300 * len(values), "listed values")
-        grammars = (self._schema.grammar_of(branch.node() | {"const": value}) for value in values)
-        return [
-            value
-            for value, each in zip(values, grammars, strict=True)
-            if not LLMatcher.validate_grammar(each)
-        ]
-
-    def _bare_string(self, branch: _Branch, closing: str) -> str:
+    def _bare_string(self, branch: Branch, closing: str) -> str:
         """The terminal for the branch's strings that do not hold the text which ends them."""
         keywords, regexes = branch.keywords, []
         if "minLength" in keywords or "maxLength" in keywords:
             regexes.append(_repeated("?s:.", *_bounds(keywords, "minLength", "maxLength")))
         if "format" in keywords:
             if keywords["format"] not in [*_FORMATS]:
-                raise _OnlyJsonError("that format")
+                raise OnlyJsonError("that format")
             regexes.append(_FORMATS[keywords["format"]])
         for pattern in branch.patterns:
             if not isinstance(pattern, str) or (has_rust_syntax(pattern) and not _is_anchored(pattern)):
-                raise _OnlyJsonError("that pattern")
+                raise OnlyJsonError("that pattern")
             regexes.append(pattern[1:-1].replace(r"\/", "/").replace("/", r"\x2f").replace("\n", r"\n"))
             charge_regex(regexes[-1], self._rules.fuel)
-        tests = [f"/{regex}/" if regex else '""' for regex in regexes] or [ANY_TEXT]
-        return self._rules.terminal(" & ".join([*tests, f"~({ANY_TEXT} {lark_literal(closing)} {ANY_TEXT})"]))
+        return self._rules.terminal(
+            " & ".join(f"/{each}/" if each else '""' for each in [*regexes, _without(closing)])
+        )
 
-    def _object(self, branch: _Branch, *, is_outermost: bool = False) -> str:
+    def _object(self, branch: Branch, *, is_outermost: bool = False) -> str:
         """Its members come in one order, as in JSON, and any that it does not declare come last."""
         rules, keywords = self._rules, branch.only("object").keywords
         if keywords.get("patternProperties"):
-            raise _OnlyJsonError("patternProperties")
+            raise OnlyJsonError("patternProperties")
         declared, required = keywords.get("properties", {}), keywords.get("required", [])
         if branch.listed is not None or not isinstance(declared, dict) or not is_list_of(required, str):
-            raise _OnlyJsonError("such an object")
+            raise OnlyJsonError("such an object")
         others = keywords.get("additionalProperties", True)
         members = declared | {name: others for name in required if name not in declared}
         least, most = _bounds(keywords, "minProperties", "maxProperties")
         if most == len(set(required)):
             members = {name: each for name, each in members.items() if name in required}
         if least > len(set(required)) or (most is not None and most < len(members)):
-            raise _OnlyJsonError("minProperties or maxProperties")
+            raise OnlyJsonError("minProperties or maxProperties")
         room = None if most is None else most - len(members)  # for members that it does not declare
         separator = rules.literal(self._separator)
         first, rest = "", ""  # the rules for the members from here on, if none came before and if one did
         if room != 0 and (value := self._value(others)):
             if is_outermost and self._has_unique_array(others):
-                raise _OnlyJsonError("uniqueItems")
+                raise OnlyJsonError("uniqueItems")
             opening, closing = map(rules.literal, self._around_key)
             taken = f" & ~({' | '.join(map(lark_literal, members))})" if members else ""
             other = f"{rules.terminal(f'{opening} ({_OTHER_KEY}{taken}) {closing}')} {value}"
@@ -247,7 +148,7 @@ class _Grammar:
                     alone, later = f"{alone} | {first}" if first else f"({alone})?", f"({later})?"
                 first, rest = rules.rule(alone), rules.rule(f"{later} {rest}")
             elif name in required:
-                raise _OnlyJsonError(f"the parameter {name!r}")
+                raise OnlyJsonError(f"the parameter {name!r}")
         opening, closing = map(rules.literal, self._around)
         return f"{opening} {first} {closing}"
 
@@ -286,7 +187,7 @@ class _XmlGrammar(_Grammar):
     def _member(self, name: str, node: Any, is_outermost: bool) -> str:
         document = self._schema.document
         if kinds_of_value(document, document, name) != kinds_of_value(document, node):
-            raise _OnlyJsonError(f"the parameter {name!r} to have a type that depends on the others")
+            raise OnlyJsonError(f"the parameter {name!r} to have a type that depends on the others")
         is_writable = name == name.strip() and self._syntax.key.closing[0] not in name
         return super()._member(name, node, is_outermost) if is_writable else ""
 
@@ -297,15 +198,15 @@ class _XmlGrammar(_Grammar):
             self._syntax.after_value.strip(),
         )
         try:
-            branches = self._branches(node)
-        except _OnlyJsonError:
+            branches = self._finder.branches(node)
+        except OnlyJsonError:
             if "string" in kinds_of_value(self._schema.document, node):
                 raise
             return f"{self._json(node)} {closing}"
         takes_any_text = any(each.only("string").is_free for each in branches)
         strings, texts, structured, first_chars = [], [], [], set()
         for branch in branches:
-            values = self._listed(branch)
+            values = self._finder.listed(branch)
             strings += [lark_literal(each) for each in values if isinstance(each, str) and tag not in each]
             if "string" in branch.kinds and branch.listed is None:
                 strings.append(self._bare_string(branch.only("string"), tag))
@@ -326,7 +227,7 @@ class _XmlGrammar(_Grammar):
                 structured.append(branch.only(*kinds).node() | listed)
             first_chars |= {_FIRST_CHARS[kind] for kind in kinds}
         # A string that began as another kind of value does would be read as one.
-        unlike = f" & ~/[{''.join(sorted(first_chars))}](?s:.*)/" if first_chars else ""
+        unlike = f" & /(?:[^{''.join(sorted(first_chars))}](?s:.*))?/" if first_chars else ""
         bare = [f"(({' | '.join(strings)}){unlike})"] * bool(strings) + [
             *map(lark_literal, sorted(set(texts)))
         ]
@@ -356,15 +257,15 @@ class _LiteralGrammar(_Grammar):
             self._names[id(node)] = name = self._rules.reserve()
             try:
                 ways = self._ways(node)
-            except _OnlyJsonError:
+            except OnlyJsonError:
                 ways = []
             self._rules.define(name, " | ".join(ways) or self._json(node))
         return self._names[id(node)]
 
     def _ways(self, node: Any) -> list[str]:
         ways, quote = [], self._syntax.raw_quote
-        for branch in self._branches(node):
-            values = self._listed(branch)
+        for branch in self._finder.branches(node):
+            values = self._finder.listed(branch)
             kinds = branch.kinds if branch.listed is None else set(map(kind_of, values))
             ways += [
                 lark_literal(text)
@@ -377,12 +278,12 @@ class _LiteralGrammar(_Grammar):
 
     def _one_value(self, value: Any) -> str:
         if isinstance(value, dict | list):
-            raise _OnlyJsonError("that enum")
+            raise OnlyJsonError("that enum")
         if isinstance(value, str | bool | None):
             return lark_literal(self._syntax.write_value(value))
         return self._json({"const": value})
 
-    def _unlisted(self, branch: _Branch) -> list[str]:
+    def _unlisted(self, branch: Branch) -> list[str]:
         ways, quote = [], lark_literal(self._syntax.raw_quote)
         if "string" in branch.kinds:
             text = self._bare_string(branch.only("string"), self._syntax.raw_quote)
@@ -402,7 +303,7 @@ class _LiteralGrammar(_Grammar):
             or not isinstance(items, dict | bool)
             or not (item := self._value(items))
         ):
-            raise _OnlyJsonError("such an array")
+            raise OnlyJsonError("such an array")
         least, most = _bounds(keywords, "minItems", "maxItems")
         if most == 0:
             return '"[" "]"'
@@ -410,24 +311,7 @@ class _LiteralGrammar(_Grammar):
         return f'"[" ({item} {later}){"" if least else "?"} "]"'
 
 
-def _merged(one: _Branch, other: _Branch) -> _Branch:
-    """The branch for the values that fit both."""
-    keywords = one.keywords | other.keywords
-    if all(is_list_of(each.keywords.get("required"), str) for each in (one, other)):
-        keywords["required"] = [*dict.fromkeys(one.keywords["required"] + other.keywords["required"])]
-    # The keywords of a shape mean something only together.
-    for group in (_OBJECT_SHAPE, _ARRAY_SHAPE, *({key} for key in sorted(keywords.keys() - {"required"}))):
-        parts = [{key: each.keywords[key] for key in group & each.keywords.keys()} for each in (one, other)]
-        if all(parts) and parts[0] != parts[1]:
-            raise _OnlyJsonError(f"{min(parts[0])} on two levels")
-    listed = one.listed if other.listed is None else other.listed
-    if one.listed is not None and other.listed is not None:
-        texts = set(map(as_json, one.listed))
-        listed = tuple(value for value in other.listed if as_json(value) in texts)
-    return _Branch(one.kinds & other.kinds, keywords, one.patterns + other.patterns, listed)
-
-
-def _without_undeclared(branch: _Branch) -> _Branch:
+def _without_undeclared(branch: Branch) -> Branch:
     declared, required = branch.keywords.get("properties"), branch.keywords.get("required", [])
     if isinstance(declared, dict) and is_list_of(required, str) and declared.keys() >= set(required):
         return branch._replace(keywords=branch.keywords | {"additionalProperties": False})
@@ -441,12 +325,24 @@ def _bounds(keywords: SchemaNode, low: str, high: str) -> tuple[int, int | None]
         or type(most) not in (int, type(None))
         or not 0 <= least <= (least if most is None else most)
     ):
-        raise _OnlyJsonError(f"those {low} and {high}")
+        raise OnlyJsonError(f"those {low} and {high}")
     return least, most
 
 
 def _repeated(part: str, least: int, most: int | None) -> str:
     return "" if most == 0 else f"({part}){{{least},{'' if most is None else most}}}"
+
+
+def _without(tag: str) -> str:
+    """The regex of the texts that do not hold a tag, whose first character comes only once in it.
+
+    With a negation, llguidance would try every length that is left before it barred the tag.
+    """
+    first, *others = (f"\\x{{{ord(char):x}}}" for char in tag)
+    after_first = ""
+    for char in reversed(others):
+        after_first = f"(?:[^{first}{char}][^{first}]*{after_first and f'|{char}{after_first}'})?"
+    return f"[^{first}]*(?:{first}{after_first})*"
 
 
 def _is_anchored(pattern: str) -> bool:
@@ -465,5 +361,5 @@ def _spellings(kind: str) -> set[str]:
 
 def _any_of(ways: Iterable[str]) -> str:
     if not (body := " | ".join(ways)):
-        raise _OnlyJsonError("a schema that nothing fits")
+        raise OnlyJsonError("a schema that nothing fits")
     return body

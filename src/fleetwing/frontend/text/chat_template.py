@@ -9,7 +9,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
@@ -140,22 +140,21 @@ class ChatTemplate:
         if toolset is not None:
             given["tools"] = toolset.definitions
         name = "default" if given.get("tools") is None else self._tools_template
-        self._template(name)
         chat = clean_messages(messages)
         support = self.tool_support(options) if toolset is not None or chat_forms.has_calls(chat) else None
         if support is not None:
             chat_forms.parse_past_arguments(chat)
             if support.format.has_short_ids:
                 chat_forms.shorten_call_ids(chat)
+            if support.is_foreign and "default" in self._texts:
+                name = "default"
 
         def run(chat: Chat, given: dict[str, Any]) -> str:
-            if continues:
-                chat = [*chat[:-1], _with_end_mark(chat[-1])]
             bound = self._bind(name, given)
             if support is not None and toolset is not None:
-                text = _run_with_tools(bound, chat, support)
+                text = _run_with_tools(bound, chat, support, continues)
             else:
-                text = _run(bound, chat, support and support._replace(is_foreign=False))
+                text = _run(bound, chat, support and support._replace(is_foreign=False), continues)
             # Gemma 4's template opens no turn after results if the assistant also spoke when it called.
             if self.reasoning is GEMMA_4_REASONING and opens_turn and text.endswith("<turn|>\n"):
                 text += "<|turn>model\n"
@@ -215,22 +214,22 @@ class ChatTemplate:
         return self._compiled[name]
 
 
-def _run_with_tools(bound: BoundTemplate, chat: Chat, support: ToolSupport) -> str:
+def _run_with_tools(bound: BoundTemplate, chat: Chat, support: ToolSupport, continues: bool) -> str:
     """Shows the model the tools in the variable `tools`, in the template's own way if it has one."""
-    tools = bound.variables["tools"]
+    tools, run = bound.variables["tools"], partial(_run, support=support, continues=continues)
     if support.tools_in == "system":
-        return _run(bound, chat_forms.list_tools_in_system(chat, tools), support)
-    if support.tools_in is not None:
+        return run(bound, chat_forms.list_tools_in_system(chat, tools))
+    if (variable := support.tools_in) is not None:
         try:
-            return _run(bound.with_variables(**{support.tools_in: tools}), chat, support)
+            return run(bound.with_variables(**{variable: tools}), chat)
         except RefusedError:
-            return _run(
-                bound.with_variables(**{support.tools_in: chat_forms.completed_tools(tools)}), chat, support
-            )
+            return run(bound.with_variables(**{variable: chat_forms.completed_tools(tools)}), chat)
     chat = chat_forms.describe_tools(chat, tools, support.format)
-    bound = bound.with_variables(tools=[]) if support.is_foreign else bound
+    if support.is_foreign:  # Some templates introduce even an empty list, and some need one.
+        bound = bound.with_variables(tools=None)
+        bound = bound if bound.probe_fitted([QUESTION]) else bound.with_variables(tools=[])
     for form in (chat, chat_forms.without_system(chat)):  # A template may leave out the system message.
-        if chat_forms.TOOLS_INTRODUCTION in (text := _run(bound, form, support)):
+        if chat_forms.TOOLS_INTRODUCTION in (text := run(bound, form)):
             return text
     raise RequestError(
         "tools cannot be used with this chat template: it has no format of tool calls that Fleetwing knows, "
@@ -238,7 +237,7 @@ def _run_with_tools(bound: BoundTemplate, chat: Chat, support: ToolSupport) -> s
     )
 
 
-def _run(bound: BoundTemplate, chat: Chat, support: ToolSupport | None) -> str:
+def _run(bound: BoundTemplate, chat: Chat, support: ToolSupport | None, continues: bool) -> str:
     """Writes the past calls that the template would not, and runs it on the first form that it takes."""
     format = support.format if support else HERMES
     if support and chat_forms.has_calls(chat):
@@ -247,6 +246,8 @@ def _run(bound: BoundTemplate, chat: Chat, support: ToolSupport | None) -> str:
             chat = (chat_forms.with_calls_as_text if is_native else chat_forms.spell_out_calls)(chat, format)
         elif any(len(message.get("tool_calls", ())) > 1 for message in chat) and bound.drops_calls():
             chat = chat_forms.one_call_a_message(chat)
+    if continues:
+        chat = [*chat[:-1], _with_end_mark(chat[-1])]
     try:
         return bound.run(bound.fit(chat))
     except RefusedError:

@@ -55,6 +55,7 @@ class ToolCallParser:
         self._state = _State.TEXT
         self._held = ""
         self._calls = 0
+        self._is_in_list = False  # so that a separator leads to another call
         # Of the call being read:
         self._start = starts[0]
         self._lead = ""  # its marker, with the white space before that
@@ -142,6 +143,7 @@ class ToolCallParser:
         if rest is None:
             return "", ""
         self._calls += 1
+        self._is_in_list = bool(self._format.frame.opening)
         self._end_call(_State.AFTER_CALL)
         return "", rest
 
@@ -190,11 +192,12 @@ class ToolCallParser:
             return ""
         format = self._format
         separator = format.separator.strip()
-        if format.frame.opening and text.startswith(separator):
+        if self._is_in_list and text.startswith(separator):
             self._begin(Start("", format.name.opening), "")
             return text.removeprefix(separator)
         for ending in _endings(format):
             if text.startswith(ending):
+                self._is_in_list &= ending not in format.frame.closing
                 return text.removeprefix(ending)
             if ending.startswith(text):
                 self._held = text
