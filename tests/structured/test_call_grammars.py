@@ -57,6 +57,7 @@ SCHEMAS = {
     "lengths": (one({"type": "string", "minLength": 2, "maxLength": 3}), [{"x": "é\n"}]),
     "long": (one({"type": "string", "minLength": 1, "maxLength": 400}), [{"x": '<<|"</param <'}]),
     "pattern": (one({"type": "string", "pattern": "^[0-9]{2}/[a-c]$"}), [{"x": "12/a"}]),
+    "alternatives": (one({"type": "string", "pattern": "^(a|b).$|^c$"}), [{"x": "aé"}, {"x": "c"}]),
     "date": (one({"type": ["string", "null"], "format": "date"}), [{"x": "2024-02-29"}, {"x": None}]),
     "uri": (one({"type": "string", "format": "uri"}), [{"x": "https://example.org/a?b=c#d"}]),
     "text or number": (one({"type": ["string", "integer"]}), [{"x": "3 cats"}, {"x": 3}]),

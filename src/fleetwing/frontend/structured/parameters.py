@@ -5,7 +5,9 @@ llguidance as JSON, which every syntax's reader understands. So does a value of 
 be restated. What is left, such as a `oneOf` of whole sets of parameters in XML, is refused.
 """
 
+import re
 from collections.abc import Iterable
+from itertools import accumulate
 from typing import Any
 
 from fleetwing.checks import is_list_of
@@ -14,7 +16,7 @@ from fleetwing.frontend.structured.branches import Branch, BranchFinder, OnlyJso
 from fleetwing.frontend.structured.json_schema import JSONSchema, SchemaNode, ipv6_pattern
 from fleetwing.frontend.structured.lark_rules import LarkRules
 from fleetwing.frontend.structured.limits import charge_regex
-from fleetwing.frontend.structured.patterns import has_rust_syntax, lark_literal
+from fleetwing.frontend.structured.patterns import lark_literal
 from fleetwing.frontend.tools.arguments import kind_of, kinds_of_value
 from fleetwing.frontend.tools.formats import (
     JSON_CONSTANTS,
@@ -25,6 +27,8 @@ from fleetwing.frontend.tools.formats import (
 )
 
 _FIRST_CHARS = {"array": r"\[", "object": r"\{", "number": r"\-0-9", "integer": r"\-0-9"}
+_REGEX_PART = re.compile(r"\\.|.", re.DOTALL)
+_IN_LARK = {"/": r"\x2f", r"\/": r"\x2f", "\n": r"\n"}
 _OTHER_KEY = "/[A-Za-z_][A-Za-z0-9_-]{0,63}/"
 _LABEL = "[A-Za-z0-9](?:[A-Za-z0-9-]{0,61}[A-Za-z0-9])?"
 _URI_CHAR = r"(?:[A-Za-z0-9._~!$&'()*+,;=:@\x2f?-]|%[0-9A-Fa-f]{2})"
@@ -107,9 +111,7 @@ class _Grammar:
                 raise OnlyJsonError("that format")
             regexes.append(_FORMATS[keywords["format"]])
         for pattern in branch.patterns:
-            if not isinstance(pattern, str) or (has_rust_syntax(pattern) and not _is_anchored(pattern)):
-                raise OnlyJsonError("that pattern")
-            regexes.append(pattern[1:-1].replace(r"\/", "/").replace("/", r"\x2f").replace("\n", r"\n"))
+            regexes.append(_whole_regex(pattern))
             charge_regex(regexes[-1], self._rules.fuel)
         return self._rules.terminal(
             " & ".join(f"/{each}/" if each else '""' for each in [*regexes, _without(closing)])
@@ -192,11 +194,8 @@ class _XmlGrammar(_Grammar):
         return super()._member(name, node, is_outermost) if is_writable else ""
 
     def _value(self, node: Any) -> str:
-        rules, closing, tag = (
-            self._rules,
-            lark_literal(self._syntax.after_value),
-            self._syntax.after_value.strip(),
-        )
+        rules, after_value = self._rules, self._syntax.after_value
+        closing, tag = lark_literal(after_value), after_value.strip()
         try:
             branches = self._finder.branches(node)
         except OnlyJsonError:
@@ -213,24 +212,17 @@ class _XmlGrammar(_Grammar):
             kinds = branch.kinds if branch.listed is None else set(map(kind_of, values))
             texts += [text for kind in kinds for text in _spellings(kind)]
             # Free text already spells the values of a kind with no keywords. The reader tells them apart.
-            kinds = {
-                kind
-                for kind in kinds & _FIRST_CHARS.keys()
-                if not (takes_any_text and branch.only(kind).is_free)
-            }
-            if kinds:
-                listed = (
-                    {}
-                    if branch.listed is None
-                    else {"enum": [each for each in values if kind_of(each) in kinds]}
-                )
-                structured.append(branch.only(*kinds).node() | listed)
-            first_chars |= {_FIRST_CHARS[kind] for kind in kinds}
-        # A string that began as another kind of value does would be read as one.
-        unlike = f" & /(?:[^{''.join(sorted(first_chars))}](?s:.*))?/" if first_chars else ""
-        bare = [f"(({' | '.join(strings)}){unlike})"] * bool(strings) + [
-            *map(lark_literal, sorted(set(texts)))
-        ]
+            spelled = {kind for kind in kinds if takes_any_text and branch.only(kind).is_free}
+            if kinds := (kinds & _FIRST_CHARS.keys()) - spelled:
+                structured.append(branch.only(*kinds).node())
+                first_chars |= {_FIRST_CHARS[kind] for kind in kinds}
+                if branch.listed is not None:
+                    structured[-1]["enum"] = [each for each in values if kind_of(each) in kinds]
+        bare = [*map(lark_literal, sorted(set(texts)))]
+        if strings:
+            # One that began as another kind of value does would be read as that.
+            unlike = f" & /(?:[^{''.join(sorted(first_chars))}](?s:.*))?/" if first_chars else ""
+            bare.append(f"(({' | '.join(strings)}){unlike})")
         ways = [rules.terminal(f"({' | '.join(bare)}) {closing}")] if bare else []
         if structured:
             ways.append(f"{self._json(node if not bare else {'anyOf': structured})} {closing}")
@@ -345,13 +337,16 @@ def _without(tag: str) -> str:
     return f"[^{first}]*(?:{first}{after_first})*"
 
 
-def _is_anchored(pattern: str) -> bool:
-    return (
-        pattern.startswith("^")
-        and pattern.endswith("$")
-        and not pattern.endswith(r"\$")
-        and "|" not in pattern
-    )
+def _whole_regex(pattern: object) -> str:
+    """A pattern as the regex of a whole string, to stand between Lark's slashes."""
+    if not isinstance(pattern, str):
+        raise OnlyJsonError("that pattern")
+    parts = [_IN_LARK.get(part, part) for part in _REGEX_PART.findall(pattern)]
+    depths = accumulate((part == "(") - (part == ")") for part in parts)
+    if any(part == "|" and not depth for part, depth in zip(parts, depths, strict=True)):
+        raise OnlyJsonError("a pattern of alternatives in Rust's syntax")
+    parts = parts[1:] if parts[:1] == ["^"] else ["(?s:.*)", *parts]
+    return "".join(parts[:-1] if parts[-1:] == ["$"] else [*parts, "(?s:.*)"])
 
 
 def _spellings(kind: str) -> set[str]:
