@@ -26,6 +26,7 @@ from fleetwing.errors import ConfigError, ModelError, format_size
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
+from fleetwing.models.layers.rope import short_context
 from fleetwing.models.vision.tower import has_tower
 from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources import open_source
@@ -113,6 +114,11 @@ def open_engine(
     draft = _find_draft(model, config)
     sized = with_room_for_spans(config, model.program, largest_span)
     check_fit(model, draft, sized)
+    if config.max_model_len is None and short_context(model.config.text()) == model.trained_context:
+        logger.info(
+            "Using the rotary factors for up to %d tokens. A larger max_model_len takes the long ones",
+            model.trained_context,
+        )
     if config.edge_layers:
         from fleetwing.backends.split.runner import open_split
     open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
@@ -267,6 +273,6 @@ def _least_bytes(model: Model, config: EngineConfig, pages_experts: bool) -> int
     tensors = model.program.all_tensors("matrix", "table")
     names = {name for tensor in tensors if tensor.experts == 1 or not pages_experts for name in tensor.names}
     is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)
-    rounded = RECIPES[cpu_quantization(config.quantization, is_quantized=False)]
+    rounded = RECIPES[cpu_quantization(config.quantization, None)]
     bits = model.source.least_bits if is_stored else rounded.bits
     return model.checkpoint.size(names) * bits // 8

@@ -27,14 +27,22 @@ RECIPES = {
 _LEAST_WIDE = 2048
 
 
-def recipe_for(quantization: str, hidden_size: int) -> Recipe:
-    """Narrow models lose more to rounding, and a bit costs them little, so their int5 has no 4-bit part."""
+def recipe_for(quantization: str, hidden_size: int, stored_as: str | None = None) -> Recipe:
+    """Narrow models lose more to rounding, and a bit costs them little, so their int5 has no 4-bit part.
+
+    gpt-oss's experts were trained in MXFP4, so any other format would hold them worse, and hardly smaller.
+    """
     recipe = RECIPES[quantization]
+    if stored_as == "mxfp4":
+        return recipe._replace(up=None, down=None)
     return recipe._replace(up="int5") if quantization == "int5" and hidden_size < _LEAST_WIDE else recipe
 
 
-def cpu_quantization(asked: str, *, is_quantized: bool) -> str:
-    """The recipe that a setting means on a CPU, where "auto" keeps a quantized checkpoint's values."""
+def cpu_quantization(asked: str, stored_as: str | None) -> str:
+    """The recipe that a setting means on a CPU, where "auto" keeps a quantized checkpoint's values.
+
+    MXFP4 covers only the experts. In 16 bits, the rest would be two thirds of what a token reads.
+    """
     if asked != "auto":
         return asked
-    return "none" if is_quantized else "int8"
+    return "int8" if stored_as in (None, "mxfp4") else "none"

@@ -93,9 +93,9 @@ def slide_t5(model, windows, sinks):
     return model
 
 
-def differences(folder, oracle, adapter=None, target=None):
+def differences(folder, oracle, adapter=None, target=None, **options):
     """The largest difference in any log-probability, on the reference and on the target, or else the CPU."""
-    model = with_router_taps(load_model(folder))
+    model = with_router_taps(load_model(folder, **options))
     ids = random_ids(model, target.sized(150, 45) if target else 150)
     table, found = scattered_table(len(ids)), []
     for runner in ReferenceRunner(model), (target.open if target else cpu_runner)(model):

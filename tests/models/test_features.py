@@ -6,6 +6,7 @@ import random
 import numpy as np
 import pytest
 import torch
+from models import newer_families, test_experts
 from models.checkpoints import save_decoder
 from models.oracle import TOLERANCE, oracle_logprobs
 from support.answers import outputs_of, start
@@ -61,6 +62,10 @@ def tuned(folder):
 
 @pytest.fixture(scope="module")
 def head(folder):
+    return save_new_head(folder)
+
+
+def save_new_head(folder):
     """As `train-draft` starts one, with the example that it has seen."""
     torch.manual_seed(0)
     base, layers = load_model(folder), default_layers(3)
@@ -113,7 +118,21 @@ def test_other_drafters_change_nothing(folder, alone, head, drafter):
 
 
 def test_a_head_drafts_in_the_engine_as_it_did_in_training(folder, head):
-    module, example = head
+    assert_drafts_as_trained(folder, *head)
+
+
+@pytest.mark.parametrize("variant", ["Granite MoE", "Gemma 4, small", "gpt-oss", "Phi-4-mini", "Ministral 3"])
+def test_a_head_for_a_model_unlike_llama_reads_the_hidden_states_of_transformers(tmp_path, variant):
+    oracle = (test_experts if variant in test_experts.VARIANTS else newer_families).save(tmp_path, variant)
+    module, example = save_new_head(tmp_path)
+    assert_drafts_as_trained(tmp_path, module, example)
+    program = load_model(tmp_path).program
+    states = oracle(example.tokens[None], output_hidden_states=True).hidden_states
+    expected = torch.cat([states[layer][0] for layer in default_layers(3)], dim=1).detach()
+    assert (example.features * program.stream_scale - expected).abs().median() < TOLERANCE / 10
+
+
+def assert_drafts_as_trained(folder, module, example):
     runner = ReferenceRunner(load_eagle(HuggingFaceSource(folder / "draft"), load_model(folder)).model)
     runner.store.allocate([1])
     step = Step(

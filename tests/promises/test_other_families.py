@@ -1,4 +1,4 @@
-"""The mixed workloads of test_every_feature.py, on a model with a source and on one with windows of its own.
+"""The mixed workloads of test_every_feature.py, on the families that differ from Llama.
 
 FLEETWING_WORKLOADS sets how many are drawn for each.
 """
@@ -7,6 +7,7 @@ import os
 from dataclasses import replace
 
 import pytest
+from models import newer_families, test_experts
 from models.checkpoints import save_decoder, save_t5
 from promises.test_every_feature import CACHE_COUNTERS, PER_ENGINE, PER_REQUEST, run_workloads
 from promises.workloads import DIGITS, Kit
@@ -74,9 +75,40 @@ class SeeingGemmaKit(Kit):
         save_random_gemma3(self.model)
 
 
-@pytest.mark.parametrize("family", [SeeingGemmaKit, T5Kit, GemmaKit])
+class VariantKit(GemmaKit):
+    """One of the models that tests/models compares with `transformers`."""
+
+    def __init__(self, folder, variant, **changes):
+        model_type, settings = (test_experts.VARIANTS | newer_families.VARIANTS)[variant]
+        self._settings = {"model_type": model_type, **settings, **TOKENS, **changes}
+        super().__init__(folder)
+
+    def save_model(self):
+        save_decoder(self.model, **self._settings)
+        save_tokenizer(self.model, "smolvlm")
+
+
+def gpt_oss_kit(folder):
+    return VariantKit(folder, "gpt-oss")
+
+
+def gemma_4_kit(folder):
+    """With all that the sizes of Gemma 4 have between them."""
+    changes = newer_families.GEMMA_EXPERTS | {"vocab_size_per_layer_input": VOCAB_SIZE}
+    return VariantKit(folder, "Gemma 4, small", **changes)
+
+
+@pytest.mark.parametrize("family", [SeeingGemmaKit, T5Kit, GemmaKit, gpt_oss_kit, gemma_4_kit])
 def test_every_feature_works_with_this_family(family, tmp_path):
     assert_every_feature_works(family(tmp_path), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("offset", "variant"), list(enumerate(["Granite MoE, shared", "Phi-4-mini", "Ministral 3"]))
+)
+def test_a_fifth_of_the_workloads_on_this_family(offset, variant, tmp_path):
+    seeds = range(FIRST_SEED + offset, FIRST_SEED + offset + max(WORKLOADS // 5, 1))
+    assert run_workloads(seeds, [VariantKit(tmp_path, variant)], tmp_path)["batched"]
 
 
 def assert_every_feature_works(kit, tmp_path):

@@ -74,6 +74,8 @@ class Kit:
         ops = [op for graph in model.program.graphs for op in graph.body if isinstance(op, Linear)]
         for layer, weight in (pair for op in ops for pair in zip(op.modules, op.weights, strict=True)):
             if rng.random() < 0.5:
+                if weight in model.checkpoint.cuts:  # An adapter knows only the fused layer.
+                    layer, weight = layer.rpartition(".")[0], model.checkpoint.cuts[weight][0]
                 outputs, inputs = model.checkpoint.tensors[weight].shape
                 tensors[f"{layer}.lora_A.weight"] = normal(0, inputs**-0.5, (inputs, 4)).astype(np.float16)
                 tensors[f"{layer}.lora_B.weight"] = normal(0, 0.2, (4, outputs)).astype(np.float16)

@@ -11,13 +11,25 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from fleetwing.errors import ModelError
 from fleetwing.ir.cache_spec import CacheSpec, PayloadSpec
-from fleetwing.ir.ops import Attention, Embed, Experts, Input, Linear, Op, Overlay, Tensor, TensorRole, Value
+from fleetwing.ir.ops import (
+    Attention,
+    CacheSlots,
+    Embed,
+    Experts,
+    Input,
+    Linear,
+    Op,
+    Overlay,
+    Tensor,
+    TensorRole,
+    Value,
+)
 
 _Op = TypeVar("_Op", bound=Op)
 
 
 class Layer(NamedTuple):
-    """Where a layer starts. From there on, ops read no earlier value but `input`, the residual stream."""
+    """Where a layer starts, and the residual stream there. In most models it reads no other earlier value."""
 
     input: Value
     start: int  # the index of its first op
@@ -146,7 +158,8 @@ class Graph:
         """Layers `start` to `stop` as a graph of their own.
 
         It reads the residual stream from the step's features, and its first tap is the stream that it passes
-        on. The first part has the embedding and the encoder instead, and the last has the head.
+        on. The first part has the embedding and the encoder instead, and the last has the head. Only a part
+        with no `missing_values` and no `missing_slots` can run.
         """
         first, following = self.layers[start], self.layers[stop : stop + 1]
         begin = first.start if start else 0
@@ -164,6 +177,16 @@ class Graph:
             encoder=None if start else self.encoder,
         )
 
+    @property
+    def missing_values(self) -> set[Value]:
+        """The values that its ops read, and none of them writes."""
+        return {x for op in self.ops for x in op.inputs} - {op.output for op in self.ops}
+
+    @property
+    def missing_slots(self) -> set[CacheSlots]:
+        """The layers of the cache that its ops attend to, and none of them stores."""
+        return {op.cache for op in self.ops if op.cache} - {op.cache for op in self.cached_attention}
+
     def with_own_overlay(self) -> Self:
         """The same graph, for an overlay that has only its `overlay_columns`."""
         first = self.overlay_columns.start
@@ -176,3 +199,4 @@ class Program(Graph):
     """A whole model: a Graph that has its head."""
 
     head: Linear = field()  # without the default
+    stream_scale: float = 1  # The model's own hidden states are so many times its layers' inputs.

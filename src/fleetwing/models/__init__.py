@@ -60,6 +60,12 @@ FAMILIES = {
         gemma4.DEFAULTS,
         without_tower=gemma4.gemma4_without_tower,
     ),
+    "gemma4_unified_text": Family(
+        "Gemma4UnifiedForCausalLM", gemma4.gemma4_unified_text, gemma4.UNIFIED_DEFAULTS
+    ),
+    "gemma4_unified": Family(
+        "Gemma4UnifiedForConditionalGeneration", gemma4.gemma4_unified, gemma4.UNIFIED_DEFAULTS
+    ),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss, gpt_oss.DEFAULTS),
     "phi3": Family("Phi3ForCausalLM", phi3.phi3, phi3.DEFAULTS),
     "smollm3": Family("SmolLM3ForCausalLM", smollm3.smollm3, smollm3.DEFAULTS),
@@ -193,7 +199,8 @@ def _check_windows_fit(program: Program, windows: list[int | None]) -> None:
     layers = program.cached_attention
     if len(windows) > len(layers):
         raise ConfigError(
-            f"attention_window lists {len(windows)} windows, but the model has {len(layers)} layers"
+            f"attention_window lists {len(windows)} windows, but the model has {len(layers)} layers "
+            "with keys and values of their own"
         )
     if not any(windows):
         return

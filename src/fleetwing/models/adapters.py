@@ -2,51 +2,87 @@
 
 import hashlib
 import re
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
+from fleetwing.ir.ops import Attention
 from fleetwing.models import Model
-from fleetwing.sources.adapters import Adapter, AdapterFile, LoRAFactors, open_adapter
+from fleetwing.sources.adapters import (
+    EXPERT_WEIGHTS,
+    ON_EXPERTS,
+    Adapter,
+    AdapterFile,
+    LoRAFactors,
+    open_adapter,
+)
 
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.)+")
+
+
+class _Target(NamedTuple):
+    """A module of the Program, as these rows of a layer that an adapter can name."""
+
+    module: str
+    weight: str  # the whole layer's
+    rows: slice | NDArray[np.intp]
 
 
 def read_adapter(path: Path, model: Model) -> Adapter:
     file = open_adapter(path, model.program.cached_attention[0].heads.size)
     _check_other_tensors(file, model)
-    matrices = model.program.all_tensors("matrix")
-    weights = {module: name for m in matrices for module, name in zip(m.modules, m.names, strict=False)}
-    own_names = {_plain(layer): layer for layer in weights}
-    unread = _unread_tensors(model)
-    layers = {}
+    targets, unread = _targets(model), _unread_layers(model)
+    layers: dict[str, LoRAFactors] = {}
     digest = hashlib.sha256()
     for layer in sorted(file.layers):
-        if (own_name := own_names.get(_plain(layer))) is None:
-            if f"{_plain(layer)}.weight" in unread:
-                continue  # A tower that is left unread has no effect, and nor has its adapter.
-            raise ModelError(f"{file.path} adapts {layer}, which is not a linear layer of this model")
-        down, up = file.factors(layer, *model.checkpoint.tensors[weights[own_name]].shape)
-        up = up[model.checkpoint.row_orders.get(weights[own_name], slice(None))]
-        layers[own_name] = LoRAFactors(down, up)
-        for part in (f"{layer}\0{len(down)}\0".encode(), down.data, up.data):
-            digest.update(part)
+        if not (parts := targets.get(_plain(layer))):
+            if _plain(layer) in unread:
+                continue  # It has no effect on the answer, and nor has its adapter.
+            problem = ON_EXPERTS if EXPERT_WEIGHTS.search(layer) else "is not a linear layer of this model"
+            raise ModelError(f"{file.path} adapts {layer}, which {problem}")
+        factors = file.factors(layer, *model.checkpoint.tensors[parts[0].weight].shape)
+        layers |= {part.module: factors._replace(up=factors.up[part.rows]) for part in parts}
+        for data in (f"{layer}\0{len(factors.down)}\0".encode(), factors.down.data, factors.up.data):
+            digest.update(data)
     if not layers:
         raise ModelError(f"{file.path} holds no LoRA weights")
     return Adapter(layers, digest.digest())
 
 
+def _targets(model: Model) -> dict[str, list[_Target]]:
+    """By the `_plain` name of a layer. One that was cut, such as qkv_proj, has several."""
+    targets, matrices = defaultdict(list), model.program.all_tensors("matrix")
+    weights = {module: name for m in matrices for module, name in zip(m.modules, m.names, strict=False)}
+    for module, weight in weights.items():
+        whole, rows = model.checkpoint.cuts.get(weight, ("", range(0)))
+        if whole == f"{module.rpartition('.')[0]}.weight":
+            part = _Target(module, whole, slice(rows.start, rows.stop))
+            targets[_plain(whole.removesuffix(".weight"))].append(part)
+        else:
+            targets[_plain(module)] = [
+                _Target(module, weight, model.checkpoint.row_orders.get(weight, slice(None)))
+            ]
+    return targets
+
+
+def _unread_layers(model: Model) -> set[str]:
+    """The layers of a tower that is left unread, and the keys and values of one that shares others'."""
+    program, checkpoint = model.program, model.checkpoint
+    used = {each for t in program.all_tensors() for name in t.names for each in checkpoint.lineage(name)}
+    unread = {_plain(name).removesuffix(".weight") for name in checkpoint.tensors.keys() - used}
+    queries = (program.producer(op.input) for op in program.ops_of(Attention) if not op.stores)
+    paths = {_plain(m).rpartition(".")[0] for op in queries for tensor in op.tensors for m in tensor.modules}
+    return unread | {f"{path}.{name}" for path in paths for name in ("k_proj", "v_proj")}
+
+
 def _plain(layer: str) -> str:
-    """`transformers` has moved the parts of vision models, so adapters and weights name them apart."""
-    return _WRAPPERS.sub("", layer).replace("vision_tower.vision_model.", "vision_tower.")
-
-
-def _unread_tensors(model: Model) -> set[str]:
-    """The plain names of the checkpoint's tensors that no op depends on."""
-    checkpoint, names = model.checkpoint, (name for t in model.program.all_tensors() for name in t.names)
-    read = {each for name in names for each in checkpoint.lineage(name)}
-    return set(map(_plain, checkpoint.tensors.keys() - read))
+    """`transformers` has moved towers and renamed routers, so adapters and weights name them apart."""
+    layer = _WRAPPERS.sub("", layer).replace("vision_tower.vision_model.", "vision_tower.")
+    return layer.replace(".block_sparse_moe.", ".mlp.").replace(".router.layer", ".router")
 
 
 def _check_other_tensors(file: AdapterFile, model: Model) -> None:

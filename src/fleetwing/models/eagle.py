@@ -11,6 +11,7 @@ import numpy as np
 
 from fleetwing.errors import ModelError
 from fleetwing.ir.cache_spec import PayloadSpec
+from fleetwing.ir.ops import Value
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
@@ -78,19 +79,28 @@ def load_eagle(source: ModelSource, base: Model) -> EagleHead:
     taps = [tap.width for tap in base.program.taps]
     if (expected := checkpoint.tensors[EAGLE_TENSOR].shape[-1]) != sum(taps):
         raise ModelError(f"It reads {expected} features a token, and the base model has {sum(taps)}")
-    program = _trace(config, layer, Tracer(checkpoint, [None], 0, base.trained_context), taps)
+    program = _trace(config, layer, Tracer(checkpoint, [None], 0, base.trained_context), base.program)
     model = Model(program, checkpoint, base.vocab_size, base.trained_context, layer)
     base = replace(base, program=replace(base.program, payload=PayloadSpec(sum(taps))))
     return EagleHead(model, base, _token_ids(checkpoint, program.head.output.width, base.vocab_size))
 
 
-def _trace(config: ModelConfig, layer: ModelConfig, tracer: Tracer, taps: list[int]) -> Program:
+def _trace(config: ModelConfig, layer: ModelConfig, tracer: Tracer, base: Program) -> Program:
     """`layer` has the settings of the decoder layer, which `speculators` keeps apart from the head's."""
 
     def has(variant: str) -> bool:
         return _scope_of(variant, config).flag(variant, False)
 
+    def as_trained(x: Value) -> Value:
+        """A head learns on the hidden states that `transformers` gives."""
+        if base.stream_scale == 1:
+            return x
+        factors = np.full(x.width, base.stream_scale, np.float32)
+        tracer.checkpoint.derive("stream_scale.weight", (x.width,), [EAGLE_TENSOR], factors.__getitem__)
+        return tracer.norm(x, "stream_scale", 0, kind="scale")
+
     width, vocab_size = layer.count("hidden_size"), layer.count("vocab_size")
+    taps = [tap.width for tap in base.taps]
     name = "layers.0" if "layers.0.hidden_norm.weight" in tracer.checkpoint.tensors else "midlayer"
     window = layer.count("sliding_window") if "sliding_attention" in layer.names("layer_types") else None
     norm, bias = Normalization.from_config(layer, tracer), layer.flag("attention_bias", False)
@@ -99,10 +109,10 @@ def _trace(config: ModelConfig, layer: ModelConfig, tracer: Tracer, taps: list[i
     mlp = MLP.from_config(layer, tracer, bias=layer.flag("mlp_bias", False))
     if has("fc_norm"):
         *parts, hidden = tracer.inputs(*taps, width)
-        x = reduce(tracer.join, [norm(f"fc_norm.{index}", part) for index, part in enumerate(parts)])
+        x = reduce(tracer.join, [norm(f"fc_norm.{index}", as_trained(x)) for index, x in enumerate(parts)])
     else:
         x, hidden = tracer.inputs(sum(taps), width)
-        x = norm("input_norm", x) if has("norm_before_fc") else x
+        x = norm("input_norm", as_trained(x)) if has("norm_before_fc") else as_trained(x)
     x = tracer.linear(x, {"fc": width}, residual=hidden)
 
     tracer.begin_layer(x)

@@ -38,6 +38,11 @@ DEFAULTS = {
         "full_attention": {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
     },
 }
+UNIFIED_DEFAULTS = DEFAULTS | {
+    "max_position_embeddings": 262144,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+}
 _VISION, _AUDIO = ("vision_tower.", "embed_vision."), ("audio_tower.", "embed_audio.")
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
 _KV_TENSOR = re.compile(r"\.layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.\w+")
@@ -89,6 +94,17 @@ def gemma4(config: ModelConfig, tracer: Tracer) -> Program:
 
 def gemma4_without_tower(config: ModelConfig, tracer: Tracer) -> Program:
     return gemma4_text(config, tracer, Host.with_unread(tracer, (*_VISION, *_AUDIO)))
+
+
+def gemma4_unified_text(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Program:
+    return gemma4_text(config.text(UNIFIED_DEFAULTS), tracer, host)
+
+
+def gemma4_unified(config: ModelConfig, tracer: Tracer) -> Program:
+    """The model that embeds images and sound without towers. It runs as a text model."""
+    return gemma4_unified_text(
+        config, tracer, Host.with_unread(tracer, (*_VISION, *_AUDIO, "vision_embedder."))
+    )
 
 
 def _attention(

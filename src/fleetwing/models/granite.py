@@ -55,4 +55,5 @@ def _granite_decoder(
 
     final_norm = replace(norm, scale=1 / config.number("logits_scaling", 1))
     embedding_scale = config.number("embedding_multiplier", 1) / multiplier
-    return decoder(config, tracer, layer, final_norm, embedding_scale=embedding_scale)
+    program = decoder(config, tracer, layer, final_norm, embedding_scale=embedding_scale)
+    return replace(program, stream_scale=multiplier)

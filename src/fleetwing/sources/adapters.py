@@ -24,6 +24,8 @@ PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 PROCESSED_WEIGHTS = "processed_adapter_model.safetensors"
 MAX_RANK = 1024
+EXPERT_WEIGHTS = re.compile(r"(^|\.)experts\b|block_sparse_moe\.(in|out)put_linear")
+ON_EXPERTS = "belongs to the experts. Adapters cannot change those: merge this one into the model's weights"
 
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
 _GGUF_FACTOR = re.compile(r"(.+\.weight)\.lora_([ab])")
@@ -177,6 +179,8 @@ def _checked(config: dict[str, Any], file: Path) -> dict[str, Any]:
             supported = value == "LORA"
         elif key == "init_lora_weights":
             supported = value in _PLAIN_STARTS
+        elif key == "target_parameters":
+            supported = not value or _are_matrices(value, file)
         elif key.endswith("_pattern") and key != "layers_pattern":
             supported = not value or isinstance(value, dict)
         else:
@@ -187,6 +191,16 @@ def _checked(config: dict[str, Any], file: Path) -> dict[str, Any]:
                 f"{file} has {key} = {value!r}, which is not supported; only LoRA and rsLoRA are"
             )
     return config
+
+
+def _are_matrices(parameters: object, file: Path) -> bool:
+    """PEFT adapts a router as a parameter, with the factors of a linear layer. It does experts so too."""
+    if not isinstance(parameters, list) or not all(isinstance(name, str) for name in parameters):
+        return False
+    for name in parameters:
+        if EXPERT_WEIGHTS.search(name) or name.endswith("_proj"):
+            raise ModelError(f"{file} has {name} in target_parameters, which {ON_EXPERTS}")
+    return all(name.endswith("weight") for name in parameters)
 
 
 def _peft_scale(config: Mapping[str, Any], file: Path, layer: str, rank: int) -> float:

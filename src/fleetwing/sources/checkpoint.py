@@ -48,6 +48,12 @@ class StoredTensor(NamedTuple):
     def read_encoded(self) -> None:
         """Its values are plain; see `DerivedTensor`."""
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * (
+            2 if self.dtype == "BF16" else np.dtype(_NUMPY_TYPES[self.dtype]).itemsize
+        )
+
     def map(self) -> NDArray[Any]:
         """Maps the file afresh, since a lasting map would keep every page that was read resident."""
         if self.dtype == "BF16":

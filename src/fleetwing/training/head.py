@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fleetwing.ir.ops import Embed, Linear, Norm
+from fleetwing.ir.ops import Embed, Experts, Linear, Norm
 from fleetwing.models import Model
 from fleetwing.models.eagle import layer_settings
-from fleetwing.models.layers.rope import read_rope
+from fleetwing.models.layers.rope import is_plain, read_rope, rope_settings
 from fleetwing.sources.config import ModelConfig
 from fleetwing.training.examples import Example
 from fleetwing.training.workspace import Tensors
@@ -51,6 +51,7 @@ class Head(nn.Module):
         # Channels of a residual stream differ in size a thousandfold. `fc` learns on evened ones.
         sample = torch.cat([example.features for example in examples[:_SCALE_SAMPLE]])
         self._scales = 1 / sample.float().abs().median(dim=0).values.clamp(min=1e-6)
+        self._stream_scale = program.stream_scale
 
         def linear(inputs: int, outputs: int) -> nn.Linear:
             return nn.Linear(inputs, outputs, bias=False)
@@ -109,7 +110,8 @@ class Head(nn.Module):
             "mlp.down_proj": self.down_proj.weight,
         }
         weights = {f"midlayer.{name}": weight for name, weight in layer.items()}
-        weights |= {"fc": self.fc.weight * self._scales, "norm": self.norm.weight, "lm_head": self._output}
+        fc = self.fc.weight * self._scales / self._stream_scale
+        weights |= {"fc": fc, "norm": self.norm.weight, "lm_head": self._output}
         return {f"{name}.weight": weight.bfloat16() for name, weight in weights.items()} | {
             "d2t": self.token_ids - torch.arange(len(self.token_ids)),
             "t2d": torch.isin(torch.arange(len(self._embedding)), self.token_ids),
@@ -141,13 +143,20 @@ def _layer_config(base: Model, last_norm: Norm) -> dict[str, Any]:
     """A head is a plain Llama layer whatever the base model's family, but has its sizes and positions."""
     text, heads = base.config.text(), base.program.cached_attention[0].heads
     stated = base.config.as_dict() | text.as_dict()
-    mlp = next(op for op in base.program.ops_of(Linear) if op.gated)
+    # Of experts it has as much as a token uses.
+    widths = [op.chosen * op.inner for op in base.program.ops_of(Experts)]
+    widths += [op.output.width for op in base.program.ops_of(Linear) if op.gated]
     config = {key: stated[key] for key in _INHERITED if key in stated}
     if "full_attention" in config.get("rope_parameters", ()):
         config["rope_parameters"] = config["rope_parameters"]["full_attention"]
+    if not is_plain(rope := rope_settings(ModelConfig(config))):
+        config["rope_theta"] = rope.number("rope_theta", config.get("rope_theta", 1e4))
+        config = {
+            key: value for key, value in config.items() if key not in ("rope_scaling", "rope_parameters")
+        }
     return config | {
         "hidden_size": last_norm.input.width,
-        "intermediate_size": mlp.output.width,
+        "intermediate_size": widths[0],
         "num_attention_heads": heads.query,
         "num_key_value_heads": heads.kv,
         "head_dim": heads.size,

@@ -78,8 +78,7 @@ def train(
         raise ModelError(f"{model} is {kind}, for which no draft can be trained")
     layers = default_layers(len(base.program.layers))
     tap_config = replace(config, device="cpu", max_step_tokens=STEP_TOKENS)
-    is_quantized = bool(base.checkpoint.quant_method)
-    formats = {"quantization": cpu_quantization(tap_config.quantization, is_quantized=is_quantized)}
+    formats = {"quantization": cpu_quantization(tap_config.quantization, base.checkpoint.quant_method)}
     task = {**prompts.digests, **asdict(recipe)}
     sources = [*prompts.files, *base.source.weight_files()]  # A head holds rows of the model's weights.
     workspace = Workspace(output, sources)

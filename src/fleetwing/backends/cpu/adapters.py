@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.cpu._native import GROUP, PANEL, RANK_STEP
 from fleetwing.backends.sizes import round_up
+from fleetwing.ir.ops import Linear
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter, LoRAFactors
@@ -28,9 +29,9 @@ class PackedLowRank(NamedTuple):
 
 
 def pack_adapter(adapter: Adapter, graph: Graph, model: Model) -> dict[int, PackedLowRank]:
-    """The factors for each matrix that it changes, by number. A reduced head's is after the full head's."""
+    """The factors for each Linear that it changes, by number. A reduced head's is after the full head's."""
     packed, tensors, vocab_map = {}, model.checkpoint.tensors, model.vocab_map
-    for index, matrix in enumerate(graph.tensors("matrix")):
+    for index, matrix in enumerate(op.tensors[0] for op in graph.ops_of(Linear)):
         parts = [adapter.layers.get(module) for module in matrix.modules]
         if not any(parts):
             continue

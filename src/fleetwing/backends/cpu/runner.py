@@ -55,7 +55,7 @@ class CPUDevice(Device):
 
     def settings(self, model: Model, config: EngineConfig) -> Settings:
         own: Settings = {"device": "cpu", "instruction_set": self.instruction_set, "threads": self._threads}
-        quantization = cpu_quantization(config.quantization, is_quantized=bool(model.checkpoint.quant_method))
+        quantization = cpu_quantization(config.quantization, model.checkpoint.quant_method)
         return own | format_settings(model, config, quantization, self.kv_type.name)
 
     def open_parts(

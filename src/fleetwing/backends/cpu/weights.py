@@ -94,7 +94,7 @@ class WeightLayout:
         self.stacks: dict[Names, list[Names]] = {}  # the matrices that an op's tensors became
         self.vectors: dict[Names, VectorSlot] = {}
         program, checkpoint = model.program, model.checkpoint
-        recipe = recipe_for(quantization, program.head.input.width)
+        recipe = recipe_for(quantization, program.head.input.width, checkpoint.quant_method)
         for graph in (graph for part in parts or [program] for graph in part.graphs):
             special = _feed_forward_formats(graph, recipe)
             for tensor in graph.tensors():

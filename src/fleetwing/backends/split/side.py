@@ -34,7 +34,6 @@ from fleetwing.backends.split.slicing import LayerSlice
 from fleetwing.backends.step import SampleResult, Step
 from fleetwing.config import EngineConfig
 from fleetwing.ir.cache_spec import FullAttentionSpec
-from fleetwing.ir.ops import Linear
 from fleetwing.models import Model
 from fleetwing.system import reserve_memory
 
@@ -44,7 +43,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fleetwing")
 
-Scales = NDArray[np.float32]  # the balancing scales of some linear ops, end to end
+Scales = NDArray[np.float32]  # the balancing scales of some matrices, end to end
 
 
 def identity(model: Model, layers: LayerSlice) -> str:
@@ -84,8 +83,8 @@ class Side:
             quantization = str(self.settings["quantization"])
             self._layout = WeightLayout(model, quantization, self.device.instruction_set, self._parts)
             if needs_calibration(self._layout):
-                linears = (op for part in self._parts for op in part.ops_of(Linear))
-                self._widths = {op.weights: op.input.width for op in linears}
+                matrices = (matrix for part in self._parts for matrix in part.tensors("matrix"))
+                self._widths = {matrix.names: matrix.operand.width for matrix in matrices if matrix.operand}
         self.scale_count = sum(self._widths.values())
         self._weight_energies: PerChannel = {}
         self._gpu_weights: CUDAWeights | None = None  # kept from calibration, so that they are loaded once

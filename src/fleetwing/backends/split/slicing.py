@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fleetwing.backends.step import OverlayRows, Step
 from fleetwing.errors import ConfigError
-from fleetwing.ir.ops import Value
+from fleetwing.ir.ops import Attention, Value
 from fleetwing.ir.program import Graph, Program
 
 
@@ -52,9 +52,26 @@ def cut(program: Program, first_layers: int, last_layers: int) -> Slices:
     slices = []
     for start, stop in pairwise([0, first_layers, count - last_layers, count]):
         part = program.cut(start, stop)
+        _check_part(program, part)
         groups = [specs.index(spec) for spec in part.cache_groups]
         slices.append(LayerSlice(part.with_own_overlay(), groups, part.overlay_columns))
     return Slices(*slices)
+
+
+def _check_part(program: Program, part: Graph) -> None:
+    if part.missing_values:
+        raise ConfigError(
+            "edge_first_layers and edge_last_layers cannot be used with this model: each of its layers has "
+            "an embedding of its own for every token, which would tell the cloud the text"
+        )
+    if part.missing_slots:
+        slots = {op.cache for op in program.ops_of(Attention) if not op.stores}
+        stored_at = min(i for i, op in enumerate(program.body) if op.cache in slots)
+        needed = 1 + sum(layer.start > stored_at for layer in program.layers)
+        raise ConfigError(
+            f"This model's last layers attend to the keys and values of earlier ones, so its last {needed} "
+            f"must stay together: edge_last_layers must be at least {needed}"
+        )
 
 
 def by_tap(taps: Sequence[Value], values: NDArray[np.float32]) -> dict[Value, NDArray[np.float32]]:

@@ -12,8 +12,7 @@ from fleetwing.ir.ops import Activation, Value
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers.mlp import GATED
 from fleetwing.sources.config import ModelConfig
-
-_MOST_EXPERTS = 4096
+from fleetwing.sources.quantized.experts import MOST_EXPERTS
 
 
 class Fused(NamedTuple):
@@ -30,8 +29,8 @@ def read_counts(
 ) -> tuple[int, int]:
     """How many experts a layer has, and how many of them a token takes."""
     count, chosen = config.count(count_key), config.count(chosen_key)
-    if count > _MOST_EXPERTS:
-        config.refuse(count_key, f"a layer may have at most {_MOST_EXPERTS} experts")
+    if count > MOST_EXPERTS:
+        config.refuse(count_key, f"a layer may have at most {MOST_EXPERTS} experts")
     if chosen > count:
         config.refuse(chosen_key, f"it cannot exceed {count_key} ({count})")
     return count, chosen
@@ -80,23 +79,25 @@ class MoE:
             [f"{path}.experts.{n}.{module}.{kind}" for module in self.modules] for n in range(self.count)
         ]
         gate_up, down = (f"{path}.{name}{'_bias' * (kind == 'bias')}" for name in self.fused[:2])
-        if gate_up in tracer.checkpoint.tensors:
-            inner, is_interleaved = self.inner, self.fused.is_interleaved
-            rows = range(2 * inner)
-            halves = (rows[::2], rows[1::2]) if is_interleaved else (rows[:inner], rows[inner:])
-            pairs = [f"{gate_up}.{n}" for n in range(self.count)]
-            self._cut(gate_up, pairs, (2 * inner, *up_shape[1:]))
-            self._cut(down, [own[2] for own in names], down_shape)
-            for pair, own in zip(pairs, names, strict=True):
-                for name, half in zip(own, halves, strict=False):
-                    tracer.checkpoint.add_rows(name, pair, half)
+        if gate_up in tracer.checkpoint.tensors or f"{gate_up}.0.weight" in tracer.checkpoint.tensors:
+            inner, rows = self.inner, range(2 * self.inner)
+            halves = (rows[::2], rows[1::2]) if self.fused.is_interleaved else (rows[:inner], rows[inner:])
+            pairs, downs = self._slabs(gate_up, (2 * inner, *up_shape[1:])), self._slabs(down, down_shape)
+            for own, pair, own_down in zip(names, pairs, downs, strict=True):
+                parts = (pair, halves[0]), (pair, halves[1]), (own_down, range(down_shape[0]))
+                for name, (slab, part) in zip(own, parts, strict=True):
+                    tracer.checkpoint.add_rows(name, slab, part)
         return (
             tuple(tracer.tensor(name, *up_shape) for own in names for name in own[:2]),
             tuple(tracer.tensor(own[2], *down_shape) for own in names),
         )
 
-    def _cut(self, fused: str, names: list[str], shape: tuple[int, ...]) -> None:
-        transposed = self.fused.is_transposed
-        self.tracer.tensor(fused, self.count, *(shape[::-1] if transposed else shape))
-        for index, name in enumerate(names):
-            self.tracer.checkpoint.add_slab(name, fused, index, transposed=transposed)
+    def _slabs(self, fused: str, shape: tuple[int, ...]) -> list[str]:
+        """Each expert's part of a fused tensor. The source has already cut one that is quantized."""
+        tracer, transposed = self.tracer, self.fused.is_transposed
+        names = [f"{fused}.{index}.weight" for index in range(self.count)]
+        if names[0] not in tracer.checkpoint.tensors:
+            tracer.tensor(fused, self.count, *(shape[::-1] if transposed else shape))
+            for index, name in enumerate(names):
+                tracer.checkpoint.add_slab(name, fused, index, transposed=transposed)
+        return [tracer.tensor(name, *shape) for name in names]

@@ -111,6 +111,12 @@ def short_context(config: ModelConfig) -> int | None:
     return config.count(_ORIGINAL) if _ORIGINAL in config else rope.count(_ORIGINAL)
 
 
+def is_plain(rope: ModelConfig) -> bool:
+    """Whether any Llama layer can turn by these settings, whatever its heads and its context."""
+    is_whole = rope.number(_PARTIAL, 1) == 1 and _kind(rope) not in ("longrope", "proportional")
+    return is_whole and not rope.amount(_GROWTH)
+
+
 def _kind(rope: ModelConfig) -> str:
     key = "rope_type" if "rope_type" in rope else "type"
     if "long_factor" in rope and rope.as_dict().get(key) in ("su", "yarn"):  # as the first Phi-3 called it

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import FLOAT_TYPES, Checkpoint, StoredTensor
 from fleetwing.sources.quantized import QuantizedMatrix, QuantizedRows
+from fleetwing.sources.quantized.experts import cut_fp8_experts, cut_mxfp4_experts
 from fleetwing.sources.quantized.schemes import QuantScheme, scheme_in_config, scheme_in_own_file
 
 _WORDS, _INTEGERS, _E4M3 = ("I32",), ("I32", "I64"), ("F8_E4M3",)
@@ -27,20 +28,23 @@ _Layer = tuple[int, QuantizedMatrix]  # with its number of rows
 
 def merge_quantized_layers(checkpoint: Checkpoint) -> None:
     """Replaces each quantized layer's tensors by one `QuantizedMatrix`. A plain checkpoint is unchanged."""
+    experts, has_mxfp4 = cut_fp8_experts(checkpoint), cut_mxfp4_experts(checkpoint)
     found = {
         name: info.file
         for name, info in checkpoint.tensors.items()
         if name.endswith((".qweight", ".weight_packed"))
-        or (name.endswith(".weight") and info.dtype not in FLOAT_TYPES)
+        or (name.endswith(".weight") and info.dtype not in (*FLOAT_TYPES, "MXFP4"))
     }
     source = checkpoint.source
     scheme = scheme_in_config(source.config) or (scheme_in_own_file(source.path) if found else None)
+    if has_mxfp4 and not (scheme and scheme.method == "mxfp4"):
+        raise ModelError("The experts are in MXFP4, but config.json has no quantization_config for mxfp4")
     if scheme is None:
         for name in found:
             if not name.endswith(".weight") or checkpoint.tensors[name].dtype in _E4M3:
                 raise ModelError(f"Tensor {name} is quantized, but config.json has no quantization_config")
         return
-    if not found:
+    if not (found or has_mxfp4):
         raise ModelError(
             f"config.json has a quantization_config for {scheme.method}, but no weight is quantized; "
             "remove it if the weights were converted back"
@@ -49,7 +53,11 @@ def merge_quantized_layers(checkpoint: Checkpoint) -> None:
         layer, _, part = name.rpartition(".")
         if part not in _READERS[scheme.method]:
             raise ModelError(f"Tensor {name} is not stored as quant_method {scheme.method} stores weights")
-        rows, quantized = _READERS[scheme.method][part](checkpoint, layer, scheme)
+        own = scheme
+        if layer in experts and "gate_up_proj" in layer:  # The gate and the up may each have one scale.
+            height, columns = checkpoint.tensors[name].shape
+            own = scheme._replace(blocks=(*scheme.blocks, (math.ceil(height / 2), columns)))
+        rows, quantized = _READERS[scheme.method][part](checkpoint, layer, own)
         weight, bias = f"{layer}.weight", f"{layer}.bias"
         if weight in checkpoint.tensors:
             raise ModelError(f"The weights hold both {weight} and {name}")
@@ -151,6 +159,7 @@ _READERS: dict[str, dict[str, Callable[[Checkpoint, str, QuantScheme], _Layer]]]
     "gptq": {"qweight": _gptq},
     "compressed-tensors": {"weight_packed": _packed, "weight": _fp8},
     **{method: {"weight": _fp8} for method in ("fp8", "fbgemm_fp8", "modelopt")},
+    "mxfp4": {},  # It has only experts.
 }
 
 

@@ -1,7 +1,7 @@
 """What a Hugging Face folder says about how it was quantized, in the settings of each tool."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -143,11 +143,12 @@ def _compressed_tensors(settings: _Settings) -> QuantScheme:
     return QuantScheme("compressed-tensors", blocks, symmetric=symmetric)
 
 
-_METHODS = {
+_METHODS: dict[str, Callable[[_Settings], QuantScheme]] = {
     "awq": _awq,
     "gptq": _gptq,
     "fp8": _fp8,
     "fbgemm_fp8": lambda _: QuantScheme("fbgemm_fp8"),
     "modelopt": _modelopt,
     "compressed-tensors": _compressed_tensors,
+    "mxfp4": lambda _: QuantScheme("mxfp4"),
 }

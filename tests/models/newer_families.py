@@ -1,6 +1,7 @@
 """Settings for small models of the newer families. Prompts of 150 tokens reach beyond their windows."""
 
 import torch
+from models.checkpoints import save_decoder
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA_4 = {
@@ -69,9 +70,14 @@ VARIANTS = {
         GEMMA_4 | {"dtype": torch.bfloat16, "global_head_dim": 512, "attention_bias": True},
     ),
     "gpt-oss": ("gpt_oss", GPT_OSS | {"dtype": torch.bfloat16}),
-    "Phi-3": ("phi3", PHI | {"dtype": torch.float16, "sliding_window": 47}),
+    "Phi-3": ("phi3", PHI | {"sliding_window": 47}),
     "Phi-4-mini": ("phi3", PHI_MINI),
     "SmolLM3": ("smollm3", SMOLLM3 | {"dtype": torch.bfloat16}),
-    "SmolLM3, sliding": ("smollm3", SMOLLM3 | {"use_sliding_window": True, "sliding_window": 33}),
+    "SmolLM3, sliding": ("smollm3", SMOLLM3 | {"use_sliding_window": True, "sliding_window": 50}),
     "Ministral 3": ("ministral3", MINISTRAL),
 }
+
+
+def save(folder, variant, **changes):
+    model_type, settings = VARIANTS[variant]
+    return save_decoder(folder, model_type, **settings | changes)
