@@ -123,10 +123,11 @@ def name_the_tokenizer(folder, name="PreTrainedTokenizerFast"):
 def save_gemma4_tokenizer(folder, vocab_size, special=()):
     """The converter wants one that spells with bytes what it has no piece for."""
     named = {f"{name}_token": f"<{name}>" for name in ("pad", "eos", "bos", "unk")}
-    pieces = [*named.values(), *(f"<0x{byte:02X}>" for byte in range(256)), *special, "a", "b", "ab"]
+    pieces = [*named.values(), *(f"<0x{byte:02X}>" for byte in range(256)), "a", "b", "ab", *special]
     pieces += [f"<unused{n}>" for n in range(vocab_size - len(pieces))]
     ids = {piece: id for id, piece in enumerate(pieces)}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(ids, [("a", "b")], byte_fallback=True))
+    tokenizer.normalizer = tokenizers.normalizers.Replace(" ", "\u2581")
     tokenizer.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback()])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps(named | {"extra_special_tokens": [*special]}))

@@ -5,17 +5,18 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from backends.running import cpu_runner
-from gguf_files.making import name_the_tokenizer, rewrite
+from backends.running import cpu_runner, logits_of
+from gguf_files.making import name_the_tokenizer, rewrite, save_gemma4_tokenizer
 from huggingface_hub import hf_hub_download
 from models import test_t5
 from models.checkpoints import differences, edit_config, save_decoder, save_t5
 from models.oracle import TOLERANCE, load_oracle, oracle_logprobs
 from support.pictures import turn
 from support.random_adapters import save_peft_adapter
-from support.random_vision_models import VOCAB_SIZE, random_image, save_tokenizer
+from support.random_vision_models import SPECIAL_TOKENS, VOCAB_SIZE, random_image, save_tokenizer
 from vision import oracles
 from vision.prompts import logprobs_of, prepare
+from vision.test_families import rename_tensors
 
 from fleetwing import LLM, ModelError, SamplingParams
 from fleetwing.models import load_model
@@ -133,7 +134,24 @@ INTERNVL = oracles.INTERNVL.but(
     text={"architectures": ["Qwen2ForCausalLM"]},
     settings=COLOURS | {"max_patches": 12},
 )
+# In llama.cpp every sixth layer of Gemma 3 sees the whole context, and Gemma 4 pads with token 0.
+GEMMA_3 = oracles.GEMMA_3.but(
+    text={"layer_types": None, "num_hidden_layers": 6, "vocab_size": 256 + len(SPECIAL_TOKENS)},
+    settings=COLOURS | {"image_seq_length": 16},
+)
+AUDIO = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 32}
+GEMMA_4_MARKS = ["<|image|>", "<|image>", "<image|>", "<|audio|>", "<|audio>", "<audio|>", "<|video|>"]
+
+
+def gemma_4(recipe):
+    settings = {"image_mean": [0.0] * 3, "image_std": [1.0] * 3, "max_soft_tokens": 280}
+    return recipe.but(text={"pad_token_id": 0, "global_head_dim": 64}, settings=settings, image_token_id=263)
+
+
 VISION = {
+    "Gemma 3": GEMMA_3,
+    "Gemma 4": gemma_4(oracles.GEMMA_4),
+    "Gemma 4, small": gemma_4(oracles.GEMMA_4_SMALL).but(audio_config=AUDIO),
     "SmolVLM": oracles.SMOLVLM.but(text={"architectures": ["VLlama3ForCausalLM"]}, settings=COLOURS),
     "Qwen2-VL": qwen(oracles.QWEN_2, 4),
     "Qwen2.5-VL": qwen(oracles.QWEN_2_5, 4, window_size=112),
@@ -149,6 +167,10 @@ def save_vision_model(root, convert, name):
     """Its folder's oracle, and its two files."""
     folder = root / "folder"
     oracle = oracles.build(VISION[name], folder, save_original_format="Intern" not in name)
+    if name == "Gemma 3":  # The converter knows only the published names.
+        rename_tensors(folder, {"vision_tower": "vision_tower.vision_model"})
+    if "Gemma 4" in name:
+        save_gemma4_tokenizer(folder, VOCAB_SIZE, GEMMA_4_MARKS)
     name_the_tokenizer(folder)
     edit_config(folder, rms_norm_eps=1e-6)
     file = convert(folder, root / "files/seer-f32.gguf", type="f32")
@@ -201,6 +223,24 @@ def test_which_tower_a_model_takes(tmp_path, convert, caplog):
         load_model(file)
     with pytest.raises(ModelError, match=r"is a vision tower\. Pass the model's own file"):
         load_model(original)
+
+
+def test_no_fault_in_a_gemmas_tower_stops_its_text(tmp_path, convert, caplog):
+    _, file, tower = save_vision_model(tmp_path, convert, "Gemma 4, small")
+    original, ids = tower.rename(tmp_path / "tower"), [*range(20)]
+    expected = logits_of(cpu_runner(load_model(file)), ids)
+    for has_tower, options in [
+        (True, {}),
+        (False, {"metadata": {"clip.vision.projector_type": "gemma4uv"}}),
+        (False, {"metadata": {"clip.vision.block_count": 1 << 30}}),
+        (False, {"tensors": lambda name, values: None if "blk.1.ln2" in name else (name, values)}),
+    ]:
+        rewrite(original, tower, **options)
+        model = load_model(file)
+        assert (model.program.encoder is not None) == has_tower
+        assert np.array_equal(logits_of(cpu_runner(model), ids), expected)
+    tower.write_bytes(b"GGUF")
+    assert load_model(file).program.encoder is None and f"{tower.name} is truncated" in caplog.text
 
 
 def test_internvl_takes_images_though_its_template_knows_only_text(tmp_path, convert):

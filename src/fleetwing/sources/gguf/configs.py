@@ -15,7 +15,7 @@ from fleetwing.sources.gguf.tensors import MOST_TENSORS
 Tensors = Mapping[str, TensorInfo]
 Json = dict[str, Any]
 
-_MOST_LAYERS = 1 << 10
+MOST_LAYERS = 1 << 10
 _MOST_HEAD_SIZE = 1 << 12
 _NEVER_TURNS = 1e20  # A rotary factor above this stands for infinity.
 _YARN = {
@@ -178,6 +178,8 @@ def gemma4(meta: ModelConfig, tensors: Tensors) -> Json:
         config |= {"num_experts": count, "top_k_experts": chosen}
         config["moe_intermediate_size"] = meta.count("expert_feed_forward_length")
     return config | {
+        # The models with an input for each layer are the small ones, which read an image in one direction.
+        "use_bidirectional_attention": None if table else "vision",
         "head_dim": head_size,
         "global_head_dim": config["head_dim"],
         "num_global_key_value_heads": full_kv_heads,
@@ -227,8 +229,8 @@ def t5(meta: ModelConfig, tensors: Tensors) -> Json:
 
 
 def _layers(meta: ModelConfig) -> int:
-    if (count := meta.count("block_count")) > _MOST_LAYERS:
-        meta.refuse("block_count", f"the limit is {_MOST_LAYERS}")
+    if (count := meta.count("block_count")) > MOST_LAYERS:
+        meta.refuse("block_count", f"the limit is {MOST_LAYERS}")
     return count
 
 

@@ -16,7 +16,7 @@ from fleetwing.sources.gguf.architectures import architecture_of, translate_tens
 from fleetwing.sources.gguf.header import Header, read_header
 from fleetwing.sources.gguf.tensors import read_tensors
 from fleetwing.sources.gguf.tokenizer import Vocabulary
-from fleetwing.sources.gguf.towers import Tower, projector_name, projectors_for
+from fleetwing.sources.gguf.towers import PROJECTORS, Tower, projector_name, projectors_for
 
 logger = logging.getLogger("fleetwing")
 
@@ -59,12 +59,22 @@ class GGUFSource(ModelSource):
         self._vocabulary = Vocabulary(header)
         added = self._vocabulary.added_tokens
         kinds = [] if is_draft else projectors_for(header.metadata["general.architecture"], added)
-        self._tower = self._find_tower(kinds, name, files, read) if kinds else None
+        try:
+            self._tower = self._find_tower(kinds, name, files, read) if kinds else None
+        except ModelError as error:
+            if not all(PROJECTORS[kind].is_optional for kind in kinds):
+                raise
+            logger.warning("Images will be refused, as the model's vision tower cannot be read. %s", error)
+            self._tower = None
         self.lacks_tower = bool(kinds) and not self._tower
 
     @cached_property
     def config(self) -> ModelConfig:
-        config = self._tower.config | {"text_config": self._text_config} if self._tower else self._text_config
+        config = self._text_config
+        if self._tower:
+            config = self._tower.config | {"text_config": config}
+            if (placeholder := self._tower.projector.placeholder) in self._vocabulary.added_tokens:
+                config["image_token_id"] = self._vocabulary.tokens.index(placeholder)
         return ModelConfig(config, file=str(self.path))
 
     def is_quantized(self) -> bool:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fleetwing.errors import ModelError
-from fleetwing.sources.checkpoint import TensorInfo
+from fleetwing.sources.checkpoint import StoredTensor, TensorInfo
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.gguf.architectures import in_layers, renamed
-from fleetwing.sources.gguf.configs import Json, Tensors
+from fleetwing.sources.gguf.configs import MOST_LAYERS, Json, Tensors
 from fleetwing.sources.gguf.header import Header
 from fleetwing.sources.gguf.tensors import computed, read_tensors, stacked
 
@@ -30,6 +30,9 @@ class Projector(NamedTuple):
     describe: Callable[[ModelConfig, Tensors], tuple[Json, Json]]  # the config, and the image settings
     modules: Mapping[str, str]
     text_prefix: str  # what takes the place of "model" in the names of the text model's tensors
+    restore: Callable[[Tensors], Tensors] = dict  # undoes any changes that only this kind's tensors had
+    placeholder: str | None = None  # the token that an image's own replace, if the config must name it
+    is_optional: bool = False  # Many run the family for text alone, so a faulty tower must not stop it.
 
 
 def projectors_for(architecture: str, tokens: Collection[str]) -> list[str]:
@@ -48,15 +51,16 @@ class Tower:
         self.header = header
         self.projector = PROJECTORS[str(projector_name(header))]
         meta = header.settings("clip.vision.")
-        if meta.count("embedding_length") > _MOST_WIDTH:
-            meta.refuse("embedding_length", f"the limit is {_MOST_WIDTH}")
+        for key, most in ("embedding_length", _MOST_WIDTH), ("block_count", MOST_LAYERS):
+            if meta.count(key) > most:
+                meta.refuse(key, f"the limit is {most}")
         self._tensors = _with_feed_forward_in_order(read_tensors([header]), meta.count("embedding_length"))
         self.config, settings = self.projector.describe(meta, self._tensors)
         colours = {key: meta.as_dict().get(key) for key in ("image_mean", "image_std")}
         self.image_settings = ModelConfig(settings | colours, file=str(header.path))
 
     def tensors(self) -> dict[str, TensorInfo]:
-        tensors = dict(self._tensors)
+        tensors = dict(self.projector.restore(self._tensors))
         if "v.blk.N.attn_qkv" in self.projector.modules:
             _join_attention(tensors)
         if "v.patch_embd.weight.1" in tensors and "v.patch_embd.weight" in tensors:
@@ -94,17 +98,17 @@ def _join_attention(tensors: dict[str, TensorInfo]) -> None:
             tensors[names[3]] = stacked(names[3], [tensors.pop(name) for name in names[:3]])
 
 
-def _inner_width(meta: ModelConfig, tensors: Tensors) -> int:
-    """The file's own feed_forward_length is wrong for Qwen2-VL."""
-    if "v.blk.0.ffn_up.weight" not in tensors:
-        raise ModelError(f"Tensor v.blk.0.ffn_up.weight is missing from {meta.file}")
-    return tensors["v.blk.0.ffn_up.weight"].shape[0]
+def _shape(meta: ModelConfig, tensors: Tensors, name: str) -> tuple[int, ...]:
+    if name not in tensors:
+        raise ModelError(f"Tensor {name} is missing from {meta.file}")
+    return tensors[name].shape
 
 
 def _vit(meta: ModelConfig, tensors: Tensors) -> Json:
     return {
         "hidden_size": meta.count("embedding_length"),
-        "intermediate_size": _inner_width(meta, tensors),
+        # The file's own feed_forward_length is wrong for Qwen2-VL.
+        "intermediate_size": _shape(meta, tensors, "v.blk.0.ffn_up.weight")[0],
         "num_hidden_layers": meta.count("block_count"),
         "num_attention_heads": meta.count("attention.head_count"),
         "image_size": meta.count("image_size"),
@@ -137,6 +141,45 @@ def _internvl(meta: ModelConfig, tensors: Tensors) -> tuple[Json, Json]:
     return config | {"vision_config": vision}, settings
 
 
+def _gemma3(meta: ModelConfig, tensors: Tensors) -> tuple[Json, Json]:
+    vision = _vit(meta, tensors) | {"layer_norm_eps": meta.number("attention.layer_norm_epsilon")}
+    side = vision["image_size"] // vision["patch_size"] // meta.count("projector.scale_factor", 4)
+    config = {"model_type": "gemma3", "mm_tokens_per_image": side**2, "vision_config": vision}
+    return config, {"size": dict.fromkeys(("width", "height"), vision["image_size"])}
+
+
+def _restore_gemma3(tensors: Tensors) -> Tensors:
+    if not (norm := tensors.get(name := "mm.soft_emb_norm.weight")):
+        return tensors
+    return {**tensors, name: computed([norm], norm.shape, lambda stored: stored - 1)}
+
+
+def _gemma4(meta: ModelConfig, tensors: Tensors) -> tuple[Json, Json]:
+    head_size = _shape(meta, tensors, "v.blk.0.attn_q_norm.weight")[0]
+    vision = _vit(meta, tensors) | {
+        "head_dim": head_size,
+        "num_key_value_heads": _shape(meta, tensors, "v.blk.0.attn_k.weight")[0] // head_size,
+        "rms_norm_eps": meta.number("attention.layer_norm_epsilon"),
+        "pooling_kernel_size": meta.count("projector.scale_factor", 3),
+        "position_embedding_size": (1, *_shape(meta, tensors, "v.position_embd.weight"))[-2],
+        "use_clipped_linears": "v.blk.0.attn_q.input_max" in tensors,
+        "standardize": "v.std_scale" in tensors,
+    }
+    return {"model_type": "gemma4", "vision_config": vision}, {"do_normalize": True}
+
+
+def _restore_gemma4(tensors: Tensors) -> Tensors:
+    """The converter makes the patch embedding a convolution, and each bound a vector. Audio is left out."""
+    restored = {name: tensor for name, tensor in tensors.items() if not name.startswith(("a.", "mm.a."))}
+    for name, tensor in restored.items():
+        if name.endswith(("_min", "_max")) and isinstance(tensor, StoredTensor) and tensor.shape == (1,):
+            restored[name] = tensor._replace(shape=())
+        elif name == "v.patch_embd.weight" and len(tensor.shape) == 4:
+            shape = tensor.shape[0], math.prod(tensor.shape[1:])
+            restored[name] = computed([tensor], shape, lambda kernel: np.moveaxis(kernel, 1, -1))
+    return restored
+
+
 def _qwen(model_type: str, least_tokens: int) -> Callable[[ModelConfig, Tensors], tuple[Json, Json]]:
     def describe(meta: ModelConfig, tensors: Tensors) -> tuple[Json, Json]:
         vit, merge = _vit(meta, tensors), meta.count("spatial_merge_size", 2)
@@ -163,28 +206,53 @@ def _qwen(model_type: str, least_tokens: int) -> Callable[[ModelConfig, Tensors]
     return describe
 
 
-_SIGLIP, _INTERN = "model.vision_model", "model.vision_tower"
-_SMOLVLM = {
-    "v.patch_embd": f"{_SIGLIP}.embeddings.patch_embedding",
-    "v.position_embd": f"{_SIGLIP}.embeddings.position_embedding",
-    "v.post_ln": f"{_SIGLIP}.post_layernorm",
-    "mm.model.fc": "model.connector.modality_projection.proj",
-} | in_layers(
-    "v.blk",
-    f"{_SIGLIP}.encoder.layers",
-    {f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")}
-    | {"ln1": "layer_norm1", "ln2": "layer_norm2", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"},
-)
+def _siglip_modules(tower: str) -> dict[str, str]:
+    layer = {f"attn_{name}": f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")}
+    layer |= {"ln1": "layer_norm1", "ln2": "layer_norm2", "ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
+    return {
+        "v.patch_embd": f"{tower}.embeddings.patch_embedding",
+        "v.position_embd": f"{tower}.embeddings.position_embedding",
+        "v.post_ln": f"{tower}.post_layernorm",
+    } | in_layers("v.blk", f"{tower}.encoder.layers", layer)
+
+
+def _gemma4_layer() -> dict[str, str]:
+    """A projection's bounds lie in its module, and its weights in one within that."""
+    projections = {f"attn_{name}": f"self_attn.{name[0]}_proj" for name in ("q", "k", "v", "out")}
+    projections |= {f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")}
+    return {
+        **projections,
+        **{f"{own}.weight": f"{module}.linear.weight" for own, module in projections.items()},
+        **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+        "ln1": "input_layernorm",
+        "attn_post_norm": "post_attention_layernorm",
+        "ln2": "pre_feedforward_layernorm",
+        "ffn_post_norm": "post_feedforward_layernorm",
+    }
+
+
+_TOWER, _TEXT = "model.vision_tower", "model.language_model"
+_SMOLVLM = _siglip_modules("model.vision_model") | {"mm.model.fc": "model.connector.modality_projection.proj"}
+_GEMMA3 = _siglip_modules(_TOWER) | {
+    "mm.soft_emb_norm": "model.multi_modal_projector.mm_soft_emb_norm",
+    "mm.input_projection.weight": "model.multi_modal_projector.mm_input_projection_weight",
+}
+_GEMMA4 = {
+    "v.patch_embd": f"{_TOWER}.patch_embedder.input_proj",
+    "v.position_embd.weight": f"{_TOWER}.patch_embedder.position_embedding_table",
+    **{f"v.std_{name}": f"{_TOWER}.std_{name}" for name in ("scale", "bias")},
+    "mm.input_projection": "model.embed_vision.embedding_projection",
+} | in_layers("v.blk", f"{_TOWER}.encoder.layers", _gemma4_layer())
 _INTERNVL = {
-    "v.class_embd": f"{_INTERN}.embeddings.cls_token",
-    "v.patch_embd": f"{_INTERN}.embeddings.patch_embeddings.projection",
-    "v.position_embd.weight": f"{_INTERN}.embeddings.position_embeddings",
+    "v.class_embd": f"{_TOWER}.embeddings.cls_token",
+    "v.patch_embd": f"{_TOWER}.embeddings.patch_embeddings.projection",
+    "v.position_embd.weight": f"{_TOWER}.embeddings.position_embeddings",
     "mm.model.mlp.0": "model.multi_modal_projector.layer_norm",
     "mm.model.mlp.1": "model.multi_modal_projector.linear_1",
     "mm.model.mlp.3": "model.multi_modal_projector.linear_2",
 } | in_layers(
     "v.blk",
-    f"{_INTERN}.encoder.layer",
+    f"{_TOWER}.encoder.layer",
     {f"attn_{name}": f"attention.{name}_proj" for name in "qkv"}
     | {f"attn_{name}_norm": f"attention.{name}_norm" for name in "qk"}
     | {"attn_out": "attention.projection_layer", "ls1.weight": "lambda_1", "ls2.weight": "lambda_2"}
@@ -212,8 +280,12 @@ _PAD = "<|image_pad|>"
 # By `clip.projector_type`.
 PROJECTORS = {
     "idefics3": Projector(["llama"], "<fake_token_around_image>", _smolvlm, _SMOLVLM, "model.text_model"),
-    "internvl": Projector(
-        ["qwen2", "qwen3", "llama"], "<IMG_CONTEXT>", _internvl, _INTERNVL, "model.language_model"
+    "internvl": Projector(["qwen2", "qwen3", "llama"], "<IMG_CONTEXT>", _internvl, _INTERNVL, _TEXT),
+    "gemma3": Projector(
+        ["gemma3"], "<start_of_image>", _gemma3, _GEMMA3, _TEXT, _restore_gemma3, "<image_soft_token>", True
+    ),
+    "gemma4v": Projector(
+        ["gemma4"], "<|image|>", _gemma4, _GEMMA4, _TEXT, _restore_gemma4, "<|image|>", True
     ),
     "qwen2vl_merger": Projector(["qwen2vl"], _PAD, _qwen("qwen2_vl", 4), _QWEN2_VL, "model"),
     "qwen2.5vl_merger": Projector(["qwen2vl"], _PAD, _qwen("qwen2_5_vl", 4), _QWEN2_5_VL, "model"),
