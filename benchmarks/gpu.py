@@ -27,6 +27,7 @@ from fleetwing.backends.cuda.profiling import bandwidth
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
 from fleetwing.config import EngineConfig
+from fleetwing.ir.ops import Experts
 from fleetwing.models import Model, load_model
 
 SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
@@ -34,6 +35,7 @@ SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", 
 MODELS = {
     "Qwen3-0.6B": ("qwen3", (151936, 1024, 3072, 28, 128), (16, 8), True),
     "Llama-3.1-8B": ("llama", (128256, 4096, 14336, 32, 128), (32, 8), False),
+    "Qwen3-30B-A3B": ("qwen3_moe", (151936, 2048, 6144, 12, 128), (32, 4), False),  # 12 of its 48 layers
     "toy": ("qwen3", (128, 32, 32, 1, 16), (2, 1), True),
 }
 CHECKED_LAYERS = 2  # The reference holds fp32 weights in host memory.
@@ -130,12 +132,18 @@ def time_ours(folder, config, arguments):
         runner = llm._runtime.engine.runner
         matrices = runner.resources.weights.matrices
         unread = 0 if config.tie_word_embeddings else matrices["model.embed_tokens.weight",].nbytes
+        experts = [
+            (op, matrices[op.ups].nbytes + matrices[op.downs].nbytes) for op in runner.program.ops_of(Experts)
+        ]
         context = arguments.prompt_tokens + arguments.new_tokens / 2
         kv_bytes = context * sum(group.block_bytes for group in runner.store.groups) / BLOCK_TOKENS
         return [
             (
                 *rates(generate, config.vocab_size, batch, arguments),
-                runner.weight_bytes - unread + batch * kv_bytes,
+                runner.weight_bytes
+                - unread
+                - sum(size * (1 - op.share_read(batch)) for op, size in experts)
+                + batch * kv_bytes,
             )
             for batch in arguments.batch_sizes
         ]

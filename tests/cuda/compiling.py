@@ -27,11 +27,12 @@ from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
 from fleetwing.ir.cache_spec import CrossAttentionSpec
-from fleetwing.ir.ops import Heads, Overlay
+from fleetwing.ir.ops import Clamp, Gate, Heads, Overlay, QueryGrowth
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.attention import head_norms
+from fleetwing.models.layers.moe import MoE
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
@@ -99,6 +100,38 @@ def gemma_4b(model):
     return decoder(model, 2560, 10240, 262208, Heads(8, 4, 256), activation="gelu_tanh", norms=True)
 
 
+def gemma4(model):
+    """A layer with heads of 512 whose keys are its values, as in the 31B, and the ops of the small ones."""
+    x, heads = model.embed("embed", 262144, 5376), Heads(32, 4, 512)
+    norms = head_norms(Normalization(model, 1e-6), "heads", heads.size)._replace(values=True)
+    qk = model.linear(x, {"q": 32 * 512, "k": 4 * 512})
+    x = model.linear(model.attention(qk, heads, (1.0,) * 64, norms=norms, looks_ahead=True), {"o": 256})
+    x = model.add(Gate(model.value(256), model.add(Clamp(model.value(256), x, -1, 1)), x, "gelu_tanh"))
+    return model.finish(x, "head", 262144, tied_to=None, spare=lambda _: True, soft_cap=30)
+
+
+def mixture(model, width, heads, moe, **fields):
+    x = model.embed("embed", 151936, width)
+    h = model.attention(_qkv(model, x, "", heads), heads, (1.0,) * (heads.size // 2), **fields)
+    x = moe("mlp", model.norm(model.linear(h, {"o": width}), "mlp", 1e-5), residual=x)
+    return model.finish(x, "head", 151936, tied_to="embed", spare=lambda _: True)
+
+
+def qwen3_30b(model):
+    return mixture(model, 2048, Heads(32, 4, 128), MoE(model, 128, 8, 768, "silu"))
+
+
+def gpt_oss_20b(model):
+    fields = {
+        "sink_logits": model.tensor("sinks", 64),
+        "rotary_gain": 1.8,
+        "query_growth": QueryGrowth(0.1, 64),
+    }
+    return mixture(
+        model, 2880, Heads(64, 8, 64), MoE(model, 32, 4, 2880, "quick_gelu", limit=7, bias=True), **fields
+    )
+
+
 def qwen_vl(model):
     tower, heads = model.branch(), Heads(16, 16, 80)
     x = tower.linear(*tower.inputs(1176), {"patch": 1280})
@@ -136,7 +169,11 @@ def t5_base(model):
 def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None, vocab_map=None, **options):
     checkpoint = SimpleNamespace(tensors={}, quantized={}, quant_method=None, lineage=lambda _: [])
     checkpoint.require = lambda name, shape: checkpoint.tensors.update(
-        {name: SimpleNamespace(shape=shape, dtype=dtype)}
+        {
+            name: SimpleNamespace(
+                shape=shape, dtype="BF16" if dtype == "MXFP4" and "experts" not in name else dtype
+            )
+        }
     )
     checkpoint.read = lambda name: np.full(checkpoint.tensors[name].shape, 9, np.float32)
     checkpoint.size = partial(Checkpoint.size, checkpoint)
@@ -178,6 +215,18 @@ def launch_all(device):
     for rows in (1, 512):
         runner.step(step_of(rows))
 
+    for forward, options in (
+        (gemma4, {}),
+        (qwen3_30b, {}),
+        (qwen3_30b, {"quantization": "int8"}),
+        (qwen3_30b, {"stored": "uint4", "dtype": "F16"}),
+        (qwen3_30b, {"stored": "e4m3"}),
+        (gpt_oss_20b, {"dtype": "MXFP4"}),
+    ):
+        runner = open_shapes(device, forward, **options)
+        for rows in (1, 512):
+            runner.step(step_of(rows))
+
     runner = open_shapes(device, qwen_vl)
     features, positions = np.zeros((1024, 1176), np.float32), np.zeros((1024, 3), np.int32)
     overlay = OverlayRows(
@@ -203,7 +252,9 @@ TRAITS = {
         ("ACTIVATION",),
         ("deltas",),
         ("chosen",),
+        ("SOFT_CAP",),
     ],
+    "grouped": [("is_mxfp4", "is_thin"), ("is_float",), ("GATED",), ("LIMIT",)],
     "attend": [
         ("BITS",),
         ("is_int8", "partials"),
@@ -213,8 +264,11 @@ TRAITS = {
         ("TREES",),
         ("bias", "has_sinks"),
         ("waves", "partials"),
+        ("sink_logits",),
+        ("lookahead",),
     ],
-    "store": [("BITS",), ("query_norm",), ("turns",), ("waves",)],
+    "store": [("BITS",), ("query_norm",), ("turns",), ("waves",), ("KEYS_ARE_VALUES",), ("GROWTH_PERIOD",)],
+    "merge": [("sink_logits",)],
     "embed": [("scales",)],
     "norm": [("KIND",)],
     "gather": [("which_rows",), ("which_columns",), ("under",)],
@@ -228,6 +282,7 @@ def variants(launches):
     for key, (_, _, values) in launches.items():
         values = values | {"is_thin": values.get("TILE_ROWS") == 16, "is_int8": values.get("BITS") == 8}
         values["has_sinks"] = bool(values.get("SINKS"))
+        values |= {"is_float": values.get("FORMAT") == "float", "is_mxfp4": values.get("FORMAT") == "e2m1"}
         groups = TRAITS.get(key[0], [()])
         marks[key] = {(key[0], names, *(str(values[name]) for name in names)) for names in groups}
     missing = set().union(*marks.values())
@@ -249,6 +304,11 @@ def describe(kernel):
     facts = {"tensor_cores": "mma" in ptx, "pipelined": "cp.async" in ptx}
     # The neighboring terms of a product that one thread holds, which decides what an instruction adds up.
     facts["terms"] = max([2, *map(int, re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))])
+    # Older Tritons multiply wrongly where four threads hold more terms than a product has.
+    lefts = re.findall(
+        r"tt\.dot .*?(\d+)xb?f16, #ttg.dot_op<\{opIdx = 0.*?kWidth = (\d+)", kernel.asm["ttgir"]
+    )
+    facts["too_shallow"] = any(int(depth) < 4 * int(terms) for depth, terms in lefts)
     return {"shared": kernel.metadata.shared, "registers": registers, "stack": stack, **facts}
 
 

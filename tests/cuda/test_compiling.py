@@ -24,17 +24,19 @@ def test_every_kernel_compiles_and_fits(tmp_path):
 
     sources = (Path(fleetwing.__file__).parent / "backends/cuda/kernels").glob("*.py")
     functions = [text for source in sources for text in source.read_text().split("\ndef ")[1:]]
-    kernels = {text.partition("(")[0] for text in functions if "program_id" in text or "_tile(" in text}
+    kernels = {text.partition("(")[0] for text in functions if "program_id" in text or "row_tile(" in text}
     for gpu in SHARED_BYTES:
-        assert {each["kernel"] for each in compiled if each["gpu"] == gpu} == kernels - {"_tile"}
+        assert {each["kernel"] for each in compiled if each["gpu"] == gpu} == kernels - {"row_tile"}
     for each in compiled:
         assert each["shared"] <= (LEAST_SHARED_BYTES if each["gpu"] == 87 else SHARED_BYTES[90]), each
         assert each["stack"] <= 1024, each  # Registers that spill would be slow.
-        if each["kernel"] in ("linear", "attend", "shrink", "expand"):
+        assert not each["too_shallow"], each
+        if each["kernel"] in ("linear", "grouped", "attend", "shrink", "expand"):
             assert each["tensor_cores"] and each["pipelined"], each
 
     # A row gets the same bits in every tile only if all add its terms in one order.
     orders = defaultdict(set)
     for each in compiled:
-        orders[each["gpu"], each["kernel"], each.get("FORMAT"), each.get("BITS")].add(each["terms"])
+        kernel = "linear" if each["kernel"] == "grouped" else each["kernel"]  # They share their products.
+        orders[each["gpu"], kernel, each.get("FORMAT"), each.get("BITS")].add(each["terms"])
     assert not {kind: terms for kind, terms in orders.items() if len(terms) > 1}

@@ -4,7 +4,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 from backends.running import assert_same_bits, cpu_runner, feed, logits_of, random_ids, scattered_table
-from support.quantized_models import awq, fp8_blocks, gptq, save_quantized
+from cuda.formats import TOOLS, read_as_rounded
+from support.quantized_models import save_quantized
 from support.random_models import save_random_llama
 
 from fleetwing.backends.reference import ReferenceRunner
@@ -12,11 +13,6 @@ from fleetwing.backends.step import SampleRequest, Step
 from fleetwing.models import load_model
 
 IDS = list(range(17))
-TOOLS = {
-    "AWQ": (awq(64), "uint4"),
-    "GPTQ, reordered": (gptq(32, sym=False, desc_act=True), "uint4"),
-    "FP8": (fp8_blocks((32, 64)), "e4m3"),
-}
 
 
 @pytest.fixture(scope="module")
@@ -47,16 +43,6 @@ def test_a_key_bias_is_held_only_with_its_matrix(gpu, tmp_path):
     assert names.count("model.layers.0.self_attn.k_proj.bias") == 1
 
 
-def values_of(matrix):
-    """Reads the layout as `CUDAMatrix` describes it."""
-    codes = matrix.weights.cpu().numpy().astype(np.int32).reshape(matrix.height, len(matrix.scales), -1)
-    scales = matrix.scales.cpu().numpy().T[..., None]
-    if matrix.format == "int8":
-        return ((codes - 128) * scales).reshape(matrix.height, -1)
-    levels = np.concatenate([codes & 15, codes >> 4], axis=2) - (scales.view(np.int32) & 15)
-    return (levels * scales).reshape(matrix.height, -1)
-
-
 @pytest.mark.parametrize(
     ("quantization", "body", "noise"), [("int8", "int8", 0.007), ("int4", "uint4", 0.095)]
 )
@@ -64,12 +50,7 @@ def test_levels_made_at_load_are_close_and_multiplied_exactly(gpu, plain, quanti
     model = load_model(plain)
     runner = gpu.open(model, quantization=quantization)
     assert formats(runner) == sorted(["int8", *[body] * 4])
-    for names, matrix in runner.resources.weights.matrices.items():
-        rounded = np.split(values_of(matrix).astype(np.float32), np.cumsum(matrix.heights)[:-1])
-        for name, values in zip(names, rounded, strict=True):
-            given = model.checkpoint.read(name)
-            assert np.linalg.norm(values - given) < noise * np.linalg.norm(given)
-            model.checkpoint.derive(name, values.shape, [name], values.__getitem__)
+    assert read_as_rounded(model, runner) < noise
     np.testing.assert_allclose(
         logits_of(runner, IDS[:3]), logits_of(ReferenceRunner(model), IDS[:3]), atol=0.02
     )

@@ -213,11 +213,12 @@ class Tracer:
         return self.add(replace(op, key_bias=self._key_bias(op)))
 
     def _key_bias(self, op: ops.Attention) -> str | None:
-        # After a norm of the keys, the projection's bias is not a constant part of them.
-        if op.mask != "causal" or op.norms or 2 * len(op.frequencies) not in (0, op.heads.size):
+        if op.mask != "causal" or 2 * len(op.frequencies) not in (0, op.heads.size):
             return None
         graph = self.graph()
         if not op.stores:
             return next(other.key_bias for other in graph.cached_attention if other.cache == op.cache)
+        if op.norms:  # After a norm of the keys, the projection's bias is not a constant part of them.
+            return None
         projection = graph.producer(op.input)
         return next((t.names[1] for t in projection.tensors if t.role == "bias" and len(t.names) == 3), None)

@@ -17,7 +17,7 @@ from fleetwing.backends.cuda.store import KVLayout
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.key_bias import Wave, key_waves
 from fleetwing.backends.sizes import ceil_div, power_of_two, round_up
-from fleetwing.ir.ops import Attention, Value
+from fleetwing.ir.ops import Attention, QueryGrowth, Value
 from fleetwing.ir.program import Graph
 
 Views = Mapping[str, torch.Tensor]  # the sections of a step, on the GPU
@@ -102,16 +102,26 @@ class AttentionLauncher:
 
         rotary, lanes = self._rotary_of.get(op.output), TILE_SIZE // 2 // layer.padded
         norms = map(self._weights.vector, op.norms[:2] if op.norms else (None, None))
+        stored_heads, growth = heads.kv if op.stores else 0, op.query_growth or QueryGrowth(0, 0)
         device.launch(
             store.store,
-            (ceil_div(shape.rows * op.input.width // heads.size, lanes),),
+            (ceil_div(shape.rows * (heads.query + 2 * stored_heads), lanes),),
             *(self._queries, levels, scales, qkv, *norms, rotary.turns if rotary else None),
             *(views[f"places {layer.group}"], waves.table, views["positions"]),
             *(None if kept_shifts is None else views.get("shifts"), kept_shifts),
-            *(float(op.norms.epsilon) if op.norms else 0.0, shape.rows),
+            *(
+                float(op.norms.epsilon) if op.norms else 0.0,
+                float(op.rotary_gain),
+                float(growth.rate),
+                shape.rows,
+            ),
             **sizes,
             **cache,
-            KV_HEADS=heads.kv if op.stores else 0,
+            KV_HEADS=stored_heads,
+            KEYS_ARE_VALUES=op.keys_are_values,
+            NORMS_VALUES=bool(op.norms and op.norms.values),
+            PAIRS=len(op.frequencies),
+            GROWTH_PERIOD=growth.period,
             HAS_SINKS=op.sink_tokens > 0,
             LANES=lanes,
         )
@@ -119,18 +129,19 @@ class AttentionLauncher:
             return
 
         mask = {"MASK": op.mask, "WINDOW": op.window or 0, "SINKS": op.sink_tokens}
-        rows = [views[name] for name in ("positions", "floors", "ceilings", "firsts")]
-        bias = self._weights.vector(op.bias)
+        lookahead = views["lookahead"] if op.looks_ahead else None
+        rows = [*(views[name] for name in ("positions", "floors", "ceilings", "firsts")), lookahead]
+        bias, sink_logits = map(self._weights.vector, (op.bias, op.sink_logits))
         for name, count, partials in (("wide", shape.wide, None), ("narrow", shape.narrow, self._partials)):
             if not count:
                 continue
             # Contexts differ, so there are more programs than processors. One with no span ends at once.
             splits = min(max(8 * device.processors // (count * heads.kv), 2), _MOST_SPLITS)
-            tile_lanes = self.tiling.lanes(op, narrow=partials is not None)
+            slices, tile_lanes = self.tiling.slices(op, narrow=partials is not None)
             device.launch(
                 attention.attend,
-                (count, heads.kv, 1 if partials is None else splits),
-                *(out, partials, self._queries, levels, scales, bias, waves.table, kept_shifts),
+                (count, heads.kv * slices, 1 if partials is None else splits),
+                *(out, partials, self._queries, levels, scales, bias, sink_logits, waves.table, kept_shifts),
                 *(views[name], *rows, views[f"starts {layer.group}"], views["tail"]),
                 *(float(op.scale), shape.rows),
                 **sizes,
@@ -139,15 +150,16 @@ class AttentionLauncher:
                 KV_HEADS=heads.kv,
                 RADIUS=0 if bias is None else len(bias) // heads.query // 2,
                 TREES=shape.has_paths,
+                SLICES=slices,
                 LANES=tile_lanes,
-                KEYS=64 if layer.padded <= 128 else 32,
+                KEYS=64 if layer.padded <= 128 else 32,  # Older Tritons miscompile fewer with int4.
                 WAVES=waves.most,
                 num_warps=8 if tile_lanes * layer.padded > 64 * 128 else 4,
                 num_stages=3,
             )
         if shape.narrow:
             grid = (ceil_div(shape.rows * heads.query, lanes),)
-            arguments = out, self._partials, *rows, shape.rows
+            arguments = out, self._partials, sink_logits, *rows, shape.rows
             device.launch(attention.merge, grid, *arguments, **sizes, **mask, LANES=lanes)
 
     def _rotary(self, frequencies: tuple[float, ...], axes: tuple[int, ...], last: int, rows: int) -> _Rotary:

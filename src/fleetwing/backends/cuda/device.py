@@ -20,8 +20,7 @@ from fleetwing import system
 from fleetwing.backends.base import Device, DeviceMemory, Settings, format_settings
 from fleetwing.backends.sizes import power_of_two
 from fleetwing.config import EngineConfig
-from fleetwing.errors import ConfigError, ModelError
-from fleetwing.ir.ops import Attention
+from fleetwing.errors import ConfigError
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 
@@ -92,7 +91,6 @@ class CUDADevice(Device):
         from fleetwing.backends.cuda.weights import CUDAWeights
 
         model.program.require_ops(LOWERINGS, "cuda")
-        _refuse_what_is_lacking(model.program)
         smaller = "" if config.quantization == "int4" else ', a smaller quantization such as "int4"'
         with room_for("The model", f'Use a card with more free memory{smaller}, or device="cpu"'):
             quantization = str(self.settings(model, config)["quantization"])
@@ -174,24 +172,6 @@ class CUDADevice(Device):
         """Returns what no tensor holds any more to the driver."""
         with _capturing:
             self._cuda.empty_cache()
-
-
-def _refuse_what_is_lacking(program: Graph) -> None:
-    lacking: dict[str, object] = {"a soft cap on logits": program.head and program.head.soft_cap}
-    for op in (op for graph in program.graphs for op in graph.ops_of(Attention)):
-        needs = {
-            "partial rotation": 2 * len(op.frequencies) not in (0, op.heads.size),
-            "a rotary gain": op.rotary_gain != 1,
-            "sink logits": op.sink_logits,
-            "a query scale by position": op.query_growth,
-            "a value norm": op.norms and op.norms.values,
-            "a norm of queries alone": op.norms and not op.norms.key,
-            "keys as values": op.keys_are_values,
-            "attention that looks ahead": op.looks_ahead,
-        }
-        lacking |= {name: True for name, needed in needs.items() if needed}
-    if names := [name for name, needed in lacking.items() if needed]:
-        raise ModelError(f"This model needs {' and '.join(names)}, which the cuda back end lacks")
 
 
 @contextmanager

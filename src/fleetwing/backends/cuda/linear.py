@@ -41,6 +41,11 @@ class AdaptedRows(NamedTuple):
     tile_count: int
 
 
+def row_class(rows: int) -> int:
+    """The number of rows that tiles are chosen for."""
+    return next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
+
+
 def choose_tile(
     matrix: CUDAMatrix, x: torch.Tensor, outputs: int, rows: int, device: CUDADevice
 ) -> LinearTile:
@@ -49,7 +54,7 @@ def choose_tile(
     A few rows are bound by memory. Their tiles are narrow and deep, which keeps megabytes of loads in flight
     without splitting a sum among programs.
     """
-    like = next((size for size in ROW_CLASSES if rows <= size), ROW_CLASSES[-1])
+    like = row_class(rows)
     has_levels, is_short = matrix.format != "float", matrix.operand is not torch.float32
     height = min(like, 128 if like > 256 and is_short and not has_levels else 64)
     is_thin = height == ROW_CLASSES[0]
@@ -136,7 +141,7 @@ class LinearLauncher:
             )
         if matrix.order is not None:
             given, x = x, self._reordered.view(matrix.operand)[: count * matrix.depth].view(count, -1)
-            launch_gather(device, x, given, count, which_columns=matrix.order)
+            launch_gather(device, x, given, count, which_columns=matrix.order[0])
         outputs = op.output.width if chosen is None else len(chosen)
         tile = choose_tile(matrix, x, outputs, count, device)
         device.launch(
@@ -146,21 +151,29 @@ class LinearLauncher:
             *(deltas, slots, chosen, count),
             OUTPUTS=outputs,
             OUT_STRIDE=out.stride(0),
-            COLUMNS=x.shape[1],
-            HEIGHT=matrix.height,
-            DEPTH=matrix.depth,
-            FORMAT=matrix.format,
-            GROUP=matrix.group,
-            OPERAND=_TRITON_TYPES[matrix.operand],
-            PARTS=_parts(matrix),
             GATED=op.gated,
             ACTIVATION=op.activation,
-            TILE_ROWS=tile.rows,
-            TILE_OUTPUTS=tile.outputs,
-            TILE_DEPTH=tile.depth,
-            num_warps=tile.warps,
-            num_stages=tile.stages,
+            SOFT_CAP=float(op.soft_cap),
+            **product_constants(matrix, x, tile),
         )
+
+
+def product_constants(matrix: CUDAMatrix, x: torch.Tensor, tile: LinearTile) -> dict[str, object]:
+    """What a kernel is compiled with to multiply `x` by a matrix."""
+    return {
+        "COLUMNS": x.shape[1],
+        "HEIGHT": matrix.height,
+        "DEPTH": matrix.depth,
+        "FORMAT": matrix.format,
+        "GROUP": matrix.group,
+        "OPERAND": _TRITON_TYPES[matrix.operand],
+        "PARTS": _parts(matrix),
+        "TILE_ROWS": tile.rows,
+        "TILE_OUTPUTS": tile.outputs,
+        "TILE_DEPTH": tile.depth,
+        "num_warps": tile.warps,
+        "num_stages": tile.stages,
+    }
 
 
 def _parts(matrix: CUDAMatrix) -> int:

@@ -14,6 +14,7 @@ import torch
 from fleetwing.backends.cuda.adapters import CUDAAdapters
 from fleetwing.backends.cuda.attention import AttentionLauncher, Views
 from fleetwing.backends.cuda.device import CUDADevice
+from fleetwing.backends.cuda.experts import ExpertsLauncher
 from fleetwing.backends.cuda.kernels import rows as kernels
 from fleetwing.backends.cuda.kernels.rows import launch_by_rows, launch_gather
 from fleetwing.backends.cuda.linear import LOGIT_ROWS, AdaptedRows, LinearLauncher
@@ -61,8 +62,12 @@ class LoweredGraph:
         linears = {op: capacities[op.output] for op in graph.ops_of(ops.Linear)}
         self.linear = LinearLauncher(self.device, self.weights, linears, graph.head)
         self.linear.adapt(adapters)
+        mixtures = {op: capacities[op.output] for op in graph.ops_of(ops.Experts)}
+        self.experts = ExpertsLauncher(self.device, self.weights, mixtures)
         distinct = {id(buffer): buffer.nbytes for buffer in self.buffers.values()}
-        self.nbytes = sum(distinct.values()) + self.attention.nbytes + self.linear.nbytes
+        self.nbytes = (
+            sum(distinct.values()) + self.attention.nbytes + self.linear.nbytes + self.experts.nbytes
+        )
 
     def launch(self, shape: StepShape, views: Views) -> None:
         self.attention.begin(shape, views)
@@ -104,6 +109,10 @@ def _join(op: ops.Join, on: LoweredGraph, at: OpLaunch) -> None:
     launch_gather(on.device, at.out[:, op.left.width :], on.buffers[op.right], at.rows)
 
 
+def _slice(op: ops.Slice, on: LoweredGraph, at: OpLaunch) -> None:
+    launch_gather(on.device, at.out, on.buffers[op.input][:, op.start :], at.rows)
+
+
 def _fold(op: ops.Fold, on: LoweredGraph, at: OpLaunch) -> None:
     folded = on.buffers[op.input].view(-1)[: at.rows * op.output.width].view(at.rows, -1)
     launch_gather(on.device, at.out, folded, at.rows)
@@ -119,10 +128,27 @@ def _norm(op: ops.Norm, on: LoweredGraph, at: OpLaunch) -> None:
     launch_by_rows(on.device, kernels.norm, at.out, at.rows, *arguments, whole_rows=True, KIND=op.kind)
 
 
+def _gate(op: ops.Gate, on: LoweredGraph, at: OpLaunch) -> None:
+    given = on.buffers[op.input], on.buffers[op.gate]
+    launch_by_rows(on.device, kernels.gate, at.out, at.rows, *given, ACTIVATION=op.activation)
+
+
+def _clamp(op: ops.Clamp, on: LoweredGraph, at: OpLaunch) -> None:
+    launch_by_rows(
+        on.device, kernels.clamp, at.out, at.rows, on.buffers[op.input], float(op.low), float(op.high)
+    )
+
+
 def _linear(op: ops.Linear, on: LoweredGraph, at: OpLaunch) -> None:
     x, adapted = on.buffers[op.input], _adapted(op, at.shape, at.views)
     on.linear.shrink(op, x, at.rows, adapted)
     on.linear.run(op, at.out, x, range(at.rows), adapted, op.residual and on.buffers[op.residual])
+
+
+def _experts(op: ops.Experts, on: LoweredGraph, at: OpLaunch) -> None:
+    real_rows = at.views["real samples" if op.output.selected else "real rows"]
+    on.experts.route(op, on.buffers[op.scores], at.rows, real_rows)
+    on.experts.run(op, at.out, on.buffers[op.input], at.rows, op.residual and on.buffers[op.residual])
 
 
 def _attention(op: ops.Attention, on: LoweredGraph, at: OpLaunch) -> None:
@@ -134,10 +160,14 @@ LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredGraph, OpLaunch], None]] = {
     ops.Input: _input,
     ops.Overlay: _overlay,
     ops.Join: _join,
+    ops.Slice: _slice,
     ops.Fold: _fold,
     ops.SelectRows: _select_rows,
     ops.Norm: _norm,
+    ops.Gate: _gate,
+    ops.Clamp: _clamp,
     ops.Linear: _linear,
+    ops.Experts: _experts,
     ops.Attention: _attention,
 }
 

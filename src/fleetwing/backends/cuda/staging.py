@@ -69,7 +69,8 @@ def sections(shape: StepShape, limits: StepLimits) -> dict[str, slice]:
     """Where each section lies. They start at multiples of 16 bytes, or Triton would compile kernels anew."""
     rows = shape.rows
     sizes = {
-        **dict.fromkeys(("tokens", "positions", "floors", "ceilings", "firsts"), rows),
+        **dict.fromkeys(("real rows", "real samples"), 1),
+        **dict.fromkeys(("tokens", "positions", "floors", "ceilings", "firsts", "lookahead"), rows),
         **{f"places {group}": rows for group in range(limits.groups)},
         **{f"starts {group}": 2 * rows for group in range(limits.groups)},
         "narrow": TILE_FIELDS * shape.narrow,
@@ -151,7 +152,10 @@ class Stager:
         for sequence, parts in enumerate(zip(counts, step.context_lengths, trees, strict=True)):
             tiles.add(sequence, *parts)
         contents: dict[str, Section] = {
+            "real rows": [rows],
+            "real samples": [len(step.samples)],
             "tokens": step.token_ids,
+            "lookahead": step.lookahead,
             "positions": tiles.positions,
             "firsts": tiles.firsts,
             "narrow": tiles.narrow,
@@ -285,6 +289,19 @@ def _check_step(step: Step, limits: StepLimits, adapters: Container[int], last_s
             require(len(tree) <= context, "a tree is longer than its context")
             require(all(-1 <= parent < node for node, parent in enumerate(tree)), "a parent must come first")
     _check_media(step, limits, counts)
+    if step.lookahead:
+        _check_lookahead(step)
+
+
+def _check_lookahead(step: Step) -> None:
+    require(len(step.lookahead) == len(step.token_ids), "each token needs its lookahead")
+    trees = step.trees or [[]] * len(step.context_lengths)
+    for (start, end), tree in zip(pairwise(step.query_offsets), trees, strict=True):
+        before, tree_start = 0, end - len(tree)
+        for row, ahead in enumerate(step.lookahead[start:end], start):
+            is_within = ahead == 0 or 0 < ahead < tree_start - row
+            require(is_within and ahead >= before - 1, "a lookahead is out of range")
+            before = ahead
 
 
 def _check_media(step: Step, limits: StepLimits, counts: list[int]) -> None:

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from fleetwing.backends.cuda.runner import GraphExecutor
 
 KV_BITS = {"fp16": 16, "int8": 8, "int4": 4}
-_MAX_HEAD_SIZE = 256
+_MAX_HEAD_SIZE = 512
 _RUN: int = SCALED_CHANNELS.value
 _SLAB_BLOCKS = 16
 _MOVED_WORDS = 128  # of each slot, by one program

@@ -17,6 +17,7 @@ TILE_FIELDS: int = attention.TILE_FIELDS.value
 MOST_PIECES = 2048  # that a step leaves for `merge`; one row takes a piece for each span of its context
 
 _NARROW_LANES, _WIDE_LANES = 16, 64
+_MOST_SUMS = 64 * 256  # lanes times channels, beyond which a program would run out of registers
 _FEW_ROWS = 16
 
 
@@ -24,18 +25,24 @@ class AttentionTiling:
     """The sizes of a graph's two kinds of tile.
 
     Narrow tiles are for few rows, and several programs share each one's context. A wide tile has one program.
+    But all layers use the same tiles, so one with more or larger heads than the others may take a tile's
+    lanes in several slices, with a program for each.
     """
 
     def __init__(self, graph: Graph, avoids_warp_groups: bool) -> None:
         ops = [op for op in graph.ops_of(Attention) if op.heads.query]
-        sharing = max((op.heads.query // op.heads.kv for op in ops), default=1)
-        wide_lanes = _WIDE_LANES // 2 if avoids_warp_groups else _WIDE_LANES
-        self.narrow_rows, self.wide_rows = (max(1, n // sharing) for n in (_NARROW_LANES, wide_lanes))
-        self.longest_window = max((op.window or NEVER for op in ops), default=0)
+        sharing = [op.heads.query // op.heads.kv for op in ops] or [1]
+        self._most_lanes = _WIDE_LANES // 2 if avoids_warp_groups else _WIDE_LANES
+        self.narrow_rows = max(1, _NARROW_LANES // max(sharing))
+        self.wide_rows = max(1, self._most_lanes // min(sharing))
+        # The most positions that a row of a narrow tile sees, besides its sinks.
+        self.longest_reach = max(((op.window or NEVER) + _FEW_ROWS * op.looks_ahead for op in ops), default=0)
 
-    def lanes(self, op: Attention, narrow: bool) -> int:
-        rows = self.narrow_rows if narrow else self.wide_rows
-        return max(_NARROW_LANES, power_of_two(rows * op.heads.query // op.heads.kv))
+    def slices(self, op: Attention, narrow: bool) -> tuple[int, int]:
+        """How many slices a tile has for one KV head, and the lanes of each."""
+        lanes = (self.narrow_rows if narrow else self.wide_rows) * op.heads.query // op.heads.kv
+        each = min(power_of_two(lanes), self._most_lanes, _MOST_SUMS // power_of_two(op.heads.size))
+        return ceil_div(lanes, each), max(each, _NARROW_LANES)
 
 
 class AttentionTiles:
@@ -83,7 +90,7 @@ class AttentionTiles:
 
     def _reserve(self, rows: int, context: int, wanted: bool) -> bool:
         # One more for the sinks, and one since a window need not start where a span does.
-        each = ceil_div(min(context, self._tiling.longest_window), SPAN) + 2
+        each = ceil_div(min(context, self._tiling.longest_reach), SPAN) + 2
         if not wanted or self._pieces + rows * each > MOST_PIECES:
             self.firsts += [-1] * rows
             return False

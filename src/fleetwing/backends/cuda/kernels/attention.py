@@ -27,26 +27,26 @@ _LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit(do_not_specialize=["rows"])
 def attend(
-    out, partials, queries, levels, scales, bias, waves, kept_shifts,
-    tiles, positions, floors, ceilings, firsts, starts, tail, scale, rows,
+    out, partials, queries, levels, scales, bias, sink_logits, waves, kept_shifts,
+    tiles, positions, floors, ceilings, firsts, lookahead, starts, tail, scale, rows,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, MASK: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, RADIUS: tl.constexpr, TREES: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
-    LANES: tl.constexpr, KEYS: tl.constexpr, WAVES: tl.constexpr,
+    SLICES: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, WAVES: tl.constexpr,
 ):  # fmt: skip
     """A lane is one query head of one row. With `partials`, pieces are left there for `merge`."""
-    tile, kv_head = tiles + tl.program_id(0) * TILE_FIELDS, tl.program_id(1)
-    count = tl.load(tile + 1)
-    if count == 0:
-        return
+    tile, kv_head = tiles + tl.program_id(0) * TILE_FIELDS, tl.program_id(1) // SLICES
     SHARING: tl.constexpr = HEADS // KV_HEADS
+    count, first_lane = tl.load(tile + 1), tl.program_id(1) % SLICES * LANES
+    if first_lane >= count * SHARING:
+        return
     HAS_SINKS: tl.constexpr = SINKS > 0
     # Triton lays the warps of all three products along the longer side of the sums. A warp takes 16 lanes.
     SUMS: tl.constexpr = 2 * LANES if LANES < 64 else 16
-    lane, channel = tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
+    lane, channel = first_lane + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
     row, head = tl.load(tile) + lane // SHARING, kv_head * SHARING + lane % SHARING
     real = lane < count * SHARING
-    position, low, high = _seen(row, real, positions, floors, ceilings, rows, MASK, WINDOW, SINKS)
+    position, low, high = _seen(row, real, positions, floors, ceilings, lookahead, rows, MASK, WINDOW, SINKS)
     lowest, highest = tl.min(tl.where(real, low, NEVER)), tl.max(tl.where(real, high, 0))
     sinks_at = tl.load(floors + tl.load(tile))
     sequence, span_limit = tl.load(tile + 2), tl.load(tile + 4)
@@ -124,12 +124,12 @@ def attend(
             tl.store(kept + PADDED, top, wanted)
             tl.store(kept + PADDED + 1, tl.max(sums, 1), wanted)
     if partials is None:
-        _finish(out, row * HEADS + head, real, total, mixed, SIZE)
+        _finish(out, row * HEADS + head, real, peak, total, mixed, sink_logits, HEADS, SIZE)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def merge(
-    out, partials, positions, floors, ceilings, firsts, rows,
+    out, partials, sink_logits, positions, floors, ceilings, firsts, lookahead, rows,
     HEADS: tl.constexpr, SIZE: tl.constexpr, MASK: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
     PADDED: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
@@ -138,7 +138,7 @@ def merge(
     row, channel = lane // HEADS, tl.arange(0, PADDED)[None, :]
     first = tl.load(firsts + row, row < rows, -1)
     real = first >= 0
-    _, low, high = _seen(row, real, positions, floors, ceilings, rows, MASK, WINDOW, SINKS)
+    _, low, high = _seen(row, real, positions, floors, ceilings, lookahead, rows, MASK, WINDOW, SINKS)
     pieces = tl.where(real, tl.maximum((high + SPAN - 1) // SPAN - low // SPAN, 0) + (1 if SINKS else 0), 0)
     peak, total = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
     mixed = tl.zeros([LANES, PADDED], tl.float32)
@@ -147,12 +147,12 @@ def merge(
         top, sums = tl.load(kept + PADDED, wanted, _LOWEST), tl.load(kept + PADDED + 1, wanted, 0.0)
         part = tl.load(kept[:, None] + channel, wanted[:, None], 0.0)
         peak, total, mixed = _merged(peak, total, mixed, top, sums, part)
-    _finish(out, lane, real, total, mixed, SIZE)
+    _finish(out, lane, real, peak, total, mixed, sink_logits, HEADS, SIZE)
 
 
 @triton.jit
 def _seen(
-    row, real, positions, floors, ceilings, rows,
+    row, real, positions, floors, ceilings, lookahead, rows,
     MASK: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
 ):  # fmt: skip
     """Each row's position, and the range that it sees besides its sinks.
@@ -164,6 +164,8 @@ def _seen(
         low, high = floor + SINKS, position + 1
         if WINDOW:
             low = tl.maximum(low, high - (WINDOW - SINKS))
+        if lookahead is not None:
+            high += tl.load(lookahead + row, real, 0)
     elif MASK == "cross":
         low, high = tl.zeros_like(floor), floor
     elif MASK == "segment":
@@ -219,7 +221,11 @@ def _merged(peak, total, mixed, top, sums, part):
 
 
 @triton.jit
-def _finish(out, head, real, total, mixed, SIZE: tl.constexpr):
+def _finish(out, head, real, peak, total, mixed, sink_logits, HEADS: tl.constexpr, SIZE: tl.constexpr):
+    """`head` counts on from row to row. A sink logit is one more piece, which has no values."""
+    if sink_logits is not None:
+        top = tl.load(sink_logits + head % HEADS) * _LOG2_E
+        _, total, mixed = _merged(peak, total, mixed, top, 1.0, tl.zeros_like(mixed))
     channel = tl.arange(0, mixed.shape[1])[None, :]
     out += head.to(tl.int64)[:, None] * SIZE + channel
     tl.store(out, mixed * (1 / total)[:, None], real[:, None] & (channel < SIZE))

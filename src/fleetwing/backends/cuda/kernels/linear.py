@@ -1,4 +1,4 @@
-"""Matrix products, with all that follows them in a Linear op. `Matrix` describes the formats.
+"""Matrix products, with all that follows them in a Linear op. `CUDAMatrix` describes the formats.
 
 Weights are the left operand, so that one row of activations wastes the least of a tensor core's tile.
 """
@@ -12,7 +12,7 @@ def linear(
     out, x, weights, scales, bias, residual, deltas, slots, chosen, rows,
     OUTPUTS: tl.constexpr, OUT_STRIDE: tl.constexpr, COLUMNS: tl.constexpr, HEIGHT: tl.constexpr,
     DEPTH: tl.constexpr, FORMAT: tl.constexpr, GROUP: tl.constexpr, OPERAND: tl.constexpr,
-    PARTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr,
+    PARTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, SOFT_CAP: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_DEPTH: tl.constexpr,
 ):  # fmt: skip
     """With `chosen`, only the outputs that it lists are computed, and each is written where it belongs."""
@@ -27,27 +27,53 @@ def linear(
 
     for part in tl.static_range(1 + GATED):
         stacked = output + part * OUTPUTS
-        inside = tl.minimum(stacked, HEIGHT - 1)
-        if FORMAT == "float":
-            total = _float_product(x, real_row, weights, inside, COLUMNS, DEPTH, TILE_DEPTH)
-        else:
-            total = _level_product(
-                x, real_row, weights, scales, inside,
-                COLUMNS, HEIGHT, DEPTH, FORMAT, GROUP, OPERAND, PARTS, TILE_DEPTH,
-            )  # fmt: skip
+        total = product(
+            x, real_row, weights, scales, tl.minimum(stacked, HEIGHT - 1),
+            COLUMNS, HEIGHT, DEPTH, FORMAT, GROUP, OPERAND, PARTS, TILE_DEPTH,
+        )  # fmt: skip
         if deltas is not None:
             adapted = tl.load(slots + row, row < rows, -1) >= 0
             total += tl.load(deltas + wide_row * HEIGHT + stacked[:, None], real & adapted[None, :], 0.0)
         if bias is not None:
             total += tl.load(bias + stacked, stacked < HEIGHT, 0.0)[:, None]
         if part == 0:
-            y = _activate(total, ACTIVATION)
+            y = activate(total, ACTIVATION)
         else:
             y *= total
+    if SOFT_CAP > 0:  # tanh(y) is 1 - 2 / (exp(2y) + 1).
+        y = SOFT_CAP - 2 * SOFT_CAP / (tl.exp(y * (2 / SOFT_CAP)) + 1)
     place = wide_row * OUT_STRIDE + output[:, None]
     if residual is not None:
         y += tl.load(residual + place, real, 0.0)
     tl.store(out + place, y, real)
+
+
+@triton.jit
+def product(
+    x, real, weights, scales, output,
+    COLUMNS: tl.constexpr, HEIGHT: tl.constexpr, DEPTH: tl.constexpr, FORMAT: tl.constexpr,
+    GROUP: tl.constexpr, OPERAND: tl.constexpr, PARTS: tl.constexpr, TILE_DEPTH: tl.constexpr,
+):  # fmt: skip
+    """The matrix's rows `output` times the `real` rows of activations that start at `x`, as [output, row]."""
+    if FORMAT == "float":
+        total = _float_product(x, real, weights, output, COLUMNS, DEPTH, TILE_DEPTH)
+    else:
+        total = _level_product(
+            x,
+            real,
+            weights,
+            scales,
+            output,
+            COLUMNS,
+            HEIGHT,
+            DEPTH,
+            FORMAT,
+            GROUP,
+            OPERAND,
+            PARTS,
+            TILE_DEPTH,
+        )
+    return total
 
 
 @triton.jit
@@ -102,7 +128,7 @@ def _add_groups(
     GROUP: tl.constexpr, OPERAND: tl.constexpr, GROUPS: tl.constexpr, TILE_DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The operands hold the levels exactly, and a group's sum is scaled afterwards."""
-    CELLS: tl.constexpr = GROUP // 2 if FORMAT == "uint4" else GROUP
+    CELLS: tl.constexpr = GROUP if FORMAT == "int8" or FORMAT == "e4m3" else GROUP // 2
     cell = tl.arange(0, CELLS)
     weights += output.to(tl.int64) * (DEPTH // GROUP * CELLS) + cell[None, :]
     for start in tl.range(0, GROUPS, TILE_DEPTH // GROUP, num_stages=3):
@@ -117,6 +143,10 @@ def _add_groups(
                 levels = tl.dot(shifted(codes & 15, OPERAND) - zero, given)
                 given = _activations(x, real, column + CELLS, COLUMNS, COLUMNS == DEPTH).to(OPERAND)
                 levels = tl.dot(shifted(codes >> 4, OPERAND) - zero, given, levels)
+            elif FORMAT == "e2m1":
+                levels = tl.dot(_e2m1_levels(codes).to(OPERAND), given)
+                given = _activations(x, real, column + CELLS, COLUMNS, COLUMNS == DEPTH).to(OPERAND)
+                levels = tl.dot(_e2m1_levels(codes >> 4).to(OPERAND), given, levels)
             else:
                 levels = tl.dot(byte_levels(codes, FORMAT).to(OPERAND), given)
             total = tl.fma(levels, tl.broadcast_to(scale, levels.shape), total)
@@ -151,6 +181,13 @@ def byte_levels(codes, FORMAT: tl.constexpr):
 
 
 @triton.jit
+def _e2m1_levels(codes):
+    """In fp16, 2**-14 times the 4-bit float in the low half of each byte."""
+    wide = codes.to(tl.uint16)
+    return ((wide & 8) << 12 | (wide & 7) << 9).to(tl.float16, bitcast=True)
+
+
+@triton.jit
 def _activations(x, real, column, COLUMNS: tl.constexpr, INSIDE: tl.constexpr):
     if not INSIDE:
         real &= column < COLUMNS
@@ -158,7 +195,7 @@ def _activations(x, real, column, COLUMNS: tl.constexpr, INSIDE: tl.constexpr):
 
 
 @triton.jit
-def _activate(x, ACTIVATION: tl.constexpr):
+def activate(x, ACTIVATION: tl.constexpr):
     if ACTIVATION == "silu":
         x /= 1 + tl.exp(-x)
     elif ACTIVATION == "quick_gelu":

@@ -7,14 +7,14 @@ import triton
 import triton.language as tl
 
 from fleetwing.backends.cuda.device import CUDADevice
-from fleetwing.backends.cuda.kernels.linear import byte_levels
+from fleetwing.backends.cuda.kernels.linear import activate, byte_levels
 from fleetwing.backends.sizes import ceil_div, power_of_two
 
 TILE_SIZE = 2048  # values
 
 
 @triton.jit
-def _tile(rows, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr):
+def row_tile(rows, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr):
     row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS))[None, :]
     return row, column, (row < rows) & (column < WIDTH)
@@ -26,7 +26,7 @@ def embed(
     HEIGHT: tl.constexpr, DEPTH: tl.constexpr, GROUP: tl.constexpr,
     WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, column, real = _tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
+    row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
     token = tl.load(tokens + row, row < rows, 0)
     token = tl.where(token < 0, tl.load(last_sampled - 1 - token, token < 0, 0), token).to(tl.int64)
     x = tl.load(table + token * DEPTH + column, real, 0)
@@ -40,7 +40,7 @@ def norm(
     out, given, weight, bias, residual, epsilon, rows,
     KIND: tl.constexpr, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    row, column, real = _tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
+    row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
     place = row * WIDTH + column
     x, gain = tl.load(given + place, real, 0.0), tl.load(weight + column, column < WIDTH, 0.0)
     if KIND == "layer":
@@ -56,13 +56,39 @@ def norm(
 
 
 @triton.jit(do_not_specialize=["rows"])
+def gate(
+    out, given, gates, rows,
+    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
+    place = row * WIDTH + column
+    x = tl.load(given + place, real, 0.0) * activate(tl.load(gates + place, real, 0.0), ACTIVATION)
+    tl.store(out + place, x, real)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def clamp(
+    out, given, low, high, rows, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr
+):
+    row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
+    place = row * WIDTH + column
+    tl.store(out + place, clamped(tl.load(given + place, real, 0.0), low, high), real)
+
+
+@triton.jit
+def clamped(x, low, high):
+    """NaN stays NaN, so that the sampler still notices it."""
+    return tl.where(x < low, low, tl.where(x > high, high, x))
+
+
+@triton.jit(do_not_specialize=["rows"])
 def gather(
     out, given, which_rows, which_columns, under, rows,
     OUT_STRIDE: tl.constexpr, STRIDE: tl.constexpr, ADDS: tl.constexpr,
     WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Copies rows and columns: all, or the listed ones. Where one is -1 it gives `under`, or else zero."""
-    row, column, real = _tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
+    row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
     from_row, from_column, found = row, column, real
     if which_rows is not None:
         from_row = tl.load(which_rows + row, row < rows, -1).to(tl.int64)

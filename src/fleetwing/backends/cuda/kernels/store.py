@@ -37,13 +37,15 @@ def turn(
 @triton.jit(do_not_specialize=["rows"])
 def store(
     queries, levels, scales, qkv, query_norm, key_norm, turns, places, waves, positions, shifts, kept_shifts,
-    epsilon, rows,
+    epsilon, rotary_gain, growth_rate, rows,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HAS_SINKS: tl.constexpr,
+    KEYS_ARE_VALUES: tl.constexpr, NORMS_VALUES: tl.constexpr, PAIRS: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr, LANES: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
-    LANES: tl.constexpr,
 ):  # fmt: skip
-    """Norms and rotates each head. Keys and values go to their row's place, unless that is -1.
+    """Norms each head, and rotates its first 2 * `PAIRS` channels.
 
+    Keys and values go to their row's place, unless that is -1.
     `queries` is [row, head, for sinks or not, PADDED]. With `waves`, keys lose them, and each query is
     followed by a copy that is not spread.
     """
@@ -52,22 +54,33 @@ def store(
     row, head = lane // (HEADS + 2 * KV_HEADS), lane % (HEADS + 2 * KV_HEADS)
     channel = tl.arange(0, PADDED)[None, :]
     real, is_query, is_value = (row < rows) & (channel < SIZE), head < HEADS, head >= HEADS + KV_HEADS
-    in_first_half = channel < SIZE // 2
-    partner = tl.where(in_first_half, channel + SIZE // 2, channel - SIZE // 2)
-    qkv += lane.to(tl.int64) * SIZE
+    is_turned = channel < 2 * PAIRS
+    partner = tl.where(channel < PAIRS, channel + PAIRS, tl.where(is_turned, channel - PAIRS, channel))
+    source = lane
+    if KEYS_ARE_VALUES:
+        source = row * (HEADS + KV_HEADS) + tl.where(is_value, head - KV_HEADS, head)
+    qkv += source.to(tl.int64) * SIZE
     given = tl.load(qkv + channel, real, 0.0)
     x, other = given, tl.load(qkv + partner, real, 0.0)
     if query_norm is not None:
         gain = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + epsilon)
-        x *= gain * _norm_weight(query_norm, key_norm, channel, is_query, SIZE)
-        other *= gain * _norm_weight(query_norm, key_norm, partner, is_query, SIZE)
-    other = tl.where(in_first_half, -other, other)
+        x *= _norm_factor(gain, query_norm, key_norm, channel, is_query, SIZE)
+        other *= _norm_factor(gain, query_norm, key_norm, partner, is_query, SIZE)
+        if NORMS_VALUES:
+            given *= gain
+    other = tl.where(channel < PAIRS, -other, other)
+    query_gain = tl.where(is_turned, rotary_gain, 1.0)
+    if GROWTH_PERIOD:
+        periods = tl.load(positions + row, row < rows, 0) // GROWTH_PERIOD
+        query_gain *= 1 + growth_rate * tl.log((1 + periods).to(tl.float32))
 
     for which in tl.static_range(1 + HAS_SINKS):
         y = x
         if turns is not None:
-            cosines = turns + (row * 2 + which) * SIZE + tl.minimum(channel, partner)
-            y = x * tl.load(cosines, real, 0.0) + other * tl.load(cosines + SIZE // 2, real, 0.0)
+            cosines = turns + (row * 2 + which) * (2 * PAIRS) + tl.minimum(channel, partner)
+            is_read = real & is_turned
+            y = x * tl.load(cosines, is_read, 1.0) + other * tl.load(cosines + PAIRS, is_read, 0.0)
+        y *= tl.where(is_query, query_gain, 1.0)
         query = ((row * HEADS + head).to(tl.int64) * (1 + HAS_SINKS) + which) * (COPIES * PADDED)
         if waves is not None:
             tl.store(queries + query + PADDED + channel, y, (row < rows) & is_query)
@@ -98,9 +111,9 @@ def store(
 
 
 @triton.jit
-def _norm_weight(query_norm, key_norm, channel, is_query, SIZE: tl.constexpr):
-    for_query = tl.load(query_norm + channel, channel < SIZE, 0.0)
-    return tl.where(is_query, for_query, tl.load(key_norm + channel, channel < SIZE, 0.0))
+def _norm_factor(gain, query_norm, key_norm, channel, is_query, SIZE: tl.constexpr):
+    for_key = 1.0 if key_norm is None else gain * tl.load(key_norm + channel, channel < SIZE, 0.0)
+    return tl.where(is_query, gain * tl.load(query_norm + channel, channel < SIZE, 0.0), for_key)
 
 
 @triton.jit
