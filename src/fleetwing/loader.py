@@ -45,6 +45,7 @@ logger = logging.getLogger("fleetwing")
 
 Draft = Model | EagleHead
 _AMPLE_CONTEXT = 8192  # An optional vision tower may shrink the context to this, and no further.
+_USUAL_SPAN = 280  # the most tokens of an image under the settings that such towers are published with
 
 
 def fetch_if_usable(
@@ -100,8 +101,9 @@ def _fit_tower(model: Model, config: EngineConfig, is_here: bool) -> Model:
 
 def _context_that_fits(model: Model, config: EngineConfig, is_here: bool) -> int:
     """0 if the model does not fit. Where no plan can be made yet, its trained context."""
+    sized = with_room_for_spans(config, model.program, _USUAL_SPAN if model.program.encoder else 0)
     try:
-        plan = check_fit(model, None, config, is_here=is_here)
+        plan = check_fit(model, None, sized, is_here=is_here)
     except ConfigError:
         return 0
     return plan.max_model_len if plan else model.trained_context

@@ -29,6 +29,7 @@ IMAGE_TEXTS = {
     "internvl": "<IMG_CONTEXT>\n",
     "gemma3": "<start_of_image>",
     "gemma4": "<|image|>",
+    "gemma4_unified": "<|image|>",
 }
 _TEMPLATE = """\
 {% for message in messages %}<|im_start|>{{ message.role }}

@@ -143,6 +143,15 @@ GEMMA_4_SMALL = GEMMA_4.but(
     },
     vision={"use_clipped_linears": True, "standardize": False},
 )
+GEMMA_4_UNIFIED = GEMMA_4._replace(
+    name="Gemma4Unified",
+    family="gemma4_unified",
+    config=GEMMA_4.config
+    | {
+        "text_config": {k: v for k, v in GEMMA_4.config["text_config"].items() if "per_layer" not in k},
+        "vision_config": {"patch_size": 4, "mm_embed_dim": 40, "output_proj_dims": 40, "mm_posemb_size": 70},
+    },
+)
 _ROLES = {
     "internvl": {
         "start_image": "<img>",
@@ -171,10 +180,24 @@ def build(recipe, folder, **saving):
             weight.data.normal_(0, 1.2 * weight[0].numel() ** -0.5)
     if "Gemma" in recipe.name:
         _suit_gemma(model, is_3=recipe.name == "Gemma3")
+    if recipe.name == "Gemma4Unified":
+        model.register_forward_pre_hook(_with_masks_for_generate, with_kwargs=True)
     model.save_pretrained(folder, **saving)
     save_tokenizer(folder, recipe.family)
     write_json(folder / "preprocessor_config.json", recipe.settings)
     return model.eval()
+
+
+def _with_masks_for_generate(model, args, inputs):
+    """Left to itself, the unified model lets its full layers look ahead too.
+
+    Its own masks for a static cache do not, and nor do the other Gemma 4 models or llama.cpp.
+    """
+    kinds = inputs["mm_token_type_ids"]
+    masks = model.create_masks_for_generate(
+        model.config, torch.empty(*kinds.shape, 0), None, None, None, kinds
+    )
+    return args, inputs | {"attention_mask": masks}
 
 
 def _suit_gemma(model, is_3):
@@ -194,6 +217,11 @@ def _suit_gemma(model, is_3):
 
 def oracle_processor(family, folder, tokens_per_tile=None):
     """With the Pillow back end and no video, as the others need torchvision."""
+    if family == "gemma4_unified":  # It has no such back end, but is Gemma 4's with a patch for each token.
+        processor = oracle_processor("gemma4", folder)
+        images = processor.image_processor
+        images.patch_size, images.pooling_kernel_size = images.patch_size * images.pooling_kernel_size, 1
+        return processor
     names, images, options = {
         "smolvlm": ("Idefics3", "Idefics3", {"image_seq_len": tokens_per_tile}),
         "qwen_vl": ("Qwen2VL", "Qwen2VL", {}),

@@ -16,6 +16,7 @@ from vision.oracles import (
     GEMMA_3,
     GEMMA_4,
     GEMMA_4_SMALL,
+    GEMMA_4_UNIFIED,
     INTERNVL,
     QWEN_2,
     QWEN_2_5,
@@ -44,6 +45,7 @@ FAMILIES = {
     "Gemma 3": GEMMA_3,
     "Gemma 4": GEMMA_4,
     "Gemma 4, small": GEMMA_4_SMALL,
+    "Gemma 4, unified": GEMMA_4_UNIFIED,
 }
 VARIANTS = FAMILIES | {
     # As in SmolVLM2-2.2B, the patches do not fill the tile.
@@ -186,7 +188,7 @@ def test_adapters_on_the_tower_and_the_text(name, tmp_path):
     adapted.save_pretrained(tmp_path / "adapter")
     case.expected = oracle_logprobs(adapted, case.inputs)
     adapter = read_adapter(tmp_path / "adapter", case.model)
-    assert sum("vis" in layer for layer in adapter.layers) >= 12
+    assert sum("vis" in layer for layer in adapter.layers) >= (2 if "unified" in name else 12)
     for runner in (ReferenceRunner(case.model), cpu_runner(case.model, threads=1)):
         assert case.error(runner, adapter=runner.load_adapter(adapter)) < TOLERANCE
     assert case.error(runner) > 10 * TOLERANCE

@@ -13,7 +13,7 @@ from models.oracle import TOLERANCE
 from safetensors.numpy import load_file, save_file
 from support.pictures import turn
 from support.random_vision_models import random_image, save_random_gemma3, save_random_qwen_vl
-from vision.oracles import GEMMA_3, GEMMA_4, GEMMA_4_SMALL, build, oracle_logprobs
+from vision.oracles import GEMMA_3, GEMMA_4, GEMMA_4_SMALL, GEMMA_4_UNIFIED, build, oracle_logprobs
 from vision.prompts import assert_as_the_oracle, logprobs_of
 from vision.test_families import IMAGES, Case, edit_config, rename_tensors
 
@@ -112,6 +112,12 @@ def test_the_names_of_transformers_4_in_weights_and_adapters(tmp_path, tower):
     assert (
         case.error(runner, adapter=runner.load_adapter(read_adapter(tmp_path / "adapter", model))) < TOLERANCE
     )
+
+
+def test_the_unified_models_newer_names(tmp_path):
+    case = Case(GEMMA_4_UNIFIED, tmp_path, save_original_format=False)
+    assert any("multimodal_embedder" in name for name in case.model.checkpoint.tensors)
+    assert case.error(ReferenceRunner(case.model)) < TOLERANCE
 
 
 def test_crops_of_an_image_that_is_decoded_in_strips(tmp_path, monkeypatch):

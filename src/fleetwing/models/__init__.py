@@ -64,7 +64,10 @@ FAMILIES = {
         "Gemma4UnifiedForCausalLM", gemma4.gemma4_unified_text, gemma4.UNIFIED_DEFAULTS
     ),
     "gemma4_unified": Family(
-        "Gemma4UnifiedForConditionalGeneration", gemma4.gemma4_unified, gemma4.UNIFIED_DEFAULTS
+        "Gemma4UnifiedForConditionalGeneration",
+        gemma4.gemma4_unified,
+        gemma4.UNIFIED_DEFAULTS,
+        without_tower=gemma4.gemma4_unified_without_tower,
     ),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss.gpt_oss, gpt_oss.DEFAULTS),
     "phi3": Family("Phi3ForCausalLM", phi3.phi3, phi3.DEFAULTS),

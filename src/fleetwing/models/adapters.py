@@ -22,6 +22,13 @@ from fleetwing.sources.adapters import (
 )
 
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.)+")
+_SPELLINGS = {
+    "vision_tower.vision_model.": "vision_tower.",
+    "vision_embedder.": "embed_vision.",
+    ".multimodal_embedder.": ".",
+    ".block_sparse_moe.": ".mlp.",
+    ".router.layer": ".router",
+}
 
 
 class _Target(NamedTuple):
@@ -81,8 +88,10 @@ def _unread_layers(model: Model) -> set[str]:
 
 def _plain(layer: str) -> str:
     """`transformers` has moved towers and renamed routers, so adapters and weights name them apart."""
-    layer = _WRAPPERS.sub("", layer).replace("vision_tower.vision_model.", "vision_tower.")
-    return layer.replace(".block_sparse_moe.", ".mlp.").replace(".router.layer", ".router")
+    layer = _WRAPPERS.sub("", layer)
+    for spelling, plain in _SPELLINGS.items():
+        layer = layer.replace(spelling, plain)
+    return layer
 
 
 def _check_other_tensors(file: AdapterFile, model: Model) -> None:

@@ -18,7 +18,7 @@ from fleetwing.models.layers.attention import SelfAttention, sliding_layers
 from fleetwing.models.layers.decoder import ALONE, Host, decoder
 from fleetwing.models.layers.mlp import MLP, read_activation
 from fleetwing.models.layers.moe import MoE, read_counts
-from fleetwing.models.vision.gemma4 import gemma4_encoder
+from fleetwing.models.vision.gemma4 import gemma4_encoder, gemma4_unified_encoder
 from fleetwing.sources.config import ModelConfig
 
 DEFAULTS = {
@@ -42,6 +42,7 @@ UNIFIED_DEFAULTS = DEFAULTS | {
     "max_position_embeddings": 262144,
     "sliding_window": 1024,
     "hidden_size_per_layer_input": 0,
+    "use_bidirectional_attention": "vision",
 }
 _VISION, _AUDIO = ("vision_tower.", "embed_vision."), ("audio_tower.", "embed_audio.")
 _HEAD_KEYS = ("head_dim", "num_key_value_heads")
@@ -101,7 +102,12 @@ def gemma4_unified_text(config: ModelConfig, tracer: Tracer, host: Host = ALONE)
 
 
 def gemma4_unified(config: ModelConfig, tracer: Tracer) -> Program:
-    """The model that embeds images and sound without towers. It runs as a text model."""
+    """The model whose layers read an image's pixels after no more than an embedding."""
+    encoder = gemma4_unified_encoder(config, tracer.branch(), config.text(DEFAULTS).count("hidden_size"))
+    return gemma4_unified_text(config, tracer, replace(Host.with_unread(tracer, _AUDIO), encoder=encoder))
+
+
+def gemma4_unified_without_tower(config: ModelConfig, tracer: Tracer) -> Program:
     return gemma4_unified_text(
         config, tracer, Host.with_unread(tracer, (*_VISION, *_AUDIO, "vision_embedder."))
     )

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from fleetwing.errors import RequestError
-from fleetwing.frontend.vision.gemma import Gemma3Processor, Gemma4Processor
+from fleetwing.frontend.vision.gemma import Gemma3Processor, Gemma4Processor, Gemma4UnifiedProcessor
 from fleetwing.frontend.vision.images import ImageHandle, Size
 from fleetwing.frontend.vision.processor import (
     CENTRED,
@@ -237,4 +237,5 @@ PROCESSORS: dict[str, Callable[[Model, ModelConfig, int], ImageProcessor]] = {
     "internvl": InternVLProcessor,
     "gemma3": Gemma3Processor,
     "gemma4": Gemma4Processor,
+    "gemma4_unified": Gemma4UnifiedProcessor,
 }

@@ -76,12 +76,14 @@ class Gemma4Processor(ImageProcessor):
     """Gemma 4: an image keeps its shape, and is scaled up or down to fill a budget of tokens."""
 
     marker = "<|image|>"
+    _centres = True  # as in `Patchifier`
 
     def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
         super().__init__(model)
         settings = settings.with_defaults({"do_normalize": False})
-        patchifier = Patchifier(model, settings, _UNCHANGED, Image.Resampling.BICUBIC, centres=True)
-        for key, towers in (("patch_size", patchifier.size), ("pooling_kernel_size", patchifier.merge)):
+        patchifier = Patchifier(model, settings, _UNCHANGED, Image.Resampling.BICUBIC, centres=self._centres)
+        for key, default in (("patch_size", 16), ("pooling_kernel_size", 3)):
+            towers = model.config.section("vision_config").count(key, default)
             if settings.count(key, towers) != towers:
                 settings.refuse(key, f"the tower's is {towers}")
         if not settings.flag("do_resize", True):
@@ -121,3 +123,9 @@ class Gemma4Processor(ImageProcessor):
         if not rows:
             return 1, max(min(width // height, budget), 1)
         return (rows, columns) if columns else (max(min(height // width, budget), 1), 1)
+
+
+class Gemma4UnifiedProcessor(Gemma4Processor):
+    """The unified Gemma 4, which takes its pixels between 0 and 1."""
+
+    _centres = False

@@ -1,11 +1,14 @@
 """Gemma 4's encoder: layers like its text model's, over an image of any shape, then a mean and a projection.
 
+The unified model has no such layers, and only embeds each token's pixels.
+
 A patch's position embedding is the sum of one for its column and one for its row. The processor finds those
 under the names in POSITION_TABLES.
 """
 
 import math
 from collections.abc import Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,8 +39,28 @@ def gemma4_encoder(config: ModelConfig, tracer: Tracer, text_width: int) -> Grap
         stored = [tracer.tensor(f"{prefix}.std_{name}", width) for name in ("scale", "bias")]
         bias = tracer.derive(f"{prefix}.std_offset", (width,), stored, lambda scale, bias: -scale * bias)
         x = tracer.add(Norm(tracer.value(width, x.fold), x, stored[0], 0, "scale", bias))
-    embedder = tracer.saved_as("model.embed_vision", "embed_vision")
-    tower.declare_constant(tracer, f"{embedder}.norm.weight", width, 1)
+    return _project(vision, tracer, tracer.saved_as("model.embed_vision", "embed_vision"), x, text_width)
+
+
+def gemma4_unified_encoder(config: ModelConfig, tracer: Tracer, text_width: int) -> Graph:
+    """One patch is all the pixels of a token."""
+    vision = config.section("vision_config")
+    outer = tracer.saved_as("model.embed_vision", "embed_vision")
+    path = tracer.saved_as("model.vision_embedder", "vision_embedder", outer)
+    side = vision.count("patch_size", 16) * vision.count("pooling_kernel_size", 3)
+    width, places = vision.count("mm_embed_dim", 3840), vision.count("mm_posemb_size", 1120)
+    patches, positions = tracer.inputs(3 * side**2, width)
+    tables = tracer.tensor(f"{path}.pos_embedding", places, 2, width)
+    for axis, name in enumerate(POSITION_TABLES):
+        tracer.derive(name, (places, width), [tables], partial(np.take, indices=axis, axis=1))
+    norm = Normalization(tracer, 1e-5, "layer")
+    x = tracer.linear(norm(f"{path}.patch_ln1", patches), {f"{path}.patch_dense": width}, bias=True)
+    x = norm(f"{path}.pos_norm", norm(f"{path}.patch_ln2", x, residual=positions))
+    return _project(vision, tracer, tracer.saved_as(f"{outer}.multimodal_embedder", outer), x, text_width)
+
+
+def _project(vision: ModelConfig, tracer: Tracer, embedder: str, x: Value, text_width: int) -> Graph:
+    tower.declare_constant(tracer, f"{embedder}.norm.weight", x.width, 1)
     x = tracer.norm(x, f"{embedder}.norm", vision.number("rms_norm_eps", 1e-6))
     return tracer.graph(tracer.linear(x, {f"{embedder}.embedding_projection": text_width}))
 
