@@ -123,7 +123,7 @@ def _linear(op: ops.Linear, run: GraphRun) -> Floats:
         y += np.concatenate([run.tensor(name) for name in op.biases])
     activate = ACTIVATIONS[op.activation]
     y = activate(y[:, : op.output.width]) * y[:, op.output.width :] if op.gated else activate(y)
-    y = op.soft_cap * np.tanh(y / op.soft_cap) if op.soft_cap else y
+    y = np.asarray(op.soft_cap * np.tanh(y / op.soft_cap)) if op.soft_cap else y
     return y if op.residual is None else y + run.values[op.residual]
 
 
