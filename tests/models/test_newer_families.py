@@ -50,7 +50,7 @@ def edit_tensors(folder, change):
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors", {"format": "pt"})
 
 
-@pytest.mark.interpreted({"variant": "SmolLM3"})
+@pytest.mark.interpreted({"variant": "Gemma 4, small"}, {"variant": "gpt-oss"})
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_matches(tmp_path, saved, target, variant):
     of_reference, of_target = differences(tmp_path, saved(variant), target=target)
@@ -149,6 +149,7 @@ def test_absent_keys_have_the_defaults_of_transformers(tmp_path, model_type):
         ("Gemma 4, small", {"rope_parameters": {FULL: {}}}, f"rope_parameters.*{SLIDING}"),
         ("Gemma 4, experts", {"top_k_experts": 7}, "top_k_experts = 7"),
         ("Gemma 4, experts", {"enable_moe_block": False}, "experts.down_proj and .* no place"),
+        ("gpt-oss", {"num_local_experts": 1, "num_experts_per_tok": 1}, "num_local_experts = 1.*at least 2"),
         ("gpt-oss", {"swiglu_alpha": 1.0}, "swiglu_alpha = 1.0"),
         ("gpt-oss", {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
         ("Phi-3", {"rope_parameters": {"partial_rotary_factor": 0.45}}, "partial_rotary_factor = 0.45.*even"),
@@ -192,6 +193,7 @@ def test_nothing_stored_under_one_set_of_factors_serves_the_other(tmp_path, save
     assert hits == (False, False, True, True)
     assert scores[0] == scores[2] != scores[1] == scores[3]
     assert setups[0] == setups[2] != setups[1] == setups[3]
+    assert [setup["max_model_len"] for setup in setups[:2]] == ["at most 160", "above 160"]
     assert caplog.text.count("up to 160 tokens. A larger max_model_len") == 1
     with pytest.raises(ConfigError, match="trained context of 1024"):
         LLM(tmp_path, max_model_len=1025)

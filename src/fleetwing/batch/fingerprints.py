@@ -19,6 +19,7 @@ from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
 from fleetwing.frontend.text.messages import image_parts, image_path
 from fleetwing.models import takes_long_factors
+from fleetwing.models.layers.rope import short_context
 from fleetwing.sources.adapters import adapter_files
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.digest import file_digest, files_digest
@@ -37,12 +38,11 @@ def describe_setup(source: ModelSource, config: EngineConfig) -> Setup:
     A format may still be "auto" here. Only a loaded engine knows what that comes to.
     """
     vocab_map = vocab_map_file(source, config.vocab_map)
-    is_long = takes_long_factors(source.config, config.max_model_len, config.attention_window)
     setup = {"model": source.digest(), **config.answer_settings()} | {
         "chat_template": _digest_template(config.chat_template),
         "vocab_map": vocab_map and file_digest(vocab_map),
         "thinking_tags": ",".join(config.thinking_tags or ()) or None,
-        "longrope": "long_factor" if is_long else None,
+        "max_model_len": _length_by_rope(source, config),
     }
     # What is unset leaves no trace, so that a setting added in a later release changes no fingerprint.
     return {name: value for name, value in setup.items() if value is not None}
@@ -112,6 +112,14 @@ def _by_content(message: dict[str, Any], digest_of_image: Callable[[str], str]) 
     return message | {
         "content": [digest_of_image(part["image"]) if "image" in part else part for part in parts]
     }
+
+
+def _length_by_rope(source: ModelSource, config: EngineConfig) -> str | None:
+    """With LongRoPE, the lengths that have the same factors, and so the same answers."""
+    if (short := short_context(source.config.text())) is None:
+        return None
+    is_long = takes_long_factors(source.config, config.max_model_len, config.attention_window)
+    return f"above {short}" if is_long else f"at most {short}"
 
 
 def _digest_template(template: str | Path | None) -> str | None:

@@ -29,8 +29,8 @@ def read_counts(
 ) -> tuple[int, int]:
     """How many experts a layer has, and how many of them a token takes."""
     count, chosen = config.count(count_key), config.count(chosen_key)
-    if count > MOST_EXPERTS:
-        config.refuse(count_key, f"a layer may have at most {MOST_EXPERTS} experts")
+    if not 2 <= count <= MOST_EXPERTS:
+        config.refuse(count_key, f"a layer must have at least 2 and at most {MOST_EXPERTS} experts")
     if chosen > count:
         config.refuse(chosen_key, f"it cannot exceed {count_key} ({count})")
     return count, chosen
