@@ -93,7 +93,7 @@ class Case:
         return self.error(ReferenceRunner(model), prepare(model, self.text, IMAGES)[1])
 
 
-@pytest.mark.interpreted({"name": "Qwen3-VL"})
+@pytest.mark.interpreted({"name": "Qwen3-VL"}, {"name": "Gemma 3"})
 @pytest.mark.parametrize("name", VARIANTS)
 def test_log_probabilities(name, tmp_path, target):
     case = Case(VARIANTS[name], tmp_path)
