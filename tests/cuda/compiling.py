@@ -168,13 +168,12 @@ def t5_base(model):
 
 def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None, vocab_map=None, **options):
     checkpoint = SimpleNamespace(tensors={}, quantized={}, quant_method=None, lineage=lambda _: [])
-    checkpoint.require = lambda name, shape: checkpoint.tensors.update(
-        {
-            name: SimpleNamespace(
-                shape=shape, dtype="BF16" if dtype == "MXFP4" and "experts" not in name else dtype
-            )
-        }
-    )
+
+    def require(name, shape):
+        own = "BF16" if dtype == "MXFP4" and "experts" not in name else dtype
+        checkpoint.tensors[name] = SimpleNamespace(shape=shape, dtype=own, read_encoded=own == "MXFP4")
+
+    checkpoint.require = require
     checkpoint.read = lambda name: np.full(checkpoint.tensors[name].shape, 9, np.float32)
     checkpoint.size = partial(Checkpoint.size, checkpoint)
     program = forward(Tracer(checkpoint, [window], sinks))

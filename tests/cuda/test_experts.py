@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from backends.gguf_types import dequantized
-from backends.running import assert_same_bits, logits_of, step_for
+from backends.running import assert_same_bits, feed, logits_of, step_for
 from cuda.formats import TOOLS, read_as_rounded
 from support.quantized_models import save_quantized
 from support.random_models import MIXTRAL, save_random_llama
@@ -85,6 +85,7 @@ def test_levels_made_at_load_spare_the_router(gpu, folder, quantization, format)
 def test_mxfp4_is_held_as_it_is_stored_and_other_gguf_types_in_8_bits(gpu, folder):
     model, rng = mxfp4(load_model(folder)), np.random.default_rng(0)
     assert_runs_in("e2m1", gpu.open(model), model)
+    assert matrices_of(gpu.open(model, quantization="int8"))[1].format == "e2m1"
 
     def q8_0(count):
         levels = rng.integers(-127, 128, (count, 31), np.int8).view(np.uint8)
@@ -102,6 +103,17 @@ def test_mxfp4_is_held_as_it_is_stored_and_other_gguf_types_in_8_bits(gpu, folde
 def test_an_mxfp4_scale_that_is_out_of_range_is_refused(gpu, folder):
     with pytest.raises(ModelError, match=r"experts\.0\.w1\.weight has a scale that is out of range"):
         gpu.open(mxfp4(load_model(folder), exponents=(255, 256)))
+
+
+@pytest.mark.parametrize("quantization", ["none", "int4"])
+def test_many_rows_get_the_bits_of_a_few(gpu, folder, quantization, monkeypatch):
+    """They take higher tiles, and several rounds to sort."""
+    gpu.properties["major"] = 9
+    monkeypatch.setattr("fleetwing.backends.cuda.experts.TILE_SIZE", 64)
+    runner, ids, table = gpu.open(load_model(folder), quantization=quantization), list(range(60)), [1, 0]
+    runner.store.allocate([2])
+    many = feed(runner, ids, table, [60])
+    assert_same_bits(feed(runner, ids, table, start=57), many[57:])
 
 
 def test_a_replayed_graph_routes_anew_and_reads_only_the_chosen_experts(stand_in, tmp_path, monkeypatch):

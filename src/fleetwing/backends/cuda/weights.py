@@ -269,8 +269,9 @@ class CUDAWeights:
         if names not in self._tables:
             if (kind := _shared_encoding(checkpoint, tensor)) and (is_exact or bits == _STORED_BITS[kind]):
                 return hold(kind, short_type, keeps_codes=True)
-            is_mxfp4 = all(checkpoint.tensors[name].dtype == "MXFP4" for name in names)
-            if is_mxfp4 and (is_exact or bits == 4):
+            # Any other format would hold MXFP4 worse, and hardly smaller.
+            stored = (checkpoint.tensors[name] for name in names)
+            if all(each.dtype == "MXFP4" and each.read_encoded for each in stored):
                 return hold("e2m1", short_type)
         if is_exact and not _is_encoded(checkpoint, names):
             return hold("float", own_type)
