@@ -1,4 +1,4 @@
-"""Times the starts of random 4-bit weights in the shape of Qwen3-30B-A3B, and runs `fleetwing bench` on them.
+"""Times random 4-bit weights in the shape of Qwen3-30B-A3B: their starts, and their share of the ceilings.
 
     python benchmarks/large_experts.py random.gguf [--layers 48]
 
@@ -6,14 +6,17 @@ It writes the file if it is missing. With all layers that takes 17 GB, and the w
 """
 
 import argparse
-import subprocess
 import sys
 from pathlib import Path
+from statistics import median
 
 import gguf
 import numpy as np
 from peers import llama_source
 from startup import FIRST_TOKEN, seconds_to_output
+
+from fleetwing import LLM
+from fleetwing.measure.speed import Benchmark, standard_workloads
 
 VOCAB, WIDTH, EXPERTS, CHOSEN, INNER, HEADS, KV_HEADS, HEAD = 151936, 2048, 128, 8, 768, 32, 4, 128
 TEMPLATE = "{% for message in messages %}{{ message.content }}{% endfor %}"
@@ -83,8 +86,24 @@ def main() -> None:
     command = [sys.executable, "-c", FIRST_TOKEN, str(arguments.file), "auto"]
     starts = [seconds_to_output(command) for _ in range(1 + arguments.rounds)]
     print("Seconds to the first token of each start:", *(f"{seconds:.1f}" for seconds in starts), flush=True)
-    bench = ["bench", "--model", arguments.file, "--batch-sizes", "16", "--context-tokens", "1024"]
-    subprocess.run([sys.executable, "-m", "fleetwing", *bench, "--seconds", "60"], check=True)
+    with LLM(arguments.file, prefix_caching=False, speculation="off", max_model_len=1024) as llm:
+        bench = Benchmark(llm, VOCAB)
+        for workload in standard_workloads(512, 256, [], 1024)[:2]:
+            speeds, bandwidths = [], []
+            for seed in range(3 * arguments.rounds if workload.name == "decode" else 3):
+                # Bandwidth drifts, so each round has its own: the best reading just before it and just after.
+                bench.ceilings.bytes_per_second = 0
+                bench.ceilings.measure()
+                steps = bench.run(workload, seed)
+                bench.ceilings.measure()
+                speeds.append(bench.summarize(workload, [steps]))
+                bandwidths.append(bench.ceilings.bytes_per_second / 1e9)
+            rate = median(speed.tokens_per_second for speed in speeds)
+            shares = [speed.share_of_ceiling for speed in speeds]
+            print(
+                f"{workload.name}: {rate:.1f} tokens/s, {median(shares):.0%} of its ceiling "
+                f"({min(shares):.0%} to {max(shares):.0%}); memory gave {median(bandwidths):.1f} GB/s"
+            )
 
 
 if __name__ == "__main__":
