@@ -9,6 +9,7 @@ import argparse
 import json
 from pathlib import Path
 
+from peers import SIZES, model_id
 from turns import answer_in_turns
 
 from fleetwing import LLM, SamplingParams
@@ -17,13 +18,15 @@ from fleetwing import LLM, SamplingParams
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("prompts", type=Path)
+    parser.add_argument("--size", choices=SIZES, default="360M")
     parser.add_argument("--streams", type=int, default=16)
     parser.add_argument("--max-tokens", type=int, default=128)
     arguments = parser.parse_args()
     prompts = [json.loads(line)["prompt"] for line in arguments.prompts.read_text().splitlines()]
     batches, totals = len(prompts) // arguments.streams, [0.0, 0.0]
     params = SamplingParams(max_tokens=arguments.max_tokens, temperature=0)
-    with LLM(speculation="off") as plain, LLM() as default:
+    model = model_id(arguments.size)
+    with LLM(model, speculation="off") as plain, LLM(model) as default:
         for batch in range(batches):
             chats = [[{"role": "user", "content": prompt}] for prompt in prompts[batch::batches]]
             for llm in (plain, default):  # Neither then waits for a prefill.

@@ -1,11 +1,14 @@
 """Two engines answer step by step in turns, for differences smaller than the drift between two runs."""
 
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter, sleep
+from types import SimpleNamespace
 from typing import NamedTuple
 
 from fleetwing import LLM, Result, SamplingParams
+from fleetwing.backends.cpu.reading import READ_PATTERNS
 
 
 class Answered(NamedTuple):
@@ -15,6 +18,13 @@ class Answered(NamedTuple):
 
 def answer_in_turns(llms: tuple[LLM, LLM], chats: list[object], params: SamplingParams) -> list[Answered]:
     turns = _Turns()
+    for (
+        llm
+    ) in llms:  # Each would settle on a way to read memory of its own, and those differ by a few percent.
+        for lowered in llm._runtime.engine.runner.passes.values():
+            lowered._tuners = defaultdict(
+                lambda: SimpleNamespace(pattern=READ_PATTERNS[0], observe=lambda *_: None)
+            )
     with ThreadPoolExecutor(2) as pool:
         one, other = pool.map(turns.answer, (0, 1), llms, [chats] * 2, [params] * 2)
     assert [result.outputs for result in one.results] == [result.outputs for result in other.results]

@@ -161,3 +161,14 @@ def test_a_known_round_trip_gives_trees_the_best_size_from_the_start(simulate):
         for round_trip in (lambda: 0.05, None)
     )
     assert round(sum(untold) / 20) < round(sum(told) / 20) == best
+
+
+def test_where_rows_are_dear_a_drafter_that_overrates_itself_loses_little_from_the_start(simulate):
+    def with_experts(rows):
+        return 0.01 * (0.25 + 3 * (1 - 0.75**rows))
+
+    _, sizes = simulate(
+        ChainDrafter(0.9), 0.1, with_experts, reading_factor=lambda rows: 100 * with_experts(rows)
+    )
+    assert sum(with_experts(1 + nodes) for nodes in sizes[:100]) < 1.1 * 100 * with_experts(1)
+    assert simulate(ChainDrafter(0.95), 0.95, with_experts)[0] > 2.7

@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import Protocol
 
 from fleetwing.config import EngineConfig
-from fleetwing.speculation.drafters.base import DraftBudget, DraftState, TreeShape
+from fleetwing.speculation.drafters.base import ROOT, DraftBudget, DraftState, TreeShape
 
 logger = logging.getLogger("fleetwing")
 
@@ -17,6 +17,9 @@ _MOST_NODES = 48  # in a step
 _LEAST_PRICE = 0.02  # Even a row that the clock cannot see takes a sample and some Python.
 _REPRICE_STEPS = 8
 _TRIAL_STEPS = 13  # Every so often a tree is one node off the best size, which keeps the costs honest.
+_WINS_KEPT = 0.85  # from one round to the next
+_TRUST_MEMORY = 6.0  # expected hits
+_IDLE_TRUST, _IDLE_HITS = 0.75, 0.02  # Rounds without a tree draw the trust to the first, as by so many hits.
 _SMOOTHING = 0.03
 _PREFILL_TOKENS, _HURRIED_PREFILL_TOKENS = 512, 16
 
@@ -38,8 +41,10 @@ class DraftSizer(Protocol):
     def trim(self, drafts: list[DraftState], budget: DraftBudget, spare_rows: int) -> None:
         """Cuts each tree to what will be verified."""
 
-    def end_round(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
-        """Learns from the step, and returns what its extra rows cost, in tokens."""
+    def end_round(
+        self, nodes: int, accepted: int, hits: int, step_seconds: float, draft_seconds: float
+    ) -> float:
+        """Learns from a step in which `hits` trees had a token accepted. Returns its rows' cost in tokens."""
 
 
 class FixedSizer:
@@ -62,7 +67,9 @@ class FixedSizer:
             draft.tree = draft.tree.best(min(budget.shape.nodes, spare_rows))
             spare_rows -= len(draft.tree)
 
-    def end_round(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
+    def end_round(
+        self, nodes: int, accepted: int, hits: int, step_seconds: float, draft_seconds: float
+    ) -> float:
         return 0.0
 
 
@@ -70,6 +77,10 @@ class AdaptiveSizer:
     """Takes the draft tokens that promise more than they cost, with time priced at the rate of recent rounds.
 
     Maximizing that surplus in each round maximizes tokens a second in the long run.
+
+    Two rules guard against chances that are too high, which matters where rows are dear, as with experts.
+    Trees must repay their rows even if their first tokens come true no more often than recent ones did. And
+    a round stakes at most a plain step's time, plus what the last rounds won.
     """
 
     def __init__(self, cost_model: DraftCosts, tpot_target: float | None) -> None:
@@ -83,6 +94,9 @@ class AdaptiveSizer:
         self._factors = [1.0]  # on that time, for each number of nodes
         self._costs = [0.0]  # the same in tokens
         self._budget = DraftBudget(_SHAPE)
+        self._won = 0.0  # tokens, by the last rounds
+        self._expected_hits = 0.0  # how many of this round's trees should get a token accepted
+        self._trust = 1.0  # hits for each expected one
 
     def budget(self, sequences: int, rows: int, seconds: float, spare_rows: int) -> DraftBudget | None:
         if rows >= MOST_ROWS:
@@ -96,9 +110,11 @@ class AdaptiveSizer:
 
     def trim(self, drafts: list[DraftState], budget: DraftBudget, spare_rows: int) -> None:
         offered = [(chance, index) for index, draft in enumerate(drafts) for chance in draft.tree.chances]
-        offered = sorted(offered, reverse=True)[: min(spare_rows, len(self._costs) - 1)]
+        affordable = bisect_right(self._costs, self._rate * self._factors[0] + self._won) - 1
+        offered = sorted(offered, reverse=True)[: min(spare_rows, affordable)]
         gains = accumulate((chance for chance, _ in offered), initial=0.0)
-        surpluses = [gain - cost for gain, cost in zip(gains, self._costs, strict=False)]
+        options = zip(gains, self._costs, strict=False)
+        surpluses = [gain - cost if self._trust * gain >= cost else -math.inf for gain, cost in options]
         count = surpluses.index(max(surpluses))
         if self._steps % _TRIAL_STEPS == 0:
             count = max(count + (1 if self._steps % 2 else -1), 0)
@@ -106,14 +122,23 @@ class AdaptiveSizer:
         for index, draft in enumerate(drafts):
             if draft.tree:
                 draft.tree = draft.tree.best(owners.count(index))
+        nodes = (
+            node for draft in drafts for node in zip(draft.tree.parents, draft.tree.chances, strict=True)
+        )
+        self._expected_hits = sum(chance for parent, chance in nodes if parent == ROOT)
 
-    def end_round(self, nodes: int, accepted: int, step_seconds: float, draft_seconds: float) -> float:
+    def end_round(
+        self, nodes: int, accepted: int, hits: int, step_seconds: float, draft_seconds: float
+    ) -> float:
         plain, expected = self._factors[0], self._factors[nodes]
         # The clock has the last word, so that a wrong table cannot hide a loss. A stall is no one's fault.
         factor = min(step_seconds / self._seconds, 2 * expected) if nodes else expected
         self._cost_model.observe_round(self._rows + nodes, step_seconds)
         self._time += _SMOOTHING * (factor * (1 + draft_seconds / step_seconds) / plain - self._time)
         self._tokens += _SMOOTHING * (1 + accepted / self._sequences - self._tokens)
+        self._won = max(accepted, _WINS_KEPT * self._won)
+        due, came = (self._expected_hits, hits) if nodes else (_IDLE_HITS, _IDLE_HITS * _IDLE_TRUST)
+        self._trust += (came - self._trust * due) / (_TRUST_MEMORY + due)
         return self._rate * (factor - plain)
 
     def _reprice(self, sequences: int, rows: int) -> None:

@@ -37,6 +37,7 @@ class Speculator:
         self._budget: DraftBudget | None = None
         self._verified: list[object] = []  # the source of each verified node, and of each accepted one
         self._accepted: list[object] = []
+        self._hits = 0  # the trees of which any node was accepted
 
     def propose(self, drafts: list[DraftState], rows: int, seconds: float, spare_rows: int) -> bool:
         """Fills the trees, for a step of `rows` and `seconds` without them. False if there is no round."""
@@ -44,7 +45,7 @@ class Speculator:
         if budget is None:
             return False
         self._working, self._verified, self._accepted = [], [], []
-        self.runner_ups, self.prefill_seconds = 0, 0.0
+        self.runner_ups, self.prefill_seconds, self._hits = 0, 0.0, 0
         for account in self._accounts:
             account.credit = min(account.credit + _ALLOWANCE * len(drafts), _MOST_CREDIT)
             if account.credit > 0:
@@ -63,6 +64,7 @@ class Speculator:
         sources = verified.draft.tree.sources
         self._verified += sources
         self._accepted += [sources[node] for node in verified.path]
+        self._hits += bool(verified.path)
         for account in self._working:
             started = time.perf_counter()
             account.drafter.learn(verified)
@@ -75,7 +77,7 @@ class Speculator:
             account.seconds = min(account.seconds, _MOST_TIMES_USUAL * usual)
             account.usual_seconds = 0.9 * usual + 0.1 * account.seconds
         verified, spent = self._verified, sum(account.seconds for account in self._working)
-        rows_cost = self._sizer.end_round(len(verified), len(self._accepted), step_seconds, spent)
+        rows_cost = self._sizer.end_round(len(verified), len(self._accepted), self._hits, step_seconds, spent)
         for account in self._working:
             share = verified.count(account.drafter) / len(verified) if verified else 0.0
             cost = rows_cost * share + account.seconds * self._budget.tokens_per_second
