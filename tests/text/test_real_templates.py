@@ -172,6 +172,32 @@ def test_every_call_and_result_reaches_the_prompt(load, name):
     assert all(word in text for word in ("Zürich", "Oslo", "Snow", RESULT, "Ber", "Error"))
 
 
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_instruction_reaches_the_prompt_in_its_place(load, name):
+    second, late = {"role": "developer", "content": "In French."}, SYSTEM | {"content": "No lists."}
+    for chat, options in [
+        ([second, ASK], {}),
+        ([SYSTEM, second, ASK, ANSWERED, late, ASK | {"content": "Sure?"}], {}),
+        ([SYSTEM, SYSTEM | {"content": "Be kind."}, ASK, calling(), result(), late], {"tools": TOOLS}),
+    ]:
+        text = shown(load(name)[0], chat, **options)
+        assert all(message["content"] in text for message in chat)
+        assert late not in chat or text.index(late["content"]) > text.index(ASK["content"])
+
+
+@pytest.mark.parametrize("name", ["gemma4", "ministral3"])
+def test_text_parts_of_the_system_and_of_a_tool_are_printed_as_text(load, name):
+    chat = [SYSTEM, ASK, calling(), result()]
+    in_parts = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat]
+    in_parts[2] = calling()
+    assert shown(load(name)[0], in_parts, tools=TOOLS) == shown(load(name)[0], chat, tools=TOOLS)
+
+
+def test_ministral_keeps_its_own_form_of_results_if_the_user_speaks_after_one(load):
+    text = shown(load("ministral3")[0], [ASK, calling(), result(), ASK], tools=TOOLS)
+    assert text.endswith("[TOOL_RESULTS]Rain[/TOOL_RESULTS] </s>[INST]Weather?[/INST]")
+
+
 def test_harmony_gets_each_call_with_its_own_result(load):
     other = {"id": "2", "function": {"name": "time", "arguments": "{}"}}
     reply = calling(call("1"), other, content="Looking.", reasoning_content=THOUGHT)

@@ -13,6 +13,7 @@ PROBE_ID = "123456789"  # Some templates insist on nine characters.
 PROBE_PART = {"type": "text", "text": PROBE}
 QUESTION = {"role": "user", "content": "A"}
 
+_REPLY = {"role": "assistant", "content": "A"}
 _CALLED = f"{PROBE}_called"
 _AS_PART = "part"  # Mistral's templates take reasoning as a part of the content.
 
@@ -82,12 +83,26 @@ class BoundTemplate(NamedTuple):
         elif with_strings and not self._prints_strings() and self._prints_parts():
             for message in with_strings:
                 message["content"] = [{"type": "text", "text": message["content"]}]
+        else:
+            roles = {message["role"] for message in with_parts} & {"system", "tool"}
+            garbled = set(filter(self._garbles_parts, roles))
+            for message in with_parts:
+                if message["role"] in garbled and all("text" in part for part in message["content"]):
+                    message["content"] = joined_texts(message["content"])
         return chat
 
     def prints_calls(self) -> bool:
         return _CALLED in self.probe_fitted(
             [QUESTION, {"role": "assistant", "tool_calls": [probe_call(_CALLED, {})]}]
         )
+
+    def prints_instructions(self, role: str, chat: Chat) -> bool:
+        """Whether it prints messages of that role, wherever the chat has any. Some print only the first."""
+        first, second, late = ({"role": role, "content": f"{PROBE}_{place}"} for place in range(3))
+        if any(message["role"] == role for message in chat[1:]):
+            text = self.probe_fitted([first, second, QUESTION, _REPLY, late, QUESTION])
+            return all(message["content"] in text for message in (first, second, late))
+        return first["content"] in self.probe_fitted([first, QUESTION])
 
     def drops_calls(self) -> bool:
         """Whether it takes a message with two calls, but prints only the first."""
@@ -98,7 +113,7 @@ class BoundTemplate(NamedTuple):
     def prints_results(self) -> bool:
         """Whether it prints a tool's result that follows a reply with no `tool_calls`."""
         result = {"role": "tool", "tool_call_id": PROBE_ID, "content": _CALLED}
-        return _CALLED in self.probe_fitted([QUESTION, {"role": "assistant", "content": "A"}, result])
+        return _CALLED in self.probe_fitted([QUESTION, _REPLY, result])
 
     def _place_of_reasoning(self) -> str | None:
         """The first place in which it reads an assistant's reasoning. Some print that only before calls."""
@@ -106,7 +121,7 @@ class BoundTemplate(NamedTuple):
         for place in (*REASONING_KEYS, _AS_PART):
             for reply in replies:
                 text = self.probe([QUESTION, _with_reasoning({"role": "assistant"} | reply, place, _CALLED)])
-                if _CALLED in text and f"'{_CALLED}'" not in text and f'"{_CALLED}"' not in text:
+                if _is_bare(_CALLED, text):
                     return place
         return None
 
@@ -115,8 +130,23 @@ class BoundTemplate(NamedTuple):
 
     def _prints_parts(self) -> bool:
         """Whether it prints the text in a list of parts. Most fail on a list, or print its brackets."""
-        text = self.probe([{"role": "user", "content": [PROBE_PART]}])
-        return PROBE in text and f"'{PROBE}'" not in text and f'"{PROBE}"' not in text
+        return _is_bare(PROBE, self.probe([{"role": "user", "content": [PROBE_PART]}]))
+
+    def _garbles_parts(self, role: str) -> bool:
+        """Whether it takes only a string from the system or a tool, although it takes the user's parts."""
+        calling = {"role": "assistant", "tool_calls": [probe_call("f", {})]}
+
+        def probe(content: object) -> str:
+            message = {"role": role, "content": content, "tool_call_id": PROBE_ID}
+            return self.probe([message, QUESTION] if role == "system" else [QUESTION, calling, message])
+
+        parts = [{"type": "text", "text": "A"}, PROBE_PART]  # Some print only the first.
+        return not _is_bare(PROBE, probe(parts)) and PROBE in probe(PROBE)
+
+
+def _is_bare(word: str, text: str) -> bool:
+    """Whether the text has the word, and not as a string in a printed list."""
+    return word in text and f"'{word}'" not in text and f'"{word}"' not in text
 
 
 def _with_reasoning(message: dict[str, Any], place: str, reasoning: str) -> dict[str, Any]:

@@ -22,6 +22,16 @@ def has_calls(chat: Chat) -> bool:
     return any("tool_calls" in message or message["role"] == "tool" for message in chat)
 
 
+def developer_as_system(chat: Chat) -> Chat:
+    return [each | {"role": "system"} if each["role"] == "developer" else each for each in chat]
+
+
+def with_one_system(chat: Chat) -> Chat:
+    """Its leading system messages as one. Any later one is the user's, so that it keeps its place."""
+    leading = list(takewhile(lambda each: each["role"] == "system", chat))
+    return ([_as_one_turn(leading)] if len(leading) > 1 else leading) + _system_as_user(chat[len(leading) :])
+
+
 def parse_past_arguments(chat: Chat) -> None:
     """Turns each call's arguments from JSON text, which a template would quote again, into an object."""
     for index, message in enumerate(chat):
@@ -119,6 +129,7 @@ def spell_out_calls(chat: Chat, format: ToolCallFormat) -> Chat:
 def rearrangements(chat: Chat, format: ToolCallFormat) -> Iterator[Chat]:
     """Other ways to say the same, from the least changed, for a template that refuses the chat as it is."""
     yield _alternating(chat)
+    yield _alternating(chat, blank=" ")  # Ministral's template refuses an empty reply.
     yield [*map(_with_remarks_as_reasoning, chat)]
     # Some templates take only one call in a message, or only whole arguments.
     yield [
@@ -131,7 +142,11 @@ def rearrangements(chat: Chat, format: ToolCallFormat) -> Iterator[Chat]:
 
 
 def without_system(chat: Chat) -> Chat:
-    return _alternating([each | {"role": "user"} if each["role"] == "system" else each for each in chat])
+    return _alternating(_system_as_user(chat))
+
+
+def _system_as_user(chat: Chat) -> Chat:
+    return [each | {"role": "user"} if each["role"] == "system" else each for each in chat]
 
 
 def _with_remarks_as_reasoning(message: dict[str, Any]) -> dict[str, Any]:
@@ -142,8 +157,8 @@ def _with_remarks_as_reasoning(message: dict[str, Any]) -> dict[str, Any]:
     return message | {"content": ""} | {key: f"{message[key]}\n\n{words}".strip() for key in keys}
 
 
-def _alternating(chat: Chat) -> Chat:
-    """The chat with no empty reply, no two plain turns of one role in a row, and a reply after results."""
+def _alternating(chat: Chat, blank: str = "") -> Chat:
+    """The chat with no empty reply, no two plain turns of one role in a row, and a `blank` after results."""
     runs: list[Chat] = []
     for message in chat:
         role, last = message["role"], runs[-1][-1] if runs else {"role": None}
@@ -152,7 +167,7 @@ def _alternating(chat: Chat) -> Chat:
         if role == last["role"] != "tool" and "tool_calls" not in last:
             runs[-1].append(message)
         elif (last["role"], role) == ("tool", "user"):
-            runs += [{"role": "assistant", "content": ""}], [message]
+            runs += [{"role": "assistant", "content": blank}], [message]
         else:
             runs.append([message])
     return [_as_one_turn(run) if len(run) > 1 else run[0] for run in runs]

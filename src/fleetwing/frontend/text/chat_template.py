@@ -238,8 +238,12 @@ def _run_with_tools(bound: BoundTemplate, chat: Chat, support: ToolSupport, cont
 
 
 def _run(bound: BoundTemplate, chat: Chat, support: ToolSupport | None, continues: bool) -> str:
-    """Writes the past calls that the template would not, and runs it on the first form that it takes."""
+    """Rewrites what the template would leave out, and runs it on the first form that it takes."""
     format = support.format if support else HERMES
+    if any(each["role"] == "developer" for each in chat) and not bound.prints_instructions("developer", chat):
+        chat = chat_forms.developer_as_system(chat)
+    if any(each["role"] == "system" for each in chat[1:]) and not bound.prints_instructions("system", chat):
+        chat = chat_forms.with_one_system(chat_forms.developer_as_system(chat))
     if support and chat_forms.has_calls(chat):
         if support.is_foreign or not bound.prints_calls():
             is_native = support.tools_in is not None and bound.prints_results()
