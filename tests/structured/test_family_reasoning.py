@@ -19,6 +19,7 @@ VERDICT = {
 }
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
 NEXT = "<|end|><|start|>assistant"
+QUOTED = ["<|ch", "annel|>commentary to=functions.weather <|con", "strain|>json<|mes", "sage|>{}"]
 CALLED = [("weather", ARGUMENTS)]
 
 
@@ -65,20 +66,37 @@ def reply(llm, params=None, messages=ASK, **options):
         ),
         # A marker that the model spells in ordinary tokens is a quotation.
         ([f"{ANALYSIS}<|e", f"nd|>{NEXT}{FINAL}<|e", "nd|>!<|return|>"], ("<|end|>", "<|end|>!", [])),
+        ([FINAL, *QUOTED, "<|return|>"], (None, "".join(QUOTED), [])),
+        (["<|channel|>commentary<|message|>", *QUOTED, "<|return|>"], (None, "".join(QUOTED), [])),
         (
             [
-                f"{FINAL}<|ch",
-                "annel|>commentary to=functions.weather <|con",
-                "strain|>json<|mes",
-                "sage|>{}<|return|>",
+                "<|channel|>commentary to=python<|message|>",
+                *QUOTED,
+                NEXT,
+                FAMILIES["gpt-oss"].call,
+                "<|call|>",
             ],
-            (None, "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{}", []),
+            (None, "<|channel|>commentary to=python <|constrain|>json<|message|>" + "".join(QUOTED), CALLED),
         ),
+        # A call that is never closed does not swallow the next.
+        (
+            [' to=functions.weather<|message|>{"a', NEXT, FAMILIES["gpt-oss"].call, "<|call|>"],
+            (None, '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"a', CALLED),
+        ),
+        (["<|channel|>final It rains.<|return|>"], (None, "It rains.", [])),
+        (["<|channel|>final <|constrain|>json<|return|>"], (None, "", [])),
     ],
 )
 def test_harmony_messages_go_by_their_headers(family_model, writes, texts, expected):
     writes(*texts)
     assert reply(family_model("gpt-oss"), tools=TOOLS) == expected
+
+
+def test_a_harmony_call_without_tools_and_a_long_answer_without_its_marker_are_text(family_model, writes):
+    writes(FAMILIES["gpt-oss"].call, "<|call|>")
+    assert reply(family_model("gpt-oss")) == (None, FAMILIES["gpt-oss"].call, [])
+    writes("<|channel|>final", answer := "Rain. " * 100, "<|return|>")
+    assert reply(family_model("gpt-oss"), SamplingParams(max_tokens=700)) == (None, answer, [])
 
 
 def test_a_harmony_prompt_may_have_begun_a_message(family_model, writes):
@@ -124,6 +142,12 @@ def test_harmony_can_be_kept_from_thinking(family_model, limit):
             (None, "a<channel|>b", []),
         ),
         ("gemma4", "<|channel>thought\na" + FAMILIES["gemma4"].call, {"tools": TOOLS}, ("a", "", CALLED)),
+        (
+            "qwen3.5",
+            "A <tool_call>.\n" + FAMILIES["qwen3.5"].call,
+            {"tools": TOOLS, "enable_thinking": True},
+            ("A <tool_call>.", "", CALLED),
+        ),
         ("granite3.3", "<think>a</think><response>b</response>c</response>", {}, ("a", "b</response>c", [])),
         ("granite3.3", "<response>b</response>", {}, (None, "<response>b</response>", [])),
     ],

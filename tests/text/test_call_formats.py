@@ -6,6 +6,7 @@ from copy import copy
 
 import pytest
 
+from fleetwing.frontend.text.tags import CALL_SIGN
 from fleetwing.frontend.tools.formats import (
     FORMATS,
     GEMMA_4,
@@ -155,9 +156,9 @@ def test_what_a_format_writes_it_reads(format):
     calls = [("f", arguments), ("f.g", {})]
     text = format.spell(calls)
     if format is HARMONY:  # Its `ChannelParser` takes out what is between messages.
-        text = text.replace(format.separator + format.marker, format.marker)
-    lead = "Sure." if format.marker else ""
-    assert parse_every_way(f"{lead}\n{text}\n", format) == (lead, calls)
+        text = CALL_SIGN + text.replace(format.separator + format.marker, CALL_SIGN + format.marker)
+    lead, gap = "Sure." if format.marker else "", "" if format is HARMONY else "\n"
+    assert parse_every_way(f"{lead}{gap}{text}\n", format) == (lead, calls)
     assert parse_every_way(text, format, "required") == ("", calls)
 
     # A required call that is cut short gives a start of its arguments, and a long string as it grows.

@@ -60,6 +60,7 @@ def parse_every_way(text, format, choice="auto", parallel=None):
     [
         (HERMES, f"Sure.\n{hermes('f', TRICKY)}\n{hermes('g')}\n", "Sure.", [("f", TRICKY), ("g", "{}")]),
         (HERMES, f"{hermes('f')} Done. ", "Done. ", [("f", "{}")]),
+        (HERMES, f"One.\n{hermes('f')}\n{hermes('f')}\nTwo.", "One.\n\nTwo.", [("f", "{}")] * 2),
         (HERMES, '<tool_call>{"arguments": "{\\"a\\": 1}", "name": "g"}', "", [("g", '{"a": 1}')]),
         (HERMES, '<tool_call>{"name": "g"}</tool_call>', "", [("g", "{}")]),
         (HERMES, hermes("h") + hermes("f"), hermes("h"), [("f", "{}")]),

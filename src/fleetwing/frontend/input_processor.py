@@ -187,14 +187,15 @@ class InputProcessor:
         phase = phase_after_prompt(prompt, self._tokenizer, format.tags, starts_text=reply.starts_text)
         is_constrained = _is_constrained(params, reply)
         # What a grammar allows, it also takes for the answer.
-        is_loose = format.is_loose and not is_constrained and not (reply.toolset and reply.toolset.strict)
-        if is_loose and reply.starts_text and phase is ReasoningPhase.ANSWERING:
+        is_free = not is_constrained and not (reply.toolset and reply.toolset.strict)
+        if format.is_loose and is_free and reply.starts_text and phase is ReasoningPhase.ANSWERING:
             phase = ReasoningPhase.UNDECIDED
         answers_at_once = (reply.enable_thinking is False or not _may_think(params, reply)) and is_constrained
         if phase is ReasoningPhase.ANSWERING or (phase is ReasoningPhase.UNDECIDED and answers_at_once):
             return None
         if not has_constraint(params):
-            marker = reply.toolset.format.marker if is_loose and reply.toolset else ""
+            calls = reply.toolset.format if is_free and reply.toolset else None
+            marker = calls.name.opening if calls and calls.ends_reasoning else ""
             return ReasoningParser(format, phase, call_marker=marker)
         # A grammar lets two line breaks follow the closing tag, and takes any more for the answer's own.
         forced = b"".join(map(self._tokenizer.token_bytes, self._closing_ids))

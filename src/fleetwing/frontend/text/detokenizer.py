@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from itertools import repeat
 from typing import TYPE_CHECKING, NamedTuple, Self
 
-from fleetwing.frontend.text.tags import start_of_partial_match
+from fleetwing.frontend.text.tags import CALL_SIGN, start_of_partial_match
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.results import ToolCall
 
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fleetwing.frontend.text.reasoning import ReasoningParser
     from fleetwing.frontend.tools.parser import ToolCallParser
 
-_MARKS = range(0xD800, 0xE000)  # Lone surrogates, which no reply's text holds.
+_MARKS = range(0xD800, ord(CALL_SIGN))  # Lone surrogates, which no reply's text holds.
 
 
 class ReplyDelta(NamedTuple):
@@ -82,8 +82,6 @@ class ReplyParser:
         reasoning, last = "", token is None
         if self.thinking is not None:
             reasoning, text = self.thinking.add(text, -1 if token is None else token)
-            if self.tools is not None and self.thinking.is_past_calls:
-                self.tools.stop_looking()
             if last:
                 held_reasoning, held_text = self.thinking.finish()
                 reasoning, text = reasoning + held_reasoning, text + held_text
@@ -92,7 +90,7 @@ class ReplyParser:
             text += self.stops.finish()
         text, reasoning = self.stop_strings.unmarked(text), self.stop_strings.unmarked(reasoning)
         if self.tools is None:
-            return ReplyDelta(text, reasoning)
+            return ReplyDelta(text.replace(CALL_SIGN, ""), reasoning)
         text, calls = self.tools.add(text)
         return ReplyDelta(text + self.tools.finish() if last else text, reasoning, calls)
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
 from fleetwing.frontend.text.reasoning import ReasoningPhase
+from fleetwing.frontend.text.tags import CALL_SIGN
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.frontend.tools.formats import HARMONY
 
@@ -18,6 +19,7 @@ _MAY_BE_HEADER = re.compile(r"\s*(?:t|to|to=.*)?", re.DOTALL)  # before its firs
 _ROLE = re.compile(r"<\|start\|>\s*([^\s<]+)")
 _CHANNEL = re.compile(r"<\|channel\|>\s*(\w+)")
 _RECIPIENT = re.compile(r"(?<![^\s>])to=(?!assistant\b|user\b)([^\s<]+)")
+_UNMARKED_ANSWER = re.compile(r"<\|channel\|>final\s*+(?!<\|)(.+)", re.DOTALL)  # It lacks `<|message|>`.
 _MAX_HEADER_CHARS = 512
 _BEFORE_RECIPIENT = HARMONY.marker.removesuffix("functions.")
 
@@ -26,7 +28,7 @@ class ChannelParser:
     """Separates reasoning from the rest of a Harmony reply. It stands in for a `ReasoningParser`.
 
     Only the markers' own tokens count, so a model can quote their spellings. A call goes into the answer
-    under one form of header, for a `ToolCallParser` to find.
+    under `CALL_SIGN` and one form of header, for a `ToolCallParser` to read.
     """
 
     def __init__(self, markers: Mapping[int, str], *, may_end: bool) -> None:
@@ -66,10 +68,6 @@ class ChannelParser:
             return ReasoningPhase.UNDECIDED
         return ReasoningPhase.THINKING if self._body == "reasoning" else ReasoningPhase.ANSWERING
 
-    @property
-    def is_past_calls(self) -> bool:
-        return self._body == "final"
-
     def add(self, piece: str, token: int = -1) -> tuple[str, str]:
         """The reasoning and the answer that are now safe to show, after the piece that a token spells."""
         marker = self._markers.get(token, "")
@@ -85,6 +83,8 @@ class ChannelParser:
 
     def finish(self) -> tuple[str, str]:
         """What was held back for a header that never came."""
+        if answer := _UNMARKED_ANSWER.search(self._header):
+            return "", "\n\n" * self._has_spoken + answer[1]
         return "", "" if self._has_marker or "to=" in self._header else self._header.strip()
 
     def _read(self, text: str) -> tuple[str, str]:
@@ -93,8 +93,9 @@ class ChannelParser:
             is_header = self._has_marker or _MAY_BE_HEADER.fullmatch(self._header)
             if is_header and len(self._header) <= _MAX_HEADER_CHARS:
                 return "", ""
-            text, self._header, self._has_marker = self._header, "", False
-            self._body, self._is_body_empty = "remark", True
+            answer = _UNMARKED_ANSWER.search(self._header)
+            text, self._header, self._has_marker = answer[1] if answer else self._header, "", False
+            self._body, self._is_body_empty = "final" if answer else "remark", True
         if self._body == "call":
             return "", text
         if self._body == "reasoning":
@@ -123,6 +124,6 @@ class ChannelParser:
         self.is_over |= self._may_end and any(role != "assistant" for role in _ROLE.findall(header))
         if recipient := _RECIPIENT.search(header):
             self._body = "call"
-            return _BEFORE_RECIPIENT + recipient[1] + HARMONY.name.closing
+            return CALL_SIGN + _BEFORE_RECIPIENT + recipient[1] + HARMONY.name.closing
         self._body = "reasoning" if channel == "analysis" else "final" if channel == "final" else "remark"
         return ""

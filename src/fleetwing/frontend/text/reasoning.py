@@ -38,7 +38,7 @@ class ReasoningParser:
     The tags, the white space around the reasoning and the newlines before the answer belong to neither.
     """
 
-    is_over = is_past_calls = False  # Only a `ChannelParser` can tell these.
+    is_over = False  # Only a `ChannelParser` can tell.
 
     def __init__(
         self,

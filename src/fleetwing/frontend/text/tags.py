@@ -16,7 +16,7 @@ class ReasoningFormat(NamedTuple):
     tags: Tags
     answer_opening: str = ""  # may come between the reasoning and a free answer, and is no part of either
     answer_closings: tuple[str, ...] = ()  # the same after that answer
-    is_loose: bool = False  # The model may think although the prompt closed that, or call before closing it.
+    is_loose: bool = False  # The model may think although the prompt closed that.
 
 
 THINKING_TAGS = Tags("<think>", "</think>")
@@ -33,6 +33,8 @@ HARMONY_REASONING = ReasoningFormat(
     Tags("<|channel|>analysis<|message|>", "<|end|><|start|>assistant"), "<|channel|>final<|message|>"
 )
 HARMONY_MARKERS = ("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>")
+# It goes before the header of a real Harmony call. No token can spell a lone surrogate.
+CALL_SIGN = "\udfff"
 HARMONY_END_TOKENS = ("<|return|>", "<|call|>")
 
 # Each with the texts that its chat templates have. The first that fits is taken.

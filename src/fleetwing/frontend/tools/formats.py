@@ -100,6 +100,7 @@ class ToolCallFormat(NamedTuple):
     other_starts: tuple[Start, ...] = ()  # which models also use
     id_marker: str = ""  # The model may put it after the name, with an id of its own.
     end_tokens: tuple[str, ...] = ()  # by which the model stops, to wait for the results
+    ends_reasoning: bool = False  # The model may begin a call without closing its reasoning.
     has_short_ids: bool = False  # Its templates refuse ids that are not nine letters and digits.
     hint: str = ""  # a pattern in the source of the templates that expect it, but never print a call
 
@@ -195,7 +196,9 @@ GRANITE_3 = _json_list(
 PHI_4 = _json_list(
     "Phi-4", "<|tool_call|>", "<|/tool_call|>", other_starts=(_UNMARKED_LIST,), hint=r"<\|/tool\|>"
 )
-QWEN_XML = _qwen_xml("Qwen XML", "tool_call", "\n", other_starts=(Start("<function=", ""),))
+QWEN_XML = _qwen_xml(
+    "Qwen XML", "tool_call", "\n", other_starts=(Start("<function=", ""),), ends_reasoning=True
+)
 GEMMA_4 = ToolCallFormat(
     "Gemma 4",
     "<|tool_call>",
@@ -203,6 +206,7 @@ GEMMA_4 = ToolCallFormat(
     LiteralSyntax(Tags("{", "}"), ":", ",", JSON_CONSTANTS, raw_quote='<|"|>'),
     tail="<tool_call|>",
     end_tokens=("<|tool_response>",),
+    ends_reasoning=True,
 )
 LFM2 = _python_list("<|tool_call_start|>", "<|tool_call_end|>", hint=r"List of tools: ")
 # `ChannelParser` writes the header of every call in this one form, whichever the model chose.

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from functools import cache
 from typing import Self
 
-from fleetwing.frontend.text.tags import start_of_partial_match
+from fleetwing.frontend.text.tags import CALL_SIGN, start_of_partial_match
 from fleetwing.frontend.tools.arguments import (
     STRICT_JSON,
     ArgumentReader,
@@ -16,7 +16,7 @@ from fleetwing.frontend.tools.arguments import (
     reader_for,
     skip_space,
 )
-from fleetwing.frontend.tools.formats import Start, ToolCallFormat
+from fleetwing.frontend.tools.formats import HARMONY, Start, ToolCallFormat
 from fleetwing.frontend.tools.toolset import TOOL_NAME, Toolset
 from fleetwing.results import ToolCall
 
@@ -51,10 +51,13 @@ class ToolCallParser:
         unmarked = [
             each for each in starts if not each.marker and not (toolset.strict and self._format.marker)
         ]
-        self._starts = [each for each in starts if each.marker]
+        # A Harmony call begins only at a `CALL_SIGN`, so that a model can quote a header.
+        self._starts = [each for each in starts if each.marker and self._format is not HARMONY]
         self._state = _State.TEXT
         self._held = ""
         self._calls = 0
+        self._has_spoken = False
+        self._gap = ""  # It keeps the words after calls from running into those before.
         self._is_in_list = False  # so that a separator leads to another call
         # Of the call being read:
         self._start = starts[0]
@@ -80,28 +83,39 @@ class ToolCallParser:
     def has_only_whole_calls(self) -> bool:
         return self._calls > 0 and not (self._toolset.required and self._reader)
 
-    def stop_looking(self) -> None:
-        """Takes all that follows for text, even if it spells a marker."""
-        self._starts = []
-
     def add(self, piece: str) -> tuple[str, list[ToolCall]]:
         """The text and the fragments of calls that are now safe to show."""
-        shown = ""
         calls: list[ToolCall] = []
-        rest, self._held = self._held + piece, ""
-        while rest and not self.is_full:
-            if self._state is _State.AFTER_CALL:
-                rest = self._skip_call_ending(rest)
-                continue
-            text, rest = self._read_text(rest) if self._state is _State.TEXT else self._read_call(rest, calls)
-            shown += text
+        first, *messages = piece.split(CALL_SIGN)
+        shown = self._read(first, calls)
+        for message in messages:
+            shown += self.finish()
+            self._end_call(_State.TEXT)
+            self._begin(Start("", self._format.name.opening), "")
+            shown += self._read(message, calls)
         return shown, calls
 
     def finish(self) -> str:
         """What was held back for a call that never came, or never ended."""
         if self._toolset.required or self._state is _State.AFTER_CALL:
             return ""
-        return self._lead + self._body + self._held
+        return self._spoken(self._lead + self._body + self._held)
+
+    def _spoken(self, text: str) -> str:
+        if text:
+            text, self._gap, self._has_spoken = self._gap + text, "", True
+        return text
+
+    def _read(self, piece: str, calls: list[ToolCall]) -> str:
+        shown = ""
+        rest, self._held = self._held + piece, ""
+        while rest and not self.is_full:
+            if self._state is _State.AFTER_CALL:
+                rest = self._skip_call_ending(rest)
+                continue
+            text, rest = self._read_text(rest) if self._state is _State.TEXT else self._read_call(rest, calls)
+            shown += self._spoken(text)
+        return shown
 
     def _read_text(self, text: str) -> tuple[str, str]:
         if not self._starts:
@@ -143,6 +157,7 @@ class ToolCallParser:
         if rest is None:
             return "", ""
         self._calls += 1
+        self._gap = "\n\n" * self._has_spoken
         self._is_in_list = bool(self._format.frame.opening)
         self._end_call(_State.AFTER_CALL)
         return "", rest
