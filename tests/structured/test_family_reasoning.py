@@ -83,6 +83,7 @@ def reply(llm, params=None, messages=ASK, **options):
             [' to=functions.weather<|message|>{"a', NEXT, FAMILIES["gpt-oss"].call, "<|call|>"],
             (None, '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"a', CALLED),
         ),
+        ([" to=functions.weather json{}<|call|>"], (None, "to=functions.weather json{}", [])),
         (["<|channel|>final It rains.<|return|>"], (None, "It rains.", [])),
         (["<|channel|>final <|constrain|>json<|return|>"], (None, "", [])),
     ],

@@ -83,9 +83,11 @@ class ChannelParser:
 
     def finish(self) -> tuple[str, str]:
         """What was held back for a header that never came."""
-        if answer := _UNMARKED_ANSWER.search(self._header):
-            return "", "\n\n" * self._has_spoken + answer[1]
-        return "", "" if self._has_marker or "to=" in self._header else self._header.strip()
+        answer = _UNMARKED_ANSWER.search(self._header)
+        # With a brace, it is a malformed call and no header that was cut short.
+        is_header = (self._has_marker or "to=" in self._header) and "{" not in self._header
+        text = answer[1] if answer else "" if is_header else self._header.strip()
+        return "", text and "\n\n" * self._has_spoken + text
 
     def _read(self, text: str) -> tuple[str, str]:
         if self._body is None:
