@@ -1,5 +1,6 @@
 """A `ModelSource` is all that the engine knows of how a model is stored."""
 
+import io
 import json
 import shutil
 
@@ -9,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, ModelError, SamplingParams
-from fleetwing.sources import open_source
+from fleetwing.sources import digest, open_source
 from fleetwing.sources.base import ModelSource, StoredTokenizer
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig
@@ -96,3 +97,27 @@ def test_a_tensor_is_never_read_at_the_offset_of_a_file_that_was_replaced(tmp_pa
     save_random_llama(tmp_path, num_hidden_layers=3)
     with pytest.raises(ModelError, match=r"model\.safetensors changed while it was loaded"):
         checkpoint.read("model.norm.weight")
+
+
+def test_a_header_is_compared_again_only_if_its_file_changed(tmp_path, monkeypatch):
+    class Counted(io.FileIO):
+        def read(self, size):
+            reads.append(size)
+            return super().read(size)
+
+    file, header, reads = tmp_path / "file", digest.FileHeader(b"head", 2), []
+    file.write_bytes(b"..head..")
+    with Counted(file) as stream:
+        monkeypatch.setattr(digest, "_TICK_NS", 10**15)  # A change might not show in the file's times yet.
+        assert all(header.is_in(stream) for _ in range(3)) and len(reads) == 3
+        monkeypatch.setattr(digest, "_TICK_NS", -1)
+        assert all(header.is_in(stream) for _ in range(3)) and len(reads) == 4
+        file.write_bytes(b"..tail...")
+        assert not any(header.is_in(stream) for _ in range(2))
+
+
+def test_a_folder_with_only_mistrals_own_tokenizer_is_told_what_to_use(tmp_path):
+    (tmp_path / "tekken.json").write_text("{}")
+    (save_random_llama(tmp_path) / "tokenizer.json").unlink(missing_ok=True)
+    with pytest.raises(ModelError, match=r"only Mistral's tekken\.json.*GGUF"):
+        open_source(tmp_path).tokenizer()

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
-from fleetwing.sources.digest import model_digest, remembered_equality
+from fleetwing.sources.digest import FileHeader, model_digest, remembered_equality
 from fleetwing.sources.quantized import QuantizedMatrix
 
 if TYPE_CHECKING:
@@ -41,8 +41,7 @@ class StoredTensor(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     offset: int
-    header: bytes  # what the file held at `header_at` when `offset` was read from it
-    header_at: int = 0
+    header: FileHeader
 
     @property
     def read_encoded(self) -> None:
@@ -61,8 +60,7 @@ class StoredTensor(NamedTuple):
         dtype = _NUMPY_TYPES[self.require_type(_NUMPY_TYPES).dtype]
         try:
             with self.file.open("rb") as stream:
-                stream.seek(self.header_at)
-                if stream.read(len(self.header)) != self.header:
+                if not self.header.is_in(stream):
                     raise ModelError(f"{self.file} changed while it was loaded; try again")
                 if 0 in self.shape:
                     return np.empty(self.shape, dtype)

@@ -60,6 +60,26 @@ def remembered_equality(question: Iterable[str], compare: Callable[[], bool]) ->
     return answer == "equal"
 
 
+class FileHeader:
+    """The bytes from which a file's offsets were read. A later read checks that they are still there.
+
+    A header can list tens of thousands of tensors, so it is compared again only if the file may have changed.
+    """
+
+    def __init__(self, content: bytes, at: int = 0) -> None:
+        self._content, self._at = content, at
+        self._compared: tuple[int, ...] | None = None  # the file's stamp then
+
+    def is_in(self, file: BinaryIO) -> bool:
+        now, status = time.time_ns(), os.fstat(file.fileno())
+        if _stamp(status) != self._compared:
+            file.seek(self._at)
+            if file.read(len(self._content)) != self._content:
+                return False
+            self._compared = _stamp(status) if _is_settled(status, now) else None
+        return True
+
+
 def _digest_if_unchanged(path: Path) -> str | None:
     with path.open("rb") as file:
         started, status = time.time_ns(), os.fstat(file.fileno())
@@ -71,7 +91,7 @@ def _digest_if_unchanged(path: Path) -> str | None:
         digest = hashlib.file_digest(file, "sha256").hexdigest()
         if _stamp(os.fstat(file.fileno())) != _stamp(status):
             return None
-    if record and all(abs(started - at) > _TICK_NS for at in (status.st_mtime_ns, status.st_ctime_ns)):
+    if record and _is_settled(status, started):
         _remember(record, digest)
     return digest
 
@@ -79,6 +99,11 @@ def _digest_if_unchanged(path: Path) -> str | None:
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
     """What changes when a file does. The device is left out: its number changes with each container."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_settled(status: os.stat_result, now: int) -> bool:
+    """Whether any change from `now` on would show in the stamp."""
+    return all(abs(now - at) > _TICK_NS for at in (status.st_mtime_ns, status.st_ctime_ns))
 
 
 def _record_name(file: BinaryIO, status: os.stat_result) -> str:

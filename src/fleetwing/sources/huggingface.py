@@ -44,6 +44,10 @@ _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad
 _END_NAMES = ("eos_token", "eot_token", "eom_token")
 
 _USE_ORIGINAL = "Pass the Hugging Face model that it was made from, as a hub id or a folder of safetensors."
+_ONLY_TEKKEN = (
+    "has no tokenizer.json, only Mistral's tekken.json, which Fleetwing does not read. Use a GGUF file of "
+    "the model, or a copy that has a tokenizer.json and a chat template."
+)
 _OTHER_FORMATS = {
     (".engine", ".plan"): f"a TensorRT engine, which Fleetwing does not run. {_USE_ORIGINAL}",
     (".bin", ".pt", ".pth"): (
@@ -78,6 +82,8 @@ class HuggingFaceSource(ModelSource):
 
     def tokenizer(self) -> StoredTokenizer:
         if not self.tokenizer_file.is_file():
+            if (self.path / "tekken.json").exists():
+                raise ModelError(f"{self.path} {_ONLY_TEKKEN}")
             raise ModelError(
                 f"{self.path} has no tokenizer.json. Loading the tokenizer in transformers and calling "
                 "save_pretrained writes one."
@@ -303,7 +309,8 @@ class RepoFiles(NamedTuple):
     def download(self, repo: hub.Repository) -> None:
         self.check_names(repo.name, repo.files)
         if lacking := sorted(set(self.required) - repo.files):
-            raise ModelError(f"{repo.name} has no {lacking[0]}")
+            problem = _ONLY_TEKKEN if "tekken.json" in repo.files else f"has no {lacking[0]}"
+            raise ModelError(f"{repo.name} {problem}")
         source, could_run = HuggingFaceSource(repo.snapshot), self.can_run(repo.snapshot)
         wanted = {*self.optional, *_IMAGE_FILES}
         repo.begin_download(absent=wanted - repo.files)

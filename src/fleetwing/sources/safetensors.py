@@ -12,7 +12,7 @@ from fleetwing import system
 from fleetwing.errors import ModelError
 from fleetwing.sources import cache
 from fleetwing.sources.checkpoint import StoredTensor
-from fleetwing.sources.digest import files_digest
+from fleetwing.sources.digest import FileHeader, files_digest
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -43,10 +43,10 @@ def read_safetensors(file: Path) -> SafetensorsFile:
         raise ModelError(f"{file} is truncated or damaged ({error}); download it again") from error
     entries = json.loads(header[8:])
     metadata = entries.pop("__metadata__", None) or {}
-    tensors = {}
+    tensors, shared = {}, FileHeader(header)
     for name, entry in sorted(entries.items()):
         offset = len(header) + entry["data_offsets"][0]
-        tensors[name] = StoredTensor(name, file, entry["dtype"], tuple(entry["shape"]), offset, header)
+        tensors[name] = StoredTensor(name, file, entry["dtype"], tuple(entry["shape"]), offset, shared)
     return SafetensorsFile(tensors, metadata)
 
 

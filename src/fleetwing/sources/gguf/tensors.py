@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import FLOAT_TYPES, DerivedTensor, StoredTensor, TensorInfo
+from fleetwing.sources.digest import FileHeader
 from fleetwing.sources.gguf.header import Header, TensorEntry
 from fleetwing.sources.gguf.types import dequantize
 
@@ -24,6 +25,7 @@ def read_tensors(headers: Sequence[Header]) -> dict[str, TensorInfo]:
     """The tensors of a file's parts, by their names there. No weight is read."""
     tensors: dict[str, TensorInfo] = {}
     for header in headers:
+        table = FileHeader(header.table, header.table_at)
         for stored_name, whole in header.tensors.items():
             for name, entry in _by_expert(stored_name, whole):
                 if name in tensors:
@@ -32,7 +34,7 @@ def read_tensors(headers: Sequence[Header]) -> dict[str, TensorInfo]:
                     raise ModelError(
                         f"{header.path} has too many experts: the limit is {MOST_TENSORS:,} tensors in all"
                     )
-                tensors[name] = _tensor(header, stored_name, entry)
+                tensors[name] = _tensor(header, table, stored_name, entry)
     return tensors
 
 
@@ -58,9 +60,9 @@ def _by_expert(name: str, entry: TensorEntry) -> Iterator[tuple[str, TensorEntry
         yield f"{match[1]}_{parts[part]}.{expert}.{match[3]}", own
 
 
-def _tensor(header: Header, name: str, entry: TensorEntry) -> TensorInfo:
+def _tensor(header: Header, table: FileHeader, name: str, entry: TensorEntry) -> TensorInfo:
     type, shape, offset = entry
-    stored = StoredTensor(name, header.path, type.name, shape, offset, header.table, header.table_at)
+    stored = StoredTensor(name, header.path, type.name, shape, offset, table)
     if type.name in FLOAT_TYPES:
         return stored
     encoded = stored._replace(dtype="U8", shape=(*shape[:-1], shape[-1] // type.weights * type.size))
