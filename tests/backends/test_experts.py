@@ -54,6 +54,12 @@ def test_a_step_reads_only_the_experts_that_its_rows_may_choose(model):
     assert read(40) == runner.pageable_bytes
 
 
+def test_experts_that_have_no_file_must_fit_the_budget(model, tmp_path, monkeypatch):
+    (tmp_path / "cache").write_text("not a folder")
+    monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path / "cache"))
+    assert cpu_runner(model).pageable_bytes == 0
+
+
 def test_a_damaged_expert_is_named(tmp_path):
     file = save_random_llama(tmp_path, **MIXTRAL) / "model.safetensors"
     tensors = load_file(file)

@@ -71,10 +71,10 @@ DAMAGE = {
 }
 
 
-@pytest.mark.parametrize("sealed_bytes", [0, 1 << 30], ids=["large", "small"])
+@pytest.mark.parametrize("trusted_bytes", [0, 1 << 30], ids=["large", "small"])
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_file_is_rebuilt(cache, folder, monkeypatch, damage, sealed_bytes):
-    monkeypatch.setattr(weight_cache, "_SEALED_BYTES", sealed_bytes)
+def test_a_damaged_file_is_rebuilt(cache, folder, monkeypatch, damage, trusted_bytes):
+    monkeypatch.setattr(weight_cache, "_TRUSTED_BYTES", trusted_bytes)
     expected = answer(folder)
     [file] = files_in(cache)
     content = file.read_bytes()
@@ -84,7 +84,7 @@ def test_a_damaged_file_is_rebuilt(cache, folder, monkeypatch, damage, sealed_by
 
 
 def test_a_large_file_is_read_whole_only_after_something_touched_it(cache, folder, monkeypatch):
-    monkeypatch.setattr(weight_cache, "_SEALED_BYTES", 0)
+    monkeypatch.setattr(weight_cache, "_TRUSTED_BYTES", 0)
     expected, sizes, digest = answer(folder), [], weight_cache.xxhash.xxh3_128_digest
     monkeypatch.setattr("xxhash.xxh3_128_digest", lambda data: sizes.append(len(data)) or digest(data))
     [file] = files_in(cache)

@@ -9,7 +9,7 @@ import torch
 from backends.running import cpu_runner, log_softmax, logits_of, random_ids
 from gguf_files.making import name_the_tokenizer, quantize, rewrite, save_gemma4_tokenizer
 from gguf_files.test_quantized import MOST_KL, formats_of
-from models import test_experts, variants
+from models import newer_families, test_experts
 from models.checkpoints import differences, save_decoder
 from models.oracle import TOLERANCE, oracle_logprobs
 from support.random_vision_models import VOCAB_SIZE, save_tokenizer
@@ -46,7 +46,7 @@ def converted(tmp_path_factory, convert):
     @functools.cache
     def make(name, *options, **changes):
         folder = tmp_path_factory.mktemp("newer")
-        model_type, settings = (test_experts.VARIANTS | variants.VARIANTS)[name]
+        model_type, settings = (test_experts.VARIANTS | newer_families.VARIANTS)[name]
         settings = settings | PUBLISHED[name] | {"vocab_size": VOCAB_SIZE, "dtype": torch.float16} | changes
         oracle = save_decoder(folder, model_type, **settings)
         if model_type == "gemma4_text":
@@ -148,6 +148,25 @@ def test_quantized_experts_keep_their_types(tmp_path, converted, monkeypatch, na
     assert formats_of(runner) - {"f16", "f32"} == {up, down}
     expected, found = (log_softmax(logits_of(each, ids)) for each in (ReferenceRunner(plain), runner))
     assert (np.exp(expected) * (expected - found)).sum(axis=1).mean() < MOST_KL
+
+
+@pytest.mark.parametrize("finer", [".ffn_gate.", ".ffn_down.1."], ids=["gate and up", "among experts"])
+def test_experts_that_differ_in_type_are_rounded_to_int8(tmp_path, converted, caplog, finer):
+    whole = converted("Mixtral")[0]
+    stacks = {each.name: each.data for each in gguf.GGUFReader(whole).tensors if "_exps" in each.name}
+    file = rewrite(
+        whole,
+        tmp_path / "model.gguf",
+        lambda name: name.count(".") == 4 and ("Q8_0" if finer in name else "Q4_0"),
+        tensors=lambda *each: None if each[0] in stacks else each,
+        added={name.replace("_exps", f".{n}"): one for name in stacks for n, one in enumerate(stacks[name])},
+    )
+    model = load_model(file)
+    runner, ids = cpu_runner(model, quantization="auto"), random_ids(model, 48)
+    assert formats_of(runner) - {"f16", "f32"} == {"int8", "Q4_0"}
+    assert "no one compact format" in caplog.text and "no kernel" not in caplog.text
+    expected, found = (log_softmax(logits_of(each, ids)) for each in (ReferenceRunner(model), runner))
+    assert np.median((np.exp(expected) * (expected - found)).sum(axis=1)) < MOST_KL
 
 
 @pytest.mark.parametrize(

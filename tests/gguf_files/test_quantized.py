@@ -55,6 +55,13 @@ def test_a_stack_keeps_each_parts_type(tmp_path, tiny, caplog, int8_kl):
     assert mean_kl(file, runner) < 2 * int8_kl and "2 tensors of type IQ3_S" in caplog.text
 
 
+def test_a_gate_and_an_up_of_two_types_keep_both(tmp_path, tiny, caplog):
+    file = rewrite(tiny.f16, tmp_path / "model.gguf", lambda name: "Q5_K" if "gate" in name else "Q4_K")
+    runner = cpu_runner(load_model(file), quantization="auto")
+    assert runner.weight_bytes == sum(tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors)
+    assert mean_kl(file, runner) < MOST_KL and "int8" not in caplog.text
+
+
 def test_a_row_that_ends_inside_a_group(tmp_path, convert):
     save_text_model(tmp_path, "Llama, tied, with biases", hidden_size=96, intermediate_size=160)
     file = rewrite(convert(tmp_path, tmp_path / "f16.gguf"), tmp_path / "model.gguf", lambda _: "Q5_1")
@@ -72,9 +79,8 @@ def test_a_row_that_ends_inside_a_group(tmp_path, convert):
             r"16 tensors of type IQ3_XXS .* take 1\.3 MiB of memory, and 0\.5 MiB in the file",
         ),
         (lambda name: "TQ2_0" if "ffn" in name else "Q8_0", "6 tensors of type TQ2_0"),
-        (lambda name: "Q5_K" if "gate" in name else "Q4_K", "4 tensors of type Q4_K or Q5_K"),
     ],
-    ids=["codebooks", "ternary", "gate and up differ"],
+    ids=["codebooks", "ternary"],
 )
 def test_what_has_no_kernel_goes_through_int8_and_is_logged(tmp_path, tiny, caplog, int8_kl, types, logged):
     file = rewrite(tiny.f16, tmp_path / "model.gguf", types)

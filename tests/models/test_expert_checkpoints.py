@@ -54,7 +54,37 @@ def test_quantized_experts_keep_their_values_and_their_size(qwen, tmp_path, tool
     oracle = with_values(qwen, tmp_path / "plain", save_quantized(qwen, tmp_path / "quantized", tool))
     assert max(differences(tmp_path / "quantized", oracle)) < TOLERANCE
     model = load_model(tmp_path / "quantized")
-    assert "f32" not in formats_of(model, cpu_runner(model, quantization="auto"))[:2]
+    assert {"f32", "int8"}.isdisjoint(formats_of(model, cpu_runner(model, quantization="auto"))[:2])
+    downs = (name for op in model.program.ops_of(Experts) for name in op.downs)
+    assert len({id(model.checkpoint.quantized[name].groups) for name in downs}) == 1
+
+
+@pytest.mark.parametrize("tool", [gptq(32, desc_act=True), awq(16)], ids=["column orders", "small groups"])
+def test_quantized_experts_that_no_compact_format_holds_take_8_bits_and_not_32(qwen, tmp_path, caplog, tool):
+    save_quantized(qwen, tmp_path / "quantized", tool)
+    model = load_model(tmp_path / "quantized")
+    runner, ids = cpu_runner(model, quantization="auto"), random_ids(model, 60)
+    assert formats_of(model, runner)[:2] == ["int8", "int8"]
+    assert "24 tensors, such as model.layers.0.mlp.experts.0.gate_proj.weight" in caplog.text
+    assert "rounded to int8" in caplog.text and "no kernel" not in caplog.text
+    expected, actual = (log_softmax(logits_of(each, ids)) for each in (ReferenceRunner(model), runner))
+    assert np.median((np.exp(expected) * (expected - actual)).sum(axis=1)) < 0.003
+
+
+def test_fused_experts_in_4_bits(qwen, tmp_path):
+    oracle, tool = load_oracle(qwen, AutoModelForCausalLM), packed(32)
+    stored = {name: tensor.numpy() for name, tensor in oracle.state_dict().items()}
+    for name in [name for name in stored if ".experts." in name]:
+        fused = stored.pop(name)
+        parts, fused[:] = zip(*(tool.save_layer(each, name) for each in fused), strict=True)
+        for part in ("packed", "scale"):
+            stored[f"{name}_{part}"] = np.ascontiguousarray([each[f"weight_{part}"] for each in parts])
+    shutil.copy(qwen / "config.json", tmp_path)
+    edit_config(tmp_path, quantization_config=tool.settings)
+    save_file(stored, tmp_path / "model.safetensors")
+    assert max(differences(tmp_path, oracle)) < TOLERANCE
+    model = load_model(tmp_path)
+    assert formats_of(model, cpu_runner(model))[:2] == ["uint4_32", "uint4_32"]
 
 
 @pytest.mark.parametrize("variant", ["Granite MoE", "Mixtral", "Qwen3 MoE"])

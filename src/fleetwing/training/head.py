@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fleetwing.ir.ops import Embed, Experts, Linear, Norm
+from fleetwing.ir.ops import Embed, Experts, Gate, Linear, Norm
 from fleetwing.models import Model
 from fleetwing.models.eagle import layer_settings
 from fleetwing.models.layers.rope import is_plain, read_rope, rope_settings
@@ -146,6 +146,7 @@ def _layer_config(base: Model, last_norm: Norm) -> dict[str, Any]:
     # Of experts it has as much as a token uses.
     widths = [op.chosen * op.inner for op in base.program.ops_of(Experts)]
     widths += [op.output.width for op in base.program.ops_of(Linear) if op.gated]
+    widths = widths or [op.output.width for op in base.program.ops_of(Gate)]
     config = {key: stated[key] for key in _INHERITED if key in stated}
     if "full_attention" in config.get("rope_parameters", ()):
         config["rope_parameters"] = config["rope_parameters"]["full_attention"]

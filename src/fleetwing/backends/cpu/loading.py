@@ -23,6 +23,7 @@ from fleetwing.backends.cpu.store import allocate_pool
 from fleetwing.backends.cpu.weight_cache import PackedWeights, load_or_pack
 from fleetwing.backends.cpu.weights import PerChannel, WeightLayout, pack_weights
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, SampleResult, Step
+from fleetwing.errors import format_size
 from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.program import Graph
 
@@ -48,8 +49,7 @@ def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | No
     """The layout's memory, filled. A whole model is calibrated here, and a `part` brings its own scales."""
     _warn_of_widened(layout)
     if layout.quantization == "none":
-        rounded = {names: slot.nbytes for names, slot in layout.matrices.items() if slot.input_scales}
-        warn_of_rounded(layout.model.checkpoint, rounded)
+        _warn_of_int8(layout)
     model, quantization = layout.model, layout.quantization
     # Formats and calibration depend on the kernels, so each instruction set has weights of its own.
     kind, scales = f"{quantization}-{layout.instruction_set}", part.scales if part else {}
@@ -104,6 +104,25 @@ def _warn_of_widened(layout: WeightLayout) -> None:
             "bits a weight. Quantization int8 or int4 would round them again, to be smaller and faster",
             *(len(widened), widened[0]),
         )
+
+
+def _warn_of_int8(layout: WeightLayout) -> None:
+    """Says which of the checkpoint's values were to be kept, and cannot be."""
+    checkpoint = layout.model.checkpoint
+    rounded = {names: slot.nbytes for names, slot in layout.matrices.items() if slot.input_scales}
+    unlike = [
+        names
+        for names in rounded
+        if any(name in checkpoint.quantized for name in names)
+        or len({checkpoint.tensors[name].dtype for name in names}) > 1
+    ]
+    if unlike:
+        log.warning(
+            "%d tensors, such as %s, are multiplied together with others, but no one compact format holds "
+            "all their types, groups and column orders. So they are rounded to int8, and take %s of memory",
+            *(sum(map(len, unlike)), unlike[0][0], format_size(sum(map(rounded.pop, unlike)))),
+        )
+    warn_of_rounded(checkpoint, rounded)
 
 
 class ActivationMeter:

@@ -107,7 +107,8 @@ class CPURunner(ModelRunner):
         self.encoder = CPUEncoder(device, lower_encoder) if program.encoder else None
         self._adapter_slots: set[int] = set()
         self.weight_bytes = layout.size
-        self.pageable_bytes = sum(slot.nbytes for slot in layout.matrices.values() if slot.experts > 1)
+        if weights.is_mapped:
+            self.pageable_bytes = sum(slot.nbytes for slot in layout.matrices.values() if slot.experts > 1)
         if slots := [slot for each in program.tensors("matrix") for slot in layout.slots(each.names)]:
             self.cheap_rows = round(fmean([s.format.cheap_rows for s in slots], [s.nbytes for s in slots]))
         self.scratch_bytes = sum(each.scratch_bytes for each in (*self.passes.values(), self.encoder) if each)

@@ -4,7 +4,7 @@ A file is a 4096-byte header (magic, version, a digest of all that went in, a ch
 bytes of the `WeightLayout`. One that is stale, foreign or damaged is rebuilt.
 
 A large file would take too long to check on every start. Once it is on disk and known to be sound, it is
-sealed: it gets an mtime that follows from its checksum. Any write changes that, and has it checked again.
+trusted: it gets an mtime that follows from its checksum. Any write changes that, and has it checked again.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ from fleetwing.sources.checkpoint import Checkpoint
 FORMAT_VERSION = 1
 _MAGIC = b"FWPACKED"
 _HEADER = struct.Struct("<8sI16s16s4052x")
-_SEALED_BYTES = 2 << 30  # A smaller file is checked in a tenth of a second, sooner than it is synced.
+_TRUSTED_BYTES = 2 << 30  # A smaller file is checked in a tenth of a second, sooner than it is synced.
 
 log = logging.getLogger("fleetwing")
 
@@ -39,6 +39,7 @@ class PackedWeights(NamedTuple):
     memory: NDArray[np.uint8]
     sources: bytes  # a digest of all that went in
     checksum: bytes  # of what came out
+    is_mapped: bool = True  # from a file, so that the system can drop its pages and read them again
 
 
 def load_or_pack(
@@ -56,7 +57,9 @@ def load_or_pack(
     with contextlib.suppress(OSError):
         path = system.cache_folder() / "weights" / name
         found = _map(path, sources, size)
-        if found and (_is_sealed(path, found) or xxhash.xxh3_128_digest(found.memory.data) == found.checksum):
+        if found and (
+            _is_trusted(path, found) or xxhash.xxh3_128_digest(found.memory.data) == found.checksum
+        ):
             _mark_sound(path, found)
             return found
         log.info("The packed weights in %s are stale or damaged, and will be rebuilt", path)
@@ -87,7 +90,7 @@ def load_or_pack(
             *(place, error.strerror, size // 10**6 + 1),
         )
     memory = system.reserve_memory(size)
-    return PackedWeights(np.frombuffer(memory, np.uint8), sources, fill(memory))
+    return PackedWeights(np.frombuffer(memory, np.uint8), sources, fill(memory), is_mapped=False)
 
 
 def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
@@ -103,25 +106,25 @@ def _map(path: Path, sources: bytes, size: int) -> PackedWeights | None:
     return PackedWeights(np.frombuffer(content, np.uint8, offset=_HEADER.size), sources, checksum)
 
 
-def _seal_of(weights: PackedWeights) -> int:
+def _trusted_mtime(weights: PackedWeights) -> int:
     """A time in 2001 or 2002, in nanoseconds. It is an even second, as FAT keeps no other."""
     return (10**9 + 2 * int.from_bytes(weights.checksum[:3])) * 10**9
 
 
-def _is_sealed(path: Path, weights: PackedWeights) -> bool:
-    return weights.memory.size >= _SEALED_BYTES and path.stat().st_mtime_ns == _seal_of(weights)
+def _is_trusted(path: Path, weights: PackedWeights) -> bool:
+    return weights.memory.size >= _TRUSTED_BYTES and path.stat().st_mtime_ns == _trusted_mtime(weights)
 
 
 def _mark_sound(path: Path, weights: PackedWeights) -> None:
-    """Notes this use of a sound file, and seals a large one. No crash can tear it after the sync."""
-    if weights.memory.size < _SEALED_BYTES:
+    """Notes this use of a sound file, and marks a large one as trusted. No crash tears it after the sync."""
+    if weights.memory.size < _TRUSTED_BYTES:
         cache.mark_used(path)
         return
     with contextlib.suppress(OSError):
-        if not _is_sealed(path, weights):
+        if not _is_trusted(path, weights):
             with path.open("r+b") as file:
                 os.fsync(file.fileno())
-        cache.mark_used(path, _seal_of(weights))
+        cache.mark_used(path, _trusted_mtime(weights))
 
 
 def _store(path: Path, sources: bytes, size: int, fill: Callable[[memoryview], bytes]) -> None:

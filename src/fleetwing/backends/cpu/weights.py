@@ -144,7 +144,8 @@ class WeightLayout:
     def _format_as_stored(self, tensor: Tensor, columns: int) -> WeightFormat:
         """The smallest format that holds the checkpoint's values as they are.
 
-        Where none does, fp32 serves. But GGUF's other types are for models that barely fit, so they get int8.
+        Where none does, fp32 serves. But GGUF's other types are for models that barely fit, and quantized
+        experts are nearly all of a large model, so they get int8.
         """
         checkpoint = self.model.checkpoint
         dtypes = {checkpoint.tensors[name].dtype for name in tensor.names}
@@ -156,7 +157,9 @@ class WeightLayout:
             and (format.can_be_table or tensor.role != "table")
         )
         otherwise = self.formats["f32" if dtypes <= set(FLOAT_TYPES) else "int8"]
-        return min(fitting, key=lambda format: format.panel_bytes(columns), default=otherwise)
+        best = min(fitting, key=lambda format: format.panel_bytes(columns), default=otherwise)
+        is_widened = best.name == "f32" and any(name in checkpoint.quantized for name in tensor.names)
+        return self.formats["int8"] if is_widened and tensor.experts > 1 else best
 
     def _vector(self, size: int, gated: bool = False, experts: int = 1) -> VectorSlot:
         size = round_up(size, GROUP)

@@ -19,15 +19,17 @@ def cut_fp8_experts(checkpoint: Checkpoint) -> set[str]:
     """Leaves each expert with the tensors of an ordinary FP8 layer, and returns those layers."""
     tensors, layers = checkpoint.tensors, set()
     for name in [name for name, each in tensors.items() if each.dtype == "F8_E4M3" and len(each.shape) == 3]:
-        codes = _by_expert(checkpoint.take(name, ("F8_E4M3",)))
-        inverse = f"{name}_scale_inv"
-        scales = checkpoint.take(inverse if inverse in tensors else f"{name}_scale", FLOAT_TYPES)
-        scales.require_shape(len(codes), *scales.shape[1:])
+        layers |= _cut(checkpoint, name, checkpoint.take(name, ("F8_E4M3",)), "weight")
         tensors.pop(f"{name}_activation_scale", None)
-        for index, (weight, scale) in enumerate(zip(codes, _by_expert(scales), strict=True)):
-            layers.add(layer := f"{name}.{index}")
-            tensors[f"{layer}.weight"], tensors[f"{layer}.weight_scale"] = weight, scale
     return layers
+
+
+def cut_packed_experts(checkpoint: Checkpoint) -> None:
+    """Leaves each expert with the tensors of an ordinary 4-bit layer of compressed-tensors."""
+    for name in [
+        name.removesuffix("_packed") for name in checkpoint.tensors if name.endswith("_proj_packed")
+    ]:
+        _cut(checkpoint, name, checkpoint.take(f"{name}_packed", ("I32",)), "weight_packed")
 
 
 def cut_mxfp4_experts(checkpoint: Checkpoint) -> bool:
@@ -43,8 +45,19 @@ def cut_mxfp4_experts(checkpoint: Checkpoint) -> bool:
     return bool(fused)
 
 
+def _cut(checkpoint: Checkpoint, name: str, codes: StoredTensor, part: str) -> set[str]:
+    """Gives each expert's layer its codes, as `part`, and its scales. Returns those layers."""
+    tensors, inverse, weights = checkpoint.tensors, f"{name}_scale_inv", _by_expert(codes)
+    scales = checkpoint.take(inverse if inverse in tensors else f"{name}_scale", FLOAT_TYPES)
+    scales.require_shape(len(weights), *scales.shape[1:])
+    layers = [f"{name}.{index}" for index in range(len(weights))]
+    for layer, weight, scale in zip(layers, weights, _by_expert(scales), strict=True):
+        tensors[f"{layer}.{part}"], tensors[f"{layer}.weight_scale"] = weight, scale
+    return set(layers)
+
+
 def _by_expert(tensor: StoredTensor) -> list[StoredTensor]:
-    if 0 in tensor.shape or tensor.shape[0] > MOST_EXPERTS:
+    if not tensor.shape or 0 in tensor.shape or tensor.shape[0] > MOST_EXPERTS:
         tensor.refuse(f"has shape {list(tensor.shape)}, but must hold from 1 to {MOST_EXPERTS} experts")
     size = tensor.nbytes // tensor.shape[0]
     offsets = range(tensor.offset, tensor.offset + tensor.nbytes, size)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import FLOAT_TYPES, Checkpoint, StoredTensor
 from fleetwing.sources.quantized import QuantizedMatrix, QuantizedRows
-from fleetwing.sources.quantized.experts import cut_fp8_experts, cut_mxfp4_experts
+from fleetwing.sources.quantized.experts import cut_fp8_experts, cut_mxfp4_experts, cut_packed_experts
 from fleetwing.sources.quantized.schemes import QuantScheme, scheme_in_config, scheme_in_own_file
 
 _WORDS, _INTEGERS, _E4M3 = ("I32",), ("I32", "I64"), ("F8_E4M3",)
@@ -29,6 +30,7 @@ _Layer = tuple[int, QuantizedMatrix]  # with its number of rows
 def merge_quantized_layers(checkpoint: Checkpoint) -> None:
     """Replaces each quantized layer's tensors by one `QuantizedMatrix`. A plain checkpoint is unchanged."""
     experts, has_mxfp4 = cut_fp8_experts(checkpoint), cut_mxfp4_experts(checkpoint)
+    cut_packed_experts(checkpoint)
     found = {
         name: info.file
         for name, info in checkpoint.tensors.items()
@@ -111,8 +113,9 @@ def _gptq(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
 def _packed(checkpoint: Checkpoint, layer: str, scheme: QuantScheme) -> _Layer:
     """compressed-tensors: a word holds the levels of eight inputs, or the zeros of eight outputs."""
     words = checkpoint.take(f"{layer}.weight_packed", _WORDS)
-    words.matrix_shape()
-    height, columns = checkpoint.take(f"{layer}.weight_shape", _INTEGERS).require_shape(2).map().tolist()
+    height, columns = words.matrix_shape()[0], 8 * words.shape[1]
+    if (stated := f"{layer}.weight_shape") in checkpoint.tensors:  # Fused experts have none.
+        height, columns = checkpoint.take(stated, _INTEGERS).require_shape(2).map().tolist()
     words.require_shape(height, math.ceil(columns / 8))
     scales = checkpoint.take(f"{layer}.weight_scale", FLOAT_TYPES)
     count, read_scales = _scale_grid(scales, height, scheme)
@@ -181,7 +184,12 @@ def _scale_grid(
 
 
 def _runs(scales: StoredTensor, columns: int, count: int, scheme: QuantScheme) -> NDArray[np.int32]:
-    length = _run_length(scales, columns, count, [columns for _, columns in scheme.blocks])
+    return _even_groups(columns, _run_length(scales, columns, count, [width for _, width in scheme.blocks]))
+
+
+@lru_cache(64)
+def _even_groups(columns: int, length: int) -> NDArray[np.int32]:
+    """One array serves all the layers of a shape. With experts, one for each would take 100 MB."""
     return np.arange(columns, dtype=np.int32) // length
 
 
@@ -198,6 +206,8 @@ def _listed_groups(checkpoint: Checkpoint, name: str, columns: int, count: int) 
         return None
     tensor = checkpoint.take(name, _INTEGERS).require_shape(columns)
     groups = tensor.map()
+    if np.array_equal(groups, even := _even_groups(columns, math.ceil(columns / count))):
+        return even
     if (groups == -1).all():  # never filled in
         return None
     if groups.min() < 0 or groups.max() >= count:
