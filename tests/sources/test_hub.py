@@ -270,8 +270,8 @@ def test_other_formats_are_refused_before_any_download(hub, tmp_path, names, mes
 
 
 def test_another_family_is_refused_before_its_weights_are_downloaded(hub):
-    hub.files["config.json"] = json.dumps({"model_type": "mixtral"})
-    with pytest.raises(ModelError, match="mixtral"):
+    hub.files["config.json"] = json.dumps({"model_type": "mamba"})
+    with pytest.raises(ModelError, match="mamba"):
         LLM(REPO)
     assert not [path for _, path in hub.requests if "safetensors" in path]
 
