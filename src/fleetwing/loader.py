@@ -57,7 +57,9 @@ def fetch_if_usable(
             raise ModelError(f"There is no adapter at {path}")
 
     def check(source: ModelSource) -> None:
-        base = _fit_tower(trace_for(source, config, from_config=True), config, is_here)
+        base = trace_for(source, config, from_config=True)
+        if may_drop_tower(base, config):
+            base = base.without_tower("only what must fit is checked")
         if config.chat_template is not None:
             ChatTemplate(source, config.chat_template)
         if config.vocab_map is not None:
@@ -79,16 +81,15 @@ def trace_for(source: ModelSource, config: EngineConfig, *, from_config: bool = 
     return model.without_tower("max_image_tokens is 0") if config.max_image_tokens == 0 else model
 
 
+def may_drop_tower(model: Model, config: EngineConfig) -> bool:
+    """Whether it has a vision tower that is optional, and that the settings do not ask for."""
+    return model.is_tower_optional and has_tower(model.program) and not config.max_image_tokens
+
+
 def trace_to_fit(source: ModelSource, config: EngineConfig, *, is_here: bool) -> Model:
     """As `trace_for`, and without an optional vision tower that the memory budget cannot afford."""
-    model = _fit_tower(trace_for(source, config), config, is_here)
-    if model.is_tower_optional and not has_tower(model.program) and config.max_image_tokens is None:
-        logger.warning("Images will be refused, as %s", model.why_no_images)
-    return model
-
-
-def _fit_tower(model: Model, config: EngineConfig, is_here: bool) -> Model:
-    if not (model.is_tower_optional and has_tower(model.program)) or config.max_image_tokens:
+    model = trace_for(source, config)
+    if not may_drop_tower(model, config):
         return model
     text = model.without_tower(
         "the memory budget has too little room for the vision tower. Give it more memory, or set "

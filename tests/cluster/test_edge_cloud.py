@@ -161,6 +161,16 @@ def test_an_image_whose_tokens_see_each_other_in_the_cloud_too(tmp_path, transpo
     assert max(max(step.lookahead, default=0) for step in steps_in(transports[0]) if step) == 63
 
 
+def test_the_edge_alone_decides_on_an_optional_tower(tmp_path, transports):
+    folder, chat = vision.save_random_gemma3(tmp_path, layers=4), [[{"role": "user", "content": "Hello"}]]
+    with LLM(folder, threads=1) as one:
+        expected = answers(one.chat(chat, SAMPLED))
+    vision.write_json(folder / "preprocessor_config.json", {"size": {"height": 9}})
+    with LLM(folder, threads=1, edge_first_layers=1) as two:
+        assert not two._runtime.renderer.takes_images
+        assert answers(two.chat(chat, SAMPLED)) == expected
+
+
 def test_images_with_features_that_are_added_in_the_cloud(tmp_path, monkeypatch, transports):
     monkeypatch.setitem(vision._TEXT, "num_hidden_layers", 4)
     folder = vision.save_random_qwen_vl(tmp_path, version="3")

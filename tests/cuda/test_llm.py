@@ -8,6 +8,7 @@ from backends.encoded import traced_model, vision
 from speculation.drafts import save_random_head
 from support.interpreter import MEMORY
 from support.random_adapters import save_peft_adapter
+from support.random_vision_models import save_random_gemma3
 
 from fleetwing import LLM, ConfigError, SamplingParams
 from fleetwing.backends.cuda.runner import CUDARunner
@@ -124,6 +125,13 @@ def test_an_adapter_fits_beside_a_cache_that_fills_the_budget(stand_in, small_fo
     assert "Adapters take" not in caplog.text
     cache_bytes(small_folder, adapters={"tuned": tmp_path}, memory="8MiB")
     assert "Adapters take" in caplog.text
+
+
+def test_a_gpu_that_holds_only_gemmas_text_model_runs_that(stand_in, tmp_path, caplog):
+    stand_in.properties["memory"] = 7 << 20
+    with on_gpu(save_random_gemma3(tmp_path)) as llm:
+        assert not llm._runtime.renderer.takes_images
+    assert "cannot start with its vision tower" in caplog.text
 
 
 def test_what_does_not_fit_the_gpu_is_named(stand_in, small_folder):

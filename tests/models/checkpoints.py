@@ -9,7 +9,7 @@ import numpy as np
 import torch
 import transformers
 from backends.running import chunks, cpu_runner, log_softmax, random_ids, scattered_table, step_for
-from models.oracle import SameTies, oracle_logprobs, with_router_taps
+from models.oracle import TOLERANCE, SameTies, oracle_logprobs, with_router_taps
 
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.models import load_model
@@ -94,11 +94,17 @@ def slide_t5(model, windows, sinks):
 
 
 def differences(folder, oracle, adapter=None, target=None, **options):
-    """The largest difference in any log-probability, on the reference and on the target, or else the CPU."""
+    """The largest difference in any log-probability, on the reference and on the target, or else the CPU.
+
+    Experts are tied within half of the tolerance that the runner has for this model.
+    """
     model = with_router_taps(load_model(folder, **options))
     ids = random_ids(model, target.sized(150, 45) if target else 150)
     table, found = scattered_table(len(ids)), []
-    for runner in ReferenceRunner(model), (target.open if target else cpu_runner)(model):
+    is_bf16 = any(tensor.dtype == "BF16" for tensor in model.checkpoint.tensors.values())
+    runners = ReferenceRunner(model), (target.open if target else cpu_runner)(model)
+    tolerances = TOLERANCE, target.tolerance(TOLERANCE, is_bf16) if target else TOLERANCE
+    for runner, tolerance in zip(runners, tolerances, strict=True):
         runner.store.allocate([len(table)] * len(runner.store.groups))
         slots = [runner.load_adapter(read_adapter(adapter, model))] if adapter else []
         steps = [replace(step_for(runner, *chunk, table), adapters=slots) for chunk in chunks(ids, [29, 1])]
@@ -106,7 +112,7 @@ def differences(folder, oracle, adapter=None, target=None, **options):
         for step in steps:
             logits.append(runner.logits(step))
             scores += [runner.taps(len(step.token_ids))] if model.program.taps else []
-        with SameTies(model, scores):
+        with SameTies(model, scores, tolerance / 2):
             expected = oracle_logprobs(oracle, ids)
         found.append(np.abs(log_softmax(np.concatenate(logits)) - expected).max())
     return found

@@ -4,6 +4,7 @@ import pytest
 import torch
 from models.checkpoints import differences, save_decoder
 from models.oracle import TOLERANCE
+from support.targets import BF16_TOLERANCE
 
 GRANITE = {
     "embedding_multiplier": 3.0,
@@ -29,9 +30,12 @@ def save(folder, variant):
     return save_decoder(folder, model_type, **settings)
 
 
-@pytest.mark.interpreted({"variant": "Granite MoE, shared"})
+@pytest.mark.interpreted({"variant": "Granite MoE, shared"}, {"variant": "Qwen3 MoE"})
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_family_matches(tmp_path, target, variant):
     of_reference, of_target = differences(tmp_path, save(tmp_path, variant), target=target)
     assert of_reference < TOLERANCE
-    assert of_target < target.tolerance(TOLERANCE, VARIANTS[variant][1].get("dtype") == torch.bfloat16)
+    dtype = VARIANTS[variant][1].get("dtype")
+    # A GPU multiplies in the model's type. fp16 has three more bits than bf16, so an eighth of its error.
+    in_fp16 = BF16_TOLERANCE / 8 if dtype == torch.float16 and not target.is_cpu else 0
+    assert of_target < target.tolerance(TOLERANCE + in_fp16, dtype == torch.bfloat16)

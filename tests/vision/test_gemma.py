@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,7 @@ import peft
 import pytest
 import safetensors.torch
 from backends.running import cpu_runner
+from cluster.local_replicas import LocalCluster
 from models.oracle import TOLERANCE
 from safetensors.numpy import load_file, save_file
 from support.pictures import turn
@@ -19,7 +21,7 @@ from vision.test_families import IMAGES, Case, edit_config, rename_tensors
 
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.reference import ReferenceRunner
-from fleetwing.errors import ConfigError
+from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.frontend.vision import load_processor
 from fleetwing.ir.ops import Attention, Clamp
 from fleetwing.models import load_model
@@ -105,7 +107,8 @@ def test_the_names_of_transformers_4_in_weights_and_adapters(tmp_path, tower):
     rename_tensors(tmp_path, {"model.vision_tower": tower})
     assert case.error_after_reloading() < TOLERANCE
 
-    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=["q_proj"], init_lora_weights=False)
+    targets = ["q_proj", "patch_embedding"]
+    config = peft.LoraConfig(r=4, lora_alpha=2, target_modules=targets, init_lora_weights=False)
     (adapted := peft.get_peft_model(case.oracle, config).eval()).save_pretrained(tmp_path / "adapter")
     case.expected = oracle_logprobs(adapted, case.inputs)
     runner = ReferenceRunner(model := load_model(tmp_path))
@@ -153,6 +156,11 @@ def strip_tower(folder):
             {},
             "mm_tokens_per_image = 9",
         ),
+        (
+            lambda folder: (folder / "preprocessor_config.json").write_text('{"size": {"height": 9}}'),
+            {},
+            "the tower takes 32 x 32 pixels",
+        ),
     ],
 )
 def test_text_is_the_same_without_the_tower_and_an_image_is_told_why(tmp_path, caplog, change, options, why):
@@ -168,7 +176,7 @@ def test_text_is_the_same_without_the_tower_and_an_image_is_told_why(tmp_path, c
         assert llm._runtime.engine.image_bytes == 0
     assert (why in caplog.text) == (not options)
     if not options:
-        with pytest.raises(ConfigError, match=why):
+        with pytest.raises(ModelError if "pixels" in why else ConfigError, match=why):
             LLM(folder, max_image_tokens=64)
 
 
@@ -199,6 +207,40 @@ def test_a_budget_that_holds_only_the_text_model_runs_that(tmp_path, caplog):
     assert "Images will be refused" in caplog.text
     with pytest.raises(ConfigError, match="memory"):
         LLM(folder, threads=1, memory=memory, max_image_tokens=64)
+
+
+def test_the_tower_gives_way_to_a_draft(tmp_path):
+    folder = save_random_gemma3(tmp_path)
+    with LLM(folder, threads=1, max_image_tokens=0, draft_model=folder) as llm:
+        runners, expected = llm._runtime.engine._loop._runners, answer(llm, TEXT)
+        least = (160 << 20) + sum(runner.weight_bytes + runner.scratch_bytes for runner in runners)
+    for memory in range(least, least + (64 << 20), 1 << 18):  # to the first that holds the tower alone
+        options = {"threads": 1, "memory": memory, "max_model_len": 256}
+        with LLM(folder, **options) as llm:
+            if llm._runtime.renderer.takes_images:
+                break
+    with LLM(folder, draft_model=folder, **options) as llm:
+        assert "cannot start with its vision tower" in answer(llm, SHOWN)
+        assert answer(llm, TEXT) == expected
+
+
+def test_a_fleet_refuses_images_if_a_replica_has_no_tower(tmp_path, caplog):
+    folder, differences = save_random_gemma3(tmp_path), {"replica-1": {"max_image_tokens": 0}}
+    with closing(LocalCluster(folder, {"replicas": 2}, differences)) as cluster:
+        assert not cluster.driver.renderer.takes_images
+        with pytest.raises(RequestError, match="a replica has too little memory"):
+            cluster.driver.prepare_chat(SHOWN, SCORED)
+    assert "Images will be refused, as a replica" in caplog.text
+
+
+def test_untemplated_text_may_spell_the_marker_with_or_without_the_tower(tmp_path):
+    folder, prompts = save_random_gemma3(tmp_path), []
+    for most in (None, 0):
+        with LLM(folder, threads=1, max_image_tokens=most) as llm:
+            prompts.append(
+                llm._runtime.prepare_untemplated([turn("a <start_of_image>")], SCORED).request.prompt
+            )
+    assert prompts[0] == prompts[1]
 
 
 def test_a_draft_leaves_its_tower_unread(tmp_path):

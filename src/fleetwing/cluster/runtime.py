@@ -31,6 +31,7 @@ from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.frontend.text.messages import with_images
+from fleetwing.loader import may_drop_tower
 from fleetwing.models import Model
 from fleetwing.params import SamplingParams
 from fleetwing.server.service import Service
@@ -100,6 +101,11 @@ class FleetRuntime(BaseRuntime[Fleet]):
             handles = stack.enter_context(deploy(spec, self._cluster))
             fleet = Fleet(handles, self._cluster, self.config.cache_event_capacity)
             self._deployment = stack.pop_all()
+        if may_drop_tower(model, self.config) and not fleet.image_bytes:  # Each replica decides for itself.
+            self.renderer.refuse_images(
+                "a replica has too little memory for them. Give it more, or set max_image_tokens to load "
+                "the vision tower anyway"
+            )
         return fleet
 
 

@@ -124,8 +124,12 @@ class Renderer:
         self._processor = load_processor(model, config.max_image_tokens)
         self.takes_images = self._processor is not None
         self.image_loader = self._processor.loader if self._processor else None
-        self._why_no_images = model.why_no_images
+        self.why_no_images = model.why_no_images
+        self._is_tower_optional = model.is_tower_optional
         self._separator = model.sequence_format.separator
+
+    def refuse_images(self, why: str) -> None:
+        self._processor, self.image_loader, self.takes_images, self.why_no_images = None, None, False, why
 
     @property
     def largest_span(self) -> int:
@@ -227,7 +231,8 @@ class Renderer:
         """Tokenizes what `render` gave or, if not `templated`, what `join` did."""
         adds, processor = not (templated and self._templates_add_special_tokens), self._processor
         encode = partial(self.encode, templated=templated, count_to=count_to)
-        if processor is None:
+        # No answer to text may depend on whether an optional tower was loaded.
+        if processor is None or (self._is_tower_optional and not images):
             return TokenPrompt(encode(text, add_special_tokens=adds))
         ids, media = processor.prepare(
             text, images, lambda part: encode(part, add_special_tokens=adds and part != processor.marker)
@@ -306,7 +311,7 @@ class Renderer:
     def _image_parts(self, messages: object) -> list[ImagePart]:
         parts = image_parts(messages)
         if parts and self._processor is None:
-            raise RequestError(f"{parts[0].where} is an image, but {self._why_no_images}")
+            raise RequestError(f"{parts[0].where} is an image, but {self.why_no_images}")
         return parts
 
     def _too_long(self, tokens: str, detail: str = "") -> PromptTooLongError:

@@ -19,7 +19,7 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.pins import Pin
 from fleetwing.engine.request import EngineClient
-from fleetwing.errors import EngineError
+from fleetwing.errors import ConfigError, EngineError, ModelError
 from fleetwing.frontend.adapters import AdapterRegistry
 from fleetwing.frontend.encoder_decoder import renderer_class
 from fleetwing.frontend.input_processor import InputProcessor, ReplyOptions
@@ -27,7 +27,7 @@ from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.generation_config import GenerationConfig
-from fleetwing.loader import fetch_if_usable, open_engine, trace_to_fit
+from fleetwing.loader import fetch_if_usable, may_drop_tower, open_engine, trace_to_fit
 from fleetwing.models import Model
 from fleetwing.models.media import ImageMemory
 from fleetwing.params import SamplingParams
@@ -47,16 +47,20 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self.config = config
         self._process = os.getpid()
         self.source = source = fetch_if_usable(model, config, is_here=self._has_engine_here)
-        # The small files go first, so that a fault in one shows before the weights are read.
         loaded = trace_to_fit(source, config, is_here=self._has_engine_here)
         self.vocab_size = loaded.vocab_size
-        generation = GenerationConfig.load(source)
-        self.renderer = renderer_class(loaded)(loaded, config)
-        self.tokenizer = self.renderer.tokenizer
-        self._inputs = InputProcessor(self.renderer, generation, config)
-        vocab_map = find_vocab_map(source, config.vocab_map, self.vocab_size)
-
-        self.engine = self._open_engine(os.fspath(model), dataclasses.replace(loaded, vocab_map=vocab_map))
+        is_started = False
+        while not is_started:
+            try:
+                self._start(os.fspath(model), loaded)
+                is_started = True
+            except (ModelError, ConfigError) as error:  # If the tower is not at fault, it comes again.
+                is_remote = isinstance(error, ConfigError) and not self._has_engine_here
+                if is_remote or not may_drop_tower(loaded, config):  # A replica drops its own tower.
+                    raise
+                loaded = loaded.without_tower(f"the model cannot start with its vision tower. {error}")
+        if loaded.is_tower_optional and not self.renderer.takes_images and config.max_image_tokens is None:
+            logger.warning("Images will be refused, as %s", self.renderer.why_no_images)
         self.renderer.max_model_len = self.engine.max_model_len
         if loader := self.renderer.image_loader:
             loader.memory = ImageMemory.of(self.engine.image_bytes)
@@ -142,6 +146,15 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         if not self.is_forked:
             self._finalizer.detach()
             self.engine.close()
+
+    def _start(self, name: str, model: Model) -> None:
+        """The small files go first, so that a fault in one shows before the weights are read."""
+        generation = GenerationConfig.load(self.source)
+        self.renderer = renderer_class(model)(model, self.config)
+        self.tokenizer = self.renderer.tokenizer
+        self._inputs = InputProcessor(self.renderer, generation, self.config)
+        vocab_map = find_vocab_map(self.source, self.config.vocab_map, self.vocab_size)
+        self.engine = self._open_engine(name, dataclasses.replace(model, vocab_map=vocab_map))
 
     @abstractmethod
     def outage(self) -> str | None:

@@ -1,6 +1,7 @@
 """Matches a LoRA adapter's file to the linear layers of a model."""
 
 import hashlib
+import math
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -37,6 +38,7 @@ class _Target(NamedTuple):
     module: str
     weight: str  # the whole layer's
     rows: slice | NDArray[np.intp]
+    columns: slice | NDArray[np.intp] = slice(None)
 
 
 def read_adapter(path: Path, model: Model) -> Adapter:
@@ -52,7 +54,9 @@ def read_adapter(path: Path, model: Model) -> Adapter:
             problem = ON_EXPERTS if EXPERT_WEIGHTS.search(layer) else "is not a linear layer of this model"
             raise ModelError(f"{file.path} adapts {layer}, which {problem}")
         factors = file.factors(layer, *model.checkpoint.tensors[parts[0].weight].shape)
-        layers |= {part.module: factors._replace(up=factors.up[part.rows]) for part in parts}
+        for part in parts:
+            down = np.ascontiguousarray(factors.down[:, part.columns])
+            layers[part.module] = LoRAFactors(down, factors.up[part.rows])
         for data in (f"{layer}\0{len(factors.down)}\0".encode(), factors.down.data, factors.up.data):
             digest.update(data)
     if not layers:
@@ -73,7 +77,15 @@ def _targets(model: Model) -> dict[str, list[_Target]]:
             targets[_plain(module)] = [
                 _Target(module, weight, model.checkpoint.row_orders.get(weight, slice(None)))
             ]
+        if module.endswith(".matrix") and len(shape := _stored_shape(model, weight)) == 4:
+            # A tower's patch convolution, whose matrix has the channels last.
+            columns = np.moveaxis(np.arange(math.prod(shape[1:])).reshape(shape[1:]), 0, -1).ravel()
+            targets[_plain(module.removesuffix(".matrix"))] = [_Target(module, weight, slice(None), columns)]
     return targets
+
+
+def _stored_shape(model: Model, derived: str) -> tuple[int, ...]:
+    return model.checkpoint.tensors[model.checkpoint.lineage(derived)[1]].shape
 
 
 def _unread_layers(model: Model) -> set[str]:

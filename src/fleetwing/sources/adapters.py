@@ -105,11 +105,12 @@ class _SafetensorsAdapter(AdapterFile):
         is_peft = file.name == PEFT_WEIGHTS or (file.name != PROCESSED_WEIGHTS and config.exists())
         self._config = _checked(read_json(config), config) if is_peft else None
         for name, tensor in read_safetensors(file).tensors.items():
-            if tensor.dtype not in FLOAT_TYPES or len(tensor.shape) != 2:
+            if tensor.dtype not in FLOAT_TYPES or len(tensor.shape) not in (2, 4):
                 raise ModelError(f"{file} holds {name}, which is not a floating-point matrix of plain LoRA")
             values = tensor.map().astype(np.float32)
             if match := _FACTOR.fullmatch(name):
-                self.layers.setdefault(match[1], {})[match[2]] = values
+                flat = values.shape[0], math.prod(values.shape[1:])  # A convolution's have four axes.
+                self.layers.setdefault(match[1], {})[match[2]] = values.reshape(flat)
             else:
                 self.others[name] = values
 
