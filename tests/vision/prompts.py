@@ -56,7 +56,9 @@ def assert_as_the_oracle(model, family, images):
     assert ids == expected["input_ids"][0].tolist()
     assert sum(piece.opens_image for piece in media) == len(images)
     covered = [index for piece in media for index in range(piece.start, piece.end)]
-    assert covered == [index for index, token in enumerate(ids) if token in oracle.image_token_ids]
+    # Gemma 3's `image_token_id` is the token that opens an image.
+    [placeholder] = oracle.image_token_ids if family == "gemma3" else [oracle.image_token_id]
+    assert covered == [index for index, token in enumerate(ids) if token == placeholder]
     patch, merge = processor.patchifier.size, processor.patchifier.merge
     rows = [pixels_of(piece, patch, merge) for piece in media]
     if family == "gemma4":
