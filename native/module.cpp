@@ -244,6 +244,7 @@ std::vector<ResultFields> run(OwningPlan& plan, nb::handle given) {
   read_field(given, "source_lengths", step.source_lengths);
   read_field(given, "segments", step.segments);
   read_field(given, "lookahead", step.lookahead);
+  read_field(given, "snapshots", step.snapshots);
   // These own the arrays that the step points into.
   std::vector<RequestFields> samples;
   std::optional<std::tuple<Ids, Array<const float, 2>>> overlay;
@@ -285,7 +286,9 @@ void bind_constants(nb::module_& m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("quick_gelu", Activation::quick_gelu)
-      .value("relu", Activation::relu);
+      .value("relu", Activation::relu)
+      .value("relu2", Activation::relu2)
+      .value("sigmoid", Activation::sigmoid);
   nb::enum_<NormKind>(m, "NormKind")
       .value("rms", NormKind::rms)
       .value("layer", NormKind::layer)
@@ -374,14 +377,25 @@ void bind_ops(nb::class_<OwningPlan>& plan) {
                                                     "right_width"_a);
   def_op<SelectRows, RowsArg, RowsArg>(plan, "add_select_rows", "output"_a, "input"_a);
   def_op<Slice, RowsArg, RowsArg, int, int>(plan, "add_slice", "output"_a, "input"_a, "start"_a, "width"_a);
-  def_op<Gate, RowsArg, RowsArg, RowsArg, int, Activation>(plan, "add_gate", "output"_a, "input"_a, "gates"_a,
-                                                           "width"_a, "activation"_a);
+  def_op<Gate, RowsArg, RowsArg, RowsArg, int, bool, Activation>(plan, "add_gate", "output"_a, "input"_a, "gates"_a,
+                                                                 "width"_a, "one_gate"_a, "activation"_a);
+  def_op<GatedNorm, RowsArg, RowsArg, RowsArg, int, Vector, int, int, float, bool>(
+      plan, "add_gated_norm", "output"_a, "input"_a, "gates"_a, "start"_a, "weight"_a, "width"_a, "group"_a,
+      "epsilon"_a, "gates_first"_a);
+  def_op<ShortConv, RowsArg, RowsArg, int, int, Vector, OptionalVector, int, Activation, bool>(
+      plan, "add_short_conv", "output"_a, "input"_a, "start"_a, "width"_a, "weight"_a, "bias"_a.none(), "taps"_a,
+      "activation"_a, "gated"_a);
+  def_op<Recurrence, RowsArg, RowsArg, RowsArg, int, int, int, int, int, bool, Vector, Vector, OptionalVector, float,
+         float>(plan, "add_recurrence", "output"_a, "input"_a, "gates"_a, "start"_a, "value_heads"_a, "key_heads"_a,
+                "key_size"_a, "value_size"_a, "tiled"_a, "rates"_a, "step_bias"_a, "skip"_a.none(), "least_step"_a,
+                "most_step"_a);
   def_op<Clamp, RowsArg, RowsArg, int, float, float>(plan, "add_clamp", "output"_a, "input"_a, "width"_a, "low"_a,
                                                      "high"_a);
   def_op<Experts, RowsArg, RowsArg, RowsArg, OptionalRowsArg, MatrixArg, OptionalVector, MatrixArg, OptionalVector, int,
-         int, bool, OptionalVector, Activation, float>(
+         int, bool, OptionalVector, Activation, float, bool, bool, OptionalVector>(
       plan, "add_experts", "output"_a, "input"_a, "scores"_a, "residual"_a.none(), "up"_a, "up_bias"_a.none(), "down"_a,
-      "down_bias"_a.none(), "count"_a, "chosen"_a, "renormalizes"_a, "gains"_a.none(), "activation"_a, "limit"_a);
+      "down_bias"_a.none(), "count"_a, "chosen"_a, "renormalizes"_a, "gains"_a.none(), "activation"_a, "limit"_a,
+      "gated"_a, "sigmoid"_a, "choice_bias"_a.none());
   plan.def("add_attention", add_attention, "output"_a, "input"_a, "heads"_a, "pool"_a, "options"_a,
            "waves"_a = nb::tuple());
 }
@@ -430,7 +444,7 @@ void bind_plan(nb::module_& m) {
              p.remove_adapter(slot);
              p.adapter_arrays.erase(slot);
            })
-      .def("block_bytes", [](OwningPlan& p, int pool) { return p.pool(pool).block_bytes; })
+      .def("block_bytes", &Plan::block_bytes)
       .def("scratch_bytes", &Plan::scratch_bytes)
       .def(
           "bind_pool",
@@ -440,6 +454,7 @@ void bind_plan(nb::module_& m) {
           },
           "pool"_a, "blocks"_a.noconvert())
       .def("move_slots", &Plan::move_slots, Unlocked())
+      .def("replay", &Plan::replay, "block"_a, "path"_a, Unlocked())
       .def("run", run, "step"_a)
       .def("start_timing", &Plan::start_timing)
       .def("stop_timing", &Plan::stop_timing);

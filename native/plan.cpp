@@ -109,11 +109,10 @@ size_t Plan::scratch_bytes() const {
 }
 
 void Plan::bind_pool(int index, uint8_t* data, int blocks, size_t stride) {
-  KVPool& pool = pools_.at(index);
-  require(stride >= pool.block_bytes, "the pool's blocks are too small");
-  pool.data = data;
-  pool.blocks = blocks;
-  pool.stride = stride;
+  require(stride >= block_bytes(index), "the pool's blocks are too small");
+  const auto bind = [&](auto& pool) { pool.data = data, pool.blocks = blocks, pool.stride = stride; };
+  is_recurrent(index) ? bind(states_) : bind(pools_[index]);
+  states_.trees.clear();
 }
 
 void Plan::move_slots(int pool, const std::vector<int32_t>& table, const std::vector<std::pair<int, int>>& moves) {
@@ -138,8 +137,9 @@ void Plan::check(const Step& step) const {
   }
   check_encoded_parts(step);
   check_lookahead(step);
-  require(step.block_tables.size() == pools_.size(), "each group needs its block tables");
+  require(step.block_tables.size() == pools_.size() + !states_.ops.empty(), "each group needs its block tables");
   for (const KVPool& pool : pools_) pool.check(step);
+  if (!states_.ops.empty()) states_.check(step);
   require(step.adapters.empty() || int(step.adapters.size()) == step.sequences(),
           "each sequence needs an adapter slot");
   for (const SampleRequest& request : step.samples) {

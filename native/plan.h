@@ -10,6 +10,7 @@
 
 #include "ops/attention.h"
 #include "ops/linear.h"
+#include "ops/recurrent.h"
 
 namespace fleetwing {
 
@@ -35,10 +36,13 @@ class Plan {
   void set_read_pattern(ReadPattern pattern) { context_.read_pattern = pattern; }
   void remove_adapter(int slot);
 
+  // Pools of keys and values are numbered as they are added. That of the recurrent ops, if any, comes after them.
   int add_pool(KVType type, int window, int sinks);
   KVPool& pool(int index) { return pools_.at(index); }
+  size_t block_bytes(int pool) const { return is_recurrent(pool) ? states_.block_bytes : pools_.at(pool).block_bytes; }
   void bind_pool(int pool, uint8_t* data, int blocks, size_t stride);
   void move_slots(int pool, const std::vector<int32_t>& table, const std::vector<std::pair<int, int>>& moves);
+  void replay(int block, const std::vector<int32_t>& path) { states_.replay(block, path, context_.cpu.pool); }
 
   size_t scratch_bytes() const;
 
@@ -64,6 +68,7 @@ class Plan {
     int first_request, end_request;
   };
 
+  bool is_recurrent(int pool) const { return pool == int(pools_.size()) && !states_.ops.empty(); }
   void add_head(Buffer logits, Buffer input, Matrix matrix, Vocabulary vocabulary, float soft_cap);
   std::vector<Selection> select_rows(Step& step);
   std::vector<SampleResult> sample(const Step& step, const std::vector<Selection>& selections);
@@ -76,6 +81,7 @@ class Plan {
   void timed(size_t index, const Body& body);
 
   OpContext context_;
+  StatePool& states_ = context_.workspace<StatePool>();
   std::deque<KVPool> pools_;
   std::vector<std::unique_ptr<Op>> ops_;
   std::deque<Head> heads_;  // the full one, then perhaps a reduced one

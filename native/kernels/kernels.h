@@ -50,7 +50,7 @@ struct LowRank {
   const Panel* panels;
 };
 
-enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu };
+enum class Activation { none, silu, gelu, gelu_tanh, quick_gelu, relu, relu2, sigmoid };
 
 // The last stage of a matrix product: what is done with each finished sum.
 struct Epilogue {
@@ -132,6 +132,30 @@ struct NormWeights {
   NormKind kind;
 };
 
+// The arguments of a short convolution over some of its channels. Its state is [taps - 1][channels].
+struct ConvolutionArguments {
+  Rows input, output;
+  const float* weight;  // [taps][width]
+  const float* bias;    // may be null
+  int width, channels, taps;
+  Activation activation;
+  bool gated;
+};
+
+constexpr int kStrip = 16;  // value channels. A head's state is [strip][key channel][kStrip].
+constexpr int kMaxKeySize = 256;
+constexpr int kScanRows = 16;  // the most in one call
+
+// The arguments of one head's recurrence over some rows.
+struct ScanArguments {
+  const float *queries, *keys, *values;
+  size_t stride;  // of all three
+  Rows output;
+  int key_size, value_size;
+  float decays[kScanRows], strengths[kScanRows];  // the factors on the state, and on what is added to it
+  float skip;
+};
+
 constexpr int kLimits = 8;  // that one pass over the logits tries for the edge of top-p
 
 // Every kernel of one instruction set.
@@ -142,8 +166,13 @@ struct Kernels {
   int attention_rows;      // that go over a span together
   KVType fastest_kv_type;  // of those with 16 bits
   void (*norm)(const NormWeights&, const float* input, const float* residual, float* output);
-  // These two take whole groups.
-  void (*gate)(Activation, const float* gates, const float* input, int width, float* output);
+  // These four take whole strips. A state is read at `from`, and written at `to`.
+  void (*gated_norm)(const NormWeights&, bool gates_first, const float* input, const float* gates, float* output);
+  void (*convolve)(const ConvolutionArguments&, int rows, const float* from, float* to);
+  void (*scan_delta_net)(const ScanArguments&, int rows, const float* from, float* to);
+  void (*scan_mamba2)(const ScanArguments&, int rows, const float* from, float* to);
+  // These two take whole groups. With `one_gate`, the first serves every column.
+  void (*gate)(Activation, const float* gates, bool one_gate, const float* input, int width, float* output);
   // The weighted sum of some rows, in their order, plus a residual that may be null.
   void (*mix)(const float* const* rows, const float* weights, int count, const float* residual, int width,
               float* output);

@@ -114,6 +114,10 @@ FW_INLINE void with_activation(Activation activation, const Body& body) {
       return body([](Floats x) { return gate(x, x * 1.702f); });
     case Activation::relu:
       return body([](Floats x) { return max(Floats{}, x); });
+    case Activation::relu2:
+      return body([](Floats x) { return max(Floats{}, x) * max(Floats{}, x); });
+    case Activation::sigmoid:
+      return body([](Floats x) { return gate(splat(1.0f), x); });
   }
 }
 

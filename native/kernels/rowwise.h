@@ -33,10 +33,10 @@ void norm(const NormWeights& weights, const float* input, const float* residual,
   }
 }
 
-void gate_row(Activation activation, const float* gates, const float* input, int width, float* output) {
+void gate_row(Activation activation, const float* gates, bool one_gate, const float* input, int width, float* output) {
   with_activation(activation, [&](auto activate) {
     for (int c = 0; c < width; c += kLanes) {
-      store(output + c, activate(load<Floats>(gates + c)) * load<Floats>(input + c));
+      store(output + c, activate(one_gate ? splat(*gates) : load<Floats>(gates + c)) * load<Floats>(input + c));
     }
   });
 }

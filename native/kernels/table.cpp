@@ -35,6 +35,7 @@ namespace {  // nothing built with this set's flags may be shared with the rest 
 #include "float_attention.h"
 #include "int16_attention.h"
 #include "rowwise.h"
+#include "recurrent.h"
 #include "logits.h"
 #include "formats/table.h"
 // clang-format on
@@ -50,6 +51,10 @@ extern constexpr Kernels kKernels = {
     .attention_rows = kFloatTileRows,
     .fastest_kv_type = kPairsBeatFloats ? KVType::int16 : KVType::f16,
     .norm = norm,
+    .gated_norm = gated_norm,
+    .convolve = convolve,
+    .scan_delta_net = scan<true>,
+    .scan_mamba2 = scan<false>,
     .gate = gate_row,
     .mix = mix_rows,
     .reduce = reduce,

@@ -11,6 +11,8 @@ namespace {
 // Rows that are a power of two apart would fall into the same few sets of a cache.
 constexpr int kRowGap = 16;
 
+float sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
 }  // namespace
 
 Experts::Projection::Projection(const Matrix& all, std::span<const float> bias, int count)
@@ -28,7 +30,8 @@ TileRow Experts::Projection::find(uint8_t* tiles, int rows, int row) const {
 
 Experts::Experts(OpContext& context, Buffer output, Buffer input, Buffer scores, std::optional<Buffer> residual,
                  Matrix up, std::span<const float> up_bias, Matrix down, std::span<const float> down_bias, int count,
-                 int chosen, bool renormalizes, std::span<const float> gains, Activation activation, float limit)
+                 int chosen, bool renormalizes, std::span<const float> gains, Activation activation, float limit,
+                 bool gated, bool sigmoid, std::span<const float> choice_bias)
     : cpu_(context.cpu),
       pattern_(context.read_pattern),
       work_(context.workspace<ExpertsWorkspace>()),
@@ -42,13 +45,16 @@ Experts::Experts(OpContext& context, Buffer output, Buffer input, Buffer scores,
       chosen_(chosen),
       scratch_width_(std::max(up.groups, down.groups) * kGroup),
       renormalizes_(renormalizes),
-      gains_(optional_vector(gains, count)) {
+      sigmoid_(sigmoid),
+      gains_(optional_vector(gains, count)),
+      choice_bias_(optional_vector(choice_bias, count)) {
   const int inner = down.groups * kGroup, width = down_.matrix.panels * kPanel;
   require(chosen > 0 && chosen <= count && scores.holds(count), "experts: wrong counts");
-  require(input.holds(up.groups * kGroup) && up_.matrix.panels * kPanel == 2 * inner && width % kGroup == 0 &&
+  require((sigmoid || !choice_bias_) && (gated || !limit), "experts: wrong options");
+  require(input.holds(up.groups * kGroup) && up_.matrix.panels * kPanel == (1 + gated) * inner && width % kGroup == 0 &&
               output.holds(width) && (!residual || residual->holds(width)),
           "experts: wrong width");
-  up_.epilogue.gated = true;
+  up_.epilogue.gated = gated;
   up_.epilogue.activation = activation;
   up_.epilogue.limit = limit;
   up_.epilogue.output.stride = inner + kRowGap;
@@ -98,7 +104,7 @@ void Experts::route(int row) {
   int32_t* const experts = &work_.experts[row * chosen_];
   float* const weights = &work_.weights[row * chosen_];
   for (int expert = 0; expert < count_; ++expert) {
-    const float score = scores[expert];
+    const float score = choice_bias_ ? sigmoid(scores[expert]) + choice_bias_[expert] : scores[expert];
     if (expert >= chosen_ && !(score > weights[chosen_ - 1])) continue;
     int rank = std::min(expert, chosen_ - 1);
     for (; rank > 0 && score > weights[rank - 1]; --rank) {
@@ -107,12 +113,16 @@ void Experts::route(int row) {
     weights[rank] = score, experts[rank] = expert;
   }
   const float top = weights[0];
-  float chosen = 0, all = 0;
-  for (float& weight : std::span(weights, chosen_)) chosen += weight = std::exp(weight - top);
-  for (int expert = 0; !renormalizes_ && expert < count_; ++expert) all += std::exp(scores[expert] - top);
+  float total = 0;
   for (int rank = 0; rank < chosen_; ++rank) {
-    weights[rank] *= (gains_ ? gains_[experts[rank]] : 1) / (renormalizes_ ? chosen : all);
+    total += weights[rank] = sigmoid_ ? sigmoid(scores[experts[rank]]) : std::exp(weights[rank] - top);
   }
+  if (!renormalizes_) {
+    total = sigmoid_ ? 1 : 0;
+    for (int expert = 0; !sigmoid_ && expert < count_; ++expert) total += std::exp(scores[expert] - top);
+  }
+  // Every sigmoid may be 0.
+  for (int rank = 0; rank < chosen_; ++rank) weights[rank] *= (gains_ ? gains_[experts[rank]] : 1) / (total + 1e-20f);
 }
 
 // Numbers the visits by expert, and within one by row, and cuts them into bands.

@@ -33,12 +33,13 @@ struct ExpertsWorkspace final : Workspace {
   Scratch rows;          // one for each thread
 };
 
-// Routes each row to some gated MLPs, and adds up their outputs. A matrix has an equal run of panels for each expert.
+// Routes each row to some MLPs, and adds up their outputs. A matrix has an equal run of panels for each expert.
 class Experts final : public Op {
  public:
   Experts(OpContext& context, Buffer output, Buffer input, Buffer scores, std::optional<Buffer> residual, Matrix up,
           std::span<const float> up_bias, Matrix down, std::span<const float> down_bias, int count, int chosen,
-          bool renormalizes, std::span<const float> gains, Activation activation, float limit);
+          bool renormalizes, std::span<const float> gains, Activation activation, float limit, bool gated = true,
+          bool sigmoid = false, std::span<const float> choice_bias = {});
   void run(const Step& step) override;
 
  private:
@@ -75,8 +76,8 @@ class Experts final : public Op {
   std::optional<Buffer> residual_;
   Projection up_, down_;
   int count_, chosen_, scratch_width_;
-  bool renormalizes_;
-  const float* gains_;
+  bool renormalizes_, sigmoid_;
+  const float *gains_, *choice_bias_;
 };
 
 }  // namespace fleetwing

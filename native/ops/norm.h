@@ -1,4 +1,4 @@
-// RMS norm, layer norm and the plain scale.
+// RMS norm, layer norm, the plain scale, and the gated norm of a recurrent layer.
 #pragma once
 
 #include "ops/op.h"
@@ -37,6 +37,42 @@ class Norm final : public Op {
   Buffer output_, input_;
   NormWeights weights_;
   std::optional<Buffer> residual_;
+};
+
+// Normalizes each group of columns, and multiplies by the SiLU of a gate.
+class GatedNorm final : public Op {
+ public:
+  GatedNorm(OpContext& context, Buffer output, Buffer input, Buffer gates, int start, std::span<const float> weight,
+            int width, int group, float epsilon, bool gates_first)
+      : cpu_(context.cpu),
+        output_(output),
+        input_(input),
+        gates_(gates),
+        weights_(norm_weights(weight, {}, width, epsilon, NormKind::rms)),
+        start_(start),
+        group_(group),
+        gates_first_(gates_first) {
+    require(width > 0 && group > 0 && group % kStrip == 0 && width % group == 0 && output.holds(width) &&
+                input.holds(width) && start >= 0 && gates.holds(start + width),
+            "gated norm: wrong width");
+  }
+
+  void run(const Step& step) override {
+    for_each_row(cpu_, output_.rows_in(step), [&](int row) {
+      for (int c = 0; c < weights_.width; c += group_) {
+        const NormWeights own{weights_.weight + c, nullptr, group_, weights_.epsilon, weights_.kind};
+        cpu_.kernels.gated_norm(own, gates_first_, input_.row(row) + c, gates_.row(row) + start_ + c,
+                                output_.row(row) + c);
+      }
+    });
+  }
+
+ private:
+  CPUContext& cpu_;
+  Buffer output_, input_, gates_;
+  NormWeights weights_;
+  int start_, group_;
+  bool gates_first_;
 };
 
 }  // namespace fleetwing

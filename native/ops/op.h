@@ -40,6 +40,7 @@ struct Step {
   std::vector<int32_t> source_lengths;
   std::vector<int32_t> segments;  // an encoder's
   std::vector<int32_t> lookahead;
+  std::vector<std::vector<std::pair<int, int>>> snapshots;  // each a length and a block
 
   // The plan works these out from the rest.
   std::vector<int32_t> positions;      // of each row; below its slot for a tree's node off the first branch
@@ -54,6 +55,9 @@ struct Step {
   int source_length(int sequence) const { return source_lengths.empty() ? 0 : source_lengths[sequence]; }
   int tree_start(int sequence) const {
     return context_lengths[sequence] - (trees.empty() ? 0 : int(trees[sequence].size()));
+  }
+  std::span<const std::pair<int, int>> snapshots_of(int sequence) const {
+    return snapshots.empty() ? std::span<const std::pair<int, int>>() : snapshots[sequence];
   }
   int parent_slot(int sequence, int slot) const {
     const int start = tree_start(sequence);

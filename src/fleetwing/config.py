@@ -134,6 +134,9 @@ class EngineConfig:
     kv_cache_tokens: int | None = option(
         "Cache", count(2), "Size of the KV cache in tokens. Unset: from the budget."
     )
+    kv_cache_states: int | None = option(
+        "Cache", count(1), "How many recurrent states the cache holds. Unset: from the budget."
+    )
     kv_host_memory: int = option("Cache", size(0), "Size of a second tier in memory for evicted blocks.", 0)
     kv_cache_dir: Path | None = option(
         "Cache", kinds.FOLDER, "Folder for a tier on disk, which later processes reuse."
@@ -289,6 +292,7 @@ class EngineArgs(TypedDict, total=False):
     prefix_caching: bool
     kv_dtype: str
     kv_cache_tokens: int | None
+    kv_cache_states: int | None
     kv_host_memory: int | str
     kv_cache_dir: str | PathLike[str] | None
     kv_disk_size: int | str | None

@@ -98,7 +98,7 @@ def traced_model(folder, forward):
 
     def values(name, shape):
         if len(shape) == 1:
-            return rng.uniform(0.5, 1.5, shape)
+            return rng.uniform(0.5, 1.5, shape) * (0.01 if name.endswith("rates") else 1)  # A state lasts.
         return rng.normal(0, 1 if name == "distances" else 1.3 * shape[1] ** -0.5, shape)
 
     (folder / "config.json").write_text("{}")

@@ -36,7 +36,7 @@ def test_experts_are_quantized_and_their_router_is_not(model, quantization, nois
     runner, ids = cpu_runner(model, quantization=quantization), random_ids(model, 64)
     slots = runner.layout.matrices
     assert {slot.format.name for slot in slots.values() if slot.experts == 5} == {quantization}
-    assert {slots[router.weights].format.name for router in model.program.routers} == {"f16"}
+    assert {slots[router.weights].format.name for router in model.program.unrounded} == {"f16"}
     expected = logits_of(ReferenceRunner(model), ids)
     assert np.median(np.abs(logits_of(runner, ids) - expected)) < noise * expected.std()
 

@@ -40,7 +40,7 @@ def folder(tmp_path_factory):
 
 def matrices_of(runner):
     """The router's, the experts' gates and ups, and their downs."""
-    router, op = runner.program.routers[0], runner.program.ops_of(Experts)[0]
+    router, op = runner.program.unrounded[0], runner.program.ops_of(Experts)[0]
     return [runner.resources.weights.matrices[names] for names in (router.weights, op.ups, op.downs)]
 
 

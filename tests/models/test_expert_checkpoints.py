@@ -197,7 +197,7 @@ def test_an_adapter_on_the_router_and_a_shared_expert(tmp_path, variant, router,
     targets = {"target_modules": ["q_proj", *modules], "target_parameters": [router]}
     oracle = save_peft_adapter(tmp_path, tmp_path / "adapter", spread=0.03, **targets)
     model = load_model(tmp_path)
-    assert model.program.routers[0].modules[0] in read_adapter(tmp_path / "adapter", model).layers
+    assert model.program.unrounded[0].modules[0] in read_adapter(tmp_path / "adapter", model).layers
     assert max(differences(tmp_path, oracle, tmp_path / "adapter")) < TOLERANCE
 
 

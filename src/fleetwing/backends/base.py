@@ -18,10 +18,11 @@ from typing import TYPE_CHECKING, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.step import NO_ADAPTER, Step, StepHandle
+from fleetwing.backends.sizes import ceil_div
+from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step, StepHandle
 from fleetwing.config import EngineConfig
 from fleetwing.errors import EngineError, format_size
-from fleetwing.ir.cache_spec import CacheSpec, widest
+from fleetwing.ir.cache_spec import CacheSpec, RecurrentSpec, widest
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
@@ -46,6 +47,14 @@ class KVGroup:
     remote_bytes: int = 0  # how much of a block lies on another machine
     remote_room: int | None = None  # the bytes that machine has for all groups, if it is known
 
+    @property
+    def is_recurrent(self) -> bool:
+        return isinstance(self.spec, RecurrentSpec)
+
+    def blocks_for(self, tokens: int) -> int:
+        """The blocks that one sequence of this length takes, if it gives none back."""
+        return 1 if self.is_recurrent else ceil_div(tokens, BLOCK_TOKENS)
+
 
 def widest_group(groups: Sequence[KVGroup]) -> int:
     """The index of the group whose blocks stay longest."""
@@ -65,7 +74,10 @@ class BlocksLost(EngineError):
 
 
 class BlockStore(Protocol):
-    """The memory of a model's cache: a pool of equal blocks for each group, each of `BLOCK_TOKENS` slots."""
+    """The memory of a model's cache: a pool of equal blocks for each group.
+
+    A block has `BLOCK_TOKENS` slots or, in a recurrent group, one state. That is only ever copied whole.
+    """
 
     groups: Sequence[KVGroup]
     fingerprint: str  # covers all that changes a block's bytes: weights, formats, windows, kernels, release
@@ -78,6 +90,9 @@ class BlockStore(Protocol):
 
     def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
         """Copies each (source, target) of one sequence's slots in turn, to bring a tree's path into line."""
+
+    def replay(self, group: int, block: int, path: Sequence[int]) -> None:
+        """Advances a recurrent state by these nodes of its tree, which was in the last step that had any."""
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         """A copy of the blocks, of shape [len(blocks), block_bytes], in a layout private to the store."""

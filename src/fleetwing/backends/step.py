@@ -21,6 +21,7 @@ from fleetwing.models.media import EncoderInput
 BLOCK_TOKENS = 32
 NO_BLOCK = -1
 NO_ADAPTER = -1
+MOST_RECURRENT_NODES = 64  # in all the trees of a step, if the model has recurrent layers
 # What `SampleResult.token` is when no token could be sampled.
 NOT_FINITE = -1
 NOTHING_ALLOWED = -2
@@ -70,6 +71,15 @@ class SampleResult(NamedTuple):
     candidates: Sequence[tuple[int, float, float]] = ()
 
 
+class Snapshot(NamedTuple):
+    """A copy that a step is to make of a sequence's recurrent state."""
+
+    length: (
+        int  # It is the state after so many tokens, of which the last is a row of the step and in no tree.
+    )
+    block: int
+
+
 class OverlayRows(NamedTuple):
     """The rows of a step that stand for an encoder's output, and that output."""
 
@@ -97,6 +107,10 @@ class Step:
     computed some of them. A node takes the position that follows its parent's, sees its ancestors but no
     other node, and gets the logits that plain decoding along its path would.
 
+    A recurrent group comes last. The first entry of its table is the block that has the sequence's state,
+    which the rows advance in place, from zeros if they start the sequence. A tree must then lie wholly in
+    this step, and its nodes leave the state as it was: `BlockStore.replay` takes it along the accepted ones.
+
     For a runner that `overlaps`, a token id of -1 - j is a placeholder. It stands for the token that sample j
     of the step before this one gives, or for token 0 if that sample fails.
 
@@ -120,6 +134,7 @@ class Step:
     # How many of the next rows each one sees too, in attention that `looks_ahead`: the rest of its image.
     # They are in this step, of its sequence, and in no tree. No row sees further than the next one does.
     lookahead: list[int] = field(default_factory=list, metadata=_PER_ROW)
+    snapshots: list[list[Snapshot]] = field(default_factory=list, metadata=_PER_SEQUENCE)  # by rising length
 
     @classmethod
     def for_encoder(cls, input: EncoderInput, adapter: int) -> Self:

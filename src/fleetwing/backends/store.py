@@ -44,8 +44,11 @@ class ArrayStore(BlockStore):
             source, target = ((table[slot // BLOCK_TOKENS], slot % BLOCK_TOKENS) for slot in move)
             pool[target] = pool[source]
 
+    def replay(self, group: int, block: int, path: Sequence[int]) -> None:
+        raise TypeError("This group has slots, and no recurrent state")
+
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
-        return self._pool(group)[list(blocks)].reshape(len(blocks), -1).view(np.uint8)
+        return self._pool(group)[list(blocks)].view(np.uint8).reshape(-1, self.groups[group].block_bytes)
 
     def import_blocks(self, group: int, blocks: Sequence[int], data: NDArray[np.uint8]) -> None:
         self._pool(group)[list(blocks)] = self._as_blocks(data, self.groups[group])
@@ -69,7 +72,7 @@ class JoinedStore(BlockStore):
 
     def __init__(self, *parts: tuple[BlockStore, Sequence[int]]) -> None:
         self._parts = parts
-        count = 1 + max(max(numbers) for _, numbers in parts)
+        count = 1 + max(number for _, numbers in parts for number in numbers)
         self._pieces: list[list[tuple[BlockStore, int]]] = [[] for _ in range(count)]
         for store, numbers in parts:
             for own, number in enumerate(numbers):
@@ -90,6 +93,10 @@ class JoinedStore(BlockStore):
     def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
         for store, own in self._pieces[group]:
             store.move_slots(own, table, moves)
+
+    def replay(self, group: int, block: int, path: Sequence[int]) -> None:
+        for store, own in self._pieces[group]:
+            store.replay(own, block, path)
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         pieces = [store.export_blocks(own, blocks) for store, own in self._pieces[group]]

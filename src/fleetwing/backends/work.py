@@ -9,6 +9,7 @@ from fleetwing.backends.base import BlockStore
 from fleetwing.backends.step import BLOCK_TOKENS, Step
 from fleetwing.ir.ops import Op
 from fleetwing.ir.program import Graph
+from fleetwing.ir.recurrent_ops import RecurrentOp
 
 
 class Counted(Protocol):
@@ -16,7 +17,7 @@ class Counted(Protocol):
 
     program: Graph
     store: BlockStore
-    attention_format: str  # of all arithmetic that has no matrix
+    attention_format: str  # of attention's arithmetic
 
     def matrix_of(self, names: tuple[str, ...]) -> tuple[int, str]:
         """The bytes of a matrix, and the format of its arithmetic."""
@@ -68,8 +69,11 @@ def work_by_op(runner: Counted, step: Step, head_rows: int) -> dict[str, Work]:
             if (own := _work_of(op, runner, part)).multiply_adds:
                 work[graph.label(op)].add(own)
     if (body := parts.get(program.name)) and (head := program.head):
-        for (op, *_), group in zip(program.cache_groups.values(), runner.store.groups, strict=True):
-            work[op.label].bytes_read += sum(body.context_lengths) * group.block_bytes // BLOCK_TOKENS
+        for (*_, op), group in zip(program.cache_groups.values(), runner.store.groups, strict=True):
+            blocks = (
+                len(body.context_lengths) if group.is_recurrent else sum(body.context_lengths) / BLOCK_TOKENS
+            )
+            work[op.label].bytes_read += int(blocks * group.block_bytes)
         work["head"] = _work_of(replace(head, output=head.output._replace(width=head_rows)), runner, body)
         work["head"].bytes_read = work["head"].bytes_read * head_rows // head.output.width
     return work
@@ -80,7 +84,9 @@ def _work_of(op: Op, runner: Counted, step: Step) -> Work:
     if not (multiply_adds := op.multiply_adds(rows, step)):
         return Work()
     matrices = [runner.matrix_of(tensor.names) for tensor in op.tensors if tensor.role == "matrix"]
-    arithmetic = matrices[0][1] if matrices else runner.attention_format
+    arithmetic = (
+        matrices[0][1] if matrices else "f32" if isinstance(op, RecurrentOp) else runner.attention_format
+    )
     return Work(
         round(op.share_read(rows) * sum(size for size, _ in matrices)), Counter({arithmetic: multiply_adds})
     )

@@ -1,5 +1,6 @@
 """What one live sequence holds in the cache, and what it has been promised."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from fleetwing.backends.step import NO_BLOCK
@@ -40,13 +41,19 @@ class SequenceBlocks:
     prompt_length: int
     retention: Retention | None
     limit: int  # the length up to which later admissions leave it room
+    boundaries: Sequence[int] = ()  # as in `EngineRequest`
     reused: int = 0  # tokens that admission found in the cache
     cached_tokens: int = 0  # those of them that its request may be told of
     length: int = 0  # tokens that have a slot
     computed: int = 0  # tokens whose slots are filled
     rolled_back_from: int = 0  # Blocks taken again up to this length are in `stats` already.
     stats: RequestStats = field(default_factory=RequestStats)
-    slides_to: int | None = None  # Windows stop here, so that a request can go on from this position.
+    slides_to: int | None = (
+        None  # Windows stop here and a state is kept, so that a request can go on from it.
+    )
+    new_snapshots: list[int] = field(
+        default_factory=list
+    )  # lengths that the other groups have yet to hear of
     # These two let most decode steps pass without a call to any manager.
     writable: int = 0  # It can grow to this length without a new block.
     quiet_until: int = 0  # Until so many tokens are computed, there is no block to store or give back.

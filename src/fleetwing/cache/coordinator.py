@@ -8,18 +8,18 @@ that all managers agree on, proves that all have room before any acts, and keeps
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import cycle
 from typing import NamedTuple
 
 from fleetwing.backends.base import BlockStore
 from fleetwing.backends.step import Step
-from fleetwing.cache.blocks import BlockTable, OutOfBlocks, SequenceBlocks
+from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.events import CacheCreated, CacheStats, EventStream, RequestStats
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.cache.managers import MANAGERS
-from fleetwing.cache.managers.base import CacheHit, CacheManager
+from fleetwing.cache.managers.base import CacheHit, CacheManager, CacheSetup
 from fleetwing.cache.pool import BlockPool
 from fleetwing.cache.tiers.disk import DiskTier
 from fleetwing.cache.tiers.transfer import KVTransfer, prefix_name
@@ -63,12 +63,15 @@ class KVCacheCoordinator:
             BlockPool(group, plan.blocks, plan.secondary_blocks, store, self.events, clock)
             for group, plan in enumerate(groups)
         ]
+        kinds = [MANAGERS[type(plan.spec)] for plan in groups]
+        longest = widest([plan.spec for plan in groups])
+        self._has_snapshots = any(kind.needs_snapshots for kind in kinds)
+        setup = CacheSetup(store, block_tokens, disk, reuse, groups[longest].blocks, self._has_snapshots)
         self.managers = [
-            MANAGERS[type(plan.spec)](plan.spec, pool, block_tokens, disk, reuse)
-            for plan, pool in zip(groups, self.pools, strict=True)
+            kind(plan.spec, pool, setup) for kind, plan, pool in zip(kinds, groups, self.pools, strict=True)
         ]
         # For the cost model. The group that looks furthest back stands for all.
-        self.attention_work = self.managers[widest([plan.spec for plan in groups])].attention_work
+        self.attention_work = self.managers[longest].attention_work
         self._store = store
         self._step_tokens = step_tokens
         self._counts: Counter[str] = Counter()
@@ -85,6 +88,7 @@ class KVCacheCoordinator:
         max_reuse: int | None = None,
         prompt_length: int | None = None,
         retention: Retention | None = None,
+        boundaries: Sequence[int] = (),
         kv_transfer: KVTransfer | None = None,
     ) -> SequenceBlocks:
         """Takes what can be reused of these tokens. `allocate_slots` then adds slots for the rest.
@@ -103,9 +107,8 @@ class KVCacheCoordinator:
         while True:
             hits = self._hits_with(kv_transfer, hashes) if kv_transfer else None
             hits = hits or self._longest_hits(hashes, max_reuse)
-            seq = SequenceBlocks(
-                hashes, list(map(BlockTable, peaks)), prompt_length or known, retention, limit
-            )
+            tables = [manager.new_table(peak) for manager, peak in zip(self.managers, peaks, strict=True)]
+            seq = SequenceBlocks(hashes, tables, prompt_length or known, retention, limit, boundaries)
             for manager, hit, peak in zip(self.managers, hits, peaks, strict=True):
                 self._require_room(manager, manager.blocks_to_admit(seq, hit), peak)
             found: Counter[str] = Counter()
@@ -133,7 +136,10 @@ class KVCacheCoordinator:
         seq.length = length
 
     def fill_step(self, step: Step, batch: Sequence[SequenceBlocks]) -> None:
-        """Gives a step of these sequences its block tables, and whatever else their groups' kernels need."""
+        """Gives a step its block tables, and whatever else the groups' kernels need. It must then run.
+
+        It has its rows and trees already, and `batch` is its sequences.
+        """
         for manager in self.managers:
             manager.fill_step(step, batch)
 
@@ -146,6 +152,15 @@ class KVCacheCoordinator:
         seq.computed = computed
         if computed >= seq.quiet_until:
             seq.quiet_until = min(manager.commit(seq, before) for manager in self.managers)
+            self._keep_ends(seq)
+
+    def keep_path(self, id: int, nodes: int, path: Sequence[int]) -> None:
+        """Of a tree in the last so many slots, makes `path` the next tokens, and gives up the other slots."""
+        seq = self.live[id]
+        for manager in self.managers:
+            manager.keep_path(seq, seq.length - nodes, path)
+        if len(path) < nodes:
+            self.roll_back(id, nodes - len(path))
 
     def roll_back(self, id: int, tokens: int) -> None:
         """Removes the last slots. The owner may then replace the sequence's tokens from there on."""
@@ -173,7 +188,9 @@ class KVCacheCoordinator:
             raise ValueError("Cannot fork a sequence that has slots still to be filled")
         seq.writable = 0
         tables = [manager.fork(seq) for manager in self.managers]
-        twin = self.live[new_id] = replace(seq, hashes=hashes, tables=tables, stats=RequestStats())
+        twin = self.live[new_id] = replace(
+            seq, hashes=hashes, tables=tables, stats=RequestStats(), new_snapshots=[]
+        )
         if twin.limit > twin.length and any(max(self._room(manager)) < 0 for manager in self.managers):
             self.discard(new_id)
             raise OutOfBlocks("The blocks that a fork would need are promised to other sequences")
@@ -183,8 +200,13 @@ class KVCacheCoordinator:
         """Makes every computed token reusable, those of a partly filled block too, and keeps holding them."""
         seq = self.live[id]
         if self.reuse:
+            # A step in flight may have taken a state past the end of the answer.
+            filled = max(manager.filled_tokens(seq) for manager in self.managers)
+            if seq.computed < filled <= len(seq.hashes.tokens):
+                self.commit(id, filled)
             for manager in self.managers:
                 manager.seal(seq)
+            self._keep_ends(seq)
             seq.length = seq.limit = seq.computed
             seq.writable = 0
 
@@ -213,8 +235,9 @@ class KVCacheCoordinator:
     def forget(self) -> None:
         """Ends every sequence and empties the tiers in memory. It works even after a call that broke off."""
         self.live.clear()
-        for pool in self.pools:
-            pool.forget()
+        for manager in self.managers:
+            manager.forget()
+            manager.pool.forget()
         if self.disk:
             self.disk.backlog.clear()
 
@@ -233,22 +256,28 @@ class KVCacheCoordinator:
 
     def blocks_needed(self, hashes: TokenHashes, length: int) -> int:
         """The blocks that a sequence would be promised for this length, if it shared none."""
-        return sum(manager.geometry(hashes).beam_blocks(length) for manager in self.managers)
+        return sum(each.weight * each.geometry(hashes).beam_blocks(length) for each in self.managers)
 
     def blocks_claimed(self, seqs: Sequence[SequenceBlocks]) -> int:
         """The blocks that these sequences hold or have been promised."""
-        return sum(
-            len({block.block_id for seq in seqs for block in seq.tables[manager.group].blocks.values()})
-            + sum(manager.outlook(seq)[0] for seq in seqs)
-            for manager in self.managers
-        )
+
+        def claimed(manager: CacheManager) -> int:
+            held = {block.block_id for seq in seqs for block in seq.tables[manager.group].blocks.values()}
+            return len(held) + sum(manager.outlook(seq)[0] for seq in seqs)
+
+        return sum(manager.weight * claimed(manager) for manager in self.managers)
 
     def count_cached(self, hashes: TokenHashes, max_reuse: int | None) -> int:
         """How many of these tokens `admit` would find now."""
         return self._longest_hits(hashes, max_reuse)[0].tokens
 
-    def is_being_computed(self, hashes: TokenHashes, seqs: Iterable[SequenceBlocks]) -> bool:
-        """Whether one of `seqs` is about to fill a new block that these tokens could then reuse."""
+    def is_being_computed(self, hashes: TokenHashes, seqs: Sequence[SequenceBlocks]) -> bool:
+        """Whether one of `seqs` is about to fill a new block that these tokens could then reuse.
+
+        Where that takes a snapshot, it is asked to leave one at the end of what they share.
+        """
+        if self._has_snapshots:
+            return self.reuse and self._ask_for_snapshot(hashes, seqs)
         reusable = (len(hashes.tokens) - 1) // self.block_tokens if self.reuse else 0
         for seq in seqs:
             index = seq.computed // self.block_tokens
@@ -296,6 +325,28 @@ class KVCacheCoordinator:
                 tokens, agreed = hit.tokens, {}
             agreed[manager.group] = hit
         return [agreed[manager.group] for manager in self.managers]
+
+    def _ask_for_snapshot(self, hashes: TokenHashes, seqs: Sequence[SequenceBlocks]) -> bool:
+        def shared(seq: SequenceBlocks) -> int:
+            length = min(hashes.common_length(seq.hashes), len(hashes.tokens) - 1)
+            # The end of a system prompt serves more prompts than the few words by which two happen to agree.
+            near = [end for end in seq.boundaries if length - self.block_tokens < end <= length]
+            return max(near, default=hashes.reportable(length))
+
+        prefills = (seq for seq in seqs if seq.computed + 1 < len(seq.hashes.tokens))
+        ahead = {seq: length for seq in prefills if (length := shared(seq)) > seq.computed}
+        if not ahead:
+            return False
+        seq = max(ahead, key=ahead.__getitem__)
+        is_worth_waiting = ahead[seq] >= self.count_cached(hashes, None) + self.block_tokens
+        return is_worth_waiting and any(manager.ask_for(seq, ahead[seq]) for manager in self.managers)
+
+    def _keep_ends(self, seq: SequenceBlocks) -> None:
+        """Has every group keep what goes with the sequence's new snapshots, the longest first."""
+        while seq.new_snapshots:
+            length = seq.new_snapshots.pop()
+            for manager in self.managers:
+                manager.keep_end(seq, length)
 
     def _hits_with(self, transfer: KVTransfer, hashes: TokenHashes) -> list[CacheHit] | None:
         """None if the transfer leaves out a block that has since been evicted here."""

@@ -6,6 +6,7 @@ its key. Keys therefore sort by parent and then by content, so a partial match c
 
 import copy
 from array import array
+from bisect import bisect_left
 from collections.abc import Sequence
 from hashlib import blake2b
 
@@ -88,6 +89,17 @@ class TokenHashes:
         if self._user_id and 0 <= self._shared_length - start < len(tokens):
             cells[2 * (self._shared_length - start) + 1] ^= self._user_id
         return self.hash(index - 1) + cells.tobytes()
+
+    def key_of_end(self, length: int) -> bytes:
+        """The key that names exactly the first `length` tokens: that of the block which has the last."""
+        return self.key((length - 1) // self.block_tokens, length)
+
+    def common_length(self, other: "TokenHashes") -> int:
+        """How many leading tokens the two name alike."""
+        length = min(len(self.tokens), len(other.tokens))
+        blocks = range(length // self.block_tokens)
+        full = bisect_left(blocks, True, key=lambda index: self.hash(index) != other.hash(index))
+        return full * self.block_tokens + shared_tokens(self.key(full, length), other.key(full, length))
 
     def hash(self, index: int) -> bytes:
         """The hash of the full block `index`. That of -1 is the root of the tree."""

@@ -312,19 +312,19 @@ class BlockPool:
         """
         shorter, existing = self.tree.relatives(key, whole=whole)
         if existing is not None:
-            self.release(block)
-            self.hold(existing)
-            if existing.level == SECONDARY:
-                self.onboard(existing)  # into the block just given back
-            self.set_retention(existing, retention)
-            return existing
-        block.key, block.hash, block.retention = key, hash_key(key), retention or DEFAULT_PRIORITY
-        block.parent = key[:HASH_BYTES] if shields else b""
-        self.tree.add(block)
+            return self._trade(block, existing, retention)
+        self._add(block, key, retention, key[:HASH_BYTES] if shields else b"")
         if shorter is not None and not shorter.holders:
             block.retention = retention or shorter.retention
             self._free[shorter.level].remove(shorter)
             self._drop(shorter)
+        return block
+
+    def store_exact(self, block: KVBlock, key: bytes, retention: RetentionPriority | None) -> KVBlock:
+        """As `store`, for a block that serves only the tokens of its key, and needs no other block."""
+        if existing := self.tree.by_hash.get(hash_key(key)):
+            return self._trade(block, existing, retention)
+        self._add(block, key, retention, b"")
         return block
 
     def set_retention(self, block: KVBlock, retention: RetentionPriority | None) -> None:
@@ -350,6 +350,21 @@ class BlockPool:
         block.block_id, block.data = self._take_id(), None
         self._store.import_blocks(self.group, [block.block_id], data)
         self._set_level(block, PRIMARY)
+
+    def _add(self, block: KVBlock, key: bytes, retention: RetentionPriority | None, parent: bytes) -> None:
+        block.key, block.hash, block.parent = key, hash_key(key), parent
+        block.retention = retention or DEFAULT_PRIORITY
+        self.tree.add(block)
+
+    def _trade(self, block: KVBlock, existing: KVBlock, retention: RetentionPriority | None) -> KVBlock:
+        if existing.level == SECONDARY and block.holders > 1:  # There is no block to bring it up into.
+            return block
+        self.release(block)
+        self.hold(existing)
+        if existing.level == SECONDARY:
+            self.onboard(existing)  # into the block just given back
+        self.set_retention(existing, retention)
+        return existing
 
     def _take_id(self) -> int:
         if not self._blank:

@@ -98,9 +98,9 @@ class EngineCore:
             step.context_lengths.append(scheduled.blocks.length)
             if sequence.adapter_slot != NO_ADAPTER and not step.adapters:
                 step.adapters = [each.adapter_slot for each in output.sequences]
-        self.cache.fill_step(step, [scheduled.blocks for scheduled in output.scheduled])
         if len(token_ids) > output.num_tokens:
             step.trees = [each.draft.tree.parents if each.draft else [] for each in output.scheduled]
+        self.cache.fill_step(step, [scheduled.blocks for scheduled in output.scheduled])
         if self.encoder:
             self.encoder.attach(step, output.sequences)
         return PendingStep(output, (self.stand_in or self.runner.step)(step), started)

@@ -15,7 +15,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from fleetwing.backends.base import BlocksLost, BlockStore, ModelRunner
-from fleetwing.backends.step import BLOCK_TOKENS, Step, StepHandle
+from fleetwing.backends.step import BLOCK_TOKENS, MOST_RECURRENT_NODES, Step, StepHandle
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.cache.tiers.disk import BlockFolder, DiskTier
@@ -102,7 +102,8 @@ class Engine:
         if drafters:
             speculator = Speculator(drafters, choose_sizer(config, cost_model))
             rests = runner.overlaps and overlap.runs_ahead
-            verifier = Verifier(speculator, cost_model, cache, runner.store, config.max_step_tokens, rests)
+            nodes = MOST_RECURRENT_NODES if runner.program.recurrent_ops else config.max_step_tokens
+            verifier = Verifier(speculator, cost_model, cache, config.max_step_tokens, nodes, rests)
         if encoder:
             runs = EncoderRuns(runner, self._adapters, clock)
             encoding = EncoderScheduler(encoder, runner, queues, cache, plan, runs)

@@ -96,7 +96,7 @@ def prompt_steps(
     if layout:
         cuts = sorted({run.stop if (run := layout.unbroken_at(cut)) else cut for cut in cuts})
     outputs = {span.start: runner.encode(span.load()) for span in media}
-    plans = [GroupPlan(group.spec, -(-len(ids) // BLOCK_TOKENS)) for group in runner.store.groups]
+    plans = [GroupPlan(group.spec, group.blocks_for(len(ids))) for group in runner.store.groups]
     cache = KVCacheCoordinator(
         plans, runner.store, block_tokens=BLOCK_TOKENS, step_tokens=len(ids), reuse=False
     )

@@ -2,6 +2,7 @@
 
 The budget first pays for what is fixed: weights, scratch and the interpreter. What is left is the room, of
 which the KV pools take as much as is of use. Each group's manager says how many blocks a request needs.
+Recurrent states, whose number does not follow from a length, get a share of the room before the KV pools.
 Experts that do not fit get only what is left, and the system reads them from their file as they are chosen.
 """
 
@@ -9,6 +10,7 @@ import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import mul
 
 from fleetwing import system
 from fleetwing.backends.base import DeviceMemory, ModelRunner
@@ -29,6 +31,8 @@ INTERPRETER_BYTES = 160 << 20  # Python, its libraries and the tokenizer
 RECORD_BYTES = 1536  # the cache's own record of one block
 ENDLESS_CONTEXT = 1 << 30  # positions stay within 32 bits
 _MODEST_KV_BYTES = 1 << 30  # unasked, the cache takes this, or one whole context if that is more
+_USEFUL_STATES = 16  # Unasked, recurrent states take as much as that, or room for so many if that is more.
+_MOST_STATES = 1024  # or two for each sequence of a batch
 _PAGED_CONTEXT = 8192  # tokens, for which experts make room unless another length is asked for
 _MOST_CONTEXTS = 64  # beyond room for this many whole contexts, or one per batch row, more is not taken
 _ENCODED_ROWS = 16384  # An encoder's outputs are kept for so many tokens, within a share of the budget.
@@ -54,6 +58,7 @@ class MemoryPlan:
     groups: list[GroupPlan]
     spare_bytes: int  # what the budget leaves for adapters, and for a run of the encoder on a large input
     draft_blocks: int  # A draft's cache, if there is one, holds as many tokens as the widest group.
+    draft_states: int  # It has so many recurrent states, if it needs any.
     encoded_bytes: int  # for the cache of an encoder's outputs
     image_bytes: int  # for decoding images, and for their files while they wait
     prompt_chars: int  # the most that a prompt may have
@@ -73,14 +78,18 @@ class _Planner:
         wanted: int,
     ) -> None:
         self.config = config
-        self.groups = runner.store.groups
+        self.groups = [group for group in runner.store.groups if not group.is_recurrent]
+        drafted = draft.store.groups if draft else ()
+        self.state_groups = [group for group in (*runner.store.groups, *drafted) if group.is_recurrent]
+        self.state_cost = sum(group.block_bytes + RECORD_BYTES for group in self.state_groups)
         self.specs = [group.spec for group in self.groups]
         self.geometries = [MANAGERS[type(spec)].planned_geometry(spec, BLOCK_TOKENS) for spec in self.specs]
-        self.own_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
-        self.block_costs = self.own_costs.copy()
+        self.block_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
         self.widest = widest(self.specs)
         if draft:
-            self.block_costs[self.widest] += sum(g.block_bytes for g in draft.store.groups) + RECORD_BYTES
+            self.block_costs[self.widest] += RECORD_BYTES + sum(
+                g.block_bytes for g in drafted if not g.is_recurrent
+            )
         self.fixed = {
             "weights": runner.weight_bytes,
             "scratch": runner.scratch_bytes,
@@ -90,7 +99,7 @@ class _Planner:
         self._settle_budget(runner.device.memory, taken, is_trial)
         self.paged = self._page_experts(runner.pageable_bytes, wanted, encoder)
         self._set_aside_for_encoder(encoder)
-        self.remote = any(group.remote_bytes for group in self.groups)
+        self.remote = any(group.remote_bytes for group in runner.store.groups)
         if self.remote:
             self.room = self._room_on_both_machines()
 
@@ -104,9 +113,9 @@ class _Planner:
         if self.on_gpu:
             self.budget = free * 9 // 10 + taken
         else:
-            queue = QUEUE_BYTES + 2 * sum(self.block_costs) if config.kv_cache_dir is not None else 0
+            queue = QUEUE_BYTES + 2 * (sum(self.block_costs) + self.state_cost)
             self.fixed |= {"interpreter": INTERPRETER_BYTES, "kv_host_memory": config.kv_host_memory}
-            self.fixed["disk queue"] = queue
+            self.fixed["disk queue"] = queue if config.kv_cache_dir is not None else 0
             mapped = taken if is_trial else system.mapped_memory()
             self.budget = min((free - mapped) * 9 // 10, free - mapped) + taken + INTERPRETER_BYTES
             if (space := system.free_address_space()) is not None:
@@ -124,6 +133,7 @@ class _Planner:
             self.cost(self.need(tokens)),
             (config.kv_cache_tokens or 0) // BLOCK_TOKENS * sum(self.block_costs),
         )
+        needed += (config.kv_cache_states or _USEFUL_STATES) * self.state_cost
         needed *= 1 if config.memory else 2  # Unasked, the cache takes half of the room.
         needed += (
             _AMPLE_IMAGE_BYTES * bool(encoder) + _REQUEST_BYTES * config.is_served + sum(self.block_costs)
@@ -159,6 +169,7 @@ class _Planner:
         shares = [
             group.remote_bytes / cost for group, cost in zip(self.groups, self.block_costs, strict=True)
         ]
+        shares += [group.remote_bytes / self.state_cost for group in self.state_groups[:1]]
         here, there = self.room / (1 - min(shares)), self.groups[0].remote_room
         return int(here if there is None else min(here, there / max(shares)))
 
@@ -168,6 +179,27 @@ class _Planner:
         self.fixed["requests"] = _BYTES_PER_CHAR * chars + _BYTES_PER_VOCABULARY_TOKEN * vocab_size
         self.room -= self.fixed["requests"]
         return chars
+
+    def set_aside_for_states(self) -> int:
+        """Pays for recurrent states, and returns their number. They leave room for a context that is set."""
+        config, cost = self.config, self.state_cost
+        if not cost:
+            if config.kv_cache_states:
+                raise ConfigError("kv_cache_states changes nothing, as the model has no recurrent layers")
+            return 0
+        share = self.room // 3
+        if config.memory is None and not self.on_gpu:
+            share = min(max(_MODEST_KV_BYTES, _USEFUL_STATES * cost), self.room // 4)
+        promised = self.cost(self.need(config.max_model_len or 1))
+        if config.kv_cache_tokens:
+            promised = self.cost([geometry.blocks(config.kv_cache_tokens) for geometry in self.geometries])
+        count = min(min(share, self.room - promised) // cost, max(_MOST_STATES, 2 * config.max_batch_size))
+        count = config.kv_cache_states or max(count, 1)
+        if config.kv_cache_states and count * cost > self.room:
+            raise self.too_small(f"kv_cache_states={count}", count * cost)
+        self.fixed["recurrent states"] = count * cost
+        self.room -= count * cost
+        return count
 
     def need(self, length: int) -> list[int]:
         """Blocks for one request. After a preemption all its tokens are prefilled, so size for that."""
@@ -309,6 +341,7 @@ def plan_memory(
     chars = most_prompt_chars(wanted)
     if config.is_served and config.memory is not None and not planner.on_gpu:
         chars = planner.set_aside_for_requests(chars, vocab_size)
+    states = planner.set_aside_for_states()
     encoding = runner.encoding_bytes(min(largest_span, wanted))
     if config.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted, encoding)
@@ -317,9 +350,11 @@ def plan_memory(
     least = least_size_cap([group.block_bytes for group in runner.store.groups])
     if config.kv_disk_size is not None and config.kv_disk_size < least:
         raise ConfigError(f"kv_disk_size={config.kv_disk_size} holds no block: it needs {least} bytes")
-    secondary = planner.split(config.kv_host_memory, blocks, planner.own_costs)
+    pools = [*blocks, states][: len(runner.store.groups)]
+    costs = [group.block_bytes + RECORD_BYTES for group in runner.store.groups]
+    secondary = planner.split(config.kv_host_memory, pools, costs)
     if config.kv_host_memory and not all(secondary):
-        least = -(-planner.cost(blocks) // min(blocks))
+        least = -(-sum(map(mul, pools, costs)) // min(pools))
         raise ConfigError(f"kv_host_memory={config.kv_host_memory} holds no block: it needs {least} bytes")
 
     if planner.paged and not is_trial:
@@ -332,14 +367,17 @@ def plan_memory(
     if not is_trial:
         logger.log(
             logging.WARNING if shrunk else logging.INFO,
-            "max_model_len=%d%s; KV cache of %s tokens in %s; memory budget %s",
+            "max_model_len=%d%s; KV cache of %s tokens in %s%s; memory budget %s",
             length,
             f" (shrunk from {wanted} to fit)" if length < wanted else "",
             " + ".join(f"{count * BLOCK_TOKENS:,}" for count in blocks),
             format_size(planner.cost(blocks)),
+            f", and {states} recurrent states in {format_size(states * planner.state_cost)}"
+            if states
+            else "",
             format_size(planner.budget),
         )
-    groups = list(map(GroupPlan, planner.specs, blocks, secondary))
+    groups = list(map(GroupPlan, (group.spec for group in runner.store.groups), pools, secondary))
     spare_bytes = planner.room - planner.cost(blocks) + planner.reserve
     images = planner.images
     if not planner.on_gpu:
@@ -351,6 +389,7 @@ def plan_memory(
         groups,
         spare_bytes,
         blocks[planner.widest],
+        states,
         planner.encoded_bytes,
         images,
         chars,

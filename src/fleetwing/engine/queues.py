@@ -208,6 +208,7 @@ class RequestQueues:
                 max_reuse=sequence.max_reuse,
                 prompt_length=len(request.prompt),
                 retention=request.retention,
+                boundaries=request.boundaries,
                 kv_transfer=request.kv_transfer if is_new and sequence.can_skip_cached else None,
             )
         except OutOfBlocks:

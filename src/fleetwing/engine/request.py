@@ -87,6 +87,8 @@ class EngineRequest:
     cache_salt: str | None = None
     cache_user: str | None = None
     shared_length: int = 0  # so many leading tokens are shared with other values of `cache_user`
+    # The lengths at which later prompts are expected to part from this one. They place recurrent snapshots.
+    boundaries: Sequence[int] = ()
     max_reuse: int | None = None  # the most tokens that it may take from the cache
     # For a request that another engine began. Each choice takes its `given` tokens as if it had sampled them,
     # and the listener hears them again, without scores. A transfer is unused under `prompt_logprobs`.

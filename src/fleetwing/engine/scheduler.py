@@ -158,10 +158,10 @@ class Scheduler:
             return True
         # Requests that arrive together compute their common prefix once, at the price of one step.
         # None waits for a sequence that sits out, nor for a stalled one unless it could stall itself.
-        advancing = (
+        advancing = [
             each.blocks
             for each in others
             if (each.is_prefill or each.blocks.length > each.blocks.computed)
             and (head.group.can_stall or each.group.call not in batch.stalled)
-        )
+        ]
         return head.can_skip_cached and self.cache.is_being_computed(head.hashes, advancing)

@@ -7,7 +7,6 @@ number included. It is kept only if it equals what its parent sampled, so nothin
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from fleetwing.backends.base import BlockStore
 from fleetwing.backends.step import LogitEdits, SampleRequest, SampleResult
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
@@ -32,8 +31,8 @@ class Verifier:
     speculator: Speculator
     cost_model: CostModel
     cache: KVCacheCoordinator
-    store: BlockStore
     max_step_tokens: int
+    most_nodes: int  # in all of a step's trees
     rests: bool  # whether steps without drafts could overlap
     _drafts: dict[int, tuple[SequenceBlocks, DraftState]] = field(default_factory=dict)  # by sequence
     _resting: int = 0  # steps until the next round
@@ -63,7 +62,8 @@ class Verifier:
                 drafts.append(draft)
         if not drafts:
             return False
-        seconds, spare_rows = self._plain_seconds(output), self.max_step_tokens - output.num_tokens
+        seconds = self._plain_seconds(output)
+        spare_rows = min(self.max_step_tokens - output.num_tokens, self.most_nodes)
         for draft in drafts:
             draft.tree = DraftTree()
         if spare_rows > 0 and self.speculator.propose(drafts, output.num_tokens, seconds, spare_rows):
@@ -111,12 +111,7 @@ class Verifier:
             path.append(child)
             node = child
         self.speculator.learn(VerifiedDraft(draft, sampled, path))
-        start = len(sequence.tokens)
-        if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
-            for group, table in enumerate(sequence.blocks.tables):
-                self.store.move_slots(group, table.block_ids, moves)
-        if len(path) < len(tree):
-            self.cache.roll_back(sequence.id, len(tree) - len(path))
+        self.cache.keep_path(sequence.id, len(tree), path)
         return results[:own], [sampled[node + 1] for node in path]
 
     def end_round(self, gain: float, step_seconds: float) -> None:

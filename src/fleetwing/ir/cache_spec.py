@@ -42,7 +42,18 @@ class CrossAttentionSpec:
     sink_tokens: int = 0
 
 
-CacheSpec = FullAttentionSpec | SlidingWindowSpec | CrossAttentionSpec
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """A state of fixed size that sums up all the tokens so far. One block holds it, for every such layer.
+
+    It cannot be taken back to an earlier token, so a prefix is reusable only where a snapshot was kept.
+    """
+
+    window: ClassVar[int] = 1  # A token reads no other token's slot.
+    sink_tokens: ClassVar[int] = 0
+
+
+CacheSpec = FullAttentionSpec | SlidingWindowSpec | CrossAttentionSpec | RecurrentSpec
 
 
 @dataclass(frozen=True)

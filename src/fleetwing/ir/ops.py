@@ -4,6 +4,7 @@ Ops are coarse: a whole attention, or a product with its bias, activation and re
 the values that it reads, the tensors that it owns, what it keeps in the cache, and the work that it does.
 Weight layouts, calibration, adapters, memory plans, profiles and the cutting of a model read only that. So a
 new op needs its class here, and an entry in the `LOWERINGS` table of each back end that can run it.
+Those with a recurrent state are in `recurrent_ops.py`.
 """
 
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from fleetwing.ir.cache_spec import CacheSpec
 
-Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu"]
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "quick_gelu", "relu", "relu2"]
 NormKind = Literal["rms", "layer", "scale"]
 MaskKind = Literal["causal", "cross", "all", "segment"]
 TensorRole = Literal["matrix", "table", "vector", "bias"]
@@ -112,7 +113,7 @@ class Op:
         return {name: v for name, v in vars(self).items() if isinstance(v, Value) and name != "output"}
 
 
-def _vectors(*names: str | None) -> list[Tensor]:
+def vectors(*names: str | None) -> list[Tensor]:
     return [Tensor("vector", (name,)) for name in names if name]
 
 
@@ -203,18 +204,41 @@ class Norm(Op):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return _vectors(self.weight, self.bias)
+        return vectors(self.weight, self.bias)
 
 
 @dataclass(frozen=True)
 class Gate(Op):
-    """`input` times the `activation` of `gate`, column by column."""
+    """`input` times the `activation` of `gate`, column by column. A gate of one column serves them all."""
 
     mixes_rows = False
 
     input: Value
     gate: Value
-    activation: Activation = "none"
+    activation: Activation | Literal["sigmoid"] = "none"
+
+
+@dataclass(frozen=True)
+class GatedNorm(Op):
+    """An RMS norm of each `group` columns of `input`, times `weight`, and times the SiLU of a gate.
+
+    The gate is the columns of `gate` from `start` on. If it `gates_first`, the product is what is normalized.
+    """
+
+    mixes_rows = False
+    label = "norm"
+
+    input: Value
+    gate: Value
+    start: int
+    weight: str  # for every column
+    group: int
+    epsilon: float
+    gates_first: bool = False
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return vectors(self.weight)
 
 
 @dataclass(frozen=True)
@@ -268,11 +292,14 @@ class Linear(Op):
 
 @dataclass(frozen=True)
 class Experts(Op):
-    """A mixture of experts: the weighted sum of the `chosen` gated MLPs that score highest, plus `residual`.
+    """A mixture of experts: the weighted sum of the `chosen` MLPs that score highest, plus `residual`.
 
     `scores` has a column for each expert, and of equal ones the first wins. The weights are a softmax of the
     chosen scores if it `renormalizes`, and otherwise of all. Each is then multiplied by its expert's entry in
     `gains`. A row's terms are added in the order of their scores, whatever else is in the step.
+
+    With `sigmoid`, each score is first replaced by its sigmoid, and those are the weights, divided by their
+    sum if it `renormalizes`. `choice_bias` is then added for the choice and the order, but not to a weight.
 
     With a `limit`, an expert's inner values are activation(min(gate, limit)) * (clip(up, ±limit) + 1).
     """
@@ -283,7 +310,7 @@ class Experts(Op):
     scores: Value
     chosen: int
     inner: int  # the width of one expert
-    ups: tuple[str, ...]  # each expert's gate and up in turn
+    ups: tuple[str, ...]  # each expert's gate and up in turn or, unless `gated`, its up
     downs: tuple[str, ...]
     activation: Activation
     renormalizes: bool = True
@@ -292,6 +319,9 @@ class Experts(Op):
     gains: str | None = None
     limit: float = 0
     residual: Value | None = None
+    gated: bool = True
+    sigmoid: bool = False
+    choice_bias: str | None = None
 
     @property
     def count(self) -> int:
@@ -301,16 +331,16 @@ class Experts(Op):
     def tensors(self) -> list[Tensor]:
         """What the down matrices multiply never leaves the op, so they have no operand."""
         stacks = [
-            Tensor("matrix", self.ups, True, self.input, experts=self.count),
-            Tensor("bias", self.up_biases, True, experts=self.count),
+            Tensor("matrix", self.ups, self.gated, self.input, experts=self.count),
+            Tensor("bias", self.up_biases, self.gated, experts=self.count),
             Tensor("matrix", self.downs, experts=self.count),
             Tensor("bias", self.down_biases, experts=self.count),
         ]
-        return [stack for stack in stacks if stack.names] + _vectors(self.gains)
+        return [stack for stack in stacks if stack.names] + vectors(self.gains, self.choice_bias)
 
     @property
     def row_weights(self) -> int:
-        return self.chosen * self.inner * (2 * self.input.width + self.output.width)
+        return self.chosen * self.inner * ((1 + self.gated) * self.input.width + self.output.width)
 
     def multiply_adds(self, rows: int, step: StepSizes) -> int:
         return rows * self.row_weights
@@ -385,7 +415,7 @@ class Attention(Op):
 
     @property
     def tensors(self) -> list[Tensor]:
-        return _vectors(self.bias, self.key_bias, self.sink_logits, *(self.norms[:2] if self.norms else ()))
+        return vectors(self.bias, self.key_bias, self.sink_logits, *(self.norms[:2] if self.norms else ()))
 
     @property
     def stores(self) -> bool:

@@ -5,12 +5,12 @@ from tokens to hidden states, with the head that gives logits. What they say of 
 is gathered from the ops' own descriptions.
 """
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import NamedTuple, Self, TypeVar
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.cache_spec import CacheSpec, PayloadSpec
+from fleetwing.ir.cache_spec import CacheSpec, PayloadSpec, RecurrentSpec
 from fleetwing.ir.ops import (
     Attention,
     CacheSlots,
@@ -24,6 +24,7 @@ from fleetwing.ir.ops import (
     TensorRole,
     Value,
 )
+from fleetwing.ir.recurrent_ops import Recurrence, RecurrentOp
 
 _Op = TypeVar("_Op", bound=Op)
 
@@ -123,10 +124,11 @@ class Graph:
         return any(op.looks_ahead for op in self.ops_of(Attention))
 
     @property
-    def routers(self) -> list[Linear]:
-        """The products whose outputs choose experts."""
-        scores = {op.scores for op in self.ops_of(Experts)}
-        return [op for op in self.ops_of(Linear) if op.output in scores]
+    def unrounded(self) -> list[Linear]:
+        """The small products in which an error does most harm: routers, and the gates of a recurrence."""
+        outputs = {op.scores for op in self.ops_of(Experts)}
+        outputs |= {op.gates for op in self.ops_of(Recurrence) if op.gates.width == op.gate_width}
+        return [op for op in self.ops_of(Linear) if op.output in outputs]
 
     @property
     def cached_attention(self) -> list[Attention]:
@@ -134,22 +136,31 @@ class Graph:
         return [op for op in self.ops_of(Attention) if op.cache and op.stores]
 
     @property
-    def cache_groups(self) -> dict[CacheSpec, list[Attention]]:
-        """`cached_attention` by spec. The layers of one group share a pool and a block table."""
+    def attention_groups(self) -> dict[CacheSpec, list[Attention]]:
+        """`cached_attention` by spec."""
         groups: dict[CacheSpec, list[Attention]] = {}
         for op in self.cached_attention:
             assert op.cache
             groups.setdefault(op.cache.spec, []).append(op)
         return groups
 
+    @property
+    def recurrent_ops(self) -> list[RecurrentOp]:
+        return self.ops_of(RecurrentOp)
+
+    @property
+    def cache_groups(self) -> dict[CacheSpec, Sequence[Op]]:
+        """The ops that share each pool and block table: the attention groups, and last any recurrent ops."""
+        groups: dict[CacheSpec, Sequence[Op]] = {**self.attention_groups}
+        return groups | {RecurrentSpec(): ops} if (ops := self.recurrent_ops) else groups
+
     def with_cache(self, change: Callable[[CacheSpec], CacheSpec]) -> Self:
-        """The same graph, with `change` applied to every cache spec."""
+        """The same graph, with `change` applied to the cache spec of every attention."""
 
         def changed(op: Op) -> Op:
-            if not op.cache:
+            if not (isinstance(op, Attention) and op.cache):
                 return op
-            fields: dict[str, Any] = {"cache": op.cache._replace(spec=change(op.cache.spec))}
-            return replace(op, **fields)
+            return replace(op, cache=op.cache._replace(spec=change(op.cache.spec)))
 
         before = tuple(graph.with_cache(change) for graph in self.before)
         return replace(self, body=tuple(map(changed, self.body)), before=before)
@@ -185,7 +196,8 @@ class Graph:
     @property
     def missing_slots(self) -> set[CacheSlots]:
         """The layers of the cache that its ops attend to, and none of them stores."""
-        return {op.cache for op in self.ops if op.cache} - {op.cache for op in self.cached_attention}
+        attended = {op.cache for op in self.ops_of(Attention) if op.cache}
+        return attended - {op.cache for op in self.cached_attention}
 
     def with_own_overlay(self) -> Self:
         """The same graph, for an overlay that has only its `overlay_columns`."""

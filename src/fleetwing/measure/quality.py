@@ -19,7 +19,7 @@ from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weights import WeightLayout
-from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest
+from fleetwing.backends.step import SampleRequest
 from fleetwing.config import EngineConfig
 from fleetwing.engine.media import prompt_steps
 from fleetwing.errors import ConfigError, ModelError
@@ -131,8 +131,7 @@ class _Scorer:
     def __init__(self, model: Model, format: NumberFormat, runner: ModelRunner, chunk_tokens: int) -> None:
         self._model, self._format = model, format
         self.runner = cast("CPURunner | CUDARunner", runner)
-        blocks = math.ceil(chunk_tokens / BLOCK_TOKENS)
-        self.runner.store.allocate([blocks for _ in self.runner.store.groups])
+        runner.store.allocate([group.blocks_for(chunk_tokens) for group in runner.store.groups])
         self._surprises: list[NDArray[np.float32]] = []
         self._divergences: list[NDArray[np.float64]] = []
         self._agreements = 0

@@ -200,6 +200,8 @@ def _check_windows(windows: list[int | None], sink_tokens: int, context: int) ->
 def _check_windows_fit(program: Program, windows: list[int | None]) -> None:
     """The tracer has narrowed the model's own windows to those asked for."""
     layers = program.cached_attention
+    if not layers:
+        raise ModelError("The model has no attention layer. Recurrent layers are supported only beside some")
     if len(windows) > len(layers):
         raise ConfigError(
             f"attention_window lists {len(windows)} windows, but the model has {len(layers)} layers "

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from fleetwing.backends.base import ModelRunner
-from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.batch.datasets import RawConversation
 from fleetwing.engine.media import prompt_steps
 from fleetwing.frontend.llm import RequestBatch, run_batch
@@ -74,7 +73,7 @@ def _features(tapped: ModelRunner, tokens: list[int], media: Sequence[MediaSpan]
 
     Only these carry images. A head reads their placeholders, and counts positions along one axis.
     """
-    tapped.store.allocate([-(-len(tokens) // BLOCK_TOKENS)] * len(tapped.store.groups))
+    tapped.store.allocate([group.blocks_for(len(tokens)) for group in tapped.store.groups])
     parts = []
     for step in prompt_steps(tapped, tokens, media, [*range(0, len(tokens), STEP_TOKENS), len(tokens)]):
         tapped.step(step).result()

@@ -9,6 +9,7 @@ tokenizer, suits any language, and comes out the same every time.
 import logging
 import random
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from fleetwing.backends.cpu.weight_cache import PackedWeights, load_or_pack
 from fleetwing.backends.cpu.weights import PerChannel, WeightLayout, pack_weights
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, SampleResult, Step
 from fleetwing.errors import format_size
-from fleetwing.ir.cache_spec import FullAttentionSpec
+from fleetwing.ir.cache_spec import FullAttentionSpec, RecurrentSpec
 from fleetwing.ir.program import Graph
 
 CALIBRATION_SEQUENCES = 8
@@ -142,13 +143,17 @@ class ActivationMeter:
             kv_type=KVType.int8,
             keep_values=True,
         )
-        allocate_pool([self._lowered], 0, CALIBRATION_BLOCKS)
+        self._tables: list[list[list[int]]] = []  # for each group: every sequence's own blocks
+        for index, spec in enumerate(graph.cache_groups):
+            blocks = 1 if isinstance(spec, RecurrentSpec) else _BLOCKS
+            allocate_pool([self._lowered], index, CALIBRATION_SEQUENCES * blocks)
+            self._tables.append(np.arange(CALIBRATION_SEQUENCES * blocks).reshape(-1, blocks).tolist())
         matrices = graph.tensors("matrix")
         self._operands = [(part, m.operand) for m in matrices if m.operand for part in layout.stacks[m.names]]
         self.energies = {names: np.zeros(x.width) for names, x in self._operands}
 
     def run(self, step: Step) -> list[SampleResult]:
-        sampled, arrays = self._lowered.run(step), self._lowered.arrays
+        sampled, arrays = self._lowered.run(replace(step, block_tables=self._tables)), self._lowered.arrays
         for names, x in self._operands:
             self.energies[names] += np.square(arrays[x][:, : x.width]).sum(axis=0)
         return sampled

@@ -7,6 +7,7 @@ a native op must allow its output to be an input of the same shape.
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
+from math import inf
 from time import perf_counter
 from typing import Any
 
@@ -27,6 +28,7 @@ from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.ir.liveness import share_buffers
 from fleetwing.ir.ops import Value
 from fleetwing.ir.program import Graph
+from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, Recurrence, ShortConv
 from fleetwing.system import reserve_memory
 
 LOGIT_ROWS = 32  # The head runs on so many rows at a time, which bounds the memory for logits.
@@ -59,7 +61,7 @@ class LoweredProgram:
         self.inputs: list[ops.Input] = []  # These have no native op: `run` fills their buffers.
         self.layout, self._weights = layout, weights
         # An encoder keeps no cache, but its keys and values need a pool while a layer runs.
-        specs = list(graph.cache_groups) or [FullAttentionSpec()]
+        specs = list(graph.attention_groups) if graph.cache_groups else [FullAttentionSpec()]
         self.pools = {spec: self.plan.add_pool(kv_type, spec.window or 0, spec.sink_tokens) for spec in specs}
         for op in graph.body:
             LOWERINGS[type(op)](op, self)
@@ -153,7 +155,12 @@ def _norm(op: ops.Norm, to: LoweredProgram) -> None:
 
 def _gate(op: ops.Gate, to: LoweredProgram) -> None:
     buffers = to.buffer(op.output), to.buffer(op.input), to.buffer(op.gate)
-    to.plan.add_gate(*buffers, op.output.width, native.Activation[op.activation])
+    to.plan.add_gate(*buffers, op.output.width, op.gate.width == 1, native.Activation[op.activation])
+
+
+def _gated_norm(op: ops.GatedNorm, to: LoweredProgram) -> None:
+    buffers, weight = (to.buffer(op.output), to.buffer(op.input), to.buffer(op.gate)), to.vector(op.weight)
+    to.plan.add_gated_norm(*buffers, op.start, weight, op.output.width, op.group, op.epsilon, op.gates_first)
 
 
 def _clamp(op: ops.Clamp, to: LoweredProgram) -> None:
@@ -184,6 +191,9 @@ def _experts(op: ops.Experts, to: LoweredProgram) -> None:
         gains=to.vector(op.gains) if op.gains else None,
         activation=native.Activation[op.activation],
         limit=op.limit,
+        gated=op.gated,
+        sigmoid=op.sigmoid,
+        choice_bias=to.vector(op.choice_bias) if op.choice_bias else None,
     )
 
 
@@ -215,6 +225,21 @@ def _attention(op: ops.Attention, to: LoweredProgram) -> None:
     to.plan.add_attention(to.buffer(op.output), to.buffer(op.input), op.heads, pool, options, waves)
 
 
+def _short_conv(op: ShortConv, to: LoweredProgram) -> None:
+    output, input, activation = to.buffer(op.output), to.buffer(op.input), native.Activation[op.activation]
+    weight, bias = to.vector(op.weight), to.vector(op.bias) if op.bias else None
+    to.plan.add_short_conv(
+        output, input, op.start, op.output.width, weight, bias, op.taps, activation, op.gated
+    )
+
+
+def _recurrence(op: Recurrence, to: LoweredProgram) -> None:
+    buffers = to.buffer(op.output), to.buffer(op.input), to.buffer(op.gates)
+    skip, limits = (to.vector(op.skip), op.step_limits) if isinstance(op, Mamba2) else (None, (0, inf))
+    vectors = to.vector(op.rates), to.vector(op.step_bias), skip
+    to.plan.add_recurrence(*buffers, op.start, *op.heads[:4], op.heads.tiled, *vectors, *limits)
+
+
 LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredProgram], None]] = {
     ops.Embed: _embed,
     ops.Input: _input,
@@ -225,10 +250,14 @@ LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredProgram], None]] = {
     ops.SelectRows: _select_rows,
     ops.Norm: _norm,
     ops.Gate: _gate,
+    ops.GatedNorm: _gated_norm,
     ops.Clamp: _clamp,
     ops.Linear: _linear,
     ops.Experts: _experts,
     ops.Attention: _attention,
+    ShortConv: _short_conv,
+    DeltaNet: _recurrence,
+    Mamba2: _recurrence,
 }
 
 

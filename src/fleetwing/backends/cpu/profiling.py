@@ -27,7 +27,8 @@ class CPUCeilings(PeakRates):
         self._context = context = runner.context
         self._buffer = np.frombuffer(reserve_memory(min(_STREAM_BYTES, available_memory() // 4)), np.uint8)
         self._buffer[:] = 1  # Untouched pages are all the same page.
-        formats = (slot.format for slot in runner.layout.matrices.values())
+        formats = [slot.format for slot in runner.layout.matrices.values()]
+        formats += [runner.layout.formats["f32"]] if runner.program.recurrent_ops else []
         self._spins = {format.name: partial(context.spin_product, format) for format in formats}
         self._spins[runner.attention_format] = partial(context.spin_attention, runner.kv_type)
         self._patterns = sorted(_READ_PATTERNS, key=self._read)[-_TRIES:]

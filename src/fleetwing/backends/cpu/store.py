@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from fleetwing.backends.base import BlockStore, KVGroup
 from fleetwing.backends.cpu._native import TILE, copy_slots, tile_bytes
 from fleetwing.backends.cpu.lowering import LoweredProgram
+from fleetwing.backends.sizes import ceil_div
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.system import reserve_memory
 
@@ -15,7 +16,7 @@ assert BLOCK_TOKENS == TILE, "a block is one tile long"
 
 
 class CPUBlockStore(BlockStore):
-    """Pools of KV tiles in host memory, which all of a Program's `passes` share. The last is the body."""
+    """Pools of KV tiles and of states in host memory, for a Program's `passes`. The last is the body."""
 
     def __init__(self, passes: Sequence[LoweredProgram], fingerprint: str) -> None:
         self._passes, self.fingerprint = list(passes), fingerprint
@@ -32,10 +33,17 @@ class CPUBlockStore(BlockStore):
         ]
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
-        copy_slots(self._passes[-1].kv_type, self._pools[group][source], self._pools[group][target], tokens)
+        pool = self._pools[group]
+        if self.groups[group].is_recurrent:
+            pool[target] = pool[source]
+        else:
+            copy_slots(self._passes[-1].kv_type, pool[source], pool[target], tokens)
 
     def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
         self._passes[-1].plan.move_slots(group, table, moves)
+
+    def replay(self, group: int, block: int, path: Sequence[int]) -> None:
+        self._passes[-1].plan.replay(block, path)
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         return self._pools[group][list(blocks)]
@@ -51,7 +59,7 @@ def allocate_pool(passes: Sequence[LoweredProgram], index: int, blocks: int) -> 
     """A new pool of padded blocks, as [block, byte]. It is bound to the passes, which keep it alive."""
     # With an odd number of tile pairs between blocks, one head's tiles spread over all of a CPU cache's sets.
     pair = 2 * tile_bytes(passes[-1].kv_type)
-    stride = (passes[-1].plan.block_bytes(index) // pair | 1) * pair
+    stride = (ceil_div(passes[-1].plan.block_bytes(index), pair) | 1) * pair
     pool = np.frombuffer(reserve_memory(blocks * stride), np.uint8).reshape(blocks, stride)
     for each in passes:
         each.plan.bind_pool(index, pool)

@@ -173,12 +173,12 @@ class WeightLayout:
 def _feed_forward_formats(graph: Graph, recipe: Recipe) -> dict[Names, str | None]:
     """The formats of the matrices that have an activation, and of those that read one's output.
 
-    A router is kept as it is stored: it is small, and an error in it changes which experts run.
+    The graph's `unrounded` products are kept as they are stored.
     """
     ups = {op.output: op for op in graph.ops_of(Linear) if op.activation != "none"}
     downs = {op.weights: recipe.down for op in graph.ops_of(Linear) if op.input in ups}
     formats = downs | {op.weights: recipe.up for op in ups.values()}
-    formats |= {router.weights: None for router in graph.routers}
+    formats |= {op.weights: None for op in graph.unrounded}
     for experts in graph.ops_of(Experts):
         formats |= {experts.ups: recipe.up, experts.downs: recipe.down}
     return formats

@@ -82,7 +82,7 @@ class KVLayout(NamedTuple):
 def cache_layout(graph: Graph, bits: int) -> KVLayout:
     """The layout for all the passes of a graph. Ops that have the same cache slots share a place."""
     groups, places = [], {}
-    for group, (spec, ops) in enumerate(graph.cache_groups.items()):
+    for group, (spec, ops) in enumerate(graph.attention_groups.items()):
         end = 0
         for op in ops:
             places[op.cache] = _layer(op, group, end, bits)

@@ -213,7 +213,7 @@ class CUDAWeights:
         # Formats follow from the whole model, so that a part of it computes as the whole does.
         self._tables = {table.names for table in program.all_tensors("table")}
         self._ends = {*self._tables, program.head.weights}
-        self._routers = {router.weights for graph in program.graphs for router in graph.routers}
+        self._unrounded = {op.weights for graph in program.graphs for op in graph.unrounded}
         self._usual_type = _TYPES.get(tensors[min(self._tables)[0]].dtype, torch.bfloat16)
 
         def stacks(*roles: TensorRole) -> dict[Names, Tensor]:
@@ -256,8 +256,8 @@ class CUDAWeights:
     def _matrix(self, tensor: Tensor) -> CUDAMatrix:
         checkpoint, names, bits = self.checkpoint, tensor.names, self._recipe.bits
         # A router is never rounded: it is small, and an error in it changes which experts run.
-        is_router = names in self._routers
-        is_exact = is_router or self._recipe.layers is None
+        is_unrounded = names in self._unrounded
+        is_exact = is_unrounded or self._recipe.layers is None
         hold = partial(CUDAMatrix, self._device, checkpoint, tensor)
         parts = [checkpoint.quantized.get(name) for name in names]
         types = {
@@ -275,7 +275,7 @@ class CUDAWeights:
                 return hold("e2m1", short_type)
         if is_exact and not _is_encoded(checkpoint, names):
             return hold("float", own_type)
-        if is_router:
+        if is_unrounded:
             return hold("float", torch.float32)
         # An error in the head goes straight into the logits, so it keeps 8 bits.
         return hold("int8" if bits > 4 or names in self._ends else "uint4", short_type)

@@ -1,6 +1,5 @@
 """What each op means, in plain NumPy. The other back ends are tested against this."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,29 +7,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.backends.reference.activations import ACTIVATIONS, Floats, sigmoid
+from fleetwing.backends.reference.recurrent import ONE_TOKEN, ReferenceStates
 from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step
 from fleetwing.ir import ops
-from fleetwing.ir.ops import Activation, CacheSlots, NormKind, Value
+from fleetwing.ir.ops import CacheSlots, NormKind, Value
 from fleetwing.ir.program import Graph
+from fleetwing.ir.recurrent_ops import RecurrentOp
 from fleetwing.sources.adapters import Adapter
-
-Floats = NDArray[np.float32]
-
-_erf = np.vectorize(math.erf, otypes=[np.float32])
-
-
-def _sigmoid(x: Floats) -> Floats:
-    return np.asarray(0.5 + 0.5 * np.tanh(0.5 * x))
-
-
-ACTIVATIONS: dict[Activation, Callable[[Floats], Floats]] = {
-    "none": lambda x: x,
-    "silu": lambda x: x * _sigmoid(x),
-    "gelu": lambda x: x * (0.5 + 0.5 * _erf(x * 0.5**0.5)),
-    "gelu_tanh": lambda x: x * (0.5 + 0.5 * np.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))),
-    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
-    "relu": lambda x: np.maximum(x, 0),
-}
 
 
 @dataclass
@@ -41,6 +25,7 @@ class GraphRun:
     tensor: Callable[[str], Floats]
     adapters: Mapping[int, Adapter]  # by slot
     cache: Mapping[CacheSlots, tuple[int, NDArray[np.float16]]]  # the group, and its [block, slot, channel]
+    states: ReferenceStates | None = None
     values: dict[Value, Floats] = field(default_factory=dict)
 
     def compute(self, graph: Graph) -> dict[Value, Floats]:
@@ -105,6 +90,14 @@ def _gate(op: ops.Gate, run: GraphRun) -> Floats:
     return run.values[op.input] * ACTIVATIONS[op.activation](run.values[op.gate])
 
 
+def _gated_norm(op: ops.GatedNorm, run: GraphRun) -> Floats:
+    x = run.values[op.input]
+    gate = ACTIVATIONS["silu"](run.values[op.gate][:, op.start : op.start + op.output.width])
+    groups = (x * gate if op.gates_first else x).reshape(-1, op.group)
+    y = _normalize(groups, op.epsilon).reshape(x.shape) * run.tensor(op.weight)
+    return y if op.gates_first else y * gate
+
+
 def _clamp(op: ops.Clamp, run: GraphRun) -> Floats:
     return np.clip(run.values[op.input], op.low, op.high)
 
@@ -129,10 +122,12 @@ def _linear(op: ops.Linear, run: GraphRun) -> Floats:
 
 def _experts(op: ops.Experts, run: GraphRun) -> Floats:
     x, scores = run.values[op.input], run.values[op.scores]
+    powers = sigmoid(scores) if op.sigmoid else np.exp(scores - scores.max(axis=1, keepdims=True))
+    scores = powers + run.tensor(op.choice_bias) if op.choice_bias else scores
     chosen = np.argsort(-scores, axis=1, kind="stable")[:, : op.chosen]
-    powers = np.exp(scores - scores.max(axis=1, keepdims=True))
     weights = np.take_along_axis(powers, chosen, axis=1)
-    weights /= (weights if op.renormalizes else powers).sum(axis=1, keepdims=True)
+    if op.renormalizes or not op.sigmoid:
+        weights /= (weights if op.renormalizes else powers).sum(axis=1, keepdims=True) + 1e-20
     weights *= run.tensor(op.gains)[chosen] if op.gains else 1
 
     def project(x: Floats, matrices: tuple[str, ...], biases: tuple[str, ...], index: int) -> Floats:
@@ -141,12 +136,18 @@ def _experts(op: ops.Experts, run: GraphRun) -> Floats:
     terms = np.zeros((*chosen.shape, op.output.width), np.float32)
     for expert in np.unique(chosen):
         rows, ranks = np.nonzero(chosen == expert)
-        gate, up = (project(x[rows], op.ups, op.up_biases, 2 * expert + half) for half in (0, 1))
+        gate = project(x[rows], op.ups, op.up_biases, (1 + op.gated) * expert)
+        up = project(x[rows], op.ups, op.up_biases, 2 * expert + 1) if op.gated else np.ones_like(gate)
         if op.limit:
             gate, up = np.minimum(gate, op.limit), np.clip(up, -op.limit, op.limit) + 1
         terms[rows, ranks] = project(ACTIVATIONS[op.activation](gate) * up, op.downs, op.down_biases, expert)
     y: Floats = (terms * weights[:, :, None]).sum(axis=1)
     return y if op.residual is None else y + run.values[op.residual]
+
+
+def _recurrent(op: RecurrentOp, run: GraphRun) -> Floats:
+    assert run.states
+    return run.states.scan(op, run.step, [run.values[x] for x in op.inputs])
 
 
 def _attention(op: ops.Attention, run: GraphRun) -> Floats:
@@ -258,8 +259,10 @@ LOWERINGS: dict[type[ops.Op], Callable[[Any, GraphRun], Floats]] = {
     ops.SelectRows: _select_rows,
     ops.Norm: _norm,
     ops.Gate: _gate,
+    ops.GatedNorm: _gated_norm,
     ops.Clamp: _clamp,
     ops.Linear: _linear,
     ops.Experts: _experts,
     ops.Attention: _attention,
+    **dict.fromkeys(ONE_TOKEN, _recurrent),
 }

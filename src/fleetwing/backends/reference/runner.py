@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from fleetwing.backends.base import Device, KVGroup, ModelRunner, choose_slot
-from fleetwing.backends.reference.ops import LOWERINGS, Floats, GraphRun
+from fleetwing.backends.base import BlockStore, Device, KVGroup, ModelRunner, choose_slot
+from fleetwing.backends.reference.activations import Floats
+from fleetwing.backends.reference.ops import LOWERINGS, GraphRun
+from fleetwing.backends.reference.recurrent import ReferenceStates
 from fleetwing.backends.reference.sampling import sample
 from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, Step
-from fleetwing.backends.store import ArrayStore
+from fleetwing.backends.store import ArrayStore, JoinedStore
 from fleetwing.config import EngineConfig
 from fleetwing.ir.ops import CacheSlots, Value
 from fleetwing.ir.program import Graph
@@ -42,7 +44,7 @@ class ReferenceRunner(ModelRunner):
         self._values: dict[Value, Floats] = {}
         self._places: dict[CacheSlots, tuple[int, slice]] = {}
         groups = []
-        for group, (spec, layers) in enumerate(program.cache_groups.items()):
+        for group, (spec, layers) in enumerate(program.attention_groups.items()):
             channels = 0
             for op in layers:
                 width = 2 * op.heads.kv * op.heads.size
@@ -52,7 +54,11 @@ class ReferenceRunner(ModelRunner):
             groups.append(KVGroup(spec, len(layers), BLOCK_TOKENS * channels * 2))
         self.weight_bytes = 4 * model.checkpoint.size(model.checkpoint.tensors)
         self._kv = ArrayStore(groups, np.float16, f"reference {model.checkpoint.digest()} {groups}")
-        super().__init__(ReferenceDevice(), program, self._kv, {"device": "reference"})
+        self._states = ReferenceStates(ops, self._tensor) if (ops := program.recurrent_ops) else None
+        store: BlockStore = self._kv
+        if self._states:
+            store = JoinedStore((store, range(len(groups))), (self._states, [len(groups)]))
+        super().__init__(ReferenceDevice(), program, store, {"device": "reference"})
 
     def run(self, parts: Mapping[str, Step]) -> FinishedStep:
         for name, part in parts.items():
@@ -95,5 +101,5 @@ class ReferenceRunner(ModelRunner):
         """Keeps every op's output, and gives the last."""
         pools, places = self._kv.pools, self._places.items()
         cache = {slots: (group, pools[group][:, :, channels]) for slots, (group, channels) in places if pools}
-        self._values |= GraphRun(step, self._tensor, self._adapters, cache).compute(graph)
+        self._values |= GraphRun(step, self._tensor, self._adapters, cache, self._states).compute(graph)
         return self._values[graph.ops[-1].output]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.reference.ops import Floats
+from fleetwing.backends.reference.activations import Floats
 from fleetwing.backends.step import NOT_FINITE, NOTHING_ALLOWED, LogitEdits, SampleRequest, SampleResult
 
 

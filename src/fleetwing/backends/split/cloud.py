@@ -21,7 +21,8 @@ from fleetwing.models import fetch_model, trace_model
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
 RELEASE = BUILD.split()[0]
-_STORE_VERBS = ("copy_block", "move_slots", "export_blocks", "import_blocks")  # passed straight to the store
+# These are passed straight to the store.
+_STORE_VERBS = ("copy_block", "move_slots", "replay", "export_blocks", "import_blocks")
 
 
 class CloudWorker:

@@ -106,6 +106,9 @@ class _CloudStore(BlockStore):
     def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
         self._cloud.post("move_slots", group, list(table), list(moves))
 
+    def replay(self, group: int, block: int, path: Sequence[int]) -> None:
+        self._cloud.post("replay", group, block, list(path))
+
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         reply = self._cloud.send("export_blocks", group, list(blocks))
         self._pipeline.finish()  # Replies are received in order.
@@ -136,6 +139,9 @@ class _LastStore(BlockStore):
 
     def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
         self._pipeline.then(partial(self._store.move_slots, group, list(table), list(moves)))
+
+    def replay(self, group: int, block: int, path: Sequence[int]) -> None:
+        self._pipeline.then(partial(self._store.replay, group, block, list(path)))
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         self._pipeline.finish()

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from fleetwing.backends.base import BlockStore
 from fleetwing.backends.step import Step
 from fleetwing.cache.blocks import BlockTable, SequenceBlocks
 from fleetwing.cache.hashing import TokenHashes
@@ -68,6 +69,19 @@ class CacheHit(NamedTuple):
     blocks: dict[int, KVBlock | None]  # by index. None is a block on disk, or in the transfer.
     partial: KVBlock | None = None  # the block to copy from, if the hit ends within one
     transfer: KVTransfer | None = None  # If there is one, it has that last block instead.
+    partial_file: bytes = b""  # Or that block is on disk, under this hash.
+    offered: int = 0  # the length that it was asked for, if it can resume only at a snapshot
+
+
+class CacheSetup(NamedTuple):
+    """What all the managers of one cache are told."""
+
+    store: BlockStore
+    block_tokens: int
+    disk: DiskTier | None
+    reuse: bool
+    capacity: int  # the blocks of the widest group
+    has_snapshots: bool  # Some group `needs_snapshots`, so hits end only at those.
 
 
 class CacheManager(ABC):
@@ -75,16 +89,14 @@ class CacheManager(ABC):
 
     # Whether an `attention_window` would bound what a sequence holds, however long it is.
     is_bounded_by_window: ClassVar[bool] = True
+    needs_snapshots: ClassVar[bool] = False  # whether it can resume only at the lengths where it kept one
 
-    def __init__(
-        self, spec: CacheSpec, pool: BlockPool, block_tokens: int, disk: DiskTier | None, reuse: bool
-    ) -> None:
+    def __init__(self, spec: CacheSpec, pool: BlockPool, setup: CacheSetup) -> None:
         self.pool = pool
         self.group = pool.group
-        self._block_tokens = block_tokens
-        self._geometry = self.geometry_of(spec, block_tokens)
-        self._disk = disk
-        self._reuse = reuse
+        self.weight = 1  # what one of its blocks counts for in a call's share of the cache
+        self._block_store, self._block_tokens, self._disk, self._reuse, _, self._has_snapshots = setup
+        self._geometry = self.geometry_of(spec, setup.block_tokens)
 
     @staticmethod
     @abstractmethod
@@ -100,6 +112,9 @@ class CacheManager(ABC):
         """The arithmetic for one sequence."""
         return self._geometry
 
+    def new_table(self, peak: int) -> BlockTable:
+        return BlockTable(peak)
+
     def attention_work(self, start: int, end: int, hashes: TokenHashes | None) -> tuple[float, float]:
         """As in `Geometry`, for this sequence or for a plain one."""
         return self._geometry.attention_work(start, end)
@@ -112,6 +127,20 @@ class CacheManager(ABC):
         """Gives the step what this group's kernels need to know of these sequences."""
         group = self.group
         step.block_tables.append([seq.tables[group].block_ids for seq in batch])
+
+    def filled_tokens(self, seq: SequenceBlocks) -> int:
+        """The least length at which it can leave the sequence cached. Steps have computed that many."""
+        return seq.computed
+
+    def ask_for(self, seq: SequenceBlocks, length: int) -> bool:
+        """Has the sequence leave a snapshot at this length. False if it needs none, or it is too late."""
+        return False
+
+    def keep_end(self, seq: SequenceBlocks, length: int) -> None:  # noqa: B027
+        """Makes exactly the first `length` tokens reusable in every tier, as another group has a snapshot."""
+
+    def forget(self) -> None:  # noqa: B027
+        """Drops what it keeps of the live sequences, whose blocks are lost."""
 
     @abstractmethod
     def longest_hit(self, hashes: TokenHashes, tokens: int, reusable: int) -> CacheHit:
@@ -144,6 +173,10 @@ class CacheManager(ABC):
     @abstractmethod
     def allocate(self, seq: SequenceBlocks, length: int) -> int:
         """Makes the slots from `seq.length` to `length` writable. Returns how far it can then grow."""
+
+    @abstractmethod
+    def keep_path(self, seq: SequenceBlocks, start: int, path: Sequence[int]) -> None:
+        """Makes these nodes of the tree whose slots begin at `start` the sequence's next tokens."""
 
     @abstractmethod
     def commit(self, seq: SequenceBlocks, before: int) -> int:

@@ -5,13 +5,13 @@ shared block is never written again, so whoever appends to one first copies it.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fleetwing.cache.blocks import BlockTable, OutOfBlocks, SequenceBlocks
 from fleetwing.cache.events import BlocksStored, StoredBlock
-from fleetwing.cache.hashing import TokenHashes, key_tokens
+from fleetwing.cache.hashing import TokenHashes, hash_key, key_tokens
 from fleetwing.cache.managers.base import CacheHit, CacheManager, Geometry
-from fleetwing.cache.pool import PRIMARY, SECONDARY
+from fleetwing.cache.pool import PRIMARY, SECONDARY, KVBlock
 from fleetwing.ir.cache_spec import CacheSpec
 
 
@@ -65,6 +65,11 @@ class FullAttentionManager(CacheManager):
         elif hit.transfer and tail:
             table.put(full, pool.allocate_filled(hit.transfer.block(self.group, full)))
             found["transfer"] += 1
+        elif hit.partial_file:
+            table.put(full, blank := pool.allocate())
+            if not (self._disk and self._disk.load(self.group, hit.partial_file, blank.block_id)):
+                return False
+            found["disk"] += 1
         table.pad(full)
         blocks = self._geometry.blocks
         seq.stats.missed_blocks += blocks(len(seq.hashes.tokens)) - blocks(hit.tokens)
@@ -96,6 +101,10 @@ class FullAttentionManager(CacheManager):
             table.put(index, pool.allocate())
         return blocks(length) * self._block_tokens
 
+    def keep_path(self, seq: SequenceBlocks, start: int, path: Sequence[int]) -> None:
+        if moves := [(start + node, start + depth) for depth, node in enumerate(path) if node != depth]:
+            self._block_store.move_slots(self.group, seq.tables[self.group].block_ids, moves)
+
     def commit(self, seq: SequenceBlocks, before: int) -> int:
         filled = range(before // self._block_tokens, seq.computed // self._block_tokens)
         if self._reuse:
@@ -126,6 +135,26 @@ class FullAttentionManager(CacheManager):
         if self._disk:  # Last to first, so that a chain is trimmed from its end.
             self._disk.keep(self.group, (blocks[index] for index in reversed(blocks) if index < full))
 
+    def keep_end(self, seq: SequenceBlocks, length: int) -> None:
+        """A partly filled block is otherwise stored only when its request ends, and never gets a file."""
+        pool, (index, tail) = self.pool, divmod(length, self._block_tokens)
+        if not tail:
+            return
+        key = seq.hashes.key(index, length)
+
+        def find() -> KVBlock | None:
+            tokens, block = pool.tree.longest_match(key)
+            return block if tokens == tail else None
+
+        if not find() and pool.free and (own := seq.tables[self.group].blocks.get(index)):
+            retention = seq.retention_at(index * self._block_tokens)
+            copy = pool.allocate_copy(own, tail)
+            stored = pool.store(copy, key, retention, shields=self._shields(index), whole=False)
+            self._announce(seq, index, [stored])
+            pool.release(stored)
+        if self._disk:
+            self._disk.keep_found(self.group, hash_key(key), find)
+
     def blocks_to_send(self, seq: SequenceBlocks, tokens: int, skip: int) -> list[int]:
         geometry = self.geometry(seq.hashes)
         return geometry.attended(tokens, geometry.blocks(tokens))[min(skip, tokens // self._block_tokens) :]
@@ -140,10 +169,28 @@ class FullAttentionManager(CacheManager):
 
     def _hit_after(self, hashes: TokenHashes, full: int, tokens: int, reusable: int) -> CacheHit:
         """The hit of `full` blocks and the best start of the next, up to `tokens` in all."""
-        tail, partial = self.pool.tree.longest_match(hashes.key(full, reusable), whole=hashes.whole_blocks)
-        tail = min(tail, tokens - full * self._block_tokens)
-        hit = self.hit_at(hashes, full * self._block_tokens + tail)
+        start, key = full * self._block_tokens, hashes.key(full, reusable)
+        tail, partial = self.pool.tree.longest_match(key, whole=self._matches_whole(hashes))
+        if self._disk and self._has_snapshots and start + tail < tokens:
+            # A file has a whole block, or the tokens up to a snapshot.
+            for end in range(min(start + self._block_tokens, reusable), start + tail, -1):
+                if self._disk.has(self.group, name := hash_key(hashes.key(full, end))):
+                    return self._hit_with_file(hashes, min(end, tokens), name)
+        tail = min(tail, tokens - start)
+        hit = self.hit_at(hashes, start + tail)
         return hit._replace(partial=partial) if tail else hit
+
+    def _hit_with_file(self, hashes: TokenHashes, tokens: int, name: bytes) -> CacheHit:
+        hit = self.hit_at(hashes, tokens)
+        return hit._replace(partial_file=name) if tokens % self._block_tokens else hit
+
+    def _matches_whole(self, hashes: TokenHashes) -> bool:
+        """Where hits end only at snapshots, those already keep a user from guessing a token at a time."""
+        return hashes.whole_blocks and not self._has_snapshots
+
+    def _shields(self, index: int) -> bool:
+        """Beyond the first window a block is of use without its ancestors, so it does not shield them."""
+        return index > 0 and not self._geometry.passed(index * self._block_tokens)
 
     def _must_copy(self, seq: SequenceBlocks) -> bool:
         """Whether the next slot is in a block that others can read."""
@@ -176,32 +223,29 @@ class FullAttentionManager(CacheManager):
     def _store(self, seq: SequenceBlocks, indices: Iterable[int], end: int) -> None:
         """Puts these blocks, whose indices rise, into the tree. They hold the tokens before `end`."""
         table, hashes = seq.tables[self.group], seq.hashes
-        added: list[int] = []
+        first, added = 0, list[KVBlock]()
         for index in indices:
             if (block := table.blocks[index]).hash:
                 continue
-            position = index * self._block_tokens
-            # Beyond the first window a block is of use without its ancestors, so it does not shield them.
-            shields = index > 0 and not self._geometry.passed(position)
-            key, retention = hashes.key(index, end), seq.retention_at(position)
-            stored = self.pool.store(block, key, retention, shields=shields, whole=hashes.whole_blocks)
+            key, retention = hashes.key(index, end), seq.retention_at(index * self._block_tokens)
+            whole = self._matches_whole(hashes)
+            stored = self.pool.store(block, key, retention, shields=self._shields(index), whole=whole)
             table.put(index, stored)
             if stored is block:
-                if added and added[-1] != index - 1:
-                    self._announce(seq, added)
-                    added = []
-                added.append(index)
-        self._announce(seq, added)
+                if first + len(added) != index:
+                    self._announce(seq, first, added)
+                    first, added = index, []
+                added.append(block)
+        self._announce(seq, first, added)
 
-    def _announce(self, seq: SequenceBlocks, indices: list[int]) -> None:
-        """Emits the event for a run of consecutive blocks that have joined the tree."""
-        if not indices or not self.pool.events.enabled:
+    def _announce(self, seq: SequenceBlocks, first: int, blocks: list[KVBlock]) -> None:
+        """Emits the event for a run of consecutive blocks, from index `first`, that have joined the tree."""
+        if not blocks or not self.pool.events.enabled:
             return
-        blocks = (seq.tables[self.group].blocks[index] for index in indices)
         self.pool.events.emit(
             BlocksStored,
             group=self.group,
-            parent=seq.hashes.hash(indices[0] - 1).hex() if indices[0] else None,
+            parent=seq.hashes.hash(first - 1).hex() if first else None,
             adapter=seq.hashes.adapter,
             blocks=tuple(
                 StoredBlock(block.hash.hex(), key_tokens(block.key), block.level, block.retention.priority)

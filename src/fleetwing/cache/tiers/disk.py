@@ -1,4 +1,4 @@
-"""The disk tier: a folder of full blocks that outlives the process, and that several processes may share.
+"""The disk tier: a folder of blocks that outlives the process, and that several processes may share.
 
 Blocks are written on a thread of their own, and read when no pool has them. Nothing is locked. A file appears
 by rename, and is trusted only if its header and checksum are right, so the worst that a crash, a race or a
@@ -13,8 +13,9 @@ import struct
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -173,6 +174,10 @@ class BlockFolder:
                 excess -= size
 
 
+def _if_stored(block: KVBlock) -> KVBlock | None:
+    return block if block.hash else None
+
+
 class DiskTier:
     """Moves one store's blocks to and from a folder. A file's name covers the store's fingerprint."""
 
@@ -181,7 +186,7 @@ class DiskTier:
         self._store = store
         self._buffers = [np.empty((1, group.block_bytes), np.uint8) for group in store.groups]
         # Blocks wait here uncopied, and unheld: one that is dropped before its turn is not written.
-        self.backlog: OrderedDict[tuple[int, bytes], KVBlock] = OrderedDict()
+        self.backlog: OrderedDict[tuple[int, bytes], Callable[[], KVBlock | None]] = OrderedDict()
 
     def has(self, group: int, block_hash: bytes) -> bool:
         return self._name(group, block_hash) in self._folder
@@ -200,19 +205,23 @@ class DiskTier:
         """
         for block in blocks:
             if block.hash and block.retention.priority:
-                self.backlog[group, block.hash] = block
-                self.backlog.move_to_end((group, block.hash))
+                self.keep_found(group, block.hash, partial(_if_stored, block))
+
+    def keep_found(self, group: int, block_hash: bytes, find: Callable[[], KVBlock | None]) -> None:
+        """As `keep`, for whichever block `find` gives when its turn comes."""
+        self.backlog[group, block_hash] = find
+        self.backlog.move_to_end((group, block_hash))
 
     def drain(self) -> None:
         """Hands the writer as much of the backlog as it has room for. It never waits."""
         exported = 0
         while self.backlog and exported < _EXPORT_BYTES_PER_STEP:
-            (group, block_hash), block = next(iter(self.backlog.items()))
-            if block.hash and self._folder.busy:
+            (group, block_hash), find = next(iter(self.backlog.items()))
+            if (block := find()) and self._folder.busy:
                 return
             del self.backlog[group, block_hash]
             name = self._name(group, block_hash)
-            if block.hash and not self._folder.touch(name):
+            if block and block.retention.priority and not self._folder.touch(name):
                 data = (
                     self._store.export_blocks(group, [block.block_id]) if block.data is None else block.data
                 )
