@@ -26,6 +26,8 @@ OPENVINO_PYTHON = PEER_DIR / "openvino/bin/python"
 QUANTS = ("Q8_0", "Q4_0", "Q4_K_M", "IQ4_XS")
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 MODELS["1B-A400M"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
+HYBRIDS = ("Qwen3.5-0.8B", "LFM2-1.2B", "Granite-4.0-H-350M")  # random weights in these shapes
+MODELS |= {shape: str(PEER_DIR / f"random-{shape}") for shape in HYBRIDS}
 SIZES = tuple(MODELS)
 
 _SOURCE = BINDINGS / "vendor/llama.cpp"
@@ -38,7 +40,7 @@ def model_id(size: str) -> str:
 
 
 def gguf(size: str, format: str) -> Path:
-    return PEER_DIR / f"{MODELS[size].partition('/')[2]}-{format}.gguf"
+    return PEER_DIR / f"{Path(MODELS[size]).name}-{format}.gguf"
 
 
 def our_model(size: str, format: str) -> tuple[str, str]:
@@ -101,10 +103,14 @@ def _build_llama_cpp() -> None:
 
 
 def _convert(size: str) -> None:
+    from hybrid_shapes import save_random
+
     from fleetwing.sources import open_source
 
     full = gguf(size, "f16")
     if not full.exists():
+        if size in HYBRIDS:
+            save_random(size, Path(model_id(size)))
         folder = open_source(model_id(size)).path
         _run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", full)
     for quant in QUANTS:

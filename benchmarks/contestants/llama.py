@@ -41,29 +41,28 @@ def context_for(row: Row) -> object:
     params.kv_unified = bool(row.shared_tokens)  # Only so does it keep one copy of a prefix.
     copies = 1 if row.shared_tokens else row.streams
     params.n_ctx = copies * row.prompt_tokens + row.streams * row.steps
-    context = api.llama_init_from_model(model, params)
-    if row.steps:
-        # A long prompt takes minutes and its values do not affect speed, so all formats load one state.
-        state = PEER_DIR / f"{size}-{row.streams}x{row.prompt_tokens}-{flash_attention}.state"
-        tokens, count = (api.llama_token * 1)(), ctypes.c_size_t()
-        if not state.exists():
-            prefill(context, row.prompts()[0])
-            assert api.llama_state_seq_save_file(context, bytes(state), 0, tokens, 0)
-        for sequence in range(copies):
-            assert api.llama_state_seq_load_file(
-                context, bytes(state), sequence, tokens, 1, ctypes.byref(count)
-            )
-        for sequence in range(copies, row.streams):
-            api.llama_memory_seq_cp(api.llama_get_memory(context), 0, sequence, -1, -1)
-    return context
+    return api.llama_init_from_model(model, params)
+
+
+def load_prompts(context: object, row: Row) -> None:
+    """A long prompt takes minutes and its values do not affect speed, so all formats load one state."""
+    state = PEER_DIR / f"{size}-{row.streams}x{row.prompt_tokens}-{flash_attention}.state"
+    tokens, count = (api.llama_token * 1)(), ctypes.c_size_t()
+    if not state.exists():
+        prefill(context, row.prompts()[0])
+        assert api.llama_state_seq_save_file(context, bytes(state), 0, tokens, 0)
+    copies = 1 if row.shared_tokens else row.streams
+    for sequence in range(copies):
+        assert api.llama_state_seq_load_file(context, bytes(state), sequence, tokens, 1, ctypes.byref(count))
+    for sequence in range(copies, row.streams):
+        api.llama_memory_seq_cp(api.llama_get_memory(context), 0, sequence, -1, -1)
 
 
 def seconds_for(row: Row) -> float:
     context, prompts = context_for(row), row.prompts()
-    for sequence in range(row.streams):
-        api.llama_memory_seq_rm(
-            api.llama_get_memory(context), sequence, row.prompt_tokens if row.steps else 0, -1
-        )
+    api.llama_memory_clear(api.llama_get_memory(context), False)  # A recurrent state cannot be cut back.
+    if row.steps:
+        load_prompts(context, row)
     start = perf_counter()
     if not row.steps:
         prefill(context, prompts[0])

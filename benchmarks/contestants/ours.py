@@ -4,7 +4,7 @@ import itertools
 import sys
 from time import perf_counter
 
-from peers import our_model
+from peers import HYBRIDS, our_model
 
 from contestants import Row, serve
 from fleetwing import LLM, SamplingParams
@@ -12,6 +12,7 @@ from fleetwing import LLM, SamplingParams
 size, format, threads = sys.argv[1:]
 model, quantization = our_model(size, format)
 PLAIN = {"quantization": quantization, "kv_cache_tokens": 16384, "speculation": "off"}
+PLAIN |= {"kv_cache_states": 96} if size in HYBRIDS else {}  # Each pin below holds two.
 is_plain = format != "defaults"
 llm = LLM(model, threads=int(threads), **(PLAIN if is_plain else {}))
 seeds = itertools.count()

@@ -15,9 +15,10 @@ from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.cache.pool import PRIMARY, SECONDARY
 from fleetwing.cache.tiers.disk import BlockFolder, DiskTier
-from fleetwing.ir.cache_spec import attention_spec
+from fleetwing.ir.cache_spec import RecurrentSpec, attention_spec
 
 MODULUS = (1 << 61) - 1
+STATE = RecurrentSpec()  # in place of a window and its sinks
 
 
 def chain(previous: int, token: int) -> int:
@@ -56,7 +57,7 @@ class SlotStore:
     def __init__(self, block_tokens: int, windows: Sequence[tuple[int | None, int]]) -> None:
         self.block_tokens = block_tokens
         self.groups = [
-            KVGroup(attention_spec(window, sinks), 1, 8 * block_tokens) for window, sinks in windows
+            KVGroup(each if each == STATE else attention_spec(*each), 1, 8 * block_tokens) for each in windows
         ]
 
     def allocate(self, blocks):

@@ -1,6 +1,5 @@
 """The coordinator against its managers: groups that disagree, and a source that stays."""
 
-
 from cache.harness import Driver, SlotStore, group, span
 
 from fleetwing.backends.step import Step

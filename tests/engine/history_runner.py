@@ -75,25 +75,38 @@ class HistoryRunner(FakeRunner):
         ]
         slots = step.adapters or [NO_ADAPTER] * len(spans)
         origins = [0 if slot == NO_ADAPTER else self.adapters[slot] for slot in slots]
+        slotted = step.block_tables[: sum(not group.is_recurrent for group in self.store.groups)]
+        states = []
         for (sequence, position), token in zip(rows, step.token_ids, strict=True):
-            for group, tables in enumerate(step.block_tables):
+            for group, tables in enumerate(slotted):
                 previous = (
                     self.store.read(group, tables[sequence], position - 1) if position else origins[sequence]
                 )
                 self.store.write(group, tables[sequence], position, chain(previous, token))
+            is_hybrid = len(slotted) < len(step.block_tables)
+            states.append(self._recur(step, sequence, position, token, origins[sequence]) if is_hybrid else 0)
 
         assert [asked.row for asked in step.samples] == sorted(asked.row for asked in step.samples)
         results = []
         for asked in step.samples:
             sequence, position = rows[asked.row]
-            state = sum(
+            state = states[asked.row] + sum(
                 self.store.read(group, tables[sequence], attended)
-                for group, tables in enumerate(step.block_tables)
+                for group, tables in enumerate(slotted)
                 for attended in attended_positions(self.store.groups[group], position)
             )
             poisoned = step.token_ids[asked.row] == POISON
             results.append(SampleResult(-1, float("nan"), []) if poisoned else self.decide(state, asked))
         return FinishedStep(results)
+
+    def _recur(self, step, sequence, position, token, origin):
+        """A state is the same hash, in the last slot of its block, so that a partial copy would lose it."""
+        pool, block = self.store.pools[-1], step.block_tables[-1][sequence][0]
+        pool[block, -1] = state = chain(int(pool[block, -1]) if position else origin, token)
+        for length, snapshot in step.snapshots[sequence] if step.snapshots else ():
+            if length == position + 1:
+                pool[snapshot, -1] = state
+        return state
 
     def clock(self) -> float:
         return time.perf_counter()

@@ -12,7 +12,7 @@ from fleetwing.backends.base import KVGroup
 from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import ENDLESS_CONTEXT, INTERPRETER_BYTES, plan_memory
 from fleetwing.errors import ConfigError
-from fleetwing.ir.cache_spec import attention_spec
+from fleetwing.ir.cache_spec import RecurrentSpec, attention_spec
 
 MIB = 1 << 20
 FIXED = 420 * MIB + INTERPRETER_BYTES
@@ -22,10 +22,11 @@ FIXED = 420 * MIB + INTERPRETER_BYTES
 def plan(monkeypatch):
     """Plans for a model whose blocks are 1 MiB, so that its 8,192 tokens take 256 MiB."""
 
-    def plan(windows=((None, 0),), available=64 << 30, mapped=0, pageable=0, **options):
+    def plan(windows=((None, 0),), available=64 << 30, mapped=0, pageable=0, state=0, **options):
         monkeypatch.setattr(system, "available_memory", lambda: available)
         monkeypatch.setattr(system, "mapped_memory", lambda: mapped)
         groups = [KVGroup(attention_spec(window, sinks), 1, MIB) for window, sinks in windows]
+        groups += [KVGroup(RecurrentSpec(), 1, state)] if state else []
         runner = SimpleNamespace(
             store=SimpleNamespace(groups=groups),
             weight_bytes=400 * MIB,
@@ -162,3 +163,33 @@ def test_experts_that_fit_change_nothing(plan, caplog):
 def test_the_other_weights_must_still_fit(plan):
     with pytest.raises(ConfigError, match="after weights 100"):
         plan(memory=200 * MIB, pageable=300 * MIB)
+
+
+@pytest.mark.parametrize(
+    ("state", "options", "states"),
+    [
+        (20 * MIB, {}, 51),  # 1 GiB
+        (144 * MIB, {}, 16),
+        (144 * MIB, {"available": 4 << 30}, 6),  # a quarter of the room
+        (MIB // 8, {}, 1024),
+        (20 * MIB, {"memory": FIXED + 3100 * MIB}, 51),  # a third
+        (20 * MIB, {"memory": FIXED + 300 * MIB, "max_model_len": 8192}, 2),  # what the context leaves
+        (20 * MIB, {"memory": FIXED + 30 * MIB}, 1),
+        (20 * MIB, {"kv_cache_states": 200}, 200),
+    ],
+)
+def test_recurrent_states_have_a_share_of_the_one_budget(plan, state, options, states):
+    kv, recurrent = plan(state=state, **options).groups
+    assert recurrent.blocks == states
+    assert FIXED + kv.blocks * MIB + states * state <= options.get("memory", 64 << 30)
+
+
+def test_states_that_cannot_be_had_are_refused(plan):
+    with pytest.raises(ConfigError, match="kv_cache_states=9 needs 180"):
+        plan(state=20 * MIB, memory=FIXED + 100 * MIB, kv_cache_states=9)
+    with pytest.raises(ConfigError, match=r"after .* recurrent states 20"):
+        plan(state=20 * MIB, memory=FIXED + 10 * MIB)
+    with pytest.raises(ConfigError, match="holds no block: it needs 41946112 bytes"):
+        plan(state=20 * MIB, kv_host_memory=30 * MIB)
+    with pytest.raises(ConfigError, match="no recurrent layers"):
+        plan(kv_cache_states=9)

@@ -65,8 +65,8 @@ class KVCacheCoordinator:
         ]
         kinds = [MANAGERS[type(plan.spec)] for plan in groups]
         longest = widest([plan.spec for plan in groups])
-        self._has_snapshots = any(kind.needs_snapshots for kind in kinds)
-        setup = CacheSetup(store, block_tokens, disk, reuse, groups[longest].blocks, self._has_snapshots)
+        self.has_snapshots = any(kind.needs_snapshots for kind in kinds)
+        setup = CacheSetup(store, block_tokens, disk, reuse, groups[longest].blocks, self.has_snapshots)
         self.managers = [
             kind(plan.spec, pool, setup) for kind, plan, pool in zip(kinds, groups, self.pools, strict=True)
         ]
@@ -272,12 +272,9 @@ class KVCacheCoordinator:
         return self._longest_hits(hashes, max_reuse)[0].tokens
 
     def is_being_computed(self, hashes: TokenHashes, seqs: Sequence[SequenceBlocks]) -> bool:
-        """Whether one of `seqs` is about to fill a new block that these tokens could then reuse.
-
-        Where that takes a snapshot, it is asked to leave one at the end of what they share.
-        """
-        if self._has_snapshots:
-            return self.reuse and self._ask_for_snapshot(hashes, seqs)
+        """Whether one of `seqs` is about to fill a new block that these tokens could then reuse."""
+        if self.has_snapshots:
+            return self.ask_for_snapshot(hashes, seqs)
         reusable = (len(hashes.tokens) - 1) // self.block_tokens if self.reuse else 0
         for seq in seqs:
             index = seq.computed // self.block_tokens
@@ -286,6 +283,23 @@ class KVCacheCoordinator:
                 if seq.hashes.hash(index) == name and any(each.lacks(name) for each in self.managers):
                     return True
         return False
+
+    def ask_for_snapshot(self, hashes: TokenHashes, seqs: Sequence[SequenceBlocks]) -> bool:
+        """Has one of `seqs` leave a snapshot where these tokens part from it, if that is worth their wait."""
+
+        def shared(seq: SequenceBlocks) -> int:
+            length = min(hashes.common_length(seq.hashes), len(hashes.tokens) - 1)
+            # The end of a system prompt serves more prompts than the few words by which two happen to agree.
+            near = [end for end in seq.boundaries if length - self.block_tokens < end <= length]
+            return max(near, default=hashes.reportable(length))
+
+        prefills = (seq for seq in seqs if seq.computed + 1 < len(seq.hashes.tokens))
+        ahead = {seq: length for seq in prefills if (length := shared(seq)) > seq.computed}
+        if not (ahead and self.reuse):
+            return False
+        seq = max(ahead, key=ahead.__getitem__)
+        is_worth_waiting = ahead[seq] >= self.count_cached(hashes, None) + self.block_tokens
+        return is_worth_waiting and any(manager.ask_for(seq, ahead[seq]) for manager in self.managers)
 
     def stats(self, preemptions: int = 0) -> CacheStats:
         total = sum(pool.size for pool in self.pools)
@@ -325,21 +339,6 @@ class KVCacheCoordinator:
                 tokens, agreed = hit.tokens, {}
             agreed[manager.group] = hit
         return [agreed[manager.group] for manager in self.managers]
-
-    def _ask_for_snapshot(self, hashes: TokenHashes, seqs: Sequence[SequenceBlocks]) -> bool:
-        def shared(seq: SequenceBlocks) -> int:
-            length = min(hashes.common_length(seq.hashes), len(hashes.tokens) - 1)
-            # The end of a system prompt serves more prompts than the few words by which two happen to agree.
-            near = [end for end in seq.boundaries if length - self.block_tokens < end <= length]
-            return max(near, default=hashes.reportable(length))
-
-        prefills = (seq for seq in seqs if seq.computed + 1 < len(seq.hashes.tokens))
-        ahead = {seq: length for seq in prefills if (length := shared(seq)) > seq.computed}
-        if not ahead:
-            return False
-        seq = max(ahead, key=ahead.__getitem__)
-        is_worth_waiting = ahead[seq] >= self.count_cached(hashes, None) + self.block_tokens
-        return is_worth_waiting and any(manager.ask_for(seq, ahead[seq]) for manager in self.managers)
 
     def _keep_ends(self, seq: SequenceBlocks) -> None:
         """Has every group keep what goes with the sequence's new snapshots, the longest first."""

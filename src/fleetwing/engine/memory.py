@@ -10,10 +10,9 @@ import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
-from operator import mul
 
 from fleetwing import system
-from fleetwing.backends.base import DeviceMemory, ModelRunner
+from fleetwing.backends.base import DeviceMemory, KVGroup, ModelRunner
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.cache.coordinator import GroupPlan
 from fleetwing.cache.managers import MANAGERS
@@ -80,11 +79,11 @@ class _Planner:
         self.config = config
         self.groups = [group for group in runner.store.groups if not group.is_recurrent]
         drafted = draft.store.groups if draft else ()
-        self.state_groups = [group for group in (*runner.store.groups, *drafted) if group.is_recurrent]
-        self.state_cost = sum(group.block_bytes + RECORD_BYTES for group in self.state_groups)
+        self.own_states = [group for group in runner.store.groups if group.is_recurrent]  # one, or none
+        self.state_cost = _cost_of([*self.own_states, *(group for group in drafted if group.is_recurrent)])
         self.specs = [group.spec for group in self.groups]
         self.geometries = [MANAGERS[type(spec)].planned_geometry(spec, BLOCK_TOKENS) for spec in self.specs]
-        self.block_costs = [group.block_bytes + RECORD_BYTES for group in self.groups]
+        self.block_costs = [_cost_of([group]) for group in self.groups]
         self.widest = widest(self.specs)
         if draft:
             self.block_costs[self.widest] += RECORD_BYTES + sum(
@@ -169,7 +168,7 @@ class _Planner:
         shares = [
             group.remote_bytes / cost for group, cost in zip(self.groups, self.block_costs, strict=True)
         ]
-        shares += [group.remote_bytes / self.state_cost for group in self.state_groups[:1]]
+        shares += [group.remote_bytes / self.state_cost for group in self.own_states]
         here, there = self.room / (1 - min(shares)), self.groups[0].remote_room
         return int(here if there is None else min(here, there / max(shares)))
 
@@ -212,6 +211,23 @@ class _Planner:
         """Blocks for each group, from its share of `total` bytes. Shares follow window times layers."""
         shares = apportion(total, [count * cost for count, cost in zip(need, costs, strict=True)])
         return [share // cost for share, cost in zip(shares, costs, strict=True)]
+
+    @property
+    def host_states(self) -> int:
+        """Recurrent states get half of the secondary tier."""
+        return self.config.kv_host_memory // 2 // _cost_of(self.own_states) if self.own_states else 0
+
+    def host_blocks(self, blocks: list[int]) -> list[int]:
+        """The rest of the secondary tier, divided as the primary pools are."""
+        size, state = self.config.kv_host_memory, _cost_of(self.own_states)
+        shares = self.split(
+            size - self.host_states * state, blocks, [_cost_of([each]) for each in self.groups]
+        )
+        if size and (not all(shares) or size < 2 * state):
+            least = -(-self.cost(blocks) // min(blocks))
+            least = 2 * max(least, state) if state else least
+            raise ConfigError(f"kv_host_memory={size} holds no block: it needs {least} bytes")
+        return shares
 
     def too_small(self, what: str, needed: int, advice: str = "") -> ConfigError:
         available = "the GPU's free memory" if self.on_gpu else "the memory available"
@@ -283,6 +299,11 @@ class _Planner:
         return length, [least + more for least, more in zip(need, extra, strict=True)]
 
 
+def _cost_of(groups: Sequence[KVGroup]) -> int:
+    """The bytes of one block in each."""
+    return sum(group.block_bytes + RECORD_BYTES for group in groups)
+
+
 def apportion(total: int, weights: Sequence[int]) -> list[int]:
     """Splits `total` in proportion to the weights. What rounding leaves goes one each to the first ones."""
     shares = [total * weight // sum(weights) for weight in weights]
@@ -350,12 +371,8 @@ def plan_memory(
     least = least_size_cap([group.block_bytes for group in runner.store.groups])
     if config.kv_disk_size is not None and config.kv_disk_size < least:
         raise ConfigError(f"kv_disk_size={config.kv_disk_size} holds no block: it needs {least} bytes")
-    pools = [*blocks, states][: len(runner.store.groups)]
-    costs = [group.block_bytes + RECORD_BYTES for group in runner.store.groups]
-    secondary = planner.split(config.kv_host_memory, pools, costs)
-    if config.kv_host_memory and not all(secondary):
-        least = -(-sum(map(mul, pools, costs)) // min(pools))
-        raise ConfigError(f"kv_host_memory={config.kv_host_memory} holds no block: it needs {least} bytes")
+    groups = list(map(GroupPlan, planner.specs, blocks, planner.host_blocks(blocks)))
+    groups += [GroupPlan(group.spec, states, planner.host_states) for group in planner.own_states]
 
     if planner.paged and not is_trial:
         logger.warning(
@@ -377,7 +394,6 @@ def plan_memory(
             else "",
             format_size(planner.budget),
         )
-    groups = list(map(GroupPlan, (group.spec for group in runner.store.groups), pools, secondary))
     spare_bytes = planner.room - planner.cost(blocks) + planner.reserve
     images = planner.images
     if not planner.on_gpu:

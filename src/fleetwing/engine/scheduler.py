@@ -89,6 +89,10 @@ class Scheduler:
         self._schedule_prefills(batch, candidates.calls - stalled, left)
         self._schedule_prefills(batch, candidates.calls & stalled, left)
         self._owes_front = left.first_chunk == 0
+        if self.cache.has_snapshots:  # Those next in line may need one from a chunk that left them no room.
+            under_way = [prefill.blocks for prefill in batch.prefills if prefill.has_blocks]
+            for head in waiting.heads(len(heads)):
+                self.cache.ask_for_snapshot(head.hashes, under_way)
         return SchedulerOutput(batch.members)
 
     def _schedule_prefills(self, batch: _Batch, calls: Set[CallId], budget: PrefillBudget) -> None:
