@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
+from models import qwen_hybrids
 from support.random_vision_models import IMAGE_TEXTS, TOKEN_IDS, VOCAB_SIZE, save_tokenizer, write_json
 
 TEXT = {
@@ -78,6 +79,17 @@ QWEN_3 = QWEN_2._replace(
         | {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 1]},
     },
 )
+QWEN_3_5 = QWEN_2._replace(
+    name="Qwen3_5",
+    config=QWEN_IDS
+    | {
+        "text_config": TEXT
+        | qwen_hybrids.DENSE
+        | {"head_dim": 64, "rope_parameters": ROPE | {"mrope_section": [3, 3, 2]}},
+        "vision_config": QWEN_LAYERS | QWEN_WIDTHS | {"num_position_embeddings": 49},
+    },
+)
+QWEN_3_5_MOE = QWEN_3_5._replace(name="Qwen3_5Moe").but(text=qwen_hybrids.EXPERTS)
 INTERNVL = Recipe(
     "InternVL",
     "internvl",
@@ -178,6 +190,8 @@ def build(recipe, folder, **saving):
             weight.data.uniform_(0.5, 1.5)
         else:
             weight.data.normal_(0, 1.2 * weight[0].numel() ** -0.5)
+    if "Qwen3_5" in recipe.name:
+        qwen_hybrids.randomize_hybrid(model.model.language_model)
     if "Gemma" in recipe.name:
         _suit_gemma(model, is_3=recipe.name == "Gemma3")
     if recipe.name == "Gemma4Unified":

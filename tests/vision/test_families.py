@@ -21,6 +21,8 @@ from vision.oracles import (
     QWEN_2,
     QWEN_2_5,
     QWEN_3,
+    QWEN_3_5,
+    QWEN_3_5_MOE,
     SMOLVLM,
     build,
     oracle_logprobs,
@@ -41,6 +43,7 @@ FAMILIES = {
     "Qwen2-VL": QWEN_2,
     "Qwen2.5-VL": QWEN_2_5,
     "Qwen3-VL": QWEN_3,
+    "Qwen3.5": QWEN_3_5,
     "InternVL": INTERNVL,
     "Gemma 3": GEMMA_3,
     "Gemma 4": GEMMA_4,
@@ -64,6 +67,7 @@ VARIANTS = FAMILIES | {
     "Qwen3-VL, tied, merging 3": QWEN_3.but(
         vision={"spatial_merge_size": 3}, settings={"merge_size": 3}, tie_word_embeddings=True
     ),
+    "Qwen3.5, experts, tied": QWEN_3_5_MOE.but(tie_word_embeddings=True),
     "InternVL, as the largest": INTERNVL.but(
         vision={"norm_type": "rms_norm", "use_qk_norm": True, "attention_bias": False}
     ),

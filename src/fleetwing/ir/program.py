@@ -16,6 +16,7 @@ from fleetwing.ir.ops import (
     CacheSlots,
     Embed,
     Experts,
+    Gate,
     Input,
     Linear,
     Op,
@@ -125,8 +126,9 @@ class Graph:
 
     @property
     def unrounded(self) -> list[Linear]:
-        """The small products in which an error does most harm: routers, and the gates of a recurrence."""
+        """The small products in which an error does most harm: routers, and the gates of a head or a row."""
         outputs = {op.scores for op in self.ops_of(Experts)}
+        outputs |= {op.gate for op in self.ops_of(Gate) if op.gate.width == 1}
         outputs |= {op.gates for op in self.ops_of(Recurrence) if op.gates.width == op.gate_width}
         return [op for op in self.ops_of(Linear) if op.output in outputs]
 

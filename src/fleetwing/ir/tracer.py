@@ -70,14 +70,22 @@ class Tracer:
 
         return self.tensor(checkpoint.derive(name, shape, stored, read), *shape)
 
-    def split(self, module: str, width: int, parts: Mapping[str, int]) -> list[str]:
-        """Cuts a module whose matrix stacks `parts` of so many rows into modules of their own."""
-        stacked, modules, start = self.tensor(f"{module}.weight", sum(parts.values()), width), [], 0
-        for part, rows in parts.items():
-            modules.append(f"{module}.{part}")
-            self.checkpoint.add_rows(f"{modules[-1]}.weight", stacked, range(start, start + rows))
-            start += rows
-        return modules
+    def split(
+        self, module: str, width: int, parts: Mapping[str, int], *, turns: int = 1, bias: bool = False
+    ) -> list[str]:
+        """Cuts a module whose matrix stacks `parts` of so many rows into modules of their own.
+
+        With several `turns`, such as one for each head, every part has an equal share of its rows in each.
+        """
+        height = sum(parts.values())
+        stacks = {"weight": (height, width)} | ({"bias": (height,)} if bias else {})
+        for kind, shape in stacks.items():
+            stacked, start = self.tensor(f"{module}.{kind}", *shape), 0
+            for part, rows in parts.items():
+                runs = [range(at, at + rows // turns) for at in range(start, height, height // turns)]
+                self.checkpoint.add_rows(f"{module}.{part}.{kind}", stacked, *runs)
+                start += rows // turns
+        return [f"{module}.{part}" for part in parts]
 
     def saved_as(self, *paths: str) -> str:
         """The first of a module's possible paths that the checkpoint uses, or else the first of all."""

@@ -14,7 +14,19 @@ from typing import Any, NamedTuple, Self
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models import gemma3, gemma4, gpt_oss, granite, llama, mistral3, phi3, qwen, smollm3, t5
+from fleetwing.models import (
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    mistral3,
+    phi3,
+    qwen,
+    qwen_hybrid,
+    smollm3,
+    t5,
+)
 from fleetwing.models.layers.rope import short_context, trained_context
 from fleetwing.models.media import SequenceFormat
 from fleetwing.models.vision import internvl, qwen_vl, smolvlm
@@ -46,6 +58,23 @@ FAMILIES = {
     "qwen2": Family("Qwen2ForCausalLM", qwen.qwen2, qwen.DEFAULTS),
     "qwen3": Family("Qwen3ForCausalLM", qwen.qwen3, qwen.DEFAULTS),
     "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen.qwen3_moe, qwen.DEFAULTS),
+    "qwen3_next": Family("Qwen3NextForCausalLM", qwen_hybrid.qwen3_next, qwen_hybrid.NEXT_DEFAULTS),
+    "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen_hybrid.qwen3_5_text, qwen_hybrid.DEFAULTS),
+    "qwen3_5": Family(
+        "Qwen3_5ForConditionalGeneration",
+        qwen_vl.qwen3_5,
+        qwen_hybrid.DEFAULTS,
+        without_tower=qwen_hybrid.qwen3_5_text,
+    ),
+    "qwen3_5_moe_text": Family(
+        "Qwen3_5MoeForCausalLM", qwen_hybrid.qwen3_5_moe_text, qwen_hybrid.MOE_DEFAULTS
+    ),
+    "qwen3_5_moe": Family(
+        "Qwen3_5MoeForConditionalGeneration",
+        qwen_vl.qwen3_5_moe,
+        qwen_hybrid.MOE_DEFAULTS,
+        without_tower=qwen_hybrid.qwen3_5_moe_text,
+    ),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma3.gemma3_text, gemma3.DEFAULTS),
     "gemma3": Family(
         "Gemma3ForConditionalGeneration",

@@ -69,9 +69,9 @@ def _targets(model: Model) -> dict[str, list[_Target]]:
     targets, matrices = defaultdict(list), model.program.all_tensors("matrix")
     weights = {module: name for m in matrices for module, name in zip(m.modules, m.names, strict=False)}
     for module, weight in weights.items():
-        whole, rows = model.checkpoint.cuts.get(weight, ("", range(0)))
+        whole, runs = model.checkpoint.cuts.get(weight, ("", ()))
         if whole == f"{module.rpartition('.')[0]}.weight":
-            part = _Target(module, whole, slice(rows.start, rows.stop))
+            part = _Target(module, whole, np.concatenate(runs))
             targets[_plain(whole.removesuffix(".weight"))].append(part)
         else:
             targets[_plain(module)] = [

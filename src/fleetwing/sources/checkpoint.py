@@ -6,6 +6,7 @@ whole copy of the weights is ever held.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from hashlib import sha256
@@ -17,7 +18,7 @@ from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
 from fleetwing.sources.digest import FileHeader, model_digest, remembered_equality
-from fleetwing.sources.quantized import QuantizedMatrix
+from fleetwing.sources.quantized import QuantizedMatrix, QuantizedRows
 
 if TYPE_CHECKING:
     from fleetwing.sources.base import ModelSource
@@ -29,7 +30,7 @@ _NUMPY_TYPES = {"BF16": "bfloat16", "F16": "f2", "F32": "f4", "F64": "f8", "F8_E
 }
 _COMPARED_ROWS = 512
 
-_T = TypeVar("_T")
+_T = TypeVar("_T", NDArray[np.float32], NDArray[np.uint8], QuantizedRows)
 RowReader = Callable[[slice], NDArray[np.float32]]
 
 
@@ -130,6 +131,25 @@ def stored_bytes(tensor: TensorInfo) -> int:
     return math.prod(tensor.shape) * (4 if tensor.dtype == "F32" else 2)
 
 
+def _slices_of(runs: Sequence[range], wanted: range) -> list[slice]:
+    """Where the `wanted` rows of runs that are laid end to end come from. There is always one slice."""
+    found, start = [], 0
+    for run in runs:
+        within = wanted[bisect_left(wanted, start) : bisect_left(wanted, start + len(run))]
+        if rows := within and run[within.start - start : within.stop - start : within.step]:
+            found.append(slice(rows.start, rows[-1] + 1, rows.step))
+        start += len(run)
+    return found or [slice(0)]
+
+
+def _joined(parts: list[_T]) -> _T:
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], QuantizedRows):
+        return QuantizedRows(*map(np.concatenate, zip(*parts, strict=True)))
+    return np.concatenate(parts)
+
+
 class Checkpoint:
     """The table of a source's tensors. Tracing a model checks them against its config, and adds to them."""
 
@@ -137,7 +157,7 @@ class Checkpoint:
         self.source = source
         self.tensors: dict[str, TensorInfo] = {}
         self.quantized: dict[str, QuantizedMatrix] = {}  # the stored form of those tensors that have one
-        self.cuts: dict[str, tuple[str, range]] = {}  # where those from `add_rows` lie in their parents
+        self.cuts: dict[str, tuple[str, tuple[range, ...]]] = {}  # where those from `add_rows` come from
         self.row_orders: dict[str, NDArray[np.intp]] = {}  # of those from `add_reordered`
         self.quant_method: str | None = None
         self.variant = ""  # which of several ways to run these weights a setting has chosen, if not the usual
@@ -188,20 +208,20 @@ class Checkpoint:
         self.tensors[name] = DerivedTensor(self.tensors[parents[0]].file, dtype, shape, read, tuple(parents))
         return name
 
-    def add_rows(self, name: str, parent: str, rows: range) -> str:
-        """Adds some evenly spaced rows of a tensor, in the form that they are stored in."""
-        whole = self.tensors[parent]
+    def add_rows(self, name: str, parent: str, *runs: range) -> str:
+        """Adds some runs of evenly spaced rows of a tensor, in the form that they are stored in."""
+        whole, height = self.tensors[parent], sum(map(len, runs))
 
         def part_of(read: Callable[[slice], _T]) -> Callable[[slice], _T]:
-            return lambda part: read(slice(rows[part].start, rows[part].stop, rows.step))
+            return lambda part: _joined([read(rows) for rows in _slices_of(runs, range(height)[part])])
 
-        shape, encoded = (len(rows), *whole.shape[1:]), whole.read_encoded and part_of(whole.read_encoded)
+        shape, encoded = (height, *whole.shape[1:]), whole.read_encoded and part_of(whole.read_encoded)
         self.tensors[name] = DerivedTensor(
             whole.file, whole.dtype, shape, part_of(whole.read), [parent], encoded
         )
         if matrix := self.quantized.get(parent):
             self.quantized[name] = replace(matrix, read=part_of(matrix.read))
-        self.cuts[name] = parent, rows
+        self.cuts[name] = parent, runs
         return name
 
     def add_with_row(self, name: str, parent: str, row: int, copied: int) -> str:

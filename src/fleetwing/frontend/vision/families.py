@@ -234,6 +234,8 @@ PROCESSORS: dict[str, Callable[[Model, ModelConfig, int], ImageProcessor]] = {
     "qwen2_vl": QwenVLProcessor,
     "qwen2_5_vl": QwenVLProcessor,
     "qwen3_vl": QwenVLProcessor,
+    "qwen3_5": QwenVLProcessor,
+    "qwen3_5_moe": QwenVLProcessor,
     "internvl": InternVLProcessor,
     "gemma3": Gemma3Processor,
     "gemma4": Gemma4Processor,

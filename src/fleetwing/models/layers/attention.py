@@ -4,7 +4,7 @@ from collections.abc import Callable
 from operator import truediv
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.ops import CacheSlots, HeadNorms, Heads, QueryGrowth, Value
+from fleetwing.ir.ops import CacheSlots, Gate, HeadNorms, Heads, QueryGrowth, Value
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.rope import ThreeAxes, read_rope, rope_axes, trained_context
@@ -24,6 +24,7 @@ class SelfAttention:
         output_bias: bool = False,
         is_fused: bool = False,  # The first three are one, qkv_proj.
         keys_are_values: bool = False,  # There is no v_proj.
+        has_output_gate: bool = False,  # In q_proj, each head's queries are followed by its output's gates.
         head_norm: Normalization | None = None,  # for q_norm and k_norm
         norms_values: bool = False,  # with its epsilon, and no weights
         scale: float | None = None,  # of the scores; by default, one over the root of a head's size
@@ -38,6 +39,7 @@ class SelfAttention:
         self._qkv_bias, self._output_bias, self._is_fused = qkv_bias, output_bias, is_fused
         self._projections, self._has_sink_logits = "qk" if keys_are_values else "qkv", has_sink_logits
         self._query_growth, self._looks_ahead = query_growth, looks_ahead
+        self._has_output_gate = has_output_gate
         self._heads = heads = _read_heads(config)
         self._frequencies, self._gain = read_rope(
             config,
@@ -53,7 +55,7 @@ class SelfAttention:
                 raise ModelError(f"{config.file} has rotary factors that are not above 0, so it is damaged")
             self._frequencies = tuple(map(truediv, self._frequencies, factors.tolist()))
         self._scale = scale or heads.size**-0.5
-        self._axes = rope_axes(config, heads.size, axes) if axes else ()
+        self._axes = rope_axes(config, 2 * len(self._frequencies), axes) if axes else ()
         self._context = trained_context(config)
         self._slots: CacheSlots | None = None
 
@@ -88,6 +90,9 @@ class SelfAttention:
             query_growth=self._query_growth,
             looks_ahead=self._looks_ahead,
         )
+        if self._has_output_gate:
+            gate = tracer.linear(x, {f"{path}.q_proj.output_gate": h.width}, bias=self._qkv_bias)
+            h = tracer.add(Gate(tracer.value(h.width), h, gate, "sigmoid"))
         width = (residual or x).width
         return tracer.linear(h, {f"{path}.o_proj": width}, bias=self._output_bias, residual=residual)
 
@@ -96,6 +101,9 @@ class SelfAttention:
         rows = {name: size * (query if name == "q" else kv) for name in names}
         modules = [f"{path}.{name}_proj" for name in names]
         modules = tracer.split(f"{path}.qkv_proj", x.width, rows) if self._is_fused else modules
+        if self._has_output_gate:
+            halves = dict.fromkeys(("q", "output_gate"), rows["q"])
+            modules[0], _ = tracer.split(modules[0], x.width, halves, turns=query, bias=self._qkv_bias)
         return tracer.linear(x, dict(zip(modules, rows.values(), strict=True)), bias=self._qkv_bias)
 
 

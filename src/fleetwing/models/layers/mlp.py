@@ -45,16 +45,19 @@ class MLP:
         return cls(tracer, inner, activation or read_activation(config, "silu"), bias=bias)
 
     def __call__(self, path: str, x: Value, residual: Value | None = None) -> Value:
-        *ups, down = (f"{path}.{module}" for module in self.modules)
+        h, down = self.inner_values(path, x), f"{path}.{self.modules[-1]}"
+        return self.tracer.linear(h, {down: self.width or x.width}, bias=self.bias, residual=residual)
+
+    def inner_values(self, path: str, x: Value) -> Value:
+        """What the projection down multiplies."""
+        ups = [f"{path}.{module}" for module in self.modules[:-1]]
         if self.is_fused:
             ups = self.tracer.split(ups[0], x.width, {"gate": self.inner, "up": self.inner})
         widths, gated = dict.fromkeys(ups, self.inner), len(ups) == 2
         if gated and self._differ_in_type(ups, x.width):
             gate, up = (self.tracer.linear(x, {module: self.inner}, bias=self.bias) for module in ups)
-            h = self.tracer.add(Gate(self.tracer.value(self.inner), up, gate, self.activation))
-        else:
-            h = self.tracer.linear(x, widths, bias=self.bias, activation=self.activation, gated=gated)
-        return self.tracer.linear(h, {down: self.width or x.width}, bias=self.bias, residual=residual)
+            return self.tracer.add(Gate(self.tracer.value(self.inner), up, gate, self.activation))
+        return self.tracer.linear(x, widths, bias=self.bias, activation=self.activation, gated=gated)
 
     def _differ_in_type(self, modules: list[str], width: int) -> bool:
         """A gated product takes one format, so two of GGUF's types keep their size only as two products."""

@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL: towers that take any shape, before a Qwen with three-axis positions."""
+"""Qwen2-VL to Qwen3-VL, and Qwen3.5: towers that take any shape, before a Qwen with three-axis positions."""
 
 import math
 from collections.abc import Callable
@@ -6,11 +6,11 @@ from collections.abc import Callable
 from fleetwing.ir.ops import MaskKind, NormKind, Value
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
-from fleetwing.models import qwen
+from fleetwing.models import qwen, qwen_hybrid
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.decoder import Host
 from fleetwing.models.layers.mlp import GATED, MLP, read_activation
-from fleetwing.models.layers.rope import ThreeAxes
+from fleetwing.models.layers.rope import ThreeAxes, rope_settings
 from fleetwing.models.vision import tower
 from fleetwing.sources.config import ModelConfig
 
@@ -18,6 +18,7 @@ DEFAULTS = qwen.DEFAULTS | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "max_window
 DEFAULTS_3 = {"rope_theta": 5e5, "max_position_embeddings": 128_000}
 _AXES = ThreeAxes((16, 24, 24))
 _AXES_3 = ThreeAxes((24, 20, 20), interleaved=True)
+_AXES_3_5 = ThreeAxes((11, 11, 10), interleaved=True)
 
 
 def qwen2_vl(config: ModelConfig, tracer: Tracer) -> Program:
@@ -48,12 +49,34 @@ def _before_qwen2(
 
 
 def qwen3_vl(config: ModelConfig, tracer: Tracer) -> Program:
-    """Some layers of the tower have an output of their own, each added after an early layer of the text."""
     vision = config.section("vision_config").with_defaults({"deepstack_visual_indexes": [8, 16, 24]})
+    tapped = vision.indices("deepstack_visual_indexes", vision.count("depth", 27))
+    return qwen.qwen3(config.text(DEFAULTS_3), tracer, _qwen3_host(config, tracer, _AXES_3, tapped))
+
+
+def qwen3_5(config: ModelConfig, tracer: Tracer) -> Program:
+    return qwen_hybrid.qwen3_5_text(config, tracer, _qwen3_5_host(config, tracer))
+
+
+def qwen3_5_moe(config: ModelConfig, tracer: Tracer) -> Program:
+    return qwen_hybrid.qwen3_5_moe_text(config, tracer, _qwen3_5_host(config, tracer))
+
+
+def _qwen3_5_host(config: ModelConfig, tracer: Tracer) -> Host:
+    vision, rope = config.section("vision_config"), rope_settings(config.text())
+    if vision.indices("deepstack_visual_indexes", 1 << 16):
+        vision.refuse("deepstack_visual_indexes", "this family's tower has one output")
+    if not rope.flag("mrope_interleaved", True):
+        rope.refuse("mrope_interleaved", "this family's three axes take turns")
+    return _qwen3_host(config, tracer, _AXES_3_5, [])
+
+
+def _qwen3_host(config: ModelConfig, tracer: Tracer, axes: ThreeAxes, tapped: list[int]) -> Host:
+    """Each `tapped` layer of the tower has an output of its own, added after an early layer of the text."""
+    vision, deep = config.section("vision_config"), []
     width, inner = vision.count("hidden_size", 1152), vision.count("intermediate_size", 4304)
     modules, branch, depth = ("linear_fc1", "linear_fc2"), tracer.branch(), vision.count("depth", 27)
     vit = _Tower(config, branch, width, inner, "gelu_pytorch_tanh", modules)
-    tapped, deep = vision.indices("deepstack_visual_indexes", depth), []
     side = math.isqrt(vision.count("num_position_embeddings", 2304))
     tower.declare_positions(branch, f"{vit.prefix}.pos_embed", side, width)
     x = vit.embed(16, bias=True)
@@ -63,7 +86,7 @@ def qwen3_vl(config: ModelConfig, tracer: Tracer) -> Program:
             merger = f"deepstack_merger_list.{tapped.index(index)}"
             deep.append(vit.project(merger, vit.norm(f"{merger}.norm", vit.fold(x)), modules))
     x = vit.project("merger", vit.fold(vit.norm("merger.norm", x)), modules)
-    return qwen.qwen3(config.text(DEFAULTS_3), tracer, vit.host(_AXES_3, x, *deep))
+    return vit.host(axes, x, *deep)
 
 
 class _Tower:
