@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import cycle, islice, pairwise
-from math import ceil, nan
+from math import nan
 from statistics import median_low
 from time import monotonic, perf_counter
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
@@ -83,13 +83,13 @@ class Probe:
 
     @contextmanager
     def keeping_blocks(self) -> Iterator[None]:
-        """Remembers the KV blocks of a lone prompt, from which `timing_decode` makes its contexts."""
+        """Remembers the blocks of a lone prompt, from which `timing_decode` makes its contexts."""
 
         def compute_and_keep(step: Step) -> StepHandle:
             finished = self.runner.step(step)
-            whole = step.context_lengths[0] // BLOCK_TOKENS
+            store, whole = self.runner.store, step.context_lengths[0] // BLOCK_TOKENS * BLOCK_TOKENS
             self._kept_blocks = [
-                self.runner.store.export_blocks(group, table[:whole])
+                store.export_blocks(group, table[: store.groups[group].blocks_for(whole)])
                 for group, [table] in enumerate(step.block_tables)
             ]
             return finished
@@ -152,15 +152,15 @@ class Probe:
         return self._latest
 
     def _pretend(self, step: Step) -> FinishedStep:
-        """Fills the step's new blocks with real keys and values, so that reading them costs in full."""
-        tokens = step.resolved(self._latest.result()).token_ids
+        """Fills the step's new blocks with real keys, values and states, so that they cost in full."""
+        store, tokens = self.runner.store, step.resolved(self._latest.result()).token_ids
         for sequence, (start, end) in enumerate(pairwise(step.query_offsets)):
             length = step.context_lengths[sequence]
-            new = range(ceil((length - (end - start)) / BLOCK_TOKENS), ceil(length / BLOCK_TOKENS))
+            before = length - (end - start)
             for group, kept in enumerate(self._kept_blocks):
-                table = step.block_tables[group][sequence]
-                for index in new:
-                    self.runner.store.import_blocks(group, [table[index]], kept[index % len(kept)][None])
+                table, blocks_for = step.block_tables[group][sequence], store.groups[group].blocks_for
+                for index in range(before and blocks_for(before), blocks_for(length)):
+                    store.import_blocks(group, [table[index]], kept[index % len(kept)][None])
         self._start_clock()
         self._latest = FinishedStep([SampleResult(tokens[sample.row], nan, []) for sample in step.samples])
         return self._latest
@@ -241,6 +241,8 @@ def benchmark(
         "max_batch_size": max(each.streams for each in workloads),
         "kv_cache_tokens": max(each.streams * (each.length + 2 * BLOCK_TOKENS) for each in workloads),
     }
+    if loaded.program.recurrent_ops:
+        sizes["kv_cache_states"] = sizes["max_batch_size"]
     with LLM(model, prefix_caching=False, speculation="off", **sizes, **options) as llm:
         bench = Benchmark(llm, head_rows)
         if bench.runner.device.memory:  # A GPU compiles for a new shape of step, and then records it.
@@ -343,6 +345,7 @@ class Benchmark:
 
         matrices = runner.program.all_tensors("matrix")
         formats = {runner.attention_format, *(runner.matrix_of(each.names)[1] for each in matrices)}
+        formats |= {"f32"} if runner.program.recurrent_ops else set()
         return CUDACeilings(runner.device, formats)
 
     def _generate(self, workload: Workload, seed: int) -> None:
