@@ -37,11 +37,17 @@ class SameTies(torch.overrides.TorchFunctionMode):
         super().__init__()
         layers = len(model.program.taps)
         self._scores = np.split(np.concatenate(taps), layers, axis=1) if layers else []
+        for index, op in enumerate(model.program.ops_of(Experts) if layers else []):
+            if op.sigmoid:
+                bias = model.checkpoint.read(op.choice_bias) if op.choice_bias else 0
+                self._scores[index] = 0.5 + 0.5 * np.tanh(self._scores[index] / 2) + bias
         self._most_gap, self.gaps = most_gap, []
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         if function not in (torch.topk, torch.Tensor.topk) or not self._scores:
+            return result
+        if args[0].shape[1:] != self._scores[0].shape[1:]:  # Nemotron first ranks its one group of experts.
             return result
         scores, theirs = torch.from_numpy(self._scores.pop(0)), result.indices
         ours = scores.topk(theirs.shape[-1])

@@ -22,7 +22,7 @@ from fleetwing.sources.adapters import (
     open_adapter,
 )
 
-_WRAPPERS = re.compile(r"^((language_|text_)?model\.)+")
+_WRAPPERS = re.compile(r"^((language_|text_)?model\.|backbone\.)+")
 _SPELLINGS = {
     "vision_tower.vision_model.": "vision_tower.",
     "vision_embedder.": "embed_vision.",

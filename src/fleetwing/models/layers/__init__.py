@@ -6,12 +6,15 @@ and a head. A part holds the settings that all layers share. Calling it, with a 
 checkpoint and an input, traces its ops. Its last op adds the `residual`, which saves a pass over the stream.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
 from fleetwing.ir.ops import NormKind, Value
 from fleetwing.ir.tracer import Tracer
 from fleetwing.sources.config import ModelConfig
+
+Block = Callable[[str, Value, Value], Value]  # a part, called with a path, its input and the residual stream
 
 
 @dataclass(frozen=True)

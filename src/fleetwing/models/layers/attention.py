@@ -34,6 +34,8 @@ class SelfAttention:
         query_growth: QueryGrowth | None = None,
         axes: ThreeAxes | None = None,
         looks_ahead: bool = False,
+        output: str = "o_proj",
+        norm_names: tuple[str, str] = ("q_norm", "k_norm"),
     ) -> None:
         self._tracer, self._head_norm, self._norms_values = tracer, head_norm, norms_values
         self._qkv_bias, self._output_bias, self._is_fused = qkv_bias, output_bias, is_fused
@@ -58,6 +60,7 @@ class SelfAttention:
         self._axes = rope_axes(config, 2 * len(self._frequencies), axes) if axes else ()
         self._context = trained_context(config)
         self._slots: CacheSlots | None = None
+        self._output, self._norm_names = output, norm_names
 
     def __call__(
         self,
@@ -76,7 +79,7 @@ class SelfAttention:
             self._slots = tracer.kv_slots(window if window and window < self._context else None)
         frequencies, gain = (self._frequencies, self._gain) if turns else ((), 1)
         is_whole = 2 * len(frequencies) == heads.size
-        norms = norm and head_norms(norm, path, heads.size, has_keys=not shares_kv)
+        norms = norm and head_norms(norm, path, heads.size, self._norm_names, has_keys=not shares_kv)
         h = tracer.attention(
             qkv,
             heads,
@@ -94,7 +97,7 @@ class SelfAttention:
             gate = tracer.linear(x, {f"{path}.q_proj.output_gate": h.width}, bias=self._qkv_bias)
             h = tracer.add(Gate(tracer.value(h.width), h, gate, "sigmoid"))
         width = (residual or x).width
-        return tracer.linear(h, {f"{path}.o_proj": width}, bias=self._output_bias, residual=residual)
+        return tracer.linear(h, {f"{path}.{self._output}": width}, bias=self._output_bias, residual=residual)
 
     def _project(self, path: str, x: Value, names: str) -> Value:
         tracer, (query, kv, size) = self._tracer, self._heads
@@ -107,11 +110,13 @@ class SelfAttention:
         return tracer.linear(x, dict(zip(modules, rows.values(), strict=True)), bias=self._qkv_bias)
 
 
-def head_norms(norm: Normalization, path: str, size: int, *, has_keys: bool = True) -> HeadNorms:
+def head_norms(
+    norm: Normalization, path: str, size: int, names: tuple[str, str], *, has_keys: bool = True
+) -> HeadNorms:
     def weight(name: str) -> str:
         return norm.tracer.tensor(norm.module(f"{path}.{name}", size) + ".weight", size)
 
-    return HeadNorms(weight("q_norm"), weight("k_norm") if has_keys else None, norm.epsilon)
+    return HeadNorms(weight(names[0]), weight(names[1]) if has_keys else None, norm.epsilon)
 
 
 def sliding_layers(config: ModelConfig, otherwise: Callable[[int], bool]) -> Callable[[int], bool]:

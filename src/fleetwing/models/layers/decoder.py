@@ -1,6 +1,6 @@
 """What lies around a decoder's layers: the embedding, the final norm and the head, which may be tied."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Self
 
@@ -34,6 +34,7 @@ class Host:
 
 
 ALONE = Host()
+_OLDER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
 
 def decoder(
@@ -45,6 +46,8 @@ def decoder(
     *,
     embedding_scale: float = 1.0,
     soft_cap: float = 0,
+    embedding: str = "embed_tokens",
+    final_norm: str = "norm",
 ) -> Program:
     """Traces a whole text model. `layer` takes a layer's index, its path and the residual stream.
 
@@ -53,7 +56,7 @@ def decoder(
     if not config.flag("is_causal", True):
         config.refuse("is_causal", "that is an embedding model, which writes no text")
     width, vocab_size = config.count("hidden_size"), config.count("vocab_size")
-    table = f"{host.prefix}.embed_tokens"
+    table = f"{host.prefix}.{embedding}"
     if is_tied := _is_tied(config):
         table = tracer.saved_as(table, host.head)  # Tools differ in which of the two they keep.
     overlays = len(host.encoder.taps) if host.encoder else 0
@@ -70,11 +73,22 @@ def decoder(
         """Some tools save a tied head a second time, and old ones saved the rotary table."""
         return tensor == f"{host.head}.weight" or tensor.endswith("rotary_emb.inv_freq") or host.spare(tensor)
 
-    x = norm(f"{host.prefix}.norm", x)
+    x = norm(f"{host.prefix}.{final_norm}", x)
     tied_to = tied(tracer, host.head, table) if is_tied else None
     return tracer.finish(
         x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder, soft_cap=soft_cap
     )
+
+
+def read_layer_types(config: ModelConfig, supported: Collection[str], key: str = "layer_types") -> list[str]:
+    """The type of each layer, as `transformers` 5 names it."""
+    kinds, layers = (
+        [_OLDER_TYPES.get(kind, kind) for kind in config.names(key)],
+        config.count("num_hidden_layers"),
+    )
+    if len(kinds) != layers or not set(kinds) <= set(supported):
+        config.refuse(key, f"it must say {' or '.join(supported)} for each of {layers} layers")
+    return kinds
 
 
 def tied(tracer: Tracer, module: str, to: str) -> str:
