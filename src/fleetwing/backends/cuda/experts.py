@@ -51,8 +51,12 @@ class ExpertsLauncher:
         `real_rows` holds how many of the rows are not padding. The others visit no expert.
         """
         device, gains = self._device, self._weights.vector(op.gains)
-        arguments = self._experts, self._shares, gains, real_rows
-        constants: dict[str, Any] = {"CHOSEN": op.chosen, "RENORMALIZES": op.renormalizes}
+        arguments = self._experts, self._shares, gains, self._weights.vector(op.choice_bias), real_rows
+        constants: dict[str, Any] = {
+            "CHOSEN": op.chosen,
+            "RENORMALIZES": op.renormalizes,
+            "SIGMOID": op.sigmoid,
+        }
         launch_by_rows(device, kernels.route, scores, rows, *arguments, whole_rows=True, **constants)
         visits = min(power_of_two(row_class(rows) * op.chosen), TILE_SIZE)
         experts = min(TILE_SIZE // visits, power_of_two(op.count))
@@ -98,7 +102,7 @@ class ExpertsLauncher:
             PADDED_COUNT=power_of_two(op.count),
             SHARING=sharing,
             OUTPUTS=outputs,
-            GATED=is_up,
+            GATED=is_up and op.gated,
             ACTIVATION=op.activation if is_up else "none",
             LIMIT=float(op.limit if is_up else 0),
             **product_constants(matrix, x, tile),

@@ -18,6 +18,7 @@ from fleetwing.backends.cuda.experts import ExpertsLauncher
 from fleetwing.backends.cuda.kernels import rows as kernels
 from fleetwing.backends.cuda.kernels.rows import launch_by_rows, launch_gather
 from fleetwing.backends.cuda.linear import LOGIT_ROWS, AdaptedRows, LinearLauncher
+from fleetwing.backends.cuda.recurrent import RecurrentLauncher
 from fleetwing.backends.cuda.sampler import CUDASampler
 from fleetwing.backends.cuda.staging import StepShape
 from fleetwing.backends.cuda.store import KVLayout
@@ -26,6 +27,7 @@ from fleetwing.ir import ops
 from fleetwing.ir.liveness import share_buffers
 from fleetwing.ir.ops import Value
 from fleetwing.ir.program import Graph
+from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, RecurrentOp, ShortConv
 
 
 class ModelResources(NamedTuple):
@@ -50,8 +52,15 @@ class LoweredGraph:
     """A Graph that is ready to run on the GPU."""
 
     def __init__(
-        self, resources: ModelResources, graph: Graph, layout: KVLayout, rows: int, samples: int
+        self,
+        resources: ModelResources,
+        graph: Graph,
+        layout: KVLayout,
+        rows: int,
+        samples: int,
+        recurrent: RecurrentLauncher | None = None,
     ) -> None:
+        """`recurrent` is that of a graph that this one replaces, whose trees may yet be replayed."""
         self.device, self.weights, adapters, self.sampler = resources
         self._graph, self.samples = graph, samples
         capacities = {
@@ -64,12 +73,15 @@ class LoweredGraph:
         self.linear.adapt(adapters)
         mixtures = {op: capacities[op.output] for op in graph.ops_of(ops.Experts)}
         self.experts = ExpertsLauncher(self.device, self.weights, mixtures)
+        self.recurrent = recurrent or RecurrentLauncher(self.device, graph, self.weights, layout, rows)
         distinct = {id(buffer): buffer.nbytes for buffer in self.buffers.values()}
-        self.nbytes = (
-            sum(distinct.values()) + self.attention.nbytes + self.linear.nbytes + self.experts.nbytes
-        )
+        launchers = self.attention, self.linear, self.experts, self.recurrent
+        self.nbytes = sum(distinct.values()) + sum(each.nbytes for each in launchers)
 
     def launch(self, shape: StepShape, views: Views) -> None:
+        if not shape.rows:
+            self.recurrent.replay(self.buffers, views)
+            return
         self.attention.begin(shape, views)
         for op in self._graph.body:
             if rows := shape.samples if op.output.selected else shape.rows // op.output.fold:
@@ -130,7 +142,23 @@ def _norm(op: ops.Norm, on: LoweredGraph, at: OpLaunch) -> None:
 
 def _gate(op: ops.Gate, on: LoweredGraph, at: OpLaunch) -> None:
     given = on.buffers[op.input], on.buffers[op.gate]
-    launch_by_rows(on.device, kernels.gate, at.out, at.rows, *given, ACTIVATION=op.activation)
+    constants: dict[str, Any] = {"ACTIVATION": op.activation, "ONE_COLUMN": op.gate.width == 1}
+    launch_by_rows(on.device, kernels.gate, at.out, at.rows, *given, **constants)
+
+
+def _gated_norm(op: ops.GatedNorm, on: LoweredGraph, at: OpLaunch) -> None:
+    groups, gates = op.output.width // op.group, on.buffers[op.gate][:, op.start :]
+    launch_by_rows(
+        on.device,
+        kernels.gated_norm,
+        at.out.view(-1, op.group),
+        at.rows * groups,
+        *(on.buffers[op.input], gates, on.weights.vector(op.weight), float(op.epsilon)),
+        whole_rows=True,
+        GROUPS=groups,
+        GATE_STRIDE=gates.stride(0),
+        GATES_FIRST=op.gates_first,
+    )
 
 
 def _clamp(op: ops.Clamp, on: LoweredGraph, at: OpLaunch) -> None:
@@ -155,6 +183,10 @@ def _attention(op: ops.Attention, on: LoweredGraph, at: OpLaunch) -> None:
     on.attention.run(op, at.out, on.buffers[op.input], at.shape, at.views)
 
 
+def _recurrent(op: RecurrentOp, on: LoweredGraph, at: OpLaunch) -> None:
+    on.recurrent.run(op, on.buffers, at.views)
+
+
 LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredGraph, OpLaunch], None]] = {
     ops.Embed: _embed,
     ops.Input: _input,
@@ -165,10 +197,14 @@ LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredGraph, OpLaunch], None]] = {
     ops.SelectRows: _select_rows,
     ops.Norm: _norm,
     ops.Gate: _gate,
+    ops.GatedNorm: _gated_norm,
     ops.Clamp: _clamp,
     ops.Linear: _linear,
     ops.Experts: _experts,
     ops.Attention: _attention,
+    ShortConv: _recurrent,
+    DeltaNet: _recurrent,
+    Mamba2: _recurrent,
 }
 
 

@@ -35,7 +35,7 @@ logger = logging.getLogger("fleetwing")
 
 WARM_BATCHES, WARM_PROMPTS = (1, 2, 4, 8, 16, 32, 64), ROW_CLASSES
 _USUAL_ENCODER_ROWS = 4096  # An encoder takes memory only while it runs, and room for so many is left free.
-_OUTSTANDING_STEPS = 2
+_OUTSTANDING_STEPS, _OUTSTANDING_REPLAYS = 2, 2
 _MOST_RECORDINGS = 128
 
 
@@ -100,6 +100,7 @@ class CUDARunner(ModelRunner):
         for executor, each in staged:
             buffer, done = executor.run(each)
             self._kv.note(done, each.touched)
+            self._kv.trees = each.trees or self._kv.trees
         self._last_samples = len(part.samples)
         return RunningStep(each.samples, started, buffer, done)
 
@@ -187,12 +188,13 @@ class GraphExecutor:
             rows=rows,
             tokens=min(tables, default=2**31),
             logits=graph.head.output.width if graph.head else 0,
-            groups=len(layout.groups),
+            groups=sum(not group.is_recurrent for group in layout.groups),
+            has_states=bool(layout.states),
             feature_width=graph.feature_width,
             overlay_width=graph.overlay_columns.stop,
         )
         self.stager = Stager(limits, self.lowered.attention.tiling, layout.groups, vocab_map)
-        self._ring = StagingRing(self._device, _OUTSTANDING_STEPS)
+        self._ring = StagingRing(self._device, _OUTSTANDING_STEPS + _OUTSTANDING_REPLAYS * limits.has_states)
         self._recordings: OrderedDict[StepShape, CUDAGraph] = OrderedDict()
         self._launched: set[StepShape] = set()
         self._can_record = True
@@ -204,7 +206,7 @@ class GraphExecutor:
 
     def bind(self, pools: Sequence[torch.Tensor]) -> None:
         self._forget()
-        self.lowered.attention.pools = pools
+        self.lowered.attention.pools = self.lowered.recurrent.pools = pools
 
     def warm_up(self) -> None:
         """Compiles the usual kernels and records the graphs for decoding, with steps that are all padding."""
@@ -217,7 +219,11 @@ class GraphExecutor:
         ]
         for shape in (*decoding, *decoding, *prefills):
             samples = shape.samples if stager.limits.logits else 0
+            if stager.limits.has_states:
+                shape = shape._replace(trunks=shape.narrow, leaves=int(shape.has_paths))
             self.run(stager.blank(shape._replace(samples=samples, is_reduced=self._is_mapped)))
+            if shape.leaves:
+                self.run(stager.blank(StepShape(0, trunks=1)))
         self._device.finish()
 
     def adapt(self) -> None:
@@ -233,9 +239,9 @@ class GraphExecutor:
         if ring.words is not words:
             self._forget()
         if shape.samples > self.lowered.samples:  # Many choices can share a row.
-            pools = self.lowered.attention.pools
-            samples = power_of_two(shape.samples)
-            self.lowered = LoweredGraph(self._resources, self._graph, self._layout, self._rows, samples)
+            pools, recurrent = self.lowered.attention.pools, self.lowered.recurrent
+            sizes = self._rows, power_of_two(shape.samples)
+            self.lowered = LoweredGraph(self._resources, self._graph, self._layout, *sizes, recurrent)
             self.bind(pools)
         staged.write(buffer.words, sections(shape, self.stager.limits))
         ring.send(buffer, answer_at.start)

@@ -1,13 +1,13 @@
 """Checks a Step and writes it as one run of words, which is all that the GPU learns of it.
 
 First come sections whose sizes follow from the `StepShape` alone, so a CUDA graph finds them where it did
-before. Block tables, paths, edits and results vary in size: they come last, and records say where.
+before. Block tables, paths, chains, edits and results vary in size: they come last, and records say where.
 
 A kernel trusts its indices, and a stray one ends the process's use of the GPU, so every one is checked.
 """
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import pairwise
@@ -17,18 +17,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import KVGroup
+from fleetwing.backends.cuda.chains import CHAIN_FIELDS, StateChains
 from fleetwing.backends.cuda.kernels import low_rank
 from fleetwing.backends.cuda.sampler import MAX_SAMPLES, SAMPLE_FIELDS, SampleRecords, Words, is_mapped
 from fleetwing.backends.cuda.store import TouchedBlocks
 from fleetwing.backends.cuda.tiles import TILE_FIELDS, AttentionTiles, AttentionTiling
 from fleetwing.backends.sizes import ceil_div, power_of_two, round_up
-from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, Step
+from fleetwing.backends.step import BLOCK_TOKENS, MOST_RECURRENT_NODES, NO_ADAPTER, Step
 
 _ADAPTED_ROWS: int = low_rank.TILE_ROWS.value
 _LONGEST_CONTEXT = 1 << 30
 _ROW_STEP = 64
 # These sections are padded with -1, which makes a kernel pass over an entry, and the others with 0.
-_SKIPPED = ("places", "firsts", "slots", "adapted", "sampled_slots", "sampled_adapted", "overlaid")
+_SKIPPED = {"places", "firsts", "slots", "adapted", "sampled_slots", "sampled_adapted", "overlaid"}
+_SKIPPED |= {"trunks", "leaves", "nodes"}
 
 Section = list[int] | Words
 
@@ -39,13 +41,17 @@ class StepLimits(NamedTuple):
     rows: int
     tokens: int  # that the embedding has
     logits: int
-    groups: int
+    groups: int  # of attention
+    has_states: bool
     feature_width: int
     overlay_width: int
 
 
 class StepShape(NamedTuple):
-    """All that decides which kernels a step launches, and with what. Counts include padding."""
+    """All that decides which kernels a step launches, and with what. Counts include padding.
+
+    A shape with no rows is that of replays, which are its `trunks`.
+    """
 
     rows: int
     samples: int = 0
@@ -57,6 +63,8 @@ class StepShape(NamedTuple):
     is_reduced: bool = False  # no sample needs more of the head than the vocabulary's map
     has_shifts: bool = False
     overlaid: int = 0
+    trunks: int = 0  # chains of the recurrent ops
+    leaves: int = 0
 
 
 def bucket(rows: int) -> int:
@@ -84,6 +92,9 @@ def sections(shape: StepShape, limits: StepLimits) -> dict[str, slice]:
         "shifts": 3 * rows * shape.has_shifts,
         "overlaid": shape.overlaid and rows,
         "overlay": shape.overlaid * limits.overlay_width,
+        "trunks": CHAIN_FIELDS * shape.trunks,
+        "leaves": CHAIN_FIELDS * shape.leaves,
+        "nodes": shape.leaves and min(rows, MOST_RECURRENT_NODES),
         "features": rows * limits.feature_width,
     }
     places, end = {}, 0
@@ -103,6 +114,7 @@ class StagedStep:
     contents: dict[str, Section] = field(default_factory=dict)
     tail: list[int] = field(default_factory=list)
     touched: dict[int, TouchedBlocks] = field(default_factory=dict)
+    trees: dict[int, range] = field(default_factory=dict)  # as in `StateChains`
 
     def write(self, words: Words, places: dict[str, slice]) -> None:
         end = places["tail"].start
@@ -137,6 +149,16 @@ class Stager:
         at = sections(shape, self.limits)["tail"].start
         return StagedStep(shape, SampleRecords([], self.limits.logits, None, at))
 
+    def stage_replays(self, paths: Mapping[int, Sequence[int]]) -> StagedStep:
+        """A step that only advances states. `paths` has the kept nodes for each block."""
+        staged = self.blank(StepShape(0, trunks=power_of_two(len(paths))))
+        chains = StateChains(staged.tail)
+        chains.add_replays(paths)
+        end = sections(staged.shape, self.limits)["tail"].start + len(staged.tail)
+        staged.contents["trunks"], staged.samples = chains.trunks, SampleRecords([], 0, None, end)
+        staged.touched[self.limits.groups] = TouchedBlocks.states(list(paths))
+        return staged
+
     def stage(
         self, step: Step, blocks: Sequence[int], adapters: Container[int], last_samples: int = 0
     ) -> StagedStep:
@@ -163,11 +185,15 @@ class Stager:
             "selected": [sample.row for sample in step.samples],
         }
         touched = {}
-        for group, count in enumerate(blocks):
+        for group, count in enumerate(blocks[: self.limits.groups]):
             starts, touched[group] = self._tables(step, group, counts, trees, tail)
             used = touched[group].blocks
             require(min(used) >= 0 and max(used) < count, "a block id is out of range")
             contents[f"starts {group}"], contents[f"places {group}"] = starts, touched[group].written_places
+        chains = StateChains(tail)
+        if self.limits.has_states:
+            touched[self.limits.groups] = TouchedBlocks.states(_add_chains(step, trees, blocks[-1], chains))
+            contents |= {"trunks": chains.trunks, "leaves": chains.leaves, "nodes": chains.nodes}
         if any(slot != NO_ADAPTER for slot in step.adapters):
             slots = contents["slots"] = _repeated(step.adapters, counts)
             sampled = contents["sampled_slots"] = [slots[sample.row] for sample in step.samples]
@@ -186,11 +212,13 @@ class Stager:
             and all(is_mapped(sample, self._vocab_map) for sample in step.samples),
             has_shifts=step.shifts is not None,
             overlaid=bucket(len(step.overlay.rows)) if step.overlay and "overlay" in contents else 0,
+            trunks=bucket(len(chains.trunks) // CHAIN_FIELDS),
+            leaves=power_of_two(len(chains.leaves) // CHAIN_FIELDS),
         )
         at = sections(shape, self.limits)["tail"].start
         samples = SampleRecords(step.samples, self.limits.logits, self._vocab_map, at + len(tail))
         contents["samples"] = samples.records
-        return StagedStep(shape, samples, contents, tail, touched)
+        return StagedStep(shape, samples, contents, tail, touched, chains.trees)
 
     def _tables(
         self, step: Step, group: int, counts: list[int], trees: list[list[int]], tail: list[int]
@@ -235,6 +263,33 @@ class Stager:
         return contents
 
 
+def _add_chains(step: Step, trees: list[list[int]], blocks: int, chains: StateChains) -> list[int]:
+    """Checks what a step asks of recurrent states, and adds its chains. Gives the blocks that it writes."""
+    snapshots, written = step.snapshots or [[]] * len(trees), []
+    require(len(snapshots) == len(trees), "each sequence needs a list of snapshots")
+    for table, (start, end), context, tree, own in zip(
+        step.block_tables[-1],
+        pairwise(step.query_offsets),
+        step.context_lengths,
+        trees,
+        snapshots,
+        strict=True,
+    ):
+        require(table, "a sequence needs a block for its state")
+        require(len(tree) <= end - start, "with recurrent layers, a tree must lie within one step")
+        written.append(table[0])
+        before = context - (end - start)
+        for length, block in own:
+            require(before < length <= context - len(tree), "a snapshot's length is out of range")
+            written.append(block)
+            before = length
+        chains.add(table[0], range(start, end), context, tree, own)
+    require(len(chains.nodes) <= MOST_RECURRENT_NODES, "the trees have too many nodes for recurrent layers")
+    require(min(written) >= 0 and max(written) < blocks, "a block id is out of range")
+    require(len(set(written)) == len(written), "two states would be written to one block")
+    return written
+
+
 def _repeated(values: Sequence[int], counts: list[int]) -> list[int]:
     return [value for value, count in zip(values, counts, strict=False) for _ in range(count)]
 
@@ -273,7 +328,7 @@ def _check_step(step: Step, limits: StepLimits, adapters: Container[int], last_s
     require(min(counts) > 0, "query offsets must rise")
     fits = (n <= context <= _LONGEST_CONTEXT for n, context in zip(counts, step.context_lengths, strict=True))
     require(all(fits), "a context length is wrong")
-    require(len(step.block_tables) == limits.groups, "each group needs its block tables")
+    require(len(step.block_tables) == limits.groups + limits.has_states, "each group needs its block tables")
     complete = all(len(tables) == sequences for tables in step.block_tables)
     require(complete, "each sequence needs a block table in each group")
     require(len(step.samples) <= MAX_SAMPLES, "a step has too many samples")

@@ -1,4 +1,4 @@
-"""The GPU's block store: where each layer lies in a block, moves between blocks, and transfers."""
+"""The GPU's block store: where each layer lies in a block, moves and replays, and transfers."""
 
 import weakref
 from collections import deque
@@ -17,7 +17,7 @@ from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS, SHIFT_WORDS
 from fleetwing.backends.sizes import ceil_div, power_of_two, round_up
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.errors import ModelError
-from fleetwing.ir.cache_spec import FullAttentionSpec
+from fleetwing.ir.cache_spec import FullAttentionSpec, RecurrentSpec
 from fleetwing.ir.ops import Attention, Heads, Value
 from fleetwing.ir.program import Graph
 
@@ -27,7 +27,8 @@ if TYPE_CHECKING:
 KV_BITS = {"fp16": 16, "int8": 8, "int4": 4}
 _MAX_HEAD_SIZE = 512
 _RUN: int = SCALED_CHANNELS.value
-_SLAB_BLOCKS = 16
+_SLAB_BLOCKS, _LEAST_SLAB_BLOCKS = 16, 4
+_AMPLE_SLAB_BYTES = 256 << 20  # Beyond this a slab has fewer blocks, as one state can take 150 MB.
 _MOVED_WORDS = 128  # of each slot, by one program
 _OUTSTANDING_MOVES = 4
 
@@ -73,10 +74,11 @@ class LayerLayout(NamedTuple):
 
 
 class KVLayout(NamedTuple):
-    """The groups of a cache, and the place in them of every attention op."""
+    """The groups of a cache, and the place in them of every attention op and recurrent op."""
 
     groups: Sequence[KVGroup]
     layers: dict[Value, LayerLayout]  # by the op's output
+    states: dict[Value, int]  # the same: where its state starts in a block of the last group, in fp32 numbers
 
 
 def cache_layout(graph: Graph, bits: int) -> KVLayout:
@@ -89,14 +91,19 @@ def cache_layout(graph: Graph, bits: int) -> KVLayout:
             end = places[op.cache].end
         groups.append(KVGroup(spec, len(ops), end))
     layers = {op.output: places[op.cache] for each in graph.passes for op in each.ops_of(Attention)}
-    return KVLayout(groups, layers)
+    states, end = {}, 0
+    for each in graph.recurrent_ops:
+        states[each.output], end = end, end + each.state_size
+    if states:  # To a move, a state is one plane of equal slots.
+        groups.append(KVGroup(RecurrentSpec(), len(states), 4 * round_up(end, 4 * BLOCK_TOKENS)))
+    return KVLayout(groups, layers, states)
 
 
 def encoder_layout(encoder: Graph) -> KVLayout:
     """An encoder's layout. Keys and values live for one layer only, so all share one place, in fp16."""
     layers = {op.output: _layer(op, 0, 0, 16) for op in encoder.ops_of(Attention)}
     size = max((layer.end for layer in layers.values()), default=16)
-    return KVLayout([KVGroup(FullAttentionSpec(), 1, size)], layers)
+    return KVLayout([KVGroup(FullAttentionSpec(), 1, size)], layers, {})
 
 
 def _layer(op: Attention, group: int, start: int, bits: int) -> LayerLayout:
@@ -111,19 +118,24 @@ class TouchedBlocks(NamedTuple):
     blocks: list[int]
     written_places: list[int]  # block times BLOCK_TOKENS, plus slot
 
+    @classmethod
+    def states(cls, written: list[int]) -> "TouchedBlocks":
+        return cls(written, [block * BLOCK_TOKENS for block in written])
+
 
 class PinnedBlocks:
     """Pinned cells of one size, cut from slabs, since PyTorch would round each up to a power of two."""
 
     def __init__(self, device: CUDADevice, size: int) -> None:
         self._device, self._size = device, size
+        self.slab_blocks = min(max(_AMPLE_SLAB_BYTES // size, _LEAST_SLAB_BLOCKS), _SLAB_BLOCKS)
         self._free: list[torch.Tensor] = []
         self._cells: dict[int, torch.Tensor] = {}  # by address
 
     def take(self) -> NDArray[np.uint8]:
         """A cell as an array. It is free again once that and its views are gone, on whichever thread."""
         if not self._free:
-            slab = self._device.pinned(power_of_two(_SLAB_BLOCKS * self._size), torch.uint8)
+            slab = self._device.pinned(power_of_two(self.slab_blocks * self._size), torch.uint8)
             cells = [slab[end - self._size : end] for end in range(self._size, len(slab) + 1, self._size)]
             self._cells |= {cell.data_ptr(): cell for cell in cells}
             self._free += cells
@@ -162,7 +174,8 @@ class CUDABlockStore(BlockStore):
         self._clear()
         for executor in self._executors:
             executor.bind([])
-        with room_for("The KV cache", "Ask for less with memory, kv_cache_tokens or max_model_len"):
+        states = ", kv_cache_states" if self._layout.states else ""
+        with room_for("The KV cache", f"Ask for less with memory, kv_cache_tokens{states} or max_model_len"):
             self._take_memory(blocks)
         for executor in self._executors:
             executor.bind(self.memory)
@@ -179,6 +192,8 @@ class CUDABlockStore(BlockStore):
         self._planes: list[torch.Tensor] = []
         self._ring: StagingRing | None = None
         self._moves: list[list[int]] = [[] for _ in self.groups]
+        self.trees: dict[int, range] = {}  # of the last step that had any: each block's nodes among the kept
+        self._replays: dict[int, list[int]] = {}  # by block: kept nodes, which it takes in after the moves
         self._queued: deque[tuple[Event, dict[int, TouchedBlocks]]] = deque()
         self._arriving: deque[tuple[Event, list[NDArray[np.uint8]]]] = deque()
 
@@ -187,8 +202,10 @@ class CUDABlockStore(BlockStore):
         groups = zip(self.groups, blocks, strict=True)
         memory = [device.empty(n, group.block_bytes, dtype=torch.uint8).zero_() for group, n in groups]
         planes = [
-            sorted({plane for layer in layers if layer.group == group for plane in layer.planes})
-            for group in range(len(self.groups))
+            [(0, group.block_bytes // BLOCK_TOKENS)]
+            if group.is_recurrent
+            else sorted({plane for layer in layers if layer.group == index for plane in layer.planes})
+            for index, group in enumerate(self.groups)
         ]
         self._planes = [device.upload(np.array(each, np.int32) // 4) for each in planes]
         self._widest = [max(size for _, size in each) // 4 for each in planes]
@@ -205,6 +222,10 @@ class CUDABlockStore(BlockStore):
 
     def copy_block(self, group: int, source: int, target: int, tokens: int) -> None:
         self._check(group, [source, target])
+        if self.groups[group].is_recurrent:
+            tokens = BLOCK_TOKENS
+            if source in self._replays or target in self._replays:
+                self.flush()
         self._moves[group] += source * BLOCK_TOKENS, target * BLOCK_TOKENS, tokens
 
     def move_slots(self, group: int, table: Sequence[int], moves: Sequence[tuple[int, int]]) -> None:
@@ -216,8 +237,15 @@ class CUDABlockStore(BlockStore):
 
         self._moves[group] += [word for source, target in moves for word in (place(source), place(target), 1)]
 
+    def replay(self, group: int, block: int, path: Sequence[int]) -> None:
+        if not self.groups[group].is_recurrent or (nodes := self.trees.get(block)) is None:
+            raise ValueError("the block's state has no tree to replay")
+        if not all(0 <= node < len(nodes) for node in path):
+            raise ValueError("a replayed node is out of range")
+        self._replays.setdefault(block, []).extend(nodes[node] for node in path)
+
     def flush(self) -> None:
-        """Launches the gathered moves. They wait until something depends on them, to share a launch."""
+        """Launches the gathered moves and replays. They wait until they are needed, to share a launch."""
         for group, moves in enumerate(self._moves):
             if not moves:
                 continue
@@ -235,6 +263,10 @@ class CUDABlockStore(BlockStore):
             )
             blocks = [place // BLOCK_TOKENS for place in moves[::3] + moves[1::3]]
             self.note(self._ring.seal(buffer), {group: TouchedBlocks(blocks, moves[1::3])})
+        if self._replays:
+            body, paths, self._replays = self._executors[-1], self._replays, {}
+            staged = body.stager.stage_replays(paths)
+            self.note(body.run(staged)[1], staged.touched)
 
     def export_blocks(self, group: int, blocks: Sequence[int]) -> NDArray[np.uint8]:
         """One block, as the secondary tier asks for, stays in the pinned memory that it arrives in."""
@@ -242,8 +274,9 @@ class CUDABlockStore(BlockStore):
         if len(blocks) == 1:
             return self._export(group, blocks)[0][None]
         data = np.empty((len(blocks), self.memory[group].shape[1]), np.uint8)
-        for start in range(0, len(blocks), _SLAB_BLOCKS):
-            some = slice(start, start + _SLAB_BLOCKS)
+        at_once = self._host[group].slab_blocks
+        for start in range(0, len(blocks), at_once):
+            some = slice(start, start + at_once)
             np.stack(self._export(group, blocks[some]), out=data[some])
         return data
 

@@ -15,22 +15,29 @@ _INFINITY = tl.constexpr(float("inf"))
 
 @triton.jit(do_not_specialize=["rows"])
 def route(
-    scores, experts, shares, gains, real_rows, rows,
-    CHOSEN: tl.constexpr, RENORMALIZES: tl.constexpr,
+    scores, experts, shares, gains, choice_bias, real_rows, rows,
+    CHOSEN: tl.constexpr, RENORMALIZES: tl.constexpr, SIGMOID: tl.constexpr,
     WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """Gives each visit its expert and its share of the sum. A row that pads the step gets the expert -1."""
     row, expert, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
     given = tl.load(scores + row * WIDTH + expert, real, -_INFINITY)
-    ordered = tl.where(given > -_INFINITY, given, -_INFINITY)  # A row of NaNs must find distinct experts too.
+    merit = given
+    if choice_bias is not None:
+        merit = activate(given, "sigmoid") + tl.load(choice_bias + expert, expert < WIDTH, 0.0)
+    ordered = tl.where(merit > -_INFINITY, merit, -_INFINITY)  # A row of NaNs must find distinct experts too.
     ranks = tl.full([TILE_ROWS, TILE_COLUMNS], -1, tl.int32)
     for rank in range(CHOSEN):
         is_free = real & (ranks < 0)
         best = tl.max(tl.where(is_free, ordered, -_INFINITY), 1, keep_dims=True)
         first = tl.min(tl.where(is_free & (ordered == best), expert, TILE_COLUMNS), 1, keep_dims=True)
         ranks = tl.where(expert == first, rank, ranks)
-    powers, is_chosen = tl.exp(given - tl.max(ordered, 1, keep_dims=True)), ranks >= 0
-    share = powers / tl.sum(tl.where(is_chosen, powers, 0.0) if RENORMALIZES else powers, 1, keep_dims=True)
+    is_chosen = ranks >= 0
+    share = activate(given, "sigmoid") if SIGMOID else tl.exp(given - tl.max(ordered, 1, keep_dims=True))
+    if RENORMALIZES:  # Every sigmoid may be 0.
+        share /= tl.sum(tl.where(is_chosen, share, 0.0), 1, keep_dims=True) + 1e-20
+    elif not SIGMOID:
+        share /= tl.sum(share, 1, keep_dims=True)
     if gains is not None:
         share *= tl.load(gains + expert, expert < WIDTH, 0.0)
     visit = row * CHOSEN + ranks

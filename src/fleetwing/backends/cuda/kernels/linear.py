@@ -206,6 +206,10 @@ def activate(x, ACTIVATION: tl.constexpr):
         x *= 0.5 + 0.5 * tl.erf(x * 0.7071067812)
     elif ACTIVATION == "relu":
         x = tl.where(x < 0, 0.0, x)
+    elif ACTIVATION == "relu2":
+        x = tl.where(x < 0, 0.0, x * x)
+    elif ACTIVATION == "sigmoid":
+        x = 1 / (1 + tl.exp(-x))
     else:
         tl.static_assert(ACTIVATION == "none")
     return x

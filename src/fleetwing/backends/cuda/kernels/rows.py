@@ -58,12 +58,28 @@ def norm(
 @triton.jit(do_not_specialize=["rows"])
 def gate(
     out, given, gates, rows,
-    ACTIVATION: tl.constexpr, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+    ACTIVATION: tl.constexpr, ONE_COLUMN: tl.constexpr,
+    WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
     place = row * WIDTH + column
-    x = tl.load(given + place, real, 0.0) * activate(tl.load(gates + place, real, 0.0), ACTIVATION)
-    tl.store(out + place, x, real)
+    own = tl.load(gates + row, row < rows, 0.0) if ONE_COLUMN else tl.load(gates + place, real, 0.0)
+    tl.store(out + place, tl.load(given + place, real, 0.0) * activate(own, ACTIVATION), real)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def gated_norm(
+    out, given, gates, weight, epsilon, rows,
+    GROUPS: tl.constexpr, GATE_STRIDE: tl.constexpr, GATES_FIRST: tl.constexpr,
+    WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A row here is one of the `GROUPS` groups of a token."""
+    row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
+    place, channel = row * WIDTH + column, row % GROUPS * WIDTH + column
+    x = tl.load(given + place, real, 0.0)
+    gated = x * activate(tl.load(gates + row // GROUPS * GATE_STRIDE + channel, real, 0.0), "silu")
+    scale = tl.rsqrt(tl.sum(gated * gated if GATES_FIRST else x * x, 1, keep_dims=True) / WIDTH + epsilon)
+    tl.store(out + place, gated * scale * tl.load(weight + channel, real, 0.0), real)
 
 
 @triton.jit(do_not_specialize=["rows"])
