@@ -7,7 +7,7 @@ from backends.encoded import VOCAB, WIDTH, traced_model
 
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.errors import ModelError
-from fleetwing.ir import ops
+from fleetwing.ir import ops, recurrent_ops
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,15 @@ def model(request, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("table", ["reference.ops", "cpu.lowering", "cuda.lowering"])
 def test_each_back_end_has_every_op(table):
-    kinds = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, ops.Op)}
+    names = vars(ops) | vars(recurrent_ops)
+    kinds = {kind for kind in names.values() if isinstance(kind, type) and issubclass(kind, ops.Op)}
     lowerings = pytest.importorskip(f"fleetwing.backends.{table}").LOWERINGS
-    assert lowerings.keys() == kinds - {ops.Op, ops.Gather}
+    assert lowerings.keys() == kinds - {
+        ops.Op,
+        ops.Gather,
+        recurrent_ops.RecurrentOp,
+        recurrent_ops.Recurrence,
+    }
 
 
 def test_a_missing_op_is_named_before_weights_are_read(model, target):

@@ -111,7 +111,12 @@ class SelfAttention:
 
 
 def head_norms(
-    norm: Normalization, path: str, size: int, names: tuple[str, str], *, has_keys: bool = True
+    norm: Normalization,
+    path: str,
+    size: int,
+    names: tuple[str, str] = ("q_norm", "k_norm"),
+    *,
+    has_keys: bool = True,
 ) -> HeadNorms:
     def weight(name: str) -> str:
         return norm.tracer.tensor(norm.module(f"{path}.{name}", size) + ".weight", size)
