@@ -19,6 +19,10 @@ from native.builds import run as run_program
 from native.script import Script
 from scipy.special import softmax
 
+from fleetwing.backends.reference.recurrent import ONE_TOKEN
+from fleetwing.ir.ops import Value
+from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, ShortConv, StateHeads
+
 # Products and attention share no kernel, so a few pairs reach all that every pair would.
 FORMAT_PAIRS = [("f32", "fp16"), ("f16", "int8"), ("bf16", "int4"), ("int8", "int16"), ("int4", "int8")]
 FORMAT_PAIRS += [("int5", "int16"), (STORED, "fp16")]
@@ -135,3 +139,46 @@ def check_experts(folder, driver, instruction_set, format):
     slack = 1e-6 * (np.abs(terms).sum(axis=0) + np.abs(inputs[ids]))
     np.testing.assert_array_less(np.abs(read("y") - terms.sum(axis=0) - inputs[ids]), slack)
     assert_same_bits(read("y"), read("y")[ids])
+
+
+def check_recurrent(folder, driver, instruction_set):
+    """The recurrent ops follow the reference through steps, a tree that fills its scratch, and a replay."""
+    rng, heads, x, y = np.random.default_rng(0), StateHeads(4, 2, 32, 48), Value(0, 320), Value(1, 192)
+    table = rng.standard_normal((PANEL, 1600), np.float32)
+    table[::-1].tofile(folder / "table")
+    sizes = {"taps": 4 * 320, "bias": 320, "gated": 2 * 528, "rates": 4, "steps": 4, "skip": 4, "gain": 192}
+    vectors = {name: rng.uniform(0.01, 0.5, size).astype(np.float32) for name, size in sizes.items()}
+    for name, values in vectors.items():
+        values.tofile(folder / name)
+    ops = {
+        "conv": ShortConv(x, x, "taps", 4, 7, "bias", "silu"),
+        "short": ShortConv(Value(2, 528), x, "gated", 2, 16, None, "silu", gated=True),
+        "delta": DeltaNet(y, x, x, 1592, heads, "rates", "steps"),
+        "mamba": Mamba2(y, x, x, 1596, heads, "rates", "steps", "skip"),
+    }
+    widths = {"row": 1600, "conv": 320, "short": 576, "delta": 192, "mamba": 192, "normed": 192}
+    lines = [f"buffer {name} {width} 0" for name, width in widths.items()]
+    lines += ["matrix table f32 1 25 - -", "embed row table 1600 1", "conv conv row 7 320 4 taps bias 0"]
+    lines += ["conv short row 16 528 2 gated - 1", "recurrence delta conv row 1592 4 2 32 48 rates steps -"]
+    lines += ["recurrence mamba conv row 1596 4 2 32 48 rates steps skip"]
+    lines += ["gated_norm normed mamba delta gain 192 48", "buffer last 1600 1", "select last row"]
+    lines += ["buffer logits 64 1", f"head logits last table {PANEL}", "states"]
+    ids, tree, path = rng.integers(0, PANEL, 56).tolist(), [-1] * 15 + [*range(15), 15], [0, 15, 30]
+    steps = [f"step {len(chunk)} {' '.join(map(str, chunk))}" for chunk, _ in chunks(ids, (1, 19, 32, 4))]
+    lines += [*steps[:2], f"tree 31 {' '.join(map(str, tree))}", steps[2], "replay 3 0 15 30", steps[3]]
+    (folder / "script").write_text("\n".join(lines))
+    run_program(*driver, folder, instruction_set, "3")
+
+    kept = [*range(21), *np.add(path, 21), *range(52, 56)]
+    got = {
+        name: np.fromfile(folder / "out" / name, np.float32).reshape(-1, width)[kept]
+        for name, width in widths.items()
+    }
+    for name, op in ops.items():
+        state, inputs = np.zeros(op.state_size, np.float32), ["conv", "row"][-len(op.inputs) :]
+        rows = zip(*map(got.get, inputs), strict=True)
+        expected = [ONE_TOKEN[type(op)](op, vectors.get, state, *row) for row in rows]
+        np.testing.assert_allclose(got[name][:, : op.output.width], expected, rtol=1e-4, atol=1e-4)
+    gated = (got["mamba"] * got["delta"] / (1 + np.exp(-got["delta"]))).reshape(-1, 48)
+    normed = gated / np.sqrt(np.mean(gated**2, axis=1, keepdims=True) + 1e-5)
+    np.testing.assert_allclose(got["normed"], normed.reshape(-1, 192) * vectors["gain"], rtol=1e-4, atol=1e-6)

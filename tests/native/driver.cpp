@@ -40,12 +40,24 @@ class Interpreter {
 
   void run() {
     const std::map<std::string, void (Interpreter::*)()> commands = {
-        {"buffer", &Interpreter::add_buffer}, {"matrix", &Interpreter::add_matrix},
-        {"pool", &Interpreter::add_pool},     {"embed", &Interpreter::add_embed},
-        {"norm", &Interpreter::add_norm},     {"linear", &Interpreter::add_linear},
-        {"select", &Interpreter::add_select}, {"attention", &Interpreter::add_attention},
-        {"head", &Interpreter::set_head},     {"allocate", &Interpreter::allocate},
-        {"step", &Interpreter::step},         {"experts", &Interpreter::add_experts},
+        {"buffer", &Interpreter::add_buffer},
+        {"matrix", &Interpreter::add_matrix},
+        {"pool", &Interpreter::add_pool},
+        {"embed", &Interpreter::add_embed},
+        {"norm", &Interpreter::add_norm},
+        {"linear", &Interpreter::add_linear},
+        {"select", &Interpreter::add_select},
+        {"attention", &Interpreter::add_attention},
+        {"head", &Interpreter::set_head},
+        {"allocate", &Interpreter::allocate},
+        {"step", &Interpreter::step},
+        {"experts", &Interpreter::add_experts},
+        {"conv", &Interpreter::add_conv},
+        {"recurrence", &Interpreter::add_recurrence},
+        {"gated_norm", &Interpreter::add_gated_norm},
+        {"states", &Interpreter::allocate_states},
+        {"tree", &Interpreter::set_tree},
+        {"replay", &Interpreter::replay},
     };
     for (std::string command; script_ >> command;) (this->*commands.at(command))();
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
@@ -156,6 +168,42 @@ class Interpreter {
                        0.0f);
   }
 
+  void add_conv() {
+    const Buffer output = next_buffer(), input = next_buffer();
+    const int start = next(), width = next(), taps = next();
+    const auto weight = next_vector(), bias = next_vector();
+    plan_.add<ShortConv>(output, input, start, width, weight, bias, taps, Activation::silu, bool(next()));
+  }
+
+  void add_recurrence() {
+    const Buffer output = next_buffer(), input = next_buffer(), gates = next_buffer();
+    const int start = next(), values = next(), keys = next(), key_size = next(), value_size = next();
+    const auto rates = next_vector(), step_bias = next_vector(), skip = next_vector();
+    plan_.add<Recurrence>(output, input, gates, start, values, keys, key_size, value_size, false, rates, step_bias,
+                          skip, 0.0f, 1e30f);
+  }
+
+  void add_gated_norm() {
+    const Buffer output = next_buffer(), input = next_buffer(), gates = next_buffer();
+    const auto weight = next_vector();
+    const int width = next(), group = next();
+    plan_.add<GatedNorm>(output, input, gates, 0, weight, width, group, 1e-5f, true);
+  }
+
+  // One block for the sequence, and one for the snapshot that each step takes.
+  void allocate_states() {
+    states_.resize(2 * plan_.block_bytes(pools_.size()));
+    plan_.bind_pool(pools_.size(), states_.data(), 2, states_.size() / 2);
+  }
+
+  void set_tree() { tree_ = next_list<int32_t>(); }
+
+  void replay() {
+    const auto path = next_list<int32_t>();
+    plan_.replay(1, path);
+    context_ += path.size() - std::exchange(tree_, {}).size();
+  }
+
   void add_select() {
     const Buffer output = next_buffer(), input = next_buffer();
     plan_.add<SelectRows>(output, input);
@@ -200,6 +248,11 @@ class Interpreter {
     step.query_offsets = {0, step.tokens()};
     step.context_lengths = {context_ += step.tokens()};
     step.block_tables.assign(pools_.size(), {table_});
+    if (!states_.empty()) {
+      step.block_tables.push_back({{1}});
+      step.trees = {tree_};
+      step.snapshots = {{{step.tree_start(0), 0}}};
+    }
     // Every way of sampling is taken, for the sanitizers' sake.
     for (int row = 0; row < step.tokens(); ++row) {
       step.samples.push_back({.row = row,
@@ -220,7 +273,8 @@ class Interpreter {
   std::map<std::string, Matrix> matrices_;
   std::deque<Floats> floats_;
   std::deque<Bytes> packed_, pools_;
-  std::vector<int32_t> table_;
+  Bytes states_;
+  std::vector<int32_t> table_, tree_;
   int context_ = 0;
 };
 

@@ -8,7 +8,14 @@ from pathlib import Path
 import pytest
 from backends.layouts import LEVELS
 from native.builds import ON_X86, SOURCES, require, run, tool
-from native.checks import FORMAT_PAIRS, check_experts, check_gguf_types, check_kernels, check_matrix_unit
+from native.checks import (
+    FORMAT_PAIRS,
+    check_experts,
+    check_gguf_types,
+    check_kernels,
+    check_matrix_unit,
+    check_recurrent,
+)
 
 from fleetwing.backends.cpu import _native
 from fleetwing.backends.step import SampleRequest
@@ -85,6 +92,16 @@ def test_experts_on_arm(built, tmp_path, instruction_set, format):
 @pytest.mark.parametrize("instruction_set", ["amx", "avx512vnni", "avxvnni", "avx2"])
 def test_experts_over_simde(built, tmp_path, instruction_set):
     check_experts(tmp_path, over_simde(built), instruction_set, "int4")
+
+
+def test_recurrent_ops_on_arm(built, tmp_path):
+    check_recurrent(tmp_path, on_arm(built, WITH_I8MM), "neon")
+
+
+@needs_avx2
+@pytest.mark.parametrize("instruction_set", ["amx", "avx512vnni", "avx2"])
+def test_recurrent_ops_over_simde(built, tmp_path, instruction_set):
+    check_recurrent(tmp_path, over_simde(built), instruction_set)
 
 
 @needs_avx2

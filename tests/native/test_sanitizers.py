@@ -2,7 +2,7 @@
 
 import pytest
 from native.builds import run
-from native.checks import FORMAT_PAIRS, check_experts, check_gguf_types, check_kernels
+from native.checks import FORMAT_PAIRS, check_experts, check_gguf_types, check_kernels, check_recurrent
 
 from fleetwing.backends.cpu._native import instruction_sets
 
@@ -23,6 +23,11 @@ def test_gguf_types(built, tmp_path, instruction_set):
 @pytest.mark.parametrize("format", ["bf16", "int8", "int5", "MXFP4", "Q4_K", "Q6_K"])
 def test_experts(built, tmp_path, format):
     check_experts(tmp_path, [built("address") / "driver"], instruction_sets()[0], format)
+
+
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_recurrent_ops(built, tmp_path, sanitizer):
+    check_recurrent(tmp_path, [built(sanitizer) / "driver"], instruction_sets()[0])
 
 
 def test_the_tasks_of_experts_do_not_race(built, tmp_path):
