@@ -212,6 +212,7 @@ class Step:
         """The step that `to_wire` described. Every token id is 0, and it has no samples."""
         step = cls([0] * values["query_offsets"][-1], **values)
         step.overlay = step.overlay and OverlayRows(*step.overlay)
+        step.snapshots = [[Snapshot(*each) for each in own] for own in step.snapshots]
         return step
 
 

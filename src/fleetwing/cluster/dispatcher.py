@@ -82,6 +82,7 @@ class RoutedRequest:
             streams=request.streams,
             pinned_prefix=request.pinned_prefix,
             prompt=request.prompt,
+            boundaries=list(request.boundaries),
             seed=request.seed,
             adapter=request.adapter.slot if request.adapter else None,
             prompt_logprobs=None if self._prefill else request.prompt_logprobs,

@@ -2,14 +2,15 @@
 
 import asyncio
 import dataclasses
-from collections import deque
-from collections.abc import Sequence
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from fleetwing.backends.base import widest_group
-from fleetwing.backends.step import SampleResult
+from fleetwing.backends.step import BLOCK_TOKENS, SampleResult
 from fleetwing.cache.events import BlocksRemoved, BlocksStored
 from fleetwing.cluster.messages import Json, ReplicaEvent, pack_outcome
+from fleetwing.cluster.router import snapshot_mark
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.request import EngineRequest, FinishedRequest, Listener
 from fleetwing.results import FinishReason
@@ -93,12 +94,17 @@ class EventRelay:
 
 
 class CacheMirror:
-    """The hashes of the widest group's cached blocks, followed by the cache's events for the router."""
+    """The hashes of the widest group's cached blocks, and a mark for each snapshot, for the router."""
 
     def __init__(self, engine: Engine) -> None:
         self.hashes: set[str] = set()
         self._engine = engine
-        self._group = widest_group(engine.runner.store.groups)
+        groups = engine.runner.store.groups
+        self._group = widest_group(groups)
+        self._states = len(groups) - 1 if groups[-1].is_recurrent else None
+        self.needs_snapshots = self._states is not None
+        self._marks: dict[str, str] = {}  # by the snapshot's hash
+        self._marked: Counter[str] = Counter()
         self._next_id = 0
 
     def changes(self, with_events: bool) -> Json:
@@ -107,13 +113,17 @@ class CacheMirror:
         if not events:
             return {}
         # After missed events it is safer to forget blocks that are there than to promise some that are not.
-        present = dict.fromkeys(self.hashes if events[0].id != self._next_id else (), False)
+        present: dict[str, bool] = {}
+        if events[0].id != self._next_id:
+            present, self._marks, self._marked = dict.fromkeys(self.hashes, False), {}, Counter()
         self._next_id = events[-1].id + 1
         for event in events:
             if isinstance(event, BlocksStored) and event.group == self._group:
                 present.update((block.hash, True) for block in event.blocks)
             elif isinstance(event, BlocksRemoved) and event.group == self._group:
                 present.update((each, False) for each in event.hashes)
+            elif isinstance(event, BlocksStored | BlocksRemoved) and event.group == self._states:
+                present.update(self._changed_marks(event))
         stored = [each for each, is_there in present.items() if is_there]
         self.hashes.difference_update(present)
         self.hashes.update(stored)
@@ -122,3 +132,18 @@ class CacheMirror:
             "removed": [each for each, is_there in present.items() if not is_there],
             "cache_events": list(map(dataclasses.asdict, events)) if with_events else [],
         }
+
+    def _changed_marks(self, event: BlocksStored | BlocksRemoved) -> Iterator[tuple[str, bool]]:
+        """Each mark that the event touches, and whether it still stands for a snapshot."""
+        if isinstance(event, BlocksStored):
+            [block] = event.blocks
+            if last_full := block.hash if len(block.tokens) == BLOCK_TOKENS else event.parent:
+                mark = self._marks[block.hash] = snapshot_mark(last_full)
+                self._marked[mark] += 1
+                yield mark, True
+            return
+        for mark in (self._marks.pop(each) for each in event.hashes if each in self._marks):
+            self._marked[mark] -= 1
+            if not self._marked[mark]:
+                del self._marked[mark]
+                yield mark, False

@@ -159,7 +159,7 @@ class Fleet:
             logger.warning("%s has other formats or kernels, so its answers may differ", replica.name)
         replica.fingerprint, replica.settings = hello["fingerprint"], hello["settings"]
         replica.max_model_len, replica.image_bytes = hello["max_model_len"], hello["image_bytes"]
-        replica.cached = set(hello["stored"])
+        replica.cached, replica.needs_snapshots = set(hello["stored"]), hello["needs_snapshots"]
         shown = replica.settings | {key: hello[key] for key in ("max_model_len", "process")}
         logger.info("%s is up: %s", replica.name, ", ".join(f"{key}={value}" for key, value in shown.items()))
         self._down_causes.pop(replica.name, None)

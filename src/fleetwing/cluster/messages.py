@@ -32,7 +32,7 @@ from fleetwing.sources.base import ModelSource
 if TYPE_CHECKING:
     from fleetwing.frontend.vision.images import ImageHandle
 
-VERSION = 2
+VERSION = 3
 
 Json = dict[str, Any]
 ReplicaEvent = Sequence[Any]
@@ -67,6 +67,7 @@ class StartAttempt(TypedDict):
     streams: bool
     pinned_prefix: int
     prompt: list[int]
+    boundaries: list[int]
     seed: int
     adapter: int | None
     prompt_logprobs: int | None

@@ -37,6 +37,7 @@ from fleetwing.engine.request import AdapterHandle, EngineRequest
 from fleetwing.errors import EngineError, FleetwingError, RequestError
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import Runtime
+from fleetwing.ir.cache_spec import RecurrentSpec
 from fleetwing.models import fetch_model
 from fleetwing.sources.adapters import Adapter
 
@@ -45,6 +46,7 @@ logger = logging.getLogger("fleetwing")
 PIN_SECONDS = 60.0
 _PULL_SECONDS = 120.0
 _PULLS = 2  # Transfers that may wait for room in the cache. The rest stay pinned where they are.
+_STATES_OF_A_PIN = 2  # after its prompt, and before the last token
 _CACHE_EVENT_CAPACITY = 1 << 16
 
 Peers = Callable[[str], ReplicaHandle]  # by name
@@ -85,6 +87,7 @@ class Replica:
             "max_model_len": engine.max_model_len,
             "image_bytes": engine.image_bytes,
             "process": os.getpid(),
+            "needs_snapshots": self._mirror.needs_snapshots,
             "stored": [*self._mirror.hashes],
         }
         try:
@@ -200,7 +203,9 @@ class ReplicaSession:
         # A call's attempts start one by one, so it has one place in each queue: for threads, pins and pulls.
         self._turns: WeakValueDictionary[tuple[str, bool], asyncio.Lock] = WeakValueDictionary()
         self._pulls = asyncio.Semaphore(_PULLS)
-        self._pin_room = engine.cache_stats().total_blocks * BLOCK_TOKENS // len(engine.runner.store.groups)
+        paged = [group.blocks for group in engine.groups if not isinstance(group.spec, RecurrentSpec)]
+        self._states = sum(group.blocks for group in engine.groups) - sum(paged)
+        self._pin_room = sum(paged) * BLOCK_TOKENS // len(paged)
         self._pin_queue = asyncio.Lock()
         self._unpinned = asyncio.Event()
 
@@ -297,6 +302,7 @@ class ReplicaSession:
         return processor, replace(
             processor.request,
             prompt=prompt,
+            boundaries=command["boundaries"],
             call=command["call"],
             seed=command["seed"],
             given=command["given"],
@@ -321,7 +327,11 @@ class ReplicaSession:
         """Waits for room to pin a prompt, so that slow decode replicas cost no earlier prompt its pin.
 
         One call may fill half of the room. A single prompt may be longer, and then counts as that half.
+        However short it is, it counts for no less than its share of the recurrent states.
         """
+        tokens += -tokens % BLOCK_TOKENS
+        if self._states:
+            tokens = max(tokens, self._pin_room // max(self._states // _STATES_OF_A_PIN, 1))
         share = self._pin_room // 2
         while (own := self._pinned_by_call()[attempt.call]) and own + tokens > share:
             await self._next_unpinning()
@@ -330,7 +340,7 @@ class ReplicaSession:
                 taken + tokens > self._pin_room
             ):
                 await self._next_unpinning()
-            attempt.pinned_tokens = tokens + -tokens % BLOCK_TOKENS
+            attempt.pinned_tokens = tokens
 
     def _pinned_by_call(self) -> Counter[str]:
         tokens: Counter[str] = Counter()
@@ -353,6 +363,8 @@ class ReplicaSession:
         """Submits a request with its prompt's blocks from a prefill replica, or without if that fails."""
         try:
             transfer = await self._pull(*source, skip)
+            if self._states and len(request.prompt) > 1 and not transfer.indices[-1]:
+                raise KVTransferRefused("its prefill replica had no recurrent state to spare for a snapshot")
             size = sum(data.nbytes for data in transfer.data)
             submit(replace(request, kv_transfer=transfer))
         except KVTransferRefused as refusal:

@@ -38,7 +38,8 @@ class ReplicaInfo:
     settings: dict[str, Any] = field(default_factory=dict)  # its formats and hardware
     max_model_len: int = 0
     image_bytes: int = 0
-    cached: set[str] = field(default_factory=set)  # block hashes
+    needs_snapshots: bool = False  # Its model has recurrent layers.
+    cached: set[str] = field(default_factory=set)  # block hashes, and each `snapshot_mark`
     pending: Counter[str] = field(default_factory=Counter)  # those of the prompts that it has yet to compute
     pending_tokens: int = 0
     sequences: int = 0
@@ -52,11 +53,25 @@ class ReplicaInfo:
         pending = self.pending if with_pending else ()
         return bisect_left(hashes, True, key=lambda each: each not in self.cached and each not in pending)
 
+    def reusable_blocks(self, hashes: Sequence[str]) -> int:
+        """How many leading blocks it need not compute, once it has computed the prompts that it was given."""
+        blocks = self.cached_blocks(hashes, with_pending=True)
+        while self.needs_snapshots and blocks:
+            if hashes[blocks - 1] in self.pending or snapshot_mark(hashes[blocks - 1]) in self.cached:
+                break
+            blocks -= 1
+        return blocks
+
     def takes_prefills(self) -> bool:
         return self.role in ("both", "prefill") or (self.role == "flexible" and not self.decodes)
 
     def takes_decodes(self) -> bool:
         return self.role in ("both", "decode") or (self.role == "flexible" and not self.prefills)
+
+
+def snapshot_mark(block_hash: str) -> str:
+    """What stands in a mirror for the snapshots that lie less than a block past the end of this one."""
+    return f"{block_hash}+"
 
 
 def block_hashes(request: EngineRequest) -> list[str]:
@@ -136,10 +151,12 @@ class Router:
         decoders = [each for each in fitting if each.role != "prefill"]
         candidates = of_role or decoders or fitting
 
-        reusable = hashes if request.prompt_logprobs is None or pulls else ()
+        reusable = hashes if request.prompt_logprobs is None else ()
 
         def missing(replica: ReplicaInfo) -> int:
-            return len(request.prompt) - BLOCK_TOKENS * replica.cached_blocks(reusable, with_pending=True)
+            if pulls:  # A recurrent state comes along in any case.
+                return len(request.prompt) - BLOCK_TOKENS * replica.cached_blocks(hashes, with_pending=True)
+            return len(request.prompt) - BLOCK_TOKENS * replica.reusable_blocks(reusable)
 
         def cost(replica: ReplicaInfo) -> float:
             waiting = replica.pending_tokens + replica.sequences * min(request.max_tokens, _USUAL_OUTPUT)

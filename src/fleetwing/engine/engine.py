@@ -74,6 +74,7 @@ class Engine:
             draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
         runner.store.allocate([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
+        self.groups = plan.groups
         self.image_bytes = plan.image_bytes
         self.prompt_chars = plan.prompt_chars
         self.runner = runner  # for measuring: step it only while the engine is idle, or from a stand-in
@@ -135,6 +136,7 @@ class Engine:
         adapter: AdapterHandle | None = None,
         *,
         media: tuple[MediaSpan, ...] = (),
+        boundaries: tuple[int, ...] = (),
     ) -> Future[Pin]:
         """Computes a prefix and holds it. One that cannot be held logs a warning and has no tokens."""
         id = next(self._ids)
@@ -146,7 +148,12 @@ class Engine:
             listener.settle(f"it has {len(prompt)} tokens, and max_model_len is {self.max_model_len}")
         else:
             request = EngineRequest(
-                prompt=prompt, max_tokens=0, media=media, cache_salt=cache_salt, adapter=adapter
+                prompt=prompt,
+                max_tokens=0,
+                media=media,
+                cache_salt=cache_salt,
+                adapter=adapter,
+                boundaries=boundaries,
             )
             sequence = self._first_sequence(id, next(self._calls), request, listener, self._clock(), True)
             self._loop.enqueue([sequence])

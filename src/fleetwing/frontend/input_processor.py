@@ -134,6 +134,7 @@ class InputProcessor:
             cache_salt=params.cache_salt,
             cache_user=params.cache_user,
             shared_length=prompt.shared_length,
+            boundaries=prompt.boundaries,
         )
         return OutputProcessor(request, prompt, params, parser)
 

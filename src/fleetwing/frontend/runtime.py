@@ -84,10 +84,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:
         toolset = self.renderer.toolset(options)
-        prompt = self.renderer.tokenize_chat(messages, options, toolset)
-        if params.cache_user:
-            shared_length = self.renderer.shared_length(prompt, messages, options, toolset)
-            prompt = dataclasses.replace(prompt, shared_length=shared_length)
+        prompt = self.renderer.chat_prompt(messages, options, toolset, has_user=bool(params.cache_user))
         thinking = template_variables(options).get("enable_thinking")
         starts_text = not options.get("continue_final_message")
         reply = ReplyOptions(starts_text=starts_text, enable_thinking=thinking, toolset=toolset)
@@ -95,8 +92,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 
     def prepare_untemplated(self, messages: object, params: SamplingParams) -> OutputProcessor:
         """A request that continues the messages' contents, joined with no chat template around them."""
-        text, images = self.renderer.join(messages), self.renderer.load_images(messages)
-        prompt = self.renderer.tokenize(text, images, templated=False)
+        prompt = self.renderer.untemplated_prompt(messages)
         return self._inputs.process(prompt, params, self.adapters, ReplyOptions(splits_reasoning=False))
 
     def prepare_either(
@@ -174,7 +170,10 @@ class Runtime(BaseRuntime[Engine]):
         self, prefix: TokenPrompt, cache_salt: str | None = None, adapter: str | None = None
     ) -> Future[Pin]:
         check_name("cache_salt", cache_salt)
-        return self.engine.pin(prefix.ids, cache_salt, self.adapters.find(adapter), media=prefix.media)
+        handle = self.adapters.find(adapter)
+        return self.engine.pin(
+            prefix.ids, cache_salt, handle, media=prefix.media, boundaries=prefix.boundaries
+        )
 
     def outage(self) -> str | None:
         return self._split.outage() if self._split else None

@@ -30,7 +30,6 @@ from fleetwing.ir.program import Graph
 
 CALIBRATION_SEQUENCES = 8
 _BLOCKS = 2
-CALIBRATION_BLOCKS = CALIBRATION_SEQUENCES * _BLOCKS
 _ROUNDS = 2
 _SECONDS_BETWEEN_LOG_LINES = 5
 # Keeps a channel that the text happened not to use from being given no precision at all.
@@ -143,11 +142,9 @@ class ActivationMeter:
             kv_type=KVType.int8,
             keep_values=True,
         )
-        self._tables: list[list[list[int]]] = []  # for each group: every sequence's own blocks
-        for index, spec in enumerate(graph.cache_groups):
-            blocks = 1 if isinstance(spec, RecurrentSpec) else _BLOCKS
-            allocate_pool([self._lowered], index, CALIBRATION_SEQUENCES * blocks)
-            self._tables.append(np.arange(CALIBRATION_SEQUENCES * blocks).reshape(-1, blocks).tolist())
+        self._tables = calibration_tables(graph)
+        for index, tables in enumerate(self._tables):
+            allocate_pool([self._lowered], index, np.size(tables))
         matrices = graph.tensors("matrix")
         self._operands = [(part, m.operand) for m in matrices if m.operand for part in layout.stacks[m.names]]
         self.energies = {names: np.zeros(x.width) for names, x in self._operands}
@@ -163,18 +160,23 @@ class ActivationMeter:
         return self._lowered.taps(CALIBRATION_SEQUENCES)[0]
 
 
+def calibration_tables(graph: Graph) -> list[list[list[int]]]:
+    """The block tables with which a graph runs the text. Each sequence has blocks of its own."""
+    widths = (1 if isinstance(spec, RecurrentSpec) else _BLOCKS for spec in graph.cache_groups)
+    return [np.arange(CALIBRATION_SEQUENCES * width).reshape(-1, width).tolist() for width in widths]
+
+
 def generate_calibration_text(vocab_size: int, run: Callable[[Step], list[SampleResult]]) -> None:
-    """Samples the same text every time, by calling `run` with each step."""
+    """Samples the same text every time, by calling `run` with each step. That adds the block tables."""
     count = CALIBRATION_SEQUENCES
     rows = range(count)
-    tables = [[list(range(row * _BLOCKS, (row + 1) * _BLOCKS)) for row in rows]]
     uniform, advance = random.Random(0).random, _progress("Calibrating", _ROUNDS * _BLOCKS * BLOCK_TOKENS)
     for _ in range(_ROUNDS):
         # Tokenizers give common words low ids.
         tokens = [int(vocab_size * (0.01 + 0.1 * uniform())) for _ in rows]
         for length in range(1, _BLOCKS * BLOCK_TOKENS + 1):
             samples = [SampleRequest(row, temperature=1.0, top_p=0.98, uniform=uniform()) for row in rows]
-            sampled = run(Step(tokens, [*rows, count], [length] * count, tables, samples))
+            sampled = run(Step(tokens, [*rows, count], [length] * count, [], samples))
             tokens = [max(each.token, 0) for each in sampled]
             advance(1)
 

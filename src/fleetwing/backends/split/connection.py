@@ -28,7 +28,7 @@ _POLL_SECONDS = 0.25  # While the cloud is away, the engine gets its thread back
 # A step that kills the cloud would be tried for ever, so this many losses in this time end the requests.
 _MOST_LOSSES, _LOSS_SECONDS = 5, 600
 _SMOOTHING = 0.1
-VERSION = 2
+VERSION = 3
 
 
 def pack(content: object) -> bytes:

@@ -18,11 +18,11 @@ from numpy.typing import NDArray
 from fleetwing.backends import open_device
 from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.cpu.loading import (
-    CALIBRATION_BLOCKS,
     CALIBRATION_SEQUENCES,
     ActivationMeter,
     Balancing,
     balancing_scales,
+    calibration_tables,
     generate_calibration_text,
     needs_calibration,
 )
@@ -55,11 +55,11 @@ class _Passthrough:
     """A runner in the place of an `ActivationMeter`, on a GPU, whose formats need no scales."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner = runner
-        runner.store.allocate([CALIBRATION_BLOCKS])
+        self.runner, self._tables = runner, calibration_tables(runner.program)
+        runner.store.allocate([np.size(tables) for tables in self._tables])
 
     def run(self, step: Step) -> list[SampleResult]:
-        return self.runner.step(step).result()
+        return self.runner.step(replace(step, block_tables=self._tables)).result()
 
     def output(self) -> NDArray[np.float32]:
         return self.runner.taps(CALIBRATION_SEQUENCES)[:, : self.runner.program.taps[0].width]

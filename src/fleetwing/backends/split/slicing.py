@@ -19,18 +19,19 @@ class LayerSlice:
     """Some layers of a Program. Unless they are the last, their first tap is the stream that they pass on."""
 
     program: Graph
-    groups: list[int]  # the whole model's number for each of its KV groups
+    groups: list[int]  # the whole model's number for each of its cache groups, of which it may have none
     columns: range  # of the overlay, so that an image's embeddings stay with the layers that read them
 
     def narrow(self, step: Step) -> Step:
-        """Its share of a step: its own tables and overlay, and the samples if it has the head."""
+        """Its share of a step: its own tables, overlay and snapshots, and the samples if it has the head."""
         overlay = None
         if step.overlay and self.columns:
             values = step.overlay.values[:, self.columns.start : self.columns.stop]
             overlay = OverlayRows(step.overlay.rows, np.ascontiguousarray(values))
         tables = [step.block_tables[group] for group in self.groups]
         samples = step.samples if self.program.head else []
-        return replace(step, block_tables=tables, overlay=overlay, samples=samples)
+        snapshots = step.snapshots if step.snapshots and self.program.recurrent_ops else []
+        return replace(step, block_tables=tables, overlay=overlay, samples=samples, snapshots=snapshots)
 
 
 class Slices(NamedTuple):

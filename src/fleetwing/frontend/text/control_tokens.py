@@ -108,6 +108,14 @@ class ControlTokens:
         """The control token that the text starts with."""
         return self._ids[found[0]] if (found := self._pattern.match(text)) else None
 
+    def last_before(self, text: str, end: int, skipped: str | None = None) -> tuple[int, int, int] | None:
+        """Where the last control token before `end` starts, its id, and how often it came earlier."""
+        found = [each for each in self._pattern.finditer(text, 0, end) if each[0] != skipped]
+        if not found:
+            return None
+        *earlier, last = found
+        return last.start(), self._ids[last[0]], sum(each[0] == last[0] for each in earlier)
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Token ids with a control token only where the text spells one exactly, and not escaped."""
         if not any(escape in text for escape in self._unescaped):
