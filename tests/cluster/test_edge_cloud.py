@@ -229,7 +229,7 @@ def test_no_token_id_crosses_while_calibrating_or_answering(
     # A new field of a step crosses unless it is private, so docs/cluster.md must be checked against it.
     *_, (_, parts) = json.loads(texts[1][-1])[1]
     sizes = {"query_offsets", "context_lengths", "block_tables", "source_lengths", "segments"}
-    shapes = {"trees", "shifts", "lookahead"}
+    shapes = {"trees", "shifts", "lookahead", "snapshots"}
     assert parts[BODY]["$step"].keys() == sizes | shapes | {"adapters", "features", "overlay"}
     # The calibration text's two rounds write different tokens, and a later start needs none.
     measured = [text for text in texts[0] if b'"measure"' in text]

@@ -61,7 +61,8 @@ class LoweredProgram:
         self.inputs: list[ops.Input] = []  # These have no native op: `run` fills their buffers.
         self.layout, self._weights = layout, weights
         # An encoder keeps no cache, but its keys and values need a pool while a layer runs.
-        specs = list(graph.attention_groups) if graph.cache_groups else [FullAttentionSpec()]
+        is_uncached = graph.ops_of(ops.Attention) and not graph.cache_groups
+        specs = [FullAttentionSpec()] if is_uncached else list(graph.attention_groups)
         self.pools = {spec: self.plan.add_pool(kv_type, spec.window or 0, spec.sink_tokens) for spec in specs}
         for op in graph.body:
             LOWERINGS[type(op)](op, self)

@@ -139,9 +139,11 @@ class RecurrentManager(CacheManager):
             table, end = self._table(seq), step.context_lengths[index]
             assert table.position == end - (step.query_offsets[index + 1] - step.query_offsets[index])
             end -= len(step.trees[index]) if step.trees else 0
-            if (table.plan.ahead or seq.slides_to) and (snapshots := self._take_snapshots(seq, end)):
-                step.snapshots = step.snapshots or [[] for _ in batch]
-                step.snapshots[index] = snapshots
+            if table.plan.ahead or seq.slides_to:
+                owed = sum(map(self._is_pin_due, batch[index + 1 :], step.context_lengths[index + 1 :]))
+                if snapshots := self._take_snapshots(seq, end, owed):
+                    step.snapshots = step.snapshots or [[] for _ in batch]
+                    step.snapshots[index] = snapshots
             table.position = end
         super().fill_step(step, batch)
 
@@ -224,18 +226,27 @@ class RecurrentManager(CacheManager):
             self._block_store.replay(self.group, table.block_ids[_LIVE], path)
             table.position += len(path)
 
-    def _take_snapshots(self, seq: SequenceBlocks, end: int) -> list[Snapshot]:
-        """Finds blocks for the snapshots up to `end`. Returns those that the step must fill."""
+    def _is_pin_due(self, seq: SequenceBlocks, end: int) -> bool:
+        if not seq.slides_to:
+            return False
+        table = self._table(seq)
+        return table.position <= seq.slides_to <= end and _PINNED not in table.blocks
+
+    def _take_snapshots(self, seq: SequenceBlocks, end: int, owed: int) -> list[Snapshot]:
+        """Finds blocks for the snapshots up to `end`. Returns those that the step must fill.
+
+        It leaves the blocks that are `owed` to pins later in the step.
+        """
         pool, table = self.pool, self._table(seq)
         ahead = table.plan.ahead
         due = {length: ahead.pop(length) for length in list(ahead) if length <= end}
         due = {length: matters for length, matters in due.items() if not self._find(seq.hashes, length)}
         pinned = seq.slides_to or 0
-        if pinned and table.position <= pinned <= end and _PINNED not in table.blocks:
+        if self._is_pin_due(seq, end):
             due[pinned] = True
         blocks = {}
         for length in sorted(due, key=lambda length: (length != pinned, not due[length], length)):
-            if pool.free <= (0 if due[length] else _KEPT_FOR_BOUNDARIES):
+            if pool.free <= owed * (length != pinned) + (0 if due[length] else _KEPT_FOR_BOUNDARIES):
                 continue
             if length == table.position:
                 blocks[length] = pool.allocate_copy(table.blocks[_LIVE], self._block_tokens)
