@@ -165,7 +165,7 @@ def test_the_spellings_of_each_version(name, tmp_path):
         rope = text.pop("rope_parameters")
         text["rope_theta"] = rope.pop("rope_theta")
         config["vision_config"].pop("rope_parameters", None)
-        if name == "Qwen3-VL":
+        if name.startswith("Qwen3"):
             text["rope_scaling"] = rope | {"mrope_interleaved": True}
         elif "Qwen" in name:
             text["rope_scaling"] = {"type": "mrope", "mrope_section": rope["mrope_section"]}

@@ -7,7 +7,7 @@ from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.attention import SelfAttention
-from fleetwing.models.layers.decoder import Host, decoder
+from fleetwing.models.layers.decoder import Host, decoder, read_layer_types
 from fleetwing.models.layers.delta_net import GatedDeltaNet
 from fleetwing.models.layers.mlp import MLP, read_activation
 from fleetwing.models.layers.moe import MoE, read_counts
@@ -33,7 +33,7 @@ MOE_DEFAULTS = DEFAULTS | {
     "shared_expert_intermediate_size": 512,
 }
 NEXT_DEFAULTS = MOE_DEFAULTS | {"num_experts": 512, "num_experts_per_tok": 10}
-_RECURRENT, _ATTENTION = "linear_attention", "full_attention"
+_RECURRENT = "linear_attention"
 
 
 def qwen3_5_text(config: ModelConfig, tracer: Tracer, host: Host | None = None) -> Program:
@@ -126,11 +126,7 @@ def _is_in_tower(tensor: str) -> bool:
 
 
 def _recurrent_layers(config: ModelConfig) -> list[bool]:
-    count = config.count("num_hidden_layers")
-    if "layer_types" not in config:
-        period = config.count("full_attention_interval", 4)
-        return [(index + 1) % period != 0 for index in range(count)]
-    kinds = config.names("layer_types")
-    if len(kinds) != count or not set(kinds) <= {_RECURRENT, _ATTENTION}:
-        config.refuse("layer_types", f"it must say {_RECURRENT} or {_ATTENTION} for {count} layers")
-    return [kind == _RECURRENT for kind in kinds]
+    if "layer_types" in config:
+        return [kind == _RECURRENT for kind in read_layer_types(config, (_RECURRENT, "full_attention"))]
+    period = config.count("full_attention_interval", 4)
+    return [(index + 1) % period != 0 for index in range(config.count("num_hidden_layers"))]
