@@ -54,4 +54,5 @@ def test_a_call_its_result_and_the_answer(name, start, tmp_path, monkeypatch):
     tokens = server.call("POST", "/tokenize", {"messages": chat, "tools": TOOLS, **thinks}).body["tokens"]
     history = server.call("POST", "/detokenize", {"tokens": tokens}).body["prompt"].partition("Weather?")[2]
     assert history.index("weather") < history.index("Zürich") < history.index(RESULT)
-    assert (THOUGHT in history) == (bool(thinks) and name != "smollm3")  # That template prints no reasoning.
+    prints_reasoning = name not in ("smollm3", "nemotron-nano2")
+    assert (THOUGHT in history) == (bool(thinks) and prints_reasoning)

@@ -32,7 +32,9 @@ LIKE_SMOLLM3 = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_TOKEN = re.compile(r'<\|[\w/"]+\|?>|<\w+\|>|\[/?[A-Z_]{3,}\]|</?s>|</?think>|</?tool_(?:call|response)>')
+_TOKEN = re.compile(
+    r'<\|[\w/"]+\|?>|<\w+\|>|\[/?[A-Z_]{3,}\]|</?s>|</?think>|</?tool_(?:call|response)>|<SPECIAL_\d+>'
+)
 
 WEATHER = {
     "type": "object",
@@ -100,6 +102,15 @@ FAMILIES = {
         "ibm-granite-granite-3.3-2B-Instruct", "<|end_of_text|>", f"<|tool_call|>[{_OBJECT}]"
     ),
     "granite4": Family("ibm-granite-granite-4.0", "<|end_of_text|>", _HERMES),
+    "nemotron-nano2": Family(
+        "NVIDIA-Nemotron-Nano-v2",
+        "<SPECIAL_12>",
+        f"<TOOLCALL>[{_OBJECT}]</TOOLCALL>",
+        _THINK.removeprefix("<think>\n"),
+    ),
+    "nemotron3": Family(
+        "NVIDIA-Nemotron-3-Nano-30B-A3B-BF16", "<|im_end|>", _XML, _THINK.removeprefix("<think>\n")
+    ),
     "phi3": Family("microsoft-Phi-3.5-mini-instruct", "<|end|>", _HERMES),
     "phi4-mini": Family(LIKE_PHI_4_MINI, "<|end|>", f"<|tool_call|>[{_OBJECT}]<|/tool_call|>"),
     "smollm3": Family("HuggingFaceTB-SmolLM3-3B", "<|im_end|>", _HERMES, _THINK),

@@ -86,7 +86,9 @@ def _mamba(config: ModelConfig, tracer: Tracer) -> Block:
 def _attention(config: ModelConfig, tracer: Tracer) -> Block:
     if "sliding_window" in config:
         config.refuse("sliding_window", "this family attends to the whole context")
-    config = config.with_defaults({"head_dim": config.count("attention_head_dim", 128)})
+    if "head_dim" not in config and "attention_head_dim" in config:  # as the first checkpoints have it
+        config = config.with_values({"head_dim": config.count("attention_head_dim")})
+    config = config.with_defaults({"head_dim": 128})
     bias = config.flag("attention_bias", False)
     return partial(SelfAttention(config, tracer, qkv_bias=bias, output_bias=bias), turns=False)
 
