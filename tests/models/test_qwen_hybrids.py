@@ -27,7 +27,8 @@ from support.quantized_models import awq, fp8_blocks, gptq, save_quantized
 from support.random_adapters import save_peft_adapter
 from vision.oracles import QWEN_3_5, build
 
-from fleetwing import LLM, ModelError, SamplingParams
+from fleetwing import LLM, ConfigError, ModelError, SamplingParams
+from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.models import load_model, trace_model
 from fleetwing.models.layers.delta_net import TILED_KEY
 from fleetwing.sources.checkpoint import DerivedTensor
@@ -193,6 +194,18 @@ def test_a_vision_model_without_its_tower_runs_for_text(tmp_path):
     edit_tensors(tmp_path, lambda tensors: {name: t for name, t in tensors.items() if "merger" not in name})
     assert "merger.norm.weight is missing" in load_model(tmp_path).why_no_images
     assert max(differences(tmp_path, oracle)) < TOLERANCE
+
+
+def test_sinks_take_the_place_of_images(tmp_path):
+    build(QWEN_3_5, tmp_path)
+    model = load_model(tmp_path, [24], 3)
+    assert "sink_tokens" in model.why_no_images and model.program.encoder is None
+    assert [(op.window, op.sink_tokens) for op in model.program.cached_attention] == [(24, 3)] * 2
+    ids = random_ids(model, 100)
+    expected, actual = (logits_of(each, ids, [29, 1]) for each in (ReferenceRunner(model), cpu_runner(model)))
+    assert np.abs(log_softmax(actual) - log_softmax(expected)).max() < TOLERANCE
+    with pytest.raises(ConfigError, match="3 windows, but the model has 2 layers"):
+        load_model(tmp_path, [24] * 3, 3)
 
 
 def test_value_heads_in_tiled_order(tmp_path, saved):

@@ -192,7 +192,7 @@ def trace_model(
         return trace(forward)
     try:
         model = replace(trace(forward), is_tower_optional=True)
-    except ModelError as error:  # If the text model is at fault, this raises again.
+    except (ModelError, ConfigError) as error:  # If the text model is at fault, this raises again.
         why = f"the model's vision tower cannot run. {error}"
         return replace(trace(without_tower), is_tower_optional=True, why_no_images=why)
     try:
