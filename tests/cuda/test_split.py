@@ -9,6 +9,7 @@ from cluster.local_cloud import LocalTransport
 from cluster.test_edge_cloud import save_adapter
 from cuda.conftest import SMALL
 from cuda.test_llm import answers, params
+from models import mamba_hybrids
 from speculation.drafts import save_random_head
 from support import random_vision_models as vision
 from support.random_models import save_random_llama
@@ -118,6 +119,20 @@ def test_a_gpu_runs_the_text_that_calibrates_a_cpu(
         True,
         False,
     ]
+
+
+def test_a_gpu_calibrates_and_runs_parts_with_only_a_state_or_no_cache(gpu, tmp_path, monkeypatch):
+    if gpu.is_interpreted:
+        monkeypatch.setattr("fleetwing.backends.cpu.loading.BLOCK_TOKENS", 1)
+        monkeypatch.setattr("fleetwing.backends.cpu.loading._ROUNDS", 1)
+    layers = {"num_hidden_layers": 3, "hybrid_override_pattern": "M*-"}
+    mamba_hybrids.save(tmp_path, "Nemotron-H", vocab_size=vision.VOCAB_SIZE, **layers)
+    vision.save_tokenizer(tmp_path, "smolvlm")
+    request, scores = params(max_tokens=1, prompt_logprobs=0), []
+    for options in ({"device": "cpu", "quantization": "none"}, {"device": "cuda", "edge_last_layers": 1}):
+        with LLM(tmp_path, kv_cache_states=2, **options, **COMMON) as llm:
+            scores.append(llm.generate(PROMPTS[0], request)[0].prompt_logprobs[1:])
+    np.testing.assert_allclose(*scores, atol=0.25)
 
 
 def test_unasked_both_sides_stay_on_the_cpu(gpu, folder):

@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from models import qwen_hybrids
 from models.checkpoints import save_t5
 from support.random_models import save_random_llama
 
@@ -79,6 +80,16 @@ def test_t5_answers_the_first_half_of_a_chunk_with_the_second(tmp_path, target):
     loss = oracle(input_ids=source, labels=answer).loss.item()
     assert math.log(reference.perplexity) == pytest.approx(loss, abs=0.005)
     assert 0 < rough.mean_kl < 0.01
+
+
+def test_a_recurrent_state_lasts_through_a_chunk_and_not_into_the_next(tmp_path):
+    oracle, chunks = qwen_hybrids.save(tmp_path), np.random.default_rng(0).integers(3, 256, (2, 80))
+    labels = torch.tensor(chunks).masked_fill(torch.arange(80) <= 40, -100)
+    formats = [NumberFormat("int8", "int8")]
+    reference, rough = compare_formats(load_model(tmp_path), chunks.tolist(), formats, 1, lambda: None)
+    loss = oracle(input_ids=torch.tensor(chunks), labels=labels).loss.item()
+    assert math.log(reference.perplexity) == pytest.approx(loss, abs=0.002)
+    assert 0 < rough.mean_kl < 0.02
 
 
 def test_formats_that_do_not_fit_together_are_refused_before_loading(tiny_folder, monkeypatch):

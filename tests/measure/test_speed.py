@@ -5,6 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 from backends.running import cpu_runner
+from models import qwen_hybrids
 from models.checkpoints import save_t5
 from support.random_models import save_random_llama
 
@@ -12,7 +13,8 @@ from fleetwing import LLM, SamplingParams
 from fleetwing.backends.cpu.profiling import CPUCeilings
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.backends.work import Work, work_by_op
-from fleetwing.measure.speed import Probe
+from fleetwing.ir.recurrent_ops import DeltaNet
+from fleetwing.measure.speed import Probe, benchmark
 from fleetwing.models import load_model
 
 
@@ -62,14 +64,31 @@ def test_the_ceiling_is_the_slower_of_memory_and_arithmetic(runner):
     assert ceilings.least_seconds(Work(20, {"f16": 100, "f32": 100})) == 3
 
 
-def test_only_full_decode_steps_are_computed_and_their_contexts_are_real(tiny_folder):
+@pytest.fixture
+def hybrid_folder(tmp_path):
+    qwen_hybrids.save_for_chat(tmp_path)
+    return tmp_path
+
+
+def test_a_model_with_recurrent_layers_is_measured_in_every_workload(hybrid_folder, monkeypatch):
+    monkeypatch.setattr("fleetwing.backends.cpu.profiling._STREAM_BYTES", 1 << 20)
+    sizes = {"prompt_tokens": 40, "context_tokens": 200, "batch_sizes": [3]}
+    report = benchmark(str(hybrid_folder), {"threads": 1}, **sizes, seconds=0)
+    assert [each.streams for each in report.workloads] == [1, 1, 1, 3]
+    for each in report.workloads:
+        assert {op.op for op in each.ops if op.share_of_ceiling} >= {"attention", DeltaNet.label}
+
+
+@pytest.mark.parametrize("folder", ["tiny_folder", "hybrid_folder"])
+def test_only_full_decode_steps_are_computed_and_their_contexts_are_real(request, folder):
+    folder = request.getfixturevalue(folder)
     prompt = list(range(100, 164))
     params = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True)
-    with LLM(tiny_folder, prefix_caching=False, speculation="off", max_step_tokens=70) as llm:
+    with LLM(folder, prefix_caching=False, speculation="off", max_step_tokens=70) as llm:
         probe = Probe(llm._runtime.engine)
         with probe.keeping_blocks():
             llm.generate(prompt, SamplingParams(max_tokens=1))
-        llm.generate([list(range(500, 600))] * 4, params)  # leaves other keys and values in the blocks
+        llm.generate([list(range(200, 300))] * 4, params)  # leaves other keys and values in the blocks
 
         with probe.timing_decode(streams=1, steps=11):
             [pretended] = llm.generate(prompt, params)

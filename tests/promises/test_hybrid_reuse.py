@@ -51,7 +51,7 @@ def system_length(results):
     return next(index for index, column in enumerate(columns) if len(set(column)) > 1)
 
 
-@pytest.mark.parametrize(("states", "keeps_reasoning"), [(None, True), (5, True), (5, False)])
+@pytest.mark.parametrize(("states", "keeps_reasoning"), [(None, True), (4, True), (4, False)])
 def test_a_chat_computes_nothing_before_its_last_answer_again(folder, monkeypatch, states, keeps_reasoning):
     with start(folder, kv_cache_states=states) as llm:
         LongChat(monkeypatch, keeps_reasoning).take_turns(20, asking(llm))
@@ -60,13 +60,13 @@ def test_a_chat_computes_nothing_before_its_last_answer_again(folder, monkeypatc
 
 def test_nor_does_it_after_a_restart(folder, monkeypatch, tmp_path):
     chat, sent = LongChat(monkeypatch), itertools.count()
-    engines = [start(folder, kv_cache_dir=tmp_path, kv_cache_states=5)]
+    engines = [start(folder, kv_cache_dir=tmp_path, kv_cache_states=4)]
 
     def ask(messages, tools):
         """Every fourth request finds a new engine, so some do in the midst of their tool calls."""
         if next(sent) % 4 == 3:
             engines[-1].close()
-            engines.append(start(folder, kv_cache_dir=tmp_path, kv_cache_states=5))
+            engines.append(start(folder, kv_cache_dir=tmp_path, kv_cache_states=4))
         return asking(engines[-1])(messages, tools)
 
     try:

@@ -111,11 +111,12 @@ def test_a_fifth_of_the_workloads_on_this_family(offset, variant, tmp_path):
     assert run_workloads(seeds, [VariantKit(tmp_path, variant)], tmp_path)["batched"]
 
 
+def engaged_names(seen):
+    return {name for key, count in seen.items() if count for name in ([key] if isinstance(key, str) else key)}
+
+
 def assert_every_feature_works(kit, tmp_path):
     seen = run_workloads(range(FIRST_SEED, FIRST_SEED + WORKLOADS), [kit], tmp_path)
-    found = {
-        name for key, count in seen.items() if count for name in ([key] if isinstance(key, str) else key)
-    }
     features = {name for group in PER_REQUEST for name in group} - (set() if kit.images else {"image"})
     wanted = {*CACHE_COUNTERS, *PER_ENGINE, *features, *kit.drafters} - {"auto", "off"}
-    assert sorted(wanted - found) == []
+    assert sorted(wanted - engaged_names(seen)) == []

@@ -62,6 +62,9 @@ class Kit:
         """A request that this model can take."""
         return request
 
+    def more_machinery(self, rng):
+        return {}
+
     def _template(self):
         """A user who asks for it gets a reply that starts inside the reasoning."""
         template = json.loads((self.model / "chat_template.json").read_text())["chat_template"]
@@ -127,7 +130,8 @@ def draw_machinery(rng, kit, drafter, folder):
     }
     if drafter not in ("off", "auto"):
         options |= {"draft_top_k": 4, "draft_steps": 3, "draft_tree_size": rng.choice([6, 16])}
-    return options | rng.choice([{}, {"stage_policy": "throughput-first"}, {"tpot_target": 0.002}])
+    options |= rng.choice([{}, {"stage_policy": "throughput-first"}, {"tpot_target": 0.002}])
+    return options | kit.more_machinery(rng)
 
 
 def draw_requests(rng, kit, count):

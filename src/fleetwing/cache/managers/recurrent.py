@@ -103,6 +103,7 @@ class RecurrentManager(CacheManager):
         if snapshot := hit.blocks.get(_PINNED):
             found["primary" if snapshot.level == PRIMARY else "secondary"] += 1
             self._touch(snapshot, self._retention(seq, hit.tokens))
+            self._renew(seq, hit.tokens, only_boundaries=True)  # They must outlast the one that it passes.
             table.put(_LIVE, pool.allocate_copy(snapshot, self._block_tokens))
         elif hit.tokens and hit.transfer:
             found["transfer"] += 1
