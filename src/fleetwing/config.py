@@ -164,8 +164,8 @@ class EngineConfig:
 
     speculation: str | None = option(
         "Speculation",
-        choice("auto", "off", "lookup", "draft", "eagle"),
-        "Where draft tokens come from. Unset or auto: lookup, and the draft model if there is one.",
+        choice("auto", "off", "lookup", "draft", "eagle", "mtp"),
+        "Where draft tokens come from. Unset or auto: lookup, and the draft model or the model's MTP head.",
     )
     draft_model: str | Path | None = option(
         "Speculation", kinds.MODEL, "An EAGLE3 head, or a smaller model with the same tokenizer."
@@ -231,7 +231,7 @@ class EngineConfig:
                 raise ConfigError(f"{name} must be at most {most}, not {value}")
             if value is not None and self.speculation == "off":
                 raise ConfigError(f"speculation is off, so {name} would change nothing")
-        if self.speculation in ("off", "lookup") and self.draft_model is not None:
+        if self.speculation in ("off", "lookup", "mtp") and self.draft_model is not None:
             raise ConfigError(f"speculation is {self.speculation!r}, which uses no draft_model")
         if self.speculation == "draft" and self.draft_model is None:
             raise ConfigError("speculation is 'draft', which needs a draft_model")

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, cast
 from fleetwing import system
 from fleetwing.backends import open_device
 from fleetwing.backends.base import ModelRunner, widest_group
+from fleetwing.backends.step import MOST_RECURRENT_NODES
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.media import with_room_for_spans
@@ -27,6 +28,7 @@ from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
 from fleetwing.models.layers.rope import short_context
+from fleetwing.models.mtp import MTPHead, load_mtp, may_have_mtp
 from fleetwing.models.vision.tower import has_tower
 from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources import open_source
@@ -43,8 +45,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fleetwing")
 
-Draft = Model | EagleHead
+Draft = Model | EagleHead | MTPHead
 _AMPLE_CONTEXT = 8192  # An optional vision tower may shrink the context to this, and no further.
+_AMPLE_BESIDE_MTP = 32768  # The same for an MTP head, which only saves time.
 _USUAL_SPAN = 280  # the most tokens of an image under the settings that such towers are published with
 
 
@@ -60,6 +63,8 @@ def fetch_if_usable(
         base = trace_for(source, config, from_config=True)
         if may_drop_tower(base, config):
             base = base.without_tower("only what must fit is checked")
+        if config.speculation == "mtp":
+            _require_mtp_family(base)
         if config.chat_template is not None:
             ChatTemplate(source, config.chat_template)
         if config.vocab_map is not None:
@@ -116,12 +121,44 @@ def open_engine(
     """Loads the weights and starts an engine. `name` is the model as the user gave it."""
     draft = _find_draft(model, config)
     sized = with_room_for_spans(config, model.program, largest_span)
-    check_fit(model, draft, sized)
+    plan = check_fit(model, draft, sized)
     if config.max_model_len is None and short_context(model.config.text()) == model.trained_context:
         logger.info(
             "Using the rotary factors for up to %d tokens. A larger max_model_len takes the long ones",
             model.trained_context,
         )
+    start = partial(_start_engine, name, model, config, largest_span)
+    # Only an unsplit model on a CPU has a plan yet. Elsewhere steps overlap, which a head's payload prevents.
+    if draft or not plan or config.speculation not in (None, "auto"):
+        return start(draft)
+    problem = None
+    try:
+        if head := _affordable_mtp(model, sized, plan.max_model_len):
+            return start(head)
+    except (ModelError, ConfigError) as error:  # If the head is not at fault, it comes again.
+        problem = str(error)
+    started = start(None)
+    if problem:
+        logger.warning("Going without the model's MTP head. %s", problem)
+    return started
+
+
+def _affordable_mtp(base: Model, config: EngineConfig, length: int) -> MTPHead | None:
+    """The model's own head, if the budget has room for it. `length` is the context that fits without it."""
+    if (head := load_mtp(base)) is None:
+        return None
+    with suppress(ConfigError):
+        plan = check_fit(base, head, config)
+        if plan and plan.max_model_len >= min(length, _AMPLE_BESIDE_MTP):
+            return head
+    logger.info("Going without the model's MTP head, for which the memory budget has too little room")
+    return None
+
+
+def _start_engine(
+    name: str, model: Model, config: EngineConfig, largest_span: int, draft: Draft | None
+) -> "tuple[Engine, CloudConnection | None]":
+    sized = with_room_for_spans(config, model.program, largest_span)
     if config.edge_layers:
         from fleetwing.backends.split.runner import open_split
     open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
@@ -139,6 +176,8 @@ def open_engine(
             runner, config, plan, drafters=drafters, draft=draft_model, encoder=encoder, round_trip=round_trip
         )
         cleanup.pop_all()
+    if isinstance(draft, MTPHead):
+        logger.info("Drafting with the model's MTP head")
     return engine, cloud
 
 
@@ -150,24 +189,37 @@ def _open_runners(
     cleanup: ExitStack,
 ) -> tuple[ModelRunner, DraftModel | None]:
     """The base model's runner, and the draft's on the same device. `cleanup` closes both."""
-    runner = open_base(draft.base if isinstance(draft, EagleHead) else base, config)
+    runner = open_base(draft.base if isinstance(draft, EagleHead | MTPHead) else base, config)
     cleanup.callback(runner.close)
     if draft is None:
         return runner, None
-    token_ids: Sequence[int]
+    token_ids: Sequence[int] = range(base.vocab_size)
+    open_draft, shortlist = runner.device.open, 0
     if isinstance(draft, EagleHead):
         model, token_ids = draft.model, draft.token_ids
+    elif isinstance(draft, MTPHead):
+        open_draft, shortlist = runner.open_beside, 0 if base.vocab_map else draft.shortlist
+        model = replace(draft.model, vocab_map=tuple(range(shortlist)) or base.vocab_map)
     else:
         model = replace(draft, vocab_map=base.vocab_map) if draft.vocab_size >= base.vocab_size else draft
-        token_ids = range(base.vocab_size)
     program = within_window(model.program, runner.store.groups[widest_group(runner.store.groups)])
-    own = runner.device.open(replace(model, program=program), replace(config, max_step_tokens=STEP_TOKENS))
+    own = open_draft(replace(model, program=program), replace(config, max_step_tokens=STEP_TOKENS))
     cleanup.callback(own.close)
-    return runner, DraftModel(own, model.vocab_size, token_ids, runner.payload)
+    return runner, DraftModel(own, model.vocab_size, token_ids, runner.payload, shortlist)
 
 
 def _find_draft(base: Model, config: EngineConfig) -> Draft | None:
     """The draft that the config asks for, if any."""
+    if config.speculation == "mtp":
+        _require_mtp_family(base)
+        with _blaming_draft("the model's MTP head"):
+            head = load_mtp(base)
+        if head is None:
+            raise ConfigError(
+                f"speculation is 'mtp', but the weights in {base.source.path} have no MTP head. Tools that "
+                "fine-tune or convert a model often leave it out"
+            )
+        return head
     name = _draft_name(base, config)
     if name is None:
         return None
@@ -180,7 +232,14 @@ def _find_draft(base: Model, config: EngineConfig) -> Draft | None:
     return draft
 
 
-def load_draft(name: str | Path, base: Model, check: Callable[[ModelSource], object] | None = None) -> Draft:
+def _require_mtp_family(base: Model) -> None:
+    if not may_have_mtp(base):
+        raise ConfigError("speculation is 'mtp', but this model's family has no MTP head")
+
+
+def load_draft(
+    name: str | Path, base: Model, check: Callable[[ModelSource], object] | None = None
+) -> Model | EagleHead:
     """Fetches and traces a draft for `base`. `check` may refuse it before its weights are downloaded."""
     source = _open_draft_source(name, base, check)
     with _blaming_draft(name):
@@ -233,13 +292,20 @@ def check_fit(
     """Raises the ConfigError that loading these would end in, if that can be told yet. Gives its plan."""
     program = base.program
     wanted_length(list(program.cache_groups), config, base.trained_context)
+    if program.recurrent_ops and (config.draft_tree_size or 0) > MOST_RECURRENT_NODES + 1:
+        raise ConfigError(
+            f"draft_tree_size must be at most {MOST_RECURRENT_NODES + 1} for a model with recurrent layers, "
+            f"not {config.draft_tree_size}"
+        )
     if config.edge_layers:
         from fleetwing.backends.split.slicing import cut
 
         cut(program, *config.edge_layers)
         return None
     base = replace(base, vocab_map=None)
-    models = [base, *([draft.model if isinstance(draft, EagleHead) else draft] if draft else [])]
+    models = [base]
+    if isinstance(draft, Model | EagleHead):  # An MTP head has few weights of its own.
+        models.append(draft.model if isinstance(draft, EagleHead) else draft)
     is_cpu = config.device == "cpu" or (config.device == "auto" and not system.has_nvidia_gpu())
     if is_here and is_cpu and not any(_has_unknown_format(model, config) for model in models):
         return _plan_on_cpu(base, draft, config)

@@ -147,6 +147,10 @@ class ModelRunner(ABC):
         output = self.run_encoder(Step.for_encoder(input, adapter))
         return output if input.order is None else output[input.order]
 
+    def open_beside(self, model: Model, config: EngineConfig) -> "ModelRunner":
+        """Loads a model that has some of this one's matrices, by name. A back end may share those."""
+        return self.device.open(model, config)
+
     @abstractmethod
     def run(self, parts: Mapping[str, Step]) -> StepHandle:
         """Runs each named graph on its part of a step, in order. The last part has the samples."""

@@ -71,7 +71,9 @@ class Engine:
     ) -> None:
         """`draft` is the model behind one of the `drafters`. `round_trip` is for a model on two machines."""
         if draft:
-            draft.allocate(plan.draft_blocks, config.max_step_tokens, config.prefix_caching)
+            draft.allocate(
+                plan.draft_blocks, plan.draft_states, config.max_step_tokens, config.prefix_caching
+            )
         runner.store.allocate([group.blocks for group in plan.groups])
         self.max_model_len = plan.max_model_len
         self.groups = plan.groups
@@ -101,9 +103,9 @@ class Engine:
 
         verifier = encoding = None
         if drafters:
-            speculator = Speculator(drafters, choose_sizer(config, cost_model))
             rests = runner.overlaps and overlap.runs_ahead
             nodes = MOST_RECURRENT_NODES if runner.program.recurrent_ops else config.max_step_tokens
+            speculator = Speculator(drafters, choose_sizer(config, cost_model, nodes))
             verifier = Verifier(speculator, cost_model, cache, config.max_step_tokens, nodes, rests)
         if encoder:
             runs = EncoderRuns(runner, self._adapters, clock)

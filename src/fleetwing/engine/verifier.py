@@ -138,6 +138,7 @@ class Verifier:
             salt = request.salt_at(len(request.prompt))
             is_greedy = not request.temperature
             draft = DraftState(sequence.tokens, tables, salt, sequence.hashes.adapter, is_greedy)
+            draft.boundaries = request.boundaries
             if sequence.group.layout:
                 draft.extra_ids = sequence.group.layout.extra_ids
             self._drafts[sequence.id] = blocks, draft

@@ -48,18 +48,22 @@ class DraftSizer(Protocol):
 
 
 class FixedSizer:
-    """Fills trees of the shape that the user gave, whatever they cost."""
+    """Fills trees of the shape that the user gave, whatever they cost. A step takes at most `most_nodes`."""
 
-    def __init__(self, shape: TreeShape) -> None:
-        self._shape = shape
+    def __init__(self, shape: TreeShape, most_nodes: float = math.inf) -> None:
+        self._shape, self._most_nodes = shape, most_nodes
         self._has_warned = False
 
     def budget(self, sequences: int, rows: int, seconds: float, spare_rows: int) -> DraftBudget | None:
         nodes = self._shape.nodes
         if spare_rows < sequences * nodes and rows == sequences and not self._has_warned:
             self._has_warned = True
-            message = "Trees are cut to fit the step: %d x %d tokens need max_step_tokens=%d or more"
-            logger.warning(message, sequences, nodes + 1, sequences * (nodes + 1))
+            if spare_rows == self._most_nodes:
+                message = "Trees are cut: there are %d of %d tokens, and recurrent layers verify %d in a step"
+                logger.warning(message, sequences, nodes + 1, spare_rows)
+            else:
+                message = "Trees are cut to fit the step: %d x %d tokens need max_step_tokens=%d or more"
+                logger.warning(message, sequences, nodes + 1, sequences * (nodes + 1))
         return DraftBudget(self._shape._replace(nodes=min(nodes, -(-spare_rows // sequences))))
 
     def trim(self, drafts: list[DraftState], budget: DraftBudget, spare_rows: int) -> None:
@@ -169,8 +173,8 @@ def _slopes(costs: list[float]) -> list[float]:
     return [rise / length for rise, length in runs for _ in range(length)]
 
 
-def choose_sizer(config: EngineConfig, cost_model: DraftCosts) -> DraftSizer:
+def choose_sizer(config: EngineConfig, cost_model: DraftCosts, most_nodes: int) -> DraftSizer:
     if not config.fixed_tree:
         return AdaptiveSizer(cost_model, config.tpot_target)
     children, levels, size = config.fixed_tree
-    return FixedSizer(TreeShape(children, levels, size - 1))  # The size counts the root.
+    return FixedSizer(TreeShape(children, levels, size - 1), most_nodes)  # The size counts the root.

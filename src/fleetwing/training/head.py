@@ -146,6 +146,7 @@ def _layer_config(base: Model, last_norm: Norm) -> dict[str, Any]:
     # Of experts it has as much as a token uses.
     widths = [op.chosen * op.inner for op in base.program.ops_of(Experts)]
     widths += [op.output.width for op in base.program.ops_of(Linear) if op.gated]
+    widths += [op.output.width for op in base.program.ops_of(Linear) if op.activation == "relu2"]
     widths = widths or [op.output.width for op in base.program.ops_of(Gate)]
     config = {key: stated[key] for key in _INHERITED if key in stated}
     if "full_attention" in config.get("rope_parameters", ()):

@@ -38,7 +38,8 @@ _MOST_TUNED_ROWS = 32  # More wait for arithmetic on any CPU, and not for memory
 class LoweredProgram:
     """A Graph that is ready to run on the CPU.
 
-    With `keep_values`, no buffer is reused, so every op's input can be read after a step.
+    With `keep_values`, no buffer is reused, so every op's input can be read after a step. A `lender` has
+    the matrices that the layout has borrowed.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class LoweredProgram:
         kv_type: KVType,
         vocab_map: tuple[int, ...] | None = None,
         keep_values: bool = False,
+        lender: "LoweredProgram | None" = None,
     ) -> None:
         self.plan = Plan(context, max_rows)
         # One for each doubling of the rows: a pattern that does 16 rows no harm may slow one row.
@@ -59,7 +61,7 @@ class LoweredProgram:
         self.graph, self.kv_type = graph, kv_type
         self.arrays, self.scratch_bytes = _allocate(graph, max_rows, keep_values)
         self.inputs: list[ops.Input] = []  # These have no native op: `run` fills their buffers.
-        self.layout, self._weights = layout, weights
+        self.layout, self._weights, self._lender = layout, weights, lender
         # An encoder keeps no cache, but its keys and values need a pool while a layer runs.
         is_uncached = graph.ops_of(ops.Attention) and not graph.cache_groups
         specs = [FullAttentionSpec()] if is_uncached else list(graph.attention_groups)
@@ -101,19 +103,24 @@ class LoweredProgram:
         return Buffer(self.arrays[value], value.selected, value.fold)
 
     def matrices(self, *names: str) -> list[Matrix]:
-        return [slot.native(self._weights) for slot in self.layout.slots(names)]
+        owner = self._owner(names)
+        return [slot.native(owner._weights) for slot in owner.layout.slots(names)]
 
     def vector(self, *names: str) -> NDArray[np.float32]:
         """A packed vector, which is padded with zeros."""
         return self.layout.vectors[names].within(self._weights)
 
+    def _owner(self, names: tuple[str, ...]) -> "LoweredProgram":
+        return self._lender if self._lender and names not in self.layout.stacks else self
+
     def _add_head(self, head: ops.Linear, vocab_map: tuple[int, ...] | None) -> None:
-        slot = self.layout.matrices[head.weights]
+        owner = self._owner(head.weights)
+        slot, weights = owner.layout.matrices[head.weights], owner._weights
         logits, hidden = self.buffer(head.output), self.buffer(head.input)
-        self.plan.set_head(logits, hidden, slot.native(self._weights), head.output.width, head.soft_cap)
+        self.plan.set_head(logits, hidden, slot.native(weights), head.output.width, head.soft_cap)
         if vocab_map:
             ids = np.array(vocab_map, np.int32)
-            matrix, matrix_bytes = slot.native_rows(self._weights, ids)
+            matrix, matrix_bytes = slot.native_rows(weights, ids)
             self.plan.set_reduced_head(logits, hidden, matrix, ids, head.soft_cap)
             self.scratch_bytes += matrix_bytes
 

@@ -59,17 +59,23 @@ class CPUDevice(Device):
         return own | format_settings(model, config, quantization, self.kv_type.name)
 
     def open_parts(
-        self, model: Model, config: EngineConfig, parts: Sequence[Graph], balancing: Balancing | None = None
+        self,
+        model: Model,
+        config: EngineConfig,
+        parts: Sequence[Graph],
+        balancing: Balancing | None = None,
+        lender: LoweredProgram | None = None,
     ) -> "list[CPURunner]":
         model.program.require_ops(LOWERINGS, "cpu")
         context = next((runner.context for runner in self.runners), None) or self.start_threads()
         quantization = str(self.settings(model, config)["quantization"])
-        layout = WeightLayout(model, quantization, self.instruction_set, parts)
+        borrowed = lender.layout.stacks if lender else {}
+        layout = WeightLayout(model, quantization, self.instruction_set, parts, borrowed)
         if self._is_blank:
             weights = PackedWeights(np.frombuffer(blank_memory(layout.size), np.uint8), b"", b"")
         else:
             weights = load_weights(context, layout, balancing)
-        return [CPURunner(self, context, part, config, layout, weights) for part in parts]
+        return [CPURunner(self, context, part, config, layout, weights, lender) for part in parts]
 
     def start_threads(self) -> CPUContext:
         """A new pool of threads, which can work beside any other."""
@@ -91,6 +97,7 @@ class CPURunner(ModelRunner):
         config: EngineConfig,
         layout: WeightLayout,
         weights: PackedWeights,
+        lender: LoweredProgram | None = None,
     ) -> None:
         self.context, self.layout, model = context, layout, layout.model
         settings = device.settings(model, config)
@@ -98,7 +105,7 @@ class CPURunner(ModelRunner):
         self.attention_format = "int16" if kv_type is KVType.int16 else "f32"  # The other types are widened.
         lower = partial(LoweredProgram, layout=layout, weights=weights.memory, vocab_map=model.vocab_map)
         self.passes = {
-            graph.name: lower(context, graph, max_rows=config.max_step_tokens, kv_type=kv_type)
+            graph.name: lower(context, graph, max_rows=config.max_step_tokens, kv_type=kv_type, lender=lender)
             for graph in program.passes
         }
         # An encoder's keys and values live for one layer only, so fewer than 16 bits would save nothing.
@@ -109,13 +116,17 @@ class CPURunner(ModelRunner):
         self.weight_bytes = layout.size
         if weights.is_mapped:
             self.pageable_bytes = sum(slot.nbytes for slot in layout.matrices.values() if slot.experts > 1)
-        if slots := [slot for each in program.tensors("matrix") for slot in layout.slots(each.names)]:
+        own = (each.names for each in program.tensors("matrix") if each.names in layout.stacks)
+        if slots := [slot for names in own for slot in layout.slots(names)]:
             self.cheap_rows = round(fmean([s.format.cheap_rows for s in slots], [s.nbytes for s in slots]))
         self.scratch_bytes = sum(each.scratch_bytes for each in (*self.passes.values(), self.encoder) if each)
         covered = weights.sources, device.instruction_set, weights.checksum, kv_type.name, program
         store = CPUBlockStore(list(self.passes.values()), xxhash.xxh3_128_hexdigest(repr(covered).encode()))
         super().__init__(device, program, store, settings)
         device.runners.add(self)
+
+    def open_beside(self, model: Model, config: EngineConfig) -> "CPURunner":
+        return self.device.open_parts(model, config, [model.program], lender=self.passes[BODY])[0]
 
     def run(self, parts: Mapping[str, Step]) -> FinishedStep:
         for name, part in parts.items():

@@ -64,8 +64,10 @@ class MatrixSlot(NamedTuple):
         return self._matrix(self.within(memory), memory)
 
     def native_rows(self, memory: NDArray[np.uint8], rows: NDArray[np.int32]) -> tuple[Matrix, int]:
-        """A new matrix of just these rows, bit for bit, and its size."""
+        """A matrix of just these ascending rows, bit for bit, and the memory that it adds."""
         count = ceil_div(len(rows), PANEL)
+        if rows[-1] + 1 == len(rows) == count * PANEL:
+            return self._matrix(self.within(memory)[:count], memory), 0
         panels = np.frombuffer(reserve_memory(count * self.format.panel_bytes(self.columns)), np.uint8)
         panels = panels.reshape(count, -1)
         self.native(memory).copy_rows(np.resize(rows, count * PANEL), panels)
@@ -81,11 +83,16 @@ class WeightLayout:
     """The slots of a model's tensors, in the order that a step reads them. Making one reads no weights.
 
     `parts` are the runs of layers to hold, if not the whole model. The tensors that an op stacks are one
-    matrix, unless they are stored in different types.
+    matrix, unless they are stored in different types. `borrowed` stacks lie in another layout.
     """
 
     def __init__(
-        self, model: Model, quantization: str, instruction_set: str, parts: Sequence[Graph] = ()
+        self,
+        model: Model,
+        quantization: str,
+        instruction_set: str,
+        parts: Sequence[Graph] = (),
+        borrowed: Collection[Names] = (),
     ) -> None:
         self.model, self.quantization, self.instruction_set = model, quantization, instruction_set
         self.formats = weight_formats(instruction_set)
@@ -97,7 +104,7 @@ class WeightLayout:
         recipe = recipe_for(quantization, program.head.input.width, checkpoint.quant_method)
         for graph in (graph for part in parts or [program] for graph in part.graphs):
             special = _feed_forward_formats(graph, recipe)
-            for tensor in graph.tensors():
+            for tensor in (tensor for tensor in graph.tensors() if tensor.names not in borrowed):
                 if tensor.role in ("matrix", "table"):
                     format = (
                         recipe.encoder

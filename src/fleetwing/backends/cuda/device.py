@@ -83,9 +83,14 @@ class CUDADevice(Device):
         return {"device": "cuda", "card": self.name, **format_settings(model, config, quantization, "fp16")}
 
     def open_parts(
-        self, model: Model, config: EngineConfig, parts: Sequence[Graph], weights: "CUDAWeights | None" = None
+        self,
+        model: Model,
+        config: EngineConfig,
+        parts: Sequence[Graph],
+        weights: "CUDAWeights | None" = None,
+        lender: "CUDAWeights | None" = None,
     ) -> "list[CUDARunner]":
-        """`weights` are those of earlier runners of the same layers."""
+        """`weights` are those of earlier runners of the same layers. A `lender` has only some of them."""
         from fleetwing.backends.cuda.lowering import LOWERINGS  # These are built on this module.
         from fleetwing.backends.cuda.runner import CUDARunner
         from fleetwing.backends.cuda.weights import CUDAWeights
@@ -94,7 +99,7 @@ class CUDADevice(Device):
         smaller = "" if config.quantization == "int4" else ', a smaller quantization such as "int4"'
         with room_for("The model", f'Use a card with more free memory{smaller}, or device="cpu"'):
             quantization = str(self.settings(model, config)["quantization"])
-            weights = weights or CUDAWeights(self, model, quantization, parts)
+            weights = weights or CUDAWeights(self, model, quantization, parts, lender)
             return [CUDARunner(self, model, part, config, weights) for part in parts]
 
     @property

@@ -89,6 +89,9 @@ class CUDARunner(ModelRunner):
         self._kv = CUDABlockStore(device, layout, list(self._passes.values()), fingerprint)
         super().__init__(device, program, self._kv, settings)
 
+    def open_beside(self, model: Model, config: EngineConfig) -> "CUDARunner":
+        return self.device.open_parts(model, config, [model.program], lender=self.resources.weights)[0]
+
     def run(self, parts: Mapping[str, Step]) -> RunningStep:
         blocks, slots = self._kv.block_counts, self.resources.adapters.loaded
         staged = []  # Every part is checked before any is launched.

@@ -203,10 +203,18 @@ def _to_4_bits(groups: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.
 class CUDAWeights:
     """The tensors of some parts of a model, keyed by the names that they stack.
 
-    All their memory is allocated before any is filled, so a model that does not fit fails at once.
+    All their memory is allocated before any is filled, so a model that does not fit fails at once. The
+    matrices that a `lender` has are shared with it, and count as its memory.
     """
 
-    def __init__(self, device: CUDADevice, model: Model, quantization: str, parts: Sequence[Graph]) -> None:
+    def __init__(
+        self,
+        device: CUDADevice,
+        model: Model,
+        quantization: str,
+        parts: Sequence[Graph],
+        lender: "CUDAWeights | None" = None,
+    ) -> None:
         self._device, self.checkpoint, self._digest = device, model.checkpoint, ""
         self._recipe, graphs = RECIPES[quantization], [graph for part in parts for graph in part.graphs]
         program, tensors = model.program, model.checkpoint.tensors
@@ -219,8 +227,10 @@ class CUDAWeights:
         def stacks(*roles: TensorRole) -> dict[Names, Tensor]:
             return {tensor.names: tensor for graph in graphs for tensor in graph.tensors(*roles)}
 
-        self.matrices = {
-            names: self._matrix(each) for names, each in (stacks("matrix") | stacks("table")).items()
+        needed, lent = stacks("matrix") | stacks("table"), lender.matrices if lender else {}
+        self._own = {names: self._matrix(each) for names, each in needed.items() if names not in lent}
+        self.matrices: dict[Names, CUDAMatrix] = {
+            names: lent.get(names) or self._own[names] for names in needed
         }
         # The kernels read a key bias as waves, which the attention's launcher makes from the checkpoint.
         unread = {(op.key_bias,) for graph in graphs for op in graph.ops_of(Attention)}
@@ -229,7 +239,7 @@ class CUDAWeights:
             names: device.empty(self.checkpoint.size(names), dtype=torch.float32)
             for names in dict.fromkeys([*vectors, *stacks("bias")])
         }
-        self.nbytes = sum(each.nbytes for held in (self.matrices, self.vectors) for each in held.values())
+        self.nbytes = sum(each.nbytes for held in (self._own, self.vectors) for each in held.values())
 
     def load(self) -> str:
         """Fills the memory, once. Returns a digest of the checkpoint, its formats here and the kernels."""
@@ -237,9 +247,9 @@ class CUDAWeights:
             return self._digest
         digest = self.checkpoint.digest()
         if self._recipe.layers is None:
-            rounded = {names: m.nbytes for names, m in self.matrices.items() if m.format == "int8"}
+            rounded = {names: m.nbytes for names, m in self._own.items() if m.format == "int8"}
             warn_of_rounded(self.checkpoint, rounded)
-        for matrix in self.matrices.values():
+        for matrix in self._own.values():
             matrix.load()
         for names, vector in self.vectors.items():
             values = np.concatenate([self.checkpoint.read(name).ravel() for name in names])

@@ -183,6 +183,9 @@ class SplitRunner(ModelRunner):
         store = JoinedStore(*zip(stores, (each.groups for each in slices), strict=True))
         super().__init__(first.device, program, store, dict(first.settings))
 
+    def open_beside(self, model: Model, config: EngineConfig) -> ModelRunner:
+        return self._last.open_beside(model, config)
+
     def run(self, parts: Mapping[str, Step]) -> _RoundTrip:
         self.cloud.require_cloud()
         body = parts.get(BODY)

@@ -86,6 +86,7 @@ class DraftState:
     adapter: str | None
     is_greedy: bool
     extra_ids: Sequence[int] = ()  # as in its `TokenHashes`
+    boundaries: Sequence[int] = ()  # as in its `EngineRequest`
     # These are about the present round.
     computed: int = 0  # by the base model, before the step
     generated: int = 0

@@ -1,4 +1,4 @@
-"""Drafts from a model: a small one with the same vocabulary, or an EAGLE head.
+"""Drafts from a model: a small one with the same vocabulary, or a head (EAGLE or MTP).
 
 `DraftModel` runs it over a paged cache of its own. It computes nothing until it is asked for drafts, and then
 catches up with the sequence. `ModelDrafter` grows trees from it a level at a time, continuing the likeliest
@@ -10,13 +10,14 @@ import math
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import KVGroup, ModelRunner
-from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
+from fleetwing.backends.step import BLOCK_TOKENS, MOST_RECURRENT_NODES, SampleRequest, Step
 from fleetwing.backends.store import JoinedStore, PayloadStore
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
@@ -28,6 +29,7 @@ from fleetwing.speculation.drafters.base import (
     AcceptanceRates,
     DraftBudget,
     DraftState,
+    DraftTree,
     Offers,
     TokenPath,
     VerifiedDraft,
@@ -40,6 +42,10 @@ _PLENTY = 2.5  # A tree that already promises so many tokens is not worth a draf
 _LEAST_ROOM = 1 / 16  # of the tokens that a draft must first read; a shorter answer cannot repay that
 _USUAL_ANSWER = 256  # tokens; `max_tokens` is often far more than an answer takes
 _SMOOTHING = 0.05
+_RECENT_TOKENS, _MOST_UNLISTED = (
+    48,
+    1 / 4,
+)  # A text with a larger share outside the shortlist gets all logits.
 
 Candidates = list[tuple[int, float]]  # ids of the base model with their log-probabilities, best first
 
@@ -48,7 +54,7 @@ class TreeLevel(NamedTuple):
     """The nodes of one tree to continue. `parents` number the nodes that the round has continued so far."""
 
     draft: DraftState
-    tokens: list[int]
+    paths: list[TokenPath]  # the likeliest first
     parents: list[int]
 
 
@@ -61,7 +67,7 @@ class _DraftSequence:
     blocks: SequenceBlocks
     is_new: bool = True
     # Of the present round:
-    parents: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)  # of the nodes that have slots
     hidden: list[NDArray[np.float32]] = field(default_factory=list)  # a head's; the root's, then each node's
 
 
@@ -74,9 +80,10 @@ class _Rows(NamedTuple):
 
 
 class DraftModel:
-    """A draft's runner and cache. Given `features`, it is an EAGLE head.
+    """A draft's runner and cache. Given `features`, it is a head.
 
-    A head's position n pairs the base model's features at n with token n + 1.
+    A head's position n pairs the base model's features at n with token n + 1. A `shortlist` says that the
+    runner's `vocab_map` is the first so many ids, and is only there to save time.
     """
 
     def __init__(
@@ -85,30 +92,34 @@ class DraftModel:
         vocab_size: int,
         token_ids: Sequence[int],
         features: PayloadStore | None = None,
+        shortlist: int = 0,
     ) -> None:
         self.runner = runner
         self.prefill_seconds = 0.0
         self._vocab_size = vocab_size  # of its embedding, which padding can make shorter than the base's
         self._token_ids = token_ids  # the base model's id for each logit that has one
         self._features = features
+        self._shortlist = shortlist
         self._shift = int(features is not None)
+        # One block table serves all its attention, whatever the windows. A recurrent state has a second.
+        self._tables = [int(group.is_recurrent) for group in runner.store.groups]
+        self._is_recurrent = any(self._tables)
         self._sequences: dict[DraftState, _DraftSequence] = {}
         self._ids = itertools.count()
 
-    def allocate(self, blocks: int, step_tokens: int, reuse: bool) -> None:
+    def allocate(self, blocks: int, states: int, step_tokens: int, reuse: bool) -> None:
         """Makes its cache. Under a window, `blocks` hold a sequence only in chunks of `step_tokens`."""
         self._chunk = min(step_tokens, STEP_TOKENS)
-        # One block table serves all its layers, whatever their windows.
-        store = JoinedStore((self.runner.store, [0] * len(self.runner.store.groups)))
-        spec = store.groups[0].spec
-        store.allocate([blocks])
+        store = JoinedStore((self.runner.store, self._tables))
+        plans = [GroupPlan(group.spec, states if group.is_recurrent else blocks) for group in store.groups]
+        store.allocate([plan.blocks for plan in plans])
         self._cache = KVCacheCoordinator(
-            [GroupPlan(spec, blocks)],
+            plans,
             store,
             block_tokens=BLOCK_TOKENS,
             step_tokens=self._chunk,
             # What a head makes of features that have left the window is of no use to a shorter prompt.
-            reuse=reuse and not (self._features and spec.window),
+            reuse=reuse and not (self._features and plans[0].spec.window),
         )
 
     def begin(
@@ -131,15 +142,20 @@ class DraftModel:
         return len(draft.tokens) - (seq.blocks.computed if seq else 0)
 
     def extend(self, levels: list[TreeLevel], children: int) -> dict[DraftState, list[Candidates]]:
-        """What may follow each token of each level. A tree that the cache has no room for is left out."""
+        """What may follow the nodes of each level, or as many of its first ones as there is room for."""
         batches: list[list[_Rows]] = [[]]
-        for draft, tokens, parents in levels:
-            seq = self._sequences[draft]
+        most = MOST_RECURRENT_NODES if self._is_recurrent else STEP_TOKENS
+        for draft, paths, parents in levels:
+            seq, tokens, samples = self._sequences[draft], [path[-1] for path in paths], len(paths)
+            if self._is_recurrent:  # No state is kept for a node, so its ancestors run again.
+                self._drop_tree(seq)
+                tree, samples = _with_ancestors(paths, most)
+                tokens, parents = tree.tokens, tree.parents
             if self._allocate_slots(seq, len(tokens)):
                 seq.parents += parents
-                if sum(rows.samples for rows in batches[-1]) + len(tokens) > STEP_TOKENS:
+                if sum(len(rows.tokens) for rows in batches[-1]) + len(tokens) > most:
                     batches.append([])
-                batches[-1].append(_Rows(seq, tokens, len(tokens)))
+                batches[-1].append(_Rows(seq, tokens, samples))
         return {
             rows.seq.draft: found
             for batch in batches
@@ -148,14 +164,16 @@ class DraftModel:
 
     def end(self, draft: DraftState) -> None:
         """Ends a round. Accepted tokens are computed again in the next, where their rows are nearly free."""
-        seq = self._sequences[draft]
-        if seq.parents:
-            self._cache.roll_back(seq.id, len(seq.parents))
-        seq.parents, seq.hidden = [], []
+        self._drop_tree(self._sequences[draft])
 
     def forget(self, draft: DraftState) -> None:
         if seq := self._sequences.pop(draft, None):
             self._cache.release(seq.id)
+
+    def _drop_tree(self, seq: _DraftSequence) -> None:
+        if seq.parents:
+            self._cache.roll_back(seq.id, len(seq.parents))
+        seq.parents, seq.hidden = [], []
 
     def _catch_up(
         self,
@@ -202,8 +220,9 @@ class DraftModel:
             # A draft sees only an image's placeholders, but a head's features come from its pixels.
             extra_ids=draft.extra_ids if self._features else (),
         )
+        id, prompt_length = next(self._ids), len(hashes.tokens) - draft.generated
         try:
-            blocks = self._cache.admit(id := next(self._ids), hashes)
+            blocks = self._cache.admit(id, hashes, prompt_length=prompt_length, boundaries=draft.boundaries)
         except OutOfBlocks:
             return None
         return self._sequences.setdefault(draft, _DraftSequence(draft, id, blocks))
@@ -218,15 +237,18 @@ class DraftModel:
     def _run(self, batch: list[_Rows], children: int) -> list[list[Candidates]]:
         if not batch:
             return []
-        tables = [rows.seq.blocks.tables[0].block_ids for rows in batch]
-        step = Step([], [0], [], [tables] * len(self.runner.store.groups))
+        step = Step([], [0], [], [])
+        is_unlisted = any(self._is_unlisted(rows.seq.draft) for rows in batch)
+        sample = partial(SampleRequest, candidates=children, in_prompt=is_unlisted)
         for seq, tokens, samples in batch:
             step.token_ids += [token if token < self._vocab_size else 0 for token in tokens]
             end = len(step.token_ids)
             step.query_offsets.append(end)
             step.context_lengths.append(seq.blocks.length)
             step.trees.append(seq.parents)
-            step.samples += [SampleRequest(row, candidates=children) for row in range(end - samples, end)]
+            step.samples += map(sample, range(end - samples, end))
+        self._cache.fill_step(step, [rows.seq.blocks for rows in batch])
+        step.block_tables = [step.block_tables[table] for table in self._tables]
         if self._features:
             step.features = self._gather_features(batch, self._features)
         sampled = iter(self.runner.step(step).result())
@@ -243,15 +265,21 @@ class DraftModel:
             for rows in batch
         ]
 
+    def _is_unlisted(self, draft: DraftState) -> bool:
+        """Whether the shortlist would miss much of this text, as with a language whose tokens come late."""
+        recent = draft.tokens[-_RECENT_TOKENS:] if self._shortlist else []
+        return sum(token >= self._shortlist for token in recent) > _MOST_UNLISTED * len(recent)
+
     def _gather_features(self, batch: list[_Rows], payload: PayloadStore) -> NDArray[np.float32]:
+        """The payload goes in the first columns, and a head's own state in the last. They may be the same."""
         total = sum(len(rows.tokens) for rows in batch)
-        features = np.zeros((total, payload.width + self.runner.taps(0).shape[1]), np.float32)
+        features = np.zeros((total, self.runner.program.feature_width), np.float32)
         row = 0
         for seq, tokens, _ in batch:
             own, blocks = features[row : row + len(tokens)], seq.blocks
             row += len(tokens)
             if seq.parents:
-                own[:, payload.width :] = [seq.hidden[p - ROOT] for p in seq.parents[-len(tokens) :]]
+                own[:, -len(seq.hidden[0]) :] = [seq.hidden[p - ROOT] for p in seq.parents[-len(tokens) :]]
             else:
                 own[:, : payload.width] = payload.read(seq.draft.tables, blocks.computed, blocks.length)
         return features
@@ -259,6 +287,22 @@ class DraftModel:
 
 def _uncomputed(seq: _DraftSequence) -> int:
     return len(seq.blocks.hashes.tokens) - seq.blocks.computed
+
+
+def _with_ancestors(paths: list[TokenPath], most: int) -> tuple[DraftTree, int]:
+    """A tree of at most `most` nodes that ends with the first few of these, of one depth, and how many."""
+    tree, leaves = DraftTree(), list[tuple[int, int]]()
+    for path in paths:
+        size, parent = len(tree), ROOT
+        for token in path[:-1]:
+            parent = tree.add(token, parent, 0, None)
+        if len(tree) + len(leaves) >= most:
+            tree = tree.select(range(size))
+            break
+        leaves.append((path[-1], parent))
+    for token, parent in leaves:
+        tree.add(token, parent, 0, None)
+    return tree, len(leaves)
 
 
 class _Node(NamedTuple):
@@ -338,12 +382,12 @@ class ModelDrafter:
             return False
         started = time.perf_counter()
         levels = [
-            TreeLevel(draft, [node.path[-1] for node in nodes], [node.parent for node in nodes])
+            TreeLevel(draft, [node.path for node in nodes], [node.parent for node in nodes])
             for draft, nodes in chosen.items()
         ]
         for draft, found in self._model.extend(levels, budget.shape.children).items():
             round = self._rounds[draft]
-            for node, candidates in zip(chosen[draft], found, strict=True):
+            for node, candidates in zip(chosen[draft], found, strict=False):
                 self._add(draft, node, round.continued, candidates, budget)
                 round.continued += 1
         self._level_seconds += _SMOOTHING * (time.perf_counter() - started - self._level_seconds)
