@@ -156,6 +156,8 @@ VISION = {
     "Qwen2-VL": qwen(oracles.QWEN_2, 4),
     "Qwen2.5-VL": qwen(oracles.QWEN_2_5, 4, window_size=112),
     "Qwen3-VL": qwen(oracles.QWEN_3, 64),
+    "Qwen3.5": qwen(oracles.QWEN_3_5, 64),
+    "Qwen3.5, experts": qwen(oracles.QWEN_3_5_MOE, 64),
     "InternVL": INTERNVL,
     "InternVL, as the largest": INTERNVL.but(
         vision={"norm_type": "rms_norm", "use_qk_norm": True, "attention_bias": False}
@@ -173,7 +175,7 @@ def save_vision_model(root, convert, name):
         save_gemma4_tokenizer(folder, VOCAB_SIZE, GEMMA_4_MARKS)
     name_the_tokenizer(folder)
     edit_config(folder, rms_norm_eps=1e-6)
-    file = convert(folder, root / "files/seer-f32.gguf", type="f32")
+    file = convert(folder, root / "files/seer-f32.gguf", *["--no-mtp"] * ("Qwen3.5" in name), type="f32")
     return oracle, file, convert(folder, root / "files/mmproj-seer-f32.gguf", "--mmproj", type="f32")
 
 

@@ -34,11 +34,17 @@ def texts(name="ggml-vocab-llama-bpe.gguf"):
     return (llama_cpp() / f"models/{name}.inp").read_bytes().decode().removesuffix(separator).split(separator)
 
 
-@pytest.mark.parametrize("name", [*VOCABULARIES, "smaug-bpe"])
+@pytest.mark.parametrize("name", [*VOCABULARIES, "smaug-bpe", "lfm2"])
 def test_the_ids_are_those_that_llama_cpp_expects(name):
     # SmolLM3 has Llama 3's tokenizer, but adds no BOS, so the converter takes it for Smaug's.
-    renamed = VocabularyFile("llama-bpe", **{"tokenizer.ggml.pre": name}) if name == "smaug-bpe" else None
-    source = renamed or VocabularyFile(name)
+    # LFM2's has no test file, and in llama.cpp is another name for Llama 3's.
+    renamed = (
+        VocabularyFile("llama-bpe", **{"tokenizer.ggml.pre": name}) if name not in VOCABULARIES else None
+    )
+    # llama.cpp does not compose accents, and qwen35's texts have some apart.
+    source = renamed or VocabularyFile(
+        name, **{"tokenizer.ggml.normalizer.nfc": False} if name == "qwen35" else {}
+    )
     tokenizer = Tokenizer(source)
     given = texts(source.tokenizer_file.name)
     lines = Path(f"{source.tokenizer_file}.out").read_text().splitlines()
@@ -57,6 +63,17 @@ def test_the_ids_are_those_that_llama_cpp_expects(name):
 def test_the_start_and_end_tokens(name, around, ends):
     tokenizer = Tokenizer(VocabularyFile(name))
     assert tokenizer.encode("") == around and tokenizer.eos_ids >= ends
+
+
+def test_qwen35_composes_and_cuts_as_transformers_does(tiny):
+    header, theirs = read_header(tiny.f16), transformers.Qwen3_5Tokenizer().backend_tokenizer
+    ours = Vocabulary(header._replace(metadata=header.metadata | {"tokenizer.ggml.pre": "qwen35"})).build()
+    for text in texts("ggml-vocab-qwen35.gguf"):
+        words = [
+            each.pre_tokenizer.pre_tokenize_str(each.normalizer.normalize_str(text))
+            for each in (ours.tokenizer, theirs)
+        ]
+        assert words[0] == words[1], text
 
 
 def test_gemma_4_starts_ends_and_marks_its_turns():

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
 from fleetwing.ir.ops import Attention
+from fleetwing.ir.recurrent_ops import DeltaNet, StateHeads
 from fleetwing.models import Model
 from fleetwing.sources.adapters import (
     EXPERT_WEIGHTS,
@@ -45,6 +46,7 @@ def read_adapter(path: Path, model: Model) -> Adapter:
     file = open_adapter(path, model.program.cached_attention[0].heads.size)
     _check_other_tensors(file, model)
     targets, unread = _targets(model), _unread_layers(model)
+    delta_nets = model.program.ops_of(DeltaNet)
     layers: dict[str, LoRAFactors] = {}
     digest = hashlib.sha256()
     for layer in sorted(file.layers):
@@ -54,6 +56,8 @@ def read_adapter(path: Path, model: Model) -> Adapter:
             problem = ON_EXPERTS if EXPERT_WEIGHTS.search(layer) else "is not a linear layer of this model"
             raise ModelError(f"{file.path} adapts {layer}, which {problem}")
         factors = file.factors(layer, *model.checkpoint.tensors[parts[0].weight].shape)
+        if delta_nets and delta_nets[0].heads.tiled != file.tiles_heads:
+            factors = _in_order_of(delta_nets[0].heads, layer, factors)
         for part in parts:
             down = np.ascontiguousarray(factors.down[:, part.columns])
             layers[part.module] = LoRAFactors(down, factors.up[part.rows])
@@ -62,6 +66,25 @@ def read_adapter(path: Path, model: Model) -> Adapter:
     if not layers:
         raise ModelError(f"{file.path} holds no LoRA weights")
     return Adapter(layers, digest.digest())
+
+
+def _in_order_of(heads: StateHeads, layer: str, factors: LoRAFactors) -> LoRAFactors:
+    """Moves the value heads from the other order to that of `heads`: a folder's, or a GGUF file's."""
+    grid = (heads.keys, heads.values // heads.keys)[:: 1 if heads.tiled else -1]
+
+    def moved(rows: NDArray[np.float32]) -> NDArray[np.float32]:
+        return rows.reshape(*grid, -1).swapaxes(0, 1).reshape(rows.shape)
+
+    down, up = factors
+    match layer.rpartition(".linear_attn.")[2]:
+        case "in_proj_qkv":
+            first = 2 * heads.keys * heads.key_size
+            up = np.vstack([up[:first], moved(up[first:])])
+        case "in_proj_z" | "in_proj_a" | "in_proj_b":
+            up = moved(up)
+        case "out_proj":
+            down = moved(down.T).T
+    return LoRAFactors(np.ascontiguousarray(down), np.ascontiguousarray(up))
 
 
 def _targets(model: Model) -> dict[str, list[_Target]]:

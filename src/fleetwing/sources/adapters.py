@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import FLOAT_TYPES
 from fleetwing.sources.config import read_json
-from fleetwing.sources.gguf.architectures import architecture_of, is_interleaved, renamed
+from fleetwing.sources.gguf.architectures import architecture_of, is_interleaved, joined_pairs
 from fleetwing.sources.gguf.header import is_gguf, read_header
+from fleetwing.sources.gguf.modules import renamed
 from fleetwing.sources.gguf.tensors import read_tensors, with_halves_apart
 from fleetwing.sources.safetensors import read_safetensors
 from fleetwing.system import expand_home
@@ -70,6 +71,7 @@ class AdapterFile(ABC):
         self.path = path
         self.layers: dict[str, dict[str, NDArray[np.float32]]] = {}  # the matrices "A" and "B" of each
         self.others: dict[str, NDArray[np.float32]] = {}  # the matrices that are no factors
+        self.tiles_heads = False  # whether value heads are in the order of Qwen3.5's GGUF files
 
     def factors(self, layer: str, outputs: int, inputs: int) -> LoRAFactors:
         """A layer's factors, checked against the shape that it has in the model."""
@@ -133,6 +135,8 @@ class _GGUFAdapter(AdapterFile):
         if "alora.invocation_tokens" in settings:
             settings.refuse("alora.invocation_tokens", "an adapter applies to every token")
         self._alpha = settings.amount("lora.alpha")
+        self.tiles_heads = architecture.tiles_heads
+        stored: dict[str, dict[str, NDArray[np.float32]]] = {}
         for name, tensor in read_tensors([header]).items():
             if not (match := _GGUF_FACTOR.fullmatch(name)) or len(tensor.shape) != 2:
                 raise ModelError(
@@ -140,11 +144,22 @@ class _GGUFAdapter(AdapterFile):
                 )
             if match[2] == "b" and is_interleaved(architecture, name):
                 tensor = with_halves_apart(tensor, head_size)
-            layer = renamed(match[1], architecture.modules).removesuffix(".weight")
-            self.layers.setdefault(layer, {})[match[2].upper()] = tensor.read(slice(None))
+            stored.setdefault(match[1], {})[match[2].upper()] = tensor.read(slice(None))
+        for gate, up, both in joined_pairs(architecture, stored):
+            if _are_halves(stored[gate], stored[up]):
+                first, second = stored.pop(gate), stored.pop(up)
+                stored[both] = {"A": first["A"], "B": np.vstack([first["B"], second["B"]])}
+        for name, factors in stored.items():
+            self.layers[renamed(name, architecture.modules).removesuffix(".weight")] = factors
 
     def _scale(self, layer: str, rank: int) -> float:
         return self._alpha / rank if self._alpha else 1
+
+
+def _are_halves(first: Mapping[str, NDArray[np.float32]], second: Mapping[str, NDArray[np.float32]]) -> bool:
+    """Whether these are the factors of one layer whose outputs were cut in two."""
+    is_whole = len(first) == len(second) == 2
+    return is_whole and np.array_equal(first["A"], second["A"]) and first["B"].shape == second["B"].shape
 
 
 def open_adapter(path: Path, head_size: int) -> AdapterFile:

@@ -17,6 +17,8 @@ from fleetwing.sources.digest import file_digest, model_digest
 
 EAGLE_TENSOR = "fc.weight"  # Only an EAGLE head has it.
 ROPE_FACTORS = "rope_factors"  # What each rotary frequency is divided by, if a checkpoint lists that.
+# A config has it if its value heads take turns among the key heads, as llama.cpp's converter leaves them.
+TILED_KEY = "fleetwing_tiled_value_heads"
 
 
 class StoredTokenizer(NamedTuple):

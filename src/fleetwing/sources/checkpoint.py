@@ -119,6 +119,8 @@ class DerivedTensor(NamedTuple):
     parents: Sequence[str] = ()  # the tensors that count as used along with it
     # Its rows as they are stored, if `dtype` is one of GGUF's quantized types.
     read_encoded: Callable[[slice], NDArray[np.uint8]] | None = None
+    # If its rows are stored in several types: itself in the type of some runs, for reading only those.
+    narrowed: Callable[[Sequence[range]], "DerivedTensor"] | None = None
 
 
 TensorInfo = StoredTensor | DerivedTensor
@@ -211,6 +213,8 @@ class Checkpoint:
     def add_rows(self, name: str, parent: str, *runs: range) -> str:
         """Adds some runs of evenly spaced rows of a tensor, in the form that they are stored in."""
         whole, height = self.tensors[parent], sum(map(len, runs))
+        if isinstance(whole, DerivedTensor) and whole.narrowed:
+            whole = whole.narrowed(runs)
 
         def part_of(read: Callable[[slice], _T]) -> Callable[[slice], _T]:
             return lambda part: _joined([read(rows) for rows in _slices_of(runs, range(height)[part])])

@@ -7,10 +7,8 @@ from fleetwing.ir.recurrent_ops import MOST_KEY_SIZE, DeltaNet, StateHeads
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers.mlp import read_activation
 from fleetwing.models.layers.recurrent import convolution, decay_rates, read_size, read_taps
+from fleetwing.sources.base import TILED_KEY
 from fleetwing.sources.config import ModelConfig
-
-# A source sets it if its value heads take turns among the key heads, as llama.cpp's converter leaves them.
-TILED_KEY = "fleetwing_tiled_value_heads"
 
 
 class GatedDeltaNet:
@@ -47,8 +45,8 @@ class GatedDeltaNet:
         return tracer.linear(h, {f"{path}.out_proj": x.width}, residual=residual)
 
     def _projections(self, path: str, width: int, keys: int, values: int) -> dict[str, int]:
-        """The modules that give queries, keys, values and z. GGUF has them apart even for Qwen3-Next."""
-        if not self._is_fused or f"{path}.in_proj_qkv.weight" in self._tracer.checkpoint.tensors:
+        """The modules that give queries, keys, values and z."""
+        if not self._is_fused:
             return {f"{path}.in_proj_qkv": 2 * keys + values, f"{path}.in_proj_z": values}
         parts = {"in_q": keys, "in_k": keys, "in_v": values, "in_z": values}
         modules = self._tracer.split(f"{path}.in_proj_qkvz", width, parts, turns=self._heads.keys)

@@ -1,85 +1,89 @@
-"""GGUF's architectures, and the names and the layout that their tensors had in `transformers`.
+"""GGUF's architectures, and how their tensors get back the names and the layout that they had.
 
 A new family is one more entry of `ARCHITECTURES`. Most need only `configs.decoder` with their `model_type`,
-and the names of their own tensors.
+and the names of their own tensors in `modules`.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import NamedTuple
 
-from fleetwing.sources.base import ROPE_FACTORS
 from fleetwing.sources.checkpoint import TensorInfo
 from fleetwing.sources.config import ModelConfig
-from fleetwing.sources.gguf import configs
+from fleetwing.sources.gguf import configs, hybrids, modules
 from fleetwing.sources.gguf.configs import Json, Tensors
 from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.modules import renamed
 from fleetwing.sources.gguf.tensors import computed, some_rows, stacked, with_halves_apart
 
-_MODULE = re.compile(r"((?:\w+\.)?\w+\.)(\d+)(\.\w+.*?)(?:\.(\d+))?")
-_GATED = ("gate_proj", "up_proj", "down_proj")
+_BLOCK = re.compile(r"blk\.(\d+)\.(.+)")
 
 
 class Architecture(NamedTuple):
     """How the converter stored one family."""
 
     config: Callable[[ModelConfig, Tensors], Json]  # from the metadata under the architecture's name
-    modules: Mapping[str, str]  # from GGUF's names to those of `transformers`. N is a layer, and E an expert
+    modules: Mapping[str, str]  # from GGUF's names to those of `transformers`
     interleaves_heads: bool = False  # The rows of queries and keys that rotate together are neighbours.
-    norm_offset: float = 0  # which the converter added to each norm's weights
+    tiles_heads: bool = False  # The value heads of recurrent layers take turns among their key heads.
+    norm_offset: float = 0  # which the converter added to each norm's weights, but for ssm_norm's
     settings: tuple[str, ...] = ()  # the tensors that became part of the config
-
-
-def renamed(name: str, modules: Mapping[str, str]) -> str:
-    """A tensor's name in `transformers`. One that is unknown keeps its own, for tracing to refuse."""
-    module, dot, part = name.rpartition(".")
-    if name in modules or module in modules:
-        return modules.get(name) or modules[module] + dot + part
-    for own, rest in ((name, ""), (module, dot + part)):
-        if match := _MODULE.fullmatch(own):
-            before, layer, after, expert = match.groups()
-            if found := modules.get(f"{before}N{after}{'.E' if expert else ''}"):
-                return found.replace(".N.", f".{layer}.").replace(".E.", f".{expert}.") + rest
-    return name
-
-
-def in_layers(own: str, theirs: str, modules: Mapping[str, str]) -> dict[str, str]:
-    return {f"{own}.N.{name}": f"{theirs}.N.{module}" for name, module in modules.items()}
+    restore: Callable[[Json, dict[str, TensorInfo]], None] | None = None  # undoes any other changes
+    mtp_modules: Mapping[str, str] = {}  # for the blocks after the last layer, which N counts from 0
+    fuses_attention: bool = False  # The family itself has queries, keys and values in one tensor.
+    is_tower_optional: bool = False  # Many run the family for text alone, so a faulty tower must not stop it.
 
 
 def translate_tensors(architecture: Architecture, config: Json, tensors: Tensors) -> dict[str, TensorInfo]:
     """A text model's tensors, with the names and the values that they had before the converter."""
     own = {name: tensor for name, tensor in tensors.items() if name not in architecture.settings}
-    if "blk.N.attn_qkv" not in architecture.modules:
-        _cut_attention(own)
-    if "blk.N.ffn_gate_up_shexp" in architecture.modules:
-        _join_shared_experts(own)
+    if not architecture.fuses_attention:
+        _cut_attention(own, is_gated=config.get("attn_output_gate", False))
+    for gate, up, both in joined_pairs(architecture, own):
+        own[both] = stacked(both, [own.pop(gate), own.pop(up)])
+    if architecture.restore:
+        architecture.restore(config, own)
     translated = {}
     for name, tensor in own.items():
         if is_interleaved(architecture, name):
             tensor = with_halves_apart(tensor, config["head_dim"])
-        elif architecture.norm_offset and name.endswith("norm.weight"):
+        elif architecture.norm_offset and name.endswith("norm.weight") and ".ssm_norm." not in name:
             tensor = computed([tensor], tensor.shape, lambda stored: stored - architecture.norm_offset)
-        translated[renamed(name, architecture.modules)] = tensor
+        translated[_mtp_name(architecture, config, name) or renamed(name, architecture.modules)] = tensor
     return translated
 
 
-def _cut_attention(tensors: dict[str, TensorInfo]) -> None:
+def _mtp_name(architecture: Architecture, config: Json, name: str) -> str | None:
+    """The name of a tensor of the multi-token-prediction head. One that is unknown stops only the head."""
+    match = _BLOCK.fullmatch(name) if architecture.mtp_modules else None
+    if not match or (layer := int(match[1]) - config["num_hidden_layers"]) < 0:
+        return None
+    if layer >= (config.get("mtp_num_hidden_layers") or config.get("num_nextn_predict_layers", 0)):
+        return None
+    return "mtp." + renamed(f"blk.{layer}.{match[2]}", architecture.mtp_modules).removeprefix("mtp.")
+
+
+def _cut_attention(tensors: dict[str, TensorInfo], is_gated: bool) -> None:
     """Undoes the converter's --fuse-qkv. The output projection shows how many of the rows are queries."""
     for name in [name for name in tensors if ".attn_qkv." in name]:
         output = tensors.get(f"{name.partition('.attn_qkv.')[0]}.attn_output.weight")
-        if output and (queries := output.shape[-1]) + 1 < (height := tensors[name].shape[0]):
+        if output and (queries := output.shape[-1] * (1 + is_gated)) + 1 < (height := tensors[name].shape[0]):
             fused, cuts = tensors.pop(name), (0, queries, (queries + height) // 2, height)
             for part, first, end in zip("qkv", cuts, cuts[1:], strict=False):
                 tensors[name.replace(".attn_qkv.", f".attn_{part}.")] = some_rows(fused, range(first, end))
 
 
-def _join_shared_experts(tensors: dict[str, TensorInfo]) -> None:
-    for gate in [name for name in tensors if ".ffn_gate_shexp." in name]:
-        up, both = (gate.replace("_gate_", part) for part in ("_up_", "_gate_up_"))
-        if up in tensors:
-            tensors[both] = stacked(both, [tensors.pop(gate), tensors.pop(up)])
+def joined_pairs(architecture: Architecture, names: Collection[str]) -> list[tuple[str, str, str]]:
+    """Each gate and up that the converter cut from one tensor, and the name that `modules` has for that."""
+    joined = (name.removeprefix("blk.N") for name in architecture.modules if ".ffn_gate_up" in name)
+    gates = tuple(f"{name.replace('_up', '')}.weight" for name in joined)
+    found = (
+        (gate, gate.replace("_gate", "_up"), gate.replace("_gate", "_gate_up"))
+        for gate in names
+        if gate.endswith(gates)
+    )
+    return [each for each in found if each[1] in names]
 
 
 def is_interleaved(architecture: Architecture, name: str) -> bool:
@@ -94,103 +98,48 @@ def architecture_of(header: Header) -> tuple[Architecture, ModelConfig]:
     return ARCHITECTURES[name], header.settings(f"{name}.")
 
 
-def _t5_modules() -> dict[str, str]:
-    modules = {"token_embd": "shared", "output": "lm_head"}
-    for own, stack, mixers in (("enc", "encoder", ["attn"]), ("dec", "decoder", ["attn", "cross_attn"])):
-        last = f"layer.{len(mixers)}"
-        layer = {f"ffn_{a}": f"{last}.DenseReluDense.{b}" for a, b in _T5_FEED_FORWARD.items()}
-        layer["ffn_norm"] = f"{last}.layer_norm"
-        for index, mixer in enumerate(mixers):
-            path = f"layer.{index}.{'EncDec' if index else 'Self'}Attention"
-            layer |= {f"{mixer}_{part}": f"{path}.{part}" for part in "qkvo"}
-            layer[f"{mixer}_rel_b"] = f"{path}.relative_attention_bias"
-            layer[f"{mixer}_norm"] = f"layer.{index}.layer_norm"
-        modules |= in_layers(f"{own}.blk", f"{stack}.block", layer)
-        modules[f"{own}.output_norm"] = f"{stack}.final_layer_norm"
-    return modules
-
-
-def _llama_and(layer: Mapping[str, str]) -> dict[str, str]:
-    return _LLAMA | in_layers("blk", "model.layers", layer)
-
-
-def _experts(block: str, router: str, modules: tuple[str, ...] = _GATED) -> dict[str, str]:
-    """The router of a layer's block of experts, and the gate, up and down of each."""
-    own = (f"ffn_{name}.E" for name in ("gate", "up", "down"))
-    experts = {name: f"{block}experts.E.{module}" for name, module in zip(own, modules, strict=True)}
-    return experts | {"ffn_gate_inp": block + router}
-
-
-_T5_FEED_FORWARD = {"gate": "wi_0", "up": "wi_1", "down": "wo"}
-_LLAMA = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "rope_freqs.weight": ROPE_FACTORS,
-} | in_layers(
-    "blk",
-    "model.layers",
-    {
-        "attn_norm": "input_layernorm",
-        **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
-        **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
-        "attn_output": "self_attn.o_proj",
-        "ffn_norm": "post_attention_layernorm",
-        **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-    },
-)
-_MIXTRAL = _llama_and(_experts("block_sparse_moe.", "gate", ("w1", "w3", "w2")))
-_QWEN3_MOE = _llama_and(_experts("mlp.", "gate"))
-_GRANITE = _llama_and(
-    _experts("block_sparse_moe.", "router")
-    | {"ffn_gate_up_shexp": "shared_mlp.input_linear", "ffn_down_shexp": "shared_mlp.output_linear"}
-)
-_GPT_OSS = _llama_and(
-    _experts("mlp.", "router")
-    | {"attn_sinks.weight": "self_attn.sinks", "post_attention_norm": "post_attention_layernorm"}
-)
-_PHI3 = _llama_and({"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"})
-_GEMMA_NORMS = {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-_GEMMA4 = {
-    "per_layer_token_embd": "model.embed_tokens_per_layer",
-    "per_layer_model_proj": "model.per_layer_model_projection",
-    "per_layer_proj_norm": "model.per_layer_projection_norm",
-} | _llama_and(
-    {
-        **_GEMMA_NORMS,
-        **_experts("", "router.proj"),
-        "ffn_gate_inp.scale": "router.scale",
-        "ffn_down_exps.scale": "router.per_expert_scale",
-        "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
-        **{f"post_ffw_norm_{n}": f"post_feedforward_layernorm_{n}" for n in (1, 2)},
-        "inp_gate": "per_layer_input_gate",
-        "proj": "per_layer_projection",
-        "post_norm": "post_per_layer_input_norm",
-        "layer_output_scale.weight": "layer_scalar",
-    }
+_qwen_hybrid = partial(Architecture, modules=modules.QWEN_HYBRID, norm_offset=1, mtp_modules=modules.QWEN_MTP)
+_qwen3_5 = partial(_qwen_hybrid, restore=hybrids.restore_qwen3_5, is_tower_optional=True, tiles_heads=True)
+_NEMOTRON_H = Architecture(
+    hybrids.nemotron_h,
+    modules.NEMOTRON,
+    interleaves_heads=True,
+    restore=hybrids.restore,
+    mtp_modules=modules.NEMOTRON_MTP,
 )
 
 # By `general.architecture`. Mistral is stored as "llama". Without their towers the Qwen-VLs are plain Qwens.
 ARCHITECTURES = {
-    "llama": Architecture(configs.llama, _MIXTRAL, interleaves_heads=True),
-    "qwen2": Architecture(partial(configs.decoder, "qwen2"), _LLAMA),
-    "qwen3": Architecture(partial(configs.decoder, "qwen3"), _LLAMA),
-    "qwen3moe": Architecture(configs.qwen3_moe, _QWEN3_MOE),
-    "qwen2vl": Architecture(partial(configs.decoder, "qwen2"), _LLAMA),
-    "qwen3vl": Architecture(partial(configs.decoder, "qwen3"), _LLAMA),
-    "gemma3": Architecture(configs.gemma3, _llama_and(_GEMMA_NORMS), norm_offset=1),
-    "gemma4": Architecture(configs.gemma4, _GEMMA4, settings=("rope_freqs.weight",)),
-    "gpt-oss": Architecture(configs.gpt_oss, _GPT_OSS),
-    "granite": Architecture(configs.granite, _GRANITE, interleaves_heads=True),
-    "granitemoe": Architecture(configs.granite, _GRANITE, interleaves_heads=True),
-    "mistral3": Architecture(configs.mistral3, _MIXTRAL, interleaves_heads=True),
-    "phi3": Architecture(
-        configs.phi3, _PHI3, settings=("rope_factors_long.weight", "rope_factors_short.weight")
+    "llama": Architecture(configs.llama, modules.MIXTRAL, interleaves_heads=True),
+    "qwen2": Architecture(partial(configs.decoder, "qwen2"), modules.LLAMA),
+    "qwen3": Architecture(partial(configs.decoder, "qwen3"), modules.LLAMA),
+    "qwen3moe": Architecture(configs.qwen3_moe, modules.QWEN3_MOE),
+    "qwen2vl": Architecture(partial(configs.decoder, "qwen2"), modules.LLAMA),
+    "qwen3vl": Architecture(partial(configs.decoder, "qwen3"), modules.LLAMA),
+    "qwen3next": _qwen_hybrid(hybrids.qwen3_next, restore=hybrids.restore_qwen3_next),
+    "qwen35": _qwen3_5(partial(hybrids.qwen3_5, "qwen3_5_text")),
+    "qwen35moe": _qwen3_5(partial(hybrids.qwen3_5, "qwen3_5_moe_text")),
+    "gemma3": Architecture(configs.gemma3, modules.GEMMA3, norm_offset=1, is_tower_optional=True),
+    "gemma4": Architecture(
+        configs.gemma4, modules.GEMMA4, settings=("rope_freqs.weight",), is_tower_optional=True
     ),
-    "smollm3": Architecture(configs.smollm3, _LLAMA, interleaves_heads=True),
-    "t5": Architecture(configs.t5, _t5_modules()),
+    "gpt-oss": Architecture(configs.gpt_oss, modules.GPT_OSS),
+    "granite": Architecture(configs.granite, modules.GRANITE, interleaves_heads=True),
+    "granitemoe": Architecture(configs.granite, modules.GRANITE, interleaves_heads=True),
+    "granitehybrid": Architecture(
+        hybrids.granite, modules.GRANITE_HYBRID, interleaves_heads=True, restore=hybrids.restore
+    ),
+    "lfm2": Architecture(hybrids.lfm2, modules.LFM2, restore=hybrids.restore),
+    "lfm2moe": Architecture(hybrids.lfm2_moe, modules.LFM2, restore=hybrids.restore),
+    "nemotron_h": _NEMOTRON_H,
+    "nemotron_h_moe": _NEMOTRON_H,
+    "mistral3": Architecture(configs.mistral3, modules.MIXTRAL, interleaves_heads=True),
+    "phi3": Architecture(
+        configs.phi3,
+        modules.PHI3,
+        settings=("rope_factors_long.weight", "rope_factors_short.weight"),
+        fuses_attention=True,
+    ),
+    "smollm3": Architecture(configs.smollm3, modules.LLAMA, interleaves_heads=True),
+    "t5": Architecture(configs.t5, modules.T5),
 }

@@ -41,7 +41,7 @@ def decoder(model_type: str, meta: ModelConfig, tensors: Tensors) -> Json:
         "vocab_size": _vocab_size(tensors),
         "hidden_size": meta.count("embedding_length"),
         "intermediate_size": meta.count("feed_forward_length"),
-        "num_hidden_layers": _layers(meta),
+        "num_hidden_layers": layer_count(meta),
         "num_attention_heads": heads,
         "num_key_value_heads": meta.count("attention.head_count_kv", heads),
         "head_dim": head_size,
@@ -49,15 +49,15 @@ def decoder(model_type: str, meta: ModelConfig, tensors: Tensors) -> Json:
         "rms_norm_eps": meta.number("attention.layer_norm_rms_epsilon"),
         "rope_parameters": _rope(meta),
         "tie_word_embeddings": "output.weight" not in tensors,
-        "attention_bias": "blk.0.attn_output.bias" in tensors,
-        "mlp_bias": "blk.0.ffn_down.bias" in tensors,
+        "attention_bias": in_any_layer(tensors, "attn_output.bias"),
+        "mlp_bias": in_any_layer(tensors, "ffn_down.bias", "ffn_down_shexp.bias"),
     }
 
 
 def llama(meta: ModelConfig, tensors: Tensors) -> Json:
     """Mixtral is stored as a Llama with experts."""
     if meta.index("expert_count", 0):
-        return decoder("mixtral", meta, tensors) | _experts(meta)
+        return decoder("mixtral", meta, tensors) | experts(meta)
     return decoder("llama", meta, tensors)
 
 
@@ -73,12 +73,12 @@ def mistral3(meta: ModelConfig, tensors: Tensors) -> Json:
 
 def smollm3(meta: ModelConfig, tensors: Tensors) -> Json:
     """Despite its name, no_rope_layers has 1 for a layer that rotates."""
-    rotates = _layer_flags(meta, "attention.rope_pattern", 4)
+    rotates = layer_flags(meta, "attention.rope_pattern", 4)
     return decoder("smollm3", meta, tensors) | {"no_rope_layers": [*map(int, rotates)]}
 
 
 def qwen3_moe(meta: ModelConfig, tensors: Tensors) -> Json:
-    config = decoder("qwen3_moe", meta, tensors) | _experts(meta)
+    config = decoder("qwen3_moe", meta, tensors) | experts(meta)
     return config | {
         "moe_intermediate_size": meta.count("expert_feed_forward_length"),
         "norm_topk_prob": True,
@@ -88,10 +88,14 @@ def qwen3_moe(meta: ModelConfig, tensors: Tensors) -> Json:
 def granite(meta: ModelConfig, tensors: Tensors) -> Json:
     if not meta.flag("rope.scaling.finetuned", True):
         meta.refuse("rope.scaling.finetuned", "in Granite that switches the rotary positions off")
-    config = decoder("granite", meta, tensors)
+    kv_heads = "attention.head_count_kv"
+    if kv_heads in meta:  # A Granite 4 without Mamba-2 is stored as a Granite 3, but lists each layer's.
+        meta = meta.with_values({kv_heads: _two_counts(meta, kv_heads, [False] * layer_count(meta))[0]})
+    config, shared = decoder("granite", meta, tensors), meta.index("expert_shared_feed_forward_length", 0)
     if meta.index("expert_count", 0):
-        shared = meta.index("expert_shared_feed_forward_length", 0)
-        config |= _experts(meta) | {"model_type": "granitemoe", "shared_intermediate_size": shared}
+        config |= experts(meta) | {"model_type": "granitemoe", "shared_intermediate_size": shared}
+    elif shared:  # In Granite 4, that is the only MLP.
+        config["intermediate_size"] = shared
     return config | {
         "attention_multiplier": meta.amount("attention.scale") or config["head_dim"] ** -0.5,
         "embedding_multiplier": meta.amount("embedding_scale") or 1,
@@ -101,28 +105,25 @@ def granite(meta: ModelConfig, tensors: Tensors) -> Json:
 
 
 def gpt_oss(meta: ModelConfig, tensors: Tensors) -> Json:
-    config = decoder("gpt_oss", meta, tensors) | _experts(meta)
+    config = decoder("gpt_oss", meta, tensors) | experts(meta)
     rope = {"truncate": False} | config["rope_parameters"]  # Early files do not say.
     if meta.number("rope.freq_base_swa", rope["rope_theta"]) != rope["rope_theta"]:
         meta.refuse("rope.freq_base_swa", "all layers must rotate alike")
     return config | {
         "intermediate_size": meta.count("expert_feed_forward_length"),
         "sliding_window": meta.count("attention.sliding_window"),
-        "layer_types": _layer_types(_layer_flags(meta, "attention.sliding_window_pattern", 2)),
+        "layer_types": _layer_types(layer_flags(meta, "attention.sliding_window_pattern", 2)),
         "rope_parameters": rope,
         "swiglu_limit": 7.0,
     }
 
 
 def phi3(meta: ModelConfig, tensors: Tensors) -> Json:
-    head_size = _head_size(meta)
-    if (turning := meta.count("rope.dimension_count", head_size)) > head_size or turning % 2:
-        meta.refuse("rope.dimension_count", f"it must be even, and at most the size of a head, {head_size}")
-    is_long = "rope_factors_long.weight" in tensors
+    share, is_long = turning_share(meta), "rope_factors_long.weight" in tensors
     own = ["dimension_count", *(("scaling.attn_factor", "scaling.type", "scaling.factor") if is_long else ())]
     config = decoder("phi3", meta.with_values({f"rope.{key}": None for key in own}), tensors)
-    # The family rounds the product down.
-    rope = config["rope_parameters"] | {"partial_rotary_factor": min((turning + 0.5) / head_size, 1)}
+    rope = config["rope_parameters"] | {"partial_rotary_factor": share}
+    turning = int(share * config["head_dim"])
     original = meta.count("rope.scaling.original_context_length", config["max_position_embeddings"])
     if is_long:
         rope |= {"rope_type": "longrope", "attention_factor": meta.number("rope.scaling.attn_factor", 1)}
@@ -151,10 +152,10 @@ def gemma3(meta: ModelConfig, tensors: Tensors) -> Json:
 
 def gemma4(meta: ModelConfig, tensors: Tensors) -> Json:
     """The file's plain keys are those of the layers without a window, and the config's of those with one."""
-    layers, shared = _layers(meta), meta.index("attention.shared_kv_layers", 0)
+    layers, shared = layer_count(meta), meta.index("attention.shared_kv_layers", 0)
     if shared >= layers:
         meta.refuse("attention.shared_kv_layers", f"it must be less than block_count ({layers})")
-    slides = _layer_flags(meta, "attention.sliding_window_pattern", 6)
+    slides = layer_flags(meta, "attention.sliding_window_pattern", 6)
     if slides[-1]:
         meta.refuse("attention.sliding_window_pattern", "the last layer must have no window")
     kv_heads, full_kv_heads = _two_counts(meta, "attention.head_count_kv", [not each for each in slides])
@@ -174,7 +175,7 @@ def gemma4(meta: ModelConfig, tensors: Tensors) -> Json:
     keys = (name for name in tensors if name.endswith(".attn_k.weight"))
     table = tensors.get("per_layer_token_embd.weight")
     if has_experts := "blk.0.ffn_gate_inp.weight" in tensors:
-        count, chosen = _experts(meta).values()
+        count, chosen = experts(meta).values()
         config |= {"num_experts": count, "top_k_experts": chosen}
         config["moe_intermediate_size"] = meta.count("expert_feed_forward_length")
     return config | {
@@ -228,7 +229,7 @@ def t5(meta: ModelConfig, tensors: Tensors) -> Json:
     }
 
 
-def _layers(meta: ModelConfig) -> int:
+def layer_count(meta: ModelConfig) -> int:
     if (count := meta.count("block_count")) > MOST_LAYERS:
         meta.refuse("block_count", f"the limit is {MOST_LAYERS}")
     return count
@@ -241,6 +242,18 @@ def _head_size(meta: ModelConfig, key: str = "attention.key_length") -> int:
             key if key in meta else "embedding_length", f"a head may have at most {_MOST_HEAD_SIZE} channels"
         )
     return size
+
+
+def turning_share(meta: ModelConfig) -> float:
+    """The `partial_rotary_factor`. Families round its product with a head's size down."""
+    head_size = _head_size(meta)
+    if (turning := meta.count("rope.dimension_count", head_size)) > head_size or turning % 2:
+        meta.refuse("rope.dimension_count", f"it must be even, and at most the size of a head, {head_size}")
+    return min((turning + 0.5) / head_size, 1)
+
+
+def in_any_layer(tensors: Tensors, *endings: str) -> bool:
+    return any(name.endswith(endings) for name in tensors)
 
 
 def _vocab_size(tensors: Tensors) -> int:
@@ -279,9 +292,9 @@ def _rope_factors(meta: ModelConfig, tensors: Tensors, name: str, count: int) ->
     return tensor.read(slice(None)).tolist() if tensor.file.is_file() else [1.0] * count
 
 
-def _experts(meta: ModelConfig) -> Json:
+def experts(meta: ModelConfig) -> Json:
     count, chosen = meta.count("expert_count"), meta.count("expert_used_count")
-    if 3 * count * _layers(meta) > MOST_TENSORS:
+    if 3 * count * layer_count(meta) > MOST_TENSORS:
         meta.refuse("expert_count", f"the limit is {MOST_TENSORS:,} tensors in all")
     if chosen > count:
         meta.refuse("expert_used_count", f"it cannot exceed expert_count ({count})")
@@ -290,9 +303,9 @@ def _experts(meta: ModelConfig) -> Json:
     return {"num_local_experts": count, "num_experts_per_tok": chosen}
 
 
-def _layer_flags(meta: ModelConfig, key: str, period: int) -> list[bool]:
+def layer_flags(meta: ModelConfig, key: str, period: int) -> list[bool]:
     """A flag for each layer. A file lists them, or gives a period whose last layer alone has none."""
-    layers = _layers(meta)
+    layers = layer_count(meta)
     if not isinstance(flags := meta.as_dict().get(key), list):
         period = meta.count(key, period)
         return [(n + 1) % period > 0 for n in range(layers)]

@@ -16,7 +16,7 @@ from fleetwing.sources.gguf.architectures import architecture_of, translate_tens
 from fleetwing.sources.gguf.header import Header, read_header
 from fleetwing.sources.gguf.tensors import read_tensors
 from fleetwing.sources.gguf.tokenizer import Vocabulary
-from fleetwing.sources.gguf.towers import PROJECTORS, Tower, projector_name, projectors_for
+from fleetwing.sources.gguf.towers import Tower, projector_name, projectors_for
 
 logger = logging.getLogger("fleetwing")
 
@@ -62,7 +62,7 @@ class GGUFSource(ModelSource):
         try:
             self._tower = self._find_tower(kinds, name, files, read) if kinds else None
         except ModelError as error:
-            if not all(PROJECTORS[kind].is_optional for kind in kinds):
+            if not self._architecture.is_tower_optional:
                 raise
             logger.warning("Images will be refused, as the model's vision tower cannot be read. %s", error)
             self._tower = None
@@ -73,6 +73,8 @@ class GGUFSource(ModelSource):
         config = self._text_config
         if self._tower:
             config = self._tower.config | {"text_config": config}
+            if (kind := self._text_config["model_type"]).endswith("_text"):  # Qwen3.5 has Qwen3-VL's tower.
+                config["model_type"] = kind.removesuffix("_text")
             if (placeholder := self._tower.projector.placeholder) in self._vocabulary.added_tokens:
                 config["image_token_id"] = self._vocabulary.tokens.index(placeholder)
         return ModelConfig(config, file=str(self.path))

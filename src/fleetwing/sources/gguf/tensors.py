@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -86,35 +85,53 @@ def with_halves_apart(tensor: TensorInfo, head_size: int) -> TensorInfo:
     """A projection whose heads rotate neighbouring rows together, as one whose heads rotate their halves."""
     if head_size % 2 or tensor.shape[0] % head_size:
         return tensor  # Tracing refuses it, with the shape that it should have.
-
-    def read(readers: Sequence[Reader], rows: slice) -> NDArray[Any]:
-        wanted = rotary_order(tensor.shape[0], head_size)[rows]
-        first = wanted.min()
-        moved: NDArray[Any] = readers[0](slice(first, wanted.max() + 1))[wanted - first]
-        return moved
-
-    return _with_moved_rows([tensor], tensor.shape, read)
+    return gathered([tensor], rotary_order(tensor.shape[0], head_size))
 
 
 def some_rows(tensor: TensorInfo, kept: range) -> TensorInfo:
-    def read(readers: Sequence[Reader], rows: slice) -> NDArray[Any]:
-        return readers[0](slice(kept[rows].start, kept[rows].stop, kept[rows].step))
-
-    return _with_moved_rows([tensor], (len(kept), *tensor.shape[1:]), read)
+    return gathered([tensor], np.arange(kept.start, kept.stop))
 
 
 def stacked(name: str, parts: Sequence[TensorInfo]) -> TensorInfo:
     """Tensors of one shape, each below the last."""
     if len({part.shape for part in parts}) > 1:
         raise ModelError(f"The parts of tensor {name} differ in shape; {parts[0].file} is damaged")
-    *starts, height = accumulate((part.shape[0] for part in parts), initial=0)
+    return gathered(parts, np.arange(len(parts) * parts[0].shape[0]))
 
-    def read(readers: Sequence[Reader], rows: slice) -> NDArray[Any]:
-        first, end, _ = rows.indices(height)
-        spans = [(each, max(first - at, 0), end - at) for each, at in zip(readers, starts, strict=True)]
-        return np.concatenate([each(slice(a, b)) for each, a, b in spans if a < min(b, parts[0].shape[0])])
 
-    return _with_moved_rows(parts, (height, *parts[0].shape[1:]), read)
+def gathered(parts: Sequence[TensorInfo], order: NDArray[np.intp]) -> TensorInfo:
+    """A tensor whose row i is row `order[i]` of the parts, laid each below the last.
+
+    Rows move without being decoded. Those of a part keep its type when they are cut out again.
+    """
+    starts = np.cumsum([0, *(part.shape[0] for part in parts)])
+
+    def owners(rows: NDArray[np.intp]) -> NDArray[np.intp]:
+        return np.searchsorted(starts, rows, "right") - 1
+
+    def read(readers: Sequence[Reader | None], rows: slice) -> NDArray[Any]:
+        wanted, places = order[rows], np.empty_like(order[rows])
+        pieces: list[NDArray[Any]] = []  # from each part, all rows from the first to the last that is wanted
+        for index in np.unique(owner := owners(wanted)):
+            own, reader = wanted[owner == index] - starts[index], readers[index]
+            assert reader
+            places[owner == index] = own - own.min() + sum(map(len, pieces))
+            pieces.append(reader(slice(own.min(), own.max() + 1)))
+        return (np.concatenate(pieces) if len(pieces) > 1 else pieces[0])[places]
+
+    def narrowed(runs: Sequence[range]) -> DerivedTensor:
+        used = [parts[index] for index in np.unique(owners(order[np.concatenate(runs)]))]
+        is_mixed = len({part.dtype for part in used}) > 1
+        read_encoded = partial(read, [part.read_encoded for part in parts])
+        return DerivedTensor(
+            parts[0].file,
+            "F32" if is_mixed else used[0].dtype,
+            (len(order), *parts[0].shape[1:]),
+            partial(read, [part.read for part in parts]),
+            read_encoded=read_encoded if used[0].read_encoded and not is_mixed else None,
+        )
+
+    return narrowed([range(len(order))])._replace(narrowed=narrowed)
 
 
 def computed(
@@ -126,16 +143,3 @@ def computed(
         return compute(*(part.read(slice(None)) for part in parts)).reshape(shape)[rows]
 
     return DerivedTensor(parts[0].file, "F32", shape, read)
-
-
-def _with_moved_rows(
-    parts: Sequence[TensorInfo],
-    shape: tuple[int, ...],
-    read: Callable[[Sequence[Reader], slice], NDArray[Any]],
-) -> TensorInfo:
-    """Rows can move without being decoded, as long as they are all of one type."""
-    dtype, *others = {part.dtype for part in parts}
-    encoded = [part.read_encoded for part in parts if part.read_encoded]
-    read_encoded = partial(read, encoded) if encoded and not others else None
-    read_values = partial(read, [part.read for part in parts])
-    return DerivedTensor(parts[0].file, "F32" if others else dtype, shape, read_values, (), read_encoded)

@@ -72,11 +72,11 @@ _PRE_TOKENIZERS = {
     for names, pre_tokenizer in {
         "gpt-2 olmo mpt trillion granite-docling": _PreTokenizer((_GPT2,)),
         "smollm starcoder refact command-r minerva-7b": _PreTokenizer((_ONE_DIGIT, _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3": _PreTokenizer((_words(_THREE_DIGITS),), True, True),
+        "llama-bpe llama3 llama-v3 falcon3 lfm2": _PreTokenizer((_words(_THREE_DIGITS),), True, True),
         "smaug-bpe": _PreTokenizer((_words(_THREE_DIGITS),), takes_whole_words=True),
         "dbrx": _PreTokenizer((_words(_THREE_DIGITS),)),
         "qwen2 deepseek-r1-qwen": _PreTokenizer((_words(_ONE_DIGIT),), composes=True),
-        "qwen35": _PreTokenizer((_words(_ONE_DIGIT, r"\p{L}\p{M}"),)),
+        "qwen35": _PreTokenizer((_words(_ONE_DIGIT, r"\p{L}\p{M}"),), composes=True),
         "tekken pixtral": _PreTokenizer((_cased_words(_ONE_DIGIT),), True, True),
         "tekken-num3": _PreTokenizer((_cased_words(_THOUSANDS),), True, True),
         "gpt-4o": _PreTokenizer((_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),)),

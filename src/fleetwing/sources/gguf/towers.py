@@ -13,9 +13,9 @@ import numpy as np
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import StoredTensor, TensorInfo
 from fleetwing.sources.config import ModelConfig
-from fleetwing.sources.gguf.architectures import in_layers, renamed
 from fleetwing.sources.gguf.configs import MOST_LAYERS, Json, Tensors
 from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.modules import in_layers, renamed
 from fleetwing.sources.gguf.tensors import computed, read_tensors, stacked
 
 _MOST_QWEN_TOKENS = 4096  # of an image, as in llama.cpp
@@ -32,7 +32,6 @@ class Projector(NamedTuple):
     text_prefix: str  # what takes the place of "model" in the names of the text model's tensors
     restore: Callable[[Tensors], Tensors] = dict  # undoes any changes that only this kind's tensors had
     placeholder: str | None = None  # the token that an image's own replace, if the config must name it
-    is_optional: bool = False  # Many run the family for text alone, so a faulty tower must not stop it.
 
 
 def projectors_for(architecture: str, tokens: Collection[str]) -> list[str]:
@@ -282,12 +281,12 @@ PROJECTORS = {
     "idefics3": Projector(["llama"], "<fake_token_around_image>", _smolvlm, _SMOLVLM, "model.text_model"),
     "internvl": Projector(["qwen2", "qwen3", "llama"], "<IMG_CONTEXT>", _internvl, _INTERNVL, _TEXT),
     "gemma3": Projector(
-        ["gemma3"], "<start_of_image>", _gemma3, _GEMMA3, _TEXT, _restore_gemma3, "<image_soft_token>", True
+        ["gemma3"], "<start_of_image>", _gemma3, _GEMMA3, _TEXT, _restore_gemma3, "<image_soft_token>"
     ),
-    "gemma4v": Projector(
-        ["gemma4"], "<|image|>", _gemma4, _GEMMA4, _TEXT, _restore_gemma4, "<|image|>", True
-    ),
+    "gemma4v": Projector(["gemma4"], "<|image|>", _gemma4, _GEMMA4, _TEXT, _restore_gemma4, "<|image|>"),
     "qwen2vl_merger": Projector(["qwen2vl"], _PAD, _qwen("qwen2_vl", 4), _QWEN2_VL, "model"),
     "qwen2.5vl_merger": Projector(["qwen2vl"], _PAD, _qwen("qwen2_5_vl", 4), _QWEN2_5_VL, "model"),
-    "qwen3vl_merger": Projector(["qwen3vl"], _PAD, _qwen("qwen3_vl", 64), _QWEN3_VL, "model"),
+    "qwen3vl_merger": Projector(
+        ["qwen3vl", "qwen35", "qwen35moe"], _PAD, _qwen("qwen3_vl", 64), _QWEN3_VL, "model"
+    ),
 }
