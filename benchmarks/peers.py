@@ -112,7 +112,8 @@ def _convert(size: str) -> None:
         if size in HYBRIDS:
             save_random(size, Path(model_id(size)))
         folder = open_source(model_id(size)).path
-        _run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", full)
+        options = ["--outtype", "f16", "--outfile", full, *(["--no-mtp"] if size.startswith("Qwen") else [])]
+        _run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", folder, *options)
     for quant in QUANTS:
         quantized(size, quant)
 
