@@ -4,6 +4,7 @@ Triton either interprets or compiles. It prints a line of JSON for each kernel; 
 The models have the shapes of well-known ones, with one layer and no weights: memory is only reserved.
 """
 
+import gc
 import json
 import re
 import subprocess
@@ -27,7 +28,8 @@ from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
 from fleetwing.ir.cache_spec import CrossAttentionSpec
-from fleetwing.ir.ops import Clamp, Gate, Heads, Overlay, QueryGrowth
+from fleetwing.ir.ops import Clamp, Gate, GatedNorm, Heads, Overlay, QueryGrowth
+from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, ShortConv, StateHeads
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import Model
 from fleetwing.models.layers import Normalization
@@ -132,6 +134,45 @@ def gpt_oss_20b(model):
     )
 
 
+def _convolved(model, x, width, taps=4, **fields):
+    return model.add(ShortConv(model.value(width), x, model.tensor("taps", taps, width), taps, **fields))
+
+
+def _recurred(model, kind, x, gates, start, heads, *others):
+    vectors = model.tensor("rates", heads.values), model.tensor("step_bias", heads.values), *others
+    return model.add(kind(model.value(heads.values * heads.value_size), x, gates, start, heads, *vectors))
+
+
+def _gated_norm(model, x, gate, start, group, **fields):
+    weight = model.tensor("gain", x.width)
+    return model.add(GatedNorm(model.value(x.width), x, gate, start, weight, group, 1e-6, **fields))
+
+
+def qwen3_next(model):
+    """A recurrent layer, and the gate of a shared expert."""
+    x = model.embed("embed", 151936, 2048)
+    projected, gates = model.linear(x, {"qkv": 8192, "z": 4096}), model.linear(x, {"a": 32, "b": 32})
+    h = _convolved(model, projected, 8192, activation="silu")
+    h = _recurred(model, DeltaNet, h, gates, 0, StateHeads(32, 16, 128, 128))
+    x = model.linear(_gated_norm(model, h, projected, 8192, 128), {"o": 2048})
+    x = model.add(Gate(model.value(2048), x, model.linear(x, {"shared_gate": 1}), "sigmoid"))
+    return model.finish(x, "head", 151936, tied_to="embed", spare=lambda _: True)
+
+
+def nemotron_30b(model):
+    projected = model.linear(model.embed("embed", 131072, 2688), {"in": 4096 + 6144 + 64})
+    h = _convolved(model, projected, 6144, start=4096, activation="silu", bias=model.tensor("bias", 6144))
+    h = _recurred(model, Mamba2, h, projected, 10240, StateHeads(64, 8, 128, 64), model.tensor("skip", 64))
+    x = model.linear(_gated_norm(model, h, projected, 0, 512, gates_first=True), {"o": 2688})
+    moe = MoE(model, 128, 6, 1856, "relu2", modules=("up", "down"), sigmoid=True, choice_bias="choice")
+    return model.finish(moe("mlp", x), "head", 131072, tied_to="embed", spare=lambda _: True)
+
+
+def lfm2(model):
+    h = _convolved(model, model.linear(model.embed("embed", 65536, 2048), {"in": 6144}), 2048, 3, gated=True)
+    return model.finish(model.linear(h, {"o": 2048}), "head", 65536, tied_to="embed", spare=lambda _: True)
+
+
 def qwen_vl(model):
     tower, heads = model.branch(), Heads(16, 16, 80)
     x = tower.linear(*tower.inputs(1176), {"patch": 1280})
@@ -226,6 +267,15 @@ def launch_all(device):
         for rows in (1, 512):
             runner.step(step_of(rows))
 
+    for forward in (nemotron_30b, qwen3_next, lfm2):  # With no attention, their one group is the states.
+        runner = open_shapes(device, forward)
+        for step in (step_of(1), step_of(512), step_of(8, trees=[[-1] * 4])):
+            runner.step(step)
+        runner.store.replay(0, 0, [1])
+        runner.store.flush()
+    # Prefill, decoding, trees and replays get the same bits because they run the same code.
+    assert sum(name == "scan" for name, _ in device.launches) == 2
+
     runner = open_shapes(device, qwen_vl)
     features, positions = np.zeros((1024, 1176), np.float32), np.zeros((1024, 3), np.int32)
     overlay = OverlayRows(
@@ -253,7 +303,7 @@ TRAITS = {
         ("chosen",),
         ("SOFT_CAP",),
     ],
-    "grouped": [("is_mxfp4", "is_thin"), ("is_float",), ("GATED",), ("LIMIT",)],
+    "grouped": [("is_mxfp4", "is_thin"), ("is_float",), ("GATED",), ("LIMIT",), ("is_relu2",)],
     "attend": [
         ("BITS",),
         ("is_int8", "partials"),
@@ -272,6 +322,11 @@ TRAITS = {
     "norm": [("KIND",)],
     "gather": [("which_rows",), ("which_columns",), ("under",)],
     "turn": [("shifts",)],
+    "route": [("choice_bias",)],
+    "gate": [("ONE_COLUMN",)],
+    "gated_norm": [("GATES_FIRST",)],
+    "convolve": [("GATED",), ("bias",)],
+    "scan": [("skip",)],
 }
 
 
@@ -282,6 +337,7 @@ def variants(launches):
         values = values | {"is_thin": values.get("TILE_ROWS") == 16, "is_int8": values.get("BITS") == 8}
         values["has_sinks"] = bool(values.get("SINKS"))
         values |= {"is_float": values.get("FORMAT") == "float", "is_mxfp4": values.get("FORMAT") == "e2m1"}
+        values["is_relu2"] = values.get("ACTIVATION") == "relu2"
         groups = TRAITS.get(key[0], [()])
         marks[key] = {(key[0], names, *(str(values[name]) for name in names)) for names in groups}
     missing = set().union(*marks.values())
@@ -314,6 +370,7 @@ def describe(kernel):
 def main(capability, everything=False):
     device = Recorder(capability)
     launch_all(device)
+    gc.freeze()  # or Python would search PyTorch's objects over and over
     chosen = [(name, *rest) for (name, _), rest in device.launches.items()]
     for name, source, options, values in chosen if everything else variants(device.launches):
         kernel = triton.compile(source, target=device.target, options=options.__dict__)

@@ -12,11 +12,14 @@ import fleetwing
 # The most shared memory for one program, from the CUDA programming guide's table of compute capabilities.
 SHARED_BYTES = {87: 163 << 10, 90: 227 << 10}
 LEAST_SHARED_BYTES = 99 << 10  # of 8.6, 8.9 and 12.0, which run the same code as 8.7
+# The compilers spend much of their time in taking and giving back memory.
+MALLOC = ("tcache_count=4096", f"trim_threshold={1 << 30}", f"top_pad={64 << 20}", "hugetlb=1")
 
 
 def test_every_kernel_compiles_and_fits(tmp_path):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment |= {"TRITON_CACHE_DIR": str(tmp_path), "TRITON_DISABLE_LINE_INFO": "1"}
+    environment["GLIBC_TUNABLES"] = ":".join(f"glibc.malloc.{each}" for each in MALLOC)
     script = Path(__file__).with_name("compiling.py")
     output = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert output.returncode == 0, output.stderr
@@ -26,11 +29,13 @@ def test_every_kernel_compiles_and_fits(tmp_path):
     functions = [text for source in sources for text in source.read_text().split("\ndef ")[1:]]
     kernels = {text.partition("(")[0] for text in functions if "program_id" in text or "row_tile(" in text}
     for gpu in SHARED_BYTES:
-        assert {each["kernel"] for each in compiled if each["gpu"] == gpu} == kernels - {"row_tile"}
+        assert {each["kernel"] for each in compiled if each["gpu"] == gpu} == kernels - {"row_tile", "_chain"}
     for each in compiled:
         assert each["shared"] <= (LEAST_SHARED_BYTES if each["gpu"] == 87 else SHARED_BYTES[90]), each
         assert each["stack"] <= 1024, each  # Registers that spill would be slow.
         assert not each["too_shallow"], each
+        if each["kernel"] == "scan":  # Its state stays in registers, while the next rows are on their way.
+            assert not each["stack"] and each["pipelined"], each
         if each["kernel"] in ("linear", "grouped", "attend", "shrink", "expand"):
             assert each["tensor_cores"] and each["pipelined"], each
 

@@ -343,10 +343,7 @@ class Benchmark:
             return CPUCeilings(runner)
         from fleetwing.backends.cuda.profiling import CUDACeilings
 
-        matrices = runner.program.all_tensors("matrix")
-        formats = {runner.attention_format, *(runner.matrix_of(each.names)[1] for each in matrices)}
-        formats |= {"f32"} if runner.program.recurrent_ops else set()
-        return CUDACeilings(runner.device, formats)
+        return CUDACeilings(runner)
 
     def _generate(self, workload: Workload, seed: int) -> None:
         prompt = list(islice(cycle(self._text_ids), workload.context_tokens))

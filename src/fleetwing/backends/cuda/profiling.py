@@ -1,13 +1,17 @@
 """What a GPU can do at best, as PyTorch's own copies, sums and matrix products show it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
+from typing import TYPE_CHECKING
 
 import torch
 
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.work import PeakRates
+
+if TYPE_CHECKING:
+    from fleetwing.backends.cuda.runner import CUDARunner
 
 OPERANDS = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 STREAM_BYTES = 512 << 20  # well beyond any GPU's cache
@@ -18,8 +22,10 @@ _TRIES, _REPEATS = 3, 20
 class CUDACeilings(PeakRates):
     """The best rates seen so far. A disturbance can only lower a reading."""
 
-    def __init__(self, device: CUDADevice, formats: Iterable[str]) -> None:
-        self._device = device
+    def __init__(self, runner: "CUDARunner") -> None:
+        self._device, matrices = runner.device, runner.program.all_tensors("matrix")
+        formats = {runner.attention_format, *(runner.matrix_of(each.names)[1] for each in matrices)}
+        formats |= {"f32"} if runner.program.recurrent_ops else set()
         self.bytes_per_second = 0.0
         self.multiply_adds_per_second = dict.fromkeys(sorted(formats), 0.0)
 

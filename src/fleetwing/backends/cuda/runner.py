@@ -216,17 +216,17 @@ class GraphExecutor:
         logger.info("Preparing the GPU's kernels; Triton compiles them on the first start with a model")
         stager = self.stager
         most = bucket(stager.limits.rows)
-        decoding = [StepShape(rows, samples=rows, narrow=rows) for rows in WARM_BATCHES if rows <= most]
+        decoding = [StepShape(rows, rows, narrow=rows, trunks=rows) for rows in WARM_BATCHES if rows <= most]
         prefills = [
-            StepShape(min(rows, most), 1, narrow=1, wide=1, has_paths=rows == 16) for rows in WARM_PROMPTS
+            StepShape(
+                min(rows, most), 1, narrow=1, wide=1, has_paths=rows == 16, trunks=1, leaves=int(rows == 16)
+            )
+            for rows in WARM_PROMPTS
         ]
-        for shape in (*decoding, *decoding, *prefills):
+        replays = [StepShape(0, trunks=1)] if prefills and stager.limits.has_states else []
+        for shape in (*decoding, *decoding, *prefills, *replays):
             samples = shape.samples if stager.limits.logits else 0
-            if stager.limits.has_states:
-                shape = shape._replace(trunks=shape.narrow, leaves=int(shape.has_paths))
             self.run(stager.blank(shape._replace(samples=samples, is_reduced=self._is_mapped)))
-            if shape.leaves:
-                self.run(stager.blank(StepShape(0, trunks=1)))
         self._device.finish()
 
     def adapt(self) -> None:

@@ -146,6 +146,7 @@ class Stager:
 
     def blank(self, shape: StepShape) -> StagedStep:
         """A step that is all padding."""
+        shape = self._trimmed(shape)
         at = sections(shape, self.limits)["tail"].start
         return StagedStep(shape, SampleRecords([], self.limits.logits, None, at))
 
@@ -215,10 +216,17 @@ class Stager:
             trunks=bucket(len(chains.trunks) // CHAIN_FIELDS),
             leaves=power_of_two(len(chains.leaves) // CHAIN_FIELDS),
         )
+        shape = self._trimmed(shape)
         at = sections(shape, self.limits)["tail"].start
         samples = SampleRecords(step.samples, self.limits.logits, self._vocab_map, at + len(tail))
         contents["samples"] = samples.records
         return StagedStep(shape, samples, contents, tail, touched, chains.trees)
+
+    def _trimmed(self, shape: StepShape) -> StepShape:
+        """Without the counts for a kind of layer that the graph lacks, which would only multiply shapes."""
+        if not self.limits.groups:
+            shape = shape._replace(narrow=0, wide=0, has_paths=False)
+        return shape._replace(trunks=0, leaves=0) if shape.trunks and not self.limits.has_states else shape
 
     def _tables(
         self, step: Step, group: int, counts: list[int], trees: list[list[int]], tail: list[int]
