@@ -20,6 +20,7 @@ import numpy as np
 import tokenizers
 import torch
 import transformers
+from hybrid_shapes import SHAPES as HYBRIDS
 
 from fleetwing import LLM, FleetwingError, SamplingParams
 from fleetwing.backends import open_device
@@ -39,6 +40,7 @@ MODELS = {
     "toy": ("qwen3", (128, 32, 32, 1, 16), (2, 1), True),
 }
 CHECKED_LAYERS = 2  # The reference holds fp32 weights in host memory.
+CHECKED_HYBRID_LAYERS = 4  # Qwen3.5's first attention is in its fourth.
 TOLERANCE = 0.25  # in a log-probability; docs/gpu.md
 TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -48,12 +50,18 @@ def open_on_gpu(model: Model, **settings: Any) -> Any:
     return open_device(config).open(model, config)
 
 
-def save_model(name, folder, most_layers=1000):
+def settings_of(name):
+    if name in HYBRIDS:
+        return HYBRIDS[name] | {"tie_word_embeddings": True}
     family, sizes, (heads, kv_heads), tied = MODELS[name]
-    settings = dict(zip(SIZES, sizes, strict=True))
+    settings = dict(zip(SIZES, sizes, strict=True)) | {"model_type": family, "tie_word_embeddings": tied}
+    return settings | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+
+
+def save_model(name, folder, most_layers=1000):
+    settings = settings_of(name)
     settings["num_hidden_layers"] = min(settings["num_hidden_layers"], most_layers)
-    settings |= {"num_attention_heads": heads, "num_key_value_heads": kv_heads, "tie_word_embeddings": tied}
-    config = transformers.AutoConfig.for_model(family, max_position_embeddings=32768, **settings)
+    config = transformers.AutoConfig.for_model(max_position_embeddings=32768, **settings)
     torch.manual_seed(0)
     with torch.device(TORCH_DEVICE):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -82,16 +90,17 @@ def seconds(work, rounds):
 
 def difference_from_reference(name, folder, tokens):
     """The largest in any log-probability, over a prompt and then single tokens, which graphs replay."""
-    save_model(name, folder, CHECKED_LAYERS)
+    save_model(name, folder, CHECKED_HYBRID_LAYERS if name in HYBRIDS else CHECKED_LAYERS)
     release()
     model = load_model(folder)
     ids = np.random.default_rng(0).integers(0, model.vocab_size, tokens + 3).tolist()
     table, results = list(range(len(ids) // BLOCK_TOKENS + 1)), []
     spans = [(0, tokens), *((at, at + 1) for at in range(tokens, len(ids)))]
-    steps = [Step(ids[a:b], [0, b - a], [b], [[table]], [SampleRequest(b - a - 1)]) for a, b in spans]
+    tables = [[table]] * len(model.program.cache_groups)
+    steps = [Step(ids[a:b], [0, b - a], [b], tables, [SampleRequest(b - a - 1)]) for a, b in spans]
     for runner in open_on_gpu(model, max_step_tokens=tokens), ReferenceRunner(model):
         with closing(runner):
-            runner.store.allocate([len(table)])
+            runner.store.allocate([len(table)] * len(tables))
             results.append(torch.tensor(np.concatenate([*map(runner.logits, steps)])).log_softmax(-1))
     return (results[0] - results[1]).abs().max().item()
 
@@ -136,7 +145,10 @@ def time_ours(folder, config, arguments):
             (op, matrices[op.ups].nbytes + matrices[op.downs].nbytes) for op in runner.program.ops_of(Experts)
         ]
         context = arguments.prompt_tokens + arguments.new_tokens / 2
-        kv_bytes = context * sum(group.block_bytes for group in runner.store.groups) / BLOCK_TOKENS
+        kv_bytes = sum(  # A state is read, and written again.
+            group.block_bytes * (2 if group.is_recurrent else context / BLOCK_TOKENS)
+            for group in runner.store.groups
+        )
         return [
             (
                 *rates(generate, config.vocab_size, batch, arguments),
@@ -173,7 +185,8 @@ def main(argv=None):
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=["Qwen3-0.6B", "Llama-3.1-8B"])
+    names = [*MODELS, "Qwen3.5-0.8B", "LFM2-1.2B"]
+    parser.add_argument("--models", nargs="+", choices=names, default=["Qwen3-0.6B", "Llama-3.1-8B"])
     parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 8, 64])
     parser.add_argument("--prompt-tokens", type=int, default=256)
     parser.add_argument("--new-tokens", type=int, default=128)
