@@ -227,6 +227,14 @@ def test_which_tower_a_model_takes(tmp_path, convert, caplog):
         load_model(original)
 
 
+def test_a_damaged_tower_does_not_stop_qwen3_5s_text(tmp_path, convert, caplog):
+    _, file, tower = save_vision_model(tmp_path, convert, "Qwen3.5")
+    expected = answer(file, "Look.")
+    assert len(answer(file, IMAGES[1], "Look.")[0]) > len(expected[0]) + 64
+    tower.write_bytes(b"GGUF")
+    assert answer(file, "Look.") == expected and f"{tower.name} is truncated" in caplog.text
+
+
 def test_no_fault_in_a_gemmas_tower_stops_its_text(tmp_path, convert, caplog):
     _, file, tower = save_vision_model(tmp_path, convert, "Gemma 4, small")
     original, ids = tower.rename(tmp_path / "tower"), [*range(20)]

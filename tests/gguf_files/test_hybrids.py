@@ -15,10 +15,12 @@ from models import mamba_hybrids, qwen_hybrids
 from models.checkpoints import differences, edit_config
 from models.oracle import TOLERANCE
 from safetensors.numpy import load_file
+from speculation.hybrids import MTPOracle
+from speculation.test_eagle import candidates  # noqa: F401
 from support.random_adapters import save_peft_adapter
 from support.random_vision_models import VOCAB_SIZE, save_tokenizer
 
-from fleetwing import ModelError
+from fleetwing import LLM, ModelError, SamplingParams
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.models import load_model, trace_model
 from fleetwing.sources.gguf.header import read_header
@@ -179,6 +181,22 @@ def test_an_adapter_in_either_format_fits_a_model_in_either(tmp_path, converted,
     for model, lora in pairs:
         assert max(differences(model, oracle, lora)) < TOLERANCE
     assert min(differences(made.file, oracle)) > 5 * TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3-Next", "Nemotron-H, latent experts"])
+def test_a_files_mtp_head_drafts(tmp_path, convert, candidates, name):  # noqa: F811
+    oracle = MTPOracle(tmp_path, name, vocab_size=VOCAB_SIZE)
+    as_published(tmp_path)
+    edit_config(tmp_path, num_nextn_predict_layers=1)
+    file = convert(tmp_path, tmp_path / "files/model.gguf", type="f32")
+    with LLM(file, speculation="mtp", draft_top_k=2, draft_steps=2, threads=1) as llm:
+        llm.generate(["Once upon a time"], SamplingParams(max_tokens=4, ignore_eos=True))
+    assert {len(path) for _, path, _ in candidates} == {0, 1}
+    for known, path, found in candidates:
+        expected = oracle.logprobs(known, path).tolist()
+        assert found == [(token, pytest.approx(expected[token], abs=TOLERANCE)) for token, _ in found]
+    with pytest.raises(ModelError, match="holds only a multi-token-prediction head"):
+        load_model(convert(tmp_path, tmp_path / "files/mtp-model.gguf", "--mtp"))
 
 
 def mixed_types(name):

@@ -220,11 +220,8 @@ def restore_qwen3_5(config: Json, tensors: dict[str, TensorInfo]) -> None:
         values = heads * config["linear_value_head_dim"]
         _cut_last_rows(tensors, path, "attn_qkv_gate", "attn_qkv", "attn_gate", values)
         # These are one product, and too short to be cut between two types. In fp32 they lose nothing.
-        gates = {
-            name: tensors[name]
-            for end in ("beta", "alpha")
-            if (name := f"{path}.ssm_{end}.weight") in tensors
-        }
+        names = f"{path}.ssm_beta.weight", f"{path}.ssm_alpha.weight"
+        gates = {name: tensors[name] for name in names if name in tensors}
         if len({gate.dtype for gate in gates.values()}) > 1:
             tensors |= {name: computed([gate], gate.shape, np.asarray) for name, gate in gates.items()}
 
