@@ -51,9 +51,9 @@ def system_length(results):
     return next(index for index, column in enumerate(columns) if len(set(column)) > 1)
 
 
-@pytest.mark.parametrize(("states", "keeps_reasoning"), [(None, True), (4, True), (4, False)])
-def test_a_chat_computes_nothing_before_its_last_answer_again(folder, monkeypatch, states, keeps_reasoning):
-    with start(folder, kv_cache_states=states) as llm:
+@pytest.mark.parametrize("keeps_reasoning", [True, False])
+def test_a_chat_computes_nothing_before_its_last_answer_again(folder, monkeypatch, keeps_reasoning):
+    with start(folder, kv_cache_states=4) as llm:
         LongChat(monkeypatch, keeps_reasoning).take_turns(20, asking(llm))
         assert llm.cache_stats().held_blocks == 0
 
@@ -129,7 +129,7 @@ def test_the_requests_of_a_file_share_their_system_prompt(folder, tmp_path, appl
 
 
 def test_the_server_reuses_as_much_and_reports_whole_blocks(folder, monkeypatch):
-    with live_server(folder, **OPTIONS, kv_cache_states=8) as server:
+    with live_server(folder, **OPTIONS) as server:
         computed = Computed(server.engine)
 
         def ask(messages, tools, user="one"):

@@ -6,20 +6,25 @@ refuses a prompt that cannot fit as early as it can tell, so that an enormous on
 
 import sys
 import threading
-from bisect import bisect_left
 from collections.abc import Iterator, Sequence, Set
 from concurrent.futures import CancelledError, Future
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import islice, takewhile
 from typing import TYPE_CHECKING, ClassVar, Unpack
 
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import most_prompt_chars
 from fleetwing.errors import RequestError
+from fleetwing.frontend.boundaries import (
+    NEXT_TURN,
+    UNLIKE_TEXTS,
+    BoundaryFinder,
+    common_length,
+    leading_system,
+)
 from fleetwing.frontend.inputs import (
     EFFORTS,
     ChatOptions,
@@ -53,9 +58,6 @@ if TYPE_CHECKING:
 # Tokenizing a megabyte takes about a second and 140 MB, so a long text is first counted in pieces.
 _PIECE_CHARS = 32_768
 _CUT_TOKENS = 64  # more than cutting a text in two can add
-_UNLIKE_TEXTS = ("A", "\u4e00")  # No tokenizer starts them with the same token.
-_NEXT_TURN = ({"role": "assistant", "content": "A"}, {"role": "user", "content": "A"})
-_MERGING_CHARS = 64  # Text that is further away than this changes no token.
 
 _cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
 
@@ -106,7 +108,7 @@ class TokenPrompt:
 
     def shared_with(self, other_ids: list[int]) -> "TokenPrompt":
         """Its longest prefix that also starts the other, and cuts no span of its media."""
-        length = _common_length(self.ids, other_ids)
+        length = common_length(self.ids, other_ids)
         length = next((span.start for span in self.media if span.start < length < span.end), length)
         media = tuple(span for span in self.media if span.end <= length)
         return TokenPrompt(self.ids[:length], media).with_boundaries(*self.boundaries)
@@ -263,13 +265,14 @@ class Renderer:
         if self._needs_boundaries:
             text = self.render(messages, options, toolset)
             prompt = self.tokenize(text, self.load_images(messages))
-            prompt = self._with_chat_boundaries(prompt, text, messages, options, toolset)
+            finder = self._boundary_finder(text, prompt.ids, options, toolset)
+            prompt = prompt.with_boundaries(finder.system_end(messages), finder.next_turn(messages))
         else:
             prompt = self.tokenize_chat(messages, options, toolset)
         if not has_user:
             return prompt
         prompt = replace(prompt, shared_length=self._shared_length(prompt, messages, options, toolset))
-        # Other users part from it here, which is earlier than others do if the template shows its documents.
+        # Other users part from it here. That is before its system prompt ends, if that shows documents.
         is_apart = prompt.shared_length >= BLOCK_TOKENS and self._needs_boundaries
         return prompt.with_boundaries(prompt.shared_length) if is_apart else prompt
 
@@ -277,10 +280,10 @@ class Renderer:
         """The prompt of messages that are joined with no template."""
         text, images = self.join(messages), self.load_images(messages)
         prompt = self.tokenize(text, images, templated=False)
-        if not (self._needs_boundaries and (system := _leading_system(messages))):
+        if not (self._needs_boundaries and (system := leading_system(messages))):
             return prompt
         alone = self.tokenize(self.join(system), images[: len(image_parts(system))], templated=False)
-        return prompt.with_boundaries(_common_length(prompt.ids, alone.ids))
+        return prompt.with_boundaries(common_length(prompt.ids, alone.ids))
 
     def validate(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
         """Checks text, ids or a `TokenPrompt`, and makes it ready for the engine. A pin is not `answered`."""
@@ -298,74 +301,24 @@ class Renderer:
         # go on in two ways, and keep what they share.
         assert isinstance(given, Sequence)
         if clean_messages(given)[-1]["role"] in ("user", "tool"):
-            endings = [[], [*_NEXT_TURN]]
+            endings = [[], [*NEXT_TURN]]
         else:
-            endings = [[{"role": "user", "content": text}] for text in _UNLIKE_TEXTS]
+            endings = [[{"role": "user", "content": text}] for text in UNLIKE_TEXTS]
         images = self.load_images(given)
         texts = [self.render([*given, *end], options) for end in endings]
         one, other = (self.tokenize(text, images) for text in texts)
         if self._needs_boundaries:
-            one = one.with_boundaries(self._system_end(one, texts[0], given, options, self.toolset(options)))
+            finder = self._boundary_finder(texts[0], one.ids, options, self.toolset(options))
+            one = one.with_boundaries(finder.system_end(given))
         return self.validate(one.shared_with(other.ids))
 
-    def _with_chat_boundaries(
-        self,
-        prompt: TokenPrompt,
-        text: str,
-        messages: object,
-        options: ChatOptions,
-        toolset: "Toolset | None",
-    ) -> TokenPrompt:
-        """Marks where another chat will part from this prompt, and where this chat's next turn will.
-
-        Some templates drop the reasoning of all replies since the user last spoke, once the user speaks
-        again. So in a loop of tool calls the second place is far back, and every request names it anew.
-        """
-        assert isinstance(messages, Sequence)
-        is_answered = clean_messages(messages[-1:])[0]["role"] == "assistant"
-        later = [*messages, *_NEXT_TURN[is_answered:]]
-        return prompt.with_boundaries(
-            self._system_end(prompt, text, messages, options, toolset),
-            self._parting_length(prompt, text, later, options, toolset),
-        )
-
-    def _system_end(
-        self,
-        prompt: TokenPrompt,
-        text: str,
-        messages: object,
-        options: ChatOptions,
-        toolset: "Toolset | None",
-    ) -> int:
-        """How many tokens another question would share. 0 if those are only the heading of a turn."""
-        system = _leading_system(messages)
-        chats = ([*system, {"role": "user", "content": question}] for question in _UNLIKE_TEXTS)
-        length = min(self._parting_length(prompt, text, chat, options, toolset) for chat in chats)
-        return length if system or length >= BLOCK_TOKENS else 0
-
-    def _parting_length(
-        self, prompt: TokenPrompt, text: str, chat: object, options: ChatOptions, toolset: "Toolset | None"
-    ) -> int:
-        """How many tokens of a prompt, made from `text`, would also start the prompt of another chat.
-
-        Only the text from the last control token that the two share is tokenized. That token is found in
-        the prompt by counting, so images before it do not matter.
-        """
-        try:
-            opened = ChatOptions(continue_final_message=False, add_generation_prompt=True)
-            other = self.render(chat, options | opened, toolset)
-        except RequestError:  # The template takes no such chat.
-            return 0
-        common = _common_length(*map(self.controls.unescape, (text, other)))
-        if common == len(text):
-            return len(prompt.ids)
-        start = position = 0
-        if last := self.controls.last_before(text, common, self._processor and self._processor.marker):
-            start, token, earlier = last
-            places = (place for place, each in enumerate(prompt.ids) if each == token)
-            position = next(islice(places, earlier, None), len(prompt.ids))
-        ids = self.controls.encode(other[start : common + _MERGING_CHARS], add_special_tokens=False)
-        return position + _common_length(prompt.ids[position : position + len(ids)], ids)
+    def _boundary_finder(
+        self, text: str, ids: list[int], options: ChatOptions, toolset: "Toolset | None"
+    ) -> BoundaryFinder:
+        opened = options | ChatOptions(continue_final_message=False, add_generation_prompt=True)
+        marker = self._processor.marker if self._processor else None
+        render = partial(self.render, options=opened, toolset=toolset)
+        return BoundaryFinder(text, ids, render, self.controls, marker)
 
     def _shared_length(
         self, prompt: TokenPrompt, messages: object, options: ChatOptions, toolset: "Toolset | None"
@@ -373,7 +326,7 @@ class Renderer:
         """How many tokens of a chat's prompt come from its leading system messages and its tools alone."""
         if self.why_no_prefixes:
             return 0
-        system = _leading_system(messages)
+        system = leading_system(messages)
         # A template's other variables, such as documents, may be the user's own.
         variables = options.get("chat_template_kwargs") or {}
         switches: dict[str, object] = {
@@ -382,7 +335,7 @@ class Renderer:
         if variables.get("reasoning_effort") in EFFORTS:
             switches["reasoning_effort"] = variables["reasoning_effort"]
         options = options | ChatOptions(chat_template_kwargs=switches, continue_final_message=False)
-        chats = ([*system, {"role": "user", "content": text}] for text in _UNLIKE_TEXTS)
+        chats = ([*system, {"role": "user", "content": text}] for text in UNLIKE_TEXTS)
         try:
             return min(
                 len(prompt.shared_with(self.tokenize_chat(chat, options, toolset).ids).ids) for chat in chats
@@ -419,17 +372,6 @@ class Renderer:
             f"hold the prompt and at least {more} more. However, your prompt has {tokens} tokens{detail}. "
             "Please reduce the length of the messages."
         )
-
-
-def _leading_system(messages: object) -> list[object]:
-    assert isinstance(messages, Sequence)
-    return [*takewhile(lambda each: clean_messages([each])[0]["role"] in ("system", "developer"), messages)]
-
-
-def _common_length(one: Sequence[object], other: Sequence[object]) -> int:
-    """How many leading items are equal. Comparing slices is far faster than a loop over a long text."""
-    lengths = range(1, min(len(one), len(other)) + 1)
-    return bisect_left(lengths, True, key=lambda length: one[:length] != other[:length])
 
 
 def _tokenizer_and_reasoning(
