@@ -149,7 +149,7 @@ constexpr int kScanRows = 16;  // the most in one call
 // The arguments of one head's recurrence over some rows.
 struct ScanArguments {
   const float *queries, *keys, *values;
-  size_t stride;  // of all three
+  size_t key_stride, stride;  // of the first two, and of the values
   Rows output;
   int key_size, value_size;
   float decays[kScanRows], strengths[kScanRows];  // the factors on the state, and on what is added to it

@@ -16,6 +16,7 @@ void convolve(const ConvolutionArguments& given, int rows, const float* from, fl
         for (int tap = last - 1; tap >= 0; --tap) {
           const Floats older = load<Floats>(from + tap * conv.channels + c);
           store(to + tap * conv.channels + c, newer);
+          __builtin_prefetch(from + (last + tap) * conv.channels + c, 1, 2);  // the next part's, for a decode
           sum = fma(older, load<Floats>(conv.weight + tap * conv.width + c), sum);
           newer = older;
         }
@@ -27,28 +28,23 @@ void convolve(const ConvolutionArguments& given, int rows, const float* from, fl
   });
 }
 
-// A run's queries and keys, gathered from rows that lie far apart.
-struct alignas(64) ScanVectors {
-  float queries[kScanRows][kMaxKeySize], keys[kScanRows][kMaxKeySize];
-};
-
 // Takes some strips of a head's state through all the rows, while they stay in the first-level cache. Lanes are value
 // channels, so nothing ends in a horizontal sum. The delta rule first needs the product of the key and the state. The
 // pass of the token before works that out on its way, so only the first token takes two passes.
 template <bool Delta, int Strips>
-FW_INLINE void scan_strips(const ScanArguments& head, const ScanVectors& vectors, int rows, int column,
-                           const float* from, float* to) {
+FW_INLINE void scan_strips(const ScanArguments& head, int rows, int column, const float* from, float* to) {
   constexpr int kVectors = Strips * kStrip / kLanes;
   const size_t size = head.key_size;
   const auto at = [=](size_t key, int v) { return (v * kLanes / kStrip * size + key) * kStrip + v * kLanes % kStrip; };
   Floats recalled[kVectors] = {};
   for (size_t key = 0; Delta && key < size; ++key) {
     FW_UNROLL for (int v = 0; v < kVectors; ++v) {
-      recalled[v] = fma(load<Floats>(from + at(key, v)), splat(vectors.keys[0][key]), recalled[v]);
+      recalled[v] = fma(load<Floats>(from + at(key, v)), splat(head.keys[key]), recalled[v]);
     }
   }
   const auto take = [&]<bool IsLast>(int row) {
-    const float *const query = vectors.queries[row], *const keys = vectors.keys[row];
+    const float *const query = head.queries + row * head.key_stride, *const keys = head.keys + row * head.key_stride;
+    const float* const next_keys = keys + head.key_stride;
     const float* const values = head.values + row * head.stride + column;
     const Floats decay = splat(head.decays[row]);
     Floats change[kVectors], sums[kVectors];
@@ -67,7 +63,7 @@ FW_INLINE void scan_strips(const ScanArguments& head, const ScanVectors& vectors
       FW_UNROLL for (int v = 0; v < kVectors; ++v) {
         store(to + at(key, v), state[v]);
         sums[v] = fma(state[v], splat(query[key]), sums[v]);
-        if constexpr (Delta && !IsLast) recalled[v] = fma(state[v], splat(keys[kMaxKeySize + key]), recalled[v]);
+        if constexpr (Delta && !IsLast) recalled[v] = fma(state[v], splat(next_keys[key]), recalled[v]);
         // A decode waits for memory, so the next strips come in meanwhile.
         if (IsLast && v * kLanes % kStrip == 0) __builtin_prefetch(from + at(key, v) + Strips * kStrip * size, 1, 2);
       }
@@ -81,30 +77,34 @@ FW_INLINE void scan_strips(const ScanArguments& head, const ScanVectors& vectors
 }
 
 template <bool Delta>
-void scan(const ScanArguments& head, int rows, const float* from, float* to) {
+void scan(const ScanArguments& given, int rows, const float* from, float* to) {
+  ScanArguments head = given;
   const int size = head.key_size;
-  ScanVectors vectors;
-  const auto gather = [&](const float* source, float gain, float* target) {
-    Floats squares{};
-    for (int c = 0; c < size; c += kLanes) {
-      __builtin_prefetch(source + c + kScanRows * head.stride, 0, 2);
-      if constexpr (Delta) squares = fma(load<Floats>(source + c), load<Floats>(source + c), squares);
+  alignas(64) float normalized[Delta ? 2 * kScanRows * kMaxKeySize : 1];
+  if constexpr (Delta) {
+    const auto normalize = [&](const float* source, float gain, float* target) {
+      Floats squares{};
+      for (int c = 0; c < size; c += kLanes) {
+        __builtin_prefetch(source + c + kScanRows * head.key_stride, 0, 2);
+        squares = fma(load<Floats>(source + c), load<Floats>(source + c), squares);
+      }
+      const float scale = gain / __builtin_sqrtf(sum_lanes(squares) + 1e-6f);
+      for (int c = 0; c < size; c += kLanes) store(target + c, load<Floats>(source + c) * scale);
+    };
+    for (int row = 0; row < rows; ++row) {
+      normalize(head.queries + row * head.key_stride, 1 / __builtin_sqrtf(size), normalized + 2 * row * size);
+      normalize(head.keys + row * head.key_stride, 1, normalized + (2 * row + 1) * size);
     }
-    const float scale = Delta ? gain / __builtin_sqrtf(sum_lanes(squares) + 1e-6f) : 1;
-    for (int c = 0; c < size; c += kLanes) store(target + c, load<Floats>(source + c) * scale);
-  };
-  for (int row = 0; row < rows; ++row) {
-    gather(head.queries + row * head.stride, 1 / __builtin_sqrtf(size), vectors.queries[row]);
-    gather(head.keys + row * head.stride, 1, vectors.keys[row]);
+    head.queries = normalized, head.keys = normalized + size, head.key_stride = 2 * size;
   }
   // Two vectors give the sums enough independent chains, and more than four would not fit the registers.
   constexpr int kStrips = kLanes == kStrip ? 2 : 1;
   int column = 0;
   for (; column + kStrips * kStrip <= head.value_size; column += kStrips * kStrip) {
-    scan_strips<Delta, kStrips>(head, vectors, rows, column, from + column * size, to + column * size);
+    scan_strips<Delta, kStrips>(head, rows, column, from + column * size, to + column * size);
   }
   if (kStrips > 1 && column < head.value_size) {
-    scan_strips<Delta, 1>(head, vectors, rows, column, from + column * size, to + column * size);
+    scan_strips<Delta, 1>(head, rows, column, from + column * size, to + column * size);
   }
 }
 

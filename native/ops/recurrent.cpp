@@ -204,7 +204,7 @@ void Recurrence::advance(int part, Inputs inputs, int rows, const float* from, f
   const int key = (tiled_ ? part % key_heads_ : part / (value_heads_ / key_heads_)) * key_size_;
   const int keys = key_heads_ * key_size_, values = value_heads_ * value_size_;
   ScanArguments head;
-  head.stride = input.stride, head.key_size = key_size_, head.value_size = value_size_;
+  head.key_stride = head.stride = input.stride, head.key_size = key_size_, head.value_size = value_size_;
   head.skip = skip_ ? skip_[part] : 0;
   for (int first = 0; first < rows; first += kScanRows, from = to) {
     const float* const row = input.data + first * input.stride;

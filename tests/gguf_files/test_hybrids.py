@@ -2,7 +2,6 @@
 
 import functools
 import json
-import shutil
 from types import SimpleNamespace
 
 import gguf
@@ -163,7 +162,7 @@ ATTENTION = "q_proj k_proj v_proj "
         ("Qwen3.5", ATTENTION + "in_proj_qkv in_proj_z in_proj_a in_proj_b out_proj"),
         ("Qwen3-Next", ATTENTION + "in_proj_qkvz in_proj_ba out_proj"),
         ("LFM2", ATTENTION + "in_proj out_proj w1"),
-        ("Granite 4", ATTENTION + "in_proj input_linear output_linear"),
+        ("Granite 4", "v_proj o_proj in_proj input_linear output_linear"),
         ("Nemotron-H", ATTENTION + "in_proj up_proj"),
     ],
     ids=lambda value: "" if "proj" in value else value,
@@ -173,14 +172,19 @@ def test_an_adapter_in_either_format_fits_a_model_in_either(tmp_path, converted,
     oracle = save_peft_adapter(made.folder, peft, spread=0.03, target_modules=modules.split())
     pairs = [(made.file, peft)]
     if name != "Qwen3-Next":  # The converter cannot sort the rows of an adapter's in_proj_qkvz.
-        # With a model_type, it reads the config through `transformers`, which renames Granite's layers.
-        base = shutil.copytree(made.folder, tmp_path / "base")
-        edit_config(base, remove=["model_type"] * ("Granite" in name))
-        adapter = convert.adapter(peft, base, tmp_path / "lora.gguf")
+        adapter = convert.adapter(peft, made.folder, tmp_path / "lora.gguf")
         pairs += [(made.file, adapter), (made.folder, adapter)]
     for model, lora in pairs:
         assert max(differences(model, oracle, lora)) < TOLERANCE
     assert min(differences(made.file, oracle)) > 5 * TOLERANCE
+
+
+def test_an_adapter_whose_order_of_rows_is_unknown_is_refused(tmp_path, converted, convert):
+    made, peft = converted("Granite 4"), tmp_path / "peft"
+    oracle = save_peft_adapter(made.folder, peft, spread=0.03, target_modules=["q_proj", "k_proj"])
+    with pytest.raises(ModelError, match="either of two orders"):
+        differences(made.file, oracle, convert.adapter(peft, made.folder, tmp_path / "lora.gguf"))
+    assert max(differences(made.file, oracle, peft)) < TOLERANCE
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3-Next", "Nemotron-H, latent experts"])

@@ -143,6 +143,11 @@ class _GGUFAdapter(AdapterFile):
                     f"{file} holds {name}; only lora_a and lora_b of linear layers are supported"
                 )
             if match[2] == "b" and is_interleaved(architecture, name):
+                if architecture.adapter_order_varies:
+                    raise ModelError(
+                        f"{file} adapts {match[1]}, whose rows llama.cpp's converter writes in either of two "
+                        "orders for this family, and the file does not say which. Pass the adapter's PEFT folder"
+                    )
                 tensor = with_halves_apart(tensor, head_size)
             stored.setdefault(match[1], {})[match[2].upper()] = tensor.read(slice(None))
         for gate, up, both in joined_pairs(architecture, stored):

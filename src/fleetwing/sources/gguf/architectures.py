@@ -26,6 +26,7 @@ class Architecture(NamedTuple):
     config: Callable[[ModelConfig, Tensors], Json]  # from the metadata under the architecture's name
     modules: Mapping[str, str]  # from GGUF's names to those of `transformers`
     interleaves_heads: bool = False  # The rows of queries and keys that rotate together are neighbours.
+    adapter_order_varies: bool = False  # For an adapter, that depends on the version of `transformers`.
     tiles_heads: bool = False  # The value heads of recurrent layers take turns among their key heads.
     norm_offset: float = 0  # which the converter added to each norm's weights, but for ssm_norm's
     settings: tuple[str, ...] = ()  # the tensors that became part of the config
@@ -127,7 +128,11 @@ ARCHITECTURES = {
     "granite": Architecture(configs.granite, modules.GRANITE, interleaves_heads=True),
     "granitemoe": Architecture(configs.granite, modules.GRANITE, interleaves_heads=True),
     "granitehybrid": Architecture(
-        hybrids.granite, modules.GRANITE_HYBRID, interleaves_heads=True, restore=hybrids.restore
+        hybrids.granite,
+        modules.GRANITE_HYBRID,
+        interleaves_heads=True,
+        adapter_order_varies=True,
+        restore=hybrids.restore,
     ),
     "lfm2": Architecture(hybrids.lfm2, modules.LFM2, restore=hybrids.restore),
     "lfm2moe": Architecture(hybrids.lfm2_moe, modules.LFM2, restore=hybrids.restore),
