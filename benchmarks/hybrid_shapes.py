@@ -1,5 +1,6 @@
 """Random weights in the shapes of published hybrid models, which `peers.py` converts for llama.cpp."""
 
+import json
 import shutil
 from pathlib import Path
 from typing import Any
@@ -49,8 +50,8 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def save_random(shape: str, folder: Path) -> None:
-    """The tokenizer is the default model's. It names only the first ids, which changes no speed."""
+def save_random(shape: str, folder: Path) -> Path:
+    """Returns the folder to convert. The tokenizer is the default model's. It names only the first ids."""
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -62,3 +63,11 @@ def save_random(shape: str, folder: Path) -> None:
     AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(open_source(DEFAULT_MODEL).path / name, folder / name)
+    if "layer_types" not in SHAPES[shape]:
+        return folder
+    # The converter knows Granite's layers by their older names, which `transformers` would replace.
+    older = json.loads((folder / "config.json").read_text()) | {"layer_types": SHAPES[shape]["layer_types"]}
+    del older["model_type"]
+    copy = shutil.copytree(folder, folder.with_name(f"{folder.name}-older"), dirs_exist_ok=True)
+    (copy / "config.json").write_text(json.dumps(older))
+    return Path(copy)

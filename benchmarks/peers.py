@@ -109,9 +109,8 @@ def _convert(size: str) -> None:
 
     full = gguf(size, "f16")
     if not full.exists():
-        if size in HYBRIDS:
-            save_random(size, Path(model_id(size)))
-        folder = open_source(model_id(size)).path
+        is_random = size in HYBRIDS
+        folder = save_random(size, Path(model_id(size))) if is_random else open_source(model_id(size)).path
         options = ["--outtype", "f16", "--outfile", full, *(["--no-mtp"] if size.startswith("Qwen") else [])]
         _run(sys.executable, _SOURCE / "convert_hf_to_gguf.py", folder, *options)
     for quant in QUANTS:

@@ -145,8 +145,8 @@ class _GGUFAdapter(AdapterFile):
             if match[2] == "b" and is_interleaved(architecture, name):
                 if architecture.adapter_order_varies:
                     raise ModelError(
-                        f"{file} adapts {match[1]}, whose rows llama.cpp's converter writes in either of two "
-                        "orders for this family, and the file does not say which. Pass the adapter's PEFT folder"
+                        f"{file} adapts {match[1]}, whose rows llama.cpp's converter writes in either of "
+                        "two orders for this family. The file does not say which, so pass the PEFT folder"
                     )
                 tensor = with_halves_apart(tensor, head_size)
             stored.setdefault(match[1], {})[match[2].upper()] = tensor.read(slice(None))
