@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.random_models import save_random_llama
+from support.real_templates import Family, save_family
 from transformers import AutoTokenizer
 
 from fleetwing import LLM, RequestError, SamplingParams
@@ -101,6 +102,16 @@ def test_a_bad_prompt_fails_alone(llm, prompt, message):
 def test_thinking_that_the_model_lacks_is_reported_once(llm, caplog):
     llm.chat([HI, HI], FEW, enable_thinking=True)
     assert caplog.text.count("Thinking cannot be switched on") == 1
+
+
+def test_thinking_that_cannot_be_switched_off_is_reported_once(tmp_path, caplog):
+    always = Family("{% for m in messages %}{{ m.content }}</think></s>{% endfor %}<think>", "</s>", "")
+    with LLM(save_family(tmp_path, always), threads=1, quantization="none") as llm:
+        llm.chat(HI, FEW)
+        llm.chat(HI, SamplingParams(max_tokens=2, thinking_budget=0), enable_thinking=False)
+        assert "not switched off" not in caplog.text
+        llm.chat([HI, HI], FEW, enable_thinking=False)
+    assert caplog.text.count("Thinking was not switched off") == 1
 
 
 def test_a_bad_conversation_fails_alone(llm):

@@ -129,9 +129,10 @@ def test_prompts_are_those_of_transformers(load, name):
     assert_same([ASK])
     assert_same([SYSTEM, ASK, ANSWERED, ASK])
     for thinks in (True, False):
-        assert_same(
-            [ASK], enable_thinking=thinks, their_options={"enable_thinking": thinks, "thinking": thinks}
-        )
+        is_commanded = name == "nemotron-nano2" and not thinks
+        theirs_asked = [{"role": "system", "content": "/no_think"}, ASK] if is_commanded else [ASK]
+        variables = {"enable_thinking": thinks, "thinking": thinks}
+        assert_same([ASK], theirs_asked, variables, enable_thinking=thinks)
     if name in TAUGHT:
         return
     system, their_options = SYSTEM, {"xml_tools" if name == "smollm3-xml-tools" else "tools": TOOLS}
@@ -251,6 +252,17 @@ def test_an_effort_is_a_switch_too(load, tmp_path):
     for options in ({"reasoning_effort": "hard"}, {"reasoning_effort": "none", "enable_thinking": True}):
         with pytest.raises(RequestError, match="reasoning_effort"):
             shown(renderer, [ASK], **options)
+
+
+@pytest.mark.parametrize(
+    "first", [[], [SYSTEM], [{"role": "user", "content": [{"type": "text", "text": "A"}]}]]
+)
+def test_a_template_that_only_takes_commands_is_switched_off_too(load, first):
+    renderer, chat = load("nemotron-nano2")[0], [*first, ASK]
+    closed = shown(renderer, chat, tools=TOOLS).removesuffix("\n") + "</think>"
+    assert shown(renderer, chat, tools=TOOLS, enable_thinking=False) == closed
+    asks_to_think = [*chat, ANSWERED, {"role": "user", "content": "Why? /think"}]
+    assert shown(renderer, asks_to_think, enable_thinking=False).endswith("<think>\n")
 
 
 def test_a_template_that_cannot_be_taught_refuses_tools(tmp_path):

@@ -62,6 +62,7 @@ class InputProcessor:
         self._warns_of_thinking = not self._tags and not any(
             map(template.mentions, ("enable_thinking", "reasoning_effort"))
         )
+        self._warns_of_opened_reasoning = True
         self._compiler: GrammarCompiler | None = None
         self._compiler_lock = threading.Lock()
 
@@ -186,6 +187,13 @@ class InputProcessor:
         from fleetwing.frontend.text.reasoning import ReasoningParser, ReasoningPhase, phase_after_prompt
 
         phase = phase_after_prompt(prompt, self._tokenizer, format.tags, starts_text=reply.starts_text)
+        is_unwanted = reply.enable_thinking is False and reply.starts_text and params.thinking_budget is None
+        if is_unwanted and phase is ReasoningPhase.THINKING and self._warns_of_opened_reasoning:
+            self._warns_of_opened_reasoning = False
+            logger.warning(
+                "Thinking was not switched off: the chat template opens the reasoning all the same. "
+                "A thinking_budget of 0 closes it at once"
+            )
         is_constrained = _is_constrained(params, reply)
         # What a grammar allows, it also takes for the answer.
         is_free = not is_constrained and not (reply.toolset and reply.toolset.strict)

@@ -32,6 +32,15 @@ def with_one_system(chat: Chat) -> Chat:
     return ([_as_one_turn(leading)] if len(leading) > 1 else leading) + _system_as_user(chat[len(leading) :])
 
 
+def with_command(chat: Chat, command: str) -> Chat:
+    """The command ends the first message to the model, so that one in any later message overrides it."""
+    for index, message in enumerate(chat):
+        if message["role"] in ("system", "developer", "user"):
+            commanding = message | {"content": _joined(message.get("content", ""), command)}
+            return [*chat[:index], commanding, *chat[index + 1 :]]
+    return chat
+
+
 def parse_past_arguments(chat: Chat) -> None:
     """Turns each call's arguments from JSON text, which a template would quote again, into an object."""
     for index, message in enumerate(chat):

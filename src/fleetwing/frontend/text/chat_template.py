@@ -43,6 +43,7 @@ logger = logging.getLogger("fleetwing")
 _END_MARK = "FLEETWING_FINAL_MESSAGE_ENDS_HERE "
 _TESTS_THINKING = re.compile(r"if +(?:not +)?thinking *-?%}")
 _KNOWS_NO_EFFORT = re.compile(r"""effort[^\n]*["']none["']""")
+_NO_THINK = "/no_think"
 _HARMONY_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # gpt-oss knows three levels
 
 
@@ -141,6 +142,8 @@ class ChatTemplate:
             given["tools"] = toolset.definitions
         name = "default" if given.get("tools") is None else self._tools_template
         chat = clean_messages(messages)
+        if given.get("enable_thinking") is False and self._takes_no_think:
+            chat = chat_forms.with_command(chat, _NO_THINK)
         support = self.tool_support(options) if toolset is not None or chat_forms.has_calls(chat) else None
         if support is not None:
             chat_forms.parse_past_arguments(chat)
@@ -188,6 +191,18 @@ class ChatTemplate:
             if not thinks and _KNOWS_NO_EFFORT.search(self._source)
             else given
         )
+
+    @cached_property
+    def _takes_no_think(self) -> bool:
+        """Whether its only switch is a command in a message, which it does not print: Nemotron Nano 2's."""
+        if not self.mentions(_NO_THINK) or "default" not in self._texts:
+            return False
+        bound = self._bind("default", {"add_generation_prompt": True})
+        usual = bound.probe_fitted([QUESTION])
+        if bound.with_variables(enable_thinking=False).probe_fitted([QUESTION]) != usual:
+            return False
+        commanded = bound.probe_fitted(chat_forms.with_command([QUESTION], _NO_THINK))
+        return commanded not in ("", usual) and _NO_THINK not in commanded
 
     def _bind(self, name: str, given: dict[str, Any]) -> BoundTemplate:
         variables = {"tools": None, "documents": None, **self._special_tokens, **given}
