@@ -113,6 +113,12 @@ def test_what_older_tools_saved(source, tmp_path, tool):
     assert_reads(tmp_path, save_quantized(source, tmp_path, tool))
 
 
+def test_gptq_rules_that_leave_layers_out(source, tmp_path):
+    rules = {"-:.*mtp.*": {"bits": 16}, "-:.*attn.*": True, "lm_head": True, "+:.*gate": {"bits": 16}}
+    tool = gptq()._replace(settings=gptq().settings | {"dynamic": rules})
+    assert_reads(tmp_path, save_quantized(source, tmp_path, tool))
+
+
 def test_a_zero_point_of_0_wraps_around_in_gptq(source, tmp_path):
     tool = gptq(32, sym=False)
     positive = tool._replace(save_layer=lambda weights, layer: tool.save_layer(np.abs(weights), layer))

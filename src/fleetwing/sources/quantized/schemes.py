@@ -99,7 +99,9 @@ def _awq(settings: _Settings) -> QuantScheme:
 
 def _gptq(settings: _Settings) -> QuantScheme:
     blocks: Blocks = ()
-    for part in (settings, *settings.sections("dynamic")):  # GPTQModel's settings for single layers
+    dynamic = settings.section("dynamic")  # GPTQModel's rules for single layers
+    rules = [dynamic.section(key) for key, rule in dynamic.as_dict().items() if _sets_format(key, rule)]
+    for part in (settings, *rules):
         part.option("bits", [4], 4)
         blocks += part.group("group_size", 128 if part is settings else -1)
     settings.option("is_marlin_format", [False], False)
@@ -109,6 +111,11 @@ def _gptq(settings: _Settings) -> QuantScheme:
             settings.refuse(key, "it needs more than the stored weights at run time")
     version = settings.option(settings.spelling("checkpoint_format", "format"), ["gptq", "gptq_v2"], "gptq")
     return QuantScheme("gptq", blocks, zero_offset=int(version == "gptq"))
+
+
+def _sets_format(pattern: str, rule: object) -> bool:
+    """Whether a rule of GPTQModel's says how to quantize some layers, and not that they are left out."""
+    return isinstance(rule, dict) and not pattern.startswith("-:") and rule.get("bits") != 16
 
 
 def _fp8(settings: _Settings) -> QuantScheme:
