@@ -267,6 +267,7 @@ def test_absent_keys_have_the_defaults_of_transformers(tmp_path, model_type, lay
         ("Granite 4", {"mamba_n_groups": 3}, "mamba_n_groups = 3"),
         ("Granite 4", {"mamba_d_state": 512}, "mamba_d_state = 512"),
         ("Granite 4", {"mamba_d_head": 32}, "mamba_d_head = 32"),
+        ("Granite 4", {"mamba_d_head": "auto", "mamba_n_heads": 1000}, "mamba_n_heads = 1000"),
         ("Granite 4", {"time_step_limit": [0.2, 0.1]}, "time_step_limit"),
         ("Granite 4", {"time_step_limit": 1}, "time_step_limit"),
         ("Nemotron-H", {"layers_block_type": None, "hybrid_override_pattern": "M-W"}, "M-W"),
@@ -281,3 +282,11 @@ def test_what_would_run_wrongly_is_refused_before_any_download(tmp_path, saved, 
     edit_config(tmp_path, **change)
     with pytest.raises(ModelError, match=named):
         trace_model(HuggingFaceSource(tmp_path), from_config=True)
+
+
+def test_a_rate_of_decay_beyond_fp32_stays_finite(tmp_path, saved):
+    saved("Granite 4")
+    path, tensors = "model.layers.0.mamba", load_file(file := tmp_path / "model.safetensors")
+    save_file(tensors | {f"{path}.A_log": torch.full((8,), 100.0)}, file)
+    rates = load_model(tmp_path).checkpoint.read(f"{path}.rates")
+    assert np.isfinite(rates).all() and rates.min() > 1e38

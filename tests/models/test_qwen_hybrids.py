@@ -189,6 +189,20 @@ def test_experts_as_published(tmp_path, saved):
     assert max(differences(tmp_path, oracle)) < TOLERANCE
 
 
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_fine_tunes_that_were_saved_with_repeated_wrappers(tmp_path, depth):
+    def renamed(name):
+        name = name.replace("model.language_model", "model" + ".language_model" * depth)
+        return name.replace("model.visual", "model.language_model.visual")
+
+    oracle = build(QWEN_3_5, tmp_path)
+    edit_tensors(tmp_path, lambda tensors: {renamed(name): t for name, t in tensors.items()})
+    assert load_model(tmp_path).program.encoder is not None
+    assert max(differences(tmp_path, oracle)) < TOLERANCE
+    edit_tensors(tmp_path, lambda tensors: {name: t for name, t in tensors.items() if "merger" not in name})
+    assert load_model(tmp_path).program.encoder is None
+
+
 def test_a_vision_model_without_its_tower_runs_for_text(tmp_path):
     oracle = build(QWEN_3_5, tmp_path)
     edit_tensors(tmp_path, lambda tensors: {name: t for name, t in tensors.items() if "merger" not in name})

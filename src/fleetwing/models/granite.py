@@ -62,10 +62,9 @@ def _attention(config: ModelConfig, tracer: Tracer, *, turns: bool = True) -> Bl
 
 
 def _mamba(config: ModelConfig, tracer: Tracer) -> Block:
-    inner, count = (
-        config.count("mamba_expand", 2) * config.count("hidden_size"),
-        config.count("mamba_n_heads"),
-    )
+    inner = config.count("mamba_expand", 2) * config.count("hidden_size")
+    if inner % (count := config.count("mamba_n_heads")):
+        config.refuse("mamba_n_heads", f"it must divide mamba_expand * hidden_size ({inner})")
     if config.as_dict().get("mamba_d_head", "auto") == "auto":
         config = config.with_values({"mamba_d_head": inner // count})
     heads = read_state_heads(config, "mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head")

@@ -34,10 +34,8 @@ def lfm2(config: ModelConfig, tracer: Tracer) -> Program:
 
 def lfm2_moe(config: ModelConfig, tracer: Tracer) -> Program:
     text = config.text(MOE_DEFAULTS)
-    mlp, dense = (
-        MLP(tracer, text.count("intermediate_size"), "silu", _MODULES),
-        text.index("num_dense_layers", 2),
-    )
+    mlp = MLP(tracer, text.count("intermediate_size"), "silu", _MODULES)
+    dense = text.index("num_dense_layers", 2)
     moe = MoE(
         tracer,
         *read_counts(text, "num_experts"),

@@ -81,7 +81,7 @@ def load_mtp(base: Model) -> MTPHead | None:
     checkpoint.tensors = dict(checkpoint.tensors)
     checkpoint.variant += "mtp"  # so that its packed weights get a file of their own
     tracer = Tracer(checkpoint, [None], 0, base.trained_context)
-    path = tracer.saved_as("mtp", "model.mtp")
+    path = tracer.saved_as(*qwen_hybrid.MTP_PATHS)
     if not any(name.startswith(f"{path}.") for name in checkpoint.tensors):
         return None
 

@@ -33,6 +33,10 @@ MOE_DEFAULTS = DEFAULTS | {
     "shared_expert_intermediate_size": 512,
 }
 NEXT_DEFAULTS = MOE_DEFAULTS | {"num_experts": 512, "num_experts_per_tok": 10}
+MTP_PATHS = ("mtp", "model.mtp")
+# Early releases of `transformers` 5 save a fine-tune with the wrapper repeated, and the tower inside it.
+TOWER_PATHS = ("model.visual", "visual", "model.language_model.visual")
+_TEXT_PATHS = tuple("model" + ".language_model" * depth for depth in range(4))
 _RECURRENT = "linear_attention"
 
 
@@ -105,12 +109,10 @@ def _decoder(
     config: ModelConfig, tracer: Tracer, host: Host | None, *, has_experts: bool, is_fused: bool = False
 ) -> Program:
     """With no `host`, the weights may still be those of a whole vision model, whose tower is left unread."""
-    if host is None:
-        is_nested = tracer.saved_as("model.layers", "model.language_model") != "model.layers"
-        host = Host(prefix="model.language_model" if is_nested else "model", spare=_is_in_tower)
-    spare, recurrent = host.spare, _recurrent_layers(config)
-    # The multi-token-prediction head is a drafter's.
-    host = replace(host, spare=lambda name: name.startswith(("mtp.", "model.mtp.")) or spare(name))
+    unread = tuple(f"{path}." for path in (*MTP_PATHS, *(() if host else TOWER_PATHS)))
+    prefix = tracer.saved_as(*(f"{path}.layers" for path in _TEXT_PATHS)).removesuffix(".layers")
+    host = replace(host or Host(), prefix=prefix, spare=lambda name: name.startswith(unread))
+    recurrent = _recurrent_layers(config)
     layers = HybridLayers(config, tracer, is_fused=is_fused, axes=host.axes)
     dense, period = config.indices("mlp_only_layers", 1 << 16), config.count("decoder_sparse_step", 1)
 
@@ -119,10 +121,6 @@ def _decoder(
         return layers(path, x, is_recurrent=recurrent[index], has_experts=is_sparse)
 
     return decoder(config, tracer, layer, layers.norm, host)
-
-
-def _is_in_tower(tensor: str) -> bool:
-    return tensor.removeprefix("model.").startswith("visual.")
 
 
 def _recurrent_layers(config: ModelConfig) -> list[bool]:

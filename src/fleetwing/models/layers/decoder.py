@@ -82,10 +82,8 @@ def decoder(
 
 def read_layer_types(config: ModelConfig, supported: Collection[str], key: str = "layer_types") -> list[str]:
     """The type of each layer, as `transformers` 5 names it."""
-    kinds, layers = (
-        [_OLDER_TYPES.get(kind, kind) for kind in config.names(key)],
-        config.count("num_hidden_layers"),
-    )
+    kinds = [_OLDER_TYPES.get(kind, kind) for kind in config.names(key)]
+    layers = config.count("num_hidden_layers")
     if len(kinds) != layers or not set(kinds) <= set(supported):
         config.refuse(key, f"it must say {' or '.join(supported)} for each of {layers} layers")
     return kinds

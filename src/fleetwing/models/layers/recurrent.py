@@ -9,6 +9,8 @@ from fleetwing.ir.recurrent_ops import SIZE_MULTIPLE, ShortConv
 from fleetwing.ir.tracer import Tracer
 from fleetwing.sources.config import ModelConfig
 
+_MOST_LOG_RATE = 88  # Beyond fp32 a rate would be infinite, and NaN when multiplied by a step of 0.
+
 
 def read_size(config: ModelConfig, key: str, most: int | None = None) -> int:
     """A number of channels that the recurrent kernels can take."""
@@ -37,4 +39,5 @@ def convolution(
 
 def decay_rates(tracer: Tracer, path: str, heads: int) -> str:
     """The `rates` of a `Recurrence`, which checkpoints store as logarithms."""
-    return tracer.derive(f"{path}.rates", (heads,), [tracer.tensor(f"{path}.A_log", heads)], np.exp)
+    stored = tracer.tensor(f"{path}.A_log", heads)
+    return tracer.derive(f"{path}.rates", (heads,), [stored], lambda w: np.exp(np.minimum(w, _MOST_LOG_RATE)))

@@ -104,7 +104,7 @@ class _Tower:
     ) -> None:
         self._config, self._tracer, self._width = config, tracer, width
         self._vision = vision = config.section("vision_config")
-        self.prefix = tracer.saved_as("model.visual", "visual")
+        self.prefix = tracer.saved_as(*qwen_hybrid.TOWER_PATHS)
         heads = tower.tower_heads(vision, "num_heads", width, 16, rotary=True)
         rope = vision.section("rope_parameters")
         rope.choice("rope_type", ("axial", "default"), "axial")
