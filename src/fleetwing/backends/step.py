@@ -74,9 +74,7 @@ class SampleResult(NamedTuple):
 class Snapshot(NamedTuple):
     """A copy that a step is to make of a sequence's recurrent state."""
 
-    length: (
-        int  # It is the state after so many tokens, of which the last is a row of the step and in no tree.
-    )
+    length: int  # It is the state after so many tokens. The last is a row of the step, and in no tree.
     block: int
 
 

@@ -48,12 +48,10 @@ class SequenceBlocks:
     computed: int = 0  # tokens whose slots are filled
     rolled_back_from: int = 0  # Blocks taken again up to this length are in `stats` already.
     stats: RequestStats = field(default_factory=RequestStats)
-    slides_to: int | None = (
-        None  # Windows stop here and a state is kept, so that a request can go on from it.
-    )
-    new_snapshots: list[int] = field(
-        default_factory=list
-    )  # lengths that the other groups have yet to hear of
+    slides_to: int | None = None  # A pin's windows stop here and its state is kept, to go on from.
+    new_snapshots: list[int] = field(default_factory=list)  # lengths that the other groups must yet hear of
+    # For each prompt that has waited beside it, by name: how much was cached. A search may take long.
+    cached_of_waiting: dict[bytes, int] = field(default_factory=dict)
     # These two let most decode steps pass without a call to any manager.
     writable: int = 0  # It can grow to this length without a new block.
     quiet_until: int = 0  # Until so many tokens are computed, there is no block to store or give back.

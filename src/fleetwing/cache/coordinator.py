@@ -9,11 +9,12 @@ that all managers agree on, proves that all have room before any acts, and keeps
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
 from typing import NamedTuple
 
-from fleetwing.backends.base import BlockStore
+from fleetwing.backends.base import BlocksLost, BlockStore
 from fleetwing.backends.step import Step
 from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
 from fleetwing.cache.events import CacheCreated, CacheStats, EventStream, RequestStats
@@ -110,7 +111,8 @@ class KVCacheCoordinator:
             tables = [manager.new_table(peak) for manager, peak in zip(self.managers, peaks, strict=True)]
             seq = SequenceBlocks(hashes, tables, prompt_length or known, retention, limit, boundaries)
             for manager, hit, peak in zip(self.managers, hits, peaks, strict=True):
-                self._require_room(manager, manager.blocks_to_admit(seq, hit), peak)
+                headroom = manager.headroom(self.live.values())
+                self._require_room(manager, manager.blocks_to_admit(seq, hit) + headroom, peak + headroom)
             found: Counter[str] = Counter()
             if all(each.take_hit(seq, hit, found) for each, hit in zip(self.managers, hits, strict=True)):
                 break
@@ -250,6 +252,13 @@ class KVCacheCoordinator:
             self.disk.drain()
         self.events.flush()
 
+    def flush(self) -> None:
+        """Waits until the disk tier, if there is one, has all that a later process could reuse."""
+        if self.disk:
+            for manager in self.managers:
+                manager.keep_all()
+            self.disk.flush()
+
     @property
     def free_blocks(self) -> int:
         return sum(pool.free for pool in self.pools)
@@ -298,7 +307,9 @@ class KVCacheCoordinator:
         if not (ahead and self.reuse):
             return False
         seq = max(ahead, key=ahead.__getitem__)
-        is_worth_waiting = ahead[seq] >= self.count_cached(hashes, None) + self.block_tokens
+        if (name := prefix_name(hashes, len(hashes.tokens))) not in seq.cached_of_waiting:
+            seq.cached_of_waiting[name] = self.count_cached(hashes, None)
+        is_worth_waiting = ahead[seq] >= seq.cached_of_waiting[name] + self.block_tokens
         return is_worth_waiting and any(manager.ask_for(seq, ahead[seq]) for manager in self.managers)
 
     def stats(self, preemptions: int = 0) -> CacheStats:
@@ -345,7 +356,8 @@ class KVCacheCoordinator:
         while seq.new_snapshots:
             length = seq.new_snapshots.pop()
             for manager in self.managers:
-                manager.keep_end(seq, length)
+                with suppress(BlocksLost):  # A commit or a release must not break off. The next step says it.
+                    manager.keep_end(seq, length)
 
     def _hits_with(self, transfer: KVTransfer, hashes: TokenHashes) -> list[CacheHit] | None:
         """None if the transfer leaves out a block that has since been evicted here."""

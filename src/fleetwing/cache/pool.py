@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fleetwing.backends.base import BlockStore
+from fleetwing.backends.base import BlocksLost, BlockStore
 from fleetwing.cache.events import BlocksRemoved, BlockUpdated, EventStream
 from fleetwing.cache.hashing import CELL_BYTES, HASH_BYTES, hash_key, shared_tokens
 
@@ -377,9 +377,13 @@ class BlockPool:
         return self._blank.pop()
 
     def _offload(self, block: KVBlock) -> None:
+        try:
+            block.data = self._store.export_blocks(self.group, [block.block_id])
+        except BlocksLost:  # The pool may be used until the engine hears of it.
+            self._free[PRIMARY].add(block)
+            raise
         if self.secondary_used == self.secondary_size:
             self._drop(self._free[SECONDARY].pop())
-        block.data = self._store.export_blocks(self.group, [block.block_id])
         self._blank.append(block.block_id)
         self.secondary_used += 1
         self._set_level(block, SECONDARY)

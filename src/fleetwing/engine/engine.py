@@ -333,9 +333,8 @@ class EngineLoop:
                 self._run_last_commands()
                 for id in [*self._queues.groups, *self._queues.pinned]:
                     self._queues.cancel(id)
-                if disk:
-                    with suppress(BlocksLost):
-                        disk.flush()
+                with suppress(BlocksLost):
+                    self._cache.flush()
             except BaseException as error:
                 logger.exception("The engine failed")
                 self._fail_all(f"The engine failed: {type(error).__name__}: {error}")

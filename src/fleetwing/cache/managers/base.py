@@ -7,7 +7,7 @@ can succeed before it lets any of them act, so the methods that act need not che
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -128,6 +128,10 @@ class CacheManager(ABC):
         group = self.group
         step.block_tables.append([seq.tables[group].block_ids for seq in batch])
 
+    def headroom(self, live: Iterable[SequenceBlocks]) -> int:
+        """The blocks that an admission beside these sequences must leave free."""
+        return 0
+
     def filled_tokens(self, seq: SequenceBlocks) -> int:
         """The least length at which it can leave the sequence cached. Steps have computed that many."""
         return seq.computed
@@ -138,6 +142,9 @@ class CacheManager(ABC):
 
     def keep_end(self, seq: SequenceBlocks, length: int) -> None:  # noqa: B027
         """Makes exactly the first `length` tokens reusable in every tier, as another group has a snapshot."""
+
+    def keep_all(self) -> None:  # noqa: B027
+        """Gives the disk tier what it has held back so far, as the cache is about to close."""
 
     def forget(self) -> None:  # noqa: B027
         """Drops what it keeps of the live sequences, whose blocks are lost."""

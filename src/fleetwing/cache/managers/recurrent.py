@@ -2,13 +2,15 @@
 
 A state cannot be taken back, so a prefix can be reused only where a snapshot was kept. A snapshot is a block
 of the same pool, stored in its tree under the exact tokens that led to it. Steps make them on their way, in
-blocks that are free anyway, and a sequence that ends leaves its own state as one. So they cost no request
-its place, and the pool evicts, offloads and announces them like any other block.
+free blocks, and a sequence that ends leaves its own state as one. The pool evicts, offloads and announces
+them like any other block. Admissions leave some blocks free, or a busy pool would have no snapshot at all.
 """
 
+import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 
 from fleetwing.backends.step import Snapshot, Step
 from fleetwing.cache.blocks import BlockTable, OutOfBlocks, SequenceBlocks
@@ -16,12 +18,17 @@ from fleetwing.cache.events import BlocksStored, StoredBlock
 from fleetwing.cache.hashing import CELL_BYTES, HASH_BYTES, TokenHashes, hash_key, key_tokens
 from fleetwing.cache.managers.base import CacheHit, CacheManager, CacheSetup, Geometry
 from fleetwing.cache.pool import PRIMARY, BlockPool, KVBlock, RetentionPriority
-from fleetwing.cache.snapshots import SnapshotPlan, plan_snapshots, snapshot_interval
+from fleetwing.cache.snapshots import Favourites, SnapshotPlan, plan_snapshots, snapshot_interval
 from fleetwing.ir.cache_spec import CacheSpec
+
+logger = logging.getLogger("fleetwing")
 
 _LIVE, _PINNED = 0, 1  # in a table: the sequence's state, and the snapshot that a pin holds besides
 _FOREVER = 1 << 62
 _KEPT_FOR_BOUNDARIES = 3  # free blocks, which no routine snapshot takes
+_RUNNING_PER_FREE, _MOST_HEADROOM = 5, 16  # Admissions leave a block free for so many sequences that run.
+_LOSS_TO_REPORT = 16384  # tokens
+_MOST_FILE_RATIO = 4  # of a snapshot's size to that of the keys and values since the last one with a file
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +49,8 @@ class StateTable(BlockTable):
     position: int = 0  # the tokens that the state has taken in, once the runner has done all it was given
     plan: SnapshotPlan = field(default_factory=SnapshotPlan)
     taken: list[tuple[int, KVBlock]] = field(default_factory=list)  # by a step that is not committed yet
+    starts: set[bytes] = field(default_factory=set)  # the names of its hit and of its boundaries
+    filed: int = 0  # the length of its last snapshot that was given to the disk tier
 
 
 class RecurrentManager(CacheManager):
@@ -52,6 +61,12 @@ class RecurrentManager(CacheManager):
     def __init__(self, spec: CacheSpec, pool: BlockPool, setup: CacheSetup) -> None:
         super().__init__(spec, pool, setup)
         self.weight = max(setup.capacity // pool.size, 1)
+        self._most_headroom = min(pool.size // (_RUNNING_PER_FREE + 1), _MOST_HEADROOM) if setup.reuse else 0
+        self._favourites = Favourites(self._most_headroom)
+        self._loss: int | None = 0  # tokens that lacked only a snapshot, less those reused; None once told
+        sizes = [group.block_bytes for group in setup.store.groups]
+        state_bytes = sizes.pop(self.group)
+        self._least_file_gain = setup.block_tokens * state_bytes // (_MOST_FILE_RATIO * max(sum(sizes), 1))
         self._interval = snapshot_interval(setup.capacity * setup.block_tokens, pool.size)
         self._paths: dict[SequenceBlocks, Sequence[int]] = {}  # accepted nodes that are yet to be replayed
 
@@ -90,6 +105,9 @@ class RecurrentManager(CacheManager):
     def blocks_to_admit(self, seq: SequenceBlocks, hit: CacheHit) -> int:
         return 1
 
+    def headroom(self, live: Iterable[SequenceBlocks]) -> int:
+        return min(sum(seq.slides_to is None for seq in live) // _RUNNING_PER_FREE, self._most_headroom)
+
     def outlook(self, seq: SequenceBlocks) -> tuple[int, int]:
         table = self._table(seq)
         more = int(seq.limit > seq.length and self._needs_block(table))
@@ -99,10 +117,15 @@ class RecurrentManager(CacheManager):
         pool, table, hashes = self.pool, self._table(seq), seq.hashes
         if self._reuse:
             table.plan = plan_snapshots(seq, hit.tokens, hashes.reportable(hit.offered), self._interval)
+            table.starts = {self._name(hashes, end) for end in (hit.tokens, *table.plan.boundaries) if end}
+            self._favourites.begin_use(table.starts)
+            self._renew_favourites()
             self._renew(seq, hit.tokens)
         if snapshot := hit.blocks.get(_PINNED):
             found["primary" if snapshot.level == PRIMARY else "secondary"] += 1
             self._touch(snapshot, self._retention(seq, hit.tokens))
+            if self._disk:
+                self._disk.keep(self.group, [snapshot])
             self._renew(seq, hit.tokens, only_boundaries=True)  # They must outlast the one that it passes.
             table.put(_LIVE, pool.allocate_copy(snapshot, self._block_tokens))
         elif hit.tokens and hit.transfer:
@@ -111,13 +134,14 @@ class RecurrentManager(CacheManager):
         else:
             table.put(_LIVE, blank := pool.allocate())
             if hit.tokens:
-                name = hash_key(hashes.key_of_end(hit.tokens))
+                name = self._name(hashes, hit.tokens)
                 if not (self._disk and self._disk.load(self.group, name, blank.block_id)):
                     return False
                 found["disk"] += 1
         if self._reuse and hit.tokens and not snapshot:  # so that the next hit is in memory
             table.plan.ahead[hit.tokens] = True
-        table.position = hit.tokens
+        table.position = table.filed = hit.tokens
+        self._watch_losses(hit)
         return True
 
     def check_allocate(self, seq: SequenceBlocks, length: int) -> None:
@@ -140,6 +164,9 @@ class RecurrentManager(CacheManager):
             table, end = self._table(seq), step.context_lengths[index]
             assert table.position == end - (step.query_offsets[index + 1] - step.query_offsets[index])
             end -= len(step.trees[index]) if step.trees else 0
+            if end >= table.plan.next_routine:  # A preemption may cost it its last KV blocks.
+                table.plan.ahead.setdefault(end, False)
+                table.plan.next_routine += self._interval
             if table.plan.ahead or seq.slides_to:
                 owed = sum(map(self._is_pin_due, batch[index + 1 :], step.context_lengths[index + 1 :]))
                 if snapshots := self._take_snapshots(seq, end, owed):
@@ -179,7 +206,8 @@ class RecurrentManager(CacheManager):
             self.pool.release(block)
         if self._reuse:
             self._renew(seq, seq.computed, only_boundaries=True)
-        table.taken, table.blocks, table.block_ids, table.position = [], {}, [], 0
+        self._favourites.end_use(table.starts)
+        table.taken, table.blocks, table.block_ids, table.position, table.starts = [], {}, [], 0, set()
         self._paths.pop(seq, None)
 
     def fork(self, seq: SequenceBlocks) -> BlockTable:
@@ -188,13 +216,17 @@ class RecurrentManager(CacheManager):
         for block in table.blocks.values():
             self.pool.hold(block)
         plan = SnapshotPlan(boundaries=table.plan.boundaries)
-        return StateTable(table.peak, table.blocks.copy(), table.block_ids.copy(), table.position, plan)
+        blocks, ids = table.blocks.copy(), table.block_ids.copy()
+        return StateTable(table.peak, blocks, ids, table.position, plan, filed=table.filed)
 
     def seal(self, seq: SequenceBlocks) -> None:
         self._replay(seq)
         table = self._table(seq)
         if seq.computed and table.position == seq.computed and not table.blocks[_LIVE].hash:
             table.put(_LIVE, self._store_snapshot(seq, table.blocks[_LIVE], seq.computed))
+        ends = (end for end in (*table.plan.boundaries[-1:], seq.computed) if 0 < end <= seq.computed)
+        lengths = {block.hash: end for end in ends if (block := self._find(seq.hashes, end))}
+        self._favourites.add_ends(lengths, seq.computed - seq.reused)
 
     def blocks_to_send(self, seq: SequenceBlocks, tokens: int, skip: int) -> list[int]:
         """Nothing, if no block was free for the pin's snapshot. The other cache then computes the prompt."""
@@ -202,6 +234,11 @@ class RecurrentManager(CacheManager):
 
     def forget(self) -> None:
         self._paths.clear()
+        self._favourites = Favourites(self._most_headroom)
+
+    def keep_all(self) -> None:
+        if self._disk:
+            self._disk.keep(self.group, sorted(self.pool.tree.by_hash.values(), key=attrgetter("released")))
 
     def _table(self, seq: SequenceBlocks) -> StateTable:
         table = seq.tables[self.group]
@@ -213,12 +250,30 @@ class RecurrentManager(CacheManager):
         """A state that only the tree shares can make way for its own copy."""
         return _LIVE not in table.blocks or table.blocks[_LIVE].holders > 1
 
+    @staticmethod
+    def _name(hashes: TokenHashes, length: int) -> bytes:
+        return hash_key(hashes.key_of_end(length))
+
     def _find(self, hashes: TokenHashes, length: int) -> KVBlock | None:
-        return self.pool.tree.by_hash.get(hash_key(hashes.key_of_end(length)))
+        return self.pool.tree.by_hash.get(self._name(hashes, length))
 
     def _retention(self, seq: SequenceBlocks, length: int) -> RetentionPriority | None:
         """That of the KV block which has its last token."""
         return seq.retention_at((length - 1) // self._block_tokens * self._block_tokens)
+
+    def _watch_losses(self, hit: CacheHit) -> None:
+        """Warns once, if a full pool keeps leaving more cached keys and values unused than used."""
+        if self._loss is None or not self.pool.evictions or hit.transfer:
+            return
+        missed = min(hit.offered - hit.tokens, _LOSS_TO_REPORT // 4)  # One long prompt is no pattern.
+        self._loss = max(self._loss + missed - hit.tokens, 0)
+        if self._loss >= _LOSS_TO_REPORT:
+            self._loss = None
+            logger.warning(
+                "Prompts are being computed again, as %d recurrent states are too few to keep their "
+                "snapshots. Raise kv_cache_states to four for each chat, or set kv_cache_dir",
+                self.pool.size,
+            )
 
     def _replay(self, seq: SequenceBlocks) -> None:
         """Takes the state along as much of its accepted path as has been committed."""
@@ -236,7 +291,7 @@ class RecurrentManager(CacheManager):
     def _take_snapshots(self, seq: SequenceBlocks, end: int, owed: int) -> list[Snapshot]:
         """Finds blocks for the snapshots up to `end`. Returns those that the step must fill.
 
-        It leaves the blocks that are `owed` to pins later in the step.
+        It leaves the favourites, and the blocks that are `owed` to pins later in the step.
         """
         pool, table = self.pool, self._table(seq)
         ahead = table.plan.ahead
@@ -245,9 +300,9 @@ class RecurrentManager(CacheManager):
         pinned = seq.slides_to or 0
         if self._is_pin_due(seq, end):
             due[pinned] = True
-        blocks = {}
+        blocks, kept = {}, owed + self._renew_favourites() if due else 0
         for length in sorted(due, key=lambda length: (length != pinned, not due[length], length)):
-            if pool.free <= owed * (length != pinned) + (0 if due[length] else _KEPT_FOR_BOUNDARIES):
+            if pool.free <= kept * (length != pinned) + (0 if due[length] else _KEPT_FOR_BOUNDARIES):
                 continue
             if length == table.position:
                 blocks[length] = pool.allocate_copy(table.blocks[_LIVE], self._block_tokens)
@@ -274,7 +329,9 @@ class RecurrentManager(CacheManager):
                     StoredBlock(block.hash.hex(), key_tokens(key), block.level, block.retention.priority),
                 ),
             )
-        if self._disk:
+        # Files for every snapshot of short requests would wear the disk, and push all else out of the folder.
+        if self._disk and length - (table := self._table(seq)).filed >= self._least_file_gain:
+            table.filed = length
             self._disk.keep(self.group, [stored])
         seq.new_snapshots.append(length)
         return stored
@@ -287,12 +344,24 @@ class RecurrentManager(CacheManager):
         """
         plan = self._table(seq).plan
         for length in (*(() if only_boundaries else plan.routine), *reversed(plan.boundaries)):
-            if length <= end and (block := self._find(seq.hashes, length)):
+            if length > end:
+                continue
+            if block := self._find(seq.hashes, length):
                 self._touch(block, None)
+            if self._disk:
+                self._disk.touch(self.group, self._name(seq.hashes, length))
+
+    def _renew_favourites(self) -> int:
+        """Makes the free ones the last of their priority to be evicted, and returns their number."""
+        count = 0
+        for block in map(self.pool.tree.by_hash.get, self._favourites.names()):
+            # A priority that lasts for a time would never run out.
+            if block and block.level == PRIMARY and not block.holders and block.retention.seconds is None:
+                self._touch(block, None)
+                count += 1
+        return count
 
     def _touch(self, block: KVBlock, retention: RetentionPriority | None) -> None:
         self.pool.hold(block)
         self.pool.set_retention(block, retention)
         self.pool.release(block)
-        if self._disk:
-            self._disk.keep(self.group, [block])

@@ -74,7 +74,8 @@ class BlockFolder:
         self._writer.start()
 
     def __contains__(self, name: bytes) -> bool:
-        return name not in self._unreadable and os.access(self._file(name), os.R_OK)
+        """A search for a snapshot asks this for every token, and a `Path` would take most of that time."""
+        return name not in self._unreadable and os.access(f"{self._path}/{name.hex()}.kv", os.R_OK)
 
     @property
     def busy(self) -> bool:
@@ -211,6 +212,11 @@ class DiskTier:
         """As `keep`, for whichever block `find` gives when its turn comes."""
         self.backlog[group, block_hash] = find
         self.backlog.move_to_end((group, block_hash))
+
+    def touch(self, group: int, block_hash: bytes) -> None:
+        """Marks a file as just used, if there is one and the writer has time."""
+        if not self._folder.busy:
+            self._folder.touch(self._name(group, block_hash))
 
     def drain(self) -> None:
         """Hands the writer as much of the backlog as it has room for. It never waits."""

@@ -42,10 +42,8 @@ _PLENTY = 2.5  # A tree that already promises so many tokens is not worth a draf
 _LEAST_ROOM = 1 / 16  # of the tokens that a draft must first read; a shorter answer cannot repay that
 _USUAL_ANSWER = 256  # tokens; `max_tokens` is often far more than an answer takes
 _SMOOTHING = 0.05
-_RECENT_TOKENS, _MOST_UNLISTED = (
-    48,
-    1 / 4,
-)  # A text with a larger share outside the shortlist gets all logits.
+_RECENT_TOKENS = 48
+_MOST_UNLISTED = 1 / 4  # A text with a larger share of those outside the shortlist gets all logits.
 
 Candidates = list[tuple[int, float]]  # ids of the base model with their log-probabilities, best first
 
