@@ -18,7 +18,7 @@ from fleetwing.cache.blocks import OutOfBlocks
 from fleetwing.cache.managers.recurrent import RecurrentManager
 
 WORKLOADS = int(os.environ.get("FLEETWING_WORKLOADS", "0"))
-SEEDS = {"Qwen3.5": 6, "Nemotron-H": 115, "LFM2": 147}  # Between them they draw every drafter and tier.
+SEEDS = {"Qwen3.5": 11, "Nemotron-H": 115, "LFM2": 147}  # Between them they draw every drafter and tier.
 OTHERS = ("Qwen3.5, experts", "Qwen3-Next", "LFM2, experts", "Granite 4, experts")
 
 
