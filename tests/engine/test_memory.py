@@ -169,8 +169,8 @@ def test_the_other_weights_must_still_fit(plan):
     ("state", "options", "states"),
     [
         (20 * MIB, {}, 51),  # 1 GiB
-        (144 * MIB, {}, 16),
-        (144 * MIB, {"available": 4 << 30}, 6),  # a quarter of the room
+        (144 * MIB, {}, 20),
+        (144 * MIB, {"available": 4 << 30}, 12),  # half of the room
         (MIB // 8, {}, 1024),
         (20 * MIB, {"memory": FIXED + 3100 * MIB}, 51),  # a third
         (20 * MIB, {"memory": FIXED + 300 * MIB, "max_model_len": 8192}, 2),  # what the context leaves

@@ -49,7 +49,7 @@ def test_no_pool_of_states_changes_what_listeners_hear(start, tmp_path, seed):
     alone = {"prefix_caching": False, "max_batch_size": 1}
     expected = transcript(start(LogitRunner(groups), **alone), seed)
     options = {"max_step_tokens": 100} | [*SETTINGS.values()][seed % len(SETTINGS)]
-    options["kv_cache_states"] = [1, 2, 3, 5, 30][seed % 5]
+    options["kv_cache_states"] = [30, 1, 2, 3, 5][seed % 5]
     if options.get("prefix_caching", True):
         options |= rng.choice([{}, {"kv_host_memory": 200_000}, {"kv_cache_dir": tmp_path}])
     assert transcript(start(LogitRunner(groups), **options), seed) == expected
@@ -117,6 +117,16 @@ def test_a_chat_that_drops_its_reasoning_keeps_its_place_with_a_handful_of_state
     assert computed(engine, ask([*SYSTEM, 1], **fields)) == 1
     stats = engine.cache_stats()
     assert stats.held_blocks == 0 and bool(stats.disk_hits) == restarts
+
+
+def test_the_counts_of_blocks_do_not_tell_a_user_whether_a_guess_was_right(start):
+    counts = set()
+    for guess in (SYSTEM[69], 0):
+        engine, names = start(), {"cache_user": "", "max_tokens": 1}
+        answer(engine, engine.runner, ask(SYSTEM, **names))
+        answer(engine, engine.runner, ask([*SYSTEM[:69], guess], **names))
+        counts.add(engine.cache_stats())
+    assert len(counts) == 1
 
 
 def test_a_damaged_file_of_either_kind_is_only_a_miss(start, tmp_path):

@@ -10,6 +10,13 @@ endif()
 
 add_subdirectory(../../native core)
 
+set(FLEETWING_LEFT_OUT "" CACHE STRING "Instruction sets that get no kernels, since each takes long to compile")
+foreach(isa IN LISTS FLEETWING_LEFT_OUT)
+  if(TARGET kernels_${isa})
+    set_property(TARGET kernels_${isa} PROPERTY SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/no_kernels.cpp)
+  endif()
+endforeach()
+
 foreach(program IN ITEMS driver pool_stress)
   add_executable(${program} ${program}.cpp)
   target_link_libraries(${program} PRIVATE fleetwing_core)

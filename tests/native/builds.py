@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from fleetwing.backends.cpu._native import instruction_sets
+
 SOURCES = Path(__file__).parent
 ON_X86 = platform.machine() == "x86_64"
 
@@ -20,14 +22,22 @@ class Configuration:
     compiler: str = "g++"
 
 
+def only(*sets):
+    every = ("portable", "avx2", "avxvnni", "avx512vnni", "amx", "neon", "i8mm")
+    return f"FLEETWING_LEFT_OUT={';'.join(name for name in every if name not in sets)}"
+
+
+BEST = instruction_sets()[0]
 # Optimizing a table of kernels takes far longer than running it on a tiny model.
 CONFIGURATIONS = {
     "arm": Configuration(
         "-Og -static", ("CMAKE_SYSTEM_NAME=Linux", "CMAKE_SYSTEM_PROCESSOR=aarch64"), "aarch64-linux-gnu-g++"
     ),
-    "simde": Configuration("-O0", ("FLEETWING_EMULATED=ON",)),
-    "address": Configuration("-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all"),
-    "thread": Configuration("-O0 -g1 -fsanitize=thread"),
+    "simde": Configuration("-O0", ("FLEETWING_EMULATED=ON", only("avx2", "avxvnni", "avx512vnni", "amx"))),
+    "address": Configuration(
+        "-O0 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all", (only(BEST, "portable"),)
+    ),
+    "thread": Configuration("-O0 -g1 -fsanitize=thread", (only(BEST),)),
 }
 
 

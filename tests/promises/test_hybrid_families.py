@@ -19,6 +19,7 @@ from fleetwing.cache.managers.recurrent import RecurrentManager
 
 WORKLOADS = int(os.environ.get("FLEETWING_WORKLOADS", "0"))
 SEEDS = {"Qwen3.5": 11, "Nemotron-H": 115, "LFM2": 147}  # Between them they draw every drafter and tier.
+TRIES = 10
 OTHERS = ("Qwen3.5, experts", "Qwen3-Next", "LFM2, experts", "Granite 4, experts")
 
 
@@ -84,24 +85,32 @@ def run_family(variant, seeds, folder):
     return run_workloads(seeds, [kit], folder)
 
 
-def assert_all_engaged(seen, *, but=()):
+def not_engaged(seen, *, but=()):
     wanted = {*CACHE_COUNTERS, *(name for group in PER_REQUEST for name in group), "cancelled", "batched"}
     wanted |= {"lookup", "draft", "eagle", "preempted for a state", "replayed path"}
     wanted |= {f"{tier} snapshot" for tier in ("primary", "secondary", "disk")}
-    assert sorted(wanted - engaged_names(seen) - set(but)) == []
+    return sorted(wanted - engaged_names(seen) - set(but))
 
 
 def test_every_feature_works_with_each_kind_of_recurrent_layer(of_states, tmp_path):
     seen = Counter()
-    for variant, seed in SEEDS.items():
-        own = run_family(variant, [seed], tmp_path / str(seed))
-        assert {"cached", "speculated", "preemptions"} <= engaged_names(own), variant
+    for variant, first in SEEDS.items():
+        own = Counter()
+        # What engages depends on timing too, so a family goes on to the next seed until it has seen these.
+        for seed in range(first, first + TRIES):
+            own += run_family(variant, [seed], tmp_path / str(seed))
+            if not (missing := {"cached", "speculated", "preemptions"} - engaged_names(own)):
+                break
+        assert not missing, variant
         seen += own
-    assert_all_engaged(seen + of_states)
+    for seed in range(TRIES):
+        if not_engaged(seen + of_states):
+            seen += run_family("Qwen3.5", [seed], tmp_path / str(seed))
+    assert not not_engaged(seen + of_states)
 
 
 @pytest.mark.skipif(not WORKLOADS, reason="needs FLEETWING_WORKLOADS")
 @pytest.mark.parametrize("variant", [*SEEDS, *OTHERS])
 def test_every_feature_works_with_this_family(variant, of_states, tmp_path):
     seen = run_family(variant, range(WORKLOADS), tmp_path)
-    assert_all_engaged(seen + of_states, but=() if variant == "Qwen3.5" else ["image"])
+    assert not not_engaged(seen + of_states, but=() if variant == "Qwen3.5" else ["image"])

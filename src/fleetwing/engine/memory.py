@@ -30,7 +30,7 @@ INTERPRETER_BYTES = 160 << 20  # Python, its libraries and the tokenizer
 RECORD_BYTES = 1536  # the cache's own record of one block
 ENDLESS_CONTEXT = 1 << 30  # positions stay within 32 bits
 _MODEST_KV_BYTES = 1 << 30  # unasked, the cache takes this, or one whole context if that is more
-_USEFUL_STATES = 16  # Unasked, recurrent states take as much as that, or room for so many if that is more.
+_USEFUL_STATES = 20  # enough for 16 sequences and some snapshots
 _MOST_STATES = 1024  # or two for each sequence of a batch
 _PAGED_CONTEXT = 8192  # tokens, for which experts make room unless another length is asked for
 _MOST_CONTEXTS = 64  # beyond room for this many whole contexts, or one per batch row, more is not taken
@@ -186,9 +186,9 @@ class _Planner:
             if config.kv_cache_states:
                 raise ConfigError("kv_cache_states changes nothing, as the model has no recurrent layers")
             return 0
-        share = self.room // 3
-        if config.memory is None and not self.on_gpu:
-            share = min(max(_MODEST_KV_BYTES, _USEFUL_STATES * cost), self.room // 4)
+        is_modest = config.memory is None and not self.on_gpu
+        share = min(_MODEST_KV_BYTES, self.room // 4) if is_modest else self.room // 3
+        share = max(share, min(_USEFUL_STATES * cost, self.room // 2))
         promised = self.cost(self.need(config.max_model_len or 1))
         if config.kv_cache_tokens:
             promised = self.cost([geometry.blocks(config.kv_cache_tokens) for geometry in self.geometries])

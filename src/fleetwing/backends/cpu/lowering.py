@@ -63,8 +63,8 @@ class LoweredProgram:
         self.inputs: list[ops.Input] = []  # These have no native op: `run` fills their buffers.
         self.layout, self._weights, self._lender = layout, weights, lender
         # An encoder keeps no cache, but its keys and values need a pool while a layer runs.
-        is_uncached = graph.ops_of(ops.Attention) and not graph.cache_groups
-        specs = [FullAttentionSpec()] if is_uncached else list(graph.attention_groups)
+        is_encoder = not (graph.layers or graph.cache_groups)
+        specs = [FullAttentionSpec()] if is_encoder else list(graph.attention_groups)
         self.pools = {spec: self.plan.add_pool(kv_type, spec.window or 0, spec.sink_tokens) for spec in specs}
         for op in graph.body:
             LOWERINGS[type(op)](op, self)

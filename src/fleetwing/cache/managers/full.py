@@ -146,11 +146,13 @@ class FullAttentionManager(CacheManager):
             tokens, block = pool.tree.longest_match(key)
             return block if tokens == tail else None
 
-        if not find() and pool.free and (own := seq.tables[self.group].blocks.get(index)):
+        # For a user it must not matter what else is cached, or the counts of blocks would test a guess.
+        own, whole = seq.tables[self.group].blocks.get(index), seq.hashes.whole_blocks
+        if own and not own.hash and pool.free and (whole or not find()):
             retention = seq.retention_at(index * self._block_tokens)
             copy = pool.allocate_copy(own, tail)
-            stored = pool.store(copy, key, retention, shields=self._shields(index), whole=False)
-            self._announce(seq, index, [stored])
+            stored = pool.store(copy, key, retention, shields=self._shields(index), whole=whole)
+            self._announce(seq, index, [copy] if stored is copy else [])
             pool.release(stored)
         if self._disk:
             self._disk.keep_found(self.group, hash_key(key), find)
@@ -228,8 +230,9 @@ class FullAttentionManager(CacheManager):
             if (block := table.blocks[index]).hash:
                 continue
             key, retention = hashes.key(index, end), seq.retention_at(index * self._block_tokens)
-            whole = self._matches_whole(hashes)
-            stored = self.pool.store(block, key, retention, shields=self._shields(index), whole=whole)
+            stored = self.pool.store(
+                block, key, retention, shields=self._shields(index), whole=hashes.whole_blocks
+            )
             table.put(index, stored)
             if stored is block:
                 if first + len(added) != index:
