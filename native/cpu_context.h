@@ -1,6 +1,8 @@
 // What all native work runs on.
 #pragma once
 
+#include <condition_variable>
+#include <mutex>
 #include <span>
 #include <stdexcept>
 
@@ -13,7 +15,19 @@ inline std::span<const WeightFormat> weight_formats(const Kernels& kernels) {
   return {kernels.weight_formats, size_t(kernels.weight_format_count)};
 }
 
-// The kernels of one instruction set, and the threads that run them. Plans that take turns may share one.
+// A lock that is handed out in the order asked for, so that a busy model cannot keep another waiting.
+class Turns {
+ public:
+  void lock();
+  void unlock();
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  uint64_t issued_ = 0, serving_ = 0;
+};
+
+// The kernels of one instruction set, and the threads that run them. Any number of plans may share one.
 struct CPUContext {
   CPUContext(const std::string& instruction_set, int threads);
 
@@ -29,6 +43,7 @@ struct CPUContext {
   const Kernels& kernels;
   const size_t cache_bytes = second_level_cache_bytes();
   ThreadPool pool;
+  Turns turns;  // held by whoever uses `pool`
 };
 
 inline void require(bool condition, const char* message) {

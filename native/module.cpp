@@ -244,6 +244,7 @@ std::vector<ResultFields> run(OwningPlan& plan, nb::handle given) {
   read_field(given, "source_lengths", step.source_lengths);
   read_field(given, "segments", step.segments);
   read_field(given, "lookahead", step.lookahead);
+  read_field(given, "token_types", step.token_types);
   read_field(given, "snapshots", step.snapshots);
   // These own the arrays that the step points into.
   std::vector<RequestFields> samples;
@@ -337,7 +338,8 @@ void bind_context(nb::module_& m) {
   m.def(
       "fastest_kv_type", [](const std::string& name) { return kernels_for(name).fastest_kv_type; },
       "instruction_set"_a);
-  nb::class_<CPUContext>(m, "CPUContext", "The kernels of one instruction set, and the threads that run them.")
+  nb::class_<CPUContext>(m, "CPUContext", "The kernels of one instruction set, and the threads that run them.",
+                         nb::is_weak_referenceable())
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
       .def(
           "spin_product",
@@ -364,6 +366,8 @@ void bind_context(nb::module_& m) {
 
 void bind_ops(nb::class_<OwningPlan>& plan) {
   def_op<Embed, RowsArg, MatrixArg, int, float>(plan, "add_embed", "output"_a, "table"_a, "width"_a, "scale"_a);
+  def_op<AddEmbedding, RowsArg, RowsArg, Vector, int, int, bool>(plan, "add_add_embedding", "output"_a, "input"_a,
+                                                                 "table"_a, "rows"_a, "width"_a, "by_position"_a);
   def_op<Overlay, RowsArg, RowsArg, int, int, bool>(plan, "add_overlay", "output"_a, "input"_a, "start"_a, "width"_a,
                                                     "adds"_a);
   def_op<Norm, RowsArg, RowsArg, Vector, OptionalVector, OptionalRowsArg, int, float, NormKind>(
@@ -406,6 +410,7 @@ void bind_attention_options(nb::module_& m) {
       .def_rw("scale", &AttentionOptions::scale)
       .def_rw("mask", &AttentionOptions::mask)
       .def_rw("looks_ahead", &AttentionOptions::looks_ahead)
+      .def_rw("radius", &AttentionOptions::radius)
       .def_rw("slots", &AttentionOptions::slots)
       .def_rw("stores", &AttentionOptions::stores)
       .def_rw("keys_are_values", &AttentionOptions::keys_are_values)
@@ -456,6 +461,7 @@ void bind_plan(nb::module_& m) {
       .def("move_slots", &Plan::move_slots, Unlocked())
       .def("replay", &Plan::replay, "block"_a, "path"_a, Unlocked())
       .def("run", run, "step"_a)
+      .def_prop_ro("waited_seconds", &Plan::waited_seconds)
       .def("start_timing", &Plan::start_timing)
       .def("stop_timing", &Plan::stop_timing);
 }

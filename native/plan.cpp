@@ -116,7 +116,13 @@ void Plan::bind_pool(int index, uint8_t* data, int blocks, size_t stride) {
 }
 
 void Plan::move_slots(int pool, const std::vector<int32_t>& table, const std::vector<std::pair<int, int>>& moves) {
+  std::lock_guard turn(context_.cpu.turns);
   pools_.at(pool).move_slots(table, moves, context_.cpu.pool);
+}
+
+void Plan::replay(int block, const std::vector<int32_t>& path) {
+  std::lock_guard turn(context_.cpu.turns);
+  states_.replay(block, path, context_.cpu.pool);
 }
 
 void Plan::check(const Step& step) const {
@@ -137,6 +143,7 @@ void Plan::check(const Step& step) const {
   }
   check_encoded_parts(step);
   check_lookahead(step);
+  require(step.token_types.empty() || int(step.token_types.size()) == step.tokens(), "each token needs its type");
   require(step.block_tables.size() == pools_.size() + !states_.ops.empty(), "each group needs its block tables");
   for (const KVPool& pool : pools_) pool.check(step);
   if (!states_.ops.empty()) states_.check(step);
@@ -195,6 +202,9 @@ std::vector<SampleResult> Plan::run(Step step) {
   const std::vector<Selection> selections = select_rows(step);
   assign_adapters(step);
   assign_positions(step);
+  const auto asked = std::chrono::steady_clock::now();
+  std::lock_guard turn(context_.cpu.turns);
+  waited_seconds_ = std::chrono::duration<double>(std::chrono::steady_clock::now() - asked).count();
   for (const auto& workspace : context_.workspaces) workspace->begin_step(step, context_.cpu.pool);
   for (size_t index = 0; index < ops_.size(); ++index) timed(index, [&] { ops_[index]->run(step); });
   return sample(step, selections);

@@ -42,12 +42,14 @@ class Plan {
   size_t block_bytes(int pool) const { return is_recurrent(pool) ? states_.block_bytes : pools_.at(pool).block_bytes; }
   void bind_pool(int pool, uint8_t* data, int blocks, size_t stride);
   void move_slots(int pool, const std::vector<int32_t>& table, const std::vector<std::pair<int, int>>& moves);
-  void replay(int block, const std::vector<int32_t>& path) { states_.replay(block, path, context_.cpu.pool); }
+  void replay(int block, const std::vector<int32_t>& path);
 
   size_t scratch_bytes() const;
 
   // Runs the ops, and answers the step's sample requests.
   std::vector<SampleResult> run(Step step);
+  // How long the last step waited for other plans to finish with the threads.
+  double waited_seconds() const { return waited_seconds_; }
 
   // While timing is on, these add up the seconds of each op, then of the head, then of sampling.
   void start_timing() { seconds_.assign(ops_.size() + 2, 0); }
@@ -86,6 +88,7 @@ class Plan {
   std::vector<std::unique_ptr<Op>> ops_;
   std::deque<Head> heads_;  // the full one, then perhaps a reduced one
   std::vector<double> seconds_;
+  double waited_seconds_ = 0;
 };
 
 }  // namespace fleetwing

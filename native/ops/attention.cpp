@@ -327,7 +327,10 @@ Range Attention::visible(const Step& step, int sequence, int position, bool for_
   }
   if (for_sinks) return {};
   if (options_.mask == MaskKind::cross) return {0, source};
-  if (options_.mask == MaskKind::all || step.segments.empty()) return {0, step.context_lengths[sequence]};
+  if (options_.mask == MaskKind::all || step.segments.empty()) {
+    const int length = step.context_lengths[sequence], radius = std::min(options_.radius.value_or(length), length);
+    return {std::max(position - radius, 0), position + 1 + std::min(radius, length - 1 - position)};
+  }
   const auto end = std::ranges::upper_bound(step.segments, position);
   return {end[-1], *end};
 }

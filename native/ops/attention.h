@@ -29,6 +29,7 @@ struct AttentionOptions {
   float scale = 1;
   MaskKind mask = MaskKind::causal;
   bool looks_ahead = false;
+  std::optional<int> radius;
   int slots = 0;  // Ops with the same number use the same bytes of the pool.
   bool stores = true, keys_are_values = false;
   std::vector<std::pair<double, int>> rotary;  // the frequency and the axis of each pair of channels that turns

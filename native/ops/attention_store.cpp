@@ -45,6 +45,7 @@ Attention::Attention(OpContext& context, Buffer output, Buffer input, Heads head
   require(input.holds(input_heads * heads.size) && output.holds(heads.query * heads.size), "attention: wrong width");
   require(options.mask == MaskKind::causal || options.mask == MaskKind::cross || !pool.window,
           "attention: an encoder has no window");
+  require(!options.radius || (*options.radius >= 0 && options.mask == MaskKind::all), "attention: wrong radius");
   require(!pool.data, "attention: the pool is already laid out");
   require(options.growth_period > 0, "attention: wrong period");
   for (const auto* weights : {&options.query_norm, &options.key_norm, &options.value_norm}) {

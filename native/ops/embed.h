@@ -1,5 +1,7 @@
-// The embedding lookup.
+// The embedding lookups.
 #pragma once
+
+#include <functional>
 
 #include "ops/op.h"
 
@@ -29,6 +31,40 @@ class Embed final : public Op {
   Matrix table_;
   int width_;
   float scale_;
+};
+
+// Adds to each row the row of an fp32 table that its position or its token's type selects.
+class AddEmbedding final : public Op {
+ public:
+  AddEmbedding(OpContext& context, Buffer output, Buffer input, std::span<const float> table, int rows, int width,
+               bool by_position)
+      : cpu_(context.cpu),
+        output_(output),
+        input_(input),
+        table_(table.data()),
+        rows_(rows),
+        width_(width),
+        by_position_(by_position) {
+    require(rows > 0 && width > 0 && output.holds(width) && input.holds(width) && table.size() >= size_t(rows) * width,
+            "add embedding: wrong size");
+  }
+
+  void run(const Step& step) override {
+    const std::vector<int32_t>& indices = by_position_ ? step.positions : step.token_types;
+    for (int index : indices) require(index >= 0 && index < rows_, "a position or a token type is out of range");
+    for_each_row(cpu_, step.tokens(), [&](int row) {
+      const float* const added = table_ + size_t(indices.empty() ? 0 : indices[row]) * width_;
+      float* const end = std::transform(added, added + width_, input_.row(row), output_.row(row), std::plus());
+      std::fill_n(end, -width_ & (kGroup - 1), 0.0f);
+    });
+  }
+
+ private:
+  CPUContext& cpu_;
+  Buffer output_, input_;
+  const float* table_;
+  int rows_, width_;
+  bool by_position_;
 };
 
 }  // namespace fleetwing

@@ -40,6 +40,7 @@ struct Step {
   std::vector<int32_t> source_lengths;
   std::vector<int32_t> segments;  // an encoder's
   std::vector<int32_t> lookahead;
+  std::vector<int32_t> token_types;
   std::vector<std::vector<std::pair<int, int>>> snapshots;  // each a length and a block
 
   // The plan works these out from the rest.

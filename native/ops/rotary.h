@@ -24,7 +24,7 @@ class Rotary {
         last_in_window_(last_in_window),
         table_((max_rows + size_t(1)) * 2 * channels_.size()) {
     for (Channel channel : channels_) require(channel.axis >= 0 && channel.axis < kAxes, "there is no such axis");
-    fill(max_rows, last_in_window, nullptr);
+    for (int row = turns_ ? max_rows : 0; row <= max_rows; ++row) fill(row, last_in_window, nullptr);
   }
 
   bool matches(const std::vector<Channel>& channels, int last_in_window) const {
@@ -32,6 +32,7 @@ class Rotary {
   }
   bool has_axes() const { return std::ranges::any_of(channels_, &Channel::axis); }
   void update(const Step& step, ThreadPool& pool) {
+    if (!turns_) return;
     pool.for_each(step.tokens(), [&](int row, int) {
       fill(row, step.positions[row], step.shifts.empty() ? nullptr : &step.shifts[row * kAxes]);
     });
@@ -54,6 +55,7 @@ class Rotary {
   }
 
   std::vector<Channel> channels_;
+  bool turns_ = std::ranges::any_of(channels_, [](Channel channel) { return channel.frequency != 0; });
   int max_rows_, last_in_window_;
   std::vector<float> table_;
 };

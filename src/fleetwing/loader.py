@@ -23,6 +23,7 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.media import with_room_for_spans
 from fleetwing.engine.memory import MemoryPlan, plan_memory, wanted_length
+from fleetwing.engine.pooling import Pooler
 from fleetwing.errors import ConfigError, ModelError, format_size
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.models import Model, trace_model
@@ -48,6 +49,7 @@ logger = logging.getLogger("fleetwing")
 Draft = Model | EagleHead | MTPHead
 _AMPLE_CONTEXT = 8192  # An optional vision tower may shrink the context to this, and no further.
 _AMPLE_BESIDE_MTP = 32768  # The same for an MTP head, which only saves time.
+_LEAST_TEXT = 512  # tokens, to which an encoder-only model's context may shrink
 _USUAL_SPAN = 280  # the most tokens of an image under the settings that such towers are published with
 
 
@@ -71,7 +73,8 @@ def fetch_if_usable(
             find_vocab_map(source, config.vocab_map, base.vocab_size)
         if is_here and config.device == "cuda":
             open_device(EngineConfig(device="cuda"))
-        check_fit(base, None, config, is_here=is_here)
+        base = _shortened_to_fit(base, config, is_here)
+        check_fit(base, None, _sized(base, config, 0), is_here=is_here)
         if is_here and (name := _draft_name(base, config)):
             check_draft = partial(_check_draft_config, base, config)
             check_draft(_open_draft_source(name, base, check_draft))
@@ -93,7 +96,7 @@ def may_drop_tower(model: Model, config: EngineConfig) -> bool:
 
 def trace_to_fit(source: ModelSource, config: EngineConfig, *, is_here: bool) -> Model:
     """As `trace_for`, and without an optional vision tower that the memory budget cannot afford."""
-    model = trace_for(source, config)
+    model = _shortened_to_fit(trace_for(source, config), config, is_here)
     if not may_drop_tower(model, config):
         return model
     text = model.without_tower(
@@ -105,9 +108,26 @@ def trace_to_fit(source: ModelSource, config: EngineConfig, *, is_here: bool) ->
     return model if is_ample or length >= _context_that_fits(text, config, is_here) else text
 
 
+def _shortened_to_fit(model: Model, config: EngineConfig, is_here: bool) -> Model:
+    """An encoder-only model's scratch holds a whole text, so its context is halved until that fits."""
+    may_shrink = model.program.is_encoder_only and config.max_model_len is None
+    while (
+        may_shrink and model.trained_context > _LEAST_TEXT and not _context_that_fits(model, config, is_here)
+    ):
+        model = replace(model, trained_context=model.trained_context // 2)
+    return model
+
+
+def _sized(model: Model, config: EngineConfig, largest_span: int) -> EngineConfig:
+    """The config by which the model's runner and cache are sized."""
+    if model.program.is_encoder_only:
+        largest_span = min(config.max_model_len or model.trained_context, model.trained_context)
+    return with_room_for_spans(config, model.program, largest_span)
+
+
 def _context_that_fits(model: Model, config: EngineConfig, is_here: bool) -> int:
     """0 if the model does not fit. Where no plan can be made yet, its trained context."""
-    sized = with_room_for_spans(config, model.program, _USUAL_SPAN if model.program.encoder else 0)
+    sized = _sized(model, config, _USUAL_SPAN if model.program.encoder else 0)
     try:
         plan = check_fit(model, None, sized, is_here=is_here)
     except ConfigError:
@@ -120,7 +140,7 @@ def open_engine(
 ) -> "tuple[Engine, CloudConnection | None]":
     """Loads the weights and starts an engine. `name` is the model as the user gave it."""
     draft = _find_draft(model, config)
-    sized = with_room_for_spans(config, model.program, largest_span)
+    sized = _sized(model, config, largest_span)
     plan = check_fit(model, draft, sized)
     if config.max_model_len is None and short_context(model.config.text()) == model.trained_context:
         logger.info(
@@ -129,7 +149,7 @@ def open_engine(
         )
     start = partial(_start_engine, name, model, config, largest_span)
     # Only an unsplit model on a CPU has a plan yet. Elsewhere steps overlap, which a head's payload prevents.
-    if draft or not plan or config.speculation not in (None, "auto"):
+    if draft or not plan or model.program.pooling or config.speculation not in (None, "auto"):
         return start(draft)
     problem = None
     try:
@@ -158,11 +178,13 @@ def _affordable_mtp(base: Model, config: EngineConfig, length: int) -> MTPHead |
 def _start_engine(
     name: str, model: Model, config: EngineConfig, largest_span: int, draft: Draft | None
 ) -> "tuple[Engine, CloudConnection | None]":
-    sized = with_room_for_spans(config, model.program, largest_span)
+    sized = _sized(model, config, largest_span)
     if config.edge_layers:
         from fleetwing.backends.split.runner import open_split
     open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
-    drafters: list[Drafter] = [LookupDrafter()] if config.speculation in (None, "auto", "lookup") else []
+    looks_up = model.program.head and config.speculation in (None, "auto", "lookup")
+    drafters: list[Drafter] = [LookupDrafter()] if looks_up else []
+    pooler = Pooler(model, model.program.pooling) if model.program.pooling else None
     with ExitStack() as cleanup:
         runner, draft_model = _open_runners(model, draft, sized, open_base, cleanup)
         cloud = cast("SplitRunner", runner).cloud if config.edge_layers else None
@@ -173,7 +195,14 @@ def _start_engine(
         )
         round_trip = cloud.round_trip_seconds if cloud else None
         engine = Engine(
-            runner, config, plan, drafters=drafters, draft=draft_model, encoder=encoder, round_trip=round_trip
+            runner,
+            config,
+            plan,
+            drafters=drafters,
+            draft=draft_model,
+            encoder=encoder,
+            pooler=pooler,
+            round_trip=round_trip,
         )
         cleanup.pop_all()
     if isinstance(draft, MTPHead):

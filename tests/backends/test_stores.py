@@ -2,6 +2,7 @@
 
 import sys
 import time
+import weakref
 from dataclasses import replace
 from pathlib import Path
 
@@ -83,12 +84,12 @@ def test_a_payload_does_not_make_a_step_wait_for_its_gpu(model, monkeypatch):
 def test_the_runners_of_a_device_share_its_threads_until_the_last_closes(model):
     device, config = CPUDevice(threads=2), EngineConfig(quantization="none")
     first, second = device.open(model, config), device.open(model, config)
-    threads = first.context
+    threads = weakref.ref(first.context)
     first.close()
     third = device.open(model, config)
-    assert second.context is third.context is threads
+    assert second.context is third.context is threads()
     second.close(), third.close()
-    assert device.open(model, config).context is not threads
+    assert threads() is None
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

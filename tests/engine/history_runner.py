@@ -38,6 +38,7 @@ class FakeRunner:
 
     overlaps = False
     cheap_rows = 6
+    waited_seconds = 0.0
     pageable_bytes = 0
     device = SimpleNamespace(memory=None)
     program = Graph(())

@@ -61,7 +61,8 @@ def logprob(native, instruction_set, format, kv_type, request):
     plan.bind_pool(pool, zeroed_bytes(1, plan.block_bytes(pool)))
     step = SimpleNamespace(token_ids=[5, 6, 7], query_offsets=[0, ROWS], context_lengths=[ROWS])
     vars(step).update(block_tables=[[[0]]], samples=[request], overlay=None, shifts=None)
-    vars(step).update(adapters=[], trees=[], source_lengths=[], segments=[], lookahead=[], snapshots=[])
+    unused = "adapters", "trees", "source_lengths", "segments", "lookahead", "token_types", "snapshots"
+    vars(step).update(dict.fromkeys(unused, ()))
     [result] = plan.run(step)
     return result[1]
 

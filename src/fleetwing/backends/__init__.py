@@ -33,7 +33,8 @@ def open_device(config: EngineConfig) -> Device:
         )
     from fleetwing.backends.cpu.runner import CPUDevice
 
-    return CPUDevice(config.threads)
+    # A program that gives each of its models some threads means them to run side by side.
+    return CPUDevice(config.threads, is_shared=config.is_served or config.threads is None)
 
 
 def _open_gpu() -> Device:

@@ -123,6 +123,7 @@ class ModelRunner(ABC):
     pageable_bytes = 0  # of those weights: experts in a mapped file, which need not all be in memory at once
     scratch_bytes: int
     cheap_rows = 6  # about as many as take as long to multiply as the weights take to read
+    waited_seconds = 0.0  # how long its last step waited while other models had the device
     payload: "PayloadStore | None" = None
 
     def __init__(self, device: "Device", program: Graph, store: BlockStore, settings: Settings) -> None:
@@ -198,7 +199,7 @@ class DeviceMemory(Protocol):
 
 
 class Device(ABC):
-    """Where models compute. Its runners take turns, as a draft and its base model do."""
+    """Where models compute. Its runners take turns, a step at a time."""
 
     kernels: tuple[str, str]  # their build, and the instruction set
 

@@ -112,6 +112,8 @@ class Step:
     For a runner that `overlaps`, a token id of -1 - j is a placeholder. It stands for the token that sample j
     of the step before this one gives, or for token 0 if that sample fails.
 
+    In an encoder-only model, a sequence's rows are all its tokens.
+
     In an encoder-decoder model the first `source_lengths[s]` tokens of a sequence are its source. Their rows
     are all in the overlay, and have no samples.
     """
@@ -132,6 +134,7 @@ class Step:
     # How many of the next rows each one sees too, in attention that `looks_ahead`: the rest of its image.
     # They are in this step, of its sequence, and in no tree. No row sees further than the next one does.
     lookahead: list[int] = field(default_factory=list, metadata=_PER_ROW)
+    token_types: list[int] = field(default_factory=list, metadata=_PER_ROW | _PRIVATE)  # if empty, all are 0
     snapshots: list[list[Snapshot]] = field(default_factory=list, metadata=_PER_SEQUENCE)  # by rising length
 
     @classmethod

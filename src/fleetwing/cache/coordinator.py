@@ -56,7 +56,8 @@ class KVCacheCoordinator:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.block_tokens = block_tokens
-        self.reuse = reuse
+        kinds = [MANAGERS[type(plan.spec)] for plan in groups]
+        self.reuse = reuse = reuse and all(kind.keeps_prefixes for kind in kinds)
         self.disk = disk
         self.events = EventStream(event_capacity)
         self.live: dict[int, SequenceBlocks] = {}
@@ -64,7 +65,6 @@ class KVCacheCoordinator:
             BlockPool(group, plan.blocks, plan.secondary_blocks, store, self.events, clock)
             for group, plan in enumerate(groups)
         ]
-        kinds = [MANAGERS[type(plan.spec)] for plan in groups]
         longest = widest([plan.spec for plan in groups])
         self.has_snapshots = any(kind.needs_snapshots for kind in kinds)
         setup = CacheSetup(store, block_tokens, disk, reuse, groups[longest].blocks, self.has_snapshots)

@@ -16,6 +16,7 @@ from fleetwing.backends.base import BlocksLost, ModelRunner
 from fleetwing.backends.step import NO_ADAPTER, SampleResult, Step, StepHandle
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.encoder import EncoderScheduler
+from fleetwing.engine.pooling import Pooler
 from fleetwing.engine.queues import RequestQueues
 from fleetwing.engine.scheduler import Scheduler
 from fleetwing.engine.sequence import RequestFailure, ScheduledSequence, SchedulerOutput, SequenceStatus
@@ -31,7 +32,7 @@ class PendingStep(NamedTuple):
 
     output: SchedulerOutput
     handle: StepHandle
-    started: float  # on the engine's clock, moved up by the time that the encoder and the drafters took
+    started: float  # on the engine's clock, plus the time that the encoder, drafters and other models took
 
 
 @dataclass(eq=False)
@@ -47,6 +48,7 @@ class EngineCore:
     verifier: Verifier | None
     recorder: StepRecorder
     clock: Callable[[], float]
+    pooler: Pooler | None = None
     in_flight: PendingStep | None = None
     stand_in: Callable[[Step], StepHandle] | None = None  # for the runner's `step`
 
@@ -103,7 +105,12 @@ class EngineCore:
         self.cache.fill_step(step, [scheduled.blocks for scheduled in output.scheduled])
         if self.encoder:
             self.encoder.attach(step, output.sequences)
-        return PendingStep(output, (self.stand_in or self.runner.step)(step), started)
+        if self.pooler:
+            self.pooler.attach(step, output)
+        handle = (self.stand_in or self.runner.step)(step)
+        if self.pooler:
+            self.pooler.collect(self.runner, step, output)
+        return PendingStep(output, handle, started + self.runner.waited_seconds)
 
     def _update(self, pending: PendingStep) -> None:
         """Waits for the step's results, and gives each sequence its own."""

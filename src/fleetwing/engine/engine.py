@@ -29,6 +29,7 @@ from fleetwing.engine.fairness import FairShares
 from fleetwing.engine.memory import MemoryPlan
 from fleetwing.engine.pins import Pin, PinListener
 from fleetwing.engine.policy import OverlapPolicy, PipelinePolicy, choose_policy
+from fleetwing.engine.pooling import Pooler, PoolingStrategy
 from fleetwing.engine.queues import RequestQueues
 from fleetwing.engine.request import AdapterHandle, EngineRequest, EngineStatus, Listener
 from fleetwing.engine.scheduler import Scheduler
@@ -67,6 +68,7 @@ class Engine:
         drafters: list[Drafter] | None = None,
         draft: DraftModel | None = None,
         encoder: Graph | None = None,
+        pooler: Pooler | None = None,
         round_trip: Callable[[], float] | None = None,
     ) -> None:
         """`draft` is the model behind one of the `drafters`. `round_trip` is for a model on two machines."""
@@ -81,7 +83,7 @@ class Engine:
         self.prompt_chars = plan.prompt_chars
         self.runner = runner  # for measuring: step it only while the engine is idle, or from a stand-in
         self._cache = cache = _open_cache(plan, runner.store, config)
-        self._clock = clock
+        self._clock, self._pooler = clock, pooler
         self._ids, self._calls = itertools.count(), itertools.count()
         self._adapters = AdapterSlots(runner, plan.spare_bytes)
         reserves = config.admission == "reserve"
@@ -111,7 +113,9 @@ class Engine:
             runs = EncoderRuns(runner, self._adapters, clock)
             encoding = EncoderScheduler(encoder, runner, queues, cache, plan, runs)
         guides = GuideScheduler(queues, cache)
-        self._core = EngineCore(scheduler, queues, cache, runner, guides, encoding, verifier, recorder, clock)
+        self._core = EngineCore(
+            scheduler, queues, cache, runner, guides, encoding, verifier, recorder, clock, pooler
+        )
         self._loop = EngineLoop(self._core, [runner, draft.runner] if draft else [runner])
 
     def submit(self, requests: list[tuple[EngineRequest, Listener]], *, pinning: bool = False) -> list[int]:
@@ -237,6 +241,8 @@ class Engine:
         hashes = request.hashes(group.layout.extra_ids if group.layout else ())
         if request.kv_transfer:
             request.kv_transfer.check(self.runner.store, hashes)
+        if request.pool_from is not None and self._pooler:
+            return Sequence(id, group, hashes, PoolingStrategy(self._pooler, request.pool_from))
         sequence = Sequence(id, group, hashes, choose_strategy(request, self._clock))
         if request.prompt_logprobs is not None:
             sequence.unscored = len(request.prompt) - request.prompt_logprobs_from

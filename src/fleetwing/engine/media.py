@@ -79,8 +79,9 @@ def with_room_for_spans(config: EngineConfig, program: Graph, largest_span: int)
     """The config by which runners and caches are sized.
 
     A step that has one token left for a bidirectional span computes all of it, so it can exceed its budget.
+    In an encoder-only model each text is such a span.
     """
-    excess = max(largest_span - 1, 0) if program.looks_ahead else 0
+    excess = max(largest_span - 1, 0) if program.looks_ahead or program.is_encoder_only else 0
     return replace(config, max_step_tokens=config.max_step_tokens + excess)
 
 

@@ -8,8 +8,8 @@ Experts that do not fit get only what is left, and the system reads them from th
 
 import logging
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from fleetwing import system
 from fleetwing.backends.base import DeviceMemory, KVGroup, ModelRunner
@@ -62,6 +62,7 @@ class MemoryPlan:
     image_bytes: int  # for decoding images, and for their files while they wait
     prompt_chars: int  # the most that a prompt may have
     step_tokens: int  # the most that the pools allow a step
+    parts: Mapping[str, int] = field(default_factory=dict)  # the bytes that it sets aside, by their use
 
 
 class _Planner:
@@ -295,6 +296,10 @@ class _Planner:
         if is_modest:
             room = min(room, _MODEST_KV_BYTES)
         room = min(room, self.cost(need) * max(config.max_batch_size, _MOST_CONTEXTS))
+        if not MANAGERS[type(self.specs[0])].keeps_prefixes:  # One step's sequences, and the next in line.
+            room = min(
+                room, self.cost([need[0] + self.need(config.max_step_tokens)[0] + config.max_batch_size])
+            )
         extra = self.split(max(room - self.cost(need), 0), need, self.block_costs)
         return length, [least + more for least, more in zip(need, extra, strict=True)]
 
@@ -410,4 +415,5 @@ def plan_memory(
         images,
         chars,
         config.max_step_tokens,
+        {name: size for name, size in planner.fixed.items() if size} | {"KV cache": planner.cost(blocks)},
     )

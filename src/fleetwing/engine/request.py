@@ -94,6 +94,9 @@ class EngineRequest:
     # and the listener hears them again, without scores. A transfer is unused under `prompt_logprobs`.
     given: Sequence[Sequence[int]] = ()
     kv_transfer: KVTransfer | None = None
+    # With this, it generates nothing, and its hidden states from this position on are pooled into a vector.
+    pool_from: int | None = None
+    token_types: Sequence[int] = ()  # for a pair of texts, if the model tells them apart
 
     def hashes(self, extra_ids: Sequence[int]) -> TokenHashes:
         """The prompt as the cache names it. `extra_ids` are those of its media."""
@@ -170,6 +173,7 @@ class FinishedRequest:
     prompt_scores: LogprobArrays  # from `prompt_logprobs_from` on, if asked for
     num_cached_tokens: int
     metrics: Metrics
+    pooled: NDArray[np.float32] | None = None  # of a request with `pool_from`, unless it was cut short
 
 
 class Listener(Protocol):

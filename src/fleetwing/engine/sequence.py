@@ -12,6 +12,9 @@ from dataclasses import asdict, dataclass, field
 from enum import Enum, auto
 from typing import Protocol, TypeVar, TypeVarTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fleetwing.backends.step import NO_ADAPTER, NOTHING_ALLOWED, SampleRequest, SampleResult
 from fleetwing.cache.blocks import SequenceBlocks
 from fleetwing.cache.events import RequestStats
@@ -73,6 +76,7 @@ class SequenceGroup:
         self.is_outage = False
         self.reason: FinishReason = "length"  # why the latest choice ended
         self.prompt_scores = LogprobArrays()
+        self.pooled: NDArray[np.float32] | None = None
         self._ended_choices: set[int] = set()
 
         self.submitted_at = now
@@ -119,6 +123,7 @@ class SequenceGroup:
             prompt_scores=self.prompt_scores,
             num_cached_tokens=self.cached_tokens,
             metrics=metrics,
+            pooled=self.pooled,
         )
         self._tell(self.listener.on_finish, outcome)
 
@@ -198,13 +203,13 @@ class Sequence:
 
     @property
     def can_skip_cached(self) -> bool:
-        """False if it needs the logits of its known tokens, which the cache does not hold."""
-        return not self.unscored
+        """False if it needs its known tokens' logits or hidden states, which the cache does not hold."""
+        return not (self.unscored or self.strategy.reads_every_row)
 
     @property
     def max_reuse(self) -> int | None:
         """The most tokens that it may take from the cache, if there is a limit."""
-        asked = self.group.request.max_reuse
+        asked = 0 if self.strategy.reads_every_row else self.group.request.max_reuse
         if not self.unscored:
             return asked
         scored = len(self.tokens) - self.unscored - 1
@@ -216,7 +221,10 @@ class Sequence:
         The chunk stops short of such a run. If that leaves nothing, it takes the whole run if it `may_grow`.
         """
         layout, start = self.group.layout, self.blocks.length
-        if not count or layout is None or (run := layout.unbroken_at(start + count)) is None:
+        run = layout.unbroken_at(start + count) if layout else None
+        if self.strategy.is_unbroken and count < len(self.tokens):
+            run = range(len(self.tokens))
+        if not count or run is None:
             return count
         return run.stop - start if may_grow and run.start <= start else max(run.start - start, 0)
 
@@ -273,6 +281,8 @@ class DecodeStrategy(ABC):
 
     num_sequences = 1  # how many sequences this one is about to become
     in_lockstep = False  # whether no sequence of its request advances until all have been computed
+    reads_every_row = False  # whether it needs the hidden states of tokens before the last
+    is_unbroken = False  # whether all its tokens must be computed in one step
 
     @property
     def can_run_ahead(self) -> bool:

@@ -53,7 +53,19 @@ class RecurrentSpec:
     sink_tokens: ClassVar[int] = 0
 
 
-CacheSpec = FullAttentionSpec | SlidingWindowSpec | CrossAttentionSpec | RecurrentSpec
+@dataclass(frozen=True)
+class EncoderOnlySpec:
+    """The keys and values of a model whose tokens also attend to later ones, such as BERT.
+
+    A sequence is computed whole in one step, and no prefix of it is reusable. So a block holds only the layer
+    that is running.
+    """
+
+    window: ClassVar[None] = None
+    sink_tokens: ClassVar[int] = 0
+
+
+CacheSpec = FullAttentionSpec | SlidingWindowSpec | CrossAttentionSpec | RecurrentSpec | EncoderOnlySpec
 
 
 @dataclass(frozen=True)

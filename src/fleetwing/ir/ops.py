@@ -137,6 +137,19 @@ class Embed(Gather):
 
 
 @dataclass(frozen=True)
+class AddEmbedding(Gather):
+    """`input`, plus the row of `table` for each token's position or type. The table stays in fp32."""
+
+    input: Value
+    table: str
+    by: Literal["position", "token_type"]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return vectors(self.table)
+
+
+@dataclass(frozen=True)
 class Input(Gather):
     """The columns of the step's `features` from `start` on."""
 
@@ -387,9 +400,10 @@ class Attention(Op):
     - "causal": itself and the earlier tokens within the window, and the sinks. In an encoder-decoder model
       these all come after the sequence's source. If it `looks_ahead`, also the step's `lookahead` later ones.
     - "cross": all of its sequence's source.
-    - "all", "segment": in an encoder, which keeps no cache, every row or those of its own segment.
+    - "all": every token of its sequence or, with a `radius`, those at most so many positions away.
+    - "segment": in a Program's encoder, the rows of its own segment.
 
-    `bias` is [query head, 2 * radius + 1]. A score gains the entry at radius + key's position - query's
+    `bias` is [query head, 2 * reach + 1]. A score gains the entry at reach + key's position - query's
     position, or the nearer end. For sinks, a query's position goes no further than the first window's end.
 
     `sink_logits` has a score for each query head, which takes its share of the softmax and has no value.
@@ -412,6 +426,7 @@ class Attention(Op):
     rotary_gain: float = 1
     query_growth: QueryGrowth | None = None
     looks_ahead: bool = False
+    radius: int | None = None
 
     @property
     def tensors(self) -> list[Tensor]:

@@ -1,16 +1,16 @@
 """A model's forward pass as data, which every back end can run.
 
 A Graph is a list of ops in the order they run, with the places where its layers start. A Program is the Graph
-from tokens to hidden states, with the head that gives logits. What they say of their weights and their cache
-is gathered from the ops' own descriptions.
+from tokens to hidden states, with the head that gives logits or the pooling that gives a vector. What they
+say of their weights and their cache is gathered from the ops' own descriptions.
 """
 
 from collections.abc import Callable, Container, Sequence
-from dataclasses import KW_ONLY, dataclass, field, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple, Self, TypeVar
 
 from fleetwing.errors import ModelError
-from fleetwing.ir.cache_spec import CacheSpec, PayloadSpec, RecurrentSpec
+from fleetwing.ir.cache_spec import CacheSpec, EncoderOnlySpec, PayloadSpec, RecurrentSpec
 from fleetwing.ir.ops import (
     Attention,
     CacheSlots,
@@ -25,6 +25,7 @@ from fleetwing.ir.ops import (
     TensorRole,
     Value,
 )
+from fleetwing.ir.pooling import Pooling
 from fleetwing.ir.recurrent_ops import Recurrence, RecurrentOp
 
 _Op = TypeVar("_Op", bound=Op)
@@ -134,8 +135,13 @@ class Graph:
 
     @property
     def cached_attention(self) -> list[Attention]:
-        """For each layer of the cache, the op that stores its keys and values."""
-        return [op for op in self.ops_of(Attention) if op.cache and op.stores]
+        """For each layer of the cache, an op that stores its keys and values."""
+        return list({op.cache: op for op in self.ops_of(Attention) if op.cache and op.stores}.values())
+
+    @property
+    def is_encoder_only(self) -> bool:
+        """Whether each sequence must be computed whole, in one step."""
+        return EncoderOnlySpec() in self.attention_groups
 
     @property
     def attention_groups(self) -> dict[CacheSpec, list[Attention]]:
@@ -210,7 +216,19 @@ class Graph:
 
 @dataclass(frozen=True)
 class Program(Graph):
-    """A whole model: a Graph that has its head."""
+    """A whole model. With a head it generates, and with `pooling` of its one tap it embeds or reranks."""
 
-    head: Linear = field()  # without the default
     stream_scale: float = 1  # The model's own hidden states are so many times its layers' inputs.
+    pooling: Pooling | None = None
+
+    @property
+    def lm_head(self) -> Linear:
+        """The head, for what only a model that generates can do."""
+        if self.head is None:
+            kind = "a reranker" if self.pooling and self.pooling.task == "rerank" else "an embedding model"
+            raise ModelError(f"This is {kind}, which writes no text")
+        return self.head
+
+    @property
+    def hidden_size(self) -> int:
+        return (self.head.input if self.head else self.taps[0]).width

@@ -16,10 +16,13 @@ from numpy.typing import NDArray
 
 from fleetwing.errors import ModelError
 from fleetwing.ir import ops
-from fleetwing.ir.cache_spec import CacheSpec, attention_spec
+from fleetwing.ir.cache_spec import CacheSpec, EncoderOnlySpec, attention_spec
 from fleetwing.ir.ops import Activation, CacheSlots, Heads, MaskKind, NormKind, Op, Value
+from fleetwing.ir.pooling import Pooling
 from fleetwing.ir.program import Graph, Layer, Program
 from fleetwing.sources.checkpoint import Checkpoint
+
+ENCODER_ONLY_SLOTS = CacheSlots(0, EncoderOnlySpec())  # Every layer of such a model uses these in turn.
 
 
 class Tracer:
@@ -126,15 +129,15 @@ class Tracer:
         encoder: Graph | None = None,
         before: tuple[Graph, ...] = (),
         soft_cap: float = 0,
+        pooling: Pooling | None = None,
     ) -> Program:
-        """Ends the model with its output head. `spare` tells which unused tensors are harmless."""
-        hidden = self._select_rows(x)
+        """Ends the model with its output head. `spare` tells which unused tensors are harmless.
+
+        With `pooling` it can also embed or rerank, so every row of `x` is computed.
+        """
+        hidden = self._select_rows(x, hoists=pooling is None)
         weight = self.tensor(f"{tied_to or head}.weight", vocab_size, hidden.width)
-        extra = sorted(name for name in self.checkpoint.tensors.keys() - self._used if not spare(name))
-        if extra:
-            more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
-            config = self.checkpoint.source.config.file
-            raise ModelError(f"The weights hold tensor {extra[0]}{more}, which {config} has no place for")
+        self._require_all_used(spare)
         logits = ops.Linear(
             self.value(vocab_size)._replace(selected=True),
             hidden,
@@ -142,15 +145,30 @@ class Tracer:
             modules=(head,),
             soft_cap=soft_cap,
         )
-        return Program(tuple(self._ops), logits, layers=tuple(self._layers), before=before, encoder=encoder)
+        program = Program(
+            tuple(self._ops), logits, layers=tuple(self._layers), before=before, encoder=encoder
+        )
+        return replace(program, taps=(x,), pooling=pooling) if pooling else program
 
-    def _select_rows(self, x: Value) -> Value:
-        """Keeps only the sampled rows of `x`, and moves that choice up to the last op that mixes rows.
+    def finish_pooled(self, x: Value, pooling: Pooling, *, spare: Callable[[str], bool]) -> Program:
+        """Ends a model that has no output head, with the pooling of its last hidden states."""
+        self._require_all_used(spare)
+        return Program(tuple(self._ops), layers=tuple(self._layers), taps=(x,), pooling=pooling)
+
+    def _require_all_used(self, spare: Callable[[str], bool]) -> None:
+        extra = sorted(name for name in self.checkpoint.tensors.keys() - self._used if not spare(name))
+        if extra:
+            more = f" and {len(extra) - 1} more" if len(extra) > 1 else ""
+            config = self.checkpoint.source.config.file
+            raise ModelError(f"The weights hold tensor {extra[0]}{more}, which {config} has no place for")
+
+    def _select_rows(self, x: Value, *, hoists: bool) -> Value:
+        """Keeps only the sampled rows of `x`. If it `hoists`, that moves up to the last op that mixes rows.
 
         It stays within the last layer, so that every layer's input has all its rows.
         """
         mixing = [index + 1 for index, op in enumerate(self._ops) if op.mixes_rows]
-        first = max([*mixing, *(layer.start for layer in self._layers)])
+        first = max([*mixing, *(layer.start for layer in self._layers)]) if hoists else len(self._ops)
         tail = {op.output: op for op in self._ops[first:]}
         del self._ops[first:]
 

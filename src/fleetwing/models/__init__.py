@@ -12,9 +12,11 @@ from itertools import cycle
 from typing import Any, NamedTuple, Self
 
 from fleetwing.errors import ConfigError, ModelError
+from fleetwing.ir.ops import Embed
 from fleetwing.ir.program import Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models import (
+    bert,
     gemma3,
     gemma4,
     gpt_oss,
@@ -116,6 +118,7 @@ FAMILIES = {
     "qwen2_5_vl": Family("Qwen2_5_VLForConditionalGeneration", qwen_vl.qwen2_5_vl, qwen_vl.DEFAULTS),
     "qwen3_vl": Family("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl, qwen_vl.DEFAULTS_3),
     "internvl": Family("InternVLForConditionalGeneration", internvl.internvl, qwen.DEFAULTS),
+    "bert": Family("BertModel", bert.bert),
     "t5": Family("T5ForConditionalGeneration", t5.t5, t5.DEFAULTS, t5.EncoderDecoderFormat),
 }
 
@@ -178,6 +181,8 @@ def trace_model(
     context = trained_context(config.text(defaults))
     is_long = takes_long_factors(config, max_model_len, attention_window)
     context = context if is_long else min(context, short_context(config.text(defaults)) or context)
+    if (pooling := source.pooling()) and pooling.max_tokens:
+        context = min(context, max(pooling.max_tokens, max_model_len or 0))
     windows = [window or None for window in attention_window or [None]]
     _check_windows(windows, sink_tokens, context)
 
@@ -186,7 +191,9 @@ def trace_model(
         checkpoint.variant = "long_factor" if is_long else ""
         program = forward(config, Tracer(checkpoint, windows, sink_tokens, context))
         _check_windows_fit(program, windows)
-        return Model(program, checkpoint, program.head.output.width, context, config, sequence_format(config))
+        vocab_size = checkpoint.tensors[program.ops_of(Embed)[0].table].shape[0]
+        vocab_size = program.head.output.width if program.head else vocab_size
+        return Model(program, checkpoint, vocab_size, context, config, sequence_format(config))
 
     if without_tower is None:
         return trace(forward)

@@ -133,7 +133,7 @@ def _check_other_tensors(file: AdapterFile, model: Model) -> None:
     """PEFT saves a copy of an adapted head's base weights, in case they were resized or trained."""
     head = model.program.head
     for name, values in file.others.items():
-        if not name.endswith(f"{head.modules[0]}.base_layer.weight"):
+        if head is None or not name.endswith(f"{head.modules[0]}.base_layer.weight"):
             raise ModelError(
                 f"{file.path} holds {name}; only lora_A and lora_B of linear layers are supported"
             )

@@ -82,7 +82,7 @@ def load_eagle(source: ModelSource, base: Model) -> EagleHead:
     program = _trace(config, layer, Tracer(checkpoint, [None], 0, base.trained_context), base.program)
     model = Model(program, checkpoint, base.vocab_size, base.trained_context, layer)
     base = replace(base, program=replace(base.program, payload=PayloadSpec(sum(taps))))
-    return EagleHead(model, base, _token_ids(checkpoint, program.head.output.width, base.vocab_size))
+    return EagleHead(model, base, _token_ids(checkpoint, program.lm_head.output.width, base.vocab_size))
 
 
 def _trace(config: ModelConfig, layer: ModelConfig, tracer: Tracer, base: Program) -> Program:
@@ -128,7 +128,7 @@ def _trace(config: ModelConfig, layer: ModelConfig, tracer: Tracer, base: Progra
         tied_to=None,
         spare=lambda name: name in _SPARE or name.endswith("rotary_emb.inv_freq"),
     )
-    output = program.head.input
+    output = program.lm_head.input
     return replace(program, taps=(output if has("norm_output") else program.producer(output).inputs[0],))
 
 

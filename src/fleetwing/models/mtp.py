@@ -90,14 +90,14 @@ def load_mtp(base: Model) -> MTPHead | None:
         layer = re.match(rf"{path}\.layers\.(\d+)\.", name)
         return int(layer[1]) >= len(tracer.graph().layers) if layer else not name.startswith(f"{path}.")
 
-    family, head = base.config.choice("model_type", FAMILIES), base.program.head
+    family, head = base.config.choice("model_type", FAMILIES), base.program.lm_head
     config, embed = base.config.text(FAMILIES[family].defaults), base.program.ops_of(Embed)[0]
     [hidden] = tracer.inputs(head.input.width)
     token = tracer.add(replace(embed, output=tracer.value(hidden.width)))
     x = _HEADS[family](config, tracer, path, token, hidden)
     output = head.weights[0].removesuffix(".weight")
     program = tracer.finish(x, output, base.vocab_size, tied_to=None, spare=spare)
-    program = replace(program, taps=(program.head.input,))
+    program = replace(program, taps=(program.lm_head.input,))
     model = Model(program, checkpoint, base.vocab_size, base.trained_context, config)
     return MTPHead(model, replace(base, program=_keeping_last_hidden(base.program)))
 
@@ -113,6 +113,6 @@ def _keeping_last_hidden(program: Program) -> Program:
         return whole.get(value) or value._replace(selected=False)
 
     body = [op.rewired(all_rows(op.output), all_rows) for op in program.body if op.output not in whole]
-    hidden = all_rows(program.head.input)
-    body.append(SelectRows(program.head.input, hidden))
+    hidden = all_rows(program.lm_head.input)
+    body.append(SelectRows(program.lm_head.input, hidden))
     return replace(program, body=tuple(body), taps=(hidden,), payload=PayloadSpec(hidden.width))

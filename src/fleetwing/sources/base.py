@@ -14,6 +14,7 @@ import tokenizers
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.digest import file_digest, model_digest
+from fleetwing.sources.pooling import PoolingConfig
 
 EAGLE_TENSOR = "fc.weight"  # Only an EAGLE head has it.
 ROPE_FACTORS = "rope_factors"  # What each rotary frequency is divided by, if a checkpoint lists that.
@@ -65,6 +66,10 @@ class ModelSource(ABC):
 
     @abstractmethod
     def image_processor_config(self) -> ModelConfig: ...
+
+    def pooling(self) -> PoolingConfig | None:
+        """None unless its files say that it is an embedding model or a reranker."""
+        return None
 
     @abstractmethod
     def sidecar(self, name: str) -> Path:

@@ -47,7 +47,7 @@ class Head(nn.Module):
         self._frequencies, self._score_scale = torch.tensor(rope.frequencies), rope.gain * heads.size**-0.5
         self._embedding = torch.tensor(read(program.ops_of(Embed)[0].table))
         self.token_ids = _likeliest_tokens(examples, base.vocab_size, vocab_size)
-        self._output = torch.tensor(read(base.program.head.weights[0])[self.token_ids.numpy()])
+        self._output = torch.tensor(read(base.program.lm_head.weights[0])[self.token_ids.numpy()])
         # Channels of a residual stream differ in size a thousandfold. `fc` learns on evened ones.
         sample = torch.cat([example.features for example in examples[:_SCALE_SAMPLE]])
         self._scales = 1 / sample.float().abs().median(dim=0).values.clamp(min=1e-6)

@@ -27,9 +27,11 @@ from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, SampleResult, S
 from fleetwing.errors import format_size
 from fleetwing.ir.cache_spec import FullAttentionSpec, RecurrentSpec
 from fleetwing.ir.program import Graph
+from fleetwing.models import Model
 
 CALIBRATION_SEQUENCES = 8
 _BLOCKS = 2
+CALIBRATION_ROWS = _BLOCKS * BLOCK_TOKENS  # the most in a step
 _ROUNDS = 2
 _SECONDS_BETWEEN_LOG_LINES = 5
 # Keeps a channel that the text happened not to use from being given no precision at all.
@@ -64,7 +66,7 @@ def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | No
         if not part and needs_calibration(layout):
             # The plain packing is good enough to show how large each channel's activations are.
             meter = ActivationMeter(context, model.program, layout, memory)
-            generate_calibration_text(model.program.head.output.width, meter.run)
+            run_calibration_text(model, meter.run)
             balanced = balancing_scales(meter.energies, weight_energies)
             advance = _progress(
                 "Packing again, balanced", sum(layout.matrices[names].nbytes for names in balanced)
@@ -132,17 +134,17 @@ class ActivationMeter:
         self, context: CPUContext, graph: Graph, layout: WeightLayout, weights: NDArray[np.uint8]
     ) -> None:
         # Windows are a setting of the run, and must not change the packed weights.
-        graph = graph.with_cache(lambda spec: FullAttentionSpec())
+        graph = graph.with_cache(lambda spec: spec if graph.is_encoder_only else FullAttentionSpec())
         self._lowered = LoweredProgram(
             context,
             graph,
             layout,
             weights,
-            max_rows=CALIBRATION_SEQUENCES,
+            max_rows=CALIBRATION_ROWS,
             kv_type=KVType.int8,
             keep_values=True,
         )
-        self._tables = calibration_tables(graph)
+        self._tables, self._rows = calibration_tables(graph), 0
         for index, tables in enumerate(self._tables):
             allocate_pool([self._lowered], index, np.size(tables))
         matrices = graph.tensors("matrix")
@@ -150,14 +152,16 @@ class ActivationMeter:
         self.energies = {names: np.zeros(x.width) for names, x in self._operands}
 
     def run(self, step: Step) -> list[SampleResult]:
-        sampled, arrays = self._lowered.run(replace(step, block_tables=self._tables)), self._lowered.arrays
+        tables = [own[: len(step.context_lengths)] for own in self._tables]
+        sampled, self._rows = self._lowered.run(replace(step, block_tables=tables)), len(step.token_ids)
         for names, x in self._operands:
-            self.energies[names] += np.square(arrays[x][:, : x.width]).sum(axis=0)
+            rows = len(step.samples) if x.selected else self._rows
+            self.energies[names] += np.square(self._lowered.arrays[x][:rows, : x.width]).sum(axis=0)
         return sampled
 
     def output(self) -> NDArray[np.float32]:
         """The first tap of the last step: what these layers pass on."""
-        return self._lowered.taps(CALIBRATION_SEQUENCES)[0]
+        return self._lowered.taps(self._rows)[0]
 
 
 def calibration_tables(graph: Graph) -> list[list[list[int]]]:
@@ -166,8 +170,19 @@ def calibration_tables(graph: Graph) -> list[list[list[int]]]:
     return [np.arange(CALIBRATION_SEQUENCES * width).reshape(-1, width).tolist() for width in widths]
 
 
-def generate_calibration_text(vocab_size: int, run: Callable[[Step], list[SampleResult]]) -> None:
-    """Samples the same text every time, by calling `run` with each step. That adds the block tables."""
+def run_calibration_text(model: Model, run: Callable[[Step], list[SampleResult]]) -> None:
+    """Calls `run` with each step of the same text every time. That adds the block tables."""
+    (_generate_text if model.program.head else _read_random_text)(model.vocab_size, run)
+
+
+def _read_random_text(vocab_size: int, run: Callable[[Step], list[SampleResult]]) -> None:
+    uniform = random.Random(0).random
+    for _ in range(_ROUNDS * CALIBRATION_SEQUENCES):
+        tokens = [int(vocab_size * (0.01 + 0.2 * uniform())) for _ in range(CALIBRATION_ROWS)]
+        run(Step(tokens, [0, len(tokens)], [len(tokens)], []))
+
+
+def _generate_text(vocab_size: int, run: Callable[[Step], list[SampleResult]]) -> None:
     count = CALIBRATION_SEQUENCES
     rows = range(count)
     uniform, advance = random.Random(0).random, _progress("Calibrating", _ROUNDS * _BLOCKS * BLOCK_TOKENS)

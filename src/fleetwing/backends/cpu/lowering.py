@@ -83,7 +83,7 @@ class LoweredProgram:
         started = perf_counter()
         sampled = self.plan.run(step)
         if tuner:
-            tuner.observe(rows, perf_counter() - started)
+            tuner.observe(rows, perf_counter() - started - self.plan.waited_seconds)
         return [SampleResult(*fields) for fields in sampled]
 
     def taps(self, rows: int) -> list[NDArray[np.float32]]:
@@ -127,6 +127,14 @@ class LoweredProgram:
 
 def _embed(op: ops.Embed, to: LoweredProgram) -> None:
     to.plan.add_embed(to.buffer(op.output), to.matrices(op.table)[0], op.output.width, op.scale)
+
+
+def _add_embedding(op: ops.AddEmbedding, to: LoweredProgram) -> None:
+    buffers, shape = (
+        (to.buffer(op.output), to.buffer(op.input)),
+        to.layout.model.checkpoint.tensors[op.table].shape,
+    )
+    to.plan.add_add_embedding(*buffers, to.vector(op.table), shape[0], op.output.width, op.by == "position")
 
 
 def _input(op: ops.Input, to: LoweredProgram) -> None:
@@ -210,7 +218,7 @@ def _attention(op: ops.Attention, to: LoweredProgram) -> None:
     if size > MAX_HEAD_SIZE or size % 2:
         raise ModelError(f"head_dim is {size}; the CPU kernels take even sizes of at most {MAX_HEAD_SIZE}")
     options.scale, options.mask, options.looks_ahead = op.scale, native.MaskKind[op.mask], op.looks_ahead
-    options.slots = op.cache.number if op.cache else 0
+    options.slots, options.radius = op.cache.number if op.cache else 0, op.radius
     options.stores, options.keys_are_values = op.stores, op.keys_are_values
     options.rotary, options.rotary_gain = (
         list(zip_longest(op.frequencies, op.axes, fillvalue=0)),
@@ -250,6 +258,7 @@ def _recurrence(op: Recurrence, to: LoweredProgram) -> None:
 
 LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredProgram], None]] = {
     ops.Embed: _embed,
+    ops.AddEmbedding: _add_embedding,
     ops.Input: _input,
     ops.Overlay: _overlay,
     ops.Join: _join,
@@ -279,7 +288,7 @@ def _allocate(graph: Graph, max_rows: int, keep_values: bool) -> tuple[dict[Valu
     try:
         memory = np.frombuffer(reserve_memory(4 * sum(sizes)), np.float32)
     except OSError as error:
-        if head is None:  # An encoder's rows are not the step's.
+        if not graph.layers:  # An encoder's rows are not the step's.
             raise
         raise ConfigError(
             f"Steps of {max_rows:,} tokens need {4 * sum(sizes) >> 20:,} MiB of buffers, which the system "

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import numpy as np
 import xxhash
@@ -36,22 +36,29 @@ from fleetwing.system import blank_memory, usable_cpus
 
 # An encoder's buffers for this many rows are kept, as scratch. A larger input has its own while it runs.
 _KEPT_ROWS = 2048
+_POOLS = WeakValueDictionary[object, CPUContext]()  # those that a runner is using
 
 
 class CPUDevice(Device):
     """This machine's cores. Its open runners share one pool of threads, which ends with the last of them.
 
+    One that `is_shared` has its pool in common with every other such device of as many threads, so that the
+    models of a process take turns and do not fight over the cores.
+
     The runners of one that `is_blank` read no weights. They only report sizes, for a trial memory plan.
     """
 
-    def __init__(self, threads: int | None = None, *, is_blank: bool = False) -> None:
+    def __init__(
+        self, threads: int | None = None, *, is_shared: bool = False, is_blank: bool = False
+    ) -> None:
         usable = instruction_sets()
         self.instruction_set = chosen = os.environ.get("FLEETWING_ISA") or usable[0]
         if chosen not in usable:
             raise ConfigError(f"FLEETWING_ISA is {chosen!r}, but this CPU can run only {', '.join(usable)}")
         self.kernels, self.kv_type = (BUILD, chosen), fastest_kv_type(chosen)
-        self.runners: WeakSet[CPURunner] = WeakSet()  # the open ones
         self._threads, self._is_blank = threads or usable_cpus(), is_blank
+        # A forked child has none of its parent's threads.
+        self._pool_key = (os.getpid(), chosen, self._threads) if is_shared else object()
 
     def settings(self, model: Model, config: EngineConfig) -> Settings:
         own: Settings = {"device": "cpu", "instruction_set": self.instruction_set, "threads": self._threads}
@@ -67,7 +74,7 @@ class CPUDevice(Device):
         lender: LoweredProgram | None = None,
     ) -> "list[CPURunner]":
         model.program.require_ops(LOWERINGS, "cpu")
-        context = next((runner.context for runner in self.runners), None) or self.start_threads()
+        context = _POOLS.get(self._pool_key) or _POOLS.setdefault(self._pool_key, self.start_threads())
         quantization = str(self.settings(model, config)["quantization"])
         borrowed = lender.layout.stacks if lender else {}
         layout = WeightLayout(model, quantization, self.instruction_set, parts, borrowed)
@@ -123,14 +130,15 @@ class CPURunner(ModelRunner):
         covered = weights.sources, device.instruction_set, weights.checksum, kv_type.name, program
         store = CPUBlockStore(list(self.passes.values()), xxhash.xxh3_128_hexdigest(repr(covered).encode()))
         super().__init__(device, program, store, settings)
-        device.runners.add(self)
 
     def open_beside(self, model: Model, config: EngineConfig) -> "CPURunner":
         return self.device.open_parts(model, config, [model.program], lender=self.passes[BODY])[0]
 
     def run(self, parts: Mapping[str, Step]) -> FinishedStep:
+        self.waited_seconds = 0.0
         for name, part in parts.items():
             sampled = self.passes[name].run(part)
+            self.waited_seconds += self.passes[name].plan.waited_seconds
         return FinishedStep(sampled)
 
     def run_encoder(self, step: Step) -> NDArray[np.float32]:
@@ -149,7 +157,7 @@ class CPURunner(ModelRunner):
         if rows > LOGIT_ROWS:
             raise ValueError(f"logits are kept for at most {LOGIT_ROWS} samples")
         self.step(replace(step, samples=[sample._replace(in_prompt=True) for sample in step.samples]))
-        logits = self.layout.model.program.head.output
+        logits = self.layout.model.program.lm_head.output
         return self.passes[BODY].arrays[logits][:rows, : logits.width].copy()
 
     def matrix_of(self, names: tuple[str, ...]) -> tuple[int, str]:
@@ -173,7 +181,6 @@ class CPURunner(ModelRunner):
 
     def close(self) -> None:
         super().close()
-        self.device.runners.discard(self)
         self.passes, self.encoder = {}, None
         vars(self).pop("context", None)
 

@@ -101,7 +101,8 @@ class WeightLayout:
         self.stacks: dict[Names, list[Names]] = {}  # the matrices that an op's tensors became
         self.vectors: dict[Names, VectorSlot] = {}
         program, checkpoint = model.program, model.checkpoint
-        recipe = recipe_for(quantization, program.head.input.width, checkpoint.quant_method)
+        recipe = recipe_for(quantization, program.hidden_size, checkpoint.quant_method)
+        head = program.head and program.head.weights
         for graph in (graph for part in parts or [program] for graph in part.graphs):
             special = _feed_forward_formats(graph, recipe)
             for tensor in (tensor for tensor in graph.tensors() if tensor.names not in borrowed):
@@ -111,7 +112,7 @@ class WeightLayout:
                         if graph is program.encoder
                         else special.get(tensor.names, recipe.layers)
                     )
-                    is_head = tensor.role == "table" or tensor.names == program.head.weights
+                    is_head = tensor.role == "table" or tensor.names == head
                     panels = self._add_stack(tensor, recipe.head if is_head else format)
                 elif tensor.names not in self.vectors:
                     size = panels * PANEL if tensor.role == "bias" else checkpoint.size(tensor.names)

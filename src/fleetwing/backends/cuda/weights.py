@@ -220,7 +220,7 @@ class CUDAWeights:
         program, tensors = model.program, model.checkpoint.tensors
         # Formats follow from the whole model, so that a part of it computes as the whole does.
         self._tables = {table.names for table in program.all_tensors("table")}
-        self._ends = {*self._tables, program.head.weights}
+        self._ends = self._tables | ({program.head.weights} if program.head else set())
         self._unrounded = {op.weights for graph in program.graphs for op in graph.unrounded}
         self._usual_type = _TYPES.get(tensors[min(self._tables)[0]].dtype, torch.bfloat16)
 

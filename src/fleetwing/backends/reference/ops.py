@@ -42,6 +42,14 @@ def _embed(op: ops.Embed, run: GraphRun) -> Floats:
     return run.tensor(op.table)[run.step.token_ids] * np.float32(op.scale)
 
 
+def _add_embedding(op: ops.AddEmbedding, run: GraphRun) -> Floats:
+    step = run.step
+    spans = zip(step.context_lengths, np.diff(step.query_offsets), strict=True)
+    positions = [position for end, rows in spans for position in range(end - rows, end)]
+    indices = positions if op.by == "position" else step.token_types or [0]
+    return run.values[op.input] + run.tensor(op.table)[indices]
+
+
 def _input(op: ops.Input, run: GraphRun) -> Floats:
     assert run.step.features is not None
     return run.step.features[:, op.start : op.start + op.output.width]
@@ -201,8 +209,8 @@ def _attend(
         queries = _rotate(op, q, query_positions[:, None] + shifts).transpose(1, 0, 2)
         scores = np.asarray(queries @ keys.transpose(0, 2, 1) * op.scale, np.float32)
         if op.bias:
-            radius, offsets = run.tensor(op.bias).shape[1] // 2, all_positions - query_positions[:, None]
-            scores += run.tensor(op.bias)[:, np.clip(offsets, -radius, radius) + radius]
+            reach, offsets = run.tensor(op.bias).shape[1] // 2, all_positions - query_positions[:, None]
+            scores += run.tensor(op.bias)[:, np.clip(offsets, -reach, reach) + reach]
         return scores
 
     # Sinks are scored as if the window had never moved, so no distance exceeds those seen in training.
@@ -213,7 +221,7 @@ def _attend(
     seen = {
         "causal": on_path & ~in_source & (is_sink | (age < window - op.sink_tokens)),
         "cross": np.broadcast_to(in_source, age.shape),
-        "all": np.ones_like(on_path),
+        "all": abs(age) <= (length if op.radius is None else op.radius),
         "segment": segment[rows, None] == segment,
     }
     scores[:, ~seen[op.mask]] = -np.inf
@@ -251,6 +259,7 @@ def _rotate(op: ops.Attention, x: Floats, positions: NDArray[np.int64]) -> Float
 
 LOWERINGS: dict[type[ops.Op], Callable[[Any, GraphRun], Floats]] = {
     ops.Embed: _embed,
+    ops.AddEmbedding: _add_embedding,
     ops.Input: _input,
     ops.Overlay: _overlay,
     ops.Join: _join,

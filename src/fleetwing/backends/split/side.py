@@ -23,8 +23,8 @@ from fleetwing.backends.cpu.loading import (
     Balancing,
     balancing_scales,
     calibration_tables,
-    generate_calibration_text,
     needs_calibration,
+    run_calibration_text,
 )
 from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weight_cache import load_or_pack
@@ -150,5 +150,5 @@ def _calibrate(model: Model, edge: Side, cloud: CloudConnection, memory: NDArray
         features = cloud.prepare("measure", replace(step, features=first.output()))
         return last.run(replace(step, features=features))
 
-    generate_calibration_text(model.vocab_size, run)
+    run_calibration_text(model, run)
     memory.view(np.float32)[:] = np.r_[edge.finish_calibration(), cloud.prepare("finish_calibration")]

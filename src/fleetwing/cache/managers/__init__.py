@@ -2,12 +2,14 @@
 
 from fleetwing.cache.managers.base import CacheManager
 from fleetwing.cache.managers.cross import CrossAttentionManager
+from fleetwing.cache.managers.encoder_only import EncoderOnlyManager
 from fleetwing.cache.managers.full import FullAttentionManager
 from fleetwing.cache.managers.recurrent import RecurrentManager
 from fleetwing.cache.managers.sliding_window import SlidingWindowManager
 from fleetwing.ir.cache_spec import (
     CacheSpec,
     CrossAttentionSpec,
+    EncoderOnlySpec,
     FullAttentionSpec,
     RecurrentSpec,
     SlidingWindowSpec,
@@ -18,4 +20,5 @@ MANAGERS: dict[type[CacheSpec], type[CacheManager]] = {
     SlidingWindowSpec: SlidingWindowManager,
     CrossAttentionSpec: CrossAttentionManager,
     RecurrentSpec: RecurrentManager,
+    EncoderOnlySpec: EncoderOnlyManager,
 }

@@ -89,6 +89,7 @@ class CacheManager(ABC):
 
     # Whether an `attention_window` would bound what a sequence holds, however long it is.
     is_bounded_by_window: ClassVar[bool] = True
+    keeps_prefixes: ClassVar[bool] = True  # whether a block is of any use to another sequence
     needs_snapshots: ClassVar[bool] = False  # whether it can resume only at the lengths where it kept one
 
     def __init__(self, spec: CacheSpec, pool: BlockPool, setup: CacheSetup) -> None:
