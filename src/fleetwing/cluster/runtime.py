@@ -26,6 +26,7 @@ from fleetwing.config import EngineConfig
 from fleetwing.config_kinds import MODEL
 from fleetwing.engine.request import EngineRequest
 from fleetwing.errors import EngineError
+from fleetwing.frontend.handle import RequestHandle
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
@@ -77,10 +78,11 @@ class FleetRuntime(BaseRuntime[Fleet]):
         processor = super().prepare_untemplated(with_images(messages, images), params)
         return _made_portable(processor, "untemplated", pack_images(messages, images), params, {})
 
-    def submit(self, processors: Sequence[OutputProcessor]) -> None:
+    def submit(self, processors: Sequence[RequestHandle[Any]]) -> None:
         for processor in processors:
-            assert isinstance(processor.request, PortableRequest)
-            processor.request = replace(processor.request, streams=processor.on_delta is not None)
+            if isinstance(processor, OutputProcessor):
+                assert isinstance(processor.request, PortableRequest)
+                processor.request = replace(processor.request, streams=processor.on_delta is not None)
         super().submit(processors)
 
     def outage(self) -> str | None:

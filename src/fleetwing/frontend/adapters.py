@@ -7,11 +7,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from fleetwing.checks import check_name
 from fleetwing.engine.request import AdapterHandle, EngineClient
 from fleetwing.errors import RequestError
-from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.handle import RequestHandle
 from fleetwing.models import Model
 
 
@@ -34,7 +35,7 @@ class AdapterRegistry:
             return None if name is None else self._handle(name)
 
     @contextmanager
-    def rebinding(self, processors: Iterable[OutputProcessor]) -> Iterator[None]:
+    def rebinding(self, processors: Iterable[RequestHandle[Any]]) -> Iterator[None]:
         """Gives requests the weights that their adapters' names now have, and keeps those until submitted."""
         with self._lock:
             for processor in processors:

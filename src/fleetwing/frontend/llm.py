@@ -148,12 +148,14 @@ class RequestBatch:
 
     @classmethod
     def from_prompts(cls, runtime: Runtime, prompts: object, params: object) -> Self:
+        runtime.require("generate")
         return cls(partial(runtime.prepare, splits_reasoning=True), as_prompts(prompts), params)
 
     @classmethod
     def from_chats(
         cls, runtime: Runtime, conversations: object, params: object, options: ChatOptions
     ) -> Self:
+        runtime.require("generate")
         check_chat_options(options)
         return cls(partial(runtime.prepare_chat, **options), as_conversations(conversations), params)
 

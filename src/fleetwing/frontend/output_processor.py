@@ -7,7 +7,6 @@ engine when the text says to stop. All this runs on the engine's thread, between
 
 from array import array
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from hashlib import blake2b
@@ -15,28 +14,22 @@ from typing import Any
 
 from fleetwing.backends.step import SampleResult
 from fleetwing.engine.request import EngineRequest, FinishedRequest, TopLogprobArrays
+from fleetwing.frontend.handle import RequestHandle
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.text.detokenizer import ReplyDelta, ReplyParser
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, FinishReason, Output, Result, ToolCall
 
 
-class OutputProcessor:
-    """One request's listener and its caller's handle. Whoever waits on `future` is woken only at the end."""
+class OutputProcessor(RequestHandle[Result]):
+    """The handle of a request that generates."""
 
     def __init__(
         self, request: EngineRequest, prompt: TokenPrompt, params: SamplingParams, parser: ReplyParser
     ) -> None:
-        self.request = request
-        self.adapter_name = params.adapter
-        self.request_id: int | None = None  # the engine's, once submitted
-        self.cancelled = False
-        self.is_outage = False  # it failed because another machine was lost
+        super().__init__(request, params.adapter)
         # Set before submitting, to stream. It runs on the engine's thread, so it must not block.
         self.on_delta: Callable[[Delta], object] | None = None
-        self.future: Future[Result] = Future()
-        # Only the engine finishes a request, even a cancelled one, so no one may cancel its future.
-        self.future.set_running_or_notify_cancel()
         self._prompt = prompt
         self._params = params
         self._is_packed = False
@@ -76,11 +69,10 @@ class OutputProcessor:
             self.on_delta(delta)
 
     def on_finish(self, finished: FinishedRequest) -> None:
-        result, self.is_outage = self._result(finished), finished.is_outage
-        self.future.set_result(result)
+        super().on_finish(finished)
         if self.on_delta is not None:
             delta = self._last_delta or Delta(text="", token_ids=[], finish_reason=finished.finish_reason)
-            self.on_delta(replace(delta, result=result))
+            self.on_delta(replace(delta, result=self.future.result()))
 
     def _true_reason(self, reason: FinishReason) -> FinishReason:
         return "cancelled" if self._stopped_itself and reason != "error" else reason

@@ -12,28 +12,36 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Generic, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack
 
 from fleetwing.checks import check_name
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.pins import Pin
 from fleetwing.engine.request import EngineClient
-from fleetwing.errors import ConfigError, EngineError, ModelError
+from fleetwing.errors import ConfigError, EngineError, ModelError, RequestError
 from fleetwing.frontend.adapters import AdapterRegistry
 from fleetwing.frontend.encoder_decoder import renderer_class
+from fleetwing.frontend.handle import RequestHandle
 from fleetwing.frontend.input_processor import InputProcessor, ReplyOptions
 from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options, template_variables
 from fleetwing.frontend.output_processor import OutputProcessor
-from fleetwing.frontend.renderer import TokenPrompt
+from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.text.generation_config import GenerationConfig
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import fetch_if_usable, may_drop_tower, open_engine, trace_to_fit
 from fleetwing.models import Model
 from fleetwing.models.media import ImageMemory
 from fleetwing.params import SamplingParams
 from fleetwing.sources.vocab_map import find_vocab_map
 
+if TYPE_CHECKING:
+    from fleetwing.frontend.vision.image_loader import ImageLoader
+
 logger = logging.getLogger("fleetwing")
+
+Task = Literal["generate", "embed", "rerank"]
+_DOING = {"generate": "generate text", "embed": "embed texts", "rerank": "rerank documents"}
 
 AnyEngine = TypeVar("AnyEngine", bound=EngineClient, covariant=True)
 
@@ -49,6 +57,8 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self.source = source = fetch_if_usable(model, config, is_here=self._has_engine_here)
         loaded = trace_to_fit(source, config, is_here=self._has_engine_here)
         self.vocab_size = loaded.vocab_size
+        self.tasks = tasks_of(loaded)
+        self._renderer: Renderer | None = None
         is_started = False
         while not is_started:
             try:
@@ -59,10 +69,12 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
                 if is_remote or not may_drop_tower(loaded, config):  # A replica drops its own tower.
                     raise
                 loaded = loaded.without_tower(f"the model cannot start with its vision tower. {error}")
-        if loaded.is_tower_optional and not self.renderer.takes_images and config.max_image_tokens is None:
+        may_see = self._renderer and loaded.is_tower_optional and config.max_image_tokens is None
+        if may_see and not self.renderer.takes_images:
             logger.warning("Images will be refused, as %s", self.renderer.why_no_images)
-        self.renderer.max_model_len = self.engine.max_model_len
-        if loader := self.renderer.image_loader:
+        if self._renderer:
+            self._renderer.max_model_len = self.engine.max_model_len
+        if loader := self.image_loader:
             loader.memory = ImageMemory.of(self.engine.image_bytes)
         # The engine's thread refers to requests and never to us, so an abandoned runtime can be collected.
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)
@@ -74,10 +86,29 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             self.close()
             raise
 
+    def require(self, task: Task) -> None:
+        """Raises a RequestError that says what the model is for, unless it can do this."""
+        require_task(self.tasks, task)
+
+    @property
+    def renderer(self) -> Renderer:
+        self.require("generate")
+        assert self._renderer
+        return self._renderer
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.renderer.tokenizer
+
+    @property
+    def image_loader(self) -> "ImageLoader | None":
+        return self._renderer.image_loader if self._renderer else None
+
     def prepare(
         self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False
     ) -> OutputProcessor:
         """A request that continues text, token ids or a `TokenPrompt`, ready to submit."""
+        self.require("generate")
         return self._inputs.process(prompt, params, self.adapters, ReplyOptions(splits_reasoning))
 
     def prepare_chat(
@@ -104,7 +135,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         refuse_chat_options(options)
         return self.prepare(given, params, splits_reasoning=True)
 
-    def submit(self, processors: Sequence[OutputProcessor]) -> None:
+    def submit(self, processors: Sequence[RequestHandle[Any]]) -> None:
         """Requests given together reach the scheduler together. Each ends by setting its `future`."""
         with self.adapters.rebinding(processors):
             request_ids = self.engine.submit([(processor.request, processor) for processor in processors])
@@ -112,7 +143,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             processor.request_id = request_id
         self.cancel([each for each in processors if each.cancelled])  # by another thread, before it had an id
 
-    def cancel(self, processors: Iterable[OutputProcessor]) -> None:
+    def cancel(self, processors: Iterable[RequestHandle[Any]]) -> None:
         """Unfinished requests end within a step, with what they have so far."""
         for processor in processors:
             processor.cancelled = True
@@ -145,12 +176,13 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
 
     def _start(self, name: str, model: Model) -> None:
         """The small files go first, so that a fault in one shows before the weights are read."""
-        generation = GenerationConfig.load(self.source)
-        self.renderer = renderer_class(model)(model, self.config)
-        self.tokenizer = self.renderer.tokenizer
-        self._inputs = InputProcessor(self.renderer, generation, self.config)
-        vocab_map = find_vocab_map(self.source, self.config.vocab_map, self.vocab_size)
-        self.engine = self._open_engine(name, dataclasses.replace(model, vocab_map=vocab_map))
+        if "generate" in self.tasks:
+            generation = GenerationConfig.load(self.source)
+            self._renderer = renderer_class(model)(model, self.config)
+            self._inputs = InputProcessor(self._renderer, generation, self.config)
+            vocab_map = find_vocab_map(self.source, self.config.vocab_map, self.vocab_size)
+            model = dataclasses.replace(model, vocab_map=vocab_map)
+        self.engine = self._open_engine(name, model)
 
     @abstractmethod
     def outage(self) -> str | None:
@@ -179,13 +211,34 @@ class Runtime(BaseRuntime[Engine]):
         return self._split.outage() if self._split else None
 
     def _open_engine(self, name: str, model: Model) -> Engine:
-        engine, self._split = open_engine(name, model, self.config, self.renderer.largest_span)
-        self.renderer.affordable_chars = engine.prompt_chars
+        renderer = self._renderer
+        engine, self._split = open_engine(name, model, self.config, renderer.largest_span if renderer else 0)
+        if renderer:
+            renderer.affordable_chars = engine.prompt_chars
         settings = {**engine.runner.settings, "max_model_len": engine.max_model_len}
         settings["speculation"] = self.config.speculation or "auto"
         self.settings = settings  # what the options came to
         logger.info("Loaded %s: %s", name, ", ".join(f"{key}={value}" for key, value in settings.items()))
         return engine
+
+
+def tasks_of(model: Model) -> frozenset[Task]:
+    generating: list[Task] = ["generate"] if model.program.head else []
+    return frozenset([*generating, model.program.pooling.task] if model.program.pooling else generating)
+
+
+def require_task(tasks: frozenset[Task], task: Task) -> None:
+    if task in tasks:
+        return
+    kind = (
+        "an embedding model"
+        if "embed" in tasks
+        else "a reranker"
+        if "rerank" in tasks
+        else "a text generator"
+    )
+    can = " and ".join(doing for each, doing in _DOING.items() if each in tasks)
+    raise RequestError(f"This model is {kind}: it can {can}, but cannot {_DOING[task]}")
 
 
 def _close_abandoned(engine: EngineClient, process: int) -> None:
