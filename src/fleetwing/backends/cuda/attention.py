@@ -128,9 +128,10 @@ class AttentionLauncher:
         if not heads.query:
             return
 
-        mask = {"MASK": op.mask, "WINDOW": op.window or 0, "SINKS": op.sink_tokens}
+        mask = {"MASK": op.mask, "WINDOW": op.window or 0, "SINKS": op.sink_tokens, "RADIUS": op.radius}
         lookahead = views["lookahead"] if op.looks_ahead else None
-        rows = [*(views[name] for name in ("positions", "floors", "ceilings", "firsts")), lookahead]
+        ceilings = "lengths" if op.mask == "all" else "ceilings"
+        rows = [*(views[name] for name in ("positions", "floors", ceilings, "firsts")), lookahead]
         bias, sink_logits = map(self._weights.vector, (op.bias, op.sink_logits))
         for name, count, partials in (("wide", shape.wide, None), ("narrow", shape.narrow, self._partials)):
             if not count:
@@ -143,12 +144,12 @@ class AttentionLauncher:
                 (count, heads.kv * slices, 1 if partials is None else splits),
                 *(out, partials, self._queries, levels, scales, bias, sink_logits, waves.table, kept_shifts),
                 *(views[name], *rows, views[f"starts {layer.group}"], views["tail"]),
-                *(float(op.scale), shape.rows),
+                float(op.scale),
                 **sizes,
                 **cache,
                 **mask,
                 KV_HEADS=heads.kv,
-                RADIUS=0 if bias is None else len(bias) // heads.query // 2,
+                REACH=0 if bias is None else len(bias) // heads.query // 2,
                 TREES=shape.has_paths,
                 SLICES=slices,
                 LANES=tile_lanes,

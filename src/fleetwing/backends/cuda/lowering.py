@@ -103,6 +103,12 @@ def _embed(op: ops.Embed, on: LoweredGraph, at: OpLaunch) -> None:
     launch_by_rows(on.device, kernels.embed, at.out, at.rows, *arguments, **sizes)
 
 
+def _add_embedding(op: ops.AddEmbedding, on: LoweredGraph, at: OpLaunch) -> None:
+    table = on.weights.vectors[(op.table,)].view(-1, op.output.width)
+    which = at.views["positions" if op.by == "position" else "types"]
+    launch_gather(on.device, at.out, table, at.rows, which_rows=which, under=on.buffers[op.input], adds=True)
+
+
 def _input(op: ops.Input, on: LoweredGraph, at: OpLaunch) -> None:
     launch_gather(on.device, at.out, _floats(at.views["features"], at.shape.rows)[:, op.start :], at.rows)
 
@@ -189,6 +195,7 @@ def _recurrent(op: RecurrentOp, on: LoweredGraph, at: OpLaunch) -> None:
 
 LOWERINGS: dict[type[ops.Op], Callable[[Any, LoweredGraph, OpLaunch], None]] = {
     ops.Embed: _embed,
+    ops.AddEmbedding: _add_embedding,
     ops.Input: _input,
     ops.Overlay: _overlay,
     ops.Join: _join,

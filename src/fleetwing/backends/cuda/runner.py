@@ -27,6 +27,7 @@ from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.sizes import ceil_div, power_of_two
 from fleetwing.backends.step import BLOCK_TOKENS, BODY, SampleRequest, SampleResult, Step
 from fleetwing.config import EngineConfig
+from fleetwing.ir.ops import AddEmbedding, Attention
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 from fleetwing.sources.adapters import Adapter
@@ -77,7 +78,9 @@ class CUDARunner(ModelRunner):
         adapters = CUDAAdapters(device, program.graphs, weights)
         self.resources = resources = ModelResources(device, weights, adapters, sampler)
         self._passes = {
-            graph.name: GraphExecutor(resources, graph, layout, config.max_step_tokens)
+            graph.name: GraphExecutor(
+                resources, graph, layout, config.max_step_tokens, decodes=bool(model.program.head)
+            )
             for graph in program.passes
         }
         self._encoder_bytes = self._encoder(_USUAL_ENCODER_ROWS).nbytes if program.encoder else 0
@@ -180,13 +183,17 @@ class GraphExecutor:
     A shape is launched kernel by kernel the first time, which compiles them, and recorded the second.
     """
 
-    def __init__(self, resources: ModelResources, graph: Graph, layout: KVLayout, rows: int) -> None:
+    def __init__(
+        self, resources: ModelResources, graph: Graph, layout: KVLayout, rows: int, *, decodes: bool = False
+    ) -> None:
         vocab_map = resources.sampler.vocab_map if graph.head else None
         self._resources, self._device, self._graph, self._layout = resources, resources.device, graph, layout
-        self._rows, self._is_mapped = bucket(rows), bool(vocab_map)
+        self._rows, self._is_mapped, self._decodes = bucket(rows), bool(vocab_map), decodes
         self.lowered = LoweredGraph(resources, graph, layout, self._rows, self._rows)
         matrices = resources.weights.matrices
         tables = (matrices[table.names].height for table in graph.tensors("table"))
+        stored = resources.weights.checkpoint.tensors
+        added = [(op.by, stored[op.table].shape[0]) for op in graph.ops_of(AddEmbedding)]
         limits = StepLimits(
             rows=rows,
             tokens=min(tables, default=2**31),
@@ -195,6 +202,9 @@ class GraphExecutor:
             has_states=bool(layout.states),
             feature_width=graph.feature_width,
             overlay_width=graph.overlay_columns.stop,
+            positions=min((height for by, height in added if by == "position"), default=None),
+            token_types=min((height for by, height in added if by == "token_type"), default=None),
+            sees_all=any(op.mask == "all" for op in graph.ops_of(Attention)),
         )
         self.stager = Stager(limits, self.lowered.attention.tiling, layout.groups, vocab_map)
         self._ring = StagingRing(self._device, _OUTSTANDING_STEPS + _OUTSTANDING_REPLAYS * limits.has_states)
@@ -216,14 +226,21 @@ class GraphExecutor:
         logger.info("Preparing the GPU's kernels; Triton compiles them on the first start with a model")
         stager = self.stager
         most = bucket(stager.limits.rows)
-        decoding = [StepShape(rows, rows, narrow=rows, trunks=rows) for rows in WARM_BATCHES if rows <= most]
+        batches, tree_rows = (WARM_BATCHES, 16) if self._decodes else ((), None)
+        decoding = [StepShape(rows, rows, narrow=rows, trunks=rows) for rows in batches if rows <= most]
         prefills = [
             StepShape(
-                min(rows, most), 1, narrow=1, wide=1, has_paths=rows == 16, trunks=1, leaves=int(rows == 16)
+                min(rows, most),
+                1,
+                narrow=1,
+                wide=1,
+                has_paths=rows == tree_rows,
+                trunks=1,
+                leaves=int(rows == tree_rows),
             )
             for rows in WARM_PROMPTS
         ]
-        replays = [StepShape(0, trunks=1)] if prefills and stager.limits.has_states else []
+        replays = [StepShape(0, trunks=1)] if self._decodes and prefills and stager.limits.has_states else []
         for shape in (*decoding, *decoding, *prefills, *replays):
             samples = shape.samples if stager.limits.logits else 0
             self.run(stager.blank(shape._replace(samples=samples, is_reduced=self._is_mapped)))

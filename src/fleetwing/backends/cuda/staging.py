@@ -45,6 +45,9 @@ class StepLimits(NamedTuple):
     has_states: bool
     feature_width: int
     overlay_width: int
+    positions: int | None = None  # that a table of embeddings has, if there is one
+    token_types: int | None = None  # the same
+    sees_all: bool = False  # Some attention has the mask "all".
 
 
 class StepShape(NamedTuple):
@@ -79,6 +82,8 @@ def sections(shape: StepShape, limits: StepLimits) -> dict[str, slice]:
     sizes = {
         **dict.fromkeys(("real rows", "real samples"), 1),
         **dict.fromkeys(("tokens", "positions", "floors", "ceilings", "firsts", "lookahead"), rows),
+        "types": rows if limits.token_types else 0,
+        "lengths": rows * limits.sees_all,
         **{f"places {group}": rows for group in range(limits.groups)},
         **{f"starts {group}": 2 * rows for group in range(limits.groups)},
         "narrow": TILE_FIELDS * shape.narrow,
@@ -178,6 +183,8 @@ class Stager:
             "real rows": [rows],
             "real samples": [len(step.samples)],
             "tokens": step.token_ids,
+            "types": step.token_types,
+            "lengths": _repeated(step.context_lengths, counts) if self.limits.sees_all else [],
             "lookahead": step.lookahead,
             "positions": tiles.positions,
             "firsts": tiles.firsts,
@@ -351,6 +358,13 @@ def _check_step(step: Step, limits: StepLimits, adapters: Container[int], last_s
         for tree, context in zip(step.trees, step.context_lengths, strict=True):
             require(len(tree) <= context, "a tree is longer than its context")
             require(all(-1 <= parent < node for node, parent in enumerate(tree)), "a parent must come first")
+    if limits.sees_all:
+        require(counts == step.context_lengths, "a sequence that sees all its tokens must be computed whole")
+    if limits.positions:
+        require(max(step.context_lengths) <= limits.positions, "a position is out of range")
+    if limits.token_types and (types := step.token_types):
+        require(len(types) == rows, "each token needs its type")
+        require(min(types) >= 0 and max(types) < limits.token_types, "a token type is out of range")
     _check_media(step, limits, counts)
     if step.lookahead:
         _check_lookahead(step)

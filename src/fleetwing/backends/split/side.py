@@ -1,8 +1,8 @@
 """One side of a split model, on whichever device, and the calibration that takes both sides.
 
-Quantized weights on a CPU are balanced by a text that the whole model writes. It is written once, through
-the split, so its token ids stay at the edge too. The edge keeps the scales, so that a cloud can start on a
-fresh machine without it.
+Quantized weights on a CPU are balanced by a text that the whole model writes, or reads if it has no head.
+That runs once, through the split, so its token ids stay at the edge too. The edge keeps the scales, so that a
+cloud can start on a fresh machine without it.
 """
 
 import logging
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from fleetwing.backends import open_device
 from fleetwing.backends.base import ModelRunner
 from fleetwing.backends.cpu.loading import (
-    CALIBRATION_SEQUENCES,
+    CALIBRATION_ROWS,
     ActivationMeter,
     Balancing,
     balancing_scales,
@@ -55,14 +55,15 @@ class _Passthrough:
     """A runner in the place of an `ActivationMeter`, on a GPU, whose formats need no scales."""
 
     def __init__(self, runner: ModelRunner) -> None:
-        self.runner, self._tables = runner, calibration_tables(runner.program)
+        self.runner, self._tables, self._rows = runner, calibration_tables(runner.program), 0
         runner.store.allocate([np.size(tables) for tables in self._tables])
 
     def run(self, step: Step) -> list[SampleResult]:
-        return self.runner.step(replace(step, block_tables=self._tables)).result()
+        tables, self._rows = [own[: len(step.context_lengths)] for own in self._tables], len(step.token_ids)
+        return self.runner.step(replace(step, block_tables=tables)).result()
 
     def output(self) -> NDArray[np.float32]:
-        return self.runner.taps(CALIBRATION_SEQUENCES)[:, : self.runner.program.taps[0].width]
+        return self.runner.taps(self._rows)[:, : self.runner.program.taps[0].width]
 
 
 class Side:
@@ -98,8 +99,11 @@ class Side:
             self._weight_energies = pack_weights(context, layout, memory, {})
             self._meters = [ActivationMeter(context, part, layout, memory) for part in self._parts]
             return self._meters
-        config = EngineConfig(quantization=self._config.quantization, max_step_tokens=CALIBRATION_SEQUENCES)
-        parts = [part.with_cache(lambda _: FullAttentionSpec()) for part in self._parts]
+        config = EngineConfig(quantization=self._config.quantization, max_step_tokens=CALIBRATION_ROWS)
+        parts = [
+            part if part.is_encoder_only else part.with_cache(lambda _: FullAttentionSpec())
+            for part in self._parts
+        ]
         runners = self.device.open_parts(replace(self._model, vocab_map=None), config, parts)
         self._gpu_weights, self._meters = runners[0].resources.weights, [*map(_Passthrough, runners)]
         return self._meters

@@ -25,12 +25,12 @@ _LOWEST = tl.constexpr(-1e30)  # Finite, so that merging an empty piece changes 
 _LOG2_E = tl.constexpr(1.4426950408889634)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit
 def attend(
     out, partials, queries, levels, scales, bias, sink_logits, waves, kept_shifts,
-    tiles, positions, floors, ceilings, firsts, lookahead, starts, tail, scale, rows,
+    tiles, positions, floors, ceilings, firsts, lookahead, starts, tail, scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, MASK: tl.constexpr,
-    WINDOW: tl.constexpr, SINKS: tl.constexpr, RADIUS: tl.constexpr, TREES: tl.constexpr,
+    WINDOW: tl.constexpr, SINKS: tl.constexpr, RADIUS: tl.constexpr, REACH: tl.constexpr, TREES: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
     SLICES: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, WAVES: tl.constexpr,
 ):  # fmt: skip
@@ -46,7 +46,9 @@ def attend(
     lane, channel = first_lane + tl.arange(0, LANES), tl.arange(0, PADDED)[None, :]
     row, head = tl.load(tile) + lane // SHARING, kv_head * SHARING + lane % SHARING
     real = lane < count * SHARING
-    position, low, high = _seen(row, real, positions, floors, ceilings, lookahead, rows, MASK, WINDOW, SINKS)
+    position, low, high = _seen(
+        row, real, positions, floors, ceilings, lookahead, MASK, WINDOW, SINKS, RADIUS
+    )
     lowest, highest = tl.min(tl.where(real, low, NEVER)), tl.max(tl.where(real, high, 0))
     sinks_at = tl.load(floors + tl.load(tile))
     sequence, span_limit = tl.load(tile + 2), tl.load(tile + 4)
@@ -100,8 +102,8 @@ def attend(
                 )
             scores *= scale * _LOG2_E
             if bias is not None:
-                distance = tl.minimum(tl.maximum(at[None, :] - scored_from[:, None], -RADIUS), RADIUS)
-                scores += tl.load(bias + head[:, None] * (2 * RADIUS + 1) + RADIUS + distance) * _LOG2_E
+                distance = tl.minimum(tl.maximum(at[None, :] - scored_from[:, None], -REACH), REACH)
+                scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + REACH + distance) * _LOG2_E
             seen = (at[None, :] >= own_low[:, None]) & (at[None, :] < own_high[:, None])
             scores = tl.where(seen, scores, float("-inf"))
             higher = tl.maximum(top, tl.max(scores, 1))
@@ -131,14 +133,14 @@ def attend(
 def merge(
     out, partials, sink_logits, positions, floors, ceilings, firsts, lookahead, rows,
     HEADS: tl.constexpr, SIZE: tl.constexpr, MASK: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
-    PADDED: tl.constexpr, LANES: tl.constexpr,
+    RADIUS: tl.constexpr, PADDED: tl.constexpr, LANES: tl.constexpr,
 ):  # fmt: skip
     """A row's pieces start at `firsts[row]`, which is -1 if `attend` has finished it."""
     lane = tl.program_id(0) * LANES + tl.arange(0, LANES)
     row, channel = lane // HEADS, tl.arange(0, PADDED)[None, :]
     first = tl.load(firsts + row, row < rows, -1)
     real = first >= 0
-    _, low, high = _seen(row, real, positions, floors, ceilings, lookahead, rows, MASK, WINDOW, SINKS)
+    _, low, high = _seen(row, real, positions, floors, ceilings, lookahead, MASK, WINDOW, SINKS, RADIUS)
     pieces = tl.where(real, tl.maximum((high + SPAN - 1) // SPAN - low // SPAN, 0) + (1 if SINKS else 0), 0)
     peak, total = tl.full([LANES], _LOWEST, tl.float32), tl.zeros([LANES], tl.float32)
     mixed = tl.zeros([LANES, PADDED], tl.float32)
@@ -152,12 +154,13 @@ def merge(
 
 @triton.jit
 def _seen(
-    row, real, positions, floors, ceilings, lookahead, rows,
-    MASK: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr,
+    row, real, positions, floors, ceilings, lookahead,
+    MASK: tl.constexpr, WINDOW: tl.constexpr, SINKS: tl.constexpr, RADIUS: tl.constexpr,
 ):  # fmt: skip
     """Each row's position, and the range that it sees besides its sinks.
 
     A row's floor is where its own run of positions starts. A cross mask sees those before it.
+    Its ceiling is the end of its segment or, under the mask "all", of its sequence.
     """
     position, floor = tl.load(positions + row, real, 0), tl.load(floors + row, real, 0)
     if MASK == "causal":
@@ -171,7 +174,9 @@ def _seen(
     elif MASK == "segment":
         low, high = floor, tl.load(ceilings + row, real, 0)
     else:
-        low, high = tl.zeros_like(floor), tl.zeros_like(floor) + rows
+        low, high = tl.zeros_like(floor), tl.load(ceilings + row, real, 0)
+        if RADIUS is not None:
+            low, high = tl.maximum(low, position - RADIUS), tl.minimum(high, position + (RADIUS + 1))
     return position, low, high
 
 
