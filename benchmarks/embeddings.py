@@ -1,0 +1,164 @@
+"""Times embedding beside sentence-transformers, llama.cpp and ONNX Runtime, by turns.
+
+    python benchmarks/peers.py 135M
+    pip install onnxruntime
+    python benchmarks/embeddings.py wikitext.txt
+
+The passages are runs of 8 to 170 words from the text. Each engine gets them all in one call, in a process of
+its own, and its time includes tokenizing. The peers run in each of their usual formats, with the batch size
+that suited them best on our machines. Cosines are to sentence-transformers in fp32.
+"""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack, closing
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import servers
+from peers import PEER_DIR, PROGRAMS, llama_source
+
+from fleetwing.sources import open_source
+from fleetwing.system import usable_cpus
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+ONNX_EXPORT = "Xenova/all-MiniLM-L6-v2"
+OURS, REFERENCE = "fleetwing auto", "sentence-transformers float32"
+CONTESTANTS = (
+    *(OURS, "fleetwing none", REFERENCE, "sentence-transformers bfloat16"),
+    *("llama.cpp f16", "llama.cpp q8_0", "onnxruntime model", "onnxruntime model_quantized"),
+)
+
+Embedder = Callable[[list[str]], np.ndarray]
+
+
+def fleetwing(model: str, format: str, threads: int, stack: ExitStack) -> Embedder:
+    from fleetwing import LLM
+
+    return stack.enter_context(LLM(model, quantization=format, threads=threads)).embed
+
+
+def sentence_transformers(model: str, format: str, threads: int, stack: ExitStack) -> Embedder:
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    torch.set_num_threads(threads)
+    loaded = SentenceTransformer(model, device="cpu").to(getattr(torch, format))
+    return lambda texts: loaded.encode(texts, batch_size=16)
+
+
+def llama_cpp(model: str, format: str, threads: int, stack: ExitStack) -> Embedder:
+    file = PEER_DIR / f"{Path(model).name}-{format}.gguf"
+    if not file.exists():
+        converter = [sys.executable, llama_source() / "convert_hf_to_gguf.py", open_source(model).path]
+        subprocess.run([*converter, "--outtype", format, "--outfile", file], check=True, capture_output=True)
+    flags = ["-t", threads, "-np", 4, "-c", 2048, "-b", 512, "-ub", 512, "--cache-ram", 0]
+    port = stack.enter_context(
+        servers.running([PROGRAMS / "llama-server", "-m", file, "--embeddings", *flags])
+    )
+
+    def embed(texts: list[str]) -> np.ndarray:
+        with closing(servers.connect(port)) as connection:
+            servers.post(connection, "/v1/embeddings", {"input": texts})
+            return np.array([each["embedding"] for each in json.load(connection.getresponse())["data"]])
+
+    return embed
+
+
+def onnxruntime(model: str, format: str, threads: int, stack: ExitStack) -> Embedder:
+    """One text at a time, which needs no padding, and was its fastest."""
+    import onnxruntime
+    from huggingface_hub import hf_hub_download
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = onnxruntime.InferenceSession(hf_hub_download(ONNX_EXPORT, f"onnx/{format}.onnx"), options)
+    tokenizer = open_source(model).tokenizer().tokenizer
+
+    def pooled(ids: np.ndarray) -> np.ndarray:
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+        return session.run(None, inputs)[0][0].mean(axis=0)
+
+    return lambda texts: np.array([pooled(np.array([each.ids])) for each in tokenizer.encode_batch(texts)])
+
+
+ENGINES = {
+    "fleetwing": fleetwing,
+    "sentence-transformers": sentence_transformers,
+    "llama.cpp": llama_cpp,
+    "onnxruntime": onnxruntime,
+}
+_stack, _loaded = ExitStack(), {}  # in a contestant's process
+
+
+def load(name: str, model: str, threads: int) -> None:
+    engine, format = name.split()
+    _loaded["embed"] = ENGINES[engine](model, format, threads, _stack)
+
+
+def unload() -> None:
+    _stack.close()
+
+
+def timed(texts: list[str]) -> tuple[float, np.ndarray]:
+    """Passages a second, and their vectors at unit length."""
+    _loaded["embed"](texts[:16])
+    started = time.perf_counter()
+    vectors = _loaded["embed"](texts)
+    return len(texts) / (time.perf_counter() - started), vectors / np.linalg.norm(vectors, axis=1)[:, None]
+
+
+def passages(text: str, count: int, model: str) -> list[str]:
+    """None has more than 256 tokens, so that no engine cuts one."""
+    words, rng, tokenizer = text.split(), random.Random(0), open_source(model).tokenizer().tokenizer
+    found: list[str] = []
+    while len(found) < count:
+        length = rng.randint(8, 170)
+        start = rng.randrange(len(words) - length)
+        passage = " ".join(words[start : start + length])
+        found += [passage] * (len(tokenizer.encode(passage)) <= 256)
+    print(f"{count} passages, {sum(map(len, tokenizer.encode_batch(found))):,} tokens")
+    return found
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("--model", default=MODEL, help="ONNX Runtime is left out for another")
+    parser.add_argument("--passages", type=int, default=2000)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--threads", type=int, default=usable_cpus())
+    arguments = parser.parse_args()
+
+    texts = passages(arguments.text.read_text(encoding="utf-8"), arguments.passages, arguments.model)
+    names = [name for name in CONTESTANTS if arguments.model == MODEL or "onnx" not in name]
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    processes, vectors = {}, {}
+    with ExitStack() as stack:
+        for name in names:
+            processes[name] = process = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
+            stack.callback(process.submit, unload)
+            process.submit(load, name, arguments.model, arguments.threads).result()
+        for round in range(arguments.rounds):
+            for name in reversed(names) if round % 2 else names:
+                time.sleep(0.3)  # The last contestant's threads spin for a moment.
+                rate, vectors[name] = processes[name].submit(timed, texts).result()
+                rates[name].append(rate)
+    print("| Engine | Passages/s | Ours is | Range | Least cosine |\n|---|--:|--:|---|--:|")
+    for name in names:
+        ratios = [ours / peer for ours, peer in zip(rates[OURS], rates[name], strict=True)]
+        cosine = (vectors[name] * vectors[REFERENCE]).sum(axis=1).min()
+        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
+        print(f"| {name} | {median(rates[name]):.0f} | {median(ratios):.2f}x | {spread} | {cosine:.5f} |")
+
+
+if __name__ == "__main__":
+    main()
