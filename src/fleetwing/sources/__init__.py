@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from fleetwing.errors import ConfigError, ModelError
-from fleetwing.sources import hub, huggingface
+from fleetwing.sources import hub, huggingface, local
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.gguf import names
 from fleetwing.sources.gguf.header import is_gguf
 from fleetwing.sources.gguf.repos import QuantFiles
 from fleetwing.sources.gguf.source import files_in, open_file, open_in
+from fleetwing.sources.local.listed import ListedSource
+from fleetwing.sources.local.ollama import OllamaSource
 from fleetwing.system import expand_home
 
 
@@ -21,7 +24,8 @@ def open_source(
     check: Callable[[ModelSource], object] | None = None,
     is_draft: bool = False,
 ) -> ModelSource:
-    """Opens a model by its path or its hub id. An existing path wins, and a cached model needs no network.
+    """Opens a model by its path, its hub id or its local name. An existing path wins, and a cached model
+    needs no network.
 
     `:QUANT` after a folder or a hub id chooses among its GGUF files. During a download, `check` sees the
     source before its weights are fetched, and may refuse it. A draft may lack a tokenizer, and may have only
@@ -36,16 +40,55 @@ def open_source(
                 kind = "folder" if path.is_dir() else "file"
                 raise ModelError(f"revision={revision!r} applies to a hub id, but {path} is a {kind}")
             return _open_folder(path, quant, is_draft) if path.is_dir() else _open_file(path, quant, is_draft)
-        if path.suffix.lower() == ".gguf":
+        if isinstance(model, str) and (found := local_meaning(model)):
+            if not (entry := found.hub) or found.origin != "huggingface" or not entry.commit:
+                if revision is not None:
+                    raise ModelError(f"revision={revision!r} applies to a hub id, but {model} is not one")
+                return open_local(found, is_draft)
+            if not entry.is_main and revision is not None:
+                raise ModelError(f"{model} names a revision already, so revision={revision!r} cannot apply")
+            place, quant, revision = entry.repo, entry.quant, revision if entry.is_main else entry.commit
+        elif path.suffix.lower() == ".gguf":
             raise ModelError(
                 f"The model file {place} does not exist. One on the hub is written OWNER/NAME:QUANT."
             )
-        if not isinstance(model, str) or not hub.REPO_ID.fullmatch(place):
-            raise ModelError(f"The model folder {model} does not exist. A hub id is written as OWNER/NAME.")
+        elif not isinstance(model, str) or not hub.REPO_ID.fullmatch(place):
+            raise ModelError(
+                f"The model folder {model} does not exist. A hub id is written as OWNER/NAME."
+                + local.suggestion(os.fspath(model))
+            )
         files = _RepoFiles(place, quant, is_draft, check)
-        return files.source(hub.find_snapshot(place, revision, files))
+        try:
+            return files.source(hub.find_snapshot(place, revision, files))
+        except hub.DownloadError as error:
+            near = "" if hub.storage_of(place).exists() else local.suggestion(os.fspath(model))
+            raise ModelError(f"{str(error).rstrip('.')}.{near}" if near else str(error)) from error.__cause__
     except OSError as error:
         raise ModelError(f"Cannot read the model {model}: {error}") from error
+
+
+def local_meaning(name: str) -> local.LocalModel | None:
+    """The local model that a name means, unless it is a hub id. One with no owner counts if it is cached."""
+    place = name.rpartition(":")[0] or name
+    with suppress(ConfigError):  # There is no home folder.
+        if hub.REPO_ID.fullmatch(place) and (hub.storage_of(place) / "snapshots").is_dir():
+            return None
+    return None if local.is_hub_id(name) else local.find_local(name)
+
+
+def open_local(model: local.LocalModel, is_draft: bool = False) -> ModelSource:
+    """Opens it as it lies, and never asks the hub."""
+    if model.problem:
+        advice = f"Pass the blob {model.path} as the model, and its adapter among the adapters"
+        advice = advice if "adapter" in dict(model.layers) else f"It lies in {model.store}"
+        raise ModelError(f"Cannot run {model.name}: {model.problem}. {advice}")
+    if model.parts:
+        return (OllamaSource if model.origin == "ollama" else ListedSource)(model, is_draft)
+    if model.path.is_dir():
+        return huggingface.HuggingFaceSource(model.path, is_draft)
+    folder = Path(os.path.commonpath([file.parent for file in model.files]))
+    files = {file.relative_to(folder).as_posix() for file in model.files}
+    return open_in(folder, model.path.relative_to(folder).as_posix(), files, is_draft)
 
 
 def split_quant(model: str) -> tuple[str, str | None]:

@@ -35,6 +35,10 @@ _ADVICE_BY_STATUS = {
 }
 
 
+class DownloadError(ModelError):
+    """The hub could not be reached, or did not give the model."""
+
+
 class Repository:
     """One commit of a repository, as the hub lists it. Making one asks the hub."""
 
@@ -86,7 +90,7 @@ def find_snapshot(repo: str, revision: str | None, selection: Selection) -> Path
     revision = "main" if revision is None else revision
     if {"", ".", ".."} & set(re.split(r"[/\\]", revision)):
         raise ModelError(f"revision={revision!r} is not a branch, tag or commit")
-    storage = _cache_folder() / f"models--{repo.replace('/', '--')}"
+    storage = storage_of(repo)
     ref = storage / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = storage / "snapshots" / commit
@@ -100,14 +104,18 @@ def find_snapshot(repo: str, revision: str | None, selection: Selection) -> Path
         raise
     except Exception as error:  # Network errors belong to whichever HTTP library the hub client uses.
         hint = "" if "/" in repo else f"A hub id is written as OWNER/NAME, and {repo} has no owner. "
-        raise ModelError(hint + _describe_failure(error, repo, revision, storage.parent)) from error
+        raise DownloadError(hint + _describe_failure(error, repo, revision, storage.parent)) from error
     if remote.commit != revision:
         ref.parent.mkdir(parents=True, exist_ok=True)
         ref.write_text(remote.commit)  # A torn write is no commit, and only costs another look at the hub.
     return remote.snapshot
 
 
-def _cache_folder() -> Path:
+def storage_of(repo: str) -> Path:
+    return cache_folder() / f"models--{repo.replace('/', '--')}"
+
+
+def cache_folder() -> Path:
     env = os.environ.get
     home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or Path(home, "hub")

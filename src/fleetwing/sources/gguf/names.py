@@ -64,6 +64,17 @@ def choose_model(place: str, names: Collection[str], quant: str | None) -> str:
     raise ModelError(f"{place} {problem}. Write {place}:NAME, with one of: {listed}")
 
 
+def quant_names(models: Collection[str]) -> dict[str, str]:
+    """What to write after the colon for each of these models: its quant, or its file if that is unclear."""
+    quants = {name: _label(name)[1] for name in models}
+    return {name: own if own and len(named(models, own)) == 1 else name for name, own in quants.items()}
+
+
+def stem(name: str) -> str:
+    """A file's name without its folder, its part's number and its ending."""
+    return _PART.sub(r"\1\4", PurePosixPath(name).name)[: -len(".gguf")]
+
+
 def named(models: Collection[str], quant: str) -> list[str]:
     """The models with just this quant, or this name."""
     return [name for name in models if quant.lower() in (name.lower(), _label(name)[1].lower())]

@@ -1,0 +1,135 @@
+"""Ollama's store: `manifests/HOST/NAMESPACE/MODEL/TAG` lists a model's layers, which are files in `blobs/`.
+
+A model's system prompt and sampling parameters become its defaults. Its template is in Go, which we do not
+run: the Jinja template in the GGUF file serves, and the stop words that went with the other are left out.
+"""
+
+import json
+import logging
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fleetwing.errors import ModelError
+from fleetwing.sources.config import read_json, read_template
+from fleetwing.sources.local.listed import ListedSource
+from fleetwing.sources.local.model import PARTIAL, LocalModel, is_file, names_in, small_json
+from fleetwing.system import expand_home
+
+logger = logging.getLogger("fleetwing")
+
+# Where the Linux service keeps them: by Ollama's installer, by distributions' packages, and as a snap.
+SERVICE_STORES = (
+    "/usr/share/ollama/.ollama/models",
+    "/var/lib/ollama/.ollama/models",
+    "/var/lib/ollama/models",
+    "/var/lib/ollama",
+    "/var/snap/ollama/common/models",
+)
+_LAYER = "application/vnd.ollama.image."
+_DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+_KNOWN = {"model", "projector", "template", "prompt", "system", "params", "messages", "license", "embed"}
+_SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
+_SAMPLING |= {"repeat_penalty": "repetition_penalty"}
+# The system prompt takes the form of the first message, as some templates take only text and some only parts.
+_DEFAULT_SYSTEM = (
+    "{% if messages and messages[0].role != 'system' %}{% set default_system = TEXT %}"
+    "{% set messages = [{'role': 'system', 'content': default_system if messages[0].content is string "
+    "else [{'type': 'text', 'text': default_system}]}] + messages %}{% endif %}"
+)
+
+
+def stores() -> list[Path]:
+    chosen = os.environ.get("OLLAMA_MODELS", "").strip().strip("\"'")
+    return [expand_home(place) for place in (chosen, "~/.ollama/models", *SERVICE_STORES) if place]
+
+
+def models_in(store: Path) -> Iterator[LocalModel]:
+    folders = [store / "manifests"]
+    for _ in ("host", "namespace", "model"):
+        folders = [folder / name for folder in folders for name in names_in(folder)]
+    for folder in folders:
+        name = "/".join(folder.parts[-3:])
+        name = re.sub(r"^registry\.ollama\.ai/(library/)?", "", name)
+        tags = [tag for tag in names_in(folder) if not tag.startswith(".")]
+        for tag in tags:
+            aliases = (name,) if tag == "latest" or "latest" not in tags else ()
+            yield _with_layers(LocalModel(f"{name}:{tag}", folder / tag, "ollama", store, (), aliases))
+
+
+def _with_layers(model: LocalModel) -> LocalModel:
+    """`model.path` is still its manifest."""
+    manifest = small_json(model.path)
+    try:
+        layers = [
+            (layer["mediaType"].removeprefix(_LAYER), _blob(model.store, layer))
+            for layer in manifest["layers"] or ()
+        ]
+        config = manifest.get("config")
+        is_remote = bool(config) and bool(small_json(_blob(model.store, config)).get("remote_host"))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return replace(model, problem="damaged manifest")
+    parts = tuple(path for kind, path in layers if kind == "model")
+    kinds = {kind for kind, _ in layers}
+    problem = None
+    if is_remote:
+        problem = "a cloud model"
+    elif "adapter" in kinds:
+        problem = "has an adapter layer"
+    elif not parts or "tensor" in kinds:
+        problem = "not GGUF"
+    elif unknown := sorted(kinds - _KNOWN - {"draft"}):  # A draft changes no answer.
+        problem = f"unknown layer {unknown[0]}"
+    elif not all(is_file(path) for kind, path in layers if kind != "license"):
+        problem = "missing or unreadable blob" if names_in(model.store / "blobs") else PARTIAL
+    return replace(
+        model,
+        path=parts[0] if parts else model.path,
+        files=tuple(path for _, path in layers),
+        problem=problem,
+        parts=parts,
+        tower=next((path for kind, path in layers if kind == "projector"), None),
+        layers=tuple(layers),
+    )
+
+
+def _blob(store: Path, layer: Any) -> Path:
+    """Only a digest is taken, so no manifest can name a file elsewhere. Old stores have a colon."""
+    if not (match := _DIGEST.fullmatch(layer["digest"])):
+        raise ValueError("not a digest")
+    path, older = (store / "blobs" / f"sha256{mark}{match[1]}" for mark in "-:")
+    return older if not is_file(path) and is_file(older) else path
+
+
+class OllamaSource(ListedSource):
+    """A GGUF model with the defaults that its manifest adds."""
+
+    def __init__(self, model: LocalModel, is_draft: bool) -> None:
+        super().__init__(model, is_draft)
+        self._layers = dict(model.layers)
+        if "messages" in self._layers and not is_draft:
+            logger.warning("The example messages in the Modelfile of %s are not used", model.name)
+
+    def chat_templates(self) -> dict[str, str]:
+        templates = super().chat_templates()
+        if "system" not in self._layers or not (text := read_template(self._layers["system"], ModelError)):
+            return templates
+        start = _DEFAULT_SYSTEM.replace("TEXT", json.dumps(text, ensure_ascii=False))
+        return {name: start + template for name, template in templates.items()}
+
+    def generation_settings(self) -> list[tuple[Path, dict[str, Any]]]:
+        found = super().generation_settings()
+        if file := self._layers.get("params"):
+            stated = {_SAMPLING[key]: value for key, value in read_json(file).items() if key in _SAMPLING}
+            settings = found[-1][1] | stated
+            if stated.keys() - {"repetition_penalty"}:
+                settings["do_sample"] = settings.get("temperature") != 0
+            found.append((file, settings))
+        return found
+
+    def processor_files(self) -> list[Path]:
+        own = [self._layers[kind] for kind in ("system", "params") if kind in self._layers]
+        return [*super().processor_files(), *own]
