@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from fleetwing import LLM, SamplingParams
+from fleetwing import LLM, Delta, SamplingParams
+from fleetwing.cli import chat as chat_module
 
 
 @pytest.fixture
@@ -142,3 +143,64 @@ def test_reasoning_goes_to_standard_error(chat, thinking_flags, tiny_folder):
     assert ran.out == f"{result.outputs[0].text}\n"
     assert ran.err.endswith(f"Thinking: {result.outputs[0].reasoning}\n\n")
     assert "Thinking:" not in chat("Hello\n", *args, "--no-thinking").err
+
+
+def test_a_question_is_answered_once_with_piped_text_before_it(chat, asked):
+    ran = chat(b"Some notes\nof mine\n", "Summarize", "--temperature", 0)
+    same = chat(b"Some notes\nof mine\n\nSummarize", "--temperature", 0)
+    assert (ran.code, ran.out) == (0, same.out) and ran.out.strip()
+    assert chat("a terminal is not read\n", "/bye").code == 0
+    assert asked == [["Some notes\nof mine\n\nSummarize"]] * 2 + [["/bye"]]
+
+
+def test_a_question_that_fails_leaves_standard_output_empty(chat):
+    ran = chat(b"word " * 100, "Summarize", "--max-model-len", 64)
+    assert "--max-model-len" in ran.error and ran.out == ""
+    assert "not a text file" in chat(b"\0\1\2", "Summarize").error
+    assert "question is empty" in chat(b"", " ").error
+
+
+def test_an_answer_that_was_cut_says_so(fleetwing, tiny_folder, monkeypatch):
+    ask = ("chat", "--model", tiny_folder, "Hello", "--temperature", 0)
+    assert "cut short" in fleetwing(*ask, "--max-model-len", 40).err
+
+    def interrupted_stream(*args, **options):
+        yield Delta(text="So", token_ids=[])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(LLM, "stream", interrupted_stream)
+    assert fleetwing(*ask)[:2] == (130, "So\n")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="cannot watch a pipe")
+def test_a_silent_pipe_is_mentioned_and_its_late_text_is_not_lost(monkeypatch):
+    reading, writing = os.pipe()
+
+    def write_late(*args):
+        os.write(writing, b"late")
+        os.close(writing)
+
+    monkeypatch.setattr(chat_module, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(chat_module.log, "info", write_late)
+    with os.fdopen(reading) as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        assert chat_module._piped_text() == "late"
+
+
+@pytest.mark.parametrize(
+    "name", ["owner/name", "hf.co/owner/name:Q4_K_M", "llama3.2", "gemma3:4b", "mistral:latest", "../x.gguf"]
+)
+def test_a_models_name_is_no_question(fleetwing, no_model, name):
+    assert "put --model before" in fleetwing("chat", name).error
+
+
+@pytest.mark.parametrize("question", ["Summarize", "1/3", "22/7", "TCP/IP?", "what is llama3", "12:30"])
+def test_a_short_question_is_no_models_name(question):
+    assert not chat_module._MODEL_NAME.fullmatch(question)
+
+
+def test_commands_are_not_sent_but_paths_and_comments_are(chat, asked):
+    sent = ["/etc/hosts is what?", "// a comment", " /nonsense", "/notes.txt"]
+    ran = chat("\n".join(["/help", "/nonsense", "/clear all", *sent, "/bye", "Never read"]))
+    assert [conversation[-1] for conversation in asked] == [line.strip() for line in sent]
+    assert ran.code == 0 and "/image PATH" in ran.err and "/nonsense is no command" in ran.err

@@ -93,9 +93,9 @@ def test_a_warning_names_flags_but_not_the_keys_of_a_request(run, write_requests
 @pytest.mark.parametrize("command", ["serve", "chat", "bench"])
 def test_a_model_without_its_flag(fleetwing, command, no_model):
     assert "put --model before" in fleetwing(command, "owner/name").error
-    assert "put --model before" not in fleetwing(command, "--model", "owner/name", "hello").error
+    assert "put --model before" not in fleetwing(command, "--model", "owner/name", "hello", "you").error
     assert "a command comes first" in fleetwing("--model", "owner/name", command).error
 
 
-def test_a_question_on_the_command_line(fleetwing, no_model):
-    assert "pipe it in" in fleetwing("chat", "Why is the sky blue?").error
+def test_a_question_without_quotes(fleetwing, no_model):
+    assert "put the question in quotes" in fleetwing("chat", "Why", "is", "that?").error

@@ -1,7 +1,10 @@
 """`fleetwing chat`"""
 
 import contextlib
+import errno
 import os
+import re
+import select
 import shlex
 import sys
 from collections.abc import Generator, Iterator, Mapping
@@ -20,10 +23,27 @@ from fleetwing.params import SamplingParams
 from fleetwing.results import Delta
 
 if TYPE_CHECKING:
+    from fleetwing import LLM
     from fleetwing.frontend.vision.image_loader import ImageLoader
 
 _CLEAR = "/clear"
 _IMAGE = "/image"
+_BYE = ("/bye", "/exit", "/quit")
+_HELP = ("/help", "/?")
+_COMMANDS = """\
+/image PATH   Attach an image to your next turn
+/clear        Forget the conversation
+/bye          Leave, as Ctrl-D does
+/help         Show this
+Ctrl-C stops a reply. Start with a space to send what looks like a command."""
+_PATIENCE_SECONDS = 2
+_MODEL_NAME = re.compile(
+    r"""(hf\.co/)?[a-z0-9][\w.-]*[a-z][\w.-]*/[\w.-]*[a-z][\w.-]*(?<!\.)(:[\w.-]+)?  # OWNER/NAME:QUANT
+    | \S+\.gguf
+    | [a-z][\w.-]*:(latest|e?\d[\w.-]*)  # Ollama's NAME:TAG
+    | (llama|qwen|gemma|phi|granite|smollm|deepseek-r)\d[\w.-]* | mistral | gpt-oss""",
+    re.VERBOSE | re.IGNORECASE | re.ASCII,
+)
 
 
 def _sampling(metavar: str, help: str) -> Any:
@@ -33,6 +53,9 @@ def _sampling(metavar: str, help: str) -> Any:
 @with_all_engine_flags
 def chat(
     context: typer.Context,
+    question: Annotated[
+        str | None, typer.Argument(metavar="QUESTION", help="Answer this and exit. Unset: start a chat.")
+    ] = None,
     model: ModelName = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System prompt.")] = None,
     image: Annotated[
@@ -59,43 +82,108 @@ def chat(
     debug: Debug = False,
     **engine: Any,
 ) -> int:
-    """Talk with a model. Piped input is one message."""
+    """Talk with a model, or ask it one question.
+
+    Piped text is attached to the question. With no question, it is the message.
+    """
     params = from_flags(SamplingParams, context)
     engine["ray_address"] = ray_address
     engine["adapters"] = _only_adapter(adapter, EngineConfig.resolve(**engine).adapters or {})
-
-    interactive = sys.stdin.isatty()
-    piped = [] if interactive else _piped_turn()
+    if question is not None:
+        _check_question(question, model)
+    interactive = question is None and sys.stdin.isatty()
+    piped = "" if interactive else _piped_text()
 
     from fleetwing import LLM
 
-    opening: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
-    messages, attached = opening, image or []
     with LLM(model, **engine) as llm:
-        for turn in _typed_turns(llm._runtime.renderer.takes_images) if interactive else piped:
-            if interactive and turn == _CLEAR:
-                messages, attached = opening, []
-                continue
-            if interactive and turn.split()[0] == _IMAGE:
-                attached = [*attached, _typed_path(turn.removeprefix(_IMAGE).strip())]
-                continue
-            paths, attached = attached, []
+        conversation = _Conversation(llm, params, system, thinking, image or [])
+        if interactive:
+            _converse(conversation)
+        elif message := "\n\n".join(filter(None, (piped, question))):
+            conversation.ask(message)
+    if conversation.images:
+        log.error("No question followed the image %s", conversation.images[0])
+    return int(bool(conversation.images) and not interactive)
+
+
+class _Conversation:
+    """The turns so far, and the paths of the `images` for the next one."""
+
+    def __init__(
+        self, llm: "LLM", params: SamplingParams, system: str | None, thinking: bool | None, images: list[str]
+    ) -> None:
+        self._llm, self._params, self._thinking, self.images = llm, params, thinking, images
+        self._opening: list[dict[str, Any]] = (
+            [] if system is None else [{"role": "system", "content": system}]
+        )
+        self._messages = self._opening
+        self.renderer = llm._runtime.renderer
+
+    def clear(self) -> None:
+        self._messages, self.images = self._opening, []
+
+    def ask(self, text: str) -> None:
+        """Prints the reply as it comes. After Ctrl-C, the conversation has as much of it as was shown."""
+        paths, self.images = self.images, []
+        turn = {"role": "user", "content": _content(text, paths, self.renderer.image_loader)}
+        asked, shown = [*self._messages, turn], list[str]()
+        try:
+            is_cut = _show_reply(self._llm.stream(asked, self._params, enable_thinking=self._thinking), shown)
+        except KeyboardInterrupt:
+            self._remember(asked, shown)
+            raise
+        self._remember(asked, shown)
+        if is_cut and self._params.max_tokens is None:
+            log.warning("The reply was cut short by the end of the context, or by the model's own limit")
+
+    def _remember(self, asked: list[dict[str, Any]], reply: list[str]) -> None:
+        self._messages = [*asked, {"role": "assistant", "content": "".join(reply)}]
+
+
+def _converse(conversation: _Conversation) -> None:
+    for line in _typed_turns(conversation.renderer.takes_images):
+        command, rest = _as_command(line)
+        if command in _BYE:
+            return
+        if command in _HELP:
+            print(_COMMANDS, file=sys.stderr)
+        elif command == _IMAGE:
+            conversation.images = [*conversation.images, _typed_path(rest)]
+        elif command == _CLEAR and not rest:
+            conversation.clear()
+        elif command:
+            log.error(
+                "%s is no command, and was not sent. /help lists them. To send it, start with a space",
+                line.splitlines()[0][:40],
+            )
+        else:
             try:
-                asked = [
-                    *messages,
-                    {"role": "user", "content": _content(turn, paths, llm._runtime.renderer.image_loader)},
-                ]
-                reply = _show_reply(llm.stream(asked, params, enable_thinking=thinking))
-                messages = [*asked, {"role": "assistant", "content": reply}]
+                with contextlib.suppress(KeyboardInterrupt):
+                    conversation.ask(line.strip())
             except RequestError as error:
-                if not interactive:
-                    raise
-                log.error(
-                    "%s (that turn is dropped; %s starts a new conversation)", describe_error(error), _CLEAR
-                )
-    if attached:
-        log.error("No question followed the image %s", attached[0])
-    return int(bool(attached) and not interactive)
+                problem = describe_error(error)
+                log.error("%s (that turn is dropped; %s starts a new conversation)", problem, _CLEAR)
+
+
+def _as_command(line: str) -> tuple[str | None, str]:
+    """The command that a line starts with, if any, and the rest. A path or a comment is no command."""
+    if not (match := re.match(r"/([^\W\d][\w-]*|\?)(?=\s|$)", line)):
+        return None, line
+    command = match[0].lower()
+    is_path = command not in (_CLEAR, _IMAGE, *_BYE, *_HELP) and os.path.exists(match[0])  # noqa: PTH110
+    return (None, line) if is_path else (command, line[match.end() :].strip())
+
+
+def _check_question(question: str, model: str) -> None:
+    if not question.strip():
+        raise ConfigError("The question is empty. Leave it out to start a chat")
+    is_folder = os.path.isfile(os.path.join(question, "config.json"))  # noqa: PTH113, PTH118 - never raises
+    if model == DEFAULT_MODEL and (is_folder or _MODEL_NAME.fullmatch(question)):
+        raise ConfigError(
+            f"{question} looks like a model, not a question. To talk with it, put --model before its name. "
+            "To ask about it, add a word or a question mark"
+        )
 
 
 def _typed_path(text: str) -> str:
@@ -129,13 +217,13 @@ def _only_adapter(chosen: str | None, named: Mapping[str, Path]) -> dict[str, Pa
     return {chosen: named.get(chosen, Path(chosen))}
 
 
-def _show_reply(deltas: Generator[Delta, None, None]) -> str:
-    """Prints the reply as it comes, and returns as much of its answer as was shown.
+def _show_reply(deltas: Generator[Delta, None, None], shown: list[str]) -> bool:
+    """Prints the reply as it comes, adds its answer to `shown`, and returns whether a limit cut it.
 
     Reasoning goes to standard error, so that piped output holds only answers.
     """
-    reply, result, is_reasoning = "", None, False
-    with contextlib.suppress(KeyboardInterrupt), contextlib.closing(deltas):
+    result, is_reasoning = None, False
+    try:
         for delta in deltas:
             if delta.reasoning:
                 _print_dimmed(delta.reasoning if is_reasoning else f"Thinking: {delta.reasoning}")
@@ -143,13 +231,16 @@ def _show_reply(deltas: Generator[Delta, None, None]) -> str:
             if delta.text and is_reasoning:
                 _print_dimmed("\n\n")
                 is_reasoning = False
-            reply += delta.text
+            shown.append(delta.text)
             print(delta.text, end="", flush=True)
             result = delta.result
-    print(flush=True)
+    finally:
+        deltas.close()
+        if shown:
+            print(flush=True)
     if result is not None and result.error is not None:
         raise RequestError(result.error)
-    return reply
+    return result is not None and result.outputs[0].finish_reason == "length"
 
 
 def _print_dimmed(text: str) -> None:
@@ -162,12 +253,12 @@ def _typed_turns(takes_images: bool) -> Iterator[str]:
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # Pasted lines are then one turn.
 
-    log.info("Ctrl-C stops a reply, %s forgets the conversation, and Ctrl-D leaves.", _CLEAR)
+    log.info("Ctrl-C stops a reply, /bye leaves, and /help lists the other commands.")
     if takes_images:
         log.info("%s PATH attaches an image to your next turn.", _IMAGE)
     while True:
         try:
-            if turn := input("\n>>> ").strip():
+            if turn := input("\n>>> ").rstrip():
                 yield turn
         except KeyboardInterrupt:
             print()
@@ -176,8 +267,18 @@ def _typed_turns(takes_images: bool) -> Iterator[str]:
             return
 
 
-def _piped_turn() -> list[str]:
-    """All of standard input, unless it is blank. The first line keeps its indent."""
+def _piped_text() -> str:
+    """All of standard input, unless that is a terminal. The first line keeps its indent."""
+    if sys.stdin.isatty():
+        return ""
+    # A silent pipe may be a slow program's. To answer without its text would be wrong, so this only says so.
+    with contextlib.suppress(OSError, ValueError):  # Windows cannot watch a pipe.
+        if not select.select([sys.stdin], [], [], _PATIENCE_SECONDS)[0]:
+            log.info("Waiting for text on standard input. If there is none, run this with < %s", os.devnull)
     name = "standard input"
-    text = refuse_binary(read_stream(sys.stdin.buffer, name), name).rstrip().lstrip("\n")
-    return [text] if text else []
+    try:
+        return refuse_binary(read_stream(sys.stdin.buffer, name), name).rstrip().lstrip("\n")
+    except OSError as error:
+        if error.errno != errno.EBADF:  # nohup leaves it open only for writing.
+            raise
+        return ""

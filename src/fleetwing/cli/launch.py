@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 import typer
 
 from fleetwing.cli import wording
+from fleetwing.cli.help_pages import Group
 from fleetwing.cli.start import INTERRUPTED, INTERRUPTED_CODE, describe_shortage
 from fleetwing.errors import FleetwingError
 
@@ -27,6 +28,7 @@ class Terminated(BaseException):
 
 def new_app() -> typer.Typer:
     return typer.Typer(
+        cls=Group,
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["--help", "-h"]},

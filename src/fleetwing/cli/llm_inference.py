@@ -7,6 +7,7 @@ import typer
 
 from fleetwing.cli import wording
 from fleetwing.cli.flags import Debug, Overwrite, Restart, Resume, from_flags, with_engine_flags
+from fleetwing.cli.help_pages import Command
 from fleetwing.cli.launch import launch, log, new_app
 from fleetwing.config import TREE_SETTINGS, EngineConfig
 from fleetwing.errors import ConfigError
@@ -21,7 +22,7 @@ _FIRST_FLAGS = (
 )
 
 
-class _Command(typer.core.TyperCommand):
+class _Command(Command):
     """A command whose long flags may be abbreviated."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -8,20 +8,37 @@ import typer
 from fleetwing.cli.bench import bench
 from fleetwing.cli.chat import chat
 from fleetwing.cli.evaluate import evaluate
+from fleetwing.cli.help_pages import Command
 from fleetwing.cli.launch import launch, new_app
 from fleetwing.cli.reduce_vocab import reduce_vocab
 from fleetwing.cli.run import run
 from fleetwing.cli.serve import serve
 from fleetwing.cli.train_draft import train_draft
 
+_WELCOME = """\
+Fleetwing runs language models on the machine you already have. Try:
+
+  fleetwing chat "Why is the sky blue?"
+      Asks a small model, which is downloaded once (0.7 GB).
+
+  fleetwing fit HuggingFaceTB/SmolLM2-1.7B-Instruct
+      Says whether a model runs here and how fast, before you download it.
+
+  fleetwing serve
+      Serves OpenAI's API and a chat page at http://127.0.0.1:8000.
+
+'fleetwing --help' lists all the commands."""
+
 app = new_app()
-app.command()(run)
 app.command()(chat)
 app.command()(serve)
+app.command()(run)
 app.command()(bench)
 app.command("eval")(evaluate)
 app.command()(reduce_vocab)
 app.command()(train_draft)
+for _each in app.registered_commands:
+    _each.cls = Command
 
 
 def _print_version(wanted: bool) -> None:
@@ -41,7 +58,7 @@ def _fleetwing(
 ) -> None:
     """Runs language models on the machine you already have."""
     if context.invoked_subcommand is None:
-        print(context.get_help())
+        print(_WELCOME)
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -33,7 +33,10 @@ def reduce_vocab(
     model: ModelName = DEFAULT_MODEL,
     method: Annotated[
         Method,
-        typer.Option(help="Rank by all the text, or by outputs with a bonus for what inputs also hold."),
+        typer.Option(
+            metavar="frequency|input-aware",
+            help="Rank by all the text, or by outputs with a bonus for what inputs also hold.",
+        ),
     ] = Method.FREQUENCY,
     overwrite: Overwrite = False,
     debug: Debug = False,

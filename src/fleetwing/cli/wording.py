@@ -51,8 +51,8 @@ def describe_misuse(error: typer.TyperException, program: str) -> str:
         message = f"No such option: {unknown}; a command comes first, and its flags after it"
     elif context.command.name in ("run", "serve") and key in _request_keys():
         message = f"No such option: {unknown}; set that in the requests themselves"
-    elif context.command.name == "chat" and re.search(r"extra argument\S* \(.* ", message):  # several words
-        message += "; type a question after chat has started, or pipe it in"
+    elif context.command.name == "chat" and "extra argument" in message:
+        message += "; put the question in quotes, and --model before a model's name"
     elif "extra argument" in message and context.params.get("model") == DEFAULT_MODEL:
         message += "; to choose a model, put --model before its name"
     return f"{message} (see '{context.command_path} --help')"
