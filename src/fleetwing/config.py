@@ -104,7 +104,7 @@ class EngineConfig:
         "Machine", count(2), "Most tokens in a prompt and its reply. Unset: as many as fit.", cloud=True
     )
     max_batch_size: int = option(
-        "Machine", count(1), "Most sequences in one step; each choice or beam is one.", 64
+        "Machine", count(1), "Most sequences in one step; each choice or beam is one.", 64, cloud=True
     )
     max_step_tokens: int = option(
         "Machine", count(1, 2**24), "Most tokens in one step; longer prompts go in chunks.", 512, cloud=True

@@ -24,6 +24,7 @@ RECIPES = {
     "int5": Recipe(4, layers="int5", up="int4", down="int5", encoder="int8", head="int8"),
     "int4": Recipe(4, layers="int4", up="int4", down="int4", encoder="int8", head="int8"),
 }
+_F16 = Recipe(16, layers="f16", up="f16", down="f16")  # No choice of a user's: see cpu/short_texts.py.
 _LEAST_WIDE = 2048
 
 
@@ -32,7 +33,7 @@ def recipe_for(quantization: str, hidden_size: int, stored_as: str | None = None
 
     gpt-oss's experts were trained in MXFP4, so any other format would hold them worse, and hardly smaller.
     """
-    recipe = RECIPES[quantization]
+    recipe = _F16 if quantization == "f16" else RECIPES[quantization]
     if stored_as == "mxfp4":
         return recipe._replace(up=None, down=None)
     return recipe._replace(up="int5") if quantization == "int5" and hidden_size < _LEAST_WIDE else recipe

@@ -60,7 +60,10 @@ def load_weights(context: CPUContext, layout: WeightLayout, part: Balancing | No
     digests = [xxhash.xxh3_64_digest(values.tobytes()) for values in scales.values()]
 
     def pack(memory: NDArray[np.uint8]) -> None:
-        log.info("Packing the weights (quantization %s); later starts read them from the cache", quantization)
+        if quantization != "f16":
+            log.info(
+                "Packing the weights (quantization %s); later starts read them from the cache", quantization
+            )
         advance = _progress("Packing", layout.size)
         weight_energies = pack_weights(context, layout, memory, scales, advance=advance)
         if not part and needs_calibration(layout):

@@ -21,6 +21,7 @@ from fleetwing.backends.cpu._native import BUILD, CPUContext, KVType, fastest_kv
 from fleetwing.backends.cpu.adapters import PackedLowRank, pack_adapter
 from fleetwing.backends.cpu.loading import Balancing, load_weights
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS, LOWERINGS, LoweredProgram
+from fleetwing.backends.cpu.short_texts import MOST_TOKENS, SHORT, by_length, layout_for_short_texts
 from fleetwing.backends.cpu.store import CPUBlockStore, allocate_pool
 from fleetwing.backends.cpu.weight_cache import PackedWeights
 from fleetwing.backends.cpu.weights import WeightLayout
@@ -78,15 +79,23 @@ class CPUDevice(Device):
         quantization = str(self.settings(model, config)["quantization"])
         borrowed = lender.layout.stacks if lender else {}
         layout = WeightLayout(model, quantization, self.instruction_set, parts, borrowed)
-        if self._is_blank:
-            weights = PackedWeights(np.frombuffer(blank_memory(layout.size), np.uint8), b"", b"")
-        else:
-            weights = load_weights(context, layout, balancing)
-        return [CPURunner(self, context, part, config, layout, weights, lender) for part in parts]
+        weights, runners = self._load(context, layout, balancing), []
+        for index, part in enumerate(parts):
+            short = None
+            if second := layout_for_short_texts(layout, part):
+                name = f"{SHORT}{index}-{balancing.name}" if balancing else SHORT
+                short = second, self._load(context, second, Balancing(name, {}))
+            runners.append(CPURunner(self, context, part, config, layout, weights, lender, short))
+        return runners
 
     def start_threads(self) -> CPUContext:
         """A new pool of threads, which can work beside any other."""
         return CPUContext(self.instruction_set, self._threads)
+
+    def _load(self, context: CPUContext, layout: WeightLayout, balancing: Balancing | None) -> PackedWeights:
+        if self._is_blank:
+            return PackedWeights(np.frombuffer(blank_memory(layout.size), np.uint8), b"", b"")
+        return load_weights(context, layout, balancing)
 
 
 class CPURunner(ModelRunner):
@@ -105,6 +114,7 @@ class CPURunner(ModelRunner):
         layout: WeightLayout,
         weights: PackedWeights,
         lender: LoweredProgram | None = None,
+        short: tuple[WeightLayout, PackedWeights] | None = None,  # for its shortest texts
     ) -> None:
         self.context, self.layout, model = context, layout, layout.model
         settings = device.settings(model, config)
@@ -115,12 +125,26 @@ class CPURunner(ModelRunner):
             graph.name: lower(context, graph, max_rows=config.max_step_tokens, kv_type=kv_type, lender=lender)
             for graph in program.passes
         }
+        self.weight_bytes = layout.size
+        self._divided: tuple[dict[str, Step], NDArray[np.intp]] | None = None  # the last step, `by_length`
+        if short:
+            rows = min(config.max_step_tokens, MOST_TOKENS * config.max_batch_size)
+            own = LoweredProgram(
+                context,
+                program,
+                short[0],
+                short[1].memory,
+                max_rows=rows,
+                kv_type=kv_type,
+                lender=self.passes[BODY],
+            )
+            self.passes = {SHORT: own, **self.passes}
+            self.weight_bytes += short[0].size
         # An encoder's keys and values live for one layer only, so fewer than 16 bits would save nothing.
         unrounded = kv_type if kv_type in (KVType.fp16, KVType.int16) else device.kv_type
         lower_encoder = partial(lower, graph=program.encoder, kv_type=unrounded)
         self.encoder = CPUEncoder(device, lower_encoder) if program.encoder else None
         self._adapter_slots: set[int] = set()
-        self.weight_bytes = layout.size
         if weights.is_mapped:
             self.pageable_bytes = sum(slot.nbytes for slot in layout.matrices.values() if slot.experts > 1)
         own = (each.names for each in program.tensors("matrix") if each.names in layout.stacks)
@@ -135,7 +159,9 @@ class CPURunner(ModelRunner):
         return self.device.open_parts(model, config, [model.program], lender=self.passes[BODY])[0]
 
     def run(self, parts: Mapping[str, Step]) -> FinishedStep:
-        self.waited_seconds = 0.0
+        self.waited_seconds, self._divided = 0.0, None
+        if SHORT in self.passes and min(parts[BODY].context_lengths) <= MOST_TOKENS:
+            self._divided = parts, _ = by_length(parts[BODY])
         for name, part in parts.items():
             sampled = self.passes[name].run(part)
             self.waited_seconds += self.passes[name].plan.waited_seconds
@@ -149,7 +175,11 @@ class CPURunner(ModelRunner):
         return self.encoder.bytes_for(tokens) if self.encoder else 0
 
     def taps(self, rows: int) -> NDArray[np.float32]:
-        return np.concatenate(self.passes[BODY].taps(rows), axis=1)
+        if self._divided is None:
+            return np.hstack(self.passes[BODY].taps(rows))
+        parts, places = self._divided
+        each = (np.hstack(self.passes[name].taps(len(part.token_ids))) for name, part in parts.items())
+        return np.vstack(list(each))[places[:rows]]
 
     def logits(self, step: Step) -> NDArray[np.float32]:
         """Runs the step, and gives the whole row of logits of each row that its samples name."""
