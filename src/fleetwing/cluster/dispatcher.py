@@ -38,7 +38,9 @@ class Route:
 class PortableRequest(EngineRequest):
     """An engine request that a replica can rebuild. Grammars and images themselves cannot travel."""
 
-    inputs: str  # JSON: the method of `Runtime` that prepared it, and the arguments
+    inputs: (
+        str  # JSON: the method of `Runtime` that prepared it and the arguments, or a pooling request's fields
+    )
     streams: bool = False  # Someone waits for each token.
     pinned_prefix: int = 0  # Its replica keeps so many leading tokens cached from then on.
     route: Route = field(default_factory=Route)

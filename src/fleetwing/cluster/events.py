@@ -54,11 +54,17 @@ class EventBuffer:
 class EventRelay:
     """An attempt's listener, which turns the engine's calls into events.
 
-    It passes tokens to a local `reader` too, so that a stop string ends a choice without a round trip.
+    It passes tokens to a local `reader` too, so that a stop string ends a choice without a round trip. A
+    pooling request has neither.
     """
 
     def __init__(
-        self, attempt: int, request: EngineRequest, reader: Listener, buffer: EventBuffer, streams: bool
+        self,
+        attempt: int,
+        request: EngineRequest,
+        reader: Listener | None,
+        buffer: EventBuffer,
+        streams: bool,
     ) -> None:
         self._attempt = attempt
         self._reader = reader
@@ -75,7 +81,7 @@ class EventRelay:
             self._replayed[choice] -= 1
         else:
             self._tell((self._attempt, "token", choice, *sampled[:3]))
-        return self._reader.on_token(choice, sampled)
+        return self._reader is not None and self._reader.on_token(choice, sampled)
 
     def on_choice_end(self, choice: int, reason: FinishReason) -> None:
         self._tell((self._attempt, "end", choice, reason))

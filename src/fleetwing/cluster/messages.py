@@ -20,9 +20,11 @@ from collections.abc import AsyncGenerator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypedDict
 
+import numpy as np
+
 from fleetwing.batch.fingerprints import describe_setup, digest_image
 from fleetwing.config import EngineConfig
-from fleetwing.engine.request import FinishedRequest, LogprobArrays
+from fleetwing.engine.request import EngineRequest, FinishedRequest, LogprobArrays
 from fleetwing.errors import FleetwingError
 from fleetwing.frontend.text.messages import image_parts, image_path, with_images
 from fleetwing.params import Retention, RetentionRange, SamplingParams
@@ -32,7 +34,7 @@ from fleetwing.sources.base import ModelSource
 if TYPE_CHECKING:
     from fleetwing.frontend.vision.images import ImageHandle
 
-VERSION = 3
+VERSION = 4
 
 Json = dict[str, Any]
 ReplicaEvent = Sequence[Any]
@@ -104,12 +106,27 @@ def pack_params(params: SamplingParams) -> Json:
 
 def unpack_params(fields: Json) -> SamplingParams:
     fields = dict(fields)
-    if retention := fields["retention"]:
-        retention = retention | {"ranges": [RetentionRange(**span) for span in retention["ranges"]]}
-        fields["retention"] = Retention(**retention)
+    fields["retention"] = _unpack_retention(fields["retention"])
     if fields["logit_bias"] is not None:
         fields["logit_bias"] = dict(fields["logit_bias"])
     return SamplingParams(**fields)
+
+
+def _unpack_retention(fields: Json | None) -> Retention | None:
+    if fields is None:
+        return None
+    return Retention(**fields | {"ranges": [RetentionRange(**span) for span in fields["ranges"]]})
+
+
+def pack_pooling(request: EngineRequest) -> Json:
+    """A pooling request, but for what `StartAttempt` carries. It is only numbers, so nothing is rebuilt."""
+    fields = {name: value for name, value in vars(request).items() if isinstance(value, int | float | str)}
+    retention = request.retention and dataclasses.asdict(request.retention)
+    return fields | {"token_types": list(request.token_types), "retention": retention}
+
+
+def unpack_pooling(fields: Json, prompt: list[int]) -> EngineRequest:
+    return EngineRequest(prompt=prompt, **fields | {"retention": _unpack_retention(fields["retention"])})
 
 
 def pack_images(messages: object, images: Sequence["ImageHandle"]) -> Any:
@@ -142,7 +159,8 @@ def _unpack_image(fields: Any) -> "ImageHandle":
 
 def pack_outcome(outcome: FinishedRequest) -> Json:
     scores = [b64encode(each).decode() for each in outcome.prompt_scores.arrays()]
-    return vars(outcome) | {"prompt_scores": scores, "metrics": vars(outcome.metrics)}
+    pooled = None if outcome.pooled is None else b64encode(outcome.pooled.tobytes()).decode()
+    return vars(outcome) | {"prompt_scores": scores, "metrics": vars(outcome.metrics), "pooled": pooled}
 
 
 def unpack_outcome(fields: Json) -> FinishedRequest:
@@ -150,4 +168,6 @@ def unpack_outcome(fields: Json) -> FinishedRequest:
     for each, packed in zip(scores.arrays(), fields["prompt_scores"], strict=True):
         each.frombytes(b64decode(packed))
     fields = fields | {"prompt_scores": scores, "metrics": Metrics(**fields["metrics"])}
+    if fields["pooled"] is not None:
+        fields["pooled"] = np.frombuffer(b64decode(fields["pooled"]), np.float32).copy()
     return FinishedRequest(**fields)

@@ -30,6 +30,7 @@ from fleetwing.cluster.messages import (
     dumps,
     unpack_images,
     unpack_params,
+    unpack_pooling,
 )
 from fleetwing.config import EngineConfig
 from fleetwing.engine.pins import Pin
@@ -260,7 +261,13 @@ class ReplicaSession:
         try:
             turn = self._turns.setdefault((command["call"], command["is_prefill"]), asyncio.Lock())
             async with turn:
-                processor, request = await asyncio.to_thread(self._prepare, command)
+                inputs, processor = json.loads(command["inputs"]), None
+                if inputs["kind"] == "pooling":  # Without a wait, so that a call's texts share steps.
+                    request = unpack_pooling(inputs["fields"], command["prompt"])
+                else:
+                    processor = await asyncio.to_thread(self._prepare, inputs, command["prompt"])
+                    request = processor.request
+                request = self._settled(request, command)
                 submit = partial(self._submit, command, processor)
                 if command["pinned_prefix"]:
                     await self._pin_prefix(request, command["pinned_prefix"])
@@ -284,9 +291,8 @@ class ReplicaSession:
             self.events.add([(id, "refused", cause, is_node_fault)])
             self._forget(id)
 
-    def _prepare(self, command: StartAttempt) -> tuple[OutputProcessor, EngineRequest]:
-        """Prepares the request again from its inputs, and then puts in what the driver has settled."""
-        inputs, prompt, slot = json.loads(command["inputs"]), command["prompt"], command["adapter"]
+    def _prepare(self, inputs: Json, prompt: list[int]) -> OutputProcessor:
+        """Prepares a request again from its inputs."""
         source, params, options = inputs["source"], unpack_params(inputs["params"]), inputs["options"]
         if inputs["kind"] == "prompt":
             processor = self._runtime.prepare(source, params, **options)
@@ -297,11 +303,15 @@ class ReplicaSession:
         # A template may show the time, and then the driver's prompt is the one that counts.
         if processor.request.media and len(processor.request.prompt) != len(prompt):
             raise RequestError("The chat template gave a replica another prompt than it gave the server")
-        if slot is not None and slot not in self.adapters:
+        return processor
+
+    def _settled(self, request: EngineRequest, command: StartAttempt) -> EngineRequest:
+        """The request, with what the driver has settled."""
+        if (slot := command["adapter"]) is not None and slot not in self.adapters:
             raise RequestError("The request's adapter could not be loaded on its replica")
-        return processor, replace(
-            processor.request,
-            prompt=prompt,
+        return replace(
+            request,
+            prompt=command["prompt"],
             boundaries=command["boundaries"],
             call=command["call"],
             seed=command["seed"],
@@ -310,7 +320,9 @@ class ReplicaSession:
             adapter=None if slot is None else self.adapters[slot],
         )
 
-    def _submit(self, command: StartAttempt, processor: OutputProcessor, request: EngineRequest) -> None:
+    def _submit(
+        self, command: StartAttempt, processor: OutputProcessor | None, request: EngineRequest
+    ) -> None:
         relay = EventRelay(command["attempt"], request, processor, self.events, command["streams"])
         [request_id] = self._engine.submit([(request, relay)], pinning=command["is_prefill"])
         self._attempts[command["attempt"]].request_id = request_id

@@ -44,7 +44,7 @@ class ReplicaInfo:
     pending_tokens: int = 0
     sequences: int = 0
     prefills: int = 0  # attempts that will be handed off
-    decodes: int = 0  # all other attempts
+    decodes: int = 0  # all other attempts, but for those that pool
     recently_stored: float = 0.0  # tokens, decaying with each request
     last_chosen: int = -1
 
@@ -65,6 +65,10 @@ class ReplicaInfo:
     def takes_prefills(self) -> bool:
         return self.role in ("both", "prefill") or (self.role == "flexible" and not self.decodes)
 
+    def takes_pooling(self) -> bool:
+        """It is all prefill, but a model that only pools would leave the decode replicas idle."""
+        return self.takes_prefills() or not self.decodes
+
     def takes_decodes(self) -> bool:
         return self.role in ("both", "decode") or (self.role == "flexible" and not self.prefills)
 
@@ -76,6 +80,8 @@ def snapshot_mark(block_hash: str) -> str:
 
 def block_hashes(request: EngineRequest) -> list[str]:
     """The hashes of the prompt's reusable blocks, as a replica's cache will name them."""
+    if request.pool_from is not None and request.max_reuse == 0:
+        return []
     hashes = request.hashes(MediaLayout(request.media).extra_ids if request.media else ())
     return [hashes.hash(index).hex() for index in range((len(request.prompt) - 1) // BLOCK_TOKENS)]
 
@@ -84,10 +90,16 @@ class Assignment:
     """One attempt's load on a replica. It counts there until it is released."""
 
     def __init__(
-        self, replica: ReplicaInfo, hashes: Sequence[str], tokens: int, sequences: int, is_prefill: bool
+        self,
+        replica: ReplicaInfo,
+        hashes: Sequence[str],
+        tokens: int,
+        sequences: int,
+        is_prefill: bool,
+        pools: bool = False,
     ) -> None:
         self.replica = replica
-        self.is_prefill = is_prefill
+        self.is_prefill, self._is_decode = is_prefill, not (is_prefill or pools)
         self._hashes, self._tokens, self._sequences = hashes, tokens, sequences
         replica.pending.update(hashes)
         replica.pending_tokens += tokens
@@ -109,7 +121,7 @@ class Assignment:
     def _count(self, change: int) -> None:
         self.replica.sequences += change * self._sequences
         self.replica.prefills += change * self.is_prefill
-        self.replica.decodes += change * (not self.is_prefill)
+        self.replica.decodes += change * self._is_decode
 
 
 class Router:
@@ -144,7 +156,8 @@ class Router:
         length = len(request.prompt) + request.max_tokens
         fitting = [each for each in up if each.max_model_len >= length] or up
         takes_it = ReplicaInfo.takes_decodes if is_prefilled else ReplicaInfo.takes_prefills
-        of_role = list(filter(takes_it, fitting))
+        pools = request.pool_from is not None
+        of_role = list(filter(ReplicaInfo.takes_pooling if pools else takes_it, fitting))
         if fingerprint:
             alike = [each for each in fitting if each.fingerprint == fingerprint]
             of_role = [each for each in of_role if each in alike] or (of_role if pulls else alike) or of_role
@@ -175,4 +188,4 @@ class Router:
         can_hand_off = bool(of_role and decoders) and chosen.role != "both"
         is_prefill = can_hand_off and not is_prefilled and request.max_tokens > 1
         sequences = request.beam_width or request.choices
-        return Assignment(chosen, hashes, 0 if pulls else missing(chosen), sequences, is_prefill)
+        return Assignment(chosen, hashes, 0 if pulls else missing(chosen), sequences, is_prefill, pools)

@@ -19,6 +19,7 @@ from fleetwing.cluster.messages import (
     dumps,
     pack_images,
     pack_params,
+    pack_pooling,
 )
 from fleetwing.cluster.session import ray_session, require_ray
 from fleetwing.cluster.settings import ClusterSettings
@@ -83,6 +84,8 @@ class FleetRuntime(BaseRuntime[Fleet]):
             if isinstance(processor, OutputProcessor):
                 assert isinstance(processor.request, PortableRequest)
                 processor.request = replace(processor.request, streams=processor.on_delta is not None)
+            elif not isinstance(processor.request, PortableRequest):
+                processor.request = self._portable_pooling(processor.request)
         super().submit(processors)
 
     def outage(self) -> str | None:
@@ -92,7 +95,16 @@ class FleetRuntime(BaseRuntime[Fleet]):
         with self._deployment:
             super().close()
 
+    def _portable_pooling(self, request: EngineRequest) -> PortableRequest:
+        if not self._pooling_reuses:  # so that the router follows no prefix
+            request = replace(request, max_reuse=0)
+        inputs = {"kind": "pooling", "fields": pack_pooling(request)}
+        return PortableRequest(**vars(request), inputs=dumps(inputs))
+
     def _open_engine(self, name: str, model: Model) -> Fleet:
+        program = model.program
+        pools_last = program.pooling is not None and program.pooling.modes == ("lasttoken",)
+        self._pooling_reuses = pools_last and not program.is_encoder_only
         spec = ReplicaSpec(
             version=(VERSION, __version__),
             model=MODEL.to_wire(name),
