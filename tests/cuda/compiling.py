@@ -28,9 +28,10 @@ from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
 from fleetwing.ir.cache_spec import CrossAttentionSpec
-from fleetwing.ir.ops import Clamp, Gate, GatedNorm, Heads, Overlay, QueryGrowth
+from fleetwing.ir.ops import AddEmbedding, Clamp, Gate, GatedNorm, Heads, Overlay, QueryGrowth
+from fleetwing.ir.pooling import Pooling
 from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, ShortConv, StateHeads
-from fleetwing.ir.tracer import Tracer
+from fleetwing.ir.tracer import ENCODER_ONLY_SLOTS, Tracer
 from fleetwing.models import Model
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.attention import head_norms
@@ -49,7 +50,9 @@ class Recorder(CUDADevice):
     def __init__(self, capability):
         gpu = SimpleNamespace(name="", multi_processor_count=GPUS[capability], is_integrated=0)
         gpu.major, gpu.minor = divmod(capability, 10)
-        cuda = mock.MagicMock(get_device_properties=lambda _: gpu, current_device=lambda: 0)
+        cuda = mock.MagicMock(
+            get_device_properties=lambda _: gpu, current_device=lambda: 0, is_initialized=bool
+        )
         super().__init__(cuda, mock.Mock())
         self.target, self.launches = GPUTarget("cuda", capability, 32), {}
         self._compiler = make_backend(self.target)
@@ -207,6 +210,14 @@ def t5_base(model):
     return model.finish(x, "head", 32128, tied_to="embed", spare=lambda _: True, **graphs)
 
 
+def small_encoder(model):
+    """MiniLM's embeddings and heads, with the radius of ModernBERT's local layers."""
+    x, heads = model.embed("embed", 30522, 384), Heads(12, 12, 32)
+    x = model.add(AddEmbedding(model.value(384), x, model.tensor("places", 1024, 384), "position"))
+    x = model.attention(_qkv(model, x, "", heads), heads, cache=ENCODER_ONLY_SLOTS, mask="all", radius=64)
+    return model.finish_pooled(x, Pooling("embed", ("mean",), (), 384), spare=lambda _: True)
+
+
 def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None, vocab_map=None, **options):
     checkpoint = SimpleNamespace(tensors={}, quantized={}, quant_method=None, lineage=lambda _: [])
 
@@ -291,6 +302,10 @@ def launch_all(device):
     overlay = OverlayRows(np.arange(300, dtype=np.int32), runner.encode(EncoderInput(token_ids=[1] * 300)))
     runner.step(replace(step_of(301, overlay=overlay, source_lengths=[300]), context_lengths=[301]))
 
+    runner = open_shapes(device, small_encoder)
+    for rows in (8, 512):
+        runner.step(replace(step_of(rows), context_lengths=[rows], samples=[]))
+
 
 # Every combination of values that one of these groups takes is compiled at least once.
 TRAITS = {
@@ -315,9 +330,10 @@ TRAITS = {
         ("waves", "partials"),
         ("sink_logits",),
         ("lookahead",),
+        ("RADIUS",),
     ],
     "store": [("BITS",), ("query_norm",), ("turns",), ("waves",), ("KEYS_ARE_VALUES",), ("GROWTH_PERIOD",)],
-    "merge": [("sink_logits",)],
+    "merge": [("sink_logits",), ("RADIUS",)],
     "embed": [("scales",)],
     "norm": [("KIND",)],
     "gather": [("which_rows",), ("which_columns",), ("under",)],
