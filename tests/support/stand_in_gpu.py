@@ -97,6 +97,10 @@ class Cuda:
     def is_available(self):
         return True
 
+    def is_initialized(self):
+        """PyTorch's own allocators hold nothing."""
+        return False
+
     def current_device(self):
         return 0
 
@@ -124,8 +128,9 @@ class Cuda:
 class StandIn(CUDADevice):
     """With `hasty_transfers` their stream runs as early as it could, which shows the opposite races."""
 
-    def __init__(self, memory=256 << 20, hasty_transfers=False, **properties):
-        self.cuda, self._host, self._hasty_transfers = Cuda(memory, **properties), Memory(), hasty_transfers
+    def __init__(self, memory=256 << 20, hasty_transfers=False, cuda=None, **properties):
+        self.cuda = cuda or Cuda(memory, **properties)
+        self._host, self._hasty_transfers = Memory(), hasty_transfers
         super().__init__(self.cuda, mock.Mock())
 
     def empty(self, *shape, dtype):

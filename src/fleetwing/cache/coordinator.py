@@ -259,6 +259,12 @@ class KVCacheCoordinator:
                 manager.keep_all()
             self.disk.flush()
 
+    def close(self) -> None:
+        """Gives back the secondary tier's memory, even if someone still holds this object."""
+        for pool in self.pools:
+            for block in pool.tree.by_hash.values():
+                block.data = None
+
     @property
     def free_blocks(self) -> int:
         return sum(pool.free for pool in self.pools)

@@ -330,6 +330,7 @@ class EngineLoop:
         with ExitStack() as cleanup:
             for runner in self._runners:
                 cleanup.callback(runner.close)
+            cleanup.callback(self._cache.close)
             cleanup.callback(self._core.close)
             cleanup.callback(self._cache.events.close)
             if disk := self._cache.disk:

@@ -1,6 +1,8 @@
 """Every call that needs a GPU: memory, copies, launches, streams, events and graphs.
 
-Work goes to the default stream, so it stays in order whichever thread asks for it.
+Work goes to the default stream, so it stays in order whichever thread asks for it. Engines in one process
+share that stream and the two beside it. Each has its own memory, so their work may interleave in any way,
+and replays, copies and waits take no lock. All else is done under `exclusive`.
 """
 
 import threading
@@ -8,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -30,7 +33,11 @@ if TYPE_CHECKING:
 
 _LEAST_WORDS = 1 << 16  # of a staging buffer
 _OLDEST = (8, 0)  # Ampere: the first with bf16 tensor cores and asynchronous copies
-_capturing = threading.Lock()  # PyTorch allows a process one capture at a time.
+# During a capture PyTorch allows no other, and cannot free its cache. Nor may two threads have Triton load
+# one kernel: the second would launch it before it is there.
+exclusive = threading.RLock()
+# PyTorch hands out 32 streams in turn. With two for each engine, a transfer could land in another's capture.
+_side_streams = WeakKeyDictionary[Any, tuple[Any, Any]]()
 # What is made in a caller's inference mode could not be written to by the engine's thread.
 _for_any_thread = torch.inference_mode(False)
 
@@ -60,7 +67,8 @@ class CUDADevice(Device):
                 '8.0 (Ampere, Jetson Orin) or later. Use device="cpu"'
             )
         try:
-            triton_driver.active.get_current_target()  # The first use builds a small C module.
+            with exclusive:
+                triton_driver.active.get_current_target()  # The first use builds a small C module.
         except Exception as error:
             raise ConfigError(
                 f"Triton cannot start ({error}). It needs a C compiler and Python's headers: "
@@ -72,7 +80,10 @@ class CUDADevice(Device):
         self.has_warp_groups = gpu.major >= 9
         self.is_shared = bool(gpu.is_integrated)
         self.kernels = f"Triton {triton.__version__}", "sm_{}{}".format(*self.capability)
-        self._transfers, self._captures = cuda.Stream(), cuda.Stream()
+        with exclusive:
+            if cuda not in _side_streams:
+                _side_streams[cuda] = cuda.Stream(), cuda.Stream()
+        self._transfers, self._captures = _side_streams[cuda]
 
     def settings(self, model: Model, config: EngineConfig) -> Settings:
         quantization = "none" if config.quantization == "auto" else config.quantization
@@ -116,12 +127,14 @@ class CUDADevice(Device):
 
     @_for_any_thread
     def empty(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
-        return torch.empty(shape, dtype=dtype, device="cuda")
+        with exclusive:
+            return torch.empty(shape, dtype=dtype, device="cuda")
 
     @_for_any_thread
     def pinned(self, size: int, dtype: torch.dtype) -> torch.Tensor:
         """Host memory that the GPU can read and write by itself. PyTorch rounds it up to a power of two."""
-        return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
+        with exclusive:
+            return torch.empty(size, dtype=dtype, device="cpu", pin_memory=True)
 
     def copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
         """Queues a copy between the GPU and pinned memory. Leave both alone until an event says so."""
@@ -137,8 +150,9 @@ class CUDADevice(Device):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
         try:
-            # A compiler that fuses as it likes would round the same sum differently in different tiles.
-            kernel[grid](*arguments, **constants, enable_fp_fusion=False)
+            with exclusive:
+                # A compiler that fuses as it likes would round the same sum differently in different tiles.
+                kernel[grid](*arguments, **constants, enable_fp_fusion=False)
         except OutOfResources:
             if constants.get("num_stages", 1) == 1:
                 raise
@@ -163,9 +177,9 @@ class CUDADevice(Device):
     @_for_any_thread
     def capture(self, launches: Callable[[], None]) -> CUDAGraph:
         """Records launches without running them. They may not allocate or wait, and must have run before."""
-        graph: CUDAGraph = self._cuda.CUDAGraph()
         # `torch.cuda.graph` would wait for the GPU and empty every cache, in the middle of serving.
-        with _capturing, self._cuda.stream(self._captures):
+        with exclusive, self._cuda.stream(self._captures):
+            graph: CUDAGraph = self._cuda.CUDAGraph()
             graph.capture_begin(capture_error_mode="thread_local")
             try:
                 launches()
@@ -174,9 +188,11 @@ class CUDADevice(Device):
         return graph
 
     def give_back(self) -> None:
-        """Returns what no tensor holds any more to the driver."""
-        with _capturing:
+        """Returns what no tensor holds any more to the driver, and pinned memory to the system."""
+        with exclusive:
             self._cuda.empty_cache()
+            if self._cuda.is_initialized():
+                torch._C._host_emptyCache()  # Older PyTorches have no public name for it.
 
 
 @contextmanager

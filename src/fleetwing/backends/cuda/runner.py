@@ -16,7 +16,7 @@ from xxhash import xxh3_128_hexdigest
 
 from fleetwing.backends.base import ModelRunner, choose_slot
 from fleetwing.backends.cuda.adapters import CUDAAdapters
-from fleetwing.backends.cuda.device import CUDADevice, StagingBuffer, StagingRing, room_for
+from fleetwing.backends.cuda.device import CUDADevice, StagingBuffer, StagingRing, exclusive, room_for
 from fleetwing.backends.cuda.linear import LOGIT_ROWS, ROW_CLASSES
 from fleetwing.backends.cuda.lowering import LoweredGraph, ModelResources
 from fleetwing.backends.cuda.profiling import OPERANDS
@@ -158,9 +158,12 @@ class CUDARunner(ModelRunner):
         try:
             self.device.finish()
         finally:
-            super().close()
-            self._passes = {}
-            vars(self).pop("resources", None)
+            with exclusive:  # Its graphs go now, and not whenever a collection runs, perhaps in a capture.
+                for executor in self._passes.values():
+                    executor.drop_recordings()
+                super().close()
+                self._passes = {}
+                vars(self).pop("resources", None)
         self.device.give_back()
 
     def _adapt(self) -> None:
@@ -300,7 +303,12 @@ class GraphExecutor:
     def _forget(self, shapes: list[StepShape] | None = None) -> None:
         """Drops recordings, as an address that they hold has changed. It waits, since one may be running."""
         self._device.finish()
-        for shape in list(self._recordings) if shapes is None else shapes:
-            del self._recordings[shape]
+        self.drop_recordings(shapes)
+
+    def drop_recordings(self, shapes: list[StepShape] | None = None) -> None:
+        """Drops those of these shapes, or all. None may be running."""
+        with exclusive:
+            for shape in list(self._recordings) if shapes is None else shapes:
+                del self._recordings[shape]
         # Other adapters or buffers can mean other kernels, which cannot be loaded during a capture.
         self._launched = set(self._recordings)
