@@ -115,7 +115,8 @@ def unpack_params(fields: Json) -> SamplingParams:
 def _unpack_retention(fields: Json | None) -> Retention | None:
     if fields is None:
         return None
-    return Retention(**fields | {"ranges": [RetentionRange(**span) for span in fields["ranges"]]})
+    fields = fields | {"ranges": [RetentionRange(**span) for span in fields["ranges"]]}
+    return Retention(**fields)
 
 
 def pack_pooling(request: EngineRequest) -> Json:
@@ -126,7 +127,8 @@ def pack_pooling(request: EngineRequest) -> Json:
 
 
 def unpack_pooling(fields: Json, prompt: list[int]) -> EngineRequest:
-    return EngineRequest(prompt=prompt, **fields | {"retention": _unpack_retention(fields["retention"])})
+    fields = fields | {"retention": _unpack_retention(fields["retention"])}
+    return EngineRequest(prompt=prompt, **fields)
 
 
 def pack_images(messages: object, images: Sequence["ImageHandle"]) -> Any:
