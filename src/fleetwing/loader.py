@@ -74,7 +74,7 @@ def fetch_if_usable(
         if is_here and config.device == "cuda":
             open_device(EngineConfig(device="cuda"))
         base = _shortened_to_fit(base, config, is_here)
-        check_fit(base, None, _sized(base, config, 0), is_here=is_here)
+        check_fit(base, None, sized_config(base, config, 0), is_here=is_here)
         if is_here and (name := _draft_name(base, config)):
             check_draft = partial(_check_draft_config, base, config)
             check_draft(_open_draft_source(name, base, check_draft))
@@ -118,7 +118,7 @@ def _shortened_to_fit(model: Model, config: EngineConfig, is_here: bool) -> Mode
     return model
 
 
-def _sized(model: Model, config: EngineConfig, largest_span: int) -> EngineConfig:
+def sized_config(model: Model, config: EngineConfig, largest_span: int) -> EngineConfig:
     """The config by which the model's runner and cache are sized."""
     if model.program.is_encoder_only:
         largest_span = min(config.max_model_len or model.trained_context, model.trained_context)
@@ -127,7 +127,7 @@ def _sized(model: Model, config: EngineConfig, largest_span: int) -> EngineConfi
 
 def _context_that_fits(model: Model, config: EngineConfig, is_here: bool) -> int:
     """0 if the model does not fit. Where no plan can be made yet, its trained context."""
-    sized = _sized(model, config, _USUAL_SPAN if model.program.encoder else 0)
+    sized = sized_config(model, config, _USUAL_SPAN if model.program.encoder else 0)
     try:
         plan = check_fit(model, None, sized, is_here=is_here)
     except ConfigError:
@@ -140,7 +140,7 @@ def open_engine(
 ) -> "tuple[Engine, CloudConnection | None]":
     """Loads the weights and starts an engine. `name` is the model as the user gave it."""
     draft = _find_draft(model, config)
-    sized = _sized(model, config, largest_span)
+    sized = sized_config(model, config, largest_span)
     plan = check_fit(model, draft, sized)
     if config.max_model_len is None and short_context(model.config.text()) == model.trained_context:
         logger.info(
@@ -178,7 +178,7 @@ def _affordable_mtp(base: Model, config: EngineConfig, length: int) -> MTPHead |
 def _start_engine(
     name: str, model: Model, config: EngineConfig, largest_span: int, draft: Draft | None
 ) -> "tuple[Engine, CloudConnection | None]":
-    sized = _sized(model, config, largest_span)
+    sized = sized_config(model, config, largest_span)
     if config.edge_layers:
         from fleetwing.backends.split.runner import open_split
     open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
@@ -339,7 +339,7 @@ def check_fit(
     if is_here and is_cpu and not any(_has_unknown_format(model, config) for model in models):
         return _plan_on_cpu(base, draft, config)
     if config.memory and config.memory < (
-        least := sum(_least_bytes(model, config, is_cpu) for model in models)
+        least := sum(least_weight_bytes(model, config, is_cpu) for model in models)
     ):
         raise ConfigError(
             f"memory is {format_size(config.memory)}, but the weights alone take at least "
@@ -367,7 +367,7 @@ def _has_unknown_format(model: Model, config: EngineConfig) -> bool:
     return model.source.is_quantized()
 
 
-def _least_bytes(model: Model, config: EngineConfig, pages_experts: bool) -> int:
+def least_weight_bytes(model: Model, config: EngineConfig, pages_experts: bool) -> int:
     tensors = model.program.all_tensors("matrix", "table")
     names = {name for tensor in tensors if tensor.experts == 1 or not pages_experts for name in tensor.names}
     is_stored = model.checkpoint.quant_method or _has_unknown_format(model, config)

@@ -63,6 +63,12 @@ def free_address_space() -> int | None:
     return limit and max(limit - _field(Path("/proc/self/status"), "VmSize:") * 1024, 0)
 
 
+def resident_memory() -> int:
+    """The bytes that this process has resident. Where the system tells only its peak, that."""
+    now = _field(Path("/proc/self/status"), "VmRSS:") * 1024
+    return now or peak_memory()
+
+
 def peak_memory() -> int:
     """The most bytes that this process has had resident."""
     if sys.platform == "win32":

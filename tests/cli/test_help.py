@@ -52,5 +52,4 @@ def test_the_bare_command_shows_three_that_parse(fleetwing):
     tried = [shlex.split(line)[1:] for line in ran.out.splitlines() if line.startswith("  fleetwing ")]
     assert ran.code == 0 and len(tried) == 3 and max(map(len, ran.out.splitlines())) < 80
     for name, *args in tried:
-        if name != "fit":
-            COMMANDS[name].make_context(name, args)
+        COMMANDS[name].make_context(name, args)

@@ -8,6 +8,7 @@ import typer
 from fleetwing.cli.bench import bench
 from fleetwing.cli.chat import chat
 from fleetwing.cli.evaluate import evaluate
+from fleetwing.cli.fit import fit
 from fleetwing.cli.help_pages import Command
 from fleetwing.cli.launch import launch, new_app
 from fleetwing.cli.reduce_vocab import reduce_vocab
@@ -33,6 +34,7 @@ app = new_app()
 app.command()(chat)
 app.command()(serve)
 app.command()(run)
+app.command()(fit)
 app.command()(bench)
 app.command("eval")(evaluate)
 app.command()(reduce_vocab)

@@ -114,13 +114,13 @@ def _open_folder(folder: Path, quant: str | None, is_draft: bool) -> ModelSource
     files = {entry.name for entry in folder.iterdir()}
     if quant or files.isdisjoint(huggingface.RepoFiles(is_draft).weights):
         files = files_in(folder)
-    if _means_gguf(files, quant, is_draft):
+    if means_gguf(files, quant, is_draft):
         return open_in(folder, names.choose_model(str(folder), files, quant), files, is_draft)
     huggingface.RepoFiles(is_draft).check_names(str(folder), files)
     return huggingface.HuggingFaceSource(folder, is_draft)
 
 
-def _means_gguf(files: set[str], quant: str | None, is_draft: bool) -> bool:
+def means_gguf(files: set[str], quant: str | None, is_draft: bool) -> bool:
     """Where there are both kinds of weights, only a quant asks for GGUF."""
     has_others = not files.isdisjoint(huggingface.RepoFiles(is_draft).weights)
     return quant is not None or (not has_others and bool(names.model_names(files)))
@@ -145,7 +145,7 @@ class _RepoFiles:
         return (self._gguf if self._gguf.source else self._folder).optional_files(snapshot)
 
     def download(self, repo: hub.Repository) -> None:
-        (self._gguf if _means_gguf(repo.files, self._quant, self._is_draft) else self._folder).download(repo)
+        (self._gguf if means_gguf(repo.files, self._quant, self._is_draft) else self._folder).download(repo)
 
     def source(self, snapshot: Path) -> ModelSource:
         return self._gguf.source or huggingface.HuggingFaceSource(snapshot, self._is_draft)

@@ -54,9 +54,7 @@ def choose_model(place: str, names: Collection[str], quant: str | None) -> str:
     if not models:
         raise ModelError(f"{place} has no GGUF model, so it has no quant {quant}")
     offered = found or models
-    quants = [_label(name)[1] for name in offered]
-    are_distinct = all(quants) and len({each.lower() for each in quants}) == len(quants)
-    choices = quants if are_distinct and _is_one_model(offered) else offered
+    choices = labels(offered)
     listed = ", ".join(map(ascii, choices[:_MOST_LISTED])).replace("'", "") + ", ..." * (
         len(choices) > _MOST_LISTED
     )
@@ -73,6 +71,13 @@ def quant_names(models: Collection[str]) -> dict[str, str]:
 def stem(name: str) -> str:
     """A file's name without its folder, its part's number and its ending."""
     return _PART.sub(r"\1\4", PurePosixPath(name).name)[: -len(".gguf")]
+
+
+def labels(models: list[str]) -> list[str]:
+    """What to write after a colon for each model: its quant if that tells them apart, or else its name."""
+    quants = [_label(name)[1] for name in models]
+    are_distinct = all(quants) and len({each.lower() for each in quants}) == len(quants)
+    return quants if are_distinct and _is_one_model(models) else models
 
 
 def named(models: Collection[str], quant: str) -> list[str]:
