@@ -21,6 +21,7 @@ from fleetwing.ir.ops import Activation, CacheSlots, Heads, MaskKind, NormKind, 
 from fleetwing.ir.pooling import Pooling
 from fleetwing.ir.program import Graph, Layer, Program
 from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.pooling import PoolingConfig
 
 ENCODER_ONLY_SLOTS = CacheSlots(0, EncoderOnlySpec())  # Every layer of such a model uses these in turn.
 
@@ -29,12 +30,18 @@ class Tracer:
     """The builder of one Graph. `windows` and `sink_tokens` are the user's, and repeat over the layers.
 
     `context` is the most tokens that the model is set up to read, by which LongRoPE chooses its factors.
+    `pooling` is how its files say that it embeds or reranks.
     """
 
     def __init__(
-        self, checkpoint: Checkpoint, windows: Sequence[int | None], sink_tokens: int, context: int = 0
+        self,
+        checkpoint: Checkpoint,
+        windows: Sequence[int | None],
+        sink_tokens: int,
+        context: int = 0,
+        pooling: PoolingConfig | None = None,
     ) -> None:
-        self.checkpoint, self.context = checkpoint, context
+        self.checkpoint, self.context, self.pooling = checkpoint, context, pooling
         self._windows = windows
         self._sink_tokens = sink_tokens
         self._ops: list[Op] = []

@@ -4,7 +4,9 @@ A family is one function of a config and a `Tracer`. It computes nothing: it nam
 and records ops, as a Program that any back end can run. `FAMILIES` finds it by `model_type`.
 """
 
+import logging
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,7 +26,9 @@ from fleetwing.models import (
     lfm2,
     llama,
     mistral3,
+    modernbert,
     nemotron_h,
+    nomic_bert,
     phi3,
     qwen,
     qwen_hybrid,
@@ -39,6 +43,10 @@ from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import AssumedCheckpoint, Checkpoint
 from fleetwing.sources.config import ModelConfig
+from fleetwing.sources.pooling import PoolingConfig
+from fleetwing.sources.sentence_transformers import only_pools
+
+logger = logging.getLogger("fleetwing")
 
 
 class Family(NamedTuple):
@@ -50,6 +58,16 @@ class Family(NamedTuple):
     sequence_format: type[SequenceFormat] = SequenceFormat
     # For a family that many run for text alone: it traces a checkpoint whose tower is missing or unusable.
     without_tower: Callable[[ModelConfig, Tracer], Program] | None = None
+    context: Callable[[ModelConfig], int] = trained_context  # from the text model's config
+
+    @property
+    def architectures(self) -> list[str]:
+        """Also the classes of an embedding model or a reranker, and of an encoder with its training head."""
+        stem = re.sub(r"(For[A-Z]\w+|Model)$", "", self.architecture)
+        ends = ("Model", "ForSequenceClassification")
+        if self.architecture.endswith("Model"):
+            return [stem + end for end in (*ends, "ForMaskedLM", "ForPreTraining")]
+        return [self.architecture, *(stem + text + end for text in ("", "Text") for end in ends)]
 
 
 # By `model_type`.
@@ -118,7 +136,14 @@ FAMILIES = {
     "qwen2_5_vl": Family("Qwen2_5_VLForConditionalGeneration", qwen_vl.qwen2_5_vl, qwen_vl.DEFAULTS),
     "qwen3_vl": Family("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl, qwen_vl.DEFAULTS_3),
     "internvl": Family("InternVLForConditionalGeneration", internvl.internvl, qwen.DEFAULTS),
-    "bert": Family("BertModel", bert.bert),
+    "bert": Family("BertModel", bert.bert, bert.DEFAULTS),
+    "roberta": Family("RobertaModel", bert.roberta, context=bert.roberta_context),
+    "xlm-roberta": Family("XLMRobertaModel", bert.roberta, context=bert.roberta_context),
+    "camembert": Family("CamembertModel", bert.roberta, context=bert.roberta_context),
+    "mpnet": Family("MPNetModel", bert.mpnet, context=bert.mpnet_context),
+    "distilbert": Family("DistilBertModel", bert.distilbert, bert.DEFAULTS),
+    "nomic_bert": Family("NomicBertModel", nomic_bert.nomic_bert, context=nomic_bert.context),
+    "modernbert": Family("ModernBertModel", modernbert.modernbert, modernbert.DEFAULTS),
     "t5": Family("T5ForConditionalGeneration", t5.t5, t5.DEFAULTS, t5.EncoderDecoderFormat),
 }
 
@@ -176,24 +201,54 @@ def trace_model(
     from_config: bool = False,
 ) -> Model:
     """Checks a source and traces its model. No weight is read yet, and `from_config` needs none there."""
+    family = _family_of(source.config)
+    trace = partial(_trace, source, family, attention_window, sink_tokens, max_model_len, from_config)
+    try:
+        if pooling := source.pooling():
+            return trace(pooling)
+    except ModelError as error:
+        if only_pools(source.config) or family.architecture.endswith("Model"):
+            raise
+        try:
+            model = trace(None)
+        except ModelError:
+            raise error from None
+        if not from_config:
+            logger.warning("The model generates, but cannot embed or rerank. %s", error)
+        return model
+    return trace(None)
+
+
+def _trace(
+    source: ModelSource,
+    family: Family,
+    attention_window: Sequence[int | None] | None,
+    sink_tokens: int,
+    max_model_len: int | None,
+    from_config: bool,
+    pooling: PoolingConfig | None,
+) -> Model:
     config = source.config
-    _, forward, defaults, sequence_format, without_tower = _family_of(config)
-    context = trained_context(config.text(defaults))
+    _, forward, defaults, sequence_format, without_tower, stated_context = family
+    context = stated_context(config.text(defaults))
     is_long = takes_long_factors(config, max_model_len, attention_window)
     context = context if is_long else min(context, short_context(config.text(defaults)) or context)
-    if (pooling := source.pooling()) and pooling.max_tokens:
-        context = min(context, max(pooling.max_tokens, max_model_len or 0))
     windows = [window or None for window in attention_window or [None]]
     _check_windows(windows, sink_tokens, context)
 
     def trace(forward: Callable[[ModelConfig, Tracer], Program]) -> Model:
         checkpoint = AssumedCheckpoint(source) if from_config else source.checkpoint()
         checkpoint.variant = "long_factor" if is_long else ""
-        program = forward(config, Tracer(checkpoint, windows, sink_tokens, context))
+        program = forward(config, Tracer(checkpoint, windows, sink_tokens, context, pooling))
+        if pooling and not program.pooling:
+            config.refuse("model_type", "this family neither embeds nor reranks")
         _check_windows_fit(program, windows)
         vocab_size = checkpoint.tensors[program.ops_of(Embed)[0].table].shape[0]
         vocab_size = program.head.output.width if program.head else vocab_size
-        return Model(program, checkpoint, vocab_size, context, config, sequence_format(config))
+        length = context
+        if pooling and pooling.max_tokens and not program.head:
+            length = min(context, max(pooling.max_tokens, max_model_len or 0))
+        return Model(program, checkpoint, vocab_size, length, config, sequence_format(config))
 
     if without_tower is None:
         return trace(forward)
@@ -222,8 +277,9 @@ def _family_of(config: ModelConfig) -> Family:
     if config.as_dict().get("model_type") == "internvl_chat":
         config.refuse("model_type", internvl.USE_CONVERTED)
     family = FAMILIES[config.choice("model_type", FAMILIES)]
-    if family.architecture not in (config.names("architectures") or [family.architecture]):
-        config.refuse("architectures", f"supported: {family.architecture}")
+    if set(family.architectures).isdisjoint(config.names("architectures") or [family.architecture]):
+        shown = (name for name in family.architectures if name == family.architecture or "Text" not in name)
+        config.refuse("architectures", f"supported: {', '.join(shown)}")
     return family
 
 
@@ -244,6 +300,8 @@ def _check_windows_fit(program: Program, windows: list[int | None]) -> None:
     layers = program.cached_attention
     if not layers:
         raise ModelError("The model has no attention layer. Recurrent layers are supported only beside some")
+    if program.is_encoder_only and any(windows):
+        raise ConfigError("attention_window cannot be used with this model, which attends in both directions")
     if len(windows) > len(layers):
         raise ConfigError(
             f"attention_window lists {len(windows)} windows, but the model has {len(layers)} layers "

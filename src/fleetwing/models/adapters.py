@@ -23,13 +23,21 @@ from fleetwing.sources.adapters import (
     open_adapter,
 )
 
-_WRAPPERS = re.compile(r"^((language_|text_)?model\.|backbone\.)+")
+_WRAPPERS = re.compile(r"^((language_|text_)?model\.|(backbone|(nomic_|distil)?bert|roberta|mpnet)\.)+")
 _SPELLINGS = {
     "vision_tower.vision_model.": "vision_tower.",
     "vision_embedder.": "embed_vision.",
     ".multimodal_embedder.": ".",
     ".block_sparse_moe.": ".mlp.",
     ".router.layer": ".router",
+}
+_NOMIC_SPELLINGS = {
+    "encoder.": "",
+    ".attn.Wqkv.": ".self_attn.",
+    ".attn.out_proj": ".self_attn.o_proj",
+    ".fc11": ".up_proj",
+    ".fc12": ".gate_proj",
+    ".fc2": ".down_proj",
 }
 
 
@@ -46,10 +54,16 @@ def read_adapter(path: Path, model: Model) -> Adapter:
     file = open_adapter(path, model.program.cached_attention[0].heads.size)
     _check_other_tensors(file, model)
     targets, unread = _targets(model), _unread_layers(model)
+    pooled = _pooled_layers(model)
     delta_nets = model.program.ops_of(DeltaNet)
     layers: dict[str, LoRAFactors] = {}
     digest = hashlib.sha256()
     for layer in sorted(file.layers):
+        if _plain(layer) in pooled:
+            raise ModelError(
+                f"{file.path} adapts {layer}, which comes after the pooling. Adapters cannot change that: "
+                "merge this one into the model's weights"
+            )
         if not (parts := targets.get(_plain(layer))):
             if _plain(layer) in unread:
                 continue  # It has no effect on the answer, and nor has its adapter.
@@ -96,6 +110,8 @@ def _targets(model: Model) -> dict[str, list[_Target]]:
         if whole == f"{module.rpartition('.')[0]}.weight":
             part = _Target(module, whole, np.concatenate(runs))
             targets[_plain(whole.removesuffix(".weight"))].append(part)
+            if module.endswith("_proj"):  # `transformers` holds such a part as a layer of its own.
+                targets[_plain(module)] = [_Target(module, weight, slice(None))]
         else:
             targets[_plain(module)] = [
                 _Target(module, weight, model.checkpoint.row_orders.get(weight, slice(None)))
@@ -111,6 +127,14 @@ def _stored_shape(model: Model, derived: str) -> tuple[int, ...]:
     return model.checkpoint.tensors[model.checkpoint.lineage(derived)[1]].shape
 
 
+def _pooled_layers(model: Model) -> set[str]:
+    """The layers of a reranker's classifier, or the head that its score is cut from."""
+    pooling, head = model.program.pooling, model.program.head
+    names = {each for name in (pooling.tensors if pooling else ()) for each in model.checkpoint.lineage(name)}
+    layers = {_plain(name).removesuffix(".weight") for name in names}
+    return layers | {*head.modules} if head and head.weights[0] in names else layers
+
+
 def _unread_layers(model: Model) -> set[str]:
     """The layers of a tower that is left unread, and the keys and values of one that shares others'."""
     program, checkpoint = model.program, model.checkpoint
@@ -124,7 +148,7 @@ def _unread_layers(model: Model) -> set[str]:
 def _plain(layer: str) -> str:
     """`transformers` has moved towers and renamed routers, so adapters and weights name them apart."""
     layer = _WRAPPERS.sub("", layer)
-    for spelling, plain in _SPELLINGS.items():
+    for spelling, plain in (_NOMIC_SPELLINGS if layer.startswith("encoder.layers.") else _SPELLINGS).items():
         layer = layer.replace(spelling, plain)
     return layer
 

@@ -35,10 +35,12 @@ def gemma3_text(config: ModelConfig, tracer: Tracer, host: Host = ALONE) -> Prog
     for key in ("attn_logit_softcapping", "final_logit_softcapping"):
         if key in text:
             text.refuse(key, "soft-capping is not implemented, and Gemma 3 is trained without it")
-    if text.flag("use_bidirectional_attention", False):
-        text.refuse("use_bidirectional_attention", "that is an embedding model, which writes no text")
     bias, period = text.flag("attention_bias", False), text.count("sliding_window_pattern", 6)
     scale, window = text.number("query_pre_attn_scalar", 256) ** -0.5, text.count("sliding_window")
+    if text.flag("use_bidirectional_attention", False):  # as in EmbeddingGemma
+        if tracer.pooling is None or host is not ALONE:
+            text.refuse("use_bidirectional_attention", "only a text model that embeds or reranks has it")
+        text, window = text.with_values({"is_causal": False}), window // 2
     slides = sliding_layers(text, lambda index: (index + 1) % period != 0)
     norm = Normalization.from_config(text, tracer, offset=1.0)
     full, sliding = (

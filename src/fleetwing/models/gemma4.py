@@ -119,7 +119,7 @@ def _attention(
     """The mixer of the sliding layers, or of the full ones."""
     key, bias = "use_bidirectional_attention", config.flag("attention_bias", False)
     if key in config and config.choice(key, ["vision", "all"]) == "all":
-        config.refuse(key, "that is an embedding model, which writes no text")
+        config.refuse(key, "in this family, text tokens attend only to earlier ones")
     kind = "sliding_attention" if is_sliding else "full_attention"
     if kind not in config.section("rope_parameters"):
         config.refuse("rope_parameters", f"it must have a section for {kind}")

@@ -145,9 +145,16 @@ def _position_bias(config: ModelConfig, tracer: Tracer, stack: str) -> str:
         config.refuse("relative_attention_num_buckets", "it must be at least 4")
     if not count // 2 < radius <= 1 << 16:
         config.refuse("relative_attention_max_distance", f"it must be from {count // 2 + 1} to {1 << 16}")
+    return bias_by_distance(tracer, path, heads, count, radius, is_causal=stack != "encoder")
+
+
+def bias_by_distance(
+    tracer: Tracer, path: str, heads: int, count: int, radius: int, *, is_causal: bool
+) -> str:
+    """An Attention op's bias, from a table of `count` buckets that reach as far as `radius`."""
     stored = tracer.tensor(f"{path}.relative_attention_bias.weight", count, heads)
     offsets = range(-radius, radius + 1)
-    if stack == "encoder":
+    if not is_causal:
         buckets = [
             _bucket(abs(offset), count // 2, radius) + (offset > 0) * (count // 2) for offset in offsets
         ]

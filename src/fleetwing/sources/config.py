@@ -114,9 +114,9 @@ def _is_finite(value: Any) -> bool:
     return type(value) in (int, float) and -math.inf < value < math.inf
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json_value(path: Path) -> Any:
     try:
-        content = json.loads(decode_text(path.read_bytes()))
+        return json.loads(decode_text(path.read_bytes()))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}") from error
     except json.JSONDecodeError as error:
@@ -125,7 +125,10 @@ def read_json(path: Path) -> dict[str, Any]:
         ) from error
     except (EncodingError, ValueError, RecursionError) as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
         raise ModelError(f"{path} must hold a JSON object, not a {type(content).__name__}")
     return content
 

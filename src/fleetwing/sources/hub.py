@@ -55,10 +55,13 @@ class Repository:
     def begin_download(self, absent: Iterable[str]) -> None:
         """Records the optional files that the commit lacks, so that no later start asks for them."""
         logger.info("Fetching what is missing of %s into %s", self.name, self._storage)
-        marks = self._storage / ".no_exist" / self.commit
-        for name in absent:
-            marks.mkdir(parents=True, exist_ok=True)
-            (marks / name).touch()
+        self.mark_absent(absent)
+
+    def mark_absent(self, names: Iterable[str]) -> None:
+        for name in names:
+            mark = self._storage / ".no_exist" / self.commit / name
+            mark.parent.mkdir(parents=True, exist_ok=True)
+            mark.touch()
 
     def open(self, name: str) -> Any:
         """One file as a stream with a `size`. Only what is read from it is downloaded."""
@@ -125,17 +128,22 @@ def cache_folder() -> Path:
     return path
 
 
+def is_unfetched(folder: Path, name: str) -> bool:
+    """Whether the folder is a snapshot that lacks this file, which its repository may have."""
+    storage, commit = folder.parent.parent, folder.name
+    if folder.parent.name != "snapshots" or not _COMMIT.fullmatch(commit):
+        return False
+    if any((storage / part / commit / name).exists() for part in ("snapshots", ".no_exist")):
+        return False
+    with suppress(ModelError, KeyError, TypeError):  # Newer hub clients keep the commit's list of files.
+        return name in read_json(storage / "trees" / f"{commit}.json")["files"]
+    return True
+
+
 def _fill_in(repo: str, commit: str, storage: Path, selection: Selection) -> None:
     """Another tool may have fetched only what it needed, and a skipped file can hold the EOS ids."""
-    missing = [
-        name
-        for name in selection.optional_files(storage / "snapshots" / commit)
-        if not any((storage / part / commit / name).exists() for part in ("snapshots", ".no_exist"))
-    ]
-    if missing:
-        with suppress(ModelError, KeyError, TypeError):  # Newer hub clients keep the commit's list of files.
-            listed = read_json(storage / "trees" / f"{commit}.json")["files"]
-            missing = [name for name in missing if name in listed]
+    snapshot = storage / "snapshots" / commit
+    missing = [name for name in selection.optional_files(snapshot) if is_unfetched(snapshot, name)]
     if not missing:
         return
     try:

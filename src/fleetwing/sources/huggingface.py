@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 from fleetwing.errors import ModelError
-from fleetwing.sources import hub
+from fleetwing.sources import hub, sentence_transformers
 from fleetwing.sources.base import EAGLE_TENSOR, ModelSource, StoredTokenizer
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig, read_json, read_optional_json, read_template
+from fleetwing.sources.pooling import PoolingConfig
 from fleetwing.sources.quantized.layers import merge_quantized_layers
 from fleetwing.sources.quantized.schemes import SCHEME_FILES, scheme_in_config, scheme_in_own_file
 from fleetwing.sources.safetensors import converted_pickle, read_safetensors
@@ -75,7 +76,7 @@ class HuggingFaceSource(ModelSource):
     def checkpoint(self) -> Checkpoint:
         files = self.weight_files()
         tensors = (tensor for file in files for tensor in read_safetensors(file).tensors.values())
-        checkpoint = Checkpoint(self, files, tensors)
+        checkpoint = Checkpoint(self, files, [*tensors, *sentence_transformers.module_tensors(self.path)])
         if EAGLE_TENSOR not in checkpoint.tensors:  # A head is plain, whatever its config has copied.
             merge_quantized_layers(checkpoint)
         return checkpoint
@@ -133,6 +134,13 @@ class HuggingFaceSource(ModelSource):
             )
         return ModelConfig(read_json(older), file=older.name)
 
+    def pooling(self) -> PoolingConfig | None:
+        return self._pooling
+
+    @cached_property
+    def _pooling(self) -> PoolingConfig | None:
+        return sentence_transformers.read_pooling(self)
+
     def sidecar(self, name: str) -> Path:
         return self.path / name
 
@@ -146,7 +154,7 @@ class HuggingFaceSource(ModelSource):
         raise ModelError(f"{self.path} has neither {_WEIGHTS} nor {_INDEX}")
 
     def config_files(self) -> list[Path]:
-        return self._existing(("config.json", *SCHEME_FILES))
+        return self._existing(("config.json", *SCHEME_FILES, *sentence_transformers.file_names(self.path)))
 
     def processor_files(self) -> list[Path]:
         return [*self._existing(_PROCESSOR_FILES), *sorted(self.path.glob(_NAMED_TEMPLATES))]
@@ -286,6 +294,8 @@ class RepoFiles(NamedTuple):
         return (_WEIGHTS, _INDEX, _PICKLE) if self.is_draft else (_WEIGHTS, _INDEX)
 
     def check_names(self, model: str, names: Collection[str]) -> None:
+        if sentence_transformers.MODULES in names and "config.json" not in names:
+            raise ModelError(f"{model} {sentence_transformers.IN_SUBFOLDER}")
         if not any(name in names for name in self.weights):
             advice = other_format(names)
             raise ModelError(
@@ -303,7 +313,8 @@ class RepoFiles(NamedTuple):
     def optional_files(self, snapshot: Path) -> list[str]:
         source = HuggingFaceSource(snapshot)
         for_images = _IMAGE_FILES if "vision_config" in source.config else ()
-        names = (*self.optional, *for_images, *_named_by_config(source))
+        for_pooling = [] if self.is_draft else sentence_transformers.needed_names(source)
+        names = (*self.optional, *for_images, *for_pooling, *_named_by_config(source))
         return [name for name in names if not _is_superseded(snapshot / name)]
 
     def download(self, repo: hub.Repository) -> None:
@@ -312,12 +323,15 @@ class RepoFiles(NamedTuple):
             problem = _ONLY_TEKKEN if "tekken.json" in repo.files else f"has no {lacking[0]}"
             raise ModelError(f"{repo.name} {problem}")
         source, could_run = HuggingFaceSource(repo.snapshot), self.can_run(repo.snapshot)
-        wanted = {*self.optional, *_IMAGE_FILES}
+        wanted = {*self.optional, *_IMAGE_FILES, *sentence_transformers.USUAL_FILES}
         repo.begin_download(absent=wanted - repo.files)
         wanted |= {*SCHEME_FILES, *filter(_NAMED_TEMPLATE.fullmatch, repo.files)}
         # Optional files go first, so a download that breaks off leaves nothing that could run without them.
         repo.fetch(*sorted(wanted & repo.files), *self.required)
         repo.fetch(*repo.files.intersection(_named_by_config(source)))
+        for_pooling = sentence_transformers.file_names(repo.snapshot)
+        repo.mark_absent(set(for_pooling) - repo.files)
+        repo.fetch(*(name for name in for_pooling if name in repo.files - wanted))
         if self.check and not could_run:
             self.check(source)
         if _WEIGHTS not in repo.files and _INDEX in repo.files:

@@ -1,11 +1,11 @@
-"""Causal self-attention with rotary positions: the mixer of Llama and its relatives."""
+"""Self-attention with rotary positions: the mixer of Llama and its relatives."""
 
 from collections.abc import Callable
 from operator import truediv
 
 from fleetwing.errors import ModelError
 from fleetwing.ir.ops import CacheSlots, Gate, HeadNorms, Heads, QueryGrowth, Value
-from fleetwing.ir.tracer import Tracer
+from fleetwing.ir.tracer import ENCODER_ONLY_SLOTS, Tracer
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.rope import ThreeAxes, read_rope, rope_axes, trained_context
 from fleetwing.sources.base import ROPE_FACTORS
@@ -42,6 +42,8 @@ class SelfAttention:
         self._projections, self._has_sink_logits = "qk" if keys_are_values else "qkv", has_sink_logits
         self._query_growth, self._looks_ahead = query_growth, looks_ahead
         self._has_output_gate = has_output_gate
+        # Then tokens see both ways, and a window is how far to each side.
+        self._is_encoder_only = tracer.pooling is not None and not config.flag("is_causal", True)
         self._heads = heads = _read_heads(config)
         self._frequencies, self._gain = read_rope(
             config,
@@ -74,7 +76,9 @@ class SelfAttention:
     ) -> Value:
         tracer, heads, norm = self._tracer, self._heads, self._head_norm
         qkv = self._project(path, x, "q" if shares_kv else self._projections)
-        if not shares_kv:
+        if self._is_encoder_only:
+            self._slots = ENCODER_ONLY_SLOTS
+        elif not shares_kv:
             # A window that holds the whole context never moves, and the cache has less to do without it.
             self._slots = tracer.kv_slots(window if window and window < self._context else None)
         frequencies, gain = (self._frequencies, self._gain) if turns else ((), 1)
@@ -87,6 +91,8 @@ class SelfAttention:
             scale=self._scale * (gain if is_whole else 1),
             rotary_gain=1 if is_whole else gain,
             cache=self._slots,
+            mask="all" if self._is_encoder_only else "causal",
+            radius=window if self._is_encoder_only else None,
             axes=self._axes,
             norms=norms and norms._replace(values=self._norms_values and not shares_kv),
             sink_logits=tracer.tensor(f"{path}.sinks", heads.query) if self._has_sink_logits else None,

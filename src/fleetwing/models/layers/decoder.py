@@ -1,15 +1,21 @@
-"""What lies around a decoder's layers: the embedding, the final norm and the head, which may be tied."""
+"""What lies around a decoder's layers: the embedding, the final norm, and the head or the pooling."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+from fleetwing.errors import ModelError
 from fleetwing.ir.ops import Overlay, Value
+from fleetwing.ir.pooling import Pooling
 from fleetwing.ir.program import Graph, Program
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
+from fleetwing.models.layers.pooling import dense, logit_score, scoring, stored_pooling
 from fleetwing.models.layers.rope import ThreeAxes
+from fleetwing.sources.checkpoint import AssumedCheckpoint
 from fleetwing.sources.config import ModelConfig
+from fleetwing.sources.pooling import MODULE_TENSORS, DenseModule, PoolingConfig
+from fleetwing.sources.sentence_transformers import only_pools
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +40,7 @@ class Host:
 
 
 ALONE = Host()
+_MAY_SEE_BOTH_WAYS = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
 _OLDER_TYPES = {"mamba": "linear_attention", "attention": "full_attention"}
 
 
@@ -53,10 +60,14 @@ def decoder(
 
     `config` is the text model's own, from `ModelConfig.text`.
     """
-    if not config.flag("is_causal", True):
-        config.refuse("is_causal", "that is an embedding model, which writes no text")
+    stored, is_causal = tracer.pooling, config.flag("is_causal", True)
+    if not is_causal and not (stored and config.as_dict().get("model_type") in _MAY_SEE_BOTH_WAYS):
+        families = ", ".join(_MAY_SEE_BOTH_WAYS)
+        config.refuse("is_causal", f"only embedding models and rerankers of {families} attend both ways")
+    # Saved without its head, a model has no prefix either.
+    prefix = "" if stored and f"{embedding}.weight" in tracer.checkpoint.tensors else f"{host.prefix}."
     width, vocab_size = config.count("hidden_size"), config.count("vocab_size")
-    table = f"{host.prefix}.{embedding}"
+    table = prefix + embedding
     if is_tied := _is_tied(config):
         table = tracer.saved_as(table, host.head)  # Tools differ in which of the two they keep.
     overlays = len(host.encoder.taps) if host.encoder else 0
@@ -67,17 +78,56 @@ def decoder(
     x = overlaid(tracer.embed(table, vocab_size, width, scale=embedding_scale), 0)
     for index in range(config.count("num_hidden_layers")):
         tracer.begin_layer(x)
-        x = overlaid(layer(index, f"{host.prefix}.layers.{index}", x), index + 1)
+        x = overlaid(layer(index, f"{prefix}layers.{index}", x), index + 1)
 
     def spare(tensor: str) -> bool:
         """Some tools save a tied head a second time, and old ones saved the rotary table."""
-        return tensor == f"{host.head}.weight" or tensor.endswith("rotary_emb.inv_freq") or host.spare(tensor)
+        is_old = tensor == f"{host.head}.weight" or tensor.endswith("rotary_emb.inv_freq")
+        return is_old or tensor.startswith(MODULE_TENSORS) or host.spare(tensor)
 
-    x = norm(f"{host.prefix}.{final_norm}", x)
+    x = norm(prefix + final_norm, x)
     tied_to = tied(tracer, host.head, table) if is_tied else None
+    pooling = None
+    if stored:
+        _check_pooling(config, stored, norm, soft_cap)
+        pooling = _pooling(config, tracer, stored, tied_to or host.head)
+        has_head = is_tied or f"{host.head}.weight" in tracer.checkpoint.tensors
+        has_head = has_head or isinstance(tracer.checkpoint, AssumedCheckpoint)
+        if not (prefix and has_head) or only_pools(tracer.checkpoint.source.config):
+            return replace(tracer.finish_pooled(x, pooling, spare=spare), encoder=host.encoder)
     return tracer.finish(
-        x, host.head, vocab_size, tied_to=tied_to, spare=spare, encoder=host.encoder, soft_cap=soft_cap
+        x,
+        host.head,
+        vocab_size,
+        tied_to=tied_to,
+        spare=spare,
+        encoder=host.encoder,
+        soft_cap=soft_cap,
+        pooling=pooling,
     )
+
+
+def _pooling(config: ModelConfig, tracer: Tracer, stored: PoolingConfig, head: str) -> Pooling:
+    width = config.count("hidden_size")
+    if stored.score_tokens:
+        score = logit_score(tracer, stored.score_tokens, head, config.count("vocab_size"), width)
+    elif stored.has_classifier:
+        score = dense(tracer, DenseModule("score", 1), width)
+    else:
+        return stored_pooling(tracer, stored, width)
+    return scoring(stored, ("lasttoken",), [score])
+
+
+def _check_pooling(config: ModelConfig, stored: PoolingConfig, norm: Normalization, soft_cap: float) -> None:
+    if stored.score_tokens:
+        if soft_cap:
+            config.refuse("final_logit_softcapping", "a reranker's logits are not capped")
+        return
+    if norm.scale != 1:
+        raise ModelError("This family scales its last hidden states for its head, so they cannot be pooled")
+    # Such code often turns a decoder's attention both ways, which no setting shows.
+    if "AutoModel" in config.section("auto_map") and "is_causal" not in config and stored.task == "embed":
+        config.refuse("auto_map", "the model's own code is not run. Set is_causal to say how it attends")
 
 
 def read_layer_types(config: ModelConfig, supported: Collection[str], key: str = "layer_types") -> list[str]:

@@ -53,7 +53,7 @@ class MLP:
         """What the projection down multiplies."""
         ups = [f"{path}.{module}" for module in self.modules[:-1]]
         if self.is_fused:
-            ups = self.tracer.split(ups[0], x.width, {"gate": self.inner, "up": self.inner})
+            ups = self.tracer.split(ups[0], x.width, {"gate": self.inner, "up": self.inner}, bias=self.bias)
         widths, gated = dict.fromkeys(ups, self.inner), len(ups) == 2
         if gated and self._differ_in_type(ups, x.width):
             gate, up = (self.tracer.linear(x, {module: self.inner}, bias=self.bias) for module in ups)
