@@ -35,7 +35,7 @@ def answer(folder, windows=None, **options):
 
 
 def files_in(cache):
-    return sorted(path for path in cache.rglob("*") if path.is_file())
+    return sorted(path for path in cache.rglob("*") if path.is_file() and path.parent.name != "owners")
 
 
 def flipped(content, index):

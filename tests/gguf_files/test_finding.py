@@ -1,5 +1,6 @@
 """How a name leads to a model's files: paths, split files, folders and the hub."""
 
+import json
 import shutil
 
 import pytest
@@ -8,11 +9,14 @@ from gguf_files.making import rewrite
 from gguf_files.test_families import save_vision_model
 from huggingface_hub import constants, hf_hub_download
 from support.hub import REPO, mock_hub
+from support.stores import private_home, put, put_ollama
 
 from fleetwing import LLM, ConfigError, ModelError
 from fleetwing.models import fetch_model, load_model
+from fleetwing.models.support import local_support
 from fleetwing.sources import open_source
 from fleetwing.sources.gguf.names import choose_model
+from fleetwing.sources.local import local_models
 
 PUBLISHED = [
     *("README.md", "M-Q4_K_M.gguf", "M-UD-Q4_K_M.gguf", "M-UD-Q4_K_XL.gguf", "M.q8_0.gguf", "M-IQ4_XS.gguf"),
@@ -150,3 +154,16 @@ def test_parts_in_a_folder_and_one_tower_are_downloaded(hub, tmp_path, convert):
     files = fetch_model(f"{REPO}:F16").weight_files()
     for name in f"{files[2].parent}:F16", files[1]:  # The same layout works as a folder.
         assert open_source(name).weight_files() == files
+
+
+def test_a_manifest_names_the_tower_in_ollama_s_store_and_llama_cpp_s_cache(tmp_path, convert, monkeypatch):
+    _, file, tower = save_vision_model(tmp_path, convert, "SmolVLM")
+    home = private_home(tmp_path / "home", monkeypatch)
+    put_ollama(home / ".ollama/models", "seer/latest", model=file.read_bytes(), projector=tower.read_bytes())
+    put(home / ".cache/llama.cpp/acme_repo_seer-F16.gguf", file.read_bytes())
+    put(home / ".cache/llama.cpp/acme_repo_mmproj-F16.gguf", tower.read_bytes())
+    listed = {"ggufFile": {"rfilename": "seer-F16.gguf"}, "mmprojFile": {"rfilename": "mmproj-F16.gguf"}}
+    put(home / ".cache/llama.cpp/manifest=acme=repo=latest.json", json.dumps(listed))
+    size = file.stat().st_size + tower.stat().st_size
+    found = [(model.name, model.size, local_support(model).uses) for model in local_models()]
+    assert found == [(name, size, ("chat", "images")) for name in ("seer:latest", "acme_repo_seer-F16")]

@@ -11,7 +11,10 @@ from fleetwing.cli.evaluate import evaluate
 from fleetwing.cli.fit import fit
 from fleetwing.cli.help_pages import Command
 from fleetwing.cli.launch import launch, new_app
+from fleetwing.cli.list_models import list_models
+from fleetwing.cli.pull import pull
 from fleetwing.cli.reduce_vocab import reduce_vocab
+from fleetwing.cli.remove import remove
 from fleetwing.cli.run import run
 from fleetwing.cli.serve import serve
 from fleetwing.cli.train_draft import train_draft
@@ -33,6 +36,9 @@ Fleetwing runs language models on the machine you already have. Try:
 app = new_app()
 app.command()(chat)
 app.command()(serve)
+app.command("list")(list_models)
+app.command()(pull)
+app.command("rm")(remove)
 app.command()(run)
 app.command()(fit)
 app.command()(bench)

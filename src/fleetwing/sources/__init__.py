@@ -23,13 +23,14 @@ def open_source(
     *,
     check: Callable[[ModelSource], object] | None = None,
     is_draft: bool = False,
+    refresh: bool = False,
 ) -> ModelSource:
     """Opens a model by its path, its hub id or its local name. An existing path wins, and a cached model
     needs no network.
 
     `:QUANT` after a folder or a hub id chooses among its GGUF files. During a download, `check` sees the
     source before its weights are fetched, and may refuse it. A draft may lack a tokenizer, and may have only
-    pickled weights.
+    pickled weights. With `refresh`, the hub is asked for the newest commit of a cached model too.
     """
     if not isinstance(model, str | os.PathLike) or model == "":
         raise ConfigError(f"model must be a hub id, a folder or a GGUF file, not {model!r}")
@@ -59,7 +60,7 @@ def open_source(
             )
         files = _RepoFiles(place, quant, is_draft, check)
         try:
-            return files.source(hub.find_snapshot(place, revision, files))
+            return files.source(hub.find_snapshot(place, revision, files, refresh=refresh))
         except hub.DownloadError as error:
             near = "" if hub.storage_of(place).exists() else local.suggestion(os.fspath(model))
             raise ModelError(f"{str(error).rstrip('.')}.{near}" if near else str(error)) from error.__cause__
@@ -145,6 +146,7 @@ class _RepoFiles:
         return (self._gguf if self._gguf.source else self._folder).optional_files(snapshot)
 
     def download(self, repo: hub.Repository) -> None:
+        self._gguf.source = None  # An earlier commit's
         (self._gguf if means_gguf(repo.files, self._quant, self._is_draft) else self._folder).download(repo)
 
     def source(self, snapshot: Path) -> ModelSource:

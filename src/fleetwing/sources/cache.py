@@ -3,8 +3,13 @@
 Any number of processes share it. An entry's mtime is its last use, or the atime of packed weights if that is
 later. A shared lock marks it as in use. The user chooses the folder, so only names of the forms that we write
 are counted, changed or deleted.
+
+`weights` and `converted` hold what is large, named after a digest of its model. The rest are small records:
+`digests` of large files, `owners` with the paths that a digest's model was opened at, and `checks` of whether
+we run a model.
 """
 
+import hashlib
 import os
 import re
 import shutil
@@ -18,24 +23,37 @@ from fleetwing.checks import parse_size
 from fleetwing.errors import ConfigError
 
 DEFAULT_SIZE = "20GiB"
-_MOST_DIGESTS = 1000
+_MOST_DIGESTS = 1000  # and as many checks
 _ABANDONED_SECONDS = 3600
 
-CacheSection = Literal["weights", "converted", "digests"]
+CacheSection = Literal["weights", "converted", "digests", "owners", "checks"]
 _NAMES: dict[CacheSection, re.Pattern[str]] = {
     "weights": re.compile(r"[0-9a-f]{16,32}-[\w-]+\.(packed|[0-9a-f]{16}\.partial)"),
     "converted": re.compile(r"[0-9a-f]{16,32}(\.partial)?"),
     "digests": re.compile(r"[0-9a-f]{32}"),
+    "owners": re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}"),
+    "checks": re.compile(r"[0-9a-f]{32}"),
 }
 
 
-class _Entry(NamedTuple):
+class Entry(NamedTuple):
     """A file or folder of the cache. Entries sort by their last use."""
 
     used: float
     size: int
     path: Path
     files: list[Path]
+
+    @property
+    def key(self) -> str:
+        """The digest that it is named after."""
+        return self.path.name.partition("-")[0]
+
+    def is_in_use(self) -> bool:
+        """One that is still being written has no lock, so it counts until it has long been left alone."""
+        if self.path.suffix == ".partial":
+            return self.used >= time.time() - _ABANDONED_SECONDS
+        return any(map(system.is_in_use, self.files))
 
 
 def size_cap() -> int:
@@ -71,23 +89,65 @@ def mark_used(path: Path, mtime_ns: int | None = None) -> None:
 
 def make_room(size: int = 0) -> None:
     """Deletes what was used longest ago, until `size` more bytes fit the cap. What is in use stays."""
-    entries = sorted([*_entries("weights"), *_entries("converted")])
+    entries = model_entries()
     excess = sum(entry.size for entry in entries) + size - size_cap()
     for entry in entries:
-        if entry.path.suffix == ".partial":
-            is_unwanted = entry.used < time.time() - _ABANDONED_SECONDS
-        else:
-            is_unwanted = excess > 0 and not any(map(system.is_in_use, entry.files))
-        if is_unwanted and _delete(entry.path):
+        if (excess > 0 or entry.path.suffix == ".partial") and remove(entry):
             excess -= entry.size
 
 
-def forget_old_digests() -> None:
-    for entry in sorted(_entries("digests"))[:-_MOST_DIGESTS]:
+def model_entries() -> list[Entry]:
+    """All that is large, from the one used longest ago."""
+    return sorted([*_entries("weights"), *_entries("converted")])
+
+
+def remove(entry: Entry) -> bool:
+    """Deletes it unless it is in use, and returns whether it is gone."""
+    return not entry.is_in_use() and _delete(entry.path)
+
+
+def keep_record(section: CacheSection, name: str, content: bytes) -> None:
+    """A failure, or a torn write, only costs the time to work it out again."""
+    with suppress(OSError), open(open_section(section) / name, "wb", opener=system.open_private) as file:
+        file.write(content)
+    for entry in sorted(_entries(section))[:-_MOST_DIGESTS]:
         _delete(entry.path)
 
 
-def _entries(section: CacheSection) -> list[_Entry]:
+def forget_records() -> None:
+    for entry in (*_entries("digests"), *_entries("checks")):
+        _delete(entry.path)
+
+
+def note_owner(entry: Path, model: Path) -> None:
+    """Records where an entry's model lies, so that `list` and `rm` need not hash models to find its owner."""
+    path = os.fsencode(model.absolute())
+    name = f"{entry.name[:32]}-{hashlib.sha256(path).hexdigest()[:16]}"
+    with suppress(OSError):
+        if not (system.cache_folder() / "owners" / name).exists():
+            forget_owners()
+            keep_record("owners", name, path)
+
+
+def owners() -> dict[str, list[Path]]:
+    """By an entry's key, the paths that its model was opened at."""
+    found: dict[str, list[Path]] = {}
+    for note in _entries("owners"):
+        with suppress(OSError):
+            if (path := note.path.read_bytes()) and b"\0" not in path:
+                found.setdefault(note.key, []).append(Path(os.fsdecode(path)))
+    return found
+
+
+def forget_owners() -> None:
+    """Deletes the notes whose entries are gone."""
+    notes, keys = _entries("owners"), {entry.key for entry in model_entries()}
+    for note in notes:
+        if note.key not in keys:
+            _delete(note.path)
+
+
+def _entries(section: CacheSection) -> list[Entry]:
     entries = []
     with suppress(OSError):
         for path in (system.cache_folder() / section).iterdir():
@@ -97,7 +157,7 @@ def _entries(section: CacheSection) -> list[_Entry]:
                     size = sum(file.stat().st_size for file in files)
                     status = path.stat()
                     used = max(status.st_mtime, status.st_atime if path.suffix == ".packed" else 0)
-                    entries.append(_Entry(used, size, path, files))
+                    entries.append(Entry(used, size, path, files))
     return entries
 
 

@@ -16,7 +16,7 @@ from typing import BinaryIO
 
 from fleetwing.errors import ModelError
 from fleetwing.sources import cache
-from fleetwing.system import cache_folder, open_private
+from fleetwing.system import cache_folder
 
 _FORMAT_VERSION = 1
 _REMEMBERED_BYTES = 8 << 20  # A smaller file is read in a few milliseconds.
@@ -34,6 +34,16 @@ def model_digest(small_files: Iterable[Path], weight_files: Iterable[Path]) -> s
     return _combine(
         [*(f"{path.name} {file_digest(path)}" for path in small_files), files_digest(weight_files)]
     )
+
+
+def known_model_digest(small_files: Iterable[Path], weight_files: Iterable[Path]) -> str | None:
+    """What `model_digest` would give, or None if that takes reading a large file. It may trust a file's name,
+    so it serves to find a model's caches, and never to load them.
+    """
+    if None in (weights := [_known_digest(path) for path in weight_files]):
+        return None
+    small = (f"{path.name} {file_digest(path)}" for path in small_files)
+    return _combine([*small, _combine(map(str, weights))])
 
 
 def files_digest(paths: Iterable[Path]) -> str:
@@ -96,6 +106,16 @@ def _digest_if_unchanged(path: Path) -> str | None:
     return digest
 
 
+def _known_digest(path: Path) -> str | None:
+    """The hub's cache and Ollama's both name a large file after its SHA-256."""
+    with path.open("rb") as file:
+        if (status := os.fstat(file.fileno())).st_size < _REMEMBERED_BYTES:
+            return file_digest(path)
+        blob = path.readlink() if path.is_symlink() else path
+        named = re.fullmatch(r"(?:sha256[-:])?([0-9a-f]{64})", blob.name)
+        return _recall(_record_name(file, status)) or (named[1] if named else None)
+
+
 def _stamp(status: os.stat_result) -> tuple[int, ...]:
     """What changes when a file does. The device is left out: its number changes with each container."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -127,11 +147,8 @@ def _recall(record: str) -> str | None:
 
 
 def _remember(record: str, answer: str) -> None:
-    """A failure, or a torn write, only costs the next start's time."""
     _known[record] = answer
-    with suppress(OSError), open(cache.open_section("digests") / record, "wb", opener=open_private) as file:
-        file.write(f"{answer}\n".encode())
-    cache.forget_old_digests()
+    cache.keep_record("digests", record, f"{answer}\n".encode())
 
 
 def _combine(parts: Iterable[str]) -> str:

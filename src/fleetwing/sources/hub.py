@@ -39,6 +39,10 @@ class DownloadError(ModelError):
     """The hub could not be reached, or did not give the model."""
 
 
+class StaleError(ModelError):
+    """The hub could not be asked about a model that is whole in the cache."""
+
+
 class Repository:
     """One commit of a repository, as the hub lists it. Making one asks the hub."""
 
@@ -51,10 +55,10 @@ class Repository:
         self.commit = str(info.sha)
         self.files = {sibling.rfilename for sibling in info.siblings or ()}
         self.snapshot = storage / "snapshots" / self.commit
+        self._has_begun = False
 
     def begin_download(self, absent: Iterable[str]) -> None:
         """Records the optional files that the commit lacks, so that no later start asks for them."""
-        logger.info("Fetching what is missing of %s into %s", self.name, self._storage)
         self.mark_absent(absent)
 
     def mark_absent(self, names: Iterable[str]) -> None:
@@ -73,6 +77,12 @@ class Repository:
     def fetch(self, *names: str) -> None:
         """Downloads those that the snapshot lacks, with the hub client's progress bars."""
         for name in names:
+            if not (self.snapshot / name).exists():
+                if not self._has_begun:
+                    logger.info("Fetching what is missing of %s into %s", self.name, self._storage)
+                self._has_begun = True
+                if name.endswith((".safetensors", ".gguf")):  # Only a terminal gets the bars.
+                    logger.info("Downloading %s", ascii(name)[1:-1])
             self._api.hf_hub_download(self.name, name, revision=self.commit, cache_dir=self._storage.parent)
 
 
@@ -88,8 +98,10 @@ class Selection(Protocol):
     def download(self, repo: Repository) -> None: ...
 
 
-def find_snapshot(repo: str, revision: str | None, selection: Selection) -> Path:
-    """The folder with the selected files of this revision. A complete one needs no network."""
+def find_snapshot(repo: str, revision: str | None, selection: Selection, *, refresh: bool = False) -> Path:
+    """The folder with the selected files of this revision. A complete one needs no network, unless `refresh`
+    asks where the revision points now.
+    """
     revision = "main" if revision is None else revision
     if {"", ".", ".."} & set(re.split(r"[/\\]", revision)):
         raise ModelError(f"revision={revision!r} is not a branch, tag or commit")
@@ -97,15 +109,19 @@ def find_snapshot(repo: str, revision: str | None, selection: Selection) -> Path
     ref = storage / "refs" / revision
     commit = ref.read_text().strip() if ref.is_file() else revision
     snapshot = storage / "snapshots" / commit
-    if _COMMIT.fullmatch(commit) and selection.can_run(snapshot):
+    is_whole = bool(_COMMIT.fullmatch(commit)) and selection.can_run(snapshot)
+    if is_whole and not refresh:
         _fill_in(repo, commit, storage, selection)
         return snapshot
 
+    remote = None
     try:
         selection.download(remote := Repository(repo, revision, storage, _TIMEOUT_SECONDS))
     except FleetwingError:
         raise
     except Exception as error:  # Network errors belong to whichever HTTP library the hub client uses.
+        if is_whole and remote is None:
+            raise StaleError(_answer(error) or type(error).__name__) from error
         hint = "" if "/" in repo else f"A hub id is written as OWNER/NAME, and {repo} has no owner. "
         raise DownloadError(hint + _describe_failure(error, repo, revision, storage.parent)) from error
     if remote.commit != revision:

@@ -78,6 +78,7 @@ def converted_pickle(pickle: Path, config: Path) -> Path:
             "that you can write to"
         ) from error
     cache.mark_used(entry)
+    cache.note_owner(entry, pickle.parent)
     cache.make_private()
     return entry / "model.safetensors"
 

@@ -61,6 +61,7 @@ def load_or_pack(
             _is_trusted(path, found) or xxhash.xxh3_128_digest(found.memory.data) == found.checksum
         ):
             _mark_sound(path, found)
+            cache.note_owner(path, checkpoint.source.path)
             return found
         log.info("The packed weights in %s are stale or damaged, and will be rebuilt", path)
 
@@ -76,6 +77,7 @@ def load_or_pack(
         _store(path, sources, size, fill)
         if found := _map(path, sources, size):  # Another process may have replaced it already.
             _mark_sound(path, found)
+            cache.note_owner(path, checkpoint.source.path)
             cache.make_room()  # Others may have written meanwhile.
             return found
     except OSError as error:

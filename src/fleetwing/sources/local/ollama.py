@@ -36,7 +36,8 @@ _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
 _SAMPLING |= {"repeat_penalty": "repetition_penalty"}
 # The system prompt takes the form of the first message, as some templates take only text and some only parts.
 _DEFAULT_SYSTEM = (
-    "{% if messages and messages[0].role != 'system' %}{% set default_system = TEXT %}"
+    "{% if messages and messages[0].role not in ('system', 'developer') %}"
+    "{% set default_system = TEXT %}"
     "{% set messages = [{'role': 'system', 'content': default_system if messages[0].content is string "
     "else [{'type': 'text', 'text': default_system}]}] + messages %}{% endif %}"
 )
