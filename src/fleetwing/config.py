@@ -7,8 +7,8 @@ needs it. So a new option is a field and a line of `EngineArgs` here, and the co
 """
 
 import reprlib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args
@@ -24,6 +24,7 @@ TREE_SETTINGS = {"draft_top_k": (10, 64), "draft_steps": (6, 64), "draft_tree_si
 _THREADS = kinds.count_held_to(1024)
 
 StagePolicy = Literal["prefill-first", "throughput-first", "latency-first"]
+Need = Literal["head", "cache"]  # to generate with; of tokens that outlast a step
 
 
 class Option(NamedTuple):
@@ -35,12 +36,22 @@ class Option(NamedTuple):
     default: Any
     changes_answers: bool
     for_cloud: bool
+    needs: Need | None  # what a model must have for it to mean anything
 
 
 def option(
-    group: str, kind: Kind, help: str, default: Any = None, *, answers: bool = False, cloud: bool = False
+    group: str,
+    kind: Kind,
+    help: str,
+    default: Any = None,
+    *,
+    answers: bool = False,
+    cloud: bool = False,
+    needs: Need | None = None,
 ) -> Any:
-    return field(default=default, metadata={Option: Option(group, kind, help, default, answers, cloud)})
+    return field(
+        default=default, metadata={Option: Option(group, kind, help, default, answers, cloud, needs)}
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,15 +67,21 @@ class EngineConfig:
         kinds.TEXT_OR_FILE,
         "Jinja text, a file of it, or the name of one of the model's own.",
         answers=True,
+        needs="cache",
     )
     thinking_tags: tuple[str, str] | None = option(
         "Model",
         kinds.TAG_PAIR,
         "The tags around reasoning. Unset: <think>,</think> if the model has them.",
         answers=True,
+        needs="head",
     )
     thinking_closing: str | None = option(
-        "Model", kinds.TEXT, "Text forced at a thinking budget. Unset: the closing tag.", answers=True
+        "Model",
+        kinds.TEXT,
+        "Text forced at a thinking budget. Unset: the closing tag.",
+        answers=True,
+        needs="head",
     )
     adapters: Mapping[str, Path] | None = option(
         "Model", kinds.NAMED_PATHS, "LoRA adapters that requests may name. Repeat the flag for several."
@@ -74,12 +91,14 @@ class EngineConfig:
         kinds.FILE,
         "A reduced vocabulary. Unset: none, unless the model's config asks.",
         answers=True,
+        needs="head",
     )
     max_image_tokens: int | None = option(
         "Model",
         count(0),
         "Larger images are shrunk; 0 loads no vision tower. Unset: as the model's files say.",
         answers=True,
+        needs="head",
     )
     quantization: str = option(
         "Model",
@@ -113,7 +132,9 @@ class EngineConfig:
     ttft_target: float | None = option(
         "Latency", kinds.SECONDS, "Time to a request's first token to aim for."
     )
-    tpot_target: float | None = option("Latency", kinds.SECONDS, "Time between tokens to aim for.")
+    tpot_target: float | None = option(
+        "Latency", kinds.SECONDS, "Time between tokens to aim for.", needs="head"
+    )
     stage_policy: StagePolicy | None = option(
         "Latency",
         choice(*get_args(StagePolicy)),
@@ -135,22 +156,31 @@ class EngineConfig:
         "Cache", count(2), "Size of the KV cache in tokens. Unset: from the budget."
     )
     kv_cache_states: int | None = option(
-        "Cache", count(1), "How many recurrent states the cache holds. Unset: from the budget."
+        "Cache", count(1), "How many recurrent states the cache holds. Unset: from the budget.", needs="cache"
     )
-    kv_host_memory: int = option("Cache", size(0), "Size of a second tier in memory for evicted blocks.", 0)
+    kv_host_memory: int = option(
+        "Cache", size(0), "Size of a second tier in memory for evicted blocks.", 0, needs="cache"
+    )
     kv_cache_dir: Path | None = option(
-        "Cache", kinds.FOLDER, "Folder for a tier on disk, which later processes reuse."
+        "Cache", kinds.FOLDER, "Folder for a tier on disk, which later processes reuse.", needs="cache"
     )
-    kv_disk_size: int | None = option("Cache", size(1), "Most that the disk tier may hold.")
+    kv_disk_size: int | None = option("Cache", size(1), "Most that the disk tier may hold.", needs="cache")
     attention_window: list[int | None] | None = option(
         "Cache",
         kinds.WINDOWS,
         "Tokens a layer attends to. A list repeats over the layers; 0 is all.",
         answers=True,
         cloud=True,
+        needs="cache",
     )
     sink_tokens: int = option(
-        "Cache", count(0), "First tokens that stay in every attention window.", 0, answers=True, cloud=True
+        "Cache",
+        count(0),
+        "First tokens that stay in every attention window.",
+        0,
+        answers=True,
+        cloud=True,
+        needs="cache",
     )
     admission: Literal["fill", "reserve"] = option(
         "Cache",
@@ -166,18 +196,22 @@ class EngineConfig:
         "Speculation",
         choice("auto", "off", "lookup", "draft", "eagle", "mtp"),
         "Where draft tokens come from. Unset or auto: lookup, and the draft model or the model's MTP head.",
+        needs="head",
     )
     draft_model: str | Path | None = option(
-        "Speculation", kinds.MODEL, "An EAGLE3 head, or a smaller model with the same tokenizer."
+        "Speculation",
+        kinds.MODEL,
+        "An EAGLE3 head, or a smaller model with the same tokenizer.",
+        needs="head",
     )
     draft_top_k: int | None = option(
-        "Speculation", count(1), "Fixes the tree: draft tokens at each place. Usually 10."
+        "Speculation", count(1), "Fixes the tree: draft tokens at each place. Usually 10.", needs="head"
     )
     draft_steps: int | None = option(
-        "Speculation", count(1), "Fixes the tree: draft tokens in a row. Usually 6."
+        "Speculation", count(1), "Fixes the tree: draft tokens in a row. Usually 6.", needs="head"
     )
     draft_tree_size: int | None = option(
-        "Speculation", count(2), "Fixes the tree: tokens verified at once. Usually 60."
+        "Speculation", count(2), "Fixes the tree: tokens verified at once. Usually 60.", needs="head"
     )
 
     edge_first_layers: int | None = option(
@@ -252,6 +286,20 @@ class EngineConfig:
     def answer_settings(self) -> dict[str, Any]:
         """The settings that change answers. Threads, budgets, batch sizes and cache tiers never do."""
         return {name: getattr(self, name) for name, each in OPTIONS.items() if each.changes_answers}
+
+    def needing(self, lacked: Collection[Need]) -> list[str]:
+        """The options that are set, and that ask for something which a model without these cannot do."""
+        is_set = {name: getattr(self, name) != each.default for name, each in OPTIONS.items()}
+        is_set["speculation"] = self.speculation not in (None, "auto", "off")
+        is_set["max_image_tokens"] = bool(self.max_image_tokens)
+        return [name for name, each in OPTIONS.items() if is_set[name] and each.needs in lacked]
+
+    def without(self, names: Collection[str]) -> Self:
+        """The same config, with these options unset."""
+        unset = {name: OPTIONS[name].default for name in names}
+        if "tpot_target" in unset and self.stage_policy == "latency-first" and not self.ttft_target:
+            unset["stage_policy"] = None
+        return replace(self, **unset)
 
     def for_cloud(self) -> Self:
         """The config of the middle layers of a split model."""

@@ -13,13 +13,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, cast, get_args
 
 from fleetwing import system
 from fleetwing.backends import open_device
 from fleetwing.backends.base import ModelRunner, widest_group
 from fleetwing.backends.step import MOST_RECURRENT_NODES
-from fleetwing.config import EngineConfig
+from fleetwing.config import EngineConfig, Need
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.media import with_room_for_spans
 from fleetwing.engine.memory import MemoryPlan, plan_memory, wanted_length
@@ -61,7 +61,8 @@ def fetch_if_usable(
         if not os.path.exists(path):  # noqa: PTH110 - it never raises
             raise ModelError(f"There is no adapter at {path}")
 
-    def check(source: ModelSource) -> None:
+    def check(source: ModelSource, config: EngineConfig = config) -> None:
+        config = applicable_config(source, config)
         base = trace_for(source, config, from_config=True)
         if may_drop_tower(base, config):
             base = base.without_tower("only what must fit is checked")
@@ -80,6 +81,25 @@ def fetch_if_usable(
             check_draft(_open_draft_source(name, base, check_draft))
 
     return open_source(model, config.revision, check=check)
+
+
+def applicable_config(source: ModelSource, config: EngineConfig, *, logs: bool = False) -> EngineConfig:
+    """Refuses options that mean nothing to an embedder. A server's cover all its models, so it drops them."""
+    if not config.needing(get_args(Need)):
+        return config
+    try:
+        program = trace_model(source, from_config=True).program
+    except ModelError:  # The real trace will report it.
+        return config
+    lacked: list[Need] = [] if program.head else ["head", "cache"] if program.is_encoder_only else ["head"]
+    if not (names := config.needing(lacked)):
+        return config
+    why = "generates no text" + " and computes each text whole, with no cache" * program.is_encoder_only
+    if not config.is_served:
+        raise ConfigError(f"{', '.join(names)} would change nothing, as this model {why}")
+    if logs:
+        logger.info("Going without %s for %s, which %s", ", ".join(names), source.path, why)
+    return config.without(names)
 
 
 def trace_for(source: ModelSource, config: EngineConfig, *, from_config: bool = False) -> Model:

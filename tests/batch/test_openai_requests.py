@@ -97,7 +97,7 @@ def test_only_a_line_feed_ends_a_line_and_joined_files_read_as_one(tmp_path: Pat
         (b'{"body": 1, "body": 2}', "line 2, column 13: the key 'body' appears twice"),
         (b"[]", "line 2: should be an object"),
         (chat() | {"custom_id": None}, "custom_id: missing"),
-        (chat() | {"url": "/v1/embeddings"}, "url: should be '/v1/chat/completions' or '/v1/completions'"),
+        (chat() | {"url": "/v1/moderations"}, "url: should be '/v1/chat/completions', '/v1/completions'"),
         (chat() | {"url": "/v1/completions"}, 'needs "url": "/v1/chat/completions"'),
         (chat() | {"temperature": 0}, "temperature: has no effect here; move it to the body"),
         (chat(max_generate_length=4), "body.max_generate_length: unknown key; did you mean 'max_tokens'?"),

@@ -15,6 +15,7 @@ from fleetwing.batch.items import (
     DropInOptions,
     ItemError,
     ItemResult,
+    PooledResult,
     Record,
     resolve_images,
     resolve_path,
@@ -87,7 +88,8 @@ class EdgeLlmFile:
     def label(self, index: int) -> str:
         return f"requests[{index}]"
 
-    def answered(self, index: int, answer: ItemResult, fingerprint: str) -> Record:
+    def answered(self, index: int, answer: ItemResult | PooledResult, fingerprint: str) -> Record:
+        assert isinstance(answer, ItemResult)  # Its requests all generate.
         choices = [_choice(answer, output) for output in answer.result.outputs]
         return {
             **choices[0],

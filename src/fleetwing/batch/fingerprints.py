@@ -17,6 +17,7 @@ from typing import Any
 from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ModelError
+from fleetwing.frontend.pooling import PoolingRequest
 from fleetwing.frontend.text.messages import image_parts, image_path
 from fleetwing.models import takes_long_factors
 from fleetwing.models.layers.rope import short_context
@@ -100,6 +101,14 @@ def _content(
     }
     if entry.adapter_path is not None:
         params["adapter"] = digest_adapter(entry.adapter_path)  # Its name plays no part.
+    if isinstance(entry.prompt, PoolingRequest):
+        unread = (*_PARAMS_WITHOUT_EFFECT, "adapter", "field")
+        asked = {name: value for name, value in vars(entry.prompt).items() if name not in unread}
+        return [
+            {name: value for name, value in asked.items() if value not in (None, False)},
+            params,
+            *entry.layout,
+        ]
     if not isinstance(entry.prompt, ChatPrompt):
         return [entry.prompt, params, *entry.layout]
     messages = [_by_content(message, digest_of_image) for message in entry.prompt.messages]

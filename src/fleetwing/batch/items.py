@@ -12,6 +12,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple, Protocol, Self
 
 from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.pooling import PoolingCall, PoolingRequest
+from fleetwing.frontend.tasks import Task
 from fleetwing.frontend.text.messages import url_scheme
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
@@ -24,7 +26,7 @@ Record = dict[str, Any]
 """A response as JSON, without whatever depends on the request's position in its file."""
 
 ORIGIN = "origin"
-"""An answered record's key for its `release` and `hardware`, and `cut_at` if the context cut the reply."""
+"""An answered record's key for its `release` and `hardware`, and `cut_at` if the context cut any text."""
 
 
 class StoredAnswer(NamedTuple):
@@ -42,11 +44,20 @@ class StoredAnswer(NamedTuple):
         match self.record:
             case {"response": {"body": {"usage": {"prompt_tokens": int(), "completion_tokens": int()}}}}:
                 choices, keys = self.record["response"]["body"].get("choices"), {"finish_reason"}
+            case {"response": {"body": {"usage": {"prompt_tokens": int()}, "data": list(items)}}}:
+                return all(map(_is_vector_or_score, items))
             case {"output_text": str()} if "response" not in self.record:
                 choices, keys = self.record.get("choices", [self.record]), {"finish_reason", "output_text"}
             case _:
                 return False
         return isinstance(choices, list) and all(isinstance(c, dict) and keys <= c.keys() for c in choices)
+
+
+def _is_vector_or_score(item: object) -> bool:
+    match item:
+        case {"embedding": list() | str()} | {"index": int(), "relevance_score": float()}:
+            return True
+    return False
 
 
 class EngineSetup(NamedTuple):
@@ -88,13 +99,17 @@ class ChatPrompt:
 class BatchItem:
     """One request of a file, which has passed its format's checks."""
 
-    prompt: ChatPrompt | str | list[int]
-    params: SamplingParams
+    prompt: ChatPrompt | PoolingRequest | str | list[int]
+    params: SamplingParams  # of a `PoolingRequest`, only its adapter and priority
     pin_system_prompt: bool = False
     bypass_cache: bool = False
     asks_for_reuse: bool = False  # The file explicitly allows reuse of any prefix.
     adapter_path: Path | None = None  # where `params.adapter` is
     layout: tuple[str, ...] = ()  # what changes its record besides the result, such as an echo
+
+    @property
+    def task(self) -> Task:
+        return self.prompt.task if isinstance(self.prompt, PoolingRequest) else "generate"
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +131,18 @@ class ItemResult:
     origin: Record = field(default_factory=dict)  # see `ORIGIN`
 
 
+@dataclass(frozen=True, slots=True)
+class PooledResult:
+    """The result of an item that embeds or reranks."""
+
+    call: PoolingCall
+    model: str
+    origin: Record  # see `ORIGIN`
+
+
+Outcome = ItemResult | PooledResult | ItemError
+
+
 class RequestFile(Protocol):
     """A file of requests that has been read, and writes its answers in its own format.
 
@@ -130,12 +157,12 @@ class RequestFile(Protocol):
     def label(self, index: int) -> str:
         """A request's position as messages give it, such as `line 3`."""
 
-    def answered(self, index: int, answer: ItemResult, fingerprint: str) -> Record: ...
+    def answered(self, index: int, answer: ItemResult | PooledResult, fingerprint: str) -> Record: ...
 
     def failed(self, error: str, fingerprint: str) -> Record: ...
 
     def text_of(self, record: Record) -> str:
-        """The generated text in an answered record."""
+        """The generated text in an answered record, or a summary of its vectors or scores."""
 
     def write(self, records: Sequence[Record]) -> Iterator[str]:
         """The output file, in pieces, from a record for each entry."""

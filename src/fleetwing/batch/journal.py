@@ -23,7 +23,7 @@ from fleetwing.batch.items import (
     BatchItem,
     EngineSetup,
     ItemError,
-    ItemResult,
+    Outcome,
     Record,
     RequestFile,
     StoredAnswer,
@@ -152,7 +152,7 @@ def _write(file: OutputFile, header: dict[str, Any], answers: Iterable[StoredAns
 
 
 def _line(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields).encode() + b"\n"
+    return json.dumps(fields, default=list).encode() + b"\n"  # A vector is an `array`.
 
 
 def _parse(line: bytes) -> dict[str, Any]:
@@ -247,7 +247,7 @@ class AnswerStore:
         entries = enumerate(self._file.entries)
         return [(i, entry) for i, entry in entries if isinstance(entry, BatchItem) and i not in self.answers]
 
-    def settle(self, index: int, outcome: ItemResult | ItemError) -> None:
+    def settle(self, index: int, outcome: Outcome) -> None:
         if isinstance(outcome, ItemError):
             self.failures[index] = outcome.error
             return
@@ -322,4 +322,6 @@ def _distinct(answers: Iterable[StoredAnswer]) -> list[StoredAnswer]:
 
 
 def _content(record: Record) -> str:
-    return json.dumps({key: value for key, value in record.items() if key not in _PLACE_KEYS}, sort_keys=True)
+    return json.dumps(
+        {key: value for key, value in record.items() if key not in _PLACE_KEYS}, sort_keys=True, default=list
+    )

@@ -1,25 +1,38 @@
 """OpenAI's batch input and output files: one JSON object a line."""
 
+import base64
 import json
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from difflib import SequenceMatcher
 from functools import lru_cache, partial
 from itertools import product
 from typing import Any, Literal
 
+import numpy as np
 from pydantic import field_validator
 
-from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, ItemResult, Record
+from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, ItemResult, PooledResult, Record
 from fleetwing.errors import RequestError
+from fleetwing.params import SamplingParams
 from fleetwing.protocols.common.json_text import JsonError, parse_json
-from fleetwing.protocols.common.protocol import HttpError
+from fleetwing.protocols.common.protocol import HttpError, named_adapter
 from fleetwing.protocols.common.validation import FieldError, JsonObject, excerpt
 from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, OpenAIRequest, body_validator
 from fleetwing.protocols.openai.chat import ChatProtocol
 from fleetwing.protocols.openai.completions import CompletionProtocol
+from fleetwing.protocols.pooling import EmbeddingBody, PoolingBody, RerankBody
 
 ID_PREFIX = "batch_req_"
+
+_NUMBERS_SHOWN = 4  # of a vector
+_BODY_WITH_KEY: dict[str, type[ChatBody | CompletionBody | PoolingBody]] = {
+    "messages": ChatBody,
+    "prompt": CompletionBody,
+    "input": EmbeddingBody,
+    "documents": RerankBody,
+}
 
 
 class _Line(JsonObject):
@@ -37,16 +50,18 @@ class _Line(JsonObject):
             raise ValueError(f"should be a string or an integer, not {excerpt(custom_id)}")
         return custom_id
 
-    def body_type(self) -> type[ChatBody] | type[CompletionBody]:
+    def body_type(self) -> type[ChatBody | CompletionBody | PoolingBody]:
         """A provider's own host, version or deployment may come before the route."""
         keys = self.body if isinstance(self.body, dict) else {}
         if not self.url:
-            return CompletionBody if "prompt" in keys and "messages" not in keys else ChatBody
+            return next((body for key, body in _BODY_WITH_KEY.items() if key in keys), ChatBody)
         route = "/" + self.url.partition("?")[0].strip(" /")
         if route.endswith("/chat/completions"):
             return ChatBody
+        if route.endswith(("/embeddings", "/rerank")):
+            return RerankBody if route.endswith("/rerank") else EmbeddingBody
         if not route.endswith("/completions"):
-            routes = "'/v1/chat/completions' or '/v1/completions'"
+            routes = "'/v1/chat/completions', '/v1/completions', '/v1/embeddings' or '/v1/rerank'"
             raise FieldError("url", f"should be {routes}, not {excerpt(self.url)}")
         if "messages" in keys:
             raise FieldError("body.messages", 'needs "url": "/v1/chat/completions"')
@@ -64,13 +79,14 @@ class OpenAiBatchFile:
         self._model = model
         self._misspelt_adapter = lru_cache(partial(_misspelt, adapter_names))
         self._validator = body_validator({_Line: "the top of the line"})
+        self._pooling_validator = PoolingBody.validator({_Line: "the top of the line"})
         self._line_numbers: list[int] = []
         self._custom_ids: list[str | int | None] = []
         self._line_of_id: dict[str | int, int] = {}
-        self._request_of_line: dict[int, OpenAIRequest] = {}
+        self._request_of_line: dict[int, OpenAIRequest | PoolingBody] = {}
         self.entries = [self._read_line(number, line) for number, line in lines]
         self.batch_size = 1
-        self.ignored_keys = self._validator.ignored_keys
+        self.ignored_keys = self._validator.ignored_keys | self._pooling_validator.ignored_keys
         named = {request.model for request in self._request_of_line.values() if request.model}
         self.models_named = named.difference(adapter_names)
 
@@ -82,11 +98,8 @@ class OpenAiBatchFile:
                 custom_id = fields["custom_id"]
                 if (first := self._line_of_id.setdefault(custom_id, number)) != number:
                     raise RequestError(f"custom_id: already used on line {first}; give each line its own")
-            request = self._request_of_line[number] = self._read_request(fields)
-            prompt = (
-                ChatPrompt(request.messages, request.chat_options) if request.messages else request.prompts[0]
-            )
-            return BatchItem(prompt, request.params, layout=_layout(request))
+            self._request_of_line[number], item = self._read_request(fields)
+            return item
         except JsonError as error:
             return ItemError(str(error))
         except RequestError as error:
@@ -95,30 +108,49 @@ class OpenAiBatchFile:
             self._line_numbers.append(number)
             self._custom_ids.append(custom_id)
 
-    def _read_request(self, fields: Any) -> OpenAIRequest:
+    def _read_request(self, fields: Any) -> tuple[OpenAIRequest | PoolingBody, BatchItem]:
         line = self._validator.validate(_Line, fields)
-        body: ChatBody | CompletionBody = self._validator.validate(line.body_type(), line.body, "body")
+        kind = line.body_type()
+        validator = self._pooling_validator if issubclass(kind, PoolingBody) else self._validator
+        body: ChatBody | CompletionBody | PoolingBody = validator.validate(kind, line.body, "body")
         try:
+            if isinstance(body, PoolingBody):
+                pooling = replace(body.request(), adapter=self._adapter(body.model, body.adapter or None))
+                params = _pooling_params(pooling.adapter, pooling.priority)
+                return body, BatchItem(pooling, params, layout=body.layout)
             request = _fit_for_a_file(body.request())
-            if request.model and request.model in self._adapter_names:
-                return request.with_adapter(request.model)
-            # Any other name is a provider's model, for which ours stands in.
-            is_open = request.model not in (None, self._model) and request.params.adapter is None
-            if is_open and (meant := self._misspelt_adapter(request.model)):
-                raise FieldError(
-                    "model", f"no adapter is named {excerpt(request.model)}; did you mean {meant!r}?"
-                )
-            return request
+            if adapter := self._adapter(request.model, request.params.adapter):
+                request = request.with_adapter(adapter)
         except FieldError as error:
             raise FieldError(f"body.{error.field}", error.problem) from None
+        prompt = (
+            ChatPrompt(request.messages, request.chat_options) if request.messages else request.prompts[0]
+        )
+        return request, BatchItem(prompt, request.params, layout=_layout(request))
+
+    def _adapter(self, model: str | None, adapter: str | None) -> str | None:
+        """The adapter that a body names, by either key."""
+        if model and model in self._adapter_names:
+            return named_adapter(model, adapter)
+        # Any other name is a provider's model, for which ours stands in.
+        if model and model != self._model and adapter is None and (meant := self._misspelt_adapter(model)):
+            raise FieldError("model", f"no adapter is named {excerpt(model)}; did you mean {meant!r}?")
+        return adapter
 
     def label(self, index: int) -> str:
         return f"line {self._line_numbers[index]}"
 
-    def answered(self, index: int, answer: ItemResult, fingerprint: str) -> Record:
+    def answered(self, index: int, answer: ItemResult | PooledResult, fingerprint: str) -> Record:
         request = self._request_of_line[self._line_numbers[index]]
-        protocol = ChatProtocol if request.messages else CompletionProtocol
-        reply = protocol(request, fingerprint, answer.model, answer.vocabulary).reply_object([answer.result])
+        if isinstance(answer, PooledResult):
+            assert isinstance(request, PoolingBody)
+            reply = request.reply(answer.call, fingerprint, answer.call.request.adapter or answer.model)
+        else:
+            assert isinstance(request, OpenAIRequest)
+            protocol = ChatProtocol if request.messages else CompletionProtocol
+            reply = protocol(request, fingerprint, answer.model, answer.vocabulary).reply_object(
+                [answer.result]
+            )
         record = _record(fingerprint, 200, reply, None)
         return record | {"custom_id": self._custom_ids[index]}  # Outside the output, nothing else names it.
 
@@ -128,12 +160,14 @@ class OpenAiBatchFile:
         return _record(fingerprint, 400, body, {"code": "invalid_request", "message": error})
 
     def text_of(self, record: Record) -> str:
-        return "\n- - -\n".join(map(_choice_text, record["response"]["body"]["choices"]))
+        if "choices" not in (body := record["response"]["body"]):
+            return "\n".join(map(_vector_or_score_text, body["data"]))
+        return "\n- - -\n".join(map(_choice_text, body["choices"]))
 
     def write(self, records: Sequence[Record]) -> Iterator[str]:
         for record, custom_id in zip(records, self._custom_ids, strict=True):
             # ASCII only, since some readers split lines at U+2028 and its kin.
-            yield json.dumps(record | {"custom_id": custom_id}, allow_nan=False) + "\n"
+            yield json.dumps(record | {"custom_id": custom_id}, allow_nan=False, default=list) + "\n"
 
     def is_own(self, record: Record) -> bool:
         return "response" in record
@@ -178,6 +212,19 @@ def _choice_text(choice: Record) -> str:
     calls = [message.get("function_call"), *(call[call["type"]] for call in message.get("tool_calls", ()))]
     texts = (f"{call['name']}({call.get('arguments', call.get('input'))})" for call in calls if call)
     return "\n".join(filter(None, (message["content"], *texts)))
+
+
+def _vector_or_score_text(item: Record) -> str:
+    if "embedding" not in item:
+        return f"document {item['index']}: {item['relevance_score']:.4f}"
+    if isinstance(vector := item["embedding"], str):
+        vector = np.frombuffer(base64.b64decode(vector), "<f4")
+    return f"{len(vector)} numbers: {' '.join(f'{number:.4f}' for number in vector[:_NUMBERS_SHOWN])} ..."
+
+
+@lru_cache
+def _pooling_params(adapter: str | None, priority: int) -> SamplingParams:
+    return SamplingParams(adapter=adapter, priority=priority)
 
 
 def _record(fingerprint: str, status: int, body: Record, error: Record | None) -> Record:

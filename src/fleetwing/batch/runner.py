@@ -7,6 +7,7 @@ once. So batches stay full, and the engine's memory does not depend on the size 
 import logging
 import secrets
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Generator, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -18,20 +19,32 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from fleetwing import __version__
-from fleetwing.batch.items import BatchItem, ChatPrompt, EngineSetup, ItemError, ItemResult, Record
+from fleetwing.batch.items import (
+    BatchItem,
+    ChatPrompt,
+    EngineSetup,
+    ItemError,
+    ItemResult,
+    Outcome,
+    PooledResult,
+    Record,
+)
 from fleetwing.engine.request import BATCH_FILE, EngineClient, EngineRequest
 from fleetwing.engine.stats import Profile
-from fleetwing.errors import ConfigError, ModelError, RequestError
+from fleetwing.errors import ConfigError, EngineError, ModelError, RequestError
+from fleetwing.frontend.handle import PoolingHandle, RequestHandle
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.output_processor import OutputProcessor
-from fleetwing.frontend.renderer import TokenPrompt
+from fleetwing.frontend.pooling import PoolingCall, PoolingRequest
+from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.runtime import BaseRuntime, Runtime
+from fleetwing.frontend.tasks import Task
 from fleetwing.params import Retention, RetentionRange, SamplingParams
 from fleetwing.results import Result
 
 log = logging.getLogger("fleetwing")
 
-Outcomes = Generator[tuple[int, ItemResult | ItemError], None, None]
+Outcomes = Generator[tuple[int, Outcome], None, None]
 
 _WAIT_SECONDS = 0.5  # On Windows, Ctrl-C is noticed only between waits.
 _EVICT_FIRST = Retention(ranges=[RetentionRange(0, None, 0)], decode_priority=0)
@@ -45,26 +58,45 @@ class PreparedItem(NamedTuple):
     prompt_text: str
     system_prompt_text: str
 
+    @property
+    def handles(self) -> list[OutputProcessor]:
+        return [self.processor]
+
+
+class PreparedPooling(NamedTuple):
+    """An item that embeds or reranks, with a request for each of its texts."""
+
+    call: PoolingCall
+    handles: list[PoolingHandle]
+
 
 class BatchRunner(ABC):
-    """Answers items on a runtime, `concurrency` at a time. A subclass says where the engine is."""
+    """Answers items on a runtime, `concurrency` requests at a time. A subclass says where the engine is."""
 
     def __init__(
         self, runtime: BaseRuntime[EngineClient], setup: EngineSetup, model_name: str, concurrency: int
     ) -> None:
+        if "generate" not in runtime.tasks and runtime.pooling_renderer:
+            setup = setup._replace(max_model_len=runtime.pooling_renderer.max_tokens)
         self.setup = setup
         self._runtime = runtime
-        self._renderer = runtime.renderer
         self._model_name = model_name
         self._concurrency = concurrency
         # The length of each pinned system prompt, by its text, images, salt and adapter.
         self._pinned: dict[tuple[str, tuple[bytes, ...], str | None, str | None], int] = {}
         self._adapter_faults: dict[str, str | None] = {}  # for each one that has been tried
 
+    def require_any(self, tasks: set[Task]) -> None:
+        """Refuses a whole file if the model can do none of its tasks. Else each item fails by itself."""
+        if tasks and tasks.isdisjoint(self._runtime.tasks):
+            self._runtime.require(min(tasks))
+
     def answer(self, items: Iterable[tuple[int, BatchItem]]) -> Outcomes:
         """Yields each item's index with its outcome, in order of ending. Closing it cancels the rest."""
         waiting = iter(items)
-        running: dict[int, PreparedItem] = {}
+        running: dict[int, PreparedItem | PreparedPooling] = {}
+        unfinished: Counter[int] = Counter()  # the requests of each running item
+        load = 0  # their sum
         ended: SimpleQueue[int] = SimpleQueue()
 
         def announce_end(index: int, future: object) -> None:
@@ -72,23 +104,36 @@ class BatchRunner(ABC):
 
         try:
             while True:
-                fresh = []
-                while len(running) < self._concurrency and (entry := next(waiting, None)):
+                fresh: list[RequestHandle[Any]] = []
+                while load < self._concurrency and (entry := next(waiting, None)):
                     index, item = entry
                     try:
-                        running[index] = self._prepare(item)
+                        prepared = self._prepare(item)
                     except RequestError as error:
                         yield index, ItemError(str(error))
                         continue
-                    fresh.append(running[index].processor)
-                    fresh[-1].future.add_done_callback(partial(announce_end, index))
+                    if not prepared.handles:
+                        yield index, self._outcome(prepared)
+                        continue
+                    running[index], unfinished[index] = prepared, len(prepared.handles)
+                    load += unfinished[index]
+                    for handle in prepared.handles:
+                        fresh.append(handle)
+                        handle.future.add_done_callback(partial(announce_end, index))
                 if not running:
                     return
                 self._runtime.submit(fresh)
                 for index in self._take_all(ended):
-                    yield index, self._outcome(running.pop(index))
+                    load, unfinished[index] = load - 1, unfinished[index] - 1
+                    if not unfinished[index]:
+                        del unfinished[index]
+                        yield index, self._outcome(running.pop(index))
         finally:
-            self._runtime.cancel(prepared.processor for prepared in running.values())
+            self._runtime.cancel(handle for prepared in running.values() for handle in prepared.handles)
+
+    @property
+    def _renderer(self) -> Renderer:
+        return self._runtime.renderer
 
     @abstractmethod
     def profile(self) -> dict[str, Any]:
@@ -118,11 +163,15 @@ class BatchRunner(ABC):
                 indices.append(ended.get(timeout=_WAIT_SECONDS))
         return indices
 
-    def _prepare(self, item: BatchItem) -> PreparedItem:
+    def _prepare(self, item: BatchItem) -> PreparedItem | PreparedPooling:
         runtime, prompt = self._runtime, item.prompt
         params = _private(item.params) if item.bypass_cache else item.params
         if params.adapter is not None and item.adapter_path is not None:
             self._load_adapter(params.adapter, item.adapter_path)
+        if isinstance(prompt, PoolingRequest):
+            call = runtime.prepare_pooling(prompt)
+            batches = call.batches(runtime.pooling_batch, BATCH_FILE)
+            return PreparedPooling(call, [handle for batch in batches for handle in batch])
         pinned = 0
         if isinstance(prompt, ChatPrompt):
             text = self._render(prompt)
@@ -196,12 +245,19 @@ class BatchRunner(ABC):
             )
         return self._pinned[key]
 
-    def _outcome(self, prepared: PreparedItem) -> ItemResult | ItemError:
+    def _outcome(self, prepared: PreparedItem | PreparedPooling) -> Outcome:
+        origin: Record = {"release": __version__, "hardware": self.setup.hardware}
+        if isinstance(prepared, PreparedPooling):
+            try:
+                prepared.call.take(prepared.handles)
+            except EngineError as error:
+                return ItemError(str(error))
+            cut = {"cut_at": prepared.call.cut_at} if prepared.call.cut_at else {}
+            return PooledResult(prepared.call, self._model_name, origin | cut)
         processor, params, text, system_text = prepared
         result = processor.future.result()
         if any(output.finish_reason in ("error", "cancelled") for output in result.outputs):
             return ItemError(result.error or "the request was cancelled")
-        origin: Record = {"release": __version__, "hardware": self.setup.hardware}
         if _is_cut_by_context(params, processor.request.max_tokens, result):
             origin["cut_at"] = self.setup.max_model_len
         return ItemResult(result, text, system_text, self._model_name, self._runtime.tokenizer, origin)

@@ -45,6 +45,7 @@ def evaluate(
 ) -> int:
     """Measure what each number format costs in quality, on your own text."""
     from fleetwing.batch.datasets import read_passages
+    from fleetwing.frontend.tasks import require_task, tasks_of
     from fleetwing.frontend.text.tokenizer import Tokenizer
     from fleetwing.measure.quality import NumberFormat, compare_formats, cut_chunks, scored_per_chunk
     from fleetwing.models import load_model
@@ -61,6 +62,7 @@ def evaluate(
     output = None if json_path is None else display.JsonReport(json_path, _FORMAT, _VERSION, overwrite, file)
     text = "\n\n".join(passage.text for passage in read_passages(file))
     loaded = load_model(model, max_model_len=chunk_tokens, revision=config.revision)
+    require_task(tasks_of(loaded), "generate")
     if chunk_tokens > loaded.trained_context:
         raise ConfigError(f"--chunk-tokens exceeds the model's context of {loaded.trained_context} tokens")
     cut = cut_chunks(text, Tokenizer(loaded.source), chunk_tokens, chunks)

@@ -10,7 +10,16 @@ from typing import TYPE_CHECKING, Any, TextIO
 from fleetwing.batch.files import OutputFile, sole_writer
 from fleetwing.batch.fingerprints import image_files
 from fleetwing.batch.formats import is_from_edge_llm, read_output, read_report, read_request_file
-from fleetwing.batch.items import BatchItem, DropInOptions, ItemError, ItemResult, RequestFile, bind_adapter
+from fleetwing.batch.items import (
+    BatchItem,
+    DropInOptions,
+    ItemError,
+    ItemResult,
+    Outcome,
+    PooledResult,
+    RequestFile,
+    bind_adapter,
+)
 from fleetwing.batch.journal import AnswerStore
 from fleetwing.cli import display
 from fleetwing.cli.launch import Terminated, log
@@ -133,7 +142,7 @@ def _apply_overrides(run: FileRun, file: RequestFile, adapters: Mapping[str, Pat
     for index, entry in enumerate(file.entries):
         if isinstance(entry, ItemError):
             continue
-        if run.max_tokens is not None:
+        if run.max_tokens is not None and entry.task == "generate":
             least = min(entry.params.min_tokens, run.max_tokens)
             entry = replace(entry, params=replace(entry.params, max_tokens=run.max_tokens, min_tokens=least))
         file.entries[index] = bind_adapter(entry, adapters)
@@ -178,6 +187,7 @@ def _answer(run: FileRun, file: RequestFile, store: AnswerStore) -> dict[str, An
         return {}
     # Which earlier answers hold depends on what the settings come to, so the engine opens first.
     with _open_runner(run, file.batch_size, total - len(store.failures)) as runner:
+        runner.require_any({entry.task for entry in file.entries if isinstance(entry, BatchItem)})
         items = store.begin(runner.setup)
         if not items:
             return {}
@@ -193,7 +203,7 @@ def _answer(run: FileRun, file: RequestFile, store: AnswerStore) -> dict[str, An
         return runner.profile()
 
 
-def _settle(file: RequestFile, store: AnswerStore, index: int, outcome: ItemResult | ItemError) -> None:
+def _settle(file: RequestFile, store: AnswerStore, index: int, outcome: Outcome) -> None:
     store.settle(index, outcome)
     label = file.label(index)
     if isinstance(outcome, ItemResult):
@@ -201,6 +211,10 @@ def _settle(file: RequestFile, store: AnswerStore, index: int, outcome: ItemResu
         generated = sum(len(output.token_ids) for output in result.outputs)
         sizes = len(result.prompt_token_ids), result.num_cached_tokens, generated
         log.debug("%s: %d prompt tokens, %d of them cached, and %d generated", label, *sizes)
+    elif isinstance(outcome, PooledResult):
+        log.debug(
+            "%s: %d tokens, %d of them cached", label, outcome.call.prompt_tokens, outcome.call.cached_tokens
+        )
     elif len(store.failures) <= _MOST_FAILURES_SHOWN:
         is_labelled = outcome.error.startswith((f"{label}:", f"{label},"))
         log.error("%s", as_flags(outcome.error if is_labelled else f"{label}: {outcome.error}"))

@@ -7,8 +7,8 @@ from dataclasses import replace
 from typing import Any, Unpack
 
 from fleetwing import __version__
-from fleetwing.batch.items import BatchItem, EngineSetup, ItemError, ItemResult
-from fleetwing.batch.runner import BatchRunner, PreparedItem
+from fleetwing.batch.items import BatchItem, EngineSetup, ItemError, Outcome
+from fleetwing.batch.runner import BatchRunner, PreparedItem, PreparedPooling
 from fleetwing.cluster.dispatcher import PortableRequest
 from fleetwing.cluster.fleet import Fleet
 from fleetwing.cluster.messages import (
@@ -87,6 +87,10 @@ class FleetRuntime(BaseRuntime[Fleet]):
             elif not isinstance(processor.request, PortableRequest):
                 processor.request = self._portable_pooling(processor.request)
         super().submit(processors)
+
+    @property
+    def pooling_batch(self) -> int:
+        return super().pooling_batch * len(self._cluster.roles)
 
     def outage(self) -> str | None:
         return self.engine.stats.outage()
@@ -173,14 +177,16 @@ class FleetRunner(BatchRunner):
         assert isinstance(request, PortableRequest)
         return replace(request, pinned_prefix=pinned)
 
-    def _outcome(self, prepared: PreparedItem) -> ItemResult | ItemError:
-        request = prepared.processor.request
-        assert isinstance(request, PortableRequest)
-        if request.route.is_abandoned:
-            raise EngineError(prepared.processor.future.result().error)
+    def _outcome(self, prepared: PreparedItem | PreparedPooling) -> Outcome:
+        settings = []
+        for handle in prepared.handles:
+            assert isinstance(handle.request, PortableRequest)
+            if handle.request.route.is_abandoned:
+                raise EngineError(handle.future.result().error)
+            settings += handle.request.route.settings
         outcome = super()._outcome(prepared)
-        if isinstance(outcome, ItemResult):
-            hardware = dict.fromkeys(EngineSetup.of(each, 0).hardware for each in request.route.settings)
+        if settings and not isinstance(outcome, ItemError):
+            hardware = dict.fromkeys(EngineSetup.of(each, 0).hardware for each in settings)
             outcome.origin["hardware"] = " and ".join(hardware)
             for each in hardware:
                 self._note_hardware(each)

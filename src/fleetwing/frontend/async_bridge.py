@@ -19,11 +19,15 @@ from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
+from fleetwing.engine.request import EngineClient
 from fleetwing.errors import RequestError
+from fleetwing.frontend.handle import PoolingHandle, RequestHandle
 from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.pooling import PoolingCall
 from fleetwing.frontend.renderer import Renderer, cancellable
+from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.frontend.text.messages import with_images
-from fleetwing.results import Delta, Result
+from fleetwing.results import Delta
 
 # The engine hands out a step's tokens one by one, holding the GIL. Waiting this long lets it finish and
 # return to native code, so the loop serves the whole step at once and does not fight it for the GIL.
@@ -52,10 +56,35 @@ async def load_images(renderer: Renderer, messages: object) -> Any:
     return with_images(messages, [future.result() for future in futures])
 
 
-async def results_of(processors: Sequence[OutputProcessor]) -> list[Result]:
+async def results_of(processors: Sequence[RequestHandle[_T]]) -> list[_T]:
     """Waits for every prompt to finish. If all have, it does not suspend, and so cannot be cancelled."""
     futures = (processor.future for processor in processors)
     return [future.result() if future.done() else await asyncio.wrap_future(future) for future in futures]
+
+
+async def run_pooling(
+    runtime: BaseRuntime[EngineClient],
+    call: PoolingCall,
+    submit: Callable[[list[PoolingHandle]], object] | None = None,
+) -> None:
+    """Keeps the engine a batch ahead, and holds the loop for no longer than one batch takes to submit.
+
+    However it ends, what is unfinished is cancelled. `submit` stands in for the runtime's.
+    """
+    running: deque[list[PoolingHandle]] = deque()
+    batches = call.batches(runtime.pooling_batch)
+    try:
+        while (batch := next(batches, None)) or running:
+            if batch:
+                running.append(batch)
+                (submit or runtime.submit)(batch)
+            if not batch or len(running) > 1:
+                await results_of(running[0][::-1])  # The last ends last, so the loop wakes once.
+                call.take(running.popleft())
+                await asyncio.sleep(0)
+    finally:
+        if not runtime.is_forked:
+            runtime.cancel(handle for batch in running for handle in batch)
 
 
 class OutputCollector:

@@ -8,11 +8,20 @@ from functools import partial
 from os import PathLike
 from typing import Any, Self, Unpack
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
 from fleetwing.engine.pins import Pin
 from fleetwing.errors import RequestError
-from fleetwing.frontend.async_bridge import OutputCollector, load_images, results_of, run_in_thread
+from fleetwing.frontend.async_bridge import (
+    OutputCollector,
+    load_images,
+    results_of,
+    run_in_thread,
+    run_pooling,
+)
 from fleetwing.frontend.inputs import (
     ChatOptions,
     Conversation,
@@ -23,6 +32,7 @@ from fleetwing.frontend.inputs import (
     check_timeout,
 )
 from fleetwing.frontend.llm import RequestBatch, submitted
+from fleetwing.frontend.pooling import PoolingCall, PoolingRequest, as_texts, rerank_request
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Result
@@ -108,6 +118,40 @@ class AsyncLLM:
                         yield delta
                         self._loaded.unless_forked()
 
+    async def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+    ) -> NDArray[np.float32]:
+        """A row for each text, pooled and normalized as the model's files say. A bad text fails the call."""
+        request = PoolingRequest(
+            texts=as_texts(texts, "texts"),
+            dimensions=dimensions,
+            prompt_name=prompt_name,
+            truncate=truncate,
+            adapter=adapter,
+            cache_salt=cache_salt,
+        )
+        return (await self._pool(request)).vectors
+
+    async def rerank(
+        self,
+        query: str,
+        documents: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+    ) -> NDArray[np.float32]:
+        """A score for each document, in their order. A higher one is more relevant to the query."""
+        request = rerank_request(query, documents, truncate=truncate, adapter=adapter, cache_salt=cache_salt)
+        return (await self._pool(request)).scores
+
     async def pin_prefix(
         self,
         prompt_or_messages: Prompt | Conversation,
@@ -170,9 +214,15 @@ class AsyncLLM:
         return self._loaded.unless_forked()
 
     async def _with_images(self, given: object) -> Any:
+        self._runtime.require("generate")
         with suppress(RequestError):  # Preparing the request finds the fault again, and reports it.
             return await load_images(self._runtime.renderer, given)
         return given
+
+    async def _pool(self, request: PoolingRequest) -> PoolingCall:
+        call = await run_in_thread(self._runtime.prepare_pooling, request)
+        await run_pooling(self._runtime, call)
+        return call
 
     async def _run(self, batch: RequestBatch) -> list[Result]:
         with submitted(self._runtime, batch.processors):

@@ -1,5 +1,6 @@
 """`LLM`: the API for ordinary, blocking code."""
 
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -8,10 +9,14 @@ from os import PathLike
 from queue import Empty, SimpleQueue
 from typing import Any, Self, Unpack
 
+import numpy as np
+from numpy.typing import NDArray
+
 from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
 from fleetwing.engine.pins import Pin
 from fleetwing.errors import RequestError
+from fleetwing.frontend.handle import PoolingHandle
 from fleetwing.frontend.inputs import (
     ChatOptions,
     Conversation,
@@ -25,6 +30,7 @@ from fleetwing.frontend.inputs import (
     params_for_each,
 )
 from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.pooling import PoolingCall, PoolingRequest, as_texts, rerank_request
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, Output, Result
@@ -65,6 +71,40 @@ class LLM:
         """Yields one reply in pieces. Work starts at the first `next`; closing the iterator cancels it."""
         params = as_stream_params(params)
         return self._deltas(self._runtime.prepare_either(prompt_or_messages, params, **options))
+
+    def embed(
+        self,
+        texts: str | Iterable[str],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool = False,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+    ) -> NDArray[np.float32]:
+        """A row for each text, pooled and normalized as the model's files say. A bad text fails the call."""
+        request = PoolingRequest(
+            texts=as_texts(texts, "texts"),
+            dimensions=dimensions,
+            prompt_name=prompt_name,
+            truncate=truncate,
+            adapter=adapter,
+            cache_salt=cache_salt,
+        )
+        return run_pooling(self._runtime, request).vectors
+
+    def rerank(
+        self,
+        query: str,
+        documents: str | Iterable[str],
+        *,
+        truncate: bool = False,
+        adapter: str | None = None,
+        cache_salt: str | None = None,
+    ) -> NDArray[np.float32]:
+        """A score for each document, in their order. A higher one is more relevant to the query."""
+        request = rerank_request(query, documents, truncate=truncate, adapter=adapter, cache_salt=cache_salt)
+        return run_pooling(self._runtime, request).scores
 
     def pin_prefix(
         self,
@@ -182,8 +222,28 @@ def run_batch(runtime: Runtime, batch: RequestBatch) -> list[Result]:
     return batch.results()
 
 
+def run_pooling(runtime: Runtime, request: PoolingRequest) -> PoolingCall:
+    """Keeps the engine a batch ahead, so that it never waits for this thread."""
+    call = runtime.prepare_pooling(request)
+    running: deque[list[PoolingHandle]] = deque()
+    batches = call.batches(runtime.pooling_batch)
+    try:
+        while (batch := next(batches, None)) or running:
+            if batch:
+                running.append(batch)
+                runtime.submit(batch)
+            if not batch or len(running) > 1:
+                for handle in reversed(running[0]):  # The last ends last, so this thread wakes once.
+                    _wait_for(handle.future)
+                call.take(running.popleft())
+    finally:
+        if not runtime.is_forked:
+            runtime.cancel(handle for batch in running for handle in batch)
+    return call
+
+
 def _wait_for(future: Future[Any]) -> None:
-    while not wait([future], _WAIT_SECONDS).done:
+    while not future.done() and not wait([future], _WAIT_SECONDS).done:
         pass
 
 

@@ -74,7 +74,7 @@ def cancellable() -> Iterator[None]:
         _cancelled.reset(token)
 
 
-def _check_cancelled() -> None:
+def check_cancelled() -> None:
     if (cancelled := _cancelled.get()) and cancelled.is_set():
         raise CancelledError
 
@@ -168,7 +168,7 @@ class Renderer:
         # Pieces only count: a cut can change the tokens near it. The last characters are too few to matter.
         fewest = 0
         for start in range(0, min(len(text) - max(most, _PIECE_CHARS), most_chars), _PIECE_CHARS):
-            _check_cancelled()
+            check_cancelled()
             fewest += len(encode(text[start : start + _PIECE_CHARS], add_special_tokens=False)) - _CUT_TOKENS
             if fewest >= most:
                 raise self._too_long(f"at least {fewest}")
@@ -179,7 +179,7 @@ class Renderer:
                 f"The prompt exceeds the available context size: it has {len(text)} characters, and "
                 f"{limit} allows {most_chars}"
             )
-        _check_cancelled()
+        check_cancelled()
         return encode(text, add_special_tokens=add_special_tokens)
 
     def toolset(self, options: ChatOptions) -> "Toolset | None":

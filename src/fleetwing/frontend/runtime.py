@@ -12,24 +12,28 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar, Unpack
 
+from fleetwing import system
 from fleetwing.checks import check_name
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.pins import Pin
 from fleetwing.engine.request import EngineClient
-from fleetwing.errors import ConfigError, EngineError, ModelError, RequestError
+from fleetwing.errors import ConfigError, EngineError, ModelError
 from fleetwing.frontend.adapters import AdapterRegistry
 from fleetwing.frontend.encoder_decoder import renderer_class
 from fleetwing.frontend.handle import RequestHandle
 from fleetwing.frontend.input_processor import InputProcessor, ReplyOptions
 from fleetwing.frontend.inputs import ChatOptions, is_conversation, refuse_chat_options, template_variables
 from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.pooling import PoolingCall, PoolingRequest
+from fleetwing.frontend.pooling_renderer import PoolingRenderer, open_pooling_renderer
 from fleetwing.frontend.renderer import Renderer, TokenPrompt
+from fleetwing.frontend.tasks import Task, require_task, tasks_of
 from fleetwing.frontend.text.generation_config import GenerationConfig
 from fleetwing.frontend.text.tokenizer import Tokenizer
-from fleetwing.loader import fetch_if_usable, may_drop_tower, open_engine, trace_to_fit
+from fleetwing.loader import applicable_config, fetch_if_usable, may_drop_tower, open_engine, trace_to_fit
 from fleetwing.models import Model
 from fleetwing.models.media import ImageMemory
 from fleetwing.params import SamplingParams
@@ -40,8 +44,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("fleetwing")
 
-Task = Literal["generate", "embed", "rerank"]
-_DOING = {"generate": "generate text", "embed": "embed texts", "rerank": "rerank documents"}
 
 AnyEngine = TypeVar("AnyEngine", bound=EngineClient, covariant=True)
 
@@ -52,13 +54,15 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     _has_engine_here = False
 
     def __init__(self, model: str | os.PathLike[str], config: EngineConfig) -> None:
-        self.config = config
         self._process = os.getpid()
         self.source = source = fetch_if_usable(model, config, is_here=self._has_engine_here)
+        self.config = config = applicable_config(source, config, logs=True)
         loaded = trace_to_fit(source, config, is_here=self._has_engine_here)
         self.vocab_size = loaded.vocab_size
         self.tasks = tasks_of(loaded)
         self._renderer: Renderer | None = None
+        self._pooling = loaded.program.pooling
+        self.pooling_renderer: PoolingRenderer | None = None
         is_started = False
         while not is_started:
             try:
@@ -74,6 +78,9 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             logger.warning("Images will be refused, as %s", self.renderer.why_no_images)
         if self._renderer:
             self._renderer.max_model_len = self.engine.max_model_len
+        if texts := self.pooling_renderer:
+            usual = None if config.max_model_len else texts.files.max_tokens
+            texts.max_tokens = min(usual or self.engine.max_model_len, self.engine.max_model_len)
         if loader := self.image_loader:
             loader.memory = ImageMemory.of(self.engine.image_bytes)
         # The engine's thread refers to requests and never to us, so an abandoned runtime can be collected.
@@ -135,6 +142,19 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         refuse_chat_options(options)
         return self.prepare(given, params, splits_reasoning=True)
 
+    @property
+    def pooling_batch(self) -> int:
+        """How many texts of a call to submit at a time."""
+        return self.config.max_batch_size
+
+    def prepare_pooling(self, request: PoolingRequest) -> PoolingCall:
+        """A call that embeds texts or scores documents, with all of them checked and tokenized."""
+        self.require(request.task)
+        assert self.pooling_renderer and self._pooling
+        adapter, threads = self.adapters.find(request.adapter), self.config.threads or system.usable_cpus()
+        threads = 1 if self.config.is_served else threads  # There, other requests are using the cores.
+        return PoolingCall(request, self.pooling_renderer, self._pooling, adapter, threads)
+
     def submit(self, processors: Sequence[RequestHandle[Any]]) -> None:
         """Requests given together reach the scheduler together. Each ends by setting its `future`."""
         with self.adapters.rebinding(processors):
@@ -177,12 +197,24 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     def _start(self, name: str, model: Model) -> None:
         """The small files go first, so that a fault in one shows before the weights are read."""
         if "generate" in self.tasks:
-            generation = GenerationConfig.load(self.source)
-            self._renderer = renderer_class(model)(model, self.config)
-            self._inputs = InputProcessor(self._renderer, generation, self.config)
+            self._start_generation(model)
             vocab_map = find_vocab_map(self.source, self.config.vocab_map, self.vocab_size)
             model = dataclasses.replace(model, vocab_map=vocab_map)
+        if self._pooling:
+            self.pooling_renderer = open_pooling_renderer(model, self.config, self._renderer)
         self.engine = self._open_engine(name, model)
+
+    def _start_generation(self, model: Model) -> None:
+        """A model that also pools does that alone if its files or its tokenizer are of no use for writing."""
+        try:
+            generation = GenerationConfig.load(self.source)
+            renderer = renderer_class(model)(model, self.config)
+            self._renderer, self._inputs = renderer, InputProcessor(renderer, generation, self.config)
+        except ModelError as error:
+            if not self._pooling:
+                raise
+            logger.warning("The model can %s, but cannot generate. %s", self._pooling.task, error)
+            self.tasks -= {"generate"}
 
     @abstractmethod
     def outage(self) -> str | None:
@@ -213,32 +245,15 @@ class Runtime(BaseRuntime[Engine]):
     def _open_engine(self, name: str, model: Model) -> Engine:
         renderer = self._renderer
         engine, self._split = open_engine(name, model, self.config, renderer.largest_span if renderer else 0)
-        if renderer:
-            renderer.affordable_chars = engine.prompt_chars
+        for each in (renderer, self.pooling_renderer):
+            if each:
+                each.affordable_chars = engine.prompt_chars
         settings = {**engine.runner.settings, "max_model_len": engine.max_model_len}
-        settings["speculation"] = self.config.speculation or "auto"
+        if renderer:
+            settings["speculation"] = self.config.speculation or "auto"
         self.settings = settings  # what the options came to
         logger.info("Loaded %s: %s", name, ", ".join(f"{key}={value}" for key, value in settings.items()))
         return engine
-
-
-def tasks_of(model: Model) -> frozenset[Task]:
-    generating: list[Task] = ["generate"] if model.program.head else []
-    return frozenset([*generating, model.program.pooling.task] if model.program.pooling else generating)
-
-
-def require_task(tasks: frozenset[Task], task: Task) -> None:
-    if task in tasks:
-        return
-    kind = (
-        "an embedding model"
-        if "embed" in tasks
-        else "a reranker"
-        if "rerank" in tasks
-        else "a text generator"
-    )
-    can = " and ".join(doing for each, doing in _DOING.items() if each in tasks)
-    raise RequestError(f"This model is {kind}: it can {can}, but cannot {_DOING[task]}")
 
 
 def _close_abandoned(engine: EngineClient, process: int) -> None:

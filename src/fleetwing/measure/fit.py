@@ -20,7 +20,7 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import MemoryPlan, plan_memory, wanted_length
 from fleetwing.errors import ConfigError, ModelError
 from fleetwing.frontend.encoder_decoder import renderer_class
-from fleetwing.frontend.runtime import tasks_of
+from fleetwing.frontend.tasks import tasks_of
 from fleetwing.frontend.text.generation_config import GenerationConfig
 from fleetwing.loader import check_fit, least_weight_bytes, sized_config, trace_to_fit
 from fleetwing.measure.dummy_steps import predict_speeds

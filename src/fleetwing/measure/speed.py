@@ -21,6 +21,7 @@ from fleetwing.backends.work import PeakRates, Work, work_by_op
 from fleetwing.engine.engine import Engine
 from fleetwing.errors import ConfigError, EngineError
 from fleetwing.frontend.llm import LLM
+from fleetwing.frontend.tasks import require_task, tasks_of
 from fleetwing.models import load_model
 from fleetwing.params import SamplingParams
 from fleetwing.sources.vocab_map import find_vocab_map
@@ -231,6 +232,7 @@ def benchmark(
 ) -> SpeedReport:
     """Runs all workloads in turn, round after round, so that a machine whose speed drifts favours none."""
     loaded = load_model(model, max_model_len=sys.maxsize, revision=options.get("revision"))
+    require_task(tasks_of(loaded), "generate")
     vocab_map = find_vocab_map(loaded.source, options.get("vocab_map"), loaded.vocab_size)
     head_rows = len(vocab_map) if vocab_map else loaded.vocab_size
     start_tokens = len(loaded.sequence_format.separator)

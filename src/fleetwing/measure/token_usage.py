@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.errors import ConfigError
+from fleetwing.frontend.tasks import require_task, tasks_of
 from fleetwing.frontend.text.generation_config import GenerationConfig
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import load_draft
@@ -38,6 +39,7 @@ class TokenUsage:
     def __init__(self, source: ModelSource, size: int, draft: str | Path | None = None) -> None:
         """`size` is checked here, before any corpus is read."""
         model = trace_model(source)
+        require_task(tasks_of(model), "generate")
         self.vocab_size = model.vocab_size
         self._tokenizer = Tokenizer(source)
         self._size = size

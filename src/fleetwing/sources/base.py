@@ -28,6 +28,7 @@ class StoredTokenizer(NamedTuple):
     tokenizer: tokenizers.Tokenizer
     end_tokens: set[str]  # those that end a text or a turn
     forbids_first_space: bool  # no space goes before a text, even if the tokenizer itself would add one
+    truncates_left: bool = False  # a text that must be cut loses its start
 
 
 class ModelSource(ABC):

@@ -21,6 +21,7 @@ from fleetwing.sources.pooling import PoolingConfig
 from fleetwing.sources.quantized.layers import merge_quantized_layers
 from fleetwing.sources.quantized.schemes import SCHEME_FILES, scheme_in_config, scheme_in_own_file
 from fleetwing.sources.safetensors import converted_pickle, read_safetensors
+from fleetwing.sources.tokenizer_classes import follow_tokenizer_class
 from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.unicode import decode_text
 
@@ -98,7 +99,10 @@ class HuggingFaceSource(ModelSource):
         tokenizer.no_padding()
         config = self._tokenizer_config
         tokenizer.add_tokens(config.tokens_to_add(tokenizer.get_added_tokens_decoder().values()))
-        return StoredTokenizer(tokenizer, config.end_tokens, config.forbids_first_space)
+        model_type = read_optional_json(self.path / "config.json").get("model_type")
+        follow_tokenizer_class(tokenizer, config.settings, model_type)
+        truncates_left = config.settings.get("truncation_side") == "left"
+        return StoredTokenizer(tokenizer, config.end_tokens, config.forbids_first_space, truncates_left)
 
     def special_tokens(self) -> dict[str, str]:
         return self._tokenizer_config.named_tokens
@@ -188,6 +192,10 @@ class _TokenizerConfig:
         self._map = read_optional_json(folder / "special_tokens_map.json")
         self._is_older = "added_tokens_decoder" not in self._config
         self._settings = self._config | self._map if self._is_older else self._config
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self._config
 
     @property
     def named_tokens(self) -> dict[str, str]:

@@ -19,6 +19,7 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.media import with_room_for_spans
 from fleetwing.errors import ModelError
 from fleetwing.frontend.runtime import Runtime
+from fleetwing.frontend.tasks import require_task, tasks_of
 from fleetwing.loader import fetch_if_usable, trace_for
 from fleetwing.models import Model
 from fleetwing.models.eagle import default_layers, with_taps
@@ -74,6 +75,7 @@ def train(
     restart: bool,
 ) -> Trained:
     base = trace_for(fetch_if_usable(model, config), config)
+    require_task(tasks_of(base), "generate")
     if kind := base.sequence_format.kind:
         raise ModelError(f"{model} is {kind}, for which no draft can be trained")
     layers = default_layers(len(base.program.layers))

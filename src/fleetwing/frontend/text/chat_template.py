@@ -8,7 +8,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
@@ -203,6 +203,10 @@ class ChatTemplate:
             return False
         commanded = bound.probe_fitted(chat_forms.with_command([QUESTION], _NO_THINK))
         return commanded not in ("", usual) and _NO_THINK not in commanded
+
+    def render_as_is(self, chat: Chat, variables: Mapping[str, Any]) -> str:
+        """The text for messages of any roles, which are neither checked nor rewritten to fit."""
+        return self._bind("default", dict(variables)).run(chat)
 
     def _bind(self, name: str, given: dict[str, Any]) -> BoundTemplate:
         variables = {"tools": None, "documents": None, **self._special_tokens, **given}

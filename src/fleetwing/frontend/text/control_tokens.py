@@ -23,6 +23,11 @@ _FIRST_ESCAPE = 0xDB80
 _PRINTED_ESCAPE = re.compile(r"\\u(db[89a-f][0-9a-f])")  # as `repr` and ASCII-only JSON write one
 
 
+def is_barred(text: str) -> bool:
+    """Whether it looks like `<|this|>`, which is a control token however it is flagged."""
+    return bool(_BARRED.fullmatch(text))
+
+
 class ControlTokens:
     """A model's control tokens, and the escapes that keep requests from spelling them. Thread-safe."""
 

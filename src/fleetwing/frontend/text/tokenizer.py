@@ -23,18 +23,24 @@ class Tokenizer:
     """A byte-level or SentencePiece tokenizer, over the `tokenizers` library. Threads may share it."""
 
     def __init__(
-        self, source: ModelSource, markers: Sequence[str] = (), structure: Sequence[str] = ()
+        self,
+        source: ModelSource,
+        markers: Sequence[str] = (),
+        structure: Sequence[str] = (),
+        *,
+        decodes: bool = True,
     ) -> None:
         """A token within one of the `markers` counts as text, even if the file calls it special.
 
         So do the tokens of a reply's `structure`, if it has them all. No spelling stands in for those.
+        Unless it `decodes`, it may be of any kind, and only encodes.
         """
         # We encode one text at a time, so the library's pool would only compete with the kernels.
         os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self._inner, end_tokens, forbids_first_space = source.tokenizer()
+        self._inner, end_tokens, forbids_first_space, _ = source.tokenizer()
         decoder = self._inner.decoder
         steps = _flatten(json.loads(decoder.__getstate__())) if decoder else [{"type": "none"}]
-        self._spell = _speller(steps, source.tokenizer_file)
+        self._spell = _speller(steps if decodes else [], source.tokenizer_file)
         self._bytes: dict[int, bytes] = {}
         added = self._inner.get_added_tokens_decoder()
         self.markers = tuple(markers)

@@ -118,9 +118,7 @@ class GenerationRequest:
 
     def with_adapter(self, name: str) -> Self:
         """The request, for a `model` that names an adapter."""
-        if self.params.adapter not in (None, name):
-            raise FieldError("adapter", f"differs from the adapter that model names, {name!r}; keep one")
-        return replace(self, params=replace(self.params, adapter=name))
+        return replace(self, params=replace(self.params, adapter=named_adapter(name, self.params.adapter)))
 
     def in_cache_scope(self, scope: str) -> Self:
         """The request of a server's client, whose own salt can narrow its scope but never leave it."""
@@ -234,6 +232,13 @@ class ApiProtocol(ABC):
         """The whole reply in memory, with no iterator left in it, as a batch file records it."""
         reply = self.whole_reply(self.request.whole_updates(results), self.request.usage(results))
         return dict(json.loads("".join(json_pieces(reply))))
+
+
+def named_adapter(model: str, adapter: str | None) -> str:
+    """The adapter of a body whose `model` names one, and which may have an `adapter` too."""
+    if adapter not in (None, model):
+        raise FieldError("adapter", f"differs from the adapter that model names, {model!r}; keep one")
+    return model
 
 
 def server_sent_event(body: Json) -> str:
