@@ -72,9 +72,9 @@ def _flag_name(flag: Any) -> str:
 
 
 def _description(parameter: Any) -> str:
-    text, default = parameter.help or "", parameter.default
+    text, default = str(parameter.help or ""), parameter.default
     if parameter.required:
-        return text + " Required." * (parameter.param_type_name == "option")
+        return f"{text} Required." if parameter.param_type_name == "option" else text
     if isinstance(parameter.show_default, str):
         default = parameter.show_default
     elif isinstance(default, bool):

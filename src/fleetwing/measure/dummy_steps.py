@@ -98,7 +98,7 @@ def _kind(use: _Use, layout: WeightLayout) -> Hashable:
     op = use.op
     slots = [slot for each in op.tensors if each.role == "matrix" for slot in layout.slots(each.names)]
     matrices = tuple((slot.format.name, slot.panels) for slot in slots)
-    return type(op), op.output.width, tuple(x.width for x in op.inputs), matrices, use[1:]
+    return type(op).__name__, op.output.width, tuple(x.width for x in op.inputs), matrices, use[1:]
 
 
 def _seconds(

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 
 USUAL_TOKENS = 2048
 _STATES = 3  # that one long prompt leaves: its own, and snapshots
-_ENGINE_BYTES = 8 << 20  # its threads and records, and a request
 
 
 @dataclass
@@ -138,7 +137,7 @@ class _Estimator:
             self.report.takes_images, self._largest_span = renderer.takes_images, renderer.largest_span
         else:
             self._tokenizing = model.source.tokenizer()
-        self._process_bytes = system.resident_memory() - self._extra_bytes + _ENGINE_BYTES
+        self._process_bytes = system.resident_memory() - self._extra_bytes
 
     def _on_gpu(self, fit: FormatFit, model: Model, config: EngineConfig) -> None:
         """A GPU's plan needs the weights on it, so this can only rule a format out."""
@@ -187,7 +186,10 @@ class _Estimator:
         for index, group in enumerate(runner.store.groups):
             blocks = _STATES if group.is_recurrent else group.blocks_for(tokens)
             cache += group.block_bytes * (min(blocks, plan.groups[index].blocks) if plan else blocks)
-        return self._process_bytes + runner.weight_bytes + scratch + cache
+        weights = (
+            plan.parts.get("weights", 0) if plan else runner.weight_bytes
+        )  # less any experts left on disk
+        return self._process_bytes + weights + scratch + cache
 
     def _check_disk(self, fit: FormatFit) -> None:
         taken = None
