@@ -13,6 +13,7 @@ from support.random_vision_models import save_tokenizer
 from support.stores import private_home, put, put_ollama, put_snapshot, state, tiny_gguf
 
 from fleetwing import LLM
+from fleetwing.sources.preview import preview
 
 
 @pytest.fixture(autouse=True)
@@ -111,7 +112,8 @@ def test_pull_fetches_what_is_needed_once_and_follows_the_hub(fleetwing, hub, li
     assert ran.out.endswith(f"fleetwing chat --model {REPO}\n") and not hub.sent["model.onnx"]
     hub.sent.clear()
     ran = fleetwing("pull", "tiny")
-    assert "already here, and up to date" in ran.out and not hub.sent and not ran.err
+    assert "already here, and up to date" in ran.out and not hub.sent
+    assert ran.err == f"Taking tiny to mean {REPO}\n"
 
     monkeypatch.setitem(COMMITS, "main", "c" * 40)
     hub.files["generation_config.json"] = b"{}"
@@ -204,3 +206,11 @@ def test_rm_follows_no_link_out_of_the_cache_and_breaks_none_into_it(fleetwing, 
     assert "linked:Q4_0, of LM Studio" in fleetwing("rm", REPO, "-y").error
     assert "no model" in fleetwing("rm", "acme/../../mine", "-y").error
     assert state(home / "hub", moved) == before
+
+
+def test_fit_downloads_nothing_for_the_short_name_of_a_partial_download(hub, home):
+    put_snapshot(home / "hub", REPO, {"config.json": hub.files["config.json"]})
+    before = state(home / "hub")
+    with preview("tiny") as [variant]:
+        assert variant.download_bytes >= len(hub.files["model.safetensors"])
+    assert state(home / "hub") == before

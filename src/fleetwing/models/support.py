@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fleetwing import __version__, system
+from fleetwing import system
 from fleetwing.errors import FleetwingError
 from fleetwing.models import trace_model
 from fleetwing.models.vision.tower import has_tower
@@ -92,10 +92,10 @@ def _record_name(model: LocalModel) -> str:
 
 @functools.cache
 def _release() -> str:
-    """A version alone would not do, as the source changes under one."""
+    """Names the code that decides. A version would not do, as the source can change under one."""
     root = Path(__file__).parents[1]
     files = (file for package in ("models", "ir", "sources") for file in (root / package).rglob("*.py"))
-    return _stamp(sorted(files), __version__)
+    return _stamp(sorted(files))
 
 
 def _stamp(files: Iterable[Path], *others: object) -> str:

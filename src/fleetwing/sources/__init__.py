@@ -1,5 +1,6 @@
 """Where models come from. Only this package knows how a model is stored; the rest sees a `ModelSource`."""
 
+import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -42,6 +43,8 @@ def open_source(
                 raise ModelError(f"revision={revision!r} applies to a hub id, but {path} is a {kind}")
             return _open_folder(path, quant, is_draft) if path.is_dir() else _open_file(path, quant, is_draft)
         if isinstance(model, str) and (found := local_meaning(model)):
+            if found.name != model:
+                logging.getLogger("fleetwing").info("Taking %s to mean %s", model, found.name)
             if not (entry := found.hub) or found.origin != "huggingface" or not entry.commit:
                 if revision is not None:
                     raise ModelError(f"revision={revision!r} applies to a hub id, but {model} is not one")

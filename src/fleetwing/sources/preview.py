@@ -67,11 +67,12 @@ def preview(model: str, revision: str | None = None) -> Iterator[list[Variant]]:
         files = files_in(path) if is_here and path.is_dir() and not quant and revision is None else set()
     except OSError as error:
         raise ModelError(f"Cannot read the model {model}: {error}") from error
+    found = None if is_here else local_meaning(model)
+    if found and found.problem and found.hub and found.origin == "huggingface":  # Opening would download it.
+        place, quant, model, found = found.hub.repo, found.hub.quant, found.hub.repo, None
     if means_gguf(files, None, is_draft=False):
         yield _quants(place, files, None, lambda name: (open_in(path, name, files, False), 0))
-    elif (
-        is_here or path.suffix.lower() == ".gguf" or not hub.REPO_ID.fullmatch(place) or local_meaning(model)
-    ):
+    elif is_here or path.suffix.lower() == ".gguf" or not hub.REPO_ID.fullmatch(place) or found:
         yield [Variant("", open_source(model, revision))]
     else:
         with tempfile.TemporaryDirectory(prefix="fleetwing-") as folder:

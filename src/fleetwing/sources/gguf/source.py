@@ -14,6 +14,7 @@ from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.gguf import names
 from fleetwing.sources.gguf.architectures import architecture_of, translate_tensors
 from fleetwing.sources.gguf.header import Header, read_header
+from fleetwing.sources.gguf.ollama import as_llama_cpp
 from fleetwing.sources.gguf.tensors import read_tensors
 from fleetwing.sources.gguf.tokenizer import Vocabulary
 from fleetwing.sources.gguf.towers import Tower, projector_name, projectors_for
@@ -49,10 +50,11 @@ class GGUFSource(ModelSource):
     def __init__(
         self, place: Path, name: str, files: Collection[str], read: Callable[[str], Header], is_draft: bool
     ) -> None:
-        self._parts = _read_parts(place, name, files, read)
-        self._header = header = self._parts[0]
+        first, *others = _read_parts(place, name, files, read)
+        first.require_kind(["model"])
+        self._header = header = as_llama_cpp(first)
+        self._parts = [header, *others]
         self.path = self.tokenizer_file = header.path
-        header.require_kind(["model"])
         self._architecture, meta = architecture_of(header)
         self._tensors = read_tensors(self._parts)
         self._text_config = self._architecture.config(meta, self._tensors)

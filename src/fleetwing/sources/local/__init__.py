@@ -29,9 +29,9 @@ def local_models() -> list[LocalModel]:
     models, taken = [], Counter[str]()
     for store, models_in in _stores():
         for model in models_in(store):
-            name, prefix = printable(model.name), "hf" if model.origin == "huggingface" else model.origin
-            taken[key := f"{prefix}:{name.lower()}"] += 1
-            prefix += f"{taken[key]}:" if taken[key] > 1 else ":"  # Two stores can have one name.
+            name, program = printable(model.name), "hf" if model.origin == "huggingface" else model.origin
+            taken[key := f"{program}:{name.lower()}"] += 1
+            prefix = f"{program}{taken[key] if taken[key] > 1 else ''}:"  # Two stores can have one name.
             own = list(dict.fromkeys([name, *map(printable, model.aliases)]))
             aliases = (*own, *(prefix + each for each in own))
             problem = model.problem and printable(model.problem)

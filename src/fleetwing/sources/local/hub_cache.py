@@ -58,8 +58,8 @@ def _repository(storage: Path, origin: Origin) -> list[LocalModel]:
         return [replace(models[0], files=models[0].files + loose)]
     problem = PARTIAL if any(path.name.endswith(_UNFINISHED) for path in loose) else "unused files"
     name, entry = f"{repo}@partial" if models else repo, HubEntry(repo, "", None, not models)
-    aliases = (name.split("/", 1)[-1],)
-    return [*models, LocalModel(name, blobs, origin, storage.parent, loose, aliases, problem, entry)]
+    short = name.split("/", 1)[-1]
+    return [*models, LocalModel(name, blobs, origin, storage.parent, loose, (short,), problem, entry)]
 
 
 def _snapshot(snapshot: Path, files: list[str]) -> Iterator[tuple[str | None, Path, list[str], str | None]]:
