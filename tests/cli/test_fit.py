@@ -109,6 +109,7 @@ def test_a_model_on_the_hub_has_the_figures_of_its_download(fit, folder, on_hub,
 
 def test_a_disk_without_room_is_named(fit, folder, on_hub, monkeypatch):
     on_hub(folder)
+    monkeypatch.setenv("FLEETWING_CACHE", "empty")
     monkeypatch.setattr(estimates, "shutil", SimpleNamespace(disk_usage=lambda path: SimpleNamespace(free=9)))
     remote, local = (fit(model, "--quantization", "int8") for model in (REPO, folder))
     assert remote.code == 1 and "too little for the download" in remote.formats["int8"].problem
@@ -122,3 +123,25 @@ def test_a_model_that_we_do_not_run_says_why(fit, fleetwing, folder):
     assert (report.code, report.runs) == (1, False) and "gpt2" in report.problem and "gpt2" in report.err
     assert "Name one model" in fleetwing("fit").error
     assert "exceeds the model's trained context" in fleetwing("fit", folder, "--max-model-len", 1 << 21).error
+
+
+def test_weights_that_are_packed_already_need_no_room(fit, folder, monkeypatch):
+    LLM(folder, quantization="int8", threads=1).close()
+    monkeypatch.setattr(estimates, "shutil", SimpleNamespace(disk_usage=lambda path: SimpleNamespace(free=9)))
+    assert fit(folder, "--quantization", "int8").formats["int8"].warnings == []
+
+
+def test_a_gpu_gets_only_the_figures_that_need_no_weights_on_it(fit, folder, monkeypatch):
+    bound = fit(folder, "--quantization", "int8").formats["int8"].weight_bytes
+    gpu = SimpleNamespace(
+        memory=SimpleNamespace(free=lambda: bound), settings=lambda *args: {"card": "Small"}
+    )
+    monkeypatch.setattr(estimates, "open_device", lambda config: gpu)
+    report = fit(folder, "--device", "cuda")
+    assert {name: bool(each.problem) for name, each in report.formats.items()} == {
+        "none": True,
+        "int8": False,
+        "int4": False,
+    }
+    assert "not in its default format" in " ".join(report.out.split()) and "runs here" not in report.out
+    assert not any(each.decode_tokens_per_second or each.memory_bytes for each in report.formats.values())

@@ -73,6 +73,8 @@ def _print(name: str, runs: bool, report: "FitReport", out: TextIO) -> None:
     on_gpu, writes = report.settings["device"] == "cuda", "generate" in report.tasks
     does = " and ".join([*(_TASKS[task] for task in report.tasks), *["reads images"] * report.takes_images])
     verdict = "is supported" if on_gpu else "runs here"
+    if runs and any(each.problem for each in report.formats if each.is_default):
+        verdict += ", but not in its default format"
     say(f"{name} {verdict if runs else 'is supported, but no format of it fits here'}. It {does}.")
     settings = ", ".join(f"{key}={value}" for key, value in report.settings.items())
     say(f"{_size(report.available_memory_bytes)} of memory available; {settings}")

@@ -68,7 +68,7 @@ def predict_speeds(runner: CPURunner) -> Speeds:
 
     dummy, chosen = _Dummy(layout, whole.most_op_bytes), []
     for use, kind in zip(uses, kinds, strict=True):
-        if taken[kind] < (quota := math.ceil(totals[kind] * share)):
+        if taken[kind] < (quota := max(round(totals[kind] * share), 1)):
             taken[kind] += 1
             chosen.append((use, dummy.add(use.op) * totals[kind] / quota))
     lowered = dummy.lower(runner)

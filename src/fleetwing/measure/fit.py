@@ -5,6 +5,7 @@ memory aside for the worst case, so the memory given here is instead what a proc
 interpreter and the tokenizer as measured in this one, the weights, and the scratch and cache in use.
 """
 
+import math
 import shutil
 from bisect import bisect_right
 from contextlib import closing
@@ -27,12 +28,15 @@ from fleetwing.measure.dummy_steps import predict_speeds
 from fleetwing.models import Model
 from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources import hub
+from fleetwing.sources.digest import known_model_digest
 from fleetwing.sources.preview import Variant, preview
 
 if TYPE_CHECKING:
     from fleetwing.backends.cuda.device import CUDADevice
 
 USUAL_TOKENS = 2048
+_TOO_LARGE = "The weights alone take more memory than is available or allowed"
+_PACKED_HEADER_BYTES = 4096
 _STATES = 3  # that one long prompt leaves: its own, and snapshots
 
 
@@ -124,7 +128,7 @@ class _Estimator:
                 list(model.program.cache_groups), sized, model.trained_context
             )  # A bad flag is no misfit.
             (self._on_gpu if self._gpu else self._on_cpu)(fit, model, sized)
-            self._check_disk(fit)
+            self._check_disk(fit, model)
         return formats
 
     def _read_small_files(self, model: Model) -> None:
@@ -146,7 +150,7 @@ class _Estimator:
         free = self.report.available_memory_bytes
         fit.weight_bytes = least_weight_bytes(model, config, pages_experts=False)
         if fit.weight_bytes > min(config.memory or free, free):
-            fit.problem = "The weights alone take more than the GPU's free memory or its budget"
+            fit.problem = _TOO_LARGE
 
     def _on_cpu(self, fit: FormatFit, model: Model, config: EngineConfig) -> None:
         with closing(cast(CPURunner, CPUDevice(config.threads, is_blank=True).open(model, config))) as runner:
@@ -157,7 +161,9 @@ class _Estimator:
             try:
                 plan = check_fit(model, None, config)
             except ConfigError as error:
-                fit.problem = str(error)
+                room = min(config.memory or math.inf, self.report.available_memory_bytes or math.inf)
+                is_hopeless = runner.weight_bytes - runner.pageable_bytes > room > 1024  # Less is a typo.
+                fit.problem = _TOO_LARGE if is_hopeless else str(error)
                 tokens = min(config.max_model_len or USUAL_TOKENS, model.trained_context)
                 fit.memory_bytes, fit.memory_tokens = self._resident(runner, None, tokens), tokens
                 return
@@ -191,7 +197,7 @@ class _Estimator:
         )  # less any experts left on disk
         return self._process_bytes + weights + scratch + cache
 
-    def _check_disk(self, fit: FormatFit) -> None:
+    def _check_disk(self, fit: FormatFit, model: Model) -> None:
         taken = None
         if fit.download_bytes:
             taken = _nearest_folder(hub.cache_folder())
@@ -207,11 +213,22 @@ class _Estimator:
         except OSError:  # There is no home folder, and the start will say so.
             return
         is_same_disk = taken and taken.stat().st_dev == folder.stat().st_dev
-        if shutil.disk_usage(folder).free < fit.weight_bytes + (fit.download_bytes if is_same_disk else 0):
-            fit.warnings.append(
-                f"The disk of {folder} lacks room for the packed weights. Unless it has them already, each "
-                "start packs them anew. Make room, or set FLEETWING_CACHE to a folder on another disk"
-            )
+        needed = fit.weight_bytes + (fit.download_bytes if is_same_disk else 0)
+        if shutil.disk_usage(folder).free >= needed or (not taken and _is_packed(model, fit.weight_bytes)):
+            return
+        lack = f"The disk of {folder} lacks room for the packed weights"
+        advice = "Make room, or set FLEETWING_CACHE to a folder on another disk"
+        if fit.weight_bytes > self.report.available_memory_bytes:
+            fit.problem = f"{lack}, and so does memory. {advice}"
+        else:
+            fit.warnings.append(f"{lack}, so each start packs them anew. {advice}")
+
+
+def _is_packed(model: Model, size: int) -> bool:
+    """Whether the weight cache has a file for this model of about this size."""
+    digest = known_model_digest(model.source.config_files(), model.source.weight_files())
+    files = (system.cache_folder() / "weights").glob(f"{digest[:32]}-*.packed") if digest else ()
+    return any(0 <= file.stat().st_size - size <= _PACKED_HEADER_BYTES for file in files)
 
 
 def _longest(runner: CPURunner, model: Model, config: EngineConfig, usual: MemoryPlan) -> int:
