@@ -37,8 +37,13 @@ def _output_of(*args: str) -> dict:
 
 def run(model: str, quantization: str, threads: int | None, tokens: int) -> dict:
     """Fills the cache with `tokens` tokens and reads the peak memory. Then it times a prompt and a reply."""
-    from fleetwing import LLM, SamplingParams, system
+    import typer
 
+    from fleetwing import LLM, SamplingParams, system
+    from fleetwing.cli.main import app
+
+    # The prediction is for a command, whose parsing of flags takes some 15 MB.
+    typer.main.get_command(app).commands["chat"].make_context("chat", ["--model", model])
     with LLM(model, quantization=quantization, threads=threads, device="cpu", speculation="off") as llm:
         if "generate" not in llm._runtime.tasks:
             return _run_pooling(llm, tokens)

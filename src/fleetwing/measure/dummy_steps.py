@@ -59,21 +59,23 @@ def predict_speeds(runner: CPURunner) -> Speeds:
     """The runner may be blank. Only its layout, its threads and its KV type are used."""
     layout, budget = runner.layout, min(_MOST_BYTES, system.available_memory() // 4)
     uses = _uses(layout.model.program)
-    kinds = [_kind(use, layout) for use in uses]
+    kinds = [_kind(use.op, layout) for use in uses]
     totals, taken = Counter(kinds), Counter[Hashable]()
     whole = _Dummy(layout, int(budget * _MOST_SHARE_OF_ONE))
     for use in uses:
         whole.add(use.op)
     share = min(budget / whole.size, 1)
 
-    dummy, chosen = _Dummy(layout, whole.most_op_bytes), []
+    dummy, in_reply, in_prompt = _Dummy(layout, whole.most_op_bytes), [], []
+    replies = Counter(kind for use, kind in zip(uses, kinds, strict=True) if use.in_reply)
+    prompts = Counter(kind for use, kind in zip(uses, kinds, strict=True) if use.in_prompt)
     for use, kind in zip(uses, kinds, strict=True):
         if taken[kind] < (quota := max(round(totals[kind] * share), 1)):
             taken[kind] += 1
-            chosen.append((use, dummy.add(use.op) * totals[kind] / quota))
+            scale = dummy.add(use.op) / quota
+            in_reply.append(scale * replies[kind])
+            in_prompt.append(scale * prompts[kind])
     lowered = dummy.lower(runner)
-    in_reply = [scale * use.in_reply for use, scale in chosen]
-    in_prompt = [scale * use.in_prompt for use, scale in chosen]
 
     seconds = partial(_seconds, lowered, in_reply, 1, STREAM_CONTEXT)
     rounds = [[seconds(pattern) for pattern in READ_PATTERNS] for _ in range(_TRIES * any(in_reply))]
@@ -93,12 +95,11 @@ def _uses(program: Program) -> list[_Use]:
     return [use for use in uses if not isinstance(use.op, Gather)]
 
 
-def _kind(use: _Use, layout: WeightLayout) -> Hashable:
+def _kind(op: Op, layout: WeightLayout) -> Hashable:
     """Ops of one kind take equally long."""
-    op = use.op
     slots = [slot for each in op.tensors if each.role == "matrix" for slot in layout.slots(each.names)]
     matrices = tuple((slot.format.name, slot.panels) for slot in slots)
-    return type(op).__name__, op.output.width, tuple(x.width for x in op.inputs), matrices, use[1:]
+    return type(op).__name__, op.output.width, tuple(x.width for x in op.inputs), matrices
 
 
 def _seconds(

@@ -183,11 +183,12 @@ class _Estimator:
 
     def _resident(self, runner: CPURunner, plan: MemoryPlan | None, tokens: int) -> int:
         """Pages count once they are written. Text writes none of a tower's, and one row of the logits."""
-        program, scratch = runner.layout.model.program, runner.scratch_bytes
+        program = runner.layout.model.program
+        scratch = sum(runner.passes[graph.name].scratch_bytes for graph in program.passes)
         if program.head:
             scratch -= (LOGIT_ROWS - 1) * 4 * program.head.output.width
-        if runner.encoder:
-            scratch -= 0 if runner.encoder.graph.reads_tokens else runner.encoder.scratch_bytes
+        if runner.encoder and runner.encoder.graph.reads_tokens:
+            scratch += runner.encoder.scratch_bytes
         cache = 0
         for index, group in enumerate(runner.store.groups):
             blocks = _STATES if group.is_recurrent else group.blocks_for(tokens)

@@ -7,7 +7,7 @@ ranged reads of the headers. Such a source can be traced but not loaded. The hub
 import io
 import json
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -165,11 +165,9 @@ class _SmallFiles(hub.Repository):
         vars(self).update(vars(repo))
         self._storage = folder / self._storage.name
         self.snapshot = self._storage / "snapshots" / self.commit
+        self._has_begun = True  # The folder is no news to a user.
         self.fetched: list[str] = []
         self.weights: list[str] = []
-
-    def begin_download(self, absent: Iterable[str]) -> None:
-        pass
 
     def fetch(self, *names: str) -> None:
         for name in names:
