@@ -233,6 +233,8 @@ class EngineConfig:
 
     # No keyword: a server sets it. Its requests are other people's, so `memory` must fit the largest.
     is_served: bool = False
+    # Nor this. `memory` is one model's share of a server's budget, which pays for the process itself.
+    is_share: bool = False
 
     @classmethod
     def resolve(cls, **given: object) -> Self:

@@ -13,7 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, cast, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 from fleetwing import system
 from fleetwing.backends import open_device
@@ -26,6 +26,7 @@ from fleetwing.engine.memory import MemoryPlan, plan_memory, wanted_length
 from fleetwing.engine.pooling import Pooler
 from fleetwing.errors import ConfigError, ModelError, format_size
 from fleetwing.frontend.text.chat_template import ChatTemplate
+from fleetwing.frontend.vision import load_processor
 from fleetwing.models import Model, trace_model
 from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
 from fleetwing.models.layers.rope import short_context
@@ -155,11 +156,30 @@ def _context_that_fits(model: Model, config: EngineConfig, is_here: bool) -> int
     return plan.max_model_len if plan else model.trained_context
 
 
+def plan_share(source: ModelSource, config: EngineConfig, *, is_on_gpu: bool) -> tuple[Model, MemoryPlan]:
+    """The model as it would load within a server's share, and its plan. For a GPU that is an estimate."""
+    if is_on_gpu:
+        formats = {"quantization": "none", "kv_dtype": "fp16"}
+        chosen: dict[str, Any] = {
+            name: auto for name, auto in formats.items() if getattr(config, name) == "auto"
+        }
+        config = replace(
+            config, device="cpu", kv_host_memory=0, kv_cache_dir=None, kv_disk_size=None, **chosen
+        )
+    config = replace(config, device="cpu")
+    model = trace_to_fit(source, config, is_here=True)
+    images = load_processor(model, config.max_image_tokens)
+    span = images.largest_part if images else model.trained_context * bool(model.program.encoder)
+    return model, _plan_on_cpu(model, _find_draft(model, config), sized_config(model, config, span), span)
+
+
 def open_engine(
     name: str, model: Model, config: EngineConfig, largest_span: int
 ) -> "tuple[Engine, CloudConnection | None]":
     """Loads the weights and starts an engine. `name` is the model as the user gave it."""
     draft = _find_draft(model, config)
+    if draft and not isinstance(draft, MTPHead):
+        logger.info("Drafting with %s", _draft_name(model, config))
     sized = sized_config(model, config, largest_span)
     plan = check_fit(model, draft, sized)
     if config.max_model_len is None and short_context(model.config.text()) == model.trained_context:
@@ -277,7 +297,6 @@ def _find_draft(base: Model, config: EngineConfig) -> Draft | None:
     if config.speculation not in (None, "auto", kind):
         what = "an EAGLE3 head" if kind == "eagle" else "a whole model"
         raise ConfigError(f"speculation is {config.speculation!r}, but {name} is {what}: use {kind!r}")
-    logger.info("Drafting with %s", name)
     return draft
 
 
@@ -368,7 +387,7 @@ def check_fit(
     return None
 
 
-def _plan_on_cpu(base: Model, draft: Draft | None, config: EngineConfig) -> MemoryPlan:
+def _plan_on_cpu(base: Model, draft: Draft | None, config: EngineConfig, span: int = 0) -> MemoryPlan:
     from fleetwing.backends.cpu.runner import CPUDevice
 
     open_blank = CPUDevice(config.threads, is_blank=True).open
@@ -376,7 +395,9 @@ def _plan_on_cpu(base: Model, draft: Draft | None, config: EngineConfig) -> Memo
         runner, draft_model = _open_runners(base, draft, config, open_blank, cleanup)
         own = draft_model.runner if draft_model else None
         context, encoder = base.trained_context, base.program.encoder
-        return plan_memory(runner, config, context, own, encoder, vocab_size=base.vocab_size, is_trial=True)
+        return plan_memory(
+            runner, config, context, own, encoder, span, vocab_size=base.vocab_size, is_trial=True
+        )
 
 
 def _has_unknown_format(model: Model, config: EngineConfig) -> bool:

@@ -101,6 +101,19 @@ def tune_for_serving() -> None:
     gc.freeze()  # A full collection pauses the engine, and need not walk all that was just loaded.
 
 
+def release_memory(*, is_frozen: bool = False) -> None:
+    """Gives the system back what is no longer used. It `is_frozen` if it predates `tune_for_serving`."""
+    is_frozen = is_frozen and gc.get_freeze_count() > 0
+    if is_frozen:
+        gc.unfreeze()
+    gc.collect()
+    if is_frozen:
+        gc.freeze()
+    # glibc keeps freed memory, in an arena for each thread. Other C libraries lack the call.
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def expand_home(path: str | os.PathLike[str]) -> Path:
     """Expands a tilde. Unlike pathlib's, this never raises: one that names no user stays, as in a shell."""
     try:

@@ -37,7 +37,7 @@ def test_each_parameter_is_read_or_names_a_field(command, filled):
 def test_flags_that_are_set_replace_defaults_even_with_zero(monkeypatch, tmp_path):
     served = []
     monkeypatch.delenv("FLEETWING_API_KEY", raising=False)
-    monkeypatch.setattr(app, "serve", lambda model, settings, config: served.append(settings) or True)
+    monkeypatch.setattr(app, "serve", lambda service: served.append(service.settings) or True)
     assert main(["serve"]) == 0
     assert main(["serve", "--port", "0", "--management", "--adapter-dir", str(tmp_path)]) == 0
     assert served == [ServerSettings(), ServerSettings(port=0, management=True, adapter_dir=tmp_path)]

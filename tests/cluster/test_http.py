@@ -17,6 +17,7 @@ from fleetwing.cluster.runtime import FleetService
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import EngineConfig
 from fleetwing.server.app import Server, bind
+from fleetwing.server.models import ModelOffer
 from fleetwing.server.settings import ServerSettings
 
 HELLO = [{"role": "user", "content": "Hello " * 40}]
@@ -43,13 +44,12 @@ class Served:
 
 @contextmanager
 def serving(folder, adapter_dir=None, **options):
-    settings = ServerSettings(
-        port=0, served_name="tiny", api_keys=["key"], management=True, adapter_dir=adapter_dir
-    )
+    settings = ServerSettings(port=0, api_keys=["key"], management=True, adapter_dir=adapter_dir)
     replicas, cluster = LocalReplicas(), ClusterSettings(replicas=2, router="round-robin")
     config = EngineConfig.resolve(threads=1, **options)
     with replicas.in_place_of_ray():
-        service = FleetService(str(folder), settings, config, cluster=cluster)
+        service = FleetService(ModelOffer("tiny", str(folder), config), settings, cluster)
+        service.start()
     with bind(settings) as listener, closing(service):
         server, port = Server(service), listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))

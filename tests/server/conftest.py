@@ -16,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from fleetwing import LLM
 from fleetwing.config import EngineConfig
 from fleetwing.server.app import Server, bind
+from fleetwing.server.models import ModelOffer
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 
@@ -79,8 +80,9 @@ class LiveServer:
 
     def __init__(self, service, server, port, key):
         self.service, self.uvicorn, self.port = service, server, port
-        self.engine = service.runtime.engine
-        self.gate = Gate(self.engine.runner)
+        self.runtime = service.lone_runtime
+        self.engine = self.runtime and self.runtime.engine
+        self.gate = self.engine and Gate(self.engine.runner)
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=PATIENCE)
 
@@ -123,26 +125,36 @@ class LiveServer:
 
 
 @contextmanager
-def live_server(folder, **keywords):
+def live_server(folder=None, *, models=None, **keywords):
+    """`models` are several to serve, by name. Each is a folder, or a dict of that and its own settings."""
     own = {field.name: keywords.pop(field.name) for field in fields(ServerSettings) if field.name in keywords}
-    settings = ServerSettings(port=0, served_name="tiny", **own)
-    with (
-        bind(settings) as listener,
-        closing(Service(str(folder), settings, EngineConfig.resolve(threads=1, **keywords))) as service,
-    ):
+    settings, offers = ServerSettings(port=0, **own), []
+    for name, given in (models or {"tiny": folder}).items():
+        options = dict(given) if isinstance(given, dict) else {"folder": given}
+        location, stays = str(options.pop("folder")), options.pop("keep_loaded", False)
+        config = EngineConfig.resolve(threads=1, **keywords | options)
+        offers.append(ModelOffer(name, location, config, keep_loaded=stays, own_options=frozenset(options)))
+    with bind(settings) as listener, closing(Service(offers, settings)) as service:
+        service.start()
         server = Server(service)
         live = LiveServer(service, server, listener.getsockname()[1], own.get("api_keys", ["unused"])[0])
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
+        threads = [
+            threading.Thread(target=service.loader.work),
+            threading.Thread(target=server.run, args=([listener],)),
+        ]
+        for thread in threads:
+            thread.start()
         try:
             wait_until(lambda: server.started)
             yield live
         finally:
-            live.gate.open()
+            if live.gate:
+                live.gate.open()
             live.client.close()
-            service.cancel_all()
-            server.should_exit = True
-            thread.join(PATIENCE)
+            server.abort()
+            service.loader.stop()
+            for thread in threads:
+                thread.join(PATIENCE)
 
 
 @pytest.fixture(scope="session")

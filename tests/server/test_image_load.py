@@ -50,7 +50,7 @@ def test_short_requests_do_not_wait_while_a_large_image_is_decoded(
         stack.callback(go_on.set)
         waiting = [stack.enter_context(closing(server.send("POST", CHAT, large))) for _ in range(requests)]
         assert stuck.wait(30)
-        server.wait_until(lambda: server.service._preparing + len(server.service._open) == requests)
+        server.wait_until(lambda: len(server.service._preparing) + len(server.service._open) == requests)
         assert server.call("GET", "/health").status == 200
         for short in (asking("Hi"), asking(url_part(CAT))):
             assert server.call("POST", CHAT, short).status == 200

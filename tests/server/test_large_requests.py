@@ -34,7 +34,7 @@ def memory_under(mebibytes):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_large_response_is_made_only_as_fast_as_it_is_read(server, monkeypatch, stream):
-    tokenizer, listed = server.service.runtime.tokenizer, []
+    tokenizer, listed = server.runtime.tokenizer, []
     token_text = tokenizer.token_text
     monkeypatch.setattr(tokenizer, "token_text", lambda token: listed.append(0) or token_text(token))
     body = {"prompt": [5] * 1000, "n": 32, "max_tokens": 1, "stream": stream}

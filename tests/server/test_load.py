@@ -14,6 +14,8 @@ from pathlib import Path
 import openai
 import pytest
 
+from fleetwing.server import handler
+
 TEXT = "/v1/completions"
 LONG = {"prompt": "Once", "max_tokens": 1500, "ignore_eos": True}
 SHORT = {"prompt": "Once", "max_tokens": 2}
@@ -56,13 +58,13 @@ def test_a_full_queue_answers_429_until_it_has_room(start):
 
 def test_bodies_read_together_cannot_overfill_the_queue_with_their_prompts(start, monkeypatch):
     server, all_read = start(max_batch_size=1, max_queue=3), threading.Barrier(3, timeout=60)
-    prepare = server.service.prepare
+    prepare = handler.prepare
 
     def prepare_together(*arguments):
         all_read.wait()
         return prepare(*arguments)
 
-    monkeypatch.setattr(server.service, "prepare", prepare_together)
+    monkeypatch.setattr(handler, "prepare", prepare_together)
     server.gate.hold_after(0)
     body = SHORT | {"prompt": ["Once"] * 5, "stream": True}
     with ExitStack() as stack:
@@ -88,10 +90,8 @@ def test_a_short_request_gets_the_next_step_beside_a_heavy_one(start, heavy):
 
 def test_a_body_with_many_prompts_fills_no_queue_while_it_is_cancelled(start, monkeypatch):
     server, cancelled = start(max_queue=64), threading.Event()
-    cancel = server.service.runtime.cancel
-    monkeypatch.setattr(
-        server.service.runtime, "cancel", lambda processors: (cancel(processors), cancelled.set())
-    )
+    cancel = server.runtime.cancel
+    monkeypatch.setattr(server.runtime, "cancel", lambda processors: (cancel(processors), cancelled.set()))
     server.gate.hold_after(0)
     with closing(server.send("POST", TEXT, LONG | {"prompt": ["Once"] * 256})):
         server.wait_until(server.gate.holding.is_set)
@@ -159,7 +159,7 @@ def test_a_failed_engine_answers_everyone_and_turns_health_red(start):
 
 
 def test_a_bug_in_a_route_is_a_500_with_an_error_body(server, monkeypatch):
-    monkeypatch.setattr(server.service, "prepare", lambda request: 1 / 0)
+    monkeypatch.setattr(handler, "prepare", lambda *_: 1 / 0)
     response = server.call("POST", TEXT, SHORT)
     assert (response.status, response.body["error"]["type"]) == (500, "server_error")
     assert response.getheader("X-Request-Id") in response.body["error"]["message"]

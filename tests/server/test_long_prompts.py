@@ -8,6 +8,7 @@ import pytest
 
 from fleetwing import AsyncLLM, SamplingParams
 from fleetwing.frontend.text.tokenizer import Tokenizer
+from fleetwing.server import handler
 from fleetwing.sources.huggingface import HuggingFaceSource
 
 TEXT = "/v1/completions"
@@ -76,7 +77,7 @@ def test_a_prompt_that_just_fits_is_tokenized_whole(wide, smol_folder):
     text = HUGE[: 26 * 21_845]
     ids = Tokenizer(HuggingFaceSource(smol_folder)).encode(text)
     assert CONTEXT - 10 < len(ids) < CONTEXT
-    assert wide.service.runtime.renderer.validate(text).ids == ids
+    assert wide.runtime.renderer.validate(text).ids == ids
 
 
 def test_tokenize_counts_past_a_small_context(server):
@@ -119,15 +120,15 @@ def test_work_stops_when_a_task_is_cancelled(tiny_folder, spy):
 
 def test_large_bodies_take_turns_and_a_small_one_waits_for_none(start, monkeypatch):
     server, entered, released = start(), threading.Semaphore(0), threading.Event()
-    prepare = server.service.prepare
+    prepare = handler.prepare
 
-    def held(request):
+    def held(runtime, request):
         if len(request.prompts[0]) > 100:
             entered.release()
             released.wait(PATIENCE)
-        return prepare(request)
+        return prepare(runtime, request)
 
-    monkeypatch.setattr(server.service, "prepare", held)
+    monkeypatch.setattr(handler, "prepare", held)
     with ExitStack() as stack:
         stack.callback(released.set)
         large = [
@@ -135,7 +136,7 @@ def test_large_bodies_take_turns_and_a_small_one_waits_for_none(start, monkeypat
             for _ in range(5)
         ]
         assert entered.acquire(timeout=PATIENCE)
-        server.wait_until(lambda: server.service._preparing == 5)
+        server.wait_until(lambda: len(server.service._preparing) == 5)
         with closing(server.send("POST", TEXT, {"prompt": "Once", "max_tokens": 1})) as small:
             assert small.getresponse().status == 200
         assert not entered.acquire(blocking=False)

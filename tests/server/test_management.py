@@ -19,7 +19,7 @@ def test_adapters_come_and_go_without_breaking_a_request(start, adapter_dir):
     with closing(server.send("POST", TEXT, POET)) as under_way:
         server.wait_until(server.gate.holding.is_set)
         with closing(server.send("DELETE", "/admin/adapters/poet")) as unloading:
-            server.wait_until(lambda: server.service.model_names == ["tiny"])
+            server.wait_until(lambda: server.service.catalog.names == ["tiny"])
             server.gate.open()
             assert unloading.getresponse().status == 200
         assert json.load(under_way.getresponse())["choices"] == expected

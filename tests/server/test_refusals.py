@@ -14,6 +14,7 @@ from schemathesis.checks import not_a_server_error
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
 from fleetwing.server.app import bind
+from fleetwing.server.models import ModelOffer
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 
@@ -143,7 +144,7 @@ def test_a_key_guards_all_but_health_and_the_page(start):
 )
 def test_bad_settings_are_refused_before_the_model_loads(keywords, message):
     with pytest.raises(ConfigError, match=message):
-        Service("no-such-folder", ServerSettings(**keywords), EngineConfig())
+        Service([ModelOffer("tiny", "no-such-folder", EngineConfig())], ServerSettings(**keywords))
 
 
 def test_a_port_in_use_is_explained(server):

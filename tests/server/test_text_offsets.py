@@ -29,7 +29,7 @@ def offsets_by_token(server, **body):
 @pytest.mark.parametrize("as_ids", [False, True])
 def test_in_a_prompt(server, as_ids):
     prompt = f"{CATS}<|im_end|>!"
-    sent = server.service.runtime.tokenizer.encode(prompt) if as_ids else prompt
+    sent = server.runtime.tokenizer.encode(prompt) if as_ids else prompt
     _, offsets = offsets_by_token(server, prompt=sent, echo=True, logprobs=0, max_tokens=0)
     assert offsets[-4:] == [(",", 4), (" cats", 5), ("<|im_end|>", 10), ("!", 20)]
     assert sorted({at for _, at in offsets[:-4]}) == [0, 1, 2, 3]

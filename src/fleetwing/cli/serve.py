@@ -1,24 +1,27 @@
 """`fleetwing serve`"""
 
 import os
-from functools import partial
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fleetwing.cli.flags import (
     Debug,
-    ModelName,
     RayAddress,
     Replicas,
-    config_and_cluster,
     from_flags,
     with_all_engine_flags,
 )
-from fleetwing.cluster.settings import ROUTERS
-from fleetwing.config import DEFAULT_MODEL
-from fleetwing.server.settings import ServerSettings
+from fleetwing.cluster.settings import ROUTERS, ClusterSettings
+from fleetwing.config import DEFAULT_MODEL, EngineConfig
+from fleetwing.errors import ConfigError
+from fleetwing.server.settings import IDLE_SECONDS, ServerSettings
+
+if TYPE_CHECKING:
+    from fleetwing.server.config_file import ConfigFile
+    from fleetwing.server.models import ModelOffer
 
 _DEFAULTS = ServerSettings()
 
@@ -34,11 +37,36 @@ def _replica_count(help: str) -> Any:
 @with_all_engine_flags
 def serve(
     context: typer.Context,
-    model: ModelName = DEFAULT_MODEL,
+    models: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[MODEL]...",
+            help="Hugging Face ids, folders, GGUF files, or names from 'fleetwing list'.",
+            show_default=DEFAULT_MODEL,
+        ),
+    ] = None,
+    model: Annotated[
+        list[str] | None,
+        typer.Option("--model", "-m", metavar="ID|PATH", help="The same as MODEL. Repeatable."),
+    ] = None,
+    all_models: Annotated[
+        bool, _flag("--all-models", help="Also offer every local model that can run.")
+    ] = False,
+    config: Annotated[
+        Path | None, _flag(metavar="FILE", help="A TOML file of models and settings. Flags go over it.")
+    ] = None,
+    idle_seconds: Annotated[
+        float | None,
+        _flag(
+            metavar="SECONDS",
+            help="Unload a model that is unused for so long; inf is never.",
+            show_default=f"{IDLE_SECONDS}, or never for a lone model",
+        ),
+    ] = None,
     host: Annotated[str, _flag(metavar="ADDRESS", help="Where to listen.")] = _DEFAULTS.host,
     port: Annotated[int, _flag(metavar="N", min=0, max=65535, help="0 takes a free one.")] = _DEFAULTS.port,
     served_name: Annotated[
-        str | None, _flag(metavar="NAME", help="What requests call the model. Unset: as given to --model.")
+        str | None, _flag(metavar="NAME", help="What requests call a lone model. Unset: as given.")
     ] = None,
     api_key: Annotated[
         list[str] | None,
@@ -83,24 +111,84 @@ def serve(
     debug: Debug = False,
     **engine: Any,
 ) -> int:
-    """Serve OpenAI's API and a chat page."""
-    # Typer would split the variable at its spaces, and make a key of each word.
-    if not api_key and (key := os.environ.get("FLEETWING_API_KEY")):
-        api_key = [key]
-    settings = from_flags(
-        ServerSettings,
-        context,
-        api_keys=api_key or (),
-        allowed_hosts=allow_host or (),
-        allowed_origins=allow_origin or (),
-        max_body_bytes=max_body_mib and max_body_mib << 20,
-        adapter_dir=adapter_dir,  # The context has it as a string.
-    )
-    config, cluster = config_and_cluster(context, engine)
+    """Serve models with OpenAI's API and a chat page."""
     from fleetwing.server import app
+    from fleetwing.server.config_file import SERVER_OPTIONS, ConfigFile, read_config_file
+    from fleetwing.server.service import Service
 
+    file = read_config_file(config) if config else ConfigFile()
+    typed = {name for name in context.params if _was_typed(context, name)}
+    values = file.server | {name: context.params[name] for name in typed}
+    # Typer would split the variable at its spaces, and make a key of each word.
+    key = os.environ.get("FLEETWING_API_KEY")
+    values |= {
+        "api_keys": api_key or values.get("api_key") or ([key] if key else ()),
+        "allowed_hosts": allow_host or values.get("allow_host", ()),
+        "allowed_origins": allow_origin or values.get("allow_origin", ()),
+        "max_body_bytes": (max_body_mib or values.get("max_body_mib", 0)) << 20 or None,
+        "adapter_dir": adapter_dir or values.get("adapter_dir"),  # The context has it as a string.
+    }
+    settings = ServerSettings(**{f.name: values[f.name] for f in fields(ServerSettings) if f.name in values})
+    flags = {name: value for name, value in engine.items() if name in typed}
+    flags = {name: values[name] for name in SERVER_OPTIONS if name in values} | flags
+    names = [*(models or ()), *(model or ())]
+    offers = _offers(names, file, flags, finds_all=all_models or values.get("all_models", False))
+    [offer, *others] = offers
+    is_lone = not (others or offer.is_optional)
+    if served_name and not is_lone:
+        raise ConfigError("--served-name names a lone model. Several can have names in a --config file")
+    cluster = from_flags(ClusterSettings, context, ray_address=None)
+    if cluster.roles or any(each.config.edge_layers for each in offers):
+        what = "Replicas serve" if cluster.roles else "An edge/cloud split serves"
+        if not is_lone:
+            raise ConfigError(f"{what} one model. Start a server for each, or leave that out")
+        if settings.idle_seconds is not None:
+            raise ConfigError(f"{what} a model that stays loaded, so leave --idle-seconds out")
+    offer = replace(offer, name=served_name or offer.name)
+    if cluster.roles or not offer.config.edge_layers:
+        cluster = from_flags(ClusterSettings, context)
+    elif ray_address:  # With no replicas, it is a split model's.
+        offer = replace(offer, config=replace(offer.config, ray_address=ray_address))
     if cluster.roles:
         from fleetwing.cluster.runtime import FleetService
 
-        return 0 if app.serve(model, settings, config, partial(FleetService, cluster=cluster)) else 1
-    return 0 if app.serve(model, settings, config) else 1
+        return 0 if app.serve(FleetService(offer, settings, cluster)) else 1
+    return 0 if app.serve(Service([offer, *others], settings)) else 1
+
+
+def _was_typed(context: typer.Context, name: str) -> bool:
+    source = context.get_parameter_source(name)
+    return source is not None and source.name != "DEFAULT"
+
+
+def _offers(
+    names: list[str], file: "ConfigFile", flags: dict[str, Any], *, finds_all: bool
+) -> "list[ModelOffer]":
+    """The models that the command names, then the file's, and then the other local ones."""
+    from fleetwing.server.config_file import ModelTable
+    from fleetwing.server.models import ModelOffer
+    from fleetwing.sources.local import local_models
+
+    def offer(name: str, table: ModelTable) -> ModelOffer:
+        options = file.engine | table.options | flags
+        if "adapters" in flags and "adapters" in table.options:
+            raise ConfigError(f"{table.where} has adapters, so put those of --adapters in the file too")
+        try:
+            config = EngineConfig.resolve(**options)
+        except ConfigError as error:
+            if options == flags or str(error).startswith(tuple(f"{key} must" for key in flags)):
+                raise
+            raise ConfigError(f"{table.where or file.where}: {error}") from None
+        own = frozenset(table.options.keys() - flags.keys())
+        return ModelOffer(name, table.location, config, table.aliases, table.keep_loaded, own_options=own)
+
+    if not (names or file.models or finds_all):
+        names = [DEFAULT_MODEL]
+    names = [*names, *(name for name in file.models if name not in names)]
+    offers = [offer(name, file.models.get(name) or ModelTable(name)) for name in names]
+    for found in local_models() if finds_all else ():
+        if not found.problem:
+            offers.append(replace(offer(found.name, ModelTable(found.name)), found=found))
+    if not offers:
+        raise ConfigError("--all-models found no model on this machine; `fleetwing pull` fetches one")
+    return offers

@@ -36,6 +36,7 @@ from fleetwing.frontend.text.messages import with_images
 from fleetwing.loader import may_drop_tower
 from fleetwing.models import Model
 from fleetwing.params import SamplingParams
+from fleetwing.server.models import ModelOffer
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 
@@ -140,17 +141,14 @@ def _made_portable(
 class FleetService(Service):
     """The server's service on a fleet, with the fleet's metrics beside its own."""
 
-    def __init__(
-        self, model: str, settings: ServerSettings, config: EngineConfig, *, cluster: ClusterSettings
-    ) -> None:
+    def __init__(self, offer: ModelOffer, settings: ServerSettings, cluster: ClusterSettings) -> None:
         self._cluster = cluster
-        super().__init__(model, settings, config)
-        self.metrics.registry.register(self._fleet.stats)
+        super().__init__([offer], settings, engines=len(cluster.roles))
 
-    def _open_runtime(self, model: str, config: EngineConfig) -> tuple[FleetRuntime, int]:
+    def _open_runtime(self, model: str, config: EngineConfig) -> FleetRuntime:
         runtime = FleetRuntime(model, config, self._cluster)
-        self._fleet = runtime.engine
-        return runtime, len(self._cluster.roles)
+        self.metrics.registry.register(runtime.engine.stats)
+        return runtime
 
 
 class FleetRunner(BatchRunner):

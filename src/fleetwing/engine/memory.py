@@ -4,6 +4,9 @@ The budget first pays for what is fixed: weights, scratch and the interpreter. W
 which the KV pools take as much as is of use. Each group's manager says how many blocks a request needs.
 Recurrent states, whose number does not follow from a length, get a share of the room before the KV pools.
 Experts that do not fit get only what is left, and the system reads them from their file as they are chosen.
+
+A server of several models pays for the interpreter once, and gives each model a share as its budget
+(`server/budget.py`). A plan for a share does not depend on how much memory is free.
 """
 
 import logging
@@ -32,7 +35,7 @@ ENDLESS_CONTEXT = 1 << 30  # positions stay within 32 bits
 _MODEST_KV_BYTES = 1 << 30  # unasked, the cache takes this, or one whole context if that is more
 _USEFUL_STATES = 20  # enough for 16 sequences and some snapshots
 _MOST_STATES = 1024  # or two for each sequence of a batch
-_PAGED_CONTEXT = 8192  # tokens, for which experts make room unless another length is asked for
+_AMPLE_CONTEXT = 8192  # tokens, for which experts and other models make room unless a length is asked for
 _MOST_CONTEXTS = 64  # beyond room for this many whole contexts, or one per batch row, more is not taken
 _ENCODED_ROWS = 16384  # An encoder's outputs are kept for so many tokens, within a share of the budget.
 _ENCODED_SHARE = 1 / 8
@@ -42,6 +45,8 @@ _LEAST_PROMPT_CHARS = 1_000_000  # The memory for these also covers parsing a bo
 _REQUEST_BYTES = 512 << 20  # enough for preparing a request, with the largest vocabularies
 _BYTES_PER_CHAR = 140  # while a text is tokenized
 _BYTES_PER_VOCABULARY_TOKEN = 1024  # once grammars have indexed them
+_TOKENIZER_BYTES_PER_TOKEN = 1536  # for BPE with that index, or for a Unigram vocabulary's trie
+PROMPT_BYTES = _BYTES_PER_CHAR * _LEAST_PROMPT_CHARS
 
 
 def most_prompt_chars(max_model_len: int) -> int:
@@ -63,6 +68,7 @@ class MemoryPlan:
     prompt_chars: int  # the most that a prompt may have
     step_tokens: int  # the most that the pools allow a step
     parts: Mapping[str, int] = field(default_factory=dict)  # the bytes that it sets aside, by their use
+    useful_bytes: tuple[int, int] = (0, 0)  # of a share: enough for an ample context, and all that is of use
 
 
 class _Planner:
@@ -76,6 +82,7 @@ class _Planner:
         encoder: Graph | None,
         is_trial: bool,
         wanted: int,
+        vocab_size: int,
     ) -> None:
         self.config = config
         self.groups = [group for group in runner.store.groups if not group.is_recurrent]
@@ -95,6 +102,8 @@ class _Planner:
             "scratch": runner.scratch_bytes,
             "draft": draft.weight_bytes + draft.scratch_bytes if draft else 0,
         }
+        if config.is_share and not (runner.device.memory and not runner.device.memory.is_shared):
+            self.fixed["tokenizer"] = _TOKENIZER_BYTES_PER_TOKEN * vocab_size
         taken = runner.weight_bytes + (draft.weight_bytes if draft else 0)
         self._settle_budget(runner.device.memory, taken, is_trial)
         self.paged = self._page_experts(runner.pageable_bytes, wanted, encoder)
@@ -121,23 +130,27 @@ class _Planner:
             if (space := system.free_address_space()) is not None:
                 reserved = sum(self.fixed[name] for name in ("weights", "scratch", "draft", "interpreter"))
                 self.budget = min(self.budget, space * 9 // 10 + reserved)
+        if config.is_share:
+            self.fixed.pop("interpreter", None)
         if config.memory is not None:  # Where the system tells nothing, the user's word is all there is.
-            self.budget = min(config.memory, self.budget) if free else config.memory
+            self.budget = min(config.memory, self.budget) if free and not config.is_share else config.memory
         self.room = self.budget - sum(self.fixed.values())
 
     def _page_experts(self, pageable: int, wanted: int, encoder: Graph | None) -> int:
         """Leaves so many bytes of experts out of the budget that a useful context fits, and returns them."""
         config = self.config
-        tokens = config.max_model_len or min(wanted, _PAGED_CONTEXT)
+        tokens = config.max_model_len or min(wanted, _AMPLE_CONTEXT)
         needed = max(
             self.cost(self.need(tokens)),
             (config.kv_cache_tokens or 0) // BLOCK_TOKENS * sum(self.block_costs),
         )
         needed += (config.kv_cache_states or _USEFUL_STATES) * self.state_cost
         needed *= 1 if config.memory else 2  # Unasked, the cache takes half of the room.
-        needed += (
-            _AMPLE_IMAGE_BYTES * bool(encoder) + _REQUEST_BYTES * config.is_served + sum(self.block_costs)
-        )
+        if not config.is_share:  # A share is large enough for its images, if the room allows that at all.
+            needed += _AMPLE_IMAGE_BYTES * bool(encoder) + _REQUEST_BYTES * config.is_served
+            needed += sum(self.block_costs)
+        elif encoder:
+            needed += _LEAST_IMAGE_BYTES
         paged = min(max(needed - self.room, 0), pageable)
         self.fixed["weights"] -= paged
         self.room += paged
@@ -180,7 +193,42 @@ class _Planner:
         self.room -= self.fixed["requests"]
         return chars
 
-    def set_aside_for_states(self) -> int:
+    def set_aside_for_long_prompts(self, wanted: int) -> int:
+        """The same within a share. The server has paid for the first characters."""
+        tokens = max(self.room, 0) // sum(self.block_costs) * BLOCK_TOKENS
+        extra = most_prompt_chars(min(wanted, tokens)) - _LEAST_PROMPT_CHARS
+        extra = min(extra, max(self.room, 0) // 4 // _BYTES_PER_CHAR)
+        self.fixed["requests"] = _BYTES_PER_CHAR * extra
+        self.room -= self.fixed["requests"]
+        return _LEAST_PROMPT_CHARS + extra
+
+    def useful_bytes(self, wanted: int, encoding: int) -> tuple[int, int]:
+        """The budget with which a context is ample, and the one beyond which a modest cache gains nothing."""
+        config = self.config
+        others = self.budget - self.room + self.paged + encoding + _LEAST_IMAGE_BYTES * bool(self.images)
+        others += (config.kv_cache_states or _USEFUL_STATES) * self.state_cost
+
+        def with_prompts(size: int, length: int) -> int:
+            return others + size + _BYTES_PER_CHAR * (most_prompt_chars(length) - _LEAST_PROMPT_CHARS)
+
+        if tokens := config.kv_cache_tokens:
+            size = self.cost([geometry.blocks(tokens) for geometry in self.geometries])
+            return (with_prompts(size, min(tokens + BLOCK_TOKENS, wanted)),) * 2
+        ample, whole = config.max_model_len or min(wanted, _AMPLE_CONTEXT), self.need(wanted)
+        most = max(self.cost(whole), min(_MODEST_KV_BYTES, self.most_of_use(whole)))
+        least = self.cost(self.need(ample)) if MANAGERS[type(self.specs[0])].keeps_prefixes else most
+        return with_prompts(least, ample), with_prompts(most, ample) + self.images
+
+    def most_of_use(self, need: list[int]) -> int:
+        """The bytes of the largest pools that are of use, if one request can `need` so many blocks."""
+        config = self.config
+        most = self.cost(need) * max(config.max_batch_size, _MOST_CONTEXTS)
+        if MANAGERS[type(self.specs[0])].keeps_prefixes:
+            return most
+        # One step's sequences, and the next in line.
+        return min(most, self.cost([need[0] + self.need(config.max_step_tokens)[0] + config.max_batch_size]))
+
+    def set_aside_for_states(self, wanted: int) -> int:
         """Pays for recurrent states, and returns their number. They leave room for a context that is set."""
         config, cost = self.config, self.state_cost
         if not cost:
@@ -191,6 +239,9 @@ class _Planner:
         share = min(_MODEST_KV_BYTES, self.room // 4) if is_modest else self.room // 3
         share = max(share, min(_USEFUL_STATES * cost, self.room // 2))
         promised = self.cost(self.need(config.max_model_len or 1))
+        if config.is_share:
+            ample = self.cost(self.need(min(wanted, _AMPLE_CONTEXT)))
+            share = min(share, max(self.room - ample, _USEFUL_STATES * cost))
         if config.kv_cache_tokens:
             promised = self.cost([geometry.blocks(config.kv_cache_tokens) for geometry in self.geometries])
         count = min(min(share, self.room - promised) // cost, max(_MOST_STATES, 2 * config.max_batch_size))
@@ -234,6 +285,7 @@ class _Planner:
         available = "the GPU's free memory" if self.on_gpu else "the memory available"
         available += " under ulimit -v" if system.address_space_limit() and not self.on_gpu else ""
         budget = "memory" if self.budget == self.config.memory else available
+        budget = "its share of the memory" if self.config.is_share else budget
         if self.remote:
             return ConfigError(
                 f"{what} needs {format_size(needed)} of KV cache, but the edge and the cloud have room for "
@@ -272,7 +324,7 @@ class _Planner:
 
         if not longest(self.room):
             advice = " Give it more memory, or use a smaller model or quantization."
-            if config.memory and config.memory < 1024:
+            if config.memory and config.memory < 1024 and not config.is_share:
                 advice = f" A bare number counts bytes; did you mean {config.memory}GiB?"
             raise self.too_small("The shortest context", self.cost(self.need(1)), advice)
         if config.max_model_len is not None and longest(self.room) < wanted:
@@ -295,11 +347,7 @@ class _Planner:
         need = self.need(length)
         if is_modest:
             room = min(room, _MODEST_KV_BYTES)
-        room = min(room, self.cost(need) * max(config.max_batch_size, _MOST_CONTEXTS))
-        if not MANAGERS[type(self.specs[0])].keeps_prefixes:  # One step's sequences, and the next in line.
-            room = min(
-                room, self.cost([need[0] + self.need(config.max_step_tokens)[0] + config.max_batch_size])
-            )
+        room = min(room, self.most_of_use(need))
         extra = self.split(max(room - self.cost(need), 0), need, self.block_costs)
         return length, [least + more for least, more in zip(need, extra, strict=True)]
 
@@ -358,17 +406,20 @@ def plan_memory(
     `is_trial` is for weights that are not in memory yet, and logs nothing.
     """
     wanted = wanted_length([group.spec for group in runner.store.groups], config, trained_context)
-    planner = _Planner(runner, config, draft, encoder, is_trial, wanted)
+    planner = _Planner(runner, config, draft, encoder, is_trial, wanted, vocab_size)
     if config.memory is not None and planner.budget < config.memory and not is_trial:
         # Pages are taken as blocks fill, so a budget beyond the machine's would end in a kill much later.
         logger.warning(
             "memory is %s, but only %s is available", format_size(config.memory), format_size(planner.budget)
         )
     chars = most_prompt_chars(wanted)
-    if config.is_served and config.memory is not None and not planner.on_gpu:
-        chars = planner.set_aside_for_requests(chars, vocab_size)
-    states = planner.set_aside_for_states()
     encoding = runner.encoding_bytes(min(largest_span, wanted))
+    useful = planner.useful_bytes(wanted, encoding) if config.is_share else (0, 0)
+    if config.is_share and not planner.on_gpu:
+        chars = planner.set_aside_for_long_prompts(wanted)
+    elif config.is_served and config.memory is not None and not planner.on_gpu:
+        chars = planner.set_aside_for_requests(chars, vocab_size)
+    states = planner.set_aside_for_states(wanted)
     if config.kv_cache_tokens is None:
         length, blocks = planner.fit_budget(wanted, encoding)
     else:
@@ -416,4 +467,5 @@ def plan_memory(
         chars,
         config.max_step_tokens,
         {name: size for name, size in planner.fixed.items() if size} | {"KV cache": planner.cost(blocks)},
+        useful,
     )

@@ -1,12 +1,14 @@
 """The ASGI application, and its run under Uvicorn from taking the port to draining."""
 
+import _thread
 import asyncio
 import ipaddress
 import logging
 import os
+import signal
 import socket
-from collections.abc import Callable
-from contextlib import closing
+import threading
+from contextlib import ExitStack, closing, suppress
 from types import FrameType
 
 import uvicorn
@@ -14,9 +16,9 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
+from uvicorn.server import HANDLED_SIGNALS
 
 from fleetwing import __version__
-from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError, EngineError, FleetwingError
 from fleetwing.frontend.inputs import PromptTooLongError
 from fleetwing.protocols.common.protocol import HttpError
@@ -97,16 +99,55 @@ def _routing_advice(error: HTTPException, request: Request) -> str:
     return "/openapi.json lists the routes"
 
 
-def serve(
-    model: str, settings: ServerSettings, config: EngineConfig, kind: Callable[..., Service] = Service
-) -> bool:
-    """Serves until a signal. Returns whether the engine was still well."""
-    # The port is taken first, so that a clash shows before the model loads.
-    with bind(settings) as listener, closing(kind(model, settings, config)) as service:
-        server = Server(service)
-        tune_for_serving()
-        server.run([listener])
-        return service.runtime.engine.status().failure is None
+class _Abandoned(BaseException):
+    """Ends a load that no request waits for any more, since the server has stopped."""
+
+
+def serve(service: Service) -> bool:
+    """Serves until a signal. Returns whether the engine was still well.
+
+    HTTP has a thread of its own, and this one loads the models. So `/health` answers from the first moment,
+    and a signal during the start ends it as it would any command.
+    """
+    # The port is taken first, so that a clash shows before the models load.
+    with closing(service), bind(service.settings) as listener, ExitStack() as stack:
+        server, has_stopped = Server(service), threading.Event()
+
+        def run_http() -> None:
+            try:
+                server.run([listener])
+            finally:
+                has_stopped.set()
+                service.loader.stop()
+                if service.has_started and service.loader.is_loading:
+                    _thread.interrupt_main()
+
+        def on_signal(number: int, frame: FrameType | None) -> None:
+            if has_stopped.is_set() and service.loader.is_loading:
+                raise _Abandoned
+            server.handle_exit(number, frame)
+
+        address, thread = listener.getsockname()[:2], threading.Thread(target=run_http, name="fleetwing-http")
+        thread.start()
+        try:
+            service.start()
+            tune_for_serving()
+            for number in HANDLED_SIGNALS:
+                stack.callback(signal.signal, number, signal.signal(number, on_signal))
+            _announce(service, *address)
+            with suppress(_Abandoned):
+                service.loader.work()
+        finally:
+            server.abort()
+            thread.join()
+        return service.failure is None and server.started
+
+
+def _announce(service: Service, host: str, port: int) -> None:
+    if not ipaddress.ip_address(host).is_loopback and not service.settings.api_keys:
+        log.warning("Other machines can reach this server, and it has no --api-key")
+    names = ", ".join(model.name for model in service.catalog.models)
+    log.info("Serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
 
 
 def bind(settings: ServerSettings) -> socket.socket:
@@ -156,25 +197,22 @@ class Server(uvicorn.Server):
         self._impatient = False
         self._unsent: dict[asyncio.Transport, tuple[int, float]] = {}  # bytes, and since when just so many
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        for listener in sockets or ():
-            host, port = listener.getsockname()[:2]
-            if not ipaddress.ip_address(host).is_loopback and not self._service.settings.api_keys:
-                log.warning("Other machines can reach this server, and it has no --api-key")
-            url_host = f"[{host}]" if ":" in host else host
-            log.info("Serving %s at http://%s:%d", self._service.name, url_host, port)
-
     async def on_tick(self, counter: int) -> bool:
         self._drop_stalled_readers()
+        self._service.tick()
         return await super().on_tick(counter)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         self._impatient = self.should_exit
         self.should_exit = True
 
+    def abort(self) -> None:
+        """Stops without letting open requests finish."""
+        self._impatient = self.should_exit = True
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        log.info("Finishing open requests; signal again to cancel them")
+        if self._service.has_started:
+            log.info("Finishing open requests; signal again to cancel them")
         self._service.draining = True
         deadline = asyncio.create_task(self._cut_short())
         try:
@@ -197,6 +235,7 @@ class Server(uvicorn.Server):
         deadline = now() + self._service.settings.drain_seconds
         while now() < deadline and not self._impatient:
             await asyncio.sleep(0.05)
+            self._service.tick()
             self._drop_stalled_readers()
         self._service.cancel_all()
         await asyncio.sleep(_LAST_WORDS_SECONDS)

@@ -1,25 +1,30 @@
 """The one handler behind every generation route, whatever its protocol.
 
-It takes a place in the queue, has the protocol parse the body, prepares the prompts off the event loop, and
-submits them. Then it passes the reply's events to the protocol, and sends what that writes, no faster than
-the client reads. If the client leaves, the handler's task is cancelled, and the prompts with it.
+It takes a place in the queue, has the protocol parse the body, holds the model that it names, prepares the
+prompts off the event loop, and submits them. Then it passes the reply's events to the protocol, and sends
+what that writes, no faster than the client reads. If the client leaves, the handler's task is cancelled, and
+the prompts with it.
 """
 
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, starmap
 
 from fastapi import Request, Response
 from starlette.types import Send
 
+from fleetwing.engine.request import EngineClient
 from fleetwing.frontend.async_bridge import OutputCollector, load_images, results_of
 from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.protocols.common.json_text import json_pieces, next_chunk
 from fleetwing.protocols.common.protocol import ApiProtocol, GenerationRequest, HttpError, Update, Usage
 from fleetwing.results import Result
-from fleetwing.server.service import Service
-from fleetwing.server.transport import ChunkSender, RawBody, RequestContext, WhileConnected, context_of
+from fleetwing.server.limits import with_bounded_prompts, with_bounded_replies
+from fleetwing.server.service import Service, Ticket
+from fleetwing.server.transport import ChunkSender, RequestContext, WhileConnected, context_of
 
 _MOST_KEYS_LOGGED = 8
 
@@ -28,31 +33,51 @@ async def generate(service: Service, protocol: type[ApiProtocol], http: Request)
     body, context = await service.bodies.read(http), context_of(http.scope)
 
     async def respond(send: Send) -> None:
-        with closing(body):
-            request, processors = await _prepare(service, protocol, body, context)
-            writer = protocol(request, context.id, service.name, service.runtime.tokenizer)
-            reply = _Reply(service, writer, processors, context, ChunkSender(send))
+        with closing(body), service.ticket() as ticket:
+            request = await ticket.parse(body, partial(_parse, protocol, context))
+            runtime = await ticket.hold(_name_in(request, service), "generate")
+            if ticket.adapter:
+                request = request.with_adapter(ticket.adapter)
+            request = replace(request, messages=await load_images(runtime.renderer, request.messages))
+            # All that can be wrong is found here, while the response can still be given a status.
+            request, processors = await service.off_loop(prepare, runtime, request, is_large=body.is_large)
+            writer = protocol(request, context.id, ticket.model.name, runtime.tokenizer)
+            reply = _Reply(service, ticket, writer, processors, context, ChunkSender(send))
             await (reply.stream() if request.stream else reply.send_whole())
 
     return WhileConnected(respond)
 
 
-async def _prepare(
-    service: Service, protocol: type[ApiProtocol], body: RawBody, context: RequestContext
+def _parse(protocol: type[ApiProtocol], context: RequestContext, fields: object) -> GenerationRequest:
+    validator = protocol.validator()
+    checked = validator.validate(protocol.body, fields)
+    if keys := sorted(validator.ignored_keys)[:_MOST_KEYS_LOGGED]:
+        context.log_fields["ignored"] = ",".join(ascii(key[:32])[1:-1] for key in keys)
+    return checked.request().in_cache_scope(context.cache_scope)
+
+
+def _name_in(request: GenerationRequest, service: Service) -> str | None:
+    """A request that names only an adapter goes to that adapter's model."""
+    adapter = request.params.adapter
+    return request.model or (adapter if service.catalog.base_of(adapter) else None)
+
+
+def prepare(
+    runtime: BaseRuntime[EngineClient], request: GenerationRequest
 ) -> tuple[GenerationRequest, list[OutputProcessor]]:
-    """Finds all that can be wrong with a request, while the response can still be given a status."""
+    """Renders, tokenizes and compiles, so call it off the loop."""
+    request = with_bounded_replies(request, runtime.engine.max_model_len)
 
-    def parse(fields: object) -> GenerationRequest:
-        validator = protocol.validator()
-        checked = validator.validate(protocol.body, fields)
-        if keys := sorted(validator.ignored_keys)[:_MOST_KEYS_LOGGED]:
-            context.log_fields["ignored"] = ",".join(ascii(key[:32])[1:-1] for key in keys)
-        return checked.request().in_cache_scope(context.cache_scope)
+    def each_prepared() -> Iterator[OutputProcessor]:
+        if request.messages:
+            yield runtime.prepare_chat(request.messages, request.params, **request.chat_options)
+        for prompt in request.prompts:
+            yield runtime.prepare(prompt, request.params)
 
-    with service.queue_slot():
-        request = await service.parse(body, parse)
-        request = replace(request, messages=await load_images(service.runtime.renderer, request.messages))
-        return await service.off_loop(service.prepare, request, is_large=body.is_large)
+    processors = with_bounded_prompts(request, each_prepared())
+    for processor in processors:
+        processor.pack()
+    return request, processors
 
 
 @dataclass
@@ -60,15 +85,16 @@ class _Reply:
     """The response to one prepared request."""
 
     service: Service
+    ticket: Ticket
     writer: ApiProtocol
     processors: list[OutputProcessor]
     context: RequestContext
     sender: ChunkSender
 
     async def send_whole(self) -> None:
-        async with self.service.running(self.processors, on_end=self._log):
+        async with self.ticket.running(self.processors, on_end=self._log):
             results = await results_of(self.processors)
-        self.service.check_results(self.processors)
+        self.ticket.check_results(self.processors)
         pieces = json_pieces(self.writer.whole_reply(*self._summary(results)))
         text, has_more = await self.service.off_loop(next_chunk, pieces)
         length = {} if has_more else {"content-length": str(len(text))}
@@ -78,10 +104,10 @@ class _Reply:
             await self._send(pieces, is_long=True, last=True)
 
     async def stream(self) -> None:
-        outputs = OutputCollector(self.processors, self.service.metrics.between_tokens.observe)
+        outputs = OutputCollector(self.processors, self.ticket.metrics.between_tokens.observe)
         # If it shows the prompts, its first and last pieces grow with them.
         is_long = self.writer.request.echo or self.writer.request.lists_prompt_logprobs
-        async with self.service.running(self.processors, on_end=self._log):
+        async with self.ticket.running(self.processors, on_end=self._log):
             await self.sender.start_stream(self.writer.stream_type)
             await self._send(self.writer.stream_start(), is_long=is_long)
             try:
@@ -92,13 +118,13 @@ class _Reply:
         await self._send(ending, is_long=is_long, last=True)
 
     async def _stream_updates(self, outputs: OutputCollector, *, long_ends: bool) -> None:
-        async with aclosing(outputs.deltas(self.service.pace)) as batches:
+        async with aclosing(outputs.deltas(self.ticket.pace)) as batches:
             async for deltas in batches:
                 finished = [self.processors[number] for number, delta in deltas if delta.result]
                 written = starmap(self.writer.stream_update, self.writer.request.stream_updates(deltas))
                 await self._send(chain.from_iterable(written), is_long=long_ends and bool(finished))
                 if finished:
-                    self.service.check_results(finished)
+                    self.ticket.check_results(finished)
 
     async def _send(self, pieces: Iterator[str], *, is_long: bool, last: bool = False) -> None:
         """Sends pieces no faster than the client reads. What may be long is made off the loop."""

@@ -21,6 +21,8 @@ from fleetwing.server.transport import RequestContext, context_of, error_respons
 log = logging.getLogger("fleetwing")
 
 _POLLED = ("/health", "/metrics")
+# The second is how a container reaches its host. No web page can own either, as public DNS has neither.
+_LOCAL_NAMES = ("localhost", "host.docker.internal")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")
 
 
@@ -72,7 +74,7 @@ class AuthMiddleware:
 
     def __init__(self, app: ASGIApp, settings: ServerSettings, keyless_paths: Collection[str]) -> None:
         self._app = app
-        names = ("localhost", socket.gethostname(), settings.host, *settings.allowed_hosts)
+        names = (*_LOCAL_NAMES, socket.gethostname(), settings.host, *settings.allowed_hosts)
         self._hosts = {name.lower() for name in names}
         self._origins = set(settings.allowed_origins)
         self._keys = settings.api_keys

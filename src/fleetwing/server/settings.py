@@ -7,6 +7,8 @@ from urllib.parse import urlsplit
 
 from fleetwing.errors import ConfigError
 
+IDLE_SECONDS = 300
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
@@ -14,7 +16,6 @@ class ServerSettings:
 
     host: str = "127.0.0.1"
     port: int = 8000
-    served_name: str | None = None
     api_keys: Sequence[str] = field(default=(), repr=False)
     allowed_hosts: Sequence[str] = ()
     allowed_origins: Sequence[str] = ()
@@ -22,11 +23,16 @@ class ServerSettings:
     max_body_bytes: int | None = None  # unset: by whether the model takes images
     drain_seconds: int = 30
     stall_seconds: float = 60.0  # how long a client may take to send a body, or go without reading
+    idle_seconds: float | None = None  # unset: a lone model stays, and one of several has IDLE_SECONDS
+    turn_seconds: tuple[float, float] = (2.0, 30.0)  # the least and the most of a newly loaded model's turn
+    retry_seconds: float = 2.0  # until a model that failed to load is tried again; it doubles each time
     pace: bool = False
     management: bool = False
     adapter_dir: Path | None = None
 
     def __post_init__(self) -> None:
+        if self.idle_seconds is not None and not self.idle_seconds > 0:
+            raise ConfigError("--idle-seconds must be above 0, or inf for never")
         for key in self.api_keys:
             if not (key and key.isascii() and key.isprintable() and key == key.strip()):
                 raise ConfigError("--api-key must be printable ASCII, not empty, with no space at either end")

@@ -58,27 +58,30 @@ class BodyReader:
     end. A large body then waits for room before it is read.
     """
 
-    def __init__(self, settings: ServerSettings, image_bytes: int | None) -> None:
+    def __init__(self, settings: ServerSettings) -> None:
         self.held_bytes = 0
         self._settings = settings
-        self._takes_images = image_bytes is not None
-        self._most = settings.max_body_bytes or (_MAX_TEXT_BODY if image_bytes is None else _MAX_IMAGE_BODY)
-        self._room = _MOST_WHOLE_BODIES * self._most
-        self._too_large = f"The body is over the limit of {self._most} bytes, which --max-body-mib sets"
-        if image_bytes is not None:
-            self._room = max(image_bytes, _SMALL_BODY_BYTES)
-        if self._room < self._most:
-            self._most = self._room
-            self._too_large = f"The body is over the limit of {self._most} bytes, which follows from --memory"
         self._waiting = 0
         self._reserving = asyncio.Lock()
         self._freed = asyncio.Event()
+        # Until the models are known, there is room for one body of any model's.
+        self.set_limits(settings.max_body_bytes or _MAX_IMAGE_BODY)
+
+    def set_limits(self, image_bytes: int | None) -> None:
+        self.takes_images = image_bytes is not None
+        most = self._settings.max_body_bytes or (_MAX_TEXT_BODY if image_bytes is None else _MAX_IMAGE_BODY)
+        self.room = _MOST_WHOLE_BODIES * most if image_bytes is None else max(image_bytes, _SMALL_BODY_BYTES)
+        self._most = min(most, self.room)
+        self._cause = "follows from --memory" if self.room < most else "--max-body-mib sets"
+
+    def check_size(self, size: int) -> None:
+        if size > self._most:
+            raise HttpError(413, f"The body is over the limit of {self._most} bytes, which {self._cause}")
 
     async def read(self, request: Request) -> RawBody:
         declared, data, held = int(request.headers.get("content-length", 0)), bytearray(), 0
-        if declared > self._most:
-            raise HttpError(413, self._too_large)
-        if self._takes_images and declared > _SMALL_BODY_BYTES:
+        self.check_size(declared)
+        if self.takes_images and declared > _SMALL_BODY_BYTES:
             await self._reserve(declared)
             held = declared
         with ExitStack() as stack:
@@ -89,18 +92,17 @@ class BodyReader:
                         data += chunk
                         more = max(len(data) - held, 0)
                         held, self.held_bytes = held + more, self.held_bytes + more
-                        if held > self._most:
-                            raise HttpError(413, self._too_large)
+                        self.check_size(held)
                         # Others' photos must not keep out a short request.
-                        is_spared = self._takes_images and held <= _SMALL_BODY_BYTES
-                        if more and self.held_bytes > self._room and not is_spared:
+                        is_spared = self.takes_images and held <= _SMALL_BODY_BYTES
+                        if more and self.held_bytes > self.room and not is_spared:
                             raise queue_full()
             except TimeoutError:
                 closing = {"Connection": "close"}
                 raise HttpError(408, "The body took too long to arrive", headers=closing) from None
             except ClientDisconnect:
                 raise HttpError(CLIENT_DEPARTED, "The client left before its body had arrived") from None
-            close = stack.pop_all().close if self._takes_images else lambda: None
+            close = stack.pop_all().close if self.takes_images else lambda: None
             return RawBody(data, len(data) > _SMALL_BODY_BYTES, close)
 
     async def _reserve(self, size: int) -> None:
@@ -109,9 +111,10 @@ class BodyReader:
         self._waiting += 1
         try:
             async with self._reserving:
-                while self.held_bytes + size > self._room:
+                while self.held_bytes + size > self.room:
                     self._freed.clear()
                     await self._freed.wait()
+                    self.check_size(size)  # The limits may have been set meanwhile.
                 self.held_bytes += size
         finally:
             self._waiting -= 1

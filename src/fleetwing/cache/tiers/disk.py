@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 import xxhash
@@ -50,6 +51,16 @@ def _header(name: bytes, data: NDArray[np.uint8]) -> bytes:
     return HEADER.pack(MAGIC, VERSION, name, data.nbytes, xxhash.xxh3_128_digest(data.data))
 
 
+class _Allowance:
+    """The bytes that may be written before a folder is measured again. A process's engines share it."""
+
+    def __init__(self) -> None:
+        self.bytes, self.lock = 0, threading.Lock()
+
+
+_ALLOWANCES = WeakValueDictionary[tuple[int, Path, int], _Allowance]()  # by process, folder and cap
+
+
 class BlockFolder:
     """The files, by name. One thread calls it and reads; another makes every change to the folder."""
 
@@ -68,7 +79,7 @@ class BlockFolder:
         self._unwritten: set[bytes] = set()
         self._bytes_queued = self._bytes_done = 0  # Each is changed by one thread only.
         self._unreadable: set[bytes] = set()  # damaged files that could not be deleted
-        self._allowance = 0  # bytes that may be written before the folder is measured again
+        self._allowance = _ALLOWANCES.setdefault((os.getpid(), path.resolve(), size_cap), _Allowance())
         self._warned = False
         self._writer = threading.Thread(target=self._write_jobs, name="fleetwing-disk", daemon=True)
         self._writer.start()
@@ -121,7 +132,8 @@ class BlockFolder:
             name, data = job
             try:
                 if data is not None:
-                    self._write_file(name, data)
+                    with self._allowance.lock:
+                        self._write_file(name, data)
                 with suppress(FileNotFoundError):
                     now = time.time_ns()  # The file system's own clock is too coarse to order a chain.
                     os.utime(self._file(name), ns=(now, now))
@@ -137,13 +149,13 @@ class BlockFolder:
 
     def _write_file(self, name: bytes, data: NDArray[np.uint8]) -> None:
         size = HEADER.size + data.nbytes
-        if size > self._allowance:
+        if size > self._allowance.bytes:
             # Measuring is a scan, so it is done once for each slice of the cap. A second slice is kept clear
             # for another process, whose writes show only in the next scan.
             share = self._size_cap // _SLICES
             self._trim(self._size_cap - max(share, size) - share)
-            self._allowance = max(share, size)
-        self._allowance -= size
+            self._allowance.bytes = max(share, size)
+        self._allowance.bytes -= size
         temporary = self._path / f"{name.hex()}.{os.urandom(8).hex()}.tmp"
         with (
             write_then_rename(temporary, self._file(name)),

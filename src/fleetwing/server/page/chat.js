@@ -6,6 +6,7 @@ const show = (id, text) => (byId(id).textContent = text);
 const CACHE_POLL_MS = 2000;
 
 let history = [];
+let cards = []; // of the models that generate
 let attached = []; // the name and data URL of each picture for the next message
 let underWay = null; // the AbortController of the reply being written
 
@@ -55,16 +56,30 @@ async function loadModels() {
   const { data } = await (await call("v1/models")).json();
   const chosen = byId("model").value;
   const option = ({ id, parent }) => new Option(parent ? `${id} (adapter)` : id, id, false, id === chosen);
-  byId("model").replaceChildren(...data.map(option));
-  byId("attach").hidden = !data[0].input_modalities.includes("image");
+  cards = data.filter(({ tasks }) => tasks.includes("generate"));
+  byId("model").replaceChildren(...cards.map(option));
+  if (!cards.length) throw new Error("No model on this server generates text.");
+  await showModel();
+}
+
+const chosenCard = () => cards.find(({ id }) => id === byId("model").value);
+
+async function showModel() {
+  byId("attach").hidden = !chosenCard().input_modalities.includes("image");
   await showCacheUse();
 }
 
 async function showCacheUse() {
-  const metrics = await (await call("metrics")).text();
-  const blocks = (state) => Number(metrics.match(`cache_blocks\\{state="${state}"\\} (\\S+)`)[1]);
+  const lines = (await (await call("metrics")).text()).split("\n");
+  const name = JSON.stringify(chosenCard()?.parent ?? byId("model").value);
+  const blocks = (state) => {
+    // Only a server of several models has the label.
+    const starts = ["", `model=${name},`].map((label) => `fleetwing_cache_blocks{${label}state="${state}"}`);
+    return Number(lines.find((line) => starts.some((start) => line.startsWith(start)))?.split(" ").at(-1));
+  };
   const filled = blocks("held") + blocks("cached");
-  show("filled", `${((100 * filled) / (filled + blocks("blank"))).toFixed(1)}%`);
+  const all = filled + blocks("blank");
+  show("filled", all ? `${((100 * filled) / all).toFixed(1)}%` : "–");
 }
 
 const imageOf = ({ name, url }) => Object.assign(new Image(), { src: url, alt: name });
@@ -220,6 +235,7 @@ byId("message").addEventListener("keydown", (event) => {
   event.preventDefault();
   send();
 });
+byId("model").addEventListener("change", () => showModel().catch(report));
 byId("attach").addEventListener("click", () => byId("files").click());
 byId("files").addEventListener("change", ({ target }) => {
   attach([...target.files]).catch(report);

@@ -1,0 +1,312 @@
+"""The slow work on a server's models: fetching them, planning their memory, loading and unloading them.
+
+One thread does all of it, a job at a time, so the memory of only one load is ever needed. Under `fleetwing
+serve` that is the main thread, where a signal can interrupt a load as it would in any other command.
+"""
+
+import logging
+import os
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from fleetwing import system
+from fleetwing.backends import open_device
+from fleetwing.backends.base import DeviceMemory
+from fleetwing.config import EngineConfig
+from fleetwing.engine.request import EngineClient
+from fleetwing.errors import ConfigError, FleetwingError, ModelError, format_size
+from fleetwing.frontend.runtime import BaseRuntime
+from fleetwing.frontend.tasks import tasks_of
+from fleetwing.loader import applicable_config, fetch_if_usable, plan_share, trace_for
+from fleetwing.models import Model, takes_long_factors
+from fleetwing.models.adapters import read_adapter
+from fleetwing.models.vision.tower import has_tower
+from fleetwing.server.budget import Demand, MemoryBudget, Place
+from fleetwing.server.metrics import ServerMetrics
+from fleetwing.server.models import Abilities, Catalog, ServedModel
+from fleetwing.sources import open_local, split_quant
+from fleetwing.sources.base import ModelSource
+
+log = logging.getLogger("fleetwing")
+
+OpenRuntime = Callable[[str, EngineConfig], BaseRuntime[EngineClient]]
+
+_POLL_SECONDS = 0.1  # Not every system lets a signal end a wait.
+_GPU_EXTRA_BYTES = 512 << 20  # for graphs and logits, which a plan on the CPU leaves out
+_FOLDERS = re.compile(r"""(?<![\w/\\.-])(?:[A-Za-z]:|~|\.\.?)?(?:[/\\][^\s/\\'"]+)*[/\\](?=[^\s/\\])""")
+
+
+class ModelLoader:
+    """Loads and unloads the models of a catalog. A lone model plans its own memory, as it does elsewhere."""
+
+    def __init__(
+        self, catalog: Catalog, open_runtime: OpenRuntime, metrics: ServerMetrics, *, is_lone: bool
+    ) -> None:
+        self._catalog, self._open_runtime, self._metrics = catalog, open_runtime, metrics
+        self._is_lone = is_lone
+        self.budget: MemoryBudget | None = None  # of several models
+        self.is_loading = self._is_stopped = False
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._gpus: dict[str, DeviceMemory | None] = {}  # by the `device` option
+        self._demands: dict[str, Demand] = {}
+        self._adapter_bytes: dict[str, int] = {}
+        self._files: dict[str, list[Path]] = {}
+        self._frozen: set[str] = set()  # models that were loaded before `tune_for_serving`
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def work(self) -> None:
+        """Does the jobs until `stop`."""
+        while True:
+            with suppress(Empty):
+                if (job := self._jobs.get(timeout=_POLL_SECONDS)) is None:
+                    return
+                job()
+
+    def stop(self) -> None:
+        self._is_stopped = True
+        self._jobs.put(None)
+
+    def start(self) -> None:
+        """Fetches and plans all the models, and loads those that are to be ready from the start."""
+        if not self._is_lone:
+            self._plan_all()
+        for model in self._catalog.models:
+            if self._is_lone or (model.keep_loaded and model.share):
+                with self._tolerating(model):
+                    self.load(model)
+                    model.state = "loaded"
+                    self._frozen.add(model.name)
+
+    def plan(self, model: ServedModel) -> None:
+        """Tries again to give a share to a model whose files could not be read. No other share changes."""
+        self._require_files(model)
+        try:
+            source = self._fetch(model)
+            self._measure(model, source, self._trace(model, source))
+            # Those that stay loaded have their room from the start, so this one must be able to make way.
+            model.keep_loaded = False
+            self._demands[model.name] = self._demands[model.name]._replace(keep_loaded=False)
+            self._settle(model, source)
+        except BaseException:
+            self._demands.pop(model.name, None)
+            raise
+
+    def load(self, model: ServedModel) -> None:
+        try:
+            self.is_loading = True
+            if not self._is_stopped:
+                self._load(model)
+        finally:
+            self.is_loading = False
+
+    def _load(self, model: ServedModel) -> None:
+        self._require_files(model)
+        offered = model.config.adapters or {}
+        kept = {name: path for name, path in offered.items() if model.adapters.get(name) == path}
+        config = replace(model.config, adapters=kept or None)
+        model.runtime = runtime = self._open_runtime(model.offer.location, config)
+        for name in model.adapters.keys() - kept.keys():
+            try:
+                runtime.adapters.load(name, model.adapters[name])
+            except (FleetwingError, OSError) as error:
+                log.warning("Going without the adapter %s, which no longer loads. %s", name, error)
+                model.adapters = {key: path for key, path in model.adapters.items() if key != name}
+        length = runtime.engine.max_model_len
+        model.abilities = Abilities(runtime.tasks, runtime.image_loader is not None, length)
+        if self._is_lone and model.config.kv_cache_tokens is None:  # Less may be available next time.
+            model.config = replace(model.config, max_model_len=length)
+        self._files[model.name] = runtime.source.weight_files()
+        self._metrics.of(model.name).attach(runtime.engine)
+        system.release_memory()
+
+    def unload(self, model: ServedModel) -> None:
+        """Returns once the disk tier is written, and the system has the memory back."""
+        self._metrics.of(model.name).detach()
+        if model.runtime:
+            model.runtime.close()
+        model.runtime = None
+        system.release_memory(is_frozen=model.name in self._frozen)
+        self._frozen.discard(model.name)
+        if gpu := self._gpus.get(model.config.device):
+            gpu.free()  # This empties PyTorch's cache.
+
+    def public_reason(self, model: ServedModel, error: BaseException) -> str:
+        """Why a model did not load, for its clients. They learn the names of files, but not their folders."""
+        if not isinstance(error, FleetwingError):
+            return f"It met {type(error).__name__}; the server's log has the details"
+        known = [Path(model.offer.location), *self._files.get(model.name, ()), *model.adapters.values()]
+        known += [value for value in vars(model.config).values() if isinstance(value, Path)]
+        text = str(error)
+        for folder in sorted({str(path.parent) for path in known if path.is_absolute()}, key=len)[::-1]:
+            if len(folder) > 1:  # These may have spaces, where the pattern would stop.
+                text = text.replace(folder + os.sep, "")
+        return _FOLDERS.sub("", text)
+
+    def _plan_all(self) -> None:
+        models = self._catalog.models
+        if gone := [path for model in models for path in model.adapters.values() if not path.exists()]:
+            raise ModelError(f"There is no adapter at {gone[0]}")
+        for device in {model.config.device for model in models}:
+            self._gpus[device] = open_device(EngineConfig(device=device)).memory
+        own = next((gpu for gpu in self._gpus.values() if gpu and not gpu.is_shared), None)
+        self.budget = budget = MemoryBudget(models[0].config.memory, own)
+
+        sources: dict[ServedModel, ModelSource] = {}
+        traced: dict[ServedModel, Model] = {}
+        for model in models:
+            with self._tolerating(model):
+                source = self._fetch(model)
+                if not model.offer.is_optional or all(source.path != each.path for each in sources.values()):
+                    sources[model], traced[model] = source, self._trace(model, source)
+        self._place_shared_adapters(traced)
+        for model, each in traced.items():
+            with self._tolerating(model):
+                self._measure(model, sources[model], each)
+                if model.abilities and model.abilities.takes_images:
+                    budget.set_aside_for_images()
+        for model in sorted(models, key=lambda model: not model.keep_loaded):
+            if model.name in self._demands:
+                with self._tolerating(model):
+                    self._settle(model, sources[model])
+
+        self._catalog.models = [model for model in models if model.share or not model.offer.is_optional]
+        if not self._catalog.models:
+            raise ConfigError("--all-models found no model that can run here; see `fleetwing list`")
+        self._catalog.settle_names()
+        for place, room in budget.rooms.items():
+            planned = [model for model in models if model.share and model.place == place]
+            if shares := [f"{model.name} {format_size(model.share or 0)}" for model in planned]:
+                log.info(
+                    "Room for models on the %s: %s. Shares: %s", place, format_size(room), ", ".join(shares)
+                )
+        del traced, sources
+        system.release_memory()
+
+    @contextmanager
+    def _tolerating(self, model: ServedModel) -> Iterator[None]:
+        """At the start, a wrong name or setting stops the server. Bad files cost only their own model."""
+        try:
+            yield
+        except Exception as error:
+            if self._is_lone:
+                raise
+            if model.share is None:
+                self._demands.pop(model.name, None)
+            if model.offer.is_optional:
+                log.debug("Leaving out %s. %s", model.name, error)
+            elif isinstance(error, ModelError) and model.name in self._files:
+                log.warning(
+                    "%s cannot load now, and is tried again when it is asked for. %s", model.name, error
+                )
+            elif isinstance(error, FleetwingError):
+                raise ConfigError(f"Cannot serve {model.name}: {error}") from error
+            else:
+                raise
+
+    def _fetch(self, model: ServedModel) -> ModelSource:
+        """Downloads the model if need be. Once `_files` has it, its name is known to be right."""
+        if model.offer.found:
+            source = open_local(model.offer.found)
+            self._files[model.name] = [source.path]
+            return source
+        if (path := system.expand_home(split_quant(model.offer.location)[0])).exists():
+            self._files[model.name] = [path]
+        # Until the model is traced, it is not known which of the shared settings apply to it.
+        config = replace(self._config_within(model, None), max_model_len=None)
+        source = fetch_if_usable(model.offer.location, config)
+        self._files[model.name] = [source.path]
+        return source
+
+    def _require_files(self, model: ServedModel) -> None:
+        """So that no request starts a download."""
+        if gone := [path for path in self._files.get(model.name, ()) if not path.exists()]:
+            raise ModelError(f"{gone[0]} has been removed since the server started")
+
+    def _trace(self, model: ServedModel, source: ModelSource) -> Model:
+        """Also settles a max_model_len that is set for all models. It shortens a context, if anything."""
+        model.config = config = applicable_config(source, replace(model.config, is_served=True))
+        if not (asked := config.max_model_len) or "max_model_len" in model.offer.own_options:
+            return trace_for(source, config)
+        traced = trace_for(source, replace(config, max_model_len=None))
+        reaches = config.attention_window or takes_long_factors(source.config, asked, None)
+        if asked > traced.trained_context and not (traced.program.head and reaches):
+            model.config = replace(config, max_model_len=None)
+        return traced
+
+    def _place_shared_adapters(self, traced: dict[ServedModel, Model]) -> None:
+        """An adapter that was given to no model in particular goes to the only one that it fits."""
+        models = self._catalog.models
+        shared = [model for model in models if "adapters" not in model.offer.own_options]
+        adapters = dict(shared[0].adapters) if shared else {}
+        for model in shared:
+            model.adapters = {}
+        for name, path in adapters.items():
+            fitting = [model for model in shared if model in traced and _fits(path, traced[model])]
+            given = [model for model in fitting if not model.offer.is_optional]
+            if len(fitting := given or fitting) != 1:
+                which = " and ".join(model.name for model in fitting) or "no model here"
+                raise ConfigError(
+                    f"The adapter {name!r} fits {which}. Put it in its own model's table in a --config file"
+                )
+            fitting[0].adapters[name] = path
+        names = [name for model in models for name in model.adapters]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise ConfigError(f"Two adapters are named {twice[0]!r}; rename one")
+        for model in models:
+            model.config = replace(model.config, adapters=dict(model.adapters) or None)
+
+    def _measure(self, model: ServedModel, source: ModelSource, traced: Model) -> None:
+        """Finds what the model asks of the budget, from a trial plan with all of the room."""
+        assert self.budget
+        try:
+            adapters = [read_adapter(path, traced) for path in model.adapters.values()]
+        except ModelError as error:  # The model itself is sound, so this is a wrong setting.
+            raise ConfigError(str(error)) from error
+        layers = [layer for adapter in adapters for layer in adapter.layers.values()]
+        self._adapter_bytes[model.name] = 2 * sum(each.down.size + each.up.size for each in layers)
+        gpu = self._gpus[model.config.device]
+        config = self._config_within(model, None)
+        traced, plan = plan_share(source, config, is_on_gpu=gpu is not None)
+        least, most = (size + self._adapter_bytes[model.name] for size in plan.useful_bytes)
+        if gpu:  # There a large batch pays, and the plan is only an estimate.
+            least += least // 10 + _GPU_EXTRA_BYTES
+            most = max(least, self.budget.rooms[self._place(model)])
+        tasks = tasks_of(traced)
+        model.place, model.abilities = self._place(model), Abilities(tasks, has_tower(traced.program), None)
+        task = "generate" if "generate" in tasks else min(tasks)
+        self._demands[model.name] = Demand(model.place, task, least, most, model.keep_loaded)
+
+    def _settle(self, model: ServedModel, source: ModelSource) -> None:
+        assert self.budget and model.abilities
+        shares = {each.name: each.share for each in self._catalog.models if each.share}
+        share = self.budget.share(model.name, self._demands, shares)
+        config = self._config_within(model, share)
+        is_on_gpu = self._gpus[config.device] is not None
+        traced, plan = plan_share(source, config, is_on_gpu=is_on_gpu)
+        length = config.max_model_len if is_on_gpu else plan.max_model_len
+        model.abilities = Abilities(model.abilities.tasks, has_tower(traced.program), length)
+        model.config, model.share = config, share
+
+    def _place(self, model: ServedModel) -> Place:
+        gpu = self._gpus[model.config.device]
+        return "gpu" if gpu and not gpu.is_shared else "host"
+
+    def _config_within(self, model: ServedModel, share: int | None) -> EngineConfig:
+        """The model's config with this share of the memory, or with all of the room."""
+        assert self.budget
+        size = self.budget.rooms[self._place(model)] if share is None else share
+        memory = max(size - self._adapter_bytes.get(model.name, 0), 1)
+        return replace(model.config, memory=memory, is_served=True, is_share=True)
+
+
+def _fits(adapter: Path, model: Model) -> bool:
+    try:
+        return bool(read_adapter(adapter, model))
+    except ModelError:
+        return False
