@@ -318,6 +318,9 @@ def load_draft(
         draft = trace_model(source, max_model_len=base.trained_context)
         if kind := draft.sequence_format.kind:
             raise ModelError(f"It is {kind}")
+        draft = replace(
+            draft, program=replace(draft.program, head=draft.program.lm_head, taps=(), pooling=None)
+        )
         return draft.without_tower("it is a draft")
 
 

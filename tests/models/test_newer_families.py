@@ -138,7 +138,7 @@ def test_absent_keys_have_the_defaults_of_transformers(tmp_path, model_type):
 @pytest.mark.parametrize(
     ("variant", "change", "named"),
     [
-        ("Gemma 4, small", {"use_bidirectional_attention": "all"}, "bidirectional.*embedding model"),
+        ("Gemma 4, small", {"use_bidirectional_attention": "all"}, "bidirectional.*only to earlier ones"),
         ("Gemma 4, small", {"num_kv_shared_layers": 4}, "num_kv_shared_layers = 4.*each type"),
         ("Gemma 4, small", {"num_kv_shared_layers": 9}, "num_kv_shared_layers = 9"),
         ("Gemma 4, small", {"num_kv_shared_layers": 1}, r"layers.3.self_attn.k_proj.weight is missing"),

@@ -5,7 +5,7 @@ import pytest
 import transformers
 from models.checkpoints import differences, edit_config, save_decoder
 from models.oracle import TOLERANCE
-from support.random_models import save_random_llama
+from support.random_models import MIXTRAL, save_random_llama
 from transformers.models.qwen2.modeling_qwen2 import Qwen2RotaryEmbedding
 
 from fleetwing import ModelError
@@ -92,7 +92,9 @@ def test_keys_that_only_vllm_and_sglang_read(scaling, same):
 
 
 @pytest.mark.parametrize(
-    "change", [{"is_causal": False}, {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}], ids=str
+    "change",
+    [MIXTRAL | {"is_causal": False}, {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.1}}],
+    ids=str,
 )
 def test_keys_that_would_change_attention_are_refused(tmp_path, change):
     with pytest.raises(ModelError, match=r"is_causal = false|llama_4_scaling_beta = 0.1"):

@@ -51,6 +51,8 @@ def default_layers(count: int) -> list[int]:
 
 def with_taps(base: Model, layers: list[int]) -> Model:
     """The same model, with the inputs of these layers as its taps."""
+    if base.program.pooling:
+        raise ModelError("A model that embeds or reranks takes no EAGLE head, as both need its hidden states")
     taps = tuple(base.program.layers[index].input for index in layers)
     return replace(base, program=replace(base.program, taps=taps))
 

@@ -84,6 +84,8 @@ def load_mtp(base: Model) -> MTPHead | None:
     path = tracer.saved_as(*qwen_hybrid.MTP_PATHS)
     if not any(name.startswith(f"{path}.") for name in checkpoint.tensors):
         return None
+    if base.program.pooling:
+        raise ModelError("A model that embeds or reranks takes no MTP head, as both need its hidden states")
 
     def spare(name: str) -> bool:
         """A head may have more layers for later draft tokens. The first, run again, drafts those too."""

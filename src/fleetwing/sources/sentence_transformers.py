@@ -273,10 +273,7 @@ def _step(folder: Path, module: _Module, gives_score: bool) -> PoolingModule:
 def _classifier(config: ModelConfig) -> PoolingConfig:
     labels = config.count("num_labels", len(config.section("id2label").as_dict()) or 2)
     if labels != 1:
-        raise ModelError(
-            f"{config.file} describes a classifier with {labels} labels, which is not supported; "
-            "a reranker has one"
-        )
+        config.refuse("architectures", f"it has {labels} labels, and only a reranker, with one, is run")
     return PoolingConfig(task="rerank")
 
 
