@@ -54,7 +54,7 @@ def their_scores(folder):
 
 
 def assert_close(ours, theirs, tolerance=0.01):
-    """Each row is within a share of its length, so that a wrong scale fails too. 0.01 is a cosine of 0.99995."""
+    """Within a share of each row's length, so a wrong scale fails too. 0.01 is a cosine of 0.99995."""
     assert ours.shape == theirs.shape
     assert (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max() < tolerance
 
@@ -198,7 +198,7 @@ def test_roberta_reads_to_its_last_position(tmp_path):
     with start(save_model(tmp_path, "roberta", max_position_embeddings=34)) as llm:
         expected = SentenceTransformer(str(tmp_path), device="cpu").encode(["a" * 30])
         assert_close(llm.embed(["a" * 30]), expected)
-        with pytest.raises(RequestError, match="33 tokens.* 32"):
+        with pytest.raises(RequestError, match=r"33 tokens.* 32"):
             llm.embed(["a" * 31])
 
 
