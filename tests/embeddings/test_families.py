@@ -24,6 +24,7 @@ from support.random_embedders import (
     write_json,
 )
 from support.random_models import save_random_llama
+from transformers import PreTrainedTokenizerFast
 
 from fleetwing import LLM, ConfigError, ModelError, RequestError, SamplingParams
 from fleetwing.sources import open_source
@@ -46,11 +47,14 @@ def start(model, **options):
 
 
 def their_vectors(folder, **options):
-    return SentenceTransformer(str(folder), device="cpu").encode(TEXTS, **options)
+    model = SentenceTransformer(str(folder), device="cpu")
+    if model.config.model_type == "qwen2":  # `transformers` takes any vocabulary of this family for a BPE's.
+        model[0].processor = PreTrainedTokenizerFast.from_pretrained(folder)
+    return model.encode(TEXTS, **options)
 
 
 def their_scores(folder):
-    return CrossEncoder(str(folder), device="cpu").predict([(QUERY, text) for text in TEXTS])
+    return CrossEncoder(str(folder), device="cpu").predict([(QUERY, text) for text in TEXTS], batch_size=1)
 
 
 def assert_close(ours, theirs, tolerance=0.01):
@@ -183,9 +187,17 @@ def test_nomics_own_config_and_both_names_of_its_tensors(tmp_path):
         "architectures": ["NomicBertModel"],
         "model_type": "nomic_bert",
         "vocab_size": oracle.config.vocab_size,
-        "n_embd": WIDTH, "n_inner": 128, "n_head": 2, "n_layer": 2, "n_positions": 8192,
-        "activation_function": "swiglu", "rotary_emb_base": 300, "rotary_emb_fraction": 1.0,
-        "prenorm": False, "qkv_proj_bias": False, "rotary_scaling_factor": None,
+        "n_embd": WIDTH,
+        "n_inner": 128,
+        "n_head": 2,
+        "n_layer": 2,
+        "n_positions": 8192,
+        "activation_function": "swiglu",
+        "rotary_emb_base": 300,
+        "rotary_emb_fraction": 1.0,
+        "prenorm": False,
+        "qkv_proj_bias": False,
+        "rotary_scaling_factor": None,
     }
     write_json(tmp_path / "config.json", published)
     assert_embeds(tmp_path, expected := oracle.encode(TEXTS))
@@ -237,7 +249,7 @@ def chat_model(smol_folder, tmp_path_factory):
 
 def generated(llm):
     """The prompt is longer than the texts that the model embeds."""
-    return llm.generate([list(range(10, 200))], GREEDY)[0].choices[0].token_ids
+    return llm.generate([list(range(10, 200))], GREEDY)[0].outputs[0].token_ids
 
 
 def test_a_model_with_a_head_generates_and_embeds_beside_a_draft(chat_model):

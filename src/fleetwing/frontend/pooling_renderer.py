@@ -66,6 +66,9 @@ class PoolingRenderer(ABC):
         self.max_tokens = model.trained_context  # in one text or pair, until the engine has settled it
         self.affordable_chars = sys.maxsize  # in a text, by the memory budget
         self._vocab_size = model.vocab_size
+        # A decoder's classifier reads the last token that is not padding, and its EOS may be that too.
+        skips_padding = files.has_classifier and not model.program.is_encoder_only
+        self._padding = model.config.text().as_dict().get("pad_token_id") if skips_padding else None
         self._id_type = "H" if model.vocab_size <= 1 << 16 else "i"
 
     def prompt(self, name: str | None, role: str | None = None) -> str:
@@ -124,6 +127,8 @@ class PoolingRenderer(ABC):
             raise RequestError(f"{name()} has no tokens, so there is nothing to pool")
         if max(ids) >= self._vocab_size:  # A tokenizer can have added tokens that the model has no row for.
             raise RequestError(f"{name()} has the token {max(ids)}, for which the model has no embedding")
+        while len(ids) > 1 and ids[-1] == self._padding:
+            ids = ids[:-1]
         return array(self._id_type, ids)
 
 
