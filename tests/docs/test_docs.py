@@ -16,6 +16,7 @@ import pytest
 import typer
 from support.pictures import sign
 from support.random_adapters import save_small_adapter
+from support.random_embedders import save_embedder, save_reranker
 from support.random_models import save_random_llama
 from support.random_vision_models import save_random_smolvlm
 
@@ -26,6 +27,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
+EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 # These are checked without being run: flags parse, files and targets exist, and Python compiles.
 CANNOT_RUN = {
@@ -77,6 +79,8 @@ def belongings(tmp_path_factory, smol_folder):
             vocab_size=49152,
             max_position_embeddings=512,
         )
+    save_embedder(home / EMBEDDER)
+    save_reranker(home / RERANKER)
     save_random_smolvlm(home / "HuggingFaceTB/SmolVLM-256M-Instruct")
     shutil.copytree(ROOT / "examples", home / "examples")
     (home / "adapters").mkdir()
@@ -172,7 +176,8 @@ def test_python_example(block, home, smol_folder):
         elif "llm." in code:
             names["llm"] = stack.enter_context(fleetwing.LLM(thinking_tags=("<think>", "</think>")))
         if "127.0.0.1:8000" in code:
-            code = code.replace(":8000", ":" + stack.enter_context(serving(["fleetwing", "serve"])))
+            models = ["--model", EMBEDDER, "--model", RERANKER] if EMBEDDER in code else []
+            code = code.replace(":8000", ":" + stack.enter_context(serving(["fleetwing", "serve", *models])))
         exec(compile(code, block.place, "exec"), names)
     for result in names.get("results", [names["result"]] if "result" in names else []):
         assert result.error is None and result.outputs

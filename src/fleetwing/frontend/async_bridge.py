@@ -66,10 +66,12 @@ async def run_pooling(
     runtime: BaseRuntime[EngineClient],
     call: PoolingCall,
     submit: Callable[[list[PoolingHandle]], object] | None = None,
+    check: Callable[[list[PoolingHandle]], object] | None = None,
 ) -> None:
     """Keeps the engine a batch ahead, and holds the loop for no longer than one batch takes to submit.
 
-    However it ends, what is unfinished is cancelled. `submit` stands in for the runtime's.
+    However it ends, none of the call's requests is left in the engine. `submit` stands in for the runtime's,
+    and `check` sees each finished batch first.
     """
     running: deque[list[PoolingHandle]] = deque()
     batches = call.batches(runtime.pooling_batch)
@@ -80,11 +82,15 @@ async def run_pooling(
                 (submit or runtime.submit)(batch)
             if not batch or len(running) > 1:
                 await results_of(running[0][::-1])  # The last ends last, so the loop wakes once.
+                if check:
+                    check(running[0])
                 call.take(running.popleft())
                 await asyncio.sleep(0)
     finally:
         if not runtime.is_forked:
-            runtime.cancel(handle for batch in running for handle in batch)
+            left = [handle for batch in running for handle in batch if handle.request_id is not None]
+            runtime.cancel(left)
+            await results_of(left)
 
 
 class OutputCollector:

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from fleetwing.checks import check_unicode
 from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import most_prompt_chars
 from fleetwing.errors import ConfigError, ModelError, RequestError
@@ -92,22 +93,33 @@ class PoolingRenderer(ABC):
     def encoder(self, layout: Layout, name_of: Callable[[int], str]) -> Encode:
         """The function for one call's texts. `name_of` is how errors name the text at an index."""
 
-    @abstractmethod
     def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """A lone text's ids, with no prompt and no limit."""
+        """A lone text's ids, with no prompt. They may be more than the model takes."""
+        if len(text) > self._most_chars:
+            raise PromptTooLongError(
+                f"The prompt has {len(text)} characters, and the limit is {self._most_chars}"
+            )
+        check_unicode("The prompt", text)
+        return self._tokenize(text, add_special_tokens)
+
+    @abstractmethod
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    @property
+    def _most_chars(self) -> int:
+        return min(most_prompt_chars(self.max_tokens), self.affordable_chars)
 
     def _encode_enough(
         self, encode: Callable[[str], list[int]], text: str, name: str, layout: Layout, chars: int, left: bool
     ) -> tuple[list[int], bool]:
         """A text's ids, or those of enough of its start (with `left`, its end). And whether that is all."""
-        most_chars = min(most_prompt_chars(self.max_tokens), self.affordable_chars)
         while True:
             check_cancelled()
-            chars = min(chars, most_chars)
+            chars = min(chars, self._most_chars)
             ids = encode(text[-chars:] if left else text[:chars])
             if len(text) <= chars or len(ids) > layout.limit + _CUT_TOKENS:
                 return ids, len(text) <= chars
-            if chars == most_chars:
+            if chars == self._most_chars:
                 if layout.truncates and chars == most_prompt_chars(self.max_tokens):
                     return ids, False
                 raise PromptTooLongError(f"{name} has {len(text)} characters, and the limit is {chars}")
@@ -149,7 +161,7 @@ class FramedRenderer(PoolingRenderer):
         lead, rest = self._tokenizer.prompts[prompt]
         return len(self._single.around(lead + self._encode(rest))) - bool(self._single.runs[-1])
 
-    def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._single.around(self._encode(text)) if add_special_tokens else self._encode(text)
 
     def encoder(self, layout: Layout, name_of: Callable[[int], str]) -> Encode:
@@ -232,7 +244,7 @@ class TemplatedRenderer(PoolingRenderer):
             "chat_template to the one that the model was trained with"
         )
 
-    def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if add_special_tokens and self.files.task == "embed":
             return self._encode("", None, text)
         return self._controls.encode(self._controls.escape(text), add_special_tokens=False)

@@ -8,7 +8,7 @@ import base64
 from abc import abstractmethod
 from array import array
 from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NoReturn
 
 import numpy as np
 from pydantic import Field, field_validator
@@ -33,7 +33,14 @@ _NO_TOKEN_IDS = (
     "vectors. LangChain's OpenAIEmbeddings sends text with check_embedding_ctx_length=False"
 )
 _ROLES = {"passage": "document", "search_document": "document", "search_query": "query"}
+
+
+def _left_to_the_model(value: Any, body: Json) -> NoReturn:
+    raise ValueError("the model's own files decide that; remove it")
+
+
 _COMMON: dict[str, Translation] = {
+    **dict.fromkeys(("normalize", "embd_normalize", "use_activation"), _left_to_the_model),
     "extra_body": lambda value, _: value if isinstance(value, dict) else None,
     "truncation": lambda value, _: {"truncate": value},  # Voyage's
     "truncate": lambda value, _: (
@@ -46,9 +53,6 @@ _UNSUPPORTED = {
     "add_special_tokens": Unsupported("leaving out the special tokens", (True,)),
     "truncation_side": Unsupported("choosing the side to cut"),
     "truncation_direction": Unsupported("choosing the side to cut"),
-    "normalize": Unsupported("overriding the model's own normalization", (True,)),
-    "embd_normalize": Unsupported("overriding the model's own normalization", (2,)),
-    "use_activation": Unsupported("overriding the model's own activation", (True,)),
     "raw_scores": Unsupported("scores without their sigmoid"),
     "embed_dtype": Unsupported("vectors of another type", ("float32",)),
     "output_dtype": Unsupported("vectors of another type", ("float",)),

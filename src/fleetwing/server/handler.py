@@ -21,6 +21,7 @@ from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.protocols.common.json_text import json_pieces, next_chunk
 from fleetwing.protocols.common.protocol import ApiProtocol, GenerationRequest, HttpError, Update, Usage
+from fleetwing.protocols.common.validation import Validator
 from fleetwing.results import Result
 from fleetwing.server.limits import with_bounded_prompts, with_bounded_replies
 from fleetwing.server.service import Service, Ticket
@@ -35,7 +36,9 @@ async def generate(service: Service, protocol: type[ApiProtocol], http: Request)
     async def respond(send: Send) -> None:
         with closing(body), service.ticket() as ticket:
             request = await ticket.parse(body, partial(_parse, protocol, context))
-            runtime = await ticket.hold(_name_in(request, service), "generate")
+            runtime = await ticket.hold(
+                model_named(request.model, request.params.adapter, service), "generate"
+            )
             if ticket.adapter:
                 request = request.with_adapter(ticket.adapter)
             request = replace(request, messages=await load_images(runtime.renderer, request.messages))
@@ -51,15 +54,29 @@ async def generate(service: Service, protocol: type[ApiProtocol], http: Request)
 def _parse(protocol: type[ApiProtocol], context: RequestContext, fields: object) -> GenerationRequest:
     validator = protocol.validator()
     checked = validator.validate(protocol.body, fields)
-    if keys := sorted(validator.ignored_keys)[:_MOST_KEYS_LOGGED]:
-        context.log_fields["ignored"] = ",".join(ascii(key[:32])[1:-1] for key in keys)
+    log_ignored_keys(validator, context)
     return checked.request().in_cache_scope(context.cache_scope)
 
 
-def _name_in(request: GenerationRequest, service: Service) -> str | None:
+def log_ignored_keys(validator: Validator, context: RequestContext) -> None:
+    if keys := sorted(validator.ignored_keys)[:_MOST_KEYS_LOGGED]:
+        context.log_fields["ignored"] = ",".join(ascii(key[:32])[1:-1] for key in keys)
+
+
+async def send_json(service: Service, sender: ChunkSender, pieces: Iterator[str]) -> None:
+    """Sends a whole reply, which is written off the loop and no faster than the client reads."""
+    text, has_more = await service.off_loop(next_chunk, pieces)
+    length = {} if has_more else {"content-length": str(len(text))}
+    await sender.start({"content-type": "application/json", **length})
+    await sender.send(text, last=not has_more)
+    while has_more:
+        text, has_more = await service.off_loop(next_chunk, pieces)
+        await sender.send(text, last=not has_more)
+
+
+def model_named(model: str | None, adapter: str | None, service: Service) -> str | None:
     """A request that names only an adapter goes to that adapter's model."""
-    adapter = request.params.adapter
-    return request.model or (adapter if service.catalog.base_of(adapter) else None)
+    return model or (adapter if service.catalog.base_of(adapter) else None)
 
 
 def prepare(
@@ -96,12 +113,7 @@ class _Reply:
             results = await results_of(self.processors)
         self.ticket.check_results(self.processors)
         pieces = json_pieces(self.writer.whole_reply(*self._summary(results)))
-        text, has_more = await self.service.off_loop(next_chunk, pieces)
-        length = {} if has_more else {"content-length": str(len(text))}
-        await self.sender.start({"content-type": "application/json", **length})
-        await self.sender.send(text, last=not has_more)
-        if has_more:
-            await self._send(pieces, is_long=True, last=True)
+        await send_json(self.service, self.sender, pieces)
 
     async def stream(self) -> None:
         outputs = OutputCollector(self.processors, self.ticket.metrics.between_tokens.observe)

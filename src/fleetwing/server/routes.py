@@ -1,5 +1,5 @@
 """The server's routes, by group. Those for generation are all one handler, which is in `handler.py`.
-Those under /admin are in `management.py`.
+Those that embed and rerank have theirs in `pooling.py`, and those under /admin are in `management.py`.
 
 A route's function has no docstring, since FastAPI would publish it in `/openapi.json`.
 """
@@ -18,18 +18,19 @@ from starlette.types import Send
 from fleetwing.engine.request import EngineClient
 from fleetwing.frontend.async_bridge import load_images
 from fleetwing.frontend.inputs import as_token_ids
-from fleetwing.frontend.renderer import Renderer
 from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.protocols.common.json_text import Json
 from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, spell
 from fleetwing.protocols.common.validation import Count, Items, JsonObject, Validator
 from fleetwing.protocols.openai.dialects import UNSUPPORTED_KEYS
 from fleetwing.protocols.openai.messages import ConversationBody
+from fleetwing.protocols.pooling import POOLING_BODIES, PoolingBody
 from fleetwing.protocols.registry import PROTOCOLS
 from fleetwing.server.handler import generate
 from fleetwing.server.limits import MAX_DETOKENIZED
 from fleetwing.server.management import add_management_routes
-from fleetwing.server.service import Service
+from fleetwing.server.pooling import pool
+from fleetwing.server.service import Service, Ticket
 from fleetwing.server.transport import WhileConnected, json_response
 
 _COUNT_TO = 131_072  # Clients count a text that is over the context, to learn how much to cut.
@@ -62,6 +63,8 @@ _PAGE_HEADERS = {
 def add_routes(app: FastAPI, service: Service) -> None:
     for path, protocol in PROTOCOLS.items():
         _add_generation_route(app, service, path, protocol)
+    for path, body in POOLING_BODIES.items():
+        _add_pooling_route(app, service, path, body)
     _add_token_routes(app, service)
     _add_status_routes(app, service)
     _add_page_routes(app)
@@ -73,6 +76,12 @@ def _add_generation_route(app: FastAPI, service: Service, path: str, protocol: t
     @app.post(path, name=protocol.operation, openapi_extra=_takes(protocol.body))
     async def route(request: Request) -> Response:
         return await generate(service, protocol, request)
+
+
+def _add_pooling_route(app: FastAPI, service: Service, path: str, body: type[PoolingBody]) -> None:
+    @app.post(path, name=body.operation, openapi_extra=_takes(body))
+    async def route(request: Request) -> Response:
+        return await pool(service, body, request)
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
@@ -129,6 +138,10 @@ class Detokenize(JsonObject):
 
 
 def _add_token_routes(app: FastAPI, service: Service) -> None:
+    async def hold(ticket: Ticket, name: str | None) -> BaseRuntime[EngineClient]:
+        """A model of any kind by name. Among several, the default is the first that generates."""
+        return await ticket.hold(name, None if name or service.is_lone else "generate")
+
     @app.post("/tokenize", openapi_extra=_takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
         body = await service.bodies.read(request)
@@ -136,10 +149,10 @@ def _add_token_routes(app: FastAPI, service: Service) -> None:
         async def respond(send: Send) -> None:
             with closing(body), service.ticket() as ticket:
                 asked, messages = await ticket.parse(body, _to_tokenize)
-                renderer = (await ticket.hold(asked.model, "generate")).renderer
-                messages = await load_images(renderer, messages)
+                runtime = await hold(ticket, asked.model)
+                messages = await load_images(runtime.renderer, messages) if messages else []
                 response = await service.off_loop(
-                    lambda: json_response(_tokenize(renderer, asked, messages)), is_large=body.is_large
+                    lambda: json_response(_tokenize(runtime, asked, messages)), is_large=body.is_large
                 )
             await response(request.scope, request.receive, send)
 
@@ -154,7 +167,7 @@ def _add_token_routes(app: FastAPI, service: Service) -> None:
                 asked = await ticket.parse(
                     body, partial(Validator({}, UNSUPPORTED_KEYS).validate, Detokenize)
                 )
-                runtime = await ticket.hold(asked.model, "generate")
+                runtime = await hold(ticket, asked.model)
                 response = await service.off_loop(
                     lambda: json_response(_detokenize(runtime, asked)), is_large=body.is_large
                 )
@@ -173,7 +186,17 @@ def _to_tokenize(fields: object) -> tuple[TokenizeText | TokenizeChat, list[Json
     return validator.validate(TokenizeText, fields), []
 
 
-def _tokenize(renderer: Renderer, asked: TokenizeText | TokenizeChat, messages: list[Json]) -> Json:
+def _tokenize(
+    runtime: BaseRuntime[EngineClient], asked: TokenizeText | TokenizeChat, messages: list[Json]
+) -> Json:
+    if (
+        isinstance(asked, TokenizeText)
+        and "generate" not in runtime.tasks
+        and (texts := runtime.pooling_renderer)
+    ):
+        ids = texts.tokenize(asked.prompt, add_special_tokens=asked.add_special_tokens)
+        return {"tokens": ids, "count": len(ids), "max_model_len": texts.max_tokens}
+    renderer = runtime.renderer
     if isinstance(asked, TokenizeChat):
         ids = renderer.tokenize_chat(messages, asked.chat_options(), count_to=_COUNT_TO).given_ids
     else:
@@ -182,6 +205,8 @@ def _tokenize(renderer: Renderer, asked: TokenizeText | TokenizeChat, messages: 
 
 
 def _detokenize(runtime: BaseRuntime[EngineClient], asked: Detokenize) -> Json:
+    if "generate" not in runtime.tasks:
+        raise HttpError(400, "This model generates no text, so its tokenizer only encodes; use /tokenize")
     tokenizer, ids = runtime.tokenizer, as_token_ids(asked.tokens, runtime.vocab_size)
     text = spell(ids, tokenizer)
     return {"prompt": text.removeprefix(" ") if tokenizer.pads_first_word else text}
