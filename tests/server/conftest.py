@@ -3,7 +3,6 @@
 import http.client
 import json
 import threading
-import time
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
 from functools import partial
@@ -12,6 +11,7 @@ import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from prometheus_client.parser import text_string_to_metric_families
+from support.gates import PATIENCE, Gate, wait_until
 
 from fleetwing import LLM
 from fleetwing.config import EngineConfig
@@ -20,7 +20,6 @@ from fleetwing.server.models import ModelOffer
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 
-PATIENCE = 60
 THINKING_TAGS = ("<think>", "</think>")
 
 
@@ -29,50 +28,12 @@ def pytest_configure(config):
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
-    while not condition():
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.005)
-
-
 def summary(choice):
     message = choice.message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
     scores = choice.logprobs and [entry.model_dump() for entry in choice.logprobs.content]
     reasoning = getattr(message, "reasoning_content", None)
     return choice.index, message.role, message.content or "", reasoning, calls, scores, choice.finish_reason
-
-
-class Gate:
-    """Stands before the back end's steps, so that what a test does next cannot come too late."""
-
-    def __init__(self, runner):
-        self.steps = 0
-        self.holding = threading.Event()
-        self.failure = None
-        self._hold_at = None
-        self._opened = threading.Event()
-        self._step = runner.step
-        runner.step = self._pass
-
-    def hold_after(self, steps):
-        self._opened.clear()
-        self._hold_at = self.steps + steps
-
-    def open(self):
-        self._hold_at = None
-        self._opened.set()
-
-    def _pass(self, step):
-        if self.steps == self._hold_at:
-            self.holding.set()
-            self._opened.wait(PATIENCE)
-            self.holding.clear()
-        if self.failure:
-            raise self.failure
-        self.steps += 1
-        return self._step(step)
 
 
 class LiveServer:
@@ -152,9 +113,9 @@ def live_server(folder=None, *, models=None, **keywords):
                 live.gate.open()
             live.client.close()
             server.abort()
+            threads[1].join(PATIENCE)
             service.loader.stop()
-            for thread in threads:
-                thread.join(PATIENCE)
+            threads[0].join(PATIENCE)
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """`fleetwing serve`"""
 
 import os
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -120,15 +120,11 @@ def serve(
     typed = {name for name in context.params if _was_typed(context, name)}
     values = file.server | {name: context.params[name] for name in typed}
     # Typer would split the variable at its spaces, and make a key of each word.
-    key = os.environ.get("FLEETWING_API_KEY")
-    values |= {
-        "api_keys": api_key or values.get("api_key") or ([key] if key else ()),
-        "allowed_hosts": allow_host or values.get("allow_host", ()),
-        "allowed_origins": allow_origin or values.get("allow_origin", ()),
-        "max_body_bytes": (max_body_mib or values.get("max_body_mib", 0)) << 20 or None,
-        "adapter_dir": adapter_dir or values.get("adapter_dir"),  # The context has it as a string.
-    }
-    settings = ServerSettings(**{f.name: values[f.name] for f in fields(ServerSettings) if f.name in values})
+    if key := os.environ.get("FLEETWING_API_KEY"):
+        values.setdefault("api_key", [key])
+    lists = {"api_key": api_key, "allow_host": allow_host, "allow_origin": allow_origin}
+    converted = lists | {"adapter_dir": adapter_dir, "max_body_mib": max_body_mib}  # unlike the context's
+    settings = ServerSettings.from_flags(values | {name: each for name, each in converted.items() if each})
     flags = {name: value for name, value in engine.items() if name in typed}
     flags = {name: values[name] for name in SERVER_OPTIONS if name in values} | flags
     names = [*(models or ()), *(model or ())]

@@ -13,6 +13,7 @@ from fleetwing import config_kinds as kinds
 from fleetwing.config import OPTIONS
 from fleetwing.config_kinds import Kind, count
 from fleetwing.errors import ConfigError
+from fleetwing.server.settings import ServerSettings
 from fleetwing.sources import split_quant
 from fleetwing.system import expand_home
 from fleetwing.unicode import EncodingError, decode_text
@@ -94,9 +95,15 @@ def read_config_file(path: Path) -> ConfigFile:
     if type(version) is not int or version != VERSION:
         raise ConfigError(f"{path} has version {reprlib.repr(version)}, and this release reads {VERSION}")
     for key in tables.keys() - {"server", "engine", "models"}:
+        if key == "model":
+            raise ConfigError(f"{path}: each model needs a table of its own, headed [models.NAME]")
         _refuse_key(f"{path}, at the top", key, ["version", "server", "engine", "models"])
     folder = expand_home(path).absolute().parent
     server = _read_table(f"{path}, [server]", tables.get("server", {}), _SERVER_KEYS, folder)
+    try:
+        ServerSettings.from_flags(server | {"management": True})  # A flag may turn that on.
+    except ConfigError as error:
+        raise ConfigError(f"{path}, [server]: {error}") from None
     engine = _read_table(f"{path}, [engine]", tables.get("engine", {}), _ENGINE_KEYS, folder)
     if not isinstance(named := tables.get("models", {}), dict):
         raise ConfigError(f"{path}: each model needs a table of its own, headed [models.NAME]")

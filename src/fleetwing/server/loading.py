@@ -123,7 +123,8 @@ class ModelLoader:
             model.config = replace(model.config, max_model_len=length)
         self._files[model.name] = runtime.source.weight_files()
         self._metrics.of(model.name).attach(runtime.engine)
-        system.release_memory()
+        if not self._is_lone:  # Packing leaves free memory behind, which is no part of the share.
+            system.release_memory()
 
     def unload(self, model: ServedModel) -> None:
         """Returns once the disk tier is written, and the system has the memory back."""

@@ -87,7 +87,7 @@ class ModelPool:
             self.advance()
             reason = await admitted
         if reason is not None:
-            retry = {"Retry-After": str(max(math.ceil(use.retry_at - self.clock()), 1))}
+            retry = {"Retry-After": str(math.ceil(max(use.retry_at - self.clock(), 1)))}
             message = f"The model {model.name} could not be loaded. {reason}"
             raise HttpError(503, message, code="model_load_failed", headers=retry)
         self._metrics.of(model.name).wait.observe(self.clock() - since)
@@ -106,7 +106,8 @@ class ModelPool:
         return len(self._uses[model].waiters)
 
     def is_victim(self, model: ServedModel) -> bool:
-        return self._uses[model].is_victim
+        """Whether it is to be unloaded once no one holds it."""
+        return model.state == "loaded" and not self._takes_holders(model)
 
     def turn_away_all(self, reason: str) -> None:
         for use in self._uses.values():

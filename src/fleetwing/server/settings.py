@@ -1,8 +1,9 @@
 """The server's own settings. Those of the model and the engine are in `EngineConfig`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
 from pathlib import Path
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from fleetwing.errors import ConfigError
@@ -29,6 +30,15 @@ class ServerSettings:
     pace: bool = False
     management: bool = False
     adapter_dir: Path | None = None
+
+    @classmethod
+    def from_flags(cls, values: Mapping[str, Any]) -> Self:
+        """The settings among these values, which are named as the flags are."""
+        renamed = {"api_key": "api_keys", "allow_host": "allowed_hosts", "allow_origin": "allowed_origins"}
+        given = {renamed.get(name, name): value for name, value in values.items()}
+        if mib := given.get("max_body_mib"):
+            given["max_body_bytes"] = mib << 20
+        return cls(**{each.name: given[each.name] for each in fields(cls) if each.name in given})
 
     def __post_init__(self) -> None:
         if self.idle_seconds is not None and not self.idle_seconds > 0:
