@@ -36,6 +36,7 @@ from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import AssumedCheckpoint
+from fleetwing.sources.gguf.source import GGUFSource
 from fleetwing.sources.vocab_map import find_vocab_map
 from fleetwing.speculation.drafters.base import Drafter
 from fleetwing.speculation.drafters.lookup import LookupDrafter
@@ -159,7 +160,8 @@ def _context_that_fits(model: Model, config: EngineConfig, is_here: bool) -> int
 def plan_share(source: ModelSource, config: EngineConfig, *, is_on_gpu: bool) -> tuple[Model, MemoryPlan]:
     """The model as it would load within a server's share, and its plan. For a GPU that is an estimate."""
     if is_on_gpu:
-        formats = {"quantization": "none", "kv_dtype": "fp16"}
+        is_widened = source.is_quantized() and isinstance(source, GGUFSource)  # to int8, on a GPU
+        formats = {"quantization": "int8" if is_widened else "none", "kv_dtype": "fp16"}
         chosen: dict[str, Any] = {
             name: auto for name, auto in formats.items() if getattr(config, name) == "auto"
         }

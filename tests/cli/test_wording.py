@@ -90,7 +90,7 @@ def test_a_warning_names_flags_but_not_the_keys_of_a_request(run, write_requests
     assert "of max_tokens=100, since --max-model-len is 40" in run("--max-model-len", 40).err
 
 
-@pytest.mark.parametrize("command", ["serve", "chat", "bench"])
+@pytest.mark.parametrize("command", ["chat", "bench"])
 def test_a_model_without_its_flag(fleetwing, command, no_model):
     assert "put --model before" in fleetwing(command, "owner/name").error
     assert "put --model before" not in fleetwing(command, "--model", "owner/name", "hello", "you").error

@@ -22,6 +22,7 @@ from support.random_vision_models import save_random_smolvlm
 
 import fleetwing
 from fleetwing.cli import llm_inference, main
+from fleetwing.server.config_file import read_config_file
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -36,6 +37,7 @@ CANNOT_RUN = {
     r"^python benchmarks/|^fleetwing bench|wikitext|made-up\.jsonl": "is a benchmark, or prepares one",
     r"^fleetwing train-draft|--draft-model head": "trains for minutes, or needs what that makes",
     r"^pip install|^make ": "installs packages",
+    r"serve .*(--all-models|--config)": "needs the reader's own models",
     r"-GGUF:": "downloads a large model",
     r"^lm_eval ": "needs another project's program",
 }
@@ -131,7 +133,7 @@ def check_without_running(words):
 
 
 def test_no_block_goes_unseen():
-    assert {block.language for block in BLOCKS} <= {"python", "sh", "json", "text"}
+    assert {block.language for block in BLOCKS} <= {"python", "sh", "json", "text", "toml"}
     fences = sum(len(re.findall(r"```|~~~", page.read_text(encoding="utf-8"))) for page in PAGES)
     assert fences == 2 * len(BLOCKS)
     lines = [line for block in BLOCKS for line in block.code.splitlines()]
@@ -155,6 +157,12 @@ def test_shell_example(block, home, monkeypatch):
                 typed, words = words[1], words[3:]
             monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{typed}\n".encode())))
             assert PROGRAMS[words[0]](words[1:]) == 0, line
+
+
+@blocks("toml")
+def test_config_example(block, tmp_path):
+    (tmp_path / "models.toml").write_text(block.code)
+    assert read_config_file(tmp_path / "models.toml").models
 
 
 @blocks("python")

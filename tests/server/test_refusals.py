@@ -123,7 +123,8 @@ def test_a_key_guards_all_but_health_and_the_page(start):
             for headers in ({}, {"Authorization": "Bearer sesamé"}):
                 status = server.call(method.upper(), path, headers=headers).status
                 assert status == (200 if path == "/health" else 401), path
-    assert server.call("GET", "/", headers={"Host": "LLM.example"}).status == 200
+    for host in ("LLM.example", "host.docker.internal:8000"):
+        assert server.call("GET", "/", headers={"Host": host}).status == 200
     assert server.client.chat.completions.create(model="tiny", **HELLO).choices
 
     preflight = server.call("OPTIONS", CHAT, headers=origin | {"Access-Control-Request-Method": "POST"})
