@@ -12,6 +12,7 @@ from cuda.test_llm import answers, params
 from models import mamba_hybrids
 from speculation.drafts import save_random_head
 from support import random_vision_models as vision
+from support.random_embedders import save_embedder
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, ConfigError
@@ -133,6 +134,21 @@ def test_a_gpu_calibrates_and_runs_parts_with_only_a_state_or_no_cache(gpu, tmp_
         with LLM(tmp_path, kv_cache_states=2, **options, **COMMON) as llm:
             scores.append(llm.generate(PROMPTS[0], request)[0].prompt_logprobs[1:])
     np.testing.assert_allclose(*scores, atol=0.25)
+
+
+@pytest.mark.parametrize(("edge", "cloud"), [("cuda", "cpu"), ("cpu", "cuda")])
+def test_a_gpu_calibrates_and_runs_part_of_an_embedder(gpu, tmp_path, monkeypatch, transports, edge, cloud):
+    if gpu.is_interpreted:  # One step, not 16.
+        monkeypatch.setattr("fleetwing.backends.cpu.loading.CALIBRATION_SEQUENCES", 1)
+        monkeypatch.setattr("fleetwing.backends.cpu.loading._ROUNDS", 1)
+    monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path / "cache"))
+    folder, vectors = save_embedder(tmp_path / "model", num_hidden_layers=3, intermediate_size=32), []
+    split = {"device": edge, "cloud_device": cloud, "edge_last_layers": 1}
+    for options in ({"device": "cpu", "quantization": "none"}, split):
+        with LLM(folder, **options) as llm:
+            vectors.append(llm.embed(["Hi", "A text of more than a few tokens"]))
+    assert any(b'"measure"' in message for message in transports[0].sent)
+    assert (vectors[0] * vectors[1]).sum(axis=1).min() > 0.999
 
 
 def test_unasked_both_sides_stay_on_the_cpu(gpu, folder):
