@@ -11,10 +11,10 @@ from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from functools import cache, partial
-from statistics import median
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fleetwing import system
 from fleetwing.backends.cpu._native import GROUP, PANEL
@@ -77,11 +77,16 @@ def predict_speeds(runner: CPURunner) -> Speeds:
             in_prompt.append(scale * prompts[kind])
     lowered = dummy.lower(runner)
 
-    seconds = partial(_seconds, lowered, in_reply, 1, STREAM_CONTEXT)
-    rounds = [[seconds(pattern) for pattern in READ_PATTERNS] for _ in range(_TRIES * any(in_reply))]
-    decode = 1 / (min(map(median, zip(*rounds, strict=True))) + _ENGINE_SECONDS) if rounds else None
-    prefill = min(_seconds(lowered, in_prompt, _ROWS, _PROMPT_CONTEXT, READ_PATTERNS[0]) for _ in range(2))
-    return Speeds(decode, _ROWS / prefill)
+    # Each op's own median or least counts, so that a pause in one spoils no whole step.
+    decode = None
+    if any(in_reply):
+        seconds = partial(_seconds, lowered, in_reply, 1, STREAM_CONTEXT)
+        rounds = [[seconds(pattern) for pattern in READ_PATTERNS] for _ in range(_TRIES)]
+        decode = 1 / (float(np.median(rounds, axis=0).sum(axis=1).min()) + _ENGINE_SECONDS)
+    prompts_seconds = [
+        _seconds(lowered, in_prompt, _ROWS, _PROMPT_CONTEXT, READ_PATTERNS[0]) for _ in range(2)
+    ]
+    return Speeds(decode, _ROWS / float(np.min(prompts_seconds, axis=0).sum()))
 
 
 def _uses(program: Program) -> list[_Use]:
@@ -104,13 +109,13 @@ def _kind(op: Op, layout: WeightLayout) -> Hashable:
 
 def _seconds(
     lowered: LoweredProgram, scales: list[float], rows: int, context: int, pattern: ReadPattern
-) -> float:
-    """Runs one step, and sums each op's time times its scale."""
+) -> NDArray[np.float64]:
+    """Runs one step, and gives each op's time times its scale."""
     tables = [[list(range(math.ceil(context / BLOCK_TOKENS)))] for _ in lowered.graph.cache_groups]
     lowered.plan.set_read_pattern(pattern)
     lowered.plan.start_timing()
     lowered.plan.run(Step([0] * rows, [0, rows], [context], tables))
-    return float(np.dot(lowered.plan.stop_timing()[: len(scales)], scales))
+    return np.multiply(lowered.plan.stop_timing()[: len(scales)], scales)
 
 
 class _Dummy:
@@ -207,6 +212,6 @@ class _Dummy:
 
 
 @cache
-def _noise() -> np.ndarray[tuple[int], np.dtype[np.float32]]:
+def _noise() -> NDArray[np.float32]:
     """Its length is a prime, so rows of no usual width repeat."""
     return np.random.default_rng(0).standard_normal(100_003, np.float32)
