@@ -1,7 +1,7 @@
 """Rebuilds a model's tokenizer, for the `tokenizers` library, from the vocabulary in its GGUF file.
 
-The file holds the tokens, and either BPE's merges or SentencePiece's scores. How text is split into words
-first is not stored, only named, so `_PRE_TOKENIZERS` lists the names that we know.
+The file holds the tokens, with BPE's merges or SentencePiece's scores. How text is split into words first is
+not stored, only named, so `_PRE_TOKENIZERS` lists the names that we know.
 """
 
 import re
@@ -20,7 +20,7 @@ _SPACE = "\u2581"
 _MOST_TOKEN_CHARS = 1024
 # The ids that a file may state, by the names that chat templates give their tokens.
 _NAMED_IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
-_NAMED_IDS |= {"mask": "mask", "eot": "eot", "eom": "eom"}
+_NAMED_IDS |= {"mask": "mask", "eot": "eot", "eom": "eom", "cls": "cls"}
 # A model may list several EOS ids, and the converter keeps one. llama.cpp too knows the others by their text.
 _END_TOKENS = {"<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<end_of_turn>", "<end_of_utterance>"}
 _END_TOKENS |= {"<eos>", "<turn|>", "<|tool_response>", "<|end|>"}
@@ -70,7 +70,8 @@ _THOUSANDS = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))|\p{N}{1,2}"  # threes, count
 _PRE_TOKENIZERS = {
     name: pre_tokenizer
     for names, pre_tokenizer in {
-        "gpt-2 olmo mpt trillion granite-docling": _PreTokenizer((_GPT2,)),
+        "gpt-2 olmo mpt trillion granite-docling roberta-bpe": _PreTokenizer((_GPT2,)),
+        "modern-bert": _PreTokenizer((_GPT2,), composes=True),
         "smollm starcoder refact command-r minerva-7b": _PreTokenizer((_ONE_DIGIT, _GPT2)),
         "llama-bpe llama3 llama-v3 falcon3 lfm2": _PreTokenizer((_words(_THREE_DIGITS),), True, True),
         "smaug-bpe": _PreTokenizer((_words(_THREE_DIGITS),), takes_whole_words=True),
@@ -109,6 +110,16 @@ class Vocabulary:
         self.tokens = meta.names("tokens")
         if not self.tokens or max(map(len, self.tokens)) > _MOST_TOKEN_CHARS:
             meta.refuse("tokens", f"there must be some, each of at most {_MOST_TOKEN_CHARS} characters")
+        architecture = header.metadata.get("general.architecture")
+        is_causal = header.metadata.get(f"{architecture}.attention.causal", True)
+        # BERT's and its kin's put a token before and after a text, and between the two of a pair.
+        self._is_berts = self._kind == "bert" or (self._kind in ("gpt2", "t5") and not is_causal)
+        if self._kind == "bert":
+            self.tokens = [*map(_word_piece, self.tokens, self._types)]
+            if 10 * sum(token.startswith(_SPACE) for token in self.tokens) > len(self.tokens):
+                meta.refuse("model", "the converter took SentencePiece's tokens for WordPiece's")
+        elif self._is_berts and self._kind == "t5":
+            self._restore_mask()
 
     @cached_property
     def named_tokens(self) -> dict[str, str]:
@@ -120,7 +131,14 @@ class Vocabulary:
             for n, own in _NAMED_IDS.items()
             if (key := f"{own}_token_id") in self._meta
         }
-        return {f"{name}_token": self.tokens[id] for name, id in ids.items() if id < len(self.tokens)}
+        named = {f"{name}_token": self.tokens[id] for name, id in ids.items() if id < len(self.tokens)}
+        if self._kind == "bert":
+            usual = {f"{name}_token": f"[{name.upper()}]" for name in ("unk", "cls", "sep")}
+            named = {name: text for name, text in usual.items() if text in self.tokens} | named
+            # A BERT's config may state a BOS and an EOS that its tokenizer never adds.
+            ends = {"bos_token": "cls_token", "eos_token": "sep_token"}
+            named |= {end: named[own] for end, own in ends.items() if own in named}
+        return named
 
     @cached_property
     def added_tokens(self) -> dict[str, bool]:
@@ -136,6 +154,8 @@ class Vocabulary:
         """Whether a text gets a "bos" before it, or an "eos" after it."""
         if (self._kind, end) == ("gemma4", "bos"):  # Its first files say no, but the model needs one.
             return "bos_token" in self.named_tokens
+        if self._is_berts:  # Older files do not say.
+            return f"{end}_token" in self.named_tokens
         usual = {"bos": self._pre.adds_bos if self._pre else self._kind == "llama", "eos": self._kind == "t5"}
         return self._meta.flag(f"add_{end}_token", usual[end]) and f"{end}_token" in self.named_tokens
 
@@ -148,8 +168,18 @@ class Vocabulary:
             raise ModelError(f"The tokenizer in {self._header.path} is damaged: {error!r:.200}") from error
         added = self.added_tokens
         strips = self._stripping_tokens()
+        mask = self._is_berts and self.named_tokens.get("mask_token")  # It takes in the blanks before it.
         tokenizer.add_tokens(
-            [AddedToken(text, special=added[text], rstrip=text in strips, normalized=False) for text in added]
+            [
+                AddedToken(
+                    text,
+                    special=is_control,
+                    lstrip=text == mask,
+                    rstrip=text in strips,
+                    normalized=self._is_berts and not is_control,
+                )
+                for text, is_control in added.items()
+            ]
         )
         self._add_ends(tokenizer)
         ends = {text for name, text in self.named_tokens.items() if name[:3] in ("eos", "eot", "eom")}
@@ -170,7 +200,34 @@ class Vocabulary:
         texts = {end: self.named_tokens[f"{end}_token"] for end in ("bos", "eos") if self.adds(end)}
         special = [{"id": end, "tokens": [t], "ids": [self.tokens.index(t)]} for end, t in texts.items()]
         template = [name for name in ("bos", "$A", "eos") if name in (*texts, "$A")]
-        tokenizer.post_processor = processors.TemplateProcessing(single=template, special_tokens=special)
+        pair = self._pair_template() if self._is_berts and len(texts) == 2 else None
+        tokenizer.post_processor = processors.TemplateProcessing(template, pair, special)
+
+    def _pair_template(self) -> str:
+        """BERT gives the second text a token type of its own. RoBERTa puts two separators before it."""
+        if self._kind == "bert" and self._meta.count("token_type_count", 2) > 1:
+            return "bos $A eos $B:1 eos:1"
+        is_doubled = self.named_tokens["eos_token"] == "</s>" and self._meta.flag("add_sep_token", True)
+        return "bos $A eos eos $B:0 eos" if is_doubled else "bos $A eos $B:0 eos"
+
+    def _restore_mask(self) -> None:
+        """XLM-RoBERTa's is not in its SentencePiece model, so the converter takes its row for padding."""
+        id = self._meta.index("mask_token_id", 0)
+        if id < len(self.tokens) and self._types[id] == _UNUSED:
+            self.tokens, self._types = [*self.tokens], [*self._types]
+            self.tokens[id], self._types[id] = "<mask>", _CONTROL
+
+    def _wordpiece(self) -> Tokenizer:
+        if "unk_token" not in self.named_tokens:
+            self._meta.refuse("unknown_token_id", "WordPiece needs a token for unknown words")
+        tokenizer = Tokenizer(models.WordPiece(self._ids, unk_token=self.named_tokens["unk_token"]))
+        # Older files do not say, but only a vocabulary for cased text has capitals.
+        lowercases = self._meta.flag("normalizer.lowercase", "A" not in self._ids)
+        strips_accents = self._meta.flag("normalizer.strip_accents", lowercases)
+        tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercases, strip_accents=strips_accents)
+        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+        tokenizer.decoder = decoders.WordPiece()
+        return tokenizer
 
     def _byte_level(self) -> Tokenizer:
         assert self._pre is not None
@@ -223,7 +280,9 @@ class Vocabulary:
         if self._meta.flag("remove_extra_whitespaces", False):
             steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
         tokenizer.normalizer = normalizers.Sequence(steps)
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=self._prepend_scheme)
+        spaces = pre_tokenizers.Metaspace(prepend_scheme=self._prepend_scheme)
+        words = [pre_tokenizers.WhitespaceSplit(), spaces]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(words) if self._is_berts else spaces
         tokenizer.decoder = decoders.Metaspace(prepend_scheme=self._prepend_scheme)
         return tokenizer
 
@@ -272,10 +331,19 @@ class Vocabulary:
         return values
 
 
+def _word_piece(token: str, kind: float) -> str:
+    """The converter marks the pieces that start a word, with a space, where WordPiece marks the others."""
+    if token.startswith(_SPACE) and token != _SPACE:
+        return token[1:]
+    is_bracketed = len(token) > 2 and token[0] + token[-1] == "[]"  # Older converters left all those alone.
+    return token if is_bracketed or kind in (_UNKNOWN, _CONTROL) else f"##{token}"
+
+
 # By `tokenizer.ggml.model`.
 _BUILDERS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
     "gpt2": Vocabulary._byte_level,
     "llama": Vocabulary._sentencepiece_bpe,
     "gemma4": Vocabulary._gemma4,
     "t5": Vocabulary._unigram,
+    "bert": Vocabulary._wordpiece,
 }
