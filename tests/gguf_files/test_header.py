@@ -143,7 +143,9 @@ def test_a_header_with_random_damage_loads_or_is_refused(tmp_path, tiny):
         ({"llama.rope.dimension_count": 16}, "llama.rope.dimension_count = 16"),
         ({"llama.rope.scaling.type": "longrope"}, 'llama.rope.scaling.type = "longrope"'),
         ({"llama.rope.scaling.attn_factor": 2.0}, "attn_factor = 2.0"),
-        ({"llama.pooling_type": 1}, "an embedding model"),
+        ({"llama.pooling_type": 5}, "llama.pooling_type = 5"),
+        ({"llama.pooling_type": 4}, "is a reranker, but has no tensor cls.output.weight"),
+        ({"llama.attention.causal": False}, "writes no text, and the file has no pooling_type"),
         ({"llama.block_count": None}, "has no llama.block_count"),
         ({"llama.block_count": 1}, "tensor model.layers.1.* has no place for"),
         (

@@ -249,7 +249,7 @@ def test_quantized_tensors_keep_their_types(tmp_path, converted, caplog, name):
         ("Qwen3.5", {"ssm.inner_size": 100}, "does not fit the 6 heads"),
         ("Qwen3.5", {"nextn_predict_layers": 5}, r"less than block_count \(5\)"),
         ("Qwen3.5", {"attention.recurrent_layers": [True]}, "true or false for each of 5 layers"),
-        ("Qwen3.5", {"pooling_type": 3}, "an embedding model"),
+        ("Qwen3.5", {"attention.causal": False}, "writes no text"),
         ("Qwen3-Next", {"ssm.state_size": 1 << 30}, "do not fit the sizes under ssm"),
         ("LFM2", {"attention.sliding_window": 30}, "attends to the whole context"),
         ("LFM2", {"attention.head_count_kv": [1, 2, 0]}, "the same for each layer with attention"),

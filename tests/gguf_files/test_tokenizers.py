@@ -65,6 +65,21 @@ def test_the_start_and_end_tokens(name, around, ends):
     assert tokenizer.encode("") == around and tokenizer.eos_ids >= ends
 
 
+def test_wordpiece_gives_the_ids_that_llama_cpp_expects():
+    """The file is an early one, which does not say whether it lowercases, or what goes around a text."""
+    source = VocabularyFile("bert-bge")
+    tokenizer, lines = source.tokenizer().tokenizer, Path(f"{source.tokenizer_file}.out").read_text()
+    for text, line in zip(texts(source.tokenizer_file.name), lines.splitlines(), strict=True):
+        assert tokenizer.encode(text).ids == [101, *map(int, line.split()), 102], text
+
+
+def test_xlm_roberta_has_its_published_ids():
+    """llama.cpp has no expected ids for this file. These are from the model's tokenizer.json."""
+    tokenizer = VocabularyFile("nomic-bert-moe").tokenizer().tokenizer
+    pair = tokenizer.encode(" Hello \n world\uff01", "<mask>")
+    assert pair.ids == [0, 35378, 8999, 38, 2, 2, 250001, 2] and not any(pair.type_ids)
+
+
 def test_qwen35_composes_and_cuts_as_transformers_does(tiny):
     header, theirs = read_header(tiny.f16), transformers.Qwen3_5Tokenizer().backend_tokenizer
     ours = Vocabulary(header._replace(metadata=header.metadata | {"tokenizer.ggml.pre": "qwen35"})).build()

@@ -9,6 +9,7 @@ PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmea
 ModuleActivation = Literal["none", "tanh", "sigmoid", "relu", "gelu", "silu"]
 
 MODULE_TENSORS = "pooling_modules."  # what the names of the modules' tensors start with
+ONLY_POOLS_KEY = "fleetwing_only_pools"  # A config has it if the model cannot generate, whatever its class.
 
 
 class DenseModule(NamedTuple):

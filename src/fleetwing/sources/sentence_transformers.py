@@ -17,6 +17,7 @@ from fleetwing.sources.checkpoint import StoredTensor
 from fleetwing.sources.config import ModelConfig, read_json_value, read_optional_json
 from fleetwing.sources.pooling import (
     MODULE_TENSORS,
+    ONLY_POOLS_KEY,
     DenseModule,
     LayerNormModule,
     ModuleActivation,
@@ -115,7 +116,7 @@ def module_tensors(folder: Path) -> Iterator[StoredTensor]:
 
 def only_pools(config: ModelConfig) -> bool:
     """Whether the config says that the model cannot generate, and might embed or rerank."""
-    return _is_classifier(config) or _is_headless(config)
+    return ONLY_POOLS_KEY in config or _is_classifier(config) or _is_headless(config)
 
 
 def needed_names(source: ModelSource) -> list[str]:

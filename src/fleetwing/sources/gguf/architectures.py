@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from fleetwing.sources.checkpoint import TensorInfo
 from fleetwing.sources.config import ModelConfig
-from fleetwing.sources.gguf import configs, hybrids, modules
+from fleetwing.sources.gguf import configs, encoders, hybrids, modules
 from fleetwing.sources.gguf.configs import Json, Tensors
 from fleetwing.sources.gguf.header import Header
 from fleetwing.sources.gguf.modules import renamed
@@ -147,4 +147,8 @@ ARCHITECTURES = {
     ),
     "smollm3": Architecture(configs.smollm3, modules.LLAMA, interleaves_heads=True),
     "t5": Architecture(configs.t5, modules.T5),
+    "bert": Architecture(encoders.bert, modules.BERT, restore=encoders.restore_bert),
+    "nomic-bert": Architecture(encoders.nomic_bert, modules.NOMIC_BERT),
+    "modern-bert": Architecture(encoders.modern_bert, modules.MODERN_BERT, fuses_attention=True),
+    "gemma-embedding": Architecture(encoders.gemma_embedding, modules.GEMMA3, norm_offset=1),
 }

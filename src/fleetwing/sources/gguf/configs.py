@@ -32,13 +32,11 @@ def decoder(model_type: str, meta: ModelConfig, tensors: Tensors) -> Json:
     for key in ("attention.value_length", "rope.dimension_count"):
         if meta.count(key, head_size) != head_size:
             meta.refuse(key, f"it must be the size of a head, {head_size}")
-    if not meta.flag("attention.causal", True) or meta.index("pooling_type", 0):
-        key = "pooling_type" if meta.index("pooling_type", 0) else "attention.causal"
-        meta.refuse(key, "that is an embedding model, which writes no text")
     heads = meta.count("attention.head_count")
     return {
         "model_type": model_type,
-        "vocab_size": _vocab_size(tensors),
+        "is_causal": None if meta.flag("attention.causal", True) else False,
+        "vocab_size": vocab_size(tensors),
         "hidden_size": meta.count("embedding_length"),
         "intermediate_size": meta.count("feed_forward_length"),
         "num_hidden_layers": layer_count(meta),
@@ -47,7 +45,7 @@ def decoder(model_type: str, meta: ModelConfig, tensors: Tensors) -> Json:
         "head_dim": head_size,
         "max_position_embeddings": meta.count("context_length"),
         "rms_norm_eps": meta.number("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(meta),
+        "rope_parameters": rope_parameters(meta),
         "tie_word_embeddings": "output.weight" not in tensors,
         "attention_bias": in_any_layer(tensors, "attn_output.bias"),
         "mlp_bias": in_any_layer(tensors, "ffn_down.bias", "ffn_down_shexp.bias"),
@@ -112,7 +110,7 @@ def gpt_oss(meta: ModelConfig, tensors: Tensors) -> Json:
     return config | {
         "intermediate_size": meta.count("expert_feed_forward_length"),
         "sliding_window": meta.count("attention.sliding_window"),
-        "layer_types": _layer_types(layer_flags(meta, "attention.sliding_window_pattern", 2)),
+        "layer_types": layer_types(layer_flags(meta, "attention.sliding_window_pattern", 2)),
         "rope_parameters": rope,
         "swiglu_limit": 7.0,
     }
@@ -142,6 +140,7 @@ def gemma3(meta: ModelConfig, tensors: Tensors) -> Json:
     is_27b, window = config["num_hidden_layers"] == 62, meta.index("attention.sliding_window", 0)
     scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
     return config | {
+        "use_bidirectional_attention": config["is_causal"] is False or None,
         "query_pre_attn_scalar": scalar,
         "sliding_window": window or config["max_position_embeddings"],
         "sliding_window_pattern": meta.count("attention.sliding_window_pattern", 6) if window else 1,
@@ -187,7 +186,7 @@ def gemma4(meta: ModelConfig, tensors: Tensors) -> Json:
         "attention_k_eq_v": any(name.replace(".attn_k.", ".attn_v.") not in tensors for name in keys),
         "num_kv_shared_layers": shared,
         "use_double_wide_mlp": last_inner != inner,
-        "layer_types": _layer_types(slides),
+        "layer_types": layer_types(slides),
         "sliding_window": meta.count("attention.sliding_window"),
         "rope_parameters": {"full_attention": full, "sliding_attention": sliding},
         "hidden_size_per_layer_input": meta.index("embedding_length_per_layer_input", 0),
@@ -213,7 +212,7 @@ def t5(meta: ModelConfig, tensors: Tensors) -> Json:
     is_gated, is_tied = "enc.blk.0.ffn_gate.weight" in tensors, "output.weight" not in tensors
     return {
         "model_type": "t5",
-        "vocab_size": _vocab_size(tensors),
+        "vocab_size": vocab_size(tensors),
         "d_model": meta.count("embedding_length"),
         "d_ff": meta.count("feed_forward_length"),
         "d_kv": meta.count("attention.key_length"),
@@ -256,12 +255,12 @@ def in_any_layer(tensors: Tensors, *endings: str) -> bool:
     return any(name.endswith(endings) for name in tensors)
 
 
-def _vocab_size(tensors: Tensors) -> int:
+def vocab_size(tensors: Tensors) -> int:
     """Without the table any size will do, as tracing then names what is missing."""
     return tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else 1
 
 
-def _rope(meta: ModelConfig) -> Json:
+def rope_parameters(meta: ModelConfig) -> Json:
     """Llama 3's scaling is not here: the converter works it out, as the tensor ROPE_FACTORS."""
     rope: Json = {"rope_type": "default", "rope_theta": meta.number("rope.freq_base", 10_000.0)}
     if meta.number("rope.scaling.attn_factor", 1) != 1:
@@ -314,7 +313,7 @@ def layer_flags(meta: ModelConfig, key: str, period: int) -> list[bool]:
     return [*map(bool, flags)]
 
 
-def _layer_types(slides: Sequence[bool]) -> list[str]:
+def layer_types(slides: Sequence[bool]) -> list[str]:
     return ["sliding_attention" if each else "full_attention" for each in slides]
 
 

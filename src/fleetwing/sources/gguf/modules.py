@@ -177,3 +177,39 @@ NEMOTRON_MTP = {
         "nextn.shared_head_norm": "1.final_layernorm",
     }.items()
 }
+
+_BERT_EMBEDDINGS = _under(
+    "embeddings",
+    {"token_embd": "word_embeddings", "token_types": "token_type_embeddings", "token_embd_norm": "LayerNorm"},
+)
+BERT = {**_BERT_EMBEDDINGS, "position_embd": "embeddings.position_embeddings"} | in_layers(
+    "blk",
+    "encoder.layer",
+    {
+        **_under("attention.self", {"attn_q": "query", "attn_k": "key", "attn_v": "value"}),
+        **_under("attention.output", {"attn_output": "dense", "attn_output_norm": "LayerNorm"}),
+        "ffn_up": "intermediate.dense",
+        **_under("output", {"ffn_down": "dense", "layer_output_norm": "LayerNorm"}),
+    },
+)
+NOMIC_BERT = _BERT_EMBEDDINGS | in_layers(
+    "blk",
+    "layers",
+    _LLAMA_LAYER
+    | {"attn_output_norm": "post_attention_layernorm", "layer_output_norm": "post_mlp_layernorm"},
+)
+MODERN_BERT = {
+    **_under("embeddings", {"token_embd": "tok_embeddings", "token_embd_norm": "norm"}),
+    "output_norm": "final_norm",
+    **_under("head", {"cls": "dense", "cls.norm": "norm"}),
+    "cls.output": "classifier",
+} | in_layers(
+    "blk",
+    "layers",
+    {
+        "attn_norm": "attn_norm",
+        **_under("attn", {"attn_qkv": "Wqkv", "attn_output": "Wo"}),
+        "ffn_norm": "mlp_norm",
+        **_under("mlp", {"ffn_up": "Wi", "ffn_down": "Wo"}),
+    },
+)

@@ -16,6 +16,11 @@ _OWN_KEYS = (
     *("rope.mrope_interleaved", "ssm.v_head_reordered"),
 )
 _GEMMA_3_SCALED_CONTEXT = 131072  # Those with this context scale their positions by 8, and do not say so.
+_EMBEDDING_GEMMA_NAMES = {
+    "dense.0.weight": "dense_2.weight",
+    "dense.1.weight": "dense_3.weight",
+    "norm.weight": "output_norm.weight",
+}
 # Gemma 3 has no system role: such a message opens the user's next turn.
 _GEMMA_3_TEMPLATE = (
     "{{ bos_token }}{% set held = namespace(system='') %}{% for message in messages %}"
@@ -39,12 +44,22 @@ def as_llama_cpp(header: Header) -> Header:
     )
     if not is_own:
         return header
-    if architecture != "gemma3" or "dense.0.weight" in header.tensors:
+    if architecture != "gemma3":
         raise ModelError(
             f"{header.path} is in Ollama's own layout for {architecture!a}, which is not supported. Use a "
             "GGUF file of the model from the hub, as OWNER/NAME:QUANT"
         )
-    return _gemma3(header)
+    return _embedding_gemma(_gemma3(header)) if "dense.0.weight" in header.tensors else _gemma3(header)
+
+
+def _embedding_gemma(header: Header) -> Header:
+    """It is stored as a Gemma 3 with dense layers."""
+    implied = {"add_space_prefix": False, "add_bos_token": True, "add_eos_token": True}
+    metadata: dict[str, Any] = {f"tokenizer.ggml.{key}": value for key, value in implied.items()}
+    metadata |= {key.replace("gemma3.", "gemma-embedding."): value for key, value in header.metadata.items()}
+    metadata["general.architecture"] = "gemma-embedding"
+    tensors = {_EMBEDDING_GEMMA_NAMES.get(name, name): entry for name, entry in header.tensors.items()}
+    return header._replace(metadata=metadata, tensors=tensors)
 
 
 def _gemma3(header: Header) -> Header:

@@ -15,9 +15,11 @@ from fleetwing.sources.gguf import names
 from fleetwing.sources.gguf.architectures import architecture_of, translate_tensors
 from fleetwing.sources.gguf.header import Header, read_header
 from fleetwing.sources.gguf.ollama import as_llama_cpp
+from fleetwing.sources.gguf.pooling import FilePooling
 from fleetwing.sources.gguf.tensors import read_tensors
 from fleetwing.sources.gguf.tokenizer import Vocabulary
 from fleetwing.sources.gguf.towers import Tower, projector_name, projectors_for
+from fleetwing.sources.pooling import ONLY_POOLS_KEY, PoolingConfig
 
 logger = logging.getLogger("fleetwing")
 
@@ -59,8 +61,10 @@ class GGUFSource(ModelSource):
         self._tensors = read_tensors(self._parts)
         self._text_config = self._architecture.config(meta, self._tensors)
         self._vocabulary = Vocabulary(header)
-        added = self._vocabulary.added_tokens
-        kinds = [] if is_draft else projectors_for(header.metadata["general.architecture"], added)
+        self._pooling = FilePooling(header, self._text_config, self._tensors)
+        kinds = []
+        if not is_draft and not self.pooling():
+            kinds = projectors_for(header.metadata["general.architecture"], self._vocabulary.added_tokens)
         try:
             self._tower = self._find_tower(kinds, name, files, read) if kinds else None
         except ModelError as error:
@@ -72,7 +76,7 @@ class GGUFSource(ModelSource):
 
     @cached_property
     def config(self) -> ModelConfig:
-        config = self._text_config
+        config = self._text_config | ({ONLY_POOLS_KEY: True} if self.pooling() else {})
         if self._tower:
             config = self._tower.config | {"text_config": config}
             if (kind := self._text_config["model_type"]).endswith("_text"):  # Qwen3.5 has Qwen3-VL's tower.
@@ -85,7 +89,10 @@ class GGUFSource(ModelSource):
         return True  # A 16-bit file counts: it too was made to be run as it is.
 
     def checkpoint(self) -> Checkpoint:
-        tensors = translate_tensors(self._architecture, self._text_config, self._tensors)
+        while self._pooling.warnings:  # Here, since a model that is only listed has no checkpoint.
+            logger.warning("%s", self._pooling.warnings.pop(0))
+        tensors = self._pooling.with_modules(self._tensors)
+        tensors = translate_tensors(self._architecture, self._text_config, tensors)
         if self._text_config.get("feed_forward_proj") == "relu":  # Without a gate, T5's wi_1 is called wi.
             tensors = {name.replace(".wi_1.", ".wi."): tensor for name, tensor in tensors.items()}
         if self._tower:
@@ -104,6 +111,8 @@ class GGUFSource(ModelSource):
         return self._vocabulary.named_tokens
 
     def chat_templates(self) -> dict[str, str]:
+        if self.pooling() and (for_pairs := self._pooling.template()):
+            return {"default": for_pairs}
         templates = {}
         for key, text in self._header.metadata.items():
             stem, _, name = key.partition("tokenizer.chat_template")
@@ -125,6 +134,9 @@ class GGUFSource(ModelSource):
     def image_processor_config(self) -> ModelConfig:
         assert self._tower is not None
         return self._tower.image_settings
+
+    def pooling(self) -> PoolingConfig | None:
+        return self._pooling.stored
 
     def sidecar(self, name: str) -> Path:
         return self.path.with_name(name)

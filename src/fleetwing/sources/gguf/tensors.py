@@ -18,6 +18,8 @@ Reader = Callable[[slice], NDArray[Any]]
 
 MOST_TENSORS = 1 << 18  # once each expert's are counted. The largest models have a third of that.
 _ALL_EXPERTS = re.compile(r"(blk\.\d+\.ffn)_(gate|up|down|gate_up)_exps\.(weight|bias)")
+# Matrices that may have one row. llama-quantize and older converters then write a vector.
+_MAY_BE_ONE_ROW = ("token_types.weight", "cls.output.weight")
 
 
 def read_tensors(headers: Sequence[Header]) -> dict[str, TensorInfo]:
@@ -61,6 +63,8 @@ def _by_expert(name: str, entry: TensorEntry) -> Iterator[tuple[str, TensorEntry
 
 def _tensor(header: Header, table: FileHeader, name: str, entry: TensorEntry) -> TensorInfo:
     type, shape, offset = entry
+    if name in _MAY_BE_ONE_ROW and len(shape) == 1:
+        shape = (1, *shape)
     stored = StoredTensor(name, header.path, type.name, shape, offset, table)
     if type.name in FLOAT_TYPES:
         return stored

@@ -207,15 +207,15 @@ class Vocabulary:
         """BERT gives the second text a token type of its own. RoBERTa puts two separators before it."""
         if self._kind == "bert" and self._meta.count("token_type_count", 2) > 1:
             return "bos $A eos $B:1 eos:1"
-        is_doubled = self.named_tokens["eos_token"] == "</s>" and self._meta.flag("add_sep_token", True)
+        is_doubled = self._meta.flag("add_sep_token", self.named_tokens["eos_token"] == "</s>")
         return "bos $A eos eos $B:0 eos" if is_doubled else "bos $A eos $B:0 eos"
 
     def _restore_mask(self) -> None:
         """XLM-RoBERTa's is not in its SentencePiece model, so the converter takes its row for padding."""
         id = self._meta.index("mask_token_id", 0)
         if id < len(self.tokens) and self._types[id] == _UNUSED:
-            self.tokens, self._types = [*self.tokens], [*self._types]
-            self.tokens[id], self._types[id] = "<mask>", _CONTROL
+            self.tokens, self._types, self._scores = [*self.tokens], [*self._types], [*self._scores]
+            self.tokens[id], self._types[id], self._scores[id] = "<mask>", _CONTROL, 0
 
     def _wordpiece(self) -> Tokenizer:
         if "unk_token" not in self.named_tokens:
