@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 import pytest
+from cluster.local_replicas import LocalReplicas
 from openai.types import CreateEmbeddingResponse
 
 from fleetwing.batch.journal import AnswerStore
@@ -90,6 +91,13 @@ def test_rerank_lines(run, folders, llms):
     assert code == 0 and [each["index"] for each in body_of(records["best"])["results"]] == best
     assert body_of(records["none"])["results"] == [] and f"document {best[0]}: 0." in shown
     assert "2 of them kept" in run(folders["reranker"], lines, "--resume")[2]
+
+
+def test_replicas_write_the_same_file(run, folders, monkeypatch):
+    monkeypatch.setattr("fleetwing.cluster.runtime.deploy", LocalReplicas().deploy)
+    lines = [line(str(n), "/v1/rerank", query="q", documents=["one", "two", "three"][:n]) for n in range(4)]
+    alone = run(folders["reranker"], lines)[:2]
+    assert run(folders["reranker"], lines, "--replicas", "2")[:2] == alone and alone[0] == 0
 
 
 def test_commands_that_generate_refuse_an_embedder(folders, tmp_path, capsys, monkeypatch):
