@@ -57,8 +57,8 @@ def their_scores(folder):
     return CrossEncoder(str(folder), device="cpu").predict([(QUERY, text) for text in TEXTS], batch_size=1)
 
 
-def assert_close(ours, theirs, tolerance=0.01):
-    """Within a share of each row's length, so a wrong scale fails too. 0.01 is a cosine of 0.99995."""
+def assert_close(ours, theirs, tolerance=0.002):
+    """Within a share of each row's length, so a wrong scale fails too."""
     assert ours.shape == theirs.shape
     assert (np.linalg.norm(ours - theirs, axis=1) / np.linalg.norm(theirs, axis=1)).max() < tolerance
 
@@ -71,7 +71,7 @@ def assert_embeds(folder, expected=None):
 def assert_reranks(folder):
     expected = their_scores(folder)
     with start(folder) as llm:
-        assert np.abs(llm.rerank(QUERY, TEXTS) - expected).max() < 0.03 * np.ptp(expected)
+        assert np.abs(llm.rerank(QUERY, TEXTS) - expected).max() < 0.01 * np.ptp(expected)
 
 
 def rename_tensors(folder, rename):
@@ -239,7 +239,9 @@ def test_a_classifier_with_a_template(tmp_path):
 def chat_model(smol_folder, tmp_path_factory):
     """A model that generates, a copy that also embeds, and the tokens that the first gives."""
     plain, both = (
-        save_random_llama(tmp_path_factory.mktemp(name), tokenizer_from=smol_folder, vocab_size=49152)
+        save_random_llama(
+            tmp_path_factory.mktemp(name), tokenizer_from=smol_folder, vocab_size=49152, dtype=np.float32
+        )
         for name in ("plain", "both")
     )
     save_modules(both, pooling(), dense(WIDTH, 32), transformer={"max_seq_length": 100})

@@ -156,7 +156,7 @@ def test_an_adapter_may_name_layers_unlike_the_weights_and_reach_an_unread_tower
     [
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping = 50.0.*soft-capping"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping = 30.0.*soft-capping"),
-        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"use_bidirectional_attention": "vision"}, "use_bidirectional_attention"),
         ({"layer_types": ["full_attention"]}, "layer_types.*3 layers"),
         ({"layer_types": ["chunked_attention"] * 3}, "layer_types.*chunked_attention"),
         ({"sliding_window": 0}, "sliding_window = 0"),
