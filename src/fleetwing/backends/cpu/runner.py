@@ -129,7 +129,7 @@ class CPURunner(ModelRunner):
         self._divided: tuple[dict[str, Step], NDArray[np.intp]] | None = None  # the last step, `by_length`
         if short:
             rows = min(config.max_step_tokens, MOST_TOKENS * config.max_batch_size)
-            own = LoweredProgram(
+            unrounded_pass = LoweredProgram(
                 context,
                 program,
                 short[0],
@@ -138,7 +138,7 @@ class CPURunner(ModelRunner):
                 kv_type=kv_type,
                 lender=self.passes[BODY],
             )
-            self.passes = {SHORT: own, **self.passes}
+            self.passes = {SHORT: unrounded_pass, **self.passes}
             self.weight_bytes += short[0].size
         # An encoder's keys and values live for one layer only, so fewer than 16 bits would save nothing.
         unrounded = kv_type if kv_type in (KVType.fp16, KVType.int16) else device.kv_type
