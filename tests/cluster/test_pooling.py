@@ -1,8 +1,9 @@
 """Embedding models and rerankers give one engine's bits across the edge/cloud split and on replicas."""
 
+import http.client
 import json
-import urllib.request
 from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -91,10 +92,9 @@ def test_a_pooling_request_travels_whole():
 
 
 def post(served, path, **body):
-    headers = {"Authorization": "Bearer key", "Content-Type": "application/json"}
-    request = urllib.request.Request(f"http://127.0.0.1:{served.port}{path}", dumps(body).encode(), headers)
-    with urllib.request.urlopen(request, timeout=PATIENCE) as response:
-        return json.load(response)
+    with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=PATIENCE)) as connection:
+        connection.request("POST", path, dumps(body), {"Authorization": "Bearer key"})
+        return json.load(connection.getresponse())
 
 
 def test_a_server_on_replicas_embeds_and_reranks(folders, expected):
