@@ -120,6 +120,8 @@ def total(samples: list[Any], name: str, **label_prefixes: str) -> float:
 def soak(port: int, requests: int, clients: int) -> dict[str, Any]:
     outcomes: Counter[str] = Counter()
     memory_mib = []
+    # /health answers 503 until the model has loaded, which is before the soak begins.
+    at_start = total(idle_samples(port), "fleetwing_http_requests_total", status="503", route="/health")
     with ThreadPoolExecutor(clients) as pool:
         for quarter in range(4):
             outcomes.update(pool.map(lambda seed: one_request(port, seed), range(quarter, requests, 4)))
@@ -129,7 +131,7 @@ def soak(port: int, requests: int, clients: int) -> dict[str, Any]:
             memory_mib.append(round(total(samples, "process_resident_memory_bytes") / 2**20, 1))
     return {
         "outcomes": dict(outcomes),
-        "server_errors": total(samples, "fleetwing_http_requests_total", status="5"),
+        "server_errors": total(samples, "fleetwing_http_requests_total", status="5") - at_start,
         "cancelled_outputs": total(samples, "fleetwing_outputs_total", finish_reason="cancelled"),
         "preemptions": total(samples, "fleetwing_preemptions_total"),
         "held_blocks": total(samples, "fleetwing_cache_blocks", state="held"),
