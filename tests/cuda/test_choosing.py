@@ -68,7 +68,7 @@ def torch_cuda():
     functions = (
         "is_available get_device_properties empty_cache mem_get_info max_memory_reserved current_stream"
     )
-    for name in (*functions.split(), "current_device"):
+    for name in (*functions.split(), "current_device", "is_initialized"):
         setattr(cuda, name, mock.create_autospec(getattr(torch.cuda, name)))
     for name in ("Stream", "Event", "CUDAGraph"):
         kind = getattr(torch.cuda, name)
@@ -89,7 +89,8 @@ def test_the_device_calls_torch_as_its_signatures_ask():
         event.wait(), event.query(), event.synchronize(), event.elapsed_time(event)
     device.capture(launches).replay()
     device.finish()
-    assert (device.free(), device.peak(), launches.call_count) == (3, 5, 1)
+    with mock.patch.object(torch._C, "_host_emptyCache", create=True) as unpin:  # A CPU build lacks it.
+        assert (device.free(), device.peak(), launches.call_count, unpin.call_count) == (3, 5, 1, 1)
 
 
 def test_another_current_gpu_is_refused():
