@@ -27,6 +27,7 @@ from support.random_models import save_random_llama
 from transformers import PreTrainedTokenizerFast
 
 from fleetwing import LLM, ConfigError, ModelError, RequestError, SamplingParams
+from fleetwing.backends.cpu._native import instruction_sets
 from fleetwing.sources import open_source
 
 QUERY = "How many people live in Berlin?"
@@ -328,6 +329,16 @@ def test_real_embedders(name):
         assert np.allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5)
         assert (vectors * expected).sum(axis=1).min() >= least
         assert [*np.argsort(vectors[1:] @ vectors[0])] == [*np.argsort(expected[1:] @ expected[0])]
+
+
+def test_queries_of_a_word_or_two_keep_their_cosine_on_the_coarsest_instruction_set_too(monkeypatch):
+    """On int8's own layers these fall to 0.998."""
+    name, queries = "sentence-transformers/all-MiniLM-L6-v2", ["", "?", "that", "of", "This was", "No", QUERY]
+    expected = SentenceTransformer(str(open_source(name).path), device="cpu").encode(queries)
+    for instruction_set in {instruction_sets()[0], "avx2"}.intersection(instruction_sets()):
+        monkeypatch.setenv("FLEETWING_ISA", instruction_set)
+        with LLM(name) as llm:
+            assert (llm.embed(queries) * expected).sum(axis=1).min() >= 0.999
 
 
 def test_the_real_reranker():

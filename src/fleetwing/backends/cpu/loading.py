@@ -3,7 +3,7 @@
 A format that rounds activations needs a scale for each input channel, so that no channel drowns the others.
 Calibration finds those. The model is packed with scales of 1 and generates about a thousand tokens, while
 the size of every matrix's input is measured. Then it is packed again. That needs no data set and no
-tokenizer, suits any language, and comes out the same every time.
+tokenizer, suits any language, and comes out the same every time. A model with no head reads random tokens.
 """
 
 import logging
@@ -26,6 +26,7 @@ from fleetwing.backends.cpu.weights import PerChannel, WeightLayout, pack_weight
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, SampleResult, Step
 from fleetwing.errors import format_size
 from fleetwing.ir.cache_spec import FullAttentionSpec, RecurrentSpec
+from fleetwing.ir.ops import AddEmbedding
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 
@@ -175,14 +176,29 @@ def calibration_tables(graph: Graph) -> list[list[list[int]]]:
 
 def run_calibration_text(model: Model, run: Callable[[Step], list[SampleResult]]) -> None:
     """Calls `run` with each step of the same text every time. That adds the block tables."""
-    (_generate_text if model.program.head else _read_random_text)(model.vocab_size, run)
+    if model.program.head:
+        _generate_text(model.vocab_size, run)
+    else:
+        _read_random_texts(model, run)
 
 
-def _read_random_text(vocab_size: int, run: Callable[[Step], list[SampleResult]]) -> None:
-    uniform = random.Random(0).random
-    for _ in range(_ROUNDS * CALIBRATION_SEQUENCES):
-        tokens = [int(vocab_size * (0.01 + 0.2 * uniform())) for _ in range(CALIBRATION_ROWS)]
-        run(Step(tokens, [0, len(tokens)], [len(tokens)], []))
+def _read_random_texts(model: Model, run: Callable[[Step], list[SampleResult]]) -> None:
+    """Texts of several lengths, for a model that cannot write any.
+
+    The rows of the special tokens around a text have the largest outliers. BERT's config does not name them.
+    """
+    uniform, config, size = random.Random(0).random, model.config.as_dict(), model.vocab_size
+
+    def special(keys: tuple[str, str], berts: int) -> int:
+        named = (id for key in keys if isinstance(id := config.get(f"{key}_token_id"), int))
+        return next(named, berts) % size
+
+    first, last = special(("cls", "bos"), 101), special(("sep", "eos"), 102)
+    added = (op.table for op in model.program.ops_of(AddEmbedding) if op.by == "position")
+    most = min((model.checkpoint.tensors[table].shape[0] for table in added), default=CALIBRATION_ROWS)
+    for length in (4, 8, 16, 32, CALIBRATION_ROWS) * 10:
+        words = [int(size * (0.01 + 0.2 * uniform())) for _ in range(min(length, most) - 2)]
+        run(Step([first, *words, last], [0, len(words) + 2], [len(words) + 2], []))
 
 
 def _generate_text(vocab_size: int, run: Callable[[Step], list[SampleResult]]) -> None:

@@ -16,7 +16,7 @@ from fleetwing.ir.program import Graph
 
 SHORT = "short"  # the name of their pass, and of their packed weights
 MOST_TOKENS = 10
-_MOST_WEIGHTS = 1 << 25  # in the layers. A copy of more would cost more memory than this is worth.
+_MOST_WEIGHTS = 1 << 27  # in the layers, which allows BERT-base. A copy of more would cost too much memory.
 
 
 def layout_for_short_texts(layout: WeightLayout, graph: Graph) -> WeightLayout | None:
