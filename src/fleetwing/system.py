@@ -18,6 +18,7 @@ from typing import BinaryIO
 from weakref import WeakKeyDictionary
 
 HUGE_PAGE = 2 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from glibc's malloc.h
 
 _mapped_files: WeakKeyDictionary[mmap.mmap, tuple[int, int, int]] = WeakKeyDictionary()  # device, inode, size
 
@@ -99,6 +100,13 @@ def tune_for_serving() -> None:
     sys.setswitchinterval(0.0005)
     gc.collect()
     gc.freeze()  # A full collection pauses the engine, and need not walk all that was just loaded.
+
+
+def keep_little_freed_memory() -> None:
+    """For a process that swaps models. glibc would keep up to 64 MiB for each thread, even when trimmed."""
+    if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
+        for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            set_option(option, 4 << 20)
 
 
 def release_memory(*, is_frozen: bool = False) -> None:

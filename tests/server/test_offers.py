@@ -88,6 +88,8 @@ def test_flags_go_over_the_file_even_with_their_default_values(command):
     ("file", "message"),
     [
         ("version = 2", "f.toml has version 2"),
+        ("# nothing", "f.toml has no settings"),
+        ("version =\xa01", "no-break spaces"),
         ("[server\n", "f.toml is not valid TOML"),
         ('[models.a]\nmodel = "C:\\Users\\me"', "'single quotes'"),
         (b"\xe9 = 1", "line 1, column 1: not valid UTF-8"),

@@ -7,7 +7,9 @@ import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from support.chat_models import save_chat_model
 from support.pictures import file_bytes, turn, url_part
+from support.random_embedders import save_embedder
 from support.random_vision_models import random_image, save_random_smolvlm
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
@@ -39,6 +41,14 @@ def page(browser):
 def say(page, text):
     page.get_by_label("Message").fill(text)
     page.keyboard.press("Enter")
+
+
+def test_the_picker_offers_only_models_that_generate(page, start, tmp_path):
+    folders = {"embedder": save_embedder(tmp_path / "e"), 'a "chat"': save_chat_model(tmp_path / "c")}
+    page.goto(start(models=folders, max_model_len=64).url)
+    expect(page.get_by_label("Model or adapter").locator("option")).to_have_text(['a "chat"'])
+    say(page, "Hello")
+    expect(page.locator("#filled")).to_contain_text("%")
 
 
 def test_a_chat_with_an_adapter_shows_the_reply_and_its_figures(page, server):

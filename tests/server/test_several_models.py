@@ -17,6 +17,9 @@ from http.client import HTTPConnection
 import pytest
 from support.chat_models import save_chat_model
 from support.gates import PATIENCE, Gate, wait_until
+from support.pictures import file_bytes, turn, url_part
+from support.random_embedders import save_embedder, save_reranker
+from support.random_vision_models import random_image, save_random_smolvlm
 
 from fleetwing.errors import ConfigError
 from fleetwing.server import handler
@@ -335,6 +338,33 @@ def test_a_context_follows_from_the_budget_and_not_from_what_is_loaded(
     counted = [server.call("POST", "/tokenize", {"model": name, "prompt": ""}).body for name in "ab"]
     assert [each["max_model_len"] for each in counted] == listed
     assert 8192 < min(listed) <= max(listed) < 1 << 20 and loaded(server) == "ab"
+
+
+def test_models_of_each_kind_sit_together_under_shared_options(start, tmp_path):
+    models = {
+        "embedder": save_embedder(tmp_path / "embedder"),
+        "reranker": save_reranker(tmp_path / "reranker"),
+        "seeing": save_random_smolvlm(tmp_path / "seeing"),
+    }
+    server = start(
+        models=models, memory="800MiB", max_model_len=300, speculation="lookup", quantization="none"
+    )
+    listed = server.call("GET", "/v1/models").body["data"]
+    assert [(*card["tasks"], card["max_model_len"]) for card in listed] == [
+        ("embed", 200),
+        ("rerank", 200),
+        ("generate", 300),
+    ]
+    refusal = server.call("POST", TEXT, body("embedder"))
+    assert (refusal.status, loaded(server)) == (400, "") and "is an embedding model" in refusal.text
+    photo = url_part(file_bytes(random_image(48, 48)) + bytes(1 << 20))
+    for name, path, asked in [
+        ("embedder", "/v1/embeddings", {"input": "a"}),
+        ("reranker", "/v1/rerank", {"query": "a", "documents": ["b"]}),
+        ("seeing", "/v1/chat/completions", {"messages": [turn(photo, "What?")], "max_tokens": 1}),
+    ]:
+        assert server.call("POST", path, asked).body["model"] == name
+    assert server.call("GET", "/v1/models").body["data"] == [card | {"loaded": True} for card in listed]
 
 
 def test_wrong_names_and_settings_stop_the_start(several, folders, adapter_dir, tmp_path):

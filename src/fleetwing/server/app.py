@@ -28,7 +28,7 @@ from fleetwing.server.routes import PAGE_FILES, add_routes
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 from fleetwing.server.transport import error_response
-from fleetwing.system import tune_for_serving
+from fleetwing.system import keep_little_freed_memory, tune_for_serving
 
 log = logging.getLogger("fleetwing")
 
@@ -128,6 +128,8 @@ def serve(service: Service) -> bool:
             server.handle_exit(number, frame)
 
         address, thread = listener.getsockname()[:2], threading.Thread(target=run_http, name="fleetwing-http")
+        if not service.is_lone:
+            keep_little_freed_memory()
         thread.start()
         try:
             service.start()

@@ -55,6 +55,12 @@ _HOMES = {
     "[engine] or a model's table": _ENGINE_KEYS,
     "a model's table": _MODEL_KEYS,
 }
+_SYNTAX_ADVICE = {  # by what the text has in it
+    "\\": "Put a path with backslashes in 'single quotes'",
+    "\N{NO-BREAK SPACE}": "Replace its no-break spaces with plain ones",
+    "\N{LEFT DOUBLE QUOTATION MARK}": "Replace its curly quotes with straight ones",
+    "```": "Remove the lines of backticks around it",
+}
 
 
 @dataclass(frozen=True)
@@ -79,21 +85,24 @@ class ConfigFile:
 
 
 def read_config_file(path: Path) -> ConfigFile:
+    text = ""
     try:
-        tables = tomllib.loads(decode_text(expand_home(path).read_bytes()))
+        tables = tomllib.loads(text := decode_text(expand_home(path).read_bytes()))
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}") from None
     except (EncodingError, tomllib.TOMLDecodeError) as error:
-        advice = ". Put a path with backslashes in 'single quotes'" * any(
-            word in str(error) for word in ("Unescaped", "hex value")
-        )
+        advice = "".join(f". {each}" for sign, each in _SYNTAX_ADVICE.items() if sign in text)
         raise ConfigError(f"{path} is not valid TOML: {error}{advice}") from None
     except RecursionError:
         raise ConfigError(f"{path} is not valid TOML: it is nested too deeply") from None
+    if not tables:
+        raise ConfigError(f"{path} has no settings in it")
 
     version = tables.pop("version", VERSION)
-    if type(version) is not int or version != VERSION:
-        raise ConfigError(f"{path} has version {reprlib.repr(version)}, and this release reads {VERSION}")
+    if type(version) is not int:
+        raise ConfigError(f"{path}: 'version' must be a number with no quotes, not {reprlib.repr(version)}")
+    if version != VERSION:
+        raise ConfigError(f"{path} has version {version}, and this release reads {VERSION}")
     for key in tables.keys() - {"server", "engine", "models"}:
         if key == "model":
             raise ConfigError(f"{path}: each model needs a table of its own, headed [models.NAME]")
