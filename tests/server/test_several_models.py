@@ -352,7 +352,7 @@ def test_models_of_each_kind_sit_together_under_shared_options(start, tmp_path):
     listed = server.call("GET", "/v1/models").body["data"]
     assert [(*card["tasks"], card["max_model_len"]) for card in listed] == [
         ("embed", 200),
-        ("rerank", 200),
+        ("rerank", 256),
         ("generate", 300),
     ]
     refusal = server.call("POST", TEXT, body("embedder"))
