@@ -2,15 +2,18 @@
 
 import codecs
 import shutil
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 from support.chat_models import save_chat_model
+from support.stores import private_home
 
 from fleetwing.cli.main import main
 from fleetwing.config import EngineConfig
-from fleetwing.errors import RequestError
+from fleetwing.errors import ModelError, RequestError
 from fleetwing.server import app
 from fleetwing.server.budget import Demand, MemoryBudget
 from fleetwing.server.models import Abilities, Catalog, ModelOffer
@@ -84,6 +87,11 @@ def test_flags_go_over_the_file_even_with_their_default_values(command):
     }
 
 
+def test_an_empty_list_of_keys_leaves_the_environments_key(command, monkeypatch):
+    monkeypatch.setenv("FLEETWING_API_KEY", "open sesame")
+    assert command(file="[server]\napi_key = []").settings.api_keys == ["open sesame"]
+
+
 @pytest.mark.parametrize(
     ("file", "message"),
     [
@@ -97,6 +105,7 @@ def test_flags_go_over_the_file_even_with_their_default_values(command):
         ("[model.a]", "[models.NAME]"),
         ("[[models]]", "[models.NAME]"),
         ("[server]\nport = '80'", "f.toml, [server]: 'port' must be an integer"),
+        ("[[server]]\napi_key = 'sesame'", "[server] must be one table, whose heading has single brackets\n"),
         ("[server]\nmax-queue = 1", "Did you mean 'max_queue'?"),
         ("[server]\nallow_host = 'a:80'", "f.toml, [server]: --allow-host takes a name"),
         ("[engine]\nkv_disk_size = '1GiB'", "f.toml, [engine]: --kv-disk-size needs --kv-cache-dir"),
@@ -128,21 +137,31 @@ def test_flags_that_do_not_go_together_are_refused(command, arguments, message):
 
 
 def test_all_models_offers_the_local_ones_that_run_and_asks_no_hub(command, tmp_path, monkeypatch, caplog):
-    for name in ("HOME", "USERPROFILE", "HF_HUB_CACHE", "XDG_CACHE_HOME", "OLLAMA_MODELS", "LLAMA_CACHE"):
-        monkeypatch.setenv(name, str(tmp_path))
+    hub = private_home(tmp_path / "home", monkeypatch) / "hub"
     monkeypatch.setattr("fleetwing.sources.hub.Repository", lambda *_: pytest.fail("It asked the hub"))
     for name, config in {"good": {}, "odd": {"model_type": "odd"}, "cut": {}}.items():
-        storage = tmp_path / f"models--owner--{name}"
+        storage = hub / f"models--owner--{name}"
         folder = save_chat_model(storage / "snapshots" / ("0" * 40), **config)
         (storage / "refs").mkdir()
         (storage / "refs/main").write_text("0" * 40)
     (folder / "model.safetensors").write_text("cut short")
-    given = shutil.copytree(tmp_path / "models--owner--good/snapshots" / ("0" * 40), tmp_path / "good")
+    given = shutil.copytree(hub / "models--owner--good/snapshots" / ("0" * 40), tmp_path / "good")
     service = command(given, "--all-models")
+    assert service.catalog.names == [str(given), "owner/good"]
     service.start()
     names = {model.name: model.aliases for model in service.catalog.models if not model.runtime}
     assert names == {str(given): ["good"], "owner/good": ["owner-good"]}
     assert [record for record in caplog.records if record.levelname == "WARNING"] == []
+
+    # Nor does a load ask it, for a small file that was never fetched or for a large one that has gone.
+    loader, model = service.loader, service.catalog.models[1]
+    tokenizer = hub / "models--owner--good/snapshots" / ("0" * 40) / "tokenizer.json"
+    load = partial(loader.load, model)
+    for job in (load, partial(loader.unload, model), tokenizer.unlink, load, None):
+        loader.submit(job)
+    with closing(service), pytest.raises(ModelError, match="is not whole in the cache"):
+        loader.work()
+    assert "The cached owner/good has no" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -185,6 +204,8 @@ def shares(room, stays=(), **sizes):
 def test_shares_leave_room_for_the_models_that_are_used_together():
     assert shares(1000, g=700, e=100, r=100) == {"g": 800, "e": 100, "r": 100}
     assert shares(1000, g1=400, g2=400, g3=400) == {"g1": 500, "g2": 500, "g3": 500}
+    assert shares(1000, g=700, e1=100, e2=100) == {"g": 800, "e1": 100, "e2": 100}
+    assert shares(1500, g1=400, g2=400, g3=400) == {"g1": 500, "g2": 500, "g3": 500}
     assert shares(8000, g1=400, g2=40) == {"g1": 2400, "g2": 400}
     assert shares(1000, g=1200, e=100) == {"g": 1000, "e": 100}
     assert shares(1000, stays=["e"], g=950, e=100) == {"g": 900, "e": 100}

@@ -3,6 +3,7 @@
 import gc
 import json
 import random
+import re
 import shutil
 import signal
 import socket
@@ -373,12 +374,22 @@ def test_wrong_names_and_settings_stop_the_start(several, folders, adapter_dir, 
         several(models=a | {"b": tmp_path / "none"})
     with pytest.raises(ConfigError, match="Cannot serve b: max_model_len=9999 exceeds"):
         several(models=a | {"b": {"folder": folders["b"], "max_model_len": 9999}})
-    with pytest.raises(ConfigError, match=r"Cannot serve a: .* its share of the memory"):
-        several(room=0)
     with pytest.raises(ConfigError, match="'poet' fits a and b and c and d"):
         several(adapters={"poet": adapter_dir / "poet"})
     with pytest.raises(ConfigError, match="before it loads any"):
         MemoryBudget(100 * MIB, None)
+
+
+def test_the_budgets_that_the_start_advises_are_enough(start, several, folders, caplog):
+    caplog.set_level("INFO", "fleetwing")
+    with pytest.raises(ConfigError, match=r"Cannot serve a: .* its share of the memory") as refusal:
+        several(room=0)
+    start(models=folders, memory=re.search(r"--memory (\w+) has ample", str(refusal.value))[1], **OPTIONS)
+    service = start(
+        models=folders, memory=re.search(r"--memory (\w+) holds", caplog.text)[1], **OPTIONS
+    ).service
+    assert sum(model.share for model in service.catalog.models) <= service.loader.budget.rooms["host"]
+    assert caplog.text.count("wait for swaps") == 1
 
 
 def test_a_soak_over_four_models_with_room_for_two(start, folders, memory_for):

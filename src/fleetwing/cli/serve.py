@@ -120,8 +120,8 @@ def serve(
     typed = {name for name in context.params if _was_typed(context, name)}
     values = file.server | {name: context.params[name] for name in typed}
     # Typer would split the variable at its spaces, and make a key of each word.
-    if key := os.environ.get("FLEETWING_API_KEY"):
-        values.setdefault("api_key", [key])
+    if (key := os.environ.get("FLEETWING_API_KEY")) and not values.get("api_key"):
+        values["api_key"] = [key]
     lists = {"api_key": api_key, "allow_host": allow_host, "allow_origin": allow_origin}
     converted = lists | {"adapter_dir": adapter_dir, "max_body_mib": max_body_mib}  # unlike the context's
     settings = ServerSettings.from_flags(values | {name: each for name, each in converted.items() if each})
@@ -161,6 +161,7 @@ def _offers(
     names: list[str], file: "ConfigFile", flags: dict[str, Any], *, finds_all: bool
 ) -> "list[ModelOffer]":
     """The models that the command names, then the file's, and then the other local ones."""
+    from fleetwing.models.support import local_support
     from fleetwing.server.config_file import ModelTable
     from fleetwing.server.models import ModelOffer
     from fleetwing.sources.local import local_models
@@ -183,8 +184,9 @@ def _offers(
     names = [*names, *(name for name in file.models if name not in names)]
     offers = [offer(name, file.models.get(name) or ModelTable(name)) for name in names]
     for found in local_models() if finds_all else ():
-        if not found.problem:
-            offers.append(replace(offer(found.name, ModelTable(found.name)), found=found))
+        if local_support(found).uses:
+            each = offer(found.name, ModelTable(found.name))  # Its name says which revision it is.
+            offers.append(replace(each, config=replace(each.config, revision=None), found=found))
     if not offers:
-        raise ConfigError("--all-models found no model on this machine; `fleetwing pull` fetches one")
+        raise ConfigError("--all-models found no model that runs here; `fleetwing pull` fetches one")
     return offers

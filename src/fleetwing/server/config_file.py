@@ -129,6 +129,8 @@ def read_config_file(path: Path) -> ConfigFile:
 
 
 def _read_table(where: str, table: object, keys: Mapping[str, Kind], folder: Path) -> dict[str, Any]:
+    if isinstance(table, list):  # It is not shown, as it may hold an API key.
+        raise ConfigError(f"{where} must be one table, whose heading has single brackets")
     if not isinstance(table, dict):
         raise ConfigError(f"{where} must be a table, not {reprlib.repr(table)}")
     values = {}

@@ -17,6 +17,7 @@ from fleetwing import system
 from fleetwing.backends import open_device
 from fleetwing.backends.base import DeviceMemory
 from fleetwing.config import EngineConfig
+from fleetwing.engine.memory import MemoryPlan
 from fleetwing.engine.request import EngineClient
 from fleetwing.errors import ConfigError, FleetwingError, ModelError, format_size
 from fleetwing.frontend.runtime import BaseRuntime
@@ -28,7 +29,7 @@ from fleetwing.models.vision.tower import has_tower
 from fleetwing.server.budget import Demand, MemoryBudget, Place
 from fleetwing.server.metrics import ServerMetrics
 from fleetwing.server.models import Abilities, Catalog, ServedModel
-from fleetwing.sources import open_local, split_quant
+from fleetwing.sources import hub, open_local, split_quant
 from fleetwing.sources.base import ModelSource
 
 log = logging.getLogger("fleetwing")
@@ -37,6 +38,7 @@ OpenRuntime = Callable[[str, EngineConfig], BaseRuntime[EngineClient]]
 
 _POLL_SECONDS = 0.1  # Not every system lets a signal end a wait.
 _GPU_EXTRA_BYTES = 512 << 20  # for graphs and logits, which a plan on the CPU leaves out
+_ANY_BYTES = 1 << 50  # a share that any model fits
 _FOLDERS = re.compile(r"""(?<![\w/\\.-])(?:[A-Za-z]:|~|\.\.?)?(?:[/\\][^\s/\\'"]+)*[/\\](?=[^\s/\\])""")
 
 
@@ -54,16 +56,17 @@ class ModelLoader:
         self._gpus: dict[str, DeviceMemory | None] = {}  # by the `device` option
         self._demands: dict[str, Demand] = {}
         self._adapter_bytes: dict[str, int] = {}
-        self._files: dict[str, list[Path]] = {}
+        self._places: dict[str, Path] = {}  # where each was found, so its name is known to be right
+        self._paths: dict[str, Path] = {}  # of those that were given as one
         self._frozen: set[str] = set()  # models that were loaded before `tune_for_serving`
 
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
 
     def work(self) -> None:
-        """Does the jobs until `stop`."""
+        """Does the jobs until `stop`. Requests cause them, so none may start a download."""
         while True:
-            with suppress(Empty):
+            with suppress(Empty), hub.cached_only():
                 if (job := self._jobs.get(timeout=_POLL_SECONDS)) is None:
                     return
                 job()
@@ -74,6 +77,10 @@ class ModelLoader:
 
     def start(self) -> None:
         """Fetches and plans all the models, and loads those that are to be ready from the start."""
+        for model in self._catalog.models:
+            path = system.expand_home(split_quant(model.offer.location)[0])
+            if not model.offer.found and os.path.exists(path):  # noqa: PTH110 - it never raises
+                self._paths[model.name] = self._places[model.name] = path
         if not self._is_lone:
             self._plan_all()
         for model in self._catalog.models:
@@ -85,7 +92,7 @@ class ModelLoader:
 
     def plan(self, model: ServedModel) -> None:
         """Tries again to give a share to a model whose files could not be read. No other share changes."""
-        self._require_files(model)
+        self._require_path(model)
         try:
             source = self._fetch(model)
             self._measure(model, source, self._trace(model, source))
@@ -106,7 +113,7 @@ class ModelLoader:
             self.is_loading = False
 
     def _load(self, model: ServedModel) -> None:
-        self._require_files(model)
+        self._require_path(model)
         offered = model.config.adapters or {}
         kept = {name: path for name, path in offered.items() if model.adapters.get(name) == path}
         config = replace(model.config, adapters=kept or None)
@@ -119,9 +126,11 @@ class ModelLoader:
                 model.adapters = {key: path for key, path in model.adapters.items() if key != name}
         length = runtime.engine.max_model_len
         model.abilities = Abilities(runtime.tasks, runtime.image_loader is not None, length)
-        if self._is_lone and model.config.kv_cache_tokens is None:  # Less may be available next time.
+        # Less may be available next time. But a length that is set would lift a lower limit on pooled texts.
+        is_limit = not runtime.pooling_renderer or runtime.pooling_renderer.max_tokens == length
+        if self._is_lone and is_limit and model.config.kv_cache_tokens is None:
             model.config = replace(model.config, max_model_len=length)
-        self._files[model.name] = runtime.source.weight_files()
+        self._places[model.name] = runtime.source.path
         self._metrics.of(model.name).attach(runtime.engine)
         if not self._is_lone:  # Packing leaves free memory behind, which is no part of the share.
             system.release_memory()
@@ -141,7 +150,7 @@ class ModelLoader:
         """Why a model did not load, for its clients. They learn the names of files, but not their folders."""
         if not isinstance(error, FleetwingError):
             return f"It met {type(error).__name__}; the server's log has the details"
-        known = [Path(model.offer.location), *self._files.get(model.name, ()), *model.adapters.values()]
+        known = [Path(model.offer.location), self._places.get(model.name, Path()), *model.adapters.values()]
         known += [value for value in vars(model.config).values() if isinstance(value, Path)]
         text = str(error)
         for folder in sorted({str(path.parent) for path in known if path.is_absolute()}, key=len)[::-1]:
@@ -180,14 +189,27 @@ class ModelLoader:
         if not self._catalog.models:
             raise ConfigError("--all-models found no model that can run here; see `fleetwing list`")
         self._catalog.settle_names()
-        for place, room in budget.rooms.items():
-            planned = [model for model in models if model.share and model.place == place]
-            if shares := [f"{model.name} {format_size(model.share or 0)}" for model in planned]:
-                log.info(
-                    "Room for models on the %s: %s. Shares: %s", place, format_size(room), ", ".join(shares)
-                )
+        for place in budget.rooms:
+            self._log_shares(budget, place)
         del traced, sources
         system.release_memory()
+
+    def _log_shares(self, budget: MemoryBudget, place: Place) -> None:
+        shares = {each: each.share for each in self._catalog.models if each.share and each.place == place}
+        if not shares:
+            return
+        listed = ", ".join(f"{model.name} {format_size(share)}" for model, share in shares.items())
+        log.info("Room for models on the %s: %s. Shares: %s", place, format_size(budget.rooms[place]), listed)
+        least = {model: self._demands[model.name].least for model in shares if not model.offer.is_optional}
+        for model, size in least.items():
+            if shares[model] < size and model.abilities and (length := model.abilities.max_model_len):
+                log.warning("%s is short of memory, and has a context of %d tokens", model.name, length)
+        if (needed := sum(least.values())) > budget.rooms[place]:
+            log.info(
+                "The models lack the room to be loaded together, so requests will wait for swaps. %s holds "
+                "them all",
+                budget.holding(place, needed),
+            )
 
     @contextmanager
     def _tolerating(self, model: ServedModel) -> Iterator[None]:
@@ -200,8 +222,8 @@ class ModelLoader:
             if model.share is None:
                 self._demands.pop(model.name, None)
             if model.offer.is_optional:
-                log.debug("Leaving out %s. %s", model.name, error)
-            elif isinstance(error, ModelError) and model.name in self._files:
+                log.info("Leaving out %s. %s", model.name, error)
+            elif isinstance(error, ModelError) and model.name in self._places:
                 log.warning(
                     "%s cannot load now, and is tried again when it is asked for. %s", model.name, error
                 )
@@ -211,23 +233,19 @@ class ModelLoader:
                 raise
 
     def _fetch(self, model: ServedModel) -> ModelSource:
-        """Downloads the model if need be. Once `_files` has it, its name is known to be right."""
+        """Downloads the model if need be."""
         if model.offer.found:
             source = open_local(model.offer.found)
-            self._files[model.name] = [source.path]
-            return source
-        if (path := system.expand_home(split_quant(model.offer.location)[0])).exists():
-            self._files[model.name] = [path]
-        # Until the model is traced, it is not known which of the shared settings apply to it.
-        config = replace(self._config_within(model, None), max_model_len=None)
-        source = fetch_if_usable(model.offer.location, config)
-        self._files[model.name] = [source.path]
+        else:  # Until the model is traced, it is not known which of the shared settings apply to it.
+            config = replace(self._config_within(model, None), max_model_len=None)
+            source = fetch_if_usable(model.offer.location, config)
+        self._places[model.name] = source.path
         return source
 
-    def _require_files(self, model: ServedModel) -> None:
-        """So that no request starts a download."""
-        if gone := [path for path in self._files.get(model.name, ()) if not path.exists()]:
-            raise ModelError(f"{gone[0]} has been removed since the server started")
+    def _require_path(self, model: ServedModel) -> None:
+        """A path that has gone would be read as a name, which may be another model's."""
+        if (path := self._paths.get(model.name)) and not path.exists():
+            raise ModelError(f"{path} has been removed since the server started")
 
     def _trace(self, model: ServedModel, source: ModelSource) -> Model:
         """Also settles a max_model_len that is set for all models. It shortens a context, if anything."""
@@ -273,7 +291,7 @@ class ModelLoader:
         self._adapter_bytes[model.name] = 2 * sum(each.down.size + each.up.size for each in layers)
         gpu = self._gpus[model.config.device]
         config = self._config_within(model, None)
-        traced, plan = plan_share(source, config, is_on_gpu=gpu is not None)
+        traced, plan = self._plan_within(model, source, config)
         least, most = (size + self._adapter_bytes[model.name] for size in plan.useful_bytes)
         if gpu:  # There a large batch pays, and the plan is only an estimate.
             least += least // 10 + _GPU_EXTRA_BYTES
@@ -281,7 +299,9 @@ class ModelLoader:
         tasks = tasks_of(traced)
         model.place, model.abilities = self._place(model), Abilities(tasks, has_tower(traced.program), None)
         task = "generate" if "generate" in tasks else min(tasks)
-        self._demands[model.name] = Demand(model.place, task, least, most, model.keep_loaded)
+        self._demands[model.name] = Demand(
+            model.place, task, least, most, model.keep_loaded, model.offer.is_optional
+        )
 
     def _settle(self, model: ServedModel, source: ModelSource) -> None:
         assert self.budget and model.abilities
@@ -289,10 +309,24 @@ class ModelLoader:
         share = self.budget.share(model.name, self._demands, shares)
         config = self._config_within(model, share)
         is_on_gpu = self._gpus[config.device] is not None
-        traced, plan = plan_share(source, config, is_on_gpu=is_on_gpu)
+        traced, plan = self._plan_within(model, source, config)
         length = config.max_model_len if is_on_gpu else plan.max_model_len
         model.abilities = Abilities(model.abilities.tasks, has_tower(traced.program), length)
         model.config, model.share = config, share
+
+    def _plan_within(
+        self, model: ServedModel, source: ModelSource, config: EngineConfig
+    ) -> tuple[Model, MemoryPlan]:
+        """If the model does not fit, the error says what budget it would fit."""
+        assert self.budget and config.memory
+        is_on_gpu, place = self._gpus[config.device] is not None, self._place(model)
+        try:
+            return plan_share(source, config, is_on_gpu=is_on_gpu)
+        except ConfigError as error:  # One that is not about memory comes again.
+            traced, plan = plan_share(source, replace(config, memory=_ANY_BYTES), is_on_gpu=is_on_gpu)
+            room = self.budget.rooms[place] + plan.useful_bytes[0] - config.memory
+            enough = self.budget.holding(place, room, takes_images=has_tower(traced.program))
+            raise ConfigError(f"{error} {enough} has ample room for it.") from error
 
     def _place(self, model: ServedModel) -> Place:
         gpu = self._gpus[model.config.device]

@@ -159,7 +159,11 @@ class ModelPool:
                 continue
             victims = self._victims(loaded, model.place, model.share - free, now)
             for victim in victims:
-                uses[victim].is_victim |= now >= uses[victim].turn_ends or self._can_go(victim, now)
+                use = uses[victim]
+                if not use.is_victim and (now >= use.turn_ends or self._can_go(victim, now)):
+                    use.is_victim = True
+                    if use.holders:
+                        log.info("%s waits until %s ends its open requests", model.name, victim.name)
             if all(self._can_go(victim, now) for victim in victims):
                 self._spare(each for each in loaded if each.place == model.place)
                 self._swap(victims, model)

@@ -11,8 +11,9 @@ import errno
 import logging
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -26,6 +27,7 @@ REPO_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 30
 _CHECK_TIMEOUT_SECONDS = 5  # when the model could run without an answer
+_is_cached_only = ContextVar("is_cached_only", default=False)
 
 _DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 _ADVICE_BY_STATUS = {
@@ -98,6 +100,16 @@ class Selection(Protocol):
     def download(self, repo: Repository) -> None: ...
 
 
+@contextmanager
+def cached_only() -> Iterator[None]:
+    """Within the block, this thread takes models as they lie in the cache, and never asks the hub."""
+    token = _is_cached_only.set(True)
+    try:
+        yield
+    finally:
+        _is_cached_only.reset(token)
+
+
 def find_snapshot(repo: str, revision: str | None, selection: Selection, *, refresh: bool = False) -> Path:
     """The folder with the selected files of this revision. A complete one needs no network, unless `refresh`
     asks where the revision points now.
@@ -113,6 +125,8 @@ def find_snapshot(repo: str, revision: str | None, selection: Selection, *, refr
     if is_whole and not refresh:
         _fill_in(repo, commit, storage, selection)
         return snapshot
+    if _is_cached_only.get():
+        raise ModelError(f"{repo} is not whole in the cache; `fleetwing pull` fetches what it lacks")
 
     remote = None
     try:
@@ -161,6 +175,13 @@ def _fill_in(repo: str, commit: str, storage: Path, selection: Selection) -> Non
     snapshot = storage / "snapshots" / commit
     missing = [name for name in selection.optional_files(snapshot) if is_unfetched(snapshot, name)]
     if not missing:
+        return
+    if _is_cached_only.get():
+        logger.warning(
+            "The cached %s has no %s. If the model has such a file, it may now stop or format chats wrongly; "
+            "`fleetwing pull` fetches what it lacks",
+            *(repo, " or ".join(missing)),
+        )
         return
     try:
         selection.download(Repository(repo, commit, storage, _CHECK_TIMEOUT_SECONDS))
