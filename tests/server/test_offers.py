@@ -159,7 +159,7 @@ def test_all_models_offers_the_local_ones_that_run_and_asks_no_hub(command, tmp_
     load = partial(loader.load, model)
     for job in (load, partial(loader.unload, model), tokenizer.unlink, load, None):
         loader.submit(job)
-    with closing(service), pytest.raises(ModelError, match="is not whole in the cache"):
+    with closing(service), pytest.raises(ModelError, match="Files of owner/good are missing"):
         loader.work()
     assert "The cached owner/good has no" in caplog.text
 
@@ -169,6 +169,7 @@ def test_all_models_offers_the_local_ones_that_run_and_asks_no_hub(command, tmp_
     [
         (["owner/Name:Q4_K_M", "/models/b/", "plain", "c.gguf"], ["Name:Q4_K_M", "b", None, "c"]),
         (["one/chat", "two/chat", "C:\\m\\x.gguf"], ["one-chat", "two-chat", "x"]),
+        (["llama3.2:latest", "llama3.2:1b"], ["llama3.2", None]),
         (["chat", "one/chat", "./chat", "./"], [None, "one-chat", "chat-2", "model-2"]),
     ],
 )

@@ -19,7 +19,7 @@ import pytest
 from support.chat_models import save_chat_model
 from support.gates import PATIENCE, Gate, wait_until
 from support.pictures import file_bytes, turn, url_part
-from support.random_embedders import save_embedder, save_reranker
+from support.random_embedders import edit_json, save_causal_reranker, save_embedder, save_reranker
 from support.random_vision_models import random_image, save_random_smolvlm
 
 from fleetwing.errors import ConfigError
@@ -161,7 +161,18 @@ def test_a_lone_model_unloads_only_if_asked_and_comes_back_the_same(start, folde
     assert "model=" not in goes.call("GET", "/metrics").text
 
 
-def test_a_busy_victim_drains_and_its_new_requests_wait_their_turn(several, cleanup):
+def test_neither_a_reload_nor_a_shared_length_lifts_the_limit_on_texts(start, folders, tmp_path):
+    edit_json(save_causal_reranker(tmp_path) / "sentence_bert_config.json", max_seq_length=200)
+    lone = start(folder=tmp_path, quantization="none")
+    lone.service.loader.load(model := lone.service.catalog.models[0])
+    lone.runtime.close()
+    assert (model.runtime.engine.max_model_len, model.runtime.pooling_renderer.max_tokens) == (256, 200)
+    both = start(models={"r": tmp_path, "a": folders["a"]}, max_model_len=230, quantization="none")
+    assert [card["max_model_len"] for card in both.call("GET", "/v1/models").body["data"]] == [200, 230]
+
+
+def test_a_busy_victim_drains_and_its_new_requests_wait_their_turn(several, cleanup, caplog):
+    caplog.set_level("INFO", "fleetwing")
     server = several(room=1)
     ask(server, "a")
     gate, running = under_way(server, cleanup, "a")
@@ -180,6 +191,7 @@ def test_a_busy_victim_drains_and_its_new_requests_wait_their_turn(several, clea
     server.now += 0.5  # It has fallen idle.
     assert for_a.getresponse().status == 200
     assert server.metric("model_loads_total") == 3
+    assert caplog.messages.count("b waits until a ends its open requests") == 1
 
 
 def test_a_request_that_is_being_prepared_holds_its_model(several, cleanup, monkeypatch):

@@ -58,7 +58,7 @@ class ModelLoader:
         self._adapter_bytes: dict[str, int] = {}
         self._places: dict[str, Path] = {}  # where each was found, so its name is known to be right
         self._paths: dict[str, Path] = {}  # of those that were given as one
-        self._frozen: set[str] = set()  # models that were loaded before `tune_for_serving`
+        self._frozen: set[str] = set()  # models that garbage collection passes over
 
     def submit(self, job: Callable[[], None]) -> None:
         self._jobs.put(job)
@@ -142,7 +142,8 @@ class ModelLoader:
             model.runtime.close()
         model.runtime = None
         system.release_memory(is_frozen=model.name in self._frozen)
-        self._frozen.discard(model.name)
+        if model.name in self._frozen:  # That froze all that is left.
+            self._frozen = {each.name for each in self._catalog.models if each.runtime}
         if gpu := self._gpus.get(model.config.device):
             gpu.free()  # This empties PyTorch's cache.
 
@@ -256,6 +257,8 @@ class ModelLoader:
         reaches = config.attention_window or takes_long_factors(source.config, asked, None)
         if asked > traced.trained_context and not (traced.program.head and reaches):
             model.config = replace(config, max_model_len=None)
+        elif (pooling := source.pooling()) and pooling.max_tokens:  # It may generate too, and further.
+            model.config = replace(config, max_model_len=min(asked, pooling.max_tokens))
         return traced
 
     def _place_shared_adapters(self, traced: dict[ServedModel, Model]) -> None:

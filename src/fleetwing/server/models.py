@@ -20,6 +20,7 @@ from fleetwing.server.budget import Place
 from fleetwing.sources.local import LocalModel
 
 _MOST_NAMES_SUGGESTED = 20
+_ENDING = re.compile(r"(\.gguf|:latest)$")  # Ollama's clients leave that tag out.
 
 
 @dataclass(frozen=True)
@@ -164,9 +165,9 @@ class Catalog:
 def _add_short_names(models: Sequence[ServedModel], taken: set[str]) -> None:
     """A short name is the last part of a name. Where that is ambiguous, it has as many as tell them apart."""
     parts = {
-        model: [part for part in re.split(r"[/\\]", model.name.removesuffix(".gguf")) if part.strip(".")]
+        model: [part for part in re.split(r"[/\\]", _ENDING.sub("", model.name)) if part.strip(".")]
         for model in models
-        if re.search(r"[/\\]|\.gguf$", model.name)
+        if re.search(r"[/\\]", model.name) or _ENDING.search(model.name)
     }
     for count in range(1, max(map(len, parts.values()), default=0) + 1):
         wanted = {model: "-".join(each[-count:]) for model, each in parts.items()}

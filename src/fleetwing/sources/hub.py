@@ -126,7 +126,7 @@ def find_snapshot(repo: str, revision: str | None, selection: Selection, *, refr
         _fill_in(repo, commit, storage, selection)
         return snapshot
     if _is_cached_only.get():
-        raise ModelError(f"{repo} is not whole in the cache; `fleetwing pull` fetches what it lacks")
+        raise ModelError(f"Files of {repo} are missing from this machine. Download the model again")
 
     remote = None
     try:
