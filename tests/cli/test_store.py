@@ -113,7 +113,9 @@ def test_pull_fetches_what_is_needed_once_and_follows_the_hub(fleetwing, hub, li
     hub.sent.clear()
     ran = fleetwing("pull", "tiny")
     assert "already here, and up to date" in ran.out and not hub.sent
-    assert ran.err == f"Taking tiny to mean {REPO}\n"
+    assert (
+        ran.err == f"warning: There is no folder tiny here, so it is taken to mean {REPO}, of Hugging Face\n"
+    )
 
     monkeypatch.setitem(COMMITS, "main", "c" * 40)
     hub.files["generation_config.json"] = b"{}"

@@ -1,5 +1,7 @@
 """Files in the layout of Ollama's own converter run rightly or not at all."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from gguf_files.making import name_the_tokenizer, rewrite
@@ -11,6 +13,9 @@ from support.random_vision_models import VOCAB_SIZE, save_tokenizer
 from fleetwing import ModelError
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.models import load_model
+from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.ollama import as_llama_cpp
+from fleetwing.sources.gguf.tokenizer import Vocabulary
 
 TOWER = {"v.post_layernorm.weight": np.ones(8, np.float32)}
 UNSTATED = ("rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor")
@@ -39,6 +44,34 @@ def test_gemma_3_gets_its_settings_and_its_chat_format(tmp_path, convert):
             "<start_of_turn>user\nHi<end_of_turn>\n<start_of_turn>model\n"
         )
     )
+
+
+def header_of(architecture, tokens, **keys):
+    metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "llama"}
+    metadata |= {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.scores": [0.0] * len(tokens)}
+    metadata |= {f"{architecture}.{key}": value for key, value in keys.items()}
+    return Header(
+        **dict.fromkeys(Header._fields) | {"path": Path("blob"), "metadata": metadata, "tensors": {}}
+    )
+
+
+@pytest.mark.parametrize("architecture", ["gemma3", "gemma-embedding"])
+def test_gemma_gets_no_space_before_its_text_though_the_file_does_not_say_so(architecture):
+    tokens = ["<unk>", "<bos>", "<eos>", "<start_of_turn>", "a", "▁", "▁a"]
+    tokenizer, *_ = Vocabulary(header_of(architecture, tokens)).build()
+    assert tokenizer.encode("a<start_of_turn>a a").tokens == ["<bos>", "a", "<start_of_turn>", "a", "▁a"]
+
+
+def test_a_gemma_3_is_known_by_its_tokenizer_and_its_scaling_by_its_layers():
+    slides = {"attention.sliding_window_pattern": [n % 6 < 5 for n in range(34)]}
+    header = header_of(
+        "gemma3", ["a"], block_count=34, context_length=8192, final_logit_softcapping=30.0, **slides
+    )
+    meta = as_llama_cpp(header).settings("gemma3.")
+    assert (meta.number("rope.scaling.factor"), meta.count("attention.sliding_window_pattern")) == (8, 6)
+    assert "final_logit_softcapping" not in meta
+    with pytest.raises(ModelError, match="Ollama's own layout"):
+        as_llama_cpp(header_of("gemma3", ["a"], **{"rope.scaling.beta_fast": 64.0}))
 
 
 @pytest.mark.parametrize("change", [{"added": TOWER}, {"metadata": {"llama.rope.scaling_beta": 0.1}}])

@@ -1,7 +1,9 @@
 """Other programs' models are found where they lie, and open by the names that they are listed under."""
 
+import hashlib
 import json
 import os
+from pathlib import Path
 
 import pytest
 from support.stores import private_home, put, put_ollama, put_snapshot, state, tiny_gguf
@@ -84,6 +86,50 @@ def test_a_model_of_ollama_s_answers_as_its_file_does(home, store, model):
                 .token_ids
             )
     assert answers[0] == answers[1] and state(store) == before
+
+
+def test_ollama_s_newer_manifests_win_and_a_list_gives_its_gguf_model(store, model):
+    def read(name, **layers):
+        manifest = json.loads((file := put_ollama(store, name, **layers)).read_text())
+        file.unlink()
+        return manifest
+
+    def stored(manifest):
+        digest = hashlib.sha256((text := json.dumps(manifest)).encode()).hexdigest()
+        put(store / f"blobs/sha256-{digest}", text)
+        return {
+            "mediaType": "application/vnd.docker.distribution.manifest.v2+json",
+            "digest": f"sha256:{digest}",
+        }
+
+    def link(name, manifest):
+        (path := store / "manifests-v2/ollama.com/library" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(store / "blobs" / stored(manifest)["digest"].replace(":", "-"))
+
+    old, new = (read("x/1", model=model + end) for end in (b"old", b"new"))
+    absent = {"digest": "sha256:" + "0" * 64, "runner": "mlx"}
+    link("plain/1", new)
+    link("both/1", {"manifests": [absent, old | {"runner": "ggml"}, stored(new) | {"runner": "llamacpp"}]})
+    link("none/1", {"manifests": [absent]})
+    put_ollama(store, "both/1", model=model + b"old")
+    put_ollama(store, f"llamacpp/{'a' * 64}", model=model + b"new")
+    put_ollama(store, "kept/1").write_text(json.dumps(new | {"layers": [*new["layers"], stored(old)]}))
+    assert problems() == {"both:1": None, "kept:1": None, "none:1": "partial download", "plain:1": None}
+    assert all(open_source(name).path.read_bytes().endswith(b"new") for name in ("both", "kept", "plain"))
+    assert local_models()[0].size == 2 * len(model + b"old")
+
+
+def test_a_name_that_could_be_a_missing_folder_warns_of_what_runs(home, model, caplog):
+    put(home / ".cache/llama.cpp/tuned.gguf", model)
+    open_source("tuned")
+    assert [(each.levelname, "of llama.cpp" in each.message) for each in caplog.records] == [
+        ("WARNING", True)
+    ]
+    open_source("llamacpp:tuned")
+    assert [each.levelname for each in caplog.records].count("WARNING") == 1
+    for path in ("./tuned", "tuned/", "tuned.gguf", Path("tuned")):
+        with pytest.raises(ModelError, match="does not exist"):
+            open_source(path)
 
 
 def test_a_modelfile_s_system_prompt_and_sampling_are_defaults(store, model):

@@ -14,6 +14,7 @@ from fleetwing.sources.gguf.header import is_gguf
 from fleetwing.sources.gguf.repos import QuantFiles
 from fleetwing.sources.gguf.source import files_in, open_file, open_in
 from fleetwing.sources.local.listed import ListedSource
+from fleetwing.sources.local.model import OWNERS
 from fleetwing.sources.local.ollama import OllamaSource
 from fleetwing.system import expand_home
 
@@ -43,8 +44,7 @@ def open_source(
                 raise ModelError(f"revision={revision!r} applies to a hub id, but {path} is a {kind}")
             return _open_folder(path, quant, is_draft) if path.is_dir() else _open_file(path, quant, is_draft)
         if isinstance(model, str) and (found := local_meaning(model)):
-            if found.name != model:
-                logging.getLogger("fleetwing").info("Taking %s to mean %s", model, found.name)
+            _report_meaning(model, found)
             if not (entry := found.hub) or found.origin != "huggingface" or not entry.commit:
                 if revision is not None:
                     raise ModelError(f"revision={revision!r} applies to a hub id, but {model} is not one")
@@ -78,6 +78,20 @@ def local_meaning(name: str) -> local.LocalModel | None:
         if hub.REPO_ID.fullmatch(place) and (hub.storage_of(place) / "snapshots").is_dir():
             return None
     return None if local.is_hub_id(name) else local.find_local(name)
+
+
+def _report_meaning(name: str, found: local.LocalModel) -> None:
+    """A bare word may have been meant as a folder. It gets a warning, which Python shows unasked."""
+    logger = logging.getLogger("fleetwing")
+    if hub.REPO_ID.fullmatch(name):
+        logger.warning(
+            "There is no folder %s here, so it is taken to mean %s, of %s",
+            name,
+            found.name,
+            OWNERS[found.origin],
+        )
+    elif found.name != name:
+        logger.info("Taking %s to mean %s", name, found.name)
 
 
 def open_local(model: local.LocalModel, is_draft: bool = False) -> ModelSource:

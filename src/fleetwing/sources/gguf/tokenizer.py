@@ -299,7 +299,9 @@ class Vocabulary:
         Few files say which of the first two. llama.cpp takes the second, but Mistral's templates write those
         spaces themselves, and would get two.
         """
-        if not self._meta.flag("add_space_prefix", self._kind != "gemma4"):
+        architecture = str(self._header.metadata.get("general.architecture"))
+        is_gemma = self._kind == "gemma4" or architecture.startswith("gemma")  # Ollama's files do not say.
+        if not self._meta.flag("add_space_prefix", not is_gemma):
             return "never"
         template = self._header.metadata.get("tokenizer.chat_template")
         is_mistral = "[INST]" in self.added_tokens or (isinstance(template, str) and "' [INST] '" in template)

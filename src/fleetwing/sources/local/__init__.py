@@ -76,8 +76,9 @@ def unreadable_stores() -> list[Path]:
     closed = []
     for store, _ in _stores():
         try:
-            os.scandir(store).close()
-            os.scandir(store / "manifests").close()
+            for name in ("", *ollama.MANIFEST_FOLDERS):
+                with suppress(FileNotFoundError):
+                    os.scandir(store / name).close()
         except PermissionError:
             closed.append(store)
         except OSError:

@@ -1,5 +1,8 @@
 """Ollama's store: `manifests/HOST/NAMESPACE/MODEL/TAG` lists a model's layers, which are files in `blobs/`.
 
+Newer releases write to `manifests-v2`, which wins. There a manifest may be a list of others, one for each of
+Ollama's runners, of which only some were downloaded.
+
 A model's system prompt and sampling parameters become its defaults. Its template is in Go, which we do not
 run: the Jinja template in the GGUF file serves, and the stop words that went with the other are left out.
 """
@@ -29,6 +32,9 @@ SERVICE_STORES = (
     "/var/lib/ollama",
     "/var/snap/ollama/common/models",
 )
+MANIFEST_FOLDERS = ("manifests", "manifests-v2")
+_RUNNERS = ("llamacpp", "ggml", "mlx")  # from the one whose files suit us best
+_COPY = re.compile(r"llamacpp:[0-9a-f]{64}")  # a second name for a converted model, for older releases' sake
 _LAYER = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _KNOWN = {"model", "projector", "template", "prompt", "system", "params", "messages", "license", "embed"}
@@ -49,27 +55,31 @@ def stores() -> list[Path]:
 
 
 def models_in(store: Path) -> Iterator[LocalModel]:
-    folders = [store / "manifests"]
+    folders = [store / name for name in MANIFEST_FOLDERS]
     for _ in ("host", "namespace", "model"):
         folders = [folder / name for folder in folders for name in names_in(folder)]
+    manifests: dict[str, dict[str, Path]] = {}  # by name and tag
     for folder in folders:
-        name = "/".join(folder.parts[-3:])
-        name = re.sub(r"^registry\.ollama\.ai/(library/)?", "", name)
-        tags = [tag for tag in names_in(folder) if not tag.startswith(".")]
-        for tag in tags:
+        name = "/".join(folder.parts[-3:]).replace("%3A", ":")
+        name = re.sub(r"^(registry\.ollama\.ai|ollama\.com)/(library/)?", "", name)
+        tags = manifests.setdefault(name, {})
+        for tag in names_in(folder):
+            is_hidden = tag.startswith(".") or _COPY.fullmatch(f"{name}:{tag}")
+            if not is_hidden and (tag not in tags or is_file(folder / tag)):
+                tags[tag] = folder / tag
+    for name, tags in manifests.items():
+        for tag, manifest in tags.items():
             aliases = (name,) if tag == "latest" or "latest" not in tags else ()
-            yield _with_layers(LocalModel(f"{name}:{tag}", folder / tag, "ollama", store, (), aliases))
+            yield _with_layers(LocalModel(f"{name}:{tag}", manifest, "ollama", store, (), aliases))
 
 
 def _with_layers(model: LocalModel) -> LocalModel:
     """`model.path` is still its manifest."""
-    manifest = small_json(model.path)
     try:
-        layers = [
-            (layer["mediaType"].removeprefix(_LAYER), _blob(model.store, layer))
-            for layer in manifest["layers"] or ()
-        ]
-        config = manifest.get("config")
+        if not (manifests := _manifests(model)):
+            return replace(model, problem=PARTIAL)
+        layers, *others = (_layers(model.store, each) for each in manifests)
+        config = manifests[0].get("config")
         is_remote = bool(config) and bool(small_json(_blob(model.store, config)).get("remote_host"))
     except (AttributeError, KeyError, TypeError, ValueError):
         return replace(model, problem="damaged manifest")
@@ -89,12 +99,28 @@ def _with_layers(model: LocalModel) -> LocalModel:
     return replace(
         model,
         path=parts[0] if parts else model.path,
-        files=tuple(path for _, path in layers),
+        files=tuple(path for each in (layers, *others) for _, path in each),
         problem=problem,
         parts=parts,
         tower=next((path for kind, path in layers if kind == "projector"), None),
         layers=tuple(layers),
     )
+
+
+def _manifests(model: LocalModel) -> list[Any]:
+    """The model's manifest, or those of its list that are here, with the one to run first."""
+    manifest = small_json(model.path)
+    if "manifests" not in manifest:
+        return [manifest]
+    listed = [each for runner in _RUNNERS for each in manifest["manifests"] if each.get("runner") == runner]
+    found = (each if each.get("layers") else small_json(_blob(model.store, each)) for each in listed)
+    return [each for each in found if each]
+
+
+def _layers(store: Path, manifest: Any) -> list[tuple[str, Path]]:
+    """Each one's kind and file. A manifest among them is there only so that older releases keep it."""
+    own = (layer for layer in manifest["layers"] or () if ".manifest." not in layer["mediaType"])
+    return [(layer["mediaType"].removeprefix(_LAYER), _blob(store, layer)) for layer in own]
 
 
 def _blob(store: Path, layer: Any) -> Path:
