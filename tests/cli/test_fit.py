@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 from support.hub import REPO, mock_hub
 from support.quantized_models import fp8_channels, gptq, packed, save_quantized
+from support.random_embedders import save_embedder
 from support.random_models import MIXTRAL, save_random_llama
 from support.random_vision_models import VOCAB_SIZE, save_random_smolvlm, save_tokenizer
 
@@ -50,7 +51,7 @@ def on_hub(tmp_path, monkeypatch):
 
 def test_each_format_has_the_weights_and_context_of_a_real_start(fit, folder):
     report = fit(folder, "--memory", "256MiB")
-    assert (report.code, report.tasks) == (0, ["generate"]) and max(map(len, report.out.splitlines())) < 80
+    assert (report.code, report.uses) == (0, ["chat"]) and max(map(len, report.out.splitlines())) < 80
     assert list(report.formats) == ["none", "int8", "int5", "int4"] and "int8 *" in report.out
     for name, each in report.formats.items():
         with LLM(folder, quantization=name, memory="256MiB", threads=1, speculation="off") as llm:
@@ -100,7 +101,7 @@ def test_a_model_on_the_hub_has_the_figures_of_its_download(fit, folder, on_hub,
     hub, flags = on_hub(own), ["--quantization", "none"] * isinstance(kind, str)
     remote, local = fit(REPO, *flags), fit(own, *flags)
     [(name, each)] = remote.formats.items()
-    assert (remote.code, remote.takes_images) == (0, kind == "vision") and each.decode_tokens_per_second
+    assert (remote.code, "images" in remote.uses) == (0, kind == "vision") and each.decode_tokens_per_second
     assert (name, each.weight_bytes) == ("none" if flags else "as stored", local.formats[name].weight_bytes)
     assert each.download_bytes == sum(map(len, hub.files.values()))
     assert hub.sent["model.safetensors"] == 8 + int.from_bytes(hub.files["model.safetensors"][:8], "little")
@@ -125,10 +126,16 @@ def test_a_model_that_we_do_not_run_says_why(fit, fleetwing, folder):
     assert "exceeds the model's trained context" in fleetwing("fit", folder, "--max-model-len", 1 << 21).error
 
 
-def test_weights_that_are_packed_already_need_no_room(fit, folder, monkeypatch):
+@pytest.mark.parametrize("files", [1, 2])
+def test_weights_that_are_packed_already_need_no_room(fit, folder, monkeypatch, tmp_path, files):
+    monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path / "ours"))
+    if files == 2:  # A small embedder's shortest texts have weights of their own.
+        save_embedder(folder := tmp_path / "embedder")
     LLM(folder, quantization="int8", threads=1).close()
+    sizes = [file.stat().st_size - 4096 for file in tmp_path.glob("ours/weights/*")]
     monkeypatch.setattr(estimates, "shutil", SimpleNamespace(disk_usage=lambda path: SimpleNamespace(free=9)))
-    assert fit(folder, "--quantization", "int8").formats["int8"].warnings == []
+    found = fit(folder, "--quantization", "int8").formats["int8"]
+    assert (found.warnings, found.weight_bytes, len(sizes)) == ([], sum(sizes), files)
 
 
 def test_a_gpu_gets_only_the_figures_that_need_no_weights_on_it(fit, folder, monkeypatch):

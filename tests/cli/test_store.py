@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+from filelock import FileLock
 from huggingface_hub import scan_cache_dir
 from support.hub import COMMITS, REPO, mock_hub
 from support.random_models import save_random_llama
@@ -42,8 +43,12 @@ def hub(home, folder, monkeypatch):
 
 
 @pytest.fixture
-def report(fleetwing):
-    return lambda: json.loads(fleetwing("list", "--json").out)
+def report(fleetwing, tmp_path):
+    def report():
+        assert fleetwing("list", "--json", tmp_path / "list.json").code == 0
+        return json.loads((tmp_path / "list.json").read_text())
+
+    return report
 
 
 @pytest.fixture
@@ -208,6 +213,42 @@ def test_rm_follows_no_link_out_of_the_cache_and_breaks_none_into_it(fleetwing, 
     assert "linked:Q4_0, of LM Studio" in fleetwing("rm", REPO, "-y").error
     assert "no model" in fleetwing("rm", "acme/../../mine", "-y").error
     assert state(home / "hub", moved) == before
+
+
+@pytest.mark.parametrize("name", ["notes.txt", "blobs/tuned.bin", "snapshots/{}/lora/adapter.json"])
+def test_rm_deletes_no_file_that_was_not_downloaded(fleetwing, home, quants, name):
+    storage = put_snapshot(home / "hub", REPO, quants)
+    own, before = put(storage / name.format(COMMITS["main"]), "mine"), state(storage)
+    assert f"{own} is not a download" in fleetwing("rm", REPO, "-y").error and state(storage) == before
+    own.rename(storage / ".DS_Store")
+    assert fleetwing("rm", REPO, "-y").code == 0 and not storage.exists()
+
+
+def test_rm_takes_the_copies_of_a_cache_without_links(fleetwing, home, quants):
+    file = put(home / "hub/models--acme--copied/snapshots" / COMMITS["main"] / "t-Q4_0.gguf", b"x" * 2048)
+    assert "Freed 2 KiB" in fleetwing("rm", "acme/copied", "-y").out and not file.exists()
+
+
+def test_rm_sees_a_link_that_it_would_break_though_the_blob_stays(fleetwing, home, quants, tmp_path):
+    put_snapshot(home / "hub", REPO, quants)
+    older = put_snapshot(home / "hub", REPO, quants, "b" * 40, "v1") / "snapshots" / ("b" * 40)
+    (theirs := home / ".lmstudio/models/acme").mkdir(parents=True)
+    (theirs / "linked").symlink_to(older)
+    assert "of LM Studio, is a link" in fleetwing("rm", f"{REPO}@v1:Q4_0", "-y").error
+    (theirs / "linked").unlink()
+    (tmp_path / "kept.gguf").hardlink_to((older / "t-Q4_0.gguf").resolve())
+    assert "This frees 0 KiB" in fleetwing("rm", f"{REPO}:Q4_0", "-y").out
+
+
+def test_rm_stops_for_a_download_under_way_and_for_a_change_while_it_asks(
+    fleetwing, home, quants, monkeypatch
+):
+    storage = put_snapshot(home / "hub", REPO, quants)
+    with FileLock(put(home / "hub/.locks" / storage.name / "123.lock", "")):
+        assert "is downloading" in fleetwing("rm", REPO, "-y").error
+    newer = {"t-Q5_0.gguf": b"pulled meanwhile"}
+    monkeypatch.setattr("fleetwing.cli.remove._is_confirmed", lambda: put_snapshot(home / "hub", REPO, newer))
+    assert "changed meanwhile" in fleetwing("rm", REPO).error and len(list(storage.glob("blobs/*"))) == 3
 
 
 def test_fit_downloads_nothing_for_the_short_name_of_a_partial_download(hub, home):

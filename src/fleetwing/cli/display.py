@@ -125,6 +125,13 @@ class JsonReport(OutputFile):
         self.write_json(self._header | figures)
 
 
+def short_size(count: int) -> str:
+    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20)):
+        if (number := count / (1 << shift)) >= 0.9765:  # No size takes four digits.
+            return f"{number:.{1 if number < 99.95 else 0}f} {unit}"
+    return f"{-(-count // 1024)} KiB"
+
+
 def print_table(rows: Sequence[Sequence[str]], out: TextIO) -> None:
     """Names on the left and figures on the right, never wrapped, so that it pastes as it looks."""
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))

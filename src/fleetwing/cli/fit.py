@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from fleetwing.measure.fit import FitReport, FormatFit
 
 _FORMAT, _VERSION = "fleetwing-fit", 1
-_TASKS = {"generate": "writes text", "embed": "embeds text", "rerank": "reranks documents"}
+_USES = {"chat": "chats", "complete": "completes text", "images": "reads images"}
+_USES |= {"embed": "embeds text", "rerank": "reranks documents"}
 
 
 @with_engine_flags_for(
@@ -27,7 +28,10 @@ _TASKS = {"generate": "writes text", "embed": "embeds text", "rerank": "reranks 
 )
 def fit(
     name: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="Hugging Face id, ID:QUANT, folder or GGUF file.")
+        str | None,
+        typer.Argument(
+            metavar="MODEL", help="Hugging Face id, ID:QUANT, folder, GGUF file, or a name that list shows."
+        ),
     ] = None,
     model: Annotated[
         str | None, typer.Option("--model", "-m", metavar="ID|PATH", help="The same as MODEL.")
@@ -70,8 +74,8 @@ def _print(name: str, runs: bool, report: "FitReport", out: TextIO) -> None:
         )
         print(*lines, sep="\n", file=out)
 
-    on_gpu, writes = report.settings["device"] == "cuda", "generate" in report.tasks
-    does = " and ".join([*(_TASKS[task] for task in report.tasks), *["reads images"] * report.takes_images])
+    on_gpu, writes = report.settings["device"] == "cuda", bool({"chat", "complete"} & {*report.uses})
+    does = " and ".join(_USES[use] for use in report.uses)
     verdict = "is supported" if on_gpu else "runs here"
     if runs and any(each.problem for each in report.formats if each.is_default):
         verdict += ", but not in its default format"
@@ -134,9 +138,7 @@ def _remarks(each: "FormatFit") -> list[str]:
 
 
 def _size(count: int | None) -> str:
-    if not count:
-        return "-"
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{max(count / 1e6, 1):.0f} MB"
+    return display.short_size(count) if count else "-"
 
 
 def _speed(rate: float | None) -> str:

@@ -26,7 +26,7 @@ ModelName = Annotated[
         "--model",
         "-m",
         metavar="ID|PATH",
-        help="Hugging Face id, ID:QUANT, folder or GGUF file.",
+        help="Hugging Face id, ID:QUANT, folder, GGUF file, or a name that list shows.",
         rich_help_panel="Model",
     ),
 ]
@@ -36,7 +36,8 @@ Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace a file that is not an earlier output of the same kind.")
 ]
 JsonPath = Annotated[
-    str | None, typer.Option("--json", metavar="OUT", help="Also write the figures as JSON.")
+    str | None,
+    typer.Option("--json", metavar="FILE", help="Also write the figures as JSON. For a pipe: /dev/stdout."),
 ]
 Replicas = Annotated[
     int | None,

@@ -47,10 +47,3 @@ class Inventory:
 
 def size_of(entries: Iterable[Entry]) -> int:
     return sum({entry.path: entry.size for entry in entries}.values())
-
-
-def short_size(count: int) -> str:
-    for unit, shift in (("TiB", 40), ("GiB", 30), ("MiB", 20)):
-        if (number := count / (1 << shift)) >= 0.9765:  # No size takes four digits.
-            return f"{number:.{1 if number < 99.95 else 0}f} {unit}"
-    return f"{-(-count // 1024)} KiB"

@@ -1,34 +1,34 @@
 """`fleetwing list`"""
 
-import json
 import textwrap
 from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-
-from fleetwing.cli.flags import Debug
+from fleetwing.cli.display import JsonReport, console_beside, short_size
+from fleetwing.cli.flags import Debug, JsonPath, Overwrite
 from fleetwing.cli.launch import log
 
+_FORMAT, _VERSION = "fleetwing-list", 1
 _WIDTH = 80
 _NAME_WIDTH = 42  # A longer name has a line to itself, as a cut one could not be typed.
 
 Json = dict[str, Any]
 
 
-def list_models(
-    as_json: Annotated[bool, typer.Option("--json", help="Print it as JSON.")] = False, debug: Debug = False
-) -> int:
+def list_models(json_path: JsonPath = None, overwrite: Overwrite = False, debug: Debug = False) -> int:
     """List the models on this machine, and the disk that they take."""
     from fleetwing.sources.local import unreadable_stores
     from fleetwing.sources.local.model import printable
 
+    output = None if json_path is None else JsonReport(json_path, _FORMAT, _VERSION, overwrite)
     for store in unreadable_stores():
         log.warning("This user may not read %s, so its models are left out", printable(store))
     report = _gather()
-    print(json.dumps(report, indent=2) if as_json else "\n".join(_lines(report)))
+    print("\n".join(_lines(report)), file=console_beside(output))
+    if output:
+        output.save(report)
     return 0
 
 
@@ -57,7 +57,6 @@ def _gather() -> Json:
 
 def _lines(report: Json) -> list[str]:
     from fleetwing import system
-    from fleetwing.cli.inventory import short_size
     from fleetwing.config import DEFAULT_MODEL
     from fleetwing.sources.local.model import OWNERS
 

@@ -23,7 +23,7 @@ _WELCOME = """\
 Fleetwing runs language models on the machine you already have. Try:
 
   fleetwing chat "Why is the sky blue?"
-      Asks a small model, which is downloaded once (0.7 GB).
+      Asks a small model, which is downloaded once (0.7 GiB).
 
   fleetwing fit HuggingFaceTB/SmolLM2-1.7B-Instruct
       Says whether a model runs here and how fast, before you download it.

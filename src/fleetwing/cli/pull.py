@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fleetwing.cli.display import short_size
 from fleetwing.cli.flags import Debug
 from fleetwing.cli.launch import log
 from fleetwing.errors import ConfigError, ModelError
@@ -39,7 +40,6 @@ def _pull(name: str, revision: str | None) -> str:
     """Gives the command to try next."""
     from functools import partial
 
-    from fleetwing.cli.inventory import short_size
     from fleetwing.models import trace_model
     from fleetwing.models.support import check_support
     from fleetwing.sources import hub, open_source

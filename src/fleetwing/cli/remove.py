@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fleetwing.cli.display import short_size
 from fleetwing.cli.flags import Debug
 from fleetwing.errors import ConfigError, FleetwingError, ModelError
 
@@ -29,21 +30,25 @@ def remove(
     debug: Debug = False,
 ) -> int:
     """Remove downloaded models, or only our caches for them."""
-    from fleetwing.cli.inventory import Inventory, short_size, size_of
+    from fleetwing.cli.inventory import Inventory, size_of
     from fleetwing.sources import cache
     from fleetwing.sources.local.removal import Removal
 
     if not (models or caches or orphans):
         raise ConfigError("name a model that `fleetwing list` shows, or pass --caches or --orphans")
-    inventory, is_all = Inventory(), caches and not models and not orphans
-    plan = _Plan(inventory, keeps_downloads=caches)
-    for name in models or ():
-        plan.add(name)
-    if is_all or orphans:
-        plan.add_caches(
-            "All models" if is_all else "Orphans", inventory.entries if is_all else inventory.orphans()
-        )
-    downloads = Removal(plan.downloads, inventory.models)
+    is_all = caches and not models and not orphans
+
+    def look() -> tuple[_Plan, Removal]:
+        plan = _Plan(inventory := Inventory(), keeps_downloads=caches)
+        for name in models or ():
+            plan.add(name)
+        if is_all:
+            plan.add_caches("All models", inventory.entries)
+        elif orphans:
+            plan.add_caches("Orphans", inventory.orphans())
+        return plan, Removal(plan.downloads, inventory.models)
+
+    plan, downloads = look()
     print("\n".join(plan.lines))
     if not plan.downloads and not plan.entries:
         print("There is nothing to remove.")
@@ -51,9 +56,13 @@ def remove(
     if plan.downloads:
         print("Other programs share the Hugging Face cache, and would have to download again.")
     print(f"This frees {short_size(downloads.size + size_of(plan.entries))}.", flush=True)
-    if not yes and not _is_confirmed():
-        print("Nothing was removed.")
-        return 1
+    if not yes:
+        if not _is_confirmed():
+            print("Nothing was removed.")
+            return 1
+        agreed, (plan, downloads) = plan, look()  # The question may have stood for hours.
+        if (plan.lines, plan.downloads) != (agreed.lines, agreed.downloads):
+            raise ConfigError("the files changed meanwhile, so nothing was removed. Run this again")
 
     left = [entry for entry in plan.entries if not cache.remove(entry)]
     if is_all:
@@ -90,7 +99,7 @@ class _Plan:
             raise ModelError(f"There is no model {printable(name)} on this machine.{near}")
 
     def add_caches(self, title: str, entries: "list[Entry]", *notes: str) -> None:
-        from fleetwing.cli.inventory import short_size, size_of
+        from fleetwing.cli.inventory import size_of
 
         busy = [entry for entry in entries if entry.is_in_use()]
         free = [entry for entry in entries if entry not in busy]
@@ -104,7 +113,6 @@ class _Plan:
             )
 
     def _add_model(self, model: "LocalModel") -> None:
-        from fleetwing.cli.inventory import short_size
         from fleetwing.sources.local.model import OWNERS
 
         entries = self._inventory.caches_of(model)

@@ -45,6 +45,8 @@ def describe_misuse(error: typer.TyperException, program: str) -> str:
     context = getattr(error, "ctx", None)
     message, unknown = error.format_message().rstrip("."), getattr(error, "option_name", "")
     key = unknown.lstrip("-").replace("-", "_")
+    if unknown == "--json" and "requires an argument" in message:
+        message += ": a file, or /dev/stdout"
     if context is None:
         return f"{message} (see '{program} --help')"
     if unknown and hasattr(context.command, "commands"):

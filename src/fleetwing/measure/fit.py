@@ -10,6 +10,7 @@ import shutil
 from bisect import bisect_right
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -19,13 +20,13 @@ from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.cpu.runner import CPUDevice, CPURunner
 from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import MemoryPlan, plan_memory, wanted_length
-from fleetwing.errors import ConfigError, ModelError
+from fleetwing.errors import ConfigError, ModelError, format_size
 from fleetwing.frontend.encoder_decoder import renderer_class
-from fleetwing.frontend.tasks import tasks_of
 from fleetwing.frontend.text.generation_config import GenerationConfig
 from fleetwing.loader import check_fit, least_weight_bytes, sized_config, trace_to_fit
 from fleetwing.measure.dummy_steps import predict_speeds
 from fleetwing.models import Model
+from fleetwing.models.support import Use, uses_of
 from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources import hub
 from fleetwing.sources.digest import known_model_digest
@@ -62,8 +63,7 @@ class FormatFit:
 class FitReport:
     """What a model can do, and the figures for each of its formats."""
 
-    tasks: list[str] = field(default_factory=list)
-    takes_images: bool = False
+    uses: tuple[Use, ...] = ()
     settings: dict[str, str | int] = field(default_factory=dict)
     available_memory_bytes: int = 0
     formats: list[FormatFit] = field(default_factory=list)
@@ -124,21 +124,20 @@ class _Estimator:
             label = variant.quant or ("as stored" if quantization == "auto" else quantization)
             formats.append(fit := FormatFit(label, variant.is_default and is_default, variant.download_bytes))
             sized = sized_config(model, config, self._largest_span)
-            wanted_length(
-                list(model.program.cache_groups), sized, model.trained_context
-            )  # A bad flag is no misfit.
+            # It raises for a bad flag, which is no misfit.
+            wanted_length(list(model.program.cache_groups), sized, model.trained_context)
             (self._on_gpu if self._gpu else self._on_cpu)(fit, model, sized)
             self._check_disk(fit, model)
         return formats
 
     def _read_small_files(self, model: Model) -> None:
         """Finds any fault in the tokenizer and the templates, and what they take."""
-        self.report.tasks = sorted(tasks_of(model))
+        self.report.uses = uses_of(model)
         self._tokenizing: object
-        if "generate" in self.report.tasks:
+        if model.program.head:
             GenerationConfig.load(model.source)
             self._tokenizing = renderer = renderer_class(model)(model, self._config)
-            self.report.takes_images, self._largest_span = renderer.takes_images, renderer.largest_span
+            self._largest_span = renderer.largest_span
         else:
             self._tokenizing = model.source.tokenizer()
         self._process_bytes = system.resident_memory() - self._extra_bytes
@@ -193,9 +192,7 @@ class _Estimator:
         for index, group in enumerate(runner.store.groups):
             blocks = _STATES if group.is_recurrent else group.blocks_for(tokens)
             cache += group.block_bytes * (min(blocks, plan.groups[index].blocks) if plan else blocks)
-        weights = (
-            plan.parts.get("weights", 0) if plan else runner.weight_bytes
-        )  # less any experts left on disk
+        weights = plan.parts.get("weights", 0) if plan else runner.weight_bytes  # less experts left on disk
         return self._process_bytes + weights + scratch + cache
 
     def _check_disk(self, fit: FormatFit, model: Model) -> None:
@@ -204,7 +201,7 @@ class _Estimator:
             taken = _nearest_folder(hub.cache_folder())
             if (free := shutil.disk_usage(taken).free) < fit.download_bytes:
                 fit.problem = fit.problem or (
-                    f"The disk of {taken} has {free / 1e9:,.2f} GB free, too little for the download. "
+                    f"The disk of {taken} has {format_size(free)} free, too little for the download. "
                     "Make room, or set HF_HOME to a folder on another disk"
                 )
         if self._gpu or fit.problem or not fit.weight_bytes:
@@ -226,10 +223,11 @@ class _Estimator:
 
 
 def _is_packed(model: Model, size: int) -> bool:
-    """Whether the weight cache has a file for this model of about this size."""
+    """Whether the weight cache has this model's file of this size, or a small embedder's two."""
     digest = known_model_digest(model.source.config_files(), model.source.weight_files())
     files = (system.cache_folder() / "weights").glob(f"{digest[:32]}-*.packed") if digest else ()
-    return any(0 <= file.stat().st_size - size <= _PACKED_HEADER_BYTES for file in files)
+    sizes = [file.stat().st_size - _PACKED_HEADER_BYTES for file in files]
+    return size in (*sizes, *map(sum, combinations(sizes, 2)))
 
 
 def _longest(runner: CPURunner, model: Model, config: EngineConfig, usual: MemoryPlan) -> int:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from fleetwing import system
 from fleetwing.errors import FleetwingError
-from fleetwing.models import trace_model
+from fleetwing.models import Model, trace_model
 from fleetwing.models.vision.tower import has_tower
 from fleetwing.sources import cache, open_local
 from fleetwing.sources.base import ModelSource
@@ -45,16 +45,20 @@ class Support(NamedTuple):
         return text if len(text) <= _MOST_REASON_CHARS else text[: _MOST_REASON_CHARS - 3] + "..."
 
 
-def check_support(source: ModelSource, *, from_config: bool = False) -> Support:
-    """Traces the model under default settings. With `from_config`, its weights need not be there yet."""
+def uses_of(model: Model) -> tuple[Use, ...]:
+    program = model.program
+    uses: list[Use] = [program.pooling.task] if program.pooling else []
+    if program.head:
+        uses.append("chat" if model.source.chat_templates() else "complete")
+    return (*uses, "images") if program.head and has_tower(program) else tuple(uses)
+
+
+def check_support(source: ModelSource) -> Support:
+    """Traces the model under default settings."""
     try:
-        program = trace_model(source, from_config=from_config).program
-        uses: list[Use] = [program.pooling.task] if program.pooling else []
-        if program.head:
-            uses.append("chat" if source.chat_templates() else "complete")
+        return Support(uses_of(trace_model(source)))
     except (FleetwingError, OSError) as error:
         return Support((), printable(error))
-    return Support((*uses, "images") if program.head and has_tower(program) else tuple(uses))
 
 
 def local_support(model: LocalModel) -> Support:
