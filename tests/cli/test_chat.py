@@ -201,6 +201,9 @@ def test_a_short_question_is_no_models_name(question):
 
 def test_commands_are_not_sent_but_paths_and_comments_are(chat, asked):
     sent = ["/etc/hosts is what?", "// a comment", " /nonsense", "/notes.txt"]
-    ran = chat("\n".join(["/help", "/nonsense", "/clear all", *sent, "/bye", "Never read"]))
+    ran = chat(
+        "\n".join(["/help", "/", "/image a.png", "/nonsense", "/clear all", *sent, "/bye", "Never read"])
+    )
     assert [conversation[-1] for conversation in asked] == [line.strip() for line in sent]
     assert ran.code == 0 and "/image PATH" in ran.err and "/nonsense is no command" in ran.err
+    assert "nothing was attached" in ran.err and "no question to answer" in chat(b"").err

@@ -182,6 +182,7 @@ def test_a_name_means_a_path_then_a_hub_id_and_never_two_models(home, store, mod
     for name, message in {
         "qwen": "could mean several models. Write one of: qwen:4b, qwen:8b",
         "qwen:4": "Did you mean qwen:4b or qwen:8b",
+        "absent:4b": "get it with `ollama pull`",
         "acme/solo": "HF_HUB_OFFLINE.* Did you mean ollama:acme/solo:latest",
     }.items():
         with pytest.raises(ModelError, match=message):

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _CLEAR = "/clear"
 _IMAGE = "/image"
 _BYE = ("/bye", "/exit", "/quit")
-_HELP = ("/help", "/?")
+_HELP = ("/help", "/?", "/")
 _COMMANDS = """\
 /image PATH   Attach an image to your next turn
 /clear        Forget the conversation
@@ -102,6 +102,8 @@ def chat(
             _converse(conversation)
         elif message := "\n\n".join(filter(None, (piped, question))):
             conversation.ask(message)
+        elif not conversation.images:
+            log.warning("Standard input is empty and is no terminal, and there is no question to answer")
     if conversation.images:
         log.error("No question followed the image %s", conversation.images[0])
     return int(bool(conversation.images) and not interactive)
@@ -148,6 +150,8 @@ def _converse(conversation: _Conversation) -> None:
             return
         if command in _HELP:
             print(_COMMANDS, file=sys.stderr)
+        elif command == _IMAGE and not conversation.renderer.takes_images:
+            log.error("This model reads only text, so nothing was attached")
         elif command == _IMAGE:
             conversation.images = [*conversation.images, _typed_path(rest)]
         elif command == _CLEAR and not rest:
@@ -168,7 +172,7 @@ def _converse(conversation: _Conversation) -> None:
 
 def _as_command(line: str) -> tuple[str | None, str]:
     """The command that a line starts with, if any, and the rest. A path or a comment is no command."""
-    if not (match := re.match(r"/([^\W\d][\w-]*|\?)(?=\s|$)", line)):
+    if not (match := re.match(r"/(([^\W\d][\w-]*|\?)(?=\s|$)|$)", line)):
         return None, line
     command = match[0].lower()
     is_path = command not in (_CLEAR, _IMAGE, *_BYE, *_HELP) and os.path.exists(match[0])  # noqa: PTH110

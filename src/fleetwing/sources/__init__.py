@@ -1,5 +1,6 @@
 """Where models come from. Only this package knows how a model is stored; the rest sees a `ModelSource`."""
 
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -66,6 +67,8 @@ def open_source(
             return files.source(hub.find_snapshot(place, revision, files, refresh=refresh))
         except hub.DownloadError as error:
             near = "" if hub.storage_of(place).exists() else local.suggestion(os.fspath(model))
+            if quant and "/" not in place:
+                near += " If that is Ollama's name for a model, get it with `ollama pull` first."
             raise ModelError(f"{str(error).rstrip('.')}.{near}" if near else str(error)) from error.__cause__
     except OSError as error:
         raise ModelError(f"Cannot read the model {model}: {error}") from error
@@ -80,6 +83,7 @@ def local_meaning(name: str) -> local.LocalModel | None:
     return None if local.is_hub_id(name) else local.find_local(name)
 
 
+@functools.cache  # A start opens its model more than once.
 def _report_meaning(name: str, found: local.LocalModel) -> None:
     """A bare word may have been meant as a folder. It gets a warning, which Python shows unasked."""
     logger = logging.getLogger("fleetwing")
