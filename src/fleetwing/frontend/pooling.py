@@ -70,6 +70,9 @@ def as_texts(given: Any, name: str) -> list[str]:
     """The texts as a list. A lone text counts as a list of one."""
     if isinstance(given, str):
         return [given]
+    if getattr(given, "ndim", 1) != 1:  # A data frame would give the names of its columns.
+        shape = getattr(given, "shape", "unknown")
+        raise RequestError(f"{name} must be one column of strings, but its shape is {shape}")
     if not isinstance(given, Iterable) or isinstance(given, bytes | bytearray | Mapping | set | frozenset):
         refuse(name, "a string or a list of strings", given)
     return list(given)
