@@ -93,8 +93,15 @@ def applicable_config(source: ModelSource, config: EngineConfig, *, logs: bool =
         program = trace_model(source, from_config=True).program
     except ModelError:  # The real trace will report it.
         return config
-    lacked: list[Need] = [] if program.head else ["head", "cache"] if program.is_encoder_only else ["head"]
-    if not (names := config.needing(lacked)):
+    if program.head and program.pooling:  # Only its weights, once they are here, show whether it has a head.
+        with suppress(ModelError):
+            program = trace_model(source).program
+    if program.head:
+        return config
+    names = config.needing(["head", "cache"] if program.is_encoder_only else ["head"])
+    if config.chat_template is not None and (files := source.pooling()) and not files.takes_chat_template:
+        names = list(dict.fromkeys(["chat_template", *names]))
+    if not names:
         return config
     why = "generates no text" + " and computes each text whole, with no cache" * program.is_encoder_only
     if not config.is_served:
@@ -116,9 +123,13 @@ def may_drop_tower(model: Model, config: EngineConfig) -> bool:
     return model.is_tower_optional and has_tower(model.program) and not config.max_image_tokens
 
 
-def trace_to_fit(source: ModelSource, config: EngineConfig, *, is_here: bool) -> Model:
+def trace_to_fit(source: ModelSource, config: EngineConfig, *, is_here: bool, logs: bool = False) -> Model:
     """As `trace_for`, and without an optional vision tower that the memory budget cannot afford."""
-    model = _shortened_to_fit(trace_for(source, config), config, is_here)
+    whole = trace_for(source, config)
+    model = _shortened_to_fit(whole, config, is_here)
+    if logs and model is not whole:
+        lengths = whole.trained_context, model.trained_context
+        logger.warning("The memory budget lacks room for texts of %d tokens. Trying %d", *lengths)
     if not may_drop_tower(model, config):
         return model
     text = model.without_tower(
@@ -131,12 +142,13 @@ def trace_to_fit(source: ModelSource, config: EngineConfig, *, is_here: bool) ->
 
 
 def _shortened_to_fit(model: Model, config: EngineConfig, is_here: bool) -> Model:
-    """An encoder-only model's scratch holds a whole text, so its context is halved until that fits."""
-    may_shrink = model.program.is_encoder_only and config.max_model_len is None
-    while (
-        may_shrink and model.trained_context > _LEAST_TEXT and not _context_that_fits(model, config, is_here)
-    ):
-        model = replace(model, trained_context=model.trained_context // 2)
+    """An encoder-only model's scratch holds a whole text, so its context is halved while more then fits."""
+    if not model.program.is_encoder_only or config.max_model_len or model.trained_context <= _LEAST_TEXT:
+        return model
+    length = _context_that_fits(model, config, is_here)
+    while (half := model.trained_context // 2) > length and model.trained_context > _LEAST_TEXT:
+        model = replace(model, trained_context=half)
+        length = _context_that_fits(model, config, is_here)
     return model
 
 
@@ -226,7 +238,8 @@ def _start_engine(
     open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
     looks_up = model.program.head and config.speculation in (None, "auto", "lookup")
     drafters: list[Drafter] = [LookupDrafter()] if looks_up else []
-    pooler = Pooler(model, model.program.pooling) if model.program.pooling else None
+    pooling = None if isinstance(draft, EagleHead) else model.program.pooling
+    pooler = Pooler(model, pooling) if pooling else None
     with ExitStack() as cleanup:
         runner, draft_model = _open_runners(model, draft, sized, open_base, cleanup)
         cloud = cast("SplitRunner", runner).cloud if config.edge_layers else None

@@ -4,21 +4,31 @@ import asyncio
 import json
 import logging
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.random_embedders import save_embedder, write_json
+from support.random_embedders import edit_json, save_embedder, write_json
 
-from fleetwing import LLM, AsyncLLM, ConfigError, EngineError, RequestError
+from fleetwing import LLM, AsyncLLM, ConfigError, EngineError, RequestError, loader
 from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
+from fleetwing.models import load_model
 
 _rng = random.Random(0)
 START = "The same few words start many of these texts, and are cached. "
 TEXTS = [START * (n % 2) + " ".join(_rng.choices("abcdefg", k=_rng.randint(1, 90))) for n in range(24)]
+
+
+class DataFrame:
+    ndim, shape = 2, (5, 1)
+
+    def __iter__(self):
+        return iter(["the column's name"])
 
 
 def run(llm, texts, **options):
@@ -72,6 +82,8 @@ def test_dimensions_only_cuts_a_vector_that_is_not_normalized(tmp_path):
         ([[1, 2]], {}, r"texts\[0\] must be a string"),
         (None, {}, "texts must be a string or a list of strings"),
         ({"a", "b"}, {}, "texts must be a string or a list of strings"),
+        (DataFrame(), {}, r"texts must be one column of strings, but its shape is \(5, 1\)"),
+        (np.array("a"), {}, "texts must be one column of strings"),
         (["a", "é\ud800"], {}, r"texts\[1\] is not valid Unicode"),
         ("a", {"dimensions": 65}, "dimensions must be an integer from 1 to this model's 64"),
         ("a", {"dimensions": 0}, "dimensions must be an integer of at least 1"),
@@ -143,6 +155,22 @@ FOR_A_CACHE = {"chat_template": "{{ 1 }}", "kv_host_memory": "1MB", "attention_w
 def test_an_option_that_would_change_nothing_is_refused(folders, name):
     with pytest.raises(ConfigError, match=f"{name} would change nothing, as this model generates no text"):
         LLM(folders["embedder"], **{name: (FOR_GENERATION | FOR_A_CACHE)[name]})
+
+
+def test_only_the_weights_show_that_an_embedder_with_a_chat_models_config_has_no_head(folders, tmp_path):
+    folder = shutil.copytree(folders["causal embedder"], tmp_path / "model")
+    edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"], tie_word_embeddings=True)
+    with pytest.raises(ConfigError, match="chat_template, thinking_tags would change nothing"):
+        LLM(folder, chat_template="{{ messages[0].content }}", thinking_tags="<a>,<b>")
+
+
+def test_a_larger_budget_never_allows_shorter_texts(monkeypatch, folders):
+    model, config = load_model(folders["embedder"]), EngineConfig()
+    fitting = {8192: 0, 4096: 1120, 2048: 2048}  # what fits beside the scratch for each length
+    monkeypatch.setattr(loader, "_context_that_fits", lambda model, *_: fitting[model.trained_context])
+    assert (
+        loader._shortened_to_fit(replace(model, trained_context=8192), config, True).trained_context == 2048
+    )
 
 
 def test_a_server_drops_those_options_and_a_causal_model_keeps_its_cache(folders, caplog):

@@ -12,7 +12,6 @@ from support.random_embedders import (
     dense,
     edit_json,
     pooling,
-    save_causal_reranker,
     save_model,
     save_modules,
     write_json,
@@ -21,7 +20,6 @@ from support.random_models import save_random_llama
 
 from fleetwing import ModelError
 from fleetwing.models import load_model
-from fleetwing.models.eagle import with_taps
 from fleetwing.sources import open_source
 from fleetwing.sources.digest import model_digest
 
@@ -127,9 +125,13 @@ def test_a_model_with_a_head_generates_though_it_cannot_pool(tmp_path, caplog, m
     assert "cannot embed or rerank" in caplog.text and named in caplog.text
 
 
-def test_a_reranker_takes_no_eagle_head(tmp_path):
-    with pytest.raises(ModelError, match="takes no EAGLE head"):
-        with_taps(load_model(save_causal_reranker(tmp_path)), [0, 1])
+def test_a_module_with_broken_weights_stops_only_the_pooling(folder, tmp_path, caplog):
+    both = save_modules(save_random_llama(tmp_path / "both"), pooling(), dense(WIDTH, 8))
+    for each in (folder, both):
+        (each / "2_Dense/model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    assert load_model(both).program.head and "Git LFS pointer" in caplog.text
+    with pytest.raises(ModelError, match="Git LFS pointer"):
+        load_model(folder)
 
 
 def test_each_file_counts_in_the_digests_and_only_with_a_list_of_modules(folder):

@@ -7,6 +7,7 @@ import shutil
 import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from speculation.drafts import save_random_head
 from support.random_embedders import (
     NORMALIZE,
     SPECIALS,
@@ -22,7 +23,7 @@ from support.random_embedders import (
 )
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
-from fleetwing import LLM, ConfigError, RequestError
+from fleetwing import LLM, ConfigError, RequestError, SamplingParams
 from fleetwing.frontend.pooling import PoolingRequest
 
 TEXTS = [
@@ -154,6 +155,35 @@ def test_a_causal_reranker_renders_its_template_and_keeps_the_tail(judge):
 def test_a_template_that_drops_the_pair_is_refused(folders):
     with pytest.raises(ConfigError, match="must print the messages with the role 'query' and 'document'"):
         LLM(folders["causal reranker"], chat_template="{{ messages[-1].content }}")
+
+
+def test_a_template_for_chats_changes_no_score_and_no_vector(judge, tmp_path):
+    folder, llm = judge
+    chat, params = [{"role": "user", "content": "a"}], SamplingParams(max_tokens=1)
+    template = "Hi {% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}"
+    with LLM(folder, threads=1, chat_template=template) as other:
+        assert other.rerank("q", "a") == llm.rerank("q", "a")
+        assert len(other.chat([chat], params)[0].prompt_token_ids) == 2
+    embedder = save_modules(shutil.copytree(folder, tmp_path / "embedder"), pooling())
+    with LLM(embedder, threads=1, chat_template=template) as other:
+        assert other._runtime.tasks == {"generate", "embed"} and len(ids(other, ["a"])[0]) == 1
+
+
+def test_a_model_generates_though_its_texts_cannot_be_rendered(judge, tmp_path, caplog):
+    folder = shutil.copytree(judge[0], tmp_path / "model")
+    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    with LLM(folder, threads=1) as llm:
+        assert llm._runtime.tasks == {"generate"} and "must print the messages" in caplog.text
+
+
+def test_a_reranker_with_an_eagle_head_only_generates(judge, tmp_path, caplog):
+    folder, plain = judge
+    head, params = save_random_head(tmp_path, folder, range(64)), SamplingParams(max_tokens=6, temperature=0)
+    with LLM(folder, threads=1, draft_model=head, draft_steps=2) as llm:
+        assert llm.generate(["a"], params)[0].outputs == plain.generate(["a"], params)[0].outputs
+        with pytest.raises(RequestError, match="cannot rerank"):
+            llm.rerank("q", "a")
+    assert "An EAGLE head takes" in caplog.text
 
 
 def test_no_text_spells_a_control_token(llms, judge, tmp_path):

@@ -29,7 +29,7 @@ from fleetwing.engine.fairness import FairShares
 from fleetwing.engine.memory import MemoryPlan
 from fleetwing.engine.pins import Pin, PinListener
 from fleetwing.engine.policy import OverlapPolicy, PipelinePolicy, choose_policy
-from fleetwing.engine.pooling import Pooler, PoolingStrategy
+from fleetwing.engine.pooling import NO_POOLING_BESIDE_EAGLE, Pooler, PoolingStrategy
 from fleetwing.engine.queues import RequestQueues
 from fleetwing.engine.request import AdapterHandle, EngineRequest, EngineStatus, Listener
 from fleetwing.engine.scheduler import Scheduler
@@ -38,7 +38,7 @@ from fleetwing.engine.stats import Profile, StepRecorder
 from fleetwing.engine.strategies import choose_strategy
 from fleetwing.engine.strategies.guides import GuideScheduler
 from fleetwing.engine.verifier import Verifier
-from fleetwing.errors import EngineError
+from fleetwing.errors import EngineError, RequestError
 from fleetwing.ir.program import Graph
 from fleetwing.models.media import MediaSpan
 from fleetwing.sources.adapters import Adapter
@@ -83,7 +83,7 @@ class Engine:
         self.prompt_chars = plan.prompt_chars
         self.runner = runner  # for measuring: step it only while the engine is idle, or from a stand-in
         self._cache = cache = _open_cache(plan, runner.store, config)
-        self._clock, self._pooler = clock, pooler
+        self._clock, self.pooler = clock, pooler
         self._ids, self._calls = itertools.count(), itertools.count()
         self._adapters = AdapterSlots(runner, plan.spare_bytes)
         reserves = config.admission == "reserve"
@@ -241,8 +241,10 @@ class Engine:
         hashes = request.hashes(group.layout.extra_ids if group.layout else ())
         if request.kv_transfer:
             request.kv_transfer.check(self.runner.store, hashes)
-        if request.pool_from is not None and self._pooler:
-            return Sequence(id, group, hashes, PoolingStrategy(self._pooler, request.pool_from))
+        if request.pool_from is not None:
+            if not self.pooler:
+                raise RequestError(NO_POOLING_BESIDE_EAGLE)
+            return Sequence(id, group, hashes, PoolingStrategy(self.pooler, request.pool_from))
         sequence = Sequence(id, group, hashes, choose_strategy(request, self._clock))
         if request.prompt_logprobs is not None:
             sequence.unscored = len(request.prompt) - request.prompt_logprobs_from

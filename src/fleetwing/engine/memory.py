@@ -380,9 +380,10 @@ def wanted_length(specs: Sequence[CacheSpec], config: EngineConfig, trained_cont
     if asked is None:
         return ENDLESS_CONTEXT if unbounded and has_sinks and _windows_bound(specs) else trained_context
     if asked > trained_context and not unbounded:
+        takes_window = MANAGERS[type(specs[0])].keeps_prefixes
         raise ConfigError(
-            f"max_model_len={asked} exceeds the model's trained context of {trained_context} tokens. "
-            "Going further needs an attention_window within it."
+            f"max_model_len={asked} exceeds the model's trained context of {trained_context} tokens."
+            + " Going further needs an attention_window within it." * takes_window
         )
     if asked > ENDLESS_CONTEXT:
         raise ConfigError(f"max_model_len={asked} exceeds the limit of {ENDLESS_CONTEXT}")

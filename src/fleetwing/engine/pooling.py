@@ -15,6 +15,7 @@ from fleetwing.ir.pooling import Dense, LayerNorm, Normalize, Pooling, PoolingLa
 from fleetwing.models import Model
 from fleetwing.sources.pooling import PoolingMode
 
+NO_POOLING_BESIDE_EAGLE = "An EAGLE head takes the hidden states that embedding or reranking would need"
 _ACTIVATIONS = ACTIVATIONS | {"tanh": np.tanh}
 
 

@@ -5,12 +5,13 @@ pair that is too long loses tokens from the longer text first. A model with a te
 instead. Unlike there, no text can spell a control token, and none is cut unless that was asked for.
 """
 
+import logging
 import reprlib
 import sys
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ from fleetwing.frontend.text.plain_tokenizer import CONTROL_TAGS, PlainTokenizer
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.models import Model
 from fleetwing.sources.pooling import PoolingConfig
+
+logger = logging.getLogger("fleetwing")
 
 # A longer text is tokenized only as far as is needed. Tokenizing a megabyte takes a second and 140 MB.
 WHOLE_CHARS = 32_768
@@ -293,9 +296,20 @@ class TemplatedRenderer(PoolingRenderer):
 
 
 def open_pooling_renderer(model: Model, config: EngineConfig, chats: Renderer | None) -> PoolingRenderer:
-    """`chats` is the renderer of a model that also generates."""
+    """`chats` is the renderer of a model that also generates.
+
+    A `chat_template` that does not suit the texts is taken to be for its chats, or a server's other models.
+    """
     files = model.source.pooling()
     assert files
-    if files.uses_chat_template or config.chat_template is not None:
+    if config.chat_template is not None and files.takes_chat_template:
+        try:
+            return TemplatedRenderer(model, files, config, chats)
+        except ConfigError:
+            if not (chats or config.is_served):
+                raise
+        logger.info("chat_template does not print the texts to %s, so they go without it", files.task)
+        config, chats = replace(config, chat_template=None), None
+    if files.uses_chat_template:
         return TemplatedRenderer(model, files, config, chats)
     return FramedRenderer(model, files)

@@ -19,6 +19,7 @@ from fleetwing.checks import check_name
 from fleetwing.config import EngineConfig
 from fleetwing.engine.engine import Engine
 from fleetwing.engine.pins import Pin
+from fleetwing.engine.pooling import NO_POOLING_BESIDE_EAGLE
 from fleetwing.engine.request import EngineClient
 from fleetwing.errors import ConfigError, EngineError, ModelError
 from fleetwing.frontend.adapters import AdapterRegistry
@@ -57,7 +58,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self._process = os.getpid()
         self.source = source = fetch_if_usable(model, config, is_here=self._has_engine_here)
         self.config = config = applicable_config(source, config, logs=True)
-        loaded = trace_to_fit(source, config, is_here=self._has_engine_here)
+        loaded = trace_to_fit(source, config, is_here=self._has_engine_here, logs=True)
         self.vocab_size = loaded.vocab_size
         self.tasks = tasks_of(loaded)
         self._renderer: Renderer | None = None
@@ -201,8 +202,18 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             vocab_map = find_vocab_map(self.source, self.config.vocab_map, self.vocab_size)
             model = dataclasses.replace(model, vocab_map=vocab_map)
         if self._pooling:
-            self.pooling_renderer = open_pooling_renderer(model, self.config, self._renderer)
+            try:
+                self.pooling_renderer = open_pooling_renderer(model, self.config, self._renderer)
+            except ModelError as error:
+                if "generate" not in self.tasks:
+                    raise
+                self._only_generate(str(error))
         self.engine = self._open_engine(name, model)
+
+    def _only_generate(self, why: str) -> None:
+        logger.warning("The model generates, but cannot embed or rerank. %s", why)
+        self.tasks &= {"generate"}
+        self._pooling = self.pooling_renderer = None
 
     def _start_generation(self, model: Model) -> None:
         """A model that also pools does that alone if its files or its tokenizer are of no use for writing."""
@@ -245,6 +256,8 @@ class Runtime(BaseRuntime[Engine]):
     def _open_engine(self, name: str, model: Model) -> Engine:
         renderer = self._renderer
         engine, self._split = open_engine(name, model, self.config, renderer.largest_span if renderer else 0)
+        if self._pooling and not engine.pooler:
+            self._only_generate(NO_POOLING_BESIDE_EAGLE)
         for each in (renderer, self.pooling_renderer):
             if each:
                 each.affordable_chars = engine.prompt_chars

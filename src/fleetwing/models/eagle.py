@@ -50,11 +50,9 @@ def default_layers(count: int) -> list[int]:
 
 
 def with_taps(base: Model, layers: list[int]) -> Model:
-    """The same model, with the inputs of these layers as its taps."""
-    if base.program.pooling:
-        raise ModelError("A model that embeds or reranks takes no EAGLE head, as both need its hidden states")
+    """The same model, with the inputs of these layers as its taps. Those replace any pooling's."""
     taps = tuple(base.program.layers[index].input for index in layers)
-    return replace(base, program=replace(base.program, taps=taps))
+    return replace(base, program=replace(base.program, taps=taps, pooling=None))
 
 
 def layer_settings(layers: list[int]) -> dict[str, Any]:

@@ -60,5 +60,10 @@ class PoolingConfig:
     template_options: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def takes_chat_template(self) -> bool:
+        """Whether a user's template may render its texts. Many rerankers are published without theirs."""
+        return self.uses_chat_template or self.task == "rerank"
+
+    @property
     def has_classifier(self) -> bool:
         return self.task == "rerank" and not (self.score_tokens or self.modules)

@@ -110,8 +110,9 @@ def module_tensors(folder: Path) -> Iterator[StoredTensor]:
     """The weights of the modules that follow the model."""
     for name in file_names(folder):
         if name.endswith(f"/{_WEIGHTS}") and (folder / name).exists():
-            for tensor in read_safetensors(folder / name).tensors.values():
-                yield tensor._replace(name=f"{MODULE_TENSORS}{name.rpartition('/')[0]}.{tensor.name}")
+            with suppress(ModelError):  # `read_pooling` reports it, and a model with a head still generates.
+                for tensor in read_safetensors(folder / name).tensors.values():
+                    yield tensor._replace(name=f"{MODULE_TENSORS}{name.rpartition('/')[0]}.{tensor.name}")
 
 
 def only_pools(config: ModelConfig) -> bool:
@@ -263,6 +264,7 @@ def _step(folder: Path, module: _Module, gives_score: bool) -> PoolingModule:
             f"{folder} has no {module.file(_WEIGHTS)}, and pickled weights are not safe to load. "
             "Load the model in sentence-transformers and call save_pretrained."
         )
+    read_safetensors(folder / module.file(_WEIGHTS))  # for its faults
     if module.kind == "LayerNorm":
         return LayerNormModule(module.layer)
     if settings.flag("use_residual", False):
