@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from support.hub import REPO, mock_hub
 from support.quantized_models import fp8_channels, gptq, packed, save_quantized
-from support.random_embedders import save_embedder
+from support.random_embedders import WIDTH, dense, pooling, save_embedder, save_model, save_modules
 from support.random_models import MIXTRAL, save_random_llama
 from support.random_vision_models import VOCAB_SIZE, save_random_smolvlm, save_tokenizer
 
@@ -43,7 +43,8 @@ def on_hub(tmp_path, monkeypatch):
     with mock_hub({}, tmp_path / "hub", monkeypatch) as server:
 
         def on_hub(folder):
-            server.files.update({file.name: file.read_bytes() for file in folder.iterdir()})
+            files = (file for file in folder.rglob("*") if file.is_file())
+            server.files.update({file.relative_to(folder).as_posix(): file.read_bytes() for file in files})
             return server
 
         yield on_hub
@@ -152,3 +153,9 @@ def test_a_gpu_gets_only_the_figures_that_need_no_weights_on_it(fit, folder, mon
     }
     assert "not in its default format" in " ".join(report.out.split()) and "runs here" not in report.out
     assert not any(each.decode_tokens_per_second or each.memory_bytes for each in report.formats.values())
+
+
+def test_an_embedder_on_the_hub_has_its_dense_layers(fit, on_hub, tmp_path):
+    on_hub(save_modules(save_model(tmp_path / "own"), pooling(), dense(WIDTH, 8)))
+    report = fit(REPO, "--quantization", "none")
+    assert (report.code, report.runs) == (0, True), report.out

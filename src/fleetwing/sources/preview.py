@@ -36,6 +36,7 @@ from fleetwing.sources.gguf.header import Header, parse_header, read_header
 from fleetwing.sources.gguf.repos import QuantFiles
 from fleetwing.sources.gguf.source import GGUFSource, files_in, open_in
 from fleetwing.sources.quantized.layers import merge_quantized_layers
+from fleetwing.sources.sentence_transformers import module_tensors
 from fleetwing.system import expand_home
 
 _READERS = 8
@@ -221,7 +222,7 @@ class _RemoteFolder(huggingface.HuggingFaceSource):
         self._tensors = [each for each in tensors if not each.name.endswith(_OPTIONAL_PARTS)]
 
     def checkpoint(self) -> Checkpoint:
-        checkpoint = _UnreadCheckpoint(self, (), self._tensors)
+        checkpoint = _UnreadCheckpoint(self, (), [*self._tensors, *module_tensors(self.path)])
         merge_quantized_layers(checkpoint)
         return checkpoint
 
