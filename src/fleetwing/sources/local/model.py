@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from fleetwing.unicode import EncodingError, decode_text
+
 Origin = Literal["huggingface", "ollama", "lmstudio", "llamacpp"]
 OWNERS: dict[Origin, str] = {
     "huggingface": "Hugging Face",
@@ -83,9 +85,9 @@ def is_file(path: Path) -> bool:
 
 
 def small_text(path: Path) -> str | None:
-    with suppress(OSError):
+    with suppress(OSError, EncodingError):
         if is_file(path) and path.stat().st_size <= _MOST_TEXT_BYTES:
-            return path.read_text(encoding="utf-8-sig", errors="replace")
+            return decode_text(path.read_bytes())
     return None
 
 
