@@ -12,13 +12,14 @@ from backends.gguf_types import (
     dequantized,
     random_rows,
 )
-from backends.layouts import GROUP, LEVELS, PANEL
+from backends.layouts import GROUP, LEVELS, PANEL, padded
 from backends.probe import STORED, long_rows_model, probe_ids, probe_model
 from backends.running import EVERY_HEIGHT, assert_same_bits, chunks
 from native.builds import run as run_program
 from native.script import Script
 from scipy.special import softmax
 
+from fleetwing.backends.cpu._native import KVType
 from fleetwing.backends.reference.recurrent import ONE_TOKEN
 from fleetwing.ir.ops import Value
 from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, ShortConv, StateHeads
@@ -182,3 +183,36 @@ def check_recurrent(folder, driver, instruction_set):
     gated = (got["mamba"] * got["delta"] / (1 + np.exp(-got["delta"]))).reshape(-1, 48)
     normed = gated / np.sqrt(np.mean(gated**2, axis=1, keepdims=True) + 1e-5)
     np.testing.assert_allclose(got["normed"], normed.reshape(-1, 192) * vectors["gain"], rtol=1e-4, atol=1e-6)
+
+
+def check_encoder(folder, driver, instruction_set):
+    """Position and type embeddings are added, and a token attends to those within a radius on both sides."""
+    rng, size, lengths, radii = np.random.default_rng(0), 24, (32, 1, 7), (0, 3, 2**31 - 1)
+    table, places, kinds = (
+        rng.normal(0, 0.3, (rows, 3 * size)).astype(np.float32) for rows in (PANEL, 32, 2)
+    )
+    padded(table, GROUP)[::-1].tofile(folder / "table")
+    places.tofile(folder / "places")
+    kinds.tofile(folder / "kinds")
+    lines = [f"pool {KVType.int16.value} 0 0", "matrix table f32 1 2 - -"]
+    lines += [f"buffer {name} 128 0" for name in ("row", "placed", "x")]
+    lines += ["embed row table 72 1", "add_embedding placed row places 32 72 1"]
+    lines += ["add_embedding x placed kinds 2 72 0"]
+    for radius in radii:
+        lines += [f"buffer y{radius} 64 0", f"encoder_attention y{radius} x 1 1 {size} {radius}"]
+    texts = [(rng.integers(0, PANEL, length), rng.integers(0, 2, length)) for length in lengths]
+    lines += ["allocate 1 0"]
+    lines += [" ".join(map(str, ["text", len(ids), *ids, len(types), *types])) for ids, types in texts]
+    (folder / "script").write_text("\n".join(lines))
+    run_program(*driver, folder, instruction_set, "3")
+
+    inputs = [table[ids] + places[: len(ids)] + kinds[types] for ids, types in texts]
+    got = np.fromfile(folder / "out/x", np.float32).reshape(sum(lengths), -1)
+    assert_same_bits(got[:, : 3 * size], np.concatenate(inputs))
+    for radius in radii:
+        expected = []
+        for query, key, value in (np.split(rows, 3, axis=1) for rows in inputs):
+            distance = np.abs(np.subtract.outer(range(len(key)), range(len(key))))
+            expected.append(softmax(np.where(distance <= radius, query @ key.T, -np.inf), axis=1) @ value)
+        got = np.fromfile(folder / f"out/y{radius}", np.float32).reshape(sum(lengths), -1)
+        np.testing.assert_allclose(got[:, :size], np.concatenate(expected), atol=5e-3)

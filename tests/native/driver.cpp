@@ -58,6 +58,9 @@ class Interpreter {
         {"states", &Interpreter::allocate_states},
         {"tree", &Interpreter::set_tree},
         {"replay", &Interpreter::replay},
+        {"add_embedding", &Interpreter::add_add_embedding},
+        {"encoder_attention", &Interpreter::add_encoder_attention},
+        {"text", &Interpreter::encode_text},
     };
     for (std::string command; script_ >> command;) (this->*commands.at(command))();
     for (size_t pool = 0; pool < pools_.size(); ++pool) {
@@ -139,6 +142,13 @@ class Interpreter {
     const Matrix table = next_matrix();
     const int width = next();
     plan_.add<Embed>(output, table, width, next<float>());
+  }
+
+  void add_add_embedding() {
+    const Buffer output = next_buffer(), input = next_buffer();
+    const auto table = next_vector();
+    const int rows = next(), width = next();
+    plan_.add<AddEmbedding>(output, input, table, rows, width, bool(next()));
   }
 
   void add_norm() {
@@ -228,6 +238,15 @@ class Interpreter {
     plan_.add<Attention>(output, input, heads, plan_.pool(pool), options);
   }
 
+  void add_encoder_attention() {
+    const Buffer output = next_buffer(), input = next_buffer();
+    const Heads heads{next(), next(), next()};
+    AttentionOptions options;
+    options.mask = MaskKind::all;
+    options.radius = next();
+    plan_.add<Attention>(output, input, heads, plan_.pool(0), options);
+  }
+
   void set_head() {
     const Buffer logits = next_buffer(), input = next_buffer();
     const Matrix matrix = next_matrix();
@@ -242,12 +261,24 @@ class Interpreter {
     }
   }
 
-  void step() {
+  Step next_step() {
     Step step;
     step.token_ids = next_list<int32_t>();
     step.query_offsets = {0, step.tokens()};
     step.context_lengths = {context_ += step.tokens()};
     step.block_tables.assign(pools_.size(), {table_});
+    return step;
+  }
+
+  void encode_text() {
+    context_ = 0;
+    Step step = next_step();
+    step.token_types = next_list<int32_t>();
+    run_step(step);
+  }
+
+  void step() {
+    Step step = next_step();
     if (!states_.empty()) {
       step.block_tables.push_back({{1}});
       step.trees = {tree_};
@@ -262,6 +293,10 @@ class Interpreter {
                               .uniform = 0.6,
                               .logprobs = 1});
     }
+    run_step(step);
+  }
+
+  void run_step(const Step& step) {
     for (const SampleResult& result : plan_.run(step)) append("out/best_logprobs", &result.top.at(0).second, 1);
     for (const auto& [name, buffer] : buffers_) append("out/" + name, buffer.data, step.tokens() * buffer.stride);
   }

@@ -2,7 +2,14 @@
 
 import pytest
 from native.builds import BEST, run
-from native.checks import FORMAT_PAIRS, check_experts, check_gguf_types, check_kernels, check_recurrent
+from native.checks import (
+    FORMAT_PAIRS,
+    check_encoder,
+    check_experts,
+    check_gguf_types,
+    check_kernels,
+    check_recurrent,
+)
 
 pytestmark = pytest.mark.emulated
 
@@ -26,6 +33,11 @@ def test_experts(built, tmp_path, format):
 @pytest.mark.parametrize("sanitizer", ["address", "thread"])
 def test_recurrent_ops(built, tmp_path, sanitizer):
     check_recurrent(tmp_path, [built(sanitizer) / "driver"], BEST)
+
+
+@pytest.mark.parametrize("sanitizer", ["address", "thread"])
+def test_an_encoders_ops(built, tmp_path, sanitizer):
+    check_encoder(tmp_path, [built(sanitizer) / "driver"], BEST)
 
 
 def test_the_tasks_of_experts_do_not_race(built, tmp_path):
