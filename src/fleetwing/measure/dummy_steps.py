@@ -8,9 +8,10 @@ up to the whole model, so the cost is the same for any size of model.
 import copy
 import math
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from functools import cache, partial
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -36,8 +37,9 @@ _PROMPT_CONTEXT = (PROMPT_TOKENS + _ROWS) // 2
 _MOST_BYTES = 384 << 20
 _MOST_SHARE_OF_ONE = 1 / 8  # of those bytes, for one op
 _FILLER = 0x3C  # In every type of float, this makes a number that is neither large nor denormal.
-_ENGINE_SECONDS = 0.0002  # a step's sampling, scheduling and detokenizing
-_TRIES = 3
+_ENGINE_SECONDS = 0.0004  # a step's sampling, scheduling and detokenizing
+_TRIES = 3  # of each read pattern
+_SUSTAINED_SECONDS, _MOST_STEPS = 0.7, 128
 
 
 class Speeds(NamedTuple):
@@ -77,16 +79,24 @@ def predict_speeds(runner: CPURunner) -> Speeds:
             in_prompt.append(scale * prompts[kind])
     lowered = dummy.lower(runner)
 
-    # Each op's own median or least counts, so that a pause in one spoils no whole step.
     decode = None
     if any(in_reply):
-        seconds = partial(_seconds, lowered, in_reply, 1, STREAM_CONTEXT)
-        rounds = [[seconds(pattern) for pattern in READ_PATTERNS] for _ in range(_TRIES)]
-        decode = 1 / (float(np.median(rounds, axis=0).sum(axis=1).min()) + _ENGINE_SECONDS)
-    prompts_seconds = [
-        _seconds(lowered, in_prompt, _ROWS, _PROMPT_CONTEXT, READ_PATTERNS[0]) for _ in range(2)
-    ]
-    return Speeds(decode, _ROWS / float(np.min(prompts_seconds, axis=0).sum()))
+        step = partial(_seconds, lowered, in_reply, 1, STREAM_CONTEXT)
+        rounds = [[step(pattern) for pattern in READ_PATTERNS] for _ in range(_TRIES)]
+        # Each op's own median counts here, so that a pause in one condemns no pattern.
+        best = READ_PATTERNS[np.median(rounds, axis=0).sum(axis=1).argmin()]
+        decode = 1 / (_sustained(partial(step, best)) + _ENGINE_SECONDS)
+    prompt = partial(_seconds, lowered, in_prompt, _ROWS, _PROMPT_CONTEXT, READ_PATTERNS[0])
+    prompt()  # The first step pays for touching the scratch.
+    return Speeds(decode, _ROWS / _sustained(prompt))
+
+
+def _sustained(step: Callable[[], NDArray[np.float64]]) -> float:
+    """A step's mean seconds over a while. Memory is faster for moments, and a real run pays for pauses."""
+    deadline, seconds = perf_counter() + _SUSTAINED_SECONDS, [step().sum()]
+    while len(seconds) < _MOST_STEPS and perf_counter() < deadline:
+        seconds.append(step().sum())
+    return float(np.mean(seconds))
 
 
 def _uses(program: Program) -> list[_Use]:
