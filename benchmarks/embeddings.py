@@ -5,8 +5,8 @@
     python benchmarks/embeddings.py wikitext.txt
 
 The passages are runs of 8 to 170 words from the text. Each engine gets them all in one call, in a process of
-its own, and its time includes tokenizing. The peers run in each of their usual formats, with the batch size
-that suited them best on our machines. Cosines are to sentence-transformers in fp32.
+its own, and its time includes tokenizing. The peers run in each of their usual formats, with batch sizes
+that no others clearly beat on a Zen 5. Cosines are to sentence-transformers in fp32.
 """
 
 import argparse

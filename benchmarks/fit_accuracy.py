@@ -106,7 +106,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("models", nargs="+")
     parser.add_argument("--formats", default="auto", help="values of --quantization, with commas between")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
     args = parser.parse_args()
     print("| Model | Format | Figure | Predicted | Measured | Error |\n|---|---|---|---|---|---|")
