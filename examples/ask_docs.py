@@ -1,6 +1,6 @@
 """Answers a question about a folder of Markdown files with LangChain, from one Fleetwing server.
 
-    pip install langchain-openai langchain-cohere langchain-text-splitters
+    pip install langchain-openai langchain-cohere langchain-text-splitters numpy
     fleetwing serve HuggingFaceTB/SmolLM2-1.7B-Instruct sentence-transformers/all-MiniLM-L6-v2 \\
         cross-encoder/ms-marco-MiniLM-L6-v2
     python examples/ask_docs.py docs "Which port does the server listen on by default?"
