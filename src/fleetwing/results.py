@@ -24,6 +24,7 @@ class Output:
     reasoning: str | None = None  # what came between the thinking tags, if anything did
     tool_calls: list[ToolCall] = field(default_factory=list)
     token_ids: list[int]  # all that were generated, a final EOS included
+    num_reasoning_tokens: int = 0  # how many of them it took to write `reasoning`
     finish_reason: FinishReason
     stop_reason: str | int | None = None  # the string or id of `stop` or `stop_token_ids` that ended it
     logprobs: list[float] | None = None

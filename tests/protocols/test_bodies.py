@@ -4,8 +4,8 @@ import pytest
 
 from fleetwing import SamplingParams
 from fleetwing.errors import RequestError
+from fleetwing.protocols.common.dialects import UNSUPPORTED_KEYS
 from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
-from fleetwing.protocols.openai.dialects import UNSUPPORTED_KEYS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}

@@ -37,6 +37,9 @@ class LinesProtocol(ApiProtocol):
     def stream_update(self, index, events):
         yield json.dumps(self._fields(events)) + "\n"
 
+    def stream_heartbeat(self):
+        return "\n"
+
     def stream_end(self, choices, usage):
         yield json.dumps(self.whole_reply(choices, usage)) + "\n"
 

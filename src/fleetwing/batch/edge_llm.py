@@ -23,9 +23,9 @@ from fleetwing.batch.items import (
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import ChatOptions, resolve_effort
 from fleetwing.frontend.text.tags import THINKING_TAGS
+from fleetwing.protocols.common.chat_builder import content_parts
 from fleetwing.protocols.common.protocol import spell
 from fleetwing.protocols.common.validation import Validator
-from fleetwing.protocols.openai.messages import content_parts
 from fleetwing.results import Output
 
 log = logging.getLogger("fleetwing")

@@ -13,6 +13,8 @@ from pydantic import Field, ValidationInfo, model_validator
 
 from fleetwing.frontend.inputs import Effort
 from fleetwing.params import SamplingParams
+from fleetwing.protocols.common import dialects
+from fleetwing.protocols.common.chat_builder import MAX_MESSAGES
 from fleetwing.protocols.common.validation import (
     Biases,
     Count,
@@ -30,8 +32,7 @@ from fleetwing.protocols.common.validation import (
     Validator,
     by_token_id,
 )
-from fleetwing.protocols.openai import dialects
-from fleetwing.protocols.openai.messages import MAX_MESSAGES, BaseMessage, Part
+from fleetwing.protocols.openai.messages import BaseMessage, Part
 
 _MEDIA_KEYS = "image images image_url image_urls image_path image_paths video videos audio audios"
 # A data set's columns may have these names, and `lora` is a slip for `lora_name`.

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.pooling import PoolingCall, PoolingRequest
 from fleetwing.frontend.tasks import Task
+from fleetwing.frontend.text.infill import Infill
 from fleetwing.frontend.text.messages import url_scheme
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
@@ -99,7 +100,7 @@ class ChatPrompt:
 class BatchItem:
     """One request of a file, which has passed its format's checks."""
 
-    prompt: ChatPrompt | PoolingRequest | str | list[int]
+    prompt: ChatPrompt | PoolingRequest | Infill | str | list[int]
     params: SamplingParams  # of a `PoolingRequest`, only its adapter and priority
     pin_system_prompt: bool = False
     bypass_cache: bool = False

@@ -184,8 +184,9 @@ class BatchRunner(ABC):
                 pinned = self._pinned_length(system_text, prompt, processor.request, params, _pins(item))
             text, system_text = map(self._renderer.controls.unescape, (text, system_text))
         else:
-            processor, system_text = runtime.prepare(prompt, params), ""
-            text = prompt if isinstance(prompt, str) else "".join(map(runtime.tokenizer.token_text, prompt))
+            processor, system_text = runtime.prepare_raw(prompt, params), ""
+            ids = prompt if isinstance(prompt, list) else processor.request.prompt
+            text = prompt if isinstance(prompt, str) else "".join(map(runtime.tokenizer.token_text, ids))
         processor.request = self._engine_request(item, replace(processor.request, call=BATCH_FILE), pinned)
         return PreparedItem(processor, params, text, system_text)
 

@@ -32,6 +32,7 @@ from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import TokenPrompt
 from fleetwing.frontend.runtime import BaseRuntime
+from fleetwing.frontend.text.infill import LineLimits
 from fleetwing.frontend.text.messages import with_images
 from fleetwing.loader import may_drop_tower
 from fleetwing.models import Model
@@ -63,10 +64,15 @@ class FleetRuntime(BaseRuntime[Fleet]):
         super().__init__(model, config)
 
     def prepare(
-        self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False
+        self,
+        prompt: object,
+        params: SamplingParams,
+        *,
+        splits_reasoning: bool = False,
+        line_limits: LineLimits | None = None,
     ) -> OutputProcessor:
-        processor = super().prepare(prompt, params, splits_reasoning=splits_reasoning)
-        return _made_portable(processor, "prompt", prompt, params, {"splits_reasoning": splits_reasoning})
+        options: dict[str, Any] = {"splits_reasoning": splits_reasoning, "line_limits": line_limits}
+        return _made_portable(super().prepare(prompt, params, **options), "prompt", prompt, params, options)
 
     def prepare_chat(
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]

@@ -109,6 +109,7 @@ class OutputCollector:
         self._changed = asyncio.Event()
         self._backlog = _Backlog()
         self._observe_gap = observe_gap
+        self._is_woken = False
         self._last_token_at: dict[tuple[int, int], float] = {}
         for number, processor in enumerate(processors):
             processor.on_delta = partial(self._add, number)
@@ -127,7 +128,8 @@ class OutputCollector:
             if pacer:
                 flush = not unfinished or all(future.done() for future in self._futures)
                 deltas = pacer.release(deltas, time.monotonic(), flush=flush)
-            if deltas:
+            if deltas or self._is_woken:
+                self._is_woken = False
                 yield deltas
             if self._backlog:
                 await asyncio.sleep(0)  # Sending waits only for a slow reader, and others need the loop too.
@@ -136,6 +138,11 @@ class OutputCollector:
                     await asyncio.wait_for(self._next_change(), pacer.next_release - time.monotonic())
             elif unfinished:
                 await self._next_change()
+
+    def wake(self) -> None:
+        """Makes `deltas` yield soon, even if nothing has come. Call it on the loop."""
+        self._is_woken = True
+        self._changed.set()
 
     async def _next_change(self) -> None:
         await self._changed.wait()

@@ -22,6 +22,7 @@ from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.text.detokenizer import Detokenizer, ReplyParser, StopChecker, StopStrings
 from fleetwing.frontend.text.generation_config import GenerationConfig, StopResolver
+from fleetwing.frontend.text.infill import LineLimits, LineStopChecker
 from fleetwing.frontend.text.tags import HARMONY_REASONING, ReasoningFormat, Tags
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams, has_constraint
@@ -44,6 +45,7 @@ class ReplyOptions:
     enable_thinking: bool | None = None
     toolset: "Toolset | None" = None
     after_space: bool = False  # its grammar starts with a space that is no part of the text
+    line_limits: LineLimits | None = None
 
 
 class InputProcessor:
@@ -97,7 +99,9 @@ class InputProcessor:
             guide = StopTokenGuide(guide, self._stops.chat_eos_ids, stop_ids)
         if not reply.splits_reasoning:
             parser = replace(parser, thinking=None)
-        if params.searches_beams and (strings.given or parser.tools is not None or self._has_channels):
+        if params.searches_beams and (
+            strings.given or parser.tools or reply.line_limits or self._has_channels
+        ):
             from fleetwing.frontend.structured.guides import BeamStopGuide
 
             guide = BeamStopGuide(parser.fork(), guide)
@@ -163,10 +167,11 @@ class InputProcessor:
             tools = ToolCallParser(reply.toolset)
         # A grammar has judged every byte, a first space included.
         drops_space = reply.after_space or (reply.starts_text and not _is_constrained(params, reply))
+        stops, limits = [*strings.given], reply.line_limits
         return ReplyParser(
             Detokenizer(self._tokenizer, starts_text=drops_space),
             self._reasoning_parser(prompt, params, reply),
-            StopChecker([*strings.given]),
+            LineStopChecker(stops, limits) if limits else StopChecker(stops),
             tools,
             strings,
             params.min_tokens,

@@ -128,6 +128,7 @@ class _OutputBuilder:
         self._top_logprobs: Any = []
         self._text = bytearray()
         self._reasoning = bytearray()
+        self._reasoning_tokens = 0
         self._calls: dict[int, tuple[ToolCall, bytearray]] = {}  # first fragments, and arguments
         self._logprob = 0.0
         self._stop_token: int | str | None = None
@@ -179,6 +180,7 @@ class _OutputBuilder:
             reasoning=self._reasoning.decode() or None,
             tool_calls=[replace(call, arguments=text.decode()) for call, text in self._calls.values()],
             token_ids=self._token_ids,
+            num_reasoning_tokens=self._reasoning_tokens,
             finish_reason=self.finish_reason,
             stop_reason=self.parser.stop_string or self._stop_token,
             logprobs=self._logprobs if scored else None,
@@ -195,6 +197,7 @@ class _OutputBuilder:
         self._text += parsed.text.encode()
         if parsed.reasoning:
             self._reasoning += parsed.reasoning.encode()
+            self._reasoning_tokens = len(self._token_ids)
         return parsed
 
     def _with_id(self, call: ToolCall) -> ToolCall:

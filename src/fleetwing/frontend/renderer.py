@@ -36,6 +36,7 @@ from fleetwing.frontend.inputs import (
 )
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.control_tokens import ControlTokens
+from fleetwing.frontend.text.infill import Infill, find_infill_format
 from fleetwing.frontend.text.messages import ImagePart, clean_messages, image_parts
 from fleetwing.frontend.text.tags import (
     HARMONY_MARKERS,
@@ -284,6 +285,13 @@ class Renderer:
             return prompt
         alone = self.tokenize(self.join(system), images[: len(image_parts(system))], templated=False)
         return prompt.with_boundaries(common_length(prompt.ids, alone.ids))
+
+    def infill_prompt(self, infill: Infill) -> tuple[list[int], list[int]]:
+        """The tokens that ask for the gap to be filled, and those by which the model ends the filling."""
+        if (format := find_infill_format(self.tokenizer, self.controls)) is None:
+            raise RequestError("This model cannot fill in the middle: its vocabulary has no markers for that")
+        ids = self.encode(format.prompt(infill, self.controls), templated=True)
+        return ids, sorted(id for id in self.tokenizer.ids_of(format.end_tokens) if id < self.vocab_size)
 
     def validate(self, prompt: object, *, answered: bool = True) -> TokenPrompt:
         """Checks text, ids or a `TokenPrompt`, and makes it ready for the engine. A pin is not `answered`."""

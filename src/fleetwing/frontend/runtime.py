@@ -33,9 +33,11 @@ from fleetwing.frontend.pooling_renderer import PoolingRenderer, open_pooling_re
 from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.tasks import Task, require_task, tasks_of
 from fleetwing.frontend.text.generation_config import GenerationConfig
+from fleetwing.frontend.text.infill import Infill, LineLimits
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.loader import applicable_config, fetch_if_usable, may_drop_tower, open_engine, trace_to_fit
 from fleetwing.models import Model
+from fleetwing.models.facts import ModelFacts
 from fleetwing.models.media import ImageMemory
 from fleetwing.params import SamplingParams
 from fleetwing.sources.vocab_map import find_vocab_map
@@ -60,7 +62,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self.config = config = applicable_config(source, config, logs=True)
         loaded = trace_to_fit(source, config, is_here=self._has_engine_here, logs=True)
         self.vocab_size = loaded.vocab_size
-        self.tasks = tasks_of(loaded)
+        self.tasks, self.facts = tasks_of(loaded), ModelFacts.of(loaded)
         self._renderer: Renderer | None = None
         self._pooling = loaded.program.pooling
         self.pooling_renderer: PoolingRenderer | None = None
@@ -113,11 +115,26 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         return self._renderer.image_loader if self._renderer else None
 
     def prepare(
-        self, prompt: object, params: SamplingParams, *, splits_reasoning: bool = False
+        self,
+        prompt: object,
+        params: SamplingParams,
+        *,
+        splits_reasoning: bool = False,
+        line_limits: LineLimits | None = None,
     ) -> OutputProcessor:
         """A request that continues text, token ids or a `TokenPrompt`, ready to submit."""
         self.require("generate")
-        return self._inputs.process(prompt, params, self.adapters, ReplyOptions(splits_reasoning))
+        reply = ReplyOptions(splits_reasoning, line_limits=line_limits)
+        return self._inputs.process(prompt, params, self.adapters, reply)
+
+    def prepare_raw(self, prompt: str | list[int] | Infill, params: SamplingParams) -> OutputProcessor:
+        """A request that continues text or token ids, or that fills a gap."""
+        if not isinstance(prompt, Infill):
+            return self.prepare(prompt, params)
+        ids, end_ids = self.renderer.infill_prompt(prompt)
+        if not params.ignore_eos:
+            params = dataclasses.replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *end_ids])
+        return self.prepare(ids, params, line_limits=prompt.line_limits)
 
     def prepare_chat(
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]

@@ -90,9 +90,14 @@ class PoolingBody(JsonObject):
         """What the body asks for. Raises `RequestError` if its fields conflict."""
 
     @property
-    @abstractmethod
     def layout(self) -> tuple[str, ...]:
         """What shapes the reply besides the request's results."""
+        return ()
+
+    @property
+    def idle_seconds(self) -> float | None:
+        """How long its model may then lie idle, if that is not left to the server."""
+        return None
 
     @abstractmethod
     def reply(self, call: PoolingCall, id: str, model: str) -> Json:
@@ -104,10 +109,7 @@ class PoolingBody(JsonObject):
         items = reply.pop(self.list_key)
         yield f'{to_json(reply)[:-1]},"{self.list_key}":['
         for number, item in enumerate(items):
-            plain = {
-                key: value.tolist() if isinstance(value, array) else value for key, value in item.items()
-            }
-            yield "," * bool(number) + to_json(plain)
+            yield "," * bool(number) + to_json(_without_arrays(item))
         yield "]}"
 
     def _request(self, *, implies_cut: bool = False, **own: Any) -> PoolingRequest:
@@ -219,12 +221,11 @@ class RerankBody(PoolingBody):
         return {"id": f"rerank-{id}", "model": model, "results": results, "data": data, "usage": _usage(call)}
 
 
+def _without_arrays(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: _without_arrays(value) for key, value in item.items()}
+    return item.tolist() if isinstance(item, array) else item
+
+
 def _usage(call: PoolingCall) -> Json:
     return {"prompt_tokens": call.prompt_tokens, "total_tokens": call.prompt_tokens}
-
-
-# Cohere's clients put a version after a bare address, and others only the last word.
-POOLING_BODIES: dict[str, type[PoolingBody]] = {
-    "/v1/embeddings": EmbeddingBody,
-    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), RerankBody),
-}

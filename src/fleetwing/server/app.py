@@ -47,7 +47,7 @@ def create_app(service: Service) -> FastAPI:
                 allow_origins=settings.allowed_origins,
                 allow_methods=["*"],
                 allow_headers=["*"],
-                expose_headers=["Retry-After", "X-Request-Id"],
+                expose_headers=["Retry-After", "X-Request-Id", "Request-Id"],
             )
         )
     middleware.append(Middleware(AuthMiddleware, settings, keyless_paths={"/health", *PAGE_FILES}))
@@ -92,8 +92,10 @@ def _routing_advice(error: HTTPException, request: Request) -> str:
         return "The client's base URL must end in /v1"
     if path.startswith("/v1/v1/"):
         return "This client adds /v1 by itself, so its base URL must not end in that"
-    if path.startswith("/v1/responses"):
-        return "The Responses API is not supported; use /v1/chat/completions"
+    if path.startswith(("/v1/api/", "/api/api/")):
+        return "The base URL of an Ollama client is the server's address alone"
+    if path in ("/api/create", "/api/copy", "/api/delete", "/api/push"):
+        return "Clients cannot change the models; `fleetwing pull` and `fleetwing rm` do that"
     if path.startswith("/admin/"):
         return "Routes under /admin need --management, and /openapi.json then lists them"
     return "/openapi.json lists the routes"

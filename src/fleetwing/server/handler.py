@@ -2,10 +2,12 @@
 
 It takes a place in the queue, has the protocol parse the body, holds the model that it names, prepares the
 prompts off the event loop, and submits them. Then it passes the reply's events to the protocol, and sends
-what that writes, no faster than the client reads. If the client leaves, the handler's task is cancelled, and
-the prompts with it.
+what that writes, no faster than the client reads. A stream that has been silent for some seconds gets a
+heartbeat. If the client leaves, the handler's task is cancelled, and the prompts with it.
 """
 
+import asyncio
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
@@ -19,11 +21,18 @@ from fleetwing.engine.request import EngineClient
 from fleetwing.frontend.async_bridge import OutputCollector, load_images, results_of
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import BaseRuntime
-from fleetwing.protocols.common.json_text import json_pieces, next_chunk
-from fleetwing.protocols.common.protocol import ApiProtocol, GenerationRequest, HttpError, Update, Usage
+from fleetwing.protocols.common.json_text import Json, json_pieces, next_chunk
+from fleetwing.protocols.common.protocol import (
+    ApiProtocol,
+    GenerationRequest,
+    HttpError,
+    LoadRequest,
+    Update,
+    Usage,
+)
 from fleetwing.protocols.common.validation import Validator
 from fleetwing.results import Result
-from fleetwing.server.limits import with_bounded_prompts, with_bounded_replies
+from fleetwing.server.limits import MAX_COUNTED_TOKENS, with_bounded_prompts, with_bounded_replies
 from fleetwing.server.service import Service, Ticket
 from fleetwing.server.transport import ChunkSender, RequestContext, WhileConnected, context_of
 
@@ -35,27 +44,71 @@ async def generate(service: Service, protocol: type[ApiProtocol], http: Request)
 
     async def respond(send: Send) -> None:
         with closing(body), service.ticket() as ticket:
-            request = await ticket.parse(body, partial(_parse, protocol, context))
-            runtime = await ticket.hold(
-                model_named(request.model, request.params.adapter, service), "generate"
-            )
-            if ticket.adapter:
-                request = request.with_adapter(ticket.adapter)
-            request = replace(request, messages=await load_images(runtime.renderer, request.messages))
+            request = await ticket.parse(body, partial(_parse, service, protocol, context))
+            if isinstance(request, LoadRequest):
+                await _load_or_unload(service, ticket, request)
+                await send_json(service, ChunkSender(send), json_pieces(request.reply))
+                return
+            runtime, request = await _hold_model(service, ticket, request)
             # All that can be wrong is found here, while the response can still be given a status.
             request, processors = await service.off_loop(prepare, runtime, request, is_large=body.is_large)
-            writer = protocol(request, context.id, ticket.model.name, runtime.tokenizer)
+            prompt_tokens = sum(len(each.request.prompt) for each in processors)
+            writer = protocol(request, context.id, ticket.model.name, runtime.tokenizer, prompt_tokens)
             reply = _Reply(service, ticket, writer, processors, context, ChunkSender(send))
             await (reply.stream() if request.stream else reply.send_whole())
 
     return WhileConnected(respond)
 
 
-def _parse(protocol: type[ApiProtocol], context: RequestContext, fields: object) -> GenerationRequest:
+async def count_tokens(
+    service: Service, protocol: type[ApiProtocol], envelope: Json, http: Request
+) -> Response:
+    """Answers a protocol's body with the length of its prompt, as `input_tokens` in the envelope."""
+    body, context = await service.bodies.read(http), context_of(http.scope)
+
+    async def respond(send: Send) -> None:
+        with closing(body), service.ticket() as ticket:
+            request = await ticket.parse(body, partial(_parse, service, protocol, context))
+            runtime, request = await _hold_model(service, ticket, request)
+            tokenize = partial(runtime.renderer.tokenize_chat, count_to=MAX_COUNTED_TOKENS)
+            chat = request.messages, request.chat_options
+            prompt = await service.off_loop(tokenize, *chat, is_large=body.is_large)
+        await send_json(
+            service, ChunkSender(send), json_pieces(envelope | {"input_tokens": len(prompt.given_ids)})
+        )
+
+    return WhileConnected(respond)
+
+
+async def _hold_model(
+    service: Service, ticket: Ticket, request: GenerationRequest
+) -> tuple[BaseRuntime[EngineClient], GenerationRequest]:
+    """The runtime of the model that it names, and the request with its adapter and its images loaded."""
+    name = model_named(request.model, request.params.adapter, service)
+    runtime = await ticket.hold(name, "generate", request.keep_alive)
+    if ticket.adapter:
+        request = request.with_adapter(ticket.adapter)
+    return runtime, replace(request, messages=await load_images(runtime.renderer, request.messages))
+
+
+async def _load_or_unload(service: Service, ticket: Ticket, request: LoadRequest) -> None:
+    if request.keep_alive != 0:
+        await ticket.hold(request.model, None, request.keep_alive)
+        return
+    model, _ = service.catalog.find(request.model)
+    if model.keep_loaded:
+        raise HttpError(409, f"The server is set to keep {model.name} loaded; --idle-seconds lets it unload")
+    model.keep_alive = 0
+
+
+def _parse(
+    service: Service, protocol: type[ApiProtocol], context: RequestContext, fields: object
+) -> GenerationRequest:
     validator = protocol.validator()
     checked = validator.validate(protocol.body, fields)
     log_ignored_keys(validator, context)
-    return checked.request().in_cache_scope(context.cache_scope)
+    scope = context.cache_scope
+    return checked.request_with(service.store.of(scope)).in_cache_scope(scope)
 
 
 def log_ignored_keys(validator: Validator, context: RequestContext) -> None:
@@ -84,12 +137,14 @@ def prepare(
 ) -> tuple[GenerationRequest, list[OutputProcessor]]:
     """Renders, tokenizes and compiles, so call it off the loop."""
     request = with_bounded_replies(request, runtime.engine.max_model_len)
+    if request.thinking_cap is not None and runtime.renderer.reasoning:
+        request = replace(request, params=replace(request.params, thinking_budget=request.thinking_cap))
 
     def each_prepared() -> Iterator[OutputProcessor]:
         if request.messages:
             yield runtime.prepare_chat(request.messages, request.params, **request.chat_options)
         for prompt in request.prompts:
-            yield runtime.prepare(prompt, request.params)
+            yield runtime.prepare_raw(prompt, request.params)
 
     processors = with_bounded_prompts(request, each_prepared())
     for processor in processors:
@@ -130,13 +185,29 @@ class _Reply:
         await self._send(ending, is_long=is_long, last=True)
 
     async def _stream_updates(self, outputs: OutputCollector, *, long_ends: bool) -> None:
-        async with aclosing(outputs.deltas(self.ticket.pace)) as batches:
-            async for deltas in batches:
-                finished = [self.processors[number] for number, delta in deltas if delta.result]
-                written = starmap(self.writer.stream_update, self.writer.request.stream_updates(deltas))
-                await self._send(chain.from_iterable(written), is_long=long_ends and bool(finished))
-                if finished:
-                    self.ticket.check_results(finished)
+        alarm = asyncio.create_task(self._wake_when_silent(outputs))
+        try:
+            async with aclosing(outputs.deltas(self.ticket.pace)) as batches:
+                async for deltas in batches:
+                    finished = [self.processors[number] for number, delta in deltas if delta.result]
+                    written = starmap(self.writer.stream_update, self.writer.request.stream_updates(deltas))
+                    await self._send(chain.from_iterable(written), is_long=long_ends and bool(finished))
+                    if finished:
+                        self.ticket.check_results(finished)
+                    elif self._until_heartbeat() <= 0:
+                        await self.sender.send(self.writer.stream_heartbeat())
+        finally:
+            alarm.cancel()
+
+    async def _wake_when_silent(self, outputs: OutputCollector) -> None:
+        """It sends nothing itself, or a heartbeat could land within an event that goes out in pieces."""
+        while True:
+            if (wait := self._until_heartbeat()) <= 0:
+                outputs.wake()
+            await asyncio.sleep(wait if wait > 0 else self.service.settings.heartbeat_seconds / 2)
+
+    def _until_heartbeat(self) -> float:
+        return self.sender.last_sent + self.service.settings.heartbeat_seconds - time.monotonic()
 
     async def _send(self, pieces: Iterator[str], *, is_long: bool, last: bool = False) -> None:
         """Sends pieces no faster than the client reads. What may be long is made off the loop."""

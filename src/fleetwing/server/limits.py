@@ -11,6 +11,7 @@ MAX_JSON_VALUES = 1 << 20
 MAX_JSON_NODES = 1 << 18  # strings, lists and objects, which take far more memory than numbers do
 MAX_PROMPT_TOKENS = 1 << 19
 MAX_DETOKENIZED = 1 << 18
+MAX_COUNTED_TOKENS = 1 << 17  # Clients count a text that is over the context, to learn how much to cut.
 MAX_REPLY_TOKENS = 1 << 22
 MAX_LISTED_TOKENS = 1 << 21  # scored, with their alternatives; for the replies, and again for the prompts
 

@@ -20,15 +20,18 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import MemoryPlan
 from fleetwing.engine.request import EngineClient
 from fleetwing.errors import ConfigError, FleetwingError, ModelError, format_size
+from fleetwing.frontend.encoder_decoder import renderer_class
 from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.frontend.tasks import tasks_of
+from fleetwing.frontend.text.infill import find_infill_format
 from fleetwing.loader import applicable_config, fetch_if_usable, plan_share, trace_for
-from fleetwing.models import Model, takes_long_factors
+from fleetwing.models import Model, fetch_model, takes_long_factors
 from fleetwing.models.adapters import read_adapter
+from fleetwing.models.facts import ModelFacts
 from fleetwing.models.vision.tower import has_tower
 from fleetwing.server.budget import Demand, MemoryBudget, Place
 from fleetwing.server.metrics import ServerMetrics
-from fleetwing.server.models import Abilities, Catalog, ServedModel
+from fleetwing.server.models import Abilities, Catalog, ServedModel, TextFacts
 from fleetwing.sources import hub, open_local, split_quant
 from fleetwing.sources.base import ModelSource
 
@@ -126,6 +129,7 @@ class ModelLoader:
                 model.adapters = {key: path for key, path in model.adapters.items() if key != name}
         length = runtime.engine.max_model_len
         model.abilities = Abilities(runtime.tasks, runtime.image_loader is not None, length)
+        model.facts, model.text_facts = runtime.facts, None
         # Less may be available next time. But a length that is set would lift a lower limit on pooled texts.
         is_limit = not runtime.pooling_renderer or runtime.pooling_renderer.max_tokens == length
         if self._is_lone and is_limit and model.config.kv_cache_tokens is None:
@@ -146,6 +150,30 @@ class ModelLoader:
             self._frozen = {each.name for each in self._catalog.models if each.runtime}
         if gpu := self._gpus.get(model.config.device):
             gpu.free()  # This empties PyTorch's cache.
+
+    def text_facts(self, model: ServedModel) -> TextFacts:
+        """Any thread may ask. For a model that is not loaded, the first call reads its tokenizer."""
+        if model.abilities is None:
+            raise ModelError("Its files could not be read; the server's log has the details")
+        if "generate" not in model.abilities.tasks:
+            return TextFacts()
+        if (facts := model.text_facts) is None:
+            if runtime := model.runtime:
+                renderer = runtime.renderer
+            else:
+                self._require_path(model)
+                with hub.cached_only():
+                    found = model.offer.found
+                    source = (
+                        open_local(found)
+                        if found
+                        else fetch_model(model.offer.location, model.config.revision)
+                    )
+                traced = trace_for(source, model.config).without_tower("it is not loaded")
+                renderer = renderer_class(traced)(traced, model.config)
+            fills_gaps = find_infill_format(renderer.tokenizer, renderer.controls) is not None
+            facts = model.text_facts = TextFacts(renderer.template.text, bool(renderer.reasoning), fills_gaps)
+        return facts
 
     def public_reason(self, model: ServedModel, error: BaseException) -> str:
         """Why a model did not load, for its clients. They learn the names of files, but not their folders."""
@@ -299,7 +327,7 @@ class ModelLoader:
         if gpu:  # There a large batch pays, and the plan is only an estimate.
             least += least // 10 + _GPU_EXTRA_BYTES
             most = max(least, self.budget.rooms[self._place(model)])
-        tasks = tasks_of(traced)
+        tasks, model.facts = tasks_of(traced), ModelFacts.of(traced)
         model.place, model.abilities = self._place(model), Abilities(tasks, has_tower(traced.program), None)
         task = "generate" if "generate" in tasks else min(tasks)
         self._demands[model.name] = Demand(

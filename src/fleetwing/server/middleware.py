@@ -13,10 +13,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fleetwing.cache.hashing import hash_fields
 from fleetwing.protocols.common.protocol import HttpError
-from fleetwing.protocols.registry import protocol_at
 from fleetwing.server.metrics import ServerMetrics
 from fleetwing.server.settings import ServerSettings
-from fleetwing.server.transport import RequestContext, context_of, error_response
+from fleetwing.server.transport import RequestContext, context_of, error_response, protocol_of
 
 log = logging.getLogger("fleetwing")
 
@@ -44,7 +43,11 @@ class AccessLogMiddleware:
             nonlocal responded
             if message["type"] == "http.response.start":
                 responded, context.status = True, message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", context.id.encode())]
+                names = {"x-request-id", protocol_of(scope).id_header}
+                message["headers"] = [
+                    *message["headers"],
+                    *((n.encode(), context.id.encode()) for n in names),
+                ]
             await send(message)
 
         try:
@@ -85,7 +88,7 @@ class AuthMiddleware:
         app = self._app
         if scope["type"] == "http":
             headers = Headers(scope=scope)
-            key = protocol_at(scope["path"]).api_key(headers)
+            key = protocol_of(scope).api_key(headers)
             context_of(scope).cache_scope = self._cache_scope(scope, headers, key)
             if refusal := self._refusal(scope, headers, key):
                 app = error_response(refusal, scope)

@@ -14,6 +14,7 @@ from fleetwing.engine.request import EngineClient
 from fleetwing.errors import ConfigError, RequestError
 from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.frontend.tasks import Task, require_task
+from fleetwing.models.facts import ModelFacts
 from fleetwing.protocols.common.json_text import Json
 from fleetwing.protocols.common.protocol import HttpError
 from fleetwing.server.budget import Place
@@ -49,6 +50,14 @@ class Abilities(NamedTuple):
     max_model_len: int | None  # None where only loading it can tell
 
 
+class TextFacts(NamedTuple):
+    """What a model's tokenizer and chat template say about it."""
+
+    template: str = ""
+    thinks: bool = False
+    fills_gaps: bool = False
+
+
 @dataclass(eq=False)
 class ServedModel:
     """An offered model while the server runs. The loader sets `runtime`, and the pool sets `state`."""
@@ -59,11 +68,14 @@ class ServedModel:
     adapters: dict[str, Path]  # with those from /admin, which come back with the model
     aliases: list[str] = field(default_factory=list)  # the offer's, and its short name
     abilities: Abilities | None = None  # None while its files cannot be read
+    facts: ModelFacts = field(default_factory=ModelFacts)
+    text_facts: TextFacts | None = None  # until someone asks
     state: Literal["unloaded", "loading", "loaded", "unloading"] = "unloaded"
     runtime: BaseRuntime[EngineClient] | None = None
     place: Place = "host"  # whose memory it takes
     share: int | None = None  # how much of it, once that is planned
     last_used: float = -math.inf  # by the pool's clock
+    keep_alive: float | None = None  # the idle seconds that its latest request asked for
 
     @property
     def name(self) -> str:
@@ -126,6 +138,8 @@ class Catalog:
         """The model of this name, and the adapter if it is one's. With no name, the first for the task."""
         if not name:
             return self._first_for(task), None
+        if not self.is_taken(name) and self.is_taken(untagged := name.removesuffix(":latest")):
+            name = untagged  # Ollama's clients may add that tag.
         base = self.base_of(name)
         if (model := base or self._by_name.get(name)) is None:
             names = self.names

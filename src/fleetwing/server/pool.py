@@ -109,6 +109,14 @@ class ModelPool:
         """Whether it is to be unloaded once no one holds it."""
         return model.state == "loaded" and not self._takes_holders(model)
 
+    def idle_left(self, model: ServedModel) -> float:
+        """The seconds until it is unloaded for being idle, if no more requests come."""
+        if model.keep_loaded:
+            return math.inf
+        allowed = self._idle_seconds if model.keep_alive is None else model.keep_alive
+        is_in_use = self._uses[model].holders or model.last_used == -math.inf
+        return allowed if is_in_use else model.last_used + allowed - self.clock()
+
     def turn_away_all(self, reason: str) -> None:
         for use in self._uses.values():
             _answer(use, reason)
@@ -138,7 +146,7 @@ class ModelPool:
             return False
         if model.failure:
             return self._replaces_engines
-        return not (model.keep_loaded or use.waiters) and now - model.last_used >= self._idle_seconds
+        return not use.waiters and self.idle_left(model) <= 0
 
     def _make_room(self, loaded: list[ServedModel], now: float) -> None:
         uses = self._uses
@@ -248,7 +256,7 @@ class ModelPool:
         use, now, settings = self._uses[model], self.clock(), self._settings
         if reason is None:
             least, most = settings.turn_seconds
-            use.load_failures, model.last_used = 0, now
+            use.load_failures, model.last_used, model.keep_alive = 0, now, None
             use.turn_ends = now + min(max(_LOADS_PER_TURN * seconds, least), most)
         else:
             delay = min(settings.retry_seconds * 2 ** min(use.load_failures, 16), _MOST_RETRY_SECONDS)

@@ -26,7 +26,8 @@ async def pool(service: Service, schema: type[PoolingBody], http: Request) -> Re
     async def respond(send: Send) -> None:
         with closing(body), service.ticket() as ticket:
             asked, request = await ticket.parse(body, partial(_parse, schema, context))
-            runtime = await ticket.hold(model_named(asked.model, request.adapter, service), request.task)
+            name = model_named(asked.model, request.adapter, service)
+            runtime = await ticket.hold(name, request.task, asked.idle_seconds)
             if ticket.adapter:
                 request = replace(request, adapter=named_adapter(ticket.adapter, request.adapter))
             call = await service.off_loop(runtime.prepare_pooling, request, is_large=body.is_large)

@@ -1,5 +1,6 @@
 """The server's routes, by group. Those for generation are all one handler, which is in `handler.py`.
-Those that embed and rerank have theirs in `pooling.py`, and those under /admin are in `management.py`.
+Those that embed and rerank have theirs in `pooling.py`. Those under /admin are in `management.py`, and
+Ollama's for models in `ollama.py`.
 
 A route's function has no docstring, since FastAPI would publish it in `/openapi.json`.
 """
@@ -19,21 +20,23 @@ from fleetwing.engine.request import EngineClient
 from fleetwing.frontend.async_bridge import load_images
 from fleetwing.frontend.inputs import as_token_ids
 from fleetwing.frontend.runtime import BaseRuntime
+from fleetwing.protocols.anthropic.protocol import MessagesProtocol, model_fields
+from fleetwing.protocols.common.dialects import UNSUPPORTED_KEYS
 from fleetwing.protocols.common.json_text import Json
 from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, spell
 from fleetwing.protocols.common.validation import Count, Items, JsonObject, Validator
-from fleetwing.protocols.openai.dialects import UNSUPPORTED_KEYS
 from fleetwing.protocols.openai.messages import ConversationBody
-from fleetwing.protocols.pooling import POOLING_BODIES, PoolingBody
-from fleetwing.protocols.registry import PROTOCOLS
-from fleetwing.server.handler import generate
-from fleetwing.server.limits import MAX_DETOKENIZED
+from fleetwing.protocols.pooling import PoolingBody
+from fleetwing.protocols.registry import POOLING_BODIES, PROTOCOLS
+from fleetwing.protocols.responses.history import stored_reply
+from fleetwing.protocols.responses.protocol import ResponsesProtocol
+from fleetwing.server.handler import count_tokens, generate
+from fleetwing.server.limits import MAX_COUNTED_TOKENS, MAX_DETOKENIZED
 from fleetwing.server.management import add_management_routes
+from fleetwing.server.ollama import add_ollama_routes
 from fleetwing.server.pooling import pool
 from fleetwing.server.service import Service, Ticket
-from fleetwing.server.transport import WhileConnected, json_response
-
-_COUNT_TO = 131_072  # Clients count a text that is over the context, to learn how much to cut.
+from fleetwing.server.transport import WhileConnected, context_of, json_response, protocol_of, takes
 
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
@@ -65,7 +68,10 @@ def add_routes(app: FastAPI, service: Service) -> None:
         _add_generation_route(app, service, path, protocol)
     for path, body in POOLING_BODIES.items():
         _add_pooling_route(app, service, path, body)
+    _add_stored_response_routes(app, service)
+    _add_counting_routes(app, service)
     _add_token_routes(app, service)
+    add_ollama_routes(app, service)
     _add_status_routes(app, service)
     _add_page_routes(app)
     if service.settings.management:
@@ -73,30 +79,60 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
 
 def _add_generation_route(app: FastAPI, service: Service, path: str, protocol: type[ApiProtocol]) -> None:
-    @app.post(path, name=protocol.operation, openapi_extra=_takes(protocol.body))
+    @app.post(path, name=protocol.operation, openapi_extra=takes(protocol.body))
     async def route(request: Request) -> Response:
         return await generate(service, protocol, request)
 
 
 def _add_pooling_route(app: FastAPI, service: Service, path: str, body: type[PoolingBody]) -> None:
-    @app.post(path, name=body.operation, openapi_extra=_takes(body))
+    @app.post(path, name=body.operation, openapi_extra=takes(body))
     async def route(request: Request) -> Response:
         return await pool(service, body, request)
+
+
+def _add_stored_response_routes(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/responses/{id}")
+    async def retrieve_response(id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise HttpError(400, "A stored response cannot be streamed again", param="stream")
+        store = service.store.of(context_of(request.scope).cache_scope)
+        return Response(stored_reply(store, id), media_type="application/json")
+
+    @app.delete("/v1/responses/{id}")
+    async def delete_response(id: str, request: Request) -> Response:
+        store = service.store.of(context_of(request.scope).cache_scope)
+        stored_reply(store, id)
+        store.delete(id)
+        return json_response({"id": id, "object": "response.deleted", "deleted": True})
+
+
+def _add_counting_routes(app: FastAPI, service: Service) -> None:
+    @app.post("/v1/messages/count_tokens", openapi_extra=takes(MessagesProtocol.body))
+    async def count_message_tokens(request: Request) -> Response:
+        return await count_tokens(service, MessagesProtocol, {}, request)
+
+    @app.post("/v1/responses/input_tokens", openapi_extra=takes(ResponsesProtocol.body))
+    async def count_response_tokens(request: Request) -> Response:
+        return await count_tokens(service, ResponsesProtocol, {"object": "response.input_tokens"}, request)
 
 
 def _add_status_routes(app: FastAPI, service: Service) -> None:
     catalog = service.catalog
 
+    def card(name: str, request: Request) -> Json:
+        usual = catalog.card(name)
+        return usual | model_fields(usual) if protocol_of(request.scope) is MessagesProtocol else usual
+
     @app.get("/v1/models")
-    async def list_models() -> Response:
+    async def list_models(request: Request) -> Response:
         await service.until_started()
-        cards = [catalog.card(name) for name in catalog.names]
-        return json_response({"object": "list", "data": cards})
+        cards = [card(name, request) for name in catalog.names]
+        return json_response({"object": "list", "data": cards, "has_more": False})
 
     @app.get("/v1/models/{name:path}")
-    async def describe_model(name: str) -> Response:
+    async def describe_model(name: str, request: Request) -> Response:
         await service.until_started()
-        return json_response(catalog.card(name))
+        return json_response(card(name, request))
 
     @app.get("/health")
     async def health() -> Response:
@@ -142,7 +178,7 @@ def _add_token_routes(app: FastAPI, service: Service) -> None:
         """A model of any kind by name. Among several, the default is the first that generates."""
         return await ticket.hold(name, None if name or service.is_lone else "generate")
 
-    @app.post("/tokenize", openapi_extra=_takes(TokenizeText, TokenizeChat))
+    @app.post("/tokenize", openapi_extra=takes(TokenizeText, TokenizeChat))
     async def tokenize(request: Request) -> Response:
         body = await service.bodies.read(request)
 
@@ -158,7 +194,7 @@ def _add_token_routes(app: FastAPI, service: Service) -> None:
 
         return WhileConnected(respond)
 
-    @app.post("/detokenize", openapi_extra=_takes(Detokenize))
+    @app.post("/detokenize", openapi_extra=takes(Detokenize))
     async def detokenize(request: Request) -> Response:
         body = await service.bodies.read(request)
 
@@ -198,9 +234,11 @@ def _tokenize(
         return {"tokens": ids, "count": len(ids), "max_model_len": texts.max_tokens}
     renderer = runtime.renderer
     if isinstance(asked, TokenizeChat):
-        ids = renderer.tokenize_chat(messages, asked.chat_options(), count_to=_COUNT_TO).given_ids
+        ids = renderer.tokenize_chat(messages, asked.chat_options(), count_to=MAX_COUNTED_TOKENS).given_ids
     else:
-        ids = renderer.encode(asked.prompt, add_special_tokens=asked.add_special_tokens, count_to=_COUNT_TO)
+        ids = renderer.encode(
+            asked.prompt, add_special_tokens=asked.add_special_tokens, count_to=MAX_COUNTED_TOKENS
+        )
     return {"tokens": ids, "count": len(ids), "max_model_len": renderer.max_model_len}
 
 
@@ -224,22 +262,3 @@ def _serving(content: bytes, media_type: str) -> Callable[[], Awaitable[Response
         return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
 
     return page_file
-
-
-def _takes(*bodies: type[JsonObject]) -> dict[str, Any]:
-    """The `openapi_extra` of a route that accepts any of these. FastAPI cannot tell, as we parse them."""
-    schemas = [body.model_json_schema() for body in bodies]
-    schemas = [_inline(schema, schema.pop("$defs", {})) for schema in schemas]
-    schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
-
-
-def _inline(node: Any, definitions: dict[str, Any]) -> Any:
-    """Pydantic's references start at the schema's root, but a reader's would start at the document's."""
-    if isinstance(node, list):
-        return [_inline(each, definitions) for each in node]
-    if not isinstance(node, dict):
-        return node
-    if "$ref" in node:
-        return _inline(definitions[node["$ref"].removeprefix("#/$defs/")], definitions)
-    return {key: _inline(value, definitions) for key, value in node.items()}

@@ -32,6 +32,7 @@ from fleetwing.frontend.handle import RequestHandle
 from fleetwing.frontend.runtime import BaseRuntime, Runtime
 from fleetwing.frontend.tasks import Task
 from fleetwing.protocols.common.protocol import HttpError
+from fleetwing.protocols.common.store import ResponseStore
 from fleetwing.results import Result
 from fleetwing.server.loading import ModelLoader
 from fleetwing.server.metrics import ModelMetrics, ServerMetrics
@@ -77,6 +78,7 @@ class Service:
             replaces_engines=not is_lone,
         )
         self.bodies = BodyReader(settings)
+        self.store = ResponseStore()
         self.draining = False
         self._is_cut_short = False
         self._started: Future[None] = Future()
@@ -226,7 +228,9 @@ class Ticket:
             return await asyncio.wrap_future(runtime.image_loader.submit(work))
         return await service.off_loop(work, PROMPT_BYTES + service.bodies.room, is_large=True)
 
-    async def hold(self, name: str | None, task: Task | None) -> BaseRuntime[EngineClient]:
+    async def hold(
+        self, name: str | None, task: Task | None, keep_alive: float | None = None
+    ) -> BaseRuntime[EngineClient]:
         """Waits until the model or adapter of this name is loaded. With no name, the first for the task."""
         service = self._service
         await service.until_started()
@@ -239,6 +243,7 @@ class Ticket:
             raise
         self.model.require(task)  # Its files may have been unreadable before.
         assert self.model.runtime
+        self.model.keep_alive = keep_alive
         self.runtime, self.metrics = self.model.runtime, service.metrics.of(self.model.name)
         return self.runtime
 

@@ -24,6 +24,7 @@ class ServerSettings:
     max_body_bytes: int | None = None  # unset: by whether the model takes images
     drain_seconds: int = 30
     stall_seconds: float = 60.0  # how long a client may take to send a body, or go without reading
+    heartbeat_seconds: float = 5.0  # the longest that a stream is silent
     idle_seconds: float | None = None  # unset: a lone model stays, and one of several has IDLE_SECONDS
     turn_seconds: tuple[float, float] = (2.0, 30.0)  # the least and the most of a newly loaded model's turn
     retry_seconds: float = 2.0  # until a model that failed to load is tried again; it doubles each time

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from fleetwing.protocols.common.json_text import JsonError, parse_json, to_json
 from fleetwing.protocols.common.protocol import ApiProtocol, HttpError
+from fleetwing.protocols.common.validation import JsonObject
 from fleetwing.protocols.registry import protocol_at
 from fleetwing.server.limits import check_json_size
 from fleetwing.server.settings import ServerSettings
@@ -144,9 +146,13 @@ def json_response(body: Any, status: int = 200, headers: Mapping[str, str] | Non
     return Response(to_json(body), status, headers, media_type="application/json")
 
 
+def protocol_of(scope: Scope) -> type[ApiProtocol]:
+    return protocol_at(scope["path"], Headers(scope=scope))
+
+
 def error_response(error: HttpError, scope: Scope) -> Response:
     """The error in the words of the protocol that the request's path speaks."""
-    return json_response(protocol_at(scope["path"]).error_body(error), error.status, error.headers)
+    return json_response(protocol_of(scope).error_body(error), error.status, error.headers)
 
 
 def queue_full() -> HttpError:
@@ -189,6 +195,7 @@ class ChunkSender:
 
     def __init__(self, send: Send) -> None:
         self._send = send
+        self.last_sent = time.monotonic()
 
     async def start(self, headers: Mapping[str, str]) -> None:
         await self._send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
@@ -199,4 +206,24 @@ class ChunkSender:
 
     async def send(self, text: str, *, last: bool = False) -> None:
         if text or last:
+            self.last_sent = time.monotonic()
             await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})
+
+
+def takes(*bodies: type[JsonObject]) -> dict[str, Any]:
+    """The `openapi_extra` of a route that accepts any of these. FastAPI cannot tell, as we parse them."""
+    schemas = [body.model_json_schema() for body in bodies]
+    schemas = [_inline(schema, schema.pop("$defs", {})) for schema in schemas]
+    schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _inline(node: Any, definitions: dict[str, Any]) -> Any:
+    """Pydantic's references start at the schema's root, but a reader's would start at the document's."""
+    if isinstance(node, list):
+        return [_inline(each, definitions) for each in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        return _inline(definitions[node["$ref"].removeprefix("#/$defs/")], definitions)
+    return {key: _inline(value, definitions) for key, value in node.items()}

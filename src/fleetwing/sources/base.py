@@ -36,6 +36,7 @@ class ModelSource(ABC):
 
     path: Path  # for messages. Only the source knows what lies there.
     tokenizer_file: Path
+    format_name = "safetensors"
     least_bits = 4  # that a quantized weight takes in this format
 
     @property

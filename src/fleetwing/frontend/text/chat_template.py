@@ -74,6 +74,11 @@ class ChatTemplate:
         self.end_tokens = [token for each in formats for token in each.end_tokens]
         self.end_tokens += HARMONY_END_TOKENS if self.reasoning is HARMONY_REASONING else ()
 
+    @property
+    def text(self) -> str:
+        """The Jinja text of the usual template, or an empty string if there is none."""
+        return self._texts.get("default", "")
+
     def mentions(self, text: str) -> bool:
         return text in self._source
 

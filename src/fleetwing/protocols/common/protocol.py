@@ -18,9 +18,11 @@ from typing import ClassVar, NamedTuple, Self
 
 from fleetwing.errors import FleetwingError
 from fleetwing.frontend.inputs import ChatOptions
+from fleetwing.frontend.text.infill import Infill
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
-from fleetwing.protocols.common.json_text import Json, json_pieces, to_json
+from fleetwing.protocols.common.json_text import Json, JsonError, json_pieces, parse_json, to_json
+from fleetwing.protocols.common.store import ScopedStore
 from fleetwing.protocols.common.validation import FieldError, JsonObject, Validator
 from fleetwing.results import Delta, FinishReason, Metrics, Output, Result, ToolCall
 
@@ -65,6 +67,7 @@ class Finish:
     """The end of a choice. A failed or cancelled one has none: the protocol is given an error instead."""
 
     reason: FinishReason
+    stop_string: str | None = None  # that ended it. A stream has it only in the whole choice, at the end.
 
 
 @dataclass(slots=True)
@@ -74,12 +77,14 @@ class Usage:
     prompt_tokens: int
     cached_tokens: int
     generated_tokens: int
+    reasoning_tokens: int = 0  # among the generated
     metrics: Metrics | None = None  # of a lone prompt, on the server
 
 
 # In a stream, a `ToolCall` is a fragment, and only a call's first has its id and name.
 Event = Reasoning | Text | ToolCall | Logprobs | Finish
 Update = tuple[int, list[Event]]  # a choice's index, and its events
+RawPrompt = str | list[int] | Infill  # one that no chat template is applied to
 
 
 class HttpError(FleetwingError):
@@ -108,13 +113,15 @@ class GenerationRequest:
     params: SamplingParams
     messages: list[Json] = field(default_factory=list)  # as `LLM.chat` takes them, which is OpenAI's form
     chat_options: ChatOptions = field(default_factory=ChatOptions)
-    prompts: list[str | list[int]] = field(default_factory=list)
+    prompts: list[RawPrompt] = field(default_factory=list)
     model: str | None = None
     stream: bool = False
     echo: bool = False  # the reply repeats each prompt
     prompt_only: bool = False  # `max_tokens` is 0. The engine always samples a token, which no event shows
     lists_prompt_logprobs: bool = False  # by themselves, and not only as part of an echo
     hides_reasoning: bool = False
+    thinking_cap: int | None = None  # a `thinking_budget` that a model which cannot think meets as it is
+    keep_alive: float | None = None  # seconds for which its model may then lie idle, if not the server's
 
     def with_adapter(self, name: str) -> Self:
         """The request, for a `model` that names an adapter."""
@@ -143,6 +150,7 @@ class GenerationRequest:
             prompt_tokens=sum(len(result.prompt_token_ids) for result in results),
             cached_tokens=sum(result.num_cached_tokens for result in results),
             generated_tokens=sum(len(output.token_ids) for output in outputs),
+            reasoning_tokens=sum(output.num_reasoning_tokens for output in outputs),
         )
 
     def _events(self, part: Delta | Output, result: Result | None) -> list[Event]:
@@ -163,8 +171,16 @@ class GenerationRequest:
             scored = result.prompt_token_ids, result.prompt_logprobs, result.prompt_top_logprobs
             events.append(Logprobs(*scored, of_prompt=True))
         if part.finish_reason:
-            events.append(Finish(part.finish_reason))
+            stop = part.stop_reason if isinstance(part, Output) else None
+            events.append(Finish(part.finish_reason, stop if isinstance(stop, str) else None))
         return events
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoadRequest(GenerationRequest):
+    """A request with no prompt, which only loads its model. With a `keep_alive` of 0 it unloads it."""
+
+    reply: Json
 
 
 class RequestBody(JsonObject):
@@ -173,6 +189,10 @@ class RequestBody(JsonObject):
     @abstractmethod
     def request(self) -> GenerationRequest:
         """What the body asks for. Raises `RequestError` if its fields conflict."""
+
+    def request_with(self, store: ScopedStore) -> GenerationRequest:
+        """The same on a server, where a body may go on from what its client has stored."""
+        return self.request()
 
 
 @dataclass
@@ -186,11 +206,13 @@ class ApiProtocol(ABC):
     operation: ClassVar[str]  # its name in `/openapi.json`
     body: ClassVar[type[RequestBody]]
     stream_type: ClassVar[str] = "text/event-stream; charset=utf-8"
+    id_header: ClassVar[str] = "x-request-id"  # where its clients look for a request's id
 
     request: GenerationRequest  # one that `body` gave
     id: str
     base_model: str
     tokenizer: Tokenizer
+    prompt_tokens: int = 0  # for a stream that tells them at its start
 
     @property
     def model(self) -> str:
@@ -221,6 +243,10 @@ class ApiProtocol(ABC):
     def stream_update(self, index: int, events: list[Event]) -> Iterable[str]: ...
 
     @abstractmethod
+    def stream_heartbeat(self) -> str:
+        """A piece that adds nothing to the reply, but that this API's clients count as a sign of life."""
+
+    @abstractmethod
     def stream_end(self, choices: Iterator[Update], usage: Usage) -> Iterator[str]:
         """The last pieces of a stream. `choices` has each choice again, whole."""
 
@@ -243,6 +269,19 @@ def named_adapter(model: str, adapter: str | None) -> str:
 
 def server_sent_event(body: Json) -> str:
     return f"data: {to_json(body)}\n\n"
+
+
+def typed_event(kind: str, **fields: object) -> str:
+    """A server-sent event that has its type both as its name and in its body."""
+    return f"event: {kind}\n{server_sent_event({'type': kind, **fields})}"
+
+
+def arguments_of(call: ToolCall) -> Json | None:
+    """A call's arguments as an object, or None if they were cut short."""
+    try:
+        return dict(parse_json(call.arguments))
+    except JsonError:
+        return None
 
 
 def spell(token_ids: Iterable[int], tokenizer: Tokenizer) -> str:

@@ -9,7 +9,7 @@ import difflib
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache, lru_cache
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -17,12 +17,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     ValidationError,
     ValidationInfo,
     model_validator,
 )
 
 from fleetwing.errors import RequestError
+from fleetwing.frontend.text.messages import url_scheme
 from fleetwing.params import MAX_BIAS, MAX_BIASED_TOKENS, MAX_LOGPROBS, Retention, RetentionRange
 from fleetwing.protocols.common.json_text import Json
 
@@ -173,6 +175,29 @@ class Validator:
         self.ignored_keys.add(key)
 
 
+def one_of(
+    kinds: Any, *, default: str | None = None, unsupported: Mapping[str, Unsupported] | None = None
+) -> PlainValidator:
+    """Checks an object against the schema, in the union `kinds`, that has its `type`.
+
+    Pydantic's own tagged unions would put the type into a fault's path, where the body has no such key.
+    """
+    by_type = {name: kind for kind in get_args(kinds) for name in get_args(kind.__annotations__["type"])}
+
+    def check(value: Any, info: ValidationInfo) -> JsonObject:
+        if not isinstance(value, dict):
+            raise ValueError(f"should be an object in braces, not {excerpt(value)}")
+        name = value.get("type") or default
+        if isinstance(name, str) and name in by_type:
+            checked: JsonObject = by_type[name].model_validate(value | {"type": name}, context=info.context)
+            return checked
+        if isinstance(name, str) and (row := (unsupported or {}).get(name)):
+            raise _BadKeyError("type", row.problem)
+        raise _BadKeyError("type", f"should be one of {', '.join(by_type)}, not {excerpt(name)}")
+
+    return PlainValidator(check, json_schema_input_type=kinds)
+
+
 def _first_fault(error: ValidationError, path: str) -> FieldError:
     fault = error.errors(include_url=False)[0]
     cause = fault.get("ctx", {}).get("error")
@@ -313,6 +338,13 @@ def _keyed_by_ids(biases: dict[str, float]) -> dict[str, float]:
     return biases
 
 
+def _holds_its_data(url: str) -> str:
+    if url_scheme(url) != "data":
+        raise ValueError(f"should be a data URL (data:image/png;base64,...), not {excerpt(url)}")
+    return url
+
+
+DataUrl = Annotated[str, AfterValidator(_holds_its_data)]
 Integer = Annotated[int, BeforeValidator(_whole)]
 Count = Annotated[int, Field(ge=0), BeforeValidator(_whole)]
 Positive = Annotated[int, Field(gt=0), BeforeValidator(_whole)]

@@ -1,43 +1,30 @@
 """The bodies of `/v1/chat/completions` and `/v1/completions`, and what each asks of the model."""
 
 import dataclasses
-import secrets
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import Field, WithJsonSchema, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from fleetwing.frontend.inputs import unstreamable_field
-from fleetwing.params import MAX_CHOICES, SamplingParams
-from fleetwing.protocols.common.protocol import GenerationRequest, RequestBody
+from fleetwing.frontend.text.infill import Infill
+from fleetwing.params import SamplingParams
+from fleetwing.protocols.common import dialects
+from fleetwing.protocols.common.generation_body import ChoiceCount, GenerationBody
+from fleetwing.protocols.common.protocol import GenerationRequest
 from fleetwing.protocols.common.validation import (
-    Biases,
-    Count,
     FieldError,
-    Integer,
-    Items,
     JsonObject,
     Limit,
-    Positive,
     PositiveLimit,
-    RetentionSection,
-    Stops,
-    Temperature,
-    TopK,
     TopLogprobs,
-    TopP,
     Validator,
-    by_token_id,
 )
-from fleetwing.protocols.openai import dialects
 from fleetwing.protocols.openai.messages import ConversationBody, custom_name
 
 MAX_PROMPTS = 256
 MAX_OUTPUTS = 1024  # for all of a body's prompts together
 
 CompletionPrompt = str | list[int]
-ChoiceCount = Annotated[Positive, Field(le=MAX_CHOICES)]
-Schema = Annotated[Any, WithJsonSchema({"type": ["object", "string", "null"]})]  # or the JSON text of one
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -55,93 +42,15 @@ class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class NamedSchema(JsonObject):
-    """The schema of a response format. It always binds, so `name`, `description` and `strict` pass unread."""
+class OpenAIBody(GenerationBody):
+    """The fields of both bodies."""
 
-    definition: dict[str, Any] = Field(alias="schema", default_factory=lambda: {"type": "object"})
-
-
-class ResponseFormat(JsonObject):
-    """A body's `response_format`."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: NamedSchema | None = None
-    definition: Annotated[dict[str, Any] | None, Field(alias="schema")] = None  # where llama.cpp takes it
-
-    def binding_schema(self) -> dict[str, Any] | None:
-        given = self.json_schema.definition if self.json_schema else self.definition
-        if self.type == "json_schema" and given is None:
-            raise FieldError("response_format.json_schema", "missing or null; give it a value")
-        if self.type == "text" and given is not None:
-            raise FieldError("response_format.type", "should be 'json_schema', since it has a schema")
-        return {"type": "object"} if self.type == "json_object" and given is None else given
-
-
-class GenerationBody(RequestBody):
-    """The fields of both bodies. Those that `SamplingParams` also has are checked there in full."""
-
-    translations = dialects.GENERATION
-
-    model: str | None = None
-    stream: bool = False
     stream_options: StreamOptions | None = None
-    temperature: Temperature | None = None
-    top_p: TopP | None = None
-    seed: Integer | None = None
-    stop: Stops | None = None
     n: ChoiceCount = 1
-    best_of: ChoiceCount | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    logit_bias: Biases | None = None
-    response_format: ResponseFormat | None = None
-    # These three are only compared, and some clients send a number or an object.
-    user: Any = None
-    safety_identifier: Any = None
-    prompt_cache_key: Any = None
-    # The rest are not OpenAI's.
-    top_k: TopK | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    repeat_last_n: Limit = None
-    min_tokens: Count = 0
-    stop_token_ids: Items[Count] | None = None
-    ignore_eos: bool = False
-    beam_width: Positive | None = None
-    length_penalty: float = 1.0
-    prompt_logprobs: TopLogprobs | None = None
-    thinking_budget: Limit = None
-    json_schema: Schema = None
-    regex: str | None = None
-    choice: Items[str] | None = None
-    grammar: str | None = None
-    adapter: str | None = None
-    speculate: bool = True
-    priority: Integer = 0
-    retention: RetentionSection | None = None
-    cache_salt: str | None = None
-    cache_user: str | None = None
-    # Other servers' fields that are more than another name for one of ours.
-    do_sample: bool = True
-    cache_prompt: bool = True
+    prompt_logprobs: TopLogprobs | None = None  # vLLM's
 
     def _params(self, **own: Any) -> SamplingParams:
-        passed_on = {name: getattr(self, name) for name in _PASSED_ON}
-        converted: dict[str, Any] = {
-            "stop": [text for text in self.stop or () if text] or None,
-            "logit_bias": by_token_id(self.logit_bias),
-            "json_schema": self._schema(),
-            "retention": self.retention.build() if self.retention else None,
-            "cache_salt": (self.cache_salt or None) if self.cache_prompt else secrets.token_hex(16),
-            "seed": None if self.seed == -1 else self.seed,  # as in vLLM and llama.cpp
-            "temperature": self.temperature if self.do_sample else 0.0,
-            "cache_user": self._cache_user(),
-            "grammar": self.grammar or None,
-        }
-        params = SamplingParams(**(passed_on | converted | own))
-        if self.stream and (name := unstreamable_field(params)):
-            raise FieldError(name, "cannot be streamed, since the best is known only at the end")
-        return params
+        return super()._params(**{"n": self.n, "prompt_logprobs": self.prompt_logprobs} | own)
 
     def _request(self, params: SamplingParams, **own: Any) -> OpenAIRequest:
         return OpenAIRequest(
@@ -153,23 +62,8 @@ class GenerationBody(RequestBody):
             **own,
         )
 
-    def _cache_user(self) -> str | None:
-        names = [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_user]
-        return ascii(names) if any(name not in (None, "") for name in names) else None
 
-    def _schema(self) -> Any:
-        formatted = self.response_format.binding_schema() if self.response_format else None
-        if formatted is not None and self.json_schema not in (None, formatted):
-            raise FieldError(
-                "json_schema", "differs from response_format, which sets the same thing; keep one"
-            )
-        return self.json_schema if formatted is None else formatted
-
-
-_PASSED_ON = GenerationBody.model_fields.keys() & {each.name for each in dataclasses.fields(SamplingParams)}
-
-
-class ChatBody(GenerationBody, ConversationBody):
+class ChatBody(OpenAIBody, ConversationBody):
     """The body of a chat completion."""
 
     translations = dialects.GENERATION | dialects.CONVERSATION
@@ -207,7 +101,7 @@ class ChatBody(GenerationBody, ConversationBody):
         )
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(OpenAIBody):
     """The body of a text completion."""
 
     translations = dialects.GENERATION | dialects.COMPLETION
@@ -216,6 +110,7 @@ class CompletionBody(GenerationBody):
     max_tokens: Limit = 16
     logprobs: TopLogprobs | None = None
     echo: bool = False
+    suffix: str | None = None
 
     @field_validator(
         "prompt", mode="before", json_schema_input_type=CompletionPrompt | list[CompletionPrompt]
@@ -240,12 +135,15 @@ class CompletionBody(GenerationBody):
         scores_echo = self.echo and self.logprobs is not None
         if scores_echo and self.prompt_logprobs not in (None, self.logprobs):
             raise FieldError("prompt_logprobs", "differs from logprobs, which echo gives the prompt")
+        if self.suffix and (self.echo or not all(isinstance(each, str) for each in self.prompt)):
+            raise FieldError("suffix", "goes with a prompt that is text, and without echo")
         params = self._params(
             max_tokens=1 if prompt_only else self.max_tokens,
             logprobs=self.logprobs,
             prompt_logprobs=self.logprobs if scores_echo else self.prompt_logprobs,
         )
-        return self._request(params, prompts=self.prompt, echo=self.echo, prompt_only=prompt_only)
+        prompts = [Infill(each, self.suffix) for each in self.prompt] if self.suffix else self.prompt
+        return self._request(params, prompts=prompts, echo=self.echo, prompt_only=prompt_only)
 
 
 def _is_prompt(value: Any) -> bool:
@@ -258,6 +156,6 @@ def body_validator(outer_places: Mapping[type[JsonObject], str] | None = None) -
         StreamOptions: "stream_options",
         CompletionBody: "a body for /v1/completions",
         ChatBody: "a body for /v1/chat/completions",
-        GenerationBody: "the body",  # last, so that it wins for the keys that both routes take
+        OpenAIBody: "the body",  # last, so that it wins for the keys that both routes take
     }
     return Validator({**places, **(outer_places or {})}, dialects.UNSUPPORTED_KEYS)

@@ -6,10 +6,11 @@ from functools import lru_cache, partial
 from itertools import chain
 from typing import ClassVar
 
+from fleetwing.frontend.text.infill import Infill
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.protocols.common.json_text import Json
-from fleetwing.protocols.common.protocol import Event, Finish, Logprobs, Text, TokenScore, spell
-from fleetwing.protocols.openai.bodies import CompletionBody, CompletionPrompt
+from fleetwing.protocols.common.protocol import Event, Finish, Logprobs, RawPrompt, Text, TokenScore, spell
+from fleetwing.protocols.openai.bodies import CompletionBody
 from fleetwing.protocols.openai.replies import OpenAIProtocol, TextOffsets, text_layout
 
 
@@ -74,8 +75,11 @@ class CompletionProtocol(OpenAIProtocol):
         return self._prompt_offsets[number]
 
 
-def _prompt_text(prompts: list[CompletionPrompt], tokenizer: Tokenizer, number: int) -> str:
-    return prompt if isinstance(prompt := prompts[number], str) else spell(prompt, tokenizer)
+def _prompt_text(prompts: list[RawPrompt], tokenizer: Tokenizer, number: int) -> str:
+    """The text that a choice continues."""
+    if isinstance(prompt := prompts[number], Infill):
+        return prompt.prefix
+    return prompt if isinstance(prompt, str) else spell(prompt, tokenizer)
 
 
 def _gather(events: list[Event]) -> tuple[str, Logprobs | None, Logprobs | None]:

@@ -5,19 +5,19 @@ A custom tool takes free text. The model is shown it as a function of one string
 
 import json
 import re
-from itertools import groupby
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
 from fleetwing.frontend.inputs import ChatOptions, Effort, resolve_effort
-from fleetwing.frontend.text.messages import joined_texts, url_scheme
 from fleetwing.frontend.tools.toolset import MAX_TOOLS
-from fleetwing.protocols.common.validation import FieldError, Items, JsonObject, excerpt
-from fleetwing.protocols.openai import dialects
+from fleetwing.protocols.common import dialects
+from fleetwing.protocols.common.chat_builder import MAX_MESSAGES, content_parts, function_tool, plain_content
+from fleetwing.protocols.common.validation import DataUrl, FieldError, Items, JsonObject, excerpt
+from fleetwing.protocols.openai.lark_regex import lark_regex
 
-MAX_MESSAGES = 16_384
 _TYPES = ("text", "image_url")
 _TEMPLATE_ROLES = {"developer": "system", "function": "tool"}  # what chat templates call them
 _TEMPLATE_KEYS = {"images", "name", "reasoning_content", "tool_calls", "tool_call_id"}
@@ -29,15 +29,8 @@ _INPUT = re.compile(rf'[^:]*:\s*"((?:{_CHARACTER})*+)', re.IGNORECASE)
 class ImageUrl(JsonObject):
     """The image of a content part."""
 
-    url: str
+    url: DataUrl
     detail: Literal["auto", "low", "high", "original"] = "auto"
-
-    @field_validator("url")
-    @classmethod
-    def _holds_its_data(cls, url: str) -> str:
-        if url_scheme(url) != "data":
-            raise ValueError(f"should be a data URL (data:image/png;base64,...), not {excerpt(url)}")
-        return url
 
 
 class Part(JsonObject):
@@ -78,11 +71,6 @@ class Part(JsonObject):
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(include={"type", self.type})
-
-
-def content_parts(content: Any) -> Any:
-    """A message's content as a list of parts."""
-    return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
 
 def _plain_part(part: Any) -> Any:
@@ -160,7 +148,7 @@ class BaseMessage(JsonObject):
             rest["tool_calls"] = [{"type": "function", "function": self.function_call.model_dump()}]
         parts = [part.plain() for part in self.content or ()] or content_parts(self.refusal or "")
         if separates_texts:
-            parts = _with_texts_joined(parts)
+            parts = content_parts(plain_content(parts))
         content = "".join(part["text"] for part in parts) if all("text" in part for part in parts) else parts
         role = _TEMPLATE_ROLES.get(self.role, self.role)
         return {"role": role, "content": content} | {key: value for key, value in rest.items() if value}
@@ -172,14 +160,6 @@ class ChatMessage(BaseMessage):
     description = "One of a body's messages."
 
     prefix: bool = False  # Mistral's and DeepSeek's `continue_final_message`
-
-
-def _with_texts_joined(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    joined: list[dict[str, Any]] = []
-    for is_text, run in groupby(parts, key=lambda part: "text" in part):
-        adjacent = list(run)
-        joined += content_parts(joined_texts(adjacent)) if is_text else adjacent
-    return joined
 
 
 Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
@@ -250,26 +230,36 @@ def custom_name(tool: Any) -> str | None:
     return None
 
 
-def _as_function_tool(tool: Any) -> Any:
-    """A custom tool as a strict function. Any other tool is left as it is."""
-    if (name := custom_name(tool)) is None:
-        return tool
+def custom_tool(name: str, description: str, format: Any) -> dict[str, Any]:
+    """A custom tool as a strict function, whose one string is held to the tool's format."""
     text = {"type": "string"}
-    match tool["custom"].get("format"):
-        case {"type": "grammar", "grammar": {"syntax": "regex", "definition": str(pattern)}}:
-            text["pattern"] = f"^(?:{pattern})$"
+    match format:
         case None | {"type": "text"}:
             pass
+        # Chat completions have the syntax and the definition one level further down than responses do.
+        case {"type": "grammar", "grammar": dict(grammar)} | ({"type": "grammar"} as grammar):
+            text["pattern"] = f"^(?:{_regex_of(name, grammar)})$"
         case _:
-            raise FieldError("tools", f"the format of {name[:128]!r} cannot be enforced; use text or a regex")
+            raise FieldError("tools", f"the format of {name[:128]!r} should be text or a grammar")
     schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-    function = {
-        "name": name,
-        "description": tool["custom"].get("description", ""),
-        "parameters": schema | {"additionalProperties": False},
-        "strict": True,
-    }
-    return {"type": "function", "function": function}
+    return function_tool(name, description, schema | {"additionalProperties": False}, strict=True)
+
+
+def _regex_of(name: str, grammar: Mapping[Any, Any]) -> str:
+    try:
+        match grammar:
+            case {"syntax": "regex" | "lark" as syntax, "definition": str(definition)}:
+                return definition if syntax == "regex" else lark_regex(definition)
+        raise ValueError("it needs a definition, in the syntax 'regex' or 'lark'")
+    except ValueError as error:
+        raise FieldError("tools", f"the format of {name[:128]!r} cannot be enforced: {error}") from None
+
+
+def _as_function_tool(tool: Any) -> Any:
+    """Any tool but a custom one is left as it is."""
+    if (name := custom_name(tool)) is None:
+        return tool
+    return custom_tool(name, tool["custom"].get("description", ""), tool["custom"].get("format"))
 
 
 def _as_function_choice(choice: Any) -> Any:

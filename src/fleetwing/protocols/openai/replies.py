@@ -7,7 +7,7 @@ from abc import abstractmethod
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain
+from itertools import chain, count
 from typing import Any, ClassVar
 
 from fleetwing.frontend.text.tokenizer import Tokenizer
@@ -45,6 +45,7 @@ class OpenAIProtocol(ApiProtocol):
 
     def __post_init__(self) -> None:
         self._created = int(time.time())
+        self._ended: set[int] = set()  # the choices whose last chunk has been sent
         # All that comes before a choice is the same in every chunk, so it is serialized once.
         constant = self._header(self.chunk_object) | ({"usage": None} if self.request.stream_usage else {})
         self._chunk_start = f'data: {to_json(constant)[:-1]},"choices":['
@@ -70,7 +71,13 @@ class OpenAIProtocol(ApiProtocol):
             start, text = self._chunk_start, self.text_chunk % to_json(event.text)
             return (f'{start}{{"index":{index},{text},"logprobs":null,"finish_reason":null}}]}}\n\n',)
         choice = self._chunk_content(index, events) | self._ending(events)
+        if "finish_reason" in choice:
+            self._ended.add(index)
         return self._chunk(index, choice) if choice else ()
+
+    def stream_heartbeat(self) -> str:
+        # Clients skip comments before their timers see them, and many fail on a chunk with no choice.
+        return "".join(self._chunk(next(index for index in count() if index not in self._ended), {}))
 
     def stream_end(self, choices: Iterator[Update], usage: Usage) -> Iterator[str]:
         for index, events in choices if self._sends_whole else ():
@@ -174,8 +181,8 @@ class TextOffsets:
         if text and not self._shown and self._head.startswith(" "):
             self._dropped = int(not self._head.startswith(text[: len(self._head)]))
         self._shown += len(text)
-        count = len(self._waiting) if last else bisect_right(self._waiting, self._shown + self._dropped)
-        reached, self._waiting = self._waiting[:count], self._waiting[count:]
+        end = len(self._waiting) if last else bisect_right(self._waiting, self._shown + self._dropped)
+        reached, self._waiting = self._waiting[:end], self._waiting[end:]
         return array("q", (self._start + min(max(at - self._dropped, 0), self._shown) for at in reached))
 
     def _spell(self, token_id: int) -> int:

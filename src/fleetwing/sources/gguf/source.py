@@ -47,6 +47,7 @@ class GGUFSource(ModelSource):
     Making one refuses a damaged header, a missing part, and an architecture, type or tokenizer that we lack.
     """
 
+    format_name = "gguf"
     least_bits = 2
 
     def __init__(

@@ -26,8 +26,13 @@ _STRUCTURED_KEYS = {
 _SWITCHES = {"enabled": True, "on": True, "disabled": False, "off": False, "adaptive": None, "auto": None}
 
 
-def _renamed(ours: str) -> Translation:
+def renamed(ours: str) -> Translation:
     return lambda value, _: {ours: value}
+
+
+def respelled(translations: dict[str, Translation], ours: str, theirs: str) -> dict[str, Translation]:
+    """The translations of a body that has a field under their name, so that its errors use that name."""
+    return {key: each for key, each in translations.items() if key != theirs} | {ours: renamed(theirs)}
 
 
 def _dropped(*neutral: Any) -> Translation:
@@ -101,26 +106,26 @@ def _each(names: str, translation: Translation) -> dict[str, Translation]:
 
 
 GENERATION: dict[str, Translation] = {
-    **_each("n_predict num_predict max_new_tokens max_output_tokens", _renamed("max_tokens")),
-    **_each("random_seed sampling_seed", _renamed("seed")),
-    **_each("thinking_token_budget thinking_budget_tokens", _renamed("thinking_budget")),
-    **_each("guided_grammar ebnf", _renamed("grammar")),
-    **_each("stop_sequences stopping_strings", _renamed("stop")),
+    **_each("n_predict num_predict max_new_tokens max_output_tokens", renamed("max_tokens")),
+    **_each("random_seed sampling_seed", renamed("seed")),
+    **_each("thinking_token_budget thinking_budget_tokens", renamed("thinking_budget")),
+    **_each("guided_grammar ebnf", renamed("grammar")),
+    **_each("stop_sequences stopping_strings", renamed("stop")),
     **_each("structured_outputs guided_decoding", _structured_outputs),
     # OpenAI's client opens `extra_body` itself, but those who write a batch file often leave it in.
     **_each("options extra_body extraBody", _opened),
     # The AI SDK passes its own spellings through.
-    "promptCacheKey": _renamed("prompt_cache_key"),
-    "safetyIdentifier": _renamed("safety_identifier"),
-    "min_new_tokens": _renamed("min_tokens"),
-    "repeat_penalty": _renamed("repetition_penalty"),
+    "promptCacheKey": renamed("prompt_cache_key"),
+    "safetyIdentifier": renamed("safety_identifier"),
+    "min_new_tokens": renamed("min_tokens"),
+    "repeat_penalty": renamed("repetition_penalty"),
     "repetition_penalty_range": lambda count, _: {"repeat_last_n": count or None},  # 0 is every token
-    "n_cmpl": _renamed("n"),
-    "num_beams": _renamed("beam_width"),
-    "lora_path": _renamed("adapter"),
-    "guided_json": _renamed("json_schema"),
-    "guided_regex": _renamed("regex"),
-    "guided_choice": _renamed("choice"),
+    "n_cmpl": renamed("n"),
+    "num_beams": renamed("beam_width"),
+    "lora_path": renamed("adapter"),
+    "guided_json": renamed("json_schema"),
+    "guided_regex": renamed("regex"),
+    "guided_choice": renamed("choice"),
     "json_object": _json_object,
     "format": _format,
     "use_beam_search": _beam_search,
@@ -129,13 +134,13 @@ GENERATION: dict[str, Translation] = {
     **_each("n_keep mirostat_tau mirostat_eta", lambda *_: {}),
 }
 COMPLETION: dict[str, Translation] = {
-    "max_completion_tokens": _renamed("max_tokens"),
+    "max_completion_tokens": renamed("max_tokens"),
     "include_reasoning": _dropped(True, False),  # Clients send it to both routes, and only a chat has any.
 }
 CONVERSATION: dict[str, Translation] = {
     **_each("think thinking", _thinking),
     "reasoning": _reasoning,
-    "reasoningEffort": _renamed("reasoning_effort"),
+    "reasoningEffort": renamed("reasoning_effort"),
     "reasoning_effort": _dropped("auto"),
     "reasoning_format": lambda value, _: {"include_reasoning": False} if value == "hidden" else None,
     # A template writes the special tokens, and a reply never repeats the messages.
@@ -144,7 +149,7 @@ CONVERSATION: dict[str, Translation] = {
 MESSAGE: dict[str, Translation] = {
     **_each("reasoning thinking", _past_reasoning),
     "reasoning_content": _dropped(""),
-    "tool_name": _renamed("name"),
+    "tool_name": renamed("name"),
     **_each("model user", lambda *_: {}),  # who wrote it, and not a misplaced setting
 }
 
@@ -153,7 +158,7 @@ UNSUPPORTED_KEYS = {
     "moderation": Unsupported("moderation"),
     "audio": Unsupported("audio"),
     "modalities": Unsupported("output other than text", (["text"],)),
-    "suffix": Unsupported("filling in the middle"),
+    "suffix": Unsupported("a suffix here", instead="/v1/completions"),
     # The rest are vLLM's, SGLang's, llama.cpp's, Mistral's and transformers'.
     "add_special_tokens": Unsupported("this key", (True,), "a prompt of token ids"),
     "chat_template": Unsupported("a template in a request", instead="--chat-template"),
@@ -195,6 +200,15 @@ UNSUPPORTED_KEYS = {
     "dynatemp_range": Unsupported("dynamic temperature", (0,)),
     "adaptive_target": Unsupported("adaptive sampling", (-1, -0.01)),
 }
+
+# For the protocols whose reply has one choice, and no place for the prompt.
+UNSUPPORTED_WITH_ONE_CHOICE = UNSUPPORTED_KEYS | {
+    "n": Unsupported("several choices on this route", (1,), "/v1/chat/completions"),
+    "prompt_logprobs": Unsupported("scores of the prompt on this route", instead="/v1/chat/completions"),
+}
+UNSUPPORTED_WITHOUT_SCORES = UNSUPPORTED_WITH_ONE_CHOICE | dict.fromkeys(
+    ("logprobs", "top_logprobs"), Unsupported("log-probabilities on this route", (0,), "OpenAI's routes")
+)
 
 UNSUPPORTED_PARTS = {
     "image": Unsupported("an image by its path here", instead="image_url, with a data URL"),
