@@ -23,7 +23,7 @@ def accepts(grammar, text):
         'start: "a" | "b" "."+ // dots',
         'start: one+ "."?\n?one: "a" -> first\n    | "b" LF\n%import common.LF\n',
         'start: ["a."] ("b" | "\\n")* END\nEND: /\\.{1,2}/',
-        '# counts\nstart: X~2 "."{0,1}\nX.2: "a".."b"',
+        '# counts\nstart: X~2 "."{0,1}\nX: "a".."b"',
     ],
 )
 def test_it_matches_the_texts_of_the_grammar(grammar):

@@ -204,7 +204,7 @@ class Ollama(Chat):
         parts = list(self.client.chat(**body, stream=True)) if stream else [self.client.chat(**body)]
         assert [part.done for part in parts] == [False] * (len(parts) - 1) + [True]
         thinking, text = (
-            "".join(part.message[key] or "" for part in parts) for key in ("thinking", "content")
+            "".join(getattr(part.message, key) or "" for part in parts) for key in ("thinking", "content")
         )
         calls = [call for part in parts for call in part.message.tool_calls or ()]
         self.history.append({"role": "assistant", "content": text, "thinking": thinking, "tool_calls": calls})
