@@ -24,7 +24,8 @@ from fleetwing.frontend.inputs import PromptTooLongError
 from fleetwing.protocols.common.protocol import HttpError
 from fleetwing.protocols.common.validation import FieldError
 from fleetwing.server.middleware import AccessLogMiddleware, AuthMiddleware
-from fleetwing.server.routes import PAGE_FILES, add_routes
+from fleetwing.server.page.routes import PAGE_FILES
+from fleetwing.server.routes import add_routes
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
 from fleetwing.server.transport import error_response

@@ -19,7 +19,7 @@ from fleetwing.server.transport import RequestContext, context_of, error_respons
 
 log = logging.getLogger("fleetwing")
 
-_POLLED = ("/health", "/metrics")
+_POLLED = ("/health", "/metrics", "/page/{name}", "/page/markdown")
 # The second is how a container reaches its host. No web page can own either, as public DNS has neither.
 _LOCAL_NAMES = ("localhost", "host.docker.internal")
 _PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-real-ip")

@@ -5,10 +5,8 @@ Ollama's for models in `ollama.py`.
 A route's function has no docstring, since FastAPI would publish it in `/openapi.json`.
 """
 
-from collections.abc import Awaitable, Callable
 from contextlib import closing
 from functools import partial
-from importlib.resources import files
 from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
@@ -34,33 +32,10 @@ from fleetwing.server.handler import count_tokens, generate
 from fleetwing.server.limits import MAX_COUNTED_TOKENS, MAX_DETOKENIZED
 from fleetwing.server.management import add_management_routes
 from fleetwing.server.ollama import add_ollama_routes
+from fleetwing.server.page.routes import add_page_routes
 from fleetwing.server.pooling import pool
 from fleetwing.server.service import Service, Ticket
 from fleetwing.server.transport import WhileConnected, context_of, json_response, protocol_of, takes
-
-PAGE_FILES = {
-    "/": ("index.html", "text/html"),
-    "/page/chat.css": ("chat.css", "text/css"),
-    "/page/chat.js": ("chat.js", "text/javascript"),
-    "/page/icon.svg": ("icon.svg", "image/svg+xml"),
-}
-
-_PAGE_POLICY = (
-    "default-src 'none'",
-    "script-src 'self'",
-    "style-src 'self'",
-    "img-src 'self' data:",
-    "connect-src 'self'",
-    "base-uri 'none'",
-    "form-action 'none'",
-    "frame-ancestors 'none'",
-    "require-trusted-types-for 'script'",  # The browser itself then refuses to turn a string into markup.
-)
-_PAGE_HEADERS = {
-    "Content-Security-Policy": "; ".join(_PAGE_POLICY),
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-cache",
-}
 
 
 def add_routes(app: FastAPI, service: Service) -> None:
@@ -73,7 +48,7 @@ def add_routes(app: FastAPI, service: Service) -> None:
     _add_token_routes(app, service)
     add_ollama_routes(app, service)
     _add_status_routes(app, service)
-    _add_page_routes(app)
+    add_page_routes(app, service.bodies)
     if service.settings.management:
         add_management_routes(app, service)
 
@@ -248,17 +223,3 @@ def _detokenize(runtime: BaseRuntime[EngineClient], asked: Detokenize) -> Json:
     tokenizer, ids = runtime.tokenizer, as_token_ids(asked.tokens, runtime.vocab_size)
     text = spell(ids, tokenizer)
     return {"prompt": text.removeprefix(" ") if tokenizer.pads_first_word else text}
-
-
-def _add_page_routes(app: FastAPI) -> None:
-    """Serves the chat page. Its files are the same for everyone, so they need no key; its requests do."""
-    for path, (name, media_type) in PAGE_FILES.items():
-        content = files("fleetwing.server").joinpath("page", name).read_bytes()
-        app.get(path, include_in_schema=False)(_serving(content, media_type))
-
-
-def _serving(content: bytes, media_type: str) -> Callable[[], Awaitable[Response]]:
-    async def page_file() -> Response:
-        return Response(content, headers=_PAGE_HEADERS, media_type=media_type)
-
-    return page_file
