@@ -89,7 +89,7 @@ class LiveServer:
 def live_server(folder=None, *, models=None, **keywords):
     """`models` are several to serve, by name. Each is a folder, or a dict of that and its own settings."""
     own = {field.name: keywords.pop(field.name) for field in fields(ServerSettings) if field.name in keywords}
-    settings, offers = ServerSettings(port=0, **own), []
+    settings, offers = ServerSettings(**{"port": 0} | own), []
     for name, given in (models or {"tiny": folder}).items():
         options = dict(given) if isinstance(given, dict) else {"folder": given}
         location, stays = str(options.pop("folder")), options.pop("keep_loaded", False)

@@ -28,6 +28,8 @@ Node: TypeAlias = str | Element
 _PARSE_SECONDS = 1.5  # of CPU time, as is the next
 _HIGHLIGHT_SECONDS = 0.5
 _LONGEST_HIGHLIGHTED_LINE = 1000
+_MOST_URL_CHARACTERS = 1 << 20
+_MOST_REPLY_BYTES = 4 << 20
 _NICENESS = 5
 # What follows can still join the last block to the one before it, as "2" and then ". b" does to a list.
 _UNSETTLED_BLOCKS = 2
@@ -64,8 +66,8 @@ class _Parser(MarkdownIt):
 _PARSER = _Parser("js-default", {"html": False})  # CommonMark, tables and strikethrough
 
 
-class _OutOfTime(BaseException):
-    """The end of a time limit. It is no `Exception`, so that the libraries cannot catch it."""
+class _OverLimit(BaseException):
+    """The work is too much. It is no `Exception`, so that the libraries cannot catch it."""
 
 
 def render(text: str) -> dict[str, Any]:
@@ -74,8 +76,12 @@ def render(text: str) -> dict[str, Any]:
     code_blocks: list[tuple[Element, str]] = []
     with _time_limit(_PARSE_SECONDS):
         tokens = _PARSER.parse(text)
+        # Each use of a link's definition repeats its URL, so a short text can make a vast tree.
+        inline = (child for token in tokens for child in token.children or ())
+        if sum(len(str(value)) for child in inline for value in child.attrs.values()) > _MOST_URL_CHARACTERS:
+            raise _OverLimit
         blocks = _nodes(tokens, code_blocks)
-    with suppress(_OutOfTime), _time_limit(_HIGHLIGHT_SECONDS):
+    with suppress(_OverLimit), _time_limit(_HIGHLIGHT_SECONDS):
         for (_, attributes, lines), code in code_blocks:
             lines[:] = _highlighted(code, attributes["language"]) or lines
     first_lines = [token.map[0] for token in tokens if token.level == 0 and token.map]
@@ -106,7 +112,7 @@ def _nodes(tokens: Iterable[Token], code_blocks: list[tuple[Element, str]]) -> l
 
 
 def _attributes(token: Token) -> dict[str, Any]:
-    attributes = {name: token.attrs[name] for name in ("href", "start") if name in token.attrs}
+    attributes = {name: value for name, value in token.attrs.items() if name in ("href", "start")}
     if style := token.attrs.get("style"):
         attributes["align"] = str(style).removeprefix("text-align:")
     return attributes
@@ -176,13 +182,13 @@ def _lines(pieces: Iterable[tuple[str | None, str]]) -> list[Node]:
 
 @contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Raises `_OutOfTime` after so much CPU time, even within a regex. Windows has no such timer."""
+    """Raises `_OverLimit` after so much CPU time, even within a regex. Windows has no such timer."""
     if sys.platform == "win32":
         yield
         return
 
     def expire(*_: object) -> None:
-        raise _OutOfTime
+        raise _OverLimit
 
     signal.signal(signal.SIGVTALRM, expire)
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
@@ -200,9 +206,9 @@ def main() -> None:
         os.nice(_NICENESS)  # The engine's threads come first.
     while size := sys.stdin.buffer.readline():
         text, reply = sys.stdin.buffer.read(int(size)).decode(errors="replace"), ""
-        with suppress(_OutOfTime, RecursionError):
+        with suppress(_OverLimit, RecursionError):
             reply = json.dumps(render(text), separators=(",", ":"))
-        print(reply, flush=True)
+        print(reply if len(reply) <= _MOST_REPLY_BYTES else "", flush=True)
 
 
 if __name__ == "__main__":

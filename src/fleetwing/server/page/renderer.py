@@ -41,7 +41,7 @@ class MarkdownRenderer:
         finally:
             self._waiting -= 1
         if not reply:
-            raise HttpError(422, "The text could not be formatted in time")
+            raise HttpError(422, "The text takes too much work to format")
         return reply
 
     def _ask(self, text: bytes) -> bytes:

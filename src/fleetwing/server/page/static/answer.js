@@ -118,7 +118,7 @@ export class Answer {
   /** How many exchanges the last answer shows to be too many for this model. */
   #alreadyOmitted(exchanges, replaced) {
     const last = replaced && !hasFailed(replaced) ? replaced : exchanges.at(-1)?.[1];
-    if (last?.model !== this.message.model || last.context !== this.message.context) return 0;
+    if (!last || last.model !== this.message.model || last.context !== this.message.context) return 0;
     const omitted = Math.min(last.omitted ?? 0, exchanges.length);
     return last === replaced && last.ending === "context" ? omitMore(omitted, exchanges.length) : omitted;
   }

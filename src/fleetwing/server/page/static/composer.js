@@ -15,7 +15,9 @@ export class Composer {
   /** `onSend` gets the text and the images, and returns the id of the chat that took them, if one did. */
   constructor({ onSend, onStop }) {
     this.#onSend = onSend;
-    box.addEventListener("input", () => this.#draftId && saveDraft(this.#draftId, "text", box.value));
+    const saveText = () => this.#draftId && saveDraft(this.#draftId, "text", box.value);
+    box.addEventListener("input", saveText);
+    addEventListener("beforeunload", () => box.value && saveText()); // Another tab may have saved its own since.
     box.addEventListener("keydown", (event) => {
       if (!isSendKey(event)) return;
       event.preventDefault();

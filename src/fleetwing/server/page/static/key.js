@@ -33,7 +33,7 @@ function adopt(newKey) {
 export function setApiKey(typed, remember) {
   // A key is ASCII, so curly quotes around it came with the paste.
   adopt(typed.replace(/^[\s‘-‟«»]+|[\s‘-‟«»]+$/g, ""));
-  attempt(() => sessionStorage.setItem(NAME, key));
+  attempt(() => sessionStorage.setItem(NAME, key)); // It may have come from `localStorage`, and so not be new.
   attempt(() => (remember && key ? localStorage.setItem(NAME, key) : localStorage.removeItem(NAME)));
   channel.postMessage({ key });
 }

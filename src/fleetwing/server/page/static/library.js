@@ -10,7 +10,7 @@ export const libraryEvents = new EventTarget();
 const channel = new BroadcastChannel("fleetwing-library");
 const opened = new Map(); // chats, by id
 const refused = new Set(); // the chats whose last save failed
-const drafts = new Map(); // this tab's, by chat id
+const drafts = new Map(); // the parts that are not stored yet, by chat id
 
 const tell = (type, detail) => libraryEvents.dispatchEvent(new CustomEvent(type, { detail }));
 const keysOf = (chatId) => IDBKeyRange.bound([chatId], [chatId, []]);
@@ -23,6 +23,14 @@ async function attempt(mode, work) {
     tell("problem", `${error.message} What you write now lasts only while this tab is open, unless you export it.`);
   }
 }
+
+/** Resolves to the request that `work` returns, once done, or to undefined. */
+const write = (work) =>
+  attempt("readwrite", (stores) => {
+    const request = work(stores);
+    request.transaction.commit(); // at once, or a reload could abort it
+    return request;
+  });
 
 export const hasUnsavedChats = () => refused.size > 0;
 
@@ -44,18 +52,19 @@ export async function openChat(id) {
 }
 
 export async function saveChat(chat) {
-  const [changed, { header }] = [[...chat.unsaved], chat];
+  const [changed, header, count] = [[...chat.unsaved], chat.header, chat.messages.size];
   chat.unsaved.clear();
   opened.set(chat.id, chat);
-  const isSaved = await attempt("readwrite", async ({ chats, messages }) => {
-    const put = (message) => messages.put(message, [chat.id, message.id]);
-    const earlier = chats.count(chat.id);
+  const stored = await write(({ chats, messages }) => {
     chats.put(header);
-    changed.forEach(put);
-    if (!(await resultOf(earlier))) chat.messages.forEach(put); // Another tab may have deleted it.
-    return true;
+    for (const message of changed) messages.put(message, [chat.id, message.id]);
+    return messages.count(keysOf(chat.id));
   });
-  if (isSaved) {
+  if (stored?.result < count && opened.has(chat.id)) {
+    for (const message of chat.messages.values()) chat.unsaved.add(message); // Another tab had deleted the chat.
+    return saveChat(chat);
+  }
+  if (stored) {
     channel.postMessage({ header, changed });
     if (!chat.unsaved.size) refused.delete(chat);
     if (!refused.size) tell("problem", "");
@@ -74,10 +83,10 @@ function forget(id) {
 }
 
 export async function deleteChat(id) {
-  await attempt("readwrite", (stores) => {
+  await write((stores) => {
     stores.chats.delete(id);
     stores.messages.delete(keysOf(id));
-    stores.drafts.delete(keysOf(id));
+    return stores.drafts.delete(keysOf(id));
   });
   channel.postMessage({ removed: id });
   forget(id);
@@ -87,29 +96,22 @@ export async function deleteChat(id) {
 /** The `text` and `images` that wait in a chat's message box. */
 export async function loadDraft(chatId) {
   const read = (stores) => Promise.all(["text", "images"].map((part) => resultOf(stores.drafts.get([chatId, part]))));
+  const unsaved = { ...drafts.get(chatId) };
   const [text = "", images = []] = (await attempt("readonly", read)) ?? [];
-  return { text, images, ...drafts.get(chatId) };
+  return { text, images, ...unsaved };
 }
 
 /** The parts are saved apart, so that a keystroke does not write the images again. */
 export async function saveDraft(chatId, part, value) {
   drafts.set(chatId, { ...drafts.get(chatId), [part]: value });
-  const isSaved = await attempt("readwrite", (stores) => {
-    if (value.length) stores.drafts.put(value, [chatId, part]);
-    else stores.drafts.delete([chatId, part]);
-    stores.drafts.transaction.commit(); // at once, or a reload could abort it
-    return true;
-  });
+  const key = [chatId, part];
+  const isSaved = await write((stores) => (value.length ? stores.drafts.put(value, key) : stores.drafts.delete(key)));
   if (isSaved && drafts.get(chatId)?.[part] === value) delete drafts.get(chatId)[part];
 }
 
 export const loadSetting = (name) => attempt("readonly", ({ settings }) => resultOf(settings.get(name)));
 
-export const saveSetting = (name, value) =>
-  attempt("readwrite", ({ settings }) => {
-    settings.put(value, name);
-    settings.transaction.commit();
-  });
+export const saveSetting = (name, value) => write(({ settings }) => settings.put(value, name));
 
 channel.addEventListener("message", ({ data: { header, changed, removed } }) => {
   const chat = opened.get(removed ?? header.id);

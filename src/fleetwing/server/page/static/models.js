@@ -14,6 +14,12 @@ export const modelEvents = new EventTarget();
 
 export const chosenCard = () => cards.find(({ id }) => id === picker.value);
 
+/** A model's name without its owner, which is all that a phone would show, unless another has the same. */
+export function shortName(id) {
+  const lastPart = (name) => name.split("/").at(-1) || name;
+  return cards.some((card) => card.id !== id && lastPart(card.id) === lastPart(id)) ? id : lastPart(id);
+}
+
 export async function loadModelChoice() {
   wanted = await loadSetting("model");
 }
@@ -26,7 +32,8 @@ export async function refreshModels(signal) {
   const ids = cards.map(({ id }) => id);
   // Replacing the options would close a list that is open.
   if (ids.join("\n") !== Array.from(picker.options, ({ value }) => value).join("\n")) {
-    picker.replaceChildren(...cards.map(({ id, parent }) => new Option(parent ? `${id} (adapter)` : id, id)));
+    const option = ({ id, parent }) => new Option(parent ? `${id} (adapter)` : shortName(id), id);
+    picker.replaceChildren(...cards.map(option));
     picker.value = [before, wanted].find((id) => ids.includes(id)) ?? ids[0];
   }
   if (!cards.length) throw new Error("No model on this server generates text.");

@@ -1,7 +1,7 @@
 // The dialog of settings.
 
 import { byId, setNote } from "./dom.js";
-import { apiKey, isKeyRemembered, setApiKey } from "./key.js";
+import { apiKey, isKeyRemembered, keyEvents, setApiKey } from "./key.js";
 import { loadSetting, saveSetting } from "./library.js";
 
 const dialog = byId("settings");
@@ -12,6 +12,9 @@ const RULES = new Map([
   [temperature, [/^(\d+[.,]?\d*|[.,]\d+)?$/, "Temperature must be a number such as 0.7, or empty."]],
   [maxTokens, [/^(0*[1-9]\d*)?$/, "Max tokens must be a whole number above 0, in digits alone, or empty."]],
 ]);
+
+let isAskingForKey = false;
+let isKeyEdited = false;
 
 const isWrong = (field) => !RULES.get(field)[0].test(field.value.trim());
 
@@ -24,6 +27,7 @@ function showMistake() {
 
 function open() {
   if (dialog.open) return;
+  isAskingForKey = isKeyEdited = false;
   byId("key").value = apiKey();
   byId("remember-key").checked = isKeyRemembered();
   showMistake();
@@ -32,6 +36,7 @@ function open() {
 
 export function askForKey(reason) {
   open();
+  isAskingForKey = true;
   setNote(byId("settings-problem"), reason);
   byId("key").focus();
 }
@@ -50,14 +55,19 @@ export function checkedSettings() {
 
 export async function loadSettings() {
   for (const field of [system, temperature, maxTokens]) {
-    field.value = (await loadSetting(field.id)) ?? "";
-    field.addEventListener("input", () => saveSetting(field.id, field.value));
+    const stored = await loadSetting(field.id);
+    field.value ||= stored ?? "";
   }
 }
 
 byId("show-settings").addEventListener("click", open);
 dialog.addEventListener("change", showMistake);
-dialog.addEventListener("close", () => setApiKey(byId("key").value, byId("remember-key").checked));
+dialog.addEventListener("input", ({ target }) => {
+  if ([system, temperature, maxTokens].includes(target)) saveSetting(target.id, target.value);
+  else isKeyEdited = true;
+});
+dialog.addEventListener("close", () => isKeyEdited && setApiKey(byId("key").value, byId("remember-key").checked));
+keyEvents.addEventListener("change", () => isAskingForKey && !isKeyEdited && dialog.close()); // Another tab had it.
 dialog.querySelector("form").addEventListener("submit", (event) => {
   event.preventDefault();
   const mistake = showMistake();

@@ -4,6 +4,7 @@ import { hasFailed } from "./answer.js";
 import { copyOnClick, fromTemplate, isComposing, isSendKey, setNote, setText } from "./dom.js";
 import { imageElement, showPreviews } from "./images.js";
 import { MarkdownView } from "./markdown.js";
+import { shortName } from "./models.js";
 
 const ENDINGS = {
   length: "Reached the length limit. Max tokens is in the settings.",
@@ -110,7 +111,7 @@ export class AnswerTurn extends Turn {
     this.#text.show(text, !writing);
     setNote(this.part(".remark"), this.#remarks().filter(Boolean).join(" "));
     setNote(this.part(".error"), ending === "error" ? error : "");
-    setText(this.part(".model"), model);
+    setText(this.part(".model"), shortName(model));
     this.part(".copy").toggleAttribute("hidden", !text);
   }
 
@@ -119,6 +120,7 @@ export class AnswerTurn extends Turn {
     if (this.#writing) return [this.#writing.isQueued && "The server's queue is full. Waiting for a place…"];
     return [
       ending ? Object.hasOwn(ENDINGS, ending) && ENDINGS[ending] : "Not finished.",
+      hasFailed(this.message) && "Later answers will not see this question.",
       omitted && `The chat is too long for the model, so it did not see the first ${2 * omitted} messages.`,
       textOnly && "This model reads only text, so it did not see the images.",
     ];
