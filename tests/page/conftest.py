@@ -11,6 +11,11 @@ from server.conftest import THINKING_TAGS, live_server
 from support.chat_page import Tab
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+# These double the time that a new window takes. The flag replaces Playwright's, whence the last three.
+UNUSED = (
+    "InitialWebUI,SpareRendererForSitePerProcess,WebUIOmniboxPopup,WebUIOmniboxAimPopup,"
+    "MediaRouter,OptimizationHints,Translate"
+)
 expect.set_options(timeout=30_000)
 
 
@@ -22,7 +27,8 @@ def browser():
     assert path, "CI needs chromium on PATH"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
-            executable_path=path, args=[*QUIET, "--disable-gpu", "--no-first-run"]
+            executable_path=path,
+            args=[*QUIET, "--disable-gpu", "--no-first-run", f"--disable-features={UNUSED}"],
         )
 
 

@@ -33,7 +33,7 @@ Before
 Heading
 ---
 """
-SLOW_TO_HIGHLIGHT = "```java\n" + ("a " * 400 + "\n") * 100 + "```"
+SLOW_TO_HIGHLIGHT = "```c\n1" + "\n" * 30_000 + "x\n```"
 COUNT_CHANGES = """() => {
   window.changes = 0;
   const options = { subtree: true, childList: true, characterData: true };

@@ -1,7 +1,7 @@
 """The child process that parses and highlights Markdown for the chat page.
 
-A thread would not do. A regex holds the GIL until it returns, which takes some of Pygments' lexers minutes on
-a few kilobytes, and every stream would stand still meanwhile.
+A thread would not do. A regex holds the GIL until it returns, and every stream would stand still
+meanwhile. One in Pygments' C lexer takes over a second on 8,000 blank lines, and grows with their square.
 """
 
 import asyncio
