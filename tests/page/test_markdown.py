@@ -1,9 +1,11 @@
 """Markdown: the tree that the server makes of it, and what the page builds from that."""
 
-import json
+from typing import ClassVar
 
 import pytest
 from playwright.sync_api import expect
+from pygments.lexer import RegexLexer
+from pygments.token import Keyword
 from support.chat_page import NEXT_FRAME, event
 
 from fleetwing.server.page import markdown_tree, renderer
@@ -33,7 +35,6 @@ Before
 Heading
 ---
 """
-SLOW_TO_HIGHLIGHT = "```c\n1" + "\n" * 30_000 + "x\n```"
 COUNT_CHANGES = """() => {
   window.changes = 0;
   const options = { subtree: true, childList: true, characterData: true };
@@ -62,10 +63,15 @@ def test_highlighting_changes_no_character(language):
     assert "\n".join(map(text_of, lines)) == code
 
 
-def test_code_that_takes_too_long_is_left_plain(server):
-    response = server.call("POST", "/page/markdown", f"```python\npass\n```\n{SLOW_TO_HIGHLIGHT}")
-    quick, slow = map(json.dumps, response.body["blocks"])
-    assert "keyword" in quick and "kind" not in slow
+def test_code_that_takes_too_long_is_left_plain(monkeypatch):
+    class Backtracking(RegexLexer):
+        tokens: ClassVar = {"root": [("pass", Keyword), ("(a+)+b", Keyword)]}
+
+    monkeypatch.setattr(markdown_tree, "_lexer", lambda _: Backtracking())
+    monkeypatch.setattr(markdown_tree, "_HIGHLIGHT_SECONDS", 0.1)
+    quick, slow = markdown_tree.render(f"```\npass\n```\n```\n{'a' * 99}\n```")["blocks"]
+    assert quick[2] == [("div", {}, [("span", {"kind": "keyword"}, ["pass"])])]
+    assert slow[2] == [("div", {}, ["a" * 99])]
 
 
 def test_the_route_is_bounded_and_outlives_its_child(server, monkeypatch, caplog):
@@ -74,7 +80,7 @@ def test_the_route_is_bounded_and_outlives_its_child(server, monkeypatch, caplog
     assert server.call("POST", "/page/markdown", repeats).status == 422
     with monkeypatch.context() as patch:
         patch.setattr(renderer, "_DEADLINE_SECONDS", 0)
-        assert server.call("POST", "/page/markdown", SLOW_TO_HIGHLIGHT).status == 422
+        assert server.call("POST", "/page/markdown", "*a* " * 20_000).status == 422
     caplog.set_level("INFO", "fleetwing")
     assert server.call("POST", "/page/markdown", b"\xff").body["blocks"] == [["p", {}, ["\ufffd"]]]
     server.wait_until_idle()
