@@ -161,6 +161,9 @@ def test_shell_example(block, home, monkeypatch):
 
 @blocks("toml")
 def test_config_example(block, tmp_path):
+    if block.place.startswith("clients.md"):  # It is another program's.
+        assert tomllib.loads(block.code)
+        return
     (tmp_path / "models.toml").write_text(block.code)
     assert read_config_file(tmp_path / "models.toml").models
 
