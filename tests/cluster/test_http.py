@@ -1,4 +1,4 @@
-"""The server's routes over replicas, through OpenAI's client."""
+"""The server's routes over replicas, through the official clients."""
 
 import http.client
 import json
@@ -9,6 +9,7 @@ import openai
 import pytest
 from cluster.local_cloud import LocalTransport
 from cluster.local_replicas import PATIENCE, LocalReplicas, wait_until
+from support.api_clients import CHATS
 from support.random_models import save_random_llama
 from support.random_vision_models import save_tokenizer
 
@@ -97,6 +98,18 @@ def test_management_reaches_every_replica_and_metrics_add_them_up(served):
         while unseen:
             event = next(events)
             unseen.discard((event["replica"], event["kind"]))
+
+
+def test_every_protocol_has_the_same_conversation_on_either_replica(served):
+    conversations = []
+    for kind in CHATS:
+        with kind(f"http://127.0.0.1:{served.port}", key="key", most=8) as chat:
+            chat.say("Hello")
+            first = chat.ask(stream=True)
+            chat.say("Again")
+            conversations.append((first, chat.ask(stream=False)))
+    assert conversations == [conversations[0]] * len(CHATS) and conversations[0][1].text
+    assert all(served.replicas.engine(name).status().steps for name in served.replicas.handles)
 
 
 def test_a_client_that_leaves_frees_its_replica(served):

@@ -1,22 +1,28 @@
-"""What clients of OpenAI and of other servers send: honoured, or refused by name."""
+"""What clients of OpenAI, of Anthropic and of other servers send: honoured, or refused by name."""
 
+import re
 import types
 import typing
 from collections.abc import Iterable
 
 import pytest
+from anthropic.types import message_create_params as message_types
 from openai.types import completion_create_params as completion_types
 from openai.types.chat import completion_create_params as chat_types
+from openai.types.responses import response_create_params as response_types
 from typing_extensions import get_type_hints, is_typeddict
 
 from fleetwing.errors import RequestError
 from fleetwing.frontend.text.messages import image_parts
+from fleetwing.protocols.anthropic.body import MessagesBody, messages_validator
+from fleetwing.protocols.common.protocol import HttpError
 from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
+from fleetwing.protocols.responses.body import ResponsesBody, responses_validator
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}
 FUNCTION = {"name": "now", "parameters": {"type": "object"}}
-LARK = "tools: the format of 'now' cannot be enforced; use text or a regex"
+LARK = "tools: the format of 'now' cannot be enforced: it does not define 'now'"
 TOOLS = [{"type": "function", "function": FUNCTION}]
 
 
@@ -28,6 +34,14 @@ def completion(**fields):
     return body_validator().validate(CompletionBody, {"prompt": "Once"} | fields).request()
 
 
+def response(**fields):
+    return responses_validator().validate(ResponsesBody, {"input": "Hello"} | fields).request()
+
+
+def anthropic_message(**fields):
+    return messages_validator().validate(MessagesBody, {"messages": HELLO} | fields).request()
+
+
 def examples(kind, key):
     """Values of a type, among which every key, every literal and every member of a union appears."""
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
@@ -35,17 +49,18 @@ def examples(kind, key):
         return list(arguments)
     if origin in (typing.Union, types.UnionType):
         return [value for each in arguments for value in examples(each, key)]
-    if origin is dict:
+    if origin is dict or kind is object:
         return [{"5": 1} if key == "logit_bias" else {"type": "object"}]
-    if origin is not None and issubclass(origin, Iterable):
+    if origin is not None and issubclass(origin, Iterable) and arguments != (bytes,):
         return [[value] for value in examples(arguments[0], key)]
     if is_typeddict(kind):
         fields = {name: examples(each, name) for name, each in get_type_hints(kind).items()}
         marked = get_type_hints(kind, include_extras=True)
         least = {name: fields[name][0] for name in fields if "Required[" in str(marked[name])[:30]}
         return [least, *(least | {name: value} for name, values in fields.items() for value in values)]
-    text = "data:image/png;base64," if key == "url" else "now"
-    return {str: [text], bool: [False, True], int: [1], float: [0.0, 1.0], type(None): [None]}[kind]
+    text = "data:image/png;base64," if key.endswith("url") else "now"
+    plain = {str: [text], bool: [False, True], int: [1], float: [0.0, 1.0], type(None): [None]}
+    return plain.get(kind, [])  # The rest are files, and replies that a client turns back into these types.
 
 
 @pytest.mark.parametrize(
@@ -56,7 +71,7 @@ def examples(kind, key):
             chat_types.CompletionCreateParamsStreaming,
             {"audio", "attached files", "moderation", "output other than text", "web search", LARK},
         ),
-        (completion, completion_types.CompletionCreateParamsStreaming, {"filling in the middle"}),
+        (completion, completion_types.CompletionCreateParamsStreaming, set()),
     ],
 )
 def test_every_value_that_the_openai_package_declares_is_read(read, kind, cannot_be_done):
@@ -70,6 +85,26 @@ def test_every_value_that_the_openai_package_declares_is_read(read, kind, cannot
             except RequestError as error:
                 refusals.add(str(error).partition("does not support ")[2].partition(";")[0] or str(error))
     assert refusals == cannot_be_done
+
+
+@pytest.mark.parametrize(
+    ("read", "kind"),
+    [
+        (response, response_types.ResponseCreateParamsStreaming),
+        (anthropic_message, message_types.MessageCreateParamsStreaming),
+    ],
+)
+def test_the_newer_apis_refuse_a_declared_value_only_for_what_it_asks_or_lacks(read, kind):
+    """Their packages gain kinds of tools and items with each release, so those are not listed here."""
+    reasons = r"does not support|type: should be one of|missing|has nothing|keeps only|does not define"
+    refusals, taken = set(), 0
+    for key, declared in get_type_hints(kind).items():
+        for value in examples(declared, key):
+            try:
+                taken += bool(read(**{key: value}).messages)
+            except (RequestError, HttpError) as error:
+                refusals.add(str(error))
+    assert [each for each in refusals if not re.search(reasons, each)] == [] and taken > 200
 
 
 @pytest.mark.parametrize(

@@ -86,9 +86,13 @@ def test_images_have_the_same_tokens_in_every_protocol(start, tmp_path):
         chat.say("What?", file_bytes(random_image(48, 48, seed)))
         return chat.ask(stream)
 
-    said = same_in_all(server, converse, most=12)
-    with Completions(server.url, most=12) as chat:
-        assert converse(chat, False, seed=2) != said
+    same_in_all(server, converse, most=12)
+    with submissions(server.runtime) as handles:
+        for seed in (1, 2):
+            with Completions(server.url, most=12) as chat:
+                converse(chat, False, seed)
+    one, other = (handle.request.media for handle in handles)
+    assert [span.digest for span in one] != [span.digest for span in other]
 
 
 def test_a_schema_binds_the_answer_in_every_protocol(server):

@@ -136,6 +136,7 @@ def test_models_are_listed_and_shown_without_being_loaded(several):
     assert several.ollama.ps().models == []
     assert several.ollama.pull("chat").status == "success"
     assert several.call("GET", "/api/version").body["version"].count(".") == 2
+    assert several.call("HEAD", "/").status == 200
 
 
 def test_keep_alive_says_how_long_a_model_may_lie_idle(several, client):

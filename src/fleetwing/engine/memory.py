@@ -47,6 +47,7 @@ _BYTES_PER_CHAR = 140  # while a text is tokenized
 _BYTES_PER_VOCABULARY_TOKEN = 1024  # once grammars have indexed them
 _TOKENIZER_BYTES_PER_TOKEN = 1536  # for BPE with that index, or for a Unigram vocabulary's trie
 PROMPT_BYTES = _BYTES_PER_CHAR * _LEAST_PROMPT_CHARS
+STORED_RESPONSE_BYTES = 32 << 20  # all that a server keeps for `previous_response_id`
 
 
 def most_prompt_chars(max_model_len: int) -> int:
@@ -190,6 +191,7 @@ class _Planner:
         """Pays for preparing one request. Returns how many of `chars` characters its prompt may have."""
         chars = min(chars, max(self.room // 4 // _BYTES_PER_CHAR, _LEAST_PROMPT_CHARS))
         self.fixed["requests"] = _BYTES_PER_CHAR * chars + _BYTES_PER_VOCABULARY_TOKEN * vocab_size
+        self.fixed["requests"] += STORED_RESPONSE_BYTES
         self.room -= self.fixed["requests"]
         return chars
 

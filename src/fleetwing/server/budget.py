@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from fleetwing import system
 from fleetwing.backends.base import DeviceMemory
-from fleetwing.engine.memory import INTERPRETER_BYTES, PROMPT_BYTES
+from fleetwing.engine.memory import INTERPRETER_BYTES, PROMPT_BYTES, STORED_RESPONSE_BYTES
 from fleetwing.errors import ConfigError, format_size
 
 log = logging.getLogger("fleetwing")
@@ -20,7 +20,7 @@ Place = Literal["host", "gpu"]
 # One model at a time packs its weights. That takes more than this (215 MiB at 1.7B weights), and has the rest
 # from the model's own share, whose scratch and KV cache are not touched yet.
 _LOADING_BYTES = 64 << 20
-_OWN_BYTES = INTERPRETER_BYTES + PROMPT_BYTES + _LOADING_BYTES
+_OWN_BYTES = INTERPRETER_BYTES + PROMPT_BYTES + STORED_RESPONSE_BYTES + _LOADING_BYTES
 _MOST_BODY_BYTES = 768 << 20
 
 

@@ -36,6 +36,7 @@ _UNSUPPORTED = dialects.UNSUPPORTED_WITHOUT_SCORES | {
     "mcp_servers": Unsupported("MCP servers that the server calls", instead="tools"),
     "compaction": Unsupported("compaction by the server"),
     "thread": Unsupported("stored threads"),
+    "speed": Unsupported("a faster mode", ("standard",)),
 }
 
 

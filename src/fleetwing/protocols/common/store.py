@@ -5,7 +5,8 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-STORE_BYTES = 32 << 20
+from fleetwing.engine.memory import STORED_RESPONSE_BYTES
+
 _ENTRY_BYTES = 1024  # for the bookkeeping of a response, besides a pointer to each of its turns
 
 
@@ -52,7 +53,7 @@ class _Shelf:
 class ResponseStore:
     """Responses in memory, within a size. The scope that holds the most gives way first. Thread-safe."""
 
-    def __init__(self, capacity: int = STORE_BYTES) -> None:
+    def __init__(self, capacity: int = STORED_RESPONSE_BYTES) -> None:
         self.capacity = capacity
         self.size = 0
         self._shelves: dict[str, _Shelf] = {}

@@ -152,8 +152,11 @@ def _typed(given: Any) -> Any:
         return [{"role": "user", "content": given}]
     if not isinstance(given, list) or len(given) > MAX_MESSAGES:
         return given
-    reference = {"type": "item_reference"}
-    return [each | reference if isinstance(each, dict) and each.keys() == {"id"} else each for each in given]
+    return [each | {"type": "item_reference"} if _has_only_an_id(each) else each for each in given]
+
+
+def _has_only_an_id(item: Any) -> bool:
+    return isinstance(item, dict) and item.keys() - {"type"} == {"id"} and item.get("type") is None
 
 
 _Items = Annotated[Items[Annotated[_Item, one_of(_Item, default="message")]], Field(max_length=MAX_MESSAGES)]

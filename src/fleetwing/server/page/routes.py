@@ -42,7 +42,8 @@ def add_page_routes(app: FastAPI, bodies: BodyReader) -> None:
     assets = {path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix]) for path in _ASSETS}
     renderer = MarkdownRenderer()
 
-    @app.get("/", include_in_schema=False)
+    # Ollama's clients learn by a HEAD that the server is up.
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
     async def page() -> Response:
         return Response(index, headers=_HEADERS, media_type="text/html")
 

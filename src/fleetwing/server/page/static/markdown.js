@@ -7,12 +7,19 @@ const TAGS = new Set(
   "a blockquote br code div em h1 h2 h3 h4 h5 h6 hr li ol p s span strong tbody td th thead tr ul".split(" "),
 );
 const SAFE_URL = /^(https?:\/\/|mailto:)/i;
+const FORMULA = /^"?(?![+-][\d.,]*%?$)[=+@-]/; // A number may have a sign.
 const TEXT_HOLDERS = "p, h1, h2, h3, h4, h5, h6, ul, ol, li, blockquote";
 
 // While an answer streams, the pause between renders keeps their cost to a tenth of one of the server's cores.
 const PAUSE_PER_SECOND_MS = 10_000;
 const LEAST_PAUSE_MS = 120;
 const MOST_PAUSE_MS = 3000;
+
+/** A cell's text. What a spreadsheet would run as a formula gets the apostrophe that marks it as text. */
+function forSpreadsheet(cell) {
+  const text = cell.innerText.replace(/\s+/g, " ").trim();
+  return FORMULA.test(text) ? `'${text}` : text;
+}
 
 /** The DOM node for a node of the tree, and the one that its children go in. */
 function build([tag, { href, start, align, kind, language }]) {
@@ -26,7 +33,7 @@ function build([tag, { href, start, align, kind, language }]) {
   if (tag === "table") {
     const figure = fromTemplate("table-block");
     const table = figure.querySelector("table");
-    const rowText = (row) => Array.from(row.cells, (cell) => cell.innerText.replace(/\s+/g, " ")).join("\t");
+    const rowText = (row) => Array.from(row.cells, forSpreadsheet).join("\t");
     copyOnClick(figure.querySelector("button"), () => Array.from(table.rows, rowText).join("\n"));
     return [figure, table];
   }
