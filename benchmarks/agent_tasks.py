@@ -1,7 +1,7 @@
 """Counts the tasks that agents finish on a small model, in the OpenAI Agents SDK and in pydantic-ai.
 
     pip install openai-agents "pydantic-ai-slim[openai]"
-    python benchmarks/agents.py 1.7B
+    python benchmarks/agent_tasks.py 1.7B
 
 The frameworks run on their defaults, but for the SDK's tracing, with a plain and with a typed result. A task
 is finished if its tools were called with the right arguments, and the final answer holds what they returned,
@@ -17,9 +17,7 @@ import inspect
 import json
 import os
 import sys
-from collections import Counter
 from collections.abc import Awaitable, Callable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import servers
@@ -114,7 +112,7 @@ HELD_OUT = [
          {"percent": int}, ["64"], HELPFUL),
     Task("My dentist's appointment is on Thursday, but I forget the time.",
          [Tool("list_events", "List the events in the user's calendar on a day.", {"day": str},
-               {"thursday": [{"title": "Team lunch", "time": "12:00"}, {"title": "Dentist", "time": "9:35"}]})],
+               {"thursday": [{"title": "Lunch", "time": "12:00"}, {"title": "Dentist", "time": "9:35"}]})],
          {"event": str, "time": str}, ["9:35"], "You are a personal assistant."),
     Task("What version is running on the staging server?",
          [Tool("deployed_version", "Get the version of the app in an environment.", {"environment": str},
@@ -123,7 +121,7 @@ HELD_OUT = [
 ]
 
 STEPS = [
-    Task("What is the temperature in Oslo, and in Lima?", [WEATHER], {"oslo": int, "lima": int}, ["17", "26"]),
+    Task("What is the temperature in Oslo and Lima?", [WEATHER], {"oslo": int, "lima": int}, ["17", "26"]),
     Task("Get the price of ACME stock and the weather in Oslo.", [STOCK, WEATHER],
          {"price": float, "temperature": int}, ["183.42", "17"]),
     Task("Find out who manages the Leeds office, then get that person's phone extension.",
@@ -202,8 +200,7 @@ async def attempt(run: Run, task: Task, is_typed: bool, options: argparse.Namesp
         async with asyncio.timeout(options.timeout) as limit:
             answer = await run(task, tools, output, options.api)
     except Exception as error:  # Each framework has its own, for a run that it gives up.
-        why = "Stopped" if max(Counter(call.partition("[")[0] for call in calls).values(), default=0) > MOST_CALLS else repr(error)
-        return {"finished": False, "calls": calls, "error": why[:300]}
+        return {"finished": False, "calls": calls, "error": repr(error)[:300]}
     text = answer.model_dump_json() if isinstance(answer, BaseModel) else str(answer)
     holds_results = all(each.lower() in text.lower() for each in task.expected)
     return {"finished": holds_results and (bool(calls) or task in NO_TOOL), "calls": calls, "answer": text}
@@ -230,8 +227,6 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="show each task's calls and answer")
     options = parser.parse_args()
 
-    # This file would be found in place of the SDK's package, which has the same name.
-    sys.path[:] = [each for each in sys.path if Path(each).resolve() != Path(__file__).resolve().parent]
     flags = ["--served-name", SERVED_NAME, *(["--threads", options.threads] * bool(options.threads))]
     with servers.running(servers.fleetwing_command(model_id(options.size), *flags)) as port:
         os.environ.update(OPENAI_BASE_URL=f"http://{servers.HOST}:{port}/v1", OPENAI_API_KEY="unused")

@@ -115,6 +115,15 @@ def test_tables_and_code_are_built_and_copied(tab):
     assert tab.answers.inner_text() == streamed
 
 
+def test_a_copied_table_gives_a_spreadsheet_no_formula(tab):
+    tab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    tab.exchange("Sum", '| =1+1 | @SUM(A1) | -2+A1 | "=A1" |\n|-|-|-|-|\n| -1.5 | +3% | a=b | 7 |')
+    tab.wait_until_formatted()
+    tab.button("Copy table").click()
+    copied = tab.page.evaluate("navigator.clipboard.readText()")
+    assert copied == "'=1+1\t'@SUM(A1)\t'-2+A1\t'\"=A1\"\n-1.5\t+3%\ta=b\t7"
+
+
 def test_hostile_markdown_loads_nothing_and_runs_nothing(tab, server):
     bait, requested = f"{server.url}/bait", []
     tab.page.context.route("**/bait*", lambda route: (requested.append(route.request.url), route.abort()))

@@ -56,7 +56,9 @@ def folder(tmp_path_factory, smol_folder):
 
 
 @pytest.mark.parametrize("agent", [codex, opencode, claude])
-def test_an_agent_calls_a_tool_and_each_request_reuses_the_one_before(agent, serve, folder, tmp_path, monkeypatch):
+def test_an_agent_calls_a_tool_and_each_request_reuses_the_one_before(
+    agent, serve, folder, tmp_path, monkeypatch
+):
     (work := tmp_path / "work").mkdir()
     (work / "note.txt").write_text(SECRET)
     options = {"chat_template": template_text("Qwen-Qwen3-0.6B"), "thinking_tags": ("<think>", "</think>")}
@@ -70,7 +72,11 @@ def test_an_agent_calls_a_tool_and_each_request_reuses_the_one_before(agent, ser
             return Script(maker._tokenizer.encode(f"{thought}{text}<|im_end|>"), None)
 
         monkeypatch.setattr(InputProcessor, "_guide", scripted)
-        environment = {"HOME": str(tmp_path), "PATH": f"{COMMANDS}{os.pathsep}{os.environ['PATH']}", **settings}
+        environment = {
+            "HOME": str(tmp_path),
+            "PATH": f"{COMMANDS}{os.pathsep}{os.environ['PATH']}",
+            **settings,
+        }
         with submissions(server.runtime) as handles:
             for command in ([*first, "What is in note.txt?"], [*again, "Are you sure?"]):
                 ran = subprocess.run(

@@ -205,6 +205,16 @@ def test_scores_are_those_of_a_chat_completion(server):
     assert server.client.responses.input_tokens.count(input="Hi").input_tokens == chat.usage.prompt_tokens
 
 
+def test_a_count_includes_the_schema_that_a_taught_model_is_shown(server):
+    call = {"type": "function_call", "call_id": "1", "name": "weather", "arguments": "{}"}
+    result = {"type": "function_call_output", "call_id": "1", "output": "Rain"}
+    body = {"model": "tiny", "input": [{"role": "user", "content": "Hi"}, call, result], "tools": [WEATHER]}
+    typed = body | {"text": {"format": {"type": "json_schema", "name": "city", "schema": CITY}}}
+    responses = server.client.responses
+    plain_count, count = (responses.input_tokens.count(**each).input_tokens for each in (body, typed))
+    assert plain_count < count == responses.create(**typed, max_output_tokens=1).usage.input_tokens
+
+
 def test_an_image_in_a_result_is_shown_after_it(start, tmp_path):
     server, url = (
         start(folder=save_random_smolvlm(tmp_path)),

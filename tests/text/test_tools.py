@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -160,9 +161,36 @@ def test_a_template_that_ignores_tools_is_told_in_messages(smol_folder):
     assert system.startswith("<|im_start|>system\nBe brief.\n\n")
     assert all(json.dumps(tool) in system for tool in TOOLS)
     assert assistant == "<|im_start|>assistant" + ("\n" + hermes("f", '{"x": "é"}')) * 2
-    assert results == "<|im_start|>user" + "".join(
-        f"\n<tool_response>\n{result}\n</tool_response>" for result in ("one", "two")
-    )
+    returned = "".join(f"\n<tool_response>\n{result}\n</tool_response>" for result in ("one", "two"))
+    assert results.startswith(f"<|im_start|>user{returned}\n\nIf that is all you need")
     assert "does g" in template.render(HISTORY[:1], toolset=toolset)
     with pytest.raises(RequestError, match=r"messages\[0\].tool_calls"):
         template.render([{"role": "assistant", "tool_calls": "f"}])
+
+
+@pytest.mark.parametrize(
+    ("choice", "schema", "reminder"),
+    [
+        ("auto", None, "in plain words"),
+        ("auto", {"title": "Größe"}, "as JSON"),
+        ("required", None, "what f returned. Do not repeat"),
+    ],
+)
+def test_a_taught_model_is_told_what_may_follow_results_and_its_prompt_only_grows(
+    smol_folder, choice, schema, reminder
+):
+    template = ChatTemplate(HuggingFaceSource(smol_folder))
+    toolset = replace(read_tools(TOOLS, choice, None, HERMES), answer_schema=schema)
+    chats = HISTORY[:1], HISTORY, HISTORY + HISTORY[1:]
+    first, second, third = (template.render(chat, toolset) for chat in chats)
+    assert second.startswith(first) and third.startswith(second)
+    assert [text.count(reminder) for text in (first, second, third)] == [0, 1, 2]
+    assert third.count('{"title": "Größe"}') == (schema is not None)
+
+
+def test_a_template_with_tools_of_its_own_gets_no_reminder(tmp_path):
+    template = ChatTemplate(
+        HuggingFaceSource(tmp_path), KNOWS_TOOLS.replace("m.role }}", "m.role }}{{ m.content }}")
+    )
+    text = template.render(HISTORY, read_tools(TOOLS, None, None, LLAMA_3))
+    assert text.endswith("|toolone|tooltwo")

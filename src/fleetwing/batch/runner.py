@@ -174,7 +174,7 @@ class BatchRunner(ABC):
             return PreparedPooling(call, [handle for batch in batches for handle in batch])
         pinned = 0
         if isinstance(prompt, ChatPrompt):
-            text = self._render(prompt)
+            text = self._render(prompt, params)
             if prompt.apply_template:
                 processor = runtime.prepare_chat(prompt.messages, params, **prompt.options)
             else:
@@ -201,10 +201,12 @@ class BatchRunner(ABC):
         if fault := self._adapter_faults[name]:
             raise RequestError(fault)
 
-    def _render(self, chat: ChatPrompt) -> str:
+    def _render(self, chat: ChatPrompt, params: SamplingParams | None = None) -> str:
         if not chat.apply_template:
             return self._renderer.join(chat.messages)
-        return self._renderer.render(chat.messages, chat.options)
+        return self._renderer.render(
+            chat.messages, chat.options, self._renderer.toolset(chat.options, params)
+        )
 
     def _system_prompt_text(self, chat: ChatPrompt, whole_text: str) -> str:
         """The start of a rendered chat that its leading system message gives."""

@@ -4,6 +4,7 @@ The renderer applies the chat template, loads images and tokenizes, on the calle
 refuses a prompt that cannot fit as early as it can tell, so that an enormous one costs little.
 """
 
+import json
 import sys
 import threading
 from collections.abc import Iterator, Sequence, Set
@@ -51,6 +52,7 @@ from fleetwing.frontend.tools.formats import HARMONY
 from fleetwing.frontend.vision import load_processor
 from fleetwing.models import Model
 from fleetwing.models.media import MediaSpan
+from fleetwing.params import SamplingParams
 
 if TYPE_CHECKING:
     from fleetwing.frontend.tools.toolset import Toolset
@@ -183,7 +185,7 @@ class Renderer:
         check_cancelled()
         return encode(text, add_special_tokens=add_special_tokens)
 
-    def toolset(self, options: ChatOptions) -> "Toolset | None":
+    def toolset(self, options: ChatOptions, params: SamplingParams | None = None) -> "Toolset | None":
         check_chat_options(options)
         tools, choice = options.get("tools"), options.get("tool_choice")
         if tools is None and choice is None:
@@ -197,6 +199,8 @@ class Renderer:
                 "tools cannot be used: this chat template writes calls in Harmony's format, which needs the "
                 f"tokens {', '.join(HARMONY_MARKERS)} and no thinking_tags"
             )
+        if toolset and params and isinstance(params.json_schema, str):
+            return replace(toolset, answer_schema=json.loads(params.json_schema))
         return toolset
 
     def render(self, messages: object, options: ChatOptions, toolset: "Toolset | None" = None) -> str:

@@ -139,7 +139,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     def prepare_chat(
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:
-        toolset = self.renderer.toolset(options)
+        toolset = self.renderer.toolset(options, params)
         prompt = self.renderer.chat_prompt(messages, options, toolset, has_user=bool(params.cache_user))
         thinking = template_variables(options).get("enable_thinking")
         starts_text = not options.get("continue_final_message")

@@ -20,6 +20,7 @@ from starlette.types import Send
 from fleetwing.engine.request import EngineClient
 from fleetwing.frontend.async_bridge import OutputCollector, load_images, results_of
 from fleetwing.frontend.output_processor import OutputProcessor
+from fleetwing.frontend.renderer import Renderer
 from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.protocols.common.json_text import Json, json_pieces, next_chunk
 from fleetwing.protocols.common.protocol import (
@@ -70,14 +71,16 @@ async def count_tokens(
         with closing(body), service.ticket() as ticket:
             request = await ticket.parse(body, partial(_parse, service, protocol, context))
             runtime, request = await _hold_model(service, ticket, request)
-            tokenize = partial(runtime.renderer.tokenize_chat, count_to=MAX_COUNTED_TOKENS)
-            chat = request.messages, request.chat_options
-            prompt = await service.off_loop(tokenize, *chat, is_large=body.is_large)
-        await send_json(
-            service, ChunkSender(send), json_pieces(envelope | {"input_tokens": len(prompt.given_ids)})
-        )
+            count = await service.off_loop(_count_prompt, runtime.renderer, request, is_large=body.is_large)
+        await send_json(service, ChunkSender(send), json_pieces(envelope | {"input_tokens": count}))
 
     return WhileConnected(respond)
+
+
+def _count_prompt(renderer: Renderer, request: GenerationRequest) -> int:
+    messages, options = request.messages, request.chat_options
+    toolset = renderer.toolset(options, request.params)
+    return len(renderer.tokenize_chat(messages, options, toolset, count_to=MAX_COUNTED_TOKENS).given_ids)
 
 
 async def _hold_model(

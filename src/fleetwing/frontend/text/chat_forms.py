@@ -11,9 +11,8 @@ from typing import Any
 from fleetwing.errors import RequestError
 from fleetwing.frontend.text.messages import REASONING_KEYS, Chat, joined_texts
 from fleetwing.frontend.text.tags import TOOL_RESULT_TAGS
-from fleetwing.frontend.tools.formats import JsonSyntax, ToolCallFormat, as_json
-
-TOOLS_INTRODUCTION = "You can call these tools:"
+from fleetwing.frontend.tools.formats import ToolCallFormat, as_json
+from fleetwing.frontend.tools.teaching import Reminder
 
 _Content = str | list[dict[str, Any]]
 
@@ -67,14 +66,11 @@ def shorten_call_ids(chat: Chat) -> None:
                 holder[key] = sha256(ascii(id).encode()).hexdigest()[:9]
 
 
-def describe_tools(chat: Chat, definitions: list[dict[str, Any]], format: ToolCallFormat) -> Chat:
-    listing = "\n".join(map(as_json, definitions))
-    is_json = isinstance(format.syntax, JsonSyntax)
-    example = format.spell([("NAME", '{"PARAMETER": VALUE}' if is_json else {"PARAMETER": "VALUE"})])
-    description = f"{TOOLS_INTRODUCTION}\n{listing}\n\nTo call one, write:\n{example}"
+def with_instructions(chat: Chat, text: str) -> Chat:
+    """The text ends its leading system message, which it is given if it has none."""
     if chat[0]["role"] != "system":
-        return [{"role": "system", "content": description}, *chat]
-    return [chat[0] | {"content": _joined(chat[0].get("content", ""), f"\n\n{description}")}, *chat[1:]]
+        return [{"role": "system", "content": text}, *chat]
+    return [chat[0] | {"content": _joined(chat[0].get("content", ""), f"\n\n{text}")}, *chat[1:]]
 
 
 def list_tools_in_system(chat: Chat, definitions: list[dict[str, Any]]) -> Chat:
@@ -122,16 +118,23 @@ def with_calls_as_text(chat: Chat, format: ToolCallFormat) -> Chat:
     return [_with_calls_as_text(message, format) for message in chat]
 
 
-def spell_out_calls(chat: Chat, format: ToolCallFormat) -> Chat:
+def spell_out_calls(chat: Chat, format: ToolCallFormat, reminder: Reminder | None = None) -> Chat:
     """Calls join the assistant's text, and each run of results becomes one turn of the user's."""
     spelled: Chat = []
     opening, closing = TOOL_RESULT_TAGS
+    called: list[str] = []
+    is_first = True
     for are_results, run in groupby(chat, key=lambda message: message["role"] == "tool"):
-        if are_results:
-            results = (_joined(f"{opening}\n", each.get("content", ""), f"\n{closing}") for each in run)
-            spelled.append({"role": "user", "content": _joined_by("\n", results)})
-        else:
-            spelled += (_with_calls_as_text(message, format) for message in run)
+        if not are_results:
+            messages = list(run)
+            called = [_function_of(call)["name"] for call in messages[-1].get("tool_calls", ())]
+            spelled += with_calls_as_text(messages, format)
+            continue
+        results = [_joined(f"{opening}\n", each.get("content", ""), f"\n{closing}") for each in run]
+        if reminder is not None:
+            results.append(f"\n{reminder.after(called, is_first=is_first)}")
+        spelled.append({"role": "user", "content": _joined_by("\n", results)})
+        is_first = False
     return spelled
 
 

@@ -25,6 +25,7 @@ from fleetwing.frontend.text.tags import (
     HARMONY_REASONING,
     find_reasoning_format,
 )
+from fleetwing.frontend.tools import teaching
 from fleetwing.frontend.tools.detection import ToolSupport, detect_tool_support
 from fleetwing.frontend.tools.formats import HERMES, MISTRAL, plausible_formats
 from fleetwing.sources.base import ModelSource
@@ -157,10 +158,11 @@ class ChatTemplate:
             if support.is_foreign and "default" in self._texts:
                 name = "default"
 
-        def run(chat: Chat, given: dict[str, Any]) -> str:
+        def run(chat: Chat, given: dict[str, Any], answer_schema: Any) -> str:
             bound = self._bind(name, given)
             if support is not None and toolset is not None:
-                text = _run_with_tools(bound, chat, support, continues)
+                reminder = teaching.Reminder(toolset.required, answer_schema)
+                text = _run_with_tools(bound, chat, support, continues, reminder)
             else:
                 text = _run(bound, chat, support and support._replace(is_foreign=False), continues)
             # Gemma 4's template opens no turn after results if the assistant also spoke when it called.
@@ -168,16 +170,17 @@ class ChatTemplate:
                 text += "<|turn>model\n"
             return _cut_at_mark(text) if continues else text
 
+        plain = chat, given, toolset.answer_schema if toolset else None
         if controls is None:
-            return run(chat, given)
-        escaped = [*map(controls.escape_message, chat)], controls.escape(given)
-        is_plain = escaped == (chat, given)
+            return run(*plain)
+        escaped = [*map(controls.escape_message, chat)], controls.escape(given), controls.escape(plain[2])
+        is_plain = escaped == plain
         try:
-            text = run(chat, given)
+            text = run(*plain)
         except RefusedError:  # Harmony's template refuses a reply that spells a header.
             if is_plain:
                 raise
-            check_unicode("The prompt", json.dumps([chat, given], ensure_ascii=False))
+            check_unicode("The prompt", json.dumps(plain, ensure_ascii=False))
             return controls.safe_prompt(None, run(*escaped))
         check_unicode("The prompt", text)
         return text if is_plain else controls.safe_prompt(text, run(*escaped))
@@ -238,7 +241,9 @@ class ChatTemplate:
         return self._compiled[name]
 
 
-def _run_with_tools(bound: BoundTemplate, chat: Chat, support: ToolSupport, continues: bool) -> str:
+def _run_with_tools(
+    bound: BoundTemplate, chat: Chat, support: ToolSupport, continues: bool, reminder: teaching.Reminder
+) -> str:
     """Shows the model the tools in the variable `tools`, in the template's own way if it has one."""
     tools, run = bound.variables["tools"], partial(_run, support=support, continues=continues)
     if support.tools_in == "system":
@@ -248,12 +253,12 @@ def _run_with_tools(bound: BoundTemplate, chat: Chat, support: ToolSupport, cont
             return run(bound.with_variables(**{variable: tools}), chat)
         except RefusedError:
             return run(bound.with_variables(**{variable: chat_forms.completed_tools(tools)}), chat)
-    chat = chat_forms.describe_tools(chat, tools, support.format)
+    chat = chat_forms.with_instructions(chat, teaching.describe_tools(tools, support.format))
     if support.is_foreign:  # Some templates introduce even an empty list, and some need one.
         bound = bound.with_variables(tools=None)
         bound = bound if bound.probe_fitted([QUESTION]) else bound.with_variables(tools=[])
     for form in (chat, chat_forms.without_system(chat)):  # A template may leave out the system message.
-        if chat_forms.TOOLS_INTRODUCTION in (text := run(bound, form)):
+        if teaching.INTRODUCTION in (text := run(bound, form, reminder=reminder)):
             return text
     raise RequestError(
         "tools cannot be used with this chat template: it has no format of tool calls that Fleetwing knows, "
@@ -261,7 +266,13 @@ def _run_with_tools(bound: BoundTemplate, chat: Chat, support: ToolSupport, cont
     )
 
 
-def _run(bound: BoundTemplate, chat: Chat, support: ToolSupport | None, continues: bool) -> str:
+def _run(
+    bound: BoundTemplate,
+    chat: Chat,
+    support: ToolSupport | None,
+    continues: bool,
+    reminder: teaching.Reminder | None = None,
+) -> str:
     """Rewrites what the template would leave out, and runs it on the first form that it takes."""
     format = support.format if support else HERMES
     if any(each["role"] == "developer" for each in chat) and not bound.prints_instructions("developer", chat):
@@ -270,8 +281,10 @@ def _run(bound: BoundTemplate, chat: Chat, support: ToolSupport | None, continue
         chat = chat_forms.with_one_system(chat_forms.developer_as_system(chat))
     if support and chat_forms.has_calls(chat):
         if support.is_foreign or not bound.prints_calls():
-            is_native = support.tools_in is not None and bound.prints_results()
-            chat = (chat_forms.with_calls_as_text if is_native else chat_forms.spell_out_calls)(chat, format)
+            if support.tools_in is not None and bound.prints_results():
+                chat = chat_forms.with_calls_as_text(chat, format)
+            else:
+                chat = chat_forms.spell_out_calls(chat, format, reminder)
         elif any(len(message.get("tool_calls", ())) > 1 for message in chat) and bound.drops_calls():
             chat = chat_forms.one_call_a_message(chat)
     if continues:

@@ -25,6 +25,7 @@ class Toolset:
     parallel: bool
     format: ToolCallFormat
     strict: frozenset[str] = frozenset()  # the tools whose schemas bind even a call that is not required
+    answer_schema: Any = None  # of a reply that calls nothing, if it must be JSON
 
 
 def read_tools(
