@@ -15,9 +15,11 @@ from typing_extensions import get_type_hints, is_typeddict
 from fleetwing.errors import RequestError
 from fleetwing.frontend.text.messages import image_parts
 from fleetwing.protocols.anthropic.body import MessagesBody, messages_validator
-from fleetwing.protocols.common.protocol import HttpError
+from fleetwing.protocols.common.protocol import HttpError, arguments_of
+from fleetwing.protocols.ollama.bodies import OllamaChatBody, ollama_validator
 from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, body_validator
 from fleetwing.protocols.responses.body import ResponsesBody, responses_validator
+from fleetwing.results import ToolCall
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SCHEMA = {"type": "integer"}
@@ -40,6 +42,10 @@ def response(**fields):
 
 def anthropic_message(**fields):
     return messages_validator().validate(MessagesBody, {"messages": HELLO} | fields).request()
+
+
+def ollama_chat(**fields):
+    return ollama_validator().validate(OllamaChatBody, {"messages": HELLO} | fields).request()
 
 
 def examples(kind, key):
@@ -105,6 +111,57 @@ def test_the_newer_apis_refuse_a_declared_value_only_for_what_it_asks_or_lacks(r
             except (RequestError, HttpError) as error:
                 refusals.add(str(error))
     assert [each for each in refusals if not re.search(reasons, each)] == [] and taken > 200
+
+
+@pytest.mark.parametrize("read", [response, anthropic_message, ollama_chat])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"enable_thinking": False},
+        {"think": False},
+        {"thinking": {"type": "disabled"}},
+        {"reasoning": {"enabled": False}},
+        {"reasoning": {"effort": "low", "max_tokens": 5, "exclude": True}},
+        {"reasoning_effort": "none"},
+        {"chat_template_kwargs": {"enable_thinking": False}, "documents": ["a"]},
+        {"include_reasoning": False, "thinking": {"type": "adaptive"}},
+    ],
+)
+def test_every_chat_api_reads_the_fields_for_thinking_alike(read, fields):
+    theirs, ours = read(**fields), chat(**fields)
+    assert (theirs.chat_options, theirs.params) == (ours.chat_options, ours.params)
+    assert theirs.hides_reasoning or not ours.hides_reasoning
+
+
+OTHER_FORMAT = {"type": "json_schema", "schema": {"type": "string"}}
+FORMAT = OTHER_FORMAT | {"schema": SCHEMA}
+
+
+@pytest.mark.parametrize(
+    ("read", "fields", "problem"),
+    [
+        (response, {"text": {"format": FORMAT}, "response_format": OTHER_FORMAT}, "differs from text.format"),
+        (response, {"reasoning": {"effort": "low"}, "think": "high"}, "differs from reasoning.effort"),
+        (response, {"tool_choice": {"type": "function"}}, '"type": "function", "name"'),
+        (anthropic_message, {"output_config": {"format": FORMAT}, "output_format": OTHER_FORMAT}, "differs"),
+        (anthropic_message, {"thinking": {"type": "enabled"}, "think": False}, "differs from thinking"),
+        (anthropic_message, {"continue_final_message": True}, "use /v1/chat/completions"),
+        (ollama_chat, {"prompt": "Hello"}, "use /api/generate"),
+    ],
+)
+def test_the_newer_apis_let_no_field_lose_in_silence(read, fields, problem):
+    with pytest.raises(RequestError, match=problem):
+        read(**fields)
+
+
+def test_only_the_line_of_the_billing_header_is_left_out():
+    joined = anthropic_message(system="x-anthropic-billing-header: cch=1;\nBe brief.")
+    assert joined.messages == [{"role": "system", "content": "Be brief."}, *HELLO]
+
+
+def test_a_number_beyond_a_float_costs_a_call_nothing():
+    call = ToolCall(index=0, name="now", arguments='{"days": 1e999, "hours": 0.5}')
+    assert arguments_of(call) == {"days": "1e999", "hours": 0.5}
 
 
 @pytest.mark.parametrize(

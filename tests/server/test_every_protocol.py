@@ -79,6 +79,18 @@ def test_an_agents_loop_has_the_same_tokens_in_every_protocol(name, start, tmp_p
     assert said == (Said(thought, "", [("weather", json.loads(ARGUMENTS))]), answer, answer)
 
 
+def test_a_call_that_repeats_a_key_keeps_its_arguments_in_every_protocol(start, tmp_path, monkeypatch):
+    server = start(folder=save_family(tmp_path, FAMILIES["qwen3"]))
+    call = '{"name": "weather", "arguments": {"city": "Lima", "city": "Oslo"}}'
+    begin_every_reply_with(monkeypatch, f"<tool_call>{call}</tool_call><|im_end|>")
+
+    def converse(chat, stream):
+        chat.say("Weather?")
+        return chat.ask(stream)
+
+    assert same_in_all(server, converse, tools=TOOLS) == Said("", "", [("weather", {"city": "Oslo"})])
+
+
 def test_images_have_the_same_tokens_in_every_protocol(start, tmp_path):
     server = start(folder=save_random_smolvlm(tmp_path))
 

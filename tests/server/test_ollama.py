@@ -148,6 +148,7 @@ def test_keep_alive_says_how_long_a_model_may_lie_idle(several, client):
     several.ollama.chat("chat", HELLO, options=SHORT, keep_alive="1h5m")
     assert (loaded()["org/chat"] - usual).total_seconds() == pytest.approx(3600, abs=120)
     several.ollama.embed("embedder", "a", keep_alive=-1)
+    several.ollama.embed("embedder", "a")
     assert loaded()["embedder"].year > 2200
     several.ollama.embed("embedder", "a", keep_alive=0)
     assert several.ollama.chat("chat", keep_alive="0s").done_reason == "unload"

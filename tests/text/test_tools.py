@@ -188,6 +188,12 @@ def test_a_taught_model_is_told_what_may_follow_results_and_its_prompt_only_grow
     assert third.count('{"title": "Größe"}') == (schema is not None)
 
 
+def test_a_tool_that_says_it_is_not_strict_is_shown_as_one_that_does_not_say():
+    says = [tool | {"function": tool["function"] | {"strict": False}} for tool in TOOLS]
+    assert read_tools(says, None, None, HERMES).definitions == TOOLS
+    assert says[0]["function"]["strict"] is False
+
+
 def test_a_template_with_tools_of_its_own_gets_no_reminder(tmp_path):
     template = ChatTemplate(
         HuggingFaceSource(tmp_path), KNOWS_TOOLS.replace("m.role }}", "m.role }}{{ m.content }}")

@@ -75,7 +75,7 @@ class ServedModel:
     place: Place = "host"  # whose memory it takes
     share: int | None = None  # how much of it, once that is planned
     last_used: float = -math.inf  # by the pool's clock
-    keep_alive: float | None = None  # the idle seconds that its latest request asked for
+    keep_alive: float | None = None  # the idle seconds last asked for since it loaded
 
     @property
     def name(self) -> str:

@@ -243,7 +243,8 @@ class Ticket:
             raise
         self.model.require(task)  # Its files may have been unreadable before.
         assert self.model.runtime
-        self.model.keep_alive = keep_alive
+        if keep_alive is not None:
+            self.model.keep_alive = keep_alive
         self.runtime, self.metrics = self.model.runtime, service.metrics.of(self.model.name)
         return self.runtime
 

@@ -42,8 +42,11 @@ def read_tools(
         if name in parameters:
             raise RequestError(f"tools[{index}] repeats the name {name!r}")
         parameters[name] = schema
-        if definition.get("function", definition).get("strict") is True:
+        function = definition.get("function", definition)
+        if function.get("strict") is True:
             strict.add(name)
+        elif not function.get("strict"):  # Some clients must write the key, and get the same prompt.
+            function.pop("strict", None)
 
     if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
         choice, allowed = _allowed_tools(choice, parameters.keys())

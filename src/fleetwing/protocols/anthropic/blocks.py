@@ -1,5 +1,6 @@
 """The messages of an Anthropic body, their content blocks, and the conversation that they make."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -9,7 +10,7 @@ from fleetwing.protocols.common.opaque import from_opaque
 from fleetwing.protocols.common.validation import DataUrl, Items, JsonObject, Unsupported, one_of
 
 # Claude Code's first system block. It differs between requests, so no prompt would ever be reused.
-_BILLING_HEADER = "x-anthropic-billing-header:"
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
 _UNSUPPORTED_SOURCES = {
     "file": Unsupported("uploaded files", instead="the data itself"),
     "url": Unsupported("fetching a document", instead="its text"),
@@ -170,8 +171,8 @@ class Message(JsonObject):
 
 def conversation(system: Sequence[TextBlock], messages: Iterable[Message]) -> list[Json]:
     chat = ChatBuilder()
-    if instructions := [each for each in system if each.text and not each.text.startswith(_BILLING_HEADER)]:
-        chat.say("system", _parts(instructions))
+    if instructions := [text for each in system if (text := _BILLING_HEADER.sub("", each.text))]:
+        chat.say("system", map(text_part, instructions))
     for message in messages:
         said: list[Json] = []
         for block in message.content:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from fleetwing.frontend.inputs import ChatOptions, Effort, resolve_effort
+from fleetwing.frontend.inputs import ChatOptions, Effort
 from fleetwing.frontend.tools.toolset import MAX_TOOLS
 from fleetwing.protocols.anthropic.blocks import (
     Message,
@@ -20,6 +20,7 @@ from fleetwing.protocols.common.chat_builder import MAX_MESSAGES, function_tool
 from fleetwing.protocols.common.generation_body import GenerationBody
 from fleetwing.protocols.common.json_text import Json, to_json
 from fleetwing.protocols.common.protocol import GenerationRequest
+from fleetwing.protocols.common.template_fields import TemplateFields
 from fleetwing.protocols.common.validation import (
     Count,
     FieldError,
@@ -117,10 +118,12 @@ class Metadata(JsonObject):
     user_id: Any = None  # It is only compared.
 
 
-class MessagesBody(GenerationBody):
+class MessagesBody(GenerationBody, TemplateFields):
     """The body of a request for a message."""
 
-    translations = dialects.respelled(dialects.GENERATION, "stop", "stop_sequences")
+    translations = dialects.respelled(
+        dialects.GENERATION | dialects.without(dialects.CONVERSATION, "thinking"), "stop", "stop_sequences"
+    )
 
     messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: System | None = None
@@ -132,7 +135,7 @@ class MessagesBody(GenerationBody):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None  # its place in the beta
     metadata: Metadata | None = None
-    chat_template_kwargs: dict[str, Any] | None = None  # not Anthropic's
+    include_reasoning: bool = True  # not Anthropic's
 
     def request(self) -> MessagesRequest:
         if not (messages := conversation(self.system or (), self.messages)):
@@ -146,19 +149,16 @@ class MessagesBody(GenerationBody):
             model=self.model or None,
             stream=self.stream,
             prompt_only=self.max_tokens == 0,
-            hides_reasoning=thinking is None,  # A client that did not ask takes the first block for text.
+            # A client that did not ask takes the first block for text.
+            hides_reasoning=thinking is None or not self.include_reasoning,
             omits_thinking=thinking is not None and thinking.display == "omitted",
             thinking_cap=budget,
         )
 
     def _chat_options(self, last: Json) -> ChatOptions:
-        options = ChatOptions(
-            enable_thinking={"enabled": True, "disabled": False}.get(
-                self.thinking.type if self.thinking else ""
-            ),
-            reasoning_effort=self.output_config.effort if self.output_config else None,
-            chat_template_kwargs=self.chat_template_kwargs,
-        )
+        switch = {"enabled": True, "disabled": False}.get(self.thinking.type) if self.thinking else None
+        effort = self.output_config.effort if self.output_config else None
+        options = self._template_options({"thinking": switch}, {"output_config.effort": effort})
         if last["role"] == "assistant" and last["content"] and "tool_calls" not in last:
             options["continue_final_message"] = True  # a prefill
         tools, choice = self._offered(), self.tool_choice
@@ -166,7 +166,7 @@ class MessagesBody(GenerationBody):
             options["tools"] = tools
             options["tool_choice"] = choice.plain() if choice else None
             options["parallel_tool_calls"] = not (choice and choice.disable_parallel_tool_use)
-        return resolve_effort(options)
+        return options
 
     def _offered(self) -> list[Json]:
         """The tools that the model can call now. A deferred one waits until the conversation names it."""
@@ -189,10 +189,10 @@ class MessagesBody(GenerationBody):
         *others, own = super()._users()
         return [*others, self.metadata.user_id if self.metadata and own is None else own]
 
-    def _formatted(self) -> tuple[str, Any]:
-        if format := (self.output_config and self.output_config.format) or self.output_format:
-            return "output_config.format", format.definition
-        return super()._formatted()
+    def _schemas(self) -> dict[str, Any]:
+        format = self.output_config.format if self.output_config else None
+        formats = {"output_config.format": format, "output_format": self.output_format}
+        return {name: each.definition for name, each in formats.items() if each} | super()._schemas()
 
 
 def messages_validator() -> Validator:

@@ -32,7 +32,12 @@ def renamed(ours: str) -> Translation:
 
 def respelled(translations: dict[str, Translation], ours: str, theirs: str) -> dict[str, Translation]:
     """The translations of a body that has a field under their name, so that its errors use that name."""
-    return {key: each for key, each in translations.items() if key != theirs} | {ours: renamed(theirs)}
+    return without(translations, theirs) | {ours: renamed(theirs)}
+
+
+def without(translations: dict[str, Translation], own: str) -> dict[str, Translation]:
+    """The translations of a body in which one of their keys is a field of its own."""
+    return {key: each for key, each in translations.items() if key != own}
 
 
 def _dropped(*neutral: Any) -> Translation:
@@ -205,6 +210,8 @@ UNSUPPORTED_KEYS = {
 UNSUPPORTED_WITH_ONE_CHOICE = UNSUPPORTED_KEYS | {
     "n": Unsupported("several choices on this route", (1,), "/v1/chat/completions"),
     "prompt_logprobs": Unsupported("scores of the prompt on this route", instead="/v1/chat/completions"),
+    "add_generation_prompt": Unsupported("this key on this route", (True,), "/v1/chat/completions"),
+    "continue_final_message": Unsupported("this key on this route", instead="/v1/chat/completions"),
 }
 UNSUPPORTED_WITHOUT_SCORES = UNSUPPORTED_WITH_ONE_CHOICE | dict.fromkeys(
     ("logprobs", "top_logprobs"), Unsupported("log-probabilities on this route", (0,), "OpenAI's routes")

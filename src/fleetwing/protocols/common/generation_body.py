@@ -24,6 +24,7 @@ from fleetwing.protocols.common.validation import (
     Temperature,
     TopK,
     TopP,
+    agreed,
     by_token_id,
 )
 
@@ -103,7 +104,7 @@ class GenerationBody(RequestBody):
         converted: dict[str, Any] = {
             "stop": [text for text in self.stop or () if text] or None,
             "logit_bias": by_token_id(self.logit_bias),
-            "json_schema": self._schema(),
+            "json_schema": agreed(self._schemas() | {"json_schema": self.json_schema}),
             "retention": self.retention.build() if self.retention else None,
             "cache_salt": (self.cache_salt or None) if self.cache_prompt else secrets.token_hex(16),
             "seed": None if self.seed == -1 else self.seed,  # as in vLLM and llama.cpp
@@ -123,15 +124,9 @@ class GenerationBody(RequestBody):
     def _users(self) -> list[Any]:
         return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_user]
 
-    def _schema(self) -> Any:
-        field, formatted = self._formatted()
-        if formatted is not None and self.json_schema not in (None, formatted):
-            raise FieldError("json_schema", f"differs from {field}, which sets the same thing; keep one")
-        return self.json_schema if formatted is None else formatted
-
-    def _formatted(self) -> tuple[str, Any]:
-        """The API's own field for the answer's schema, and any schema in it."""
-        return "response_format", self.response_format.binding_schema() if self.response_format else None
+    def _schemas(self) -> dict[str, Any]:
+        """The answer's schema, or None, in each of the API's own fields for it."""
+        return {"response_format": self.response_format and self.response_format.binding_schema()}
 
 
 _PASSED_ON = GenerationBody.model_fields.keys() & {each.name for each in dataclasses.fields(SamplingParams)}

@@ -10,6 +10,7 @@ update for each token, and a whole reply one for each choice. The `Usage` comes 
 """
 
 import json
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.text.infill import Infill
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
-from fleetwing.protocols.common.json_text import Json, JsonError, json_pieces, parse_json, to_json
+from fleetwing.protocols.common.json_text import Json, json_pieces, to_json
 from fleetwing.protocols.common.store import ScopedStore
 from fleetwing.protocols.common.validation import FieldError, JsonObject, Validator
 from fleetwing.results import Delta, FinishReason, Metrics, Output, Result, ToolCall
@@ -278,10 +279,14 @@ def typed_event(kind: str, **fields: object) -> str:
 
 def arguments_of(call: ToolCall) -> Json | None:
     """A call's arguments as an object, or None if they were cut short."""
-    try:
-        return dict(parse_json(call.arguments))
-    except JsonError:
+    try:  # A body's rules would lose a whole call over a key that the model wrote twice.
+        return dict(json.loads(call.arguments, parse_float=_float_or_literal))
+    except (ValueError, RecursionError):
         return None
+
+
+def _float_or_literal(literal: str) -> float | str:
+    return number if math.isfinite(number := float(literal)) else literal
 
 
 def spell(token_ids: Iterable[int], tokenizer: Tokenizer) -> str:

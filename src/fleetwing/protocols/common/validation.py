@@ -198,6 +198,15 @@ def one_of(
     return PlainValidator(check, json_schema_input_type=kinds)
 
 
+def agreed(fields: Mapping[str, _Item | None]) -> _Item | None:
+    """The value of some fields that set one thing, or None if none is set."""
+    given = [name for name, value in fields.items() if value is not None]
+    for name in given[1:]:
+        if fields[name] != fields[given[0]]:
+            raise FieldError(name, f"differs from {given[0]}, which sets the same thing; keep one")
+    return fields[given[0]] if given else None
+
+
 def _first_fault(error: ValidationError, path: str) -> FieldError:
     fault = error.errors(include_url=False)[0]
     cause = fault.get("ctx", {}).get("error")

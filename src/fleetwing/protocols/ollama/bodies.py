@@ -5,7 +5,6 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from fleetwing.frontend.inputs import ChatOptions, Effort, resolve_effort
 from fleetwing.frontend.text.infill import Infill
 from fleetwing.params import SamplingParams
 from fleetwing.protocols.common import dialects
@@ -13,6 +12,7 @@ from fleetwing.protocols.common.chat_builder import MAX_MESSAGES, ChatBuilder, i
 from fleetwing.protocols.common.generation_body import GenerationBody
 from fleetwing.protocols.common.json_text import Json
 from fleetwing.protocols.common.protocol import GenerationRequest, LoadRequest
+from fleetwing.protocols.common.template_fields import TemplateFields
 from fleetwing.protocols.common.validation import (
     FieldError,
     Items,
@@ -30,6 +30,9 @@ from fleetwing.protocols.openai.messages import PastToolCall, Tools
 _UNSUPPORTED = dialects.UNSUPPORTED_WITH_ONE_CHOICE | {
     "template": Unsupported("a template in a request", instead='"raw": true, with a prompt that is complete'),
     "tool_choice": Unsupported("tool_choice on this route", ("auto",), "/v1/chat/completions"),
+    "messages": Unsupported("messages on this route", instead="/api/chat"),
+    "tools": Unsupported("tools on this route", instead="/api/chat"),
+    "prompt": Unsupported("a prompt on this route", instead="/api/generate"),
 }
 
 
@@ -42,7 +45,7 @@ def _format(value: Any, body: Json) -> Json:
 
 _TRANSLATIONS: dict[str, Translation] = {
     **dialects.respelled(dialects.GENERATION, "max_tokens", "num_predict"),
-    "think": dialects.CONVERSATION["think"],
+    **dialects.CONVERSATION,
     "format": _format,
 }
 
@@ -72,7 +75,7 @@ class Message(JsonObject):
     tool_call_id: str | None = None
 
 
-class OllamaBody(GenerationBody):
+class OllamaBody(GenerationBody, TemplateFields):
     """The fields of both bodies. Those in `options` are read as if they were beside the others."""
 
     description = "Sampling fields may also be in `options`. `format` and `think` are Ollama's."
@@ -84,25 +87,21 @@ class OllamaBody(GenerationBody):
     keep_alive: KeepAlive | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobs = 0
-    # `think` stands for these.
-    enable_thinking: bool | None = None
-    reasoning_effort: Effort | None = None
+    include_reasoning: bool = True  # not Ollama's
 
     def _request(self, **own: Any) -> GenerationRequest:
         logprobs = self.top_logprobs if self.logprobs or self.top_logprobs else None
         params = self._params(max_tokens=self.num_predict or None, logprobs=logprobs)
         shared: dict[str, Any] = {"model": self.model or None, "keep_alive": self.keep_alive}
-        return GenerationRequest(params=params, stream=self.stream, **shared, **own)
+        return GenerationRequest(
+            params=params, stream=self.stream, hides_reasoning=not self.include_reasoning, **shared, **own
+        )
 
     def _load_request(self) -> LoadRequest:
         reason = "unload" if self.keep_alive == 0 else "load"
         ending = {"done": True, "done_reason": reason}
         reply = {"model": self.model or "", "created_at": now(), **self.blank_reply, **ending}
         return LoadRequest(params=SamplingParams(), model=self.model, keep_alive=self.keep_alive, reply=reply)
-
-    def _thinking_options(self) -> ChatOptions:
-        options = ChatOptions(enable_thinking=self.enable_thinking, reasoning_effort=self.reasoning_effort)
-        return resolve_effort(options)
 
 
 class OllamaChatBody(OllamaBody):
@@ -116,7 +115,7 @@ class OllamaChatBody(OllamaBody):
     def request(self) -> GenerationRequest:
         if not self.messages:
             return self._load_request()
-        options, last = self._thinking_options(), self.messages[-1]
+        options, last = self._template_options(), self.messages[-1]
         if last.role == "assistant" and last.content and not last.tool_calls:
             options["continue_final_message"] = True
         if self.tools:
@@ -152,7 +151,7 @@ class OllamaGenerateBody(OllamaBody):
         for message in earlier:
             chat.say(message["role"], [text_part(message["content"])])
         chat.say("user", _said(self.prompt, self.images))
-        return self._request(messages=chat.messages(), chat_options=self._thinking_options())
+        return self._request(messages=chat.messages(), chat_options=self._template_options())
 
 
 def _conversation(messages: list[Message]) -> list[Json]:

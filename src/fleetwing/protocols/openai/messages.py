@@ -11,10 +11,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self, cast
 from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from fleetwing.frontend.inputs import ChatOptions, Effort, resolve_effort
+from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.tools.toolset import MAX_TOOLS
 from fleetwing.protocols.common import dialects
 from fleetwing.protocols.common.chat_builder import MAX_MESSAGES, content_parts, function_tool, plain_content
+from fleetwing.protocols.common.template_fields import TemplateFields
 from fleetwing.protocols.common.validation import DataUrl, FieldError, Items, JsonObject, excerpt
 from fleetwing.protocols.openai.lark_regex import lark_regex
 
@@ -167,7 +168,7 @@ Messages = Annotated[Items[ChatMessage], Field(min_length=1, max_length=MAX_MESS
 Tools = Annotated[list[dict[str, Any]], Field(max_length=MAX_TOOLS)]
 
 
-class ConversationBody(JsonObject):
+class ConversationBody(TemplateFields):
     """Messages, with all that decides how they become a prompt."""
 
     translations = dialects.CONVERSATION
@@ -178,32 +179,21 @@ class ConversationBody(JsonObject):
     parallel_tool_calls: bool | None = None
     functions: Tools | None = None
     function_call: Any = None
-    reasoning_effort: Effort = "default"
     # The rest are not OpenAI's.
-    enable_thinking: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
-    documents: list[Any] | None = None
 
     def plain_messages(self) -> list[dict[str, Any]]:
         return [message.flattened(separates_texts=True) for message in self.messages]
 
     def chat_options(self) -> ChatOptions:
-        variables: dict[str, Any] = {"documents": self.documents} if self.documents else {}
-        if self.reasoning_effort == "none" and self.enable_thinking:
-            raise FieldError("reasoning_effort", "is 'none', but enable_thinking is true; keep one")
         options = {
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.messages[-1].prefix or self.continue_final_message,
-            "chat_template_kwargs": variables | (self.chat_template_kwargs or {})
-            or self.chat_template_kwargs,
-            "enable_thinking": self.enable_thinking,
-            "reasoning_effort": self.reasoning_effort,
+            **self._template_options(),
             **self._tool_options(),
         }
-        given = {name: value for name, value in options.items() if value is not None}
-        return resolve_effort(cast(ChatOptions, given))
+        return cast(ChatOptions, {name: value for name, value in options.items() if value is not None})
 
     def _tool_options(self) -> dict[str, Any]:
         tools = self.tools and list(map(_as_function_tool, self.tools))

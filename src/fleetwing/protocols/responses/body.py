@@ -5,13 +5,15 @@ from typing import Annotated, Any, Literal, cast
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from fleetwing.frontend.inputs import ChatOptions, Effort, resolve_effort
+from fleetwing.frontend.inputs import ChatOptions, Effort
 from fleetwing.protocols.common import dialects
 from fleetwing.protocols.common.generation_body import GenerationBody
 from fleetwing.protocols.common.json_text import Json
 from fleetwing.protocols.common.protocol import GenerationRequest
 from fleetwing.protocols.common.store import ScopedStore
+from fleetwing.protocols.common.template_fields import TemplateFields
 from fleetwing.protocols.common.validation import (
+    Count,
     FieldError,
     Items,
     JsonObject,
@@ -19,6 +21,7 @@ from fleetwing.protocols.common.validation import (
     TopLogprobs,
     Unsupported,
     Validator,
+    agreed,
 )
 from fleetwing.protocols.responses.history import History, read_history
 from fleetwing.protocols.responses.items import Input, conversation
@@ -88,12 +91,20 @@ class ReasoningOptions(JsonObject):
 
     effort: Effort | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = None
+    # The rest are OpenRouter's, and a response does not repeat them.
+    enabled: Annotated[bool | None, Field(exclude=True)] = None
+    max_tokens: Annotated[Count | None, Field(exclude=True)] = None
+    exclude: Annotated[bool, Field(exclude=True)] = False
 
 
-class ResponsesBody(GenerationBody):
+class ResponsesBody(GenerationBody, TemplateFields):
     """The body of a request for a response."""
 
-    translations = dialects.respelled(dialects.GENERATION, "max_tokens", "max_output_tokens")
+    translations = dialects.respelled(
+        dialects.GENERATION | dialects.without(dialects.CONVERSATION, "reasoning"),
+        "max_tokens",
+        "max_output_tokens",
+    )
 
     input: Input = Field(default_factory=list)
     instructions: str | None = None
@@ -109,9 +120,7 @@ class ResponsesBody(GenerationBody):
     top_logprobs: TopLogprobs | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     metadata: dict[str, str] | None = None
-    # The rest are not OpenAI's.
-    enable_thinking: bool | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    include_reasoning: bool = True  # not OpenAI's
 
     @field_validator("tools")
     @classmethod
@@ -139,12 +148,16 @@ class ResponsesBody(GenerationBody):
         is_scored = bool(self.top_logprobs) or "message.output_text.logprobs" in self.include
         logprobs = (self.top_logprobs or 0) if is_scored else None
         reasoning, tools = self.reasoning or ReasoningOptions.model_construct(), {"tools"}
+        budget = agreed(
+            {"reasoning.max_tokens": reasoning.max_tokens, "thinking_budget": self.thinking_budget}
+        )
         return ResponsesRequest(
-            params=self._params(max_tokens=self.max_output_tokens, logprobs=logprobs),
+            params=self._params(max_tokens=self.max_output_tokens, logprobs=logprobs, thinking_budget=budget),
             messages=messages,
-            chat_options=self._chat_options(offered, reasoning.effort),
+            chat_options=self._chat_options(offered, reasoning),
             model=self.model or None,
             stream=self.stream,
+            hides_reasoning=reasoning.exclude or not self.include_reasoning,
             history=history if self.store else History(None, (), []),
             offers=offered,
             echoed=self.model_dump(include=_ECHOED, by_alias=True)
@@ -153,22 +166,19 @@ class ResponsesBody(GenerationBody):
             seals_reasoning="reasoning.encrypted_content" in self.include,
         )
 
-    def _chat_options(self, offered: dict[str, Offer], effort: Effort | None) -> ChatOptions:
-        options = ChatOptions(
-            reasoning_effort=effort,
-            enable_thinking=self.enable_thinking,
-            chat_template_kwargs=self.chat_template_kwargs,
+    def _chat_options(self, offered: dict[str, Offer], reasoning: ReasoningOptions) -> ChatOptions:
+        options = self._template_options(
+            {"reasoning.enabled": reasoning.enabled}, {"reasoning.effort": reasoning.effort}
         )
         if offered or self.tool_choice not in ("auto", "none"):
             options["tools"] = [offer.definition for offer in offered.values()]
             options["tool_choice"] = chat_choice(self.tool_choice)
             options["parallel_tool_calls"] = self.parallel_tool_calls
-        return resolve_effort(options)
+        return options
 
-    def _formatted(self) -> tuple[str, Any]:
-        if self.text and self.text.format and (schema := self.text.format.binding_schema()) is not None:
-            return "text.format", schema
-        return super()._formatted()
+    def _schemas(self) -> dict[str, Any]:
+        format = self.text.format if self.text else None
+        return {"text.format": format and format.binding_schema()} | super()._schemas()
 
 
 def responses_validator() -> Validator:

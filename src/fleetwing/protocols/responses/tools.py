@@ -134,4 +134,12 @@ def chat_choice(choice: Any) -> Any:
             return choice | {"tools": list(map(chat_choice, tools))}
         case {"type": "function" | "custom", "name": str(name)}:
             return {"type": "function", "function": {"name": full_name(choice.get("namespace"), name)}}
-    return choice
+        case "auto" | "none" | "required" | {"function": _} | {"allowed_tools": _}:
+            return choice
+        case "any":  # Mistral's word
+            return "required"
+    raise FieldError(
+        "tool_choice",
+        'this release does not support that choice; use "auto", "none", "required", '
+        '{"type": "function", "name": ...} or {"type": "allowed_tools", ...}',
+    )
