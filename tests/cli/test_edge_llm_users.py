@@ -191,7 +191,7 @@ def test_no_setting_of_another_way_in_is_skipped(read):
     without_effect = {
         *("cache_prompt", "cache_user", "prompt_cache_key", "safety_identifier", "user", "speculate"),
         *("promptCacheKey", "safetyIdentifier"),
-        *("stream", "stream_options", "include_reasoning", "model", "prompt"),
+        *("stream", "stream_options", "include_reasoning", "model", "prompt", "suffix"),
         *("parallel_tool_calls", "mirostat_eta", "mirostat_tau", "n_keep"),  # They tune what is refused.
     }
     values, [plain] = [2, "a", True, ["a"], [{"a": 1}], {"seed": 1}], read(HELLO)

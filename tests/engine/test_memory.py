@@ -47,9 +47,9 @@ def test_the_default_is_modest_on_a_large_machine(plan):
 
 def test_a_servers_memory_pays_for_preparing_a_request(plan):
     own, served = (plan(memory=FIXED + 1000 * MIB, is_served=each) for each in (False, True))
-    assert own.groups[0].blocks - served.groups[0].blocks == pytest.approx(140e6 / MIB + 50, abs=1)
+    assert own.groups[0].blocks - served.groups[0].blocks == pytest.approx(140e6 / MIB + 50 + 32, abs=1)
     assert plan(is_served=True) == plan()  # Half of the memory is left free anyway.
-    with pytest.raises(ConfigError, match=r"requests 183\.5 MiB"):
+    with pytest.raises(ConfigError, match=r"requests 215\.5 MiB"):
         plan(memory=FIXED + 100 * MIB, is_served=True)
 
 

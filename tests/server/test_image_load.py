@@ -12,10 +12,10 @@ from PIL import PngImagePlugin
 from support.pictures import file_bytes, turn, url_part
 from support.random_vision_models import random_image, save_random_smolvlm
 
-from fleetwing.engine.memory import INTERPRETER_BYTES
+from fleetwing.engine.memory import INTERPRETER_BYTES, STORED_RESPONSE_BYTES
 
 CHAT = "/v1/chat/completions"
-FIXED_BYTES = INTERPRETER_BYTES + 140_000_000  # with the room for preparing a request
+FIXED_BYTES = INTERPRETER_BYTES + STORED_RESPONSE_BYTES + 140_000_000  # with the room for preparing a request
 CAT = random_image(48, 48, 1)
 
 

@@ -74,7 +74,6 @@ def test_the_router_answers_with_an_error_body_too(server, method, path, status)
         ("GET", "/v1/v1/models", "must not end in"),
         ("GET", CHAT, "takes POST"),
         ("POST", "/v1/moderations", "/openapi.json"),
-        ("POST", "/v1/responses", "use /v1/chat/completions"),
         ("GET", "/admin/cache", "--management"),
     ],
 )
