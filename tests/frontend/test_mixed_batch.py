@@ -59,7 +59,8 @@ def test_a_batch_of_every_feature_equals_each_request_alone(tiny_folder, adapter
             replace(BASE, adapter="two", priority=5),
             replace(BASE, json_schema={"type": "array", "items": {"type": "boolean"}}, logit_bias={44: -100}),
             replace(BASE, regex="[a-f]{20}"),
-            replace(BASE, choice=[call], max_tokens=len(call) + 1),
+            # With no budget, a random model that happens to open its reasoning never gets to the call.
+            replace(BASE, choice=[call], max_tokens=80, thinking_budget=1),
             replace(BASE, thinking_budget=3),
             replace(
                 BASE, thinking_budget=2, regex="[0-9]+", adapter="one", beam_width=2, temperature=0, stop="77"
