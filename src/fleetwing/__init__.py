@@ -9,11 +9,11 @@ from importlib import import_module
 TYPE_CHECKING = False  # Importing `typing` would lengthen the time in which Ctrl-C gives a traceback.
 
 if TYPE_CHECKING:
+    from fleetwing.api.async_llm import AsyncLLM, AsyncPin
+    from fleetwing.api.llm import LLM
     from fleetwing.cache.events import CacheEvent, CacheStats
     from fleetwing.engine.pins import Pin
     from fleetwing.errors import ConfigError, EngineError, FleetwingError, ModelError, RequestError
-    from fleetwing.frontend.async_llm import AsyncLLM, AsyncPin
-    from fleetwing.frontend.llm import LLM
     from fleetwing.params import Retention, RetentionRange, SamplingParams
     from fleetwing.results import Delta, Metrics, Output, Result, ToolCall
 
@@ -45,8 +45,8 @@ _NAMES_BY_MODULE = {
     "cache.events": ("CacheEvent", "CacheStats"),
     "engine.pins": ("Pin",),
     "errors": ("ConfigError", "EngineError", "FleetwingError", "ModelError", "RequestError"),
-    "frontend.async_llm": ("AsyncLLM", "AsyncPin"),
-    "frontend.llm": ("LLM",),
+    "api.async_llm": ("AsyncLLM", "AsyncPin"),
+    "api.llm": ("LLM",),
     "params": ("Retention", "RetentionRange", "SamplingParams"),
     "results": ("Delta", "Metrics", "Output", "Result", "ToolCall"),
 }

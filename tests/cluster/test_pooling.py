@@ -16,11 +16,11 @@ from cluster.test_router import assign, router_of
 from support.random_embedders import save_causal_reranker, save_embedder, save_reranker
 
 from fleetwing import LLM
+from fleetwing.api.llm import run_pooling
 from fleetwing.backends.split import runner as split_runner
 from fleetwing.cli.main import main
 from fleetwing.cluster.messages import dumps, pack_pooling, unpack_pooling
 from fleetwing.engine.request import EngineRequest
-from fleetwing.frontend.llm import run_pooling
 from fleetwing.frontend.pooling import PoolingRequest
 from fleetwing.params import Retention, RetentionRange
 

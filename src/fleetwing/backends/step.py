@@ -70,6 +70,10 @@ class SampleResult(NamedTuple):
     # Best first, without forbidden ids: the id, its log-probability, and that plus what the edits changed.
     candidates: Sequence[tuple[int, float, float]] = ()
 
+    def best_allowed(self, count: int) -> list[tuple[int, float]]:
+        """The first candidates in the form of `top`, with their edits."""
+        return [(token, edited) for token, _, edited in self.candidates[:count]]
+
 
 class Snapshot(NamedTuple):
     """A copy that a step is to make of a sequence's recurrent state."""

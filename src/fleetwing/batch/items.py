@@ -96,6 +96,10 @@ class ChatPrompt:
     apply_template: bool = True
 
 
+class RowPrompt(ChatPrompt):
+    """The messages of a table's row."""
+
+
 @dataclass(frozen=True, slots=True)
 class BatchItem:
     """One request of a file, which has passed its format's checks."""
@@ -130,6 +134,7 @@ class ItemResult:
     model: str
     vocabulary: Tokenizer
     origin: Record = field(default_factory=dict)  # see `ORIGIN`
+    choice: tuple[str, float] | None = None  # of a row that has a `choice`, with its probability
 
 
 @dataclass(frozen=True, slots=True)

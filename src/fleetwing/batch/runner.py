@@ -28,6 +28,7 @@ from fleetwing.batch.items import (
     Outcome,
     PooledResult,
     Record,
+    RowPrompt,
 )
 from fleetwing.engine.request import BATCH_FILE, EngineClient, EngineRequest
 from fleetwing.engine.stats import Profile
@@ -36,7 +37,7 @@ from fleetwing.frontend.handle import PoolingHandle, RequestHandle
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.pooling import PoolingCall, PoolingRequest
-from fleetwing.frontend.renderer import Renderer, TokenPrompt
+from fleetwing.frontend.renderer import Renderer, TokenPrompt, check_cancelled
 from fleetwing.frontend.runtime import BaseRuntime, Runtime
 from fleetwing.frontend.tasks import Task
 from fleetwing.params import Retention, RetentionRange, SamplingParams
@@ -82,9 +83,23 @@ class BatchRunner(ABC):
         self._runtime = runtime
         self._model_name = model_name
         self._concurrency = concurrency
+        self._call = BATCH_FILE
         # The length of each pinned system prompt, by its text, images, salt and adapter.
         self._pinned: dict[tuple[str, tuple[bytes, ...], str | None, str | None], int] = {}
         self._adapter_faults: dict[str, str | None] = {}  # for each one that has been tried
+
+    @property
+    def tasks(self) -> frozenset[Task]:
+        return self._runtime.tasks
+
+    def check(self, item: BatchItem) -> None:
+        """Raises the RequestError that the item would fail with, if any. It loads the item's adapter."""
+        self._prepare(item)
+
+    def adapter_digest(self, name: str | None) -> str | None:
+        """The digest of a loaded adapter's weights."""
+        handle = self._runtime.adapters.find(name)
+        return handle.digest.hex() if handle else None
 
     def require_any(self, tasks: set[Task]) -> None:
         """Refuses a whole file if the model can do none of its tasks. Else each item fails by itself."""
@@ -170,10 +185,16 @@ class BatchRunner(ABC):
             self._load_adapter(params.adapter, item.adapter_path)
         if isinstance(prompt, PoolingRequest):
             call = runtime.prepare_pooling(prompt)
-            batches = call.batches(runtime.pooling_batch, BATCH_FILE)
+            batches = call.batches(runtime.pooling_batch, self._call)
             return PreparedPooling(call, [handle for batch in batches for handle in batch])
         pinned = 0
-        if isinstance(prompt, ChatPrompt):
+        if isinstance(prompt, RowPrompt):  # Its record shows no prompt.
+            processor, text, system_text = (
+                runtime.prepare_row(prompt.messages, params, **prompt.options),
+                "",
+                "",
+            )
+        elif isinstance(prompt, ChatPrompt):
             text = self._render(prompt, params)
             if prompt.apply_template:
                 processor = runtime.prepare_chat(prompt.messages, params, **prompt.options)
@@ -187,7 +208,7 @@ class BatchRunner(ABC):
             processor, system_text = runtime.prepare_raw(prompt, params), ""
             ids = prompt if isinstance(prompt, list) else processor.request.prompt
             text = prompt if isinstance(prompt, str) else "".join(map(runtime.tokenizer.token_text, ids))
-        processor.request = self._engine_request(item, replace(processor.request, call=BATCH_FILE), pinned)
+        processor.request = self._engine_request(item, replace(processor.request, call=self._call), pinned)
         return PreparedItem(processor, params, text, system_text)
 
     def _load_adapter(self, name: str, path: Path) -> None:
@@ -263,7 +284,10 @@ class BatchRunner(ABC):
             return ItemError(result.error or "the request was cancelled")
         if _is_cut_by_context(params, processor.request.max_tokens, result):
             origin["cut_at"] = self.setup.max_model_len
-        return ItemResult(result, text, system_text, self._model_name, self._runtime.tokenizer, origin)
+        choice = processor.choice_tree.weigh(result.outputs[0]) if processor.choice_tree else None
+        return ItemResult(
+            result, text, system_text, self._model_name, self._runtime.tokenizer, origin, choice
+        )
 
 
 class LocalRunner(BatchRunner):
@@ -280,6 +304,17 @@ class LocalRunner(BatchRunner):
 
     def _pin(self, prefix: TokenPrompt, params: SamplingParams) -> None:
         self._runtime.pin(prefix, cache_salt=params.cache_salt, adapter=params.adapter).result()
+
+
+class SharedRunner(LocalRunner):
+    """The batch runner on an engine that has other callers too. Its items have one fair share."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__(runtime, "", 2 * runtime.config.max_batch_size)
+        self._call = secrets.token_hex(8)
+
+    def _check_engine(self) -> None:
+        check_cancelled()
 
 
 class DropInRunner(LocalRunner):

@@ -34,7 +34,7 @@ from fleetwing.sources.base import ModelSource
 if TYPE_CHECKING:
     from fleetwing.frontend.vision.images import ImageHandle
 
-VERSION = 4
+VERSION = 5
 
 Json = dict[str, Any]
 ReplicaEvent = Sequence[Any]

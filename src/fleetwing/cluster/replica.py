@@ -298,6 +298,8 @@ class ReplicaSession:
             processor = self._runtime.prepare(source, params, **options)
         elif inputs["kind"] == "chat":
             processor = self._runtime.prepare_chat(unpack_images(source), params, **options)
+        elif inputs["kind"] == "row":
+            processor = self._runtime.prepare_row(unpack_images(source), params, **options)
         else:
             processor = self._runtime.prepare_untemplated(unpack_images(source), params)
         # A template may show the time, and then the driver's prompt is the one that counts.

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Any
 
 from fleetwing import __version__
 from fleetwing.batch.items import BatchItem, EngineSetup, ItemError, Outcome
@@ -74,12 +74,12 @@ class FleetRuntime(BaseRuntime[Fleet]):
         options: dict[str, Any] = {"splits_reasoning": splits_reasoning, "line_limits": line_limits}
         return _made_portable(super().prepare(prompt, params, **options), "prompt", prompt, params, options)
 
-    def prepare_chat(
-        self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
+    def _prepare_chat(
+        self, messages: object, params: SamplingParams, options: ChatOptions, *, is_row: bool
     ) -> OutputProcessor:
-        images = self.renderer.load_images(messages)
-        processor = super().prepare_chat(with_images(messages, images), params, **options)
-        return _made_portable(processor, "chat", pack_images(messages, images), params, options)
+        images, kind = self.renderer.load_images(messages), "row" if is_row else "chat"
+        processor = super()._prepare_chat(with_images(messages, images), params, options, is_row=is_row)
+        return _made_portable(processor, kind, pack_images(messages, images), params, options)
 
     def prepare_untemplated(self, messages: object, params: SamplingParams) -> OutputProcessor:
         images = self.renderer.load_images(messages)

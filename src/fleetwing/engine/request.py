@@ -77,6 +77,8 @@ class EngineRequest:
     length_penalty: float = 1.0
     guide: Guide | None = None
     logprobs: int | None = None
+    # If not 0, a sampled token's `top` lists so many of the best tokens that were allowed, after any edits.
+    allowed_logprobs: int = 0
     prompt_logprobs: int | None = None
     prompt_logprobs_from: int = 1  # the first position that gets one
     adapter: AdapterHandle | None = None

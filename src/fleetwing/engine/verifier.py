@@ -76,7 +76,7 @@ class Verifier:
 
     def attach(self, sequence: Sequence, draft: DraftState, samples: list[SampleRequest]) -> list[int]:
         """Gives the tree its slots, and adds its samples after the sequence's own. Returns its tokens."""
-        if self.speculator.runner_ups:
+        if self.speculator.runner_ups > samples[-1].candidates:
             samples[-1] = samples[-1]._replace(candidates=self.speculator.runner_ups)
         if not draft.tree:
             return []

@@ -1,1 +1,1 @@
-"""The Python API: text and messages in, results and streams out."""
+"""From text and messages to the engine's requests, and from its tokens to results and streams."""

@@ -28,6 +28,7 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams, has_constraint
 
 if TYPE_CHECKING:
+    from fleetwing.frontend.structured.choices import ChoiceTree
     from fleetwing.frontend.structured.compiler import GrammarCompiler
     from fleetwing.frontend.text.harmony import ChannelParser
     from fleetwing.frontend.text.reasoning import ReasoningParser
@@ -46,6 +47,10 @@ class ReplyOptions:
     toolset: "Toolset | None" = None
     after_space: bool = False  # its grammar starts with a space that is no part of the text
     line_limits: LineLimits | None = None
+    is_row: bool = (
+        False  # A table's row gives a `choice` its probability, and itself reports being cut short.
+    )
+    choice_tree: "ChoiceTree | None" = None  # of a row
 
 
 class InputProcessor:
@@ -78,7 +83,7 @@ class InputProcessor:
         prompt = self._renderer.validate(given)
         if params.prompt_logprobs is not None:
             prompt.check_scorable()
-        room = self._room_after(prompt, params)
+        room = self._room_after(prompt, None if reply.is_row else params.max_tokens)
         adapter = adapters.find(params.adapter)
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
@@ -92,6 +97,10 @@ class InputProcessor:
         eos, strings = self._stops.for_request(own_ids, params, is_chat=is_chat)
         stop_ids = {*(params.stop_token_ids or ()), *strings.tokens}
         parser = self._reply_parser(own_ids, params, reply, strings)
+        if reply.is_row and params.choice:
+            after_space = parser.thinking is None and self._answers_after_space(prompt.ids[-1])
+            tree = self._grammar_compiler().choice_tree(params.choice, after_space=after_space)
+            reply = replace(reply, choice_tree=tree, after_space=False)
         guide = self._guide(params, reply, parser)
         if guide is not None and stop_ids:
             from fleetwing.frontend.structured.guides import StopTokenGuide
@@ -130,6 +139,7 @@ class InputProcessor:
             length_penalty=params.length_penalty,
             guide=guide,
             logprobs=0 if needs_scores else params.logprobs,
+            allowed_logprobs=reply.choice_tree.candidates if reply.choice_tree else 0,
             prompt_logprobs=params.prompt_logprobs,
             prompt_logprobs_from=len(prompt.ids) - len(own_ids) + 1,
             adapter=adapter,
@@ -141,14 +151,20 @@ class InputProcessor:
             shared_length=prompt.shared_length,
             boundaries=prompt.boundaries,
         )
-        return OutputProcessor(request, prompt, params, parser)
+        return OutputProcessor(request, prompt, params, parser, reply.choice_tree)
 
-    def _room_after(self, prompt: TokenPrompt, params: SamplingParams) -> int:
-        """How many tokens fit in the context after the prompt."""
+    def _answers_after_space(self, last_token: int) -> bool:
+        """Whether an answer's first word has a space before it, as after "Assistant:" or in SentencePiece."""
+        if self._tokenizer.token_bytes(last_token)[-1:].isspace():
+            return False
+        return self._tokenizer.pads_first_word or last_token not in self._renderer.controls.ids
+
+    def _room_after(self, prompt: TokenPrompt, max_tokens: int | None) -> int:
+        """How many tokens fit in the context after the prompt. Warns if that is fewer than `max_tokens`."""
         length, context = len(prompt.ids), self._renderer.max_model_len
-        if (params.max_tokens or 0) > (room := context - length):
+        if (max_tokens or 0) > (room := context - length):
             message = "A prompt of %d tokens leaves room for %d of max_tokens=%d, since max_model_len is %d"
-            logger.warning(message, length, room, params.max_tokens, context)
+            logger.warning(message, length, room, max_tokens, context)
         return room
 
     def _check_ids(self, name: str, ids: Iterable[int]) -> None:
@@ -258,7 +274,12 @@ class InputProcessor:
                 return None, None
             phase = phase if has_header and not is_off else None
         return self._grammar_compiler().compile(
-            params, toolset, phase, after_space=reply.after_space, has_header=has_header
+            params,
+            toolset,
+            phase,
+            after_space=reply.after_space,
+            has_header=has_header,
+            choice_tree=reply.choice_tree,
         )
 
     def _grammar_compiler(self) -> "GrammarCompiler":

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from hashlib import blake2b
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fleetwing.backends.step import SampleResult
 from fleetwing.engine.request import EngineRequest, FinishedRequest, TopLogprobArrays
@@ -20,14 +20,23 @@ from fleetwing.frontend.text.detokenizer import ReplyDelta, ReplyParser
 from fleetwing.params import SamplingParams
 from fleetwing.results import Delta, FinishReason, Output, Result, ToolCall
 
+if TYPE_CHECKING:
+    from fleetwing.frontend.structured.choices import ChoiceTree
+
 
 class OutputProcessor(RequestHandle[Result]):
     """The handle of a request that generates."""
 
     def __init__(
-        self, request: EngineRequest, prompt: TokenPrompt, params: SamplingParams, parser: ReplyParser
+        self,
+        request: EngineRequest,
+        prompt: TokenPrompt,
+        params: SamplingParams,
+        parser: ReplyParser,
+        choice_tree: "ChoiceTree | None" = None,
     ) -> None:
         super().__init__(request, params.adapter)
+        self.choice_tree = choice_tree  # of a table's row; it weighs the result's output
         # Set before submitting, to stream. It runs on the engine's thread, so it must not block.
         self.on_delta: Callable[[Delta], object] | None = None
         self._prompt = prompt
@@ -138,7 +147,7 @@ class _OutputBuilder:
 
     def add(self, sampled: SampleResult) -> ReplyDelta:
         self._token_ids.append(sampled.token)
-        if self.params.logprobs is not None:
+        if self.params.logprobs is not None or self.request.allowed_logprobs:
             self._logprobs.append(sampled.logprob)
             self._top_logprobs.append(dict(sampled.top))
         self._logprob += sampled.logprob
@@ -184,7 +193,7 @@ class _OutputBuilder:
             finish_reason=self.finish_reason,
             stop_reason=self.parser.stop_string or self._stop_token,
             logprobs=self._logprobs if scored else None,
-            top_logprobs=self._top_logprobs if scored else None,
+            top_logprobs=self._top_logprobs if scored or self.request.allowed_logprobs else None,
             cumulative_logprob=self._logprob if scored or ranked else None,
         )
 

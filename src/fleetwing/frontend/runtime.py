@@ -139,11 +139,27 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     def prepare_chat(
         self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
     ) -> OutputProcessor:
+        return self._prepare_chat(messages, params, options, is_row=False)
+
+    def prepare_row(
+        self, messages: object, params: SamplingParams, **options: Unpack[ChatOptions]
+    ) -> OutputProcessor:
+        """The chat of a table's row. If it has a `choice`, the request's `choice_tree` weighs the answer."""
+        processor = self._prepare_chat(messages, params, options, is_row=True)
+        if processor.choice_tree and self._vocab_map:
+            processor.choice_tree.check_within(self._vocab_map)
+        return processor
+
+    def _prepare_chat(
+        self, messages: object, params: SamplingParams, options: ChatOptions, *, is_row: bool
+    ) -> OutputProcessor:
         toolset = self.renderer.toolset(options, params)
         prompt = self.renderer.chat_prompt(messages, options, toolset, has_user=bool(params.cache_user))
         thinking = template_variables(options).get("enable_thinking")
         starts_text = not options.get("continue_final_message")
-        reply = ReplyOptions(starts_text=starts_text, enable_thinking=thinking, toolset=toolset)
+        reply = ReplyOptions(
+            starts_text=starts_text, enable_thinking=thinking, toolset=toolset, is_row=is_row
+        )
         return self._inputs.process(prompt, params, self.adapters, reply)
 
     def prepare_untemplated(self, messages: object, params: SamplingParams) -> OutputProcessor:
@@ -218,6 +234,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
             self._start_generation(model)
             vocab_map = find_vocab_map(self.source, self.config.vocab_map, self.vocab_size)
             model = dataclasses.replace(model, vocab_map=vocab_map)
+            self._vocab_map = frozenset(vocab_map or ())
         if self._pooling:
             try:
                 self.pooling_renderer = open_pooling_renderer(model, self.config, self._renderer)

@@ -14,13 +14,13 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.api.llm import LLM
 from fleetwing.backends.cpu.profiling import CPUCeilings, OpTimer
 from fleetwing.backends.cpu.runner import CPURunner
 from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, SampleResult, Step, StepHandle
 from fleetwing.backends.work import PeakRates, Work, work_by_op
 from fleetwing.engine.engine import Engine
 from fleetwing.errors import ConfigError, EngineError
-from fleetwing.frontend.llm import LLM
 from fleetwing.frontend.tasks import require_task, tasks_of
 from fleetwing.models import load_model
 from fleetwing.params import SamplingParams

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from fleetwing.api.llm import RequestBatch, run_batch
 from fleetwing.backends.base import ModelRunner
 from fleetwing.batch.datasets import RawConversation
 from fleetwing.engine.media import prompt_steps
-from fleetwing.frontend.llm import RequestBatch, run_batch
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.models.media import MediaSpan

@@ -57,7 +57,9 @@ class BeamStrategy(RuledStrategy):
         if self._is_forced:
             return [SampleRequest(row, token=forced, logprobs=listed)]
         # Enough to fill the next round from this beam alone, whichever of them end an answer.
-        count = request.beam_width + max(request.beam_width, len(request.stop_token_ids))
+        count = request.beam_width + max(
+            request.beam_width, len(request.stop_token_ids), request.allowed_logprobs
+        )
         return [SampleRequest(row, logprobs=listed, candidates=count, edits=rules.edits())]
 
     def advance(self, sequence: Sequence, results: list[SampleResult], control: SequenceControl) -> None:
@@ -65,8 +67,9 @@ class BeamStrategy(RuledStrategy):
         if sampled.token == NOT_FINITE:
             raise RequestFailure.of(sampled)
         path, forced = self._path, [(sampled.token, sampled.logprob, sampled.logprob)]
+        top = sampled.best_allowed(self._search.request.allowed_logprobs) or sampled.top
         candidates = [
-            _Candidate(path.score + score, SampleResult(token, logprob, sampled.top), sequence, path)
+            _Candidate(path.score + score, SampleResult(token, logprob, top), sequence, path)
             for token, logprob, score in (forced if self._is_forced else sampled.candidates)
         ]
         self._search.offer(self._place, candidates, sequence.group, control)

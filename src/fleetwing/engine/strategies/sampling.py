@@ -106,7 +106,7 @@ class SamplingStrategy(RuledStrategy):
             -1,  # token: none is given
             self._listed,
             request.min_p,
-            candidates,
+            candidates or request.allowed_logprobs,
             False,  # in_prompt
             edits,
         )
@@ -166,6 +166,8 @@ class SamplingStrategy(RuledStrategy):
         if sampled.token < 0:
             raise RequestFailure.of(sampled)
         sequence.tokens.append(sampled.token)
+        if listed := self._request.allowed_logprobs:
+            sampled = sampled._replace(top=sampled.best_allowed(listed))
         if guarded(sequence.group.listener.on_token, self._index, sampled):
             return "stop"
         if self.rules.guide is None:

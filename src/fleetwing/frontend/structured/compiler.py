@@ -8,13 +8,14 @@ and an `AnyOfGuide` follows them together.
 import json
 import re
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 
 from fleetwing.engine.request import Guide
 from fleetwing.errors import RequestError
 from fleetwing.frontend.structured.calls import CallGrammar
+from fleetwing.frontend.structured.choices import ChoiceTree
 from fleetwing.frontend.structured.gbnf import is_gbnf, parse_gbnf
 from fleetwing.frontend.structured.grammar_guides import AnyOfGuide, GrammarGuide
 from fleetwing.frontend.structured.lark_rules import ANY_TEXT, LarkRules
@@ -53,6 +54,7 @@ class GrammarCompiler:
         self._index = LLTokenizer(TokenizerWrapper(self._vocabulary), eos_token=eos)
         self._thinking = thinking
         self._idle_matcher = LLMatcher(self._index, "", log_level=0)
+        self.choice_tree = lru_cache(maxsize=8)(partial(ChoiceTree, self._vocabulary))
 
     def compile(
         self,
@@ -62,23 +64,25 @@ class GrammarCompiler:
         *,
         after_space: bool = False,
         has_header: bool = False,
+        choice_tree: ChoiceTree | None = None,
     ) -> tuple[Guide, Guide]:
         """Guides for the whole reply and for its answer alone. `phase` is None if it is all answer.
 
-        `has_header`: whether the answer is a Harmony message that is still to be begun.
+        `has_header`: whether the answer is a Harmony message that is still to be begun. A `choice_tree`
+        stands for `params.choice`.
         """
-        return on_deep_stack(
-            lambda: self._compile(self._grammars(params, toolset, has_header), params, phase, after_space)
-        )
+        grammars = partial(self._grammars, choice_tree or params, toolset, has_header)
+        return on_deep_stack(lambda: self._compile(grammars(), params, phase, after_space))
 
     def _grammars(
-        self, params: SamplingParams, toolset: Toolset | None, has_header: bool
+        self, answer: SamplingParams | ChoiceTree, toolset: Toolset | None, has_header: bool
     ) -> list["AnswerGrammar"]:
         """A grammar for each kind of answer that the request allows."""
         grammar = partial(AnswerGrammar, self._vocabulary, self._thinking, Fuel(), has_header=has_header)
         if toolset and toolset.required:
             return [grammar(toolset)]
-        grammars = [grammar(params)] if has_constraint(params) or not toolset else []
+        is_bound = isinstance(answer, ChoiceTree) or has_constraint(answer)
+        grammars = [grammar(answer)] if is_bound or not toolset else []
         return [*grammars, grammar(toolset, allows_text=not grammars)] if toolset else grammars
 
     def _compile(
@@ -145,7 +149,7 @@ class AnswerGrammar:
         vocabulary: GrammarVocabulary,
         thinking: Tags | None,
         fuel: Fuel,
-        constraint: SamplingParams | Toolset,
+        constraint: SamplingParams | ChoiceTree | Toolset,
         *,
         allows_text: bool = False,
         has_header: bool = False,
@@ -158,7 +162,7 @@ class AnswerGrammar:
         self._thinking = thinking
         self._unique: Tracker | None = None
         try:
-            if isinstance(constraint, SamplingParams):
+            if isinstance(constraint, SamplingParams | ChoiceTree):
                 header = rules.literal(HARMONY_REASONING.answer_opening) if has_header else ""
                 answer = f"{header} {self._constraint(constraint)}"
                 self.has_reasoning &= not vocabulary.structural_ids
@@ -186,7 +190,10 @@ class AnswerGrammar:
         start = f"{opening} {rules.through(tags.closing)} {gap} {self._answer}"
         return rules.grammar(start), self._unique and replace(self._unique, awaited=tags.closing.encode())
 
-    def _constraint(self, params: SamplingParams) -> str:
+    def _constraint(self, params: SamplingParams | ChoiceTree) -> str:
+        if isinstance(params, ChoiceTree):
+            self.field = "choice"
+            return self.rules.rule(params.lark)
         if isinstance(params.json_schema, str):
             self.field = "json_schema"
             schema = self.rules.schema(json.loads(params.json_schema), self.field)

@@ -11,6 +11,7 @@ from typing import Any, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from fleetwing.api.llm import RequestBatch, submitted
 from fleetwing.cache.events import CacheEvent, CacheStats
 from fleetwing.config import DEFAULT_MODEL, EngineArgs, EngineConfig
 from fleetwing.engine.pins import Pin
@@ -31,7 +32,6 @@ from fleetwing.frontend.inputs import (
     as_stream_params,
     check_timeout,
 )
-from fleetwing.frontend.llm import RequestBatch, submitted
 from fleetwing.frontend.pooling import PoolingCall, PoolingRequest, as_texts, rerank_request
 from fleetwing.frontend.runtime import Runtime
 from fleetwing.params import SamplingParams
