@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import AsyncGenerator, Awaitable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Iterable, Mapping
 from contextlib import aclosing, suppress
 from functools import partial
 from os import PathLike
@@ -26,6 +26,7 @@ from fleetwing.frontend.async_bridge import (
 from fleetwing.frontend.inputs import (
     ChatOptions,
     Conversation,
+    MapOptions,
     Params,
     Prompt,
     as_conversations,
@@ -151,6 +152,18 @@ class AsyncLLM:
         """A score for each document, in their order. A higher one is more relevant to the query."""
         request = rerank_request(query, documents, truncate=truncate, adapter=adapter, cache_salt=cache_salt)
         return (await self._pool(request)).scores
+
+    async def map(
+        self,
+        rows: Iterable[Mapping[Any, Any]],
+        prompt: str,
+        params: SamplingParams | None = None,
+        **options: Unpack[MapOptions],
+    ) -> list[dict[Any, Any]]:
+        """A copy of each dict, with the answer to `prompt` added. That names keys in braces."""
+        from fleetwing.batch.tables.mapping import map_rows
+
+        return await run_in_thread(partial(map_rows, self._runtime, rows, prompt, params, **options))
 
     async def pin_prefix(
         self,

@@ -1,7 +1,7 @@
 """`LLM`: the API for ordinary, blocking code."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -20,6 +20,7 @@ from fleetwing.frontend.handle import PoolingHandle
 from fleetwing.frontend.inputs import (
     ChatOptions,
     Conversation,
+    MapOptions,
     Params,
     Prompt,
     as_conversations,
@@ -105,6 +106,18 @@ class LLM:
         """A score for each document, in their order. A higher one is more relevant to the query."""
         request = rerank_request(query, documents, truncate=truncate, adapter=adapter, cache_salt=cache_salt)
         return run_pooling(self._runtime, request).scores
+
+    def map(
+        self,
+        rows: Iterable[Mapping[Any, Any]],
+        prompt: str,
+        params: SamplingParams | None = None,
+        **options: Unpack[MapOptions],
+    ) -> list[dict[Any, Any]]:
+        """A copy of each dict, with the answer to `prompt` added. That names keys in braces."""
+        from fleetwing.batch.tables.mapping import map_rows
+
+        return map_rows(self._runtime, rows, prompt, params, **options)
 
     def pin_prefix(
         self,

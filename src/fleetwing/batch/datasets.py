@@ -4,15 +4,20 @@
 `train-draft`.
 """
 
+import io
 import logging
+import re
 from collections.abc import Collection, Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetwing.batch.edge_llm import FAILURE_TEXT
 from fleetwing.batch.files import FileError, read_text, refuse_binary
 from fleetwing.batch.formats import filled_lines, loose_json
-from fleetwing.batch.tables import read_table
+from fleetwing.batch.tables.formats.delimited import DELIMITERS, delimited_rows, find_delimited_header
+from fleetwing.batch.tables.table import name_key
 from fleetwing.protocols.common.json_text import JsonError, parse_json
 
 logger = logging.getLogger("fleetwing")
@@ -36,6 +41,8 @@ _NOT_TEXT = (
     "available_lora_weights",
 )
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
+_COLUMN_NAME = re.compile(r"\w+([ .-]\w+)?")
 _CONTAINER_KEYS = ("requests", "body")
 _TEXT_KEYS = ("prompt", "instruction", "question", "input", "text")
 # Keys beside a prompt that would change its answer, each with the value that does not.
@@ -91,7 +98,43 @@ def read_records(path: Path, text: str, columns: Collection[str]) -> Iterator[An
         return (_parse(path, line, number) for number, line in filled_lines(text))
     if path.suffix.lower() in _JSON_SUFFIXES:
         return iter([_parse(path, text, 1)])
-    return read_table(path, text, columns)
+    if path.suffix.lower() in _TABLE_SUFFIXES or _opens_with_header(text, columns):
+        return _table_records(path, text, columns)
+    return None
+
+
+def _opens_with_header(text: str, columns: Collection[str]) -> bool:
+    """Short names, or one of `columns`, above a row with the same delimiter. Prose has a space after that."""
+    first, _, rest = text[:65536].lstrip("\n").partition("\n")
+    below = "".join(rest.splitlines()[:9])
+    for delimiter in DELIMITERS:
+        names = [name.strip('"').lower() for name in first.rstrip().split(delimiter)]
+        is_row = len(names) > 1 and delimiter in below and f"{delimiter} " not in first
+        if is_row and (all(map(_COLUMN_NAME.fullmatch, names)) or any(name in columns for name in names)):
+            return True
+    return False
+
+
+def _table_records(path: Path, text: str, columns: Collection[str]) -> Iterator[dict[str, str]]:
+    """Each row's filled cells by the names in the header, in lower case."""
+    lines = partial(io.StringIO, text)
+    header = find_delimited_header(lines, lambda names: any(name_key(name) in columns for name in names))
+    if header is None:
+        first = text.lstrip().partition("\n")[0].strip()
+        raise FileError(
+            f"{path} is a table, and its header, {first[:60]!r}, has no column of text; name one "
+            + ", ".join(f'"{name}"' for name in islice(columns, 5))
+        )
+    names = list(map(name_key, header.names))
+    if repeated := next((name for name in names if name and names.count(name) > 1), None):
+        raise FileError(
+            f"{path}: line {header.first_line}: two columns are named {repeated[:40]!r}; rename one"
+        )
+    for row in delimited_rows(str(path), lines, header):
+        if record := {
+            name: cell.strip() for name, cell in zip(names, row.cells, strict=False) if cell.strip()
+        }:
+            yield record
 
 
 def _parse(path: Path, text: str, first_line: int) -> Any:

@@ -68,12 +68,17 @@ def read_stream(stream: BinaryIO, name: str, *, escape_bad_bytes: bool = False) 
     data = stream.read(MAX_FILE_BYTES + 1)
     if len(data) > MAX_FILE_BYTES:
         raise _too_large(name)
-    if kind := next((kind for start, kind in _NOT_TEXT.items() if data.startswith(start)), None):
-        raise FileError(f"{name} is not a text file, but {kind}; save what it holds as text")
+    refuse_other_kinds(data, name)
     try:
         return decode_text(data, escape_bad_bytes=escape_bad_bytes)
     except EncodingError as error:
         raise FileError(f"{name}: {error}") from None
+
+
+def refuse_other_kinds(start: bytes, name: str) -> None:
+    """Refuses a file that begins as one of the kinds do which people take for text."""
+    if kind := next((kind for mark, kind in _NOT_TEXT.items() if start.startswith(mark)), None):
+        raise FileError(f"{name} is not a text file, but {kind}; save what it holds as text")
 
 
 def refuse_binary(text: str, name: str) -> str:
@@ -124,6 +129,10 @@ class OutputFile:
             with suppress(OSError, ValueError):  # Nothing comes from a file that is not there.
                 status = path.stat()
                 self._sources.add((status.st_mode, status.st_gid))
+
+    def keep_private(self) -> None:
+        """For content whose sources are unknown."""
+        self._sources.add((stat.S_IRUSR, -1))
 
     def beside(self, suffix: str) -> "OutputFile":
         """A file whose name is this one's and `suffix`, and which is no more readable than this one."""

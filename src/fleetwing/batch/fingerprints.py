@@ -21,6 +21,7 @@ from fleetwing.frontend.pooling import PoolingRequest
 from fleetwing.frontend.text.messages import image_parts, image_path
 from fleetwing.models import takes_long_factors
 from fleetwing.models.layers.rope import short_context
+from fleetwing.params import SamplingParams
 from fleetwing.sources.adapters import adapter_files
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.digest import file_digest, files_digest
@@ -83,6 +84,16 @@ def digest_image(named: str) -> str:
     return "unreadable"
 
 
+def params_in_effect(params: SamplingParams) -> dict[str, Any]:
+    """Those that change answers. Defaults are left out, so that a new parameter changes no fingerprint."""
+    return {
+        field.name: value
+        for field in dataclasses.fields(params)
+        if (value := getattr(params, field.name)) != field.default
+        and field.name not in _PARAMS_WITHOUT_EFFECT
+    }
+
+
 def digest_json(value: Any) -> str:
     return blake2b(json.dumps(value, sort_keys=True, default=vars).encode(), digest_size=12).hexdigest()
 
@@ -92,13 +103,7 @@ def _content(
 ) -> Any:
     if isinstance(entry, ItemError):
         return entry.error
-    # Defaults are left out, so that a parameter added in a later release changes no fingerprint.
-    params = {
-        field.name: value
-        for field in dataclasses.fields(entry.params)
-        if (value := getattr(entry.params, field.name)) != field.default
-        and field.name not in _PARAMS_WITHOUT_EFFECT
-    }
+    params = params_in_effect(entry.params)
     if entry.adapter_path is not None:
         params["adapter"] = digest_adapter(entry.adapter_path)  # Its name plays no part.
     if isinstance(entry.prompt, PoolingRequest):

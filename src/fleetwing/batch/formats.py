@@ -20,6 +20,8 @@ from fleetwing.protocols.common.json_text import JsonError, parse_json
 from fleetwing.unicode import EncodingError, decode_text
 
 _EXPECTED = 'write {"requests": [...]}, or OpenAI batch lines with "custom_id" and "body"'
+_FOR_TABLES = 'For a table, add a prompt that names its columns, such as --prompt "Summarize: {text}"'
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
 _LINES_SNIFFED = 100
 # Joining files that each begin with a byte-order mark leaves marks at the starts of lines.
 _FILLED_LINE = re.compile(r"^\ufeff*+([^\S\n]*+\S.*)", re.MULTILINE)
@@ -34,6 +36,8 @@ def read_request_file(
     drop_in: DropInOptions | None = None,
 ) -> RequestFile:
     """Raises `FileError` for a fault of the whole file; a faulty request becomes an `ItemError`."""
+    if Path(name).is_dir() or Path(name).suffix.lower() in _TABLE_SUFFIXES:
+        raise FileError(f"{name} is not a request file. {_FOR_TABLES}")
     text = read_text(Path(name), escape_bad_bytes=True)
     if not text or text.isspace():
         raise FileError(f"{name} is empty; {_EXPECTED}")
@@ -55,9 +59,9 @@ def _batch_lines(name: str, text: str, error_as_one_document: JsonError) -> Iter
     sample = [_parse_or_none(line) for _, line in islice(filled_lines(text), _LINES_SNIFFED)]
     if not any(map(_is_batch_line, sample)):
         if len(sample) > 1 and all(isinstance(value, dict) for value in sample):
-            raise FileError(f"{name} holds JSON lines of another kind; {_EXPECTED}")
+            raise FileError(f"{name} holds JSON lines of another kind; {_EXPECTED}. {_FOR_TABLES}")
         if "{" not in text and "[" not in text:
-            raise FileError(f"{name} is not JSON; {_EXPECTED}")
+            raise FileError(f"{name} is not JSON; {_EXPECTED}. {_FOR_TABLES}")
         raise FileError(f"{name}: {error_as_one_document}")
     if next(islice(_FILLED_LINE.finditer(text), MAX_REQUESTS, None), None):
         raise FileError(f"{name} is over the limit of {MAX_REQUESTS:,} requests; split it")

@@ -8,16 +8,13 @@ both, the first line is a header with the format and its version, and every othe
 
 import json
 import logging
-import time
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fleetwing import __version__
 from fleetwing.batch import version_1
 from fleetwing.batch.files import FileError, OutputFile, explained
 from fleetwing.batch.fingerprints import Setup, describe_setup, fingerprint_entries
-from fleetwing.batch.formats import loose_json, read_output
+from fleetwing.batch.formats import read_output
 from fleetwing.batch.items import (
     ORIGIN,
     BatchItem,
@@ -28,9 +25,18 @@ from fleetwing.batch.items import (
     RequestFile,
     StoredAnswer,
 )
+from fleetwing.batch.journal_file import (
+    JournalFile,
+    check_flags,
+    check_same_setup,
+    is_from_elsewhere,
+    json_line,
+    note_answers_from_elsewhere,
+    parse_line,
+    unfinished_run,
+)
 from fleetwing.config import EngineConfig
 from fleetwing.sources.base import ModelSource
-from fleetwing.unicode import EncodingError, decode_text
 
 log = logging.getLogger("fleetwing")
 
@@ -38,9 +44,6 @@ JOURNAL_VERSION = 2
 UNUSED_VERSION = 1
 _JOURNAL_FORMAT = "fleetwing-journal"
 _UNUSED_FORMAT = "fleetwing-unused-answers"
-# A written line survives a kill at once. Surviving a power cut takes a sync, which is too slow for each.
-_SYNC_SECONDS = 2.0
-_DIGESTED = ("model", "chat_template", "vocab_map")
 # These say where a request stands in its file, and are no part of its answer.
 _PLACE_KEYS = ("request_idx", "batch_idx", "messages", "custom_id")
 
@@ -50,18 +53,18 @@ class Journal:
 
     def __init__(self, output: OutputFile) -> None:
         self.file = output.beside(".journal")
+        self._lines = JournalFile(self.file, _JOURNAL_FORMAT)
         # What `load` finds of an earlier run:
         self.version = JOURNAL_VERSION
         self.setup: Setup = {}
         self.resumes_output = True  # False if that run set out to replace the answers in the output
         self.answers: list[StoredAnswer] = []
-        self._synced_at = time.monotonic()
 
     def load(self, *, restart: bool = False, overwrite: bool = False) -> None:
         """`restart` passes over an earlier run's journal, and `overwrite` over a file of another kind."""
         if not self.file.has_content:
             return
-        header, answers = _read(self.file, _JOURNAL_FORMAT)
+        header, answers = _read(self._lines)
         if header is None and not overwrite:
             raise self.file.in_the_way("a journal")
         if not header or restart:
@@ -75,31 +78,16 @@ class Journal:
         self.resumes_output = header.get("resumes_output") is True
 
     def check_setup(self, setup: Setup) -> None:
-        """Refuses to go on where none of the loaded answers could be used. "auto" may yet prove equal."""
-        for name in {**setup, **self.setup} if self.answers else ():
-            before, now = self.setup.get(name), setup.get(name)
-            if before == now or (now == "auto" and self.version == JOURNAL_VERSION):
-                continue
-            if name in _DIGESTED:  # A digest would tell the reader nothing.
-                before, now = before and "set", now and "set"
-            change = f"{name}={before or 'unset'}, and this run has {now or 'unset'}"
-            if before == now:
-                change = f"another {name.replace('_', ' ')}"
-            raise FileError(
-                f"cannot resume: {self.file.name} was written with {change}; go back to that, choose "
-                "another output, or pass --restart to discard its answers"
-            )
+        if self.answers:
+            check_same_setup(self.file, self.setup, setup, takes_auto=self.version == JOURNAL_VERSION)
 
     def begin(self, setup: Setup, *, resumes_output: bool) -> None:
         """Writes the journal anew with the loaded answers, which leaves out any torn line."""
-        header = {"format": _JOURNAL_FORMAT, "version": JOURNAL_VERSION}
-        _write(self.file, header | {"setup": setup, "resumes_output": resumes_output}, self.answers)
+        header = {"version": JOURNAL_VERSION, "setup": setup, "resumes_output": resumes_output}
+        self._lines.begin(header, _lines(self.answers))
 
     def add(self, answer: StoredAnswer) -> None:
-        is_due = time.monotonic() - self._synced_at > _SYNC_SECONDS
-        self.file.append(_line(answer._asdict()), sync=is_due)
-        if is_due:
-            self._synced_at = time.monotonic()
+        self._lines.add(answer._asdict())
 
 
 class UnusedAnswers:
@@ -107,12 +95,13 @@ class UnusedAnswers:
 
     def __init__(self, output: OutputFile) -> None:
         self.file = output.beside(".unused")
+        self._lines = JournalFile(self.file, _UNUSED_FORMAT)
         self.answers: list[StoredAnswer] = []
 
     def load(self, *, overwrite: bool = False) -> None:
         if not self.file.has_content:
             return
-        header, answers = _read(self.file, _UNUSED_FORMAT)
+        header, answers = _read(self._lines)
         if header and header.get("version") == UNUSED_VERSION:
             self.answers = answers
         elif not overwrite:
@@ -122,45 +111,26 @@ class UnusedAnswers:
         if answers == self.answers:
             return
         if answers:
-            _write(self.file, {"format": _UNUSED_FORMAT, "version": UNUSED_VERSION}, answers)
+            self._lines.begin({"version": UNUSED_VERSION}, _lines(answers))
         else:
             self.file.remove()
         self.answers = answers
 
 
-def _read(source: OutputFile, format: str) -> tuple[dict[str, Any] | None, list[StoredAnswer]]:
-    """The header and the answers. The header is None in a file of another kind, and empty if cut short."""
-    with (
-        explained(f"cannot read {source.name}", "fix that, then pass --resume"),
-        source.path.open("rb") as file,
-    ):
-        first_line = file.readline(2**20)
-        if not first_line.endswith(b"\n") and _line({"format": format}).startswith(first_line[:20]):
-            return {}, []
-        if (header := _parse(first_line)).get("format") != format:
-            return None, []
-        answers = (
-            StoredAnswer(entry["fingerprint"], entry["record"])
-            for entry in map(_parse, file)
-            if isinstance(entry.get("fingerprint"), str) and isinstance(entry.get("record"), dict)
-        )
-        return header, [answer for answer in answers if answer.is_intact]
+def _read(file: JournalFile) -> tuple[dict[str, Any] | None, list[StoredAnswer]]:
+    """The header, as `JournalFile` gives it, and the answers."""
+    if not (header := file.header()):
+        return header, []
+    answers = (
+        StoredAnswer(entry["fingerprint"], entry["record"])
+        for entry in map(parse_line, file.after_header())
+        if isinstance(entry.get("fingerprint"), str) and isinstance(entry.get("record"), dict)
+    )
+    return header, [answer for answer in answers if answer.is_intact]
 
 
-def _write(file: OutputFile, header: dict[str, Any], answers: Iterable[StoredAnswer]) -> None:
-    file.write_bytes(map(_line, chain([header], (answer._asdict() for answer in answers))))
-
-
-def _line(fields: dict[str, Any]) -> bytes:
-    return json.dumps(fields, default=list).encode() + b"\n"  # A vector is an `array`.
-
-
-def _parse(line: bytes) -> dict[str, Any]:
-    """A line's object, or an empty one if the line is damaged."""
-    try:
-        return loose_json(decode_text(line)) or {}
-    except EncodingError:
-        return {}
+def _lines(answers: Iterable[StoredAnswer]) -> Iterator[bytes]:
+    return (json_line(answer._asdict()) for answer in answers)
 
 
 class AnswerStore:
@@ -174,10 +144,7 @@ class AnswerStore:
     def __init__(
         self, file: RequestFile, output: OutputFile, *, resume: bool, restart: bool, overwrite: bool
     ) -> None:
-        if resume and restart:
-            raise FileError("--resume keeps earlier answers and --restart discards them; pass only one")
-        if resume and output.is_stream:
-            raise FileError(f"cannot resume into {output.name}, which is not a regular file; name one")
+        check_flags(output, resume=resume, restart=restart)
         self._file = file
         self._output = output
         self._resume = resume
@@ -203,10 +170,7 @@ class AnswerStore:
         if self._journal:
             self._journal.load(restart=self._restart, overwrite=self._overwrite)
             if self._journal.answers and not self._resume:
-                raise FileError(
-                    f"{self._journal.file.name} holds {len(self._journal.answers)} answers of an unfinished "
-                    "run; pass --resume to keep that work, or --restart to discard it"
-                )
+                raise unfinished_run(self._journal.file, len(self._journal.answers))
         if self._journal and self._unused:
             self._unused.load(overwrite=self._overwrite)
             self._unused.file.add_sources([self._journal.file.path])
@@ -298,13 +262,7 @@ class AnswerStore:
         }
         self.answers = {i: earlier[name] for i, name in enumerate(self._fingerprints) if name in earlier}
         self.kept = len(self.answers)
-        origins = (record.get(ORIGIN, {}) for record in self.answers.values())
-        here = __version__, engine.hardware
-        if others := sum((origin.get("release"), origin.get("hardware")) != here for origin in origins):
-            log.info(
-                "Keeping answers from another processor or release (%s); this one might word them otherwise",
-                f"{others:,}",
-            )
+        note_answers_from_elsewhere(sum(is_from_elsewhere(each, engine) for each in self.answers.values()))
 
     def _left_over(self) -> list[StoredAnswer]:
         """The answers that were found, and are not in the new output."""

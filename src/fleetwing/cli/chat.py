@@ -7,14 +7,13 @@ import re
 import select
 import shlex
 import sys
-from collections.abc import Generator, Iterator, Mapping
-from pathlib import Path
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from fleetwing.batch.files import read_stream, refuse_binary
-from fleetwing.cli.flags import Debug, ModelName, RayAddress, from_flags, with_all_engine_flags
+from fleetwing.cli.flags import Debug, ModelName, RayAddress, from_flags, only_adapter, with_all_engine_flags
 from fleetwing.cli.launch import log
 from fleetwing.cli.wording import describe_error
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
@@ -88,7 +87,7 @@ def chat(
     """
     params = from_flags(SamplingParams, context)
     engine["ray_address"] = ray_address
-    engine["adapters"] = _only_adapter(adapter, EngineConfig.resolve(**engine).adapters or {})
+    engine["adapters"] = only_adapter(adapter, EngineConfig.resolve(**engine).adapters or {})
     if question is not None:
         _check_question(question, model)
     interactive = question is None and sys.stdin.isatty()
@@ -211,14 +210,6 @@ def _content(text: str, paths: list[str], loader: "ImageLoader | None") -> str |
 
     images = [load_image_part(ImagePart(path, path, is_url=False), loader).result() for path in paths]
     return [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
-
-
-def _only_adapter(chosen: str | None, named: Mapping[str, Path]) -> dict[str, Path]:
-    if chosen is None:
-        if named:
-            raise ConfigError("--adapters only names adapters; choose one with --adapter")
-        return {}
-    return {chosen: named.get(chosen, Path(chosen))}
 
 
 def _show_reply(deltas: Generator[Delta, None, None], shown: list[str]) -> bool:

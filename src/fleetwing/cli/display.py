@@ -1,59 +1,18 @@
-"""What commands show: progress, speeds and tables for people, and the same figures as JSON."""
+"""What commands show: speeds and tables for people, and the same figures as JSON."""
 
 import os
 import sys
-import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from fleetwing import __version__
 from fleetwing.batch.files import OutputFile
-from fleetwing.cli.launch import log
-
-_SECONDS_BETWEEN_LOG_LINES = 10
 
 
 def console_beside(output: OutputFile | None) -> TextIO:
     """The stream for a command's report: standard error if its output goes down a pipe."""
     return sys.stderr if output and output.is_stream and output.path != Path(os.devnull) else sys.stdout
-
-
-@contextmanager
-def progress(total: int, done: int, things: str) -> Iterator[Callable[[], None]]:
-    """Gives the function to call as each thing ends. Logs get a line now and then in place of a bar."""
-    if not sys.stderr.isatty():
-        yield _progress_lines(total, done, things)
-        return
-    from rich import progress as bars
-    from rich.console import Console
-
-    columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeElapsedColumn(), "left:")
-    with bars.Progress(
-        bars.SpinnerColumn(),
-        *columns,
-        bars.TimeRemainingColumn(),
-        console=Console(stderr=True),
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,  # Drawing takes a core from the kernels.
-    ) as bar:
-        task = bar.add_task("", total=total, completed=done)
-        yield lambda: bar.advance(task)
-
-
-def _progress_lines(total: int, done: int, things: str) -> Callable[[], None]:
-    logged_at = time.monotonic()
-
-    def advance() -> None:
-        nonlocal done, logged_at
-        done += 1
-        if time.monotonic() - logged_at >= _SECONDS_BETWEEN_LOG_LINES:
-            logged_at = time.monotonic()
-            log.info("%d of %d %s done", done, total, things)
-
-    return advance
 
 
 def print_speeds(profile: Mapping[str, Any], out: TextIO) -> None:

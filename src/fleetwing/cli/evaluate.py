@@ -8,6 +8,7 @@ import typer
 
 from fleetwing import system
 from fleetwing.batch.files import FileError
+from fleetwing.batch.progress import progress_bar
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, JsonPath, ModelName, Overwrite, listed, with_engine_flags_for
 from fleetwing.cli.launch import log
@@ -71,7 +72,7 @@ def evaluate(
     if len(cut) < chunks:
         log.warning("%s has only %d of the %d chunks asked for", file, len(cut), chunks)
 
-    with display.progress(len(cut), 0, "chunks") as advance:
+    with progress_bar(len(cut), 0, "chunks") as advance:
         results = compare_formats(loaded, cut, formats, config.threads, advance, device)
     scored = len(cut) * scored_per_chunk(chunk_tokens)
     console = display.console_beside(output)

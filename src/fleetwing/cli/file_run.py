@@ -21,6 +21,7 @@ from fleetwing.batch.items import (
     bind_adapter,
 )
 from fleetwing.batch.journal import AnswerStore
+from fleetwing.batch.progress import progress_bar
 from fleetwing.cli import display
 from fleetwing.cli.launch import Terminated, log
 from fleetwing.cli.wording import as_flags
@@ -33,7 +34,7 @@ if TYPE_CHECKING:
 
 _RUNS_ARE_REQUESTS, _RUNS_ARE_BATCHES = _PROFILE_VERSIONS = (1, 2)
 _PROFILE_KEYS = {"peak_cpu_memory_bytes", "peak_gpu_memory_bytes", "peak_unified_memory_bytes"}  # It has one.
-_MOST_FAILURES_SHOWN = 20
+MOST_FAILURES_SHOWN = 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,11 +95,7 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
                 "Stopped with %d of %d answered; add --resume to go on", len(store.answers), len(file.entries)
             )
         raise
-    if profile_output and not profile:
-        log.info("No request had to run, so %s was left as it is", profile_output.name)
-    elif profile_output:
-        version = _RUNS_ARE_BATCHES if run.is_drop_in else _RUNS_ARE_REQUESTS
-        profile_output.write_json({"version": version, **profile})
+    save_profile(run, profile_output, profile)
 
     console = display.console_beside(output)
     if run.print_answers:
@@ -117,24 +114,36 @@ def _output_files(run: FileRun) -> tuple[OutputFile, OutputFile | None]:
         # Edge-LLM's scripts use one path run after run.
         return read_output(path) is not None or (run.is_drop_in and is_from_edge_llm(path))
 
-    def is_profile(path: Path) -> bool:
-        report = read_report(path)
-        version = report.get("version", 1 if run.is_drop_in else None)
-        return version in _PROFILE_VERSIONS and not _PROFILE_KEYS.isdisjoint(report)
-
     source = Path(run.input)
     output = OutputFile(run.output, [source])
     output.refuse_if_same(source, "input")
     if not (run.overwrite or run.resume):  # To resume, the store reads it anyway.
         output.refuse_unless(is_output, "an output of ours")
+    return output, profile_file(run, output)
+
+
+def profile_file(run: FileRun, output: OutputFile) -> OutputFile | None:
+    def is_profile(path: Path) -> bool:
+        report = read_report(path)
+        version = report.get("version", 1 if run.is_drop_in else None)
+        return version in _PROFILE_VERSIONS and not _PROFILE_KEYS.isdisjoint(report)
+
     if run.profile_output is None:
-        return output, None
-    profile = OutputFile(run.profile_output, [source])
-    profile.refuse_if_same(source, "input")
+        return None
+    profile = OutputFile(run.profile_output, [Path(run.input)])
+    profile.refuse_if_same(Path(run.input), "input")
     profile.refuse_if_same(output.path, "output")
     if not run.overwrite:
         profile.refuse_unless(is_profile, "a profile")
-    return output, profile
+    return profile
+
+
+def save_profile(run: FileRun, file: OutputFile | None, profile: dict[str, Any]) -> None:
+    if file and not profile:
+        log.info("No request had to run, so %s was left as it is", file.name)
+    elif file:
+        version = _RUNS_ARE_BATCHES if run.is_drop_in else _RUNS_ARE_REQUESTS
+        file.write_json({"version": version, **profile})
 
 
 def _apply_overrides(run: FileRun, file: RequestFile, adapters: Mapping[str, Path]) -> None:
@@ -156,7 +165,7 @@ def _note_what_is_unread(file: RequestFile, model: str) -> None:
 
 
 @contextmanager
-def _open_runner(run: FileRun, batch_size: int, items: int) -> Iterator["BatchRunner"]:
+def open_runner(run: FileRun, batch_size: int, items: int) -> Iterator["BatchRunner"]:
     """Loads the model, here or on replicas, for a file with so many items to answer."""
     from fleetwing.batch.runner import DropInRunner, LocalRunner
     from fleetwing.frontend.runtime import Runtime
@@ -186,7 +195,7 @@ def _answer(run: FileRun, file: RequestFile, store: AnswerStore) -> dict[str, An
         store.begin(None)
         return {}
     # Which earlier answers hold depends on what the settings come to, so the engine opens first.
-    with _open_runner(run, file.batch_size, total - len(store.failures)) as runner:
+    with open_runner(run, file.batch_size, total - len(store.failures)) as runner:
         runner.require_any({entry.task for entry in file.entries if isinstance(entry, BatchItem)})
         items = store.begin(runner.setup)
         if not items:
@@ -194,7 +203,7 @@ def _answer(run: FileRun, file: RequestFile, store: AnswerStore) -> dict[str, An
         # The engine sees only a window of the file, so its own ordering is not enough.
         items.sort(key=lambda entry: -entry[1].params.priority)
         with (
-            display.progress(total, total - len(items), "requests") as advance,
+            progress_bar(total, total - len(items), "requests") as advance,
             closing(runner.answer(items)) as outcomes,
         ):
             for index, outcome in outcomes:
@@ -215,7 +224,7 @@ def _settle(file: RequestFile, store: AnswerStore, index: int, outcome: Outcome)
         log.debug(
             "%s: %d tokens, %d of them cached", label, outcome.call.prompt_tokens, outcome.call.cached_tokens
         )
-    elif len(store.failures) <= _MOST_FAILURES_SHOWN:
+    elif len(store.failures) <= MOST_FAILURES_SHOWN:
         is_labelled = outcome.error.startswith((f"{label}:", f"{label},"))
         log.error("%s", as_flags(outcome.error if is_labelled else f"{label}: {outcome.error}"))
 

@@ -2,7 +2,8 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -10,6 +11,7 @@ import typer
 from fleetwing.cli.launch import enable_debug
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import OPTIONS, EngineConfig, Option
+from fleetwing.errors import ConfigError
 
 # No command reads cache events, so a flag to record them would do nothing.
 ENGINE_KEYWORDS = [
@@ -74,6 +76,15 @@ def config_and_cluster(context: typer.Context, flags: dict[str, Any]) -> tuple[E
         return config, from_flags(ClusterSettings, context)
     config = EngineConfig.resolve(**flags, ray_address=context.params["ray_address"])
     return config, from_flags(ClusterSettings, context, ray_address=None)
+
+
+def only_adapter(chosen: str | None, named: Mapping[str, Path]) -> dict[str, Path]:
+    """The name and the path of --adapter, which is a path or one of the names that --adapters gives."""
+    if chosen is None:
+        if named:
+            raise ConfigError("--adapters only names adapters; choose one with --adapter")
+        return {}
+    return {chosen: named.get(chosen, Path(chosen))}
 
 
 def listed(values: Iterable[str]) -> list[str]:

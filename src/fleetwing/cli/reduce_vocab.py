@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from fleetwing.batch.files import FileError, OutputFile
+from fleetwing.batch.progress import progress_bar
 from fleetwing.cli import display
 from fleetwing.cli.flags import Debug, ModelName, Overwrite, with_engine_flags_for
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
@@ -56,7 +57,7 @@ def reduce_vocab(
         destination.refuse_unless(is_own_vocab_map, "a vocabulary map of ours")
     config = EngineConfig.resolve(**engine)
     usage = TokenUsage(fetch_model(model, config.revision), size, config.draft_model)
-    with display.progress(len(corpus), 0, "files") as advance:
+    with progress_bar(len(corpus), 0, "files") as advance:
         for path in corpus:
             for passage in read_passages(path):
                 usage.count(passage.text, is_output=passage.is_output)

@@ -1,5 +1,6 @@
 """`fleetwing run`"""
 
+import dataclasses
 from typing import Annotated, Any
 
 import typer
@@ -17,20 +18,84 @@ from fleetwing.cli.flags import (
     with_all_engine_flags,
 )
 from fleetwing.config import DEFAULT_MODEL
+from fleetwing.errors import ConfigError
+from fleetwing.params import SamplingParams
+
+_TABLES, _ANSWERS = "Tables", "A table's answers"
+
+
+def _flag(heading: str, metavar: str, help: str, **more: Any) -> Any:
+    return typer.Option(metavar=metavar, help=help, rich_help_panel=heading, **more)
 
 
 @with_all_engine_flags
 def run(
     context: typer.Context,
-    file: Annotated[str, typer.Argument(metavar="FILE", help="Edge-LLM request file or OpenAI batch JSONL.")],
+    file: Annotated[
+        str,
+        typer.Argument(
+            metavar="FILE",
+            help="With --prompt: CSV, TSV, xlsx, Parquet, JSONL, lines of text or a folder. "
+            "Without: an Edge-LLM request file or an OpenAI batch.",
+        ),
+    ],
     output: Annotated[
-        str, typer.Option("--output", "-o", metavar="OUT", help="Where the answers go, in FILE's format.")
+        str,
+        typer.Option(
+            "--output", "-o", metavar="OUT", help="Where the answers go. A table's format follows this name."
+        ),
     ],
     model: ModelName = DEFAULT_MODEL,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="What to ask of each row, with {column} for a cell.")
+    ] = None,
+    schema: Annotated[
+        str | None, typer.Option(metavar="FILE|JSON", help="A JSON Schema. Each property becomes a column.")
+    ] = None,
+    choices: Annotated[
+        str | None, typer.Option(metavar="A,B,C", help="Give each row one of these, and its probability.")
+    ] = None,
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Try the first N rows, and estimate the whole job.")
+    ] = None,
     resume: Resume = False,
     restart: Restart = False,
     overwrite: Overwrite = False,
     print_answers: Annotated[bool, typer.Option("--show", help="Also print the answers.")] = False,
+    system: Annotated[str | None, _flag(_TABLES, "TEXT", "A system prompt. It may name columns too.")] = None,
+    prompt_file: Annotated[str | None, _flag(_TABLES, "FILE", "Read --prompt from a file.")] = None,
+    system_file: Annotated[str | None, _flag(_TABLES, "FILE", "Read --system from a file.")] = None,
+    image: Annotated[str | None, _flag(_TABLES, "COLUMN", "The column that names each row's image.")] = None,
+    sheet: Annotated[str | None, _flag(_TABLES, "NAME", "Unset: the one that has the columns.")] = None,
+    max_tokens: Annotated[int | None, _flag(_ANSWERS, "N", "Most tokens in an answer. Unset: 1,024.")] = None,
+    temperature: Annotated[float | None, _flag(_ANSWERS, "X", "Above 0, answers are sampled.")] = None,
+    top_k: Annotated[int | None, _flag(_ANSWERS, "N", "Sample from the N likeliest tokens.")] = None,
+    top_p: Annotated[float | None, _flag(_ANSWERS, "X", "Sample from this much probability.")] = None,
+    min_p: Annotated[
+        float | None, _flag(_ANSWERS, "X", "Skip tokens below this share of the likeliest.")
+    ] = None,
+    repetition_penalty: Annotated[float | None, _flag(_ANSWERS, "X", "Above 1, discourages repeats.")] = None,
+    seed: Annotated[int | None, _flag(_ANSWERS, "N", "Makes sampled answers repeatable.")] = None,
+    stop: Annotated[
+        list[str] | None, _flag(_ANSWERS, "TEXT", "End an answer before this. Repeatable.")
+    ] = None,
+    thinking: Annotated[
+        bool | None,
+        typer.Option(help="Whether the model reasons first. Unset: no.", rich_help_panel=_ANSWERS),
+    ] = None,
+    thinking_budget: Annotated[
+        int | None, _flag(_ANSWERS, "N", "Reason first, for at most N tokens.")
+    ] = None,
+    adapter: Annotated[
+        str | None, _flag(_ANSWERS, "PATH|NAME", "A LoRA adapter, or one that --adapters names.")
+    ] = None,
+    dimensions: Annotated[
+        int | None, _flag(_ANSWERS, "N", "Keep the first N numbers of each vector.")
+    ] = None,
+    truncate: Annotated[
+        bool,
+        typer.Option("--truncate", help="Cut a text that is too long to embed.", rich_help_panel=_ANSWERS),
+    ] = False,
     profile_output: Annotated[
         str | None, typer.Option("--profile", metavar="OUT", help="Write timings and memory use as JSON.")
     ] = None,
@@ -39,8 +104,21 @@ def run(
     debug: Debug = False,
     **engine: Any,
 ) -> int:
-    """Answer a file of requests."""
+    """Answer each row of a table, or a file of requests."""
     from fleetwing.cli.file_run import FileRun, run_file
+    from fleetwing.cli.table_flags import TableFlags
 
     config, cluster = config_and_cluster(context, engine)
-    return run_file(from_flags(FileRun, context, input=file, config=config, cluster=cluster))
+    file_run = from_flags(FileRun, context, input=file, config=config, cluster=cluster)
+    if prompt is not None or prompt_file is not None:
+        from fleetwing.cli.table_run import run_table
+
+        return run_table(file_run, from_flags(TableFlags, context), from_flags(SamplingParams, context))
+    for kind, advice in (
+        (TableFlags, ""),
+        (SamplingParams, "; for a file of requests, set that in the requests themselves"),
+    ):
+        for name in (field.name for field in dataclasses.fields(kind)):
+            if (value := context.params.get(name)) not in (None, ()) and (name != "truncate" or value):
+                raise ConfigError(f"--{name.replace('_', '-')} is for a table, and needs --prompt{advice}")
+    return run_file(file_run)

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from fleetwing.batch.files import OutputFile, explained, sole_writer
-from fleetwing.cli import display
+from fleetwing.batch.progress import progress_bar
 from fleetwing.cli.flags import Debug, ModelName, with_engine_flags_for
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError
@@ -49,9 +49,7 @@ def train_draft(
         from fleetwing.training.run import TrainingConfig, train
 
         recipe = TrainingConfig(max_tokens, epochs, depth, vocab_size)
-        trained = train(
-            model, config, asked, recipe, output, display.progress, resume=resume, restart=restart
-        )
+        trained = train(model, config, asked, recipe, output, progress_bar, resume=resume, restart=restart)
     print(f"Trained on {trained.answers:,} answers of {trained.tokens:,} tokens")
     if trained.agreement is not None:
         print(

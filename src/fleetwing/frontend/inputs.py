@@ -2,8 +2,9 @@
 
 import reprlib
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral, Number, Real
+from os import PathLike
 from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from numpy.typing import NDArray
@@ -34,6 +35,23 @@ class ChatOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None  # in OpenAI's form
     tool_choice: str | Mapping[str, Any] | None  # "auto", "none", "required", or OpenAI's form for a name
     parallel_tool_calls: bool | None  # False: at most one call
+
+
+class MapOptions(TypedDict, total=False):
+    """The keywords of `map`."""
+
+    system: str | None  # It may name keys too.
+    schema: Mapping[str, Any] | str | type | None  # gives a key for each of its properties
+    choices: Sequence[str] | None  # gives `label` and `probability`
+    image: str | None  # the key of each row's image, which is a path in `folder`
+    folder: str | PathLike[str]
+    dimensions: int | None  # for an embedding model, like `truncate`
+    truncate: bool
+    journal: str | PathLike[str] | None  # keeps each answer, so that the same call can go on after a stop
+    progress: bool | Callable[[int, int], object]  # a bar, or a function of the rows done and the rows in all
+    enable_thinking: bool | None  # unset: off
+    reasoning_effort: Effort | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 _SWITCHES = ("add_generation_prompt", "continue_final_message", "enable_thinking", "parallel_tool_calls")

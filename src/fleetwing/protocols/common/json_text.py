@@ -12,13 +12,12 @@ from itertools import islice
 from typing import Any
 
 from fleetwing.errors import FleetwingError
-from fleetwing.unicode import position
+from fleetwing.unicode import ESCAPED_BYTE, position
 
 Json = dict[str, Any]
 
 MAX_NESTING = 64
 
-_ESCAPED_BYTE = re.compile("[\udc80-\udcff]")
 _TOKEN = re.compile(
     r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*:)?'
     r"|(?P<open>[\[{])|(?P<close>[\]}])"
@@ -48,12 +47,12 @@ class JsonError(FleetwingError):
 
 def parse_json(text: str, first_line: int = 1) -> Any:
     """Parses `text`, which starts on line `first_line` of its file."""
-    if not text.isascii() and (bad_byte := _ESCAPED_BYTE.search(text)):
+    if not text.isascii() and (bad_byte := ESCAPED_BYTE.search(text)):
         offset, fault = bad_byte.start(), "not valid UTF-8; save the file as UTF-8"
     else:
         try:
             value = _DECODER.decode(text)
-            _check_nesting(value)
+            check_nesting(value)
             return value
         except json.JSONDecodeError as error:
             offset, fault = _explain_syntax_error(error)
@@ -62,7 +61,7 @@ def parse_json(text: str, first_line: int = 1) -> Any:
     raise JsonError(f"{position(text, offset, first_line)}: {fault}")
 
 
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         raise ValueError("duplicate key")
@@ -77,11 +76,11 @@ def _finite_float(literal: str) -> float:
 
 
 _DECODER = json.JSONDecoder(
-    object_pairs_hook=_unique_keys, parse_float=_finite_float, parse_constant=_finite_float
+    object_pairs_hook=unique_keys, parse_float=_finite_float, parse_constant=_finite_float
 )
 
 
-def _check_nesting(value: Any) -> None:
+def check_nesting(value: Any) -> None:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_NESTING):
         level = [

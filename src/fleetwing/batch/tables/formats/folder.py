@@ -1,0 +1,54 @@
+"""A folder as a table, with a row for each file under it: its path, and its text or its image."""
+
+import os
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+
+from fleetwing.batch.files import FileError, explained, read_text, refuse_binary
+from fleetwing.batch.tables.table import Row, Spool, Table
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
+TEXT_COLUMN, IMAGE_COLUMN = "text", "image"
+_LEFT_BY_SYSTEMS = ("thumbs.db", "desktop.ini", "__macosx")
+
+
+def read_folder(name: str, left_out: Collection[Path], on_read: Callable[[Path], None]) -> Table:
+    """`left_out` has the resolved paths of the run's own files. `on_read` is told of each file and folder."""
+    root = Path(name).resolve()
+    paths = Spool(str(path) for path in _walk(root, on_read) if path not in left_out)
+    kinds = {_is_image(Path(path)) for path in paths}
+    columns = ["file", *[TEXT_COLUMN] * (False in kinds), *[IMAGE_COLUMN] * (True in kinds)]
+    rows = Spool(_row(root, Path(path), columns, on_read) for path in paths)
+    return Table(name=name, format="folder", columns=columns, rows=rows, length=len(rows), folder=root)
+
+
+def _walk(folder: Path, on_read: Callable[[Path], None]) -> Iterator[Path]:
+    on_read(folder)
+    with explained(f"cannot read {folder}", "fix that, or move it out of the folder"):
+        names = sorted(os.listdir(folder))  # noqa: PTH208 - names take less memory than paths
+    for name in names:
+        if not name.startswith(".") and name.lower() not in _LEFT_BY_SYSTEMS:
+            path = folder / name
+            yield from _walk(path, on_read) if path.is_dir() and not path.is_symlink() else [path]
+
+
+def _is_image(path: Path) -> bool:
+    return path.suffix.lower() in IMAGE_SUFFIXES
+
+
+def _row(root: Path, path: Path, columns: list[str], on_read: Callable[[Path], None]) -> Row:
+    name = path.relative_to(root).as_posix()
+    cells, error = {"file": name}, ""
+    if not Path(os.path.realpath(path)).is_relative_to(root):
+        error = "it is a link that leads out of the folder"
+    elif not path.is_file():
+        error = "it is not a regular file"
+    elif _is_image(path):
+        cells[IMAGE_COLUMN] = name
+    else:
+        on_read(path)
+        try:
+            cells[TEXT_COLUMN] = refuse_binary(read_text(path), str(path))
+        except FileError as fault:
+            error = str(fault).replace(str(path), name)
+    return Row(name, [cells.get(column) for column in columns], error=error)
