@@ -12,6 +12,7 @@ from fleetwing.cli.llm_inference import llm_inference
 from fleetwing.cli.main import main
 from fleetwing.cli.run import run
 from fleetwing.cli.serve import serve
+from fleetwing.cli.table_flags import TableFlags
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.params import SamplingParams
 from fleetwing.server import app
@@ -22,7 +23,7 @@ from fleetwing.server.settings import ServerSettings
     ("command", "filled"),
     [
         (chat, [SamplingParams]),
-        (run, [FileRun, ClusterSettings]),
+        (run, [FileRun, TableFlags, SamplingParams, ClusterSettings]),
         (llm_inference, [FileRun]),
         (serve, [ServerSettings, ClusterSettings]),
     ],

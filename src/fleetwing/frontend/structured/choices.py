@@ -7,6 +7,10 @@ model's probabilities are scaled to sum to 1, and a choice's probability is the 
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fleetwing.errors import RequestError
 from fleetwing.frontend.structured.vocabulary import GrammarVocabulary
@@ -32,6 +36,8 @@ class ChoiceTree:
             self._choice_of[path] = choice
             for depth, token in enumerate(path):
                 self._branches.setdefault(path[:depth], set()).add(token)
+        self._mask_words = -(-len(vocabulary.tokens) // 32)
+        self._masks: dict[_Path, NDArray[np.int32]] = {}
         self._longest = max(map(len, self._choice_of))
         self.candidates = max(map(len, self._branches.values())) + _SPARE_CANDIDATES  # to list at each token
 
@@ -39,6 +45,21 @@ class ChoiceTree:
     def lark(self) -> str:
         """The body of a rule that allows these paths alone."""
         return " | ".join(" ".join(f"<[{token}]>" for token in path) for path in self._choice_of)
+
+    def only_branch(self, path: _Path) -> int | None:
+        """The token that must follow, unless there is a fork or an end here."""
+        branches = self._branches.get(path, ())
+        return min(branches) if len(branches) == 1 and path not in self._choice_of else None
+
+    def is_leaf(self, path: _Path) -> bool:
+        return path not in self._branches
+
+    def mask(self, path: _Path) -> NDArray[np.int32]:
+        if path not in self._masks:
+            bits = np.zeros(32 * self._mask_words, np.bool_)
+            bits[[*self._branches[path], *(self._eos_ids if path in self._choice_of else ())]] = True
+            self._masks[path] = np.packbits(bits, bitorder="little").view(np.int32)
+        return self._masks[path]
 
     def check_within(self, vocab_map: Collection[int]) -> None:
         for path, choice in self._choice_of.items():
@@ -68,3 +89,25 @@ class ChoiceTree:
         return sum(weights.get(token, 0.0) for token in path[depth : depth + 1] or ends) / sum(
             weights.values()
         )
+
+
+@dataclass
+class ChoiceGuide:
+    """The guide of a reply that is a choice and nothing else. It is far quicker to make than a grammar's."""
+
+    tree: ChoiceTree
+    path: _Path = ()
+
+    def forced(self) -> Sequence[int]:
+        token = self.tree.only_branch(self.path)
+        return () if token is None else (token,)
+
+    def allowed(self) -> NDArray[np.int32]:
+        return self.tree.mask(self.path)
+
+    def accept(self, token: int) -> bool:
+        self.path += (token,)
+        return self.tree.is_leaf(self.path)
+
+    def fork(self) -> "ChoiceGuide":
+        return replace(self)

@@ -15,7 +15,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper,
 from fleetwing.engine.request import Guide
 from fleetwing.errors import RequestError
 from fleetwing.frontend.structured.calls import CallGrammar
-from fleetwing.frontend.structured.choices import ChoiceTree
+from fleetwing.frontend.structured.choices import ChoiceGuide, ChoiceTree
 from fleetwing.frontend.structured.gbnf import is_gbnf, parse_gbnf
 from fleetwing.frontend.structured.grammar_guides import AnyOfGuide, GrammarGuide
 from fleetwing.frontend.structured.lark_rules import ANY_TEXT, LarkRules
@@ -71,6 +71,8 @@ class GrammarCompiler:
         `has_header`: whether the answer is a Harmony message that is still to be begun. A `choice_tree`
         stands for `params.choice`.
         """
+        if choice_tree and phase is None and not has_header:
+            return ChoiceGuide(choice_tree), ChoiceGuide(choice_tree)
         grammars = partial(self._grammars, choice_tree or params, toolset, has_header)
         return on_deep_stack(lambda: self._compile(grammars(), params, phase, after_space))
 
