@@ -344,3 +344,11 @@ def test_a_node_with_another_release(run, write_requests, monkeypatch):
 )
 def test_wrong_flags(run, no_model, flags, message):
     assert message in run(*flags).error
+
+
+def test_a_table_gets_the_same_labels_and_probabilities(fleetwing, fleets, tiny_folder, adapter_dir):
+    Path("in.txt").write_text("".join(f"Review {index % 20}\n" for index in range(30)))
+    flags = ("--prompt", "{text}", "--choices", "very good,very bad,1,10", "--adapter", adapter_dir / "poet")
+    for name, more in (("one.csv", ()), ("two.csv", ("--replicas", 2))):
+        assert fleetwing("run", "in.txt", "-o", name, "-m", tiny_folder, *flags, *more).code == 0
+    assert fleets.sent == 20 and Path("two.csv").read_text() == Path("one.csv").read_text()

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fleetwing.cli import wording
 from fleetwing.cli.flags import (
     Debug,
     ModelName,
@@ -113,12 +114,17 @@ def run(
     if prompt is not None or prompt_file is not None:
         from fleetwing.cli.table_run import run_table
 
+        wording.flag_of |= {"json_schema": "--schema", "choice": "--choices"}
         return run_table(file_run, from_flags(TableFlags, context), from_flags(SamplingParams, context))
-    for kind, advice in (
-        (TableFlags, ""),
-        (SamplingParams, "; for a file of requests, set that in the requests themselves"),
-    ):
-        for name in (field.name for field in dataclasses.fields(kind)):
-            if (value := context.params.get(name)) not in (None, ()) and (name != "truncate" or value):
-                raise ConfigError(f"--{name.replace('_', '-')} is for a table, and needs --prompt{advice}")
+    _refuse(context, TableFlags, "")
+    _refuse(context, SamplingParams, ". With a file of requests, set that in the requests themselves")
     return run_file(file_run)
+
+
+def _refuse(context: typer.Context, kind: type, advice: str) -> None:
+    """Refuses any flag that would set a field of this dataclass, and keeps messages from offering one."""
+    for field in dataclasses.fields(kind):
+        wording.flag_of.pop(field.name, None)
+        if context.params.get(field.name) not in (None, (), field.default):
+            advice += ", and give its path with --adapters" if field.name == "adapter" else ""
+            raise ConfigError(f"--{field.name.replace('_', '-')} is for a table, and needs --prompt{advice}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,8 @@ from fleetwing.cli.wording import as_flags
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.loader import fetch_if_usable
 from fleetwing.params import SamplingParams
+
+_MOST_SKIPPED_SHOWN = 5
 
 
 def run_table(run: FileRun, flags: TableFlags, params: SamplingParams) -> int:
@@ -76,6 +78,7 @@ class _TableCommand:
         with closing(plan):
             self._writer.check(table, plan.length)
             self._refuse_to_replace(is_trial=plan.length < table.length)
+            _note_skipped(table, plan)
             _hint_at_images(table, template)
             for label, error in plan.faulty_rows():
                 self._show_failure(label, error)
@@ -200,6 +203,20 @@ class _TableCommand:
         self._output.write_bytes(journal.recording(pieces, is_trial=is_trial) if journal else pieces)
         if journal:
             journal.finish()
+
+
+def _note_skipped(table: Table, plan: Plan) -> None:
+    """Names the rows that have nothing to ask. Totals and units are often among them."""
+    skipped = plan.skipped_rows()
+    shown = list(islice(skipped, _MOST_SKIPPED_SHOWN))
+    more = sum(1 for _ in skipped)
+    if len(shown) + more == table.length:
+        raise FileError(f"{table.name}: the columns that the prompt names are empty in every row")
+    if shown:
+        places = ", ".join(shown) + f" and {more:,} more" * bool(more)
+        log.warning(
+            "These rows are kept but get no answer, as the cells that the prompt names are empty: %s", places
+        )
 
 
 def _hint_at_images(table: Table, template: RowTemplate) -> None:

@@ -96,6 +96,10 @@ class Plan:
         found = self._db.execute(query, (self.length, json.dumps(SKIPPED)))
         return ((json.loads(label), json.loads(error)) for label, error in found)
 
+    def skipped_rows(self) -> Iterator[str]:
+        query = "SELECT label FROM rows WHERE position < ? AND error = ?"
+        return (json.loads(label) for [label] in self._db.execute(query, (self.length, json.dumps(SKIPPED))))
+
     def pending(self) -> Iterator[RowRequest]:
         """The requests that had no record when this was called."""
         # With `min`, SQLite takes the other columns from the row that has it.

@@ -15,7 +15,7 @@ import openpyxl
 from openpyxl.cell import WriteOnlyCell
 from openpyxl.styles import Font
 from openpyxl.styles.numbers import is_datetime
-from openpyxl.utils import get_column_letter
+from openpyxl.utils import get_column_letter, range_boundaries
 
 from fleetwing.batch.files import FileError
 from fleetwing.batch.tables.cells import SheetCell, cell_text, equals_a_float, is_blank, is_missing
@@ -31,6 +31,8 @@ _FIRST_YEAR = 1900
 _WIDTHS = range(10, 61)  # of a column, in characters
 # XML cannot hold these characters, so a workbook writes them as _x001B_.
 _UNWRITABLE = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
+_MERGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+[0-9]+:[A-Z]+[0-9]+)""")
+_PIECE_BYTES = 1 << 20
 _ESCAPE = re.compile("_x(00[01][0-9A-F]|005F|FFF[EF])_", re.IGNORECASE)
 
 
@@ -94,6 +96,8 @@ def _top(sheet: Any) -> list[list[str]]:
 def _rows(name: str, file: IO[bytes], sheet: Any, skipped: int) -> Iterator[Row]:
     """The library gives either formulas or their results, so a sheet that has a formula is read both ways."""
     results: Iterator[tuple[int, Sequence[Any]]] | None = None
+    merges = _merged_rows(sheet)
+    merged: dict[int, tuple[int, Any]] = {}  # by column: the last row of a merged cell, and its value
     for number, row in islice(enumerate(_all_rows(sheet), 1), skipped, None):
         if formulas := [place for place, cell in enumerate(row) if cell.data_type == "f"]:
             if results is None:
@@ -108,7 +112,29 @@ def _rows(name: str, file: IO[bytes], sheet: Any, skipped: int) -> Iterator[Row]
                     )
         cells = list(map(_value, row))
         if not all(map(is_blank, cells)):
+            for column, (last, value) in merged.items():
+                if number <= last:
+                    cells += [None] * (column + 1 - len(cells))
+                    cells[column] = value
+            merged |= {
+                column: (last, cells[column])
+                for column, last in merges.get(number, ())
+                if column < len(cells)
+            }
             yield Row(f"row {number}", cells)
+
+
+def _merged_rows(sheet: Any) -> dict[int, list[tuple[int, int]]]:
+    """The column and last row of each merged cell, by its first row. The library skips them in this mode."""
+    merges: dict[int, list[tuple[int, int]]] = {}
+    with sheet._get_source() as xml:
+        rest = b""
+        while piece := xml.read(_PIECE_BYTES):
+            whole, _, rest = (rest + piece).rpartition(b">")
+            for found in _MERGE.finditer(whole):
+                column, first, _, last = range_boundaries(found[1].decode())
+                merges.setdefault(first, []).append((column - 1, last))
+    return merges
 
 
 def _value(cell: Any) -> Any:
