@@ -131,7 +131,7 @@ def test_typed_columns_in_each_format(fleetwing, tiny_folder, suffix):
     assert fleetwing("run", "in.csv", "-o", f"out.{suffix}", *flags).code == 0
     frame = {
         "tsv": lambda name: pd.read_csv(name, sep="\t", dtype={"id": str}),
-        "xlsx": lambda name: pd.read_excel(name, dtype={"id": object}),
+        "xlsx": lambda name: pd.read_excel(name, engine="openpyxl", dtype={"id": object}),
         "parquet": pd.read_parquet,
         "jsonl": lambda name: pd.read_json(name, lines=True, dtype=False),
     }[suffix](f"out.{suffix}")
