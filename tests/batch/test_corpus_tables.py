@@ -49,6 +49,7 @@ def test_a_table_is_read_by_its_columns(save, name, delimiter, quoting):
         "sep=;\nid;prompt\n1;One, two\n2;Three\n",
         '\nMy prompts,,\n,,\n id , prompt ,\n1, "One, two",\n,,\n2,Three \n',
         ',prompt\n0,"One, two"\n1,Three\n',
+        'Exported by,me,today\nid,prompt\n1, "One, two"\n2,Three',
     ],
 )
 def test_tables_as_people_save_them(save, text):

@@ -59,6 +59,7 @@ def test_a_killed_run_resumes_to_the_same_bytes(label, tiny_folder):
     assert process.returncode == -signal.SIGKILL and not OUTPUT.exists()
     assert "pass --resume to keep that work" in label().error
     assert "was written with --quantization int8" in label("--resume", "--quantization", "int4").error
+    assert label("--resume", "--limit", 3).code == 0 and "of an unfinished run" in label().error
     assert "kept from before" in label("--resume").out
     resumed = OUTPUT.read_bytes()
     assert label("--restart").code == 0 and OUTPUT.read_bytes() == resumed
@@ -196,7 +197,8 @@ def test_an_adapter(label, adapter_dir):
         (["--truncate"], "are for embedding"),
         (["-o", "in.csv", "--overwrite"], "it is also the input"),
         (["-o", "out.txt"], "a table's name ends in .csv"),
-        (["-o", "mine.csv"], "is no output of ours"),
+        (["-o", "mine.csv"], "no journal beside it"),
+        (["--system-file", "mine.csv", "--profile", "mine.csv", "--overwrite"], "it is also the input"),
     ],
     ids=lambda value: str(value)[:24],
 )

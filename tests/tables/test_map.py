@@ -56,6 +56,7 @@ def chat(llm, text, params=SHORT):
     ("prompt", "expected"),
     [
         ("{a} and { b }, {a}", "{b} and B, {b}"),
+        ('{a (")} {x: "1"}', 'A {x: "1"}'),
         ("{{a}} {{{a}}}", "{a} {{b}}"),
         ('Like {"x": {"y": 1}}, {} or {"x": {a}}', 'Like {"x": {"y": 1}}, {} or {"x": {b}}'),
         ('Like {{"x": {a}}}', 'Like {"x": {b}}'),
@@ -64,7 +65,7 @@ def chat(llm, text, params=SHORT):
 )
 def test_braces(prompt, expected):
     template = RowTemplate(prompt)
-    assert template.text([{"a": "{b}", "b": "B"}[name] for name in template.names]) == expected
+    assert template.text([{"a": "{b}", "b": "B", 'a (")': "A"}[name] for name in template.names]) == expected
 
 
 def test_each_row_gets_what_chat_gives_and_keeps_all_its_own(llm):
@@ -96,12 +97,15 @@ def test_equal_rows_are_computed_once_and_rows_that_start_alike_together(llm, as
     assert [row["answer"] for row in answers] == [row["answer"] for row in answers[:6]] * 4
 
 
-def test_equal_rows_are_separate_samples_unless_there_is_a_seed(llm):
-    def distinct(**params):
-        rows = llm.map(texts(*"xxxx"), "{text}", SamplingParams(max_tokens=4, temperature=9, **params))
-        return len({row["answer"] for row in rows})
+@pytest.mark.parametrize("seed", [None, 1])
+def test_sampled_rows_draw_their_own_numbers(llm, seed):
+    def sample(rows):
+        answers = llm.map(rows, "{text}", SamplingParams(max_tokens=4, temperature=99, seed=seed))
+        return [row["answer"] for row in answers]
 
-    assert (distinct(), distinct(seed=1)) == (4, 1)
+    answers = sample(texts(*"xxyz"))
+    assert len(set(answers)) == 4
+    assert (sample(texts(*"wxxyz"))[1:] == answers) == (seed is not None)
 
 
 def test_a_bad_row_costs_only_itself(llm):
@@ -196,7 +200,7 @@ def test_an_embedding_model_gives_vectors(tmp_path):
             )
         assert rows[2]["embedding"] is None and "truncate" in rows[2]["error"]
         assert llm.map(texts("a " * 9000), "{text}", truncate=True)[0]["error"] is None
-        with pytest.raises(RequestError, match="is an embedding model"):
+        with pytest.raises(RequestError, match="choice is for generating text"):
             llm.map(texts("one"), "{text}", choices=["a", "b"])
 
 
@@ -216,7 +220,7 @@ def test_an_image_is_a_file_in_the_folder(tmp_path, llm):
         ] * 2
     assert all("is outside the table's folder" in row["error"] for row in answers[2:5])
     assert all("is no file in the table's folder" in row["error"] for row in answers[5:])
-    with pytest.raises(RequestError, match="image"):
+    with pytest.raises(RequestError, match="the prompt has an image"):
         llm.map(rows, "Describe", image="photo", folder=folder.parent)
 
 
@@ -282,12 +286,14 @@ def test_a_journal_is_written_as_version_1_was(llm, tmp_path):
         (texts("a"), "{text}", {"params": SamplingParams(n=2)}, "one answer a row"),
         (texts("a"), "{text}", {"schema": {"type": "string"}, "choices": ["a"]}, "set only one"),
         (texts("a"), "{text}", {"schema": {"type": "string", "pattern": "("}}, "cannot be enforced"),
+        (texts("a"), "{text}", {"schema": {"properties": {"a": {}}, "required": True}}, "schema"),
+        (texts("a"), "{text}", {"choices": "ab"}, "choices must be a list"),
         (texts("a"), "{text}", {"temperature": 1}, "SamplingParams"),
         (texts("a"), "{text}", {"tools": []}, "The keywords of map are"),
         (texts("a"), "{text}", {"dimensions": 4}, "cannot embed"),
         (texts("a"), "{text}", {"journal": __file__}, "is not a table's journal"),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_a_fault_of_the_whole_call_is_raised_before_any_work(llm, asked, rows, prompt, options, message):
     with pytest.raises(RequestError, match=message):

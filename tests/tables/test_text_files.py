@@ -46,7 +46,9 @@ def delimited(rows, **dialect):
         delimited(ROWS, quoting=csv.QUOTE_ALL),
         "sep=;\n" + delimited(ROWS, delimiter=";"),
         'The 5" reviews\n\n' + CLEAN,
-        "Exported by,someone\n,\n" + CLEAN,
+        "Text,\n,\n" + CLEAN,
+        "Text\n" + CLEAN,
+        "\n" * 25 + CLEAN,
         "Reviews,\n" + CLEAN,
         CLEAN.replace("\n1e3", "\n\n  \n,\n1e3") + ",\n,\n",
         delimited([["", *row, ""] for row in ROWS]),
@@ -86,6 +88,8 @@ def test_unnamed_repeated_and_short_columns_are_kept():
         ("id,body\n1,x\n", "a.csv", "no column 'text'; its columns are 'id', 'body'"),
         ("Title\nid;texts\n1;a, b, c\n2;d\n", "a.csv", "'id', 'texts'. Did you mean 'texts'"),
         ("kind,body\ntext,Hello\n", "a.csv", "its columns are 'kind', 'body'"),
+        ("id,body\n1,a\n\n2,text\n", "a.csv", "are 'id', 'body'.* If the header is a later row, delete"),
+        ('id\ttext\n1\t"Great\n2\tIt was 12"\n', "a.tsv", "line 2: a double quote either opens"),
         ("body\nOne, two\nThree\nFour\n", "a.csv", "its columns are 'body'"),
         ('id,text\n1,"a\nb"\n2,One, two\n', "a.csv", "line 4 has 3 cells, and the header has 2"),
         ('id,text\n1,"Why\n2,How', "a.csv", "line 2: a cell that opens with a double quote"),
@@ -120,7 +124,11 @@ def test_what_cannot_be_read_is_named(content, name, message):
 def test_any_cell_comes_back_exactly(tmp_path_factory, cells, delimiter):
     folder = tmp_path_factory.mktemp("table")
     rows = [["id", "text", "more"], *(["7", *pair] for pair in cells)]
-    table = read_table(save(folder / "a.csv", delimited(rows, delimiter=delimiter)), ["text"])
+    try:
+        table = read_table(save(folder / "a.csv", delimited(rows, delimiter=delimiter)), ["text"])
+    except FileError as error:
+        assert delimiter == "\t" and "either opens a cell of several lines" in str(error)
+        return
     back = written(table, folder / ("o.tsv" if delimiter == "\t" else "o.csv"))
     assert [row[:3] for row in csv.reader(io.StringIO(back, newline=""), delimiter=delimiter)] == rows
 
@@ -171,6 +179,7 @@ def test_a_pipe():
 def test_a_folder():
     Path("in/sub").mkdir(parents=True)
     files = {"b.txt": "Two\r\nlines".encode("utf-16"), "sub/a.md": "One", "c.PNG": "", "d.pdf": "%PDF-1.4"}
+    files |= {"old.csv": "", "old.csv.journal": '{"format": "fleetwing-table-journal", "version": 1}'}
     for name, content in (files | {".DS_Store": "", "Thumbs.db": "", "out.csv": ""}).items():
         save(f"in/{name}", content)
     Path("in/e.txt").symlink_to(Path(save("secret.txt", "Secret")).resolve())

@@ -8,6 +8,7 @@ from decimal import Decimal
 
 import numpy as np
 import openpyxl
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -24,6 +25,9 @@ CELLS = [
     ("007", None, "007"),
     (7, "000", "007"),
     (12345678, "000\\-00\\-0000", "012-34-5678"),
+    (7, '"ID-"000;@', "ID-007"),
+    (0.25, "0.00\\ %;[Red]-0.0%", "25%"),
+    (1.5, "[h]:mm", "36:00:00"),
     (0.1 + 0.7, None, "0.7999999999999999"),
     (20.0, "0.00", "20"),
     (0.155, "0.0%", "15.5%"),
@@ -83,19 +87,23 @@ def test_a_formula_is_its_saved_result():
     with xlsxwriter.Workbook("a.xlsx") as book:
         sheet = book.add_worksheet()
         sheet.write_column(0, 0, ["text", "a", "b", "c"])
-        sheet.write(0, 1, "twice")
+        sheet.write_formula(0, 1, "=2000+24", value=2024)
         sheet.write_formula(1, 1, "=A2&A2", value="aa")
         sheet.write_formula(3, 1, "=1/0", value="#DIV/0!")
-    assert written(read_table("a.xlsx", ["text"]), "o.csv").split()[1:] == ["a,aa,A", "b,,A", "c,#DIV/0!,A"]
+    table = read_table("a.xlsx", ["2024"])
+    assert written(table, "o.csv").split() == ["\ufefftext,2024,answer", "a,aa,A", "b,,A", "c,#DIV/0!,A"]
+    written(table, "o.xlsx")
+    assert by_calamine("o.xlsx")[0] == ["text", 2024, "answer"]
 
 
 def test_a_formula_with_no_saved_result_is_refused():
     book = openpyxl.Workbook()
     book.active.append(["text"])
     book.active.append(["=1+1"])
-    book.save("a.xlsx")
-    with pytest.raises(FileError, match="cell A2 holds a formula with no saved result"):
-        read_table("a.xlsx", ["text"])
+    book.save("b.xlsx")
+    for name in ("b.xlsx", save_sheets(Data=[["text"], ["=) love it"]])):
+        with pytest.raises(FileError, match="cell A2 holds a formula with no saved result"):
+            read_table(name, ["text"])
 
 
 def test_the_table_is_found_among_notes_and_titles():
@@ -108,10 +116,10 @@ def test_the_table_is_found_among_notes_and_titles():
 def test_a_merged_cell_is_in_each_of_its_rows():
     with xlsxwriter.Workbook("a.xlsx") as book:
         sheet = book.add_worksheet()
-        sheet.write_column(0, 0, ["text", "a", "b", "c"])
+        sheet.write_column(0, 0, ["text", "a", None, "c"])
         sheet.write(0, 1, "shop")
         sheet.merge_range("B2:B3", "North")
-    assert cells_of(read_table("a.xlsx", ["text"]))[1:] == [["a", "North"], ["b", "North"], ["c", None]]
+    assert cells_of(read_table("a.xlsx", ["text"]))[1:] == [["a", "North"], [None, "North"], ["c", None]]
 
 
 def test_two_sheets_that_fit_need_a_choice():
@@ -164,8 +172,25 @@ def test_parquet_passes_through_with_its_types():
     ]
 
 
+def test_a_named_index_of_pandas_is_a_column():
+    frame = pd.DataFrame({"text": ["a", "b"]}, pd.RangeIndex(100, 104, 2, name="id"))
+    frame.to_parquet("a.parquet")
+    table = read_table("a.parquet", ["text"])
+    assert written(table, "o.csv").split() == ["id,text,answer", "100,a,A", "102,b,A"]
+    written(table, "o.parquet")
+    assert pd.read_parquet("o.parquet").equals(frame.assign(answer="A"))
+
+
 def test_a_column_gets_a_parquet_type_only_if_that_holds_every_cell():
-    first = {"text": "007", "count": 1, "share": 1, "mixed": 1, "long": 2**60 + 1, "huge": 2**70, "tags": []}
+    first = {
+        "text": "007",
+        "count": 1,
+        "share": 1,
+        "mixed": 1,
+        "long": 2**60 + 1,
+        "\ud800": 2**70,
+        "tags": [],
+    }
     second = {"count": None, "share": 0.5, "mixed": "a", "long": 0.5, "tags": ["a"], "nested": {"a": 1}}
     written(read_table(save("a.jsonl", "\n".join(map(json.dumps, (first, second)))), []), "o.parquet", True)
     assert pq.read_table("o.parquet").to_pydict() == {
@@ -174,7 +199,7 @@ def test_a_column_gets_a_parquet_type_only_if_that_holds_every_cell():
         "share": [1.0, 0.5],
         "mixed": ["1", "a"],
         "long": [str(2**60 + 1), "0.5"],
-        "huge": [str(2**70), None],
+        "\\ud800": [str(2**70), None],
         "tags": [[], ["a"]],
         "nested": [None, '{"a": 1}'],
         "answer": [True, True],

@@ -118,7 +118,9 @@ def _opens_with_header(text: str, columns: Collection[str]) -> bool:
 def _table_records(path: Path, text: str, columns: Collection[str]) -> Iterator[dict[str, str]]:
     """Each row's filled cells by the names in the header, in lower case."""
     lines = partial(io.StringIO, text)
-    header = find_delimited_header(lines, lambda names: any(name_key(name) in columns for name in names))
+    header = find_delimited_header(
+        lines, lambda names: any(name_key(name) in columns for name in names), any_titles=True
+    )
     if header is None:
         first = text.lstrip().partition("\n")[0].strip()
         raise FileError(
@@ -130,7 +132,7 @@ def _table_records(path: Path, text: str, columns: Collection[str]) -> Iterator[
         raise FileError(
             f"{path}: line {header.first_line}: two columns are named {repeated[:40]!r}; rename one"
         )
-    for row in delimited_rows(str(path), lines, header):
+    for row in delimited_rows(str(path), lines, header._replace(is_spaced=True)):
         if record := {
             name: cell.strip() for name, cell in zip(names, row.cells, strict=False) if cell.strip()
         }:

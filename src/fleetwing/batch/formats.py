@@ -21,7 +21,7 @@ from fleetwing.unicode import EncodingError, decode_text
 
 _EXPECTED = 'write {"requests": [...]}, or OpenAI batch lines with "custom_id" and "body"'
 _FOR_TABLES = 'For a table, add a prompt that names its columns, such as --prompt "Summarize: {text}"'
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet")
+_NEVER_JSON = (".csv", ".tsv", ".xlsx", ".parquet")
 _LINES_SNIFFED = 100
 # Joining files that each begin with a byte-order mark leaves marks at the starts of lines.
 _FILLED_LINE = re.compile(r"^\ufeff*+([^\S\n]*+\S.*)", re.MULTILINE)
@@ -36,7 +36,7 @@ def read_request_file(
     drop_in: DropInOptions | None = None,
 ) -> RequestFile:
     """Raises `FileError` for a fault of the whole file; a faulty request becomes an `ItemError`."""
-    if Path(name).is_dir() or Path(name).suffix.lower() in _TABLE_SUFFIXES:
+    if Path(name).is_dir() or Path(name).suffix.lower() in _NEVER_JSON:
         raise FileError(f"{name} is not a request file. {_FOR_TABLES}")
     text = read_text(Path(name), escape_bad_bytes=True)
     if not text or text.isspace():

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
@@ -122,19 +123,20 @@ def _output_files(run: FileRun) -> tuple[OutputFile, OutputFile | None]:
     return output, profile_file(run, output)
 
 
-def profile_file(run: FileRun, output: OutputFile) -> OutputFile | None:
-    def is_profile(path: Path) -> bool:
-        report = read_report(path)
-        version = report.get("version", 1 if run.is_drop_in else None)
-        return version in _PROFILE_VERSIONS and not _PROFILE_KEYS.isdisjoint(report)
+def is_profile(run: FileRun, path: Path) -> bool:
+    report = read_report(path)
+    version = report.get("version", 1 if run.is_drop_in else None)
+    return version in _PROFILE_VERSIONS and not _PROFILE_KEYS.isdisjoint(report)
 
+
+def profile_file(run: FileRun, output: OutputFile) -> OutputFile | None:
     if run.profile_output is None:
         return None
     profile = OutputFile(run.profile_output, [Path(run.input)])
     profile.refuse_if_same(Path(run.input), "input")
     profile.refuse_if_same(output.path, "output")
     if not run.overwrite:
-        profile.refuse_unless(is_profile, "a profile")
+        profile.refuse_unless(partial(is_profile, run), "a profile")
     return profile
 
 

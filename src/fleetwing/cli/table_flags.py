@@ -66,6 +66,8 @@ def _is_json(schema: str) -> bool:
 def read_schema(flags: TableFlags) -> dict[str, Any] | None:
     if (given := flags.schema) is None:
         return None
+    if not given.strip():
+        raise FileError("--schema is empty; give it a file, or JSON")
     if flags.choices is not None:
         raise FileError("--schema and --choices each describe the whole answer; pass only one")
     name, text = ("--schema", given) if _is_json(given) else (given, read_text(Path(given)))

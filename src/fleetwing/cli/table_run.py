@@ -15,7 +15,7 @@ from fleetwing.batch.journal_file import check_flags, check_same_setup, unfinish
 from fleetwing.batch.progress import progress_bar
 from fleetwing.batch.tables.cells import cell_text
 from fleetwing.batch.tables.columns import AnswerColumns
-from fleetwing.batch.tables.formats import TableWriter, read_table
+from fleetwing.batch.tables.formats import TableWriter, read_table, refuse_sheet
 from fleetwing.batch.tables.formats.folder import IMAGE_COLUMN, IMAGE_SUFFIXES, TEXT_COLUMN, read_folder
 from fleetwing.batch.tables.journal import TableJournal
 from fleetwing.batch.tables.plan import Plan, explaining_a_full_disk
@@ -23,7 +23,14 @@ from fleetwing.batch.tables.request import TableRequest
 from fleetwing.batch.tables.table import AnsweredTable, Table, find_columns, has_columns
 from fleetwing.batch.tables.template import RowTemplate
 from fleetwing.cli import display
-from fleetwing.cli.file_run import MOST_FAILURES_SHOWN, FileRun, open_runner, profile_file, save_profile
+from fleetwing.cli.file_run import (
+    MOST_FAILURES_SHOWN,
+    FileRun,
+    is_profile,
+    open_runner,
+    profile_file,
+    save_profile,
+)
 from fleetwing.cli.flags import only_adapter
 from fleetwing.cli.launch import Terminated, log
 from fleetwing.cli.table_flags import TableFlags, read_choices, read_schema, read_template
@@ -57,6 +64,10 @@ class _TableCommand:
         self._writer = TableWriter(output)
         self._profile = profile_file(run, output)
         self._journal = self._open_journal()
+        for path in flags.files:
+            self._note_source(path)
+        if self._profile and self._profile.has_content and not is_profile(run, self._profile.path):
+            self._refuse_inside_input(self._profile)
         self._failures = count(1)
 
     def run(self, template: RowTemplate, params: SamplingParams) -> int:
@@ -73,7 +84,7 @@ class _TableCommand:
             adapter_path=next(iter(adapters.values()), None),
         )
         plan = Plan(
-            table, template, is_random=request.is_random, limit=flags.limit, on_read=self._note_source
+            table, template, is_sampled=request.is_sampled, limit=flags.limit, on_read=self._note_source
         )
         with closing(plan):
             self._writer.check(table, plan.length)
@@ -108,12 +119,15 @@ class _TableCommand:
         if not (self._journal and output.has_content):
             return
         earlier = self._journal.find_output(output)
-        source = Path(self._run.input)
-        if earlier is None and source.is_dir() and output.path.is_relative_to(source.resolve()):
-            raise FileError(f"cannot write {output.name}: it is a file of {source}; choose another path")
+        if earlier is None:
+            self._refuse_inside_input(output)
         if self._run.overwrite:
             return
         advice = "choose another path, or pass --overwrite to replace it"
+        if earlier is None and not self._journal.file.has_content:
+            raise FileError(
+                f"{output.name} is in the way, and no journal beside it shows that it is ours; {advice}"
+            )
         if earlier is None:
             raise FileError(
                 f"{output.name} is in the way: it has been edited, or is no output of ours; {advice}"
@@ -121,11 +135,17 @@ class _TableCommand:
         if is_trial and not earlier.get("is_trial"):
             raise FileError(f"{output.name} has every row, and --limit would leave only some; {advice}")
 
+    def _refuse_inside_input(self, file: OutputFile) -> None:
+        source = Path(self._run.input)
+        if source.is_dir() and file.path.is_relative_to(source.resolve()):
+            raise FileError(f"cannot write {file.name}: it is a file of {source}; choose another path")
+
     def _read(self, template: RowTemplate) -> tuple[Table, RowTemplate]:
         name, sheet = self._run.input, self._flags.sheet
-        if not Path(name).is_dir() or sheet is not None:
+        if not Path(name).is_dir():
             table = read_table(name, template.names, sheet)
         else:
+            refuse_sheet(name, sheet)
             own = [
                 each.path
                 for each in (self._output, self._profile, self._journal and self._journal.file)
@@ -143,6 +163,8 @@ class _TableCommand:
         return table, template
 
     def _note_source(self, path: Path) -> None:
+        if self._profile:
+            self._profile.refuse_if_same(path, "input")
         self._output.add_sources([path])
         if self._journal:
             self._journal.file.add_sources([path])
@@ -195,13 +217,15 @@ class _TableCommand:
             print_estimate(
                 table.length, answering.seconds, profile, *workloads, run.config.max_batch_size, console
             )
+        elif tried:
+            print("No row had to be computed, so there is no estimate.", file=console)
         return 1 if failed else 0
 
     def _write(self, answered: AnsweredTable, *, is_trial: bool) -> None:
         self._refuse_to_replace(is_trial=is_trial)  # It may have been edited while this run lasted.
         pieces, journal = self._writer.pieces(answered), self._journal
         self._output.write_bytes(journal.recording(pieces, is_trial=is_trial) if journal else pieces)
-        if journal:
+        if journal and not (is_trial and journal.unfinished):  # A trial does not finish a whole run.
             journal.finish()
 
 

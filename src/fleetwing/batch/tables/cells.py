@@ -6,15 +6,16 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-_DIGIT_PATTERN = re.compile(r"0(?:[-() ]*0)+")  # a number format such as 00000 or 000-00-0000
-_PERCENT = re.compile(r"[#,]*0(?:\.[0#]+)?%")
+# In a number format: text in quotes or after a backslash, a colour or a condition, or one character.
+_FORMAT_PIECE = re.compile(r'"([^"]*)"|\\(.)|\[[^\]]*\]|(.)')
 _NO_BREAK_SPACES = re.compile("[\xa0\u202f]")
 _LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
 _LINE_ENDS = re.compile("[\x85\u2028\u2029]")  # Some readers of JSON lines split at these.
@@ -31,17 +32,39 @@ class SheetCell(NamedTuple):
 
     def plain(self) -> Any:
         """The value, or its text if the format is part of its meaning: 7 shown as 007 is a code."""
-        pattern = self.number_format.replace("\\", "")
-        if type(self.value) is int and self.value >= 0 and _DIGIT_PATTERN.fullmatch(pattern):
-            digits = str(self.value).zfill(pattern.count("0"))
-            surplus = len(digits) - pattern.count("0")
-            return digits[:surplus] + pattern.replace("0", "{}").format(*digits[surplus:])
-        return self.value
+        shown = _display(self.number_format)
+        if not (shown.digits and type(self.value) is int and self.value >= 0):
+            return self.value
+        digits = str(self.value).zfill(shown.digits)
+        surplus = len(digits) - shown.digits
+        return shown.pattern.format(digits[: surplus + 1], *digits[surplus + 1 :])
 
     def __str__(self) -> str:
-        if type(self.value) in (int, float) and _PERCENT.fullmatch(self.number_format):
+        if type(self.value) in (int, float) and _display(self.number_format).is_percent:
             return f"{self.value * 100:.15g}%"
         return cell_text(self.plain())
+
+
+class _Display(NamedTuple):
+    """What a number format does that changes a number's meaning."""
+
+    is_percent: bool
+    digits: int  # of a code with leading zeros, such as 00000 or "ID-"000; otherwise 0
+    pattern: str  # that code, for `str.format`
+
+
+@lru_cache(maxsize=256)
+def _display(number_format: str) -> _Display:
+    symbols, pattern = "", ""
+    for quoted, escaped, symbol in _FORMAT_PIECE.findall(number_format):
+        if symbol == ";":  # The other sections are for negative numbers, zero and text.
+            break
+        symbols += symbol
+        pattern += (
+            "{}" if symbol == "0" else (quoted + escaped + symbol).replace("{", "{{").replace("}", "}}")
+        )
+    is_code = symbols.count("0") > 1 and set(symbols) <= set("0-() ")
+    return _Display("%" in symbols, symbols.count("0") if is_code else 0, pattern)
 
 
 def plain_value(cell: Any) -> Any:
@@ -78,6 +101,12 @@ def cell_text(cell: Any) -> str:
         return base64.b64encode(cell).decode()
     if isinstance(cell, datetime):
         return cell.isoformat(" ")
+    if isinstance(cell, timedelta):  # in hours, as a spreadsheet shows it
+        length = abs(cell)
+        hours, _, rest = str(timedelta(seconds=length.seconds, microseconds=length.microseconds)).partition(
+            ":"
+        )
+        return f"{'-' * (cell != length)}{24 * length.days + int(hours)}:{rest}"
     return str(cell).removesuffix(".0") if isinstance(cell, float | np.floating) else str(cell)
 
 

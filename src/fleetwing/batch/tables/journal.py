@@ -9,7 +9,9 @@ After the header, a line is an answer, `{"output": ...}` just before an output r
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from fleetwing.batch.files import FileError, OutputFile, explained
@@ -20,6 +22,15 @@ from fleetwing.batch.journal_file import JournalFile, json_line, parse_line
 VERSION = 1
 _FORMAT = "fleetwing-table-journal"
 _ANSWER = b'{"fingerprint": "'  # how such a line begins
+
+
+def is_journal(path: Path) -> bool:
+    start = json_line({"format": _FORMAT}).removesuffix(b"}\n")
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(len(start)) == start
+    return False
 
 
 class TableJournal:

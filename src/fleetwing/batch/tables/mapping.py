@@ -3,7 +3,7 @@
 import os
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -26,7 +26,7 @@ from fleetwing.checks import refuse
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import MapOptions
 from fleetwing.frontend.runtime import Runtime
-from fleetwing.params import SamplingParams
+from fleetwing.params import SamplingParams, has_constraint, schema_text
 from fleetwing.system import expand_home
 
 
@@ -67,7 +67,7 @@ def map_rows(
     table = _as_table(records, _as_path("folder", folder))
     try:
         with explaining_a_full_disk(), ExitStack() as stack:
-            plan = stack.enter_context(closing(Plan(table, template, is_random=request.is_random)))
+            plan = stack.enter_context(closing(Plan(table, template, is_sampled=request.is_sampled)))
             kept = None if journal is None else stack.enter_context(_opened(_as_path("journal", journal)))
             setup = describe_setup(runtime.source, runtime.config) if kept else {}
             run = TableRun(plan, request, SharedRunner(runtime), kept, setup)
@@ -86,12 +86,19 @@ def _constrained(params: object, schema: Any, choices: Sequence[str] | None) -> 
     if not isinstance(params, SamplingParams | None):
         refuse("params", "one SamplingParams", params)
     params = params or SamplingParams()
-    for name, field, value in (("schema", "json_schema", schema), ("choices", "choice", choices)):
-        if value is not None:
-            if getattr(params, field) is not None:
-                raise RequestError(f"{name} and params.{field} are the same setting, so set only one")
-            setting: dict[str, Any] = {field: value}
-            params = replace(params, **setting)
+    if schema is not None:
+        if params.json_schema is not None:
+            raise RequestError("schema and params.json_schema are the same setting, so set only one")
+        params = replace(params, json_schema=schema_text("schema", schema))
+    if choices is not None:
+        listed = [] if isinstance(choices, str | Set) or not isinstance(choices, Iterable) else list(choices)
+        if not (listed and all(isinstance(each, str) and each for each in listed)):
+            refuse("choices", "a list of strings that are not empty", choices)
+        if has_constraint(params):
+            raise RequestError(
+                "choices and another constraint each describe the whole answer, so set only one"
+            )
+        params = replace(params, choice=listed)
     return params
 
 

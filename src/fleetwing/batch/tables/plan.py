@@ -8,17 +8,16 @@ sorts and looks up on disk, so memory does not depend on the size of the table.
 import json
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import lru_cache
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fleetwing.batch.files import FileError
 from fleetwing.batch.fingerprints import digest_image
 from fleetwing.batch.items import Record
 from fleetwing.batch.tables.cells import cell_text, prompt_text
-from fleetwing.batch.tables.table import Row, Table, find_columns
+from fleetwing.batch.tables.table import Row, Table, find_columns, temporary_files
 from fleetwing.batch.tables.template import RowTemplate, image_in
 from fleetwing.errors import RequestError
 
@@ -57,17 +56,17 @@ class Plan:
         table: Table,
         template: RowTemplate,
         *,
-        is_random: bool = False,
+        is_sampled: bool = False,
         limit: int | None = None,
         on_read: Callable[[Path], None] = lambda path: None,
     ) -> None:
-        """If answers are random, equal rows are separate requests. `on_read` is told of each image."""
+        """If answers are sampled, equal rows are separate requests. `on_read` is told of each image."""
         self.length = min(limit or table.length, table.length)
         self._places = find_columns(table.name, table.columns, template.names)
-        self._template, self._folder, self._is_random, self._on_read = (
+        self._template, self._folder, self._is_sampled, self._on_read = (
             template,
             table.folder,
-            is_random,
+            is_sampled,
             on_read,
         )
         self._digest_image = lru_cache(maxsize=1024)(digest_image)
@@ -144,7 +143,7 @@ class Plan:
             values, image = self._values(row, reads_image=position < self.length)
         except RequestError as error:
             return position, json.dumps(row.label), None, None, None, json.dumps(str(error))
-        cells = json.dumps([*values, self._number_among_equals(values) if self._is_random else 0])
+        cells = json.dumps([*values, self._number_among_equals(values) if self._is_sampled else 0])
         return position, json.dumps(row.label), _digest(cells), cells, image and json.dumps(image), None
 
     def _values(self, row: Row, *, reads_image: bool) -> tuple[list[str], str | None]:
@@ -177,11 +176,5 @@ def _digest(cells: str) -> str:
     return blake2b(cells.encode(), digest_size=12).hexdigest()
 
 
-@contextmanager
-def explaining_a_full_disk() -> Iterator[None]:
-    try:
-        yield
-    except sqlite3.OperationalError as error:
-        raise FileError(
-            f"cannot write a temporary file: {error}; make room, or set TMPDIR to another folder"
-        ) from error
+def explaining_a_full_disk() -> AbstractContextManager[None]:
+    return temporary_files(sqlite3.OperationalError)

@@ -7,6 +7,7 @@ That of an embedding has `vector`, as float32 in base64. Both have an `origin`. 
 import base64
 import dataclasses
 import json
+import re
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 from fleetwing.batch.fingerprints import Setup, digest_json, params_in_effect
 from fleetwing.batch.items import ORIGIN, BatchItem, ItemError, Outcome, PooledResult, Record, RowPrompt
 from fleetwing.batch.tables.template import RowTemplate
+from fleetwing.checks import is_list_of
 from fleetwing.errors import RequestError
 from fleetwing.frontend.inputs import ChatOptions, check_chat_options, template_variables
 from fleetwing.frontend.pooling import PoolingRequest
@@ -25,6 +27,7 @@ from fleetwing.params import SamplingParams
 DEFAULT_MAX_TOKENS = 1024
 _FOR_EMBEDDING_TOO = ("adapter", "priority", "cache_salt", "cache_user")
 _BLACK_IMAGE = "data:;base64," + base64.b64encode(b"P5 32 32 255\n" + bytes(32 * 32)).decode()
+_IMAGE_PART = re.compile(r"^messages\[\d\]\.content\[\d+\]")
 _BRANCHES = ("allOf", "anyOf", "oneOf", "$ref", "if", "patternProperties", "unevaluatedProperties")
 
 
@@ -45,15 +48,14 @@ class TableRequest:
         _refuse_what_has_no_column(params)
         self.template, self._adapter_path = template, adapter_path
         self.task: Task = "generate"
-        given = {
-            each.name for each in dataclasses.fields(params) if getattr(params, each.name) != each.default
-        }
-        self._asks_for_text = (
-            bool(given.difference(_FOR_EMBEDDING_TOO) or options) or template.system is not None
-        )
-        self._asks_for_text |= template.image is not None
+        fields = (each for each in dataclasses.fields(params) if each.name not in _FOR_EMBEDDING_TOO)
+        self._for_text = [  # the settings that were given, and that only generating reads
+            *(each.name for each in fields if getattr(params, each.name) != each.default),
+            *(name for name in ("system", "image") if getattr(template, name) is not None),
+            *options,
+        ]
         self._asks_for_vectors = dimensions is not None or truncate
-        if self._asks_for_text and self._asks_for_vectors:
+        if self._for_text and self._asks_for_vectors:
             raise RequestError(
                 "dimensions and truncate are for embedding, and the other settings for generating"
             )
@@ -69,22 +71,27 @@ class TableRequest:
         )
 
     @property
-    def is_random(self) -> bool:
-        """Whether equal rows may get different answers."""
-        return self.params.seed is None and self.params.temperature != 0
+    def is_sampled(self) -> bool:
+        return self.params.temperature != 0
 
     def choose_task(self, tasks: Set[Task]) -> None:
         """A model that can embed does, unless a setting asks for text."""
-        embeds = self._asks_for_vectors or ("embed" in tasks and not self._asks_for_text)
+        embeds = self._asks_for_vectors or ("embed" in tasks and not self._for_text)
         self.task = "embed" if embeds else "generate"
+        if not embeds and tasks == {"embed"}:
+            raise RequestError(f"{self._for_text[0]} is for generating text, and this is an embedding model")
 
-    def item(self, values: Sequence[str]) -> BatchItem:
+    def item(self, values: Sequence[str], key: str = "") -> BatchItem:
+        """The row's `key` varies the seed, or all rows would draw the same numbers and lean alike."""
+        params = self.params
+        if params.seed is not None:
+            params = replace(params, seed=int(digest_json([params.seed, key])[:16], 16))
         prompt: PoolingRequest | RowPrompt
         if self.task == "embed":
             prompt = replace(self._pooling, texts=[self.template.text(values)])
         else:
             prompt = RowPrompt(self.template.messages(values), self._options)
-        return BatchItem(prompt, self.params, adapter_path=self._adapter_path)
+        return BatchItem(prompt, params, adapter_path=self._adapter_path)
 
     def probe(self) -> BatchItem:
         """An item that can fail only for what all rows share."""
@@ -118,7 +125,7 @@ class TableRequest:
 
     def record(self, outcome: Outcome) -> Record:
         if isinstance(outcome, ItemError):
-            return {"error": outcome.error}
+            return {"error": in_a_rows_words(outcome.error)}
         if isinstance(outcome, PooledResult):
             vector = base64.b64encode(outcome.call.vectors[0].astype("<f4").tobytes()).decode()
             return {"vector": vector, ORIGIN: outcome.origin}
@@ -128,6 +135,13 @@ class TableRequest:
         extras["is_cut"] = output.finish_reason == "length" or None
         filled = {key: value for key, value in extras.items() if value is not None}
         return {"text": text, "tokens": len(output.token_ids), **filled, ORIGIN: outcome.origin}
+
+
+def in_a_rows_words(error: str) -> str:
+    """An error without the messages that a row was made into, which the user never wrote."""
+    return _IMAGE_PART.sub("the prompt" if "is an image" in error else "the image", error).replace(
+        "prompt is an image", "prompt has an image"
+    )
 
 
 def _is_vector(text: str) -> bool:
@@ -157,11 +171,8 @@ def _with_defaults(params: SamplingParams) -> SamplingParams:
         defaults["repetition_penalty"] = 1.0  # A model's own would count against the choices in the prompt.
     if isinstance(params.json_schema, str):
         schema = json.loads(params.json_schema)
-        names = schema.get("properties")
-        if (
-            names
-            and not any(key in schema for key in _BRANCHES)
-            and set(schema.get("required", ())) <= set(names)
-        ):
+        names, required = schema.get("properties"), schema.get("required", [])
+        lists_all = isinstance(names, dict) and is_list_of(required, str) and set(required) <= names.keys()
+        if names and lists_all and not any(key in schema for key in _BRANCHES):
             defaults["json_schema"] = {"additionalProperties": False} | schema  # Others would have no column.
     return replace(params, **defaults)

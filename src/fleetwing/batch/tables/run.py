@@ -10,7 +10,8 @@ from fleetwing.batch.journal_file import is_from_elsewhere, note_answers_from_el
 from fleetwing.batch.runner import BatchRunner
 from fleetwing.batch.tables.journal import TableJournal
 from fleetwing.batch.tables.plan import Plan, RowRequest
-from fleetwing.batch.tables.request import TableRequest
+from fleetwing.batch.tables.request import TableRequest, in_a_rows_words
+from fleetwing.errors import RequestError
 
 Progress = Callable[[int, int], AbstractContextManager[Callable[[int], None]]]
 """Takes the rows in all and those that are done, and gives the function to call as more rows end."""
@@ -30,7 +31,10 @@ class TableRun:
         """`setup` describes the model, for the journal."""
         self._plan, self._request, self._runner, self._journal = plan, request, runner, journal
         request.choose_task(runner.tasks)
-        runner.check(request.probe())  # A fault that every row would have stops the run.
+        try:
+            runner.check(request.probe())  # A fault that every row would have stops the run.
+        except RequestError as error:
+            raise RequestError(in_a_rows_words(str(error))) from None
         self._setup = setup | runner.setup.formats
         self._digest = request.digest(self._setup, runner.adapter_digest(request.params.adapter))
         if journal:
@@ -48,7 +52,7 @@ class TableRun:
         def items() -> Iterator[tuple[int, BatchItem]]:
             for index, each in enumerate(self._plan.pending()):
                 running[index] = each
-                yield index, self._request.item(each.values)
+                yield index, self._request.item(each.values, each.key)
 
         started = time.monotonic()
         with (

@@ -9,13 +9,13 @@ import tempfile
 import unicodedata
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from fleetwing.batch.files import FileError, explained
+from fleetwing.batch.files import FileError
 
 _T = TypeVar("_T")
 
@@ -56,8 +56,16 @@ class Spool(Generic[_T]):
         return (pickle.load(self._file) for _ in range(self._count))
 
 
-def temporary_files() -> AbstractContextManager[None]:
-    return explained("cannot write a temporary file", "make room, or set TMPDIR to another folder")
+@contextmanager
+def temporary_files(kind: type[Exception] = OSError) -> Iterator[None]:
+    """Explains an error of this kind as a failure to write one."""
+    try:
+        yield
+    except kind as error:
+        cause = getattr(error, "strerror", None) or error
+        raise FileError(
+            f"cannot write a temporary file: {cause}; make room, or set TMPDIR to another folder"
+        ) from error
 
 
 class TextStyle(NamedTuple):
@@ -81,6 +89,7 @@ class Table:
     first_column: int = 0  # So many empty cells begin each of `rows`.
     style: TextStyle = field(default_factory=TextStyle)
     sheet: str = ""  # of a workbook
+    header: Sequence[Any] = ()  # the cells that `columns` are the text of, if there are any
     arrow_batches: Iterable[Any] = ()  # of a Parquet file, whose types are richer than Python's
 
     def __iter__(self) -> Iterator[Row]:

@@ -15,8 +15,8 @@ from fleetwing.batch.tables.table import name_key
 from fleetwing.checks import check_unicode, refuse
 from fleetwing.errors import RequestError
 
-# Braces around a quote or a line break hold no name, so that a prompt can show JSON as it is.
-_BRACES = re.compile(r"""\{\{|\}\}|\{( *[^\s{}"'][^{}"\n]*)\}""")
+# Braces around JSON or a line break hold no name, so that a prompt can show data or code as it is.
+_BRACES = re.compile(r"""\{\{|\}\}|\{(?![^{}]*:\s*")( *[^\s{}"'][^{}\n]*)\}""")
 
 _Pieces = list[str | int]  # text, and places in `names`
 

@@ -46,8 +46,8 @@ def read_table(name: str, wanted: Sequence[str], sheet: str | None = None) -> Ta
     """Reads a file that should have the `wanted` columns, by which a header is told from a title."""
     with _opened(name) as file:
         start = file.read(8)
-        if sheet is not None and not start.startswith(b"PK"):
-            raise FileError(f"--sheet chooses a sheet of an xlsx workbook, and {name} is none")
+        if not start.startswith(b"PK"):
+            refuse_sheet(name, sheet)
         if start.startswith(b"PK\3\4"):
             from fleetwing.batch.tables.formats.workbook import read_workbook
 
@@ -60,6 +60,11 @@ def read_table(name: str, wanted: Sequence[str], sheet: str | None = None) -> Ta
             table = _read_text(name, file, start, wanted)
     table.folder = Path(name).parent if Path(name).is_file() and not name.startswith("/dev/") else Path()
     return table
+
+
+def refuse_sheet(name: str, sheet: str | None) -> None:
+    if sheet is not None:
+        raise FileError(f"--sheet chooses a sheet of an xlsx workbook, and {name} is none")
 
 
 @contextmanager
@@ -102,7 +107,9 @@ def _read_text(name: str, file: BinaryIO, start: bytes, wanted: Sequence[str]) -
         if format or _has_header(lines, wanted):
             line_end = "\r\n" if first.endswith("\r\n") else "\n"
             has_bom = start.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"))
-            return read_delimited(name, lines, wanted, TextStyle(",", line_end, has_bom))
+            return read_delimited(
+                name, lines, wanted, TextStyle("\t" if format == "tsv" else ",", line_end, has_bom)
+            )
         return _read_lines(name, lines())
     except EncodingError as error:
         raise FileError(f"{name}: {error}") from None

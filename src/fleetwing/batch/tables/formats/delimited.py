@@ -5,12 +5,13 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 from fleetwing.batch.files import MAX_FILE_BYTES, FileError
 from fleetwing.batch.tables.cells import cell_text, is_blank
-from fleetwing.batch.tables.formats.grid import TOP_ROWS, find_header, grid_table, no_header
+from fleetwing.batch.tables.formats.grid import BLANK, TOP_ROWS, find_header, grid_table, no_header
 from fleetwing.batch.tables.table import AnsweredTable, Row, Table, TextStyle, has_columns
 
 Lines = Callable[[], Iterator[str]]
@@ -44,30 +45,46 @@ def read_delimited(name: str, lines: Lines, wanted: Sequence[str], style: TextSt
     return table
 
 
-def find_delimited_header(lines: Lines, fits: Callable[[Sequence[str]], bool]) -> Header | None:
-    """The earliest and then the widest header that `fits`, under any delimiter."""
-    found = []
+def find_delimited_header(
+    lines: Lines, fits: Callable[[Sequence[str]], bool], *, any_titles: bool = False
+) -> Header | None:
+    """The earliest and then the widest header that `fits`, under any delimiter. A lone column comes last."""
+    found: list[Header] = []
     for delimiter in DELIMITERS + _ONE_COLUMN:
         top = _top(lines, delimiter)
-        place = find_header([each.names for each in top], fits)
-        if place is not None and (len(top[place].names) > 1 or delimiter == _ONE_COLUMN):
+        place = find_header([each.names for each in top], fits, any_titles=any_titles)
+        if place is not None and (len(top[place].names) > 1 or (delimiter == _ONE_COLUMN and not found)):
             found.append(top[place]._replace(above=[each.names for each in top[:place]]))
     return min(found, key=lambda header: (header.first_line, -len(header.names)), default=None)
 
 
 def delimited_rows(name: str, lines: Lines, header: Header) -> Iterator[Row]:
-    """The rows under a header, without those that are blank."""
-    if header.delimiter == "\t":  # Spreadsheets quote the cells of a TSV file, and most data sets do not.
-        try:
-            deque(_rows(name, lines, header, is_quoted=True), 0)
-        except FileError as error:
-            with suppress(FileError):
-                if all(
-                    len(row.cells) == len(header.names) for row in _rows(name, lines, header, is_quoted=False)
-                ):
-                    return _rows(name, lines, header, is_quoted=False)
-            raise error from None
-    return _rows(name, lines, header, is_quoted=True)
+    """The rows under a header. Spreadsheets quote the cells of a TSV file, and most data sets do not."""
+    quoted, unquoted = (partial(_rows, name, lines, header, is_quoted=each) for each in (True, False))
+    if header.delimiter != "\t":
+        return quoted()
+
+    def is_whole_unquoted() -> bool:
+        with suppress(FileError):
+            return all(row is BLANK or len(row.cells) == len(header.names) for row in unquoted())
+        return False
+
+    try:
+        spanning = deque((row for row in quoted() if any(map(_spans_lines, row.cells))), 1)
+    except FileError:
+        if is_whole_unquoted():
+            return unquoted()
+        raise
+    if spanning and is_whole_unquoted():
+        raise FileError(
+            f"{name}: {spanning[0].label}: a double quote either opens a cell of several lines, or is "
+            "only text; put that cell in double quotes with each one inside it doubled, or save it as CSV"
+        )
+    return quoted()
+
+
+def _spans_lines(cell: str) -> bool:
+    return "\t" in cell and ("\n" in cell or "\r" in cell)
 
 
 def _top(lines: Lines, delimiter: str) -> list[Header]:
@@ -76,7 +93,9 @@ def _top(lines: Lines, delimiter: str) -> list[Header]:
     first = ["\n" if _DECLARATION.fullmatch(line) else line for line in islice(lines(), 5 * TOP_ROWS)]
     reader = csv.reader(first, delimiter=delimiter, skipinitialspace=True)
     top: list[Header] = []
-    for names in islice(reader, TOP_ROWS):
+    for names in reader:
+        if sum(any(each.names) for each in top) == TOP_ROWS:
+            break
         start = top[-1].last_line if top else 0
         [as_written, *_] = csv.reader(first[start : reader.line_num], delimiter=delimiter)
         is_spaced = len(names) > 1 and all(cell.startswith(" ") for cell in as_written[1:] if cell)
@@ -112,11 +131,11 @@ def _rows(name: str, lines: Lines, header: Header, *, is_quoted: bool) -> Iterat
             if len(cells) > width and not all(map(is_blank, cells[width:])):
                 raise FileError(
                     f"{name}: line {start} has {len(cells)} cells, and the header has {width}; "
-                    f"put double quotes around text that holds {header.delimiter!r}"
+                    f"put double quotes around text that holds {header.delimiter!r}, with no space first"
                 )
             # In a lone column, "" is how programs write an empty cell.
-            if not all(map(is_blank, cells)) or (width == 1 and cells == [""]):
-                yield Row(f"line {start}", cells)
+            is_row = not all(map(is_blank, cells)) or (width == 1 and cells == [""])
+            yield Row(f"line {start}", cells) if is_row else BLANK
             start = header.last_line + reader.line_num + 1
     except csv.Error:
         raise FileError(

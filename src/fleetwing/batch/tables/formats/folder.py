@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 
 from fleetwing.batch.files import FileError, explained, read_text, refuse_binary
+from fleetwing.batch.tables.journal import is_journal
 from fleetwing.batch.tables.table import Row, Spool, Table
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
@@ -16,6 +17,8 @@ def read_folder(name: str, left_out: Collection[Path], on_read: Callable[[Path],
     """`left_out` has the resolved paths of the run's own files. `on_read` is told of each file and folder."""
     root = Path(name).resolve()
     paths = Spool(str(path) for path in _walk(root, on_read) if path not in left_out)
+    if len(paths) and all(path.endswith((".parquet", "_SUCCESS")) for path in paths):
+        raise FileError(f"{name} is a folder of Parquet files; run each one, or join them into one")
     kinds = {_is_image(Path(path)) for path in paths}
     columns = ["file", *[TEXT_COLUMN] * (False in kinds), *[IMAGE_COLUMN] * (True in kinds)]
     rows = Spool(_row(root, Path(path), columns, on_read) for path in paths)
@@ -26,8 +29,10 @@ def _walk(folder: Path, on_read: Callable[[Path], None]) -> Iterator[Path]:
     on_read(folder)
     with explained(f"cannot read {folder}", "fix that, or move it out of the folder"):
         names = sorted(os.listdir(folder))  # noqa: PTH208 - names take less memory than paths
+    journals = {name for name in names if name.endswith(".journal") and is_journal(folder / name)}
     for name in names:
-        if not name.startswith(".") and name.lower() not in _LEFT_BY_SYSTEMS:
+        is_ours = name in journals or f"{name}.journal" in journals  # an earlier run's
+        if not (name.startswith(".") or name.lower() in _LEFT_BY_SYSTEMS or is_ours):
             path = folder / name
             yield from _walk(path, on_read) if path.is_dir() and not path.is_symlink() else [path]
 

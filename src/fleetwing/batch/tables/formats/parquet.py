@@ -1,5 +1,6 @@
 """Parquet. From one such file to another the columns pass through as Arrow arrays, with their exact types."""
 
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, time
@@ -10,6 +11,7 @@ from typing import IO, Any
 import numpy as np
 
 from fleetwing.batch.files import FileError
+from fleetwing.batch.formats import loose_json
 from fleetwing.batch.tables.cells import cell_text, equals_a_float, is_missing, plain_value
 from fleetwing.batch.tables.table import AnsweredTable, Row, Spool, Table, distinct_names
 
@@ -50,17 +52,42 @@ class _Rows:
 def read_parquet(name: str, file: IO[bytes]) -> Table:
     try:
         source = pq.ParquetFile(file, buffer_size=_READ_BUFFER_BYTES, pre_buffer=False)
-        batches = Spool(source.iter_batches(_BATCH_ROWS, use_threads=False))
+        batches = Spool(_with_index(source))
     except (pa.ArrowException, OSError) as error:
         raise FileError(f"cannot read {name} as a Parquet file: {error}") from None
     return Table(
         name=name,
         format="parquet",
-        columns=source.schema_arrow.names,
+        columns=next(iter(batches), source.schema_arrow.empty_table()).schema.names,
         rows=_Rows(batches),
         length=source.metadata.num_rows,
         arrow_batches=batches,
     )
+
+
+def _with_index(source: Any) -> Iterator[Any]:
+    """The file's batches. pandas saves an evenly spaced index as a mere note, but a named one is data."""
+    batches, metadata = source.iter_batches(_BATCH_ROWS, use_threads=False), source.schema_arrow.metadata
+    notes = loose_json((metadata or {}).get(b"pandas", b"").decode(errors="replace"))
+    match notes:
+        case {
+            "index_columns": [{"name": str(name), "start": int(start), "step": int(step)}],
+            "columns": list(columns),
+        } if name not in source.schema_arrow.names:
+            column = {
+                "name": name,
+                "field_name": name,
+                "pandas_type": "int64",
+                "numpy_type": "int64",
+                "metadata": None,
+            }
+            metadata[b"pandas"] = json.dumps(notes | {"index_columns": [name], "columns": [column, *columns]})
+            for batch in batches:
+                numbers = pa.array(start + step * np.arange(len(batch)))
+                yield batch.add_column(0, name, numbers).replace_schema_metadata(metadata)
+                start += step * len(batch)
+        case _:
+            yield from batches
 
 
 def _values(array: Any) -> list[Any]:
@@ -90,7 +117,7 @@ def _batches(answered: AnsweredTable) -> Iterator[Any]:
     declared = [*[None] * len(answered.table.columns), *(column.kind for column in answered.added)]
     types, names, waiting = _column_types(rows(), declared), distinct_names(answered.names), rows()
     while part := list(islice(waiting, _BATCH_ROWS)):
-        yield pa.record_batch(_arrays(part, types), names=names)
+        yield pa.record_batch(_arrays(part, types), names=[_converted(name, pa.string()) for name in names])
 
 
 def _batches_beside_arrow(answered: AnsweredTable) -> Iterator[Any]:

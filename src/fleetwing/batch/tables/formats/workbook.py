@@ -4,6 +4,7 @@ import logging
 import math
 import re
 import warnings
+import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import date, datetime, time, timedelta
@@ -19,7 +20,7 @@ from openpyxl.utils import get_column_letter, range_boundaries
 
 from fleetwing.batch.files import FileError
 from fleetwing.batch.tables.cells import SheetCell, cell_text, equals_a_float, is_blank, is_missing
-from fleetwing.batch.tables.formats.grid import TOP_ROWS, find_header, grid_table, no_header
+from fleetwing.batch.tables.formats.grid import BLANK, TOP_ROWS, find_header, grid_table, no_header
 from fleetwing.batch.tables.table import AnsweredTable, Row, Table, TextStyle, has_columns
 from fleetwing.errors import FleetwingError
 
@@ -32,13 +33,15 @@ _WIDTHS = range(10, 61)  # of a column, in characters
 # XML cannot hold these characters, so a workbook writes them as _x001B_.
 _UNWRITABLE = re.compile("[\0-\x08\x0b-\x1f\ud800-\udfff\ufffe\uffff]|_(?=x[0-9A-Fa-f]{4}_)")
 _MERGE = re.compile(rb"""<(?:\w+:)?mergeCell\s+ref=["']([A-Z]+[0-9]+:[A-Z]+[0-9]+)""")
+_FORMULA = re.compile(rb"<(?:\w+:)?f[\s/>]")
+_UNCOMPUTED = re.compile(rb"""fullCalcOnLoad=["'](?:1|true)""")  # what a library says, which computes nothing
 _PIECE_BYTES = 1 << 20
 _ESCAPE = re.compile("_x(00[01][0-9A-F]|005F|FFF[EF])_", re.IGNORECASE)
 
 
 def read_workbook(name: str, file: IO[bytes], wanted: Sequence[str], sheet: str | None) -> Table:
     """Reads the `sheet`, or else the one that has the `wanted` columns."""
-    with _naming_faults(name), closing(openpyxl.load_workbook(file, read_only=True)) as book:
+    with _naming_faults(name), closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
         tops = {each.title: _top(each) for each in _sheets(name, book, sheet)}
         places = {
             title: find_header(top, lambda row: has_columns(row, wanted)) for title, top in tops.items()
@@ -53,9 +56,8 @@ def read_workbook(name: str, file: IO[bytes], wanted: Sequence[str], sheet: str 
         [(title, place)] = found.items()
         if len(book.worksheets) > 1:
             log.info("%s: only the sheet %r is read and written", name, title)
-        header = Row(f"row {place + 1}", tops[title][place])
-        rows = _rows(name, file, book[title], place + 1)
-        table = grid_table(name, "xlsx", tops[title][:place], header, rows)
+        rows = _rows(name, file, book[title], place)
+        table = grid_table(name, "xlsx", tops[title][:place], next(rows), rows)
     table.sheet, table.style = title, TextStyle(has_bom=True)
     return table
 
@@ -94,47 +96,52 @@ def _top(sheet: Any) -> list[list[str]]:
 
 
 def _rows(name: str, file: IO[bytes], sheet: Any, skipped: int) -> Iterator[Row]:
-    """The library gives either formulas or their results, so a sheet that has a formula is read both ways."""
-    results: Iterator[tuple[int, Sequence[Any]]] | None = None
-    merges = _merged_rows(sheet)
+    merges, has_formulas = _scan(sheet)
+    rows = _with_results_checked(name, file, sheet) if has_formulas else _all_rows(sheet)
     merged: dict[int, tuple[int, Any]] = {}  # by column: the last row of a merged cell, and its value
-    for number, row in islice(enumerate(_all_rows(sheet), 1), skipped, None):
-        if formulas := [place for place, cell in enumerate(row) if cell.data_type == "f"]:
-            if results is None:
-                book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-                results = enumerate(_all_rows(book[sheet.title]), 1)
-            row = next(cells for at, cells in results if at == number)
-            for cell in (row[place] for place in formulas):
-                if cell.value is None and cell.data_type == "n":
-                    raise FileError(
-                        f"{name}: cell {cell.coordinate} holds a formula with no saved result; open the file "
-                        "in a spreadsheet program, and save it"
-                    )
+    for number, row in islice(enumerate(rows, 1), skipped, None):
         cells = list(map(_value, row))
-        if not all(map(is_blank, cells)):
-            for column, (last, value) in merged.items():
-                if number <= last:
-                    cells += [None] * (column + 1 - len(cells))
-                    cells[column] = value
-            merged |= {
-                column: (last, cells[column])
-                for column, last in merges.get(number, ())
-                if column < len(cells)
-            }
-            yield Row(f"row {number}", cells)
+        for column, (last, value) in merged.items():
+            if number <= last:
+                cells += [None] * (column + 1 - len(cells))
+                cells[column] = value
+        if number > skipped + 1:  # A tall header is no data.
+            starting = merges.get(number, ())
+            merged |= {column: (last, cells[column]) for column, last in starting if column < len(cells)}
+        yield BLANK if all(map(is_blank, cells)) else Row(f"row {number}", cells)
 
 
-def _merged_rows(sheet: Any) -> dict[int, list[tuple[int, int]]]:
-    """The column and last row of each merged cell, by its first row. The library skips them in this mode."""
+def _scan(sheet: Any) -> tuple[dict[int, list[tuple[int, int]]], bool]:
+    """What the library does not tell while it streams: the merged cells, and whether there is a formula.
+
+    A merged cell is its column and its last row, under its first row.
+    """
     merges: dict[int, list[tuple[int, int]]] = {}
+    has_formulas, rest = False, b""
     with sheet._get_source() as xml:
-        rest = b""
         while piece := xml.read(_PIECE_BYTES):
             whole, _, rest = (rest + piece).rpartition(b">")
+            has_formulas = has_formulas or bool(_FORMULA.search(whole + b">"))
             for found in _MERGE.finditer(whole):
                 column, first, _, last = range_boundaries(found[1].decode())
                 merges.setdefault(first, []).append((column - 1, last))
-    return merges
+    return merges, has_formulas
+
+
+def _with_results_checked(name: str, file: IO[bytes], sheet: Any) -> Iterator[Sequence[Any]]:
+    """The rows, unless a formula was never computed. Libraries save no result for one, or else 0."""
+    with zipfile.ZipFile(file) as archive:
+        parts = (archive.read(part) for part in archive.namelist() if part.endswith("/workbook.xml"))
+        no_results = (None, 0) if any(map(_UNCOMPUTED.search, parts)) else (None,)
+    formulas = _all_rows(openpyxl.load_workbook(file, read_only=True)[sheet.title])
+    for results, written in zip(_all_rows(sheet), formulas, strict=True):
+        for result, cell in zip(results, written, strict=True):
+            if cell.data_type == "f" and result.data_type == "n" and result.value in no_results:
+                raise FileError(
+                    f"{name}: cell {cell.coordinate} holds a formula with no saved result; open the file "
+                    "in a spreadsheet program and save it, or write the cell as text"
+                )
+        yield results
 
 
 def _value(cell: Any) -> Any:
@@ -183,7 +190,8 @@ def write_workbook(answered: AnsweredTable, file: IO[bytes]) -> None:
         width = max(len(cell_text(cell)) for cell in cells) + 2
         sheet.column_dimensions[get_column_letter(place)].width = min(max(width, _WIDTHS[0]), _WIDTHS[-1])
     sheet.freeze_panes = "A2"
-    header = [_cell(sheet, name) for name in answered.names]
+    own = answered.table.header or answered.table.columns
+    header = [_cell(sheet, name) for name in [*own, *answered.names[len(own) :]]]
     for cell in filter(None, header):
         cell.font = Font(name="Calibri", size=11, bold=True)
     sheet.append(header)
