@@ -140,8 +140,9 @@ def label(folder: Path, args: argparse.Namespace) -> None:
         print(f"fleetwing {ours:.1f} s, llama.cpp {theirs:.1f} s: {theirs / ours:.2f}x", flush=True)
     with output.open(newline="") as file:
         our_labels = [row["label"] for row in csv.DictReader(file)]
+    ratio = statistics.median(theirs / ours for ours, theirs in times)
     ours, theirs = map(statistics.median, zip(*times, strict=True))
-    print(f"Medians: fleetwing {ours:.1f} s, llama.cpp {theirs:.1f} s: {theirs / ours:.2f}x")
+    print(f"Medians: fleetwing {ours:.1f} s, llama.cpp {theirs:.1f} s, {ratio:.2f}x")
     pairs = {
         "the same": (our_labels, their_labels),
         "ours as meant": (our_labels, meant),

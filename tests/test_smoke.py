@@ -11,6 +11,7 @@ import urllib.error
 import urllib.request
 from contextlib import contextmanager
 
+import openpyxl
 import pytest
 
 COMMAND = [sys.executable, "-m", "fleetwing"]
@@ -37,6 +38,16 @@ def test_run_answers_a_file(tmp_path):
     subprocess.run([*COMMAND, "run", source, "-o", output, "--show", *MODEL], check=True, timeout=300)
     plain, structured, month = (each["output_text"] for each in json.loads(output.read_bytes())["responses"])
     assert "Paris" in plain and fits_schema(structured) and month == "décembre"
+
+
+def test_run_labels_a_workbook(tmp_path):
+    source, output, book = tmp_path / "in.xlsx", tmp_path / "out.xlsx", openpyxl.Workbook()
+    for row in (["id", "country", "share"], ["007", "France", 0.5]):
+        book.active.append(row)
+    book.save(source)
+    flags = ["--prompt", "What is the capital of {country}?", "--choices", "Rome,Paris"]
+    subprocess.run([*COMMAND, "run", source, "-o", output, *flags, *MODEL], check=True, timeout=300)
+    assert list(openpyxl.load_workbook(output).active.values)[1][:4] == ("007", "France", 0.5, "Paris")
 
 
 @contextmanager
