@@ -209,6 +209,12 @@ def test_mistakes_are_found_before_the_model_loads(label, no_model, flags, messa
     assert sorted(path.name for path in Path().iterdir()) == ["in.csv", "mine.csv"]
 
 
+def test_a_request_file_is_known_by_its_content_whatever_its_name(fleetwing, write_requests, tiny_folder):
+    write_requests("Hello")
+    Path("in.json").rename("in.csv")
+    assert fleetwing("run", "in.csv", "-o", "out.json", "-m", tiny_folder).code == 0
+
+
 def test_tables_and_request_files_are_not_mixed_up(fleetwing, run, write_requests, no_model):
     save_reviews(1)
     assert "add a prompt that names its columns" in fleetwing("run", "in.csv", "-o", OUTPUT).error

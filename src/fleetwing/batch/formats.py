@@ -21,7 +21,7 @@ from fleetwing.unicode import EncodingError, decode_text
 
 _EXPECTED = 'write {"requests": [...]}, or OpenAI batch lines with "custom_id" and "body"'
 _FOR_TABLES = 'For a table, add a prompt that names its columns, such as --prompt "Summarize: {text}"'
-_NEVER_JSON = (".csv", ".tsv", ".xlsx", ".parquet")
+_NAMES_OF_TABLES = (".csv", ".tsv", ".xlsx", ".parquet")
 _LINES_SNIFFED = 100
 # Joining files that each begin with a byte-order mark leaves marks at the starts of lines.
 _FILLED_LINE = re.compile(r"^\ufeff*+([^\S\n]*+\S.*)", re.MULTILINE)
@@ -36,8 +36,18 @@ def read_request_file(
     drop_in: DropInOptions | None = None,
 ) -> RequestFile:
     """Raises `FileError` for a fault of the whole file; a faulty request becomes an `ItemError`."""
-    if Path(name).is_dir() or Path(name).suffix.lower() in _NEVER_JSON:
-        raise FileError(f"{name} is not a request file. {_FOR_TABLES}")
+    try:
+        return _read_by_content(name, adapter_names, model, drop_in)
+    except FileError as error:
+        is_table = Path(name).is_dir() or Path(name).suffix.lower() in _NAMES_OF_TABLES
+        if is_table and drop_in is None and _FOR_TABLES not in str(error) and Path(name).exists():
+            raise FileError(f"{error}. {_FOR_TABLES}") from None
+        raise
+
+
+def _read_by_content(
+    name: str, adapter_names: Collection[str], model: str | None, drop_in: DropInOptions | None
+) -> RequestFile:
     text = read_text(Path(name), escape_bad_bytes=True)
     if not text or text.isspace():
         raise FileError(f"{name} is empty; {_EXPECTED}")
