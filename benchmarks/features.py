@@ -86,7 +86,8 @@ def vocabulary(arguments: argparse.Namespace) -> None:
 
 
 def kv(arguments: argparse.Namespace) -> None:
-    engines = {kind: LLM(model_id("360M"), kv_dtype=kind) for kind in ("fp16", "int16", "int8", "int4")}
+    kinds = ("fp16", "int16", "int8", "fp8", "int4")
+    engines = {kind: LLM(model_id("360M"), kv_dtype=kind) for kind in kinds}
     for row in (ROWS["long"], ROWS["streams"]):
         alternate(
             row.title,

@@ -280,7 +280,8 @@ void bind_constants(nb::module_& m) {
       .value("fp16", KVType::f16)
       .value("int16", KVType::int16)
       .value("int8", KVType::int8)
-      .value("int4", KVType::int4);
+      .value("int4", KVType::int4)
+      .value("fp8", KVType::fp8);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("silu", Activation::silu)

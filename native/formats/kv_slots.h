@@ -43,6 +43,8 @@ inline void copy_slot(KVType type, size_t pairs, KVSlot from, KVSlot to) {
         std::memmove(target + 2 * to.index, source + 2 * from.index, 2);
       } else if (type == KVType::int8) {
         target[to.index] = source[from.index];
+      } else if (type == KVType::fp8) {
+        target[fp8_byte_of(to.index)] = source[fp8_byte_of(from.index)];
       } else {
         const int level = source[from.index % 16] >> (from.index / 16 * 4) & 0x0f, shift = to.index / 16 * 4;
         target[to.index % 16] = (target[to.index % 16] & (0xf0 >> shift)) | level << shift;

@@ -1,19 +1,56 @@
-// Attention that widens the cache to fp32, for fp16, int8 and int4 KV. Scores and weighted values are both products
-// with 32 by 32 tiles.
+// Attention that widens the cache to fp32, for all but int16 KV. Scores and weighted values are both products with
+// 32 by 32 tiles.
 #pragma once
 
-// A view of an integer tile. A scale belongs to a position: a lane of a key tile, a depth of a value tile.
-template <int Bits, bool IsKeys>
-struct IntegerColumns {
-  static constexpr int kStepBytes = kTile * Bits / 8;
+// The `Codes` types are what a scaled tile can hold. `widen` reads a slice of a row, and `put` writes one column.
+// The largest of a position's channels is scaled to `kExtent`.
+template <int Bits>
+struct IntegerCodes {
+  static constexpr int kRowBytes = kTile * Bits / 8;
+  // With few levels, clipping the largest value a little costs less than a coarser step for all.
+  static constexpr float kHighest = (1 << (Bits - 1)) - 1, kExtent = Bits == 4 ? 7.5f : kHighest;
+
+  static FW_INLINE Ints encode(Floats x) { return round_to_ints(clamp(x, -kHighest - 1, kHighest)); }
+
+  static FW_INLINE Pair widen(const uint8_t* row, int lane) {
+    const Ints first = load_bytes(row + lane);
+    return {to_floats(Bits == 8 ? first : (Ints)((Words)first << 28) >> 28),
+            to_floats(Bits == 8 ? load_bytes(row + lane + kHalf) : first >> 4)};
+  }
+
+  static FW_INLINE void put(uint8_t* row, int column, uint8_t code) {
+    if constexpr (Bits == 8) {
+      row[column] = code;
+    } else {
+      uint8_t& both = row[column % kHalf];
+      both = column < kHalf ? (both & 0xf0) | (code & 0x0f) : (both & 0x0f) | code << 4;
+    }
+  }
+};
+
+struct E4M3Codes {
+  static constexpr int kRowBytes = kTile;
+  static constexpr float kExtent = kLargestE4M3;
+
+  static FW_INLINE Ints encode(Floats x) { return round_to_e4m3(x); }
+
+  static FW_INLINE Pair widen(const uint8_t* row, int lane) {
+    const Halves pairs = load<Halves>(row + 2 * lane);
+    return {widen_e4m3(pairs << 8), widen_e4m3(pairs)};
+  }
+
+  static FW_INLINE void put(uint8_t* row, int column, uint8_t code) { row[fp8_byte_of(column)] = code; }
+};
+
+// A view of a scaled tile. A scale belongs to a position: a lane of a key tile, a depth of a value tile.
+template <class Codes, bool IsKeys>
+struct ScaledColumns {
+  static constexpr int kStepBytes = Codes::kRowBytes;
   const uint8_t* data;
   const float* scales;
 
   FW_INLINE Pair at(int depth, int lane) const {
-    const uint8_t* from = data + depth * kStepBytes + lane;
-    const Ints first = load_bytes(from);
-    const Floats low = to_floats(Bits == 8 ? first : (Ints)((Words)first << 28) >> 28);
-    const Floats high = to_floats(Bits == 8 ? load_bytes(from + kHalf) : first >> 4);
+    const auto [low, high] = Codes::widen(data + depth * kStepBytes, lane);
     if constexpr (IsKeys) return {low * load<Floats>(scales + lane), high * load<Floats>(scales + lane + kHalf)};
     else return {low * scales[depth], high * scales[depth]};
   }
@@ -39,16 +76,14 @@ struct HalfStorage {
   }
 };
 
-// The reading and writing of int8 or int4 KV tiles.
-template <KVType Type, int Bits>
+// The reading and writing of int8, int4 or fp8 KV tiles.
+template <KVType Type, class Codes>
 struct RotatedStorage {
   static constexpr size_t kBytes = kTileBytes[int(Type)], kScalesAt = kBytes - 2 * kTile;
   static constexpr bool kRotated = true;
-  // With few levels, clipping the largest value a little costs less than a coarser step for all.
-  static constexpr float kHighest = (1 << (Bits - 1)) - 1, kExtent = Bits == 4 ? 7.5f : kHighest;
 
   template <bool IsKeys>
-  static FW_INLINE IntegerColumns<Bits, IsKeys> columns(const uint8_t* tile, float* scales) {
+  static FW_INLINE ScaledColumns<Codes, IsKeys> columns(const uint8_t* tile, float* scales) {
     FW_UNROLL for (int i = 0; i < kTile; i += kLanes) store(scales + i, load_halves(tile + kScalesAt + 2 * i));
     return {tile, scales};
   }
@@ -56,22 +91,16 @@ struct RotatedStorage {
   template <bool IsKeys>
   static FW_INLINE void put(uint8_t* tile, int slot, Channels<kTile> channels) {
     channels.rotate();
-    const Floats scale = round_to_half(splat(max(channels.largest_magnitude() / kExtent, 0x1p-24f)));
+    const Floats scale = round_to_half(splat(max(channels.largest_magnitude() / Codes::kExtent, 0x1p-24f)));
     uint16_t halves[kLanes];
     store_halves(halves, scale);
     store(tile + kScalesAt + 2 * slot, halves[0]);
-    uint8_t levels[kTile];
+    uint8_t codes[kTile];
     for (int i = 0; i < channels.kVectors; ++i) {
-      store_bytes(levels + i * kLanes, round_to_ints(clamp(channels.parts[i] / scale, -kHighest - 1, kHighest)));
+      store_bytes(codes + i * kLanes, Codes::encode(channels.parts[i] / scale));
     }
     for (int c = 0; c < kTile; ++c) {
-      const int depth = IsKeys ? c : slot, column = IsKeys ? slot : c;
-      if constexpr (Bits == 8) {
-        tile[depth * kTile + column] = levels[c];
-      } else {
-        uint8_t& both = tile[depth * kHalf + column % kHalf];
-        both = column < kHalf ? (both & 0xf0) | (levels[c] & 0x0f) : (both & 0x0f) | levels[c] << 4;
-      }
+      Codes::put(tile + (IsKeys ? c : slot) * Codes::kRowBytes, IsKeys ? slot : c, codes[c]);
     }
   }
 };

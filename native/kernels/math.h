@@ -30,6 +30,26 @@ FW_INLINE Floats round_to_half(Floats x) {
   return load_halves(halves);
 }
 
+// An e4m3 code with a zero put in after its sign is the fp16 of 1/256 of its value, so these two work in that unit.
+constexpr float kLargestE4M3 = 448.0f / 256;
+
+// Widens the code in the upper byte of each pair. Subnormals stay subnormal in fp16 alone, where the conversion takes
+// them at full speed.
+FW_INLINE Floats widen_e4m3(Halves pairs) {
+  using SignedHalves = int16_t __attribute__((vector_size(2 * kLanes)));
+  const Halves halves = (Halves)((SignedHalves)pairs >> 1) & 0xbf80;
+  return load_halves(&halves);
+}
+
+// Codes as signed bytes. It rounds to nearest even, and saturates. Adding 64 leaves a subnormal's multiple of 2^-17 in
+// the low bits.
+FW_INLINE Ints round_to_e4m3(Floats x) {
+  const Ints bits = (Ints)clamp(x, -kLargestE4M3, kLargestE4M3), size = bits & 0x7fffffff;
+  const Ints subnormal = (Ints)((Floats)size + 64.0f) - (133 << 23);
+  const Ints normal = (size - (112 << 23) + 0x7ffff + (size >> 20 & 1)) >> 20;
+  return (size < 113 << 23 ? subnormal : normal) | (bits >> 31 & -128);
+}
+
 template <int... Lane>
 constexpr Ints lane_numbers(std::integer_sequence<int, Lane...>) {
   return Ints{Lane...};

@@ -90,9 +90,9 @@ void Attention::set_bias(std::span<const float> table) {
 }
 
 void Attention::set_waves(KVPool& pool) {
-  const bool is_coarse = pool.type == KVType::int8 || pool.type == KVType::int4;
+  const bool is_coarse = pool.type != KVType::f16 && pool.type != KVType::int16;
   require(int(options_.waves.size()) == heads_.kv && is_coarse && options_.mask == MaskKind::causal,
-          "attention: waves are for each head of an int8 or int4 cache");
+          "attention: waves are for each head of a cache of 8 bits or fewer");
   for (const auto& waves : options_.waves) {
     require(waves.size() <= kMaxHeadSize, "attention: too many waves");
     for (const Wave& wave : waves) {

@@ -146,8 +146,8 @@ class EngineConfig:
     )
     kv_dtype: str = option(
         "Cache",
-        choice("auto", "fp16", "int16", "int8", "int4"),
-        "Format of cached keys and values.",
+        choice("auto", "fp16", "int16", "int8", "fp8", "int4"),
+        "Format of cached keys and values. int8 is as small as fp8, and more precise.",
         "auto",
         answers=True,
         cloud=True,

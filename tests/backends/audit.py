@@ -7,6 +7,7 @@ then. Here nothing accumulates, and the rounding is modelled, so even 4-bit kern
 from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
+import ml_dtypes
 import numpy as np
 from backends.layouts import (
     BITS,
@@ -44,7 +45,7 @@ NARROW_TERMS = {"int8": 16, "int5": 32, "int4": 32}
 INT16_LENGTH, INT16_VALUE, INT16_WEIGHTS, SPAN = 32700, 8191, 32767, 256
 # The mean error of logits that each step of the model adds up to, as a share of their spread.
 ACTIVATION_NOISE, NARROW_ACTIVATION_NOISE = 0.03, 0.05  # Narrow sums make steps 1.7 times as coarse.
-KV_NOISE = {"fp16": 0.001, "int16": 0.001, "int8": 0.025, "int4": 0.3}
+KV_NOISE = {"fp16": 0.001, "int16": 0.001, "int8": 0.025, "int4": 0.3, "fp8": 0.1}
 # The kernels' cosine, by the square of an angle in turns.
 COSINE = np.float32([45.595549, -82.378033, 64.669441, -19.730842, 0.99995823])
 # Each with its greatest slope.
@@ -265,10 +266,16 @@ def _check_stored(exact, left_out, kv_type, levels, steps):
         return
     highest, in_steps = 2 ** (BITS[kv_type] - 1) - 1, rotated(exact - left_out, TILE) / steps
     doubt = ROUNDING * np.abs(left_out).max(axis=3, keepdims=True) / steps  # A key may be all bias.
-    _assert_within(levels, np.clip(in_steps, -highest - 1, highest), 0.5 + TIE + doubt, "a stored level")
+    if kv_type == "fp8":
+        nearest = np.clip(in_steps, -448, 448).astype(ml_dtypes.float8_e4m3fn).astype(np.float64)
+        _assert_within(levels, in_steps, np.abs(nearest - in_steps) + 2 * (TIE + doubt), "a stored code")
+        extent = 448
+    else:
+        _assert_within(levels, np.clip(in_steps, -highest - 1, highest), 0.5 + TIE + doubt, "a stored level")
+        extent = highest + 0.25
     reach = np.abs(in_steps).reshape(-1, TILE).max(axis=1)
     slack = 0.5 + doubt.reshape(-1, TILE).max(axis=1)
-    _assert_within(reach, np.full_like(reach, highest + 0.25), slack, "the largest level of a tile")
+    _assert_within(reach, np.full_like(reach, extent), slack, "the largest level of a tile")
 
 
 def _check_against_reference(model, run, logits):

@@ -7,8 +7,8 @@ import numpy as np
 from scipy.linalg import block_diag, hadamard
 
 PANEL, GROUP, TILE = 32, 64, 32
-TILE_BYTES = {"fp16": 2048, "int16": 2112, "int8": 1088, "int4": 576}
-BITS = {"int8": 8, "int4": 4}  # of the rotated KV types
+TILE_BYTES = {"fp16": 2048, "int16": 2112, "int8": 1088, "int4": 576, "fp8": 1088}
+BITS = {"int8": 8, "int4": 4, "fp8": 8}  # of the rotated KV types
 # For each rotated weight format, its levels from 0 up. Each level m has the twin -m - 1.
 _UPPER_LEVELS = {
     "int8": range(128),
@@ -132,6 +132,9 @@ def read_tiles(blocks, kv_type):
     levels = levels.reshape(*tiles.shape[:3], TILE, -1)
     if kv_type == "int4":
         levels = np.concatenate([levels << 4 >> 4, levels >> 4], axis=4)
+    if kv_type == "fp8":
+        codes = np.concatenate([levels[..., ::2], levels[..., 1::2]], axis=4)
+        levels, steps = codes.view(ml_dtypes.float8_e4m3fn).astype(np.float32), steps.astype(np.float32) / 256
     levels = np.stack([levels[:, :, 0].swapaxes(2, 3), levels[:, :, 1]], axis=2)
     steps = np.broadcast_to(steps[..., None], levels.shape)
     return tuple(np.moveaxis(part, 3, 1).astype(np.float64) for part in (levels, steps))

@@ -28,7 +28,7 @@ FORMATS = {
 }
 # The probe in this format is a quantized checkpoint, with every format that holds stored levels.
 STORED = "stored"
-KV_TYPES = ("fp16", "int16", "int8", "int4")
+KV_TYPES = ("fp16", "int16", "int8", "fp8", "int4")
 
 
 def probe_model(folder, format="f32", heads=HEADS, windows=(None, 70), sink_tokens=3, inner=INNER):

@@ -65,7 +65,7 @@ def test_k2_a_partial_copy_moves_its_slots_and_no_other_bit(wide_model, kv_type)
             assert_same_bits(now[0].copy(), np.concatenate([was[2, :tokens], was[1, tokens:]]).copy())
 
 
-@pytest.mark.parametrize(("kv_type", "bits"), [("int8", 8), ("int4", 4)])
+@pytest.mark.parametrize(("kv_type", "bits"), [("int8", 8), ("fp8", 8), ("int4", 4)])
 def test_k4_scales_lie_beside_their_levels(tmp_path, target, kv_type, bits):
     [group] = target.open(shaped_model(tmp_path, layers=6, heads=6, size=16), kv_dtype=kv_type).store.groups
     # One pool holds both. A head is padded to 32 channels, which share one fp16 scale.
@@ -132,6 +132,6 @@ def test_the_fingerprint_follows_all_that_changes_a_block(tmp_path, target):
         fingerprint("window", [64]),
         fingerprint("sinks", [64], 4),
         *(fingerprint("format", quantization=name) for name in ("int8", "int4")),
-        *(fingerprint("kv", kv_dtype=name) for name in ("int8", "int4")),
+        *(fingerprint("kv", kv_dtype=name) for name in ("int8", "fp8", "int4")),
     ]
     assert len({plain, *others}) == 1 + len(others)

@@ -31,11 +31,11 @@ def test_results_match_the_reference(model, each_target, rows, adapted):
 
 
 @pytest.mark.interpreted()
-@pytest.mark.parametrize("quantization", ["none", "int8"])
-def test_threads_and_chunks_change_no_bit(model, target, quantization):
+@pytest.mark.parametrize(("quantization", "kv_type"), [("none", "int8"), ("int8", "int8"), ("none", "fp8")])
+def test_threads_and_chunks_change_no_bit(model, target, quantization, kv_type):
     given, ids, results = encoder_input(model, 270), random_ids(model, 60), []
     for threads, sizes in ((1, (32,)), (3, EVERY_HEIGHT)):
-        runner = target.open(model, quantization=quantization, threads=threads, kv_dtype="int8")
+        runner = target.open(model, quantization=quantization, threads=threads, kv_dtype=kv_type)
         results.append(logits_after(runner, model, runner.encode(given), ids, sizes))
     assert_same_bits(*results)
 

@@ -63,7 +63,7 @@ def last_logits(runner, ids, shifts, sizes):
 
 
 @pytest.mark.interpreted({"kv_type": "int4", "axes": True}, {"kv_type": "int8", "sink_tokens": 5})
-@pytest.mark.parametrize("kv_type", ["int8", "int4"])
+@pytest.mark.parametrize("kv_type", ["int8", "fp8", "int4"])
 @pytest.mark.parametrize(
     ("window", "sink_tokens", "axes"), [(None, 0, False), (20, 5, False), (280, 0, True)]
 )
@@ -91,8 +91,8 @@ def test_the_bias_stays_out_at_positions_that_only_a_window_reaches(tmp_path, ea
     assert np.abs(actual - expected).mean() < 2 * np.abs(near - expected).mean()
 
 
-@pytest.mark.interpreted({"kv_type": "int4"})
-@pytest.mark.parametrize("kv_type", ["int8", "int4"])
+@pytest.mark.interpreted({"kv_type": "int4"}, {"kv_type": "fp8"})
+@pytest.mark.parametrize("kv_type", ["int8", "fp8", "int4"])
 def test_positions_on_three_axes_go_wherever_their_keys_do(tmp_path, each_target, kv_type):
     model, start = biased_model(tmp_path, axes=True), each_target.sized(253, 29)
     sender, receiver = (each_target.open(model, kv_dtype=kv_type) for _ in range(2))

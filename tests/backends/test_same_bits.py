@@ -123,7 +123,7 @@ def test_more_long_contexts_than_have_room_for_their_partial_sums(tmp_path):
     assert_same_bits(last_logits_together(runner, parts), np.stack(alone))
 
 
-@pytest.mark.interpreted({"kv_type": "int4"})
+@pytest.mark.interpreted({"kv_type": "int4"}, {"kv_type": "fp8"})
 @pytest.mark.parametrize("kv_type", KV_TYPES)
 def test_what_a_block_held_before_is_never_seen(probe, each_target, kv_type):
     runner, table = each_target.open(probe(), kv_dtype=kv_type), [0, 1, 2, 3]

@@ -55,6 +55,7 @@ def shipped(source, prompt, skip=0):
     "options",
     [
         {"kv_dtype": "int4"},
+        {"kv_dtype": "fp8"},
         {"prefix_caching": False},
         {"attention_window": [40, None], "sink_tokens": 4, "admission": "reserve"},
         {"attention_window": 36, "prefix_caching": False, "max_step_tokens": 16},

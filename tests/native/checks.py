@@ -25,7 +25,7 @@ from fleetwing.ir.ops import Value
 from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, ShortConv, StateHeads
 
 # Products and attention share no kernel, so a few pairs reach all that every pair would.
-FORMAT_PAIRS = [("f32", "fp16"), ("f16", "int8"), ("bf16", "int4"), ("int8", "int16"), ("int4", "int8")]
+FORMAT_PAIRS = [("f32", "fp16"), ("f16", "int8"), ("bf16", "int4"), ("int8", "int16"), ("int4", "fp8")]
 FORMAT_PAIRS += [("int5", "int16"), (STORED, "fp16")]
 # Too few rows for a matrix unit, then odd and even counts within one of its tiles and beyond.
 MATRIX_HEIGHTS = (1, 8, 9, 13, 16, 17, 32)

@@ -20,6 +20,7 @@ SETTINGS = {
     "fp16": ("tiny_folder", {"kv_dtype": "fp16"}),
     "int16": ("tiny_folder", {"kv_dtype": "int16"}),
     "int8": ("tiny_folder", {"kv_dtype": "int8"}),
+    "fp8": ("tiny_folder", {"kv_dtype": "fp8"}),
     "int4": ("tiny_folder", {"kv_dtype": "int4"}),
     "sinks": ("tiny_folder", WINDOWS),
     "mixed windows, int4": ("tiny_folder", WINDOWS | {"attention_window": [0, 70], "kv_dtype": "int4"}),

@@ -50,7 +50,7 @@ def test_a_chat_with_sinks_outruns_the_trained_context_in_fixed_memory(tmp_path,
         assert ask(roomy, [last.prompt_token_ids], max_tokens=len(long_reply[0])) == [long_reply]
 
 
-@pytest.mark.parametrize("kv_dtype", ["fp16", "int16", "int8", "int4"])
+@pytest.mark.parametrize("kv_dtype", ["fp16", "int16", "int8", "fp8", "int4"])
 def test_windows_keep_the_answer_through_batching_and_preemption(tiny_folder, kv_dtype):
     options = {"attention_window": [0, 40], "sink_tokens": 3, "kv_dtype": kv_dtype}
     prompts = [random_prompt(length, seed=length) for length in (20, 45, 60, 90)]

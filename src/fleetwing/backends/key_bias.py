@@ -1,4 +1,4 @@
-"""Keeps a large key bias out of an int8 or int4 KV cache.
+"""Keeps a large key bias out of a KV cache of 8 bits or fewer.
 
 Qwen2's key biases can be a hundred times the rest of a key, which would then be lost between two levels.
 But once rotated, the bias is a known function of the position: in each channel, a cosine wave. So a back end

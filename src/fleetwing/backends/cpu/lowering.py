@@ -235,7 +235,7 @@ def _attention(op: ops.Attention, to: LoweredProgram) -> None:
     if op.query_growth:
         options.growth_rate, options.growth_period = op.query_growth
     waves = []
-    if op.key_bias and to.kv_type in (KVType.int8, KVType.int4):
+    if op.key_bias and to.kv_type not in (KVType.fp16, KVType.int16):
         waves = key_waves(op, to.vector(op.key_bias)[: op.heads.kv * size])
     pool = to.pools[op.cache.spec] if op.cache else 0
     to.plan.add_attention(to.buffer(op.output), to.buffer(op.input), op.heads, pool, options, waves)

@@ -98,7 +98,12 @@ class AttentionLauncher:
         kept_shifts = pool[layer.planes[2][0] :].view(torch.int32) if has_shifts else None
         sizes = {"HEADS": heads.query, "SIZE": heads.size, "PADDED": layer.padded}
         block_bytes = self._layout.groups[layer.group].block_bytes
-        cache = {"BITS": layer.bits, "STORED": layer.stored, "BLOCK_BYTES": block_bytes}
+        cache = {
+            "FORMAT": layer.dtype,
+            "BITS": layer.bits,
+            "STORED": layer.stored,
+            "BLOCK_BYTES": block_bytes,
+        }
 
         rotary, lanes = self._rotary_of.get(op.output), TILE_SIZE // 2 // layer.padded
         norms = map(self._weights.vector, op.norms[:2] if op.norms else (None, None))

@@ -22,7 +22,7 @@ from fleetwing.backends.cuda.lowering import LoweredGraph, ModelResources
 from fleetwing.backends.cuda.profiling import OPERANDS
 from fleetwing.backends.cuda.sampler import CUDASampler, SampleRecords
 from fleetwing.backends.cuda.staging import StagedStep, Stager, StepLimits, StepShape, bucket, sections
-from fleetwing.backends.cuda.store import KV_BITS, CUDABlockStore, KVLayout, cache_layout, encoder_layout
+from fleetwing.backends.cuda.store import CUDABlockStore, KVLayout, cache_layout, encoder_layout
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.sizes import ceil_div, power_of_two
 from fleetwing.backends.step import BLOCK_TOKENS, BODY, SampleRequest, SampleResult, Step
@@ -72,7 +72,7 @@ class CUDARunner(ModelRunner):
         self, device: CUDADevice, model: Model, program: Graph, config: EngineConfig, weights: CUDAWeights
     ) -> None:
         self.device, self.program, settings = device, program, device.settings(model, config)
-        layout = cache_layout(program, KV_BITS[str(settings["kv_dtype"])])
+        layout = cache_layout(program, str(settings["kv_dtype"]))
         vocab_size, vocab_map = (program.head.output.width, model.vocab_map) if program.head else (1, None)
         sampler = CUDASampler(device, vocab_size, vocab_map)
         adapters = CUDAAdapters(device, program.graphs, weights)

@@ -24,7 +24,7 @@ from fleetwing.ir.program import Graph
 if TYPE_CHECKING:
     from fleetwing.backends.cuda.runner import GraphExecutor
 
-KV_BITS = {"fp16": 16, "int8": 8, "int4": 4}
+_KV_BITS = {"fp16": 16, "int8": 8, "fp8": 8, "int4": 4}
 _MAX_HEAD_SIZE = 512
 _RUN: int = SCALED_CHANNELS.value
 _SLAB_BLOCKS, _LEAST_SLAB_BLOCKS = 16, 4
@@ -37,16 +37,21 @@ class LayerLayout(NamedTuple):
     """Where one layer's keys and values lie in a block.
 
     It has two planes, each [slot, key heads and then value heads, cell]: the levels, then their fp16 scales.
-    In fp16 the levels are the values, and there are no scales. Otherwise a level is stored with 128 or 8
-    added, at 4 bits with an even channel in the low half of a byte, and keys are Hadamard-transformed.
+    In fp16 the levels are the values, and there are no scales. Otherwise keys are Hadamard-transformed.
+    An integer level is stored with 128 or 8 added, at 4 bits with an even channel in the low half of a byte.
+    In fp8 a level is an e4m3 code, and a scale is 256 times the true one.
     Where a key bias turns on three axes, a third plane has each slot's shifts; see backends/key_bias.py.
     """
 
     group: int
     start: int  # in bytes
     heads: Heads
-    bits: int
+    dtype: str
     keeps_shifts: bool
+
+    @property
+    def bits(self) -> int:
+        return _KV_BITS[self.dtype]
 
     @property
     def stored(self) -> int:
@@ -81,13 +86,13 @@ class KVLayout(NamedTuple):
     states: dict[Value, int]  # the same: where its state starts in a block of the last group, in fp32 numbers
 
 
-def cache_layout(graph: Graph, bits: int) -> KVLayout:
+def cache_layout(graph: Graph, dtype: str) -> KVLayout:
     """The layout for all the passes of a graph. Ops that have the same cache slots share a place."""
     groups, places = [], {}
     for group, (spec, ops) in enumerate(graph.attention_groups.items()):
         end = 0
         for op in ops:
-            places[op.cache] = _layer(op, group, end, bits)
+            places[op.cache] = _layer(op, group, end, dtype)
             end = places[op.cache].end
         groups.append(KVGroup(spec, len(ops), end))
     layers = {op.output: places[op.cache] for each in graph.passes for op in each.ops_of(Attention)}
@@ -101,15 +106,16 @@ def cache_layout(graph: Graph, bits: int) -> KVLayout:
 
 def encoder_layout(encoder: Graph) -> KVLayout:
     """An encoder's layout. Keys and values live for one layer only, so all share one place, in fp16."""
-    layers = {op.output: _layer(op, 0, 0, 16) for op in encoder.ops_of(Attention)}
+    layers = {op.output: _layer(op, 0, 0, "fp16") for op in encoder.ops_of(Attention)}
     size = max((layer.end for layer in layers.values()), default=16)
     return KVLayout([KVGroup(FullAttentionSpec(), 1, size)], layers, {})
 
 
-def _layer(op: Attention, group: int, start: int, bits: int) -> LayerLayout:
+def _layer(op: Attention, group: int, start: int, dtype: str) -> LayerLayout:
     if op.heads.size > _MAX_HEAD_SIZE:
         raise ModelError(f"head_dim is {op.heads.size}; the GPU kernels take at most {_MAX_HEAD_SIZE}")
-    return LayerLayout(group, start, op.heads, bits, keeps_shifts=bits < 16 and bool(op.key_bias and op.axes))
+    keeps_shifts = dtype != "fp16" and bool(op.key_bias and op.axes)
+    return LayerLayout(group, start, op.heads, dtype, keeps_shifts)
 
 
 class TouchedBlocks(NamedTuple):

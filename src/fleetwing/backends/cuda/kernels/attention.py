@@ -8,7 +8,7 @@ long context, by `merge`. Both give the same bits. tiles.py decides which, and d
 import triton
 import triton.language as tl
 
-from fleetwing.backends.cuda.kernels.linear import shifted
+from fleetwing.backends.cuda.kernels.linear import byte_levels, shifted
 from fleetwing.backends.cuda.kernels.store import (
     BLOCK_TOKENS,
     SCALED_CHANNELS,
@@ -32,7 +32,7 @@ def attend(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, MASK: tl.constexpr,
     WINDOW: tl.constexpr, SINKS: tl.constexpr, RADIUS: tl.constexpr, REACH: tl.constexpr, TREES: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
-    SLICES: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, WAVES: tl.constexpr,
+    SLICES: tl.constexpr, LANES: tl.constexpr, KEYS: tl.constexpr, WAVES: tl.constexpr, FORMAT: tl.constexpr,
 ):  # fmt: skip
     """A lane is one query head of one row. With `partials`, pieces are left there for `merge`."""
     tile, kv_head = tiles + tl.program_id(0) * TILE_FIELDS, tl.program_id(1) // SLICES
@@ -92,7 +92,7 @@ def attend(
                 entry -= tl.where(entry * BLOCK_TOKENS >= sinks_at + SINKS, skipped, 0)
             block = tl.load(table + entry, inside, 0).to(tl.int64)
             line = slot % BLOCK_TOKENS * (2 * KV_HEADS) + kv_head
-            keys = _cached(levels, scales, block, line, inside, BITS, STORED, PADDED, BLOCK_BYTES)
+            keys = _cached(levels, scales, block, line, inside, FORMAT, BITS, STORED, PADDED, BLOCK_BYTES)
             scores = tl.dot(query, tl.trans(keys))
             if waves is not None:
                 own_waves, plain = waves + kv_head * (WAVE_FIELDS * PADDED), own_queries + PADDED
@@ -109,7 +109,7 @@ def attend(
             higher = tl.maximum(top, tl.max(scores, 1))
             fade, weights = tl.exp2(top - higher)[:, None], tl.exp2(scores - higher[:, None]).to(tl.float16)
             line += KV_HEADS
-            values = _cached(levels, scales, block, line, inside, BITS, STORED, PADDED, BLOCK_BYTES)
+            values = _cached(levels, scales, block, line, inside, FORMAT, BITS, STORED, PADDED, BLOCK_BYTES)
             part = tl.dot(weights, values, part * fade)
             sums = tl.dot(weights, tl.full([KEYS, SUMS], 1.0, tl.float16), sums * fade)
             top = higher
@@ -182,7 +182,7 @@ def _seen(
 
 @triton.jit
 def _cached(
-    levels, scales, block, line, inside,
+    levels, scales, block, line, inside, FORMAT: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
 ):  # fmt: skip
     """Keys or values in fp16, as [position, channel]. What is not `inside` is never read, and gives zeros."""
@@ -198,7 +198,9 @@ def _cached(
         scales += (block * (BLOCK_BYTES // 2) + line * (STORED // SCALED_CHANNELS))[:, None]
         step = tl.load(scales + run, inside[:, None] & (run < STORED // SCALED_CHANNELS), 0.0)
         step = tl.broadcast_to(step[:, :, None], [x.shape[0], RUNS, SCALED_CHANNELS])
-        x = (shifted(x, tl.float16) - (1024.0 + (1 << (BITS - 1)))) * tl.reshape(step, x.shape)
+        MIDDLE: tl.constexpr = 1 << (BITS - 1)
+        x = byte_levels(x, "e4m3") if FORMAT == "fp8" else shifted(x, tl.float16) - (1024.0 + MIDDLE)
+        x *= tl.reshape(step, x.shape)
     return x
 
 

@@ -11,6 +11,7 @@ SHIFT_WORDS = tl.constexpr(4)  # of a slot: its three shifts, and one for alignm
 # For each channel of a KV head: amplitude, axis, phase, the rate's high and low words, and, in place i,
 # the channel of the head's wave i. Each field is a row.
 WAVE_FIELDS = tl.constexpr(6)
+_LARGEST_E4M3 = tl.constexpr(448 / 256)  # A code is read as 1/256 of its value.
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -40,7 +41,7 @@ def store(
     epsilon, rotary_gain, growth_rate, rows,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, HAS_SINKS: tl.constexpr,
     KEYS_ARE_VALUES: tl.constexpr, NORMS_VALUES: tl.constexpr, PAIRS: tl.constexpr,
-    GROWTH_PERIOD: tl.constexpr, LANES: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr, LANES: tl.constexpr, FORMAT: tl.constexpr,
     BITS: tl.constexpr, STORED: tl.constexpr, PADDED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
 ):  # fmt: skip
     """Norms each head, and rotates its first 2 * `PAIRS` channels.
@@ -100,7 +101,7 @@ def store(
     if KV_HEADS > 0:
         place = tl.load(places + row, row < rows, -1)
         block, line = (place // BLOCK_TOKENS).to(tl.int64), place % BLOCK_TOKENS * 2 * KV_HEADS + head - HEADS
-        _put(levels, scales, kept, block, line, (place >= 0) & ~is_query, BITS, STORED, BLOCK_BYTES)
+        _put(levels, scales, kept, block, line, (place >= 0) & ~is_query, FORMAT, BITS, STORED, BLOCK_BYTES)
         if kept_shifts is not None:
             axis = tl.arange(0, SHIFT_WORDS)[None, :]
             wanted = (place >= 0) & (head == HEADS) & (axis < 3)
@@ -134,8 +135,9 @@ def wave_at(wave, position, real, PADDED: tl.constexpr):
 
 @triton.jit
 def _put(
-    levels, scales, x, block, line, real, BITS: tl.constexpr, STORED: tl.constexpr, BLOCK_BYTES: tl.constexpr
-):
+    levels, scales, x, block, line, real,
+    FORMAT: tl.constexpr, BITS: tl.constexpr, STORED: tl.constexpr, BLOCK_BYTES: tl.constexpr,
+):  # fmt: skip
     LANES: tl.constexpr = x.shape[0]
     PADDED: tl.constexpr = x.shape[1]
     if BITS == 16:
@@ -145,18 +147,37 @@ def _put(
         MIDDLE: tl.constexpr = 1 << (BITS - 1)
         runs = tl.reshape(x, [LANES, PADDED // SCALED_CHANNELS, SCALED_CHANNELS])
         # With few levels, clipping the largest value a little costs less than a coarser step for all.
-        step = tl.maximum(tl.max(tl.abs(runs), 2) / (7.5 if BITS == 4 else 127.0), 6e-8).to(tl.float16)
+        EXTENT: tl.constexpr = _LARGEST_E4M3 if FORMAT == "fp8" else 7.5 if BITS == 4 else 127.0
+        step = tl.maximum(tl.max(tl.abs(runs), 2) / EXTENT, 6e-8).to(tl.float16)
         run = tl.arange(0, PADDED // SCALED_CHANNELS)[None, :]
         scales += block * (BLOCK_BYTES // 2) + line * (STORED // SCALED_CHANNELS)
         tl.store(scales + run, step, real & (run < STORED // SCALED_CHANNELS))
-        runs = tl.clamp(runs / step.to(tl.float32)[:, :, None] + (MIDDLE + 0.5), 0.0, 2.0 * MIDDLE - 1)
-        x = tl.reshape(runs.to(tl.int32), [LANES, PADDED])
+        runs /= step.to(tl.float32)[:, :, None]
+        if FORMAT == "fp8":
+            codes = _e4m3_codes(runs)
+        else:
+            codes = tl.clamp(runs + (MIDDLE + 0.5), 0.0, 2.0 * MIDDLE - 1).to(tl.int32)
+        x = tl.reshape(codes, [LANES, PADDED])
         if BITS == 4:
             even, odd = tl.split(tl.reshape(x, [LANES, PADDED // 2, 2]))
             x = even | odd << 4
     CELLS: tl.constexpr = STORED // 2 if BITS == 4 else STORED
     cell = tl.arange(0, x.shape[1])[None, :]
     tl.store(levels + line * CELLS + cell, x, real & (cell < CELLS))
+
+
+@triton.jit
+def _e4m3_codes(x):
+    """The codes of 256 times `x`, rounded to nearest even. They saturate, for NaN too.
+
+    GPUs before compute capability 8.9 have no instruction for it.
+    """
+    bits = x.to(tl.int32, bitcast=True)
+    size = tl.minimum(bits & 0x7FFFFFFF, 0x3FE00000)  # the bits of _LARGEST_E4M3
+    # Adding 64 leaves a subnormal's multiple of 2**-17 in the low bits.
+    subnormal = (size.to(tl.float32, bitcast=True) + 64.0).to(tl.int32, bitcast=True) - (133 << 23)
+    normal = (size - (112 << 23) + 0x7FFFF + (size >> 20 & 1)) >> 20
+    return tl.where(size < 113 << 23, subnormal, normal) | bits >> 24 & 0x80
 
 
 @triton.jit
