@@ -17,6 +17,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs an NVIDIA GPU, and runs only under -m gpu")
     config.addinivalue_line("markers", "interpreted(*cases): only these cases run in Triton's interpreter")
     config.addinivalue_line("markers", "xdist_group(name): one worker runs these, if there are several")
+    # The self-check has tests of its own. It would slow the others, and hide which of them fail on a GPU.
+    os.environ["FLEETWING_GPU_CHECK"] = "off"
     if config.option.markexpr != "gpu":
         # A process either interprets Triton or compiles it. And the other tests take "auto" to be the CPU.
         os.environ |= {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}

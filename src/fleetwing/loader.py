@@ -75,7 +75,7 @@ def fetch_if_usable(
         if config.vocab_map is not None:
             find_vocab_map(source, config.vocab_map, base.vocab_size)
         if is_here and config.device == "cuda":
-            open_device(EngineConfig(device="cuda"))
+            open_device(replace(config, threads=None), base)
         base = _shortened_to_fit(base, config, is_here)
         check_fit(base, None, sized_config(base, config, 0), is_here=is_here)
         if is_here and (name := _draft_name(base, config)):
@@ -235,7 +235,8 @@ def _start_engine(
     sized = sized_config(model, config, largest_span)
     if config.edge_layers:
         from fleetwing.backends.split.runner import open_split
-    open_base = partial(open_split, name) if config.edge_layers else open_device(config).open
+    models = [model] if draft is None else [model, draft if isinstance(draft, Model) else draft.model]
+    open_base = partial(open_split, name) if config.edge_layers else open_device(config, *models).open
     looks_up = model.program.head and config.speculation in (None, "auto", "lookup")
     drafters: list[Drafter] = [LookupDrafter()] if looks_up else []
     pooling = None if isinstance(draft, EagleHead) else model.program.pooling

@@ -94,6 +94,19 @@ def has_nvidia_gpu() -> bool:
     return not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0
 
 
+def nvidia_driver() -> str:
+    """The driver's version, and that of the CUDA that it supports. A Jetson may tell only the second."""
+    is_windows, release, cuda = sys.platform == "win32", ctypes.create_string_buffer(96), ctypes.c_int()
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("nvcuda.dll" if is_windows else "libcuda.so.1").cuDriverGetVersion(ctypes.byref(cuda))
+    with contextlib.suppress(OSError, AttributeError):
+        management = ctypes.CDLL("nvml.dll" if is_windows else "libnvidia-ml.so.1")
+        if not management.nvmlInit_v2():
+            management.nvmlSystemGetDriverVersion(release, len(release))
+            management.nvmlShutdown()
+    return f"{release.value.decode() or 'unknown'} (CUDA {cuda.value // 1000}.{cuda.value % 1000 // 10})"
+
+
 def tune_for_serving() -> None:
     """Tunes the interpreter for a process that serves. Call it once the model is loaded."""
     # After each step the engine needs the GIL back. By default another thread could keep it for 5 ms.

@@ -32,7 +32,7 @@ def deferred(monkeypatch):
     """The base model's runner, once it is open. A draft opens on the real device."""
     opened = []
     device = SimpleNamespace(open=lambda *arguments: opened.append(DeferredBase(*arguments)) or opened[-1])
-    monkeypatch.setattr("fleetwing.loader.open_device", lambda config: device)
+    monkeypatch.setattr("fleetwing.loader.open_device", lambda config, *models: device)
     return opened
 
 

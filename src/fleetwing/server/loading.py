@@ -320,6 +320,12 @@ class ModelLoader:
             raise ConfigError(str(error)) from error
         layers = [layer for adapter in adapters for layer in adapter.layers.values()]
         self._adapter_bytes[model.name] = 2 * sum(each.down.size + each.up.size for each in layers)
+        if (
+            self._gpus[model.config.device]
+            and not open_device(replace(model.config, threads=None), traced).memory
+        ):
+            # The GPU failed its self-check for this model, whose share must then be of the host's memory.
+            model.config, self._gpus["cpu"] = replace(model.config, device="cpu"), None
         gpu = self._gpus[model.config.device]
         config = self._config_within(model, None)
         traced, plan = self._plan_within(model, source, config)

@@ -5,8 +5,8 @@ later. A shared lock marks it as in use. The user chooses the folder, so only na
 are counted, changed or deleted.
 
 `weights` and `converted` hold what is large, named after a digest of its model. The rest are small records:
-`digests` of large files, `owners` with the paths that a digest's model was opened at, and `checks` of whether
-we run a model.
+`digests` of large files, `owners` with the paths that a digest's model was opened at, `checks` of whether
+we run a model, and `gpu-checks` with the verdicts of the GPU's self-check.
 """
 
 import hashlib
@@ -26,13 +26,14 @@ DEFAULT_SIZE = "20GiB"
 _MOST_DIGESTS = 1000  # and as many checks
 _ABANDONED_SECONDS = 3600
 
-CacheSection = Literal["weights", "converted", "digests", "owners", "checks"]
+CacheSection = Literal["weights", "converted", "digests", "owners", "checks", "gpu-checks"]
 _NAMES: dict[CacheSection, re.Pattern[str]] = {
     "weights": re.compile(r"[0-9a-f]{16,32}-[\w-]+\.(packed|[0-9a-f]{16}\.partial)"),
     "converted": re.compile(r"[0-9a-f]{16,32}(\.partial)?"),
     "digests": re.compile(r"[0-9a-f]{32}"),
     "owners": re.compile(r"[0-9a-f]{32}-[0-9a-f]{16}"),
     "checks": re.compile(r"[0-9a-f]{32}"),
+    "gpu-checks": re.compile(r"[0-9a-f]{32}"),
 }
 
 

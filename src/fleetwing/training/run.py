@@ -60,7 +60,7 @@ class Trained(NamedTuple):
 
 def _open_tapped(model: Model, config: EngineConfig, runtime: Runtime) -> ModelRunner:
     config = with_room_for_spans(config, model.program, runtime.renderer.largest_span)
-    return open_device(config).open(model, config)
+    return open_device(config, model).open(model, config)
 
 
 def train(

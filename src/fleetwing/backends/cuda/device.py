@@ -5,10 +5,11 @@ share that stream and the two beside it. Each has its own memory, so their work 
 and replays, copies and waits take no lock. All else is done under `exclusive`.
 """
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -45,6 +46,8 @@ _for_any_thread = torch.inference_mode(False)
 class CUDADevice(Device):
     """The first GPU that CUDA_VISIBLE_DEVICES leaves."""
 
+    is_on_trial = False  # It runs a probe of the self-check, which needs neither a check nor a warm-up.
+
     def __init__(self, cuda: Any = torch.cuda, triton_driver: Any = driver) -> None:
         if not cuda.is_available():
             reason = "cannot use its driver" if torch.version.cuda else "was built without CUDA"
@@ -79,6 +82,7 @@ class CUDADevice(Device):
         # the terms of unpacked levels differently, so tiles of levels must not qualify, or bits would differ.
         self.has_warp_groups = gpu.major >= 9
         self.is_shared = bool(gpu.is_integrated)
+        self.identity = self.name, self.capability, self.processors, str(getattr(gpu, "uuid", ""))
         self.kernels = f"Triton {triton.__version__}", "sm_{}{}".format(*self.capability)
         with exclusive:
             if cuda not in _side_streams:
@@ -92,6 +96,25 @@ class CUDADevice(Device):
         if config.kv_dtype == "int16":
             raise ConfigError('Only a CPU has kv_dtype="int16". Use "fp16", or device="cpu"')
         return {"device": "cuda", "card": self.name, **format_settings(model, config, quantization, "fp16")}
+
+    def check(self, config: EngineConfig, *models: Model) -> None:
+        """Raises a ConfigError unless it passes the self-check for these models' ops, or the basic ones."""
+        setting = os.environ.get("FLEETWING_GPU_CHECK") or "on"
+        if setting not in ("on", "off"):
+            raise ConfigError(f'FLEETWING_GPU_CHECK must be "on" or "off", not "{setting}"')
+        if setting == "off" or self.is_on_trial:
+            return
+        from fleetwing.backends.cuda.self_check import (
+            probes,
+            require_passed,
+        )  # They are built on this module.
+
+        wanted = [] if models else list(probes.BASIC_PROBES)
+        for model in models:
+            with suppress(ConfigError):  # Opening the model refuses a format that no GPU has.
+                formats = (str(self.settings(model, config)[name]) for name in ("quantization", "kv_dtype"))
+                wanted += probes.probes_for(model, *formats, has_adapters=bool(config.adapters))
+        require_passed(self, list(dict.fromkeys(wanted)))
 
     def open_parts(
         self,
@@ -107,6 +130,7 @@ class CUDADevice(Device):
         from fleetwing.backends.cuda.weights import CUDAWeights
 
         model.program.require_ops(LOWERINGS, "cuda")
+        self.check(config, model)
         smaller = "" if config.quantization == "int4" else ', a smaller quantization such as "int4"'
         with room_for("The model", f'Use a card with more free memory{smaller}, or device="cpu"'):
             quantization = str(self.settings(model, config)["quantization"])

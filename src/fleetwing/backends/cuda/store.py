@@ -185,7 +185,8 @@ class CUDABlockStore(BlockStore):
             self._take_memory(blocks)
         for executor in self._executors:
             executor.bind(self.memory)
-        self._executors[-1].warm_up()
+        if not self._device.is_on_trial:
+            self._executors[-1].warm_up()
 
     def close(self) -> None:
         self._clear()

@@ -76,7 +76,9 @@ class Side:
         self._name, self._model, self._config = name, model, config
         self._parts = [each.program for each in slices]
         self.device: CPUDevice | CUDADevice = (
-            cast("CUDADevice", open_device(config)) if config.device == "cuda" else CPUDevice(config.threads)
+            cast("CUDADevice", open_device(config, model))
+            if config.device == "cuda"
+            else CPUDevice(config.threads)
         )
         self.settings = self.device.settings(model, config)
         self._widths: dict[tuple[str, ...], int] = {}  # of the matrices that it balances
