@@ -247,7 +247,14 @@ def _start_engine(
         drafters += [ModelDrafter(draft_model)] if draft_model else []
         own, encoder = draft_model.runner if draft_model else None, model.program.encoder
         plan = plan_memory(
-            runner, sized, model.trained_context, own, encoder, largest_span, vocab_size=model.vocab_size
+            runner,
+            sized,
+            model.trained_context,
+            own,
+            encoder,
+            largest_span,
+            vocab_size=model.vocab_size,
+            adapter_bytes=model.vision_lora_bytes,
         )
         round_trip = cloud.round_trip_seconds if cloud else None
         engine = Engine(
@@ -415,7 +422,15 @@ def _plan_on_cpu(base: Model, draft: Draft | None, config: EngineConfig, span: i
         own = draft_model.runner if draft_model else None
         context, encoder = base.trained_context, base.program.encoder
         return plan_memory(
-            runner, config, context, own, encoder, span, vocab_size=base.vocab_size, is_trial=True
+            runner,
+            config,
+            context,
+            own,
+            encoder,
+            span,
+            vocab_size=base.vocab_size,
+            adapter_bytes=base.vision_lora_bytes,
+            is_trial=True,
         )
 
 

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from support.random_vision_models import (
     random_image,
     save_random_gemma3,
+    save_random_phi4,
     save_random_qwen_vl,
     save_random_smolvlm,
 )
@@ -30,6 +31,7 @@ MODELS = {
     "qwen2.5": save_random_qwen_vl,
     "qwen3": partial(save_random_qwen_vl, version="3"),
     "gemma3": save_random_gemma3,
+    "phi4": save_random_phi4,
 }
 SHARD = "head/training/answers-0000000.safetensors"
 TRAIN = (

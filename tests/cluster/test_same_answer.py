@@ -11,6 +11,7 @@ from support.pictures import turn, url_part
 from support.random_vision_models import (
     random_image,
     save_random_gemma3,
+    save_random_phi4,
     save_random_qwen_vl,
     save_random_smolvlm,
 )
@@ -124,7 +125,9 @@ def hands_off_alike(open_cluster, folder, requests, **options):
     return cluster
 
 
-@pytest.mark.parametrize("save", [save_random_smolvlm, save_random_qwen_vl, save_random_gemma3])
+@pytest.mark.parametrize(
+    "save", [save_random_smolvlm, save_random_qwen_vl, save_random_gemma3, save_random_phi4]
+)
 def test_images_are_encoded_on_the_prefill_side_only(open_cluster, tmp_path, save):
     chats = [[turn("Look: ", url_part(random_image(200, 150, seed)), "What is it?")] for seed in (0, 1)]
     requests = [(chats[0], LONG), (chats[1], LONG), (chats[1], BEAMS)]

@@ -11,7 +11,13 @@ from models import newer_families, test_experts
 from models.checkpoints import save_decoder, save_t5
 from promises.test_every_feature import CACHE_COUNTERS, PER_ENGINE, PER_REQUEST, run_workloads
 from promises.workloads import DIGITS, Kit
-from support.random_vision_models import TOKEN_IDS, VOCAB_SIZE, save_random_gemma3, save_tokenizer
+from support.random_vision_models import (
+    TOKEN_IDS,
+    VOCAB_SIZE,
+    save_random_gemma3,
+    save_random_phi4,
+    save_tokenizer,
+)
 
 WORKLOADS = int(os.environ.get("FLEETWING_WORKLOADS", "5"))
 FIRST_SEED = 26  # Five from here draw every KV type and drafter.
@@ -75,6 +81,13 @@ class SeeingGemmaKit(Kit):
         save_random_gemma3(self.model)
 
 
+class SeeingPhiKit(Kit):
+    """Its requests with an image have an adapter of the model's own, under any that they name."""
+
+    def save_model(self):
+        save_random_phi4(self.model)
+
+
 class VariantKit(GemmaKit):
     """One of the models that tests/models compares with `transformers`."""
 
@@ -109,6 +122,13 @@ def test_every_feature_works_with_this_family(family, tmp_path):
 def test_a_fifth_of_the_workloads_on_this_family(offset, variant, tmp_path):
     seeds = range(FIRST_SEED + offset, FIRST_SEED + offset + max(WORKLOADS // 5, 1))
     assert run_workloads(seeds, [VariantKit(tmp_path, variant)], tmp_path)["batched"]
+
+
+def test_a_fifth_of_the_workloads_with_a_vision_lora(tmp_path):
+    seen = run_workloads(
+        range(FIRST_SEED, FIRST_SEED + max(WORKLOADS // 5, 1)), [SeeingPhiKit(tmp_path)], tmp_path
+    )
+    assert {"batched", "image", "adapter"} <= engaged_names(seen)
 
 
 def engaged_names(seen):

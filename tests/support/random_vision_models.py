@@ -3,6 +3,7 @@
 The tokenizer has a token for each byte, and then the family's special ones.
 """
 
+import itertools
 import json
 
 import numpy as np
@@ -22,7 +23,8 @@ SPECIAL_TOKENS = [
     *("<start_of_image>", "<end_of_image>", "<image_soft_token>"),
     *("<|image>", "<image|>", "<|image|>", "<|video|>", "<|audio>", "<audio|>", "<|audio|>"),
 ]
-TOKEN_IDS = {token: 256 + index for index, token in enumerate(SPECIAL_TOKENS)}
+PHI_4_MARKER = "<|endoftext10|>"
+TOKEN_IDS = {token: 256 + index for index, token in enumerate([*SPECIAL_TOKENS, PHI_4_MARKER])}
 IMAGE_TEXTS = {
     "smolvlm": "<image>",
     "qwen_vl": "<|vision_start|><|image_pad|><|vision_end|>",
@@ -30,6 +32,7 @@ IMAGE_TEXTS = {
     "gemma3": "<start_of_image>",
     "gemma4": "<|image|>",
     "gemma4_unified": "<|image|>",
+    "phi4": PHI_4_MARKER,
 }
 _TEMPLATE = """\
 {% for message in messages %}<|im_start|>{{ message.role }}
@@ -37,6 +40,19 @@ _TEMPLATE = """\
 {{ IMAGE if part.type == 'image' else part.text }}{% endfor %}{% endif %}<|im_end|>
 {% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
 {% endif %}"""
+# Like Phi-4-multimodal's, it takes only strings.
+PHI_4_TEMPLATE = """\
+{% for message in messages %}{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}\
+{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant
+{% endif %}"""
+PHI_4_IMAGES = {
+    "crop_size": 32,
+    "hd_transform_order": "sub_glb",
+    "image_token_compression_cls": "avg_pool_2d",
+    "projection_cls": "mlp",
+    "use_hd_transform": True,
+    "with_learnable_separator": True,
+}
 _TEXT = CONFIG | {"vocab_size": VOCAB_SIZE, "eos_token_id": TOKEN_IDS["<|im_end|>"]}
 _SIGLIP = {"hidden_size": WIDTH, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SIGLIP |= {"image_size": 32, "patch_size": 4}
@@ -54,7 +70,7 @@ def save_tokenizer(folder, family):
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    tokenizer.add_special_tokens(SPECIAL_TOKENS + [PHI_4_MARKER] * (family == "phi4"))
     tokenizer.save(str(folder / "tokenizer.json"))
     template = _TEMPLATE.replace("IMAGE", json.dumps(IMAGE_TEXTS[family]))
     write_json(folder / "chat_template.json", {"chat_template": template})
@@ -154,6 +170,34 @@ def save_random_qwen_vl(folder, *, version="2.5", seed=0, max_tokens=64):
         tensors.linear(f"{tower}.pos_embed", 25, WIDTH, bias=False)
     settings = {"patch_size": 4, "merge_size": 2, "min_pixels": 4 * 64, "max_pixels": max_tokens * 64}
     return _save(folder, "qwen_vl", config, settings, tensors)
+
+
+def save_random_phi4(folder, *, seed=0):
+    """Phi-4-multimodal as published, with its vision LoRA. Up to two crops of 16 tokens, and a view."""
+    config = {key: value for key, value in _TEXT.items() if key != "architectures"} | {
+        "model_type": "phi4mm",
+        "vision_config": _SIGLIP,
+        "embd_layer": {"image_embd_layer": PHI_4_IMAGES},
+        "vision_lora": {"r": 4, "lora_alpha": 1},
+    }
+    tensors, width = _Tensors(random_tensors(_TEXT, seed), seed, text_prefix="model."), _TEXT["hidden_size"]
+    fused = {"self_attn": {"qkv": "qkv", "o": "o"}, "mlp": {"gate_up": ("gate", "up"), "down": ("down",)}}
+    for index, block in itertools.product(range(_TEXT["num_hidden_layers"]), fused):
+        path = f"model.layers.{index}.{block}"
+        for name, parts in fused[block].items():
+            weight = np.vstack([tensors.pop(f"{path}.{part}_proj.weight") for part in parts])
+            tensors[f"{path}.{name}_proj.base_layer.weight"] = weight
+            tensors.linear(f"{path}.{name}_proj.lora_A.vision", 4, weight.shape[1], bias=False)
+            tensors.linear(f"{path}.{name}_proj.lora_B.vision", len(weight), 4, bias=False)
+    images = "model.embed_tokens_extend.image_embed"
+    tensors.siglip(f"{images}.img_processor")
+    tensors.linear(f"{images}.img_projection.0", width, WIDTH)
+    tensors.linear(f"{images}.img_projection.2", width, width)
+    row, view = np.random.default_rng(seed).normal(0, 1, (2, 1, 1, WIDTH))
+    tensors |= {f"{images}.sub_GN": row[None], f"{images}.glb_GN": view}
+    _save(folder, "phi4", config, {"dynamic_hd": 2}, tensors)
+    write_json(folder / "chat_template.json", {"chat_template": PHI_4_TEMPLATE})
+    return folder
 
 
 class _Tensors(dict):

@@ -177,12 +177,8 @@ _ROLES = {
 }
 
 
-def build(recipe, folder, **saving):
-    """Saves a whole model folder, and gives the model."""
-    torch.manual_seed(0)
-    config = getattr(transformers, f"{recipe.name}Config")(**json.loads(json.dumps(recipe.config)))
-    model = getattr(transformers, f"{recipe.name}ForConditionalGeneration")(config)
-    # The usual initial weights are so small that attention is flat, and a wrong position would not show.
+def randomize(model):
+    """The usual initial weights are so small that attention is flat, and a wrong position would not show."""
     for name, weight in model.named_parameters():
         if name.endswith("bias") or any(part in name for part in ("position_emb", "pos_embed", "cls_token")):
             weight.data.normal_(0, 0.3 if name.endswith("bias") else 1)
@@ -190,6 +186,14 @@ def build(recipe, folder, **saving):
             weight.data.uniform_(0.5, 1.5)
         else:
             weight.data.normal_(0, 1.2 * weight[0].numel() ** -0.5)
+
+
+def build(recipe, folder, **saving):
+    """Saves a whole model folder, and gives the model."""
+    torch.manual_seed(0)
+    config = getattr(transformers, f"{recipe.name}Config")(**json.loads(json.dumps(recipe.config)))
+    model = getattr(transformers, f"{recipe.name}ForConditionalGeneration")(config)
+    randomize(model)
     if "Qwen3_5" in recipe.name:
         qwen_hybrids.randomize_hybrid(model.model.language_model)
     if "Gemma" in recipe.name:

@@ -25,7 +25,7 @@ from fleetwing.errors import EngineError, format_size
 from fleetwing.ir.cache_spec import CacheSpec, RecurrentSpec, widest
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput
+from fleetwing.models.media import EncoderInput, StitchedInput
 from fleetwing.sources.adapters import Adapter
 from fleetwing.sources.checkpoint import Checkpoint, stored_bytes
 
@@ -143,9 +143,12 @@ class ModelRunner(ABC):
         self.payload.expect(step)
         return handle
 
-    def encode(self, input: EncoderInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
+    def encode(self, input: EncoderInput | StitchedInput, adapter: int = NO_ADAPTER) -> NDArray[np.float32]:
         """Runs the Program's encoder, and gives its output. It touches no block."""
-        output = self.run_encoder(Step.for_encoder(input, adapter))
+        if isinstance(input, StitchedInput):
+            output = np.concatenate([self.encode(run(), adapter) for run in input.runs])
+        else:
+            output = self.run_encoder(Step.for_encoder(input, adapter))
         return output if input.order is None else output[input.order]
 
     def open_beside(self, model: Model, config: EngineConfig) -> "ModelRunner":

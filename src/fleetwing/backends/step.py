@@ -147,7 +147,14 @@ class Step:
         rows = input.rows
         table = list(range(-(-rows // BLOCK_TOKENS)))
         step = cls(list(input.token_ids) or [0] * rows, [0, rows], [rows], [[table]], features=input.features)
-        step.segments = list(input.segments) or [0, rows]
+        if input.keys:
+            # A source lies before a step's rows. With each block listed twice, it is their own first ones.
+            step.block_tables, step.source_lengths = [[2 * table]], [input.keys]
+            step.context_lengths = [len(table) * BLOCK_TOKENS + rows]
+        else:
+            step.segments = list(input.segments) or [0, rows]
+        if input.overlay is not None:
+            step.overlay = OverlayRows(np.arange(rows, dtype=np.int32), input.overlay)
         if adapter != NO_ADAPTER:
             step.adapters = [adapter]
         if input.positions is not None:

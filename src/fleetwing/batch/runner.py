@@ -85,7 +85,7 @@ class BatchRunner(ABC):
         self._concurrency = concurrency
         self._call = BATCH_FILE
         # The length of each pinned system prompt, by its text, images, salt and adapter.
-        self._pinned: dict[tuple[str, tuple[bytes, ...], str | None, str | None], int] = {}
+        self._pinned: dict[tuple[str, tuple[bytes, ...], str | None, bytes | None], int] = {}
         self._adapter_faults: dict[str, str | None] = {}  # for each one that has been tried
 
     @property
@@ -155,7 +155,7 @@ class BatchRunner(ABC):
         """Where the time went, in the layout of the profile file."""
 
     @abstractmethod
-    def _pin(self, prefix: TokenPrompt, params: SamplingParams) -> None:
+    def _pin(self, prefix: TokenPrompt, params: SamplingParams, for_images: bool) -> None:
         """Keeps a system prompt cached until the runtime closes. It is called once for each."""
 
     def _check_engine(self) -> None:  # noqa: B027 - a local engine's faults end its requests
@@ -251,7 +251,8 @@ class BatchRunner(ABC):
         """How many tokens of a chat's system prompt are pinned. If it `pins`, they are pinned first."""
         renderer = self._renderer
         images = renderer.load_images(chat.messages[:1]) if system_text else []
-        key = system_text, tuple(image.digest for image in images), params.cache_salt, params.adapter
+        adapter = request.adapter.digest if request.adapter else None  # An image may bring one of its own.
+        key = system_text, tuple(image.digest for image in images), params.cache_salt, adapter
         if key in self._pinned or not pins:
             return self._pinned.get(key, 0)
         self._pinned[key] = 0
@@ -261,7 +262,7 @@ class BatchRunner(ABC):
         if renderer.why_no_prefixes:
             log.warning("save_system_prompt_kv_cache holds nothing, as %s", renderer.why_no_prefixes)
         elif system_text and prefix.ids:
-            self._pin(prefix, params)
+            self._pin(prefix, params, bool(request.media))
             self._pinned[key] = len(prefix.ids)
         else:
             log.warning(
@@ -302,8 +303,8 @@ class LocalRunner(BatchRunner):
     def profile(self) -> dict[str, Any]:
         return self._runtime.engine.profile()
 
-    def _pin(self, prefix: TokenPrompt, params: SamplingParams) -> None:
-        self._runtime.pin(prefix, cache_salt=params.cache_salt, adapter=params.adapter).result()
+    def _pin(self, prefix: TokenPrompt, params: SamplingParams, for_images: bool) -> None:
+        self._runtime.pin(prefix, params.cache_salt, params.adapter, for_images).result()
 
 
 class SharedRunner(LocalRunner):
@@ -351,8 +352,8 @@ class DropInRunner(LocalRunner):
     def profile(self) -> dict[str, Any]:
         return self._batches.report() if self._batches else super().profile()
 
-    def _pin(self, prefix: TokenPrompt, params: SamplingParams) -> None:
-        super()._pin(prefix, params)
+    def _pin(self, prefix: TokenPrompt, params: SamplingParams, for_images: bool) -> None:
+        super()._pin(prefix, params, for_images)
         if self._batches:  # Edge-LLM leaves this work out. The batch itself has not begun.
             self._runtime.engine.reset_profile()
 

@@ -37,7 +37,7 @@ from fleetwing.engine.pins import Pin
 from fleetwing.engine.request import AdapterHandle, EngineRequest
 from fleetwing.errors import EngineError, FleetwingError, RequestError
 from fleetwing.frontend.output_processor import OutputProcessor
-from fleetwing.frontend.runtime import Runtime
+from fleetwing.frontend.runtime import ReplicaRuntime, Runtime
 from fleetwing.ir.cache_spec import RecurrentSpec
 from fleetwing.models import fetch_model
 from fleetwing.sources.adapters import Adapter
@@ -171,7 +171,7 @@ def _load(spec: ReplicaSpec) -> Runtime:
     for name, digest in digest_model_files(fetch_model(spec["model"], config.revision), config).items():
         if digest != spec["files"][name]:
             raise FileMismatchError(f"the {name}")
-    return Runtime(spec["model"], config)
+    return ReplicaRuntime(spec["model"], config)
 
 
 def _on_this_node(error: BaseException) -> str:

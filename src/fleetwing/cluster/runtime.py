@@ -174,7 +174,7 @@ class FleetRunner(BatchRunner):
     def _check_engine(self) -> None:
         self._fleet.check_restarts()
 
-    def _pin(self, prefix: TokenPrompt, params: SamplingParams) -> None:
+    def _pin(self, prefix: TokenPrompt, params: SamplingParams, for_images: bool) -> None:
         """Nothing to do here: each replica pins a prefix when it first gets a request that names one."""
 
     def _engine_request(self, item: BatchItem, request: EngineRequest, pinned: int) -> EngineRequest:

@@ -142,7 +142,7 @@ class EncoderRuns:
         return [run for run in self._runs.values() if not run.future.done()]
 
     def _is_large(self, span: MediaSpan) -> bool:
-        return self._runner.encoding_bytes(span.length) > 0
+        return self._runner.encoding_bytes(span.run_tokens or span.length) > 0
 
     def _encode(self, span: MediaSpan, adapter: int) -> tuple[EncoderOutput, float]:
         started = self._clock()
@@ -317,7 +317,7 @@ class EncoderScheduler:
 
     def _require_memory(self, span: MediaSpan) -> None:
         """Fails a request whose span is too large to encode, as the system would kill the process."""
-        if not (needed := self._runner.encoding_bytes(span.length)):
+        if not (needed := self._runner.encoding_bytes(span.run_tokens or span.length)):
             return
         room = min(self._spare_bytes, system.available_memory() or self._spare_bytes)
         if needed <= room:

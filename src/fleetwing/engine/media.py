@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fleetwing.backends.base import ModelRunner
-from fleetwing.backends.step import BLOCK_TOKENS, OverlayRows, Step
+from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, OverlayRows, Step
 from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
 from fleetwing.cache.hashing import TokenHashes, hash_fields
 from fleetwing.config import EngineConfig
@@ -86,7 +86,11 @@ def with_room_for_spans(config: EngineConfig, program: Graph, largest_span: int)
 
 
 def prompt_steps(
-    runner: ModelRunner, ids: list[int], media: Sequence[MediaSpan], cuts: Sequence[int]
+    runner: ModelRunner,
+    ids: list[int],
+    media: Sequence[MediaSpan],
+    cuts: Sequence[int],
+    adapter: int = NO_ADAPTER,
 ) -> Iterator[Step]:
     """The steps that read one prompt without an engine, from each of the rising `cuts` to the next.
 
@@ -96,7 +100,7 @@ def prompt_steps(
     layout = MediaLayout(media) if media else None
     if layout:
         cuts = sorted({run.stop if (run := layout.unbroken_at(cut)) else cut for cut in cuts})
-    outputs = {span.start: runner.encode(span.load()) for span in media}
+    outputs = {span.start: runner.encode(span.load(), adapter) for span in media}
     plans = [GroupPlan(group.spec, group.blocks_for(len(ids))) for group in runner.store.groups]
     cache = KVCacheCoordinator(
         plans, runner.store, block_tokens=BLOCK_TOKENS, step_tokens=len(ids), reuse=False
@@ -104,7 +108,7 @@ def prompt_steps(
     blocks = cache.admit(0, TokenHashes(ids, BLOCK_TOKENS, extra_ids=layout.extra_ids if layout else ()))
     cache.allocate_slots(0, len(ids))
     for start, end in pairwise(cuts):
-        step = Step(ids[start:end], [0, end - start], [end], [])
+        step = Step(ids[start:end], [0, end - start], [end], [], adapters=[adapter] * (adapter != NO_ADAPTER))
         cache.fill_step(step, [blocks])
         if layout:
             layout.attach(step, 0, start, end, outputs)

@@ -84,6 +84,7 @@ class _Planner:
         is_trial: bool,
         wanted: int,
         vocab_size: int,
+        adapter_bytes: int,
     ) -> None:
         self.config = config
         self.groups = [group for group in runner.store.groups if not group.is_recurrent]
@@ -102,6 +103,7 @@ class _Planner:
             "weights": runner.weight_bytes,
             "scratch": runner.scratch_bytes,
             "draft": draft.weight_bytes + draft.scratch_bytes if draft else 0,
+            "vision LoRA": adapter_bytes,
         }
         if config.is_share and not (runner.device.memory and not runner.device.memory.is_shared):
             self.fixed["tokenizer"] = _TOKENIZER_BYTES_PER_TOKEN * vocab_size
@@ -401,15 +403,17 @@ def plan_memory(
     largest_span: int = 0,
     *,
     vocab_size: int = 0,
+    adapter_bytes: int = 0,
     is_trial: bool = False,
 ) -> MemoryPlan:
     """A plan in which each pool holds one request of the longest length, so a lone request always finishes.
 
     `largest_span` is the most tokens that one run of the encoder may be asked for. A plan that
-    `is_trial` is for weights that are not in memory yet, and logs nothing.
+    `is_trial` is for weights that are not in memory yet, and logs nothing. `adapter_bytes` are for the
+    model's own adapter, which is loaded later.
     """
     wanted = wanted_length([group.spec for group in runner.store.groups], config, trained_context)
-    planner = _Planner(runner, config, draft, encoder, is_trial, wanted, vocab_size)
+    planner = _Planner(runner, config, draft, encoder, is_trial, wanted, vocab_size, adapter_bytes)
     if config.memory is not None and planner.budget < config.memory and not is_trial:
         # Pages are taken as blocks fill, so a budget beyond the machine's would end in a kill much later.
         logger.warning(
@@ -462,7 +466,7 @@ def plan_memory(
     return MemoryPlan(
         length,
         groups,
-        spare_bytes,
+        spare_bytes + adapter_bytes,
         blocks[planner.widest],
         states,
         planner.encoded_bytes,

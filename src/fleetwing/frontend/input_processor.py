@@ -84,7 +84,7 @@ class InputProcessor:
         if params.prompt_logprobs is not None:
             prompt.check_scorable()
         room = self._room_after(prompt, None if reply.is_row else params.max_tokens)
-        adapter = adapters.find(params.adapter)
+        adapter = adapters.find(params.adapter, bool(prompt.media))
         self._check_ids("logit_bias", params.logit_bias or ())
         self._check_ids("stop_token_ids", params.stop_token_ids or ())
         if not reply.starts_text and not prompt.has_text(self._tokenizer.special_ids):

@@ -35,6 +35,7 @@ from fleetwing.frontend.inputs import (
     is_conversation,
     refuse_chat_options,
 )
+from fleetwing.frontend.text.chat_forms import with_images_at
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.control_tokens import ControlTokens
 from fleetwing.frontend.text.infill import Infill, find_infill_format
@@ -137,6 +138,8 @@ class Renderer:
         self.tokenizer, self.reasoning = _tokenizer_and_reasoning(model, self.template, config.thinking_tags)
         self.vocab_size = model.vocab_size
         self._processor = load_processor(model, config.max_image_tokens)
+        if self._processor and self._processor.is_marked_in_text:
+            self.template.image_marker = self._processor.marker
         self.takes_images = self._processor is not None
         self.image_loader = self._processor.loader if self._processor else None
         self.why_no_images = model.why_no_images
@@ -208,13 +211,14 @@ class Renderer:
 
         It may be escaped, so show only what `controls.unescape` makes of it.
         """
-        self._image_parts(messages)
+        messages = self._with_images_placed(messages)
         return self.template.render(messages, toolset or self.toolset(options), self.controls, **options)
 
     def join(self, messages: object) -> str:
         """The messages' contents, with no template. An image is written as the template writes it."""
         image = self.template.image_text if self._image_parts(messages) else ""
-        contents = (message.get("content", "") for message in clean_messages(messages))
+        chat = clean_messages(self._with_images_placed(messages))
+        contents = (message.get("content", "") for message in chat)
         return "".join(
             content if isinstance(content, str) else "".join(part.get("text", image) for part in content)
             for content in contents
@@ -241,7 +245,7 @@ class Renderer:
             except RequestError as error:
                 # The future holds the error, whose frames would hold the future and every image, in a cycle.
                 raise RequestError(f"{part.where}: {error}") from error.with_traceback(None)
-            tokens += layout.tokens * layout.text.count(self._processor.marker)
+            tokens += self._processor.count_tokens(layout)
 
     def tokenize(
         self, text: str, images: Sequence["ImageHandle"], *, templated: bool = True, count_to: int = 0
@@ -375,6 +379,12 @@ class Renderer:
         if parts and self._processor is None:
             raise RequestError(f"{parts[0].where} is an image, but {self.why_no_images}")
         return parts
+
+    def _with_images_placed(self, messages: object) -> object:
+        """The messages, with their images where their text refers to them, if this model has such a way."""
+        if self._image_parts(messages) and self._processor and (reference := self._processor.reference):
+            return [with_images_at(message, reference) for message in clean_messages(messages)]
+        return messages
 
     def _too_long(self, tokens: str, detail: str = "") -> PromptTooLongError:
         more = "two" if self._separator else "one"

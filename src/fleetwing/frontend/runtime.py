@@ -55,6 +55,7 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
     """A model's renderer, input processor and adapters, before an engine that may be remote. Thread-safe."""
 
     _has_engine_here = False
+    _chooses_adapters = True
 
     def __init__(self, model: str | os.PathLike[str], config: EngineConfig) -> None:
         self._process = os.getpid()
@@ -90,6 +91,8 @@ class BaseRuntime(ABC, Generic[AnyEngine]):
         self._finalizer = weakref.finalize(self, _close_abandoned, self.engine, self._process)
         self.adapters = AdapterRegistry(self.engine, loaded)
         try:
+            if loaded.vision_lora and self.image_loader and self._chooses_adapters:
+                self.adapters.load_vision_lora()
             for name, path in (config.adapters or {}).items():
                 self.adapters.load(name, path)
         except BaseException:
@@ -276,10 +279,15 @@ class Runtime(BaseRuntime[Engine]):
     _has_engine_here = True
 
     def pin(
-        self, prefix: TokenPrompt, cache_salt: str | None = None, adapter: str | None = None
+        self,
+        prefix: TokenPrompt,
+        cache_salt: str | None = None,
+        adapter: str | None = None,
+        for_images: bool = False,
     ) -> Future[Pin]:
+        """`for_images`: the prompts that start so have an image, even if the prefix has none."""
         check_name("cache_salt", cache_salt)
-        handle = self.adapters.find(adapter)
+        handle = self.adapters.find(adapter, for_images or bool(prefix.media))
         return self.engine.pin(
             prefix.ids, cache_salt, handle, media=prefix.media, boundaries=prefix.boundaries
         )
@@ -301,6 +309,12 @@ class Runtime(BaseRuntime[Engine]):
         self.settings = settings  # what the options came to
         logger.info("Loaded %s: %s", name, ", ".join(f"{key}={value}" for key, value in settings.items()))
         return engine
+
+
+class ReplicaRuntime(Runtime):
+    """The runtime of a fleet's replica. Its driver sends it every adapter, the model's own included."""
+
+    _chooses_adapters = False
 
 
 def _close_abandoned(engine: EngineClient, process: int) -> None:

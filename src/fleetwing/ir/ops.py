@@ -399,7 +399,7 @@ class Attention(Op):
 
     - "causal": itself and the earlier tokens within the window, and the sinks. In an encoder-decoder model
       these all come after the sequence's source. If it `looks_ahead`, also the step's `lookahead` later ones.
-    - "cross": all of its sequence's source.
+    - "cross": all of its sequence's source. In a Program's encoder, that is the first `keys` of its input.
     - "all": every token of its sequence or, with a `radius`, those at most so many positions away.
     - "segment": in a Program's encoder, the rows of its own segment.
 

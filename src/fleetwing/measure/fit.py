@@ -193,7 +193,7 @@ class _Estimator:
             blocks = _STATES if group.is_recurrent else group.blocks_for(tokens)
             cache += group.block_bytes * (min(blocks, plan.groups[index].blocks) if plan else blocks)
         weights = plan.parts.get("weights", 0) if plan else runner.weight_bytes  # less experts left on disk
-        return self._process_bytes + weights + scratch + cache
+        return self._process_bytes + weights + runner.layout.model.vision_lora_bytes + scratch + cache
 
     def _check_disk(self, fit: FormatFit, model: Model) -> None:
         taken = None
@@ -237,7 +237,13 @@ def _longest(runner: CPURunner, model: Model, config: EngineConfig, usual: Memor
         longer = replace(config, max_model_len=length)
         try:
             plan = plan_memory(
-                runner, longer, model.trained_context, None, model.program.encoder, is_trial=True
+                runner,
+                longer,
+                model.trained_context,
+                None,
+                model.program.encoder,
+                adapter_bytes=model.vision_lora_bytes,
+                is_trial=True,
             )
         except ConfigError:
             return True

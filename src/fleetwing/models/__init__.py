@@ -37,7 +37,7 @@ from fleetwing.models import (
 )
 from fleetwing.models.layers.rope import short_context, trained_context
 from fleetwing.models.media import SequenceFormat
-from fleetwing.models.vision import internvl, qwen_vl, smolvlm
+from fleetwing.models.vision import internvl, phi4, qwen_vl, smolvlm
 from fleetwing.models.vision.tower import has_tower
 from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
@@ -45,6 +45,7 @@ from fleetwing.sources.checkpoint import AssumedCheckpoint, Checkpoint
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.pooling import PoolingConfig
 from fleetwing.sources.sentence_transformers import only_pools
+from fleetwing.sources.vision_lora import VisionLoRA, find_vision_lora
 
 logger = logging.getLogger("fleetwing")
 
@@ -59,6 +60,7 @@ class Family(NamedTuple):
     # For a family that many run for text alone: it traces a checkpoint whose tower is missing or unusable.
     without_tower: Callable[[ModelConfig, Tracer], Program] | None = None
     context: Callable[[ModelConfig], int] = trained_context  # from the text model's config
+    has_vision_lora: bool = False
 
     @property
     def architectures(self) -> list[str]:
@@ -136,6 +138,16 @@ FAMILIES = {
     "qwen2_5_vl": Family("Qwen2_5_VLForConditionalGeneration", qwen_vl.qwen2_5_vl, qwen_vl.DEFAULTS),
     "qwen3_vl": Family("Qwen3VLForConditionalGeneration", qwen_vl.qwen3_vl, qwen_vl.DEFAULTS_3),
     "internvl": Family("InternVLForConditionalGeneration", internvl.internvl, qwen.DEFAULTS),
+    **{
+        model_type: Family(
+            architecture,
+            phi4.phi4_multimodal,
+            phi4.DEFAULTS,
+            without_tower=phi4.phi4_without_tower,
+            has_vision_lora=True,
+        )
+        for model_type, architecture in phi4.ARCHITECTURES.items()
+    },
     "bert": Family("BertModel", bert.bert, bert.DEFAULTS),
     "roberta": Family("RobertaModel", bert.roberta, context=bert.roberta_context),
     "xlm-roberta": Family("XLMRobertaModel", bert.roberta, context=bert.roberta_context),
@@ -161,6 +173,7 @@ class Model:
     vocab_map: tuple[int, ...] | None = None  # the only ids that can be sampled, ascending
     is_tower_optional: bool = False  # whether it should rather refuse images than fail to start
     why_no_images: str = "this model reads only text"  # if it has no tower
+    vision_lora: VisionLoRA | None = None  # the adapter of every request that has an image
 
     @property
     def source(self) -> ModelSource:
@@ -170,7 +183,11 @@ class Model:
         """The model with any vision tower left unread. Its other ops stay as they are."""
         if not has_tower(self.program):
             return self
-        return replace(self, program=replace(self.program, encoder=None), why_no_images=why)
+        return replace(self, program=replace(self.program, encoder=None), why_no_images=why, vision_lora=None)
+
+    @property
+    def vision_lora_bytes(self) -> int:
+        return self.vision_lora.nbytes if self.vision_lora else 0
 
 
 def load_model(
@@ -229,7 +246,7 @@ def _trace(
     pooling: PoolingConfig | None,
 ) -> Model:
     config = source.config
-    _, forward, defaults, sequence_format, without_tower, stated_context = family
+    _, forward, defaults, sequence_format, without_tower, stated_context, has_vision_lora = family
     context = stated_context(config.text(defaults))
     is_long = takes_long_factors(config, max_model_len, attention_window)
     context = context if is_long else min(context, short_context(config.text(defaults)) or context)
@@ -254,6 +271,8 @@ def _trace(
         return trace(forward)
     try:
         model = replace(trace(forward), is_tower_optional=True)
+        if has_vision_lora:
+            model = replace(model, vision_lora=find_vision_lora(model.checkpoint))
     except (ModelError, ConfigError) as error:  # If the text model is at fault, this raises again.
         why = f"the model's vision tower cannot run. {error}"
         return replace(trace(without_tower), is_tower_optional=True, why_no_images=why)

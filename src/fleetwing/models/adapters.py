@@ -23,6 +23,7 @@ from fleetwing.sources.adapters import (
     open_adapter,
 )
 
+_LEAST_COSINE = 0.5
 _WRAPPERS = re.compile(r"^((language_|text_)?model\.|(backbone|(nomic_|distil)?bert|roberta|mpnet)\.)+")
 _SPELLINGS = {
     "vision_tower.vision_model.": "vision_tower.",
@@ -30,6 +31,8 @@ _SPELLINGS = {
     ".multimodal_embedder.": ".",
     ".block_sparse_moe.": ".mlp.",
     ".router.layer": ".router",
+    ".img_projection.0": ".img_projection_up",
+    ".img_projection.2": ".img_projection_down",
 }
 _NOMIC_SPELLINGS = {
     "encoder.": "",
@@ -51,7 +54,34 @@ class _Target(NamedTuple):
 
 
 def read_adapter(path: Path, model: Model) -> Adapter:
-    file = open_adapter(path, model.program.cached_attention[0].heads.size)
+    return _matched(open_adapter(path, model.program.cached_attention[0].heads.size), model)
+
+
+def read_vision_lora(model: Model) -> Adapter:
+    assert model.vision_lora
+    return _matched(model.vision_lora.open(), model)
+
+
+def descends_from(adapter: Adapter, first: Adapter) -> bool:
+    """Whether it is `first`, or was trained on from it. Factors that start afresh share no direction."""
+    shapes = [{name: layer.down.shape for name, layer in each.layers.items()} for each in (adapter, first)]
+    if not shapes[0].items() >= shapes[1].items():
+        return False
+    pairs = [(adapter.layers[name].down, layer.down) for name, layer in first.layers.items()]
+    products = np.sum([(np.vdot(a, b), np.vdot(a, a), np.vdot(b, b)) for a, b in pairs], axis=0, dtype=float)
+    return bool(products[0] > _LEAST_COSINE * math.sqrt(products[1] * products[2]))
+
+
+def stacked(first: Adapter, second: Adapter) -> Adapter:
+    """The adapter that adds what both do. Their ranks lie side by side."""
+    layers = first.layers | second.layers
+    for name in first.layers.keys() & second.layers.keys():
+        downs, ups = zip(first.layers[name], second.layers[name], strict=True)
+        layers[name] = LoRAFactors(np.vstack(downs), np.hstack(ups))
+    return Adapter(layers, hashlib.sha256(first.digest + second.digest).digest())
+
+
+def _matched(file: AdapterFile, model: Model) -> Adapter:
     _check_other_tensors(file, model)
     targets, unread = _targets(model), _unread_layers(model)
     pooled = _pooled_layers(model)

@@ -36,11 +36,20 @@ class EncoderInput:
     features: NDArray[np.float32] | None = None
     positions: NDArray[np.int32] | None = None  # [row, 3] for the rotation; by default, each row's number
     segments: Sequence[int] = ()  # rising offsets from 0 to the number of rows, for the mask "segment"
+    keys: int = 0  # for the mask "cross": so many of the first rows are seen by all, and the rest by none
+    overlay: NDArray[np.float32] | None = None  # a row for each, for an `Overlay` op
     order: NDArray[np.intp] | None = None  # output row i is row `order[i]` of the taps
 
     @property
     def rows(self) -> int:
         return len(self.token_ids if self.features is None else self.features)
+
+
+class StitchedInput(NamedTuple):
+    """Several runs of an encoder whose outputs interleave, as those of crops that lie side by side may."""
+
+    runs: Sequence[Callable[[], EncoderInput]]  # Each is made when its turn comes.
+    order: NDArray[np.intp]  # output row i is row `order[i]` of their outputs, laid end to end
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,7 +59,9 @@ class MediaSpan:
     start: int
     length: int
     digest: bytes  # a strong hash, of 16 bytes or more, over all that `load`'s result depends on
-    load: Callable[[], EncoderInput]  # called only if the output is in no cache, so a queue holds no pixels
+    # It is called only if the output is in no cache, so a queue holds no pixels.
+    load: Callable[[], EncoderInput | StitchedInput]
+    run_tokens: int = 0  # if it is stitched, the most that one of its runs gives
     modality: Literal["image", "text"] = "image"
     grid: tuple[int, int] | None = None  # its rows and columns of tokens, if positions have three axes
     # Its tokens attend to each other in both directions, so a step that computes one computes all after it.

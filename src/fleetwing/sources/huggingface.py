@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tokenizers import AddedToken, Tokenizer
 
 from fleetwing.errors import ModelError
-from fleetwing.sources import hub, sentence_transformers
+from fleetwing.sources import hub, sentence_transformers, vision_lora
 from fleetwing.sources.base import EAGLE_TENSOR, ModelSource, StoredTokenizer
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig, read_json, read_optional_json, read_template
@@ -161,7 +161,8 @@ class HuggingFaceSource(ModelSource):
         return self._existing(("config.json", *SCHEME_FILES, *sentence_transformers.file_names(self.path)))
 
     def processor_files(self) -> list[Path]:
-        return [*self._existing(_PROCESSOR_FILES), *sorted(self.path.glob(_NAMED_TEMPLATES))]
+        names = (*_PROCESSOR_FILES, *vision_lora.needed_names(self))
+        return [*self._existing(names), *sorted(self.path.glob(_NAMED_TEMPLATES))]
 
     def version_1_files(self) -> list[Path]:
         return [file for pattern in _VERSION_1_FILES for file in sorted(self.path.glob(pattern))]
@@ -357,7 +358,10 @@ class RepoFiles(NamedTuple):
 
 
 def _named_by_config(source: ModelSource) -> list[str]:
-    return [file.name] if (file := vocab_map_file(source, None)) else []
+    return [
+        *vision_lora.needed_names(source),
+        *([file.name] if (file := vocab_map_file(source, None)) else []),
+    ]
 
 
 def _shard_names(index: Path) -> list[str]:

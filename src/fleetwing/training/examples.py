@@ -9,6 +9,7 @@ import torch
 
 from fleetwing.api.llm import RequestBatch, run_batch
 from fleetwing.backends.base import ModelRunner
+from fleetwing.backends.step import NO_ADAPTER
 from fleetwing.batch.datasets import RawConversation
 from fleetwing.engine.media import prompt_steps
 from fleetwing.frontend.output_processor import OutputProcessor
@@ -21,6 +22,7 @@ logger = logging.getLogger("fleetwing")
 
 ALTERNATIVES = 8
 STEP_TOKENS = 512
+VISION_SLOT = 0  # of the model's vision LoRA, if it has one, in the tapped runner
 _TEMPERATURE = 0.7  # Greedy answers of small models fall into loops, which teach nothing.
 
 
@@ -55,7 +57,9 @@ def make_shard(
         best = [list(top.items())[:ALTERNATIVES] for top in output.top_logprobs]
         example = Example(
             torch.tensor(tokens),
-            _features(tapped, tokens, entry.request.media),
+            _features(
+                tapped, tokens, entry.request.media, VISION_SLOT if entry.request.adapter else NO_ADAPTER
+            ),
             torch.tensor([[token for token, _ in row] for row in best]),
             torch.tensor([[logprob for _, logprob in row] for row in best]),
         )
@@ -68,14 +72,18 @@ def examples_in(shard: Tensors) -> Iterator[Example]:
         yield Example(*(shard[f"{number}.{name}"] for name in Example._fields))
 
 
-def _features(tapped: ModelRunner, tokens: list[int], media: Sequence[MediaSpan]) -> torch.Tensor:
+def _features(
+    tapped: ModelRunner, tokens: list[int], media: Sequence[MediaSpan], adapter: int
+) -> torch.Tensor:
     """The base model's tapped hidden states for these tokens, in the precision that the engine keeps.
 
     Only these carry images. A head reads their placeholders, and counts positions along one axis.
     """
     tapped.store.allocate([group.blocks_for(len(tokens)) for group in tapped.store.groups])
     parts = []
-    for step in prompt_steps(tapped, tokens, media, [*range(0, len(tokens), STEP_TOKENS), len(tokens)]):
+    for step in prompt_steps(
+        tapped, tokens, media, [*range(0, len(tokens), STEP_TOKENS), len(tokens)], adapter
+    ):
         tapped.step(step).result()
         parts.append(tapped.taps(len(step.token_ids)))
     return torch.from_numpy(np.concatenate(parts)).bfloat16()

@@ -22,10 +22,11 @@ from fleetwing.frontend.runtime import Runtime
 from fleetwing.frontend.tasks import require_task, tasks_of
 from fleetwing.loader import fetch_if_usable, trace_for
 from fleetwing.models import Model
+from fleetwing.models.adapters import read_vision_lora
 from fleetwing.models.eagle import default_layers, with_taps
 from fleetwing.quantization import cpu_quantization
 from fleetwing.system import usable_cpus
-from fleetwing.training.examples import STEP_TOKENS, Example, examples_in, make_shard
+from fleetwing.training.examples import STEP_TOKENS, VISION_SLOT, Example, examples_in, make_shard
 from fleetwing.training.head import Head, Trainer
 from fleetwing.training.prompts import Prompts
 from fleetwing.training.workspace import Workspace, save_tensors
@@ -60,7 +61,10 @@ class Trained(NamedTuple):
 
 def _open_tapped(model: Model, config: EngineConfig, runtime: Runtime) -> ModelRunner:
     config = with_room_for_spans(config, model.program, runtime.renderer.largest_span)
-    return open_device(config, model).open(model, config)
+    runner = open_device(config, model).open(model, config)
+    if model.vision_lora and runtime.image_loader:
+        runner.load_adapter(read_vision_lora(model), VISION_SLOT)
+    return runner
 
 
 def train(

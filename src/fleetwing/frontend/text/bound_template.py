@@ -1,5 +1,6 @@
 """A chat template with its variables, and the probes that find out what it can print."""
 
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from fleetwing.errors import RequestError
@@ -31,6 +32,7 @@ class BoundTemplate(NamedTuple):
 
     template: "Template"
     variables: dict[str, Any]
+    image_marker: str | None = None  # what stands for an image, if the template takes only strings
 
     def with_variables(self, **variables: object) -> Self:
         return self._replace(variables=self.variables | variables)
@@ -76,10 +78,8 @@ class BoundTemplate(NamedTuple):
         with_parts = [message for message in chat if isinstance(message.get("content"), list)]
         with_strings = [message for message in chat if isinstance(message.get("content"), str)]
         if with_parts and not self._prints_parts():
-            if any("text" not in part for message in with_parts for part in message["content"]):
-                raise RequestError("The chat template takes only strings, so it has no place for an image")
             for message in with_parts:
-                message["content"] = joined_texts(message["content"])
+                message["content"] = self._as_string(message["content"])
         elif with_strings and not self._prints_strings() and self._prints_parts():
             for message in with_strings:
                 message["content"] = [{"type": "text", "text": message["content"]}]
@@ -90,6 +90,13 @@ class BoundTemplate(NamedTuple):
                 if message["role"] in garbled and all("text" in part for part in message["content"]):
                     message["content"] = joined_texts(message["content"])
         return chat
+
+    def _as_string(self, parts: list[dict[str, Any]]) -> str:
+        if self.image_marker is None and any("text" not in part for part in parts):
+            raise RequestError("The chat template takes only strings, so it has no place for an image")
+        runs = groupby(parts, key=lambda part: "text" in part)
+        marker = self.image_marker or ""
+        return "".join(joined_texts(run) if is_text else marker * len([*run]) for is_text, run in runs)
 
     def prints_calls(self) -> bool:
         return _CALLED in self.probe_fitted(

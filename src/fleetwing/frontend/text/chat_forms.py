@@ -40,6 +40,22 @@ def with_command(chat: Chat, command: str) -> Chat:
     return chat
 
 
+def with_images_at(message: dict[str, Any], reference: re.Pattern[str]) -> dict[str, Any]:
+    """A message whose text has one reference for each of its images has them there, in their order."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    texts = [reference.split(part["text"]) for part in parts if "text" in part]
+    images = [part for part in parts if "text" not in part]
+    if not images or sum(len(pieces) - 1 for pieces in texts) != len(images):
+        return message
+    placed = []
+    for pieces in texts:
+        for index, piece in enumerate(pieces):
+            placed += [images.pop(0)] if index else []
+            placed += [{"type": "text", "text": piece}] if piece else []
+    return message | {"content": placed}
+
+
 def parse_past_arguments(chat: Chat) -> None:
     """Turns each call's arguments from JSON text, which a template would quote again, into an object."""
     for index, message in enumerate(chat):

@@ -60,6 +60,7 @@ class ChatTemplate:
         self._special_tokens = source.special_tokens()
         self._texts = source.chat_templates() or ({"default": fallback} if fallback else {})
         self._compiled: dict[str, Template] = {}
+        self.image_marker: str | None = None  # as in `BoundTemplate`
         if override is not None:
             self._texts = {"default": _chosen_template(override, self._texts)}
             try:
@@ -218,7 +219,7 @@ class ChatTemplate:
 
     def _bind(self, name: str, given: dict[str, Any]) -> BoundTemplate:
         variables = {"tools": None, "documents": None, **self._special_tokens, **given}
-        return BoundTemplate(self._template(name), variables)
+        return BoundTemplate(self._template(name), variables, self.image_marker)
 
     def _template(self, name: str) -> "Template":
         if name in self._compiled:

@@ -137,6 +137,8 @@ def _clean_part(part: object, where: str) -> Message:
         raise RequestError(f"{where} must be a dict with a 'type', not {reprlib.repr(part)}")
     if _is_image(part):
         return {"type": "image"}
+    if part["type"] in ("audio", "audio_url", "input_audio"):
+        raise RequestError(f"{where} has the type {part['type']!r}, but audio is not supported for any model")
     if part["type"] != "text":
         raise RequestError(f"{where} has the type {reprlib.repr(part['type'])}; use text, image or image_url")
     if not isinstance(part.get("text"), str):

@@ -9,6 +9,7 @@ from PIL import Image
 from fleetwing.errors import RequestError
 from fleetwing.frontend.vision.gemma import Gemma3Processor, Gemma4Processor, Gemma4UnifiedProcessor
 from fleetwing.frontend.vision.images import ImageHandle, Size
+from fleetwing.frontend.vision.phi4 import Phi4Processor
 from fleetwing.frontend.vision.processor import (
     CENTRED,
     CLIP,
@@ -18,6 +19,7 @@ from fleetwing.frontend.vision.processor import (
     Indices,
     Patchifier,
     TiledProcessor,
+    nearest_grid,
 )
 from fleetwing.ir.ops import Attention
 from fleetwing.ir.program import Program
@@ -111,21 +113,8 @@ class InternVLProcessor(TiledProcessor):
         self._counts = fewest, most
 
     def lay_out(self, image: ImageHandle) -> ImageLayout:
-        def misfit(grid: tuple[int, int]) -> float:
-            return abs(image.width / image.height - grid[0] / grid[1])
-
         fewest, most = (min(count, self.max_tiles(image)) for count in self._counts)
-        grids = [
-            (columns, count // columns)
-            for count in range(fewest, most + 1)
-            for columns in range(1, count + 1)
-            if count % columns == 0
-        ]
-        least = min(map(misfit, grids))
-        nearest = [grid for grid in grids if misfit(grid) == least]
-        # Of those, the largest that the image's own pixels would more than half fill.
-        area_in_tiles = image.width * image.height / self.tile**2
-        columns, rows = next((g for g in reversed(nearest) if g[0] * g[1] < 2 * area_in_tiles), nearest[0])
+        columns, rows = nearest_grid(image, self.tile, fewest, most)
         parts = columns * rows + (columns * rows > 1)
         text = f"<img>{self.marker * parts}</img>"
         return ImageLayout(text, self.tokens, ((columns * self.tile, rows * self.tile),))
@@ -240,4 +229,6 @@ PROCESSORS: dict[str, Callable[[Model, ModelConfig, int], ImageProcessor]] = {
     "gemma3": Gemma3Processor,
     "gemma4": Gemma4Processor,
     "gemma4_unified": Gemma4UnifiedProcessor,
+    "phi4mm": Phi4Processor,
+    "phi4_multimodal": Phi4Processor,
 }

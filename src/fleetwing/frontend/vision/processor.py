@@ -7,6 +7,7 @@ whole, becomes a `MediaSpan`, whose pixels are decoded and cut into patches only
 import functools
 import hashlib
 import math
+import re
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -22,12 +23,13 @@ from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.frontend.vision.image_loader import ImageLoader
 from fleetwing.frontend.vision.images import PIXEL_BYTES, Box, ImageHandle, Size, require_memory
 from fleetwing.models import Model
-from fleetwing.models.media import EncoderInput, MediaSpan
+from fleetwing.models.media import EncoderInput, MediaSpan, StitchedInput
 from fleetwing.models.vision.tower import POSITIONS, patch_geometry
 from fleetwing.sources.config import ModelConfig
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
+Pixels = NDArray[np.uint8] | Floats  # [row, column, channel], on a scale of 0 to 255
 Colours = tuple[tuple[float, ...], tuple[float, ...]]  # each channel's mean and deviation
 
 CENTRED: Colours = ((0.5, 0.5, 0.5), (0.5, 0.5, 0.5))
@@ -84,10 +86,13 @@ class Patchifier:
         row, column = np.divmod(tokens[:, None], columns)
         return (row * self.merge + down).ravel(), (column * self.merge + across).ravel()
 
-    def features(self, image: Image.Image, row: Indices, column: Indices, positions: Floats | None) -> Floats:
+    def features(
+        self, image: Image.Image | Pixels, row: Indices, column: Indices, positions: Floats | None
+    ) -> Floats:
         """Each patch beside its position embedding. An embedding left over, a class token's, gets zeros."""
-        rows, columns, size = image.height // self.size, image.width // self.size, self.size
-        pixels = np.asarray(image)[: rows * size, : columns * size].reshape(rows, size, columns, size * 3)
+        pixels, size = np.asarray(image), self.size
+        rows, columns = pixels.shape[0] // size, pixels.shape[1] // size
+        pixels = pixels[: rows * size, : columns * size].reshape(rows, size, columns, size * 3)
         patches = pixels[row, :, column].reshape(len(row), -1)
         width = patches.shape[1]
         if positions is None:
@@ -100,13 +105,14 @@ class Patchifier:
 
 
 class ImageLayout(NamedTuple):
-    """How one image appears in a prompt. Each of its parts is one run of the tower."""
+    """How one image appears in a prompt. Each of its parts is one span."""
 
     text: str  # takes the marker's place, and holds the marker once for each part
-    tokens: int  # of each part
+    tokens: int  # of each part, unless it has `lengths`
     sizes: tuple[Size, ...]  # every width and height that the image is resized to
     grid: tuple[int, int] | None = None
     boxes: tuple[Box, ...] = ()  # what is cropped for each of the sizes, if not the whole image
+    lengths: tuple[int, ...] = ()  # the tokens of each part, if they differ
 
 
 class ImageProcessor(ABC):
@@ -114,8 +120,11 @@ class ImageProcessor(ABC):
 
     marker: str  # what the chat template prints for an image, and the token that its rows replace
     placeholder: int | None = None  # If there is one, the marker stays, and the rows follow it under this id.
+    is_marked_in_text = False  # Its chat template may take only strings, which then hold the marker.
+    reference: re.Pattern[str] | None = None  # what users of the model write where an image belongs
     patchifier: Patchifier
-    largest_part: int  # in tokens
+    largest_part: int  # the most tokens that one run of the tower gives
+    run_tokens = 0  # as in `MediaSpan`
     recipe: object  # Its repr names all that `resize` and `encoder_input` depend on, besides their arguments.
 
     def __init__(self, model: Model) -> None:
@@ -165,8 +174,14 @@ class ImageProcessor(ABC):
         return image.resized(self.first_sizes(layout), self.patchifier.resample, layout.boxes)
 
     @abstractmethod
-    def encoder_input(self, resized: list[Image.Image], layout: ImageLayout, index: int) -> EncoderInput:
+    def encoder_input(
+        self, resized: list[Image.Image], layout: ImageLayout, index: int
+    ) -> EncoderInput | StitchedInput:
         """The tower's input for one part."""
+
+    def count_tokens(self, layout: ImageLayout) -> int:
+        """Of all its parts, without the text between them."""
+        return sum(layout.lengths) or layout.tokens * layout.text.count(self.marker)
 
     def _media(self, start: int, pixels: "_Pixels", index: int) -> MediaSpan:
         layout = pixels.layout
@@ -174,9 +189,10 @@ class ImageProcessor(ABC):
         recipe = repr((layout.sizes, index, self.recipe, PIL.__version__))
         return MediaSpan(
             start=start,
-            length=layout.tokens,
+            length=layout.lengths[index] if layout.lengths else layout.tokens,
             digest=hashlib.sha256(pixels.image.digest + recipe.encode()).digest(),
             load=functools.partial(pixels.load, index),
+            run_tokens=self.run_tokens,
             grid=layout.grid,
             is_bidirectional=self._is_bidirectional,
             can_shrink=not isinstance(self, TiledProcessor),
@@ -213,7 +229,7 @@ class _Pixels:
             self._started = weakref.ref(future)
         return future
 
-    def load(self, index: int) -> EncoderInput:
+    def load(self, index: int) -> EncoderInput | StitchedInput:
         future = self._started()
         if future is None:  # No one has prefetched it, or holds it for the next part.
             future = self._kept = self.prefetch()
@@ -227,6 +243,25 @@ class _Pixels:
 
     def _require(self, budget: int) -> None:
         require_memory(f"An image of {self.image.width} x {self.image.height}", self._needed, budget)
+
+
+def nearest_grid(image: ImageHandle, tile: int, fewest: int, most: int) -> tuple[int, int]:
+    """The columns and rows, of so many tiles in all, whose shape is nearest the image's."""
+
+    def misfit(grid: tuple[int, int]) -> float:
+        return abs(image.width / image.height - grid[0] / grid[1])
+
+    grids = [
+        (columns, count // columns)
+        for count in range(fewest, most + 1)
+        for columns in range(1, count + 1)
+        if count % columns == 0
+    ]
+    least = min(map(misfit, grids))
+    nearest = [grid for grid in grids if misfit(grid) == least]
+    # Of those, the largest that the image's own pixels would more than half fill.
+    area_in_tiles = image.width * image.height / tile**2
+    return next((grid for grid in reversed(nearest) if math.prod(grid) < 2 * area_in_tiles), nearest[0])
 
 
 class TiledProcessor(ImageProcessor):

@@ -1,6 +1,6 @@
-"""SigLIP: the tower of SmolVLM and Gemma 3, which takes square tiles of one size."""
+"""SigLIP: the tower of SmolVLM, Gemma 3 and Phi-4-multimodal, which takes square tiles of one size."""
 
-from fleetwing.ir.ops import Value
+from fleetwing.ir.ops import MaskKind, Value
 from fleetwing.ir.tracer import Tracer
 from fleetwing.models.layers import Normalization
 from fleetwing.models.layers.mlp import MLP, read_activation
@@ -24,6 +24,14 @@ def patches_a_side(vision: ModelConfig) -> int:
 
 def siglip(vision: ModelConfig, tracer: Tracer, prefix: str) -> Value:
     """Traces the tower, whose output has a row for each patch. `vision` must have its defaults."""
+    x = hidden_states(vision, tracer, prefix, vision.count("num_hidden_layers"))
+    return tracer.norm(x, f"{prefix}.post_layernorm", vision.number("layer_norm_eps"), kind="layer")
+
+
+def hidden_states(
+    vision: ModelConfig, tracer: Tracer, prefix: str, layers: int, mask: MaskKind = "all"
+) -> Value:
+    """Traces the embeddings and so many of the layers."""
     width, patch = vision.count("hidden_size"), tower.square_side(vision, "patch_size")
     heads = tower.tower_heads(vision, "num_attention_heads", width)
     attention = tower.TowerAttention(tracer, heads, ("q_proj", "k_proj", "v_proj", "out_proj"))
@@ -32,8 +40,8 @@ def siglip(vision: ModelConfig, tracer: Tracer, prefix: str) -> Value:
     norm = Normalization(tracer, vision.number("layer_norm_eps"), "layer")
     tower.declare_positions(tracer, f"{prefix}.embeddings.position_embedding", patches_a_side(vision), width)
     x = tower.embed_patches(tracer, f"{prefix}.embeddings.patch_embedding", width, patch)
-    for index in range(vision.count("num_hidden_layers")):
+    for index in range(layers):
         path = f"{prefix}.encoder.layers.{index}"
-        x = attention(f"{path}.self_attn", norm(f"{path}.layer_norm1", x), residual=x)
+        x = attention(f"{path}.self_attn", norm(f"{path}.layer_norm1", x), residual=x, mask=mask)
         x = mlp(f"{path}.mlp", norm(f"{path}.layer_norm2", x), residual=x)
-    return norm(f"{prefix}.post_layernorm", x)
+    return x
