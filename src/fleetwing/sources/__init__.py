@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from fleetwing.errors import ConfigError, ModelError
-from fleetwing.sources import hub, huggingface, local
+from fleetwing.sources import edge_llm, hub, huggingface, local
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.gguf import names
 from fleetwing.sources.gguf.header import is_gguf
@@ -125,6 +125,8 @@ def split_quant(model: str) -> tuple[str, str | None]:
 def _open_file(file: Path, quant: str | None, is_draft: bool) -> ModelSource:
     if not is_gguf(file):
         advice = huggingface.other_format([file.name])
+        if file.suffix in edge_llm.KINDS:
+            advice = edge_llm.describe_exports(file.parent, wants_draft=is_draft)
         advice = advice or "not a model. Pass the folder that holds config.json, or a GGUF file."
         raise ModelError(f"The file {file} is {advice}")
     if quant:
@@ -138,6 +140,10 @@ def _open_folder(folder: Path, quant: str | None, is_draft: bool) -> ModelSource
         files = files_in(folder)
     if means_gguf(files, quant, is_draft):
         return open_in(folder, names.choose_model(str(folder), files, quant), files, is_draft)
+    # Pickled weights beside an export are the model itself, which only needs converting.
+    has_model = not files.isdisjoint(huggingface.RepoFiles(is_draft=True).weights)
+    if not has_model and (advice := edge_llm.describe_exports(folder, wants_draft=is_draft)):
+        raise ModelError(f"{folder} holds {advice}")
     huggingface.RepoFiles(is_draft).check_names(str(folder), files)
     return huggingface.HuggingFaceSource(folder, is_draft)
 

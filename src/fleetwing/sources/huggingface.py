@@ -56,6 +56,7 @@ _OTHER_FORMATS = {
         "pickled PyTorch weights, which are not safe to load. Convert them to safetensors: load the model "
         "in transformers and call save_pretrained."
     ),
+    (".onnx",): f"an ONNX export, which Fleetwing does not run. {_USE_ORIGINAL}",
 }
 
 
