@@ -20,7 +20,8 @@ from fleetwing.checks import (
 )
 from fleetwing.errors import RequestError
 
-MAX_LOGPROBS = 20
+MAX_LOGPROBS = 20  # for a prompt's tokens, and over HTTP
+MAX_OUTPUT_LOGPROBS = 50  # as many as Edge-LLM's request files may ask for
 MAX_STOP_STRINGS = 64
 MAX_STOP_CHARS = 1024
 MAX_STOP_IDS = 256
@@ -182,7 +183,7 @@ class SamplingParams:
         check_integer(self, "beam_width", 1, MAX_BEAM_WIDTH)
         check_integer(self, "best_of", self.n, MAX_CHOICES)
         check_number(self, "length_penalty", least=-10, most=10, required=True)
-        check_integer(self, "logprobs", 0, MAX_LOGPROBS)
+        check_integer(self, "logprobs", 0, MAX_OUTPUT_LOGPROBS)
         check_integer(self, "prompt_logprobs", 0, MAX_LOGPROBS)
         if self.beam_width is None or self.beam_width == 1:
             if self.length_penalty != 1 and self.best_of is None:

@@ -134,6 +134,7 @@ def test_a_bad_request_is_rejected_alone(read: Read, request_: Any, error: str) 
 @pytest.mark.parametrize("key", FOREIGN_KEYS)
 def test_another_formats_key_is_refused_by_name_unless_neutral(read: Read, key: str) -> None:
     row, shaped = FOREIGN_KEYS[key], {"choice": ["a"], "regex": "a", "prefix": True}
+    shaped["streaming"] = {"enable": True}
     neutral = [value for value in (None, False, "", [], {}, *row.neutral) if row.allows(value)]
     asking = shaped.get(key, [{"name": "a"}] if key in ("documents", "functions") else {"seed": 2})
     *accepted, refused = read(*(HELLO | {key: value} for value in [*neutral, asking])).entries

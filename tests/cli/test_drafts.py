@@ -142,6 +142,10 @@ def test_edge_llms_flags_and_profile(llm_inference, write_requests, responses, m
     assert "generation" not in profile
     assert (section["total_runs"], section["total_generated_tokens"]) == (2, 58)
     assert section["average_acceptance_rate"] == 58 / section["total_iterations"] > 1
+    assert section["average_accept_length"] == section["average_acceptance_rate"]
+    # A round verifies at most the tree without its root.
+    accepted, most = 58 - section["total_iterations"], 59 if flags == ["--eagle"] else 2
+    assert accepted / (most * section["total_iterations"]) <= section["acceptance_rate"] < 1
     assert (section["average_acceptance_rate"] > 2) == (flags == ["--eagle"])
     assert f"{section['average_acceptance_rate']:.2f} a round" in summary
     stages = "llm_prefill eagle_draft_prefill eagle_construct_draft_tree eagle_base_verification"

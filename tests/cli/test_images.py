@@ -75,6 +75,7 @@ def test_llm_inference_profiles_the_tower_after_a_warm_up(llm_inference, write_r
         "total_runs": runs,
         "total_images": runs,
         "total_image_tokens": 36 * runs,
+        "total_multimodal_tokens": 36 * runs,
     }
 
 

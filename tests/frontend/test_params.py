@@ -13,7 +13,7 @@ BAD = {
     "seed": [2**64, -(2**63) - 1, 1.5, True],
     "stop": ["", [""], [1], b"x", {"x"}, ["x"] * 65, "x" * 1025, "\ud800"],
     "ignore_eos": [1, None, "false"],
-    "logprobs": [-1, 21, True],
+    "logprobs": [-1, 51, True],
     "prompt_logprobs": [-1, 21, True],
     "min_tokens": [-1, None, 1.5],
     "min_p": [-0.1, 1.1],

@@ -6,7 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fleetwing.batch.edge_llm_schema import FOREIGN_KEYS, EdgeLlmRequest, EdgeLlmTopLevel, sampling_params
+from fleetwing.batch.edge_llm_schema import (
+    FOREIGN_KEYS,
+    KEYS_WITHOUT_EFFECT,
+    EdgeLlmRequest,
+    EdgeLlmTopLevel,
+    sampling_params,
+)
 from fleetwing.batch.files import FileError
 from fleetwing.batch.items import (
     MAX_REQUESTS,
@@ -45,11 +51,14 @@ class EdgeLlmFile:
         for key in drop_in.overridden if drop_in else ():
             if not (isinstance(value := document.get(key), int | float) and value >= 1):
                 document = document | {key: None}
+        self._from_flags: Record = {}  # They win over both levels of the file.
+        if drop_in and drop_in.num_logprobs is not None:
+            self._from_flags["num_logprobs"] = drop_in.num_logprobs
         validator = Validator(
             {EdgeLlmRequest: "a request", EdgeLlmTopLevel: "the top level of the file"}, FOREIGN_KEYS
         )
         try:
-            self._top = validator.validate(EdgeLlmTopLevel, document)
+            self._top = validator.validate(EdgeLlmTopLevel, document | self._from_flags)
             sampling_params(self._top, self._top)  # A fault in a shared setting is reported once.
         except RequestError as error:
             raise FileError(f"{name}: {error}") from None
@@ -60,11 +69,12 @@ class EdgeLlmFile:
         self._adapter_paths = {adapter: resolve_path(path, Path(name)) for adapter, path in listed}
         self.entries = [self._read_request(validator, request) for request in self._top.requests]
         self.batch_size = self._top.batch_size
-        self.ignored_keys = validator.ignored_keys
+        self.ignored_keys = validator.ignored_keys | (KEYS_WITHOUT_EFFECT & self._top.model_fields_set)
         self.models_named: set[str] = set()
 
     def _read_request(self, validator: Validator, fields: Any) -> BatchItem | ItemError:
         top = self._top
+        fields = fields | self._from_flags if isinstance(fields, dict) else fields
         try:
             own = validator.validate(EdgeLlmRequest, fields)
             request = own.inheriting(top)
@@ -155,6 +165,7 @@ def _chat_options(top: EdgeLlmTopLevel, own: EdgeLlmRequest, request: EdgeLlmReq
 
 def _choice(answer: ItemResult, output: Output) -> Record:
     choice: Record = {"output_text": output.text, "finish_reason": _finish_reason(output)}
+    choice["generated_token_count"] = len(output.token_ids)
     if output.reasoning is not None:
         choice |= {"reasoning": output.reasoning, "full_text": _full_text(answer, output)}
     if output.cumulative_logprob is not None:

@@ -9,12 +9,13 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ValidationInfo, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from fleetwing.batch.edge_llm_tags import StructuralTag
 from fleetwing.frontend.inputs import Effort
-from fleetwing.params import SamplingParams
+from fleetwing.params import MAX_OUTPUT_LOGPROBS, SamplingParams
 from fleetwing.protocols.common import dialects
-from fleetwing.protocols.common.chat_builder import MAX_MESSAGES
+from fleetwing.protocols.common.chat_builder import MAX_MESSAGES, content_parts
 from fleetwing.protocols.common.validation import (
     Biases,
     Count,
@@ -26,7 +27,6 @@ from fleetwing.protocols.common.validation import (
     Stops,
     Temperature,
     TopK,
-    TopLogprobs,
     TopP,
     Unsupported,
     Validator,
@@ -35,6 +35,7 @@ from fleetwing.protocols.common.validation import (
 from fleetwing.protocols.openai.messages import BaseMessage, Part
 
 _MEDIA_KEYS = "image images image_url image_urls image_path image_paths video videos audio audios"
+_SPEECH_KEYS = "talker_temperature talker_top_k talker_top_p max_audio_length streaming"
 # A data set's columns may have these names, and `lora` is a slip for `lora_name`.
 _NOT_FOREIGN = ("modalities", "moderation", "suffix", "lora")
 _PLAIN_VALUE = re.compile(r"\s*([-+]?[\d.]+(e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
@@ -63,6 +64,7 @@ FOREIGN_KEYS = {
     **_use("thinking_budget", "thinking_budget_tokens"),
     **_use("a system message", "default_system_prompt"),
     **_use("its keys at this level", "options extra_body sampling sampling_params generation_config"),
+    **_use("its keys at the top level", "request_defaults"),
     **_use("an OpenAI batch file", "tools functions documents chat_template_kwargs echo prompt_logprobs"),
     **_use("an OpenAI batch file", "tool_choice function_call", "none", "auto"),
     **_use("an OpenAI batch file", "continue_final_message prefix"),
@@ -70,8 +72,12 @@ FOREIGN_KEYS = {
     **dict.fromkeys(("video", "videos"), Unsupported("video")),
     **dict.fromkeys(("audio", "audios"), Unsupported("audio")),
     **_use("--max-image-tokens", "min_pixels max_pixels resized_width resized_height"),
-    **_use("--max-image-tokens", "do_resize", True),
-    "structural_tag": Unsupported("structural tags", instead="ebnf"),
+    **_use("guided_decoding", "structural_tag"),
+    # Edge-LLM's later releases act on these.
+    "do_resize": Unsupported("images that skip the model's own resizing", (True,)),
+    **dict.fromkeys(_SPEECH_KEYS.split(), Unsupported("speech output")),
+    "diffusion_config": Unsupported("diffusion models"),
+    "diffusion_max_denoising_steps": Unsupported("diffusion models", (0,)),
 }
 
 _SETTINGS = {
@@ -96,6 +102,7 @@ _WORDS: dict[str, Callable[[Any], bool]] = {
     "regex": lambda value: isinstance(value, str),
     "format": lambda value: value == "json" or isinstance(value, dict),
     "prefix": lambda value: value is True,
+    "streaming": lambda value: isinstance(value, dict) and value.get("enable") is True,
     "documents": lambda value: isinstance(value, list) and all(isinstance(each, dict) for each in value),
     "functions": lambda value: isinstance(value, list) and all(isinstance(each, dict) for each in value),
     **dict.fromkeys(("options", "sampling"), _holds_settings),
@@ -148,6 +155,8 @@ class _WithOwnKeys(JsonObject):
             return False
         if key in ("reasoning", "thinking") and fields.get("role") == "assistant":
             return False  # a past turn's
+        if key in ("system", "system_prompt") and _opens_with(fields, fields[key]):
+            return True  # It repeats what the messages say, so it asks for nothing.
         meant = _meaning_of(key)
         takes_no_text = meant in _SamplingKeys.model_fields or (key != meant and meant in _NUMBERS)
         return _is_users_own(key, fields[key], meant, takes_no_text=takes_no_text, images=_images_in(fields))
@@ -170,6 +179,16 @@ def _images_in(value: Any) -> set[str]:
     return set()
 
 
+def _opens_with(value: Any, system_text: Any) -> bool:
+    """Whether a request that has not been checked yet, or each of a file's, has this system message."""
+    match value:
+        case {"requests": list(requests)}:
+            return all(_opens_with(each, system_text) for each in requests)
+        case {"messages": [{"role": "system", "content": content}, *_]}:
+            return bool(content_parts(content) == content_parts(system_text))
+    return False
+
+
 class _GuidedDecoding(JsonObject):
     """The value of `guided_decoding`: one constraint on the answer."""
 
@@ -180,17 +199,27 @@ class _GuidedDecoding(JsonObject):
     regex: str | None = None
     ebnf: str | None = None
     choice: list[str] | None = None
+    structural_tag: StructuralTag | None = None
+    jump_forward: bool = False  # Forced tokens are not sampled here, whatever this says.
+
+    @field_validator("json_schema", "regex", "ebnf", "structural_tag", mode="before")
+    @classmethod
+    def _unset_if_empty(cls, value: Any) -> Any:
+        return None if value == "" else value
 
     @model_validator(mode="after")
     def _has_one_mode(self) -> Self:
         modes = [name for name, value in self if value is not None and value is not False]
-        if len(modes) > 1:
+        if modes == ["jump_forward"]:
+            raise ValueError("has jump_forward, which needs a constraint beside it")
+        if len(modes := [name for name in modes if name != "jump_forward"]) > 1:
             raise ValueError(f"has {' and '.join(modes)}; keep one")
         return self
 
     def as_params(self) -> dict[str, Any]:
         schema = {"type": "object"} if self.json_object else self.json_schema
-        return {"json_schema": schema, "regex": self.regex, "grammar": self.ebnf, "choice": self.choice}
+        grammar = self.structural_tag.format.lark if self.structural_tag else self.ebnf
+        return {"json_schema": schema, "regex": self.regex, "grammar": grammar, "choice": self.choice}
 
 
 class _SamplingKeys(JsonObject):
@@ -219,7 +248,7 @@ class _SharedKeys(_SamplingKeys, _WithOwnKeys):
 
     sampling_seed: Integer | None = None
     logit_bias: Biases | None = None
-    num_logprobs: TopLogprobs = 0
+    num_logprobs: Annotated[Count, Field(le=MAX_OUTPUT_LOGPROBS)] = 0
     guided_decoding: _GuidedDecoding | None = None
     enable_thinking: bool = False
     reasoning_effort: Effort = "default"
@@ -239,7 +268,13 @@ class EdgeLlmTopLevel(_SharedKeys):
     max_generate_length: Positive = 256
     apply_chat_template: bool = True
     add_generation_prompt: bool = True
+    # These two tune Edge-LLM's cache and drafts. Neither of ours can change an answer.
+    context_cache_commit_policy: Literal["including_generated_tokens", "prefill_state_only"] | None = None
+    spec_proposal_sampling: Literal["auto", "greedy", "probabilistic"] | None = None
     available_lora_weights: dict[str, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
+
+
+KEYS_WITHOUT_EFFECT = {"context_cache_commit_policy", "spec_proposal_sampling"}
 
 
 class _FilePart(Part, _WithOwnKeys):

@@ -122,7 +122,7 @@ def read_output(path: Path) -> list[StoredAnswer] | None:
 
 def is_from_edge_llm(path: Path) -> bool:
     """Whether it is a response file of that tool itself, which has no version."""
-    return read_report(path).keys() == {"input_file", "responses"}
+    return read_report(path).keys() - {"tp_size", "launch_mode"} == {"input_file", "responses"}
 
 
 def read_report(path: Path) -> dict[str, Any]:

@@ -85,6 +85,7 @@ class DropInOptions(NamedTuple):
     """Options for reading a file for `llm_inference`, which follows Edge-LLM wherever the two differ."""
 
     overridden: tuple[str, ...] = ()  # the top-level keys that flags set
+    num_logprobs: int | None = None  # in place of the file's, at both levels
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,6 @@ from collections.abc import Generator, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice
-from operator import itemgetter
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
@@ -31,7 +29,6 @@ from fleetwing.batch.items import (
     RowPrompt,
 )
 from fleetwing.engine.request import BATCH_FILE, EngineClient, EngineRequest
-from fleetwing.engine.stats import Profile
 from fleetwing.errors import ConfigError, EngineError, ModelError, RequestError
 from fleetwing.frontend.handle import PoolingHandle, RequestHandle
 from fleetwing.frontend.inputs import ChatOptions
@@ -162,7 +159,7 @@ class BatchRunner(ABC):
         """Raises if the run must stop. It is called again and again while items are awaited."""
 
     def _wants_pinned_length(self, item: BatchItem) -> bool:
-        return _pins(item)
+        return is_pinning(item)
 
     def _engine_request(self, item: BatchItem, request: EngineRequest, pinned: int) -> EngineRequest:
         """The request as it is submitted. Its first `pinned` tokens are a pinned system prompt."""
@@ -180,7 +177,7 @@ class BatchRunner(ABC):
 
     def _prepare(self, item: BatchItem) -> PreparedItem | PreparedPooling:
         runtime, prompt = self._runtime, item.prompt
-        params = _private(item.params) if item.bypass_cache else item.params
+        params = unshared(item.params) if item.bypass_cache else item.params
         if params.adapter is not None and item.adapter_path is not None:
             self._load_adapter(params.adapter, item.adapter_path)
         if isinstance(prompt, PoolingRequest):
@@ -202,7 +199,7 @@ class BatchRunner(ABC):
                 processor = runtime.prepare_untemplated(prompt.messages, params)
             system_text = self._system_prompt_text(prompt, text)
             if self._wants_pinned_length(item):
-                pinned = self._pinned_length(system_text, prompt, processor.request, params, _pins(item))
+                pinned = self._pinned_length(system_text, prompt, processor.request, params, is_pinning(item))
             text, system_text = map(self._renderer.controls.unescape, (text, system_text))
         else:
             processor, system_text = runtime.prepare_raw(prompt, params), ""
@@ -318,62 +315,11 @@ class SharedRunner(LocalRunner):
         check_cancelled()
 
 
-class DropInRunner(LocalRunner):
-    """The runner of `llm_inference`, which reuses prefixes and counts runs as Edge-LLM does.
-
-    An item reuses only a pinned system prompt, unless it or a cache tier asks for more. With
-    `profiles_batches`, each batch ends before the next begins, and is one run of the profile.
-    """
-
-    def __init__(
-        self, runtime: Runtime, model_name: str, batch_size: int, warmups: int, *, profiles_batches: bool
-    ) -> None:
-        super().__init__(runtime, model_name, batch_size)
-        self._reuses_all = bool(runtime.config.kv_cache_dir or runtime.config.kv_host_memory)
-        self._warmups = warmups
-        self._batches = Profile() if profiles_batches else None
-
-    def answer(self, items: Iterable[tuple[int, BatchItem]]) -> Outcomes:
-        engine, entries = self._runtime.engine, list(items)
-        # Warm-ups leave nothing that later items could reuse, and no trace in the profile.
-        first = sorted(entries, key=itemgetter(0))[: self._concurrency]
-        for _ in range(self._warmups):
-            list(super().answer((index, replace(item, bypass_cache=True)) for index, item in first))
-        engine.reset_profile()
-        waiting = iter(entries)
-        if self._batches is None:
-            yield from super().answer(waiting)
-            return
-        while batch := list(islice(waiting, self._concurrency)):
-            yield from super().answer(batch)
-            self._batches.add_batch(engine.current_profile().counts())
-            engine.reset_profile()
-
-    def profile(self) -> dict[str, Any]:
-        return self._batches.report() if self._batches else super().profile()
-
-    def _pin(self, prefix: TokenPrompt, params: SamplingParams, for_images: bool) -> None:
-        super()._pin(prefix, params, for_images)
-        if self._batches:  # Edge-LLM leaves this work out. The batch itself has not begun.
-            self._runtime.engine.reset_profile()
-
-    def _wants_pinned_length(self, item: BatchItem) -> bool:
-        return _pins(item) or (bool(self._pinned) and not self._reuses_all)
-
-    def _engine_request(self, item: BatchItem, request: EngineRequest, pinned: int) -> EngineRequest:
-        if self._reuses_all or item.asks_for_reuse or item.params.cache_salt or item.params.retention:
-            return request
-        if pinned:
-            return replace(request, max_reuse=pinned)
-        # A salt also keeps it from the cached outputs of a vision tower.
-        return replace(request, cache_salt=_private(item.params).cache_salt)
-
-
-def _pins(item: BatchItem) -> bool:
+def is_pinning(item: BatchItem) -> bool:
     return item.pin_system_prompt and not item.bypass_cache
 
 
-def _private(params: SamplingParams) -> SamplingParams:
+def unshared(params: SamplingParams) -> SamplingParams:
     """Gives a salt that no other request has, so its blocks match nothing. They are also evicted first."""
     return replace(params, cache_salt=secrets.token_hex(16), retention=_EVICT_FIRST)
 

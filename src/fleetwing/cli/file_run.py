@@ -28,7 +28,8 @@ from fleetwing.cli.launch import Terminated, log
 from fleetwing.cli.wording import as_flags
 from fleetwing.cluster.settings import ClusterSettings
 from fleetwing.config import EngineConfig
-from fleetwing.loader import fetch_if_usable
+from fleetwing.loader import fetch_if_usable, trace_for
+from fleetwing.models.mtp import may_have_mtp
 
 if TYPE_CHECKING:
     from fleetwing.batch.runner import BatchRunner
@@ -54,6 +55,9 @@ class FileRun:
     print_speeds: bool = True
     batch_size: int | None = None
     max_tokens: int | None = None
+    num_logprobs: int | None = None
+    reuses_context: bool = False
+    uses_own_head: bool = False  # It drafts with the model's `draft` folder, or else with its MTP head.
     is_drop_in: bool = False  # Wherever Edge-LLM differs from `fleetwing run`, it does as that tool does.
     warmups: int = 0
     cluster: ClusterSettings = field(default_factory=ClusterSettings)
@@ -70,7 +74,8 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
     started = time.monotonic()
     adapters = run.config.adapters or {}
     flags = {"batch_size": run.batch_size, "max_generate_length": run.max_tokens}
-    drop_in = DropInOptions(tuple(key for key, value in flags.items() if value)) if run.is_drop_in else None
+    overridden = tuple(key for key, value in flags.items() if value)
+    drop_in = DropInOptions(overridden, run.num_logprobs) if run.is_drop_in else None
     file = read_request_file(run.input, adapters, run.model, drop_in)
     _apply_overrides(run, file, adapters)
     items = (entry for entry in file.entries if isinstance(entry, BatchItem))
@@ -83,7 +88,13 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
     store.load()
     _note_what_is_unread(file, run.model)
 
-    store.check(fetch_if_usable(run.model, run.config, is_here=run.cluster.ray_address is None), run.config)
+    source = fetch_if_usable(run.model, run.config, is_here=run.cluster.ray_address is None)
+    if run.uses_own_head:
+        is_mtp = not source.sidecar("draft").is_dir() and may_have_mtp(
+            trace_for(source, run.config, from_config=True)
+        )
+        run = replace(run, config=replace(run.config, speculation="mtp" if is_mtp else "eagle"))
+    store.check(source, run.config)
     for index, entry in enumerate(file.entries):
         if isinstance(entry, ItemError):
             _settle(file, store, index, entry)
@@ -169,7 +180,8 @@ def _note_what_is_unread(file: RequestFile, model: str) -> None:
 @contextmanager
 def open_runner(run: FileRun, batch_size: int, items: int) -> Iterator["BatchRunner"]:
     """Loads the model, here or on replicas, for a file with so many items to answer."""
-    from fleetwing.batch.runner import DropInRunner, LocalRunner
+    from fleetwing.batch.edge_llm_runner import DropInRunner
+    from fleetwing.batch.runner import LocalRunner
     from fleetwing.frontend.runtime import Runtime
 
     config = replace(run.config, adapters=None)  # The runner loads each adapter when it is first named.
@@ -185,7 +197,14 @@ def open_runner(run: FileRun, batch_size: int, items: int) -> Iterator["BatchRun
     with closing(Runtime(run.model, config)) as runtime:
         if run.is_drop_in:
             is_profiled = bool(run.profile_output or run.print_speeds)
-            yield DropInRunner(runtime, run.model, batch_size, run.warmups, profiles_batches=is_profiled)
+            yield DropInRunner(
+                runtime,
+                run.model,
+                batch_size,
+                run.warmups,
+                profiles_batches=is_profiled,
+                reuses_context=run.reuses_context,
+            )
         else:
             yield LocalRunner(runtime, run.model, concurrency)
 

@@ -99,7 +99,7 @@ def _lines(rows: Iterable[tuple[str, str]], indent: int, width: int) -> Iterable
     for name, text in rows:
         start = f"  {name}  "
         if len(start) > indent or not text:
-            yield start.rstrip()
+            yield from (f"  {line}" for line in _wrap(name, width - 2))
             start = ""
         for line in _wrap(text, width - indent):
             yield start.ljust(indent) + line

@@ -6,50 +6,19 @@ from typing import Annotated, Any
 import typer
 
 from fleetwing.cli import wording
+from fleetwing.cli.edge_llm_flags import TREE_FLAGS, EdgeLlmCommand
 from fleetwing.cli.flags import Debug, Overwrite, Restart, Resume, from_flags, with_engine_flags
-from fleetwing.cli.help_pages import Command
 from fleetwing.cli.launch import launch, log, new_app
 from fleetwing.config import TREE_SETTINGS, EngineConfig
 from fleetwing.errors import ConfigError
+from fleetwing.params import MAX_OUTPUT_LOGPROBS
+from fleetwing.system import expand_home
 
 app = new_app()
 
-# Those of release 0.4.0. They are tried first, so that no later flag makes an abbreviation ambiguous.
-_FIRST_FLAGS = (
-    *("--engineDir", "--multimodalEngineDir", "--inputFile", "--outputFile", "--profileOutputFile"),
-    *("--batchSize", "--maxGenerateLength", "--warmup", "--dumpOutput", "--dumpProfile", "--debug", "--help"),
-    *("--eagle", "--eagleDraftTopK", "--eagleDraftStep", "--eagleVerifyTreeSize"),
-)
 
-
-class _Command(Command):
-    """A command whose long flags may be abbreviated."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Spells out abbreviations, as `getopt_long` does."""
-        takes_value = {
-            flag: not getattr(each, "is_flag", False)
-            for each in self.get_params(ctx)
-            for flag in (*each.opts, *each.secondary_opts)
-        }
-        spelled, is_value = [], False
-        for arg in args:
-            flag, equals, value = arg.partition("=")
-            if not is_value and flag.startswith("--") and flag != "--" and flag not in takes_value:
-                meant = [each for each in _FIRST_FLAGS if each.startswith(flag)]
-                meant = meant or [
-                    each for each in takes_value if each.startswith(flag) and not each.islower()
-                ]
-                if len(meant) > 1:
-                    ctx.fail(f"{flag} could be {' or '.join(meant)}")
-                flag = meant[0] if meant else flag
-            spelled.append(flag + equals + value)
-            is_value = not is_value and not equals and takes_value.get(flag, False)
-        return super().parse_args(ctx, spelled)
-
-
-def _tree_flag(suffix: str, help: str) -> Any:
-    return typer.Option(f"--eagle{suffix}", f"--spec{suffix}", min=1, metavar="N", help=help)
+def _tree_flag(suffix: str, help: str, *later: str) -> Any:
+    return typer.Option(f"--eagle{suffix}", f"--spec{suffix}", *later, min=1, metavar="N", help=help)
 
 
 def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int, ...]) -> dict[str, Any]:
@@ -65,15 +34,41 @@ def _speculation(flags: dict[str, Any], eagle: bool, draft: str, tree: tuple[int
             f"--eagle has flags of its own, so drop --{[*own, 'speculation'][0].replace('_', '-')}"
         )
     wording.flag_of["draft_model"] = "--draftCheckpointDir"
-    wording.flag_of |= zip(TREE_SETTINGS, _FIRST_FLAGS[-3:], strict=True)
+    wording.flag_of |= zip(TREE_SETTINGS, TREE_FLAGS, strict=True)
     return {
-        "speculation": "eagle",
+        "speculation": "eagle" if draft else "auto",  # Which head the model has shows once it is fetched.
         "draft_model": draft or None,
         **dict(zip(TREE_SETTINGS, tree, strict=True)),
     }
 
 
-@app.command(cls=_Command)
+def _note_tower(folder: str) -> None:
+    from fleetwing.sources.edge_llm import exports_under
+
+    note = "--multimodalEngineDir is not run: a vision tower is part of the model in --engineDir"
+    towers = [each for each in exports_under(expand_home(folder)) if each.is_tower]
+    log.info("%s", f"{note}. For that of {towers[0].folder}: {towers[0].advice()}" if towers else note)
+
+
+def _engines_vocab_map(engine_dir: str, checkpoint_dir: str, given: object) -> object:
+    """The vocabulary map to run a checkpoint with, in place of the engine that takes its weights from it."""
+    from fleetwing.sources.edge_llm import exports_under
+
+    folder, checkpoint = expand_home(engine_dir), expand_home(checkpoint_dir)
+    if folder.resolve() == checkpoint.resolve():
+        return given
+    engines = [each for each in exports_under(folder) if not (each.is_draft or each.is_tower)]
+    if not engines:
+        raise ConfigError(
+            f"{engine_dir} is no engine, so drop --checkpointDir and pass the model as --engineDir"
+        )
+    if not (engine := next((each for each in engines if each.fits(checkpoint)), None)):
+        raise ConfigError(f"{checkpoint_dir} is no checkpoint with the sizes of the engine in {engine_dir}")
+    log.info("Running %s in place of the engine in %s", checkpoint_dir, engine_dir)
+    return given or engine.vocab_map
+
+
+@app.command(cls=EdgeLlmCommand)
 @with_engine_flags
 def llm_inference(
     context: typer.Context,
@@ -90,6 +85,31 @@ def llm_inference(
         int | None,
         typer.Option("--maxGenerateLength", min=1, metavar="N", help="Most new tokens. Overrides the file."),
     ] = None,
+    num_logprobs: Annotated[
+        int | None,
+        typer.Option(
+            "--numLogprobs",
+            min=0,
+            max=MAX_OUTPUT_LOGPROBS,
+            metavar="N",
+            help="Likeliest tokens to list at each place. Overrides the file.",
+        ),
+    ] = None,
+    reuses_context: Annotated[
+        bool, typer.Option("--enableContextReuse", help="Reuse every prefix that requests share.")
+    ] = False,
+    jump_forward: Annotated[
+        bool,
+        typer.Option("--jumpForward", help="Always on: tokens that a constraint forces are not sampled."),
+    ] = False,
+    checkpoint_dir: Annotated[
+        str,
+        typer.Option(
+            "--checkpointDir",
+            metavar="DIR",
+            help="The model to run, if --engineDir is an engine built from it.",
+        ),
+    ] = "",
     warmups: Annotated[
         int,
         typer.Option("--warmup", min=0, metavar="N", help="Times to run the first batch before profiling."),
@@ -102,15 +122,18 @@ def llm_inference(
         str | None, typer.Option("--profileOutputFile", metavar="FILE", help="Write them as JSON.")
     ] = None,
     eagle: Annotated[
-        bool, typer.Option("--eagle", "--specDecode", help="Draft with an EAGLE3 head.")
+        bool, typer.Option("--eagle", "--specDecode", help="Draft with an EAGLE3 or MTP head.")
     ] = False,
     draft: Annotated[
         str,
-        typer.Option("--draftCheckpointDir", metavar="ID|DIR", help="The head. Unset: draft/ in the model."),
+        typer.Option("--draftCheckpointDir", metavar="ID|DIR", help="The head. Unset: the model's own."),
     ] = "",
     top_k: Annotated[int, _tree_flag("DraftTopK", "Draft tokens at each place.")] = 10,
-    steps: Annotated[int, _tree_flag("DraftStep", "Draft tokens in a row.")] = 6,
-    tree_size: Annotated[int, _tree_flag("VerifyTreeSize", "Tokens verified at once.")] = 60,
+    steps: Annotated[int, _tree_flag("DraftStep", "Draft tokens in a row.", "--specProposalTokens")] = 6,
+    tree_size: Annotated[
+        int,
+        _tree_flag("VerifyTreeSize", "Tokens verified at once.", "--specVerifySize", "--specVerifyTokens"),
+    ] = 60,
     vision_dir: Annotated[
         str,
         typer.Option(
@@ -126,13 +149,20 @@ def llm_inference(
     """Answer a file of requests, with TensorRT Edge-LLM's flags and files."""
     wording.flag_of["model"] = "--engineDir"
     if vision_dir:
-        log.info("--multimodalEngineDir is not read: a vision tower is part of the model in --engineDir")
+        _note_tower(vision_dir)
+    if checkpoint_dir:
+        flags["vocab_map"] = _engines_vocab_map(engine_dir, checkpoint_dir, flags["vocab_map"])
+    if reuses_context and not flags["prefix_caching"]:
+        raise ConfigError("--enableContextReuse needs the prefix cache, so drop --no-prefix-caching")
     flags |= _speculation(flags, eagle, draft, (top_k, steps, tree_size))
 
     from fleetwing.cli.file_run import FileRun, run_file
 
     config = EngineConfig.resolve(**flags)
-    return run_file(from_flags(FileRun, context, model=engine_dir, config=config, is_drop_in=True))
+    model, uses_own_head = checkpoint_dir or engine_dir, eagle and not draft
+    return run_file(
+        from_flags(FileRun, context, model=model, config=config, is_drop_in=True, uses_own_head=uses_own_head)
+    )
 
 
 def main(args: Sequence[str] | None = None) -> int:

@@ -95,7 +95,7 @@ class Profile:
         self.generation_runs = self.peak_gpu_bytes = 0
         self.gpu_has_own_memory = False
         # A sequence's round gives one token, and any accepted draft tokens.
-        self.rounds = self.accepted_tokens = 0
+        self.rounds = self.accepted_tokens = self._draft_tokens = 0
         self._has_draft = has_draft
         self._draft_prefill = _Timings()
         self._drafting = _Timings()
@@ -113,6 +113,7 @@ class Profile:
         with self._lock:
             if decode_rows:
                 self.rounds += decode_rows
+                self._draft_tokens += drafts
                 self._generation.add(ms_per_row * (decode_rows + drafts))
             if rows > decode_rows:
                 self._prefill.add(ms_per_row * (rows - decode_rows) + self._encoding_ms)
@@ -229,6 +230,8 @@ class Profile:
             "total_generated_tokens": tokens,
             "average_tokens_per_run": rates["average_tokens_per_run"],
             "average_acceptance_rate": tokens / max(self.rounds, 1),
+            "average_accept_length": tokens / max(self.rounds, 1),  # Edge-LLM's later name for that
+            "acceptance_rate": self.accepted_tokens / max(self._draft_tokens, 1),
             "overall_tokens_per_second_excluding_base_prefill": rates["tokens_per_second"],
         }
         return [timings.stage(name) for name, timings in stages.items() if timings.count]
