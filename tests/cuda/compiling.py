@@ -1,14 +1,17 @@
 """Compiles the kernels of real launches for real GPUs, with no GPU. Run it in a process of its own, since
-Triton either interprets or compiles. It prints a line of JSON for each kernel; --all compiles every launch.
+Triton either interprets or compiles. It prints a line of JSON for each kernel. --all compiles every launch,
+the self-check's too. Compute capabilities, such as 120, choose among the GPUs.
 
 The models have the shapes of well-known ones, with one layer and no weights: memory is only reserved.
 """
 
 import gc
 import json
+import os
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from tempfile import NamedTemporaryFile
@@ -24,6 +27,8 @@ from triton.runtime.jit import create_function_from_signature
 
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.runner import GraphExecutor
+from fleetwing.backends.cuda.self_check import probes, trial
+from fleetwing.backends.cuda.self_check.checkpoint import CODES, Storage
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
@@ -41,7 +46,7 @@ from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.checkpoint import Checkpoint
 
-GPUS = {87: 16, 90: 132}  # the processors of an AGX Orin and of an H100
+GPUS = {87: 16, 90: 132, 110: 20, 120: 170}  # the processors of an AGX Orin, an H100, a Thor and an RTX 5090
 
 
 class Recorder(CUDADevice):
@@ -307,6 +312,27 @@ def launch_all(device):
         runner.step(replace(step_of(rows), context_lengths=[rows], samples=[]))
 
 
+def launch_probes(device):
+    """The self-check's shapes are its own, and one that did not compile would shut a sound GPU out."""
+    stored = [Storage("F16"), Storage("F32"), Storage("BF16", "MXFP4"), Storage("BF16", "Q8_0")]
+    formats = [(each, "none") for each in (*stored, *(Storage("F16", "", kind, 128) for kind in CODES))]
+    formats += [(Storage(), quantization) for quantization in ("none", "int8", "int4")]
+    wanted = [
+        *probes.BASIC_PROBES,
+        *(kind(*each) for kind in (probes.ProductProbe, probes.ExpertsProbe) for each in formats),
+        *(probes.AttentionProbe(128, 4, name, 64) for name in ("fp16", "int8", "fp8", "int4")),
+        *(probes.AttentionProbe(size, 8, "fp16", 32, window=True) for size in (64, 256, 512)),
+        probes.AttentionProbe(80, 1, "fp16", 40, both_ways=True),
+        *(probes.RecurrenceProbe(rule, 128, 128) for rule in ("DeltaNet", "Mamba2")),
+        *(probes.ConvolutionProbe(4, False, "silu"), probes.GatedNormProbe(False), probes.GateProbe()),
+        probes.ProductProbe(adapter=True),
+    ]
+    with mock.patch.object(trial, "_compare", return_value=0), mock.patch.object(trial, "_require_same_bits"):
+        for probe in wanted:
+            with suppress(trial._Mismatch):  # No kernel has run.
+                trial._try(device, probe)
+
+
 # Every combination of values that one of these groups takes is compiled at least once.
 TRAITS = {
     "linear": [
@@ -344,9 +370,13 @@ TRAITS = {
     "convolve": [("GATED",), ("bias",)],
     "scan": [("skip",)],
 }
+# For time, Blackwell compiles each kernel once. Products and attention also get both kinds of tile, with
+# floats and with one format of levels, and the largest heads.
+BLACKWELL_FORMATS = {"linear": ("float", "uint4"), "attend": ("fp16", "int8")}
+BLACKWELL_TRAITS = {"linear": [("FORMAT", "is_thin")], "attend": [("FORMAT", "partials"), ("is_largest",)]}
 
 
-def variants(launches):
+def variants(launches, is_blackwell):
     """Few launches that cover the traits, since each takes up to a second to compile."""
     marks = {}
     for key, (_, _, values) in launches.items():
@@ -354,7 +384,10 @@ def variants(launches):
         values["has_sinks"] = bool(values.get("SINKS"))
         values |= {"is_float": values.get("FORMAT") == "float", "is_mxfp4": values.get("FORMAT") == "e2m1"}
         values["is_relu2"] = values.get("ACTIVATION") == "relu2"
-        groups = TRAITS.get(key[0], [()])
+        values["is_largest"] = values.get("PADDED") == 512 and not values.get("partials")
+        if is_blackwell and key[0] in BLACKWELL_FORMATS and values["FORMAT"] not in BLACKWELL_FORMATS[key[0]]:
+            continue
+        groups = (BLACKWELL_TRAITS if is_blackwell else TRAITS).get(key[0], [()])
         marks[key] = {(key[0], names, *(str(values[name]) for name in names)) for names in groups}
     missing = set().union(*marks.values())
     while missing:
@@ -373,6 +406,8 @@ def describe(kernel):
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     ptx = kernel.asm["ptx"]
     facts = {"tensor_cores": "mma" in ptx, "pipelined": "cp.async" in ptx}
+    facts["warp_groups"] = "wgmma" in ptx or "tcgen05.mma" in ptx
+    facts["tensor_memory"] = getattr(kernel.metadata, "tmem_size", 0) or 0
     # The neighboring terms of a product that one thread holds, which decides what an instruction adds up.
     facts["terms"] = max([2, *map(int, re.findall(r"kWidth = (\d+)", kernel.asm["ttgir"]))])
     # Older Tritons multiply wrongly where four threads hold more terms than a product has.
@@ -386,14 +421,21 @@ def describe(kernel):
 def main(capability, everything=False):
     device = Recorder(capability)
     launch_all(device)
+    if everything:
+        launch_probes(device)
     gc.freeze()  # or Python would search PyTorch's objects over and over
     chosen = [(name, *rest) for (name, _), rest in device.launches.items()]
-    for name, source, options, values in chosen if everything else variants(device.launches):
+    for name, source, options, values in (
+        chosen if everything else variants(device.launches, capability >= 100)
+    ):
         kernel = triton.compile(source, target=device.target, options=options.__dict__)
         constants = {key: str(value) for key, value in values.items() if key.isupper()}
+        constants["has_warp_groups"] = device.has_warp_groups
         print(json.dumps({"gpu": capability, "kernel": name, **describe(kernel), **constants}), flush=True)
 
 
 if __name__ == "__main__":
-    for capability in GPUS:
+    os.environ["FLEETWING_GPU_CHECK"] = "off"
+    for capability in [int(each) for each in sys.argv[1:] if each != "--all"] or GPUS:
         main(capability, everything="--all" in sys.argv)
+    os._exit(0)  # Triton would list all that was frozen as leaked.

@@ -89,8 +89,14 @@ def test_the_device_calls_torch_as_its_signatures_ask():
         event.wait(), event.query(), event.synchronize(), event.elapsed_time(event)
     device.capture(launches).replay()
     device.finish()
-    with mock.patch.object(torch._C, "_host_emptyCache", create=True) as unpin:  # A CPU build lacks it.
+    with mock.patch.object(torch.accelerator, "empty_host_cache", autospec=True) as unpin:
         assert (device.free(), device.peak(), launches.call_count, unpin.call_count) == (3, 5, 1, 1)
+    with (
+        mock.patch.object(torch.accelerator, "empty_host_cache", None),
+        mock.patch.object(torch._C, "_host_emptyCache", create=True) as unpin,  # A CPU build lacks it.
+    ):
+        device.give_back()
+    assert unpin.call_count == 1
 
 
 def test_another_current_gpu_is_refused():

@@ -1,4 +1,4 @@
-"""Every kernel compiles for a Jetson Orin and an H100, as it is launched for models of real shapes."""
+"""Every kernel compiles for an Orin, an H100, a Thor and an RTX 50, as models of real shapes launch it."""
 
 import json
 import os
@@ -10,8 +10,9 @@ from pathlib import Path
 import fleetwing
 
 # The most shared memory for one program, from the CUDA programming guide's table of compute capabilities.
-SHARED_BYTES = {87: 163 << 10, 90: 227 << 10}
-LEAST_SHARED_BYTES = 99 << 10  # of 8.6, 8.9 and 12.0, which run the same code as 8.7
+# 8.7 has 163 KiB, but 8.6 and 8.9 run the same code in less. So does a DGX Spark's 12.1 that of 12.0.
+SHARED_BYTES = {87: 99 << 10, 90: 227 << 10, 110: 227 << 10, 120: 99 << 10}
+TENSOR_MEMORY_COLUMNS = 512  # on 11.0
 # The compilers spend much of their time in taking and giving back memory.
 MALLOC = ("tcache_count=4096", f"trim_threshold={1 << 30}", f"top_pad={64 << 20}", "hugetlb=1")
 
@@ -29,9 +30,13 @@ def test_every_kernel_compiles_and_fits(tmp_path):
     functions = [text for source in sources for text in source.read_text().split("\ndef ")[1:]]
     kernels = {text.partition("(")[0] for text in functions if "program_id" in text or "row_tile(" in text}
     for gpu in SHARED_BYTES:
-        assert {each["kernel"] for each in compiled if each["gpu"] == gpu} == kernels - {"row_tile", "_chain"}
+        own = [each for each in compiled if each["gpu"] == gpu]
+        assert {each["kernel"] for each in own} == kernels - {"row_tile", "_chain"}
+        assert any(each["warp_groups"] for each in own) == own[0]["has_warp_groups"], gpu
     for each in compiled:
-        assert each["shared"] <= (LEAST_SHARED_BYTES if each["gpu"] == 87 else SHARED_BYTES[90]), each
+        assert (
+            each["shared"] <= SHARED_BYTES[each["gpu"]] and each["tensor_memory"] <= TENSOR_MEMORY_COLUMNS
+        ), each
         assert each["stack"] <= 1024, each  # Registers that spill would be slow.
         assert not each["too_shallow"], each
         if each["kernel"] == "scan":  # Its state stays in registers, while the next rows are on their way.

@@ -1,7 +1,7 @@
 """Runs one launch in Triton's interpreter, made to round as a GPU does and to notice a stray access.
 
 As it comes, the interpreter has no bf16 arithmetic, sums a `dot` in an order that depends on its shape, and
-cannot loop to a bound in a tensor under NumPy 2.4. This leans on the insides of the pinned Triton.
+cannot loop to a bound in a tensor under NumPy 2.4. This leans on the insides of the Makefile's Triton.
 """
 
 import bisect

@@ -80,7 +80,8 @@ class CUDADevice(Device):
         self.processors: int = gpu.multi_processor_count
         # From Hopper on, four warps can share a product whose left operand has 64 rows. Triton then orders
         # the terms of unpacked levels differently, so tiles of levels must not qualify, or bits would differ.
-        self.has_warp_groups = gpu.major >= 9
+        # Blackwell's 12.x, in the RTX 50 and DGX Spark, has only the older instruction.
+        self.has_warp_groups = gpu.major >= 9 and gpu.major != 12
         self.is_shared = bool(gpu.is_integrated)
         self.identity = self.name, self.capability, self.processors, str(getattr(gpu, "uuid", ""))
         self.kernels = f"Triton {triton.__version__}", "sm_{}{}".format(*self.capability)
@@ -216,7 +217,8 @@ class CUDADevice(Device):
         with exclusive:
             self._cuda.empty_cache()
             if self._cuda.is_initialized():
-                torch._C._host_emptyCache()  # Older PyTorches have no public name for it.
+                # Older PyTorches have no public name for it.
+                (getattr(torch.accelerator, "empty_host_cache", None) or torch._C._host_emptyCache)()
 
 
 @contextmanager
