@@ -1,212 +1,214 @@
-"""Prefill and decoding on an NVIDIA GPU, beside `transformers` and beside the GPU's measured bandwidth.
+"""All that needs an NVIDIA GPU, within eight minutes: the self-check, bit-identity, and speed.
 
-    python benchmarks/gpu.py
+    python benchmarks/gpu.py > report.md
 
-It needs the `cuda` extra and `transformers`, and no network: the weights are random, in bf16, with the shapes
-of real models. The 8B takes 16 GB in the temporary folder (TMPDIR), and a GPU of 24 GB.
+It needs the `cuda` extra, and `transformers` to compare with that. It needs no network: the weights are
+random, in the shapes of real models, with as many layers as the GPU and the temporary folder (TMPDIR) hold.
+The parts run in order of importance, and the report names those that the time did not reach. It holds no path
+or host name. The exit status is 1 if a check or a part failed.
 """
 
 import argparse
-import gc
+import os
+import re
+import signal
+import socket
 import sys
 import tempfile
-from contextlib import closing
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
-from statistics import median
-from time import perf_counter
-from typing import Any
+from time import monotonic
 
-import numpy as np
-import tokenizers
-import torch
-import transformers
-from hybrid_shapes import SHAPES as HYBRIDS
+from time_budget import Part, run_parts
 
-from fleetwing import LLM, FleetwingError, SamplingParams
-from fleetwing.backends import open_device
-from fleetwing.backends.cuda.profiling import bandwidth
-from fleetwing.backends.reference import ReferenceRunner
-from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
-from fleetwing.config import EngineConfig
-from fleetwing.ir.ops import Experts
-from fleetwing.models import Model, load_model
-
-SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "head_dim")
-# The family, SIZES, the query and KV heads, and whether the head is the embedding.
-MODELS = {
-    "Qwen3-0.6B": ("qwen3", (151936, 1024, 3072, 28, 128), (16, 8), True),
-    "Llama-3.1-8B": ("llama", (128256, 4096, 14336, 32, 128), (32, 8), False),
-    "Qwen3-30B-A3B": ("qwen3_moe", (151936, 2048, 6144, 12, 128), (32, 4), False),  # 12 of its 48 layers
-    "toy": ("qwen3", (128, 32, 32, 1, 16), (2, 1), True),
-}
-CHECKED_LAYERS = 2  # The reference holds fp32 weights in host memory.
-CHECKED_HYBRID_LAYERS = 4  # Qwen3.5's first attention is in its fourth.
-TOLERANCE = 0.25  # in a log-probability; docs/gpu.md
-TORCH_DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SMALL, LARGE, EXPERTS, HYBRID = "Qwen3-0.6B", "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.5-0.8B"
+BANDWIDTH_TARGET, RATIO_TARGET = 0.8, 5  # at a batch of one, for the large model and for the small
+FEW_LAYERS = 4  # of the models that would take minutes to write or to quantize whole
+_CLOSING_SECONDS = 10  # to end the last part, and delete its files
+_LONGEST_REASON = 300
 
 
-def open_on_gpu(model: Model, **settings: Any) -> Any:
-    config = EngineConfig(device="cuda", **settings)
-    return open_device(config).open(model, config)
+def speed_name(name, quantization):
+    return f"Speed: {name}, {'bf16' if quantization == 'none' else quantization}"
 
 
-def settings_of(name):
-    if name in HYBRIDS:
-        return HYBRIDS[name] | {"tie_word_embeddings": True}
-    family, sizes, (heads, kv_heads), tied = MODELS[name]
-    settings = dict(zip(SIZES, sizes, strict=True)) | {"model_type": family, "tie_word_embeddings": tied}
-    return settings | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+def plan(arguments):
+    """The parts, from the most important."""
+    import gpu_parts as parts
 
-
-def save_model(name, folder, most_layers=1000):
-    settings = settings_of(name)
-    settings["num_hidden_layers"] = min(settings["num_hidden_layers"], most_layers)
-    config = transformers.AutoConfig.for_model(max_position_embeddings=32768, **settings)
-    torch.manual_seed(0)
-    with torch.device(TORCH_DEVICE):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    model.save_pretrained(folder, max_shard_size="2GB")
-    words = {f"t{index}": index for index in range(config.vocab_size)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "t0"))
-    tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return model
-
-
-def release():
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
-def seconds(work, rounds):
-    """The median, after a round that compiles and records whatever the work needs."""
-    times = []
-    for _ in range(1 + rounds):
-        started = perf_counter()
-        work()
-        times.append(perf_counter() - started)
-    return median(times[1:])
-
-
-def difference_from_reference(name, folder, tokens):
-    """The largest in any log-probability, over a prompt and then single tokens, which graphs replay."""
-    save_model(name, folder, CHECKED_HYBRID_LAYERS if name in HYBRIDS else CHECKED_LAYERS)
-    release()
-    model = load_model(folder)
-    ids = np.random.default_rng(0).integers(0, model.vocab_size, tokens + 3).tolist()
-    table, results = list(range(len(ids) // BLOCK_TOKENS + 1)), []
-    spans = [(0, tokens), *((at, at + 1) for at in range(tokens, len(ids)))]
-    tables = [[table]] * len(model.program.cache_groups)
-    steps = [Step(ids[a:b], [0, b - a], [b], tables, [SampleRequest(b - a - 1)]) for a, b in spans]
-    for runner in open_on_gpu(model, max_step_tokens=tokens), ReferenceRunner(model):
-        with closing(runner):
-            runner.store.allocate([len(table)] * len(tables))
-            results.append(torch.tensor(np.concatenate([*map(runner.logits, steps)])).log_softmax(-1))
-    return (results[0] - results[1]).abs().max().item()
-
-
-def rates(generate, vocab_size, batch, arguments):
-    """Tokens a second in prefill, and in decoding. That is an answer's time less that of its first token."""
-    rng, rounds, new = np.random.default_rng(batch), arguments.rounds, arguments.new_tokens
-
-    def prompts():
-        return rng.integers(0, vocab_size, (batch, arguments.prompt_tokens)).tolist()
-
-    prefill, same = seconds(lambda: generate(prompts(), 1), rounds), prompts()
-    whole, first = (seconds(lambda count=count: generate(same, count), rounds) for count in (1 + new, 1))
-    return batch * arguments.prompt_tokens / prefill, batch * new / (whole - first)
-
-
-def time_transformers(model, arguments):
-    def generate(prompts, count):
-        ids = torch.tensor(prompts, device=TORCH_DEVICE)
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        model.generate(
-            ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths
-        ).cpu()
-
-    return [rates(generate, model.config.vocab_size, batch, arguments) for batch in arguments.batch_sizes]
-
-
-def time_ours(folder, config, arguments):
-    """Also gives the bytes that one step of decoding must read, at each batch size."""
-    length = arguments.prompt_tokens + arguments.new_tokens + 1
-    sizes = {"max_model_len": length + 1, "max_batch_size": max(arguments.batch_sizes)}
-    with LLM(folder, device="cuda", quantization=arguments.quantization, speculation="off", **sizes) as llm:
-
-        def generate(prompts, count):
-            results = llm.generate(prompts, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
-            assert all(len(result.outputs[0].token_ids) == count for result in results)
-
-        runner = llm._runtime.engine.runner
-        matrices = runner.resources.weights.matrices
-        unread = 0 if config.tie_word_embeddings else matrices["model.embed_tokens.weight",].nbytes
-        experts = [
-            (op, matrices[op.ups].nbytes + matrices[op.downs].nbytes) for op in runner.program.ops_of(Experts)
-        ]
-        context = arguments.prompt_tokens + arguments.new_tokens / 2
-        kv_bytes = sum(  # A state is read, and written again.
-            group.block_bytes * (2 if group.is_recurrent else context / BLOCK_TOKENS)
-            for group in runner.store.groups
-        )
-        return [
-            (
-                *rates(generate, config.vocab_size, batch, arguments),
-                runner.weight_bytes
-                - unread
-                - sum(size * (1 - op.share_read(batch)) for op, size in experts)
-                + batch * kv_bytes,
+    names, formats = arguments.models, arguments.quantization
+    rounded = [(name, each) for name in names for each in formats if each != "none"]
+    cases = [(name, "none") for name in names if "none" in formats] + rounded
+    planned = [Part("Self-check: first start", partial(parts.first_self_check, names[0]), 100)]
+    last = []
+    for name, quantization in cases:
+        speed, is_plain = speed_name(name, quantization), quantization == "none"
+        own = planned if is_plain or name == names[0] else last
+        if own is planned:
+            own.append(
+                Part(
+                    speed.replace("Speed", "Answers"),
+                    partial(parts.answers, name, quantization, arguments),
+                    130,
+                )
             )
-            for batch in arguments.batch_sizes
-        ]
+        layers = FEW_LAYERS if name == EXPERTS or (name == LARGE and not is_plain) else sys.maxsize
+        seconds = 200 if (name, quantization) == (LARGE, "none") else 100
+        own.append(
+            Part(speed, partial(parts.our_speed, name, quantization, layers, arguments), seconds, True)
+        )
+        if (name, quantization) == (SMALL, "none"):
+            own.append(
+                Part(
+                    speed_name(name, "transformers"),
+                    partial(parts.transformers_speed, name, arguments),
+                    60,
+                    True,
+                )
+            )
+    wider = Part("Self-check: other ops and formats", partial(parts.wider_self_check, names), 130)
+    return Part("Machine", parts.machine, 60, True), [*planned, wider, *last]
 
 
-def measure(name, folder, bytes_per_second, arguments):
-    difference = difference_from_reference(name, folder / "checked", arguments.prompt_tokens)
-    print(f"\n{name}: log-probabilities within {difference:.3f} of the reference's", flush=True)
-    if not difference < TOLERANCE:
-        sys.exit(f"That is beyond {TOLERANCE}, so its speed would mean nothing")
-    model = save_model(name, folder / "whole")
-    config, theirs = model.config, time_transformers(model, arguments)
-    del model
-    release()
-    ours = time_ours(folder / "whole", config, arguments)
-    print(
-        "| Batch | Prefill tokens/s | transformers | Decode tokens/s | transformers | Ratio | Of bandwidth |"
+def public(text):
+    """A message on one line, without the paths and the host name that it may hold."""
+    folders = {os.path.expanduser("~"), tempfile.gettempdir(), str(Path.cwd()), sys.prefix}  # noqa: PTH111
+    for folder in sorted((each for each in folders if len(each) > 1), key=len, reverse=True):
+        text = text.replace(folder, "/folder")  # These may have spaces, where the pattern would stop.
+    text = re.sub(r"""(?<![\w/])[~.]*/[^\s'":,)]+""", "<path>", text)
+    for name in filter(None, (socket.gethostname(), socket.gethostname().partition(".")[0])):
+        text = re.sub(rf"\b{re.escape(name)}\b", "<host>", text)
+    return " ".join(text.split()).replace("|", "/")[:_LONGEST_REASON]
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if rows else "None ran."
+
+
+def failures(part):
+    return [each for each in part.results if not part.is_timed and not each.has_passed]
+
+
+def check_rows(parts):
+    for part in (each for each in parts if not each.is_timed and each.results):
+        passed = [each for each in part.results if each.has_passed]
+        if passed and part.name.startswith("Self-check"):
+            yield part.name, "passed", f"{len(passed)} probes in {part.seconds:.0f} s"
+        elif passed:
+            yield part.name, "passed", "; ".join(f"{each.name}: {each.detail}" for each in passed)
+        for each in failures(part):
+            yield part.name, "FAILED", f"{each.name}: {public(each.detail)}"
+
+
+def share_of(speed, bandwidth):
+    return speed.decode / speed.batch * speed.step_bytes / bandwidth
+
+
+def speed_rows(parts, bandwidth):
+    for part in (each for each in parts if each.is_timed):
+        for each in part.results:
+            share = f"{share_of(each, bandwidth):.0%}" if each.step_bytes else ""
+            rates = f"{each.prefill:,.0f}", f"{each.decode:,.0f}"
+            yield part.name.removeprefix("Speed: "), each.layers, each.batch, *rates, share
+
+
+def target_rows(parts, bandwidth):
+    alone = {part.name: each for part in parts if part.is_timed for each in part.results if each.batch == 1}
+    cases = (LARGE, "none"), (SMALL, "none"), (SMALL, "transformers")
+    large, small, peer = (alone.get(speed_name(*case)) for case in cases)
+
+    def judged(value, target, shown):
+        return (
+            ("not measured", "")
+            if value is None
+            else (shown.format(value), "met" if value >= target else "MISSED")
+        )
+
+    share = large and share_of(large, bandwidth)
+    ratio = small.decode / peer.decode if small and peer and small.layers == peer.layers else None
+    layers = f", with {large.layers} layers" if large else ""
+    yield (
+        f"{LARGE} decodes at {BANDWIDTH_TARGET:.0%} of bandwidth{layers}",
+        *judged(share, BANDWIDTH_TARGET, "{:.1%}"),
     )
-    print("|---:" * 7 + "|")
-    for batch, (prefill, decode, read), peer in zip(arguments.batch_sizes, ours, theirs, strict=True):
-        speeds = " | ".join(f"{rate:,.0f}" for rate in (prefill, peer[0], decode, peer[1]))
-        share = decode / batch * read / bytes_per_second
-        print(f"| {batch} | {speeds} | {decode / peer[1]:.1f}x | {share:.0%} |")
+    yield f"{SMALL} decodes at {RATIO_TARGET}x transformers", *judged(ratio, RATIO_TARGET, "{:.2f}x")
+
+
+def report(machine, parts, arguments, seconds):
+    facts = {name: value for result in machine.results for name, value in result.items()}
+    lines = [f"- {name}: {facts[name]}" for name in ("GPU", "Driver", "Versions", "Host") if name in facts]
+    sections = {}
+    if bandwidth := facts.get("bandwidth"):
+        lines.append(f"- Bandwidth: {bandwidth / 1e9:,.0f} GB/s measured")
+        lengths = f"prompts of {arguments.prompt_tokens} tokens and answers of {arguments.new_tokens}"
+        speeds = "Model", "Layers", "Batch", "Prefill tokens/s", "Decode tokens/s", "Of bandwidth"
+        sections = {
+            "Checks": table(("Part", "Result", "Detail"), list(check_rows(parts))),
+            "Targets, at a batch of one": table(
+                ("Target", "Measured", "Result"), list(target_rows(parts, bandwidth))
+            ),
+            f"Speed, with {lengths}": table(speeds, list(speed_rows(parts, bandwidth))),
+        }
+    lines.append(f"- Time: {seconds:.0f} s, of {60 * arguments.minutes:.0f} allowed")
+    if unfinished := [part for part in (machine, *parts) if part.outcome != "done"]:
+        rows = [
+            (part.name, part.outcome.replace("failed", "FAILED"), public(part.reason)) for part in unfinished
+        ]
+        sections["Not finished"] = table(("Part", "Outcome", "Why"), rows)
+    texts = (f"## {title}\n\n{text}" for title, text in sections.items())
+    return "\n\n".join(["# Fleetwing on a GPU", "\n".join(lines), *texts])
+
+
+def positive(text):
+    if (value := int(text)) < 1:
+        raise argparse.ArgumentTypeError("it must be at least 1")
+    return value
 
 
 def main(argv=None):
+    started = monotonic()
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    names = [*MODELS, "Qwen3.5-0.8B", "LFM2-1.2B"]
-    parser.add_argument("--models", nargs="+", choices=names, default=["Qwen3-0.6B", "Llama-3.1-8B"])
-    parser.add_argument("--batch-sizes", nargs="+", type=int, default=[1, 8, 64])
-    parser.add_argument("--prompt-tokens", type=int, default=256)
-    parser.add_argument("--new-tokens", type=int, default=128)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--quantization", choices=["none", "int8", "int4"], default="none", help="ours alone")
+    usual, formats = [SMALL, LARGE, EXPERTS, HYBRID], ["none", "int8", "int4"]
+    parser.add_argument("--models", nargs="+", choices=[*usual, "LFM2-1.2B"], default=usual)
+    parser.add_argument("--quantization", nargs="+", choices=formats, default=formats)
+    parser.add_argument("--minutes", type=positive, default=8, help="Each part's own limit grows with it.")
+    parser.add_argument(
+        "--jobs", type=positive, help="Checks that run at once. Speed is always measured alone."
+    )
+    parser.add_argument("--batch-sizes", nargs="+", type=positive, default=[1, 8, 64])
+    parser.add_argument("--prompt-tokens", type=positive, default=256)
+    parser.add_argument("--new-tokens", type=positive, default=128)
+    parser.add_argument("--rounds", type=positive, default=3)
     arguments = parser.parse_args(argv)
-    transformers.logging.disable_progress_bar()
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Then too, there is a report and no litter.
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            save_model("toy", Path(folder))
-            with closing(open_on_gpu(load_model(Path(folder)))) as runner:
-                gpu, bytes_per_second = runner.settings["card"], bandwidth(runner.device)
-        versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
-        print(f"{gpu}: {bytes_per_second / 1e9:,.0f} GB/s measured; {versions}")
-        for name in arguments.models:
-            with tempfile.TemporaryDirectory() as folder:
-                measure(name, Path(folder), bytes_per_second, arguments)
-    except FleetwingError as error:
-        sys.exit(str(error))
+        machine, parts = plan(arguments)
+    except ModuleNotFoundError as error:
+        sys.exit(f'{error}. This needs: pip install ".[cuda]"')
+    for part in parts:
+        part.most_seconds *= max(arguments.minutes / 8, 1)
+    deadline = started + 60 * arguments.minutes - _CLOSING_SECONDS
+    why = "it was interrupted"
+    with suppress(KeyboardInterrupt):
+        run_parts([machine], deadline)
+        if machine.outcome == "done":
+            run_parts(parts, deadline, arguments.jobs or max(machine.results[-1]["jobs"], 1))
+        why = ""
+    for part in parts:
+        if why and not part.seconds:
+            part.reason = why
+    print(report(machine, parts if machine.outcome == "done" else [], arguments, monotonic() - started))
+    return int(
+        bool(why)
+        or machine.outcome != "done"
+        or any(part.outcome == "failed" or failures(part) for part in parts)
+    )
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
