@@ -73,6 +73,16 @@ def test_each_token_has_its_own_scale(each_target, tmp_path):
     np.testing.assert_array_equal(steps[2:] / steps[2], sizes[2:] / sizes[2])
 
 
+@pytest.mark.filterwarnings("ignore:overflow")
+def test_huge_values_never_get_the_code_of_nan(each_target, tmp_path):
+    """In the CPU's rotation the last row overflows to infinity, and then to NaN."""
+    sizes = np.float32([1, 1e6, 1e20, 3e38])
+    levels, steps = stored(each_target, tmp_path, sizes[:, None] * np.sign(np.arange(TILE) - 3.5, dtype="f4"))
+    assert np.isfinite(levels).all()
+    if each_target.is_cpu:  # On a GPU, whatever is beyond fp16 is read as infinite in every KV type.
+        assert (np.abs(levels).max(axis=1) == 448).all() and (steps[1:] == 65504 / 256).all()
+
+
 def test_it_is_as_far_from_the_reference_as_three_bits_of_fraction_make_it(target, tmp_path):
     model = load_model(save_random_llama(tmp_path, dtype=np.float32))
     ids = random_ids(model, 24)

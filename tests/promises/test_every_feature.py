@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
+from backends.probe import KV_TYPES
 from promises.workloads import PATTERN, SCHEMA, Kit, draw_formats, draw_machinery, draw_requests
 
 from fleetwing import LLM
@@ -31,7 +32,7 @@ PER_REQUEST = [
     ("speculated",),
 ]
 CACHE_COUNTERS = ("preemptions", "evictions", "secondary_hits", "disk_hits")
-PER_ENGINE = ("cancelled", "batched", "attention_window", "sink_tokens", "fp16", "int16", "int8", "int4")
+PER_ENGINE = ("cancelled", "batched", "attention_window", "sink_tokens", *KV_TYPES)
 
 
 @pytest.fixture(scope="module")
@@ -126,6 +127,8 @@ def run_workload(seed, kits, folder, seen):
     rng, kit = random.Random(seed), kits[seed % len(kits)]
     drafter = kit.drafters[seed % len(kit.drafters)]
     formats, requests = draw_formats(rng, kit), draw_requests(rng, kit, REQUESTS)
+    if formats["kv_dtype"] == "int8" and seed % 3 == 0:  # Their blocks are of one size, so they share a draw.
+        formats["kv_dtype"] = "fp8"
     machinery = draw_machinery(rng, kit, drafter, folder)
     with LLM(kit.model, threads=1, prefix_caching=False, speculation="off", **formats) as plain:
         # The second engine finds on disk what the first one left.
