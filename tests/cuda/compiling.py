@@ -257,7 +257,7 @@ def launch_all(device):
         {"quantization": "int8", "kv_dtype": "int8"},
         {"quantization": "int4", "kv_dtype": "int4", "window": 512, "sinks": 4},
         {"stored": "uint4", "dtype": "F16"},
-        {"stored": "e4m3"},
+        {"stored": "e4m3", "kv_dtype": "fp8"},
     ):
         runner = open_shapes(device, llama_8b, **options)
         for rows in (1, 512, 64, 256):
@@ -346,7 +346,7 @@ TRAITS = {
     ],
     "grouped": [("is_mxfp4", "is_thin"), ("is_float",), ("GATED",), ("LIMIT",), ("is_relu2",)],
     "attend": [
-        ("BITS",),
+        ("FORMAT",),
         ("is_int8", "partials"),
         ("PADDED", "partials"),
         ("MASK",),
@@ -358,7 +358,7 @@ TRAITS = {
         ("lookahead",),
         ("RADIUS",),
     ],
-    "store": [("BITS",), ("query_norm",), ("turns",), ("waves",), ("KEYS_ARE_VALUES",), ("GROWTH_PERIOD",)],
+    "store": [("FORMAT",), ("query_norm",), ("turns",), ("waves",), ("KEYS_ARE_VALUES",), ("GROWTH_PERIOD",)],
     "merge": [("sink_logits",), ("RADIUS",)],
     "embed": [("scales",)],
     "norm": [("KIND",)],
