@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import functools
 import gc
 import math
 import mmap
@@ -94,6 +95,7 @@ def has_nvidia_gpu() -> bool:
     return not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0
 
 
+@functools.cache
 def nvidia_driver() -> str:
     """The driver's version, and that of the CUDA that it supports. A Jetson may tell only the second."""
     is_windows, release, cuda = sys.platform == "win32", ctypes.create_string_buffer(96), ctypes.c_int()

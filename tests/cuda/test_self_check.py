@@ -220,14 +220,15 @@ device.CUDADevice = Crashing
 
 
 @pytest.mark.parametrize(
-    ("then", "outcomes"), [("os.kill(os.getpid(), 9)", "SIGKILL"), ("time.sleep(60)", "did not end within")]
+    ("then", "why"),
+    [("os.kill(os.getpid(), 9)", "SIGKILL"), ("pass", "status 0"), ("time.sleep(60)", "did not end within")],
 )
-def test_a_check_that_is_killed_or_hangs_decides_nothing(monkeypatch, then, outcomes):
-    opened = child._MARK + b'"open"\n'
-    monkeypatch.setattr(child, "PROGRAM", f"import os, time; os.write(1, {opened}); {then}")
+def test_a_check_that_is_killed_stops_short_or_hangs_decides_nothing(monkeypatch, then, why):
+    said = child._MARK + b'"open"\n' + child._MARK + b'["passed", ""]\n'
+    monkeypatch.setattr(child, "PROGRAM", f"import os, time; os.write(1, {said}); {then}")
     monkeypatch.setattr(child, "MOST_SECONDS", 0.3 if "sleep" in then else 60)
-    (verdict,) = child.try_in_child([NORM, PRODUCT])
-    assert verdict.outcome == "undecided" and outcomes in verdict.detail
+    verdict = child.try_in_child(probes.BASIC_PROBES)[-1]
+    assert verdict.outcome == "undecided" and why in verdict.detail
 
 
 def test_a_gpu_that_no_other_process_can_open_is_checked_in_this_one(stand_in, records, monkeypatch):

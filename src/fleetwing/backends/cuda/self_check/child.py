@@ -23,7 +23,7 @@ _CRASHES = {"SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP"}  # Ot
 
 
 def try_in_child(probes: Sequence[Probe]) -> list[Verdict] | None:
-    """Verdicts for the first probes, and for at least one. None if no other process can open the GPU."""
+    """Verdicts for the first probes: for all, if those pass. None if no other process can open the GPU."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path)}  # noqa: PTH100
     if not sys.executable or getattr(sys, "frozen", False):
         return None
@@ -40,7 +40,9 @@ def try_in_child(probes: Sequence[Probe]) -> list[Verdict] | None:
         return [*verdicts, Verdict("undecided", f"it did not end within {MOST_SECONDS} s")][: len(probes)]
     except OSError:
         return None
-    if (read := _read(ended.stdout)) is None or (read and ended.returncode == 0):
+    read = _read(ended.stdout)
+    # The status alone would not do: it is always 0 in a process that ignores SIGCHLD.
+    if read is None or (ended.returncode == 0 and any(each.outcome != "passed" for each in read)):
         return read
     cause = next(
         (each.name for each in signal.Signals if each == -ended.returncode), f"status {ended.returncode}"

@@ -25,7 +25,7 @@ from fleetwing.models.layers.moe import MoE
 from fleetwing.sources.checkpoint import FLOAT_TYPES
 
 TOKENS = 97  # that a probe's embeddings have
-# The largest error of a row, as a share of its norm. Each is twice or more what correct kernels give.
+# Each bound is twice or more the error of correct kernels.
 _FP32_BOUND, _SHORT_BOUND = 0.0001, 0.01
 _WEIGHT_BOUNDS = {"none": _SHORT_BOUND, "int8": 0.05, "int4": 0.35}
 _KV_BOUNDS = {"fp16": 0.005, "int8": 0.04, "fp8": 0.15, "int4": 0.4}
@@ -38,7 +38,6 @@ class Probe(ABC):
     """One op, in a form that can go to another process. Equal probes compile and run the same kernels."""
 
     label: ClassVar[str]
-    rows: ClassVar[int] = 20  # of the sequence that it runs
 
     def __str__(self) -> str:
         """For example, "attention (size 128, sharing 2, kv_dtype fp16, norms)"."""
@@ -47,7 +46,13 @@ class Probe(ABC):
         return f"{self.label} ({', '.join(shown)})" if shown else self.label
 
     @property
+    def rows(self) -> int:
+        """The length of the sequence that it runs."""
+        return 20
+
+    @property
     def bound(self) -> float:
+        """The largest error that a row may have, as a share of its norm."""
         return _FP32_BOUND
 
     @property
@@ -124,25 +129,38 @@ class ProductProbe(_MatrixProbe):
     """One gated product with a bias and a residual, which has all that the other products of a layer have."""
 
     label = "product"
-    rows = 260  # enough for the tallest tiles
 
     adapter: bool = False
 
+    @property
+    def rows(self) -> int:
+        """Enough for the tallest tiles."""
+        return 70 if self._has_levels else 260
+
+    @property
+    def _has_levels(self) -> bool:
+        return bool(self.quantization != "none" or self.weights.kind or self.weights.encoded)
+
     def _trace(self, tracer: Tracer) -> Value:
-        x, residual = _given(tracer, 512), _given(tracer, 144, "residual")
-        stack = {"mlp.gate": 144, "mlp.up": 144}
+        # The widest tile, with a ragged one after it. Each loop runs twice or more, and so is pipelined.
+        depth, outputs = (1024, 80) if self._has_levels else (512, 144)
+        x, residual = _given(tracer, depth), _given(tracer, outputs, "residual")
+        stack = {"mlp.gate": outputs, "mlp.up": outputs}
         return tracer.linear(x, stack, bias=True, activation=self.activation, gated=True, residual=residual)
 
 
 @dataclass(frozen=True)
 class ExpertsProbe(_MatrixProbe):
     label = "experts"
-    rows = 70
 
     gated: bool = True
     sigmoid: bool = False
     renormalizes: bool = True
     limit: bool = False
+
+    @property
+    def rows(self) -> int:
+        return 70
 
     def _trace(self, tracer: Tracer) -> Value:
         count, checkpoint = 4, tracer.checkpoint
@@ -158,7 +176,6 @@ class ExpertsProbe(_MatrixProbe):
 @dataclass(frozen=True)
 class AttentionProbe(Probe):
     label = "attention"
-    rows = SPAN + 4  # so that two spans are merged
 
     size: int
     sharing: int  # query heads for each KV head
@@ -171,6 +188,11 @@ class AttentionProbe(Probe):
     bias: bool = False
     key_bias: bool = False
     both_ways: bool = False
+
+    @property
+    def rows(self) -> int:
+        """Enough for two spans to be merged."""
+        return SPAN + 4
 
     @property
     def bound(self) -> float:
