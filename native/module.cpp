@@ -95,7 +95,7 @@ int groups_in(const WeightFormat& format, int columns) {
 }
 
 const float* input_scales(const WeightFormat& format, const OptionalVector& scales, size_t columns) {
-  require(format.takes_input_scales ? scales && scales->size() == columns : !scales,
+  require(scales ? scales->size() == columns && (format.quantizer || format.stored_run) : !format.quantizer,
           "wrong input scales for this format");
   return scales ? scales->data() : nullptr;
 }
@@ -165,6 +165,34 @@ void copy_rows(MatrixArg owned, Ids rows, Array<uint8_t, 2> target) {
     require(row >= 0 && row < matrix.panels * kPanel, "a row is out of range");
     matrix.format->copy_row(matrix.data + row / kPanel * bytes, row % kPanel, target.data() + index / kPanel * bytes,
                             index % kPanel, matrix.groups);
+  }
+}
+
+const Quantizer& quantizer_of(const WeightFormat& format) {
+  require(format.quantizer, "the format is not rotated");
+  return *format.quantizer;
+}
+
+std::vector<int> levels_of(const WeightFormat& format) {
+  const Quantizer& quantizer = quantizer_of(format);
+  std::vector<int> levels;
+  for (int code = 0; code < quantizer.code_count; ++code) levels.push_back(quantizer.level_of(code));
+  return levels;
+}
+
+void rotate(const WeightFormat& format, Array<float, 2> rows) {
+  const int groups = groups_in(format, int(rows.shape(1)));
+  for (size_t row = 0; row < rows.shape(0); ++row) quantizer_of(format).rotate(&rows(row, 0), groups);
+}
+
+void read_codes(const WeightFormat& format, Array<const uint8_t, 2> panels, Array<uint8_t, 2> codes,
+                Array<float, 1> scales) {
+  const int groups = groups_in(format, int(codes.shape(1)));
+  require(panels.shape(1) == format.panel_bytes(groups) && codes.shape(0) == panels.shape(0) * kPanel &&
+              scales.size() == codes.shape(0),
+          "the codes do not fit the panels");
+  for (size_t row = 0; row < scales.size(); ++row) {
+    scales(row) = quantizer_of(format).read_codes(&panels(row / kPanel, 0), groups, row % kPanel, &codes(row, 0));
   }
 }
 
@@ -308,9 +336,11 @@ void bind_formats(nb::module_& m) {
       .def_ro("name", &WeightFormat::name)
       .def_ro("holds", &WeightFormat::holds)
       .def_ro("stored_run", &WeightFormat::stored_run)
-      .def_ro("stored_scale_bits", &WeightFormat::stored_scale_bits)
       .def_ro("column_multiple", &WeightFormat::column_multiple)
-      .def_ro("takes_input_scales", &WeightFormat::takes_input_scales)
+      .def_prop_ro("is_rotated", [](const WeightFormat& self) { return self.quantizer != nullptr; })
+      .def_prop_ro("levels", levels_of, "The level that each code of a rotated format stands for.")
+      .def("rotate", rotate, "rows"_a.noconvert())
+      .def("read_codes", read_codes, "panels"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), Unlocked())
       .def_ro("takes_input_order", &WeightFormat::takes_input_order)
       .def_prop_ro("cheap_rows", [](const WeightFormat& self) { return self.product.cheap_rows; })
       .def_prop_ro("can_be_table", [](const WeightFormat& self) { return self.unpack_row != nullptr; })

@@ -11,8 +11,9 @@ struct FloatProduct {
   static constexpr int kTileRows = kFloatTileRows;
   using Input = Channels<kGroup>;
 
-  static FW_INLINE void prepare(const float* row, const Matrix&, int group, Input& input) {
+  static FW_INLINE void prepare(const float* row, const Matrix& matrix, int group, Input& input) {
     input = load<Input>(row + group * kGroup);
+    if (matrix.input_scales) input.scale(matrix.input_scales + group * kGroup);
   }
 
   template <int Rows>

@@ -29,6 +29,7 @@ struct TypeDefaults {
   static constexpr int kWeights = 32, kRun = 32, kShortsAt = 0, kShorts = 1, kShortBytes = 2;
   static constexpr bool kShifts = false;
   static constexpr bool kWide = false;  // Its codes fill a byte.
+  static constexpr float kRowGain = 0;  // Unless it is 0, a panel ends with a scale for each output, times this.
   // Changes a transposed superblock's bits to a form that is quicker to read.
   static FW_INLINE void rearrange(uint8_t*, int) {}
 };

@@ -17,8 +17,9 @@ struct LevelPair {
 
 // In each of these, `read` takes a run of whole fours of steps. `get` and `put` take one output's codes of one step.
 struct Int8Levels {
-  static constexpr int kStepBytes = 4 * kPanel, kGroupBytes = kGroupSteps * kStepBytes;
+  static constexpr int kStepBytes = 4 * kPanel, kGroupBytes = kGroupSteps * kStepBytes, kCodes = 256;
 
+  static int level_of(int code) { return int8_t(code); }
   static FW_INLINE LevelPair read(const uint8_t* steps, int step, int lane) {
     const uint8_t* const from = steps + step * kStepBytes + lane * 4;
     return {load<Ints>(from), load<Ints>(from + 64)};
@@ -49,12 +50,13 @@ FW_INLINE LevelPair look_up_nibbles(const std::array<uint8_t, 4 * kLanes>& table
 }
 
 struct Int4Levels {
-  static constexpr int kGroupBytes = NibbleSection::kBytes;
+  static constexpr int kGroupBytes = NibbleSection::kBytes, kCodes = 16;
   static constexpr int kUpperHalf[] = {1, 4, 7, 10, 14, 18, 23, 31};
   static constexpr float kDeviation = 11.45f;  // of the normal distribution that they fit best
   static constexpr auto kTable =
       byte_table([](int i) { return i < 8 ? 127 - kUpperHalf[7 - i] : 128 + kUpperHalf[i - 8]; });
 
+  static int level_of(int code) { return kTable[code] - 128; }
   static FW_INLINE LevelPair read(const uint8_t* steps, int step, int lane) {
     return look_up_nibbles(kTable, steps + step * 64 + lane * 4);
   }
@@ -64,11 +66,12 @@ struct Int4Levels {
 };
 
 struct Int5Levels {
-  static constexpr int kSignsAt = 4 * 64, kQuadBytes = kSignsAt + 64, kGroupBytes = 4 * kQuadBytes;
+  static constexpr int kSignsAt = 4 * 64, kQuadBytes = kSignsAt + 64, kGroupBytes = 4 * kQuadBytes, kCodes = 32;
   static constexpr int kUpperHalf[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13, 15, 18, 22};
   static constexpr float kDeviation = 6.85f;
   static constexpr auto kTable = byte_table([](int i) { return 128 + kUpperHalf[i]; });
 
+  static int level_of(int code) { return code < 16 ? kUpperHalf[code] : ~kUpperHalf[code - 16]; }
   static FW_INLINE LevelPair read(const uint8_t* steps, int step, int lane) {
     const uint8_t* const quad = steps + step / 4 * kQuadBytes + lane * 4;
     const LevelPair upper = look_up_nibbles(kTable, quad + step % 4 * 64);

@@ -19,6 +19,10 @@ struct RowRotation {
     across<false>(row, groups);
   }
 
+  static void in_place(float* row, int groups) {
+    apply(row, groups, [&](int c) { return load<Channels<kGroup>>(row + c); });
+  }
+
   static FW_INLINE void undo(float* row, int groups) {
     across<true>(row, groups);
     for (int c = 0; c < groups * kGroup; c += kGroup) {
@@ -166,6 +170,13 @@ struct RotatedPacking {
     store(target + scale_at(groups, to), load<float>(source + scale_at(groups, from)));
   }
 
+  static float read_codes(const uint8_t* panel, int groups, int output, uint8_t* codes) {
+    for (int step = 0; step < groups * kGroupSteps; ++step) store(codes + 4 * step, Levels::get(panel, step, output));
+    return load<float>(panel + scale_at(groups, output));
+  }
+
+  static constexpr Quantizer kQuantizer{RowRotation::in_place, read_codes, Levels::kCodes, Levels::level_of};
+
   static void unpack_row(const Matrix& matrix, int row, float* output) {
     const int groups = matrix.groups;
     const uint8_t* const panel = matrix.data + row / kPanel * IntegerProduct<Levels, Unit>::panel_bytes(groups);
@@ -199,7 +210,7 @@ constexpr WeightFormat rotated_format(const char* name) {
   using Product = IntegerProduct<Levels, Unit>;
   using Packing = RotatedPacking<Levels, Unit>;
   WeightFormat format{.name = name,
-                      .takes_input_scales = true,
+                      .quantizer = &Packing::kQuantizer,
                       .source_row_bytes = per_group<kFloatRowBytes>,
                       .panel_bytes = Product::panel_bytes,
                       .pack = Packing::pack,

@@ -1,11 +1,13 @@
 // The formats that hold a quantized checkpoint's own codes and scales exactly. A group of a panel is:
 //   e4m3      [channel][16] byte pairs, a low output under the high one, then 32 fp32 scales times 256
+//   e4m3_32   the same, with 32 scales for the first 32 channels and 32 for the others
 //   uint4     a NibbleSection, then 32 words, each an fp32 scale with a zero point in its last 4 bits
 //   uint4_32  the same, with 32 words for the first 32 channels and 32 for the others
+// A checkpoint's fp32 scale of 4-bit levels loses those bits. That is a millionth, far below the activations' rounding.
 #pragma once
 
 // A source row of these formats: a byte of code for each column, an fp32 scale for each `Run` columns, and then a
-// byte of zero point for each of those runs.
+// byte of zero point for each of those runs. In NVFP4 an fp32 global scale follows.
 template <int Run>
 struct StoredRow {
   static constexpr int kRuns = kGroup / Run;
@@ -19,29 +21,28 @@ struct StoredRow {
 };
 
 // The product of 8-bit floats and fp32 activations. Widening the codes is most of the work, so the scales are applied
-// once, to a group's sums.
+// once, to a run's sums.
+template <int Run>
 struct E4M3Product : FloatProduct<F32Columns> {
-  static constexpr size_t kScalesAt = kGroup * kPanel, kBytes = kScalesAt + kPanel * sizeof(float);
+  static constexpr size_t kScalesAt = kGroup * kPanel, kBytes = kScalesAt + kGroup / Run * kPanel * sizeof(float);
   static constexpr int kTileRows = kRegisters == 32 ? kFloatTileRows : 5;  // The widening needs registers too.
-  using Codes = Halves;
-  using SignedCodes = int16_t __attribute__((vector_size(2 * kLanes)));
-
-  // A code with a zero put in after its sign is the fp16 of 1/256 of its value. Subnormals stay subnormal
-  // in fp16 alone, where the conversion takes them at full speed.
-  static FW_INLINE Floats upper_bytes(Codes pairs) {
-    const Codes halves = (Codes)((SignedCodes)pairs >> 1) & 0xbf80;
-    return load_halves(&halves);
-  }
 
   template <int Rows>
   static FW_INLINE void add_group(Pair (&sums)[Rows], const Input* inputs, const uint8_t* group, int lane,
                                   Prefetcher& prefetcher) {
+    for (int run = 0; run < kGroup / Run; ++run) add_run(sums, inputs, group, run, lane, prefetcher);
+  }
+
+ private:
+  template <int Rows>
+  static FW_INLINE void add_run(Pair (&sums)[Rows], const Input* inputs, const uint8_t* group, int run, int lane,
+                                Prefetcher& prefetcher) {
     Pair parts[Rows] = {};
-    for (int line = 0; line < kGroup; line += 2) {
+    for (int line = run * Run; line < (run + 1) * Run; line += 2) {
       prefetcher.advance<1>();  // Asking for a line twice, as `accumulate` would, slows the stream.
       FW_UNROLL for (int channel = line; channel < line + 2; ++channel) {
-        const Codes pairs = load<Codes>(group + channel * kPanel + lane * 2);
-        const Floats low = upper_bytes(pairs << 8), high = upper_bytes(pairs);
+        const Halves pairs = load<Halves>(group + channel * kPanel + lane * 2);
+        const Floats low = widen_e4m3(pairs << 8), high = widen_e4m3(pairs);
         FW_UNROLL for (int row = 0; row < Rows; ++row) {
           const Floats input = splat(reinterpret_cast<const float*>(inputs + row)[channel]);
           parts[row] = {fma(input, low, parts[row].low), fma(input, high, parts[row].high)};
@@ -49,7 +50,7 @@ struct E4M3Product : FloatProduct<F32Columns> {
       }
     }
     prefetcher.advance<2>();
-    const Pair scales = F32Columns{group + kScalesAt}.at(0, lane);
+    const Pair scales = F32Columns{group + kScalesAt}.at(run, lane);
     FW_UNROLL for (int row = 0; row < Rows; ++row) {
       sums[row] = {fma(parts[row].low, scales.low, sums[row].low), fma(parts[row].high, scales.high, sums[row].high)};
     }
@@ -57,36 +58,42 @@ struct E4M3Product : FloatProduct<F32Columns> {
 };
 
 // The moves of e4m3 codes and scales into a panel.
+template <int Run>
 struct E4M3Packing {
-  static constexpr size_t kScalesAt = E4M3Product::kScalesAt;
+  static constexpr int kRuns = kGroup / Run;
+  static constexpr size_t kScalesAt = E4M3Product<Run>::kScalesAt;
   static constexpr float kGain = 256;  // The product reads a code as fp16, which makes it this much too small.
 
   static void pack(const uint8_t* rows, int groups, const float*, float*, uint8_t* panel) {
-    for (int group = 0; group < groups; ++group, panel += E4M3Product::kBytes) {
+    for (int group = 0; group < groups; ++group, panel += E4M3Product<Run>::kBytes) {
       for (int output = 0; output < kPanel; ++output) {
-        const StoredRow<kGroup> row(rows, output, groups);
+        const StoredRow<Run> row(rows, output, groups);
         for (int c = 0; c < kGroup; ++c) panel[c * kPanel + interleaved(output)] = row.codes[group * kGroup + c];
-        store(panel + kScalesAt + output * 4, load<float>(row.scales + group * 4) * kGain);
+        for (int run = 0; run < kRuns; ++run) {
+          const float scale = load<float>(row.scales + (group * kRuns + run) * 4);
+          store(panel + kScalesAt + (run * kPanel + output) * 4, scale * kGain);
+        }
       }
     }
   }
 
   static void copy_in_group(const uint8_t* source, int from, uint8_t* target, int to) {
     copy_cells<uint8_t>(source, interleaved(from), target, interleaved(to), kGroup);
-    copy_cells<uint32_t>(source + kScalesAt, from, target + kScalesAt, to, 1);
+    copy_cells<uint32_t>(source + kScalesAt, from, target + kScalesAt, to, kRuns);
   }
 };
 
+template <int Run>
 constexpr WeightFormat e4m3_format(const char* name) {
+  using Product = E4M3Product<Run>;
   return {.name = name,
           .holds = "e4m3",
-          .stored_run = kGroup,
-          .stored_scale_bits = 32,
-          .source_row_bytes = per_group<StoredRow<kGroup>::kBytes>,
-          .panel_bytes = per_group<E4M3Product::kBytes>,
-          .pack = E4M3Packing::pack,
-          .copy_row = copy_each_group<E4M3Product::kBytes, E4M3Packing::copy_in_group>,
-          .product = tiled_product<E4M3Product>(spin_floats)};
+          .stored_run = Run,
+          .source_row_bytes = per_group<StoredRow<Run>::kBytes>,
+          .panel_bytes = per_group<Product::kBytes>,
+          .pack = E4M3Packing<Run>::pack,
+          .copy_row = copy_each_group<Product::kBytes, E4M3Packing<Run>::copy_in_group>,
+          .product = tiled_product<Product>(spin_floats)};
 }
 
 // The product of 4-bit levels, with a scale and a zero point for every `Run` channels, and 16-bit activations.
@@ -117,7 +124,8 @@ struct TwoDigitProduct {
       values = gathered;
     }
     for (int run = 0; run < kRuns; ++run) {
-      const auto channels = load<Channels<Run>>(values + run * Run);
+      auto channels = load<Channels<Run>>(values + run * Run);
+      if (matrix.input_scales) channels.scale(matrix.input_scales + group * kGroup + run * Run);
       const float largest = max(1e-30f, channels.largest_magnitude()), inverse = 127 / largest;
       Floats sums[2] = {};
       FW_UNROLL for (int i = 0; i < channels.kVectors; ++i) {
@@ -191,7 +199,7 @@ struct Uint4Packing {
         }
         for (int run = 0, index = group * kRuns; run < kRuns; ++run, ++index) {
           store(panel + kWordsAt + (run * kPanel + output) * 4,
-                load<uint32_t>(row.scales + index * 4) | row.zeros[index]);
+                (load<uint32_t>(row.scales + index * 4) & ~15u) | row.zeros[index]);
         }
       }
     }
@@ -211,7 +219,6 @@ constexpr WeightFormat uint4_format(const char* name) {
   return {.name = name,
           .holds = "uint4",
           .stored_run = Run,
-          .stored_scale_bits = 16,  // A wider scale leaves no room for the zero point.
           .takes_input_order = true,
           .source_row_bytes = per_group<StoredRow<Run>::kBytes>,
           .panel_bytes = per_group<Product::kBytes>,

@@ -18,6 +18,7 @@
 #include "kernels/run_linear.h"
 #include "gguf_types.h"
 #include "gguf.h"
+#include "stored_runs.h"
 // clang-format on
 
 #ifdef FLEETWING_OVERRIDES
@@ -35,7 +36,10 @@ constexpr auto kWeightFormats = [] {
       kRotated[2],
       uint4_format<64>("uint4"),
       uint4_format<32>("uint4_32"),
-      e4m3_format("e4m3"),
+      e4m3_format<64>("e4m3"),
+      e4m3_format<32>("e4m3_32"),
+      stored_run_format<Sint8>("sint8"),
+      stored_run_format<NVFP4>("nvfp4"),
       gguf_format<Q8_0>("Q8_0"),
       gguf_format<PlainType<4, false>>("Q4_0"),
       gguf_format<PlainType<4, true>>("Q4_1"),

@@ -24,7 +24,7 @@ struct Matrix {
   const WeightFormat* format;
   int panels;
   int groups;
-  const float* input_scales = nullptr;   // a factor for each input channel, by which its weights were divided
+  const float* input_scales = nullptr;   // a factor for each column's input, by which its weights were divided
   const int32_t* input_order = nullptr;  // the input channel for each column, if they were moved
   bool is_fine = false;                  // It is multiplied by its format's `fine_product`.
 };
@@ -69,19 +69,28 @@ struct ProductKernels {
   Spin spin;
 };
 
+// What a GPU needs of a rotated format, to hold the same weights in a layout of its own.
+struct Quantizer {
+  void (*rotate)(float* row, int groups);
+  // Writes one output's codes, a byte each, and returns its scale.
+  float (*read_codes)(const uint8_t* panel, int groups, int output, uint8_t* codes);
+  int code_count;
+  int (*level_of)(int code);
+};
+
 // The traits and kernels of one weight format on one instruction set. Sizes are functions of a row's length, so a
 // scale may cover part of a group, several groups or the whole row.
 struct WeightFormat {
   const char* name;
   // The checkpoint's type that it holds exactly, such as "BF16", "uint4" or "Q4_K". Empty if it rounds weights itself.
   const char* holds = "";
-  // If it is packed from a quantized checkpoint's codes: how many columns must share a scale, and how wide a scale
-  // it keeps exactly. Both are 0 if it is packed from fp32 values, or from a GGUF file's rows.
+  // If it is packed from a quantized checkpoint's codes, how many columns must share a scale. Such a format allows
+  // `Matrix::input_scales`. It is 0 if it is packed from fp32 values, or from a GGUF file's rows.
   int stored_run = 0;
-  int stored_scale_bits = 0;
-  int column_multiple = kGroup;     // of which a row must have a whole number
-  bool takes_input_scales = false;  // It needs `Matrix::input_scales`.
-  bool takes_input_order = false;   // It allows `Matrix::input_order`.
+  int column_multiple = kGroup;    // of which a row must have a whole number
+  bool takes_input_order = false;  // It allows `Matrix::input_order`.
+  // Set if it rounds weights itself, and then it needs `Matrix::input_scales`.
+  const Quantizer* quantizer = nullptr;
 
   size_t (*source_row_bytes)(int groups);
   size_t (*panel_bytes)(int groups);

@@ -1,4 +1,4 @@
-// The matrix product of integer weights that have a scale for every run of 16 or 32 channels, as GGUF's do.
+// The matrix product of integer weights that have a scale for every run of 16 to 64 channels, as GGUF's do.
 //
 // Activations are rounded to 8 bits, with a scale for each stretch. That is one run or, where a superblock has several,
 // two. A run's products are summed exactly, and then scaled and added in fp32, in order. As in integer_linear.h there
@@ -57,6 +57,7 @@ void prepare_stretches(const Matrix& matrix, Rows source, int first_row, int row
       auto* const inputs = reinterpret_cast<StretchInput<Run, Runs>*>(tile) + (stretch * rows + row) * Digits;
       Channels<kWidth> channels;
       FW_UNROLL for (int i = 0; i < channels.kVectors; ++i) channels.parts[i] = load<Floats>(values + i * kLanes);
+      if (matrix.input_scales) channels.scale(matrix.input_scales + stretch * kWidth);
       FW_UNROLL for (int digit = 0; digit < Digits; ++digit) round_stretch<Run, Runs, Middle>(channels, inputs[digit]);
     }
   }
@@ -158,6 +159,11 @@ struct RunProduct {
   static constexpr int kTileRows = kRegisters == 32 ? 6 : 4;
   using Shape = RunShape<Type::kRun, kStretchRuns, Type::kShifts, Type::kWide>;
   using Input = typename Shape::Input;
+  static constexpr bool kHasRowScales = Type::kRowGain != 0;
+
+  static size_t panel_bytes(int groups) {
+    return size_t(runs_in(groups) / kRuns) * kBytes + kHasRowScales * kPanel * sizeof(float);
+  }
 
   template <int Digits>
   static size_t input_bytes(int groups) {
@@ -175,14 +181,24 @@ struct RunProduct {
 
  private:
   static int runs_in(int groups) { return groups * (kGroup / Type::kRun); }
-  static size_t panel_bytes(const Matrix& matrix) { return size_t(runs_in(matrix.groups) / kRuns) * kBytes; }
+
+  static FW_INLINE void finish(PanelSums<float>* sums, const Matrix& matrix, const Epilogue& epilogue, int first_row,
+                               int rows, int panel) {
+    if constexpr (kHasRowScales) {
+      const uint8_t* const scales = matrix.data + (panel + 1) * panel_bytes(matrix.groups) - kPanel * sizeof(float);
+      for_each_vector<kPanel>(rows, [&](int row, int at) {
+        store(sums[row].at + at, load<Floats>(sums[row].at + at) * load<Floats>(scales + at * sizeof(float)));
+      });
+    }
+    write_digits(sums, matrix, epilogue, first_row, rows, panel);
+  }
 
   template <int Rows>
   static __attribute__((noinline)) void multiply_few(const Matrix& matrix, Panels panels, const Input* inputs,
                                                      int first_row, const Epilogue& epilogue) {
     constexpr int kRunLines = (kBytes / kRuns + 63) / 64;
-    const size_t stride = panels.stride * panel_bytes(matrix);
-    const uint8_t* superblock = matrix.data + panels.first * panel_bytes(matrix);
+    const size_t stride = panels.stride * panel_bytes(matrix.groups);
+    const uint8_t* superblock = matrix.data + panels.first * panel_bytes(matrix.groups);
     ReadPattern pattern = panels.pattern;
     pattern.lead += kBytes * 3 / 4;  // The first run reads from all over a superblock.
     PanelSums<float> sums[kMostPanels][Rows] = {};
@@ -207,7 +223,7 @@ struct RunProduct {
       }
     }
     for (int i = 0; i < panels.count; ++i) {
-      write_digits(sums[i], matrix, epilogue, first_row, Rows, panels.first + i * panels.stride);
+      finish(sums[i], matrix, epilogue, first_row, Rows, panels.first + i * panels.stride);
     }
   }
 
@@ -232,7 +248,7 @@ struct RunProduct {
     typename Shape::Staged staged[kChunkRuns];
     PanelSums<float> all_sums[kMostBandRows];
     const int runs = runs_in(matrix.groups);
-    const uint8_t* weights = matrix.data + panel * panel_bytes(matrix);
+    const uint8_t* weights = matrix.data + panel * panel_bytes(matrix.groups);
     for (int first = 0; first < runs; first += kChunkRuns) {
       const int count = min(kChunkRuns, runs - first);
       const bool is_last = first + count == runs;
@@ -249,7 +265,7 @@ struct RunProduct {
           Shape::template add_staged<Rows>(sums, tiles + (size_t(row) * runs + first * Rows) / kStretchRuns, staged,
                                            count, prefetcher);
         });
-        if (is_last) write_digits(sums, matrix, epilogue, first_row + row, height, panel);
+        if (is_last) finish(sums, matrix, epilogue, first_row + row, height, panel);
       }
     }
   }

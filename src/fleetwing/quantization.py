@@ -1,14 +1,14 @@
 """The choices of `quantization`: which weight format each part of a model gets.
 
-The formats themselves are entries of the table in native/formats/table.h, named here. A GPU has formats of
-its own, and goes by `bits`.
+The formats themselves are entries of the table in native/formats/table.h, named here. A GPU takes the same
+levels, in layouts of its own.
 """
 
 from typing import NamedTuple
 
 
 class Recipe(NamedTuple):
-    """The CPU's weight format for each part of a model. None keeps the checkpoint's values exactly."""
+    """The weight format for each part of a model. None keeps the checkpoint's values exactly."""
 
     bits: int  # the fewest that a weight of an unquantized checkpoint then takes
     layers: str | None = None  # for the matrices that no other field names, which are mostly attention's

@@ -133,7 +133,7 @@ def _check_packing(run, names, parts, gated):
     matrix = run.matrices[names]
     weights = padded(in_panel_order(parts, gated), GROUP).astype(np.float64)
     if matrix.steps is None:
-        np.testing.assert_array_equal(matrix.stored, weights)
+        np.testing.assert_array_equal(matrix.dequantized(), weights)
         return
     target, levels = weights / matrix.input_scales @ row_rotation(weights.shape[1]), LEVELS[matrix.format]
     used = target.any(axis=1)
@@ -163,13 +163,16 @@ def _in_two_digits(x, matrix):
     steps = np.maximum(np.abs(runs).max(axis=2, keepdims=True), 1e-30) / TWO_DIGITS
     levels = np.rint(runs / steps)
     doubt = steps * (np.abs(runs / steps - levels) > 0.5 - TWO_DIGIT_TIE)
+    if not matrix.format.startswith("uint4"):  # The second digit has a scale of its own, which is no wider.
+        levels, doubt = runs / steps, np.broadcast_to(steps * (0.5 + TWO_DIGIT_TIE), runs.shape)
     return (part.reshape(x.shape)[:, np.argsort(matrix.input_order)] for part in (levels * steps, doubt))
 
 
 def _linear(op, values, run, checkpoint):
     matrix, x, doubt = run.matrices[op.weights], padded(values[op.input], GROUP), 0
+    x = x if matrix.input_scales is None else x * matrix.input_scales
     if matrix.steps is not None:
-        x = x * matrix.input_scales @ row_rotation(x.shape[1])
+        x = x @ row_rotation(x.shape[1])
         steps = _activation_steps(x, run.sums_are_narrow(matrix) and NARROW_TERMS[matrix.format])
         levels = np.rint(x / steps)
         x, doubt = levels * steps, steps * (np.abs(x / steps - levels) > 0.5 - TIE)

@@ -17,6 +17,7 @@ from fleetwing.models.layers.attention import head_norms
 from fleetwing.models.media import EncoderInput
 from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
+from fleetwing.sources.checkpoint import AssumedCheckpoint
 from fleetwing.sources.huggingface import HuggingFaceSource
 
 WIDTH, PATCH, VOCAB, RADIUS = 72, 27, 150, 9
@@ -93,8 +94,9 @@ def _finish(model, x, **graphs):
 
 def traced_model(folder, forward):
     """Traces once to learn which tensors there are, and makes those up."""
-    shapes, rng = {}, np.random.default_rng(0)
-    forward(Tracer(SimpleNamespace(require=shapes.__setitem__, lineage=lambda _: [], tensors={}), [None], 0))
+    assumed, rng = AssumedCheckpoint(SimpleNamespace(path=folder)), np.random.default_rng(0)
+    forward(Tracer(assumed, [None], 0))
+    shapes = {name: tensor.shape for name, tensor in assumed.tensors.items()}
 
     def values(name, shape):
         if len(shape) == 1:

@@ -16,7 +16,8 @@ _UPPER_LEVELS = {
     "int4": [1, 4, 7, 10, 14, 18, 23, 31],
 }
 LEVELS = {name: np.r_[~np.flip(upper), upper] for name, upper in _UPPER_LEVELS.items()}
-RUNS = {"uint4": 64, "uint4_32": 32}  # the channels that share a scale
+# The channels whose activations share a scale, where they have two digits.
+RUNS = {"uint4": 64, "uint4_32": 32, "sint8": 64, "nvfp4": 32}
 
 
 def padded(values, multiple, axis=-1):
@@ -63,7 +64,7 @@ class Packed(NamedTuple):
 
     def dequantized(self):
         if self.steps is None:
-            return self.stored
+            return self.stored if self.input_scales is None else self.stored * self.input_scales
         return self.stored @ row_rotation(self.stored.shape[1]).T * self.input_scales
 
 
@@ -75,25 +76,37 @@ def read_slot(slot, memory):
 def read_matrix(panels, groups, format, input_scales, input_order=None):
     """`panels` is [panel, byte]."""
     grid = len(panels), groups
-    data = (panels[:, : -4 * PANEL] if format in LEVELS else panels).reshape(*grid, -1)
+    data = (panels[:, : -4 * PANEL] if format in (*LEVELS, "nvfp4") else panels).reshape(*grid, -1)
 
     def as_matrix(by_output):  # from [panel, group, output, channel]
         return by_output.swapaxes(1, 2).reshape(grid[0] * PANEL, grid[1] * GROUP).astype(np.float64)
 
-    if format == "e4m3":
+    def stored(values):
+        order = np.arange(values.shape[1]) if input_order is None else input_order.view(np.int32)
+        scales = None if input_scales is None else input_scales[np.argsort(order)].astype(np.float64)
+        return Packed(format, values[:, np.argsort(order)], None, scales, order)
+
+    if format.startswith("e4m3"):
         pairs = data[..., : GROUP * PANEL].view(ml_dtypes.float8_e4m3fn).reshape(*grid, GROUP, PANEL // 2, 2)
         codes = pairs.transpose(0, 1, 4, 3, 2).reshape(*grid, PANEL, GROUP).astype(np.float32)
-        return Packed(
-            format, as_matrix(codes * (data[..., GROUP * PANEL :].view(np.float32)[..., None] / 256))
-        )
+        scales = data[..., GROUP * PANEL :].view(np.float32).reshape(*grid, -1, PANEL).swapaxes(2, 3) / 256
+        return stored(as_matrix(codes * scales.repeat(GROUP // scales.shape[3], axis=3)))
+    if format in ("sint8", "nvfp4"):
+        words = data.reshape(*grid, -1, PANEL, 4).swapaxes(2, 3)
+        codes, scales = words[..., :-1, :], words[..., -1, :].copy()
+        if format == "sint8":
+            levels = (codes ^ 128).view(np.int8).reshape(*grid, PANEL, GROUP)
+            return stored(as_matrix(levels * scales.view(np.float32)))
+        codes = np.concatenate([codes & 15, codes >> 4], axis=4).view(ml_dtypes.float4_e2m1fn)
+        scales = scales.view(ml_dtypes.float8_e4m3fn).astype(np.float32).repeat(16, axis=3)
+        halves = panels[:, -4 * PANEL :].copy().view(np.float32).reshape(-1, 1)
+        return stored(as_matrix(codes.astype(np.float32)) * as_matrix(scales) * 2 * halves)
     if format in RUNS:
         nibbles, words = np.split(data, [GROUP * PANEL // 2], axis=2)
         nibbles = nibbles.reshape(*grid, GROUP // 4, -1, 4)
         levels = as_matrix(np.concatenate([nibbles & 15, nibbles >> 4], axis=3).swapaxes(2, 3))
         words = words.view(np.int32).reshape(*grid, -1, PANEL).swapaxes(2, 3).repeat(RUNS[format], axis=3)
-        values = (levels - as_matrix(words & 15)) * as_matrix((words & ~15).view(np.float32))
-        order = np.arange(values.shape[1]) if input_order is None else input_order.view(np.int32)
-        return Packed(format, values[:, np.argsort(order)], input_order=order)
+        return stored((levels - as_matrix(words & 15)) * as_matrix((words & ~15).view(np.float32)))
     if format == "bf16":
         words = data.view(np.uint32).reshape(*grid, GROUP, PANEL // 2)
         both = np.concatenate([words << 16, words & 0xFFFF0000], axis=3).view(np.float32)

@@ -3,7 +3,16 @@
 import ml_dtypes
 import numpy as np
 from safetensors.numpy import save_file
-from support.quantized_models import fp8_channels, mixed, packed, save_quantized
+from support.quantized_models import (
+    fp8,
+    fp8_channels,
+    int8_channels,
+    mixed,
+    nvfp4,
+    packed,
+    save_quantized,
+    smoothed,
+)
 from support.random_models import CONFIG, random_tensors
 
 from fleetwing.ir.ops import Heads
@@ -59,9 +68,16 @@ def long_rows_model(folder):
 
 def _stored_scheme(layer):
     if "layers.1" in layer:
-        return fp8_channels()
+        tools = {
+            "o_proj": fp8_channels(),
+            "down_proj": fp8({}, (1, 32)),
+            "up_proj": nvfp4(),
+            "gate_proj": nvfp4(),
+        }
+        return smoothed(tools.get(layer.rpartition(".")[2], int8_channels()))
     size, actorder = 64 if "layers.0" in layer else 32, "group" if "mlp" in layer else None
-    return packed(size, symmetric="o_proj" in layer, actorder=actorder, scale_type=np.float16)
+    tool = packed(size, symmetric="o_proj" in layer, actorder=actorder, scale_type=np.float16)
+    return smoothed(tool) if "down_proj" in layer else tool
 
 
 def _add_variants(tensors, heads):

@@ -18,9 +18,8 @@ def open_runner(model, config):
 
 
 def cpu_runner(model, vocab_map=None, **options):
-    return open_runner(
-        replace(model, vocab_map=vocab_map), EngineConfig(**{"quantization": "none", "threads": 2} | options)
-    )
+    config = EngineConfig(**{"device": "cpu", "quantization": "none", "threads": 2} | options)
+    return open_runner(replace(model, vocab_map=vocab_map), config)
 
 
 def random_ids(model, count, seed=0):

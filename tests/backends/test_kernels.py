@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 import pytest
 from backends.audit import Recording, audit
-from backends.layouts import LEVELS, read_slot
+from backends.layouts import LEVELS, RUNS, read_slot
 from backends.probe import FORMATS, KV_TYPES, STORED, long_rows_model, probe_ids, probe_model
 from backends.running import EVERY_HEIGHT, chunks, cpu_runner, logits_of, scattered_table, step_for
 from safetensors.numpy import load_file, save_file
@@ -67,7 +67,7 @@ def test_int16_sums_do_not_overflow_when_every_term_is_at_its_highest(tmp_path, 
 
 def test_stored_levels_are_kept_and_multiplied_exactly(probe, instruction_set):
     run = record(probe(STORED), probe_ids(150))
-    assert {matrix.format for matrix in run.matrices.values()} == {"f32", "uint4", "uint4_32", "e4m3"}
+    assert {matrix.format for matrix in run.matrices.values()} == {"f32", *RUNS, "e4m3", "e4m3_32"}
     audit(probe(STORED), run)
 
 

@@ -6,12 +6,23 @@ import numpy as np
 import pytest
 from backends.probe import STORED, probe_ids
 from backends.running import EVERY_HEIGHT, assert_same_bits, cpu_runner, logits_of, step_for
-from support.quantized_models import awq, fp8_blocks, fp8_channels, gptq, mixed, packed, save_quantized
+from support.quantized_models import (
+    awq,
+    fp8_blocks,
+    fp8_channels,
+    gptq,
+    int8_channels,
+    mixed,
+    nvfp4,
+    packed,
+    save_quantized,
+    smoothed,
+)
 from support.random_models import save_random_llama
 
 from fleetwing.backends.cpu import loading, weights
 from fleetwing.backends.reference import ReferenceRunner, sample
-from fleetwing.backends.step import SampleRequest
+from fleetwing.backends.step import SampleRequest, Step
 from fleetwing.models import load_model
 
 IDS = probe_ids(40)
@@ -51,7 +62,11 @@ def test_any_chunks_and_threads(probe, instruction_set):
         (gptq(64, desc_act=True), "uint4", 4.5),
         (gptq(32, sym=False, desc_act=True), "uint4_32", 5),
         (packed(), "uint4", 4.5),
+        (packed(scale_type=np.float32), "uint4", 4.5),
         (fp8_blocks(), "e4m3", 8.5),
+        (fp8_blocks((32, 32)), "e4m3_32", 9),
+        (smoothed(int8_channels()), "sint8", 8.5),
+        (smoothed(nvfp4()), "nvfp4", 4.5 + 32 / 128),
     ],
 )
 def test_auto_keeps_the_stored_levels(quantized, monkeypatch, caplog, tool, format, bits):
@@ -68,16 +83,8 @@ def test_auto_keeps_the_stored_levels(quantized, monkeypatch, caplog, tool, form
 
 @pytest.mark.parametrize(
     ("tool", "layers"),
-    [
-        (awq(16), LAYERS),
-        (packed(scale_type=np.float32), LAYERS),
-        (fp8_blocks((32, 32)), LAYERS),
-        (awq(), ("up_proj",)),
-        (packed(), ("embed_tokens",)),
-        (mixed(lambda layer: fp8_channels() if "q_proj" in layer else packed(64)), LAYERS),
-        (mixed(lambda layer: packed(64, actorder="group" if "up_proj" in layer else None)), LAYERS),
-    ],
-    ids=["small groups", "fp32 scales", "small blocks", "half of a gated pair", "table", "kinds", "orders"],
+    [(awq(16), LAYERS), (fp8_blocks((32, 16)), LAYERS), (packed(), ("embed_tokens",))],
+    ids=["small groups", "small blocks", "table"],
 )
 def test_what_no_compact_format_holds_is_exact_and_logged(quantized, caplog, tool, layers):
     model = quantized(tool, layers)
@@ -86,11 +93,36 @@ def test_what_no_compact_format_holds_is_exact_and_logged(quantized, caplog, too
     assert_near_reference(runner, model)
 
 
-def test_a_stack_that_is_partly_quantized_keeps_each_part_as_stored(quantized):
-    model = quantized(awq(), ("k_proj",))
+@pytest.mark.parametrize(
+    ("tool", "layers", "formats"),
+    [
+        (awq(), ("k_proj",), {"uint4"}),
+        (awq(), ("up_proj",), {"uint4"}),
+        (mixed(lambda layer: fp8_channels() if "q_proj" in layer else packed(64)), LAYERS, {"uint4", "e4m3"}),
+        (
+            mixed(lambda layer: packed(64, actorder="group" if "up_proj" in layer else None)),
+            LAYERS,
+            {"uint4"},
+        ),
+        (smoothed(awq(), key=str), LAYERS, {"uint4"}),
+    ],
+    ids=["one of three", "half of a gated pair", "kinds", "orders", "input scales"],
+)
+def test_layers_that_cannot_be_stacked_are_each_kept_as_stored(quantized, tool, layers, formats):
+    model = quantized(tool, layers)
     runner = cpu_runner(model)
-    assert formats_of(runner) == {"f16", "uint4"}
+    assert formats_of(runner) == {"f16", *formats}
     assert_near_reference(runner, model)
+
+
+@pytest.mark.parametrize("tool", [nvfp4(), int8_channels()], ids=["nvfp4", "int8"])
+def test_the_highest_band_of_rows_has_the_bits_of_small_steps(quantized, tool):
+    """Two digits for each of its rows are more than the product takes at once."""
+    runner, ids = cpu_runner(quantized(tool), max_step_tokens=520, threads=1), probe_ids(520)
+    runner.store.allocate([17])
+    samples = [SampleRequest(row) for row in range(0, 520, 19)]
+    at_once = runner.logits(Step(ids, [0, 520], [520], [[list(range(17))]], samples))
+    assert_same_bits(at_once, logits_of(cpu_runner(runner.layout.model), ids)[::19])
 
 
 def test_an_explicit_format_rounds_again(quantized):
@@ -100,7 +132,9 @@ def test_an_explicit_format_rounds_again(quantized):
     assert_near_reference(runner, model, tolerance=0.5)
 
 
-@pytest.mark.parametrize("tool", [awq(), gptq(32, sym=False, desc_act=True), fp8_channels()])
+@pytest.mark.parametrize(
+    "tool", [awq(), gptq(32, sym=False, desc_act=True), fp8_channels(), smoothed(nvfp4()), int8_channels()]
+)
 def test_a_reduced_head_has_the_same_logits(quantized, tool):
     model, vocab_map = quantized(tool), tuple(range(3, 300, 7))
     runner = cpu_runner(model, vocab_map=vocab_map)

@@ -10,6 +10,7 @@ from fleetwing.backends.cpu._native import Buffer, CPUContext, Matrix, Plan, ins
 from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.models import load_model
 from fleetwing.quantization import RECIPES
+from fleetwing.sources.quantized import code_values
 
 ROWS, COLUMNS = 3 * PANEL, 4 * GROUP
 NAMES = list(weight_formats("portable"))
@@ -24,17 +25,19 @@ def source_rows(format):
         values = rng.integers(-100, 100, (ROWS, COLUMNS)).astype(np.float32) / 64  # Every type holds these.
         return values.view(np.uint8), values
     runs = ROWS, COLUMNS // format.stored_run
-    codes, scales = rng.integers(0, 16, (ROWS, COLUMNS), np.uint8), rng.integers(1, 99, runs) / 64
+    codes = rng.integers(0, 16 if format.holds in ("uint4", "nvfp4") else 256, (ROWS, COLUMNS), np.uint8)
+    codes[np.isnan(code_values(format.holds)[codes])] = 0
+    scales = code_values("e4m3")[rng.integers(0, 127, runs)]  # Every format holds these.
     zeros = rng.integers(0, 16 if format.holds == "uint4" else 1, runs, np.uint8)
-    levels = codes - zeros.repeat(format.stored_run, axis=1).astype(float)
-    levels /= 2**9 if format.holds == "e4m3" else 1  # Its first 16 codes are evenly spaced.
-    rows = np.hstack([codes, scales.astype(np.float32).view(np.uint8), zeros])
-    return rows, levels * scales.repeat(format.stored_run, axis=1)
+    overall = rng.uniform(1, 2, (ROWS, int(format.holds == "nvfp4"))).astype(np.float32)
+    levels = code_values(format.holds)[codes] - zeros.repeat(format.stored_run, axis=1).astype(float)
+    rows = np.hstack([codes, scales.view(np.uint8), zeros, overall.view(np.uint8)])
+    return rows, levels * scales.repeat(format.stored_run, axis=1) * overall.prod(axis=1, keepdims=True)
 
 
 def pack(instruction_set, format, rows):
     panels = np.zeros((len(rows) // PANEL, format.panel_bytes(COLUMNS)), np.uint8)
-    scales = np.ones(COLUMNS, np.float32) if format.takes_input_scales else None
+    scales = np.ones(COLUMNS, np.float32) if format.is_rotated else None
     CPUContext(instruction_set, 2).pack(format, COLUMNS, rows, scales, panels)
     return panels, scales
 

@@ -45,6 +45,7 @@ from fleetwing.models.media import EncoderInput
 from fleetwing.models.vision.tower import fold
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.checkpoint import Checkpoint
+from fleetwing.sources.quantized import QuantizedMatrix
 
 GPUS = {87: 16, 90: 132, 110: 20, 120: 170}  # the processors of an AGX Orin, an H100, a Thor and an RTX 5090
 
@@ -232,12 +233,13 @@ def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None
 
     checkpoint.require = require
     checkpoint.read = lambda name: np.full(checkpoint.tensors[name].shape, 9, np.float32)
-    checkpoint.size = partial(Checkpoint.size, checkpoint)
+    checkpoint.size, checkpoint.can_stack = partial(Checkpoint.size, checkpoint), lambda *_, **__: True
     program = forward(Tracer(checkpoint, [window], sinks))
     for name, info in checkpoint.tensors.items() if stored else ():
         groups = np.arange(info.shape[-1]) // 128
-        checkpoint.quantized[name] = SimpleNamespace(
-            kind=stored, groups=groups[:: -1 if stored == "uint4" else 1]
+        scales = np.ones(len(groups), np.float32) if "int" in stored else None
+        checkpoint.quantized[name] = QuantizedMatrix(
+            stored, groups[:: -1 if stored == "uint4" else 1], None, None, scales
         )
     with mock.patch.object(CUDAWeights, "load", str), mock.patch.object(GraphExecutor, "warm_up"):
         runner = device.open(Model(program, checkpoint, 0, 0, vocab_map=vocab_map), EngineConfig(**options))
@@ -258,6 +260,8 @@ def launch_all(device):
         {"quantization": "int4", "kv_dtype": "int4", "window": 512, "sinks": 4},
         {"stored": "uint4", "dtype": "F16"},
         {"stored": "e4m3", "kv_dtype": "fp8"},
+        {"stored": "nvfp4"},
+        {"stored": "sint8", "dtype": "F16"},
     ):
         runner = open_shapes(device, llama_8b, **options)
         for rows in (1, 512, 64, 256):
@@ -277,6 +281,7 @@ def launch_all(device):
         (qwen3_30b, {"quantization": "int8"}),
         (qwen3_30b, {"stored": "uint4", "dtype": "F16"}),
         (qwen3_30b, {"stored": "e4m3"}),
+        (qwen3_30b, {"stored": "nvfp4"}),
         (gpt_oss_20b, {"dtype": "MXFP4"}),
     ):
         runner = open_shapes(device, forward, **options)
@@ -362,7 +367,7 @@ TRAITS = {
     "merge": [("sink_logits",), ("RADIUS",)],
     "embed": [("scales",)],
     "norm": [("KIND",)],
-    "gather": [("which_rows",), ("which_columns",), ("under",)],
+    "gather": [("which_rows",), ("which_columns",), ("factors",), ("under",)],
     "turn": [("shifts",)],
     "route": [("choice_bias",)],
     "gate": [("ONE_COLUMN",)],
@@ -371,8 +376,8 @@ TRAITS = {
     "scan": [("skip",)],
 }
 # For time, Blackwell compiles each kernel once. Products and attention also get both kinds of tile, with
-# floats and with one format of levels, and the largest heads.
-BLACKWELL_FORMATS = {"linear": ("float", "uint4"), "attend": ("fp16", "int8")}
+# floats and with one or two formats of levels, and the largest heads.
+BLACKWELL_FORMATS = {"linear": ("float", "uint4", "rotated4"), "attend": ("fp16", "int8")}
 BLACKWELL_TRAITS = {"linear": [("FORMAT", "is_thin")], "attend": [("FORMAT", "partials"), ("is_largest",)]}
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from collections import defaultdict
@@ -28,10 +29,11 @@ def test_every_kernel_compiles_and_fits(tmp_path):
 
     sources = (Path(fleetwing.__file__).parent / "backends/cuda/kernels").glob("*.py")
     functions = [text for source in sources for text in source.read_text().split("\ndef ")[1:]]
-    kernels = {text.partition("(")[0] for text in functions if "program_id" in text or "row_tile(" in text}
+    placed = (text for text in functions if re.search(r"program_id|row_tile\(|_places\(", text))
+    kernels = {text.partition("(")[0] for text in placed if not text.startswith(("_", "row_tile"))}
     for gpu in SHARED_BYTES:
         own = [each for each in compiled if each["gpu"] == gpu]
-        assert {each["kernel"] for each in own} == kernels - {"row_tile", "_chain"}
+        assert {each["kernel"] for each in own} == kernels
         assert any(each["warp_groups"] for each in own) == own[0]["has_warp_groups"], gpu
     for each in compiled:
         assert (

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from backends.gguf_types import dequantized
 from backends.running import assert_same_bits, feed, logits_of, step_for
-from cuda.formats import TOOLS, read_as_rounded
+from cuda.formats import TOOLS, read_as_the_cpu_rounds
 from support.quantized_models import save_quantized
 from support.random_models import MIXTRAL, save_random_llama
 
@@ -74,11 +74,11 @@ def test_quantized_experts_are_held_as_they_are_stored(gpu, folder, tmp_path, to
     assert_runs_in(TOOLS[tool][1], gpu.open(model, quantization="auto"), model)
 
 
-@pytest.mark.parametrize(("quantization", "format"), [("int8", "int8"), ("int4", "uint4")])
+@pytest.mark.parametrize(("quantization", "format"), [("int8", "rotated8"), ("int4", "rotated4")])
 def test_levels_made_at_load_spare_the_router(gpu, folder, quantization, format):
     model = load_model(folder)
     runner = gpu.open(model, quantization=quantization)
-    assert read_as_rounded(model, runner) < 0.1
+    read_as_the_cpu_rounds(model, runner)
     assert_runs_in(format, runner, model)
 
 

@@ -88,7 +88,10 @@ def restart():
 
 
 KV_DTYPES = EngineConfig.__dataclass_fields__["kv_dtype"].metadata[Option].kind.metavar.split("|")
-STORED = [Storage("F16", "", kind, 128, is_reordered=kind == "uint4") for kind in get_args(Encoding)]
+STORED = [
+    Storage("F16", "", kind, 16 if kind == "nvfp4" else 128, kind == "uint4", has_input_scales="int" in kind)
+    for kind in get_args(Encoding)
+]
 CORRECT = [
     *(replace(PRODUCT, weights=each) for each in [*STORED, Storage("BF16", "Q8_0")]),
     *(
@@ -123,7 +126,7 @@ BROKEN = {
         "range(0, DEPTH,",
         "range(0, DEPTH - 64,",
     ),
-    "int4 reads the wrong nibble": (INT4, "linear._add_groups", "codes >> 4", "codes & 15"),
+    "int4 reads the wrong nibble": (INT4, "linear._table_levels", "shifted(high,", "shifted(low,"),
     "attention sees no own key": (ATTENTION, "attention._seen", "position + 1", "tl.maximum(position, 1)"),
     "spans merge unscaled": (ATTENTION, "attention._merged", "part * new[:, None]", "part"),
     "a norm loses a column": (NORM, "rows.norm", "tl.sum(x * x,", "tl.sum(tl.where(column > 0, x * x, 0.0),"),

@@ -16,7 +16,7 @@ from support.random_embedders import save_embedder
 from support.random_models import save_random_llama
 
 from fleetwing import LLM, ConfigError
-from fleetwing.backends.cuda.weights import CUDAMatrix
+from fleetwing.backends.cuda.matrix import CUDAMatrix
 from fleetwing.backends.split import runner as split_runner
 from fleetwing.cluster import placement
 

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from backends.running import assert_same_bits, cpu_runner, feed, logits_of, random_ids, scattered_table
-from cuda.formats import TOOLS, read_as_rounded
+from cuda.formats import TOOLS, read_as_the_cpu_rounds
 from support.quantized_models import save_quantized
 from support.random_models import save_random_llama
 
@@ -43,14 +43,12 @@ def test_a_key_bias_is_held_only_with_its_matrix(gpu, tmp_path):
     assert names.count("model.layers.0.self_attn.k_proj.bias") == 1
 
 
-@pytest.mark.parametrize(
-    ("quantization", "body", "noise"), [("int8", "int8", 0.007), ("int4", "uint4", 0.095)]
-)
-def test_levels_made_at_load_are_close_and_multiplied_exactly(gpu, plain, quantization, body, noise):
+@pytest.mark.parametrize(("quantization", "body"), [("int8", "rotated8"), ("int4", "rotated4")])
+def test_levels_made_at_load_are_the_cpus_and_multiplied_exactly(gpu, plain, quantization, body):
     model = load_model(plain)
     runner = gpu.open(model, quantization=quantization)
-    assert formats(runner) == sorted(["int8", *[body] * 4])
-    assert read_as_rounded(model, runner) < noise
+    assert formats(runner) == sorted(["rotated8", *[body] * 4])
+    read_as_the_cpu_rounds(model, runner)
     np.testing.assert_allclose(
         logits_of(runner, IDS[:3]), logits_of(ReferenceRunner(model), IDS[:3]), atol=0.02
     )

@@ -9,6 +9,7 @@ from backends.encoded import encoder_decoder, vision
 from fleetwing.ir.liveness import share_buffers
 from fleetwing.ir.ops import Heads, Input, Op, Tensor, Value
 from fleetwing.ir.tracer import Tracer
+from fleetwing.sources.checkpoint import AssumedCheckpoint
 
 WIDTH = 8
 
@@ -32,7 +33,7 @@ class Gate(Op):
 
 
 def tracer():
-    return Tracer(SimpleNamespace(require=lambda *_: None, lineage=lambda _: [], tensors={}), [None], 0)
+    return Tracer(AssumedCheckpoint(SimpleNamespace(path=None)), [None], 0)
 
 
 def hybrid(*mixers):

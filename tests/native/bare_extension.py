@@ -24,10 +24,11 @@ def zeroed_bytes(*shape):
 
 def packed(native, context, format):
     panels = zeroed_bytes(2, format.panel_bytes(WIDTH))
-    scales = floats([WIDTH], lambda _: 1) if format.takes_input_scales else None
+    scales = floats([WIDTH], lambda _: 1) if format.is_rotated else None
     if format.stored_run:  # A row is codes, scales and zero points.
         runs = WIDTH // format.stored_run
         ends = array("f", [1 / 64] * runs).tobytes() + bytes([8] * runs)
+        ends += array("f", [1] * (format.holds == "nvfp4")).tobytes()  # its global scale
         rows = b"".join(bytes((row + i * i) % 16 for i in range(WIDTH)) + ends for row in range(WIDTH))
     elif format.name[0].isupper():  # One of GGUF's. These bytes make a small scale wherever it lies.
         rows = bytes(0x10 + i * i % 16 for i in range(2 * format.panel_bytes(WIDTH)))

@@ -123,8 +123,12 @@ class Script:
         checkpoint, grid = self._layout.model.checkpoint, (slot.panels, slot.columns // GROUP)
         moved = None if order is None else order.view(np.int32)[: checkpoint.tensors[names[0]].shape[1]]
         rows = np.concatenate([rows for _, rows in _source_rows(checkpoint, names, slot, moved)])
-        self._say("matrix", self._save(names[0], rows[::-1]), slot.format.name, *grid, "-", order_file)
-        self._matrices[names] = *grid, slot.format.name, None, order
+        scales = slot.input_scales and slot.input_scales.within(self._memory)
+        scales_file = "-" if scales is None else self._save(f"{names[0]}.scales", scales)
+        self._say(
+            "matrix", self._save(names[0], rows[::-1]), slot.format.name, *grid, scales_file, order_file
+        )
+        self._matrices[names] = *grid, slot.format.name, scales, order
         return names[0]
 
     def _stacked(self, names, gated):

@@ -75,12 +75,6 @@ def test_a_recorded_folder_that_is_gone_or_changed_is_not_offered(source):
     assert "family 'qwen3', layers 28, hidden size 1,024, vocabulary 151,936" in text
 
 
-def test_the_first_releases_quantized_folder_is_not_offered():
-    source = checkpoint("quantized/small", "modelopt_state.pth")
-    text = advice(made_from(str(source)))
-    assert "no usable checkpoint" in text and GUESS not in text
-
-
 def test_the_name_in_a_stock_template_is_no_source():
     assert "records" not in advice(made_from("phi4mm", model="phi4mm"))
 

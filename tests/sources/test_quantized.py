@@ -7,7 +7,19 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support.quantized_models import Saved, awq, fp8, fp8_blocks, fp8_channels, gptq, packed, save_quantized
+from support.quantized_models import (
+    Saved,
+    awq,
+    fp8,
+    fp8_blocks,
+    fp8_channels,
+    gptq,
+    int8_channels,
+    nvfp4,
+    packed,
+    save_quantized,
+    smoothed,
+)
 from support.random_models import save_random_llama
 
 from fleetwing import ModelError
@@ -17,6 +29,7 @@ DOWN = "model.layers.1.mlp.down_proj"
 SPARE = ("input_scale", "k_scale")
 MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
 
+MIXED = {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"lm_head": {"quant_algo": "IQ1_S"}}}
 TOOLS = {
     "awq": awq(),
     "awq-32": awq(32),
@@ -31,6 +44,8 @@ TOOLS = {
     "fp8-blocks": fp8_blocks(),
     "fp8-channels": fp8_channels(),
     "fp8-tensor": fp8({"quant_method": "fp8"}, (None, None), reshape=np.squeeze, spare=SPARE),
+    "nvfp4": nvfp4(),
+    "int8-smoothed": smoothed(int8_channels(), key=str),
     "fbgemm": fp8({"quant_method": "fbgemm_fp8"}, (1, None)),
     "modelopt-channels": fp8(
         {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, (1, None), reshape=np.ravel
@@ -142,8 +157,15 @@ def weights_of(**changes):
         (gptq(), {"dynamic": {"mlp": {"bits": 2}}}, "dynamic.mlp.bits = 2"),
         (fp8_blocks(), {"fmt": "e5m2"}, 'fmt = "e5m2"'),
         (fp8_blocks(), {"weight_block_size": [128]}, r"weight_block_size = \[128\]"),
-        (fp8_blocks(), {"quant_method": "modelopt", "quant_algo": "NVFP4"}, 'quant_algo = "NVFP4"'),
-        (packed(), {"format": "int-quantized"}, 'format = "int-quantized"'),
+        (fp8_blocks(), {"quant_method": "modelopt", "quant_algo": "NVFP4_SVD"}, 'quant_algo = "NVFP4_SVD"'),
+        (
+            fp8_blocks(),
+            {"quant_method": "modelopt", **MIXED},
+            'quantized_layers.lm_head.quant_algo = "IQ1_S"',
+        ),
+        (packed(), {"format": "mxfp4-pack-quantized"}, 'format = "mxfp4-pack-quantized"'),
+        (nvfp4(), weights_of(type="float", num_bits=4, group_size=32), "config_groups.*group_size = 32"),
+        (int8_channels(), weights_of(symmetric=False), "config_groups.group_0.weights.symmetric = false"),
         (packed(), weights_of(num_bits=8), "config_groups.group_0.weights.num_bits = 8"),
         (packed(), {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.format"),
         (packed(), {"transform_config": {"config_groups": {}}}, "transform_config"),
@@ -170,6 +192,13 @@ def test_other_formats_are_refused_by_name(source, tmp_path, tool, change, messa
         (fp8_blocks(), "weight_scale_inv", lambda old: np.ones((1, 3), np.float32), r"has shape \[1, 3\]"),
         (fp8_blocks(), "weight", lambda old: np.full_like(old, np.nan), "holds NaN"),
         (fp8_blocks(), "weight", lambda old: old.view(ml_dtypes.float8_e5m2), "has type F8_E5M2"),
+        (nvfp4(), "weight_scale", lambda old: -old, "holds NaN or a negative"),
+        (nvfp4(), "weight_scale", lambda old: old[:, 1:], r"has shape \[64, 9\]"),
+        (nvfp4(), "weight_global_scale", lambda old: None, "is missing"),
+        (nvfp4(), "weight_global_scale", lambda old: [0.0 * old[0]], "is zero"),
+        (nvfp4(), "weight_global_scale", lambda old: old * 2, "has shape.*must be one number"),
+        (smoothed(nvfp4()), "pre_quant_scale", lambda old: old[1:], r"has shape \[159\]"),
+        (smoothed(nvfp4()), "pre_quant_scale", lambda old: old * np.inf, "holds NaN"),
         (fp8_channels(), "weight", lambda old: old[:, 1:], r"has shape \[64, 159\], but config.json"),
     ],
 )

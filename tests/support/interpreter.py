@@ -9,11 +9,13 @@ import itertools
 import threading
 import warnings
 import weakref
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import triton.language as tl
+from support.ptx import run_ptx
 from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
@@ -96,6 +98,14 @@ class Builder(interpreter.InterpreterBuilder):
             some = slice(start, start + _MMA_DEPTH)
             sums = (sums + a[..., some] @ b[..., some, :]).astype(np.float32)
         return TensorHandle(sums, total.dtype.scalar)
+
+    def create_inline_asm(self, text, constraints, values, types, is_pure, pack):
+        """Runs PTX whose one input and two outputs are words of four bytes."""
+        [given] = values
+        assert (constraints, pack, given.data.itemsize) == ("=r,=r,r", 4, 1)
+        registers = run_ptx(text, {"$2": np.ascontiguousarray(given.data).view(np.uint32)})
+        results = [TensorHandle(registers[name].view(np.uint8), tl.uint8) for name in ("$0", "$1")]
+        return SimpleNamespace(get_result=results.__getitem__)
 
     def create_masked_load(self, pointers, mask, *others):
         _check(pointers, mask)

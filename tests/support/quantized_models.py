@@ -116,6 +116,47 @@ def fp8_channels():
     return fp8(_compressed("float-quantized", weights), (1, None))
 
 
+def int8_channels():
+    """compressed-tensors' 8-bit integers, which reach -128."""
+
+    def save_layer(weights, _):
+        scales = np.maximum(np.abs(weights).max(axis=1, keepdims=True), 1e-12) / np.float32(127.5)
+        levels = np.rint(weights / scales).clip(-128, 127).astype(np.int8)
+        return Saved({"weight": levels, "weight_scale": scales}, levels * scales)
+
+    weights = {"type": "int", "num_bits": 8, "symmetric": True, "strategy": "channel"}
+    return Tool(_compressed("int-quantized", weights), save_layer)
+
+
+def nvfp4():
+    """compressed-tensors' NVFP4. The global scale is a power of two, so that every product is exact."""
+
+    def save_layer(weights, _):
+        groups, overall = _groups(weights, 16), np.exp2(np.floor(np.log2(448 * 6 / np.abs(weights).max())))
+        largest = np.maximum.reduceat(np.abs(weights), _starts(groups), axis=1)
+        scales = np.maximum(largest * overall / 6, 2**-9).astype(ml_dtypes.float8_e4m3fn)
+        each = scales.astype(np.float32)[:, groups] / overall
+        codes = (weights / each).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn)
+        pairs = codes.view(np.uint8)[:, ::2] | codes.view(np.uint8)[:, 1::2] << 4
+        parts = {"weight_packed": pairs, "weight_scale": scales, "weight_global_scale": [overall]}
+        return Saved(parts, codes.astype(np.float32) * each)
+
+    weights = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
+    return Tool(_compressed("nvfp4-pack-quantized", weights), save_layer)
+
+
+def smoothed(tool, key=lambda layer: ""):
+    """A tool that scales inputs first, as ModelOpt does. Layers of one `key` get the same scales."""
+
+    def save_layer(weights, layer):
+        rng = np.random.default_rng(zlib.crc32(key(layer).encode()))
+        factors = np.exp2(rng.integers(-1, 2, weights.shape[1])).astype(np.float32)
+        tensors, values = tool.save_layer(weights / factors, layer)
+        return Saved(tensors | {"pre_quant_scale": factors}, values * factors)
+
+    return tool._replace(save_layer=save_layer)
+
+
 def mixed(choose):
     """compressed-tensors with a scheme for each layer, which `choose` gives by the layer's name."""
     groups = {f"group_{size}": {"weights": {"num_bits": 4, "group_size": size}} for size in (16, 32, 64)}

@@ -219,8 +219,18 @@ class Tracer:
         gated: bool = False,
         residual: Value | None = None,
     ) -> Value:
-        """`modules` maps each name to its output width. Their outputs lie side by side, unless `gated`."""
+        """`modules` maps each name to its output width. Their outputs lie side by side, unless `gated`.
+
+        They are one product, unless they would then lose the form that they are stored in.
+        """
         weights = tuple(self.tensor(f"{module}.weight", rows, x.width) for module, rows in modules.items())
+        if not (residual or self.checkpoint.can_stack(weights, gated=gated)):
+            own = "none" if gated else activation
+            parts = [self.linear(x, dict([each]), bias=bias, activation=own) for each in modules.items()]
+            if not gated:
+                return functools.reduce(self.join, parts)
+            gate, up = parts
+            return self.add(ops.Gate(self.value(up.width, x.fold), up, gate, activation))
         biases = tuple(self.tensor(f"{module}.bias", rows) for module, rows in modules.items() if bias)
         output = self.value(sum(modules.values()) // (2 if gated else 1), x.fold)
         return self.add(ops.Linear(output, x, weights, biases, residual, gated, tuple(modules), activation))
@@ -253,5 +263,13 @@ class Tracer:
             return next(other.key_bias for other in graph.cached_attention if other.cache == op.cache)
         if op.norms:  # After a norm of the keys, the projection's bias is not a constant part of them.
             return None
-        projection = graph.producer(op.input)
-        return next((t.names[1] for t in projection.tensors if t.role == "bias" and len(t.names) == 3), None)
+        biases = _biases_in(graph, op.input)
+        return biases[1] if len(biases) == 3 else None
+
+
+def _biases_in(graph: Graph, value: Value) -> tuple[str, ...]:
+    """The biases of the products whose outputs lie side by side in a value."""
+    op = graph.producer(value)
+    if isinstance(op, ops.Join):
+        return _biases_in(graph, op.left) + _biases_in(graph, op.right)
+    return op.biases if isinstance(op, ops.Linear) else ()

@@ -163,7 +163,7 @@ class Checkpoint:
         self.row_orders: dict[str, NDArray[np.intp]] = {}  # of those from `add_reordered`
         self.quant_method: str | None = None
         self.variant = ""  # which of several ways to run these weights a setting has chosen, if not the usual
-        self._files = list(files)
+        self.files = list(files)
         for tensor in tensors:
             if (first := self.tensors.setdefault(tensor.name, tensor)) is not tensor:
                 raise ModelError(f"Tensor {tensor.name} is in both {first.file} and {tensor.file}")
@@ -202,6 +202,18 @@ class Checkpoint:
         """Adds a matrix that reads as its dequantized values. The `spare` tensors count as used with it."""
         self.tensors[name] = DerivedTensor(file, "F32", (rows, len(matrix.groups)), matrix.dequantize, spare)
         self.quantized[name] = matrix
+
+    def can_stack(self, names: Sequence[str], *, gated: bool) -> bool:
+        """Whether one product can multiply these matrices as they are stored.
+
+        Where GGUF's types differ, it takes a matrix of each. But a gated product has only one.
+        """
+        first, *others = map(self.quantized.get, names)
+        if first or any(others):
+            return all(first and other and first.stacks_with(other) for other in others)
+        tensors = [self.tensors[name] for name in names]
+        is_mixed = len({each.dtype for each in tensors}) > 1 and any(each.read_encoded for each in tensors)
+        return not (gated and is_mixed)
 
     def derive(
         self, name: str, shape: tuple[int, ...], parents: Sequence[str], read: RowReader, dtype: str = "F32"
@@ -283,7 +295,7 @@ class Checkpoint:
         self.tensors[name] = DerivedTensor(
             tensor.file, tensor.dtype, tensor.shape, tensor.read, read_encoded=tensor.read_encoded
         )
-        self._files.append(tensor.file)
+        self.files.append(tensor.file)
         if lent in lender.quantized:
             self.quantized[name] = lender.quantized[lent]
 
@@ -295,7 +307,7 @@ class Checkpoint:
 
     def digest(self) -> str:
         """The source's digest without its tokenizer and the like: all that decides logits from tokens."""
-        digest = model_digest(self.source.config_files(), self._files)
+        digest = model_digest(self.source.config_files(), self.files)
         return sha256(f"{digest} {self.variant}".encode()).hexdigest() if self.variant else digest
 
     def require_unchanged(self, digest: str) -> None:

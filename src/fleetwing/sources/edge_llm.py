@@ -75,7 +75,7 @@ class Export:
         name, file = self.recorded_source()
         places = self._places_of(name) if name else []
         recorded = f"which its {file} records as its source."
-        if usable := [each for each in places if self.fits(each) and _is_loadable(each)]:
+        if usable := [each for each in places if self.fits(each)]:
             return f"Pass {usable[0]}, {recorded}"
         if cached := _IN_HUB_CACHE.search(name):
             return f"Pass {cached[1]}/{cached[2]}, {recorded}"
@@ -118,9 +118,7 @@ class Export:
         for inner in islice((folder, *folder.parents), _DEPTH):
             for root in inner.parents[:2]:
                 names = _CHECKPOINTS if root == inner.parent else ("quantized/NAME",)
-                if found := [
-                    each for each in _matching(root, names, inner) if self.fits(each) and _is_loadable(each)
-                ]:
+                if found := [each for each in _matching(root, names, inner) if self.fits(each)]:
                     return found[:_MOST_LISTED]
         return []
 
@@ -192,11 +190,6 @@ def _draft_advice(draft: Export) -> str:
             return f"{draft.advice()} A head goes in draft_model=PATH."
         case method:
             return f"Leave it out, as Fleetwing has no drafts of the kind {method[:64]!r}."
-
-
-def _is_loadable(checkpoint: Path) -> bool:
-    """Release 0.4.0 saves a quantized model as unrounded weights, with its quantizers in a pickle."""
-    return not (checkpoint / "modelopt_state.pth").exists()
 
 
 def _sizes(config: dict[str, Any]) -> dict[str, int]:

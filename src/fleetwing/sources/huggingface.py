@@ -79,8 +79,7 @@ class HuggingFaceSource(ModelSource):
         files = self.weight_files()
         tensors = (tensor for file in files for tensor in read_safetensors(file).tensors.values())
         checkpoint = Checkpoint(self, files, [*tensors, *sentence_transformers.module_tensors(self.path)])
-        if EAGLE_TENSOR not in checkpoint.tensors:  # A head is plain, whatever its config has copied.
-            merge_quantized_layers(checkpoint)
+        merge_quantized_layers(checkpoint, may_be_plain=EAGLE_TENSOR in checkpoint.tensors)
         return checkpoint
 
     def tokenizer(self) -> StoredTokenizer:
@@ -162,7 +161,7 @@ class HuggingFaceSource(ModelSource):
         return self._existing(("config.json", *SCHEME_FILES, *sentence_transformers.file_names(self.path)))
 
     def processor_files(self) -> list[Path]:
-        names = (*_PROCESSOR_FILES, *vision_lora.needed_names(self))
+        names = (*_PROCESSOR_FILES, *vision_lora.FILES)
         return [*self._existing(names), *sorted(self.path.glob(_NAMED_TEMPLATES))]
 
     def version_1_files(self) -> list[Path]:
@@ -340,7 +339,7 @@ class RepoFiles(NamedTuple):
         repo.fetch(*sorted(wanted & repo.files), *self.required)
         repo.fetch(*repo.files.intersection(_named_by_config(source)))
         for_pooling = sentence_transformers.file_names(repo.snapshot)
-        repo.mark_absent(set(for_pooling) - repo.files)
+        repo.mark_absent({*for_pooling, *vision_lora.needed_names(source)} - repo.files)
         repo.fetch(*(name for name in for_pooling if name in repo.files - wanted))
         if self.check and not could_run:
             self.check(source)

@@ -97,9 +97,9 @@ def _progress(task: str, total: int) -> Callable[[int], None]:
 
 
 def needs_calibration(layout: WeightLayout) -> bool:
-    """Whether a format takes input scales, and the model can generate text without another's features."""
+    """Whether a format is rotated, and the model can generate text without another's features."""
     is_dependent = any(graph.feature_width for graph in layout.model.program.passes)
-    return any(slot.input_scales for slot in layout.matrices.values()) and not is_dependent
+    return any(slot.format.is_rotated for slot in layout.matrices.values()) and not is_dependent
 
 
 def _warn_of_widened(layout: WeightLayout) -> None:
@@ -115,7 +115,7 @@ def _warn_of_widened(layout: WeightLayout) -> None:
 def _warn_of_int8(layout: WeightLayout) -> None:
     """Says which of the checkpoint's values were to be kept, and cannot be."""
     checkpoint = layout.model.checkpoint
-    rounded = {names: slot.nbytes for names, slot in layout.matrices.items() if slot.input_scales}
+    rounded = {names: slot.nbytes for names, slot in layout.matrices.items() if slot.format.is_rotated}
     unlike = [
         names
         for names in rounded

@@ -49,6 +49,10 @@ def load_or_pack(
 
     A model has one file of each `kind`. It is rebuilt when the kernels or the `details` change.
     """
+    if not checkpoint.files:  # Weights that were made up are not worth a file.
+        made = np.frombuffer(system.reserve_memory(size), np.uint8)
+        pack(made)
+        return PackedWeights(made, b"", xxhash.xxh3_128_digest(made.data), is_mapped=False)
     cache.size_cap()  # A bad setting shows now, and not after the packing.
     cache.make_private()
     digest = checkpoint.digest()

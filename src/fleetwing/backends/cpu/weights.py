@@ -140,9 +140,10 @@ class WeightLayout:
             panels = tensor.experts * round_up(sum(shape[0] for shape in shapes), multiple) // PANEL
             columns = round_up(shapes[0][1], GROUP)
             format = self.formats[format_name] if format_name else self._format_as_stored(tensor, columns)
-            scales = self._vector(columns) if format.takes_input_scales else None
-            is_reordered = _input_order(format, _quantized_parts(checkpoint, names)) is not None
-            order = self._vector(columns) if is_reordered else None
+            parts = _quantized_parts(checkpoint, names)
+            is_scaled = format.is_rotated or (format.stored_run and parts[0].input_scales is not None)
+            scales = self._vector(columns) if is_scaled else None
+            order = None if _input_order(format, parts) is None else self._vector(columns)
             offset = self._take(panels * format.panel_bytes(columns))
             self.matrices[names] = MatrixSlot(
                 offset, format, panels, columns, tensor.gated, scales, order, tensor.experts
@@ -202,7 +203,7 @@ def _holds_codes(format: WeightFormat, parts: Sequence[QuantizedMatrix]) -> bool
     """Whether a format can keep these tensors' codes and scales: none of its runs may span two groups."""
     if {part.kind for part in parts} != {format.holds}:
         return False
-    if any((32 if part.scale_dtype == "F32" else 16) > format.stored_scale_bits for part in parts):
+    if not all(map(parts[0].takes_same_input, parts)):
         return False
     groups, order = np.stack([part.groups for part in parts]), _input_order(format, parts)
     starts = np.flatnonzero(np.diff(groups if order is None else groups[:, order]).any(axis=0)) + 1
@@ -224,7 +225,7 @@ def pack_weights(
     matrices: Collection[Names] | None = None,
     advance: Callable[[int], None] = lambda _: None,
 ) -> PerChannel:
-    """Fills `memory`, and returns the mean square of each column of the matrices that take input scales.
+    """Fills `memory`, and returns the mean square of each column of the rotated matrices.
 
     A matrix that `input_scales` lacks gets only the random signs. Given `matrices`, it packs no others.
     `advance` is told the bytes of each piece that is done.
@@ -240,16 +241,20 @@ def pack_weights(
         if matrices is not None and names not in matrices:
             continue
         columns, scales = checkpoint.tensors[names[0]].shape[1], None
-        order = _input_order(slot.format, _quantized_parts(checkpoint, names))
+        stored = _quantized_parts(checkpoint, names)
+        order = _input_order(slot.format, stored)
         if slot.input_order and order is not None:
             slot.input_order.within(memory).view(np.int32)[:] = np.r_[order, columns : slot.columns]
         if slot.input_scales:
             scales = slot.input_scales.within(memory)
-            scales[:] = _random_signs(slot.columns)
-            scales[:columns] *= input_scales.get(names, 1)
+            if slot.format.is_rotated:
+                scales[:] = _random_signs(slot.columns)
+                scales[:columns] *= input_scales.get(names, 1)
+            elif (own_scales := stored[0].input_scales) is not None:
+                scales[:columns] = own_scales if order is None else own_scales[order]
         squares = np.zeros(columns)
         for first, rows in _source_rows(checkpoint, names, slot, order):
-            if slot.input_scales:
+            if slot.format.is_rotated:
                 squares += np.einsum("rc,rc->c", rows, rows)[:columns]
             panels = slot.within(memory)[first : first + len(rows) // PANEL]
             source = np.ascontiguousarray(rows).view(np.uint8)
@@ -258,9 +263,28 @@ def pack_weights(
                 file = checkpoint.tensors[own[0]].file
                 raise ModelError(f"Tensor {' or '.join(own)} holds NaN or infinity; {file} is damaged")
             advance(panels.nbytes)
-        if slot.input_scales:
+        if slot.format.is_rotated:
             energies[names] = squares / (slot.panels * PANEL)
     return energies
+
+
+def read_codes(
+    slot: MatrixSlot, memory: NDArray[np.uint8], heights: Sequence[int]
+) -> Iterator[tuple[NDArray[np.int64], NDArray[np.uint8], NDArray[np.float32]]]:
+    """A rotated matrix's codes and row scales, in pieces, each with its rows' places in the stack."""
+    rows = np.split(np.arange(1, sum(heights) + 1), np.cumsum(heights)[:-1])  # Padding will be 0.
+    each, count = len(rows) // slot.experts, slot.panels // slot.experts * PANEL
+    experts = (rows[first : first + each] for first in range(0, len(rows), each))
+    places = np.concatenate([_in_panel_order(own, slot.gated, count) for own in experts])
+    most = ceil_div(4 * _CHUNK_WEIGHTS, PANEL * slot.columns)
+    for first in range(0, slot.panels, most):
+        own = places[first * PANEL : (first + most) * PANEL]
+        codes, scales = np.empty((len(own), slot.columns), np.uint8), np.empty(len(own), np.float32)
+        slot.format.read_codes(slot.within(memory)[first : first + most], codes, scales)
+        if own.all():
+            yield own - 1, codes, scales
+        elif (real := own > 0).any():
+            yield own[real] - 1, codes[real], scales[real]
 
 
 def _random_signs(count: int) -> NDArray[np.float64]:
@@ -301,14 +325,20 @@ def _reader_as_stored(checkpoint: Checkpoint, name: str, slot: MatrixSlot) -> Ca
 def _stored_rows(
     part: QuantizedMatrix, rows: slice, run: int, order: NDArray[np.intp] | None
 ) -> NDArray[np.uint8]:
-    """Rows of codes, then a scale for each `run` columns, then as many zero points, in whole groups."""
+    """Rows of codes, then a scale for each `run` columns, then as many zero points, in whole groups.
+
+    A global scale comes last.
+    """
     codes, scales, zeros = part.read(rows)
     groups = part.groups
     if order is not None:
         codes, groups = codes.take(order, axis=1), groups[order]
     filler = zeros[:, groups[-1:]].repeat(-len(groups) % GROUP, axis=1)
     runs = np.pad(groups, (0, filler.shape[1]), "edge")[::run]
-    return np.hstack([codes, filler, scales.take(runs, axis=1).view(np.uint8), zeros.take(runs, axis=1)])
+    sections = [codes, filler, scales.take(runs, axis=1).view(np.uint8), zeros.take(runs, axis=1)]
+    if part.read_global_scale:
+        sections.append(np.full((len(codes), 1), part.read_global_scale(), np.float32).view(np.uint8))
+    return np.hstack(sections)
 
 
 def _slices(

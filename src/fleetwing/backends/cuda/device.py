@@ -29,6 +29,7 @@ from fleetwing.ir.program import Graph
 from fleetwing.models import Model
 
 if TYPE_CHECKING:
+    from fleetwing.backends.cpu.loading import Balancing
     from fleetwing.backends.cuda.runner import CUDARunner
     from fleetwing.backends.cuda.weights import CUDAWeights
 
@@ -124,6 +125,7 @@ class CUDADevice(Device):
         parts: Sequence[Graph],
         weights: "CUDAWeights | None" = None,
         lender: "CUDAWeights | None" = None,
+        balancing: "Balancing | None" = None,
     ) -> "list[CUDARunner]":
         """`weights` are those of earlier runners of the same layers. A `lender` has only some of them."""
         from fleetwing.backends.cuda.lowering import LOWERINGS  # These are built on this module.
@@ -135,7 +137,7 @@ class CUDADevice(Device):
         smaller = "" if config.quantization == "int4" else ', a smaller quantization such as "int4"'
         with room_for("The model", f'Use a card with more free memory{smaller}, or device="cpu"'):
             quantization = str(self.settings(model, config)["quantization"])
-            weights = weights or CUDAWeights(self, model, quantization, parts, lender)
+            weights = weights or CUDAWeights(self, model, quantization, parts, lender, balancing)
             return [CUDARunner(self, model, part, config, weights) for part in parts]
 
     @property

@@ -8,7 +8,7 @@ import torch
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.kernels import experts as kernels
 from fleetwing.backends.cuda.kernels.rows import TILE_SIZE, launch_by_rows
-from fleetwing.backends.cuda.linear import choose_tile, product_constants, row_class
+from fleetwing.backends.cuda.linear import changed_input, choose_tile, matrix_in, product_constants, row_class
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.sizes import ceil_div, power_of_two
 from fleetwing.ir.ops import Experts
@@ -31,16 +31,14 @@ class ExpertsLauncher:
         def inner_bytes(op: Experts) -> int:
             return op.chosen * op.inner * weights.matrices[op.downs].operand.itemsize
 
-        def reordered_bytes(op: Experts) -> int:
-            matrices = [
-                m for m in map(weights.matrices.__getitem__, (op.ups, op.downs)) if m.order is not None
-            ]
+        def changed_bytes(op: Experts) -> int:
+            matrices = [m for m in map(weights.matrices.__getitem__, (op.ups, op.downs)) if m.changes_input]
             return op.chosen * max((m.depth * m.operand.itemsize for m in matrices), default=0)
 
         self._experts = room(torch.int32, lambda op: op.chosen)
         self._shares = room(torch.float32, lambda op: op.chosen)
         self._lists = room(torch.int32, lambda op: op.count)
-        self._inner, self._reordered = room(torch.uint8, inner_bytes), room(torch.uint8, reordered_bytes)
+        self._inner, self._changed = room(torch.uint8, inner_bytes), room(torch.uint8, changed_bytes)
         self._terms = room(torch.float32, lambda op: op.chosen * op.output.width)
         self._lengths = device.empty(max((op.count for op in capacities), default=0), dtype=torch.int32)
         self.nbytes += self._lengths.nbytes
@@ -74,8 +72,8 @@ class ExpertsLauncher:
         self, op: Experts, out: torch.Tensor, x: torch.Tensor, rows: int, residual: torch.Tensor | None
     ) -> None:
         visits, operand = rows * op.chosen, self._weights.matrices[op.downs].operand
-        inner = _matrix_in(self._inner, operand, visits, op.inner)
-        terms = _matrix_in(self._terms, torch.float32, visits, op.output.width)
+        inner = matrix_in(self._inner, operand, visits, op.inner)
+        terms = matrix_in(self._terms, torch.float32, visits, op.output.width)
         self._multiply(op, inner, x, rows, is_up=True)
         self._multiply(op, terms, inner, rows, is_up=False)
         launch_by_rows(self._device, kernels.mix, out, rows, terms, self._shares, residual, CHOSEN=op.chosen)
@@ -85,10 +83,13 @@ class ExpertsLauncher:
         names, biases, sharing = (op.ups, op.up_biases, op.chosen) if is_up else (op.downs, op.down_biases, 1)
         matrix = self._weights.matrices[names]
         if matrix.order is not None:
-            given, x = x, _matrix_in(self._reordered, matrix.operand, visits, matrix.depth)
+            given, x = x, matrix_in(self._changed, matrix.operand, visits, matrix.depth)
             sizes: dict[str, Any] = {"COLUMNS": given.shape[1], "SHARING": sharing}
-            launch_by_rows(device, kernels.reorder, x, visits, given, matrix.order, self._experts, **sizes)
+            arguments = given, matrix.order, matrix.input_scales, self._experts
+            launch_by_rows(device, kernels.reorder, x, visits, *arguments, **sizes)
             sharing = 1
+        else:
+            x = changed_input(device, matrix, x, visits // sharing, self._changed)
         used = min(op.count, visits)
         tile = choose_tile(matrix, x, used * outputs, ceil_div(visits, used), device)
         # An expert's first visit starts a tile, and so does every tile's worth after it.
@@ -107,7 +108,3 @@ class ExpertsLauncher:
             LIMIT=float(op.limit if is_up else 0),
             **product_constants(matrix, x, tile),
         )
-
-
-def _matrix_in(scratch: torch.Tensor, dtype: torch.dtype, rows: int, columns: int) -> torch.Tensor:
-    return scratch[: rows * columns * dtype.itemsize // scratch.itemsize].view(dtype).view(rows, columns)

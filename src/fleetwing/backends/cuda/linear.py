@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton.language as tl
 
 from fleetwing.backends.cuda.adapters import RANK_STEP, CUDAAdapters
 from fleetwing.backends.cuda.device import CUDADevice
-from fleetwing.backends.cuda.kernels import low_rank
+from fleetwing.backends.cuda.kernels import low_rank, rotation
 from fleetwing.backends.cuda.kernels.linear import linear
 from fleetwing.backends.cuda.kernels.rows import launch_gather
-from fleetwing.backends.cuda.weights import CUDAMatrix, CUDAWeights
+from fleetwing.backends.cuda.matrix import CUDAMatrix
+from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.sizes import ceil_div, power_of_two
 from fleetwing.ir.ops import Linear
 
@@ -88,9 +89,9 @@ class LinearLauncher:
     ) -> None:
         self._device, self._weights, self._capacities, self._head = device, weights, capacities, head
         matrices = [(weights.matrices[op.weights], rows) for op, rows in capacities.items()]
-        reordered = max((rows * m.depth for m, rows in matrices if m.order is not None), default=0)
-        self._reordered = device.empty(2 * reordered, dtype=torch.uint8)
-        self.nbytes = self._reordered.nbytes
+        changed = max((rows * m.depth for m, rows in matrices if m.changes_input), default=0)
+        self._changed = device.empty(2 * changed, dtype=torch.uint8)
+        self.nbytes = self._changed.nbytes
 
     def adapt(self, adapters: CUDAAdapters) -> None:
         """Takes the adapters as they are now, and the memory that applying them needs."""
@@ -139,9 +140,7 @@ class LinearLauncher:
                 TILE_OUTPUTS=_EXPAND_OUTPUTS,
                 **_low_rank_constants(matrix, table.ranks),
             )
-        if matrix.order is not None:
-            given, x = x, self._reordered.view(matrix.operand)[: count * matrix.depth].view(count, -1)
-            launch_gather(device, x, given, count, which_columns=matrix.order[0])
+        x = changed_input(device, matrix, x, count, self._changed)
         outputs = op.output.width if chosen is None else len(chosen)
         tile = choose_tile(matrix, x, outputs, count, device)
         device.launch(
@@ -156,6 +155,37 @@ class LinearLauncher:
             SOFT_CAP=float(op.soft_cap),
             **product_constants(matrix, x, tile),
         )
+
+
+def changed_input(
+    device: CUDADevice, matrix: CUDAMatrix, x: torch.Tensor, rows: int, scratch: torch.Tensor
+) -> torch.Tensor:
+    """The first rows of `x` as the matrix takes them: scaled, and rotated or in its first expert's order."""
+    if not matrix.changes_input:
+        return x
+    width = matrix.depth if matrix.rotation or matrix.order is not None else matrix.columns
+    out = matrix_in(scratch, matrix.operand, rows, width)
+    if matrix.rotation:
+        launch_rotated(device, rotation.rotate, matrix, rows, out, x, COLUMNS=x.shape[1])
+    else:
+        order = None if matrix.order is None else matrix.order[0]
+        launch_gather(device, out, x, rows, which_columns=order, factors=matrix.input_scales)
+    return out
+
+
+def launch_rotated(
+    device: CUDADevice, kernel: Any, matrix: CUDAMatrix, rows: int, *arguments: Any, **constants: Any
+) -> None:
+    """Launches a kernel of kernels/rotation.py."""
+    assert matrix.rotation
+    side = len(matrix.rotation.across)
+    grid = ceil_div(rows, rotation.TILE_ROWS.value), side // rotation.TILE_GROUPS.value
+    arguments = *arguments, matrix.input_scales, *matrix.rotation, rows
+    device.launch(kernel, grid, *arguments, **constants, DEPTH=matrix.depth, SIDE=side, num_stages=2)
+
+
+def matrix_in(scratch: torch.Tensor, dtype: torch.dtype, rows: int, columns: int) -> torch.Tensor:
+    return scratch[: rows * columns * dtype.itemsize // scratch.itemsize].view(dtype).view(rows, columns)
 
 
 def product_constants(matrix: CUDAMatrix, x: torch.Tensor, tile: LinearTile) -> dict[str, object]:

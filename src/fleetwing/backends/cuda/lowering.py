@@ -15,9 +15,10 @@ from fleetwing.backends.cuda.adapters import CUDAAdapters
 from fleetwing.backends.cuda.attention import AttentionLauncher, Views
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.experts import ExpertsLauncher
+from fleetwing.backends.cuda.kernels import rotation
 from fleetwing.backends.cuda.kernels import rows as kernels
 from fleetwing.backends.cuda.kernels.rows import launch_by_rows, launch_gather
-from fleetwing.backends.cuda.linear import LOGIT_ROWS, AdaptedRows, LinearLauncher
+from fleetwing.backends.cuda.linear import LOGIT_ROWS, AdaptedRows, LinearLauncher, launch_rotated
 from fleetwing.backends.cuda.recurrent import RecurrentLauncher
 from fleetwing.backends.cuda.sampler import CUDASampler
 from fleetwing.backends.cuda.staging import StepShape
@@ -99,6 +100,11 @@ class LoweredGraph:
 def _embed(op: ops.Embed, on: LoweredGraph, at: OpLaunch) -> None:
     table = on.weights.matrices[(op.table,)]
     arguments = table.weights, table.scales, at.views["tokens"], on.sampler.last_sampled, float(op.scale)
+    if table.rotation:
+        launch_rotated(
+            on.device, rotation.embed_rotated, table, at.rows, at.out, *arguments, WIDTH=op.output.width
+        )
+        return
     sizes: dict[str, Any] = {"HEIGHT": table.height, "DEPTH": table.depth, "GROUP": table.group}
     launch_by_rows(on.device, kernels.embed, at.out, at.rows, *arguments, **sizes)
 

@@ -1,6 +1,6 @@
 """One side of a split model, on whichever device, and the calibration that takes both sides.
 
-Quantized weights on a CPU are balanced by a text that the whole model writes, or reads if it has no head.
+Weights that we quantize are balanced by a text that the whole model writes, or reads if it has no head.
 That runs once, through the split, so its token ids stay at the edge too. The edge keeps the scales, so that a
 cloud can start on a fresh machine without it.
 """
@@ -52,7 +52,7 @@ def identity(model: Model, layers: LayerSlice) -> str:
 
 
 class _Passthrough:
-    """A runner in the place of an `ActivationMeter`, on a GPU, whose formats need no scales."""
+    """A runner in the place of an `ActivationMeter`, on a GPU that keeps the stored weights."""
 
     def __init__(self, runner: ModelRunner) -> None:
         self.runner, self._tables, self._rows = runner, calibration_tables(runner.program), 0
@@ -82,9 +82,11 @@ class Side:
         )
         self.settings = self.device.settings(model, config)
         self._widths: dict[tuple[str, ...], int] = {}  # of the matrices that it balances
-        if isinstance(self.device, CPUDevice):
-            quantization = str(self.settings["quantization"])
-            self._layout = WeightLayout(model, quantization, self.device.instruction_set, self._parts)
+        quantization = str(self.settings["quantization"])
+        self._cpu = self.device if isinstance(self.device, CPUDevice) else CPUDevice(None)  # which quantizes
+        self._meters_on_cpu = self._cpu is self.device or quantization != "none"
+        if self._meters_on_cpu:
+            self._layout = WeightLayout(model, quantization, self._cpu.instruction_set, self._parts)
             if needs_calibration(self._layout):
                 matrices = (matrix for part in self._parts for matrix in part.tensors("matrix"))
                 self._widths = {matrix.names: matrix.operand.width for matrix in matrices if matrix.operand}
@@ -95,12 +97,13 @@ class Side:
     def start_calibration(self) -> Sequence[ActivationMeter | _Passthrough]:
         """What runs each slice's share of the text. No setting of the run may change that text."""
         self._meters: Sequence[ActivationMeter | _Passthrough]
-        if isinstance(self.device, CPUDevice):
-            context, layout = self.device.start_threads(), self._layout
+        if self._meters_on_cpu:
+            context, layout = self._cpu.start_threads(), self._layout
             memory = np.frombuffer(reserve_memory(layout.size), np.uint8)
             self._weight_energies = pack_weights(context, layout, memory, {})
             self._meters = [ActivationMeter(context, part, layout, memory) for part in self._parts]
             return self._meters
+        assert not isinstance(self.device, CPUDevice)
         config = EngineConfig(quantization=self._config.quantization, max_step_tokens=CALIBRATION_ROWS)
         parts = [
             part if part.is_encoder_only else part.with_cache(lambda _: FullAttentionSpec())
@@ -124,11 +127,13 @@ class Side:
 
     def load(self, scales: Scales) -> Sequence[ModelRunner]:
         """Opens a runner for each slice."""
-        if not isinstance(self.device, CPUDevice):
-            return self.device.open_parts(self._model, self._config, self._parts, weights=self._gpu_weights)
         parts = np.split(scales.astype(np.float64), np.cumsum(list(self._widths.values()), dtype=int))
-        by_names = dict(zip(self._widths, parts, strict=False))
-        return self.device.open_parts(self._model, self._config, self._parts, Balancing(self._name, by_names))
+        balancing = Balancing(self._name, dict(zip(self._widths, parts, strict=False)))
+        if isinstance(self.device, CPUDevice):
+            return self.device.open_parts(self._model, self._config, self._parts, balancing)
+        return self.device.open_parts(
+            self._model, self._config, self._parts, weights=self._gpu_weights, balancing=balancing
+        )
 
 
 def find_scales(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from fleetwing.ir.ops import Activation, Gate, Value
+from fleetwing.ir.ops import Activation, Value
 from fleetwing.ir.tracer import Tracer
 from fleetwing.sources.config import ModelConfig
 
@@ -55,13 +55,4 @@ class MLP:
         if self.is_fused:
             ups = self.tracer.split(ups[0], x.width, {"gate": self.inner, "up": self.inner}, bias=self.bias)
         widths, gated = dict.fromkeys(ups, self.inner), len(ups) == 2
-        if gated and self._differ_in_type(ups, x.width):
-            gate, up = (self.tracer.linear(x, {module: self.inner}, bias=self.bias) for module in ups)
-            return self.tracer.add(Gate(self.tracer.value(self.inner), up, gate, self.activation))
         return self.tracer.linear(x, widths, bias=self.bias, activation=self.activation, gated=gated)
-
-    def _differ_in_type(self, modules: list[str], width: int) -> bool:
-        """A gated product takes one format, so two of GGUF's types keep their size only as two products."""
-        names = (self.tracer.tensor(f"{module}.weight", self.inner, width) for module in modules)
-        gate, up = (self.tracer.checkpoint.tensors[name] for name in names)
-        return gate.dtype != up.dtype and bool(gate.read_encoded or up.read_encoded)

@@ -1,7 +1,7 @@
 """What a Hugging Face folder says about how it was quantized, in the settings of each tool."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,7 +14,12 @@ SCHEME_FILES = {
     "hf_quant_config.json": "modelopt",
 }
 
+NVFP4_GROUP, MXFP8_GROUP = 16, 32
 _FP8_BLOCK = (128, 128)
+_MODELOPT_ALGORITHMS = (
+    *("W4A16_AWQ", "W4A8_AWQ", "NVFP4", "NVFP4_AWQ", "W4A16_NVFP4", "W8A8_SQ_PER_CHANNEL", "W8A16"),
+    *("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO", "MXFP8"),
+)
 
 Blocks = tuple[tuple[int, int], ...]  # the rows and columns of each
 
@@ -26,6 +31,17 @@ class QuantScheme(NamedTuple):
     blocks: Blocks = ()  # that may share a scale, besides all of a matrix or one row
     zero_offset: int = 0  # by how much the stored zero points are too low
     symmetric: bool = False  # zero points may be left out
+    has_weights: bool = True  # If not, it is only for the KV cache.
+    # ModelOpt's quant_algo and group size for each layer, by `_short_name`, and under "" for all others.
+    algorithms: Mapping[str, tuple[str, int]] = {}
+
+    def algorithm_of(self, layer: str) -> tuple[str, int]:
+        return self.algorithms.get(_short_name(layer)) or self.algorithms.get("", ("null", 0))
+
+
+def _short_name(layer: str) -> str:
+    """A layer's name without the parts that `transformers` spells differently in memory and in a file."""
+    return ".".join(part for part in layer.split(".") if part not in ("model", "language_model"))
 
 
 def scheme_in_config(config: ModelConfig) -> QuantScheme | None:
@@ -125,13 +141,28 @@ def _fp8(settings: _Settings) -> QuantScheme:
 
 def _modelopt(settings: _Settings) -> QuantScheme:
     scope = settings.section("quantization") if "quantization" in settings else settings
-    scope.option("quant_algo", ["FP8", "FP8_PER_CHANNEL_PER_TOKEN", "FP8_PB_WO"])
-    return QuantScheme("modelopt", (_FP8_BLOCK,))
+    overall = scope.option("quant_algo", [*_MODELOPT_ALGORITHMS, "MIXED_PRECISION", None])
+    scopes = {"": scope} if overall else {}
+    if overall == "MIXED_PRECISION":
+        layers = scope.section("quantized_layers")
+        scopes = {_short_name(name): layers.section(name) for name in layers.as_dict()}
+    algorithms = {}
+    for name, own in scopes.items():
+        [(_, group)] = own.group("group_size", 128) or own.refuse("group_size", "it must be above 0")
+        algorithms[name] = own.option("quant_algo", _MODELOPT_ALGORITHMS), group
+    blocks = _FP8_BLOCK, (1, MXFP8_GROUP), *{(1, group) for _, group in algorithms.values()}
+    return QuantScheme("modelopt", blocks, has_weights=bool(overall), algorithms=algorithms)
 
 
 def _compressed_tensors(settings: _Settings) -> QuantScheme:
-    formats = ["pack-quantized", "float-quantized", "naive-quantized", "mixed-precision"]
-    settings.option("format", formats)
+    formats = [
+        "pack-quantized",
+        "nvfp4-pack-quantized",
+        "float-quantized",
+        "int-quantized",
+        "naive-quantized",
+    ]
+    format = settings.option("format", [*formats, "mixed-precision"])
     settings.section("sparsity_config").option("format", ["dense"], "dense")
     if settings.get("transform_config"):
         settings.refuse("transform_config", "it needs more than the stored weights at run time")
@@ -142,8 +173,13 @@ def _compressed_tensors(settings: _Settings) -> QuantScheme:
         if not weights.as_dict():
             continue
         is_integer = weights.option("type", ["int", "float"], "int") == "int"
-        weights.option("num_bits", [4] if is_integer else [8], 8)
-        weights.option("strategy", ["tensor", "channel", "group", "block"], "tensor")
+        is_packed = group.get("format", format) == "pack-quantized"
+        bits = weights.option("num_bits", [4] if is_integer and is_packed else [4, 8], 8)
+        if bits == 4 and not is_integer:
+            weights.option("group_size", [NVFP4_GROUP])
+        if bits == 8 or not is_integer:
+            weights.option("symmetric", [True], True)
+        weights.option("strategy", ["tensor", "channel", "group", "tensor_group", "block"], "tensor")
         blocks += weights.group("group_size", -1)
         blocks += weights.block("block_structure") if "block_structure" in weights else ()
         symmetric |= weights.option("symmetric", [True, False], True)

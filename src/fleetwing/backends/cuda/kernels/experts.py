@@ -64,7 +64,7 @@ def sort(
 
 @triton.jit(do_not_specialize=["rows"])
 def reorder(
-    out, given, orders, experts, rows,
+    out, given, orders, factors, experts, rows,
     COLUMNS: tl.constexpr, SHARING: tl.constexpr,
     WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
@@ -73,6 +73,8 @@ def reorder(
     expert = tl.load(experts + visit, visit < rows, -1)
     source = tl.load(orders + expert * WIDTH + column, real & (expert >= 0), -1)
     x = tl.load(given + visit // SHARING * COLUMNS + source, source >= 0, 0.0)
+    if factors is not None:
+        x = x.to(tl.float32) * tl.load(factors + source, source >= 0, 0.0)
     tl.store(out + visit * WIDTH + column, x, real)
 
 

@@ -6,6 +6,30 @@ Weights are the left operand, so that one row of activations wastes the least of
 import triton
 import triton.language as tl
 
+from fleetwing.backends.cpu._native import weight_formats
+
+# The quantizer's 4-bit levels from 0 up, as bytes with 64 added. Flipping seven bits makes m into -m - 1.
+_TABLE = int.from_bytes(
+    bytes(64 + level for level in weight_formats("portable")["int4"].levels[8:]), "little"
+)
+# Eight look-ups at once. `prmt` picks bytes by nibbles or, with 8 added, spreads their top bits.
+_LOOK_UP = tl.constexpr(f"""{{
+    .reg .b32 index, first, second, signs;
+    and.b32 index, $2, 0x77777777;
+    prmt.b32 first, {_TABLE % 2**32}, {_TABLE >> 32}, index;
+    shr.b32 index, index, 16;
+    prmt.b32 second, {_TABLE % 2**32}, {_TABLE >> 32}, index;
+    prmt.b32 signs, $2, 0, 0xBA98;
+    shl.b32 index, $2, 4;
+    and.b32 signs, signs, 0x7F7F7F7F;
+    prmt.b32 $1, first, second, 0x7531;
+    xor.b32 $1, $1, signs;
+    prmt.b32 signs, index, 0, 0xBA98;
+    and.b32 signs, signs, 0x7F7F7F7F;
+    prmt.b32 $0, first, second, 0x6420;
+    xor.b32 $0, $0, signs;
+}}""")
+
 
 @triton.jit(do_not_specialize=["rows"])
 def linear(
@@ -128,27 +152,36 @@ def _add_groups(
     GROUP: tl.constexpr, OPERAND: tl.constexpr, GROUPS: tl.constexpr, TILE_DEPTH: tl.constexpr,
 ):  # fmt: skip
     """The operands hold the levels exactly, and a group's sum is scaled afterwards."""
-    CELLS: tl.constexpr = GROUP if FORMAT == "int8" or FORMAT == "e4m3" else GROUP // 2
+    HAS_BYTES: tl.constexpr = FORMAT == "int8" or FORMAT == "e4m3" or FORMAT == "rotated8"
+    HAS_ROW_SCALE: tl.constexpr = FORMAT == "nvfp4" or FORMAT == "rotated8" or FORMAT == "rotated4"
+    CELLS: tl.constexpr = GROUP if HAS_BYTES else GROUP // 2
+    row_scale = tl.load(scales + 0 * first + output)  # with the rank of a group's
     cell = tl.arange(0, CELLS)
     weights += output.to(tl.int64) * (DEPTH // GROUP * CELLS) + cell[None, :]
     for start in tl.range(0, GROUPS, TILE_DEPTH // GROUP, num_stages=3):
         for offset in tl.static_range(TILE_DEPTH // GROUP):
             group = first + start + offset
-            codes, scale = tl.load(weights + group * CELLS), tl.load(scales + group * HEIGHT + output)
+            codes = tl.load(weights + group * CELLS)
+            scale = row_scale if HAS_ROW_SCALE else tl.load(scales + group * HEIGHT + output)
             column = group * GROUP + cell[:, None]
             given = _activations(x, real, column, COLUMNS, COLUMNS == DEPTH).to(OPERAND)
-            if FORMAT == "uint4":
-                bits = scale.to(tl.int32, bitcast=True)
-                zero, scale = shifted(bits & 15, OPERAND), (bits & -16).to(tl.float32, bitcast=True)
-                levels = tl.dot(shifted(codes & 15, OPERAND) - zero, given)
-                given = _activations(x, real, column + CELLS, COLUMNS, COLUMNS == DEPTH).to(OPERAND)
-                levels = tl.dot(shifted(codes >> 4, OPERAND) - zero, given, levels)
-            elif FORMAT == "e2m1":
-                levels = tl.dot(_e2m1_levels(codes).to(OPERAND), given)
-                given = _activations(x, real, column + CELLS, COLUMNS, COLUMNS == DEPTH).to(OPERAND)
-                levels = tl.dot(_e2m1_levels(codes >> 4).to(OPERAND), given, levels)
-            else:
+            if HAS_BYTES:
                 levels = tl.dot(byte_levels(codes, FORMAT).to(OPERAND), given)
+            else:
+                if FORMAT == "uint4":
+                    bits = scale.to(tl.int32, bitcast=True)
+                    zero, scale = shifted(bits & 15, OPERAND), (bits & -16).to(tl.float32, bitcast=True)
+                    low, high = shifted(codes & 15, OPERAND) - zero, shifted(codes >> 4, OPERAND) - zero
+                elif FORMAT == "rotated4":
+                    low, high = _table_levels(codes, OPERAND)
+                else:
+                    low, high = _e2m1_levels(codes), _e2m1_levels(codes >> 4)
+                if FORMAT == "nvfp4":  # A level times an e4m3 scale has six bits, which either operand holds.
+                    four = tl.load(scales + (1 + group) * HEIGHT + output).to(tl.int32, bitcast=True)
+                    low, high = _times_block_scales(low, four), _times_block_scales(high, four >> 16)
+                levels = tl.dot(low.to(OPERAND), given)
+                given = _activations(x, real, column + CELLS, COLUMNS, COLUMNS == DEPTH).to(OPERAND)
+                levels = tl.dot(high.to(OPERAND), given, levels)
             total = tl.fma(levels, tl.broadcast_to(scale, levels.shape), total)
     return total
 
@@ -172,11 +205,11 @@ def shifted(level, TYPE: tl.constexpr):
 @triton.jit
 def byte_levels(codes, FORMAT: tl.constexpr):
     """In fp16: an int8 level, or 1/256 of an e4m3 one."""
-    if FORMAT == "int8":
-        levels = shifted(codes, tl.float16) - 1152.0
-    else:
+    if FORMAT == "e4m3":
         wide = codes.to(tl.uint16)
         levels = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True)
+    else:
+        levels = shifted(codes, tl.float16) - 1152.0
     return levels
 
 
@@ -185,6 +218,21 @@ def _e2m1_levels(codes):
     """In fp16, 2**-14 times the 4-bit float in the low half of each byte."""
     wide = codes.to(tl.uint16)
     return ((wide & 8) << 12 | (wide & 7) << 9).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def _times_block_scales(levels, two):
+    """Two blocks of `_e2m1_levels` times their e4m3 scales, which are the lowest bytes of `two`."""
+    first, second = byte_levels(two & 0x7F, "e4m3") * 256.0, byte_levels(two >> 8 & 0x7F, "e4m3") * 256.0
+    return levels * 16384.0 * tl.where(tl.arange(0, 32)[None, :] < 16, first, second)
+
+
+@triton.jit
+def _table_levels(codes, TYPE: tl.constexpr):
+    """The levels of the low and the high half of each byte, in "rotated4"."""
+    low, high = tl.inline_asm_elementwise(_LOOK_UP, "=r,=r,r", [codes], (tl.uint8, tl.uint8), True, 4)
+    middle = shifted(tl.full([], 64, tl.uint8), TYPE)
+    return shifted(low, TYPE) - middle, shifted(high, TYPE) - middle
 
 
 @triton.jit

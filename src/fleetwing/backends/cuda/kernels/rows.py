@@ -20,6 +20,13 @@ def row_tile(rows, WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: t
     return row, column, (row < rows) & (column < WIDTH)
 
 
+@triton.jit
+def token_of(tokens, last_sampled, row, rows):
+    """A negative token is a placeholder for one that the last step sampled."""
+    token = tl.load(tokens + row, row < rows, 0)
+    return tl.where(token < 0, tl.load(last_sampled - 1 - token, token < 0, 0), token).to(tl.int64)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def embed(
     out, table, scales, tokens, last_sampled, scale, rows,
@@ -27,8 +34,7 @@ def embed(
     WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
     row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
-    token = tl.load(tokens + row, row < rows, 0)
-    token = tl.where(token < 0, tl.load(last_sampled - 1 - token, token < 0, 0), token).to(tl.int64)
+    token = token_of(tokens, last_sampled, row, rows)
     x = tl.load(table + token * DEPTH + column, real, 0)
     if scales is not None:
         x = byte_levels(x, "int8").to(tl.float32) * tl.load(scales + column // GROUP * HEIGHT + token, real)
@@ -99,11 +105,14 @@ def clamped(x, low, high):
 
 @triton.jit(do_not_specialize=["rows"])
 def gather(
-    out, given, which_rows, which_columns, under, rows,
+    out, given, which_rows, which_columns, factors, under, rows,
     OUT_STRIDE: tl.constexpr, STRIDE: tl.constexpr, ADDS: tl.constexpr,
     WIDTH: tl.constexpr, TILE_ROWS: tl.constexpr, TILE_COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """Copies rows and columns: all, or the listed ones. Where one is -1 it gives `under`, or else zero."""
+    """Copies rows and columns: all, or the listed ones. Where one is -1 it gives `under`, or else zero.
+
+    `factors` has one for each column of `given`.
+    """
     row, column, real = row_tile(rows, WIDTH, TILE_ROWS, TILE_COLUMNS)
     from_row, from_column, found = row, column, real
     if which_rows is not None:
@@ -113,6 +122,8 @@ def gather(
         from_column = tl.load(which_columns + column, column < WIDTH, -1)
         found &= from_column >= 0
     x = tl.load(given + from_row * STRIDE + from_column, found, 0.0)
+    if factors is not None:
+        x = x.to(tl.float32) * tl.load(factors + from_column, (from_column >= 0) & (column < WIDTH), 0.0)
     if under is not None:
         x += tl.load(under + row * WIDTH + column, real if ADDS else real & ~found, 0.0)
     tl.store(out + row * OUT_STRIDE + column, x, real)
@@ -151,8 +162,10 @@ def launch_gather(
     *,
     which_rows: torch.Tensor | None = None,
     which_columns: torch.Tensor | None = None,
+    factors: torch.Tensor | None = None,
     under: torch.Tensor | None = None,
     adds: bool = False,
 ) -> None:
     strides: dict[str, Any] = {"OUT_STRIDE": out.stride(0), "STRIDE": given.stride(0)}
-    launch_by_rows(device, gather, out, rows, given, which_rows, which_columns, under, ADDS=adds, **strides)
+    arguments = given, which_rows, which_columns, factors, under
+    launch_by_rows(device, gather, out, rows, *arguments, ADDS=adds, **strides)

@@ -10,13 +10,19 @@ from numpy.typing import NDArray
 
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import FLOAT_TYPES, Checkpoint, DerivedTensor
+from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.quantized import Encoding, QuantizedMatrix, QuantizedRows
 
 _NOWHERE = Path("self-check")
 _MOST_GROUP = 128
 _MXFP4_RUN = 32
 # The codes that each kind can have. Two of e4m3's are NaN.
-CODES: dict[Encoding, NDArray[np.intp]] = {"uint4": np.arange(16), "e4m3": np.r_[:127, 128:255]}
+CODES: dict[Encoding, NDArray[np.intp]] = {
+    "uint4": np.arange(16),
+    "nvfp4": np.arange(16),
+    "sint8": np.arange(256),
+    "e4m3": np.r_[:127, 128:255],
+}
 
 
 class Storage(NamedTuple):
@@ -27,19 +33,22 @@ class Storage(NamedTuple):
     kind: Encoding | None = None
     group: int = 0  # the columns that share a scale
     is_reordered: bool = False
+    has_input_scales: bool = False
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, name: str, usual_type: str) -> Self:
         if matrix := checkpoint.quantized.get(name):
             group = min(int(np.bincount(matrix.groups).max()), _MOST_GROUP)
-            return cls(usual_type, "", matrix.kind, group, bool((np.diff(matrix.groups) < 0).any()))
+            is_reordered = bool((np.diff(matrix.groups) < 0).any())
+            return cls(usual_type, "", matrix.kind, group, is_reordered, matrix.input_scales is not None)
         if (dtype := checkpoint.tensors[name].dtype) in FLOAT_TYPES:
             return cls(dtype)
         return cls(usual_type, dtype if dtype == "MXFP4" else "Q8_0")
 
     def __str__(self) -> str:
         if self.kind:
-            return f"{self.kind} in groups of {self.group}{', reordered' * self.is_reordered}"
+            traits = ", reordered" * self.is_reordered + ", with input scales" * self.has_input_scales
+            return f"{self.kind} in groups of {self.group}{traits}"
         return (self.encoded or self.dtype).lower()
 
 
@@ -47,7 +56,7 @@ class RandomCheckpoint(Checkpoint):
     """It makes each tensor that a tracer asks for. `matrices` names the modules that get the `storage`."""
 
     def __init__(self, identity: str, storage: Storage, matrices: tuple[str, ...]) -> None:
-        super().__init__(cast(ModelSource, SimpleNamespace(path=_NOWHERE)), (), ())
+        super().__init__(cast(ModelSource, SimpleNamespace(path=_NOWHERE, config=ModelConfig({}))), (), ())
         self._identity, self._storage, self._matrices = identity, storage, matrices
         self.random = np.random.default_rng(0)
 
@@ -81,10 +90,16 @@ class RandomCheckpoint(Checkpoint):
         codes = self.random.choice(CODES[kind], (height, columns)).astype(np.uint8)
         scales = self.random.integers(8, 16, grid).astype(np.float32)
         zeros = (self.random.integers(6, 10, grid) * (kind == "uint4")).astype(np.uint8)
+        overall = np.ones(1, np.float32)
         matrix = QuantizedMatrix(
-            kind, groups, "F32", lambda at: QuantizedRows(codes[at], scales[at], zeros[at])
+            kind,
+            groups,
+            lambda at: QuantizedRows(codes[at], scales[at], zeros[at]),
+            overall.item if kind == "nvfp4" else None,
+            np.linspace(0.5, 2, columns, dtype=np.float32) if self._storage.has_input_scales else None,
         )
-        scales /= 2 ** np.round(np.log2(matrix.dequantize(slice(None)).std() * columns**0.5))
+        adjusted = overall if kind == "nvfp4" else scales
+        adjusted /= 2 ** np.round(np.log2(matrix.dequantize(slice(None)).std() * columns**0.5))
         self.add_quantized(name, _NOWHERE, height, matrix, ())
         self.quant_method = kind
 

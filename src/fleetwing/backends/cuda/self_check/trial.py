@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fleetwing.backends.cpu.loading import Balancing
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.runner import CUDARunner
 from fleetwing.backends.cuda.self_check.probes import TOKENS, Probe, ProductProbe, SamplingProbe
@@ -24,6 +25,7 @@ from fleetwing.errors import FleetwingError
 from fleetwing.ir.ops import Linear
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
+_UNBALANCED = Balancing("self-check", {})  # One op cannot write a text to calibrate on.
 _NEIGHBOUR_ROWS = 5
 _LONE_STEPS = 3  # One is launched kernel by kernel, one is recorded as a graph, and one only replays that.
 _LOGPROB_BOUND = 0.001
@@ -72,7 +74,7 @@ def _try(device: CUDADevice, probe: Probe) -> float:
     rows = probe.rows + _NEIGHBOUR_ROWS
     config = EngineConfig.resolve(quantization=quantization, kv_dtype=kv_dtype, max_step_tokens=rows)
     with (
-        closing(device.open_parts(model, config, [model.program])[0]) as runner,
+        closing(device.open_parts(model, config, [model.program], balancing=_UNBALANCED)[0]) as runner,
         closing(ReferenceRunner(model)) as reference,
     ):
         return (_try_sampling if isinstance(probe, SamplingProbe) else _try_op)(probe, runner, reference)
