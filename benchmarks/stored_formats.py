@@ -27,9 +27,10 @@ from fleetwing.models import load_model
 from fleetwing.sources import open_source
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.quantized_models import awq, fp8_blocks, gptq, save_quantized
+from support.quantized_models import awq, fp8_blocks, gptq, int8_channels, nvfp4, save_quantized, smoothed
 
 TOOLS = {"awq": awq(), "gptq-32-reordered": gptq(32, desc_act=True), "fp8": fp8_blocks()}
+TOOLS |= {"nvfp4": nvfp4(), "smoothquant": smoothed(int8_channels())}
 CHAT = [{"role": "user", "content": "Why do bridges have expansion joints?"}]
 seeds = itertools.count(1)
 

@@ -3,7 +3,15 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from backends.running import assert_same_bits, cpu_runner, feed, logits_of, random_ids, scattered_table
+from backends.running import (
+    assert_same_bits,
+    cpu_runner,
+    feed,
+    log_softmax,
+    logits_of,
+    random_ids,
+    scattered_table,
+)
 from cuda.formats import TOOLS, read_as_the_cpu_rounds
 from support.quantized_models import save_quantized
 from support.random_models import save_random_llama
@@ -52,6 +60,15 @@ def test_levels_made_at_load_are_the_cpus_and_multiplied_exactly(gpu, plain, qua
     np.testing.assert_allclose(
         logits_of(runner, IDS[:3]), logits_of(ReferenceRunner(model), IDS[:3]), atol=0.02
     )
+
+
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_levels_made_at_load_lose_no_more_than_on_the_cpu(gpu, plain, quantization):
+    model = load_model(plain)
+    exact = log_softmax(logits_of(ReferenceRunner(model), IDS))
+    runners = (open(model, quantization=quantization) for open in (gpu.open, cpu_runner))
+    ours, cpus = (np.sum(np.exp(exact) * (exact - log_softmax(logits_of(each, IDS)))) for each in runners)
+    assert 0 < ours < 1.2 * cpus
 
 
 @pytest.mark.parametrize("kv_type", ["int8", "int4"])

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from speculation.drafts import alphabet_ids, save_narrow_llama, save_random_head
 from speculation.eagle_oracle import EagleOracle
+from support.quantized_models import fp8, save_quantized, smoothed
 
 from fleetwing import LLM, ConfigError, ModelError, SamplingParams
 from fleetwing.speculation.drafters.model import ModelDrafter
@@ -115,6 +116,19 @@ def test_a_prefix_hit_changes_no_draft(tmp_path, base, head, candidates, shared,
     assert cached == shared if tier == "memory" else cached >= shared // 32 * 32
     assert warm == cold
     assert cold[0] > 1
+
+
+def test_a_head_as_edge_llm_quantizes_it(tmp_path, base, candidates):
+    """It renames the layer, copies the embedding in, and leaves config.json as it was."""
+    plain = save_random_head(tmp_path / "plain", base, alphabet_ids(base), own_embedding=True)
+    tool = fp8({"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}, (None, None))
+    head, file = tmp_path / "head", "model.safetensors"
+    values = save_quantized(plain, head, smoothed(tool), ("_proj", "fc"), "hf_quant_config.json")
+    save_file({name: torch.tensor(each) for name, each in values.items()}, plain / file)
+    save_file(
+        {k.replace("midlayer", "layers.0"): v.clone() for k, v in load_file(head / file).items()}, head / file
+    )
+    check_drafts(base, head, EagleOracle(base, plain, (2, 3, 3)), candidates)
 
 
 def test_a_pickled_head_reads_like_its_safetensors(tmp_path, base, head, candidates):
