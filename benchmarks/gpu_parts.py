@@ -21,7 +21,7 @@ from fleetwing.backends import open_device
 from fleetwing.backends.cuda import self_check
 from fleetwing.backends.cuda.profiling import bandwidth
 from fleetwing.backends.cuda.self_check import probes
-from fleetwing.backends.cuda.self_check.checkpoint import CODES, Storage
+from fleetwing.backends.cuda.self_check.checkpoint import STORED_KINDS, Storage
 from fleetwing.backends.cuda.self_check.trial import try_probes
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
@@ -99,7 +99,7 @@ def other_probes(names, folder):
     """The probes of these models, and of every format."""
     models = [traced(name, folder, CHECKED_HYBRID_LAYERS) for name in names]
     found = [probe for model in models for probe in probes.probes_for(model, "none", "fp16")]
-    stored = [Storage("F16"), Storage("F32"), *(Storage("F16", "", kind, 128) for kind in CODES)]
+    stored = [Storage("F16"), Storage("F32"), *STORED_KINDS]
     found += [probes.ProductProbe(quantization=each) for each in ("int8", "int4")]
     found += [probes.AttentionProbe(128, 4, each, 64) for each in ("int8", "fp8", "int4")]
     found += [probes.ExpertsProbe(quantization="int4"), probes.ExpertsProbe(Storage("BF16", "MXFP4"))]

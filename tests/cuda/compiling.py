@@ -28,7 +28,7 @@ from triton.runtime.jit import create_function_from_signature
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.runner import GraphExecutor
 from fleetwing.backends.cuda.self_check import probes, trial
-from fleetwing.backends.cuda.self_check.checkpoint import CODES, Storage
+from fleetwing.backends.cuda.self_check.checkpoint import STORED_KINDS, Storage
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
 from fleetwing.config import EngineConfig
@@ -320,7 +320,7 @@ def launch_all(device):
 def launch_probes(device):
     """The self-check's shapes are its own, and one that did not compile would shut a sound GPU out."""
     stored = [Storage("F16"), Storage("F32"), Storage("BF16", "MXFP4"), Storage("BF16", "Q8_0")]
-    formats = [(each, "none") for each in (*stored, *(Storage("F16", "", kind, 128) for kind in CODES))]
+    formats = [(each, "none") for each in (*stored, *STORED_KINDS)]
     formats += [(Storage(), quantization) for quantization in ("none", "int8", "int4")]
     wanted = [
         *probes.BASIC_PROBES,

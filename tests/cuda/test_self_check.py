@@ -21,7 +21,7 @@ from fleetwing import LLM, ConfigError, system
 from fleetwing.backends import open_device
 from fleetwing.backends.cuda import device, self_check
 from fleetwing.backends.cuda.self_check import child, probes
-from fleetwing.backends.cuda.self_check.checkpoint import CODES, Storage
+from fleetwing.backends.cuda.self_check.checkpoint import STORED_KINDS, Storage
 from fleetwing.backends.cuda.self_check.trial import Verdict, try_probes
 from fleetwing.config import EngineConfig, Option
 from fleetwing.models import load_model
@@ -88,12 +88,8 @@ def restart():
 
 
 KV_DTYPES = EngineConfig.__dataclass_fields__["kv_dtype"].metadata[Option].kind.metavar.split("|")
-STORED = [
-    Storage("F16", "", kind, 16 if kind == "nvfp4" else 128, kind == "uint4", has_input_scales="int" in kind)
-    for kind in get_args(Encoding)
-]
 CORRECT = [
-    *(replace(PRODUCT, weights=each) for each in [*STORED, Storage("BF16", "Q8_0")]),
+    *(replace(PRODUCT, weights=each) for each in [*STORED_KINDS, Storage("BF16", "Q8_0")]),
     *(
         replace(ATTENTION, kv_dtype=name, window=True, sinks=True, key_bias=name != "fp16")
         for name in KV_DTYPES
@@ -116,7 +112,7 @@ def test_correct_kernels_pass_with_room_to_spare(gpu, probe):
 
 
 def test_every_stored_kind_can_be_probed():
-    assert CODES.keys() == set(get_args(Encoding))
+    assert {each.kind for each in STORED_KINDS} == set(get_args(Encoding))
 
 
 BROKEN = {

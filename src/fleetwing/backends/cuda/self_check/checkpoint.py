@@ -52,6 +52,13 @@ class Storage(NamedTuple):
         return (self.encoded or self.dtype).lower()
 
 
+# Each kind of codes, with the groups and the traits that its tools can give it.
+STORED_KINDS = tuple(
+    Storage("F16", "", kind, 16 if kind == "nvfp4" else 128, kind == "uint4", has_input_scales="int" in kind)
+    for kind in CODES
+)
+
+
 class RandomCheckpoint(Checkpoint):
     """It makes each tensor that a tracer asks for. `matrices` names the modules that get the `storage`."""
 
