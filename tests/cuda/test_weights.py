@@ -55,6 +55,7 @@ def test_a_key_bias_is_held_only_with_its_matrix(gpu, tmp_path):
 def test_levels_made_at_load_are_the_cpus_and_multiplied_exactly(gpu, plain, quantization, body):
     model = load_model(plain)
     runner = gpu.open(model, quantization=quantization)
+    assert runner.settings["instruction_set"] == cpu_runner(model).settings["instruction_set"]
     assert formats(runner) == sorted(["rotated8", *[body] * 4])
     read_as_the_cpu_rounds(model, runner)
     np.testing.assert_allclose(

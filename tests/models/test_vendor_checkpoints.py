@@ -8,6 +8,7 @@ from models.checkpoints import differences, save_decoder
 from models.oracle import TOLERANCE, oracle_logprobs
 from support.vendor_tools import compressed_tensors_folder, modelopt_folder
 
+from fleetwing import ModelError
 from fleetwing.models import load_model
 
 pytestmark = pytest.mark.xdist_group("modelopt")  # It takes seconds to import.
@@ -87,6 +88,21 @@ def test_experts(tmp_path, recipe):
     save_decoder(tmp_path / "source", "qwen3_moe", **SIZES, num_key_value_heads=1, **experts)
     oracle = modelopt_folder(tmp_path / "source", tmp_path / "model", recipe)
     assert len(assert_matches(tmp_path / "model", oracle, RECIPES[recipe][0]).checkpoint.quantized) == 16
+
+
+@pytest.mark.parametrize(
+    ("family", "exported", "advice"),
+    [
+        ("qwen3_moe", False, "Save the model with ModelOpt's export"),
+        ("gpt_oss", True, "fused and transposed"),
+    ],
+)
+def test_experts_that_are_still_fused_are_refused_with_advice(tmp_path, family, exported, advice):
+    experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 128, "head_dim": 64}
+    save_decoder(tmp_path / "source", family, **SIZES, num_key_value_heads=1, **experts)
+    modelopt_folder(tmp_path / "source", tmp_path / "model", "FP8_DEFAULT", exported=exported)
+    with pytest.raises(ModelError, match=advice):
+        load_model(tmp_path / "model")
 
 
 @pytest.mark.parametrize(

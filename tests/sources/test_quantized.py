@@ -128,6 +128,16 @@ def test_what_older_tools_saved(source, tmp_path, tool):
     assert_reads(tmp_path, save_quantized(source, tmp_path, tool))
 
 
+def test_modelopts_nvfp4_with_awq(source, tmp_path):
+    def renamed(old):
+        own = {"weight": old["weight_packed"], "weight_scale_2": 1 / old["weight_global_scale"][0]}
+        return own | {"weight_packed": None, "weight_global_scale": None}
+
+    settings = {"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ", "group_size": 16}
+    tool = edited(smoothed(nvfp4()), renamed)._replace(settings=settings)
+    assert_reads(tmp_path, save_quantized(source, tmp_path, tool))
+
+
 def test_gptq_rules_that_leave_layers_out(source, tmp_path):
     rules = {"-:.*mtp.*": {"bits": 16}, "-:.*attn.*": True, "lm_head": True, "+:.*gate": {"bits": 16}}
     tool = gptq()._replace(settings=gptq().settings | {"dynamic": rules})

@@ -319,7 +319,10 @@ class ModelLoader:
         except ModelError as error:  # The model itself is sound, so this is a wrong setting.
             raise ConfigError(str(error)) from error
         layers = [layer for adapter in adapters for layer in adapter.layers.values()]
-        self._adapter_bytes[model.name] = 2 * sum(each.down.size + each.up.size for each in layers)
+        held = 2 * sum(each.down.size + each.up.size for each in layers)
+        if traced.vision_lora_bytes:  # For images, each may be held again, stacked on the model's own.
+            held += held + len(adapters) * traced.vision_lora_bytes
+        self._adapter_bytes[model.name] = held
         if (
             self._gpus[model.config.device]
             and not open_device(replace(model.config, threads=None), traced).memory

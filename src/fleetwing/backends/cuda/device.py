@@ -22,6 +22,7 @@ from triton.runtime import OutOfResources, driver
 
 from fleetwing import system
 from fleetwing.backends.base import Device, DeviceMemory, Settings, format_settings
+from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.sizes import power_of_two
 from fleetwing.config import EngineConfig
 from fleetwing.errors import ConfigError
@@ -97,7 +98,10 @@ class CUDADevice(Device):
             raise ConfigError('Only a CPU has quantization="int5". Use "int8" or "int4", or device="cpu"')
         if config.kv_dtype == "int16":
             raise ConfigError('Only a CPU has kv_dtype="int16". Use "fp16", or device="cpu"')
-        return {"device": "cuda", "card": self.name, **format_settings(model, config, quantization, "fp16")}
+        own: Settings = {"device": "cuda", "card": self.name}
+        if quantization != "none":  # The CPU rounds the weights, and each instruction set in its own way.
+            own["instruction_set"] = CPUDevice().instruction_set
+        return {**own, **format_settings(model, config, quantization, "fp16")}
 
     def check(self, config: EngineConfig, *models: Model) -> None:
         """Raises a ConfigError unless it passes the self-check for these models' ops, or the basic ones."""

@@ -68,7 +68,7 @@ class CUDAWeights:
         self._balancing, self._rotation_of = balancing, cache(partial(rotation_of, device))
         self._layout = None
         if self._recipe.layers:
-            self._layout = WeightLayout(model, quantization, CPUDevice(None).instruction_set, parts, lent)
+            self._layout = WeightLayout(model, quantization, CPUDevice().instruction_set, parts, lent)
         self._own = {names: self._matrix(each) for names, each in needed.items() if names not in lent}
         self.matrices: dict[Names, CUDAMatrix] = {
             names: lent.get(names) or self._own[names] for names in needed
@@ -88,7 +88,7 @@ class CUDAWeights:
             return self._digest
         digest, packed = self.checkpoint.digest(), None
         if self._layout:
-            packed = load_weights(CPUDevice(None).start_threads(), self._layout, self._balancing)
+            packed = load_weights(CPUDevice().start_threads(), self._layout, self._balancing)
         rounded = {names: m.nbytes for names, m in self._own.items() if m.format == "int8"}
         warn_of_rounded(
             self.checkpoint, {k: v for k, v in rounded.items() if _is_encoded(self.checkpoint, k)}

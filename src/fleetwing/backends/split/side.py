@@ -83,7 +83,7 @@ class Side:
         self.settings = self.device.settings(model, config)
         self._widths: dict[tuple[str, ...], int] = {}  # of the matrices that it balances
         quantization = str(self.settings["quantization"])
-        self._cpu = self.device if isinstance(self.device, CPUDevice) else CPUDevice(None)  # which quantizes
+        self._cpu = self.device if isinstance(self.device, CPUDevice) else CPUDevice()  # which quantizes
         self._meters_on_cpu = self._cpu is self.device or quantization != "none"
         if self._meters_on_cpu:
             self._layout = WeightLayout(model, quantization, self._cpu.instruction_set, self._parts)

@@ -15,6 +15,21 @@ _MXFP4_BLOCK = 32  # weights that share a scale
 _LOW_NIBBLES = np.uint64(0x0F0F0F0F0F0F0F0F)
 
 
+def refuse_fused_by_modelopt(checkpoint: Checkpoint) -> None:
+    """ModelOpt's export cuts most families' experts apart. Those that it leaves fused are not read."""
+    for name in checkpoint.tensors:
+        if "_proj_weight_quantizer" in name:
+            raise ModelError(
+                f"Tensor {name} is ModelOpt's range for experts that are fused and not yet rounded. Save the "
+                "model with ModelOpt's export_hf_checkpoint, or pass the one that it was made from"
+            )
+        if name.endswith("_proj_weight_scale"):
+            raise ModelError(
+                f"Tensor {name} is for experts that ModelOpt exported fused and transposed, which is not "
+                "supported. Pass the model that it was made from"
+            )
+
+
 def cut_fp8_experts(checkpoint: Checkpoint) -> set[str]:
     """Leaves each expert with the tensors of an ordinary FP8 layer, and returns those layers."""
     tensors, layers = checkpoint.tensors, set()

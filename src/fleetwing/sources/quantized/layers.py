@@ -8,7 +8,12 @@ from dataclasses import replace
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import FLOAT_TYPES, Checkpoint
 from fleetwing.sources.quantized import readers, simulated
-from fleetwing.sources.quantized.experts import cut_fp8_experts, cut_mxfp4_experts, cut_packed_experts
+from fleetwing.sources.quantized.experts import (
+    cut_fp8_experts,
+    cut_mxfp4_experts,
+    cut_packed_experts,
+    refuse_fused_by_modelopt,
+)
 from fleetwing.sources.quantized.schemes import QuantScheme, scheme_in_config, scheme_in_own_file
 
 # For engines that round activations or the KV cache.
@@ -33,6 +38,7 @@ def merge_quantized_layers(checkpoint: Checkpoint, *, may_be_plain: bool = False
 
     If it `may_be_plain`, its config may be a copy of a quantized model's, as an EAGLE head's is.
     """
+    refuse_fused_by_modelopt(checkpoint)
     experts, has_mxfp4 = cut_fp8_experts(checkpoint), cut_mxfp4_experts(checkpoint)
     cut_packed_experts(checkpoint)
     simulated.settle_ranges(checkpoint)
