@@ -20,7 +20,7 @@ from fleetwing import LLM, SamplingParams, system
 from fleetwing.backends import open_device
 from fleetwing.backends.cuda import self_check
 from fleetwing.backends.cuda.profiling import bandwidth
-from fleetwing.backends.cuda.self_check import probes
+from fleetwing.backends.cuda.self_check import probes, selection
 from fleetwing.backends.cuda.self_check.checkpoint import STORED_KINDS, Storage
 from fleetwing.backends.cuda.self_check.trial import try_probes
 from fleetwing.backends.reference import ReferenceRunner
@@ -91,14 +91,14 @@ def _as_checks(wanted, verdicts):
 
 def first_self_check(name, folder):
     """What a first start with this model runs, whatever is remembered. It renews those verdicts."""
-    wanted = probes.probes_for(traced(name, folder, CHECKED_HYBRID_LAYERS), "none", "fp16")
+    wanted = selection.probes_for(traced(name, folder, CHECKED_HYBRID_LAYERS), "none", "fp16")
     yield from _as_checks(wanted, self_check.check_afresh(open_gpu(), wanted).values())
 
 
 def other_probes(names, folder):
     """The probes of these models, and of every format."""
     models = [traced(name, folder, CHECKED_HYBRID_LAYERS) for name in names]
-    found = [probe for model in models for probe in probes.probes_for(model, "none", "fp16")]
+    found = [probe for model in models for probe in selection.probes_for(model, "none", "fp16")]
     stored = [Storage("F16"), Storage("F32"), *STORED_KINDS]
     found += [probes.ProductProbe(quantization=each) for each in ("int8", "int4")]
     found += [probes.AttentionProbe(128, 4, each, 64) for each in ("int8", "fp8", "int4")]

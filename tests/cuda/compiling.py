@@ -27,7 +27,7 @@ from triton.runtime.jit import create_function_from_signature
 
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.runner import GraphExecutor
-from fleetwing.backends.cuda.self_check import probes, trial
+from fleetwing.backends.cuda.self_check import probes, selection, trial
 from fleetwing.backends.cuda.self_check.checkpoint import STORED_KINDS, Storage
 from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.step import OverlayRows, SampleRequest, Step
@@ -323,14 +323,27 @@ def launch_probes(device):
     formats = [(each, "none") for each in (*stored, *STORED_KINDS)]
     formats += [(Storage(), quantization) for quantization in ("none", "int8", "int4")]
     wanted = [
-        *probes.BASIC_PROBES,
+        *selection.BASIC_PROBES,
         *(kind(*each) for kind in (probes.ProductProbe, probes.ExpertsProbe) for each in formats),
         *(probes.AttentionProbe(128, 4, name, 64) for name in ("fp16", "int8", "fp8", "int4")),
         *(probes.AttentionProbe(size, 8, "fp16", 32, window=True) for size in (64, 256, 512)),
-        probes.AttentionProbe(80, 1, "fp16", 40, both_ways=True),
+        probes.AttentionProbe(80, 1, "fp16", 40, mask="all"),
         *(probes.RecurrenceProbe(rule, 128, 128) for rule in ("DeltaNet", "Mamba2")),
         *(probes.ConvolutionProbe(4, False, "silu"), probes.GatedNormProbe(False), probes.GateProbe()),
-        probes.ProductProbe(adapter=True),
+        *(probes.ProductProbe(quantization=each, adapter=True) for each in ("none", "int4")),
+        *(probes.RotationProbe(Storage(), each, step) for each in ("int8", "int4") for step in (16, 32)),
+        probes.AttentionProbe(80, 1, "fp16", 40, mask="segment", axes=True),
+        probes.AttentionProbe(72, 1, "fp16", 0, mask="cross"),
+        probes.AttentionProbe(64, 1, "int8", 0, mask="cross", borrows=True),
+        probes.AttentionProbe(128, 7, "int4", 64, key_bias=True, axes=True, query_growth=True),
+        probes.AttentionProbe(
+            256, 8, "fp16", 128, True, True, norms_values=True, looks_ahead=True, borrows=True
+        ),
+        probes.AttentionProbe(512, 8, "fp16", 64, norms=True, norms_values=True, keys_are_values=True),
+        probes.ExpertsProbe(sigmoid=True, residual=True, gains=True, choice_bias=True),
+        *(probes.NormProbe(residual=True), probes.GateProbe("gelu_tanh"), probes.GateProbe(one_column=True)),
+        *(probes.ClampProbe(), probes.CopyProbe(), probes.OverlayProbe(), probes.OverlayProbe(adds=True)),
+        probes.SamplingProbe(soft_cap=True, vocab_map=True),
     ]
     with mock.patch.object(trial, "_compare", return_value=0), mock.patch.object(trial, "_require_same_bits"):
         for probe in wanted:

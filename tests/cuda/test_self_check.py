@@ -4,23 +4,24 @@ import importlib
 import json
 import runpy
 from dataclasses import replace
-from inspect import isabstract
 from pathlib import Path
 from typing import get_args
 
+import numpy as np
 import pytest
 import torch
 from cuda.conftest import SMALL
 from models import qwen_hybrids
 from support.random_models import MIXTRAL, save_random_llama
-from support.random_vision_models import save_random_smolvlm, save_tokenizer
+from support.random_vision_models import save_random_phi4, save_random_smolvlm, save_tokenizer
 from support.stand_in_gpu import StandIn
 from triton.runtime.interpreter import InterpretedFunction
 
 from fleetwing import LLM, ConfigError, system
 from fleetwing.backends import open_device
 from fleetwing.backends.cuda import device, self_check
-from fleetwing.backends.cuda.self_check import child, probes
+from fleetwing.backends.cuda.kernels import linear
+from fleetwing.backends.cuda.self_check import child, probes, selection
 from fleetwing.backends.cuda.self_check.checkpoint import STORED_KINDS, Storage
 from fleetwing.backends.cuda.self_check.trial import Verdict, try_probes
 from fleetwing.config import EngineConfig, Option
@@ -28,12 +29,20 @@ from fleetwing.models import load_model
 from fleetwing.server.models import ModelOffer
 from fleetwing.server.service import Service
 from fleetwing.server.settings import ServerSettings
+from fleetwing.sources.adapters import Adapter, LoRAFactors
 from fleetwing.sources.quantized import Encoding
 
-NORM, PRODUCT, SAMPLING = probes.BASIC_PROBES
+NORM, PRODUCT, SAMPLING = selection.BASIC_PROBES
 ATTENTION, EXPERTS = probes.AttentionProbe(16, 1, "fp16", 8), probes.ExpertsProbe()
 DELTA_NET, CONVOLUTION = probes.RecurrenceProbe("DeltaNet", 16, 16), probes.ConvolutionProbe(4, False, "silu")
 INT4 = probes.ProductProbe(quantization="int4")
+Q8_0, ADAPTED = replace(PRODUCT, weights=Storage("BF16", "Q8_0")), replace(PRODUCT, adapter=True)
+ROTATION, WIDE_ROTATION = probes.RotationProbe(), probes.RotationProbe(quantization="int4", step=32)
+SEGMENTS = replace(ATTENTION, mask="segment", axes=True)
+CROSS = replace(ATTENTION, mask="cross", borrows=True, kv_dtype="int4")
+GEMMA = replace(ATTENTION, norms=True, norms_values=True, keys_are_values=True, looks_ahead=True)
+SHARED_EXPERT = replace(EXPERTS, residual=True, gains=True, sigmoid=True, choice_bias=True)
+CAPPED, ONE_GATE = probes.SamplingProbe(soft_cap=True, vocab_map=True), probes.GateProbe("gelu_tanh", True)
 ON_GPU = EngineConfig(device="cuda")
 
 
@@ -91,16 +100,17 @@ KV_DTYPES = EngineConfig.__dataclass_fields__["kv_dtype"].metadata[Option].kind.
 CORRECT = [
     *(replace(PRODUCT, weights=each) for each in [*STORED_KINDS, Storage("BF16", "Q8_0")]),
     *(
-        replace(ATTENTION, kv_dtype=name, window=True, sinks=True, key_bias=name != "fp16")
+        replace(ATTENTION, kv_dtype=name, window=True, sinks=True, key_bias=name != "fp16", axes=True)
         for name in KV_DTYPES
         if name not in ("auto", "int16")
     ),
-    replace(ATTENTION, both_ways=True, window=True, bias=True, norms=True, sink_logits=True),
-    replace(PRODUCT, adapter=True),
+    replace(ATTENTION, mask="all", window=True, bias=True, norms=True, sink_logits=True),
+    *(ADAPTED, ROTATION, WIDE_ROTATION, SEGMENTS, CROSS, replace(GEMMA, query_growth=True), SHARED_EXPERT),
+    *(CAPPED, ONE_GATE, probes.ClampProbe(), probes.CopyProbe(), *map(probes.OverlayProbe, (False, True))),
     replace(EXPERTS, weights=Storage("BF16", "MXFP4"), activation="quick_gelu", limit=True),
     replace(EXPERTS, quantization="int8", activation="relu2", gated=False, sigmoid=True),
     *(INT4, SAMPLING, DELTA_NET, CONVOLUTION, replace(DELTA_NET, rule="Mamba2")),
-    *(probes.NormProbe("layer"), probes.GateProbe(), probes.GatedNormProbe(gates_first=True)),
+    *(probes.NormProbe("layer", residual=True), probes.GateProbe(), probes.GatedNormProbe(gates_first=True)),
 ]
 
 
@@ -130,6 +140,31 @@ BROKEN = {
     "experts get no shares": (EXPERTS, "experts.route", "shares + visit, share,", "shares + visit, 0.5,"),
     "a state never decays": (DELTA_NET, "recurrent.scan", "tl.exp(-step * rate)", "1.0"),
     "a convolution lags": (CONVOLUTION, "recurrent.convolve", "tap + 1 - TAPS", "tap - TAPS"),
+    "8-bit levels are one off": (Q8_0, "linear.byte_levels", "1152.0", "1151.0"),
+    "a table's levels are not scaled": (Q8_0, "rows.embed", "column // GROUP * HEIGHT", "0 * column"),
+    "a rotation keeps one turn": (ROTATION, "rotation._rotated", "(OPERAND), total)", "(OPERAND))"),
+    "a rotation skips half a step": (WIDE_ROTATION, "rotation._rotated", "arange(0, STEP)", "arange(0, 16)"),
+    "an int4 cache rounds down": (CROSS, "store._put", "MIDDLE + 0.5", "MIDDLE + 0.4"),
+    "an fp8 cache rounds down": (replace(CROSS, kv_dtype="fp8"), "store._e4m3_codes", "+ 0x7FFFF ", ""),
+    "an adapter keeps one step of ranks": (
+        ADAPTED,
+        "low_rank.expand",
+        "factor, total)",
+        "factor, 0 * total)",
+    ),
+    "an adapter keeps one turn": (ADAPTED, "low_rank.shrink", "factor, total)", "factor, 0 * total)"),
+    "an overlay adds": (probes.OverlayProbe(), "rows.gather", "real if ADDS else real & ~found", "real"),
+    "shifts have one axis": (SEGMENTS, "store.turn", "+ tl.load(axes", "+ 0 * tl.load(axes"),
+    "a segment sees those before": (SEGMENTS, "attention._seen", "= floor, tl.load", "= 0 * floor, tl.load"),
+    "a source is too long": (CROSS, "attention._seen", "(floor), floor", "(floor), floor + 1"),
+    "values are not normed": (GEMMA, "store.store", "given *= gain", "pass"),
+    "an image is causal": (GEMMA, "attention._seen", "high += ", "high += 0 * "),
+    "logits are not capped": (CAPPED, "linear.linear", "SOFT_CAP > 0", "False"),
+    "a norm has no residual": (replace(NORM, residual=True), "rows.norm", "residual is not None", "False"),
+    "a gate is the first row's": (ONE_GATE, "rows.gate", "gates + row,", "gates + 0 * row,"),
+    "a second activation": (ONE_GATE, "linear.activate", "0.044715", "0.04"),
+    "experts have no residual": (SHARED_EXPERT, "experts.mix", "residual is not None", "False"),
+    "a choice has no bias": (SHARED_EXPERT, "experts.route", "choice_bias is not None", "False"),
 }
 
 
@@ -137,6 +172,17 @@ BROKEN = {
 def test_a_kernel_that_computes_wrongly_fails(breaks, probe, function, old, new):
     breaks(function, old, new)
     outcome, detail = verdict_of(probe)
+    assert outcome == "failed" and "reference" in detail
+
+
+TABLE = linear._TABLE >> 32
+SWAPPED = int.from_bytes(bytes(TABLE.to_bytes(4, "little")[index] for index in (0, 1, 3, 2)), "little")
+
+
+@pytest.mark.parametrize(("old", "new"), [(str(TABLE), str(SWAPPED)), ("0x7F7F7F7F", "0x7E7E7E7E")])
+def test_a_wrong_look_up_of_4_bit_levels_fails(breaks, old, new):
+    breaks("linear._table_levels", "(_LOOK_UP,", f"(_LOOK_UP.value.replace({old!r}, {new!r}),")
+    outcome, detail = verdict_of(INT4)
     assert outcome == "failed" and "reference" in detail
 
 
@@ -151,8 +197,9 @@ def test_a_kernel_that_computes_wrongly_fails(breaks, probe, function, old, new)
             "snapshot * BLOCK_WORDS, state,",
             "snapshot * BLOCK_WORDS, state * 1.000001,",
         ),
+        (ATTENTION, "attention.attend", "if TREES:", "if False:"),
     ],
-    ids=["wide tiles", "decoding", "a snapshot"],
+    ids=["wide tiles", "decoding", "a snapshot", "a tree"],
 )
 def test_a_last_bit_that_depends_on_the_batch_fails(breaks, probe, function, old, new):
     breaks(function, old, new)
@@ -226,7 +273,7 @@ def test_a_check_that_is_killed_stops_short_or_hangs_decides_nothing(monkeypatch
     said = child._MARK + b'"open"\n' + child._MARK + b'["passed", ""]\n'
     monkeypatch.setattr(child, "PROGRAM", f"import os, time; os.write(1, {said}); {then}")
     monkeypatch.setattr(child, "MOST_SECONDS", 0.3 if "sleep" in then else 60)
-    verdict = child.try_in_child(probes.BASIC_PROBES)[-1]
+    verdict = child.try_in_child(selection.BASIC_PROBES)[-1]
     assert verdict.outcome == "undecided" and why in verdict.detail
 
 
@@ -240,17 +287,17 @@ def test_a_gpu_that_no_other_process_can_open_is_checked_in_this_one(stand_in, r
 def test_a_real_gpu_passes_in_a_process_of_its_own():
     if not system.has_nvidia_gpu():
         pytest.skip("needs an NVIDIA GPU, and pytest -m gpu")
-    assert [each.outcome for each in child.try_in_child(probes.BASIC_PROBES)] == ["passed"] * 3
+    assert [each.outcome for each in child.try_in_child(selection.BASIC_PROBES)] == ["passed"] * 3
 
 
 def test_only_what_is_new_is_tried(verdicts, small):
     open_device(ON_GPU)
-    assert verdicts.tried == list(probes.BASIC_PROBES)
+    assert verdicts.tried == list(selection.BASIC_PROBES)
     for options, new in [
         ({}, ["product", "attention"]),  # The model is in fp16.
         ({}, []),
         ({"kv_dtype": "int4"}, ["attention"]),
-        ({"quantization": "int4"}, ["product", "product"]),  # Its head keeps 8 bits.
+        ({"quantization": "int4"}, ["product", "product", "rotation"]),  # Its head keeps 8 bits.
         ({"adapters": {"tuned": Path("tuned")}}, ["product"]),
     ]:
         restart()
@@ -277,7 +324,7 @@ def test_another_card_or_build_is_checked_anew(stand_in, verdicts, monkeypatch, 
     else:
         monkeypatch.setenv(name, value) if name.isupper() else stand_in.properties.update({name: value})
     open_device(ON_GPU)
-    assert verdicts.tried == 2 * list(probes.BASIC_PROBES)
+    assert verdicts.tried == 2 * list(selection.BASIC_PROBES)
 
 
 @pytest.mark.parametrize(
@@ -289,7 +336,7 @@ def test_a_damaged_record_means_checking_again(verdicts, records, content):
     for _ in range(2):
         restart()
         open_device(ON_GPU)
-    assert len(verdicts.tried) == len(probes.BASIC_PROBES) + 1
+    assert len(verdicts.tried) == len(selection.BASIC_PROBES) + 1
 
 
 def test_with_no_place_for_records_each_process_checks_once(verdicts, records):
@@ -297,7 +344,7 @@ def test_with_no_place_for_records_each_process_checks_once(verdicts, records):
     for _ in range(2):
         restart()
         open_device(ON_GPU), open_device(ON_GPU)
-    assert verdicts.tried == 2 * list(probes.BASIC_PROBES)
+    assert verdicts.tried == 2 * list(selection.BASIC_PROBES)
 
 
 def test_a_cause_that_may_pass_is_not_remembered(verdicts):
@@ -347,6 +394,29 @@ def test_every_way_to_the_gpu_refuses(verdicts, small, small_folder, tmp_path):
     refused(estimate_fit, str(small_folder), ON_GPU)
 
 
+def test_an_adapter_that_comes_later_is_checked_then_and_its_failure_leaves_the_model(verdicts, small):
+    runner = open_device(ON_GPU, small).open(small, ON_GPU)
+    module = small.program.head.modules[0]
+    factors = np.ones((1, small.program.hidden_size)), np.ones((small.vocab_size, 1))
+    adapter = Adapter({module: LoRAFactors(*factors)}, b"")
+    verdicts.tried.clear()
+    verdicts["product"] = Verdict("undecided", "out of memory")
+    with pytest.raises(ConfigError, match=r"adapter cannot be loaded.*could not finish, in product.*adapter"):
+        runner.load_adapter(adapter)
+    verdicts["product"] = Verdict("failed", "wrong")
+    with pytest.raises(
+        ConfigError, match=r"adapter cannot be loaded.*failed its self-check.*adapter\): wrong"
+    ):
+        runner.load_adapter(adapter)
+    assert [each.adapter for each in verdicts.tried] == [True, True] and not runner.resources.adapters.loaded
+    assert open_device(ON_GPU, small).memory
+
+
+def test_a_vision_lora_is_checked_with_its_model(verdicts, tmp_path):
+    open_device(ON_GPU, load_model(save_random_phi4(tmp_path)))
+    assert any(each.label == "product" and each.adapter for each in verdicts.tried)
+
+
 def test_a_draft_that_fails_takes_its_model_to_the_cpu(verdicts, small_folder, tmp_path):
     open_device(ON_GPU, load_model(small_folder))
     verdicts["attention"] = Verdict("failed", "wrong")
@@ -373,16 +443,13 @@ def test_a_server_plans_a_model_that_fails_in_the_hosts_memory(stand_in, verdict
 
 def test_a_models_own_ops_and_formats_are_probed(tmp_path):
     qwen_hybrids.save(tmp_path / "hybrid", "Qwen3-Next", torch.bfloat16)
-    found = probes.probes_for(load_model(tmp_path / "hybrid"), "int4", "int8")
-    assert {type(each) for each in found} == {
-        kind
-        for kind in vars(probes).values()
-        if probes.Probe in getattr(kind, "__mro__", ()) and not isabstract(kind)
-    }
+    found = selection.probes_for(load_model(tmp_path / "hybrid"), "int4", "int8")
+    kinds = {"norm", "gate", "gated norm", "product", "rotation", "experts", "attention", "convolution"}
+    assert {each.label for each in found} == kinds | {"recurrence", "sampling"}
     # The routers are never rounded, and the head keeps 8 bits.
     assert {each.quantization for each in found if each.label == "product"} == {"none", "int8", "int4"}
-    assert len(found) == len(set(map(type, found))) + 2
+    assert len(found) == len(set(map(type, found))) + 3  # There are also two kinds of gate.
 
-    found = probes.probes_for(load_model(save_random_smolvlm(tmp_path / "vision")), "none", "int8")
-    attention = {(each.kv_dtype, each.both_ways) for each in found if each.label == "attention"}
-    assert attention == {("int8", False), ("fp16", True)} and probes.NormProbe("layer") in found
+    found = selection.probes_for(load_model(save_random_smolvlm(tmp_path / "vision")), "none", "int8")
+    attention = {(each.kv_dtype, each.mask) for each in found if each.label == "attention"}
+    assert attention == {("int8", "causal"), ("fp16", "all")} and probes.NormProbe("layer") in found

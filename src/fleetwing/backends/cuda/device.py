@@ -103,23 +103,21 @@ class CUDADevice(Device):
             own["instruction_set"] = CPUDevice().instruction_set
         return {**own, **format_settings(model, config, quantization, "fp16")}
 
-    def check(self, config: EngineConfig, *models: Model) -> None:
+    def check(self, config: EngineConfig, *models: Model, has_adapters: bool = False) -> None:
         """Raises a ConfigError unless it passes the self-check for these models' ops, or the basic ones."""
         setting = os.environ.get("FLEETWING_GPU_CHECK") or "on"
         if setting not in ("on", "off"):
             raise ConfigError(f'FLEETWING_GPU_CHECK must be "on" or "off", not "{setting}"')
         if setting == "off" or self.is_on_trial:
             return
-        from fleetwing.backends.cuda.self_check import (
-            probes,
-            require_passed,
-        )  # They are built on this module.
+        from fleetwing.backends.cuda.self_check import require_passed, selection  # built on this module
 
-        wanted = [] if models else list(probes.BASIC_PROBES)
+        wanted = [] if models else list(selection.BASIC_PROBES)
+        has_adapters = has_adapters or bool(config.adapters)
         for model in models:
             with suppress(ConfigError):  # Opening the model refuses a format that no GPU has.
                 formats = (str(self.settings(model, config)[name]) for name in ("quantization", "kv_dtype"))
-                wanted += probes.probes_for(model, *formats, has_adapters=bool(config.adapters))
+                wanted += selection.probes_for(model, *formats, has_adapters=has_adapters)
         require_passed(self, list(dict.fromkeys(wanted)))
 
     def open_parts(

@@ -7,6 +7,7 @@ import logging
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ from fleetwing.backends.cuda.weights import CUDAWeights
 from fleetwing.backends.sizes import ceil_div, power_of_two
 from fleetwing.backends.step import BLOCK_TOKENS, BODY, SampleRequest, SampleResult, Step
 from fleetwing.config import EngineConfig
+from fleetwing.errors import ConfigError
 from fleetwing.ir.ops import AddEmbedding, Attention
 from fleetwing.ir.program import Graph
 from fleetwing.models import Model
@@ -85,6 +87,7 @@ class CUDARunner(ModelRunner):
         }
         self._encoder_bytes = self._encoder(_USUAL_ENCODER_ROWS).nbytes if program.encoder else 0
         self._last_samples = 0
+        self._check_adapters = cache(partial(device.check, config, model, has_adapters=True))
         self.weight_bytes = weights.nbytes
         self.scratch_bytes = sampler.nbytes + self._encoder_bytes
         self.scratch_bytes += sum(each.nbytes for each in self._passes.values())
@@ -141,6 +144,12 @@ class CUDARunner(ModelRunner):
 
     def load_adapter(self, adapter: Adapter, slot: int | None = None) -> int:
         slot = choose_slot(slot, self.resources.adapters.loaded)
+        try:
+            self._check_adapters()
+        except ConfigError as error:
+            raise ConfigError(
+                f"The adapter cannot be loaded, though the model still runs. {error}"
+            ) from error
         with room_for("The adapter", "Unload another, or make room with kv_cache_tokens"):
             self.resources.adapters.load(slot, adapter)
             try:

@@ -16,6 +16,9 @@ from fleetwing.ir.program import Graph
 from fleetwing.ir.recurrent_ops import RecurrentOp
 from fleetwing.sources.adapters import Adapter
 
+# Takes keys and values as [row, head, channel], and gives them as a quantized cache would.
+KVRounding = Callable[[Floats, Floats], tuple[Floats, Floats]]
+
 
 @dataclass
 class GraphRun:
@@ -26,6 +29,7 @@ class GraphRun:
     adapters: Mapping[int, Adapter]  # by slot
     cache: Mapping[CacheSlots, tuple[int, NDArray[np.float16]]]  # the group, and its [block, slot, channel]
     states: ReferenceStates | None = None
+    round_kv: KVRounding | None = None
     values: dict[Value, Floats] = field(default_factory=dict)
 
     def compute(self, graph: Graph) -> dict[Value, Floats]:
@@ -194,8 +198,14 @@ def _attend(
     if op.looks_ahead and step.lookahead:
         on_path |= (everything > rows[:, None]) & (everything <= (rows + step.lookahead[own_rows])[:, None])
     if op.stores:
-        new = np.concatenate([_rotate(op, k, positions[:, None] + shifts), v], axis=1)
-        pool[blocks[rows], slots[rows]] = new.reshape(len(qkv), -1)
+        turned = positions[:, None] + shifts
+        k = _rotate(op, k, turned)
+        if run.round_kv:  # A key bias is kept out of what is rounded.
+            bias = run.tensor(op.key_bias).reshape(k.shape[1:]) if op.key_bias else np.float32(0)
+            waves = _rotate(op, np.broadcast_to(bias, k.shape), turned)
+            k, v = run.round_kv(k - waves, v)
+            k += waves
+        pool[blocks[rows], slots[rows]] = np.concatenate([k, v], axis=1).reshape(len(qkv), -1)
     if not heads.query:
         return qkv[:, :0]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from fleetwing.backends.base import BlockStore, Device, KVGroup, ModelRunner, choose_slot
 from fleetwing.backends.reference.activations import Floats
-from fleetwing.backends.reference.ops import LOWERINGS, GraphRun
+from fleetwing.backends.reference.ops import LOWERINGS, GraphRun, KVRounding
 from fleetwing.backends.reference.recurrent import ReferenceStates
 from fleetwing.backends.reference.sampling import sample
 from fleetwing.backends.step import BLOCK_TOKENS, FinishedStep, Step
@@ -35,8 +35,10 @@ class ReferenceRunner(ModelRunner):
     encodes_concurrently = False
     scratch_bytes = 0
 
-    def __init__(self, model: Model, program: Graph | None = None) -> None:
-        program, self._vocab_map = program or model.program, model.vocab_map
+    def __init__(
+        self, model: Model, program: Graph | None = None, round_kv: KVRounding | None = None
+    ) -> None:
+        program, self._vocab_map, self._round_kv = program or model.program, model.vocab_map, round_kv
         program.require_ops(LOWERINGS, "reference")
         self._passes = {graph.name: graph for graph in program.passes}
         self._adapters: dict[int, Adapter] = {}
@@ -101,5 +103,6 @@ class ReferenceRunner(ModelRunner):
         """Keeps every op's output, and gives the last."""
         pools, places = self._kv.pools, self._places.items()
         cache = {slots: (group, pools[group][:, :, channels]) for slots, (group, channels) in places if pools}
-        self._values |= GraphRun(step, self._tensor, self._adapters, cache, self._states).compute(graph)
+        run = GraphRun(step, self._tensor, self._adapters, cache, self._states, self._round_kv)
+        self._values |= run.compute(graph)
         return self._values[graph.ops[-1].output]

@@ -1,7 +1,8 @@
 """The self-check: before a card and build first run a kind of op, it is compared with the reference back end.
 
-`probes.py` says what is tried, `trial.py` tries it, and `child.py` gives that a process. This file remembers
-each verdict, under a digest of the probe and of all that could change it.
+`probes.py` says what can be tried, `selection.py` what a model needs, and `oracle.py` what is right.
+`trial.py` tries it, and `child.py` gives that a process. This file remembers each verdict, under a digest
+of the probe and of all that could change it.
 """
 
 import json
@@ -51,7 +52,7 @@ def require_passed(device: CUDADevice, probes: Sequence[Probe]) -> None:
         if outcome == "undecided":
             raise ConfigError(
                 f"The self-check of the {device.name} could not finish, in {probe}: {detail}. "
-                "The next start tries again"
+                "The next attempt tries again"
             )
 
 

@@ -15,7 +15,7 @@ from fleetwing.sources.quantized import Encoding, QuantizedMatrix, QuantizedRows
 
 _NOWHERE = Path("self-check")
 _MOST_GROUP = 128
-_MXFP4_RUN = 32
+_MXFP4_RUN = _Q8_RUN = 32
 # The codes that each kind can have. Two of e4m3's are NaN.
 CODES: dict[Encoding, NDArray[np.intp]] = {
     "uint4": np.arange(16),
@@ -75,6 +75,8 @@ class RandomCheckpoint(Checkpoint):
             return
         if len(shape) == 1:
             self.put(name, self.random.uniform(0.5, 1.5, shape))
+        elif self._storage.encoded == "Q8_0" and name.startswith((*self._matrices, "residual")):
+            self._add_q8(name, *shape)  # Such a file's embeddings have levels too.
         elif not name.startswith(self._matrices):
             self.put(name, self.random.standard_normal(shape))
         elif self._storage.kind:
@@ -82,7 +84,7 @@ class RandomCheckpoint(Checkpoint):
         elif self._storage.encoded == "MXFP4":
             self._add_mxfp4(name, *shape)
         else:
-            self.put(name, self.random.standard_normal(shape) / shape[1] ** 0.5, self._storage.encoded)
+            self.put(name, self.random.standard_normal(shape) / shape[1] ** 0.5)
 
     def put(self, name: str, values: NDArray[np.float64], dtype: str = "") -> None:
         """Adds these values, cut to the 8 bits that every type holds."""
@@ -109,6 +111,14 @@ class RandomCheckpoint(Checkpoint):
         adjusted /= 2 ** np.round(np.log2(matrix.dequantize(slice(None)).std() * columns**0.5))
         self.add_quantized(name, _NOWHERE, height, matrix, ())
         self.quant_method = kind
+
+    def _add_q8(self, name: str, height: int, columns: int) -> None:
+        """Each run has the largest level, and a power of two as its scale, so 8 bits hold it exactly."""
+        levels = self.random.integers(-127, 128, (height, columns))
+        levels[:, ::_Q8_RUN] = 127
+        usual = -np.round(np.log2(levels.std() * columns**0.5))
+        scales = np.exp2(usual + self.random.integers(-1, 2, levels[:, ::_Q8_RUN].shape))
+        self.put(name, levels * scales.repeat(_Q8_RUN, axis=1)[:, :columns], "Q8_0")
 
     def _add_mxfp4(self, name: str, height: int, columns: int) -> None:
         from gguf import GGMLQuantizationType, dequantize

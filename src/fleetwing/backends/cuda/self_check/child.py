@@ -15,9 +15,10 @@ from collections.abc import Sequence
 from fleetwing.backends.cuda import device
 from fleetwing.backends.cuda.self_check.probes import Probe
 from fleetwing.backends.cuda.self_check.trial import Verdict, try_probes
+from fleetwing.backends.sizes import ceil_div
 
 PROGRAM = f"from {__name__} import main; main()"
-MOST_SECONDS = 300
+MOST_SECONDS, _USUAL_PROBES = 300, 8  # More probes get so long again, as a Jetson compiles slowly.
 _MARK = b"\nfleetwing self-check: "  # Triton prints to the same stream.
 _CRASHES = {"SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP"}  # Other signals come from outside.
 
@@ -27,17 +28,18 @@ def try_in_child(probes: Sequence[Probe]) -> list[Verdict] | None:
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path)}  # noqa: PTH100
     if not sys.executable or getattr(sys, "frozen", False):
         return None
+    seconds = MOST_SECONDS * ceil_div(len(probes), _USUAL_PROBES)
     try:
         ended = subprocess.run(
             [sys.executable, "-P", "-c", PROGRAM],
             input=pickle.dumps(list(probes)),
             env=environment,
             capture_output=True,
-            timeout=MOST_SECONDS,
+            timeout=seconds,
         )
     except subprocess.TimeoutExpired as error:
         verdicts = _read(error.stdout or b"") or []
-        return [*verdicts, Verdict("undecided", f"it did not end within {MOST_SECONDS} s")][: len(probes)]
+        return [*verdicts, Verdict("undecided", f"it did not end within {seconds} s")][: len(probes)]
     except OSError:
         return None
     read = _read(ended.stdout)

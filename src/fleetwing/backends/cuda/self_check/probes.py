@@ -1,4 +1,4 @@
-"""What the self-check tries: for each kind of op that a model has, a model of that op alone.
+"""What the self-check tries: for each kind of op, a model of that op alone.
 
 Compiling takes nearly all of a check's time. So a probe keeps what changes an op's kernels in kind, such as a
 format, a head's size or a mask, and drops its other sizes. Most models then share their probes. An op's
@@ -6,30 +6,30 @@ inputs are rows of embeddings, so no error builds up from op to op, and the boun
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
 from fleetwing.backends.cuda.self_check.checkpoint import RandomCheckpoint, Storage
 from fleetwing.backends.cuda.tiles import SPAN
+from fleetwing.backends.step import OverlayRows, Step
 from fleetwing.ir import ops
 from fleetwing.ir.cache_spec import attention_spec
-from fleetwing.ir.ops import Activation, HeadNorms, Heads, NormKind, Value
-from fleetwing.ir.program import Graph, Program
-from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, Recurrence, ShortConv, StateHeads
+from fleetwing.ir.ops import Activation, HeadNorms, Heads, MaskKind, NormKind, QueryGrowth, Value
+from fleetwing.ir.program import Program
+from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, ShortConv, StateHeads
 from fleetwing.ir.tracer import ENCODER_ONLY_SLOTS, Tracer
 from fleetwing.models import Model
 from fleetwing.models.layers.moe import MoE
-from fleetwing.sources.checkpoint import FLOAT_TYPES
 
 TOKENS = 97  # that a probe's embeddings have
-# Each bound is twice or more the error of correct kernels.
-_FP32_BOUND, _SHORT_BOUND = 0.0001, 0.01
-_WEIGHT_BOUNDS = {"none": _SHORT_BOUND, "int8": 0.05, "int4": 0.35}
-_KV_BOUNDS = {"fp16": 0.005, "int8": 0.04, "fp8": 0.15, "int4": 0.4}
-_MOST_HEAD_SIZE = 512  # A model with larger heads is refused when it opens.
+# Each bound is twice or more the error of correct kernels. oracle.py takes the formats' rounding out of that.
+_FP32_BOUND, _SHORT_BOUND, _ROTATED_BOUND = 0.0001, 0.01, 0.025
+# These leave room for a number that lies between two levels, and that a GPU rounds to the other.
+_KV_BOUNDS = {"fp16": 0.005, "int8": 0.005, "fp8": 0.04, "int4": 0.05}
+# The kernels take a key bias out only nearly, so many keys are rounded the other way.
+_KEY_BIAS_BOUNDS = _KV_BOUNDS | {"int8": 0.015, "fp8": 0.06, "int4": 0.2}
 _WINDOW, _SINKS, _RADIUS = 48, 4, 20
 
 
@@ -64,6 +64,9 @@ class Probe(ABC):
         checkpoint = RandomCheckpoint(repr(self), getattr(self, "weights", Storage()), ("mlp",))
         return Model(self._program(Tracer(checkpoint, [None], 0)), checkpoint, TOKENS, 2 * SPAN)
 
+    def add_media(self, batch: Step, rows: range, random: np.random.Generator) -> None:  # noqa: B027
+        """Gives the op what an image would, at these rows of the batch."""
+
     def _program(self, tracer: Tracer) -> Program:
         output = self._trace(tracer)
         return Program(tracer.graph().body, taps=(output,))
@@ -81,20 +84,58 @@ class NormProbe(Probe):
     label = "norm"
 
     kind: NormKind = "rms"
+    residual: bool = False
 
     def _trace(self, tracer: Tracer) -> Value:
-        return tracer.norm(_given(tracer, 2560), "norm", 1e-5, kind=self.kind)  # wide enough for eight warps
+        x = _given(tracer, 2560)  # wide enough for eight warps
+        residual = _given(tracer, x.width, "residual") if self.residual else None
+        return tracer.norm(x, "norm", 1e-5, kind=self.kind, residual=residual)
 
 
 @dataclass(frozen=True)
 class GateProbe(Probe):
-    label = "gate and clamp"
+    label = "gate"
+
+    activation: Activation | Literal["sigmoid"] = "sigmoid"
+    one_column: bool = False
 
     def _trace(self, tracer: Tracer) -> Value:
-        x = _given(tracer, 256)
-        return tracer.add(
-            ops.Gate(tracer.value(256), tracer.add(ops.Clamp(tracer.value(256), x, -1, 1)), x, "sigmoid")
-        )
+        x, gates = _given(tracer, 256), _given(tracer, 1 if self.one_column else 256, "gates")
+        return tracer.add(ops.Gate(tracer.value(256), x, gates, self.activation))
+
+
+@dataclass(frozen=True)
+class ClampProbe(Probe):
+    label = "clamp"
+
+    def _trace(self, tracer: Tracer) -> Value:
+        return tracer.add(ops.Clamp(tracer.value(256), _given(tracer, 256), -1, 1))
+
+
+@dataclass(frozen=True)
+class CopyProbe(Probe):
+    """It stands for the ops that only copy columns, which have one kernel."""
+
+    label = "copy"
+
+    def _trace(self, tracer: Tracer) -> Value:
+        return tracer.add(ops.Slice(tracer.value(160), _given(tracer, 256), 64))
+
+
+@dataclass(frozen=True)
+class OverlayProbe(Probe):
+    """The one that `adds` also stands for the embeddings of positions and of token types."""
+
+    label = "overlay"
+
+    adds: bool = False
+
+    def add_media(self, batch: Step, rows: range, random: np.random.Generator) -> None:
+        values = random.standard_normal((len(rows), 320), np.float32)
+        batch.overlay = OverlayRows(np.array(rows, np.int32), values)
+
+    def _trace(self, tracer: Tracer) -> Value:
+        return tracer.add(ops.Overlay(tracer.value(256), _given(tracer, 256), 64, self.adds))
 
 
 @dataclass(frozen=True)
@@ -116,8 +157,7 @@ class _MatrixProbe(Probe):
 
     @property
     def bound(self) -> float:
-        is_widened = self.quantization == "none" and self.weights.encoded == "Q8_0"
-        return _WEIGHT_BOUNDS["int8" if is_widened else self.quantization]
+        return _SHORT_BOUND if self.quantization == "none" else _ROTATED_BOUND
 
     @property
     def formats(self) -> tuple[str, str]:
@@ -135,7 +175,7 @@ class ProductProbe(_MatrixProbe):
     @property
     def rows(self) -> int:
         """Enough for the tallest tiles."""
-        return 70 if self._has_levels else 260
+        return 70 if self._has_levels or self.adapter else 260
 
     @property
     def _has_levels(self) -> bool:
@@ -144,9 +184,40 @@ class ProductProbe(_MatrixProbe):
     def _trace(self, tracer: Tracer) -> Value:
         # The widest tile, with a ragged one after it. Each loop runs twice or more, and so is pipelined.
         depth, outputs = (1024, 80) if self._has_levels else (512, 144)
+        depth = 1536 if self.adapter else depth  # An adapter's loop takes 1024 columns a turn.
         x, residual = _given(tracer, depth), _given(tracer, outputs, "residual")
         stack = {"mlp.gate": outputs, "mlp.up": outputs}
         return tracer.linear(x, stack, bias=True, activation=self.activation, gated=True, residual=residual)
+
+
+@dataclass(frozen=True)
+class RotationProbe(Probe):
+    """A thin product of rows as wide as a large model's, for the rotation that precedes it.
+
+    Its loop takes `step` groups a turn and runs twice or more. The groups are odd, and the last is ragged.
+    """
+
+    label = "rotation"
+
+    weights: Storage = Storage()  # noqa: RUF009 - it is a tuple
+    quantization: str = "int8"
+    step: int = 16
+
+    @property
+    def rows(self) -> int:
+        return 6
+
+    @property
+    def bound(self) -> float:
+        return _ROTATED_BOUND
+
+    @property
+    def formats(self) -> tuple[str, str]:
+        return self.quantization, "fp16"
+
+    def _trace(self, tracer: Tracer) -> Value:
+        groups = {16: 45, 32: 61}[self.step]
+        return tracer.linear(_given(tracer, 64 * groups - 16), {"mlp": 16})
 
 
 @dataclass(frozen=True)
@@ -157,6 +228,9 @@ class ExpertsProbe(_MatrixProbe):
     sigmoid: bool = False
     renormalizes: bool = True
     limit: bool = False
+    residual: bool = False
+    gains: bool = False
+    choice_bias: bool = False
 
     @property
     def rows(self) -> int:
@@ -170,7 +244,12 @@ class ExpertsProbe(_MatrixProbe):
         checkpoint.put("scores.weight", ranks / 2 - 1)
         moe = MoE(tracer, count, 2, 128, self.activation, self.renormalizes, float(self.limit), bias=True)
         moe = replace(moe, modules=("gate", "up", "down")[not self.gated :], sigmoid=self.sigmoid)
-        return moe.experts("mlp", _given(tracer, 256), _given(tracer, count, "scores"))
+        if self.choice_bias:
+            checkpoint.put("mlp.choice", 0.175 * (np.arange(count) == 1))
+            moe = replace(moe, choice_bias="choice")
+        x, scores = _given(tracer, 256), _given(tracer, count, "scores")
+        gains = tracer.tensor("gains", count) if self.gains else None
+        return moe.experts("mlp", x, scores, x if self.residual else None, gains)
 
 
 @dataclass(frozen=True)
@@ -187,7 +266,13 @@ class AttentionProbe(Probe):
     sink_logits: bool = False
     bias: bool = False
     key_bias: bool = False
-    both_ways: bool = False
+    mask: MaskKind = "causal"
+    axes: bool = False
+    norms_values: bool = False
+    keys_are_values: bool = False
+    borrows: bool = False  # Another op stores its keys and values.
+    query_growth: bool = False
+    looks_ahead: bool = False
 
     @property
     def rows(self) -> int:
@@ -196,42 +281,60 @@ class AttentionProbe(Probe):
 
     @property
     def bound(self) -> float:
-        return _KV_BOUNDS[self.kv_dtype]
+        return (_KEY_BIAS_BOUNDS if self.key_bias else _KV_BOUNDS)[self.kv_dtype]
 
     @property
     def formats(self) -> tuple[str, str]:
         return "none", self.kv_dtype
 
+    def add_media(self, batch: Step, rows: range, random: np.random.Generator) -> None:
+        count = len(batch.token_ids)
+        if self.axes:
+            batch.shifts = np.zeros((count, 3), np.int32)
+            batch.shifts[rows] = random.integers(-9, 9, (len(rows), 3))
+        if self.looks_ahead:
+            batch.lookahead = [rows[-1] - row if row in rows else 0 for row in range(count)]
+
     def _trace(self, tracer: Tracer) -> Value:
-        heads, tensor = Heads(2 * self.sharing, 2, self.size), tracer.tensor
-        qkv = _given(tracer, (heads.query + 2 * heads.kv) * heads.size)
-        frequencies = tuple(10000 ** (-pair / self.rotated) for pair in range(self.rotated))
+        heads, size, tensor = Heads(2 * self.sharing, 2, self.size), self.size, tracer.tensor
+        queries, stored = heads.query * size, (2 - self.keys_are_values) * heads.kv * size
+        # The scale keeps values off the points that lie exactly between two levels.
+        given = tracer.embed("input", TOKENS, stored + queries * (not self.borrows), scale=1.0371)
+        spec = attention_spec(_WINDOW if self.window else None, _SINKS * self.sinks)
+        norms = self.norms and HeadNorms(tensor("q", size), tensor("k", size), 1e-6, self.norms_values)
         op = ops.Attention(
-            tracer.value(heads.query * heads.size), qkv, heads, frequencies, 0.5 / self.size**0.5
+            tracer.value(queries),
+            given,
+            heads,
+            tuple(10000 ** (-pair / self.rotated) for pair in range(self.rotated)),
+            0.5 / size**0.5,
+            ENCODER_ONLY_SLOTS if self.mask == "all" else ops.CacheSlots(0, spec),
+            self.mask,
+            axes=tuple(pair % 3 for pair in range(self.rotated * self.axes)),
+            norms=norms or None,
+            bias=tensor("bias", heads.query, 33) if self.bias else None,
+            key_bias=_key_bias(tracer, heads, given.width - stored) if self.key_bias else None,
+            sink_logits=tensor("sink_logits", heads.query) if self.sink_logits else None,
+            rotary_gain=1.1,
+            query_growth=QueryGrowth(0.1, 64) if self.query_growth else None,
+            looks_ahead=self.looks_ahead,
+            radius=_RADIUS if self.window and self.mask == "all" else None,
         )
-        if self.both_ways:
-            op = replace(op, cache=ENCODER_ONLY_SLOTS, mask="all", radius=_RADIUS if self.window else None)
-        else:
-            spec = attention_spec(_WINDOW if self.window else None, _SINKS * self.sinks)
-            op = replace(op, cache=ops.CacheSlots(0, spec))
-        return tracer.add(
-            replace(
-                op,
-                norms=HeadNorms(tensor("q", self.size), tensor("k", self.size), 1e-6) if self.norms else None,
-                sink_logits=tensor("sink_logits", heads.query) if self.sink_logits else None,
-                bias=tensor("bias", heads.query, 33) if self.bias else None,
-                key_bias=_key_bias(tracer, heads) if self.key_bias else None,
-            )
-        )
+        if self.borrows:
+            only_stores = heads._replace(query=0)
+            tracer.add(replace(op, output=tracer.value(0), heads=only_stores, bias=None, sink_logits=None))
+            own_norms = op.norms and op.norms._replace(key=None)
+            op = replace(op, input=_given(tracer, queries, "queries"), norms=own_norms)
+        return tracer.add(op)
 
 
-def _key_bias(tracer: Tracer, heads: Heads) -> str:
-    """Adds a bias to the keys. One of its channels is large enough to be left out of the cache."""
+def _key_bias(tracer: Tracer, heads: Heads, start: int) -> str:
+    """Adds a bias to the keys, from column `start` on. It is large enough to be left out of the cache."""
     checkpoint, bias = tracer.checkpoint, np.tile(9.0 * (np.arange(heads.size) == 1), heads.kv)
     assert isinstance(checkpoint, RandomCheckpoint)
     checkpoint.put("key_bias", bias)
-    in_keys = np.pad(bias, (heads.query * heads.size, len(bias)))
-    checkpoint.put("input.weight", checkpoint.read("input.weight") + in_keys)
+    table = checkpoint.read("input.weight")
+    checkpoint.put("input.weight", table + np.pad(bias, (start, table.shape[1] - start - len(bias))))
     return tracer.tensor("key_bias", len(bias))
 
 
@@ -279,80 +382,20 @@ class SamplingProbe(Probe):
     label = "sampling"
     vocab_size: ClassVar[int] = 4500
 
+    soft_cap: bool = False
+    vocab_map: bool = False
+
     @property
     def bound(self) -> float:
         return _SHORT_BOUND
 
+    def model(self) -> Model:
+        ids = tuple(id for id in range(self.vocab_size) if id % 5)
+        return replace(super().model(), vocab_map=ids if self.vocab_map else None)
+
     def _program(self, tracer: Tracer) -> Program:
-        return tracer.finish(self._trace(tracer), "mlp", self.vocab_size, tied_to=None, spare=bool)
+        x, cap = self._trace(tracer), 3 * self.soft_cap
+        return tracer.finish(x, "mlp", self.vocab_size, tied_to=None, spare=bool, soft_cap=cap)
 
     def _trace(self, tracer: Tracer) -> Value:
         return _given(tracer, 32)
-
-
-# For a GPU that is opened before any model is known. Nearly every model has these.
-BASIC_PROBES: tuple[Probe, ...] = NormProbe(), ProductProbe(), SamplingProbe()
-
-
-def probes_for(model: Model, quantization: str, kv_dtype: str, *, has_adapters: bool = False) -> list[Probe]:
-    """The probes of all the model's ops, in these formats. It reads no weight."""
-    found = [
-        probe for graph in model.program.graphs for probe in _probes(model, graph, quantization, kv_dtype)
-    ]
-    if has_adapters:
-        found += [replace(each, adapter=True) for each in found if isinstance(each, ProductProbe)][:1]
-    return list(dict.fromkeys([*found, SamplingProbe()] if model.program.head else found))
-
-
-def _probes(model: Model, graph: Graph, quantization: str, kv_dtype: str) -> Iterator[Probe]:
-    checkpoint = model.checkpoint
-    usual = checkpoint.tensors[min(table.names for table in model.program.all_tensors("table"))[0]].dtype
-    unrounded = {op.output for op in graph.unrounded}
-    # The products that have no activation share the probe of those that have one.
-    activations = (op.activation for op in graph.ops_of(ops.Linear) if op.activation != "none")
-    activation: Activation = next(activations, "silu")
-
-    def storage(names: tuple[str, ...]) -> Storage:
-        return Storage.of(checkpoint, names[0], usual if usual in FLOAT_TYPES else "BF16")
-
-    for op in graph.ops:
-        match op:
-            case ops.Norm():
-                yield NormProbe(op.kind)
-            case ops.Gate() | ops.Clamp():
-                yield GateProbe()
-            case ops.GatedNorm():
-                yield GatedNormProbe(op.gates_first)
-            case ops.Linear():
-                own = "int8" if op is graph.head and quantization != "none" else quantization
-                yield ProductProbe(storage(op.weights), "none" if op.output in unrounded else own, activation)
-            case ops.Experts():
-                options = op.activation, op.gated, op.sigmoid, op.renormalizes, bool(op.limit)
-                yield from (
-                    ExpertsProbe(storage(names), quantization, *options) for names in (op.ups, op.downs)
-                )
-            case ops.Attention() if op.heads.query and op.mask != "cross":
-                yield _attention_probe(op, "fp16" if graph is model.program.encoder else kv_dtype)
-            case ShortConv():
-                yield ConvolutionProbe(op.taps, op.gated, op.activation)
-            case Recurrence():
-                yield RecurrenceProbe(
-                    type(op).__name__, op.heads.key_size, op.heads.value_size, op.heads.tiled
-                )
-
-
-def _attention_probe(op: ops.Attention, kv_dtype: str) -> AttentionProbe:
-    size = min(op.heads.size, _MOST_HEAD_SIZE)
-    return AttentionProbe(
-        size,
-        op.heads.query // op.heads.kv,
-        kv_dtype,
-        min(len(op.frequencies), size // 2),
-        norms=bool(op.norms),
-        window=bool(op.window or op.radius),
-        sinks=bool(op.sink_tokens),
-        sink_logits=bool(op.sink_logits),
-        bias=bool(op.bias),
-        key_bias=bool(op.key_bias) and kv_dtype != "fp16",
-        both_ways=op.mask != "causal",
-    )

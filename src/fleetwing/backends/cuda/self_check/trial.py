@@ -12,10 +12,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fleetwing.backends.cpu.loading import Balancing
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.runner import CUDARunner
-from fleetwing.backends.cuda.self_check.probes import TOKENS, Probe, ProductProbe, SamplingProbe
+from fleetwing.backends.cuda.self_check.oracle import UNBALANCED, open_oracle
+from fleetwing.backends.cuda.self_check.probes import (
+    TOKENS,
+    AttentionProbe,
+    Probe,
+    ProductProbe,
+    SamplingProbe,
+)
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.backends.reference.sampling import sample
 from fleetwing.backends.sizes import ceil_div
@@ -23,10 +29,11 @@ from fleetwing.backends.step import BLOCK_TOKENS, NO_ADAPTER, LogitEdits, Sample
 from fleetwing.config import EngineConfig
 from fleetwing.errors import FleetwingError
 from fleetwing.ir.ops import Linear
+from fleetwing.models.media import EncoderInput
 from fleetwing.sources.adapters import Adapter, LoRAFactors
 
-_UNBALANCED = Balancing("self-check", {})  # One op cannot write a text to calibrate on.
-_NEIGHBOUR_ROWS = 5
+_NEIGHBOUR_ROWS, _MEDIA_ROWS = 5, 12
+_WIDE_ROWS = 17  # the fewest that attention takes in wide tiles
 _LONE_STEPS = 3  # One is launched kernel by kernel, one is recorded as a graph, and one only replays that.
 _LOGPROB_BOUND = 0.001
 _LONGEST_REASON = 300
@@ -73,21 +80,31 @@ def _try(device: CUDADevice, probe: Probe) -> float:
     device.is_on_trial = True
     rows = probe.rows + _NEIGHBOUR_ROWS
     config = EngineConfig.resolve(quantization=quantization, kv_dtype=kv_dtype, max_step_tokens=rows)
-    with (
-        closing(device.open_parts(model, config, [model.program], balancing=_UNBALANCED)[0]) as runner,
-        closing(ReferenceRunner(model)) as reference,
-    ):
-        return (_try_sampling if isinstance(probe, SamplingProbe) else _try_op)(probe, runner, reference)
+    with closing(device.open_parts(model, config, [model.program], balancing=UNBALANCED)[0]) as runner:
+        rotated = [names for names, matrix in runner.resources.weights.matrices.items() if matrix.rotation]
+        with closing(open_oracle(probe, rotated)) as reference:
+            if isinstance(probe, SamplingProbe):
+                return _try_sampling(probe, runner, reference, model.vocab_map)
+            if isinstance(probe, AttentionProbe) and probe.mask in ("segment", "cross"):
+                return _try_as_encoder(probe, runner, reference)
+            return _try_op(probe, runner, reference)
+
+
+def _output(runner: CUDARunner | ReferenceRunner, step: Step) -> NDArray[np.float32]:
+    runner.step(step).result()
+    return runner.taps(len(step.token_ids))
 
 
 def _try_op(probe: Probe, runner: CUDARunner, reference: ReferenceRunner) -> float:
-    """Runs a sequence beside a short one, and then its last rows alone, from a copy of its cache."""
+    """Runs a sequence beside a short one. Its last rows then run in a tree and alone, on a copied cache."""
     groups, length, random = runner.store.groups, probe.rows, np.random.default_rng(0)
     tokens = random.integers(0, TOKENS, _NEIGHBOUR_ROWS + length).tolist()
     count = ceil_div(length, BLOCK_TOKENS)
     beside, own, copied = [0], list(range(count, 0, -1)), list(range(count + 1, 2 * count + 1))
     sizes, kept = [_NEIGHBOUR_ROWS, length], length - _LONE_STEPS
+    last = range(len(tokens) - _LONE_STEPS, len(tokens))
     batch = Step(tokens, [0, *accumulate(sizes)], sizes, [[beside, own]] * len(groups))
+    probe.add_media(batch, range(last.start - _MEDIA_ROWS, last.start), random)
     if runner.program.recurrent_ops:
         batch.snapshots = [[], [Snapshot(kept, copied[0])]]
     for each in runner, reference:
@@ -95,15 +112,11 @@ def _try_op(probe: Probe, runner: CUDARunner, reference: ReferenceRunner) -> flo
         if isinstance(probe, ProductProbe) and probe.adapter:
             batch.adapters = [NO_ADAPTER, each.load_adapter(_adapter(runner.program.ops_of(Linear)[0]))]
 
-    def output(step: Step, on: CUDARunner | ReferenceRunner = runner) -> NDArray[np.float32]:
-        on.step(step).result()
-        return on.taps(len(step.token_ids))
-
     # With one processor the batch gets a large model's widest tiles, and so other instructions than one row.
     processors, runner.device.processors = runner.device.processors, 1
-    together = output(batch)
+    together = _output(runner, batch)
     runner.device.processors = processors
-    error = _compare(together, output(batch, reference), probe.bound)
+    error = _compare(together, _output(reference, batch), probe.bound)
 
     if runner.program.is_encoder_only:
         alone = [(batch.take([range(_NEIGHBOUR_ROWS), range(0)]), together[:_NEIGHBOUR_ROWS])] * _LONE_STEPS
@@ -111,17 +124,54 @@ def _try_op(probe: Probe, runner: CUDARunner, reference: ReferenceRunner) -> flo
         if runner.program.attention_groups:
             for start, source, target in zip(range(0, kept, BLOCK_TOKENS), own, copied, strict=False):
                 runner.store.copy_block(0, source, target, min(kept - start, BLOCK_TOKENS))
-        rows = range(_NEIGHBOUR_ROWS + kept, len(tokens))
-        alone = [(batch.take([range(0), range(row, row + 1)]), together[row : row + 1]) for row in rows]
+        alone = [(batch.take([range(0), range(row, row + 1)]), together[row : row + 1]) for row in last]
         for step, _ in alone:
-            step.block_tables, step.snapshots = [[copied]] * len(groups), []
+            step.block_tables, step.snapshots, step.shifts = [[copied]] * len(groups), [], None
+        if groups:
+            _try_tree(runner, tokens[_NEIGHBOUR_ROWS:], [beside, copied], together[_NEIGHBOUR_ROWS:])
     for step, expected in alone:
-        _require_same_bits(output(step), expected)
+        _require_same_bits(_output(runner, step), expected)
+    return error
+
+
+def _try_tree(
+    runner: CUDARunner, tokens: list[int], tables: list[list[int]], expected: NDArray[np.float32]
+) -> None:
+    """Runs a sequence's start anew, beside a draft tree in which one path is the sequence's end."""
+    parents, path, kept = [-1, -1, 0, 1, 3], [1, 3, 4], len(tokens) - _LONE_STEPS
+    nodes = np.arange(len(parents))
+    nodes[path] = tokens[kept:]
+    step = Step(
+        [*tokens[:_WIDE_ROWS], *nodes.tolist()],
+        [0, _WIDE_ROWS, _WIDE_ROWS + len(nodes)],
+        [_WIDE_ROWS, kept + len(nodes)],
+        [tables],
+        trees=[[], parents],
+    )
+    start, tree = np.split(_output(runner, step), [_WIDE_ROWS])
+    _require_same_bits(start, expected[:_WIDE_ROWS], "beside a tree")
+    _require_same_bits(tree[path], expected[kept:], "in a tree")
+
+
+def _try_as_encoder(probe: AttentionProbe, runner: CUDARunner, reference: ReferenceRunner) -> float:
+    """Runs one input, whose rows see their segment or a source. Then some of its rows run alone."""
+    length, random, few = probe.rows, np.random.default_rng(0), _NEIGHBOUR_ROWS
+    tokens, keys = random.integers(0, TOKENS, length).tolist(), (length - 2) * (probe.mask == "cross")
+    given = EncoderInput(token_ids=tokens, segments=[0, few, 100, length], keys=keys)
+    step = Step.for_encoder(given, NO_ADAPTER)
+    probe.add_media(step, range(_MEDIA_ROWS), random)
+    for each in runner, reference:
+        each.store.allocate([ceil_div(length, BLOCK_TOKENS)])
+    together = _output(runner, step)
+    error = _compare(together, _output(reference, step), probe.bound)
+    first = step.take([range(few)])
+    first.segments = step.segments[:2]
+    _require_same_bits(_output(runner, first), together[:few])
     return error
 
 
 def _adapter(op: Linear) -> Adapter:
-    random, rank = np.random.default_rng(0), 8
+    random, rank = np.random.default_rng(0), 24  # two steps of ranks, and the second is padded
 
     def factor(height: int, width: int) -> NDArray[np.float32]:
         return random.standard_normal((height, width), np.float32) / np.float32(width**0.5)
@@ -131,7 +181,9 @@ def _adapter(op: Linear) -> Adapter:
     )
 
 
-def _try_sampling(probe: Probe, runner: CUDARunner, reference: ReferenceRunner) -> float:
+def _try_sampling(
+    probe: Probe, runner: CUDARunner, reference: ReferenceRunner, vocab_map: tuple[int, ...] | None
+) -> float:
     """The reference samples from the GPU's own logits, so the tokens must be equal."""
     ids = np.arange(0, SamplingProbe.vocab_size, 3, dtype=np.int32)
     allowed = np.full(ceil_div(SamplingProbe.vocab_size, 32), 0x5555_0F0F, np.int32)
@@ -148,9 +200,11 @@ def _try_sampling(probe: Probe, runner: CUDARunner, reference: ReferenceRunner) 
         each.store.allocate([])
     results = runner.step(step).result()
     logits = runner.device.download(runner.resources.sampler.logits[:rows, : SamplingProbe.vocab_size])
-    error = _compare(logits, reference.logits(step), probe.bound)
+    computed = np.isin(np.arange(SamplingProbe.vocab_size), vocab_map or (), invert=not vocab_map)
+    logits[:, ~computed] = 0
+    error = _compare(logits, reference.logits(step) * computed, probe.bound)
     for request, got in zip(requests, results, strict=True):
-        pair = got, sample(logits[request.row], request)
+        pair = got, sample(logits[request.row], request, vocab_map)
         tokens = [[each.token, *(entry[0] for entry in (*each.top, *each.candidates))] for each in pair]
         if tokens[0] != tokens[1]:
             raise _Mismatch(f"it chose the tokens {tokens[0]}, and the reference {tokens[1]}")
@@ -169,7 +223,7 @@ def _compare(got: NDArray[np.float32], expected: NDArray[np.float32], bound: flo
     return error
 
 
-def _require_same_bits(alone: NDArray[np.float32], together: NDArray[np.float32]) -> None:
+def _require_same_bits(alone: NDArray[np.float32], together: NDArray[np.float32], how: str = "alone") -> None:
     if not np.array_equal(alone, together):
         distance = np.abs(alone - together).max()
-        raise _Mismatch(f"a row alone is not bit-identical to itself in a batch, but {distance:.2g} away")
+        raise _Mismatch(f"a row {how} is not bit-identical to itself in a batch, but {distance:.2g} away")
