@@ -153,7 +153,6 @@ class GatedNormProbe(Probe):
 class _MatrixProbe(Probe):
     weights: Storage = Storage()  # noqa: RUF009 - it is a tuple
     quantization: str = "none"
-    activation: Activation = "silu"
 
     @property
     def bound(self) -> float:
@@ -170,6 +169,7 @@ class ProductProbe(_MatrixProbe):
 
     label = "product"
 
+    activation: Activation = "silu"
     adapter: bool = False
 
     @property
@@ -191,7 +191,7 @@ class ProductProbe(_MatrixProbe):
 
 
 @dataclass(frozen=True)
-class RotationProbe(Probe):
+class RotationProbe(_MatrixProbe):
     """A thin product of rows as wide as a large model's, for the rotation that precedes it.
 
     Its loop takes `step` groups a turn and runs twice or more. The groups are odd, and the last is ragged.
@@ -199,21 +199,12 @@ class RotationProbe(Probe):
 
     label = "rotation"
 
-    weights: Storage = Storage()  # noqa: RUF009 - it is a tuple
     quantization: str = "int8"
     step: int = 16
 
     @property
     def rows(self) -> int:
         return 6
-
-    @property
-    def bound(self) -> float:
-        return _ROTATED_BOUND
-
-    @property
-    def formats(self) -> tuple[str, str]:
-        return self.quantization, "fp16"
 
     def _trace(self, tracer: Tracer) -> Value:
         groups = {16: 45, 32: 61}[self.step]
@@ -224,6 +215,7 @@ class RotationProbe(Probe):
 class ExpertsProbe(_MatrixProbe):
     label = "experts"
 
+    activation: Activation = "silu"
     gated: bool = True
     sigmoid: bool = False
     renormalizes: bool = True
