@@ -301,7 +301,7 @@ class LocalRunner(BatchRunner):
         return self._runtime.engine.profile()
 
     def _pin(self, prefix: TokenPrompt, params: SamplingParams, for_images: bool) -> None:
-        self._runtime.pin(prefix, params.cache_salt, params.adapter, for_images).result()
+        self._runtime.pin(prefix, params.cache_salt, adapter=params.adapter, for_images=for_images).result()
 
 
 class SharedRunner(LocalRunner):

@@ -150,6 +150,8 @@ def llm_inference(
     wording.flag_of["model"] = "--engineDir"
     if vision_dir:
         _note_tower(vision_dir)
+    if jump_forward:
+        log.info("--jumpForward is not needed: tokens that a constraint forces are never sampled")
     if checkpoint_dir:
         flags["vocab_map"] = _engines_vocab_map(engine_dir, checkpoint_dir, flags["vocab_map"])
     if reuses_context and not flags["prefix_caching"]:
