@@ -1,7 +1,7 @@
 """Counts the tasks that agents finish on a small model, in the OpenAI Agents SDK and in pydantic-ai.
 
     pip install openai-agents "pydantic-ai-slim[openai]"
-    python benchmarks/agent_tasks.py 1.7B
+    python -m benchmarks agent-tasks 1.7B
 
 The frameworks run on their defaults, but for the SDK's tracing, with a plain and with a typed result. A task
 is finished if its tools were called with the right arguments, and the final answer holds what they returned,
@@ -20,9 +20,10 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-import servers
-from peers import SIZES, model_id
 from pydantic import BaseModel, create_model
+
+from benchmarks.shared import servers
+from benchmarks.shared.peers import SIZES, model_id
 
 MOST_CALLS = 3
 SERVED_NAME = "small"  # The Agents SDK reads a slash in a model's name as a provider.
@@ -217,16 +218,16 @@ async def count(tasks: list[Task], options: argparse.Namespace) -> None:
             print(f"{name}, {kind}: {finished} of {len(tasks)} finished, with {calls} calls", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("size", choices=SIZES, nargs="?", default="1.7B")
     parser.add_argument("--tasks", choices=TASKS, nargs="+", default=["held-out"])
     parser.add_argument("--api", choices=("responses", "chat"), default="responses")
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each task")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--verbose", action="store_true", help="show each task's calls and answer")
-    options = parser.parse_args()
 
+
+def main(options: argparse.Namespace) -> None:
     flags = ["--served-name", SERVED_NAME, *(["--threads", options.threads] * bool(options.threads))]
     with servers.running(servers.fleetwing_command(model_id(options.size), *flags)) as port:
         os.environ.update(OPENAI_BASE_URL=f"http://{servers.HOST}:{port}/v1", OPENAI_API_KEY="unused")
@@ -234,7 +235,3 @@ def main() -> None:
             for name in options.tasks:
                 print(f"{name} tasks", flush=True)
                 runner.run(count(TASKS[name], options))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,9 @@
 """The cost of cache operations in a full cache of 10,000 blocks and in one of 100,000.
 
-Run it with `python benchmarks/cache_operations.py`. No model is involved: blocks hold nothing.
+Run it with `python -m benchmarks cache-operations`. No model is involved: blocks hold nothing.
 """
 
+import argparse
 import random
 import statistics
 import time
@@ -81,7 +82,11 @@ def full_cache(size: int, fill: Callable[[], Prompt]) -> tuple[KVCacheCoordinato
     return cache, prompts[len(prompts) // 2 :]
 
 
-def main() -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def main(arguments: argparse.Namespace) -> None:
     print(f"{'microseconds a request':34}{SIZES[0]:>10,}{SIZES[1]:>10,}{'ratio':>8}")
     for name, fill, ask in WORKLOADS:
         caches = [full_cache(size, fill) for size in SIZES]
@@ -91,7 +96,3 @@ def main() -> None:
         ]
         small, large = map(statistics.median, zip(*rounds, strict=True))
         print(f"{name:34}{small:10.1f}{large:10.1f}{large / small:8.2f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """How soon the first token comes after a 2,000-token system prompt: cold, from memory and from disk.
 
-    python benchmarks/cache_tiers.py
+    python -m benchmarks cache-tiers
 
 Each round is two processes. The first asks one question cold and another from memory; the second asks a
 third, and finds the prompt on disk. With --evict, the files are dropped from the page cache first.
@@ -33,7 +33,7 @@ def ask(folder: str, questions: list[str]) -> None:
 
 
 def in_new_process(folder: str, *questions: str) -> list[list[float]]:
-    command = [sys.executable, __file__, "--ask", folder, *questions]
+    command = [sys.executable, "-m", "benchmarks", "cache-tiers", "--ask", folder, *questions]
     return [json.loads(line) for line in subprocess.check_output(command, text=True).splitlines()]
 
 
@@ -45,12 +45,13 @@ def evict(folder: str) -> None:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--evict", action="store_true")
     parser.add_argument("--ask", nargs="+", help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     if arguments.ask:
         ask(arguments.ask[0], arguments.ask[1:])
         return
@@ -67,7 +68,3 @@ def main() -> None:
         ratio = median(runs[0][0] / runs[index][0] for runs in rounds)
         _, prompt, cached = rounds[0][index]
         print(f"{source}: {seconds * 1000:.0f} ms, {ratio:.1f}x; {cached} of {prompt} tokens reused")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,15 +1,14 @@
 """Draws the results of `compare.py --json` as bars. It needs Matplotlib.
 
-python benchmarks/chart.py 360M.json docs/performance.svg
+python -m benchmarks chart 360M.json docs/performance.svg
 """
 
+import argparse
 import json
-import sys
 from pathlib import Path
 from statistics import median
 
-import matplotlib.pyplot as plt
-from contestants import ROWS
+from benchmarks.shared.workloads import ROWS
 
 COLOURS = {"fleetwing": "#0b6bcb", "llama.cpp": "#8a8f98", "openvino": "#c3c7cd"}
 BARS = (
@@ -19,8 +18,15 @@ BARS = (
 )
 
 
-def main() -> None:
-    report = json.loads(Path(sys.argv[1]).read_text())
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("results")
+    parser.add_argument("output")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    import matplotlib.pyplot as plt
+
+    report = json.loads(Path(arguments.results).read_text())
     rates = {
         (result["row"], result[side]): median(result["rates"][side])
         for result in report["results"]
@@ -39,9 +45,5 @@ def main() -> None:
     panels[0].invert_yaxis()
     figure.suptitle(f"SmolLM2-{report['size']} on {report['threads']} threads, in tokens a second")
     figure.savefig(
-        sys.argv[2], metadata={"Date": None, "Creator": None} if sys.argv[2].endswith("svg") else {}
+        arguments.output, metadata={"Date": None, "Creator": None} if arguments.output.endswith("svg") else {}
     )
-
-
-if __name__ == "__main__":
-    main()

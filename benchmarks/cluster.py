@@ -1,8 +1,8 @@
 """What serving on replicas costs and saves. Each run makes its own network namespace, so it needs root.
 
-python benchmarks/cluster.py replicas    # two one-thread replicas against two independent engines
-python benchmarks/cluster.py router      # tokens reused in chats: by prefix against round-robin
-python benchmarks/cluster.py hand-off    # moving a prompt's blocks against computing them
+python -m benchmarks cluster replicas    # two one-thread replicas against two independent engines
+python -m benchmarks cluster router      # tokens reused in chats: by prefix against round-robin
+python -m benchmarks cluster hand-off    # moving a prompt's blocks against computing them
 """
 
 import argparse
@@ -10,7 +10,6 @@ import json
 import multiprocessing
 import os
 import random
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -20,12 +19,11 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from fleetwing import LLM, SamplingParams
-from fleetwing.sources import open_source
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.namespaces import Namespace, TwoNodes
 from support.servers import ServerProcess
+
+from fleetwing import LLM, SamplingParams
+from fleetwing.sources import open_source
 
 COMPLETIONS = "/v1/completions"
 # Guesses would make the work depend on the text, and so differ between the sides.
@@ -177,10 +175,11 @@ def hand_off(arguments: argparse.Namespace) -> None:
     print("each round:", json.dumps([f"{waited / took:.1%}" for took, waited in rounds]))
 
 
-def main() -> None:
-    runs = {"replicas": replicas, "router": router, "hand-off": hand_off}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=runs)
+RUNS = {"replicas": replicas, "router": router, "hand-off": hand_off}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("what", choices=RUNS)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--streams", type=int, default=16, help="replicas: requests at once")
@@ -189,10 +188,8 @@ def main() -> None:
     parser.add_argument("--turns", type=int, default=5, help="router")
     parser.add_argument("--prompt-tokens", type=int, default=1000, help="hand-off")
     parser.add_argument("--two-nodes", action="store_true", help="hand-off: over a veth pair")
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     arguments.model = open_source(arguments.model).path
-    runs[arguments.what](arguments)
-
-
-if __name__ == "__main__":
-    main()
+    RUNS[arguments.what](arguments)

@@ -1,6 +1,6 @@
 """`fleetwing run --replicas 2` against two independent runs of half the file each, with one thread an engine.
 
-    python benchmarks/cluster_files.py
+    python -m benchmarks cluster-files
 
 The sides take turns, in a network namespace of their own, so this needs root. The rate is timed from when the
 models are loaded to the last answer; starting and stopping are given apart. The target is 85%.
@@ -18,10 +18,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 
-from fleetwing.sources import open_source
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.namespaces import Namespace
+
+from fleetwing.sources import open_source
 
 
 def request_lines(count: int, tokens: int) -> list[str]:
@@ -55,14 +54,15 @@ def timed_run(namespace: Namespace, file: Path, flags: list[object]) -> tuple[fl
     return sum(body["usage"]["completion_tokens"] for body in bodies) / answering, whole - answering
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--requests", type=int, default=128)
     parser.add_argument("--tokens", type=int, default=64, help="in each prompt, and in the mean reply")
     parser.add_argument("--max-batch-size", type=int, default=16)
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     flags = ["--model", open_source(arguments.model).path, "--max-batch-size", arguments.max_batch_size]
     flags += ["--threads", 1, "--speculation", "off"]
     lines, rounds = request_lines(arguments.requests, arguments.tokens), []
@@ -78,7 +78,3 @@ def main() -> None:
     print(f"two independent engines: {alone:.1f} tokens/s, and {alone_rest:.1f} s to start and stop")
     print(f"two replicas: {rate:.1f} tokens/s, {ratio:.1%} of that, and {rest:.1f} s to start and stop")
     print("each round:", ", ".join(f"{each[-1]:.1%}" for each in rounds))
-
-
-if __name__ == "__main__":
-    main()

@@ -51,12 +51,13 @@ def decode(llm: LLM, subject: str, params: SamplingParams) -> Total:
     return Total(end - start, last_step - first_step, sum(step > first_step for step, _ in arrivals))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--max-tokens", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=2, help="the second is in the opposite order")
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     schemas = json.loads(SCHEMAS.read_text(encoding="utf-8"))
     greedy = SamplingParams(max_tokens=arguments.max_tokens, temperature=0)
 
@@ -82,7 +83,3 @@ def main() -> None:
     time_ratio = plain.seconds / constrained.seconds
     print(f"Speed with a schema, sampled steps only: {time_ratio * constrained.steps / plain.steps:.3f}x")
     print(f"Speed with a schema, forced tokens too:  {time_ratio * constrained.tokens / plain.tokens:.3f}x")
-
-
-if __name__ == "__main__":
-    main()

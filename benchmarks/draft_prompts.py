@@ -1,6 +1,6 @@
 """Has a model make up user prompts to train a draft on, so that none of them is from a benchmark.
 
-    python benchmarks/draft_prompts.py 135M 700 > prompts.jsonl
+    python -m benchmarks draft-prompts 135M 700 > prompts.jsonl
 
 Given only the start of a user's turn, a chat model writes the rest (Magpie; Xu et al., 2024).
 """
@@ -8,8 +8,7 @@ Given only the start of a user's turn, a chat model writes the rest (Magpie; Xu 
 import argparse
 import json
 
-from peers import SIZES, model_id
-
+from benchmarks.shared.peers import SIZES, model_id
 from fleetwing import LLM, SamplingParams
 
 OPENINGS = (
@@ -18,11 +17,12 @@ OPENINGS = (
 )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("count", type=int)
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     openings = [OPENINGS[number % len(OPENINGS)] for number in range(arguments.count)]
     params = [
         SamplingParams(max_tokens=48, min_tokens=6, temperature=1.0, top_p=0.95, seed=number, stop="\n")
@@ -33,7 +33,3 @@ def main() -> None:
     for opening, result in zip(openings, results, strict=True):
         if prompt := (opening + result.outputs[0].text).strip():
             print(json.dumps({"prompt": prompt}))
-
-
-if __name__ == "__main__":
-    main()

@@ -1,24 +1,22 @@
 """The edge/cloud split beside one engine, at two round trips. It makes network namespaces, so it needs root.
 
-python benchmarks/edge_cloud.py
+python -m benchmarks edge-cloud
 
 The sides are two Ray nodes on this machine, joined by a virtual cable, with `--threads` each. The delay is
 `tc netem` on that cable if the kernel has it, and otherwise a wait before each message leaves the edge.
 """
 
 import argparse
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
 from time import perf_counter, sleep
 
+from support.namespaces import TwoNodes
+
+from benchmarks.shared.editing_prompts import EDITING_PROMPTS
 from fleetwing import LLM, SamplingParams
 from fleetwing.sources import open_source
-
-sys.path += [str(Path(__file__).parent), str(Path(__file__).parents[1] / "tests")]
-from editing_prompts import EDITING_PROMPTS
-from support.namespaces import TwoNodes
 
 OPEN_PROMPTS = [
     f"Write a few paragraphs about {topic}."
@@ -107,8 +105,7 @@ def delay_cable(nodes: TwoNodes, milliseconds: float) -> bool:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     for flag, default in {
         "threads": 1,
@@ -118,7 +115,10 @@ def main() -> None:
         "rounds": 3,
     }.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
-    settings = vars(parser.parse_args())
+
+
+def main(arguments: argparse.Namespace) -> None:
+    settings = vars(arguments)
     settings["model"] = open_source(settings["model"]).path
 
     with TwoNodes(lifetime=3600) as nodes:
@@ -137,7 +137,3 @@ def main() -> None:
                 for name, (rate, per_step, sent, carried) in found.items():
                     figures = f"{rate:.1f} | {per_step:.2f} | {sent:,.0f} | {carried:,.0f}"
                     print(f"| {where} | {speculation} | {name} | {figures} |", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,8 +1,8 @@
 """Times embedding beside sentence-transformers, llama.cpp and ONNX Runtime, by turns.
 
-    python benchmarks/peers.py 135M
+    python -m benchmarks peers 135M
     pip install onnxruntime
-    python benchmarks/embeddings.py wikitext.txt
+    python -m benchmarks embeddings wikitext.txt
 
 The passages are runs of 8 to 170 words from the text. Each engine gets them all in one call, in a process of
 its own, and its time includes tokenizing. The peers run in each of their usual formats, with batch sizes
@@ -23,9 +23,9 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import servers
-from peers import PEER_DIR, PROGRAMS, llama_source
 
+from benchmarks.shared import servers
+from benchmarks.shared.peers import PEER_DIR, PROGRAMS, llama_source
 from fleetwing.sources import open_source
 from fleetwing.system import usable_cpus
 
@@ -129,15 +129,15 @@ def passages(text: str, count: int, model: str) -> list[str]:
     return found
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=MODEL, help="ONNX Runtime is left out for another")
     parser.add_argument("--passages", type=int, default=2000)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=usable_cpus())
-    arguments = parser.parse_args()
 
+
+def main(arguments: argparse.Namespace) -> None:
     texts = passages(arguments.text.read_text(encoding="utf-8"), arguments.passages, arguments.model)
     names = [name for name in CONTESTANTS if arguments.model == MODEL or "onnx" not in name]
     rates: dict[str, list[float]] = {name: [] for name in names}
@@ -158,7 +158,3 @@ def main() -> None:
         cosine = (vectors[name] * vectors[REFERENCE]).sum(axis=1).min()
         spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
         print(f"| {name} | {median(rates[name]):.0f} | {median(ratios):.2f}x | {spread} | {cosine:.5f} |")
-
-
-if __name__ == "__main__":
-    main()

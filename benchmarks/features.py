@@ -1,8 +1,8 @@
 """What adapters, a reduced vocabulary and each KV type do to decode speed, by alternating runs.
 
-python benchmarks/features.py adapters
-python benchmarks/features.py vocabulary --vocab-map vocab_map.safetensors --prompts PROMPTS.txt
-python benchmarks/features.py kv
+python -m benchmarks features adapters
+python -m benchmarks features vocabulary --vocab-map vocab_map.safetensors --prompts PROMPTS.txt
+python -m benchmarks features kv
 """
 
 import argparse
@@ -14,10 +14,10 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from contestants import ROWS, Row
-from peers import model_id
 from safetensors.numpy import load_file, save_file
 
+from benchmarks.shared.peers import model_id
+from benchmarks.shared.workloads import ROWS, Row
 from fleetwing import LLM, SamplingParams
 from fleetwing.models import load_model
 from fleetwing.sources.adapters import PROCESSED_WEIGHTS
@@ -96,8 +96,7 @@ def kv(arguments: argparse.Namespace) -> None:
         )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=7, help="adapters take five times as many")
     commands = parser.add_subparsers(required=True)
     for measure in (adapters, kv, vocabulary):
@@ -105,9 +104,7 @@ def main() -> None:
         command.set_defaults(measure=measure)
     command.add_argument("--vocab-map", type=Path, required=True)
     command.add_argument("--prompts", type=Path, required=True, help="one prompt on each line")
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     arguments.measure(arguments)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Compares what `fleetwing fit` predicts with real runs: peak resident memory, and tokens a second.
 
-    python benchmarks/fit_accuracy.py HuggingFaceTB/SmolLM2-360M-Instruct --formats int8,int4
+    python -m benchmarks fit-accuracy HuggingFaceTB/SmolLM2-360M-Instruct --formats int8,int4
 
 Predictions and runs alternate, each in a new process, and the medians are compared. A first run, which is not
 counted, packs the weights. The exit code is 1 if memory is more than 10% off, or one stream's speed 30%.
@@ -14,6 +14,7 @@ from statistics import median
 from time import perf_counter
 
 LIMITS = {"memory_bytes": 0.1, "decode_tokens_per_second": 0.3, "prefill_tokens_per_second": None}
+RUN = "import json, sys, benchmarks.fit_accuracy as f; print(json.dumps(f.run(*json.loads(sys.argv[1]))))"
 REPLY_TOKENS = 128
 PROSE = "The harbour town wakes before dawn, when the first boats come back with the night's catch. "
 
@@ -25,7 +26,7 @@ def predict(model: str, quantization: str, threads: int | None) -> dict:
 
 
 def measure(model: str, quantization: str, threads: int | None, tokens: int) -> dict:
-    return _output_of(__file__, "--run", json.dumps([model, quantization, threads, tokens]))
+    return _output_of("-c", RUN, json.dumps([model, quantization, threads, tokens]))
 
 
 def _output_of(*args: str) -> dict:
@@ -99,20 +100,14 @@ def compare(model: str, quantization: str, threads: int | None, rounds: int) -> 
     return is_close
 
 
-def main() -> int:
-    if sys.argv[1:2] == ["--run"]:
-        print(json.dumps(run(*json.loads(sys.argv[2]))))
-        return 0
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", nargs="+")
     parser.add_argument("--formats", default="auto", help="values of --quantization, with commas between")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int)
-    args = parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> int:
     print("| Model | Format | Figure | Predicted | Measured | Error |\n|---|---|---|---|---|---|")
     cases = [(model, each) for model in args.models for each in args.formats.split(",")]
     return sum(not compare(*case, args.threads, args.rounds) for case in cases) and 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

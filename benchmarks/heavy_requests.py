@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import servers
+from benchmarks.shared import servers
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MIB = 1 << 20

@@ -1,6 +1,6 @@
 """How soon the first token comes after a picture, beside `transformers` in fp32, and after a second question.
 
-    python benchmarks/images.py
+    python -m benchmarks images
 
 Both engines start from the same JPEG file, use the same tiles and threads, and take turns. Each round has a
 new picture. The targets are 1.5x sooner than `transformers`, and a second question 10x sooner than the first.
@@ -59,14 +59,15 @@ def ask(llm: LLM, path: Path, question: str) -> tuple[float, list[int]]:
     return perf_counter() - start, result.prompt_token_ids
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--quantization", default="auto")
     parser.add_argument("--threads", type=int, default=usable_cpus())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--size", type=int, nargs=2, default=(1024, 1024), metavar=("WIDTH", "HEIGHT"))
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     torch.set_num_threads(arguments.threads)
     peer, rounds = Peer(arguments.model), []
     with (
@@ -89,7 +90,3 @@ def main() -> None:
     sooner, again = map(median, zip(*rounds, strict=True))
     print(f"First token: {sooner:.2f}x sooner than transformers (target 1.5x)")
     print(f"Second question: {again:.0f}x sooner than the first (target 10x)")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Times random 4-bit weights in the shape of Qwen3-30B-A3B: their starts, and their share of the ceilings.
 
-    python benchmarks/large_experts.py random.gguf [--layers 48]
+    python -m benchmarks large-experts random.gguf [--layers 48]
 
 It writes the file if it is missing. With all layers that takes 17 GB, and the weight cache as much again.
 """
@@ -12,9 +12,9 @@ from statistics import median
 
 import gguf
 import numpy as np
-from peers import llama_source
-from startup import FIRST_TOKEN, seconds_to_output
 
+from benchmarks.shared.peers import llama_source
+from benchmarks.startup import FIRST_TOKEN, seconds_to_output
 from fleetwing import LLM
 from fleetwing.measure.speed import Benchmark, standard_workloads
 
@@ -75,12 +75,13 @@ def write_model(path: Path, layers: int) -> None:
     writer.close()
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--layers", type=int, default=48)
     parser.add_argument("--rounds", type=int, default=5)
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     if not arguments.file.exists():
         write_model(arguments.file, arguments.layers)
     command = [sys.executable, "-c", FIRST_TOKEN, str(arguments.file), "auto"]
@@ -104,7 +105,3 @@ def main() -> None:
                 f"{workload.name}: {rate:.1f} tokens/s, {median(shares):.0%} of its ceiling "
                 f"({min(shares):.0%} to {max(shares):.0%}); memory gave {median(bandwidths):.1f} GB/s"
             )
-
-
-if __name__ == "__main__":
-    main()

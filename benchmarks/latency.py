@@ -1,6 +1,6 @@
 """Time between tokens while long prompts arrive among running streams, under each stage policy.
 
-Run it with `python benchmarks/latency.py`. The between-token target is three times the undisturbed step,
+Run it with `python -m benchmarks latency`. The between-token target is three times the undisturbed step,
 and the first-token target three times a lone prefill. A request meets both if its first token is on time
 and its own p95 time between tokens is within 1.2 times the target.
 """
@@ -64,14 +64,14 @@ def disturb(llm: LLM, prompts: int, prompt_tokens: int, lead: float) -> tuple[li
         return [stream.result() for stream in streams], arrivals
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--prompts", type=int, default=2, help="long prompts for each policy")
     parser.add_argument("--prompt-tokens", type=int, default=2000)
-    args = parser.parse_args()
 
+
+def main(args: argparse.Namespace) -> None:
     # Speculation would send tokens in bursts, whose zero gaps flatter every percentile.
     options = {"threads": args.threads, "speculation": "off"}
     with LLM(args.model, **options) as llm:
@@ -101,7 +101,3 @@ def main() -> None:
             f"{policy:<16}  {np.percentile(disturbed, 95) / tpot:>10.2f}  {max(disturbed) / tpot:>12.2f}  "
             f"{first_token:>14.2f} s  {error:>15.1%}  {sum(met):>3} of {len(met)}"
         )
-
-
-if __name__ == "__main__":
-    main()

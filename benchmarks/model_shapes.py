@@ -1,6 +1,6 @@
 """Each workload's share of its ceiling, for random weights of Qwen3-0.6B's shape and for SmolLM2-360M.
 
-python benchmarks/model_shapes.py [--rounds 15] [--quantization int4]
+python -m benchmarks model-shapes [--rounds 15] [--quantization int4]
 
 These are the workloads and ceilings of `fleetwing bench`. On a machine that drifts, two runs of that
 command are too far apart, so here the models take turns at each workload and share the ceilings.
@@ -48,11 +48,12 @@ def open_bench(stack: ExitStack, folder: Path, quantization: str) -> Benchmark:
     return Benchmark(stack.enter_context(llm), load_model(folder).vocab_size)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--quantization", default="int8")
-    args = parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
     runs = {workload: [] for workload in standard_workloads(512, None, [16], 8192)}
     with ExitStack() as stack:
         folders = open_source(DEFAULT_MODEL).path, random_qwen3()
@@ -71,7 +72,3 @@ def main() -> None:
             ratios = [b / a for a, b in zip(small, large, strict=True)]
             spread = f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
             print(f"| {workload.name} | {median(small):.0%} | {median(large):.0%} | {spread} |")
-
-
-if __name__ == "__main__":
-    main()

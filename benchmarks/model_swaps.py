@@ -17,9 +17,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
-import servers
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.shared import servers
 from fleetwing.checks import parse_size
 
 MODELS = [
@@ -135,8 +135,7 @@ def soak(pid: int, port: int, options: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--memory", default="1190MiB")
     parser.add_argument("--max-model-len", type=int, default=1024)
@@ -148,8 +147,9 @@ def main() -> int:
     parser.add_argument("--idle-seconds", type=float, default=10)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
 
+
+def main(options: argparse.Namespace) -> int:
     flags = ["--memory", options.memory, "--max-model-len", options.max_model_len, "--device", "cpu"]
     flags += [
         "--idle-seconds",
@@ -171,7 +171,3 @@ def main() -> int:
         json.dumps(report | {"rss_mib_at_start": at_start, "budget_mib": budget, "passed": passed}, indent=2)
     )
     return 0 if passed else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

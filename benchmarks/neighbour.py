@@ -1,22 +1,26 @@
 """Decode speed while another process keeps one core busy, and the CPU time of an idle engine.
 
-python benchmarks/neighbour.py
+python -m benchmarks neighbour
 """
 
+import argparse
 import subprocess
 import sys
 import time
 from statistics import median
 
-from contestants import ROWS
-from features import decode_rate
-
+from benchmarks.features import decode_rate
+from benchmarks.shared.workloads import ROWS
 from fleetwing import LLM
 
 BUSY = "import time\nend = time.monotonic() + 30\nprint(flush=True)\nwhile time.monotonic() < end: pass"
 
 
-def main() -> None:
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has none."""
+
+
+def main(arguments: argparse.Namespace) -> None:
     ratios = []
     with LLM() as llm:
         for _ in range(5):
@@ -30,7 +34,3 @@ def main() -> None:
         time.sleep(2)
         print(f"Idle for 2 s: {1000 * (time.process_time() - before):.1f} ms of CPU")
     print(f"Beside a busy process: {median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Scores our weight formats and llama.cpp's against the same reference: `transformers` in fp32.
 
-    python benchmarks/peers.py 360M
-    python benchmarks/quality.py 360M wikitext-2-test.txt PROMPTS.jsonl --formats int8 Q8_0
+    python -m benchmarks peers 360M
+    python -m benchmarks quality 360M wikitext-2-test.txt PROMPTS.jsonl --formats int8 Q8_0
 
 The text is scored as by `fleetwing eval`. Each short prompt goes into the model's template, and the
 reference's own answer is scored, from its first token on. The reference's predictions are kept in $PEER_DIR.
@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from peers import PEER_DIR, SIZES, gguf, llama_api, model_id, our_model, quantized
 from scipy.special import log_softmax
 
+from benchmarks.shared.peers import PEER_DIR, SIZES, gguf, llama_api, model_id, our_model, quantized
 from fleetwing.backends import open_device
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest
@@ -146,14 +146,15 @@ def score(predict: Predict, passages: Sequence[Passage], expected: np.ndarray) -
         yield f"{divergences.mean():.5f} ± {error:.5f} | {agreements.mean():.1%}"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("text", type=Path)
     parser.add_argument("prompts", type=Path, help="JSON lines, each with a `prompt`")
     parser.add_argument("--formats", nargs="+", help="ours, such as int8, and llama-quantize's, such as Q8_0")
     parser.add_argument("--same-file", action="store_true")
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     size, text = arguments.size, arguments.text.read_text()
     prompts = [json.loads(line)["prompt"] for line in arguments.prompts.read_text().splitlines()]
     prompts = [prompt for prompt in prompts if len(prompt) <= LONGEST_PROMPT]
@@ -179,7 +180,3 @@ def main() -> None:
                 )
         else:
             report(format, (llama_cpp if file else fleetwing)(size, format), *reference(size, text, prompts))
-
-
-if __name__ == "__main__":
-    main()

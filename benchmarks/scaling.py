@@ -1,6 +1,6 @@
 """How time and memory grow when a job is ten times as large: a request file, a queue, and a prompt.
 
-python benchmarks/scaling.py [--jobs edge-llm openai queue prompt] [--rounds 3]
+python -m benchmarks scaling [--jobs edge-llm openai queue prompt] [--rounds 3]
 
 Each job has a process of its own and one compute thread, and counts CPU time. The time of a job of size 1 is
 subtracted, so that loading hides no growth. The model is a tiny random one, so that its arithmetic hides none
@@ -12,7 +12,6 @@ import json
 import multiprocessing
 import os
 import random
-import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import redirect_stderr, redirect_stdout
@@ -22,13 +21,12 @@ from statistics import median
 from time import process_time
 from typing import NamedTuple
 
+from support.random_models import save_random_llama
+
 from fleetwing import LLM, SamplingParams
 from fleetwing.cli.main import main as fleetwing
 from fleetwing.sources import open_source
 from fleetwing.system import peak_memory
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.random_models import save_random_llama
 
 SIZES = {"edge-llm": 1_000, "openai": 1_000, "queue": 1_000, "prompt": 20_000}  # requests, or words
 FILE_JOBS = ("edge-llm", "openai")
@@ -93,11 +91,12 @@ def print_row(job: str, model: Path, rounds: int, resume: bool) -> None:
     print(f"| {job}{' --resume' * resume} | {SIZES[job]:,} | {' | '.join(cells)} |", flush=True)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--jobs", nargs="+", choices=SIZES, default=SIZES)
     parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     tokenizer = open_source("HuggingFaceTB/SmolLM2-135M-Instruct").path
     with tempfile.TemporaryDirectory() as name:
         os.environ["FLEETWING_CACHE"] = name
@@ -108,7 +107,3 @@ def main() -> None:
         for job in arguments.jobs:
             for resume in (False, True) if job in FILE_JOBS else (False,):
                 print_row(job, model, arguments.rounds, resume)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """Multi-turn chats with a shared system prompt, against `fleetwing serve` and llama.cpp's `llama-server`.
 
 Both get the same threads, weight width, slots and requests, with prompt caching on. Runs alternate, and each
-has a fresh server. Run `python benchmarks/peers.py 360M` first.
+has a fresh server. Run `python -m benchmarks peers 360M` first.
 """
 
 import argparse
@@ -14,9 +14,8 @@ from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
-import peers
-import servers
 
+from benchmarks.shared import peers, servers
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.sources import open_source
 
@@ -120,8 +119,7 @@ def contenders(args: argparse.Namespace) -> dict[str, tuple[list[object], dict[s
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--quantization", choices=GGUF_TYPES, default="int8")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--clients", type=int, default=16)
@@ -130,8 +128,9 @@ def main() -> None:
     parser.add_argument("--reply-tokens", type=int, default=48)
     parser.add_argument("--runs", type=int, default=2)
     parser.add_argument("--peer-flag", action="append", default=[], help="such as --peer-flag=--kv-unified")
-    args = parser.parse_args()
 
+
+def main(args: argparse.Namespace) -> None:
     system, engines = system_prompt(args.system_tokens), contenders(args)
     runs: dict[str, list[dict[str, float]]] = {name: [] for name in engines}
     for _ in range(args.runs):
@@ -145,7 +144,3 @@ def main() -> None:
     for key in ("output_tokens_per_second", "first_token_median_seconds", "first_token_p95_seconds"):
         ours, theirs = (statistics.median(run[key] for run in runs[name]) for name in engines)
         print(f"{key:28}{ours:11.2f}{theirs:11.2f}{ours / theirs:8.2f}")
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Perplexity of one passage, read early and read at twice the trained context, with a window and sinks.
 
-    python benchmarks/sinks.py TEXT_FILE
+    python -m benchmarks sinks TEXT_FILE
 
 Both readings have a full window of the same text before the passage. The file is repeated as needed.
 """
@@ -10,9 +10,9 @@ import math
 from itertools import cycle, islice
 from pathlib import Path
 
-from peers import model_id
 from tokenizers import Tokenizer
 
+from benchmarks.shared.peers import model_id
 from fleetwing import LLM, SamplingParams
 from fleetwing.models import load_model
 from fleetwing.sources import open_source
@@ -26,12 +26,13 @@ def perplexity(llm: LLM, tokens: list[int]) -> float:
     return math.exp(-sum(result.prompt_logprobs[-PASSAGE:]) / PASSAGE)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default=model_id("360M"))
     parser.add_argument("--sink-tokens", type=int, default=4)
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     folder = open_source(arguments.model).path
     far = 2 * load_model(folder).trained_context
     tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(arguments.text.read_text()).ids
@@ -45,7 +46,3 @@ def main() -> None:
     print(
         f"from position {WINDOW}: {first:.2f}; from position {far}: {second:.2f} ({second / first - 1:+.1%})"
     )
-
-
-if __name__ == "__main__":
-    main()

@@ -19,9 +19,10 @@ from contextlib import closing
 from itertools import islice
 from typing import Any
 
-import heavy_requests
-import servers
 from prometheus_client.parser import text_string_to_metric_families
+
+from benchmarks import heavy_requests
+from benchmarks.shared import servers
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MAX_MODEL_LEN = 512
@@ -140,8 +141,7 @@ def soak(port: int, requests: int, clients: int) -> dict[str, Any]:
     }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
@@ -154,14 +154,15 @@ def main() -> int:
     heavy.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     heavy.add_argument("--vision-memory-mib", type=int, default=1536)
     heavy.add_argument("--stretch", type=float, default=1, help="lets each run so many times as long")
-    args = parser.parse_args()
 
+
+def main(args: argparse.Namespace) -> int:
     if args.heavy is not None:
         text, vision = (
             (servers.fleetwing_command(model, "--threads", args.threads), mib << 20)
             for model, mib in ((args.model, args.memory_mib), (args.vision_model, args.vision_memory_mib))
         )
-        return 0 if heavy_requests.run(args.heavy or names, text, vision, args.stretch) else 1
+        return 0 if heavy_requests.run(args.heavy or heavy_requests.CASES, text, vision, args.stretch) else 1
 
     # A cache this small is soon full, so it evicts and preempts, and its pages do not pass for a leak.
     flags = ("--kv-cache-tokens", 2048, "--max-model-len", MAX_MODEL_LEN, "--threads", args.threads)
@@ -177,7 +178,3 @@ def main() -> int:
     )
     print(json.dumps(report, indent=2))
     return 0 if report["passed"] else 1
-
-
-if __name__ == "__main__":
-    sys.exit(main())

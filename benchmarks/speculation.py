@@ -1,7 +1,7 @@
 """Times speculation against plain decoding on Spec-Bench's prompts, greedy, each seen once.
 
-    python benchmarks/speculation.py 360M PROMPTS.jsonl --editing
-    python benchmarks/speculation.py 1.7B PROMPTS.jsonl --draft-model HuggingFaceTB/SmolLM2-135M-Instruct
+    python -m benchmarks speculation 360M PROMPTS.jsonl --editing
+    python -m benchmarks speculation 1.7B PROMPTS.jsonl --draft-model HuggingFaceTB/SmolLM2-135M-Instruct
 
 Each line of the file has a "task" and a "prompt". A plain engine and a speculating one answer each, step by
 step in turns. A draft model's reading of the prompt counts as decoding time.
@@ -11,10 +11,9 @@ import argparse
 import json
 from pathlib import Path
 
-from editing_prompts import EDITING_PROMPTS
-from peers import SIZES, model_id
-from turns import Answered, answer_in_turns
-
+from benchmarks.shared.editing_prompts import EDITING_PROMPTS
+from benchmarks.shared.peers import SIZES, model_id
+from benchmarks.shared.step_turns import Answered, answer_in_turns
 from fleetwing import LLM, SamplingParams
 
 
@@ -52,8 +51,7 @@ def one_stream(llms: tuple[LLM, LLM], requests: list[dict[str, str]], params: Sa
     print_row("All but editing", [pair for task in tasks if task != "editing" for pair in tasks[task]])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("prompts", type=Path)
     parser.add_argument("--max-tokens", type=int, default=160)
@@ -62,7 +60,9 @@ def main() -> None:
     parser.add_argument("--speculation")
     parser.add_argument("--draft-model")
     parser.add_argument("--draft-tree-size", type=int)
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     requests = [json.loads(line) for line in arguments.prompts.read_text().splitlines()][:: arguments.every]
     editing = [{"task": "editing", "prompt": prompt} for prompt in EDITING_PROMPTS if arguments.editing]
     options = {name: vars(arguments)[name] for name in ("speculation", "draft_model", "draft_tree_size")}
@@ -70,7 +70,3 @@ def main() -> None:
     model = model_id(arguments.size)
     with LLM(model, speculation="off") as plain, LLM(model, **options) as speculating:
         one_stream((plain, speculating), requests + editing, params)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Time from the start of a process to its first token, beside llama.cpp, and our peak memory.
 
-    python benchmarks/startup.py 360M --formats int8 Q4_K_M
+    python -m benchmarks startup 360M --formats int8 Q4_K_M
 
 The models' files are in the page cache, and both engines apply the chat template. A first start has an empty
 weight cache, so it also digests and packs the model.
@@ -15,9 +15,8 @@ from functools import partial
 from statistics import median
 from time import perf_counter
 
-from compare import EQUIVALENTS
-from peers import PROGRAMS, SIZES, gguf, our_model
-
+from benchmarks.compare.command import EQUIVALENTS
+from benchmarks.shared.peers import PROGRAMS, SIZES, gguf, our_model
 from fleetwing.system import usable_cpus
 
 QUESTION = "Name a colour."
@@ -59,14 +58,15 @@ def seconds_of_first_start(command: list[str]) -> float:
         return seconds_to_output(command, os.environ | {"FLEETWING_CACHE": cache})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("--formats", nargs="+", choices=EQUIVALENTS, default=["int8", "int4"])
     parser.add_argument("--first", action="store_true", help="time first starts too")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--skip-memory", action="store_true")
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
     for format in arguments.formats:
@@ -95,7 +95,3 @@ def main() -> None:
                     print(f"{format}, {start} start: ", end="", flush=True)
                     environment = os.environ | {"FLEETWING_CACHE": cache}
                     subprocess.run([sys.executable, "-c", PEAK_MEMORY, *model], env=environment, check=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,6 +1,6 @@
 """Quantized checkpoints with their stored values, beside none, int8 and int4, by alternating runs.
 
-python benchmarks/stored_formats.py [--size 135M] [--formats awq,fp8] [--check]
+python -m benchmarks stored-formats [--size 135M] [--formats awq,fp8] [--check]
 
 The checkpoints are SmolLM2 rounded to the nearest level, which is enough for timing.
 """
@@ -8,7 +8,6 @@ The checkpoints are SmolLM2 rounded to the nearest level, which is enough for ti
 import argparse
 import itertools
 import os
-import sys
 import tempfile
 from contextlib import ExitStack
 from functools import partial
@@ -16,18 +15,16 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
-from contestants import ROWS
-from features import alternate, decode_rate
-from peers import model_id
+from support.quantized_models import awq, fp8_blocks, gptq, int8_channels, nvfp4, save_quantized, smoothed
 
+from benchmarks.features import alternate, decode_rate
+from benchmarks.shared.peers import model_id
+from benchmarks.shared.workloads import ROWS
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weights import WeightLayout
 from fleetwing.models import load_model
 from fleetwing.sources import open_source
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.quantized_models import awq, fp8_blocks, gptq, int8_channels, nvfp4, save_quantized, smoothed
 
 TOOLS = {"awq": awq(), "gptq-32-reordered": gptq(32, desc_act=True), "fp8": fp8_blocks()}
 TOOLS |= {"nvfp4": nvfp4(), "smoothquant": smoothed(int8_channels())}
@@ -58,13 +55,14 @@ def largest_difference(llm: LLM, source: Path, values: dict[str, np.ndarray]) ->
     return float(np.abs(expected - (result.prompt_logprobs[1:] + result.outputs[0].logprobs)).max())
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--size", default="360M", choices=["135M", "360M"])
     parser.add_argument("--formats", default=",".join(["none", "int8", "int4", *TOOLS]))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--check", action="store_true", help="also compare with transformers")
-    arguments = parser.parse_args()
+
+
+def main(arguments: argparse.Namespace) -> None:
     source, engines = open_source(model_id(arguments.size)).path, {}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -84,7 +82,3 @@ def main() -> None:
             alternate(row.title, arguments.rounds, runs)
         runs = {name: partial(prefill_rate, llm) for name, llm in engines.items()}
         alternate(ROWS["prefill"].title, arguments.rounds, runs)
-
-
-if __name__ == "__main__":
-    main()

@@ -1,7 +1,7 @@
 """`fleetwing run` on a table: beside llama.cpp's `llama-server`, and alone as the table grows.
 
-    python benchmarks/tables.py label    # after `python benchmarks/peers.py 360M`
-    python benchmarks/tables.py scale
+    python -m benchmarks tables label    # after `python -m benchmarks peers 360M`
+    python -m benchmarks tables scale
 
 `label` gives both the same messages, choices, threads and weight width. Runs alternate. Our time is that of
 the whole command, with loading and writing; the server's starts once it is loaded and warm.
@@ -24,9 +24,7 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-import peers
-import servers
-
+from benchmarks.shared import peers, servers
 from fleetwing.sources import open_source
 
 SIZE = "360M"
@@ -185,8 +183,7 @@ def scale(folder: Path, args: argparse.Namespace) -> None:
             )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("what", choices=("label", "scale"))
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--runs", type=int, default=3)
@@ -195,10 +192,8 @@ def main() -> None:
     parser.add_argument("--peer-flag", action="append", default=[], help="such as --peer-flag=--kv-unified")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100_000, 1_000_000], help="for scale")
     parser.add_argument("--format", default="csv", help="of scale's output")
-    args = parser.parse_args()
+
+
+def main(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         {"label": label, "scale": scale}[args.what](Path(folder), args)
-
-
-if __name__ == "__main__":
-    main()

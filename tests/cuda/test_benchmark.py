@@ -1,4 +1,4 @@
-"""benchmarks/gpu.py runs from end to end at a toy size, where its figures mean nothing."""
+"""The `gpu` benchmark runs from end to end at a toy size, where its figures mean nothing."""
 
 import importlib
 import os
@@ -20,13 +20,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded, use of fork:De
 
 
 @pytest.fixture
-def load(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    return importlib.import_module
+def load():
+    return lambda name: importlib.import_module(f"benchmarks.gpu.{name}")
 
 
 def run_toy(tmp_path, *arguments):
-    path = [ROOT / "benchmarks", ROOT / "tests", os.environ.get("PYTHONPATH")]
+    path = [ROOT, ROOT / "tests", os.environ.get("PYTHONPATH")]
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
         "TMPDIR": str(tmp_path),
@@ -51,7 +50,7 @@ def test_the_benchmark_checks_and_reports(gpu, tmp_path):
 
 
 def test_a_model_is_cut_to_the_gpus_memory_or_left_out(stand_in, load, tmp_path, monkeypatch):
-    parts, models = load("gpu_parts"), load("gpu_models")
+    parts, models = load("parts"), load("models")
     monkeypatch.setitem(models.SHAPES, "toy", models.decoder("llama", 64, 64, 1024, 10, (2, 1, 32)))
     monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path))  # The part changes it.
     stand_in.properties["memory"] = 3_000_000  # A layer takes 418,000 bytes.
@@ -100,7 +99,7 @@ def test_a_part_that_fails_crashes_or_hangs_loses_nothing_else(load):
 
 
 def test_the_report_judges_the_targets_and_keeps_nothing_private(load, tmp_path, monkeypatch):
-    benchmark, parts, Part = load("gpu"), load("gpu_parts"), load("time_budget").Part
+    benchmark, parts, Part = load("command"), load("parts"), load("time_budget").Part
     monkeypatch.setattr(socket, "gethostname", lambda: "ada-laptop.example")
     monkeypatch.setenv("HOME", "/home/Ada Byron")
 

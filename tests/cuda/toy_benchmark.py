@@ -1,15 +1,17 @@
-"""Runs benchmarks/gpu.py with toys in the place of its models, and in the interpreter on a stand-in GPU.
+"""Runs the `gpu` benchmark with toys in the place of its models, in the interpreter on a stand-in GPU.
 
-It forks, so it needs a process of its own, with `benchmarks` and `tests` on the PYTHONPATH.
+It forks, so it needs a process of its own, with the repository's root and `tests` on the PYTHONPATH.
 """
 
 import os
 import sys
 
-import gpu
-import gpu_parts
 import pytest
-from gpu_models import SHAPES, decoder
+
+from benchmarks.__main__ import main
+from benchmarks.gpu import command as gpu
+from benchmarks.gpu import parts as gpu_parts
+from benchmarks.gpu.models import SHAPES, decoder
 
 TOY = decoder("qwen3", 128, 32, 32, 1, (2, 1, 16))
 SHAPES[gpu.SMALL] |= TOY | {"tie_word_embeddings": True}
@@ -32,4 +34,4 @@ if os.environ.get("TRITON_INTERPRET"):
     patch.setattr("fleetwing.backends.cuda.self_check.child.try_in_child", lambda probes: None)
     every = gpu_parts.other_probes
     patch.setattr(gpu_parts, "other_probes", lambda *given: every(*given)[:1])
-sys.exit(gpu.main())
+sys.exit(main(["gpu", *sys.argv[1:]]))

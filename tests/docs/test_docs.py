@@ -21,6 +21,7 @@ from support.random_models import save_random_llama
 from support.random_vision_models import save_random_smolvlm
 
 import fleetwing
+from benchmarks.__main__ import parse as parse_benchmark
 from fleetwing.cli import llm_inference, main
 from fleetwing.server.config_file import read_config_file
 
@@ -34,7 +35,7 @@ EMBEDDER, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms
 CANNOT_RUN = {
     r"--[a-z-]*replicas|ray.address": "needs a cluster",
     r"--device cuda|^pytest -m gpu": "needs a GPU",
-    r"^python benchmarks/|^fleetwing bench|wikitext|made-up\.jsonl": "is a benchmark, or prepares one",
+    r"^python -m benchmarks|^fleetwing bench|wikitext|made-up\.jsonl": "is a benchmark, or prepares one",
     r"^fleetwing train-draft|--draft-model head": "trains for minutes, or needs what that makes",
     r"^pip install|^make ": "installs packages",
     r"serve .*(--all-models|--config)": "needs the reader's own models",
@@ -118,9 +119,8 @@ def check_without_running(words):
     match words:
         case ["fleetwing", command, *arguments]:
             COMMANDS[command].make_context(command, arguments)
-        case ["python", script, *arguments]:
-            source = (ROOT / script).read_text(encoding="utf-8")
-            assert [flag for flag in arguments if flag.startswith("--") and f'"{flag}"' not in source] == []
+        case ["python", "-m", "benchmarks", *arguments]:
+            parse_benchmark(arguments[: arguments.index(">")] if ">" in arguments else arguments)
         case ["pip", "install", project, *_]:
             extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
             assert project in (".", *(f".[{extra}]" for extra in extras)), "Fleetwing is not on PyPI"

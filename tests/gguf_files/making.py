@@ -16,7 +16,7 @@ import numpy as np
 import tokenizers
 from filelock import FileLock
 
-PEERS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/peers.py"))
+PEERS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shared/peers.py"))
 
 
 @functools.cache

@@ -222,11 +222,13 @@ def test_a_request_leaves_metrics_and_one_log_line_without_its_text(start, caplo
 
 
 def test_a_short_soak(tiny_folder):
-    script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
     # A run this short is all warm-up, so only a gross leak could show.
     flags = ["--requests", "200", "--clients", "16", "--threads", "1", "--most-growth-mib", "64"]
     run = subprocess.run(
-        [sys.executable, script, "--model", tiny_folder, *flags], capture_output=True, text=True
+        [sys.executable, "-m", "benchmarks", "soak", "--model", tiny_folder, *flags],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
     )
     assert run.returncode == 0, run.stdout + run.stderr
     report = json.loads(run.stdout)
@@ -236,10 +238,12 @@ def test_a_short_soak(tiny_folder):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads peak memory from /proc")
 def test_the_soak_of_heavy_requests_gives_a_row_and_an_exit_code(tiny_folder):
-    script = Path(__file__).parents[2] / "benchmarks" / "soak.py"
     flags = ["--heavy", "choices", "--threads", "1", "--stretch", "0.1"]
     run = subprocess.run(
-        [sys.executable, script, "--model", tiny_folder, *flags], capture_output=True, text=True
+        [sys.executable, "-m", "benchmarks", "soak", "--model", tiny_folder, *flags],
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
     )
     # Whether it passes depends on the time that it takes, which is for the benchmark to judge.
     row = re.fullmatch(r"\| choices \| (200|cut off) \|.* MiB \| (pass|FAIL.*) \|", run.stdout.split("\n")[2])

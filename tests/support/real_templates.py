@@ -120,7 +120,7 @@ FAMILIES = {
 
 @functools.cache
 def templates_folder():
-    peers = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/peers.py"))
+    peers = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shared/peers.py"))
     peers["PEER_DIR"].mkdir(parents=True, exist_ok=True)
     with FileLock(peers["PEER_DIR"] / "tests.lock"):
         return peers["llama_source"]() / "models/templates"

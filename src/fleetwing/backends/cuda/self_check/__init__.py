@@ -46,7 +46,8 @@ def require_passed(device: CUDADevice, probes: Sequence[Probe]) -> None:
                 detail += f". To check again, delete {system.cache_folder() / _SECTION}"
             raise ConfigError(
                 f"The {device.name} failed its self-check, in {probe}: {detail}. Try another driver or "
-                'PyTorch, or use device="cpu". Please report it, with what benchmarks/gpu.py prints'
+                'PyTorch, or use device="cpu". Please report it, with the output of '
+                "`python -m benchmarks gpu`"
             )
     for probe, (outcome, detail) in verdicts.items():
         if outcome == "undecided":

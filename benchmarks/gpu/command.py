@@ -1,6 +1,6 @@
 """All that needs an NVIDIA GPU, within eight minutes: the self-check, bit-identity, and speed.
 
-    python benchmarks/gpu.py > report.md
+    python -m benchmarks gpu > report.md
 
 It needs the `cuda` extra, and `transformers` to compare with that. It needs no network: the weights are
 random, in the shapes of real models, with as many layers as the GPU and the temporary folder (TMPDIR) hold.
@@ -20,7 +20,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from time_budget import Part, run_parts
+from benchmarks.gpu.time_budget import Part, run_parts
 
 SMALL, LARGE, EXPERTS, HYBRID = "Qwen3-0.6B", "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.5-0.8B"
 BANDWIDTH_TARGET, RATIO_TARGET = 0.8, 5  # at a batch of one, for the large model and for the small
@@ -35,7 +35,7 @@ def speed_name(name, quantization):
 
 def plan(arguments):
     """The parts, from the most important."""
-    import gpu_parts as parts
+    from benchmarks.gpu import parts
 
     names, formats = arguments.models, arguments.quantization
     rounded = [(name, each) for name in names for each in formats if each != "none"]
@@ -167,11 +167,7 @@ def positive(text):
     return value
 
 
-def main(argv=None):
-    started = monotonic()
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     usual, formats = [SMALL, LARGE, EXPERTS, HYBRID], ["none", "int8", "int4"]
     parser.add_argument("--models", nargs="+", choices=[*usual, "LFM2-1.2B"], default=usual)
     parser.add_argument("--quantization", nargs="+", choices=formats, default=formats)
@@ -183,7 +179,10 @@ def main(argv=None):
     parser.add_argument("--prompt-tokens", type=positive, default=256)
     parser.add_argument("--new-tokens", type=positive, default=128)
     parser.add_argument("--rounds", type=positive, default=3)
-    arguments = parser.parse_args(argv)
+
+
+def main(arguments: argparse.Namespace) -> int:
+    started = monotonic()
     os.environ["HF_HUB_OFFLINE"] = "1"
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Then too, there is a report and no litter.
     try:
@@ -208,7 +207,3 @@ def main(argv=None):
         or machine.outcome != "done"
         or any(part.outcome == "failed" or failures(part) for part in parts)
     )
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,7 +1,7 @@
 """Times Fleetwing beside its peers, by turns, and prints each row's median rates and median ratio.
 
-    python benchmarks/peers.py 360M
-    python benchmarks/compare.py 360M --formats int8 int5 int4 none defaults --openvino --transformers
+    python -m benchmarks peers 360M
+    python -m benchmarks compare 360M --formats int8 int5 int4 none defaults --openvino --transformers
 
 A machine's speed drifts, so a ratio is always taken between runs of the same round.
 The format `defaults` is `LLM` with nothing set but the threads, so it speculates.
@@ -18,9 +18,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from contestants import ROWS
-from peers import OPENVINO_PYTHON, PEER_DIR, QUANTS, SIZES
-
+from benchmarks.shared.peers import OPENVINO_PYTHON, PEER_DIR, QUANTS, SIZES
+from benchmarks.shared.workloads import ROWS
 from fleetwing.system import usable_cpus
 
 EQUIVALENTS = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0", "none": "f16", "defaults": "Q8_0"}
@@ -43,8 +42,8 @@ class Contestant:
         self._log = Path(f"out/{engine}-{format}.log").resolve()
         self._log.parent.mkdir(exist_ok=True)
         process = subprocess.Popen(
-            [python, "-m", f"contestants.{module}", arguments.size, format, str(arguments.threads)],
-            cwd=Path(__file__).parent,
+            [python, "-m", f"benchmarks.compare.{module}", arguments.size, format, str(arguments.threads)],
+            cwd=Path(__file__).parents[2],
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -73,8 +72,7 @@ def pairings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
     return pairs
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("size", choices=SIZES)
     parser.add_argument("--formats", nargs="+", choices=EQUIVALENTS, default=["int8", "int4"])
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
@@ -85,9 +83,10 @@ def main() -> None:
     parser.add_argument(
         "--baseline", help="a Python with another build of ours, to time in llama.cpp's place"
     )
-    parser.add_argument("--json", type=Path, help="write every run here")
-    arguments = parser.parse_args()
+    parser.add_argument("--runs-json", type=Path, help="write every run here")
 
+
+def main(arguments: argparse.Namespace) -> None:
     pairs = pairings(arguments)
     names = list(dict.fromkeys(name for pair in pairs for name in pair))
     results = []
@@ -111,10 +110,6 @@ def main() -> None:
                 speeds = " | ".join(f"{name} | {median(rates[name]):.1f}" for name in (ours, peer))
                 spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
                 print(f"| {ROWS[row].title} | {speeds} | {median(ratios):.2f} | {spread} |", flush=True)
-    if arguments.json:
+    if arguments.runs_json:
         report = {"version": 1, "size": arguments.size, "threads": arguments.threads, "results": results}
-        arguments.json.write_text(json.dumps(report, indent=1))
-
-
-if __name__ == "__main__":
-    main()
+        arguments.runs_json.write_text(json.dumps(report, indent=1))

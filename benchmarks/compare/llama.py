@@ -6,9 +6,8 @@ import os
 import sys
 from time import perf_counter
 
-from peers import PEER_DIR, gguf, llama_api
-
-from contestants import Row, serve
+from benchmarks.shared.peers import PEER_DIR, gguf, llama_api
+from benchmarks.shared.workloads import Row, serve
 
 api = llama_api()
 size, format, threads = sys.argv[1:4]

@@ -9,14 +9,27 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
+
+from benchmarks.shared.peers import PROGRAMS
+
 HOST = "127.0.0.1"
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 TIMEOUT_SECONDS = 300
 
 
 def fleetwing_command(model: str, *flags: object) -> list[object]:
     return [sys.executable, "-m", "fleetwing", "serve", "--model", model, *flags]
+
+
+def llama_command(file: Path, threads: int, slots: int, context: int, *flags: object) -> list[object]:
+    """`context` is the tokens of all the slots together."""
+    sizes = ("--threads", threads, "--threads-batch", threads, "--parallel", slots, "--ctx-size", context)
+    return [PROGRAMS / "llama-server", "--model", file, *sizes, *flags]
 
 
 @contextmanager
@@ -68,6 +81,27 @@ def is_healthy(port: int) -> bool:
 def post(connection: http.client.HTTPConnection, path: str, body: dict[str, Any] | bytes) -> None:
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     connection.request("POST", path, data, {"Content-Type": "application/json"})
+
+
+def call(port: int, path: str, body: dict[str, Any]) -> Any:
+    """The reply's JSON. Raises unless its status is 200."""
+    with closing(connect(port)) as connection:
+        post(connection, path, body)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise RuntimeError(f"{path} answered {response.status}: {response.read()[:300]!r}")
+        return json.load(response)
+
+
+def metrics(port: int) -> list[Sample]:
+    families = text_string_to_metric_families(get(port, "/metrics")[1])
+    return [sample for family in families for sample in family.samples]
+
+
+def memory_of(pid: int, field: str = "VmHWM") -> int:
+    """In bytes, on Linux. VmHWM is a process's peak resident memory, and VmRSS its present one."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
 
 
 def chunks(response: http.client.HTTPResponse) -> Iterator[dict[str, Any]]:

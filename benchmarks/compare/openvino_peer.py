@@ -7,9 +7,9 @@ from time import perf_counter
 import numpy as np
 import openvino
 import openvino_genai
-from peers import gguf
 
-from contestants import Row, serve
+from benchmarks.shared.peers import gguf
+from benchmarks.shared.workloads import Row, serve
 
 size, format, threads = sys.argv[1:]
 scheduling = openvino_genai.SchedulerConfig()

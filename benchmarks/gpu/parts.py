@@ -13,9 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import triton
-from gpu_models import SHAPES, save_random, traced, weight_bytes
-from time_budget import LeftOut
 
+from benchmarks.gpu.models import SHAPES, save_random, traced, weight_bytes
+from benchmarks.gpu.time_budget import LeftOut
 from fleetwing import LLM, SamplingParams, system
 from fleetwing.backends import open_device
 from fleetwing.backends.cuda import self_check

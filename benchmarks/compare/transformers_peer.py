@@ -4,10 +4,10 @@ import sys
 from time import perf_counter
 
 import torch
-from peers import model_id
 from transformers import AutoModelForCausalLM
 
-from contestants import Row, serve
+from benchmarks.shared.peers import model_id
+from benchmarks.shared.workloads import Row, serve
 
 size, format, threads = sys.argv[1:]
 torch.set_num_threads(int(threads))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import tokenizers
-from hybrid_shapes import SHAPES as HYBRIDS
 
+from benchmarks.shared.hybrid_shapes import SHAPES as HYBRIDS
 from fleetwing.models import Model, trace_model
 from fleetwing.sources.huggingface import HuggingFaceSource
 

@@ -4,9 +4,8 @@ import itertools
 import sys
 from time import perf_counter
 
-from peers import HYBRIDS, our_model
-
-from contestants import Row, serve
+from benchmarks.shared.peers import HYBRIDS, our_model
+from benchmarks.shared.workloads import Row, serve
 from fleetwing import LLM, SamplingParams
 
 size, format, threads = sys.argv[1:]

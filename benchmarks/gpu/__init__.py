@@ -1,0 +1,1 @@
+"""`gpu`, and its parts."""

@@ -1,0 +1,1 @@
+"""What benchmarks have in common. Nothing here is a benchmark."""
