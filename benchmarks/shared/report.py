@@ -35,7 +35,7 @@ def fleetwing_version() -> str:
             said = subprocess.check_output(
                 ["git", *command], cwd=folder, stderr=subprocess.DEVNULL, text=True
             )
-        return f"{fleetwing.__version__} ({said.decode().strip()})"
+        return f"{fleetwing.__version__} ({said.strip()})"
     return fleetwing.__version__
 
 
