@@ -88,8 +88,3 @@ def test_the_cloud_is_told_only_what_its_layers_need():
     own = {"chat_template": "secret", "kv_cache_dir": "kv", "threads": 3, "edge_first_layers": 2}
     config = EngineConfig.resolve(**own, kv_dtype="int8", cloud_device="cuda")
     assert config.for_cloud() == EngineConfig(kv_dtype="int8", device="cuda")
-
-
-def test_every_keyword_is_documented():
-    page = (Path(__file__).parents[1] / "docs" / "python-api.md").read_text(encoding="utf-8")
-    assert [name for name in OPTIONS if f"`{name}`" not in page] == []

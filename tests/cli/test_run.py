@@ -171,7 +171,7 @@ def test_a_model_that_cannot_load_leaves_no_files(run, write_requests, tmp_path)
 def test_every_engine_keyword_is_a_documented_flag(fleetwing, monkeypatch):
     monkeypatch.setenv("COLUMNS", "200")
     flags = {"--" + name.replace("_", "-") for name in ENGINE_KEYWORDS}
-    for text in (fleetwing("run", "--help").out, (ROOT / "docs/commands.md").read_text("utf-8")):
+    for text in (fleetwing("run", "--help").out, (ROOT / "docs/options.md").read_text("utf-8")):
         assert flags <= set(re.findall(r"--[a-z-]+", text))
 
 
