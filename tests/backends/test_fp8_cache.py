@@ -79,8 +79,8 @@ def test_huge_values_never_get_the_code_of_nan(each_target, tmp_path):
     sizes = np.float32([1, 1e6, 1e20, 3e38])
     levels, steps = stored(each_target, tmp_path, sizes[:, None] * np.sign(np.arange(TILE) - 3.5, dtype="f4"))
     assert np.isfinite(levels).all()
-    if each_target.is_cpu:  # On a GPU, whatever is beyond fp16 is read as infinite in every KV type.
-        assert (np.abs(levels).max(axis=1) == 448).all() and (steps[1:] == 65504 / 256).all()
+    largest_step = 65504 if each_target.is_cpu else 37408  # A GPU multiplies by it in fp16.
+    assert (np.abs(levels).max(axis=1) == 448).all() and (steps[1:] == largest_step / 256).all()
 
 
 def test_it_is_as_far_from_the_reference_as_three_bits_of_fraction_make_it(target, tmp_path):

@@ -12,6 +12,7 @@ SHIFT_WORDS = tl.constexpr(4)  # of a slot: its three shifts, and one for alignm
 # the channel of the head's wave i. Each field is a row.
 WAVE_FIELDS = tl.constexpr(6)
 _LARGEST_E4M3 = tl.constexpr(448 / 256)  # A code is read as 1/256 of its value.
+_LARGEST_HALF = tl.constexpr(65504.0)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -84,7 +85,7 @@ def store(
         y *= tl.where(is_query, query_gain, 1.0)
         query = ((row * HEADS + head).to(tl.int64) * (1 + HAS_SINKS) + which) * (COPIES * PADDED)
         if waves is not None:
-            tl.store(queries + query + PADDED + channel, y, (row < rows) & is_query)
+            tl.store(queries + query + PADDED + channel, _saturated(y), (row < rows) & is_query)
             if which == 0:
                 is_key = real & ~is_query & ~is_value
                 wave = waves + (head - HEADS) * (WAVE_FIELDS * PADDED) + channel
@@ -94,7 +95,7 @@ def store(
                 y -= wave_at(wave, position, is_key, PADDED).to(tl.float32)
         if BITS < 16:
             y = _spread(y, LANES, PADDED)
-        tl.store(queries + query + channel, y, (row < rows) & is_query)
+        tl.store(queries + query + channel, _saturated(y), (row < rows) & is_query)
         if which == 0:
             kept = tl.where(is_value, given, y)
 
@@ -109,6 +110,12 @@ def store(
             tl.store(
                 kept_shifts, 0 if shifts is None else tl.load(shifts + 3 * row + axis, wanted, 0), wanted
             )
+
+
+@triton.jit
+def _saturated(x):
+    """Holds `x` within the range of fp16, where it would otherwise become infinite. NaN stays NaN."""
+    return tl.where(x > _LARGEST_HALF, _LARGEST_HALF, tl.where(x < -_LARGEST_HALF, -_LARGEST_HALF, x))
 
 
 @triton.jit
@@ -142,13 +149,16 @@ def _put(
     PADDED: tl.constexpr = x.shape[1]
     if BITS == 16:
         levels += block * (BLOCK_BYTES // 2)
+        x = _saturated(x)
     else:
         levels += block * BLOCK_BYTES
         MIDDLE: tl.constexpr = 1 << (BITS - 1)
         runs = tl.reshape(x, [LANES, PADDED // SCALED_CHANNELS, SCALED_CHANNELS])
         # With few levels, clipping the largest value a little costs less than a coarser step for all.
         EXTENT: tl.constexpr = _LARGEST_E4M3 if FORMAT == "fp8" else 7.5 if BITS == 4 else 127.0
-        step = tl.maximum(tl.max(tl.abs(runs), 2) / EXTENT, 6e-8).to(tl.float16)
+        # Attention multiplies a level by its step in fp16. Up to this step, every such product is finite.
+        LARGEST_STEP: tl.constexpr = 37408.0 if FORMAT == "fp8" else _LARGEST_HALF / MIDDLE
+        step = tl.clamp(tl.max(tl.abs(runs), 2) / EXTENT, 6e-8, LARGEST_STEP).to(tl.float16)
         run = tl.arange(0, PADDED // SCALED_CHANNELS)[None, :]
         scales += block * (BLOCK_BYTES // 2) + line * (STORED // SCALED_CHANNELS)
         tl.store(scales + run, step, real & (run < STORED // SCALED_CHANNELS))
@@ -188,7 +198,7 @@ def _spread(x, LANES: tl.constexpr, PADDED: tl.constexpr):
     bits ^= bits >> 4
     bits ^= bits >> 2
     signs = (1 - 2 * ((bits ^ bits >> 1) & 1)).to(tl.float16)
-    runs = tl.reshape(x.to(tl.float16), [LANES * PADDED // SCALED_CHANNELS, SCALED_CHANNELS])
+    runs = tl.reshape(_saturated(x).to(tl.float16), [LANES * PADDED // SCALED_CHANNELS, SCALED_CHANNELS])
     return tl.reshape(tl.dot(runs, signs), [LANES, PADDED]) * 0.1767766953
 
 
