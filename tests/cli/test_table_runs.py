@@ -15,7 +15,7 @@ from support.random_vision_models import random_image, save_random_smolvlm
 from support.tables import load_csv, save, save_csv
 
 from fleetwing.batch.tables.journal import TableJournal
-from fleetwing.batch.tables.plan import Workload
+from fleetwing.batch.tables.plan import PromptTotals
 from fleetwing.cli.table_report import print_estimate
 
 LABEL = ("--prompt", "Review: {text}", "--choices", "good,bad")
@@ -106,7 +106,7 @@ def test_a_trial_estimates_the_job_and_never_replaces_a_whole_one(label):
 def test_an_estimate_allows_for_longer_cells(capsys):
     stages = [{"stage_id": name, "total_gpu_time_ms": 1} for name in ("llm_prefill", "llm_generation")]
     profile = {"stages": stages, "generation": {}}
-    print_estimate(9000, 6.0, profile, Workload(10, 760), Workload(1000, 276_000), 64, sys.stdout)
+    print_estimate(9000, 6.0, profile, PromptTotals(10, 760), PromptTotals(1000, 276_000), 64, sys.stdout)
     assert capsys.readouterr().out == "All 9,000 rows would take about 20 min, or less as batches fill.\n"
 
 

@@ -13,7 +13,7 @@ from support.random_vision_models import VOCAB_SIZE, save_tokenizer
 from fleetwing import ModelError
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.models import load_model
-from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.header import GGUFHeader
 from fleetwing.sources.gguf.ollama import as_llama_cpp
 from fleetwing.sources.gguf.tokenizer import Vocabulary
 
@@ -50,8 +50,8 @@ def header_of(architecture, tokens, **keys):
     metadata = {"general.architecture": architecture, "tokenizer.ggml.model": "llama"}
     metadata |= {"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.scores": [0.0] * len(tokens)}
     metadata |= {f"{architecture}.{key}": value for key, value in keys.items()}
-    return Header(
-        **dict.fromkeys(Header._fields) | {"path": Path("blob"), "metadata": metadata, "tensors": {}}
+    return GGUFHeader(
+        **dict.fromkeys(GGUFHeader._fields) | {"path": Path("blob"), "metadata": metadata, "tensors": {}}
     )
 
 

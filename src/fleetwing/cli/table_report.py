@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any, TextIO
 
 from fleetwing.batch.tables.cells import cell_text
-from fleetwing.batch.tables.plan import SKIPPED, Workload
+from fleetwing.batch.tables.plan import SKIPPED, PromptTotals
 from fleetwing.batch.tables.table import AnsweredTable
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ def print_estimate(
     rows: int,
     seconds: float,
     profile: dict[str, Any],
-    tried: Workload,
-    whole: Workload,
+    tried: PromptTotals,
+    whole: PromptTotals,
     batch_size: int,
     console: TextIO,
 ) -> None:
@@ -66,7 +66,7 @@ def print_answers(answered: AnsweredTable, console: TextIO) -> None:
         print(f"--- {row.label}", *lines, "", sep="\n", file=console)
 
 
-def _estimate(seconds: float, profile: dict[str, Any], tried: Workload, whole: Workload) -> float:
+def _estimate(seconds: float, profile: dict[str, Any], tried: PromptTotals, whole: PromptTotals) -> float:
     """The whole job's time. Prefill grows with the cells' length, and generation only with their number."""
     times = {stage["stage_id"]: stage["total_gpu_time_ms"] for stage in profile.get("stages", ())}
     prefill = times.get("llm_prefill", 0) / sum(times.values()) if any(times.values()) else 1.0

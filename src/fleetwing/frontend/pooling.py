@@ -23,7 +23,13 @@ from fleetwing.engine.pooling import unit_length
 from fleetwing.engine.request import AdapterHandle, EngineRequest
 from fleetwing.errors import EngineError, RequestError
 from fleetwing.frontend.handle import PoolingHandle
-from fleetwing.frontend.pooling_renderer import WHOLE_CHARS, Encode, Layout, PoolingPrompt, PoolingRenderer
+from fleetwing.frontend.pooling_renderer import (
+    WHOLE_CHARS,
+    CallLayout,
+    Encode,
+    PoolingPrompt,
+    PoolingRenderer,
+)
 from fleetwing.frontend.renderer import check_cancelled
 from fleetwing.ir.pooling import Dense, Pooling
 from fleetwing.sources.pooling import PoolingTask
@@ -106,7 +112,7 @@ class PoolingCall:
         _check_texts(request)
         prompt = renderer.prompt(request.prompt_name, request.role)
         limit = request.max_tokens or renderer.max_tokens
-        layout = Layout(prompt, request.query, limit, request.truncate, request.max_text_tokens)
+        layout = CallLayout(prompt, request.query, limit, request.truncate, request.max_text_tokens)
         self._waiting = deque(_encode_all(renderer.encoder(layout, request.name_of), request.texts, threads))
         self._engine_request = partial(
             EngineRequest,

@@ -48,7 +48,7 @@ class PoolingPrompt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Layout:
+class CallLayout:
     """What the texts of one call share."""
 
     prompt: str
@@ -93,7 +93,7 @@ class PoolingRenderer(ABC):
         return 0
 
     @abstractmethod
-    def encoder(self, layout: Layout, name_of: Callable[[int], str]) -> Encode:
+    def encoder(self, layout: CallLayout, name_of: Callable[[int], str]) -> Encode:
         """The function for one call's texts. `name_of` is how errors name the text at an index."""
 
     def tokenize(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -113,7 +113,13 @@ class PoolingRenderer(ABC):
         return min(most_prompt_chars(self.max_tokens), self.affordable_chars)
 
     def _encode_enough(
-        self, encode: Callable[[str], list[int]], text: str, name: str, layout: Layout, chars: int, left: bool
+        self,
+        encode: Callable[[str], list[int]],
+        text: str,
+        name: str,
+        layout: CallLayout,
+        chars: int,
+        left: bool,
     ) -> tuple[list[int], bool]:
         """A text's ids, or those of enough of its start (with `left`, its end). And whether that is all."""
         while True:
@@ -128,7 +134,7 @@ class PoolingRenderer(ABC):
                 raise PromptTooLongError(f"{name} has {len(text)} characters, and the limit is {chars}")
             chars *= 4
 
-    def _too_long(self, name: str, count: int, is_exact: bool, layout: Layout) -> PromptTooLongError:
+    def _too_long(self, name: str, count: int, is_exact: bool, layout: CallLayout) -> PromptTooLongError:
         tokens = count if is_exact else f"at least {max(count - _CUT_TOKENS, layout.limit + 1)}"
         beside = "" if layout.query is None else " together with the query"
         # Clients such as LiteLLM know this fault by OpenAI's words for it.
@@ -167,7 +173,7 @@ class FramedRenderer(PoolingRenderer):
     def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         return self._single.around(self._encode(text)) if add_special_tokens else self._encode(text)
 
-    def encoder(self, layout: Layout, name_of: Callable[[int], str]) -> Encode:
+    def encoder(self, layout: CallLayout, name_of: Callable[[int], str]) -> Encode:
         frame, left, first = self._frame, self._tokenizer.truncates_left, self.pool_from(layout.prompt)
         room = layout.limit - frame.size
         if room < len(frame.text_types):
@@ -252,7 +258,7 @@ class TemplatedRenderer(PoolingRenderer):
             return self._encode("", None, text)
         return self._controls.encode(self._controls.escape(text), add_special_tokens=False)
 
-    def encoder(self, layout: Layout, name_of: Callable[[int], str]) -> Encode:
+    def encoder(self, layout: CallLayout, name_of: Callable[[int], str]) -> Encode:
         prompt, query, limit = layout.prompt, layout.query, layout.limit
         one, other = (self._encode(prompt, query and text, text)[::-1] for text in ("0", "1 2 3 4"))
         tail = one[: common_length(one, other)][::-1]  # The answer is read there, so no cut may take it.

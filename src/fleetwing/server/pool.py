@@ -42,7 +42,7 @@ class _Waiter(NamedTuple):
 
 
 @dataclass
-class _Use:
+class _ModelUse:
     """Who holds one model and who waits for it, and what the pool has decided about it."""
 
     holders: set[object] = field(default_factory=set)
@@ -70,7 +70,7 @@ class ModelPool:
         self._catalog, self._loader, self._settings, self._metrics = catalog, loader, settings, metrics
         self._idle_seconds, self._replaces_engines = idle_seconds, replaces_engines
         self.clock: Callable[[], float] = time.monotonic
-        self._uses: defaultdict[ServedModel, _Use] = defaultdict(_Use)
+        self._uses: defaultdict[ServedModel, _ModelUse] = defaultdict(_ModelUse)
         self._numbers = itertools.count()
         self._is_busy = False  # the loader has a job
 
@@ -265,7 +265,7 @@ class ModelPool:
         _answer(use, reason)
 
 
-def _answer(use: _Use, reason: str | None) -> None:
+def _answer(use: _ModelUse, reason: str | None) -> None:
     """Makes holders of all who wait, or turns them away for this reason."""
     waiters, use.waiters = use.waiters, {}
     for holder, waiter in waiters.items():

@@ -32,7 +32,7 @@ from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import Checkpoint, DerivedTensor, StoredTensor
 from fleetwing.sources.digest import FileHeader
 from fleetwing.sources.gguf import names
-from fleetwing.sources.gguf.header import Header, parse_header, read_header
+from fleetwing.sources.gguf.header import GGUFHeader, parse_header, read_header
 from fleetwing.sources.gguf.repos import QuantFiles
 from fleetwing.sources.gguf.source import GGUFSource, files_in, open_in
 from fleetwing.sources.quantized.layers import merge_quantized_layers
@@ -261,7 +261,7 @@ class _RemoteQuants:
         source = _RemoteGGUF(self._repo.snapshot, name, self._repo.files, self._read, False)
         return source, sum(self._sizes.get(file, 0) for file in source.weight_files())
 
-    def _read_header(self, name: str) -> Header:
+    def _read_header(self, name: str) -> GGUFHeader:
         if (path := self._repo.snapshot / name).is_file():
             return read_header(path)
         with self._repo.open(name) as stream:
@@ -276,7 +276,7 @@ class _RemoteQuants:
             self._metadata = header.metadata
         return header
 
-    def _with_known_vocabulary(self, stream: Any, path: Path) -> Header | None:
+    def _with_known_vocabulary(self, stream: Any, path: Path) -> GGUFHeader | None:
         """Reads only what lies around the vocabulary, if that starts and ends as the known one does."""
         known = self._vocabulary
         if not known or (start := (head := stream.read(_FIRST_READ)).find(known[:_OVERLAP])) < 0:

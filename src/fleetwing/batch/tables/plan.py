@@ -41,7 +41,7 @@ class RowRequest(NamedTuple):
     values: list[str]  # as `RowTemplate.messages` takes them
 
 
-class Workload(NamedTuple):
+class PromptTotals(NamedTuple):
     """How much some requests ask."""
 
     requests: int
@@ -121,16 +121,16 @@ class Plan:
         for record, error in self._db.execute(query, (self.length,)):
             yield json.loads(record) if error is None else {"error": json.loads(error)}
 
-    def pending_workload(self) -> Workload:
+    def pending_workload(self) -> PromptTotals:
         return self._workload("position < ? AND key NOT IN (SELECT key FROM records)", self.length)
 
-    def whole_workload(self) -> Workload:
+    def whole_workload(self) -> PromptTotals:
         return self._workload("position >= ?", 0)
 
-    def _workload(self, condition: str, value: int) -> Workload:
+    def _workload(self, condition: str, value: int) -> PromptTotals:
         distinct = f"SELECT DISTINCT cells FROM rows WHERE key IS NOT NULL AND {condition}"
         query = f"SELECT count(*), coalesce(sum(length(cells)), 0) FROM ({distinct})"
-        return Workload(*self._db.execute(query, (value,)).fetchone())
+        return PromptTotals(*self._db.execute(query, (value,)).fetchone())
 
     def _count(self, condition: str) -> int:
         query = f"SELECT count(*) FROM rows WHERE position < ? AND {condition}"

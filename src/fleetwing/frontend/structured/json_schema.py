@@ -197,8 +197,8 @@ class JSONSchema:
                 node["patternProperties"] = dict(zip(keys, patterned.values(), strict=True))
             return
         others, node["additionalProperties"] = node.get("additionalProperties", True), False
-        if not patterned and all(len(way) == 1 and isinstance(way[0], _Name) for way in ways):
-            listed = dict.fromkeys((way[0].text for way in ways if isinstance(way[0], _Name)), others)
+        if not patterned and all(len(way) == 1 and isinstance(way[0], _ExactName) for way in ways):
+            listed = dict.fromkeys((way[0].text for way in ways if isinstance(way[0], _ExactName)), others)
             node["properties"] = listed | {name: each for name, each in declared.items() if name in listed}
             return
         if declared:
@@ -228,7 +228,7 @@ class JSONSchema:
         choices = [[patterns]]
         for listed in (left.pop("enum", None), [left.pop("const")] if "const" in left else None):
             if isinstance(listed, list):
-                choices.append([[_Name(name)] for name in listed if isinstance(name, str)])
+                choices.append([[_ExactName(name)] for name in listed if isinstance(name, str)])
         if "$ref" in left:
             choices.append(self._name_rules(self._resolve(left.pop("$ref")), depth + 1))
         if isinstance(left.get("allOf"), list):
@@ -295,12 +295,12 @@ class JSONSchema:
         return set()
 
 
-class _Name(str):
+class _ExactName(str):
     """The pattern of exactly one name."""
 
     text: str
 
-    def __new__(cls, text: str) -> "_Name":
+    def __new__(cls, text: str) -> "_ExactName":
         pattern = super().__new__(cls, f"^{re.escape(text)}$")
         pattern.text = text
         return pattern

@@ -14,9 +14,9 @@ from fleetwing.frontend.structured.patterns import (
     ANY_CHAR,
     ANYTHING,
     WORD,
+    Alternation,
     Anchor,
     Chars,
-    Group,
     Lookahead,
     Node,
     Repeat,
@@ -68,14 +68,14 @@ def _conjuncts(pattern: str, fuel: Fuel) -> list[Lookahead]:
         while rest and isinstance(look := rest[0], Lookahead):
             conjuncts.append(Lookahead(_whole(look.body, is_at_start=True), look.is_negated))
             rest = rest[1:]
-        group = Group(((Anchor.START, *rest),))
+        group = Alternation(((Anchor.START, *rest),))
     return [Lookahead(_whole(group, is_at_start=False), False), *conjuncts]
 
 
-def _whole(group: Group, *, is_at_start: bool) -> Group:
+def _whole(group: Alternation, *, is_at_start: bool) -> Alternation:
     alternatives: list[tuple[Node, ...]] = []
     for nodes in group.alternatives:
-        if len(nodes) == 1 and isinstance(nodes[0], Group):
+        if len(nodes) == 1 and isinstance(nodes[0], Alternation):
             alternatives += _whole(nodes[0], is_at_start=is_at_start).alternatives
             continue
         if nodes[:1] == (Anchor.START,):
@@ -83,13 +83,13 @@ def _whole(group: Group, *, is_at_start: bool) -> Group:
         elif not is_at_start:
             nodes = (ANYTHING, *nodes)
         alternatives.append(nodes[:-1] if nodes[-1:] == (Anchor.END,) else (*nodes, ANYTHING))
-    return Group(tuple(alternatives))
+    return Alternation(tuple(alternatives))
 
 
 def _regex(conjuncts: list[Lookahead], fuel: Fuel) -> str:
     if len(conjuncts) == 1 and not conjuncts[0].is_negated and (plain := plain_regex(conjuncts[0].body)):
         return plain
-    wholes = [Lookahead(Group(((each.body, Anchor.END),)), each.is_negated) for each in conjuncts]
+    wholes = [Lookahead(Alternation(((each.body, Anchor.END),)), each.is_negated) for each in conjuncts]
     moves, accepts = _Derivatives(fuel).automaton((*wholes, ANYTHING))
     return _eliminate(_minimal(moves, accepts, fuel), accepts, fuel)
 
@@ -130,7 +130,7 @@ class _Derivatives:
                 raise RequestError(f"a pattern has {node.regex[:80]} under a lookahead or between anchors")
             if isinstance(node, Chars):
                 sets.add(node)
-            elif isinstance(node, Group):
+            elif isinstance(node, Alternation):
                 nodes += [each for sequence in node.alternatives for each in sequence]
             elif not isinstance(node, Anchor):
                 nodes.append(node.body)
@@ -176,7 +176,7 @@ class _Derivatives:
             if isinstance(node, Chars):
                 if self._char is not None and self._char in node:
                     after.add(frozenset([] if tail == (ANYTHING,) else [tail]))
-            elif isinstance(node, Group):
+            elif isinstance(node, Alternation):
                 rests += [sequence + tail for sequence in node.alternatives]
             elif isinstance(node, Anchor):
                 rests += [tail] if self._holds(node) else []

@@ -130,7 +130,7 @@ class UnicodeClass:
 
 
 @dataclass(frozen=True, eq=False)
-class Group:
+class Alternation:
     """A choice among sequences of nodes."""
 
     alternatives: tuple[tuple["Node", ...], ...]
@@ -140,7 +140,7 @@ class Group:
 class Lookahead:
     """A test of the text that follows, which consumes none."""
 
-    body: Group
+    body: Alternation
     is_negated: bool
 
 
@@ -153,7 +153,7 @@ class Repeat:
     most: int | None
 
 
-Node = Chars | UnicodeClass | Anchor | Group | Lookahead | Repeat
+Node = Chars | UnicodeClass | Anchor | Alternation | Lookahead | Repeat
 ANYTHING = Repeat(ANY_CHAR, 0, None)
 
 
@@ -162,7 +162,7 @@ def has_rust_syntax(pattern: str) -> bool:
     return any(_RUST_ONLY.findall(pattern))
 
 
-def parse_pattern(pattern: str) -> Group:
+def parse_pattern(pattern: str) -> Alternation:
     return _PatternParser(pattern).parse()
 
 
@@ -173,7 +173,7 @@ def plain_regex(node: Node) -> str | None:
     if isinstance(node, Repeat):
         body = plain_regex(node.body)
         return body and body + quantifier(node.least, node.most)
-    if not isinstance(node, Group):
+    if not isinstance(node, Alternation):
         return None
     alternatives = [[plain_regex(each) for each in sequence] for sequence in node.alternatives]
     if any(None in sequence for sequence in alternatives):
@@ -202,13 +202,13 @@ class Scanner:
 class _PatternParser(Scanner):
     """A recursive-descent parser of one pattern."""
 
-    def parse(self) -> Group:
+    def parse(self) -> Alternation:
         group = self._group(0)
         if self._at < len(self._text):
             self._fail("has an unopened group")
         return group
 
-    def _group(self, depth: int) -> Group:
+    def _group(self, depth: int) -> Alternation:
         if depth > _MAX_DEPTH:
             self._fail("is nested too deeply")
         alternatives: list[list[Node]] = [[]]
@@ -222,7 +222,7 @@ class _PatternParser(Scanner):
                 sequence.append(Repeat(sequence.pop(), *self._counts(found)))
             else:
                 sequence.append(self._atom(depth))
-        return Group(tuple(map(tuple, alternatives)))
+        return Alternation(tuple(map(tuple, alternatives)))
 
     def _counts(self, found: re.Match[str]) -> tuple[int, int | None]:
         if found["sign"]:

@@ -162,14 +162,14 @@ _Blocks = Items[Annotated[_Block, one_of(_Block)]]
 System = Annotated[Items[TextBlock], parts_or_text(Items[TextBlock])]
 
 
-class Message(JsonObject):
+class AnthropicMessage(JsonObject):
     """One turn."""
 
     role: Literal["user", "assistant", "system"]
     content: Annotated[_Blocks, parts_or_text(_Blocks)]
 
 
-def conversation(system: Sequence[TextBlock], messages: Iterable[Message]) -> list[Json]:
+def conversation(system: Sequence[TextBlock], messages: Iterable[AnthropicMessage]) -> list[Json]:
     chat = ChatBuilder()
     if instructions := [text for each in system if (text := _BILLING_HEADER.sub("", each.text))]:
         chat.say("system", map(text_part, instructions))

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 from fleetwing.frontend.inputs import ChatOptions, Effort
 from fleetwing.frontend.tools.toolset import MAX_TOOLS
 from fleetwing.protocols.anthropic.blocks import (
-    Message,
+    AnthropicMessage,
     System,
     ToolChangeBlock,
     ToolReferenceBlock,
@@ -125,7 +125,7 @@ class MessagesBody(GenerationBody, TemplateFields):
         dialects.GENERATION | dialects.without(dialects.CONVERSATION, "thinking"), "stop", "stop_sequences"
     )
 
-    messages: Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    messages: Annotated[Items[AnthropicMessage], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: System | None = None
     max_tokens: Count | None = None
     stop: Annotated[Stops | None, Field(alias="stop_sequences")] = None

@@ -60,7 +60,7 @@ def _said(text: str, images: list[str] | None) -> list[Json]:
     return [*map(image_part, urls), text_part(text)]
 
 
-class Message(JsonObject):
+class OllamaMessage(JsonObject):
     """One of a body's messages."""
 
     role: Annotated[
@@ -109,7 +109,7 @@ class OllamaChatBody(OllamaBody):
 
     blank_reply: ClassVar[Json] = {"message": {"role": "assistant", "content": ""}}
 
-    messages: Annotated[Items[Message], Field(max_length=MAX_MESSAGES)] | None = None
+    messages: Annotated[Items[OllamaMessage], Field(max_length=MAX_MESSAGES)] | None = None
     tools: Tools | None = None
 
     def request(self) -> GenerationRequest:
@@ -154,7 +154,7 @@ class OllamaGenerateBody(OllamaBody):
         return self._request(messages=chat.messages(), chat_options=self._template_options())
 
 
-def _conversation(messages: list[Message]) -> list[Json]:
+def _conversation(messages: list[OllamaMessage]) -> list[Json]:
     """Ollama's calls need no ids, but many templates pair a result with its call by one."""
     chat = ChatBuilder()
     unanswered: dict[str, str] = {}  # the names of the latest calls, by their ids

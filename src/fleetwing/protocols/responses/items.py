@@ -43,7 +43,7 @@ class RefusalPart(JsonObject):
         return text_part(self.refusal)
 
 
-class ImagePart(JsonObject):
+class InputImage(JsonObject):
     """An image in a message or a result."""
 
     type: Literal["input_image"]
@@ -54,7 +54,7 @@ class ImagePart(JsonObject):
         return image_part(self.image_url, self.detail)
 
 
-_Part = TextPart | RefusalPart | ImagePart
+_Part = TextPart | RefusalPart | InputImage
 _Parts = Items[Annotated[_Part, one_of(_Part, unsupported=_UNSUPPORTED_PARTS)]]
 Content = Annotated[_Parts, parts_or_text(_Parts)]
 

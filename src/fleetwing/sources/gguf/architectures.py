@@ -13,7 +13,7 @@ from fleetwing.sources.checkpoint import TensorInfo
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.gguf import configs, encoders, hybrids, modules
 from fleetwing.sources.gguf.configs import Json, Tensors
-from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.header import GGUFHeader
 from fleetwing.sources.gguf.modules import renamed
 from fleetwing.sources.gguf.tensors import computed, some_rows, stacked, with_halves_apart
 
@@ -91,7 +91,7 @@ def is_interleaved(architecture: Architecture, name: str) -> bool:
     return architecture.interleaves_heads and (".attn_q." in name or ".attn_k." in name)
 
 
-def architecture_of(header: Header) -> tuple[Architecture, ModelConfig]:
+def architecture_of(header: GGUFHeader) -> tuple[Architecture, ModelConfig]:
     """A file's architecture, and the metadata under its name."""
     name = header.settings("general.").choice("architecture", ARCHITECTURES)
     if "prism.hadamard.version" in header.metadata:

@@ -46,7 +46,7 @@ class TensorEntry(NamedTuple):
         return math.prod(self.shape) // self.type.weights * self.type.size
 
 
-class Header(NamedTuple):
+class GGUFHeader(NamedTuple):
     """A parsed header. Arrays are lists."""
 
     path: Path
@@ -82,7 +82,7 @@ def is_gguf(path: Path) -> bool:
         return stream.read(len(MAGIC)) == MAGIC or path.suffix.lower() == ".gguf"
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path) -> GGUFHeader:
     try:
         with path.open("rb") as stream:
             return parse_header(stream, os.fstat(stream.fileno()).st_size, path)
@@ -90,12 +90,12 @@ def read_header(path: Path) -> Header:
         raise ModelError(f"Cannot read {path}: {error.strerror}") from error
 
 
-def parse_header(stream: BinaryIO, size: int, path: Path) -> Header:
+def parse_header(stream: BinaryIO, size: int, path: Path) -> GGUFHeader:
     """Reads little more than the header from a file of `size` bytes."""
-    return _Parser(stream, size, path).parse()
+    return _HeaderParser(stream, size, path).parse()
 
 
-class _Parser:
+class _HeaderParser:
     """A cursor over the start of a file, which reads more as it is needed."""
 
     def __init__(self, stream: BinaryIO, size: int, path: Path) -> None:
@@ -103,7 +103,7 @@ class _Parser:
         self._data, self._at = stream.read(min(size, _FIRST_READ)), 0
         self._items_left = MOST_ARRAY_ITEMS
 
-    def parse(self) -> Header:
+    def parse(self) -> GGUFHeader:
         self._check_kind()
         tensor_count, key_count = (self._count(what, MOST_ENTRIES) for what in ("tensors", "metadata keys"))
         metadata: dict[str, Any] = {}
@@ -116,7 +116,7 @@ class _Parser:
             name = self._name(entries)
             entries[name] = self._entry(name)
         tensors = self._placed(entries, metadata.get("general.alignment", 32))
-        return Header(self._path, metadata, tensors, table_at, self._data[table_at : self._at])
+        return GGUFHeader(self._path, metadata, tensors, table_at, self._data[table_at : self._at])
 
     def _check_kind(self) -> None:
         if not MAGIC.startswith(self._data[:4]):

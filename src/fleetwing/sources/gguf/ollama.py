@@ -6,7 +6,7 @@ Read as llama.cpp's, some would run with wrong settings. So Gemma 3's are transl
 from typing import Any
 
 from fleetwing.errors import ModelError
-from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.header import GGUFHeader
 
 _TOWERS = ("v.", "a.", "mm.", "model.vision_tower.")  # which it keeps in the model's own file
 # Under the architecture's name. llama.cpp's converter writes none of them.
@@ -36,7 +36,7 @@ _GEMMA_3_TEMPLATE = (
 )
 
 
-def as_llama_cpp(header: Header) -> Header:
+def as_llama_cpp(header: GGUFHeader) -> GGUFHeader:
     """The header as llama.cpp's converter would have written it. Most are that already."""
     metadata, architecture = header.metadata, header.metadata.get("general.architecture")
     tokenizer = metadata.get("tokenizer.ggml.model")
@@ -58,7 +58,7 @@ def as_llama_cpp(header: Header) -> Header:
     return _embedding_gemma(_gemma3(header)) if "dense.0.weight" in header.tensors else _gemma3(header)
 
 
-def _embedding_gemma(header: Header) -> Header:
+def _embedding_gemma(header: GGUFHeader) -> GGUFHeader:
     """It is stored as a Gemma 3 with dense layers."""
     implied = {"add_bos_token": True, "add_eos_token": True}
     metadata: dict[str, Any] = {f"tokenizer.ggml.{key}": value for key, value in implied.items()}
@@ -68,7 +68,7 @@ def _embedding_gemma(header: Header) -> Header:
     return header._replace(metadata=metadata, tensors=tensors)
 
 
-def _gemma3(header: Header) -> Header:
+def _gemma3(header: GGUFHeader) -> GGUFHeader:
     """The text model alone."""
     meta = header.settings("gemma3.")
     implied: dict[str, Any] = {

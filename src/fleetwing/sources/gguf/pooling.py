@@ -12,7 +12,7 @@ from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import TensorInfo
 from fleetwing.sources.gguf.configs import Json, Tensors
 from fleetwing.sources.gguf.encoders import TOKEN_TYPES
-from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.header import GGUFHeader
 from fleetwing.sources.gguf.tensors import computed
 from fleetwing.sources.pooling import (
     MODULE_TENSORS,
@@ -34,7 +34,7 @@ _ROLE = re.compile(r"\{(query|document)\}")
 class FilePooling:
     """The pooling of a file's model. `warnings` say how its results may differ from the model's own."""
 
-    def __init__(self, header: Header, config: Json, tensors: Tensors) -> None:
+    def __init__(self, header: GGUFHeader, config: Json, tensors: Tensors) -> None:
         self._header, self._kind, self._tensors = header, config["model_type"], tensors
         self._meta = meta = header.settings(f"{header.metadata['general.architecture']}.")
         self._is_embedding_gemma = config.get("use_bidirectional_attention") is True

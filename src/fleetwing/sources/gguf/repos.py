@@ -15,7 +15,7 @@ from fleetwing.sources import hub
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.config import read_json
 from fleetwing.sources.gguf import names
-from fleetwing.sources.gguf.header import Header, parse_header, read_header
+from fleetwing.sources.gguf.header import GGUFHeader, parse_header, read_header
 from fleetwing.sources.gguf.source import GGUFSource, open_in
 
 _NOTE_VERSION = 1
@@ -47,7 +47,7 @@ class QuantFiles:
         return ["mmproj file"] if self.source.lacks_tower and not self._noted(snapshot) else []
 
     def download(self, repo: hub.Repository) -> None:
-        def read(name: str) -> Header:
+        def read(name: str) -> GGUFHeader:
             if (path := repo.snapshot / name).is_file():
                 return read_header(path)
             with repo.open(name) as stream:

@@ -13,7 +13,7 @@ from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.gguf import names
 from fleetwing.sources.gguf.architectures import architecture_of, translate_tensors
-from fleetwing.sources.gguf.header import Header, read_header
+from fleetwing.sources.gguf.header import GGUFHeader, read_header
 from fleetwing.sources.gguf.ollama import as_llama_cpp
 from fleetwing.sources.gguf.pooling import FilePooling
 from fleetwing.sources.gguf.tensors import read_tensors
@@ -51,7 +51,12 @@ class GGUFSource(ModelSource):
     least_bits = 2
 
     def __init__(
-        self, place: Path, name: str, files: Collection[str], read: Callable[[str], Header], is_draft: bool
+        self,
+        place: Path,
+        name: str,
+        files: Collection[str],
+        read: Callable[[str], GGUFHeader],
+        is_draft: bool,
     ) -> None:
         first, *others = _read_parts(place, name, files, read)
         first.require_kind(["model"])
@@ -156,7 +161,7 @@ class GGUFSource(ModelSource):
         return _PLACE_IMAGES + template if is_internvl and "<IMG_CONTEXT>" not in template else template
 
     def _find_tower(
-        self, kinds: list[str], name: str, files: Collection[str], read: Callable[[str], Header]
+        self, kinds: list[str], name: str, files: Collection[str], read: Callable[[str], GGUFHeader]
     ) -> Tower | None:
         """A folder may hold many models' towers, so one must fit this model and also be named for it."""
         title, named_after = self._header.metadata.get("general.name"), names.model_name(name)
@@ -215,8 +220,8 @@ def open_file(file: Path, is_draft: bool) -> GGUFSource:
 
 
 def _read_parts(
-    place: Path, name: str, files: Collection[str], read: Callable[[str], Header]
-) -> Sequence[Header]:
+    place: Path, name: str, files: Collection[str], read: Callable[[str], GGUFHeader]
+) -> Sequence[GGUFHeader]:
     wanted = names.part_names(name)
     if missing := next((part for part in wanted if part not in files), None):
         raise ModelError(

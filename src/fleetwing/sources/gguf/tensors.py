@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import FLOAT_TYPES, DerivedTensor, StoredTensor, TensorInfo
 from fleetwing.sources.digest import FileHeader
-from fleetwing.sources.gguf.header import Header, TensorEntry
+from fleetwing.sources.gguf.header import GGUFHeader, TensorEntry
 from fleetwing.sources.gguf.types import dequantize
 
 Reader = Callable[[slice], NDArray[Any]]
@@ -22,7 +22,7 @@ _ALL_EXPERTS = re.compile(r"(blk\.\d+\.ffn)_(gate|up|down|gate_up)_exps\.(weight
 _MAY_BE_ONE_ROW = ("token_types.weight", "cls.output.weight")
 
 
-def read_tensors(headers: Sequence[Header]) -> dict[str, TensorInfo]:
+def read_tensors(headers: Sequence[GGUFHeader]) -> dict[str, TensorInfo]:
     """The tensors of a file's parts, by their names there. No weight is read."""
     tensors: dict[str, TensorInfo] = {}
     for header in headers:
@@ -61,7 +61,7 @@ def _by_expert(name: str, entry: TensorEntry) -> Iterator[tuple[str, TensorEntry
         yield f"{match[1]}_{parts[part]}.{expert}.{match[3]}", own
 
 
-def _tensor(header: Header, table: FileHeader, name: str, entry: TensorEntry) -> TensorInfo:
+def _tensor(header: GGUFHeader, table: FileHeader, name: str, entry: TensorEntry) -> TensorInfo:
     type, shape, offset = entry
     if name in _MAY_BE_ONE_ROW and len(shape) == 1:
         shape = (1, *shape)

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from fleetwing.errors import ModelError
 from fleetwing.sources.base import StoredTokenizer
-from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.header import GGUFHeader
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 _SPACE = "\u2581"
@@ -97,7 +97,7 @@ _PRE_TOKENIZERS = {
 class Vocabulary:
     """The tokenizer's part of a header. Making one refuses a kind that we do not know, and builds nothing."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: GGUFHeader) -> None:
         self._header = header
         self._meta = meta = header.settings("tokenizer.ggml.")
         self._kind = meta.choice("model", _BUILDERS)

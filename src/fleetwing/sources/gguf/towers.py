@@ -14,7 +14,7 @@ from fleetwing.errors import ModelError
 from fleetwing.sources.checkpoint import StoredTensor, TensorInfo
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.gguf.configs import MOST_LAYERS, Json, Tensors
-from fleetwing.sources.gguf.header import Header
+from fleetwing.sources.gguf.header import GGUFHeader
 from fleetwing.sources.gguf.modules import in_layers, renamed
 from fleetwing.sources.gguf.tensors import computed, read_tensors, stacked
 
@@ -39,14 +39,14 @@ def projectors_for(architecture: str, tokens: Collection[str]) -> list[str]:
     return [name for name, p in PROJECTORS.items() if architecture in p.architectures and p.marker in tokens]
 
 
-def projector_name(header: Header) -> object:
+def projector_name(header: GGUFHeader) -> object:
     return header.metadata.get("clip.projector_type") or header.metadata.get("clip.vision.projector_type")
 
 
 class Tower:
     """The tower in one file, whose kind is one of `PROJECTORS`."""
 
-    def __init__(self, header: Header) -> None:
+    def __init__(self, header: GGUFHeader) -> None:
         self.header = header
         self.projector = PROJECTORS[str(projector_name(header))]
         meta = header.settings("clip.vision.")

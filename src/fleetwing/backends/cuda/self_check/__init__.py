@@ -20,7 +20,7 @@ from xxhash import xxh3_128_hexdigest
 from fleetwing import system
 from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.self_check import child
-from fleetwing.backends.cuda.self_check.probes import Probe
+from fleetwing.backends.cuda.self_check.probes import OpProbe
 from fleetwing.backends.cuda.self_check.trial import Verdict, try_probes
 from fleetwing.errors import ConfigError
 from fleetwing.sources import cache
@@ -32,7 +32,7 @@ _SECTION: cache.CacheSection = "gpu-checks"
 _passed: set[str] = set()  # by the record's name, for when the cache cannot be written
 
 
-def require_passed(device: CUDADevice, probes: Sequence[Probe]) -> None:
+def require_passed(device: CUDADevice, probes: Sequence[OpProbe]) -> None:
     """Tries those that have no verdict yet. Raises a ConfigError unless all have passed."""
     records = _record_names(device, probes)
     verdicts = {probe: verdict for probe in probes if (verdict := _recall(records[probe]))}
@@ -57,7 +57,7 @@ def require_passed(device: CUDADevice, probes: Sequence[Probe]) -> None:
             )
 
 
-def check_afresh(device: CUDADevice, probes: Sequence[Probe]) -> dict[Probe, Verdict]:
+def check_afresh(device: CUDADevice, probes: Sequence[OpProbe]) -> dict[OpProbe, Verdict]:
     """Tries the probes, and remembers what is decided. Those after an error or a crash are left out."""
     # A GPU that takes one process at a time, or has no room for another, is checked in this one.
     verdicts = dict(zip(probes, child.try_in_child(probes) or try_probes(device, probes), strict=False))
@@ -70,7 +70,7 @@ def check_afresh(device: CUDADevice, probes: Sequence[Probe]) -> dict[Probe, Ver
     return verdicts
 
 
-def _record_names(device: CUDADevice, probes: Sequence[Probe]) -> dict[Probe, str]:
+def _record_names(device: CUDADevice, probes: Sequence[OpProbe]) -> dict[OpProbe, str]:
     # Triton's settings can choose another assembler, which is a usual cure on the newest cards.
     settings = sorted(
         each for each in os.environ.items() if each[0].startswith("TRITON_") and "CACHE" not in each[0]

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Sequence
 
 from fleetwing.backends.cuda import device
-from fleetwing.backends.cuda.self_check.probes import Probe
+from fleetwing.backends.cuda.self_check.probes import OpProbe
 from fleetwing.backends.cuda.self_check.trial import Verdict, try_probes
 from fleetwing.backends.sizes import ceil_div
 
@@ -23,7 +23,7 @@ _MARK = b"\nfleetwing self-check: "  # Triton prints to the same stream.
 _CRASHES = {"SIGSEGV", "SIGABRT", "SIGBUS", "SIGILL", "SIGFPE", "SIGTRAP"}  # Other signals come from outside.
 
 
-def try_in_child(probes: Sequence[Probe]) -> list[Verdict] | None:
+def try_in_child(probes: Sequence[OpProbe]) -> list[Verdict] | None:
     """Verdicts for the first probes: for all, if those pass. None if no other process can open the GPU."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(os.path.abspath(each) for each in sys.path)}  # noqa: PTH100
     if not sys.executable or getattr(sys, "frozen", False):

@@ -12,7 +12,7 @@ from fleetwing.backends.cpu.loading import Balancing, load_weights
 from fleetwing.backends.cpu.runner import CPUDevice
 from fleetwing.backends.cpu.weights import MatrixSlot, Names, WeightLayout, read_codes
 from fleetwing.backends.cuda.kernels.store import SCALED_CHANNELS
-from fleetwing.backends.cuda.self_check.probes import Probe
+from fleetwing.backends.cuda.self_check.probes import OpProbe
 from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.backends.reference.activations import Floats
 from fleetwing.sources.quantized import code_values
@@ -28,7 +28,7 @@ _KV_LEVELS = {
 }
 
 
-def open_oracle(probe: Probe, rotated: list[Names]) -> ReferenceRunner:
+def open_oracle(probe: OpProbe, rotated: list[Names]) -> ReferenceRunner:
     """`rotated` names the matrices that get the levels of the CPU's quantizer."""
     model, (quantization, kv_dtype) = probe.model(), probe.formats
     if rotated:

@@ -34,7 +34,7 @@ _WINDOW, _SINKS, _RADIUS = 48, 4, 20
 
 
 @dataclass(frozen=True)
-class Probe(ABC):
+class OpProbe(ABC):
     """One op, in a form that can go to another process. Equal probes compile and run the same kernels."""
 
     label: ClassVar[str]
@@ -80,7 +80,9 @@ def _given(tracer: Tracer, width: int, name: str = "input") -> Value:
 
 
 @dataclass(frozen=True)
-class NormProbe(Probe):
+class NormProbe(OpProbe):
+    """A norm, with or without a residual."""
+
     label = "norm"
 
     kind: NormKind = "rms"
@@ -93,7 +95,9 @@ class NormProbe(Probe):
 
 
 @dataclass(frozen=True)
-class GateProbe(Probe):
+class GateProbe(OpProbe):
+    """A gate, with a column for each input column or one for all."""
+
     label = "gate"
 
     activation: Activation | Literal["sigmoid"] = "sigmoid"
@@ -105,7 +109,9 @@ class GateProbe(Probe):
 
 
 @dataclass(frozen=True)
-class ClampProbe(Probe):
+class ClampProbe(OpProbe):
+    """A clamp between -1 and 1."""
+
     label = "clamp"
 
     def _trace(self, tracer: Tracer) -> Value:
@@ -113,7 +119,7 @@ class ClampProbe(Probe):
 
 
 @dataclass(frozen=True)
-class CopyProbe(Probe):
+class CopyProbe(OpProbe):
     """It stands for the ops that only copy columns, which have one kernel."""
 
     label = "copy"
@@ -123,7 +129,7 @@ class CopyProbe(Probe):
 
 
 @dataclass(frozen=True)
-class OverlayProbe(Probe):
+class OverlayProbe(OpProbe):
     """The one that `adds` also stands for the embeddings of positions and of token types."""
 
     label = "overlay"
@@ -139,7 +145,9 @@ class OverlayProbe(Probe):
 
 
 @dataclass(frozen=True)
-class GatedNormProbe(Probe):
+class GatedNormProbe(OpProbe):
+    """A norm of each group of columns, with a gate before or after it."""
+
     label = "gated norm"
 
     gates_first: bool
@@ -150,7 +158,9 @@ class GatedNormProbe(Probe):
 
 
 @dataclass(frozen=True)
-class _MatrixProbe(Probe):
+class _MatrixProbe(OpProbe):
+    """A probe whose op has weights, in one stored type and one `quantization`."""
+
     weights: Storage = Storage()  # noqa: RUF009 - it is a tuple
     quantization: str = "none"
 
@@ -213,6 +223,8 @@ class RotationProbe(_MatrixProbe):
 
 @dataclass(frozen=True)
 class ExpertsProbe(_MatrixProbe):
+    """Four experts, of which each row takes two."""
+
     label = "experts"
 
     activation: Activation = "silu"
@@ -245,7 +257,9 @@ class ExpertsProbe(_MatrixProbe):
 
 
 @dataclass(frozen=True)
-class AttentionProbe(Probe):
+class AttentionProbe(OpProbe):
+    """Attention with two KV heads, which includes storing their keys and values."""
+
     label = "attention"
 
     size: int
@@ -331,7 +345,9 @@ def _key_bias(tracer: Tracer, heads: Heads, start: int) -> str:
 
 
 @dataclass(frozen=True)
-class ConvolutionProbe(Probe):
+class ConvolutionProbe(OpProbe):
+    """A short convolution, with its state."""
+
     label = "convolution"
 
     taps: int
@@ -345,7 +361,9 @@ class ConvolutionProbe(Probe):
 
 
 @dataclass(frozen=True)
-class RecurrenceProbe(Probe):
+class RecurrenceProbe(OpProbe):
+    """A gated delta net or a Mamba-2, as `rule` says."""
+
     label = "recurrence"
 
     rule: str
@@ -368,7 +386,7 @@ class RecurrenceProbe(Probe):
 
 
 @dataclass(frozen=True)
-class SamplingProbe(Probe):
+class SamplingProbe(OpProbe):
     """A head, and the choice of tokens. Its vocabulary takes the kernel's widest tile twice."""
 
     label = "sampling"

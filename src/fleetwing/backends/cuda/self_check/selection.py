@@ -7,7 +7,7 @@ from fleetwing.backends.cpu._native import GROUP
 from fleetwing.backends.cuda.kernels.rotation import TILE_GROUPS
 from fleetwing.backends.cuda.self_check import probes
 from fleetwing.backends.cuda.self_check.checkpoint import Storage
-from fleetwing.backends.cuda.self_check.probes import Probe, ProductProbe
+from fleetwing.backends.cuda.self_check.probes import OpProbe, ProductProbe
 from fleetwing.backends.sizes import ceil_div
 from fleetwing.ir import ops
 from fleetwing.ir.program import Graph
@@ -18,10 +18,12 @@ from fleetwing.sources.checkpoint import FLOAT_TYPES
 _MOST_HEAD_SIZE = 512  # A model with larger heads is refused when it opens.
 
 # For a GPU that is opened before any model is known. Nearly every model has these.
-BASIC_PROBES: tuple[Probe, ...] = probes.NormProbe(), ProductProbe(), probes.SamplingProbe()
+BASIC_PROBES: tuple[OpProbe, ...] = probes.NormProbe(), ProductProbe(), probes.SamplingProbe()
 
 
-def probes_for(model: Model, quantization: str, kv_dtype: str, *, has_adapters: bool = False) -> list[Probe]:
+def probes_for(
+    model: Model, quantization: str, kv_dtype: str, *, has_adapters: bool = False
+) -> list[OpProbe]:
     """The probes of all the model's ops, in these formats."""
     program = model.program
     found = [probe for graph in program.graphs for probe in _probes(model, graph, quantization, kv_dtype)]
@@ -39,7 +41,7 @@ def _usual_type(model: Model) -> str:
     return dtype if dtype in FLOAT_TYPES else "BF16"
 
 
-def _rotation_probes(model: Model, quantization: str) -> Iterator[Probe]:
+def _rotation_probes(model: Model, quantization: str) -> Iterator[OpProbe]:
     """A row's tiles of groups are taken in pairs, if they are even."""
     weights = Storage("F16" if _usual_type(model) == "F16" else "BF16")
     for tensor in model.program.all_tensors("matrix", "table"):
@@ -47,7 +49,7 @@ def _rotation_probes(model: Model, quantization: str) -> Iterator[Probe]:
         yield probes.RotationProbe(weights, quantization, 16 if tiles % 2 else 32)
 
 
-def _probes(model: Model, graph: Graph, quantization: str, kv_dtype: str) -> Iterator[Probe]:
+def _probes(model: Model, graph: Graph, quantization: str, kv_dtype: str) -> Iterator[OpProbe]:
     usual, unrounded = _usual_type(model), {op.output for op in graph.unrounded}
     # The products that have no activation share the probe of the first that has one.
     activations = (op.activation for op in graph.ops_of(ops.Linear) if op.activation != "none")
@@ -99,7 +101,7 @@ def _probes(model: Model, graph: Graph, quantization: str, kv_dtype: str) -> Ite
                 yield probes.RecurrenceProbe(type(op).__name__, heads.key_size, heads.value_size, heads.tiled)
 
 
-def _attention_probe(op: ops.Attention, kv_dtype: str) -> Probe:
+def _attention_probe(op: ops.Attention, kv_dtype: str) -> OpProbe:
     size = min(op.heads.size, _MOST_HEAD_SIZE)
     return probes.AttentionProbe(
         size,

@@ -18,7 +18,7 @@ from fleetwing.backends.cuda.self_check.oracle import UNBALANCED, open_oracle
 from fleetwing.backends.cuda.self_check.probes import (
     TOKENS,
     AttentionProbe,
-    Probe,
+    OpProbe,
     ProductProbe,
     SamplingProbe,
 )
@@ -52,7 +52,7 @@ class _Mismatch(Exception):
     """A result that is wrong, from kernels that ran to their end."""
 
 
-def try_probes(device: CUDADevice, probes: Iterable[Probe]) -> Iterator[Verdict]:
+def try_probes(device: CUDADevice, probes: Iterable[OpProbe]) -> Iterator[Verdict]:
     """A verdict for each in turn. It stops after an error, which can leave the GPU unusable for a process."""
     for probe in probes:
         try:
@@ -74,7 +74,7 @@ def _described(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(text.split())}"[:_LONGEST_REASON]
 
 
-def _try(device: CUDADevice, probe: Probe) -> float:
+def _try(device: CUDADevice, probe: OpProbe) -> float:
     """Gives the largest error of a row."""
     device, model, (quantization, kv_dtype) = copy.copy(device), probe.model(), probe.formats
     device.is_on_trial = True
@@ -95,7 +95,7 @@ def _output(runner: CUDARunner | ReferenceRunner, step: Step) -> NDArray[np.floa
     return runner.taps(len(step.token_ids))
 
 
-def _try_op(probe: Probe, runner: CUDARunner, reference: ReferenceRunner) -> float:
+def _try_op(probe: OpProbe, runner: CUDARunner, reference: ReferenceRunner) -> float:
     """Runs a sequence beside a short one. Its last rows then run in a tree and alone, on a copied cache."""
     groups, length, random = runner.store.groups, probe.rows, np.random.default_rng(0)
     tokens = random.integers(0, TOKENS, _NEIGHBOUR_ROWS + length).tolist()
@@ -182,7 +182,7 @@ def _adapter(op: Linear) -> Adapter:
 
 
 def _try_sampling(
-    probe: Probe, runner: CUDARunner, reference: ReferenceRunner, vocab_map: tuple[int, ...] | None
+    probe: OpProbe, runner: CUDARunner, reference: ReferenceRunner, vocab_map: tuple[int, ...] | None
 ) -> float:
     """The reference samples from the GPU's own logits, so the tokens must be equal."""
     ids = np.arange(0, SamplingProbe.vocab_size, 3, dtype=np.int32)

@@ -39,7 +39,7 @@ _LONG_INT = "long int"  # the kind of one that no float equals
 
 
 @dataclass
-class _Rows:
+class _BatchRows:
     """The rows of some record batches, as Python's values."""
 
     batches: Iterable[Any]
@@ -59,7 +59,7 @@ def read_parquet(name: str, file: IO[bytes]) -> Table:
         name=name,
         format="parquet",
         columns=next(iter(batches), source.schema_arrow.empty_table()).schema.names,
-        rows=_Rows(batches),
+        rows=_BatchRows(batches),
         length=source.metadata.num_rows,
         arrow_batches=batches,
     )
