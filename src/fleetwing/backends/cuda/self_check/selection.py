@@ -9,6 +9,7 @@ from fleetwing.backends.cuda.self_check import probes
 from fleetwing.backends.cuda.self_check.checkpoint import Storage
 from fleetwing.backends.cuda.self_check.probes import OpProbe, ProductProbe
 from fleetwing.backends.sizes import ceil_div
+from fleetwing.errors import ConfigError
 from fleetwing.ir import ops
 from fleetwing.ir.program import Graph
 from fleetwing.ir.recurrent_ops import Recurrence, ShortConv
@@ -99,6 +100,10 @@ def _probes(model: Model, graph: Graph, quantization: str, kv_dtype: str) -> Ite
             case Recurrence():
                 heads = op.heads
                 yield probes.RecurrenceProbe(type(op).__name__, heads.key_size, heads.value_size, heads.tiled)
+            case ops.Embed() | ops.SelectRows() | ops.Attention():
+                pass  # Other probes run their kernels. This attention only stores, for an op that has a probe.
+            case _:
+                raise ConfigError(f"The GPU's self-check has no probe for the op {type(op).__name__}")
 
 
 def _attention_probe(op: ops.Attention, kv_dtype: str) -> OpProbe:
