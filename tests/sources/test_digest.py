@@ -65,7 +65,7 @@ def test_a_file_written_within_a_tick_of_the_clock_is_not_remembered(file, reads
 
 
 def test_two_images_with_the_same_inodes_and_times_are_told_apart(file, settled, monkeypatch):
-    monkeypatch.setattr(digest, "_stamp", lambda status: (1, SIZE, 0, 0))
+    monkeypatch.setattr(digest, "file_stamp", lambda status: (1, SIZE, 0, 0))
     first = in_new_process(file)
     file.write_bytes(b"\1" * SIZE)
     assert in_new_process(file) != first

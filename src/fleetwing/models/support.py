@@ -12,14 +12,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from fleetwing import system
 from fleetwing.errors import FleetwingError
 from fleetwing.models import Model, trace_model
 from fleetwing.models.vision.tower import has_tower
 from fleetwing.sources import cache, open_local
 from fleetwing.sources.base import ModelSource
-from fleetwing.sources.digest import known_model_digest
-from fleetwing.sources.local.model import LocalModel, printable, small_json
+from fleetwing.sources.digest import file_stamp, known_model_digest
+from fleetwing.sources.local.model import LocalModel, printable
 
 Use = Literal["chat", "complete", "embed", "rerank", "images"]
 _MOST_REASON_CHARS = 70
@@ -66,8 +65,8 @@ def local_support(model: LocalModel) -> Support:
     if model.problem:
         return Support((), model.problem)
     record = _record_name(model)
-    with suppress(OSError, KeyError, TypeError):
-        kept = small_json(system.cache_folder() / "checks" / record)
+    with suppress(ValueError, RecursionError, KeyError, TypeError):
+        kept = json.loads(cache.read_record("checks", record))
         return Support(tuple(kept["uses"]), kept["error"], kept["weights_key"])
     try:
         with _quietly():
@@ -91,7 +90,7 @@ def weights_key(source: ModelSource) -> str | None:
 
 
 def _record_name(model: LocalModel) -> str:
-    return _stamp(model.files, _release(), model.path)
+    return _name_for_files(model.files, _release(), model.path)
 
 
 @functools.cache
@@ -99,16 +98,15 @@ def _release() -> str:
     """Names the code that decides. A version would not do, as the source can change under one."""
     root = Path(__file__).parents[1]
     files = (file for package in ("models", "ir", "sources") for file in (root / package).rglob("*.py"))
-    return _stamp(sorted(files))
+    return _name_for_files(sorted(files))
 
 
-def _stamp(files: Iterable[Path], *others: object) -> str:
+def _name_for_files(files: Iterable[Path], *others: object) -> str:
     """A name that changes when any of the files does."""
     stamps = [*others]
     for file in files:
         with suppress(OSError):
-            status = file.stat()
-            stamps.append((file, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+            stamps.append((file, *file_stamp(file.stat())))
     return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:32]
 
 

@@ -115,6 +115,15 @@ def keep_record(section: CacheSection, name: str, content: bytes) -> None:
         _delete(entry.path)
 
 
+def read_record(section: CacheSection, name: str) -> bytes:
+    """What `keep_record` wrote, which may be torn. Empty if there is none. Reading counts as a use."""
+    with suppress(OSError):
+        content = (path := system.cache_folder() / section / name).read_bytes()
+        mark_used(path)
+        return content
+    return b""
+
+
 def forget_records() -> None:
     for entry in (*_entries("digests"), *_entries("checks")):
         _delete(entry.path)

@@ -152,6 +152,14 @@ def _joined(parts: list[_T]) -> _T:
     return np.concatenate(parts)
 
 
+def _rearranged(whole: TensorInfo, name: str, wrap: Callable[[Any], Any], height: int) -> DerivedTensor:
+    """A tensor of rows from `whole`, which has this `name`. `wrap` turns each of its readers into ours."""
+    encoded = wrap(whole.read_encoded) if whole.read_encoded else None
+    return DerivedTensor(
+        whole.file, whole.dtype, (height, *whole.shape[1:]), wrap(whole.read), [name], encoded
+    )
+
+
 class Checkpoint:
     """The table of a source's tensors. Tracing a model checks them against its config, and adds to them."""
 
@@ -203,6 +211,11 @@ class Checkpoint:
         self.tensors[name] = DerivedTensor(file, "F32", (rows, len(matrix.groups)), matrix.dequantize, spare)
         self.quantized[name] = matrix
 
+    def quantized_parts(self, names: Sequence[str]) -> list[QuantizedMatrix]:
+        """These tensors as the checkpoint quantized them, or none unless it quantized them all."""
+        parts = [self.quantized[name] for name in names if name in self.quantized]
+        return parts if len(parts) == len(names) else []
+
     def can_stack(self, names: Sequence[str], *, gated: bool) -> bool:
         """Whether one product can multiply these matrices as they are stored.
 
@@ -231,10 +244,7 @@ class Checkpoint:
         def part_of(read: Callable[[slice], _T]) -> Callable[[slice], _T]:
             return lambda part: _joined([read(rows) for rows in _slices_of(runs, range(height)[part])])
 
-        shape, encoded = (height, *whole.shape[1:]), whole.read_encoded and part_of(whole.read_encoded)
-        self.tensors[name] = DerivedTensor(
-            whole.file, whole.dtype, shape, part_of(whole.read), [parent], encoded
-        )
+        self.tensors[name] = _rearranged(whole, parent, part_of, height)
         if matrix := self.quantized.get(parent):
             self.quantized[name] = replace(matrix, read=part_of(matrix.read))
         self.cuts[name] = parent, runs
@@ -254,10 +264,7 @@ class Checkpoint:
 
             return read_rows
 
-        encoded = whole.read_encoded and patched(whole.read_encoded)
-        self.tensors[name] = DerivedTensor(
-            whole.file, whole.dtype, whole.shape, patched(whole.read), [parent], encoded
-        )
+        self.tensors[name] = _rearranged(whole, parent, patched, whole.shape[0])
         return name
 
     def add_reordered(self, name: str, parent: str, order: NDArray[np.intp]) -> str:
@@ -267,10 +274,7 @@ class Checkpoint:
         def reordered(read: Callable[[slice], NDArray[Any]]) -> Callable[[slice], NDArray[Any]]:
             return lambda rows: read(slice(None))[order[rows]]
 
-        encoded = whole.read_encoded and reordered(whole.read_encoded)
-        self.tensors[name] = DerivedTensor(
-            whole.file, whole.dtype, whole.shape, reordered(whole.read), [parent], encoded
-        )
+        self.tensors[name] = _rearranged(whole, parent, reordered, whole.shape[0])
         self.row_orders[name] = order
         return name
 

@@ -10,13 +10,11 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from fleetwing.errors import ModelError
 from fleetwing.sources import cache
-from fleetwing.system import cache_folder
 
 _FORMAT_VERSION = 1
 _REMEMBERED_BYTES = 8 << 20  # A smaller file is read in a few milliseconds.
@@ -82,11 +80,11 @@ class FileHeader:
 
     def is_in(self, file: BinaryIO) -> bool:
         now, status = time.time_ns(), os.fstat(file.fileno())
-        if _stamp(status) != self._compared:
+        if file_stamp(status) != self._compared:
             file.seek(self._at)
             if file.read(len(self._content)) != self._content:
                 return False
-            self._compared = _stamp(status) if _is_settled(status, now) else None
+            self._compared = file_stamp(status) if _is_settled(status, now) else None
         return True
 
 
@@ -99,7 +97,7 @@ def _digest_if_unchanged(path: Path) -> str | None:
         if status.st_size >= _ANNOUNCED_BYTES:
             logging.getLogger("fleetwing").info("Reading %s once, to know it by its content", path.name)
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if _stamp(os.fstat(file.fileno())) != _stamp(status):
+        if file_stamp(os.fstat(file.fileno())) != file_stamp(status):
             return None
     if record and _is_settled(status, started):
         _remember(record, digest)
@@ -116,7 +114,7 @@ def _known_digest(path: Path) -> str | None:
         return _recall(_record_name(file, status)) or (named[1] if named else None)
 
 
-def _stamp(status: os.stat_result) -> tuple[int, ...]:
+def file_stamp(status: os.stat_result) -> tuple[int, ...]:
     """What changes when a file does. The device is left out: its number changes with each container."""
     return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
@@ -128,7 +126,7 @@ def _is_settled(status: os.stat_result, now: int) -> bool:
 
 def _record_name(file: BinaryIO, status: os.stat_result) -> str:
     """Hashes the stamp, and samples too: two builds of a read-only image can agree in their stamps."""
-    name = hashlib.sha256(repr((_FORMAT_VERSION, _stamp(status))).encode())
+    name = hashlib.sha256(repr((_FORMAT_VERSION, file_stamp(status))).encode())
     for sample in range(1, _SAMPLES + 1):
         file.seek(max(status.st_size * sample // _SAMPLES - _SAMPLE_BYTES, 0))
         name.update(file.read(_SAMPLE_BYTES))
@@ -138,11 +136,9 @@ def _record_name(file: BinaryIO, status: os.stat_result) -> str:
 
 def _recall(record: str) -> str | None:
     if record not in _known:
-        with suppress(OSError):
-            path = cache_folder() / "digests" / record
-            if match := re.fullmatch(rb"([0-9a-f]{64}|equal|different)\n", path.read_bytes()):
-                _known[record] = match[1].decode()
-                cache.mark_used(path)
+        content = cache.read_record("digests", record)
+        if match := re.fullmatch(rb"([0-9a-f]{64}|equal|different)\n", content):
+            _known[record] = match[1].decode()
     return _known.get(record)
 
 

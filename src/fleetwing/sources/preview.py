@@ -5,7 +5,6 @@ ranged reads of the headers. Such a source can be traced but not loaded. The hub
 """
 
 import io
-import json
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -30,12 +29,12 @@ from fleetwing.sources import (
 )
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import Checkpoint, DerivedTensor, StoredTensor
-from fleetwing.sources.digest import FileHeader
 from fleetwing.sources.gguf import names
 from fleetwing.sources.gguf.header import GGUFHeader, parse_header, read_header
 from fleetwing.sources.gguf.repos import QuantFiles
 from fleetwing.sources.gguf.source import GGUFSource, files_in, open_in
 from fleetwing.sources.quantized.layers import merge_quantized_layers
+from fleetwing.sources.safetensors import parse_safetensors
 from fleetwing.sources.sentence_transformers import module_tensors
 from fleetwing.system import expand_home
 
@@ -199,18 +198,12 @@ def _safetensors_header(repo: hub.Repository, name: str) -> tuple[int, list[Stor
     """The size of a file on the hub, and its tensors."""
     try:
         with repo.open(name) as stream:
-            length = int.from_bytes(stream.read(8), "little")
+            length = int.from_bytes(start := stream.read(8), "little")
             if length > min(stream.size - 8, _MOST_HEADER_BYTES):
                 raise ValueError("its header is too long")
-            entries = json.loads(stream.read(length))
-        entries.pop("__metadata__", None)
-        return stream.size, [
-            _UnreadTensor(
-                key, Path(name), entry["dtype"], tuple(map(int, entry["shape"])), 0, FileHeader(b"")
-            )
-            for key, entry in entries.items()
-        ]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+            tensors = parse_safetensors(start + stream.read(length), Path(name)).tensors
+        return stream.size, [_UnreadTensor(*each) for each in tensors.values()]
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ModelError(f"{name} of {repo.name} is damaged: {error}") from error
 
 

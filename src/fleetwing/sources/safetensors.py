@@ -41,12 +41,17 @@ def read_safetensors(file: Path) -> SafetensorsFile:
         with file.open("rb") as stream:
             refuse_lfs_pointer(file, stream.read(len(_LFS_POINTER)))
         raise ModelError(f"{file} is truncated or damaged ({error}); download it again") from error
+    return parse_safetensors(header, file)
+
+
+def parse_safetensors(header: bytes, file: Path) -> SafetensorsFile:
+    """Parses the start of a file: the header's length in 8 bytes, and then its JSON. It checks nothing."""
     entries = json.loads(header[8:])
     metadata = entries.pop("__metadata__", None) or {}
     tensors, shared = {}, FileHeader(header)
     for name, entry in sorted(entries.items()):
-        offset = len(header) + entry["data_offsets"][0]
-        tensors[name] = StoredTensor(name, file, entry["dtype"], tuple(entry["shape"]), offset, shared)
+        offset, shape = len(header) + entry["data_offsets"][0], tuple(map(int, entry["shape"]))
+        tensors[name] = StoredTensor(name, file, entry["dtype"], shape, offset, shared)
     return SafetensorsFile(tensors, metadata)
 
 

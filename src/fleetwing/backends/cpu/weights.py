@@ -140,7 +140,7 @@ class WeightLayout:
             panels = tensor.experts * round_up(sum(shape[0] for shape in shapes), multiple) // PANEL
             columns = round_up(shapes[0][1], GROUP)
             format = self.formats[format_name] if format_name else self._format_as_stored(tensor, columns)
-            parts = _quantized_parts(checkpoint, names)
+            parts = checkpoint.quantized_parts(names)
             is_scaled = format.is_rotated or (format.stored_run and parts[0].input_scales is not None)
             scales = self._vector(columns) if is_scaled else None
             order = None if _input_order(format, parts) is None else self._vector(columns)
@@ -158,7 +158,7 @@ class WeightLayout:
         """
         checkpoint = self.model.checkpoint
         dtypes = {checkpoint.tensors[name].dtype for name in tensor.names}
-        parts = _quantized_parts(checkpoint, tensor.names)
+        parts = checkpoint.quantized_parts(tensor.names)
         fitting = (
             format
             for format in self.formats.values()
@@ -191,12 +191,6 @@ def _feed_forward_formats(graph: Graph, recipe: Recipe) -> dict[Names, str | Non
     for experts in graph.ops_of(Experts):
         formats |= {experts.ups: recipe.up, experts.downs: recipe.down}
     return formats
-
-
-def _quantized_parts(checkpoint: Checkpoint, names: Names) -> list[QuantizedMatrix]:
-    """The stacked tensors as the checkpoint quantized them, or none unless it quantized them all."""
-    parts = [checkpoint.quantized[name] for name in names if name in checkpoint.quantized]
-    return parts if len(parts) == len(names) else []
 
 
 def _holds_codes(format: WeightFormat, parts: Sequence[QuantizedMatrix]) -> bool:
@@ -241,7 +235,7 @@ def pack_weights(
         if matrices is not None and names not in matrices:
             continue
         columns, scales = checkpoint.tensors[names[0]].shape[1], None
-        stored = _quantized_parts(checkpoint, names)
+        stored = checkpoint.quantized_parts(names)
         order = _input_order(slot.format, stored)
         if slot.input_order and order is not None:
             slot.input_order.within(memory).view(np.int32)[:] = np.r_[order, columns : slot.columns]

@@ -150,8 +150,8 @@ def _shared_encoding(checkpoint: Checkpoint, tensor: Tensor) -> Encoding | None:
 
     Those of one expert must have the same groups. Another expert's may be in another order.
     """
-    parts = [checkpoint.quantized[name] for name in tensor.names if name in checkpoint.quantized]
-    if len(parts) < len(tensor.names) or any(part.kind != parts[0].kind for part in parts):
+    parts = checkpoint.quantized_parts(tensor.names)
+    if not parts or any(part.kind != parts[0].kind for part in parts):
         return None
     if not all(map(parts[0].takes_same_input, parts)):
         return None

@@ -90,10 +90,8 @@ def source_digest() -> str:
 def _recall(record: str) -> Verdict | None:
     if record in _passed:
         return Verdict("passed")
-    with suppress(OSError, ValueError, RecursionError):
-        path = system.cache_folder() / _SECTION / record
-        match json.loads(path.read_bytes()):
+    with suppress(ValueError, RecursionError):
+        match json.loads(cache.read_record(_SECTION, record)):
             case {"version": 1, "outcome": "passed" | "failed" as outcome, "detail": str(detail)}:
-                cache.mark_used(path)
                 return Verdict(outcome, detail)
     return None
