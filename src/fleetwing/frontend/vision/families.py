@@ -20,6 +20,9 @@ from fleetwing.frontend.vision.processor import (
     Patchifier,
     TiledProcessor,
     nearest_grid,
+    require_same_as_tower,
+    require_tile_size,
+    rotary_positions,
 )
 from fleetwing.ir.ops import Attention
 from fleetwing.ir.program import Program
@@ -102,9 +105,8 @@ class InternVLProcessor(TiledProcessor):
 
     def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
         patchifier = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
-        tile, size = patchifier.table_side * patchifier.size, settings.section("size")
-        if (size.count("width"), size.count("height")) != (tile, tile):
-            settings.refuse("size", f"the tower takes {tile} x {tile} pixels")
+        tile = patchifier.table_side * patchifier.size
+        require_tile_size(settings, tile)
         super().__init__(model, patchifier, tile, max_tokens)
         # `crop_to_patches` is not read: the published models save it as false, and their processor sets it.
         fewest, most = settings.count("min_patches", 1), settings.count("max_patches", 12)
@@ -131,9 +133,8 @@ class QwenVLProcessor(ImageProcessor):
     def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
         super().__init__(model)
         self.patchifier = patchifier = Patchifier(model, settings, CLIP, Image.Resampling.BICUBIC)
-        for key, towers in (("patch_size", patchifier.size), ("merge_size", patchifier.merge)):
-            if settings.count(key, towers) != towers:
-                settings.refuse(key, f"the tower's is {towers}")
+        require_same_as_tower(settings, "patch_size", patchifier.size)
+        require_same_as_tower(settings, "merge_size", patchifier.merge)
         self._unit = patchifier.size * patchifier.merge  # the side of one token, in pixels
         self._resizes = settings.flag("do_resize", True)
         size = settings.section("size")  # Its "edges" are areas, and it has had two spellings.
@@ -173,7 +174,7 @@ class QwenVLProcessor(ImageProcessor):
         row, column = patchifier.places(tokens, columns)
         return EncoderInput(
             features=patchifier.features(resized[0], row, column, self._embeddings(row, column)),
-            positions=np.stack([np.zeros_like(row), row, column], axis=1).astype(np.int32),
+            positions=rotary_positions(row, column),
             segments=segments,
             order=order,
         )

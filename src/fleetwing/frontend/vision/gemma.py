@@ -14,6 +14,9 @@ from fleetwing.frontend.vision.processor import (
     ImageProcessor,
     Patchifier,
     TiledProcessor,
+    require_same_as_tower,
+    require_tile_size,
+    rotary_positions,
 )
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput
@@ -31,9 +34,8 @@ class Gemma3Processor(TiledProcessor):
 
     def __init__(self, model: Model, settings: ModelConfig, max_tokens: int) -> None:
         patchifier = Patchifier(model, settings, CENTRED, Image.Resampling.BILINEAR)
-        tile, size = patchifier.table_side * patchifier.size, settings.section("size")
-        if (size.count("width", 224), size.count("height", 224)) != (tile, tile):
-            settings.refuse("size", f"the tower takes {tile} x {tile} pixels")
+        tile = patchifier.table_side * patchifier.size
+        require_tile_size(settings, tile, 224)
         if not settings.flag("do_resize", True):
             settings.refuse("do_resize", f"the tower takes {tile} x {tile} pixels")
         super().__init__(model, patchifier, tile, max_tokens)
@@ -83,9 +85,7 @@ class Gemma4Processor(ImageProcessor):
         settings = settings.with_defaults({"do_normalize": False})
         patchifier = Patchifier(model, settings, _UNCHANGED, Image.Resampling.BICUBIC, centres=self._centres)
         for key, default in (("patch_size", 16), ("pooling_kernel_size", 3)):
-            towers = model.config.section("vision_config").count(key, default)
-            if settings.count(key, towers) != towers:
-                settings.refuse(key, f"the tower's is {towers}")
+            require_same_as_tower(settings, key, model.config.section("vision_config").count(key, default))
         if not settings.flag("do_resize", True):
             settings.refuse("do_resize", "an image is always scaled to max_soft_tokens")
         self._budget = settings.count("max_soft_tokens", 280)
@@ -112,7 +112,7 @@ class Gemma4Processor(ImageProcessor):
         row, column = self.patchifier.places(np.arange(layout.tokens), image.width // self._unit)
         return EncoderInput(
             features=self.patchifier.features(image, row, column, across[column] + down[row]),
-            positions=np.stack([np.zeros_like(row), row, column], axis=1).astype(np.int32),
+            positions=rotary_positions(row, column),
         )
 
     def _grid(self, image: ImageHandle, budget: int) -> tuple[int, int]:

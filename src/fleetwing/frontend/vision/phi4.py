@@ -26,6 +26,8 @@ from fleetwing.frontend.vision.processor import (
     Patchifier,
     Pixels,
     nearest_grid,
+    require_same_as_tower,
+    require_tile_size,
 )
 from fleetwing.models import Model
 from fleetwing.models.media import EncoderInput, StitchedInput
@@ -48,11 +50,8 @@ class Phi4Processor(ImageProcessor):
         self.patchifier = patchifier = Patchifier(model, settings, CENTRED, Image.Resampling.BICUBIC)
         self._side = side = patchifier.table_side  # of a crop, in patches
         self._crop = crop = side * patchifier.size
-        size = settings.section("size")
-        if (size.count("width", crop), size.count("height", crop)) != (crop, crop):
-            settings.refuse("size", f"the tower takes {crop} x {crop} pixels")
-        if settings.count("patch_size", patchifier.size) != patchifier.size:
-            settings.refuse("patch_size", f"the tower's is {patchifier.size}")
+        require_tile_size(settings, crop, crop)
+        require_same_as_tower(settings, "patch_size", patchifier.size)
         if patchifier.resample != Image.Resampling.BICUBIC:
             settings.refuse("resample", "the global view is bicubic, which is 3")
         self._most_crops, self._max_tokens = settings.count("dynamic_hd", 36), max_tokens

@@ -245,6 +245,24 @@ class _Pixels:
         require_memory(f"An image of {self.image.width} x {self.image.height}", self._needed, budget)
 
 
+def require_tile_size(settings: ModelConfig, side: int, default: int | None = None) -> None:
+    """Refuses a processor's `size` unless it is the square that the tower takes."""
+    size = settings.section("size")
+    if (size.count("width", default), size.count("height", default)) != (side, side):
+        settings.refuse("size", f"the tower takes {side} x {side} pixels")
+
+
+def require_same_as_tower(settings: ModelConfig, key: str, value: int) -> None:
+    """Refuses a processor's setting that differs from the tower's own `value`."""
+    if settings.count(key, value) != value:
+        settings.refuse(key, f"the tower's is {value}")
+
+
+def rotary_positions(row: Indices, column: Indices) -> NDArray[np.int32]:
+    """Each patch's position on the three axes: time, which is always 0, row and column."""
+    return np.stack([np.zeros_like(row), row, column], axis=1).astype(np.int32)
+
+
 def nearest_grid(image: ImageHandle, tile: int, fewest: int, most: int) -> tuple[int, int]:
     """The columns and rows, of so many tiles in all, whose shape is nearest the image's."""
 

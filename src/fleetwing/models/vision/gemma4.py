@@ -88,10 +88,7 @@ class _Layers:
             vision.refuse("num_key_value_heads", f"it must divide num_attention_heads ({query})")
         if heads.size % 4:
             vision.refuse("head_dim", "it must be a multiple of 4")
-        rope = vision.section("rope_parameters")
-        rope.choice("rope_type", ("axial", "default"), "axial")
-        theta = rope.number("rope_theta", 100.0)
-        self._frequencies = tuple(theta ** (-channel / heads.size) for channel in range(0, heads.size, 4))
+        self._frequencies = tower.axial_frequencies(vision, heads.size, 100.0)
 
     def __call__(self, path: str, x: Value) -> Value:
         norm = self._norm

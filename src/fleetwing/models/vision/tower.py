@@ -95,6 +95,14 @@ def tower_heads(
     return Heads(count, count, width // count)
 
 
+def axial_frequencies(vision: ModelConfig, head_size: int, default_theta: float) -> tuple[float, ...]:
+    """The rotary frequencies of one axis. A patch's row turns half of a head, and its column the rest."""
+    rope = vision.section("rope_parameters")
+    rope.choice("rope_type", ("axial", "default"), "axial")
+    theta = rope.number("rope_theta", default_theta)
+    return tuple(theta ** (-channel / head_size) for channel in range(0, head_size, 4))
+
+
 def square_side(config: ModelConfig, key: str, default: int = 0) -> int:
     height, width = config.numbers(key, 2, (default, default))
     if height != width or height < 1 or height % 1:
