@@ -10,8 +10,6 @@ from fleetwing.sources.adapters import Adapter
 
 logger = logging.getLogger("fleetwing")
 
-_BYTES_PER_WEIGHT = 2  # as runners hold an adapter
-
 
 class AdapterSlots:
     """The loaded adapters' reference counts, in which the load is one. Only the engine's thread calls it."""
@@ -28,8 +26,7 @@ class AdapterSlots:
         self._references[handle] = 1
         self._loaded.add(handle)
         before = sum(self._sizes.values())
-        weights = sum(layer.down.size + layer.up.size for layer in adapter.layers.values())
-        self._sizes[handle] = weights * _BYTES_PER_WEIGHT
+        self._sizes[handle] = adapter.held_bytes
         if before <= self._spare_bytes < (total := before + self._sizes[handle]):
             logger.warning(
                 "Adapters take %s, but the memory budget leaves %s beside the KV cache. "

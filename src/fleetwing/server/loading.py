@@ -318,8 +318,7 @@ class ModelLoader:
             adapters = [read_adapter(path, traced) for path in model.adapters.values()]
         except ModelError as error:  # The model itself is sound, so this is a wrong setting.
             raise ConfigError(str(error)) from error
-        layers = [layer for adapter in adapters for layer in adapter.layers.values()]
-        held = 2 * sum(each.down.size + each.up.size for each in layers)
+        held = sum(adapter.held_bytes for adapter in adapters)
         if traced.vision_lora_bytes:  # For images, each may be held again, stacked on the model's own.
             held += held + len(adapters) * traced.vision_lora_bytes
         self._adapter_bytes[model.name] = held

@@ -63,6 +63,11 @@ class Adapter:
     layers: dict[str, LoRAFactors]  # by their paths in the checkpoint, such as "model.layers.0.mlp.up_proj"
     digest: bytes  # of the content, so that cached blocks follow the weights and not a name
 
+    @property
+    def held_bytes(self) -> int:
+        """Its size in a runner, which holds the factors in 16 bits."""
+        return 2 * sum(each.down.size + each.up.size for each in self.layers.values())
+
 
 class AdapterFile(ABC):
     """A stored adapter. Layers go by their names in `transformers`, as the file has or implies them."""
