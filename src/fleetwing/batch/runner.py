@@ -30,11 +30,12 @@ from fleetwing.batch.items import (
 )
 from fleetwing.engine.request import BATCH_FILE, EngineClient, EngineRequest
 from fleetwing.errors import ConfigError, EngineError, ModelError, RequestError
+from fleetwing.frontend.cancellation import check_cancelled
 from fleetwing.frontend.handle import PoolingHandle, RequestHandle
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.pooling import PoolingCall, PoolingRequest
-from fleetwing.frontend.renderer import Renderer, TokenPrompt, check_cancelled
+from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.runtime import BaseRuntime, Runtime
 from fleetwing.frontend.tasks import Task
 from fleetwing.params import Retention, RetentionRange, SamplingParams

@@ -21,10 +21,11 @@ from weakref import WeakValueDictionary
 
 from fleetwing.engine.request import EngineClient
 from fleetwing.errors import RequestError
+from fleetwing.frontend.cancellation import cancellable
 from fleetwing.frontend.handle import PoolingHandle, RequestHandle
 from fleetwing.frontend.output_processor import OutputProcessor
 from fleetwing.frontend.pooling import PoolingCall
-from fleetwing.frontend.renderer import Renderer, cancellable
+from fleetwing.frontend.renderer import Renderer
 from fleetwing.frontend.runtime import BaseRuntime
 from fleetwing.frontend.text.messages import with_images
 from fleetwing.results import Delta

@@ -22,6 +22,7 @@ from fleetwing.checks import check_integer, check_name, check_unicode, refuse
 from fleetwing.engine.pooling import unit_length
 from fleetwing.engine.request import AdapterHandle, EngineRequest
 from fleetwing.errors import EngineError, RequestError
+from fleetwing.frontend.cancellation import check_cancelled
 from fleetwing.frontend.handle import PoolingHandle
 from fleetwing.frontend.pooling_renderer import (
     WHOLE_CHARS,
@@ -30,7 +31,6 @@ from fleetwing.frontend.pooling_renderer import (
     PoolingPrompt,
     PoolingRenderer,
 )
-from fleetwing.frontend.renderer import check_cancelled
 from fleetwing.ir.pooling import Dense, Pooling
 from fleetwing.sources.pooling import PoolingTask
 

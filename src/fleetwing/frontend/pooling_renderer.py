@@ -20,8 +20,9 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.memory import most_prompt_chars
 from fleetwing.errors import ConfigError, ModelError, RequestError
 from fleetwing.frontend.boundaries import common_length
+from fleetwing.frontend.cancellation import check_cancelled
 from fleetwing.frontend.inputs import PromptTooLongError
-from fleetwing.frontend.renderer import Renderer, check_cancelled
+from fleetwing.frontend.renderer import Renderer
 from fleetwing.frontend.text.bound_template import PROBE
 from fleetwing.frontend.text.chat_template import ChatTemplate
 from fleetwing.frontend.text.control_tokens import ControlTokens

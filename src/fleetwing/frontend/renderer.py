@@ -6,11 +6,8 @@ refuses a prompt that cannot fit as early as it can tell, so that an enormous on
 
 import json
 import sys
-import threading
 from collections.abc import Iterator, Sequence, Set
-from concurrent.futures import CancelledError, Future
-from contextlib import contextmanager
-from contextvars import ContextVar
+from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, ClassVar, Unpack
@@ -26,6 +23,7 @@ from fleetwing.frontend.boundaries import (
     common_length,
     leading_system,
 )
+from fleetwing.frontend.cancellation import check_cancelled
 from fleetwing.frontend.inputs import (
     EFFORTS,
     ChatOptions,
@@ -62,25 +60,6 @@ if TYPE_CHECKING:
 # Tokenizing a megabyte takes about a second and 140 MB, so a long text is first counted in pieces.
 _PIECE_CHARS = 32_768
 _CUT_TOKENS = 64  # more than cutting a text in two can add
-
-_cancelled: ContextVar[threading.Event | None] = ContextVar("cancelled", default=None)
-
-
-@contextmanager
-def cancellable() -> Iterator[None]:
-    """Threads that are given this context stop preparing prompts once the block is left."""
-    cancelled = threading.Event()
-    token = _cancelled.set(cancelled)
-    try:
-        yield
-    finally:
-        cancelled.set()
-        _cancelled.reset(token)
-
-
-def check_cancelled() -> None:
-    if (cancelled := _cancelled.get()) and cancelled.is_set():
-        raise CancelledError
 
 
 @dataclass(frozen=True)
