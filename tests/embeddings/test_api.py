@@ -14,9 +14,10 @@ import pytest
 from safetensors.numpy import save_file
 from support.random_embedders import edit_json, save_embedder, write_json
 
-from fleetwing import LLM, AsyncLLM, ConfigError, EngineError, RequestError, loader
+from fleetwing import LLM, AsyncLLM, ConfigError, EngineError, RequestError
 from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
+from fleetwing.loader import sizing
 from fleetwing.models import load_model
 
 _rng = random.Random(0)
@@ -167,10 +168,8 @@ def test_only_the_weights_show_that_an_embedder_with_a_chat_models_config_has_no
 def test_a_larger_budget_never_allows_shorter_texts(monkeypatch, folders):
     model, config = load_model(folders["embedder"]), EngineConfig()
     fitting = {8192: 0, 4096: 1120, 2048: 2048}  # what fits beside the scratch for each length
-    monkeypatch.setattr(loader, "_context_that_fits", lambda model, *_: fitting[model.trained_context])
-    assert (
-        loader._shortened_to_fit(replace(model, trained_context=8192), config, True).trained_context == 2048
-    )
+    monkeypatch.setattr(sizing, "_context_that_fits", lambda model, *_: fitting[model.trained_context])
+    assert sizing.shortened_to_fit(replace(model, trained_context=8192), config, True).trained_context == 2048
 
 
 def test_a_server_drops_those_options_and_a_causal_model_keeps_its_cache(folders, caplog):
