@@ -7,25 +7,18 @@ tensors' types. `sizing.py` has the check of memory, and `drafts.py` finds and o
 
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast, get_args
+from typing import TYPE_CHECKING, cast, get_args
 
-from fleetwing import system
 from fleetwing.backends import open_device
-from fleetwing.backends.base import ModelRunner, widest_group
-from fleetwing.backends.step import MOST_RECURRENT_NODES
 from fleetwing.config import EngineConfig, Need
 from fleetwing.engine.engine import Engine
-from fleetwing.engine.media import with_room_for_spans
-from fleetwing.engine.memory import MemoryPlan, plan_memory, wanted_length
+from fleetwing.engine.memory import plan_memory
 from fleetwing.engine.pooling import Pooler
-from fleetwing.errors import ConfigError, ModelError, format_size
+from fleetwing.errors import ConfigError, ModelError
 from fleetwing.frontend.text.chat_template import ChatTemplate
-from fleetwing.frontend.vision import load_processor
 from fleetwing.loader.drafts import (
     Draft,
     draft_name,
@@ -48,19 +41,15 @@ from fleetwing.loader.sizing import (
     trace_to_fit,
 )
 from fleetwing.models import Model, trace_model
-from fleetwing.models.eagle import EagleHead, is_eagle, load_eagle
+from fleetwing.models.eagle import EagleHead
 from fleetwing.models.layers.rope import short_context
-from fleetwing.models.mtp import MTPHead, load_mtp, may_have_mtp
-from fleetwing.models.vision.tower import has_tower
-from fleetwing.quantization import RECIPES, cpu_quantization
+from fleetwing.models.mtp import MTPHead
 from fleetwing.sources import open_source
 from fleetwing.sources.base import ModelSource
-from fleetwing.sources.checkpoint import AssumedCheckpoint
-from fleetwing.sources.gguf.source import GGUFSource
 from fleetwing.sources.vocab_map import find_vocab_map
 from fleetwing.speculation.drafters.base import Drafter
 from fleetwing.speculation.drafters.lookup import LookupDrafter
-from fleetwing.speculation.drafters.model import STEP_TOKENS, DraftModel, ModelDrafter, within_window
+from fleetwing.speculation.drafters.model import ModelDrafter
 
 if TYPE_CHECKING:
     from fleetwing.backends.split.connection import CloudConnection

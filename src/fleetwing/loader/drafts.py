@@ -1,4 +1,4 @@
-"""Finds the draft model, EAGLE head or MTP head that a config asks for, and opens it beside its base model."""
+"""Finds the draft model, EAGLE head or MTP head that a config asks for, and opens it beside its base."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager

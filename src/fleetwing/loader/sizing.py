@@ -1,7 +1,7 @@
 """Whether a model fits the memory budget, told before its weights are read, and what to drop if not.
 
-For this machine's CPU the check is the real memory plan, made on runners whose weights are blank. For a GPU or
-another machine it can only compare `memory` with the least that the weights could take.
+For this machine's CPU the check is the real memory plan, made on runners whose weights are blank. For a GPU
+or another machine it can only compare `memory` with the least that the weights could take.
 """
 
 import logging

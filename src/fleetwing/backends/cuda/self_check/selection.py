@@ -101,7 +101,7 @@ def _probes(model: Model, graph: Graph, quantization: str, kv_dtype: str) -> Ite
                 heads = op.heads
                 yield probes.RecurrenceProbe(type(op).__name__, heads.key_size, heads.value_size, heads.tiled)
             case ops.Embed() | ops.SelectRows() | ops.Attention():
-                pass  # Other probes run their kernels. This attention only stores, for an op that has a probe.
+                pass  # Other probes run the kernels of these, and of an attention that only stores.
             case _:
                 raise ConfigError(f"The GPU's self-check has no probe for the op {type(op).__name__}")
 
