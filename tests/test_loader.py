@@ -27,7 +27,8 @@ def test_a_refusal_packs_nothing_and_its_advice_is_exact(tiny_folder, tmp_path, 
     assert not list(tmp_path.rglob("*.packed"))
     most = int(re.search(r"At most max_model_len=(\d+)", str(raised.value))[1])
     LLM(folder, max_model_len=most, **options).close()
-    monkeypatch.setattr("fleetwing.loader.check_fit", lambda *_: None)
+    for module in ("loader", "loader.sizing"):
+        monkeypatch.setattr(f"fleetwing.{module}.check_fit", lambda *_: None)
     with pytest.raises(ConfigError, match=f"At most max_model_len={most} "):
         LLM(folder, max_model_len=most + 1, **options)
 
