@@ -5,7 +5,8 @@ find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(native)
-nanobind_add_module(_native native/module.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS native/bindings/*.cpp)
+nanobind_add_module(_native native/module.cpp ${bindings})
 target_link_libraries(_native PRIVATE fleetwing_core)
 
 # Cached weights and KV blocks are keyed by this, so that other arithmetic never reads them.
@@ -15,6 +16,6 @@ foreach(source IN LISTS sources)
   file(SHA256 ${source} digest)
   string(SHA256 build "${build}${digest}")
 endforeach()
-target_compile_definitions(_native PRIVATE FLEETWING_BUILD="${SKBUILD_PROJECT_VERSION} ${build}")
+set_property(SOURCE native/module.cpp PROPERTY COMPILE_DEFINITIONS FLEETWING_BUILD="${SKBUILD_PROJECT_VERSION} ${build}")
 
 install(TARGETS _native LIBRARY DESTINATION fleetwing/backends/cpu)

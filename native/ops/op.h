@@ -2,8 +2,8 @@
 //
 // An op is a class in this folder, made once from an `OpContext` and its buffers, weights and settings. Its constructor
 // checks every size, so that `run` need not. `run` shares the step's rows among the threads, and calls a kernel where
-// speed matters. To add one, write that class and bind it with `def_op` in module.cpp. The plan knows no op by name but
-// the head's `Linear`.
+// speed matters. To add one, write that class and bind it with `def_op` in bindings/ops.cpp. The plan knows no op by
+// name but the head's `Linear`.
 #pragma once
 
 #include <algorithm>
