@@ -80,7 +80,8 @@ def answer(model, **options):
 def test_a_model_that_is_no_folder_answers_and_drafts(tiny_folder, tmp_path, monkeypatch):
     expected, source = answer(tiny_folder), as_one_file(tiny_folder, tmp_path / "model.one")
     assert source.shares_vocabulary(open_source(tiny_folder))
-    monkeypatch.setattr("fleetwing.loader.open_source", lambda *_, **__: source)
+    for module in ("loader", "loader.drafts"):
+        monkeypatch.setattr(f"fleetwing.{module}.open_source", lambda *_, **__: source)
     assert answer(source.path) == answer(source.path, draft_model=source.path) == expected
     assert source.digest() == OneFileSource(shutil.copy(source.path, tmp_path / "copy.one")).digest()
 
