@@ -232,6 +232,7 @@ def open_shapes(device, forward, dtype="BF16", window=None, sinks=0, stored=None
         checkpoint.tensors[name] = SimpleNamespace(shape=shape, dtype=own, read_encoded=own == "MXFP4")
 
     checkpoint.require = require
+    checkpoint.quantized_parts = partial(Checkpoint.quantized_parts, checkpoint)
     checkpoint.read = lambda name: np.full(checkpoint.tensors[name].shape, 9, np.float32)
     checkpoint.size, checkpoint.can_stack = partial(Checkpoint.size, checkpoint), lambda *_, **__: True
     program = forward(Tracer(checkpoint, [window], sinks))

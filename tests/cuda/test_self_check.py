@@ -441,6 +441,12 @@ def test_a_server_plans_a_model_that_fails_in_the_hosts_memory(stand_in, verdict
     assert [model.place for model in service.catalog.models] == ["gpu", "host"]
 
 
+def test_an_op_with_no_probe_is_refused(small, monkeypatch):
+    monkeypatch.setattr(selection.ops, "Embed", selection.ops.Input)  # No case then matches an embedding.
+    with pytest.raises(ConfigError, match="no probe for the op Embed"):
+        selection.probes_for(small, "none", "fp16")
+
+
 def test_a_models_own_ops_and_formats_are_probed(tmp_path):
     qwen_hybrids.save(tmp_path / "hybrid", "Qwen3-Next", torch.bfloat16)
     found = selection.probes_for(load_model(tmp_path / "hybrid"), "int4", "int8")
