@@ -1,8 +1,6 @@
-"""Times embedding beside sentence-transformers, llama.cpp and ONNX Runtime, by turns.
+"""Embedding speed beside sentence-transformers, llama.cpp and ONNX Runtime.
 
-    python -m benchmarks peers 135M
-    pip install onnxruntime
-    python -m benchmarks embeddings wikitext.txt
+First run `python -m benchmarks peers` and `pip install onnxruntime`, which only the default model is run on.
 
 The passages are runs of 8 to 170 words from the text. Each engine gets them all in one call, in a process of
 its own, and its time includes tokenizing. The peers run in each of their usual formats, with batch sizes
@@ -10,14 +8,12 @@ that no others clearly beat on a Zen 5. Cosines are to sentence-transformers in 
 """
 
 import argparse
-import json
 import random
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import median
@@ -25,9 +21,14 @@ from statistics import median
 import numpy as np
 
 from benchmarks.shared import servers
-from benchmarks.shared.peers import PEER_DIR, PROGRAMS, llama_source
+from benchmarks.shared.options import add_common, add_count
+from benchmarks.shared.peers import (
+    PROGRAMS,
+    converted,
+)
+from benchmarks.shared.report import Table, note, spread
+from benchmarks.shared.turns import ratios, take_turns
 from fleetwing.sources import open_source
-from fleetwing.system import usable_cpus
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 ONNX_EXPORT = "Xenova/all-MiniLM-L6-v2"
@@ -56,19 +57,15 @@ def sentence_transformers(model: str, format: str, threads: int, stack: ExitStac
 
 
 def llama_cpp(model: str, format: str, threads: int, stack: ExitStack) -> Embedder:
-    file = PEER_DIR / f"{Path(model).name}-{format}.gguf"
-    if not file.exists():
-        converter = [sys.executable, llama_source() / "convert_hf_to_gguf.py", open_source(model).path]
-        subprocess.run([*converter, "--outtype", format, "--outfile", file], check=True, capture_output=True)
+    file = converted(model, open_source(model).path, format)
     flags = ["-t", threads, "-np", 4, "-c", 2048, "-b", 512, "-ub", 512, "--cache-ram", 0]
     port = stack.enter_context(
         servers.running([PROGRAMS / "llama-server", "-m", file, "--embeddings", *flags])
     )
 
     def embed(texts: list[str]) -> np.ndarray:
-        with closing(servers.connect(port)) as connection:
-            servers.post(connection, "/v1/embeddings", {"input": texts})
-            return np.array([each["embedding"] for each in json.load(connection.getresponse())["data"]])
+        reply = servers.call(port, "/v1/embeddings", {"input": texts})
+        return np.array([each["embedding"] for each in reply["data"]])
 
     return embed
 
@@ -125,36 +122,35 @@ def passages(text: str, count: int, model: str) -> list[str]:
         start = rng.randrange(len(words) - length)
         passage = " ".join(words[start : start + length])
         found += [passage] * (len(tokenizer.encode(passage)) <= 256)
-    print(f"{count} passages, {sum(map(len, tokenizer.encode_batch(found))):,} tokens")
+    note(f"{count} passages, {sum(map(len, tokenizer.encode_batch(found))):,} tokens")
     return found
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("text", type=Path)
-    parser.add_argument("--model", default=MODEL, help="ONNX Runtime is left out for another")
-    parser.add_argument("--passages", type=int, default=2000)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=usable_cpus())
+    add_common(parser, model=MODEL, rounds=5)
+    add_count(parser, "--passages", 2000, "in one call")
 
 
 def main(arguments: argparse.Namespace) -> None:
     texts = passages(arguments.text.read_text(encoding="utf-8"), arguments.passages, arguments.model)
     names = [name for name in CONTESTANTS if arguments.model == MODEL or "onnx" not in name]
-    rates: dict[str, list[float]] = {name: [] for name in names}
     processes, vectors = {}, {}
+
+    def rate(name: str) -> float:
+        time.sleep(0.3)  # The last contestant's threads spin for a moment.
+        found, vectors[name] = processes[name].submit(timed, texts).result()
+        return found
+
     with ExitStack() as stack:
         for name in names:
             processes[name] = process = stack.enter_context(ProcessPoolExecutor(1, get_context("spawn")))
             stack.callback(process.submit, unload)
             process.submit(load, name, arguments.model, arguments.threads).result()
-        for round in range(arguments.rounds):
-            for name in reversed(names) if round % 2 else names:
-                time.sleep(0.3)  # The last contestant's threads spin for a moment.
-                rate, vectors[name] = processes[name].submit(timed, texts).result()
-                rates[name].append(rate)
-    print("| Engine | Passages/s | Ours is | Range | Least cosine |\n|---|--:|--:|---|--:|")
-    for name in names:
-        ratios = [ours / peer for ours, peer in zip(rates[OURS], rates[name], strict=True)]
+        runs = {name: partial(rate, name) for name in names}
+        rates = take_turns("passages a second", runs, arguments.rounds, swap=True)
+    table = Table("Engine", "Format", "Passages a second:", "Our ratio", "Cosine:")
+    for name, own in rates.items():
+        ratio = "" if name.startswith("fleetwing") else spread(ratios(rates[OURS], own))
         cosine = (vectors[name] * vectors[REFERENCE]).sum(axis=1).min()
-        spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-        print(f"| {name} | {median(rates[name]):.0f} | {median(ratios):.2f}x | {spread} | {cosine:.5f} |")
+        table.add(*name.split(), f"{median(own):.0f}", ratio, f"{cosine:.4f}")

@@ -1,23 +1,23 @@
-"""How soon the first token comes after a picture, beside `transformers` in fp32, and after a second question.
-
-    python -m benchmarks images
+"""The first token after a picture, beside `transformers` in fp32, and after a second question.
 
 Both engines start from the same JPEG file, use the same tiles and threads, and take turns. Each round has a
 new picture. The targets are 1.5x sooner than `transformers`, and a second question 10x sooner than the first.
 """
 
 import argparse
+import itertools
 import tempfile
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import Any
 
-import torch
-import transformers
 from PIL import Image, ImageDraw, ImageFont
 
+from benchmarks.shared.options import add_common, positive
+from benchmarks.shared.report import Table, figure, note
+from benchmarks.shared.turns import ratios, take_turns
 from fleetwing import LLM, SamplingParams
-from fleetwing.system import usable_cpus
 
 QUESTIONS = ("What does the text say?", "Which colour is the background?")
 
@@ -31,14 +31,18 @@ def draw(path: Path, number: int, size: tuple[int, int]) -> None:
     image.save(path, quality=90)
 
 
-def chat(image: object, question: str) -> list[dict]:
+def chat(image: object, question: str) -> list[dict[str, Any]]:
     return [
         {"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": question}]}
     ]
 
 
 class Peer:
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, threads: int) -> None:
+        import torch
+        import transformers
+
+        torch.set_num_threads(threads)
         self._processor = transformers.AutoProcessor.from_pretrained(model)
         self._model = transformers.AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32)
 
@@ -60,16 +64,13 @@ def ask(llm: LLM, path: Path, question: str) -> tuple[float, list[int]]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    add_common(parser, model="HuggingFaceTB/SmolVLM-256M-Instruct", rounds=3)
     parser.add_argument("--quantization", default="auto")
-    parser.add_argument("--threads", type=int, default=usable_cpus())
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--size", type=int, nargs=2, default=(1024, 1024), metavar=("WIDTH", "HEIGHT"))
+    parser.add_argument("--pixels", type=positive, nargs=2, default=(1024, 1024), metavar=("WIDTH", "HEIGHT"))
 
 
 def main(arguments: argparse.Namespace) -> None:
-    torch.set_num_threads(arguments.threads)
-    peer, rounds = Peer(arguments.model), []
+    peer, numbers = Peer(arguments.model, arguments.threads), itertools.count(1)
     with (
         LLM(arguments.model, quantization=arguments.quantization, threads=arguments.threads) as llm,
         tempfile.TemporaryDirectory() as folder,
@@ -78,15 +79,19 @@ def main(arguments: argparse.Namespace) -> None:
         draw(path, 0, (1024, 128))  # The warm-up has few tiles.
         peer.ask(path)
         ask(llm, path, QUESTIONS[0])
-        for number in range(1, arguments.rounds + 1):
-            draw(path, number, tuple(arguments.size))
+
+        def one_round() -> tuple[float, float, float]:
+            draw(path, next(numbers), tuple(arguments.pixels))
             theirs, expected = peer.ask(path)
             (first, ids), (second, _) = (ask(llm, path, question) for question in QUESTIONS)
             assert ids == expected, "The two engines read different prompts"
-            print(
-                f"{len(ids)} tokens: transformers {theirs:.2f} s, first {first:.2f} s, second {second:.3f} s"
-            )
-            rounds.append((theirs / first, first / second))
-    sooner, again = map(median, zip(*rounds, strict=True))
-    print(f"First token: {sooner:.2f}x sooner than transformers (target 1.5x)")
-    print(f"Second question: {again:.0f}x sooner than the first (target 10x)")
+            note(f"{len(ids):,} tokens")
+            return theirs, first, second
+
+        [rounds] = take_turns("seconds", {"picture": one_round}, arguments.rounds).values()
+    theirs, first, second = zip(*rounds, strict=True)
+    table = Table("First token", "Seconds:", "")
+    table.add("`transformers`, fp32", figure(median(theirs)), "")
+    table.add("Fleetwing", figure(median(first)), f"{median(ratios(theirs, first)):.1f}x sooner")
+    again = f"{median(ratios(first, second)):.0f}x sooner again"
+    table.add("Fleetwing, a second question about the same image", f"{median(second):.3f}", again)

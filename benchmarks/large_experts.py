@@ -1,6 +1,4 @@
-"""Times random 4-bit weights in the shape of Qwen3-30B-A3B: their starts, and their share of the ceilings.
-
-    python -m benchmarks large-experts random.gguf [--layers 48]
+"""Starts and speed of random Q4_K weights in the shape of Qwen3-30B-A3B, against the ceilings.
 
 It writes the file if it is missing. With all layers that takes 17 GB, and the weight cache as much again.
 """
@@ -10,10 +8,11 @@ import sys
 from pathlib import Path
 from statistics import median
 
-import gguf
 import numpy as np
 
+from benchmarks.shared.options import add_common, add_count
 from benchmarks.shared.peers import llama_source
+from benchmarks.shared.report import Table, figure, spread
 from benchmarks.startup import FIRST_TOKEN, seconds_to_output
 from fleetwing import LLM
 from fleetwing.measure.speed import Benchmark, standard_workloads
@@ -46,6 +45,8 @@ def random_q4_k(rng: np.random.Generator, shape: tuple[int, ...], step: float) -
 
 
 def write_model(path: Path, layers: int) -> None:
+    import gguf
+
     writer, rng, shapes = gguf.GGUFWriter(path, "qwen3moe"), np.random.default_rng(0), tensor_shapes(layers)
     for name, field in gguf.GGUFReader(llama_source() / "models/ggml-vocab-qwen2.gguf").fields.items():
         if name.startswith("tokenizer.ggml"):
@@ -77,17 +78,20 @@ def write_model(path: Path, layers: int) -> None:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path)
-    parser.add_argument("--layers", type=int, default=48)
-    parser.add_argument("--rounds", type=int, default=5)
+    add_common(parser, rounds=5)
+    add_count(parser, "--layers", 48, "of a new file")
 
 
 def main(arguments: argparse.Namespace) -> None:
     if not arguments.file.exists():
         write_model(arguments.file, arguments.layers)
-    command = [sys.executable, "-c", FIRST_TOKEN, str(arguments.file), "auto"]
-    starts = [seconds_to_output(command) for _ in range(1 + arguments.rounds)]
-    print("Seconds to the first token of each start:", *(f"{seconds:.1f}" for seconds in starts), flush=True)
-    with LLM(arguments.file, prefix_caching=False, speculation="off", max_model_len=1024) as llm:
+    command = [sys.executable, "-c", FIRST_TOKEN, str(arguments.file), "auto", str(arguments.threads)]
+    first, *later = (seconds_to_output(command) for _ in range(1 + arguments.rounds))
+    Table("Seconds to the first token:", "On later starts").add(figure(first), spread(later, ".1f"))
+    table = Table("Workload", "Tokens a second:", "Share of its ceiling", "Memory, GB/s:")
+    with LLM(
+        arguments.file, threads=arguments.threads, prefix_caching=False, speculation="off", max_model_len=1024
+    ) as llm:
         bench = Benchmark(llm, VOCAB)
         for workload in standard_workloads(512, 256, [], 1024)[:2]:
             speeds, bandwidths = [], []
@@ -101,7 +105,4 @@ def main(arguments: argparse.Namespace) -> None:
                 bandwidths.append(bench.ceilings.bytes_per_second / 1e9)
             rate = median(speed.tokens_per_second for speed in speeds)
             shares = [speed.share_of_ceiling for speed in speeds]
-            print(
-                f"{workload.name}: {rate:.1f} tokens/s, {median(shares):.0%} of its ceiling "
-                f"({min(shares):.0%} to {max(shares):.0%}); memory gave {median(bandwidths):.1f} GB/s"
-            )
+            table.add(workload.name, figure(rate), spread(shares, ".0%"), figure(median(bandwidths)))

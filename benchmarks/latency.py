@@ -1,8 +1,8 @@
 """Time between tokens while long prompts arrive among running streams, under each stage policy.
 
-Run it with `python -m benchmarks latency`. The between-token target is three times the undisturbed step,
-and the first-token target three times a lone prefill. A request meets both if its first token is on time
-and its own p95 time between tokens is within 1.2 times the target.
+The between-token target is three times the undisturbed step, and the first-token target three times a lone
+prefill. A request meets both if its first token is on time and its own p95 time between tokens is within 1.2
+times the target. Each round measures the targets anew.
 """
 
 import argparse
@@ -10,10 +10,15 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
+from statistics import median
 
 import numpy as np
 
+from benchmarks.shared.options import add_common, add_count
+from benchmarks.shared.report import Table, note, spread
+from benchmarks.shared.turns import take_turns
 from fleetwing import LLM, SamplingParams
 
 POLICIES = ("latency-first", "throughput-first", "prefill-first")
@@ -64,40 +69,54 @@ def disturb(llm: LLM, prompts: int, prompt_tokens: int, lead: float) -> tuple[li
         return [stream.result() for stream in streams], arrivals
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--threads", type=int)
-    parser.add_argument("--prompts", type=int, default=2, help="long prompts for each policy")
-    parser.add_argument("--prompt-tokens", type=int, default=2000)
+def outcome(streams: list[Times], arrivals: list[Times], tpot: float, ttft: float) -> list[float]:
+    """p95 between tokens over its target, a long prompt's first token, and the requests that met both."""
+    # Only gaps that overlap a prompt's wait count, or quiet stretches would hide the stalls.
+    disturbed = [
+        later - earlier
+        for times in streams
+        for earlier, later in pairwise(times[1:])
+        if any(sent < later and earlier < first for sent, first, *_ in arrivals)
+    ]
+    first_token = np.mean([first - sent for sent, first, *_ in arrivals])
+    met = [
+        times[1] - times[0] <= ttft and np.percentile(gaps(times), 95) <= TOLERANCE * tpot
+        for times in streams + arrivals
+    ]
+    return [np.percentile(disturbed, 95) / tpot, first_token, int(sum(met))]
 
 
-def main(args: argparse.Namespace) -> None:
+def one_round(arguments: argparse.Namespace) -> dict[str, list[float]]:
+    """By policy: its outcome, and the predictor's error."""
     # Speculation would send tokens in bursts, whose zero gaps flatter every percentile.
-    options = {"threads": args.threads, "speculation": "off"}
-    with LLM(args.model, **options) as llm:
-        step, prefill = calibrate(llm, args.prompt_tokens)
+    load, found = partial(LLM, arguments.model, threads=arguments.threads, speculation="off"), {}
+    with load() as llm:
+        step, prefill = calibrate(llm, arguments.prompt_tokens)
     tpot, ttft = 3 * step, 3 * prefill
-    print(f"Undisturbed step {step * 1000:.1f} ms, lone prefill {prefill:.2f} s")
-    print(f"tpot_target {tpot * 1000:.1f} ms, ttft_target {ttft:.2f} s\n")
-    print("policy            p95/target  worst/target  mean first token  predictor error  met both")
+    note(f"tpot_target {tpot * 1000:.1f} ms, ttft_target {ttft:.2f} s")
     for policy in POLICIES:
         targets = {"tpot_target": tpot, "ttft_target": None if policy == "prefill-first" else ttft}
-        with LLM(args.model, stage_policy=policy, **options, **targets) as llm:
-            streams, arrivals = disturb(llm, args.prompts, args.prompt_tokens, lead=30 * step)
-            error = llm._runtime.engine.status().predictor_error
-        # Only gaps that overlap a prompt's wait count, or quiet stretches would hide the stalls.
-        disturbed = [
-            later - earlier
-            for times in streams
-            for earlier, later in pairwise(times[1:])
-            if any(sent < later and earlier < first for sent, first, *_ in arrivals)
-        ]
-        first_token = np.mean([first - sent for sent, first, *_ in arrivals])
-        met = [
-            times[1] - times[0] <= ttft and np.percentile(gaps(times), 95) <= TOLERANCE * tpot
-            for times in streams + arrivals
-        ]
-        print(
-            f"{policy:<16}  {np.percentile(disturbed, 95) / tpot:>10.2f}  {max(disturbed) / tpot:>12.2f}  "
-            f"{first_token:>14.2f} s  {error:>15.1%}  {sum(met):>3} of {len(met)}"
-        )
+        with load(stage_policy=policy, **targets) as llm:
+            times = disturb(llm, arguments.prompts, arguments.prompt_tokens, lead=30 * step)
+            found[policy] = [*outcome(*times, tpot, ttft), llm._runtime.engine.status().predictor_error]
+    return found
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_common(parser, model="360M", rounds=5)
+    add_count(parser, "--prompts", 2, "long prompts for each policy")
+    add_count(parser, "--prompt-tokens", 2000, "in each")
+
+
+def main(arguments: argparse.Namespace) -> None:
+    [rounds] = take_turns("latency", {"policies": partial(one_round, arguments)}, arguments.rounds).values()
+    titles = (
+        "p95 between tokens, over the target:",
+        "First token of a long prompt:",
+        "Requests that met both:",
+    )
+    table = Table("`stage_policy`", *titles, "Predictor's error:")
+    for policy in POLICIES:
+        p95, first_token, met, error = zip(*(each[policy] for each in rounds), strict=True)
+        both = f"{median(met):g} of {STREAMS + arguments.prompts}"
+        table.add(f"`{policy}`", spread(p95), f"{median(first_token):.1f} s", both, f"{median(error):.0%}")

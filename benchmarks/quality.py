@@ -1,7 +1,4 @@
-"""Scores our weight formats and llama.cpp's against the same reference: `transformers` in fp32.
-
-    python -m benchmarks peers 360M
-    python -m benchmarks quality 360M wikitext-2-test.txt PROMPTS.jsonl --formats int8 Q8_0
+"""The error of our weight formats and of llama.cpp's, as KL from `transformers` in fp32.
 
 The text is scored as by `fleetwing eval`. Each short prompt goes into the model's template, and the
 reference's own answer is scored, from its first token on. The reference's predictions are kept in $PEER_DIR.
@@ -19,9 +16,11 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from scipy.special import log_softmax
 
-from benchmarks.shared.peers import PEER_DIR, SIZES, gguf, llama_api, model_id, our_model, quantized
+from benchmarks.shared.options import add_common
+from benchmarks.shared.peers import PEER_DIR, gguf, llama_api, our_model, quantized, size_of
+from benchmarks.shared.prompts import add_prompts, as_chat, read_prompts
+from benchmarks.shared.report import Table
 from fleetwing.backends import open_device
 from fleetwing.backends.cpu.lowering import LOGIT_ROWS
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest
@@ -29,7 +28,6 @@ from fleetwing.config import EngineConfig
 from fleetwing.engine.media import prompt_steps
 from fleetwing.models import load_model
 from fleetwing.quantization import RECIPES
-from fleetwing.system import usable_cpus
 
 CHUNKS, CHUNK_TOKENS = 8, 512
 LONGEST_PROMPT, ANSWER_TOKENS = 300, 48  # in characters, and in tokens
@@ -47,26 +45,26 @@ class Passage(NamedTuple):
 Predict = Callable[[Passage], np.ndarray]  # gives a row of logits for each scored position
 
 
-def reference(size: str, text: str, prompts: list[str]) -> tuple[list[Passage], np.ndarray]:
+def reference(name: str, text: str, prompts: list[str]) -> tuple[list[Passage], np.ndarray]:
     """The passages, and the reference's log-probabilities for them all, end to end."""
-    stem = f"{size}-{xxhash.xxh3_64_hexdigest(json.dumps([text, prompts]).encode())}"
+    stem = f"{size_of(name)}-{xxhash.xxh3_64_hexdigest(json.dumps([text, prompts]).encode())}"
     passages_file, logprobs_file = PEER_DIR / f"{stem}.json", PEER_DIR / f"{stem}.npy"
     if not passages_file.exists():
-        passages, logprobs = zip(*_run_transformers(size, None, text, prompts), strict=True)
+        passages, logprobs = zip(*_run_transformers(name, None, text, prompts), strict=True)
         np.save(logprobs_file, np.concatenate(logprobs))
         passages_file.write_text(json.dumps(passages))
     return [Passage(*each) for each in json.loads(passages_file.read_text())], np.load(logprobs_file, "r")
 
 
 def _run_transformers(
-    size: str, file: Path | None, text: str, prompts: list[str]
+    name: str, file: Path | None, text: str, prompts: list[str]
 ) -> Iterator[tuple[Passage, np.ndarray]]:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     torch.set_grad_enabled(False)
-    tokenizer = AutoTokenizer.from_pretrained(model_id(size), padding_side="left")
-    folder, options = (file.parent, {"gguf_file": file.name}) if file else (model_id(size), {})
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    folder, options = (file.parent, {"gguf_file": file.name}) if file else (name, {})
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options)
     ids = tokenizer.encode(text)
     for start in range(0, CHUNKS * CHUNK_TOKENS, CHUNK_TOKENS):
@@ -74,7 +72,7 @@ def _run_transformers(
         logits = model(torch.tensor([passage.ids]), logits_to_keep=len(passage.ids) - passage.first).logits
         yield passage, logits[0].log_softmax(1).numpy()
 
-    chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
+    chats = [as_chat(prompt) for prompt in prompts]
     batch = tokenizer.apply_chat_template(
         chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
     )
@@ -93,9 +91,9 @@ def _run_transformers(
         yield passage, logits[: len(answer) + 1].log_softmax(1).numpy()
 
 
-def fleetwing(size: str, format: str) -> tuple[int, Predict]:
-    model, quantization = our_model(size, format)
-    config = EngineConfig(device="cpu", quantization=quantization)
+def fleetwing(name: str, format: str, threads: int) -> tuple[int, Predict]:
+    model, quantization = our_model(name, format)
+    config = EngineConfig(device="cpu", threads=threads, quantization=quantization)
     runner = open_device(config).open(load_model(model), config)
     runner.store.allocate([CHUNK_TOKENS // BLOCK_TOKENS])
 
@@ -111,11 +109,11 @@ def fleetwing(size: str, format: str) -> tuple[int, Predict]:
     return runner.weight_bytes, predict
 
 
-def llama_cpp(size: str, format: str) -> tuple[int, Predict]:
+def llama_cpp(name: str, format: str, threads: int) -> tuple[int, Predict]:
     api = llama_api()
-    model = api.llama_model_load_from_file(bytes(gguf(size, format)), api.llama_model_default_params())
+    model = api.llama_model_load_from_file(bytes(gguf(name, format)), api.llama_model_default_params())
     params = api.llama_context_default_params()
-    params.n_ctx, params.n_threads_batch = CHUNK_TOKENS, usable_cpus()
+    params.n_ctx, params.n_threads_batch = CHUNK_TOKENS, threads
     context, batch = api.llama_init_from_model(model, params), api.llama_batch_init(CHUNK_TOKENS, 0, 1)
     vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
 
@@ -134,6 +132,8 @@ def llama_cpp(size: str, format: str) -> tuple[int, Predict]:
 
 def score(predict: Predict, passages: Sequence[Passage], expected: np.ndarray) -> Iterator[str]:
     """For each kind of passage, the mean KL and how often the top token is the reference's."""
+    from scipy.special import log_softmax
+
     kinds: dict[str, list[np.ndarray]] = {}
     for passage in passages:
         own = log_softmax(predict(passage), axis=1)
@@ -143,40 +143,29 @@ def score(predict: Predict, passages: Sequence[Passage], expected: np.ndarray) -
     for rows in kinds.values():
         divergences, agreements = np.concatenate(rows).T
         error = divergences.std() / np.sqrt(len(divergences))
-        yield f"{divergences.mean():.5f} ± {error:.5f} | {agreements.mean():.1%}"
+        yield from (f"{divergences.mean():.4f} ± {error:.4f}", f"{agreements.mean():.1%}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("size", choices=SIZES)
     parser.add_argument("text", type=Path)
-    parser.add_argument("prompts", type=Path, help="JSON lines, each with a `prompt`")
+    add_prompts(parser)
+    add_common(parser, model="360M")
     parser.add_argument("--formats", nargs="+", help="ours, such as int8, and llama-quantize's, such as Q8_0")
     parser.add_argument("--same-file", action="store_true")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    size, text = arguments.size, arguments.text.read_text()
-    prompts = [json.loads(line)["prompt"] for line in arguments.prompts.read_text().splitlines()]
-    prompts = [prompt for prompt in prompts if len(prompt) <= LONGEST_PROMPT]
-
-    def report(
-        name: str, engine: tuple[int, Predict], passages: Sequence[Passage], expected: np.ndarray
-    ) -> None:
-        weight_bytes, predict = engine
-        print(
-            f"| {name} | {weight_bytes / 1e6:.0f} | {' | '.join(score(predict, passages, expected))} |",
-            flush=True,
-        )
-
-    print("| Weights | MB | KL on text | Same top token | KL on chats | Same top token |")
-    print("|---|--:|--:|--:|--:|--:|")
+    name, text = arguments.model, arguments.text.read_text(encoding="utf-8")
+    prompts = [each["prompt"] for each in read_prompts(arguments) if len(each["prompt"]) <= LONGEST_PROMPT]
+    table = Table("Weights", "MB:", "Text:", "Same top token:", "Chats:", "Same top token:")
     for format in arguments.formats or (GGUF_FORMATS if arguments.same_file else [*RECIPES, *GGUF_FORMATS]):
-        file = None if format in RECIPES else quantized(size, format)
+        file = None if format in RECIPES else quantized(name, format)
+        engines = {f"llama.cpp {format}": llama_cpp} if file else {format: fleetwing}
         if file and arguments.same_file:
-            passages, logprobs = zip(*_run_transformers(size, file, text, prompts), strict=True)
-            for engine in (fleetwing, llama_cpp):
-                report(
-                    f"{format} on {engine.__name__}", engine(size, format), passages, np.concatenate(logprobs)
-                )
+            passages, logprobs = zip(*_run_transformers(name, file, text, prompts), strict=True)
+            engines, expected = {f"Fleetwing {format}": fleetwing} | engines, np.concatenate(logprobs)
         else:
-            report(format, (llama_cpp if file else fleetwing)(size, format), *reference(size, text, prompts))
+            passages, expected = reference(name, text, prompts)
+        for title, engine in engines.items():
+            weight_bytes, predict = engine(name, format, arguments.threads)
+            table.add(title, f"{weight_bytes / 1e6:,.0f}", *score(predict, passages, expected))

@@ -1,6 +1,4 @@
-"""How time and memory grow when a job is ten times as large: a request file, a queue, and a prompt.
-
-python -m benchmarks scaling [--jobs edge-llm openai queue prompt] [--rounds 3]
+"""How time and memory grow with ten times the job: a request file, a queue, and a prompt.
 
 Each job has a process of its own and one compute thread, and counts CPU time. The time of a job of size 1 is
 subtracted, so that loading hides no growth. The model is a tiny random one, so that its arithmetic hides none
@@ -9,26 +7,31 @@ either. For the prompt it has a window, without which attention itself grows wit
 
 import argparse
 import json
-import multiprocessing
 import os
 import random
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from statistics import median
 from time import process_time
 from typing import NamedTuple
 
-from support.random_models import save_random_llama
-
+from benchmarks.shared.options import add_common, add_count
+from benchmarks.shared.report import Table, figure
+from benchmarks.shared.turns import in_new_process, take_turns
 from fleetwing import LLM, SamplingParams
 from fleetwing.cli.main import main as fleetwing
-from fleetwing.sources import open_source
 from fleetwing.system import peak_memory
 
-SIZES = {"edge-llm": 1_000, "openai": 1_000, "queue": 1_000, "prompt": 20_000}  # requests, or words
+JOBS = {
+    "edge-llm": "An Edge-LLM request file",
+    "openai": "An OpenAI batch file",
+    "queue": "The queue",
+    "prompt": "A prompt",
+}
 FILE_JOBS = ("edge-llm", "openai")
 WORDS = ["harbour", "boat", "net", "ferry", "bakery", "lamp", "stone", "summer"]
 NEW_TOKENS = 4
@@ -77,33 +80,37 @@ def run_job(job: str, size: int, model: Path, resume: bool) -> Cost:
 def measure(job: str, size: int, model: Path, resume: bool = False) -> Cost:
     if resume:
         measure(job, size, model)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(run_job, job, size, model, resume).result()
+    return in_new_process(run_job, job, size, model, resume)
 
 
-def print_row(job: str, model: Path, rounds: int, resume: bool) -> None:
-    sizes = (1, SIZES[job], 10 * SIZES[job])
-    costs = [[measure(job, size, model, resume) for size in sizes] for _ in range(rounds)]
-    fixed, *sized = (Cost(*map(median, zip(*of_size, strict=True))) for of_size in zip(*costs, strict=True))
+def growth(job: str, size: int, model: Path, rounds: int, resume: bool) -> Iterator[str]:
+    """Of CPU seconds and then of peak MB: the small job's, the large one's, and their ratio."""
+    runs = {each: partial(measure, job, each, model, resume) for each in (1, size, 10 * size)}
+    costs = take_turns(f"{job}{' --resume' * resume}", runs, rounds).values()
+    fixed, *sized = (Cost(*map(median, zip(*own, strict=True))) for own in costs)
     seconds = [cost.seconds - fixed.seconds for cost in sized]
-    megabytes = [cost.peak_bytes / 1e6 for cost in sized]
-    cells = [f"{small:.2f} | {large:.2f} | {large / small:.1f}x" for small, large in (seconds, megabytes)]
-    print(f"| {job}{' --resume' * resume} | {SIZES[job]:,} | {' | '.join(cells)} |", flush=True)
+    for small, large in seconds, [cost.peak_bytes / 1e6 for cost in sized]:
+        yield from (figure(small), figure(large), f"{large / small:.1f}x")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--jobs", nargs="+", choices=SIZES, default=SIZES)
-    parser.add_argument("--rounds", type=int, default=3)
+    add_common(parser, rounds=3, threads=None)
+    parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
+    add_count(parser, "--requests", 1000, "in the small job, whose prompt has twenty words for each")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    tokenizer = open_source("HuggingFaceTB/SmolLM2-135M-Instruct").path
-    with tempfile.TemporaryDirectory() as name:
-        os.environ["FLEETWING_CACHE"] = name
-        model = save_random_llama(Path(name, "model"), tokenizer_from=tokenizer, vocab_size=49152)
+    from benchmarks.shared.random_models import save_tiny  # Here it adds nothing to a job's memory.
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FLEETWING_CACHE"] = folder
+        model = save_tiny(Path(folder, "model"))
         measure("queue", 1, model)  # packs the weights
-        print("| Job | Size | CPU seconds | At 10x | Growth | Peak MB | At 10x | Growth |")
-        print("|---" * 8 + "|")
+        table = Table("Job", "From:", "CPU seconds:", "At 10x:", "Time:", "Peak MB:", "At 10x:", "Memory:")
         for job in arguments.jobs:
+            size, unit = (
+                (20 * arguments.requests, "words") if job == "prompt" else (arguments.requests, "requests")
+            )
             for resume in (False, True) if job in FILE_JOBS else (False,):
-                print_row(job, model, arguments.rounds, resume)
+                cells = growth(job, size, model, arguments.rounds, resume)
+                table.add(JOBS[job] + ", with `--resume`" * resume, f"{size:,} {unit}", *cells)

@@ -1,27 +1,28 @@
-"""Multi-turn chats with a shared system prompt, against `fleetwing serve` and llama.cpp's `llama-server`.
+"""Multi-turn chats with a shared system prompt, on `fleetwing serve` and on `llama-server`.
 
-Both get the same threads, weight width, slots and requests, with prompt caching on. Runs alternate, and each
-has a fresh server. Run `python -m benchmarks peers 360M` first.
+Both get the same threads, weight width, slots and requests, with prompt caching on. Each turn has a fresh
+server.
 """
 
 import argparse
-import json
 import random
-import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
+from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.shared import peers, servers
+from benchmarks.shared import servers
+from benchmarks.shared.options import add_common, add_count
+from benchmarks.shared.peers import EQUIVALENTS, quantized
+from benchmarks.shared.report import Table, figure
+from benchmarks.shared.turns import take_turns
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.sources import open_source
 
-SIZE = "360M"
-MODEL = peers.model_id(SIZE)
-GGUF_TYPES = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0"}
 SLOT_TOKENS = 2048
 TOPICS = ("tides", "bread", "glaciers", "bees", "bridges", "chess", "volcanoes", "maps", "clocks", "rivers")
 READERS = ("a child", "an engineer", "a historian", "a tourist", "a farmer", "a sailor", "a teacher")
@@ -34,13 +35,13 @@ class Reply(NamedTuple):
     cached_tokens: int
 
 
-def system_prompt(tokens: int) -> str:
+def system_prompt(model: str, tokens: int) -> str:
     rng = random.Random(0)
     rules = " ".join(
         f"Rule {number}: when {rng.choice(READERS)} asks about {rng.choice(TOPICS)}, give one clear example."
         for number in range(1, tokens)
     )
-    tokenizer = Tokenizer(open_source(MODEL))
+    tokenizer = Tokenizer(open_source(model))
     return "".join(map(tokenizer.token_text, tokenizer.encode(rules, add_special_tokens=False)[:tokens]))
 
 
@@ -57,7 +58,7 @@ def hold_chat(port: int, client: int, system: str, turns: int, fields: dict[str,
         text, first_token, usage = "", None, {}
         with closing(servers.connect(port)) as connection:
             sent = time.perf_counter()
-            servers.post(connection, "/v1/chat/completions", {"messages": messages, **fields})
+            servers.post(connection, servers.CHAT, {"messages": messages, **fields})
             for chunk in servers.chunks(connection.getresponse()):
                 usage = chunk.get("usage") or usage
                 if chunk["choices"] and (piece := chunk["choices"][0]["delta"].get("content")):
@@ -71,76 +72,67 @@ def hold_chat(port: int, client: int, system: str, turns: int, fields: dict[str,
 
 
 def measure(
-    command: list[object], fields: dict[str, Any], system: str, args: argparse.Namespace
-) -> dict[str, float]:
+    command: list[object], fields: dict[str, Any], system: str, arguments: argparse.Namespace
+) -> tuple[float, ...]:
+    """Output tokens a second, the median and p95 of first tokens, and prompt tokens: reused, and all."""
     fields = fields | {
-        "max_tokens": args.reply_tokens,
+        "max_tokens": arguments.reply_tokens,
         "temperature": 0,
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    with servers.running(command) as port, ThreadPoolExecutor(args.clients) as pool:
+    with servers.running(command) as port, ThreadPoolExecutor(arguments.clients) as pool:
         hold_chat(port, -1, "Warm up.", 1, fields | {"max_tokens": 4, "min_tokens": 0})  # pages weights in
         began = time.perf_counter()
         chats = pool.map(
-            lambda client: hold_chat(port, client, system, args.turns, fields), range(args.clients)
+            lambda client: hold_chat(port, client, system, arguments.turns, fields), range(arguments.clients)
         )
         replies = [reply for chat in chats for reply in chat]
         seconds = time.perf_counter() - began
     first_tokens, output, prompt, cached = zip(*replies, strict=True)
-    return {
-        "output_tokens_per_second": sum(output) / seconds,
-        "first_token_median_seconds": float(np.median(first_tokens)),
-        "first_token_p95_seconds": float(np.percentile(first_tokens, 95)),
-        "output_tokens": sum(output),
-        "prompt_tokens": sum(prompt),
-        "cached_tokens": sum(cached),
-        "seconds": seconds,
-    }
+    return sum(output) / seconds, *np.percentile(first_tokens, (50, 95)), sum(cached), sum(prompt)
 
 
-def contenders(args: argparse.Namespace) -> dict[str, tuple[list[object], dict[str, Any]]]:
+def contenders(arguments: argparse.Namespace) -> dict[str, tuple[list[object], dict[str, Any]]]:
     """Each one's command, and how it is told never to draw an EOS, so that all replies are equally long."""
-    gguf = peers.gguf(SIZE, GGUF_TYPES[args.quantization])
-    context = args.clients * SLOT_TOKENS
+    context = arguments.clients * SLOT_TOKENS
     ours = servers.fleetwing_command(
-        MODEL,
-        *("--quantization", args.quantization, "--threads", args.threads, "--max-batch-size", args.clients),
+        arguments.model,
+        *(
+            "--quantization",
+            arguments.quantization,
+            "--threads",
+            arguments.threads,
+            "--max-batch-size",
+            arguments.clients,
+        ),
         *("--kv-cache-tokens", context, "--max-model-len", SLOT_TOKENS),
     )
-    theirs = [
-        peers.PROGRAMS / "llama-server",
-        *("--model", gguf, "--threads", args.threads, "--threads-batch", args.threads),
-        *("--parallel", args.clients, "--ctx-size", context, *args.peer_flag),
-    ]
+    file = quantized(arguments.model, EQUIVALENTS[arguments.quantization])
+    theirs = servers.llama_command(file, arguments.threads, arguments.clients, context, *arguments.peer_flag)
     return {
-        "fleetwing": (ours, {"min_tokens": args.reply_tokens}),
-        "llama.cpp": (theirs, {"ignore_eos": True, "cache_prompt": True}),
+        "`fleetwing serve`": (ours, {"min_tokens": arguments.reply_tokens}),
+        "`llama-server`": (theirs, {"ignore_eos": True, "cache_prompt": True}),
     }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--quantization", choices=GGUF_TYPES, default="int8")
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--clients", type=int, default=16)
-    parser.add_argument("--turns", type=int, default=3)
-    parser.add_argument("--system-tokens", type=int, default=500)
-    parser.add_argument("--reply-tokens", type=int, default=48)
-    parser.add_argument("--runs", type=int, default=2)
+    add_common(parser, model="360M", rounds=2)
+    parser.add_argument("--quantization", choices=("int8", "int5", "int4"), default="int8")
+    add_count(parser, "--clients", 16, "each with a chat")
+    add_count(parser, "--turns", 3, "of a chat")
+    add_count(parser, "--system-tokens", 500, "in the shared prompt")
+    add_count(parser, "--reply-tokens", 48, "in each reply")
     parser.add_argument("--peer-flag", action="append", default=[], help="such as --peer-flag=--kv-unified")
 
 
-def main(args: argparse.Namespace) -> None:
-    system, engines = system_prompt(args.system_tokens), contenders(args)
-    runs: dict[str, list[dict[str, float]]] = {name: [] for name in engines}
-    for _ in range(args.runs):
-        for name, (command, fields) in engines.items():
-            runs[name].append(measure(command, fields, system, args))
-            print(
-                name, json.dumps({key: round(value, 2) for key, value in runs[name][-1].items()}), flush=True
-            )
-
-    print(f"\n{'median of runs':28}{'fleetwing':>11}{'llama.cpp':>11}{'ratio':>8}")
-    for key in ("output_tokens_per_second", "first_token_median_seconds", "first_token_p95_seconds"):
-        ours, theirs = (statistics.median(run[key] for run in runs[name]) for name in engines)
-        print(f"{key:28}{ours:11.2f}{theirs:11.2f}{ours / theirs:8.2f}")
+def main(arguments: argparse.Namespace) -> None:
+    system = system_prompt(arguments.model, arguments.system_tokens)
+    runs = {name: partial(measure, *own, system, arguments) for name, own in contenders(arguments).items()}
+    found = take_turns("serving", runs, arguments.rounds)
+    table = Table(
+        "", "Output tokens a second:", "First token, median:", "First token, p95:", "Prompt tokens reused:"
+    )
+    for name, rounds in found.items():
+        rate, usual, p95, cached, prompt = map(median, zip(*rounds, strict=True))
+        table.add(name, figure(rate), f"{usual:.1f} s", f"{p95:.1f} s", f"{cached:,.0f} of {prompt:,.0f}")

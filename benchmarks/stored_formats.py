@@ -1,8 +1,6 @@
-"""Quantized checkpoints with their stored values, beside none, int8 and int4, by alternating runs.
+"""Size and speed of quantized checkpoints with their stored values, against the first format.
 
-python -m benchmarks stored-formats [--size 135M] [--formats awq,fp8] [--check]
-
-The checkpoints are SmolLM2 rounded to the nearest level, which is enough for timing.
+The checkpoints are the model rounded to the nearest level, which is enough for timing.
 """
 
 import argparse
@@ -17,8 +15,10 @@ from time import perf_counter
 import numpy as np
 from support.quantized_models import awq, fp8_blocks, gptq, int8_channels, nvfp4, save_quantized, smoothed
 
-from benchmarks.features import alternate, decode_rate
-from benchmarks.shared.peers import model_id
+from benchmarks.shared.decoding import against_first, decode_rate
+from benchmarks.shared.options import add_common
+from benchmarks.shared.report import Table, note
+from benchmarks.shared.turns import take_turns
 from benchmarks.shared.workloads import ROWS
 from fleetwing import LLM, SamplingParams
 from fleetwing.backends.cpu.runner import CPUDevice
@@ -56,29 +56,34 @@ def largest_difference(llm: LLM, source: Path, values: dict[str, np.ndarray]) ->
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--size", default="360M", choices=["135M", "360M"])
-    parser.add_argument("--formats", default=",".join(["none", "int8", "int4", *TOOLS]))
-    parser.add_argument("--rounds", type=int, default=5)
+    add_common(parser, model="360M", rounds=3)
+    usual = ["none", "int8", "awq", "nvfp4", "smoothquant", "fp8"]
+    parser.add_argument("--formats", nargs="+", choices=["none", "int8", "int4", *TOOLS], default=usual)
     parser.add_argument("--check", action="store_true", help="also compare with transformers")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    source, engines = open_source(model_id(arguments.size)).path, {}
+    source, engines, sizes = open_source(arguments.model).path, {}, {}
+    options = {"threads": arguments.threads, "kv_cache_tokens": 4096, "speculation": "off"}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         os.environ["FLEETWING_CACHE"] = str(scratch / "cache")
-        for name in arguments.formats.split(","):
+        for name in arguments.formats:
             folder, quantization = (scratch / name, "none") if name in TOOLS else (source, name)
             values = save_quantized(source, folder, TOOLS[name]) if name in TOOLS else None
-            started = perf_counter()
-            llm = LLM(folder, quantization=quantization, kv_cache_tokens=4096, speculation="off")
-            seconds, engines[name] = perf_counter() - started, stack.enter_context(llm)
-            size = WeightLayout(load_model(folder), quantization, CPUDevice().instruction_set).size
-            print(f"{name}: {size / 1e6:.0f} MB, first start in {seconds:.1f} s", flush=True)
+            engines[name] = llm = stack.enter_context(LLM(folder, quantization=quantization, **options))
+            sizes[name] = WeightLayout(load_model(folder), quantization, CPUDevice().instruction_set).size
             if values and arguments.check:
-                print(f"{name}: within {largest_difference(llm, source, values):.4f} of transformers")
-        for row in (ROWS["decode"], ROWS["streams"]):
-            runs = {name: partial(decode_rate, llm, row) for name, llm in engines.items()}
-            alternate(row.title, arguments.rounds, runs)
-        runs = {name: partial(prefill_rate, llm) for name, llm in engines.items()}
-        alternate(ROWS["prefill"].title, arguments.rounds, runs)
+                note(f"{name}: within {largest_difference(llm, source, values):.4f} of transformers")
+        measures = {
+            "One stream": partial(decode_rate, row=ROWS["decode"]),
+            "16 streams": partial(decode_rate, row=ROWS["streams"]),
+            "Prefill": prefill_rate,
+        }
+        columns = []
+        for title, measure in measures.items():
+            runs = {name: partial(measure, llm) for name, llm in engines.items()}
+            columns.append(against_first(take_turns(title, runs, arguments.rounds, warm_up=True)))
+    table = Table("Format", "Size, MB:", *(f"{title}:" for title in measures))
+    for name, size in sizes.items():
+        table.add(name, f"{size / 1e6:.0f}", *(column[name] for column in columns))

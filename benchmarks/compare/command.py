@@ -1,29 +1,32 @@
-"""Times Fleetwing beside its peers, by turns, and prints each row's median rates and median ratio.
+"""Prefill and decode speed beside llama.cpp, OpenVINO, `transformers` or another build of ours.
 
-    python -m benchmarks peers 360M
-    python -m benchmarks compare 360M --formats int8 int5 int4 none defaults --openvino --transformers
-
-A machine's speed drifts, so a ratio is always taken between runs of the same round.
+First run `python -m benchmarks peers` with the model. Each engine has a process of its own.
 The format `defaults` is `LLM` with nothing set but the threads, so it speculates.
 A format such as `Q4_K_M` has both engines run the same GGUF file.
 """
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
+from functools import partial
 from statistics import median
 
-from benchmarks.shared.peers import OPENVINO_PYTHON, PEER_DIR, QUANTS, SIZES
+from benchmarks import ROOT
+from benchmarks.shared.options import add_common
+from benchmarks.shared.peers import (
+    EQUIVALENTS,
+    OPENVINO_PYTHON,
+    PEER_DIR,
+    quantized,
+    title_of,
+)
+from benchmarks.shared.report import Table, figure, note, spread
+from benchmarks.shared.turns import ratios, take_turns
 from benchmarks.shared.workloads import ROWS
-from fleetwing.system import usable_cpus
 
-EQUIVALENTS = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0", "none": "f16", "defaults": "Q8_0"}
-EQUIVALENTS |= {quant: quant for quant in (*QUANTS, "f16")}
 ENGINES = {
     "fleetwing": (sys.executable, "ours"),
     "llama.cpp": (sys.executable, "llama"),
@@ -38,12 +41,14 @@ class Contestant:
         python, module = (arguments.baseline, "ours") if engine == "baseline" else ENGINES[engine]
         if engine == "baseline":  # Two builds would replace each other's packed weights.
             environment |= {"PYTHONPATH": "", "FLEETWING_CACHE": str(PEER_DIR / "baseline")}
+        if engine in ("llama.cpp", "openvino") or format == EQUIVALENTS.get(format):
+            quantized(arguments.model, format)
         self._name = name
-        self._log = Path(f"out/{engine}-{format}.log").resolve()
+        self._log = ROOT / f"out/{engine}-{format}.log"
         self._log.parent.mkdir(exist_ok=True)
         process = subprocess.Popen(
-            [python, "-m", f"benchmarks.compare.{module}", arguments.size, format, str(arguments.threads)],
-            cwd=Path(__file__).parents[2],
+            [python, "-m", f"benchmarks.compare.{module}", arguments.model, format, str(arguments.threads)],
+            cwd=ROOT,
             env=environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -72,44 +77,46 @@ def pairings(arguments: argparse.Namespace) -> list[tuple[str, str]]:
     return pairs
 
 
+def print_tables(model: str, pairs: list[tuple[str, str]], rows: dict[str, dict[str, list[float]]]) -> None:
+    """One for each peer, and one more for the files that both engines run."""
+    tables: dict[tuple[str, bool], list[tuple[str, str]]] = {}
+    for ours, peer in pairs:
+        engine, format = peer.split()
+        tables.setdefault((engine, format == ours.split()[1]), []).append((ours, peer))
+    for (engine, is_same), own in tables.items():
+        header = [title_of(model)]
+        for ours, peer in own:
+            theirs = engine if is_same else peer.removeprefix("llama.cpp ")
+            header += [f"{ours.split()[1]}:", f"{theirs}:", "Ratio"]
+        table = Table(*header)
+        for row, rates in rows.items():
+            cells = [ROWS[row].title]
+            for ours, peer in own:
+                cells += [figure(median(rates[name])) for name in (ours, peer)]
+                cells.append(spread(ratios(rates[ours], rates[peer])))
+            table.add(*cells)
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("size", choices=SIZES)
+    add_common(parser, model="360M", rounds=5)
     parser.add_argument("--formats", nargs="+", choices=EQUIVALENTS, default=["int8", "int4"])
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--threads", type=int, default=usable_cpus())
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=[row for row in ROWS if row != "shared"])
     parser.add_argument("--openvino", action="store_true", help="add OpenVINO GenAI")
     parser.add_argument("--transformers", action="store_true", help="add transformers in bf16")
-    parser.add_argument(
-        "--baseline", help="a Python with another build of ours, to time in llama.cpp's place"
-    )
-    parser.add_argument("--runs-json", type=Path, help="write every run here")
+    parser.add_argument("--baseline", help="a Python with another build of ours, in llama.cpp's place")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    pairs = pairings(arguments)
-    names = list(dict.fromkeys(name for pair in pairs for name in pair))
-    results = []
+    if arguments.openvino and not OPENVINO_PYTHON.exists():
+        sys.exit("OpenVINO is missing. First run: python -m benchmarks peers --openvino")
+    pairs, contestants, rows = pairings(arguments), {}, {}
     with ExitStack() as stack:
-        contestants = {}
-        for name in names:  # One at a time, so that none is still loading while another is timed.
+        # One at a time, so that none is still loading while another is timed.
+        for name in dict.fromkeys(name for pair in pairs for name in pair):
             contestants[name] = Contestant(name, arguments, stack)
             contestants[name].rate("decode")
-        print("| Row | Ours | Tokens/s | Peer | Tokens/s | Ratio | Range |\n|---|---|--:|---|--:|--:|---|")
         for row in arguments.rows:
-            rates: dict[str, list[float]] = {name: [] for name in names}
-            for round in range(arguments.rounds):
-                for name in reversed(names) if round % 2 else names:
-                    rates[name].append(contestants[name].rate(row))
-            for ours, peer in pairs:
-                ratios = [a / b for a, b in zip(rates[ours], rates[peer], strict=True)]
-                runs = {"ours": rates[ours], "peer": rates[peer]}
-                results.append(
-                    {"row": row, "ours": ours, "peer": peer, "ratio": median(ratios), "rates": runs}
-                )
-                speeds = " | ".join(f"{name} | {median(rates[name]):.1f}" for name in (ours, peer))
-                spread = f"{min(ratios):.2f}-{max(ratios):.2f}"
-                print(f"| {ROWS[row].title} | {speeds} | {median(ratios):.2f} | {spread} |", flush=True)
-    if arguments.runs_json:
-        report = {"version": 1, "size": arguments.size, "threads": arguments.threads, "results": results}
-        arguments.runs_json.write_text(json.dumps(report, indent=1))
+            runs = {name: partial(each.rate, row) for name, each in contestants.items()}
+            rows[row] = rates = take_turns(row, runs, arguments.rounds, swap=True)
+            note(f"{row}: " + ", ".join(f"{name} {figure(median(rates[name]))}" for name in rates))
+    print_tables(arguments.model, pairs, rows)

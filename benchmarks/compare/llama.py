@@ -6,13 +6,14 @@ import os
 import sys
 from time import perf_counter
 
-from benchmarks.shared.peers import PEER_DIR, gguf, llama_api
-from benchmarks.shared.workloads import Row, serve
+from benchmarks.compare import serve
+from benchmarks.shared.peers import PEER_DIR, gguf, llama_api, size_of
+from benchmarks.shared.workloads import Row
 
 api = llama_api()
-size, format, threads = sys.argv[1:4]
+name, format, threads = sys.argv[1:4]
 flash_attention = int(os.environ.get("FLASH_ATTENTION", "-1"))  # 0 or 1; the default is llama.cpp's choice
-model = api.llama_model_load_from_file(bytes(gguf(size, format)), api.llama_model_default_params())
+model = api.llama_model_load_from_file(bytes(gguf(name, format)), api.llama_model_default_params())
 batch = api.llama_batch_init(512, 0, 1)
 
 
@@ -45,7 +46,7 @@ def context_for(row: Row) -> object:
 
 def load_prompts(context: object, row: Row) -> None:
     """A long prompt takes minutes and its values do not affect speed, so all formats load one state."""
-    state = PEER_DIR / f"{size}-{row.streams}x{row.prompt_tokens}-{flash_attention}.state"
+    state = PEER_DIR / f"{size_of(name)}-{row.streams}x{row.prompt_tokens}-{flash_attention}.state"
     tokens, count = (api.llama_token * 1)(), ctypes.c_size_t()
     if not state.exists():
         prefill(context, row.prompts()[0])

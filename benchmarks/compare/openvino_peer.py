@@ -8,16 +8,17 @@ import numpy as np
 import openvino
 import openvino_genai
 
+from benchmarks.compare import serve
 from benchmarks.shared.peers import gguf
-from benchmarks.shared.workloads import Row, serve
+from benchmarks.shared.workloads import Row
 
-size, format, threads = sys.argv[1:]
+name, format, threads = sys.argv[1:]
 scheduling = openvino_genai.SchedulerConfig()
 scheduling.enable_prefix_caching = True
 scheduling.max_num_batched_tokens = 2048
 scheduling.cache_size = 2
 pipeline = openvino_genai.ContinuousBatchingPipeline(
-    str(gguf(size, format)), scheduling, "CPU", {"INFERENCE_NUM_THREADS": int(threads)}
+    str(gguf(name, format)), scheduling, "CPU", {"INFERENCE_NUM_THREADS": int(threads)}
 )
 numbers = itertools.count(1)
 

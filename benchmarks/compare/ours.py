@@ -4,14 +4,15 @@ import itertools
 import sys
 from time import perf_counter
 
-from benchmarks.shared.peers import HYBRIDS, our_model
-from benchmarks.shared.workloads import Row, serve
+from benchmarks.compare import serve
+from benchmarks.shared.peers import HYBRIDS, our_model, size_of
+from benchmarks.shared.workloads import Row
 from fleetwing import LLM, SamplingParams
 
-size, format, threads = sys.argv[1:]
-model, quantization = our_model(size, format)
+name, format, threads = sys.argv[1:]
+model, quantization = our_model(name, format)
 PLAIN = {"quantization": quantization, "kv_cache_tokens": 16384, "speculation": "off"}
-PLAIN |= {"kv_cache_states": 96} if size in HYBRIDS else {}  # Each pin below holds two.
+PLAIN |= {"kv_cache_states": 96} if size_of(name) in HYBRIDS else {}  # Each pin below holds two.
 is_plain = format != "defaults"
 llm = LLM(model, threads=int(threads), **(PLAIN if is_plain else {}))
 seeds = itertools.count()

@@ -6,12 +6,12 @@ from time import perf_counter
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.shared.peers import model_id
-from benchmarks.shared.workloads import Row, serve
+from benchmarks.compare import serve
+from benchmarks.shared.workloads import Row
 
-size, format, threads = sys.argv[1:]
+name, format, threads = sys.argv[1:]
 torch.set_num_threads(int(threads))
-model = AutoModelForCausalLM.from_pretrained(model_id(size), dtype={"bf16": torch.bfloat16}[format])
+model = AutoModelForCausalLM.from_pretrained(name, dtype={"bf16": torch.bfloat16}[format])
 
 
 @torch.inference_mode()

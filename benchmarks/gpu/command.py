@@ -15,12 +15,16 @@ import signal
 import socket
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from time import monotonic
+from typing import Any
 
 from benchmarks.gpu.time_budget import Part, run_parts
+from benchmarks.shared.options import positive
+from benchmarks.shared.report import table_lines
 
 SMALL, LARGE, EXPERTS, HYBRID = "Qwen3-0.6B", "Llama-3.1-8B", "Qwen3-30B-A3B", "Qwen3.5-0.8B"
 BANDWIDTH_TARGET, RATIO_TARGET = 0.8, 5  # at a batch of one, for the large model and for the small
@@ -28,12 +32,14 @@ FEW_LAYERS = 4  # of the models that would take minutes to write or to quantize 
 _CLOSING_SECONDS = 10  # to end the last part, and delete its files
 _LONGEST_REASON = 300
 
+Cells = tuple[object, ...]
 
-def speed_name(name, quantization):
+
+def speed_name(name: str, quantization: str) -> str:
     return f"Speed: {name}, {'bf16' if quantization == 'none' else quantization}"
 
 
-def plan(arguments):
+def plan(arguments: argparse.Namespace) -> tuple[Part, list[Part]]:
     """The parts, from the most important."""
     from benchmarks.gpu import parts
 
@@ -71,7 +77,7 @@ def plan(arguments):
     return Part("Machine", parts.machine, 60, True), [*planned, wider, *last]
 
 
-def public(text):
+def public(text: str) -> str:
     """A message on one line, without the paths and the host name that it may hold."""
     folders = {os.path.expanduser("~"), tempfile.gettempdir(), str(Path.cwd()), sys.prefix}  # noqa: PTH111
     for folder in sorted((each for each in folders if len(each) > 1), key=len, reverse=True):
@@ -82,16 +88,15 @@ def public(text):
     return " ".join(text.split()).replace("|", "/")[:_LONGEST_REASON]
 
 
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines) if rows else "None ran."
+def table(header: Sequence[str], rows: list[Cells]) -> str:
+    return "\n".join(table_lines(header, rows)) if rows else "None ran."
 
 
-def failures(part):
+def failures(part: Part) -> list[Any]:
     return [each for each in part.results if not part.is_timed and not each.has_passed]
 
 
-def check_rows(parts):
+def check_rows(parts: list[Part]) -> Iterator[Cells]:
     for part in (each for each in parts if not each.is_timed and each.results):
         passed = [each for each in part.results if each.has_passed]
         if passed and part.name.startswith("Self-check"):
@@ -102,11 +107,11 @@ def check_rows(parts):
             yield part.name, "FAILED", f"{each.name}: {public(each.detail)}"
 
 
-def share_of(speed, bandwidth):
+def share_of(speed: Any, bandwidth: float) -> float:
     return speed.decode / speed.batch * speed.step_bytes / bandwidth
 
 
-def speed_rows(parts, bandwidth):
+def speed_rows(parts: list[Part], bandwidth: float) -> Iterator[Cells]:
     for part in (each for each in parts if each.is_timed):
         for each in part.results:
             share = f"{share_of(each, bandwidth):.0%}" if each.step_bytes else ""
@@ -114,12 +119,12 @@ def speed_rows(parts, bandwidth):
             yield part.name.removeprefix("Speed: "), each.layers, each.batch, *rates, share
 
 
-def target_rows(parts, bandwidth):
+def target_rows(parts: list[Part], bandwidth: float) -> Iterator[Cells]:
     alone = {part.name: each for part in parts if part.is_timed for each in part.results if each.batch == 1}
     cases = (LARGE, "none"), (SMALL, "none"), (SMALL, "transformers")
     large, small, peer = (alone.get(speed_name(*case)) for case in cases)
 
-    def judged(value, target, shown):
+    def judged(value: float | None, target: float, shown: str) -> tuple[str, str]:
         return (
             ("not measured", "")
             if value is None
@@ -136,7 +141,7 @@ def target_rows(parts, bandwidth):
     yield f"{SMALL} decodes at {RATIO_TARGET}x transformers", *judged(ratio, RATIO_TARGET, "{:.2f}x")
 
 
-def report(machine, parts, arguments, seconds):
+def report(machine: Part, parts: list[Part], arguments: argparse.Namespace, seconds: float) -> str:
     facts = {name: value for result in machine.results for name, value in result.items()}
     lines = [f"- {name}: {facts[name]}" for name in ("GPU", "Driver", "Versions", "Host") if name in facts]
     sections = {}
@@ -159,12 +164,6 @@ def report(machine, parts, arguments, seconds):
         sections["Not finished"] = table(("Part", "Outcome", "Why"), rows)
     texts = (f"## {title}\n\n{text}" for title, text in sections.items())
     return "\n\n".join(["# Fleetwing on a GPU", "\n".join(lines), *texts])
-
-
-def positive(text):
-    if (value := int(text)) < 1:
-        raise argparse.ArgumentTypeError("it must be at least 1")
-    return value
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,25 +1,30 @@
-"""The parts of gpu.py. Each runs in a process of its own, and yields its results as it gets them."""
+"""The parts of `gpu`. Each runs in a process of its own, and yields its results as it gets them."""
 
 import os
 import platform
 import shutil
+from argparse import Namespace
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from importlib.metadata import PackageNotFoundError, version
 from importlib.util import find_spec
+from pathlib import Path
 from statistics import median
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import triton
 
-from benchmarks.gpu.models import SHAPES, save_random, traced, weight_bytes
 from benchmarks.gpu.time_budget import LeftOut
-from fleetwing import LLM, SamplingParams, system
+from benchmarks.shared.random_models import SHAPES, save_random, traced, weight_bytes
+from fleetwing import LLM, Result, SamplingParams, system
 from fleetwing.backends import open_device
 from fleetwing.backends.cuda import self_check
+from fleetwing.backends.cuda.device import CUDADevice
 from fleetwing.backends.cuda.profiling import bandwidth
+from fleetwing.backends.cuda.runner import CUDARunner
 from fleetwing.backends.cuda.self_check import probes, selection
 from fleetwing.backends.cuda.self_check.checkpoint import STORED_KINDS, Storage
 from fleetwing.backends.cuda.self_check.trial import try_probes
@@ -27,7 +32,7 @@ from fleetwing.backends.reference import ReferenceRunner
 from fleetwing.backends.step import BLOCK_TOKENS, SampleRequest, Step
 from fleetwing.config import EngineConfig
 from fleetwing.ir.ops import Embed, Experts
-from fleetwing.models import load_model
+from fleetwing.models import Model, load_model
 
 TOLERANCE = 0.25  # in a log-probability; docs/gpu.md
 CHECKED_LAYERS, CHECKED_HYBRID_LAYERS = 2, 4  # Qwen3.5's first attention is in its fourth.
@@ -50,12 +55,12 @@ class Speed(NamedTuple):
     step_bytes: float = 0  # that one step of decoding must read
 
 
-def open_gpu():
+def open_gpu() -> CUDADevice:
     os.environ["FLEETWING_GPU_CHECK"] = "off"  # A GPU that fails it is still measured.
     return open_device(EngineConfig(device="cuda"))
 
 
-def machine(folder):
+def machine(folder: Path) -> Iterator[dict[str, Any]]:
     """Yields the versions first, which are wanted most when the GPU does not open."""
     try:
         peer = version("transformers")
@@ -80,7 +85,7 @@ def machine(folder):
     yield {"jobs": int(min(jobs, shutil.disk_usage(folder).free // 5e9)), "bandwidth": bandwidth(gpu)}
 
 
-def _as_checks(wanted, verdicts):
+def _as_checks(wanted: list[probes.OpProbe], verdicts: Iterable[tuple[str, str]]) -> Iterator[Check]:
     left = len(wanted)
     for probe, (outcome, detail) in zip(wanted, verdicts, strict=False):
         left -= 1
@@ -89,13 +94,13 @@ def _as_checks(wanted, verdicts):
         raise LeftOut(f"{left} probes came after an error")
 
 
-def first_self_check(name, folder):
+def first_self_check(name: str, folder: Path) -> Iterator[Check]:
     """What a first start with this model runs, whatever is remembered. It renews those verdicts."""
     wanted = selection.probes_for(traced(name, folder, CHECKED_HYBRID_LAYERS), "none", "fp16")
     yield from _as_checks(wanted, self_check.check_afresh(open_gpu(), wanted).values())
 
 
-def other_probes(names, folder):
+def other_probes(names: list[str], folder: Path) -> list[probes.OpProbe]:
     """The probes of these models, and of every format."""
     models = [traced(name, folder, CHECKED_HYBRID_LAYERS) for name in names]
     found = [probe for model in models for probe in selection.probes_for(model, "none", "fp16")]
@@ -107,12 +112,12 @@ def other_probes(names, folder):
     return list(dict.fromkeys([*found, *map(probes.ProductProbe, stored)]))
 
 
-def wider_self_check(names, folder):
+def wider_self_check(names: list[str], folder: Path) -> Iterator[Check]:
     wanted = other_probes(names, folder)
     yield from _as_checks(wanted, try_probes(open_gpu(), wanted))
 
 
-def saved_to_fit(name, folder, most_layers, *, is_checked=False):
+def saved_to_fit(name: str, folder: Path, most_layers: int, *, is_checked: bool = False) -> tuple[Path, str]:
     """Saves as many layers as the GPU and the disk hold. Gives the model's folder, and says how many."""
     gpu, least = open_gpu(), min(checked_layers(name), SHAPES[name]["num_hidden_layers"])
     os.environ["FLEETWING_CACHE"] = str(folder / "cache")
@@ -130,7 +135,7 @@ def saved_to_fit(name, folder, most_layers, *, is_checked=False):
     )
 
 
-def checked_layers(name):
+def checked_layers(name: str) -> int:
     return (
         CHECKED_HYBRID_LAYERS
         if SHAPES[name]["model_type"].startswith(("qwen3_5", "lfm2"))
@@ -138,7 +143,7 @@ def checked_layers(name):
     )
 
 
-def answers(name, quantization, sizes, folder):
+def answers(name: str, quantization: str, sizes: Namespace, folder: Path) -> Iterator[Check]:
     """A few layers of the model, against themselves and, if they are not rounded, against the reference."""
     saved, _ = saved_to_fit(name, folder, 0, is_checked=quantization == "none")
     yield from _same_bits(saved, quantization, sizes)
@@ -148,7 +153,7 @@ def answers(name, quantization, sizes, folder):
         yield Check("reference", difference < TOLERANCE, detail)
 
 
-def _same_bits(saved, quantization, sizes):
+def _same_bits(saved: Path, quantization: str, sizes: Namespace) -> Iterator[Check]:
     random, long, vocab_size = np.random.default_rng(0), sizes.prompt_tokens, load_model(saved).vocab_size
     lengths = [long + long // 6, long // 3 + 1, *[3] * min(NEIGHBOURS, max(sizes.batch_sizes) - 1)]
     prompts = [random.integers(0, vocab_size, length).tolist() for length in lengths]
@@ -158,12 +163,12 @@ def _same_bits(saved, quantization, sizes):
     options = {"device": "cuda", "speculation": "off", "max_model_len": max(lengths) + 2 * new + 2, **formats}
     options["max_batch_size"] = len(prompts)
 
-    def bits(results):
+    def bits(results: list[Result]) -> list[Any]:
         if errors := [result.error for result in results if result.error]:
             raise RuntimeError(errors[0])
         return [(result.outputs[0].token_ids, result.outputs[0].logprobs) for result in results[:2]]
 
-    def same(name, results, expected):
+    def same(name: str, results: list[Result], expected: list[Any]) -> Check:
         is_same = bits(results) == expected
         return Check(name, is_same, "bit-identical" if is_same else "an answer differs from itself alone")
 
@@ -179,7 +184,7 @@ def _same_bits(saved, quantization, sizes):
         yield same("cache hit", warm, cold) if is_hit else Check("cache hit", False, "nothing was reused")
 
 
-def _difference_from_reference(model, tokens):
+def _difference_from_reference(model: Model, tokens: int) -> float:
     """The largest in any log-probability, over a prompt and then single tokens, which graphs replay."""
     lone_rows = min(tokens, CHECKED_ROWS) - 1
     ids = np.random.default_rng(0).integers(0, model.vocab_size, tokens + lone_rows).tolist()
@@ -196,7 +201,7 @@ def _difference_from_reference(model, tokens):
     return (by_row.median() if model.program.ops_of(Experts) else by_row.max()).item()
 
 
-def _seconds(work, rounds):
+def _seconds(work: Callable[[], object], rounds: int) -> float:
     """The median, after a round that compiles and records whatever the work needs."""
     times = []
     while len(times) < 2 or (len(times) <= rounds and sum(times[1:]) < ENOUGH_SECONDS):
@@ -206,11 +211,13 @@ def _seconds(work, rounds):
     return median(times[1:])
 
 
-def _rates(generate, vocab_size, batch, sizes):
+def _rates(
+    generate: Callable[[list[list[int]], int], None], vocab_size: int, batch: int, sizes: Namespace
+) -> tuple[float, float]:
     """Tokens a second in prefill, and in decoding. That is an answer's time less that of its first token."""
     random, rounds, new = np.random.default_rng(batch), sizes.rounds, sizes.new_tokens
 
-    def prompts():
+    def prompts() -> list[list[int]]:
         return random.integers(0, vocab_size, (batch, sizes.prompt_tokens)).tolist()
 
     prefill, same = _seconds(lambda: generate(prompts(), 1), rounds), prompts()
@@ -218,7 +225,9 @@ def _rates(generate, vocab_size, batch, sizes):
     return batch * sizes.prompt_tokens / prefill, batch * new / (whole - first)
 
 
-def our_speed(name, quantization, most_layers, sizes, folder):
+def our_speed(
+    name: str, quantization: str, most_layers: int, sizes: Namespace, folder: Path
+) -> Iterator[Speed]:
     saved, layers = saved_to_fit(name, folder, most_layers)
     limits = {
         "max_model_len": sizes.prompt_tokens + sizes.new_tokens + 2,
@@ -226,7 +235,7 @@ def our_speed(name, quantization, most_layers, sizes, folder):
     }
     with LLM(saved, device="cuda", quantization=quantization, speculation="off", **limits) as llm:
 
-        def generate(prompts, count):
+        def generate(prompts: list[list[int]], count: int) -> None:
             results = llm.generate(prompts, SamplingParams(max_tokens=count, temperature=0, ignore_eos=True))
             if short := [each for each in results if each.error or len(each.outputs[0].token_ids) < count]:
                 raise RuntimeError(short[0].error or "an answer ended early")
@@ -236,7 +245,7 @@ def our_speed(name, quantization, most_layers, sizes, folder):
             yield Speed(layers, batch, *_rates(generate, SHAPES[name]["vocab_size"], batch, sizes), read)
 
 
-def _step_bytes(runner, batch, context):
+def _step_bytes(runner: CUDARunner, batch: int, context: float) -> float:
     """The weights that a step reads, and its cache. A state is read, and written again."""
     program, matrices = runner.program, runner.resources.weights.matrices
     unread = sum(
@@ -249,7 +258,7 @@ def _step_bytes(runner, batch, context):
     return runner.weight_bytes - unread + batch * cached
 
 
-def transformers_speed(name, sizes, folder):
+def transformers_speed(name: str, sizes: Namespace, folder: Path) -> Iterator[Speed]:
     if not find_spec("transformers"):
         raise LeftOut("it is not installed")
     import transformers
@@ -259,7 +268,7 @@ def transformers_speed(name, sizes, folder):
     with torch.device(place):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
-    def generate(prompts, count):
+    def generate(prompts: list[list[int]], count: int) -> None:
         ids, lengths = torch.tensor(prompts, device=place), {"min_new_tokens": count, "max_new_tokens": count}
         model.generate(
             ids, attention_mask=torch.ones_like(ids), do_sample=False, pad_token_id=0, **lengths

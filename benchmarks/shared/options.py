@@ -17,6 +17,12 @@ def add_count(parser: argparse.ArgumentParser, flag: str, default: int, meaning:
     parser.add_argument(flag, type=positive, default=default, metavar="N", help=f"{meaning} ({default})")
 
 
+def add_model(parser: argparse.ArgumentParser, default: str) -> None:
+    """A size becomes its hub id."""
+    meaning = f"a hub id, a folder, or a size: {', '.join(SIZES)} ({default})"
+    parser.add_argument("--model", type=model_id, default=default, help=meaning)
+
+
 def add_common(
     parser: argparse.ArgumentParser,
     *,
@@ -24,10 +30,9 @@ def add_common(
     rounds: int | None = None,
     threads: int | None = usable_cpus(),
 ) -> None:
-    """Adds `--json`, and each flag whose default is not None. A size in `--model` becomes its hub id."""
+    """Adds `--json`, and each flag whose default is not None."""
     if model:
-        meaning = f"a hub id, a folder, or a size: {', '.join(SIZES)} ({model})"
-        parser.add_argument("--model", type=model_id, default=model, help=meaning)
+        add_model(parser, model)
     if rounds:
         add_count(parser, "--rounds", rounds, "turns that each side takes")
     if threads:

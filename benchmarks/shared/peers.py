@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import subprocess
 import sys
 import tarfile
@@ -21,6 +22,9 @@ MODELS["1B-A400M"] = "ibm-granite/granite-3.1-1b-a400m-instruct"
 HYBRIDS = ("Qwen3.5-0.8B", "LFM2-1.2B", "Granite-4.0-H-350M")  # random weights in these shapes
 MODELS |= {shape: str(PEER_DIR / f"random-{shape}") for shape in HYBRIDS}
 SIZES = tuple(MODELS)
+# The GGUF file that llama.cpp runs beside each format of ours. Beside a GGUF file, it runs the same one.
+EQUIVALENTS = {"int8": "Q8_0", "int5": "Q4_K_M", "int4": "Q4_0", "none": "f16", "defaults": "Q8_0"}
+EQUIVALENTS |= {quant: quant for quant in (*QUANTS, "f16")}
 
 _SOURCE = BINDINGS / "vendor/llama.cpp"
 
@@ -30,13 +34,21 @@ def model_id(size: str) -> str:
     return MODELS.get(size, size)
 
 
-def gguf(size: str, format: str) -> Path:
-    return PEER_DIR / f"{Path(model_id(size)).name}-{format}.gguf"
+def size_of(model: str) -> str:
+    return next((size for size in MODELS if MODELS[size] == model), Path(model).name)
 
 
-def our_model(size: str, format: str) -> tuple[str, str]:
+def title_of(model: str) -> str:
+    return re.sub("(?i)^random-|-instruct$", "", Path(model).name)
+
+
+def gguf(model: str, format: str) -> Path:
+    return PEER_DIR / f"{Path(model).name}-{format}.gguf"
+
+
+def our_model(model: str, format: str) -> tuple[str, str]:
     """The model and the `quantization` by which Fleetwing runs one of its own formats, or a GGUF file's."""
-    return (str(gguf(size, format)), "auto") if gguf(size, format).exists() else (model_id(size), format)
+    return (str(gguf(model, format)), "auto") if gguf(model, format).exists() else (model, format)
 
 
 def llama_api() -> ModuleType:
@@ -50,16 +62,30 @@ def llama_api() -> ModuleType:
 
 
 def run(*command: object) -> None:
-    subprocess.run([str(word) for word in command], check=True)
+    subprocess.run([str(word) for word in command], check=True, stdout=2)
 
 
-def quantized(size: str, quant: str) -> Path:
+def quantized(model: str, quant: str) -> Path:
     """The file of one of llama-quantize's recipes, which is made if it is missing."""
-    if not gguf(size, quant).exists():
+    file, full = gguf(model, quant), gguf(model, "f16")
+    if not file.exists():
+        if not full.exists():
+            sys.exit(f"{full} is missing. First run: python -m benchmarks peers {size_of(model)}")
         # Its recipe for MXFP4 applies that type only to experts.
         options, recipe = (["--tensor-type", "blk=mxfp4"], "Q8_0") if quant == "MXFP4" else ([], quant)
-        run(PROGRAMS / "llama-quantize", *options, gguf(size, "f16"), gguf(size, quant), recipe)
-    return gguf(size, quant)
+        run(PROGRAMS / "llama-quantize", *options, full, file.with_suffix(".part"), recipe)
+        file.with_suffix(".part").rename(file)
+    return file
+
+
+def converted(model: str, folder: Path, type: str, *flags: str) -> Path:
+    """The file that llama.cpp's converter makes of the model's folder, if it is missing."""
+    file = gguf(model, type)
+    if not file.exists():
+        converter, part = llama_source() / "convert_hf_to_gguf.py", file.with_suffix(".part")
+        run(sys.executable, converter, folder, "--outtype", type, "--outfile", part, *flags)
+        part.rename(file)
+    return file
 
 
 def llama_source() -> Path:

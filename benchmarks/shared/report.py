@@ -43,7 +43,7 @@ def fleetwing_version() -> str:
 def recording(arguments: argparse.Namespace) -> Iterator[None]:
     """Names the machine on standard error. At the end it writes `--json`, even if the run failed."""
     facts = {"cpu": cpu_name(), "fleetwing": fleetwing_version()}
-    print(f"Fleetwing {facts['fleetwing']} on {facts['cpu']}", file=sys.stderr, flush=True)
+    note(f"Fleetwing {facts['fleetwing']} on {facts['cpu']}")
     try:
         yield
     finally:
@@ -75,6 +75,11 @@ class Table:
         assert len(cells) == len(self._rows[0]), cells
         self._rows.append([*map(str, cells)])
         print(_line(cells), flush=True)
+
+
+def note(text: str) -> None:
+    """Progress and details go to standard error, so that the output is all result."""
+    print(text, file=sys.stderr, flush=True)
 
 
 def figure(value: float) -> str:

@@ -1,6 +1,8 @@
 """Contestants take turns, since a machine's speed drifts. A ratio is always between runs of one round."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from typing import TypeVar
 
 from benchmarks.shared import report
@@ -29,6 +31,12 @@ def take_turns(
             figures[name].append(contestants[name]())
     report.measured[title] = {str(name): own for name, own in figures.items()}
     return figures
+
+
+def in_new_process(function: Callable[..., Figure], *arguments: object) -> Figure:
+    """For a turn that must find nothing loaded, and leave nothing behind."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
 
 
 def ratios(one: Sequence[float], other: Sequence[float]) -> list[float]:

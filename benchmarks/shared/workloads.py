@@ -1,8 +1,6 @@
-"""The work that every engine is timed on. Each engine runs in a process of its own, which `serve` drives."""
+"""The work that every engine is timed on. Other Pythons read it, so it needs no package."""
 
 import random
-import sys
-from collections.abc import Callable
 from typing import NamedTuple
 
 
@@ -27,15 +25,6 @@ ROWS = {
     "long-prefill": Row("Prefill, 4,096 tokens", 1, 4096, 0),
     "decode": Row("Decode, one stream", 1, 8, 64),
     "streams": Row("Decode, 16 streams", 16, 128, 16),
-    "long": Row("Decode at 4,096 tokens", 1, 4096, 16),
+    "long": Row("Decode after 4,096 tokens", 1, 4096, 16),
     "shared": Row("16 streams, shared prefix", 16, 2008, 16, shared_tokens=2000),
 }
-
-
-def serve(seconds_for: Callable[[Row], float]) -> None:
-    """Answers each row name on standard input with its tokens a second."""
-    for line in sys.stdin:
-        row = ROWS[line.strip()]
-        # An engine that sat idle while the others ran may have lost its pages and its threads' cores.
-        seconds_for(Row("Warm-up", 1, 8, 2))
-        print("rate", row.streams * (row.steps or row.prompt_tokens) / seconds_for(row), flush=True)

@@ -50,7 +50,7 @@ def test_the_benchmark_checks_and_reports(gpu, tmp_path):
 
 
 def test_a_model_is_cut_to_the_gpus_memory_or_left_out(stand_in, load, tmp_path, monkeypatch):
-    parts, models = load("parts"), load("models")
+    parts, models = load("parts"), importlib.import_module("benchmarks.shared.random_models")
     monkeypatch.setitem(models.SHAPES, "toy", models.decoder("llama", 64, 64, 1024, 10, (2, 1, 32)))
     monkeypatch.setenv("FLEETWING_CACHE", str(tmp_path))  # The part changes it.
     stand_in.properties["memory"] = 3_000_000  # A layer takes 418,000 bytes.

@@ -11,7 +11,7 @@ import pytest
 from benchmarks.__main__ import main
 from benchmarks.gpu import command as gpu
 from benchmarks.gpu import parts as gpu_parts
-from benchmarks.gpu.models import SHAPES, decoder
+from benchmarks.shared.random_models import SHAPES, decoder
 
 TOY = decoder("qwen3", 128, 32, 32, 1, (2, 1, 16))
 SHAPES[gpu.SMALL] |= TOY | {"tie_word_embeddings": True}

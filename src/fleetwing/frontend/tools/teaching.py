@@ -1,7 +1,7 @@
 """What a model is told about tools when its chat template says nothing of them.
 
 Given a bare result, a small model repeats its call for ever. The wording decides whether it stops, so try any
-change with `python -m benchmarks agent-tasks`.
+change with `python -m benchmarks agents`.
 """
 
 from collections.abc import Sequence

@@ -1,26 +1,29 @@
-"""The cost of cache operations in a full cache of 10,000 blocks and in one of 100,000.
+"""Microseconds of bookkeeping for a request in a full cache, as the cache grows tenfold.
 
-Run it with `python -m benchmarks cache-operations`. No model is involved: blocks hold nothing.
+No model is involved: blocks hold nothing.
 """
 
 import argparse
 import random
-import statistics
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from benchmarks.shared.options import add_common, add_count
+from benchmarks.shared.report import Table
+from benchmarks.shared.turns import take_turns
 from fleetwing.backends.step import BLOCK_TOKENS
 from fleetwing.cache.coordinator import GroupPlan, KVCacheCoordinator
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.ir.cache_spec import FullAttentionSpec
 from fleetwing.params import Retention, RetentionRange
 
-SIZES = (10_000, 100_000)
-ROUNDS, REQUESTS = 7, 300
+REQUESTS = 300
 
 Prompt = list[int]
 
@@ -49,9 +52,13 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = [
-    Workload("miss: evict and store 8 blocks", lambda: text(8), lambda _: text(8)),
-    Workload("hit 7 blocks, copy part of 1", lambda: text(8), lambda old: rng.choice(old)[:-9] + text(1)[:9]),
-    Workload("all blocks under one parent", lambda: text(1), lambda _: text(1)),
+    Workload("A miss that evicts and stores 8 blocks", lambda: text(8), lambda _: text(8)),
+    Workload(
+        "A hit on 7 blocks and part of another",
+        lambda: text(8),
+        lambda old: rng.choice(old)[:-9] + text(1)[:9],
+    ),
+    Workload("With every block under one parent", lambda: text(1), lambda _: text(1)),
 ]
 
 
@@ -82,17 +89,19 @@ def full_cache(size: int, fill: Callable[[], Prompt]) -> tuple[KVCacheCoordinato
     return cache, prompts[len(prompts) // 2 :]
 
 
+def timed(ask: Callable[[list[Prompt]], Prompt], cache: KVCacheCoordinator, old: list[Prompt]) -> float:
+    return serve(cache, [ask(old) for _ in range(REQUESTS)])
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """It has none."""
+    add_common(parser, rounds=7, threads=None)
+    add_count(parser, "--blocks", 10_000, "in the smaller cache")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    print(f"{'microseconds a request':34}{SIZES[0]:>10,}{SIZES[1]:>10,}{'ratio':>8}")
+    sizes = arguments.blocks, 10 * arguments.blocks
+    table = Table("Request", *(f"{size:,} blocks:" for size in sizes), "Ratio:")
     for name, fill, ask in WORKLOADS:
-        caches = [full_cache(size, fill) for size in SIZES]
-        rounds = [  # The sizes take turns, so that a busy machine slows both.
-            [serve(cache, [ask(old) for _ in range(REQUESTS)]) for cache, old in caches]
-            for _ in range(ROUNDS)
-        ]
-        small, large = map(statistics.median, zip(*rounds, strict=True))
-        print(f"{name:34}{small:10.1f}{large:10.1f}{large / small:8.2f}")
+        runs = {size: partial(timed, ask, *full_cache(size, fill)) for size in sizes}
+        small, large = map(median, take_turns(name, runs, arguments.rounds).values())
+        table.add(name, f"{small:.0f}", f"{large:.0f}", f"{large / small:.2f}")

@@ -1,7 +1,6 @@
-"""Counts the tasks that agents finish on a small model, in the OpenAI Agents SDK and in pydantic-ai.
+"""The tasks that agents finish on a small model, in the OpenAI Agents SDK and in pydantic-ai.
 
-    pip install openai-agents "pydantic-ai-slim[openai]"
-    python -m benchmarks agent-tasks 1.7B
+It needs `pip install openai-agents "pydantic-ai-slim[openai]"`.
 
 The frameworks run on their defaults, but for the SDK's tracing, with a plain and with a typed result. A task
 is finished if its tools were called with the right arguments, and the final answer holds what they returned,
@@ -16,14 +15,15 @@ import asyncio
 import inspect
 import json
 import os
-import sys
 from collections.abc import Awaitable, Callable
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, create_model
 
 from benchmarks.shared import servers
-from benchmarks.shared.peers import SIZES, model_id
+from benchmarks.shared.options import add_common, add_count
+from benchmarks.shared.report import Table, note
 
 MOST_CALLS = 3
 SERVED_NAME = "small"  # The Agents SDK reads a slash in a model's name as a provider.
@@ -172,6 +172,7 @@ async def run_pydantic_ai(task: Task, tools: list[Function], output: type, api: 
 
 
 FRAMEWORKS: dict[str, Run] = {"Agents SDK": run_agents_sdk, "pydantic-ai": run_pydantic_ai}
+PACKAGES = ("openai-agents", "pydantic-ai-slim")
 
 
 def as_function(tool: Tool, calls: list[str], stop: Callable[[], object]) -> Function:
@@ -193,13 +194,13 @@ def as_function(tool: Tool, calls: list[str], stop: Callable[[], object]) -> Fun
     return function
 
 
-async def attempt(run: Run, task: Task, is_typed: bool, options: argparse.Namespace) -> dict[str, Any]:
+async def attempt(run: Run, task: Task, is_typed: bool, arguments: argparse.Namespace) -> dict[str, Any]:
     calls: list[str] = []
     tools = [as_function(tool, calls, lambda: limit.reschedule(0)) for tool in task.tools]
     output = create_model("Answer", **task.fields) if is_typed else str
     try:
-        async with asyncio.timeout(options.timeout) as limit:
-            answer = await run(task, tools, output, options.api)
+        async with asyncio.timeout(arguments.timeout) as limit:
+            answer = await run(task, tools, output, arguments.api)
     except Exception as error:  # Each framework has its own, for a run that it gives up.
         return {"finished": False, "calls": calls, "error": repr(error)[:300]}
     text = answer.model_dump_json() if isinstance(answer, BaseModel) else str(answer)
@@ -207,31 +208,35 @@ async def attempt(run: Run, task: Task, is_typed: bool, options: argparse.Namesp
     return {"finished": holds_results and (bool(calls) or task in NO_TOOL), "calls": calls, "answer": text}
 
 
-async def count(tasks: list[Task], options: argparse.Namespace) -> None:
-    for name, run in FRAMEWORKS.items():
-        for kind in ("plain", "typed"):
-            outcomes = await asyncio.gather(*(attempt(run, task, kind == "typed", options) for task in tasks))
-            if options.verbose:
-                print(*map(json.dumps, outcomes), sep="\n", file=sys.stderr)
-            finished = sum(each["finished"] for each in outcomes)
-            calls = sum(len(each["calls"]) for each in outcomes)
-            print(f"{name}, {kind}: {finished} of {len(tasks)} finished, with {calls} calls", flush=True)
+async def count(tasks: list[Task], arguments: argparse.Namespace) -> list[int]:
+    """How many each framework finishes, with a plain result and then with a typed one."""
+    counts = []
+    for run in FRAMEWORKS.values():
+        for is_typed in (False, True):
+            outcomes = await asyncio.gather(*(attempt(run, task, is_typed, arguments) for task in tasks))
+            if arguments.verbose:
+                note("\n".join(map(json.dumps, outcomes)))
+            counts.append(sum(each["finished"] for each in outcomes))
+    return counts
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("size", choices=SIZES, nargs="?", default="1.7B")
-    parser.add_argument("--tasks", choices=TASKS, nargs="+", default=["held-out"])
+    add_common(parser, model="1.7B")
+    parser.add_argument("--tasks", choices=TASKS, nargs="+", default=["held-out", "steps", "no-tool"])
     parser.add_argument("--api", choices=("responses", "chat"), default="responses")
-    parser.add_argument("--timeout", type=float, default=600, help="seconds for each task")
-    parser.add_argument("--threads", type=int)
+    add_count(parser, "--timeout", 600, "seconds for each task")
     parser.add_argument("--verbose", action="store_true", help="show each task's calls and answer")
 
 
-def main(options: argparse.Namespace) -> None:
-    flags = ["--served-name", SERVED_NAME, *(["--threads", options.threads] * bool(options.threads))]
-    with servers.running(servers.fleetwing_command(model_id(options.size), *flags)) as port:
+def main(arguments: argparse.Namespace) -> None:
+    # A missing framework must stop the run here, or it would count as one that finishes nothing.
+    titles = [f"{name} {version(package)}:" for name, package in zip(FRAMEWORKS, PACKAGES, strict=True)]
+    flags = ("--served-name", SERVED_NAME, "--threads", arguments.threads)
+    with (
+        servers.running(servers.fleetwing_command(arguments.model, *flags)) as port,
+        asyncio.Runner() as loop,
+    ):
         os.environ.update(OPENAI_BASE_URL=f"http://{servers.HOST}:{port}/v1", OPENAI_API_KEY="unused")
-        with asyncio.Runner() as runner:
-            for name in options.tasks:
-                print(f"{name} tasks", flush=True)
-                runner.run(count(TASKS[name], options))
+        table = Table("Tasks", *(each for title in titles for each in (title, "With a typed result:")))
+        for name in arguments.tasks:
+            table.add(f"{len(TASKS[name])} {name}", *loop.run(count(TASKS[name], arguments)))

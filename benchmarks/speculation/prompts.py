@@ -1,6 +1,4 @@
-"""Has a model make up user prompts to train a draft on, so that none of them is from a benchmark.
-
-    python -m benchmarks draft-prompts 135M 700 > prompts.jsonl
+"""Prints prompts that a model makes up, to train a draft on none that a benchmark has.
 
 Given only the start of a user's turn, a chat model writes the rest (Magpie; Xu et al., 2024).
 """
@@ -8,7 +6,7 @@ Given only the start of a user's turn, a chat model writes the rest (Magpie; Xu 
 import argparse
 import json
 
-from benchmarks.shared.peers import SIZES, model_id
+from benchmarks.shared.options import add_model, positive
 from fleetwing import LLM, SamplingParams
 
 OPENINGS = (
@@ -18,8 +16,8 @@ OPENINGS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("size", choices=SIZES)
-    parser.add_argument("count", type=int)
+    parser.add_argument("count", type=positive)
+    add_model(parser, "135M")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -28,7 +26,7 @@ def main(arguments: argparse.Namespace) -> None:
         SamplingParams(max_tokens=48, min_tokens=6, temperature=1.0, top_p=0.95, seed=number, stop="\n")
         for number in range(arguments.count)
     ]
-    with LLM(model_id(arguments.size)) as llm:
+    with LLM(arguments.model) as llm:
         results = llm.generate([f"<|im_start|>user\n{opening}" for opening in openings], params)
     for opening, result in zip(openings, results, strict=True):
         if prompt := (opening + result.outputs[0].text).strip():

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from fleetwing import LLM, Result, SamplingParams
 from fleetwing.backends.cpu.reading import READ_PATTERNS
+from fleetwing.backends.step import Step, StepHandle
 
 
 class Answered(NamedTuple):
@@ -18,9 +19,8 @@ class Answered(NamedTuple):
 
 def answer_in_turns(llms: tuple[LLM, LLM], chats: list[object], params: SamplingParams) -> list[Answered]:
     turns = _Turns()
-    for (
-        llm
-    ) in llms:  # Each would settle on a way to read memory of its own, and those differ by a few percent.
+    # Each would settle on a way to read memory of its own, and those differ by a few percent.
+    for llm in llms:
         for lowered in llm._runtime.engine.runner.passes.values():
             lowered._tuners = defaultdict(
                 lambda: SimpleNamespace(pattern=READ_PATTERNS[0], observe=lambda *_: None)
@@ -44,7 +44,7 @@ class _Turns:
         # Trees are sized by what steps cost, which must not include the other engine's turns.
         engine._core.clock = lambda: perf_counter() - waited
 
-        def step_in_turn(step):
+        def step_in_turn(step: Step) -> StepHandle:
             nonlocal waited, has_drawn
             asked = perf_counter()
             self._hand_over(side)

@@ -1,9 +1,7 @@
-"""`fleetwing run --replicas 2` against two independent runs of half the file each, with one thread an engine.
+"""`fleetwing run --replicas 2` against two independent runs of half the file each. Needs root.
 
-    python -m benchmarks cluster-files
-
-The sides take turns, in a network namespace of their own, so this needs root. The rate is timed from when the
-models are loaded to the last answer; starting and stopping are given apart. The target is 85%.
+Each engine has one thread. The rate is timed from when the models are loaded to the last answer; starting
+and stopping are given apart. The target is 85%.
 """
 
 import argparse
@@ -15,11 +13,16 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import median
 
 from support.namespaces import Namespace
 
+from benchmarks.cluster import PLAIN
+from benchmarks.shared.options import add_common, add_count
+from benchmarks.shared.report import Table, figure, spread
+from benchmarks.shared.turns import ratios, take_turns
 from fleetwing.sources import open_source
 
 
@@ -55,26 +58,35 @@ def timed_run(namespace: Namespace, file: Path, flags: list[object]) -> tuple[fl
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--requests", type=int, default=128)
-    parser.add_argument("--tokens", type=int, default=64, help="in each prompt, and in the mean reply")
-    parser.add_argument("--max-batch-size", type=int, default=16)
+    add_common(parser, model="360M", rounds=3, threads=None)
+    add_count(parser, "--requests", 64, "in the file")
+    add_count(parser, "--tokens", 64, "in each prompt, and in the mean reply")
+    add_count(parser, "--max-batch-size", 16, "of each engine")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    flags = ["--model", open_source(arguments.model).path, "--max-batch-size", arguments.max_batch_size]
-    flags += ["--threads", 1, "--speculation", "off"]
-    lines, rounds = request_lines(arguments.requests, arguments.tokens), []
+    flags = [
+        "--model",
+        open_source(arguments.model).path,
+        "--max-batch-size",
+        arguments.max_batch_size,
+        *PLAIN,
+    ]
+    lines = request_lines(arguments.requests, arguments.tokens)
     with tempfile.TemporaryDirectory() as folder, Namespace() as namespace, ThreadPoolExecutor(2) as pool:
         whole, *halves = (Path(folder, name) for name in ("whole", "even", "odd"))
         for file, part in zip((whole, *halves), (lines, lines[::2], lines[1::2]), strict=True):
             file.write_text("\n".join(part))
-        for _ in range(arguments.rounds):
+
+        def independent() -> tuple[float, float]:
             rates, rests = zip(*pool.map(lambda half: timed_run(namespace, half, flags), halves), strict=True)
-            rate, rest = timed_run(namespace, whole, [*flags, "--replicas", 2])
-            rounds.append((sum(rates), max(rests), rate, rest, rate / sum(rates)))
-    alone, alone_rest, rate, rest, ratio = map(median, zip(*rounds, strict=True))
-    print(f"two independent engines: {alone:.1f} tokens/s, and {alone_rest:.1f} s to start and stop")
-    print(f"two replicas: {rate:.1f} tokens/s, {ratio:.1%} of that, and {rest:.1f} s to start and stop")
-    print("each round:", ", ".join(f"{each[-1]:.1%}" for each in rounds))
+            return sum(rates), max(rests)
+
+        replicas = partial(timed_run, namespace, whole, [*flags, "--replicas", 2])
+        found = take_turns("runs", {"Two engines": independent, "Two replicas": replicas}, arguments.rounds)
+    table = Table("", "Tokens a second:", "Ratio", "Seconds to start and stop:")
+    alone = [rate for rate, _ in found["Two engines"]]
+    for name, rounds in found.items():
+        rates, rests = zip(*rounds, strict=True)
+        ratio = spread(ratios(rates, alone), ".0%") if name == "Two replicas" else ""
+        table.add(name, figure(median(rates)), ratio, figure(median(rests)))

@@ -10,11 +10,15 @@ import argparse
 import json
 import time
 from dataclasses import dataclass, replace
-from pathlib import Path
 
+from benchmarks import ROOT
+from benchmarks.shared.options import add_common, add_count
+from benchmarks.shared.prompts import as_chat
+from benchmarks.shared.report import Table, figure
 from fleetwing import LLM, SamplingParams
+from fleetwing.results import Delta
 
-SCHEMAS = Path(__file__).parents[1] / "tests" / "decoding" / "schemas.json"
+SCHEMAS = ROOT / "tests/structured/schemas.json"
 
 
 @dataclass
@@ -34,10 +38,10 @@ class Total:
 def decode(llm: LLM, subject: str, params: SamplingParams) -> Total:
     """Watches from the engine's thread, since a stream's reader would compete with it for the cores."""
     runtime = llm._runtime
-    processor = runtime.prepare_chat([{"role": "user", "content": f"Write {subject} as JSON."}], params)
+    processor = runtime.prepare_chat(as_chat(f"Write {subject} as JSON."), params)
     arrivals: list[tuple[int, float]] = []  # for each token, its step and its time
 
-    def watch(delta):
+    def watch(delta: Delta) -> None:
         if delta.token_ids:
             arrivals.append((runtime.engine.status().steps, time.perf_counter()))
 
@@ -52,9 +56,8 @@ def decode(llm: LLM, subject: str, params: SamplingParams) -> Total:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--max-tokens", type=int, default=48)
-    parser.add_argument("--rounds", type=int, default=2, help="the second is in the opposite order")
+    add_common(parser, model="360M", rounds=6)
+    add_count(parser, "--max-tokens", 48, "in a reply")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -63,7 +66,7 @@ def main(arguments: argparse.Namespace) -> None:
 
     plain, constrained = Total(), Total()
     steps: dict[str, int] = {}
-    with LLM(arguments.model, speculation="off") as llm:
+    with LLM(arguments.model, threads=arguments.threads, speculation="off") as llm:
         decode(llm, "anything", replace(greedy, json_schema={"type": "object"}, max_tokens=8))
         for round in range(arguments.rounds):
             for subject, schema in schemas.items():
@@ -76,10 +79,10 @@ def main(arguments: argparse.Namespace) -> None:
                         params = replace(greedy, max_tokens=steps[subject] + 1, ignore_eos=True)
                         plain.add(decode(llm, subject, params))
 
-    print(f"{'':8}{'steps':>8}{'tokens':>8}{'steps/s':>10}{'tokens/s':>10}")
-    for name, total in (("plain", plain), ("schema", constrained)):
-        speeds = f"{total.steps / total.seconds:10.1f}{total.tokens / total.seconds:10.1f}"
-        print(f"{name:8}{total.steps:8}{total.tokens:8}{speeds}")
-    time_ratio = plain.seconds / constrained.seconds
-    print(f"Speed with a schema, sampled steps only: {time_ratio * constrained.steps / plain.steps:.3f}x")
-    print(f"Speed with a schema, forced tokens too:  {time_ratio * constrained.tokens / plain.tokens:.3f}x")
+    table = Table("", "Steps:", "Tokens:", "Steps a second:", "Ratio:", "Tokens a second:", "Ratio:")
+    for name, total in ("Plain", plain), ("With a schema", constrained):
+        cells = [name, total.steps, total.tokens]
+        for count, plain_count in (total.steps, plain.steps), (total.tokens, plain.tokens):
+            rate = count / total.seconds
+            cells += [figure(rate), f"{rate * plain.seconds / plain_count:.2f}x"]
+        table.add(*cells)

@@ -1,0 +1,1 @@
+"""Benchmarks of the KV cache."""

@@ -1,0 +1,1 @@
+"""What each decoding feature does to speed."""
