@@ -29,7 +29,7 @@ def count(least: int, most: float = math.inf) -> Kind:
 
 
 def count_held_to(most: int) -> Kind:
-    """For a count that changes no answer, so that a larger one need not be refused."""
+    """A count that is lowered to `most` and not refused. It suits one that changes no answer."""
     plain = count(1)
     return replace(plain, convert=lambda value: (number := plain.convert(value)) and min(number, most))
 

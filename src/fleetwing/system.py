@@ -118,7 +118,7 @@ def tune_for_serving() -> None:
 
 
 def keep_little_freed_memory() -> None:
-    """For a process that swaps models. glibc would keep up to 64 MiB for each thread, even when trimmed."""
+    """Limits the freed memory that glibc keeps, up to 64 MiB a thread, in a process that swaps models."""
     if sys.platform == "linux" and (set_option := getattr(ctypes.CDLL(None), "mallopt", None)):
         for option in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             set_option(option, 4 << 20)

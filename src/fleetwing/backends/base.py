@@ -208,7 +208,7 @@ class Device(ABC):
 
     @property
     def memory(self) -> DeviceMemory | None:
-        """None if it has only the host's."""
+        """The device's own memory, or None if it has only the host's."""
         return None
 
     def open(self, model: Model, config: EngineConfig) -> ModelRunner:

@@ -89,7 +89,7 @@ class OverlayRows(NamedTuple):
     values: NDArray[np.float32]  # one row for each
 
     def renumbered(self, new_row: dict[int, int]) -> "OverlayRows | None":
-        """Those of the rows that have a new number, or None if none has."""
+        """The overlay of the rows in `new_row`, under their new numbers. None if it has none of them."""
         kept = [index for index, row in enumerate(self.rows.tolist()) if row in new_row]
         rows = np.array([new_row[row] for row in self.rows[kept].tolist()], np.int32)
         return OverlayRows(rows, self.values[kept]) if kept else None

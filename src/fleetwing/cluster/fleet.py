@@ -108,7 +108,7 @@ class Fleet:
         return self.stats.cache_stats()
 
     def cache_events(self, timeout: float | None) -> list[Json]:
-        """Each event names its replica, which numbers its own."""
+        """The replicas' events since the last call. Each names its replica, and is numbered by that one."""
         events = []
         with suppress(queue.Empty):
             events.append(self._cache_events.get(timeout=timeout))

@@ -66,7 +66,7 @@ class ReplicaInfo:
         return self.role in ("both", "prefill") or (self.role == "flexible" and not self.decodes)
 
     def takes_pooling(self) -> bool:
-        """It is all prefill, but a model that only pools would leave the decode replicas idle."""
+        """Whether it takes texts to embed or rerank. They are prefills, but an idle decode replica helps."""
         return self.takes_prefills() or not self.decodes
 
     def takes_decodes(self) -> bool:
@@ -146,7 +146,9 @@ class Router:
         pulls: bool = False,
         fingerprint: str | None = None,
     ) -> Assignment | None:
-        """None if no replica is up. When none of the right role is, any other does the whole of the work.
+        """Chooses the replicas for a request.
+
+        None if no replica is up. When none of the right role is, any other does the whole of the work.
 
         A request that `is_prefilled` runs to its end, if possible on a replica with the same `fingerprint`.
         """

@@ -359,7 +359,7 @@ class Experts(Op):
         return rows * self.row_weights
 
     def share_read(self, rows: int) -> float:
-        """It takes the rows to choose independently. Rows of one text agree more often, and read less."""
+        """The expected share, if rows choose independently. Rows of one text agree more, and read less."""
         return 1 - (1 - self.chosen / self.count) ** rows
 
 

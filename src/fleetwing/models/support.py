@@ -82,7 +82,7 @@ def local_support(model: LocalModel) -> Support:
 
 
 def weights_key(source: ModelSource) -> str | None:
-    """It finds the packed weights of releases that left no note of whose they are."""
+    """The key of its packed weights, if known without hashing. This finds those with no owner's note."""
     with suppress(FleetwingError, OSError):
         digest = known_model_digest(source.config_files(), source.weight_files())
         return digest and digest[:32]

@@ -70,7 +70,7 @@ class ModelSource(ABC):
     def image_processor_config(self) -> ModelConfig: ...
 
     def pooling(self) -> PoolingConfig | None:
-        """None unless its files say that it is an embedding model or a reranker."""
+        """How the model pools, or None unless its files say that it embeds or reranks."""
         return None
 
     @abstractmethod

@@ -51,7 +51,7 @@ class Entry(NamedTuple):
         return self.path.name.partition("-")[0]
 
     def is_in_use(self) -> bool:
-        """One that is still being written has no lock, so it counts until it has long been left alone."""
+        """Whether a process has locked it. A partial one has no lock, and counts until it is an hour old."""
         if self.path.suffix == ".partial":
             return self.used >= time.time() - _ABANDONED_SECONDS
         return any(map(system.is_in_use, self.files))

@@ -55,7 +55,7 @@ class Export:
 
     @property
     def draft_method(self) -> str | None:
-        """That tool's name for the speculation that it was exported for, such as `eagle3` or `mtp`."""
+        """Edge-LLM's name for the speculation that it was exported for, such as `eagle3` or `mtp`."""
         method = self.config.get("spec_decode_type")
         if isinstance(method, str) and method != "none":
             return method
@@ -131,7 +131,7 @@ class Export:
 
 
 def exports_in(folder: Path) -> list[Export]:
-    """Those in the folder itself. There are two where a base model and its draft were built together."""
+    """The exports in the folder itself. A base model and a draft that were built together are two."""
     suffixes = {Path(name).suffix for name in _names_in(folder)}
     kind = next((kind for suffix, kind in KINDS.items() if suffix in suffixes), None)
     if kind is None:
@@ -141,7 +141,7 @@ def exports_in(folder: Path) -> list[Export]:
 
 
 def exports_under(folder: Path) -> list[Export]:
-    """Those in the folder, or else Edge-LLM's in the workspace below it."""
+    """The exports in the folder, or else Edge-LLM's exports in the folders below it."""
     if own := exports_in(folder):
         return own
     below = (export for each in islice(_folders_below(folder), _MOST_FOLDERS) for export in exports_in(each))

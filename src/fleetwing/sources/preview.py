@@ -190,7 +190,7 @@ class _UnreadCheckpoint(Checkpoint):
     """A table of tensors that are not here."""
 
     def holds_copy(self, first: str, second: str) -> bool:
-        """It takes the config's word that they are tied."""
+        """Compares only the shapes, as the values are not here."""
         return self.tensors[first].shape == self.tensors[second].shape
 
 

@@ -25,7 +25,7 @@ _COPIES = {"qkv_proj.lora_A": 3, "gate_up_proj.lora_A": 2}  # A runner holds one
 
 
 class VisionLoRA(NamedTuple):
-    """One that has been found, and not read yet."""
+    """A vision LoRA that has been found, and not read yet."""
 
     open: Callable[[], AdapterFile]
     nbytes: int  # as a runner holds it, in 16 bits
@@ -47,7 +47,10 @@ def unwrap_layers(checkpoint: Checkpoint) -> None:
 
 
 def find_vision_lora(checkpoint: Checkpoint) -> VisionLoRA | None:
-    """None if it is merged, or the weights are not here yet. Raises ModelError if it may be missing."""
+    """Finds the model's vision LoRA.
+
+    None if it is merged, or the weights are not here yet. Raises ModelError if it may be missing.
+    """
     source, config = checkpoint.source, checkpoint.source.config
     if inside := {name: tensor for name, tensor in checkpoint.tensors.items() if _FACTOR.fullmatch(name)}:
         settings = config.section(_KEY)

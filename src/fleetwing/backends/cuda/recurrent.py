@@ -46,7 +46,10 @@ class RecurrentLauncher:
                 launch_gather(self._device, kept, given, len(views["nodes"]), which_rows=views["nodes"])
 
     def replay(self, buffers: Mapping[Value, torch.Tensor], views: Views) -> None:
-        """It writes no buffer, and names them only so that the kernels are those of a step."""
+        """Advances the states by the accepted draft tokens.
+
+        It writes no buffer, and names them only so that the kernels are those of a step.
+        """
         for op, kept in self._kept.items():
             self._follow("trunks", op, buffers[op.output], kept, views)
 

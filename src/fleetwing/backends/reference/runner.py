@@ -75,7 +75,7 @@ class ReferenceRunner(ModelRunner):
         return np.concatenate([self._values[tap] for tap in encoder.taps], axis=1)
 
     def encoding_bytes(self, tokens: int) -> int:
-        """It keeps to no memory budget."""
+        """Nothing is counted, as the reference keeps to no memory budget."""
         return 0
 
     def taps(self, rows: int) -> Floats:

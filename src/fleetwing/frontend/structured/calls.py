@@ -69,7 +69,7 @@ class CallGrammar:
         return f"(({' | '.join(starts)}) {self._calls if format.frame.opening else self._call})* {ANY_TEXT}"
 
     def tracker(self) -> Tracker | None:
-        """That of any `uniqueItems`."""
+        """The tracker that enforces `uniqueItems` in the calls' arguments, if any schema has that."""
         if not any(self._unique.values()):
             return None
         if isinstance(syntax := self._format.syntax, JsonSyntax):

@@ -13,7 +13,10 @@ ANY_TEXT = "/(?s:.*)/"
 
 
 class LarkRules:
-    """Each method adds a rule, a terminal or an inner grammar, and returns the text that refers to it."""
+    """A Lark grammar that is being written.
+
+    Each method adds a rule, a terminal or an inner grammar, and returns the text that refers to it.
+    """
 
     def __init__(self, structural_ids: Mapping[str, int], fuel: Fuel) -> None:
         """`structural_ids`: the tokens that a literal names by their ids, and that no free text holds."""

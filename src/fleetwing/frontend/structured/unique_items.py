@@ -111,7 +111,7 @@ class UniqueItemsTracker:
             return UniqueItemsTracker(self.schemas)
 
     def refused_tokens(self, allowed: NDArray[np.bool_], vocabulary: GrammarVocabulary) -> Iterator[int]:
-        """Those of the allowed tokens that `read` would refuse."""
+        """The allowed tokens that `read` would refuse."""
         quoting = vocabulary.tokens_with_quote
         suspects = quoting[allowed[quoting]] if self.in_string else allowed.nonzero()[0]
         yield from (token for token in suspects.tolist() if self.read(vocabulary.tokens[token]) is None)

@@ -85,7 +85,7 @@ class ChatTemplate:
         return text in self._source
 
     def tool_support(self, options: ChatOptions) -> ToolSupport:
-        """It goes by the request's variables only if the template cannot run without them."""
+        """How the template handles tools. The request's variables count only if it fails without them."""
         return self._usual_tool_support or self._detect_tool_support(template_variables(options))
 
     @cached_property

@@ -329,7 +329,7 @@ def kinds_of_value(root: Mapping[str, Any], node: object, member: str | None = N
     visits_left = _MAX_VISITS
 
     def visit(node: object, member: str | None, depth: int) -> frozenset[str] | None:
-        """None if the node says nothing of it."""
+        """The kinds of value that the node allows, or None if it does not say."""
         nonlocal visits_left
         visits_left -= 1
         if not isinstance(node, Mapping) or visits_left < 0 or depth > _MAX_DEPTH:

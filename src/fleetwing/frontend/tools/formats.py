@@ -116,7 +116,7 @@ class ToolCallFormat(NamedTuple):
 
     @property
     def tags(self) -> Iterator[str]:
-        """Those of its texts that a tokenizer may have as special tokens."""
+        """The format's markers that a tokenizer may have as special tokens."""
         texts = [*self.frame, *self.name, self.tail, self.id_marker]
         if isinstance(self.syntax, XmlSyntax):
             texts += (*self.syntax.key, self.syntax.after_value, self.syntax.end)

@@ -81,7 +81,7 @@ def decoder(
         x = overlaid(layer(index, f"{prefix}layers.{index}", x), index + 1)
 
     def spare(tensor: str) -> bool:
-        """Some tools save a tied head a second time, and old ones saved the rotary table."""
+        """Whether a tensor may go unused, such as a tied head's second copy or a saved rotary table."""
         is_old = tensor == f"{host.head}.weight" or tensor.endswith("rotary_emb.inv_freq")
         return is_old or tensor.startswith(MODULE_TENSORS) or host.spare(tensor)
 

@@ -65,7 +65,7 @@ def read_state_heads(
 
 
 def read_step_limits(config: ModelConfig, key: str = "time_step_limit") -> tuple[float, float]:
-    """No upper limit is JSON's nonstandard Infinity or, from `transformers` 5 on, an object that says so."""
+    """The least and greatest step. Infinity is written bare or, by `transformers` 5, as an object."""
     limits = config.as_dict().get(key, [0, math.inf])
     low, high = limits if isinstance(limits, list) and len(limits) == 2 else (math.nan, math.nan)
     high = math.inf if high == {"__float__": "Infinity"} else high

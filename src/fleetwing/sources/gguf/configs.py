@@ -256,7 +256,7 @@ def in_any_layer(tensors: Tensors, *endings: str) -> bool:
 
 
 def vocab_size(tensors: Tensors) -> int:
-    """Without the table any size will do, as tracing then names what is missing."""
+    """The height of the embedding table. If that is missing any size will do, as tracing reports it."""
     return tensors["token_embd.weight"].shape[0] if "token_embd.weight" in tensors else 1
 
 

@@ -72,7 +72,7 @@ def suggestion(name: str, models: Iterable[LocalModel] | None = None) -> str:
 
 
 def unreadable_stores() -> list[Path]:
-    """Those that this user may not look into, as the Ollama service's often is."""
+    """The stores that this user may not read, such as that of an Ollama service."""
     closed = []
     for store, _ in _stores():
         try:

@@ -39,7 +39,10 @@ def linear(
     PARTS: tl.constexpr, GATED: tl.constexpr, ACTIVATION: tl.constexpr, SOFT_CAP: tl.constexpr,
     TILE_ROWS: tl.constexpr, TILE_OUTPUTS: tl.constexpr, TILE_DEPTH: tl.constexpr,
 ):  # fmt: skip
-    """With `chosen`, only the outputs that it lists are computed, and each is written where it belongs."""
+    """Multiplies rows by a matrix, and applies any bias, adapter, activation and residual.
+
+    With `chosen`, only the outputs that it lists are computed, and each is written where it belongs.
+    """
     # Rows vary fastest, so that programs which run together read the same weights.
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
     output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
@@ -204,7 +207,7 @@ def shifted(level, TYPE: tl.constexpr):
 
 @triton.jit
 def byte_levels(codes, FORMAT: tl.constexpr):
-    """In fp16: an int8 level, or 1/256 of an e4m3 one."""
+    """The value of each code in fp16: an int8 level, or 1/256 of an e4m3 one."""
     if FORMAT == "e4m3":
         wide = codes.to(tl.uint16)
         levels = ((wide & 0x80) << 8 | (wide & 0x7F) << 7).to(tl.float16, bitcast=True)

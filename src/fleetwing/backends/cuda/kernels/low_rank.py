@@ -47,7 +47,10 @@ def expand(
     HEIGHT: tl.constexpr, LAYERS: tl.constexpr, RANKS: tl.constexpr, SPLITS: tl.constexpr,
     OPERAND: tl.constexpr, TILE_OUTPUTS: tl.constexpr,
 ):  # fmt: skip
-    """For `rows` rows from `first_row` on. A layer that the adapter leaves alone gets zeros."""
+    """Multiplies by the adapters' second factors, which gives what they add to each output.
+
+    For `rows` rows from `first_row` on. A layer that the adapter leaves alone gets zeros.
+    """
     tile, layer = tiles + tl.program_id(0) * (TILE_ROWS + 1), tl.program_id(2)
     slot = tl.load(tile)
     if slot < 0:

@@ -126,7 +126,7 @@ def _norm_factor(gain, query_norm, key_norm, channel, is_query, SIZE: tl.constex
 
 @triton.jit
 def wave_at(wave, position, real, PADDED: tl.constexpr):
-    """In fp16. Every kernel must get the same bits, so the compiler is left nothing to fuse."""
+    """A wave's value in fp16. The compiler is left nothing to fuse, so every kernel gets the same bits."""
     amplitude = tl.load(wave, real, 0).to(tl.float32, bitcast=True)
     phase, high = tl.load(wave + 2 * PADDED, real, 0), tl.load(wave + 3 * PADDED, real, 0)
     low = tl.load(wave + 4 * PADDED, real, 0).to(tl.uint32, bitcast=True)

@@ -60,7 +60,7 @@ STORED_KINDS = tuple(
 
 
 class RandomCheckpoint(Checkpoint):
-    """It makes each tensor that a tracer asks for. `matrices` names the modules that get the `storage`."""
+    """Makes up each tensor that a tracer asks for. `matrices` names the modules that get the `storage`."""
 
     def __init__(self, identity: str, storage: Storage, matrices: tuple[str, ...]) -> None:
         super().__init__(cast(ModelSource, SimpleNamespace(path=_NOWHERE, config=ModelConfig({}))), (), ())

@@ -120,7 +120,7 @@ class ClampProbe(OpProbe):
 
 @dataclass(frozen=True)
 class CopyProbe(OpProbe):
-    """It stands for the ops that only copy columns, which have one kernel."""
+    """A slice, which stands for all the ops that only copy columns, as they share one kernel."""
 
     label = "copy"
 
@@ -130,7 +130,7 @@ class CopyProbe(OpProbe):
 
 @dataclass(frozen=True)
 class OverlayProbe(OpProbe):
-    """The one that `adds` also stands for the embeddings of positions and of token types."""
+    """An overlay. One that `adds` also stands for the embeddings of positions and of token types."""
 
     label = "overlay"
 
