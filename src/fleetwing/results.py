@@ -14,6 +14,7 @@ class ToolCall:
     id: str = ""
     name: str = ""
     arguments: str = ""  # JSON text
+    text_offset: int = field(default=0, compare=False, repr=False)  # how much of `text` came before it
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from openai.types.responses import Response
 
 import fleetwing as package
 from fleetwing import LLM, SamplingParams
@@ -197,3 +198,31 @@ def test_a_custom_tools_call_is_written_and_shown(run):
         "tool_calls"
     ]
     assert call["custom"] == {"name": "shell", "input": "pwd"}
+
+
+def test_a_batch_of_responses_is_answered_as_chats_are_and_resumes(fleetwing, tiny_folder):
+    def run(**own):
+        asked = {"input": "Hello", "max_output_tokens": 5, "temperature": 0}
+        image = {"type": "input_image", "image_url": "data:;base64,AAAA"}
+        chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 5, "temperature": 0}
+        bodies = [
+            asked | own,
+            asked | {"previous_response_id": "resp_1"},
+            {"input": [{"role": "user", "content": [image]}]},
+        ]
+        lines = [*(("/v1/responses", body) for body in bodies), ("/v1/chat/completions", chat)]
+        texts = (
+            json.dumps({"custom_id": i, "url": url, "body": body}) for i, (url, body) in enumerate(lines)
+        )
+        Path("in.jsonl").write_text("\n".join(texts))
+        return fleetwing("run", "in.jsonl", "-o", "out.jsonl", "-m", tiny_folder, "--resume", "--show").out
+
+    shown = run()
+    answer, later, seeing, chat = map(json.loads, Path("out.jsonl").read_text().splitlines())
+    response = Response.model_validate(answer["response"]["body"])
+    assert response.output_text == chat["response"]["body"]["choices"][0]["message"]["content"] != ""
+    assert f"--- line 1\n{response.output_text}\n" in shown
+    assert "body.previous_response_id: a file stores no responses" in later["error"]["message"]
+    assert seeing["error"]["message"].startswith("The conversation has an image, but")
+    assert "2 of them kept" in run()
+    assert "1 of them kept" in run(metadata={"run": "2"})  # A response repeats that.

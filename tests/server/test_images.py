@@ -1,5 +1,6 @@
 """Images and T5 through the server, with OpenAI's client."""
 
+import base64
 import json
 import os
 
@@ -124,3 +125,25 @@ def test_smolvlm_reads_a_sign_from_a_file_and_over_http(start, tmp_path):
             url_part(part["image"]) if "image" in part else part for part in message["content"]
         ]
     assert [server.call("POST", "/tokenize", {"messages": later}).body["tokens"]] == expected
+
+
+@pytest.mark.parametrize("route", ["/v1/responses", "/v1/messages", "/api/chat", "/api/generate"])
+def test_a_fault_names_no_path_that_the_body_lacks(seeing, server, route):
+    def body(text, *files):
+        data = [base64.b64encode(each).decode() for each in files]
+        inputs = [{"type": "input_image", "image_url": f"data:;base64,{each}"} for each in data]
+        blocks = [{"type": "image", "source": {"type": "base64", "data": each}} for each in data]
+        return {
+            "/v1/responses": {"input": [{"role": "user", "content": inputs or text}]},
+            "/v1/messages": {"system": "Look", "messages": [{"role": "user", "content": blocks or text}]},
+            "/api/chat": {"messages": [{"role": "user", "content": text, "images": data}]},
+            "/api/generate": {"prompt": text, "images": data},
+        }[route]
+
+    def fault(to, *args):
+        return str(to.call("POST", route, body(*args)).body)
+
+    cat = file_bytes(CAT)
+    assert "Image 2 of the conversation: The image is truncated" in fault(seeing, "Look", cat, cat[:-200])
+    assert "The conversation has an image, but" in fault(server, "Look", cat)
+    assert "messages[" not in (other := fault(server, "\ud800")) and "error" in other, other

@@ -97,6 +97,13 @@ def test_reasoning_text_and_calls_are_items_of_their_own(thinker, writes):
     assert [tool.to_dict() for tool in response.tools] == [WEATHER | {"defer_loading": False}]
 
 
+def test_text_between_calls_keeps_its_place(thinker, writes):
+    writes(f"Früh.{call('weather', city='Oslo')}Next.{call('weather', city='Rome')}Done.{END}")
+    output = both_ways(thinker, tools=[WEATHER]).output
+    said = [item.content[0].text if item.type == "message" else item.name for item in output]
+    assert said == ["Früh.", "weather", "\n\nNext.", "weather", "\n\nDone."]
+
+
 def test_a_reply_that_is_cut_is_incomplete_and_still_has_a_message(thinker, writes):
     writes("<think>On and on")
     response = both_ways(thinker, max_output_tokens=4)

@@ -47,11 +47,20 @@ class StoredAnswer(NamedTuple):
                 choices, keys = self.record["response"]["body"].get("choices"), {"finish_reason"}
             case {"response": {"body": {"usage": {"prompt_tokens": int()}, "data": list(items)}}}:
                 return all(map(_is_vector_or_score, items))
+            case {"response": {"body": {"object": "response", "output": list(items)}}}:
+                return all(map(_is_output_item, items))
             case {"output_text": str()} if "response" not in self.record:
                 choices, keys = self.record.get("choices", [self.record]), {"finish_reason", "output_text"}
             case _:
                 return False
         return isinstance(choices, list) and all(isinstance(c, dict) and keys <= c.keys() for c in choices)
+
+
+def _is_output_item(item: object) -> bool:
+    match item:
+        case {"type": "message", "content": [{"text": str()}]}:
+            return True
+    return isinstance(item, dict) and item.get("type") not in ("message", None)
 
 
 def _is_vector_or_score(item: object) -> bool:
@@ -111,6 +120,7 @@ class BatchItem:
     bypass_cache: bool = False
     asks_for_reuse: bool = False  # The file explicitly allows reuse of any prefix.
     adapter_path: Path | None = None  # where `params.adapter` is
+    has_files_messages: bool = True  # False if they were made of another protocol's items
     layout: tuple[str, ...] = ()  # what changes its record besides the result, such as an echo
 
     @property

@@ -13,21 +13,26 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import field_validator
 
+from fleetwing.batch.fingerprints import digest_json
 from fleetwing.batch.items import BatchItem, ChatPrompt, ItemError, ItemResult, PooledResult, Record
 from fleetwing.errors import RequestError
 from fleetwing.params import SamplingParams
 from fleetwing.protocols.common.json_text import JsonError, parse_json
-from fleetwing.protocols.common.protocol import HttpError, named_adapter
+from fleetwing.protocols.common.protocol import ApiProtocol, HttpError, named_adapter
 from fleetwing.protocols.common.validation import FieldError, JsonObject, excerpt
 from fleetwing.protocols.openai.bodies import ChatBody, CompletionBody, OpenAIRequest, body_validator
 from fleetwing.protocols.openai.chat import ChatProtocol
 from fleetwing.protocols.openai.completions import CompletionProtocol
 from fleetwing.protocols.pooling import EmbeddingBody, PoolingBody, RerankBody
+from fleetwing.protocols.responses.body import ResponsesBody, ResponsesRequest, responses_validator
+from fleetwing.protocols.responses.protocol import ResponsesProtocol
 
 ID_PREFIX = "batch_req_"
 
 _NUMBERS_SHOWN = 4  # of a vector
-_BODY_WITH_KEY: dict[str, type[ChatBody | CompletionBody | PoolingBody]] = {
+_Body = ChatBody | CompletionBody | ResponsesBody | PoolingBody
+_Request = OpenAIRequest | ResponsesRequest
+_BODY_WITH_KEY: dict[str, type[_Body]] = {
     "messages": ChatBody,
     "prompt": CompletionBody,
     "input": EmbeddingBody,
@@ -50,7 +55,7 @@ class _Line(JsonObject):
             raise ValueError(f"should be a string or an integer, not {excerpt(custom_id)}")
         return custom_id
 
-    def body_type(self) -> type[ChatBody | CompletionBody | PoolingBody]:
+    def body_type(self) -> type[_Body]:
         """A provider's own host, version or deployment may come before the route."""
         keys = self.body if isinstance(self.body, dict) else {}
         if not self.url:
@@ -58,10 +63,14 @@ class _Line(JsonObject):
         route = "/" + self.url.partition("?")[0].strip(" /")
         if route.endswith("/chat/completions"):
             return ChatBody
+        if route.endswith("/responses"):
+            return ResponsesBody
         if route.endswith(("/embeddings", "/rerank")):
             return RerankBody if route.endswith("/rerank") else EmbeddingBody
         if not route.endswith("/completions"):
-            routes = "'/v1/chat/completions', '/v1/completions', '/v1/embeddings' or '/v1/rerank'"
+            routes = (
+                "'/v1/chat/completions', '/v1/completions', '/v1/responses', '/v1/embeddings' or '/v1/rerank'"
+            )
             raise FieldError("url", f"should be {routes}, not {excerpt(self.url)}")
         if "messages" in keys:
             raise FieldError("body.messages", 'needs "url": "/v1/chat/completions"')
@@ -80,13 +89,15 @@ class OpenAiBatchFile:
         self._misspelt_adapter = lru_cache(partial(_misspelt, adapter_names))
         self._validator = body_validator({_Line: "the top of the line"})
         self._pooling_validator = PoolingBody.validator({_Line: "the top of the line"})
+        self._responses_validator = responses_validator()
         self._line_numbers: list[int] = []
         self._custom_ids: list[str | int | None] = []
         self._line_of_id: dict[str | int, int] = {}
-        self._request_of_line: dict[int, OpenAIRequest | PoolingBody] = {}
+        self._request_of_line: dict[int, _Request | PoolingBody] = {}
         self.entries = [self._read_line(number, line) for number, line in lines]
         self.batch_size = 1
-        self.ignored_keys = self._validator.ignored_keys | self._pooling_validator.ignored_keys
+        validators = self._validator, self._pooling_validator, self._responses_validator
+        self.ignored_keys = {key for each in validators for key in each.ignored_keys}
         named = {request.model for request in self._request_of_line.values() if request.model}
         self.models_named = named.difference(adapter_names)
 
@@ -108,16 +119,21 @@ class OpenAiBatchFile:
             self._line_numbers.append(number)
             self._custom_ids.append(custom_id)
 
-    def _read_request(self, fields: Any) -> tuple[OpenAIRequest | PoolingBody, BatchItem]:
+    def _read_request(self, fields: Any) -> tuple[_Request | PoolingBody, BatchItem]:
         line = self._validator.validate(_Line, fields)
         kind = line.body_type()
         validator = self._pooling_validator if issubclass(kind, PoolingBody) else self._validator
-        body: ChatBody | CompletionBody | PoolingBody = validator.validate(kind, line.body, "body")
+        validator = self._responses_validator if kind is ResponsesBody else validator
+        body: _Body = validator.validate(kind, line.body, "body")
         try:
             if isinstance(body, PoolingBody):
                 pooling = replace(body.request(), adapter=self._adapter(body.model, body.adapter or None))
                 params = _pooling_params(pooling.adapter, pooling.priority)
                 return body, BatchItem(pooling, params, layout=body.layout)
+            if isinstance(body, ResponsesBody) and body.previous_response_id:
+                raise FieldError(
+                    "previous_response_id", "a file stores no responses; put every turn in input"
+                )
             request = _fit_for_a_file(body.request())
             if adapter := self._adapter(request.model, request.params.adapter):
                 request = request.with_adapter(adapter)
@@ -126,7 +142,9 @@ class OpenAiBatchFile:
         prompt = (
             ChatPrompt(request.messages, request.chat_options) if request.messages else request.prompts[0]
         )
-        return request, BatchItem(prompt, request.params, layout=_layout(request))
+        return request, BatchItem(
+            prompt, request.params, has_files_messages=request.has_bodys_messages, layout=_layout(request)
+        )
 
     def _adapter(self, model: str | None, adapter: str | None) -> str | None:
         """The adapter that a body names, by either key."""
@@ -146,11 +164,11 @@ class OpenAiBatchFile:
             assert isinstance(request, PoolingBody)
             reply = request.reply(answer.call, fingerprint, answer.call.request.adapter or answer.model)
         else:
-            assert isinstance(request, OpenAIRequest)
-            protocol = ChatProtocol if request.messages else CompletionProtocol
-            reply = protocol(request, fingerprint, answer.model, answer.vocabulary).reply_object(
-                [answer.result]
-            )
+            assert not isinstance(request, PoolingBody)
+            protocol: type[ApiProtocol] = ChatProtocol if request.messages else CompletionProtocol
+            protocol = ResponsesProtocol if isinstance(request, ResponsesRequest) else protocol
+            writer = protocol(request, fingerprint, answer.model, answer.vocabulary)
+            reply = writer.reply_object([answer.result])
         record = _record(fingerprint, 200, reply, None)
         return record | {"custom_id": self._custom_ids[index]}  # Outside the output, nothing else names it.
 
@@ -160,7 +178,9 @@ class OpenAiBatchFile:
         return _record(fingerprint, 400, body, {"code": "invalid_request", "message": error})
 
     def text_of(self, record: Record) -> str:
-        if "choices" not in (body := record["response"]["body"]):
+        if "output" in (body := record["response"]["body"]):
+            return "\n".join(_item_text(item) for item in body["output"] if item["type"] != "reasoning")
+        if "choices" not in body:
             return "\n".join(map(_vector_or_score_text, body["data"]))
         return "\n- - -\n".join(map(_choice_text, body["choices"]))
 
@@ -187,7 +207,7 @@ def _misspelt(names: Collection[str], typed: str) -> str | None:
     return None
 
 
-def _fit_for_a_file(request: OpenAIRequest) -> OpenAIRequest:
+def _fit_for_a_file(request: _Request) -> _Request:
     """Refuses what a line cannot ask for: a stream, or several prompts."""
     if request.stream:
         raise FieldError("stream", "a file cannot be streamed to; remove it")
@@ -196,8 +216,11 @@ def _fit_for_a_file(request: OpenAIRequest) -> OpenAIRequest:
     return request
 
 
-def _layout(request: OpenAIRequest) -> tuple[str, ...]:
+def _layout(request: _Request) -> tuple[str, ...]:
     """Without an echo, `prompt_logprobs` among the parameters already says that they are listed."""
+    if isinstance(request, ResponsesRequest):
+        shown = request.hides_reasoning, request.as_summary, request.seals_reasoning
+        return ("response", digest_json([request.echoed, request.offers, *shown]))
     lists = request.echo and request.lists_prompt_logprobs
     asked = {"echo": request.echo, "prompt_only": request.prompt_only, "lists_prompt_logprobs": lists}
     asked |= {"hides_reasoning": request.hides_reasoning, "uses_functions": request.uses_functions}
@@ -210,8 +233,15 @@ def _choice_text(choice: Record) -> str:
         return str(choice["text"])
     message = choice["message"]
     calls = [message.get("function_call"), *(call[call["type"]] for call in message.get("tool_calls", ()))]
-    texts = (f"{call['name']}({call.get('arguments', call.get('input'))})" for call in calls if call)
-    return "\n".join(filter(None, (message["content"], *texts)))
+    return "\n".join(filter(None, (message["content"], *(_call_text(call) for call in calls if call))))
+
+
+def _item_text(item: Record) -> str:
+    return str(item["content"][0]["text"]) if item["type"] == "message" else _call_text(item)
+
+
+def _call_text(call: Record) -> str:
+    return f"{call.get('name', call.get('type'))}({call.get('arguments', call.get('input'))})"
 
 
 def _vector_or_score_text(item: Record) -> str:

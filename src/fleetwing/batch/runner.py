@@ -39,6 +39,7 @@ from fleetwing.frontend.renderer import Renderer, TokenPrompt
 from fleetwing.frontend.runtime import BaseRuntime, Runtime
 from fleetwing.frontend.tasks import Task
 from fleetwing.params import Retention, RetentionRange, SamplingParams
+from fleetwing.protocols.common.chat_builder import without_message_paths
 from fleetwing.results import Result
 
 log = logging.getLogger("fleetwing")
@@ -123,7 +124,7 @@ class BatchRunner(ABC):
                     try:
                         prepared = self._prepare(item)
                     except RequestError as error:
-                        yield index, ItemError(str(error))
+                        yield index, _refusal(item, str(error))
                         continue
                     if not prepared.handles:
                         yield index, self._outcome(prepared)
@@ -323,6 +324,12 @@ def is_pinning(item: BatchItem) -> bool:
 def unshared(params: SamplingParams) -> SamplingParams:
     """Gives a salt that no other request has, so its blocks match nothing. They are also evicted first."""
     return replace(params, cache_salt=secrets.token_hex(16), retention=_EVICT_FIRST)
+
+
+def _refusal(item: BatchItem, error: str) -> ItemError:
+    if isinstance(item.prompt, ChatPrompt) and not item.has_files_messages:
+        error = without_message_paths(error, item.prompt.messages)
+    return ItemError(error)
 
 
 def _is_cut_by_context(params: SamplingParams, most_tokens: int, result: Result) -> bool:

@@ -198,12 +198,12 @@ class _OutputBuilder:
         )
 
     def _keep(self, parsed: ReplyDelta) -> ReplyDelta:
+        self._text += parsed.text.encode()
         if parsed.tool_calls:
             calls = [self._with_id(call) if call.name else call for call in parsed.tool_calls]
             parsed = parsed._replace(tool_calls=calls)
             for call in calls:
                 self._calls.setdefault(call.index, (call, bytearray()))[1].extend(call.arguments.encode())
-        self._text += parsed.text.encode()
         if parsed.reasoning:
             self._reasoning += parsed.reasoning.encode()
             self._reasoning_tokens = len(self._token_ids)
@@ -213,7 +213,7 @@ class _OutputBuilder:
         """The call with an id that repeats whenever the reply is bound to, and differs in each turn."""
         id_prefix = self.id_prefix().copy()
         id_prefix.update(repr((self.index, call.index, call.name))[1:].encode())
-        return replace(call, id="call_" + id_prefix.hexdigest())
+        return replace(call, id="call_" + id_prefix.hexdigest(), text_offset=len(self._text.decode()))
 
 
 def _call_id_prefix(request: EngineRequest) -> blake2b:

@@ -21,6 +21,7 @@ from fleetwing.protocols.common.protocol import (
     Update,
     Usage,
     server_sent_event,
+    text_of,
 )
 from fleetwing.protocols.common.validation import Count, Items, JsonObject, Limit, Validator
 from fleetwing.protocols.openai.replies import OpenAIProtocol
@@ -83,7 +84,7 @@ class InfillProtocol(ApiProtocol):
 
     def whole_reply(self, choices: Iterator[Update], usage: Usage) -> Json:
         [(_, events)] = choices
-        return self._last("".join(event.text for event in events if isinstance(event, Text)), events, usage)
+        return self._last(text_of(events), events, usage)
 
     def stream_start(self) -> Iterator[str]:
         return iter(())

@@ -80,7 +80,8 @@ async def count_tokens(
 def _count_prompt(renderer: Renderer, request: GenerationRequest) -> int:
     messages, options = request.messages, request.chat_options
     toolset = renderer.toolset(options, request.params)
-    return len(renderer.tokenize_chat(messages, options, toolset, count_to=MAX_COUNTED_TOKENS).given_ids)
+    with request.wording_errors():
+        return len(renderer.tokenize_chat(messages, options, toolset, count_to=MAX_COUNTED_TOKENS).given_ids)
 
 
 async def _hold_model(
@@ -91,7 +92,8 @@ async def _hold_model(
     runtime = await ticket.hold(name, "generate", request.keep_alive)
     if ticket.adapter:
         request = request.with_adapter(ticket.adapter)
-    return runtime, replace(request, messages=await load_images(runtime.renderer, request.messages))
+    with request.wording_errors():
+        return runtime, replace(request, messages=await load_images(runtime.renderer, request.messages))
 
 
 async def _load_or_unload(service: Service, ticket: Ticket, request: LoadRequest) -> None:
@@ -149,7 +151,8 @@ def prepare(
         for prompt in request.prompts:
             yield runtime.prepare_raw(prompt, request.params)
 
-    processors = with_bounded_prompts(request, each_prepared())
+    with request.wording_errors():
+        processors = with_bounded_prompts(request, each_prepared())
     for processor in processors:
         processor.pack()
     return request, processors

@@ -1,16 +1,18 @@
 """From the turns of any protocol to messages and tools in the one form that chat templates know."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any
 
 from pydantic import BeforeValidator
 
-from fleetwing.frontend.text.messages import joined_texts
+from fleetwing.frontend.text.messages import image_parts, joined_texts
 from fleetwing.protocols.common.json_text import Json
 
 MAX_MESSAGES = 16_384
 
+_PLACE = re.compile(r"messages\[(\d+)\](?:\.\w+|\[\d+\])*")
 _IMAGES_FOLLOW = "The result has images, which follow."
 
 
@@ -48,6 +50,18 @@ def function_tool(name: str, description: str | None, parameters: Any, *, strict
         "type": "function",
         "function": {key: value for key, value in function.items() if value is not None},
     }
+
+
+def without_message_paths(error: str, messages: Sequence[Json]) -> str:
+    """An error about the messages of a `ChatBuilder`, without their paths, which the body does not have."""
+    if not (found := _PLACE.match(error)):
+        return error
+    images, rest = [part.where for part in image_parts(messages)], error[found.end() :]
+    if found[0] not in images:
+        return f"A message in the role {messages[int(found[1])]['role']!r}{rest}"
+    if rest.startswith(" is an image"):
+        return f"The conversation has{rest.removeprefix(' is')}"
+    return f"Image {images.index(found[0]) + 1} of the conversation{rest}"
 
 
 class ChatBuilder:

@@ -13,15 +13,17 @@ import json
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import repeat
 from typing import ClassVar, NamedTuple, Self
 
-from fleetwing.errors import FleetwingError
+from fleetwing.errors import FleetwingError, RequestError
 from fleetwing.frontend.inputs import ChatOptions
 from fleetwing.frontend.text.infill import Infill
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.params import SamplingParams
+from fleetwing.protocols.common.chat_builder import without_message_paths
 from fleetwing.protocols.common.json_text import Json, json_pieces, to_json
 from fleetwing.protocols.common.store import ScopedStore
 from fleetwing.protocols.common.validation import FieldError, JsonObject, Validator
@@ -111,6 +113,8 @@ class GenerationRequest:
     A protocol keeps the options that only its own replies read in a subclass.
     """
 
+    has_bodys_messages: ClassVar[bool] = False  # A path into `messages` is then one into the body.
+
     params: SamplingParams
     messages: list[Json] = field(default_factory=list)  # as `LLM.chat` takes them, which is OpenAI's form
     chat_options: ChatOptions = field(default_factory=ChatOptions)
@@ -132,6 +136,16 @@ class GenerationRequest:
         """The request of a server's client, whose own salt can narrow its scope but never leave it."""
         salt, user = f"{scope}:{self.params.cache_salt or ''}", self.params.cache_user or ""
         return replace(self, params=replace(self.params, cache_salt=salt, cache_user=user))
+
+    @contextmanager
+    def wording_errors(self) -> Iterator[None]:
+        """Keeps an error in the block from blaming a field that the body does not have."""
+        try:
+            yield
+        except RequestError as error:
+            if not self.has_bodys_messages:
+                error.args = (without_message_paths(str(error), self.messages),)
+            raise
 
     def stream_updates(self, deltas: Iterable[tuple[int, Delta]]) -> Iterator[Update]:
         """An update for each delta, which comes with the number of its prompt."""
@@ -275,6 +289,10 @@ def server_sent_event(body: Json) -> str:
 def typed_event(kind: str, **fields: object) -> str:
     """A server-sent event that has its type both as its name and in its body."""
     return f"event: {kind}\n{server_sent_event({'type': kind, **fields})}"
+
+
+def text_of(events: Iterable[Event]) -> str:
+    return "".join(event.text for event in events if isinstance(event, Text))
 
 
 def arguments_of(call: ToolCall) -> Json | None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from fleetwing.protocols.common.protocol import ApiProtocol, Event, Finish, Reasoning, Text
+from fleetwing.protocols.common.protocol import ApiProtocol, Event, Finish, Reasoning, Text, text_of
 from fleetwing.results import ToolCall
 
 SegmentKind = Literal["reasoning", "text", "call"]
@@ -81,5 +81,18 @@ class SegmentedProtocol(ApiProtocol):
 
     def _take_whole(self, events: list[Event]) -> None:
         """Makes the segments of a reply that is not streamed, just as a stream would."""
-        for _ in self.stream_update(0, events):
+        for _ in self.stream_update(0, list(_as_written(events))):
             pass
+
+
+def _as_written(events: list[Event]) -> Iterator[Event]:
+    """A whole choice's events, with its text cut where calls came between."""
+    text, start = text_of(events), 0
+    for event in events:
+        if isinstance(event, ToolCall | Finish):
+            end = event.text_offset if isinstance(event, ToolCall) else len(text)
+            if end > start:
+                yield Text(text[start:end])
+                start = end
+        if not isinstance(event, Text):
+            yield event

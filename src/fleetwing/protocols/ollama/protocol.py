@@ -12,10 +12,10 @@ from fleetwing.protocols.common.protocol import (
     HttpError,
     Logprobs,
     Reasoning,
-    Text,
     Update,
     Usage,
     arguments_of,
+    text_of,
 )
 from fleetwing.protocols.ollama.bodies import OllamaChatBody, OllamaGenerateBody, now, ollama_validator
 from fleetwing.protocols.ollama.context import as_context
@@ -61,7 +61,7 @@ class OllamaProtocol(ApiProtocol):
 
     def _object(self, events: list[Event]) -> Json:
         thinking = next(({"thinking": event.text} for event in events if isinstance(event, Reasoning)), {})
-        content = self._content(_text_of(events), thinking, [e for e in events if isinstance(e, ToolCall)])
+        content = self._content(text_of(events), thinking, [e for e in events if isinstance(e, ToolCall)])
         for event in events:
             if isinstance(event, Logprobs) and event.token_ids:
                 content["logprobs"] = list(chat_layout(event, self.tokenizer))
@@ -108,12 +108,8 @@ class OllamaGenerateProtocol(OllamaProtocol):
     def _ending(self, events: list[Event], usage: Usage) -> Json:
         ending, asked = super()._ending(events, usage), self.request.messages
         if asked:
-            ending["context"] = as_context([*asked, {"role": "assistant", "content": _text_of(events)}])
+            ending["context"] = as_context([*asked, {"role": "assistant", "content": text_of(events)}])
         return ending
-
-
-def _text_of(events: list[Event]) -> str:
-    return "".join(event.text for event in events if isinstance(event, Text))
 
 
 def _nanoseconds(seconds: float) -> int:

@@ -31,6 +31,8 @@ CompletionPrompt = str | list[int]
 class OpenAIRequest(GenerationRequest):
     """A request with the options that shape an OpenAI reply."""
 
+    has_bodys_messages = True
+
     stream_usage: bool = False
     uses_functions: bool = False  # the older form of tools, whose reply has one `function_call`
     custom_tools: frozenset[str] = frozenset()  # by name

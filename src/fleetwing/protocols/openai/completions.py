@@ -9,7 +9,7 @@ from typing import ClassVar
 from fleetwing.frontend.text.infill import Infill
 from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.protocols.common.json_text import Json
-from fleetwing.protocols.common.protocol import Event, Finish, Logprobs, RawPrompt, Text, TokenScore, spell
+from fleetwing.protocols.common.protocol import Event, Finish, Logprobs, RawPrompt, TokenScore, spell, text_of
 from fleetwing.protocols.openai.bodies import CompletionBody
 from fleetwing.protocols.openai.replies import OpenAIProtocol, TextOffsets, text_layout
 
@@ -84,6 +84,5 @@ def _prompt_text(prompts: list[RawPrompt], tokenizer: Tokenizer, number: int) ->
 
 def _gather(events: list[Event]) -> tuple[str, Logprobs | None, Logprobs | None]:
     """A choice's text, the scores of its tokens, and those of its prompt."""
-    text = "".join(event.text for event in events if isinstance(event, Text))
     scores = {event.of_prompt: event for event in events if isinstance(event, Logprobs)}
-    return text, scores.get(False), scores.get(True)
+    return text_of(events), scores.get(False), scores.get(True)
