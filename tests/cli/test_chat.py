@@ -1,4 +1,5 @@
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import pytest
 
 from fleetwing import LLM, Delta, SamplingParams
 from fleetwing.cli import chat as chat_module
+from fleetwing.cli import wording
 
 
 @pytest.fixture
@@ -188,7 +190,7 @@ def test_a_silent_pipe_is_mentioned_and_its_late_text_is_not_lost(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["owner/name", "hf.co/owner/name:Q4_K_M", "llama3.2", "gemma3:4b", "mistral:latest", "../x.gguf"]
+    "name", ["owner/name", "hf.co/owner/name:Q4_K_M", "llama3.2", "gemma3:4b", "mistral:latest"]
 )
 def test_a_models_name_is_no_question(fleetwing, no_model, name):
     assert "put --model before" in fleetwing("chat", name).error
@@ -196,7 +198,7 @@ def test_a_models_name_is_no_question(fleetwing, no_model, name):
 
 @pytest.mark.parametrize("question", ["Summarize", "1/3", "22/7", "TCP/IP?", "what is llama3", "12:30"])
 def test_a_short_question_is_no_models_name(question):
-    assert not chat_module._MODEL_NAME.fullmatch(question)
+    assert not wording.is_model_name(question)
 
 
 def test_commands_are_not_sent_but_paths_and_comments_are(chat, asked):
@@ -207,3 +209,38 @@ def test_commands_are_not_sent_but_paths_and_comments_are(chat, asked):
     assert [conversation[-1] for conversation in asked] == [line.strip() for line in sent]
     assert ran.code == 0 and "/image PATH" in ran.err and "/nonsense is no command" in ran.err
     assert "nothing was attached" in ran.err and "no question to answer" in chat(b"").err
+
+
+def test_a_model_that_is_here_needs_no_flag(fleetwing, tiny_folder, asked, stdin):
+    shutil.copytree(tiny_folder, "my model")
+    assert "Loaded my model" in fleetwing("chat", "my model", "Why?", "--max-tokens", 1).err
+    stdin("How?\n")
+    assert fleetwing("chat", "my model", "--max-tokens", 1).code == 0
+    assert asked == [["Why?"], ["How?"]]
+    assert "../x.gguf does not exist" in fleetwing("chat", "../x.gguf").error
+
+
+def test_files_go_before_the_first_question_and_outlast_clear(chat, asked):
+    Path("notes/sub").mkdir(parents=True)
+    files = {"a.md": "A\n", "sub/b.txt": "B", ".hidden": "C", "empty.txt": "", "d.pdf": "%PDF-1.4"}
+    for name, text in files.items():
+        Path("notes", name).write_text(text)
+    Path("e.txt").write_text("E", encoding="utf-16")
+    ran = chat("Who?\nWhy?\n/clear\nHow?\n", "--file", "notes", "-f", "e.txt")
+    documents = "File: a.md\nA\n\nFile: sub/b.txt\nB\n\nFile: e.txt\nE\n\n"
+    assert [each[::2] for each in asked] == [
+        [f"{documents}Who?"],
+        [f"{documents}Who?", "Why?"],
+        [f"{documents}How?"],
+    ]
+    assert "cannot be read as text: d.pdf\n" in ran.err
+
+
+def test_files_that_cannot_be_asked_about(chat):
+    Path("notes").mkdir()
+    assert "notes has no file with text" in chat(b"", "Who?", "-f", "notes").error
+    assert "cannot read nothing" in chat(b"", "Who?", "-f", "nothing").error
+    assert "put --file before it" in chat(b"", "Who?", "notes").error
+    Path("notes/long.txt").write_text("word " * 100)
+    ran = chat("Who?\nWhy?\n", "-f", "notes", "--max-model-len", 64)
+    assert "ask each file by itself" in ran.error

@@ -221,3 +221,27 @@ def test_tables_and_request_files_are_not_mixed_up(fleetwing, run, write_request
     write_requests("Hello")
     for flags in (["--limit", 1], ["--no-thinking"], ["--truncate"], ["--seed", 0]):
         assert "is for a table, and needs --prompt" in run(*flags).error
+
+
+def test_a_prompt_with_no_column_is_told_the_columns(label, no_model):
+    Path("in.csv").write_text("Feedback,\n,\nName,Comment \nAl,Good\n")
+    assert label("--prompt", "Good or bad?").error.endswith("single braces: {Name}, {Comment}")
+
+
+def test_a_csv_file_in_a_windows_code_page_is_told_excels_word(label, no_model):
+    Path("in.csv").write_text("id;text\n1;Très bon\n", encoding="cp1252")
+    assert "line 2, column 5" in (error := label().error) and "'CSV UTF-8'" in error
+
+
+@pytest.mark.parametrize("source", ["notes/in.csv", "notes"])
+def test_a_descriptor_that_leads_to_the_input_is_refused(fleetwing, tiny_folder, source):
+    Path("notes").mkdir()
+    (table := Path("notes/in.csv")).write_text("id,text\n1,Good\n")
+
+    def run_into(path):
+        with path.open("a") as file:
+            return fleetwing("run", source, "-o", f"/dev/fd/{file.fileno()}", "-m", tiny_folder, *LABEL)
+
+    assert "it is also the input" in run_into(table).error
+    assert table.read_text() == "id,text\n1,Good\n"
+    assert run_into(Path("notes/new.csv")).code == 0 and len(load_csv("notes/new.csv")) == 1

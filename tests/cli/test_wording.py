@@ -5,10 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
+import typer
 
 from fleetwing import ModelError, RequestError, system
 from fleetwing.backends.cpu import lowering
 from fleetwing.cli import wording
+from fleetwing.cli.main import app
 
 
 @pytest.mark.parametrize(
@@ -99,3 +101,31 @@ def test_a_model_without_its_flag(fleetwing, command, no_model):
 
 def test_a_question_without_quotes(fleetwing, no_model):
     assert "put the question in quotes" in fleetwing("chat", "Why", "is", "that?").error
+    assert "put the question in quotes" in fleetwing("chat", "Why", "not?").error
+
+
+@pytest.mark.parametrize(
+    ("typed", "expected"),
+    [
+        ("chat -ngl 99", "No such option: -ngl; here that is --device"),
+        ("chat -c 2048", "-c; here that is --max-model-len"),
+        ("chat --temp=0", "--temp; here that is --temperature"),
+        ("chat -p Hello", "write the question by itself"),
+        ("serve --served-model-name a", "here that is --served-name"),
+        ("serve -n 5", "-n; set that in the requests"),
+        ("run a.csv --labels a,b", "here that is --choices"),
+        ("run a.csv -o b.csv --choices good bad", "--choices with commas"),
+        ("run data/a --prompt {text}", "name a file, or /dev/stdout"),
+        ("run llama3.2", "write: fleetwing chat --model llama3.2"),
+        ("a.gguf", "write: fleetwing chat --model a.gguf"),
+    ],
+)
+def test_the_habits_of_other_tools(fleetwing, no_model, typed, expected):
+    Path("data/a").mkdir(parents=True)
+    assert expected in fleetwing(*typed.split()).error
+
+
+def test_each_flag_that_is_advised_exists():
+    commands = typer.main.get_command(app).commands.values()
+    flags = {flag for command in commands for parameter in command.params for flag in parameter.opts}
+    assert wording._OTHER_NAMES.keys() <= flags

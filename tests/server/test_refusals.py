@@ -201,3 +201,10 @@ def test_nor_does_any_other_route(start, adapter_dir):
         ):  # That never ends.
             fuzz(found.ok(), send)
     assert paths >= {"/v1/models/{name}", "/admin/adapters/{name}", "/admin/cache", "/metrics"}
+
+
+def test_the_log_has_the_code_of_a_refusal(server, caplog):
+    with caplog.at_level("INFO", "fleetwing"):
+        assert server.call("POST", "/v1/responses", {"model": "gpt-4o", "input": "Hi"}).status == 404
+        server.wait_until(lambda: "error=model_not_found" in caplog.text)
+    assert "gpt-4o" not in caplog.text

@@ -7,16 +7,16 @@
 import io
 import logging
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from fleetwing.batch.edge_llm import FAILURE_TEXT
-from fleetwing.batch.files import FileError, read_text, refuse_binary
+from fleetwing.batch.files import FileError, read_plain_text
 from fleetwing.batch.formats import filled_lines, loose_json
-from fleetwing.batch.tables.formats.delimited import DELIMITERS, delimited_rows, find_delimited_header
+from fleetwing.batch.tables.formats.delimited import delimited_rows, find_delimited_header, sniff_header
 from fleetwing.batch.tables.table import name_key
 from fleetwing.protocols.common.json_text import JsonError, parse_json
 
@@ -42,6 +42,7 @@ _NOT_TEXT = (
 )
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
+_CHARS_SNIFFED = 1 << 16
 _COLUMN_NAME = re.compile(r"\w+([ .-]\w+)?")
 _CONTAINER_KEYS = ("requests", "body")
 _TEXT_KEYS = ("prompt", "instruction", "question", "input", "text")
@@ -64,13 +65,6 @@ class Passage(NamedTuple):
 
     text: str
     is_output: bool
-
-
-def read_plain_text(path: Path) -> str:
-    text = refuse_binary(read_text(path), str(path))
-    if not text or text.isspace():
-        raise FileError(f"{path} is empty")
-    return text
 
 
 def read_passages(path: Path) -> Iterator[Passage]:
@@ -98,21 +92,20 @@ def read_records(path: Path, text: str, columns: Collection[str]) -> Iterator[An
         return (_parse(path, line, number) for number, line in filled_lines(text))
     if path.suffix.lower() in _JSON_SUFFIXES:
         return iter([_parse(path, text, 1)])
-    if path.suffix.lower() in _TABLE_SUFFIXES or _opens_with_header(text, columns):
+    if path.suffix.lower() in _TABLE_SUFFIXES or _is_table(text, columns):
         return _table_records(path, text, columns)
     return None
 
 
-def _opens_with_header(text: str, columns: Collection[str]) -> bool:
-    """Short names, or one of `columns`, above a row with the same delimiter. Prose has a space after that."""
-    first, _, rest = text[:65536].lstrip("\n").partition("\n")
-    below = "".join(rest.splitlines()[:9])
-    for delimiter in DELIMITERS:
-        names = [name.strip('"').lower() for name in first.rstrip().split(delimiter)]
-        is_row = len(names) > 1 and delimiter in below and f"{delimiter} " not in first
-        if is_row and (all(map(_COLUMN_NAME.fullmatch, names)) or any(name in columns for name in names)):
-            return True
-    return False
+def _is_table(text: str, columns: Collection[str]) -> bool:
+    """Whether it opens with short names, or one of `columns`, above a row with the same delimiter."""
+
+    def fits(names: Sequence[str]) -> bool:
+        return all(map(_COLUMN_NAME.fullmatch, names)) or any(name_key(name) in columns for name in names)
+
+    start = text[:_CHARS_SNIFFED].lstrip("\n")
+    header = sniff_header(partial(io.StringIO, start), fits)
+    return bool(header and not header.above and header.delimiter in "".join(start.splitlines()[1:10]))
 
 
 def _table_records(path: Path, text: str, columns: Collection[str]) -> Iterator[dict[str, str]]:

@@ -63,6 +63,14 @@ def read_text(path: Path, *, escape_bad_bytes: bool = False) -> str:
         raise FileError(f"cannot read {path}: {error.strerror}; {advice}") from None
 
 
+def read_plain_text(path: Path) -> str:
+    """Reads a file of prose, which may be neither binary nor empty."""
+    text = refuse_binary(read_text(path), str(path))
+    if not text or text.isspace():
+        raise FileError(f"{path} is empty")
+    return text
+
+
 def read_stream(stream: BinaryIO, name: str, *, escape_bad_bytes: bool = False) -> str:
     """Like `read_text`, for an open file or a pipe, whose size is not known beforehand."""
     data = stream.read(MAX_FILE_BYTES + 1)
@@ -159,7 +167,8 @@ class OutputFile:
         )
 
     def refuse_if_same(self, other: Path, role: str) -> None:
-        if self.is_stream:
+        # A shell may have sent a descriptor to that very file. Two outputs may share the one descriptor.
+        if self.is_stream and (not self.path.is_file() or other in (self.path, *map(Path, _DESCRIPTORS))):
             return
         with self._explained():
             both_exist = self.path.exists() and other.exists()

@@ -8,14 +8,15 @@ import select
 import shlex
 import sys
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from fleetwing.batch.files import read_stream, refuse_binary
+from fleetwing.batch.files import FileError, read_plain_text, read_stream, refuse_binary
 from fleetwing.cli.flags import Debug, ModelName, RayAddress, from_flags, only_adapter, with_all_engine_flags
 from fleetwing.cli.launch import log
-from fleetwing.cli.wording import describe_error
+from fleetwing.cli.wording import describe_error, is_model_name
 from fleetwing.config import DEFAULT_MODEL, EngineConfig
 from fleetwing.errors import ConfigError, RequestError
 from fleetwing.params import SamplingParams
@@ -36,12 +37,10 @@ _COMMANDS = """\
 /help         Show this
 Ctrl-C stops a reply. Start with a space to send what looks like a command."""
 _PATIENCE_SECONDS = 2
-_MODEL_NAME = re.compile(
-    r"""(hf\.co/)?[a-z0-9][\w.-]*[a-z][\w.-]*/[\w.-]*[a-z][\w.-]*(?<!\.)(:[\w.-]+)?  # OWNER/NAME:QUANT
-    | \S+\.gguf
-    | [a-z][\w.-]*:(latest|e?\d[\w.-]*)  # Ollama's NAME:TAG
-    | (llama|qwen|gemma|phi|granite|smollm|deepseek-r)\d[\w.-]* | mistral | gpt-oss""",
-    re.VERBOSE | re.IGNORECASE | re.ASCII,
+_MOST_DOCUMENT_CHARS = 16 << 20  # more than any context holds
+_FOR_MANY_FILES = (
+    "Give --file less to read, or ask each file by itself: "
+    "fleetwing run FOLDER --prompt '{text} QUESTION' -o answers.csv"
 )
 
 
@@ -52,11 +51,21 @@ def _sampling(metavar: str, help: str) -> Any:
 @with_all_engine_flags
 def chat(
     context: typer.Context,
+    name: Annotated[
+        str | None,
+        typer.Argument(metavar="MODEL", help="A GGUF file or another model on this machine, as for --model."),
+    ] = None,
     question: Annotated[
         str | None, typer.Argument(metavar="QUESTION", help="Answer this and exit. Unset: start a chat.")
     ] = None,
     model: ModelName = DEFAULT_MODEL,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="System prompt.")] = None,
+    file: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--file", "-f", metavar="PATH", help="A text file or a folder to ask about. Repeatable."
+        ),
+    ] = None,
     image: Annotated[
         list[str] | None, typer.Option(metavar="PATH", help="An image for the first turn. Repeatable.")
     ] = None,
@@ -88,15 +97,15 @@ def chat(
     params = from_flags(SamplingParams, context)
     engine["ray_address"] = ray_address
     engine["adapters"] = only_adapter(adapter, EngineConfig.resolve(**engine).adapters or {})
-    if question is not None:
-        _check_question(question, model)
+    model, question = _model_and_question(model, name, question)
+    documents = _documents(file or [])
     interactive = question is None and sys.stdin.isatty()
     piped = "" if interactive else _piped_text()
 
     from fleetwing import LLM
 
     with LLM(model, **engine) as llm:
-        conversation = _Conversation(llm, params, system, thinking, image or [])
+        conversation = _Conversation(llm, params, system, thinking, image or [], documents)
         if interactive:
             _converse(conversation)
         elif message := "\n\n".join(filter(None, (piped, question))):
@@ -112,8 +121,16 @@ class _Conversation:
     """The turns so far, and the paths of the `images` for the next one."""
 
     def __init__(
-        self, llm: "LLM", params: SamplingParams, system: str | None, thinking: bool | None, images: list[str]
+        self,
+        llm: "LLM",
+        params: SamplingParams,
+        system: str | None,
+        thinking: bool | None,
+        images: list[str],
+        documents: str,
     ) -> None:
+        """The `documents` go before the first question, and again after `clear`."""
+        self._documents = documents
         self._llm, self._params, self._thinking, self.images = llm, params, thinking, images
         self._opening: list[dict[str, Any]] = (
             [] if system is None else [{"role": "system", "content": system}]
@@ -126,13 +143,21 @@ class _Conversation:
 
     def ask(self, text: str) -> None:
         """Prints the reply as it comes. After Ctrl-C, the conversation has as much of it as was shown."""
+        from fleetwing.frontend.inputs import PromptTooLongError
+
         paths, self.images = self.images, []
+        has_documents = self._documents and self._messages is self._opening
+        text = f"{self._documents}\n\n{text}" if has_documents else text
         turn = {"role": "user", "content": _content(text, paths, self.renderer.image_loader)}
         asked, shown = [*self._messages, turn], list[str]()
         try:
             is_cut = _show_reply(self._llm.stream(asked, self._params, enable_thinking=self._thinking), shown)
         except KeyboardInterrupt:
             self._remember(asked, shown)
+            raise
+        except PromptTooLongError as error:
+            if has_documents:  # No later turn would fit either.
+                raise ConfigError(f"{str(error).rstrip('.')}. {_FOR_MANY_FILES}") from None
             raise
         self._remember(asked, shown)
         if is_cut and self._params.max_tokens is None:
@@ -178,15 +203,37 @@ def _as_command(line: str) -> tuple[str | None, str]:
     return (None, line) if is_path else (command, line[match.end() :].strip())
 
 
-def _check_question(question: str, model: str) -> None:
-    if not question.strip():
+def _model_and_question(model: str, first: str | None, second: str | None) -> tuple[str, str | None]:
+    """The first argument is the model only if that is here, so that no question can start a download."""
+    from fleetwing.sources.local import find_local
+
+    if first and model == DEFAULT_MODEL and is_model_name(first):
+        if not (os.path.exists(first) or first.lower().endswith(".gguf") or find_local(first)):  # noqa: PTH110
+            raise ConfigError(
+                f"{first} looks like a model that is not on this machine. To download it, put --model before "
+                "its name. To ask about it, add a word or a question mark"
+            )
+        model, first, second = first, second, None
+    if second is not None:
+        advice = f"to ask about {second}, put --file before it" if os.path.exists(second) else None  # noqa: PTH110
+        raise ConfigError(f"There can be only one question; {advice or 'put the question in quotes'}")
+    if first is not None and not first.strip():
         raise ConfigError("The question is empty. Leave it out to start a chat")
-    is_folder = os.path.isfile(os.path.join(question, "config.json"))  # noqa: PTH113, PTH118 - never raises
-    if model == DEFAULT_MODEL and (is_folder or _MODEL_NAME.fullmatch(question)):
-        raise ConfigError(
-            f"{question} looks like a model, not a question. To talk with it, put --model before its name. "
-            "To ask about it, add a word or a question mark"
-        )
+    return model, first
+
+
+def _documents(paths: list[str]) -> str:
+    """The text of each file, and of all those in each folder, under its name."""
+    from fleetwing.batch.tables.formats.folder import read_texts
+
+    documents, size = [], 0
+    for path in map(Path, paths):
+        for name, text in read_texts(path) if path.is_dir() else [(path.name, read_plain_text(path))]:
+            documents.append(f"File: {name}\n{text.rstrip()}")
+            if (size := size + len(text)) > _MOST_DOCUMENT_CHARS:
+                raise FileError(f"The files hold more text than a model can read at once. {_FOR_MANY_FILES}")
+    # A name may hold bytes that are not UTF-8.
+    return "\n\n".join(documents).encode(errors="replace").decode()
 
 
 def _typed_path(text: str) -> str:

@@ -103,9 +103,7 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
         store.finish()
     except (KeyboardInterrupt, Terminated):
         if store.answers and not output.is_stream:
-            log.info(
-                "Stopped with %d of %d answered; add --resume to go on", len(store.answers), len(file.entries)
-            )
+            note_stop(len(store.answers), len(file.entries))
         raise
     save_profile(run, profile_output, profile)
 
@@ -119,6 +117,10 @@ def _run_alone(run: FileRun, output: OutputFile, profile_output: OutputFile | No
             display.print_stages(profile["stages"], console)
     _print_totals(run, store, time.monotonic() - started, console)
     return 1 if store.failures else 0
+
+
+def note_stop(answered: int, total: int) -> None:
+    log.info("Stopped with %d of %d answered; add --resume to go on", answered, total)
 
 
 def _output_files(run: FileRun) -> tuple[OutputFile, OutputFile | None]:

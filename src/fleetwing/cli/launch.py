@@ -38,7 +38,8 @@ def new_app() -> typer.Typer:
 def launch(app: typer.Typer, name: str, args: Sequence[str] | None) -> int:
     program = typer.main.get_command(app)
     _prepare_streams()
-    _note_flags(program, sys.argv[1:] if args is None else args)
+    args = sys.argv[1:] if args is None else args
+    _note_flags(program, args)
     with _logging_to_stderr() as handler, _terminating_gently():
         code = _run(program, name, args)
         if code == INTERRUPTED_CODE and not handler.has_written:
@@ -46,11 +47,11 @@ def launch(app: typer.Typer, name: str, args: Sequence[str] | None) -> int:
         return code
 
 
-def _run(program: Any, name: str, args: Sequence[str] | None) -> int:
+def _run(program: Any, name: str, args: Sequence[str]) -> int:
     try:
         return int(program.main(args, prog_name=name, standalone_mode=False) or 0)
     except typer.TyperException as error:
-        log.error("%s", wording.describe_misuse(error, name))
+        log.error("%s", wording.describe_misuse(error, name, args))
     except (FleetwingError, OSError, MemoryError) as error:
         log.error("%s", _describe(error), exc_info=log.isEnabledFor(logging.DEBUG))
     except KeyboardInterrupt:

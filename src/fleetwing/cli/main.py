@@ -29,7 +29,7 @@ Fleetwing runs language models on the machine you already have. Try:
       Says whether a model runs here and how fast, before you download it.
 
   fleetwing serve
-      Serves OpenAI's API and a chat page at http://127.0.0.1:8000.
+      Serves a chat page and an API for agents at http://127.0.0.1:8000.
 
 'fleetwing --help' lists all the commands."""
 

@@ -111,7 +111,7 @@ def serve(
     debug: Debug = False,
     **engine: Any,
 ) -> int:
-    """Serve models with OpenAI's API and a chat page."""
+    """Serve a chat page, and OpenAI's, Anthropic's and Ollama's APIs."""
     from fleetwing.server import app
     from fleetwing.server.config_file import SERVER_OPTIONS, ConfigFile, read_config_file
     from fleetwing.server.service import Service

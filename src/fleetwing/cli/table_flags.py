@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fleetwing.batch.files import FileError, read_text, refuse_binary
+from fleetwing.batch.files import FileError, read_plain_text, read_text
 from fleetwing.batch.tables.template import RowTemplate
 from fleetwing.errors import RequestError
 from fleetwing.params import SamplingParams
@@ -37,14 +37,9 @@ class TableFlags:
         return [Path(name) for name in (self.prompt_file, self.system_file, schema) if name is not None]
 
 
-def read_template(flags: TableFlags, *, is_folder: bool) -> RowTemplate:
+def read_template(flags: TableFlags) -> RowTemplate:
     prompt = _text_or_file("prompt", flags.prompt, flags.prompt_file)
-    template = RowTemplate(
-        prompt or "", _text_or_file("system", flags.system, flags.system_file), flags.image
-    )
-    if not is_folder:  # A folder's images need no name.
-        template.require_a_column()
-    return template
+    return RowTemplate(prompt or "", _text_or_file("system", flags.system, flags.system_file), flags.image)
 
 
 def _text_or_file(flag: str, text: str | None, file: str | None) -> str | None:
@@ -54,9 +49,7 @@ def _text_or_file(flag: str, text: str | None, file: str | None) -> str | None:
         return text
     if text is not None:
         raise FileError(f"--{flag} and --{flag}-file give the same text; pass only one")
-    if not (text := refuse_binary(read_text(Path(file)), file).strip()):
-        raise FileError(f"{file} is empty")
-    return text
+    return read_plain_text(Path(file)).strip()
 
 
 def _is_json(schema: str) -> bool:

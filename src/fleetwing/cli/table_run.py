@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import count, islice
@@ -27,6 +27,7 @@ from fleetwing.cli.file_run import (
     MOST_FAILURES_SHOWN,
     FileRun,
     is_profile,
+    note_stop,
     open_runner,
     profile_file,
     save_profile,
@@ -45,7 +46,7 @@ _MOST_SKIPPED_SHOWN = 5
 
 def run_table(run: FileRun, flags: TableFlags, params: SamplingParams) -> int:
     """Answers the table, and returns the exit code. Faults that need no model are found before it loads."""
-    template = read_template(flags, is_folder=Path(run.input).is_dir())
+    template = read_template(flags)
     params = replace(params, json_schema=read_schema(flags), choice=read_choices(flags))
     sources = [Path(run.input), *flags.files]
     output = OutputFile(run.output, sources)
@@ -143,6 +144,8 @@ class _TableCommand:
     def _read(self, template: RowTemplate) -> tuple[Table, RowTemplate]:
         name, sheet = self._run.input, self._flags.sheet
         if not Path(name).is_dir():
+            if not template.names:
+                template.require_a_column(_columns_of(name, sheet))
             table = read_table(name, template.names, sheet)
         else:
             refuse_sheet(name, sheet)
@@ -151,6 +154,8 @@ class _TableCommand:
                 for each in (self._output, self._profile, self._journal and self._journal.file)
                 if each
             ]
+            if self._output.is_stream and self._output.path.is_file():  # The shell has sent it to a file.
+                own += [self._output.path.resolve()] * (self._output.path.stat().st_size == 0)
             table = read_folder(name, {*own, *map(Path.resolve, self._flags.files)}, self._note_source)
             reads_images = has_columns(template.names, [IMAGE_COLUMN]) or not has_columns(
                 template.names, [TEXT_COLUMN]
@@ -159,19 +164,23 @@ class _TableCommand:
                 template = RowTemplate(template.prompt, template.system, IMAGE_COLUMN)
         if not table.length:
             raise FileError(f"{name} has no {'files' if table.format == 'folder' else 'rows'} to answer")
-        template.require_a_column()
+        template.require_a_column(table.columns)
         return table, template
 
     def _note_source(self, path: Path) -> None:
         if self._profile:
             self._profile.refuse_if_same(path, "input")
+        if self._output.is_stream:
+            self._output.refuse_if_same(path, "input")
         self._output.add_sources([path])
         if self._journal:
             self._journal.file.add_sources([path])
 
     def _show_failure(self, label: str, error: str) -> None:
         if next(self._failures) <= MOST_FAILURES_SHOWN:
-            log.error("%s: %s", label, as_flags(error))
+            log.error(
+                "%s", as_flags(error) if error.startswith(f"{label} ") else f"{label}: {as_flags(error)}"
+            )
 
     def _answer(self, table: Table, plan: Plan, request: TableRequest) -> int:
         from fleetwing.batch.tables.run import TableRun
@@ -191,11 +200,7 @@ class _TableCommand:
                 answering.answer(partial(progress_bar, things="rows"), self._show_failure)
             except (KeyboardInterrupt, Terminated):
                 if journal and answering.answered:
-                    log.info(
-                        "Stopped with %d of %d answered; add --resume to go on",
-                        answering.answered,
-                        plan.length,
-                    )
+                    note_stop(answering.answered, plan.length)
                 raise
             profile = runner.profile() if answering.computed else {}
         columns = AnswerColumns(request, table.columns, self._writer.cell_test())
@@ -227,6 +232,14 @@ class _TableCommand:
         self._output.write_bytes(journal.recording(pieces, is_trial=is_trial) if journal else pieces)
         if journal and not (is_trial and journal.unfinished):  # A trial does not finish a whole run.
             journal.finish()
+
+
+def _columns_of(name: str, sheet: str | None) -> list[str]:
+    """Those that a prompt could name, as far as they show with no name to find the header by."""
+    with suppress(FileError):
+        if Path(name).is_file():
+            return read_table(name, (), sheet).columns
+    return []
 
 
 def _note_skipped(table: Table, plan: Plan) -> None:

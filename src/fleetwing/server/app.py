@@ -152,7 +152,12 @@ def _announce(service: Service, host: str, port: int) -> None:
     if not ipaddress.ip_address(host).is_loopback and not service.settings.api_keys:
         log.warning("Other machines can reach this server, and it has no --api-key")
     names = ", ".join(model.name for model in service.catalog.models)
-    log.info("Serving %s at http://%s:%d", names, f"[{host}]" if ":" in host else host, port)
+    url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    log.info("Serving %s at %s", names, url)
+    log.info(
+        "That is the chat page, and the base URL for Anthropic's and Ollama's clients. OpenAI's take %s/v1",
+        url,
+    )
 
 
 def bind(settings: ServerSettings) -> socket.socket:
@@ -216,7 +221,7 @@ class Server(uvicorn.Server):
         self._impatient = self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._service.has_started:
+        if self._service.has_started and self.server_state.tasks:
             log.info("Finishing open requests; signal again to cancel them")
         self._service.draining = True
         deadline = asyncio.create_task(self._cut_short())

@@ -152,6 +152,8 @@ def protocol_of(scope: Scope) -> type[ApiProtocol]:
 
 def error_response(error: HttpError, scope: Scope) -> Response:
     """The error in the words of the protocol that the request's path speaks."""
+    if error.code:  # Agents often hide the reply. The message may quote a prompt, so it is not logged.
+        context_of(scope).log_fields["error"] = error.code
     return json_response(protocol_of(scope).error_body(error), error.status, error.headers)
 
 

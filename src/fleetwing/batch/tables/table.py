@@ -19,7 +19,7 @@ from fleetwing.batch.files import FileError
 
 _T = TypeVar("_T")
 
-_MOST_NAMES_SHOWN = 40
+MOST_NAMES_SHOWN = 40
 
 
 class Row(NamedTuple):
@@ -150,9 +150,9 @@ def find_columns(table: str, header: Sequence[str], names: Iterable[str]) -> lis
 
 def no_such_column(table: str, header: Sequence[str], name: str) -> FileError:
     named = [each for each in header if each.strip()]
-    listing = ", ".join(repr(each[:60]) for each in named[:_MOST_NAMES_SHOWN]) or "unnamed"
-    if len(named) > _MOST_NAMES_SHOWN:
-        listing += f" and {len(named) - _MOST_NAMES_SHOWN:,} more"
+    listing = ", ".join(repr(each[:60]) for each in named[:MOST_NAMES_SHOWN]) or "unnamed"
+    if len(named) > MOST_NAMES_SHOWN:
+        listing += f" and {len(named) - MOST_NAMES_SHOWN:,} more"
     close = get_close_matches(name, named, 1)
     advice = f"Did you mean {close[0]!r}?" if close else "For a brace that is only text, write two."
     return FileError(f"{table} has no column {name[:60]!r}; its columns are {listing}. {advice}")

@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from fleetwing.batch.tables.table import name_key
+from fleetwing.batch.tables.table import MOST_NAMES_SHOWN, name_key
 from fleetwing.checks import check_unicode, refuse
 from fleetwing.errors import RequestError
 
@@ -48,12 +48,16 @@ class RowTemplate:
     def image_place(self) -> int | None:
         return self.names.index(self.image) if self.image in self.names else None
 
-    def require_a_column(self) -> None:
-        if not self.names:
-            raise RequestError(
-                "prompt names no column, so every row would get the same answer; write a column's name in "
-                'single braces, as in "Summarize: {text}"'
-            )
+    def require_a_column(self, columns: Sequence[str] = ()) -> None:
+        """The error lists the table's `columns`, if they are known."""
+        if self.names:
+            return
+        listed = [f"{{{name.strip()[:60]}}}" for name in columns[:MOST_NAMES_SHOWN] if name.strip()]
+        example = f": {', '.join(listed)}" if listed else ', as in "Summarize: {text}"'
+        raise RequestError(
+            "prompt names no column, so every row would get the same answer; write a column's name in "
+            f"single braces{example}"
+        )
 
     @property
     def shape(self) -> list[Any]:

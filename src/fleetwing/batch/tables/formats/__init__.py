@@ -13,9 +13,8 @@ from typing import Any, BinaryIO
 from fleetwing.batch.files import FileError, OutputFile, explained, refuse_binary, refuse_other_kinds
 from fleetwing.batch.formats import loose_json
 from fleetwing.batch.tables.formats.delimited import (
-    Lines,
-    find_delimited_header,
     read_delimited,
+    sniff_header,
     write_delimited,
 )
 from fleetwing.batch.tables.formats.records import read_jsonl, write_jsonl
@@ -104,7 +103,7 @@ def _read_text(name: str, file: BinaryIO, start: bytes, wanted: Sequence[str]) -
             raise FileError(f"{name} opens with a Markdown fence; remove the lines that begin with ```")
         if format == "jsonl" or suffix == ".json" or (not format and loose_json(first)):
             return read_jsonl(name, lines())
-        if format or _has_header(lines, wanted):
+        if format or sniff_header(lines, lambda names: has_columns(names, wanted)):
             line_end = "\r\n" if first.endswith("\r\n") else "\n"
             has_bom = start.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff"))
             return read_delimited(
@@ -112,13 +111,8 @@ def _read_text(name: str, file: BinaryIO, start: bytes, wanted: Sequence[str]) -
             )
         return _read_lines(name, lines())
     except EncodingError as error:
-        raise FileError(f"{name}: {error}") from None
-
-
-def _has_header(lines: Lines, wanted: Sequence[str]) -> bool:
-    """Whether a file of any name is a table with these columns. Prose has a space after its commas."""
-    header = find_delimited_header(lines, lambda names: has_columns(names, wanted))
-    return header is not None and len(header.names) > 1 and not header.is_spaced
+        advice = ", which Excel calls 'CSV UTF-8', or as xlsx" * (format == "csv")
+        raise FileError(f"{name}: {error}{advice}") from None
 
 
 def _read_lines(name: str, lines: Iterator[str]) -> Table:

@@ -58,6 +58,12 @@ def find_delimited_header(
     return min(found, key=lambda header: (header.first_line, -len(header.names)), default=None)
 
 
+def sniff_header(lines: Lines, fits: Callable[[Sequence[str]], bool]) -> Header | None:
+    """The header of a file of any name, if it is a table. Prose has a space after its commas."""
+    header = find_delimited_header(lines, fits)
+    return header if header and len(header.names) > 1 and not header.is_spaced else None
+
+
 def delimited_rows(name: str, lines: Lines, header: Header) -> Iterator[Row]:
     """The rows under a header. Spreadsheets quote the cells of a TSV file, and most data sets do not."""
     quoted, unquoted = (partial(_rows, name, lines, header, is_quoted=each) for each in (True, False))

@@ -1,5 +1,6 @@
 """A folder as a table, with a row for each file under it: its path, and its text or its image."""
 
+import logging
 import os
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
@@ -8,8 +9,11 @@ from fleetwing.batch.files import FileError, explained, read_text, refuse_binary
 from fleetwing.batch.tables.journal import is_journal
 from fleetwing.batch.tables.table import Row, Spool, Table
 
+log = logging.getLogger("fleetwing")
+
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 TEXT_COLUMN, IMAGE_COLUMN = "text", "image"
+_MOST_SHOWN = 8
 _LEFT_BY_SYSTEMS = ("thumbs.db", "desktop.ini", "__macosx")
 
 
@@ -23,6 +27,25 @@ def read_folder(name: str, left_out: Collection[Path], on_read: Callable[[Path],
     columns = ["file", *[TEXT_COLUMN] * (False in kinds), *[IMAGE_COLUMN] * (True in kinds)]
     rows = Spool(_row(root, Path(path), columns, on_read) for path in paths)
     return Table(name=name, format="folder", columns=columns, rows=rows, length=len(rows), folder=root)
+
+
+def read_texts(folder: Path) -> Iterator[tuple[str, str]]:
+    """The name and the text of each file that has any. A warning names those that cannot be read as text."""
+    root, has_text, others = folder.resolve(), False, []
+    for path in _walk(root, lambda path: None):
+        row = _row(root, path, [TEXT_COLUMN], lambda path: None)
+        if (text := row.cells[0]) is None:
+            others.append(row.label)
+        elif text.strip():
+            has_text = True
+            yield row.label, text
+    if others:
+        more = f" and {len(others) - _MOST_SHOWN:,} more" * (len(others) > _MOST_SHOWN)
+        log.warning(
+            "These are left out, as they cannot be read as text: %s", ", ".join(others[:_MOST_SHOWN]) + more
+        )
+    if not has_text:
+        raise FileError(f"{folder} has no file with text in it")
 
 
 def _walk(folder: Path, on_read: Callable[[Path], None]) -> Iterator[Path]:
