@@ -5,6 +5,7 @@ A wrong table entry, a missed copy, a block overwritten while shared or a bad ti
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -141,6 +142,11 @@ class Driver:
         self.cache.fork(id, twin, self.seq(id).hashes.copy())
         self._scopes[twin] = self._scopes[id]
         return twin
+
+    def reparent(self, id, parent) -> None:
+        own, other = self.seq(id).hashes, self.seq(parent).hashes
+        self.cache.reparent({id: parent})
+        own.follow(other, len(os.path.commonprefix([own.tokens, other.tokens])))
 
     def allocate_slots(self, id, count) -> None:
         start = self.seq(id).length

@@ -139,3 +139,35 @@ def test_random_calls_keep_every_invariant(seed, layout, mode, tmp_path):
     assert stats.held_blocks == 0 and stats.primary_hits and stats.evictions
     if walk.d.disk:
         walk.d.disk.close()
+
+
+@pytest.mark.parametrize("reuse", [True, False])
+@pytest.mark.parametrize("window", [(), (9, 2)])
+def test_a_reparented_sequence_holds_what_a_fork_would(window, reuse):
+    d, rng = Driver(group(64, 0, *window), reuse=reuse), random.Random(0)
+    first = d.admit(range(10))
+    beams = [first, d.fork(first), d.fork(first)]
+    for _ in range(60):
+        for id in beams:
+            d.gen(id, rng.randrange(2))
+            d.cache.commit(id, d.seq(id).length)
+        if rng.random() < 0.25:  # Rarely, so that they differ in several blocks, or in a whole window.
+            d.reparent(*(pair := rng.sample(beams, 2)))
+            own, parent = map(d.seq, pair)
+            assert own.tables[0].block_ids == parent.tables[0].block_ids
+            assert own.hashes.key_of_end(own.length) == parent.hashes.key_of_end(own.length)
+        d.audit()
+    d.release(*beams)
+
+
+def test_a_reparented_sequence_is_discarded_if_it_would_break_a_promise():
+    d = Driver(4)
+    first = d.admit(range(5), limit=8)
+    second = d.fork(first)
+    for id in (first, second):
+        d.gen(id, id)
+        d.cache.commit(id, 6)
+    d.admit([9], limit=4)
+    d.cache.reparent({second: first})  # Each of the two is counted as having to copy the shared block.
+    assert first in d.cache.live and second not in d.cache.live
+    d.audit()

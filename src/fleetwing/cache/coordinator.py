@@ -8,7 +8,7 @@ that all managers agree on, proves that all have room before any acts, and keeps
 
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import cycle
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from fleetwing.backends.base import BlocksLost, BlockStore
 from fleetwing.backends.step import Step
-from fleetwing.cache.blocks import OutOfBlocks, SequenceBlocks
+from fleetwing.cache.blocks import BlockTable, OutOfBlocks, SequenceBlocks
 from fleetwing.cache.events import CacheCreated, CacheStats, EventStream, RequestStats
 from fleetwing.cache.hashing import TokenHashes
 from fleetwing.cache.managers import MANAGERS
@@ -188,15 +188,29 @@ class KVCacheCoordinator:
         seq = self.live[id]
         if seq.computed < seq.length:
             raise ValueError("Cannot fork a sequence that has slots still to be filled")
-        seq.writable = 0
         tables = [manager.fork(seq) for manager in self.managers]
-        twin = self.live[new_id] = replace(
-            seq, hashes=hashes, tables=tables, stats=RequestStats(), new_snapshots=[]
-        )
-        if twin.limit > twin.length and any(max(self._room(manager)) < 0 for manager in self.managers):
+        twin = self.live[new_id] = _twin(seq, hashes, tables, RequestStats())
+        if self._breaks_promises(twin):
             self.discard(new_id)
             raise OutOfBlocks("The blocks that a fork would need are promised to other sequences")
         return twin
+
+    def reparent(self, parents: Mapping[int, int]) -> None:
+        """Turns each of these sequences into a fork of its parent, which is as long and not among them.
+
+        Unlike `fork`, it costs only as much as the two differ. The owner must then have each one's hashes
+        `follow` its parent's. The last ones are discarded if the rest could not else reach their limits.
+        """
+        pairs = {id: (self.live[id], self.live[parent]) for id, parent in parents.items()}
+        if not all(own.computed == own.length == seq.computed == seq.length for own, seq in pairs.values()):
+            raise ValueError("Cannot reparent unless both sequences are equally long and wholly computed")
+        for id, (own, seq) in pairs.items():
+            tables = [manager.reparent(own, seq) for manager in self.managers]
+            self.live[id] = _twin(seq, own.hashes, tables, own.stats)
+        for id in reversed(pairs):
+            if not self._breaks_promises(self.live[id]):
+                break
+            self.discard(id)
 
     def seal(self, id: int) -> None:
         """Makes every computed token reusable, those of a partly filled block too, and keeps holding them."""
@@ -383,6 +397,9 @@ class KVCacheCoordinator:
         pool = manager.pool
         return pool.free - sum(more for more, _ in outlooks), pool.size - sum(most for _, most in outlooks)
 
+    def _breaks_promises(self, fork: SequenceBlocks) -> bool:
+        return fork.limit > fork.length and any(max(self._room(manager)) < 0 for manager in self.managers)
+
     def _require_room(self, manager: CacheManager, need: int, peak: int) -> None:
         spare, beside_peaks = self._room(manager)
         if need > spare and peak > beside_peaks:
@@ -391,3 +408,10 @@ class KVCacheCoordinator:
     def _require_unused(self, id: int) -> None:
         if id in self.live:
             raise ValueError(f"Sequence {id} is already in the cache")
+
+
+def _twin(
+    seq: SequenceBlocks, hashes: TokenHashes, tables: list[BlockTable], stats: RequestStats
+) -> SequenceBlocks:
+    seq.writable = 0  # Its last block is now shared.
+    return replace(seq, hashes=hashes, tables=tables, stats=stats, new_snapshots=[])

@@ -118,6 +118,12 @@ class TokenHashes:
         """Drops the hashes that cover `position` or beyond, because those tokens may change."""
         del self._chain[position // self.block_tokens + 1 :]
 
+    def follow(self, other: "TokenHashes", common: int) -> None:
+        """Takes the tokens of another sequence of its request, whose first `common` are its own already."""
+        self.tokens[common:] = other.tokens[common:]
+        if len(self._chain) >= (kept := common // self.block_tokens + 1):
+            self._chain[kept:] = other._chain[kept:]
+
     def copy(self) -> "TokenHashes":
         twin = copy.copy(self)
         twin.tokens, twin._chain = self.tokens.copy(), self._chain.copy()

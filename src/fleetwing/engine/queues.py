@@ -15,7 +15,7 @@ from operator import attrgetter
 from fleetwing.cache.blocks import OutOfBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.adapters import AdapterSlots
-from fleetwing.engine.sequence import CallId, DecodeStrategy, Sequence, SequenceGroup, SequenceStatus
+from fleetwing.engine.sequence import CallId, DecodeStrategy, Reparenting, Sequence, SequenceGroup, SequenceStatus
 from fleetwing.results import FinishReason
 
 logger = logging.getLogger("fleetwing")
@@ -234,7 +234,6 @@ class RequestQueues:
 
     def preempt(self, victim: Sequence) -> None:
         """Frees the victim's blocks. They stay cached, so it resumes from whatever of them survives."""
-        self.running.remove(victim)
         self._cache.release(victim.id)
         self.preemptions += 1
         self._stuck.clear()
@@ -254,12 +253,30 @@ class RequestQueues:
 
     def fork(self, parent: Sequence, strategy: DecodeStrategy) -> Sequence:
         child = Sequence(next(self._ids), parent.group, parent.hashes.copy(), strategy)
-        if parent.has_blocks:
-            with suppress(OutOfBlocks):
-                child.blocks = self._cache.fork(parent.id, child.id, child.hashes)
-                self._run(child)
+        self._share_blocks(parent, child)
         self.wake(child)
         return child
+
+    def reparent(self, moves: list[Reparenting]) -> None:
+        cache, parents = self._cache, {}
+        running = [move.sequence for move in moves if move.sequence.has_blocks]
+        for sequence, parent, _ in moves:
+            if sequence.has_blocks and parent.has_blocks:
+                parents[sequence.id] = parent.id
+            elif sequence.has_blocks:
+                cache.discard(sequence.id)
+        cache.reparent(parents)
+        for sequence in running:
+            if blocks := cache.live.get(sequence.id):
+                sequence.blocks = blocks
+            else:
+                self._stop_running(sequence)
+        for sequence, parent, common in moves:
+            sequence.hashes.follow(parent.hashes, common)
+            sequence.num_cached = None
+            if not sequence.has_blocks:
+                self._share_blocks(parent, sequence)
+        self._stuck.clear()
 
     def wake(self, sequence: Sequence) -> None:
         if not sequence.has_blocks:
@@ -302,7 +319,7 @@ class RequestQueues:
         """Forgets all blocks, which the runner has lost, so that every sequence resumes from its tokens."""
         self._cache.forget()
         while self.running:
-            self._requeue(self.running.pop())
+            self._requeue(self.running[-1])
         while self.pinned:
             _, pin = self.pinned.popitem()
             logger.warning("Unpinned a prefix of %d tokens, as its blocks are lost", len(pin.tokens))
@@ -322,11 +339,23 @@ class RequestQueues:
         sequence.status = SequenceStatus.RUNNING
         insort(self.running, sequence, key=_RANK)
 
+    def _stop_running(self, sequence: Sequence) -> None:
+        """Follows the loss of its blocks."""
+        sequence.status = SequenceStatus.IDLE
+        sequence.group.block_stats.add(sequence.blocks.stats)
+        self.running.remove(sequence)
+
+    def _share_blocks(self, parent: Sequence, child: Sequence) -> None:
+        """Runs the child on its parent's blocks, if there are any and the cache has room for both."""
+        if parent.has_blocks:
+            with suppress(OutOfBlocks):
+                child.blocks = self._cache.fork(parent.id, child.id, child.hashes)
+                self._run(child)
+
     def _remove(self, sequence: Sequence, let_go: Callable[[int], None]) -> None:
         if sequence.has_blocks:
             let_go(sequence.id)
-            sequence.group.block_stats.add(sequence.blocks.stats)
-            self.running.remove(sequence)
+            self._stop_running(sequence)
         elif sequence.status is SequenceStatus.WAITING:
             self.waiting.remove(sequence)
         sequence.status = SequenceStatus.FINISHED
@@ -335,9 +364,8 @@ class RequestQueues:
 
     def _requeue(self, victim: Sequence) -> None:
         """Queues a sequence that has lost its blocks. Whatever a step in flight samples for it is dropped."""
-        victim.group.block_stats.add(victim.blocks.stats)
         has_work = victim.num_uncomputed or victim.status is SequenceStatus.AWAITING
-        victim.status = SequenceStatus.IDLE
+        self._stop_running(victim)
         if has_work:
             victim.placeholder, victim.num_cached = 0, victim.blocks.computed
             self.wake(victim)

@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass, field
 from enum import Enum, auto
-from typing import Protocol, TypeVar, TypeVarTuple
+from typing import NamedTuple, Protocol, TypeVar, TypeVarTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -260,11 +260,22 @@ class Sequence:
             self.strategy.advance(self, results, control)
 
 
+class Reparenting(NamedTuple):
+    """A sequence that is to give up its own last tokens, and become a copy of another as long."""
+
+    sequence: Sequence
+    parent: Sequence
+    common: int  # how many leading tokens the two have alike
+
+
 class SequenceControl(Protocol):
     """What a strategy may do to its request's sequences. None of it can fail for want of room."""
 
     def fork(self, parent: Sequence, strategy: "DecodeStrategy") -> Sequence:
         """Makes a copy that shares the parent's blocks, or queues for its own. Give it a token, or end it."""
+
+    def reparent(self, moves: list[Reparenting]) -> None:
+        """As `prune` and then `fork`, but its cost is that of the tokens that differ. Each must be woken."""
 
     def wake(self, sequence: Sequence) -> None:
         """Says that a sequence which got no token in an earlier step has been given one."""

@@ -201,6 +201,11 @@ class CacheManager(ABC):
     def fork(self, seq: SequenceBlocks) -> BlockTable:
         """A table that shares this sequence's blocks until either is written. It takes no free block."""
 
+    def reparent(self, seq: SequenceBlocks, parent: SequenceBlocks) -> BlockTable:
+        """What `fork(parent)` gives, in place of the table of `seq`, which has computed as many tokens."""
+        self.roll_back(seq, 0)
+        return self.fork(parent)
+
     @abstractmethod
     def seal(self, seq: SequenceBlocks) -> None:
         """Makes every computed token reusable, and keeps holding it."""

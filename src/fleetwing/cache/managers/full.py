@@ -125,6 +125,18 @@ class FullAttentionManager(CacheManager):
             self.pool.hold(block)
         return BlockTable(table.peak, table.blocks.copy(), table.block_ids.copy())
 
+    def reparent(self, seq: SequenceBlocks, parent: SequenceBlocks) -> BlockTable:
+        """It goes back only to the last block that both hold, since they agree on all tokens before that."""
+        table, source = seq.tables[self.group], parent.tables[self.group]
+        for index, block in reversed(source.blocks.items()):
+            if (own := table.blocks[index]) is block:
+                break
+            self.pool.release(own)
+            self.pool.hold(block)
+            table.put(index, block)
+        table.peak = source.peak
+        return table
+
     def seal(self, seq: SequenceBlocks) -> None:
         self.roll_back(seq, seq.computed)
         blocks = seq.tables[self.group].blocks

@@ -26,12 +26,14 @@ from fleetwing.engine.sequence import (
 from fleetwing.results import FinishReason
 
 GUIDE_SECONDS = 0.005  # what a request's guides may take of the engine's thread in each step
+_SPARE_REPEATED = 256  # new tokens between two copies of the array of repeated ones
 
 
 class Penalties:
     """Bias, penalties and `min_tokens`, as arrays that each token updates in place, whatever the length.
 
     The offsets are the stop tokens', then the bias, then one for each distinct generated token.
+    Forks share what is known of the prompt.
     """
 
     def __init__(self, request: EngineRequest) -> None:
@@ -42,18 +44,21 @@ class Penalties:
         self._offsets = np.array([-np.inf] * len(stops) + [*request.logit_bias.values()], np.float32)
         self._size = len(self._ids)
         self._places: dict[int, tuple[int, int]] = {}  # a generated token's index and count
-        last_n = request.repeat_last_n
-        first = max(request.penalties_from, 0 if last_n is None else len(request.prompt) - last_n)
-        prompt = request.prompt[first:] if _counts_tokens(request) else []
-        self._window = deque(() if last_n is None else prompt)  # the tokens that count, if some will cease to
-        self._prompt_in_window = len(self._window)
-        self._seen = Counter(prompt if request.repetition_penalty != 1 else ())
-        self._repeated = np.array(sorted(self._seen), np.int32)  # starts with the tokens in `_seen`
+        last_n, prompt = request.repeat_last_n, request.prompt
+        # The first position of the prompt that counts, and the generated tokens that will cease to.
+        self._oldest = max(request.penalties_from, 0 if last_n is None else len(prompt) - last_n)
+        self._window: deque[int] = deque()
+        # How often a token counts is the sum of these two. The first never changes.
+        self._in_prompt = Counter(prompt[self._oldest :] if request.repetition_penalty != 1 else ())
+        self._since_prompt: dict[int, int] = {}
+        self._repeated = np.array(sorted(self._in_prompt), np.int32)  # starts with the tokens that count
+        self._num_repeated = len(self._repeated)
+        self._shares_repeated = False  # with a fork, so it must be copied before it is written
 
     def edits(self, generated: int, allowed: NDArray[np.int32] | None) -> LogitEdits:
         """The edits after so many tokens. They are views, which hold until the next `add`."""
         request = self._request
-        repeated = self._repeated[: len(self._seen)] if self._seen else None
+        repeated = self._repeated[: self._num_repeated] if self._num_repeated else None
         live = slice(0 if generated < request.min_tokens else self._stops, self._size)
         if live.start == live.stop:
             return LogitEdits(repeated, request.repetition_penalty, allowed=allowed)
@@ -62,30 +67,41 @@ class Penalties:
     def add(self, token: int) -> None:
         """Counts a generated token. Under `repeat_last_n` the oldest may cease to count."""
         self._count(token, 1, is_generated=True)
-        if self._request.repeat_last_n is not None:
-            self._window.append(token)
-            if len(self._window) > self._request.repeat_last_n:
-                self._prompt_in_window -= 1
-                self._count(self._window.popleft(), -1, is_generated=self._prompt_in_window < 0)
+        if (last_n := self._request.repeat_last_n) is None:
+            return
+        self._window.append(token)
+        prompt = self._request.prompt
+        if len(self._window) > last_n:
+            self._count(self._window.popleft(), -1, is_generated=True)
+        elif len(prompt) - self._oldest + len(self._window) > last_n:
+            self._count(prompt[self._oldest], -1, is_generated=False)
+            self._oldest += 1
 
     def fork(self) -> "Penalties":
+        self._shares_repeated = True
         twin = copy.copy(self)
         twin._ids, twin._offsets, twin._places = self._ids.copy(), self._offsets.copy(), self._places.copy()
-        twin._repeated, twin._seen = self._repeated.copy(), self._seen.copy()
-        twin._window = self._window.copy()
+        twin._since_prompt, twin._window = self._since_prompt.copy(), self._window.copy()
         return twin
 
+    def _set_repeated(self, token: int, is_repeated: bool) -> None:
+        size = self._num_repeated
+        if self._shares_repeated or size == len(self._repeated):
+            room = np.empty(_SPARE_REPEATED, np.int32)
+            self._repeated, self._shares_repeated = np.concatenate((self._repeated[:size], room)), False
+        if is_repeated:
+            self._repeated[size] = token
+        else:
+            self._repeated[np.argmax(self._repeated[:size] == token)] = self._repeated[size - 1]
+        self._num_repeated += 1 if is_repeated else -1
+
     def _count(self, token: int, change: int, *, is_generated: bool) -> None:
-        request, seen = self._request, self._seen
+        request = self._request
         if request.repetition_penalty != 1:
-            if token not in seen:
-                if len(seen) == len(self._repeated):
-                    self._repeated = np.resize(self._repeated, 2 * len(seen) + 1)
-                self._repeated[len(seen)] = token
-            seen[token] += change
-            if not seen[token]:
-                del seen[token]
-                self._repeated[np.argmax(self._repeated == token)] = self._repeated[len(seen)]
+            since = self._since_prompt[token] = self._since_prompt.get(token, 0) + change
+            count = self._in_prompt.get(token, 0) + since
+            if 0 in (count, count - change):
+                self._set_repeated(token, count > 0)
         if is_generated and (request.presence_penalty or request.frequency_penalty):
             index, count = self._places.get(token, (self._size, 0))
             if index == len(self._ids):
