@@ -50,3 +50,11 @@ def test_a_draft_token_that_brings_in_more_experts_costs_more_from_the_start():
     dense, sparse = cost_model(), cost_model(reading_factor=lambda rows: 0.25 + 0.75 * rows)
     assert dense.draft_factors(1, 0.01, 1)[1] < 1.1
     assert sparse.draft_factors(1, 0.01, 1)[1] == pytest.approx(1.75, abs=0.03)
+
+
+@pytest.mark.parametrize("window", [None, 64])
+def test_the_quick_bound_on_decodes_is_never_below_the_prediction(window):
+    model, lengths = CostModel(attention_work(attention_spec(window, 0))), [1, 40, 5000]
+    predicted = model.overhead + sum(model.span(length - 1, length) for length in lengths)
+    bound = model.most_for_decodes(len(lengths), sum(lengths))
+    assert predicted <= bound and (window or bound == pytest.approx(predicted, rel=1e-3))

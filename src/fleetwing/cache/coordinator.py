@@ -199,7 +199,7 @@ class KVCacheCoordinator:
         """Turns each of these sequences into a fork of its parent, which is as long and not among them.
 
         Unlike `fork`, it costs only as much as the two differ. The owner must then have each one's hashes
-        `follow` its parent's. The last ones are discarded if the rest could not else reach their limits.
+        `follow` its parent's. The last are discarded until every live sequence can reach its limit.
         """
         pairs = {id: (self.live[id], self.live[parent]) for id, parent in parents.items()}
         if not all(own.computed == own.length == seq.computed == seq.length for own, seq in pairs.values()):

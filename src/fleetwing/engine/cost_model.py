@@ -87,6 +87,11 @@ class CostModel:
         pairs, keys = self._attention(start, end, hashes)
         return row * (end - start) + pair * pairs + key * keys + sample * samples
 
+    def most_for_decodes(self, count: int, keys: int) -> float:
+        """Seconds for a step of one row for each of `count` sequences, if they attended to all their keys."""
+        _, row, pair, key, sample = self._weights
+        return self.overhead + (row + sample) * count + (pair + key) * keys
+
     def doubt(self, start: int, end: int, hashes: TokenHashes | None = None) -> float:
         """The factor by which `span` may well be off. It is large until steps of that kind have been seen."""
         terms = list(map(mul, self._weights, (0, end - start, *self._attention(start, end, hashes), 1)))

@@ -97,6 +97,12 @@ class SchedulingPolicy:
         short_prompt = self._cost_model.overhead + self._cost_model.span(0, _SHORT_PROMPT)
         return max(self._longest_step / (2 if candidates.num_prefill_calls > 1 else 1), 1.5 * short_prompt)
 
+    def has_time_for(self, decodes: list[Sequence]) -> bool:
+        """True only if `select_decodes` would keep all of these, which lack a token each. It is quicker."""
+        keys = sum([decode.blocks.computed for decode in decodes]) + len(decodes)
+        seconds = self._cost_model.most_for_decodes(len(decodes), keys)
+        return seconds <= min(self._longest_step, self._config.tpot_target or math.inf)
+
     def select_decodes(
         self, decodes: list[Sequence], candidates: StepCandidates, tokens: int, seconds: float
     ) -> list[Sequence]:

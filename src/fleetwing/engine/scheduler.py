@@ -19,7 +19,7 @@ from operator import attrgetter
 from fleetwing.cache.blocks import OutOfBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.fairness import SHORTER_CALLS_SHARE, FairShares
-from fleetwing.engine.policy import OverlapPolicy, PrefillBudget, SchedulingPolicy
+from fleetwing.engine.policy import OverlapPolicy, PrefillBudget, SchedulingPolicy, StepBudget
 from fleetwing.engine.queues import RequestQueues
 from fleetwing.engine.sequence import CallId, SchedulerOutput, Sequence
 
@@ -57,6 +57,11 @@ class Scheduler:
             return SchedulerOutput(running)
 
         budget = self.overlap.step_budget(running)
+        if not waiting.size and self._can_all_decode(running, budget):  # Then there is nothing to share out.
+            for sequence in running.copy():
+                self._allocate_slots(sequence, 1)
+            return SchedulerOutput(running)
+
         candidates = self.shares.share_sequences(budget.sequences, budget.awaiting)
         if not candidates.calls:
             return SchedulerOutput([])
@@ -94,6 +99,14 @@ class Scheduler:
             for head in waiting.heads(len(heads)):
                 self.cache.ask_for_snapshot(head.hashes, under_way)
         return SchedulerOutput(batch.members)
+
+    def _can_all_decode(self, running: list[Sequence], budget: StepBudget) -> bool:
+        """Whether each lacks one token, and the step has room and time for all of those."""
+        return (
+            len(running) <= min(budget.sequences, budget.tokens)
+            and {sequence.num_uncomputed for sequence in running} == {1}
+            and self.policy.has_time_for(running)
+        )
 
     def _schedule_prefills(self, batch: _Batch, calls: Set[CallId], budget: PrefillBudget) -> None:
         """Continues these calls' prefills, and then admits a waiting sequence of each call in turn."""

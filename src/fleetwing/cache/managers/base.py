@@ -14,7 +14,8 @@ from typing import ClassVar, NamedTuple
 from fleetwing.backends.base import BlockStore
 from fleetwing.backends.step import Step
 from fleetwing.cache.blocks import BlockTable, SequenceBlocks
-from fleetwing.cache.hashing import TokenHashes
+from fleetwing.cache.events import BlocksStored, StoredBlock
+from fleetwing.cache.hashing import TokenHashes, key_tokens
 from fleetwing.cache.pool import BlockPool, KVBlock
 from fleetwing.cache.tiers.disk import DiskTier
 from fleetwing.cache.tiers.transfer import KVTransfer
@@ -213,3 +214,18 @@ class CacheManager(ABC):
     @abstractmethod
     def blocks_to_send(self, seq: SequenceBlocks, tokens: int, skip: int) -> list[int]:
         """What another cache needs to resume after `tokens`, if it has seen the first `skip` blocks."""
+
+    def _announce(self, seq: SequenceBlocks, first: int, blocks: list[KVBlock]) -> None:
+        """Emits the event for a run of consecutive blocks, from index `first`, that have joined the tree."""
+        if not blocks or not self.pool.events.enabled:
+            return
+        self.pool.events.emit(
+            BlocksStored,
+            group=self.group,
+            parent=seq.hashes.hash(first - 1).hex() if first else None,
+            adapter=seq.hashes.adapter,
+            blocks=tuple(
+                StoredBlock(block.hash.hex(), key_tokens(block.key), block.level, block.retention.priority)
+                for block in blocks
+            ),
+        )

@@ -8,8 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from fleetwing.cache.blocks import BlockTable, OutOfBlocks, SequenceBlocks
-from fleetwing.cache.events import BlocksStored, StoredBlock
-from fleetwing.cache.hashing import TokenHashes, hash_key, key_tokens
+from fleetwing.cache.hashing import TokenHashes, hash_key
 from fleetwing.cache.managers.base import CacheHit, CacheManager, Geometry
 from fleetwing.cache.pool import PRIMARY, SECONDARY, KVBlock
 from fleetwing.ir.cache_spec import CacheSpec
@@ -252,18 +251,3 @@ class FullAttentionManager(CacheManager):
                     first, added = index, []
                 added.append(block)
         self._announce(seq, first, added)
-
-    def _announce(self, seq: SequenceBlocks, first: int, blocks: list[KVBlock]) -> None:
-        """Emits the event for a run of consecutive blocks, from index `first`, that have joined the tree."""
-        if not blocks or not self.pool.events.enabled:
-            return
-        self.pool.events.emit(
-            BlocksStored,
-            group=self.group,
-            parent=seq.hashes.hash(first - 1).hex() if first else None,
-            adapter=seq.hashes.adapter,
-            blocks=tuple(
-                StoredBlock(block.hash.hex(), key_tokens(block.key), block.level, block.retention.priority)
-                for block in blocks
-            ),
-        )

@@ -14,7 +14,6 @@ from operator import attrgetter
 
 from fleetwing.backends.step import Snapshot, Step
 from fleetwing.cache.blocks import BlockTable, OutOfBlocks, SequenceBlocks
-from fleetwing.cache.events import BlocksStored, StoredBlock
 from fleetwing.cache.hashing import CELL_BYTES, HASH_BYTES, TokenHashes, hash_key, key_tokens
 from fleetwing.cache.managers.base import CacheHit, CacheManager, CacheSetup, Geometry
 from fleetwing.cache.pool import PRIMARY, BlockPool, KVBlock, RetentionPriority
@@ -319,16 +318,8 @@ class RecurrentManager(CacheManager):
         """Offers a held block to the tree. Returns it, or its duplicate to hold in its place."""
         pool, key = self.pool, seq.hashes.key_of_end(length)
         stored = pool.store_exact(block, key, self._retention(seq, length))
-        if stored is block and block.hash and pool.events.enabled:
-            pool.events.emit(
-                BlocksStored,
-                group=self.group,
-                parent=key[:HASH_BYTES].hex() if length > self._block_tokens else None,
-                adapter=seq.hashes.adapter,
-                blocks=(
-                    StoredBlock(block.hash.hex(), key_tokens(key), block.level, block.retention.priority),
-                ),
-            )
+        if stored is block and block.hash:
+            self._announce(seq, (length - 1) // self._block_tokens, [block])
         # Files for every snapshot of short requests would wear the disk, and push all else out of the folder.
         if self._disk and length - (table := self._table(seq)).filed >= self._least_file_gain:
             table.filed = length

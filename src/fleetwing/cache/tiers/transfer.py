@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,8 +37,12 @@ class KVTransfer:
             raise KVTransferRefused("the blocks have the wrong size")
 
     def block(self, group: int, index: int) -> NDArray[np.uint8]:
-        row = self.indices[group].index(index)
+        row = self._rows[group][index]
         return self.data[group][row : row + 1]
+
+    @cached_property
+    def _rows(self) -> list[dict[int, int]]:
+        return [{index: row for row, index in enumerate(indices)} for indices in self.indices]
 
     def spend(self) -> None:
         """Lets the memory go, since the request that carries this may run for long."""

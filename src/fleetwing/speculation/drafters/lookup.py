@@ -22,7 +22,7 @@ from fleetwing.speculation.drafters.base import (
 )
 from fleetwing.system import reserve_memory
 
-_REACH = 1 << 14  # how many tokens back a match is looked for
+_LOOKBACK = 1 << 14  # how many tokens back a match is looked for
 _LENGTHS = (1, 2, 3, 4, 6, 10, 16, 28)  # the grades of a match
 # Priors, soon replaced by experience: by grade, and by the length of a remembered context.
 _MATCH_PRIORS = (0.0, 0.12, 0.3, 0.45, 0.55, 0.68, 0.8, 0.88, 0.95)
@@ -112,8 +112,8 @@ class LookupDrafter:
         self._recalls = bool(self.runner_ups(budget))
         for draft in drafts:
             state = self._states.get(draft) or self._states.setdefault(draft, _LookupState())
-            new = draft.tokens[max(state.known, len(draft.tokens) - _REACH) :]
-            state.text = (state.text + "".join([chr(token % _CHARACTERS) for token in new]))[-_REACH:]
+            new = draft.tokens[max(state.known, len(draft.tokens) - _LOOKBACK) :]
+            state.text = (state.text + "".join([chr(token % _CHARACTERS) for token in new]))[-_LOOKBACK:]
             state.known, state.offers = len(draft.tokens), {}
             state.rates = self._rates(draft.salt, draft.is_greedy)
             self._grow(draft, state, budget)

@@ -69,7 +69,7 @@ class _DraftSequence:
     hidden: list[NDArray[np.float32]] = field(default_factory=list)  # a head's; the root's, then each node's
 
 
-class _Rows(NamedTuple):
+class _DraftRows(NamedTuple):
     """One sequence's part of a draft model's step. Its slots are allocated already."""
 
     seq: _DraftSequence
@@ -141,7 +141,7 @@ class DraftModel:
 
     def extend(self, levels: list[TreeLevel], children: int) -> dict[DraftState, list[Candidates]]:
         """What may follow the nodes of each level, or as many of its first ones as there is room for."""
-        batches: list[list[_Rows]] = [[]]
+        batches: list[list[_DraftRows]] = [[]]
         most = MOST_RECURRENT_NODES if self._is_recurrent else STEP_TOKENS
         for draft, paths, parents in levels:
             seq, tokens, samples = self._sequences[draft], [path[-1] for path in paths], len(paths)
@@ -153,7 +153,7 @@ class DraftModel:
                 seq.parents += parents
                 if sum(len(rows.tokens) for rows in batches[-1]) + len(tokens) > most:
                     batches.append([])
-                batches[-1].append(_Rows(seq, tokens, samples))
+                batches[-1].append(_DraftRows(seq, tokens, samples))
         return {
             rows.seq.draft: found
             for batch in batches
@@ -188,7 +188,7 @@ class DraftModel:
                 count, start = int(min(missing, room, self._chunk, allowance)), seq.blocks.computed
                 if self._allocate_slots(seq, count):
                     tokens = seq.blocks.hashes.tokens[start : start + count]
-                    batch.append(_Rows(seq, tokens, samples=int(count == missing)))
+                    batch.append(_DraftRows(seq, tokens, samples=int(count == missing)))
                     room -= count
                     allowance -= count - (count == missing)
                     if count < missing:
@@ -232,7 +232,7 @@ class DraftModel:
             return False
         return True
 
-    def _run(self, batch: list[_Rows], children: int) -> list[list[Candidates]]:
+    def _run(self, batch: list[_DraftRows], children: int) -> list[list[Candidates]]:
         if not batch:
             return []
         step = Step([], [0], [], [])
@@ -268,7 +268,7 @@ class DraftModel:
         recent = draft.tokens[-_RECENT_TOKENS:] if self._shortlist else []
         return sum(token >= self._shortlist for token in recent) > _MOST_UNLISTED * len(recent)
 
-    def _gather_features(self, batch: list[_Rows], payload: PayloadStore) -> NDArray[np.float32]:
+    def _gather_features(self, batch: list[_DraftRows], payload: PayloadStore) -> NDArray[np.float32]:
         """The payload goes in the first columns, and a head's own state in the last. They may be the same."""
         total = sum(len(rows.tokens) for rows in batch)
         features = np.zeros((total, self.runner.program.feature_width), np.float32)
