@@ -5,7 +5,6 @@ A wrong table entry, a missed copy, a block overwritten while shared or a bad ti
 
 import itertools
 import math
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -146,7 +145,7 @@ class Driver:
     def reparent(self, id, parent) -> None:
         own, other = self.seq(id).hashes, self.seq(parent).hashes
         self.cache.reparent({id: parent})
-        own.follow(other, len(os.path.commonprefix([own.tokens, other.tokens])))
+        own.follow(other, own.common_length(other))
 
     def allocate_slots(self, id, count) -> None:
         start = self.seq(id).length

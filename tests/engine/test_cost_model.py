@@ -3,8 +3,10 @@
 import random
 
 import pytest
+from cache.harness import attention_work
 
 from fleetwing.engine.cost_model import CostModel
+from fleetwing.ir.cache_spec import attention_spec
 
 
 def tiled(rows):

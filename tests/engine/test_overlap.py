@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -30,10 +31,10 @@ from fleetwing.sources.adapters import Adapter
 def start():
     with ExitStack() as cleanup:
 
-        def start(runner, pipelined=False, encoder=None, **options):
+        def start(runner, pipelined=False, encoder=None, clock=time.perf_counter, **options):
             round_trip = (lambda: 0.0) if pipelined else None
             engine = start_engine(
-                runner, EngineConfig(**options), 1024, encoder=encoder, round_trip=round_trip
+                runner, EngineConfig(**options), 1024, clock, encoder=encoder, round_trip=round_trip
             )
             cleanup.callback(engine.close)
             return engine
@@ -131,7 +132,7 @@ def test_a_sample_that_fails_under_a_placeholder_ends_only_its_request(start):
 def test_others_go_on_past_a_guided_request_if_they_are_the_majority(start, others, options, ahead):
     runner = Deferred(LogitRunner())
     requests = [ask([1], 40, guide=Script(cue=None)), *(ask([2 + n], 40) for n in range(others))]
-    media.run(start(runner, **options), *requests)
+    media.run(start(runner, clock=lambda: 0.0, **options), *requests)  # A stall would make the guide slow.
     assert ahead <= runner.overlapped <= ahead + 2
 
 

@@ -15,7 +15,14 @@ from operator import attrgetter
 from fleetwing.cache.blocks import OutOfBlocks
 from fleetwing.cache.coordinator import KVCacheCoordinator
 from fleetwing.engine.adapters import AdapterSlots
-from fleetwing.engine.sequence import CallId, DecodeStrategy, Reparenting, Sequence, SequenceGroup, SequenceStatus
+from fleetwing.engine.sequence import (
+    CallId,
+    DecodeStrategy,
+    Reparenting,
+    Sequence,
+    SequenceGroup,
+    SequenceStatus,
+)
 from fleetwing.results import FinishReason
 
 logger = logging.getLogger("fleetwing")

@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 from fleetwing.backends.step import NOT_FINITE, SampleRequest, SampleResult
 from fleetwing.engine.request import EngineRequest
-from fleetwing.engine.sequence import Reparenting, RequestFailure, Sequence, SequenceControl, SequenceGroup, guarded
+from fleetwing.engine.sequence import (
+    Reparenting,
+    RequestFailure,
+    Sequence,
+    SequenceControl,
+    SequenceGroup,
+    guarded,
+)
 from fleetwing.engine.strategies.rules import DecodeRules, RuledStrategy
 from fleetwing.results import FinishReason
 
