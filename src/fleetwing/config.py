@@ -235,6 +235,7 @@ class EngineConfig:
     is_served: bool = False
     # Nor this. `memory` is one model's share of a server's budget, which pays for the process itself.
     is_share: bool = False
+    adapter_room: int = 0  # bytes that the share has for its adapters, beyond `memory`
 
     @classmethod
     def resolve(cls, **given: object) -> Self:

@@ -25,6 +25,7 @@ from support.random_vision_models import random_image, save_random_smolvlm
 from fleetwing.errors import ConfigError
 from fleetwing.server import handler
 from fleetwing.server.budget import MemoryBudget
+from fleetwing.sources.vocab_map import write_vocab_map
 
 TEXT = "/v1/completions"
 MIB = 1 << 20
@@ -320,6 +321,15 @@ def test_a_model_comes_back_with_its_prompts_on_disk_within_one_cap(several, tmp
         with suppress(FileNotFoundError):
             sizes.append(sum(file.stat().st_size for file in tmp_path.iterdir()))
     assert cap / 2 < max(sizes) <= cap
+
+
+def test_a_share_pays_for_a_reduced_head_and_for_adapters(start, folders, adapter_dir, tmp_path, caplog):
+    (tmp_path / "map.safetensors").write_bytes(write_vocab_map(range(200)))
+    reduced = {"folder": folders["a"], "vocab_map": tmp_path / "map.safetensors"}
+    adapted = {"folder": folders["b"], "adapters": {"pirate": adapter_dir / "pirate"}}
+    server = start(models={"a": reduced, "b": adapted}, memory="1GiB", **OPTIONS)
+    assert [server.call("POST", TEXT, body(name)).status for name in ("a", "pirate")] == [200, 200]
+    assert not caplog.messages
 
 
 def test_adapters_stay_with_their_model_across_swaps(several, folders, adapter_dir):

@@ -466,7 +466,7 @@ def plan_memory(
     return MemoryPlan(
         length,
         groups,
-        spare_bytes + adapter_bytes,
+        spare_bytes + adapter_bytes + config.adapter_room,
         blocks[planner.widest],
         states,
         planner.encoded_bytes,

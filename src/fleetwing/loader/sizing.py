@@ -26,6 +26,7 @@ from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources.base import ModelSource
 from fleetwing.sources.checkpoint import AssumedCheckpoint
 from fleetwing.sources.gguf.source import GGUFSource
+from fleetwing.sources.vocab_map import find_vocab_map
 
 logger = logging.getLogger("fleetwing")
 
@@ -106,6 +107,8 @@ def plan_share(source: ModelSource, config: EngineConfig, *, is_on_gpu: bool) ->
         )
     config = replace(config, device="cpu")
     model = trace_to_fit(source, config, is_here=True)
+    if model.program.head:  # A reduced head is a copy of its rows, and a share has no room to spare.
+        model = replace(model, vocab_map=find_vocab_map(source, config.vocab_map, model.vocab_size))
     images = load_processor(model, config.max_image_tokens)
     span = images.largest_part if images else model.trained_context * bool(model.program.encoder)
     draft = find_draft(model, config, partial(check_draft_config, model, config))

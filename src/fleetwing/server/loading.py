@@ -375,8 +375,9 @@ class ModelLoader:
         """The model's config with this share of the memory, or with all of the room."""
         assert self.budget
         size = self.budget.rooms[self._place(model)] if share is None else share
-        memory = max(size - self._adapter_bytes.get(model.name, 0), 1)
-        return replace(model.config, memory=memory, is_served=True, is_share=True)
+        room = self._adapter_bytes.get(model.name, 0)
+        memory = max(size - room, 1)
+        return replace(model.config, memory=memory, adapter_room=room, is_served=True, is_share=True)
 
 
 def _fits(adapter: Path, model: Model) -> bool:
