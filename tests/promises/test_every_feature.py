@@ -123,6 +123,21 @@ def _with_other_images(request):
     return replace(request, messages=messages)
 
 
+def checked(request, result, alone, plain, options):
+    """What engaged in a result, having asserted that it is as on the plain engine."""
+    if any(output.finish_reason == "cancelled" for output in result.outputs):
+        assert_cut_short(request, result, alone)
+        return ["cancelled"]
+    assert_same(result, alone)
+    features = sorted(engaged(request, result, alone, plain))
+    found = [options["kv_dtype"], *features, *itertools.combinations(features, 2)]
+    found += [options["speculation"]] * ("speculated" in features)
+    found += ["batched"] * (result.metrics.mean_batch_size > 2)
+    if len(result.prompt_token_ids) > 100:
+        found += filter(options.get, ("attention_window", "sink_tokens"))
+    return found
+
+
 def run_workload(seed, kits, folder, seen):
     rng, kit = random.Random(seed), kits[seed % len(kits)]
     drafter = kit.drafters[seed % len(kit.drafters)]
@@ -138,18 +153,7 @@ def run_workload(seed, kits, folder, seen):
             assert stats.held_blocks == 0
             seen.update({name: getattr(stats, name) for name in CACHE_COUNTERS})
             for request, result in zip(share, results, strict=True):
-                alone = ask(plain, request)
-                if any(output.finish_reason == "cancelled" for output in result.outputs):
-                    assert_cut_short(request, result, alone)
-                    seen["cancelled"] += 1
-                    continue
-                assert_same(result, alone)
-                features = sorted(engaged(request, result, alone, plain))
-                seen.update([formats["kv_dtype"], *itertools.combinations(features, 2)])
-                seen[drafter] += "speculated" in features
-                seen["batched"] += result.metrics.mean_batch_size > 2
-                if len(result.prompt_token_ids) > 100:
-                    seen.update(name for name in ("attention_window", "sink_tokens") if formats[name])
+                seen.update(checked(request, result, ask(plain, request), plain, formats | machinery))
 
 
 def run_workloads(seeds, kits, folder):
