@@ -1,27 +1,31 @@
-"""The heaviest requests that a server takes, and what each does to another client. `soak.py` runs them."""
+"""The heaviest requests that a server takes, and what each does to another client. Linux only.
 
+Each goes to a new server. It passes if another client's short requests get their first token within five
+times their time alone or two seconds, /health answers within a second, and peak resident memory stays within
+the server's --memory.
+"""
+
+import argparse
 import base64
 import http.client
 import io
 import itertools
 import json
 import random
-import re
 import socket
 import statistics
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from benchmarks.shared import servers
+from benchmarks.shared import options, report, servers
+from benchmarks.shared.servers import CHAT, TEXT
+from benchmarks.shared.soaking import MIB, open_requests, total
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-MIB = 1 << 20
 TIMES_ALONE, LEAST_SECONDS, HEALTH_SECONDS = 5, 2.0, 1.0
 PATIENCE = 15  # seconds, after which a short request or /health counts as unanswered
 START_SECONDS = 30  # in which a heavy request must reach the engine, or be refused
@@ -150,8 +154,7 @@ class HeavyClient:
 
     def has_started(self) -> bool:
         """Whether the engine has all of its bodies. Call it while no other request is open."""
-        gauges = re.findall(r"^fleetwing_requests_\w+ (\S+)", servers.get(self._port, "/metrics")[1], re.M)
-        return sum(map(float, gauges)) >= len(self._encoded)
+        return open_requests(servers.metrics(self._port)) >= len(self._encoded)
 
     def leave(self) -> None:
         self._has_left = True
@@ -201,7 +204,7 @@ def short_request(port: int, rng: random.Random) -> float:
 def fill_cache(port: int) -> None:
     """A server that has run for a while has touched every block, and that leaves the least memory."""
     for seed in itertools.count(1000):
-        if servers.get(port, "/metrics")[1].count('fleetwing_cache_blocks{state="blank"} 0.0'):
+        if not total(servers.metrics(port), "cache_blocks", state="blank"):
             return
         [body] = completion(tokens(511, seed), 1)
         assert timed(port, "POST", TEXT, body) < float("inf"), "a plain request failed"
@@ -212,11 +215,6 @@ def slowest_health(port: int, done: threading.Event) -> float:
     while not done.wait(0.05):
         slowest = max(slowest, timed(port, "GET", "/health"))
     return slowest
-
-
-def peak_memory(pid: int) -> int:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", status)[0])
 
 
 def measure(case: Case, command: list[object], memory: int, stretch: float) -> tuple[list[str], bool]:
@@ -240,7 +238,7 @@ def measure(case: Case, command: list[object], memory: int, stretch: float) -> t
             finally:
                 heavy.leave()
                 done.set()
-        peak = peak_memory(process.pid) if process.poll() is None else memory + 1
+        peak = servers.memory_of(process.pid) if process.poll() is None else memory + 1
     allowed = max(TIMES_ALONE * alone, LEAST_SECONDS)
     fine = {200, CUT_OFF if has_started else 200, 400 if case.may_be_refused else 200}
     checks = {
@@ -261,15 +259,26 @@ def measure(case: Case, command: list[object], memory: int, stretch: float) -> t
     ], not failed
 
 
-def run(
-    names: Iterable[str], text: tuple[list[object], int], vision: tuple[list[object], int], stretch: float
-) -> bool:
-    """Prints a row as each case ends. `text` and `vision` are each a server's command and its memory."""
-    print("| Heavy request | Its status | First token alone | Slowest beside it | /health | Peak memory | |")
-    print("|---|---|--:|--:|--:|--:|---|", flush=True)
-    results = []
-    for name in names:
-        cells, passed = measure(CASES[name], *(vision if CASES[name].has_pictures else text), stretch)
-        print(f"| {' | '.join([name, *cells])} |", flush=True)
-        results.append(passed)
-    return all(results)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_common(parser, model="135M")
+    parser.add_argument(
+        "--cases", nargs="+", choices=CASES, default=[*CASES], metavar="CASE", help=", ".join(CASES)
+    )
+    options.add_count(parser, "--memory-mib", 768, "the budget for --model")
+    parser.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    options.add_count(parser, "--vision-memory-mib", 1536, "the budget for --vision-model")
+    parser.add_argument("--stretch", type=float, default=1, help="lets each run so many times as long")
+
+
+def main(arguments: argparse.Namespace) -> int:
+    times = "First token alone:", "Slowest beside it:", "/health:"
+    table, failed = report.Table("Heavy request", "Its status", *times, "Peak memory:", ""), False
+    for name in arguments.cases:
+        model, mib = arguments.model, arguments.memory_mib
+        if CASES[name].has_pictures:
+            model, mib = arguments.vision_model, arguments.vision_memory_mib
+        command = servers.fleetwing_command(model, "--threads", arguments.threads)
+        cells, passed = measure(CASES[name], command, mib * MIB, arguments.stretch)
+        table.add(name, *cells)
+        failed |= not passed
+    return int(failed)

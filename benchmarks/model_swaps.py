@@ -1,25 +1,23 @@
 """A soak over four models in one `fleetwing serve`, with a budget that holds at most two. Linux only.
 
-Clients send a seeded mix of chats, streams, embeddings and rerankings, and some leave early. It passes if no
-request fails or waits longer than --most-wait, a repeated request gets the same answer across swaps, and the
-server's peak resident memory stays within --memory. The exit code says whether it did.
+Clients send a seeded mix of embeddings, rerankings and chats in all four protocols, and some leave early. It
+passes if models were swapped, no request fails or waits longer than --most-wait, a repeated request gets the
+same answer, nothing is left held, and the server's peak resident memory stays within --memory.
 """
 
 import argparse
 import json
 import random
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from pathlib import Path
 from statistics import median
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from prometheus_client.parser import text_string_to_metric_families
-
-from benchmarks.shared import servers
+from benchmarks.shared import options, report, servers, soaking
+from benchmarks.shared.protocols import RESPONSES, WAYS, Json, Protocol, Question
+from benchmarks.shared.soaking import MIB, Check, total, words
 from fleetwing.checks import parse_size
 
 MODELS = [
@@ -28,9 +26,7 @@ MODELS = [
     "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",
 ]
-WORDS = ("river", "stone", "lamp", "orbit", "maple", "quiet", "seven", "copper", "wind", "harbour")
 VARIANTS = 6  # different requests for each model, so that each comes again after a swap
-MIB = 1 << 20
 
 
 class Outcome(NamedTuple):
@@ -42,132 +38,121 @@ class Outcome(NamedTuple):
     failure: str | None = None
 
 
-def request_for(card: dict[str, Any], variant: int) -> tuple[str, dict[str, Any]]:
+def request_for(card: Json, variant: int, protocol: Protocol, stream: bool) -> tuple[str, Json]:
     rng = random.Random(variant)
-
-    def text(most: int) -> str:
-        return " ".join(rng.choices(WORDS, k=rng.randint(most // 4, most)))
-
+    texts = [words(rng, 120, 30) for _ in range(8)]
     if "rerank" in card["tasks"]:
-        return "/v1/rerank", {"query": text(8), "documents": [text(120) for _ in range(8)]}
+        return "/v1/rerank", {"query": words(rng, 8, 2), "documents": texts}
     if "embed" in card["tasks"]:
-        return "/v1/embeddings", {"input": [text(120) for _ in range(8)], "truncate": True}
-    messages = [{"role": "system", "content": text(200)}, {"role": "user", "content": text(12)}]
-    body = {"messages": messages, "max_tokens": 12, "seed": variant, "stream": variant % 2 == 0}
-    return "/v1/chat/completions", body | ({"regex": "[a-z ]+"} if variant == 1 else {})
+        return "/v1/embeddings", {"input": texts, "truncate": True}
+    extra = {"regex": "[a-z ]+"} if variant == 1 else {}
+    question = Question(words(rng, 200, 50), words(rng, 12, 3), 12, variant, extra=extra)
+    return protocol.path, protocol.body(question, stream=stream)
 
 
-def one_request(port: int, card: dict[str, Any], rng: random.Random) -> Outcome:
-    key = card["id"], rng.randrange(VARIANTS)
-    (path, body), began = request_for(card, key[1]), time.monotonic()
+def one_request(port: int, card: Json, rng: random.Random) -> Outcome:
+    key, (protocol, stream) = (card["id"], rng.randrange(VARIANTS)), rng.choice(WAYS)
+    (path, body), leaves = request_for(card, key[1], protocol, stream), rng.random() < 0.05
+    body["model"] = rng.choice([card["id"], *card["aliases"]])
+    if leaves and path == RESPONSES.path:  # No one would delete it.
+        body["store"] = False
+    began = time.monotonic()
     try:
         with closing(servers.connect(port)) as connection:
-            servers.post(connection, path, body | {"model": rng.choice([card["id"], *card["aliases"]])})
-            if rng.random() < 0.05:
+            servers.post(connection, path, body)
+            if leaves:
                 time.sleep(rng.random() * 0.2)
                 return Outcome(key, 0)
             response = connection.getresponse()
             wait = time.monotonic() - began
             if response.status != 200:
                 return Outcome(key, wait, failure=f"status {response.status}: {response.read()[:200]!r}")
-            if body.get("stream"):
-                deltas = [each["delta"] for chunk in servers.chunks(response) for each in chunk["choices"]]
-                return Outcome(key, wait, "".join(delta.get("content") or "" for delta in deltas))
-            reply = json.load(response)
-            return Outcome(
-                key, wait, json.dumps(reply.get("choices") or reply.get("results") or reply["data"])
-            )
-    except (OSError, RuntimeError, ValueError) as error:
+            if path == protocol.path:
+                return Outcome(key, wait, protocol.read(port, response, stream=stream))
+            return Outcome(key, wait, json.dumps(json.load(response)["data"]))
+    except soaking.FAILURES as error:
         return Outcome(key, time.monotonic() - began, failure=repr(error))
 
 
-def cards_of(port: int) -> list[dict[str, Any]]:
+def cards_of(port: int) -> list[Json]:
     return json.loads(servers.get(port, "/v1/models")[1])["data"]
 
 
-def memory_of(pid: int, field: str) -> int:
-    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) << 10 for line in lines if line.startswith(field))
+def show_models(port: int, outcomes: list[Outcome]) -> Check:
+    """Prints what each model did. Some model must have been unloaded and loaded again."""
+    table = report.Table("Model", "Context:", "Requests:", "Loads:", "Median wait:", "Longest wait:")
+    samples, cards = servers.metrics(port), cards_of(port)
+    loads = {each.labels["model"]: int(each.value) for each in samples if each.name.endswith("_loads_total")}
+    for card in cards:
+        waits = [each.wait for each in outcomes if each.request[0] == card["id"]]
+        seconds = (f"{summary(waits or [0]):.2f} s" for summary in (median, max))
+        table.add(card["id"], card["max_model_len"], len(waits), loads[card["id"]], *seconds)
+    return Check(
+        int(total(samples, "model_loads_total")), min(loads.values()) > 0 and max(loads.values()) > 1
+    )
 
 
-def soak(pid: int, port: int, options: argparse.Namespace) -> dict[str, Any]:
-    cards, deadline = cards_of(port), time.monotonic() + options.seconds
+def soak(pid: int, port: int, arguments: argparse.Namespace) -> dict[str, Check]:
+    before, cards, deadline = servers.metrics(port), cards_of(port), time.monotonic() + arguments.seconds
 
     def client(number: int) -> list[Outcome]:
-        rng, outcomes = random.Random(options.seed * 1000 + number), []
+        rng, outcomes = random.Random(arguments.seed * 1000 + number), []
         while time.monotonic() < deadline:
             card = rng.choice(cards)
-            for _ in range(rng.randint(1, 3)):
-                outcomes.append(one_request(port, card, rng))
+            outcomes += (one_request(port, card, rng) for _ in range(rng.randint(1, 3)))
         return outcomes
 
     together, unhealthy = Counter[int](), 0
-    with ThreadPoolExecutor(options.clients) as pool:
-        running = [pool.submit(client, number) for number in range(options.clients)]
+    with ThreadPoolExecutor(arguments.clients) as pool:
+        running = [pool.submit(client, number) for number in range(arguments.clients)]
         while not all(each.done() for each in running):
             time.sleep(0.25)
             together[sum(card["loaded"] for card in cards_of(port))] += 1
             unhealthy += not servers.is_healthy(port)
     outcomes = [outcome for each in running for outcome in each.result()]
-    families = text_string_to_metric_families(servers.get(port, "/metrics")[1])
-    samples = [sample for family in families for sample in family.samples]
-    loads = {
-        each.labels["model"]: int(each.value) for each in samples if each.name.endswith("model_loads_total")
+    report.measured["polls_by_models_loaded"] = dict(sorted(together.items()))
+    waits = [each.wait for each in outcomes]
+    checks = {
+        "Loads": show_models(port, outcomes),
+        "Requests that failed": soaking.no_failures(each.failure for each in outcomes),
+        "Requests whose answer changed": soaking.same_answers((o.request, o.answer) for o in outcomes),
+        "Median and longest wait": Check(
+            f"{median(waits):.2f} s, {max(waits):.2f} s", max(waits) <= arguments.most_wait
+        ),
+        "Health checks that failed": soaking.none_of(unhealthy),
+        **soaking.left_clean(port, before),
     }
-    answers = Counter(key for key, _ in {(each.request, each.answer) for each in outcomes if each.answer})
+    return checks | memory_once_idle(pid, port, arguments)
 
-    unloaded_by = time.monotonic() + options.idle_seconds + 30
-    while any(card["loaded"] for card in cards_of(port)) and time.monotonic() < unloaded_by:
+
+def memory_once_idle(pid: int, port: int, arguments: argparse.Namespace) -> dict[str, Check]:
+    deadline = time.monotonic() + arguments.idle_seconds + 30
+    while (is_loaded := any(card["loaded"] for card in cards_of(port))) and time.monotonic() < deadline:
         time.sleep(0.25)
     time.sleep(1)  # A model is listed as unloaded from when its unloading begins.
+    peak, budget = servers.memory_of(pid), parse_size(arguments.memory) or 0
     return {
-        "requests": dict(Counter(each.request[0] for each in outcomes)),
-        "failures": dict(Counter(each.failure for each in outcomes if each.failure)),
-        "failed_health_checks": unhealthy,
-        "requests_whose_answer_changed": sum(count > 1 for count in answers.values()),
-        "median_wait_seconds": round(median(each.wait for each in outcomes), 2),
-        "longest_wait_seconds": round(max(each.wait for each in outcomes), 2),
-        "loads": loads,
-        "polls_by_models_loaded": dict(sorted(together.items())),
-        "max_model_len": {card["id"]: card["max_model_len"] for card in cards},
-        "peak_rss_mib": memory_of(pid, "VmHWM") // MIB,
-        "rss_mib_with_none_loaded": memory_of(pid, "VmRSS") // MIB,
+        "Peak memory": Check(f"{peak // MIB:,} of {budget // MIB:,} MiB", peak <= budget),
+        "Memory once all are unloaded": Check(f"{servers.memory_of(pid, 'VmRSS') // MIB} MiB", not is_loaded),
     }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_common(parser)
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--memory", default="1190MiB")
-    parser.add_argument("--max-model-len", type=int, default=1024)
-    parser.add_argument("--seconds", type=float, default=60)
-    parser.add_argument("--clients", type=int, default=8)
-    parser.add_argument(
-        "--most-wait", type=float, default=120, help="seconds, beyond which a request starved"
-    )
-    parser.add_argument("--idle-seconds", type=float, default=10)
-    parser.add_argument("--threads", type=int)
+    options.add_count(parser, "--max-model-len", 1024, "for each model")
+    options.add_count(parser, "--seconds", 60, "for which clients send")
+    options.add_count(parser, "--clients", 8, "that send")
+    options.add_count(parser, "--most-wait", 120, "seconds, beyond which a request starved")
+    options.add_count(parser, "--idle-seconds", 10, "after which the server unloads a model")
     parser.add_argument("--seed", type=int, default=0)
 
 
-def main(options: argparse.Namespace) -> int:
-    flags = ["--memory", options.memory, "--max-model-len", options.max_model_len, "--device", "cpu"]
-    flags += [
-        "--idle-seconds",
-        options.idle_seconds,
-        *(["--threads", options.threads] * bool(options.threads)),
-    ]
-    command = [sys.executable, "-m", "fleetwing", "serve", *options.models, *flags]
-    with servers.process_and_port(command) as (process, port):
-        at_start = memory_of(process.pid, "VmRSS") // MIB
-        report = soak(process.pid, port, options)
-    budget = (parse_size(options.memory) or 0) // MIB
-    faults = ("failures", "failed_health_checks", "requests_whose_answer_changed")
-    passed = (
-        not any(report[key] for key in faults)
-        and report["longest_wait_seconds"] <= options.most_wait
-        and report["peak_rss_mib"] <= budget
-    )
-    print(
-        json.dumps(report | {"rss_mib_at_start": at_start, "budget_mib": budget, "passed": passed}, indent=2)
-    )
-    return 0 if passed else 1
+def main(arguments: argparse.Namespace) -> int:
+    first, *others = arguments.models
+    flags = [word for model in others for word in ("--model", model)]
+    flags += ["--memory", arguments.memory, "--max-model-len", arguments.max_model_len, "--device", "cpu"]
+    flags += ["--idle-seconds", arguments.idle_seconds, "--threads", arguments.threads]
+    with servers.process_and_port(servers.fleetwing_command(first, *flags)) as (process, port):
+        return soaking.verdict(soak(process.pid, port, arguments))

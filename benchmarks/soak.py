@@ -1,180 +1,175 @@
-"""Mixes sound requests, bad ones and disconnects against a server of its own, and checks what is left.
+"""Sound requests, bad ones and disconnects in all four protocols, and what they leave in the server.
 
-It passes if every request got the status it should, every block is free, and memory stayed flat over the
-second half (on Linux, where the server reports it). The exit code says whether it did.
-
-With --heavy it instead sends the heaviest requests that a server takes, each to a new server, on Linux. Each
-passes if another client's short requests get their first token within five times their time alone or two
-seconds, /health answers within a second, and peak resident memory stays within --memory.
+Each request goes out eight times, among the others: through chat completions, Responses, Messages and
+Ollama's API, whole and streamed. It passes if each got the status it should and the same text every way,
+nothing is left held or stored, and memory stayed flat over the second half. Linux only.
 """
 
 import argparse
-import json
 import random
-import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import NamedTuple
 
-from prometheus_client.parser import text_string_to_metric_families
+from prometheus_client.samples import Sample
 
-from benchmarks import heavy_requests
-from benchmarks.shared import servers
+from benchmarks.shared import options, report, servers, soaking
+from benchmarks.shared.protocols import CHAT, PROTOCOLS, RESPONSES, WAYS, Json, Protocol, Question
+from benchmarks.shared.soaking import MIB, Check, total, words
 
-CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 MAX_MODEL_LEN = 512
-WORDS = ("river", "stone", "lamp", "orbit", "maple", "quiet", "seven", "copper", "wind", "señal", "河")
-KINDS = {"plain": 4, "stream": 6, "choices": 1, "schema": 1, "scores": 1, "bad": 3}
-DEPARTURES = {"leaves at once": 1, "leaves mid-stream": 2, "leaves mid-body": 1}
+SOUND = {"plain": 9, "schema": 1, "choices": 1, "scores": 1}
+DEPARTURES = {"leaves at once": 1, "leaves mid-reply": 2, "leaves mid-body": 1}
+KINDS = list(Counter(SOUND | {"bad": 3} | DEPARTURES).elements())  # dealt in turn, so a short run has each
+SPOILED = (
+    b'{"messages": [',
+    b"\xff\xfe",
+    b"[" * 5000,
+    {"temprature": 1},
+    {"top_p": -1},
+    {"n": 10**6},
+    {"model": "another"},
+    {"regex": "("},
+    {"stop_token_ids": [10**9]},
+    "too long",
+)
 
 
-def words(rng: random.Random, most: int) -> str:
-    return " ".join(rng.choices(WORDS, k=rng.randint(1, most)))
+class Sending(NamedTuple):
+    """One of the ways in which one request is sent."""
+
+    number: int  # of the request, and its seed
+    protocol: Protocol
+    stream: bool
+
+    @property
+    def kind(self) -> str:
+        return KINDS[self.number % len(KINDS)]
 
 
-def chat_body(rng: random.Random, **fields: Any) -> dict[str, Any]:
+class Outcome(NamedTuple):
+    """What became of a sending."""
+
+    sending: Sending
+    text: str | None = None
+    failure: str | None = None
+
+
+def question_of(number: int) -> Question:
+    rng = random.Random(number)
     system = words(random.Random(rng.randrange(8)), 60)  # a few prefixes, so that blocks are shared
-    messages = [{"role": "system", "content": system}, {"role": "user", "content": words(rng, 12)}]
-    return {"messages": messages, "max_tokens": rng.randint(1, 16), "seed": rng.randrange(1 << 32)} | fields
+    return Question(system, words(rng, 12), rng.randint(1, 16), number, rng.choice([0, 0.8]))
 
 
-def bad_request(rng: random.Random) -> tuple[str, Any]:
-    return rng.choice(
-        [
-            (CHAT, b'{"messages": ['),
-            (CHAT, b"\xff\xfe"),
-            (CHAT, b"[" * 5000),
-            (CHAT, chat_body(rng, temperature=-1)),
-            (CHAT, chat_body(rng, max_token=3)),
-            (CHAT, chat_body(rng, n=10**6)),
-            (CHAT, chat_body(rng, model="another")),
-            (CHAT, chat_body(rng, regex="(")),
-            (TEXT, {"prompt": [10**9]}),
-            (TEXT, {"prompt": [1] * MAX_MODEL_LEN, "stream": True}),
-        ]
-    )
-
-
-def sound_request(rng: random.Random, kind: str) -> tuple[str, dict[str, Any]]:
-    if kind == "scores":
-        return TEXT, {"prompt": [words(rng, 9), words(rng, 9)], "echo": True, "logprobs": 1, "max_tokens": 0}
-    fields = {
-        "stream": {"stream": True, "logprobs": True},
-        "choices": {"n": 3, "stream": rng.random() < 0.5},
-        "schema": {"json_schema": {"type": "integer", "minimum": 0, "maximum": rng.randrange(1000)}},
-    }
-    return CHAT, chat_body(rng, **fields.get(kind, {}))
-
-
-def one_request(port: int, seed: int) -> str:
-    """Gives the kind of request that the seed drew, or what went wrong with it."""
-    rng = random.Random(seed)
-    weights = KINDS | DEPARTURES
-    [kind] = rng.choices(list(weights), list(weights.values()))
-    try:
-        with closing(servers.connect(port)) as connection:
-            if kind == "leaves mid-body":
-                connection.request("POST", CHAT, b'{"messages"', {"Content-Length": "500"})
-            elif kind == "leaves at once":
-                servers.post(connection, CHAT, chat_body(rng, max_tokens=200, ignore_eos=True))
-                time.sleep(rng.random() * 0.05)
-            elif kind == "leaves mid-stream":
-                servers.post(connection, CHAT, chat_body(rng, max_tokens=200, ignore_eos=True, stream=True))
-                with connection.getresponse() as response:
-                    list(islice(servers.chunks(response), rng.randint(1, 4)))
+def body_of(sending: Sending) -> Json | bytes:
+    number, protocol, stream = sending
+    question, extra = question_of(number), {}
+    match sending.kind:
+        case "schema":
+            question = replace(question, schema={"type": "integer", "minimum": 0, "maximum": number})
+        case "choices" if protocol is CHAT:
+            extra = {"n": 3}
+        case "scores" if protocol is CHAT:
+            extra = {"logprobs": True, "prompt_logprobs": 1}
+        case "bad":
+            spoiled = random.Random(f"{number} {protocol.name} {stream}").choice(SPOILED)
+            if isinstance(spoiled, bytes):
+                return spoiled
+            if isinstance(spoiled, dict):
+                extra = spoiled
             else:
-                path, body = bad_request(rng) if kind == "bad" else sound_request(rng, kind)
-                servers.post(connection, path, body)
-                response = connection.getresponse()
-                if response.status not in ((400, 404) if kind == "bad" else (200,)):
-                    return f"failed: {kind}: status {response.status}: {response.read()[:200]!r}"
-                is_stream = kind != "bad" and body.get("stream")
-                list(servers.chunks(response)) if is_stream else json.load(response)
-    except (OSError, RuntimeError, ValueError) as error:
-        return f"failed: {kind}: {error!r}"
-    return kind
+                question = replace(question, user="river " * MAX_MODEL_LEN)
+        case kind if kind in DEPARTURES:
+            question = replace(question, max_tokens=200)
+            # The reply may end before its client has gone, and no one would then delete it.
+            extra = {"ignore_eos": True} | ({"store": False} if protocol is RESPONSES else {})
+    return protocol.body(replace(question, extra=extra), stream=stream)
 
 
-def idle_samples(port: int) -> list[Any]:
-    """The metrics once departed clients' work has stopped, or after ten seconds if it does not."""
-    for _ in range(100):
-        time.sleep(0.1)
-        families = text_string_to_metric_families(servers.get(port, "/metrics")[1])
-        samples = [sample for family in families for sample in family.samples]
-        if not total(samples, "fleetwing_requests_running") + total(samples, "fleetwing_requests_waiting"):
-            break
-    return samples
+def text_of(port: int, sending: Sending) -> str | None:
+    """None if no text is due. Raises if anything is amiss."""
+    (number, protocol, stream), kind = sending, sending.kind
+    rng = random.Random(number)
+    with closing(servers.connect(port)) as connection:
+        if kind == "leaves mid-body":
+            connection.request("POST", protocol.path, b'{"messages"', {"Content-Length": "500"})
+            return None
+        servers.post(connection, protocol.path, body_of(sending))
+        if kind == "leaves at once" or (kind == "leaves mid-reply" and not stream):
+            time.sleep(rng.random() * (0.02 if kind == "leaves at once" else 0.5))
+            return None
+        with connection.getresponse() as response:
+            if kind in SOUND:
+                return protocol.read(port, response, stream=stream)
+            if response.status not in ((400, 404) if kind == "bad" else (200,)):
+                raise RuntimeError(f"status {response.status}: {response.read()[:200]!r}")
+            if kind != "bad":
+                list(islice(protocol.events(response), rng.randint(1, 6)))
+            elif b'"error"' not in (said := response.read()):
+                raise RuntimeError(f"A refusal has no error: {said[:200]!r}")
+    return None
 
 
-def total(samples: list[Any], name: str, **label_prefixes: str) -> float:
-    return sum(
-        sample.value
-        for sample in samples
-        if sample.name == name
-        and all(sample.labels[key].startswith(start) for key, start in label_prefixes.items())
-    )
+def send(port: int, sending: Sending) -> Outcome:
+    try:
+        return Outcome(sending, text_of(port, sending))
+    except soaking.FAILURES as error:
+        return Outcome(sending, failure=f"{sending.protocol.name}, {sending.kind}: {error!r}")
 
 
-def soak(port: int, requests: int, clients: int) -> dict[str, Any]:
-    outcomes: Counter[str] = Counter()
-    memory_mib = []
-    # /health answers 503 until the model has loaded, which is before the soak begins.
-    at_start = total(idle_samples(port), "fleetwing_http_requests_total", status="503", route="/health")
-    with ThreadPoolExecutor(clients) as pool:
+def show_protocols(outcomes: list[Outcome], samples: list[Sample]) -> Check:
+    """Prints what each protocol answered. Refusals and departures are as the server counted them."""
+    table = report.Table("Protocol", "Whole replies:", "Streams:", "Refused:", "Clients that left:")
+    answered = Counter(each.sending[1:] for each in outcomes if each.text is not None)
+    complete = 0
+    for protocol in PROTOCOLS:
+        counted = partial(total, samples, "http_requests_total", route=protocol.path)
+        counts = [answered[protocol, False], answered[protocol, True]]
+        counts += [int(counted(status="40")), int(counted(status="499"))]
+        table.add(protocol.name, *counts)
+        complete += all(counts)
+    return Check(f"{complete} of {len(PROTOCOLS)}", complete == len(PROTOCOLS))
+
+
+def soak(pid: int, port: int, arguments: argparse.Namespace) -> dict[str, Check]:
+    before, numbers = servers.metrics(port), range(-(-arguments.requests // len(WAYS)))
+    outcomes, memory = [], []
+    with ThreadPoolExecutor(arguments.clients) as pool:
         for quarter in range(4):
-            outcomes.update(pool.map(lambda seed: one_request(port, seed), range(quarter, requests, 4)))
-            samples = idle_samples(port)
-            assert total(samples, "fleetwing_cache_blocks"), "the server reports no blocks"
-            assert total(samples, "process_resident_memory_bytes") or sys.platform != "linux"
-            memory_mib.append(round(total(samples, "process_resident_memory_bytes") / 2**20, 1))
+            sendings = [Sending(number, *way) for number in numbers[quarter::4] for way in WAYS]
+            random.Random(quarter).shuffle(sendings)
+            outcomes += pool.map(partial(send, port), sendings)
+            samples = soaking.idle_metrics(port)
+            memory.append(servers.memory_of(pid, "VmRSS") / MIB)
+    cancelled = int(total(samples, "outputs_total", finish_reason="cancelled"))
+    report.measured |= {"requests": Counter(each.sending.kind for each in outcomes), "memory_mib": memory}
+    report.measured["preemptions"] = total(samples, "preemptions_total")
     return {
-        "outcomes": dict(outcomes),
-        "server_errors": total(samples, "fleetwing_http_requests_total", status="5") - at_start,
-        "cancelled_outputs": total(samples, "fleetwing_outputs_total", finish_reason="cancelled"),
-        "preemptions": total(samples, "fleetwing_preemptions_total"),
-        "held_blocks": total(samples, "fleetwing_cache_blocks", state="held"),
-        "memory_mib_by_quarter": memory_mib,
-        "healthy": servers.is_healthy(port),
+        "Protocols with all of those": show_protocols(outcomes, samples),
+        "Requests that failed": soaking.no_failures(each.failure for each in outcomes),
+        "Requests whose text differed": soaking.same_answers((o.sending.number, o.text) for o in outcomes),
+        "Outputs that were cancelled": Check(cancelled, cancelled > 0),
+        **soaking.left_clean(port, before),
+        "MiB after each quarter": Check(
+            ", ".join(f"{mib:.0f}" for mib in memory), memory[3] - memory[1] <= arguments.most_growth_mib
+        ),
     }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--requests", type=int, default=2000)
-    parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--most-growth-mib", type=float, default=8, help="over the second half")
-    heavy = parser.add_argument_group("heavy requests")
-    names = list(heavy_requests.CASES)
-    heavy.add_argument("--heavy", nargs="*", choices=names, metavar="CASE", help=f"all, or some of {names}")
-    heavy.add_argument("--memory-mib", type=int, default=768)
-    heavy.add_argument("--vision-model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    heavy.add_argument("--vision-memory-mib", type=int, default=1536)
-    heavy.add_argument("--stretch", type=float, default=1, help="lets each run so many times as long")
+    options.add_common(parser, model="135M")
+    options.add_count(parser, "--requests", 2000, f"in all; {len(KINDS) * len(WAYS)} have every kind")
+    options.add_count(parser, "--clients", 64, "that send them")
+    parser.add_argument("--most-growth-mib", type=float, default=8, help="over the second half (8)")
 
 
-def main(args: argparse.Namespace) -> int:
-    if args.heavy is not None:
-        text, vision = (
-            (servers.fleetwing_command(model, "--threads", args.threads), mib << 20)
-            for model, mib in ((args.model, args.memory_mib), (args.vision_model, args.vision_memory_mib))
-        )
-        return 0 if heavy_requests.run(args.heavy or heavy_requests.CASES, text, vision, args.stretch) else 1
-
+def main(arguments: argparse.Namespace) -> int:
     # A cache this small is soon full, so it evicts and preempts, and its pages do not pass for a leak.
-    flags = ("--kv-cache-tokens", 2048, "--max-model-len", MAX_MODEL_LEN, "--threads", args.threads)
-    with servers.running(servers.fleetwing_command(args.model, *flags)) as port:
-        report = soak(port, args.requests, args.clients)
-    memory = report["memory_mib_by_quarter"]
-    report["passed"] = (
-        report["healthy"]
-        and not report["server_errors"]
-        and not report["held_blocks"]
-        and not any(outcome.startswith("failed") for outcome in report["outcomes"])
-        and memory[3] - memory[1] <= args.most_growth_mib
-    )
-    print(json.dumps(report, indent=2))
-    return 0 if report["passed"] else 1
+    flags = ("--kv-cache-tokens", 2048, "--max-model-len", MAX_MODEL_LEN, "--threads", arguments.threads)
+    with servers.process_and_port(servers.fleetwing_command(arguments.model, *flags)) as (process, port):
+        return soaking.verdict(soak(process.pid, port, arguments))

@@ -14,6 +14,7 @@ from pathlib import Path
 import openai
 import pytest
 
+from benchmarks.shared import soaking
 from fleetwing.server import handler
 
 TEXT = "/v1/completions"
@@ -221,30 +222,46 @@ def test_a_request_leaves_metrics_and_one_log_line_without_its_text(start, caplo
     assert server.metric("cache_blocks", state="cached") > 0
 
 
-def test_a_short_soak(tiny_folder):
+def benchmark(*words):
+    command = [sys.executable, "-m", "benchmarks", *map(str, words), "--threads", "1"]
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads memory from /proc")
+def test_a_short_soak_through_every_protocol(tiny_folder, tmp_path):
     # A run this short is all warm-up, so only a gross leak could show.
-    flags = ["--requests", "200", "--clients", "16", "--threads", "1", "--most-growth-mib", "64"]
-    run = subprocess.run(
-        [sys.executable, "-m", "benchmarks", "soak", "--model", tiny_folder, *flags],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
+    flags = ["--requests", 200, "--clients", 16, "--most-growth-mib", 64, "--json", tmp_path / "soak.json"]
+    run = benchmark("soak", "--model", tiny_folder, *flags)
     assert run.returncode == 0, run.stdout + run.stderr
-    report = json.loads(run.stdout)
-    assert len(report["outcomes"]) == 9
-    assert report["cancelled_outputs"] > 0
+    report = json.loads((tmp_path / "soak.json").read_text())
+    assert len(report["measured"]["requests"]) == 8
+    assert [row[0] for row in report["tables"][0][1:]] == [
+        "Chat completions",
+        "Responses",
+        "Messages",
+        "Ollama",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("texts", "holds"),
+    [("aa", True), (["a", None, "a"], True), ("aab", False), ("a", False), (["", ""], False)],
+)
+def test_a_soak_fails_unless_it_has_compared_texts_and_found_them_equal(texts, holds):
+    assert soaking.same_answers((0, text) for text in texts).holds == holds
+
+
+def test_stored_responses_show_in_the_metrics(start):
+    server = start()
+    id = server.client.responses.create(model="tiny", input="Hello", max_output_tokens=2).id
+    assert server.metric("stored_response_bytes") > 1000
+    server.client.responses.delete(id)
+    assert server.metric("stored_response_bytes") == 0
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="It reads peak memory from /proc")
 def test_the_soak_of_heavy_requests_gives_a_row_and_an_exit_code(tiny_folder):
-    flags = ["--heavy", "choices", "--threads", "1", "--stretch", "0.1"]
-    run = subprocess.run(
-        [sys.executable, "-m", "benchmarks", "soak", "--model", tiny_folder, *flags],
-        cwd=Path(__file__).parents[2],
-        capture_output=True,
-        text=True,
-    )
+    run = benchmark("heavy-requests", "--model", tiny_folder, "--cases", "choices", "--stretch", 0.1)
     # Whether it passes depends on the time that it takes, which is for the benchmark to judge.
     row = re.fullmatch(r"\| choices \| (200|cut off) \|.* MiB \| (pass|FAIL.*) \|", run.stdout.split("\n")[2])
     assert row and run.returncode == (row[2] != "pass"), run.stdout + run.stderr

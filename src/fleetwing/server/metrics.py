@@ -57,6 +57,8 @@ class ServerMetrics(Collector):
 
         meaning = "HTTP requests answered."
         self.requests = Counter("fleetwing_http_requests", meaning, ["route", "status"], registry=registry)
+        meaning = "Bytes of the responses that are kept for previous_response_id."
+        self.stored_bytes = Gauge("fleetwing_stored_response_bytes", meaning, registry=registry)
         self.outputs = counter("outputs", "Outputs ended.", "finish_reason")
         self.prompt_tokens = counter("prompt_tokens", "Prompt tokens of ended requests, cached or not.")
         self.generated_tokens = counter("generated_tokens", "Tokens generated for ended requests.")

@@ -78,7 +78,8 @@ class Service:
             replaces_engines=not is_lone,
         )
         self.bodies = BodyReader(settings)
-        self.store = ResponseStore()
+        self.store = store = ResponseStore()
+        metrics.stored_bytes.set_function(lambda: store.size)
         self.draining = False
         self._is_cut_short = False
         self._started: Future[None] = Future()
