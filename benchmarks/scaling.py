@@ -1,4 +1,4 @@
-"""How time and memory grow with ten times the job: a request file, a queue, and a prompt.
+"""How time and memory grow with ten times the job: a request file, a queue, a prompt, and beams after one.
 
 Each job has a process of its own and one compute thread, and counts CPU time. The time of a job of size 1 is
 subtracted, so that loading hides no growth. The model is a tiny random one, so that its arithmetic hides none
@@ -31,10 +31,13 @@ JOBS = {
     "openai": "An OpenAI batch file",
     "queue": "The queue",
     "prompt": "A prompt",
+    "beams": "Beam search after a prompt",
 }
 FILE_JOBS = ("edge-llm", "openai")
+PROMPT_JOBS = ("prompt", "beams")
 WORDS = ["harbour", "boat", "net", "ferry", "bakery", "lamp", "stone", "summer"]
 NEW_TOKENS = 4
+BEAMS = SamplingParams(beam_width=8, max_tokens=256, ignore_eos=True)
 
 
 class Cost(NamedTuple):
@@ -72,7 +75,9 @@ def run_job(job: str, size: int, model: Path, resume: bool) -> Cost:
     else:
         prompts = texts(size) if job == "queue" else texts(1, words=size)
         with LLM(model, threads=1, attention_window=1024, sink_tokens=4, max_model_len=2**19) as llm:
-            results = llm.generate(prompts, SamplingParams(max_tokens=NEW_TOKENS))
+            results = llm.generate(
+                prompts, BEAMS if job == "beams" else SamplingParams(max_tokens=NEW_TOKENS)
+            )
         assert not any(result.error for result in results), results[0].error
     return Cost(process_time() - start, peak_memory())
 
@@ -109,7 +114,7 @@ def main(arguments: argparse.Namespace) -> None:
         table = Table("Job", "From:", "CPU seconds:", "At 10x:", "Time:", "Peak MB:", "At 10x:", "Memory:")
         for job in arguments.jobs:
             size, unit = (
-                (20 * arguments.requests, "words") if job == "prompt" else (arguments.requests, "requests")
+                (20 * arguments.requests, "words") if job in PROMPT_JOBS else (arguments.requests, "requests")
             )
             for resume in (False, True) if job in FILE_JOBS else (False,):
                 cells = growth(job, size, model, arguments.rounds, resume)
