@@ -58,8 +58,13 @@ def test_tables_as_people_save_them(save, text):
 
 @pytest.mark.parametrize(
     "text",
-    [',prompt\n0,"One, two"\n1,Three\n', "No.\tPrompt\tAnswer (short)\n1\tOne, two\ta\n2\tThree\tb"],
-    ids=["pandas", "Excel's Unicode text"],
+    [
+        ',prompt\n0,"One, two"\n1,Three\n',
+        "No.\tPrompt\tAnswer (short)\n1\tOne, two\ta\n2\tThree\tb",
+        'My prompts,\n,\nid,prompt\n1,"One, two"\n2,Three',
+        "sep=;\nid;prompt\n1;One, two\n2;Three",
+    ],
+    ids=["pandas", "Excel's Unicode text", "a title", "a declared separator"],
 )
 def test_a_table_of_any_name_is_known_by_its_column_of_text(save, text):
     assert prompts(save(text, "a.txt")) == ["One, two", "Three"]
@@ -78,6 +83,7 @@ def test_a_long_cell(save):
         "prompt\nText",
         "Yes,no\nMaybe",
         "a|b?\nc|d",
+        "Sort them\nb,a\nd,c",
     ],
 )
 def test_prose_is_no_table(save, text):

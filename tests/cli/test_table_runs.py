@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+import openpyxl
 import pandas as pd
 import pytest
 from support.random_vision_models import random_image, save_random_smolvlm
@@ -226,6 +227,11 @@ def test_tables_and_request_files_are_not_mixed_up(fleetwing, run, write_request
 def test_a_prompt_with_no_column_is_told_the_columns(label, no_model):
     Path("in.csv").write_text("Feedback,\n,\nName,Comment \nAl,Good\n")
     assert label("--prompt", "Good or bad?").error.endswith("single braces: {Name}, {Comment}")
+    book = openpyxl.Workbook()
+    book.active.append(["Date", "Text"])
+    book.create_sheet("Notes").append(["Exported today"])
+    book.save("in.csv")  # A table is known by its content.
+    assert label("--prompt", "Good or bad?").error.endswith("single braces: {Date}, {Text}")
 
 
 def test_a_csv_file_in_a_windows_code_page_is_told_excels_word(label, no_model):

@@ -98,22 +98,24 @@ def read_records(path: Path, text: str, columns: Collection[str]) -> Iterator[An
 
 
 def _is_table(text: str, columns: Collection[str]) -> bool:
-    """Whether it opens with short names, or one of `columns`, above a row with the same delimiter."""
-
-    def fits(names: Sequence[str]) -> bool:
-        return all(map(_COLUMN_NAME.fullmatch, names)) or any(name_key(name) in columns for name in names)
-
+    """Whether it has a header with one of `columns`, or opens with short names, above a row like it."""
     start = text[:_CHARS_SNIFFED].lstrip("\n")
-    header = sniff_header(partial(io.StringIO, start), fits)
-    return bool(header and not header.above and header.delimiter in "".join(start.splitlines()[1:10]))
+    lines = partial(io.StringIO, start)
+    header = sniff_header(lines, partial(_has_any, columns))
+    if header is None:  # Then it may be a table with no column of text, which is an error.
+        header = sniff_header(lines, lambda names: all(map(_COLUMN_NAME.fullmatch, names)))
+        header = None if header and header.above else header
+    return bool(header and header.delimiter in "".join(start.split("\n")[header.last_line :][:9]))
+
+
+def _has_any(columns: Collection[str], names: Sequence[str]) -> bool:
+    return any(name_key(name) in columns for name in names)
 
 
 def _table_records(path: Path, text: str, columns: Collection[str]) -> Iterator[dict[str, str]]:
     """Each row's filled cells by the names in the header, in lower case."""
     lines = partial(io.StringIO, text)
-    header = find_delimited_header(
-        lines, lambda names: any(name_key(name) in columns for name in names), any_titles=True
-    )
+    header = find_delimited_header(lines, partial(_has_any, columns), any_titles=True)
     if header is None:
         first = text.lstrip().partition("\n")[0].strip()
         raise FileError(

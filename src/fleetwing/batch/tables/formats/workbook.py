@@ -49,11 +49,11 @@ def read_workbook(name: str, file: IO[bytes], wanted: Sequence[str], sheet: str 
         found = {title: place for title, place in places.items() if place is not None}
         if not found:
             raise no_header(name, chain.from_iterable(tops.values()), wanted)
-        if len(found) > 1:
+        if len(found) > 1 and wanted:
             raise FileError(
                 f"{name} has those columns in the sheets {', '.join(map(repr, found))}; pick one with --sheet"
             )
-        [(title, place)] = found.items()
+        title, place = next(iter(found.items()))
         if len(book.worksheets) > 1:
             log.info("%s: only the sheet %r is read and written", name, title)
         rows = _rows(name, file, book[title], place)
