@@ -21,6 +21,7 @@ from support.random_vision_models import (
 
 WORKLOADS = int(os.environ.get("FLEETWING_WORKLOADS", "5"))
 FIRST_SEED = 26  # Five from here draw every KV type and drafter.
+TRIES = 10
 TOKENS = {"vocab_size": VOCAB_SIZE, "eos_token_id": TOKEN_IDS["<|im_end|>"]}
 
 
@@ -120,15 +121,22 @@ def test_every_feature_works_with_this_family(family, tmp_path):
     ("offset", "variant"), list(enumerate(["Granite MoE, shared", "Phi-4-mini", "Ministral 3"]))
 )
 def test_a_fifth_of_the_workloads_on_this_family(offset, variant, tmp_path):
-    seeds = range(FIRST_SEED + offset, FIRST_SEED + offset + max(WORKLOADS // 5, 1))
-    assert run_workloads(seeds, [VariantKit(tmp_path, variant)], tmp_path)["batched"]
+    assert_main_features_work(VariantKit(tmp_path, variant), FIRST_SEED + offset, tmp_path)
 
 
 def test_a_fifth_of_the_workloads_with_a_vision_lora(tmp_path):
-    seen = run_workloads(
-        range(FIRST_SEED, FIRST_SEED + max(WORKLOADS // 5, 1)), [SeeingPhiKit(tmp_path)], tmp_path
-    )
-    assert {"batched", "image", "adapter"} <= engaged_names(seen)
+    assert_main_features_work(SeeingPhiKit(tmp_path), FIRST_SEED, tmp_path)
+
+
+def assert_main_features_work(kit, first, tmp_path):
+    """It goes on to further seeds until they have engaged."""
+    wanted = {"batched", "cached", "speculated", "preemptions", "adapter", *["image"] * bool(kit.images)}
+    end = first + max(WORKLOADS // 5, 1)
+    seen = run_workloads(range(first, end), [kit], tmp_path)
+    for seed in range(end, end + TRIES):
+        if wanted - engaged_names(seen):
+            seen += run_workloads([seed], [kit], tmp_path)
+    assert sorted(wanted - engaged_names(seen)) == []
 
 
 def engaged_names(seen):

@@ -35,7 +35,7 @@ from fleetwing.server import handler
 from fleetwing.server.service import Service
 
 WORKLOADS = int(os.environ.get("FLEETWING_WORKLOADS", "0"))
-TRIES = 12
+FIRST_SEED, TRIES = 100, 12  # That seed alone is usually enough.
 CLIENTS = 16
 CROWD = 8  # chats for one model
 POOLINGS = 8  # for each model that pools
@@ -247,7 +247,7 @@ def not_engaged(seen, kits):
 
 def test_every_feature_works_while_models_swap(kits, folders, of_states, tmp_path, monkeypatch, caplog):  # noqa: F811
     witness = Witness(monkeypatch)
-    for seed in range(WORKLOADS or TRIES):
+    for seed in range(FIRST_SEED, FIRST_SEED + (WORKLOADS or TRIES)):
         try:
             run_workload(seed, kits, folders, tmp_path / str(seed), witness)
             assert not [message for message in caplog.messages if not message.startswith("Trees are cut")]
