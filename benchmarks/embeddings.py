@@ -28,6 +28,7 @@ from benchmarks.shared.peers import (
 )
 from benchmarks.shared.report import Table, note, spread
 from benchmarks.shared.turns import ratios, take_turns
+from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.sources import open_source
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -78,13 +79,13 @@ def onnxruntime(model: str, format: str, threads: int, stack: ExitStack) -> Embe
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     session = onnxruntime.InferenceSession(hf_hub_download(ONNX_EXPORT, f"onnx/{format}.onnx"), options)
-    tokenizer = open_source(model).tokenizer().tokenizer
+    tokenizer = Tokenizer(open_source(model), decodes=False)
 
     def pooled(ids: np.ndarray) -> np.ndarray:
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         return session.run(None, inputs)[0][0].mean(axis=0)
 
-    return lambda texts: np.array([pooled(np.array([each.ids])) for each in tokenizer.encode_batch(texts)])
+    return lambda texts: np.array([pooled(np.array([ids])) for ids in map(tokenizer.encode, texts)])
 
 
 ENGINES = {
@@ -115,14 +116,14 @@ def timed(texts: list[str]) -> tuple[float, np.ndarray]:
 
 def passages(text: str, count: int, model: str) -> list[str]:
     """None has more than 256 tokens, so that no engine cuts one."""
-    words, rng, tokenizer = text.split(), random.Random(0), open_source(model).tokenizer().tokenizer
+    words, rng, tokenizer = text.split(), random.Random(0), Tokenizer(open_source(model), decodes=False)
     found: list[str] = []
     while len(found) < count:
         length = rng.randint(8, 170)
         start = rng.randrange(len(words) - length)
         passage = " ".join(words[start : start + length])
         found += [passage] * (len(tokenizer.encode(passage)) <= 256)
-    note(f"{count} passages, {sum(map(len, tokenizer.encode_batch(found))):,} tokens")
+    note(f"{count} passages, {sum(map(len, map(tokenizer.encode, found))):,} tokens")
     return found
 
 

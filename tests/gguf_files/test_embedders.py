@@ -25,6 +25,7 @@ from fleetwing import LLM, ModelError, RequestError
 from fleetwing.models import load_model
 from fleetwing.sources import open_source
 from fleetwing.sources.gguf.header import read_header
+from fleetwing.sources.token_encoder import TokenEncoder
 
 QUERY = "What do Bees make?"
 TEXTS = ["Bees make honey, and wax for their combs.", "No", "The Danube flows east to the Black Sea. " * 2]
@@ -179,14 +180,12 @@ def test_real_minilm(tmp_path, convert):
     cosines = (embeddings(file) * embeddings(folder, quantization="none")).sum(1)
     assert cosines.min() > 0.9999
 
-    ours, theirs = (
-        open_source(file).tokenizer().tokenizer,
-        Tokenizer.from_file(str(folder / "tokenizer.json")),
-    )
+    ours = TokenEncoder(open_source(file).tokenizer().spec)
+    frame, theirs = ours.frame(2), Tokenizer.from_file(str(folder / "tokenizer.json"))
     theirs.no_padding(), theirs.no_truncation()
     for text in [*texts(), "[unused1] [MASK] ##a \u0130stanbul Stra\u00dfe " + "x" * 101]:
-        one, other = ours.encode(QUERY, text), theirs.encode(QUERY, text)
-        assert (one.ids, one.type_ids) == (other.ids, other.type_ids), text
+        parts, other = ours.encode([QUERY, text]), theirs.encode(QUERY, text)
+        assert (frame.around(*parts), frame.types(*map(len, parts))) == (other.ids, other.type_ids), text
 
 
 def test_the_real_ms_marco_reranker_is_refused_as_it_lost_its_pooler(tmp_path, convert):

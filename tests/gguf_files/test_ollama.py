@@ -16,6 +16,7 @@ from fleetwing.models import load_model
 from fleetwing.sources.gguf.header import GGUFHeader
 from fleetwing.sources.gguf.ollama import as_llama_cpp
 from fleetwing.sources.gguf.tokenizer import Vocabulary
+from fleetwing.sources.token_encoder import TokenEncoder
 
 TOWER = {"v.post_layernorm.weight": np.ones(8, np.float32)}
 UNSTATED = ("rope.freq_base", "rope.freq_base_swa", "rope.scaling.type", "rope.scaling.factor")
@@ -58,8 +59,9 @@ def header_of(architecture, tokens, **keys):
 @pytest.mark.parametrize("architecture", ["gemma3", "gemma-embedding"])
 def test_gemma_gets_no_space_before_its_text_though_the_file_does_not_say_so(architecture):
     tokens = ["<unk>", "<bos>", "<eos>", "<start_of_turn>", "a", "▁", "▁a"]
-    tokenizer, *_ = Vocabulary(header_of(architecture, tokens)).build()
-    assert tokenizer.encode("a<start_of_turn>a a").tokens == ["<bos>", "a", "<start_of_turn>", "a", "▁a"]
+    encoder = TokenEncoder(Vocabulary(header_of(architecture, tokens)).build().spec)
+    ids = encoder.frame(1).around(*encoder.encode(["a<start_of_turn>a a"]))
+    assert [tokens[id] for id in ids] == ["<bos>", "a", "<start_of_turn>", "a", "▁a"]
 
 
 def test_a_gemma_3_is_known_by_its_tokenizer_and_its_scaling_by_its_layers():

@@ -3,8 +3,10 @@
 import functools
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import tokenizers
 import transformers
 from gguf_files.making import llama_cpp, rewrite
 from huggingface_hub import hf_hub_download
@@ -14,6 +16,7 @@ from fleetwing.frontend.text.tokenizer import Tokenizer
 from fleetwing.sources import open_source
 from fleetwing.sources.gguf.header import read_header
 from fleetwing.sources.gguf.tokenizer import Vocabulary
+from fleetwing.sources.token_encoder import TokenEncoder
 
 VOCABULARIES = ["llama-spm", "llama-bpe", "qwen2", "qwen35", "deepseek-llm", "deepseek-coder"]
 VOCABULARIES += ["phi-3", "gpt-2", "starcoder", "refact", "command-r", "mpt", "gemma-4"]
@@ -26,6 +29,18 @@ class VocabularyFile:
         self.tokenizer_file = llama_cpp() / f"models/ggml-vocab-{name}.gguf"
         header = read_header(self.tokenizer_file)
         self.tokenizer = Vocabulary(header._replace(metadata=header.metadata | metadata)).build
+
+
+def as_library(stored):
+    """A stored tokenizer as the library reads it, whose stages can be run one by one."""
+    return tokenizers.Tokenizer.from_str(stored.spec.to_json())
+
+
+def framed(stored, *given):
+    """The ids and token types of a text or a pair."""
+    encoder = TokenEncoder(stored.spec)
+    frame, parts = encoder.frame(len(given)), encoder.encode(given)
+    return frame.around(*parts), frame.types(*map(len, parts))
 
 
 @functools.cache
@@ -68,16 +83,15 @@ def test_the_start_and_end_tokens(name, around, ends):
 def test_wordpiece_gives_the_ids_that_llama_cpp_expects():
     """The file is an early one, which does not say whether it lowercases, or what goes around a text."""
     source = VocabularyFile("bert-bge")
-    tokenizer, lines = source.tokenizer().tokenizer, Path(f"{source.tokenizer_file}.out").read_text()
+    tokenizer, lines = Tokenizer(source, decodes=False), Path(f"{source.tokenizer_file}.out").read_text()
     for text, line in zip(texts(source.tokenizer_file.name), lines.splitlines(), strict=True):
-        assert tokenizer.encode(text).ids == [101, *map(int, line.split()), 102], text
+        assert tokenizer.encode(text) == [101, *map(int, line.split()), 102], text
 
 
 def test_xlm_roberta_has_its_published_ids():
     """llama.cpp has no expected ids for this file. These are from the model's tokenizer.json."""
-    tokenizer = VocabularyFile("nomic-bert-moe").tokenizer().tokenizer
-    pair = tokenizer.encode(" Hello \n world\uff01", "<mask>")
-    assert pair.ids == [0, 35378, 8999, 38, 2, 2, 250001, 2] and not any(pair.type_ids)
+    ids, types = framed(VocabularyFile("nomic-bert-moe").tokenizer(), " Hello \n world\uff01", "<mask>")
+    assert ids == [0, 35378, 8999, 38, 2, 2, 250001, 2] and not any(types)
 
 
 def test_qwen35_composes_and_cuts_as_transformers_does(tiny):
@@ -86,7 +100,7 @@ def test_qwen35_composes_and_cuts_as_transformers_does(tiny):
     for text in texts("ggml-vocab-qwen35.gguf"):
         words = [
             each.pre_tokenizer.pre_tokenize_str(each.normalizer.normalize_str(text))
-            for each in (ours.tokenizer, theirs)
+            for each in (as_library(ours), theirs)
         ]
         assert words[0] == words[1], text
 
@@ -133,7 +147,9 @@ def test_where_the_patterns_without_a_test_file_cut(tiny, pre, words):
     header = read_header(tiny.f16)
     built = Vocabulary(header._replace(metadata=header.metadata | {"tokenizer.ggml.pre": pre})).build()
     text = words.replace("|", "")
-    assert "|".join(text[a:b] for _, (a, b) in built.tokenizer.pre_tokenizer.pre_tokenize_str(text)) == words
+    assert (
+        "|".join(text[a:b] for _, (a, b) in as_library(built).pre_tokenizer.pre_tokenize_str(text)) == words
+    )
 
 
 @pytest.mark.parametrize(
@@ -165,10 +181,10 @@ def test_t5_has_the_ids_of_its_folder(tmp_path, convert):
     for name in ("config.json", "spiece.model", "tokenizer_config.json"):
         shutil.copyfile(hf_hub_download("google/flan-t5-small", name), tmp_path / name)
     file = convert(tmp_path, tmp_path / "vocabulary.gguf", "--vocab-only")
-    ours = Vocabulary(read_header(file)).build().tokenizer
+    ours = Tokenizer(SimpleNamespace(tokenizer=Vocabulary(read_header(file)).build, tokenizer_file=file))
     theirs = transformers.AutoTokenizer.from_pretrained("google/flan-t5-small")
     for text in texts():
-        assert ours.encode(text).ids == theirs.encode(text), text
+        assert ours.encode(text) == theirs.encode(text), text
 
 
 @pytest.mark.parametrize(
@@ -186,7 +202,7 @@ def test_t5_has_the_ids_of_its_folder(tmp_path, convert):
 def test_a_tokenizer_that_we_cannot_rebuild_is_refused(tmp_path, tiny, metadata, message):
     changes = {f"tokenizer.ggml.{key}": value for key, value in metadata.items()}
     with pytest.raises(ModelError, match=message):
-        open_source(rewrite(tiny.f16, tmp_path / "model.gguf", metadata=changes)).tokenizer()
+        Tokenizer(open_source(rewrite(tiny.f16, tmp_path / "model.gguf", metadata=changes)))
 
 
 def test_a_turns_marks_are_control_tokens_however_the_file_types_them(tmp_path, tiny):

@@ -5,7 +5,6 @@ import json
 import shutil
 
 import pytest
-import tokenizers
 from safetensors.numpy import load_file, save_file
 from support.random_models import save_random_llama
 
@@ -15,6 +14,7 @@ from fleetwing.sources.base import ModelSource, StoredTokenizer
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.safetensors import read_safetensors
+from fleetwing.sources.tokenizer_spec import TokenizerSpec
 
 
 class OneFileSource(ModelSource):
@@ -35,7 +35,7 @@ class OneFileSource(ModelSource):
         return Checkpoint(self, [self.path], self._tensors.values())
 
     def tokenizer(self):
-        return StoredTokenizer(tokenizers.Tokenizer.from_str(self._metadata["tokenizer"]), set(), False)
+        return StoredTokenizer(TokenizerSpec.parse(self.path, self._metadata["tokenizer"]), set(), False)
 
     def vocabulary(self):
         return json.loads(self._metadata["tokenizer"])["model"]["vocab"]

@@ -31,6 +31,7 @@ from fleetwing.quantization import RECIPES, cpu_quantization
 from fleetwing.sources import hub
 from fleetwing.sources.digest import known_model_digest
 from fleetwing.sources.preview import Variant, preview
+from fleetwing.sources.token_encoder import TokenEncoder
 
 if TYPE_CHECKING:
     from fleetwing.backends.cuda.device import CUDADevice
@@ -139,7 +140,7 @@ class _Estimator:
             self._tokenizing = renderer = renderer_class(model)(model, self._config)
             self._largest_span = renderer.largest_span
         else:
-            self._tokenizing = model.source.tokenizer()
+            self._tokenizing = TokenEncoder(model.source.tokenizer().spec)
         self._process_bytes = system.resident_memory() - self._extra_bytes
 
     def _on_gpu(self, fit: FormatFit, model: Model, config: EngineConfig) -> None:

@@ -1,7 +1,7 @@
 """`ModelSource`: all that Fleetwing reads of a model, whatever format it is stored in.
 
 A source speaks the language of `transformers`: its config has that library's keys, its tensors have that
-library's names and layout, and its tokenizer is one of `tokenizers`. Model families are written against
+library's names and layout, and its tokenizer is a `tokenizer.json`. Model families are written against
 those alone. So another format is a subclass that translates, and a line in `open_source`.
 """
 
@@ -9,12 +9,12 @@ from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import tokenizers
-
 from fleetwing.sources.checkpoint import Checkpoint
 from fleetwing.sources.config import ModelConfig
 from fleetwing.sources.digest import file_digest, model_digest
 from fleetwing.sources.pooling import PoolingConfig
+from fleetwing.sources.token_encoder import TokenEncoder
+from fleetwing.sources.tokenizer_spec import TokenizerSpec
 
 EAGLE_TENSOR = "fc.weight"  # Only an EAGLE head has it.
 ROPE_FACTORS = "rope_factors"  # What each rotary frequency is divided by, if a checkpoint lists that.
@@ -25,7 +25,7 @@ TILED_KEY = "fleetwing_tiled_value_heads"
 class StoredTokenizer(NamedTuple):
     """A model's tokenizer with all its added tokens, and what the model's files say about it."""
 
-    tokenizer: tokenizers.Tokenizer
+    spec: TokenizerSpec
     end_tokens: set[str]  # those that end a text or a turn
     forbids_first_space: bool  # no space goes before a text, even if the tokenizer itself would add one
     truncates_left: bool = False  # a text that must be cut loses its start
@@ -100,7 +100,7 @@ class ModelSource(ABC):
         """Added tokens may differ, as between a model and its chat version."""
         if file_digest(self.tokenizer_file) == file_digest(other.tokenizer_file):
             return True
-        both = self.tokenizer().tokenizer, other.tokenizer().tokenizer
-        added = {id for each in both for id in each.get_added_tokens_decoder()}
-        own, others = ({t: id for t, id in each.get_vocab().items() if id not in added} for each in both)
+        both = TokenEncoder(self.tokenizer().spec), TokenEncoder(other.tokenizer().spec)
+        added = {id for each in both for id in each.added_tokens}
+        own, others = ({t: id for t, id in each.vocabulary().items() if id not in added} for each in both)
         return own == others

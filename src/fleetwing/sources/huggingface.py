@@ -10,8 +10,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Tokenizer
-
 from fleetwing.errors import ModelError
 from fleetwing.sources import hub, sentence_transformers, vision_lora
 from fleetwing.sources.base import EAGLE_TENSOR, ModelSource, StoredTokenizer
@@ -22,6 +20,7 @@ from fleetwing.sources.quantized.layers import merge_quantized_layers
 from fleetwing.sources.quantized.schemes import SCHEME_FILES, scheme_in_config, scheme_in_own_file
 from fleetwing.sources.safetensors import converted_pickle, read_safetensors
 from fleetwing.sources.tokenizer_classes import follow_tokenizer_class
+from fleetwing.sources.tokenizer_spec import AddedToken, TokenizerSpec
 from fleetwing.sources.vocab_map import vocab_map_file
 from fleetwing.unicode import decode_text
 
@@ -40,7 +39,6 @@ _VERSION_1_FILES = (
     *("model*.safetensors", "quantize_config.json", "quant_config.json", "hf_quant_config.json"),
 )
 
-_TOKEN_FLAGS = ("lstrip", "rstrip", "normalized", "single_word", "special")
 # Tokens that are in no vocabulary get their ids in this order.
 _STANDARD_NAMES = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 _END_NAMES = ("eos_token", "eot_token", "eom_token")
@@ -91,18 +89,15 @@ class HuggingFaceSource(ModelSource):
                 "save_pretrained writes one."
             )
         try:
-            tokenizer = Tokenizer.from_str(decode_text(self.tokenizer_file.read_bytes()))
-        except Exception as error:  # The library raises plain Exception.
-            raise ModelError(f"Cannot read {self.tokenizer_file}: {error}") from error
-        # Some files keep these from training; they would cut or pad a prompt without a word.
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
+            spec = TokenizerSpec.parse(self.tokenizer_file, decode_text(self.tokenizer_file.read_bytes()))
+        except (AttributeError, KeyError, OSError, RecursionError, TypeError, ValueError) as error:
+            raise ModelError(f"Cannot read {self.tokenizer_file}: {error!r:.300}") from error
         config = self._tokenizer_config
-        tokenizer.add_tokens(config.tokens_to_add(tokenizer.get_added_tokens_decoder().values()))
+        spec.add_tokens(config.tokens_to_add(spec.added.values()))
         model_type = read_optional_json(self.path / "config.json").get("model_type")
-        follow_tokenizer_class(tokenizer, config.settings, model_type)
+        follow_tokenizer_class(spec, config.settings, model_type)
         truncates_left = config.settings.get("truncation_side") == "left"
-        return StoredTokenizer(tokenizer, config.end_tokens, config.forbids_first_space, truncates_left)
+        return StoredTokenizer(spec, config.end_tokens, config.forbids_first_space, truncates_left)
 
     def special_tokens(self) -> dict[str, str]:
         return self._tokenizer_config.named_tokens
@@ -232,27 +227,29 @@ class _TokenizerConfig:
             extra = self._settings.get("extra_special_tokens")
             listed = isinstance(extra, list) and extra
             specials = [*named, *(listed or self._settings.get("additional_special_tokens") or ())]
-            tokens = [
-                token
-                for token in self._numbered_tokens({*map(_text_of, specials)})
-                if token.content not in known or (not self._is_older and token != known[token.content])
-            ]
             names = {*map(_text_of, named)}
-            for token in tokens:
-                token.special |= token.content in names
+            tokens = [
+                AddedToken.read(entry, special=True) if token.content in names else token
+                for entry in self._numbered_tokens({*map(_text_of, specials)})
+                if (token := AddedToken.read(entry)).content not in known
+                or (not self._is_older and token != known[token.content])
+            ]
             known |= {token.content: token for token in tokens}
-            return tokens + [_added(each, special=True) for each in specials if _text_of(each) not in known]
+            missing = (each for each in specials if _text_of(each) not in known)
+            return tokens + [AddedToken.read(each, special=True) for each in missing]
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ModelError(
                 f"{self._folder} lists added or special tokens in a form that we cannot read: {error!r}"
             ) from None
 
-    def _numbered_tokens(self, specials: set[str]) -> list[AddedToken]:
+    def _numbered_tokens(self, specials: set[str]) -> list[Any]:
         if self._is_older:
             ids = read_optional_json(self._folder / "added_tokens.json")
-            return [_added(text, special=text in specials) for text in sorted(ids, key=ids.__getitem__)]
+            return [
+                {"content": text, "special": text in specials} for text in sorted(ids, key=ids.__getitem__)
+            ]
         entries = self._config["added_tokens_decoder"]
-        return [_added(entries[key]) for key in sorted(entries, key=int)]
+        return [entries[key] for key in sorted(entries, key=int)]
 
 
 def _is_superseded(file: Path) -> bool:
@@ -276,11 +273,6 @@ def _named(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _text_of(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
-
-
-def _added(token: Any, **flags: bool) -> AddedToken:
-    saved = {name: token[name] for name in _TOKEN_FLAGS if name in token} if isinstance(token, dict) else {}
-    return AddedToken(token["content"] if isinstance(token, dict) else token, **saved | flags)
 
 
 class RepoFiles(NamedTuple):

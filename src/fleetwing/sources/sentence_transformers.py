@@ -27,6 +27,7 @@ from fleetwing.sources.pooling import (
     PoolingModule,
 )
 from fleetwing.sources.safetensors import read_safetensors
+from fleetwing.sources.token_encoder import TokenEncoder
 
 MODULES = "modules.json"
 _MODEL_SETTINGS = "config_sentence_transformers.json"
@@ -169,7 +170,7 @@ def _has_pair_template(source: ModelSource) -> bool:
 
 
 def _yes_and_no(source: ModelSource) -> tuple[int, ...]:
-    yes, no = map(source.tokenizer().tokenizer.token_to_id, ("yes", "no"))
+    yes, no = map(TokenEncoder(source.tokenizer().spec).token_to_id, ("yes", "no"))
     return () if yes is None or no is None else (yes, no)
 
 

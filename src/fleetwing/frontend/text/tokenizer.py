@@ -1,18 +1,17 @@
 """A model's tokenizer: text to ids, and each id to the bytes that it stands for."""
 
 import json
-import os
 import re
 import secrets
 from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
-from typing import Any
-
-import tokenizers
 
 from fleetwing.checks import check_unicode
 from fleetwing.errors import ModelError
+from fleetwing.frontend.text.token_starts import token_starts
 from fleetwing.sources.base import ModelSource
+from fleetwing.sources.token_encoder import TokenEncoder
+from fleetwing.sources.tokenizer_spec import AddedToken, Stage
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # Llama's end of turn, and its end of a message that waits for a tool. Its early configs list neither.
@@ -20,7 +19,7 @@ _END_TOKENS = {"<|eot_id|>", "<|eom_id|>", "<|eot|>", "<|eom|>"}
 
 
 class Tokenizer:
-    """A byte-level or SentencePiece tokenizer, over the `tokenizers` library. Threads may share it."""
+    """A byte-level or SentencePiece tokenizer. Threads may share it."""
 
     def __init__(
         self,
@@ -35,14 +34,18 @@ class Tokenizer:
         So do the tokens of a reply's `structure`, if it has them all. No spelling stands in for those.
         Unless it `decodes`, it may be of any kind, and only encodes.
         """
-        # We encode one text at a time, so the library's pool would only compete with the kernels.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-        self._inner, end_tokens, forbids_first_space, _ = source.tokenizer()
-        decoder = self._inner.decoder
-        steps = _flatten(json.loads(decoder.__getstate__())) if decoder else [{"type": "none"}]
+        spec, end_tokens, forbids_first_space, _ = source.tokenizer()
+        steps = spec.steps("decoder") or [{"type": "none"}]
+        # SentencePiece puts a space before the first word of a text, and takes it off when decoding.
+        self.pads_first_word = any(map(_strips_first_space, steps))
+        if self.pads_first_word and forbids_first_space:
+            self.pads_first_word, spec.stages["normalizer"] = False, None
+            spec.mark_spaces("never", split=None)
+        self._inner = TokenEncoder(spec)
+        self._frame, self._normalizer = self._inner.frame(1), spec.steps("normalizer")
         self._spell = _speller(steps if decodes else [], source.tokenizer_file)
         self._bytes: dict[int, bytes] = {}
-        added = self._inner.get_added_tokens_decoder()
+        added = self._inner.added_tokens
         self.markers = tuple(markers)
         self.added_tokens: dict[int, str] = {token_id: token.content for token_id, token in added.items()}
         structural = {id: text for id, text in self.added_tokens.items() if text in structure}
@@ -53,21 +56,13 @@ class Tokenizer:
             for token_id, token in added.items()
             if token.special and not any(token.content in marker for marker in markers)
         ).difference(self.structural_tokens)
-        # SentencePiece puts a space before the first word of a text, and takes it off when decoding.
-        self.pads_first_word = any(map(_strips_first_space, steps))
-        if self.pads_first_word and forbids_first_space:
-            self.pads_first_word, self._inner.normalizer = False, None
-            self._inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(
-                prepend_scheme="never", split=False
-            )
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """With `add_special_tokens`, adds what the model expects around a text, but never a second BOS."""
-        encoding = _encode(self._inner, text, add_special_tokens)
-        ids: list[int] = encoding.ids
-        if len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[:2] == [1, 0]:
-            del ids[0]
-        return ids
+        ids = _encode(self._inner, text)
+        if not add_special_tokens:
+            return ids
+        return self._frame.around(ids[1:] if ids[:1] == self._frame.runs[0] else ids)
 
     def encode_continuation(self, text: str) -> list[int] | None:
         """Tokens that spell exactly this text in the middle of another, or None if there are none."""
@@ -89,13 +84,10 @@ class Tokenizer:
 
     def token_starts(self, text: str) -> list[int]:
         """The character at which each of its tokens begins. An added BOS or EOS takes up none."""
-        [encoding] = self._inner.encode_batch([text])
-        starts, reached = [], 0
-        for start, end in encoding.offsets:
-            # Some tokenizers leave a word's space out of its span.
-            starts.append(reached if start == end or text[reached:start].isspace() else start)
-            reached = max(reached, end)
-        return starts
+        before, after = self._frame.runs
+        stripping = {id for id, token in self._inner.added_tokens.items() if token.rstrip}
+        pieces = ((self.token_bytes(id), id in stripping) for id in _encode(self._inner, text))
+        return [0] * len(before) + token_starts(text, pieces, self._normalizer) + [len(text)] * len(after)
 
     def ids_of(self, texts: Iterable[str]) -> frozenset[int]:
         """The ids of those texts that are tokens."""
@@ -122,56 +114,38 @@ class RenamedTokenizer:
     It shares the original's vocabulary, and treats the spaces around each token as the original does.
     """
 
-    def __init__(self, original: tokenizers.Tokenizer, token_ids: Collection[int]) -> None:
+    def __init__(self, original: TokenEncoder, token_ids: Collection[int]) -> None:
         secret = secrets.token_hex(8)
         self.names = {token_id: f"\ufdd0{secret}{token_id};" for token_id in token_ids}
-        self._inner = tokenizers.Tokenizer(original.model)
-        for stage in ("normalizer", "pre_tokenizer", "post_processor"):
-            if (step := getattr(original, stage)) is not None:
-                setattr(self._inner, stage, step)
-        added = original.get_added_tokens_decoder()
-        for token_id, name in self.names.items():
-            token = added[token_id]
-            added[token_id] = tokenizers.AddedToken(
-                name, lstrip=token.lstrip, rstrip=token.rstrip, normalized=False
-            )
-        self._inner.add_tokens(list(added.values()))
-        self._original_ids = {self._inner.token_to_id(token.content): [id] for id, token in added.items()}
+        added = dict(original.added_tokens)
         # A Unigram vocabulary, such as T5's, also has its special tokens as pieces that text can match.
-        model = original.model
-        unknown = {piece.id for piece in model.tokenize("\U0010fffd")}
-        for token_id in self.names.keys() - unknown:
-            if (text := model.id_to_token(token_id)) is not None:
-                self._original_ids[token_id] = [piece.id for char in text for piece in model.tokenize(char)]
+        self._original_ids = {
+            id: original.spelled_out(added[id].content) for id in self.names.keys() - {original.unknown_id}
+        }
+        for id, name in self.names.items():
+            added[id] = AddedToken(name, lstrip=added[id].lstrip, rstrip=added[id].rstrip)
+        self._inner, self._frame = original.with_added_tokens(added.values()), original.frame(1)
+        own_ids = {token.content: id for id, token in self._inner.added_tokens.items()}
+        self._original_ids |= {own_ids[token.content]: [id] for id, token in added.items()}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """The text's ids in the original tokenizer."""
-        encoding = _encode(self._inner, text, add_special_tokens)
-        ids: list[int] = []
-        for token_id, is_around in zip(encoding.ids, encoding.special_tokens_mask, strict=True):
-            ids += [token_id] if is_around else self._original_ids.get(token_id, [token_id])
-        return ids
+        ids = [id for own in _encode(self._inner, text) for id in self._original_ids.get(own, (own,))]
+        return self._frame.around(ids) if add_special_tokens else ids
 
 
-def _encode(tokenizer: tokenizers.Tokenizer, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+def _encode(encoder: TokenEncoder, text: str) -> list[int]:
     check_unicode("The prompt", text)
-    # Unlike `encode`, this call lets go of the GIL, so a long prompt does not stall running requests.
-    return tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0]
+    return encoder.encode([text])[0]
 
 
-def _flatten(decoder: dict[str, Any]) -> list[dict[str, Any]]:
-    if decoder["type"] == "Sequence":
-        return [step for inner in decoder["decoders"] for step in _flatten(inner)]
-    return [decoder]
-
-
-def _strips_first_space(step: dict[str, Any]) -> bool:
+def _strips_first_space(step: Stage) -> bool:
     if step["type"] == "Metaspace":
-        return bool(step["prepend_scheme"] != "never")
-    return bool(step["type"] == "Strip" and step["start"])
+        return bool(step.get("add_prefix_space", True) and step.get("prepend_scheme") != "never")
+    return bool(step["type"] == "Strip" and step.get("start"))
 
 
-def _speller(steps: list[dict[str, Any]], path: Path) -> Callable[[str], bytes]:
+def _speller(steps: list[Stage], path: Path) -> Callable[[str], bytes]:
     """Restates the file's decoder for a single token, which is what makes detokenizing O(1) per token."""
     replacements: list[tuple[str, str]] = []
     byte_fallback = False

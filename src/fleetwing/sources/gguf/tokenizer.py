@@ -1,22 +1,21 @@
-"""Rebuilds a model's tokenizer, for the `tokenizers` library, from the vocabulary in its GGUF file.
+"""Rebuilds a model's `tokenizer.json` from the vocabulary in its GGUF file.
 
 The file holds the tokens, with BPE's merges or SentencePiece's scores. How text is split into words first is
 not stored, only named, so `_PRE_TOKENIZERS` lists the names that we know.
 """
 
+import base64
 import re
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
-
 from fleetwing.errors import ModelError
 from fleetwing.sources.base import StoredTokenizer
 from fleetwing.sources.gguf.header import GGUFHeader
+from fleetwing.sources.tokenizer_spec import SPACE, AddedToken, Stage, TokenizerSpec, metaspace
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
-_SPACE = "\u2581"
 _MOST_TOKEN_CHARS = 1024
 # The ids that a file may state, by the names that chat templates give their tokens.
 _NAMED_IDS = {"bos": "bos", "eos": "eos", "unk": "unknown", "sep": "seperator", "pad": "padding"}
@@ -116,7 +115,7 @@ class Vocabulary:
         self._is_berts = self._kind == "bert" or (self._kind in ("gpt2", "t5") and not is_causal)
         if self._kind == "bert":
             self.tokens = [*map(_word_piece, self.tokens, self._types)]
-            if 10 * sum(token.startswith(_SPACE) for token in self.tokens) > len(self.tokens):
+            if 10 * sum(token.startswith(SPACE) for token in self.tokens) > len(self.tokens):
                 meta.refuse("model", "the converter took SentencePiece's tokens for WordPiece's")
         elif self._is_berts and self._kind == "t5":
             self._restore_mask()
@@ -160,16 +159,11 @@ class Vocabulary:
         return self._meta.flag(f"add_{end}_token", usual[end]) and f"{end}_token" in self.named_tokens
 
     def build(self) -> StoredTokenizer:
-        try:
-            tokenizer = _BUILDERS[self._kind](self)
-        except ModelError:
-            raise
-        except Exception as error:  # The library raises plain Exception.
-            raise ModelError(f"The tokenizer in {self._header.path} is damaged: {error!r:.200}") from error
+        spec = _BUILDERS[self._kind](self)
         added = self.added_tokens
         strips = self._stripping_tokens()
         mask = self._is_berts and self.named_tokens.get("mask_token")  # It takes in the blanks before it.
-        tokenizer.add_tokens(
+        spec.add_tokens(
             [
                 AddedToken(
                     text,
@@ -181,12 +175,12 @@ class Vocabulary:
                 for text, is_control in added.items()
             ]
         )
-        self._add_ends(tokenizer)
+        spec.stages["post_processor"] = self._post_processor()
         ends = {text for name, text in self.named_tokens.items() if name[:3] in ("eos", "eot", "eom")}
         ends |= _END_TOKENS & added.keys()
         if added.keys() >= _HARMONY_ENDS:
             ends = (ends | _HARMONY_ENDS) - {"<|end|>"}
-        return StoredTokenizer(tokenizer, ends, forbids_first_space=False)
+        return StoredTokenizer(spec, ends, forbids_first_space=False)
 
     def _stripping_tokens(self) -> set[str]:
         """Those that take in the blanks after them. No file says so, but Phi-3's prompts depend on it."""
@@ -196,19 +190,20 @@ class Vocabulary:
             return set()
         return self.added_tokens.keys() - {"<unk>", "<s>", "<|endoftext|>"}
 
-    def _add_ends(self, tokenizer: Tokenizer) -> None:
+    def _post_processor(self) -> Stage:
         texts = {end: self.named_tokens[f"{end}_token"] for end in ("bos", "eos") if self.adds(end)}
-        special = [{"id": end, "tokens": [t], "ids": [self.tokens.index(t)]} for end, t in texts.items()]
-        template = [name for name in ("bos", "$A", "eos") if name in (*texts, "$A")]
-        pair = self._pair_template() if self._is_berts and len(texts) == 2 else None
-        tokenizer.post_processor = processors.TemplateProcessing(template, pair, special)
+        special = {end: {"id": end, "tokens": [t], "ids": [self.tokens.index(t)]} for end, t in texts.items()}
+        single = " ".join(name for name in ("bos", "A", "eos") if name in (*texts, "A"))
+        pair = self._pair_template() if self._is_berts and len(texts) == 2 else "A B:1"
+        layouts = {"single": _template(single), "pair": _template(pair)}
+        return {"type": "TemplateProcessing", **layouts, "special_tokens": special}
 
     def _pair_template(self) -> str:
         """BERT gives the second text a token type of its own. RoBERTa puts two separators before it."""
         if self._kind == "bert" and self._meta.count("token_type_count", 2) > 1:
-            return "bos $A eos $B:1 eos:1"
+            return "bos A eos B:1 eos:1"
         is_doubled = self._meta.flag("add_sep_token", self.named_tokens["eos_token"] == "</s>")
-        return "bos $A eos eos $B:0 eos" if is_doubled else "bos $A eos $B:0 eos"
+        return "bos A eos eos B eos" if is_doubled else "bos A eos B eos"
 
     def _restore_mask(self) -> None:
         """XLM-RoBERTa's is not in its SentencePiece model, so the converter takes its row for padding."""
@@ -217,30 +212,34 @@ class Vocabulary:
             self.tokens, self._types, self._scores = [*self.tokens], [*self._types], [*self._scores]
             self.tokens[id], self._types[id], self._scores[id] = "<mask>", _CONTROL, 0
 
-    def _wordpiece(self) -> Tokenizer:
+    def _wordpiece(self) -> TokenizerSpec:
         if "unk_token" not in self.named_tokens:
             self._meta.refuse("unknown_token_id", "WordPiece needs a token for unknown words")
-        tokenizer = Tokenizer(models.WordPiece(self._ids, unk_token=self.named_tokens["unk_token"]))
+        options = {"continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
+        spec = self._spec("WordPiece", vocab=self._ids, unk_token=self.named_tokens["unk_token"], **options)
         # Older files do not say, but only a vocabulary for cased text has capitals.
         lowercases = self._meta.flag("normalizer.lowercase", "A" not in self._ids)
         strips_accents = self._meta.flag("normalizer.strip_accents", lowercases)
-        tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercases, strip_accents=strips_accents)
-        tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
-        tokenizer.decoder = decoders.WordPiece()
-        return tokenizer
+        spec.prepare_as_bert(lowercase=lowercases, strip_accents=strips_accents)
+        spec.stages["decoder"] = {"type": "WordPiece", "prefix": "##", "cleanup": True}
+        return spec
 
-    def _byte_level(self) -> Tokenizer:
+    def _byte_level(self) -> TokenizerSpec:
         assert self._pre is not None
-        tokenizer = Tokenizer(self._bpe(self._listed_merges(), ignore_merges=self._pre.takes_whole_words))
+        merges, whole = self._listed_merges(), self._pre.takes_whole_words
+        spec = self._spec("BPE", vocab=self._ids, merges=merges, ignore_merges=whole)
         if self._meta.flag("normalizer.nfc", self._pre.composes):
-            tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in self._pre.patterns]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        tokenizer.decoder = decoders.ByteLevel()
-        return tokenizer
+            spec.stages["normalizer"] = {"type": "NFC"}
+        splits = [
+            {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+            for pattern in self._pre.patterns
+        ]
+        to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+        spec.stages["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}
+        spec.stages["decoder"] = to_bytes
+        return spec
 
-    def _sentencepiece_bpe(self) -> Tokenizer:
+    def _sentencepiece_bpe(self) -> TokenizerSpec:
         """SentencePiece joins whichever neighbours make the best piece, so each cut of a piece is a merge."""
         ids, scores = self._ids, self._scores
         pieces = [token for token, kind in zip(self.tokens, self._types, strict=True) if kind == _NORMAL]
@@ -253,44 +252,45 @@ class Vocabulary:
         ]
         return self._bpe_of_characters(merges)
 
-    def _gemma4(self) -> Tokenizer:
+    def _gemma4(self) -> TokenizerSpec:
         """SentencePiece's BPE, with its merges in place of scores."""
         return self._bpe_of_characters(self._listed_merges())
 
-    def _bpe_of_characters(self, merges: list[Any]) -> Tokenizer:
-        unknown = self.named_tokens.get("unk_token")
-        tokenizer = Tokenizer(self._bpe(merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-        steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        spaces = normalizers.Replace(" ", _SPACE)
+    def _bpe_of_characters(self, merges: list[Any]) -> TokenizerSpec:
+        options = {"unk_token": self.named_tokens.get("unk_token"), "fuse_unk": True, "byte_fallback": True}
+        spec = self._spec("BPE", vocab=self._ids, merges=merges, **options)
+        steps = [_replace({"String": SPACE}, " "), {"type": "ByteFallback"}, {"type": "Fuse"}]
         if (scheme := self._prepend_scheme) == "always":
-            tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), spaces])
+            marks = [{"type": "Prepend", "prepend": SPACE}, _replace({"String": " "}, SPACE)]
+            spec.stages["normalizer"] = {"type": "Sequence", "normalizers": marks}
         else:
-            tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        tokenizer.decoder = decoders.Sequence(
-            steps if scheme == "never" else [*steps, decoders.Strip(" ", 1)]
-        )
-        return tokenizer
+            spec.mark_spaces(scheme, split=None)
+        if scheme != "never":
+            steps.append({"type": "Strip", "content": " ", "start": 1, "stop": 0})
+        spec.stages["decoder"] = {"type": "Sequence", "decoders": steps}
+        return spec
 
-    def _unigram(self) -> Tokenizer:
+    def _unigram(self) -> TokenizerSpec:
         unknown = self._ids.get(self.named_tokens.get("unk_token", ""))
-        tokenizer = Tokenizer(models.Unigram(list(zip(self._ids, self._scores, strict=False)), unknown))
-        steps: list[Any] = []
+        spec = self._spec("Unigram", vocab=list(zip(self._ids, self._scores, strict=False)), unk_id=unknown)
+        steps: list[Stage] = []
         if table := self._meta.as_dict().get("precompiled_charsmap"):
-            steps.append(normalizers.Precompiled(bytes(byte & 255 for byte in table)))
+            if not isinstance(table, list) or not isinstance(table[0], int):
+                self._meta.refuse("precompiled_charsmap", "it must be a list of bytes")
+            encoded = base64.b64encode(bytes(byte & 255 for byte in table)).decode()
+            steps.append({"type": "Precompiled", "precompiled_charsmap": encoded})
         if self._meta.flag("remove_extra_whitespaces", False):
-            steps += [normalizers.Replace(Regex(r"\A +| +\z"), ""), normalizers.Replace(Regex(" {2,}"), " ")]
-        tokenizer.normalizer = normalizers.Sequence(steps)
-        spaces = pre_tokenizers.Metaspace(prepend_scheme=self._prepend_scheme)
-        words = [pre_tokenizers.WhitespaceSplit(), spaces]
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(words) if self._is_berts else spaces
-        tokenizer.decoder = decoders.Metaspace(prepend_scheme=self._prepend_scheme)
-        return tokenizer
+            steps += [_replace({"Regex": r"\A +| +\z"}, ""), _replace({"Regex": " {2,}"}, " ")]
+        spec.stages["normalizer"] = {"type": "Sequence", "normalizers": steps}
+        spec.mark_spaces(self._prepend_scheme, split="blanks" if self._is_berts else "space")
+        spec.stages["decoder"] = metaspace(self._prepend_scheme)
+        return spec
 
     def _listed_merges(self) -> list[tuple[str, ...]]:
         return [tuple(merge.split(" ", 1)) for merge in self._meta.names("merges")]
 
-    def _bpe(self, merges: list[Any], **options: Any) -> models.BPE:
-        return models.BPE(self._ids, merges, **options)
+    def _spec(self, kind: str, **model: Any) -> TokenizerSpec:
+        return TokenizerSpec(self._header.path, {"model": {"type": kind, **model}})
 
     @property
     def _prepend_scheme(self) -> str:
@@ -333,16 +333,29 @@ class Vocabulary:
         return values
 
 
+def _template(layout: str) -> list[Stage]:
+    """The pieces of a layout such as "bos A eos B:1", where a number is a token type."""
+    pieces = (piece.partition(":") for piece in layout.split())
+    return [
+        {"Sequence" if name in ("A", "B") else "SpecialToken": {"id": name, "type_id": int(type or 0)}}
+        for name, _, type in pieces
+    ]
+
+
+def _replace(pattern: dict[str, str], content: str) -> Stage:
+    return {"type": "Replace", "pattern": pattern, "content": content}
+
+
 def _word_piece(token: str, kind: float) -> str:
     """The converter marks the pieces that start a word, with a space, where WordPiece marks the others."""
-    if token.startswith(_SPACE) and token != _SPACE:
+    if token.startswith(SPACE) and token != SPACE:
         return token[1:]
     is_bracketed = len(token) > 2 and token[0] + token[-1] == "[]"  # Older converters left all those alone.
     return token if is_bracketed or kind in (_UNKNOWN, _CONTROL) else f"##{token}"
 
 
 # By `tokenizer.ggml.model`.
-_BUILDERS: dict[str, Callable[[Vocabulary], Tokenizer]] = {
+_BUILDERS: dict[str, Callable[[Vocabulary], TokenizerSpec]] = {
     "gpt2": Vocabulary._byte_level,
     "llama": Vocabulary._sentencepiece_bpe,
     "gemma4": Vocabulary._gemma4,
