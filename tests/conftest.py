@@ -1,5 +1,6 @@
 import os
 import signal
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,12 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # On the tests' small matrices BLAS threads only spin, and take cores from the engine's.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--newest-tokenizers", action="store_true", help="run the product, in this process, on tokenizers 1.x"
+    )
 
 
 def pytest_configure(config):
@@ -58,6 +65,18 @@ def pytest_collection_modifyitems(items):
     items[:] = filter(is_wanted, items)
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_terminal_summary(terminalreporter):
+    """Ends the run with a line for each reason to skip, in place of pytest's line for each place."""
+    terminalreporter.reportchars = terminalreporter.reportchars.replace("s", "")
+    yield
+    skipped = terminalreporter.stats.get("skipped", [])
+    if reasons := Counter(report.longrepr[2].removeprefix("Skipped: ") for report in skipped):
+        terminalreporter.section("skipped")
+        for reason, count in reasons.most_common():
+            terminalreporter.line(f"{count:5}  {reason}")
+
+
 def _target(request, monkeypatch):
     from support.targets import Target
 
@@ -73,6 +92,16 @@ def private_weight_cache(tmp_path_factory):
     """Keeps packed weights out of the user's cache, for child processes too."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(os.environ, "FLEETWING_CACHE", str(tmp_path_factory.mktemp("weight-cache")))
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def tokenizers_version(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.config.getoption("--newest-tokenizers"):
+            from support.newest_tokenizers import use_newest_tokenizers
+
+            use_newest_tokenizers(patch)
         yield
 
 

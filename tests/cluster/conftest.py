@@ -1,11 +1,11 @@
 import functools
 import importlib.util
-import os
 from contextlib import ExitStack, closing
 
 import pytest
 from cluster.local_replicas import LocalCluster
-from support.namespaces import Namespace, TwoNodes, why_unavailable
+from support.namespaces import Namespace, TwoNodes, require_namespaces
+from support.skipping import require
 
 from fleetwing.config import EngineConfig
 from fleetwing.frontend.runtime import Runtime
@@ -16,9 +16,8 @@ _load_tokenizer = functools.cache(Tokenizer)
 
 @pytest.fixture(scope="session")
 def can_run_ray():
-    reason = why_unavailable() if importlib.util.find_spec("ray") else "needs the cluster extra"
-    if reason:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    require(importlib.util.find_spec("ray"), "the cluster extra")
+    require_namespaces()
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ import gguf
 import numpy as np
 import tokenizers
 from filelock import FileLock
+from support.skipping import tool
 
 PEERS = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks/shared/peers.py"))
 
@@ -55,7 +56,7 @@ def _ggml():
             left_out = [
                 f"-DLLAMA_BUILD_{name}=OFF" for name in ("COMMON", "TESTS", "TOOLS", "EXAMPLES", "APP")
             ]
-            configure = ["cmake", "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Debug", *left_out]
+            configure = [tool("cmake"), "-S", source, "-B", build, "-DCMAKE_BUILD_TYPE=Debug", *left_out]
             for command in configure, ["cmake", "--build", build, "--target", "ggml-base"]:
                 subprocess.run(command, check=True, capture_output=True)
     return ctypes.CDLL(min(build.glob("bin/libggml-base.*")))

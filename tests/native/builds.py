@@ -2,12 +2,11 @@
 
 import os
 import platform
-import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
+from support.skipping import tool
 
 from fleetwing.backends.cpu._native import instruction_sets
 
@@ -41,15 +40,7 @@ CONFIGURATIONS = {
 }
 
 
-def require(present, what):
-    """A developer may lack a tool. CI installs them all, so there a skip would hide lost coverage."""
-    if not present:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{what} is missing; see docs/development.md")
-
-
-def tool(name):
-    require(shutil.which(name), name)
-    return name
+PACKAGES = {"aarch64-linux-gnu-g++": "g++-aarch64-linux-gnu"}
 
 
 def run(*command, **options):
@@ -64,7 +55,7 @@ def build(name, folder):
     """Brings `folder` up to date with the sources."""
     configuration = CONFIGURATIONS[name]
     definitions = (
-        f"CMAKE_CXX_COMPILER={tool(configuration.compiler)}",
+        f"CMAKE_CXX_COMPILER={tool(configuration.compiler, PACKAGES.get(configuration.compiler))}",
         f"CMAKE_CXX_FLAGS={configuration.flags}",
         *configuration.definitions,
     )

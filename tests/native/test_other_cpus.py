@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from backends.layouts import LEVELS
-from native.builds import ON_X86, SOURCES, require, run, tool
+from native.builds import ON_X86, SOURCES, run
 from native.checks import (
     FORMAT_PAIRS,
     check_experts,
@@ -16,6 +16,7 @@ from native.checks import (
     check_matrix_unit,
     check_recurrent,
 )
+from support.skipping import require, tool
 
 from fleetwing.backends.cpu import _native
 from fleetwing.backends.step import SampleRequest
@@ -28,11 +29,11 @@ needs_avx2 = pytest.mark.skipif("avx2" not in _native.instruction_sets(), reason
 
 
 def on_arm(built, cpu):
-    return tool("qemu-aarch64"), "-cpu", cpu, built("arm") / "driver"
+    return tool("qemu-aarch64", "qemu-user"), "-cpu", cpu, built("arm") / "driver"
 
 
 def over_simde(built):
-    require(Path("/usr/include/simde").is_dir(), "libsimde-dev")
+    require(Path("/usr/include/simde").is_dir(), "Debian's package libsimde-dev")
     return [built("simde") / "driver"]
 
 
@@ -124,7 +125,7 @@ def test_where_the_system_refuses_tiles_vnni_takes_over(built):
 def test_the_installed_extension_runs_on_an_older_x86_cpu(cpu, expected):
     request = json.dumps(SampleRequest(row=2, temperature=1.0, top_p=0.9, uniform=0.5, logprobs=0))
     command = (sys.executable, SOURCES / "bare_extension.py", _native.__file__, request)
-    emulated = json.loads(run(tool("qemu-x86_64"), "-cpu", cpu, *command))
+    emulated = json.loads(run(tool("qemu-x86_64", "qemu-user"), "-cpu", cpu, *command))
     assert list(emulated) == expected
     here = json.loads(run(*command))
     for kernels, by_format in emulated.items():

@@ -1,7 +1,5 @@
 """Headless Chromium, and the servers whose page it opens."""
 
-import os
-import shutil
 from contextlib import ExitStack
 from functools import partial
 
@@ -9,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 from server.conftest import THINKING_TAGS, live_server
 from support.chat_page import Tab
+from support.skipping import tool
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 # These double the time that a new window takes. The flag replaces Playwright's, whence the last three.
@@ -21,10 +20,7 @@ expect.set_options(timeout=30_000)
 
 @pytest.fixture(scope="package")
 def browser():
-    path = shutil.which("chromium")
-    if path is None and not os.environ.get("CI"):
-        pytest.skip("chromium is not on PATH")
-    assert path, "CI needs chromium on PATH"
+    path = tool("chromium")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(
             executable_path=path,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support.api_clients import submissions
-from support.namespaces import Namespace
+from support.namespaces import Namespace, require_namespaces
 from support.random_models import save_random_llama
 from support.real_templates import Script, template_text
 
@@ -22,7 +22,7 @@ COMMANDS = os.environ.get("FLEETWING_AGENTS")
 RECIPES = (Path(__file__).parents[2] / "docs/clients.md").read_text()
 SECRET, ANSWER = "heron-4711", "The note names a bird."
 
-pytestmark = pytest.mark.skipif(not COMMANDS, reason="FLEETWING_AGENTS is not set; see docs/development.md")
+pytestmark = pytest.mark.skipif(not COMMANDS, reason="needs FLEETWING_AGENTS; see docs/development.md")
 
 
 def recipe(heading, url):
@@ -62,6 +62,7 @@ def test_an_agent_calls_a_tool_and_each_request_reuses_the_one_before(
     (work := tmp_path / "work").mkdir()
     (work / "note.txt").write_text(SECRET)
     options = {"chat_template": template_text("Qwen-Qwen3-0.6B"), "thinking_tags": ("<think>", "</think>")}
+    require_namespaces()
     with Namespace(lifetime=300) as namespace, namespace.entered(), serve(folder=folder, **options) as server:
         first, again, settings, (tool, arguments) = agent(tmp_path, server.url)
         replies = iter([f"<tool_call>\n{json.dumps({'name': tool, 'arguments': arguments})}\n</tool_call>"])

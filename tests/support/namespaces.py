@@ -5,13 +5,11 @@ Run as a script, this file is a namespace's keeper or a Ray node.
 
 import contextlib
 import ctypes
-import functools
 import inspect
 import json
 import os
 import secrets
 import select
-import shutil
 import signal
 import subprocess
 import sys
@@ -28,14 +26,19 @@ value = runpy.run_path(path)[name](*json.loads(arguments))
 with open(answer, "w") as file: json.dump(value, file)"""
 
 
-@functools.cache
-def why_unavailable():
-    """None if namespaces can be made here."""
-    if missing := [tool for tool in ("unshare", "nsenter", "ip") if not shutil.which(tool)]:
-        return f"network namespaces need {', '.join(missing)}"
-    if subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode:
-        return "network namespaces need root, or CAP_SYS_ADMIN and CAP_NET_ADMIN"
-    return None
+def require_namespaces():
+    """Skips the test unless they can be made here.
+
+    A user namespace would not do in place of root: a process with threads, as pytest is, cannot enter one.
+    """
+    import pytest  # The benchmarks and the scripts here do without it.
+    from support.skipping import require, tool
+
+    if sys.platform != "linux" or os.geteuid():
+        pytest.skip("needs root on Linux, to make network namespaces")
+    tool("ip", "iproute2"), tool("unshare", "util-linux")
+    refusal = subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode
+    require(not refusal, "CAP_SYS_ADMIN and CAP_NET_ADMIN, to make network namespaces")
 
 
 class Namespace:
