@@ -5,7 +5,8 @@ PYTEST_ARGS ?=
 # The Triton that the newest PyTorch needs, and so that users get. The tests' own PyTorch may ask for another.
 TRITON := 3.9.0
 
-BUILD := .venv-build
+BUILD := build/$(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+TOOLS := $(BUILD)/tools
 RUN := .venv-run
 DEV := .venv-dev
 LOWEST := .venv-lowest
@@ -17,7 +18,7 @@ TOOLCHAIN ?= $(if $(and $(filter Linux,$(shell uname)),$(filter default,$(origin
 GLIBC := 2.28
 ARCH := $(shell uname -m)
 # The one wheel that every environment installs, and that `make wheel` checks and tags.
-WHEEL := build/wheel/fleetwing-*.whl
+WHEEL := $(BUILD)/wheel/fleetwing-*.whl
 
 .PHONY: run wheel test lint dependencies newest-triton clean
 .NOTPARALLEL:
@@ -26,9 +27,9 @@ run: $(RUN)/installed
 	mkdir -p out
 	$(RUN)/bin/fleetwing run examples/requests.json -o out/responses.json --show
 
-wheel: build/wheel/built
+wheel: $(BUILD)/wheel/built
 ifeq ($(shell uname),Linux)
-	PATH=$(abspath $(BUILD))/bin:$$PATH auditwheel repair $(PLATFORM) --wheel-dir dist $(WHEEL)
+	PATH=$(abspath $(TOOLS))/bin:$$PATH auditwheel repair $(PLATFORM) --wheel-dir dist $(WHEEL)
 else
 	mkdir -p dist && cp $(WHEEL) dist
 endif
@@ -57,7 +58,7 @@ newest-triton: $(DEV)/installed
 		$$(grep -E '^(torch|triton)==' build/cuda.txt)". Change TRITON in the Makefile." >&2; exit 1; }
 
 clean:
-	rm -rf $(BUILD) $(RUN) $(DEV) $(LOWEST) build dist out
+	rm -rf $(RUN) $(DEV) $(LOWEST) build dist out
 
 ifeq ($(TOOLCHAIN),conda)
 CONDA := $(abspath build/toolchain)
@@ -66,26 +67,27 @@ PLATFORM := --plat manylinux_$(subst .,_,$(GLIBC))_$(ARCH) --only-plat
 # Debian keeps a part of Python's headers outside their folder.
 COMPILER := CXX=$(CONDA)/bin/$(ARCH)-conda-linux-gnu-g++ CXXFLAGS="-idirafter /usr/include" \
 	CMAKE_ARGS=-DFLEETWING_STATIC_LIBSTDCXX=ON
-build/wheel/built: $(CONDA)/installed
+$(BUILD)/wheel/built: $(CONDA)/installed
 
 # GCC's specs would make the module look for libraries in this folder, on every machine that installs it.
 $(CONDA)/installed:
 	micromamba create --quiet --yes --prefix $(@D) --override-channels --channel conda-forge \
 		gxx_impl_linux-$(CONDA_ARCH)=12 sysroot_linux-$(CONDA_ARCH)=$(GLIBC)
-	sed -i 's| -rpath $(@D)/lib||' $(@D)/lib/gcc/*/*/specs
+	sed -i 's|-rpath $(@D)/lib||' $(@D)/lib/gcc/*/*/specs
+	! grep -q -e -rpath.$(@D) $(@D)/lib/gcc/*/*/specs
 	touch $@
 endif
 
-$(BUILD)/installed: pyproject.toml
+$(TOOLS)/installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile scikit-build-core nanobind cmake ninja \
 		"auditwheel; sys_platform == 'linux'" "patchelf; sys_platform == 'linux'"
 	touch $@
 
 # With lasting build tools, only the C++ that changed is compiled again.
-build/wheel/built: $(BUILD)/installed $(SOURCES)
+$(BUILD)/wheel/built: $(TOOLS)/installed $(SOURCES)
 	rm -rf $(@D)
-	$(COMPILER) PATH=$(abspath $(BUILD))/bin:$$PATH pip wheel --quiet --no-deps --no-build-isolation \
+	$(COMPILER) PATH=$(abspath $(TOOLS))/bin:$$PATH pip wheel --quiet --no-deps --no-build-isolation \
 		--check-build-dependencies --config-settings build-dir=build/$(TOOLCHAIN)-{wheel_tag} --wheel-dir $(@D) .
 	touch $@
 
@@ -106,7 +108,7 @@ $(LOWEST)/installed: PACKAGE := --no-compile --constraint build/lowest.txt $(WHE
 $(LOWEST)/installed: build/lowest.txt
 
 # Not an editable install: what runs is what a user would get, so a file missing from the wheel shows.
-$(RUN)/installed $(DEV)/installed $(LOWEST)/installed: build/wheel/built
+$(RUN)/installed $(DEV)/installed $(LOWEST)/installed: $(BUILD)/wheel/built
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip uninstall --quiet --quiet --yes fleetwing
 	$(@D)/bin/pip install --quiet $(PACKAGE)
