@@ -46,7 +46,7 @@ class TokenizerSpec:
         """`vocabulary` is the JSON text from the value of the model's "vocab" to the end of the file."""
         self.path = path
         # Some files keep these from training; they would cut or pad a prompt without a word.
-        self.stages = {"version": "1.0"} | document | {"truncation": None, "padding": None}
+        self.stages: dict[str, Any] = {"version": "1.0"} | document | {"truncation": None, "padding": None}
         self.model: dict[str, Any] = dict(self.stages.pop("model"))
         large = {
             key: self.model.pop(key) for key in ("vocab", "merges") if key in self.model and not vocabulary
