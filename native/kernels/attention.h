@@ -1,6 +1,6 @@
 // The parts of attention that every KV type shares: passes over a span, masks, the softmax and its merging.
 //
-// A KV type supplies the rest, as `Tiles`: see float_attention.h and int16_attention.h.
+// A KV type supplies the rest, as `Tiles`: see float_attention.h and integer_attention.h.
 #pragma once
 
 constexpr int kMostChunks = kMaxHeadSize / kTile;
@@ -105,6 +105,15 @@ FW_INLINE float softmax_weights(const float* scores, int blocks, float top, cons
   for (; start + 4 * kLanes <= blocks * kTile; start += 4 * kLanes) take.template operator()<4>(start);
   if (kLanes == 16 && blocks % 2) take.template operator()<2>(start);
   return sum_lanes(sum);
+}
+
+// Turns each row's scores into weights, in place.
+__attribute__((noinline)) void to_softmax(const SpanPass& pass, int rows, float (*scores)[kSpan], Partial* partials) {
+  for (int row = 0; row < rows; ++row) partials[row].top = finish_scores(scores[row], pass, pass.rows[row]);
+  for (int row = 0; row < rows; ++row) {
+    const auto keep = [&](int at, Floats weight) { store(scores[row] + at, weight); };
+    partials[row].weight = softmax_weights(scores[row], pass.blocks, partials[row].top, keep);
+  }
 }
 
 // Skipping a partial that saw nothing keeps the result exact.

@@ -1,5 +1,5 @@
-// Attention that widens the cache to fp32, for all but int16 KV. Scores and weighted values are both products with
-// 32 by 32 tiles.
+// Attention that widens the cache to fp32, for the types that integer_attention.h does not take. Scores and weighted
+// values are both products with 32 by 32 tiles.
 #pragma once
 
 // The `Codes` types are what a scaled tile can hold. `widen` reads a slice of a row, and `put` writes one column.
@@ -105,6 +105,8 @@ struct RotatedStorage {
   }
 };
 
+using Int8Storage = RotatedStorage<KVType::int8, IntegerCodes<8>>;
+
 // A wave's cosine, within 5e-5, at positions that lie `offsets` past the start of a block.
 FW_INLINE Floats cosine(const Wave& wave, int block, Words offsets) {
   const uint32_t start = wave.phase + uint32_t(wave.rate * uint64_t(block * kTile) >> 32);
@@ -128,10 +130,15 @@ struct WaveColumns {
   }
 };
 
-// Gives the scores back what `store_position` took from the keys. `weights` has each row's, for kTile waves at a time.
+// Gives the scores back what `store_position` took from the keys. A query's weights of the waves follow its chunks.
 template <int Rows>
-__attribute__((noinline)) void add_waves(const SpanArguments& span, const SpanPass& pass,
-                                         const float (*weights)[Rows][kTile], float (*scores)[kSpan]) {
+__attribute__((noinline)) void add_waves(const SpanArguments& span, const SpanPass& pass, float (*scores)[kSpan]) {
+  alignas(64) float weights[kMostChunks][Rows][kTile];
+  for (int chunk = 0; chunk * kTile < span.waves.count; ++chunk) {
+    for (int row = 0; row < Rows; ++row) {
+      store(weights[chunk][row], load<Channels<kTile>>(pass.rows[row].query + (span.chunks + chunk) * kTile));
+    }
+  }
   Prefetcher none{};
   for (int block = 0; block < pass.blocks; ++block) {
     const int shifts_at = (pass.first - span.blocks->first + block) * kTile;
@@ -194,8 +201,8 @@ struct FloatTiles : Storage {
   static __attribute__((noinline)) void attend(const SpanArguments& span, const SpanPass& pass, NextSpan& next,
                                                Partial* partials) {
     const auto keys = [&](int block, int chunk) { return pass.tiles[block] + chunk * 2 * kBytes; };
-    alignas(64) float queries[2 * kMostChunks][Rows][kTile], scores[Rows][kSpan], scales[kTile];
-    for (int chunk = 0; chunk * kTile < span.chunks * kTile + span.waves.count; ++chunk) {
+    alignas(64) float queries[kMostChunks][Rows][kTile], scores[Rows][kSpan], scales[kTile];
+    for (int chunk = 0; chunk < span.chunks; ++chunk) {
       for (int row = 0; row < Rows; ++row) {
         store(queries[chunk][row], load<Channels<kTile>>(pass.rows[row].query + chunk * kTile));
       }
@@ -215,12 +222,8 @@ struct FloatTiles : Storage {
       }
     }
 
-    if (Storage::kRotated && span.waves.count) add_waves<Rows>(span, pass, queries + span.chunks, scores);
-    FW_ROLLED for (int row = 0; row < Rows; ++row) partials[row].top = finish_scores(scores[row], pass, pass.rows[row]);
-    FW_ROLLED for (int row = 0; row < Rows; ++row) {
-      const auto keep = [&](int at, Floats weight) { store(scores[row] + at, weight); };
-      partials[row].weight = softmax_weights(scores[row], pass.blocks, partials[row].top, keep);
-    }
+    if (Storage::kRotated && span.waves.count) add_waves<Rows>(span, pass, scores);
+    to_softmax(pass, Rows, scores, partials);
 
     for (int chunk = 0; chunk < span.chunks; ++chunk) {
       for (int lane = 0; lane < kHalf; lane += kLanes) {

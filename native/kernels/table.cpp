@@ -33,7 +33,7 @@ namespace {  // nothing built with this set's flags may be shared with the rest 
 #include "ceilings.h"
 #include "attention.h"
 #include "float_attention.h"
-#include "int16_attention.h"
+#include "integer_attention.h"
 #include "rowwise.h"
 #include "recurrent.h"
 #include "logits.h"
@@ -46,7 +46,7 @@ extern constexpr Kernels kKernels = {
     .weight_formats = kWeightFormats.data(),
     .weight_format_count = kWeightFormats.size(),
     .attention = {kAttention<FloatTiles<HalfStorage>>, kAttention<Int16Tiles>,
-                  kAttention<FloatTiles<RotatedStorage<KVType::int8, IntegerCodes<8>>>>,
+                  kAttention<std::conditional_t<kPairsBeatFloats, Int8Tiles, FloatTiles<Int8Storage>>>,
                   kAttention<FloatTiles<RotatedStorage<KVType::int4, IntegerCodes<4>>>>,
                   kAttention<FloatTiles<RotatedStorage<KVType::fp8, E4M3Codes>>>},
     .attention_rows = kFloatTileRows,

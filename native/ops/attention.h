@@ -6,6 +6,7 @@
 // task. The mask, the window and the sinks only decide which positions a row sees, in `visible`.
 #pragma once
 
+#include <algorithm>
 #include <deque>
 
 #include "ops/kv_pool.h"
@@ -46,6 +47,12 @@ struct AttentionOptions {
 struct Range {
   int begin, end;
 };
+
+// The part of some positions that lies in a span.
+inline Range within(Range whole, int span) {
+  const int begin = std::max(span * kSpan, whole.begin);
+  return {begin, std::max(begin, std::min((span + 1) * kSpan, whole.end))};
+}
 
 // The rotary tables, task lists and scratch memory that all of a plan's attention ops share.
 struct AttentionWorkspace final : Workspace {
@@ -111,15 +118,18 @@ class Attention final : public Op {
   const float* normed(const float* head, const std::vector<float>& weights, float* room) const;
   const float* paired(const float* head, float gain, float* room) const;
 
+  // In attention_tasks.cpp.
+  Piece piece_of(const Step& step, int sequence, int first, int count) const;
   void list_pieces(const Step& step);
   void list_whole_tasks();
   void list_span_tasks(const Step& step, std::span<const Piece> pieces, Range spans);
-  size_t attend_split(const Step& step, std::span<Piece> pieces);
   int spans_with_room(size_t rows) const;
   bool share_span(const Step& step, const Piece& first, const Piece& other, int span) const;
-  void run_tasks(const Step& step);
   int heads_in_run() const;
   SpanBlocks blocks_ahead(const Step& step, size_t index, int run) const;
+
+  size_t attend_split(const Step& step, std::span<Piece> pieces);
+  void run_tasks(const Step& step);
   void attend_whole(const Step& step, const Piece& piece, int head, const SpanBlocks& after, int thread);
   void attend_part(const Step& step, const Task& task, const SpanBlocks& after, int thread);
   void merge_parts(const Step& step, const Piece& piece, int head, Range spans, int thread);
@@ -132,7 +142,6 @@ class Attention final : public Op {
   void describe_rows(const Step& step, const Piece& piece, int head, bool for_sinks, Partial* totals,
                      QueryRow* rows) const;
 
-  Piece piece_of(const Step& step, int sequence, int first, int count) const;
   Range visible(const Step& step, int sequence, int position, bool for_sinks) const;
   SpanBlocks blocks_of(const Step& step, int sequence, int head, Range seen) const;
   uint8_t* tiles_of(const Step& step, int sequence, int head, int block) const;

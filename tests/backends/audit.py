@@ -71,6 +71,12 @@ class Recording:
     def sums_are_narrow(self, matrix):
         return self.instruction_set == "avx2" and matrix.format in LEVELS
 
+    @property
+    def attends_in_integers(self):
+        return self.kv_type == "int16" or (
+            self.kv_type == "int8" and self.instruction_set not in ("neon", "i8mm")
+        )
+
 
 def audit(model, run):
     program = model.program
@@ -93,7 +99,7 @@ def audit(model, run):
                 _check_packing(run, op.weights, parts, op.gated)
                 expected, slack = _linear(op, values, run, model.checkpoint)
             case _:
-                expected, slack = _attention(op, values[op.input], model.checkpoint, run.kv_type, *cache[op])
+                expected, slack = _attention(op, values[op.input], model.checkpoint, run, *cache[op])
         _assert_within(values[op.output], expected, slack, f"{type(op).__name__} giving {op.output}")
         assert not run.values[op.output][:, op.output.width :].any(), f"{op.output} has dirty padding"
 
@@ -196,9 +202,9 @@ def _halves(array, axis):
     return array.compress(is_gate, axis), array.compress(~is_gate, axis)
 
 
-def _attention(op, qkv, checkpoint, kv_type, levels, steps):
+def _attention(op, qkv, checkpoint, run, levels, steps):
     """Checks what was stored, and attends to that."""
-    heads, at = op.heads, np.arange(len(qkv))
+    heads, at, kv_type = op.heads, np.arange(len(qkv)), run.kv_type
     q, k, v = np.split(qkv.reshape(len(at), -1, heads.size), [heads.query, heads.query + heads.kv], axis=1)
     if op.norms:
         q = q / _size(q, op.norms.epsilon) * checkpoint.read(op.norms.query)
@@ -224,7 +230,7 @@ def _attention(op, qkv, checkpoint, kv_type, levels, steps):
     # An error in a score is a relative error in its weight.
     spread = 1 + np.abs(both * seen).max(axis=2, keepdims=True)
     slack = ROUNDING * spread * (weights @ np.abs(values).max(axis=2, keepdims=True))
-    if kv_type == "int16":
+    if run.attends_in_integers:
         query_steps = np.linalg.norm(q, axis=2).T[..., None] / np.sqrt(heads.size) / INT16_LENGTH
         slack = slack + _int16_slack(weights, query_steps, keys, values, seen)
     mixed = np.broadcast_arrays(weights @ values, slack)

@@ -119,7 +119,8 @@ class CPURunner(ModelRunner):
         self.context, self.layout, model = context, layout, layout.model
         settings = device.settings(model, config)
         self.kv_type = kv_type = KVType[str(settings["kv_dtype"])]
-        self.attention_format = "int16" if kv_type is KVType.int16 else "f32"  # The other types are widened.
+        in_pairs = kv_type is KVType.int16 or (kv_type is KVType.int8 and device.kv_type is KVType.int16)
+        self.attention_format = "int16" if in_pairs else "f32"
         lower = partial(LoweredProgram, layout=layout, weights=weights.memory, vocab_map=model.vocab_map)
         self.passes = {
             graph.name: lower(context, graph, max_rows=config.max_step_tokens, kv_type=kv_type, lender=lender)
