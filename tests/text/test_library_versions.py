@@ -119,6 +119,14 @@ def test_tokens_start_where_0_2x_says(tmp_path, smol_folder, kind):
         assert ours.token_starts(text) == starts, text
 
 
+@pytest.mark.parametrize("key", ["added_tokens", "normalizer", "post_processor", "decoder", "model"])
+@pytest.mark.parametrize("value", [7, [7], {"no": 7}, {"type": "Sequence"}])
+def test_a_malformed_file_is_refused_by_name(tmp_path, key, value):
+    source = folder_of(tmp_path, json.dumps(json.loads(small_file("bytes")) | {key: value}))
+    with pytest.raises(ModelError, match=r"tokenizer\.json"):
+        Tokenizer(source)
+
+
 @pytest.mark.parametrize("options", [{"indent": 2}, {"sort_keys": True}])
 def test_a_files_layout_does_not_matter(tmp_path, options):
     document = json.loads(small_tokenizer("nfkc").to_str())

@@ -57,6 +57,8 @@ class TokenizerSpec:
             is_scored = isinstance(large["vocab"], list)
             self.model["type"] = "BPE" if "merges" in large else "Unigram" if is_scored else of_words
         self.added = {t.content: t for t in map(AddedToken.read, self.stages.setdefault("added_tokens", []))}
+        for stage in _STAGES:
+            self.steps(stage)  # One that is malformed fails here, where the source names its file.
         self.unnumbered: list[AddedToken] = []  # The library finds their ids, or gives them the next ones.
 
     @classmethod
@@ -113,7 +115,7 @@ def metaspace(prepend_scheme: str) -> Stage:
 
 
 def _flatten(stage: Stage | None) -> list[Stage]:
-    if stage and stage["type"] == "Sequence":
+    if stage and stage.get("type") == "Sequence":
         [steps] = (value for value in stage.values() if isinstance(value, list))
         return [step for inner in steps for step in _flatten(inner)]
     return [stage] if stage else []

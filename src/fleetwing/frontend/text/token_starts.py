@@ -24,7 +24,7 @@ def token_starts(text: str, pieces: Iterable[tuple[bytes, bool]], normalizer: li
 
     Tokens that share a character all begin at it. One that spells none of the text takes up none.
     """
-    forms = [_FORMS[step["type"]] for step in normalizer if step["type"] in _FORMS]
+    forms = [_FORMS[step["type"]] for step in normalizer if step.get("type") in _FORMS]
     spelled, origins = bytearray(), array("q")
     for at, part in _normalized(text, forms):
         spelled += (encoded := part.encode())

@@ -140,9 +140,9 @@ def _encode(encoder: TokenEncoder, text: str) -> list[int]:
 
 
 def _strips_first_space(step: Stage) -> bool:
-    if step["type"] == "Metaspace":
+    if step.get("type") == "Metaspace":
         return bool(step.get("add_prefix_space", True) and step.get("prepend_scheme") != "never")
-    return bool(step["type"] == "Strip" and step.get("start"))
+    return bool(step.get("type") == "Strip" and step.get("start"))
 
 
 def _speller(steps: list[Stage], path: Path) -> Callable[[str], bytes]:

@@ -159,7 +159,10 @@ class Vocabulary:
         return self._meta.flag(f"add_{end}_token", usual[end]) and f"{end}_token" in self.named_tokens
 
     def build(self) -> StoredTokenizer:
-        spec = _BUILDERS[self._kind](self)
+        try:
+            spec = _BUILDERS[self._kind](self)
+        except TypeError as error:  # A list holds lists where it should hold numbers.
+            raise ModelError(f"The tokenizer in {self._header.path} is damaged: {error!r:.200}") from error
         added = self.added_tokens
         strips = self._stripping_tokens()
         mask = self._is_berts and self.named_tokens.get("mask_token")  # It takes in the blanks before it.
