@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from support.chat_models import save_chat_model
-from support.stores import private_home
+from support.stores import private_home, put_ollama, tiny_gguf
 
 from fleetwing.cli.main import main
 from fleetwing.config import EngineConfig
@@ -162,6 +162,17 @@ def test_all_models_offers_the_local_ones_that_run_and_asks_no_hub(command, tmp_
     with closing(service), pytest.raises(ModelError, match="Files of owner/good are missing"):
         loader.work()
     assert "The cached owner/good has no" in caplog.text
+
+
+def test_all_models_offers_each_of_ollamas_names_for_one_file(command, tmp_path, monkeypatch):
+    home = private_home(tmp_path / "home", monkeypatch)
+    weights = tiny_gguf(tmp_path / "tiny.gguf")
+    put_ollama(home / ".ollama/models", "pirate/latest", model=weights, system="Talk like a pirate.")
+    for name in ("tiny/latest", "copy/latest", "tiny/1b"):
+        put_ollama(home / ".ollama/models", name, model=weights)
+    with closing(command("tiny", "--all-models")) as service:
+        service.start()
+        assert sorted(service.catalog.names) == ["copy:latest", "pirate:latest", "tiny", "tiny:1b"]
 
 
 @pytest.mark.parametrize(

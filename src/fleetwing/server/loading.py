@@ -201,7 +201,9 @@ class ModelLoader:
         for model in models:
             with self._tolerating(model):
                 source = self._fetch(model)
-                if not model.offer.is_optional or all(source.path != each.path for each in sources.values()):
+                # Names may share a file, as Ollama's copies do, so a path alone makes no repeat.
+                same_file = (each.offer for each, own in sources.items() if own.path == source.path)
+                if not any(model.offer.repeats(each) for each in same_file):
                     sources[model], traced[model] = source, self._trace(model, source)
         self._place_shared_adapters(traced)
         for model, each in traced.items():

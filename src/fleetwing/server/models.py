@@ -41,6 +41,10 @@ class ModelOffer:
         """Whether it is left out if it cannot run."""
         return self.found is not None
 
+    def repeats(self, other: "ModelOffer") -> bool:
+        """Whether --all-models found the very model that the other offer names."""
+        return self.is_optional and self.name in (other.location, f"{other.location}:latest")
+
 
 class Abilities(NamedTuple):
     """What clients may know of a model without loading it."""
