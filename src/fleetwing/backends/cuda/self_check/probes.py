@@ -14,11 +14,12 @@ import numpy as np
 from fleetwing.backends.cuda.self_check.checkpoint import RandomCheckpoint, Storage
 from fleetwing.backends.cuda.tiles import SPAN
 from fleetwing.backends.step import OverlayRows, Step
+from fleetwing.errors import ConfigError
 from fleetwing.ir import ops
 from fleetwing.ir.cache_spec import attention_spec
 from fleetwing.ir.ops import Activation, HeadNorms, Heads, MaskKind, NormKind, QueryGrowth, Value
 from fleetwing.ir.program import Program
-from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, ShortConv, StateHeads
+from fleetwing.ir.recurrent_ops import DeltaNet, Mamba2, Recurrence, ShortConv, StateHeads
 from fleetwing.ir.tracer import ENCODER_ONLY_SLOTS, Tracer
 from fleetwing.models import Model
 from fleetwing.models.layers.moe import MoE
@@ -409,3 +410,27 @@ class SamplingProbe(OpProbe):
 
     def _trace(self, tracer: Tracer) -> Value:
         return _given(tracer, 32)
+
+
+def plain_probe(op: ops.Op) -> OpProbe:
+    """The probe of an op whose kernels do not depend on the formats of weights or KV."""
+    match op:
+        case ops.Input() | ops.Join() | ops.Slice() | ops.Fold():
+            return CopyProbe()
+        case ops.Overlay():
+            return OverlayProbe(op.adds)
+        case ops.AddEmbedding():
+            return OverlayProbe(adds=True)
+        case ops.Norm():
+            return NormProbe(op.kind, bool(op.residual))
+        case ops.Gate():
+            return GateProbe(op.activation, op.gate.width == 1)
+        case ops.Clamp():
+            return ClampProbe()
+        case ops.GatedNorm():
+            return GatedNormProbe(op.gates_first)
+        case ShortConv():
+            return ConvolutionProbe(op.taps, op.gated, op.activation)
+        case Recurrence():
+            return RecurrenceProbe(type(op).__name__, op.heads.key_size, op.heads.value_size, op.heads.tiled)
+    raise ConfigError(f"The GPU's self-check has no probe for the op {type(op).__name__}")

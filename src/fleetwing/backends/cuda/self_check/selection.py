@@ -9,10 +9,8 @@ from fleetwing.backends.cuda.self_check import probes
 from fleetwing.backends.cuda.self_check.checkpoint import Storage
 from fleetwing.backends.cuda.self_check.probes import OpProbe, ProductProbe
 from fleetwing.backends.sizes import ceil_div
-from fleetwing.errors import ConfigError
 from fleetwing.ir import ops
 from fleetwing.ir.program import Graph
-from fleetwing.ir.recurrent_ops import Recurrence, ShortConv
 from fleetwing.models import Model
 from fleetwing.sources.checkpoint import FLOAT_TYPES
 
@@ -61,20 +59,6 @@ def _probes(model: Model, graph: Graph, quantization: str, kv_dtype: str) -> Ite
 
     for op in graph.ops:
         match op:
-            case ops.Input() | ops.Join() | ops.Slice() | ops.Fold():
-                yield probes.CopyProbe()
-            case ops.Overlay():
-                yield probes.OverlayProbe(op.adds)
-            case ops.AddEmbedding():
-                yield probes.OverlayProbe(adds=True)
-            case ops.Norm():
-                yield probes.NormProbe(op.kind, bool(op.residual))
-            case ops.Gate():
-                yield probes.GateProbe(op.activation, op.gate.width == 1)
-            case ops.Clamp():
-                yield probes.ClampProbe()
-            case ops.GatedNorm():
-                yield probes.GatedNormProbe(op.gates_first)
             case ops.Linear():
                 own = "int8" if op is graph.head and quantization != "none" else quantization
                 activation = first if op.activation == "none" else op.activation
@@ -95,15 +79,10 @@ def _probes(model: Model, graph: Graph, quantization: str, kv_dtype: str) -> Ite
                     )
             case ops.Attention() if op.heads.query:
                 yield _attention_probe(op, "fp16" if graph is model.program.encoder else kv_dtype)
-            case ShortConv():
-                yield probes.ConvolutionProbe(op.taps, op.gated, op.activation)
-            case Recurrence():
-                heads = op.heads
-                yield probes.RecurrenceProbe(type(op).__name__, heads.key_size, heads.value_size, heads.tiled)
             case ops.Embed() | ops.SelectRows() | ops.Attention():
                 pass  # Other probes run the kernels of these, and of an attention that only stores.
             case _:
-                raise ConfigError(f"The GPU's self-check has no probe for the op {type(op).__name__}")
+                yield probes.plain_probe(op)
 
 
 def _attention_probe(op: ops.Attention, kv_dtype: str) -> OpProbe:
