@@ -53,10 +53,11 @@ def test_sampling_defaults_and_named_templates_come_from_the_file(tmp_path, tiny
         "general.sampling.temp": 0.7,
         "general.sampling.top_k": 20,
         "general.sampling.penalty_repeat": 1.05,
+        "general.sampling.penalty_last_n": 32,
     }
     stated |= {"tokenizer.chat_template.tool_use": "tools", "tokenizer.chat_templates": ["tool_use"]}
     source = open_source(rewrite(tiny.f16, tmp_path / "model.gguf", metadata=stated))
-    assert GenerationConfig.load(source).sampling_for(SamplingParams()) == (0.7, 20, 1.0, 0.0, 1.05)
+    assert GenerationConfig.load(source).sampling_for(SamplingParams()) == (0.7, 20, 1.0, 0.0, 1.05, 32)
     assert source.chat_templates() == open_source(tiny.folder).chat_templates() | {"tool_use": "tools"}
 
 

@@ -141,7 +141,17 @@ def test_a_modelfile_s_system_prompt_and_sampling_are_defaults(store, model):
     assert ChatTemplate(source).render([question]) == f"system: {system}\nuser: Hi\nassistant:"
     assert ChatTemplate(source).render([{"role": "system", "content": "Own"}]) == "system: Own\nassistant:"
     generation = GenerationConfig.load(source)
-    assert generation.sampling_for(SamplingParams()) == (0.3, 7, 1.0, 0.0, 1.2)
+    assert generation.sampling_for(SamplingParams()) == (0.3, 7, 1.0, 0.0, 1.2, 64)
+    assert generation.sampling_for(SamplingParams(repeat_last_n=5)).repeat_last_n == 5
+    assert generation.sampling_for(SamplingParams(repetition_penalty=1.1)).repeat_last_n is None
+    for stated, window in ((8, 8), (0, 0), (-1, None)):
+        put_ollama(
+            store,
+            "other/latest",
+            model=model,
+            params=json.dumps({"repeat_penalty": 1.2, "repeat_last_n": stated}),
+        )
+        assert GenerationConfig.load(open_source("other")).defaults.repeat_last_n == window
     assert not generation.defaults.stop_strings
     assert source.digest() != open_source("plain").digest()
 

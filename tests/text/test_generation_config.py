@@ -41,12 +41,12 @@ def load(folder, generation, config=None):
     ],
 )
 def test_unset_fields_take_the_models_values(tmp_path, generation, asked, expected):
-    assert load(tmp_path, generation).sampling_for(SamplingParams(**asked)) == (*expected, 1.0)
+    assert load(tmp_path, generation).sampling_for(SamplingParams(**asked)) == (*expected, 1.0, None)
 
 
 def test_config_json_stands_in_for_a_missing_file(tmp_path):
     loaded = load(tmp_path, None, TUNED | {"do_sample": True})
-    assert loaded.sampling_for(SamplingParams()) == (0.6, 20, 0.9, 0.0, 1.0)
+    assert loaded.sampling_for(SamplingParams()) == (0.6, 20, 0.9, 0.0, 1.0, None)
 
 
 def test_the_models_repetition_penalty_holds_until_a_request_sets_its_own(tmp_path):

@@ -131,7 +131,7 @@ class InputProcessor:
             presence_penalty=params.presence_penalty,
             frequency_penalty=params.frequency_penalty,
             repetition_penalty=sampling.repetition_penalty,
-            repeat_last_n=params.repeat_last_n,
+            repeat_last_n=sampling.repeat_last_n,
             penalties_from=len(prompt.ids) - len(own_ids),
             stop_token_ids=eos.union(stop_ids),
             choices=choices,

@@ -48,6 +48,7 @@ class SamplingSettings(NamedTuple):
     top_p: float
     min_p: float
     repetition_penalty: float
+    repeat_last_n: int | None = None  # None is all
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,14 @@ class GenerationConfig:
         temperature = _first_set(params.temperature, self.defaults.temperature, 1.0)
         top_p = _first_set(params.top_p, self.defaults.top_p, 1.0)
         penalty = _first_set(params.repetition_penalty, self.defaults.repetition_penalty, 1.0)
+        own_window = self.defaults.repeat_last_n if params.repetition_penalty is None else None
+        window = own_window if params.repeat_last_n is None else params.repeat_last_n
         # A nucleus always holds the best token, so one of no mass holds that alone.
         if temperature < _GREEDY_BELOW or top_p == 0 or not samples:
-            return SamplingSettings(0.0, 0, 1.0, 0.0, penalty)
+            return SamplingSettings(0.0, 0, 1.0, 0.0, penalty, window)
         top_k = max(0, _first_set(params.top_k, self.defaults.top_k, 0))
         min_p = _first_set(params.min_p, self.defaults.min_p, 0.0)
-        return SamplingSettings(temperature, top_k, top_p, min_p, penalty)
+        return SamplingSettings(temperature, top_k, top_p, min_p, penalty, window)
 
 
 def _first_set(*values: Any) -> Any:

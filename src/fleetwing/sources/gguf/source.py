@@ -134,6 +134,8 @@ class GGUFSource(ModelSource):
         stored = self._header.settings("general.sampling.").as_dict()
         settings = {key: stored[own] for own, key in _SAMPLING.items() if own in stored}
         settings["do_sample"] = bool(settings.keys() - {"repetition_penalty"})
+        if (window := stored.get("penalty_last_n", -1)) != -1:
+            settings["repeat_last_n"] = window
         settings["suppress_tokens"] = self._header.metadata.get("tokenizer.ggml.suppress_tokens")
         return [(self.path, settings)]
 

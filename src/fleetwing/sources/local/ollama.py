@@ -40,6 +40,7 @@ _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
 _KNOWN = {"model", "projector", "template", "prompt", "system", "params", "messages", "license", "embed"}
 _SAMPLING = {name: name for name in ("temperature", "top_k", "top_p", "min_p")}
 _SAMPLING |= {"repeat_penalty": "repetition_penalty"}
+_REPEAT_LAST_N = 64  # Ollama's default
 # The system prompt takes the form of the first message, as some templates take only text and some only parts.
 _DEFAULT_SYSTEM = (
     "{% if messages and messages[0].role not in ('system', 'developer') %}"
@@ -150,8 +151,12 @@ class OllamaSource(ListedSource):
     def generation_settings(self) -> list[tuple[Path, dict[str, Any]]]:
         found = super().generation_settings()
         if file := self._layers.get("params"):
-            stated = {_SAMPLING[key]: value for key, value in read_json(file).items() if key in _SAMPLING}
+            params = read_json(file)
+            stated = {_SAMPLING[key]: value for key, value in params.items() if key in _SAMPLING}
             settings = found[-1][1] | stated
+            if "repeat_penalty" in params:  # It was chosen for a window, and would hurt over a whole context.
+                window = params.get("repeat_last_n", _REPEAT_LAST_N)
+                settings["repeat_last_n"] = None if window == -1 else window
             if stated.keys() - {"repetition_penalty"}:
                 settings["do_sample"] = settings.get("temperature") != 0
             found.append((file, settings))
