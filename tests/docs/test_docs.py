@@ -19,6 +19,7 @@ from support.random_adapters import save_small_adapter
 from support.random_embedders import save_embedder, save_reranker
 from support.random_models import save_random_llama
 from support.random_vision_models import save_random_smolvlm
+from support.stores import put, tiny_gguf
 
 import fleetwing
 from benchmarks.__main__ import parse as parse_benchmark
@@ -92,6 +93,8 @@ def belongings(tmp_path_factory, smol_folder):
     sign("12.50").save(home / "receipt.jpg")
     for name in ("my-text.txt", "notes.txt"):
         (home / name).write_text(PROSE * 4)
+    put(home / "notes/wifi.md", "The wifi password is sesame.")
+    put(home / "model.gguf", tiny_gguf(home / "tiny.gguf"))
     return home
 
 
